@@ -1,0 +1,82 @@
+//! A peering-aware proxy that keeps its own listeners, dialing and relay, and takes only identity,
+//! discovery and authorization from the mesh.
+//!
+//! ```text
+//! client -> outbound proxy (west) -> gateway (east) -> inbound proxy (east) -> echo server
+//! ```
+
+use std::{error::Error, net::SocketAddr};
+
+use meshpact::{Cluster, Consumer, Source, Target, Workload, model::Instance};
+use tokio::{
+    io::{self, AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+/// Plain TCP in, mTLS out.
+async fn outbound(workload: Workload, target: Target, mut client: TcpStream) -> Result {
+    let endpoints = workload.resolve(target).await?.wait_for(|all| !all.is_empty()).await;
+    let endpoint = &endpoints[0];
+    let socket = TcpStream::connect(endpoint.socket_addrs().await?.as_slice()).await?;
+    let mut upstream = workload.connect_over(socket, endpoint).await?;
+    println!("outbound: reached {} through {}", upstream.server_id(), endpoint.address());
+    io::copy_bidirectional(&mut client, &mut upstream).await?;
+    Ok(())
+}
+
+/// mTLS in, plain TCP out. If access is withdrawn, the stream fails and the copy ends.
+async fn inbound(workload: Workload, app: SocketAddr, socket: TcpStream) -> Result {
+    let mut stream = workload.accept(socket).await?;
+    println!("inbound: accepted {}", stream.caller());
+    io::copy_bidirectional(&mut stream, &mut TcpStream::connect(app).await?).await?;
+    Ok(())
+}
+
+async fn echo(mut socket: TcpStream) -> Result {
+    let (mut reader, mut writer) = socket.split();
+    io::copy(&mut reader, &mut writer).await?;
+    Ok(())
+}
+
+/// Listens on a free port, and runs `handle` for each connection.
+async fn listen<F>(handle: impl Fn(TcpStream) -> F + Send + 'static) -> Result<SocketAddr>
+where
+    F: Future<Output = Result> + Send + 'static,
+{
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let address = listener.local_addr()?;
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            let connection = handle(socket);
+            tokio::spawn(async {
+                connection.await.inspect_err(|error| eprintln!("connection ended: {error}"))
+            });
+        }
+    });
+    Ok(address)
+}
+
+#[tokio::main]
+async fn main() -> Result {
+    let east = Cluster::builder("east").gateway("127.0.0.1:0").start().await?;
+    let west = Cluster::builder("west").start().await?;
+    west.peerings().establish("east", &east.peerings().generate_token("west").await?).await?;
+    east.exports().add("echo", Consumer::peer("west")).await?;
+    east.intentions().allow(Source::peer("west", "web"), "echo").await?;
+
+    let (app, server) = (listen(echo).await?, east.workload("echo").await?);
+    let front = listen(move |socket| inbound(server.clone(), app, socket)).await?;
+    east.catalog().register(Instance::new("echo", front)?.native()).await?;
+
+    let web = west.workload("web").await?;
+    let local = listen(move |socket| outbound(web.clone(), Target::peer("east", "echo"), socket)).await?;
+
+    let (mut client, mut reply) = (TcpStream::connect(local).await?, String::new());
+    client.write_all(b"ping").await?;
+    client.shutdown().await?;
+    client.read_to_string(&mut reply).await?;
+    println!("client: sent \"ping\", got {reply:?}");
+    Ok(())
+}

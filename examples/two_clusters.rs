@@ -1,0 +1,42 @@
+//! Two clusters peer by token, and a service in one calls a service in the other over mTLS.
+
+use axum::{Extension, Router, routing::get};
+use meshpact::{Caller, Cluster, Source, Target};
+
+const CONFIG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/config");
+
+#[tokio::main]
+async fn main() -> meshpact::Result<()> {
+    // Each cluster has its own keys, catalog and policy. One token connects them.
+    let east = Cluster::builder("east").gateway("127.0.0.1:0").start().await?;
+    let west = Cluster::builder("west").start().await?;
+    let token = east.peerings().generate_token("west").await?;
+    west.peerings().establish("east", &token).await?;
+
+    // East exports `api` to west and lets west's `web` call it. It keeps `billing` to itself.
+    east.config().load(CONFIG).await?;
+    let app = Router::new().route("/", get(hello));
+    for service in ["billing", "api"] {
+        let listener = east.workload(service).await?.listen("127.0.0.1:0").await?;
+        tokio::spawn(listener.serve_http(app.clone()));
+    }
+
+    for service in ["web", "jobs"] {
+        let client = west.workload(service).await?.http_client();
+        let reply = client.get(Target::peer("east", "api"), "/").await?;
+        let status = reply.status();
+        let body = reply.into_body().bytes(4096).await?;
+        let rule = east.intentions().check(Source::peer("west", service), "api").await?;
+        println!("{service} calls api: {status}: {}\n  {rule}", String::from_utf8_lossy(&body));
+    }
+
+    let own = east.catalog().services().await?.get();
+    let imported = west.catalog().imported_services("east").await?.wait_for(|all| !all.is_empty()).await;
+    println!("east runs {:?}", own.iter().map(|service| &service.name).collect::<Vec<_>>());
+    println!("west sees {:?}", imported.iter().map(|service| &service.name).collect::<Vec<_>>());
+    Ok(())
+}
+
+async fn hello(Extension(caller): Extension<Caller>) -> String {
+    format!("hello, {caller} ({})", caller.id())
+}

@@ -1,0 +1,44 @@
+//! Wall-clock time, deadlines and retry delays.
+
+use std::time::{Duration, SystemTime};
+
+use super::error::{Result, error};
+
+/// The wall clock, moved by as much as tokio's clock has been moved.
+///
+/// That is nothing in production. Under `tokio::time::pause` it makes certificates and tokens age
+/// together with the timers, in our tests and in a host's.
+pub(crate) fn now() -> SystemTime {
+    let real = std::time::Instant::now();
+    let tokio = tokio::time::Instant::now().into_std();
+    SystemTime::now() + tokio.saturating_duration_since(real) - real.saturating_duration_since(tokio)
+}
+
+/// How long ago `then` was; zero if it is still to come.
+pub(crate) fn since(then: SystemTime) -> Duration {
+    now().duration_since(then).unwrap_or_default()
+}
+
+/// Sleeps in slices, because a timer alone would not count the time that a machine is suspended.
+pub(crate) async fn sleep_until(when: SystemTime) {
+    while let Ok(left) = when.duration_since(now()) {
+        tokio::time::sleep(left.clamp(Duration::from_millis(1), Duration::from_secs(60))).await;
+    }
+}
+
+/// Gives `work` a time limit, and names it as `what` when that passes.
+pub(crate) async fn within<T>(
+    limit: Duration,
+    what: &str,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let outcome = tokio::time::timeout(limit, work).await;
+    outcome.unwrap_or_else(|_| Err(error!(Unavailable, "{what} took more than {limit:?}")))
+}
+
+/// The wait after `failures` failures in a row: `first`, doubling up to `longest`, less up to a
+/// quarter so that many clients do not return in step.
+pub(crate) fn backoff(first: Duration, longest: Duration, failures: u32) -> Duration {
+    let doubled = first.saturating_mul(1 << failures.saturating_sub(1).min(20));
+    doubled.min(longest).mul_f64(1.0 - fastrand::f64() / 4.0)
+}

@@ -1,0 +1,129 @@
+//! Who owns background tasks, and how they end: stop accepting, wait for work, then force.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+
+use super::{
+    error::{Result, ensure},
+    watch::{Publisher, Watch},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    Running,
+    Draining,
+    Stopped,
+}
+
+impl Phase {
+    /// Fails once this phase has reached `limit`.
+    pub(crate) fn before(self, limit: Self) -> Result<()> {
+        ensure!(self < limit, Unavailable, "shutting down");
+        Ok(())
+    }
+}
+
+/// A scope for tasks and open connections. A child follows its parent's phase, and the parent
+/// waits for the child's work.
+#[derive(Clone, Debug)]
+pub(crate) struct Lifecycle(Arc<Scope>);
+
+#[derive(Debug)]
+struct Scope {
+    own_phase: Publisher<Phase>,
+    phase: Watch<Phase>,
+    work: TaskTracker,
+    tasks: TaskTracker,
+    parent: Option<Lifecycle>,
+}
+
+/// Stops its lifecycle when dropped. Public handles hold one; tasks never do.
+#[derive(Debug)]
+pub(crate) struct Owner(Lifecycle);
+
+/// Holds up a drain for as long as it lives.
+#[derive(Debug)]
+pub(crate) struct Busy {
+    _tokens: Vec<TaskTrackerToken>,
+}
+
+impl Lifecycle {
+    pub(crate) fn new(parent: Option<&Self>) -> (Self, Owner) {
+        let own_phase = Publisher::new(Phase::Running);
+        let phase = match parent {
+            Some(parent) => own_phase.watch().combine(parent.phase(), |own, parent| *own.max(parent)),
+            None => own_phase.watch(),
+        };
+        let (work, tasks) = (TaskTracker::new(), TaskTracker::new());
+        // A closed tracker still counts; closing only lets `wait` return whenever it is empty.
+        work.close();
+        tasks.close();
+        let this = Self(Arc::new(Scope { own_phase, phase, work, tasks, parent: parent.cloned() }));
+        (this.clone(), Owner(this))
+    }
+
+    pub(crate) fn phase(&self) -> &Watch<Phase> {
+        &self.0.phase
+    }
+
+    pub(crate) fn busy(&self) -> Busy {
+        Busy { _tokens: self.tokens(|scope| &scope.work) }
+    }
+
+    /// Resolves once `phase` is reached. Unlike a shared signal, polling it contends with nobody.
+    pub(crate) fn reached(&self, phase: Phase) -> impl Future<Output = ()> + Send + use<> {
+        let permit = self.0.phase.permit(move |now| now.before(phase));
+        async move {
+            if let Ok(permit) = permit {
+                permit.revoked().await;
+            }
+        }
+    }
+
+    /// Runs `task` until it ends or this lifecycle stops.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let stopped = self.reached(Phase::Stopped);
+        let tokens = self.tokens(|scope| &scope.tasks);
+        // Boxed, or the wrapper would hold it twice: once as an argument and once while running.
+        let task = Box::pin(task);
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = stopped => {}
+                () = task => {}
+            }
+            drop(tokens);
+        });
+    }
+
+    /// Drains for at most `deadline`, then ends what is left and waits for every task.
+    pub(crate) async fn shutdown(&self, deadline: Duration) {
+        self.enter(Phase::Draining);
+        _ = tokio::time::timeout(deadline, self.0.work.wait()).await;
+        self.enter(Phase::Stopped);
+        self.0.tasks.wait().await;
+    }
+
+    fn enter(&self, phase: Phase) {
+        self.0.own_phase.update(|now| (*now < phase).then_some(phase));
+    }
+
+    fn tokens(&self, tracker: impl Fn(&Scope) -> &TaskTracker) -> Vec<TaskTrackerToken> {
+        let scopes = std::iter::successors(Some(self), |scope| scope.0.parent.as_ref());
+        scopes.map(|scope| tracker(&scope.0).token()).collect()
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.enter(Phase::Stopped);
+    }
+}
+
+/// So that the tasks of an HTTP/2 connection end with their owner, even on a link that has stalled.
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Lifecycle {
+    fn execute(&self, task: F) {
+        self.spawn(task);
+    }
+}

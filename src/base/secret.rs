@@ -1,0 +1,57 @@
+//! Text that must not be printed.
+
+use std::fmt;
+
+use aws_lc_rs::digest;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use subtle::ConstantTimeEq;
+use zeroize::Zeroizing;
+
+/// Redacted in `Debug`, compared in constant time, and wiped on drop.
+#[derive(Clone, Default)]
+pub(crate) struct Secret(Zeroizing<String>);
+
+impl Secret {
+    pub(crate) fn new(text: String) -> Self {
+        Self(Zeroizing::new(text))
+    }
+
+    /// A new secret, shaped as a UUID because Consul expects one.
+    pub(crate) fn random() -> Self {
+        Self::new(uuid::Uuid::new_v4().to_string())
+    }
+
+    pub(crate) fn expose(&self) -> &str {
+        &self.0
+    }
+
+    /// What to store in order to recognise this secret without being able to reveal it.
+    pub(crate) fn digest(&self) -> Self {
+        let hash = digest::digest(&digest::SHA256, self.0.as_bytes());
+        Self::new(hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+}
+
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_bytes().ct_eq(other.0.as_bytes()).into()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<redacted>")
+    }
+}
+
+impl Serialize for Secret {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer).map(Self::new)
+    }
+}

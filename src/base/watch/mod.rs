@@ -1,0 +1,194 @@
+//! Values that change: read without a lock, and recompiled by whoever writes them.
+//!
+//! A derived value is recomputed on the publisher's thread before `publish` returns. So when a write
+//! to a cluster has been acknowledged, every view compiled from it is already current, and no task
+//! stands between a new deny and the connections that it ends.
+
+mod cell;
+mod permit;
+mod topics;
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use parking_lot::Mutex;
+
+use self::cell::Cell;
+pub use self::permit::Permit;
+pub(crate) use self::{
+    cell::Input,
+    topics::{Batch, Topics},
+};
+use super::clock;
+
+/// The current value of something, and its changes. A slow reader sees only the latest.
+///
+/// When the source goes away the last value stays, and [`stale_for`](Self::stale_for) says so.
+pub struct Watch<T> {
+    cell: Arc<Cell<T>>,
+    seen: tokio::sync::watch::Receiver<()>,
+}
+
+/// The writing end of a [`Watch`], for implementations of the traits.
+pub struct Publisher<T> {
+    cell: Arc<Cell<T>>,
+    freshness: Arc<Freshness>,
+}
+
+/// Since when, if at all, a source has been out of touch with the truth.
+#[derive(Debug, Default)]
+pub(crate) struct Freshness(Mutex<Option<SystemTime>>);
+
+impl<T: Send + Sync + 'static> Watch<T> {
+    /// A value that never changes.
+    pub fn fixed(value: T) -> Self {
+        Self::of(Cell::source(value, Arc::default()))
+    }
+
+    /// The current value. Takes no lock.
+    pub fn get(&self) -> Arc<T> {
+        self.cell.value.load_full()
+    }
+
+    /// Waits for a change that this handle has not yet waited for, and returns the current value.
+    /// Cancel safe.
+    pub async fn changed(&mut self) -> Arc<T> {
+        // The sender lives in the cell that we hold, so this cannot fail.
+        _ = self.seen.changed().await;
+        self.get()
+    }
+
+    /// Waits until `condition` holds, which may be at once.
+    pub async fn wait_for(&mut self, mut condition: impl FnMut(&T) -> bool) -> Arc<T> {
+        self.seen.mark_unchanged();
+        let mut value = self.get();
+        while !condition(&value) {
+            value = self.changed().await;
+        }
+        value
+    }
+
+    /// The age of the value if its source is out of touch, or `None` while it is current.
+    pub fn stale_for(&self) -> Option<Duration> {
+        self.cell.stale_since().map(clock::since)
+    }
+
+    /// A watch of something computed from this one, which changes only when the result does.
+    ///
+    /// `compute` runs on the thread that publishes the change, so it must not block.
+    pub fn map<U>(&self, mut compute: impl FnMut(&T) -> U + Send + 'static) -> Watch<U>
+    where
+        U: PartialEq + Send + Sync + 'static,
+    {
+        let this = self.clone();
+        Watch::derive(&[self], move || compute(&this.get()))
+    }
+
+    /// [`map`](Self::map) over two watches.
+    pub fn combine<U, V>(
+        &self,
+        other: &Watch<U>,
+        mut compute: impl FnMut(&T, &U) -> V + Send + 'static,
+    ) -> Watch<V>
+    where
+        U: Send + Sync + 'static,
+        V: PartialEq + Send + Sync + 'static,
+    {
+        let (first, second) = (self.clone(), other.clone());
+        Watch::derive(&[self, other], move || compute(&first.get(), &second.get()))
+    }
+
+    /// Runs `compute` now and whenever one of `inputs` changes. Equal results wake nobody.
+    pub(crate) fn derive(inputs: &[&dyn Input], compute: impl FnMut() -> T + Send + 'static) -> Self
+    where
+        T: PartialEq,
+    {
+        Self::of(Cell::derived(inputs, compute, T::eq))
+    }
+
+    /// [`derive`](Self::derive) for values that cannot be compared.
+    pub(crate) fn compile(inputs: &[&dyn Input], compute: impl FnMut() -> T + Send + 'static) -> Self {
+        Self::of(Cell::derived(inputs, compute, |_, _| false))
+    }
+
+    /// [`get`](Self::get) without touching the shared reference count. Not to be held for long.
+    pub(crate) fn peek(&self) -> arc_swap::Guard<Arc<T>> {
+        self.cell.value.load()
+    }
+
+    fn of(cell: Arc<Cell<T>>) -> Self {
+        Self { seen: cell.changed.subscribe(), cell }
+    }
+}
+
+impl<T: Send + Sync + 'static> Publisher<T> {
+    /// Starts from `value`.
+    pub fn new(value: T) -> Self {
+        let freshness = Arc::<Freshness>::default();
+        Self { cell: Cell::source(value, freshness.clone()), freshness }
+    }
+
+    /// A new reader.
+    pub fn watch(&self) -> Watch<T> {
+        Watch::of(self.cell.clone())
+    }
+
+    /// Records that the source is current, and wakes the readers if `value` is new.
+    pub fn publish(&self, value: T)
+    where
+        T: PartialEq,
+    {
+        self.freshness.set(None);
+        self.update(|old| (*old != value).then_some(value));
+    }
+
+    /// Records that the source is out of touch from now until the next `publish`.
+    pub fn mark_stale(&self) {
+        self.freshness.mark_stale();
+    }
+
+    /// Resolves when no reader is left, so that whatever feeds this publisher can stop.
+    pub async fn unwatched(&self) {
+        self.cell.changed.closed().await;
+    }
+
+    /// Replaces the value with what `next` makes of it, if anything.
+    pub(crate) fn update(&self, next: impl FnOnce(&T) -> Option<T>) {
+        self.cell.update(next);
+    }
+}
+
+impl Freshness {
+    pub(crate) fn set(&self, stale_since: Option<SystemTime>) {
+        *self.0.lock() = stale_since;
+    }
+
+    pub(crate) fn mark_stale(&self) {
+        self.0.lock().get_or_insert_with(clock::now);
+    }
+
+    pub(crate) fn stale_since(&self) -> Option<SystemTime> {
+        *self.0.lock()
+    }
+}
+
+impl<T> Clone for Watch<T> {
+    fn clone(&self) -> Self {
+        Self { cell: self.cell.clone(), seen: self.seen.clone() }
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Watch<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Watch").field(&**self.cell.value.load()).finish()
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Publisher<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Publisher").field(&**self.cell.value.load()).finish()
+    }
+}

@@ -1,0 +1,70 @@
+//! The catalog in the store. All of a node lies under one prefix, so that one operation removes it:
+//!
+//! ```text
+//! catalog/<partition>/<node>/node
+//! catalog/<partition>/<node>/service/<namespace>/<id>
+//! ```
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::{Check, Instance, InstanceKey, Node, Partition, Service},
+    store::key_segment,
+};
+
+pub(super) const PREFIX: &str = "catalog/";
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct NodeRecord {
+    pub(super) node: Arc<Node>,
+    pub(super) checks: Vec<Check>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct ServiceRecord {
+    pub(super) service: Service,
+    pub(super) checks: Vec<Check>,
+}
+
+impl NodeRecord {
+    pub(super) fn join(&self, ServiceRecord { service, checks }: ServiceRecord) -> Instance {
+        Instance { node: self.node.clone(), service, checks: [self.checks.as_slice(), &checks].concat() }
+    }
+}
+
+impl ServiceRecord {
+    pub(super) fn of(instance: &Instance) -> Self {
+        let checks = instance.checks.iter().filter(|check| !check.service_id.is_empty());
+        Self { service: instance.service.clone(), checks: checks.cloned().collect() }
+    }
+}
+
+pub(super) fn node_prefix(partition: &Partition, node: &str) -> String {
+    format!("{PREFIX}{partition}/{}/", key_segment(&node.to_ascii_lowercase()))
+}
+
+pub(super) fn node_key(partition: &Partition, node: &str) -> String {
+    node_prefix(partition, node) + "node"
+}
+
+pub(super) fn service_key(instance: &InstanceKey) -> String {
+    let InstanceKey { scope, node, namespace, id } = instance;
+    format!("{}service/{namespace}/{}", node_prefix(&scope.partition, node), key_segment(id))
+}
+
+/// Splits a record's key into its node's prefix and the rest.
+pub(super) fn split_key(key: &str) -> (&str, &str) {
+    key.split_at(key.match_indices('/').nth(2).map_or(key.len(), |(at, _)| at + 1))
+}
+
+/// Replaces the check with the same ID, or appends it.
+pub(super) fn upsert(checks: &mut Vec<Check>, check: &Check) {
+    match checks.iter_mut().find(|other| other.id == check.id) {
+        Some(other) => *other = check.clone(),
+        None => checks.push(check.clone()),
+    }
+}

@@ -1,0 +1,214 @@
+//! The catalog's records, indexed in memory by every way in which they are looked up.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet, btree_map},
+    ops::Bound,
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    Instances,
+    records::{self, NodeRecord, ServiceRecord},
+};
+use crate::{
+    base::{
+        error::Result,
+        watch::{Batch, Freshness, Topics, Watch},
+    },
+    model::{Instance, Partition, Scope, ServiceKey, ServiceKind, ServiceName},
+    store::{Record, Table, Update},
+};
+
+pub(crate) struct CatalogTable {
+    state: Mutex<State>,
+    freshness: Arc<Freshness>,
+}
+
+/// A set of instances that can be watched. Service keys are folded.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Group {
+    Named(ServiceKey),
+    Mesh(ServiceKey),
+    Gateways(Partition),
+}
+
+/// Instances by record key.
+type Rows = BTreeMap<Arc<str>, Arc<Instance>>;
+
+#[derive(Default)]
+struct State {
+    index: Index,
+    groups: Topics<Group, Instances>,
+    names: Topics<Scope, Vec<ServiceKey>>,
+}
+
+#[derive(Default)]
+struct Index {
+    /// By node prefix.
+    nodes: HashMap<String, NodeRecord>,
+    /// The node prefix that holds each node ID.
+    node_ids: HashMap<String, String>,
+    rows: Rows,
+    groups: HashMap<Group, Rows>,
+    /// How many instances each ordinary service has.
+    names: BTreeMap<ServiceKey, usize>,
+}
+
+/// What a transaction may have changed.
+#[derive(Default)]
+struct Touched {
+    groups: HashSet<Group>,
+    scopes: HashSet<Scope>,
+}
+
+impl CatalogTable {
+    pub(crate) fn new(freshness: &Arc<Freshness>) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), freshness: freshness.clone() })
+    }
+
+    pub(super) fn watch_group(&self, group: Group) -> Watch<Instances> {
+        let State { index, groups, .. } = &mut *self.state.lock();
+        groups.watch(group.clone(), &self.freshness, || index.members(&group))
+    }
+
+    pub(super) fn watch_names(&self, scope: Scope) -> Watch<Vec<ServiceKey>> {
+        let State { index, names, .. } = &mut *self.state.lock();
+        names.watch(scope.clone(), &self.freshness, || index.names_in(&scope))
+    }
+
+    /// How instances other than the one at `except` spell the name of `service`.
+    pub(super) fn spelling(&self, service: &ServiceKey, except: &str) -> Option<ServiceName> {
+        let state = self.state.lock();
+        let other =
+            |group| Some(state.index.groups.get(&group)?.iter().find(|(key, _)| ***key != *except)?.1);
+        let named = other(Group::Named(service.folded())).map(|instance| instance.service.name.clone());
+        named.or_else(|| Some(other(Group::Mesh(service.folded()))?.mesh_service()?.name))
+    }
+
+    /// The name of the node that has `id`, unless it is the one at `except`.
+    pub(super) fn other_node_with_id(&self, id: &str, except: &str) -> Option<String> {
+        let index = &self.state.lock().index;
+        let prefix = index.node_ids.get(&id.to_ascii_lowercase()).filter(|prefix| *prefix != except)?;
+        Some(index.nodes.get(prefix)?.node.name.clone())
+    }
+}
+
+impl Table for CatalogTable {
+    fn prefix(&self) -> &'static str {
+        records::PREFIX
+    }
+
+    fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
+        let (mut nodes, mut services) = (Vec::new(), Vec::new());
+        for update in updates {
+            match records::split_key(&update.key) {
+                (prefix, "node") => nodes.push((prefix, update.parse(Record::json::<NodeRecord>)?)),
+                (prefix, _) => {
+                    services.push((prefix, &update.key, update.parse(Record::json::<ServiceRecord>)?))
+                }
+            }
+        }
+        let State { index, groups, names } = &mut *self.state.lock();
+        let mut touched = Touched::default();
+        for (prefix, node) in nodes {
+            index.set_node(prefix, node, &mut touched);
+        }
+        for (prefix, key, service) in services {
+            let instance = service.and_then(|service| Some(index.nodes.get(prefix)?.join(service)));
+            index.set_instance(key, instance, &mut touched);
+        }
+        for group in touched.groups {
+            groups.refresh(&group, batch, || index.members(&group));
+        }
+        for scope in touched.scopes {
+            names.refresh(&scope, batch, || index.names_in(&scope));
+        }
+        Ok(())
+    }
+}
+
+impl Index {
+    fn members(&self, group: &Group) -> Instances {
+        self.groups.get(group).map(|rows| rows.values().cloned().collect()).unwrap_or_default()
+    }
+
+    fn names_in(&self, scope: &Scope) -> Vec<ServiceKey> {
+        self.names
+            .keys()
+            .filter(|key| key.partition == scope.partition && key.peer == scope.peer)
+            .cloned()
+            .collect()
+    }
+
+    fn set_node(&mut self, prefix: &str, node: Option<NodeRecord>, touched: &mut Touched) {
+        if let Some(old) = self.nodes.remove(prefix) {
+            self.node_ids.remove(&old.node.id.to_ascii_lowercase());
+        }
+        let from = self.rows.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        let rejoined: Vec<_> = from
+            .take_while(|(key, _)| key.starts_with(prefix))
+            .map(|(key, instance)| {
+                (key.clone(), node.as_ref().map(|node| node.join(ServiceRecord::of(instance))))
+            })
+            .collect();
+        for (key, instance) in rejoined {
+            self.set_instance(&key, instance, touched);
+        }
+        if let Some(record) = node {
+            if !record.node.id.is_empty() {
+                self.node_ids.insert(record.node.id.to_ascii_lowercase(), prefix.into());
+            }
+            self.nodes.insert(prefix.into(), record);
+        }
+    }
+
+    fn set_instance(&mut self, key: &Arc<str>, new: Option<Instance>, touched: &mut Touched) {
+        let new = new.map(Arc::new);
+        let old = self.rows.remove(key);
+        for group in old.iter().flat_map(|old| groups_of(old)) {
+            if let Some(rows) = self.groups.get_mut(&group) {
+                rows.remove(key);
+                if rows.is_empty() {
+                    self.groups.remove(&group);
+                }
+            }
+            touched.groups.insert(group);
+        }
+        if let Some(new) = &new {
+            self.rows.insert(key.clone(), new.clone());
+            for group in groups_of(new) {
+                self.groups.entry(group.clone()).or_default().insert(key.clone(), new.clone());
+                touched.groups.insert(group);
+            }
+        }
+        // Counted up before down, so that replacing an instance does not touch the list of names.
+        for (instance, step) in [(new, 1), (old, -1)] {
+            if let Some(instance) = instance.filter(|instance| instance.service.kind == ServiceKind::Typical)
+            {
+                self.count(instance.service.key(), step, touched);
+            }
+        }
+    }
+
+    fn count(&mut self, service: ServiceKey, step: isize, touched: &mut Touched) {
+        let scope = service.scope();
+        match self.names.entry(service) {
+            btree_map::Entry::Vacant(entry) => _ = entry.insert(1),
+            btree_map::Entry::Occupied(mut entry) => match entry.get().saturating_add_signed(step) {
+                0 => _ = entry.remove(),
+                count => return *entry.get_mut() = count,
+            },
+        }
+        touched.scopes.insert(scope);
+    }
+}
+
+fn groups_of(instance: &Instance) -> impl Iterator<Item = Group> + use<> {
+    let service = &instance.service;
+    let mesh = instance.mesh_service().map(|service| Group::Mesh(service.folded()));
+    let gateway =
+        (service.kind == ServiceKind::MeshGateway).then(|| Group::Gateways(service.partition.clone()));
+    [Some(Group::Named(service.key().folded())), mesh, gateway].into_iter().flatten()
+}

@@ -1,0 +1,295 @@
+//! A cluster's settings, and starting it.
+
+use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+
+use super::{Cluster, catalog::LayeredCatalog};
+use crate::{
+    base::{
+        admission,
+        error::{Result, ResultExt, each},
+        lifecycle::Lifecycle,
+        limits::Limits,
+        watch::Freshness,
+    },
+    catalog::{Catalog, CatalogTable, StoredCatalog},
+    config::{Config, ConfigTable, StoredConfig},
+    exports::{ConfiguredExports, Exports},
+    identity::{Authority, Credential, Identity},
+    intentions::{ConfiguredIntentions, Intentions},
+    mesh::{Mesh, Parts, Registrations},
+    model::{Action, ConfigKind, Datacenter, HostPort, Partition, SpiffeId, spiffe::Holder},
+    peering::{Engine, ImportTable, Local, PeeringPort, PeeringTable, Peerings, StoredPeerings},
+    proxy::Gateway,
+    store::{MemoryStore, Replica, Store, Table},
+};
+
+/// Settings for a [`Cluster`]. From [`Cluster::builder`].
+///
+/// By default everything is in memory, calls are denied unless an intention allows them, the peering
+/// port is a free one on loopback, and there is no gateway. Each of the [`parts`](crate::parts) can be
+/// replaced on its own.
+#[must_use]
+pub struct ClusterBuilder {
+    datacenter: String,
+    network: Network,
+    default_policy: Action,
+    import_expiry: Option<Duration>,
+    limits: Limits,
+    host: HostParts,
+}
+
+#[derive(Debug)]
+struct Network {
+    peering: Option<String>,
+    advertised: Vec<String>,
+    gateway: Option<String>,
+    gateway_wan: Option<String>,
+}
+
+#[derive(Default)]
+struct HostParts {
+    store: Option<Arc<dyn Store>>,
+    catalog: Option<Arc<dyn Catalog>>,
+    config: Option<Arc<dyn Config>>,
+    identity: Option<Arc<dyn Identity>>,
+    intentions: Option<Arc<dyn Intentions>>,
+    exports: Option<Arc<dyn Exports>>,
+    peerings: Option<Arc<dyn Peerings>>,
+}
+
+/// The built-in parts, loaded from the store.
+struct Stored {
+    replica: Arc<Replica>,
+    catalog: Arc<StoredCatalog>,
+    config: Arc<StoredConfig>,
+    peerings: Arc<PeeringTable>,
+    imports: Arc<ImportTable>,
+}
+
+macro_rules! part_setters {
+    ($($(#[$doc:meta])* $name:ident: $part:ident),+ $(,)?) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $name: impl $part) -> Self {
+            self.host.$name = Some(Arc::new($name));
+            self
+        }
+    )+};
+}
+
+impl ClusterBuilder {
+    pub(super) fn new(datacenter: &str) -> Self {
+        Self {
+            datacenter: datacenter.into(),
+            network: Network {
+                peering: Some("127.0.0.1:0".into()),
+                advertised: Vec::new(),
+                gateway: None,
+                gateway_wan: None,
+            },
+            default_policy: Action::Deny,
+            import_expiry: None,
+            limits: Limits::default(),
+            host: HostParts::default(),
+        }
+    }
+
+    /// Where the peering port listens. Only the cluster that issues a token needs to be reachable.
+    pub fn peering_port(mut self, address: impl fmt::Display) -> Self {
+        self.network.peering = Some(address.to_string());
+        self
+    }
+
+    /// Opens no peering port. The cluster can still dial, and [serve](Cluster::serve_peering) on yours.
+    pub fn without_peering_port(mut self) -> Self {
+        self.network.peering = None;
+        self
+    }
+
+    /// Adds a `host:port` at which peers reach the peering port, if that is not where it listens.
+    pub fn advertise(mut self, address: impl fmt::Display) -> Self {
+        self.network.advertised.push(address.to_string());
+        self
+    }
+
+    /// Runs a [`Gateway`] on `address`. Peers can see exported services without one, but not call them.
+    pub fn gateway(mut self, address: impl fmt::Display) -> Self {
+        self.network.gateway = Some(address.to_string());
+        self
+    }
+
+    /// The `host:port` at which peers reach that gateway, if that is not where it listens.
+    pub fn gateway_wan_address(mut self, address: impl fmt::Display) -> Self {
+        self.network.gateway_wan = Some(address.to_string());
+        self
+    }
+
+    /// What happens to a call that no intention covers.
+    pub fn default_policy(self, default_policy: Action) -> Self {
+        Self { default_policy, ..self }
+    }
+
+    /// Drops a peer's services once it has been out of touch for `age`. They return when it does. By
+    /// default they are kept, and reported as stale.
+    pub fn expire_imports_after(self, age: Duration) -> Self {
+        Self { import_expiry: Some(age), ..self }
+    }
+
+    /// The limits of the cluster and of its workloads and gateways.
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    part_setters! {
+        /// Keeps the cluster's state, its private keys included, in `store`.
+        store: Store,
+        /// Takes local services from `catalog`.
+        catalog: Catalog,
+        /// Takes config entries from `config`, and with them the built-in intentions and exports.
+        config: Config,
+        /// Takes roots and certificates from `identity`, such as an [`Authority`] of your own.
+        identity: Identity,
+        /// Takes intentions, and the default policy, from `intentions`.
+        intentions: Intentions,
+        /// Takes exports from `exports`.
+        exports: Exports,
+        /// Takes peers' roots from `peerings`, and speaks no peering protocol itself. Peers' services
+        /// are then looked up in the catalog.
+        peerings: Peerings,
+    }
+
+    /// Starts the cluster on the current tokio runtime.
+    pub async fn start(self) -> Result<Cluster> {
+        let Self { datacenter, network, default_policy, import_expiry, limits, host } = self;
+        let datacenter: Datacenter = datacenter.parse().at("datacenter")?;
+        let mut addresses: Vec<HostPort> = each("advertise", &network.advertised, |address| address.parse())?;
+        let (lifecycle, owner) = Lifecycle::new(None);
+        let stored =
+            Stored::open(host.store.unwrap_or_else(|| Arc::new(MemoryStore::new())), &lifecycle).await?;
+
+        let replaced = [
+            (host.intentions.is_some(), ConfigKind::ServiceIntentions),
+            (host.exports.is_some(), ConfigKind::ExportedServices),
+        ];
+        let unread_kinds =
+            replaced.into_iter().filter_map(|(replaced, kind)| replaced.then_some(kind)).collect();
+        let config = host.config.unwrap_or(stored.config);
+        let exports = host.exports.unwrap_or_else(|| Arc::new(ConfiguredExports(config.clone())));
+        let intentions = host.intentions.unwrap_or_else(|| {
+            Arc::new(ConfiguredIntentions { config: config.clone(), default: default_policy })
+        });
+        let identity = match host.identity {
+            Some(identity) => identity,
+            None => Arc::new(Authority::stored(&stored.replica, &datacenter).await?),
+        };
+        let own_gateways = host.catalog.is_some().then(|| stored.catalog.clone() as _);
+        let local = host.catalog.unwrap_or_else(|| stored.catalog.clone());
+        let imports = if host.peerings.is_some() { local.clone() } else { stored.imports.clone() };
+        let catalog: Arc<dyn Catalog> = Arc::new(LayeredCatalog { local, imports, own_gateways });
+
+        let (peerings, port, peering_address): (Arc<dyn Peerings>, _, Option<SocketAddr>) = match host
+            .peerings
+        {
+            Some(peerings) => (peerings, None, None),
+            None => {
+                let (listener, bound) = match &network.peering {
+                    Some(address) => Some(
+                        admission::bind(address).await.context(format_args!("the peering port {address}"))?,
+                    ),
+                    None => None,
+                }
+                .unzip();
+                if addresses.is_empty() {
+                    addresses.extend(bound.and_then(HostPort::of_listener));
+                }
+                let roots = identity.roots().await?;
+                let id = SpiffeId::new(
+                    roots.get().trust_domain(),
+                    &Partition::default(),
+                    &datacenter,
+                    Holder::Server,
+                );
+                let credential = Credential::maintain(identity.clone(), id, &roots, &lifecycle).await?;
+                let local = Local {
+                    datacenter: datacenter.clone(),
+                    addresses,
+                    roots,
+                    catalog: catalog.clone(),
+                    config: config.clone(),
+                    exports: exports.clone(),
+                    limits: limits.clone(),
+                    import_expiry,
+                };
+                let engine =
+                    Engine::start(local, stored.replica, stored.peerings, stored.imports, &lifecycle);
+                let port = PeeringPort::new(&engine, &credential)?;
+                listener.into_iter().for_each(|listener| port.listen(listener));
+                (Arc::new(StoredPeerings(engine)), Some(port), bound)
+            }
+        };
+
+        let (partition, registrations) = (Partition::default(), Registrations::default());
+        let parts = Arc::new(Parts {
+            datacenter,
+            partition,
+            catalog,
+            config,
+            identity,
+            intentions,
+            exports,
+            peerings,
+            unread_kinds,
+            limits,
+            lifecycle,
+            registrations,
+        });
+        let gateway = network.start_gateway(&parts, stored.catalog).await?;
+        let gateway_address = gateway.as_ref().map(Gateway::local_addr);
+        Ok(Cluster { mesh: Mesh::new(parts, (owner, gateway)), port, peering_address, gateway_address })
+    }
+}
+
+impl Network {
+    async fn start_gateway(
+        &self,
+        parts: &Arc<Parts>,
+        catalog: Arc<StoredCatalog>,
+    ) -> Result<Option<Gateway>> {
+        let Some(address) = &self.gateway else { return Ok(None) };
+        // A mesh that keeps nothing alive, or the cluster would hold itself. The fixed ID replaces what
+        // an earlier run left in the store.
+        let mut builder =
+            Gateway::builder(&Mesh::new(parts.clone(), ())).registered_in(catalog).id("mesh-gateway");
+        if let Some(wan_address) = &self.gateway_wan {
+            builder = builder.wan_address(wan_address);
+        }
+        builder.bind(address).await.map(Some)
+    }
+}
+
+impl Stored {
+    async fn open(store: Arc<dyn Store>, lifecycle: &Lifecycle) -> Result<Self> {
+        let freshness = Arc::<Freshness>::default();
+        let (catalog, config, imports) =
+            (CatalogTable::new(&freshness), ConfigTable::new(&freshness), Arc::<ImportTable>::default());
+        let peerings = PeeringTable::new(&imports, &freshness);
+        let tables: Vec<Arc<dyn Table>> =
+            vec![catalog.clone(), config.clone(), imports.clone(), peerings.clone()];
+        let replica = Replica::open(store, tables, freshness, lifecycle).await?;
+        Ok(Self {
+            catalog: Arc::new(StoredCatalog { table: catalog, replica: replica.clone() }),
+            config: Arc::new(StoredConfig { table: config, replica: replica.clone() }),
+            replica,
+            peerings,
+            imports,
+        })
+    }
+}
+
+impl fmt::Debug for ClusterBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClusterBuilder")
+            .field("datacenter", &self.datacenter)
+            .field("network", &self.network)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,310 @@
+//! The certificate authority. Its certificates have the shape of those from Consul's built-in one.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use aws_lc_rs::digest;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, SanType, SubjectPublicKeyInfo,
+};
+use rustls_pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    CertificateRequest, Identity, IssuedCertificate, Side, Trust, TrustBundle,
+    certificate::{self, Parsed},
+    credential::signing_request,
+    tls,
+};
+use crate::{
+    base::{
+        BoxFuture, clock,
+        error::{Error, ErrorKind, Result, ResultExt, ensure, error},
+        ready,
+        secret::Secret,
+        watch::Watch,
+    },
+    model::{Datacenter, Partition, SpiffeId, TrustDomain, sni, spiffe::Holder},
+    store::Replica,
+};
+
+const HOUR: Duration = Duration::from_secs(3600);
+const ROOT_TTL: Duration = Duration::from_secs(87_600 * 3600);
+/// The only allowance for clocks that differ.
+const BACKDATING: Duration = Duration::from_secs(60);
+
+/// A certificate authority for one cluster: the built-in [`Identity`].
+///
+/// A cluster makes its own and keeps it in its store. Build one to sign under a root or intermediate
+/// that you already have, and pass it to [`ClusterBuilder::identity`](crate::ClusterBuilder::identity).
+///
+/// ```no_run
+/// # async fn run(chain: &str, key: &str) -> meshpact::Result<()> {
+/// use meshpact::{Cluster, parts::Authority};
+///
+/// let authority = Authority::builder("east").existing(chain, key).trust_domain("east.example").build()?;
+/// let cluster = Cluster::builder("east").identity(authority).start().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Authority(Arc<Signer>);
+
+struct Signer {
+    datacenter: Datacenter,
+    roots: Watch<TrustBundle>,
+    issuer: Issuer<'static, KeyPair>,
+    /// From the signing certificate up to, but without, the root.
+    intermediates: Vec<CertificateDer<'static>>,
+    not_after: SystemTime,
+    leaf_ttl: Duration,
+}
+
+/// Settings for an [`Authority`].
+#[derive(Debug)]
+#[must_use]
+pub struct AuthorityBuilder {
+    datacenter: String,
+    trust_domain: Option<String>,
+    existing: Option<Material>,
+    leaf_ttl: Duration,
+}
+
+/// PEM: the signing certificate and those above it, and its key.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Material {
+    chain: String,
+    key: Secret,
+}
+
+/// The record at `authority`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct StoredAuthority {
+    datacenter: Datacenter,
+    signer: Material,
+}
+
+impl Authority {
+    /// An authority for the cluster called `datacenter`.
+    pub fn builder(datacenter: &str) -> AuthorityBuilder {
+        AuthorityBuilder {
+            datacenter: datacenter.into(),
+            trust_domain: None,
+            existing: None,
+            leaf_ttl: 72 * HOUR,
+        }
+    }
+
+    /// The authority kept in the store, made there if there is none.
+    pub(crate) async fn stored(replica: &Replica, datacenter: &Datacenter) -> Result<Self> {
+        const KEY: &str = "authority";
+        let stored = replica.write(|writer| match writer.get::<StoredAuthority>(KEY)? {
+            Some(stored) => Ok(stored),
+            None => {
+                let stored = StoredAuthority {
+                    datacenter: datacenter.clone(),
+                    signer: new_root(&TrustDomain::random())?,
+                };
+                writer.put(KEY, &stored).map(|()| stored)
+            }
+        });
+        let StoredAuthority { datacenter: owner, signer } = stored.await?;
+        ensure!(
+            owner == *datacenter,
+            Conflict,
+            "the store belongs to the datacenter {owner}, not to {datacenter}"
+        );
+        AuthorityBuilder { existing: Some(signer), ..Self::builder(datacenter.as_str()) }.build()
+    }
+
+    fn sign(&self, request: &CertificateRequest) -> Result<Vec<CertificateDer<'static>>> {
+        let (signer, id, now) = (&*self.0, &request.id, clock::now());
+        let roots = signer.roots.get();
+        let ours = id.trust_domain() == roots.trust_domain() && *id.datacenter() == signer.datacenter;
+        ensure!(
+            ours,
+            Denied,
+            "{id} is not in the datacenter {} of {}",
+            signer.datacenter,
+            roots.trust_domain()
+        );
+        id.service().map_or(Ok(()), |name| name.check_mesh())?;
+        ensure!(now < signer.not_after, Internal, "the certificate authority has expired");
+        let key = certificate::requested_key(&request.csr, id).at("CSR")?;
+        let key = SubjectPublicKeyInfo::from_der(key)
+            .map_err(|cause| error!(Invalid, "has an unusable key: {cause}").at("CSR"))?;
+
+        // No subject and no DNS name: either would keep Envoy from matching a peer's intentions.
+        let mut params = common_params(&key, now, (now + signer.leaf_ttl).min(signer.not_after));
+        params.subject_alt_names = names_of(id)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![
+            KeyUsagePurpose::DigitalSignature,
+            KeyUsagePurpose::KeyEncipherment,
+            KeyUsagePurpose::DataEncipherment,
+            KeyUsagePurpose::KeyAgreement,
+        ];
+        params.extended_key_usages =
+            vec![ExtendedKeyUsagePurpose::ClientAuth, ExtendedKeyUsagePurpose::ServerAuth];
+        let leaf = params.signed_by(&key, &signer.issuer).map_err(signing_failed)?;
+        Ok([&[leaf.into()], signer.intermediates.as_slice()].concat())
+    }
+
+    /// Issues a leaf and verifies it, so that a wrong chain or key fails now and not at a handshake.
+    fn try_out(&self) -> Result<()> {
+        let roots = self.0.roots.get();
+        let id =
+            SpiffeId::new(roots.trust_domain(), &Partition::default(), &self.0.datacenter, Holder::Gateway);
+        let chain = self.sign(&signing_request(&id)?.0)?;
+        Trust::new(&roots, &[]).verify(&chain, Side::Server, tls::now()).map(drop)
+    }
+}
+
+impl Identity for Authority {
+    fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
+        ready(Ok(self.0.roots.clone()))
+    }
+
+    fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
+        ready(self.sign(&request).map(IssuedCertificate::new))
+    }
+}
+
+impl AuthorityBuilder {
+    /// Signs with an existing certificate authority instead of a new root.
+    ///
+    /// `chain` is PEM, the signing certificate first. Its last certificate becomes the root that
+    /// workloads and peers trust, so whoever can sign under that one can speak for this cluster.
+    /// `key` is the first certificate's PEM key: PKCS #8, SEC1 or PKCS #1.
+    pub fn existing(mut self, chain: &str, key: &str) -> Self {
+        self.existing = Some(Material { chain: chain.into(), key: Secret::new(key.into()) });
+        self
+    }
+
+    /// The trust domain. By default it is the existing certificate's `spiffe://` name, or for a new
+    /// root a random `<uuid>.consul`.
+    pub fn trust_domain(mut self, trust_domain: &str) -> Self {
+        self.trust_domain = Some(trust_domain.into());
+        self
+    }
+
+    /// How long a workload's certificate lasts: from 1 hour to 1 year, and 72 hours by default.
+    pub fn leaf_ttl(mut self, ttl: Duration) -> Self {
+        self.leaf_ttl = ttl;
+        self
+    }
+
+    /// Checks the settings, and that a certificate issued with them verifies.
+    pub fn build(self) -> Result<Authority> {
+        let Self { datacenter, trust_domain, existing, leaf_ttl } = self;
+        ensure!(
+            (HOUR..=8760 * HOUR).contains(&leaf_ttl),
+            Invalid.at("leaf_ttl"),
+            "must be from 1 hour to 1 year"
+        );
+        let datacenter = datacenter.parse().at("datacenter")?;
+        let trust_domain =
+            trust_domain.as_deref().map(str::parse::<TrustDomain>).transpose().at("trust_domain")?;
+        let material = match existing {
+            Some(material) => material,
+            None => new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
+        };
+        let chain = certificate::from_pem(&material.chain).at("chain")?;
+        let parsed = chain.iter().map(|der| Parsed::new(der)).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            parsed.iter().all(Parsed::may_sign),
+            Invalid.at("chain"),
+            "holds a certificate that may not sign others"
+        );
+        let named = || {
+            parsed.iter().flat_map(Parsed::uris).find_map(|uri| uri.strip_prefix("spiffe://")?.parse().ok())
+        };
+        let trust_domain = trust_domain.or_else(named).ok_or_else(|| {
+            error!(Invalid, "is required, because the chain has no spiffe:// name").at("trust_domain")
+        })?;
+        let key = private_key(&material.key).at("key")?;
+        let matches =
+            parsed.first().is_some_and(|first| first.public_key_info() == key.subject_public_key_info());
+        ensure!(matches, Invalid.at("key"), "does not belong to the first certificate of the chain");
+        let not_after = parsed.iter().map(Parsed::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH);
+        let issuer = Issuer::from_ca_cert_der(&chain[0], key)
+            .map_err(|cause| error!(Invalid, "{cause}").at("chain"))?;
+        let (intermediates, root) = chain.split_at(chain.len() - 1);
+        let roots = Watch::fixed(TrustBundle::new(trust_domain, root.to_vec())?);
+        let signer =
+            Signer { datacenter, roots, issuer, intermediates: intermediates.to_vec(), not_after, leaf_ttl };
+        let authority = Authority(Arc::new(signer));
+        authority.try_out().map_err(|error| error.with_kind(ErrorKind::Invalid).at("chain"))?;
+        Ok(authority)
+    }
+}
+
+/// The subject alternative names of a leaf for `id`.
+pub(super) fn names_of(id: &SpiffeId) -> Result<Vec<SanType>> {
+    let mut names = vec![SanType::URI(id.to_string().try_into().map_err(signing_failed)?)];
+    if *id.holder() == Holder::Server {
+        let name = sni::peering(id.datacenter(), id.trust_domain());
+        names.push(SanType::DnsName(name.try_into().map_err(signing_failed)?));
+    }
+    Ok(names)
+}
+
+fn new_root(trust_domain: &TrustDomain) -> Result<Material> {
+    let (key, now) = (KeyPair::generate().map_err(signing_failed)?, clock::now());
+    let mut params = common_params(&key, now, now + ROOT_TTL);
+    let cluster: String = trust_domain.as_str().chars().take(8).collect();
+    params
+        .distinguished_name
+        .push(DnType::CommonName, format!("pri-{:07x}.consul.ca.{cluster}.consul", random() >> 25));
+    // No name constraint: webpki rejects even matching leaves under a URI constraint.
+    params.subject_alt_names =
+        vec![SanType::URI(format!("spiffe://{trust_domain}").try_into().map_err(signing_failed)?)];
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages =
+        vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    let root = params.self_signed(&key).map_err(signing_failed)?;
+    Ok(Material { chain: certificate::to_pem(root.der()), key: Secret::new(key.serialize_pem()) })
+}
+
+fn common_params(key: &impl PublicKeyData, now: SystemTime, not_after: SystemTime) -> CertificateParams {
+    let key_id = digest::digest(&digest::SHA256, &key.subject_public_key_info());
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    // Random rather than counted, so that issuing needs no write to the store.
+    params.serial_number = Some(random().max(1).into());
+    params.not_before = (now - BACKDATING).into();
+    params.not_after = not_after.into();
+    params.key_identifier_method = KeyIdMethod::PreSpecified(key_id.as_ref().to_vec());
+    params.use_authority_key_identifier_extension = true;
+    params
+}
+
+/// 53 random bits, which is as many as a JSON number holds everywhere.
+fn random() -> u64 {
+    uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 53) - 1)
+}
+
+/// The parsers' own errors can quote the text, so they are not passed on.
+fn private_key(pem: &Secret) -> Result<KeyPair> {
+    let der = PrivateKeyDer::from_pem_slice(pem.expose().trim_start_matches('\u{feff}').as_bytes());
+    let der = der.map_err(|_| error!(Invalid, "is not an unencrypted PEM private key"))?;
+    KeyPair::try_from(&der).map_err(|_| error!(Invalid, "is not an ECDSA, Ed25519 or RSA key"))
+}
+
+fn signing_failed(cause: rcgen::Error) -> Error {
+    error!(Internal, "cannot make a certificate: {cause}")
+}
+
+impl fmt::Debug for Authority {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Authority")
+            .field("datacenter", &self.0.datacenter)
+            .field("roots", &self.0.roots)
+            .finish_non_exhaustive()
+    }
+}

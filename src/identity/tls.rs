@@ -1,0 +1,308 @@
+//! rustls configurations that follow a credential and a [`Trust`] as they change.
+//!
+//! Resumption is off everywhere, because a resumed session skips the verifier.
+
+use std::{
+    fmt, io,
+    sync::{Arc, LazyLock},
+    time::SystemTime,
+};
+
+use rustls::{
+    CertificateError, ClientConfig, CommonState, ConfigBuilder, DigitallySignedStruct, DistinguishedName,
+    OtherError, RootCertStore, ServerConfig, SignatureScheme, SupportedProtocolVersion, WantsVerifier,
+    client::{
+        ResolvesClientCert, Resumption,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs},
+    server::{
+        ClientHello, NoServerSessionStorage, ResolvesServerCert,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::CertifiedKey,
+    time_provider::TimeProvider,
+    version::{TLS12, TLS13},
+};
+use rustls_pki_types::{CertificateDer, ServerName, UnixTime};
+
+use super::{Credential, Side, Trust, Verified};
+use crate::{
+    base::{
+        clock,
+        error::{Error, ErrorKind, Result, ensure, error},
+        watch::Watch,
+    },
+    model::{
+        PeerName, SpiffeId,
+        config::mesh::{TlsSettings, TlsVersion},
+    },
+};
+
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let mut provider = aws_lc_rs::default_provider();
+    // AES-128-GCM and X25519 first, as with Envoy, whatever rustls features another crate turns on.
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    Arc::new(provider)
+});
+
+/// Who a client means to reach.
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Expected {
+    pub(crate) ids: Vec<SpiffeId>,
+    pub(crate) peer: Option<PeerName>,
+}
+
+pub(crate) fn provider() -> &'static Arc<CryptoProvider> {
+    &PROVIDER
+}
+
+pub(super) fn algorithms() -> &'static WebPkiSupportedAlgorithms {
+    &PROVIDER.signature_verification_algorithms
+}
+
+pub(crate) fn now() -> UnixTime {
+    UnixTime::since_unix_epoch(clock::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+/// Accepts the callers that `trust` vouches for and `admit` lets in.
+pub(crate) fn mesh_server(
+    credential: &Watch<Credential>,
+    trust: &Watch<Trust>,
+    settings: &TlsSettings,
+    admit: impl Fn(Verified) -> Result<()> + Send + Sync + 'static,
+) -> Result<ServerConfig> {
+    let verifier = Arc::new(CallerVerifier { trust: trust.clone(), admit: Box::new(admit) });
+    let builder = server_builder(settings)?.with_client_cert_verifier(verifier);
+    Ok(without_resumption(builder.with_cert_resolver(Arc::new(Presenter(credential.clone())))))
+}
+
+/// A template that accepts no server at all, until [`expecting`] says which.
+pub(crate) fn mesh_client(
+    credential: &Watch<Credential>,
+    trust: &Watch<Trust>,
+    settings: &TlsSettings,
+) -> Result<ClientConfig> {
+    let nobody = Arc::new(ServiceVerifier { trust: trust.clone(), expected: Arc::default() });
+    let builder = client_builder(settings)?.dangerous().with_custom_certificate_verifier(nobody);
+    let mut config = builder.with_client_cert_resolver(Arc::new(Presenter(credential.clone())));
+    config.resumption = Resumption::disabled();
+    Ok(config)
+}
+
+pub(crate) fn expecting(
+    template: &ClientConfig,
+    trust: &Watch<Trust>,
+    expected: &Arc<Expected>,
+) -> ClientConfig {
+    let mut config = template.clone();
+    config.dangerous().set_certificate_verifier(Arc::new(ServiceVerifier {
+        trust: trust.clone(),
+        expected: expected.clone(),
+    }));
+    config
+}
+
+/// The peering port asks for no certificate: only the secrets authenticate a dialer.
+pub(crate) fn peering_server(credential: &Watch<Credential>) -> Result<ServerConfig> {
+    let builder = server_builder(&TlsSettings::default())?.with_no_client_auth();
+    let mut config = without_resumption(builder.with_cert_resolver(Arc::new(Presenter(credential.clone()))));
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(config)
+}
+
+/// Verifies the acceptor's DNS name against `roots` alone.
+pub(crate) fn peering_client(roots: Vec<CertificateDer<'static>>) -> Result<ClientConfig> {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(roots);
+    let mut config =
+        client_builder(&TlsSettings::default())?.with_root_certificates(store).with_no_client_auth();
+    config.resumption = Resumption::disabled();
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(config)
+}
+
+/// Who is at the other end of a finished handshake. `before` is what `trust` held when it began.
+pub(crate) fn other_end(
+    session: &CommonState,
+    side: Side,
+    trust: &Watch<Trust>,
+    before: &Arc<Trust>,
+) -> Result<Verified> {
+    let (chain, current) = (session.peer_certificates().unwrap_or_default(), trust.get());
+    match Arc::ptr_eq(&current, before) {
+        true => current.holder_of_verified(chain, side, now()),
+        false => current.verify(chain, side, now()),
+    }
+}
+
+/// Our verifier's own error if it was the one to refuse, or else what TLS says.
+pub(crate) fn handshake_error(error: &io::Error) -> Error {
+    match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(ours)))) => {
+            Error::from_chain(ErrorKind::Untrusted, &**ours)
+        }
+        Some(cause @ rustls::Error::InvalidCertificate(_)) => error!(Untrusted, "{cause}"),
+        _ => error!(Unavailable, "the TLS handshake failed: {error}"),
+    }
+}
+
+impl Expected {
+    pub(crate) fn check(&self, server: &Verified) -> Result<()> {
+        let wanted = || self.ids.first().map(ToString::to_string).unwrap_or_default();
+        let fits = self.ids.contains(&server.id) && self.peer == server.peer;
+        ensure!(fits, Untrusted, "asked for {}, but the server is {}", wanted(), server.id);
+        Ok(())
+    }
+}
+
+fn server_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
+    let builder = ServerConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
+    builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
+}
+
+fn client_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
+    let builder = ClientConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
+    builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
+}
+
+fn versions(settings: &TlsSettings) -> Vec<&'static SupportedProtocolVersion> {
+    let all = [(TlsVersion::V1_3, &TLS13), (TlsVersion::V1_2, &TLS12)];
+    all.into_iter().filter_map(|(name, version)| settings.allows(name).then_some(version)).collect()
+}
+
+fn without_resumption(mut config: ServerConfig) -> ServerConfig {
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    config
+}
+
+fn verify(
+    trust: &Watch<Trust>,
+    (leaf, intermediates): (&CertificateDer<'_>, &[CertificateDer<'_>]),
+    side: Side,
+    now: UnixTime,
+) -> Result<Verified> {
+    let chain: Vec<_> =
+        std::iter::once(leaf).chain(intermediates).map(|der| CertificateDer::from(&**der)).collect();
+    trust.get().verify(&chain, side, now)
+}
+
+fn refusal(error: Error) -> rustls::Error {
+    CertificateError::Other(OtherError(Arc::new(error))).into()
+}
+
+#[derive(Debug)]
+struct WallClock;
+
+impl TimeProvider for WallClock {
+    fn current_time(&self) -> Option<UnixTime> {
+        Some(now())
+    }
+}
+
+/// Presents whichever certificate is current.
+#[derive(Debug)]
+struct Presenter(Watch<Credential>);
+
+impl ResolvesServerCert for Presenter {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.peek().key.clone())
+    }
+}
+
+impl ResolvesClientCert for Presenter {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.peek().key.clone())
+    }
+
+    fn has_certs(&self) -> bool {
+        true
+    }
+}
+
+/// The proof that the other end holds its certificate's key, which both verifiers leave to rustls.
+macro_rules! verify_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            rustls::crypto::verify_tls12_signature(message, certificate, signature, algorithms())
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            rustls::crypto::verify_tls13_signature(message, certificate, signature, algorithms())
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            algorithms().supported_schemes()
+        }
+    };
+}
+
+struct CallerVerifier {
+    trust: Watch<Trust>,
+    admit: Box<dyn Fn(Verified) -> Result<()> + Send + Sync>,
+}
+
+impl fmt::Debug for CallerVerifier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CallerVerifier").finish_non_exhaustive()
+    }
+}
+
+impl ClientCertVerifier for CallerVerifier {
+    /// None, or any stranger could list our peers.
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        verify(&self.trust, (leaf, intermediates), Side::Client, now)
+            .and_then(&self.admit)
+            .map_err(refusal)?;
+        Ok(ClientCertVerified::assertion())
+    }
+
+    verify_signatures!();
+}
+
+#[derive(Debug)]
+struct ServiceVerifier {
+    trust: Watch<Trust>,
+    expected: Arc<Expected>,
+}
+
+impl ServerCertVerifier for ServiceVerifier {
+    /// The server name only routes. The identity is the SPIFFE ID.
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        _name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let server = verify(&self.trust, (leaf, intermediates), Side::Server, now).map_err(refusal)?;
+        self.expected.check(&server).map_err(refusal)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    verify_signatures!();
+}

@@ -1,0 +1,128 @@
+//! Verifying a chain against the roots of the one domain that it claims.
+//!
+//! webpki accepts any URI under a trusted root, so roots are never pooled: the leaf's own ID picks
+//! the single bundle that may vouch for it.
+
+use std::collections::HashMap;
+
+use rustls_pki_types::{CertificateDer, UnixTime};
+use webpki::{EndEntityCert, KeyUsage};
+
+use super::{PeerBundle, TrustBundle, certificate::Parsed, tls};
+use crate::{
+    base::error::{ErrorKind, Result, ensure, error},
+    model::{Partition, PeerName, SpiffeId, TrustDomain},
+};
+
+/// Whose roots are believed about which identities.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Trust {
+    local: TrustBundle,
+    /// `None` where two peers claim the same identities, so that neither can pass as the other.
+    peers: HashMap<(TrustDomain, Partition), Option<PeerBundle>>,
+}
+
+/// The end of the connection that presents a certificate.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Side {
+    Client,
+    Server,
+}
+
+/// The holder of a chain that has been verified, with what is needed to verify it again.
+#[derive(Debug)]
+pub(crate) struct Verified {
+    pub(crate) id: SpiffeId,
+    /// The peering whose roots vouched, or `None` for our own.
+    pub(crate) peer: Option<PeerName>,
+    chain: Vec<CertificateDer<'static>>,
+    bundle: TrustBundle,
+    side: Side,
+    at: UnixTime,
+}
+
+impl Trust {
+    pub(crate) fn new(local: &TrustBundle, bundles: &[PeerBundle]) -> Self {
+        let mut peers = HashMap::new();
+        for peer in bundles {
+            let claim = (peer.bundle.trust_domain().clone(), peer.exported_partition.clone());
+            peers.entry(claim).and_modify(|taken| *taken = None).or_insert_with(|| Some(peer.clone()));
+        }
+        Self { local: local.clone(), peers }
+    }
+
+    pub(crate) fn verify(&self, chain: &[CertificateDer<'_>], side: Side, at: UnixTime) -> Result<Verified> {
+        let verified = self.holder_of_verified(chain, side, at)?;
+        verified.check_against(&verified.bundle)?;
+        Ok(verified)
+    }
+
+    /// Names the holder of a chain that a handshake has just verified against this very value.
+    pub(super) fn holder_of_verified(
+        &self,
+        chain: &[CertificateDer<'_>],
+        side: Side,
+        at: UnixTime,
+    ) -> Result<Verified> {
+        let leaf = chain.first().ok_or_else(|| error!(Untrusted, "no certificate was presented"))?;
+        let id = Parsed::new(leaf)
+            .and_then(|leaf| leaf.leaf_id())
+            .map_err(|error| error.with_kind(ErrorKind::Untrusted))?;
+        let (peer, bundle) = self.voucher(&id)?;
+        let chain = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
+        Ok(Verified { peer: peer.cloned(), bundle: bundle.clone(), id, chain, side, at })
+    }
+
+    /// Whether an open connection would still be believed. Its certificate may have expired since.
+    pub(crate) fn still_vouches_for(&self, verified: &Verified) -> Result<()> {
+        let (peer, bundle) = self.voucher(&verified.id)?;
+        ensure!(peer == verified.peer.as_ref(), Untrusted, "{} now belongs to another peering", verified.id);
+        if bundle.keeps_all_of(&verified.bundle) { Ok(()) } else { verified.check_against(bundle) }
+    }
+
+    fn voucher(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
+        if id.trust_domain() == self.local.trust_domain() {
+            return Ok((None, &self.local));
+        }
+        match self.peers.get(&(id.trust_domain().clone(), id.partition().clone())) {
+            Some(Some(peer)) => Ok((Some(&peer.peer), &peer.bundle)),
+            _ => Err(error!(
+                Untrusted,
+                "{id} is neither from this cluster nor from a peer that shares this service"
+            )),
+        }
+    }
+}
+
+impl Verified {
+    fn check_against(&self, bundle: &TrustBundle) -> Result<()> {
+        let usage = match self.side {
+            Side::Client => KeyUsage::client_auth(),
+            Side::Server => KeyUsage::server_auth(),
+        };
+        let Some((leaf, intermediates)) = self.chain.split_first() else {
+            return Err(error!(Untrusted, "no certificate was presented"));
+        };
+        let checked = EndEntityCert::try_from(leaf).and_then(|leaf| {
+            leaf.verify_for_usage(
+                tls::algorithms().all,
+                bundle.anchors(),
+                intermediates,
+                self.at,
+                usage,
+                None,
+                None,
+            )
+            .map(drop)
+        });
+        checked.map_err(|cause| match cause {
+            webpki::Error::CertExpired { .. } => {
+                error!(Untrusted, "the certificate of {} has expired", self.id)
+            }
+            webpki::Error::CertNotValidYet { .. } => {
+                error!(Untrusted, "the certificate of {} is not valid yet; check the clocks", self.id)
+            }
+            _ => error!(Untrusted, "no root of {} vouches for {} ({cause})", bundle.trust_domain(), self.id),
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! Exports, for everyday use.
+
+use std::collections::BTreeMap;
+
+use super::Mesh;
+use crate::{
+    base::{
+        error::{Result, ensure},
+        watch::Watch,
+    },
+    exports::{self, ExportSet},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind,
+        config::{Body, exports::ExportedService},
+        target::{Consumer, Target},
+    },
+};
+
+/// Says which peers get which services. From [`Mesh::exports`].
+///
+/// These calls edit the `exported-services` entry. An export lets a peer see a service and reach it;
+/// the intentions still decide which of the peer's services may call it.
+#[derive(Clone, Debug)]
+pub struct ExportsHandle(pub(super) Mesh);
+
+impl ExportsHandle {
+    /// Exports `service`, or with `*` every ordinary local service.
+    pub async fn add(&self, service: impl Into<Target>, consumer: Consumer) -> Result<()> {
+        let item = ExportSet::item(&service.into(), &consumer)?;
+        let edit = |entry: Option<&ConfigEntry>| {
+            let mut body = entry.and_then(ConfigEntry::as_exports).cloned().unwrap_or_default();
+            match body.services.iter_mut().find(|other| same_service(other, &item)) {
+                Some(other) if item.consumers.iter().all(|consumer| other.consumers.contains(consumer)) => {}
+                Some(other) => other.consumers.extend_from_slice(&item.consumers),
+                None => body.services.push(item.clone()),
+            }
+            Ok(Some(Body::Exports(body)))
+        };
+        self.0.config().edit(ConfigKey::exports(&self.0.parts.partition)?, edit).await
+    }
+
+    /// Takes back what [`add`](Self::add) did, and ends the peer's open connections to the service.
+    ///
+    /// Fails if a wildcard or a sameness group would go on exporting it.
+    pub async fn remove(&self, service: impl Into<Target>, consumer: Consumer) -> Result<()> {
+        let (service, key) = (service.into(), ConfigKey::exports(&self.0.parts.partition)?);
+        let item = ExportSet::item(&service, &consumer)?;
+        let (exact, peer) = (self.0.local_key(&service).ok(), consumer.peer.parse()?);
+        let groups = self.0.config().list(ConfigKind::SamenessGroup).await?;
+        let edit = |entry: Option<&ConfigEntry>| {
+            let mut body = entry.and_then(ConfigEntry::as_exports).cloned().unwrap_or_default();
+            for other in body.services.iter_mut().filter(|other| same_service(other, &item)) {
+                other.consumers.retain(|consumer| !item.consumers.contains(consumer));
+            }
+            body.services.retain(|other| !other.consumers.is_empty());
+            let rest = ConfigEntry::new(key.clone(), BTreeMap::new(), Body::Exports(body.clone()))?;
+            let stays = exact
+                .as_ref()
+                .is_some_and(|exact| ExportSet::from_entry(&rest, &groups.get()).covers(exact, &peer));
+            ensure!(
+                !stays,
+                Conflict,
+                "a wildcard or a sameness group exports {} to {peer}; remove that instead",
+                service.name
+            );
+            Ok((!body.services.is_empty()).then_some(Body::Exports(body)))
+        };
+        self.0.config().edit(key.clone(), edit).await
+    }
+
+    /// The exports in effect, now and as they change.
+    pub async fn watch(&self) -> Result<Watch<ExportSet>> {
+        let parts = &self.0.parts;
+        exports::effective(&*parts.exports, &*parts.config, &parts.partition).await
+    }
+}
+
+fn same_service(first: &ExportedService, second: &ExportedService) -> bool {
+    first.name == second.name && first.namespace == second.namespace
+}

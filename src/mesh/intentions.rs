@@ -1,0 +1,104 @@
+//! Intentions, for everyday use.
+
+use std::{fmt, sync::Arc};
+
+use super::Mesh;
+use crate::{
+    base::{
+        error::{Result, ResultExt, ensure},
+        watch::Watch,
+    },
+    intentions::Policy,
+    model::{
+        Action, ConfigEntry, ConfigKey, ConfigKind,
+        config::{Body, intentions::IntentionSource},
+        target::{Source, Target},
+    },
+};
+
+/// Says who may call whom. From [`Mesh::intentions`].
+///
+/// These calls edit `service-intentions` entries. For rules about HTTP requests, write such an entry
+/// with [`Mesh::config`]. Access that is withdrawn ends the open connections that it covered.
+#[derive(Clone, Debug)]
+pub struct IntentionsHandle(pub(super) Mesh);
+
+/// The answer of [`IntentionsHandle::check`]. Its `Display` names the rule.
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    allowed: bool,
+    reason: String,
+}
+
+impl IntentionsHandle {
+    /// Lets `source` call `destination`. Either name may be `*`.
+    pub async fn allow(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<()> {
+        self.set(&source.into(), &destination.into(), Some(Action::Allow)).await
+    }
+
+    /// Forbids `source` to call `destination`. Either name may be `*`.
+    pub async fn deny(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<()> {
+        self.set(&source.into(), &destination.into(), Some(Action::Deny)).await
+    }
+
+    /// Removes the intention for exactly this pair, which leaves it to a wildcard or the default.
+    pub async fn remove(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<()> {
+        self.set(&source.into(), &destination.into(), None).await
+    }
+
+    /// Whether the intentions let `source` open a connection to `destination`.
+    pub async fn check(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<Verdict> {
+        let caller = source.into().0.key(&self.0.parts.partition).at("Source")?;
+        let policy = self.policy(destination).await?.get();
+        let decision = policy.decide(&caller);
+        Ok(Verdict { allowed: decision.is_allowed(), reason: decision.to_string() })
+    }
+
+    /// The compiled intentions of `destination`, now and as they change.
+    pub async fn policy(&self, destination: impl Into<Target>) -> Result<Watch<Policy>> {
+        self.0.parts.intentions.policy(self.0.local_key(&destination.into())?).await
+    }
+
+    async fn set(&self, Source(source): &Source, destination: &Target, action: Option<Action>) -> Result<()> {
+        ensure!(
+            destination.peer.is_none(),
+            Invalid.at("Peer"),
+            "intentions for a peer's service are set in that peer"
+        );
+        let key = ConfigKey::new(ConfigKind::ServiceIntentions, &destination.name)?
+            .in_partition(&self.0.parts.partition);
+        let key = key.in_namespace(destination.namespace.as_deref().unwrap_or("default"))?;
+        let mut wanted = IntentionSource::new(source.name.parse().at("Source.Name")?);
+        wanted.peer = source.peer.as_deref().map(str::parse).transpose().at("Source.Peer")?;
+        // Left out only where that means the same, because an entry's sources inherit its namespace.
+        let namespace = source
+            .namespace
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .at("Source.Namespace")?
+            .unwrap_or_default();
+        wanted.namespace = (wanted.namespace_in(&key) != namespace).then_some(namespace);
+        wanted.action = action;
+        let edit = |entry: Option<&ConfigEntry>| {
+            let mut body = entry.and_then(ConfigEntry::as_intentions).cloned().unwrap_or_default();
+            body.sources.retain(|other| other.identity(&key) != wanted.identity(&key));
+            body.sources.extend(action.map(|_| Arc::new(wanted.clone())));
+            Ok((!body.sources.is_empty()).then_some(Body::Intentions(body)))
+        };
+        self.0.config().edit(key.clone(), edit).await
+    }
+}
+
+impl Verdict {
+    /// Whether the call may go ahead.
+    pub fn is_allowed(&self) -> bool {
+        self.allowed
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.reason)
+    }
+}

@@ -1,0 +1,71 @@
+//! An instance that is in the catalog for as long as its listener is open.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use tokio::sync::{Mutex, oneshot};
+
+use super::Mesh;
+use crate::{
+    base::{
+        clock,
+        error::{Result, ResultExt, error},
+        lifecycle::{Lifecycle, Owner, Phase},
+    },
+    catalog::Catalog,
+    model::{Instance, InstanceKey},
+};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Deregisters when dropped, or when its lifecycle starts to drain.
+#[derive(Debug)]
+pub(crate) struct Registration {
+    _open: Owner,
+}
+
+/// How many listeners hold each instance. One that is closed and at once opened again has the same
+/// key, and the old one's farewell must not remove the new one.
+#[derive(Default)]
+pub(crate) struct Registrations(Mutex<HashMap<InstanceKey, usize>>);
+
+impl Registration {
+    /// Does nothing if `catalog` is read-only: its owner lists the instance.
+    pub(crate) async fn new(
+        mesh: &Mesh,
+        catalog: &Arc<dyn Catalog>,
+        lifecycle: &Lifecycle,
+        instance: Instance,
+    ) -> Result<Self> {
+        let (open, owner) = Lifecycle::new(Some(lifecycle));
+        let (mesh, catalog, busy) = (mesh.clone(), catalog.clone(), lifecycle.busy());
+        let (registered, outcome) = oneshot::channel();
+        // Not tied to the lifecycle, because its last step comes after that has stopped.
+        tokio::spawn(async move {
+            let Some(registry) = catalog.registry() else { return drop(registered.send(Ok(()))) };
+            let (holders, key) = (&mesh.parts.registrations.0, instance.key());
+            {
+                let mut holders = holders.lock().await;
+                if let Err(error) = clock::within(TIMEOUT, "registering", registry.register(instance)).await {
+                    return drop(registered.send(Err(error)));
+                }
+                *holders.entry(key.clone()).or_default() += 1;
+            }
+            _ = registered.send(Ok(()));
+            open.reached(Phase::Draining).await;
+            let mut holders = holders.lock().await;
+            match holders.remove(&key) {
+                Some(count @ 2..) => _ = holders.insert(key, count - 1),
+                _ if *mesh.parts.lifecycle.phase().get() == Phase::Stopped => {}
+                _ => {
+                    let gone = clock::within(TIMEOUT, "deregistering", registry.deregister(key)).await;
+                    _ = gone.inspect_err(
+                        |error| tracing::warn!(%error, "a closed listener is still in the catalog"),
+                    );
+                }
+            }
+            drop(busy);
+        });
+        let outcome = outcome.await.unwrap_or_else(|_| Err(error!(Unavailable, "shutting down")));
+        outcome.context("cannot register the listener").map(|()| Self { _open: owner })
+    }
+}

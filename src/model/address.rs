@@ -1,0 +1,135 @@
+//! Network addresses as text, and which of them a peer may make us dial.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    str::FromStr,
+};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::name::{check_labels, from_text};
+use crate::base::error::{Error, Quoted, Result, ensure, error};
+
+/// `host:port`, where the host is a name, an IPv4 address or an IPv6 address in brackets.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct HostPort {
+    host: String,
+    port: u16,
+}
+
+impl HostPort {
+    /// Joins a host, without brackets, and a port other than 0.
+    pub fn new(host: &str, port: u16) -> Result<Self> {
+        let is_name = || check_labels(host.strip_suffix('.').unwrap_or(host)).is_ok();
+        let valid = host.parse::<IpAddr>().is_ok() || is_name();
+        ensure!(valid, Invalid, "{} is not a host name or an IP address", Quoted(host));
+        ensure!(port != 0, Invalid, "the port must be from 1 to 65535");
+        Ok(Self { host: host.into(), port })
+    }
+
+    /// The host, without brackets.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The port.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    pub(crate) fn ip(&self) -> Option<IpAddr> {
+        self.host.parse().ok()
+    }
+
+    pub(crate) fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.ip().is_some_and(|ip| ip.to_canonical().is_loopback())
+    }
+
+    /// The address of a listener as others must dial it, unless it is bound to every interface.
+    pub(crate) fn of_listener(bound: SocketAddr) -> Option<Self> {
+        (!bound.ip().is_unspecified()).then(|| Self { host: bound.ip().to_string(), port: bound.port() })
+    }
+}
+
+impl FromStr for HostPort {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let malformed = || error!(Invalid, "{} is not host:port with a port from 1 to 65535", Quoted(text));
+        let (host, port) = text.rsplit_once(':').ok_or_else(malformed)?;
+        let digits = port.bytes().all(|byte| byte.is_ascii_digit());
+        let port = port.parse().ok().filter(|port| digits && *port != 0).ok_or_else(malformed)?;
+        match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+            Some(inner) => Self::new(inner, port),
+            None if host.contains(':') => Err(malformed()),
+            None => Self::new(host, port),
+        }
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+impl Serialize for HostPort {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for HostPort {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        from_text(deserializer)
+    }
+}
+
+/// How far we trust whoever gave us an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reach {
+    /// Our own catalog: anywhere.
+    Local,
+    /// A peer on this machine: loopback too.
+    LoopbackPeer,
+    /// Any other peer: nothing that means "this machine" or "this link".
+    Peer,
+}
+
+impl Reach {
+    pub(crate) fn of_peer(over_loopback: bool) -> Self {
+        if over_loopback { Self::LoopbackPeer } else { Self::Peer }
+    }
+
+    pub(crate) fn check(self, ip: IpAddr) -> Result<()> {
+        /// Cloud metadata services that sit outside the link-local ranges.
+        const METADATA: [IpAddr; 2] = [
+            IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
+            IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
+        ];
+        if self == Self::Local {
+            return Ok(());
+        }
+        let ip = ip.to_canonical();
+        let special = match ip {
+            IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast() || ip.octets()[0] == 0,
+            IpAddr::V6(ip) => ip.is_unicast_link_local() || ip.is_unspecified(),
+        };
+        let forbidden = special || ip.is_multicast() || METADATA.contains(&ip);
+        ensure!(!forbidden, Untrusted, "a peer may not direct us to the special-purpose address {ip}");
+        let allowed = self == Self::LoopbackPeer || !ip.is_loopback();
+        ensure!(
+            allowed,
+            Untrusted,
+            "a peer on another machine may not direct us to the loopback address {ip}"
+        );
+        Ok(())
+    }
+
+    /// Checks a literal address. A host name is checked when it has been resolved.
+    pub(crate) fn check_literal(self, address: &HostPort) -> Result<()> {
+        address.ip().map_or(Ok(()), |ip| self.check(ip))
+    }
+}

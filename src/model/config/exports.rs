@@ -1,0 +1,73 @@
+//! `exported-services`.
+
+use serde::{Deserialize, Serialize};
+
+use super::{ConfigKey, refuse_if};
+use crate::{
+    base::error::{Result, each, ensure},
+    model::{
+        is_default,
+        name::{Namespace, Partition, Pattern, PeerName, SIDECAR_SUFFIX, ServiceName, check_wildcards},
+    },
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct ExportedServices {
+    pub(crate) services: Vec<ExportedService>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct ExportedService {
+    pub(crate) name: Pattern<ServiceName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) namespace: Pattern<Namespace>,
+    #[serde(default)]
+    pub(crate) consumers: Vec<ExportConsumer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct ExportConsumer {
+    #[serde(alias = "PeerName", skip_serializing_if = "is_default")]
+    pub(crate) peer: Option<PeerName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) partition: Option<Partition>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) sameness_group: Option<ServiceName>,
+}
+
+impl ExportedServices {
+    pub(super) fn validate(&self, key: &ConfigKey) -> Result<()> {
+        each("Services", &self.services, |service| {
+            check_wildcards(&service.namespace, &service.name)?;
+            if let Some(name) = service.name.exact() {
+                ensure!(
+                    is_exportable(name),
+                    Invalid.at("Name"),
+                    "neither consul nor a name ending in {SIDECAR_SUFFIX} can be exported"
+                );
+            }
+            ensure!(!service.consumers.is_empty(), Invalid.at("Consumers"), "at least one is required");
+            each("Consumers", &service.consumers, |consumer| consumer.validate(key))
+        })?;
+        Ok(())
+    }
+}
+
+impl ExportConsumer {
+    fn validate(&self, key: &ConfigKey) -> Result<()> {
+        let given = [self.peer.is_some(), self.partition.is_some(), self.sameness_group.is_some()];
+        let count = given.into_iter().filter(|given| *given).count();
+        ensure!(count == 1, Invalid, "exactly one of Peer, Partition and SamenessGroup is required");
+        let sibling = self.partition.as_ref().is_some_and(|partition| *partition != key.partition);
+        refuse_if(sibling, "Partition", "exporting to another partition")
+    }
+}
+
+/// The control plane's own service stays home, and the sidecar names belong to synthetic entries.
+pub(crate) fn is_exportable(name: &ServiceName) -> bool {
+    let name = name.folded();
+    name != "consul" && !name.as_str().ends_with(SIDECAR_SUFFIX)
+}

@@ -1,0 +1,233 @@
+//! Criteria on an HTTP request, compiled when they are read.
+
+use std::{borrow::Cow, str::FromStr};
+
+use http::{HeaderMap, HeaderName, Method, Uri, header::HOST};
+use regex::bytes::{Regex, RegexBuilder};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::{
+    base::error::{Error, Quoted, Result, each, ensure, error},
+    model::{is_default, name::from_text},
+};
+
+/// What criteria see of a request.
+#[derive(Clone, Copy)]
+pub(crate) struct RequestHead<'a> {
+    pub(crate) method: &'a Method,
+    pub(crate) uri: &'a Uri,
+    pub(crate) headers: &'a HeaderMap,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct HttpMatch {
+    #[serde(skip_serializing_if = "is_default")]
+    path_exact: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    path_prefix: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    path_regex: Option<WholeRegex>,
+    #[serde(skip_serializing_if = "is_default")]
+    methods: Vec<KnownMethod>,
+    #[serde(skip_serializing_if = "is_default")]
+    header: Vec<HeaderMatch>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct HeaderMatch {
+    name: FieldName,
+    #[serde(default, skip_serializing_if = "is_default")]
+    present: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    exact: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    prefix: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    suffix: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    contains: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    regex: Option<WholeRegex>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    invert: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    ignore_case: bool,
+}
+
+impl HttpMatch {
+    /// Whether every criterion holds, with the request's path read as `path`.
+    pub(crate) fn matches(&self, request: RequestHead<'_>, path: &str) -> bool {
+        self.path_exact.as_ref().is_none_or(|exact| path == exact)
+            && self.path_prefix.as_ref().is_none_or(|prefix| path.starts_with(prefix))
+            && self.path_regex.as_ref().is_none_or(|regex| regex.compiled.is_match(path.as_bytes()))
+            && (self.methods.is_empty() || self.methods.iter().any(|method| method.0 == request.method))
+            && self.header.iter().all(|header| header.matches(request))
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        ensure!(!is_default(self), Invalid, "at least one criterion is required");
+        let paths = [self.path_exact.is_some(), self.path_prefix.is_some(), self.path_regex.is_some()];
+        ensure!(
+            count(paths) <= 1,
+            Invalid,
+            "at most one of PathExact, PathPrefix and PathRegex may be given"
+        );
+        for (field, path) in [("PathExact", &self.path_exact), ("PathPrefix", &self.path_prefix)] {
+            ensure!(
+                path.as_ref().is_none_or(|path| path.starts_with('/')),
+                Invalid.at(field),
+                "must start with /"
+            );
+        }
+        each("Methods", self.methods.iter().enumerate(), |(index, method)| {
+            ensure!(!self.methods[..index].contains(method), Invalid, "{} is listed twice", method.0);
+            Ok(())
+        })?;
+        each("Header", &self.header, HeaderMatch::validate)?;
+        Ok(())
+    }
+}
+
+impl HeaderMatch {
+    fn matches(&self, request: RequestHead<'_>) -> bool {
+        match joined_value(request, &self.name.parsed) {
+            Some(value) => self.accepts(&value) != self.invert,
+            // An absent header fails every other matcher, inverted or not.
+            None => self.present && self.invert,
+        }
+    }
+
+    fn accepts(&self, value: &[u8]) -> bool {
+        let same = |part: &[u8], wanted: &String| match self.ignore_case {
+            true => part.eq_ignore_ascii_case(wanted.as_bytes()),
+            false => part == wanted.as_bytes(),
+        };
+        if let Some(exact) = &self.exact {
+            same(value, exact)
+        } else if let Some(prefix) = &self.prefix {
+            value.get(..prefix.len()).is_some_and(|head| same(head, prefix))
+        } else if let Some(suffix) = &self.suffix {
+            value.len().checked_sub(suffix.len()).is_some_and(|start| same(&value[start..], suffix))
+        } else if let Some(part) = &self.contains {
+            value.windows(part.len().max(1)).any(|window| same(window, part))
+        } else {
+            self.regex.as_ref().map_or(self.present, |regex| regex.compiled.is_match(value))
+        }
+    }
+
+    fn validate(&self) -> Result<()> {
+        let texts = count([&self.exact, &self.prefix, &self.suffix, &self.contains].map(Option::is_some));
+        let matchers = texts + count([self.present, self.regex.is_some()]);
+        ensure!(
+            matchers == 1,
+            Invalid,
+            "exactly one of Present, Exact, Prefix, Suffix, Contains and Regex is required"
+        );
+        ensure!(!self.ignore_case || texts == 1, Invalid.at("IgnoreCase"), "cannot go with Present or Regex");
+        Ok(())
+    }
+}
+
+/// Repeated headers are matched once, joined with commas.
+fn joined_value<'a>(request: RequestHead<'a>, name: &HeaderName) -> Option<Cow<'a, [u8]>> {
+    // HTTP/2 carries the host in the URI, and a rule must not depend on the version.
+    if let Some(authority) = request.uri.authority().filter(|_| name == HOST) {
+        return Some(authority.as_str().as_bytes().into());
+    }
+    let mut values = request.headers.get_all(name).into_iter();
+    let mut joined = Cow::Borrowed(values.next()?.as_bytes());
+    for value in values {
+        joined.to_mut().push(b',');
+        joined.to_mut().extend_from_slice(value.as_bytes());
+    }
+    Some(joined)
+}
+
+fn count<const N: usize>(flags: [bool; N]) -> usize {
+    flags.into_iter().filter(|flag| *flag).count()
+}
+
+/// A regular expression that must match a whole value.
+#[derive(Clone, Debug)]
+struct WholeRegex {
+    written: String,
+    compiled: Regex,
+}
+
+impl FromStr for WholeRegex {
+    type Err = Error;
+
+    fn from_str(written: &str) -> Result<Self> {
+        // On bytes, so that a byte that is not UTF-8 cannot slip past `.*` in a deny rule.
+        let compile = |pattern: &str| {
+            RegexBuilder::new(pattern).unicode(false).size_limit(1 << 20).build().map_err(|cause| {
+                let cause = cause.to_string();
+                let summary = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                error!(Invalid, "{} is not a usable regular expression: {summary}", Quoted(written))
+            })
+        };
+        // Alone first, or `a)|(b` would escape the anchors.
+        compile(written)?;
+        Ok(Self { written: written.into(), compiled: compile(&format!(r"\A(?:{written})\z"))? })
+    }
+}
+
+#[derive(Clone, Debug)]
+struct FieldName {
+    written: String,
+    parsed: HeaderName,
+}
+
+impl FromStr for FieldName {
+    type Err = Error;
+
+    fn from_str(written: &str) -> Result<Self> {
+        let parsed = if written == ":authority" { Ok(HOST) } else { written.parse() };
+        let parsed = parsed.map_err(|_| error!(Invalid, "{} is not a header name", Quoted(written)))?;
+        Ok(Self { written: written.into(), parsed })
+    }
+}
+
+#[derive(Clone, Debug)]
+struct KnownMethod(Method);
+
+impl FromStr for KnownMethod {
+    type Err = Error;
+
+    fn from_str(written: &str) -> Result<Self> {
+        const KNOWN: [&str; 9] =
+            ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT", "OPTIONS", "TRACE"];
+        let known = KNOWN.iter().find(|known| known.eq_ignore_ascii_case(written));
+        let method = known.and_then(|known| known.parse().ok());
+        method
+            .map(Self)
+            .ok_or_else(|| error!(Invalid, "{} is not one of {}", Quoted(written), KNOWN.join(", ")))
+    }
+}
+
+/// Compares, writes and reads a parsed value as its text.
+macro_rules! as_text {
+    ($($name:ident.$field:tt),+) => {$(
+        impl PartialEq for $name {
+            fn eq(&self, other: &Self) -> bool {
+                self.$field == other.$field
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(self.$field.as_str())
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                from_text(deserializer)
+            }
+        }
+    )+};
+}
+
+as_text!(WholeRegex.written, FieldName.written, KnownMethod.0);

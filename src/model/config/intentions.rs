@@ -1,0 +1,181 @@
+//! `service-intentions`.
+
+use std::{cmp::Reverse, collections::HashSet, fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{ConfigKey, Opaque, http_match::HttpMatch, is_set, refuse_if};
+use crate::{
+    base::error::{Result, ResultExt, each, ensure},
+    model::{
+        is_default,
+        name::{Namespace, Partition, Pattern, PeerName, ServiceName, check_wildcards},
+    },
+};
+
+/// What an intention, or the default policy, does with a caller.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Action {
+    /// Let it in.
+    Allow,
+    /// Turn it away.
+    #[default]
+    Deny,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct ServiceIntentions {
+    /// In decision order.
+    pub(crate) sources: Vec<Arc<IntentionSource>>,
+    #[serde(rename = "JWT", skip_serializing)]
+    jwt: Opaque,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct IntentionSource {
+    pub(crate) name: Pattern<ServiceName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) namespace: Option<Pattern<Namespace>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) partition: Option<Partition>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) peer: Option<PeerName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) sameness_group: Option<ServiceName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) action: Option<Action>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) permissions: Vec<Permission>,
+    /// Computed; a written value is ignored.
+    #[serde(default)]
+    pub(crate) precedence: u8,
+    #[serde(rename = "Type", default)]
+    source_type: SourceType,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) description: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum SourceType {
+    #[default]
+    Consul,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Permission {
+    pub(crate) action: Action,
+    #[serde(rename = "HTTP")]
+    pub(crate) http: HttpMatch,
+    #[serde(rename = "JWT", default, skip_serializing)]
+    jwt: Opaque,
+}
+
+/// Which callers a source covers. No two sources of an entry agree in this, and ties in precedence
+/// sort by it.
+pub(crate) type SourceIdentity =
+    (Option<ServiceName>, Option<PeerName>, Partition, Pattern<Namespace>, Pattern<ServiceName>);
+
+impl ServiceIntentions {
+    pub(crate) fn has_permissions(&self) -> bool {
+        self.sources.iter().any(|source| !source.permissions.is_empty())
+    }
+
+    /// Validates the sources, works out their precedence and sorts them by it.
+    pub(super) fn normalize(&mut self, key: &ConfigKey) -> Result<()> {
+        refuse_if(is_set(&self.jwt), "JWT", "checking JSON web tokens")?;
+        ensure!(!self.sources.is_empty(), Invalid.at("Sources"), "at least one is required");
+        let mut seen = HashSet::with_capacity(self.sources.len());
+        each("Sources", &mut self.sources, |source| {
+            source.validate(key)?;
+            ensure!(
+                seen.insert(source.identity(key)),
+                Invalid,
+                "covers the same callers as an earlier source"
+            );
+            let precedence = 1
+                + 3 * exactness(&key.namespace, &key.name)
+                + exactness(&source.namespace_in(key), &source.name);
+            if source.precedence != precedence {
+                Arc::make_mut(source).precedence = precedence;
+            }
+            Ok(())
+        })?;
+        self.sources.sort_by_cached_key(|source| (Reverse(source.precedence), source.identity(key)));
+        Ok(())
+    }
+}
+
+impl IntentionSource {
+    /// A source of local callers that has yet to be given an action or permissions.
+    pub(crate) fn new(name: Pattern<ServiceName>) -> Self {
+        Self {
+            name,
+            namespace: None,
+            partition: None,
+            peer: None,
+            sameness_group: None,
+            action: None,
+            permissions: Vec::new(),
+            precedence: 0,
+            source_type: SourceType::Consul,
+            description: String::new(),
+        }
+    }
+
+    /// The callers' namespace, in the entry `key`.
+    pub(crate) fn namespace_in(&self, key: &ConfigKey) -> Pattern<Namespace> {
+        let inherits = self.peer.is_none() && self.sameness_group.is_none() && !key.namespace.is_any();
+        match &self.namespace {
+            Some(namespace) => namespace.clone(),
+            None if inherits => key.namespace.clone(),
+            None => Pattern::default(),
+        }
+    }
+
+    pub(crate) fn identity(&self, key: &ConfigKey) -> SourceIdentity {
+        let partition = self.partition.as_ref().unwrap_or(&key.partition).clone();
+        let group = self.sameness_group.as_ref().map(ServiceName::folded);
+        (group, self.peer.clone(), partition, self.namespace_in(key), self.name.clone())
+    }
+
+    fn validate(&self, key: &ConfigKey) -> Result<()> {
+        check_wildcards(&self.namespace_in(key), &self.name)?;
+        let origins = [self.partition.is_some(), self.peer.is_some(), self.sameness_group.is_some()];
+        let origins = origins.into_iter().filter(|given| *given).count();
+        ensure!(origins <= 1, Invalid, "at most one of Partition, Peer and SamenessGroup may be given");
+        let per_request = !self.permissions.is_empty();
+        ensure!(
+            self.action.is_some() != per_request,
+            Invalid.at("Action"),
+            "exactly one of Action and Permissions is required"
+        );
+        ensure!(
+            !per_request || !key.name.is_any(),
+            Invalid.at("Permissions"),
+            "are not allowed when the destination is *"
+        );
+        ensure!(self.description.len() <= 512, TooLarge.at("Description"), "is over 512 bytes");
+        each("Permissions", &self.permissions, |permission| {
+            refuse_if(is_set(&permission.jwt), "JWT", "checking JSON web tokens")?;
+            permission.http.validate().at("HTTP")
+        })?;
+        Ok(())
+    }
+}
+
+/// 2 for exact/exact, 1 for exact/`*`, 0 for `*`/`*`.
+fn exactness(namespace: &Pattern<Namespace>, name: &Pattern<ServiceName>) -> u8 {
+    u8::from(!namespace.is_any()) + u8::from(!name.is_any())
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

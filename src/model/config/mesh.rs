@@ -1,0 +1,150 @@
+//! `mesh`.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Opaque, flagged, is_set, refuse_if};
+use crate::{
+    base::error::{Result, ResultExt, ensure},
+    model::is_default,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct MeshConfig {
+    #[serde(skip_serializing_if = "is_default")]
+    transparent_proxy: Opaque,
+    #[serde(rename = "AllowEnablingPermissiveMutualTLS", skip_serializing_if = "is_default")]
+    allow_permissive: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    validate_clusters: bool,
+    #[serde(rename = "TLS", skip_serializing_if = "is_default")]
+    pub(crate) tls: Tls,
+    #[serde(rename = "HTTP", skip_serializing_if = "is_default")]
+    http: Http,
+    #[serde(skip_serializing_if = "is_default")]
+    peering: Peering,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Tls {
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) incoming: TlsSettings,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) outgoing: TlsSettings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct TlsSettings {
+    #[serde(rename = "TLSMinVersion", skip_serializing_if = "is_default")]
+    min: TlsVersion,
+    #[serde(rename = "TLSMaxVersion", skip_serializing_if = "is_default")]
+    max: TlsVersion,
+    #[serde(rename = "CipherSuites", skip_serializing)]
+    cipher_suites: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub(crate) enum TlsVersion {
+    #[default]
+    #[serde(rename = "TLS_AUTO")]
+    Auto,
+    #[serde(rename = "TLSv1_0")]
+    V1_0,
+    #[serde(rename = "TLSv1_1")]
+    V1_1,
+    #[serde(rename = "TLSv1_2")]
+    V1_2,
+    #[serde(rename = "TLSv1_3")]
+    V1_3,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct Http {
+    /// Always in effect: a caller's own `x-forwarded-client-cert` never reaches a handler.
+    #[serde(skip_serializing_if = "is_default")]
+    sanitize_x_forwarded_client_cert: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    incoming: Incoming,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct Incoming {
+    request_normalization: Normalization,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Normalization {
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) insecure_disable_path_normalization: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) merge_slashes: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) path_with_escaped_slashes_action: EscapedSlashes,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) headers_with_underscores_action: Underscores,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub(crate) enum EscapedSlashes {
+    #[default]
+    ImplementationSpecificDefault,
+    KeepUnchanged,
+    RejectRequest,
+    UnescapeAndRedirect,
+    UnescapeAndForward,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub(crate) enum Underscores {
+    #[default]
+    Allow,
+    RejectRequest,
+    DropHeader,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct Peering {
+    peer_through_mesh_gateways: bool,
+}
+
+impl MeshConfig {
+    pub(crate) fn normalization(&self) -> Normalization {
+        self.http.incoming.request_normalization
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let through_gateways = self.peering.peer_through_mesh_gateways;
+        refuse_if(through_gateways, "Peering.PeerThroughMeshGateways", "peering through gateways")?;
+        self.tls.incoming.validate().at("TLS.Incoming")?;
+        self.tls.outgoing.validate().at("TLS.Outgoing")
+    }
+
+    pub(super) fn inert_fields(&self) -> Vec<&'static str> {
+        flagged([
+            ("TransparentProxy", is_set(&self.transparent_proxy)),
+            ("AllowEnablingPermissiveMutualTLS", self.allow_permissive),
+            ("ValidateClusters", self.validate_clusters),
+        ])
+    }
+}
+
+impl TlsSettings {
+    pub(crate) fn allows(&self, version: TlsVersion) -> bool {
+        self.min <= version && (self.max == TlsVersion::Auto || version <= self.max)
+    }
+
+    fn validate(&self) -> Result<()> {
+        refuse_if(!self.cipher_suites.is_empty(), "CipherSuites", "choosing cipher suites")?;
+        let usable = self.allows(TlsVersion::V1_2) || self.allows(TlsVersion::V1_3);
+        ensure!(usable, Invalid.at("TLSMaxVersion"), "must be TLSv1_2 or later, and not below TLSMinVersion");
+        Ok(())
+    }
+}

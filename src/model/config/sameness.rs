@@ -1,0 +1,62 @@
+//! `sameness-group`.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::refuse_if;
+use crate::{
+    base::error::{Result, each, ensure},
+    model::{
+        is_default,
+        key::Scope,
+        name::{Partition, PeerName},
+    },
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct SamenessGroup {
+    #[serde(skip_serializing_if = "is_default")]
+    default_for_failover: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    include_local: bool,
+    members: Vec<Member>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct Member {
+    #[serde(skip_serializing_if = "is_default")]
+    partition: Option<Partition>,
+    #[serde(skip_serializing_if = "is_default")]
+    peer: Option<PeerName>,
+}
+
+impl SamenessGroup {
+    /// The members in order, for a group that is defined in `home`.
+    pub(crate) fn members<'a>(&'a self, home: &'a Partition) -> impl Iterator<Item = Scope> + 'a {
+        let local = self.include_local.then(|| Scope::new(home.clone(), None));
+        let listed = self.members.iter().map(|Member { partition, peer }| {
+            Scope::new(partition.as_ref().unwrap_or(home).clone(), peer.clone())
+        });
+        local.into_iter().chain(listed)
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        refuse_if(self.default_for_failover, "DefaultForFailover", "failover")?;
+        ensure!(
+            self.include_local || !self.members.is_empty(),
+            Invalid.at("Members"),
+            "at least one is required"
+        );
+        let mut seen = HashSet::new();
+        each("Members", &self.members, |member| {
+            let one = member.partition.is_some() != member.peer.is_some();
+            ensure!(one, Invalid, "exactly one of Partition and Peer is required");
+            ensure!(seen.insert(member), Invalid, "is listed twice");
+            Ok(())
+        })?;
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! Structured text as people and Go programs write it, before it has a type.
+
+mod reader;
+
+use std::fmt;
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
+};
+
+use self::reader::Reader;
+use crate::base::error::{Result, error};
+
+/// A value, and the line that it starts on (0 if unknown).
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Document {
+    pub(crate) line: u32,
+    pub(crate) value: Value,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Value {
+    Null,
+    Bool(bool),
+    Number(serde_json::Number),
+    Text(String),
+    List(Vec<Document>),
+    /// In written order, repeats included.
+    Map(Vec<(String, Document)>),
+}
+
+/// What to do with a key that the type does not have.
+#[derive(Clone, Copy)]
+pub(crate) enum UnknownKeys {
+    Ignore,
+    Refuse,
+    /// Refuse, but for these at the top, which another type reads.
+    RefuseBut(&'static [&'static str]),
+}
+
+impl Document {
+    pub(crate) fn from_json(json: &[u8]) -> Result<Self> {
+        serde_json::from_slice(json).map_err(|cause| error!(Invalid, "not valid JSON: {cause}"))
+    }
+
+    /// Gives the document a type, with Consul's leniency: keys ignore case and underscores, `null`
+    /// and `""` mean absent, and one block stands for a list of one.
+    pub(crate) fn read<T: DeserializeOwned>(&self, unknown: UnknownKeys) -> Result<T> {
+        T::deserialize(Reader { document: self, unknown }).map_err(|failure| failure.0)
+    }
+
+    /// The line of the field at `path` (such as `Sources[1].Action`), or of its nearest parent.
+    pub(crate) fn line_of(&self, path: &str) -> u32 {
+        let mut at = self;
+        for step in path.split(['.', '[']) {
+            let index = step.strip_suffix(']').and_then(|index| index.parse::<usize>().ok());
+            let next = match (&at.value, index) {
+                (Value::List(items), Some(index)) => items.get(index),
+                (Value::Map(_), Some(0)) => Some(at),
+                _ => at.get(step),
+            };
+            let Some(next) = next else { break };
+            at = next;
+        }
+        at.line
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&Self> {
+        self.entries()?.into_iter().find(|(name, _)| same_key(name, key)).map(|(_, value)| value)
+    }
+
+    /// The entries of a map, or of a list of maps, which is what repeated blocks parse to.
+    fn entries(&self) -> Option<Vec<&(String, Self)>> {
+        match &self.value {
+            Value::Map(entries) => Some(entries.iter().collect()),
+            Value::List(blocks) => blocks.iter().try_fold(Vec::new(), |mut all, block| {
+                let Value::Map(entries) = &block.value else { return None };
+                all.extend(entries);
+                Some(all)
+            }),
+            _ => None,
+        }
+    }
+}
+
+fn key_letters(key: &str) -> impl Iterator<Item = char> + '_ {
+    key.chars().filter(|letter| *letter != '_').map(|letter| letter.to_ascii_lowercase())
+}
+
+pub(crate) fn same_key(first: &str, second: &str) -> bool {
+    key_letters(first).eq(key_letters(second))
+}
+
+/// "; did you mean …?" for a near miss, or else the whole choice.
+pub(crate) fn suggestion<'a>(written: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+    let written: String = key_letters(written).take(64).collect();
+    let distance = |name: &str| strsim::damerau_levenshtein(&written, &key_letters(name).collect::<String>());
+    match known.clone().map(|name| (distance(name), name)).min() {
+        Some((distance, name)) if distance <= 1 + written.len() / 4 => format!("; did you mean {name}?"),
+        Some(_) => format!(
+            "; expected one of {}",
+            known.filter(|name| !name.is_empty()).collect::<Vec<_>>().join(", ")
+        ),
+        None => String::new(),
+    }
+}
+
+impl<'de> Deserialize<'de> for Document {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(AnyValue).map(|value| Self { line: 0, value })
+    }
+}
+
+struct AnyValue;
+
+impl<'de> Visitor<'de> for AnyValue {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(Value::Bool(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(Value::Number(value.into()))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(Value::Number(value.into()))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(serde_json::Number::from_f64(value).map_or(Value::Null, Value::Number))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        Ok(Value::Text(value.into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Value::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Value::Map)
+    }
+}

@@ -1,0 +1,257 @@
+//! Reads a [`Document`] into a type, naming the path of whatever is wrong.
+
+use std::{collections::HashSet, fmt};
+
+use serde::{
+    Deserializer,
+    de::{self, DeserializeSeed, Expected, IntoDeserializer, Unexpected, Visitor},
+    forward_to_deserialize_any,
+};
+
+use super::{Document, UnknownKeys, Value, same_key, suggestion};
+use crate::base::error::{Error, Quoted, error};
+
+#[derive(Clone, Copy)]
+pub(super) struct Reader<'a> {
+    pub(super) document: &'a Document,
+    pub(super) unknown: UnknownKeys,
+}
+
+/// Keeps serde's error trait out of the public [`Error`].
+#[derive(Debug)]
+pub(super) struct Failure(pub(super) Error);
+
+type Result<T> = std::result::Result<T, Failure>;
+
+impl<'a> Reader<'a> {
+    fn child(self, document: &'a Document) -> Self {
+        let unknown = match self.unknown {
+            UnknownKeys::Ignore => UnknownKeys::Ignore,
+            _ => UnknownKeys::Refuse,
+        };
+        Self { document, unknown }
+    }
+
+    fn entries(self) -> Result<Vec<&'a (String, Document)>> {
+        self.document.entries().ok_or_else(|| Failure(error!(Invalid, "expected an object with keys")))
+    }
+
+    /// Matches written keys to `fields`, and drops those that hold nothing.
+    fn fields(self, fields: &'static [&'static str]) -> Result<Vec<(&'a str, &'a Document)>> {
+        let others = match self.unknown {
+            UnknownKeys::RefuseBut(others) => others,
+            _ => &[],
+        };
+        let mut found = Vec::new();
+        for (key, document) in self.entries()? {
+            match fields.iter().find(|field| same_key(field, key)) {
+                Some(_) if matches!(&document.value, Value::Null) => {}
+                Some(_) if matches!(&document.value, Value::Text(text) if text.is_empty()) => {}
+                Some(field) => found.push((*field, document)),
+                None if matches!(self.unknown, UnknownKeys::Ignore) => {}
+                None if others.iter().any(|other| same_key(other, key)) => {}
+                None => {
+                    let hint = suggestion(key, others.iter().chain(fields).copied());
+                    return Err(Failure(error!(Invalid, "unknown key{hint}").at(PathKey(key))));
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn visit_entries<'de, V: Visitor<'de>>(
+        self,
+        entries: Vec<(&'a str, &'a Document)>,
+        visitor: V,
+    ) -> Result<V::Value> {
+        let mut seen = HashSet::new();
+        if let Some((key, _)) = entries.iter().find(|(key, _)| !seen.insert(*key)) {
+            return Err(Failure(error!(Invalid, "is given more than once").at(PathKey(key))));
+        }
+        visitor.visit_map(Entries { parent: self, rest: entries.into_iter(), current: None })
+    }
+
+    fn visit_items<'de, V: Visitor<'de>>(self, items: &'a [Document], visitor: V) -> Result<V::Value> {
+        visitor.visit_seq(Items { parent: self, rest: items.iter().enumerate() })
+    }
+}
+
+impl<'de> Deserializer<'de> for Reader<'_> {
+    type Error = Failure;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        match &self.document.value {
+            Value::Null => visitor.visit_unit(),
+            Value::Bool(value) => visitor.visit_bool(*value),
+            Value::Number(number) => match (number.as_u64(), number.as_i64()) {
+                (Some(number), _) => visitor.visit_u64(number),
+                (_, Some(number)) => visitor.visit_i64(number),
+                _ => visitor.visit_f64(number.as_f64().unwrap_or(f64::NAN)),
+            },
+            Value::Text(text) => visitor.visit_str(text),
+            Value::List(items) => self.visit_items(items, visitor),
+            Value::Map(_) => self.deserialize_map(visitor),
+        }
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        match self.document.value {
+            Value::Null => visitor.visit_none(),
+            _ => visitor.visit_some(self),
+        }
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        match self.document.value {
+            Value::Map(_) => self.visit_items(std::slice::from_ref(self.document), visitor),
+            Value::Null => self.visit_items(&[], visitor),
+            _ => self.deserialize_any(visitor),
+        }
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        let entries = self.entries()?.into_iter().map(|(key, value)| (key.as_str(), value));
+        self.visit_entries(entries.collect(), visitor)
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _name: &'static str,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value> {
+        self.visit_entries(self.fields(fields)?, visitor)
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _name: &'static str,
+        visitor: V,
+    ) -> Result<V::Value> {
+        visitor.visit_newtype_struct(self)
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _name: &'static str,
+        variants: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value> {
+        let Value::Text(text) = &self.document.value else {
+            return Err(Failure(error!(Invalid, "expected one of {}", variants.join(", "))));
+        };
+        match variants.iter().find(|variant| variant.eq_ignore_ascii_case(text)) {
+            Some(variant) => visitor.visit_enum(variant.into_deserializer()),
+            None => Err(de::Error::unknown_variant(text, variants)),
+        }
+    }
+
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        visitor.visit_unit()
+    }
+
+    forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf unit unit_struct
+        tuple tuple_struct identifier
+    }
+}
+
+struct Entries<'a> {
+    parent: Reader<'a>,
+    rest: std::vec::IntoIter<(&'a str, &'a Document)>,
+    current: Option<(&'a str, &'a Document)>,
+}
+
+impl<'de> de::MapAccess<'de> for Entries<'_> {
+    type Error = Failure;
+
+    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>> {
+        self.current = self.rest.next();
+        self.current.map(|(key, _)| seed.deserialize(key.into_deserializer())).transpose()
+    }
+
+    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value> {
+        let (key, value) =
+            self.current.take().ok_or_else(|| Failure(error!(Internal, "a value without a key")))?;
+        seed.deserialize(self.parent.child(value)).map_err(|failure| Failure(failure.0.at(PathKey(key))))
+    }
+}
+
+struct Items<'a> {
+    parent: Reader<'a>,
+    rest: std::iter::Enumerate<std::slice::Iter<'a, Document>>,
+}
+
+impl<'de> de::SeqAccess<'de> for Items<'_> {
+    type Error = Failure;
+
+    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>> {
+        let Some((index, item)) = self.rest.next() else { return Ok(None) };
+        let read = seed.deserialize(self.parent.child(item));
+        read.map(Some).map_err(|failure| Failure(failure.0.at(format_args!("[{index}]"))))
+    }
+}
+
+/// A key in an error's path: as written if it is an ordinary word, else quoted.
+struct PathKey<'a>(&'a str);
+
+impl fmt::Display for PathKey<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
+        match (1..=64).contains(&self.0.len()) && self.0.bytes().all(plain) {
+            true => f.write_str(self.0),
+            false => Quoted(self.0).fmt(f),
+        }
+    }
+}
+
+impl de::Error for Failure {
+    fn custom<T: fmt::Display>(cause: T) -> Self {
+        Self(error!(Invalid, "{cause}"))
+    }
+
+    /// Leaves the value out, because it may be a secret in the wrong place.
+    fn invalid_type(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
+        let found = match found {
+            Unexpected::Str(_) => "text",
+            Unexpected::Bool(_) => "true or false",
+            Unexpected::Unsigned(_) | Unexpected::Signed(_) => "a whole number",
+            Unexpected::Float(_) => "a fraction",
+            Unexpected::Seq => "a list",
+            Unexpected::Map => "an object",
+            _ => "nothing",
+        };
+        Self(error!(Invalid, "expected {}, found {found}", in_plain_words(expected)))
+    }
+
+    fn invalid_value(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
+        Self(error!(Invalid, "expected {}, found {found}", in_plain_words(expected)))
+    }
+
+    fn missing_field(field: &'static str) -> Self {
+        Self(error!(Invalid, "is required").at(field))
+    }
+
+    fn unknown_variant(text: &str, variants: &'static [&'static str]) -> Self {
+        Self(error!(Invalid, "unknown value {}{}", Quoted(text), suggestion(text, variants.iter().copied())))
+    }
+}
+
+fn in_plain_words(expected: &dyn Expected) -> String {
+    let text = expected.to_string();
+    match text.as_str() {
+        "u16" => "a number from 0 to 65535".into(),
+        "u8" | "u32" | "u64" | "usize" => "a whole number, 0 or more".into(),
+        "a sequence" => "a list".into(),
+        "a string" => "text in quotes".into(),
+        _ => text,
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for Failure {}

@@ -1,0 +1,264 @@
+//! Names, checked once when they are made. None can hold `/` or `*`, so none can be spelt so as to
+//! reach another's key.
+
+use std::{
+    fmt,
+    str::FromStr,
+    sync::{Arc, LazyLock},
+};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use crate::base::error::{Error, Quoted, Result, ensure, error};
+
+/// What Consul appends to a service's name to name its proxies.
+pub(crate) const SIDECAR_SUFFIX: &str = "-sidecar-proxy";
+
+macro_rules! name {
+    ($(#[$doc:meta])* $name:ident, $what:literal, $check:expr, fold = $fold:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(Arc<str>);
+
+        impl $name {
+            /// The name as text.
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                let name: Arc<str> = if $fold { text.to_ascii_lowercase().into() } else { text.into() };
+                match $check(&name) {
+                    Ok(()) => Ok(Self(name)),
+                    Err(rule) => Err(error!(Invalid, "{} is not a valid {}: {rule}", Quoted(text), $what)),
+                }
+            }
+        }
+
+        impl PartialEq<str> for $name {
+            fn eq(&self, other: &str) -> bool {
+                *self.0 == *other
+            }
+        }
+
+        impl PartialEq<&str> for $name {
+            fn eq(&self, other: &&str) -> bool {
+                *self.0 == **other
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Debug::fmt(&self.0, f)
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(&self.0)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                from_text(deserializer)
+            }
+        }
+    };
+}
+
+/// For the names that Consul writes as `""` or `default` alike.
+macro_rules! defaultable {
+    ($name:ident) => {
+        impl Default for $name {
+            fn default() -> Self {
+                static DEFAULT: LazyLock<$name> = LazyLock::new(|| $name("default".into()));
+                DEFAULT.clone()
+            }
+        }
+
+        impl $name {
+            pub(crate) fn is_default(&self) -> bool {
+                *self == "default"
+            }
+
+            pub(crate) fn or_default(text: &str) -> Result<Self> {
+                if text.is_empty() || text == "default" { Ok(Self::default()) } else { text.parse() }
+            }
+        }
+    };
+}
+
+name! {
+    /// A service's name: up to 255 bytes of text without `/`, `*` or control characters.
+    ///
+    /// Any such name can be discovered. One that takes part in mTLS also goes into certificates and
+    /// TLS server names, so it must be dot-separated labels of letters, digits, `-` and `_`.
+    ServiceName, "service name", check_service, fold = false
+}
+name! {
+    /// A namespace: one DNS label, folded to lower case.
+    Namespace, "namespace", check_label, fold = true
+}
+name! {
+    /// An admin partition: one DNS label, folded to lower case.
+    Partition, "partition", check_label, fold = true
+}
+name! {
+    /// This cluster's name for another one: up to 63 lower-case letters, digits and inner hyphens.
+    PeerName, "peer name", check_peer, fold = false
+}
+name! {
+    /// A cluster's name for itself: one DNS label, folded to lower case.
+    Datacenter, "datacenter", check_label, fold = true
+}
+name! {
+    /// The authority part of a cluster's SPIFFE IDs, usually `<uuid>.consul`.
+    TrustDomain, "trust domain", check_labels, fold = true
+}
+defaultable!(Namespace);
+defaultable!(Partition);
+
+impl ServiceName {
+    /// Refuses a name that cannot stand in a SPIFFE ID and a TLS server name.
+    pub(crate) fn check_mesh(&self) -> Result<()> {
+        check_labels(&self.0)
+            .map_err(|rule| error!(Invalid, "{} cannot be a mesh service's name: {rule}", Quoted(&self.0)))
+    }
+
+    /// The spelling under which catalogs and TLS server names compare.
+    pub(crate) fn folded(&self) -> Self {
+        match self.0.bytes().any(|byte| byte.is_ascii_uppercase()) {
+            true => Self(self.0.to_ascii_lowercase().into()),
+            false => self.clone(),
+        }
+    }
+
+    /// The name of this service's proxies.
+    pub(crate) fn sidecar(&self) -> Self {
+        Self(format!("{self}{SIDECAR_SUFFIX}").into())
+    }
+
+    /// The service whose proxies have this name.
+    pub(crate) fn sidecar_of(&self) -> Option<Self> {
+        self.0.strip_suffix(SIDECAR_SUFFIX)?.parse().ok()
+    }
+}
+
+impl TrustDomain {
+    pub(crate) fn random() -> Self {
+        Self(format!("{}.consul", uuid::Uuid::new_v4()).into())
+    }
+}
+
+/// A name, or `*` for every name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Pattern<T> {
+    Any,
+    Exact(T),
+}
+
+impl<T> Pattern<T> {
+    pub(crate) fn exact(&self) -> Option<&T> {
+        match self {
+            Self::Any => None,
+            Self::Exact(name) => Some(name),
+        }
+    }
+
+    pub(crate) fn is_any(&self) -> bool {
+        self.exact().is_none()
+    }
+}
+
+impl<T: Default> Default for Pattern<T> {
+    fn default() -> Self {
+        Self::Exact(T::default())
+    }
+}
+
+impl<T: FromStr<Err = Error>> FromStr for Pattern<T> {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text == "*" { Ok(Self::Any) } else { text.parse().map(Self::Exact) }
+    }
+}
+
+impl<T: fmt::Display> fmt::Display for Pattern<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.exact().map_or(&"*" as &dyn fmt::Display, |name| name).fmt(f)
+    }
+}
+
+impl<T: fmt::Display> Serialize for Pattern<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de, T: FromStr<Err = Error>> Deserialize<'de> for Pattern<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        from_text(deserializer)
+    }
+}
+
+/// Refuses `*/name`: a wildcard namespace covers every service or none.
+pub(crate) fn check_wildcards(namespace: &Pattern<Namespace>, name: &Pattern<ServiceName>) -> Result<()> {
+    ensure!(!namespace.is_any() || name.is_any(), Invalid.at("Name"), "must be * when Namespace is *");
+    Ok(())
+}
+
+/// Deserializes anything that parses from text.
+pub(crate) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err = Error>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+}
+
+/// Whether `text` is a UUID in its hyphenated form, the only one that Consul accepts.
+pub(crate) fn is_uuid(text: &str) -> bool {
+    text.len() == uuid::fmt::Hyphenated::LENGTH && uuid::Uuid::try_parse(text).is_ok()
+}
+
+type Verdict = std::result::Result<(), &'static str>;
+
+fn require(holds: bool, rule: &'static str) -> Verdict {
+    if holds { Ok(()) } else { Err(rule) }
+}
+
+fn check_service(name: &str) -> Verdict {
+    require((1..=255).contains(&name.len()), "it must be 1 to 255 bytes long")?;
+    require(!name.contains(['/', '*']), "it may not contain / or *")?;
+    require(!name.contains(char::is_control), "it may not contain control characters")?;
+    require(name.trim() == name, "it may not start or end with a space")?;
+    require(name != "." && name != "..", "it may not be . or ..")
+}
+
+fn check_label(label: &str) -> Verdict {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
+    require((1..=63).contains(&label.len()), "a label must be 1 to 63 characters long")?;
+    require(label.bytes().all(allowed), "a label may hold only letters, digits, - and _")?;
+    require(!label.starts_with('-') && !label.ends_with('-'), "a label may not start or end with -")
+}
+
+pub(crate) fn check_labels(name: &str) -> Verdict {
+    require(name.len() <= 253, "it must be at most 253 characters long")?;
+    name.split('.').try_for_each(check_label)
+}
+
+fn check_peer(name: &str) -> Verdict {
+    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    require(name.bytes().all(allowed), "it may hold only lower-case letters, digits and -")?;
+    check_label(name)
+}

@@ -1,0 +1,69 @@
+//! The TLS server names by which gateways route.
+
+use std::fmt;
+
+use super::{
+    key::{Scope, ServiceKey},
+    name::{Datacenter, PeerName, TrustDomain, check_labels},
+};
+use crate::base::error::{Quoted, Result, error};
+
+/// `<service>.<namespace>.<partition>.<peer>.external.<trust domain>`: a service as exported to one
+/// peer. Every part is the exporter's.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ExportedSni {
+    pub(crate) service: ServiceKey,
+    pub(crate) consumer: PeerName,
+    pub(crate) trust_domain: TrustDomain,
+}
+
+impl ExportedSni {
+    /// Reads `name` if it is an exported name of `trust_domain`. The service comes back in lower case.
+    pub(crate) fn parse(name: &str, trust_domain: &TrustDomain) -> Option<Self> {
+        check_labels(name).ok()?;
+        let name = name.to_ascii_lowercase();
+        let head = name.strip_suffix(trust_domain.as_str())?.strip_suffix(".external.")?;
+        // From the right, because only the service's name can hold dots.
+        let mut parts = head.rsplitn(4, '.');
+        let consumer = parts.next()?.parse().ok()?;
+        let scope = Scope::new(parts.next()?.parse().ok()?, None);
+        let service = scope.service(parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
+        Some(Self { service, consumer, trust_domain: trust_domain.clone() })
+    }
+
+    /// The name as text, unless the parts do not make a DNS name.
+    pub(crate) fn to_name(&self) -> Result<String> {
+        let name = self.to_string();
+        match check_labels(&name) {
+            Ok(()) => Ok(name),
+            Err(rule) => Err(error!(Invalid, "{} cannot be a TLS server name: {rule}", Quoted(&name))),
+        }
+    }
+}
+
+impl fmt::Display for ExportedSni {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ServiceKey { name, namespace, partition, .. } = &self.service;
+        write!(f, "{name}.{namespace}.{partition}.{}.external.{}", self.consumer, self.trust_domain)
+    }
+}
+
+/// The name of a service within its own cluster.
+pub(crate) fn internal(service: &ServiceKey, datacenter: &Datacenter, trust_domain: &TrustDomain) -> String {
+    let ServiceKey { name, namespace, partition, .. } = service;
+    match partition.is_default() {
+        true => format!("{name}.{namespace}.{datacenter}.internal.{trust_domain}"),
+        false => format!("{name}.{namespace}.{partition}.{datacenter}.internal-v1.{trust_domain}"),
+    }
+}
+
+/// The name of a cluster's peering port.
+pub(crate) fn peering(datacenter: &Datacenter, trust_domain: &TrustDomain) -> String {
+    format!("server.{datacenter}.peering.{trust_domain}")
+}
+
+/// The trust domain in a name made by [`peering`].
+pub(crate) fn peering_trust_domain(name: &str) -> Option<TrustDomain> {
+    let (_datacenter, rest) = name.strip_prefix("server.")?.split_once('.')?;
+    rest.strip_prefix("peering.")?.parse().ok()
+}

@@ -1,0 +1,155 @@
+//! SPIFFE IDs in the forms that Consul uses.
+
+use std::{fmt, str::FromStr};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use super::{
+    key::ServiceKey,
+    name::{Datacenter, Namespace, Partition, ServiceName, TrustDomain},
+};
+use crate::base::error::{Error, Quoted, Result, ResultExt, ensure, error};
+
+/// Who a certificate belongs to: a service, a mesh gateway, a server or an agent of one cluster.
+///
+/// ```
+/// let id: meshpact::model::SpiffeId = "spiffe://example.consul/ns/default/dc/east/svc/api".parse()?;
+/// assert_eq!(id.service().unwrap(), "api");
+/// # Ok::<_, meshpact::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct SpiffeId {
+    trust_domain: TrustDomain,
+    partition: Partition,
+    datacenter: Datacenter,
+    holder: Holder,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Holder {
+    Service(Namespace, ServiceName),
+    Gateway,
+    Server,
+    Agent(String),
+}
+
+impl SpiffeId {
+    const MAX_LEN: usize = 2048;
+
+    /// The ID of `service` in the given cluster.
+    pub fn for_service(trust_domain: &TrustDomain, datacenter: &Datacenter, service: &ServiceKey) -> Self {
+        let holder = Holder::Service(service.namespace.clone(), service.name.clone());
+        Self::new(trust_domain, &service.partition, datacenter, holder)
+    }
+
+    pub(crate) fn new(
+        trust_domain: &TrustDomain,
+        partition: &Partition,
+        datacenter: &Datacenter,
+        holder: Holder,
+    ) -> Self {
+        Self {
+            trust_domain: trust_domain.clone(),
+            partition: partition.clone(),
+            datacenter: datacenter.clone(),
+            holder,
+        }
+    }
+
+    /// The cluster's trust domain.
+    pub fn trust_domain(&self) -> &TrustDomain {
+        &self.trust_domain
+    }
+
+    /// The partition, as the holder's own cluster names it.
+    pub fn partition(&self) -> &Partition {
+        &self.partition
+    }
+
+    /// The cluster's name for itself.
+    pub fn datacenter(&self) -> &Datacenter {
+        &self.datacenter
+    }
+
+    /// The service's name, if a service holds this ID.
+    pub fn service(&self) -> Option<&ServiceName> {
+        match &self.holder {
+            Holder::Service(_, name) => Some(name),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn holder(&self) -> &Holder {
+        &self.holder
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        ensure!(text.len() <= Self::MAX_LEN, TooLarge, "it is over {} bytes", Self::MAX_LEN);
+        let rest =
+            text.strip_prefix("spiffe://").ok_or_else(|| error!(Invalid, "it must start with spiffe://"))?;
+        ensure!(!rest.contains(['?', '#']), Invalid, "it may not have a query or a fragment");
+        let mut segments = rest.split('/');
+        let trust_domain = segments.next().unwrap_or_default().parse()?;
+        let segments: Vec<&str> = segments.collect();
+        let (partition, path) = match segments.as_slice() {
+            ["ap", partition, path @ ..] => (Some(decoded(partition)?.parse()?), path),
+            path => (None, path),
+        };
+        let (datacenter, holder) = match path {
+            ["ns", namespace, "dc", datacenter, "svc", name] => {
+                (datacenter, Holder::Service(decoded(namespace)?.parse()?, decoded(name)?.parse()?))
+            }
+            ["gateway", "mesh", "dc", datacenter] => (datacenter, Holder::Gateway),
+            ["agent", "server", "dc", datacenter] if partition.is_none() => (datacenter, Holder::Server),
+            ["agent", "client", "dc", datacenter, "id", node] if !node.is_empty() => {
+                (datacenter, Holder::Agent(decoded(node)?.into_owned()))
+            }
+            _ => return Err(error!(Invalid, "its path names no service, gateway, server or agent")),
+        };
+        let datacenter = decoded(datacenter)?.parse()?;
+        Ok(Self { trust_domain, partition: partition.unwrap_or_default(), datacenter, holder })
+    }
+}
+
+impl FromStr for SpiffeId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text).context(format_args!("SPIFFE ID {}", Quoted(text)))
+    }
+}
+
+impl fmt::Display for SpiffeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+        let datacenter = &self.datacenter;
+        write!(f, "spiffe://{}", self.trust_domain)?;
+        if !self.partition.is_default() {
+            write!(f, "/ap/{}", self.partition)?;
+        }
+        match &self.holder {
+            Holder::Service(namespace, name) => {
+                write!(
+                    f,
+                    "/ns/{namespace}/dc/{datacenter}/svc/{}",
+                    utf8_percent_encode(name.as_str(), ESCAPED)
+                )
+            }
+            Holder::Gateway => write!(f, "/gateway/mesh/dc/{datacenter}"),
+            Holder::Server => write!(f, "/agent/server/dc/{datacenter}"),
+            Holder::Agent(node) => {
+                write!(f, "/agent/client/dc/{datacenter}/id/{}", utf8_percent_encode(node, ESCAPED))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for SpiffeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+fn decoded(segment: &str) -> Result<std::borrow::Cow<'_, str>> {
+    percent_decode_str(segment).decode_utf8().map_err(|_| error!(Invalid, "a segment is not UTF-8"))
+}

@@ -1,0 +1,149 @@
+//! Imported services, at `import/<partition>/<peer>/<namespace>/<name>`, stored as they came.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::{Arc, Weak},
+};
+
+use parking_lot::Mutex;
+
+use super::{record::PeeringKey, wire::decode};
+use crate::{
+    base::{
+        BoxFuture,
+        error::Result,
+        ready,
+        watch::{Batch, Freshness, Topics, Watch},
+    },
+    catalog::{Catalog, Instances},
+    model::{Scope, ServiceKey, ServiceKind},
+    store::{Table, Update},
+};
+
+/// A read-only catalog of what peers export to us.
+#[derive(Default)]
+pub(crate) struct ImportTable(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    peers: HashMap<Scope, Imports>,
+    freshness: HashMap<Scope, Weak<Freshness>>,
+    instances: Topics<ServiceKey, Instances>,
+    names: Topics<Scope, Vec<ServiceKey>>,
+}
+
+#[derive(Default)]
+struct Imports {
+    /// By folded key, each with its weight.
+    services: BTreeMap<ServiceKey, (Instances, usize)>,
+    weight: usize,
+}
+
+impl ImportTable {
+    pub(super) fn record_key(peering: &PeeringKey, service: &ServiceKey) -> String {
+        format!("{}{}/{}", peering.import_prefix(), service.namespace, service.name.folded())
+    }
+
+    /// What the watches of `scope` report their age from.
+    pub(super) fn freshness(&self, scope: &Scope) -> Arc<Freshness> {
+        self.0.lock().freshness(scope)
+    }
+
+    /// How many services the peer has here besides `service`, and their weight.
+    pub(super) fn usage_without(&self, service: &ServiceKey) -> (usize, usize) {
+        self.0.lock().peers.get(&service.scope()).map_or((0, 0), |imports| {
+            match imports.services.get(&service.folded()) {
+                Some((_, weight)) => (imports.services.len() - 1, imports.weight - weight),
+                None => (imports.services.len(), imports.weight),
+            }
+        })
+    }
+}
+
+impl Catalog for ImportTable {
+    fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
+        let state = &mut *self.0.lock();
+        let freshness = state.freshness(&scope);
+        let imports = state.peers.get(&scope);
+        ready(Ok(state.names.watch(scope, &freshness, || names(imports))))
+    }
+
+    fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        let (state, scope, service) = (&mut *self.0.lock(), service.scope(), service.folded());
+        let freshness = state.freshness(&scope);
+        let imported = state.peers.get(&scope).and_then(|imports| imports.services.get(&service));
+        ready(Ok(state.instances.watch(service, &freshness, || {
+            imported.map(|(instances, _)| instances.clone()).unwrap_or_default()
+        })))
+    }
+
+    fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        self.instances(service.sibling(service.name.sidecar()))
+    }
+}
+
+impl Table for ImportTable {
+    fn prefix(&self) -> &'static str {
+        "import/"
+    }
+
+    fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
+        let parse = |update: &&Update| {
+            let (peering, name) = PeeringKey::parse(&update.key)?;
+            let service = decode::service_key(&peering.scope(), name)?;
+            let imported =
+                update.parse(|record| decode::instances(&service, record.payload.clone(), usize::MAX))?;
+            Ok((service, imported))
+        };
+        let parsed = updates.iter().map(parse).collect::<Result<Vec<_>>>()?;
+        let state = &mut *self.0.lock();
+        let mut renamed = HashSet::new();
+        for (service, new) in parsed {
+            state.instances.refresh(&service, batch, || {
+                new.as_ref().map(|(instances, _)| instances.clone()).unwrap_or_default()
+            });
+            let imports = state.peers.entry(service.scope()).or_default();
+            let old = imports.services.remove(&service);
+            if old.as_ref().and_then(name) != new.as_ref().and_then(name) {
+                renamed.insert(service.scope());
+            }
+            imports.weight =
+                imports.weight + new.as_ref().map_or(0, |new| new.1) - old.map_or(0, |old| old.1);
+            match new {
+                Some(new) => _ = imports.services.insert(service, new),
+                None if imports.services.is_empty() => _ = state.peers.remove(&service.scope()),
+                None => {}
+            }
+        }
+        for scope in renamed {
+            state.names.refresh(&scope, batch, || names(state.peers.get(&scope)));
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    fn freshness(&mut self, scope: &Scope) -> Arc<Freshness> {
+        self.freshness.get(scope).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let freshness = Arc::default();
+            self.freshness.retain(|_, other| other.strong_count() > 0);
+            self.freshness.insert(scope.clone(), Arc::downgrade(&freshness));
+            freshness
+        })
+    }
+}
+
+fn names(imports: Option<&Imports>) -> Vec<ServiceKey> {
+    let mut names: Vec<_> =
+        imports.into_iter().flat_map(|imports| imports.services.values()).filter_map(name).collect();
+    names.sort();
+    names
+}
+
+/// The key of an ordinary service, spelt as its peer spells it.
+fn name((instances, _): &(Instances, usize)) -> Option<ServiceKey> {
+    instances
+        .iter()
+        .find(|instance| instance.service.kind == ServiceKind::Typical)
+        .map(|instance| instance.service.key())
+}

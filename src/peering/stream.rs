@@ -1,0 +1,232 @@
+//! Drives one [`Session`] over a gRPC call, in either role.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures_util::{Stream, StreamExt};
+use tokio::{
+    sync::{OwnedMutexGuard, mpsc},
+    time::Instant,
+};
+use tonic::Status;
+
+use super::{
+    exporter::Exporter,
+    importer::Importer,
+    outbox::Offer,
+    record::{PeeringRecord, Stage},
+    session::{Action, Session},
+    table::Activity,
+    wire::{Message, ResourceType, encode, pb},
+};
+use crate::base::{
+    clock,
+    error::{Error, ErrorKind, Quoted},
+};
+
+/// HTTP/2 pings find a dead link sooner than heartbeats do. Consul drops a client that pings more
+/// often than every 15 s.
+pub(super) const PING_AFTER: Duration = Duration::from_secs(30);
+pub(super) const PING_TIMEOUT: Duration = Duration::from_secs(10);
+const CONTACT_INTERVAL: Duration = Duration::from_secs(60);
+
+/// A stream that has been opened.
+pub(super) struct Link {
+    importer: Importer,
+    session: Session,
+    dials: bool,
+    contact_due: Instant,
+    /// Whether the peer has sent anything, which for a dialer is the only sign of being admitted.
+    pub(super) answered: bool,
+    _seat: OwnedMutexGuard<()>,
+}
+
+impl Link {
+    pub(super) fn new(importer: Importer, dialed_as: Option<String>, seat: OwnedMutexGuard<()>) -> Self {
+        let (dials, now) = (dialed_as.is_some(), Instant::now());
+        let mut link = Self {
+            importer,
+            session: Session::new(dialed_as, now),
+            dials,
+            contact_due: now,
+            answered: false,
+            _seat: seat,
+        };
+        let addresses = link.importer.engine.local.addresses.clone();
+        if !dials {
+            link.note(|activity| activity.connected = true);
+            // An empty list would leave the dialer with nowhere to go.
+            if !addresses.is_empty() {
+                link.session
+                    .offer(ResourceType::Addresses.into(), Offer::new(move || encode::addresses(&addresses)));
+            }
+        }
+        link
+    }
+
+    /// Runs until the stream ends, and records how. `Ok` means that the peering is over.
+    pub(super) async fn run(
+        &mut self,
+        incoming: impl Stream<Item = Result<pb::ReplicationMessage, Status>>,
+        outgoing: mpsc::Sender<pb::ReplicationMessage>,
+    ) -> Result<(), Status> {
+        let ended = self.replicate(incoming, outgoing).await;
+        if self.session.is_ending() {
+            return Ok(());
+        }
+        let text = describe(&ended);
+        tracing::warn!(peer = %self.importer.key.name, "the peering stream has ended: {text}");
+        self.note(|activity| {
+            (activity.connected, activity.failed, activity.last_error) = (false, true, Some(text))
+        });
+        Err(ended)
+    }
+
+    /// Reading and writing are separate arms, so a write that is blocked never holds up a read.
+    async fn replicate(
+        &mut self,
+        incoming: impl Stream<Item = Result<pb::ReplicationMessage, Status>>,
+        outgoing: mpsc::Sender<pb::ReplicationMessage>,
+    ) -> Status {
+        let Importer { engine, key, .. } = self.importer.clone();
+        let mut exporter = match Exporter::new(&engine, &key).await {
+            Ok(exporter) => exporter,
+            Err(error) => return unavailable(&error),
+        };
+        let mut record = engine.table.watch_record(&key);
+        let (mut incoming, mut outgoing) = (pin!(incoming), Some(outgoing));
+        let mut may_have_output = true;
+        let mut step = self.on_record(&record.get());
+        while step.is_ok() {
+            if self.session.should_half_close() {
+                outgoing = None;
+            }
+            let room = async { outgoing.as_ref()?.reserve().await.ok() };
+            let mut drained = false;
+            step = tokio::select! {
+                message = incoming.next() => match message {
+                    Some(Ok(message)) => self.on_message(message).await,
+                    Some(Err(status)) => Err(status),
+                    None => Err(Status::unknown("the peer closed the stream without ending the peering")),
+                },
+                Some(room) = room, if may_have_output => {
+                    match self.session.next_message() {
+                        Some(message) => room.send(self.on_send(message, &exporter.names)),
+                        None => drained = true,
+                    }
+                    Ok(())
+                }
+                Some(event) = exporter.next() => {
+                    exporter.apply(event, &mut self.session);
+                    Ok(())
+                }
+                current = record.changed() => self.on_record(&current),
+                () = tokio::time::sleep_until(self.session.deadline()) => self.session.tick(Instant::now()),
+            };
+            may_have_output = !drained;
+            self.publish_report();
+        }
+        step.err().unwrap_or_else(|| Status::ok(""))
+    }
+
+    async fn on_message(&mut self, message: pb::ReplicationMessage) -> Result<(), Status> {
+        let (now, wall) = (Instant::now(), Some(clock::now()));
+        let action = self.session.receive(message, now)?;
+        let heartbeat = matches!(action, Some(Action::NoteHeartbeat));
+        self.answered = true;
+        self.note(|activity| {
+            (activity.connected, activity.failed, activity.last_receive) = (true, false, wall);
+            activity.last_heartbeat = if heartbeat { wall } else { activity.last_heartbeat };
+        });
+        match action {
+            Some(Action::Import(import)) => match self.importer.store(&import).await {
+                // A peer does not send again after a NACK, so only a new stream would repair this.
+                Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Internal) => {
+                    return Err(unavailable(&error));
+                }
+                outcome => self.session.reply(import, outcome.as_ref().copied()),
+            },
+            Some(Action::Terminate) => {
+                return self.importer.terminate().await.map_err(|error| unavailable(&error));
+            }
+            Some(Action::NoteHeartbeat) | None => {}
+        }
+        if now >= self.contact_due {
+            self.contact_due = now + CONTACT_INTERVAL;
+            // Failing only makes the data look older than it is after a restart.
+            _ = self.importer.note_contact().await;
+        }
+        Ok(())
+    }
+
+    fn on_send(&self, message: Message, names: &Arc<[String]>) -> pb::ReplicationMessage {
+        if let Message::Response(response) = &message {
+            self.note(|activity| {
+                activity.last_send = Some(clock::now());
+                if response.resource_url == ResourceType::List.url() {
+                    activity.exported = names.clone();
+                }
+            });
+        }
+        message.into()
+    }
+
+    fn on_record(&mut self, record: &Option<Arc<PeeringRecord>>) -> Result<(), Status> {
+        match record.as_deref().filter(|record| record.id == self.importer.id) {
+            Some(record) if record.epoch != self.importer.epoch => {
+                let what =
+                    if self.dials { "was established anew" } else { "has been opened with a newer token" };
+                return Err(Status::permission_denied(format!("the peering {what}")));
+            }
+            Some(record) if record.stage == Stage::Live => {}
+            _ => self.session.terminate(Instant::now()),
+        }
+        Ok(())
+    }
+
+    fn publish_report(&mut self) {
+        let report = &mut self.session.report;
+        if !std::mem::take(&mut report.changed) {
+            return;
+        }
+        let (news, problems, acknowledged) =
+            (report.news.take(), report.problems.clone(), report.roots_acknowledged);
+        if let Some(news) = &news {
+            tracing::warn!(peer = %self.importer.key.name, "{news}");
+        }
+        self.note(|activity| {
+            (activity.problems, activity.roots_acknowledged) = (problems, acknowledged);
+            activity.last_error = news.or(activity.last_error.take());
+        });
+    }
+
+    fn note(&self, change: impl FnOnce(&mut Activity)) {
+        self.importer.engine.table.note(&self.importer.key, &self.importer.id, change);
+    }
+}
+
+/// In `Drop`, so that a stream that is cancelled does not go on looking active.
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.note(|activity| {
+            (activity.connected, activity.roots_acknowledged, activity.problems) =
+                (false, false, Arc::default());
+        });
+    }
+}
+
+/// The details stay in our log: they are about this cluster, and the status goes to the peer.
+pub(super) fn unavailable(error: &Error) -> Status {
+    tracing::warn!(%error, "cannot serve a peer");
+    Status::unavailable("this cluster cannot read or write its state just now")
+}
+
+/// A status may be the peer's own words.
+pub(super) fn describe(status: &Status) -> String {
+    match std::error::Error::source(status) {
+        Some(source) => format!(
+            "the connection broke: {}",
+            Quoted(&Error::from_chain(ErrorKind::Unavailable, source).to_string())
+        ),
+        None => format!("{} ({:?})", Quoted(status.message()), status.code()),
+    }
+}

@@ -1,0 +1,73 @@
+//! The background work of each peering: dialing, expiring old imports, and finishing a deletion.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use super::{
+    dialer,
+    engine::{Engine, clear_imports},
+    record::{PeeringKey, PeeringRecord, Stage},
+    session::GOODBYE_TIMEOUT,
+};
+use crate::base::clock;
+
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Gives every peering a task, which ends when its record is gone.
+pub(super) async fn supervise(engine: Arc<Engine>) {
+    let mut ids = engine.table.watch_ids();
+    let (mut known, mut current) = (Arc::new(BTreeSet::new()), ids.get());
+    loop {
+        for (key, id) in current.difference(&known) {
+            let (engine, key, id) = (engine.clone(), key.clone(), id.clone());
+            engine.lifecycle.clone().spawn(async move {
+                tokio::select! {
+                    () = dialer::keep_dialing(&engine, &key, &id) => {}
+                    () = expire_imports(&engine, &key) => {}
+                    () = see_out(&engine, &key, &id) => {}
+                }
+            });
+        }
+        known = current;
+        current = ids.changed().await;
+    }
+}
+
+/// Returns when the peering is gone. It is done here, not by whoever asked, so that a deletion also
+/// completes after a restart.
+async fn see_out(engine: &Engine, key: &PeeringKey, id: &str) {
+    let mut records = engine.table.watch_record(key);
+    let stays = |record: &Arc<PeeringRecord>| record.id == id && record.stage != Stage::Deleting;
+    records.wait_for(|record| !record.as_ref().is_some_and(stays)).await;
+    // The stream gives up its seat once it has told the peer.
+    if let Some(seat) = engine.table.read(key, |row| row.seat.clone()) {
+        _ = tokio::time::timeout(GOODBYE_TIMEOUT, seat.lock()).await;
+    }
+    let remove = || {
+        engine.replica.write(|writer| {
+            if writer.get::<PeeringRecord>(&key.stored("record"))?.is_some_and(|record| record.id == id) {
+                writer.clear(&key.stored(""));
+            }
+            Ok(())
+        })
+    };
+    while let Err(error) = remove().await {
+        tracing::warn!(peer = %key.name, %error, "cannot finish deleting the peering");
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+/// Drops the imports of a peer that has been away for longer than the host allows. Never returns.
+async fn expire_imports(engine: &Engine, key: &PeeringKey) {
+    let Some(limit) = engine.local.import_expiry else { return std::future::pending().await };
+    loop {
+        let row = engine.table.read(key, |row| (row.activity.last_receive, row.seat.clone()));
+        let age = row.as_ref().and_then(|(heard, _)| heard.map(clock::since)).unwrap_or_default();
+        // Holding the seat keeps a new stream from skipping, as unchanged, what is about to go.
+        if let Some(_seat) = row.filter(|_| age >= limit).and_then(|(_, seat)| seat.try_lock_owned().ok())
+            && let Err(error) = engine.replica.write(|writer| clear_imports(writer, key)).await
+        {
+            tracing::warn!(peer = %key.name, %error, "cannot expire the imports");
+        }
+        tokio::time::sleep(limit.saturating_sub(age).max(RETRY)).await;
+    }
+}

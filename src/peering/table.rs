@@ -1,0 +1,242 @@
+//! The peerings in memory: what is stored about each, and what its stream is doing.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    Peering, PeeringState,
+    import_table::ImportTable,
+    record::{PeeringKey, PeeringRecord, Stage},
+};
+use crate::{
+    base::{
+        error::Result,
+        watch::{Batch, Freshness, Topics, Watch},
+    },
+    identity::PeerBundle,
+    model::Partition,
+    store::{Record, Table, Update},
+};
+
+pub(crate) struct PeeringTable {
+    state: Mutex<State>,
+    imports: Arc<ImportTable>,
+    freshness: Arc<Freshness>,
+}
+
+#[derive(Default)]
+struct State {
+    rows: Rows,
+    records: Topics<PeeringKey, Option<Arc<PeeringRecord>>>,
+    ids: Topics<(), BTreeSet<(PeeringKey, String)>>,
+    bundles: Topics<Partition, Vec<PeerBundle>>,
+    statuses: Topics<Partition, Vec<Peering>>,
+}
+
+#[derive(Default)]
+struct Rows(BTreeMap<PeeringKey, Row>);
+
+pub(super) struct Row {
+    pub(super) record: Arc<PeeringRecord>,
+    pub(super) bundle: Option<PeerBundle>,
+    pub(super) imported: Arc<[String]>,
+    pub(super) activity: Activity,
+    /// Held by the one stream that the peering may have.
+    pub(super) seat: Arc<tokio::sync::Mutex<()>>,
+    import_freshness: Arc<Freshness>,
+}
+
+/// What is known only while this process runs.
+#[derive(Clone, Default)]
+pub(super) struct Activity {
+    pub(super) connected: bool,
+    /// Whether the last stream, or attempt at one, ended in an error.
+    pub(super) failed: bool,
+    pub(super) roots_acknowledged: bool,
+    pub(super) exported: Arc<[String]>,
+    pub(super) problems: Arc<BTreeMap<String, String>>,
+    pub(super) last_error: Option<String>,
+    pub(super) last_receive: Option<SystemTime>,
+    pub(super) last_heartbeat: Option<SystemTime>,
+    pub(super) last_send: Option<SystemTime>,
+}
+
+enum Part {
+    Record(Option<(Arc<PeeringRecord>, Option<PeerBundle>)>),
+    List(Option<Arc<[String]>>),
+    Contact(Option<SystemTime>),
+}
+
+impl PeeringTable {
+    pub(crate) fn new(imports: &Arc<ImportTable>, freshness: &Arc<Freshness>) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), imports: imports.clone(), freshness: freshness.clone() })
+    }
+
+    pub(super) fn watch_record(&self, key: &PeeringKey) -> Watch<Option<Arc<PeeringRecord>>> {
+        let State { rows, records, .. } = &mut *self.state.lock();
+        records.watch(key.clone(), &self.freshness, || rows.record(key))
+    }
+
+    pub(super) fn watch_ids(&self) -> Watch<BTreeSet<(PeeringKey, String)>> {
+        let State { rows, ids, .. } = &mut *self.state.lock();
+        ids.watch((), &self.freshness, || rows.ids())
+    }
+
+    pub(super) fn watch_bundles(&self, partition: &Partition) -> Watch<Vec<PeerBundle>> {
+        let State { rows, bundles, .. } = &mut *self.state.lock();
+        bundles.watch(partition.clone(), &self.freshness, || rows.bundles(partition))
+    }
+
+    pub(super) fn watch_statuses(&self, partition: &Partition) -> Watch<Vec<Peering>> {
+        let State { rows, statuses, .. } = &mut *self.state.lock();
+        statuses.watch(partition.clone(), &self.freshness, || rows.statuses(partition))
+    }
+
+    pub(super) fn read<T>(&self, key: &PeeringKey, read: impl FnOnce(&Row) -> T) -> Option<T> {
+        self.state.lock().rows.0.get(key).map(read)
+    }
+
+    pub(super) fn find(&self, wanted: impl Fn(&PeeringKey, &Row) -> bool) -> Option<PeeringKey> {
+        self.state.lock().rows.0.iter().find(|(key, row)| wanted(key, row)).map(|(key, _)| key.clone())
+    }
+
+    /// Changes the activity of the peering `id`, unless another has taken its name.
+    pub(super) fn note(&self, key: &PeeringKey, id: &str, change: impl FnOnce(&mut Activity)) {
+        let mut batch = Batch::default();
+        let State { rows, statuses, .. } = &mut *self.state.lock();
+        if let Some(row) = rows.0.get_mut(key).filter(|row| row.record.id == id) {
+            change(&mut row.activity);
+            row.update_freshness();
+            statuses.refresh(&key.partition, &mut batch, || rows.statuses(&key.partition));
+        }
+    }
+}
+
+impl Table for PeeringTable {
+    fn prefix(&self) -> &'static str {
+        "peering/"
+    }
+
+    fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
+        let mut parts = updates.iter().map(|update| Part::parse(update)).collect::<Result<Vec<_>>>()?;
+        parts.sort_by_key(|(_, part)| !matches!(part, Part::Record(_)));
+        let State { rows, records, ids, bundles, statuses } = &mut *self.state.lock();
+        let mut partitions = BTreeSet::new();
+        for (key, part) in parts {
+            match (part, rows.0.get_mut(&key)) {
+                (Part::Record(None), _) => {
+                    rows.0.remove(&key).inspect(|row| row.import_freshness.set(None));
+                }
+                (Part::Record(Some((record, bundle))), Some(row)) if row.record.id == record.id => {
+                    row.activity.failed &= row.record.epoch == record.epoch;
+                    (row.record, row.bundle) = (record, bundle);
+                }
+                (Part::Record(Some((record, bundle))), _) => {
+                    let import_freshness = self.imports.freshness(&key.scope());
+                    let (imported, activity, seat) = Default::default();
+                    rows.0.insert(
+                        key.clone(),
+                        Row { record, bundle, imported, activity, seat, import_freshness },
+                    );
+                }
+                (Part::List(names), Some(row)) => row.imported = names.unwrap_or_default(),
+                (Part::Contact(time), Some(row)) => {
+                    row.activity.last_receive = row.activity.last_receive.or(time)
+                }
+                (_, None) => {}
+            }
+            rows.0.get(&key).inspect(|row| row.update_freshness());
+            records.refresh(&key, batch, || rows.record(&key));
+            partitions.insert(key.partition);
+        }
+        ids.refresh(&(), batch, || rows.ids());
+        for partition in partitions {
+            bundles.refresh(&partition, batch, || rows.bundles(&partition));
+            statuses.refresh(&partition, batch, || rows.statuses(&partition));
+        }
+        Ok(())
+    }
+}
+
+impl Part {
+    fn parse(update: &Update) -> Result<(PeeringKey, Self)> {
+        let (key, part) = PeeringKey::parse(&update.key)?;
+        let part = match part {
+            "record" => Self::Record(update.parse(|stored| {
+                let record: PeeringRecord = stored.json()?;
+                let bundle = record.peer_bundle(&key.name)?;
+                Ok((Arc::new(record), bundle))
+            })?),
+            "list" => Self::List(update.parse(Record::json)?),
+            _ => Self::Contact(update.parse(Record::json)?),
+        };
+        Ok((key, part))
+    }
+}
+
+impl Rows {
+    fn record(&self, key: &PeeringKey) -> Option<Arc<PeeringRecord>> {
+        self.0.get(key).map(|row| row.record.clone())
+    }
+
+    fn ids(&self) -> BTreeSet<(PeeringKey, String)> {
+        self.0.iter().map(|(key, row)| (key.clone(), row.record.id.clone())).collect()
+    }
+
+    fn bundles(&self, partition: &Partition) -> Vec<PeerBundle> {
+        self.0
+            .iter()
+            .filter(|(key, _)| key.partition == *partition)
+            .filter_map(|(_, row)| row.bundle.clone())
+            .collect()
+    }
+
+    fn statuses(&self, partition: &Partition) -> Vec<Peering> {
+        self.0
+            .iter()
+            .filter(|(key, _)| key.partition == *partition)
+            .map(|(key, row)| row.status(key))
+            .collect()
+    }
+}
+
+impl Row {
+    fn update_freshness(&self) {
+        let out_of_touch = !self.activity.connected && self.record.stage == Stage::Live;
+        self.import_freshness.set(self.activity.last_receive.filter(|_| out_of_touch));
+    }
+
+    fn status(&self, key: &PeeringKey) -> Peering {
+        let (record, activity) = (&self.record, self.activity.clone());
+        let state = match record.stage {
+            Stage::Deleting => PeeringState::Deleting,
+            Stage::Terminated => PeeringState::Terminated,
+            Stage::Live if activity.connected => PeeringState::Active,
+            // An acceptor that has restarted has lost its stream as surely as one that saw it break.
+            Stage::Live if activity.failed || record.has_been_opened() => PeeringState::Failing,
+            Stage::Live if record.contact().is_some() => PeeringState::Establishing,
+            Stage::Live => PeeringState::Pending,
+        };
+        Peering {
+            name: key.name.clone(),
+            id: record.id.clone(),
+            state,
+            meta: record.meta.clone(),
+            remote_datacenter: record.remote.datacenter.clone(),
+            addresses: record.contact().map(|contact| contact.addresses.clone()).unwrap_or_default(),
+            imported_services: self.imported.clone(),
+            exported_services: if record.stage == Stage::Live { activity.exported } else { Arc::default() },
+            problems: activity.problems,
+            last_error: activity.last_error,
+            last_receive: activity.last_receive,
+            last_heartbeat: activity.last_heartbeat,
+            last_send: activity.last_send,
+            roots_exchanged: activity.roots_acknowledged && self.bundle.is_some(),
+        }
+    }
+}

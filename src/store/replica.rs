@@ -1,0 +1,236 @@
+//! Follows the store's feed into in-memory tables, and commits writes made against them.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    ops::Bound,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::RwLock;
+use tokio::sync::{Mutex, watch};
+
+use super::{
+    Commit, Snapshot, Store,
+    record::{CHUNK_MARK, Content, Envelope, Record, chunk_key},
+    writer::Writer,
+};
+use crate::base::{
+    clock,
+    error::{Error, Quoted, Result, ResultExt, error},
+    lifecycle::{Lifecycle, Phase},
+    watch::{Batch, Freshness},
+};
+
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An index over the records under one prefix.
+pub(crate) trait Table: Send + Sync {
+    fn prefix(&self) -> &'static str;
+
+    /// Takes in one transaction's updates. Must change nothing if it fails.
+    fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()>;
+}
+
+/// A record that was written, or deleted.
+pub(crate) struct Update {
+    pub(crate) key: Arc<str>,
+    pub(crate) record: Option<Record>,
+}
+
+pub(crate) struct Replica {
+    store: Arc<dyn Store>,
+    tables: Vec<Arc<dyn Table>>,
+    /// Write-locked while the tables change, so that a writer sees it and them at one revision.
+    contents: RwLock<Contents>,
+    applied: watch::Sender<u64>,
+    /// Writers that lost a race take turns, so that each of them gets through.
+    rematch: Mutex<()>,
+    lifecycle: Lifecycle,
+}
+
+#[derive(Default)]
+pub(super) struct Contents {
+    /// Each record with the revision that last wrote it.
+    pub(super) records: BTreeMap<Arc<str>, (Record, u64)>,
+    pub(super) chunks: BTreeMap<Bytes, Bytes>,
+}
+
+impl Update {
+    /// Parses the record, if there is one, naming its key in any error.
+    pub(crate) fn parse<T>(&self, parse: impl FnOnce(&Record) -> Result<T>) -> Result<Option<T>> {
+        self.record.as_ref().map(parse).transpose().map_err(|error| unreadable(&self.key, error))
+    }
+}
+
+impl Replica {
+    /// Loads the tables, and keeps them current for as long as `lifecycle` runs.
+    pub(crate) async fn open(
+        store: Arc<dyn Store>,
+        tables: Vec<Arc<dyn Table>>,
+        freshness: Arc<Freshness>,
+        lifecycle: &Lifecycle,
+    ) -> Result<Arc<Self>> {
+        let replica = Arc::new(Self {
+            store,
+            tables,
+            contents: RwLock::default(),
+            applied: watch::Sender::new(0),
+            rematch: Mutex::new(()),
+            lifecycle: lifecycle.clone(),
+        });
+        replica.reload().await.context("cannot open the store")?;
+        lifecycle.spawn(replica.clone().follow(freshness));
+        Ok(replica)
+    }
+
+    /// Commits what `plan` writes, provided that nothing it read has changed; if something has,
+    /// runs it again. Returns when the tables show the write.
+    pub(crate) async fn write<T>(&self, mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>) -> Result<T> {
+        let attempts = clock::within(WRITE_TIMEOUT, "writing to the store", async {
+            let mut turn = None;
+            loop {
+                let (value, changes) = {
+                    let contents = self.contents.read();
+                    let mut writer = Writer::new(&contents);
+                    (plan(&mut writer)?, writer.finish())
+                };
+                let Some(changes) = changes else { return Ok(value) };
+                let outcome = changes.commit(&*self.store).await?;
+                _ = self.applied.subscribe().wait_for(|applied| *applied >= outcome.revision).await;
+                if outcome.committed {
+                    return Ok(value);
+                }
+                if turn.is_none() {
+                    turn = Some(self.rematch.lock().await);
+                }
+            }
+        });
+        tokio::select! {
+            biased;
+            () = self.lifecycle.reached(Phase::Stopped) => Err(error!(Unavailable, "the cluster has shut down")),
+            outcome = attempts => outcome,
+        }
+    }
+
+    async fn follow(self: Arc<Self>, freshness: Arc<Freshness>) {
+        let mut failures = 0;
+        loop {
+            let step = if failures == 0 { self.catch_up().await } else { self.reload().await };
+            match step {
+                Ok(()) if failures == 0 => {}
+                Ok(()) => {
+                    failures = 0;
+                    freshness.set(None);
+                }
+                Err(error) => {
+                    failures += 1;
+                    freshness.mark_stale();
+                    tracing::warn!(%error, "lost the store; serving the last view");
+                    tokio::time::sleep(clock::backoff(
+                        Duration::from_millis(50),
+                        Duration::from_secs(2),
+                        failures,
+                    ))
+                    .await;
+                }
+            }
+            // A store that always has more must not keep the writers from their turn.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    async fn catch_up(&self) -> Result<()> {
+        let applied = *self.applied.borrow();
+        match self.store.changes(applied).await? {
+            Some(commits) => commits.into_iter().try_for_each(|commit| self.apply(commit)),
+            None => self.reload().await,
+        }
+    }
+
+    /// Applies the difference from a new snapshot, so that what has not changed wakes nobody.
+    async fn reload(&self) -> Result<()> {
+        let Snapshot { revision, mut entries } = self.store.snapshot().await?;
+        let deleted = {
+            let contents = self.contents.read();
+            let present: HashSet<&[u8]> = entries.iter().map(|entry| &*entry.key).collect();
+            let records = contents.records.keys().map(|key| key.as_bytes());
+            let gone =
+                records.chain(contents.chunks.keys().map(|key| &**key)).filter(|key| !present.contains(key));
+            let deleted = gone.map(Bytes::copy_from_slice).collect();
+            let known = |key: &[u8]| Some(contents.records.get(str::from_utf8(key).ok()?)?.1);
+            entries.retain(|entry| known(&entry.key) != Some(entry.revision));
+            deleted
+        };
+        self.apply(Commit::new(revision, entries, deleted))
+    }
+
+    fn apply(&self, commit: Commit) -> Result<()> {
+        let revision = commit.revision;
+        let mut batch = Batch::default();
+        self.apply_to(&mut self.contents.write(), commit, &mut batch)?;
+        drop(batch);
+        self.applied.send_replace(revision);
+        Ok(())
+    }
+
+    fn apply_to(&self, contents: &mut Contents, commit: Commit, batch: &mut Batch) -> Result<()> {
+        let (chunks, records): (Vec<_>, Vec<_>) =
+            commit.written.into_iter().partition(|entry| entry.key.contains(&CHUNK_MARK));
+        contents.chunks.extend(chunks.into_iter().map(|entry| (entry.key, entry.value)));
+        let mut updates = Vec::new();
+        for key in commit.deleted {
+            match str::from_utf8(&key) {
+                Ok(key) => updates.push((Update { key: key.into(), record: None }, 0)),
+                Err(_) => _ = contents.chunks.remove(&key),
+            }
+        }
+        for entry in records {
+            let key: Arc<str> = String::from_utf8_lossy(&entry.key).into();
+            let record = contents
+                .assemble(&key, entry.value, entry.revision)
+                .map_err(|error| unreadable(&key, error))?;
+            updates.push((Update { key, record: Some(record) }, entry.revision));
+        }
+        for table in &self.tables {
+            let all = updates.iter().map(|(update, _)| update);
+            let own: Vec<&Update> = all.filter(|update| update.key.starts_with(table.prefix())).collect();
+            if !own.is_empty() {
+                table.apply(&own, batch)?;
+            }
+        }
+        for (Update { key, record }, revision) in updates {
+            match record {
+                Some(record) => contents.records.insert(key, (record, revision)),
+                None => contents.records.remove(&key),
+            };
+        }
+        Ok(())
+    }
+}
+
+impl Contents {
+    pub(super) fn under<'a>(&'a self, prefix: &str) -> impl Iterator<Item = (&'a Arc<str>, &'a Record)> {
+        let from = self.records.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        from.take_while(move |(key, _)| key.starts_with(prefix)).map(|(key, (record, _))| (key, record))
+    }
+
+    fn assemble(&self, key: &str, value: Bytes, revision: u64) -> Result<Record> {
+        let Envelope { create_index, modify_index, content } = Envelope::decode(value, revision)?;
+        let payload = match content {
+            Content::Inline(payload) => payload,
+            Content::Staged { generation, chunks } => {
+                let pieces = (0..chunks)
+                    .map(|number| self.chunks.get(&chunk_key(key, generation, number)).map(|piece| &**piece));
+                let pieces: Option<Vec<&[u8]>> = pieces.collect();
+                pieces.ok_or_else(|| error!(Internal, "a part of it is missing"))?.concat().into()
+            }
+        };
+        Ok(Record { payload, create_index, modify_index })
+    }
+}
+
+pub(super) fn unreadable(key: &str, error: Error) -> Error {
+    error.context(format_args!("the stored record {} cannot be read", Quoted(key)))
+}

@@ -1,0 +1,160 @@
+//! A write in the making: it remembers what it read, and fits large values into small transactions.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Outcome, Store, Transaction,
+    record::{Content, Envelope, Record, chunk_key, chunk_prefix, generation_prefix},
+    replica::{Contents, unreadable},
+};
+use crate::base::error::{Result, ensure, error};
+
+/// The size of a chunk, and the most that one transaction carries inline.
+const CHUNK_BYTES: usize = 1 << 20;
+const MAX_RECORD_BYTES: usize = 64 << 20;
+
+/// Reads show the state before this write. Every key read or written must still be so at commit.
+pub(crate) struct Writer<'a> {
+    contents: &'a Contents,
+    guarded: BTreeSet<String>,
+    exclusive: BTreeSet<String>,
+    /// `None` deletes.
+    writes: BTreeMap<String, Option<Bytes>>,
+    cleared: Vec<String>,
+}
+
+/// A finished plan, free of the replica's lock.
+pub(super) struct Changes {
+    transaction: Transaction,
+    /// Key, create index and payload.
+    puts: Vec<(String, u64, Bytes)>,
+}
+
+impl<'a> Writer<'a> {
+    /// How many records one write may put or delete. Each can take two operations.
+    pub(crate) const MAX_RECORDS: usize = Transaction::MAX_OPERATIONS / 2 - 8;
+
+    pub(super) fn new(contents: &'a Contents) -> Self {
+        Self {
+            contents,
+            guarded: BTreeSet::new(),
+            exclusive: BTreeSet::new(),
+            writes: BTreeMap::new(),
+            cleared: Vec::new(),
+        }
+    }
+
+    pub(crate) fn record(&mut self, key: &str) -> Option<&'a Record> {
+        self.guarded.insert(key.into());
+        self.contents.records.get(key).map(|(record, _)| record)
+    }
+
+    pub(crate) fn get<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
+        self.record(key).map(Record::json).transpose().map_err(|error| unreadable(key, error))
+    }
+
+    /// The records under `prefix`. They are not guarded.
+    pub(crate) fn scan(&self, prefix: &str) -> impl Iterator<Item = (&'a Arc<str>, &'a Record)> {
+        self.contents.under(prefix)
+    }
+
+    /// Makes this write conflict with every other that names `subject`. For rules that span records
+    /// which cannot be listed beforehand, such as "no other entry does X".
+    pub(crate) fn exclusive(&mut self, subject: &str) {
+        self.exclusive.insert(format!("guard/{subject}"));
+    }
+
+    pub(crate) fn put(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
+        let json =
+            serde_json::to_vec(value).map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))?;
+        self.set(key, Some(json.into()))
+    }
+
+    pub(crate) fn delete(&mut self, key: &str) -> Result<()> {
+        self.set(key, None)
+    }
+
+    /// Writes, or with `None` deletes. What is already so changes nothing, not even the index.
+    pub(crate) fn set(&mut self, key: &str, payload: Option<Bytes>) -> Result<()> {
+        let size = payload.as_ref().map_or(0, Bytes::len);
+        ensure!(size <= MAX_RECORD_BYTES, TooLarge, "a record is over {} MiB", MAX_RECORD_BYTES >> 20);
+        match self.record(key).map(|record| &record.payload) == payload.as_ref() {
+            true => self.writes.remove(key),
+            false => self.writes.insert(key.into(), payload),
+        };
+        Ok(())
+    }
+
+    /// Deletes every record under `prefix`, however many. Nothing may be put there in the same write.
+    pub(crate) fn clear(&mut self, prefix: &str) {
+        if self.scan(prefix).next().is_some() {
+            self.cleared.push(prefix.into());
+        }
+    }
+
+    /// `None` if there is nothing to write.
+    pub(super) fn finish(self) -> Option<Changes> {
+        let Self { contents, guarded, exclusive, mut writes, cleared } = self;
+        if writes.is_empty() && cleared.is_empty() {
+            return None;
+        }
+        let mut transaction = cleared.into_iter().fold(Transaction::default(), Transaction::delete_prefix);
+        for key in guarded.iter().chain(&exclusive) {
+            let revision = contents.records.get(key.as_str()).map_or(0, |(_, revision)| *revision);
+            transaction = transaction.when(key.clone(), revision);
+        }
+        writes.extend(exclusive.into_iter().map(|key| (key, Some(Bytes::new()))));
+        let mut puts = Vec::new();
+        for (key, payload) in writes {
+            // The chunks of the old value, and any that an interrupted write left behind.
+            let prefix = Bytes::from(chunk_prefix(&key));
+            let chunks =
+                contents.chunks.range(prefix.clone()..).take_while(|(chunk, _)| chunk.starts_with(&prefix));
+            let generations: BTreeSet<Bytes> = chunks.map(|(chunk, _)| generation_prefix(chunk)).collect();
+            transaction = generations.into_iter().fold(transaction, Transaction::delete_prefix);
+            let create_index =
+                contents.records.get(key.as_str()).map_or(0, |(record, _)| record.create_index);
+            match payload {
+                Some(payload) => puts.push((key, create_index, payload)),
+                None => transaction = transaction.delete(key),
+            }
+        }
+        Some(Changes { transaction, puts })
+    }
+}
+
+impl Changes {
+    pub(super) async fn commit(self, store: &dyn Store) -> Result<Outcome> {
+        let Self { mut transaction, puts } = self;
+        let mut room = CHUNK_BYTES;
+        for (key, create_index, payload) in puts {
+            let content = if payload.len() <= room {
+                room -= payload.len();
+                Content::Inline(payload)
+            } else {
+                let (generation, mut chunks) = (uuid::Uuid::new_v4().as_u64_pair().1, 0);
+                for piece in payload.chunks(CHUNK_BYTES) {
+                    let chunk = chunk_key(&key, generation, chunks);
+                    let staged = store
+                        .commit(Transaction::default().put(chunk.clone(), payload.slice_ref(piece), None))
+                        .await?;
+                    // Another writer may take the generation for a leftover, and deletes it from the start.
+                    if chunks == 0 {
+                        transaction = transaction.when(chunk, staged.revision);
+                    }
+                    chunks += 1;
+                }
+                Content::Staged { generation, chunks }
+            };
+            transaction =
+                transaction.put(key, Envelope { create_index, modify_index: 0, content }.encode(), None);
+        }
+        store.commit(transaction).await
+    }
+}

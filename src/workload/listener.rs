@@ -1,0 +1,135 @@
+//! A workload's own listening socket.
+
+use std::{fmt, net::SocketAddr};
+
+use tokio::net::{TcpListener, ToSocketAddrs};
+
+use super::{
+    HttpService, InboundStream, Workload,
+    inbound::{Authenticated, Purpose},
+};
+use crate::{
+    base::{
+        admission::{self, Admission},
+        error::{Result, ensure, error},
+        lifecycle::{Lifecycle, Owner, Phase},
+    },
+    mesh::Registration,
+    model::{HostPort, Instance, InstanceKey},
+};
+
+/// Accepts mTLS connections for a workload. It is in the catalog until it is dropped.
+pub struct Listener {
+    workload: Workload,
+    address: SocketAddr,
+    instance: InstanceKey,
+    /// `None` once the workload has begun to shut down.
+    admission: Option<Admission<Authenticated>>,
+    /// Drains with the workload, or when this is dropped.
+    open: Lifecycle,
+    _held: (Owner, Registration),
+}
+
+impl Workload {
+    /// Listens on `address`, and registers it as an instance of this service. A read-only catalog is
+    /// left to its owner.
+    pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
+        let (socket, bound) = admission::bind(address).await?;
+        let advertised = HostPort::of_listener(bound).ok_or_else(|| {
+            error!(
+                Invalid,
+                "others cannot dial {bound}; listen on one address, or say where with `listen_as`"
+            )
+        })?;
+        self.listen_as(socket, Instance::new(self.0.service.name.as_str(), advertised)?.native()).await
+    }
+
+    /// Listens on your `socket`, and registers `instance` for it: with another address, say, or with
+    /// tags. It must be [`native`](Instance::native), or a proxy, for this service.
+    pub async fn listen_as(&self, socket: TcpListener, mut instance: Instance) -> Result<Listener> {
+        let (mesh, service) = (&self.0.mesh, &self.0.service);
+        (instance.service.partition, instance.service.namespace) =
+            (service.partition.clone(), service.namespace.clone());
+        ensure!(
+            instance.mesh_service().as_ref() == Some(service),
+            Invalid,
+            "the instance is neither a native one nor a proxy of {service}"
+        );
+        self.0.lifecycle.phase().get().before(Phase::Draining)?;
+        let (open, owner) = Lifecycle::new(Some(&self.0.lifecycle));
+        Ok(Listener {
+            workload: self.clone(),
+            address: admission::local_address(&socket)?,
+            instance: instance.key(),
+            admission: Some(Admission::new(socket, self.limits())),
+            open,
+            _held: (owner, Registration::new(mesh, &mesh.parts.catalog, &self.0.lifecycle, instance).await?),
+        })
+    }
+}
+
+impl Listener {
+    /// The address that it is bound to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Its key in the catalog, by which to [set its health](crate::CatalogHandle::set_health).
+    pub fn instance(&self) -> &InstanceKey {
+        &self.instance
+    }
+
+    /// The next connection that the intentions allow. Others are closed and logged. Fails only when
+    /// the workload shuts down. Cancel safe.
+    pub async fn accept(&mut self) -> Result<InboundStream> {
+        loop {
+            let connection = self.next().await?;
+            match self.workload.permit(&connection.caller, Purpose::Bytes) {
+                Ok(permit) => return Ok(self.workload.open(connection, permit)),
+                Err(error) => tracing::info!(service = %self.workload.0.service, %error, "connection denied"),
+            }
+        }
+    }
+
+    /// Serves HTTP/1.1 and HTTP/2 with a tower service, such as an axum router, until the workload
+    /// shuts down.
+    ///
+    /// Each request is decided on its normalised path, and carries its [`Caller`](crate::Caller) as an
+    /// extension. One that is denied gets a 403 and never reaches the service.
+    pub async fn serve_http(mut self, service: impl HttpService) {
+        while let Ok(connection) = self.next().await {
+            let (workload, service, closing) =
+                (self.workload.clone(), service.clone(), self.open.reached(Phase::Draining));
+            self.workload.0.lifecycle.spawn(async move {
+                if let Err(error) = workload.serve_authenticated(connection, service, closing).await {
+                    tracing::debug!(service = %workload.0.service, %error, "an HTTP connection has failed");
+                }
+            });
+        }
+    }
+
+    async fn next(&mut self) -> Result<Authenticated> {
+        if let Some(admission) = &mut self.admission {
+            let handshake = |socket| {
+                let workload = self.workload.clone();
+                async move { workload.authenticate(Box::new(socket)).await }
+            };
+            tokio::select! {
+                biased;
+                () = self.open.reached(Phase::Draining) => {}
+                connection = admission.next(handshake) => return Ok(connection),
+            }
+        }
+        self.admission = None;
+        Err(error!(Unavailable, "shutting down"))
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener")
+            .field("workload", &self.workload)
+            .field("address", &self.address)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,120 @@
+//! Connecting: to an endpoint that we pick, or over a stream that the host brings.
+
+use std::{net::Ipv4Addr, sync::Arc};
+
+use rustls::ClientConfig;
+use rustls_pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsConnector;
+
+use super::{
+    OutboundStream, Sources, Workload,
+    stream::{Guarded, Tls, Transport},
+    upstream::Upstreams,
+};
+use crate::{
+    base::{
+        clock,
+        error::{Result, ResultExt},
+        lifecycle::{Lifecycle, Phase},
+        watch::Watch,
+    },
+    identity::{PeerBundle, Side, Trust, tls},
+    model::target::Target,
+    net,
+    routing::Endpoint,
+};
+
+pub(super) struct Outbound {
+    /// Our own roots, and those of every peer.
+    trust: Watch<Trust>,
+    view: Watch<(Phase, Arc<Trust>)>,
+    template: Watch<Result<ClientConfig>>,
+    pub(super) bundles: Watch<Vec<PeerBundle>>,
+    pub(super) upstreams: Arc<Upstreams>,
+}
+
+impl Outbound {
+    pub(super) fn new(sources: &Sources, lifecycle: &Lifecycle) -> Self {
+        let trust = sources.roots.combine(&sources.bundles, |roots, bundles| Trust::new(roots, bundles));
+        let held = (sources.phase.clone(), trust.clone());
+        let view = Watch::compile(&[&sources.phase, &trust], move || (*held.0.get(), held.1.get()));
+        let (credential, trusted, settings) =
+            (sources.credential.clone(), trust.clone(), sources.settings.clone());
+        let template = Watch::compile(&[&sources.settings], move || {
+            let settings =
+                Option::as_ref(&settings.get()).map(|mesh| mesh.tls.outgoing.clone()).unwrap_or_default();
+            tls::mesh_client(&credential, &trusted, &settings)
+        });
+        Self { trust, view, template, bundles: sources.bundles.clone(), upstreams: Upstreams::new(lifecycle) }
+    }
+
+    pub(super) fn config_for(&self, endpoint: &Endpoint) -> Result<ClientConfig> {
+        let template = self.template.peek();
+        Ok(tls::expecting(Result::as_ref(&template).map_err(Clone::clone)?, &self.trust, &endpoint.expected))
+    }
+}
+
+impl Workload {
+    /// Opens a connection to a healthy endpoint of `target`, and moves on to another if that fails.
+    ///
+    /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout) for
+    /// it to be discovered. After that, a service without endpoints fails at once.
+    pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
+        let routes = self.upstream(&target.into()).await?.routes().await;
+        let stream = routes.first_success(|route| self.dial(&route.endpoint)).await?;
+        Ok(self.held(stream))
+    }
+
+    /// The healthy endpoints of `target`, now and as they change, for a proxy that does its own dialing.
+    pub async fn resolve(&self, target: impl Into<Target>) -> Result<Watch<Vec<Endpoint>>> {
+        Ok(self.upstream(&target.into()).await?.endpoints())
+    }
+
+    /// Runs the client's side of mTLS over `io`, which leads to `endpoint`. Fails, before anything is
+    /// sent, unless the server is the service that the endpoint is for.
+    pub async fn connect_over(
+        &self,
+        io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        endpoint: &Endpoint,
+    ) -> Result<OutboundStream> {
+        Ok(self.held(self.handshake(Box::new(io), endpoint).await?))
+    }
+
+    /// A connection that does not keep the workload running, and so can sit in its pool.
+    pub(super) async fn dial(&self, endpoint: &Endpoint) -> Result<OutboundStream> {
+        let socket = net::dial(endpoint.address(), endpoint.reach, self.limits().connect_timeout).await?;
+        self.handshake(Box::new(socket), endpoint).await.context(endpoint.address())
+    }
+
+    async fn handshake(&self, io: Box<dyn Transport>, endpoint: &Endpoint) -> Result<OutboundStream> {
+        let outbound = &self.0.outbound;
+        let (connector, trusted) =
+            (TlsConnector::from(Arc::new(outbound.config_for(endpoint)?)), outbound.trust.get());
+        let handshake = Box::pin(async {
+            connector.connect(server_name(endpoint), io).await.map_err(|error| tls::handshake_error(&error))
+        });
+        let tls = Box::new(Tls::from(
+            clock::within(self.limits().handshake_timeout, "the TLS handshake", handshake).await?,
+        ));
+        let verified = tls::other_end(tls.get_ref().1, Side::Server, &outbound.trust, &trusted)?;
+        endpoint.expected.check(&verified)?;
+        let server = verified.id.clone();
+        let permit = outbound.view.permit(move |(phase, trust)| {
+            phase.before(Phase::Stopped)?;
+            trust.still_vouches_for(&verified)
+        })?;
+        Ok(OutboundStream { io: Guarded::new(tls, permit), server })
+    }
+
+    fn held(&self, mut stream: OutboundStream) -> OutboundStream {
+        stream.io.hold = Some(self.hold());
+        stream
+    }
+}
+
+/// With an IP address as the name, rustls sends none.
+pub(super) fn server_name(endpoint: &Endpoint) -> ServerName<'static> {
+    let named = endpoint.server_name().and_then(|name| ServerName::try_from(name.to_owned()).ok());
+    named.unwrap_or(Ipv4Addr::UNSPECIFIED.into())
+}

@@ -1,0 +1,188 @@
+//! mTLS streams that close when their permit is revoked, whether or not anyone is polling them.
+
+use std::{
+    fmt,
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{Arc, Weak},
+    task::{Context, Poll, Waker},
+};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_rustls::TlsStream;
+
+use super::{Caller, Hold};
+use crate::{
+    base::{error::Error, watch::Permit},
+    model::SpiffeId,
+};
+
+/// An accepted connection, from a caller that the intentions allow.
+///
+/// If access is withdrawn the connection is closed at once, and reads and writes fail with an error
+/// of kind `PermissionDenied` that names the rule.
+pub struct InboundStream {
+    pub(super) io: Guarded,
+    pub(super) caller: Caller,
+}
+
+/// A connection to a server that has proved to be the service asked for.
+///
+/// A server that denies the call closes the connection, which shows at the first read.
+pub struct OutboundStream {
+    pub(super) io: Guarded,
+    pub(super) server: SpiffeId,
+}
+
+/// Any stream that TLS can run over.
+pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+
+pub(super) type Tls = TlsStream<Box<dyn Transport>>;
+
+pub(super) struct Guarded {
+    /// This connection's own lock. Only a revocation ever contends for it.
+    state: Arc<Mutex<State>>,
+    _permit: Permit,
+    pub(super) hold: Option<Hold>,
+}
+
+struct State {
+    tls: Result<Box<Tls>, Error>,
+    reader: Option<Waker>,
+    writer: Option<Waker>,
+    /// The permit of a request that has taken the connection over.
+    upgrade: Option<Permit>,
+}
+
+/// Closes a connection from outside.
+#[derive(Clone)]
+pub(super) struct Closer(Weak<Mutex<State>>);
+
+impl InboundStream {
+    /// Who is calling.
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+}
+
+impl OutboundStream {
+    /// The identity in the server's certificate.
+    pub fn server_id(&self) -> &SpiffeId {
+        &self.server
+    }
+}
+
+impl Guarded {
+    pub(super) fn new(tls: Box<Tls>, permit: Permit) -> Self {
+        let state = Arc::new(Mutex::new(State { tls: Ok(tls), reader: None, writer: None, upgrade: None }));
+        let this = Self { state, _permit: permit.clone(), hold: None };
+        this.closer().close_on_revocation(&permit);
+        this
+    }
+
+    pub(super) fn closer(&self) -> Closer {
+        Closer(Arc::downgrade(&self.state))
+    }
+
+    fn poll<T>(
+        &self,
+        cx: &mut Context<'_>,
+        waker: impl FnOnce(&mut State) -> &mut Option<Waker>,
+        operation: impl FnOnce(Pin<&mut Tls>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let mut state = self.state.lock();
+        let poll = operation(Pin::new(state.tls.as_mut().map_err(|reason| reason.clone())?), cx);
+        if poll.is_pending() {
+            waker(&mut state).get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+        }
+        poll
+    }
+}
+
+/// Like a dropped socket, a dropped stream reads as a clean end, if that can be said without waiting.
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        if let Ok(tls) = &mut self.state.lock().tls
+            && !std::thread::panicking()
+        {
+            let mut shutdown = std::future::poll_fn(|cx| Pin::new(&mut **tls).poll_shutdown(cx));
+            // Unconstrained, or a task that has used up its turn would be told to wait.
+            _ = std::pin::pin!(tokio::task::unconstrained(&mut shutdown))
+                .poll(&mut Context::from_waker(Waker::noop()));
+        }
+    }
+}
+
+impl Closer {
+    /// Without `close_notify`, so that the other end cannot take what it has for the whole.
+    pub(super) fn close_on_revocation(self, permit: &Permit) {
+        permit.on_revocation(move |reason| {
+            let Some(state) = self.0.upgrade() else { return };
+            let mut state = state.lock();
+            if state.tls.is_ok() {
+                tracing::info!(%reason, "closing a connection");
+                state.tls = Err(reason.clone());
+                [state.reader.take(), state.writer.take()].into_iter().flatten().for_each(Waker::wake);
+            }
+        });
+    }
+
+    /// Keeps `permit` in force for the rest of the connection's life.
+    pub(super) fn keep(&self, permit: Permit) {
+        if let Some(state) = self.0.upgrade() {
+            state.lock().upgrade = Some(permit);
+        }
+    }
+}
+
+macro_rules! stream {
+    ($name:ident, $other_end:ident) => {
+        impl AsyncRead for $name {
+            fn poll_read(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                buf: &mut ReadBuf<'_>,
+            ) -> Poll<io::Result<()>> {
+                self.io.poll(cx, |state| &mut state.reader, |tls, cx| tls.poll_read(cx, buf))
+            }
+        }
+
+        impl AsyncWrite for $name {
+            fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_write(cx, buf))
+            }
+
+            fn poll_write_vectored(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                bufs: &[IoSlice<'_>],
+            ) -> Poll<io::Result<usize>> {
+                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_write_vectored(cx, bufs))
+            }
+
+            fn is_write_vectored(&self) -> bool {
+                true
+            }
+
+            fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_flush(cx))
+            }
+
+            fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_shutdown(cx))
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($name)).field(&self.$other_end).finish()
+            }
+        }
+    };
+}
+
+stream!(InboundStream, caller);
+stream!(OutboundStream, server);
