@@ -21,7 +21,7 @@ pub struct Limits {
     pub max_handshakes: usize,
     /// How long a relayed connection may stay silent once one side has closed. 60 s.
     pub half_close_timeout: Duration,
-    /// Encoded size of all that is imported from one peer. 256 MiB.
+    /// Roughly how much memory the imports from one peer may take. 256 MiB.
     pub max_import_bytes: usize,
 }
 

@@ -16,7 +16,7 @@ use super::{Workload, http::Pool};
 use crate::{
     base::{
         error::{Error, Result, error},
-        lifecycle::Lifecycle,
+        lifecycle::{Lifecycle, Phase},
         watch::Watch,
     },
     model::{ConfigKey, ConfigKind, ServiceKey, target::Target},
@@ -123,6 +123,7 @@ impl Routes {
 
 impl Workload {
     pub(super) async fn upstream(&self, target: &Target) -> Result<Arc<Upstream>> {
+        self.0.lifecycle.phase().peek().before(Phase::Stopped)?;
         let upstreams = &self.0.outbound.upstreams;
         if let Some(known) = upstreams.0.load().get(target) {
             // Read first, so that the usual call does not write to memory that every thread shares.

@@ -1,0 +1,101 @@
+//! Half-closed connections through two sidecars and a gateway. It counts the process's open files, so
+//! it has the process to itself.
+#![cfg(unix)]
+
+mod support;
+
+use std::{net::SocketAddr, time::Duration};
+
+use meshpact::{Target, relay};
+use support::*;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+
+const CLIENTS: usize = 1000;
+const REPLY_BYTES: usize = 10_000_000;
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+fn open_files() -> usize {
+    std::fs::read_dir("/dev/fd").unwrap().count()
+}
+
+async fn serve<F: Future<Output = ()> + Send + 'static>(
+    handle: impl Fn(TcpStream) -> F + Send + 'static,
+) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(async move {
+        loop {
+            let (socket, _) = listener.accept().await.unwrap();
+            tokio::spawn(handle(socket));
+        }
+    });
+    address
+}
+
+/// Says nothing to `q`, and answers `l` at length once the client has finished sending.
+async fn application(mut socket: TcpStream) {
+    if socket.read_u8().await.unwrap() == b'l' {
+        socket.read_to_end(&mut Vec::new()).await.unwrap();
+        socket.write_all(&vec![7; REPLY_BYTES]).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
+    let needed = 8 * CLIENTS as u64;
+    assert!(rlimit::increase_nofile_limit(needed).unwrap() >= needed, "this test needs `ulimit -n {needed}`");
+    let clock = Clock::stop();
+    let start = async |name| {
+        builder(name).limits(limits(|it| it.half_close_timeout = TIMEOUT)).start().await.unwrap()
+    };
+    let (east, west) = (start("east").await, start("west").await);
+    peer(&east, &west).await;
+    share(&east, "db", "west").await;
+
+    let (app, db, web) =
+        (serve(application).await, workload(&east, "db").await, workload(&west, "web").await);
+    let mut inbound = db.listen("127.0.0.1:0").await.unwrap();
+    tokio::spawn(async move {
+        while let Ok(stream) = inbound.accept().await {
+            let db = db.clone();
+            tokio::spawn(
+                async move { relay(stream, TcpStream::connect(app).await.unwrap(), db.limits()).await },
+            );
+        }
+    });
+    let outbound = serve(move |socket| {
+        let web = web.clone();
+        async move {
+            _ = relay(socket, web.connect(Target::peer("east", "db")).await.unwrap(), web.limits()).await
+        }
+    });
+    let outbound = outbound.await;
+    let ask = async |question: &[u8], half_close: bool| {
+        let (mut client, mut reply) = (TcpStream::connect(outbound).await.unwrap(), Vec::new());
+        client.write_all(question).await.unwrap();
+        if half_close {
+            client.shutdown().await.unwrap();
+        }
+        soon(client.read_to_end(&mut reply)).await.unwrap();
+        (client, reply)
+    };
+
+    assert!(ask(b"l", true).await.1 == vec![7; REPLY_BYTES]);
+    // The peering's two sockets and the listeners, once that call's sockets have gone.
+    clock.advance(2 * TIMEOUT).await;
+    let at_rest = open_files();
+
+    let mut clients = Vec::new();
+    for _ in 0..CLIENTS {
+        clients.push(ask(b"q", false).await.0);
+    }
+    clock.advance(TIMEOUT - Duration::from_secs(1)).await;
+    assert_eq!(open_files(), at_rest + 7 * CLIENTS, "each client, and two sockets in each of three relays");
+    clock.advance(Duration::from_secs(2)).await;
+    eventually(async || open_files() == at_rest + CLIENTS).await;
+    drop(clients);
+    assert_eq!(open_files(), at_rest);
+}

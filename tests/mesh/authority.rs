@@ -1,0 +1,171 @@
+//! The certificate authority, and the renewal of what it issues.
+
+use std::time::Duration;
+
+use meshpact::{
+    ErrorKind, Target,
+    parts::{Authority, CertificateRequest, Identity, IssuedCertificate, MemoryStore},
+};
+use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair, SanType};
+use x509_parser::prelude::*;
+
+use crate::support::*;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn authority() -> Authority {
+    Authority::builder("east").trust_domain("east.test").leaf_ttl(HOUR).build().unwrap()
+}
+
+async fn sign(
+    authority: &Authority,
+    entitled_to: &str,
+    asked: &CertificateParams,
+) -> meshpact::Result<IssuedCertificate> {
+    let csr = asked.serialize_request(&KeyPair::generate().unwrap()).unwrap();
+    authority.issue(CertificateRequest::new(entitled_to.parse().unwrap(), csr.into())).await
+}
+
+#[tokio::test]
+async fn a_request_must_claim_exactly_the_identity_of_its_sender() {
+    let (authority, web, db) = (authority(), &id_in("east", "web"), &id_in("east", "db"));
+    refused(sign(&authority, web, &naming(&[])).await, ErrorKind::Invalid, "CSR: has no SPIFFE ID");
+    refused(sign(&authority, web, &naming(&[web, db])).await, ErrorKind::Invalid, "more than one URI");
+    let stolen = refused(sign(&authority, web, &naming(&[db])).await, ErrorKind::Denied, db);
+    assert!(stolen.to_string().contains(web));
+    for foreign in [id_in("west", "web"), web.replace("dc/east", "dc/west")] {
+        refused(
+            sign(&authority, &foreign, &naming(&[&foreign])).await,
+            ErrorKind::Denied,
+            "is not in the datacenter",
+        );
+    }
+    let mut with_email = naming(&[web]);
+    with_email.subject_alt_names.push(SanType::Rfc822Name("web@east.test".try_into().unwrap()));
+    refused(sign(&authority, web, &with_email).await, ErrorKind::Invalid, "email");
+}
+
+#[tokio::test]
+async fn a_request_must_be_signed_by_its_own_key() {
+    let web = id_in("east", "web");
+    let mut csr = naming(&[&web]).serialize_request(&KeyPair::generate().unwrap()).unwrap().der().to_vec();
+    *csr.last_mut().unwrap() ^= 1;
+    for (csr, words) in [(csr, "not signed by the key"), (b"junk".to_vec(), "not a PKCS #10")] {
+        let request = CertificateRequest::new(web.parse().unwrap(), csr.into());
+        refused(authority().issue(request).await, ErrorKind::Invalid, words);
+    }
+}
+
+#[tokio::test]
+async fn certificates_have_consuls_shape_whatever_the_request_asks_for() {
+    let (authority, web) = (authority(), id_in("east", "web"));
+    let mut greedy = naming(&[&web]);
+    greedy.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    greedy.distinguished_name.push(rcgen::DnType::CommonName, "admin");
+    greedy.subject_alt_names.push(SanType::DnsName("server.east.peering.east.test".try_into().unwrap()));
+    let issued = sign(&authority, &web, &greedy).await.unwrap();
+    let roots = authority.roots().await.unwrap().get();
+    let (leaf, root) = (
+        parse_x509_certificate(&issued.chain()[0]).unwrap().1,
+        parse_x509_certificate(&roots.roots()[0]).unwrap().1,
+    );
+
+    leaf.verify_signature(Some(root.public_key())).unwrap();
+    let names = leaf.subject_alternative_name().unwrap().unwrap();
+    assert_eq!((names.critical, &names.value.general_names), (true, &vec![GeneralName::URI(&web)]));
+    assert_eq!((leaf.subject().iter().count(), leaf.is_ca(), issued.chain().len()), (0, false, 1));
+    let usage = |certificate: &X509Certificate| certificate.key_usage().unwrap().unwrap().value.to_string();
+    assert_eq!(usage(&leaf), "Digital Signature, Key Encipherment, Data Encipherment, Key Agreement");
+    let extended = leaf.extended_key_usage().unwrap().unwrap().value;
+    assert!(extended.client_auth && extended.server_auth);
+    assert_eq!(leaf.validity().not_after.timestamp() - leaf.validity().not_before.timestamp(), 3600 + 60);
+
+    assert_eq!(
+        root.subject_alternative_name().unwrap().unwrap().value.general_names,
+        [GeneralName::URI("spiffe://east.test")]
+    );
+    assert!(
+        root.is_ca()
+            && root.name_constraints().unwrap().is_none()
+            && root.subject().to_string().starts_with("CN=pri-")
+    );
+    assert_eq!(usage(&root), "Digital Signature, Key Cert Sign, CRL Sign");
+}
+
+#[tokio::test]
+async fn a_cluster_can_sign_under_the_hosts_intermediate() {
+    let root = TestCa::root();
+    let (east, west) = (root.intermediate().cluster("east").await, cluster("west").await);
+    assert_eq!(east.identity().roots().await.unwrap().get().to_pem(), [root.chain]);
+    peer(&east, &west).await;
+    echo_service(&east, "db").await;
+    share(&east, "db", "west").await;
+    assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
+}
+
+#[test]
+fn an_unusable_existing_authority_is_refused_at_once() {
+    let (ca, other) = (TestCa::root(), TestCa::root());
+    let build = |chain: &str, key: &str| {
+        Authority::builder("east").existing(chain, key).trust_domain("east.test").build()
+    };
+    refused(build(&ca.chain, &other.key), ErrorKind::Invalid, "key: does not belong");
+    refused(build("junk", &ca.key), ErrorKind::Invalid, "chain: is not a PEM certificate");
+    refused(build(&ca.chain, "junk"), ErrorKind::Invalid, "key: is not an unencrypted PEM");
+    refused(build(&(ca.chain.clone() + &other.chain), &ca.key), ErrorKind::Invalid, "chain: no root");
+    let key = KeyPair::generate().unwrap();
+    refused(
+        build(&naming(&[]).self_signed(&key).unwrap().pem(), &key.serialize_pem()),
+        ErrorKind::Invalid,
+        "may not sign",
+    );
+    refused(
+        Authority::builder("east").existing(&ca.chain, &ca.key).build(),
+        ErrorKind::Invalid,
+        "trust_domain: is required",
+    );
+    refused(Authority::builder("east").leaf_ttl(HOUR / 2).build(), ErrorKind::Invalid, "leaf_ttl");
+    build(&format!("\u{feff}{}", ca.chain.replace('\n', "\r\n")), &ca.key.replace('\n', "\r\n")).unwrap();
+}
+
+#[tokio::test]
+async fn a_store_keeps_its_authority_and_belongs_to_one_datacenter() {
+    let store = MemoryStore::new();
+    let roots = async || {
+        builder("east").store(store.clone()).start().await.unwrap().identity().roots().await.unwrap().get()
+    };
+    assert_eq!(roots().await, roots().await);
+    refused(
+        builder("west").store(store).start().await,
+        ErrorKind::Conflict,
+        "belongs to the datacenter east",
+    );
+}
+
+#[tokio::test]
+async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
+    let clock = Clock::stop();
+    let east = builder("east").identity(authority()).start().await.unwrap();
+    east.intentions().allow("web", "db").await.unwrap();
+    let (address, web) = (echo_service(&east, "db").await, workload(&east, "web").await);
+    let mut first = web.connect("db").await.unwrap();
+
+    let mut certificates = Vec::new();
+    for _ in 0..3 * 60 + 5 {
+        clock.advance(HOUR / 60).await;
+        // Each end verifies the other's certificate against the moved clock.
+        assert!(can_call(&web, "db").await);
+        let probe = tls_connect(address, "db", gullible(None, &[&rustls::version::TLS13])).await.unwrap();
+        certificates.push(probe.get_ref().1.peer_certificates().unwrap()[0].clone());
+    }
+    assert!(echoes(&mut first).await);
+    let mut minutes_held: Vec<usize> = certificates.chunk_by(PartialEq::eq).map(<[_]>::len).collect();
+    minutes_held.pop();
+    assert!(
+        minutes_held.len() >= 3 && minutes_held.iter().all(|held| (34..=56).contains(held)),
+        "{minutes_held:?}"
+    );
+
+    // The peering port's certificate has followed too.
+    peer(&east, &cluster("west").await).await;
+}

@@ -1,0 +1,39 @@
+//! The examples do what the README says.
+
+use std::{env, path::PathBuf, process::Command};
+
+/// `cargo test` builds the examples beside the tests.
+fn run(name: &str) -> Vec<String> {
+    let path: PathBuf = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
+    let output = Command::new(&path)
+        .output()
+        .unwrap_or_else(|error| panic!("{path:?}: {error}; run `cargo build --examples`"));
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap().lines().map(String::from).collect()
+}
+
+#[test]
+fn two_clusters_shows_an_allowed_call_a_denied_one_and_a_hidden_service() {
+    let lines = run("two_clusters");
+    assert!(lines[0].starts_with("web calls api: 200 OK: hello, web@west (spiffe://"), "{lines:?}");
+    let rest = [
+        "  allowed by the intention web@west => api (precedence 9)",
+        "jobs calls api: 403 Forbidden: RBAC: access denied",
+        "  denied by the intention *@west => api (precedence 8)",
+        r#"east runs ["api", "billing"]"#,
+        r#"west sees ["api"]"#,
+    ];
+    assert_eq!(lines[1..], rest);
+}
+
+#[test]
+fn custom_catalog_follows_the_hosts_inventory() {
+    assert_eq!(run("custom_catalog")[1], "west sees east's db at 10.0.0.7:5432, 10.0.0.8:5432");
+}
+
+#[test]
+fn own_proxy_carries_a_call_across_the_peering() {
+    let lines = run("own_proxy");
+    assert!(lines.contains(&"inbound: accepted web@west".into()), "{lines:?}");
+    assert_eq!(lines.last().unwrap(), r#"client: sent "ping", got "ping""#);
+}

@@ -1,0 +1,124 @@
+//! The table of intention cases, each written to a cluster and decided by its compiled policy.
+
+use meshpact::{
+    Cluster, Source, Target,
+    model::{Action, ConfigEntry, Scope, ServiceKey},
+    parts::{ConfigChange, Policy},
+};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::support::*;
+
+#[derive(Deserialize)]
+struct Table {
+    cases: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+struct Case {
+    name: String,
+    default: Action,
+    entries: Vec<ConfigEntry>,
+    source: Party,
+    destination: Party,
+    request: Option<Request>,
+    expect: Action,
+}
+
+#[derive(Deserialize)]
+struct Party {
+    name: String,
+    namespace: Option<String>,
+    partition: Option<String>,
+    peer: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Request {
+    method: String,
+    path: String,
+    headers: Vec<(String, String)>,
+}
+
+impl Party {
+    fn key(&self) -> ServiceKey {
+        let or_default = |name: &Option<String>| name.clone().unwrap_or("default".into());
+        let scope = Scope::new(
+            or_default(&self.partition).parse().unwrap(),
+            self.peer.as_ref().map(|peer| peer.parse().unwrap()),
+        );
+        scope.service(or_default(&self.namespace).parse().unwrap(), self.name.parse().unwrap())
+    }
+}
+
+impl Case {
+    fn is_allowed_by(&self, policy: &Policy) -> bool {
+        let Some(Request { method, path, headers }) = &self.request else {
+            return policy.decide(&self.source.key()).is_allowed();
+        };
+        let request = http::Request::builder().method(method.as_str()).uri(path);
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
+        policy.decide_request(&self.source.key(), &mut request.body(()).unwrap()).unwrap().is_allowed()
+    }
+}
+
+#[tokio::test]
+async fn every_case_is_decided_as_labelled() {
+    let Table { cases } = serde_json::from_str(include_str!("../data/intention-cases.json")).unwrap();
+    assert_eq!(cases.len(), 60);
+    for case in cases {
+        let cluster = Cluster::builder("east").default_policy(case.default).start().await.unwrap();
+        let stored = cluster.intentions().policy(&case.destination.key()).await.unwrap();
+        cluster.config().apply(case.entries.iter().cloned().map(ConfigChange::put)).await.unwrap();
+        let offline = Policy::new(&case.destination.key(), case.default, &case.entries);
+        for policy in [&offline, &stored.get()] {
+            assert_eq!(case.is_allowed_by(policy), case.expect == Action::Allow, "{}", case.name);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_verdict_names_the_rule_that_made_it() {
+    let east = cluster("east").await;
+    let (intentions, shop) = (east.intentions(), Target::from("db").namespace("shop"));
+    let verdict = async |source: Source, destination: Target| {
+        intentions.check(source, destination).await.unwrap().to_string()
+    };
+    assert_eq!(verdict("web".into(), "db".into()).await, "denied by the default policy");
+
+    intentions.allow(Source::from("*").namespace("*"), Target::from("*").namespace("*")).await.unwrap();
+    intentions.deny("web", &shop).await.unwrap();
+    intentions.allow(Source::peer("west", "*"), "db").await.unwrap();
+    assert_eq!(
+        verdict("web".into(), "db".into()).await,
+        "allowed by the intention */* => */* (precedence 1)"
+    );
+    assert_eq!(
+        verdict("web".into(), shop.clone()).await,
+        "denied by the intention web => shop/db (precedence 9)"
+    );
+    assert_eq!(
+        verdict(Source::peer("west", "web"), "DB".into()).await,
+        "allowed by the intention *@west => db (precedence 8)"
+    );
+
+    intentions.remove("web", &shop).await.unwrap();
+    assert!(intentions.check("web", shop).await.unwrap().is_allowed());
+}
+
+#[test]
+fn a_regular_expression_cannot_be_slipped_past() {
+    let decide = |matcher: serde_json::Value, value: &[u8]| {
+        let permissions = json!([{"Action": "deny", "HTTP": {"Header": [matcher]}}]);
+        let entry = entry(
+            json!({"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "web", "Permissions": permissions}]}),
+        );
+        let (db, web) = (ServiceKey::new("db".parse().unwrap()), ServiceKey::new("web".parse().unwrap()));
+        let mut request = http::Request::builder().header("x-role", value).body(()).unwrap();
+        Policy::new(&db, Action::Allow, [&entry]).decide_request(&web, &mut request).unwrap().is_allowed()
+    };
+    assert!(!decide(json!({"Name": "x-role", "Regex": ".*guest.*"}), b"\xffguest"));
+    assert!(!decide(json!({"Name": "x-role", "Regex": "a|ab"}), b"ab"));
+    assert!(decide(json!({"Name": "x-role", "Regex": "a|b"}), b"ab"));
+}

@@ -1,0 +1,153 @@
+//! Being a good guest: registering, draining, and leaving nothing behind.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::Router;
+use meshpact::{ErrorKind, Target, model::Instance};
+use tokio::{net::TcpStream, runtime::Handle, sync::Barrier};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_listener_is_in_the_catalog_for_as_long_as_it_is_open() {
+    let east = cluster("east").await;
+    let db = workload(&east, "db").await;
+    let first = db.listen("127.0.0.1:0").await.unwrap();
+    let port = first.local_addr().port();
+    assert_eq!(east.catalog().instances("db").await.unwrap().get()[0].service.port, port);
+    drop(first);
+    ports_become(&east, "db", &[]).await;
+
+    let socket = async || tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let old = db.listen_as(socket().await, instance("db", 1).native()).await.unwrap();
+    let _new = db.listen_as(socket().await, instance("db", 1).native()).await.unwrap();
+    drop((old, db.listen_as(socket().await, instance("db", 2).native()).await.unwrap()));
+    ports_become(&east, "db", &[1]).await;
+
+    refused(
+        db.listen_as(socket().await, instance("cache", 1).native()).await,
+        ErrorKind::Invalid,
+        "neither a native one",
+    );
+    refused(Instance::new("db", "db:0"), ErrorKind::Invalid, "Address");
+}
+
+#[tokio::test]
+async fn shutting_down_finishes_requests_and_closes_the_rest_at_the_deadline() {
+    let clock = Clock::stop();
+    let east = cluster("east").await;
+    east.intentions().allow("web", "*").await.unwrap();
+    let (api, web, meeting) =
+        (workload(&east, "api").await, workload(&east, "web").await, Arc::new(Barrier::new(2)));
+    let handler = meeting.clone();
+    let slow = Router::new().fallback(async move || {
+        handler.wait().await;
+        handler.wait().await;
+        "done"
+    });
+    let http = api.listen("127.0.0.1:0").await.unwrap();
+    let (address, serving) = (http.local_addr(), tokio::spawn(http.serve_http(slow)));
+    let request = tokio::spawn({
+        let web = web.clone();
+        async move { get(&web, "api", "/").await }
+    });
+    soon(meeting.wait()).await;
+    let endpoint = web.resolve("api").await.unwrap().get()[0].clone();
+    let (near, far) = tokio::io::duplex(4096);
+    let (mut endless, inbound) =
+        tokio::try_join!(web.connect_over(near, &endpoint), api.accept(far)).unwrap();
+    tokio::spawn(echo(inbound));
+
+    let shutdown = tokio::spawn(async move { api.shutdown(Duration::from_secs(30)).await });
+    ports_become(&east, "api", &[]).await;
+    soon(serving).await.unwrap();
+    assert!(TcpStream::connect(address).await.is_err());
+    meeting.wait().await;
+    assert_eq!(soon(request).await.unwrap(), (200, "done".into()));
+
+    clock.advance(Duration::from_secs(29)).await;
+    assert!(echoes(&mut endless).await && !shutdown.is_finished());
+    clock.advance(Duration::from_secs(2)).await;
+    soon(shutdown).await.unwrap();
+    assert!(!echoes(&mut endless).await);
+}
+
+#[tokio::test]
+async fn an_idle_cluster_shuts_down_without_waiting_and_then_refuses_work() {
+    let _never_the_deadline = Clock::stop();
+    let east = cluster("east").await;
+    east.intentions().allow("web", "api").await.unwrap();
+    http_service(&east, "api", mirror()).await;
+    let web = workload(&east, "web").await;
+    assert_eq!(get(&web, "api", "/").await.0, 200);
+
+    soon(east.shutdown(Duration::MAX)).await;
+    refused(east.workload("late").await, ErrorKind::Unavailable, "shutting down");
+    refused(east.intentions().allow("a", "b").await, ErrorKind::Unavailable, "shut down");
+    refused(soon(web.connect("api")).await, ErrorKind::Unavailable, "shutting down");
+}
+
+#[tokio::test]
+async fn dropping_the_last_handle_ends_every_task() {
+    let tasks = || Handle::current().metrics().num_alive_tasks();
+    let (east, west) = peered().await;
+    share(&east, "api", "west").await;
+    let serving = tokio::spawn(listener(&east, "api").await.serve_http(mirror()));
+    let web = workload(&west, "web").await;
+
+    // A workload is a handle too.
+    drop((east, west));
+    for version in [http::Version::HTTP_11, http::Version::HTTP_2] {
+        let request = http::Request::builder().version(version).body("".into()).unwrap();
+        assert_eq!(send(&web, Target::peer("east", "api"), request).await.0, 200);
+    }
+    assert!(tasks() > 10);
+    serving.abort();
+    drop(web);
+    eventually(async || tasks() == 0).await;
+}
+
+#[tokio::test]
+async fn the_first_call_waits_for_a_service_to_appear_and_later_ones_fail_at_once() {
+    let clock = Clock::stop();
+    let east = cluster("east").await;
+    east.intentions().allow("web", "db").await.unwrap();
+    let web = workload(&east, "web").await;
+    let (reached, _) = tokio::join!(can_call(&web, "db"), echo_service(&east, "db"));
+    assert!(reached);
+
+    let unknown = clock.run(Duration::from_secs(1), web.connect(Target::peer("north", "db"))).await;
+    refused(unknown, ErrorKind::NotFound, "db@north is unknown: there is no such peering");
+    refused(soon(web.connect(Target::peer("north", "db"))).await, ErrorKind::NotFound, "unknown");
+}
+
+#[test]
+fn handles_and_their_futures_can_cross_threads() {
+    fn shared<T: Send + Sync + 'static>() {}
+    shared::<(
+        meshpact::Cluster,
+        meshpact::Workload,
+        meshpact::Listener,
+        meshpact::Gateway,
+        meshpact::HttpClient,
+    )>();
+    shared::<(
+        meshpact::InboundStream,
+        meshpact::OutboundStream,
+        meshpact::Caller,
+        meshpact::Permit,
+        meshpact::Error,
+    )>();
+
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
+    let call = runtime.spawn(async {
+        let east = cluster("east").await;
+        east.intentions().allow("web", "api").await.unwrap();
+        http_service(&east, "api", mirror()).await;
+        let web = workload(&east, "web").await;
+        // A task holds its future for as long as the connection lives.
+        assert!(size_of_val(&web.connect("api")) < 2048);
+        get(&web, "api", "/").await.0
+    });
+    assert_eq!(runtime.block_on(call).unwrap(), 200);
+}

@@ -1,0 +1,25 @@
+//! The library through its public API, over real sockets and real TLS.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod authority;
+mod catalog;
+mod config;
+mod config_files;
+mod examples;
+mod gateway;
+mod http;
+mod intention_cases;
+mod lifecycle;
+mod names;
+mod own_stack;
+mod parts;
+mod peering;
+mod relay;
+mod replication;
+mod requests;
+mod revocation;
+mod store;
+mod token;
+mod trust;

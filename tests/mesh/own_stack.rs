@@ -1,0 +1,80 @@
+//! The layer for a proxy that has its own HTTP or TLS stack.
+
+use meshpact::{Cluster, ErrorKind, parts::ConfigChange};
+use serde_json::json;
+use tokio::io::duplex;
+
+use crate::support::*;
+
+/// `web` may `GET` from `api`, which has one endpoint that nobody dials.
+async fn get_only() -> Cluster {
+    let east = cluster("east").await;
+    let sources =
+        json!([{"Name": "web", "Permissions": [{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]}]);
+    let entries = [
+        json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}),
+        json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}),
+    ];
+    east.config().apply(entries.map(entry).map(ConfigChange::put)).await.unwrap();
+    east.catalog().register(instance("api", 1).native()).await.unwrap();
+    east
+}
+
+#[tokio::test]
+async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaited() {
+    let east = get_only().await;
+    let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
+    let endpoint = web.resolve("api").await.unwrap().get()[0].clone();
+    let (near, far) = duplex(4096);
+    refused(
+        tokio::join!(web.connect_over(near, &endpoint), api.accept(far)).1,
+        ErrorKind::Denied,
+        "admits only HTTP requests",
+    );
+    let (near, far) = duplex(4096);
+    let (_outbound, inbound) =
+        tokio::try_join!(web.connect_over(near, &endpoint), api.accept_for_requests(far)).unwrap();
+    let caller = inbound.caller();
+
+    refused(api.authorize(caller), ErrorKind::Denied, "admits only HTTP requests");
+    let refusal = api.authorize_request(caller, &mut http::Request::post("/").body(()).unwrap()).unwrap_err();
+    assert!(refusal.error().to_string().contains("no permission of the intention web => api"));
+    assert_eq!(refusal.to_response::<String>().status(), 403);
+    let mut request = http::Request::get("/a/../b").body(()).unwrap();
+    let permit = api.authorize_request(caller, &mut request).unwrap();
+    assert_eq!((request.uri().path(), permit.revocation()), ("/b", None));
+
+    east.intentions().deny("web", "api").await.unwrap();
+    assert_eq!(
+        soon(permit.revoked()).await.to_string(),
+        "web is denied by the intention web => api (precedence 9)"
+    );
+}
+
+#[cfg(feature = "rustls_0_23")]
+#[tokio::test]
+async fn rustls_configs_made_once_follow_renewals_and_intentions() {
+    use std::{sync::Arc, time::Duration};
+
+    use meshpact::rustls_0_23::{caller, client_config, server_config};
+    use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+    let clock = Clock::stop();
+    let east = get_only().await;
+    let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
+    let (config, name) = client_config(&web, &web.resolve("api").await.unwrap().get()[0]).unwrap();
+    let (connector, acceptor) =
+        (TlsConnector::from(Arc::new(config)), TlsAcceptor::from(Arc::new(server_config(&api).unwrap())));
+    let handshake = async || {
+        let (near, far) = duplex(4096);
+        let (_client, server) = tokio::join!(connector.connect(name.clone(), near), acceptor.accept(far));
+        server.map(|server| caller(&api, server.get_ref().1).unwrap().to_string())
+    };
+
+    for _ in 0..100 {
+        clock.advance(Duration::from_secs(3600)).await;
+    }
+    assert_eq!(handshake().await.unwrap(), "web");
+    east.intentions().deny("web", "api").await.unwrap();
+    assert!(handshake().await.is_err());
+}

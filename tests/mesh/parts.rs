@@ -1,0 +1,295 @@
+//! Each trait replaced, alone, by the host's own.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+use meshpact::{
+    Cluster, Consumer, Error, ErrorKind, Peering, PeeringState, Result, Target, Watch,
+    model::{Action, ConfigEntry, ConfigKind, Instance, Partition, Scope, ServiceKey},
+    parts::*,
+};
+use serde_json::json;
+
+use crate::support::*;
+
+fn now<T: Send + 'static>(value: T) -> BoxFuture<'static, Result<T>> {
+    Box::pin(async { Ok(value) })
+}
+
+fn allowing(source: &str, peer: Option<&str>) -> ConfigEntry {
+    entry(
+        json!({"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": source, "Peer": peer, "Action": "allow"}]}),
+    )
+}
+
+/// Lists `db` and `secret`, and answers every look-up with all that it has.
+struct SloppyCatalog(Arc<Publisher<Instances>>);
+
+impl Catalog for SloppyCatalog {
+    fn services(&self, _: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
+        now(Watch::fixed(["db", "secret"].map(|name| ServiceKey::new(name.parse().unwrap())).into()))
+    }
+
+    fn instances(&self, _: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        now(self.0.watch())
+    }
+}
+
+#[tokio::test]
+async fn a_read_only_catalog_is_exported_and_routed_to() {
+    let listed = Arc::new(Publisher::new(Instances::new()));
+    let (east, west) = (
+        builder("east").catalog(SloppyCatalog(listed.clone())).start().await.unwrap(),
+        cluster("west").await,
+    );
+    peer(&east, &west).await;
+    let address = echo_service(&east, "db").await;
+    let mut broken = instance("db", 1);
+    broken.node = meshpact::model::Node::new("", "10.0.0.1").into();
+    listed.publish(
+        [Instance::new("db", address).unwrap().native(), instance("secret", 2), broken].map(Arc::new).into(),
+    );
+    share(&east, "db", "west").await;
+
+    assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
+    ports_become(&west, Target::peer("east", "db"), &[address.port()]).await;
+    assert!(status(&east, "west").await.problems["db"].contains("Node.Node: is required"));
+    refused(east.catalog().register(instance("db", 1)).await, ErrorKind::Unsupported, "read-only");
+
+    // Neither the stream nor the gateway holds on to an unexported service's instances.
+    east.exports().remove("db", Consumer::peer("west")).await.unwrap();
+    soon(listed.unwatched()).await;
+}
+
+struct HostConfig(Watch<Vec<ConfigEntry>>);
+
+impl Config for HostConfig {
+    fn entries(&self, kind: ConfigKind, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
+        now(self.0.map(move |all| all.iter().filter(|entry| entry.key().kind() == kind).cloned().collect()))
+    }
+}
+
+#[tokio::test]
+async fn the_hosts_config_feeds_the_built_in_intentions_and_exports() {
+    let exports = entry(
+        json!({"Kind": "exported-services", "Name": "default", "Services": [{"Name": "db", "Consumers": [{"Peer": "west"}]}]}),
+    );
+    let entries = Publisher::new(vec![exports.clone(), allowing("web", Some("west"))]);
+    let (east, west) =
+        (builder("east").config(HostConfig(entries.watch())).start().await.unwrap(), cluster("west").await);
+    peer(&east, &west).await;
+    echo_service(&east, "db").await;
+    let web = workload(&west, "web").await;
+    assert!(can_call(&web, Target::peer("east", "db")).await);
+
+    entries.publish(vec![exports]);
+    assert!(!can_call(&web, Target::peer("east", "db")).await);
+    refused(east.intentions().allow("web", "db").await, ErrorKind::Unsupported, "read-only");
+}
+
+struct HostIntentions(Watch<Vec<ConfigEntry>>);
+
+impl Intentions for HostIntentions {
+    fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
+        now(self.0.map(move |entries| Policy::new(&destination, Action::Deny, entries)))
+    }
+}
+
+#[tokio::test]
+async fn the_hosts_intentions_are_enforced_and_outlast_their_source() {
+    let entries = Publisher::new(vec![allowing("web", None)]);
+    let east = builder("east").intentions(HostIntentions(entries.watch())).start().await.unwrap();
+    let (db, web, jobs) =
+        (workload(&east, "db").await, workload(&east, "web").await, workload(&east, "jobs").await);
+    serve_echo(db.listen("127.0.0.1:0").await.unwrap());
+    assert!(db.stale_for().is_none() && !can_call(&jobs, "db").await);
+
+    entries.mark_stale();
+    let mut open = web.connect("db").await.unwrap();
+    assert!(db.stale_for().is_some() && echoes(&mut open).await);
+    entries.publish(Vec::new());
+    closes_promptly(&mut open).await;
+    assert_eq!(db.stale_for(), None);
+    refused(east.intentions().allow("jobs", "db").await, ErrorKind::Unsupported, "would have no effect");
+}
+
+struct HostExports(Watch<ExportSet>);
+
+impl Exports for HostExports {
+    fn exports(&self, _: Partition) -> BoxFuture<'_, Result<Watch<ExportSet>>> {
+        now(self.0.clone())
+    }
+}
+
+#[tokio::test]
+async fn the_hosts_exports_decide_what_a_peer_gets() {
+    let exports = Publisher::new(ExportSet::default().with("db", Consumer::peer("west")).unwrap());
+    let east = builder("east")
+        .exports(HostExports(exports.watch()))
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap();
+    let west = cluster("west").await;
+    peer(&east, &west).await;
+    echo_service(&east, "db").await;
+    assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
+
+    exports.publish(ExportSet::default());
+    imports_become(&west, "east", &[]).await;
+    refused(
+        east.exports().add("db", Consumer::peer("west")).await,
+        ErrorKind::Unsupported,
+        "would have no effect",
+    );
+}
+
+/// Makes the key itself, as Consul's agent does, for whichever service it is told to.
+struct KeyIssuer {
+    ca: TestCa,
+    confused: Arc<AtomicBool>,
+}
+
+impl Identity for KeyIssuer {
+    fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
+        now(Watch::fixed(TrustBundle::from_pem("east.test".parse().unwrap(), &[&self.ca.chain]).unwrap()))
+    }
+
+    fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
+        let id = if self.confused.load(Ordering::SeqCst) {
+            id_in("east", "other")
+        } else {
+            request.id.to_string()
+        };
+        let (chain, key) = self.ca.sign(&naming(&[&id]));
+        now(IssuedCertificate::new(chain).with_key(key))
+    }
+}
+
+#[tokio::test]
+async fn the_hosts_identity_may_hand_out_keys_but_not_the_wrong_certificate() {
+    let confused = Arc::new(AtomicBool::new(false));
+    let east = builder("east")
+        .identity(KeyIssuer { ca: TestCa::root(), confused: confused.clone() })
+        .start()
+        .await
+        .unwrap();
+    east.intentions().allow("web", "db").await.unwrap();
+    echo_service(&east, "db").await;
+    assert!(can_call(&workload(&east, "web").await, "db").await);
+
+    confused.store(true, Ordering::SeqCst);
+    refused(
+        east.workload("web").await,
+        ErrorKind::Invalid,
+        "it was issued to spiffe://east.test/ns/default/dc/east/svc/other",
+    );
+}
+
+/// One peer whose roots were agreed out of band.
+struct StaticPeer(PeerBundle);
+
+impl Peerings for StaticPeer {
+    fn list(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
+        now(Watch::fixed(vec![Peering::new(self.0.peer.clone(), PeeringState::Active)]))
+    }
+
+    fn bundles(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>> {
+        now(Watch::fixed(vec![self.0.clone()]))
+    }
+}
+
+#[tokio::test]
+async fn the_hosts_peerings_say_whose_callers_are_trusted() {
+    let (ours, theirs) = (TestCa::root(), TestCa::root());
+    let west = PeerBundle::new(
+        "west".parse().unwrap(),
+        TrustBundle::from_pem("west.test".parse().unwrap(), &[&theirs.chain]).unwrap(),
+    );
+    let east =
+        Cluster::builder("east").peerings(StaticPeer(west)).gateway("127.0.0.1:0").start().await.unwrap();
+    echo_service(&east, "db").await;
+    share(&east, "db", "west").await;
+    let name = format!(
+        "db.default.default.west.external.{}",
+        east.identity().roots().await.unwrap().get().trust_domain()
+    );
+
+    for (ca, expected) in [(theirs, true), (ours, false)] {
+        let web = ca.sign(&naming(&[&id_in("west", "web")]));
+        assert_eq!(is_served(east.gateway_addr().unwrap(), &name, Some(web)).await, expected);
+    }
+    assert_eq!((east.peering_addr(), status(&east, "west").await.state), (None, PeeringState::Active));
+    refused(east.peerings().generate_token("north").await, ErrorKind::Unsupported, "read-only");
+}
+
+/// A store that the test can take away.
+struct FlakyStore {
+    inner: MemoryStore,
+    up: Watch<bool>,
+}
+
+impl FlakyStore {
+    fn unless_down<'a, T: Send + 'a>(
+        &'a self,
+        work: impl FnOnce(&'a MemoryStore) -> BoxFuture<'a, Result<T>> + Send + 'a,
+    ) -> BoxFuture<'a, Result<T>> {
+        Box::pin(async move {
+            let mut up = self.up.clone();
+            tokio::select! {
+                biased;
+                _ = up.wait_for(|up| !up) => Err(Error::new(ErrorKind::Unavailable, "the store is down")),
+                result = async { work(&self.inner).await } => result,
+            }
+        })
+    }
+}
+
+impl Store for FlakyStore {
+    fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
+        self.unless_down(Store::snapshot)
+    }
+
+    fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
+        self.unless_down(|store| store.commit(transaction))
+    }
+
+    fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
+        self.unless_down(move |store| store.changes(revision))
+    }
+
+    fn grant_lease(&self, ttl: std::time::Duration) -> BoxFuture<'_, Result<u64>> {
+        self.unless_down(move |store| store.grant_lease(ttl))
+    }
+
+    fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
+        self.unless_down(move |store| store.renew_lease(lease))
+    }
+
+    fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
+        self.unless_down(move |store| store.revoke_lease(lease))
+    }
+}
+
+#[tokio::test]
+async fn traffic_goes_on_while_the_hosts_store_is_down_and_the_view_catches_up_afterwards() {
+    let (up, inner) = (Publisher::new(true), MemoryStore::new());
+    let east =
+        builder("east").store(FlakyStore { inner: inner.clone(), up: up.watch() }).start().await.unwrap();
+    east.intentions().allow("web", "db").await.unwrap();
+    let (db, web) = (workload(&east, "db").await, workload(&east, "web").await);
+    serve_echo(db.listen("127.0.0.1:0").await.unwrap());
+
+    up.publish(false);
+    eventually(async || db.stale_for().is_some()).await;
+    refused(east.intentions().deny("web", "db").await, ErrorKind::Unavailable, "the store is down");
+    let other_server = Cluster::builder("east").store(inner).start().await.unwrap();
+    other_server.intentions().remove("web", "db").await.unwrap();
+    assert!(can_call(&web, "db").await);
+
+    up.publish(true);
+    eventually(async || db.stale_for().is_none()).await;
+    assert!(!can_call(&web, "db").await);
+}

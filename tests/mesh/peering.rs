@@ -1,0 +1,270 @@
+//! Making, losing, regaining and ending a peering.
+
+use std::time::Duration;
+
+use meshpact::{Cluster, Consumer, ErrorKind, PeeringState, Target, TokenRequest, parts::MemoryStore};
+use tokio::net::TcpListener;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn both_sides_export_and_call_over_one_peering() {
+    let (east, west) = peered().await;
+    for (exporter, importer) in [(&east, &west), (&west, &east)] {
+        let (from, to) = (exporter.datacenter().as_str(), importer.datacenter().as_str());
+        echo_service(exporter, "db").await;
+        share(exporter, "db", to).await;
+        assert!(can_call(&workload(importer, "web").await, Target::peer(from, "db")).await);
+
+        let seen = status_when(importer, from, |it| *it.imported_services == ["db"]).await;
+        assert_eq!(
+            (seen.state, seen.remote_datacenter.as_str(), seen.last_error),
+            (PeeringState::Active, from, None)
+        );
+        assert_eq!(*status(exporter, to).await.exported_services, ["db"]);
+    }
+}
+
+#[tokio::test]
+async fn an_external_address_is_never_displaced_by_announced_ones() {
+    let (east, west) = (cluster("east").await, cluster("west").await);
+    let link = peer_over_link(&east, &west).await;
+    // Addresses are sent before services, so they have been announced once this arrives.
+    east.catalog().register(instance("db", 1)).await.unwrap();
+    share(&east, "db", "west").await;
+    imports_become(&west, "east", &["db"]).await;
+
+    link.cut();
+    reaches(&west, "east", PeeringState::Failing).await;
+    let attempts = link.accepted();
+    link.lead_to(east.peering_addr().unwrap());
+
+    let recovered = reaches(&west, "east", PeeringState::Active).await;
+    assert_eq!(recovered.addresses, [link.address().to_string().parse().unwrap()]);
+    assert!(link.accepted() > attempts);
+}
+
+#[tokio::test]
+async fn either_side_restarts_and_the_peering_resumes_without_a_new_token() {
+    let stores = (MemoryStore::new(), MemoryStore::new());
+    let start = async |name, store: &MemoryStore| builder(name).store(store.clone()).start().await.unwrap();
+    let (east, west) = (start("east", &stores.0).await, start("west", &stores.1).await);
+    let link = peer_over_link(&east, &west).await;
+    east.catalog().register(instance("db", 1)).await.unwrap();
+    share(&east, "*", "west").await;
+    imports_become(&west, "east", &["db"]).await;
+
+    east.shutdown(Duration::ZERO).await;
+    assert!(reaches(&west, "east", PeeringState::Failing).await.last_error.is_some());
+    assert_eq!(imported(&west, "east").await, ["db"]);
+    let east = start("east", &stores.0).await;
+    assert_eq!(status(&east, "west").await.state, PeeringState::Failing);
+    link.lead_to(east.peering_addr().unwrap());
+    reaches(&west, "east", PeeringState::Active).await;
+
+    link.cut();
+    west.shutdown(Duration::ZERO).await;
+    let west = start("west", &stores.1).await;
+    let db = west.catalog().instances(Target::peer("east", "db")).await.unwrap();
+    assert!(db.get().len() == 1 && db.stale_for().is_some(), "imports are back at once, marked stale");
+    link.lead_to(east.peering_addr().unwrap());
+    echo_service(&east, "echo").await;
+    imports_become(&west, "east", &["db", "echo"]).await;
+    assert!(can_call(&workload(&west, "web").await, Target::peer("east", "echo")).await);
+}
+
+#[tokio::test]
+async fn a_deleted_peering_is_terminated_and_can_be_made_again_under_its_name() {
+    let (east, west) = peered().await;
+    for service in ["old", "new"] {
+        east.catalog().register(instance(service, 1)).await.unwrap();
+    }
+    share(&east, "old", "west").await;
+    imports_become(&west, "east", &["old"]).await;
+
+    east.peerings().delete("west").await.unwrap();
+    assert_eq!(*east.peerings().list().await.unwrap().get(), []);
+    let terminated = reaches(&west, "east", PeeringState::Terminated).await;
+    assert!(terminated.imported_services.is_empty() && imported(&west, "east").await.is_empty());
+    assert_eq!(*west.peerings().bundles().await.unwrap().get(), []);
+
+    east.exports().remove("old", Consumer::peer("west")).await.unwrap();
+    share(&east, "new", "west").await;
+    peer(&east, &west).await;
+    imports_become(&west, "east", &["new"]).await;
+    assert_eq!(reaches(&west, "east", PeeringState::Active).await.id, terminated.id);
+}
+
+#[tokio::test]
+async fn the_dialer_can_end_the_peering_and_the_acceptor_can_invite_it_back() {
+    let (east, west) = peered().await;
+    west.peerings().delete("east").await.unwrap();
+    let terminated = reaches(&east, "west", PeeringState::Terminated).await;
+
+    peer(&east, &west).await;
+    assert_ne!(reaches(&east, "west", PeeringState::Active).await.id, terminated.id);
+}
+
+#[tokio::test]
+async fn a_dialer_that_missed_the_deletion_says_why_it_fails_and_recovers_with_a_new_token() {
+    let (east, west) = (cluster("east").await, cluster("west").await);
+    let link = peer_over_link(&east, &west).await;
+    link.cut();
+    reaches(&east, "west", PeeringState::Failing).await;
+    east.peerings().delete("west").await.unwrap();
+    link.lead_to(east.peering_addr().unwrap());
+    status_when(&west, "east", |it| {
+        it.last_error.as_ref().is_some_and(|error| error.contains("no such peering"))
+    })
+    .await;
+
+    peer(&east, &west).await;
+    reaches(&west, "east", PeeringState::Active).await;
+}
+
+#[tokio::test]
+async fn only_the_latest_token_works_and_only_once() {
+    let store = MemoryStore::new();
+    let east = builder("east").store(store.clone()).start().await.unwrap();
+    let (west, north, link) =
+        (cluster("west").await, cluster("north").await, Link::to(east.peering_addr().unwrap()).await);
+    let request = TokenRequest::new("west").external_address(link.address());
+    let first = east.peerings().generate_token(request.clone()).await.unwrap();
+    let second = east.peerings().generate_token(request).await.unwrap();
+
+    // Neither reading nor restarting makes a token of its own.
+    assert_eq!(status(&east, "west").await.state, PeeringState::Pending);
+    east.shutdown(Duration::ZERO).await;
+    let east = builder("east").store(store).start().await.unwrap();
+    link.lead_to(east.peering_addr().unwrap());
+
+    refused(west.peerings().establish("east", &first).await, ErrorKind::Denied, "used, replaced");
+    assert_eq!(link.accepted(), 1, "a refusal is not retried");
+    west.peerings().establish("east", &second).await.unwrap();
+    refused(north.peerings().establish("east", &second).await, ErrorKind::Denied, "used, replaced");
+    assert_eq!(*north.peerings().list().await.unwrap().get(), []);
+    reaches(&west, "east", PeeringState::Active).await;
+}
+
+#[tokio::test]
+async fn a_spent_token_leaves_a_working_peering_as_it_is() {
+    let (east, west) = (cluster("east").await, cluster("west").await);
+    let link = Link::to(east.peering_addr().unwrap()).await;
+    let token = east
+        .peerings()
+        .generate_token(TokenRequest::new("west").external_address(link.address()))
+        .await
+        .unwrap();
+    west.peerings().establish("east", &token).await.unwrap();
+    refused(west.peerings().establish("east", &token).await, ErrorKind::Denied, "has been used");
+
+    link.cut();
+    reaches(&west, "east", PeeringState::Failing).await;
+    link.lead_to(east.peering_addr().unwrap());
+    reaches(&west, "east", PeeringState::Active).await;
+}
+
+#[tokio::test]
+async fn establishing_again_keeps_the_imports_and_the_new_secret_works_later() {
+    let (east, west) = (cluster("east").await, cluster("west").await);
+    let old_link = peer_over_link(&east, &west).await;
+    east.catalog().register(instance("db", 1)).await.unwrap();
+    share(&east, "db", "west").await;
+    imports_become(&west, "east", &["db"]).await;
+    let db = west.catalog().instances(Target::peer("east", "db")).await.unwrap();
+    let before = db.get();
+
+    let new_link = peer_over_link(&east, &west).await;
+    assert_eq!(new_link.accepted(), 1, "only the exchange: the stream stays up");
+    old_link.cut();
+    east.catalog().register(instance("cache", 1)).await.unwrap();
+    share(&east, "cache", "west").await;
+    imports_become(&west, "east", &["cache", "db"]).await;
+    assert!(std::sync::Arc::ptr_eq(&before, &db.get()));
+}
+
+#[tokio::test]
+async fn a_token_lapses_at_its_expiry_but_its_peering_does_not() {
+    let clock = Clock::stop();
+    let (east, west, north) = (cluster("east").await, cluster("west").await, cluster("north").await);
+    let token = async |peer| {
+        east.peerings()
+            .generate_token(TokenRequest::new(peer).expires_in(Duration::from_secs(10)))
+            .await
+            .unwrap()
+    };
+    let (for_west, for_north) = (token("west").await, token("north").await);
+
+    clock.advance(Duration::from_secs(9)).await;
+    soon(west.peerings().establish("east", &for_west)).await.unwrap();
+    clock.advance(Duration::from_secs(2)).await;
+    refused(soon(north.peerings().establish("east", &for_north)).await, ErrorKind::Denied, "expired");
+    assert_eq!(status(&east, "west").await.state, PeeringState::Active);
+}
+
+#[tokio::test]
+async fn a_name_keeps_its_role_and_a_cluster_is_peered_once() {
+    let (east, west) = peered().await;
+    refused(west.peerings().generate_token("east").await, ErrorKind::Conflict, "other cluster's token");
+    let token = west.peerings().generate_token("other").await.unwrap();
+    refused(east.peerings().establish("west", &token).await, ErrorKind::Conflict, "has issued a token");
+    refused(
+        east.peerings().establish("again", &token).await,
+        ErrorKind::Conflict,
+        "already peered with this one, as west",
+    );
+    refused(west.peerings().establish("self", &token).await, ErrorKind::Invalid, "this cluster's own");
+    refused(east.peerings().generate_token("West").await, ErrorKind::Invalid, "PeerName");
+    // None of that has spent the token.
+    cluster("north").await.peerings().establish("west", &token).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_server_that_the_token_does_not_vouch_for_is_not_told_the_secret() {
+    let (east, west, impostor) = (cluster("east").await, cluster("west").await, cluster("east").await);
+    let link = Link::to(impostor.peering_addr().unwrap()).await;
+    let token = east
+        .peerings()
+        .generate_token(TokenRequest::new("west").external_address(link.address()))
+        .await
+        .unwrap();
+    refused(west.peerings().establish("east", &token).await, ErrorKind::Untrusted, "certificate");
+
+    link.lead_to(east.peering_addr().unwrap());
+    west.peerings().establish("east", &token).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_exchange_moves_on_from_a_dead_address() {
+    let (east, west) = (cluster("east").await, cluster("west").await);
+    let dead = Link::to(east.peering_addr().unwrap()).await;
+    dead.cut();
+    let request = TokenRequest::new("west")
+        .external_address(dead.address())
+        .external_address(east.peering_addr().unwrap());
+    west.peerings().establish("east", &east.peerings().generate_token(request).await.unwrap()).await.unwrap();
+    reaches(&west, "east", PeeringState::Active).await;
+}
+
+#[tokio::test]
+async fn peering_can_be_served_on_the_hosts_own_listener() {
+    let closed = Cluster::builder("closed").without_peering_port().start().await.unwrap();
+    refused(closed.peerings().generate_token("west").await, ErrorKind::Invalid, "advertises no address");
+
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let east = builder("east")
+        .without_peering_port()
+        .advertise(listener.local_addr().unwrap())
+        .start()
+        .await
+        .unwrap();
+    let server = east.clone();
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            let server = server.clone();
+            tokio::spawn(async move { server.serve_peering(socket).await });
+        }
+    });
+    peer(&east, &closed).await;
+    assert_eq!((east.peering_addr(), status(&closed, "east").await.state), (None, PeeringState::Active));
+}

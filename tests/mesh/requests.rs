@@ -1,0 +1,142 @@
+//! Intentions about HTTP requests, and the normalisation that they rely on.
+
+use http::{Request, Version};
+use meshpact::{Body, Cluster, Workload, parts::ConfigChange};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// A cluster in which `web` may call the mirror `api` as `permissions` say.
+async fn guarded_by(permissions: Value) -> (Cluster, Workload) {
+    let east = cluster("east").await;
+    let entries = [
+        json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}),
+        json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": permissions}]}),
+    ];
+    east.config().apply(entries.map(entry).map(ConfigChange::put)).await.unwrap();
+    http_service(&east, "api", mirror()).await;
+    let web = workload(&east, "web").await;
+    (east, web)
+}
+
+async fn all_but_admin() -> (Cluster, Workload) {
+    guarded_by(json!([{"Action": "deny", "HTTP": {"PathPrefix": "/admin"}}, {"Action": "allow", "HTTP": {"PathPrefix": "/"}}])).await
+}
+
+async fn normalize(cluster: &Cluster, settings: Value) {
+    let mesh = json!({"Kind": "mesh", "HTTP": {"Incoming": {"RequestNormalization": settings}}});
+    cluster.config().write(entry(mesh)).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_rule_that_only_denies_widens_nothing() {
+    let (east, web) = guarded_by(json!([{"Action": "deny", "HTTP": {"PathExact": "/admin"}}])).await;
+    for path in ["/admin", "/other"] {
+        assert_eq!(get(&web, "api", path).await, (403, "RBAC: access denied".into()));
+    }
+
+    let address = echo_service(&east, "api").await;
+    let endpoints = web.resolve("api").await.unwrap().get();
+    let plain = endpoints.iter().find(|endpoint| endpoint.address().port() == address.port()).unwrap();
+    let mut stream =
+        web.connect_over(tokio::net::TcpStream::connect(address).await.unwrap(), plain).await.unwrap();
+    assert!(!echoes(&mut stream).await, "no request can be seen on plain TCP");
+}
+
+#[tokio::test]
+async fn a_denied_path_cannot_be_reached_by_another_spelling() {
+    let (_east, web) = all_but_admin().await;
+    let spellings = [
+        "/admin",
+        "//admin",
+        "/x/../admin",
+        "/%61dmin",
+        "/./admin",
+        "/../admin",
+        "/x/%2e%2E/admin",
+        "/x\\..\\admin",
+        "/x/..;y/admin",
+        "/%2Fadmin",
+        "/x%2F..%2Fadmin",
+        "/x%5c..%5cadmin",
+        "/x/%2F../admin",
+        "/admin%2F..%2Fx",
+    ];
+    for version in [Version::HTTP_11, Version::HTTP_2] {
+        for path in spellings {
+            let request = Request::get(path).version(version).body(Body::empty()).unwrap();
+            assert_eq!(send(&web, "api", request).await.0, 403, "{path} over {version:?}");
+        }
+    }
+    for path in ["/a%00", "/%%361dmin", "/a%zz"] {
+        assert_eq!(get(&web, "api", path).await.0, 400, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn the_service_gets_the_path_that_was_judged() {
+    let (_east, web) = all_but_admin().await;
+    let cases = [
+        ("/admin/../%62ooks/./1?q=../%61", "/books/1?q=../%61"),
+        ("/a/b/..", "/a/"),
+        ("/a//b%2Fc", "/a//b%2Fc"),
+        ("/%2561dmin/%20", "/%2561dmin/%20"),
+        ("/.well-known/..x", "/.well-known/..x"),
+    ];
+    for (sent, seen) in cases {
+        assert_eq!(get(&web, "api", sent).await, (200, format!("web HTTP/1.1 {seen}")));
+    }
+}
+
+#[tokio::test]
+async fn the_mesh_entry_changes_how_requests_are_normalised() {
+    let (east, web) = all_but_admin().await;
+    let seen = async |path| get(&web, "api", path).await.1.replace("web HTTP/1.1 ", "");
+    normalize(&east, json!({"MergeSlashes": true, "PathWithEscapedSlashesAction": "UNESCAPE_AND_FORWARD"}))
+        .await;
+    assert_eq!(seen("/a//b%2fc").await, "/a/b/c");
+    normalize(&east, json!({"InsecureDisablePathNormalization": true})).await;
+    assert_eq!(seen("/a/../%62").await, "/a/../%62");
+    normalize(&east, json!({"PathWithEscapedSlashesAction": "REJECT_REQUEST"})).await;
+    assert_eq!((get(&web, "api", "/a%5Cb").await.0, get(&web, "api", "/a/b").await.0), (400, 200));
+
+    normalize(&east, json!({"PathWithEscapedSlashesAction": "UNESCAPE_AND_REDIRECT"})).await;
+    for (sent, location) in [("/a%2Fb?q", "/a/b?q"), ("/%2Fevil.example", "/evil.example")] {
+        let response = web.http_client().get("api", sent).await.unwrap();
+        assert_eq!(
+            (response.status().as_u16(), response.headers()["location"].to_str().unwrap()),
+            (307, location)
+        );
+    }
+}
+
+#[tokio::test]
+async fn headers_with_underscores_can_be_dropped_or_refused() {
+    let (east, web) =
+        guarded_by(json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "x_role", "Present": true}]}}]))
+            .await;
+    for (action, status) in [("ALLOW", 200), ("DROP_HEADER", 403), ("REJECT_REQUEST", 400)] {
+        normalize(&east, json!({"HeadersWithUnderscoresAction": action})).await;
+        assert_eq!(
+            send(&web, "api", Request::get("/").header("x_role", "a").body(Body::empty()).unwrap()).await.0,
+            status
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_rule_on_the_host_holds_for_both_versions() {
+    let (_east, web) =
+        guarded_by(json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "Host", "Exact": "public"}]}}]))
+            .await;
+    for version in [Version::HTTP_11, Version::HTTP_2] {
+        for (host, status) in [("public", 200), ("private", 403)] {
+            let request =
+                Request::get(format!("http://{host}/")).version(version).body(Body::empty()).unwrap();
+            assert_eq!(send(&web, "api", request).await.0, status);
+        }
+    }
+    let both =
+        Request::get("/").header("host", "public").header("host", "private").body(Body::empty()).unwrap();
+    assert_eq!(send(&web, "api", both).await.0, 400);
+}

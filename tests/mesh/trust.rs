@@ -1,0 +1,187 @@
+//! Which certificates are believed.
+
+use std::sync::Arc;
+
+use meshpact::{
+    Consumer, ErrorKind, Target,
+    model::{Action, Instance},
+};
+use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyUsagePurpose};
+use rustls::version::{TLS12, TLS13};
+use serde_json::json;
+use tokio::{io::AsyncReadExt, net::TcpListener};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_server_with_another_services_certificate_is_sent_nothing() {
+    let ca = TestCa::root();
+    let east = ca.cluster("east").await;
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    east.catalog()
+        .register(Instance::new("db", socket.local_addr().unwrap()).unwrap().native())
+        .await
+        .unwrap();
+    let (chain, key) = ca.sign(&naming(&[&id_in("east", "cache")]));
+    let config =
+        rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let config = config
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(chain, key)
+        .unwrap();
+    let impostor = tokio::spawn(async move {
+        tokio_rustls::TlsAcceptor::from(Arc::new(config))
+            .accept(socket.accept().await.unwrap().0)
+            .await
+            .map(drop)
+    });
+
+    let error =
+        refused(workload(&east, "web").await.connect("db").await, ErrorKind::Untrusted, &id_in("east", "db"));
+    assert!(error.to_string().contains(&id_in("east", "cache")), "{error}");
+    assert!(soon(impostor).await.unwrap().is_err(), "the handshake never finished");
+}
+
+#[tokio::test]
+async fn a_root_vouches_only_for_its_own_trust_domain() {
+    let cas = [TestCa::root(), TestCa::root(), TestCa::root()];
+    let a = builder("a").identity(cas[0].authority("a")).default_policy(Action::Allow).start().await.unwrap();
+    let (b, c) = (cas[1].cluster("b").await, cas[2].cluster("c").await);
+    for other in [&b, &c] {
+        peer(&a, other).await;
+        a.exports().add("db", Consumer::peer(other.datacenter().as_str())).await.unwrap();
+    }
+    let db = echo_service(&a, "db").await;
+
+    for (signer, ca) in ["a", "b", "c"].into_iter().zip(&cas) {
+        for claimed in ["a", "b", "c", "stranger"] {
+            let served = is_served(db, "db", Some(ca.sign(&naming(&[&id_in(claimed, "web")])))).await;
+            assert_eq!(served, signer == claimed, "{signer} signing for {claimed}");
+        }
+    }
+    let other_partition = id_in("c", "web").replace("/ns/", "/ap/other/ns/");
+    assert!(!is_served(db, "db", Some(cas[2].sign(&naming(&[&other_partition])))).await);
+}
+
+#[tokio::test]
+async fn a_peer_that_sends_a_bundle_for_a_domain_that_is_taken_is_refused() {
+    let (a, b) = (TestCa::root().cluster("a").await, TestCa::root().cluster("b").await);
+    peer(&a, &b).await;
+    let honest = a.peerings().bundles().await.unwrap().get();
+    let liar = TestCa::root().cluster("b").await;
+    liar.peerings().establish("a", &a.peerings().generate_token("c").await.unwrap()).await.unwrap();
+
+    let refusal = "b.test is not this peering's to claim";
+    assert!(status_when(&a, "c", |it| !it.problems.is_empty()).await.last_error.unwrap().contains(refusal));
+    assert!(status_when(&liar, "a", |it| !it.problems.is_empty()).await.problems["roots"].contains(refusal));
+    assert_eq!(a.peerings().bundles().await.unwrap().get(), honest);
+    assert_eq!(status(&a, "b").await.last_error, None);
+}
+
+#[tokio::test]
+async fn a_peer_is_trusted_only_by_the_services_exported_to_it() {
+    let ca = TestCa::root();
+    let (east, west) =
+        (builder("east").default_policy(Action::Allow).start().await.unwrap(), ca.cluster("west").await);
+    peer(&east, &west).await;
+    east.exports().add("shared", Consumer::peer("west")).await.unwrap();
+    for (service, expected) in [("shared", true), ("private", false)] {
+        let web = ca.sign(&naming(&[&id_in("west", "web")]));
+        assert_eq!(is_served(echo_service(&east, service).await, "any", Some(web)).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn only_a_well_formed_service_leaf_is_a_caller() {
+    let ca = TestCa::root();
+    let east =
+        builder("east").identity(ca.authority("east")).default_policy(Action::Allow).start().await.unwrap();
+    let (db, web) = (echo_service(&east, "db").await, &id_in("east", "web"));
+    let changed = |change: fn(&mut CertificateParams)| {
+        let mut params = naming(&[web]);
+        change(&mut params);
+        params
+    };
+    let bad = [
+        naming(&[]),
+        naming(&[web, &id_in("east", "admin")]),
+        naming(&["spiffe://east.test/gateway/mesh/dc/east"]),
+        naming(&["spiffe://east.test/ns/default/dc/east/svc/%2A"]),
+        changed(|params| params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained)),
+        changed(|params| {
+            params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign]
+        }),
+        changed(|params| {
+            params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::CrlSign]
+        }),
+        changed(|params| params.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth]),
+        changed(|params| params.not_after = rcgen::date_time_ymd(2001, 1, 1)),
+    ];
+    for (number, params) in bad.iter().enumerate() {
+        assert!(!is_served(db, "db", Some(ca.sign(params))).await, "case {number}");
+    }
+    assert!(!is_served(db, "db", None).await);
+
+    // A certificate that is not needed, such as an old cross-signed root, does no harm.
+    let (mut chain, key) = ca.sign(&naming(&[web]));
+    chain.extend(TestCa::root().sign(&bad[8]).0);
+    assert!(is_served(db, "db", Some((chain, key))).await);
+}
+
+#[tokio::test]
+async fn tls_1_2_any_alpn_and_no_server_name_are_fine_unless_the_mesh_entry_says_otherwise() {
+    let ca = TestCa::root();
+    let east = ca.cluster("east").await;
+    east.intentions().allow("web", "db").await.unwrap();
+    let db = echo_service(&east, "db").await;
+    let works = async |version| {
+        let mut config = gullible(Some(ca.sign(&naming(&[&id_in("east", "web")]))), &[version]);
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        match tls_connect(db, "127.0.0.1", config).await {
+            Ok(mut stream) => echoes(&mut stream).await,
+            Err(_) => false,
+        }
+    };
+    assert!(works(&TLS12).await && works(&TLS13).await);
+
+    let tls = json!({"Incoming": {"TLSMinVersion": "TLSv1_3"}, "Outgoing": {"TLSMaxVersion": "TLSv1_2"}});
+    let web = workload(&east, "web").await;
+    east.config().write(entry(json!({"Kind": "mesh", "TLS": tls}))).await.unwrap();
+    assert!(!works(&TLS12).await && works(&TLS13).await);
+    assert!(!can_call(&web, "db").await, "our own client now offers only TLS 1.2");
+}
+
+#[tokio::test]
+async fn a_session_is_never_resumed_because_that_would_skip_the_check() {
+    let ca = TestCa::root();
+    let east = ca.cluster("east").await;
+    east.intentions().allow("web", "db").await.unwrap();
+    let db = echo_service(&east, "db").await;
+    for version in [&TLS12, &TLS13] {
+        // Clones share one session cache.
+        let config = gullible(Some(ca.sign(&naming(&[&id_in("east", "web")]))), &[version]);
+        for _ in 0..2 {
+            let mut stream = tls_connect(db, "db", config.clone()).await.unwrap();
+            assert!(echoes(&mut stream).await);
+            assert_eq!(stream.get_ref().1.handshake_kind(), Some(rustls::HandshakeKind::Full));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_caller_is_told_apart_from_its_namesake_in_another_cluster() {
+    let (east, west) = peered().await;
+    let mut listener = listener(&east, "db").await;
+    share(&east, "db", "west").await;
+    let local = workload(&east, "web").await;
+    let accepting = tokio::spawn(async move { listener.accept().await.unwrap() });
+    let mut denied = local.connect("db").await.unwrap();
+    assert!(soon(denied.read(&mut [0])).await.is_err());
+
+    let remote = workload(&west, "web").await;
+    let _stream = remote.connect(Target::peer("east", "db")).await.unwrap();
+    let accepted = soon(accepting).await.unwrap();
+    assert_eq!((accepted.caller().to_string().as_str(), accepted.caller().id()), ("web@west", remote.id()));
+}

@@ -1,0 +1,118 @@
+//! A TCP link that can be cut, stalled, and pointed elsewhere.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpSocket, TcpStream, tcp},
+    sync::watch,
+    task::JoinSet,
+};
+
+/// Small on purpose, so that senders feel back-pressure early.
+const BUFFER: u32 = 8 << 10;
+
+pub struct Link {
+    address: SocketAddr,
+    state: watch::Sender<State>,
+    accepted: Arc<AtomicUsize>,
+    _task: JoinSet<()>,
+}
+
+#[derive(Clone, Copy)]
+struct State {
+    /// `None` while the link is down.
+    target: Option<SocketAddr>,
+    stalled: bool,
+    /// Connections from an earlier generation are dropped.
+    generation: usize,
+}
+
+impl Link {
+    pub async fn to(target: SocketAddr) -> Self {
+        let socket = small_socket();
+        socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let listener = socket.listen(128).unwrap();
+        let state = watch::Sender::new(State { target: Some(target), stalled: false, generation: 0 });
+        let (address, accepted) = (listener.local_addr().unwrap(), Arc::new(AtomicUsize::new(0)));
+        let (states, count, mut task) = (state.subscribe(), accepted.clone(), JoinSet::new());
+        task.spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((near, _)) = listener.accept().await {
+                count.fetch_add(1, Ordering::SeqCst);
+                connections.spawn(carry(near, states.clone()));
+            }
+        });
+        Self { address, state, accepted, _task: task }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// How many connections have been made to it, up or down.
+    pub fn accepted(&self) -> usize {
+        self.accepted.load(Ordering::SeqCst)
+    }
+
+    /// Drops every connection, and each new one.
+    pub fn cut(&self) {
+        self.reset(None);
+    }
+
+    /// Drops every connection, and leads new ones to `target`.
+    pub fn lead_to(&self, target: SocketAddr) {
+        self.reset(Some(target));
+    }
+
+    /// Stops carrying bytes, and tells nobody.
+    pub fn stall(&self) {
+        self.state.send_modify(|state| state.stalled = true);
+    }
+
+    fn reset(&self, target: Option<SocketAddr>) {
+        self.state
+            .send_modify(|state| *state = State { target, stalled: false, generation: state.generation + 1 });
+    }
+}
+
+fn small_socket() -> TcpSocket {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_recv_buffer_size(BUFFER).unwrap();
+    socket.set_send_buffer_size(BUFFER).unwrap();
+    socket
+}
+
+async fn carry(mut near: TcpStream, mut states: watch::Receiver<State>) {
+    let State { target: Some(target), generation, .. } = *states.borrow() else { return };
+    let Ok(mut far) = small_socket().connect(target).await else { return };
+    _ = (near.set_nodelay(true), far.set_nodelay(true));
+    let ((near_in, near_out), (far_in, far_out)) = (near.split(), far.split());
+    let both = futures_util::future::join(
+        pump(near_in, far_out, states.clone()),
+        pump(far_in, near_out, states.clone()),
+    );
+    tokio::select! {
+        biased;
+        _ = states.wait_for(|state| state.generation != generation) => {}
+        _ = both => {}
+    }
+}
+
+async fn pump(mut from: tcp::ReadHalf<'_>, mut to: tcp::WriteHalf<'_>, mut states: watch::Receiver<State>) {
+    let mut buffer = [0; 1024];
+    loop {
+        let read = from.read(&mut buffer).await.unwrap_or(0);
+        _ = states.wait_for(|state| !state.stalled).await;
+        if read == 0 || to.write_all(&buffer[..read]).await.is_err() {
+            _ = to.shutdown().await;
+            return;
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Certificates made to order, and TLS that checks nothing, to play the parts that meshpact will not.
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+use meshpact::{Cluster, parts::Authority};
+use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair, SanType};
+use rustls::{
+    ClientConfig, DigitallySignedStruct, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::aws_lc_rs,
+};
+use rustls_pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+
+pub type Keyed = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+
+/// A certificate authority that signs whatever it is asked to.
+pub struct TestCa {
+    /// PEM, this certificate first.
+    pub chain: String,
+    pub key: String,
+    issuer: Issuer<'static, KeyPair>,
+}
+
+impl TestCa {
+    pub fn root() -> Self {
+        Self::new(None)
+    }
+
+    pub fn intermediate(&self) -> Self {
+        Self::new(Some(self))
+    }
+
+    fn new(parent: Option<&Self>) -> Self {
+        let (mut params, key) = (naming(&[]), KeyPair::generate().unwrap());
+        params.distinguished_name.push(DnType::CommonName, uuid::Uuid::new_v4().to_string());
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let chain = match parent {
+            Some(parent) => params.signed_by(&key, &parent.issuer).unwrap().pem() + &parent.chain,
+            None => params.self_signed(&key).unwrap().pem(),
+        };
+        Self { chain, key: key.serialize_pem(), issuer: Issuer::new(params, key) }
+    }
+
+    /// An authority for `datacenter` in the trust domain `<datacenter>.test`.
+    pub fn authority(&self, datacenter: &str) -> Authority {
+        let domain = format!("{datacenter}.test");
+        Authority::builder(datacenter).existing(&self.chain, &self.key).trust_domain(&domain).build().unwrap()
+    }
+
+    pub async fn cluster(&self, datacenter: &str) -> Cluster {
+        super::builder(datacenter).identity(self.authority(datacenter)).start().await.unwrap()
+    }
+
+    pub fn sign(&self, params: &CertificateParams) -> Keyed {
+        let key = KeyPair::generate().unwrap();
+        (vec![params.signed_by(&key, &self.issuer).unwrap().into()], key.into())
+    }
+}
+
+/// Parameters with these URIs as their only names.
+pub fn naming(uris: &[&str]) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.subject_alt_names = uris.iter().map(|uri| SanType::URI((*uri).try_into().unwrap())).collect();
+    params
+}
+
+/// The ID that [`TestCa::authority`] gives a service.
+pub fn id_in(datacenter: &str, service: &str) -> String {
+    format!("spiffe://{datacenter}.test/ns/default/dc/{datacenter}/svc/{service}")
+}
+
+/// A client that believes any server.
+pub fn gullible(
+    identity: Option<Keyed>,
+    versions: &[&'static rustls::SupportedProtocolVersion],
+) -> ClientConfig {
+    let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into());
+    let builder = builder
+        .with_protocol_versions(versions)
+        .unwrap()
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(Gullible));
+    match identity {
+        Some((chain, key)) => builder.with_client_auth_cert(chain, key).unwrap(),
+        None => builder.with_no_client_auth(),
+    }
+}
+
+pub async fn tls_connect(
+    address: SocketAddr,
+    name: &str,
+    config: ClientConfig,
+) -> io::Result<TlsStream<TcpStream>> {
+    let (socket, name) = (TcpStream::connect(address).await?, ServerName::try_from(name.to_owned()).unwrap());
+    super::soon(TlsConnector::from(Arc::new(config)).connect(name, socket)).await
+}
+
+/// Whether the echo service at `address` serves a client with this certificate.
+pub async fn is_served(address: SocketAddr, name: &str, identity: Option<Keyed>) -> bool {
+    match tls_connect(address, name, gullible(identity, rustls::ALL_VERSIONS)).await {
+        Ok(mut stream) => super::echoes(&mut stream).await,
+        Err(_) => false,
+    }
+}
+
+#[derive(Debug)]
+struct Gullible;
+
+type Checked = Result<HandshakeSignatureValid, rustls::Error>;
+
+impl ServerCertVerifier for Gullible {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Checked {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Checked {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        aws_lc_rs::default_provider().signature_verification_algorithms.supported_schemes()
+    }
+}
