@@ -1,0 +1,150 @@
+//! Micro-benchmarks of the library: `cargo bench`. Allocations are listed under any that makes some.
+
+use std::hint::black_box;
+
+use divan::{AllocProfiler, Bencher, counter::BytesCount};
+use meshpact::{
+    Cluster, Endpoint, Limits, Token, Workload,
+    model::{Action, ConfigEntry, Instance, ServiceKey},
+    parts::Policy,
+    relay,
+};
+use serde_json::json;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    runtime::{Builder, Runtime},
+};
+
+#[global_allocator]
+static ALLOCATOR: AllocProfiler = AllocProfiler::system();
+
+fn main() {
+    divan::main();
+}
+
+fn key(name: &str) -> ServiceKey {
+    ServiceKey::new(name.parse().unwrap())
+}
+
+/// The hard case: every intention protects the same destination.
+fn policy_of(intentions: usize) -> Policy {
+    let sources: Vec<_> = (0..intentions)
+        .map(|number| json!({"Name": format!("service-{number}"), "Action": "allow"}))
+        .collect();
+    let entry = ConfigEntry::from_json(
+        json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}).to_string(),
+    );
+    Policy::new(&key("db"), Action::Deny, [&entry.unwrap()])
+}
+
+/// Decides for `callers` callers in turn, picked at random from those that have an intention.
+fn decide(bencher: Bencher, intentions: usize, callers: usize) {
+    let policy = policy_of(intentions);
+    let callers: Vec<_> =
+        (0..callers).map(|_| key(&format!("service-{}", fastrand::usize(..intentions)))).collect();
+    let mut callers = callers.iter().cycle();
+    bencher.bench_local(|| assert!(black_box(&policy).decide(callers.next().unwrap()).is_allowed()));
+}
+
+#[divan::bench(args = [100, 100_000], sample_size = 10_000)]
+fn decision_for_100_callers(bencher: Bencher, intentions: usize) {
+    decide(bencher, intentions, 100);
+}
+
+/// So many different callers that the table does not stay in the processor's cache.
+#[divan::bench(args = [100, 100_000], sample_size = 10_000)]
+fn decision_for_100_000_callers(bencher: Bencher, intentions: usize) {
+    decide(bencher, intentions, 100_000);
+}
+
+#[divan::bench]
+fn token_parsing(bencher: Bencher) {
+    let token = runtime()
+        .block_on(async { Cluster::builder("east").start().await?.peerings().generate_token("west").await });
+    let token = token.unwrap();
+    bencher.bench_local(|| black_box(token.expose()).parse::<Token>().unwrap());
+}
+
+/// Both ends of an mTLS handshake with the intention check, on one thread, over a pipe in memory.
+#[divan::bench(sample_count = 1000)]
+fn handshake(bencher: Bencher) {
+    let runtime = runtime();
+    let (web, db, endpoint) = runtime.block_on(workloads()).unwrap();
+    bencher.bench_local(|| {
+        let (near, far) = tokio::io::duplex(8192);
+        runtime
+            .block_on(async { tokio::try_join!(web.connect_over(near, &endpoint), db.accept(far)) })
+            .unwrap()
+    });
+}
+
+/// Sender, one relay and receiver, all on one thread, over loopback TCP.
+#[divan::bench(sample_count = 30)]
+fn relay_plain(bencher: Bencher) {
+    let runtime = runtime();
+    let ends = runtime.block_on(async {
+        let ((sender, a), (b, receiver)) = (socket_pair().await, socket_pair().await);
+        tokio::spawn(async { relay(a, b, &Limits::default()).await });
+        (sender, receiver)
+    });
+    transfer(bencher, &runtime, ends);
+}
+
+/// The same through two relays with mTLS between them, as with a pair of sidecars.
+#[divan::bench(sample_count = 30)]
+fn relay_mtls(bencher: Bencher) {
+    let runtime = runtime();
+    let ends = runtime.block_on(async {
+        let (web, db, endpoint) = workloads().await.unwrap();
+        let ((sender, a), (near, far), (b, receiver)) =
+            (socket_pair().await, socket_pair().await, socket_pair().await);
+        let (outbound, inbound) =
+            tokio::try_join!(web.connect_over(near, &endpoint), db.accept(far)).unwrap();
+        tokio::spawn(async move { relay(a, outbound, web.limits()).await });
+        tokio::spawn(async move { relay(inbound, b, db.limits()).await });
+        (sender, receiver)
+    });
+    transfer(bencher, &runtime, ends);
+}
+
+fn transfer(bencher: Bencher, runtime: &Runtime, (mut sender, mut receiver): (TcpStream, TcpStream)) {
+    const BLOCK: usize = 256 << 10;
+    const BLOCKS: usize = 256;
+    let (sent, mut received) = (vec![7; BLOCK], vec![0; BLOCK]);
+    bencher.counter(BytesCount::new(BLOCK * BLOCKS)).bench_local(|| {
+        let sending = async {
+            for _ in 0..BLOCKS {
+                sender.write_all(&sent).await.unwrap();
+            }
+        };
+        let receiving = async {
+            for _ in 0..BLOCKS {
+                receiver.read_exact(&mut received).await.unwrap();
+            }
+        };
+        runtime.block_on(async { tokio::join!(sending, receiving) })
+    });
+}
+
+fn runtime() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// `web`, `db`, and an endpoint of `db` that is never dialed.
+async fn workloads() -> meshpact::Result<(Workload, Workload, Endpoint)> {
+    let cluster = Cluster::builder("east").start().await?;
+    cluster.intentions().allow("web", "db").await?;
+    cluster.catalog().register(Instance::new("db", "127.0.0.1:1")?.native()).await?;
+    let (web, db) = (cluster.workload("web").await?, cluster.workload("db").await?);
+    let endpoint = web.resolve("db").await?.get()[0].clone();
+    Ok((web, db, endpoint))
+}
+
+async fn socket_pair() -> (TcpStream, TcpStream) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    let (far, _) = listener.accept().await.unwrap();
+    near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
+    (near, far)
+}
