@@ -169,8 +169,7 @@ fn redial_delay(code: Code, failures: u32) -> Duration {
         Code::FailedPrecondition => {
             clock::backoff(Duration::from_millis(8), LONG, failures.saturating_sub(4))
         }
-        // tonic reports an oversized message as out of range.
-        Code::ResourceExhausted | Code::OutOfRange => LONG,
+        Code::ResourceExhausted => LONG,
         Code::PermissionDenied | Code::InvalidArgument | Code::Aborted => {
             clock::backoff(Duration::from_secs(2), Duration::from_secs(64), failures)
         }

@@ -65,6 +65,18 @@ impl Importer {
         self.write(|writer, _| writer.put(&self.key.stored("contact"), &clock::now())).await
     }
 
+    /// Whether the peer's latest list covers the resource `name`.
+    pub(super) fn is_listed(&self, name: &str) -> bool {
+        let Ok(service) = decode::service_key(&self.key.scope(), name) else { return false };
+        let name = service
+            .name
+            .sidecar_of()
+            .map_or(service.clone(), |owner| service.sibling(owner))
+            .qualified_name();
+        let listed = self.engine.table.read(&self.key, |row| row.imported.clone()).unwrap_or_default();
+        listed.iter().any(|listed| listed.eq_ignore_ascii_case(&name))
+    }
+
     async fn store_service(&self, name: &str, payload: Bytes) -> Result<()> {
         let service = decode::service_key(&self.key.scope(), name).at("ResourceID")?;
         let (count, weight) = self.engine.imports.usage_without(&service);

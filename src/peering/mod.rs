@@ -12,6 +12,7 @@ mod import_table;
 mod importer;
 mod outbox;
 mod record;
+mod report;
 mod session;
 mod status;
 mod stream;

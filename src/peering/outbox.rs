@@ -68,15 +68,15 @@ impl Outbox {
         if let Some(next) = singletons.find_map(|kind| self.take(kind.into())) {
             return Some(next);
         }
-        // As in Consul, it is the subscription to services that starts the list.
+        // As in Consul, it is the subscription to services that starts the list. Its own is on the
+        // way, and waiting for that would let services overtake it.
         if !wanted(ResourceType::Service) {
             return None;
         }
         if let Some(id) = self.retractions.pop_front() {
             return Some((id, Offer::new(Encoded::default)));
         }
-        if let Some(list) = wanted(ResourceType::List).then(|| self.take(ResourceType::List.into())).flatten()
-        {
+        if let Some(list) = self.take(ResourceType::List.into()) {
             return Some(list);
         }
         while let Some(id) = self.services.pop_front() {

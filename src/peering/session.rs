@@ -2,8 +2,7 @@
 //! to store come out. No I/O.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet, VecDeque},
-    sync::Arc,
+    collections::{HashMap, HashSet, VecDeque},
     time::Duration,
 };
 
@@ -13,6 +12,7 @@ use tonic::{Code, Status};
 
 use super::{
     outbox::{Offer, Outbox},
+    report::Report,
     wire::{MAX_SEND_BYTES, Message, ResourceId, ResourceType, pb},
 };
 use crate::base::error::{Error, Quoted};
@@ -23,7 +23,6 @@ const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(120);
 pub(super) const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Replies waiting for a peer that sends but does not read.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
-const MAX_PROBLEMS: usize = 100;
 
 pub(super) struct Session {
     /// The token's peer ID if we dialed; `None` if we accepted.
@@ -40,17 +39,6 @@ pub(super) struct Session {
     /// Set once either side has ended the peering.
     goodbye_by: Option<Instant>,
     pub(super) report: Report,
-}
-
-/// What the session has to say for the peering's status.
-#[derive(Default)]
-pub(super) struct Report {
-    pub(super) problems: Arc<BTreeMap<String, String>>,
-    /// The latest problem, until it is taken.
-    pub(super) news: Option<String>,
-    pub(super) roots_acknowledged: bool,
-    /// Whether there is anything new here, until it is reset.
-    pub(super) changed: bool,
 }
 
 /// What the driver must do about a message.
@@ -294,8 +282,9 @@ impl Session {
         name: &str,
         error: Option<pb::Rejection>,
     ) {
+        let kind = ResourceType::from_url(&resource_url).unwrap_or(ResourceType::Service);
         self.report
-            .set(&format!("import {}", Quoted(name)), error.as_ref().map(|error| error.message.clone()));
+            .set_refusal(ResourceId::new(kind, name), error.as_ref().map(|error| error.message.clone()));
         self.enqueue(Message::Request(pb::Request {
             peer_id: String::new(),
             response_nonce,
@@ -317,25 +306,6 @@ impl Session {
 
 fn backlog_size(message: &Message) -> usize {
     size_of::<Message>() + message.encoded_len()
-}
-
-impl Report {
-    /// Records, or with `None` clears, what is wrong with `subject`.
-    pub(super) fn set(&mut self, subject: &str, problem: Option<String>) {
-        match problem {
-            Some(problem) if self.problems.get(subject) != Some(&problem) => {
-                self.news = Some(format!("{subject}: {problem}"));
-                if self.problems.len() < MAX_PROBLEMS || self.problems.contains_key(subject) {
-                    Arc::make_mut(&mut self.problems).insert(subject.into(), problem);
-                }
-            }
-            None if self.problems.contains_key(subject) => {
-                _ = Arc::make_mut(&mut self.problems).remove(subject)
-            }
-            _ => return,
-        }
-        self.changed = true;
-    }
 }
 
 impl Unanswered {

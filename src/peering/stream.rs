@@ -7,7 +7,7 @@ use tokio::{
     sync::{OwnedMutexGuard, mpsc},
     time::Instant,
 };
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{
     exporter::Exporter,
@@ -105,6 +105,10 @@ impl Link {
             step = tokio::select! {
                 message = incoming.next() => match message {
                     Some(Ok(message)) => self.on_message(message).await,
+                    // That is tonic's code for an oversized message. Peers back off on gRPC's usual one.
+                    Some(Err(status)) if status.code() == Code::OutOfRange => {
+                        Err(Status::resource_exhausted(status.message()))
+                    }
                     Some(Err(status)) => Err(status),
                     None => Err(Status::unknown("the peer closed the stream without ending the peering")),
                 },
@@ -143,7 +147,12 @@ impl Link {
                 Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Internal) => {
                     return Err(unavailable(&error));
                 }
-                outcome => self.session.reply(import, outcome.as_ref().copied()),
+                outcome => {
+                    if outcome.is_ok() && import.id.kind == ResourceType::List {
+                        self.session.report.keep_refusals(|service| self.importer.is_listed(service));
+                    }
+                    self.session.reply(import, outcome.as_ref().copied());
+                }
             },
             Some(Action::Terminate) => {
                 return self.importer.terminate().await.map_err(|error| unavailable(&error));

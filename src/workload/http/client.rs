@@ -62,7 +62,9 @@ impl HttpClient {
             address(&mut request, target, lease.is_http2())?;
             request = match lease.send(request).await {
                 Ok(response) => {
-                    return Ok(response.map(|body| Body::wrap(body).guarded(Guard::Requested { _hold: hold })));
+                    return Ok(
+                        response.map(|body| Body::wrap(body).guarded(Guard::Requested { _hold: hold }))
+                    );
                 }
                 Err(mut error) => match error.take_message().filter(|_| reused) {
                     Some(unsent) => unsent,
