@@ -1,0 +1,181 @@
+"""The side that issues a token."""
+
+import ssl
+import uuid
+from concurrent import futures
+
+import grpc
+
+from .codec import FUTURE, DecodeError, decode, encode
+from .peer import Peer
+from .protocol import GRPC_SERVICE, MIB, NACK_INTERNAL, URL_PREFIX, UUID_RE, Code, Fatal, Refused
+from .relay import Relay, spawn
+from .stream import Stream
+from .tokens import encode_token
+
+
+class Acceptor(Peer):
+    """Serves one peering on a free port of 127.0.0.1.
+
+    alpn=False selects no ALPN protocol, as older Consul servers do. cert_name and cert_ca serve a
+    certificate that does not match the token. `follower = n` turns the next n streams away.
+    Recorded: sni (one per handshake) and exchanges (one per ExchangeSecret call).
+    """
+
+    def __init__(self, alpn=True, cert_name=None, cert_ca=None, **options):
+        super().__init__(**options)
+        self.peer_id, self.follower, self.sni, self.exchanges = str(uuid.uuid4()), 0, [], []
+        self.establishment = self.pending = self.active = ""
+        self._server = grpc.server(
+            futures.ThreadPoolExecutor(16),
+            [
+                grpc.method_handlers_generic_handler(
+                    GRPC_SERVICE,
+                    {
+                        "ExchangeSecret": grpc.unary_unary_rpc_method_handler(self._exchange),
+                        "StreamResources": grpc.stream_stream_rpc_method_handler(self._serve_stream),
+                    },
+                )
+            ],
+            options=[
+                ("grpc.max_receive_message_length", 50 * MIB),
+                ("grpc.so_reuseport", 0),
+                ("grpc.http2.min_ping_interval_without_data_ms", 15000),
+            ],
+        )
+        self._port = self._server.add_insecure_port("127.0.0.1:0")
+        self._server.start()
+        self._tls = (cert_ca or self.ca).server_context(cert_name or self.server_name, self.datacenter)
+        self._tls.sni_callback = self._on_hello
+        if alpn:
+            self._tls.set_alpn_protocols(["h2"])
+        self._listeners = {}
+        self.address = self.listen()
+        self.advertised = [self.address]
+
+    def listen(self):
+        """Open one more TLS port (another server of this cluster) and return its address."""
+        relay = Relay(("127.0.0.1", self._port), serve_tls=self._tls)
+        self._listeners[relay.address] = relay
+        return relay.address
+
+    def stop_listening(self, address):
+        self._listeners.pop(address).close()
+
+    def cut(self):
+        """Drop every TCP connection without a word."""
+        for relay in self._listeners.values():
+            relay.cut()
+
+    def close(self):
+        for address in list(self._listeners):
+            self.stop_listening(address)
+        super().close()
+        self._server.stop(0)
+
+    def token(self, **override):
+        """Issue a token with a new establishment secret; `override` replaces its fields."""
+        with self.changed:
+            self.establishment = str(uuid.uuid4())
+            return encode_token(
+                {
+                    "CA": self.roots,
+                    "ManualServerAddresses": None,
+                    "ServerAddresses": self.advertised,
+                    "ServerName": self.server_name,
+                    "PeerID": self.peer_id,
+                    "EstablishmentSecret": self.establishment,
+                    "Remote": {"Partition": "", "Datacenter": self.datacenter, "Locality": None},
+                    **override,
+                }
+            )
+
+    def _on_hello(self, _socket, name, _context):
+        self.sni.append(name)
+        if name != self.server_name:
+            self.violations.append(f"SNI {name!r} is not the token's ServerName")
+            return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
+        return None
+
+    def _forget(self, state):
+        super()._forget(state)
+        if state == "DELETING":
+            self.establishment = self.pending = self.active = ""
+
+    def _import_addresses(self, addresses):
+        if addresses:
+            raise Refused(NACK_INTERNAL, "addresses would turn the acceptor into a dialer")
+
+    def _exchange(self, raw, context):
+        try:
+            request = decode("ExchangeSecretRequest", raw)
+        except DecodeError:
+            context.abort(Code.INTERNAL, "undecodable request")
+        with self.changed:
+            self.exchanges.append(request)
+            self.changed.notify_all()
+            if not UUID_RE.match(request["PeerID"]):
+                context.abort(Code.INTERNAL, "PeerID is not a UUID")
+            if (
+                request["PeerID"].lower() != self.peer_id
+                or self._state == "DELETING"
+                or request["EstablishmentSecret"] != self.establishment
+            ):
+                context.abort(Code.PERMISSION_DENIED, "establishment secret refused")
+            if not self.establishment:
+                context.abort(Code.INTERNAL, "no establishment secret is outstanding")
+            self.establishment, self.pending = "", str(uuid.uuid4())
+            return encode("ExchangeSecretResponse", {"StreamSecret": self.pending, "_extra": FUTURE})
+
+    def _serve_stream(self, incoming, context):
+        stream = Stream(self)
+        with self.changed:
+            self.streams.append(stream)
+            if self.follower:
+                self.follower -= 1
+                stream.end(Code.FAILED_PRECONDITION, "this server is not the leader")
+                # Like Consul's, this hint is an address that does not serve peering over TLS.
+                hint = encode("LeaderAddress", {"address": f"127.0.0.1:{self._port}"})
+                context.set_trailing_metadata(
+                    [
+                        (
+                            "grpc-status-details-bin",
+                            encode(
+                                "Status",
+                                {
+                                    "code": 9,
+                                    "message": stream.details,
+                                    "details": [
+                                        {"type_url": URL_PREFIX + "peerstream.LeaderAddress", "value": hint}
+                                    ],
+                                },
+                            ),
+                        )
+                    ]
+                )
+        if not stream.ended:
+            context.add_callback(lambda: stream.end(Code.CANCELLED, "the dialer went away"))
+            spawn(stream._read, incoming)
+        yield from iter(stream._out.get, None)
+        if stream.code != Code.OK:
+            context.abort(stream.code, stream.details)
+
+    def _admit(self, stream, kind, body):
+        if kind != "open" or not body["PeerID"]:
+            raise Fatal(Code.INVALID_ARGUMENT, "the first message must be an Open with a PeerID")
+        stream.open, secret = body, body["StreamSecretID"]
+        if not UUID_RE.match(body["PeerID"]):
+            raise Fatal(Code.INTERNAL, "PeerID is not a UUID")
+        if body["PeerID"].lower() != self.peer_id:
+            raise Fatal(Code.INVALID_ARGUMENT, "no such peering")
+        if self._state != "PENDING":
+            if self._state == "DELETING":
+                stream.send({"terminated": {}})
+            raise Fatal(Code.ABORTED, "the peering is gone")
+        if not secret or secret not in (self.active, self.pending):
+            raise Fatal(Code.PERMISSION_DENIED, "stream secret refused")
+        if secret == self.pending:
+            self.active, self.pending = secret, ""
+        if self.stream:
+            raise Fatal(Code.UNKNOWN, "a stream is already connected")
+        stream._begin()

@@ -1,0 +1,170 @@
+"""What a peer exports and what it has imported."""
+
+import copy
+import threading
+
+from .catalog import check_storable, for_export
+from .codec import DecodeError, decode, message_of
+from .protocol import BUNDLE, KNOWN_URLS, LIST, NACK_INTERNAL, NACK_INVALID, SERVICE, SIDECAR, Refused
+from .tls import CA
+
+
+class Peer:
+    """What both roles share. `name` is this side's name for the other cluster.
+
+    Imported: services {name: [CheckServiceNode]}, service_list, bundle, addresses.
+    `nack_next = n` NACKs the next n good Responses (they are still recorded).
+    """
+
+    dials, _subscriber_id = False, ""
+
+    def __init__(
+        self, name="other", datacenter="far-dc", ca=None, heartbeat_interval=15, heartbeat_timeout=120
+    ):
+        self.name, self.datacenter, self.ca = name, datacenter, ca or CA()
+        self.server_name = f"server.{datacenter}.peering.{self.ca.trust_domain}"
+        self.heartbeat_interval, self.heartbeat_timeout = heartbeat_interval, heartbeat_timeout
+        self.changed = threading.Condition()
+        self.exports, self.gateways, self.roots, self.advertised = {}, [], [self.ca.root_pem], []
+        self.services, self.service_list, self.bundle, self.addresses = {}, None, None, None
+        self.streams, self.violations, self.nack_next, self._state = [], [], 0, "PENDING"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        for stream in list(self.streams):
+            stream.end()
+
+    @property
+    def stream(self):
+        """The newest admitted stream that is still open, or None."""
+        return next((s for s in reversed(self.streams) if s.admitted and not s.ended), None)
+
+    @property
+    def state(self):
+        if self._state in ("DELETING", "TERMINATED"):
+            return self._state
+        return (
+            "ACTIVE" if self.stream else "FAILING" if any(s.admitted for s in self.streams) else self._state
+        )
+
+    def wait(self, condition, timeout=5):
+        """Return condition()'s first true value, or its last one after `timeout` seconds."""
+        with self.changed:
+            return self.changed.wait_for(condition, timeout)
+
+    def publish(self, **values):
+        """Set any of exports, gateways, roots, advertised, and send what changed."""
+        with self.changed:
+            for key, value in values.items():
+                assert key in ("exports", "gateways", "roots", "advertised"), key
+                setattr(self, key, copy.deepcopy(value))
+            if self.stream:
+                self.stream._sync()
+
+    def export(self, name, instances, mesh=False, protocol="tcp"):
+        self.publish(
+            exports={**self.exports, name: {"instances": instances, "mesh": mesh, "protocol": protocol}}
+        )
+
+    def unexport(self, name):
+        self.publish(exports={k: v for k, v in self.exports.items() if k != name})
+
+    def terminate(self):
+        """Delete the peering on this side, sending Terminated if connected."""
+        with self.changed:
+            self._forget("DELETING")
+            if self.stream and not self.stream.draining:
+                self.stream.send({"terminated": {}})
+                self.stream._drain()
+
+    def _forget(self, state):
+        self._state = state
+        self.services, self.service_list, self.bundle = {}, None, None
+
+    def _plain(self, name):
+        return [
+            for_export(e["Node"], dict(e["Service"], Proxy=None, Connect=None), e["Checks"], self.datacenter)
+            for e in self.exports[name]["instances"]
+            if not e["Service"].get("Kind") and not e["Service"]["Service"].endswith(SIDECAR)
+        ]
+
+    def peer_meta(self, name):
+        td, dc = self.ca.trust_domain, self.datacenter
+        return {
+            "SNI": [f"{name}.default.default.{self.name}.external.{td}"],
+            "SpiffeID": [
+                f"spiffe://{td}/ns/default/dc/{dc}/svc/{name}",
+                f"spiffe://{td}/gateway/mesh/dc/{dc}",
+            ],
+            "Protocol": self.exports[name]["protocol"],
+        }
+
+    def _synthetic(self, name):
+        return [
+            for_export(
+                gateway["Node"],
+                {
+                    **{
+                        k: gateway["Service"].get(k)
+                        for k in ("Address", "Port", "TaggedAddresses", "Weights")
+                    },
+                    "Kind": "connect-proxy",
+                    "Service": name + SIDECAR,
+                    "ID": f"{name}{SIDECAR}-instance-{i}",
+                    "Proxy": {"DestinationServiceName": name, "DestinationServiceID": f"{name}-instance-{i}"},
+                    "Connect": {"PeerMeta": self.peer_meta(name)},
+                },
+                gateway["Checks"],
+                self.datacenter,
+            )
+            for i, gateway in enumerate(self.gateways)
+        ]
+
+    def _import(self, response):
+        url, resource = response["ResourceURL"], response["Resource"]
+        for bad, why in (
+            (url not in KNOWN_URLS, "unknown type"),
+            (not response["Nonce"], "no nonce"),
+            (response["operation"] != 1, "not an upsert"),
+            (resource is None, "no resource"),
+        ):
+            if bad:
+                raise Refused(NACK_INVALID, why)
+        if resource["type_url"] != url:
+            raise Refused(NACK_INTERNAL, "Any type differs from ResourceURL")
+        try:
+            value = response["decoded"] = decode(message_of(url), resource["value"])
+        except DecodeError as e:
+            raise Refused(NACK_INTERNAL, f"payload does not decode: {e}") from None
+        if url == SERVICE:
+            self._import_service(response["ResourceID"], value["Nodes"])
+        elif url == LIST:
+            self.service_list = value["Services"]
+            keep = {n + suffix for n in self.service_list for suffix in ("", SIDECAR)}
+            self.services = {n: v for n, v in self.services.items() if n in keep}
+        elif url == BUNDLE:
+            if not value["RootPEMs"]:
+                self.violations.append("bundle without roots (Consul would redial in plaintext)")
+            self.bundle = value
+        else:
+            self._import_addresses(value["Addresses"])
+
+    def _import_service(self, name, entries):
+        check_storable(entries)
+        owners = {
+            e["Node"]["ID"]: e["Node"]["Node"] for n, v in self.services.items() if n != name for e in v
+        }
+        for e in entries:
+            node, service = e["Node"], e["Service"]
+            if service["Service"] != name:
+                self.violations.append(f"{name!r} holds an instance of {service['Service']!r}")
+            if service["Kind"] == "connect-proxy" and not (service["Connect"] or {}).get("PeerMeta"):
+                self.violations.append(f"{name!r} has a proxy without PeerMeta (Consul would crash)")
+            if node["ID"] and owners.setdefault(node["ID"], node["Node"]).lower() != node["Node"].lower():
+                self.violations.append(f"two nodes share the ID {node['ID']}")
+        self.services = {n: v for n, v in {**self.services, name: entries}.items() if v}

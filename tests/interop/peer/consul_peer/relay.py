@@ -1,0 +1,56 @@
+"""TLS in front of grpcio, or behind it."""
+
+import asyncio
+import threading
+
+
+def spawn(target, *args):
+    threading.Thread(target=target, args=args, daemon=True).start()
+
+
+class Relay:
+    """A TCP relay on 127.0.0.1 that adds or removes TLS. grpcio's own TLS can neither show the SNI
+    nor do without ALPN, and cannot cut a connection."""
+
+    _loop, _once = None, threading.Lock()
+
+    def __init__(self, target, serve_tls=None, dial_tls=None, server_name=None):
+        with Relay._once:
+            if Relay._loop is None:
+                Relay._loop = asyncio.new_event_loop()
+                Relay._loop.set_exception_handler(lambda *_: None)  # failed handshakes are expected
+                spawn(Relay._loop.run_forever)
+        self._target, self._dial_tls, self._name, self._writers = target, dial_tls, server_name, set()
+        self._server = asyncio.run_coroutine_threadsafe(
+            asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=serve_tls), self._loop
+        ).result()
+        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+
+    async def _serve(self, reader, writer):
+        async def pipe(source, sink):
+            try:
+                while data := await source.read(1 << 16):
+                    sink.write(data)
+                    await sink.drain()
+            except OSError:
+                pass
+            finally:
+                sink.close()
+
+        try:
+            far_reader, far_writer = await asyncio.open_connection(
+                *self._target, ssl=self._dial_tls, server_hostname=self._name
+            )
+        except OSError:
+            writer.close()
+            return
+        self._writers |= {writer, far_writer}
+        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
+        self._writers -= {writer, far_writer}
+
+    def cut(self):
+        self._loop.call_soon_threadsafe(lambda: [w.transport.abort() for w in list(self._writers)])
+
+    def close(self):
+        self._loop.call_soon_threadsafe(self._server.close)
+        self.cut()

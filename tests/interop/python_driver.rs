@@ -1,0 +1,60 @@
+//! The Python peer in `peer/`, as a child process.
+
+use std::{env, process::Stdio, time::Duration};
+
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    process::{Child, ChildStdin, ChildStdout, Command},
+    time::{Instant, timeout},
+};
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct PythonPeer {
+    commands: ChildStdin,
+    results: Lines<BufReader<ChildStdout>>,
+    _process: Child,
+}
+
+impl PythonPeer {
+    pub fn start() -> Self {
+        let python = env::var_os("MESHPACT_PYTHON").expect("run these tests through scripts/interop");
+        let mut process = Command::new(python)
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop/peer/driver.py"))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        let results = BufReader::new(process.stdout.take().unwrap()).lines();
+        Self { commands: process.stdin.take().unwrap(), results, _process: process }
+    }
+
+    pub async fn call(&mut self, command: &str, arguments: Value) -> Value {
+        self.commands.write_all(format!("{}\n", json!([command, arguments])).as_bytes()).await.unwrap();
+        let line = timeout(PATIENCE, self.results.next_line()).await.expect("the peer hangs").unwrap();
+        serde_json::from_str(&line.expect("the peer has crashed")).unwrap()
+    }
+
+    /// Waits until what the peer knows meets `condition`. Fails as soon as either side has objected.
+    pub async fn sees(&mut self, condition: impl Fn(&Value) -> bool) -> Value {
+        let (deadline, mut changed) = (Instant::now() + PATIENCE, false);
+        loop {
+            let view = self.call("view", json!({"changed": changed})).await;
+            assert_eq!(view["violations"], json!([]));
+            assert_eq!(view["nacks"], json!([]));
+            if condition(&view) {
+                return view;
+            }
+            assert!(Instant::now() < deadline, "the peer still sees {:.4000}", view.to_string());
+            changed = true;
+        }
+    }
+
+    /// Waits until all that the peer has sent is acknowledged, without an objection from either side.
+    pub async fn settled(&mut self) -> Value {
+        self.sees(|view| view["state"] == "ACTIVE" && view["unanswered"] == 0 && view["bundle"].is_object())
+            .await
+    }
+}
