@@ -1,0 +1,12 @@
+//! The peering protocol, message by message: a cluster called `east` against a raw peer that it calls `far`.
+
+mod admission;
+mod bounds;
+mod exporting;
+mod hostile;
+mod importing;
+mod raw;
+mod redialing;
+mod stream;
+mod termination;
+mod vectors;

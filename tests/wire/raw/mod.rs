@@ -1,0 +1,38 @@
+//! A peer that sends exactly what a test tells it to, in either role.
+
+mod acceptor;
+mod call;
+mod dialer;
+mod fixtures;
+mod peered;
+mod time;
+
+#[allow(clippy::all, dead_code, unnameable_types)]
+pub mod pb {
+    include!("../../../src/peering/wire/generated.rs");
+
+    impl std::fmt::Debug for Open {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            write!(f, "Open({})", self.peer_id)
+        }
+    }
+}
+
+pub use prost::Message as _;
+pub use tonic::Code;
+
+pub use self::{
+    acceptor::{Acceptor, establish_in_background},
+    call::Call,
+    dialer::Dialer,
+    fixtures::*,
+    pb::replication_message::Payload,
+    peered::*,
+    time::{Clock, soon, until},
+};
+
+pub const SERVICE: &str = "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedService";
+pub const LIST: &str = "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedServiceList";
+pub const BUNDLE: &str = "type.googleapis.com/hashicorp.consul.internal.peering.PeeringTrustBundle";
+pub const ADDRESSES: &str = "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses";
+const RPC_PREFIX: &str = "/hashicorp.consul.internal.peerstream.PeerStreamService/";

@@ -1,0 +1,69 @@
+//! A cluster with an open stream to the raw peer, and ways to see what the cluster makes of it.
+
+use meshpact::{Cluster, ClusterBuilder, Consumer, Peering, PeeringState, Target, model::Instance};
+
+use super::*;
+
+/// The cluster's part in a peering.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Accepts,
+    Dials,
+}
+
+pub const ROLES: [Role; 2] = [Role::Accepts, Role::Dials];
+
+pub fn builder() -> ClusterBuilder {
+    Cluster::builder("east").peering_port("127.0.0.1:0")
+}
+
+pub async fn cluster() -> Cluster {
+    builder().start().await.unwrap()
+}
+
+pub async fn peered(role: Role) -> (Cluster, Call) {
+    let east = cluster().await;
+    let far = peer_with(&east, "far", role, &Identity::random()).await;
+    (east, far)
+}
+
+/// Makes a peering. The cluster has subscribed, and the raw peer has not.
+pub async fn peer_with(east: &Cluster, name: &'static str, role: Role, identity: &Identity) -> Call {
+    match role {
+        Role::Accepts => {
+            let dialer = Dialer::invited(east, name).await;
+            dialer.open(&dialer.exchange().await.unwrap()).await.unwrap()
+        }
+        Role::Dials => {
+            let mut acceptor = Acceptor::start(identity).await;
+            acceptor.establish(east, name, &acceptor.token()).await;
+            acceptor.stream().await
+        }
+    }
+}
+
+pub async fn status(east: &Cluster, condition: impl Fn(&Peering) -> bool) -> Peering {
+    let watch = east.peerings().get("far").await.unwrap();
+    Option::clone(&*until(watch, |peering| peering.as_ref().is_some_and(&condition)).await).unwrap()
+}
+
+pub async fn reaches(east: &Cluster, state: PeeringState) -> Peering {
+    status(east, |peering| peering.state == state).await
+}
+
+/// The IDs of a service's instances.
+pub async fn ids(east: &Cluster, target: Target) -> Vec<String> {
+    east.catalog().instances(target).await.unwrap().get().iter().map(|it| it.service.id.clone()).collect()
+}
+
+pub fn imported(service: &str) -> Target {
+    Target::peer("far", service)
+}
+
+pub fn local(service: &str, port: u16) -> Instance {
+    Instance::new(service, format!("192.0.2.1:{port}")).unwrap()
+}
+
+pub async fn export(east: &Cluster, service: impl Into<Target>) {
+    east.exports().add(service, Consumer::peer("far")).await.unwrap();
+}
