@@ -87,6 +87,8 @@ impl Importer {
             TooLarge,
             "this peer exports too many services"
         );
+        // A slice would keep the whole receive buffer alive in the store, beyond what the limit counts.
+        let payload = Bytes::copy_from_slice(&payload);
         let key = ImportTable::record_key(&self.key, &service);
         self.write(|writer, _| writer.set(&key, (!is_empty).then(|| payload.clone()))).await
     }
