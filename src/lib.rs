@@ -90,6 +90,8 @@ pub use self::{
 /// Pass your own to [`ClusterBuilder`]; each can be replaced alone. Reads return a [`Watch`], which
 /// you make with [`Watch::fixed`] or feed through a [`Publisher`](parts::Publisher).
 pub mod parts {
+    #[cfg(feature = "redb")]
+    pub use crate::store::RedbStore;
     pub use crate::{
         base::{BoxFuture, watch::Publisher},
         catalog::{Catalog, Instances, Registry},

@@ -20,10 +20,6 @@ impl Log {
         Self { commits: VecDeque::new(), bytes: 0, forgotten: revision }
     }
 
-    pub(super) fn revision(&self) -> u64 {
-        self.commits.back().map_or(self.forgotten, |commit| commit.revision)
-    }
-
     pub(super) fn push(&mut self, commit: Commit) {
         self.bytes += size(&commit);
         self.commits.push_back(commit);

@@ -1,10 +1,14 @@
 //! Where a cluster keeps its state: the [`Store`] trait, and the replica that reads and writes
 //! records through it.
 
+mod contents;
 mod log;
 mod memory;
 mod record;
+#[cfg(feature = "redb")]
+mod redb;
 mod replica;
+mod view;
 mod writer;
 
 use std::{collections::HashSet, fmt, time::Duration};
@@ -12,6 +16,8 @@ use std::{collections::HashSet, fmt, time::Duration};
 use bytes::Bytes;
 
 pub use self::memory::MemoryStore;
+#[cfg(feature = "redb")]
+pub use self::redb::RedbStore;
 pub(crate) use self::{
     record::{Record, key_segment},
     replica::{Replica, Table, Update},

@@ -7,6 +7,8 @@ mod authority;
 mod catalog;
 mod config;
 mod config_files;
+#[cfg(feature = "redb")]
+mod data_directory;
 mod examples;
 mod gateway;
 mod http;

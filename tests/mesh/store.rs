@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+#[cfg(feature = "redb")]
+use meshpact::parts::RedbStore;
 use meshpact::{
     Cluster, ErrorKind,
     parts::{MemoryStore, Store, Transaction},
@@ -10,11 +12,11 @@ use meshpact::{
 
 use crate::support::*;
 
-fn put(key: &'static str, value: &'static str) -> Transaction {
+pub fn put(key: &'static str, value: &'static str) -> Transaction {
     Transaction::default().put(key, value, None)
 }
 
-async fn contents(store: &impl Store) -> Vec<String> {
+pub async fn contents(store: &impl Store) -> Vec<String> {
     let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
     store
         .snapshot()
@@ -127,6 +129,11 @@ macro_rules! contract {
 }
 
 contract!(memory, (MemoryStore::new(), ()));
+#[cfg(feature = "redb")]
+contract!(redb, {
+    let directory = tempfile::tempdir().unwrap();
+    (RedbStore::open(&directory).unwrap(), directory)
+});
 
 #[tokio::test]
 async fn a_record_larger_than_a_transaction_is_stored_whole_and_leaves_nothing_behind() {
