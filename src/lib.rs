@@ -33,6 +33,10 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `axum` | [`Caller`] as an extractor |
+//! | `remote` | `Remote`: the same mesh over the HTTP API of a meshpact server or a Consul agent |
+//! | `server` | `Server`: that HTTP API, for a cluster |
+//! | `redb` | `parts::RedbStore`: a store on disk |
+//! | `cli` | The `meshpact` program |
 //! | `rustls_0_23` | rustls configurations, for a proxy that runs TLS itself |
 
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unreachable_pub)]
@@ -65,6 +69,11 @@ mod proxy;
 
 mod cluster;
 
+#[cfg(feature = "remote")]
+mod remote;
+
+#[cfg(feature = "remote")]
+pub use self::remote::{Remote, RemoteBuilder};
 #[cfg(feature = "rustls_0_23")]
 pub use self::workload::rustls_0_23;
 pub use self::{
@@ -74,13 +83,14 @@ pub use self::{
         watch::{Permit, Watch},
     },
     cluster::{Cluster, ClusterBuilder},
-    intentions::Refusal,
+    files::Files,
+    intentions::{IntentionCase, Refusal},
     mesh::{
         CatalogHandle, ConfigHandle, ExportsHandle, IntentionsHandle, Mesh, PeeringsHandle, Query, Verdict,
     },
     model::target::{Consumer, Source, Target},
     peering::{EstablishRequest, Peering, PeeringState, Token, TokenRequest},
-    proxy::{Gateway, GatewayBuilder, relay},
+    proxy::{Admin, Gateway, GatewayBuilder, Sidecar, relay},
     routing::Endpoint,
     workload::{Body, Caller, HttpClient, HttpService, InboundStream, Listener, OutboundStream, Workload},
 };

@@ -37,24 +37,14 @@ impl<T: Send + 'static> Admission<T> {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         loop {
-            let accepted = tokio::select! {
+            tokio::select! {
                 biased;
-                Some(finished) = self.handshakes.join_next() => match finished {
-                    Ok(Some(admitted)) => return admitted,
-                    _ => continue,
-                },
-                accepted = self.listener.accept() => accepted,
-            };
-            match accepted {
-                Ok((socket, from)) => {
-                    tune(&socket);
-                    self.begin(handshake(socket), from);
+                Some(finished) = self.handshakes.join_next() => {
+                    if let Ok(Some(admitted)) = finished {
+                        return admitted;
+                    }
                 }
-                // Usually the process is out of file descriptors, and retrying at once would spin.
-                Err(error) => {
-                    tracing::warn!(%error, "could not accept a connection");
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                }
+                (socket, from) = accept(&self.listener) => self.begin(handshake(socket), from),
             }
         }
     }
@@ -76,6 +66,23 @@ impl<T: Send + 'static> Admission<T> {
             self.oldest_first.pop_front();
         }
         self.oldest_first.push_back(task);
+    }
+}
+
+/// The next connection. Cancel safe.
+pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok((socket, from)) => {
+                tune(&socket);
+                return (socket, from);
+            }
+            // Usually the process is out of file descriptors, and retrying at once would spin.
+            Err(error) => {
+                tracing::warn!(%error, "could not accept a connection");
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        }
     }
 }
 

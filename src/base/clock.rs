@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use time::{OffsetDateTime, format_description::well_known::Rfc3339};
+
 use super::error::{Result, error};
 
 /// The wall clock, moved by as much as tokio's clock has been moved.
@@ -41,4 +43,13 @@ pub(crate) async fn within<T>(
 pub(crate) fn backoff(first: Duration, longest: Duration, failures: u32) -> Duration {
     let doubled = first.saturating_mul(1 << failures.saturating_sub(1).min(20));
     doubled.min(longest).mul_f64(1.0 - fastrand::f64() / 4.0)
+}
+
+pub(crate) fn to_rfc3339(when: SystemTime) -> String {
+    OffsetDateTime::from(when).format(&Rfc3339).unwrap_or_default()
+}
+
+/// `None` also for the year 1, which is how Go writes "never".
+pub(crate) fn from_rfc3339(text: &str) -> Option<SystemTime> {
+    OffsetDateTime::parse(text, &Rfc3339).ok().filter(|when| when.unix_timestamp() > 0).map(Into::into)
 }

@@ -1,11 +1,15 @@
 //! What runs where: the [`Catalog`] trait and its stored implementation.
 
+#[cfg(feature = "server")]
+mod nodes;
 mod records;
 mod stored;
 mod table;
 
 use std::sync::Arc;
 
+#[cfg(feature = "server")]
+pub(crate) use self::nodes::NodeView;
 pub(crate) use self::{stored::StoredCatalog, table::CatalogTable};
 use crate::{
     base::{BoxFuture, error::Result, ready, watch::Watch},
@@ -52,6 +56,12 @@ pub trait Catalog: Send + Sync + 'static {
 pub trait Registry: Send + Sync {
     /// Adds or replaces an instance with its checks, and adds or updates its node.
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>>;
+
+    /// [`register`](Self::register) for a listener of this process. A registry that can should let the
+    /// instance lapse if the process dies; by default it stays.
+    fn register_listener(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
+        self.register(instance)
+    }
 
     /// Removes an instance with its checks, if it is there.
     fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>>;

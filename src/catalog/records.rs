@@ -16,7 +16,7 @@ use crate::{
 
 pub(super) const PREFIX: &str = "catalog/";
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct NodeRecord {
     pub(super) node: Arc<Node>,

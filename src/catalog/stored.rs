@@ -51,22 +51,14 @@ impl Registry for StoredCatalog {
     }
 
     fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>> {
-        Box::pin(self.replica.write(move |writer| writer.delete(&local_key(&instance)?)))
+        Box::pin(self.replica.write(move |writer| self.delete_instance(writer, &instance)))
     }
 
     fn set_check(&self, key: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>> {
         Box::pin(self.replica.write(move |writer| {
-            let service = writer.get::<ServiceRecord>(&local_key(&key)?)?;
-            let node = writer.get::<NodeRecord>(&records::node_key(&key.scope.partition, &key.node))?;
-            let mut instance =
-                node.zip(service).map(|(node, service)| node.join(service)).ok_or_else(|| {
-                    error!(
-                        NotFound,
-                        "there is no instance {} on the node {}",
-                        Quoted(&key.id),
-                        Quoted(&key.node)
-                    )
-                })?;
+            let mut instance = self.get_instance(writer, &key)?.ok_or_else(|| {
+                error!(NotFound, "there is no instance {} on the node {}", Quoted(&key.id), Quoted(&key.node))
+            })?;
             upsert(&mut instance.checks, &check);
             self.put_instance(writer, &instance)
         }))
@@ -74,7 +66,21 @@ impl Registry for StoredCatalog {
 }
 
 impl StoredCatalog {
-    fn put_instance(&self, writer: &mut Writer<'_>, instance: &Instance) -> Result<()> {
+    pub(crate) fn get_instance(
+        &self,
+        writer: &mut Writer<'_>,
+        key: &InstanceKey,
+    ) -> Result<Option<Instance>> {
+        let service = writer.get::<ServiceRecord>(&local_key(key)?)?;
+        let node = writer.get::<NodeRecord>(&records::node_key(&key.scope.partition, &key.node))?;
+        Ok(node.zip(service).map(|(node, service)| node.join(service)))
+    }
+
+    pub(crate) fn delete_instance(&self, writer: &mut Writer<'_>, key: &InstanceKey) -> Result<()> {
+        writer.delete(&local_key(key)?)
+    }
+
+    pub(crate) fn put_instance(&self, writer: &mut Writer<'_>, instance: &Instance) -> Result<()> {
         instance.validate()?;
         instance.service.validate_local().at("Service")?;
         let key = records::service_key(&instance.key());
@@ -86,7 +92,7 @@ impl StoredCatalog {
         writer.put(&key, &ServiceRecord::of(instance))
     }
 
-    fn put_node<'a>(
+    pub(crate) fn put_node<'a>(
         &self,
         writer: &mut Writer<'_>,
         partition: &Partition,

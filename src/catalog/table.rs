@@ -32,6 +32,8 @@ pub(super) enum Group {
     Named(ServiceKey),
     Mesh(ServiceKey),
     Gateways(Partition),
+    /// By node prefix.
+    Node(String),
 }
 
 /// Instances by record key.
@@ -42,6 +44,9 @@ struct State {
     index: Index,
     groups: Topics<Group, Instances>,
     names: Topics<Scope, Vec<ServiceKey>>,
+    nodes: Topics<String, Option<NodeRecord>>,
+    /// How many transactions have changed the catalog, for those who read all of it.
+    changes: (u64, Topics<(), u64>),
 }
 
 #[derive(Default)]
@@ -95,6 +100,30 @@ impl CatalogTable {
     }
 }
 
+#[cfg(feature = "server")]
+impl CatalogTable {
+    pub(super) fn watch_node_record(&self, prefix: &str) -> Watch<Option<NodeRecord>> {
+        let State { index, nodes, .. } = &mut *self.state.lock();
+        nodes.watch(prefix.into(), &self.freshness, || index.nodes.get(prefix).cloned())
+    }
+
+    /// Changes whenever anything in the catalog does.
+    pub(crate) fn watch_everything(&self) -> Watch<u64> {
+        let (count, topic) = &mut self.state.lock().changes;
+        topic.watch((), &self.freshness, || *count)
+    }
+
+    /// Every node with what is on it, in order of name.
+    pub(crate) fn nodes(&self) -> Vec<super::NodeView> {
+        let index = &self.state.lock().index;
+        let sorted: BTreeMap<_, _> = index.nodes.iter().collect();
+        sorted
+            .into_iter()
+            .map(|(prefix, node)| super::NodeView::new(node, index.members(&Group::Node(prefix.clone()))))
+            .collect()
+    }
+}
+
 impl Table for CatalogTable {
     fn prefix(&self) -> &'static str {
         records::PREFIX
@@ -110,9 +139,10 @@ impl Table for CatalogTable {
                 }
             }
         }
-        let State { index, groups, names } = &mut *self.state.lock();
+        let State { index, groups, names, nodes: node_topics, changes } = &mut *self.state.lock();
         let mut touched = Touched::default();
         for (prefix, node) in nodes {
+            node_topics.refresh(&prefix.into(), batch, || node.clone());
             index.set_node(prefix, node, &mut touched);
         }
         for (prefix, key, service) in services {
@@ -125,6 +155,8 @@ impl Table for CatalogTable {
         for scope in touched.scopes {
             names.refresh(&scope, batch, || index.names_in(&scope));
         }
+        changes.0 += 1;
+        changes.1.refresh(&(), batch, || changes.0);
         Ok(())
     }
 }
@@ -210,5 +242,6 @@ fn groups_of(instance: &Instance) -> impl Iterator<Item = Group> + use<> {
     let mesh = instance.mesh_service().map(|service| Group::Mesh(service.folded()));
     let gateway =
         (service.kind == ServiceKind::MeshGateway).then(|| Group::Gateways(service.partition.clone()));
-    [Some(Group::Named(service.key().folded())), mesh, gateway].into_iter().flatten()
+    let node = Group::Node(records::node_prefix(&service.partition, &instance.node.name));
+    [Some(Group::Named(service.key().folded())), Some(node), mesh, gateway].into_iter().flatten()
 }

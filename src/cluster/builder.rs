@@ -242,9 +242,16 @@ impl ClusterBuilder {
             lifecycle,
             registrations,
         });
-        let gateway = network.start_gateway(&parts, stored.catalog).await?;
+        let gateway = network.start_gateway(&parts, stored.catalog.clone()).await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);
-        Ok(Cluster { mesh: Mesh::new(parts, (owner, gateway)), port, peering_address, gateway_address })
+        Ok(Cluster {
+            mesh: Mesh::new(parts, (owner, gateway)),
+            port,
+            peering_address,
+            gateway_address,
+            #[cfg(feature = "server")]
+            stored_catalog: stored.catalog,
+        })
     }
 }
 

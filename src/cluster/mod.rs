@@ -24,6 +24,8 @@ pub struct Cluster {
     port: Option<PeeringPort>,
     peering_address: Option<SocketAddr>,
     gateway_address: Option<SocketAddr>,
+    #[cfg(feature = "server")]
+    pub(crate) stored_catalog: std::sync::Arc<crate::catalog::StoredCatalog>,
 }
 
 impl Cluster {

@@ -68,3 +68,9 @@ impl ConfigChange {
         Self { if_index: Some(index), ..self }
     }
 }
+
+/// Whether `entries` would be accepted by an empty cluster.
+pub(crate) fn check_together(entries: &[ConfigEntry]) -> Result<()> {
+    let changes: Vec<_> = entries.iter().cloned().map(ConfigChange::put).collect();
+    rules::Proposal::check(&stored::Entries::default(), &changes)
+}

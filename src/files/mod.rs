@@ -1,79 +1,153 @@
 //! Files as Consul's users write them, read into the model.
 
 mod parser;
+mod services;
 mod text;
 
 use std::{
     collections::HashMap,
-    fs,
-    io::Read,
+    fmt, fs,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
 pub(crate) use self::text::decode;
 use crate::{
     base::error::{Error, Result, ResultExt, ensure, error},
-    model::{
-        ConfigEntry,
-        document::{Document, Value},
-    },
+    model::{ConfigEntry, document::Document},
 };
 
 const MAX_FILE_BYTES: usize = 16 << 20;
 
-/// One parsed file, which can say where in it an error lies.
-pub(crate) struct SourceFile {
+/// A set of parsed files, from which config entries or service definitions are read, all or none.
+///
+/// A file is HCL 1 or JSON, with comments, in UTF-8 or UTF-16. An error names the file, the line and
+/// the field. Reading blocks on the disk.
+///
+/// ```
+/// let mut files = meshpact::Files::default();
+/// files.read("db.hcl", r#"service { name = "db"  port = 5432 }"#.as_bytes())?;
+/// assert_eq!(files.services()?[0].id(), "db");
+/// # Ok::<_, meshpact::Error>(())
+/// ```
+#[derive(Default)]
+pub struct Files(Vec<SourceFile>);
+
+struct SourceFile {
     name: String,
     document: Document,
 }
 
-impl SourceFile {
-    pub(crate) fn parse(name: &str, input: impl Read) -> Result<Self> {
-        let mut bytes = Vec::new();
-        let read = input.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes);
-        read.map_err(|cause| error!(Invalid, "{name}: cannot be read: {cause}"))?;
-        ensure!(bytes.len() <= MAX_FILE_BYTES, TooLarge, "{name}: is over {} MiB", MAX_FILE_BYTES >> 20);
-        let text = decode(&bytes).context(name)?;
-        let document =
-            parser::parse(&text).map_err(|(line, error)| error.context(format_args!("{name}:{line}")))?;
-        Ok(Self { name: name.into(), document })
+impl Files {
+    /// The file at `path`, or the `.hcl` and `.json` files directly in it, in order of name.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let mut files = Self::default();
+        files.add(path).map(|()| files)
     }
 
-    /// The file at `path`, or the `.hcl` and `.json` files directly in it, in order of name.
-    pub(crate) fn open_all(path: &Path) -> Result<Vec<Self>> {
-        let unreadable = |path: &Path, cause: std::io::Error| match cause.kind() {
-            std::io::ErrorKind::NotFound => error!(NotFound, "{}: no such file or directory", path.display()),
-            _ => error!(Invalid, "{}: cannot be read: {cause}", path.display()),
-        };
+    /// Adds what [`open`](Self::open) would read.
+    pub fn add(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
         let paths = match path.is_dir() {
-            true => definition_files(path).map_err(|cause| unreadable(path, cause))?,
+            true => definition_files(path).map_err(|cause| unreadable(path, &cause))?,
             false => vec![path.to_owned()],
         };
         ensure!(!paths.is_empty(), NotFound, "{}: holds no .hcl or .json file", path.display());
-        let open = |path: &PathBuf| {
-            let file = fs::File::open(path).map_err(|cause| unreadable(path, cause))?;
-            Self::parse(&path.display().to_string(), file)
-        };
-        paths.iter().map(open).collect()
+        paths.iter().try_for_each(|path| {
+            let file = fs::File::open(path).map_err(|cause| unreadable(path, &cause))?;
+            self.read(&path.display().to_string(), file)
+        })
     }
 
-    /// Reads the document, or each item if it is a list, and puts file and line on any error.
+    /// Adds a file from anywhere else, such as standard input. Errors call it `name`.
+    pub fn read(&mut self, name: &str, input: impl Read) -> Result<()> {
+        let mut bytes = Vec::new();
+        input
+            .take(MAX_FILE_BYTES as u64 + 1)
+            .read_to_end(&mut bytes)
+            .map_err(|cause| unreadable(name.as_ref(), &cause))?;
+        ensure!(bytes.len() <= MAX_FILE_BYTES, TooLarge, "{name}: is over {} MiB", MAX_FILE_BYTES >> 20);
+        let document = parser::parse(&decode(&bytes).context(name)?);
+        let document = document.map_err(|(line, error)| error.context(format_args!("{name}:{line}")))?;
+        self.0.push(SourceFile { name: name.into(), document });
+        Ok(())
+    }
+
+    /// The config entries: one in each file, or a list of them. No two may have the same kind and name.
+    pub fn config_entries(&self) -> Result<Vec<ConfigEntry>> {
+        let mut defined_in = HashMap::new();
+        let mut entries = Vec::new();
+        for file in &self.0 {
+            for entry in file.read_each(ConfigEntry::from_document)? {
+                if let Some(first) = defined_in.insert(entry.key().clone(), &file.name) {
+                    return Err(error!(
+                        Conflict,
+                        "{}: {} is already defined in {first}",
+                        file.name,
+                        entry.key()
+                    ));
+                }
+                entries.push(entry);
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Reads each file, or each item of one that is a list.
     pub(crate) fn read_each<T>(&self, read: impl Fn(&Document) -> Result<T>) -> Result<Vec<T>> {
-        let items = match &self.document.value {
-            Value::List(items) => items.as_slice(),
-            _ => std::slice::from_ref(&self.document),
-        };
-        let locate = |item: &Document, error: Error| {
-            let line = item.line_of(error.field().unwrap_or_default());
-            error.context(format_args!("{}:{line}", self.name))
-        };
-        items.iter().map(|item| read(item).map_err(|error| locate(item, error))).collect()
+        Ok(self
+            .0
+            .iter()
+            .map(|file| file.read_each(&read))
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect())
+    }
+
+    /// The files that define services, and the others.
+    #[cfg(feature = "server")]
+    pub(crate) fn split_off_services(self) -> (Self, Self) {
+        let (services, others) =
+            self.0.into_iter().partition(|file| services::defines_services(&file.document));
+        (Self(services), Self(others))
     }
 }
 
-fn definition_files(directory: &Path) -> std::io::Result<Vec<PathBuf>> {
+impl SourceFile {
+    fn read_each<T>(&self, read: impl Fn(&Document) -> Result<T>) -> Result<Vec<T>> {
+        self.document
+            .items()
+            .iter()
+            .map(|item| read(item).map_err(|error| self.locate(item, error)))
+            .collect()
+    }
+
+    fn locate(&self, item: &Document, error: Error) -> Error {
+        let line = item.line_of(error.field().unwrap_or_default());
+        error.context(format_args!("{}:{line}", self.name))
+    }
+}
+
+pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::NotFound => error!(NotFound, "{}: no such file or directory", path.display()),
+        _ => error!(Invalid, "{}: cannot be read: {cause}", path.display()),
+    }
+}
+
+/// A small text file, such as a certificate or a token.
+#[cfg(feature = "remote")]
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES as u64).read_to_end(&mut bytes));
+    read.map_err(|cause| unreadable(path, &cause))?;
+    decode(&bytes).map(String::from).context(path.display())
+}
+
+fn definition_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths =
-        fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+        fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     paths.retain(|path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         // Editors and macOS leave hidden companions that end the same way.
@@ -83,27 +157,8 @@ fn definition_files(directory: &Path) -> std::io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// The config entries of `files`, of which no two may have the same key.
-pub(crate) fn config_entries(files: &[SourceFile]) -> Result<Vec<ConfigEntry>> {
-    let mut defined_in = HashMap::new();
-    let mut entries = Vec::new();
-    for file in files {
-        for entry in file.read_each(ConfigEntry::from_document)? {
-            if let Some(first) = defined_in.insert(entry.key().clone(), &file.name) {
-                return Err(error!(Conflict, "{}: {} is already defined in {first}", file.name, entry.key()));
-            }
-            entries.push(entry);
-        }
-    }
-    Ok(entries)
-}
-
-impl ConfigEntry {
-    /// Reads the entries of a file, or of a directory's `.hcl` and `.json` files. Blocks on the disk.
-    ///
-    /// A file is HCL 1 or JSON (one entry or a list), with comments, in UTF-8 or UTF-16. An error
-    /// names the file, the line and the field.
-    pub fn read_files(path: impl AsRef<Path>) -> Result<Vec<Self>> {
-        config_entries(&SourceFile::open_all(path.as_ref())?)
+impl fmt::Debug for Files {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|file| &file.name)).finish()
     }
 }

@@ -11,7 +11,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, SanType, SubjectPublicKeyInfo,
 };
-use rustls_pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use rustls_pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -289,10 +289,8 @@ fn random() -> u64 {
     uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 53) - 1)
 }
 
-/// The parsers' own errors can quote the text, so they are not passed on.
 fn private_key(pem: &Secret) -> Result<KeyPair> {
-    let der = PrivateKeyDer::from_pem_slice(pem.expose().trim_start_matches('\u{feff}').as_bytes());
-    let der = der.map_err(|_| error!(Invalid, "is not an unencrypted PEM private key"))?;
+    let der = certificate::key_from_pem(pem)?;
     KeyPair::try_from(&der).map_err(|_| error!(Invalid, "is not an ECDSA, Ed25519 or RSA key"))
 }
 

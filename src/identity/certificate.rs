@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use rustls_pki_types::{CertificateDer, pem::PemObject};
+use rustls_pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use x509_parser::{
     certificate::X509Certificate,
     certification_request::X509CertificationRequest,
@@ -13,12 +13,15 @@ use x509_parser::{
 };
 
 use crate::{
-    base::error::{Result, ResultExt, ensure, error},
+    base::{
+        error::{Result, ResultExt, ensure, error},
+        secret::Secret,
+    },
     model::SpiffeId,
 };
 
 /// A parsed certificate. Parsing verifies nothing.
-pub(crate) struct Parsed<'a>(X509Certificate<'a>);
+pub(crate) struct Parsed<'a>(pub(crate) X509Certificate<'a>);
 
 impl<'a> Parsed<'a> {
     pub(crate) fn new(der: &'a [u8]) -> Result<Self> {
@@ -103,9 +106,30 @@ pub(crate) fn from_pem(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
     Ok(certificates)
 }
 
+/// The parser's own error can quote the text, so it is not passed on.
+pub(crate) fn key_from_pem(pem: &Secret) -> Result<PrivateKeyDer<'static>> {
+    let key = PrivateKeyDer::from_pem_slice(pem.expose().trim_start_matches('\u{feff}').as_bytes());
+    key.map_err(|_| error!(Invalid, "is not an unencrypted PEM private key"))
+}
+
+/// A chain and its key, from PEM files.
+#[cfg(feature = "remote")]
+pub(crate) fn read_pair(
+    chain: &std::path::Path,
+    key: &std::path::Path,
+) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
+    use crate::files::read_text;
+    let certificates = from_pem(&read_text(chain)?).context(chain.display())?;
+    Ok((certificates, key_from_pem(&Secret::new(read_text(key)?)).context(key.display())?))
+}
+
 pub(crate) fn to_pem(certificate: &CertificateDer<'_>) -> String {
-    let lines: String = certificate.chunks(48).map(|chunk| STANDARD.encode(chunk) + "\n").collect();
-    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+    pem_block("CERTIFICATE", certificate)
+}
+
+pub(crate) fn pem_block(label: &str, der: &[u8]) -> String {
+    let lines: String = der.chunks(48).map(|chunk| STANDARD.encode(chunk) + "\n").collect();
+    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
 }
 
 fn uris<'a: 'b, 'b>(names: impl Iterator<Item = &'b GeneralName<'a>>) -> impl Iterator<Item = &'a str> {

@@ -26,7 +26,10 @@ const ISSUE_TIMEOUT: Duration = Duration::from_secs(30);
 const ROTATION_SPREAD: Duration = Duration::from_secs(30);
 
 pub(crate) struct Credential {
-    pub(super) key: Arc<CertifiedKey>,
+    pub(crate) key: Arc<CertifiedKey>,
+    /// Consul's API hands the key out.
+    #[cfg(feature = "server")]
+    pub(crate) private_key: zeroize::Zeroizing<PrivateKeyDer<'static>>,
     not_before: SystemTime,
     not_after: SystemTime,
 }
@@ -94,9 +97,16 @@ impl Credential {
             let (holder, not_before, not_after) = (leaf.leaf_id()?, leaf.not_before(), leaf.not_after());
             ensure!(holder == *id, Invalid, "it was issued to {holder}");
             ensure!(not_after > clock::now(), Invalid, "it has already expired");
-            let key = CertifiedKey::from_der(issued.chain, issued.key.unwrap_or(own_key), tls::provider());
+            let private_key = zeroize::Zeroizing::new(issued.key.unwrap_or(own_key));
+            let key = CertifiedKey::from_der(issued.chain, private_key.clone_key(), tls::provider());
             let key = key.map_err(|cause| error!(Invalid, "its key cannot be used: {cause}"))?;
-            Ok(Self { key: Arc::new(key), not_before, not_after })
+            Ok(Self {
+                key: Arc::new(key),
+                #[cfg(feature = "server")]
+                private_key,
+                not_before,
+                not_after,
+            })
         });
         obtained.await.context(format_args!("no certificate for {id}"))
     }

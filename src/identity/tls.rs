@@ -159,12 +159,12 @@ impl Expected {
     }
 }
 
-fn server_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
+pub(crate) fn server_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
     let builder = ServerConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
     builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
 }
 
-fn client_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
+pub(crate) fn client_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
     let builder = ClientConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
     builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
 }

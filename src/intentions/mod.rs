@@ -1,13 +1,14 @@
 //! Who may call whom: the [`Intentions`] trait, and intentions compiled for look-up.
 
+mod cases;
 mod decision;
 mod normalize;
 mod path;
-mod policy;
+pub(crate) mod policy;
 
 use std::sync::Arc;
 
-pub use self::{decision::Decision, normalize::Refusal, policy::Policy};
+pub use self::{cases::IntentionCase, decision::Decision, normalize::Refusal, policy::Policy};
 use crate::{
     base::{
         BoxFuture,

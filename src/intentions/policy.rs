@@ -207,7 +207,7 @@ impl Tier {
 }
 
 /// The partitions and peers whose callers `source` covers.
-fn origins(source: &IntentionSource, key: &ConfigKey, groups: &[ConfigEntry]) -> Vec<Scope> {
+pub(crate) fn origins(source: &IntentionSource, key: &ConfigKey, groups: &[ConfigEntry]) -> Vec<Scope> {
     let Some(name) = &source.sameness_group else {
         return vec![Scope::new(
             source.partition.as_ref().unwrap_or(&key.partition).clone(),
@@ -223,7 +223,7 @@ fn origins(source: &IntentionSource, key: &ConfigKey, groups: &[ConfigEntry]) ->
 }
 
 /// The keys of the entries that can cover `destination`, by falling precedence.
-pub(super) fn covering_keys(destination: &ServiceKey) -> [ConfigKey; 3] {
+pub(crate) fn covering_keys(destination: &ServiceKey) -> [ConfigKey; 3] {
     let exact = ConfigKey::for_service(ConfigKind::ServiceIntentions, destination);
     let mut namespace = exact.clone();
     namespace.name = Pattern::Any;

@@ -10,6 +10,7 @@ use crate::{
         watch::Watch,
     },
     config::ConfigChange,
+    files::Files,
     model::{ConfigEntry, ConfigKey, ConfigKind, config::Body},
 };
 
@@ -23,11 +24,11 @@ impl ConfigHandle {
         self.apply([ConfigChange::put(entry)]).await
     }
 
-    /// Writes the entries of a file or directory, as [`ConfigEntry::read_files`] reads them. If any is
+    /// Writes the entries of a file or directory, as [`Files`] reads them. If any is
     /// invalid, none is written.
     pub async fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref().to_owned();
-        let entries = tokio::task::spawn_blocking(|| ConfigEntry::read_files(path)).await;
+        let entries = tokio::task::spawn_blocking(|| Files::open(path)?.config_entries()).await;
         let entries =
             entries.map_err(|cause| error!(Internal, "reading the files was cut short: {cause}"))??;
         self.apply(entries.into_iter().map(ConfigChange::put)).await

@@ -70,7 +70,6 @@ impl IntentionsHandle {
         let key = key.in_namespace(destination.namespace.as_deref().unwrap_or("default"))?;
         let mut wanted = IntentionSource::new(source.name.parse().at("Source.Name")?);
         wanted.peer = source.peer.as_deref().map(str::parse).transpose().at("Source.Peer")?;
-        // Left out only where that means the same, because an entry's sources inherit its namespace.
         let namespace = source
             .namespace
             .as_deref()
@@ -78,7 +77,7 @@ impl IntentionsHandle {
             .transpose()
             .at("Source.Namespace")?
             .unwrap_or_default();
-        wanted.namespace = (wanted.namespace_in(&key) != namespace).then_some(namespace);
+        wanted.set_namespace(namespace, &key);
         wanted.action = action;
         let edit = |entry: Option<&ConfigEntry>| {
             let mut body = entry.and_then(ConfigEntry::as_intentions).cloned().unwrap_or_default();

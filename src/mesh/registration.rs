@@ -45,7 +45,9 @@ impl Registration {
             let (holders, key) = (&mesh.parts.registrations.0, instance.key());
             {
                 let mut holders = holders.lock().await;
-                if let Err(error) = clock::within(TIMEOUT, "registering", registry.register(instance)).await {
+                if let Err(error) =
+                    clock::within(TIMEOUT, "registering", registry.register_listener(instance)).await
+                {
                     return drop(registered.send(Err(error)));
                 }
                 *holders.entry(key.clone()).or_default() += 1;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     address::HostPort,
+    check::CheckDefinition,
     is_default,
     key::{Scope, ServiceKey},
     name::{Namespace, Partition, PeerName, ServiceName, is_uuid},
@@ -128,6 +129,9 @@ pub struct Service {
     /// The peer that it was imported from.
     #[serde(rename = "PeerName", default, skip_serializing_if = "is_default")]
     pub peer: Option<PeerName>,
+    /// Whether an agent made it from another service's `SidecarService`, and so removes it with that one.
+    #[serde(rename = "LocallyRegisteredAsSidecar", default, skip_serializing_if = "is_default")]
+    pub(crate) made_as_sidecar: bool,
 }
 
 /// The part that a service plays.
@@ -201,6 +205,9 @@ pub struct Check {
     /// The service that it checks, or empty for the node.
     #[serde(rename = "ServiceID")]
     pub service_id: String,
+    /// How an agent of ours runs it. Not `Definition`, which Consul's clients read as something else.
+    #[serde(rename = "RunAs", skip_serializing_if = "is_default")]
+    pub(crate) definition: Option<Box<CheckDefinition>>,
 }
 
 impl Instance {
@@ -355,6 +362,7 @@ impl Service {
             namespace: Namespace::default(),
             partition: Partition::default(),
             peer: None,
+            made_as_sidecar: false,
         }
     }
 
@@ -364,7 +372,7 @@ impl Service {
             .service(self.namespace.clone(), self.name.clone())
     }
 
-    fn validate(&self) -> Result<()> {
+    pub(super) fn validate(&self) -> Result<()> {
         check_id(&self.id).at("ID")?;
         check_meta(&self.meta).at("Meta")?;
         let destination = self.proxy.as_ref().and_then(|proxy| proxy.destination_service_name.as_ref());
@@ -396,6 +404,7 @@ impl Service {
         {
             destination.check_mesh().at("Proxy.DestinationServiceName")?;
         }
+        self.proxy.iter().try_for_each(|proxy| proxy.validate()).at("Proxy")?;
         if self.connect.native { self.name.check_mesh().at("Service") } else { Ok(()) }
     }
 }
@@ -434,7 +443,7 @@ impl Check {
     }
 }
 
-fn check_id(id: &str) -> Result<()> {
+pub(super) fn check_id(id: &str) -> Result<()> {
     ensure!(!id.is_empty(), Invalid, "is required");
     ensure!(id.len() <= 1024, TooLarge, "is over 1024 bytes");
     ensure!(!id.contains(char::is_control), Invalid, "{} contains a control character", Quoted(id));

@@ -3,8 +3,11 @@
 //! Each is validated when it is made, and reads and writes as Consul's JSON.
 
 pub(crate) mod address;
+pub(crate) mod check;
 pub(crate) mod config;
+mod definition;
 pub(crate) mod document;
+mod duration;
 pub(crate) mod instance;
 pub(crate) mod key;
 pub(crate) mod name;
@@ -16,10 +19,12 @@ pub(crate) mod target;
 pub use self::{
     address::HostPort,
     config::{Action, ConfigEntry, ConfigKey, ConfigKind, Protocol},
+    definition::ServiceDefinition,
+    duration::Period,
     instance::{Check, Health, Instance, InstanceKey, Node, Service, ServiceAddress, ServiceKind, Weights},
     key::{Scope, ServiceKey},
     name::{Datacenter, Namespace, Partition, PeerName, ServiceName, TrustDomain},
-    proxy::{Connect, PeerMeta, Proxy},
+    proxy::{Connect, PeerMeta, Proxy, Upstream},
     spiffe::SpiffeId,
 };
 

@@ -1,8 +1,20 @@
 //! The parts of a registration that concern the mesh.
 
+use std::collections::{BTreeMap, HashSet};
+
 use serde::{Deserialize, Serialize};
 
-use super::{config::Protocol, is_default, name::ServiceName};
+use super::{
+    HostPort, Namespace, Partition, PeerName, ServiceName,
+    config::{
+        Opaque, Protocol,
+        defaults::{GatewayConfig, ProxyMode},
+        is_set, refuse_if,
+    },
+    is_default,
+    target::Target,
+};
+use crate::base::error::{Result, ResultExt, each, ensure, error};
 
 /// What a proxy stands in front of.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,6 +27,72 @@ pub struct Proxy {
     /// The instance of that service on the same node.
     #[serde(rename = "DestinationServiceID", skip_serializing_if = "is_default")]
     pub destination_service_id: String,
+    /// Where it passes connections on to; empty for 127.0.0.1.
+    #[serde(skip_serializing_if = "is_default")]
+    pub local_service_address: String,
+    /// The port there; 0 for a service that only makes calls.
+    #[serde(skip_serializing_if = "is_default")]
+    pub local_service_port: u16,
+    /// The services that it offers on local ports.
+    #[serde(skip_serializing_if = "is_default")]
+    pub upstreams: Vec<Upstream>,
+    /// Settings for the proxy program. Ours reads `bind_address` and `bind_port`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub config: BTreeMap<String, serde_json::Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) mesh_gateway: GatewayConfig,
+    #[serde(skip_serializing)]
+    pub(crate) mode: Option<ProxyMode>,
+    #[serde(skip_serializing)]
+    pub(crate) local_service_socket_path: String,
+    #[serde(skip_serializing)]
+    pub(crate) expose: Opaque,
+    #[serde(skip_serializing)]
+    pub(crate) envoy_extensions: Opaque,
+    #[serde(skip_serializing)]
+    pub(crate) transparent_proxy: Opaque,
+}
+
+/// A service that a sidecar offers to its application on a local port.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+#[non_exhaustive]
+pub struct Upstream {
+    /// The service's name.
+    pub destination_name: ServiceName,
+    /// Its namespace, if that is not the proxy's own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub destination_namespace: Option<Namespace>,
+    /// The peer that it is imported from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub destination_peer: Option<PeerName>,
+    /// The address to listen on; empty for 127.0.0.1.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub local_bind_address: String,
+    /// The port to listen on.
+    #[serde(default)]
+    pub local_bind_port: u16,
+    #[serde(default)]
+    destination_type: DestinationType,
+    #[serde(default, skip_serializing_if = "is_default")]
+    mesh_gateway: GatewayConfig,
+    /// It tunes Envoy, and is kept for one that reads this registration.
+    #[serde(default, skip_serializing_if = "is_default")]
+    config: Opaque,
+    #[serde(default, skip_serializing)]
+    destination_partition: Partition,
+    #[serde(default, skip_serializing)]
+    datacenter: String,
+    #[serde(default, skip_serializing)]
+    local_bind_socket_path: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum DestinationType {
+    #[default]
+    Service,
+    PreparedQuery,
 }
 
 /// How a service takes part in the mesh.
@@ -51,4 +129,104 @@ impl Proxy {
     pub fn new(service: ServiceName) -> Self {
         Self { destination_service_name: Some(service), ..Self::default() }
     }
+
+    /// Where it passes connections on to, if anywhere.
+    pub(crate) fn local_service(&self) -> Result<Option<HostPort>> {
+        let address = (self.local_service_port != 0)
+            .then(|| loopback_or(&self.local_service_address, self.local_service_port));
+        address.transpose().at("LocalServiceAddress")
+    }
+
+    /// Where it listens, given the address and port that it is registered with.
+    pub(crate) fn bind_address(&self, registered: &str, port: u16) -> Result<HostPort> {
+        let invalid = |field, what| error!(Invalid, "expected {what}").at(field).at("Config");
+        let host = self
+            .config
+            .get("bind_address")
+            .map(|host| host.as_str().ok_or_else(|| invalid("bind_address", "an address")));
+        let number = |port: &Opaque| {
+            port.as_u64().and_then(|port| port.try_into().ok()).ok_or_else(|| invalid("bind_port", "a port"))
+        };
+        let port = self.config.get("bind_port").map_or(Ok(port), number)?;
+        loopback_or(host.transpose()?.unwrap_or(registered), port)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let transparent = self.mode == Some(ProxyMode::Transparent) || is_set(&self.transparent_proxy);
+        refuse_if(transparent, "Mode", "transparent proxying")?;
+        refuse_if(!self.local_service_socket_path.is_empty(), "LocalServiceSocketPath", "a Unix socket")?;
+        refuse_if(is_set(&self.expose), "Expose", "exposing paths without mTLS")?;
+        refuse_if(is_set(&self.envoy_extensions), "EnvoyExtensions", "an Envoy extension")?;
+        self.mesh_gateway.validate().at("MeshGateway")?;
+        self.local_service().and(self.bind_address("", 1))?;
+        let mut addresses = HashSet::new();
+        each("Upstreams", &self.upstreams, |upstream| {
+            upstream.validate()?;
+            let address = upstream.bind_address()?;
+            ensure!(
+                addresses.insert(address.clone()),
+                Invalid.at("LocalBindPort"),
+                "an earlier upstream listens on {address}"
+            );
+            Ok(())
+        })?;
+        Ok(())
+    }
+}
+
+impl Upstream {
+    /// The local service `name` on `127.0.0.1:port`.
+    pub fn new(name: ServiceName, port: u16) -> Self {
+        Self {
+            destination_name: name,
+            destination_namespace: None,
+            destination_peer: None,
+            local_bind_address: String::new(),
+            local_bind_port: port,
+            destination_type: DestinationType::Service,
+            mesh_gateway: GatewayConfig::default(),
+            config: Opaque::Null,
+            destination_partition: Partition::default(),
+            datacenter: String::new(),
+            local_bind_socket_path: String::new(),
+        }
+    }
+
+    /// The service that it leads to, for a proxy in the namespace `home`.
+    pub fn target(&self, home: &Namespace) -> Target {
+        let name = self.destination_name.as_str();
+        let target =
+            self.destination_peer.as_ref().map_or(name.into(), |peer| Target::peer(peer.as_str(), name));
+        target.namespace(self.destination_namespace.as_ref().unwrap_or(home).as_str())
+    }
+
+    /// Where it listens.
+    pub fn bind_address(&self) -> Result<HostPort> {
+        ensure!(self.local_bind_port != 0, Invalid.at("LocalBindPort"), "is required");
+        loopback_or(&self.local_bind_address, self.local_bind_port).at("LocalBindAddress")
+    }
+
+    fn validate(&self) -> Result<()> {
+        refuse_if(
+            self.destination_type == DestinationType::PreparedQuery,
+            "DestinationType",
+            "a prepared query",
+        )?;
+        refuse_if(
+            !self.datacenter.is_empty(),
+            "Datacenter",
+            "federation (peer the clusters, and use DestinationPeer)",
+        )?;
+        refuse_if(
+            !self.destination_partition.is_default(),
+            "DestinationPartition",
+            "a partition other than default",
+        )?;
+        refuse_if(!self.local_bind_socket_path.is_empty(), "LocalBindSocketPath", "a Unix socket")?;
+        self.mesh_gateway.validate().at("MeshGateway")
+    }
+}
+
+fn loopback_or(host: &str, port: u16) -> Result<HostPort> {
+    HostPort::new(if host.is_empty() { "127.0.0.1" } else { host }, port)
 }

@@ -10,6 +10,7 @@ mod engine;
 mod exporter;
 mod import_table;
 mod importer;
+mod json;
 mod outbox;
 mod record;
 mod report;

@@ -9,12 +9,13 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::json::Particulars;
 use crate::{
     base::clock,
     model::{HostPort, PeerName},
 };
 
-/// A peering and its health.
+/// A peering and its health. It serializes as in Consul's HTTP API.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Peering {
@@ -47,6 +48,7 @@ pub struct Peering {
     pub last_send: Option<SystemTime>,
     /// Whether the peer has acknowledged our roots on the current stream, and we hold its own.
     pub(crate) roots_exchanged: bool,
+    pub(crate) particulars: Arc<Particulars>,
 }
 
 /// Where a peering stands.
@@ -86,6 +88,7 @@ impl Peering {
             last_heartbeat: None,
             last_send: None,
             roots_exchanged: false,
+            particulars: Arc::default(),
         }
     }
 

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::{
     Peering, PeeringState,
     import_table::ImportTable,
+    json::Particulars,
     record::{PeeringKey, PeeringRecord, Stage},
 };
 use crate::{
@@ -44,6 +45,7 @@ struct Rows(BTreeMap<PeeringKey, Row>);
 pub(super) struct Row {
     pub(super) record: Arc<PeeringRecord>,
     pub(super) bundle: Option<PeerBundle>,
+    particulars: Arc<Particulars>,
     pub(super) imported: Arc<[String]>,
     pub(super) activity: Activity,
     /// Held by the one stream that the peering may have.
@@ -67,7 +69,7 @@ pub(super) struct Activity {
 }
 
 enum Part {
-    Record(Option<(Arc<PeeringRecord>, Option<PeerBundle>)>),
+    Record(Option<(Arc<PeeringRecord>, Option<PeerBundle>, Arc<Particulars>)>),
     List(Option<Arc<[String]>>),
     Contact(Option<SystemTime>),
 }
@@ -132,16 +134,18 @@ impl Table for PeeringTable {
                 (Part::Record(None), _) => {
                     rows.0.remove(&key).inspect(|row| row.import_freshness.set(None));
                 }
-                (Part::Record(Some((record, bundle))), Some(row)) if row.record.id == record.id => {
+                (Part::Record(Some((record, bundle, particulars))), Some(row))
+                    if row.record.id == record.id =>
+                {
                     row.activity.failed &= row.record.epoch == record.epoch;
-                    (row.record, row.bundle) = (record, bundle);
+                    (row.record, row.bundle, row.particulars) = (record, bundle, particulars);
                 }
-                (Part::Record(Some((record, bundle))), _) => {
+                (Part::Record(Some((record, bundle, particulars))), _) => {
                     let import_freshness = self.imports.freshness(&key.scope());
                     let (imported, activity, seat) = Default::default();
                     rows.0.insert(
                         key.clone(),
-                        Row { record, bundle, imported, activity, seat, import_freshness },
+                        Row { record, bundle, particulars, imported, activity, seat, import_freshness },
                     );
                 }
                 (Part::List(names), Some(row)) => row.imported = names.unwrap_or_default(),
@@ -170,7 +174,16 @@ impl Part {
             "record" => Self::Record(update.parse(|stored| {
                 let record: PeeringRecord = stored.json()?;
                 let bundle = record.peer_bundle(&key.name)?;
-                Ok((Arc::new(record), bundle))
+                let (contact, roots) = (record.contact(), record.bundle.as_ref().map(|bundle| &bundle.roots));
+                let particulars = Particulars {
+                    peer_id: contact.map(|contact| contact.peer_id.clone()).unwrap_or_default(),
+                    server_name: contact.map(|contact| contact.server_name.clone()).unwrap_or_default(),
+                    roots: roots.or(contact.map(|contact| &contact.roots)).cloned().unwrap_or_default(),
+                    remote_partition: record.remote.partition.clone(),
+                    create_index: stored.create_index,
+                    modify_index: stored.modify_index,
+                };
+                Ok((Arc::new(record), bundle, Arc::new(particulars)))
             })?),
             "list" => Self::List(update.parse(Record::json)?),
             _ => Self::Contact(update.parse(Record::json)?),
@@ -236,6 +249,7 @@ impl Row {
             last_receive: activity.last_receive,
             last_heartbeat: activity.last_heartbeat,
             last_send: activity.last_send,
+            particulars: self.particulars.clone(),
             roots_exchanged: activity.roots_acknowledged && self.bundle.is_some(),
         }
     }

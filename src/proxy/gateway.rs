@@ -15,7 +15,7 @@ use crate::{
         error::{Result, ResultExt, error},
         lifecycle::{Lifecycle, Owner, Phase},
         limits::Limits,
-        watch::Permit,
+        watch::{Permit, Watch},
     },
     catalog::Catalog,
     mesh::{Mesh, Registration},
@@ -32,6 +32,7 @@ use crate::{
 pub struct Gateway {
     address: SocketAddr,
     lifecycle: Lifecycle,
+    ready: Watch<bool>,
     _held: (Owner, Registration, Mesh),
 }
 
@@ -73,6 +74,11 @@ impl Gateway {
         self.address
     }
 
+    /// Whether it is accepting, for an [`Admin`](crate::Admin) port.
+    pub fn readiness(&self) -> Watch<bool> {
+        self.ready.clone()
+    }
+
     /// Deregisters and stops accepting, lets open connections finish for up to `deadline`, and then
     /// closes the rest.
     pub async fn shutdown(&self, deadline: Duration) {
@@ -105,6 +111,7 @@ impl GatewayBuilder {
             routes: Routes::new(&mesh, lifecycle.phase()).await?,
             limits: mesh.parts.limits.clone(),
         });
+        let ready = shared.routes.readiness();
         let (mut admission, tasks) = (Admission::new(listener, &shared.limits), lifecycle.clone());
         lifecycle.spawn(async move {
             let accepting = async {
@@ -124,7 +131,7 @@ impl GatewayBuilder {
             }
         });
         let registration = Registration::new(&mesh, &catalog, &lifecycle, instance).await?;
-        Ok(Gateway { address, lifecycle, _held: (owner, registration, mesh) })
+        Ok(Gateway { address, lifecycle, ready, _held: (owner, registration, mesh) })
     }
 
     fn instance(&self, bound: SocketAddr) -> Result<Instance> {

@@ -79,6 +79,11 @@ impl Routes {
         Ok(Self { view, trust_domain, catalog: mesh.parts.catalog.clone() })
     }
 
+    /// It reports the age of the routes too.
+    pub(super) fn readiness(&self) -> Watch<bool> {
+        self.view.map(|view| view.phase == Phase::Running)
+    }
+
     /// Where a connection for the TLS server name `name` may go, and for how long.
     pub(super) async fn find(&self, name: &str) -> Result<(Arc<Instances>, Permit)> {
         let unknown = || error!(NotFound, "nothing is exported as {}", Quoted(name));

@@ -1,12 +1,16 @@
-//! Moving bytes for others: the relay, and the mesh gateway.
+//! Moving bytes for others: the relay, the sidecar and the mesh gateway.
 
+mod admin;
 mod buffer;
 mod client_hello;
 mod gateway;
 mod gateway_routes;
 mod relay;
+mod sidecar;
 
 pub use self::{
+    admin::Admin,
     gateway::{Gateway, GatewayBuilder},
     relay::relay,
+    sidecar::Sidecar,
 };

@@ -45,6 +45,8 @@ pub(crate) struct Replica {
     /// Write-locked while the tables change, so that a writer sees it and them at one revision.
     contents: RwLock<Contents>,
     applied: watch::Sender<u64>,
+    /// Held from the first table's change until the last watch has heard of it.
+    applying: parking_lot::Mutex<()>,
     /// Writers that lost a race take turns, so that each of them gets through.
     rematch: Mutex<()>,
     lifecycle: Lifecycle,
@@ -77,6 +79,7 @@ impl Replica {
             tables,
             contents: RwLock::default(),
             applied: watch::Sender::new(0),
+            applying: parking_lot::Mutex::new(()),
             rematch: Mutex::new(()),
             lifecycle: lifecycle.clone(),
         });
@@ -112,6 +115,13 @@ impl Replica {
             () = self.lifecycle.reached(Phase::Stopped) => Err(error!(Unavailable, "the cluster has shut down")),
             outcome = attempts => outcome,
         }
+    }
+
+    /// Runs `read` at a moment when every watch shows exactly the revision that it is given.
+    #[cfg(feature = "server")]
+    pub(crate) fn settled<T>(&self, read: impl FnOnce(u64) -> T) -> T {
+        let _applying = self.applying.lock();
+        read(*self.applied.borrow())
     }
 
     async fn follow(self: Arc<Self>, freshness: Arc<Freshness>) {
@@ -167,7 +177,7 @@ impl Replica {
     }
 
     fn apply(&self, commit: Commit) -> Result<()> {
-        let revision = commit.revision;
+        let (revision, _applying) = (commit.revision, self.applying.lock());
         let mut batch = Batch::default();
         self.apply_to(&mut self.contents.write(), commit, &mut batch)?;
         drop(batch);

@@ -40,7 +40,7 @@ pub(super) struct Inbound {
 
 /// Everything that a decision reads, as one value so that its parts agree.
 pub(super) struct View {
-    phase: Phase,
+    pub(super) phase: Phase,
     trust: Arc<Trust>,
     policy: Policy,
 }

@@ -27,7 +27,7 @@ pub struct Listener {
     admission: Option<Admission<Authenticated>>,
     /// Drains with the workload, or when this is dropped.
     open: Lifecycle,
-    _held: (Owner, Registration),
+    held: (Owner, Option<Registration>),
 }
 
 impl Workload {
@@ -55,15 +55,23 @@ impl Workload {
             Invalid,
             "the instance is neither a native one nor a proxy of {service}"
         );
+        let mut listener = self.listen_unregistered(socket, instance.key())?;
+        listener.held.1 =
+            Some(Registration::new(mesh, &mesh.parts.catalog, &self.0.lifecycle, instance).await?);
+        Ok(listener)
+    }
+
+    /// For an `instance` that someone else has registered.
+    pub(crate) fn listen_unregistered(&self, socket: TcpListener, instance: InstanceKey) -> Result<Listener> {
         self.0.lifecycle.phase().get().before(Phase::Draining)?;
         let (open, owner) = Lifecycle::new(Some(&self.0.lifecycle));
         Ok(Listener {
             workload: self.clone(),
             address: admission::local_address(&socket)?,
-            instance: instance.key(),
+            instance,
             admission: Some(Admission::new(socket, self.limits())),
             open,
-            _held: (owner, Registration::new(mesh, &mesh.parts.catalog, &self.0.lifecycle, instance).await?),
+            held: (owner, None),
         })
     }
 }

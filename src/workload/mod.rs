@@ -143,6 +143,15 @@ impl Workload {
         self.0.lifecycle.shutdown(deadline).await;
     }
 
+    /// Whether it is running. The watch reports the age of its view too.
+    pub(crate) fn readiness(&self) -> Watch<bool> {
+        self.0.inbound.view.map(|view| view.phase == Phase::Running)
+    }
+
+    pub(crate) fn lifecycle(&self) -> &Lifecycle {
+        &self.0.lifecycle
+    }
+
     fn hold(&self) -> Hold {
         Hold { _workload: self.clone(), _busy: self.0.lifecycle.busy() }
     }

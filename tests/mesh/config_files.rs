@@ -3,7 +3,7 @@
 use std::fs;
 
 use meshpact::{
-    ErrorKind,
+    ErrorKind, Files,
     model::{ConfigEntry, ConfigKind},
 };
 use serde_json::json;
@@ -29,7 +29,7 @@ sources { name = "*", action = "deny" }
 fn read(bytes: impl AsRef<[u8]>) -> meshpact::Result<Vec<ConfigEntry>> {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("entry.hcl"), bytes).unwrap();
-    ConfigEntry::read_files(directory.path().join("entry.hcl"))
+    Files::open(directory.path().join("entry.hcl"))?.config_entries()
 }
 
 #[test]

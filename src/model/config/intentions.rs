@@ -1,6 +1,11 @@
 //! `service-intentions`.
 
-use std::{cmp::Reverse, collections::HashSet, fmt, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashSet},
+    fmt,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +13,7 @@ use super::{ConfigKey, Opaque, http_match::HttpMatch, is_set, refuse_if};
 use crate::{
     base::error::{Result, ResultExt, each, ensure},
     model::{
+        instance::check_meta,
         is_default,
         name::{Namespace, Partition, Pattern, PeerName, ServiceName, check_wildcards},
     },
@@ -57,6 +63,11 @@ pub(crate) struct IntentionSource {
     source_type: SourceType,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) description: String,
+    /// Its ID and labels, if it was made through the older API that deals in single intentions.
+    #[serde(rename = "LegacyID", default, skip_serializing_if = "is_default")]
+    pub(crate) legacy_id: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) legacy_meta: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -82,6 +93,10 @@ pub(crate) type SourceIdentity =
     (Option<ServiceName>, Option<PeerName>, Partition, Pattern<Namespace>, Pattern<ServiceName>);
 
 impl ServiceIntentions {
+    pub(crate) fn new(sources: Vec<Arc<IntentionSource>>) -> Self {
+        Self { sources, jwt: Opaque::Null }
+    }
+
     pub(crate) fn has_permissions(&self) -> bool {
         self.sources.iter().any(|source| !source.permissions.is_empty())
     }
@@ -125,6 +140,8 @@ impl IntentionSource {
             precedence: 0,
             source_type: SourceType::Consul,
             description: String::new(),
+            legacy_id: String::new(),
+            legacy_meta: BTreeMap::new(),
         }
     }
 
@@ -136,6 +153,12 @@ impl IntentionSource {
             None if inherits => key.namespace.clone(),
             None => Pattern::default(),
         }
+    }
+
+    /// Sets the namespace, leaving it out where that means the same in the entry `key`.
+    pub(crate) fn set_namespace(&mut self, namespace: Pattern<Namespace>, key: &ConfigKey) {
+        self.namespace = None;
+        self.namespace = (self.namespace_in(key) != namespace).then_some(namespace);
     }
 
     pub(crate) fn identity(&self, key: &ConfigKey) -> SourceIdentity {
@@ -161,6 +184,7 @@ impl IntentionSource {
             "are not allowed when the destination is *"
         );
         ensure!(self.description.len() <= 512, TooLarge.at("Description"), "is over 512 bytes");
+        check_meta(&self.legacy_meta).at("LegacyMeta")?;
         each("Permissions", &self.permissions, |permission| {
             refuse_if(is_set(&permission.jwt), "JWT", "checking JSON web tokens")?;
             permission.http.validate().at("HTTP")

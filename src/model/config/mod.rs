@@ -135,23 +135,19 @@ impl ConfigEntry {
     }
 
     pub(crate) fn from_document(document: &Document) -> Result<Self> {
-        const BODY: UnknownKeys = UnknownKeys::RefuseBut(&[
-            "Kind",
-            "Name",
-            "Namespace",
-            "Partition",
-            "Meta",
-            "CreateIndex",
-            "ModifyIndex",
-            "Hash",
-        ]);
+        const HEADER: &[&str] =
+            &["Kind", "Name", "Namespace", "Partition", "Meta", "CreateIndex", "ModifyIndex", "Hash"];
+        Self::read(document, UnknownKeys::RefuseBut(HEADER))
+    }
+
+    pub(crate) fn read(document: &Document, unknown: UnknownKeys) -> Result<Self> {
         let header: Header = document.read(UnknownKeys::Ignore)?;
         let body = match header.kind {
-            ConfigKind::ExportedServices => Body::Exports(document.read(BODY)?),
-            ConfigKind::Mesh => Body::Mesh(document.read(BODY)?),
-            ConfigKind::SamenessGroup => Body::Group(document.read(BODY)?),
-            ConfigKind::ServiceDefaults => Body::Defaults(document.read(BODY)?),
-            ConfigKind::ServiceIntentions => Body::Intentions(document.read(BODY)?),
+            ConfigKind::ExportedServices => Body::Exports(document.read(unknown)?),
+            ConfigKind::Mesh => Body::Mesh(document.read(unknown)?),
+            ConfigKind::SamenessGroup => Body::Group(document.read(unknown)?),
+            ConfigKind::ServiceDefaults => Body::Defaults(document.read(unknown)?),
+            ConfigKind::ServiceIntentions => Body::Intentions(document.read(unknown)?),
         };
         let name = match header.name {
             Some(name) => name,

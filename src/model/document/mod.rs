@@ -66,8 +66,47 @@ impl Document {
         at.line
     }
 
+    /// Removes the field at `path`, and says whether it was there.
+    #[cfg(feature = "remote")]
+    pub(crate) fn remove(&mut self, path: &str) -> bool {
+        let (step, rest) = path.split_once(['.', '[']).unwrap_or((path, ""));
+        let index = step.strip_suffix(']').and_then(|index| index.parse::<usize>().ok());
+        match (&mut self.value, index) {
+            (Value::List(items), Some(index)) => items.get_mut(index).is_some_and(|item| item.remove(rest)),
+            (Value::Map(entries), _) if rest.is_empty() => {
+                entries.extract_if(.., |(key, _)| same_key(key, step)).count() > 0
+            }
+            (Value::Map(entries), _) => {
+                entries.iter_mut().any(|(key, value)| same_key(key, step) && value.remove(rest))
+            }
+            _ => false,
+        }
+    }
+
+    /// The items of a list, or a lone block as a list of one.
+    pub(crate) fn items(&self) -> &[Self] {
+        match &self.value {
+            Value::List(items) => items,
+            Value::Null => &[],
+            _ => std::slice::from_ref(self),
+        }
+    }
+
     pub(crate) fn get(&self, key: &str) -> Option<&Self> {
-        self.entries()?.into_iter().find(|(name, _)| same_key(name, key)).map(|(_, value)| value)
+        self.get_all(key).next()
+    }
+
+    pub(crate) fn get_all<'a, 'k>(&'a self, key: &'k str) -> impl Iterator<Item = &'a Self> + use<'a, 'k> {
+        self.entries()
+            .into_iter()
+            .flatten()
+            .filter(move |(name, _)| same_key(name, key))
+            .map(|(_, value)| value)
+    }
+
+    #[cfg(feature = "remote")]
+    pub(crate) fn values(&self) -> impl Iterator<Item = &Self> {
+        self.entries().into_iter().flatten().map(|(_, value)| value)
     }
 
     /// The entries of a map, or of a list of maps, which is what repeated blocks parse to.

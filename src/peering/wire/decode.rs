@@ -106,8 +106,8 @@ fn instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
             name: check.name,
             status,
             notes: notes.into(),
-            output: String::new(),
             service_id: check.service_id,
+            ..Check::default()
         })
     })?;
     let pb::Node { id, name, address, datacenter, tagged_addresses, meta } = node;

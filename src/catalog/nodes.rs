@@ -1,0 +1,75 @@
+//! The catalog by node, as agents and Consul's HTTP API see it.
+
+use std::sync::Arc;
+
+use super::{
+    Instances, StoredCatalog,
+    records::{self, NodeRecord},
+    table::Group,
+};
+use crate::{
+    base::{error::Result, watch::Watch},
+    model::{Check, Instance, InstanceKey, Node, Partition},
+    store::Writer,
+};
+
+/// A node with all that is on it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct NodeView {
+    pub(crate) node: Arc<Node>,
+    node_checks: Vec<Check>,
+    pub(crate) instances: Instances,
+}
+
+impl NodeView {
+    pub(super) fn new(record: &NodeRecord, instances: Instances) -> Self {
+        Self { node: record.node.clone(), node_checks: record.checks.clone(), instances }
+    }
+
+    /// Every check once, with its instance unless it is the node's own.
+    pub(crate) fn checks(&self) -> impl Iterator<Item = (&Check, Option<&Instance>)> {
+        let of_services = self.instances.iter().flat_map(|instance| {
+            instance
+                .checks
+                .iter()
+                .filter(|check| !check.service_id.is_empty())
+                .map(move |check| (check, Some(&**instance)))
+        });
+        self.node_checks.iter().map(|check| (check, None)).chain(of_services)
+    }
+}
+
+impl StoredCatalog {
+    pub(crate) fn watch_node(&self, partition: &Partition, name: &str) -> Watch<Option<NodeView>> {
+        let prefix = records::node_prefix(partition, name);
+        let record = self.table.watch_node_record(&prefix);
+        record.combine(&self.table.watch_group(Group::Node(prefix)), |record, instances| {
+            record.as_ref().map(|record| NodeView::new(record, instances.clone()))
+        })
+    }
+
+    /// Changes the checks of the instance `owner`, or with `None` those of the node itself. `None` if
+    /// there is no such instance or node.
+    pub(crate) fn edit_checks<T>(
+        &self,
+        writer: &mut Writer<'_>,
+        (partition, node): (&Partition, &str),
+        owner: Option<&InstanceKey>,
+        edit: impl FnOnce(&mut Vec<Check>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let Some(owner) = owner else {
+            let key = records::node_key(partition, node);
+            let Some(mut record) = writer.get::<NodeRecord>(&key)? else { return Ok(None) };
+            let value = edit(&mut record.checks)?;
+            return writer.put(&key, &record).map(|()| Some(value));
+        };
+        let Some(mut instance) = self.get_instance(writer, owner)? else { return Ok(None) };
+        instance.checks.retain(|check| !check.service_id.is_empty());
+        let value = edit(&mut instance.checks)?;
+        self.put_instance(writer, &instance).map(|()| Some(value))
+    }
+
+    pub(crate) fn delete_node(&self, writer: &mut Writer<'_>, partition: &Partition, name: &str) {
+        writer.clear(&records::node_prefix(partition, name));
+    }
+}

@@ -1,0 +1,245 @@
+//! A service as it is defined for an agent, in a file or in a request.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Check, Connect, HostPort, Instance, Namespace, Node, Partition, Proxy, Service, ServiceAddress,
+    ServiceKind, ServiceName, Weights,
+    check::CheckDefinition,
+    config::{Opaque, is_set, refuse_if},
+    document::{Document, UnknownKeys},
+    is_default,
+    name::SIDECAR_SUFFIX,
+};
+use crate::base::error::{Result, ResultExt, each, ensure, error};
+
+/// A validated service registration for an agent, with its checks and any sidecar. It serializes as
+/// the body of Consul's `PUT /v1/agent/service/register`.
+///
+/// Read them with [`Files`](crate::Files).
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ServiceDefinition(Definition);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct Definition {
+    #[serde(skip_serializing_if = "is_default")]
+    kind: ServiceKind,
+    #[serde(rename = "ID", skip_serializing_if = "is_default")]
+    id: String,
+    #[serde(skip_serializing_if = "is_default")]
+    name: Option<ServiceName>,
+    #[serde(skip_serializing_if = "is_default")]
+    tags: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    address: String,
+    #[serde(skip_serializing_if = "is_default")]
+    port: u16,
+    #[serde(skip_serializing_if = "is_default")]
+    socket_path: String,
+    #[serde(skip_serializing_if = "is_default")]
+    tagged_addresses: BTreeMap<String, ServiceAddress>,
+    #[serde(skip_serializing_if = "is_default")]
+    meta: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    weights: Weights,
+    #[serde(skip_serializing_if = "is_default")]
+    enable_tag_override: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    check: CheckDefinition,
+    #[serde(skip_serializing_if = "is_default")]
+    checks: Vec<CheckDefinition>,
+    #[serde(skip_serializing_if = "is_default")]
+    proxy: Proxy,
+    #[serde(skip_serializing_if = "is_default")]
+    connect: ConnectDefinition,
+    #[serde(skip_serializing_if = "is_default")]
+    namespace: Namespace,
+    #[serde(skip_serializing_if = "is_default")]
+    partition: Partition,
+    #[serde(skip_serializing)]
+    token: Opaque,
+    #[serde(skip_serializing)]
+    locality: Opaque,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct ConnectDefinition {
+    #[serde(skip_serializing_if = "is_default")]
+    native: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    sidecar_service: Option<Box<Definition>>,
+}
+
+impl ServiceDefinition {
+    /// Its ID on the agent's node, which is its name unless it was given another.
+    pub fn id(&self) -> &str {
+        match (self.0.id.as_str(), &self.0.name) {
+            ("", Some(name)) => name.as_str(),
+            (id, _) => id,
+        }
+    }
+
+    /// Its namespace.
+    pub fn namespace(&self) -> &Namespace {
+        &self.0.namespace
+    }
+
+    pub(crate) fn from_document(document: &Document) -> Result<Self> {
+        Self(document.read(UnknownKeys::Refuse)?).validated()
+    }
+
+    /// `instance`, whose checks are given apart because an agent needs to know how to run them.
+    pub(crate) fn of_instance(instance: &Instance, checks: Vec<CheckDefinition>) -> Result<Self> {
+        let service = instance.service.clone();
+        let address =
+            if service.address.is_empty() { instance.node.address.clone() } else { service.address };
+        Self(Definition {
+            kind: service.kind,
+            id: service.id,
+            name: Some(service.name),
+            tags: service.tags,
+            address,
+            port: service.port,
+            socket_path: service.socket_path,
+            tagged_addresses: service.tagged_addresses,
+            meta: service.meta,
+            weights: service.weights,
+            enable_tag_override: service.enable_tag_override,
+            checks,
+            proxy: service.proxy.map(|proxy| *proxy).unwrap_or_default(),
+            connect: ConnectDefinition { native: service.connect.native, sidecar_service: None },
+            namespace: service.namespace,
+            partition: service.partition,
+            ..Definition::default()
+        })
+        .validated()
+    }
+
+    /// Adds a check that a file gives outside the service's own block.
+    pub(crate) fn add_check(&mut self, mut check: CheckDefinition) -> Result<()> {
+        check.service_id.clear();
+        self.0.checks.push(check);
+        self.clone().validated().map(drop)
+    }
+
+    /// The service on `node`, and its sidecar if it has one. `free_port` is asked only for a sidecar
+    /// that gives no port.
+    pub(crate) fn instances(
+        &self,
+        node: &Node,
+        free_port: impl FnOnce() -> Result<u16>,
+    ) -> Result<(Instance, Option<Instance>)> {
+        let parent = self.0.instance(node)?;
+        let sidecar = self.0.connect.sidecar_service.as_deref().map(|sidecar| {
+            let mut instance = sidecar.with_sidecar_defaults(&parent, free_port)?.instance(node)?;
+            instance.service.made_as_sidecar = true;
+            Ok(instance)
+        });
+        let sidecar = sidecar.transpose().at("Connect.SidecarService")?;
+        Ok((parent, sidecar))
+    }
+
+    fn validated(self) -> Result<Self> {
+        self.instances(&Node::new("node", "127.0.0.1"), || Ok(1))?;
+        Ok(self)
+    }
+}
+
+impl Definition {
+    fn instance(&self, node: &Node) -> Result<Instance> {
+        refuse_if(is_set(&self.token), "Token", "a token inside a definition")?;
+        refuse_if(is_set(&self.locality), "Locality", "routing by locality")?;
+        refuse_if(!self.partition.is_default(), "Partition", "a partition other than default")?;
+        let this = self.clone();
+        let name = this.name.ok_or_else(|| error!(Invalid, "is required").at("Name"))?;
+        let service = Service {
+            kind: this.kind,
+            id: if this.id.is_empty() { name.to_string() } else { this.id },
+            tags: this.tags,
+            address: this.address,
+            port: this.port,
+            socket_path: this.socket_path,
+            tagged_addresses: this.tagged_addresses,
+            meta: this.meta,
+            weights: this.weights,
+            enable_tag_override: this.enable_tag_override,
+            proxy: (!is_default(&this.proxy)).then(|| Box::new(this.proxy)),
+            connect: Connect { native: this.connect.native, peer_meta: None },
+            namespace: this.namespace,
+            ..Service::new(name)
+        };
+        service.validate().and_then(|()| service.validate_local())?;
+        let dialable = service.kind == ServiceKind::Typical || service.port != 0;
+        ensure!(dialable, Invalid.at("Port"), "is required for a proxy or gateway");
+        let instance =
+            Instance { checks: self.checks_of(&service.id)?, ..Instance::on_node(node.clone(), service) };
+        instance.validate().map(|()| instance)
+    }
+
+    /// One check is called `service:<ID>`; several are numbered from 1.
+    fn checks_of(&self, service_id: &str) -> Result<Vec<Check>> {
+        let single = Some(&self.check).filter(|check| !is_default(*check));
+        let (several, mut number) = (single.iter().count() + self.checks.len() > 1, 0);
+        let mut start = |check: &CheckDefinition| {
+            number += 1;
+            let id = if several {
+                format!("service:{service_id}:{number}")
+            } else {
+                format!("service:{service_id}")
+            };
+            check.to_check(&id, service_id)
+        };
+        let first = single.map(&mut start).transpose().at("Check")?;
+        Ok(first.into_iter().chain(each("Checks", &self.checks, start)?).collect())
+    }
+
+    fn with_sidecar_defaults(
+        &self,
+        parent: &Instance,
+        free_port: impl FnOnce() -> Result<u16>,
+    ) -> Result<Self> {
+        fn or_else<T: Default + PartialEq>(value: &mut T, fallback: impl FnOnce() -> T) {
+            if is_default(value) {
+                *value = fallback();
+            }
+        }
+        let (of, mut this) = (&parent.service, self.clone());
+        ensure!(of.kind == ServiceKind::Typical, Invalid, "a proxy or gateway cannot have a sidecar");
+        ensure!(
+            this.id.is_empty(),
+            Invalid.at("ID"),
+            "cannot be chosen: it is the service's ID followed by {SIDECAR_SUFFIX}"
+        );
+        ensure!(
+            this.connect.sidecar_service.is_none(),
+            Invalid.at("Connect.SidecarService"),
+            "a sidecar cannot have a sidecar"
+        );
+        (this.id, this.namespace) = (format!("{}{SIDECAR_SUFFIX}", of.id), of.namespace.clone());
+        or_else(&mut this.kind, || ServiceKind::ConnectProxy);
+        or_else(&mut this.name, || Some(of.name.sidecar()));
+        or_else(&mut this.address, || of.address.clone());
+        or_else(&mut this.tags, || of.tags.clone());
+        or_else(&mut this.meta, || of.meta.clone());
+        or_else(&mut this.proxy.destination_service_name, || Some(of.name.clone()));
+        or_else(&mut this.proxy.destination_service_id, || of.id.clone());
+        or_else(&mut this.proxy.local_service_address, || "127.0.0.1".into());
+        or_else(&mut this.proxy.local_service_port, || of.port);
+        if this.port == 0 {
+            this.port = free_port()?;
+        }
+        if is_default(&this.check) && this.checks.is_empty() {
+            let host = if this.address.is_empty() { &parent.node.address } else { &this.address };
+            let listening = HostPort::new(host, this.port).at("Address")?;
+            this.checks = vec![
+                CheckDefinition::tcp("Connect Sidecar Listening", listening, Duration::from_secs(10)),
+                CheckDefinition::alias(&format!("Connect Sidecar Aliasing {}", of.id), &of.id),
+            ];
+        }
+        Ok(this)
+    }
+}

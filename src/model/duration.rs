@@ -1,0 +1,75 @@
+//! Durations as Go writes them.
+
+use std::{fmt, str::FromStr, time::Duration};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::document::{Document, Value};
+use crate::base::error::{Error, Quoted, Result, error};
+
+/// A duration that reads as Consul's do: `10s`, `1m30s`, `1.5h`, or in JSON a number of nanoseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Period(pub(crate) Duration);
+
+impl FromStr for Period {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parsed = if text == "0" { Some(0) } else { nanoseconds(text) };
+        let invalid = || error!(Invalid, "{} is not a duration such as \"10s\" or \"1m30s\"", Quoted(text));
+        parsed.map(|nanoseconds| Self(Duration::from_nanos(nanoseconds))).ok_or_else(invalid)
+    }
+}
+
+/// At most what fits Go's own type, about 292 years, so that adding one to a time cannot overflow.
+fn nanoseconds(mut rest: &str) -> Option<u64> {
+    let in_number = |letter: char| letter.is_ascii_digit() || letter == '.';
+    let mut total = 0.0;
+    loop {
+        let (number, tail) = rest.split_at(rest.find(|letter| !in_number(letter))?);
+        let (unit, tail) = tail.split_at(tail.find(in_number).unwrap_or(tail.len()));
+        let scale = match unit {
+            "ns" => 1.0,
+            "us" | "µs" | "μs" => 1e3,
+            "ms" => 1e6,
+            "s" => 1e9,
+            "m" => 60e9,
+            "h" => 3600e9,
+            _ => return None,
+        };
+        total += number.parse::<f64>().ok()? * scale;
+        if tail.is_empty() {
+            return (total < i64::MAX as f64).then(|| total.round() as u64);
+        }
+        rest = tail;
+    }
+}
+
+impl From<Period> for Duration {
+    fn from(period: Period) -> Self {
+        period.0
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}s", self.0.as_secs_f64())
+    }
+}
+
+impl Serialize for Period {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Period {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Document::deserialize(deserializer)?.value {
+            Value::Text(text) => text.parse(),
+            Value::Number(number) => format!("{number}ns").parse(),
+            _ => Err(error!(Invalid, "expected a duration such as \"10s\"")),
+        }
+        .map_err(de::Error::custom)
+    }
+}

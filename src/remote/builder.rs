@@ -1,0 +1,179 @@
+//! Where the server is, and how to prove who we are to it.
+
+use std::{env, fmt, path::PathBuf, sync::Arc};
+
+use http::Uri;
+use rustls::{ClientConfig, RootCertStore};
+
+use super::{
+    Api, Remote, Shared,
+    client::{Call, Client, Credential},
+};
+use crate::{
+    base::{
+        error::{Quoted, Result, ResultExt, ensure, error},
+        lifecycle::Lifecycle,
+        limits::Limits,
+        secret::Secret,
+    },
+    exports::ConfiguredExports,
+    files::read_text,
+    identity::{certificate, tls},
+    mesh::{Mesh, Parts, Registrations},
+    model::{Datacenter, Partition},
+};
+
+/// Settings for a [`Remote`]. From [`Remote::builder`]. A later setting replaces an earlier one.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct RemoteBuilder {
+    addresses: Option<String>,
+    https_by_default: bool,
+    token: Credential,
+    ca_file: Option<PathBuf>,
+    client_certificate: Option<(PathBuf, PathBuf)>,
+    server_name: Option<String>,
+    limits: Limits,
+}
+
+impl RemoteBuilder {
+    /// Takes what is set of `CONSUL_HTTP_ADDR`, `CONSUL_HTTP_SSL`, `CONSUL_HTTP_TOKEN`,
+    /// `CONSUL_HTTP_TOKEN_FILE` (which wins over the token), `CONSUL_CACERT`, `CONSUL_CLIENT_CERT` with
+    /// `CONSUL_CLIENT_KEY`, and `CONSUL_TLS_SERVER_NAME`.
+    pub fn env(self) -> Self {
+        let set = |name| env::var(name).ok().filter(|value| !value.is_empty());
+        let token = set("CONSUL_HTTP_TOKEN").map(|token| Credential::Token(Secret::new(token)));
+        let pair = set("CONSUL_CLIENT_CERT").zip(set("CONSUL_CLIENT_KEY"));
+        Self {
+            addresses: set("CONSUL_HTTP_ADDR").or(self.addresses),
+            https_by_default: set("CONSUL_HTTP_SSL")
+                .is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true")),
+            token: set("CONSUL_HTTP_TOKEN_FILE")
+                .map(|path| Credential::File(path.into()))
+                .or(token)
+                .unwrap_or(self.token),
+            ca_file: set("CONSUL_CACERT").map(PathBuf::from).or(self.ca_file),
+            client_certificate: pair
+                .map(|(certificate, key)| (certificate.into(), key.into()))
+                .or(self.client_certificate),
+            server_name: set("CONSUL_TLS_SERVER_NAME").or(self.server_name),
+            limits: self.limits,
+        }
+    }
+
+    /// The server, as `host:port`, `http://…` or `https://…`. Several of one cluster, separated by
+    /// commas, are tried in turn.
+    pub fn address(self, addresses: impl fmt::Display) -> Self {
+        Self { addresses: Some(addresses.to_string()), ..self }
+    }
+
+    /// The ACL token.
+    pub fn token(self, token: &str) -> Self {
+        Self { token: Credential::Token(Secret::new(token.into())), ..self }
+    }
+
+    /// A file that holds the ACL token. It is read again whenever the server refuses the token.
+    pub fn token_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { token: Credential::File(path.into()), ..self }
+    }
+
+    /// The PEM roots for HTTPS, instead of the system's. An address without a scheme then means HTTPS.
+    pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { ca_file: Some(path.into()), ..self }
+    }
+
+    /// A PEM certificate and key, for a server that asks for one.
+    pub fn client_certificate(self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        Self { client_certificate: Some((certificate.into(), key.into())), ..self }
+    }
+
+    /// The limits of its workloads and gateways.
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Reaches a server, or fails as `Unavailable` if none answers.
+    pub async fn connect(self) -> Result<Remote> {
+        let servers = self.servers()?;
+        let tls = self.tls(servers.iter().any(|server| server.scheme_str() == Some("https")))?;
+        let client = Client::new(servers, tls, self.server_name.as_deref(), self.token, &self.limits)?;
+        // The local one comes first, and reading this needs no permission.
+        let datacenters: Vec<Datacenter> =
+            client.send(&Call::get("/v1/catalog/datacenters")).await?.ok()?.read()?;
+        let datacenter = datacenters
+            .into_iter()
+            .next()
+            .ok_or_else(|| error!(Unavailable, "the server knows no datacenter yet"))?;
+        let is_meshpact = client.read(&Call::get("/v1/meshpact/version")).await?.optional()?.is_some();
+
+        let (lifecycle, owner) = Lifecycle::new(None);
+        let shared = Shared {
+            client,
+            is_meshpact,
+            polls: Default::default(),
+            heartbeats: Default::default(),
+            lifecycle: lifecycle.clone(),
+        };
+        let api = Arc::new(Api(Arc::new(shared)));
+        let parts = Parts {
+            datacenter,
+            partition: Partition::default(),
+            catalog: api.clone(),
+            config: api.clone(),
+            identity: api.clone(),
+            intentions: api.clone(),
+            exports: Arc::new(ConfiguredExports(api.clone())),
+            peerings: api.clone(),
+            unread_kinds: Vec::new(),
+            limits: self.limits,
+            lifecycle,
+            registrations: Registrations::default(),
+        };
+        Ok(Remote { mesh: Mesh::new(Arc::new(parts), owner), api: Api::clone(&api) })
+    }
+
+    fn servers(&self) -> Result<Vec<Uri>> {
+        let scheme = if self.https_by_default || self.ca_file.is_some() { "https" } else { "http" };
+        let parse = |address: &str| {
+            let url = if address.contains("://") { address.into() } else { format!("{scheme}://{address}") };
+            let url =
+                url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+            let url = url.filter(|url| url.path() == "/" && url.query().is_none() && !address.contains('@'));
+            url.ok_or_else(|| {
+                // What precedes an @ would be a password.
+                let shown = Quoted(address.rsplit('@').next().unwrap_or_default());
+                error!(
+                    Invalid,
+                    "the server's address {shown} is not host:port, http://host:port or https://host:port"
+                )
+            })
+        };
+        self.addresses.as_deref().unwrap_or("127.0.0.1:8500").split(',').map(str::trim).map(parse).collect()
+    }
+
+    fn tls(&self, needed: bool) -> Result<ClientConfig> {
+        let mut roots = RootCertStore::empty();
+        match &self.ca_file {
+            _ if !needed => {}
+            Some(path) => {
+                _ = roots.add_parsable_certificates(
+                    certificate::from_pem(&read_text(path)?).context(path.display())?,
+                )
+            }
+            None => _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
+        }
+        ensure!(
+            !needed || !roots.is_empty(),
+            Invalid,
+            "there are no roots for HTTPS; name a file of them, as with CONSUL_CACERT"
+        );
+        let builder = tls::client_builder(&Default::default())?.with_root_certificates(roots);
+        let Some((chain, key)) = self.client_certificate.as_ref().filter(|_| needed) else {
+            return Ok(builder.with_no_client_auth());
+        };
+        let (certificates, key) = certificate::read_pair(chain, key)?;
+        builder
+            .with_client_auth_cert(certificates, key)
+            .map_err(|cause| error!(Invalid, "{}: {cause}", chain.display()))
+    }
+}

@@ -1,0 +1,87 @@
+//! Reading the catalog.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::de::IgnoredAny;
+
+use super::{Api, client::Call, json};
+use crate::{
+    base::{BoxFuture, error::Result, watch::Watch},
+    catalog::{Catalog, Instances, Registry},
+    model::{Instance, Namespace, Partition, Scope, ServiceKey, ServiceKind, ServiceName},
+};
+
+impl Catalog for Api {
+    fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
+        let ours = self.0.is_meshpact;
+        let call = Call::get(if ours { "/v1/meshpact/services" } else { "/v1/catalog/services" })
+            .peer(scope.peer.as_ref());
+        Box::pin(async move {
+            if self.lacks_peering(&scope).await? {
+                return Ok(Watch::fixed(Vec::new()));
+            }
+            self.watch(call, move |reply| {
+                if ours {
+                    let listed: Vec<json::ServiceListing> = reply.read()?;
+                    return Ok(listed
+                        .into_iter()
+                        .map(|service| scope.service(service.namespace, service.name))
+                        .collect());
+                }
+                // Consul's list does not say which are proxies, but their names do.
+                let names = reply
+                    .read::<BTreeMap<String, IgnoredAny>>()?
+                    .into_keys()
+                    .filter_map(|name| name.parse().ok());
+                let ordinary = names.filter(|name: &ServiceName| name.sidecar_of().is_none());
+                Ok(ordinary.map(|name| scope.service(Namespace::default(), name)).collect())
+            })
+            .await
+        })
+    }
+
+    fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        Box::pin(self.health("/v1/health/service", service))
+    }
+
+    fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        Box::pin(self.health("/v1/health/connect", service))
+    }
+
+    fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        Box::pin(async move {
+            let named = self
+                .instances(Scope::new(partition, None).service(Namespace::default(), "mesh-gateway".parse()?))
+                .await?;
+            Ok(named.map(|all| {
+                all.iter().filter(|it| it.service.kind == ServiceKind::MeshGateway).cloned().collect()
+            }))
+        })
+    }
+
+    fn registry(&self) -> Option<&dyn Registry> {
+        Some(self)
+    }
+}
+
+impl Api {
+    async fn health(&self, path: &str, service: ServiceKey) -> Result<Watch<Instances>> {
+        let call = Call::get(path)
+            .segment(service.name.as_str())
+            .namespace(&service.namespace)
+            .peer(service.peer.as_ref());
+        self.watch(call, move |reply| {
+            let document = reply.document()?;
+            let instances = document.items().iter().filter_map(json::read_or_skip::<Instance>);
+            // A Consul from before peering ignores `?peer=`, and answers with the local namesake.
+            Ok(instances.filter(|instance| instance.service.peer == service.peer).map(Arc::new).collect())
+        })
+        .await
+    }
+
+    /// Whether `scope` is a peer's, on a Consul that would answer for its own services instead.
+    async fn lacks_peering(&self, scope: &Scope) -> Result<bool> {
+        let doubtful = scope.peer.is_some() && !self.0.is_meshpact;
+        Ok(doubtful && self.0.client.read(&Call::get("/v1/peerings")).await?.optional()?.is_none())
+    }
+}

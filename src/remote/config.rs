@@ -1,0 +1,108 @@
+//! Config entries.
+
+use http::Method;
+
+use super::{
+    Api,
+    client::Call,
+    json::{Change, EntryName},
+};
+use crate::{
+    base::{
+        BoxFuture,
+        error::{ErrorKind, Result, ResultExt, ensure},
+        watch::Watch,
+    },
+    config::{Config, ConfigChange, ConfigWriter},
+    model::{
+        ConfigEntry, ConfigKind, Partition,
+        document::{Document, UnknownKeys},
+    },
+};
+
+impl Config for Api {
+    fn entries(&self, kind: ConfigKind, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
+        let call = Call::get("/v1/config").segment(&kind.to_string());
+        let call = if self.0.is_meshpact { call.param("ns", "*") } else { call };
+        Box::pin(self.watch(call, move |reply| match reply.is_unknown_kind() {
+            true => Ok(Vec::new()),
+            false => reply.document()?.items().iter().cloned().map(|entry| read_entry(kind, entry)).collect(),
+        }))
+    }
+
+    fn writer(&self) -> Option<&dyn ConfigWriter> {
+        Some(self)
+    }
+}
+
+impl ConfigWriter for Api {
+    fn write(&self, mut changes: Vec<ConfigChange>) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            if self.0.is_meshpact {
+                let changes: Vec<Change> = changes.into_iter().map(Change::from).collect();
+                return self
+                    .write(Call::new(Method::POST, "/v1/meshpact/config").json(&changes)?)
+                    .await
+                    .map(drop);
+            }
+            // Consul takes one at a time, so what others depend on is written first and deleted last.
+            let depended_on = |change: &ConfigChange| {
+                matches!(change.key.kind(), ConfigKind::ServiceDefaults | ConfigKind::SamenessGroup)
+            };
+            changes.sort_by_key(|change| depended_on(change) != change.entry.is_some());
+            for (written, change) in changes.iter().enumerate() {
+                let outcome = self.write_one(change).await.context(&change.key);
+                if written == 0 {
+                    outcome
+                } else {
+                    outcome.context(format_args!("{written} changes were made, and then"))
+                }?;
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Api {
+    async fn write_one(&self, ConfigChange { key, entry, if_index }: &ConfigChange) -> Result<()> {
+        let call = match entry {
+            Some(entry) => Call::put("/v1/config").json(entry)?,
+            None => {
+                let call = Call::new(Method::DELETE, "/v1/config")
+                    .segment(&key.kind().to_string())
+                    .segment(key.name());
+                if key.namespace() == "default" { call } else { call.param("ns", key.namespace()) }
+            }
+        };
+        let reply = self.write(if_index.iter().fold(call, |call, index| call.param("cas", index))).await?;
+        ensure!(reply.text().trim() != "false", Conflict, "it has been changed meanwhile");
+        Ok(())
+    }
+}
+
+impl From<ConfigChange> for Change {
+    fn from(ConfigChange { key, entry, if_index }: ConfigChange) -> Self {
+        let name = EntryName { kind: key.kind(), name: key.name().into(), namespace: key.namespace };
+        Self { delete: entry.is_none().then_some(name), write: entry, if_index }
+    }
+}
+
+/// What a Consul's defaults and mesh entries ask of Envoy or of its servers is not asked of us, so a
+/// field there that we would refuse to store is dropped, with a warning.
+fn read_entry(kind: ConfigKind, mut document: Document) -> Result<ConfigEntry> {
+    loop {
+        match ConfigEntry::read(&document, UnknownKeys::Ignore) {
+            Err(error)
+                if error.kind() == ErrorKind::Unsupported
+                    && matches!(kind, ConfigKind::ServiceDefaults | ConfigKind::Mesh)
+                    && error.field().is_some_and(|field| document.remove(field)) =>
+            {
+                tracing::warn!(
+                    "a {kind} entry sets {}, which has no effect here",
+                    error.field().unwrap_or_default()
+                );
+            }
+            read => return read,
+        }
+    }
+}

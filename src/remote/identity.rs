@@ -1,0 +1,71 @@
+//! Roots and certificates.
+
+use http::Method;
+use serde::Deserialize;
+
+use super::{Api, client::Call, json};
+use crate::{
+    base::{
+        BoxFuture,
+        error::{Result, ResultExt, error},
+        watch::Watch,
+    },
+    identity::{CertificateRequest, Identity, IssuedCertificate, TrustBundle, certificate},
+    model::{TrustDomain, spiffe::Holder},
+};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Roots {
+    trust_domain: Option<TrustDomain>,
+    #[serde(default)]
+    roots: Vec<Root>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Root {
+    root_cert: String,
+    #[serde(default)]
+    active: bool,
+}
+
+impl Identity for Api {
+    fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
+        Box::pin(self.watch(Call::get("/v1/agent/connect/ca/roots"), |reply| {
+            let Roots { trust_domain, mut roots } = reply.read()?;
+            let trust_domain =
+                trust_domain.ok_or_else(|| error!(Unavailable, "the certificate authority is not ready"))?;
+            roots.sort_by_key(|root| !root.active);
+            TrustBundle::from_pem(trust_domain, &roots.iter().map(|root| &root.root_cert).collect::<Vec<_>>())
+        }))
+    }
+
+    /// A meshpact server signs our request. A Consul agent makes the key itself.
+    fn issue(
+        &self,
+        CertificateRequest { id, csr }: CertificateRequest,
+    ) -> BoxFuture<'_, Result<IssuedCertificate>> {
+        Box::pin(async move {
+            let call = match id.holder() {
+                _ if self.0.is_meshpact => {
+                    let request = json::SigningRequest {
+                        id: id.to_string(),
+                        csr: certificate::pem_block("CERTIFICATE REQUEST", &csr),
+                    };
+                    Call::new(Method::POST, "/v1/meshpact/sign").json(&request)?
+                }
+                Holder::Service(namespace, name) => {
+                    Call::get("/v1/agent/connect/ca/leaf").segment(name.as_str()).namespace(namespace)
+                }
+                _ => return Err(error!(Unsupported, "a Consul agent issues certificates to services only")),
+            };
+            let leaf: json::Leaf = self.0.client.read(&call).await?.read()?;
+            let issued = IssuedCertificate::new(certificate::from_pem(&leaf.chain).at("CertPEM")?);
+            Ok(match leaf.key {
+                Some(key) => issued.with_key(certificate::key_from_pem(&key).at("PrivateKeyPEM")?),
+                None => issued,
+            })
+        })
+    }
+}

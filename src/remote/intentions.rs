@@ -1,0 +1,127 @@
+//! Intentions, fetched per destination and decided here.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::Deserialize;
+
+use super::{
+    Api,
+    client::{Call, Reply},
+    json::{self, Intention, Sources},
+};
+use crate::{
+    base::{
+        BoxFuture,
+        error::{Result, ensure},
+        watch::Watch,
+    },
+    intentions::{Intentions, Policy},
+    model::{
+        Action, ConfigEntry, ConfigKey, ServiceKey,
+        config::{
+            Body,
+            intentions::{IntentionSource, ServiceIntentions},
+            is_set,
+        },
+        document::{Document, UnknownKeys},
+    },
+};
+
+impl Intentions for Api {
+    /// One query for all that covers the destination, so that a write of several entries is seen whole.
+    fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
+        let name = match destination.namespace.is_default() {
+            true => destination.name.to_string(),
+            false => format!("{}/{}", destination.namespace, destination.name),
+        };
+        let (call, api) = (
+            Call::get("/v1/connect/intentions/match").param("by", "destination").param("name", name),
+            self.clone(),
+        );
+        Box::pin(self.watch_with(call, Duration::from_secs(60), move |reply| {
+            api.clone().compile(destination.clone(), reply)
+        }))
+    }
+}
+
+impl Api {
+    async fn compile(self, destination: ServiceKey, reply: Reply) -> Result<Policy> {
+        let stated = reply.header(json::DEFAULT_POLICY_HEADER).map(|policy| policy == "allow");
+        let document = reply.document()?;
+        let (mut sources, mut seen) = (BTreeMap::<ConfigKey, Sources>::new(), HashSet::new());
+        for item in document.values().flat_map(Document::items) {
+            let Some((key, source)) = read_intention(item) else { continue };
+            // Its members are unknown here, so no caller could be shown to be outside it.
+            if source.sameness_group.is_some() {
+                tracing::warn!(
+                    "denying every call to {destination}: one of its intentions names a sameness group"
+                );
+                return Ok(Policy::new(&destination, Action::Deny, []));
+            }
+            if seen.insert((key.clone(), source.identity(&key))) {
+                sources.entry(key).or_default().push(Arc::new(source));
+            }
+        }
+        let covers_everyone = sources
+            .iter()
+            .any(|(key, sources)| key.name.is_any() && sources.iter().any(|source| source.name.is_any()));
+        let allows = match stated {
+            Some(allows) => allows,
+            None => !covers_everyone && self.allows_strangers().await,
+        };
+        let entries =
+            sources.into_iter().map(|(key, sources)| entry(key, sources)).collect::<Result<Vec<_>>>()?;
+        Ok(Policy::new(&destination, if allows { Action::Allow } else { Action::Deny }, &entries))
+    }
+
+    /// Consul does not state its default policy, but shows it for a pair that no intention can name.
+    /// Any doubt means deny.
+    async fn allows_strangers(&self) -> bool {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Verdict {
+            allowed: bool,
+        }
+        let stranger = uuid::Uuid::new_v4();
+        let call = Call::get("/v1/connect/intentions/check")
+            .param("source", stranger)
+            .param("destination", stranger);
+        self.0.client.read(&call).await.and_then(Reply::read::<Verdict>).is_ok_and(|verdict| verdict.allowed)
+    }
+}
+
+/// An intention that we cannot enforce as it is written denies. `None` if it can match no caller.
+fn read_intention(item: &Document) -> Option<(ConfigKey, IntentionSource)> {
+    let as_written = item.read::<Intention>(UnknownKeys::Ignore).and_then(|intention| {
+        ensure!(!is_set(&intention.jwt), Unsupported.at("JWT"), "checking JSON web tokens is not supported");
+        let (key, source) = intention.split()?;
+        let source = IntentionSource::enforced_part(source);
+        entry(key.clone(), vec![Arc::new(source.clone())]).map(|_| (key, source))
+    });
+    as_written
+        .inspect_err(|error| tracing::warn!(%error, "an intention cannot be enforced, and so denies"))
+        .ok()
+        .or_else(|| {
+            let mut bare = item.clone();
+            _ = (bare.remove("Permissions"), bare.remove("Action"));
+            let (key, source) =
+                Intention { action: Some(Action::Deny), ..json::read_or_skip(&bare)? }.split().ok()?;
+            Some((key, source.enforced_part()))
+        })
+}
+
+fn entry(key: ConfigKey, sources: Sources) -> Result<ConfigEntry> {
+    ConfigEntry::new(key, BTreeMap::new(), Body::Intentions(ServiceIntentions::new(sources)))
+}
+
+impl IntentionSource {
+    /// Without the notes for people, which Consul's rules allow more of than ours.
+    fn enforced_part(mut self) -> Self {
+        (self.description, self.legacy_id, self.legacy_meta) = Default::default();
+        self
+    }
+}

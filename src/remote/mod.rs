@@ -1,0 +1,155 @@
+//! The traits over Consul's HTTP API, whether a meshpact server or a Consul agent answers it.
+
+mod builder;
+mod catalog;
+mod client;
+mod config;
+mod identity;
+mod intentions;
+pub(crate) mod json;
+mod peerings;
+mod poll;
+mod registry;
+
+use std::{fmt, ops::Deref, sync::Arc};
+
+pub use self::builder::RemoteBuilder;
+use self::{
+    client::{Call, Client},
+    poll::Polls,
+    registry::Heartbeats,
+};
+use crate::{
+    base::{
+        error::{Quoted, Result, ensure, error},
+        lifecycle::Lifecycle,
+        watch::Watch,
+    },
+    mesh::Mesh,
+    model::{Namespace, Service, ServiceDefinition, document::Document},
+};
+
+/// A mesh that runs elsewhere: on a meshpact server, or on a Consul agent. It dereferences to the
+/// [`Mesh`] through which it is used, as a [`Cluster`](crate::Cluster) does.
+///
+/// Reads follow the server by blocking queries. While it is away they keep their last value, and
+/// intentions are decided here, so traffic goes on. Clones are cheap.
+///
+/// ```no_run
+/// # async fn run(router: axum::Router) -> meshpact::Result<()> {
+/// let mesh = meshpact::Remote::from_env().await?;
+/// let api = mesh.workload("api").await?;
+/// tokio::spawn(api.listen("127.0.0.1:0").await?.serve_http(router));
+/// let db = api.connect("db").await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Remote {
+    mesh: Mesh,
+    api: Api,
+}
+
+/// What implements the traits.
+#[derive(Clone)]
+struct Api(Arc<Shared>);
+
+struct Shared {
+    client: Client,
+    /// Whether the server has the routes under `/v1/meshpact/`.
+    is_meshpact: bool,
+    polls: Polls,
+    heartbeats: Heartbeats,
+    lifecycle: Lifecycle,
+}
+
+impl Remote {
+    /// Settings, which start from `127.0.0.1:8500` and read no environment.
+    pub fn builder() -> RemoteBuilder {
+        RemoteBuilder::default()
+    }
+
+    /// Connects as [`RemoteBuilder::env`] says.
+    pub async fn from_env() -> Result<Self> {
+        Self::builder().env().connect().await
+    }
+
+    /// Registers a service with the agent, which then runs its checks. Checks that an earlier
+    /// registration had and this one lacks are removed.
+    pub async fn register_service(&self, service: &ServiceDefinition) -> Result<()> {
+        self.api.register_definition(service).await
+    }
+
+    /// Removes a service of the default namespace from the agent, with its sidecar. Fails if there is none.
+    pub async fn deregister_service(&self, id: &str) -> Result<()> {
+        let known = self.api.agent_services().await?.iter().any(|service| service.id == id);
+        ensure!(known, NotFound, "the agent has no service with the ID {}", Quoted(id));
+        self.api.deregister_id(&Namespace::default(), id).await
+    }
+
+    /// The registration of the proxy for the service `id`, now and as it changes. An address that the
+    /// registration leaves out is filled in with the agent's.
+    pub async fn sidecar_for(&self, id: &str) -> Result<Watch<Option<Service>>> {
+        let services = self.api.agent_services().await?;
+        let mut proxies = services
+            .iter()
+            .filter(|service| service.proxy.as_ref().is_some_and(|proxy| proxy.destination_service_id == id));
+        let proxy = proxies.next().ok_or_else(|| match services.iter().any(|service| service.id == id) {
+            true => error!(
+                NotFound,
+                "the service {} has no sidecar; register it with connect {{ sidecar_service {{}} }}",
+                Quoted(id)
+            ),
+            false => {
+                error!(NotFound, "the agent has no service with the ID {}; register it first", Quoted(id))
+            }
+        })?;
+        ensure!(proxies.next().is_none(), Conflict, "more than one proxy is registered for {}", Quoted(id));
+        let own_address = self.api.agent_address().await;
+        let call = Call::get("/v1/agent/service").segment(&proxy.id).namespace(&proxy.namespace);
+        self.api
+            .watch(call, move |reply| {
+                let mut service = reply.optional()?.map(|reply| reply.read::<Service>()).transpose()?;
+                service
+                    .iter_mut()
+                    .filter(|service| service.address.is_empty())
+                    .for_each(|service| service.address.clone_from(&own_address));
+                Ok(service)
+            })
+            .await
+    }
+}
+
+impl Api {
+    async fn agent_services(&self) -> Result<Vec<Service>> {
+        let services = self.0.client.read(&Call::get("/v1/agent/services")).await?.document()?;
+        Ok(services.values().filter_map(json::read_or_skip).collect())
+    }
+
+    /// Loopback if the agent will not say, which needs a permission that a sidecar may lack.
+    async fn agent_address(&self) -> String {
+        let address = |about: Document| json::read_or_skip::<String>(about.get("Member")?.get("Addr")?);
+        let about = self.0.client.read(&Call::get("/v1/agent/self")).await.and_then(|reply| reply.document());
+        about.ok().and_then(address).unwrap_or_else(|| "127.0.0.1".into())
+    }
+
+    /// Sends a write. Watches opened after it start from a fresh read, so that they show it.
+    async fn write(&self, call: Call) -> Result<client::Reply> {
+        let reply = self.0.client.send(&call).await;
+        self.0.polls.forget();
+        reply?.ok()
+    }
+}
+
+impl Deref for Remote {
+    type Target = Mesh;
+
+    fn deref(&self) -> &Mesh {
+        &self.mesh
+    }
+}
+
+impl fmt::Debug for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Remote").field("datacenter", self.datacenter()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,109 @@
+//! Peerings.
+
+use std::time::Duration;
+
+use http::Method;
+
+use super::{Api, client::Call, json};
+use crate::{
+    base::{
+        BoxFuture,
+        error::{ErrorKind, Result, ensure, error},
+        ready,
+        secret::Secret,
+        watch::Watch,
+    },
+    identity::{PeerBundle, TrustBundle},
+    model::{Partition, PeerName, Period},
+    peering::{EstablishRequest, Peering, PeeringWriter, Peerings, Token, TokenRequest},
+};
+
+/// A stream's state does not wake a blocking query, so the list is asked for again this often.
+const STATUS_INTERVAL: Duration = Duration::from_secs(1);
+
+impl Peerings for Api {
+    fn list(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
+        Box::pin(self.watch_with(Call::get("/v1/peerings"), STATUS_INTERVAL, |reply| {
+            std::future::ready(
+                reply.optional().and_then(|reply| reply.map_or(Ok(Vec::new()), |reply| reply.read())),
+            )
+        }))
+    }
+
+    /// Consul's HTTP API does not say which trust domain a peer's roots vouch for, so there none is trusted.
+    fn bundles(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>> {
+        if !self.0.is_meshpact {
+            return ready(Ok(Watch::fixed(Vec::new())));
+        }
+        let bundle = |sent: json::Bundle| {
+            let bundle = TrustBundle::from_pem(sent.trust_domain, &sent.roots)?;
+            Ok(PeerBundle {
+                peer: sent.peer_name,
+                bundle,
+                exported_partition: sent.exported_partition,
+                over_loopback: sent.over_loopback,
+            })
+        };
+        Box::pin(self.watch(Call::get("/v1/meshpact/bundles"), move |reply| {
+            reply.read::<Vec<_>>()?.into_iter().map(bundle).collect()
+        }))
+    }
+
+    fn writer(&self) -> Option<&dyn PeeringWriter> {
+        Some(self)
+    }
+}
+
+impl PeeringWriter for Api {
+    fn generate_token(&self, partition: Partition, request: TokenRequest) -> BoxFuture<'_, Result<Token>> {
+        Box::pin(async move {
+            let TokenRequest { peer, external_addresses, expires_in, meta } = request;
+            ensure!(
+                self.0.is_meshpact || expires_in.is_none(),
+                Unsupported,
+                "Consul's tokens cannot be given an expiry"
+            );
+            let body = json::TokenRequest {
+                peer_name: peer,
+                partition,
+                meta,
+                server_external_addresses: external_addresses,
+                expires_in: expires_in.map(Period),
+            };
+            self.peering_call(Call::new(Method::POST, "/v1/peering/token").json(&body)?).await?.parse()
+        })
+    }
+
+    fn establish(
+        &self,
+        partition: Partition,
+        EstablishRequest { peer, token, meta }: EstablishRequest,
+    ) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let body = json::EstablishRequest {
+                peer_name: peer,
+                peering_token: Secret::new(token.expose().into()),
+                partition,
+                meta,
+            };
+            self.peering_call(Call::new(Method::POST, "/v1/peering/establish").json(&body)?).await.map(drop)
+        })
+    }
+
+    fn delete(&self, _: Partition, peer: PeerName) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            self.peering_call(Call::new(Method::DELETE, "/v1/peering").segment(peer.as_str())).await.map(drop)
+        })
+    }
+}
+
+impl Api {
+    async fn peering_call(&self, call: Call) -> Result<String> {
+        match self.write(call).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Err(error!(Unsupported, "this server has no peering; Consul has it from 1.14"))
+            }
+            reply => Ok(reply?.text().into()),
+        }
+    }
+}

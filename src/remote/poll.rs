@@ -1,0 +1,182 @@
+//! Watches fed by blocking queries.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use http::header::RETRY_AFTER;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    Api,
+    client::{Call, Reply},
+    json,
+};
+use crate::base::{
+    clock,
+    error::{ErrorKind, Result, ResultExt},
+    watch::{Publisher, Watch},
+};
+
+const WAIT: Duration = Duration::from_secs(60);
+/// Between queries, so that a result that changes all the time does not occupy the server.
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
+/// For an answer that gives nothing to block on.
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The running queries by URL, so that those who want the same thing share one.
+#[derive(Default)]
+pub(super) struct Polls(Mutex<HashMap<String, Weak<dyn Any + Send + Sync>>>);
+
+/// What the next query waits to see changed.
+#[derive(PartialEq)]
+struct Cursor {
+    parameter: &'static str,
+    value: String,
+    turn: usize,
+}
+
+impl Polls {
+    /// Running queries go on, but are shared no further.
+    pub(super) fn forget(&self) {
+        self.0.lock().clear();
+    }
+}
+
+impl Api {
+    /// Follows `call`, whose every answer `parse` reads.
+    pub(super) async fn watch<T>(
+        &self,
+        call: Call,
+        parse: impl Fn(Reply) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Watch<T>>
+    where
+        T: PartialEq + Send + Sync + 'static,
+    {
+        self.watch_with(call, WAIT, move |reply| std::future::ready(parse(reply))).await
+    }
+
+    /// [`watch`](Self::watch) that asks again at least every `wait`, and whose `parse` can ask more.
+    pub(super) async fn watch_with<T, F>(
+        &self,
+        call: Call,
+        wait: Duration,
+        parse: impl Fn(Reply) -> F + Send + Sync + 'static,
+    ) -> Result<Watch<T>>
+    where
+        T: PartialEq + Send + Sync + 'static,
+        F: Future<Output = Result<T>> + Send,
+    {
+        let url = call.to_string();
+        {
+            // Subscribed under the lock, so that the query cannot decide meanwhile that it is unwatched.
+            let polls = self.0.polls.0.lock();
+            if let Some(shared) =
+                polls.get(&url).and_then(Weak::upgrade).and_then(|any| any.downcast::<Publisher<T>>().ok())
+            {
+                return Ok(shared.watch());
+            }
+        }
+        let reply = self.0.client.read(&call).await?;
+        let cursor = Cursor::of(&reply);
+        let publisher =
+            Arc::new(Publisher::new(parse(reply).await.context(format_args!("cannot read {url}"))?));
+        let (api, watch) = (self.clone(), publisher.watch());
+        self.0.polls.0.lock().insert(url.clone(), Arc::downgrade(&publisher) as _);
+        self.0.lifecycle.spawn(async move {
+            let unwatched = async {
+                loop {
+                    publisher.unwatched().await;
+                    let mut polls = api.0.polls.0.lock();
+                    if futures_util::FutureExt::now_or_never(tokio::task::unconstrained(
+                        publisher.unwatched(),
+                    ))
+                    .is_some()
+                    {
+                        return polls
+                            .retain(|_, other| !std::ptr::addr_eq(other.as_ptr(), Arc::as_ptr(&publisher)));
+                    }
+                }
+            };
+            tokio::select! {
+                () = unwatched => {}
+                () = api.follow(&call, wait, cursor, &publisher, parse) => {}
+            }
+        });
+        Ok(watch)
+    }
+
+    async fn follow<T, F>(
+        &self,
+        call: &Call,
+        wait: Duration,
+        mut cursor: Option<Cursor>,
+        publisher: &Publisher<T>,
+        parse: impl Fn(Reply) -> F,
+    ) where
+        T: PartialEq + Send + Sync + 'static,
+        F: Future<Output = Result<T>>,
+    {
+        let (mut failures, mut pause) = (0_u32, if cursor.is_some() { MIN_INTERVAL } else { POLL_INTERVAL });
+        let mut started = Instant::now();
+        loop {
+            tokio::time::sleep_until(started + pause).await;
+            started = Instant::now();
+            let query = match cursor.as_ref().filter(|cursor| cursor.turn == self.0.client.turn()) {
+                Some(Cursor { parameter, value, .. }) => {
+                    let blocking = call
+                        .clone()
+                        .param(parameter, value)
+                        .param("wait", format_args!("{}s", wait.as_secs()));
+                    blocking.timeout(wait + wait / 16 + Duration::from_secs(10))
+                }
+                None => call.clone(),
+            };
+            let reply = self.0.client.send(&query).await;
+            // Whatever index came is the one to wait on next, even if it has gone backwards: the answer
+            // that came with it is current.
+            let next = reply.as_ref().ok().and_then(Cursor::of);
+            let retry_after = reply.as_ref().ok().and_then(|reply| reply.header(RETRY_AFTER)?.parse().ok());
+            match async { parse(reply?).await }.await {
+                Ok(value) => {
+                    publisher.publish(value);
+                    pause = match &next {
+                        None => POLL_INTERVAL,
+                        // A server that answers at once with nothing new is not blocking.
+                        Some(_) if next == cursor => Duration::from_secs(1),
+                        Some(_) => MIN_INTERVAL,
+                    };
+                    (cursor, failures) = (next, 0);
+                }
+                Err(error) => {
+                    publisher.mark_stale();
+                    // The server may come back with other data under lower indexes, so do not block.
+                    (cursor, failures, started) = (None, failures + 1, Instant::now());
+                    if failures.is_power_of_two() {
+                        tracing::warn!(%error, "going on with the last answer to {call}");
+                    }
+                    let longest =
+                        Duration::from_secs(if error.kind() == ErrorKind::Unavailable { 3 } else { 15 });
+                    let asked = Duration::from_secs(retry_after.unwrap_or(0)).min(WAIT);
+                    pause = clock::backoff(Duration::from_millis(100), longest, failures).max(asked);
+                }
+            }
+        }
+    }
+}
+
+impl Cursor {
+    fn of(reply: &Reply) -> Option<Self> {
+        let index = reply
+            .header(json::INDEX_HEADER)
+            .filter(|index| index.parse::<u64>().is_ok_and(|index| index > 0));
+        let (parameter, value) = index
+            .map(|index| ("index", index))
+            .or_else(|| Some(("hash", reply.header(json::HASH_HEADER)?)))?;
+        Some(Self { parameter, value: value.into(), turn: reply.turn })
+    }
+}

@@ -1,0 +1,160 @@
+//! Registering with the agent.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::sync::Mutex as AsyncMutex;
+
+use super::{Api, client::Call};
+use crate::{
+    base::{
+        BoxFuture, clock,
+        error::{ErrorKind, Result, ensure},
+    },
+    catalog::Registry,
+    model::{
+        Check, Health, Instance, InstanceKey, Namespace, Period, ServiceDefinition, check::CheckDefinition,
+    },
+};
+
+/// An agent has no check that is simply set, but a TTL that never lapses is one.
+const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 86_400);
+/// A listener whose process has died goes critical after this, and is removed after `FORGET_AFTER`.
+const LISTENER_TTL: Duration = Duration::from_secs(30);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+const FORGET_AFTER: Duration = Duration::from_secs(600);
+
+/// The listeners that this process keeps alive at the agent. Each is `None` once it has been
+/// deregistered, and its lock keeps a heartbeat from bringing it back.
+#[derive(Default)]
+pub(super) struct Heartbeats(Mutex<HashMap<(Namespace, String), Kept>>);
+
+type Kept = Arc<AsyncMutex<Option<Instance>>>;
+
+impl Registry for Api {
+    fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move { self.register_instance(&instance, None).await })
+    }
+
+    fn register_listener(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let mut alive = CheckDefinition::ttl(
+                &format!("service:{}:alive", instance.service.id),
+                LISTENER_TTL,
+                Health::Passing,
+            );
+            alive.deregister_critical_service_after = Period(FORGET_AFTER);
+            let id = (instance.service.namespace.clone(), instance.service.id.clone());
+            self.stop_heartbeat(&id).await;
+            self.register_instance(&instance, Some(&alive)).await?;
+            let kept = Arc::new(AsyncMutex::new(Some(instance)));
+            self.0.heartbeats.0.lock().insert(id, kept.clone());
+            self.0.lifecycle.spawn(self.clone().keep_alive(kept, alive));
+            Ok(())
+        })
+    }
+
+    fn deregister(&self, InstanceKey { namespace, id, .. }: InstanceKey) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move { self.deregister_id(&namespace, &id).await })
+    }
+
+    fn set_check(&self, instance: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            // Consul does not tell an unknown check from other failures, so any of them is a reason to add it.
+            if self.update_check(&instance.namespace, &check).await.is_err() {
+                let definition = CheckDefinition::ttl(&check.id, FOR_EVER, check.status);
+                let body = json!({"ID": check.id, "Name": check.name, "ServiceID": check.service_id, "TTL": definition.ttl, "Status": check.status});
+                self.write(Call::put("/v1/agent/check/register").namespace(&instance.namespace).json(&body)?)
+                    .await?;
+                self.update_check(&instance.namespace, &check).await?;
+            }
+            // So that registering again does not bring back an earlier health.
+            let kept = self.0.heartbeats.0.lock().get(&(instance.namespace, instance.id)).cloned();
+            if let Some(kept) = kept
+                && let Some(instance) = &mut *kept.lock().await
+            {
+                instance.checks.retain(|other| other.id != check.id);
+                instance.checks.push(check);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Api {
+    pub(super) async fn register_definition(&self, service: &ServiceDefinition) -> Result<()> {
+        self.write(
+            Call::put("/v1/agent/service/register").param("replace-existing-checks", true).json(service)?,
+        )
+        .await
+        .map(drop)
+    }
+
+    pub(super) async fn deregister_id(&self, namespace: &Namespace, id: &str) -> Result<()> {
+        self.stop_heartbeat(&(namespace.clone(), id.into())).await;
+        match self.write(Call::put("/v1/agent/service/deregister").segment(id).namespace(namespace)).await {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// It goes on the agent's own node, at the instance's address.
+    async fn register_instance(&self, instance: &Instance, alive: Option<&CheckDefinition>) -> Result<()> {
+        ensure!(
+            instance.service.peer.is_none(),
+            Invalid.at("Service.PeerName"),
+            "only a peering can add a peer's services"
+        );
+        let own = instance.checks.iter().all(|check| check.service_id == instance.service.id);
+        ensure!(own, Unsupported.at("Checks"), "the agent's node is not ours to add checks to");
+        let checks =
+            instance.checks.iter().map(|check| CheckDefinition::ttl(&check.id, FOR_EVER, check.status));
+        self.register_definition(&ServiceDefinition::of_instance(
+            instance,
+            checks.chain(alive.cloned()).collect(),
+        )?)
+        .await?;
+        // Registering again keeps each check's old status.
+        let alive = alive.map(|alive| alive.to_check("", &instance.service.id)).transpose()?;
+        for check in instance.checks.iter().chain(&alive) {
+            self.update_check(&instance.service.namespace, check).await?;
+        }
+        Ok(())
+    }
+
+    async fn update_check(&self, namespace: &Namespace, check: &Check) -> Result<()> {
+        let call = Call::put("/v1/agent/check/update")
+            .segment(&check.id)
+            .namespace(namespace)
+            .timeout(HEARTBEAT_INTERVAL);
+        self.0
+            .client
+            .send(&call.json(&json!({"Status": check.status, "Output": check.output}))?)
+            .await?
+            .ok()
+            .map(drop)
+    }
+
+    /// Renews the TTL, and registers again with an agent that has forgotten the instance.
+    async fn keep_alive(self, kept: Kept, alive: CheckDefinition) {
+        let beat = Check { id: alive.id.clone(), status: Health::Passing, ..Check::default() };
+        loop {
+            tokio::time::sleep(clock::backoff(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL, 1)).await;
+            let held = kept.lock().await;
+            let Some(instance) = &*held else { return };
+            if self.update_check(&instance.service.namespace, &beat).await.is_err()
+                && let Err(error) = self.register_instance(instance, Some(&alive)).await
+            {
+                tracing::warn!(%error, "cannot renew the registration of {}", instance.service.name);
+            }
+        }
+    }
+
+    async fn stop_heartbeat(&self, id: &(Namespace, String)) {
+        let kept = self.0.heartbeats.0.lock().remove(id);
+        if let Some(kept) = kept {
+            *kept.lock().await = None;
+        }
+    }
+}
