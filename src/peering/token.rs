@@ -111,10 +111,16 @@ fn unwrapped(text: &str) -> Result<Secret> {
     // Before the JSON is parsed, because a wrapped line breaks a JSON string too.
     let compact = Secret::new(text.split_whitespace().collect());
     let bare = compact.expose().trim_matches(['"', '\'', '`', '“', '”', '‘', '’']);
-    match bare.starts_with('{') {
-        true => Ok(Document::from_json(bare.as_bytes())?.read::<Reply>(UnknownKeys::Ignore)?.peering_token),
-        false => Ok(Secret::new(bare.into())),
+    if !bare.starts_with('{') {
+        return Ok(Secret::new(bare.into()));
     }
+    let document = Document::from_json(bare.as_bytes())?;
+    ensure!(
+        document.get("EstablishmentSecret").is_none(),
+        Invalid,
+        "it has been base64-decoded; pass it as it was issued"
+    );
+    Ok(document.read::<Reply>(UnknownKeys::Ignore)?.peering_token)
 }
 
 impl Content {
@@ -128,7 +134,11 @@ impl Content {
 
     fn validate(&self) -> Result<()> {
         ensure!(!self.roots.is_empty(), Invalid.at("CA"), "is empty, which would mean peering without TLS");
-        each("CA", &self.roots, |pem| certificate::from_pem(pem))?;
+        each("CA", &self.roots, |pem| {
+            certificate::from_pem(pem).map_err(|cause| {
+                Error::new(cause.kind(), format_args!("{cause}; was all of it copied, unchanged?"))
+            })
+        })?;
         let field =
             if self.manual_server_addresses.is_empty() { "ServerAddresses" } else { "ManualServerAddresses" };
         ensure!(!self.addresses().is_empty(), Invalid.at(field), "there is no address to dial");

@@ -112,6 +112,14 @@ async fn damaged_and_oversized_tokens_are_refused_with_a_cause() {
     refused("".parse::<Token>(), ErrorKind::Invalid, "empty");
     refused("not a token!".parse::<Token>(), ErrorKind::Invalid, "not base64");
     refused(token[..400].parse::<Token>(), ErrorKind::Invalid, "was all of it copied");
+    refused(
+        Token::from_bytes(&STANDARD.decode(&token).unwrap()),
+        ErrorKind::Invalid,
+        "has been base64-decoded",
+    );
+    let root = fields(&token)["CA"][0].as_str().unwrap().to_owned();
+    let short_of_a_line = root.replace(&format!("{}\n", root.lines().nth(2).unwrap()), "");
+    refused(with(&token, "CA", json!([short_of_a_line])), ErrorKind::Invalid, "was all of it copied");
     refused(r#"{"Error": "no"}"#.parse::<Token>(), ErrorKind::Invalid, "PeeringToken: is required");
     refused(STANDARD.encode("[".repeat(100_000)).parse::<Token>(), ErrorKind::Invalid, "JSON");
     refused(
