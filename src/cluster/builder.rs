@@ -6,7 +6,7 @@ use super::{Cluster, catalog::LayeredCatalog};
 use crate::{
     base::{
         admission,
-        error::{Result, ResultExt, each},
+        error::{Result, ResultExt, each, ensure},
         lifecycle::Lifecycle,
         limits::Limits,
         watch::Freshness,
@@ -117,7 +117,7 @@ impl ClusterBuilder {
         self
     }
 
-    /// The `host:port` at which peers reach that gateway, if that is not where it listens.
+    /// The `host:port` at which peers reach that [`gateway`](Self::gateway), if that is not where it listens.
     pub fn gateway_wan_address(mut self, address: impl fmt::Display) -> Self {
         self.network.gateway_wan = Some(address.to_string());
         self
@@ -161,6 +161,11 @@ impl ClusterBuilder {
     pub async fn start(self) -> Result<Cluster> {
         let Self { datacenter, network, default_policy, import_expiry, limits, host } = self;
         let datacenter: Datacenter = datacenter.parse().at("datacenter")?;
+        ensure!(
+            network.gateway.is_some() || network.gateway_wan.is_none(),
+            Invalid.at("gateway_wan_address"),
+            "there is no gateway to reach at it; call gateway(address) too"
+        );
         let mut addresses: Vec<HostPort> = each("advertise", &network.advertised, |address| address.parse())?;
         let (lifecycle, owner) = Lifecycle::new(None);
         let stored =

@@ -5,7 +5,10 @@ use std::collections::HashMap;
 use super::{ConfigChange, stored::Entries};
 use crate::{
     base::error::{Result, ResultExt, each, ensure, error},
-    model::{ConfigEntry, ConfigKey, ConfigKind, Protocol, Scope, ServiceKey, ServiceName, name::Pattern},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Partition, Protocol, Scope, ServiceKey, ServiceName,
+        config::exports::ExportedService, name::Pattern,
+    },
 };
 
 /// The entries as they would be after some changes.
@@ -42,8 +45,7 @@ impl<'a> Proposal<'a> {
     fn check_around(&self, key: &ConfigKey) -> Result<()> {
         let entry = self.get(key);
         for group in entry.into_iter().flat_map(groups_named_by) {
-            let group_key =
-                ConfigKey::new(ConfigKind::SamenessGroup, group.as_str())?.in_partition(&key.partition);
+            let group_key = group_key(group, &key.partition)?;
             ensure!(
                 self.get(&group_key).is_some(),
                 Invalid.at("SamenessGroup"),
@@ -54,10 +56,21 @@ impl<'a> Proposal<'a> {
             (ConfigKind::ServiceIntentions, Some(service)) => self.check_permissions(&service),
             (ConfigKind::ServiceDefaults, Some(service)) => {
                 self.check_permissions(&service)?;
-                self.check_exports(key)
+                let mut exports = self.exports(&key.partition)?.iter();
+                match exports.any(|item| names(item, &service)) {
+                    true => self.check_exportable(&service).at("Protocol"),
+                    false => Ok(()),
+                }
             }
             (ConfigKind::ExportedServices, _) => self.check_exports(key),
-            (ConfigKind::SamenessGroup, _) if entry.is_some() => self.check_members(key),
+            (ConfigKind::SamenessGroup, _) if entry.is_some() => {
+                self.check_members(key)?;
+                let exports = self.get(&ConfigKey::exports(&key.partition)?);
+                match exports.into_iter().flat_map(groups_named_by).any(|name| is_group(name, key)) {
+                    true => self.check_only_peers(key).at("Members"),
+                    false => Ok(()),
+                }
+            }
             (ConfigKind::SamenessGroup, _) => self.check_unused(key),
             _ => Ok(()),
         }
@@ -65,35 +78,68 @@ impl<'a> Proposal<'a> {
 
     fn check_permissions(&self, service: &ServiceKey) -> Result<()> {
         let intentions = self.get(&ConfigKey::for_service(ConfigKind::ServiceIntentions, service));
-        let per_request =
-            intentions.and_then(ConfigEntry::as_intentions).is_some_and(|body| body.has_permissions());
+        let intentions =
+            intentions.and_then(ConfigEntry::as_intentions).filter(|body| body.has_permissions());
+        let Some(intentions) = intentions.filter(|_| !self.protocol(service).is_http_like()) else {
+            return Ok(());
+        };
+        const NEEDS_HTTP: &str = "its service-defaults must set Protocol to http, http2 or grpc";
+        const STAYS_HOME: &str = "rules about requests do not cross a peering";
+        let exports = self.exports(&service.partition)?;
+        let by_wildcard = |item: &ExportedService| {
+            item.name.is_any()
+                && item.namespace.exact().is_none_or(|namespace| *namespace == service.namespace)
+        };
+        let mut per_request = intentions.sources.iter().filter(|source| !source.permissions.is_empty());
+        let advice = if exports.iter().any(|item| names(item, service)) {
+            format!("but it is exported, and {STAYS_HOME}; give each source an Action instead")
+        } else if let Some(peer) = per_request.find_map(|source| source.peer.as_ref()) {
+            format!("but a source has the Peer {peer}, and {STAYS_HOME}; give it an Action instead")
+        } else if exports.iter().any(by_wildcard) {
+            format!("so {NEEDS_HTTP}; * will then no longer export it, because {STAYS_HOME}")
+        } else {
+            format!("so {NEEDS_HTTP}")
+        };
+        Err(error!(Invalid, "the intentions of {service} look at requests, {advice}").at("Permissions"))
+    }
+
+    fn check_exports(&self, key: &ConfigKey) -> Result<()> {
+        let checked = each("Services", self.exports(&key.partition)?, |item| {
+            each("Consumers", &item.consumers, |consumer| match &consumer.sameness_group {
+                Some(name) => self.check_only_peers(&group_key(name, &key.partition)?).at("SamenessGroup"),
+                None => Ok(()),
+            })?;
+            let (Pattern::Exact(namespace), Pattern::Exact(name)) = (&item.namespace, &item.name) else {
+                return Ok(());
+            };
+            self.check_exportable(
+                &Scope::new(key.partition.clone(), None).service(namespace.clone(), name.clone()),
+            )
+        });
+        checked.map(drop)
+    }
+
+    fn check_exportable(&self, service: &ServiceKey) -> Result<()> {
+        let protocol = self.protocol(service);
         ensure!(
-            !per_request || self.protocol(service).is_http_like(),
-            Invalid.at("Permissions"),
-            "the intentions of {service} look at requests, so its service-defaults must set Protocol to http, http2 or grpc"
+            !protocol.is_http_like(),
+            Unsupported,
+            "{service} cannot be both exported and of protocol {protocol}: only tcp services cross a peering (HTTP can ride on one)"
         );
         Ok(())
     }
 
-    fn check_exports(&self, key: &ConfigKey) -> Result<()> {
-        let Some(exports) = self.get(&ConfigKey::exports(&key.partition)?).and_then(ConfigEntry::as_exports)
-        else {
-            return Ok(());
-        };
-        let checked = each("Services", &exports.services, |item| {
-            let (Pattern::Exact(namespace), Pattern::Exact(name)) = (&item.namespace, &item.name) else {
-                return Ok(());
-            };
-            let service = Scope::new(key.partition.clone(), None).service(namespace.clone(), name.clone());
-            let protocol = self.protocol(&service);
+    /// A group that is exported to may hold no partition but its own, which needs no export.
+    fn check_only_peers(&self, key: &ConfigKey) -> Result<()> {
+        let group = self.get(key).and_then(ConfigEntry::as_group);
+        for Scope { partition, .. } in group.into_iter().flat_map(|group| group.members(&key.partition)) {
             ensure!(
-                !protocol.is_http_like(),
+                partition == key.partition,
                 Unsupported,
-                "{service} cannot be both exported and of protocol {protocol}: only tcp services cross a peering (HTTP can ride on one)"
+                "{key} cannot both be exported to and hold the partition {partition}: exporting to another partition is not supported"
             );
-            Ok(())
-        });
-        checked.map(drop)
+        }
+        Ok(())
     }
 
     fn check_members(&self, key: &ConfigKey) -> Result<()> {
@@ -118,10 +164,15 @@ impl<'a> Proposal<'a> {
             .all(ConfigKind::ServiceIntentions, group)
             .chain(self.all(ConfigKind::ExportedServices, group));
         for user in users {
-            let uses = groups_named_by(user).any(|name| name.as_str().eq_ignore_ascii_case(group.name()));
+            let uses = groups_named_by(user).any(|name| is_group(name, group));
             ensure!(!uses, Conflict, "it is still used by {}", user.key());
         }
         Ok(())
+    }
+
+    fn exports(&self, partition: &Partition) -> Result<&'a [ExportedService]> {
+        let exports = self.get(&ConfigKey::exports(partition)?).and_then(ConfigEntry::as_exports);
+        Ok(exports.map_or(&[], |body| &body.services))
     }
 
     fn protocol(&self, service: &ServiceKey) -> Protocol {
@@ -145,6 +196,20 @@ impl<'a> Proposal<'a> {
                 .filter(move |entry| entry.key().kind() == kind && entry.key().partition == beside.partition),
         )
     }
+}
+
+/// Whether `item` exports `service` by name.
+fn names(item: &ExportedService, service: &ServiceKey) -> bool {
+    item.namespace.exact() == Some(&service.namespace)
+        && item.name.exact().is_some_and(|name| name.folded() == service.name.folded())
+}
+
+fn group_key(name: &ServiceName, partition: &Partition) -> Result<ConfigKey> {
+    Ok(ConfigKey::new(ConfigKind::SamenessGroup, name.as_str())?.in_partition(partition))
+}
+
+fn is_group(name: &ServiceName, group: &ConfigKey) -> bool {
+    name.as_str().eq_ignore_ascii_case(group.name())
 }
 
 fn groups_named_by(entry: &ConfigEntry) -> impl Iterator<Item = &ServiceName> {

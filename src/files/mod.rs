@@ -67,18 +67,26 @@ impl Files {
             .read_to_end(&mut bytes)
             .map_err(|cause| unreadable(name.as_ref(), &cause))?;
         ensure!(bytes.len() <= MAX_FILE_BYTES, TooLarge, "{name}: is over {} MiB", MAX_FILE_BYTES >> 20);
-        let document = parser::parse(&decode(&bytes).context(name)?);
-        let document = document.map_err(|(line, error)| error.context(format_args!("{name}:{line}")))?;
+        let text = decode(&bytes).context(name)?;
+        let document = parser::parse(&text).map_err(|(line, error)| match is_yaml(name, &text) {
+            true => error!(Invalid, "{name}: this looks like YAML, and only HCL and JSON are read"),
+            false => error.context(format_args!("{name}:{line}")),
+        })?;
         self.0.push(SourceFile { name: name.into(), document });
         Ok(())
     }
 
     /// The config entries: one in each file, or a list of them. No two may have the same kind and name.
     pub fn config_entries(&self) -> Result<Vec<ConfigEntry>> {
+        Ok(self.placed_config_entries()?.into_iter().map(|(entry, _)| entry).collect())
+    }
+
+    /// [`config_entries`](Self::config_entries), each with its `file:line`.
+    pub(crate) fn placed_config_entries(&self) -> Result<Vec<(ConfigEntry, String)>> {
         let mut defined_in = HashMap::new();
         let mut entries = Vec::new();
         for file in &self.0 {
-            for entry in file.read_each(ConfigEntry::from_document)? {
+            for (entry, line) in file.read_each(|item| Ok((one_config_entry(item)?, item.line)))? {
                 if let Some(first) = defined_in.insert(entry.key().clone(), &file.name) {
                     return Err(error!(
                         Conflict,
@@ -87,7 +95,7 @@ impl Files {
                         entry.key()
                     ));
                 }
-                entries.push(entry);
+                entries.push((entry, format!("{}:{line}", file.name)));
             }
         }
         Ok(entries)
@@ -127,6 +135,26 @@ impl SourceFile {
         let line = item.line_of(error.field().unwrap_or_default());
         error.context(format_args!("{}:{line}", self.name))
     }
+}
+
+fn one_config_entry(item: &Document) -> Result<ConfigEntry> {
+    ensure!(
+        item.get_all("Kind").count() <= 1,
+        Invalid.at("Kind"),
+        "is given more than once; write one entry per file, or several as a JSON list"
+    );
+    ConfigEntry::from_document(item)
+}
+
+/// A guess, for a file that has failed to parse: by its name, or a first line of `---` or `key: word`.
+fn is_yaml(name: &str, text: &str) -> bool {
+    let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+    let first = first.unwrap_or_default();
+    let bare_pair = first.trim_start_matches("- ").split_once(':').is_some_and(|(key, value)| {
+        key.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+            && !value.contains(['"', '{', '['])
+    });
+    name.ends_with(".yaml") || name.ends_with(".yml") || first == "---" || bare_pair
 }
 
 pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Error {

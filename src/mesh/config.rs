@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use super::Mesh;
+use super::{Mesh, lint};
 use crate::{
     base::{
         clock,
@@ -28,10 +28,21 @@ impl ConfigHandle {
     /// invalid, none is written.
     pub async fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref().to_owned();
-        let entries = tokio::task::spawn_blocking(|| Files::open(path)?.config_entries()).await;
+        let entries = tokio::task::spawn_blocking(|| Files::open(path)?.placed_config_entries()).await;
         let entries =
             entries.map_err(|cause| error!(Internal, "reading the files was cut short: {cause}"))??;
-        self.apply(entries.into_iter().map(ConfigChange::put)).await
+        let changes: Vec<_> = entries.iter().map(|(entry, _)| ConfigChange::put(entry.clone())).collect();
+        self.apply(changes).await.map_err(|error| {
+            // A refusal starts with the key of the entry at fault.
+            let text = error.to_string();
+            let at_fault = entries.iter().find(|(entry, _)| {
+                text.strip_prefix(&entry.key().to_string()).is_some_and(|rest| rest.starts_with([':', ' ']))
+            });
+            match at_fault {
+                Some((_, place)) => error.context(place),
+                None => error,
+            }
+        })
     }
 
     /// Deletes an entry, if it exists.
@@ -44,7 +55,15 @@ impl ConfigHandle {
         let (parts, changes) = (&self.0.parts, Vec::from_iter(changes));
         let writer =
             parts.config.writer().ok_or_else(|| error!(Unsupported, "this configuration is read-only"))?;
-        for ConfigChange { key, .. } in &changes {
+        for ConfigChange { key, entry, .. } in &changes {
+            if entry.is_some() && key.partition != parts.partition {
+                let (theirs, ours) = (&key.partition, &parts.partition);
+                let error = error!(
+                    Unsupported,
+                    "an entry for {theirs} would have no effect: this mesh is the partition {ours}"
+                );
+                return Err(error.at("Partition").context(key));
+            }
             let read = !parts.unread_kinds.contains(&key.kind());
             ensure!(
                 read,
@@ -52,10 +71,9 @@ impl ConfigHandle {
                 "{key} would have no effect: this cluster was given the host's own instead"
             );
         }
-        let warnings: Vec<String> =
-            changes.iter().flat_map(|change| &change.entry).flat_map(ConfigEntry::warnings).collect();
+        let written: Vec<ConfigEntry> = changes.iter().filter_map(|change| change.entry.clone()).collect();
         writer.write(changes).await?;
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        lint::warnings(&self.0, &written).await.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(())
     }
 

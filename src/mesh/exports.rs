@@ -1,6 +1,9 @@
 //! Exports, for everyday use.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use super::Mesh;
 use crate::{
@@ -41,18 +44,21 @@ impl ExportsHandle {
 
     /// Takes back what [`add`](Self::add) did, and ends the peer's open connections to the service.
     ///
-    /// Fails if a wildcard or a sameness group would go on exporting it.
-    pub async fn remove(&self, service: impl Into<Target>, consumer: Consumer) -> Result<()> {
+    /// Returns whether there was such an export. Fails if a wildcard or a sameness group would go on exporting it.
+    pub async fn remove(&self, service: impl Into<Target>, consumer: Consumer) -> Result<bool> {
         let (service, key) = (service.into(), ConfigKey::exports(&self.0.parts.partition)?);
         let item = ExportSet::item(&service, &consumer)?;
         let (exact, peer) = (self.0.local_key(&service).ok(), consumer.peer.parse()?);
         let groups = self.0.config().list(ConfigKind::SamenessGroup).await?;
+        let removed = AtomicBool::new(false);
         let edit = |entry: Option<&ConfigEntry>| {
             let mut body = entry.and_then(ConfigEntry::as_exports).cloned().unwrap_or_default();
+            let before = body.clone();
             for other in body.services.iter_mut().filter(|other| same_service(other, &item)) {
                 other.consumers.retain(|consumer| !item.consumers.contains(consumer));
             }
             body.services.retain(|other| !other.consumers.is_empty());
+            removed.store(body != before, Ordering::Relaxed);
             let rest = ConfigEntry::new(key.clone(), BTreeMap::new(), Body::Exports(body.clone()))?;
             let stays = exact
                 .as_ref()
@@ -65,7 +71,8 @@ impl ExportsHandle {
             );
             Ok((!body.services.is_empty()).then_some(Body::Exports(body)))
         };
-        self.0.config().edit(key.clone(), edit).await
+        self.0.config().edit(key.clone(), edit).await?;
+        Ok(removed.into_inner())
     }
 
     /// The exports in effect, now and as they change.

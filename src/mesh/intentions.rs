@@ -1,6 +1,12 @@
 //! Intentions, for everyday use.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use super::Mesh;
 use crate::{
@@ -32,23 +38,29 @@ pub struct Verdict {
 
 impl IntentionsHandle {
     /// Lets `source` call `destination`. Either name may be `*`.
+    ///
+    /// Fails with a `Conflict` if the pair has `Permissions`, which this would widen to every request.
     pub async fn allow(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<()> {
-        self.set(&source.into(), &destination.into(), Some(Action::Allow)).await
+        self.set(&source.into(), &destination.into(), Some(Action::Allow)).await.map(drop)
     }
 
-    /// Forbids `source` to call `destination`. Either name may be `*`.
+    /// Forbids `source` to call `destination`. Either name may be `*`. It replaces any `Permissions`.
     pub async fn deny(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<()> {
-        self.set(&source.into(), &destination.into(), Some(Action::Deny)).await
+        self.set(&source.into(), &destination.into(), Some(Action::Deny)).await.map(drop)
     }
 
     /// Removes the intention for exactly this pair, which leaves it to a wildcard or the default.
-    pub async fn remove(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<()> {
+    /// Returns whether there was one.
+    pub async fn remove(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<bool> {
         self.set(&source.into(), &destination.into(), None).await
     }
 
     /// Whether the intentions let `source` open a connection to `destination`.
     pub async fn check(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<Verdict> {
-        let caller = source.into().0.key(&self.0.parts.partition).at("Source")?;
+        let (source, destination) = (source.into(), destination.into());
+        source.check_mesh()?;
+        destination.check_mesh()?;
+        let caller = source.0.key(&self.0.parts.partition).at("Source")?;
         let policy = self.policy(destination).await?.get();
         let decision = policy.decide(&caller);
         Ok(Verdict { allowed: decision.is_allowed(), reason: decision.to_string() })
@@ -59,7 +71,11 @@ impl IntentionsHandle {
         self.0.parts.intentions.policy(self.0.local_key(&destination.into())?).await
     }
 
-    async fn set(&self, Source(source): &Source, destination: &Target, action: Option<Action>) -> Result<()> {
+    /// Returns whether the pair had an intention before.
+    async fn set(&self, source: &Source, destination: &Target, action: Option<Action>) -> Result<bool> {
+        source.check_mesh()?;
+        destination.check_mesh()?;
+        let Source(source) = source;
         ensure!(
             destination.peer.is_none(),
             Invalid.at("Peer"),
@@ -78,14 +94,27 @@ impl IntentionsHandle {
             .at("Source.Namespace")?
             .unwrap_or_default();
         wanted.set_namespace(namespace, &key);
-        wanted.action = action;
+        let existed = AtomicBool::new(false);
         let edit = |entry: Option<&ConfigEntry>| {
             let mut body = entry.and_then(ConfigEntry::as_intentions).cloned().unwrap_or_default();
-            body.sources.retain(|other| other.identity(&key) != wanted.identity(&key));
-            body.sources.extend(action.map(|_| Arc::new(wanted.clone())));
+            let position =
+                body.sources.iter().position(|other| other.identity(&key) == wanted.identity(&key));
+            existed.store(position.is_some(), Ordering::Relaxed);
+            // The old one, if any, so that its description and labels stay.
+            let mut source =
+                position.map_or_else(|| wanted.clone(), |at| Arc::unwrap_or_clone(body.sources.remove(at)));
+            ensure!(
+                action != Some(Action::Allow) || source.permissions.is_empty(),
+                Conflict,
+                "{key} gives {} Permissions, which allow would widen to every request; edit that entry, or remove the intention first",
+                source.name
+            );
+            (source.action, source.permissions) = (action, Vec::new());
+            body.sources.extend(action.map(|_| Arc::new(source)));
             Ok((!body.sources.is_empty()).then_some(Body::Intentions(body)))
         };
-        self.0.config().edit(key.clone(), edit).await
+        self.0.config().edit(key.clone(), edit).await?;
+        Ok(existed.into_inner())
     }
 }
 

@@ -4,6 +4,7 @@ mod catalog;
 mod config;
 mod exports;
 mod intentions;
+mod lint;
 mod peerings;
 mod registration;
 

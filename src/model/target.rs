@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::{
     key::{Scope, ServiceKey},
-    name::Partition,
+    name::{Partition, ServiceName},
 };
-use crate::base::error::{Result, ResultExt};
+use crate::base::error::{Quoted, Result, ResultExt, error};
 
 /// A service to call, look up or be: local by default, or imported from a peer.
 ///
@@ -44,6 +44,11 @@ impl Target {
     #[must_use]
     pub fn namespace(self, namespace: &str) -> Self {
         Self { namespace: Some(namespace.into()), ..self }
+    }
+
+    /// Refuses a name, other than `*`, that no service in a mesh can have.
+    pub(crate) fn check_mesh(&self) -> Result<()> {
+        check_mesh_name(&self.name, "Target").at("Name")
     }
 
     pub(crate) fn key(&self, partition: &Partition) -> Result<ServiceKey> {
@@ -93,6 +98,11 @@ impl Source {
     pub fn namespace(self, namespace: &str) -> Self {
         Self(self.0.namespace(namespace))
     }
+
+    /// Refuses a name, other than `*`, that no caller can have.
+    pub(crate) fn check_mesh(&self) -> Result<()> {
+        check_mesh_name(&self.0.name, "Source").at("Source.Name")
+    }
 }
 
 impl From<&str> for Source {
@@ -105,5 +115,20 @@ impl Consumer {
     /// The cluster that this one calls `name`.
     pub fn peer(name: &str) -> Self {
         Self { peer: name.into() }
+    }
+}
+
+/// `web@west` is how a peer's service is printed, so people write it back to us.
+fn check_mesh_name(name: &str, type_name: &str) -> Result<()> {
+    match name.split_once('@') {
+        Some((service, peer)) => Err(error!(
+            Invalid,
+            "{} cannot be a mesh service's name; a peer's service is {type_name}::peer({}, {})",
+            Quoted(name),
+            Quoted(peer),
+            Quoted(service)
+        )),
+        None if name == "*" => Ok(()),
+        None => name.parse::<ServiceName>()?.check_mesh(),
     }
 }

@@ -1,7 +1,7 @@
-//! The table of intention cases, each written to a cluster and decided by its compiled policy.
+//! The table of intention cases, each decided offline and by a cluster that it is written to.
 
 use meshpact::{
-    Cluster, Source, Target,
+    Cluster, ErrorKind, Files, IntentionCase, Source, Target,
     model::{Action, ConfigEntry, Scope, ServiceKey},
     parts::{ConfigChange, Policy},
 };
@@ -9,6 +9,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::support::*;
+
+const TABLE: &str = include_str!("../data/intention-cases.json");
 
 #[derive(Deserialize)]
 struct Table {
@@ -63,18 +65,48 @@ impl Case {
     }
 }
 
+fn read_cases(text: &str) -> Vec<IntentionCase> {
+    let mut files = Files::default();
+    files.read("cases", text.as_bytes()).unwrap();
+    files.intention_cases().unwrap()
+}
+
+#[test]
+fn every_case_is_decided_offline_as_labelled() {
+    let cases = read_cases(TABLE);
+    assert_eq!(cases.len(), 60);
+    for case in cases {
+        assert_eq!(case.run(), Ok(()), "{}", case.name());
+    }
+}
+
+#[test]
+fn the_documented_case_passes_and_fails_with_the_wrong_label() {
+    let (_, rest) = include_str!("../../docs/policy.md").split_once("```json").unwrap();
+    let (example, _) = rest.split_once("```").unwrap();
+    read_cases(example)[0].run().unwrap();
+    let wrong = read_cases(&example.replace(r#""expect": "allow""#, r#""expect": "deny""#));
+    refused(
+        wrong[0].run(),
+        ErrorKind::Conflict,
+        "expected deny, but it is allowed by the intention web@west => db",
+    );
+}
+
 #[tokio::test]
-async fn every_case_is_decided_as_labelled() {
-    let Table { cases } = serde_json::from_str(include_str!("../data/intention-cases.json")).unwrap();
+async fn every_case_is_decided_by_a_cluster_as_labelled() {
+    let Table { cases } = serde_json::from_str(TABLE).unwrap();
     assert_eq!(cases.len(), 60);
     for case in cases {
         let cluster = Cluster::builder("east").default_policy(case.default).start().await.unwrap();
         let stored = cluster.intentions().policy(&case.destination.key()).await.unwrap();
-        cluster.config().apply(case.entries.iter().cloned().map(ConfigChange::put)).await.unwrap();
-        let offline = Policy::new(&case.destination.key(), case.default, &case.entries);
-        for policy in [&offline, &stored.get()] {
-            assert_eq!(case.is_allowed_by(policy), case.expect == Action::Allow, "{}", case.name);
+        let written = cluster.config().apply(case.entries.iter().cloned().map(ConfigChange::put)).await;
+        if case.name == "entry-of-another-partition" {
+            refused(written, ErrorKind::Unsupported, "Partition: an entry for stores would have no effect");
+            continue;
         }
+        written.unwrap();
+        assert_eq!(case.is_allowed_by(&stored.get()), case.expect == Action::Allow, "{}", case.name);
     }
 }
 

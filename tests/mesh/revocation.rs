@@ -136,7 +136,9 @@ async fn moving_an_allow_to_another_entry_in_one_write_closes_nothing() {
 async fn an_unexport_a_deny_or_a_deleted_peering_closes_a_peers_connections() {
     type Withdrawal = fn(Cluster, Cluster) -> BoxFuture<'static, meshpact::Result<()>>;
     let withdrawals: [Withdrawal; 4] = [
-        |east, _| Box::pin(async move { east.exports().remove("db", Consumer::peer("west")).await }),
+        |east, _| {
+            Box::pin(async move { east.exports().remove("db", Consumer::peer("west")).await.map(drop) })
+        },
         |east, _| Box::pin(async move { east.intentions().deny(Source::peer("west", "web"), "db").await }),
         |east, _| Box::pin(async move { east.peerings().delete("west").await }),
         |_, west| Box::pin(async move { west.peerings().delete("east").await }),

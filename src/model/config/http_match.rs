@@ -66,6 +66,17 @@ impl HttpMatch {
             && self.header.iter().all(|header| header.matches(request))
     }
 
+    /// A deny that was meant as a pattern would let everything through.
+    pub(super) fn warning(&self) -> Option<String> {
+        let paths = [("PathExact", &self.path_exact), ("PathPrefix", &self.path_prefix)];
+        paths.into_iter().find_map(|(field, path)| {
+            let path = Quoted(path.as_ref().filter(|path| path.contains('*'))?);
+            Some(format!(
+                "the * in {field} {path} matches only a literal *; use PathPrefix without it, or PathRegex"
+            ))
+        })
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         ensure!(!is_default(self), Invalid, "at least one criterion is required");
         let paths = [self.path_exact.is_some(), self.path_prefix.is_some(), self.path_regex.is_some()];

@@ -101,6 +101,12 @@ impl ServiceIntentions {
         self.sources.iter().any(|source| !source.permissions.is_empty())
     }
 
+    /// What is valid, but is unlikely to do what its writer meant.
+    pub(super) fn warnings(&self) -> Vec<String> {
+        let permissions = self.sources.iter().flat_map(|source| &source.permissions);
+        permissions.filter_map(|permission| permission.http.warning()).collect()
+    }
+
     /// Validates the sources, works out their precedence and sorts them by it.
     pub(super) fn normalize(&mut self, key: &ConfigKey) -> Result<()> {
         refuse_if(is_set(&self.jwt), "JWT", "checking JSON web tokens")?;
@@ -169,6 +175,11 @@ impl IntentionSource {
 
     fn validate(&self, key: &ConfigKey) -> Result<()> {
         check_wildcards(&self.namespace_in(key), &self.name)?;
+        ensure!(
+            self.name.exact().is_none_or(|name| !name.as_str().contains('@')),
+            Invalid.at("Name"),
+            "no caller has @ in its name; give the service as Name and its cluster as Peer"
+        );
         let origins = [self.partition.is_some(), self.peer.is_some(), self.sameness_group.is_some()];
         let origins = origins.into_iter().filter(|given| *given).count();
         ensure!(origins <= 1, Invalid, "at most one of Partition, Peer and SamenessGroup may be given");

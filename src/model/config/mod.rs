@@ -124,14 +124,19 @@ impl ConfigEntry {
         self.modify_index
     }
 
-    /// The fields that are stored but have no effect here, because they only tune Envoy.
+    /// What is stored but may not do what was meant: fields that only tune Envoy, and a `*` in a path
+    /// that is matched literally.
     pub fn warnings(&self) -> Vec<String> {
-        let inert = match self.body() {
-            Body::Defaults(defaults) => defaults.inert_fields(),
-            Body::Mesh(mesh) => mesh.inert_fields(),
-            Body::Exports(_) | Body::Group(_) | Body::Intentions(_) => Vec::new(),
+        let inert = |fields: Vec<&str>| {
+            fields.iter().map(|field| format!("{field} is stored but has no effect")).collect()
         };
-        inert.iter().map(|field| format!("{}: {field} is stored but has no effect", self.key())).collect()
+        let warnings: Vec<String> = match self.body() {
+            Body::Defaults(defaults) => inert(defaults.inert_fields()),
+            Body::Mesh(mesh) => inert(mesh.inert_fields()),
+            Body::Intentions(intentions) => intentions.warnings(),
+            Body::Exports(_) | Body::Group(_) => Vec::new(),
+        };
+        warnings.iter().map(|warning| format!("{}: {warning}", self.key())).collect()
     }
 
     pub(crate) fn from_document(document: &Document) -> Result<Self> {
@@ -141,6 +146,9 @@ impl ConfigEntry {
     }
 
     pub(crate) fn read(document: &Document, unknown: UnknownKeys) -> Result<Self> {
+        if let Some(Value::Text(kind)) = document.get("Kind").map(|kind| &kind.value) {
+            refuse_missing_kind(kind)?;
+        }
         let header: Header = document.read(UnknownKeys::Ignore)?;
         let body = match header.kind {
             ConfigKind::ExportedServices => Body::Exports(document.read(unknown)?),
@@ -373,6 +381,7 @@ impl FromStr for ConfigKind {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        refuse_missing_kind(text)?;
         Document { line: 0, value: Value::Text(text.into()) }.read(UnknownKeys::Refuse).at("Kind")
     }
 }
@@ -381,6 +390,35 @@ impl fmt::Display for ConfigKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
+}
+
+/// Tells a kind of Consul's that we lack from a misspelt one.
+fn refuse_missing_kind(kind: &str) -> Result<()> {
+    const MISSING: &[&str] = &[
+        "api-gateway",
+        "bound-api-gateway",
+        "control-plane-request-limit",
+        "file-system-certificate",
+        "http-route",
+        "ingress-gateway",
+        "inline-certificate",
+        "jwt-provider",
+        "proxy-defaults",
+        "service-resolver",
+        "service-router",
+        "service-splitter",
+        "tcp-route",
+        "terminating-gateway",
+    ];
+    let kind = kind.to_ascii_lowercase();
+    let hint =
+        if kind == "proxy-defaults" { "; set Protocol in each service's service-defaults" } else { "" };
+    ensure!(
+        !MISSING.contains(&kind.as_str()),
+        Unsupported.at("Kind"),
+        "{kind} entries are not supported{hint}"
+    );
+    Ok(())
 }
 
 /// A field that is kept as written and not interpreted.

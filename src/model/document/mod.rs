@@ -58,7 +58,8 @@ impl Document {
             let next = match (&at.value, index) {
                 (Value::List(items), Some(index)) => items.get(index),
                 (Value::Map(_), Some(0)) => Some(at),
-                _ => at.get(step),
+                // Of a repeated key, it is the second that is at fault.
+                _ => at.get_all(step).take(2).last(),
             };
             let Some(next) = next else { break };
             at = next;
