@@ -10,23 +10,29 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use tokio::time::Instant;
+use tokio::{sync::OnceCell, time::Instant};
 
 use super::{Workload, http::Pool};
 use crate::{
     base::{
-        error::{Error, Result, error},
+        clock,
+        error::{Error, ErrorKind, Result, error},
         lifecycle::{Lifecycle, Phase},
         watch::Watch,
     },
     model::{ConfigKey, ConfigKind, ServiceKey, target::Target},
-    routing::{self, Balancer, Endpoint},
+    peering::{Peering, PeeringState, Peerings},
+    routing::{self, Balancer, Endpoint, Link, PeerFacts},
 };
 
 const MAX_UPSTREAMS: usize = 4096;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// An upstream is forgotten after ten minutes without a call.
 const MAX_IDLE_SWEEPS: u8 = 20;
+/// As good as for ever, and still safe to add to an `Instant`.
+const MAX_DISCOVERY: Duration = Duration::from_secs(365 * 24 * 3600);
+/// How long a call that has already failed may wait to learn why.
+const MAX_DIAGNOSIS: Duration = Duration::from_secs(1);
 
 pub(super) struct Upstreams(ArcSwap<foldhash::HashMap<Target, Arc<Upstream>>>);
 
@@ -35,9 +41,13 @@ pub(super) struct Upstream {
     /// Until then, a call waits for an endpoint to appear.
     discovering_until: Instant,
     idle_sweeps: AtomicU8,
+    peerings: Arc<dyn Peerings>,
+    /// Asked for once, by the first call that finds no instance.
+    peering_status: OnceCell<Option<Watch<Vec<Peering>>>>,
 }
 
 pub(super) struct Routes {
+    service: ServiceKey,
     balancer: Balancer<Route>,
     why_empty: Option<Error>,
 }
@@ -102,7 +112,27 @@ impl Upstream {
             watch.wait_for(|routes| routes.why_empty.is_none()),
         )
         .await;
-        watch.get()
+        let routes = watch.get();
+        match Box::pin(self.diagnose(&routes)).await {
+            None => routes,
+            why_empty => Arc::new(Routes {
+                service: routes.service.clone(),
+                balancer: Balancer::new(Vec::new(), |_| 0),
+                why_empty,
+            }),
+        }
+    }
+
+    /// A closer cause than the routes have. They do not follow peering status, which changes with every heartbeat.
+    async fn diagnose(&self, Routes { service, why_empty, .. }: &Routes) -> Option<Error> {
+        why_empty.as_ref().filter(|error| error.kind() == ErrorKind::NotFound)?;
+        let list = || async {
+            clock::within(MAX_DIAGNOSIS, "listing peerings", self.peerings.list(service.partition.clone()))
+                .await
+                .ok()
+        };
+        let peerings = self.peering_status.get_or_init(list).await.as_ref()?.get();
+        routing::why_absent(service, &peerings.iter().map(facts).collect::<Vec<_>>())
     }
 
     pub(super) fn endpoints(&self) -> Watch<Vec<Endpoint>> {
@@ -117,8 +147,22 @@ impl Routes {
     ) -> Result<T> {
         let why_empty =
             || self.why_empty.clone().unwrap_or_else(|| error!(Unavailable, "there is no endpoint"));
-        self.balancer.first_success(why_empty, attempt).await
+        let outcome = self.balancer.first_success(why_empty, attempt).await;
+        outcome.map_err(|error| match self.why_empty {
+            Some(_) => error,
+            None => error.context(format_args!("cannot connect to {}", self.service)),
+        })
     }
+}
+
+fn facts(peering: &Peering) -> PeerFacts<'_> {
+    let link = match peering.state {
+        PeeringState::Pending | PeeringState::Establishing => Link::NotYet,
+        PeeringState::Active => Link::Up,
+        PeeringState::Failing => Link::Down,
+        PeeringState::Deleting | PeeringState::Terminated => Link::Ended,
+    };
+    PeerFacts { name: peering.name.as_str(), link, exports: &peering.imported_services }
 }
 
 impl Workload {
@@ -132,7 +176,9 @@ impl Workload {
             }
             return Ok(known.clone());
         }
-        let endpoints = Box::pin(self.endpoints_of(target.key(&self.0.service.partition)?)).await?;
+        target.check_mesh()?;
+        let service = target.key(&self.0.service.partition)?;
+        let endpoints = Box::pin(self.endpoints_of(service.clone())).await?;
         let mut pools = HashMap::<Endpoint, Arc<Pool>>::new();
         let routes = Watch::compile(&[&endpoints.clone()], move || {
             let endpoints = endpoints.get();
@@ -143,12 +189,19 @@ impl Workload {
             let routes: Vec<Route> = endpoints.iter().flatten().map(route).collect();
             pools = routes.iter().cloned().map(|route| (route.endpoint, route.pool)).collect();
             Routes {
+                service: service.clone(),
                 balancer: Balancer::new(routes, |route| route.endpoint.weight()),
                 why_empty: Result::as_ref(&endpoints).err().cloned(),
             }
         });
-        let discovering_until = Instant::now() + self.limits().connect_timeout;
-        Ok(upstreams.insert(target, &Arc::new(Upstream { routes, discovering_until, idle_sweeps: 0.into() })))
+        let upstream = Upstream {
+            routes,
+            discovering_until: Instant::now() + self.limits().connect_timeout.min(MAX_DISCOVERY),
+            idle_sweeps: 0.into(),
+            peerings: self.0.mesh.parts.peerings.clone(),
+            peering_status: OnceCell::new(),
+        };
+        Ok(upstreams.insert(target, &Arc::new(upstream)))
     }
 
     async fn endpoints_of(&self, service: ServiceKey) -> Result<Watch<Result<Vec<Endpoint>>>> {

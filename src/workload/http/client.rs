@@ -9,7 +9,7 @@ use http::{
 
 use super::{Body, body::Guard};
 use crate::{
-    base::error::{Error, ErrorKind, Quoted, Result, error},
+    base::error::{Error, ErrorKind, Quoted, Result, ensure, error},
     model::{Protocol, target::Target},
     workload::{Workload, upstream::Route},
 };
@@ -29,8 +29,9 @@ impl Workload {
 }
 
 impl HttpClient {
-    /// `GET`s `path` from `target`.
+    /// `GET`s `path`, which starts with `/`, from `target`.
     pub async fn get(&self, target: impl Into<Target>, path: &str) -> Result<Response<Body>> {
+        ensure!(path.starts_with('/'), Invalid, "the path {} must start with /", Quoted(path));
         let request = Request::get(path).body(Body::empty());
         self.request(target, request.map_err(|_| error!(Invalid, "{} is not a path", Quoted(path)))?).await
     }
@@ -46,6 +47,7 @@ impl HttpClient {
     }
 
     async fn send(&self, target: &Target, mut request: Request<Body>) -> Result<Response<Body>> {
+        check_path(&request)?;
         let (workload, wants_http2) = (&self.0, request.version() == Version::HTTP_2);
         let (hold, upstream) = (workload.hold(), workload.upstream(target).await?);
         loop {
@@ -76,6 +78,19 @@ impl HttpClient {
             };
         }
     }
+}
+
+/// `users` parses as a host without a path, and would be sent as `/`.
+fn check_path(request: &Request<Body>) -> Result<()> {
+    let (method, uri) = (request.method(), request.uri());
+    let needs_none = method == Method::CONNECT || (method == Method::OPTIONS && uri.path() == "*");
+    ensure!(
+        needs_none || uri.path().starts_with('/'),
+        Invalid,
+        "the path {} must start with /",
+        Quoted(&uri.to_string())
+    );
+    Ok(())
 }
 
 /// Puts the host where the version expects it: in the URI for HTTP/2, in a header for HTTP/1.1.
