@@ -8,7 +8,7 @@ use super::Mesh;
 use crate::{
     base::{
         clock,
-        error::{Result, ResultExt, error},
+        error::{Error, Result, ResultExt, error},
         lifecycle::{Lifecycle, Owner, Phase},
     },
     catalog::Catalog,
@@ -57,17 +57,22 @@ impl Registration {
             let mut holders = holders.lock().await;
             match holders.remove(&key) {
                 Some(count @ 2..) => _ = holders.insert(key, count - 1),
-                _ if *mesh.parts.lifecycle.phase().get() == Phase::Stopped => {}
-                _ => {
-                    let gone = clock::within(TIMEOUT, "deregistering", registry.deregister(key)).await;
-                    _ = gone.inspect_err(
-                        |error| tracing::warn!(%error, "a closed listener is still in the catalog"),
-                    );
-                }
+                _ => match clock::within(TIMEOUT, "deregistering", registry.deregister(key)).await {
+                    Err(error) if !is_own_store_stopped(&mesh, &error) => {
+                        tracing::warn!(%error, "a closed listener is still in the catalog");
+                    }
+                    _ => {}
+                },
             }
             drop(busy);
         });
         let outcome = outcome.await.unwrap_or_else(|_| Err(error!(Unavailable, "shutting down")));
         outcome.context("cannot register the listener").map(|()| Self { _open: owner })
     }
+}
+
+/// The built-in catalog stops with its cluster. A host's or a remote one lives on, and its failures matter.
+fn is_own_store_stopped(mesh: &Mesh, error: &Error) -> bool {
+    *mesh.parts.lifecycle.phase().get() == Phase::Stopped
+        && error.to_string().ends_with("the cluster has shut down")
 }
