@@ -14,6 +14,7 @@ mod gateway;
 mod http;
 mod intention_cases;
 mod lifecycle;
+mod mistakes;
 mod names;
 mod own_stack;
 mod parts;

@@ -1,0 +1,301 @@
+//! What newcomers get wrong: each is refused or warned about, in words that say what to do.
+
+use std::{fs, sync::Arc, time::Duration};
+
+use meshpact::{
+    Body, Cluster, Consumer,
+    ErrorKind::{Conflict, Invalid, NotFound, Unavailable, Unsupported},
+    Files, Result, Source, Target, Watch,
+    model::{Check, ConfigEntry, ConfigKind, Instance, InstanceKey, Scope, ServiceKey},
+    parts::{BoxFuture, Catalog, ConfigChange, Instances, Registry},
+};
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, sync::Semaphore};
+
+use crate::support::*;
+
+fn intentions(source: Value) -> Value {
+    json!({"Kind": "service-intentions", "Name": "db", "Sources": [source]})
+}
+
+fn denying(prefix: &str) -> Value {
+    json!({"Name": "web", "Description": "no secrets", "LegacyMeta": {"team": "data"},
+           "Permissions": [{"Action": "deny", "HTTP": {"PathPrefix": prefix}}]})
+}
+
+fn speaking_http() -> ConfigEntry {
+    entry(json!({"Kind": "service-defaults", "Name": "db", "Protocol": "http"}))
+}
+
+#[tokio::test]
+async fn a_path_must_start_with_a_slash() {
+    let east = cluster("east").await;
+    east.intentions().allow("web", "db").await.unwrap();
+    http_service(&east, "db", mirror()).await;
+    let web = workload(&east, "web").await;
+    for path in ["users", "users:80", "*"] {
+        refused(web.http_client().get("db", path).await, Invalid, "must start with /");
+        let request = http::Request::post(path).body(Body::empty()).unwrap();
+        refused(web.http_client().request("db", request).await, Invalid, "must start with /");
+    }
+    assert_eq!(get(&web, "db", "http://db/users").await, (200, "web HTTP/1.1 /users".into()));
+    let options = http::Request::options("*").body(Body::empty()).unwrap();
+    soon(web.http_client().request("db", options)).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_name_that_no_mesh_service_can_have_is_refused_at_once() {
+    let _clock = Clock::stop();
+    let east = cluster("east").await;
+    let (rules, web) = (east.intentions(), workload(&east, "web").await);
+    for (name, words) in [("web@west", r#"Source::peer("west", "web")"#), ("web:80", "mesh service's name")] {
+        refused(rules.allow(name, "db").await, Invalid, words);
+        refused(rules.deny(name, "db").await, Invalid, words);
+        refused(rules.remove(name, "db").await, Invalid, words);
+        refused(rules.check(name, "db").await, Invalid, words);
+    }
+    for (name, words) in [("db@east", r#"Target::peer("east", "db")"#), ("db:5432", "mesh service's name")] {
+        refused(rules.deny("web", name).await, Invalid, words);
+        refused(rules.check("web", name).await, Invalid, words);
+        refused(soon(web.connect(name)).await, Invalid, words);
+        refused(web.resolve(name).await, Invalid, words);
+        refused(soon(web.http_client().get(name, "/")).await, Invalid, words);
+    }
+    let written = intentions(json!({"Name": "web@west", "Action": "deny"})).to_string();
+    assert_eq!(refused(ConfigEntry::from_json(written), Invalid, "as Peer").field(), Some("Sources[0].Name"));
+}
+
+#[tokio::test]
+async fn allow_does_not_widen_permissions_and_a_description_stays() {
+    let east = cluster("east").await;
+    let rules = entry(intentions(denying("/secret")));
+    east.config().apply([speaking_http(), rules.clone()].map(ConfigChange::put)).await.unwrap();
+    let stored = east.config().get(rules.key().clone()).await.unwrap();
+    let source = || serde_json::to_value(&*stored.get()).unwrap()["Sources"][0].take();
+    refused(east.intentions().allow("web", "db").await, Conflict, "remove the intention first");
+    assert!(source()["Permissions"].is_array());
+
+    east.intentions().deny("web", "db").await.unwrap();
+    east.intentions().allow("web", "db").await.unwrap();
+    let expected = json!({"Name": "web", "Action": "allow", "Precedence": 9, "Type": "consul",
+                          "Description": "no secrets", "LegacyMeta": {"team": "data"}});
+    assert_eq!(source(), expected);
+}
+
+#[tokio::test]
+async fn remove_says_whether_there_was_anything() {
+    let east = cluster("east").await;
+    share(&east, "db", "west").await;
+    for (peer, there) in [("wets", false), ("west", true), ("west", false)] {
+        assert_eq!(east.exports().remove("db", Consumer::peer(peer)).await, Ok(there));
+        assert_eq!(east.intentions().remove(Source::peer(peer, "*"), "db").await, Ok(there));
+    }
+}
+
+#[tokio::test]
+async fn a_service_that_cannot_be_found_says_why() {
+    let clock = Clock::stop();
+    let (east, west) = (cluster("east").await, cluster("west").await);
+    clock.run(Duration::from_millis(1), peer(&east, &west)).await;
+    west.peerings().generate_token("north").await.unwrap();
+    east.catalog().register(instance("plain", 80)).await.unwrap();
+    share(&east, "plain", "west").await;
+    let listed = status_when(&west, "east", |east| east.imported_services.len() == 1);
+    clock.run(Duration::from_millis(10), listed).await;
+    let web = west.workload("web").await.unwrap();
+    for (target, words) in [
+        (Target::peer("est", "db"), "no such peering (this cluster has east, north)"),
+        (Target::peer("north", "db"), "the peering with north has not connected yet"),
+        (Target::peer("east", "db"), "east does not export it to this cluster"),
+        (Target::peer("east", "plain"), "east has no mesh instance of it, or no gateway"),
+        ("plain".into(), r#"Target::peer("east", "plain")"#),
+        ("db".into(), "db has no instance in the mesh"),
+    ] {
+        refused(clock.run(Duration::from_millis(250), web.connect(target)).await, NotFound, words);
+    }
+}
+
+#[tokio::test]
+async fn a_failed_handshake_names_the_service_and_the_address() {
+    let (east, socket) = (cluster("east").await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let address = socket.local_addr().unwrap();
+    tokio::spawn(async move { while socket.accept().await.is_ok() {} });
+    east.catalog().register(Instance::new("db", address).unwrap().native()).await.unwrap();
+    let (web, words) = (workload(&east, "web").await, format!("cannot connect to db: {address}"));
+    refused(soon(web.connect("db")).await, Unavailable, &words);
+    refused(soon(web.http_client().get("db", "/")).await, Unavailable, &words);
+}
+
+#[tokio::test]
+async fn the_largest_limits_mean_no_limit() {
+    let unlimited = limits(|it| {
+        (it.connect_timeout, it.handshake_timeout, it.half_close_timeout) =
+            (Duration::MAX, Duration::MAX, Duration::MAX);
+        (it.max_handshakes, it.max_import_bytes) = (usize::MAX, usize::MAX);
+    });
+    let east = builder("east").limits(unlimited.clone()).start().await.unwrap();
+    let west = builder("west").limits(unlimited).start().await.unwrap();
+    peer(&east, &west).await;
+    share(&east, "db", "west").await;
+    echo_service(&east, "db").await;
+    assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
+}
+
+#[tokio::test]
+async fn what_would_be_ignored_is_refused() {
+    let lone = Cluster::builder("east").gateway_wan_address("127.0.0.1:8443").start().await;
+    refused(lone, Invalid, "gateway_wan_address: there is no gateway");
+
+    let group = |member| {
+        entry(json!({"Kind": "sameness-group", "Name": "all", "Members": [{"Partition": "default"}, member]}))
+    };
+    let (mixed, peers) = (group(json!({"Partition": "stores"})), group(json!({"Peer": "west"})));
+    let exports = entry(json!({"Kind": "exported-services", "Name": "default",
+                               "Services": [{"Name": "*", "Consumers": [{"SamenessGroup": "all"}]}]}));
+    let config = cluster("east").await.config();
+    config.write(mixed.clone()).await.unwrap();
+    let error = refused(config.write(exports.clone()).await, Unsupported, "the partition stores");
+    assert_eq!(error.field(), Some("Services[0].Consumers[0].SamenessGroup"));
+    config.apply([peers, exports].map(ConfigChange::put)).await.unwrap();
+    assert_eq!(
+        refused(config.write(mixed).await, Unsupported, "the partition stores").field(),
+        Some("Members")
+    );
+}
+
+#[tokio::test]
+async fn permissions_are_said_not_to_cross_a_peering() {
+    let (east, words) = (cluster("east").await, "rules about requests do not cross a peering");
+    let mut from_peer = denying("/");
+    from_peer["Peer"] = "west".into();
+    refused(east.config().write(entry(intentions(from_peer))).await, Invalid, words);
+    for exported in ["*", "db"] {
+        east.exports().add(exported, Consumer::peer("west")).await.unwrap();
+        refused(east.config().write(entry(intentions(denying("/")))).await, Invalid, words);
+    }
+    let error = refused(east.config().write(speaking_http()).await, Unsupported, "both exported and");
+    assert_eq!(error.field(), Some("Protocol"));
+}
+
+#[test]
+fn a_star_in_a_literal_path_is_warned_about() {
+    assert!(entry(intentions(denying("/v1/secret/"))).warnings().is_empty());
+    let warnings = entry(intentions(denying("/v1/secret/*"))).warnings();
+    assert!(warnings[0].contains(r#"PathPrefix "/v1/secret/*" matches only a literal *"#), "{warnings:?}");
+}
+
+#[tokio::test]
+async fn likely_slips_are_logged_and_a_shutdown_is_not() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(Arc::new(log.reopen().unwrap()));
+    let _logging = tracing::subscriber::set_default(subscriber.finish());
+    // With a single subscriber, tracing lets other tests' threads decide that a message is unwanted.
+    let _second = tracing::Dispatch::new(tracing_subscriber::fmt().finish());
+    let (east, logged) = (cluster("east").await, || fs::read_to_string(log.path()).unwrap());
+    east.peerings().generate_token("west").await.unwrap();
+    let _db = listener(&east, "db").await;
+    share(&east, "db", "west").await;
+    assert_eq!(logged(), "");
+
+    share(&east, "DB", "wets").await;
+    for words in [
+        "exported-services default: there is no peering called wets",
+        "service-intentions db: there is no peering called wets",
+        "exporting DB does not export db",
+    ] {
+        assert!(logged().contains(words), "{}", logged());
+    }
+    east.shutdown(Duration::ZERO).await;
+    assert!(!logged().contains("still in the catalog"));
+}
+
+#[tokio::test]
+async fn an_error_between_entries_gives_the_file() {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("a.hcl"), r#"Kind = "mesh""#).unwrap();
+    fs::write(directory.path().join("db.json"), format!("[\n{}]", intentions(denying("/")))).unwrap();
+    let loaded = cluster("east").await.config().load(directory.path()).await;
+    refused(loaded, Invalid, "db.json:2: service-intentions db: Permissions");
+}
+
+#[test]
+fn a_file_of_the_wrong_sort_is_told_what_it_is() {
+    let read = |name: &str, text: &str| {
+        let mut files = Files::default();
+        files.read(name, text.as_bytes())?;
+        files.config_entries()
+    };
+    let two = "Kind = \"mesh\"\n\nKind = \"service-defaults\"\nName = \"db\"";
+    refused(
+        read("two.hcl", two),
+        Invalid,
+        "two.hcl:3: Kind: is given more than once; write one entry per file",
+    );
+    for (name, text) in
+        [("a", "# b\nKind: mesh"), ("a", "---\na: b"), ("a.yml", "Kind: \"mesh\"\nTLS:\n  - a")]
+    {
+        refused(read(name, text), Invalid, "looks like YAML");
+    }
+    for kind in
+        ["service-resolver", "service-router", "service-splitter", "ingress-gateway", "terminating-gateway"]
+    {
+        refused(
+            read("a", &format!("Kind = {kind:?}")),
+            Unsupported,
+            &format!("{kind} entries are not supported"),
+        );
+        refused(kind.parse::<ConfigKind>(), Unsupported, kind);
+    }
+    refused(
+        read("a", r#"Kind = "proxy-defaults""#),
+        Unsupported,
+        "set Protocol in each service's service-defaults",
+    );
+}
+
+/// A host's catalog in which each deregistration waits for a permit, and uses it up.
+struct SlowRegistry(Arc<Semaphore>);
+
+impl Catalog for SlowRegistry {
+    fn services(&self, _: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
+        Box::pin(async { Ok(Watch::fixed(Vec::new())) })
+    }
+
+    fn instances(&self, _: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        Box::pin(async { Ok(Watch::fixed(Vec::new())) })
+    }
+
+    fn registry(&self) -> Option<&dyn Registry> {
+        Some(self)
+    }
+}
+
+impl Registry for SlowRegistry {
+    fn register(&self, _: Instance) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+
+    fn deregister(&self, _: InstanceKey) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async {
+            self.0.acquire().await.unwrap().forget();
+            Ok(())
+        })
+    }
+
+    fn set_check(&self, _: InstanceKey, _: Check) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+}
+
+#[tokio::test]
+async fn listeners_leave_a_hosts_registry_even_after_the_cluster_has_stopped() {
+    let permits = Arc::new(Semaphore::new(0));
+    let east = Cluster::builder("east").catalog(SlowRegistry(permits.clone())).start().await.unwrap();
+    // The second waits behind the first until the cluster has stopped.
+    let _listeners = (listener(&east, "db").await, listener(&east, "api").await);
+    soon(east.shutdown(Duration::ZERO)).await;
+    permits.add_permits(2);
+    eventually(async || permits.available_permits() == 0).await;
+}
