@@ -72,8 +72,13 @@ mod cluster;
 #[cfg(feature = "remote")]
 mod remote;
 
+#[cfg(feature = "server")]
+mod server;
+
 #[cfg(feature = "remote")]
 pub use self::remote::{Remote, RemoteBuilder};
+#[cfg(feature = "server")]
+pub use self::server::{Server, ServerBuilder};
 #[cfg(feature = "rustls_0_23")]
 pub use self::workload::rustls_0_23;
 pub use self::{

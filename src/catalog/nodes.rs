@@ -48,25 +48,34 @@ impl StoredCatalog {
         })
     }
 
+    pub(crate) fn get_node(
+        &self,
+        writer: &mut Writer<'_>,
+        partition: &Partition,
+        name: &str,
+    ) -> Result<Option<Arc<Node>>> {
+        Ok(writer.get::<NodeRecord>(&records::node_key(partition, name))?.map(|record| record.node))
+    }
+
     /// Changes the checks of the instance `owner`, or with `None` those of the node itself. `None` if
     /// there is no such instance or node.
-    pub(crate) fn edit_checks<T>(
+    pub(crate) fn edit_checks(
         &self,
         writer: &mut Writer<'_>,
         (partition, node): (&Partition, &str),
         owner: Option<&InstanceKey>,
-        edit: impl FnOnce(&mut Vec<Check>) -> Result<T>,
-    ) -> Result<Option<T>> {
+        edit: impl FnOnce(&mut Vec<Check>),
+    ) -> Result<Option<()>> {
         let Some(owner) = owner else {
             let key = records::node_key(partition, node);
             let Some(mut record) = writer.get::<NodeRecord>(&key)? else { return Ok(None) };
-            let value = edit(&mut record.checks)?;
-            return writer.put(&key, &record).map(|()| Some(value));
+            edit(&mut record.checks);
+            return writer.put(&key, &record).map(Some);
         };
         let Some(mut instance) = self.get_instance(writer, owner)? else { return Ok(None) };
         instance.checks.retain(|check| !check.service_id.is_empty());
-        let value = edit(&mut instance.checks)?;
-        self.put_instance(writer, &instance).map(|()| Some(value))
+        edit(&mut instance.checks);
+        self.put_instance(writer, &instance).map(Some)
     }
 
     pub(crate) fn delete_node(&self, writer: &mut Writer<'_>, partition: &Partition, name: &str) {

@@ -225,7 +225,7 @@ impl ClusterBuilder {
                     import_expiry,
                 };
                 let engine =
-                    Engine::start(local, stored.replica, stored.peerings, stored.imports, &lifecycle);
+                    Engine::start(local, stored.replica, stored.peerings, stored.imports.clone(), &lifecycle);
                 let port = PeeringPort::new(&engine, &credential)?;
                 listener.into_iter().for_each(|listener| port.listen(listener));
                 (Arc::new(StoredPeerings(engine)), Some(port), bound)
@@ -256,6 +256,8 @@ impl ClusterBuilder {
             gateway_address,
             #[cfg(feature = "server")]
             stored_catalog: stored.catalog,
+            #[cfg(feature = "server")]
+            imports: stored.imports,
         })
     }
 }

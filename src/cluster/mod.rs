@@ -26,6 +26,8 @@ pub struct Cluster {
     gateway_address: Option<SocketAddr>,
     #[cfg(feature = "server")]
     pub(crate) stored_catalog: std::sync::Arc<crate::catalog::StoredCatalog>,
+    #[cfg(feature = "server")]
+    pub(crate) imports: std::sync::Arc<crate::peering::ImportTable>,
 }
 
 impl Cluster {

@@ -80,7 +80,7 @@ impl Trust {
         if bundle.keeps_all_of(&verified.bundle) { Ok(()) } else { verified.check_against(bundle) }
     }
 
-    fn voucher(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
+    pub(crate) fn voucher(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
         if id.trust_domain() == self.local.trust_domain() {
             return Ok((None, &self.local));
         }

@@ -135,6 +135,11 @@ impl Policy {
             .unwrap_or(as_sent)
     }
 
+    /// What applies to a caller that no intention covers.
+    pub fn default_action(&self) -> Action {
+        self.default
+    }
+
     pub(crate) fn with_normalization(&self, normalization: Normalization) -> Self {
         Self { normalization, ..self.clone() }
     }

@@ -110,7 +110,7 @@ impl Query {
     }
 
     fn matches(&self, instance: &Instance) -> bool {
-        let has = |wanted: &String| instance.service.tags.iter().any(|tag| tag.eq_ignore_ascii_case(wanted));
+        let has = |tag: &String| instance.service.has_tag(tag);
         self.tags.iter().all(has) && !(self.healthy && instance.health() == Health::Critical)
     }
 }

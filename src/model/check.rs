@@ -11,7 +11,7 @@ use super::{
 };
 use crate::base::error::{Result, ResultExt, ensure};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct CheckDefinition {
     #[serde(rename = "CheckID", alias = "ID", skip_serializing_if = "is_default")]

@@ -126,6 +126,12 @@ impl ServiceDefinition {
         self.clone().validated().map(drop)
     }
 
+    /// Whether it has a sidecar that gives no port.
+    #[cfg(feature = "server")]
+    pub(crate) fn needs_a_port(&self) -> bool {
+        self.0.connect.sidecar_service.as_ref().is_some_and(|sidecar| sidecar.port == 0)
+    }
+
     /// The service on `node`, and its sidecar if it has one. `free_port` is asked only for a sidecar
     /// that gives no port.
     pub(crate) fn instances(
@@ -136,6 +142,9 @@ impl ServiceDefinition {
         let parent = self.0.instance(node)?;
         let sidecar = self.0.connect.sidecar_service.as_deref().map(|sidecar| {
             let mut instance = sidecar.with_sidecar_defaults(&parent, free_port)?.instance(node)?;
+            let shared =
+                instance.checks.iter().any(|check| parent.checks.iter().any(|other| other.id == check.id));
+            ensure!(!shared, Invalid.at("Checks"), "one has the ID of a check of the service");
             instance.service.made_as_sidecar = true;
             Ok(instance)
         });

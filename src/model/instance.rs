@@ -28,7 +28,7 @@ use crate::base::error::{Quoted, Result, ResultExt, each, ensure};
 /// assert_eq!(instance.address()?.port(), 5432);
 /// # Ok::<_, meshpact::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Instance {
@@ -56,7 +56,7 @@ pub struct InstanceKey {
 }
 
 /// A machine.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Node {
@@ -77,7 +77,7 @@ pub struct Node {
 }
 
 /// A service as registered on one node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Service {
@@ -150,7 +150,7 @@ pub enum ServiceKind {
 }
 
 /// A further address of a service.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct ServiceAddress {
@@ -161,7 +161,7 @@ pub struct ServiceAddress {
 }
 
 /// An instance's share of the traffic in each state. 0 means none.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Weights {
@@ -187,7 +187,7 @@ pub enum Health {
 }
 
 /// One health check of a node or of a service.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Check {
@@ -370,6 +370,10 @@ impl Service {
     pub fn key(&self) -> ServiceKey {
         Scope::new(self.partition.clone(), self.peer.clone())
             .service(self.namespace.clone(), self.name.clone())
+    }
+
+    pub(crate) fn has_tag(&self, wanted: &str) -> bool {
+        self.tags.iter().any(|tag| tag.eq_ignore_ascii_case(wanted))
     }
 
     pub(super) fn validate(&self) -> Result<()> {

@@ -17,7 +17,7 @@ use super::{
 use crate::base::error::{Result, ResultExt, each, ensure, error};
 
 /// What a proxy stands in front of.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Proxy {
@@ -54,7 +54,7 @@ pub struct Proxy {
 }
 
 /// A service that a sidecar offers to its application on a local port.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Upstream {
@@ -87,7 +87,7 @@ pub struct Upstream {
     local_bind_socket_path: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum DestinationType {
     #[default]
@@ -96,7 +96,7 @@ enum DestinationType {
 }
 
 /// How a service takes part in the mesh.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Connect {
@@ -110,7 +110,7 @@ pub struct Connect {
 
 /// What an exporter says about reaching one of its services. It is a peer's word, and is checked
 /// against the peering before use.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct PeerMeta {

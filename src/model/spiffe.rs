@@ -5,8 +5,8 @@ use std::{fmt, str::FromStr};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::{
-    key::ServiceKey,
-    name::{Datacenter, Namespace, Partition, ServiceName, TrustDomain},
+    key::{Scope, ServiceKey},
+    name::{Datacenter, Namespace, Partition, PeerName, ServiceName, TrustDomain},
 };
 use crate::base::error::{Error, Quoted, Result, ResultExt, ensure, error};
 
@@ -77,6 +77,15 @@ impl SpiffeId {
             Holder::Service(_, name) => Some(name),
             _ => None,
         }
+    }
+
+    /// The holder as the intentions of the partition `home` see it, given the peering that vouches for it.
+    pub(crate) fn caller_key(&self, peer: Option<&PeerName>, home: &Partition) -> Result<ServiceKey> {
+        let Holder::Service(namespace, name) = &self.holder else {
+            return Err(error!(Denied, "{self} is not a service"));
+        };
+        let partition = if peer.is_some() { home } else { &self.partition };
+        Ok(Scope::new(partition.clone(), peer.cloned()).service(namespace.clone(), name.clone()))
     }
 
     pub(crate) fn holder(&self) -> &Holder {

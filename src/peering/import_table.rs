@@ -30,6 +30,7 @@ struct State {
     freshness: HashMap<Scope, Weak<Freshness>>,
     instances: Topics<ServiceKey, Instances>,
     names: Topics<Scope, Vec<ServiceKey>>,
+    everything: Topics<Scope, Instances>,
 }
 
 #[derive(Default)]
@@ -47,6 +48,14 @@ impl ImportTable {
     /// What the watches of `scope` report their age from.
     pub(super) fn freshness(&self, scope: &Scope) -> Arc<Freshness> {
         self.0.lock().freshness(scope)
+    }
+
+    /// Every instance imported into `scope`.
+    #[cfg(feature = "server")]
+    pub(crate) fn watch_all(&self, scope: Scope) -> Watch<Instances> {
+        let state = &mut *self.0.lock();
+        let (freshness, imports) = (state.freshness(&scope), state.peers.get(&scope));
+        state.everything.watch(scope, &freshness, || all_instances(imports))
     }
 
     /// How many services the peer has here besides `service`, and their weight.
@@ -98,6 +107,7 @@ impl Table for ImportTable {
         let parsed = updates.iter().map(parse).collect::<Result<Vec<_>>>()?;
         let state = &mut *self.0.lock();
         let mut renamed = HashSet::new();
+        let touched: HashSet<Scope> = parsed.iter().map(|(service, _)| service.scope()).collect();
         for (service, new) in parsed {
             state.instances.refresh(&service, batch, || {
                 new.as_ref().map(|(instances, _)| instances.clone()).unwrap_or_default()
@@ -115,6 +125,9 @@ impl Table for ImportTable {
                 None => {}
             }
         }
+        for scope in touched {
+            state.everything.refresh(&scope, batch, || all_instances(state.peers.get(&scope)));
+        }
         for scope in renamed {
             state.names.refresh(&scope, batch, || names(state.peers.get(&scope)));
         }
@@ -131,6 +144,15 @@ impl State {
             freshness
         })
     }
+}
+
+fn all_instances(imports: Option<&Imports>) -> Instances {
+    imports
+        .into_iter()
+        .flat_map(|imports| imports.services.values())
+        .flat_map(|(instances, _)| instances)
+        .cloned()
+        .collect()
 }
 
 fn names(imports: Option<&Imports>) -> Vec<ServiceKey> {

@@ -14,18 +14,13 @@ use super::{
     json::{self, Intention, Sources},
 };
 use crate::{
-    base::{
-        BoxFuture,
-        error::{Result, ensure},
-        watch::Watch,
-    },
+    base::{BoxFuture, error::Result, watch::Watch},
     intentions::{Intentions, Policy},
     model::{
         Action, ConfigEntry, ConfigKey, ServiceKey,
         config::{
             Body,
             intentions::{IntentionSource, ServiceIntentions},
-            is_set,
         },
         document::{Document, UnknownKeys},
     },
@@ -97,7 +92,7 @@ impl Api {
 /// An intention that we cannot enforce as it is written denies. `None` if it can match no caller.
 fn read_intention(item: &Document) -> Option<(ConfigKey, IntentionSource)> {
     let as_written = item.read::<Intention>(UnknownKeys::Ignore).and_then(|intention| {
-        ensure!(!is_set(&intention.jwt), Unsupported.at("JWT"), "checking JSON web tokens is not supported");
+        intention.check_supported()?;
         let (key, source) = intention.split()?;
         let source = IntentionSource::enforced_part(source);
         entry(key.clone(), vec![Arc::new(source.clone())]).map(|_| (key, source))
@@ -110,7 +105,8 @@ fn read_intention(item: &Document) -> Option<(ConfigKey, IntentionSource)> {
             _ = (bare.remove("Permissions"), bare.remove("Action"));
             let (key, source) =
                 Intention { action: Some(Action::Deny), ..json::read_or_skip(&bare)? }.split().ok()?;
-            Some((key, source.enforced_part()))
+            let source = source.enforced_part();
+            entry(key.clone(), vec![Arc::new(source.clone())]).ok().map(|_| (key, source))
         })
 }
 

@@ -16,6 +16,7 @@ use crate::{
         config::{
             Opaque,
             intentions::{IntentionSource, Permission},
+            is_set, refuse_if,
         },
         document::{Document, UnknownKeys},
         is_default,
@@ -85,6 +86,10 @@ pub(crate) struct Intention {
 }
 
 impl Intention {
+    pub(crate) fn check_supported(&self) -> Result<()> {
+        refuse_if(is_set(&self.jwt), "JWT", "checking JSON web tokens")
+    }
+
     /// The key of its entry, and its source there.
     pub(crate) fn split(self) -> Result<(ConfigKey, IntentionSource)> {
         let required = |field| error!(Invalid, "is required").at(field);

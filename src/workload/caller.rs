@@ -3,9 +3,9 @@
 use std::{fmt, sync::Arc};
 
 use crate::{
-    base::error::{Result, error},
+    base::error::Result,
     identity::Verified,
-    model::{Partition, PeerName, Scope, ServiceKey, ServiceName, SpiffeId, spiffe::Holder},
+    model::{Partition, PeerName, ServiceKey, ServiceName, SpiffeId},
 };
 
 /// A service whose certificate has been verified. It displays as `web`, or `web@west` for a peer's.
@@ -18,12 +18,7 @@ pub struct Caller(Arc<(ServiceKey, Verified)>);
 impl Caller {
     /// `home` is the partition that was called, which holds the peering if the caller is a peer's.
     pub(super) fn new(verified: Verified, home: &Partition) -> Result<Self> {
-        let Holder::Service(namespace, name) = verified.id.holder() else {
-            return Err(error!(Denied, "{} is not a service", verified.id));
-        };
-        let partition = if verified.peer.is_some() { home } else { verified.id.partition() };
-        let key =
-            Scope::new(partition.clone(), verified.peer.clone()).service(namespace.clone(), name.clone());
+        let key = verified.id.caller_key(verified.peer.as_ref(), home)?;
         Ok(Self(Arc::new((key, verified))))
     }
 

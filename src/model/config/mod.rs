@@ -119,6 +119,11 @@ impl ConfigEntry {
         &self.content.key
     }
 
+    /// The index of the write that created it; 0 if it has not been stored.
+    pub fn create_index(&self) -> u64 {
+        self.create_index
+    }
+
     /// The index of the write that last changed it; 0 if it has not been stored.
     pub fn modify_index(&self) -> u64 {
         self.modify_index

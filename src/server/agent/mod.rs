@@ -1,0 +1,245 @@
+//! The services and checks of the server's own node.
+//!
+//! They live in the catalog alone, each check with its definition, so a registration is one write and
+//! needs nothing else to survive a restart.
+
+mod checker;
+
+use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{
+    base::{
+        error::{Quoted, Result, ResultExt, ensure, error},
+        lifecycle::Lifecycle,
+        watch::Watch,
+    },
+    catalog::{NodeView, StoredCatalog},
+    cluster::Cluster,
+    model::{
+        Check, Health, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, ServiceDefinition,
+        check::CheckDefinition, name::SIDECAR_SUFFIX,
+    },
+    store::Writer,
+};
+
+const SIDECAR_PORTS: RangeInclusive<u16> = 21000..=21255;
+const MAX_OUTPUT_BYTES: usize = 4096;
+/// The server's own entry in the catalog, which is not one of the agent's services.
+const OWN_SERVICE: &str = "consul";
+
+pub(super) struct Agent {
+    catalog: Arc<StoredCatalog>,
+    pub(super) node: Arc<Node>,
+    partition: Partition,
+    pub(super) view: Watch<Option<NodeView>>,
+    /// When each TTL check was last heard from. After a restart they all start afresh.
+    heard: Mutex<HashMap<String, Instant>>,
+    /// Held from choosing a sidecar's port until the view shows it taken.
+    choosing_port: tokio::sync::Mutex<()>,
+}
+
+impl Agent {
+    pub(super) async fn start(
+        cluster: &Cluster,
+        node: Node,
+        port: u16,
+        lifecycle: &Lifecycle,
+    ) -> Result<Arc<Self>> {
+        let (catalog, partition) = (cluster.stored_catalog.clone(), cluster.parts.partition.clone());
+        let own = Instance::on_node(node, Service { port, ..Service::new(OWN_SERVICE.parse()?) });
+        catalog.replica.write(|writer| catalog.put_instance(writer, &own)).await?;
+        let listed = cluster.catalog().instances(OWN_SERVICE).await?.get();
+        ensure!(
+            listed.iter().any(|it| it.key() == own.key()),
+            Unsupported,
+            "a server needs the cluster's built-in catalog"
+        );
+        let agent = Arc::new(Self {
+            view: catalog.watch_node(&partition, &own.node.name),
+            catalog,
+            node: own.node,
+            partition,
+            heard: Mutex::default(),
+            choosing_port: tokio::sync::Mutex::new(()),
+        });
+        lifecycle.spawn(checker::run(agent.clone()));
+        Ok(agent)
+    }
+
+    /// The services in `namespace` that have been registered here.
+    pub(super) fn services(&self, namespace: &Namespace) -> Vec<Arc<Instance>> {
+        let view = self.view.get();
+        let all = view.iter().flat_map(|view| &view.instances);
+        all.filter(|instance| instance.service.namespace == *namespace && instance.service.id != OWN_SERVICE)
+            .cloned()
+            .collect()
+    }
+
+    /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
+    pub(super) async fn register(&self, definition: &ServiceDefinition, replace_checks: bool) -> Result<()> {
+        ensure!(definition.id() != OWN_SERVICE, Invalid.at("ID"), "{OWN_SERVICE} is the server's own");
+        let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
+        let _turn = if definition.needs_a_port() { Some(self.choosing_port.lock().await) } else { None };
+        let plan = |writer: &mut Writer<'_>| {
+            let old_sidecar = self.catalog.get_instance(writer, &sidecar_key)?;
+            let kept_port =
+                old_sidecar.as_ref().map(|old| old.service.port).filter(|port| SIDECAR_PORTS.contains(port));
+            let (service, sidecar) =
+                definition.instances(&self.node, || kept_port.map_or_else(|| self.free_port(), Ok))?;
+            if sidecar.is_none()
+                && replace_checks
+                && old_sidecar.is_some_and(|old| old.service.made_as_sidecar)
+            {
+                self.catalog.delete_instance(writer, &sidecar_key)?;
+            }
+            [Some(service), sidecar]
+                .into_iter()
+                .flatten()
+                .try_for_each(|instance| self.put(writer, instance, replace_checks))
+        };
+        self.catalog.replica.write(plan).await
+    }
+
+    /// Removes a service with the sidecar that was made for it, if they are there.
+    pub(super) async fn deregister(&self, namespace: &Namespace, id: &str) -> Result<()> {
+        ensure!(id != OWN_SERVICE, Invalid, "{OWN_SERVICE} is the server's own");
+        let (key, sidecar_key) = (self.key(namespace, id), self.sidecar_key(namespace, id));
+        let plan = |writer: &mut Writer<'_>| {
+            if self
+                .catalog
+                .get_instance(writer, &sidecar_key)?
+                .is_some_and(|sidecar| sidecar.service.made_as_sidecar)
+            {
+                self.catalog.delete_instance(writer, &sidecar_key)?;
+            }
+            self.catalog.delete_instance(writer, &key)
+        };
+        self.catalog.replica.write(plan).await
+    }
+
+    pub(super) async fn register_check(
+        &self,
+        namespace: &Namespace,
+        definition: &CheckDefinition,
+    ) -> Result<()> {
+        ensure!(!definition.name.is_empty(), Invalid.at("Name"), "is required");
+        let check = definition.to_check(&definition.name, &definition.service_id)?;
+        let owner = (!check.service_id.is_empty()).then(|| self.key(namespace, &check.service_id));
+        self.claim(&check, owner.as_ref())?;
+        let added = self.edit_checks(owner.as_ref(), |checks| {
+            let check = resumed(&check, checks);
+            checks.push(check);
+        });
+        added.await?.ok_or_else(|| {
+            error!(Invalid, "there is no service {}", Quoted(&check.service_id)).at("ServiceID")
+        })
+    }
+
+    pub(super) async fn deregister_check(&self, id: &str) -> Result<()> {
+        let Ok((_, owner)) = self.find_check(id) else { return Ok(()) };
+        self.edit_checks(owner.as_ref(), |checks| checks.retain(|check| check.id != id)).await.map(drop)
+    }
+
+    /// What a service reports about itself.
+    pub(super) async fn update_ttl(&self, id: &str, status: Health, output: &str) -> Result<()> {
+        let (check, owner) = self.find_check(id)?;
+        let is_ttl = check.definition.as_ref().is_some_and(|definition| definition.is_ttl());
+        ensure!(is_ttl, Invalid, "{} is not a TTL check", Quoted(id));
+        self.heard.lock().insert(id.into(), Instant::now());
+        self.set_status(
+            &check,
+            owner.as_ref(),
+            status,
+            &output[..output.floor_char_boundary(MAX_OUTPUT_BYTES)],
+        )
+        .await
+    }
+
+    /// Does nothing if the check has meanwhile been removed or defined anew.
+    async fn set_status(
+        &self,
+        check: &Check,
+        owner: Option<&InstanceKey>,
+        status: Health,
+        output: &str,
+    ) -> Result<()> {
+        let set = self.edit_checks(owner, |checks| {
+            for current in checks
+                .iter_mut()
+                .filter(|current| current.id == check.id && current.definition == check.definition)
+            {
+                (current.status, current.output) = (status, output.into());
+            }
+        });
+        set.await.map(drop)
+    }
+
+    fn put(&self, writer: &mut Writer<'_>, mut instance: Instance, replace_checks: bool) -> Result<()> {
+        let key = instance.key();
+        let mut old = self.catalog.get_instance(writer, &key)?.map(|old| old.checks).unwrap_or_default();
+        old.retain(|check| !check.service_id.is_empty());
+        for check in &mut instance.checks {
+            self.claim(check, Some(&key)).at("Checks")?;
+            *check = resumed(check, &mut old);
+        }
+        if !replace_checks {
+            instance.checks.extend(old);
+        }
+        self.catalog.put_instance(writer, &instance)
+    }
+
+    /// Check IDs are unique on a node, because a report names nothing else. Starts the check's TTL.
+    fn claim(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
+        let taken = self.find_check(&check.id).is_ok_and(|(_, holder)| holder.as_ref() != owner);
+        ensure!(!taken, Conflict, "the check ID {} belongs to another service", Quoted(&check.id));
+        self.heard.lock().insert(check.id.clone(), Instant::now());
+        Ok(())
+    }
+
+    async fn edit_checks(
+        &self,
+        owner: Option<&InstanceKey>,
+        edit: impl Fn(&mut Vec<Check>),
+    ) -> Result<Option<()>> {
+        self.catalog
+            .replica
+            .write(|writer| {
+                self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner, &edit)
+            })
+            .await
+    }
+
+    fn find_check(&self, id: &str) -> Result<(Check, Option<InstanceKey>)> {
+        let view = self.view.get();
+        let found = view.iter().flat_map(NodeView::checks).find(|(check, _)| check.id == id);
+        let (check, owner) = found.ok_or_else(|| error!(NotFound, "there is no check {}", Quoted(id)))?;
+        Ok((check.clone(), owner.map(Instance::key)))
+    }
+
+    fn free_port(&self) -> Result<u16> {
+        let view = self.view.get();
+        let taken: Vec<u16> =
+            view.iter().flat_map(|view| &view.instances).map(|instance| instance.service.port).collect();
+        let free = SIDECAR_PORTS.into_iter().find(|port| !taken.contains(port));
+        free.ok_or_else(|| error!(Conflict, "every port in {SIDECAR_PORTS:?} is taken; give one").at("Port"))
+    }
+
+    fn key(&self, namespace: &Namespace, id: &str) -> InstanceKey {
+        InstanceKey::new(Scope::new(self.partition.clone(), None), &self.node.name, namespace.clone(), id)
+    }
+
+    fn sidecar_key(&self, namespace: &Namespace, id: &str) -> InstanceKey {
+        self.key(namespace, &format!("{id}{SIDECAR_SUFFIX}"))
+    }
+}
+
+/// `check`, with the status of its earlier self, which is taken out of `earlier`.
+fn resumed(check: &Check, earlier: &mut Vec<Check>) -> Check {
+    match earlier.extract_if(.., |old| old.id == check.id).last() {
+        Some(Check { status, output, .. }) => Check { status, output, ..check.clone() },
+        None => check.clone(),
+    }
+}

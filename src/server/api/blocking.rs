@@ -1,0 +1,197 @@
+//! Blocking queries.
+//!
+//! A result's index is the store's revision at the time when that result was first seen to differ from
+//! the one before. So it moves only with the result, deletions move it too, and it survives a restart.
+//! The last result of each query is remembered for that, which also spares encoding it again. One that
+//! has been forgotten starts from the current revision: a client may be woken for nothing, but never
+//! misses a change.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use axum::response::{IntoResponse, Response};
+use http::{HeaderName, HeaderValue, StatusCode};
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::Instant};
+
+use super::{
+    Failure, Shared,
+    reply::{Answer, Reply},
+    request::Params,
+};
+use crate::{
+    base::{error::Result, lifecycle::Phase, watch::Watch},
+    model::Period,
+    remote::json::INDEX_HEADER,
+};
+
+const DEFAULT_WAIT: Duration = Duration::from_secs(300);
+const MAX_WAIT: Duration = Duration::from_secs(600);
+const MAX_PARKED: usize = 20_000;
+/// Of the results that nobody is waiting on.
+const MAX_REMEMBERED: usize = 4096;
+const MAX_REMEMBERED_BYTES: usize = 64 << 20;
+
+pub(super) struct Answers {
+    queries: Mutex<HashMap<String, Arc<Query>>>,
+    parking: Semaphore,
+}
+
+/// Rendered when someone asks, not when it changes.
+type Rendering = LazyLock<Answer, Box<dyn FnOnce() -> Answer + Send>>;
+
+struct Query {
+    watch: Watch<Rendering>,
+    last: Mutex<Last>,
+}
+
+struct Last {
+    rendering: Option<Arc<Rendering>>,
+    index: u64,
+    asked: Instant,
+}
+
+impl Shared {
+    /// Answers with `render` of what `open` watches, once its index is above the one asked for.
+    pub(super) async fn block<T: Send + Sync + 'static>(
+        &self,
+        params: &Params,
+        open: impl Future<Output = Result<Watch<T>>>,
+        render: impl Fn(&T) -> Answer + Send + Sync + 'static,
+    ) -> Reply {
+        let (answer, index) = self.wait_for_index(params, open, render).await?;
+        Ok(indexed(answer, index))
+    }
+
+    pub(super) async fn wait_for_index<T: Send + Sync + 'static>(
+        &self,
+        params: &Params,
+        open: impl Future<Output = Result<Watch<T>>>,
+        render: impl Fn(&T) -> Answer + Send + Sync + 'static,
+    ) -> Result<(Answer, u64), Failure> {
+        let known = if params.text("index").is_some() { params.number("index")? } else { None };
+        let identity = params.identity();
+        let remembered = self.answers.queries.lock().get(&identity).cloned();
+        let query = match remembered {
+            Some(query) => query,
+            None => self.answers.remember(identity, Query::new(open.await?, render)),
+        };
+        self.park(
+            params,
+            query.watch.clone(),
+            || self.current(&query),
+            |(_, index)| *index > known.unwrap_or(0),
+        )
+        .await
+    }
+
+    /// Returns `current` once it is `news`, or when the wait is over. It is looked at again whenever
+    /// `watch` changes.
+    pub(super) async fn park<T: Send + Sync + 'static, U>(
+        &self,
+        params: &Params,
+        mut watch: Watch<T>,
+        current: impl Fn() -> U,
+        news: impl Fn(&U) -> bool,
+    ) -> Result<U, Failure> {
+        let wait = params.parsed::<Period>("wait")?.map(Duration::from).filter(|wait| !wait.is_zero());
+        let wait = wait.unwrap_or(DEFAULT_WAIT).min(MAX_WAIT);
+        watch.wait_for(|_| true).await;
+        if let Some(value) = Some(current()).filter(&news) {
+            return Ok(value);
+        }
+        let _place = self.answers.parking.try_acquire().map_err(|_| {
+            Failure(Answer {
+                status: StatusCode::TOO_MANY_REQUESTS,
+                body: format!("{MAX_PARKED} queries are waiting already").into(),
+            })
+        })?;
+        let changed = async {
+            loop {
+                watch.changed().await;
+                if let Some(value) = Some(current()).filter(&news) {
+                    return value;
+                }
+            }
+        };
+        Ok(tokio::select! {
+            value = changed => value,
+            () = tokio::time::sleep(wait.mul_f64(1.0 + fastrand::f64() / 16.0)) => current(),
+            () = self.lifecycle.reached(Phase::Draining) => current(),
+        })
+    }
+
+    fn current(&self, query: &Query) -> (Answer, u64) {
+        let mut last = query.last.lock();
+        last.asked = Instant::now();
+        if let Some(unchanged) = last.rendering.as_ref().filter(|held| Arc::ptr_eq(held, &query.watch.peek()))
+        {
+            return (Answer::clone(unchanged), last.index);
+        }
+        let (rendering, revision) = self.catalog.replica.settled(|revision| (query.watch.get(), revision));
+        let answer = Answer::clone(&rendering);
+        if last.rendering.replace(rendering).is_none_or(|held| **held != answer) {
+            // A renewed certificate is a change without a write.
+            last.index = revision.max(last.index + 1);
+        }
+        (answer, last.index)
+    }
+}
+
+impl Query {
+    fn new<T: Send + Sync + 'static>(
+        source: Watch<T>,
+        render: impl Fn(&T) -> Answer + Send + Sync + 'static,
+    ) -> Self {
+        let render = Arc::new(render);
+        let watch = Watch::compile(&[&source.clone()], move || {
+            let (value, render) = (source.get(), render.clone());
+            Rendering::new(Box::new(move || render(&value)))
+        });
+        Self { watch, last: Mutex::new(Last { rendering: None, index: 0, asked: Instant::now() }) }
+    }
+}
+
+impl Answers {
+    fn remember(&self, identity: String, query: Query) -> Arc<Query> {
+        let mut queries = self.queries.lock();
+        if queries.len() % 16 == 15 {
+            forget_oldest(&mut queries);
+        }
+        queries.entry(identity).or_insert_with(|| Arc::new(query)).clone()
+    }
+}
+
+impl Default for Answers {
+    fn default() -> Self {
+        Self { queries: Mutex::default(), parking: Semaphore::new(MAX_PARKED) }
+    }
+}
+
+fn forget_oldest(queries: &mut HashMap<String, Arc<Query>>) {
+    let idle = queries.iter().filter(|(_, query)| Arc::strong_count(query) == 1).map(|(identity, query)| {
+        let last = query.last.lock();
+        (last.asked, identity.len() + last.rendering.as_ref().map_or(0, |rendering| rendering.body.len()))
+    });
+    let (mut idle, mut bytes): (Vec<_>, _) = (idle.collect(), 0);
+    idle.sort_unstable_by(|a, b| b.cmp(a));
+    let first_over = idle.iter().enumerate().find(|(count, (_, size))| {
+        bytes += size;
+        *count >= MAX_REMEMBERED || bytes > MAX_REMEMBERED_BYTES
+    });
+    if let Some((_, (cutoff, _))) = first_over {
+        queries.retain(|_, query| Arc::strong_count(query) > 1 || query.last.lock().asked > *cutoff);
+    }
+}
+
+pub(super) fn indexed(answer: Answer, index: u64) -> Response {
+    let headers = [
+        (INDEX_HEADER, index.into()),
+        (HeaderName::from_static("x-consul-knownleader"), HeaderValue::from_static("true")),
+        (HeaderName::from_static("x-consul-lastcontact"), HeaderValue::from_static("0")),
+    ];
+    (headers, answer).into_response()
+}

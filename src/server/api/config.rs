@@ -1,0 +1,108 @@
+//! `/v1/config`, and what is exported.
+
+use std::collections::BTreeMap;
+
+use axum::extract::{Path, State};
+use serde_json::json;
+
+use super::{
+    Api,
+    reply::{Answer, Reply, json},
+    request::{Params, Payload},
+};
+use crate::{
+    base::error::{ErrorKind, Result, each, error},
+    config::ConfigChange,
+    model::{ConfigEntry, ConfigKey, Partition, ServiceKey},
+    remote::json::{Change, EntryName},
+};
+
+pub(super) async fn list(State(api): State<Api>, Path(kind): Path<String>, params: Params) -> Reply {
+    let (config, kind, namespace) =
+        (api.mesh.config(), kind.parse()?, params.text("ns").unwrap_or("default").to_ascii_lowercase());
+    api.block(&params, config.list(kind), move |entries| {
+        Answer::list(entries.iter().filter(|entry| namespace == "*" || entry.key().namespace() == namespace))
+    })
+    .await
+}
+
+pub(super) async fn read(
+    State(api): State<Api>,
+    Path((kind, name)): Path<(String, String)>,
+    params: Params,
+) -> Reply {
+    let (config, key) = (api.mesh.config(), key(&kind, &name, &params)?);
+    api.block(&params, config.get(key.clone()), move |entry| match entry {
+        Some(entry) => Answer::json(entry),
+        None => error!(NotFound, "there is no entry {key}").into(),
+    })
+    .await
+}
+
+pub(super) async fn write(State(api): State<Api>, params: Params, Payload(body): Payload) -> Reply {
+    let entry = ConfigEntry::from_document(&body)?;
+    params.expect_namespace(entry.key().namespace())?;
+    json(&change(&api, ConfigChange::put(entry), &params).await?)
+}
+
+pub(super) async fn delete(
+    State(api): State<Api>,
+    Path((kind, name)): Path<(String, String)>,
+    params: Params,
+) -> Reply {
+    let made = change(&api, ConfigChange::delete(key(&kind, &name, &params)?), &params).await?;
+    if params.has("cas") { json(&made) } else { json(&json!({})) }
+}
+
+/// Several changes, all or none.
+pub(super) async fn apply(State(api): State<Api>, _: Params, body: Payload) -> Reply {
+    let changes = each("", body.strict::<Vec<Change>>()?, |Change { write, delete, if_index }| {
+        let change = match (write, delete) {
+            (Some(entry), None) => ConfigChange::put(entry),
+            (None, Some(EntryName { kind, namespace, name })) => {
+                ConfigChange::delete(ConfigKey::new(kind, &name)?.in_namespace(&namespace.to_string())?)
+            }
+            _ => return Err(error!(Invalid, "exactly one of Write and Delete is required")),
+        };
+        Ok(ConfigChange { if_index, ..change })
+    });
+    api.mesh.config().apply(changes?).await?;
+    json(&true)
+}
+
+/// With wildcards and groups expanded.
+pub(super) async fn exported_services(State(api): State<Api>, params: Params) -> Reply {
+    let open = async {
+        let (exports, registered) = (api.mesh.exports().watch().await?, api.mesh.catalog().services().await?);
+        Ok(exports.combine(&registered, |exports, registered| (exports.clone(), registered.clone())))
+    };
+    api.block(&params, open, |(exports, registered)| {
+        let mut peers = BTreeMap::<ServiceKey, Vec<_>>::new();
+        for peer in exports.consumers() {
+            let selected = exports.selected(peer, &Partition::default(), registered).into_iter();
+            selected
+                .filter(|service| exports.covers(service, peer))
+                .for_each(|service| peers.entry(service).or_default().push(peer));
+        }
+        Answer::list(peers.into_iter().map(|(ServiceKey { name, namespace, .. }, peers)| {
+            json!({"Service": name, "Namespace": namespace, "Consumers": {"Peers": peers}})
+        }))
+    })
+    .await
+}
+
+/// `false` if `?cas=` lost its race.
+async fn change(api: &Api, change: ConfigChange, params: &Params) -> Result<bool> {
+    let (config, key, if_index) = (api.mesh.config(), change.key.clone(), params.number("cas")?);
+    let Err(error) = config.apply([ConfigChange { if_index, ..change }]).await else { return Ok(true) };
+    let index = Option::as_ref(&config.get(key).await?.get()).map_or(0, ConfigEntry::modify_index);
+    if error.kind() == ErrorKind::Conflict && if_index.is_some_and(|expected| expected != index) {
+        Ok(false)
+    } else {
+        Err(error)
+    }
+}
+
+fn key(kind: &str, name: &str, params: &Params) -> Result<ConfigKey> {
+    ConfigKey::new(kind.parse()?, name)?.in_namespace(params.text("ns").unwrap_or("default"))
+}

@@ -1,0 +1,60 @@
+//! Asking the server for a decision, for proxies that do not decide for themselves.
+
+use axum::extract::State;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{
+    Api,
+    party::Party,
+    reply::{Reply, json},
+    request::{Params, Payload},
+};
+use crate::{
+    base::error::{Result, ResultExt, error},
+    identity::Trust,
+    model::{Namespace, Scope, ServiceKey, ServiceName, SpiffeId},
+};
+
+pub(super) async fn check(State(api): State<Api>, params: Params) -> Reply {
+    let key = |name| Party::of(&params, name)?.key().at(name);
+    let (source, destination) = (key("source")?, key("destination")?);
+    let policy = api.mesh.intentions().policy(&destination).await?.get();
+    json(&json!({"Allowed": policy.decide(&source).is_allowed()}))
+}
+
+/// Unlike Consul's, this looks at the trust domain: a peer's `web` is not the local one, and a
+/// stranger's is nobody.
+pub(super) async fn authorize(State(api): State<Api>, params: Params, body: Payload) -> Reply {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Question {
+        target: ServiceName,
+        namespace: Option<Namespace>,
+        #[serde(rename = "ClientCertURI")]
+        uri: String,
+    }
+    let Question { target, namespace, uri } = body.lenient()?;
+    let destination = Scope::default().service(namespace.map_or(params.namespace(), Ok)?, target);
+    let id: SpiffeId = uri.parse().at("ClientCertURI")?;
+    id.service().ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
+    let (trust, policy) =
+        (trust_of(&api, &destination).await?, api.mesh.intentions().policy(&destination).await?.get());
+    let (authorized, reason) =
+        match trust.voucher(&id).and_then(|(peer, _)| id.caller_key(peer, &destination.partition)) {
+            Ok(caller) => {
+                let decision = policy.decide(&caller);
+                (decision.is_allowed(), format!("{caller} is {decision}"))
+            }
+            Err(error) => (false, error.to_string()),
+        };
+    json(&json!({"Authorized": authorized, "Reason": reason}))
+}
+
+async fn trust_of(api: &Api, service: &ServiceKey) -> Result<Trust> {
+    let (exports, bundles) =
+        (api.mesh.exports().watch().await?.get(), api.mesh.peerings().bundles().await?.get());
+    let bundles: Vec<_> =
+        bundles.iter().filter(|bundle| exports.covers(service, &bundle.peer)).cloned().collect();
+    Ok(Trust::new(&api.mesh.identity().roots().await?.get(), &bundles))
+}

@@ -1,0 +1,268 @@
+//! `/v1/connect/intentions`: the sources of `service-intentions` entries, one at a time.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use aws_lc_rs::digest;
+use axum::extract::{Path, State};
+use http::HeaderValue;
+use serde_json::json;
+
+use super::{
+    Api,
+    party::Party,
+    reply::{Answer, Reply, json},
+    request::{Params, Payload},
+};
+use crate::{
+    base::{
+        error::{Quoted, Result, ResultExt, ensure, error},
+        watch::{Input, Watch},
+    },
+    intentions::policy::{covering_keys, origins},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Scope, ServiceKey,
+        config::{Body, intentions::IntentionSource},
+    },
+    remote::json::{DEFAULT_POLICY_HEADER, Intention},
+};
+
+/// An intention named in a path: by its ID, or with `exact` by its two ends.
+enum Which {
+    Id(String),
+    Ends(Box<Intention>),
+}
+
+pub(super) async fn list(State(api): State<Api>, params: Params) -> Reply {
+    let config = api.mesh.config();
+    api.block(&params, config.list(ConfigKind::ServiceIntentions), |entries| {
+        Answer::json(&in_order(entries.iter().flat_map(flatten)))
+    })
+    .await
+}
+
+pub(super) async fn read(State(api): State<Api>, Path(which): Path<String>, params: Params) -> Reply {
+    let (which, config) = (Which::parse(&which, &params)?, api.mesh.config());
+    let render = move |entries: &Vec<ConfigEntry>| {
+        which.find(entries).map_or_else(Answer::from, |found| Answer::json(&found))
+    };
+    api.block(&params, config.list(ConfigKind::ServiceIntentions), render).await
+}
+
+pub(super) async fn create(State(api): State<Api>, _: Params, body: Payload) -> Reply {
+    let id = uuid::Uuid::new_v4().to_string();
+    replace(&api, None, Some(Intention { id: id.clone(), ..body.lenient()? })).await?;
+    json(&json!({"ID": id}))
+}
+
+pub(super) async fn update(
+    State(api): State<Api>,
+    Path(which): Path<String>,
+    params: Params,
+    body: Payload,
+) -> Reply {
+    let (which, given) = (Which::parse(&which, &params)?, body.lenient::<Intention>()?);
+    let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get());
+    match which {
+        Which::Id(id) => {
+            replace(&api, Some(found?), Some(Intention { id: id.clone(), ..given })).await?;
+            json(&json!({"ID": id}))
+        }
+        Which::Ends(ends) => {
+            let Intention { description, action, permissions, meta, jwt, .. } = given;
+            let id = found.as_ref().map(|old| old.id.clone()).unwrap_or_default();
+            replace(
+                &api,
+                found.ok(),
+                Some(Intention { id, description, action, permissions, meta, jwt, ..*ends }),
+            )
+            .await?;
+            json(&true)
+        }
+    }
+}
+
+pub(super) async fn delete(State(api): State<Api>, Path(which): Path<String>, params: Params) -> Reply {
+    let which = Which::parse(&which, &params)?;
+    let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get());
+    if found.is_ok() || matches!(which, Which::Id(_)) {
+        replace(&api, Some(found?), None).await?;
+    }
+    json(&true)
+}
+
+/// In decision order, with each sameness group spelt out as its members.
+pub(super) async fn matching(State(api): State<Api>, params: Params) -> Reply {
+    let by_source = match params.required("by")? {
+        "source" => true,
+        "destination" => false,
+        other => {
+            return Err(error!(Invalid, "{} is not source or destination", Quoted(other)).at("by").into());
+        }
+    };
+    params.required("name")?;
+    let names = params
+        .all("name")
+        .map(|name| Ok((name.to_owned(), Party::parse(name).at("name")?)))
+        .collect::<Result<Vec<_>>>()?;
+    let destinations = names.iter().map(|(_, party)| party.key().ok().filter(|_| !by_source)).collect();
+    let render = move |(entries, groups): &(Vec<ConfigEntry>, Vec<ConfigEntry>)| {
+        let all = in_order(entries.iter().flat_map(|entry| expanded(entry, groups)));
+        let matches = names.iter().map(|(name, party)| {
+            (name, all.iter().filter(|it| party.is_covered_by(it, by_source)).collect::<Vec<_>>())
+        });
+        Answer::json(&matches.collect::<BTreeMap<_, _>>())
+    };
+    let mut response = api.block(&params, relevant_entries(&api, destinations), render).await?;
+    let default = api.mesh.intentions().policy("consul").await?.get().default_action().to_string();
+    response
+        .headers_mut()
+        .extend(HeaderValue::try_from(default).ok().map(|default| (DEFAULT_POLICY_HEADER, default)));
+    Ok(response)
+}
+
+/// The entries that can cover `destinations`, or all of them; and the groups.
+async fn relevant_entries(
+    api: &Api,
+    destinations: Option<Vec<ServiceKey>>,
+) -> Result<Watch<(Vec<ConfigEntry>, Vec<ConfigEntry>)>> {
+    let config = api.mesh.config();
+    let groups = config.list(ConfigKind::SamenessGroup).await?;
+    let Some(destinations) = destinations else {
+        return Ok(config
+            .list(ConfigKind::ServiceIntentions)
+            .await?
+            .combine(&groups, |all, groups| (all.clone(), groups.clone())));
+    };
+    let (keys, mut entries) =
+        (destinations.iter().flat_map(covering_keys).collect::<BTreeSet<_>>(), Vec::new());
+    for key in keys {
+        entries.push(config.get(key).await?);
+    }
+    let held = (entries.clone(), groups.clone());
+    let inputs: Vec<&dyn Input> = entries.iter().map(|entry| entry as _).chain([&groups as _]).collect();
+    Ok(Watch::derive(&inputs, move || {
+        (held.0.iter().filter_map(|entry| Option::clone(&entry.get())).collect(), Vec::clone(&held.1.get()))
+    }))
+}
+
+/// Takes `old` out of its entry and puts `new` in, in one write.
+async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> Result<()> {
+    new.iter().try_for_each(Intention::check_supported)?;
+    let (old, new) = (old.map(Intention::split).transpose()?, new.map(Intention::split).transpose()?);
+    let Some((key, _)) = old.as_ref().or(new.as_ref()) else { return Ok(()) };
+    ensure!(
+        new.as_ref().is_none_or(|new| new.0 == *key),
+        Invalid.at("DestinationName"),
+        "cannot be changed; make a new intention"
+    );
+    let edit = |entry: Option<&ConfigEntry>| {
+        let mut body = entry.and_then(ConfigEntry::as_intentions).cloned().unwrap_or_default();
+        body.sources
+            .retain(|source| old.as_ref().is_none_or(|(_, old)| old.identity(key) != source.identity(key)));
+        if let Some((_, new)) = &new {
+            let duplicate = body.sources.iter().any(|source| source.identity(key) == new.identity(key));
+            ensure!(
+                !duplicate,
+                Conflict,
+                "duplicate intention found: {} => {} exists already",
+                new.name,
+                key.name()
+            );
+            body.sources.push(Arc::new(new.clone()));
+        }
+        Ok((!body.sources.is_empty()).then_some(Body::Intentions(body)))
+    };
+    api.mesh.config().edit(key.clone(), edit).await.map(drop)
+}
+
+fn in_order(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
+    let mut intentions: Vec<_> = intentions.collect();
+    intentions.sort_by_key(|intention| Reverse(intention.precedence));
+    intentions
+}
+
+fn flatten(entry: &ConfigEntry) -> impl Iterator<Item = Intention> {
+    entry.as_intentions().into_iter().flat_map(|body| &body.sources).map(|source| single(entry, source))
+}
+
+fn expanded(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<Intention> {
+    let sources = entry.as_intentions().into_iter().flat_map(|body| &body.sources);
+    let per_origin = sources.flat_map(|source| {
+        origins(source, entry.key(), groups).into_iter().map(|Scope { partition, peer }| Intention {
+            source_partition: Some(partition).filter(|partition| partition != entry.key().partition()),
+            source_peer: peer,
+            source_sameness_group: None,
+            ..single(entry, source)
+        })
+    });
+    per_origin.collect()
+}
+
+fn single(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
+    let key = entry.key();
+    Intention {
+        id: if source.legacy_id.is_empty() { derived_id(key, source) } else { source.legacy_id.clone() },
+        description: source.description.clone(),
+        source_namespace: source.namespace_in(key),
+        source_name: Some(source.name.clone()),
+        source_partition: source.partition.clone(),
+        source_peer: source.peer.clone(),
+        source_sameness_group: source.sameness_group.clone(),
+        destination_namespace: key.namespace.clone(),
+        destination_name: Some(key.name.clone()),
+        source_type: "consul".into(),
+        action: source.action,
+        permissions: source.permissions.clone(),
+        meta: source.legacy_meta.clone(),
+        precedence: source.precedence,
+        create_index: entry.create_index(),
+        modify_index: entry.modify_index(),
+        jwt: serde_json::Value::Null,
+    }
+}
+
+/// Older clients act on intentions by ID, so one that was written as part of an entry gets one too.
+fn derived_id(key: &ConfigKey, source: &IntentionSource) -> String {
+    let ends = Answer::json(&(key.namespace(), key.name(), source.identity(key))).body;
+    let hash = digest::digest(&digest::SHA256, &ends);
+    uuid::Uuid::from_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default()).to_string()
+}
+
+impl Which {
+    fn parse(segment: &str, params: &Params) -> Result<Self> {
+        if segment != "exact" {
+            return Ok(Self::Id(segment.into()));
+        }
+        let (source, destination) = (Party::of(params, "source")?, Party::of(params, "destination")?);
+        ensure!(
+            destination.peer.is_none(),
+            Invalid.at("destination"),
+            "intentions protect local services only"
+        );
+        Ok(Self::Ends(Box::new(Intention {
+            source_peer: source.peer,
+            source_namespace: source.namespace,
+            source_name: Some(source.name),
+            destination_namespace: destination.namespace,
+            destination_name: Some(destination.name),
+            ..Intention::default()
+        })))
+    }
+
+    fn find(&self, entries: &[ConfigEntry]) -> Result<Intention> {
+        let ends = |intention: &Intention| {
+            intention.clone().split().ok().map(|(key, source)| (source.identity(&key), key))
+        };
+        let found = entries.iter().flat_map(flatten).find(|intention| match self {
+            Self::Id(id) => intention.id == *id,
+            Self::Ends(wanted) => {
+                intention.source_name == wanted.source_name && ends(intention) == ends(wanted)
+            }
+        });
+        found.ok_or_else(|| error!(NotFound, "there is no such intention"))
+    }
+}

@@ -1,0 +1,126 @@
+//! The routes.
+
+mod agent;
+mod blocking;
+mod catalog;
+mod certificates;
+mod config;
+mod decisions;
+mod intentions;
+mod party;
+mod peering;
+mod registration;
+mod render;
+mod reply;
+mod request;
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    extract::State,
+    routing::{get, post, put},
+};
+use serde_json::json;
+
+pub(super) use self::reply::Failure;
+use self::{
+    blocking::Answers,
+    reply::{Reply, json},
+    request::Params,
+};
+use super::agent::Agent;
+use crate::{
+    base::{
+        error::{Quoted, error},
+        lifecycle::Lifecycle,
+    },
+    catalog::StoredCatalog,
+    cluster::Cluster,
+    mesh::Mesh,
+    model::HostPort,
+    peering::ImportTable,
+};
+
+type Api = Arc<Shared>;
+
+struct Shared {
+    mesh: Mesh,
+    catalog: Arc<StoredCatalog>,
+    imports: Arc<ImportTable>,
+    agent: Arc<Agent>,
+    answers: Answers,
+    /// This server, as other servers would name it.
+    address: HostPort,
+    lifecycle: Lifecycle,
+}
+
+pub(super) fn router(
+    cluster: &Cluster,
+    agent: Arc<Agent>,
+    address: HostPort,
+    lifecycle: &Lifecycle,
+) -> Router {
+    let (mesh, catalog, imports) =
+        (Mesh::clone(cluster), cluster.stored_catalog.clone(), cluster.imports.clone());
+    let api = Arc::new(Shared {
+        mesh,
+        catalog,
+        imports,
+        agent,
+        answers: Answers::default(),
+        address,
+        lifecycle: lifecycle.clone(),
+    });
+    Router::new()
+        .route("/v1/status/leader", get(async |State(api): State<Api>, _: Params| json(&api.address)))
+        .route("/v1/status/peers", get(async |State(api): State<Api>, _: Params| json(&[&api.address])))
+        .route("/v1/agent/self", get(agent::about))
+        .route("/v1/agent/services", get(agent::services))
+        .route("/v1/agent/service/register", put(agent::register))
+        .route("/v1/agent/service/deregister/{*id}", put(agent::deregister))
+        .route("/v1/agent/service/{*id}", get(agent::service))
+        .route("/v1/agent/checks", get(agent::checks))
+        .route("/v1/agent/check/register", put(agent::register_check))
+        .route("/v1/agent/check/{verb}/{*id}", put(agent::change_check))
+        .route("/v1/agent/connect/authorize", post(decisions::authorize))
+        .route("/v1/agent/connect/ca/roots", get(certificates::roots))
+        .route("/v1/agent/connect/ca/leaf/{*service}", get(certificates::leaf))
+        .route("/v1/catalog/datacenters", get(async |State(api): State<Api>| json(&[api.mesh.datacenter()])))
+        .route("/v1/catalog/register", put(registration::register))
+        .route("/v1/catalog/deregister", put(registration::deregister))
+        .route("/v1/catalog/nodes", get(catalog::nodes))
+        .route("/v1/catalog/node/{*node}", get(catalog::node))
+        .route("/v1/catalog/services", get(catalog::services))
+        .route("/v1/catalog/service/{*service}", get(catalog::service))
+        .route("/v1/catalog/connect/{*service}", get(catalog::connect))
+        .route("/v1/health/service/{*service}", get(catalog::service_health))
+        .route("/v1/health/connect/{*service}", get(catalog::connect_health))
+        .route("/v1/health/checks/{*service}", get(catalog::service_checks))
+        .route("/v1/health/node/{*node}", get(catalog::node_checks))
+        .route("/v1/health/state/{state}", get(catalog::checks_in_state))
+        .route("/v1/config", put(config::write))
+        .route("/v1/config/{kind}", get(config::list))
+        .route("/v1/config/{kind}/{name}", get(config::read).delete(config::delete))
+        .route("/v1/exported-services", get(config::exported_services))
+        .route("/v1/connect/ca/roots", get(certificates::roots))
+        .route("/v1/connect/intentions", get(intentions::list).post(intentions::create))
+        .route("/v1/connect/intentions/match", get(intentions::matching))
+        .route("/v1/connect/intentions/check", get(decisions::check))
+        .route(
+            "/v1/connect/intentions/{which}",
+            get(intentions::read).put(intentions::update).delete(intentions::delete),
+        )
+        .route("/v1/peerings", get(peering::list))
+        // A peering may be called `token` or `establish`, so those are told apart by the method.
+        .route("/v1/peering/{name}", get(peering::read).post(peering::act).delete(peering::delete))
+        .route("/v1/meshpact/version", get(async || json(&json!({"Version": env!("CARGO_PKG_VERSION")}))))
+        .route("/v1/meshpact/bundles", get(certificates::bundles))
+        .route("/v1/meshpact/config", post(config::apply))
+        .route("/v1/meshpact/services", get(catalog::ordinary_services))
+        .route("/v1/meshpact/sign", post(certificates::sign))
+        .fallback(async |uri: http::Uri| -> Reply {
+            Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
+        })
+        .with_state(api)
+}

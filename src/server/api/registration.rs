@@ -1,0 +1,176 @@
+//! Writing `/v1/catalog` directly: statuses are stored as they are given, and nothing is probed.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use axum::extract::State;
+use serde::Deserialize;
+
+use super::{
+    Api,
+    reply::{Reply, json},
+    request::{Params, Payload, expect_default_partition},
+};
+use crate::{
+    base::error::{Quoted, Result, ensure, error},
+    model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, Weights, is_default},
+    store::Writer,
+};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Registration {
+    #[serde(rename = "ID", default)]
+    id: String,
+    node: String,
+    #[serde(default)]
+    address: String,
+    #[serde(default)]
+    tagged_addresses: BTreeMap<String, String>,
+    #[serde(default)]
+    node_meta: BTreeMap<String, String>,
+    #[serde(default)]
+    skip_node_update: bool,
+    service: Option<Service>,
+    #[serde(default)]
+    check: Check,
+    #[serde(default)]
+    checks: Vec<Check>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Deregistration {
+    node: String,
+    namespace: Option<Namespace>,
+    #[serde(rename = "ServiceID")]
+    service_id: Option<String>,
+    #[serde(rename = "CheckID")]
+    check_id: Option<String>,
+}
+
+pub(super) async fn register(State(api): State<Api>, params: Params, body: Payload) -> Reply {
+    expect_here(&api, &body)?;
+    let mut request: Registration = body.lenient()?;
+    if let Some(service) = &mut request.service {
+        params.expect_namespace(service.namespace.as_str())?;
+        expect_default_partition(&service.partition)?;
+        if service.id.is_empty() {
+            service.id = service.name.to_string();
+        }
+        // Go clients send an empty proxy and zero weights for "none".
+        service.proxy.take_if(|proxy| proxy.destination_service_name.is_none());
+        if service.weights.passing == 0 && service.weights.warning == 0 {
+            service.weights = Weights::default();
+        }
+    }
+    let namespace =
+        request.service.as_ref().map_or(params.namespace(), |service| Ok(service.namespace.clone()))?;
+    api.catalog.replica.write(|writer| request.write(&api, writer, &namespace)).await?;
+    json(&true)
+}
+
+impl Registration {
+    fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
+        let (catalog, partition) = (&api.catalog, Partition::default());
+        let kept = catalog.get_node(writer, &partition, &self.node)?.filter(|_| self.skip_node_update);
+        let node = kept.map_or_else(|| self.node(api), Ok)?;
+        let mut checks = BTreeMap::<&str, Vec<Check>>::new();
+        for check in Some(&self.check).filter(|check| !is_default(*check)).into_iter().chain(&self.checks) {
+            let id = if check.id.is_empty() { &check.name } else { &check.id };
+            ensure!(!id.is_empty(), Invalid.at("Check.CheckID"), "is required");
+            checks.entry(&check.service_id).or_default().push(Check {
+                id: id.clone(),
+                definition: None,
+                ..check.clone()
+            });
+        }
+        let node_checks = checks.remove("").unwrap_or_default();
+        if let Some(service) = &self.service {
+            checks.entry(&service.id).or_default();
+        }
+        ensure!(checks.len() < Writer::MAX_RECORDS, TooLarge.at("Checks"), "are for too many services");
+        for (id, given) in checks {
+            let old = catalog.get_instance(writer, &key(&self.node, namespace, id))?;
+            let service = self
+                .service
+                .as_ref()
+                .filter(|service| service.id == id)
+                .or(old.as_ref().map(|old| &old.service));
+            let service = service.ok_or_else(|| {
+                error!(Invalid, "there is no service {} on this node", Quoted(id)).at("Check.ServiceID")
+            })?;
+            let unmentioned =
+                |check: &&Check| !check.service_id.is_empty() && given.iter().all(|new| new.id != check.id);
+            let mut checks: Vec<_> =
+                old.iter().flat_map(|old| &old.checks).filter(unmentioned).chain(&given).cloned().collect();
+            checks.sort_by(|a, b| a.id.cmp(&b.id));
+            catalog
+                .put_instance(writer, &Instance { node: node.clone(), service: service.clone(), checks })?;
+        }
+        catalog.put_node(writer, &partition, &node, node_checks.iter())
+    }
+
+    fn node(&self, api: &Api) -> Result<Arc<Node>> {
+        ensure!(!self.address.is_empty(), Invalid.at("Address"), "is required");
+        let node = Node {
+            id: self.id.clone(),
+            datacenter: api.mesh.datacenter().to_string(),
+            tagged_addresses: self.tagged_addresses.clone(),
+            meta: self.node_meta.clone(),
+            ..Node::new(&self.node, &self.address)
+        };
+        node.validate().map(|()| Arc::new(node))
+    }
+}
+
+pub(super) async fn deregister(State(api): State<Api>, params: Params, body: Payload) -> Reply {
+    expect_here(&api, &body)?;
+    let Deregistration { node, namespace, service_id, check_id } = body.lenient()?;
+    let (catalog, partition, namespace) =
+        (&api.catalog, Partition::default(), namespace.map_or(params.namespace(), Ok)?);
+    let view = catalog.watch_node(&partition, &node);
+    let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
+        (Some(id), _) => catalog.delete_instance(writer, &key(&node, &namespace, id)),
+        (None, Some(id)) => {
+            let view = view.get();
+            let owner = view
+                .iter()
+                .flat_map(|view| view.checks())
+                .find(|(check, _)| check.id == *id)
+                .and_then(|(_, owner)| owner);
+            let remove = |checks: &mut Vec<Check>| checks.retain(|check| check.id != *id);
+            catalog
+                .edit_checks(writer, (&partition, &node), owner.map(Instance::key).as_ref(), remove)
+                .map(drop)
+        }
+        (None, None) => {
+            catalog.delete_node(writer, &partition, &node);
+            Ok(())
+        }
+    };
+    catalog.replica.write(plan).await?;
+    json(&true)
+}
+
+fn key(node: &str, namespace: &Namespace, id: &str) -> InstanceKey {
+    InstanceKey::new(Scope::default(), node, namespace.clone(), id)
+}
+
+/// Unknown keys are ignored here, as Consul does, but not those that would aim the write elsewhere.
+fn expect_here(api: &Api, body: &Payload) -> Result<()> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Place {
+        datacenter: Option<String>,
+        partition: Option<Partition>,
+        peer_name: Option<String>,
+    }
+    let (Place { datacenter, partition, peer_name }, own) = (body.lenient()?, api.mesh.datacenter());
+    ensure!(
+        datacenter.is_none_or(|name| name.eq_ignore_ascii_case(own.as_str())),
+        Invalid.at("Datacenter"),
+        "this is {own}"
+    );
+    ensure!(peer_name.is_none(), Invalid.at("PeerName"), "only a peering can change a peer's services");
+    partition.iter().try_for_each(expect_default_partition)
+}

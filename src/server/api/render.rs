@@ -1,0 +1,136 @@
+//! Catalog records in the shapes in which Consul's API gives them.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::{
+    catalog::NodeView,
+    model::{
+        Check, Connect, Health, Instance, Node, PeerName, Proxy, Service, ServiceAddress, ServiceKind,
+        ServiceName, Weights,
+    },
+};
+
+/// An item of `/v1/health/service`.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct HealthItem<'a> {
+    node: NodeItem<'a>,
+    service: &'a Service,
+    checks: Vec<CheckItem<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct NodeItem<'a> {
+    #[serde(flatten)]
+    node: &'a Node,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer_name: Option<&'a PeerName>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct CheckItem<'a> {
+    node: &'a str,
+    #[serde(rename = "CheckID")]
+    pub(super) id: &'a str,
+    name: &'a str,
+    pub(super) status: Health,
+    notes: &'a str,
+    output: &'a str,
+    #[serde(rename = "ServiceID")]
+    service_id: &'a str,
+    service_name: &'a str,
+    service_tags: &'a [String],
+    #[serde(rename = "Type")]
+    kind: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer_name: Option<&'a PeerName>,
+}
+
+/// An item of `/v1/catalog/service`, which is flat.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct CatalogItem<'a> {
+    #[serde(rename = "ID")]
+    id: &'a str,
+    node: &'a str,
+    address: &'a str,
+    datacenter: &'a str,
+    tagged_addresses: &'a BTreeMap<String, String>,
+    node_meta: &'a BTreeMap<String, String>,
+    service_kind: ServiceKind,
+    #[serde(rename = "ServiceID")]
+    service_id: &'a str,
+    service_name: &'a ServiceName,
+    service_tags: &'a [String],
+    service_address: &'a str,
+    service_tagged_addresses: &'a BTreeMap<String, ServiceAddress>,
+    service_weights: Weights,
+    service_meta: &'a BTreeMap<String, String>,
+    service_port: u16,
+    service_enable_tag_override: bool,
+    service_proxy: Option<&'a Proxy>,
+    service_connect: &'a Connect,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer_name: Option<&'a PeerName>,
+}
+
+impl<'a> HealthItem<'a> {
+    pub(super) fn new(Instance { node, service, checks }: &'a Instance) -> Self {
+        let checks = checks.iter().map(|check| CheckItem::new(node, check, Some(service))).collect();
+        Self { node: NodeItem { node, peer_name: service.peer.as_ref() }, service, checks }
+    }
+}
+
+impl<'a> CheckItem<'a> {
+    pub(super) fn new(node: &'a Node, check: &'a Check, service: Option<&'a Service>) -> Self {
+        let checked = service.filter(|_| !check.service_id.is_empty());
+        Self {
+            node: &node.name,
+            id: &check.id,
+            name: &check.name,
+            status: check.status,
+            notes: &check.notes,
+            output: &check.output,
+            service_id: &check.service_id,
+            service_name: checked.map_or("", |service| service.name.as_str()),
+            service_tags: checked.map_or(&[], |service| &service.tags),
+            kind: check.definition.as_ref().map_or("", |definition| definition.kind()),
+            peer_name: service.and_then(|service| service.peer.as_ref()),
+        }
+    }
+
+    pub(super) fn all_on(view: &'a NodeView) -> impl Iterator<Item = Self> {
+        view.checks()
+            .map(|(check, instance)| Self::new(&view.node, check, instance.map(|instance| &instance.service)))
+    }
+}
+
+impl<'a> CatalogItem<'a> {
+    pub(super) fn new(Instance { node, service, .. }: &'a Instance) -> Self {
+        Self {
+            id: &node.id,
+            node: &node.name,
+            address: &node.address,
+            datacenter: &node.datacenter,
+            tagged_addresses: &node.tagged_addresses,
+            node_meta: &node.meta,
+            service_kind: service.kind,
+            service_id: &service.id,
+            service_name: &service.name,
+            service_tags: &service.tags,
+            service_address: &service.address,
+            service_tagged_addresses: &service.tagged_addresses,
+            service_weights: service.weights,
+            service_meta: &service.meta,
+            service_port: service.port,
+            service_enable_tag_override: service.enable_tag_override,
+            service_proxy: service.proxy.as_deref(),
+            service_connect: &service.connect,
+            peer_name: service.peer.as_ref(),
+        }
+    }
+}

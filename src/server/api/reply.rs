@@ -1,0 +1,78 @@
+//! Answers and errors as Consul gives them: JSON for the one, plain text for the other.
+
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use http::{
+    StatusCode,
+    header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
+};
+use serde::Serialize;
+
+use crate::{
+    base::error::{Error, error},
+    remote::json::STATUSES,
+};
+
+pub(super) type Reply = Result<Response, Failure>;
+
+/// An answer, ready to be sent any number of times.
+#[derive(Clone, PartialEq)]
+pub(super) struct Answer {
+    pub(super) status: StatusCode,
+    pub(super) body: Bytes,
+}
+
+/// An error, as an answer.
+pub(in crate::server) struct Failure(pub(super) Answer);
+
+impl Answer {
+    pub(super) fn json(value: &(impl Serialize + ?Sized)) -> Self {
+        match serde_json::to_vec(value) {
+            Ok(body) => Self { status: StatusCode::OK, body: body.into() },
+            Err(cause) => error!(Internal, "cannot encode the answer: {cause}").into(),
+        }
+    }
+
+    pub(super) fn list(items: impl IntoIterator<Item = impl Serialize>) -> Self {
+        Self::json(&Vec::from_iter(items))
+    }
+}
+
+pub(super) fn json(value: &(impl Serialize + ?Sized)) -> Reply {
+    Ok(Answer::json(value).into_response())
+}
+
+/// An empty 200 if `outcome` is a success.
+pub(super) fn done(outcome: Result<(), Error>) -> Reply {
+    Ok(outcome?.into_response())
+}
+
+impl From<Error> for Answer {
+    fn from(error: Error) -> Self {
+        let status = STATUSES
+            .iter()
+            .find(|row| row.0 == error.kind())
+            .map_or(StatusCode::INTERNAL_SERVER_ERROR, |row| row.1);
+        Self { status, body: error.to_string().into() }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for Answer {
+    fn into_response(self) -> Response {
+        let kind = if self.status.is_success() { "application/json" } else { "text/plain; charset=utf-8" };
+        // An error can quote the request, and a browser must not take that for a page.
+        (self.status, [(CONTENT_TYPE, kind), (X_CONTENT_TYPE_OPTIONS, "nosniff")], self.body).into_response()
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        self.0.into_response()
+    }
+}
