@@ -1,0 +1,286 @@
+//! The command line. The doc comments are its help.
+
+use std::{num::NonZeroUsize, path::PathBuf};
+
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use meshpact::{
+    Error, ErrorKind, Remote, RemoteBuilder, Result,
+    model::{ConfigKind, Period},
+};
+
+/// A service mesh whose clusters peer by exchanging one token.
+#[derive(Parser)]
+#[command(
+    name = "meshpact",
+    version,
+    after_help = "Logs go to standard error, and RUST_LOG filters them. A FILE of - means standard input."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub client: Client,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "The server")]
+pub struct Client {
+    /// Its HTTP API; several may be given with commas. For `server`, where to listen [default:
+    /// $CONSUL_HTTP_ADDR for a client, or 127.0.0.1:8500]
+    #[arg(long, global = true, value_name = "ADDRESS")]
+    pub http_addr: Option<String>,
+    /// A file with an ACL token [default: $CONSUL_HTTP_TOKEN_FILE, or the token in $CONSUL_HTTP_TOKEN]
+    #[arg(long, global = true, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// PEM roots that vouch for its HTTPS certificate [default: $CONSUL_CACERT]
+    #[arg(long, global = true, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// A PEM certificate to show it [default: $CONSUL_CLIENT_CERT]
+    #[arg(long, global = true, value_name = "FILE", requires = "client_key")]
+    client_cert: Option<PathBuf>,
+    /// That certificate's key [default: $CONSUL_CLIENT_KEY]
+    #[arg(long, global = true, value_name = "FILE", requires = "client_cert")]
+    client_key: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a cluster: its catalog, certificate authority, peering port and HTTP API
+    Server(Box<Server>),
+    /// Run the proxy of one registered service
+    Sidecar(Sidecar),
+    /// Run the gateway through which peers reach exported services
+    Gateway(Gateway),
+    /// Connect this cluster with others
+    #[command(subcommand)]
+    Peering(Peering),
+    /// Write and read config entries: intentions, exports and defaults
+    #[command(subcommand)]
+    Config(Config),
+    /// Register and list services
+    #[command(subcommand)]
+    Services(Services),
+    /// Test intentions without a server
+    #[command(subcommand)]
+    Intention(Intention),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("storage").required(true).args(["dev", "data_dir"]))]
+pub struct Server {
+    /// Keep everything in memory, and allow calls that no intention denies
+    #[arg(long)]
+    pub dev: bool,
+    /// Keep the cluster, its keys included, in this directory
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// The cluster's name for itself
+    #[arg(long, value_name = "NAME", default_value = "dc1")]
+    pub datacenter: String,
+    /// The node that registered services are on [default: DATACENTER-server]
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+    /// Where to listen for peers
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8503")]
+    pub grpc_addr: String,
+    /// Accepted, but DNS is not served yet
+    #[arg(long, value_name = "ADDRESS")]
+    pub dns_addr: Option<String>,
+    /// The name or IP address by which others reach this machine
+    #[arg(long, value_name = "HOST")]
+    pub advertise: Option<String>,
+    /// What happens to a call that no intention covers [default: deny, or allow with --dev]
+    #[arg(long, value_name = "POLICY")]
+    pub default_intention_policy: Option<Policy>,
+    /// A file or directory of config entries and service definitions to write at the start
+    #[arg(long, value_name = "PATH")]
+    pub config: Vec<PathBuf>,
+    /// Serve the API over HTTPS with this PEM certificate
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Require a client certificate under these PEM roots
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_client_ca: Option<PathBuf>,
+    /// A further name by which clients call the API
+    #[arg(long, value_name = "HOST")]
+    pub allow_host: Vec<String>,
+    /// Serve the API beyond loopback without client certificates, giving the cluster to anyone who can reach it
+    #[arg(long)]
+    pub insecure_allow_remote: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Policy {
+    Allow,
+    Deny,
+}
+
+#[derive(Args)]
+pub struct Sidecar {
+    /// The ID of the service, which must be registered with a sidecar
+    #[arg(long, value_name = "ID")]
+    pub sidecar_for: String,
+    /// Worker threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub proxy: Proxy,
+}
+
+#[derive(Args)]
+pub struct Gateway {
+    /// Where to listen
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8443")]
+    pub address: String,
+    /// What peers are told to dial, if that differs
+    #[arg(long, value_name = "HOST:PORT")]
+    pub wan_address: Option<String>,
+    /// Its ID in the catalog [default: made from its address]
+    #[arg(long)]
+    pub id: Option<String>,
+    #[command(flatten)]
+    pub proxy: Proxy,
+}
+
+#[derive(Args)]
+pub struct Proxy {
+    /// Where to serve /ready and /metrics
+    #[arg(long, value_name = "ADDRESS")]
+    pub admin_addr: Option<String>,
+    /// How long open connections get after SIGTERM. A second signal cuts that short
+    #[arg(long, value_name = "DURATION", default_value = "10s")]
+    pub drain_timeout: Period,
+}
+
+#[derive(Subcommand)]
+pub enum Peering {
+    /// Print a token that one other cluster can use once
+    Token {
+        /// This cluster's name for the other one
+        name: String,
+        /// An address for the other cluster to dial, instead of the advertised one
+        #[arg(long, value_name = "HOST:PORT")]
+        external_address: Vec<String>,
+        /// Let the token lapse if it is not used in time, such as 1h
+        #[arg(long, value_name = "DURATION")]
+        expires_in: Option<Period>,
+    },
+    /// Peer with the cluster that issued a token
+    Establish {
+        /// This cluster's name for the other one
+        name: String,
+        /// The file with the token
+        token_file: PathBuf,
+    },
+    /// List the peerings
+    List(Format),
+    /// Show one peering
+    Read {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// End a peering, and drop what it imported
+    Delete { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum Config {
+    /// Write the entries in HCL or JSON files or directories; all of them, or none
+    Write {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Print one entry as JSON
+    Read {
+        #[command(flatten)]
+        entry: Entry,
+        #[command(flatten)]
+        _format: Format,
+    },
+    /// List the entries of one kind
+    List {
+        /// Such as service-intentions, exported-services or service-defaults
+        kind: ConfigKind,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Delete one entry
+    Delete(Entry),
+}
+
+#[derive(Args)]
+pub struct Entry {
+    /// Such as service-intentions, exported-services or service-defaults
+    pub kind: ConfigKind,
+    /// The entry's name, or NAMESPACE/NAME
+    pub name: String,
+}
+
+#[derive(Subcommand)]
+pub enum Services {
+    /// Register the services in HCL or JSON files or directories, once all of them are found valid
+    Register {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Remove a service and its sidecar
+    Deregister { id: String },
+    /// List the services with their health
+    List {
+        /// Those imported from this peer
+        #[arg(long, value_name = "NAME")]
+        peer: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Intention {
+    /// Decide the cases in a file, and fail if any is not as expected
+    Test { file: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Format {
+    /// Print JSON, for scripts
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Client {
+    pub fn builder(&self) -> RemoteBuilder {
+        let mut builder = Remote::builder().env();
+        builder = self.http_addr.iter().fold(builder, RemoteBuilder::address);
+        builder = self.token_file.iter().fold(builder, RemoteBuilder::token_file);
+        builder = self.ca_file.iter().fold(builder, RemoteBuilder::ca_file);
+        let pair = self.client_cert.iter().zip(&self.client_key);
+        pair.fold(builder, |builder, (certificate, key)| builder.client_certificate(certificate, key))
+    }
+
+    pub async fn connect(&self) -> Result<Remote> {
+        self.builder().connect().await.map_err(|error| match error.kind() {
+            ErrorKind::Unavailable => advise(
+                &error,
+                "start `meshpact server`, or say where it is with --http-addr or CONSUL_HTTP_ADDR",
+            ),
+            _ => error,
+        })
+    }
+
+    /// Whether a flag is given that only a client has a use for.
+    pub fn has_credentials(&self) -> bool {
+        self.token_file.is_some() || self.ca_file.is_some() || self.client_cert.is_some()
+    }
+}
+
+/// `error`, with what to do next on a line of its own.
+pub fn advise(error: &Error, advice: &str) -> Error {
+    Error::new(error.kind(), format_args!("{error}\nhint: {advice}"))
+}

@@ -1,0 +1,77 @@
+//! The `meshpact` program: arguments in, text out. The work is the library's.
+
+mod args;
+mod config;
+mod output;
+mod peering;
+mod processes;
+mod services;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use clap::{CommandFactory, Parser};
+use meshpact::{Error, ErrorKind, Files, Result};
+use tracing_subscriber::EnvFilter;
+
+use self::args::{Cli, Command};
+
+fn main() -> ExitCode {
+    let Cli { command, client } = Cli::parse();
+    let (level, threads) = match &command {
+        Command::Server(_) | Command::Gateway(_) => ("info", None),
+        Command::Sidecar(sidecar) => ("info", sidecar.threads.map(Into::into)),
+        _ => ("warn", Some(1)),
+    };
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+
+    let outcome = runtime(threads).and_then(|runtime| {
+        let outcome = runtime.block_on(run(command, &client));
+        runtime.shutdown_timeout(std::time::Duration::from_secs(2));
+        outcome
+    });
+    outcome.map_or_else(|error| output::fail(&error), |()| ExitCode::SUCCESS)
+}
+
+async fn run(command: Command, client: &args::Client) -> Result<()> {
+    match command {
+        Command::Server(server) => processes::server(*server, client).await,
+        Command::Sidecar(sidecar) => processes::sidecar(sidecar, client).await,
+        Command::Gateway(gateway) => processes::gateway(gateway, client).await,
+        Command::Peering(command) => peering::run(command, client).await,
+        Command::Config(command) => config::run(command, client).await,
+        Command::Services(command) => services::run(command, client).await,
+        Command::Intention(args::Intention::Test { file }) => config::test_intentions(file),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "meshpact", &mut script);
+            output::line(String::from_utf8_lossy(&script))
+        }
+    }
+}
+
+fn runtime(threads: Option<usize>) -> Result<tokio::runtime::Runtime> {
+    let mut builder = match threads {
+        Some(1) => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    threads.map(|threads| builder.worker_threads(threads));
+    builder
+        .enable_all()
+        .build()
+        .map_err(|cause| Error::new(ErrorKind::Internal, format_args!("cannot start: {cause}")))
+}
+
+/// Files and directories, and for `-` standard input.
+fn read_files(paths: &[PathBuf]) -> Result<Files> {
+    let mut files = Files::default();
+    for path in paths {
+        if path.as_os_str() == "-" { files.read("standard input", io::stdin()) } else { files.add(path) }?;
+    }
+    Ok(files)
+}

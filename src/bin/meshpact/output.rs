@@ -1,0 +1,66 @@
+//! Printing.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use meshpact::{Error, ErrorKind, Result};
+use serde::Serialize;
+
+/// A reader that has gone, such as `head`, is no failure.
+pub fn line(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::Internal, format_args!("cannot print: {cause}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// For people only, so that standard output stays what a script expects.
+pub fn note(text: impl Display) {
+    _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn fail(error: &Error) -> ExitCode {
+    note(format_args!("error: {error}"));
+    ExitCode::FAILURE
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string_pretty(value).map_err(|cause| Error::new(ErrorKind::Internal, cause))?)
+}
+
+/// Prints rows in columns. Cells can hold a peer's words, so none may steer the terminal.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    let plain = |cell: String| match cell.is_empty() {
+        true => "-".into(),
+        false => cell
+            .chars()
+            .map(|letter| if letter.is_control() { '\u{fffd}' } else { letter })
+            .collect::<String>(),
+    };
+    let rows: Vec<[String; N]> = rows.into_iter().map(|row| row.map(plain)).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    rows.iter().try_for_each(|row| {
+        let padded: String =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:<0$}  ", width.min(60))).collect();
+        line(padded.trim_end())
+    })
+}
+
+/// [`table`] under headings, or `if_empty` as a note.
+pub fn listing<const N: usize>(headings: [&str; N], rows: Vec<[String; N]>, if_empty: &str) -> Result<()> {
+    if rows.is_empty() {
+        note(if_empty);
+        return Ok(());
+    }
+    table([headings.map(String::from)].into_iter().chain(rows))
+}
+
+pub fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
