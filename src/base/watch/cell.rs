@@ -1,8 +1,9 @@
 //! One value in the graph of watches, and how a change reaches what depends on it.
 //!
-//! Locks are taken from a source towards its dependents only, and the graph has no cycle.
+//! The graph has no cycle, and a derived cell is locked only while it is computed.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Weak,
         atomic::{AtomicUsize, Ordering, fence},
@@ -14,16 +15,12 @@ use std::{
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
-use super::{Freshness, Watch};
-
-/// Something that is told, synchronously, when an input has changed.
-pub(crate) trait Dependent: Send + Sync {
-    fn refresh(&self);
-}
+use super::{Batch, Freshness, Watch, batch::Dependent};
 
 /// A watch of any type, as the input of a derived one.
 pub(crate) trait Input: Send + Sync {
     fn subscribe(&self, dependent: Weak<dyn Dependent>);
+    fn rank(&self) -> usize;
     fn version(&self) -> usize;
     fn stale_since(&self) -> Option<SystemTime>;
     fn boxed(&self) -> Box<dyn Input>;
@@ -33,7 +30,9 @@ pub(super) struct Cell<T> {
     pub(super) value: ArcSwap<T>,
     pub(super) changed: tokio::sync::watch::Sender<()>,
     version: AtomicUsize,
-    /// Held from reading the old value until the dependents have seen the new one.
+    /// How many of its changes are still on their way to the dependents.
+    spreading: AtomicUsize,
+    /// Held from reading the old value until the new one is stored.
     writing: Mutex<()>,
     dependents: Dependents,
     origin: Origin<T>,
@@ -45,6 +44,9 @@ enum Origin<T> {
         inputs: Vec<Box<dyn Input>>,
         compute: Mutex<Box<dyn FnMut() -> T + Send>>,
         same: fn(&T, &T) -> bool,
+        rank: usize,
+        /// Stale from a panic in `compute` until it next returns.
+        computed: Freshness,
     },
 }
 
@@ -63,12 +65,14 @@ impl<T: Send + Sync + 'static> Cell<T> {
         let first = compute();
         let held = inputs.iter().map(|input| input.boxed()).collect();
         let compute = Mutex::new(Box::new(compute) as Box<dyn FnMut() -> T + Send>);
-        let cell = Self::new(first, Origin::Derived { inputs: held, compute, same });
+        let rank = 1 + inputs.iter().map(|input| input.rank()).max().unwrap_or(0);
+        let computed = Freshness::default();
+        let cell = Self::new(first, Origin::Derived { inputs: held, compute, same, rank, computed });
         for input in inputs {
             input.subscribe(Arc::downgrade(&cell) as _);
         }
         if versions() != before {
-            cell.refresh();
+            cell.clone().refresh(&mut Batch::default());
         }
         cell
     }
@@ -78,42 +82,73 @@ impl<T: Send + Sync + 'static> Cell<T> {
             value: ArcSwap::from_pointee(value),
             changed: tokio::sync::watch::Sender::new(()),
             version: AtomicUsize::new(0),
+            spreading: AtomicUsize::new(0),
             writing: Mutex::new(()),
             dependents: Dependents::new(),
             origin,
         })
     }
 
-    pub(super) fn update(&self, next: impl FnOnce(&T) -> Option<T>) {
+    pub(super) fn update(self: &Arc<Self>, next: impl FnOnce(&T) -> Option<T>) {
         let _writing = self.writing.lock();
         if let Some(value) = next(&self.value.load_full()) {
-            self.store(value);
-            self.announce();
+            self.store(value, &mut Batch::default());
         }
     }
 
-    pub(super) fn store(&self, value: T) {
-        self.value.store(Arc::new(value));
+    /// Readers are woken once all that depends on the value has followed it.
+    pub(super) fn store(self: &Arc<Self>, value: T, batch: &mut Batch) {
+        let _old = self.value.swap(Arc::new(value));
         self.version.fetch_add(1, Ordering::SeqCst);
-    }
-
-    pub(super) fn announce(&self) {
-        self.dependents.refresh();
-        self.changed.send_replace(());
+        self.spreading.fetch_add(1, Ordering::SeqCst);
+        self.dependents.schedule(batch);
+        let this = self.clone();
+        batch.afterwards(move || {
+            this.spreading.fetch_sub(1, Ordering::SeqCst);
+            this.changed.send_replace(());
+        });
     }
 
     pub(super) fn stale_since(&self) -> Option<SystemTime> {
         match &self.origin {
             Origin::Source(freshness) => freshness.stale_since(),
-            Origin::Derived { inputs, .. } => inputs.iter().filter_map(|input| input.stale_since()).min(),
+            Origin::Derived { inputs, computed, .. } => {
+                inputs.iter().filter_map(|input| input.stale_since()).chain(computed.stale_since()).min()
+            }
         }
     }
 }
 
 impl<T: Send + Sync + 'static> Dependent for Cell<T> {
-    fn refresh(&self) {
-        if let Origin::Derived { compute, same, .. } = &self.origin {
-            self.update(|old| Some(compute.lock()()).filter(|new| !same(old, new)));
+    fn rank(&self) -> usize {
+        match self.origin {
+            Origin::Source(_) => 0,
+            Origin::Derived { rank, .. } => rank,
+        }
+    }
+
+    fn refresh(self: Arc<Self>, batch: &mut Batch) {
+        let Origin::Derived { compute, same, computed, .. } = &self.origin else { return };
+        let _writing = self.writing.lock();
+        // This may be the host's code, and the thread may be the one that follows the store.
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let new = compute.lock()();
+            if !same(&self.value.load(), &new) {
+                self.store(new, batch);
+            } else if self.spreading.load(Ordering::SeqCst) > 0 {
+                // Another thread has taken in our change, and we must not return before it has arrived.
+                self.dependents.schedule(batch);
+            }
+        }));
+        match outcome {
+            Ok(()) => computed.set(None),
+            Err(_) => {
+                computed.mark_stale();
+                tracing::error!(
+                    of = std::any::type_name::<T>(),
+                    "computing a watch panicked; it keeps its last value"
+                );
+            }
         }
     }
 }
@@ -121,6 +156,10 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
 impl<T: Send + Sync + 'static> Input for Watch<T> {
     fn subscribe(&self, dependent: Weak<dyn Dependent>) {
         self.cell.dependents.add(dependent);
+    }
+
+    fn rank(&self) -> usize {
+        self.cell.rank()
     }
 
     fn version(&self) -> usize {
@@ -163,7 +202,7 @@ impl Dependents {
 
     fn add(&self, dependent: Weak<dyn Dependent>) {
         _ = self.inbox.send(dependent);
-        // With the fence in `refresh`: either the publisher sees us, or we see its value.
+        // With the fence in `schedule`: either the publisher sees us, or we see its value.
         fence(Ordering::SeqCst);
         let count_down = |left: usize| left.checked_sub(1);
         if self.until_sweep.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count_down).is_err()
@@ -173,12 +212,12 @@ impl Dependents {
         }
     }
 
-    fn refresh(&self) {
+    fn schedule(&self, batch: &mut Batch) {
         fence(Ordering::SeqCst);
         let mut roll = self.roll.lock();
         self.sweep(&mut roll);
         for dependent in roll.members.iter().filter_map(Weak::upgrade) {
-            dependent.refresh();
+            batch.schedule(dependent);
         }
     }
 

@@ -4,6 +4,7 @@
 //! to a cluster has been acknowledged, every view compiled from it is already current, and no task
 //! stands between a new deny and the connections that it ends.
 
+mod batch;
 mod cell;
 mod permit;
 mod topics;
@@ -18,10 +19,7 @@ use parking_lot::Mutex;
 
 use self::cell::Cell;
 pub use self::permit::Permit;
-pub(crate) use self::{
-    cell::Input,
-    topics::{Batch, Topics},
-};
+pub(crate) use self::{batch::Batch, cell::Input, topics::Topics};
 use super::clock;
 
 /// The current value of something, and its changes. A slow reader sees only the latest.
@@ -33,14 +31,23 @@ pub struct Watch<T> {
 }
 
 /// The writing end of a [`Watch`], for implementations of the traits.
+///
+/// Once it is dropped its watches are stale. For a value that never changes, use [`Watch::fixed`].
 pub struct Publisher<T> {
     cell: Arc<Cell<T>>,
-    freshness: Arc<Freshness>,
+    upkeep: Upkeep,
 }
 
 /// Since when, if at all, a source has been out of touch with the truth.
 #[derive(Debug, Default)]
-pub(crate) struct Freshness(Mutex<Option<SystemTime>>);
+pub(crate) struct Freshness {
+    stale_since: Mutex<Option<SystemTime>>,
+    /// What the source is itself read through.
+    carrier: Option<Arc<Freshness>>,
+}
+
+/// Held by whatever keeps a source current. The source is stale once this is dropped.
+pub(crate) struct Upkeep(pub(crate) Arc<Freshness>);
 
 impl<T: Send + Sync + 'static> Watch<T> {
     /// A value that never changes.
@@ -78,7 +85,8 @@ impl<T: Send + Sync + 'static> Watch<T> {
 
     /// A watch of something computed from this one, which changes only when the result does.
     ///
-    /// `compute` runs on the thread that publishes the change, so it must not block.
+    /// `compute` runs on the thread that publishes the change, so it must not block. If it panics, the
+    /// new watch keeps its last value and is stale until a later change is computed.
     pub fn map<U>(&self, mut compute: impl FnMut(&T) -> U + Send + 'static) -> Watch<U>
     where
         U: PartialEq + Send + Sync + 'static,
@@ -128,7 +136,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     /// Starts from `value`.
     pub fn new(value: T) -> Self {
         let freshness = Arc::<Freshness>::default();
-        Self { cell: Cell::source(value, freshness.clone()), freshness }
+        Self { cell: Cell::source(value, freshness.clone()), upkeep: Upkeep(freshness) }
     }
 
     /// A new reader.
@@ -141,13 +149,13 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     where
         T: PartialEq,
     {
-        self.freshness.set(None);
+        self.upkeep.0.set(None);
         self.update(|old| (*old != value).then_some(value));
     }
 
     /// Records that the source is out of touch from now until the next `publish`.
     pub fn mark_stale(&self) {
-        self.freshness.mark_stale();
+        self.upkeep.0.mark_stale();
     }
 
     /// Resolves when no reader is left, so that whatever feeds this publisher can stop.
@@ -162,16 +170,28 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 }
 
 impl Freshness {
+    /// One that is also stale whenever `carrier` is.
+    pub(crate) fn through(carrier: &Arc<Self>) -> Self {
+        Self { carrier: Some(carrier.clone()), ..Self::default() }
+    }
+
     pub(crate) fn set(&self, stale_since: Option<SystemTime>) {
-        *self.0.lock() = stale_since;
+        *self.stale_since.lock() = stale_since;
     }
 
     pub(crate) fn mark_stale(&self) {
-        self.0.lock().get_or_insert_with(clock::now);
+        self.stale_since.lock().get_or_insert_with(clock::now);
     }
 
     pub(crate) fn stale_since(&self) -> Option<SystemTime> {
-        *self.0.lock()
+        let own = *self.stale_since.lock();
+        own.into_iter().chain(self.carrier.as_deref().and_then(Self::stale_since)).min()
+    }
+}
+
+impl Drop for Upkeep {
+    fn drop(&mut self) {
+        self.0.mark_stale();
     }
 }
 

@@ -8,10 +8,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{
-    Watch,
-    cell::{Dependent, Input},
-};
+use super::{Batch, Watch, batch::Dependent, cell::Input};
 use crate::base::error::{Error, Result};
 
 /// Proof that access was granted, which lapses when a later change withdraws it.
@@ -83,7 +80,12 @@ impl Grant {
 }
 
 impl Dependent for Grant {
-    fn refresh(&self) {
+    /// Last, because a revocation cannot be taken back.
+    fn rank(&self) -> usize {
+        usize::MAX
+    }
+
+    fn refresh(self: Arc<Self>, _: &mut Batch) {
         if self.revocation.get().is_none()
             && let Err(reason) = (self.check)()
         {

@@ -6,18 +6,13 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::{Freshness, Watch, cell::Cell};
+use super::{Batch, Freshness, Watch, cell::Cell};
 
 /// Lives inside a table's lock, which orders its updates.
 pub(crate) struct Topics<K, T> {
     cells: HashMap<K, Weak<Cell<T>>>,
     sweep_at: usize,
 }
-
-/// Announces its changes when dropped, after all of them are stored, so that nothing is ever
-/// derived from half a transaction.
-#[derive(Default)]
-pub(crate) struct Batch(Vec<Box<dyn FnOnce() + Send>>);
 
 impl<K: Hash + Eq, T: PartialEq + Send + Sync + 'static> Topics<K, T> {
     pub(crate) fn watch(
@@ -42,8 +37,7 @@ impl<K: Hash + Eq, T: PartialEq + Send + Sync + 'static> Topics<K, T> {
         let Some(cell) = self.cells.get(key).and_then(Weak::upgrade) else { return };
         let value = current();
         if **cell.value.load() != value {
-            cell.store(value);
-            batch.0.push(Box::new(move || cell.announce()));
+            cell.store(value, batch);
         }
     }
 }
@@ -51,11 +45,5 @@ impl<K: Hash + Eq, T: PartialEq + Send + Sync + 'static> Topics<K, T> {
 impl<K, T> Default for Topics<K, T> {
     fn default() -> Self {
         Self { cells: HashMap::new(), sweep_at: 0 }
-    }
-}
-
-impl Drop for Batch {
-    fn drop(&mut self) {
-        self.0.drain(..).for_each(|announce| announce());
     }
 }
