@@ -20,7 +20,7 @@ use crate::base::{
     clock,
     error::{Error, Quoted, Result, ResultExt, error},
     lifecycle::{Lifecycle, Phase},
-    watch::{Batch, Freshness},
+    watch::{Batch, Freshness, Upkeep},
 };
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -84,7 +84,7 @@ impl Replica {
             lifecycle: lifecycle.clone(),
         });
         replica.reload().await.context("cannot open the store")?;
-        lifecycle.spawn(replica.clone().follow(freshness));
+        lifecycle.spawn(replica.clone().follow(Upkeep(freshness)));
         Ok(replica)
     }
 
@@ -124,8 +124,8 @@ impl Replica {
         read(*self.applied.borrow())
     }
 
-    async fn follow(self: Arc<Self>, freshness: Arc<Freshness>) {
-        let mut failures = 0;
+    async fn follow(self: Arc<Self>, upkeep: Upkeep) {
+        let (freshness, mut failures) = (&upkeep.0, 0);
         loop {
             let step = if failures == 0 { self.catch_up().await } else { self.reload().await };
             match step {

@@ -26,14 +26,16 @@ pub(crate) struct Writer<'a> {
     exclusive: BTreeSet<String>,
     /// `None` deletes.
     writes: BTreeMap<String, Option<Bytes>>,
+    /// Create and modify indexes, where they are not this write's to choose.
+    indexes: BTreeMap<String, (u64, u64)>,
     cleared: Vec<String>,
 }
 
 /// A finished plan, free of the replica's lock.
 pub(super) struct Changes {
     transaction: Transaction,
-    /// Key, create index and payload.
-    puts: Vec<(String, u64, Bytes)>,
+    /// An index of 0 stands for the revision of this write.
+    puts: Vec<(String, Record)>,
 }
 
 impl<'a> Writer<'a> {
@@ -46,6 +48,7 @@ impl<'a> Writer<'a> {
             guarded: BTreeSet::new(),
             exclusive: BTreeSet::new(),
             writes: BTreeMap::new(),
+            indexes: BTreeMap::new(),
             cleared: Vec::new(),
         }
     }
@@ -91,23 +94,30 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Deletes every record under `prefix`, however many. Nothing may be put there in the same write.
-    pub(crate) fn clear(&mut self, prefix: &str) {
-        if self.scan(prefix).next().is_some() {
-            self.cleared.push(prefix.into());
-        }
+    /// Writes a record whose indexes readers have already seen.
+    pub(crate) fn set_indexed(&mut self, key: &str, record: Record) -> Result<()> {
+        self.indexes.insert(key.into(), (record.create_index, record.modify_index));
+        self.set(key, Some(record.payload))
     }
 
-    /// `None` if there is nothing to write.
+    /// Deletes every record under `prefix`, even those that the replica has yet to hear of. Nothing may
+    /// be put there in the same write.
+    pub(crate) fn clear(&mut self, prefix: &str) {
+        self.cleared.push(prefix.into());
+    }
+
+    /// `None` if nothing was read or written. A write that seems to change nothing still has its
+    /// conditions, because only the store can tell whether the replica is behind.
     pub(super) fn finish(self) -> Option<Changes> {
-        let Self { contents, guarded, exclusive, mut writes, cleared } = self;
-        if writes.is_empty() && cleared.is_empty() {
-            return None;
-        }
+        let Self { contents, guarded, exclusive, mut writes, indexes, cleared } = self;
+        let only_reads = writes.is_empty() && cleared.is_empty();
         let mut transaction = cleared.into_iter().fold(Transaction::default(), Transaction::delete_prefix);
         for key in guarded.iter().chain(&exclusive) {
             let revision = contents.records.get(key.as_str()).map_or(0, |(_, revision)| *revision);
             transaction = transaction.when(key.clone(), revision);
+        }
+        if only_reads {
+            return (!transaction.conditions.is_empty()).then(|| Changes { transaction, puts: Vec::new() });
         }
         writes.extend(exclusive.into_iter().map(|key| (key, Some(Bytes::new()))));
         let mut puts = Vec::new();
@@ -120,8 +130,9 @@ impl<'a> Writer<'a> {
             transaction = generations.into_iter().fold(transaction, Transaction::delete_prefix);
             let create_index =
                 contents.records.get(key.as_str()).map_or(0, |(record, _)| record.create_index);
+            let (create_index, modify_index) = indexes.get(&key).copied().unwrap_or((create_index, 0));
             match payload {
-                Some(payload) => puts.push((key, create_index, payload)),
+                Some(payload) => puts.push((key, Record { payload, create_index, modify_index })),
                 None => transaction = transaction.delete(key),
             }
         }
@@ -133,7 +144,7 @@ impl Changes {
     pub(super) async fn commit(self, store: &dyn Store) -> Result<Outcome> {
         let Self { mut transaction, puts } = self;
         let mut room = CHUNK_BYTES;
-        for (key, create_index, payload) in puts {
+        for (key, Record { payload, create_index, modify_index }) in puts {
             let content = if payload.len() <= room {
                 room -= payload.len();
                 Content::Inline(payload)
@@ -141,9 +152,9 @@ impl Changes {
                 let (generation, mut chunks) = (uuid::Uuid::new_v4().as_u64_pair().1, 0);
                 for piece in payload.chunks(CHUNK_BYTES) {
                     let chunk = chunk_key(&key, generation, chunks);
-                    let staged = store
-                        .commit(Transaction::default().put(chunk.clone(), payload.slice_ref(piece), None))
-                        .await?;
+                    // A slice would keep the whole of the caller's buffer alive in the store.
+                    let piece = Bytes::copy_from_slice(piece);
+                    let staged = store.commit(Transaction::default().put(chunk.clone(), piece, None)).await?;
                     // Another writer may take the generation for a leftover, and deletes it from the start.
                     if chunks == 0 {
                         transaction = transaction.when(chunk, staged.revision);
@@ -153,7 +164,7 @@ impl Changes {
                 Content::Staged { generation, chunks }
             };
             transaction =
-                transaction.put(key, Envelope { create_index, modify_index: 0, content }.encode(), None);
+                transaction.put(key, Envelope { create_index, modify_index, content }.encode(), None);
         }
         store.commit(transaction).await
     }
