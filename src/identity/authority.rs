@@ -77,7 +77,8 @@ pub struct AuthorityBuilder {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Material {
-    chain: String,
+    /// Secret too, because one PEM file often holds both.
+    chain: Secret,
     key: Secret,
 }
 
@@ -182,7 +183,7 @@ impl AuthorityBuilder {
     /// workloads and peers trust, so whoever can sign under that one can speak for this cluster.
     /// `key` is the first certificate's PEM key: PKCS #8, SEC1 or PKCS #1.
     pub fn existing(mut self, chain: &str, key: &str) -> Self {
-        self.existing = Some(Material { chain: chain.into(), key: Secret::new(key.into()) });
+        self.existing = Some(Material { chain: Secret::new(chain.into()), key: Secret::new(key.into()) });
         self
     }
 
@@ -214,7 +215,7 @@ impl AuthorityBuilder {
             Some(material) => material,
             None => new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
         };
-        let chain = certificate::from_pem(&material.chain).at("chain")?;
+        let chain = certificate::from_pem(material.chain.expose()).at("chain")?;
         let parsed = chain.iter().map(|der| Parsed::new(der)).collect::<Result<Vec<_>>>()?;
         ensure!(
             parsed.iter().all(Parsed::may_sign),
@@ -268,7 +269,10 @@ fn new_root(trust_domain: &TrustDomain) -> Result<Material> {
     params.key_usages =
         vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     let root = params.self_signed(&key).map_err(signing_failed)?;
-    Ok(Material { chain: certificate::to_pem(root.der()), key: Secret::new(key.serialize_pem()) })
+    Ok(Material {
+        chain: Secret::new(certificate::to_pem(root.der())),
+        key: Secret::new(key.serialize_pem()),
+    })
 }
 
 fn common_params(key: &impl PublicKeyData, now: SystemTime, not_after: SystemTime) -> CertificateParams {

@@ -3,8 +3,9 @@
 //! webpki accepts any URI under a trusted root, so roots are never pooled: the leaf's own ID picks
 //! the single bundle that may vouch for it.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
+use arc_swap::ArcSwap;
 use rustls_pki_types::{CertificateDer, UnixTime};
 use webpki::{EndEntityCert, KeyUsage};
 
@@ -36,7 +37,8 @@ pub(crate) struct Verified {
     /// The peering whose roots vouched, or `None` for our own.
     pub(crate) peer: Option<PeerName>,
     chain: Vec<CertificateDer<'static>>,
-    bundle: TrustBundle,
+    /// The latest bundle that the chain has passed against.
+    bundle: ArcSwap<TrustBundle>,
     side: Side,
     at: UnixTime,
 }
@@ -53,7 +55,7 @@ impl Trust {
 
     pub(crate) fn verify(&self, chain: &[CertificateDer<'_>], side: Side, at: UnixTime) -> Result<Verified> {
         let verified = self.holder_of_verified(chain, side, at)?;
-        verified.check_against(&verified.bundle)?;
+        verified.check_against(&verified.bundle.load())?;
         Ok(verified)
     }
 
@@ -70,14 +72,25 @@ impl Trust {
             .map_err(|error| error.with_kind(ErrorKind::Untrusted))?;
         let (peer, bundle) = self.voucher(&id)?;
         let chain = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
-        Ok(Verified { peer: peer.cloned(), bundle: bundle.clone(), id, chain, side, at })
+        Ok(Verified {
+            peer: peer.cloned(),
+            bundle: ArcSwap::from_pointee(bundle.clone()),
+            id,
+            chain,
+            side,
+            at,
+        })
     }
 
     /// Whether an open connection would still be believed. Its certificate may have expired since.
     pub(crate) fn still_vouches_for(&self, verified: &Verified) -> Result<()> {
         let (peer, bundle) = self.voucher(&verified.id)?;
         ensure!(peer == verified.peer.as_ref(), Untrusted, "{} now belongs to another peering", verified.id);
-        if bundle.keeps_all_of(&verified.bundle) { Ok(()) } else { verified.check_against(bundle) }
+        if !bundle.keeps_all_of(&verified.bundle.load()) {
+            verified.check_against(bundle)?;
+            verified.bundle.store(Arc::new(bundle.clone()));
+        }
+        Ok(())
     }
 
     fn voucher(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
