@@ -1,6 +1,6 @@
 //! Accepting connections from strangers without letting the slow ones block the rest.
 
-use std::{collections::VecDeque, net::SocketAddr, time::Duration};
+use std::{collections::VecDeque, io, net::SocketAddr, time::Duration};
 
 use tokio::{
     net::{TcpListener, TcpStream, ToSocketAddrs},
@@ -44,9 +44,25 @@ impl<T: Send + 'static> Admission<T> {
                         return admitted;
                     }
                 }
-                (socket, from) = accept(&self.listener) => self.begin(handshake(socket), from),
+                accepted = self.listener.accept() => match accepted {
+                    Ok((socket, from)) => {
+                        tune(&socket);
+                        self.begin(handshake(socket), from);
+                    }
+                    // The caller's own doing, which must not cost another its place.
+                    Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                    // The descriptor comes free as soon as the handshake's task has run.
+                    Err(_) if self.drop_oldest() => tokio::time::sleep(Duration::from_millis(1)).await,
+                    Err(error) => pause_after(&error).await,
+                },
             }
         }
+    }
+
+    /// False if no handshake is in flight.
+    fn drop_oldest(&mut self) -> bool {
+        let oldest = std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());
+        oldest.inspect(AbortHandle::abort).is_some()
     }
 
     fn begin(&mut self, work: impl Future<Output = Result<T>> + Send + 'static, from: SocketAddr) {
@@ -54,10 +70,8 @@ impl<T: Send + 'static> Admission<T> {
             self.oldest_first.retain(|handshake| !handshake.is_finished());
         }
         // Dropping the oldest, not the newest, lets honest clients through a flood of silent ones.
-        if self.oldest_first.len() >= self.limit
-            && let Some(oldest) = self.oldest_first.pop_front()
-        {
-            oldest.abort();
+        if self.oldest_first.len() >= self.limit {
+            self.drop_oldest();
         }
         let task = self.handshakes.spawn(async move {
             work.await.inspect_err(|error| tracing::debug!(%from, %error, "connection refused")).ok()
@@ -77,21 +91,34 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
                 tune(&socket);
                 return (socket, from);
             }
-            // Usually the process is out of file descriptors, and retrying at once would spin.
-            Err(error) => {
-                tracing::warn!(%error, "could not accept a connection");
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
+            Err(error) => pause_after(&error).await,
         }
     }
 }
 
+/// Usually the process is out of file descriptors, and retrying at once would spin.
+async fn pause_after(error: &io::Error) {
+    tracing::warn!(%error, "could not accept a connection");
+    tokio::time::sleep(Duration::from_millis(50)).await;
+}
+
 /// Binds `address` and reports where that turned out to be.
 pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, SocketAddr)> {
-    let bound = TcpListener::bind(address).await;
-    let listener = bound.map_err(|cause| error!(Unavailable, "cannot listen: {cause}"))?;
-    let address = local_address(&listener)?;
-    Ok((listener, address))
+    // Resolved first, because that is the only way to have something to print.
+    let candidates = tokio::net::lookup_host(address).await.map_err(|cause| match cause.kind() {
+        io::ErrorKind::InvalidInput => {
+            error!(Invalid, "the address to listen on must be host:port ({cause})")
+        }
+        _ => error!(Unavailable, "cannot resolve the host to listen on: {cause}"),
+    });
+    let mut failure = error!(Unavailable, "the host to listen on has no address");
+    for candidate in Vec::from_iter(candidates?) {
+        match TcpListener::bind(candidate).await {
+            Ok(listener) => return local_address(&listener).map(|bound| (listener, bound)),
+            Err(cause) => failure = error!(Unavailable, "cannot listen on {candidate}: {cause}"),
+        }
+    }
+    Err(failure)
 }
 
 pub(crate) fn local_address(listener: &TcpListener) -> Result<SocketAddr> {

@@ -19,6 +19,8 @@ pub struct Limits {
     pub handshake_timeout: Duration,
     /// Handshakes in flight on one listener. One more pushes out the oldest. 1,024.
     pub max_handshakes: usize,
+    /// Open connections through one gateway, or into one workload. One more is closed. 65,536.
+    pub max_connections: usize,
     /// How long a relayed connection may stay silent once one side has closed. 60 s.
     pub half_close_timeout: Duration,
     /// Roughly how much memory the imports from one peer may take. 256 MiB.
@@ -31,6 +33,7 @@ impl Default for Limits {
             connect_timeout: Duration::from_secs(5),
             handshake_timeout: Duration::from_secs(10),
             max_handshakes: 1024,
+            max_connections: 65_536,
             half_close_timeout: Duration::from_secs(60),
             max_import_bytes: 256 << 20,
         }

@@ -1,6 +1,7 @@
 //! What every other folder stands on. Nothing here knows what a mesh is.
 
 pub(crate) mod admission;
+pub(crate) mod capacity;
 pub(crate) mod clock;
 pub(crate) mod error;
 pub(crate) mod lifecycle;

@@ -7,10 +7,16 @@ use tokio::{
     net::{TcpStream, ToSocketAddrs},
 };
 
-use super::{client_hello::read_server_name, gateway_routes::Routes, relay};
+use super::{
+    client_hello::read_server_name,
+    gateway_routes::Routes,
+    gateway_tap::{Tap, Tapped},
+    relay,
+};
 use crate::{
     base::{
         admission::{self, Admission},
+        capacity::{Capacity, Place},
         clock,
         error::{Result, ResultExt, error},
         lifecycle::{Lifecycle, Owner, Phase},
@@ -48,6 +54,7 @@ pub struct GatewayBuilder {
 
 struct Shared {
     routes: Routes,
+    capacity: Capacity,
     limits: Limits,
 }
 
@@ -56,6 +63,7 @@ struct Routed {
     caller: TcpStream,
     service: TcpStream,
     permit: Permit,
+    _place: Place,
 }
 
 impl Gateway {
@@ -109,6 +117,7 @@ impl GatewayBuilder {
         let (lifecycle, owner) = Lifecycle::new(Some(&mesh.parts.lifecycle));
         let shared = Arc::new(Shared {
             routes: Routes::new(&mesh, lifecycle.phase()).await?,
+            capacity: Capacity::new(&mesh.parts.limits),
             limits: mesh.parts.limits.clone(),
         });
         let ready = shared.routes.readiness();
@@ -117,10 +126,11 @@ impl GatewayBuilder {
             let accepting = async {
                 loop {
                     let routed = admission.next(|socket| shared.clone().route(socket)).await;
-                    let (shared, busy) = (shared.clone(), tasks.busy());
+                    let (shared, busy, draining) =
+                        (shared.clone(), tasks.busy(), tasks.reached(Phase::Draining));
                     // The permit lapses when the gateway stops, so this ends with it.
                     tokio::spawn(async move {
-                        routed.relay(&shared.limits).await;
+                        routed.relay(&shared.limits, draining).await;
                         drop(busy);
                     });
                 }
@@ -156,6 +166,7 @@ impl Shared {
         };
         let ((instances, permit), name, hello) =
             clock::within(self.limits.handshake_timeout, "the TLS hello", finding).await?;
+        let place = self.capacity.take()?;
         let none = || error!(Unavailable, "{name} has no healthy instance");
         let dial = |(address, _): &(HostPort, u16)| {
             let (address, timeout) = (address.clone(), self.limits.connect_timeout);
@@ -164,16 +175,22 @@ impl Shared {
         let mut service = instances.first_success(none, dial).await?;
         // It fits in a new socket's buffer, so this does not wait.
         service.write_all(&hello).await.map_err(|cause| error!(Unavailable, "{name}: {cause}"))?;
-        Ok(Routed { caller, service, permit })
+        Ok(Routed { caller, service, permit, _place: place })
     }
 }
 
 impl Routed {
-    async fn relay(self, limits: &Limits) {
+    async fn relay(self, limits: &Limits, draining: impl Future<Output = ()>) {
+        let tap = Tap::default();
+        let drained = async {
+            draining.await;
+            tap.finished().await;
+        };
         tokio::select! {
             biased;
             reason = self.permit.revoked() => tracing::info!(%reason, "the gateway is closing a connection"),
-            _ = relay(self.caller, self.service, limits) => {}
+            _ = relay(Tapped(self.caller, &tap), self.service, limits) => {}
+            () = drained => {}
         }
     }
 }

@@ -5,6 +5,7 @@ mod buffer;
 mod client_hello;
 mod gateway;
 mod gateway_routes;
+mod gateway_tap;
 mod relay;
 mod sidecar;
 

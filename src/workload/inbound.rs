@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     base::{
+        capacity::{Capacity, Place},
         clock,
         error::Result,
         lifecycle::Phase,
@@ -36,6 +37,7 @@ pub(super) struct Inbound {
     pub(super) settings: Watch<TlsSettings>,
     credential: Watch<Credential>,
     config: Watch<Result<Arc<ServerConfig>>>,
+    capacity: Capacity,
 }
 
 /// Everything that a decision reads, as one value so that its parts agree.
@@ -49,6 +51,7 @@ pub(super) struct View {
 pub(super) struct Authenticated {
     tls: Box<Tls>,
     pub(super) caller: Caller,
+    place: Place,
 }
 
 /// What a connection is admitted for.
@@ -86,7 +89,8 @@ impl Inbound {
         let config = Watch::compile(&[&settings], move || {
             tls::mesh_server(&held.0, &held.1, &held.2.get(), |_| Ok(())).map(Arc::new)
         });
-        Ok(Self { view, trust, settings, credential: sources.credential.clone(), config })
+        let capacity = Capacity::new(&mesh.parts.limits);
+        Ok(Self { view, trust, settings, credential: sources.credential.clone(), config, capacity })
     }
 
     pub(super) fn stale_for(&self) -> Option<Duration> {
@@ -177,7 +181,9 @@ impl Workload {
             clock::within(self.limits().handshake_timeout, "the TLS handshake", handshake).await?,
         ));
         let verified = tls::other_end(tls.get_ref().1, Side::Client, &inbound.trust, &trusted)?;
-        Ok(Authenticated { tls, caller: Caller::new(verified, &self.0.service.partition)? })
+        // Only now, so that a stranger cannot take a place.
+        let place = inbound.capacity.take()?;
+        Ok(Authenticated { tls, place, caller: Caller::new(verified, &self.0.service.partition)? })
     }
 
     pub(super) fn permit(&self, caller: &Caller, purpose: Purpose) -> Result<Permit> {
@@ -185,9 +191,13 @@ impl Workload {
         self.0.inbound.view.permit(move |view| view.admit(&caller, purpose))
     }
 
-    pub(super) fn open(&self, Authenticated { tls, caller }: Authenticated, permit: Permit) -> InboundStream {
+    pub(super) fn open(
+        &self,
+        Authenticated { tls, caller, place }: Authenticated,
+        permit: Permit,
+    ) -> InboundStream {
         let mut io = Guarded::new(tls, permit);
         io.hold = Some(self.hold());
-        InboundStream { io, caller }
+        InboundStream { io, caller, _place: place }
     }
 }

@@ -17,21 +17,22 @@ use crate::{
         clock,
         error::{Result, ResultExt},
         lifecycle::{Lifecycle, Phase},
-        watch::Watch,
+        watch::{Permit, Watch},
     },
-    identity::{PeerBundle, Side, Trust, tls},
+    identity::{PeerBundle, Side, Trust, Verified, tls},
     model::target::Target,
-    net,
+    net::Lookups,
     routing::Endpoint,
 };
 
 pub(super) struct Outbound {
     /// Our own roots, and those of every peer.
-    trust: Watch<Trust>,
+    pub(super) trust: Watch<Trust>,
     view: Watch<(Phase, Arc<Trust>)>,
     template: Watch<Result<ClientConfig>>,
     pub(super) bundles: Watch<Vec<PeerBundle>>,
     pub(super) upstreams: Arc<Upstreams>,
+    lookups: Lookups,
 }
 
 impl Outbound {
@@ -46,7 +47,23 @@ impl Outbound {
                 Option::as_ref(&settings.get()).map(|mesh| mesh.tls.outgoing.clone()).unwrap_or_default();
             tls::mesh_client(&credential, &trusted, &settings)
         });
-        Self { trust, view, template, bundles: sources.bundles.clone(), upstreams: Upstreams::new(lifecycle) }
+        Self {
+            trust,
+            view,
+            template,
+            bundles: sources.bundles.clone(),
+            upstreams: Upstreams::new(lifecycle),
+            lookups: Lookups::default(),
+        }
+    }
+
+    /// Holds for as long as `server`, which must be whom `endpoint` is for, is trusted.
+    pub(super) fn permit(&self, endpoint: &Endpoint, server: Verified) -> Result<Permit> {
+        endpoint.expected.check(&server)?;
+        self.view.permit(move |(phase, trust)| {
+            phase.before(Phase::Stopped)?;
+            trust.still_vouches_for(&server)
+        })
     }
 
     pub(super) fn config_for(&self, endpoint: &Endpoint) -> Result<ClientConfig> {
@@ -83,7 +100,12 @@ impl Workload {
 
     /// A connection that does not keep the workload running, and so can sit in its pool.
     pub(super) async fn dial(&self, endpoint: &Endpoint) -> Result<OutboundStream> {
-        let socket = net::dial(endpoint.address(), endpoint.reach, self.limits().connect_timeout).await?;
+        let socket = self
+            .0
+            .outbound
+            .lookups
+            .dial(endpoint.address(), endpoint.reach, self.limits().connect_timeout)
+            .await?;
         self.handshake(Box::new(socket), endpoint).await.context(endpoint.address())
     }
 
@@ -98,12 +120,8 @@ impl Workload {
             clock::within(self.limits().handshake_timeout, "the TLS handshake", handshake).await?,
         ));
         let verified = tls::other_end(tls.get_ref().1, Side::Server, &outbound.trust, &trusted)?;
-        endpoint.expected.check(&verified)?;
         let server = verified.id.clone();
-        let permit = outbound.view.permit(move |(phase, trust)| {
-            phase.before(Phase::Stopped)?;
-            trust.still_vouches_for(&verified)
-        })?;
+        let permit = outbound.permit(endpoint, verified)?;
         Ok(OutboundStream { io: Guarded::new(tls, permit), server })
     }
 

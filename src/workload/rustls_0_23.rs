@@ -1,15 +1,15 @@
 //! rustls 0.23 configurations for a proxy that runs TLS itself. They follow renewals and trust changes,
 //! so they can be made once. Only the TLS versions are fixed when they are made.
 //!
-//! A connection made with them is yours to end: take a [`Permit`](crate::Permit) from
-//! [`Workload::authorize`] or [`Workload::authorize_request`], and close when it is revoked.
+//! A connection made with them is yours to end: take a [`Permit`] from [`server_permit`],
+//! [`Workload::authorize`] or [`client_permit`], and close when it is revoked.
 
 use rustls::{ClientConfig, CommonState, ServerConfig};
-use rustls_pki_types::ServerName;
+use rustls_pki_types::{CertificateDer, ServerName};
 
 use super::{Caller, Workload, inbound::Purpose, outbound};
 use crate::{
-    base::error::Result,
+    base::{error::Result, watch::Permit},
     identity::{Side, tls},
     routing::Endpoint,
 };
@@ -26,12 +26,17 @@ pub fn server_config(workload: &Workload) -> Result<ServerConfig> {
 
 /// The caller of a connection whose handshake with [`server_config`] has finished.
 pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
-    // Before that, a chain may have come without the proof that its sender holds the key.
-    let chain = connection.peer_certificates().filter(|_| !connection.is_handshaking()).unwrap_or_default();
     Caller::new(
-        workload.0.inbound.trust.get().verify(chain, Side::Client, tls::now())?,
+        workload.0.inbound.trust.get().verify(proven_chain(connection), Side::Client, tls::now())?,
         &workload.0.service.partition,
     )
+}
+
+/// The permit for a connection that carries HTTP. Unlike [`Workload::authorize`] it admits a caller
+/// whose intention depends on the request, so **every request must then pass
+/// [`Workload::authorize_request`]**.
+pub fn server_permit(workload: &Workload, caller: &Caller) -> Result<Permit> {
+    workload.permit(caller, Purpose::Requests)
 }
 
 /// Connects to `endpoint` as `workload`, and accepts only the service that it is for. The second
@@ -41,4 +46,17 @@ pub fn client_config(
     endpoint: &Endpoint,
 ) -> Result<(ClientConfig, ServerName<'static>)> {
     Ok((workload.0.outbound.config_for(endpoint)?, outbound::server_name(endpoint)))
+}
+
+/// The permit for a connection to `endpoint` whose handshake with [`client_config`] has finished. It is
+/// revoked when the server is no longer trusted, or the workload has shut down.
+pub fn client_permit(workload: &Workload, endpoint: &Endpoint, connection: &CommonState) -> Result<Permit> {
+    let outbound = &workload.0.outbound;
+    outbound
+        .permit(endpoint, outbound.trust.get().verify(proven_chain(connection), Side::Server, tls::now())?)
+}
+
+/// Until the handshake ends, a chain may have come without the proof that its sender holds the key.
+fn proven_chain(connection: &CommonState) -> &[CertificateDer<'static>] {
+    connection.peer_certificates().filter(|_| !connection.is_handshaking()).unwrap_or_default()
 }

@@ -14,9 +14,17 @@ use tokio_rustls::TlsStream;
 
 use super::{Caller, Hold};
 use crate::{
-    base::{error::Error, watch::Permit},
+    base::{
+        capacity::Place,
+        error::{Error, error},
+        watch::Permit,
+    },
     model::SpiffeId,
 };
+
+/// The end of a tunnel cannot be seen from here, so its permit stays as long as its connection does.
+/// After this many, the caller is asked to use a new connection.
+pub(super) const TUNNELS_PER_CONNECTION: usize = 1024;
 
 /// An accepted connection, from a caller that the intentions allow.
 ///
@@ -25,6 +33,7 @@ use crate::{
 pub struct InboundStream {
     pub(super) io: Guarded,
     pub(super) caller: Caller,
+    pub(super) _place: Place,
 }
 
 /// A connection to a server that has proved to be the service asked for.
@@ -53,8 +62,8 @@ struct State {
     tls: Result<Box<Tls>, Error>,
     reader: Option<Waker>,
     writer: Option<Waker>,
-    /// The permit of a request that has taken the connection over.
-    upgrade: Option<Permit>,
+    /// The permits of the requests that have become tunnels. HTTP/2 can carry many.
+    tunnels: Vec<Permit>,
 }
 
 /// Closes a connection from outside.
@@ -66,6 +75,10 @@ impl InboundStream {
     pub fn caller(&self) -> &Caller {
         &self.caller
     }
+
+    fn explain(&self, error: io::Error) -> io::Error {
+        error
+    }
 }
 
 impl OutboundStream {
@@ -73,11 +86,34 @@ impl OutboundStream {
     pub fn server_id(&self) -> &SpiffeId {
         &self.server
     }
+
+    /// A server that denies a call says nothing, and TLS reports only that its goodbye is missing.
+    fn explain(&self, error: io::Error) -> io::Error {
+        let kind @ (io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) = error.kind() else {
+            return error;
+        };
+        let server = self.server.service().map_or_else(|| self.server.to_string(), |name| name.to_string());
+        io::Error::new(
+            kind,
+            format!("{server} closed the connection abruptly; its intentions may deny the call"),
+        )
+    }
+}
+
+impl State {
+    fn close(&mut self, reason: &Error) {
+        if self.tls.is_ok() {
+            tracing::info!(%reason, "closing a connection");
+            self.tls = Err(reason.clone());
+            [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+        }
+    }
 }
 
 impl Guarded {
     pub(super) fn new(tls: Box<Tls>, permit: Permit) -> Self {
-        let state = Arc::new(Mutex::new(State { tls: Ok(tls), reader: None, writer: None, upgrade: None }));
+        let state =
+            Arc::new(Mutex::new(State { tls: Ok(tls), reader: None, writer: None, tunnels: Vec::new() }));
         let this = Self { state, _permit: permit.clone(), hold: None };
         this.closer().close_on_revocation(&permit);
         this
@@ -120,20 +156,21 @@ impl Closer {
     /// Without `close_notify`, so that the other end cannot take what it has for the whole.
     pub(super) fn close_on_revocation(self, permit: &Permit) {
         permit.on_revocation(move |reason| {
-            let Some(state) = self.0.upgrade() else { return };
-            let mut state = state.lock();
-            if state.tls.is_ok() {
-                tracing::info!(%reason, "closing a connection");
-                state.tls = Err(reason.clone());
-                [state.reader.take(), state.writer.take()].into_iter().flatten().for_each(Waker::wake);
+            if let Some(state) = self.0.upgrade() {
+                state.lock().close(reason);
             }
         });
     }
 
     /// Keeps `permit` in force for the rest of the connection's life.
     pub(super) fn keep(&self, permit: Permit) {
-        if let Some(state) = self.0.upgrade() {
-            state.lock().upgrade = Some(permit);
+        let Some(state) = self.0.upgrade() else { return };
+        let mut state = state.lock();
+        match state.tunnels.len() < 2 * TUNNELS_PER_CONNECTION {
+            true => state.tunnels.push(permit),
+            false => {
+                state.close(&error!(TooLarge, "the caller keeps opening tunnels after being told to stop"))
+            }
         }
     }
 }
@@ -146,7 +183,9 @@ macro_rules! stream {
                 cx: &mut Context<'_>,
                 buf: &mut ReadBuf<'_>,
             ) -> Poll<io::Result<()>> {
-                self.io.poll(cx, |state| &mut state.reader, |tls, cx| tls.poll_read(cx, buf))
+                self.io
+                    .poll(cx, |state| &mut state.reader, |tls, cx| tls.poll_read(cx, buf))
+                    .map_err(|error| self.explain(error))
             }
         }
 

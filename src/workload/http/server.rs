@@ -1,6 +1,14 @@
 //! The HTTP server: every request is decided before the service sees it.
 
-use std::{convert::Infallible, pin::pin, time::Duration};
+use std::{
+    convert::Infallible,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
@@ -26,7 +34,7 @@ use crate::{
     workload::{
         Caller, InboundStream, Workload,
         inbound::{Authenticated, Purpose},
-        stream::Closer,
+        stream::{Closer, TUNNELS_PER_CONNECTION},
     },
 };
 
@@ -89,7 +97,7 @@ impl Workload {
     async fn refuse(&self, connection: Authenticated, denial: Error) -> Result<()> {
         tracing::info!(service = %self.0.service, error = %denial, "connection denied");
         let permit = self.permit(&connection.caller, Purpose::Refusal)?;
-        let (refusal, asked) = (Refusal::from(denial.clone()), std::sync::Arc::new(Notify::new()));
+        let (refusal, asked) = (Refusal::from(denial.clone()), Arc::new(Notify::new()));
         let answered = asked.clone();
         let answering = serve(self.open(connection, permit), answered.notified(), move |_| {
             asked.notify_one();
@@ -137,6 +145,31 @@ impl Workload {
     }
 }
 
+/// What a connection has been asked, from which to tell when it should take no more requests.
+#[derive(Default)]
+struct Usage {
+    asked: AtomicBool,
+    tunnels: AtomicUsize,
+    spent: Notify,
+}
+
+impl Usage {
+    fn note(&self, method: &Method) {
+        self.asked.store(true, Relaxed);
+        if method == Method::CONNECT && self.tunnels.fetch_add(1, Relaxed) + 1 == TUNNELS_PER_CONNECTION {
+            self.spent.notify_one();
+        }
+    }
+
+    /// Resolves after a whole period without a new request.
+    async fn idle(&self) {
+        tokio::time::sleep(HEAD_TIMEOUT).await;
+        while self.asked.swap(false, Relaxed) {
+            tokio::time::sleep(HEAD_TIMEOUT).await;
+        }
+    }
+}
+
 /// Tells HTTP/2 from HTTP/1.1 by the first bytes, since Consul's proxies give ALPN no meaning.
 async fn serve<F>(
     stream: InboundStream,
@@ -148,9 +181,25 @@ where
 {
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
-    builder.http2().timer(TokioTimer::new());
-    let service =
-        service_fn(move |request| futures_util::FutureExt::map(handle(request), Ok::<_, Infallible>));
+    // Pings end the connection of a caller who does not even answer being told to go.
+    builder
+        .http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(HEAD_TIMEOUT)
+        .keep_alive_timeout(HEAD_TIMEOUT);
+    let usage = Arc::new(Usage::default());
+    let noted = usage.clone();
+    let service = service_fn(move |request: Request<Incoming>| {
+        noted.note(request.method());
+        futures_util::FutureExt::map(handle(request), Ok::<_, Infallible>)
+    });
+    let closing = async {
+        tokio::select! {
+            () = closing => {}
+            () = usage.idle() => {}
+            () = usage.spent.notified() => {}
+        }
+    };
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     let served = tokio::select! {
         biased;
