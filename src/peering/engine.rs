@@ -168,6 +168,7 @@ impl Engine {
             }
             None => {}
         }
+        self.table.read(key, |row| row.record.check_same_cluster(&contact)).transpose()?;
         let (secret, over_loopback) = dialer::exchange(self, &contact).await?;
         contact.secret = secret;
         let stored = key.stored("record");
@@ -176,6 +177,7 @@ impl Engine {
             let mut record =
                 old.unwrap_or_else(|| PeeringRecord::new(Role::Dialer(contact.clone()), &request.meta));
             record.check_reusable(true)?;
+            record.check_same_cluster(&contact)?;
             if !record.reestablish(contact.clone()) {
                 clear_imports(writer, key)?;
             }

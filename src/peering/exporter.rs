@@ -147,6 +147,7 @@ impl Exporter {
         {
             exported.feed.abort();
             session.withdraw(&plain_id(&service), &sidecar_id(&service));
+            session.report.set(&gateway_subject(&service), None);
         }
         for service in &selection.exported {
             self.services.entry(service.clone()).or_insert_with(|| {
@@ -173,6 +174,10 @@ impl Exporter {
     /// from an earlier stream, and the list would not remove it.
     fn offer_sidecar(&self, service: &ServiceKey, session: &mut Session) {
         let Some(in_mesh) = self.services.get(service).and_then(|exported| exported.in_mesh) else { return };
+        let problem = "peers cannot call it, because this cluster has no mesh gateway";
+        session
+            .report
+            .set(&gateway_subject(service), (in_mesh && self.gateways.is_empty()).then(|| problem.into()));
         let (key, gateways, parties) = (service.clone(), self.gateways.clone(), self.parties.clone());
         let encode =
             move || if in_mesh { encode::synthetic(&key, &gateways, &parties) } else { Encoded::default() };
@@ -238,6 +243,11 @@ fn values<T: Send + Sync + 'static>(watch: Watch<T>) -> impl futures_util::Strea
         let value = if first { watch.wait_for(|_| true).await } else { watch.changed().await };
         Some((value, (watch, false)))
     })
+}
+
+/// Apart from the service's own name, whose problem is cleared whenever it is sent.
+fn gateway_subject(service: &ServiceKey) -> String {
+    format!("gateway for {}", service.qualified_name())
 }
 
 fn plain_id(service: &ServiceKey) -> ResourceId {

@@ -28,6 +28,7 @@ pub(crate) struct ImportTable(Mutex<State>);
 struct State {
     peers: HashMap<Scope, Imports>,
     freshness: HashMap<Scope, Weak<Freshness>>,
+    store_freshness: Arc<Freshness>,
     instances: Topics<ServiceKey, Instances>,
     names: Topics<Scope, Vec<ServiceKey>>,
 }
@@ -42,6 +43,11 @@ struct Imports {
 impl ImportTable {
     pub(super) fn record_key(peering: &PeeringKey, service: &ServiceKey) -> String {
         format!("{}{}/{}", peering.import_prefix(), service.namespace, service.name.folded())
+    }
+
+    /// Makes the imports stale whenever the store that they are read from is.
+    pub(super) fn read_through(&self, store: &Arc<Freshness>) {
+        self.0.lock().store_freshness = store.clone();
     }
 
     /// What the watches of `scope` report their age from.
@@ -125,7 +131,7 @@ impl Table for ImportTable {
 impl State {
     fn freshness(&mut self, scope: &Scope) -> Arc<Freshness> {
         self.freshness.get(scope).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let freshness = Arc::default();
+            let freshness = Arc::new(Freshness::through(&self.store_freshness));
             self.freshness.retain(|_, other| other.strong_count() > 0);
             self.freshness.insert(scope.clone(), Arc::downgrade(&freshness));
             freshness

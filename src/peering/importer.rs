@@ -1,6 +1,6 @@
 //! Stores what one stream receives.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
@@ -14,9 +14,10 @@ use super::{
 use crate::{
     base::{
         clock,
-        error::{Result, ResultExt, ensure, error},
+        error::{Error, ErrorKind, Result, ResultExt, ensure, error},
     },
-    model::ServiceKey,
+    identity::TrustBundle,
+    model::{Partition, ServiceKey},
     store::Writer,
 };
 
@@ -27,6 +28,27 @@ pub(super) struct Importer {
     pub(super) key: PeeringKey,
     pub(super) id: String,
     pub(super) epoch: u64,
+}
+
+/// The records that the holder of a new token has sent, while its predecessor's may still be there.
+#[derive(Default)]
+pub(super) struct Renewed {
+    epoch: u64,
+    keys: HashSet<String>,
+}
+
+impl Renewed {
+    fn of(&mut self, epoch: u64) -> &mut HashSet<String> {
+        if self.epoch != epoch {
+            *self = Self { epoch, keys: HashSet::new() };
+        }
+        &mut self.keys
+    }
+}
+
+/// Whether the fault is our store's, and not the peer's.
+pub(super) fn is_ours(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Internal)
 }
 
 impl Importer {
@@ -52,12 +74,46 @@ impl Importer {
     }
 
     /// The peer has deleted the peering. The record stays until an operator deletes it too.
-    pub(super) async fn terminate(&self) -> Result<()> {
-        self.write(|writer, record| {
+    ///
+    /// The peer says so only once, so this tries until the store has it.
+    pub(super) async fn terminate(&self) {
+        let end = |writer: &mut Writer<'_>, record: &mut PeeringRecord| {
             record.end(Stage::Terminated);
             clear_imports(writer, &self.key)
+        };
+        let mut failures = 0;
+        while let Some(error) =
+            self.write(end).await.err().filter(|error| error.kind() != ErrorKind::Conflict)
+        {
+            tracing::warn!(peer = %self.key.name, %error, "cannot record that the peer has ended the peering");
+            failures += 1;
+            tokio::time::sleep(clock::backoff(Duration::from_millis(50), Duration::from_secs(2), failures))
+                .await;
+        }
+    }
+
+    /// Drops the roots and imports that the holder of an earlier token left, if any. What the new holder
+    /// has sent stays, since it would not be sent again.
+    pub(super) async fn disinherit(&self) -> Result<()> {
+        let Some(renewed) = self.renewed() else { return Ok(()) };
+        let mut renewed = renewed.lock().await;
+        if self.renewed().is_none() {
+            return Ok(());
+        }
+        let (kept, list) = (&*renewed.of(self.epoch), self.key.stored("list"));
+        if !kept.is_empty() {
+            self.remove_imports_except(kept).await?;
+        }
+        self.write(|writer, record| {
+            record.bundle = None;
+            if kept.is_empty() {
+                writer.clear(&self.key.import_prefix());
+            }
+            if kept.contains(&list) { Ok(()) } else { writer.delete(&list) }
         })
-        .await
+        .await?;
+        *renewed = Renewed::default();
+        Ok(())
     }
 
     /// Records that the peer was heard from just now, so that the data's age survives a restart.
@@ -90,7 +146,8 @@ impl Importer {
         // A slice would keep the whole receive buffer alive in the store, beyond what the limit counts.
         let payload = Bytes::copy_from_slice(&payload);
         let key = ImportTable::record_key(&self.key, &service);
-        self.write(|writer, _| writer.set(&key, (!is_empty).then(|| payload.clone()))).await
+        self.renewing(&key, self.write(|writer, _| writer.set(&key, (!is_empty).then(|| payload.clone()))))
+            .await
     }
 
     /// Deletes whatever is not listed. That is how we learn of what was unexported while we were away.
@@ -101,24 +158,67 @@ impl Importer {
         let kept: HashSet<String> =
             with_sidecars.map(|service| ImportTable::record_key(&self.key, &service)).collect();
         let names: Vec<String> = listed.iter().map(ServiceKey::qualified_name).collect();
+        let key = self.key.stored("list");
+        self.remove_imports_except(&kept).await?;
+        self.renewing(&key, self.write(|writer, _| writer.put(&key, &names))).await
+    }
+
+    async fn remove_imports_except(&self, kept: &HashSet<String>) -> Result<()> {
         let prefix = self.key.import_prefix();
-        let remove_some = |writer: &mut Writer<'_>, _: &mut PeeringRecord| {
-            let unlisted = writer.scan(&prefix).map(|(key, _)| key).filter(|key| !kept.contains(&***key));
-            let unlisted: Vec<_> = unlisted.take(Writer::MAX_RECORDS - 1).collect();
-            unlisted.iter().try_for_each(|key| writer.delete(key))?;
-            writer.put(&self.key.stored("list"), &names).map(|()| unlisted.len() == Writer::MAX_RECORDS - 1)
-        };
-        while self.write(remove_some).await? {}
+        let others = self.write(|writer, _| {
+            let keys = writer.scan(&prefix).map(|(key, _)| key);
+            Ok(keys.filter(|key| !kept.contains(&***key)).cloned().collect::<Vec<_>>())
+        });
+        for part in others.await?.chunks(Writer::MAX_RECORDS) {
+            self.write(|writer, _| part.iter().try_for_each(|key| writer.delete(key))).await?;
+        }
         Ok(())
     }
 
+    /// `None` unless a predecessor's roots are still in force. Its lock orders this stream's writes and
+    /// [`disinherit`](Self::disinherit).
+    fn renewed(&self) -> Option<Arc<tokio::sync::Mutex<Renewed>>> {
+        self.engine.table.read(&self.key, |row| {
+            (self.speaks_for(&row.record) && row.record.inherited_bundle().is_some())
+                .then(|| row.renewed.clone())
+        })?
+    }
+
+    /// Runs `write`, and remembers that `key` is not a predecessor's.
+    async fn renewing(&self, key: &str, write: impl Future<Output = Result<()>>) -> Result<()> {
+        let Some(renewed) = self.renewed() else { return write.await };
+        let mut renewed = renewed.lock().await;
+        write.await.inspect(|()| _ = renewed.of(self.epoch).insert(key.into()))
+    }
+
     async fn store_bundle(&self, payload: Bytes) -> Result<()> {
-        let (bundle, partition) = decode::bundle(payload)?;
+        let stored = async {
+            let (bundle, partition) = decode::bundle(payload)?;
+            let is_newcomer = self.engine.table.read(&self.key, |row| {
+                let inherited = row.record.inherited_bundle();
+                inherited.is_some_and(|old| {
+                    (&old.trust_domain, &old.partition) != (bundle.trust_domain(), &partition)
+                })
+            });
+            if is_newcomer == Some(true) {
+                self.disinherit().await?;
+            }
+            let Some(renewed) = self.renewed() else { return self.set_bundle(&bundle, &partition).await };
+            let mut renewed = renewed.lock().await;
+            self.set_bundle(&bundle, &partition).await.inspect(|()| *renewed = Renewed::default())
+        };
+        match stored.await {
+            Err(refusal) if !is_ours(&refusal) => self.disinherit().await.and(Err(refusal)),
+            outcome => outcome,
+        }
+    }
+
+    async fn set_bundle(&self, bundle: &TrustBundle, partition: &Partition) -> Result<()> {
         self.write(|writer, record| {
-            record.set_bundle(&bundle, &partition)?;
+            record.set_bundle(bundle, partition)?;
             writer.exclusive("trust-domains");
             // Without the other peering's name, because this goes back to the peer.
-            let taken = self.engine.claimant(bundle.trust_domain(), &partition, &self.key).is_some();
+            let taken = self.engine.claimant(bundle.trust_domain(), partition, &self.key).is_some();
             ensure!(
                 !taken,
                 Untrusted.at("TrustDomain"),

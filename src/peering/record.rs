@@ -145,6 +145,22 @@ impl PeeringRecord {
         }
     }
 
+    /// Refuses to hand a live peering, and with it that name's exports, to another cluster.
+    pub(super) fn check_same_cluster(&self, new: &Contact) -> Result<()> {
+        let domain = |contact: &Contact| sni::peering_trust_domain(&contact.server_name);
+        ensure!(
+            self.stage != Stage::Live || self.contact().is_none_or(|old| domain(old) == domain(new)),
+            Conflict,
+            "the token is from another cluster than this peering is with; delete it first, or use another name"
+        );
+        Ok(())
+    }
+
+    /// The roots of whoever held this acceptor's last token, until the new holder has sent its own.
+    pub(super) fn inherited_bundle(&self) -> Option<&StoredBundle> {
+        self.bundle.as_ref().filter(|bundle| !bundle.pinned && self.contact().is_none())
+    }
+
     pub(super) fn contact(&self) -> Option<&Contact> {
         match &self.role {
             Role::Dialer(contact) => Some(contact),

@@ -11,7 +11,7 @@ use tonic::{Code, Status};
 
 use super::{
     exporter::Exporter,
-    importer::Importer,
+    importer::{Importer, is_ours},
     outbox::Offer,
     record::{PeeringRecord, Stage},
     session::{Action, Session},
@@ -144,7 +144,7 @@ impl Link {
         match action {
             Some(Action::Import(import)) => match self.importer.store(&import).await {
                 // A peer does not send again after a NACK, so only a new stream would repair this.
-                Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Internal) => {
+                Err(error) if is_ours(&error) => {
                     return Err(unavailable(&error));
                 }
                 outcome => {
@@ -155,7 +155,8 @@ impl Link {
                 }
             },
             Some(Action::Terminate) => {
-                return self.importer.terminate().await.map_err(|error| unavailable(&error));
+                self.importer.terminate().await;
+                return Ok(());
             }
             Some(Action::NoteHeartbeat) | None => {}
         }
@@ -231,11 +232,14 @@ pub(super) fn unavailable(error: &Error) -> Status {
 
 /// A status may be the peer's own words.
 pub(super) fn describe(status: &Status) -> String {
-    match std::error::Error::source(status) {
-        Some(source) => format!(
-            "the connection broke: {}",
-            Quoted(&Error::from_chain(ErrorKind::Unavailable, source).to_string())
-        ),
+    let broken =
+        std::error::Error::source(status).map(|source| Error::from_chain(ErrorKind::Unavailable, source));
+    match broken.map(|cause| cause.to_string()) {
+        // h2 keeps only the text of the error with which rustls reports a closed socket.
+        Some(cause) if cause.contains("close_notify") => {
+            "the peer closed the connection; it may have shut down".into()
+        }
+        Some(cause) => format!("the connection broke: {}", Quoted(&cause)),
         None => format!("{} ({:?})", Quoted(status.message()), status.code()),
     }
 }

@@ -1,16 +1,19 @@
-//! The background work of each peering: dialing, expiring old imports, and finishing a deletion.
+//! The background work of each peering: dialing, dropping what is out of date, and finishing a deletion.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
     dialer,
     engine::{Engine, clear_imports},
+    importer::Importer,
     record::{PeeringKey, PeeringRecord, Stage},
     session::GOODBYE_TIMEOUT,
 };
 use crate::base::clock;
 
 const RETRY: Duration = Duration::from_secs(1);
+/// How long the holder of a new token has to send its roots. The same cluster returning needs far less.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Gives every peering a task, which ends when its record is gone.
 pub(super) async fn supervise(engine: Arc<Engine>) {
@@ -23,6 +26,7 @@ pub(super) async fn supervise(engine: Arc<Engine>) {
                 tokio::select! {
                     () = dialer::keep_dialing(&engine, &key, &id) => {}
                     () = expire_imports(&engine, &key) => {}
+                    () = limit_handovers(&engine, &key) => {}
                     () = see_out(&engine, &key, &id) => {}
                 }
             });
@@ -46,6 +50,7 @@ async fn see_out(engine: &Engine, key: &PeeringKey, id: &str) {
         engine.replica.write(|writer| {
             if writer.get::<PeeringRecord>(&key.stored("record"))?.is_some_and(|record| record.id == id) {
                 writer.clear(&key.stored(""));
+                writer.clear(&key.import_prefix());
             }
             Ok(())
         })
@@ -53,6 +58,26 @@ async fn see_out(engine: &Engine, key: &PeeringKey, id: &str) {
     while let Err(error) = remove().await {
         tracing::warn!(peer = %key.name, %error, "cannot finish deleting the peering");
         tokio::time::sleep(RETRY).await;
+    }
+}
+
+/// Drops what the holder of an earlier token left, if the new one sends no roots in time. Never returns.
+async fn limit_handovers(engine: &Arc<Engine>, key: &PeeringKey) {
+    let mut records = engine.table.watch_record(key);
+    let inherits = |record: &Option<Arc<PeeringRecord>>| {
+        record.as_ref().is_some_and(|it| it.inherited_bundle().is_some())
+    };
+    loop {
+        records.wait_for(inherits).await;
+        let mut patience = HANDOVER_TIMEOUT;
+        while tokio::time::timeout(patience, records.wait_for(|record| !inherits(record))).await.is_err() {
+            patience = RETRY;
+            if let Some(record) = &*records.get()
+                && let Err(error) = Importer::new(engine, key, record).disinherit().await
+            {
+                tracing::warn!(peer = %key.name, %error, "cannot drop the previous peer's roots");
+            }
+        }
     }
 }
 

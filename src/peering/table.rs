@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::{
     Peering, PeeringState,
     import_table::ImportTable,
+    importer::Renewed,
     json::Particulars,
     record::{PeeringKey, PeeringRecord, Stage},
 };
@@ -50,6 +51,7 @@ pub(super) struct Row {
     pub(super) activity: Activity,
     /// Held by the one stream that the peering may have.
     pub(super) seat: Arc<tokio::sync::Mutex<()>>,
+    pub(super) renewed: Arc<tokio::sync::Mutex<Renewed>>,
     import_freshness: Arc<Freshness>,
 }
 
@@ -76,6 +78,7 @@ enum Part {
 
 impl PeeringTable {
     pub(crate) fn new(imports: &Arc<ImportTable>, freshness: &Arc<Freshness>) -> Arc<Self> {
+        imports.read_through(freshness);
         Arc::new(Self { state: Mutex::default(), imports: imports.clone(), freshness: freshness.clone() })
     }
 
@@ -142,10 +145,19 @@ impl Table for PeeringTable {
                 }
                 (Part::Record(Some((record, bundle, particulars))), _) => {
                     let import_freshness = self.imports.freshness(&key.scope());
-                    let (imported, activity, seat) = Default::default();
+                    let (imported, activity, seat, renewed) = Default::default();
                     rows.0.insert(
                         key.clone(),
-                        Row { record, bundle, particulars, imported, activity, seat, import_freshness },
+                        Row {
+                            record,
+                            bundle,
+                            particulars,
+                            imported,
+                            activity,
+                            seat,
+                            renewed,
+                            import_freshness,
+                        },
                     );
                 }
                 (Part::List(names), Some(row)) => row.imported = names.unwrap_or_default(),
@@ -245,7 +257,10 @@ impl Row {
             imported_services: self.imported.clone(),
             exported_services: if record.stage == Stage::Live { activity.exported } else { Arc::default() },
             problems: activity.problems,
-            last_error: activity.last_error,
+            last_error: activity.last_error.or_else(|| {
+                let silent = state == PeeringState::Failing;
+                silent.then(|| "the peer has not connected since this cluster started".into())
+            }),
             last_receive: activity.last_receive,
             last_heartbeat: activity.last_heartbeat,
             last_send: activity.last_send,
