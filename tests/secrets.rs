@@ -20,7 +20,7 @@ async fn nothing_that_is_printed_holds_a_secret_or_a_key() {
         .with_writer(Arc::new(log.reopen().unwrap()))
         .init();
     let (ca, store, mut printed) = (TestCa::root(), MemoryStore::new(), String::new());
-    let settings = Authority::builder("east").existing(&ca.chain, &ca.key);
+    let settings = Authority::builder("east").existing(&format!("{}{}", ca.chain, ca.key), &ca.key);
     write!(
         printed,
         "{settings:?} {:?}",

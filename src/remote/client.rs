@@ -136,8 +136,10 @@ impl Client {
             match outcome {
                 Err(_) if !reached && untried > 0 => {}
                 outcome => {
-                    return outcome
-                        .context(format_args!("no answer from {}", server.to_string().trim_end_matches('/')));
+                    return outcome.context(format_args!(
+                        "no answer from {}",
+                        server.to_string().trim_end_matches('/')
+                    ));
                 }
             }
         }

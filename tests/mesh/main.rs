@@ -4,6 +4,7 @@
 mod support;
 
 mod authority;
+mod capacity;
 mod catalog;
 mod config;
 mod config_files;
@@ -23,5 +24,8 @@ mod replication;
 mod requests;
 mod revocation;
 mod store;
+mod store_faults;
 mod token;
 mod trust;
+mod tunnels;
+mod watches;

@@ -78,3 +78,30 @@ async fn rustls_configs_made_once_follow_renewals_and_intentions() {
     east.intentions().deny("web", "api").await.unwrap();
     assert!(handshake().await.is_err());
 }
+
+#[cfg(feature = "rustls_0_23")]
+#[tokio::test]
+async fn both_ends_of_a_rustls_connection_get_a_permit() {
+    use std::{sync::Arc, time::Duration};
+
+    use meshpact::rustls_0_23::{caller, client_config, client_permit, server_config, server_permit};
+    use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+    let east = get_only().await;
+    let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
+    let endpoint = web.resolve("api").await.unwrap().get()[0].clone();
+    let ((config, name), (near, far)) = (client_config(&web, &endpoint).unwrap(), duplex(4096));
+    let (client, server) = tokio::try_join!(
+        TlsConnector::from(Arc::new(config)).connect(name, near),
+        TlsAcceptor::from(Arc::new(server_config(&api).unwrap())).accept(far)
+    )
+    .unwrap();
+    let inbound = server_permit(&api, &caller(&api, server.get_ref().1).unwrap()).unwrap();
+    let outbound = client_permit(&web, &endpoint, client.get_ref().1).unwrap();
+    refused(client_permit(&web, &endpoint, server.get_ref().1), ErrorKind::Untrusted, "but the server is");
+
+    east.intentions().deny("web", "api").await.unwrap();
+    assert!(inbound.revocation().is_some() && outbound.revocation().is_none());
+    web.shutdown(Duration::ZERO).await;
+    assert!(outbound.revocation().is_some());
+}

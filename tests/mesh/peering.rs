@@ -268,3 +268,42 @@ async fn peering_can_be_served_on_the_hosts_own_listener() {
     peer(&east, &closed).await;
     assert_eq!((east.peering_addr(), status(&closed, "east").await.state), (None, PeeringState::Active));
 }
+
+#[tokio::test]
+async fn another_clusters_token_cannot_take_a_live_name_and_is_not_spent() {
+    let ((_east, west), north) = (peered().await, cluster("north").await);
+    let token = north.peerings().generate_token("west").await.unwrap();
+    refused(west.peerings().establish("east", &token).await, ErrorKind::Conflict, "delete it first");
+    assert_eq!(status(&west, "east").await.remote_datacenter, "east");
+    west.peerings().establish("north", &token).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_export_without_a_gateway_is_a_problem_until_there_is_one() {
+    let (east, west) = (meshpact::Cluster::builder("east").start().await.unwrap(), cluster("west").await);
+    peer(&east, &west).await;
+    echo_service(&east, "db").await;
+    share(&east, "db", "west").await;
+    let problems = status_when(&east, "west", |it| !it.problems.is_empty()).await.problems;
+    assert!(problems["gateway for db"].contains("no mesh gateway"));
+    let _gateway = meshpact::Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
+    status_when(&east, "west", |it| it.problems.is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_shutdown_and_a_restart_are_reported_in_plain_words() {
+    for acceptor_stops in [true, false] {
+        let store = MemoryStore::new();
+        let (east, west) =
+            (builder("east").store(store.clone()).start().await.unwrap(), cluster("west").await);
+        peer(&east, &west).await;
+        let (stops, stays) = if acceptor_stops { (&east, &west) } else { (&west, &east) };
+        stops.shutdown(Duration::ZERO).await;
+        let error =
+            reaches(stays, stops.datacenter().as_str(), PeeringState::Failing).await.last_error.unwrap();
+        assert!(error.contains("the peer closed"), "{error}");
+
+        let restarted = status(&builder("east").store(store).start().await.unwrap(), "west").await;
+        assert!(restarted.last_error.unwrap().contains("has not connected since"));
+    }
+}

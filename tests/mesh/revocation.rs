@@ -42,7 +42,9 @@ async fn a_new_deny_closes_that_callers_connections_and_names_the_rule() {
     let jobs = connection(&workload(&east, "jobs").await, "db".into(), &mut db).await;
 
     east.intentions().deny("web", "db").await.unwrap();
-    assert_eq!(closes_promptly(&mut web.0).await.unwrap().kind(), io::ErrorKind::UnexpectedEof);
+    let closed = closes_promptly(&mut web.0).await.unwrap();
+    assert_eq!(closed.kind(), io::ErrorKind::UnexpectedEof);
+    assert_eq!(closed.to_string(), "db closed the connection abruptly; its intentions may deny the call");
     let reason = closes_promptly(&mut web.1).await.unwrap();
     assert_eq!(reason.kind(), io::ErrorKind::PermissionDenied);
     assert_eq!(reason.to_string(), "web is denied by the intention web => db (precedence 9)");

@@ -3,6 +3,7 @@
 mod admission;
 mod bounds;
 mod exporting;
+mod handover;
 mod hostile;
 mod importing;
 mod raw;

@@ -1,0 +1,55 @@
+//! What a listener does with a bad address, with too many connections, and with finished ones.
+
+use std::time::Duration;
+
+use meshpact::{Cluster, ErrorKind, Gateway, Target};
+use tokio::io::AsyncReadExt;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn an_address_that_cannot_be_bound_is_named_and_a_malformed_one_is_invalid() {
+    let east = cluster("east").await;
+    let (db, taken) = (workload(&east, "db").await, east.gateway_addr().unwrap());
+    refused(db.listen(taken).await, ErrorKind::Unavailable, &taken.to_string());
+    for malformed in ["8080", "127.0.0.1", "127.0.0.1:http"] {
+        refused(db.listen(malformed).await, ErrorKind::Invalid, "host:port");
+    }
+}
+
+#[tokio::test]
+async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
+    let east = builder("east").limits(limits(|it| it.max_connections = 1)).start().await.unwrap();
+    let west = cluster("west").await;
+    peer(&east, &west).await;
+    for service in ["db", "cache", "queue"] {
+        echo_service(&east, service).await;
+        share(&east, service, "west").await;
+    }
+    east.intentions().allow("web", "queue").await.unwrap();
+    let (near, far) = (workload(&east, "web").await, workload(&west, "web").await);
+    let through_gateway = (&far, Target::peer("east", "db"), Target::peer("east", "cache"));
+    for (caller, first, second) in [(&near, "queue".into(), "queue".into()), through_gateway] {
+        let mut open = caller.connect(&first).await.unwrap();
+        assert!(echoes(&mut open).await);
+        assert!(!can_call(caller, &second).await && echoes(&mut open).await);
+        drop(open);
+        eventually(async || can_call(caller, &second).await).await;
+    }
+}
+
+#[tokio::test]
+async fn a_gateway_does_not_wait_for_a_caller_whose_service_has_closed() {
+    let (east, west) = (Cluster::builder("east").start().await.unwrap(), cluster("west").await);
+    let gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
+    peer(&east, &west).await;
+    let (mut db, web) = (listener(&east, "db").await, workload(&west, "web").await);
+    share(&east, "db", "west").await;
+    let (mut lingering, served) =
+        tokio::try_join!(web.connect(Target::peer("east", "db")), db.accept()).unwrap();
+    drop(served);
+    assert_eq!(soon(lingering.read(&mut [0])).await.unwrap(), 0);
+
+    let shutdown = gateway.shutdown(Duration::from_secs(3600));
+    assert!(tokio::time::timeout(Duration::from_secs(20), shutdown).await.is_ok());
+}

@@ -1,0 +1,151 @@
+//! A store whose feed lags, or that fails part of the way through some work.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use meshpact::{
+    Cluster, Error, ErrorKind, PeeringState, Result,
+    model::{ConfigEntry, ConfigKind},
+    parts::*,
+};
+use serde_json::json;
+
+use crate::support::*;
+
+#[derive(Clone)]
+struct Faulty {
+    inner: MemoryStore,
+    feeding: Arc<Publisher<bool>>,
+    commits_left: Arc<AtomicUsize>,
+    attempts: Arc<AtomicUsize>,
+}
+
+impl Faulty {
+    async fn cluster(name: &str) -> (Self, Cluster) {
+        let store = Self {
+            inner: MemoryStore::new(),
+            feeding: Arc::new(Publisher::new(true)),
+            commits_left: Arc::new(usize::MAX.into()),
+            attempts: Arc::default(),
+        };
+        (store.clone(), builder(name).store(store).start().await.unwrap())
+    }
+
+    /// Another server of `east`, which sees the store as it is.
+    async fn other_server(&self) -> Cluster {
+        Cluster::builder("east").store(self.inner.clone()).start().await.unwrap()
+    }
+
+    /// Runs `work`, and lets the feed go on once it has tried to commit.
+    async fn catching_up_during<T>(&self, work: impl Future<Output = T>) -> T {
+        let before = self.attempts.load(SeqCst);
+        let release = async {
+            eventually(async || self.attempts.load(SeqCst) > before).await;
+            self.feeding.publish(true);
+        };
+        soon(async { tokio::join!(work, release) }).await.0
+    }
+}
+
+impl Store for Faulty {
+    fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
+        self.inner.snapshot()
+    }
+
+    fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
+        self.attempts.fetch_add(1, SeqCst);
+        match self.commits_left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
+            Ok(_) => self.inner.commit(transaction),
+            Err(_) => Box::pin(async { Err(Error::new(ErrorKind::Unavailable, "the store is down")) }),
+        }
+    }
+
+    fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
+        Box::pin(async move {
+            let commits = self.inner.changes(revision).await;
+            self.feeding.watch().wait_for(|feeding| *feeding).await;
+            commits
+        })
+    }
+
+    fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
+        self.inner.grant_lease(ttl)
+    }
+
+    fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
+        self.inner.renew_lease(lease)
+    }
+
+    fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
+        self.inner.revoke_lease(lease)
+    }
+}
+
+#[tokio::test]
+async fn a_removal_of_what_this_server_has_not_heard_of_is_not_lost() {
+    let (store, east) = Faulty::cluster("east").await;
+    let other = store.other_server().await;
+
+    store.feeding.publish(false);
+    other.intentions().allow("web", "db").await.unwrap();
+    store.catching_up_during(east.intentions().remove("web", "db")).await.unwrap();
+    store.feeding.publish(false);
+    other.catalog().register(instance("db", 1)).await.unwrap();
+    store.catching_up_during(east.catalog().deregister(&instance("db", 1).key())).await.unwrap();
+
+    let restarted = store.other_server().await;
+    assert!(!restarted.intentions().check("web", "db").await.unwrap().is_allowed());
+    assert!(restarted.catalog().instances("db").await.unwrap().get().is_empty());
+}
+
+fn defaults(number: usize, protocol: &str) -> ConfigEntry {
+    entry(json!({"Kind": "service-defaults", "Name": format!("s{number}"), "Protocol": protocol}))
+}
+
+async fn all_defaults(cluster: &Cluster) -> serde_json::Value {
+    json!(*cluster.config().list(ConfigKind::ServiceDefaults).await.unwrap().get())
+}
+
+#[tokio::test]
+async fn a_large_config_set_is_whole_wherever_the_store_fails() {
+    for commits in 0..7 {
+        let (store, east) = Faulty::cluster("east").await;
+        east.config().apply([0, 999].map(|number| ConfigChange::put(defaults(number, "tcp")))).await.unwrap();
+        let sizes = east.config().list(ConfigKind::ServiceDefaults).await.unwrap();
+        let sizes = sizes.map(|all| assert!([2, 200].contains(&all.len())));
+
+        store.commits_left.store(commits, SeqCst);
+        let puts = (0..200).map(|number| ConfigChange::put(defaults(number, "http")));
+        let outcome =
+            east.config().apply(puts.chain([ConfigChange::delete(defaults(999, "tcp").key().clone())])).await;
+        let seen = all_defaults(&east).await;
+        assert_eq!(outcome.is_ok(), commits > 0);
+        assert_eq!(seen.as_array().unwrap().len(), if commits > 0 { 200 } else { 2 });
+
+        // The next writer finishes the work, which changes nothing for readers: not even an index.
+        let other = store.other_server().await;
+        assert_eq!(all_defaults(&other).await, seen);
+        other.intentions().allow("web", "db").await.unwrap();
+        assert!(!crate::store::contents(&store).await.iter().any(|it| it.starts_with("config/pending")));
+        assert_eq!(all_defaults(&store.other_server().await).await, seen);
+        assert_eq!(sizes.stale_for(), None, "a part of the set was seen");
+    }
+}
+
+#[tokio::test]
+async fn a_peers_termination_is_recorded_once_the_store_is_back() {
+    let ((store, east), west) = (Faulty::cluster("east").await, cluster("west").await);
+    peer(&east, &west).await;
+    store.commits_left.store(0, SeqCst);
+    let before = store.attempts.load(SeqCst);
+    west.peerings().delete("east").await.unwrap();
+    eventually(async || store.attempts.load(SeqCst) > before).await;
+
+    store.commits_left.store(usize::MAX, SeqCst);
+    reaches(&east, "west", PeeringState::Terminated).await;
+}

@@ -1,0 +1,70 @@
+//! How a change spreads through watches, and when they say that they are stale.
+
+use std::time::Duration;
+
+use meshpact::{
+    Target, Watch,
+    parts::{ConfigChange, ExportSet, Publisher},
+};
+use serde_json::json;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_panic_in_a_hosts_closure_makes_only_that_watch_stale() {
+    let east = cluster("east").await;
+    let db = east.catalog().instances("db").await.unwrap();
+    let fragile = db.map(|all| if all.len() == 1 { panic!("on purpose") } else { all.len() });
+
+    soon(east.catalog().register(instance("db", 1))).await.unwrap();
+    assert!(*fragile.get() == 0 && fragile.stale_for().is_some());
+    assert!(db.get().len() == 1 && db.stale_for().is_none());
+    soon(east.catalog().register(instance("db", 2))).await.unwrap();
+    assert_eq!((*fragile.get(), fragile.stale_for()), (2, None));
+}
+
+#[tokio::test]
+async fn a_watch_is_stale_once_nothing_keeps_it_current() {
+    let publisher = Publisher::new(1);
+    let watch = publisher.watch();
+    drop(publisher);
+    assert!(watch.stale_for().is_some() && Watch::fixed(1).stale_for().is_none());
+
+    let east = cluster("east").await;
+    let local = east.catalog().instances("db").await.unwrap();
+    let imported = east.catalog().instances(Target::peer("west", "db")).await.unwrap();
+    east.shutdown(Duration::ZERO).await;
+    assert!(local.stale_for().is_some() && imported.stale_for().is_some());
+}
+
+#[test]
+fn a_value_is_computed_once_and_after_all_of_its_inputs() {
+    let source = Publisher::new(0);
+    let (near, far) = (source.watch().map(|n| *n), source.watch().map(|n| *n).map(|n| *n));
+    let mut seen = Vec::new();
+    let history = near.combine(&far, move |near, far| {
+        seen.push((*near, *far));
+        seen.clone()
+    });
+    source.publish(1);
+    assert_eq!(*history.get(), [(0, 0), (1, 1)]);
+}
+
+#[tokio::test]
+async fn an_export_is_never_seen_without_the_deny_that_was_written_with_it() {
+    let east = cluster("east").await;
+    let services = json!([{"Name": "api", "Consumers": [{"Peer": "west"}]}]);
+    let sources = json!([{"Name": "web", "Peer": "west", "Action": "deny"}]);
+    let export = entry(json!({"Kind": "exported-services", "Name": "default", "Services": services}));
+    let deny = entry(json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}));
+    let exported = east.exports().watch().await.unwrap().map(|set| *set != ExportSet::default());
+    let denied = east.config().get(deny.key().clone()).await.unwrap().map(Option::is_some);
+    let mut seen = Vec::new();
+    let history = exported.combine(&denied, move |exported, denied| {
+        seen.push((*exported, *denied));
+        seen.clone()
+    });
+
+    east.config().apply([export, deny].map(ConfigChange::put)).await.unwrap();
+    assert_eq!(*history.get(), [(false, false), (true, true)]);
+}
