@@ -4,6 +4,7 @@
 mod support;
 
 mod authority;
+mod capacity;
 mod catalog;
 mod config;
 mod config_files;
@@ -24,5 +25,8 @@ mod replication;
 mod requests;
 mod revocation;
 mod store;
+mod store_faults;
 mod token;
 mod trust;
+mod tunnels;
+mod watches;
