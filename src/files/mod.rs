@@ -86,6 +86,13 @@ impl Files {
         let mut defined_in = HashMap::new();
         let mut entries = Vec::new();
         for file in &self.0 {
+            let misplaced = !file.document.items().is_empty() && services::defines_services(&file.document);
+            ensure!(
+                !misplaced,
+                Invalid,
+                "{}: defines services, which `meshpact services register` takes",
+                file.name
+            );
             for (entry, line) in file.read_each(|item| Ok((one_config_entry(item)?, item.line)))? {
                 if let Some(first) = defined_in.insert(entry.key().clone(), &file.name) {
                     return Err(error!(

@@ -6,7 +6,7 @@ use super::Files;
 use crate::{
     base::error::{Quoted, Result, ResultExt, each, ensure, error},
     model::{
-        ServiceDefinition,
+        ConfigKind, ServiceDefinition,
         check::CheckDefinition,
         document::{Document, UnknownKeys},
     },
@@ -57,6 +57,9 @@ fn services_in(document: &Document) -> Result<Vec<ServiceDefinition>> {
     #[derive(serde::Deserialize)]
     struct NothingElse {}
 
+    let is_entry =
+        document.get("Kind").is_some_and(|kind| kind.read::<ConfigKind>(UnknownKeys::Refuse).is_ok());
+    ensure!(!is_entry, Invalid, "this is a config entry, which `meshpact config write` takes");
     if is_bare_service(document) {
         return ServiceDefinition::from_document(document).map(|service| vec![service]);
     }

@@ -94,7 +94,11 @@ impl IntentionCase {
 
     fn read(document: &Document) -> Result<Self> {
         let written: Written = document.read(UnknownKeys::RefuseBut(&["entries", "why"]))?;
-        ensure!(!written.name.contains(char::is_control), Invalid.at("name"), "must be one line");
+        ensure!(
+            !written.name.contains(char::is_control),
+            Invalid.at("name"),
+            "may not contain control characters"
+        );
         ensure!(
             written.destination.peer.is_none(),
             Invalid.at("destination.peer"),

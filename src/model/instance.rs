@@ -211,13 +211,17 @@ pub struct Check {
 }
 
 impl Instance {
-    /// An instance of `service` at `host:port`, on a node named after the host, with no checks.
+    /// An instance of `service` at `host:port`, on a node named after the host, with no checks. Its ID
+    /// is made from all three, since an agent puts instances of several hosts on its own node.
     pub fn new(service: &str, address: impl fmt::Display) -> Result<Self> {
         let name: ServiceName = service.parse().at("Service")?;
         let address: HostPort = address.to_string().parse().at("Address")?;
         let node = Node::new(address.host(), address.host());
-        let service =
-            Service { id: format!("{name}-{}", address.port()), port: address.port(), ..Service::new(name) };
+        let service = Service {
+            id: format!("{name}-{}-{}", address.host(), address.port()),
+            port: address.port(),
+            ..Service::new(name)
+        };
         Ok(Self::on_node(node, service))
     }
 

@@ -136,7 +136,9 @@ impl Link {
         let (now, wall) = (Instant::now(), Some(clock::now()));
         let action = self.session.receive(message, now)?;
         let heartbeat = matches!(action, Some(Action::NoteHeartbeat));
-        self.answered = true;
+        if !std::mem::replace(&mut self.answered, true) {
+            tracing::info!(peer = %self.importer.key.name, "the peering stream is up");
+        }
         self.note(|activity| {
             (activity.connected, activity.failed, activity.last_receive) = (true, false, wall);
             activity.last_heartbeat = if heartbeat { wall } else { activity.last_heartbeat };

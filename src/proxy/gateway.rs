@@ -95,7 +95,7 @@ impl Gateway {
 }
 
 impl GatewayBuilder {
-    /// Its ID in the catalog. By default that is made from its port.
+    /// Its ID in the catalog. By default that is made from its address.
     pub fn id(self, id: &str) -> Self {
         Self { id: Some(id.into()), ..self }
     }
@@ -172,7 +172,9 @@ impl Shared {
             let (address, timeout) = (address.clone(), self.limits.connect_timeout);
             async move { net::dial(&address, Reach::Local, timeout).await }
         };
-        let mut service = instances.first_success(none, dial).await?;
+        let service = instances.first_success(none, dial).await;
+        let mut service =
+            service.inspect_err(|error| tracing::info!(%error, "the gateway cannot pass a call on"))?;
         // It fits in a new socket's buffer, so this does not wait.
         service.write_all(&hello).await.map_err(|cause| error!(Unavailable, "{name}: {cause}"))?;
         Ok(Routed { caller, service, permit, _place: place })

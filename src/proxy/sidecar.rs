@@ -8,6 +8,7 @@ use super::relay;
 use crate::{
     base::{
         admission,
+        capacity::Capacity,
         error::{Quoted, Result, ResultExt, ensure, error},
         lifecycle::Phase,
         watch::{Publisher, Watch},
@@ -156,7 +157,7 @@ impl Listeners {
             if !self.open.contains_key(&key) {
                 match self.listen(&key.0, key.1).await {
                     Ok(task) => _ = self.open.insert(key, task),
-                    Err(error) => outcome = Err(error.context(&key.0)),
+                    Err(error) => outcome = Err(error),
                 }
             }
         }
@@ -195,8 +196,10 @@ async fn serve_inbound(mut listener: Listener, workload: Workload, plan: Watch<P
 }
 
 async fn serve_upstream(socket: TcpListener, address: HostPort, workload: Workload, plan: Watch<Plan>) {
+    let capacity = Capacity::new(workload.limits());
     loop {
         let (client, _) = admission::accept(&socket).await;
+        let Ok(place) = capacity.take() else { continue };
         let Some(Port::Upstream(target)) = plan.peek().ports.get(&address).cloned() else { continue };
         let (caller, busy) = (workload.clone(), workload.lifecycle().busy());
         workload.lifecycle().spawn(async move {
@@ -204,7 +207,7 @@ async fn serve_upstream(socket: TcpListener, address: HostPort, workload: Worklo
                 Ok(upstream) => _ = relay(client, upstream, caller.limits()).await,
                 Err(error) => tracing::warn!(%error, "an upstream cannot be reached"),
             }
-            drop(busy);
+            drop((busy, place));
         });
     }
 }

@@ -69,6 +69,8 @@ struct Inner {
     service: ServiceKey,
     id: SpiffeId,
     lifecycle: Lifecycle,
+    /// Whether the cluster's trust domain is still the one in `id`.
+    belongs: Watch<bool>,
     inbound: Inbound,
     outbound: Outbound,
     _owner: Owner,
@@ -106,6 +108,16 @@ impl Mesh {
             credential: Credential::maintain(parts.identity.clone(), id.clone(), &roots, &lifecycle).await?,
             roots,
         };
+        let joined = id.trust_domain().clone();
+        let belongs = sources.roots.map(move |roots| {
+            let domain = roots.trust_domain();
+            if *domain != joined {
+                tracing::error!(
+                    "the cluster {joined} has been replaced by {domain}; restart this workload to join it"
+                );
+            }
+            *domain == joined
+        });
         let inbound = Inbound::new(self, &service, &sources).await?;
         let outbound = Outbound::new(&sources, &lifecycle);
         Ok(Workload(Arc::new(Inner {
@@ -113,6 +125,7 @@ impl Mesh {
             service,
             id,
             lifecycle,
+            belongs,
             inbound,
             outbound,
             _owner: owner,
@@ -143,9 +156,9 @@ impl Workload {
         self.0.lifecycle.shutdown(deadline).await;
     }
 
-    /// Whether it is running. The watch reports the age of its view too.
+    /// Whether it is running, in the cluster that it joined. The watch reports its view's age too.
     pub(crate) fn readiness(&self) -> Watch<bool> {
-        self.0.inbound.view.map(|view| view.phase == Phase::Running)
+        self.0.inbound.view.combine(&self.0.belongs, |view, belongs| view.phase == Phase::Running && *belongs)
     }
 
     pub(crate) fn lifecycle(&self) -> &Lifecycle {

@@ -94,7 +94,7 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
     refused(
         east.catalog().set_health(&instance("db", 1).key(), Health::Passing).await,
         ErrorKind::NotFound,
-        "db-1",
+        "db-10.0.0.1-1",
     );
 }
 

@@ -167,8 +167,8 @@ pub async fn imports_become(cluster: &Cluster, peer: &str, names: &[&str]) {
 }
 
 /// Waits until the instances of `service` are on exactly these ports.
-pub async fn ports_become(cluster: &Cluster, service: impl Into<Target>, ports: &[u16]) {
-    until(cluster.catalog().instances(service.into()).await, |all| {
+pub async fn ports_become(mesh: &meshpact::Mesh, service: impl Into<Target>, ports: &[u16]) {
+    until(mesh.catalog().instances(service.into()).await, |all| {
         all.iter().map(|it| it.service.port).eq(ports.iter().copied())
     })
     .await;

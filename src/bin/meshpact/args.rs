@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, path::PathBuf};
 
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use meshpact::{
     Error, ErrorKind, Remote, RemoteBuilder, Result,
     model::{ConfigKind, Period},
@@ -60,7 +60,7 @@ pub enum Command {
     /// Register and list services
     #[command(subcommand)]
     Services(Services),
-    /// Test intentions without a server
+    /// Test intentions without a server (`config write` sets them)
     #[command(subcommand)]
     Intention(Intention),
     /// Print a shell's completion script
@@ -94,7 +94,8 @@ pub struct Server {
     /// What happens to a call that no intention covers [default: deny, or allow with --dev]
     #[arg(long, value_name = "POLICY")]
     pub default_intention_policy: Option<Policy>,
-    /// A file or directory of config entries and service definitions to write at the start
+    /// A file or directory of config entries and service definitions to start with. Those that exist
+    /// already are left as they are
     #[arg(long, value_name = "PATH")]
     pub config: Vec<PathBuf>,
     /// Serve the API over HTTPS with this PEM certificate
@@ -160,6 +161,7 @@ pub struct Proxy {
 #[derive(Subcommand)]
 pub enum Peering {
     /// Print a token that one other cluster can use once
+    #[command(alias = "generate-token")]
     Token {
         /// This cluster's name for the other one
         name: String,
@@ -175,7 +177,8 @@ pub enum Peering {
         /// This cluster's name for the other one
         name: String,
         /// The file with the token
-        token_file: PathBuf,
+        #[arg(value_name = "TOKEN_FILE")]
+        file: PathBuf,
     },
     /// List the peerings
     List(Format),
@@ -191,7 +194,10 @@ pub enum Peering {
 
 #[derive(Subcommand)]
 pub enum Config {
-    /// Write the entries in HCL or JSON files or directories; all of them, or none
+    /// Write the entries in HCL or JSON files or directories
+    ///
+    /// A meshpact server takes all of them or none. A Consul agent takes them one by one, once all are
+    /// found valid here.
     Write {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
@@ -254,6 +260,21 @@ pub struct Format {
     pub json: bool,
 }
 
+impl Cli {
+    /// As `parse`, but Consul's `-http-addr` must not pass for `-h` and succeed.
+    pub fn read() -> Self {
+        let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+        let mut flags =
+            words.take_while(|word| word != "--").filter_map(|word| Some(word.strip_prefix('-')?.to_owned()));
+        if let Some(flag) = flags.find(|flag| flag.len() > 1 && flag.starts_with(char::is_alphabetic)) {
+            let name = flag.split('=').next().unwrap_or_default();
+            let message = format!("flags take two dashes here, as in --{name}; see --help");
+            Self::command().error(clap::error::ErrorKind::UnknownArgument, message).exit();
+        }
+        Self::parse()
+    }
+}
+
 impl Client {
     pub fn builder(&self) -> RemoteBuilder {
         let mut builder = Remote::builder().env();
@@ -268,7 +289,7 @@ impl Client {
         self.builder().connect().await.map_err(|error| match error.kind() {
             ErrorKind::Unavailable => advise(
                 &error,
-                "start `meshpact server`, or say where it is with --http-addr or CONSUL_HTTP_ADDR",
+                "start `meshpact server`, or give its HTTP API (not its gRPC port; http:// or https://) with --http-addr",
             ),
             _ => error,
         })

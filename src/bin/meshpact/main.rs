@@ -9,14 +9,14 @@ mod services;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use meshpact::{Error, ErrorKind, Files, Result};
 use tracing_subscriber::EnvFilter;
 
 use self::args::{Cli, Command};
 
 fn main() -> ExitCode {
-    let Cli { command, client } = Cli::parse();
+    let Cli { command, client } = Cli::read();
     let (level, threads) = match &command {
         Command::Server(_) | Command::Gateway(_) => ("info", None),
         Command::Sidecar(sidecar) => ("info", sidecar.threads.map(Into::into)),

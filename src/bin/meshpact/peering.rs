@@ -21,8 +21,8 @@ pub async fn run(command: args::Peering, client: &Client) -> Result<()> {
             request.expires_in = expires_in.map(Into::into);
             output::line(client.connect().await?.peerings().generate_token(request).await?.expose())
         }
-        args::Peering::Establish { name, token_file } => {
-            let (token, remote) = (read_token(&token_file)?, client.connect().await?);
+        args::Peering::Establish { name, file } => {
+            let (token, remote) = (read_token(&file)?, client.connect().await?);
             remote.peerings().establish(&name, &token).await.map_err(|error| match error.kind() {
                 ErrorKind::Unavailable => advise(
                     &error,

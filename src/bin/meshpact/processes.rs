@@ -62,6 +62,7 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
     tracing::info!(http = %server.local_addr(), grpc = %peering, default_policy = %policy, "the server of {} is ready", args.datacenter);
 
     signals.next().await;
+    tracing::info!("stopping");
     cluster.shutdown(Duration::from_secs(5)).await;
     Ok(())
 }
@@ -78,8 +79,8 @@ pub async fn sidecar(args: args::Sidecar, client: &Client) -> Result<()> {
         return Ok(());
     };
     let sidecar = Sidecar::start(&remote, registration).await?;
-    tracing::info!("the sidecar of {} is ready", args.sidecar_for);
-    serve(&args.proxy, sidecar.readiness(), &mut signals, |deadline| sidecar.shutdown(deadline)).await
+    let name = format!("the sidecar of {}", args.sidecar_for);
+    serve(&name, &args.proxy, sidecar.readiness(), &mut signals, |deadline| sidecar.shutdown(deadline)).await
 }
 
 pub async fn gateway(args: args::Gateway, client: &Client) -> Result<()> {
@@ -96,12 +97,13 @@ pub async fn gateway(args: args::Gateway, client: &Client) -> Result<()> {
         .iter()
         .fold(Gateway::builder(&remote), |gateway, address| gateway.wan_address(address));
     let gateway = args.id.iter().fold(gateway, |gateway, id| gateway.id(id)).bind(&args.address).await?;
-    tracing::info!(address = %gateway.local_addr(), "the gateway is ready");
-    serve(&args.proxy, gateway.readiness(), &mut signals, |deadline| gateway.shutdown(deadline)).await
+    let name = format!("the gateway on {}", gateway.local_addr());
+    serve(&name, &args.proxy, gateway.readiness(), &mut signals, |deadline| gateway.shutdown(deadline)).await
 }
 
 /// Serves the admin port until a signal comes and the proxy has drained.
 async fn serve<F: Future<Output = ()>>(
+    name: &str,
     args: &args::Proxy,
     readiness: Watch<bool>,
     signals: &mut Signals,
@@ -112,9 +114,8 @@ async fn serve<F: Future<Output = ()>>(
         None => Ok(None),
     };
     if let Ok(admin) = &admin {
-        admin
-            .iter()
-            .for_each(|admin| tracing::info!(admin = %admin.local_addr(), "serving /ready and /metrics"));
+        let admin = admin.as_ref().map(|admin| tracing::field::display(admin.local_addr()));
+        tracing::info!(admin, "{name} is ready");
         signals.next().await;
         tracing::info!("draining for up to {}", args.drain_timeout);
     }

@@ -20,6 +20,8 @@ use crate::{
 struct Summary {
     name: String,
     namespace: String,
+    #[serde(rename = "IDs")]
+    ids: Vec<String>,
     instances: usize,
     healthy: usize,
     /// Healthy proxies, native instances or gateways through which it can be called.
@@ -67,11 +69,12 @@ pub async fn run(command: args::Services, client: &Client) -> Result<()> {
                     format!("{}/{}", it.healthy, it.instances),
                     it.mesh_endpoints.to_string(),
                     output::joined(it.tags),
+                    first_few(&it.ids),
                 ]
             };
             let if_empty = "No services. A peer's appear once it exports them and they have instances.";
             output::listing(
-                ["NAME", "HEALTHY", "MESH ENDPOINTS", "TAGS"],
+                ["NAME", "HEALTHY", "MESH ENDPOINTS", "TAGS", "IDS"],
                 summaries.into_iter().map(row).collect(),
                 if_empty,
             )
@@ -87,9 +90,14 @@ async fn summarize(remote: &Remote, key: &ServiceKey) -> Result<Summary> {
     Ok(Summary {
         name: key.name.to_string(),
         namespace: key.namespace.to_string(),
+        ids: instances.iter().map(|instance| instance.service.id.clone()).collect(),
         instances: instances.len(),
         healthy: healthy(&instances),
         mesh_endpoints: healthy(&remote.catalog().instances(Query::new(key).mesh()).await?.get()),
         tags: instances.iter().flat_map(|instance| instance.service.tags.clone()).collect(),
     })
+}
+
+fn first_few(ids: &[String]) -> String {
+    output::joined(ids.iter().map(String::as_str).take(3).chain((ids.len() > 3).then_some("…")))
 }

@@ -34,6 +34,8 @@ impl Directory {
         // Absolute, because the host may change its working directory while the store is open.
         let root = std::path::absolute(root).map_err(|cause| error!(Invalid, "{cause}"))?;
         create_durably(&root).map_err(io_failure(&root))?;
+        #[cfg(unix)]
+        refuse_if_shared(&root)?;
         let path = root.join(LOCK);
         let lock = private_file().open(&path).map_err(io_failure(&path))?;
         match lock.try_lock() {
@@ -162,4 +164,25 @@ fn create_durably(root: &Path) -> io::Result<()> {
 fn sync_directory(path: &Path) -> io::Result<()> {
     // Elsewhere a directory cannot be opened as a file.
     if cfg!(unix) { File::open(path)?.sync_all() } else { Ok(()) }
+}
+
+/// Making `/var/lib` or `/tmp` private, on a slip of the hand, would break the machine.
+#[cfg(unix)]
+fn refuse_if_shared(root: &Path) -> Result<()> {
+    let is_private = fs::metadata(root).map_err(io_failure(root))?.permissions().mode() & 0o077 == 0;
+    if is_private || root.join(FORMAT).exists() {
+        return Ok(());
+    }
+    for entry in fs::read_dir(root).map_err(io_failure(root))? {
+        let name = entry.map_err(io_failure(root))?.file_name();
+        let name = name.to_string_lossy();
+        let ours =
+            [ACKNOWLEDGED, DATABASE, FORMAT, LOCK, "lost+found"].contains(&name.trim_end_matches(".new"));
+        ensure!(
+            ours,
+            Invalid,
+            "it holds {name:?} and others can read it; give the store a directory of its own"
+        );
+    }
+    Ok(())
 }

@@ -1,0 +1,191 @@
+//! What survives a crash, a full disk and an upgrade.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    process::Command,
+    sync::{Arc, Mutex},
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use meshpact::{
+    Cluster, ErrorKind, Mesh, PeeringState, Source, Target,
+    model::{ConfigEntry, ConfigKind, Health},
+    parts::{ConfigChange, RedbStore},
+};
+use serde_json::{Value, json};
+
+use crate::{harness::*, support::*};
+
+fn defaults(name: &str, padding: usize) -> ConfigEntry {
+    let meta: Value = (0..padding / 512).map(|key| (format!("k{key}"), "x".repeat(512))).collect();
+    entry(json!({"Kind": "service-defaults", "Name": name, "Meta": meta}))
+}
+
+async fn stored_names(mesh: &Mesh) -> BTreeSet<String> {
+    mesh.config()
+        .list(ConfigKind::ServiceDefaults)
+        .await
+        .unwrap()
+        .get()
+        .iter()
+        .map(|entry| entry.key().name().into())
+        .collect()
+}
+
+#[tokio::test]
+async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peering() {
+    let (east, west) = peered_servers().await;
+    let (mut servers, acknowledged) = ([east, west], [(); 2].map(|()| Arc::new(Mutex::new(BTreeSet::new()))));
+    let roots = async |server: &Server| server.remote().await.identity().roots().await.unwrap().get();
+    let roots_before = [roots(&servers[0]).await, roots(&servers[1]).await];
+
+    for round in 0..20 {
+        let (server, acknowledged) = (&mut servers[round % 2], &acknowledged[round % 2]);
+        let (remote, enough) =
+            (server.remote().await, acknowledged.lock().unwrap().len() + fastrand::usize(10..80));
+        let writers = (0..8).map(|writer| {
+            let (remote, acknowledged) = (remote.clone(), acknowledged.clone());
+            tokio::spawn(async move {
+                for number in 0.. {
+                    // A pair in one write, of which half must never be found alone.
+                    let pair = ["a", "b"].map(|half| format!("{half}-{round}-{writer}-{number}"));
+                    let written = match writer % 2 {
+                        0 => {
+                            remote
+                                .config()
+                                .apply(pair.iter().map(|name| ConfigChange::put(defaults(name, 0))))
+                                .await
+                        }
+                        _ => remote.catalog().register(instance(&pair[0], 1)).await.map(drop),
+                    };
+                    match written {
+                        Ok(()) => acknowledged.lock().unwrap().insert(pair[0].clone()),
+                        Err(error) => return assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}"),
+                    };
+                }
+            })
+        });
+        let writers = futures_util::future::try_join_all(writers);
+        eventually(async || acknowledged.lock().unwrap().len() >= enough).await;
+        server.process.kill();
+        soon(writers).await.unwrap();
+        server.restart().await;
+
+        let remote = server.remote().await;
+        let mut found = stored_names(&remote).await;
+        assert!(
+            found
+                .iter()
+                .all(|name| ["a", "b"].iter().all(|half| found.contains(&format!("{half}{}", &name[1..]))))
+        );
+        found.extend(remote.catalog().services().await.unwrap().get().iter().map(|key| key.name.to_string()));
+        assert_eq!(acknowledged.lock().unwrap().difference(&found).next(), None, "lost in round {round}");
+        assert_eq!(roots(server).await, roots_before[round % 2]);
+    }
+
+    let [east, west] = &servers;
+    east.feed("services register -", r#"service { name = "last"  port = 7 }"#).await.ok();
+    east.export_all_to("west").await;
+    ports_become(&*west.remote().await, Target::peer("east", "last"), &[7]).await;
+}
+
+#[tokio::test]
+async fn a_full_disk_fails_writes_and_loses_nothing() {
+    let mut server = Server::start("east").await;
+    server.process.kill();
+    // The file size limit makes writes fail as a full disk does, without needing a file system of our own.
+    let mut limited = Command::new("sh");
+    limited.arg("-c").arg(format!("ulimit -f 8192 && exec {PROGRAM} {}", server.arguments));
+    server.process = Process::start(limited).await;
+
+    let (remote, mut acknowledged) = (server.remote().await, BTreeSet::new());
+    let error = loop {
+        let name = format!("s{}", acknowledged.len());
+        match remote.config().write(defaults(&name, 32 << 10)).await {
+            Ok(()) => assert!(acknowledged.insert(name) && acknowledged.len() < 1000),
+            Err(error) => break error,
+        }
+    };
+    assert!(
+        error.kind() == ErrorKind::Unavailable && error.to_string().contains("File too large"),
+        "{error}"
+    );
+    assert!(!acknowledged.is_empty());
+    assert_eq!(stored_names(&remote).await, acknowledged);
+
+    server.restart().await;
+    assert_eq!(stored_names(&*server.remote().await).await, acknowledged);
+    server.remote().await.config().write(defaults("more", 32 << 10)).await.unwrap();
+}
+
+/// `tests/data/format-1/README.md` says what is in it. It must never be written anew.
+#[tokio::test]
+async fn a_data_directory_of_format_1_opens_whole() {
+    let (fixture, directory) = (
+        std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/format-1"),
+        tempfile::tempdir().unwrap(),
+    );
+    for name in ["acknowledged", "format"] {
+        fs::copy(fixture.join(name), directory.path().join(name)).unwrap();
+    }
+    let mut packed = flate2::read::GzDecoder::new(fs::File::open(fixture.join("store.redb.gz")).unwrap());
+    std::io::copy(&mut packed, &mut fs::File::create(directory.path().join("store.redb")).unwrap()).unwrap();
+    let east =
+        Cluster::builder("east").store(RedbStore::open(directory.path()).unwrap()).start().await.unwrap();
+
+    let token: Value = serde_json::from_slice(&fs::read(fixture.join("token.json")).unwrap()).unwrap();
+    assert_eq!(json!(east.identity().roots().await.unwrap().get().to_pem()), token["CA"]);
+    assert!(east.intentions().check(Source::peer("west", "web"), "db").await.unwrap().is_allowed());
+    assert!(
+        east.intentions()
+            .check("api", "http")
+            .await
+            .unwrap()
+            .to_string()
+            .contains("admits only HTTP requests")
+    );
+    for kind in [
+        ConfigKind::ExportedServices,
+        ConfigKind::Mesh,
+        ConfigKind::SamenessGroup,
+        ConfigKind::ServiceDefaults,
+    ] {
+        assert_eq!(east.config().list(kind).await.unwrap().get().len(), 1, "{kind}");
+    }
+    let first = async |service: Target| east.catalog().instances(service).await.unwrap().get()[0].clone();
+    let (db, sidecar) = (first("db".into()).await, first("db-sidecar-proxy".into()).await);
+    assert_eq!(
+        (db.service.port, db.health(), &db.service.tags),
+        (5432, Health::Warning, &vec!["primary".into()])
+    );
+    assert_eq!(sidecar.service.proxy.as_ref().unwrap().upstreams[0].destination_name, "cache");
+    assert_eq!(first("large".into()).await.service.tags[0].len(), 1_200_000);
+    assert_eq!(first(Target::peer("west", "cache")).await.service.port, 6379);
+
+    let states = east
+        .peerings()
+        .list()
+        .await
+        .unwrap()
+        .get()
+        .iter()
+        .map(|it| (it.name.to_string(), it.state))
+        .collect::<Vec<_>>();
+    let expected = [
+        ("north", PeeringState::Pending),
+        ("south", PeeringState::Terminated),
+        ("west", PeeringState::Failing),
+    ];
+    assert_eq!(states, expected.map(|(name, state)| (name.into(), state)));
+    assert_eq!(east.peerings().bundles().await.unwrap().get()[0].peer, "west");
+    // The token that was left unused still works, once it has this run's address.
+    let mut token = token;
+    token["ServerAddresses"] = json!([east.peering_addr().unwrap()]);
+    cluster("north")
+        .await
+        .peerings()
+        .establish("east", &STANDARD.encode(token.to_string()).parse().unwrap())
+        .await
+        .unwrap();
+}

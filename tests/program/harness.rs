@@ -1,0 +1,241 @@
+//! Starting, asking and stopping processes.
+
+use std::{
+    fs,
+    io::Write,
+    net::{SocketAddr, TcpListener},
+    path::Path,
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU16, Ordering},
+    },
+};
+
+use meshpact::Remote;
+use tempfile::{NamedTempFile, TempDir};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::support::*;
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_meshpact");
+
+/// Below the range that the kernel hands out, so that it stays free while its process restarts.
+pub fn free_address() -> SocketAddr {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(22_000..31_000).into());
+    let candidates =
+        std::iter::repeat_with(|| SocketAddr::from(([127, 0, 0, 1], NEXT.fetch_add(1, Ordering::Relaxed))));
+    // Connecting, not binding: a child forked meanwhile would hold a bound socket for a moment.
+    candidates.into_iter().find(|address| std::net::TcpStream::connect(address).is_err()).unwrap()
+}
+
+/// An address that something else is listening on.
+pub fn taken_address() -> (TcpListener, SocketAddr) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    (listener, address)
+}
+
+pub fn program(arguments: &str) -> Command {
+    let mut command = Command::new(PROGRAM);
+    command.env_clear().args(arguments.split_whitespace());
+    command
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub code: Option<i32>,
+    pub out: String,
+    pub errors: String,
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self.out
+    }
+
+    #[track_caller]
+    pub fn fails_with(self, words: &str) {
+        assert!(self.code == Some(1) && self.errors.contains(words), "wanted {words:?}: {self:?}");
+    }
+}
+
+pub async fn finish(mut command: Command, input: impl Into<Vec<u8>>) -> Finished {
+    let input = input.into();
+    let output = tokio::task::spawn_blocking(move || {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        _ = child.stdin.take().unwrap().write_all(&input);
+        child.wait_with_output().unwrap()
+    });
+    let (output, text) = (soon(output).await.unwrap(), |bytes| String::from_utf8(bytes).unwrap());
+    Finished { code: output.status.code(), out: text(output.stdout), errors: text(output.stderr) }
+}
+
+/// Killed when dropped.
+pub struct Process {
+    child: Child,
+    log: NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(mut command: Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        Self { child: command.stdin(Stdio::null()).stderr(log.reopen().unwrap()).spawn().unwrap(), log }
+    }
+
+    pub async fn start(command: Command) -> Self {
+        let mut process = Self::spawn(command);
+        process.logs(" is ready").await;
+        process
+    }
+
+    pub async fn logs(&mut self, words: &str) {
+        eventually(async || {
+            let (exited, log) =
+                (self.child.try_wait().unwrap(), fs::read_to_string(self.log.path()).unwrap());
+            assert!(log.contains(words) || exited.is_none(), "it ended without logging {words:?}:\n{log}");
+            log.contains(words)
+        })
+        .await;
+    }
+
+    pub fn terminate(&self) {
+        assert!(
+            Command::new("sh")
+                .arg("-c")
+                .arg(format!("kill -TERM {}", self.child.id()))
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub fn kill(&mut self) {
+        _ = self.child.kill();
+        self.child.wait().unwrap();
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        eventually(async || self.child.try_wait().unwrap().is_some()).await;
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!("{}", fs::read_to_string(self.log.path()).unwrap_or_default());
+        }
+    }
+}
+
+/// A durable server, which can be started again as it was.
+pub struct Server {
+    pub process: Process,
+    pub http: SocketAddr,
+    pub arguments: String,
+    directory: TempDir,
+}
+
+impl Server {
+    pub async fn start(datacenter: &str) -> Self {
+        let (directory, http) = (tempfile::tempdir().unwrap(), free_address());
+        let data = directory.path().join("data");
+        let arguments = format!(
+            "server --datacenter {datacenter} --data-dir {} --http-addr {http} --grpc-addr {}",
+            data.display(),
+            free_address()
+        );
+        Self { process: Process::start(program(&arguments)).await, http, arguments, directory }
+    }
+
+    pub async fn restart(&mut self) {
+        self.process.kill();
+        self.process = Process::start(program(&self.arguments)).await;
+    }
+
+    pub fn scratch(&self) -> &Path {
+        self.directory.path()
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        program(&format!("{arguments} --http-addr {}", self.http))
+    }
+
+    pub async fn run(&self, arguments: &str) -> Finished {
+        self.feed(arguments, "").await
+    }
+
+    pub async fn feed(&self, arguments: &str, input: impl Into<Vec<u8>>) -> Finished {
+        finish(self.command(arguments), input).await
+    }
+
+    pub async fn remote(&self) -> Remote {
+        Remote::builder().address(self.http).connect().await.unwrap()
+    }
+
+    /// Registers `name` at `port` with a sidecar on `mesh`, and with `upstreams` as HCL objects.
+    pub async fn register(&self, name: &str, port: u16, mesh: SocketAddr, upstreams: &str) {
+        let sidecar = format!("port = {}  proxy {{ upstreams = [{upstreams}] }}", mesh.port());
+        let service = format!(r#"name = "{name}"  address = "127.0.0.1"  port = {port}"#);
+        self.feed(
+            "services register -",
+            format!("service {{ {service}  connect {{ sidecar_service {{ {sidecar} }} }} }}"),
+        )
+        .await
+        .ok();
+    }
+
+    pub async fn intend(&self, destination: &str, source: &str) {
+        let entry = format!(r#"Kind = "service-intentions"  Name = "{destination}"  Sources {{ {source} }}"#);
+        self.feed("config write -", entry).await.ok();
+    }
+
+    pub async fn export_all_to(&self, peer: &str) {
+        let services = format!(r#"Services {{ Name = "*"  Consumers {{ Peer = "{peer}" }} }}"#);
+        self.feed("config write -", format!(r#"Kind = "exported-services"  Name = "default"  {services}"#))
+            .await
+            .ok();
+    }
+}
+
+/// `east`, which issued the token, and `west`.
+pub async fn peered_servers() -> (Server, Server) {
+    let (east, west) = tokio::join!(Server::start("east"), Server::start("west"));
+    west.feed("peering establish east -", east.run("peering token west").await.ok()).await.ok();
+    (east, west)
+}
+
+/// An application that sends back what it gets. Returns its port.
+pub async fn plain_echo() -> u16 {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            tokio::spawn(echo(socket));
+        }
+    });
+    port
+}
+
+pub async fn echoes_at(address: SocketAddr) -> bool {
+    match TcpStream::connect(address).await {
+        Ok(mut socket) => echoes(&mut socket).await,
+        Err(_) => false,
+    }
+}
+
+/// The whole answer to a `GET`, head and body.
+pub async fn http_get(address: SocketAddr, path: &str) -> String {
+    let (mut socket, mut answer) = (TcpStream::connect(address).await.unwrap(), String::new());
+    socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+    soon(socket.read_to_string(&mut answer)).await.unwrap();
+    answer
+}

@@ -1,0 +1,10 @@
+//! The `meshpact` program, as real processes.
+#![cfg(all(unix, feature = "cli"))]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod commands;
+mod durability;
+mod harness;
+mod sidecar;
