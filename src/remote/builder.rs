@@ -99,7 +99,7 @@ impl RemoteBuilder {
         let client = Client::new(servers, tls, self.server_name.as_deref(), self.token, &self.limits)?;
         // The local one comes first, and reading this needs no permission.
         let datacenters: Vec<Datacenter> =
-            client.send(&Call::get("/v1/catalog/datacenters")).await?.ok()?.read()?;
+            client.read(&Call::get("/v1/catalog/datacenters")).await?.read()?;
         let datacenter = datacenters
             .into_iter()
             .next()

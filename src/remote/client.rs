@@ -8,7 +8,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri};
+use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri, header::RETRY_AFTER};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
@@ -37,6 +37,8 @@ use crate::{
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const MAX_REPLY_BYTES: usize = 256 << 20;
 const READ_ATTEMPTS: u32 = 4;
+/// Someone is waiting for a read, so one that is told to wait longer than this fails instead.
+const MAX_READ_PAUSE: Duration = Duration::from_secs(5);
 
 pub(super) struct Client {
     http: legacy::Client<HttpsConnector<HttpConnector>, Body>,
@@ -148,39 +150,48 @@ impl Client {
     /// [`send`](Self::send), tried a few times while the answer is "not now".
     pub(super) async fn read(&self, call: &Call) -> Result<Reply> {
         for failures in 1..READ_ATTEMPTS.max(self.servers.len() as u32) {
-            match self.send(call).await {
-                Ok(reply) if !reply.is_server_trouble() && reply.status != StatusCode::TOO_MANY_REQUESTS => {
-                    return Ok(reply);
-                }
-                _ => {
-                    tokio::time::sleep(clock::backoff(
-                        Duration::from_millis(100),
-                        Duration::from_secs(1),
-                        failures,
-                    ))
-                    .await
-                }
-            }
+            let asked = match self.send(call).await {
+                Ok(reply) if !reply.is_worth_repeating() => return Ok(reply),
+                outcome => outcome.map_or(Duration::ZERO, |reply| reply.retry_after()),
+            };
+            let pause = clock::backoff(Duration::from_millis(100), Duration::from_secs(1), failures);
+            tokio::time::sleep(pause.max(asked)).await;
         }
         self.send(call).await
     }
 
+    /// A refused request has had no effect, so it is sent again if the token has been replaced.
     async fn exchange(&self, server: &Uri, call: &Call, turn: usize, reached: &mut bool) -> Result<Reply> {
+        let token = self.token.lock().clone();
+        let reply = self.request(server, call, token.clone(), turn, reached).await?;
+        if reply.status == StatusCode::FORBIDDEN
+            && let Ok(newer) = self.credential.header()
+            && newer != token
+        {
+            self.token.lock().clone_from(&newer);
+            return self.request(server, call, newer, turn, reached).await;
+        }
+        Ok(reply)
+    }
+
+    async fn request(
+        &self,
+        server: &Uri,
+        call: &Call,
+        token: Option<HeaderValue>,
+        turn: usize,
+        reached: &mut bool,
+    ) -> Result<Reply> {
         let url = format!("{}{call}", server.to_string().trim_end_matches('/'));
         let request =
             Request::builder().method(call.method.clone()).uri(url).body(Body::from(call.body.clone()));
         let mut request = request.map_err(|cause| error!(Invalid, "{cause}"))?;
-        request.headers_mut().extend(self.token.lock().clone().map(|token| (json::TOKEN_HEADER, token)));
+        request.headers_mut().extend(token.map(|token| (json::TOKEN_HEADER, token)));
         let response = self.http.request(request).await.map_err(|error| {
             *reached = !error.is_connect();
             Error::from_chain(ErrorKind::Unavailable, std::error::Error::source(&error).unwrap_or(&error))
         });
         let (head, body) = response?.into_parts();
-        if head.status == StatusCode::FORBIDDEN
-            && let Ok(token) = self.credential.header()
-        {
-            *self.token.lock() = token;
-        }
         Ok(Reply {
             status: head.status,
             headers: head.headers,
@@ -291,6 +302,16 @@ impl Reply {
 
     fn is_server_trouble(&self) -> bool {
         self.status.is_server_error() && !self.is_unknown_kind()
+    }
+
+    fn is_worth_repeating(&self) -> bool {
+        (self.is_server_trouble() || self.status == StatusCode::TOO_MANY_REQUESTS)
+            && self.retry_after() <= MAX_READ_PAUSE
+    }
+
+    /// Zero if the server does not say.
+    pub(super) fn retry_after(&self) -> Duration {
+        Duration::from_secs(self.header(RETRY_AFTER).and_then(|seconds| seconds.parse().ok()).unwrap_or(0))
     }
 
     /// [`ok`](Self::ok), with `None` for a 404.

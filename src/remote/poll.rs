@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use http::header::RETRY_AFTER;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -25,6 +24,8 @@ use crate::base::{
 const WAIT: Duration = Duration::from_secs(60);
 /// Between queries, so that a result that changes all the time does not occupy the server.
 const MIN_INTERVAL: Duration = Duration::from_millis(20);
+/// What that grows to while the index keeps moving and the result does not.
+const IDLE_INTERVAL: Duration = Duration::from_millis(500);
 /// For an answer that gives nothing to block on.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -140,14 +141,18 @@ impl Api {
             // Whatever index came is the one to wait on next, even if it has gone backwards: the answer
             // that came with it is current.
             let next = reply.as_ref().ok().and_then(Cursor::of);
-            let retry_after = reply.as_ref().ok().and_then(|reply| reply.header(RETRY_AFTER)?.parse().ok());
+            let asked = reply.as_ref().map_or(Duration::ZERO, Reply::retry_after).min(WAIT);
             match async { parse(reply?).await }.await {
                 Ok(value) => {
+                    let in_vain = failures == 0
+                        && started.elapsed() < IDLE_INTERVAL
+                        && *publisher.watch().get() == value;
                     publisher.publish(value);
                     pause = match &next {
                         None => POLL_INTERVAL,
                         // A server that answers at once with nothing new is not blocking.
                         Some(_) if next == cursor => Duration::from_secs(1),
+                        Some(_) if in_vain => (pause * 2).min(IDLE_INTERVAL),
                         Some(_) => MIN_INTERVAL,
                     };
                     (cursor, failures) = (next, 0);
@@ -161,7 +166,6 @@ impl Api {
                     }
                     let longest =
                         Duration::from_secs(if error.kind() == ErrorKind::Unavailable { 3 } else { 15 });
-                    let asked = Duration::from_secs(retry_after.unwrap_or(0)).min(WAIT);
                     pause = clock::backoff(Duration::from_millis(100), longest, failures).max(asked);
                 }
             }
