@@ -1,0 +1,122 @@
+//! Services and checks on the server's own node.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+
+use crate::{harness::*, support::*};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// The TTL check replaces the default one, which would dial the chosen port.
+fn with_sidecar(id: &str) -> Value {
+    let sidecar = json!({"Check": {"TTL": "1h"}});
+    json!({"Name": "db", "ID": id, "Port": 1, "Tags": ["t"], "Meta": {"k": "v"}, "Connect": {"SidecarService": sidecar}})
+}
+
+#[tokio::test]
+async fn a_sidecar_takes_after_its_service_and_keeps_the_lowest_free_port() {
+    let api = Api::start("east").await;
+    let port = async |id| api.read(&format!("agent/service/{id}-sidecar-proxy")).await["Port"].take();
+    for id in ["a", "b"] {
+        api.register(with_sidecar(id)).await;
+    }
+    let sidecar = api.read("agent/service/a-sidecar-proxy").await;
+    for (pointer, value) in [
+        ("/Kind", json!("connect-proxy")),
+        ("/Service", json!("db-sidecar-proxy")),
+        ("/Port", json!(21000)),
+        ("/Tags", json!(["t"])),
+        ("/Meta", json!({"k": "v"})),
+        ("/Proxy/DestinationServiceName", json!("db")),
+        ("/Proxy/DestinationServiceID", json!("a")),
+        ("/Proxy/LocalServiceAddress", json!("127.0.0.1")),
+        ("/Proxy/LocalServicePort", json!(1)),
+    ] {
+        assert_eq!(sidecar.pointer(pointer), Some(&value), "{pointer}");
+    }
+    api.put("agent/service/deregister/a", Value::Null).await;
+    api.register(with_sidecar("b")).await;
+    assert_eq!(api.column("health/connect/db", "/Service/Port").await, json!([21001]));
+
+    join_all(["c", "d", "e"].map(|id| api.register(with_sidecar(id)))).await;
+    let mut ports = join_all(["c", "d", "e"].map(&port)).await;
+    ports.sort_by_key(Value::as_u64);
+    assert_eq!(ports, [21000, 21002, 21003]);
+}
+
+#[tokio::test]
+async fn a_sidecar_is_checked_by_its_port_and_by_its_service() {
+    let (api, (socket, address)) = (Api::start("east").await, closed_port());
+    let sidecar = json!({"SidecarService": {"Port": address.port()}});
+    api.register(
+        json!({"Name": "db", "Address": "127.0.0.1", "Port": 1, "Check": {"TTL": "1h"}, "Connect": sidecar}),
+    )
+    .await;
+    let (tcp, alias) = ("service:db-sidecar-proxy:1", "service:db-sidecar-proxy:2");
+    assert_eq!([api.check(tcp).await, api.check(alias).await], ["critical", "critical"]);
+    let _listener = socket.listen(16).unwrap();
+    api.check_becomes(tcp, "passing").await;
+    for (verb, status) in [("pass", "passing"), ("warn", "warning"), ("fail", "critical")] {
+        api.put(&format!("agent/check/{verb}/service:db"), Value::Null).await;
+        api.check_becomes(alias, status).await;
+    }
+    api.call("PUT", &format!("agent/check/pass/{tcp}"), Value::Null).await.is(400, "not a TTL check");
+}
+
+#[tokio::test]
+async fn registering_again_keeps_statuses_and_unmentioned_checks() {
+    let api = Api::start("east").await;
+    let db = json!({"Name": "db", "Checks": [{"TTL": "1h"}]});
+    api.register(db.clone()).await;
+    api.put("agent/check/register", json!({"Name": "disk", "ServiceID": "db", "TTL": "1h"})).await;
+    api.put("agent/check/update/service:db", json!({"Status": "warning", "Output": "slow"})).await;
+    api.call("PUT", "agent/check/update/disk", json!({"Status": "fine"})).await.is(400, "Status");
+    api.register(db.clone()).await;
+    assert_eq!([api.check("service:db").await, api.check("disk").await], ["warning", "critical"]);
+    let other = json!({"Name": "web", "Check": {"CheckID": "disk", "TTL": "1h"}});
+    api.call("PUT", "agent/service/register", other).await.is(409, "another service");
+    api.put("agent/service/register?replace-existing-checks", db).await;
+    assert_eq!(api.column("health/checks/db", "/Output").await, json!(["slow"]));
+    api.put("agent/check/deregister/service:db", Value::Null).await;
+    api.call("PUT", "agent/check/pass/service:db", Value::Null).await.is(404, "no check");
+}
+
+#[tokio::test]
+async fn a_ttl_lapses_and_long_failure_deregisters() {
+    let (clock, api) = (Clock::stop(), Api::start("east").await);
+    api.register(json!({"Name": "db", "Check": {"TTL": "10s", "DeregisterCriticalServiceAfter": "1s"}}))
+        .await;
+    for _ in 0..10 {
+        api.put("agent/check/pass/service:db", Value::Null).await;
+        clock.advance(9 * SECOND).await;
+        assert_eq!(api.check("service:db").await, "passing");
+    }
+    clock.advance(2 * SECOND).await;
+    api.check_becomes("service:db", "critical").await;
+    clock.advance(58 * SECOND).await;
+    assert_eq!(api.check("service:db").await, "critical", "the floor is a minute");
+    clock.advance(3 * SECOND).await;
+    eventually(async || api.read("agent/services").await == json!({})).await;
+}
+
+#[tokio::test]
+async fn a_tcp_check_changes_only_after_a_streak() {
+    let (clock, api, (socket, address)) = (Clock::stop(), Api::start("east").await, closed_port());
+    let listener = socket.listen(16).unwrap();
+    let check = json!({"TCP": address, "Interval": "5s", "Timeout": "1h", "SuccessBeforePassing": 3});
+    api.register(json!({"Name": "up", "Check": check})).await;
+    for _ in 0..2 {
+        clock.run(SECOND / 10, listener.accept()).await.unwrap();
+        assert_eq!(api.check("service:up").await, "critical");
+    }
+    clock.run(SECOND / 10, listener.accept()).await.unwrap();
+    api.check_becomes("service:up", "passing").await;
+
+    let ((_held, closed), start) = (closed_port(), tokio::time::Instant::now());
+    let check = json!({"TCP": closed, "Interval": "5s", "Status": "passing", "FailuresBeforeCritical": 3});
+    api.register(json!({"Name": "down", "Check": check})).await;
+    clock.run(SECOND / 10, api.check_becomes("service:down", "critical")).await;
+    assert!(start.elapsed() >= 10 * SECOND);
+}

@@ -1,0 +1,95 @@
+//! Who may reach the API.
+
+use std::path::PathBuf;
+
+use meshpact::{ErrorKind, Remote, Server};
+use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair};
+use tempfile::TempDir;
+
+use crate::{harness::*, support::*};
+
+/// `ca.pem`, and under it `cert.pem` for 127.0.0.1 with `key.pem`.
+struct Pki(TempDir);
+
+impl Pki {
+    fn new() -> Self {
+        let (pki, root_key, key) =
+            (Self(TempDir::new().unwrap()), KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
+        let mut root = naming(&[]);
+        root.distinguished_name.push(rcgen::DnType::CommonName, "root");
+        root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let ca = root.self_signed(&root_key).unwrap().pem();
+        let leaf = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        let cert = leaf.signed_by(&key, &Issuer::new(root, root_key)).unwrap().pem();
+        for (name, pem) in [("ca", ca), ("cert", cert), ("key", key.serialize_pem())] {
+            std::fs::write(pki.file(name), pem).unwrap();
+        }
+        pki
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name).with_extension("pem")
+    }
+}
+
+#[tokio::test]
+async fn what_a_web_page_could_send_is_refused() {
+    let east = cluster("east").await;
+    let server = Server::builder(&east).allow_host("mesh.test").bind("127.0.0.1:0").await.unwrap();
+    let own = format!("http://{}", server.local_addr());
+    for (name, value, status) in [
+        ("host", "localhost:1", 200),
+        ("host", "[::1]:1", 200),
+        ("host", "MESH.test", 200),
+        ("host", "other.test", 403),
+        ("host", "localhost.other.test", 403),
+        ("origin", own.as_str(), 200),
+        ("origin", "http://other.test", 403),
+        ("origin", "http://127.0.0.1:1", 403),
+        ("origin", "null", 403),
+        ("sec-fetch-site", "none", 200),
+        ("sec-fetch-site", "same-site", 403),
+        ("sec-fetch-site", "cross-site", 403),
+    ] {
+        let reply = exchange(server.local_addr(), "GET", "agent/self", &[(name, value)], String::new()).await;
+        assert_eq!(reply.status, status, "{name}: {value}");
+    }
+}
+
+#[tokio::test]
+async fn an_address_beyond_loopback_is_refused_before_it_is_bound() {
+    // The port is taken, so an attempt to bind would fail, and with another error.
+    let (east, pki, (socket, taken)) = (cluster("east").await, Pki::new(), closed_port());
+    let _listener = socket.listen(1).unwrap();
+    for server in [Server::builder(&east), Server::builder(&east).tls(pki.file("cert"), pki.file("key"))] {
+        refused(server.bind(("0.0.0.0", taken.port())).await, ErrorKind::Denied, "insecure-allow-remote");
+    }
+    let plain = Server::builder(&east).client_ca(pki.file("ca"));
+    refused(plain.bind("127.0.0.1:0").await, ErrorKind::Invalid, "need HTTPS");
+}
+
+#[tokio::test]
+async fn https_is_verified_by_the_client() {
+    let (east, pki, other) = (cluster("east").await, Pki::new(), Pki::new());
+    let server =
+        Server::builder(&east).tls(pki.file("cert"), pki.file("key")).bind("127.0.0.1:0").await.unwrap();
+    let client = Remote::builder().address(server.local_addr());
+    refused(client.clone().connect().await, ErrorKind::Unavailable, "no answer");
+    refused(client.clone().ca_file(other.file("ca")).connect().await, ErrorKind::Unavailable, "certificate");
+    let remote = client.ca_file(pki.file("ca")).connect().await.unwrap();
+    remote.intentions().allow("web", "db").await.unwrap();
+    echo_service(&east, "db").await;
+    assert!(can_call(&remote.workload("web").await.unwrap(), "db").await);
+}
+
+#[tokio::test]
+async fn a_client_certificate_must_be_under_the_roots_given() {
+    let (east, pki, clients) = (cluster("east").await, Pki::new(), Pki::new());
+    let server = Server::builder(&east).tls(pki.file("cert"), pki.file("key")).client_ca(clients.file("ca"));
+    let server = server.bind("127.0.0.1:0").await.unwrap();
+    let client = Remote::builder().address(server.local_addr()).ca_file(pki.file("ca"));
+    let showing = |pki: &Pki| client.clone().client_certificate(pki.file("cert"), pki.file("key")).connect();
+    refused(client.clone().connect().await, ErrorKind::Unavailable, "no answer");
+    refused(showing(&pki).await, ErrorKind::Unavailable, "no answer");
+    assert_eq!(showing(&clients).await.unwrap().datacenter(), "east");
+}

@@ -1,0 +1,133 @@
+//! A server to test, and a plain HTTP client for it.
+
+use std::net::SocketAddr;
+
+use http::{HeaderMap, Request};
+use hyper_util::rt::TokioIo;
+use meshpact::{Body, Cluster, ClusterBuilder, Remote, Server};
+use serde_json::{Value, json};
+use tokio::net::{TcpSocket, TcpStream};
+
+use crate::support::*;
+
+pub struct Api {
+    pub cluster: Cluster,
+    pub server: Server,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub text: String,
+}
+
+impl Api {
+    pub async fn start(name: &str) -> Self {
+        Self::of(builder(name)).await
+    }
+
+    pub async fn of(builder: ClusterBuilder) -> Self {
+        let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
+        Self { server: Server::builder(&cluster).bind("127.0.0.1:0").await.unwrap(), cluster }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.server.local_addr()
+    }
+
+    pub async fn remote(&self) -> Remote {
+        remote_at(self.address()).await
+    }
+
+    /// `path` is under `/v1/`.
+    pub async fn call(&self, method: &str, path: &str, body: Value) -> Reply {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        exchange(self.address(), method, path, &[], body).await
+    }
+
+    pub async fn get(&self, path: &str) -> Reply {
+        self.call("GET", path, Value::Null).await
+    }
+
+    pub async fn read(&self, path: &str) -> Value {
+        self.get(path).await.json()
+    }
+
+    /// Must succeed.
+    pub async fn put(&self, path: &str, body: Value) -> Value {
+        self.call("PUT", path, body).await.json()
+    }
+
+    pub async fn register(&self, service: Value) {
+        self.put("agent/service/register", service).await;
+    }
+
+    pub async fn check(&self, id: &str) -> Value {
+        self.read("agent/checks").await[id]["Status"].take()
+    }
+
+    pub async fn check_becomes(&self, id: &str, status: &str) {
+        eventually(async || self.check(id).await == status).await;
+    }
+
+    /// The value at `pointer` in each item of a list.
+    pub async fn column(&self, path: &str, pointer: &str) -> Value {
+        let list = self.read(path).await;
+        list.as_array().unwrap().iter().map(|item| json!(item.pointer(pointer))).collect()
+    }
+}
+
+impl Reply {
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        assert_eq!(self.status, 200, "{}", self.text);
+        if self.text.is_empty() { Value::Null } else { serde_json::from_str(&self.text).unwrap() }
+    }
+
+    #[track_caller]
+    pub fn index(&self) -> u64 {
+        self.headers["x-consul-index"].to_str().unwrap().parse().unwrap()
+    }
+
+    #[track_caller]
+    pub fn is(&self, status: u16, words: &str) {
+        assert!(self.status == status && self.text.contains(words), "wanted {status} {words:?}: {self:?}");
+    }
+}
+
+pub async fn exchange(
+    address: SocketAddr,
+    method: &str,
+    path: &str,
+    headers: &[(&'static str, &str)],
+    body: String,
+) -> Reply {
+    let request = Request::builder().method(method).uri(format!("/v1/{path}"));
+    let mut request = request.header("host", address.to_string()).body(Body::from(body)).unwrap();
+    for (name, value) in headers {
+        request.headers_mut().insert(*name, value.parse().unwrap());
+    }
+    let socket = TokioIo::new(TcpStream::connect(address).await.unwrap());
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await.unwrap();
+    tokio::spawn(connection);
+    let (head, body) = soon(sender.send_request(request)).await.unwrap().into_parts();
+    let body = http_body_util::BodyExt::collect(body).await.unwrap().to_bytes();
+    Reply {
+        status: head.status.as_u16(),
+        headers: head.headers,
+        text: String::from_utf8(body.into()).unwrap(),
+    }
+}
+
+pub async fn remote_at(addresses: impl std::fmt::Display) -> Remote {
+    soon(Remote::builder().address(addresses).connect()).await.unwrap()
+}
+
+/// A port that is ours, and refuses connections until the socket listens.
+pub fn closed_port() -> (TcpSocket, SocketAddr) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let address = socket.local_addr().unwrap();
+    (socket, address)
+}

@@ -1,0 +1,107 @@
+//! Config entries, intentions and certificates.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::{harness::*, support::*};
+
+async fn id_of(api: &Api, service: &str) -> Value {
+    api.read(&format!("agent/connect/ca/leaf/{service}")).await["ServiceURI"].take()
+}
+
+#[tokio::test]
+async fn cas_writes_only_over_the_index_given() {
+    let (api, path) = (Api::start("east").await, "config/service-defaults/db");
+    let defaults = |protocol| json!({"kind": "service-defaults", "name": "db", "protocol": protocol});
+    assert_eq!(api.put("config?cas=0", defaults("http")).await, true);
+    assert_eq!(api.put("config?cas=0", defaults("grpc")).await, false);
+    let first = api.read(path).await["ModifyIndex"].take();
+    assert_eq!(api.put(&format!("config?cas={first}"), defaults("grpc")).await, true);
+    assert_eq!(api.call("DELETE", &format!("{path}?cas={first}"), Value::Null).await.json(), false);
+    assert_eq!(api.column("config/service-defaults", "/Protocol").await, json!(["grpc"]));
+    assert_eq!(api.call("DELETE", path, Value::Null).await.json(), json!({}));
+    api.get(path).await.is(404, "no entry");
+    api.get("config/nonsense").await.is(400, "nonsense");
+    api.call("PUT", "config", json!({"Kind": "service-defaults", "Name": "a", "Protocl": "x"}))
+        .await
+        .is(400, "Protocl");
+}
+
+#[tokio::test]
+async fn intentions_are_kept_by_id_and_by_name() {
+    let api = Api::start("east").await;
+    let allowed =
+        async || api.read("connect/intentions/check?source=web&destination=db").await["Allowed"].take();
+    let web = |action| json!({"ID": "", "SourceName": "web", "DestinationName": "db", "Action": action, "CreatedAt": "0001-01-01T00:00:00Z", "Hash": null});
+    let id = api.call("POST", "connect/intentions", web("deny")).await.json()["ID"].take();
+    let path = format!("connect/intentions/{}", id.as_str().unwrap());
+    api.call("POST", "connect/intentions", web("allow")).await.is(409, "duplicate");
+    api.put("connect/intentions/exact?source=*&destination=*", json!({"Action": "allow"})).await;
+    assert_eq!(allowed().await, false);
+    let matches = api.read("connect/intentions/match?by=destination&name=db").await;
+    assert_eq!([&matches["db"][0]["Precedence"], &matches["db"][1]["Precedence"]], [9, 5]);
+    api.put(&path, web("allow")).await;
+    assert_eq!(api.read("connect/intentions/exact?source=web&destination=db").await["ID"], id);
+    assert_eq!(allowed().await, true);
+    api.call("DELETE", &path, Value::Null).await.json();
+    api.get(&path).await.is(404, "no such intention");
+    assert_eq!(api.column("connect/intentions", "/SourceName").await, json!(["*"]));
+}
+
+#[tokio::test]
+async fn authorize_tells_namesakes_apart_by_trust_domain() {
+    let (east, west, stranger) =
+        (Api::start("east").await, Api::start("west").await, Api::start("east").await);
+    peer(&east.cluster, &west.cluster).await;
+    let ask = |id| {
+        east.call(
+            "POST",
+            "agent/connect/authorize",
+            json!({"Target": "db", "ClientCertURI": id, "ClientCertSerial": "01"}),
+        )
+    };
+    let verdicts = async || {
+        let mut verdicts = Vec::new();
+        for api in [&east, &west, &stranger] {
+            verdicts.push(ask(id_of(api, "web").await).await.json()["Authorized"].take());
+        }
+        verdicts
+    };
+    east.cluster.intentions().allow("web", "db").await.unwrap();
+    assert_eq!(verdicts().await, [true, false, false]);
+    share(&east.cluster, "db", "west").await;
+    assert_eq!(verdicts().await, [true, true, false]);
+    ask(json!("web")).await.is(400, "ClientCertURI");
+}
+
+#[tokio::test]
+async fn a_leaf_stays_the_same_until_it_is_renewed() {
+    let (clock, api, path) = (Clock::stop(), Api::start("east").await, "agent/connect/ca/leaf/web");
+    let (roots, first) = (api.read("agent/connect/ca/roots").await, api.get(path).await);
+    assert_eq!(roots["ActiveRootID"], roots["Roots"][0]["ID"]);
+    let domain = roots["TrustDomain"].as_str().unwrap();
+    assert_eq!(first.json()["ServiceURI"], format!("spiffe://{domain}/ns/default/dc/east/svc/web"));
+    clock.advance(Duration::from_secs(600)).await;
+    assert_eq!(api.read(path).await, first.json());
+    eventually(async || {
+        clock.advance(Duration::from_secs(6 * 3600)).await;
+        api.get(path).await.index() > first.index()
+    })
+    .await;
+    assert_ne!(api.read(path).await["PrivateKeyPEM"], first.json()["PrivateKeyPEM"]);
+}
+
+#[tokio::test]
+async fn only_this_clusters_services_are_signed_for() {
+    let api = Api::of(builder("east").identity(TestCa::root().authority("east"))).await;
+    let sign = |id: &str| {
+        let csr = naming(&[id]).serialize_request(&rcgen::KeyPair::generate().unwrap()).unwrap();
+        api.call("POST", "meshpact/sign", json!({"URI": id, "CSR": csr.pem().unwrap()}))
+    };
+    let leaf = sign(&id_in("east", "web")).await.json();
+    assert!(leaf["Service"] == "web" && leaf.get("PrivateKeyPEM").is_none());
+    sign("spiffe://east.test/agent/server/dc/east").await.is(403, "only a service");
+    assert!(matches!(sign(&id_in("west", "web")).await.status, 400 | 403));
+    api.call("POST", "meshpact/sign", json!({"URI": id_in("east", "web"), "CSR": "x"})).await.is(400, "CSR");
+}
