@@ -61,6 +61,7 @@ pub(crate) struct CheckDefinition {
 }
 
 impl CheckDefinition {
+    #[cfg(feature = "remote")]
     pub(crate) fn ttl(id: &str, ttl: Duration, status: Health) -> Self {
         Self { id: id.into(), name: id.into(), ttl: Period(ttl), status: Some(status), ..Self::default() }
     }
@@ -78,6 +79,7 @@ impl CheckDefinition {
     }
 
     /// Consul's name for the way in which it is checked.
+    #[cfg(feature = "server")]
     pub(crate) fn kind(&self) -> &'static str {
         match (self.is_ttl(), &self.tcp) {
             (true, _) => "ttl",

@@ -93,6 +93,7 @@ impl ServiceDefinition {
     }
 
     /// `instance`, whose checks are given apart because an agent needs to know how to run them.
+    #[cfg(feature = "remote")]
     pub(crate) fn of_instance(instance: &Instance, checks: Vec<CheckDefinition>) -> Result<Self> {
         let service = instance.service.clone();
         let address =

@@ -82,7 +82,7 @@ impl RemoteBuilder {
         Self { ca_file: Some(path.into()), ..self }
     }
 
-    /// A PEM certificate and key, for a server that asks for one.
+    /// A PEM certificate and key, for a server that asks for one. Every address must then be HTTPS.
     pub fn client_certificate(self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
         Self { client_certificate: Some((certificate.into(), key.into())), ..self }
     }
@@ -95,11 +95,16 @@ impl RemoteBuilder {
     /// Reaches a server, or fails as `Unavailable` if none answers.
     pub async fn connect(self) -> Result<Remote> {
         let servers = self.servers()?;
+        if let Some(plain) = servers.iter().find(|server| server.scheme_str() == Some("http")) {
+            ensure!(self.client_certificate.is_none(), Invalid, "a client certificate needs HTTPS, not {plain}");
+        }
         let tls = self.tls(servers.iter().any(|server| server.scheme_str() == Some("https")))?;
         let client = Client::new(servers, tls, self.server_name.as_deref(), self.token, &self.limits)?;
         // The local one comes first, and reading this needs no permission.
+        let reply = client.read(&Call::get("/v1/catalog/datacenters")).await?;
+        let stranger = || error!(Invalid, "what answers at the server's address is not the HTTP API");
         let datacenters: Vec<Datacenter> =
-            client.read(&Call::get("/v1/catalog/datacenters")).await?.read()?;
+            reply.optional()?.and_then(|reply| reply.read().ok()).ok_or_else(stranger)?;
         let datacenter = datacenters
             .into_iter()
             .next()
@@ -133,7 +138,9 @@ impl RemoteBuilder {
     }
 
     fn servers(&self) -> Result<Vec<Uri>> {
-        let scheme = if self.https_by_default || self.ca_file.is_some() { "https" } else { "http" };
+        let has_tls_settings =
+            self.ca_file.is_some() || self.client_certificate.is_some() || self.server_name.is_some();
+        let scheme = if self.https_by_default || has_tls_settings { "https" } else { "http" };
         let parse = |address: &str| {
             let url = if address.contains("://") { address.into() } else { format!("{scheme}://{address}") };
             let url =

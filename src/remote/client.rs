@@ -22,7 +22,7 @@ use super::json;
 use crate::{
     base::{
         clock,
-        error::{Error, ErrorKind, Quoted, Result, ResultExt, error},
+        error::{Error, ErrorKind, Quoted, Result, ResultExt, ensure, error},
         limits::Limits,
         secret::Secret,
     },
@@ -203,16 +203,22 @@ impl Client {
 
 impl Credential {
     fn header(&self) -> Result<Option<HeaderValue>> {
-        let token = match self {
-            Self::None => return Ok(None),
-            Self::Token(token) => token.clone(),
-            Self::File(path) => Secret::new(read_text(path)?),
-        };
-        let header = HeaderValue::from_str(token.expose().trim());
-        let mut header = header.map_err(|_| error!(Invalid, "the ACL token is more than one line"))?;
-        header.set_sensitive(true);
-        Ok(Some(header))
+        match self {
+            Self::None => Ok(None),
+            Self::Token(token) => token_header(token).map(Some),
+            Self::File(path) => token_header(&Secret::new(read_text(path)?)).map(Some).context(path.display()),
+        }
     }
+}
+
+/// An empty token is an error, since the server would take it for an anonymous caller.
+fn token_header(token: &Secret) -> Result<HeaderValue> {
+    let token = token.expose().trim().trim_matches('"');
+    ensure!(!token.is_empty(), Invalid, "the ACL token is empty");
+    let header = HeaderValue::from_str(token);
+    let mut header = header.map_err(|_| error!(Invalid, "the ACL token is more than one line"))?;
+    header.set_sensitive(true);
+    Ok(header)
 }
 
 impl Call {

@@ -28,6 +28,8 @@ const MIN_INTERVAL: Duration = Duration::from_millis(20);
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);
 /// For an answer that gives nothing to block on.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// Fewer are a quick restart.
+const FAILURES_WORTH_A_WARNING: u32 = 3;
 
 /// The running queries by URL, so that those who want the same thing share one.
 #[derive(Default)]
@@ -148,6 +150,9 @@ impl Api {
                         && started.elapsed() < IDLE_INTERVAL
                         && *publisher.watch().get() == value;
                     publisher.publish(value);
+                    if failures >= FAILURES_WORTH_A_WARNING {
+                        tracing::info!("{call} is answered again");
+                    }
                     pause = match &next {
                         None => POLL_INTERVAL,
                         // A server that answers at once with nothing new is not blocking.
@@ -161,7 +166,7 @@ impl Api {
                     publisher.mark_stale();
                     // The server may come back with other data under lower indexes, so do not block.
                     (cursor, failures, started) = (None, failures + 1, Instant::now());
-                    if failures.is_power_of_two() {
+                    if failures % 64 == FAILURES_WORTH_A_WARNING {
                         tracing::warn!(%error, "going on with the last answer to {call}");
                     }
                     let longest =

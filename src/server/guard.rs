@@ -47,7 +47,8 @@ impl Guard {
     }
 
     fn is_own(&self, host: &str, local: IpAddr) -> bool {
-        let own_address = |ip: IpAddr| ip.is_loopback() || ip.is_unspecified() || ip == local.to_canonical();
+        // Not 0.0.0.0: browsers reach loopback by it, and then send no Sec-Fetch-Site.
+        let own_address = |ip: IpAddr| ip.is_loopback() || ip == local.to_canonical();
         let mut names = self.allowed_hosts.iter().map(String::as_str).chain(["localhost"]);
         host.parse().is_ok_and(own_address) || names.any(|name| name.eq_ignore_ascii_case(host))
     }

@@ -15,6 +15,7 @@ use super::{api::Failure, guard::Guard};
 use crate::{
     base::{
         admission::Admission,
+        capacity::Capacity,
         clock,
         error::{Result, ResultExt, ensure, error},
         lifecycle::{Lifecycle, Phase},
@@ -77,13 +78,19 @@ pub(super) fn serve(
 ) {
     let (mut admission, timeout, tasks) =
         (Admission::new(socket, limits), limits.handshake_timeout, lifecycle.clone());
+    let capacity = Capacity::new(limits);
     lifecycle.spawn(async move {
         let accepting = async {
             loop {
                 let (stream, local) = admission
                     .next(|socket| clock::within(timeout, "the handshake", open(socket, tls.clone())))
                     .await;
-                tasks.spawn(converse(stream, local, guard.clone(), router.clone(), tasks.clone()));
+                let Ok(place) = capacity.take() else { continue };
+                let conversation = converse(stream, local, guard.clone(), router.clone(), tasks.clone());
+                tasks.spawn(async move {
+                    conversation.await;
+                    drop(place);
+                });
             }
         };
         tokio::select! {

@@ -19,7 +19,7 @@ use crate::{
     cluster::Cluster,
     config::ConfigChange,
     files::Files,
-    model::{HostPort, Node},
+    model::{ConfigEntry, HostPort, Node},
 };
 
 /// Serves the mesh's part of Consul's HTTP API for a cluster, until it is dropped.
@@ -120,7 +120,8 @@ impl ServerBuilder {
         Self { allow_remote: true, ..self }
     }
 
-    /// Config entries and service definitions to write before the first request is served.
+    /// Config entries and service definitions to write before the first request is served. One that
+    /// exists already is left as it is, so that a restart undoes no later change.
     pub fn load(self, files: Files) -> Self {
         Self { files, ..self }
     }
@@ -152,11 +153,13 @@ impl ServerBuilder {
         let node = Node { datacenter: cluster.datacenter().to_string(), ..Node::new(&node_name, host) };
         let (lifecycle, owner) = Lifecycle::new(Some(&cluster.parts.lifecycle));
         let agent = Agent::start(&cluster, node, own.port(), &lifecycle).await?;
-        if !entries.is_empty() {
-            cluster.config().apply(entries.into_iter().map(ConfigChange::put)).await?;
-        }
+        seed_config(&cluster, entries).await?;
         for service in &services {
-            agent.register(service, true).await?;
+            if agent.has(service.namespace(), service.id()) {
+                tracing::info!("the service {} is registered already, and is left as it is", service.id());
+            } else {
+                agent.register(service, true).await?;
+            }
         }
 
         allowed_hosts.push(host.into());
@@ -165,4 +168,16 @@ impl ServerBuilder {
         listener::serve(socket, acceptor, guard, router, &cluster.parts.limits, &lifecycle);
         Ok(Server { address, lifecycle, _held: (owner, cluster) })
     }
+}
+
+async fn seed_config(cluster: &Cluster, entries: Vec<ConfigEntry>) -> Result<()> {
+    let (config, mut absent) = (cluster.config(), Vec::new());
+    for entry in entries {
+        match &*config.get(entry.key().clone()).await?.get() {
+            None => absent.push(ConfigChange::put(entry).if_index(0)),
+            Some(stored) if stored.body() == entry.body() => {}
+            Some(_) => tracing::warn!("the stored {} differs from its file, and is kept", entry.key()),
+        }
+    }
+    if absent.is_empty() { Ok(()) } else { config.apply(absent).await }
 }

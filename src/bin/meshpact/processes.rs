@@ -43,7 +43,9 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
         .allow_host
         .iter()
         .fold(Server::builder(&cluster).load(files), |server, host| server.allow_host(host));
-    server = args.node.iter().fold(server, |server, name| server.node_name(name));
+    if let Some(name) = node_name(&cluster, args.node.as_deref()).await? {
+        server = server.node_name(&name);
+    }
     server = args.advertise.iter().fold(server, |server, host| server.node_address(host));
     server = args
         .tls_cert
@@ -65,6 +67,20 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
     tracing::info!("stopping");
     cluster.shutdown(Duration::from_secs(5)).await;
     Ok(())
+}
+
+/// The services in a data directory are on the node that it began with. Under another name nothing would
+/// run their checks.
+async fn node_name(cluster: &Cluster, given: Option<&str>) -> Result<Option<String>> {
+    let servers = cluster.catalog().instances("consul").await?.get();
+    let first = servers.iter().min_by_key(|server| server.create_index);
+    match (first.map(|server| server.node.name.as_str()), given) {
+        (Some(stored), Some(given)) if !stored.eq_ignore_ascii_case(given) => Err(Error::new(
+            ErrorKind::Conflict,
+            format_args!("--node: the data directory belongs to the node {stored:?}"),
+        )),
+        (stored, given) => Ok(stored.or(given).map(String::from)),
+    }
 }
 
 pub async fn sidecar(args: args::Sidecar, client: &Client) -> Result<()> {

@@ -93,6 +93,7 @@ pub(crate) type SourceIdentity =
     (Option<ServiceName>, Option<PeerName>, Partition, Pattern<Namespace>, Pattern<ServiceName>);
 
 impl ServiceIntentions {
+    #[cfg(feature = "remote")]
     pub(crate) fn new(sources: Vec<Arc<IntentionSource>>) -> Self {
         Self { sources, jwt: Opaque::Null }
     }

@@ -1,6 +1,6 @@
 //! Runs the node's checks. TCP checks have a task each; the rest are decided in one pass over the node.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::{HashMap, HashSet}, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::{task::JoinSet, time::Instant};
@@ -9,7 +9,7 @@ use super::Agent;
 use crate::{
     catalog::NodeView,
     model::{
-        Check, Health, HostPort, Instance, InstanceKey, address::Reach, check::CheckDefinition, is_default,
+        Check, Health, HostPort, Instance, InstanceKey, Namespace, address::Reach, check::CheckDefinition, is_default,
     },
     net,
 };
@@ -17,6 +17,8 @@ use crate::{
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_DEREGISTER_AFTER: Duration = Duration::from_secs(60);
+
+type ById<'a> = HashMap<(&'a Namespace, &'a str), &'a Instance>;
 
 struct Checker {
     agent: Arc<Agent>,
@@ -38,9 +40,12 @@ pub(super) async fn run(agent: Arc<Agent>) {
     let mut checker =
         Checker { agent: agent.clone(), probes: HashMap::new(), critical_since: HashMap::new() };
     loop {
-        let view = views.wait_for(|_| true).await;
-        let mut findings =
-            Option::as_ref(&view).map(|view| checker.survey(view, Instant::now())).unwrap_or_default();
+        let mut findings = checker.survey(&*views.wait_for(|_| true).await);
+        let mut alone = None;
+        if !findings.statuses.is_empty() || !findings.abandoned.is_empty() {
+            alone = Some(agent.news.write().await);
+            findings = checker.survey(&*views.wait_for(|_| true).await);
+        }
         let statuses = findings
             .statuses
             .iter()
@@ -51,6 +56,7 @@ pub(super) async fn run(agent: Arc<Agent>) {
             tracing::warn!(%error, "cannot record the result of a check");
             findings.wake_by(Instant::now() + MIN_INTERVAL);
         }
+        drop(alone);
         match findings.next_deadline {
             Some(deadline) => _ = tokio::time::timeout_at(deadline, views.changed()).await,
             None => _ = views.changed().await,
@@ -59,12 +65,11 @@ pub(super) async fn run(agent: Arc<Agent>) {
 }
 
 impl Checker {
-    fn survey(&mut self, view: &NodeView, now: Instant) -> Findings {
-        let health: HashMap<_, _> = view
-            .instances
-            .iter()
-            .map(|it| ((&it.service.namespace, it.service.id.as_str()), it.health()))
-            .collect();
+    fn survey(&mut self, view: &Option<NodeView>) -> Findings {
+        let Some(view) = view else { return Findings::default() };
+        let now = Instant::now();
+        let by_id: ById<'_> =
+            view.instances.iter().map(|it| ((&it.service.namespace, it.service.id.as_str()), &**it)).collect();
         let (mut findings, mut heard) = (Findings::default(), self.agent.heard.lock());
         // Whatever is not carried over belongs to a check that has gone, and is dropped with these.
         let (mut old_heard, mut old_probes) = (std::mem::take(&mut *heard), std::mem::take(&mut self.probes));
@@ -100,8 +105,8 @@ impl Checker {
             } else {
                 let namespace =
                     instance.map(|instance| instance.service.namespace.clone()).unwrap_or_default();
-                result = Some(match health.get(&(&namespace, definition.alias_service.as_str())) {
-                    Some(health) => (*health, format!("{} is {health}", definition.alias_service)),
+                result = Some(match aliased_health(&by_id, &namespace, &definition.alias_service) {
+                    Some(health) => (health, format!("{} is {health}", definition.alias_service)),
                     None => (Health::Critical, format!("{} is not registered", definition.alias_service)),
                 });
             }
@@ -127,6 +132,26 @@ impl Checker {
     }
 }
 
+/// The worst of the checks that the service `id` has, itself or through aliases. An alias's own status is
+/// not used, since aliases that name each other would pass it round for ever.
+fn aliased_health(by_id: &ById<'_>, namespace: &Namespace, id: &str) -> Option<Health> {
+    let (mut pending, mut seen) = (vec![*by_id.get(&(namespace, id))?], HashSet::from([id]));
+    let mut worst = Health::Passing;
+    while let Some(instance) = pending.pop() {
+        for check in &instance.checks {
+            match check.definition.as_ref().map_or("", |definition| &definition.alias_service) {
+                "" => worst = worst.max(check.status),
+                next if !seen.insert(next) => {}
+                next => match by_id.get(&(namespace, next)) {
+                    Some(instance) => pending.push(instance),
+                    None => worst = Health::Critical,
+                },
+            }
+        }
+    }
+    Some(worst)
+}
+
 impl Findings {
     fn wake_by(&mut self, deadline: Instant) {
         self.next_deadline = Some(self.next_deadline.map_or(deadline, |earlier| earlier.min(deadline)));
@@ -141,7 +166,7 @@ async fn probe(
     address: HostPort,
 ) {
     let timeout = if is_default(&definition.timeout) { DEFAULT_TIMEOUT } else { definition.timeout.0 };
-    let (mut streak, mut last_worked, mut ever_worked) = (0_u32, false, check.status != Health::Critical);
+    let (mut streak, mut last_worked, mut ever_worked) = (0_u32, false, false);
     loop {
         let outcome = net::dial(&address, Reach::Local, timeout).await.map(drop);
         streak = if outcome.is_ok() == last_worked { streak.saturating_add(1) } else { 1 };

@@ -39,6 +39,9 @@ pub(super) struct Agent {
     heard: Mutex<HashMap<String, Instant>>,
     /// Held from choosing a sidecar's port until the view shows it taken.
     choosing_port: tokio::sync::Mutex<()>,
+    /// Shared by whatever brings news of a check. The checker holds it alone from deciding until it has
+    /// written, so that it never expires or removes what has just been heard from.
+    news: tokio::sync::RwLock<()>,
 }
 
 impl Agent {
@@ -64,6 +67,7 @@ impl Agent {
             partition,
             heard: Mutex::default(),
             choosing_port: tokio::sync::Mutex::new(()),
+            news: tokio::sync::RwLock::new(()),
         });
         lifecycle.spawn(checker::run(agent.clone()));
         Ok(agent)
@@ -78,11 +82,16 @@ impl Agent {
             .collect()
     }
 
+    pub(super) fn has(&self, namespace: &Namespace, id: &str) -> bool {
+        self.services(namespace).iter().any(|instance| instance.service.id == id)
+    }
+
     /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
     pub(super) async fn register(&self, definition: &ServiceDefinition, replace_checks: bool) -> Result<()> {
         ensure!(definition.id() != OWN_SERVICE, Invalid.at("ID"), "{OWN_SERVICE} is the server's own");
         let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
         let _turn = if definition.needs_a_port() { Some(self.choosing_port.lock().await) } else { None };
+        let _news = self.news.read().await;
         let plan = |writer: &mut Writer<'_>| {
             let old_sidecar = self.catalog.get_instance(writer, &sidecar_key)?;
             let kept_port =
@@ -128,6 +137,7 @@ impl Agent {
         ensure!(!definition.name.is_empty(), Invalid.at("Name"), "is required");
         let check = definition.to_check(&definition.name, &definition.service_id)?;
         let owner = (!check.service_id.is_empty()).then(|| self.key(namespace, &check.service_id));
+        let _news = self.news.read().await;
         self.claim(&check, owner.as_ref())?;
         let added = self.edit_checks(owner.as_ref(), |checks| {
             let check = resumed(&check, checks);
@@ -145,6 +155,7 @@ impl Agent {
 
     /// What a service reports about itself.
     pub(super) async fn update_ttl(&self, id: &str, status: Health, output: &str) -> Result<()> {
+        let _news = self.news.read().await;
         let (check, owner) = self.find_check(id)?;
         let is_ttl = check.definition.as_ref().is_some_and(|definition| definition.is_ttl());
         ensure!(is_ttl, Invalid, "{} is not a TTL check", Quoted(id));
