@@ -74,7 +74,14 @@ impl Api {
                 if key.namespace() == "default" { call } else { call.param("ns", key.namespace()) }
             }
         };
-        let reply = self.write(if_index.iter().fold(call, |call, index| call.param("cas", index))).await?;
+        let reply =
+            self.send_write(if_index.iter().fold(call, |call, index| call.param("cas", index))).await?;
+        let advice = match key.kind() {
+            ConfigKind::ServiceIntentions => "; use `consul intention create`, or Consul 1.9 or later",
+            _ => "",
+        };
+        ensure!(!reply.is_unknown_kind(), Unsupported, "this Consul has no entries of that kind{advice}");
+        let reply = reply.ok()?;
         ensure!(reply.text().trim() != "false", Conflict, "it has been changed meanwhile");
         Ok(())
     }

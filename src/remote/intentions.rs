@@ -14,7 +14,11 @@ use super::{
     json::{self, Intention, Sources},
 };
 use crate::{
-    base::{BoxFuture, error::Result, watch::Watch},
+    base::{
+        BoxFuture,
+        error::{Result, ResultExt},
+        watch::Watch,
+    },
     intentions::{Intentions, Policy},
     model::{
         Action, ConfigEntry, ConfigKey, ServiceKey,
@@ -26,6 +30,9 @@ use crate::{
     },
 };
 
+/// No query wakes for a change of Consul's default policy, so it is looked at this often.
+const REFRESH: Duration = Duration::from_secs(60);
+
 impl Intentions for Api {
     /// One query for all that covers the destination, so that a write of several entries is seen whole.
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
@@ -33,17 +40,40 @@ impl Intentions for Api {
             true => destination.name.to_string(),
             false => format!("{}/{}", destination.namespace, destination.name),
         };
-        let (call, api) = (
-            Call::get("/v1/connect/intentions/match").param("by", "destination").param("name", name),
-            self.clone(),
-        );
-        Box::pin(self.watch_with(call, Duration::from_secs(60), move |reply| {
-            api.clone().compile(destination.clone(), reply)
-        }))
+        let matching =
+            Call::get("/v1/connect/intentions/match").param("by", "destination").param("name", &name);
+        Box::pin(async move {
+            let api = self.clone();
+            if self.gives_an_index(&matching).await? {
+                let compile = move |reply| api.clone().compile(destination.clone(), reply);
+                return self.watch_with(matching, REFRESH, compile).await;
+            }
+            // The list has an index, and so says when to ask again. It is no substitute, since ACLs may
+            // filter a wildcard out of it. Consul ignores `name`, which keeps destinations' watches apart.
+            let list = Call::get("/v1/connect/intentions").param("name", name);
+            self.watch_with(list, REFRESH, move |listed| {
+                let (api, destination, matching) = (api.clone(), destination.clone(), matching.clone());
+                async move {
+                    listed.ok()?;
+                    let reply = api.0.client.read(&matching).await?;
+                    api.compile(destination, reply).await
+                }
+            })
+            .await
+        })
     }
 }
 
 impl Api {
+    /// Consul 1.7 gives none for a match, and polling would leave a new deny unenforced for seconds.
+    async fn gives_an_index(&self, call: &Call) -> Result<bool> {
+        if self.0.is_meshpact {
+            return Ok(true);
+        }
+        let reply = self.0.client.read(call).await?.ok().context(format_args!("cannot read {call}"))?;
+        Ok(reply.header(json::INDEX_HEADER).is_some())
+    }
+
     async fn compile(self, destination: ServiceKey, reply: Reply) -> Result<Policy> {
         let stated = reply.header(json::DEFAULT_POLICY_HEADER).map(|policy| policy == "allow");
         let document = reply.document()?;

@@ -132,11 +132,16 @@ impl Api {
         about.ok().and_then(address).unwrap_or_else(|| "127.0.0.1".into())
     }
 
-    /// Sends a write. Watches opened after it start from a fresh read, so that they show it.
+    /// [`send_write`](Self::send_write) that fails unless the answer is a success.
     async fn write(&self, call: Call) -> Result<client::Reply> {
+        self.send_write(call).await?.ok()
+    }
+
+    /// Sends a write. Watches opened after it start from a fresh read, so that they show it.
+    async fn send_write(&self, call: Call) -> Result<client::Reply> {
         let reply = self.0.client.send(&call).await;
         self.0.polls.forget();
-        reply?.ok()
+        reply
     }
 }
 
