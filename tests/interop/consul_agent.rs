@@ -1,0 +1,205 @@
+//! Our workloads and our program on a real Consul agent.
+
+use meshpact::{ErrorKind, Query, Source, Target, model::Health};
+use serde_json::{Value, json};
+
+use crate::{
+    host::Host,
+    support::{can_call, closes_promptly, echoes, eventually, refused, serve_echo, soon, until},
+};
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn a_workload_calls_and_is_called_by_consuls_proxy() {
+    let host = Host::consul_agent().await;
+    let db = host.app("db", "api").await;
+    host.consul(&format!("services register {}", db.file)).await;
+    let (_proxy, remote) = (host.consul_proxy("db"), host.remote().await);
+    let api = remote.workload("api").await.unwrap();
+    serve_echo(api.listen("127.0.0.1:0").await.unwrap());
+
+    // With ACLs off, what no intention covers is allowed.
+    eventually(async || can_call(&api, "db").await).await;
+    let mut open = db.call().await;
+
+    host.consul("intention create -deny db api").await;
+    closes_promptly(&mut open).await;
+    assert!(db.try_call().await.is_none());
+    assert!(can_call(&api, "db").await);
+
+    host.consul("intention create -deny api db").await;
+    eventually(async || !can_call(&api, "db").await).await;
+    host.consul("intention delete db api").await;
+    db.call().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn an_exact_intention_outranks_a_wildcard() {
+    let host = Host::consul_agent().await;
+    host.consul("intention create -deny * *").await;
+    host.consul("intention create -allow web api").await;
+    let remote = host.remote().await;
+    serve_echo(remote.workload("api").await.unwrap().listen("127.0.0.1:0").await.unwrap());
+    let (web, other) = (remote.workload("web").await.unwrap(), remote.workload("other").await.unwrap());
+    eventually(async || can_call(&web, "api").await).await;
+    assert!(!can_call(&other, "api").await);
+
+    host.consul("intention delete * *").await;
+    eventually(async || can_call(&other, "api").await).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn listening_registers_and_dropping_deregisters() {
+    let host = Host::consul_agent().await;
+    let remote = host.remote().await;
+    let api = remote.workload("api").await.unwrap();
+    let listener = api.listen("127.0.0.1:0").await.unwrap();
+    let found = until(remote.catalog().instances(Query::new("api").mesh()).await, |all| {
+        all.iter().any(|it| it.health() == Health::Passing)
+    })
+    .await;
+    let service = &found[0].service;
+    assert_eq!(format!("{}:{}", service.address, service.port), listener.local_addr().to_string());
+    assert!(service.connect.native);
+    assert_eq!(host.consul("catalog services").await, "api\nconsul");
+
+    drop(listener);
+    eventually(async || host.consul("catalog services").await == "consul").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn with_acls_the_default_denies() {
+    let host = Host::consul_agent_with_acls("deny").await;
+    let mut workloads = Vec::new();
+    for name in ["api", "web"] {
+        // The least that Consul asks of a Connect-native service.
+        let create = format!("acl token create -service-identity {name}");
+        let created = host.consul(&create).await;
+        let secret = created.lines().find_map(|line| line.strip_prefix("SecretID:")).unwrap();
+        let file = host.file(name, &format!("{}\n", secret.trim()));
+        let remote = host.builder().token_file(file).connect().await.unwrap();
+        refused(soon(remote.workload("db")).await, ErrorKind::Denied, "Permission denied");
+        workloads.push(remote.workload(name).await.unwrap());
+    }
+    let [api, web] = &workloads[..] else { unreachable!() };
+    serve_echo(api.listen("127.0.0.1:0").await.unwrap());
+
+    // Only api's own verdict comes after a handshake, so this is not a failure to find it.
+    eventually(async || web.connect("api").await.is_ok()).await;
+    assert!(!can_call(web, "api").await);
+
+    host.consul("intention create -allow web api").await;
+    eventually(async || can_call(web, "api").await).await;
+    let mut open = web.connect("api").await.unwrap();
+    assert!(echoes(&mut open).await);
+    host.consul("intention delete web api").await;
+    closes_promptly(&mut open).await;
+    assert!(!can_call(web, "api").await);
+
+    // A token for one service must still see the intentions that name every service.
+    host.consul("intention create -allow web *").await;
+    eventually(async || can_call(web, "api").await).await;
+    let mut open = web.connect("api").await.unwrap();
+    assert!(echoes(&mut open).await);
+    host.consul("intention create -replace -deny web *").await;
+    closes_promptly(&mut open).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn with_acls_the_default_can_allow() {
+    let host = Host::consul_agent_with_acls("allow").await;
+    let remote = host.remote().await;
+    serve_echo(remote.workload("api").await.unwrap().listen("127.0.0.1:0").await.unwrap());
+    let web = remote.workload("web").await.unwrap();
+    eventually(async || can_call(&web, "api").await).await;
+    host.consul("intention create -deny * api").await;
+    eventually(async || !can_call(&web, "api").await).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn a_bad_or_missing_token_is_denied() {
+    let host = Host::consul_agent_with_acls("deny").await;
+    let file = host.file("token", "00000000-1111-2222-3333-444444444444");
+    for (builder, words) in
+        [(host.builder().token_file(file), "ACL not found"), (host.builder(), "Permission denied")]
+    {
+        let start = async { builder.connect().await?.workload("api").await };
+        refused(soon(start).await, ErrorKind::Denied, words);
+    }
+    let complaint = host.try_meshpact("services list --token-file token").await.unwrap_err();
+    assert!(complaint.contains("ACL not found") && !complaint.contains("4444"), "{complaint}");
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn our_program_registers_lists_and_runs_a_sidecar() {
+    let host = Host::consul_agent().await;
+    let (web, db) = (host.app("web", "db").await, host.app("db", "web").await);
+    assert_eq!(host.meshpact("services register web.hcl db.hcl").await, "registered web\nregistered db");
+    let _proxies = (host.meshpact_sidecar("web"), host.consul_proxy("db"));
+    let (mut outbound, mut inbound) = (web.call().await, db.call().await);
+
+    let listed: Value = serde_json::from_str(&host.meshpact("services list --json").await).unwrap();
+    let row = |name, endpoints, tags: &[&str]| {
+        json!({
+            "Name": name, "Namespace": "default", "Instances": 1, "Healthy": 1,
+            "MeshEndpoints": endpoints, "Tags": tags,
+        })
+    };
+    assert_eq!(listed, json!([row("consul", 0, &[]), row("db", 1, &["v1"]), row("web", 1, &["v1"])]));
+
+    host.consul("intention create -deny db web").await;
+    closes_promptly(&mut inbound).await;
+    assert!(db.try_call().await.is_none());
+
+    // The sidecar follows its registration, here to other ports.
+    let moved = host.app("web", "db").await;
+    host.meshpact("services register web.hcl").await;
+    moved.call().await;
+    assert!(echoes(&mut outbound).await);
+
+    host.meshpact("services deregister web").await;
+    eventually(async || host.consul("catalog services").await == "consul\ndb\ndb-sidecar-proxy").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn our_program_writes_config_entries() {
+    let host = Host::consul_agent().await;
+    host.file("api.hcl", "kind = \"service-defaults\"\nname = \"api\"\nprotocol = \"http\"");
+    host.meshpact("config write api.hcl").await;
+    let read = host.consul("config read -kind service-defaults -name api").await;
+    assert_eq!(serde_json::from_str::<Value>(&read).unwrap()["Protocol"], "http");
+    let read = host.meshpact("config read service-defaults api").await;
+    assert_eq!(serde_json::from_str::<Value>(&read).unwrap()["Protocol"], "http");
+    host.meshpact("config delete service-defaults api").await;
+    assert_eq!(host.consul("config list -kind service-defaults").await, "");
+
+    // This Consul has no entries for intentions, which must not pass for having written one.
+    let remote = host.remote().await;
+    let written = remote.intentions().allow(Source::from("web"), "api").await;
+    refused(written, ErrorKind::Unsupported, "consul intention create");
+}
+
+/// This Consul ignores `?peer=`, and answers for its own service of that name.
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn a_peers_service_is_never_the_local_namesake() {
+    let host = Host::consul_agent().await;
+    let remote = host.remote().await;
+    serve_echo(remote.workload("db").await.unwrap().listen("127.0.0.1:0").await.unwrap());
+    let web = remote.workload("web").await.unwrap();
+    eventually(async || can_call(&web, "db").await).await;
+
+    let foreign = || Target::peer("x", "db");
+    assert!(soon(web.connect(foreign())).await.is_err());
+    for query in [Query::new(foreign()), Query::new(foreign()).mesh()] {
+        assert!(remote.catalog().instances(query).await.unwrap().get().is_empty());
+    }
+    assert!(remote.catalog().imported_services("x").await.unwrap().get().is_empty());
+}

@@ -1,0 +1,80 @@
+//! Running programs, and finding ports for them.
+
+use std::{
+    env,
+    ffi::OsStr,
+    fs,
+    net::{Ipv4Addr, TcpListener, UdpSocket},
+    process::{Child, Command, Stdio},
+    sync::Mutex,
+    thread,
+};
+
+use tempfile::NamedTempFile;
+
+use crate::support::soon;
+
+/// A program in the background. It is killed on drop, and its log is shown if the test is failing.
+pub struct Process {
+    child: Child,
+    name: String,
+    log: NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(mut command: Command) -> Self {
+        let (name, log) = (format!("{command:?}"), NamedTempFile::new().unwrap());
+        let sink = || log.as_file().try_clone().unwrap();
+        let child = command.stdout(sink()).stderr(sink()).spawn();
+        Self { child: child.unwrap_or_else(|error| panic!("{name}: {error}")), name, log }
+    }
+
+    pub fn assert_running(&mut self) {
+        assert_eq!(self.child.try_wait().unwrap(), None, "{} has exited", self.name);
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = (self.child.kill(), self.child.wait());
+        if thread::panicking() {
+            eprintln!("--- {}\n{}", self.name, fs::read_to_string(&self.log).unwrap_or_default());
+        }
+    }
+}
+
+/// Without the developer's own settings, which could lead it to another Consul or through a proxy.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in env::vars_os() {
+        let upper = name.to_string_lossy().to_uppercase();
+        if upper.starts_with("CONSUL_") || upper.ends_with("_PROXY") {
+            command.env_remove(name);
+        }
+    }
+    command.stdin(Stdio::null());
+    command
+}
+
+/// What it printed if it succeeded, or else that and its complaint.
+pub async fn run(command: Command) -> Result<String, String> {
+    let output = soon(tokio::process::Command::from(command).kill_on_drop(true).output()).await.unwrap();
+    let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    if output.status.success() { Ok(out.trim().into()) } else { Err((out + &error).trim().into()) }
+}
+
+/// A loopback port that stays free until a program binds it. It is below those that the system hands
+/// out, and other tests, in any process, pass it over because we hold a UDP port that stands for it.
+pub fn free_port() -> u16 {
+    static CLAIMS: Mutex<Vec<UdpSocket>> = Mutex::new(Vec::new());
+    loop {
+        let port = fastrand::u16(10_000..15_000);
+        if let Ok(claim) = UdpSocket::bind((Ipv4Addr::LOCALHOST, port + 5000))
+            && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
+            && UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
+        {
+            CLAIMS.lock().unwrap().push(claim);
+            return port;
+        }
+    }
+}

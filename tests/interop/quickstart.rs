@@ -1,0 +1,102 @@
+//! Runs the commands in docs/quickstart.md, and expects the output that it shows.
+
+use std::{
+    collections::HashMap,
+    env,
+    fs::{self, File},
+    path::Path,
+    process::Stdio,
+    thread,
+};
+
+use regex::{Captures, Regex};
+use tempfile::TempDir;
+
+use crate::{
+    host::MESHPACT,
+    process::{command, free_port},
+    support::soon,
+};
+
+const PAGE: &str = include_str!("../../docs/quickstart.md");
+const INSTALL: &str = "cargo install --path . --features cli\n";
+const NEXT_BLOCK: &str = "next block";
+
+/// The shell, with all that it started and wrote.
+struct Shell {
+    group: Option<u32>,
+    home: TempDir,
+}
+
+#[tokio::test]
+#[ignore = "needs curl and Python; run scripts/interop"]
+async fn the_quickstart_does_what_it_says() {
+    let page = with_free_ports(PAGE);
+    let (mut script, mut shown) = (String::new(), String::new());
+    let blocks = Regex::new(r"(?s)```(\w+)\n(.*?)```").unwrap();
+    for (_, [language, text]) in blocks.captures_iter(&page).map(|block| block.extract()) {
+        match language {
+            "sh" if text == INSTALL => {}
+            "sh" => {
+                script += &format!("echo {NEXT_BLOCK}\n{text}");
+                shown += &format!("{NEXT_BLOCK}\n");
+            }
+            "text" => shown += text,
+            other => panic!("a block of {other} is neither run nor expected"),
+        }
+    }
+    assert!(!script.contains("cargo") && shown.contains("refused") && shown.contains("hello from east"));
+
+    let mut shell = Shell { group: None, home: TempDir::new().unwrap() };
+    let (home, inherited) = (shell.home.path().to_owned(), env::var_os("PATH").unwrap());
+    let path = [Path::new(MESHPACT).parent().unwrap().into()].into_iter().chain(env::split_paths(&inherited));
+    let mut bash = tokio::process::Command::from(command("bash"));
+    bash.args(["-eu", "-c", &script]).current_dir(&home).process_group(0);
+    bash.env("PATH", env::join_paths(path).unwrap()).env("TMPDIR", &home);
+    bash.stdout(File::create(home.join("stdout.log")).unwrap());
+    let mut bash = bash.stderr(File::create(home.join("stderr.log")).unwrap()).spawn().unwrap();
+    shell.group = bash.id();
+
+    assert!(soon(bash.wait()).await.unwrap().success());
+    assert_eq!(fs::read_to_string(home.join("stdout.log")).unwrap(), shown);
+    assert_eq!(fs::read_to_string(home.join("stderr.log")).unwrap(), "");
+    assert!(!shell.signal("-0"), "a process was left running");
+    shell.group = None;
+    assert_eq!(fs::read_dir(&home).unwrap().count(), 2, "files were left behind");
+}
+
+/// Every number of four or five digits on the page is a port.
+fn with_free_ports(page: &str) -> String {
+    let mut ports = HashMap::new();
+    let free = |port: &Captures<'_>| ports.entry(port[0].to_owned()).or_insert_with(free_port).to_string();
+    Regex::new(r"\b\d{4,5}\b").unwrap().replace_all(page, free).into()
+}
+
+impl Shell {
+    /// Whether any of its processes was there to get the signal.
+    fn signal(&self, signal: &str) -> bool {
+        self.group.is_some_and(|group| {
+            let kill = format!("kill {signal} -- -{group}");
+            command("bash").args(["-c", &kill]).stderr(Stdio::null()).status().is_ok_and(|it| it.success())
+        })
+    }
+}
+
+impl Drop for Shell {
+    fn drop(&mut self) {
+        self.signal("-KILL");
+        if thread::panicking() {
+            show_logs(self.home.path());
+        }
+    }
+}
+
+fn show_logs(directory: &Path) {
+    for path in fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if path.is_dir() {
+            show_logs(&path);
+        } else if path.extension().is_some_and(|extension| extension == "log") {
+            eprintln!("--- {}\n{}", path.display(), fs::read_to_string(&path).unwrap_or_default());
+        }
+    }
+}
