@@ -96,7 +96,11 @@ impl CheckDefinition {
         )?;
         let about_http =
             [&self.http, &self.method, &self.header, &self.tls_skip_verify].into_iter().any(is_set);
-        refuse_if(about_http, "HTTP", "an HTTP check")?;
+        ensure!(
+            !about_http,
+            Unsupported.at("HTTP"),
+            "an HTTP check is not supported; use a TCP or a TTL check"
+        );
         refuse_if(is_set(&self.grpc), "GRPC", "a gRPC check")?;
         refuse_if(is_set(&self.alias_node), "AliasNode", "following another node")?;
         let kinds = [self.is_ttl(), self.tcp.is_some(), !self.alias_service.is_empty()];

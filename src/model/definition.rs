@@ -141,6 +141,9 @@ impl ServiceDefinition {
         free_port: impl FnOnce() -> Result<u16>,
     ) -> Result<(Instance, Option<Instance>)> {
         let parent = self.0.instance(node)?;
+        if self.0.connect.sidecar_service.is_some() {
+            parent.service.name.check_mesh().at("Name")?;
+        }
         let sidecar = self.0.connect.sidecar_service.as_deref().map(|sidecar| {
             let mut instance = sidecar.with_sidecar_defaults(&parent, free_port)?.instance(node)?;
             let shared =

@@ -96,7 +96,11 @@ impl RemoteBuilder {
     pub async fn connect(self) -> Result<Remote> {
         let servers = self.servers()?;
         if let Some(plain) = servers.iter().find(|server| server.scheme_str() == Some("http")) {
-            ensure!(self.client_certificate.is_none(), Invalid, "a client certificate needs HTTPS, not {plain}");
+            ensure!(
+                self.client_certificate.is_none(),
+                Invalid,
+                "a client certificate needs HTTPS, not {plain}"
+            );
         }
         let tls = self.tls(servers.iter().any(|server| server.scheme_str() == Some("https")))?;
         let client = Client::new(servers, tls, self.server_name.as_deref(), self.token, &self.limits)?;
@@ -115,6 +119,7 @@ impl RemoteBuilder {
         let shared = Shared {
             client,
             is_meshpact,
+            default_allows: false.into(),
             polls: Default::default(),
             heartbeats: Default::default(),
             lifecycle: lifecycle.clone(),

@@ -206,7 +206,9 @@ impl Credential {
         match self {
             Self::None => Ok(None),
             Self::Token(token) => token_header(token).map(Some),
-            Self::File(path) => token_header(&Secret::new(read_text(path)?)).map(Some).context(path.display()),
+            Self::File(path) => {
+                token_header(&Secret::new(read_text(path)?)).map(Some).context(path.display())
+            }
         }
     }
 }

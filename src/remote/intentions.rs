@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     base::{
         BoxFuture,
-        error::{Result, ResultExt},
+        error::{ErrorKind, Result, ResultExt},
         watch::Watch,
     },
     intentions::{Intentions, Policy},
@@ -91,9 +91,10 @@ impl Api {
                 sources.entry(key).or_default().push(Arc::new(source));
             }
         }
-        let covers_everyone = sources
-            .iter()
-            .any(|(key, sources)| key.name.is_any() && sources.iter().any(|source| source.name.is_any()));
+        let is_everyone =
+            |it: &Arc<IntentionSource>| it.name.is_any() && it.peer.is_none() && it.partition.is_none();
+        let covers_everyone =
+            sources.iter().any(|(key, sources)| key.name.is_any() && sources.iter().any(is_everyone));
         let allows = match stated {
             Some(allows) => allows,
             None => !covers_everyone && self.allows_strangers().await,
@@ -104,7 +105,7 @@ impl Api {
     }
 
     /// Consul does not state its default policy, but shows it for a pair that no intention can name.
-    /// Any doubt means deny.
+    /// While it cannot be asked its last answer stands. Any other doubt means deny.
     async fn allows_strangers(&self) -> bool {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
@@ -115,7 +116,18 @@ impl Api {
         let call = Call::get("/v1/connect/intentions/check")
             .param("source", stranger)
             .param("destination", stranger);
-        self.0.client.read(&call).await.and_then(Reply::read::<Verdict>).is_ok_and(|verdict| verdict.allowed)
+        let allows = match self.0.client.read(&call).await.and_then(Reply::read::<Verdict>) {
+            Ok(verdict) => verdict.allowed,
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                return self.0.default_allows.load(Relaxed);
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot learn the default intention policy, and so taking it as deny");
+                false
+            }
+        };
+        self.0.default_allows.store(allows, Relaxed);
+        allows
     }
 }
 

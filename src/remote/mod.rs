@@ -11,7 +11,11 @@ mod peerings;
 mod poll;
 mod registry;
 
-use std::{fmt, ops::Deref, sync::Arc};
+use std::{
+    fmt,
+    ops::Deref,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 pub use self::builder::RemoteBuilder;
 use self::{
@@ -21,7 +25,7 @@ use self::{
 };
 use crate::{
     base::{
-        error::{Quoted, Result, ensure, error},
+        error::{Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
         watch::Watch,
     },
@@ -57,6 +61,8 @@ struct Shared {
     client: Client,
     /// Whether the server has the routes under `/v1/meshpact/`.
     is_meshpact: bool,
+    /// What Consul last showed of its default intention policy.
+    default_allows: AtomicBool,
     polls: Polls,
     heartbeats: Heartbeats,
     lifecycle: Lifecycle,
@@ -81,8 +87,7 @@ impl Remote {
 
     /// Removes a service of the default namespace from the agent, with its sidecar. Fails if there is none.
     pub async fn deregister_service(&self, id: &str) -> Result<()> {
-        let known = self.api.agent_services().await?.iter().any(|service| service.id == id);
-        ensure!(known, NotFound, "the agent has no service with the ID {}", Quoted(id));
+        check_registered(&self.api.agent_services().await?, id)?;
         self.api.deregister_id(&Namespace::default(), id).await
     }
 
@@ -93,26 +98,27 @@ impl Remote {
         let mut proxies = services
             .iter()
             .filter(|service| service.proxy.as_ref().is_some_and(|proxy| proxy.destination_service_id == id));
-        let proxy = proxies.next().ok_or_else(|| match services.iter().any(|service| service.id == id) {
-            true => error!(
+        let Some(proxy) = proxies.next() else {
+            check_registered(&services, id)?;
+            return Err(error!(
                 NotFound,
                 "the service {} has no sidecar; register it with connect {{ sidecar_service {{}} }}",
                 Quoted(id)
-            ),
-            false => {
-                error!(NotFound, "the agent has no service with the ID {}; register it first", Quoted(id))
-            }
-        })?;
+            ));
+        };
         ensure!(proxies.next().is_none(), Conflict, "more than one proxy is registered for {}", Quoted(id));
-        let own_address = self.api.agent_address().await;
+        let own_address = self
+            .api
+            .agent_address()
+            .await
+            .context("the proxy is registered without an address, so it needs the agent's");
         let call = Call::get("/v1/agent/service").segment(&proxy.id).namespace(&proxy.namespace);
         self.api
             .watch(call, move |reply| {
                 let mut service = reply.optional()?.map(|reply| reply.read::<Service>()).transpose()?;
-                service
-                    .iter_mut()
-                    .filter(|service| service.address.is_empty())
-                    .for_each(|service| service.address.clone_from(&own_address));
+                if let Some(service) = service.as_mut().filter(|service| service.address.is_empty()) {
+                    service.address = own_address.clone()?;
+                }
                 Ok(service)
             })
             .await
@@ -125,11 +131,11 @@ impl Api {
         Ok(services.values().filter_map(json::read_or_skip).collect())
     }
 
-    /// Loopback if the agent will not say, which needs a permission that a sidecar may lack.
-    async fn agent_address(&self) -> String {
-        let address = |about: Document| json::read_or_skip::<String>(about.get("Member")?.get("Addr")?);
-        let about = self.0.client.read(&Call::get("/v1/agent/self")).await.and_then(|reply| reply.document());
-        about.ok().and_then(address).unwrap_or_else(|| "127.0.0.1".into())
+    /// Needs a permission that a sidecar may lack.
+    async fn agent_address(&self) -> Result<String> {
+        let about = self.0.client.read(&Call::get("/v1/agent/self")).await?.document()?;
+        let address = about.get("Member").and_then(|member| json::read_or_skip(member.get("Addr")?));
+        address.ok_or_else(|| error!(Invalid, "the agent does not say"))
     }
 
     /// [`send_write`](Self::send_write) that fails unless the answer is a success.
@@ -143,6 +149,17 @@ impl Api {
         self.0.polls.forget();
         reply
     }
+}
+
+fn check_registered(services: &[Service], id: &str) -> Result<()> {
+    if services.iter().any(|service| service.id == id) {
+        return Ok(());
+    }
+    let hint = match services.iter().find(|service| service.name == id) {
+        Some(named) => format!("the service of that name has the ID {}", Quoted(&named.id)),
+        None => "register it first".into(),
+    };
+    Err(error!(NotFound, "the agent has no service with the ID {}; {hint}", Quoted(id)))
 }
 
 impl Deref for Remote {

@@ -34,6 +34,7 @@ pub(super) struct Inbound {
     pub(super) view: Watch<View>,
     /// Our own roots, and those of the peers that this service is exported to.
     pub(super) trust: Watch<Trust>,
+    #[cfg(feature = "rustls_0_23")]
     pub(super) settings: Watch<TlsSettings>,
     credential: Watch<Credential>,
     config: Watch<Result<Arc<ServerConfig>>>,
@@ -90,7 +91,15 @@ impl Inbound {
             tls::mesh_server(&held.0, &held.1, &held.2.get(), |_| Ok(())).map(Arc::new)
         });
         let capacity = Capacity::new(&mesh.parts.limits);
-        Ok(Self { view, trust, settings, credential: sources.credential.clone(), config, capacity })
+        Ok(Self {
+            view,
+            trust,
+            #[cfg(feature = "rustls_0_23")]
+            settings,
+            credential: sources.credential.clone(),
+            config,
+            capacity,
+        })
     }
 
     pub(super) fn stale_for(&self) -> Option<Duration> {

@@ -120,3 +120,28 @@ async fn a_tcp_check_changes_only_after_a_streak() {
     clock.run(SECOND / 10, api.check_becomes("service:down", "critical")).await;
     assert!(start.elapsed() >= 10 * SECOND);
 }
+
+#[tokio::test]
+async fn aliases_that_name_each_other_settle() {
+    let api = Api::start("east").await;
+    let alias = |id: &str, of: &str| json!({"CheckID": id, "AliasService": of});
+    let own = json!({"CheckID": "own", "TTL": "1h"});
+    api.register(json!({"Name": "a", "Checks": [alias("a-b", "b"), own]})).await;
+    api.register(json!({"Name": "b", "Checks": [alias("b-a", "a")]})).await;
+    for (report, status) in [("pass", "passing"), ("fail", "critical"), ("pass", "passing")] {
+        api.put(&format!("agent/check/{report}/own"), Value::Null).await;
+        api.check_becomes("a-b", status).await;
+        api.check_becomes("b-a", status).await;
+    }
+}
+
+#[tokio::test]
+async fn a_name_given_for_an_id_is_answered_with_the_id() {
+    let api = Api::start("east").await;
+    api.register(with_sidecar("db-1")).await;
+    refused(
+        api.remote().await.sidecar_for("db").await,
+        meshpact::ErrorKind::NotFound,
+        r#"has the ID "db-1""#,
+    );
+}

@@ -42,6 +42,7 @@ async fn what_a_web_page_could_send_is_refused() {
         ("host", "[::1]:1", 200),
         ("host", "MESH.test", 200),
         ("host", "other.test", 403),
+        ("host", "0.0.0.0:1", 403),
         ("host", "localhost.other.test", 403),
         ("origin", own.as_str(), 200),
         ("origin", "http://other.test", 403),
@@ -92,4 +93,25 @@ async fn a_client_certificate_must_be_under_the_roots_given() {
     refused(client.clone().connect().await, ErrorKind::Unavailable, "no answer");
     refused(showing(&pki).await, ErrorKind::Unavailable, "no answer");
     assert_eq!(showing(&clients).await.unwrap().datacenter(), "east");
+    let plain = client.address(format!("http://{}", server.local_addr()));
+    let plain = plain.client_certificate(clients.file("cert"), clients.file("key"));
+    refused(plain.connect().await, ErrorKind::Invalid, "needs HTTPS");
+}
+
+#[tokio::test]
+async fn connections_beyond_the_limit_are_closed() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let mut limits = meshpact::Limits::default();
+    limits.max_connections = 1;
+    let api = Api::of(builder("east").limits(limits)).await;
+    let answered = async || {
+        let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
+        socket.write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
+        soon(socket.read_u8()).await.map(|_| socket)
+    };
+    let first = answered().await.unwrap();
+    assert!(answered().await.is_err());
+    drop(first);
+    eventually(async || answered().await.is_ok()).await;
 }

@@ -105,3 +105,15 @@ async fn only_this_clusters_services_are_signed_for() {
     assert!(matches!(sign(&id_in("west", "web")).await.status, 400 | 403));
     api.call("POST", "meshpact/sign", json!({"URI": id_in("east", "web"), "CSR": "x"})).await.is(400, "CSR");
 }
+
+#[tokio::test]
+async fn an_intention_is_never_stored_for_another_caller_than_the_one_named() {
+    let api = Api::start("east").await;
+    let misspelt =
+        json!({"SourceName": "web", "SorcePeer": "west", "DestinationName": "db", "Action": "allow"});
+    api.call("POST", "connect/intentions", misspelt).await.is(400, "SorcePeer");
+    let exact = "connect/intentions/exact?source=web&destination=db";
+    api.call("PUT", exact, json!({"SourcePeer": "west", "Action": "allow"})).await.is(400, "SourcePeer");
+    api.call("PUT", &format!("{exact}&ns=team"), json!({"Action": "allow"})).await.is(400, "ns");
+    assert_eq!(api.read("connect/intentions").await, json!([]));
+}

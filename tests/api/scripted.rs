@@ -176,3 +176,39 @@ async fn a_server_that_never_blocks_is_not_spun_on() {
         assert!(tokio::time::timeout(Duration::from_millis(700), all).await.is_err(), "{indexes:?}");
     }
 }
+
+#[tokio::test]
+async fn an_empty_token_file_is_an_error_and_not_an_anonymous_caller() {
+    let ((_front, builder), file) = (Front::start().await, tempfile::NamedTempFile::new().unwrap());
+    let words = format!("{}: the ACL token is empty", file.path().display());
+    refused(builder.token_file(file.path()).connect().await, ErrorKind::Invalid, &words);
+}
+
+#[tokio::test]
+async fn some_other_web_server_is_named_as_such() {
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let builder = Remote::builder().address(socket.local_addr().unwrap());
+    tokio::spawn(axum::serve(socket, Router::new()).into_future());
+    refused(builder.connect().await, ErrorKind::Invalid, "not the HTTP API");
+}
+
+#[tokio::test]
+async fn a_default_policy_that_cannot_be_asked_for_stays_as_it_was() {
+    let mut verdicts = [(StatusCode::OK, r#"{"Allowed": true}"#)].into_iter();
+    let verdict = Arc::new(std::sync::Mutex::new(move || verdicts.next()));
+    let check = async move || verdict.lock().unwrap()().unwrap_or((StatusCode::SERVICE_UNAVAILABLE, ""));
+    // A peer's wildcard says nothing about local callers.
+    let matched =
+        r#"{"db": [{"SourceName": "*", "SourcePeer": "west", "DestinationName": "*", "Action": "deny"}]}"#;
+    let router = Router::new()
+        .route("/v1/catalog/datacenters", get(async || r#"["east"]"#))
+        .route("/v1/connect/intentions/match", get(async move || ([("x-consul-index", "1")], matched)))
+        .route("/v1/connect/intentions/check", get(check));
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let builder = Remote::builder().address(socket.local_addr().unwrap());
+    tokio::spawn(axum::serve(socket, router).into_future());
+    let intentions = builder.connect().await.unwrap().intentions();
+    for destination in ["db", "cache"] {
+        assert!(intentions.check("web", destination).await.unwrap().is_allowed(), "{destination}");
+    }
+}

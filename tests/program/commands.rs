@@ -163,3 +163,31 @@ async fn a_server_that_cannot_start_says_why() {
     );
     refuses(&same_directory, "another process").await;
 }
+
+#[tokio::test]
+async fn a_restart_keeps_the_node_and_undoes_no_change() {
+    let (directory, http) = (tempfile::tempdir().unwrap(), free_address());
+    let (data, config) = (directory.path().join("data"), directory.path().join("config"));
+    fs::create_dir(&config).unwrap();
+    fs::write(config.join("db.hcl"), r#"service { name = "db"  port = 1 }"#).unwrap();
+    let allow = r#"Kind = "service-intentions"  Name = "db"  Sources { Name = "web"  Action = "allow" }"#;
+    fs::write(config.join("allow.hcl"), allow).unwrap();
+    let server = |flags: &str| {
+        let places = format!("--data-dir {} --config {}", data.display(), config.display());
+        program(&format!("server {places} --http-addr {http} --grpc-addr 127.0.0.1:0 {flags}"))
+    };
+    let remote = async || meshpact::Remote::builder().address(http).connect().await.unwrap();
+
+    let mut first = Process::start(server("--node one")).await;
+    remote().await.intentions().deny("web", "db").await.unwrap();
+    let register = program(&format!("services register - --http-addr {http}"));
+    finish(register, r#"service { name = "db"  port = 2 }"#).await.ok();
+    first.kill();
+
+    finish(server("--node two"), "").await.fails_with(r#"belongs to the node "one""#);
+    let _second = Process::start(server("")).await;
+    let remote = remote().await;
+    assert!(!remote.intentions().check("web", "db").await.unwrap().is_allowed());
+    let instances = remote.catalog().instances("db").await.unwrap().get();
+    assert_eq!(Vec::from_iter(instances.iter().map(|it| (&*it.node.name, it.service.port))), [("one", 2)]);
+}

@@ -43,9 +43,7 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
         .allow_host
         .iter()
         .fold(Server::builder(&cluster).load(files), |server, host| server.allow_host(host));
-    if let Some(name) = node_name(&cluster, args.node.as_deref()).await? {
-        server = server.node_name(&name);
-    }
+    server = server.node_name(&node_name(&cluster, args.node.as_deref()).await?);
     server = args.advertise.iter().fold(server, |server, host| server.node_address(host));
     server = args
         .tls_cert
@@ -71,15 +69,20 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
 
 /// The services in a data directory are on the node that it began with. Under another name nothing would
 /// run their checks.
-async fn node_name(cluster: &Cluster, given: Option<&str>) -> Result<Option<String>> {
+async fn node_name(cluster: &Cluster, given: Option<&str>) -> Result<String> {
     let servers = cluster.catalog().instances("consul").await?.get();
-    let first = servers.iter().min_by_key(|server| server.create_index);
-    match (first.map(|server| server.node.name.as_str()), given) {
-        (Some(stored), Some(given)) if !stored.eq_ignore_ascii_case(given) => Err(Error::new(
-            ErrorKind::Conflict,
-            format_args!("--node: the data directory belongs to the node {stored:?}"),
-        )),
-        (stored, given) => Ok(stored.or(given).map(String::from)),
+    let stored: Vec<&str> = servers.iter().map(|server| server.node.name.as_str()).collect();
+    let usual = format!("{}-server", cluster.datacenter());
+    let wanted = given.unwrap_or(&usual);
+    match stored.first() {
+        Some(first) if !stored.iter().any(|name| name.eq_ignore_ascii_case(wanted)) => match given {
+            None => Ok((*first).into()),
+            Some(_) => Err(Error::new(
+                ErrorKind::Conflict,
+                format_args!("--node: the data directory belongs to the node {first:?}"),
+            )),
+        },
+        _ => Ok(wanted.into()),
     }
 }
 

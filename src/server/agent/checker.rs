@@ -1,6 +1,10 @@
 //! Runs the node's checks. TCP checks have a task each; the rest are decided in one pass over the node.
 
-use std::{collections::{HashMap, HashSet}, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 use tokio::{task::JoinSet, time::Instant};
@@ -9,7 +13,8 @@ use super::Agent;
 use crate::{
     catalog::NodeView,
     model::{
-        Check, Health, HostPort, Instance, InstanceKey, Namespace, address::Reach, check::CheckDefinition, is_default,
+        Check, Health, HostPort, Instance, InstanceKey, Namespace, address::Reach, check::CheckDefinition,
+        is_default,
     },
     net,
 };
@@ -68,8 +73,11 @@ impl Checker {
     fn survey(&mut self, view: &Option<NodeView>) -> Findings {
         let Some(view) = view else { return Findings::default() };
         let now = Instant::now();
-        let by_id: ById<'_> =
-            view.instances.iter().map(|it| ((&it.service.namespace, it.service.id.as_str()), &**it)).collect();
+        let by_id: ById<'_> = view
+            .instances
+            .iter()
+            .map(|it| ((&it.service.namespace, it.service.id.as_str()), &**it))
+            .collect();
         let (mut findings, mut heard) = (Findings::default(), self.agent.heard.lock());
         // Whatever is not carried over belongs to a check that has gone, and is dropped with these.
         let (mut old_heard, mut old_probes) = (std::mem::take(&mut *heard), std::mem::take(&mut self.probes));

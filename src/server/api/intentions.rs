@@ -26,6 +26,7 @@ use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Scope, ServiceKey,
         config::{Body, intentions::IntentionSource},
+        is_default,
     },
     remote::json::{DEFAULT_POLICY_HEADER, Intention},
 };
@@ -52,9 +53,9 @@ pub(super) async fn read(State(api): State<Api>, Path(which): Path<String>, para
     api.block(&params, config.list(ConfigKind::ServiceIntentions), render).await
 }
 
-pub(super) async fn create(State(api): State<Api>, _: Params, body: Payload) -> Reply {
+pub(super) async fn create(State(api): State<Api>, params: Params, body: Payload) -> Reply {
     let id = uuid::Uuid::new_v4().to_string();
-    replace(&api, None, Some(Intention { id: id.clone(), ..body.lenient()? })).await?;
+    replace(&api, None, Some(Intention { id: id.clone(), ..read_body(&params, &body)? })).await?;
     json(&json!({"ID": id}))
 }
 
@@ -64,7 +65,7 @@ pub(super) async fn update(
     params: Params,
     body: Payload,
 ) -> Reply {
-    let (which, given) = (Which::parse(&which, &params)?, body.lenient::<Intention>()?);
+    let (which, given) = (Which::parse(&which, &params)?, read_body(&params, &body)?);
     let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get());
     match which {
         Which::Id(id) => {
@@ -72,6 +73,7 @@ pub(super) async fn update(
             json(&json!({"ID": id}))
         }
         Which::Ends(ends) => {
+            check_ends_agree(&given, &ends)?;
             let Intention { description, action, permissions, meta, jwt, .. } = given;
             let id = found.as_ref().map(|old| old.id.clone()).unwrap_or_default();
             replace(
@@ -147,6 +149,29 @@ async fn relevant_entries(
     Ok(Watch::derive(&inputs, move || {
         (held.0.iter().filter_map(|entry| Option::clone(&entry.get())).collect(), Vec::clone(&held.1.get()))
     }))
+}
+
+/// A misspelt `SourcePeer` would grant to the local service of that name, so unknown keys are refused.
+fn read_body(params: &Params, body: &Payload) -> Result<Intention> {
+    let given: Intention =
+        body.strict_but(&["Hash", "CreatedAt", "UpdatedAt", "DefaultAddr", "DefaultPort"])?;
+    params.expect_namespace(&given.destination_namespace.to_string())?;
+    Ok(given)
+}
+
+/// A body may leave out what the query says, but may not say anything else.
+fn check_ends_agree(body: &Intention, query: &Intention) -> Result<()> {
+    fn agrees<T: Default + PartialEq>(field: &str, in_body: &T, in_query: &T) -> Result<()> {
+        ensure!(is_default(in_body) || in_body == in_query, Invalid.at(field), "differs from the query");
+        Ok(())
+    }
+    agrees("SourceName", &body.source_name, &query.source_name)?;
+    agrees("SourceNS", &body.source_namespace, &query.source_namespace)?;
+    agrees("SourcePeer", &body.source_peer, &query.source_peer)?;
+    agrees("SourcePartition", &body.source_partition.clone().filter(|given| !given.is_default()), &None)?;
+    agrees("SourceSamenessGroup", &body.source_sameness_group, &None)?;
+    agrees("DestinationName", &body.destination_name, &query.destination_name)?;
+    agrees("DestinationNS", &body.destination_namespace, &query.destination_namespace)
 }
 
 /// Takes `old` out of its entry and puts `new` in, in one write.
@@ -237,6 +262,11 @@ impl Which {
         if segment != "exact" {
             return Ok(Self::Id(segment.into()));
         }
+        ensure!(
+            params.namespace()?.is_default(),
+            Invalid.at("ns"),
+            "write it in the names, as namespace/name"
+        );
         let (source, destination) = (Party::of(params, "source")?, Party::of(params, "destination")?);
         ensure!(
             destination.peer.is_none(),

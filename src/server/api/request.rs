@@ -167,6 +167,11 @@ impl Payload {
         self.0.read(UnknownKeys::Refuse)
     }
 
+    /// Refuses unknown keys other than `ignored`.
+    pub(super) fn strict_but<T: DeserializeOwned>(&self, ignored: &'static [&'static str]) -> Result<T> {
+        self.0.read(UnknownKeys::RefuseBut(ignored))
+    }
+
     pub(super) fn lenient<T: DeserializeOwned>(&self) -> Result<T> {
         self.0.read(UnknownKeys::Ignore)
     }
