@@ -30,7 +30,7 @@ use crate::{
         watch::Watch,
     },
     mesh::Mesh,
-    model::{Namespace, Service, ServiceDefinition, document::Document},
+    model::{Namespace, Service, ServiceDefinition},
 };
 
 /// A mesh that runs elsewhere: on a meshpact server, or on a Consul agent. It dereferences to the

@@ -100,7 +100,7 @@ async fn checks_collapse_into_the_worst_unless_one_means_maintenance() {
         east.catalog().set_check(&web, check).await.unwrap();
         let checks = instances(&mut far, "web").await.remove(0).checks;
         let sent: Vec<_> = checks.iter().map(|check| (&*check.id, &*check.status)).collect();
-        assert_eq!(sent, [("web-80:overall-check", expected)]);
+        assert_eq!(sent, [("web-192.0.2.1-80:overall-check", expected)]);
     }
 }
 

@@ -24,7 +24,7 @@ async fn a_service_replaces_all_its_instances_and_no_local_one() {
         for sent in [&["a", "b"][..], &["b", "c"], &[]] {
             far.accepts(SERVICE, "web", service(sent.iter().map(|id| entry("web", id)))).await;
             assert_eq!(ids(&east, imported("web")).await, sent);
-            assert_eq!(ids(&east, "web".into()).await, ["web-80"]);
+            assert_eq!(ids(&east, "web".into()).await, ["web-192.0.2.1-80"]);
         }
     }
 }

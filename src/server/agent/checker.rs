@@ -193,7 +193,9 @@ async fn probe(
             tracing::warn!(%error, "cannot record the result of a check");
         }
         // A service is usually registered just before it starts, so for a minute look again soon.
-        let starting = !ever_worked && streak < 60;
+        // Not while it still counts as healthy, since that would hurry `failures_before_critical`.
+        let is_critical = check.status == Health::Critical || streak >= needed;
+        let starting = !ever_worked && is_critical && streak < 60;
         tokio::time::sleep(if starting { MIN_INTERVAL } else { definition.interval.0.max(MIN_INTERVAL) })
             .await;
     }
