@@ -22,10 +22,7 @@ use crate::{
     identity::{Credential, Side, Trust, Verified, tls},
     intentions::{Policy, Refusal},
     mesh::Mesh,
-    model::{
-        ServiceKey,
-        config::{http_match::RequestHead, mesh::TlsSettings},
-    },
+    model::{ServiceKey, config::http_match::RequestHead},
 };
 
 const FORWARDED_CLIENT_CERT: HeaderName = HeaderName::from_static("x-forwarded-client-cert");
@@ -35,7 +32,7 @@ pub(super) struct Inbound {
     /// Our own roots, and those of the peers that this service is exported to.
     pub(super) trust: Watch<Trust>,
     #[cfg(feature = "rustls_0_23")]
-    pub(super) settings: Watch<TlsSettings>,
+    pub(super) settings: Watch<crate::model::config::mesh::TlsSettings>,
     credential: Watch<Credential>,
     config: Watch<Result<Arc<ServerConfig>>>,
     capacity: Capacity,

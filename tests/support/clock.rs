@@ -20,7 +20,7 @@ impl Clock {
     pub async fn advance(&self, by: Duration) {
         tokio::time::advance(by).await;
         // Lets the tasks that were woken run, and those that they wake.
-        for _ in 0..32 {
+        for _ in 0..100 {
             tokio::task::yield_now().await;
         }
     }

@@ -1,5 +1,8 @@
 //! The peering protocol, message by message: a cluster called `east` against a raw peer that it calls `far`.
 
+#[path = "../support/mod.rs"]
+mod support;
+
 mod admission;
 mod bounds;
 mod exporting;

@@ -5,7 +5,6 @@ mod call;
 mod dialer;
 mod fixtures;
 mod peered;
-mod time;
 
 #[allow(clippy::all, dead_code, unnameable_types)]
 pub mod pb {
@@ -28,11 +27,18 @@ pub use self::{
     fixtures::*,
     pb::replication_message::Payload,
     peered::*,
-    time::{Clock, soon, until},
 };
+pub use crate::support::{Clock, soon};
 
 pub const SERVICE: &str = "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedService";
 pub const LIST: &str = "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedServiceList";
 pub const BUNDLE: &str = "type.googleapis.com/hashicorp.consul.internal.peering.PeeringTrustBundle";
 pub const ADDRESSES: &str = "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses";
 const RPC_PREFIX: &str = "/hashicorp.consul.internal.peerstream.PeerStreamService/";
+
+pub async fn until<T: Send + Sync + 'static>(
+    mut watch: meshpact::Watch<T>,
+    condition: impl Fn(&T) -> bool,
+) -> std::sync::Arc<T> {
+    soon(watch.wait_for(condition)).await
+}
