@@ -148,7 +148,7 @@ async fn our_program_registers_lists_and_runs_a_sidecar() {
     let row = |name, endpoints, tags: &[&str]| {
         json!({
             "Name": name, "Namespace": "default", "Instances": 1, "Healthy": 1,
-            "MeshEndpoints": endpoints, "Tags": tags,
+            "MeshEndpoints": endpoints, "Tags": tags, "IDs": [name],
         })
     };
     assert_eq!(listed, json!([row("consul", 0, &[]), row("db", 1, &["v1"]), row("web", 1, &["v1"])]));
