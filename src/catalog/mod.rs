@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 #[cfg(feature = "server")]
 pub(crate) use self::nodes::NodeView;
+#[cfg(feature = "remote")]
+pub(crate) use self::records::upsert;
 pub(crate) use self::{stored::StoredCatalog, table::CatalogTable};
 use crate::{
     base::{BoxFuture, error::Result, ready, watch::Watch},

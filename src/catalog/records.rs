@@ -62,7 +62,7 @@ pub(super) fn split_key(key: &str) -> (&str, &str) {
 }
 
 /// Replaces the check with the same ID, or appends it.
-pub(super) fn upsert(checks: &mut Vec<Check>, check: &Check) {
+pub(crate) fn upsert(checks: &mut Vec<Check>, check: &Check) {
     match checks.iter_mut().find(|other| other.id == check.id) {
         Some(other) => *other = check.clone(),
         None => checks.push(check.clone()),

@@ -180,7 +180,7 @@ impl RemoteBuilder {
             "there are no roots for HTTPS; name a file of them, as with CONSUL_CACERT"
         );
         let builder = tls::client_builder(&Default::default())?.with_root_certificates(roots);
-        let Some((chain, key)) = self.client_certificate.as_ref().filter(|_| needed) else {
+        let Some((chain, key)) = &self.client_certificate else {
             return Ok(builder.with_no_client_auth());
         };
         let (certificates, key) = certificate::read_pair(chain, key)?;

@@ -12,7 +12,7 @@ use crate::{
         BoxFuture, clock,
         error::{ErrorKind, Result, ensure},
     },
-    catalog::Registry,
+    catalog::{Registry, upsert},
     model::{
         Check, Health, Instance, InstanceKey, Namespace, Period, ServiceDefinition, check::CheckDefinition,
     },
@@ -74,8 +74,7 @@ impl Registry for Api {
             if let Some(kept) = kept
                 && let Some(instance) = &mut *kept.lock().await
             {
-                instance.checks.retain(|other| other.id != check.id);
-                instance.checks.push(check);
+                upsert(&mut instance.checks, &check);
             }
             Ok(())
         })
