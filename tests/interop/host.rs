@@ -7,8 +7,8 @@ use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::{
-    process::{Process, command, free_port, run},
-    support::{echo, echoes, eventually},
+    process::{Process, command, run},
+    support::{echo, echoes, eventually, free_port},
 };
 
 pub const MESHPACT: &str = env!("CARGO_BIN_EXE_meshpact");

@@ -1,12 +1,10 @@
-//! Running programs, and finding ports for them.
+//! Running programs.
 
 use std::{
     env,
     ffi::OsStr,
     fs,
-    net::{Ipv4Addr, TcpListener, UdpSocket},
     process::{Child, Command, Stdio},
-    sync::Mutex,
     thread,
 };
 
@@ -61,20 +59,4 @@ pub async fn run(command: Command) -> Result<String, String> {
     let output = soon(tokio::process::Command::from(command).kill_on_drop(true).output()).await.unwrap();
     let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     if output.status.success() { Ok(out.trim().into()) } else { Err((out + &error).trim().into()) }
-}
-
-/// A loopback port that stays free until a program binds it. It is below those that the system hands
-/// out, and other tests, in any process, pass it over because we hold a UDP port that stands for it.
-pub fn free_port() -> u16 {
-    static CLAIMS: Mutex<Vec<UdpSocket>> = Mutex::new(Vec::new());
-    loop {
-        let port = fastrand::u16(10_000..15_000);
-        if let Ok(claim) = UdpSocket::bind((Ipv4Addr::LOCALHOST, port + 5000))
-            && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
-            && UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
-        {
-            CLAIMS.lock().unwrap().push(claim);
-            return port;
-        }
-    }
 }

@@ -14,8 +14,8 @@ use tempfile::TempDir;
 
 use crate::{
     host::MESHPACT,
-    process::{command, free_port},
-    support::soon,
+    process::command,
+    support::{free_port, soon},
 };
 
 const PAGE: &str = include_str!("../../docs/quickstart.md");

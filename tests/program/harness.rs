@@ -6,10 +6,6 @@ use std::{
     net::{SocketAddr, TcpListener},
     path::Path,
     process::{Child, Command, ExitStatus, Stdio},
-    sync::{
-        LazyLock,
-        atomic::{AtomicU16, Ordering},
-    },
 };
 
 use meshpact::Remote;
@@ -23,13 +19,8 @@ use crate::support::*;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_meshpact");
 
-/// Below the range that the kernel hands out, so that it stays free while its process restarts.
 pub fn free_address() -> SocketAddr {
-    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(22_000..31_000).into());
-    let candidates =
-        std::iter::repeat_with(|| SocketAddr::from(([127, 0, 0, 1], NEXT.fetch_add(1, Ordering::Relaxed))));
-    // Connecting, not binding: a child forked meanwhile would hold a bound socket for a moment.
-    candidates.into_iter().find(|address| std::net::TcpStream::connect(address).is_err()).unwrap()
+    SocketAddr::from(([127, 0, 0, 1], free_port()))
 }
 
 /// An address that something else is listening on.

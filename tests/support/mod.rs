@@ -4,6 +4,7 @@
 mod clock;
 mod link;
 mod pki;
+mod ports;
 mod traffic;
 
 use std::{fmt::Debug, time::Duration};
@@ -16,6 +17,7 @@ use meshpact::{
     model::{ConfigEntry, Instance},
 };
 pub use pki::*;
+pub use ports::free_port;
 use serde_json::Value;
 pub use traffic::*;
 
