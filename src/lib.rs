@@ -59,6 +59,7 @@ mod exports;
 mod intentions;
 mod routing;
 
+mod explain;
 mod peering;
 
 mod mesh;
@@ -88,6 +89,7 @@ pub use self::{
         watch::{Permit, Watch},
     },
     cluster::{Cluster, ClusterBuilder},
+    explain::{Effect, Plan},
     files::Files,
     intentions::{IntentionCase, Refusal},
     mesh::{
@@ -97,7 +99,9 @@ pub use self::{
     peering::{EstablishRequest, Peering, PeeringState, Token, TokenRequest},
     proxy::{Admin, Gateway, GatewayBuilder, Sidecar, relay},
     routing::Endpoint,
-    workload::{Body, Caller, HttpClient, HttpService, InboundStream, Listener, OutboundStream, Workload},
+    workload::{
+        Body, Caller, Channel, HttpClient, HttpService, InboundStream, Listener, OutboundStream, Workload,
+    },
 };
 
 /// The traits that a cluster is made of, and what their implementations need.
@@ -117,6 +121,7 @@ pub mod parts {
             TrustBundle,
         },
         intentions::{Decision, Intentions, Policy},
+        net::Dns,
         peering::{PeeringWriter, Peerings},
         store::{Commit, Entry, MemoryStore, Operation, Outcome, Snapshot, Store, Transaction},
     };

@@ -39,6 +39,8 @@ pub enum ErrorKind {
     Unsupported,
     /// Something could not be reached in time. Trying again may help.
     Unavailable,
+    /// A request was sent, and its answer did not come in time. It may have had its effect.
+    TimedOut,
     /// Stored data or a local resource is broken.
     Internal,
 }
@@ -128,6 +130,7 @@ impl From<Error> for io::Error {
             ErrorKind::Invalid | ErrorKind::TooLarge => io::ErrorKind::InvalidInput,
             ErrorKind::NotFound => io::ErrorKind::NotFound,
             ErrorKind::Denied | ErrorKind::Untrusted => io::ErrorKind::PermissionDenied,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             _ => io::ErrorKind::Other,
         };

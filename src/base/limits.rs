@@ -17,6 +17,9 @@ pub struct Limits {
     pub connect_timeout: Duration,
     /// How long a TLS handshake may take. 10 s.
     pub handshake_timeout: Duration,
+    /// How long an `http` or `http2` service may take to begin its answer once a request has been sent,
+    /// unless a route or resolver sets a `RequestTimeout`. 15 s.
+    pub response_timeout: Duration,
     /// Handshakes in flight on one listener. One more pushes out the oldest. 1,024.
     pub max_handshakes: usize,
     /// Open connections through one gateway, or into one workload. One more is closed. 65,536.
@@ -32,6 +35,7 @@ impl Default for Limits {
         Self {
             connect_timeout: Duration::from_secs(5),
             handshake_timeout: Duration::from_secs(10),
+            response_timeout: Duration::from_secs(15),
             max_handshakes: 1024,
             max_connections: 65_536,
             half_close_timeout: Duration::from_secs(60),

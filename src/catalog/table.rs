@@ -114,12 +114,24 @@ impl CatalogTable {
     }
 
     /// Every node with what is on it, in order of name.
-    pub(crate) fn nodes(&self) -> Vec<super::NodeView> {
+    pub(crate) fn nodes(&self, partition: &Partition) -> Vec<super::NodeView> {
         let index = &self.state.lock().index;
-        let sorted: BTreeMap<_, _> = index.nodes.iter().collect();
+        let own = format!("{}{partition}/", records::PREFIX);
+        let sorted: BTreeMap<_, _> =
+            index.nodes.iter().filter(|(prefix, _)| prefix.starts_with(&own)).collect();
         sorted
             .into_iter()
             .map(|(prefix, node)| super::NodeView::new(node, index.members(&Group::Node(prefix.clone()))))
+            .collect()
+    }
+
+    /// The partitions that have a node called `name`.
+    #[cfg(feature = "server")]
+    pub(crate) fn partitions_with_node(&self, name: &str) -> Vec<Partition> {
+        let nodes = &self.state.lock().index.nodes;
+        let named = nodes.iter().filter(|(_, record)| record.node.name.eq_ignore_ascii_case(name));
+        named
+            .filter_map(|(prefix, _)| prefix.strip_prefix(records::PREFIX)?.split('/').next()?.parse().ok())
             .collect()
     }
 }

@@ -16,8 +16,9 @@ use crate::{
     exports::{ConfiguredExports, Exports},
     identity::{Authority, Credential, Identity},
     intentions::{ConfiguredIntentions, Intentions},
-    mesh::{Mesh, Parts, Registrations},
+    mesh::{Mesh, Parts},
     model::{Action, ConfigKind, Datacenter, HostPort, Partition, SpiffeId, spiffe::Holder},
+    net::{Dialer, Dns},
     peering::{Engine, ImportTable, Local, PeeringPort, PeeringTable, Peerings, StoredPeerings},
     proxy::Gateway,
     store::{MemoryStore, Replica, Store, Table},
@@ -55,6 +56,7 @@ struct HostParts {
     intentions: Option<Arc<dyn Intentions>>,
     exports: Option<Arc<dyn Exports>>,
     peerings: Option<Arc<dyn Peerings>>,
+    dns: Option<Arc<dyn Dns>>,
 }
 
 /// The built-in parts, loaded from the store.
@@ -155,6 +157,8 @@ impl ClusterBuilder {
         /// Takes peers' roots from `peerings`, and speaks no peering protocol itself. Peers' services
         /// are then looked up in the catalog.
         peerings: Peerings,
+        /// Looks up the host names of instances, gateways and peering ports with `dns`.
+        dns: Dns,
     }
 
     /// Starts the cluster on the current tokio runtime.
@@ -191,6 +195,7 @@ impl ClusterBuilder {
         let imports = if host.peerings.is_some() { local.clone() } else { stored.imports.clone() };
         let catalog: Arc<dyn Catalog> = Arc::new(LayeredCatalog { local, imports, own_gateways });
 
+        let (dialer, mut streams) = (Dialer::new(host.dns), None);
         let (peerings, port, peering_address): (Arc<dyn Peerings>, _, Option<SocketAddr>) = match host
             .peerings
         {
@@ -217,6 +222,8 @@ impl ClusterBuilder {
                 let local = Local {
                     datacenter: datacenter.clone(),
                     addresses,
+                    loopback: bound.and_then(|bound| HostPort::new("127.0.0.1", bound.port()).ok()),
+                    dialer: dialer.clone(),
                     roots,
                     catalog: catalog.clone(),
                     config: config.clone(),
@@ -228,11 +235,13 @@ impl ClusterBuilder {
                     Engine::start(local, stored.replica, stored.peerings, stored.imports.clone(), &lifecycle);
                 let port = PeeringPort::new(&engine, &credential)?;
                 listener.into_iter().for_each(|listener| port.listen(listener));
-                (Arc::new(StoredPeerings(engine)), Some(port), bound)
+                let peerings = Arc::new(StoredPeerings(engine));
+                streams = Some(peerings.clone() as _);
+                (peerings, Some(port), bound)
             }
         };
 
-        let (partition, registrations) = (Partition::default(), Registrations::default());
+        let (partition, registrations) = (Partition::default(), Arc::default());
         let parts = Arc::new(Parts {
             datacenter,
             partition,
@@ -242,6 +251,8 @@ impl ClusterBuilder {
             intentions,
             exports,
             peerings,
+            streams,
+            dialer,
             unread_kinds,
             limits,
             lifecycle,

@@ -1,9 +1,14 @@
 //! Config entries: the [`Config`] trait, the rules between entries, and the stored implementation.
 
+pub(crate) mod chain;
+mod rulebook;
 mod rules;
 mod stored;
 
-pub(crate) use self::stored::{ConfigTable, StoredConfig};
+pub(crate) use self::{
+    rulebook::{Lookup, Rulebook},
+    stored::{ConfigTable, StoredConfig},
+};
 use crate::{
     base::{BoxFuture, error::Result, watch::Watch},
     model::{ConfigEntry, ConfigKey, ConfigKind, Partition},
@@ -72,5 +77,10 @@ impl ConfigChange {
 /// Whether `entries` would be accepted by an empty cluster.
 pub(crate) fn check_together(entries: &[ConfigEntry]) -> Result<()> {
     let changes: Vec<_> = entries.iter().cloned().map(ConfigChange::put).collect();
-    rules::Proposal::check(&stored::Entries::default(), &changes)
+    check_changes(&Rulebook::default(), &changes)
+}
+
+/// Whether `changes` would be accepted by a cluster that holds `current`.
+pub(crate) fn check_changes(current: &Rulebook, changes: &[ConfigChange]) -> Result<()> {
+    rules::Proposal::check(&current.entries().cloned().collect(), changes)
 }

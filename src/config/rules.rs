@@ -1,13 +1,16 @@
 //! The rules that hold between config entries.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use super::{ConfigChange, stored::Entries};
+use super::{
+    ConfigChange, Lookup,
+    chain::{Chain, Traffic},
+    stored::Entries,
+};
 use crate::{
-    base::error::{Result, ResultExt, each, ensure, error},
+    base::error::{Result, ResultExt, ensure, error},
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Partition, Protocol, Scope, ServiceKey, ServiceName,
-        config::exports::ExportedService, name::Pattern,
+        ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey, ServiceName, name::SubsetName,
     },
 };
 
@@ -18,7 +21,7 @@ pub(super) struct Proposal<'a> {
 }
 
 impl<'a> Proposal<'a> {
-    /// Checks only what `changes` touch, so that a write costs the same however many entries exist.
+    /// Checks only what `changes` can break, so that writing an intention costs the same however many exist.
     pub(super) fn check(current: &'a Entries, changes: &'a [ConfigChange]) -> Result<()> {
         let mut proposal = Self { current, changed: HashMap::new() };
         for ConfigChange { key, entry, if_index } in changes {
@@ -39,13 +42,14 @@ impl<'a> Proposal<'a> {
                 "{key} has been changed meanwhile, and is now at index {index}"
             );
         }
-        changes.iter().try_for_each(|change| proposal.check_around(&change.key).context(&change.key))
+        changes.iter().try_for_each(|change| proposal.check_around(&change.key).context(&change.key))?;
+        proposal.check_chains(changes)
     }
 
     fn check_around(&self, key: &ConfigKey) -> Result<()> {
         let entry = self.get(key);
         for group in entry.into_iter().flat_map(groups_named_by) {
-            let group_key = group_key(group, &key.partition)?;
+            let group_key = ConfigKey::group(&group, &key.partition);
             ensure!(
                 self.get(&group_key).is_some(),
                 Invalid.at("SamenessGroup"),
@@ -53,24 +57,14 @@ impl<'a> Proposal<'a> {
             );
         }
         match (key.kind(), key.service()) {
-            (ConfigKind::ServiceIntentions, Some(service)) => self.check_permissions(&service),
-            (ConfigKind::ServiceDefaults, Some(service)) => {
-                self.check_permissions(&service)?;
-                let mut exports = self.exports(&key.partition)?.iter();
-                match exports.any(|item| names(item, &service)) {
-                    true => self.check_exportable(&service).at("Protocol"),
-                    false => Ok(()),
-                }
+            (ConfigKind::ServiceIntentions | ConfigKind::ServiceDefaults, Some(service)) => {
+                self.check_permissions(&service)
             }
-            (ConfigKind::ExportedServices, _) => self.check_exports(key),
-            (ConfigKind::SamenessGroup, _) if entry.is_some() => {
-                self.check_members(key)?;
-                let exports = self.get(&ConfigKey::exports(&key.partition)?);
-                match exports.into_iter().flat_map(groups_named_by).any(|name| is_group(name, key)) {
-                    true => self.check_only_peers(key).at("Members"),
-                    false => Ok(()),
-                }
-            }
+            (ConfigKind::ProxyDefaults, _) => self
+                .all(ConfigKind::ServiceIntentions, &key.partition)
+                .filter_map(|entry| entry.key().service())
+                .try_for_each(|service| self.check_permissions(&service)),
+            (ConfigKind::SamenessGroup, _) if entry.is_some() => self.check_members(key),
             (ConfigKind::SamenessGroup, _) => self.check_unused(key),
             _ => Ok(()),
         }
@@ -78,68 +72,88 @@ impl<'a> Proposal<'a> {
 
     fn check_permissions(&self, service: &ServiceKey) -> Result<()> {
         let intentions = self.get(&ConfigKey::for_service(ConfigKind::ServiceIntentions, service));
-        let intentions =
-            intentions.and_then(ConfigEntry::as_intentions).filter(|body| body.has_permissions());
-        let Some(intentions) = intentions.filter(|_| !self.protocol(service).is_http_like()) else {
-            return Ok(());
-        };
-        const NEEDS_HTTP: &str = "its service-defaults must set Protocol to http, http2 or grpc";
-        const STAYS_HOME: &str = "rules about requests do not cross a peering";
-        let exports = self.exports(&service.partition)?;
-        let by_wildcard = |item: &ExportedService| {
-            item.name.is_any()
-                && item.namespace.exact().is_none_or(|namespace| *namespace == service.namespace)
-        };
-        let mut per_request = intentions.sources.iter().filter(|source| !source.permissions.is_empty());
-        let advice = if exports.iter().any(|item| names(item, service)) {
-            format!("but it is exported, and {STAYS_HOME}; give each source an Action instead")
-        } else if let Some(peer) = per_request.find_map(|source| source.peer.as_ref()) {
-            format!("but a source has the Peer {peer}, and {STAYS_HOME}; give it an Action instead")
-        } else if exports.iter().any(by_wildcard) {
-            format!("so {NEEDS_HTTP}; * will then no longer export it, because {STAYS_HOME}")
-        } else {
-            format!("so {NEEDS_HTTP}")
-        };
-        Err(error!(Invalid, "the intentions of {service} look at requests, {advice}").at("Permissions"))
-    }
-
-    fn check_exports(&self, key: &ConfigKey) -> Result<()> {
-        let checked = each("Services", self.exports(&key.partition)?, |item| {
-            each("Consumers", &item.consumers, |consumer| match &consumer.sameness_group {
-                Some(name) => self.check_only_peers(&group_key(name, &key.partition)?).at("SamenessGroup"),
-                None => Ok(()),
-            })?;
-            let (Pattern::Exact(namespace), Pattern::Exact(name)) = (&item.namespace, &item.name) else {
-                return Ok(());
-            };
-            self.check_exportable(
-                &Scope::new(key.partition.clone(), None).service(namespace.clone(), name.clone()),
-            )
-        });
-        checked.map(drop)
-    }
-
-    fn check_exportable(&self, service: &ServiceKey) -> Result<()> {
-        let protocol = self.protocol(service);
+        let per_request =
+            intentions.and_then(ConfigEntry::as_intentions).is_some_and(|it| it.has_permissions());
         ensure!(
-            !protocol.is_http_like(),
-            Unsupported,
-            "{service} cannot be both exported and of protocol {protocol}: only tcp services cross a peering (HTTP can ride on one)"
+            !per_request || self.protocol(service).is_http_like(),
+            Invalid.at("Permissions"),
+            "the intentions of {service} look at requests, so its service-defaults must set Protocol to http, http2 or grpc"
         );
         Ok(())
     }
 
-    /// A group that is exported to may hold no partition but its own, which needs no export.
-    fn check_only_peers(&self, key: &ConfigKey) -> Result<()> {
-        let group = self.get(key).and_then(ConfigEntry::as_group);
-        for Scope { partition, .. } in group.into_iter().flat_map(|group| group.members(&key.partition)) {
-            ensure!(
-                partition == key.partition,
-                Unsupported,
-                "{key} cannot both be exported to and hold the partition {partition}: exporting to another partition is not supported"
-            );
+    /// A chain can reach into any partition, so all are compiled again. A refusal is put down to the
+    /// change that is about the broken service, or else to the first that routing reads.
+    fn check_chains(&self, changes: &[ConfigChange]) -> Result<()> {
+        use ConfigKind::{GatewayNetworks, Mesh, ServiceIntentions};
+        let keys = changes.iter().map(|change| &change.key);
+        let mut keys: Vec<_> =
+            keys.filter(|key| !matches!(key.kind(), ServiceIntentions | Mesh | GatewayNetworks)).collect();
+        keys.sort_by_key(|key| !ConfigKind::CHAIN.contains(&key.kind()));
+        let Some(&first) = keys.first() else { return Ok(()) };
+        let partitions: BTreeSet<_> =
+            self.current.partitions().chain(keys.iter().map(|key| &key.partition)).collect();
+        let entries = partitions
+            .into_iter()
+            .flat_map(|partition| ConfigKind::CHAIN.map(|kind| self.all(kind, partition)));
+        let services: BTreeSet<_> = entries.flatten().filter_map(|entry| entry.key().service()).collect();
+        services.iter().try_for_each(|service| {
+            self.check_chain(service).map_err(|error| {
+                let about =
+                    |key: &&&ConfigKey| key.service().is_some_and(|it| it.folded() == service.folded());
+                error.context(keys.iter().find(about).unwrap_or(&first))
+            })
+        })
+    }
+
+    fn check_chain(&self, service: &ServiceKey) -> Result<()> {
+        let chain = Chain::compile(self, service, Traffic::From(&service.partition))?;
+        self.check_subset_names(service)?;
+        if !self.is_exported_by_name(service) {
+            return Ok(());
+        }
+        let arriving = Chain::compile(self, service, Traffic::Arriving);
+        let arriving = arriving.context("what is exported to a peer cannot be passed on")?;
+        // A peer's open connections and its view of the export both name who may answer.
+        let before = Self { current: self.current, changed: HashMap::new() };
+        if !chain.protocol.is_http_like()
+            && before.is_exported_by_name(service)
+            && let Ok(known) =
+                Chain::compile(&before, service, Traffic::Arriving).map(|chain| chain.services())
+            && let Some(new) = arriving.services().iter().find(|it| *it != service && !known.contains(it))
+        {
+            return Err(error!(
+                Conflict,
+                "{service} is exported over tcp, and peers do not expect {new} to answer; unexport it, make this change, and export it again"
+            ));
         }
         Ok(())
+    }
+
+    /// The subset `v1` of `web` and the service `v1.web` would have one TLS server name.
+    fn check_subset_names(&self, service: &ServiceKey) -> Result<()> {
+        let resolver = self.get(&ConfigKey::for_service(ConfigKind::ServiceResolver, service));
+        let subsets =
+            resolver.and_then(ConfigEntry::as_resolver).into_iter().flat_map(|it| it.subsets.keys());
+        subsets.into_iter().try_for_each(|subset: &SubsetName| {
+            let twin = service.sibling(format!("{subset}.{}", service.name).parse()?);
+            let mut kinds = ConfigKind::CHAIN.into_iter().chain([ConfigKind::ServiceDefaults]);
+            ensure!(
+                kinds.all(|kind| self.get(&ConfigKey::for_service(kind, &twin)).is_none()),
+                Conflict.at("Subsets"),
+                "the subset {subset} of {service} and the service {twin} would share a TLS server name"
+            );
+            Ok(())
+        })
+    }
+
+    fn is_exported_by_name(&self, service: &ServiceKey) -> bool {
+        let exports = ConfigKey::exports(&service.partition).ok().and_then(|key| self.get(&key));
+        exports.and_then(ConfigEntry::as_exports).into_iter().flat_map(|body| &body.services).any(|item| {
+            item.namespace.exact() == Some(&service.namespace)
+                && item.name.exact().is_some_and(|name| name.folded() == service.name.folded())
+                && item.consumers.iter().any(|consumer| consumer.partition.is_none())
+        })
     }
 
     fn check_members(&self, key: &ConfigKey) -> Result<()> {
@@ -150,7 +164,14 @@ impl<'a> Proposal<'a> {
         // Every group may include its own partition.
         let shared =
             |member: &Scope| own.contains(member) && *member != Scope::new(key.partition.clone(), None);
-        for other in self.all(ConfigKind::SamenessGroup, key).filter(|other| other.key() != key) {
+        for other in self.all(ConfigKind::SamenessGroup, &key.partition).filter(|other| other.key() != key) {
+            let is_default = |entry: &ConfigEntry| entry.as_group().is_some_and(|it| it.default_for_failover);
+            ensure!(
+                !(is_default(other) && self.get(key).is_some_and(is_default)),
+                Invalid.at("DefaultForFailover"),
+                "{} is the default already",
+                other.key()
+            );
             if let Some(member) = members(other).into_iter().find(shared) {
                 let name = member.peer.map_or(member.partition.to_string(), |peer| peer.to_string());
                 return Err(error!(Invalid, "{name} is already a member of {}", other.key()).at("Members"));
@@ -160,64 +181,46 @@ impl<'a> Proposal<'a> {
     }
 
     fn check_unused(&self, group: &ConfigKey) -> Result<()> {
-        let users = self
-            .all(ConfigKind::ServiceIntentions, group)
-            .chain(self.all(ConfigKind::ExportedServices, group));
-        for user in users {
-            let uses = groups_named_by(user).any(|name| is_group(name, group));
+        let kinds =
+            [ConfigKind::ServiceIntentions, ConfigKind::ExportedServices, ConfigKind::ServiceResolver];
+        for user in kinds.into_iter().flat_map(|kind| self.all(kind, &group.partition)) {
+            let uses = groups_named_by(user).any(|name| name.as_str().eq_ignore_ascii_case(group.name()));
             ensure!(!uses, Conflict, "it is still used by {}", user.key());
         }
         Ok(())
-    }
-
-    fn exports(&self, partition: &Partition) -> Result<&'a [ExportedService]> {
-        let exports = self.get(&ConfigKey::exports(partition)?).and_then(ConfigEntry::as_exports);
-        Ok(exports.map_or(&[], |body| &body.services))
-    }
-
-    fn protocol(&self, service: &ServiceKey) -> Protocol {
-        let defaults = self.get(&ConfigKey::for_service(ConfigKind::ServiceDefaults, service));
-        defaults.and_then(|entry| entry.as_defaults()?.protocol).unwrap_or_default()
     }
 
     fn get(&self, key: &ConfigKey) -> Option<&'a ConfigEntry> {
         self.changed.get(key).copied().unwrap_or_else(|| self.current.get(key))
     }
 
-    /// The entries of `kind` in the partition of `beside`.
-    fn all(&self, kind: ConfigKind, beside: &ConfigKey) -> impl Iterator<Item = &'a ConfigEntry> {
-        let kept = self
-            .current
-            .list(kind, &beside.partition)
-            .filter(|entry| !self.changed.contains_key(entry.key()));
+    fn all(&self, kind: ConfigKind, partition: &Partition) -> impl Iterator<Item = &'a ConfigEntry> {
+        let kept = self.current.list(kind, partition).filter(|entry| !self.changed.contains_key(entry.key()));
         let written = self.changed.values().flatten().copied();
         kept.chain(
-            written
-                .filter(move |entry| entry.key().kind() == kind && entry.key().partition == beside.partition),
+            written.filter(move |entry| entry.key().kind() == kind && entry.key().partition == *partition),
         )
     }
 }
 
-/// Whether `item` exports `service` by name.
-fn names(item: &ExportedService, service: &ServiceKey) -> bool {
-    item.namespace.exact() == Some(&service.namespace)
-        && item.name.exact().is_some_and(|name| name.folded() == service.name.folded())
+impl Lookup for Proposal<'_> {
+    fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
+        self.get(key).cloned()
+    }
+
+    fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
+        self.all(ConfigKind::SamenessGroup, partition).cloned().collect()
+    }
 }
 
-fn group_key(name: &ServiceName, partition: &Partition) -> Result<ConfigKey> {
-    Ok(ConfigKey::new(ConfigKind::SamenessGroup, name.as_str())?.in_partition(partition))
-}
-
-fn is_group(name: &ServiceName, group: &ConfigKey) -> bool {
-    name.as_str().eq_ignore_ascii_case(group.name())
-}
-
-fn groups_named_by(entry: &ConfigEntry) -> impl Iterator<Item = &ServiceName> {
+fn groups_named_by(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
     let sources = entry.as_intentions().into_iter().flat_map(|body| &body.sources);
     let consumers =
         entry.as_exports().into_iter().flat_map(|body| &body.services).flat_map(|item| &item.consumers);
+    let references = entry.as_resolver().into_iter().flat_map(|resolver| resolver.references());
     sources
-        .map(|source| &source.sameness_group)
-        .chain(consumers.map(|consumer| &consumer.sameness_group))
+        .map(|source| source.sameness_group.clone())
+        .chain(consumers.map(|consumer| consumer.sameness_group.clone()))
+        .chain(references.map(|reference| reference.sameness_group))
         .flatten()
 }

@@ -218,7 +218,26 @@ impl Pending {
     }
 }
 
+impl FromIterator<ConfigEntry> for Entries {
+    fn from_iter<I: IntoIterator<Item = ConfigEntry>>(entries: I) -> Self {
+        Self(entries.into_iter().map(|entry| (record_key(entry.key()).into(), entry)).collect())
+    }
+}
+
 impl Entries {
+    /// The partitions that have any entry.
+    pub(super) fn partitions(&self) -> impl Iterator<Item = &Partition> {
+        // `0` is what sorts next after `/`.
+        let after = |entry: &&ConfigEntry| {
+            let beyond = format!("config/{}0", entry.key().partition);
+            self.0
+                .range::<str, _>((Bound::Included(beyond.as_str()), Bound::Unbounded))
+                .next()
+                .map(|(_, entry)| entry)
+        };
+        std::iter::successors(self.0.values().next(), after).map(|entry| &entry.key().partition)
+    }
+
     pub(super) fn get(&self, key: &ConfigKey) -> Option<&ConfigEntry> {
         self.0.get(record_key(key).as_str())
     }

@@ -1,17 +1,19 @@
 //! What leaves the cluster: the [`Exports`] trait, and exports read from config entries.
 
+mod routing;
 mod set;
 
 use std::sync::Arc;
 
+pub(crate) use self::routing::Routing;
 pub use self::set::ExportSet;
 use crate::{
     base::{BoxFuture, error::Result, watch::Watch},
-    config::Config,
-    model::{ConfigEntry, ConfigKey, ConfigKind, Partition},
+    config::{Config, Rulebook},
+    model::{ConfigKey, ConfigKind, Partition},
 };
 
-/// Which peers get which services.
+/// Which peers and partitions get which services.
 ///
 /// It decides what is sent to a peer, what the gateway lets through, and whose roots a service trusts.
 pub trait Exports: Send + Sync + 'static {
@@ -34,18 +36,12 @@ impl Exports for ConfiguredExports {
     }
 }
 
-/// The exports that take effect: those of `exports`, less the http-like services. A peer's calls to
-/// one would have to end at the gateway, and this gateway does not open TLS.
+/// The exports of `partition`, together with where its routing leads them.
 pub(crate) async fn effective(
     exports: &dyn Exports,
     config: &dyn Config,
     partition: &Partition,
 ) -> Result<Watch<ExportSet>> {
-    let defaults = config.entries(ConfigKind::ServiceDefaults, partition.clone()).await?;
-    Ok(exports.exports(partition.clone()).await?.combine(&defaults, |set, defaults| {
-        let protocol = |entry: &ConfigEntry| entry.as_defaults()?.protocol;
-        let http_like =
-            defaults.iter().filter(|entry| protocol(entry).is_some_and(|protocol| protocol.is_http_like()));
-        set.clone().withholding(http_like.filter_map(|entry| entry.key().service()))
-    }))
+    let routing = Rulebook::watch(config, partition).await?.map(|rules| Arc::new(Routing::new(rules)));
+    Ok(exports.exports(partition.clone()).await?.combine(&routing, ExportSet::routed_by))
 }

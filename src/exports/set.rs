@@ -1,22 +1,24 @@
-//! Exports by peer, with wildcards left as they are.
+//! Exports by peer and partition, with wildcards left as they are.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
+use super::Routing;
 use crate::{
     base::error::{Result, ResultExt, ensure},
+    identity::{PeerBundle, Trust, TrustBundle},
     model::{
         ConfigEntry, Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName,
-        config::exports::{ExportConsumer, ExportedService, is_exportable},
+        config::exports::{ExportedService, is_exportable},
         name::{Pattern, check_wildcards},
         target::{Consumer, Target},
     },
 };
 
-/// The services of one partition that each peer may see and call. A peer gets the union of all that
-/// names it.
+/// The services of one partition that each peer, and each other partition, may see and call. Each gets
+/// the union of all that names it.
 ///
 /// ```
 /// use meshpact::{Consumer, parts::ExportSet};
@@ -27,25 +29,57 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ExportSet {
     peers: Arc<BTreeMap<PeerName, Selection>>,
-    /// Folded.
-    withheld: BTreeSet<ServiceKey>,
+    partitions: Arc<BTreeMap<Partition, Selection>>,
+    pub(crate) routing: Arc<Routing>,
 }
 
-type Selection = BTreeSet<(Pattern<Namespace>, Pattern<ServiceName>)>;
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Selection(BTreeSet<(Pattern<Namespace>, Pattern<ServiceName>)>);
 
 impl ExportSet {
-    /// Adds `service`, which may be `*` for every ordinary local service.
+    /// Adds `service`, which may be `*` for every ordinary local service. A sameness group must be given
+    /// as its members.
     pub fn with(mut self, service: impl Into<Target>, consumer: Consumer) -> Result<Self> {
-        let ExportedService { name, namespace, consumers } = Self::item(&service.into(), &consumer)?;
-        for peer in consumers.into_iter().filter_map(|consumer| consumer.peer) {
-            self.insert(peer, &namespace, &name);
-        }
+        let item = Self::item(&service.into(), &consumer)?;
+        let consumer = consumer.parse()?;
+        ensure!(
+            consumer.sameness_group.is_none(),
+            Invalid.at("SamenessGroup"),
+            "add each of its members instead"
+        );
+        self.insert(Scope::new(consumer.partition.unwrap_or_default(), consumer.peer), &item);
         Ok(self)
     }
 
     /// Whether `service` is exported to `peer`. An import never is.
     pub fn covers(&self, service: &ServiceKey, peer: &PeerName) -> bool {
-        self.selects(service, peer) && !self.is_withheld(service)
+        self.peers.get(peer).is_some_and(|selection| selection.has(service))
+    }
+
+    /// Whether `service` is exported to `audience`: a peer, or else another partition.
+    pub(crate) fn reaches(&self, service: &ServiceKey, audience: &Scope) -> bool {
+        self.selection(audience).is_some_and(|selection| selection.has(service))
+    }
+
+    /// Whether calls from `audience` may end at `service`, under its own name or one that is routed to it.
+    pub(crate) fn admits(&self, service: &ServiceKey, audience: &Scope) -> bool {
+        self.routing.ways_to(service).any(|name| self.reaches(name, audience))
+    }
+
+    /// Whose certificates `service` believes.
+    pub(crate) fn trust_of(
+        &self,
+        service: &ServiceKey,
+        roots: &TrustBundle,
+        bundles: &[PeerBundle],
+    ) -> Trust {
+        let home = &service.partition;
+        let admitted =
+            |partition: &Partition, peer| self.admits(service, &Scope::new(partition.clone(), peer));
+        let peers: Vec<_> =
+            bundles.iter().filter(|it| admitted(home, Some(it.peer.clone()))).cloned().collect();
+        let siblings = self.partitions.keys().filter(|partition| admitted(partition, None));
+        Trust::new(roots, &peers).within(home, siblings.cloned().collect())
     }
 
     /// The item of an `exported-services` entry that exports `service` to `consumer`.
@@ -55,66 +89,71 @@ impl ExportSet {
             service.namespace.as_deref().map(str::parse).transpose().at("Namespace")?.unwrap_or_default();
         let name = service.name.parse().at("Name")?;
         check_wildcards(&namespace, &name)?;
-        let consumer =
-            ExportConsumer { peer: Some(consumer.peer.parse().at("Peer")?), ..ExportConsumer::default() };
-        Ok(ExportedService { name, namespace, consumers: vec![consumer] })
+        Ok(ExportedService { name, namespace, consumers: vec![consumer.parse()?] })
     }
 
     pub(crate) fn from_entry(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Self {
-        let members = |name: &ServiceName| {
-            let group = groups.iter().find(|group| group.key().name().eq_ignore_ascii_case(name.as_str()));
-            group
-                .and_then(ConfigEntry::as_group)
-                .into_iter()
-                .flat_map(|group| group.members(&entry.key().partition))
-        };
-        let mut set = Self::default();
+        let (home, mut set) = (&entry.key().partition, Self::default());
         for item in entry.as_exports().into_iter().flat_map(|body| &body.services) {
-            for consumer in &item.consumers {
-                let grouped =
-                    consumer.sameness_group.iter().flat_map(members).filter_map(|member| member.peer);
-                for peer in grouped.chain(consumer.peer.clone()) {
-                    set.insert(peer, &item.namespace, &item.name);
-                }
+            let audiences = item.consumers.iter().flat_map(|consumer| consumer.audiences(home, groups));
+            for audience in
+                audiences.filter(|audience| audience.peer.is_some() || audience.partition != *home)
+            {
+                set.insert(audience, item);
             }
         }
         set
     }
 
-    pub(super) fn withholding(self, services: impl Iterator<Item = ServiceKey>) -> Self {
-        Self { withheld: services.map(|service| service.folded()).collect(), ..self }
+    pub(crate) fn routed_by(&self, routing: &Arc<Routing>) -> Self {
+        Self { routing: routing.clone(), ..self.clone() }
     }
 
-    /// Whether `service` stays home whatever selects it.
-    pub(crate) fn is_withheld(&self, service: &ServiceKey) -> bool {
-        self.withheld.contains(&service.folded())
-    }
-
-    /// What is selected for `peer`, withheld or not: the names given, with or without instances, and
-    /// those of the `registered` ones that a wildcard covers.
+    /// What the partition `home` exports to `audience`: the names given, with or without instances, and
+    /// those of the `registered` or routed ones that a wildcard covers.
     pub(crate) fn selected(
         &self,
-        peer: &PeerName,
-        partition: &Partition,
+        audience: &Scope,
+        home: &Partition,
         registered: &[ServiceKey],
     ) -> BTreeSet<ServiceKey> {
-        let Some(selection) = self.peers.get(peer) else { return BTreeSet::new() };
-        let has_wildcard = selection.iter().any(|(_, name)| name.is_any());
-        let candidates =
-            named_in(selection, partition).chain(registered.iter().take_while(|_| has_wildcard).cloned());
-        candidates.filter(|service| service.partition == *partition && self.selects(service, peer)).collect()
+        let Some(selection) = self.selection(audience) else { return BTreeSet::new() };
+        let scope = Scope::new(home.clone(), None);
+        let named = selection.0.iter().filter_map(|(namespace, name)| {
+            Some(scope.service(namespace.exact()?.clone(), name.exact()?.clone()))
+        });
+        let mut selected: BTreeSet<_> = named.collect();
+        if selection.0.iter().any(|(_, name)| name.is_any()) {
+            selected.extend(registered.iter().cloned().chain(self.routing.virtual_names(registered)));
+        }
+        selected.retain(|service| service.partition == *home && selection.has(service));
+        selected
     }
 
-    /// The services that are exported by name, to anyone.
-    pub(crate) fn named<'a>(&'a self, partition: &'a Partition) -> impl Iterator<Item = ServiceKey> + 'a {
-        self.peers.values().flat_map(|selection| named_in(selection, partition))
+    /// The peers of `home`, and the other partitions, that get anything.
+    pub(crate) fn audiences(&self, home: &Partition) -> impl Iterator<Item = Scope> {
+        let peers = self.peers.keys().map(|peer| Scope::new(home.clone(), Some(peer.clone())));
+        peers.chain(self.partitions.keys().map(|partition| Scope::new(partition.clone(), None)))
     }
 
-    pub(crate) fn consumers(&self) -> impl Iterator<Item = &PeerName> {
-        self.peers.keys()
+    fn selection(&self, audience: &Scope) -> Option<&Selection> {
+        audience
+            .peer
+            .as_ref()
+            .map_or_else(|| self.partitions.get(&audience.partition), |peer| self.peers.get(peer))
     }
 
-    fn selects(&self, service: &ServiceKey, peer: &PeerName) -> bool {
+    fn insert(&mut self, audience: Scope, item: &ExportedService) {
+        let selection = match audience.peer {
+            Some(peer) => Arc::make_mut(&mut self.peers).entry(peer).or_default(),
+            None => Arc::make_mut(&mut self.partitions).entry(audience.partition).or_default(),
+        };
+        selection.0.insert((item.namespace.clone(), item.name.clone()));
+    }
+}
+
+impl Selection {
+    fn has(&self, service: &ServiceKey) -> bool {
         let namespace = Pattern::Exact(service.namespace.clone());
         let patterns = [
             (namespace.clone(), Pattern::Exact(service.name.clone())),
@@ -122,24 +161,7 @@ impl ExportSet {
             (Pattern::Any, Pattern::Any),
         ];
         service.peer.is_none()
-            && self
-                .peers
-                .get(peer)
-                .is_some_and(|selection| patterns.iter().any(|pattern| selection.contains(pattern)))
+            && patterns.iter().any(|pattern| self.0.contains(pattern))
             && is_exportable(&service.name)
     }
-
-    fn insert(&mut self, peer: PeerName, namespace: &Pattern<Namespace>, name: &Pattern<ServiceName>) {
-        Arc::make_mut(&mut self.peers).entry(peer).or_default().insert((namespace.clone(), name.clone()));
-    }
-}
-
-fn named_in<'a>(
-    selection: &'a Selection,
-    partition: &Partition,
-) -> impl Iterator<Item = ServiceKey> + use<'a> {
-    let scope = Scope::new(partition.clone(), None);
-    selection.iter().filter_map(move |(namespace, name)| {
-        Some(scope.service(namespace.exact()?.clone(), name.exact()?.clone()))
-    })
 }

@@ -3,7 +3,10 @@
 //! webpki accepts any URI under a trusted root, so roots are never pooled: the leaf's own ID picks
 //! the single bundle that may vouch for it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use arc_swap::ArcSwap;
 use rustls_pki_types::{CertificateDer, UnixTime};
@@ -21,6 +24,8 @@ pub(crate) struct Trust {
     local: TrustBundle,
     /// `None` where two peers claim the same identities, so that neither can pass as the other.
     peers: HashMap<(TrustDomain, Partition), Option<PeerBundle>>,
+    /// Our own partition, and the others of our cluster that are let in. `None` lets in all.
+    partitions: Option<(Partition, BTreeSet<Partition>)>,
 }
 
 /// The end of the connection that presents a certificate.
@@ -50,7 +55,12 @@ impl Trust {
             let claim = (peer.bundle.trust_domain().clone(), peer.exported_partition.clone());
             peers.entry(claim).and_modify(|taken| *taken = None).or_insert_with(|| Some(peer.clone()));
         }
-        Self { local: local.clone(), peers }
+        Self { local: local.clone(), peers, partitions: None }
+    }
+
+    /// Of our own cluster, lets in only `home`, `siblings` and the partitions that are peers.
+    pub(crate) fn within(self, home: &Partition, siblings: BTreeSet<Partition>) -> Self {
+        Self { partitions: Some((home.clone(), siblings)), ..self }
     }
 
     pub(crate) fn verify(&self, chain: &[CertificateDer<'_>], side: Side, at: UnixTime) -> Result<Verified> {
@@ -94,20 +104,31 @@ impl Trust {
     }
 
     pub(crate) fn voucher(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
-        if id.trust_domain() == self.local.trust_domain() {
+        let peer = || self.peers.get(&(id.trust_domain().clone(), id.partition().clone()))?.as_ref();
+        if id.trust_domain() != self.local.trust_domain() {
+            return peer().map(|peer| (Some(&peer.peer), &peer.bundle)).ok_or_else(|| {
+                error!(
+                    Untrusted,
+                    "{id} is neither from this cluster nor from a peer that shares this service"
+                )
+            });
+        }
+        let Some((_, siblings)) = self.partitions.as_ref().filter(|(home, _)| home != id.partition()) else {
             return Ok((None, &self.local));
-        }
-        match self.peers.get(&(id.trust_domain().clone(), id.partition().clone())) {
-            Some(Some(peer)) => Ok((Some(&peer.peer), &peer.bundle)),
-            _ => Err(error!(
-                Untrusted,
-                "{id} is neither from this cluster nor from a peer that shares this service"
-            )),
-        }
+        };
+        // A partition that is a peer is still checked against our own roots, whatever it has sent.
+        let peer = peer().map(|peer| &peer.peer);
+        let admitted = peer.is_some() || siblings.contains(id.partition());
+        ensure!(admitted, Untrusted, "this service is not exported to the partition of {id}");
+        Ok((peer, &self.local))
     }
 }
 
 impl Verified {
+    pub(crate) fn leaf(&self) -> Option<&CertificateDer<'static>> {
+        self.chain.first()
+    }
+
     fn check_against(&self, bundle: &TrustBundle) -> Result<()> {
         let usage = match self.side {
             Side::Client => KeyUsage::client_auth(),

@@ -4,7 +4,11 @@ use std::fmt;
 
 use crate::{
     base::error::{Result, ensure},
-    model::{Action, ConfigKey, ServiceKey, config::intentions::IntentionSource, is_default},
+    model::{
+        Action, ConfigKey, ServiceKey,
+        config::intentions::{IntentionSource, Permission},
+        is_default,
+    },
 };
 
 /// Whether a call is allowed. Its `Display` names the rule that says so.
@@ -49,6 +53,14 @@ impl<'a> Decision<'a> {
     /// Whether some request might be allowed although the bare connection is not.
     pub(crate) fn depends_on_request(&self) -> bool {
         matches!(self.ground, Ground::NeedsRequest(..))
+    }
+
+    /// What a request would be tried against.
+    pub(crate) fn permissions(&self) -> Option<&'a [Permission]> {
+        match self.ground {
+            Ground::NeedsRequest(_, source) => Some(&source.permissions),
+            _ => None,
+        }
     }
 
     pub(crate) fn into_result(self, caller: &ServiceKey) -> Result<()> {

@@ -8,6 +8,7 @@ pub(crate) mod policy;
 
 use std::sync::Arc;
 
+pub(crate) use self::normalize::remove_nominated;
 pub use self::{cases::IntentionCase, decision::Decision, normalize::Refusal, policy::Policy};
 use crate::{
     base::{

@@ -3,13 +3,16 @@
 use std::{borrow::Cow, fmt};
 
 use http::{
-    HeaderName, HeaderValue, Request, Response, StatusCode, Uri,
-    header::{CONTENT_TYPE, HOST, LOCATION},
+    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri,
+    header::{CONNECTION, CONTENT_LENGTH, HOST, LOCATION, TE, TRANSFER_ENCODING, UPGRADE},
 };
 
 use super::path;
 use crate::{
-    base::error::{Error, ErrorKind, error},
+    base::{
+        error::{Error, ErrorKind, error},
+        reply::Dialect,
+    },
     model::config::mesh::{EscapedSlashes, Normalization, Underscores},
 };
 
@@ -18,6 +21,7 @@ use crate::{
 pub struct Refusal {
     error: Error,
     redirect: Option<HeaderValue>,
+    dialect: Dialect,
 }
 
 impl Refusal {
@@ -27,7 +31,7 @@ impl Refusal {
     }
 
     /// The answer to send: 403 for a denial, 400 for a malformed request, 307 where the `mesh` entry
-    /// asks for a redirect, and 503 while shutting down.
+    /// asks for a redirect, and 503 while shutting down. A gRPC call gets the matching gRPC status.
     pub fn to_response<B: From<&'static str>>(&self) -> Response<B> {
         let (status, text) = match (self.error.kind(), &self.redirect) {
             (_, Some(_)) => (StatusCode::TEMPORARY_REDIRECT, ""),
@@ -35,17 +39,19 @@ impl Refusal {
             (ErrorKind::Unavailable, _) => (StatusCode::SERVICE_UNAVAILABLE, "shutting down"),
             _ => (StatusCode::FORBIDDEN, "RBAC: access denied"),
         };
-        let mut response = Response::new(B::from(text));
-        *response.status_mut() = status;
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+        let mut response = self.dialect.reply(status, text);
         response.headers_mut().extend(self.redirect.clone().map(|location| (LOCATION, location)));
         response
+    }
+
+    pub(crate) fn in_dialect(self, dialect: Dialect) -> Self {
+        Self { dialect, ..self }
     }
 }
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        Self { error, redirect: None }
+        Self { error, redirect: None, dialect: Dialect::Http }
     }
 }
 
@@ -98,6 +104,8 @@ pub(super) fn normalize<B>(settings: Normalization, request: &mut Request<B>) ->
 }
 
 fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> Result<(), Refusal> {
+    // A later hop would drop them, and the application would then see less than the rules did.
+    remove_nominated(request.headers_mut());
     // A rule and the application must agree on the host, whichever of these each reads.
     let mut hosts = request.headers().get_all(HOST).into_iter().map(HeaderValue::as_bytes);
     let first =
@@ -116,6 +124,18 @@ fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> R
         }
     }
     Ok(())
+}
+
+/// Removes the headers that `Connection` names, but for those that frame or address the message.
+pub(crate) fn remove_nominated(headers: &mut HeaderMap) {
+    let listed =
+        headers.get_all(CONNECTION).into_iter().flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
+    let names = listed.map(<[u8]>::trim_ascii).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
+    let names = names.filter_map(|name| HeaderName::from_bytes(name).ok());
+    let kept = [CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING, UPGRADE];
+    for name in names.filter(|name| !kept.contains(name)).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
 }
 
 fn rewrite(path: &mut Cow<'_, str>, step: fn(&str) -> Cow<'_, str>) {

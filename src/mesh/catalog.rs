@@ -37,7 +37,8 @@ pub struct Query {
 
 impl CatalogHandle {
     /// Adds or replaces an instance, and returns what to deregister it by.
-    pub async fn register(&self, instance: Instance) -> Result<InstanceKey> {
+    pub async fn register(&self, mut instance: Instance) -> Result<InstanceKey> {
+        instance.service.partition = self.0.holding(&instance.service.partition).parts.partition.clone();
         let key = instance.key();
         self.registry()?.register(instance).await?;
         Ok(key)

@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use super::{Mesh, lint};
+use super::{Mesh, lint, survey};
 use crate::{
     base::{
         clock,
@@ -10,6 +10,7 @@ use crate::{
         watch::Watch,
     },
     config::ConfigChange,
+    explain::Plan,
     files::Files,
     model::{ConfigEntry, ConfigKey, ConfigKind, config::Body},
 };
@@ -51,26 +52,14 @@ impl ConfigHandle {
     }
 
     /// Makes several changes, or none if the state that they lead to is invalid.
+    ///
+    /// An entry that names no `Partition` goes into this mesh's. Only the default partition's mesh can
+    /// write another's entries.
     pub async fn apply(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<()> {
-        let (parts, changes) = (&self.0.parts, Vec::from_iter(changes));
-        let writer =
-            parts.config.writer().ok_or_else(|| error!(Unsupported, "this configuration is read-only"))?;
-        for ConfigChange { key, entry, .. } in &changes {
-            if entry.is_some() && key.partition != parts.partition {
-                let (theirs, ours) = (&key.partition, &parts.partition);
-                let error = error!(
-                    Unsupported,
-                    "an entry for {theirs} would have no effect: this mesh is the partition {ours}"
-                );
-                return Err(error.at("Partition").context(key));
-            }
-            let read = !parts.unread_kinds.contains(&key.kind());
-            ensure!(
-                read,
-                Unsupported,
-                "{key} would have no effect: this cluster was given the host's own instead"
-            );
-        }
+        let changes = self.placed(changes)?;
+        let writer = self.0.parts.config.writer();
+        let writer = writer.ok_or_else(|| error!(Unsupported, "this configuration is read-only"))?;
+        lint::check_subset_names(&self.0, &changes).await?;
         let written: Vec<ConfigEntry> = changes.iter().filter_map(|change| change.entry.clone()).collect();
         writer.write(changes).await?;
         lint::warnings(&self.0, &written).await.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -79,12 +68,62 @@ impl ConfigHandle {
 
     /// One entry, or `None` while it does not exist.
     pub async fn get(&self, key: ConfigKey) -> Result<Watch<Option<ConfigEntry>>> {
-        self.0.parts.config.entry(key).await
+        self.0.parts.config.entry(self.placed_key(key)).await
     }
 
     /// Every entry of `kind`.
     pub async fn list(&self, kind: ConfigKind) -> Result<Watch<Vec<ConfigEntry>>> {
         self.0.parts.config.entries(kind, self.0.parts.partition.clone()).await
+    }
+
+    /// What `changes` would do, without making them. Fails as [`apply`](Self::apply) would.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
+    /// use meshpact::{Cluster, model::ConfigEntry, parts::ConfigChange};
+    ///
+    /// let entry = ConfigEntry::from_json(
+    ///     r#"{"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "api", "Action": "allow"}]}"#,
+    /// )?;
+    /// let plan = Cluster::builder("east").start().await?.config().plan([ConfigChange::put(entry)]).await?;
+    /// assert_eq!(plan.to_string(), "+ service-intentions db is created\n+ api gains access to db\n");
+    /// # Ok(()) }
+    /// ```
+    pub async fn plan(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<Plan> {
+        let changes = self.placed(changes)?;
+        lint::check_subset_names(&self.0, &changes).await?;
+        survey::plan(&self.0, &changes).await
+    }
+
+    /// `changes`, each in the partition that it is meant for.
+    fn placed(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<Vec<ConfigChange>> {
+        let (parts, home) = (&self.0.parts, &self.0.parts.partition);
+        let place = |ConfigChange { key, entry, if_index }| {
+            let agrees = entry.as_ref().is_some_and(|entry: &ConfigEntry| *entry.key() == key);
+            let entry = entry.map(|entry| entry.or_in_partition(home)).transpose()?;
+            let key = entry
+                .as_ref()
+                .filter(|_| agrees)
+                .map_or_else(|| self.placed_key(key), |entry| entry.key().clone());
+            let is_ours = home.is_default() || key.partition == *home;
+            ensure!(
+                is_ours,
+                Invalid.at("Partition"),
+                "{key} is not of this mesh, which is the partition {home}"
+            );
+            let is_read = !parts.unread_kinds.contains(&key.kind());
+            ensure!(
+                is_read,
+                Unsupported,
+                "{key} would have no effect: this cluster was given the host's own instead"
+            );
+            Ok(ConfigChange { key, entry, if_index })
+        };
+        changes.into_iter().map(place).collect()
+    }
+
+    fn placed_key(&self, key: ConfigKey) -> ConfigKey {
+        if key.partition.is_default() { key.in_partition(&self.0.parts.partition) } else { key }
     }
 
     /// Replaces an entry's body with what `edit` makes of it, or deletes it for `None`. Starts over if

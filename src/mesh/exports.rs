@@ -8,18 +8,18 @@ use std::{
 use super::Mesh;
 use crate::{
     base::{
-        error::{Result, ensure},
+        error::{Result, error},
         watch::Watch,
     },
     exports::{self, ExportSet},
     model::{
-        ConfigEntry, ConfigKey, ConfigKind,
+        ConfigEntry, ConfigKey, ConfigKind, PeerName,
         config::{Body, exports::ExportedService},
         target::{Consumer, Target},
     },
 };
 
-/// Says which peers get which services. From [`Mesh::exports`].
+/// Says which peers and partitions get which services. From [`Mesh::exports`].
 ///
 /// These calls edit the `exported-services` entry. An export lets a peer see a service and reach it;
 /// the intentions still decide which of the peer's services may call it.
@@ -29,7 +29,9 @@ pub struct ExportsHandle(pub(super) Mesh);
 impl ExportsHandle {
     /// Exports `service`, or with `*` every ordinary local service.
     pub async fn add(&self, service: impl Into<Target>, consumer: Consumer) -> Result<()> {
-        let item = ExportSet::item(&service.into(), &consumer)?;
+        let service = service.into();
+        self.0.check_own(&service)?;
+        let item = ExportSet::item(&service, &consumer)?;
         let edit = |entry: Option<&ConfigEntry>| {
             let mut body = entry.and_then(ConfigEntry::as_exports).cloned().unwrap_or_default();
             match body.services.iter_mut().find(|other| same_service(other, &item)) {
@@ -48,7 +50,10 @@ impl ExportsHandle {
     pub async fn remove(&self, service: impl Into<Target>, consumer: Consumer) -> Result<bool> {
         let (service, key) = (service.into(), ConfigKey::exports(&self.0.parts.partition)?);
         let item = ExportSet::item(&service, &consumer)?;
-        let (exact, peer) = (self.0.local_key(&service).ok(), consumer.peer.parse()?);
+        self.0.check_own(&service)?;
+        let (exact, consumer) = (self.0.local_key(&service).ok(), consumer.parse()?);
+        // A group stands for nobody here: it is only its own item that can be taken back.
+        let audiences = consumer.audiences(&key.partition, &[]);
         let groups = self.0.config().list(ConfigKind::SamenessGroup).await?;
         let removed = AtomicBool::new(false);
         let edit = |entry: Option<&ConfigEntry>| {
@@ -60,15 +65,19 @@ impl ExportsHandle {
             body.services.retain(|other| !other.consumers.is_empty());
             removed.store(body != before, Ordering::Relaxed);
             let rest = ConfigEntry::new(key.clone(), BTreeMap::new(), Body::Exports(body.clone()))?;
-            let stays = exact
-                .as_ref()
-                .is_some_and(|exact| ExportSet::from_entry(&rest, &groups.get()).covers(exact, &peer));
-            ensure!(
-                !stays,
-                Conflict,
-                "a wildcard or a sameness group exports {} to {peer}; remove that instead",
-                service.name
-            );
+            let rest = ExportSet::from_entry(&rest, &groups.get());
+            if let Some(audience) =
+                audiences.iter().find(|it| exact.as_ref().is_some_and(|exact| rest.reaches(exact, it)))
+            {
+                let (name, audience) = (
+                    &service.name,
+                    audience.peer.as_ref().map_or(audience.partition.as_str(), PeerName::as_str),
+                );
+                return Err(error!(
+                    Conflict,
+                    "a wildcard or a sameness group exports {name} to {audience}; remove that instead"
+                ));
+            }
             Ok((!body.services.is_empty()).then_some(Body::Exports(body)))
         };
         self.0.config().edit(key.clone(), edit).await?;

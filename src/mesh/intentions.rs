@@ -75,6 +75,7 @@ impl IntentionsHandle {
     async fn set(&self, source: &Source, destination: &Target, action: Option<Action>) -> Result<bool> {
         source.check_mesh()?;
         destination.check_mesh()?;
+        self.0.check_own(destination)?;
         let Source(source) = source;
         ensure!(
             destination.peer.is_none(),
@@ -86,6 +87,8 @@ impl IntentionsHandle {
         let key = key.in_namespace(destination.namespace.as_deref().unwrap_or("default"))?;
         let mut wanted = IntentionSource::new(source.name.parse().at("Source.Name")?);
         wanted.peer = source.peer.as_deref().map(str::parse).transpose().at("Source.Peer")?;
+        wanted.partition = source.partition.as_deref().map(str::parse).transpose().at("Source.Partition")?;
+        wanted.partition.take_if(|partition| *partition == key.partition);
         let namespace = source
             .namespace
             .as_deref()

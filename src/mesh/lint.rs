@@ -8,7 +8,11 @@ use std::{
 
 use super::Mesh;
 use crate::{
-    base::clock,
+    base::{
+        clock,
+        error::{Result, ResultExt, ensure},
+    },
+    config::ConfigChange,
     model::{ConfigEntry, PeerName, Scope},
 };
 
@@ -17,19 +21,42 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) async fn warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Vec<String> {
     let mut warnings: Vec<String> = entries.iter().flat_map(ConfigEntry::warnings).collect();
+    let entries =
+        &Vec::from_iter(entries.iter().filter(|it| it.key().partition == mesh.parts.partition).cloned());
     warnings.extend(unknown_peers(mesh, entries).await.unwrap_or_default());
     warnings.extend(miscased_exports(mesh, entries).await.unwrap_or_default());
     warnings
 }
 
+/// The one mistake that is refused: the subset `v1` of `web` would have the TLS server name of a
+/// registered service `v1.web`.
+pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) -> Result<()> {
+    for ConfigChange { key, entry, .. } in changes {
+        let resolver = entry.as_ref().and_then(ConfigEntry::as_resolver).filter(|it| !it.subsets.is_empty());
+        let Some((resolver, service)) = resolver.zip(key.service()) else { continue };
+        let registered = mesh.parts.catalog.services(service.scope()).await?.get();
+        let check = |subset| {
+            let twin = service.sibling(format!("{subset}.{}", service.name).parse()?).folded();
+            ensure!(
+                registered.iter().all(|other| other.folded() != twin),
+                Conflict.at("Subsets"),
+                "the subset {subset} of {service} and the service {twin} would share a TLS server name"
+            );
+            Ok(())
+        };
+        resolver.subsets.keys().try_for_each(check).context(key)?;
+    }
+    Ok(())
+}
+
 async fn unknown_peers(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let mut named = BTreeSet::new();
     for entry in entries {
-        named.extend(peers_named_by(entry).map(|peer| (entry.key(), peer)));
+        named.extend(peers_named_by(entry).into_iter().map(|peer| (entry.key(), peer)));
     }
     named.first()?;
     let peerings = clock::within(PATIENCE, "listing peerings", mesh.peerings().list()).await.ok()?.get();
-    named.retain(|(_, peer)| peerings.iter().all(|peering| peering.name != **peer));
+    named.retain(|(_, peer)| peerings.iter().all(|peering| peering.name != *peer));
     Some(named.iter().map(|(key, peer)| format!("{key}: there is no peering called {peer} yet")).collect())
 }
 
@@ -46,9 +73,16 @@ async fn miscased_exports(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<St
     Some(warnings.collect())
 }
 
-fn peers_named_by(entry: &ConfigEntry) -> impl Iterator<Item = &PeerName> {
+fn peers_named_by(entry: &ConfigEntry) -> Vec<PeerName> {
     let sources = entry.as_intentions().into_iter().flat_map(|body| &body.sources);
     let consumers =
         entry.as_exports().into_iter().flat_map(|body| &body.services).flat_map(|item| &item.consumers);
-    sources.map(|source| &source.peer).chain(consumers.map(|consumer| &consumer.peer)).flatten()
+    let given = sources.map(|source| &source.peer).chain(consumers.map(|consumer| &consumer.peer)).flatten();
+    let networks = entry.as_networks().into_iter().flat_map(|body| &body.networks);
+    let targets = entry.as_resolver().into_iter().flat_map(|body| body.references());
+    given
+        .chain(networks.flat_map(|network| &network.peers))
+        .cloned()
+        .chain(targets.filter_map(|it| it.peer))
+        .collect()
 }

@@ -7,6 +7,7 @@ mod intentions;
 mod lint;
 mod peerings;
 mod registration;
+mod survey;
 
 use std::{any::Any, fmt, ops::Deref, sync::Arc};
 
@@ -20,7 +21,7 @@ pub use self::{
 };
 use crate::{
     base::{
-        error::{Result, ensure},
+        error::{Result, ResultExt, ensure},
         lifecycle::Lifecycle,
         limits::Limits,
     },
@@ -30,7 +31,8 @@ use crate::{
     identity::Identity,
     intentions::Intentions,
     model::{ConfigKind, Datacenter, Partition, ServiceKey, target::Target},
-    peering::Peerings,
+    net::Dialer,
+    peering::{Peerings, Streams},
 };
 
 /// A mesh as its members see it: catalog, config, intentions, exports, peerings and identity.
@@ -43,6 +45,7 @@ pub struct Mesh {
     _keep_alive: Arc<dyn Any + Send + Sync>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Parts {
     pub(crate) datacenter: Datacenter,
     pub(crate) partition: Partition,
@@ -52,11 +55,13 @@ pub(crate) struct Parts {
     pub(crate) intentions: Arc<dyn Intentions>,
     pub(crate) exports: Arc<dyn Exports>,
     pub(crate) peerings: Arc<dyn Peerings>,
+    pub(crate) streams: Option<Arc<dyn Streams>>,
+    pub(crate) dialer: Dialer,
     /// The kinds of entry that nothing reads, because the host has replaced the part that would.
     pub(crate) unread_kinds: Vec<ConfigKind>,
     pub(crate) limits: Limits,
     pub(crate) lifecycle: Lifecycle,
-    pub(crate) registrations: Registrations,
+    pub(crate) registrations: Arc<Registrations>,
 }
 
 impl Mesh {
@@ -67,6 +72,22 @@ impl Mesh {
     /// The cluster's name for itself.
     pub fn datacenter(&self) -> &Datacenter {
         &self.parts.datacenter
+    }
+
+    /// The same cluster as its admin partition `name` sees it, with a catalog, config entries, intentions,
+    /// exports, peerings and gateways of its own. A partition needs no creating.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
+    /// use meshpact::{Cluster, Consumer, Source};
+    ///
+    /// let retail = Cluster::builder("east").start().await?.partition("retail")?;
+    /// retail.exports().add("stock", Consumer::partition("default")).await?;
+    /// retail.intentions().allow(Source::from("web").partition("default"), "stock").await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn partition(&self, name: &str) -> Result<Self> {
+        Ok(self.in_partition(&name.parse().at("Partition")?))
     }
 
     /// Registers instances and looks them up.
@@ -99,8 +120,34 @@ impl Mesh {
         self.parts.identity.deref()
     }
 
-    /// The key of a service that must be this cluster's own.
+    pub(crate) fn in_partition(&self, partition: &Partition) -> Self {
+        if *partition == self.parts.partition {
+            return self.clone();
+        }
+        let parts = Arc::new(Parts { partition: partition.clone(), ..Parts::clone(&self.parts) });
+        Self { parts, _keep_alive: self._keep_alive.clone() }
+    }
+
+    /// The mesh of something that is marked as of `partition`, where the default means "unmarked".
+    pub(crate) fn holding(&self, partition: &Partition) -> Self {
+        if partition.is_default() { self.clone() } else { self.in_partition(partition) }
+    }
+
+    /// Refuses a service of another partition, whose own handle must be used.
+    pub(crate) fn check_own(&self, service: &Target) -> Result<()> {
+        let (own, given) = (&self.parts.partition, service.partition.as_deref());
+        let is_own = given.is_none_or(|given| given.eq_ignore_ascii_case(own.as_str()));
+        ensure!(
+            is_own,
+            Invalid.at("Partition"),
+            "this mesh is the partition {own}; use `Mesh::partition` for another"
+        );
+        Ok(())
+    }
+
+    /// The key of a service that must be this partition's own.
     pub(crate) fn local_key(&self, service: &Target) -> Result<ServiceKey> {
+        self.check_own(service)?;
         let key = service.key(&self.parts.partition)?;
         ensure!(
             key.peer.is_none(),

@@ -88,6 +88,20 @@ impl ServiceDefinition {
         &self.0.namespace
     }
 
+    /// The same service in `partition`, unless it names another.
+    #[cfg(feature = "remote")]
+    pub(crate) fn or_in_partition(mut self, partition: &Partition) -> Self {
+        if self.0.partition.is_default() {
+            self.0.partition = partition.clone();
+        }
+        self
+    }
+
+    #[cfg(feature = "remote")]
+    pub(crate) fn partition(&self) -> &Partition {
+        &self.0.partition
+    }
+
     pub(crate) fn from_document(document: &Document) -> Result<Self> {
         Self(document.read(UnknownKeys::Refuse)?).validated()
     }
@@ -166,7 +180,6 @@ impl Definition {
     fn instance(&self, node: &Node) -> Result<Instance> {
         refuse_if(is_set(&self.token), "Token", "a token inside a definition")?;
         refuse_if(is_set(&self.locality), "Locality", "routing by locality")?;
-        refuse_if(!self.partition.is_default(), "Partition", "a partition other than default")?;
         let this = self.clone();
         let name = this.name.ok_or_else(|| error!(Invalid, "is required").at("Name"))?;
         let service = Service {
@@ -183,6 +196,7 @@ impl Definition {
             proxy: (!is_default(&this.proxy)).then(|| Box::new(this.proxy)),
             connect: Connect { native: this.connect.native, peer_meta: None },
             namespace: this.namespace,
+            partition: this.partition,
             ..Service::new(name)
         };
         service.validate().and_then(|()| service.validate_local())?;
@@ -233,6 +247,7 @@ impl Definition {
             "a sidecar cannot have a sidecar"
         );
         (this.id, this.namespace) = (format!("{}{SIDECAR_SUFFIX}", of.id), of.namespace.clone());
+        this.partition = of.partition.clone();
         or_else(&mut this.kind, || ServiceKind::ConnectProxy);
         or_else(&mut this.name, || Some(of.name.sidecar()));
         or_else(&mut this.address, || of.address.clone());

@@ -8,6 +8,8 @@ pub(crate) mod config;
 mod definition;
 pub(crate) mod document;
 mod duration;
+pub(crate) mod filter;
+pub(crate) mod gateway;
 pub(crate) mod instance;
 pub(crate) mod key;
 pub(crate) mod name;
@@ -32,3 +34,28 @@ pub use self::{
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
+
+/// Compares, writes and reads a parsed value as the text in one of its fields.
+macro_rules! as_text {
+    ($($name:ident.$field:tt),+) => {$(
+        impl PartialEq for $name {
+            fn eq(&self, other: &Self) -> bool {
+                self.$field == other.$field
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(self.$field.as_str())
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                $crate::model::name::from_text(deserializer)
+            }
+        }
+    )+};
+}
+
+use as_text;

@@ -15,14 +15,15 @@ use crate::base::error::{Error, Quoted, Result, ensure, error};
 pub(crate) const SIDECAR_SUFFIX: &str = "-sidecar-proxy";
 
 macro_rules! name {
-    ($(#[$doc:meta])* $name:ident, $what:literal, $check:expr, fold = $fold:literal) => {
+    ($(#[$doc:meta])* $visibility:vis $name:ident, $what:literal, $check:expr, fold = $fold:literal) => {
         $(#[$doc])*
         #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(Arc<str>);
+        $visibility struct $name(Arc<str>);
 
         impl $name {
             /// The name as text.
-            pub fn as_str(&self) -> &str {
+            #[allow(dead_code, reason = "not every kind of name needs it")]
+            $visibility fn as_str(&self) -> &str {
                 &self.0
             }
         }
@@ -104,27 +105,35 @@ name! {
     ///
     /// Any such name can be discovered. One that takes part in mTLS also goes into certificates and
     /// TLS server names, so it must be dot-separated labels of letters, digits, `-` and `_`.
-    ServiceName, "service name", check_service, fold = false
+    pub ServiceName, "service name", check_service, fold = false
 }
 name! {
     /// A namespace: one DNS label, folded to lower case.
-    Namespace, "namespace", check_label, fold = true
+    pub Namespace, "namespace", check_label, fold = true
 }
 name! {
     /// An admin partition: one DNS label, folded to lower case.
-    Partition, "partition", check_label, fold = true
+    pub Partition, "partition", check_label, fold = true
 }
 name! {
     /// This cluster's name for another one: up to 63 lower-case letters, digits and inner hyphens.
-    PeerName, "peer name", check_peer, fold = false
+    pub PeerName, "peer name", check_peer, fold = false
 }
 name! {
     /// A cluster's name for itself: one DNS label, folded to lower case.
-    Datacenter, "datacenter", check_label, fold = true
+    pub Datacenter, "datacenter", check_label, fold = true
 }
 name! {
     /// The authority part of a cluster's SPIFFE IDs, usually `<uuid>.consul`.
-    TrustDomain, "trust domain", check_labels, fold = true
+    pub TrustDomain, "trust domain", check_labels, fold = true
+}
+name! {
+    /// A resolver's name for some of a service's instances.
+    pub(crate) SubsetName, "subset name", check_peer, fold = false
+}
+name! {
+    /// A network of the `gateway-networks` entry.
+    pub(crate) NetworkName, "network name", check_peer, fold = false
 }
 defaultable!(Namespace);
 defaultable!(Partition);

@@ -8,7 +8,7 @@ use super::{
     HostPort, Namespace, Partition, PeerName, ServiceName,
     config::{
         Opaque, Protocol,
-        defaults::{GatewayConfig, ProxyMode},
+        defaults::{GatewayConfig, ProxyMode, protocol_in},
         is_set, refuse_if,
     },
     is_default,
@@ -36,7 +36,7 @@ pub struct Proxy {
     /// The services that it offers on local ports.
     #[serde(skip_serializing_if = "is_default")]
     pub upstreams: Vec<Upstream>,
-    /// Settings for the proxy program. Ours reads `bind_address` and `bind_port`.
+    /// Settings for the proxy program. Ours reads `bind_address`, `bind_port` and `protocol`.
     #[serde(skip_serializing_if = "is_default")]
     pub config: BTreeMap<String, serde_json::Value>,
     #[serde(skip_serializing_if = "is_default")]
@@ -63,6 +63,9 @@ pub struct Upstream {
     /// Its namespace, if that is not the proxy's own.
     #[serde(default, skip_serializing_if = "is_default")]
     pub destination_namespace: Option<Namespace>,
+    /// Its partition, if that is not the proxy's own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub destination_partition: Option<Partition>,
     /// The peer that it is imported from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub destination_peer: Option<PeerName>,
@@ -76,11 +79,9 @@ pub struct Upstream {
     destination_type: DestinationType,
     #[serde(default, skip_serializing_if = "is_default")]
     mesh_gateway: GatewayConfig,
-    /// It tunes Envoy, and is kept for one that reads this registration.
+    /// But for `protocol` it tunes Envoy, and is kept for one that reads this registration.
     #[serde(default, skip_serializing_if = "is_default")]
     config: Opaque,
-    #[serde(default, skip_serializing)]
-    destination_partition: Partition,
     #[serde(default, skip_serializing)]
     datacenter: String,
     #[serde(default, skip_serializing)]
@@ -137,6 +138,11 @@ impl Proxy {
         address.transpose().at("LocalServiceAddress")
     }
 
+    /// The service's protocol, if this proxy is to differ from the config entries.
+    pub(crate) fn protocol(&self) -> Result<Option<Protocol>> {
+        protocol_in(self.config.get("protocol"))
+    }
+
     /// Where it listens, given the address and port that it is registered with.
     pub(crate) fn bind_address(&self, registered: &str, port: u16) -> Result<HostPort> {
         let invalid = |field, what| error!(Invalid, "expected {what}").at(field).at("Config");
@@ -157,7 +163,7 @@ impl Proxy {
         refuse_if(!self.local_service_socket_path.is_empty(), "LocalServiceSocketPath", "a Unix socket")?;
         refuse_if(is_set(&self.expose), "Expose", "exposing paths without mTLS")?;
         refuse_if(is_set(&self.envoy_extensions), "EnvoyExtensions", "an Envoy extension")?;
-        self.mesh_gateway.validate().at("MeshGateway")?;
+        self.protocol()?;
         self.local_service().and(self.bind_address("", 1))?;
         let mut addresses = HashSet::new();
         each("Upstreams", &self.upstreams, |upstream| {
@@ -186,7 +192,7 @@ impl Upstream {
             destination_type: DestinationType::Service,
             mesh_gateway: GatewayConfig::default(),
             config: Opaque::Null,
-            destination_partition: Partition::default(),
+            destination_partition: None,
             datacenter: String::new(),
             local_bind_socket_path: String::new(),
         }
@@ -195,8 +201,11 @@ impl Upstream {
     /// The service that it leads to, for a proxy in the namespace `home`.
     pub fn target(&self, home: &Namespace) -> Target {
         let name = self.destination_name.as_str();
-        let target =
+        let mut target =
             self.destination_peer.as_ref().map_or(name.into(), |peer| Target::peer(peer.as_str(), name));
+        target.partition = self.destination_partition.as_ref().map(|partition| partition.as_str().into());
+        target.hints.upstream_mode = self.mesh_gateway.mode;
+        target.hints.protocol = protocol_in(self.config.get("protocol")).ok().flatten();
         target.namespace(self.destination_namespace.as_ref().unwrap_or(home).as_str())
     }
 
@@ -217,13 +226,8 @@ impl Upstream {
             "Datacenter",
             "federation (peer the clusters, and use DestinationPeer)",
         )?;
-        refuse_if(
-            !self.destination_partition.is_default(),
-            "DestinationPartition",
-            "a partition other than default",
-        )?;
         refuse_if(!self.local_bind_socket_path.is_empty(), "LocalBindSocketPath", "a Unix socket")?;
-        self.mesh_gateway.validate().at("MeshGateway")
+        protocol_in(self.config.get("protocol")).map(drop)
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{
     key::{Scope, ServiceKey},
-    name::{Datacenter, PeerName, TrustDomain, check_labels},
+    name::{Datacenter, PeerName, SubsetName, TrustDomain, check_labels},
 };
 use crate::base::error::{Quoted, Result, error};
 
@@ -48,13 +48,37 @@ impl fmt::Display for ExportedSni {
     }
 }
 
-/// The name of a service within its own cluster.
-pub(crate) fn internal(service: &ServiceKey, datacenter: &Datacenter, trust_domain: &TrustDomain) -> String {
+/// The name of a service, or of a subset of it, within its own cluster.
+pub(crate) fn internal(
+    (service, subset): (&ServiceKey, Option<&SubsetName>),
+    datacenter: &Datacenter,
+    trust_domain: &TrustDomain,
+) -> String {
     let ServiceKey { name, namespace, partition, .. } = service;
+    let subset = subset.map(|subset| format!("{subset}.")).unwrap_or_default();
     match partition.is_default() {
-        true => format!("{name}.{namespace}.{datacenter}.internal.{trust_domain}"),
-        false => format!("{name}.{namespace}.{partition}.{datacenter}.internal-v1.{trust_domain}"),
+        true => format!("{subset}{name}.{namespace}.{datacenter}.internal.{trust_domain}"),
+        false => format!("{subset}{name}.{namespace}.{partition}.{datacenter}.internal-v1.{trust_domain}"),
     }
+}
+
+/// The service in a name made by [`internal`], in lower case. Any subset is left in front of its name.
+pub(crate) fn parse_internal(
+    name: &str,
+    datacenter: &Datacenter,
+    trust_domain: &TrustDomain,
+) -> Option<ServiceKey> {
+    let name = name.to_ascii_lowercase();
+    let head = name.strip_suffix(trust_domain.as_str())?.strip_suffix('.')?;
+    let (head, form) = head.rsplit_once('.')?;
+    let head = head.strip_suffix(datacenter.as_str())?.strip_suffix('.')?;
+    let (head, partition) = match form {
+        "internal" => (head, "default"),
+        "internal-v1" => head.rsplit_once('.')?,
+        _ => return None,
+    };
+    let (service, namespace) = head.rsplit_once('.')?;
+    Some(Scope::new(partition.parse().ok()?, None).service(namespace.parse().ok()?, service.parse().ok()?))
 }
 
 /// The name of a cluster's peering port.

@@ -4,24 +4,40 @@
 use std::sync::Arc;
 
 use super::{
+    config::{Protocol, defaults::GatewayMode, exports::ExportConsumer},
     key::{Scope, ServiceKey},
-    name::{Partition, ServiceName},
+    name::{Partition, ServiceName, SubsetName},
 };
-use crate::base::error::{Quoted, Result, ResultExt, error};
+use crate::base::error::{Quoted, Result, ResultExt, ensure, error};
 
-/// A service to call, look up or be: local by default, or imported from a peer.
+/// A service to call, look up or be: local by default, or that of a peer or of another partition.
 ///
 /// ```
 /// use meshpact::Target;
 ///
 /// let local = Target::from("api");
 /// let imported = Target::peer("east", "api").namespace("shop");
+/// let siblings = Target::from("api").partition("retail");
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     pub(crate) name: Arc<str>,
     pub(crate) namespace: Option<Arc<str>>,
     pub(crate) peer: Option<Arc<str>>,
+    pub(crate) partition: Option<Arc<str>>,
+    pub(crate) hints: Hints,
+}
+
+/// What a proxy knows about how to call a service, beyond its name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Hints {
+    /// The gateway mode of the proxy's registration.
+    pub(crate) proxy_mode: Option<GatewayMode>,
+    /// That of the upstream in it.
+    pub(crate) upstream_mode: Option<GatewayMode>,
+    pub(crate) protocol: Option<Protocol>,
+    /// The subset in a TLS server name that a gateway relays.
+    pub(crate) subset: Option<SubsetName>,
 }
 
 /// The callers that an intention covers. A name of `*` means every service.
@@ -30,8 +46,13 @@ pub struct Source(pub(crate) Target);
 
 /// Who a service is exported to.
 #[derive(Clone, Debug)]
-pub struct Consumer {
-    pub(crate) peer: String,
+pub struct Consumer(ConsumerName);
+
+#[derive(Clone, Debug)]
+enum ConsumerName {
+    Peer(String),
+    Partition(String),
+    Group(String),
 }
 
 impl Target {
@@ -46,22 +67,34 @@ impl Target {
         Self { namespace: Some(namespace.into()), ..self }
     }
 
+    /// The same name in another `partition` of this cluster, which must export it to the caller's.
+    #[must_use]
+    pub fn partition(self, partition: &str) -> Self {
+        Self { partition: Some(partition.into()), ..self }
+    }
+
     /// Refuses a name, other than `*`, that no service in a mesh can have.
     pub(crate) fn check_mesh(&self) -> Result<()> {
         check_mesh_name(&self.name, "Target").at("Name")
     }
 
-    pub(crate) fn key(&self, partition: &Partition) -> Result<ServiceKey> {
+    pub(crate) fn key(&self, home: &Partition) -> Result<ServiceKey> {
+        let partition = self.partition.as_deref().map_or(Ok(home.clone()), str::parse).at("Partition")?;
+        ensure!(
+            self.peer.is_none() || partition == *home,
+            Invalid.at("Partition"),
+            "a peer's service is reached through the partition that holds the peering"
+        );
         let peer = self.peer.as_deref().map(str::parse).transpose().at("Peer")?;
         let namespace = self.namespace.as_deref().map(str::parse).transpose().at("Namespace")?;
         let name = self.name.parse().at("Name")?;
-        Ok(Scope::new(partition.clone(), peer).service(namespace.unwrap_or_default(), name))
+        Ok(Scope::new(partition, peer).service(namespace.unwrap_or_default(), name))
     }
 }
 
 impl From<&str> for Target {
     fn from(service: &str) -> Self {
-        Self { name: service.into(), namespace: None, peer: None }
+        Self { name: service.into(), namespace: None, peer: None, partition: None, hints: Hints::default() }
     }
 }
 
@@ -83,6 +116,8 @@ impl From<&ServiceKey> for Target {
             name: key.name.as_str().into(),
             namespace: (!key.namespace.is_default()).then(|| key.namespace.as_str().into()),
             peer: key.peer.as_ref().map(|peer| peer.as_str().into()),
+            partition: Some(key.partition.as_str().into()),
+            hints: Hints::default(),
         }
     }
 }
@@ -97,6 +132,12 @@ impl Source {
     #[must_use]
     pub fn namespace(self, namespace: &str) -> Self {
         Self(self.0.namespace(namespace))
+    }
+
+    /// The same name in another `partition` of this cluster.
+    #[must_use]
+    pub fn partition(self, partition: &str) -> Self {
+        Self(self.0.partition(partition))
     }
 
     /// Refuses a name, other than `*`, that no caller can have.
@@ -114,7 +155,27 @@ impl From<&str> for Source {
 impl Consumer {
     /// The cluster that this one calls `name`.
     pub fn peer(name: &str) -> Self {
-        Self { peer: name.into() }
+        Self(ConsumerName::Peer(name.into()))
+    }
+
+    /// Another partition of this cluster.
+    pub fn partition(name: &str) -> Self {
+        Self(ConsumerName::Partition(name.into()))
+    }
+
+    /// Every member of a `sameness-group` entry, which must exist.
+    pub fn sameness_group(name: &str) -> Self {
+        Self(ConsumerName::Group(name.into()))
+    }
+
+    pub(crate) fn parse(&self) -> Result<ExportConsumer> {
+        let mut parsed = ExportConsumer::default();
+        match &self.0 {
+            ConsumerName::Peer(name) => parsed.peer = Some(name.parse().at("Peer")?),
+            ConsumerName::Partition(name) => parsed.partition = Some(name.parse().at("Partition")?),
+            ConsumerName::Group(name) => parsed.sameness_group = Some(name.parse().at("SamenessGroup")?),
+        }
+        Ok(parsed)
     }
 }
 

@@ -32,8 +32,7 @@ use crate::{
         secret::Secret,
     },
     identity::{certificate, tls},
-    model::{HostPort, address::Reach},
-    net,
+    model::{HostPort, Partition, address::Reach},
 };
 
 /// One HTTP/2 connection to an acceptor. Dropping it closes it.
@@ -44,15 +43,37 @@ struct Connection {
 }
 
 /// Trades the token's secret for a stream secret, and says whether that went over loopback.
-pub(super) async fn exchange(engine: &Engine, contact: &Contact) -> Result<(Secret, bool)> {
+pub(super) async fn exchange(
+    engine: &Engine,
+    partition: &Partition,
+    contact: &Contact,
+) -> Result<(Secret, bool)> {
+    let gateways = engine.first_hops(partition).await;
+    if !gateways.is_empty() {
+        match exchange_among(engine, contact, &gateways, Reach::Local).await {
+            // Our own gateway being on loopback says nothing of where the peer is.
+            Ok((secret, _)) => return Ok((secret, contact.addresses.iter().all(HostPort::is_loopback))),
+            Err(error) if error.kind() == ErrorKind::Denied => return Err(error),
+            Err(error) => tracing::warn!(%error, "no gateway reaches the peer; dialing it directly"),
+        }
+    }
+    exchange_among(engine, contact, &contact.addresses, Reach::LoopbackPeer).await
+}
+
+async fn exchange_among(
+    engine: &Engine,
+    contact: &Contact,
+    addresses: &[HostPort],
+    reach: Reach,
+) -> Result<(Secret, bool)> {
     const PATIENCE: Duration = Duration::from_secs(3);
     let started = Instant::now();
-    for (tried, address) in contact.addresses.iter().cycle().enumerate() {
-        let error = match exchange_at(engine, contact, address).await {
+    for (tried, address) in addresses.iter().cycle().enumerate() {
+        let error = match exchange_at(engine, contact, address, reach).await {
             Ok(exchanged) => return Ok(exchanged),
             Err(error) => error,
         };
-        let give_up = match (error.kind(), tried + 1 >= contact.addresses.len()) {
+        let give_up = match (error.kind(), tried + 1 >= addresses.len()) {
             (ErrorKind::Denied, _) => true,
             // Every address gets a turn, even if the first ones were slow to fail.
             (_, false) => started.elapsed() >= 10 * PATIENCE,
@@ -67,8 +88,13 @@ pub(super) async fn exchange(engine: &Engine, contact: &Contact) -> Result<(Secr
     Err(error!(Invalid, "the token has no address"))
 }
 
-async fn exchange_at(engine: &Engine, contact: &Contact, address: &HostPort) -> Result<(Secret, bool)> {
-    let mut connection = connect(engine, contact, address, Reach::LoopbackPeer).await?;
+async fn exchange_at(
+    engine: &Engine,
+    contact: &Contact,
+    address: &HostPort,
+    reach: Reach,
+) -> Result<(Secret, bool)> {
+    let mut connection = connect(engine, contact, address, reach).await?;
     let request = pb::ExchangeSecretRequest {
         peer_id: contact.peer_id.clone(),
         establishment_secret: contact.secret.expose().into(),
@@ -102,10 +128,10 @@ pub(super) async fn keep_dialing(engine: &Arc<Engine>, key: &PeeringKey, id: &st
         else {
             continue;
         };
-        let Some(address) = contact.addresses.iter().cycle().nth(turn % contact.addresses.len().max(1))
-        else {
-            return;
-        };
+        let gateways = engine.first_hops(&key.partition).await;
+        let direct = contact.addresses.iter().map(|address| (address, Reach::of_peer(record.over_loopback)));
+        let ways: Vec<_> = gateways.iter().map(|gateway| (gateway, Reach::Local)).chain(direct).collect();
+        let Some(&(address, reach)) = ways.get(turn % ways.len().max(1)) else { return };
         turn = turn.wrapping_add(1);
         // A new token is a reason to try at once.
         let mut reestablished = async || {
@@ -114,7 +140,7 @@ pub(super) async fn keep_dialing(engine: &Arc<Engine>, key: &PeeringKey, id: &st
             records.wait_for(|now| secret(now).as_ref() != Some(&contact.secret)).await;
         };
         let connection = tokio::select! {
-            connection = connect(engine, contact, address, Reach::of_peer(record.over_loopback)) => connection,
+            connection = connect(engine, contact, address, reach) => connection,
             () = reestablished() => continue,
         };
         let started = Instant::now();
@@ -128,6 +154,9 @@ pub(super) async fn keep_dialing(engine: &Arc<Engine>, key: &PeeringKey, id: &st
                 (Code::Unavailable, false)
             }
         };
+        if answered && !gateways.is_empty() {
+            turn = fastrand::usize(..gateways.len());
+        }
         // A stream that breaks as soon as it opens is no success.
         failures = if answered && started.elapsed() >= Duration::from_secs(10) { 1 } else { failures + 1 };
         tokio::select! {
@@ -187,7 +216,7 @@ async fn connect(engine: &Engine, contact: &Contact, address: &HostPort, reach: 
     let origin = format!("https://{}", contact.server_name)
         .parse()
         .map_err(|_| error!(Invalid, "is not a host").at("ServerName"))?;
-    let socket = net::dial(address, reach, limits.connect_timeout).await?;
+    let socket = engine.local.dialer.dial(address, reach, limits.connect_timeout).await?;
     let over_loopback = socket.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
     let (tasks, owner) = Lifecycle::new(Some(&engine.lifecycle));
     let handshake = clock::within(limits.handshake_timeout, "the TLS handshake", async {

@@ -7,6 +7,7 @@ use tokio::sync::oneshot;
 use super::{
     EstablishRequest, Peering, PeeringWriter, Peerings, Token, TokenRequest, dialer,
     exporter::Feeds,
+    gateways::StreamRoute,
     import_table::ImportTable,
     record::{Contact, Invitation, PeeringKey, PeeringRecord, Role, Slots, Stage},
     supervisor::supervise,
@@ -22,13 +23,14 @@ use crate::{
         limits::Limits,
         ready,
         secret::Secret,
-        watch::Watch,
+        watch::{Publisher, Watch},
     },
     catalog::Catalog,
     config::Config,
     exports::Exports,
-    identity::{PeerBundle, TrustBundle},
+    identity::{PeerBundle, TrustBundle, certificate},
     model::{Datacenter, HostPort, Partition, PeerName, TrustDomain, instance::check_meta, sni},
+    net::Dialer,
     store::{Replica, Writer},
 };
 
@@ -40,6 +42,9 @@ pub(crate) struct Local {
     pub(crate) datacenter: Datacenter,
     /// Where peers reach the peering port.
     pub(crate) addresses: Vec<HostPort>,
+    /// Where this machine does, if that listens on every interface.
+    pub(crate) loopback: Option<HostPort>,
+    pub(crate) dialer: Dialer,
     pub(crate) roots: Watch<TrustBundle>,
     pub(crate) catalog: Arc<dyn Catalog>,
     pub(crate) config: Arc<dyn Config>,
@@ -54,12 +59,13 @@ pub(crate) struct Engine {
     pub(super) table: Arc<PeeringTable>,
     pub(super) imports: Arc<ImportTable>,
     pub(super) feeds: Feeds,
+    pub(super) exchanging: Publisher<Vec<(Partition, StreamRoute)>>,
     pub(super) lifecycle: Lifecycle,
 }
 
 /// What a token and a claim on a trust domain can clash with.
 pub(super) enum Claimant {
-    ThisCluster,
+    ThisPartition,
     Peering(PeerName),
 }
 
@@ -79,6 +85,7 @@ impl Engine {
             table,
             imports,
             feeds: Feeds::default(),
+            exchanging: Publisher::new(Vec::new()),
             lifecycle: lifecycle.clone(),
         });
         lifecycle.spawn(supervise(engine.clone()));
@@ -92,8 +99,8 @@ impl Engine {
         partition: &Partition,
         claimer: &PeeringKey,
     ) -> Option<Claimant> {
-        if self.local.roots.get().trust_domain() == trust_domain {
-            return Some(Claimant::ThisCluster);
+        if self.local.roots.get().trust_domain() == trust_domain && *partition == claimer.partition {
+            return Some(Claimant::ThisPartition);
         }
         let holds = |peer: &PeerBundle| {
             peer.bundle.trust_domain() == trust_domain && peer.exported_partition == *partition
@@ -104,11 +111,39 @@ impl Engine {
         other.map(|key| Claimant::Peering(key.name))
     }
 
+    /// Whether the other end of `record` is this very cluster's `partition`, and not someone who says so.
+    pub(super) fn is_with_own(&self, record: &PeeringRecord, partition: &Partition) -> bool {
+        match &record.role {
+            // `establish` has seen to it that only our own roots could vouch for that name.
+            Role::Dialer(contact) => self.is_own_name(&contact.server_name),
+            Role::Acceptor(slots) => {
+                let opened_it = |contact: &Contact| {
+                    self.is_own_name(&contact.server_name) && slots.is_active(&contact.secret)
+                };
+                self.table
+                    .find(|key, row| {
+                        key.partition == *partition && row.record.contact().is_some_and(opened_it)
+                    })
+                    .is_some()
+            }
+        }
+    }
+
+    fn is_own_name(&self, server_name: &str) -> bool {
+        sni::peering_trust_domain(server_name).as_ref() == Some(self.local.roots.get().trust_domain())
+    }
+
     async fn generate_token(&self, key: &PeeringKey, request: &TokenRequest) -> Result<Token> {
         check_meta(&request.meta).at("Meta")?;
         let manual: Vec<HostPort> =
             each("ServerExternalAddresses", &request.external_addresses, |address| address.parse())?;
-        let dialed = if manual.is_empty() { &self.local.addresses } else { &manual };
+        let (announced, are_gateways) = &*self.addresses_for(key).await?.get();
+        let dialed = if manual.is_empty() { announced } else { &manual };
+        ensure!(
+            !dialed.is_empty() || !are_gateways,
+            Conflict,
+            "the mesh entry sets PeerThroughMeshGateways, and no healthy gateway is there for this peer; start one first"
+        );
         ensure!(
             !dialed.is_empty(),
             Invalid.at("ServerExternalAddresses"),
@@ -133,7 +168,7 @@ impl Engine {
             Token::new(Content {
                 roots: roots.to_pem(),
                 manual_server_addresses: manual.clone(),
-                server_addresses: self.local.addresses.clone(),
+                server_addresses: announced.clone(),
                 server_name: sni::peering(&self.local.datacenter, roots.trust_domain()),
                 peer_id: record.id,
                 establishment_secret: secret.clone(),
@@ -156,7 +191,7 @@ impl Engine {
         match sni::peering_trust_domain(&contact.server_name)
             .and_then(|domain| self.claimant(&domain, &partition, key))
         {
-            Some(Claimant::ThisCluster) => {
+            Some(Claimant::ThisPartition) => {
                 return Err(error!(Invalid, "the token is this cluster's own; use it on the other one")
                     .at("ServerName"));
             }
@@ -168,8 +203,15 @@ impl Engine {
             }
             None => {}
         }
+        if self.is_own_name(&contact.server_name) {
+            let (own, given) =
+                (self.local.roots.get(), each("CA", &contact.roots, |pem| certificate::from_pem(pem))?);
+            let genuine = given.concat().iter().all(|root| own.roots().contains(root));
+            ensure!(genuine, Untrusted.at("CA"), "the token names this cluster, but holds another's roots");
+        }
         self.table.read(key, |row| row.record.check_same_cluster(&contact)).transpose()?;
-        let (secret, over_loopback) = dialer::exchange(self, &contact).await?;
+        let _relayed = self.begin_exchange(&key.partition, &contact);
+        let (secret, over_loopback) = dialer::exchange(self, &key.partition, &contact).await?;
         contact.secret = secret;
         let stored = key.stored("record");
         let plan = |writer: &mut Writer<'_>| {

@@ -1,7 +1,7 @@
 //! Follows what one peer should be sent, and offers it to that peer's session.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -19,7 +19,7 @@ use super::{
     session::Session,
     wire::{
         ResourceId, ResourceType,
-        encode::{self, Encoded, Parties},
+        encode::{self, Encoded, Offering, Parties},
     },
 };
 use crate::{
@@ -29,9 +29,10 @@ use crate::{
         watch::Watch,
     },
     catalog::Instances,
+    config::Lookup,
     exports,
     identity::TrustBundle,
-    model::{Partition, Scope, ServiceKey},
+    model::{HostPort, Partition, Scope, ServiceKey},
 };
 
 /// The feeds in use, so that a service is watched and encoded once however many peers get it.
@@ -49,7 +50,6 @@ pub(super) struct Exporter {
     parties: Arc<Parties>,
     events: SelectAll<BoxStream<'static, Event>>,
     services: BTreeMap<ServiceKey, Exported>,
-    withheld: BTreeSet<ServiceKey>,
     gateways: Arc<Instances>,
     pub(super) names: Arc<[String]>,
 }
@@ -58,35 +58,38 @@ struct Exported {
     feed: AbortHandle,
     /// `None` until the catalog has answered.
     in_mesh: Option<bool>,
+    offering: Result<Offering>,
 }
 
 pub(super) enum Event {
     Roots(Arc<TrustBundle>),
     Gateways(Arc<Instances>),
+    Addresses(Vec<HostPort>),
     Selection(Arc<Selection>),
     Plain(ServiceKey, Offer),
     InMesh(ServiceKey, bool),
     CatalogFailed(ServiceKey, Error),
 }
 
-#[derive(PartialEq)]
-pub(super) struct Selection {
-    exported: BTreeSet<ServiceKey>,
-    withheld: BTreeSet<ServiceKey>,
-}
+/// What is exported, each with how it is called, or why it cannot be.
+type Selection = BTreeMap<ServiceKey, Result<Offering>>;
 
 impl Exporter {
-    pub(super) async fn new(engine: &Arc<Engine>, key: &PeeringKey) -> Result<Self> {
-        let local = &engine.local;
-        let PeeringKey { partition, name } = key.clone();
+    /// Only the side that is dialed `announces` its addresses.
+    pub(super) async fn new(engine: &Arc<Engine>, key: &PeeringKey, announces: bool) -> Result<Self> {
+        let (local, audience, partition) = (&engine.local, key.scope(), key.partition.clone());
         let rules = exports::effective(&*local.exports, &*local.config, &partition).await?;
         let registered = local.catalog.services(Scope::new(partition.clone(), None)).await?;
-        let gateways = local.catalog.gateways(partition.clone()).await?;
-        let selection = rules.combine(&registered, move |rules, registered| {
-            let selected = rules.selected(&name, &partition, registered).into_iter();
-            let (withheld, exported) = selected.partition(|service| rules.is_withheld(service));
-            Selection { exported, withheld }
+        let (gateways, addresses) = (engine.gateways_for(key).await?, engine.addresses_for(key).await?);
+        let selection = rules.combine(&registered, move |exports, registered| {
+            let with_offering = |service: ServiceKey| {
+                let protocol = exports.routing.rules.protocol(&service);
+                let ends = exports.routing.ends_of(&service).cloned().transpose();
+                (service, ends.map(|ends| Offering { protocol, ends }))
+            };
+            exports.selected(&audience, &partition, registered).into_iter().map(with_offering).collect()
         });
+        let addresses = values(addresses).take(if announces { usize::MAX } else { 0 });
         let trust_domain = local.roots.get().trust_domain().clone();
         Ok(Self {
             engine: engine.clone(),
@@ -99,11 +102,11 @@ impl Exporter {
             gateways: gateways.get(),
             events: stream::select_all([
                 values(local.roots.clone()).map(Event::Roots).boxed(),
+                addresses.map(|addresses| Event::Addresses(addresses.0.clone())).boxed(),
                 values(gateways).map(Event::Gateways).boxed(),
                 values(selection).map(Event::Selection).boxed(),
             ]),
             services: BTreeMap::new(),
-            withheld: BTreeSet::new(),
             names: Arc::default(),
         })
     }
@@ -126,6 +129,12 @@ impl Exporter {
                 self.gateways = gateways;
                 self.services.keys().for_each(|service| self.offer_sidecar(service, session));
             }
+            // An empty list would leave the dialer with nowhere to go.
+            Event::Addresses(addresses) if addresses.is_empty() => {}
+            Event::Addresses(addresses) => {
+                session
+                    .offer(ResourceType::Addresses.into(), Offer::new(move || encode::addresses(&addresses)));
+            }
             Event::Selection(selection) => self.select(&selection, session),
             Event::Plain(service, offer) if self.services.contains_key(&service) => {
                 session.offer(plain_id(&service), offer)
@@ -142,27 +151,23 @@ impl Exporter {
     }
 
     fn select(&mut self, selection: &Selection, session: &mut Session) {
-        for (service, exported) in
-            self.services.extract_if(.., |service, _| !selection.exported.contains(service))
+        for (service, exported) in self.services.extract_if(.., |service, _| !selection.contains_key(service))
         {
             exported.feed.abort();
             session.withdraw(&plain_id(&service), &sidecar_id(&service));
             session.report.set(&gateway_subject(&service), None);
         }
-        for service in &selection.exported {
-            self.services.entry(service.clone()).or_insert_with(|| {
+        for (service, offering) in selection {
+            let exported = self.services.entry(service.clone()).or_insert_with(|| {
                 let (events, feed) = stream::abortable(follow(self.engine.clone(), service.clone()));
                 self.events.push(events.boxed());
-                Exported { feed, in_mesh: None }
+                Exported { feed, in_mesh: None, offering: offering.clone() }
             });
+            if exported.offering != *offering {
+                exported.offering = offering.clone();
+                self.offer_sidecar(service, session);
+            }
         }
-        for service in self.withheld.symmetric_difference(&selection.withheld) {
-            let reason = "not exported, because only tcp services cross a peering";
-            session
-                .report
-                .set(&service.qualified_name(), selection.withheld.contains(service).then(|| reason.into()));
-        }
-        self.withheld.clone_from(&selection.withheld);
         let mut names: Vec<String> = self.services.keys().map(ServiceKey::qualified_name).collect();
         names.sort();
         self.names = names.into();
@@ -173,14 +178,23 @@ impl Exporter {
     /// Empty if the service is not in the mesh. That is sent too, because the peer may hold an entry
     /// from an earlier stream, and the list would not remove it.
     fn offer_sidecar(&self, service: &ServiceKey, session: &mut Session) {
-        let Some(in_mesh) = self.services.get(service).and_then(|exported| exported.in_mesh) else { return };
-        let problem = "peers cannot call it, because this cluster has no mesh gateway";
-        session
-            .report
-            .set(&gateway_subject(service), (in_mesh && self.gateways.is_empty()).then(|| problem.into()));
+        let Some(Exported { in_mesh: Some(in_mesh), offering, .. }) = self.services.get(service) else {
+            return;
+        };
+        let callable = offering.clone().ok().filter(|offering| *in_mesh || offering.ends.is_some());
+        let problem = match offering {
+            Err(error) => Some(format!("peers cannot call it: {error}")),
+            Ok(_) => (callable.is_some() && self.gateways.is_empty()).then(|| {
+                "peers cannot call it, because this cluster has no mesh gateway for this peer".into()
+            }),
+        };
+        session.report.set(&gateway_subject(service), problem);
         let (key, gateways, parties) = (service.clone(), self.gateways.clone(), self.parties.clone());
-        let encode =
-            move || if in_mesh { encode::synthetic(&key, &gateways, &parties) } else { Encoded::default() };
+        let encode = move || {
+            callable.map_or_else(Encoded::default, |offering| {
+                encode::synthetic(&key, &offering, &gateways, &parties)
+            })
+        };
         session.offer(sidecar_id(service), Offer::new(encode));
     }
 }

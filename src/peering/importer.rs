@@ -218,7 +218,9 @@ impl Importer {
             record.set_bundle(bundle, partition)?;
             writer.exclusive("trust-domains");
             // Without the other peering's name, because this goes back to the peer.
-            let taken = self.engine.claimant(bundle.trust_domain(), partition, &self.key).is_some();
+            let claims_ours = bundle.trust_domain() == self.engine.local.roots.get().trust_domain();
+            let taken = self.engine.claimant(bundle.trust_domain(), partition, &self.key).is_some()
+                || (claims_ours && !self.engine.is_with_own(record, partition));
             ensure!(
                 !taken,
                 Untrusted.at("TrustDomain"),

@@ -8,6 +8,7 @@ mod acceptor;
 mod dialer;
 mod engine;
 mod exporter;
+mod gateways;
 mod import_table;
 mod importer;
 mod json;
@@ -27,6 +28,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 pub(crate) use self::{
     acceptor::PeeringPort,
     engine::{Engine, Local, StoredPeerings},
+    gateways::{StreamRoute, Streams},
     import_table::ImportTable,
     table::PeeringTable,
 };

@@ -299,6 +299,11 @@ impl Slots {
         self.establishment = Some(invitation);
     }
 
+    /// Whether `secret` is the one that streams are opened with.
+    pub(super) fn is_active(&self, secret: &Secret) -> bool {
+        self.active.as_ref() == Some(&secret.digest())
+    }
+
     /// Trades the token's secret for a stream secret, once.
     pub(super) fn exchange(&mut self, secret: &Secret, now: SystemTime) -> Result<Secret> {
         let digest = secret.digest();

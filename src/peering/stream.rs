@@ -12,11 +12,10 @@ use tonic::{Code, Status};
 use super::{
     exporter::Exporter,
     importer::{Importer, is_ours},
-    outbox::Offer,
     record::{PeeringRecord, Stage},
     session::{Action, Session},
     table::Activity,
-    wire::{Message, ResourceType, encode, pb},
+    wire::{Message, ResourceType, pb},
 };
 use crate::base::{
     clock,
@@ -43,7 +42,7 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn new(importer: Importer, dialed_as: Option<String>, seat: OwnedMutexGuard<()>) -> Self {
         let (dials, now) = (dialed_as.is_some(), Instant::now());
-        let mut link = Self {
+        let link = Self {
             importer,
             session: Session::new(dialed_as, now),
             dials,
@@ -51,14 +50,8 @@ impl Link {
             answered: false,
             _seat: seat,
         };
-        let addresses = link.importer.engine.local.addresses.clone();
         if !dials {
             link.note(|activity| activity.connected = true);
-            // An empty list would leave the dialer with nowhere to go.
-            if !addresses.is_empty() {
-                link.session
-                    .offer(ResourceType::Addresses.into(), Offer::new(move || encode::addresses(&addresses)));
-            }
         }
         link
     }
@@ -88,7 +81,7 @@ impl Link {
         outgoing: mpsc::Sender<pb::ReplicationMessage>,
     ) -> Status {
         let Importer { engine, key, .. } = self.importer.clone();
-        let mut exporter = match Exporter::new(&engine, &key).await {
+        let mut exporter = match Exporter::new(&engine, &key, !self.dials).await {
             Ok(exporter) => exporter,
             Err(error) => return unavailable(&error),
         };

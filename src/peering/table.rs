@@ -110,6 +110,11 @@ impl PeeringTable {
         self.state.lock().rows.0.iter().find(|(key, row)| wanted(key, row)).map(|(key, _)| key.clone())
     }
 
+    pub(super) fn collect<T>(&self, partition: &Partition, read: impl Fn(&Row) -> Option<T>) -> Vec<T> {
+        let rows = &self.state.lock().rows.0;
+        rows.iter().filter(|(key, _)| key.partition == *partition).filter_map(|(_, row)| read(row)).collect()
+    }
+
     /// Changes the activity of the peering `id`, unless another has taken its name.
     pub(super) fn note(&self, key: &PeeringKey, id: &str, change: impl FnOnce(&mut Activity)) {
         let mut batch = Batch::default();

@@ -1,11 +1,9 @@
-//! Moving bytes for others: the relay, the sidecar and the mesh gateway.
+//! Moving bytes and requests for others: the relay, the sidecar and the mesh gateway.
 
 mod admin;
 mod buffer;
-mod client_hello;
+mod forward;
 mod gateway;
-mod gateway_routes;
-mod gateway_tap;
 mod relay;
 mod sidecar;
 

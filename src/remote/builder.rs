@@ -19,8 +19,9 @@ use crate::{
     exports::ConfiguredExports,
     files::read_text,
     identity::{certificate, tls},
-    mesh::{Mesh, Parts, Registrations},
+    mesh::{Mesh, Parts},
     model::{Datacenter, Partition},
+    net::{Dialer, Dns},
 };
 
 /// Settings for a [`Remote`]. From [`Remote::builder`]. A later setting replaces an earlier one.
@@ -33,13 +34,15 @@ pub struct RemoteBuilder {
     ca_file: Option<PathBuf>,
     client_certificate: Option<(PathBuf, PathBuf)>,
     server_name: Option<String>,
+    partition: Option<String>,
+    dialer: Option<Dialer>,
     limits: Limits,
 }
 
 impl RemoteBuilder {
     /// Takes what is set of `CONSUL_HTTP_ADDR`, `CONSUL_HTTP_SSL`, `CONSUL_HTTP_TOKEN`,
     /// `CONSUL_HTTP_TOKEN_FILE` (which wins over the token), `CONSUL_CACERT`, `CONSUL_CLIENT_CERT` with
-    /// `CONSUL_CLIENT_KEY`, and `CONSUL_TLS_SERVER_NAME`.
+    /// `CONSUL_CLIENT_KEY`, `CONSUL_TLS_SERVER_NAME` and `CONSUL_PARTITION`.
     pub fn env(self) -> Self {
         let set = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let token = set("CONSUL_HTTP_TOKEN").map(|token| Credential::Token(Secret::new(token)));
@@ -57,7 +60,8 @@ impl RemoteBuilder {
                 .map(|(certificate, key)| (certificate.into(), key.into()))
                 .or(self.client_certificate),
             server_name: set("CONSUL_TLS_SERVER_NAME").or(self.server_name),
-            limits: self.limits,
+            partition: set("CONSUL_PARTITION").or(self.partition),
+            ..self
         }
     }
 
@@ -87,6 +91,16 @@ impl RemoteBuilder {
         Self { client_certificate: Some((certificate.into(), key.into())), ..self }
     }
 
+    /// The admin partition to work in, instead of `default`.
+    pub fn partition(self, name: &str) -> Self {
+        Self { partition: Some(name.into()), ..self }
+    }
+
+    /// Looks up the host names of instances and gateways with `dns`. The server's own is the system's to find.
+    pub fn dns(self, dns: impl Dns) -> Self {
+        Self { dialer: Some(Dialer::new(Some(Arc::new(dns)))), ..self }
+    }
+
     /// The limits of its workloads and gateways.
     pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
@@ -95,6 +109,8 @@ impl RemoteBuilder {
     /// Reaches a server, or fails as `Unavailable` if none answers.
     pub async fn connect(self) -> Result<Remote> {
         let servers = self.servers()?;
+        let partition =
+            Partition::or_default(self.partition.as_deref().unwrap_or_default()).at("partition")?;
         if let Some(plain) = servers.iter().find(|server| server.scheme_str() == Some("http")) {
             ensure!(
                 self.client_certificate.is_none(),
@@ -127,17 +143,19 @@ impl RemoteBuilder {
         let api = Arc::new(Api(Arc::new(shared)));
         let parts = Parts {
             datacenter,
-            partition: Partition::default(),
+            partition,
             catalog: api.clone(),
             config: api.clone(),
             identity: api.clone(),
             intentions: api.clone(),
             exports: Arc::new(ConfiguredExports(api.clone())),
             peerings: api.clone(),
+            streams: is_meshpact.then(|| api.clone() as _),
+            dialer: self.dialer.unwrap_or_else(|| Dialer::new(None)),
             unread_kinds: Vec::new(),
             limits: self.limits,
             lifecycle,
-            registrations: Registrations::default(),
+            registrations: Arc::default(),
         };
         Ok(Remote { mesh: Mesh::new(Arc::new(parts), owner), api: Api::clone(&api) })
     }

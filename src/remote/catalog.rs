@@ -15,6 +15,7 @@ impl Catalog for Api {
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
         let ours = self.0.is_meshpact;
         let call = Call::get(if ours { "/v1/meshpact/services" } else { "/v1/catalog/services" })
+            .partition(&scope.partition)
             .peer(scope.peer.as_ref());
         Box::pin(async move {
             if self.lacks_peering(&scope).await? {
@@ -69,6 +70,7 @@ impl Api {
         let call = Call::get(path)
             .segment(service.name.as_str())
             .namespace(&service.namespace)
+            .partition(&service.partition)
             .peer(service.peer.as_ref());
         self.watch(call, move |reply| {
             let document = reply.document()?;

@@ -28,7 +28,7 @@ use crate::{
     },
     files::read_text,
     model::{
-        Namespace, PeerName,
+        Namespace, Partition, PeerName,
         document::{Document, UnknownKeys},
     },
     workload::Body,
@@ -257,6 +257,11 @@ impl Call {
     /// Nothing for the default one, since Consul's free edition refuses the parameter.
     pub(super) fn namespace(self, namespace: &Namespace) -> Self {
         if namespace.is_default() { self } else { self.param("ns", namespace) }
+    }
+
+    /// Likewise.
+    pub(super) fn partition(self, partition: &Partition) -> Self {
+        if partition.is_default() { self } else { self.param("partition", partition) }
     }
 
     pub(super) fn peer(self, peer: Option<&PeerName>) -> Self {

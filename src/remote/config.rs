@@ -21,8 +21,12 @@ use crate::{
 };
 
 impl Config for Api {
-    fn entries(&self, kind: ConfigKind, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
-        let call = Call::get("/v1/config").segment(&kind.to_string());
+    fn entries(
+        &self,
+        kind: ConfigKind,
+        partition: Partition,
+    ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
+        let call = Call::get("/v1/config").segment(&kind.to_string()).partition(&partition);
         let call = if self.0.is_meshpact { call.param("ns", "*") } else { call };
         Box::pin(self.watch(call, move |reply| match reply.is_unknown_kind() {
             true => Ok(Vec::new()),
@@ -46,10 +50,11 @@ impl ConfigWriter for Api {
                     .map(drop);
             }
             // Consul takes one at a time, so what others depend on is written first and deleted last.
-            let depended_on = |change: &ConfigChange| {
-                matches!(change.key.kind(), ConfigKind::ServiceDefaults | ConfigKind::SamenessGroup)
-            };
-            changes.sort_by_key(|change| depended_on(change) != change.entry.is_some());
+            changes.sort_by_key(|change| {
+                let rank =
+                    ConfigKind::ALL.iter().position(|kind| *kind == change.key.kind()).unwrap_or_default();
+                if change.entry.is_some() { rank } else { usize::MAX - rank }
+            });
             for (written, change) in changes.iter().enumerate() {
                 let outcome = self.write_one(change).await.context(&change.key);
                 if written == 0 {
@@ -74,6 +79,7 @@ impl Api {
                 if key.namespace() == "default" { call } else { call.param("ns", key.namespace()) }
             }
         };
+        let call = call.partition(&key.partition);
         let reply =
             self.send_write(if_index.iter().fold(call, |call, index| call.param("cas", index))).await?;
         let advice = match key.kind() {
@@ -89,25 +95,37 @@ impl Api {
 
 impl From<ConfigChange> for Change {
     fn from(ConfigChange { key, entry, if_index }: ConfigChange) -> Self {
-        let name = EntryName { kind: key.kind(), name: key.name().into(), namespace: key.namespace };
+        let name = EntryName {
+            kind: key.kind(),
+            name: key.name().into(),
+            namespace: key.namespace,
+            partition: key.partition,
+        };
         Self { delete: entry.is_none().then_some(name), write: entry, if_index }
     }
 }
 
 /// What a Consul's defaults and mesh entries ask of Envoy or of its servers is not asked of us, so a
-/// field there that we would refuse to store is dropped, with a warning.
+/// field there that we would refuse to store is dropped, with a warning. Dropping one of a router,
+/// splitter or resolver would send calls elsewhere, so those fail the calls instead.
 fn read_entry(kind: ConfigKind, mut document: Document) -> Result<ConfigEntry> {
     loop {
         match ConfigEntry::read(&document, UnknownKeys::Ignore) {
             Err(error)
                 if error.kind() == ErrorKind::Unsupported
-                    && matches!(kind, ConfigKind::ServiceDefaults | ConfigKind::Mesh)
+                    && matches!(
+                        kind,
+                        ConfigKind::ServiceDefaults | ConfigKind::ProxyDefaults | ConfigKind::Mesh
+                    )
                     && error.field().is_some_and(|field| document.remove(field)) =>
             {
                 tracing::warn!(
                     "a {kind} entry sets {}, which has no effect here",
                     error.field().unwrap_or_default()
                 );
+            }
+            Err(error) if ConfigKind::CHAIN.contains(&kind) => {
+                return ConfigEntry::unsupported(&document, error.to_string());
             }
             read => return read,
         }

@@ -55,9 +55,10 @@ impl Identity for Api {
                     };
                     Call::new(Method::POST, "/v1/meshpact/sign").json(&request)?
                 }
-                Holder::Service(namespace, name) => {
-                    Call::get("/v1/agent/connect/ca/leaf").segment(name.as_str()).namespace(namespace)
-                }
+                Holder::Service(namespace, name) => Call::get("/v1/agent/connect/ca/leaf")
+                    .segment(name.as_str())
+                    .namespace(namespace)
+                    .partition(id.partition()),
                 _ => return Err(error!(Unsupported, "a Consul agent issues certificates to services only")),
             };
             let leaf: json::Leaf = self.0.client.read(&call).await?.read()?;

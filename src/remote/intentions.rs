@@ -21,7 +21,7 @@ use crate::{
     },
     intentions::{Intentions, Policy},
     model::{
-        Action, ConfigEntry, ConfigKey, ServiceKey,
+        Action, ConfigEntry, ConfigKey, Partition, ServiceKey,
         config::{
             Body,
             intentions::{IntentionSource, ServiceIntentions},
@@ -40,8 +40,10 @@ impl Intentions for Api {
             true => destination.name.to_string(),
             false => format!("{}/{}", destination.namespace, destination.name),
         };
-        let matching =
-            Call::get("/v1/connect/intentions/match").param("by", "destination").param("name", &name);
+        let matching = Call::get("/v1/connect/intentions/match")
+            .param("by", "destination")
+            .param("name", &name)
+            .partition(&destination.partition);
         Box::pin(async move {
             let api = self.clone();
             if self.gives_an_index(&matching).await? {
@@ -79,7 +81,7 @@ impl Api {
         let document = reply.document()?;
         let (mut sources, mut seen) = (BTreeMap::<ConfigKey, Sources>::new(), HashSet::new());
         for item in document.values().flat_map(Document::items) {
-            let Some((key, source)) = read_intention(item) else { continue };
+            let Some((key, source)) = read_intention(item, &destination.partition) else { continue };
             // Its members are unknown here, so no caller could be shown to be outside it.
             if source.sameness_group.is_some() {
                 tracing::warn!(
@@ -132,10 +134,10 @@ impl Api {
 }
 
 /// An intention that we cannot enforce as it is written denies. `None` if it can match no caller.
-fn read_intention(item: &Document) -> Option<(ConfigKey, IntentionSource)> {
+fn read_intention(item: &Document, partition: &Partition) -> Option<(ConfigKey, IntentionSource)> {
     let as_written = item.read::<Intention>(UnknownKeys::Ignore).and_then(|intention| {
         intention.check_supported()?;
-        let (key, source) = intention.split()?;
+        let (key, source) = intention.split(partition)?;
         let source = IntentionSource::enforced_part(source);
         entry(key.clone(), vec![Arc::new(source.clone())]).map(|_| (key, source))
     });
@@ -145,8 +147,9 @@ fn read_intention(item: &Document) -> Option<(ConfigKey, IntentionSource)> {
         .or_else(|| {
             let mut bare = item.clone();
             _ = (bare.remove("Permissions"), bare.remove("Action"));
-            let (key, source) =
-                Intention { action: Some(Action::Deny), ..json::read_or_skip(&bare)? }.split().ok()?;
+            let (key, source) = Intention { action: Some(Action::Deny), ..json::read_or_skip(&bare)? }
+                .split(partition)
+                .ok()?;
             let source = source.enforced_part();
             entry(key.clone(), vec![Arc::new(source.clone())]).ok().map(|_| (key, source))
         })

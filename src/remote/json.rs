@@ -90,11 +90,12 @@ impl Intention {
         refuse_if(is_set(&self.jwt), "JWT", "checking JSON web tokens")
     }
 
-    /// The key of its entry, and its source there.
-    pub(crate) fn split(self) -> Result<(ConfigKey, IntentionSource)> {
+    /// The key of its entry in `partition`, and its source there.
+    pub(crate) fn split(self, partition: &Partition) -> Result<(ConfigKey, IntentionSource)> {
         let required = |field| error!(Invalid, "is required").at(field);
         let name = self.destination_name.ok_or_else(|| required("DestinationName"))?;
-        let mut key = ConfigKey::new(ConfigKind::ServiceIntentions, &name.to_string())?;
+        let mut key =
+            ConfigKey::new(ConfigKind::ServiceIntentions, &name.to_string())?.in_partition(partition);
         key.namespace = self.destination_namespace;
         let mut source = IntentionSource::new(self.source_name.ok_or_else(|| required("SourceName"))?);
         (source.peer, source.sameness_group) = (self.source_peer, self.source_sameness_group);
@@ -124,6 +125,8 @@ pub(crate) struct EntryName {
     pub(crate) kind: ConfigKind,
     #[serde(default)]
     pub(crate) namespace: Pattern<Namespace>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) partition: Partition,
     pub(crate) name: String,
 }
 

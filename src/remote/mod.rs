@@ -82,19 +82,19 @@ impl Remote {
     /// Registers a service with the agent, which then runs its checks. Checks that an earlier
     /// registration had and this one lacks are removed.
     pub async fn register_service(&self, service: &ServiceDefinition) -> Result<()> {
-        self.api.register_definition(service).await
+        self.api.register_definition(&service.clone().or_in_partition(&self.parts.partition)).await
     }
 
     /// Removes a service of the default namespace from the agent, with its sidecar. Fails if there is none.
     pub async fn deregister_service(&self, id: &str) -> Result<()> {
-        check_registered(&self.api.agent_services().await?, id)?;
-        self.api.deregister_id(&Namespace::default(), id).await
+        check_registered(&self.agent_services().await?, id)?;
+        self.api.deregister_id(&(self.parts.partition.clone(), Namespace::default()), id).await
     }
 
     /// The registration of the proxy for the service `id`, now and as it changes. An address that the
     /// registration leaves out is filled in with the agent's.
     pub async fn sidecar_for(&self, id: &str) -> Result<Watch<Option<Service>>> {
-        let services = self.api.agent_services().await?;
+        let services = self.agent_services().await?;
         let mut proxies = services
             .iter()
             .filter(|service| service.proxy.as_ref().is_some_and(|proxy| proxy.destination_service_id == id));
@@ -112,7 +112,10 @@ impl Remote {
             .agent_address()
             .await
             .context("the proxy is registered without an address, so it needs the agent's");
-        let call = Call::get("/v1/agent/service").segment(&proxy.id).namespace(&proxy.namespace);
+        let call = Call::get("/v1/agent/service")
+            .segment(&proxy.id)
+            .namespace(&proxy.namespace)
+            .partition(&self.parts.partition);
         self.api
             .watch(call, move |reply| {
                 let mut service = reply.optional()?.map(|reply| reply.read::<Service>()).transpose()?;
@@ -123,14 +126,14 @@ impl Remote {
             })
             .await
     }
+
+    async fn agent_services(&self) -> Result<Vec<Service>> {
+        let call = Call::get("/v1/agent/services").partition(&self.parts.partition);
+        Ok(self.api.0.client.read(&call).await?.document()?.values().filter_map(json::read_or_skip).collect())
+    }
 }
 
 impl Api {
-    async fn agent_services(&self) -> Result<Vec<Service>> {
-        let services = self.0.client.read(&Call::get("/v1/agent/services")).await?.document()?;
-        Ok(services.values().filter_map(json::read_or_skip).collect())
-    }
-
     /// Needs a permission that a sidecar may lack.
     async fn agent_address(&self) -> Result<String> {
         let about = self.0.client.read(&Call::get("/v1/agent/self")).await?.document()?;

@@ -15,15 +15,17 @@ use crate::{
     },
     identity::{PeerBundle, TrustBundle},
     model::{Partition, PeerName, Period},
-    peering::{EstablishRequest, Peering, PeeringWriter, Peerings, Token, TokenRequest},
+    peering::{
+        EstablishRequest, Peering, PeeringWriter, Peerings, StreamRoute, Streams, Token, TokenRequest,
+    },
 };
 
 /// A stream's state does not wake a blocking query, so the list is asked for again this often.
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Peerings for Api {
-    fn list(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
-        Box::pin(self.watch_with(Call::get("/v1/peerings"), STATUS_INTERVAL, |reply| {
+    fn list(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
+        Box::pin(self.watch_with(Call::get("/v1/peerings").partition(&partition), STATUS_INTERVAL, |reply| {
             std::future::ready(
                 reply.optional().and_then(|reply| reply.map_or(Ok(Vec::new()), |reply| reply.read())),
             )
@@ -31,7 +33,7 @@ impl Peerings for Api {
     }
 
     /// Consul's HTTP API does not say which trust domain a peer's roots vouch for, so there none is trusted.
-    fn bundles(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>> {
+    fn bundles(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>> {
         if !self.0.is_meshpact {
             return ready(Ok(Watch::fixed(Vec::new())));
         }
@@ -44,13 +46,19 @@ impl Peerings for Api {
                 over_loopback: sent.over_loopback,
             })
         };
-        Box::pin(self.watch(Call::get("/v1/meshpact/bundles"), move |reply| {
+        Box::pin(self.watch(Call::get("/v1/meshpact/bundles").partition(&partition), move |reply| {
             reply.read::<Vec<_>>()?.into_iter().map(bundle).collect()
         }))
     }
 
     fn writer(&self) -> Option<&dyn PeeringWriter> {
         Some(self)
+    }
+}
+
+impl Streams for Api {
+    fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
+        Box::pin(self.watch(Call::get("/v1/meshpact/streams").partition(&partition), |reply| reply.read()))
     }
 }
 
@@ -90,9 +98,13 @@ impl PeeringWriter for Api {
         })
     }
 
-    fn delete(&self, _: Partition, peer: PeerName) -> BoxFuture<'_, Result<()>> {
+    fn delete(&self, partition: Partition, peer: PeerName) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            self.peering_call(Call::new(Method::DELETE, "/v1/peering").segment(peer.as_str())).await.map(drop)
+            self.peering_call(
+                Call::new(Method::DELETE, "/v1/peering").segment(peer.as_str()).partition(&partition),
+            )
+            .await
+            .map(drop)
         })
     }
 }

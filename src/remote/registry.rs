@@ -14,7 +14,8 @@ use crate::{
     },
     catalog::{Registry, upsert},
     model::{
-        Check, Health, Instance, InstanceKey, Namespace, Period, ServiceDefinition, check::CheckDefinition,
+        Check, Health, Instance, InstanceKey, Namespace, Partition, Period, ServiceDefinition,
+        check::CheckDefinition,
     },
 };
 
@@ -28,7 +29,9 @@ const FORGET_AFTER: Duration = Duration::from_secs(600);
 /// The listeners that this process keeps alive at the agent. Each is `None` once it has been
 /// deregistered, and its lock keeps a heartbeat from bringing it back.
 #[derive(Default)]
-pub(super) struct Heartbeats(Mutex<HashMap<(Namespace, String), Kept>>);
+pub(super) struct Heartbeats(Mutex<HashMap<(Tenancy, String), Kept>>);
+
+pub(super) type Tenancy = (Partition, Namespace);
 
 type Kept = Arc<AsyncMutex<Option<Instance>>>;
 
@@ -45,7 +48,7 @@ impl Registry for Api {
                 Health::Passing,
             );
             alive.deregister_critical_service_after = Period(FORGET_AFTER);
-            let id = (instance.service.namespace.clone(), instance.service.id.clone());
+            let id = (tenancy_of(&instance), instance.service.id.clone());
             self.stop_heartbeat(&id).await;
             self.register_instance(&instance, Some(&alive)).await?;
             let kept = Arc::new(AsyncMutex::new(Some(instance)));
@@ -55,22 +58,28 @@ impl Registry for Api {
         })
     }
 
-    fn deregister(&self, InstanceKey { namespace, id, .. }: InstanceKey) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move { self.deregister_id(&namespace, &id).await })
+    fn deregister(&self, InstanceKey { scope, namespace, id, .. }: InstanceKey) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move { self.deregister_id(&(scope.partition, namespace), &id).await })
     }
 
     fn set_check(&self, instance: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
+            let tenancy = (instance.scope.partition, instance.namespace);
             // Consul does not tell an unknown check from other failures, so any of them is a reason to add it.
-            if self.update_check(&instance.namespace, &check).await.is_err() {
+            if self.update_check(&tenancy, &check).await.is_err() {
                 let definition = CheckDefinition::ttl(&check.id, FOR_EVER, check.status);
                 let body = json!({"ID": check.id, "Name": check.name, "ServiceID": check.service_id, "TTL": definition.ttl, "Status": check.status});
-                self.write(Call::put("/v1/agent/check/register").namespace(&instance.namespace).json(&body)?)
-                    .await?;
-                self.update_check(&instance.namespace, &check).await?;
+                self.write(
+                    Call::put("/v1/agent/check/register")
+                        .namespace(&tenancy.1)
+                        .partition(&tenancy.0)
+                        .json(&body)?,
+                )
+                .await?;
+                self.update_check(&tenancy, &check).await?;
             }
             // So that registering again does not bring back an earlier health.
-            let kept = self.0.heartbeats.0.lock().get(&(instance.namespace, instance.id)).cloned();
+            let kept = self.0.heartbeats.0.lock().get(&(tenancy, instance.id)).cloned();
             if let Some(kept) = kept
                 && let Some(instance) = &mut *kept.lock().await
             {
@@ -84,15 +93,30 @@ impl Registry for Api {
 impl Api {
     pub(super) async fn register_definition(&self, service: &ServiceDefinition) -> Result<()> {
         self.write(
-            Call::put("/v1/agent/service/register").param("replace-existing-checks", true).json(service)?,
+            Call::put("/v1/agent/service/register")
+                .param("replace-existing-checks", true)
+                .partition(service.partition())
+                .json(service)?,
         )
         .await
         .map(drop)
     }
 
-    pub(super) async fn deregister_id(&self, namespace: &Namespace, id: &str) -> Result<()> {
-        self.stop_heartbeat(&(namespace.clone(), id.into())).await;
-        match self.write(Call::put("/v1/agent/service/deregister").segment(id).namespace(namespace)).await {
+    pub(super) async fn deregister_id(
+        &self,
+        tenancy @ (partition, namespace): &Tenancy,
+        id: &str,
+    ) -> Result<()> {
+        self.stop_heartbeat(&(tenancy.clone(), id.into())).await;
+        match self
+            .write(
+                Call::put("/v1/agent/service/deregister")
+                    .segment(id)
+                    .namespace(namespace)
+                    .partition(partition),
+            )
+            .await
+        {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
             _ => Ok(()),
         }
@@ -117,15 +141,16 @@ impl Api {
         // Registering again keeps each check's old status.
         let alive = alive.map(|alive| alive.to_check("", &instance.service.id)).transpose()?;
         for check in instance.checks.iter().chain(&alive) {
-            self.update_check(&instance.service.namespace, check).await?;
+            self.update_check(&tenancy_of(instance), check).await?;
         }
         Ok(())
     }
 
-    async fn update_check(&self, namespace: &Namespace, check: &Check) -> Result<()> {
+    async fn update_check(&self, (partition, namespace): &Tenancy, check: &Check) -> Result<()> {
         let call = Call::put("/v1/agent/check/update")
             .segment(&check.id)
             .namespace(namespace)
+            .partition(partition)
             .timeout(HEARTBEAT_INTERVAL);
         self.0
             .client
@@ -142,7 +167,7 @@ impl Api {
             tokio::time::sleep(clock::backoff(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL, 1)).await;
             let held = kept.lock().await;
             let Some(instance) = &*held else { return };
-            if self.update_check(&instance.service.namespace, &beat).await.is_err()
+            if self.update_check(&tenancy_of(instance), &beat).await.is_err()
                 && let Err(error) = self.register_instance(instance, Some(&alive)).await
             {
                 tracing::warn!(%error, "cannot renew the registration of {}", instance.service.name);
@@ -150,10 +175,14 @@ impl Api {
         }
     }
 
-    async fn stop_heartbeat(&self, id: &(Namespace, String)) {
+    async fn stop_heartbeat(&self, id: &(Tenancy, String)) {
         let kept = self.0.heartbeats.0.lock().remove(id);
         if let Some(kept) = kept {
             *kept.lock().await = None;
         }
     }
+}
+
+fn tenancy_of(instance: &Instance) -> Tenancy {
+    (instance.service.partition.clone(), instance.service.namespace.clone())
 }

@@ -1,11 +1,6 @@
-//! Weighted round robin, without a lock.
+//! Weighted choice, without a lock.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-
-use crate::base::error::{Error, Result};
-
-/// How many endpoints one call tries before it gives up.
-const MAX_ATTEMPTS: usize = 4;
 
 #[derive(Debug)]
 pub(crate) struct Balancer<T> {
@@ -16,10 +11,12 @@ pub(crate) struct Balancer<T> {
 }
 
 impl<T> Balancer<T> {
-    pub(crate) fn new(items: Vec<T>, weight: impl Fn(&T) -> u16) -> Self {
-        let mut total = 0;
+    pub(crate) fn new(items: Vec<T>, weight: impl Fn(&T) -> u32) -> Self {
+        // In lowest terms, so that the shares are exact after the shortest round.
+        let weight = |item| u64::from(weight(item).max(1));
+        let (unit, mut total) = (items.iter().map(weight).fold(0, greatest_common_divisor), 0);
         let running = |item| {
-            total += u64::from(weight(item).max(1));
+            total += weight(item) / unit;
             total
         };
         Self { bounds: items.iter().map(running).collect(), items, turn: fastrand::u32(..1 << 16).into() }
@@ -29,31 +26,26 @@ impl<T> Balancer<T> {
         &self.items
     }
 
-    /// Runs `attempt` on the item whose turn it is, then on the next few, until one succeeds.
-    pub(crate) async fn first_success<'a, F, U>(
-        &'a self,
-        if_empty: impl FnOnce() -> Error,
-        attempt: impl Fn(&'a T) -> F,
-    ) -> Result<U>
-    where
-        F: Future<Output = Result<U>>,
-    {
-        let mut failure = None;
-        for item in self.candidates() {
-            match attempt(item).await {
-                Ok(value) => return Ok(value),
-                Err(error) => failure = Some(error),
-            }
-        }
-        Err(failure.unwrap_or_else(if_empty))
-    }
-
-    fn candidates(&self) -> impl Iterator<Item = &T> {
+    /// Round robin.
+    pub(crate) fn next(&self) -> Option<&T> {
         // A prime stride visits every position once a round, with a heavy item's turns spread out.
         const STRIDE: u64 = 2_654_435_761;
-        let position =
-            u64::from(self.turn.fetch_add(1, Ordering::Relaxed)) * STRIDE % self.bounds.last().unwrap_or(&1);
-        let (before, from) = self.items.split_at(self.bounds.partition_point(|bound| *bound <= position));
-        from.iter().chain(before).take(MAX_ATTEMPTS)
+        match self.items.as_slice() {
+            [only] => Some(only),
+            _ => self.at(u64::from(self.turn.fetch_add(1, Ordering::Relaxed)) * STRIDE),
+        }
     }
+
+    pub(crate) fn random(&self) -> Option<&T> {
+        self.at(fastrand::u64(..))
+    }
+
+    fn at(&self, position: u64) -> Option<&T> {
+        let position = position % self.bounds.last()?;
+        self.items.get(self.bounds.partition_point(|bound| *bound <= position))
+    }
+}
+
+fn greatest_common_divisor(first: u64, second: u64) -> u64 {
+    if second == 0 { first } else { greatest_common_divisor(second, first % second) }
 }

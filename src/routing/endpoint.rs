@@ -1,29 +1,49 @@
 //! Where to dial, what name to send, and who must answer.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use tokio::net::TcpStream;
+
+use super::follow::Reads;
 use crate::{
     base::error::{Quoted, Result, ResultExt, ensure, error},
     catalog::Instances,
+    config::{Lookup, chain::Destination},
     identity::{PeerBundle, tls::Expected},
     model::{
-        Datacenter, HostPort, Instance, PeerMeta, Protocol, ServiceKey, SpiffeId, TrustDomain,
+        ConfigEntry, ConfigKind, Datacenter, Health, HostPort, Instance, Partition, PeerMeta, Protocol,
+        Scope, ServiceKey, SpiffeId, TrustDomain,
         address::Reach,
+        config::{defaults::GatewayMode, resolver::Subset},
+        gateway::inside_address,
         name::check_labels,
         sni::{self, ExportedSni},
     },
-    net,
+    net::Dialer,
 };
 
 /// One healthy place at which a service can be reached: an instance, or a gateway of its cluster.
+///
+/// Two are equal only if they also expect the same identity, so one can be the key of a connection pool.
+/// Its address alone cannot: many services share a gateway.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     address: HostPort,
     weight: u16,
-    pub(crate) reach: Reach,
+    reach: Reach,
     server_name: Option<Arc<str>>,
     pub(crate) expected: Arc<Expected>,
     protocol: Protocol,
+    dialer: Dialer,
+}
+
+/// Where calls are made from.
+#[derive(Clone)]
+pub(crate) struct Home {
+    pub(crate) trust_domain: TrustDomain,
+    pub(crate) datacenter: Datacenter,
+    pub(crate) partition: Partition,
+    pub(crate) dialer: Dialer,
 }
 
 impl Endpoint {
@@ -35,7 +55,10 @@ impl Endpoint {
     /// Resolves the address, and leaves out what a peer may not send us to: link-local addresses, and
     /// loopback unless the peering itself runs over loopback.
     pub async fn socket_addrs(&self) -> Result<Vec<SocketAddr>> {
-        net::resolve(&self.address, self.reach).await.context(format_args!("cannot reach {}", self.address))
+        self.dialer
+            .resolve(&self.address, self.reach)
+            .await
+            .context(format_args!("cannot reach {}", self.address))
     }
 
     /// The TLS server name to send, by which a gateway routes.
@@ -52,74 +75,141 @@ impl Endpoint {
     pub fn protocol(&self) -> Protocol {
         self.protocol
     }
+
+    pub(crate) async fn dial(&self, timeout: Duration) -> Result<TcpStream> {
+        self.dialer.dial(&self.address, self.reach, timeout).await
+    }
+
+    /// A sidecar's own application, which is spoken to without TLS.
+    pub(crate) fn plain(address: HostPort, protocol: Protocol, dialer: &Dialer) -> Self {
+        let (expected, dialer) = (Arc::default(), dialer.clone());
+        Self { address, weight: 1, reach: Reach::Local, server_name: None, expected, protocol, dialer }
+    }
+
+    pub(super) fn with_weight(&self, weight: u16) -> Self {
+        Self { weight, ..self.clone() }
+    }
 }
 
-/// The endpoints of a local service, or why there are none.
-pub(crate) fn local_endpoints(
-    service: &ServiceKey,
-    instances: &Instances,
-    protocol: Protocol,
-    (trust_domain, datacenter): (&TrustDomain, &Datacenter),
-) -> Result<Vec<Endpoint>> {
-    ensure!(!instances.is_empty(), NotFound, "{service} has no instance in the mesh");
-    let expected = Arc::new(Expected {
-        ids: vec![SpiffeId::for_service(trust_domain, datacenter, service)],
-        peer: None,
-    });
-    let server_name =
-        Some(sni::internal(service, datacenter, trust_domain)).filter(|name| check_labels(name).is_ok());
-    let server_name = server_name.map(Arc::from);
-    usable(service, instances, |instance| {
-        let (server_name, expected) = (server_name.clone(), expected.clone());
-        Ok(Endpoint {
-            address: instance.address()?,
-            weight: instance.weight(),
-            reach: Reach::Local,
-            server_name,
-            expected,
-            protocol,
-        })
-    })
-}
-
-/// The gateways through which an imported service is reached, or why there are none.
-pub(crate) fn imported_endpoints(
-    service: &ServiceKey,
-    instances: &Instances,
-    peer: Option<&PeerBundle>,
-) -> Result<Vec<Endpoint>> {
-    let peer = peer.ok_or_else(|| {
-        error!(NotFound, "{service} is unknown: there is no such peering, or it has not connected")
-    })?;
-    ensure!(
-        !instances.is_empty(),
-        NotFound,
-        "{service} is unknown: the peer does not export it, or has no instance or gateway for it"
-    );
-    let reach = Reach::of_peer(peer.over_loopback);
-    usable(service, instances, |instance| {
-        let address = instance.wan_address()?;
-        reach.check_literal(&address)?;
-        let meta = instance
-            .service
-            .connect
-            .peer_meta
-            .as_deref()
-            .ok_or_else(|| error!(Invalid, "an entry has no PeerMeta"))?;
-        let (server_name, expected) = within_peering(meta, peer)?;
-        Ok(Endpoint {
+impl Home {
+    /// The endpoints of `destination`, or why there are none.
+    pub(super) fn endpoints(
+        &self,
+        reads: &Reads<'_>,
+        destination: &Destination,
+        mode: Option<GatewayMode>,
+    ) -> Result<Vec<Endpoint>> {
+        let service = &destination.service;
+        let is_sibling = service.partition != self.partition;
+        let direct = match service.peer {
+            Some(_) if is_sibling => Err(error!(NotFound, "{service} is a peer's of another partition")),
+            Some(_) => self.imported(reads, service),
+            None if is_sibling => {
+                self.check_exported(reads, service).and_then(|()| self.own(reads, destination))
+            }
+            None => return self.own(reads, destination),
+        }?;
+        let through = match mode {
+            Some(GatewayMode::Local) => &self.partition,
+            Some(GatewayMode::Remote) if is_sibling => &service.partition,
+            _ => return Ok(direct),
+        };
+        let gateways =
+            self.gateways(reads, through).context(format_args!("{service} has no usable endpoint"))?;
+        let via = |first: &Endpoint, Endpoint { address, weight, reach, .. }| Endpoint {
             address,
-            weight: instance.weight(),
+            weight,
             reach,
-            server_name: Some(server_name),
-            expected,
-            protocol: meta.protocol,
+            ..first.clone()
+        };
+        Ok(gateways.into_iter().filter_map(|gateway| Some(via(direct.first()?, gateway))).collect())
+    }
+
+    /// The gateways of `partition`, as places to relay to: no server is expected there.
+    pub(super) fn gateways(&self, reads: &Reads<'_>, partition: &Partition) -> Result<Vec<Endpoint>> {
+        let (gateways, entry) =
+            (reads.gateways(partition), reads.only(ConfigKind::GatewayNetworks, partition));
+        let networks = entry.as_ref().and_then(ConfigEntry::as_networks);
+        let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
+        let endpoints: Vec<_> = healthy
+            .filter_map(|gateway| Some(self.endpoint(inside_address(gateway, networks)?, gateway)))
+            .collect();
+        let place = if networks.is_some() { " on a trusted network" } else { "" };
+        ensure!(
+            !endpoints.is_empty(),
+            Unavailable,
+            "the partition {partition} has no healthy gateway{place} to go through"
+        );
+        Ok(endpoints)
+    }
+
+    fn check_exported(&self, reads: &Reads<'_>, service: &ServiceKey) -> Result<()> {
+        let exported =
+            reads.exports(&service.partition).admits(service, &Scope::new(self.partition.clone(), None));
+        let (name, theirs, ours) = (&service.name, &service.partition, &self.partition);
+        ensure!(exported, NotFound, "the partition {theirs} does not export {name} to the partition {ours}");
+        Ok(())
+    }
+
+    fn own(&self, reads: &Reads<'_>, Destination { service, subset }: &Destination) -> Result<Vec<Endpoint>> {
+        let (mut instances, protocol) = (Vec::clone(&reads.mesh_instances(service)), reads.protocol(service));
+        ensure!(!instances.is_empty(), NotFound, "{service} has no instance in the mesh");
+        if let Some((name, Subset { filter, only_passing })) = subset {
+            instances.retain(|instance| {
+                (!only_passing || instance.health() == Health::Passing)
+                    && filter.as_ref().is_none_or(|filter| filter.accepts(instance))
+            });
+            ensure!(!instances.is_empty(), Unavailable, "{service} has no instance in the subset {name}");
+        }
+        let (domain, datacenter) = (&self.trust_domain, &self.datacenter);
+        let expected =
+            Arc::new(Expected { ids: vec![SpiffeId::for_service(domain, datacenter, service)], peer: None });
+        let server_name = sni::internal((service, subset.as_ref().map(|(name, _)| name)), datacenter, domain);
+        let server_name = check_labels(&server_name).is_ok().then(|| Arc::from(server_name));
+        usable(service, &instances, |instance| {
+            let (server_name, expected) = (server_name.clone(), expected.clone());
+            Ok(Endpoint { server_name, expected, protocol, ..self.endpoint(instance.address()?, instance) })
         })
-    })
+    }
+
+    /// The gateways of the exporting cluster.
+    fn imported(&self, reads: &Reads<'_>, service: &ServiceKey) -> Result<Vec<Endpoint>> {
+        let (instances, bundles) = (reads.mesh_instances(service), reads.bundles());
+        let peer =
+            bundles.iter().find(|bundle| Some(&bundle.peer) == service.peer.as_ref()).ok_or_else(|| {
+                error!(NotFound, "{service} is unknown: there is no such peering, or it has not connected")
+            })?;
+        ensure!(
+            !instances.is_empty(),
+            NotFound,
+            "{service} is unknown: the peer does not export it, or has no instance or gateway for it"
+        );
+        let reach = Reach::of_peer(peer.over_loopback);
+        // Our own roots vouch for a partition of this cluster, whether or not it is a peer.
+        let voucher = (*peer.bundle.trust_domain() != self.trust_domain).then(|| peer.peer.clone());
+        usable(service, &instances, |instance| {
+            let address = instance.wan_address()?;
+            reach.check_literal(&address)?;
+            let meta = instance.service.connect.peer_meta.as_deref();
+            let meta = meta.ok_or_else(|| error!(Invalid, "an entry has no PeerMeta"))?;
+            let (server_name, ids) = within_peering(meta, peer)?;
+            Ok(Endpoint {
+                reach,
+                server_name: Some(server_name),
+                expected: Arc::new(Expected { ids, peer: voucher.clone() }),
+                protocol: meta.protocol,
+                ..self.endpoint(address, instance)
+            })
+        })
+    }
+
+    fn endpoint(&self, address: HostPort, instance: &Instance) -> Endpoint {
+        Endpoint::plain(address, Protocol::Tcp, &self.dialer).with_weight(instance.weight())
+    }
 }
 
 /// Keeps only the names and identities that are the peer's to give.
-fn within_peering(meta: &PeerMeta, peer: &PeerBundle) -> Result<(Arc<str>, Arc<Expected>)> {
+fn within_peering(meta: &PeerMeta, peer: &PeerBundle) -> Result<(Arc<str>, Vec<SpiffeId>)> {
     let (domain, partition) = (peer.bundle.trust_domain(), &peer.exported_partition);
     let name = meta.sni.first().map_or("", String::as_str);
     let own_name = ExportedSni::parse(name, domain).is_some_and(|sni| sni.service.partition == *partition);
@@ -127,7 +217,7 @@ fn within_peering(meta: &PeerMeta, peer: &PeerBundle) -> Result<(Arc<str>, Arc<E
     let ids = meta.spiffe_ids.iter().filter_map(|id| id.parse::<SpiffeId>().ok());
     let ids: Vec<_> = ids.filter(|id| id.trust_domain() == domain && id.partition() == partition).collect();
     ensure!(!ids.is_empty(), Untrusted, "none of its SPIFFE IDs is in the peer's domain {domain}");
-    Ok((name.into(), Arc::new(Expected { ids, peer: Some(peer.peer.clone()) })))
+    Ok((name.into(), ids))
 }
 
 fn usable(

@@ -1,13 +1,19 @@
-//! From instances to the endpoints that may be dialed, and which to try first. No I/O but name
-//! resolution on request.
+//! From config entries and instances to the endpoints that may be dialed, and which to try first.
 
 mod absence;
+mod backend;
 mod balancer;
+mod branch;
 mod endpoint;
+mod follow;
+mod table;
 
 pub use self::endpoint::Endpoint;
 pub(crate) use self::{
     absence::{Link, PeerFacts, why_absent},
-    balancer::Balancer,
-    endpoint::{imported_endpoints, local_endpoints},
+    backend::{Backend, Load},
+    branch::Branch,
+    endpoint::Home,
+    follow::{Followed, Origins},
+    table::{Table, Vantage},
 };

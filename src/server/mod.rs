@@ -9,7 +9,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::net::ToSocketAddrs;
 
-use self::{agent::Agent, guard::Guard, listener::TlsFiles};
+use self::{agent::Agents, guard::Guard, listener::TlsFiles};
 use crate::{
     base::{
         admission,
@@ -152,9 +152,10 @@ impl ServerBuilder {
         let own = HostPort::new(host, cluster.peering_addr().unwrap_or(address).port()).at("node_address")?;
         let node = Node { datacenter: cluster.datacenter().to_string(), ..Node::new(&node_name, host) };
         let (lifecycle, owner) = Lifecycle::new(Some(&cluster.parts.lifecycle));
-        let agent = Agent::start(&cluster, node, own.port(), &lifecycle).await?;
+        let agents = Agents::start(&cluster, node, own.port(), &lifecycle).await?;
         seed_config(&cluster, entries).await?;
         for service in &services {
+            let agent = agents.of(service.partition())?;
             if agent.has(service.namespace(), service.id()) {
                 tracing::info!("the service {} is registered already, and is left as it is", service.id());
             } else {
@@ -164,7 +165,7 @@ impl ServerBuilder {
 
         allowed_hosts.push(host.into());
         let guard = Arc::new(Guard { allowed_hosts, checks_host: !authenticates });
-        let router = api::router(&cluster, agent, own, &lifecycle);
+        let router = api::router(&cluster, agents, own, &lifecycle);
         listener::serve(socket, acceptor, guard, router, &cluster.parts.limits, &lifecycle);
         Ok(Server { address, lifecycle, _held: (owner, cluster) })
     }

@@ -3,23 +3,53 @@
 use std::{fmt, sync::Arc};
 
 use crate::{
-    base::error::Result,
-    identity::Verified,
-    model::{Partition, PeerName, ServiceKey, ServiceName, SpiffeId},
+    base::error::{Result, ensure, error},
+    identity::{Trust, Verified},
+    model::{Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName, SpiffeId, spiffe::Holder},
 };
 
-/// A service whose certificate has been verified. It displays as `web`, or `web@west` for a peer's.
+/// A service whose certificate has been verified, here or by this cluster's gateway. It displays as `web`,
+/// or `web@west` for a peer's.
 ///
 /// An HTTP handler finds it among the request's extensions. With the `axum` feature it is also an
 /// extractor.
 #[derive(Clone)]
-pub struct Caller(Arc<(ServiceKey, Verified)>);
+pub struct Caller(Arc<Details>);
+
+struct Details {
+    key: ServiceKey,
+    proof: Proof,
+}
+
+enum Proof {
+    Certificate(Verified),
+    /// The word of the gateway at the other end.
+    Forwarded {
+        id: SpiffeId,
+        gateway: Caller,
+    },
+}
 
 impl Caller {
     /// `home` is the partition that was called, which holds the peering if the caller is a peer's.
     pub(super) fn new(verified: Verified, home: &Partition) -> Result<Self> {
-        let key = verified.id.caller_key(verified.peer.as_ref(), home)?;
-        Ok(Self(Arc::new((key, verified))))
+        let Verified { id, peer, .. } = &verified;
+        let key = match id.holder() {
+            Holder::Gateway if peer.is_none() && id.partition() == home => {
+                Scope::new(home.clone(), None).service(Namespace::default(), "mesh-gateway".parse()?)
+            }
+            _ => id.caller_key(peer.as_ref(), home)?,
+        };
+        Ok(Self(Arc::new(Details { key, proof: Proof::Certificate(verified) })))
+    }
+
+    /// The peer's service `id`, on the word of this caller, which must be the gateway.
+    pub(super) fn speaking_for(&self, id: SpiffeId, trust: &Trust) -> Result<Self> {
+        let peer = trust.voucher(&id)?.0.filter(|_| self.is_gateway());
+        let peer = peer
+            .ok_or_else(|| error!(Denied, "a gateway speaks only for peers' services, and not for {id}"))?;
+        let key = id.caller_key(Some(peer), &self.key().partition)?;
+        Ok(Self(Arc::new(Details { key, proof: Proof::Forwarded { id, gateway: self.clone() } })))
     }
 
     /// The service's name. Another cluster may have one of the same name: see [`peer`](Self::peer).
@@ -34,16 +64,43 @@ impl Caller {
 
     /// The caller as intentions see it.
     pub fn key(&self) -> &ServiceKey {
-        &self.0.0
+        &self.0.key
     }
 
     /// The identity in its certificate.
     pub fn id(&self) -> &SpiffeId {
-        &self.verified().id
+        match &self.0.proof {
+            Proof::Certificate(verified) => &verified.id,
+            Proof::Forwarded { id, .. } => id,
+        }
     }
 
-    pub(super) fn verified(&self) -> &Verified {
-        &self.0.1
+    /// Whether it is this partition's own gateway, which no intention is about.
+    pub(super) fn is_gateway(&self) -> bool {
+        *self.id().holder() == Holder::Gateway
+    }
+
+    /// Its certificate, if that was shown here.
+    pub(super) fn verified(&self) -> Option<&Verified> {
+        match &self.0.proof {
+            Proof::Certificate(verified) => Some(verified),
+            Proof::Forwarded { .. } => None,
+        }
+    }
+
+    /// Fails once `trust` would no longer take it for who it is.
+    pub(super) fn check_still_trusted(&self, trust: &Trust) -> Result<()> {
+        match &self.0.proof {
+            Proof::Certificate(verified) => trust.still_vouches_for(verified),
+            Proof::Forwarded { id, gateway } => {
+                ensure!(
+                    trust.voucher(id)?.0 == self.peer(),
+                    Untrusted,
+                    "{id} now belongs to another peering"
+                );
+                gateway.check_still_trusted(trust)
+            }
+        }
     }
 }
 

@@ -2,30 +2,30 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{HeaderName, Request};
-use rustls::ServerConfig;
+use http::Request;
+use rustls::{ServerConfig, server::Acceptor};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::LazyConfigAcceptor;
 
 use super::{
-    Caller, InboundStream, Sources, Workload,
+    Caller, InboundStream, Sources, Workload, forwarded,
+    http::SERVED_PROTOCOLS,
     stream::{Guarded, Tls, Transport},
 };
 use crate::{
     base::{
         capacity::{Capacity, Place},
         clock,
-        error::Result,
+        error::{Result, ensure},
         lifecycle::Phase,
+        limits::Limits,
+        reply::Dialect,
         watch::{Permit, Watch},
     },
-    identity::{Credential, Side, Trust, Verified, tls},
+    identity::{Credential, Side, Trust, tls},
     intentions::{Policy, Refusal},
-    mesh::Mesh,
-    model::{ServiceKey, config::http_match::RequestHead},
+    model::config::http_match::RequestHead,
 };
-
-const FORWARDED_CLIENT_CERT: HeaderName = HeaderName::from_static("x-forwarded-client-cert");
 
 pub(super) struct Inbound {
     pub(super) view: Watch<View>,
@@ -34,7 +34,8 @@ pub(super) struct Inbound {
     #[cfg(feature = "rustls_0_23")]
     pub(super) settings: Watch<crate::model::config::mesh::TlsSettings>,
     credential: Watch<Credential>,
-    config: Watch<Result<Arc<ServerConfig>>>,
+    /// Without ALPN, and with that of HTTP.
+    configs: Watch<Result<[Arc<ServerConfig>; 2]>>,
     capacity: Capacity,
 }
 
@@ -46,9 +47,13 @@ pub(super) struct View {
 }
 
 /// A finished handshake that has yet to be authorised.
-pub(super) struct Authenticated {
+pub(crate) struct Authenticated {
     tls: Box<Tls>,
-    pub(super) caller: Caller,
+    pub(crate) caller: Caller,
+    /// Whether the handshake was made for HTTP, and so may have promised HTTP/2.
+    pub(crate) for_http: bool,
+    /// A further condition on which the connection stays open.
+    pub(crate) condition: Option<Permit>,
     place: Place,
 }
 
@@ -64,14 +69,14 @@ pub(super) enum Purpose {
 }
 
 impl Inbound {
-    pub(super) async fn new(mesh: &Mesh, service: &ServiceKey, sources: &Sources) -> Result<Self> {
-        let (policy, key) = (mesh.parts.intentions.policy(service.clone()).await?, service.clone());
-        let exported_to = sources.bundles.combine(&mesh.exports().watch().await?, move |bundles, exports| {
-            bundles.iter().filter(|bundle| exports.covers(&key, &bundle.peer)).cloned().collect::<Vec<_>>()
-        });
-        let trust = sources.roots.combine(&exported_to, |roots, bundles| Trust::new(roots, bundles));
+    pub(super) fn new(
+        sources: &Sources,
+        trust: Watch<Trust>,
+        policy: &Watch<Policy>,
+        limits: &Limits,
+    ) -> Self {
         let held = (sources.phase.clone(), trust.clone(), policy.clone(), sources.settings.clone());
-        let view = Watch::compile(&[&sources.phase, &trust, &policy, &sources.settings], move || {
+        let view = Watch::compile(&[&sources.phase, &trust, policy, &sources.settings], move || {
             let (phase, trust, policy, settings) = &held;
             // The `mesh` entry applies to a host's own intentions too.
             let policy = match &*settings.get() {
@@ -84,19 +89,21 @@ impl Inbound {
             .settings
             .map(|mesh| mesh.as_ref().map(|mesh| mesh.tls.incoming.clone()).unwrap_or_default());
         let held = (sources.credential.clone(), trust.clone(), settings.clone());
-        let config = Watch::compile(&[&settings], move || {
-            tls::mesh_server(&held.0, &held.1, &held.2.get(), |_| Ok(())).map(Arc::new)
+        let configs = Watch::compile(&[&settings], move || {
+            let plain = tls::mesh_server(&held.0, &held.1, &held.2.get(), |_| Ok(()))?;
+            let mut http = plain.clone();
+            http.alpn_protocols = SERVED_PROTOCOLS.map(Vec::from).into();
+            Ok([plain, http].map(Arc::new))
         });
-        let capacity = Capacity::new(&mesh.parts.limits);
-        Ok(Self {
+        Self {
             view,
             trust,
             #[cfg(feature = "rustls_0_23")]
             settings,
             credential: sources.credential.clone(),
-            config,
-            capacity,
-        })
+            configs,
+            capacity: Capacity::new(limits),
+        }
     }
 
     pub(super) fn stale_for(&self) -> Option<Duration> {
@@ -107,7 +114,7 @@ impl Inbound {
     #[cfg(feature = "rustls_0_23")]
     pub(super) fn config_with(
         &self,
-        admit: impl Fn(Verified) -> Result<()> + Send + Sync + 'static,
+        admit: impl Fn(crate::identity::Verified) -> Result<()> + Send + Sync + 'static,
     ) -> Result<ServerConfig> {
         tls::mesh_server(&self.credential, &self.trust, &self.settings.get(), admit)
     }
@@ -115,7 +122,16 @@ impl Inbound {
 
 impl View {
     pub(super) fn admit(&self, caller: &Caller, purpose: Purpose) -> Result<()> {
-        self.vouch(caller.verified())?;
+        self.vouch(caller)?;
+        if caller.is_gateway() {
+            let names_its_callers = !matches!(purpose, Purpose::Bytes);
+            ensure!(
+                names_its_callers,
+                Denied,
+                "the gateway brings HTTP requests, and this service takes bytes"
+            );
+            return Ok(());
+        }
         let decision = self.policy.decide(caller.key());
         match purpose {
             Purpose::Refusal => Ok(()),
@@ -124,9 +140,17 @@ impl View {
         }
     }
 
-    fn vouch(&self, caller: &Verified) -> Result<()> {
+    fn vouch(&self, caller: &Caller) -> Result<()> {
         self.phase.before(Phase::Stopped)?;
-        self.trust.still_vouches_for(caller)
+        caller.check_still_trusted(&self.trust)
+    }
+
+    /// Normalises `request`, and returns who is making it.
+    fn receive<B>(&self, sender: &Caller, request: &mut Request<B>) -> Result<Caller, Refusal> {
+        let forwarded = sender.is_gateway().then(|| forwarded::named_in(request.headers()));
+        forwarded::remove(request.headers_mut());
+        self.policy.normalize(request)?;
+        Ok(forwarded.map_or_else(|| Ok(sender.clone()), |id| sender.speaking_for(id?, &self.trust))?)
     }
 }
 
@@ -138,19 +162,19 @@ impl Workload {
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
-        let connection = self.authenticate(Box::new(io)).await?;
+        let connection = self.authenticate(Box::new(io), false).await?;
         let permit = self.permit(&connection.caller, Purpose::Bytes)?;
         Ok(self.open(connection, permit))
     }
 
     /// [`accept`](Self::accept) for a proxy with its own HTTP stack. It also admits a caller whose
-    /// intention depends on the request, so **every request must then pass
+    /// intention depends on the request, and the gateway, so **every request must then pass
     /// [`authorize_request`](Self::authorize_request)**. [`serve_http`](Self::serve_http) does both.
     pub async fn accept_for_requests(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
-        let connection = self.authenticate(Box::new(io)).await?;
+        let connection = self.authenticate(Box::new(io), false).await?;
         let permit = self.permit(&connection.caller, Purpose::Requests)?;
         Ok(self.open(connection, permit))
     }
@@ -162,34 +186,47 @@ impl Workload {
 
     /// Normalises `request` in place, and decides whether `caller` may make it. It takes no lock and
     /// does not wait. Pass on the request as it is afterwards.
+    ///
+    /// If the connection is from this cluster's gateway, the request is a peer's and is decided as such.
+    /// Either way it is left with its real [`Caller`] among its extensions.
     pub fn authorize_request<B>(&self, caller: &Caller, request: &mut Request<B>) -> Result<Permit, Refusal> {
         let view = &self.0.inbound.view;
-        // Only a gateway could be believed about who is behind it.
-        request.headers_mut().remove(FORWARDED_CLIENT_CERT);
-        view.peek().policy.normalize(request)?;
-        // Kept so that a rule which arrives while the request is running can be tried on it.
-        let (method, uri, headers, caller) =
-            (request.method().clone(), request.uri().clone(), request.headers().clone(), caller.clone());
-        Ok(view.permit(move |view| {
-            view.vouch(caller.verified())?;
-            let head = RequestHead { method: &method, uri: &uri, headers: &headers };
-            view.policy.decide_normalized(caller.key(), head).into_result(caller.key())
-        })?)
+        let permit = view.peek().receive(caller, request).and_then(|caller| {
+            request.extensions_mut().insert(caller.clone());
+            // Kept so that a rule which arrives while the request is running can be tried on it.
+            let (method, uri, headers) =
+                (request.method().clone(), request.uri().clone(), request.headers().clone());
+            Ok(view.permit(move |view| {
+                view.vouch(&caller)?;
+                let head = RequestHead { method: &method, uri: &uri, headers: &headers };
+                view.policy.decide_normalized(caller.key(), head).into_result(caller.key())
+            })?)
+        });
+        permit.map_err(|refusal| refusal.in_dialect(Dialect::of(request.headers())))
     }
 
-    pub(super) async fn authenticate(&self, io: Box<dyn Transport>) -> Result<Authenticated> {
+    pub(crate) async fn authenticate(&self, io: Box<dyn Transport>, for_http: bool) -> Result<Authenticated> {
         let inbound = &self.0.inbound;
-        let (acceptor, trusted) =
-            (TlsAcceptor::from(Result::clone(&inbound.config.peek())?), inbound.trust.get());
-        let handshake =
-            Box::pin(async { acceptor.accept(io).await.map_err(|error| tls::handshake_error(&error)) });
+        let ([plain, http], trusted) = (Result::clone(&inbound.configs.peek())?, inbound.trust.get());
+        let handshake = Box::pin(async {
+            let accepting = async {
+                let started = LazyConfigAcceptor::new(Acceptor::default(), io).await?;
+                // rustls fails a handshake in which both ends name protocols and share none.
+                let mut offered = started.client_hello().alpn().into_iter().flatten();
+                let agrees = for_http && offered.any(|protocol| SERVED_PROTOCOLS.contains(&protocol));
+                drop(offered);
+                started.into_stream(if agrees { http } else { plain }).await
+            };
+            accepting.await.map_err(|error| tls::handshake_error(&error))
+        });
         let tls = Box::new(Tls::from(
             clock::within(self.limits().handshake_timeout, "the TLS handshake", handshake).await?,
         ));
         let verified = tls::other_end(tls.get_ref().1, Side::Client, &inbound.trust, &trusted)?;
         // Only now, so that a stranger cannot take a place.
         let place = inbound.capacity.take()?;
-        Ok(Authenticated { tls, place, caller: Caller::new(verified, &self.0.service.partition)? })
+        let caller = Caller::new(verified, &self.0.service.partition)?;
+        Ok(Authenticated { tls, caller, for_http, condition: None, place })
     }
 
     pub(super) fn permit(&self, caller: &Caller, purpose: Purpose) -> Result<Permit> {
@@ -199,11 +236,15 @@ impl Workload {
 
     pub(super) fn open(
         &self,
-        Authenticated { tls, caller, place }: Authenticated,
+        Authenticated { tls, caller, condition, place, .. }: Authenticated,
         permit: Permit,
     ) -> InboundStream {
         let mut io = Guarded::new(tls, permit);
         io.hold = Some(self.hold());
+        if let Some(condition) = condition {
+            io.closer().close_on_revocation(&condition);
+            io.closer().keep(condition);
+        }
         InboundStream { io, caller, _place: place }
     }
 }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     base::{
         admission::{self, Admission},
-        error::{Result, ensure, error},
+        error::{Error, Result, ensure, error},
         lifecycle::{Lifecycle, Owner, Phase},
     },
     mesh::Registration,
@@ -91,10 +91,9 @@ impl Listener {
     /// the workload shuts down. Cancel safe.
     pub async fn accept(&mut self) -> Result<InboundStream> {
         loop {
-            let connection = self.next().await?;
-            match self.workload.permit(&connection.caller, Purpose::Bytes) {
-                Ok(permit) => return Ok(self.workload.open(connection, permit)),
-                Err(error) => tracing::info!(service = %self.workload.0.service, %error, "connection denied"),
+            let connection = self.next(|| false).await?;
+            if let Some(stream) = self.admit(connection) {
+                return Ok(stream);
             }
         }
     }
@@ -105,22 +104,29 @@ impl Listener {
     /// Each request is decided on its normalised path, and carries its [`Caller`](crate::Caller) as an
     /// extension. One that is denied gets a 403 and never reaches the service.
     pub async fn serve_http(mut self, service: impl HttpService) {
-        while let Ok(connection) = self.next().await {
-            let (workload, service, closing) =
-                (self.workload.clone(), service.clone(), self.open.reached(Phase::Draining));
-            self.workload.0.lifecycle.spawn(async move {
-                if let Err(error) = workload.serve_authenticated(connection, service, closing).await {
-                    tracing::debug!(service = %workload.0.service, %error, "an HTTP connection has failed");
-                }
-            });
+        while let Ok(connection) = self.next(|| true).await {
+            self.spawn_http(connection, service.clone());
         }
     }
 
-    async fn next(&mut self) -> Result<Authenticated> {
+    /// Opens `connection` for bytes, if the intentions allow it.
+    pub(crate) fn admit(&self, connection: Authenticated) -> Option<InboundStream> {
+        let permit = self.workload.permit(&connection.caller, Purpose::Bytes);
+        let denied =
+            |error: &Error| tracing::info!(service = %self.workload.0.service, %error, "connection denied");
+        Some(self.workload.open(connection, permit.inspect_err(denied).ok()?))
+    }
+
+    pub(crate) fn spawn_http(&self, connection: Authenticated, service: impl HttpService) {
+        self.workload.spawn_http(connection, service, self.open.reached(Phase::Draining));
+    }
+
+    /// `for_http` is asked as each handshake begins.
+    pub(crate) async fn next(&mut self, for_http: impl Fn() -> bool) -> Result<Authenticated> {
         if let Some(admission) = &mut self.admission {
             let handshake = |socket| {
-                let workload = self.workload.clone();
-                async move { workload.authenticate(Box::new(socket)).await }
+                let (workload, for_http) = (self.workload.clone(), for_http());
+                async move { workload.authenticate(Box::new(socket), for_http).await }
             };
             tokio::select! {
                 biased;

@@ -1,6 +1,7 @@
 //! One service identity: it connects and accepts with mTLS, and enforces intentions.
 
 mod caller;
+mod forwarded;
 mod http;
 mod inbound;
 mod listener;
@@ -14,9 +15,15 @@ use std::{fmt, sync::Arc, time::Duration};
 
 pub use self::{
     caller::Caller,
-    http::{Body, HttpClient, HttpService},
+    http::{Body, Channel, HttpClient, HttpService},
     listener::Listener,
     stream::{InboundStream, OutboundStream},
+};
+pub(crate) use self::{
+    forwarded::FORWARDED_CLIENT_CERT,
+    http::{Application, serve_plain},
+    inbound::Authenticated,
+    upstream::Upstreams,
 };
 use self::{inbound::Inbound, outbound::Outbound};
 use crate::{
@@ -26,9 +33,13 @@ use crate::{
         limits::Limits,
         watch::Watch,
     },
-    identity::{Credential, PeerBundle, TrustBundle},
+    identity::{Credential, PeerBundle, Trust, TrustBundle},
+    intentions::Policy,
     mesh::Mesh,
-    model::{ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, target::Target},
+    model::{
+        Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, spiffe::Holder, target::Target,
+    },
+    routing::Vantage,
 };
 
 /// One service identity in a mesh. From [`Mesh::workload`].
@@ -87,19 +98,53 @@ struct Sources {
 
 /// Work in progress: it keeps the workload running, and holds up a drain.
 struct Hold {
-    _workload: Workload,
+    _workload: Arc<dyn Send + Sync>,
     _busy: Busy,
 }
 
 impl Mesh {
     /// Becomes `service`: gets it a certificate, and loads the intentions that protect it.
     pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
-        let (parts, service) = (&self.parts, self.local_key(&service.into())?);
+        let service = self.local_key(&service.into())?;
         service.name.check_mesh().at("Name")?;
-        let (lifecycle, owner) = Lifecycle::new(Some(&parts.lifecycle));
+        let (policy, exports) =
+            (self.parts.intentions.policy(service.clone()).await?, self.exports().watch().await?);
+        let key = service.clone();
+        let trust = |Sources { roots, bundles, .. }: &Sources| {
+            let held = (roots.clone(), bundles.clone(), exports.clone());
+            Watch::derive(&[roots, bundles, &exports], move || {
+                held.2.get().trust_of(&key, &held.0.get(), &held.1.get())
+            })
+        };
+        let holder = Holder::Service(service.namespace.clone(), service.name.clone());
+        let vantage = Vantage::Service(service.clone());
+        self.join((service, holder, vantage), &policy, trust, &self.parts.lifecycle).await
+    }
+
+    /// The gateway's own identity, with which it ends peers' HTTP connections and passes their requests on.
+    /// It lets in any peer: what each may reach is the gateway's to check, and the rest the service's.
+    pub(crate) async fn gateway_workload(&self, lifecycle: &Lifecycle) -> Result<Workload> {
+        let (service, home) = (self.local_key(&"mesh-gateway".into())?, self.parts.partition.clone());
+        let policy = Watch::fixed(Policy::new(&service, Action::Allow, []));
+        let trust = |Sources { roots, bundles, .. }: &Sources| {
+            roots.combine(bundles, move |roots, bundles| {
+                Trust::new(roots, bundles).within(&home, Default::default())
+            })
+        };
+        self.join((service, Holder::Gateway, Vantage::Arrival), &policy, trust, lifecycle).await
+    }
+
+    async fn join(
+        &self,
+        (service, holder, vantage): (ServiceKey, Holder, Vantage),
+        policy: &Watch<Policy>,
+        trust: impl FnOnce(&Sources) -> Watch<Trust>,
+        parent: &Lifecycle,
+    ) -> Result<Workload> {
+        let (parts, (lifecycle, owner)) = (&self.parts, Lifecycle::new(Some(parent)));
         lifecycle.phase().get().before(Phase::Draining)?;
         let roots = parts.identity.roots().await?;
-        let id = SpiffeId::for_service(roots.get().trust_domain(), &parts.datacenter, &service);
+        let id = SpiffeId::new(roots.get().trust_domain(), &parts.partition, &parts.datacenter, holder);
         let settings = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
         let sources = Sources {
             phase: lifecycle.phase().clone(),
@@ -118,8 +163,9 @@ impl Mesh {
             }
             *domain == joined
         });
-        let inbound = Inbound::new(self, &service, &sources).await?;
-        let outbound = Outbound::new(&sources, &lifecycle);
+        let inbound = Inbound::new(&sources, trust(&sources), policy, &parts.limits);
+        let upstreams = Upstreams::new(self, (id.trust_domain(), &sources.bundles), vantage, &lifecycle);
+        let outbound = Outbound::new(&sources, upstreams);
         Ok(Workload(Arc::new(Inner {
             mesh: self.clone(),
             service,
@@ -161,12 +207,20 @@ impl Workload {
         self.0.inbound.view.combine(&self.0.belongs, |view, belongs| view.phase == Phase::Running && *belongs)
     }
 
+    pub(crate) fn service(&self) -> &ServiceKey {
+        &self.0.service
+    }
+
+    pub(crate) fn upstreams(&self) -> &Arc<Upstreams> {
+        &self.0.outbound.upstreams
+    }
+
     pub(crate) fn lifecycle(&self) -> &Lifecycle {
         &self.0.lifecycle
     }
 
     fn hold(&self) -> Hold {
-        Hold { _workload: self.clone(), _busy: self.0.lifecycle.busy() }
+        Hold { _workload: self.0.clone(), _busy: self.0.lifecycle.busy() }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Connecting: to an endpoint that we pick, or over a stream that the host brings.
 
-use std::{net::Ipv4Addr, sync::Arc};
+use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 
 use rustls::ClientConfig;
 use rustls_pki_types::ServerName;
@@ -9,6 +9,7 @@ use tokio_rustls::TlsConnector;
 
 use super::{
     OutboundStream, Sources, Workload,
+    http::MULTIPLEXED,
     stream::{Guarded, Tls, Transport},
     upstream::Upstreams,
 };
@@ -16,12 +17,11 @@ use crate::{
     base::{
         clock,
         error::{Result, ResultExt},
-        lifecycle::{Lifecycle, Phase},
+        lifecycle::Phase,
         watch::{Permit, Watch},
     },
-    identity::{PeerBundle, Side, Trust, Verified, tls},
-    model::target::Target,
-    net::Lookups,
+    identity::{Side, Trust, Verified, tls},
+    model::{Protocol, target::Target},
     routing::Endpoint,
 };
 
@@ -30,13 +30,11 @@ pub(super) struct Outbound {
     pub(super) trust: Watch<Trust>,
     view: Watch<(Phase, Arc<Trust>)>,
     template: Watch<Result<ClientConfig>>,
-    pub(super) bundles: Watch<Vec<PeerBundle>>,
     pub(super) upstreams: Arc<Upstreams>,
-    lookups: Lookups,
 }
 
 impl Outbound {
-    pub(super) fn new(sources: &Sources, lifecycle: &Lifecycle) -> Self {
+    pub(super) fn new(sources: &Sources, upstreams: Arc<Upstreams>) -> Self {
         let trust = sources.roots.combine(&sources.bundles, |roots, bundles| Trust::new(roots, bundles));
         let held = (sources.phase.clone(), trust.clone());
         let view = Watch::compile(&[&sources.phase, &trust], move || (*held.0.get(), held.1.get()));
@@ -47,14 +45,7 @@ impl Outbound {
                 Option::as_ref(&settings.get()).map(|mesh| mesh.tls.outgoing.clone()).unwrap_or_default();
             tls::mesh_client(&credential, &trusted, &settings)
         });
-        Self {
-            trust,
-            view,
-            template,
-            bundles: sources.bundles.clone(),
-            upstreams: Upstreams::new(lifecycle),
-            lookups: Lookups::default(),
-        }
+        Self { trust, view, template, upstreams }
     }
 
     /// Holds for as long as `server`, which must be whom `endpoint` is for, is trusted.
@@ -74,18 +65,29 @@ impl Outbound {
 
 impl Workload {
     /// Opens a connection to a healthy endpoint of `target`, and moves on to another if that fails.
+    /// Resolvers and splitters apply; routers do not, since there is no request to look at.
     ///
     /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout) for
     /// it to be discovered. After that, a service without endpoints fails at once.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
-        let routes = self.upstream(&target.into()).await?.routes().await;
-        let stream = routes.first_success(|route| self.dial(&route.endpoint)).await?;
-        Ok(self.held(stream))
+        let branch = self.0.outbound.upstreams.get(&target.into())?.branch(None).await?;
+        let dialing = branch.first_success(None, |backend| {
+            Box::pin(self.dial(&backend.endpoint, &[], branch.leg.connect_timeout))
+        });
+        let (stream, backend) = dialing.await?;
+        backend.succeeded();
+        Ok(self.held(OutboundStream { _load: branch.load_on(backend), ..stream }))
     }
 
     /// The healthy endpoints of `target`, now and as they change, for a proxy that does its own dialing.
+    /// Redirects, subsets and failover have been applied, and splits are in the weights.
     pub async fn resolve(&self, target: impl Into<Target>) -> Result<Watch<Vec<Endpoint>>> {
-        Ok(self.upstream(&target.into()).await?.endpoints())
+        self.0.outbound.upstreams.get(&target.into())?.endpoints().await
+    }
+
+    /// What `target` speaks; tcp if that cannot be found out.
+    pub(crate) async fn protocol_of(&self, target: &Target) -> Result<Protocol> {
+        self.0.outbound.upstreams.get(target)?.protocol().await
     }
 
     /// Runs the client's side of mTLS over `io`, which leads to `endpoint`. Fails, before anything is
@@ -95,24 +97,40 @@ impl Workload {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         endpoint: &Endpoint,
     ) -> Result<OutboundStream> {
-        Ok(self.held(self.handshake(Box::new(io), endpoint).await?))
+        Ok(self.held(self.handshake(Box::new(io), endpoint, &[]).await?))
     }
 
     /// A connection that does not keep the workload running, and so can sit in its pool.
-    pub(super) async fn dial(&self, endpoint: &Endpoint) -> Result<OutboundStream> {
-        let socket = self
-            .0
-            .outbound
-            .lookups
-            .dial(endpoint.address(), endpoint.reach, self.limits().connect_timeout)
-            .await?;
-        self.handshake(Box::new(socket), endpoint).await.context(endpoint.address())
+    ///
+    /// A `timeout` covers the handshake too, since a gateway accepts at once whatever lies behind it.
+    pub(super) async fn dial(
+        &self,
+        endpoint: &Endpoint,
+        offered: &[&[u8]],
+        timeout: Option<Duration>,
+    ) -> Result<OutboundStream> {
+        let dialing = async {
+            let socket = endpoint.dial(timeout.unwrap_or(self.limits().connect_timeout)).await?;
+            self.handshake(Box::new(socket), endpoint, offered).await.context(endpoint.address())
+        };
+        match timeout {
+            Some(timeout) => {
+                clock::within(timeout, &format!("connecting to {}", endpoint.address()), dialing).await
+            }
+            None => dialing.await,
+        }
     }
 
-    async fn handshake(&self, io: Box<dyn Transport>, endpoint: &Endpoint) -> Result<OutboundStream> {
+    async fn handshake(
+        &self,
+        io: Box<dyn Transport>,
+        endpoint: &Endpoint,
+        offered: &[&[u8]],
+    ) -> Result<OutboundStream> {
         let outbound = &self.0.outbound;
-        let (connector, trusted) =
-            (TlsConnector::from(Arc::new(outbound.config_for(endpoint)?)), outbound.trust.get());
+        let mut config = outbound.config_for(endpoint)?;
+        config.alpn_protocols = offered.iter().map(|protocol| protocol.to_vec()).collect();
+        let (connector, trusted) = (TlsConnector::from(Arc::new(config)), outbound.trust.get());
         let handshake = Box::pin(async {
             connector.connect(server_name(endpoint), io).await.map_err(|error| tls::handshake_error(&error))
         });
@@ -120,9 +138,10 @@ impl Workload {
             clock::within(self.limits().handshake_timeout, "the TLS handshake", handshake).await?,
         ));
         let verified = tls::other_end(tls.get_ref().1, Side::Server, &outbound.trust, &trusted)?;
-        let server = verified.id.clone();
+        let (server, multiplexes) =
+            (verified.id.clone(), tls.get_ref().1.alpn_protocol() == Some(MULTIPLEXED));
         let permit = outbound.permit(endpoint, verified)?;
-        Ok(OutboundStream { io: Guarded::new(tls, permit), server })
+        Ok(OutboundStream { io: Guarded::new(tls, permit), server, multiplexes, _load: None })
     }
 
     fn held(&self, mut stream: OutboundStream) -> OutboundStream {

@@ -20,6 +20,7 @@ use crate::{
         watch::Permit,
     },
     model::SpiffeId,
+    routing::Load,
 };
 
 /// The end of a tunnel cannot be seen from here, so its permit stays as long as its connection does.
@@ -42,10 +43,13 @@ pub struct InboundStream {
 pub struct OutboundStream {
     pub(super) io: Guarded,
     pub(super) server: SpiffeId,
+    /// Whether the server has said that it takes HTTP/2 for an `http` service.
+    pub(super) multiplexes: bool,
+    pub(super) _load: Option<Load>,
 }
 
 /// Any stream that TLS can run over.
-pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 

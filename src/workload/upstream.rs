@@ -1,7 +1,7 @@
-//! The services that a workload calls, each compiled into routes on first use and kept current.
+//! The services that a workload or gateway calls, each compiled on first use and kept current.
 
 use std::{
-    collections::HashMap,
+    borrow::Borrow,
     sync::{
         Arc,
         atomic::{AtomicU8, Ordering},
@@ -10,9 +10,9 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use tokio::{sync::OnceCell, time::Instant};
+use tokio::{net::TcpStream, sync::OnceCell, time::Instant};
 
-use super::{Workload, http::Pool};
+use super::http::Pool;
 use crate::{
     base::{
         clock,
@@ -20,9 +20,11 @@ use crate::{
         lifecycle::{Lifecycle, Phase},
         watch::Watch,
     },
-    model::{ConfigKey, ConfigKind, ServiceKey, target::Target},
+    identity::PeerBundle,
+    mesh::Mesh,
+    model::{Partition, Protocol, ServiceKey, TrustDomain, config::http_match::RequestHead, target::Target},
     peering::{Peering, PeeringState, Peerings},
-    routing::{self, Balancer, Endpoint, Link, PeerFacts},
+    routing::{self, Branch, Endpoint, Followed, Home, Link, Load, Origins, PeerFacts, Table, Vantage},
 };
 
 const MAX_UPSTREAMS: usize = 4096;
@@ -34,10 +36,19 @@ const MAX_DISCOVERY: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How long a call that has already failed may wait to learn why.
 const MAX_DIAGNOSIS: Duration = Duration::from_secs(1);
 
-pub(super) struct Upstreams(ArcSwap<foldhash::HashMap<Target, Arc<Upstream>>>);
+pub(crate) struct Upstreams {
+    known: ArcSwap<foldhash::HashMap<Target, Arc<Upstream>>>,
+    origins: Origins,
+    home: Home,
+    vantage: Vantage,
+    peerings: Arc<dyn Peerings>,
+    connect_timeout: Duration,
+}
 
 pub(super) struct Upstream {
-    routes: Watch<Routes>,
+    /// Behind `dyn`, or proving a future that holds a workload `Send` would near the recursion limit.
+    table: Box<dyn Borrow<Followed<Table<Pool>>> + Send + Sync>,
+    home: Partition,
     /// Until then, a call waits for an endpoint to appear.
     discovering_until: Instant,
     idle_sweeps: AtomicU8,
@@ -46,22 +57,33 @@ pub(super) struct Upstream {
     peering_status: OnceCell<Option<Watch<Vec<Peering>>>>,
 }
 
-pub(super) struct Routes {
-    service: ServiceKey,
-    balancer: Balancer<Route>,
-    why_empty: Option<Error>,
-}
-
-/// An endpoint, with the HTTP connections to it. They are thus pooled by identity, not by address.
-#[derive(Clone)]
-pub(super) struct Route {
-    pub(super) endpoint: Endpoint,
-    pub(super) pool: Arc<Pool>,
-}
-
 impl Upstreams {
-    pub(super) fn new(lifecycle: &Lifecycle) -> Arc<Self> {
-        let upstreams = Arc::new(Self(ArcSwap::default()));
+    pub(crate) fn new(
+        mesh: &Mesh,
+        (trust_domain, bundles): (&TrustDomain, &Watch<Vec<PeerBundle>>),
+        vantage: Vantage,
+        lifecycle: &Lifecycle,
+    ) -> Arc<Self> {
+        let parts = &mesh.parts;
+        let upstreams = Arc::new(Self {
+            known: ArcSwap::default(),
+            origins: Origins {
+                catalog: parts.catalog.clone(),
+                config: parts.config.clone(),
+                exports: parts.exports.clone(),
+                bundles: bundles.clone(),
+                lifecycle: lifecycle.clone(),
+            },
+            home: Home {
+                trust_domain: trust_domain.clone(),
+                datacenter: parts.datacenter.clone(),
+                partition: parts.partition.clone(),
+                dialer: parts.dialer.clone(),
+            },
+            vantage,
+            peerings: parts.peerings.clone(),
+            connect_timeout: parts.limits.connect_timeout,
+        });
         let swept = upstreams.clone();
         lifecycle.spawn(async move {
             loop {
@@ -72,9 +94,51 @@ impl Upstreams {
         upstreams
     }
 
+    /// A bare socket to an endpoint of `target`, for a gateway that passes TLS through.
+    pub(crate) async fn dial(&self, target: &Target) -> Result<(TcpStream, Option<Load>)> {
+        let branch = self.get(target)?.branch(None).await?;
+        let timeout = branch.leg.connect_timeout.unwrap_or(self.connect_timeout);
+        let (socket, backend) = branch.first_success(None, |backend| backend.endpoint.dial(timeout)).await?;
+        backend.succeeded();
+        Ok((socket, branch.load_on(backend)))
+    }
+
+    /// Forgets the instances of, and the idle connections to, every service but those that are `wanted`.
+    pub(crate) fn retain(&self, wanted: impl Fn(&ServiceKey) -> bool) {
+        self.keep_if(|target, _| target.key(&self.home.partition).is_ok_and(|service| wanted(&service)));
+    }
+
+    pub(super) fn get(&self, target: &Target) -> Result<Arc<Upstream>> {
+        self.origins.lifecycle.phase().peek().before(Phase::Stopped)?;
+        if let Some(known) = self.known.load().get(target) {
+            // Read first, so that the usual call does not write to memory that every thread shares.
+            if known.idle_sweeps.load(Ordering::Relaxed) > 0 {
+                known.idle_sweeps.store(0, Ordering::Relaxed);
+            }
+            return Ok(known.clone());
+        }
+        target.check_mesh()?;
+        let (service, hints) = (target.key(&self.home.partition)?, target.hints.clone());
+        let (home, vantage) = (self.home.clone(), self.vantage.clone());
+        // A gateway's caller has done the discovering, and has other gateways to try.
+        let discovery =
+            if matches!(vantage, Vantage::Service(_)) { self.connect_timeout } else { Duration::ZERO };
+        let upstream = Upstream {
+            table: Box::new(Followed::new(&self.origins, move |reads, earlier| {
+                Table::compile(reads, (&home, &vantage), (&service, &hints), earlier)
+            })),
+            discovering_until: Instant::now() + discovery.min(MAX_DISCOVERY),
+            home: self.home.partition.clone(),
+            idle_sweeps: 0.into(),
+            peerings: self.peerings.clone(),
+            peering_status: OnceCell::new(),
+        };
+        Ok(self.insert(target, &Arc::new(upstream)))
+    }
+
     fn insert(&self, target: &Target, upstream: &Arc<Upstream>) -> Arc<Upstream> {
         let mut winner = upstream.clone();
-        self.0.rcu(|known| {
+        self.known.rcu(|known| {
             let mut known = foldhash::HashMap::clone(known);
             if known.len() >= MAX_UPSTREAMS {
                 let idlest =
@@ -88,44 +152,73 @@ impl Upstreams {
     }
 
     fn sweep(&self) {
-        for upstream in self.0.load().values() {
+        for upstream in self.known.load().values() {
             upstream.idle_sweeps.fetch_add(1, Ordering::Relaxed);
-            upstream.routes.get().balancer.items().iter().for_each(|route| route.pool.close_idle());
+            for backend in upstream.table().progress.get().value.iter().flat_map(|table| table.backends()) {
+                backend.pool.close_old(backend.endpoint.address());
+            }
         }
-        self.0.rcu(|known| {
+        self.keep_if(|_, upstream| upstream.idle_sweeps.load(Ordering::Relaxed) < MAX_IDLE_SWEEPS);
+    }
+
+    fn keep_if(&self, wanted: impl Fn(&Target, &Upstream) -> bool) {
+        self.known.rcu(|known| {
             let mut known = foldhash::HashMap::clone(known);
-            known.retain(|_, upstream| upstream.idle_sweeps.load(Ordering::Relaxed) < MAX_IDLE_SWEEPS);
+            known.retain(|target, upstream| wanted(target, upstream));
             known
         });
     }
 }
 
 impl Upstream {
-    pub(super) async fn routes(&self) -> Arc<Routes> {
-        let routes = self.routes.get();
-        if routes.why_empty.is_none() {
-            return routes;
-        }
-        let mut watch = self.routes.clone();
-        _ = tokio::time::timeout_at(
-            self.discovering_until,
-            watch.wait_for(|routes| routes.why_empty.is_none()),
-        )
-        .await;
-        let routes = watch.get();
-        match Box::pin(self.diagnose(&routes)).await {
-            None => routes,
-            why_empty => Arc::new(Routes {
-                service: routes.service.clone(),
-                balancer: Balancer::new(Vec::new(), |_| 0),
-                why_empty,
-            }),
+    /// Where one call goes. Fails if there is no endpoint there.
+    pub(super) async fn branch(&self, request: Option<RequestHead<'_>>) -> Result<Arc<Branch<Pool>>> {
+        let pick = |table: &Table<Pool>| table.pick(request).cloned();
+        let branch =
+            self.discover(pick, |branch| branch.as_ref().is_some_and(|it| it.why_empty.is_none())).await?;
+        let branch = branch.ok_or_else(|| error!(Internal, "the discovery chain is empty"))?;
+        match &branch.why_empty {
+            Some(error) => {
+                Err(Box::pin(self.diagnose(&branch.service, error)).await.unwrap_or_else(|| error.clone()))
+            }
+            None => Ok(branch),
         }
     }
 
-    /// A closer cause than the routes have. They do not follow peering status, which changes with every heartbeat.
-    async fn diagnose(&self, Routes { service, why_empty, .. }: &Routes) -> Option<Error> {
-        why_empty.as_ref().filter(|error| error.kind() == ErrorKind::NotFound)?;
+    pub(super) async fn protocol(&self) -> Result<Protocol> {
+        Ok(self.discover(|table| table.protocol, Option::is_some).await?.unwrap_or_default())
+    }
+
+    pub(super) async fn endpoints(self: Arc<Self>) -> Result<Watch<Vec<Endpoint>>> {
+        self.table().read(|_| ()).await?;
+        Ok(self.table().progress.clone().map(move |progress| {
+            let _followed_while_watched = &self;
+            progress.value.as_deref().map(Table::endpoints).unwrap_or_default()
+        }))
+    }
+
+    fn table(&self) -> &Followed<Table<Pool>> {
+        (*self.table).borrow()
+    }
+
+    /// Reads the table until that gives what is `wanted`, or the time for discovery is up.
+    async fn discover<T>(&self, read: impl Fn(&Table<Pool>) -> T, wanted: impl Fn(&T) -> bool) -> Result<T> {
+        let mut value = self.table().read(&read).await?;
+        if wanted(&value) {
+            return Ok(value);
+        }
+        // A clone starts with every earlier change unseen, so none can be missed.
+        let mut changes = self.table().progress.clone();
+        while !wanted(&value) && Instant::now() < self.discovering_until {
+            _ = Box::pin(tokio::time::timeout_at(self.discovering_until, changes.changed())).await;
+            value = self.table().read(&read).await?;
+        }
+        Ok(value)
+    }
+
+    /// A closer cause than the table has. That does not follow peering status, which changes with every heartbeat.
+    async fn diagnose(&self, service: &ServiceKey, error: &Error) -> Option<Error> {
+        (error.kind() == ErrorKind::NotFound && service.partition == self.home).then_some(())?;
         let list = || async {
             clock::within(MAX_DIAGNOSIS, "listing peerings", self.peerings.list(service.partition.clone()))
                 .await
@@ -133,25 +226,6 @@ impl Upstream {
         };
         let peerings = self.peering_status.get_or_init(list).await.as_ref()?.get();
         routing::why_absent(service, &peerings.iter().map(facts).collect::<Vec<_>>())
-    }
-
-    pub(super) fn endpoints(&self) -> Watch<Vec<Endpoint>> {
-        self.routes.map(|routes| routes.balancer.items().iter().map(|route| route.endpoint.clone()).collect())
-    }
-}
-
-impl Routes {
-    pub(super) async fn first_success<'a, F: Future<Output = Result<T>>, T>(
-        &'a self,
-        attempt: impl Fn(&'a Route) -> F,
-    ) -> Result<T> {
-        let why_empty =
-            || self.why_empty.clone().unwrap_or_else(|| error!(Unavailable, "there is no endpoint"));
-        let outcome = self.balancer.first_success(why_empty, attempt).await;
-        outcome.map_err(|error| match self.why_empty {
-            Some(_) => error,
-            None => error.context(format_args!("cannot connect to {}", self.service)),
-        })
     }
 }
 
@@ -163,67 +237,4 @@ fn facts(peering: &Peering) -> PeerFacts<'_> {
         PeeringState::Deleting | PeeringState::Terminated => Link::Ended,
     };
     PeerFacts { name: peering.name.as_str(), link, exports: &peering.imported_services }
-}
-
-impl Workload {
-    pub(super) async fn upstream(&self, target: &Target) -> Result<Arc<Upstream>> {
-        self.0.lifecycle.phase().peek().before(Phase::Stopped)?;
-        let upstreams = &self.0.outbound.upstreams;
-        if let Some(known) = upstreams.0.load().get(target) {
-            // Read first, so that the usual call does not write to memory that every thread shares.
-            if known.idle_sweeps.load(Ordering::Relaxed) > 0 {
-                known.idle_sweeps.store(0, Ordering::Relaxed);
-            }
-            return Ok(known.clone());
-        }
-        target.check_mesh()?;
-        let service = target.key(&self.0.service.partition)?;
-        let endpoints = Box::pin(self.endpoints_of(service.clone())).await?;
-        let mut pools = HashMap::<Endpoint, Arc<Pool>>::new();
-        let routes = Watch::compile(&[&endpoints.clone()], move || {
-            let endpoints = endpoints.get();
-            let route = |endpoint: &Endpoint| Route {
-                endpoint: endpoint.clone(),
-                pool: pools.get(endpoint).cloned().unwrap_or_default(),
-            };
-            let routes: Vec<Route> = endpoints.iter().flatten().map(route).collect();
-            pools = routes.iter().cloned().map(|route| (route.endpoint, route.pool)).collect();
-            Routes {
-                service: service.clone(),
-                balancer: Balancer::new(routes, |route| route.endpoint.weight()),
-                why_empty: Result::as_ref(&endpoints).err().cloned(),
-            }
-        });
-        let upstream = Upstream {
-            routes,
-            discovering_until: Instant::now() + self.limits().connect_timeout.min(MAX_DISCOVERY),
-            idle_sweeps: 0.into(),
-            peerings: self.0.mesh.parts.peerings.clone(),
-            peering_status: OnceCell::new(),
-        };
-        Ok(upstreams.insert(target, &Arc::new(upstream)))
-    }
-
-    async fn endpoints_of(&self, service: ServiceKey) -> Result<Watch<Result<Vec<Endpoint>>>> {
-        let parts = &self.0.mesh.parts;
-        let instances = parts.catalog.mesh_instances(service.clone()).await?;
-        if let Some(peer) = service.peer.clone() {
-            let bundle = self
-                .0
-                .outbound
-                .bundles
-                .map(move |all| all.iter().find(|bundle| bundle.peer == peer).cloned());
-            return Ok(instances.combine(&bundle, move |instances, bundle| {
-                routing::imported_endpoints(&service, instances, bundle.as_ref())
-            }));
-        }
-        let defaults =
-            parts.config.entry(ConfigKey::for_service(ConfigKind::ServiceDefaults, &service)).await?;
-        let id = self.id().clone();
-        Ok(instances.combine(&defaults, move |instances, defaults| {
-            let protocol =
-                defaults.as_ref().and_then(|entry| entry.as_defaults()?.protocol).unwrap_or_default();
-            routing::local_endpoints(&service, instances, protocol, (id.trust_domain(), id.datacenter()))
-        }))
-    }
 }

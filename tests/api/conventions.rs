@@ -21,7 +21,7 @@ async fn what_cannot_be_answered_is_refused_in_plain_text() {
         ("filter=a", "filter"),
         ("stale&consistent", "both"),
         ("passing=maybe", "passing"),
-        ("partition=other", "only default"),
+        ("partition=a/b", "not a valid partition"),
     ] {
         api.get(&format!("health/service/db?{query}")).await.is(400, words);
     }

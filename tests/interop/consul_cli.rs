@@ -122,9 +122,9 @@ async fn config_entries_are_managed_as_on_consul() {
 
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
-async fn a_kind_that_we_would_not_honour_is_refused_by_name() {
+async fn a_field_that_we_would_not_honour_is_refused_by_name() {
     let host = Host::meshpact_server().await;
-    host.file("all.hcl", "Kind = \"proxy-defaults\"\nName = \"global\"\nConfig { protocol = \"http\" }");
+    host.file("all.hcl", "Kind = \"service-resolver\"\nName = \"db\"\nRedirect { Datacenter = \"dc2\" }");
     let complaint = host.try_consul("config write all.hcl").await.unwrap_err();
-    assert!(complaint.contains("proxy-defaults entries are not supported"), "{complaint}");
+    assert!(complaint.contains("Redirect.Datacenter: federation"), "{complaint}");
 }

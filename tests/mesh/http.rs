@@ -52,7 +52,7 @@ async fn a_services_protocol_picks_the_version() {
     let east = open_cluster().await;
     http_service(&east, "api", mirror()).await;
     let web = workload(&east, "web").await;
-    for (protocol, version) in [("grpc", "HTTP/2.0"), ("http", "HTTP/1.1")] {
+    for (protocol, version) in [("grpc", "HTTP/2.0"), ("tcp", "HTTP/1.1"), ("http", "HTTP/2.0")] {
         east.config()
             .write(entry(json!({"Kind": "service-defaults", "Name": "api", "Protocol": protocol})))
             .await

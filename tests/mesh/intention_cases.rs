@@ -101,10 +101,6 @@ async fn every_case_is_decided_by_a_cluster_as_labelled() {
         let cluster = Cluster::builder("east").default_policy(case.default).start().await.unwrap();
         let stored = cluster.intentions().policy(&case.destination.key()).await.unwrap();
         let written = cluster.config().apply(case.entries.iter().cloned().map(ConfigChange::put)).await;
-        if case.name == "entry-of-another-partition" {
-            refused(written, ErrorKind::Unsupported, "Partition: an entry for stores would have no effect");
-            continue;
-        }
         written.unwrap();
         assert_eq!(case.is_allowed_by(&stored.get()), case.expect == Action::Allow, "{}", case.name);
     }

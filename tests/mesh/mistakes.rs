@@ -145,36 +145,6 @@ async fn the_largest_limits_mean_no_limit() {
 async fn what_would_be_ignored_is_refused() {
     let lone = Cluster::builder("east").gateway_wan_address("127.0.0.1:8443").start().await;
     refused(lone, Invalid, "gateway_wan_address: there is no gateway");
-
-    let group = |member| {
-        entry(json!({"Kind": "sameness-group", "Name": "all", "Members": [{"Partition": "default"}, member]}))
-    };
-    let (mixed, peers) = (group(json!({"Partition": "stores"})), group(json!({"Peer": "west"})));
-    let exports = entry(json!({"Kind": "exported-services", "Name": "default",
-                               "Services": [{"Name": "*", "Consumers": [{"SamenessGroup": "all"}]}]}));
-    let config = cluster("east").await.config();
-    config.write(mixed.clone()).await.unwrap();
-    let error = refused(config.write(exports.clone()).await, Unsupported, "the partition stores");
-    assert_eq!(error.field(), Some("Services[0].Consumers[0].SamenessGroup"));
-    config.apply([peers, exports].map(ConfigChange::put)).await.unwrap();
-    assert_eq!(
-        refused(config.write(mixed).await, Unsupported, "the partition stores").field(),
-        Some("Members")
-    );
-}
-
-#[tokio::test]
-async fn permissions_are_said_not_to_cross_a_peering() {
-    let (east, words) = (cluster("east").await, "rules about requests do not cross a peering");
-    let mut from_peer = denying("/");
-    from_peer["Peer"] = "west".into();
-    refused(east.config().write(entry(intentions(from_peer))).await, Invalid, words);
-    for exported in ["*", "db"] {
-        east.exports().add(exported, Consumer::peer("west")).await.unwrap();
-        refused(east.config().write(entry(intentions(denying("/")))).await, Invalid, words);
-    }
-    let error = refused(east.config().write(speaking_http()).await, Unsupported, "both exported and");
-    assert_eq!(error.field(), Some("Protocol"));
 }
 
 #[test]
@@ -238,9 +208,7 @@ fn a_file_of_the_wrong_sort_is_told_what_it_is() {
     {
         refused(read(name, text), Invalid, "looks like YAML");
     }
-    for kind in
-        ["service-resolver", "service-router", "service-splitter", "ingress-gateway", "terminating-gateway"]
-    {
+    for kind in ["api-gateway", "ingress-gateway", "terminating-gateway"] {
         refused(
             read("a", &format!("Kind = {kind:?}")),
             Unsupported,

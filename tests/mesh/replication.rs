@@ -274,27 +274,6 @@ async fn health_tags_and_namespaces_cross_but_check_output_stays_home() {
 }
 
 #[tokio::test]
-async fn an_http_service_is_refused_by_name_and_withheld_from_a_wildcard() {
-    let (east, west) = peered().await;
-    let http = |name| entry(json!({"Kind": "service-defaults", "Name": name, "Protocol": "http"}));
-    for service in ["named", "plain", "wild"] {
-        east.catalog().register(instance(service, 1)).await.unwrap();
-    }
-    east.config().write(http("wild")).await.unwrap();
-    refused(
-        east.exports().add("wild", Consumer::peer("west")).await,
-        ErrorKind::Unsupported,
-        "only tcp services",
-    );
-    share(&east, "named", "west").await;
-    refused(east.config().write(http("named")).await, ErrorKind::Unsupported, "only tcp services");
-
-    share(&east, "*", "west").await;
-    status_when(&west, "east", |it| *it.imported_services == ["named", "plain"]).await;
-    assert!(status(&east, "west").await.problems["wild"].contains("only tcp services"));
-}
-
-#[tokio::test]
 async fn a_sameness_group_exports_to_its_peers() {
     let (east, west) = peered().await;
     east.catalog().register(instance("db", 1)).await.unwrap();

@@ -1,7 +1,7 @@
 //! Intentions about HTTP requests, and the normalisation that they rely on.
 
-use http::{Request, Version};
-use meshpact::{Body, Cluster, Workload, parts::ConfigChange};
+use http::Request;
+use meshpact::{Body, Cluster, ErrorKind, Workload, parts::ConfigChange};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -62,11 +62,9 @@ async fn a_denied_path_cannot_be_reached_by_another_spelling() {
         "/x/%2F../admin",
         "/admin%2F..%2Fx",
     ];
-    for version in [Version::HTTP_11, Version::HTTP_2] {
-        for path in spellings {
-            let request = Request::get(path).version(version).body(Body::empty()).unwrap();
-            assert_eq!(send(&web, "api", request).await.0, 403, "{path} over {version:?}");
-        }
+    for path in spellings {
+        assert_eq!(get(&web, "api", path).await.0, 403, "{path} over HTTP/2");
+        assert_eq!(raw_get(web.connect("api").await.unwrap(), path, "").await.0, 403, "{path} over HTTP/1.1");
     }
     for path in ["/a%00", "/%%361dmin", "/a%zz"] {
         assert_eq!(get(&web, "api", path).await.0, 400, "{path}");
@@ -84,14 +82,14 @@ async fn the_service_gets_the_path_that_was_judged() {
         ("/.well-known/..x", "/.well-known/..x"),
     ];
     for (sent, seen) in cases {
-        assert_eq!(get(&web, "api", sent).await, (200, format!("web HTTP/1.1 {seen}")));
+        assert_eq!(get(&web, "api", sent).await, (200, format!("web HTTP/2.0 {seen}")));
     }
 }
 
 #[tokio::test]
 async fn the_mesh_entry_changes_how_requests_are_normalised() {
     let (east, web) = all_but_admin().await;
-    let seen = async |path| get(&web, "api", path).await.1.replace("web HTTP/1.1 ", "");
+    let seen = async |path| get(&web, "api", path).await.1.replace("web HTTP/2.0 ", "");
     normalize(&east, json!({"MergeSlashes": true, "PathWithEscapedSlashesAction": "UNESCAPE_AND_FORWARD"}))
         .await;
     assert_eq!(seen("/a//b%2fc").await, "/a/b/c");
@@ -129,14 +127,15 @@ async fn a_rule_on_the_host_holds_for_both_versions() {
     let (_east, web) =
         guarded_by(json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "Host", "Exact": "public"}]}}]))
             .await;
-    for version in [Version::HTTP_11, Version::HTTP_2] {
-        for (host, status) in [("public", 200), ("private", 403)] {
-            let request =
-                Request::get(format!("http://{host}/")).version(version).body(Body::empty()).unwrap();
-            assert_eq!(send(&web, "api", request).await.0, status);
-        }
+    let raw = async |head: String| {
+        raw_http(web.connect("api").await.unwrap(), &format!("{head}\r\nconnection: close\r\n\r\n")).await.0
+    };
+    for (host, status) in [("public", 200), ("private", 403)] {
+        let request = Request::get(format!("http://{host}/")).body(Body::empty()).unwrap();
+        assert_eq!(send(&web, "api", request).await.0, status);
+        assert_eq!(raw(format!("GET / HTTP/1.1\r\nhost: {host}")).await, status);
     }
-    let both =
-        Request::get("/").header("host", "public").header("host", "private").body(Body::empty()).unwrap();
-    assert_eq!(send(&web, "api", both).await.0, 400);
+    assert_eq!(raw("GET / HTTP/1.1\r\nhost: public\r\nhost: private".into()).await, 400);
+    let both = Request::get("/").header("host", "public").header("host", "private").body(Body::empty());
+    refused(web.http_client().request("api", both.unwrap()).await, ErrorKind::Invalid, "two different hosts");
 }

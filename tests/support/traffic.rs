@@ -89,3 +89,23 @@ pub async fn send(
     let body = soon(response.into_body().bytes(1 << 20)).await.unwrap();
     (status, String::from_utf8(body.into()).unwrap())
 }
+
+/// Sends `request` as it is written, and returns the first status and all that follows the first head.
+pub async fn raw_http(mut stream: impl AsyncRead + AsyncWrite + Unpin, request: &str) -> (u16, String) {
+    let mut answer = Vec::new();
+    stream.write_all(request.as_bytes()).await.unwrap();
+    _ = soon(stream.read_to_end(&mut answer)).await;
+    let answer = String::from_utf8(answer).unwrap();
+    let (head, rest) = answer.split_once("\r\n\r\n").unwrap_or_else(|| panic!("no answer to {request:?}"));
+    (head[9..12].parse().unwrap(), rest.into())
+}
+
+/// An HTTP/1.1 `GET`. Each of `headers` ends with CR LF.
+pub async fn raw_get(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    path: &str,
+    headers: &str,
+) -> (u16, String) {
+    raw_http(stream, &format!("GET {path} HTTP/1.1\r\nhost: test\r\n{headers}connection: close\r\n\r\n"))
+        .await
+}

@@ -41,7 +41,7 @@ pub(super) struct Cell<T> {
 enum Origin<T> {
     Source(Arc<Freshness>),
     Derived {
-        inputs: Vec<Box<dyn Input>>,
+        inputs: Mutex<Vec<Box<dyn Input>>>,
         compute: Mutex<Box<dyn FnMut() -> T + Send>>,
         same: fn(&T, &T) -> bool,
         rank: usize,
@@ -67,7 +67,8 @@ impl<T: Send + Sync + 'static> Cell<T> {
         let compute = Mutex::new(Box::new(compute) as Box<dyn FnMut() -> T + Send>);
         let rank = 1 + inputs.iter().map(|input| input.rank()).max().unwrap_or(0);
         let computed = Freshness::default();
-        let cell = Self::new(first, Origin::Derived { inputs: held, compute, same, rank, computed });
+        let inputs_held = Mutex::new(held);
+        let cell = Self::new(first, Origin::Derived { inputs: inputs_held, compute, same, rank, computed });
         for input in inputs {
             input.subscribe(Arc::downgrade(&cell) as _);
         }
@@ -75,6 +76,27 @@ impl<T: Send + Sync + 'static> Cell<T> {
             cell.clone().refresh(&mut Batch::default());
         }
         cell
+    }
+
+    /// A derived cell that gets its inputs later. None of them may depend on such a cell.
+    pub(super) fn unwired(mut compute: impl FnMut() -> T + Send + 'static) -> Arc<Self> {
+        let first = compute();
+        let origin = Origin::Derived {
+            inputs: Mutex::default(),
+            compute: Mutex::new(Box::new(compute)),
+            same: |_, _| false,
+            rank: usize::MAX / 2,
+            computed: Freshness::default(),
+        };
+        Self::new(first, origin)
+    }
+
+    /// Makes `all` the inputs, of which `added` are new, and computes the value again.
+    pub(super) fn rewire(self: &Arc<Self>, all: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
+        let Origin::Derived { inputs, .. } = &self.origin else { return };
+        *inputs.lock() = all;
+        added.iter().for_each(|input| input.subscribe(Arc::downgrade(self) as _));
+        self.clone().refresh(&mut Batch::default());
     }
 
     fn new(value: T, origin: Origin<T>) -> Arc<Self> {
@@ -112,9 +134,12 @@ impl<T: Send + Sync + 'static> Cell<T> {
     pub(super) fn stale_since(&self) -> Option<SystemTime> {
         match &self.origin {
             Origin::Source(freshness) => freshness.stale_since(),
-            Origin::Derived { inputs, computed, .. } => {
-                inputs.iter().filter_map(|input| input.stale_since()).chain(computed.stale_since()).min()
-            }
+            Origin::Derived { inputs, computed, .. } => inputs
+                .lock()
+                .iter()
+                .filter_map(|input| input.stale_since())
+                .chain(computed.stale_since())
+                .min(),
         }
     }
 }

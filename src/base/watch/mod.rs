@@ -122,6 +122,16 @@ impl<T: Send + Sync + 'static> Watch<T> {
         Self::of(Cell::derived(inputs, compute, |_, _| false))
     }
 
+    /// [`compile`](Self::compile) for a value that learns its inputs as it goes: see [`rewire`](Self::rewire).
+    pub(crate) fn unwired(compute: impl FnMut() -> T + Send + 'static) -> Self {
+        Self::of(Cell::unwired(compute))
+    }
+
+    /// Makes `all` the inputs, of which `added` are new, and computes the value again.
+    pub(crate) fn rewire(&self, all: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
+        self.cell.rewire(all, added);
+    }
+
     /// [`get`](Self::get) without touching the shared reference count. Not to be held for long.
     pub(crate) fn peek(&self) -> arc_swap::Guard<Arc<T>> {
         self.cell.value.load()

@@ -32,6 +32,9 @@ pub struct Client {
     /// A file with an ACL token [default: $CONSUL_HTTP_TOKEN_FILE, or the token in $CONSUL_HTTP_TOKEN]
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// The admin partition to work in [default: $CONSUL_PARTITION, or default]
+    #[arg(long, global = true, value_name = "NAME")]
+    partition: Option<String>,
     /// PEM roots that vouch for its HTTPS certificate [default: $CONSUL_CACERT]
     #[arg(long, global = true, value_name = "FILE")]
     ca_file: Option<PathBuf>,
@@ -54,7 +57,7 @@ pub enum Command {
     /// Connect this cluster with others
     #[command(subcommand)]
     Peering(Peering),
-    /// Write and read config entries: intentions, exports and defaults
+    /// Plan, write and read config entries: intentions, exports, routing and networks
     #[command(subcommand)]
     Config(Config),
     /// Register and list services
@@ -202,6 +205,16 @@ pub enum Config {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
+    /// Show what writing those files would change, and write nothing
+    ///
+    /// It lists the gateways' listeners, the services that peers get, the callers that have access, and
+    /// where calls go. In a caller's or a service's name, * stands for any that no intention names.
+    Plan {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Print one entry as JSON
     Read {
         #[command(flatten)]
@@ -279,6 +292,7 @@ impl Client {
     pub fn builder(&self) -> RemoteBuilder {
         let mut builder = Remote::builder().env();
         builder = self.http_addr.iter().fold(builder, RemoteBuilder::address);
+        builder = self.partition.iter().fold(builder, |builder, name| builder.partition(name));
         builder = self.token_file.iter().fold(builder, RemoteBuilder::token_file);
         builder = self.ca_file.iter().fold(builder, RemoteBuilder::ca_file);
         let pair = self.client_cert.iter().zip(&self.client_key);
@@ -297,7 +311,10 @@ impl Client {
 
     /// Whether a flag is given that only a client has a use for.
     pub fn has_credentials(&self) -> bool {
-        self.token_file.is_some() || self.ca_file.is_some() || self.client_cert.is_some()
+        self.token_file.is_some()
+            || self.partition.is_some()
+            || self.ca_file.is_some()
+            || self.client_cert.is_some()
     }
 }
 

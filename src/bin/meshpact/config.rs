@@ -21,6 +21,12 @@ pub async fn run(command: args::Config, client: &Client) -> Result<()> {
             client.connect().await?.config().apply(entries.iter().cloned().map(ConfigChange::put)).await?;
             entries.iter().try_for_each(|entry| output::line(format_args!("wrote {}", entry.key())))
         }
+        args::Config::Plan { files, format } => {
+            let entries = read_files(&files)?.config_entries()?;
+            let plan =
+                client.connect().await?.config().plan(entries.into_iter().map(ConfigChange::put)).await?;
+            if format.json { output::json(&plan) } else { plan.effects().iter().try_for_each(output::line) }
+        }
         args::Config::Read { entry, .. } => output::json(&find(&client.connect().await?, &entry).await?),
         args::Config::List { kind, format } => {
             let entries = client.connect().await?.config().list(kind).await?.get();

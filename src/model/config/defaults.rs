@@ -1,13 +1,13 @@
-//! `service-defaults`.
+//! `service-defaults` and `proxy-defaults`.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Opaque, flagged, is_set, refuse_if};
+use super::{Opaque, flagged, is_set, refuse_if, resolver::Locality};
 use crate::{
-    base::error::{Result, ResultExt, each},
-    model::is_default,
+    base::error::{Result, ResultExt, each, ensure, error},
+    model::{Namespace, Partition, PeerName, ServiceKey, ServiceName, is_default},
 };
 
 /// What a service speaks.
@@ -54,17 +54,17 @@ pub(crate) struct ServiceDefaults {
     #[serde(rename = "MutualTLSMode", skip_serializing_if = "is_default")]
     mutual_tls_mode: Option<MutualTlsMode>,
     #[serde(skip_serializing_if = "is_default")]
-    mesh_gateway: GatewayConfig,
+    pub(crate) mesh_gateway: GatewayConfig,
     #[serde(skip_serializing_if = "is_default")]
-    upstream_config: UpstreamConfig,
+    pub(crate) upstream_config: UpstreamConfig,
     #[serde(rename = "ExternalSNI", skip_serializing_if = "is_default")]
     external_sni: String,
     #[serde(skip_serializing_if = "is_default")]
     max_inbound_connections: u32,
     #[serde(skip_serializing_if = "is_default")]
-    local_connect_timeout_ms: u32,
+    pub(crate) local_connect_timeout_ms: u32,
     #[serde(skip_serializing_if = "is_default")]
-    local_request_timeout_ms: u32,
+    pub(crate) local_request_timeout_ms: u32,
     #[serde(skip_serializing_if = "is_default")]
     balance_inbound_connections: String,
     #[serde(skip_serializing_if = "is_default")]
@@ -97,12 +97,12 @@ enum MutualTlsMode {
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct GatewayConfig {
     #[serde(skip_serializing_if = "is_default")]
-    mode: Option<GatewayMode>,
+    pub(crate) mode: Option<GatewayMode>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum GatewayMode {
+pub(crate) enum GatewayMode {
     None,
     Local,
     Remote,
@@ -110,30 +110,30 @@ enum GatewayMode {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct UpstreamConfig {
+pub(crate) struct UpstreamConfig {
     #[serde(skip_serializing_if = "is_default")]
-    defaults: UpstreamSettings,
+    pub(crate) defaults: UpstreamSettings,
     #[serde(skip_serializing_if = "is_default")]
     overrides: Vec<UpstreamSettings>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct UpstreamSettings {
+pub(crate) struct UpstreamSettings {
     #[serde(skip_serializing_if = "is_default")]
-    name: String,
+    name: Option<ServiceName>,
     #[serde(skip_serializing_if = "is_default")]
-    namespace: String,
+    namespace: Option<Namespace>,
     #[serde(skip_serializing_if = "is_default")]
-    partition: String,
+    partition: Option<Partition>,
     #[serde(skip_serializing_if = "is_default")]
-    peer: String,
+    peer: Option<PeerName>,
     #[serde(skip_serializing_if = "is_default")]
-    protocol: Option<Protocol>,
+    pub(crate) protocol: Option<Protocol>,
     #[serde(skip_serializing_if = "is_default")]
-    connect_timeout_ms: u32,
+    pub(crate) connect_timeout_ms: u32,
     #[serde(skip_serializing_if = "is_default")]
-    mesh_gateway: GatewayConfig,
+    pub(crate) mesh_gateway: GatewayConfig,
     #[serde(skip_serializing_if = "is_default")]
     limits: Opaque,
     #[serde(skip_serializing_if = "is_default")]
@@ -142,42 +142,124 @@ struct UpstreamSettings {
     balance_outbound_connections: String,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct ProxyDefaults {
+    #[serde(skip_serializing_if = "is_default")]
+    config: BTreeMap<String, Opaque>,
+    #[serde(skip_serializing_if = "is_default")]
+    mode: Option<ProxyMode>,
+    #[serde(rename = "MutualTLSMode", skip_serializing_if = "is_default")]
+    mutual_tls_mode: Option<MutualTlsMode>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) mesh_gateway: GatewayConfig,
+    #[serde(skip_serializing_if = "is_default")]
+    transparent_proxy: Opaque,
+    #[serde(skip_serializing_if = "is_default")]
+    access_logs: Opaque,
+    #[serde(skip_serializing)]
+    expose: Opaque,
+    #[serde(skip_serializing)]
+    envoy_extensions: Opaque,
+    #[serde(skip_serializing)]
+    failover_policy: Locality,
+    #[serde(skip_serializing)]
+    prioritize_by_locality: Locality,
+}
+
 impl ServiceDefaults {
     pub(super) fn validate(&self) -> Result<()> {
-        refuse_if(self.mode == Some(ProxyMode::Transparent), "Mode", "transparent proxying")?;
-        let permissive = self.mutual_tls_mode == Some(MutualTlsMode::Permissive);
-        refuse_if(permissive, "MutualTLSMode", "accepting connections without mTLS")?;
+        refuse_bypasses(self.mode, self.mutual_tls_mode, &self.expose, &self.envoy_extensions)?;
         refuse_if(!self.external_sni.is_empty(), "ExternalSNI", "replacing the TLS server name")?;
-        refuse_if(is_set(&self.expose), "Expose", "exposing paths without mTLS")?;
         refuse_if(is_set(&self.destination), "Destination", "a terminating gateway")?;
-        refuse_if(is_set(&self.envoy_extensions), "EnvoyExtensions", "an Envoy extension")?;
         refuse_if(is_set(&self.rate_limits), "RateLimits", "rate limiting")?;
-        self.mesh_gateway.validate().at("MeshGateway")?;
-        self.upstream_config.defaults.validate().at("UpstreamConfig.Defaults")?;
-        each("UpstreamConfig.Overrides", &self.upstream_config.overrides, UpstreamSettings::validate)?;
-        Ok(())
+        self.upstream_config.validate().at("UpstreamConfig")
     }
 
     pub(super) fn inert_fields(&self) -> Vec<&'static str> {
+        let UpstreamConfig { defaults, overrides } = &self.upstream_config;
+        let any = |set: fn(&UpstreamSettings) -> bool| overrides.iter().chain([defaults]).any(set);
         flagged([
             ("MaxInboundConnections", self.max_inbound_connections != 0),
-            ("LocalConnectTimeoutMs", self.local_connect_timeout_ms != 0),
-            ("LocalRequestTimeoutMs", self.local_request_timeout_ms != 0),
             ("BalanceInboundConnections", !self.balance_inbound_connections.is_empty()),
             ("TransparentProxy", is_set(&self.transparent_proxy)),
-            ("UpstreamConfig", !is_default(&self.upstream_config)),
+            ("Limits in UpstreamConfig", any(|it| is_set(&it.limits))),
+            ("PassiveHealthCheck in UpstreamConfig", any(|it| is_set(&it.passive_health_check))),
+            (
+                "BalanceOutboundConnections in UpstreamConfig",
+                any(|it| !it.balance_outbound_connections.is_empty()),
+            ),
         ])
     }
 }
 
-impl GatewayConfig {
-    pub(crate) fn validate(&self) -> Result<()> {
-        refuse_if(self.mode == Some(GatewayMode::Local), "Mode", "leaving through a local gateway")
+impl UpstreamConfig {
+    /// What `caller`, whose settings these are, has said about `service` alone.
+    pub(crate) fn override_for(
+        &self,
+        caller: &ServiceKey,
+        service: &ServiceKey,
+    ) -> Option<&UpstreamSettings> {
+        self.overrides.iter().find(|it| {
+            it.name.as_ref().is_some_and(|name| name.folded() == service.name.folded())
+                && *it.namespace.as_ref().unwrap_or(&caller.namespace) == service.namespace
+                && *it.partition.as_ref().unwrap_or(&caller.partition) == service.partition
+                && it.peer == service.peer
+        })
+    }
+
+    fn validate(&self) -> Result<()> {
+        let UpstreamSettings { name, namespace, partition, peer, .. } = &self.defaults;
+        let named = name.is_some() || namespace.is_some() || partition.is_some() || peer.is_some();
+        ensure!(!named, Invalid.at("Defaults"), "is for every upstream; name one in Overrides");
+        let checked = each("Overrides", &self.overrides, |it| {
+            it.name.as_ref().map(drop).ok_or_else(|| error!(Invalid, "is required").at("Name"))
+        });
+        checked.map(drop)
     }
 }
 
-impl UpstreamSettings {
-    fn validate(&self) -> Result<()> {
-        self.mesh_gateway.validate().at("MeshGateway")
+impl ProxyDefaults {
+    pub(crate) fn protocol(&self) -> Option<Protocol> {
+        protocol_in(self.config.get("protocol")).ok().flatten()
     }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        refuse_bypasses(self.mode, self.mutual_tls_mode, &self.expose, &self.envoy_extensions)?;
+        self.failover_policy.validate().at("FailoverPolicy")?;
+        self.prioritize_by_locality.validate().at("PrioritizeByLocality")?;
+        protocol_in(self.config.get("protocol")).map(drop)
+    }
+
+    pub(super) fn inert_fields(&self) -> Vec<&'static str> {
+        flagged([
+            ("Config, but for protocol,", self.config.keys().any(|key| key != "protocol")),
+            ("TransparentProxy", is_set(&self.transparent_proxy)),
+            ("AccessLogs", is_set(&self.access_logs)),
+        ])
+    }
+}
+
+/// Reads the `protocol` of a proxy's free-form `Config`.
+pub(crate) fn protocol_in(setting: Option<&Opaque>) -> Result<Option<Protocol>> {
+    let read = |setting: &Opaque| {
+        let protocol = Protocol::lenient(setting.as_str().unwrap_or_default());
+        let known = setting.as_str().is_some_and(|text| text.eq_ignore_ascii_case(&protocol.to_string()));
+        ensure!(known, Invalid.at("Config.protocol"), "must be tcp, http, http2 or grpc");
+        Ok(protocol)
+    };
+    setting.filter(|setting| is_set(setting)).map(read).transpose()
+}
+
+fn refuse_bypasses(
+    mode: Option<ProxyMode>,
+    mutual_tls: Option<MutualTlsMode>,
+    expose: &Opaque,
+    extensions: &Opaque,
+) -> Result<()> {
+    refuse_if(mode == Some(ProxyMode::Transparent), "Mode", "transparent proxying")?;
+    let permissive = mutual_tls == Some(MutualTlsMode::Permissive);
+    refuse_if(permissive, "MutualTLSMode", "accepting connections without mTLS")?;
+    refuse_if(is_set(expose), "Expose", "exposing paths without mTLS")?;
+    refuse_if(is_set(extensions), "EnvoyExtensions", "an Envoy extension")
 }

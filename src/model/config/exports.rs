@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigKey, refuse_if};
+use super::{ConfigEntry, ConfigKey, http_match::count};
 use crate::{
     base::error::{Result, each, ensure},
     model::{
-        is_default,
+        Scope, is_default,
         name::{Namespace, Partition, Pattern, PeerName, SIDECAR_SUFFIX, ServiceName, check_wildcards},
     },
 };
@@ -39,7 +39,7 @@ pub(crate) struct ExportConsumer {
 }
 
 impl ExportedServices {
-    pub(super) fn validate(&self, key: &ConfigKey) -> Result<()> {
+    pub(super) fn validate(&self) -> Result<()> {
         each("Services", &self.services, |service| {
             check_wildcards(&service.namespace, &service.name)?;
             if let Some(name) = service.name.exact() {
@@ -50,19 +50,27 @@ impl ExportedServices {
                 );
             }
             ensure!(!service.consumers.is_empty(), Invalid.at("Consumers"), "at least one is required");
-            each("Consumers", &service.consumers, |consumer| consumer.validate(key))
+            each("Consumers", &service.consumers, ExportConsumer::validate)
         })?;
         Ok(())
     }
 }
 
 impl ExportConsumer {
-    fn validate(&self, key: &ConfigKey) -> Result<()> {
+    /// The peers and partitions that it stands for, in an entry of `home`.
+    pub(crate) fn audiences(&self, home: &Partition, groups: &[ConfigEntry]) -> Vec<Scope> {
+        let Some(name) = &self.sameness_group else {
+            return vec![Scope::new(self.partition.as_ref().unwrap_or(home).clone(), self.peer.clone())];
+        };
+        let key = ConfigKey::group(name, home);
+        let group = groups.iter().find(|group| *group.key() == key).and_then(ConfigEntry::as_group);
+        group.into_iter().flat_map(|group| group.members(home)).collect()
+    }
+
+    fn validate(&self) -> Result<()> {
         let given = [self.peer.is_some(), self.partition.is_some(), self.sameness_group.is_some()];
-        let count = given.into_iter().filter(|given| *given).count();
-        ensure!(count == 1, Invalid, "exactly one of Peer, Partition and SamenessGroup is required");
-        let sibling = self.partition.as_ref().is_some_and(|partition| *partition != key.partition);
-        refuse_if(sibling, "Partition", "exporting to another partition")
+        ensure!(count(given) == 1, Invalid, "exactly one of Peer, Partition and SamenessGroup is required");
+        Ok(())
     }
 }
 

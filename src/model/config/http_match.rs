@@ -4,11 +4,11 @@ use std::{borrow::Cow, str::FromStr};
 
 use http::{HeaderMap, HeaderName, Method, Uri, header::HOST};
 use regex::bytes::{Regex, RegexBuilder};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     base::error::{Error, Quoted, Result, each, ensure, error},
-    model::{is_default, name::from_text},
+    model::{as_text, is_default},
 };
 
 /// What criteria see of a request.
@@ -32,6 +32,21 @@ pub(crate) struct HttpMatch {
     methods: Vec<KnownMethod>,
     #[serde(skip_serializing_if = "is_default")]
     header: Vec<HeaderMatch>,
+    /// For routes only.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) query_param: Vec<QueryMatch>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct QueryMatch {
+    name: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    present: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    exact: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    regex: Option<WholeRegex>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +79,12 @@ impl HttpMatch {
             && self.path_regex.as_ref().is_none_or(|regex| regex.compiled.is_match(path.as_bytes()))
             && (self.methods.is_empty() || self.methods.iter().any(|method| method.0 == request.method))
             && self.header.iter().all(|header| header.matches(request))
+            && self.query_param.iter().all(|parameter| parameter.matches(request.uri))
+    }
+
+    /// The start of every path that it matches, if it is about paths by their text.
+    pub(crate) fn matched_prefix(&self) -> Option<&str> {
+        self.path_exact.as_deref().or(self.path_prefix.as_deref())
     }
 
     /// A deny that was meant as a pattern would let everything through.
@@ -78,7 +99,6 @@ impl HttpMatch {
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        ensure!(!is_default(self), Invalid, "at least one criterion is required");
         let paths = [self.path_exact.is_some(), self.path_prefix.is_some(), self.path_regex.is_some()];
         ensure!(
             count(paths) <= 1,
@@ -97,6 +117,25 @@ impl HttpMatch {
             Ok(())
         })?;
         each("Header", &self.header, HeaderMatch::validate)?;
+        each("QueryParam", &self.query_param, QueryMatch::validate)?;
+        Ok(())
+    }
+}
+
+impl QueryMatch {
+    /// The first parameter of that name decides, as it was sent.
+    fn matches(&self, uri: &Uri) -> bool {
+        let mut pairs =
+            uri.query().unwrap_or_default().split('&').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        pairs.find(|(name, _)| *name == self.name).is_some_and(|(_, value)| {
+            self.exact.as_ref().is_none_or(|exact| exact == value)
+                && self.regex.as_ref().is_none_or(|regex| regex.compiled.is_match(value.as_bytes()))
+        })
+    }
+
+    fn validate(&self) -> Result<()> {
+        let matchers = count([self.present, self.exact.is_some(), self.regex.is_some()]);
+        ensure!(matchers == 1, Invalid, "exactly one of Present, Exact and Regex is required");
         Ok(())
     }
 }
@@ -156,7 +195,7 @@ fn joined_value<'a>(request: RequestHead<'a>, name: &HeaderName) -> Option<Cow<'
     Some(joined)
 }
 
-fn count<const N: usize>(flags: [bool; N]) -> usize {
+pub(super) fn count<const N: usize>(flags: [bool; N]) -> usize {
     flags.into_iter().filter(|flag| *flag).count()
 }
 
@@ -216,29 +255,6 @@ impl FromStr for KnownMethod {
             .map(Self)
             .ok_or_else(|| error!(Invalid, "{} is not one of {}", Quoted(written), KNOWN.join(", ")))
     }
-}
-
-/// Compares, writes and reads a parsed value as its text.
-macro_rules! as_text {
-    ($($name:ident.$field:tt),+) => {$(
-        impl PartialEq for $name {
-            fn eq(&self, other: &Self) -> bool {
-                self.$field == other.$field
-            }
-        }
-
-        impl Serialize for $name {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.serialize_str(self.$field.as_str())
-            }
-        }
-
-        impl<'de> Deserialize<'de> for $name {
-            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                from_text(deserializer)
-            }
-        }
-    )+};
 }
 
 as_text!(WholeRegex.written, FieldName.written, KnownMethod.0);

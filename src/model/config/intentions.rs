@@ -199,6 +199,13 @@ impl IntentionSource {
         check_meta(&self.legacy_meta).at("LegacyMeta")?;
         each("Permissions", &self.permissions, |permission| {
             refuse_if(is_set(&permission.jwt), "JWT", "checking JSON web tokens")?;
+            ensure!(!is_default(&permission.http), Invalid.at("HTTP"), "at least one criterion is required");
+            let on_query = !permission.http.query_param.is_empty();
+            ensure!(
+                !on_query,
+                Invalid.at("HTTP.QueryParam"),
+                "is for routes; an intention cannot look at the query"
+            );
             permission.http.validate().at("HTTP")
         })?;
         Ok(())

@@ -63,7 +63,7 @@ pub(crate) enum TlsVersion {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct Http {
-    /// Always in effect: a caller's own `x-forwarded-client-cert` never reaches a handler.
+    /// Keeps a sidecar from naming the caller to its application.
     #[serde(skip_serializing_if = "is_default")]
     sanitize_x_forwarded_client_cert: bool,
     #[serde(skip_serializing_if = "is_default")]
@@ -120,9 +120,15 @@ impl MeshConfig {
         self.http.incoming.request_normalization
     }
 
+    pub(crate) fn peers_through_gateways(&self) -> bool {
+        self.peering.peer_through_mesh_gateways
+    }
+
+    pub(crate) fn hides_callers(&self) -> bool {
+        self.http.sanitize_x_forwarded_client_cert
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
-        let through_gateways = self.peering.peer_through_mesh_gateways;
-        refuse_if(through_gateways, "Peering.PeerThroughMeshGateways", "peering through gateways")?;
         self.tls.incoming.validate().at("TLS.Incoming")?;
         self.tls.outgoing.validate().at("TLS.Outgoing")
     }

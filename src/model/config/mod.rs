@@ -2,28 +2,45 @@
 
 pub(crate) mod defaults;
 pub(crate) mod exports;
+pub(crate) mod headers;
 pub(crate) mod http_match;
 pub(crate) mod intentions;
+mod key;
 pub(crate) mod mesh;
+pub(crate) mod networks;
+pub(crate) mod resolver;
+pub(crate) mod router;
 pub(crate) mod sameness;
+pub(crate) mod splitter;
 
-use std::{collections::BTreeMap, fmt, str::FromStr, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-pub use self::{defaults::Protocol, intentions::Action};
+pub use self::{
+    defaults::Protocol,
+    intentions::Action,
+    key::{ConfigKey, ConfigKind},
+};
 use self::{
-    defaults::ServiceDefaults, exports::ExportedServices, intentions::ServiceIntentions, mesh::MeshConfig,
+    defaults::{ProxyDefaults, ServiceDefaults},
+    exports::ExportedServices,
+    intentions::ServiceIntentions,
+    key::refuse_missing_kind,
+    mesh::MeshConfig,
+    networks::GatewayNetworks,
+    resolver::ServiceResolver,
+    router::ServiceRouter,
     sameness::SamenessGroup,
+    splitter::ServiceSplitter,
 };
 use super::{
     document::{Document, UnknownKeys, Value},
     instance::check_meta,
     is_default,
-    key::{Scope, ServiceKey},
-    name::{Namespace, Partition, Pattern, ServiceName, check_wildcards},
+    name::{Namespace, Partition, Pattern, ServiceName},
 };
-use crate::base::error::{Error, Result, ResultExt, ensure};
+use crate::base::error::{Result, ResultExt, ensure, error};
 
 /// One validated config entry, read and written as Consul's JSON.
 ///
@@ -45,6 +62,8 @@ pub struct ConfigEntry {
     content: Arc<Content>,
     create_index: u64,
     modify_index: u64,
+    /// Whether it was read without a `Partition`, and so goes into the one that it is written through.
+    unplaced: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -52,32 +71,6 @@ struct Content {
     key: ConfigKey,
     meta: BTreeMap<String, String>,
     body: Body,
-}
-
-/// The kinds of config entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum ConfigKind {
-    /// `exported-services`: which peers get which services.
-    ExportedServices,
-    /// `mesh`: TLS versions and request normalisation.
-    Mesh,
-    /// `sameness-group`: partitions and peers whose services count as the same.
-    SamenessGroup,
-    /// `service-defaults`: a service's protocol.
-    ServiceDefaults,
-    /// `service-intentions`: who may call a service.
-    ServiceIntentions,
-}
-
-/// What tells a config entry from every other. Names compare without case.
-#[derive(Clone, Debug)]
-pub struct ConfigKey {
-    kind: ConfigKind,
-    pub(crate) partition: Partition,
-    pub(crate) namespace: Pattern<Namespace>,
-    pub(crate) name: Pattern<ServiceName>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -88,6 +81,17 @@ pub(crate) enum Body {
     Group(SamenessGroup),
     Defaults(Box<ServiceDefaults>),
     Intentions(ServiceIntentions),
+    ProxyDefaults(Box<ProxyDefaults>),
+    Resolver(Box<ServiceResolver>),
+    Router(ServiceRouter),
+    Splitter(ServiceSplitter),
+    Networks(GatewayNetworks),
+    /// A Consul's entry that we cannot follow. It fails the calls that depend on it, and no others.
+    #[cfg(feature = "remote")]
+    Unsupported {
+        #[serde(rename = "Unsupported")]
+        why: String,
+    },
 }
 
 /// The keys that every kind has.
@@ -99,7 +103,7 @@ struct Header {
     #[serde(default, skip_serializing_if = "is_default")]
     namespace: Pattern<Namespace>,
     #[serde(default, skip_serializing_if = "is_default")]
-    partition: Partition,
+    partition: Option<Partition>,
     #[serde(default, skip_serializing_if = "is_default")]
     meta: BTreeMap<String, String>,
     #[serde(default)]
@@ -139,7 +143,10 @@ impl ConfigEntry {
             Body::Defaults(defaults) => inert(defaults.inert_fields()),
             Body::Mesh(mesh) => inert(mesh.inert_fields()),
             Body::Intentions(intentions) => intentions.warnings(),
-            Body::Exports(_) | Body::Group(_) => Vec::new(),
+            Body::ProxyDefaults(defaults) => inert(defaults.inert_fields()),
+            Body::Router(router) => router.warnings(),
+            Body::Group(group) => Vec::from_iter(group.warning(&self.key().partition)),
+            _ => Vec::new(),
         };
         warnings.iter().map(|warning| format!("{}: {warning}", self.key())).collect()
     }
@@ -161,17 +168,45 @@ impl ConfigEntry {
             ConfigKind::SamenessGroup => Body::Group(document.read(unknown)?),
             ConfigKind::ServiceDefaults => Body::Defaults(document.read(unknown)?),
             ConfigKind::ServiceIntentions => Body::Intentions(document.read(unknown)?),
-        };
-        let name = match header.name {
-            Some(name) => name,
-            None => {
-                ensure!(header.kind == ConfigKind::Mesh, Invalid.at("Name"), "is required");
-                "mesh".parse()?
+            ConfigKind::ProxyDefaults => Body::ProxyDefaults(document.read(unknown)?),
+            ConfigKind::ServiceResolver => Body::Resolver(document.read(unknown)?),
+            ConfigKind::ServiceRouter => Body::Router(document.read(unknown)?),
+            ConfigKind::ServiceSplitter => Body::Splitter(document.read(unknown)?),
+            ConfigKind::GatewayNetworks => {
+                GatewayNetworks::check_version(document)?;
+                Body::Networks(document.read(unknown)?)
             }
         };
-        let key =
-            ConfigKey { kind: header.kind, partition: header.partition, namespace: header.namespace, name };
-        Ok(Self::new(key, header.meta, body)?.with_indexes(header.create_index, header.modify_index))
+        Self::under(header, body)
+    }
+
+    /// Stands in for the entry in `document`, which could not be read.
+    #[cfg(feature = "remote")]
+    pub(crate) fn unsupported(document: &Document, why: String) -> Result<Self> {
+        Self::under(document.read(UnknownKeys::Ignore)?, Body::Unsupported { why })
+    }
+
+    fn under(header: Header, body: Body) -> Result<Self> {
+        let Header { kind, name, namespace, partition, meta, create_index, modify_index } = header;
+        let name = match (name, kind.only_name()) {
+            (Some(name), _) => name,
+            (None, only) => only.ok_or_else(|| error!(Invalid, "is required").at("Name"))?.parse()?,
+        };
+        let unplaced = partition.is_none();
+        let key = ConfigKey { kind, partition: partition.unwrap_or_default(), namespace, name };
+        Ok(Self { create_index, modify_index, unplaced, ..Self::new(key, meta, body)? })
+    }
+
+    /// The same entry in `partition`, unless it has been given one.
+    pub(crate) fn or_in_partition(self, partition: &Partition) -> Result<Self> {
+        if !self.unplaced || self.key().partition == *partition {
+            return Ok(self);
+        }
+        let key = match self.key().kind {
+            ConfigKind::ExportedServices => ConfigKey::exports(partition)?,
+            _ => self.key().clone().in_partition(partition),
+        };
+        Self::new(key, self.meta().clone(), self.body().clone())
     }
 
     /// Validates the parts, which must agree in kind.
@@ -179,17 +214,34 @@ impl ConfigEntry {
         key.validate()?;
         check_meta(&meta).at("Meta")?;
         match &mut body {
-            Body::Exports(exports) => exports.validate(&key)?,
+            Body::Exports(exports) => exports.validate()?,
             Body::Mesh(mesh) => mesh.validate()?,
             Body::Group(group) => group.validate()?,
             Body::Defaults(defaults) => defaults.validate()?,
             Body::Intentions(intentions) => intentions.normalize(&key)?,
+            Body::ProxyDefaults(defaults) => defaults.validate()?,
+            Body::Resolver(resolver) => resolver.validate(&key)?,
+            Body::Router(router) => router.validate()?,
+            Body::Splitter(splitter) => splitter.normalize(&key)?,
+            Body::Networks(networks) => networks.validate()?,
+            #[cfg(feature = "remote")]
+            Body::Unsupported { .. } => {}
         }
-        Ok(Self { content: Arc::new(Content { key, meta, body }), create_index: 0, modify_index: 0 })
+        let content = Arc::new(Content { key, meta, body });
+        Ok(Self { content, create_index: 0, modify_index: 0, unplaced: false })
     }
 
     pub(crate) fn with_indexes(self, create_index: u64, modify_index: u64) -> Self {
-        Self { create_index, modify_index, ..self }
+        Self { create_index, modify_index, unplaced: false, ..self }
+    }
+
+    /// Fails for a stand-in, with the reason.
+    pub(crate) fn usable(self) -> Result<Self> {
+        #[cfg(feature = "remote")]
+        if let Body::Unsupported { why } = self.body() {
+            return Err(error!(Unsupported, "{why}").context(self.key()));
+        }
+        Ok(self)
     }
 
     pub(crate) fn meta(&self) -> &BTreeMap<String, String> {
@@ -220,6 +272,11 @@ body_accessors! {
     as_group: Group => SamenessGroup,
     as_defaults: Defaults => ServiceDefaults,
     as_intentions: Intentions => ServiceIntentions,
+    as_proxy_defaults: ProxyDefaults => ProxyDefaults,
+    as_resolver: Resolver => ServiceResolver,
+    as_router: Router => ServiceRouter,
+    as_splitter: Splitter => ServiceSplitter,
+    as_networks: Networks => GatewayNetworks,
 }
 
 impl PartialEq for ConfigEntry {
@@ -243,7 +300,7 @@ impl Serialize for ConfigEntry {
             kind,
             name: Some(name),
             namespace,
-            partition,
+            partition: Some(partition).filter(|partition| !partition.is_default()),
             meta: self.meta().clone(),
             create_index: self.create_index,
             modify_index: self.modify_index,
@@ -256,174 +313,6 @@ impl<'de> Deserialize<'de> for ConfigEntry {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::from_document(&Document::deserialize(deserializer)?).map_err(de::Error::custom)
     }
-}
-
-impl ConfigKey {
-    /// The entry of `kind` called `name`, in the default partition and namespace.
-    pub fn new(kind: ConfigKind, name: &str) -> Result<Self> {
-        let name = name.parse().at("Name")?;
-        Ok(Self { kind, partition: Partition::default(), namespace: Pattern::default(), name })
-    }
-
-    /// The same entry in `namespace`, which may be `*` for intentions.
-    pub fn in_namespace(self, namespace: &str) -> Result<Self> {
-        Ok(Self { namespace: namespace.parse().at("Namespace")?, ..self })
-    }
-
-    /// The entry's kind.
-    pub fn kind(&self) -> ConfigKind {
-        self.kind
-    }
-
-    /// The entry's partition.
-    pub fn partition(&self) -> &Partition {
-        &self.partition
-    }
-
-    /// The entry's namespace, or `*`.
-    pub fn namespace(&self) -> &str {
-        self.namespace.exact().map_or("*", Namespace::as_str)
-    }
-
-    /// The entry's name, or `*`.
-    pub fn name(&self) -> &str {
-        self.name.exact().map_or("*", ServiceName::as_str)
-    }
-
-    pub(crate) fn in_partition(self, partition: &Partition) -> Self {
-        Self { partition: partition.clone(), ..self }
-    }
-
-    pub(crate) fn for_service(kind: ConfigKind, service: &ServiceKey) -> Self {
-        Self {
-            kind,
-            partition: service.partition.clone(),
-            namespace: Pattern::Exact(service.namespace.clone()),
-            name: Pattern::Exact(service.name.clone()),
-        }
-    }
-
-    /// The `exported-services` entry of a partition, which is named after it.
-    pub(crate) fn exports(partition: &Partition) -> Result<Self> {
-        Ok(Self::new(ConfigKind::ExportedServices, partition.as_str())?.in_partition(partition))
-    }
-
-    pub(crate) fn mesh(partition: &Partition) -> Result<Self> {
-        Ok(Self::new(ConfigKind::Mesh, "mesh")?.in_partition(partition))
-    }
-
-    /// The service that the entry is about, unless its key has a wildcard.
-    pub(crate) fn service(&self) -> Option<ServiceKey> {
-        let scope = Scope::new(self.partition.clone(), None);
-        Some(scope.service(self.namespace.exact()?.clone(), self.name.exact()?.clone()))
-    }
-
-    fn validate(&self) -> Result<()> {
-        let kind = self.kind;
-        if kind == ConfigKind::ServiceIntentions {
-            return check_wildcards(&self.namespace, &self.name);
-        }
-        ensure!(!self.name.is_any(), Invalid.at("Name"), "a {kind} entry cannot be named *");
-        let namespaced = kind == ConfigKind::ServiceDefaults && !self.namespace.is_any();
-        let fits = namespaced || is_default(&self.namespace);
-        ensure!(
-            fits,
-            Invalid.at("Namespace"),
-            "a {kind} entry cannot be in the namespace {}",
-            self.namespace
-        );
-        let required = match kind {
-            ConfigKind::ExportedServices => self.partition.as_str(),
-            ConfigKind::Mesh => "mesh",
-            _ => self.name(),
-        };
-        ensure!(self.name() == required, Invalid.at("Name"), "must be {required:?} for this {kind} entry");
-        Ok(())
-    }
-
-    fn identity(&self) -> (ConfigKind, &Partition, &Pattern<Namespace>, Option<ServiceName>) {
-        (self.kind, &self.partition, &self.namespace, self.name.exact().map(ServiceName::folded))
-    }
-}
-
-impl PartialEq for ConfigKey {
-    fn eq(&self, other: &Self) -> bool {
-        self.identity() == other.identity()
-    }
-}
-
-impl Eq for ConfigKey {}
-
-impl PartialOrd for ConfigKey {
-    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl Ord for ConfigKey {
-    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        self.identity().cmp(&other.identity())
-    }
-}
-
-impl std::hash::Hash for ConfigKey {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.identity().hash(state);
-    }
-}
-
-impl fmt::Display for ConfigKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ", self.kind)?;
-        if !is_default(&self.namespace) {
-            write!(f, "{}/", self.namespace)?;
-        }
-        write!(f, "{}", self.name)
-    }
-}
-
-impl FromStr for ConfigKind {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        refuse_missing_kind(text)?;
-        Document { line: 0, value: Value::Text(text.into()) }.read(UnknownKeys::Refuse).at("Kind")
-    }
-}
-
-impl fmt::Display for ConfigKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-/// Tells a kind of Consul's that we lack from a misspelt one.
-fn refuse_missing_kind(kind: &str) -> Result<()> {
-    const MISSING: &[&str] = &[
-        "api-gateway",
-        "bound-api-gateway",
-        "control-plane-request-limit",
-        "file-system-certificate",
-        "http-route",
-        "ingress-gateway",
-        "inline-certificate",
-        "jwt-provider",
-        "proxy-defaults",
-        "service-resolver",
-        "service-router",
-        "service-splitter",
-        "tcp-route",
-        "terminating-gateway",
-    ];
-    let kind = kind.to_ascii_lowercase();
-    let hint =
-        if kind == "proxy-defaults" { "; set Protocol in each service's service-defaults" } else { "" };
-    ensure!(
-        !MISSING.contains(&kind.as_str()),
-        Unsupported.at("Kind"),
-        "{kind} entries are not supported{hint}"
-    );
-    Ok(())
 }
 
 /// A field that is kept as written and not interpreted.

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::refuse_if;
 use crate::{
     base::error::{Result, each, ensure},
     model::{
@@ -18,7 +17,7 @@ use crate::{
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct SamenessGroup {
     #[serde(skip_serializing_if = "is_default")]
-    default_for_failover: bool,
+    pub(crate) default_for_failover: bool,
     #[serde(skip_serializing_if = "is_default")]
     include_local: bool,
     members: Vec<Member>,
@@ -43,8 +42,14 @@ impl SamenessGroup {
         local.into_iter().chain(listed)
     }
 
+    pub(super) fn warning(&self, home: &Partition) -> Option<String> {
+        let has_local = self.members(home).any(|member| member.peer.is_none() && member.partition == *home);
+        (self.default_for_failover && !has_local).then(|| {
+            "with DefaultForFailover and without IncludeLocal, calls never stay in this partition".into()
+        })
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
-        refuse_if(self.default_for_failover, "DefaultForFailover", "failover")?;
         ensure!(
             self.include_local || !self.members.is_empty(),
             Invalid.at("Members"),

@@ -30,6 +30,14 @@ pub(in crate::peering) struct Parties {
     pub(in crate::peering) consumer: PeerName,
 }
 
+/// How an exported service is called.
+#[derive(Clone, PartialEq)]
+pub(in crate::peering) struct Offering {
+    pub(in crate::peering) protocol: Protocol,
+    /// The services at which its calls end, if config entries route them.
+    pub(in crate::peering) ends: Option<Vec<ServiceKey>>,
+}
+
 pub(in crate::peering) fn list(names: &[String]) -> Encoded {
     whole(&pb::ExportedServiceList { services: names.to_vec() })
 }
@@ -71,6 +79,7 @@ pub(in crate::peering) fn plain(
 /// One stand-in proxy for each gateway. Real proxies are never exported.
 pub(in crate::peering) fn synthetic(
     service: &ServiceKey,
+    Offering { protocol, ends }: &Offering,
     gateways: &[Arc<Instance>],
     parties: &Parties,
 ) -> Encoded {
@@ -88,8 +97,11 @@ pub(in crate::peering) fn synthetic(
         SpiffeId::for_service(trust_domain, datacenter, service),
         SpiffeId::new(trust_domain, &service.partition, datacenter, Holder::Gateway),
     ];
-    let spiffe_ids = ids.iter().map(ToString::to_string).collect();
-    let peer_meta = pb::PeerMeta { sni: vec![sni], spiffe_ids, protocol: Protocol::Tcp.to_string() };
+    // Only over tcp does a peer's TLS reach them.
+    let others = ends.iter().flatten().filter(|end| !protocol.is_http_like() && *end != service);
+    let others = others.map(|end| SpiffeId::for_service(trust_domain, datacenter, end));
+    let spiffe_ids = ids.into_iter().chain(others).map(|id| id.to_string()).collect();
+    let peer_meta = pb::PeerMeta { sni: vec![sni], spiffe_ids, protocol: protocol.to_string() };
     let sidecar = service.sibling(service.name.sidecar());
     exported(gateways.iter().enumerate().map(|(number, gateway)| {
         let entry = pb::Service {

@@ -16,7 +16,6 @@ use crate::{
         Check, Health, HostPort, Instance, InstanceKey, Namespace, address::Reach, check::CheckDefinition,
         is_default,
     },
-    net,
 };
 
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
@@ -176,7 +175,7 @@ async fn probe(
     let timeout = if is_default(&definition.timeout) { DEFAULT_TIMEOUT } else { definition.timeout.0 };
     let (mut streak, mut last_worked, mut ever_worked) = (0_u32, false, false);
     loop {
-        let outcome = net::dial(&address, Reach::Local, timeout).await.map(drop);
+        let outcome = agent.dialer.dial(&address, Reach::Local, timeout).await.map(drop);
         streak = if outcome.is_ok() == last_worked { streak.saturating_add(1) } else { 1 };
         (last_worked, ever_worked) = (outcome.is_ok(), ever_worked || outcome.is_ok());
         let (needed, status, output) = match outcome {

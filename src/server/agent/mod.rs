@@ -22,36 +22,48 @@ use crate::{
         Check, Health, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, ServiceDefinition,
         check::CheckDefinition, name::SIDECAR_SUFFIX,
     },
+    net::Dialer,
     store::Writer,
 };
 
 const SIDECAR_PORTS: RangeInclusive<u16> = 21000..=21255;
+const MAX_PARTITIONS: usize = 1024;
 const MAX_OUTPUT_BYTES: usize = 4096;
 /// The server's own entry in the catalog, which is not one of the agent's services.
 const OWN_SERVICE: &str = "consul";
 
 pub(super) struct Agent {
     catalog: Arc<StoredCatalog>,
-    pub(super) node: Arc<Node>,
+    node: Arc<Node>,
     partition: Partition,
+    dialer: Dialer,
     pub(super) view: Watch<Option<NodeView>>,
     /// When each TTL check was last heard from. After a restart they all start afresh.
     heard: Mutex<HashMap<String, Instant>>,
-    /// Held from choosing a sidecar's port until the view shows it taken.
-    choosing_port: tokio::sync::Mutex<()>,
+    /// Held from choosing a sidecar's port until the catalog shows it taken. All partitions share it.
+    choosing_port: Arc<tokio::sync::Mutex<()>>,
     /// Shared by whatever brings news of a check. The checker holds it alone from deciding until it has
     /// written, so that it never expires or removes what has just been heard from.
     news: tokio::sync::RwLock<()>,
 }
 
-impl Agent {
+/// One agent for each partition that is used on this node.
+pub(super) struct Agents {
+    catalog: Arc<StoredCatalog>,
+    pub(super) node: Arc<Node>,
+    running: Mutex<HashMap<Partition, Arc<Agent>>>,
+    dialer: Dialer,
+    lifecycle: Lifecycle,
+}
+
+impl Agents {
     pub(super) async fn start(
         cluster: &Cluster,
         node: Node,
         port: u16,
         lifecycle: &Lifecycle,
-    ) -> Result<Arc<Self>> {
-        let (catalog, partition) = (cluster.stored_catalog.clone(), cluster.parts.partition.clone());
+    ) -> Result<Self> {
+        let catalog = cluster.stored_catalog.clone();
         let own = Instance::on_node(node, Service { port, ..Service::new(OWN_SERVICE.parse()?) });
         catalog.replica.write(|writer| catalog.put_instance(writer, &own)).await?;
         let listed = cluster.catalog().instances(OWN_SERVICE).await?.get();
@@ -60,19 +72,45 @@ impl Agent {
             Unsupported,
             "a server needs the cluster's built-in catalog"
         );
-        let agent = Arc::new(Self {
-            view: catalog.watch_node(&partition, &own.node.name),
-            catalog,
-            node: own.node,
-            partition,
-            heard: Mutex::default(),
-            choosing_port: tokio::sync::Mutex::new(()),
-            news: tokio::sync::RwLock::new(()),
-        });
-        lifecycle.spawn(checker::run(agent.clone()));
-        Ok(agent)
+        let (dialer, lifecycle) = (cluster.parts.dialer.clone(), lifecycle.clone());
+        let agents = Self { catalog, node: own.node, running: Mutex::default(), dialer, lifecycle };
+        for partition in agents.catalog.table.partitions_with_node(&agents.node.name) {
+            agents.of(&partition)?;
+        }
+        Ok(agents)
     }
 
+    pub(super) fn of(&self, partition: &Partition) -> Result<Arc<Agent>> {
+        let mut running = self.running.lock();
+        if let Some(agent) = running.get(partition) {
+            return Ok(agent.clone());
+        }
+        ensure!(
+            running.len() < MAX_PARTITIONS,
+            TooLarge,
+            "this node is used in {MAX_PARTITIONS} partitions already"
+        );
+        let agent = Arc::new(Agent {
+            view: self.catalog.watch_node(partition, &self.node.name),
+            catalog: self.catalog.clone(),
+            node: self.node.clone(),
+            partition: partition.clone(),
+            dialer: self.dialer.clone(),
+            heard: Mutex::default(),
+            choosing_port: running
+                .values()
+                .next()
+                .map(|other| other.choosing_port.clone())
+                .unwrap_or_default(),
+            news: tokio::sync::RwLock::new(()),
+        });
+        self.lifecycle.spawn(checker::run(agent.clone()));
+        running.insert(partition.clone(), agent.clone());
+        Ok(agent)
+    }
+}
+
+impl Agent {
     /// The services in `namespace` that have been registered here.
     pub(super) fn services(&self, namespace: &Namespace) -> Vec<Arc<Instance>> {
         let view = self.view.get();
@@ -89,6 +127,7 @@ impl Agent {
     /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
     pub(super) async fn register(&self, definition: &ServiceDefinition, replace_checks: bool) -> Result<()> {
         ensure!(definition.id() != OWN_SERVICE, Invalid.at("ID"), "{OWN_SERVICE} is the server's own");
+        let definition = &definition.clone().or_in_partition(&self.partition);
         let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
         let _turn = if definition.needs_a_port() { Some(self.choosing_port.lock().await) } else { None };
         let _news = self.news.read().await;
@@ -231,9 +270,11 @@ impl Agent {
     }
 
     fn free_port(&self) -> Result<u16> {
-        let view = self.view.get();
-        let taken: Vec<u16> =
-            view.iter().flat_map(|view| &view.instances).map(|instance| instance.service.port).collect();
+        let partitions = self.catalog.table.partitions_with_node(&self.node.name);
+        let views =
+            Vec::from_iter(partitions.iter().map(|it| self.catalog.watch_node(it, &self.node.name).get()));
+        let instances = views.iter().flat_map(|view| view.iter()).flat_map(|view| &view.instances);
+        let taken: Vec<u16> = instances.map(|instance| instance.service.port).collect();
         let free = SIDECAR_PORTS.into_iter().find(|port| !taken.contains(port));
         free.ok_or_else(|| error!(Conflict, "every port in {SIDECAR_PORTS:?} is taken; give one").at("Port"))
     }

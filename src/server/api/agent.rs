@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use aws_lc_rs::digest;
 use axum::{
-    extract::{FromRequest, Path, Request, State},
+    extract::{FromRequest, Path, Request},
     response::IntoResponse,
 };
 use serde::{Deserialize, Serialize};
@@ -22,8 +22,8 @@ use crate::{
     remote::json::HASH_HEADER,
 };
 
-pub(super) async fn about(State(api): State<Api>, _: Params) -> Reply {
-    let (node, version) = (&api.agent.node, env!("CARGO_PKG_VERSION"));
+pub(super) async fn about(api: Api, _: Params) -> Reply {
+    let (node, version) = (&api.agents.node, env!("CARGO_PKG_VERSION"));
     json(&json!({
         "Config": {"Datacenter": node.datacenter, "NodeName": node.name, "Server": true, "Version": version},
         "Member": {"Name": node.name, "Addr": node.address, "Port": api.address.port(), "Status": 1},
@@ -31,8 +31,8 @@ pub(super) async fn about(State(api): State<Api>, _: Params) -> Reply {
     }))
 }
 
-pub(super) async fn services(State(api): State<Api>, params: Params) -> Reply {
-    let instances = api.agent.services(&params.namespace()?);
+pub(super) async fn services(api: Api, params: Params) -> Reply {
+    let instances = api.agent()?.services(&params.namespace()?);
     json(
         &instances
             .iter()
@@ -42,7 +42,7 @@ pub(super) async fn services(State(api): State<Api>, params: Params) -> Reply {
 }
 
 /// Blocks on a hash of the registration, not on an index.
-pub(super) async fn service(State(api): State<Api>, Path(id): Path<String>, params: Params) -> Reply {
+pub(super) async fn service(api: Api, Path(id): Path<String>, params: Params) -> Reply {
     #[derive(Serialize)]
     struct Hashed {
         #[serde(flatten)]
@@ -50,9 +50,9 @@ pub(super) async fn service(State(api): State<Api>, Path(id): Path<String>, para
         #[serde(rename = "ContentHash")]
         hash: String,
     }
-    let namespace = params.namespace()?;
+    let (agent, namespace) = (api.agent()?, params.namespace()?);
     let current = || {
-        let service = api.agent.services(&namespace).iter().find(|it| it.service.id == id)?.service.clone();
+        let service = agent.services(&namespace).iter().find(|it| it.service.id == id)?.service.clone();
         let hash = digest::digest(&digest::SHA256, &Answer::json(&service).body);
         Some(Hashed {
             service,
@@ -61,32 +61,33 @@ pub(super) async fn service(State(api): State<Api>, Path(id): Path<String>, para
     };
     let changed =
         |found: &Option<Hashed>| found.as_ref().is_none_or(|found| Some(&*found.hash) != params.text("hash"));
-    let found = api.park(&params, api.agent.view.clone(), current, changed).await?;
+    let found = api.park(&params, agent.view.clone(), current, changed).await?;
     let found = found.ok_or_else(|| error!(NotFound, "there is no service with the ID {}", Quoted(&id)))?;
     Ok(([(HASH_HEADER, found.hash.clone())], Answer::json(&found)).into_response())
 }
 
-pub(super) async fn register(State(api): State<Api>, params: Params, Payload(body): Payload) -> Reply {
+pub(super) async fn register(api: Api, params: Params, Payload(body): Payload) -> Reply {
     let definition = ServiceDefinition::from_document(&body)?;
     params.expect_namespace(definition.namespace().as_str())?;
-    done(api.agent.register(&definition, params.boolean("replace-existing-checks")?).await)
+    let api = api.narrowed(definition.partition())?;
+    done(api.agent()?.register(&definition, params.boolean("replace-existing-checks")?).await)
 }
 
-pub(super) async fn deregister(State(api): State<Api>, Path(id): Path<String>, params: Params) -> Reply {
-    done(api.agent.deregister(&params.namespace()?, &id).await)
+pub(super) async fn deregister(api: Api, Path(id): Path<String>, params: Params) -> Reply {
+    done(api.agent()?.deregister(&params.namespace()?, &id).await)
 }
 
-pub(super) async fn checks(State(api): State<Api>, _: Params) -> Reply {
-    let view = api.agent.view.get();
+pub(super) async fn checks(api: Api, _: Params) -> Reply {
+    let view = api.agent()?.view.get();
     json(&view.iter().flat_map(CheckItem::all_on).map(|check| (check.id, check)).collect::<BTreeMap<_, _>>())
 }
 
-pub(super) async fn register_check(State(api): State<Api>, params: Params, body: Payload) -> Reply {
-    done(api.agent.register_check(&params.namespace()?, &body.strict()?).await)
+pub(super) async fn register_check(api: Api, params: Params, body: Payload) -> Reply {
+    done(api.agent()?.register_check(&params.namespace()?, &body.strict()?).await)
 }
 
 pub(super) async fn change_check(
-    State(api): State<Api>,
+    api: Api,
     Path((verb, id)): Path<(String, String)>,
     params: Params,
     request: Request,
@@ -100,12 +101,12 @@ pub(super) async fn change_check(
     }
     let noted = |status| Update { status, output: params.text("note").unwrap_or_default().into() };
     let update = match verb.as_str() {
-        "deregister" => return done(api.agent.deregister_check(&id).await),
+        "deregister" => return done(api.agent()?.deregister_check(&id).await),
         "pass" => noted(Health::Passing),
         "warn" => noted(Health::Warning),
         "fail" => noted(Health::Critical),
         "update" => Payload::from_request(request, &api).await?.lenient()?,
         other => return Err(error!(NotFound, "a check has no action {}", Quoted(other)).into()),
     };
-    done(api.agent.update_ttl(&id, update.status, &update.output).await)
+    done(api.agent()?.update_ttl(&id, update.status, &update.output).await)
 }

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use serde_json::json;
 
 use super::{
@@ -18,7 +18,7 @@ use super::{
 use crate::{
     base::error::{Quoted, Result, error},
     catalog::{Instances, NodeView},
-    model::{Health, Instance, Node, Partition, ServiceKey},
+    model::{Health, Instance, Node, ServiceKey},
     remote::json::ServiceListing,
 };
 
@@ -89,7 +89,7 @@ fn own_checks(instances: Vec<&Instance>) -> Answer {
 
 macro_rules! by_service {
     ($($handler:ident: mesh = $mesh:literal, $render:ident;)+) => {$(
-        pub(super) async fn $handler(State(api): State<Api>, Path(name): Path<String>, params: Params) -> Reply {
+        pub(super) async fn $handler(api: Api, Path(name): Path<String>, params: Params) -> Reply {
             instances(&api, &params, &name, $mesh, $render).await
         }
     )+};
@@ -109,24 +109,21 @@ async fn everywhere(
     params: &Params,
     render: impl Fn(&[NodeView]) -> Answer + Send + Sync + 'static,
 ) -> Reply {
-    let (table, selection) = (api.catalog.table.clone(), Selection::of(params)?);
+    let (table, selection, partition) =
+        (api.catalog.table.clone(), Selection::of(params)?, api.partition().clone());
     api.block(params, ready(Ok(table.watch_everything())), move |_| {
-        let mut nodes = table.nodes();
+        let mut nodes = table.nodes(&partition);
         nodes.retain(|view| selection.has_node(&view.node));
         render(&nodes)
     })
     .await
 }
 
-pub(super) async fn nodes(State(api): State<Api>, params: Params) -> Reply {
+pub(super) async fn nodes(api: Api, params: Params) -> Reply {
     everywhere(&api, &params, |nodes| Answer::list(nodes.iter().map(|view| &view.node))).await
 }
 
-pub(super) async fn checks_in_state(
-    State(api): State<Api>,
-    Path(state): Path<String>,
-    params: Params,
-) -> Reply {
+pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params: Params) -> Reply {
     let wanted = [Health::Passing, Health::Warning, Health::Critical]
         .into_iter()
         .find(|health| health.to_string() == state);
@@ -145,7 +142,7 @@ pub(super) async fn checks_in_state(
 }
 
 /// Each name with the tags of all its instances.
-pub(super) async fn services(State(api): State<Api>, params: Params) -> Reply {
+pub(super) async fn services(api: Api, params: Params) -> Reply {
     let (scope, namespace) = (params.scope()?, params.namespace()?);
     let by_name = move |instances: Vec<&Arc<Instance>>| {
         let mut tags = BTreeMap::<_, BTreeSet<_>>::new();
@@ -169,7 +166,7 @@ pub(super) async fn services(State(api): State<Api>, params: Params) -> Reply {
 }
 
 /// The ordinary services of every namespace.
-pub(super) async fn ordinary_services(State(api): State<Api>, params: Params) -> Reply {
+pub(super) async fn ordinary_services(api: Api, params: Params) -> Reply {
     let listing =
         |key: &ServiceKey| ServiceListing { namespace: key.namespace.clone(), name: key.name.clone() };
     api.block(&params, api.mesh.parts.catalog.services(params.scope()?), move |keys| {
@@ -178,7 +175,7 @@ pub(super) async fn ordinary_services(State(api): State<Api>, params: Params) ->
     .await
 }
 
-pub(super) async fn node(State(api): State<Api>, Path(name): Path<String>, params: Params) -> Reply {
+pub(super) async fn node(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let namespace = params.namespace()?;
     on_node(&api, &params, &name, move |view| {
         Answer::json(&view.as_ref().map(|view| {
@@ -194,7 +191,7 @@ pub(super) async fn node(State(api): State<Api>, Path(name): Path<String>, param
     .await
 }
 
-pub(super) async fn node_checks(State(api): State<Api>, Path(name): Path<String>, params: Params) -> Reply {
+pub(super) async fn node_checks(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     on_node(&api, &params, &name, |view| Answer::list(view.iter().flat_map(CheckItem::all_on))).await
 }
 
@@ -204,5 +201,5 @@ async fn on_node(
     name: &str,
     render: impl Fn(&Option<NodeView>) -> Answer + Send + Sync + 'static,
 ) -> Reply {
-    api.block(params, async { Ok(api.catalog.watch_node(&Partition::default(), name)) }, render).await
+    api.block(params, async { Ok(api.catalog.watch_node(api.partition(), name)) }, render).await
 }

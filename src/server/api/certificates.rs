@@ -5,7 +5,7 @@ use aws_lc_rs::{
     encoding::{AsDer, EcPrivateKeyRfc5915Der},
     signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair},
 };
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use rustls_pki_types::{CertificateDer, CertificateSigningRequestDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;
 use x509_parser::public_key::PublicKey;
@@ -31,14 +31,14 @@ use crate::{
     remote::json::{Bundle, Leaf, SigningRequest},
 };
 
-pub(super) async fn roots(State(api): State<Api>, params: Params) -> Reply {
+pub(super) async fn roots(api: Api, params: Params) -> Reply {
     api.block(&params, api.mesh.identity().roots(), |bundle| {
         render_roots(bundle).unwrap_or_else(Answer::from)
     })
     .await
 }
 
-pub(super) async fn bundles(State(api): State<Api>, params: Params) -> Reply {
+pub(super) async fn bundles(api: Api, params: Params) -> Reply {
     let item = |peer: &PeerBundle| Bundle {
         peer_name: peer.peer.clone(),
         trust_domain: peer.bundle.trust_domain().clone(),
@@ -50,7 +50,7 @@ pub(super) async fn bundles(State(api): State<Api>, params: Params) -> Reply {
 }
 
 /// The same key and certificate until they are renewed, which goes on for as long as they are asked for.
-pub(super) async fn leaf(State(api): State<Api>, Path(name): Path<String>, params: Params) -> Reply {
+pub(super) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let open = async {
         let (service, parts, roots) =
             (params.service(&name)?, &api.mesh.parts, api.mesh.identity().roots().await?);
@@ -70,7 +70,7 @@ pub(super) async fn leaf(State(api): State<Api>, Path(name): Path<String>, param
 }
 
 /// The key stays with the requester.
-pub(super) async fn sign(State(api): State<Api>, _: Params, body: Payload) -> Reply {
+pub(super) async fn sign(api: Api, _: Params, body: Payload) -> Reply {
     let request: SigningRequest = body.strict()?;
     let id: SpiffeId = request.id.parse().at("URI")?;
     // A server's certificate would let its holder stand in for the peering port.

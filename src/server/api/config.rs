@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use serde_json::json;
 
 use super::{
@@ -13,11 +13,11 @@ use super::{
 use crate::{
     base::error::{ErrorKind, Result, each, error},
     config::ConfigChange,
-    model::{ConfigEntry, ConfigKey, Partition, ServiceKey},
+    model::{ConfigEntry, ConfigKey, ServiceKey},
     remote::json::{Change, EntryName},
 };
 
-pub(super) async fn list(State(api): State<Api>, Path(kind): Path<String>, params: Params) -> Reply {
+pub(super) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> Reply {
     let (config, kind, namespace) =
         (api.mesh.config(), kind.parse()?, params.text("ns").unwrap_or("default").to_ascii_lowercase());
     api.block(&params, config.list(kind), move |entries| {
@@ -26,11 +26,7 @@ pub(super) async fn list(State(api): State<Api>, Path(kind): Path<String>, param
     .await
 }
 
-pub(super) async fn read(
-    State(api): State<Api>,
-    Path((kind, name)): Path<(String, String)>,
-    params: Params,
-) -> Reply {
+pub(super) async fn read(api: Api, Path((kind, name)): Path<(String, String)>, params: Params) -> Reply {
     let (config, key) = (api.mesh.config(), key(&kind, &name, &params)?);
     api.block(&params, config.get(key.clone()), move |entry| match entry {
         Some(entry) => Answer::json(entry),
@@ -39,29 +35,26 @@ pub(super) async fn read(
     .await
 }
 
-pub(super) async fn write(State(api): State<Api>, params: Params, Payload(body): Payload) -> Reply {
+pub(super) async fn write(api: Api, params: Params, Payload(body): Payload) -> Reply {
     let entry = ConfigEntry::from_document(&body)?;
     params.expect_namespace(entry.key().namespace())?;
+    let api = api.narrowed(entry.key().partition())?;
     json(&change(&api, ConfigChange::put(entry), &params).await?)
 }
 
-pub(super) async fn delete(
-    State(api): State<Api>,
-    Path((kind, name)): Path<(String, String)>,
-    params: Params,
-) -> Reply {
+pub(super) async fn delete(api: Api, Path((kind, name)): Path<(String, String)>, params: Params) -> Reply {
     let made = change(&api, ConfigChange::delete(key(&kind, &name, &params)?), &params).await?;
     if params.has("cas") { json(&made) } else { json(&json!({})) }
 }
 
 /// Several changes, all or none.
-pub(super) async fn apply(State(api): State<Api>, _: Params, body: Payload) -> Reply {
+pub(super) async fn apply(api: Api, _: Params, body: Payload) -> Reply {
     let changes = each("", body.strict::<Vec<Change>>()?, |Change { write, delete, if_index }| {
         let change = match (write, delete) {
             (Some(entry), None) => ConfigChange::put(entry),
-            (None, Some(EntryName { kind, namespace, name })) => {
-                ConfigChange::delete(ConfigKey::new(kind, &name)?.in_namespace(&namespace.to_string())?)
-            }
+            (None, Some(EntryName { kind, namespace, partition, name })) => ConfigChange::delete(
+                ConfigKey::new(kind, &name)?.in_namespace(&namespace.to_string())?.in_partition(&partition),
+            ),
             _ => return Err(error!(Invalid, "exactly one of Write and Delete is required")),
         };
         Ok(ConfigChange { if_index, ..change })
@@ -71,21 +64,25 @@ pub(super) async fn apply(State(api): State<Api>, _: Params, body: Payload) -> R
 }
 
 /// With wildcards and groups expanded.
-pub(super) async fn exported_services(State(api): State<Api>, params: Params) -> Reply {
+pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
     let open = async {
         let (exports, registered) = (api.mesh.exports().watch().await?, api.mesh.catalog().services().await?);
         Ok(exports.combine(&registered, |exports, registered| (exports.clone(), registered.clone())))
     };
-    api.block(&params, open, |(exports, registered)| {
-        let mut peers = BTreeMap::<ServiceKey, Vec<_>>::new();
-        for peer in exports.consumers() {
-            let selected = exports.selected(peer, &Partition::default(), registered).into_iter();
-            selected
-                .filter(|service| exports.covers(service, peer))
-                .for_each(|service| peers.entry(service).or_default().push(peer));
+    let home = api.partition().clone();
+    api.block(&params, open, move |(exports, registered)| {
+        let mut consumers = BTreeMap::<ServiceKey, BTreeMap<_, Vec<String>>>::new();
+        for audience in exports.audiences(&home) {
+            let (list, name) = match &audience.peer {
+                Some(peer) => ("Peers", peer.as_str()),
+                None => ("Partitions", audience.partition.as_str()),
+            };
+            for service in exports.selected(&audience, &home, registered) {
+                consumers.entry(service).or_default().entry(list).or_default().push(name.into());
+            }
         }
-        Answer::list(peers.into_iter().map(|(ServiceKey { name, namespace, .. }, peers)| {
-            json!({"Service": name, "Namespace": namespace, "Consumers": {"Peers": peers}})
+        Answer::list(consumers.into_iter().map(|(ServiceKey { name, namespace, .. }, consumers)| {
+            json!({"Service": name, "Namespace": namespace, "Consumers": consumers})
         }))
     })
     .await

@@ -1,6 +1,5 @@
 //! Asking the server for a decision, for proxies that do not decide for themselves.
 
-use axum::extract::State;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -13,19 +12,19 @@ use super::{
 use crate::{
     base::error::{Result, ResultExt, error},
     identity::Trust,
-    model::{Namespace, Scope, ServiceKey, ServiceName, SpiffeId},
+    model::{Namespace, ServiceKey, ServiceName, SpiffeId},
 };
 
-pub(super) async fn check(State(api): State<Api>, params: Params) -> Reply {
-    let key = |name| Party::of(&params, name)?.key().at(name);
+pub(super) async fn check(api: Api, params: Params) -> Reply {
+    let key = |name| Party::of(&params, name)?.key(api.partition()).at(name);
     let (source, destination) = (key("source")?, key("destination")?);
-    let policy = api.mesh.intentions().policy(&destination).await?.get();
+    let policy = api.mesh.in_partition(&destination.partition).intentions().policy(&destination).await?.get();
     json(&json!({"Allowed": policy.decide(&source).is_allowed()}))
 }
 
 /// Unlike Consul's, this looks at the trust domain: a peer's `web` is not the local one, and a
 /// stranger's is nobody.
-pub(super) async fn authorize(State(api): State<Api>, params: Params, body: Payload) -> Reply {
+pub(super) async fn authorize(api: Api, params: Params, body: Payload) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Question {
@@ -35,7 +34,7 @@ pub(super) async fn authorize(State(api): State<Api>, params: Params, body: Payl
         uri: String,
     }
     let Question { target, namespace, uri } = body.lenient()?;
-    let destination = Scope::default().service(namespace.map_or(params.namespace(), Ok)?, target);
+    let destination = params.scope()?.service(namespace.map_or(params.namespace(), Ok)?, target);
     let id: SpiffeId = uri.parse().at("ClientCertURI")?;
     id.service().ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
     let (trust, policy) =
@@ -54,7 +53,5 @@ pub(super) async fn authorize(State(api): State<Api>, params: Params, body: Payl
 async fn trust_of(api: &Api, service: &ServiceKey) -> Result<Trust> {
     let (exports, bundles) =
         (api.mesh.exports().watch().await?.get(), api.mesh.peerings().bundles().await?.get());
-    let bundles: Vec<_> =
-        bundles.iter().filter(|bundle| exports.covers(service, &bundle.peer)).cloned().collect();
-    Ok(Trust::new(&api.mesh.identity().roots().await?.get(), &bundles))
+    Ok(exports.trust_of(service, &api.mesh.identity().roots().await?.get(), &bundles))
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use aws_lc_rs::digest;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use http::HeaderValue;
 use serde_json::json;
 
@@ -24,7 +24,7 @@ use crate::{
     },
     intentions::policy::{covering_keys, origins},
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Scope, ServiceKey,
+        ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey,
         config::{Body, intentions::IntentionSource},
         is_default,
     },
@@ -34,10 +34,10 @@ use crate::{
 /// An intention named in a path: by its ID, or with `exact` by its two ends.
 enum Which {
     Id(String),
-    Ends(Box<Intention>),
+    Ends(Box<Intention>, Partition),
 }
 
-pub(super) async fn list(State(api): State<Api>, params: Params) -> Reply {
+pub(super) async fn list(api: Api, params: Params) -> Reply {
     let config = api.mesh.config();
     api.block(&params, config.list(ConfigKind::ServiceIntentions), |entries| {
         Answer::json(&in_order(entries.iter().flat_map(flatten)))
@@ -45,35 +45,30 @@ pub(super) async fn list(State(api): State<Api>, params: Params) -> Reply {
     .await
 }
 
-pub(super) async fn read(State(api): State<Api>, Path(which): Path<String>, params: Params) -> Reply {
-    let (which, config) = (Which::parse(&which, &params)?, api.mesh.config());
+pub(super) async fn read(api: Api, Path(which): Path<String>, params: Params) -> Reply {
+    let (which, config) = (Which::parse(&which, &params, api.partition())?, api.mesh.config());
     let render = move |entries: &Vec<ConfigEntry>| {
         which.find(entries).map_or_else(Answer::from, |found| Answer::json(&found))
     };
     api.block(&params, config.list(ConfigKind::ServiceIntentions), render).await
 }
 
-pub(super) async fn create(State(api): State<Api>, params: Params, body: Payload) -> Reply {
+pub(super) async fn create(api: Api, params: Params, body: Payload) -> Reply {
     let id = uuid::Uuid::new_v4().to_string();
     replace(&api, None, Some(Intention { id: id.clone(), ..read_body(&params, &body)? })).await?;
     json(&json!({"ID": id}))
 }
 
-pub(super) async fn update(
-    State(api): State<Api>,
-    Path(which): Path<String>,
-    params: Params,
-    body: Payload,
-) -> Reply {
-    let (which, given) = (Which::parse(&which, &params)?, read_body(&params, &body)?);
+pub(super) async fn update(api: Api, Path(which): Path<String>, params: Params, body: Payload) -> Reply {
+    let (which, given) = (Which::parse(&which, &params, api.partition())?, read_body(&params, &body)?);
     let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get());
     match which {
         Which::Id(id) => {
             replace(&api, Some(found?), Some(Intention { id: id.clone(), ..given })).await?;
             json(&json!({"ID": id}))
         }
-        Which::Ends(ends) => {
-            check_ends_agree(&given, &ends)?;
+        Which::Ends(ends, home) => {
+            check_ends_agree(&given, &ends, &home)?;
             let Intention { description, action, permissions, meta, jwt, .. } = given;
             let id = found.as_ref().map(|old| old.id.clone()).unwrap_or_default();
             replace(
@@ -87,8 +82,8 @@ pub(super) async fn update(
     }
 }
 
-pub(super) async fn delete(State(api): State<Api>, Path(which): Path<String>, params: Params) -> Reply {
-    let which = Which::parse(&which, &params)?;
+pub(super) async fn delete(api: Api, Path(which): Path<String>, params: Params) -> Reply {
+    let which = Which::parse(&which, &params, api.partition())?;
     let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get());
     if found.is_ok() || matches!(which, Which::Id(_)) {
         replace(&api, Some(found?), None).await?;
@@ -97,7 +92,7 @@ pub(super) async fn delete(State(api): State<Api>, Path(which): Path<String>, pa
 }
 
 /// In decision order, with each sameness group spelt out as its members.
-pub(super) async fn matching(State(api): State<Api>, params: Params) -> Reply {
+pub(super) async fn matching(api: Api, params: Params) -> Reply {
     let by_source = match params.required("by")? {
         "source" => true,
         "destination" => false,
@@ -110,11 +105,12 @@ pub(super) async fn matching(State(api): State<Api>, params: Params) -> Reply {
         .all("name")
         .map(|name| Ok((name.to_owned(), Party::parse(name).at("name")?)))
         .collect::<Result<Vec<_>>>()?;
-    let destinations = names.iter().map(|(_, party)| party.key().ok().filter(|_| !by_source)).collect();
+    let home = api.partition().clone();
+    let destinations = names.iter().map(|(_, party)| party.key(&home).ok().filter(|_| !by_source)).collect();
     let render = move |(entries, groups): &(Vec<ConfigEntry>, Vec<ConfigEntry>)| {
         let all = in_order(entries.iter().flat_map(|entry| expanded(entry, groups)));
         let matches = names.iter().map(|(name, party)| {
-            (name, all.iter().filter(|it| party.is_covered_by(it, by_source)).collect::<Vec<_>>())
+            (name, all.iter().filter(|it| party.is_covered_by(it, by_source, &home)).collect::<Vec<_>>())
         });
         Answer::json(&matches.collect::<BTreeMap<_, _>>())
     };
@@ -160,7 +156,7 @@ fn read_body(params: &Params, body: &Payload) -> Result<Intention> {
 }
 
 /// A body may leave out what the query says, but may not say anything else.
-fn check_ends_agree(body: &Intention, query: &Intention) -> Result<()> {
+fn check_ends_agree(body: &Intention, query: &Intention, home: &Partition) -> Result<()> {
     fn agrees<T: Default + PartialEq>(field: &str, in_body: &T, in_query: &T) -> Result<()> {
         ensure!(is_default(in_body) || in_body == in_query, Invalid.at(field), "differs from the query");
         Ok(())
@@ -168,7 +164,11 @@ fn check_ends_agree(body: &Intention, query: &Intention) -> Result<()> {
     agrees("SourceName", &body.source_name, &query.source_name)?;
     agrees("SourceNS", &body.source_namespace, &query.source_namespace)?;
     agrees("SourcePeer", &body.source_peer, &query.source_peer)?;
-    agrees("SourcePartition", &body.source_partition.clone().filter(|given| !given.is_default()), &None)?;
+    agrees(
+        "SourcePartition",
+        &body.source_partition.clone().filter(|given| given != home),
+        &query.source_partition,
+    )?;
     agrees("SourceSamenessGroup", &body.source_sameness_group, &None)?;
     agrees("DestinationName", &body.destination_name, &query.destination_name)?;
     agrees("DestinationNS", &body.destination_namespace, &query.destination_namespace)
@@ -177,7 +177,8 @@ fn check_ends_agree(body: &Intention, query: &Intention) -> Result<()> {
 /// Takes `old` out of its entry and puts `new` in, in one write.
 async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> Result<()> {
     new.iter().try_for_each(Intention::check_supported)?;
-    let (old, new) = (old.map(Intention::split).transpose()?, new.map(Intention::split).transpose()?);
+    let split = |intention: Intention| intention.split(api.partition());
+    let (old, new) = (old.map(split).transpose()?, new.map(split).transpose()?);
     let Some((key, _)) = old.as_ref().or(new.as_ref()) else { return Ok(()) };
     ensure!(
         new.as_ref().is_none_or(|new| new.0 == *key),
@@ -258,7 +259,7 @@ fn derived_id(key: &ConfigKey, source: &IntentionSource) -> String {
 }
 
 impl Which {
-    fn parse(segment: &str, params: &Params) -> Result<Self> {
+    fn parse(segment: &str, params: &Params, home: &Partition) -> Result<Self> {
         if segment != "exact" {
             return Ok(Self::Id(segment.into()));
         }
@@ -269,28 +270,32 @@ impl Which {
         );
         let (source, destination) = (Party::of(params, "source")?, Party::of(params, "destination")?);
         ensure!(
-            destination.peer.is_none(),
+            destination.peer.is_none() && destination.elsewhere(home).is_none(),
             Invalid.at("destination"),
-            "intentions protect local services only"
+            "intentions protect the services of their own partition only"
         );
-        Ok(Self::Ends(Box::new(Intention {
-            source_peer: source.peer,
-            source_namespace: source.namespace,
-            source_name: Some(source.name),
-            destination_namespace: destination.namespace,
-            destination_name: Some(destination.name),
-            ..Intention::default()
-        })))
+        Ok(Self::Ends(
+            Box::new(Intention {
+                source_partition: source.elsewhere(home),
+                source_peer: source.peer,
+                source_namespace: source.namespace,
+                source_name: Some(source.name),
+                destination_namespace: destination.namespace,
+                destination_name: Some(destination.name),
+                ..Intention::default()
+            }),
+            home.clone(),
+        ))
     }
 
     fn find(&self, entries: &[ConfigEntry]) -> Result<Intention> {
-        let ends = |intention: &Intention| {
-            intention.clone().split().ok().map(|(key, source)| (source.identity(&key), key))
+        let ends = |intention: &Intention, home| {
+            intention.clone().split(home).ok().map(|(key, source)| (source.identity(&key), key))
         };
         let found = entries.iter().flat_map(flatten).find(|intention| match self {
             Self::Id(id) => intention.id == *id,
-            Self::Ends(wanted) => {
-                intention.source_name == wanted.source_name && ends(intention) == ends(wanted)
+            Self::Ends(wanted, home) => {
+                intention.source_name == wanted.source_name && ends(intention, home) == ends(wanted, home)
             }
         });
         found.ok_or_else(|| error!(NotFound, "there is no such intention"))

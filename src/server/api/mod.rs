@@ -14,11 +14,10 @@ mod render;
 mod reply;
 mod request;
 
-use std::sync::Arc;
+use std::{ops::Deref, sync::Arc};
 
 use axum::{
     Router,
-    extract::State,
     routing::{get, post, put},
 };
 use serde_json::json;
@@ -29,52 +28,50 @@ use self::{
     reply::{Reply, json},
     request::Params,
 };
-use super::agent::Agent;
+use super::agent::{Agent, Agents};
 use crate::{
     base::{
-        error::{Quoted, error},
+        error::{Quoted, Result, ensure, error},
         lifecycle::Lifecycle,
     },
     catalog::StoredCatalog,
     cluster::Cluster,
     mesh::Mesh,
-    model::HostPort,
+    model::{HostPort, Partition},
     peering::ImportTable,
 };
 
-type Api = Arc<Shared>;
+/// What a handler works with. As an extractor, it is for the partition that the request names.
+#[derive(Clone)]
+struct Api {
+    mesh: Mesh,
+    shared: Arc<Shared>,
+}
 
 struct Shared {
-    mesh: Mesh,
     catalog: Arc<StoredCatalog>,
     imports: Arc<ImportTable>,
-    agent: Arc<Agent>,
+    agents: Agents,
     answers: Answers,
     /// This server, as other servers would name it.
     address: HostPort,
     lifecycle: Lifecycle,
 }
 
-pub(super) fn router(
-    cluster: &Cluster,
-    agent: Arc<Agent>,
-    address: HostPort,
-    lifecycle: &Lifecycle,
-) -> Router {
+pub(super) fn router(cluster: &Cluster, agents: Agents, address: HostPort, lifecycle: &Lifecycle) -> Router {
     let (mesh, catalog, imports) =
         (Mesh::clone(cluster), cluster.stored_catalog.clone(), cluster.imports.clone());
-    let api = Arc::new(Shared {
-        mesh,
+    let shared = Arc::new(Shared {
         catalog,
         imports,
-        agent,
+        agents,
         answers: Answers::default(),
         address,
         lifecycle: lifecycle.clone(),
     });
     Router::new()
-        .route("/v1/status/leader", get(async |State(api): State<Api>, _: Params| json(&api.address)))
-        .route("/v1/status/peers", get(async |State(api): State<Api>, _: Params| json(&[&api.address])))
+        .route("/v1/status/leader", get(async |api: Api, _: Params| json(&api.address)))
+        .route("/v1/status/peers", get(async |api: Api, _: Params| json(&[&api.address])))
         .route("/v1/agent/self", get(agent::about))
         .route("/v1/agent/services", get(agent::services))
         .route("/v1/agent/service/register", put(agent::register))
@@ -86,7 +83,7 @@ pub(super) fn router(
         .route("/v1/agent/connect/authorize", post(decisions::authorize))
         .route("/v1/agent/connect/ca/roots", get(certificates::roots))
         .route("/v1/agent/connect/ca/leaf/{*service}", get(certificates::leaf))
-        .route("/v1/catalog/datacenters", get(async |State(api): State<Api>| json(&[api.mesh.datacenter()])))
+        .route("/v1/catalog/datacenters", get(async |api: Api| json(&[api.mesh.datacenter()])))
         .route("/v1/catalog/register", put(registration::register))
         .route("/v1/catalog/deregister", put(registration::deregister))
         .route("/v1/catalog/nodes", get(catalog::nodes))
@@ -118,9 +115,36 @@ pub(super) fn router(
         .route("/v1/meshpact/bundles", get(certificates::bundles))
         .route("/v1/meshpact/config", post(config::apply))
         .route("/v1/meshpact/services", get(catalog::ordinary_services))
+        .route("/v1/meshpact/streams", get(peering::streams))
         .route("/v1/meshpact/sign", post(certificates::sign))
         .fallback(async |uri: http::Uri| -> Reply {
             Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
         })
-        .with_state(api)
+        .with_state(Api { mesh, shared })
+}
+
+impl Api {
+    /// For the partition that a body names, if it names one.
+    fn narrowed(self, named: &Partition) -> Result<Self> {
+        let own = &self.mesh.parts.partition;
+        let agrees = own.is_default() || named.is_default() || own == named;
+        ensure!(agrees, Invalid.at("Partition"), "differs from the query's {own}");
+        Ok(Self { mesh: self.mesh.holding(named), ..self })
+    }
+
+    fn partition(&self) -> &Partition {
+        &self.mesh.parts.partition
+    }
+
+    fn agent(&self) -> Result<Arc<Agent>> {
+        self.agents.of(self.partition())
+    }
+}
+
+impl Deref for Api {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.shared
+    }
 }

@@ -1,6 +1,6 @@
 //! The source or destination of an intention, as a URL spells it.
 
-use super::request::{Params, expect_default_partition};
+use super::request::Params;
 use crate::{
     base::error::{Result, ResultExt, error},
     model::{Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName, name::Pattern},
@@ -9,6 +9,8 @@ use crate::{
 
 /// `[[partition/]namespace/]name`, or `peer:<peer>/[namespace/]name`.
 pub(super) struct Party {
+    /// `None` for that of the request.
+    pub(super) partition: Option<Partition>,
     pub(super) peer: Option<PeerName>,
     pub(super) namespace: Pattern<Namespace>,
     pub(super) name: Pattern<ServiceName>,
@@ -27,21 +29,27 @@ impl Party {
         let mut parts = text.rsplitn(3, '/');
         let name = parts.next().unwrap_or_default().parse()?;
         let namespace = parts.next().map(str::parse).transpose()?.unwrap_or_default();
-        expect_default_partition(&Partition::or_default(parts.next().unwrap_or_default())?)?;
-        Ok(Self { peer, namespace, name })
+        let partition = parts.next().map(Partition::or_default).transpose()?;
+        Ok(Self { partition, peer, namespace, name })
     }
 
     /// Fails for a wildcard.
-    pub(super) fn key(&self) -> Result<ServiceKey> {
+    pub(super) fn key(&self, home: &Partition) -> Result<ServiceKey> {
         let (namespace, name) = self
             .namespace
             .exact()
             .zip(self.name.exact())
             .ok_or_else(|| error!(Invalid, "* names no one service"))?;
-        Ok(Scope::new(Partition::default(), self.peer.clone()).service(namespace.clone(), name.clone()))
+        Ok(Scope::new(self.partition.as_ref().unwrap_or(home).clone(), self.peer.clone())
+            .service(namespace.clone(), name.clone()))
     }
 
-    pub(super) fn is_covered_by(&self, it: &Intention, as_source: bool) -> bool {
+    /// The partition that it names, if that is not `home`.
+    pub(super) fn elsewhere(&self, home: &Partition) -> Option<Partition> {
+        self.partition.clone().filter(|partition| partition != home)
+    }
+
+    pub(super) fn is_covered_by(&self, it: &Intention, as_source: bool, home: &Partition) -> bool {
         let (namespace, name) = if as_source {
             (&it.source_namespace, &it.source_name)
         } else {
@@ -52,6 +60,10 @@ impl Party {
         };
         (namespace.is_any() || *namespace == self.namespace)
             && name.as_ref().is_some_and(|name| name.is_any() || fold(name) == fold(&self.name))
-            && (!as_source || (it.source_peer == self.peer && it.source_partition.is_none()))
+            && if as_source {
+                it.source_peer == self.peer && it.source_partition == self.elsewhere(home)
+            } else {
+                self.elsewhere(home).is_none()
+            }
     }
 }

@@ -1,25 +1,28 @@
 //! `/v1/peering`.
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use serde_json::json;
 
 use super::{
     Api,
     blocking::indexed,
     reply::{Answer, Reply, done, json},
-    request::{Params, Payload, expect_default_partition},
+    request::{Params, Payload},
 };
 use crate::{
-    base::error::{Quoted, error},
+    base::{
+        error::{Quoted, error},
+        watch::Watch,
+    },
     peering::{EstablishRequest, Peering, TokenRequest},
     remote::json as bodies,
 };
 
-pub(super) async fn list(State(api): State<Api>, params: Params) -> Reply {
+pub(super) async fn list(api: Api, params: Params) -> Reply {
     statuses(&api, &params, None, |all| Answer::json(&all)).await
 }
 
-pub(super) async fn read(State(api): State<Api>, Path(name): Path<String>, params: Params) -> Reply {
+pub(super) async fn read(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let missing = || error!(NotFound, "there is no peering {}", Quoted(&name)).into();
     statuses(&api, &params, Some(name.clone()), |found| found.first().map_or_else(missing, Answer::json))
         .await
@@ -41,16 +44,11 @@ async fn statuses(
     Ok(indexed(render(all.get().iter().filter(|it| wanted(it)).collect()), index))
 }
 
-pub(super) async fn act(
-    State(api): State<Api>,
-    Path(action): Path<String>,
-    _: Params,
-    body: Payload,
-) -> Reply {
+pub(super) async fn act(api: Api, Path(action): Path<String>, _: Params, body: Payload) -> Reply {
     match action.as_str() {
         "token" => {
             let body: bodies::TokenRequest = body.strict()?;
-            expect_default_partition(&body.partition)?;
+            let api = api.narrowed(&body.partition)?;
             let request = TokenRequest {
                 peer: body.peer_name,
                 external_addresses: body.server_external_addresses,
@@ -62,7 +60,7 @@ pub(super) async fn act(
         }
         "establish" => {
             let body: bodies::EstablishRequest = body.strict()?;
-            expect_default_partition(&body.partition)?;
+            let api = api.narrowed(&body.partition)?;
             let request = EstablishRequest {
                 peer: body.peer_name,
                 token: body.peering_token.expose().parse()?,
@@ -75,6 +73,17 @@ pub(super) async fn act(
     }
 }
 
-pub(super) async fn delete(State(api): State<Api>, Path(name): Path<String>, _: Params) -> Reply {
+pub(super) async fn delete(api: Api, Path(name): Path<String>, _: Params) -> Reply {
     done(api.mesh.peerings().delete(&name).await)
+}
+
+/// The peering ports that the partition's gateways relay to.
+pub(super) async fn streams(api: Api, params: Params) -> Reply {
+    let open = async {
+        match &api.mesh.parts.streams {
+            Some(streams) => streams.routes(api.partition().clone()).await,
+            None => Ok(Watch::fixed(Vec::new())),
+        }
+    };
+    api.block(&params, open, Answer::json).await
 }

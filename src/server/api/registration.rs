@@ -2,13 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use axum::extract::State;
 use serde::Deserialize;
 
 use super::{
     Api,
     reply::{Reply, json},
-    request::{Params, Payload, expect_default_partition},
+    request::{Params, Payload},
 };
 use crate::{
     base::error::{Quoted, Result, ensure, error},
@@ -48,12 +47,13 @@ struct Deregistration {
     check_id: Option<String>,
 }
 
-pub(super) async fn register(State(api): State<Api>, params: Params, body: Payload) -> Reply {
-    expect_here(&api, &body)?;
+pub(super) async fn register(api: Api, params: Params, body: Payload) -> Reply {
+    let mut api = placed(api, &body)?;
     let mut request: Registration = body.lenient()?;
     if let Some(service) = &mut request.service {
         params.expect_namespace(service.namespace.as_str())?;
-        expect_default_partition(&service.partition)?;
+        api = api.narrowed(&service.partition)?;
+        service.partition = api.partition().clone();
         if service.id.is_empty() {
             service.id = service.name.to_string();
         }
@@ -71,7 +71,7 @@ pub(super) async fn register(State(api): State<Api>, params: Params, body: Paylo
 
 impl Registration {
     fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
-        let (catalog, partition) = (&api.catalog, Partition::default());
+        let (catalog, partition) = (&api.catalog, api.partition().clone());
         let kept = catalog.get_node(writer, &partition, &self.node)?.filter(|_| self.skip_node_update);
         let node = kept.map_or_else(|| self.node(api), Ok)?;
         let mut checks = BTreeMap::<&str, Vec<Check>>::new();
@@ -90,7 +90,7 @@ impl Registration {
         }
         ensure!(checks.len() < Writer::MAX_RECORDS, TooLarge.at("Checks"), "are for too many services");
         for (id, given) in checks {
-            let old = catalog.get_instance(writer, &key(&self.node, namespace, id))?;
+            let old = catalog.get_instance(writer, &key(api, &self.node, namespace, id))?;
             let service = self
                 .service
                 .as_ref()
@@ -123,14 +123,14 @@ impl Registration {
     }
 }
 
-pub(super) async fn deregister(State(api): State<Api>, params: Params, body: Payload) -> Reply {
-    expect_here(&api, &body)?;
+pub(super) async fn deregister(api: Api, params: Params, body: Payload) -> Reply {
+    let api = placed(api, &body)?;
     let Deregistration { node, namespace, service_id, check_id } = body.lenient()?;
     let (catalog, partition, namespace) =
-        (&api.catalog, Partition::default(), namespace.map_or(params.namespace(), Ok)?);
+        (&api.catalog, api.partition().clone(), namespace.map_or(params.namespace(), Ok)?);
     let view = catalog.watch_node(&partition, &node);
     let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
-        (Some(id), _) => catalog.delete_instance(writer, &key(&node, &namespace, id)),
+        (Some(id), _) => catalog.delete_instance(writer, &key(&api, &node, &namespace, id)),
         (None, Some(id)) => {
             let view = view.get();
             let owner = view
@@ -152,12 +152,12 @@ pub(super) async fn deregister(State(api): State<Api>, params: Params, body: Pay
     json(&true)
 }
 
-fn key(node: &str, namespace: &Namespace, id: &str) -> InstanceKey {
-    InstanceKey::new(Scope::default(), node, namespace.clone(), id)
+fn key(api: &Api, node: &str, namespace: &Namespace, id: &str) -> InstanceKey {
+    InstanceKey::new(Scope::new(api.partition().clone(), None), node, namespace.clone(), id)
 }
 
 /// Unknown keys are ignored here, as Consul does, but not those that would aim the write elsewhere.
-fn expect_here(api: &Api, body: &Payload) -> Result<()> {
+fn placed(api: Api, body: &Payload) -> Result<Api> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Place {
@@ -172,5 +172,5 @@ fn expect_here(api: &Api, body: &Payload) -> Result<()> {
         "this is {own}"
     );
     ensure!(peer_name.is_none(), Invalid.at("PeerName"), "only a peering can change a peer's services");
-    partition.iter().try_for_each(expect_default_partition)
+    api.narrowed(&partition.unwrap_or_default())
 }

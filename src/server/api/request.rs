@@ -27,6 +27,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) struct Params {
     path: String,
     pairs: Vec<(String, String)>,
+    partition: Partition,
 }
 
 /// A JSON body, whatever its content type says.
@@ -85,7 +86,7 @@ impl Params {
     }
 
     pub(super) fn scope(&self) -> Result<Scope> {
-        Ok(Scope::new(Partition::default(), self.parsed("peer")?))
+        Ok(Scope::new(self.partition.clone(), self.parsed("peer")?))
     }
 
     pub(super) fn service(&self, name: &str) -> Result<ServiceKey> {
@@ -98,7 +99,8 @@ impl Params {
             ["ns", "peer", "tag", "passing", "node-meta", "by", "name", "source", "destination"];
         let selectors = self.pairs.iter().filter(|pair| SELECTORS.contains(&pair.0.as_str()));
         format!(
-            "{}?{}",
+            "{}{}?{}",
+            self.partition,
             self.path,
             form_urlencoded::Serializer::new(String::new()).extend_pairs(selectors).finish()
         )
@@ -124,7 +126,6 @@ impl Params {
             )
             .at("dc"));
         }
-        self.parsed("partition")?.iter().try_for_each(expect_default_partition)?;
         let peer_fits =
             self.text("peer").is_none() || ABOUT_IMPORTS.iter().any(|route| self.path.starts_with(route));
         ensure!(peer_fits, Unsupported.at("peer"), "only services can be looked up in a peer");
@@ -144,9 +145,20 @@ impl Params {
     }
 }
 
-pub(super) fn expect_default_partition(partition: &Partition) -> Result<()> {
-    ensure!(partition.is_default(), Unsupported.at("Partition"), "there is only default");
-    Ok(())
+/// From `?partition=`, or else from the header that Consul's clients may send instead.
+fn partition_of(parts: &Parts) -> Result<Partition> {
+    let mut pairs = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
+    let header = || Some(String::from_utf8_lossy(parts.headers.get("x-consul-partition")?.as_bytes()));
+    let named = pairs.find(|(name, _)| name == "partition").map(|(_, value)| value).or_else(header);
+    Partition::or_default(&named.unwrap_or_default()).at("partition")
+}
+
+impl FromRequestParts<Api> for Api {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, Failure> {
+        Ok(api.clone().narrowed(&partition_of(parts)?)?)
+    }
 }
 
 impl FromRequestParts<Api> for Params {
@@ -155,7 +167,7 @@ impl FromRequestParts<Api> for Params {
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, Failure> {
         let pairs =
             form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
-        let params = Self { path: parts.uri.path().into(), pairs };
+        let params = Self { path: parts.uri.path().into(), pairs, partition: partition_of(parts)? };
         params.validate(api)?;
         Ok(params)
     }

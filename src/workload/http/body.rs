@@ -12,12 +12,14 @@ use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 
+use super::pool::Slot;
 use crate::{
     base::{
-        BoxError,
+        BoxError, BoxFuture,
         error::{Error, ErrorKind, Result},
         watch::Permit,
     },
+    routing::Load,
     workload::Hold,
 };
 
@@ -25,7 +27,10 @@ use crate::{
 #[derive(Default)]
 pub struct Body {
     content: Content,
-    guard: Option<Guard>,
+    /// What must last until it has been sent.
+    permit: Option<Permit>,
+    /// What must last until it has been read.
+    ongoing: Option<Ongoing>,
 }
 
 enum Content {
@@ -35,10 +40,17 @@ enum Content {
     Other(UnsyncBoxBody<Bytes, BoxError>),
 }
 
-/// What must last until the body has been sent or read.
-pub(super) enum Guard {
-    Served { _permit: Permit },
-    Requested { _hold: Hold },
+/// A call whose answer is still arriving.
+pub(super) struct Ongoing {
+    pub(super) _hold: Option<Hold>,
+    pub(super) _slot: Option<Slot>,
+    pub(super) _load: Option<Load>,
+}
+
+struct CutShort<F> {
+    /// The error once it has come. The body is dropped then, which tells its sender.
+    running: Result<(Body, BoxFuture<'static, Error>)>,
+    on_frame: F,
 }
 
 impl Body {
@@ -62,7 +74,7 @@ impl Body {
             Some(incoming) => Some(Content::Incoming(incoming)),
             None => slot.map(|body| Content::Other(body.map_err(Into::into).boxed_unsync())),
         };
-        Self { content: content.unwrap_or_default(), guard: None }
+        Self { content: content.unwrap_or_default(), ..Self::default() }
     }
 
     /// Reads all of it, unless it is longer than `limit` bytes.
@@ -73,14 +85,61 @@ impl Body {
         }
     }
 
-    pub(super) fn guarded(self, guard: Guard) -> Self {
-        match self.guard {
-            None => Self { guard: Some(guard), ..self },
-            // A proxy answers with the body of a call of its own.
-            Some(_) => {
-                Self { content: Content::Other(self.map_err(Into::into).boxed_unsync()), guard: Some(guard) }
-            }
+    pub(super) fn under(self, permit: Permit) -> Self {
+        Self { permit: Some(permit), ..if self.permit.is_some() { self.boxed() } else { self } }
+    }
+
+    pub(super) fn holding(self, ongoing: Ongoing) -> Self {
+        Self { ongoing: Some(ongoing), ..if self.ongoing.is_some() { self.boxed() } else { self } }
+    }
+
+    /// The same body, which fails once `end` resolves.
+    pub(super) fn cut_short_by(
+        self,
+        end: impl Future<Output = Error> + Send + 'static,
+        on_frame: impl Fn() + Send + Unpin + 'static,
+    ) -> Self {
+        match http_body::Body::is_end_stream(&self) {
+            true => self,
+            false => Self::wrap(CutShort { running: Ok((self, Box::pin(end))), on_frame }),
         }
+    }
+
+    /// Its bytes, if they are all at hand.
+    pub(super) fn into_whole(self) -> Result<Bytes, Self> {
+        match self.content {
+            Content::Whole(bytes) => Ok(bytes),
+            _ if http_body::Body::is_end_stream(&self) => Ok(Bytes::new()),
+            _ => Err(self),
+        }
+    }
+
+    fn boxed(self) -> Self {
+        Self { content: Content::Other(self.map_err(Into::into).boxed_unsync()), ..Self::default() }
+    }
+}
+
+impl<F: Fn() + Unpin> http_body::Body for CutShort<F> {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
+        let Self { running, on_frame } = self.get_mut();
+        if let Ok((_, end)) = running
+            && let Poll::Ready(error) = end.as_mut().poll(cx)
+        {
+            *running = Err(error);
+        }
+        let (body, _) = running.as_mut().map_err(|error| error.clone())?;
+        Pin::new(body).poll_frame(cx).map(|frame| frame.inspect(|_| on_frame()))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.running.as_ref().is_ok_and(|(body, _)| body.is_end_stream())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.running.as_ref().map(|(body, _)| body.size_hint()).unwrap_or_default()
     }
 }
 
@@ -101,7 +160,7 @@ impl http_body::Body for Body {
                 .map_err(|error| Error::from_chain(ErrorKind::Unavailable, &*error)),
         };
         if let Poll::Ready(None) = poll {
-            self.guard = None;
+            (self.permit, self.ongoing) = (None, None);
         }
         poll
     }
@@ -133,7 +192,7 @@ macro_rules! from_bytes {
     ($($source:ty),+) => {$(
         impl From<$source> for Body {
             fn from(bytes: $source) -> Self {
-                Self { content: Content::Whole(bytes.into()), guard: None }
+                Self { content: Content::Whole(bytes.into()), ..Self::default() }
             }
         }
     )+};

@@ -1,9 +1,34 @@
 //! HTTP/1.1 and HTTP/2 over mesh connections.
 
+mod address;
+mod application;
 mod body;
+mod call;
 mod client;
+mod connection;
+mod deadlines;
+mod framing;
+mod payload;
 mod pool;
+mod retry;
 mod server;
 
 pub(super) use self::pool::Pool;
-pub use self::{body::Body, client::HttpClient, server::HttpService};
+pub(crate) use self::{application::Application, connection::serve_plain};
+pub use self::{
+    body::Body,
+    client::{Channel, HttpClient},
+    server::HttpService,
+};
+
+/// In ALPN, "send HTTP/2 although the service's protocol is `http`". Agreeing on `h2` would not show that:
+/// Consul's built-in proxy does so for any service, and then passes the bytes on as they are.
+pub(super) const MULTIPLEXED: &[u8] = b"meshpact-h2";
+pub(super) const SERVED_PROTOCOLS: [&[u8]; 3] = [MULTIPLEXED, b"h2", b"http/1.1"];
+
+/// How much of one HTTP/2 stream may wait for its reader.
+const STREAM_WINDOW: u32 = 1 << 20;
+const MAX_STREAMS: u32 = 128;
+/// Enough for every stream at once, so that a slow reader holds up only its own sender.
+const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
+const MAX_HEADER_BYTES: u32 = 64 << 10;

@@ -1,10 +1,14 @@
 //! The HTTP connections to one endpoint.
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
+use arc_swap::ArcSwap;
 use http::{Request, Response};
 use hyper::{
     body::Incoming,
@@ -14,24 +18,56 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Body;
+use super::{Body, CONNECTION_WINDOW, MAX_HEADER_BYTES, MULTIPLEXED, STREAM_WINDOW};
 use crate::{
-    base::error::{Error, ErrorKind, Result},
-    routing::Endpoint,
-    workload::Workload,
+    base::{
+        error::{Error, ErrorKind, Result},
+        lifecycle::Lifecycle,
+    },
+    model::HostPort,
+    workload::stream::Transport,
 };
 
 /// Shorter than a server's own, so that it is we who close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_IDLE: usize = 256;
+/// What HTTP/2 asks every server to allow. Beyond it a request would wait for streams that may never end.
+const STREAMS_PER_CONNECTION: usize = 100;
 
 #[derive(Default)]
 pub(in crate::workload) struct Pool {
-    /// The most recently used last.
-    idle: Mutex<Vec<(http1::SendRequest<Body>, Instant)>>,
-    multiplexed: Mutex<Option<(http2::SendRequest<Body>, Instant)>>,
-    /// So that a burst of first requests opens one HTTP/2 connection between them.
+    idle: Arc<Idle>,
+    multiplexed: ArcSwap<Vec<Slot>>,
+    /// So that a burst of requests opens one HTTP/2 connection between them.
     dialing: tokio::sync::Mutex<()>,
+    /// Whether the endpoint last declined HTTP/2.
+    declined: AtomicBool,
+}
+
+/// The most recently used last, each with when that was.
+type Idle = Mutex<Vec<(Exclusive, Instant)>>;
+
+struct Exclusive {
+    sender: http1::SendRequest<Body>,
+    opened: Instant,
+}
+
+/// An HTTP/2 connection. Each clone outside the pool stands for one stream.
+pub(super) type Slot = Arc<Multiplexed>;
+
+pub(super) struct Multiplexed {
+    sender: http2::SendRequest<Body>,
+    opened: Instant,
+    /// Since the last sweep.
+    used: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wire {
+    Http1,
+    Http2,
+    /// HTTP/2 if the other end is one of ours.
+    Negotiated,
 }
 
 /// A connection that is ready for one request.
@@ -42,74 +78,99 @@ pub(super) struct Lease {
 }
 
 enum Sender {
-    Http1(http1::SendRequest<Body>, Weak<Pool>),
-    Http2(http2::SendRequest<Body>),
+    Http1(Exclusive, Weak<Idle>),
+    Http2(Slot),
+}
+
+impl Wire {
+    pub(super) fn offered(self) -> &'static [&'static [u8]] {
+        match self {
+            Self::Http1 => &[],
+            Self::Http2 => &[b"h2", b"http/1.1"],
+            Self::Negotiated => &[MULTIPLEXED, b"http/1.1"],
+        }
+    }
 }
 
 impl Pool {
-    pub(super) async fn lease(
-        self: &Arc<Self>,
-        workload: &Workload,
-        endpoint: &Endpoint,
-        http2: bool,
-    ) -> Result<Lease> {
-        match self.reuse(http2) {
-            Some(lease) => Ok(lease),
-            None => Box::pin(self.open(workload, endpoint, http2)).await,
-        }
-    }
-
-    pub(in crate::workload) fn close_idle(&self) {
-        self.idle.lock().retain(|(sender, used)| !sender.is_closed() && used.elapsed() < IDLE_TIMEOUT);
-        self.multiplexed.lock().take_if(|(_, used)| used.elapsed() >= IDLE_TIMEOUT);
-    }
-
-    fn reuse(self: &Arc<Self>, http2: bool) -> Option<Lease> {
-        let sender = if http2 {
-            let mut multiplexed = self.multiplexed.lock();
-            let (sender, used) = multiplexed.as_mut().filter(|(sender, _)| !sender.is_closed())?;
-            *used = Instant::now();
-            Sender::Http2(sender.clone())
-        } else {
+    pub(super) fn reuse(&self, wire: Wire) -> Option<Lease> {
+        let http1 = wire == Wire::Http1 || (wire == Wire::Negotiated && self.declined.load(Relaxed));
+        let sender = if http1 {
             let mut idle = self.idle.lock();
-            let (sender, _) = std::iter::from_fn(|| idle.pop()).find(|(sender, _)| sender.is_ready())?;
-            Sender::Http1(sender, Arc::downgrade(self))
+            let (connection, _) = std::iter::from_fn(|| idle.pop()).find(|(it, _)| it.sender.is_ready())?;
+            Sender::Http1(connection, Arc::downgrade(&self.idle))
+        } else {
+            let has_room =
+                |slot: &&Slot| !slot.sender.is_closed() && Arc::strong_count(slot) <= STREAMS_PER_CONNECTION;
+            let slot = self.multiplexed.load().iter().find(has_room)?.clone();
+            if !slot.used.load(Relaxed) {
+                slot.used.store(true, Relaxed);
+            }
+            Sender::Http2(slot)
         };
         Some(Lease { sender, reused: true })
     }
 
-    async fn open(self: &Arc<Self>, workload: &Workload, endpoint: &Endpoint, http2: bool) -> Result<Lease> {
-        let failed = |error: hyper::Error| Error::from_chain(ErrorKind::Unavailable, &error);
-        let tasks = &workload.0.lifecycle;
-        if !http2 {
-            let (sender, connection) =
-                http1::handshake(TokioIo::new(workload.dial(endpoint).await?)).await.map_err(failed)?;
-            tasks.spawn(async move { _ = connection.with_upgrades().await });
-            return Ok(Lease { sender: Sender::Http1(sender, Arc::downgrade(self)), reused: false });
-        }
+    /// `dial` also says whether the other end has agreed to HTTP/2.
+    pub(super) async fn open(
+        &self,
+        wire: Wire,
+        dial: impl Future<Output = Result<(Box<dyn Transport>, bool)>>,
+        timeout: Duration,
+        tasks: &Lifecycle,
+    ) -> Result<Lease> {
+        let may_share = || wire == Wire::Http2 || (wire == Wire::Negotiated && !self.declined.load(Relaxed));
         // Bounded, or a dead endpoint would make every waiter sit out all the attempts before it.
-        let _turn = tokio::time::timeout(workload.limits().connect_timeout, self.dialing.lock()).await;
-        if let Some(lease) = self.reuse(true) {
+        let turn =
+            if may_share() { tokio::time::timeout(timeout, self.dialing.lock()).await.ok() } else { None };
+        if let Some(lease) = self.reuse(wire) {
             return Ok(lease);
         }
-        let io = TokioIo::new(workload.dial(endpoint).await?);
-        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .handshake(io)
-            .await
-            .map_err(failed)?;
+        let _turn = turn.filter(|_| may_share());
+        let ((io, agreed), opened) = (dial.await?, Instant::now());
+        let (io, failed) =
+            (TokioIo::new(io), |error: hyper::Error| Error::from_chain(ErrorKind::Unavailable, &error));
+        if wire == Wire::Negotiated {
+            self.declined.store(!agreed, Relaxed);
+        }
+        if wire != Wire::Http2 && !agreed {
+            let (sender, connection) = http1::handshake(io).await.map_err(failed)?;
+            tasks.spawn(async move { _ = connection.with_upgrades().await });
+            let sender = Sender::Http1(Exclusive { sender, opened }, Arc::downgrade(&self.idle));
+            return Ok(Lease { sender, reused: false });
+        }
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.timer(TokioTimer::new()).max_header_list_size(MAX_HEADER_BYTES);
+        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        let (sender, connection) = builder.handshake(io).await.map_err(failed)?;
         tasks.spawn(async move { _ = connection.await });
-        *self.multiplexed.lock() = Some((sender.clone(), Instant::now()));
-        Ok(Lease { sender: Sender::Http2(sender), reused: false })
+        let slot = Arc::new(Multiplexed { sender, opened, used: true.into() });
+        self.multiplexed.rcu(|slots| {
+            Vec::from_iter(slots.iter().chain([&slot]).filter(|it| !it.sender.is_closed()).cloned())
+        });
+        Ok(Lease { sender: Sender::Http2(slot), reused: false })
     }
 
-    fn put_back(pool: &Weak<Self>, sender: http1::SendRequest<Body>) {
-        if let Some(pool) = pool.upgrade() {
-            let mut idle = pool.idle.lock();
-            if idle.len() < MAX_IDLE {
-                idle.push((sender, Instant::now()));
-            }
+    /// Lets go of what has been idle. Those to a host name go in any case, so that it is looked up again.
+    pub(in crate::workload) fn close_old(&self, address: &HostPort) {
+        let is_young = |opened: Instant| opened.elapsed() < IDLE_TIMEOUT;
+        let is_current = |opened| address.ip().is_some() || is_young(opened);
+        self.idle
+            .lock()
+            .retain(|(it, used)| !it.sender.is_closed() && is_young(*used) && is_current(it.opened));
+        let is_wanted = |slot: &Slot| slot.used.swap(false, Relaxed) || Arc::strong_count(slot) > 1;
+        let slots = self.multiplexed.load_full();
+        let old: Vec<_> = slots.iter().filter(|slot| !(is_wanted(slot) && is_current(slot.opened))).collect();
+        if !old.is_empty() {
+            let stays = |slot: &&Slot| old.iter().all(|old| !Arc::ptr_eq(old, slot));
+            self.multiplexed.rcu(|slots| Vec::from_iter(slots.iter().filter(stays).cloned()));
         }
+    }
+
+    /// Requests that are under way go on.
+    pub(super) fn close_all(&self) {
+        self.idle.lock().clear();
+        self.multiplexed.store(Arc::default());
     }
 }
 
@@ -118,22 +179,48 @@ impl Lease {
         matches!(self.sender, Sender::Http2(_))
     }
 
+    /// What to hold until the answer has ended.
+    pub(super) fn slot(&self) -> Option<Slot> {
+        match &self.sender {
+            Sender::Http2(slot) => Some(slot.clone()),
+            Sender::Http1(..) => None,
+        }
+    }
+
     /// An error hands the request back if none of it was sent.
     pub(super) async fn send(
         self,
         request: Request<Body>,
     ) -> Result<Response<Incoming>, TrySendError<Request<Body>>> {
-        let (mut sender, pool) = match self.sender {
-            Sender::Http2(mut sender) => return sender.try_send_request(request).await,
-            Sender::Http1(sender, pool) => (sender, pool),
+        let (mut connection, idle) = match self.sender {
+            Sender::Http2(slot) => {
+                let mut sender = slot.sender.clone();
+                drop(slot);
+                return sender.try_send_request(request).await;
+            }
+            Sender::Http1(connection, idle) => (connection, idle),
         };
-        let response = sender.try_send_request(request).await?;
-        if sender.is_ready() {
-            Pool::put_back(&pool, sender);
+        let response = connection.sender.try_send_request(request).await?;
+        if connection.sender.is_ready() {
+            connection.put_back(&idle);
         } else {
             // It is ready again when both bodies have passed, and ends with the connection's task.
-            tokio::spawn(async move { _ = sender.ready().await.map(|()| Pool::put_back(&pool, sender)) });
+            tokio::spawn(
+                async move { _ = connection.sender.ready().await.map(|()| connection.put_back(&idle)) },
+            );
         }
         Ok(response)
+    }
+}
+
+impl Exclusive {
+    fn put_back(self, idle: &Weak<Idle>) {
+        let Some(idle) = idle.upgrade() else { return };
+        let (mut idle, now) = (idle.lock(), Instant::now());
+        let unused = idle.partition_point(|(_, used)| now - *used >= IDLE_TIMEOUT);
+        idle.drain(..unused);
+        if idle.len() < MAX_IDLE {
+            idle.push((self, now));
+        }
     }
 }

@@ -1,47 +1,38 @@
 //! The HTTP server: every request is decided before the service sees it.
 
-use std::{
-    convert::Infallible,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode};
-use hyper::{body::Incoming, service::service_fn};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::conn::auto,
-};
+use http::{Method, Request, Response, Version};
+use hyper::body::Incoming;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::Notify,
 };
 use tower_service::Service;
 
-use super::{Body, body::Guard};
+use super::{
+    Body,
+    connection::{answer, opens_a_tunnel, serve},
+};
 use crate::{
     base::{
         BoxError, clock,
-        error::{Error, ErrorKind, Result},
+        error::{Error, Result},
         lifecycle::Phase,
+        reply::Dialect,
+        watch::Permit,
     },
     intentions::Refusal,
     workload::{
-        Caller, InboundStream, Workload,
+        Caller, Workload,
         inbound::{Authenticated, Purpose},
-        stream::{Closer, TUNNELS_PER_CONNECTION},
+        stream::Closer,
     },
 };
 
-/// For the head of a request, and so also between requests.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// Any cloneable tower service from `Request<Body>` to a response, such as an axum router. It is
+/// Any cloneable tower service from `Request<Body>` to a response, such as an axum router or a
+/// tonic server. It is
 /// implemented for all of them, and only shortens the bounds.
 pub trait HttpService: Clone + Send + 'static {
     #[doc(hidden)]
@@ -71,12 +62,26 @@ impl Workload {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         service: impl HttpService,
     ) -> Result<()> {
-        let connection = self.authenticate(Box::new(io)).await?;
+        let connection = self.authenticate(Box::new(io), true).await?;
         self.serve_authenticated(connection, service, self.0.lifecycle.reached(Phase::Draining)).await
     }
 
     /// After `closing`, requests in progress finish and no more are taken.
-    pub(in crate::workload) async fn serve_authenticated(
+    pub(crate) fn spawn_http(
+        &self,
+        connection: Authenticated,
+        service: impl HttpService,
+        closing: impl Future<Output = ()> + Send + 'static,
+    ) {
+        let workload = self.clone();
+        self.0.lifecycle.spawn(async move {
+            if let Err(error) = workload.serve_authenticated(connection, service, closing).await {
+                tracing::debug!(service = %workload.0.service, %error, "an HTTP connection has failed");
+            }
+        });
+    }
+
+    async fn serve_authenticated(
         &self,
         connection: Authenticated,
         service: impl HttpService,
@@ -99,10 +104,14 @@ impl Workload {
         let permit = self.permit(&connection.caller, Purpose::Refusal)?;
         let (refusal, asked) = (Refusal::from(denial.clone()), Arc::new(Notify::new()));
         let answered = asked.clone();
-        let answering = serve(self.open(connection, permit), answered.notified(), move |_| {
+        let answering = serve(self.open(connection, permit), answered.notified(), move |request| {
             asked.notify_one();
-            let mut response = refusal.to_response();
-            response.headers_mut().insert(http::header::CONNECTION, http::HeaderValue::from_static("close"));
+            let mut response = refusal.clone().in_dialect(Dialect::of(request.headers())).to_response();
+            if request.version() != Version::HTTP_2 {
+                response
+                    .headers_mut()
+                    .insert(http::header::CONNECTION, http::HeaderValue::from_static("close"));
+            }
             std::future::ready(response)
         });
         _ = clock::within(self.limits().handshake_timeout, "refusing", answering).await;
@@ -121,93 +130,41 @@ impl Workload {
         let permit = permit.inspect_err(
             |refusal| tracing::info!(service = %self.0.service, error = %refusal, "request refused"),
         );
-        request.extensions_mut().insert(caller.clone());
+        let is_connect = request.method() == Method::CONNECT;
+        let is_shared = caller.is_gateway() && request.version() == Version::HTTP_2 && !is_connect;
         async move {
             let permit = match permit {
+                Ok(permit) if is_shared => {
+                    return Box::pin(answer_until_revoked(service, request, permit)).await;
+                }
                 Ok(permit) => permit,
                 Err(refusal) => return refusal.to_response(),
             };
             closer.clone().close_on_revocation(&permit);
-            let tunnels = request.method() == Method::CONNECT;
-            let response = service.respond(request).await.unwrap_or_else(|error| {
-                tracing::warn!(%error, "the service failed to answer");
-                let mut response = Response::new(Body::empty());
-                *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
-                response
-            });
-            if response.status() == StatusCode::SWITCHING_PROTOCOLS
-                || (tunnels && response.status().is_success())
-            {
+            let response = answer(service, request).await;
+            if opens_a_tunnel(is_connect, &response) {
                 closer.keep(permit.clone());
             }
-            response.map(|body| body.guarded(Guard::Served { _permit: permit }))
+            response.map(|body| body.under(permit))
         }
     }
 }
 
-/// What a connection has been asked, from which to tell when it should take no more requests.
-#[derive(Default)]
-struct Usage {
-    asked: AtomicBool,
-    tunnels: AtomicUsize,
-    spent: Notify,
-}
-
-impl Usage {
-    fn note(&self, method: &Method) {
-        self.asked.store(true, Relaxed);
-        if method == Method::CONNECT && self.tunnels.fetch_add(1, Relaxed) + 1 == TUNNELS_PER_CONNECTION {
-            self.spent.notify_one();
-        }
-    }
-
-    /// Resolves after a whole period without a new request.
-    async fn idle(&self) {
-        tokio::time::sleep(HEAD_TIMEOUT).await;
-        while self.asked.swap(false, Relaxed) {
-            tokio::time::sleep(HEAD_TIMEOUT).await;
-        }
-    }
-}
-
-/// Tells HTTP/2 from HTTP/1.1 by the first bytes, since Consul's proxies give ALPN no meaning.
-async fn serve<F>(
-    stream: InboundStream,
-    closing: impl Future<Output = ()>,
-    handle: impl Fn(Request<Incoming>) -> F + Send + 'static,
-) -> Result<()>
-where
-    F: Future<Output = Response<Body>> + Send + 'static,
-{
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
-    // Pings end the connection of a caller who does not even answer being told to go.
-    builder
-        .http2()
-        .timer(TokioTimer::new())
-        .keep_alive_interval(HEAD_TIMEOUT)
-        .keep_alive_timeout(HEAD_TIMEOUT);
-    let usage = Arc::new(Usage::default());
-    let noted = usage.clone();
-    let service = service_fn(move |request: Request<Incoming>| {
-        noted.note(request.method());
-        futures_util::FutureExt::map(handle(request), Ok::<_, Infallible>)
-    });
-    let closing = async {
-        tokio::select! {
-            () = closing => {}
-            () = usage.idle() => {}
-            () = usage.spent.notified() => {}
-        }
+/// A gateway's connection carries many callers' requests, so a revocation ends only this one.
+async fn answer_until_revoked(
+    service: impl HttpService,
+    request: Request<Body>,
+    permit: Permit,
+) -> Response<Body> {
+    let revocable = |body: Body| {
+        let permit = permit.clone();
+        body.cut_short_by(async move { permit.revoked().await }, || ())
     };
-    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    let served = tokio::select! {
+    let dialect = Dialect::of(request.headers());
+    permit.on_revocation(|reason| tracing::info!(%reason, "ending a request"));
+    tokio::select! {
         biased;
-        served = &mut connection => served,
-        () = closing => {
-            connection.as_mut().graceful_shutdown();
-            connection.await
-        }
-    };
-    served.map_err(|error| Error::from_chain(ErrorKind::Unavailable, &*error))
+        reason = permit.revoked() => Refusal::from(reason).in_dialect(dialect).to_response(),
+        response = answer(service, request.map(revocable)) => response.map(revocable),
+    }
 }

@@ -1,22 +1,23 @@
 //! The sidecar: a workload with local listeners, following its registration.
 
-use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
+mod inbound;
+mod upstream;
 
-use tokio::{net::TcpListener, task::JoinSet};
+use std::{collections::HashMap, fmt, time::Duration};
 
-use super::relay;
+use tokio::task::JoinSet;
+
+use self::inbound::Inbound;
 use crate::{
     base::{
         admission,
-        capacity::Capacity,
         error::{Quoted, Result, ResultExt, ensure, error},
         lifecycle::Phase,
         watch::{Publisher, Watch},
     },
     mesh::Mesh,
-    model::{HostPort, Instance, Node, Service, ServiceKey, address::Reach, target::Target},
-    net,
-    workload::{Listener, Workload},
+    model::{HostPort, Instance, Node, Protocol, Service, ServiceKey, target::Target},
+    workload::Workload,
 };
 
 /// How often a port that could not be bound is tried again.
@@ -25,8 +26,8 @@ const RETRY: Duration = Duration::from_secs(2);
 /// Puts an application that knows nothing of the mesh into it. It runs until it is dropped.
 ///
 /// It accepts mTLS on the proxy's registered port and passes allowed connections on to the local
-/// service, and it offers each upstream on a local port. It relays bytes, so a caller whose intention
-/// depends on the HTTP request is denied.
+/// service, and it offers each upstream on a local port. Where a service's protocol is `tcp` it relays
+/// bytes. For the others it passes on each request as a [`Workload`] would serve or make it.
 pub struct Sidecar {
     workload: Workload,
     ready: Watch<bool>,
@@ -39,6 +40,7 @@ struct Plan {
     service: ServiceKey,
     /// `None` for a service that only makes calls.
     local_service: Option<HostPort>,
+    protocol: Option<Protocol>,
     ports: HashMap<HostPort, Port>,
 }
 
@@ -53,6 +55,7 @@ enum Port {
 struct Listeners {
     workload: Workload,
     plan: Publisher<Plan>,
+    inbound: Inbound,
     open: HashMap<(HostPort, bool), JoinSet<()>>,
 }
 
@@ -63,9 +66,11 @@ impl Sidecar {
     /// the registration's removal, is logged, and the proxy goes on as it was.
     pub async fn start(mesh: &Mesh, mut registration: Watch<Option<Service>>) -> Result<Self> {
         let plan = Plan::of(&*registration.wait_for(|_| true).await)?;
-        let workload = mesh.workload(&plan.service).await?;
-        let mut listeners =
-            Listeners { workload: workload.clone(), plan: Publisher::new(plan), open: HashMap::new() };
+        let mesh = mesh.holding(&plan.service.partition);
+        let workload = mesh.workload(Target { partition: None, ..Target::from(&plan.service) }).await?;
+        let plan = Publisher::new(plan);
+        let inbound = Inbound::new(&mesh, &workload, &plan.watch()).await?;
+        let mut listeners = Listeners { workload: workload.clone(), plan, inbound, open: HashMap::new() };
         listeners.reconcile().await?;
         let bound = Publisher::new(true);
         let ready = workload.readiness().combine(&bound.watch(), |running, bound| *running && *bound);
@@ -101,12 +106,14 @@ impl Plan {
         let mut ports =
             HashMap::from([(proxy.bind_address(&service.address, service.port).at("Proxy")?, Port::Inbound)]);
         for upstream in &proxy.upstreams {
-            let address = upstream.bind_address()?;
-            let clash = ports.insert(address.clone(), Port::Upstream(upstream.target(&service.namespace)));
+            let (address, mut target) = (upstream.bind_address()?, upstream.target(&service.namespace));
+            target.hints.proxy_mode = proxy.mesh_gateway.mode;
+            let clash = ports.insert(address.clone(), Port::Upstream(target));
             ensure!(clash.is_none(), Invalid.at("Proxy.Upstreams"), "{address} is the sidecar's own address");
         }
         let name = proxy.destination_service_name.clone().ok_or_else(not_a_proxy)?;
-        Ok(Self { service: service.key().sibling(name), local_service: proxy.local_service()?, ports })
+        let (local_service, protocol) = (proxy.local_service()?, proxy.protocol()?);
+        Ok(Self { service: service.key().sibling(name), local_service, protocol, ports })
     }
 }
 
@@ -170,45 +177,12 @@ impl Listeners {
         if inbound {
             let instance =
                 Instance::on_node(Node::default(), Service::new(plan.get().service.name.clone())).key();
-            task.spawn(serve_inbound(workload.listen_unregistered(socket, instance)?, workload, plan));
+            task.spawn(self.inbound.clone().serve(workload.listen_unregistered(socket, instance)?));
         } else {
-            task.spawn(serve_upstream(socket, address.clone(), workload, plan));
+            task.spawn(upstream::serve(socket, address.clone(), workload, plan));
         }
         tracing::info!(%address, "listening for {}", if inbound { "the mesh" } else { "an upstream" });
         Ok(task)
-    }
-}
-
-async fn serve_inbound(mut listener: Listener, workload: Workload, plan: Watch<Plan>) {
-    let limits = Arc::new(workload.limits().clone());
-    while let Ok(stream) = listener.accept().await {
-        let (plan, limits) = (plan.get(), limits.clone());
-        workload.lifecycle().spawn(async move {
-            let Some(address) = &plan.local_service else {
-                return tracing::warn!(caller = %stream.caller(), "this service has no port to pass a connection on to");
-            };
-            match Box::pin(net::dial(address, Reach::Local, limits.connect_timeout)).await {
-                Ok(local) => _ = relay(stream, local, &limits).await,
-                Err(error) => tracing::warn!(%error, "the local service is not answering"),
-            }
-        });
-    }
-}
-
-async fn serve_upstream(socket: TcpListener, address: HostPort, workload: Workload, plan: Watch<Plan>) {
-    let capacity = Capacity::new(workload.limits());
-    loop {
-        let (client, _) = admission::accept(&socket).await;
-        let Ok(place) = capacity.take() else { continue };
-        let Some(Port::Upstream(target)) = plan.peek().ports.get(&address).cloned() else { continue };
-        let (caller, busy) = (workload.clone(), workload.lifecycle().busy());
-        workload.lifecycle().spawn(async move {
-            match Box::pin(caller.connect(target)).await {
-                Ok(upstream) => _ = relay(client, upstream, caller.limits()).await,
-                Err(error) => tracing::warn!(%error, "an upstream cannot be reached"),
-            }
-            drop((busy, place));
-        });
     }
 }
 

@@ -1,9 +1,22 @@
 //! Reads the server name out of a TLS handshake without taking part in it.
 
-use rustls::server::Acceptor;
-use tokio::io::{AsyncRead, AsyncReadExt};
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll},
+};
 
-use crate::base::error::{Result, ensure, error};
+use bytes::Bytes;
+use rustls::server::Acceptor;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+use crate::base::{
+    delegate_writes,
+    error::{Result, ensure, error},
+};
 
 /// Several times the size of a post-quantum hello.
 const MAX_BYTES: usize = 16 << 10;
@@ -31,4 +44,29 @@ pub(super) async fn read_server_name(io: &mut (impl AsyncRead + Unpin)) -> Resul
             }
         }
     }
+}
+
+/// A socket that gives its hello once more, for a handshake that ends here after all.
+pub(super) struct Rewound {
+    pub(super) hello: Bytes,
+    pub(super) socket: TcpStream,
+}
+
+impl AsyncRead for Rewound {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.hello.is_empty() {
+            return Pin::new(&mut self.socket).poll_read(cx, buf);
+        }
+        let length = self.hello.len().min(buf.remaining());
+        buf.put_slice(&self.hello.split_to(length));
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Rewound {
+    delegate_writes!(socket);
 }

@@ -1,0 +1,47 @@
+//! The answers that a proxy gives itself.
+
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+
+/// The form in which a request's sender can read a failure.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Dialect {
+    Http,
+    Grpc,
+}
+
+impl Dialect {
+    pub(crate) fn of(request: &HeaderMap) -> Self {
+        let subtype =
+            request.get(CONTENT_TYPE).and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
+        if matches!(subtype, Some([] | [b'+' | b';', ..])) { Self::Grpc } else { Self::Http }
+    }
+
+    pub(crate) fn reply<T, B>(self, status: StatusCode, text: T) -> Response<B>
+    where
+        T: AsRef<str> + Default,
+        B: From<T>,
+    {
+        let mut headers = HeaderMap::new();
+        let (status, body, content_type) = match self {
+            Self::Http => (status, text, "text/plain"),
+            Self::Grpc => {
+                let code: u16 = match status {
+                    StatusCode::GATEWAY_TIMEOUT => 4,
+                    StatusCode::FORBIDDEN => 7,
+                    StatusCode::SERVICE_UNAVAILABLE | StatusCode::BAD_GATEWAY => 14,
+                    _ => 13,
+                };
+                const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%');
+                let message = HeaderValue::try_from(utf8_percent_encode(text.as_ref(), ESCAPED).to_string());
+                headers.insert("grpc-status", code.into());
+                message.into_iter().for_each(|message| _ = headers.insert("grpc-message", message));
+                (StatusCode::OK, T::default(), "application/grpc")
+            }
+        };
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        let mut response = Response::new(B::from(body));
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    }
+}

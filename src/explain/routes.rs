@@ -1,0 +1,53 @@
+//! Where each service's calls go.
+
+use std::collections::BTreeSet;
+
+use super::{Effect, Sign, Surroundings};
+use crate::{
+    config::{
+        Rulebook,
+        chain::{Chain, Destination, Leg, Traffic},
+    },
+    model::{ConfigKind, ServiceKey},
+};
+
+pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect> {
+    let keys = rules.iter().flat_map(|rules| rules.entries()).map(|entry| entry.key());
+    let routed =
+        keys.filter(|key| key.partition == place.partition && ConfigKind::CHAIN.contains(&key.kind()));
+    let registered = place.services.iter().filter(|service| service.name != "consul").cloned();
+    let services: BTreeSet<_> = routed.filter_map(|key| key.service()).chain(registered).collect();
+    let effect = |service: &ServiceKey| {
+        let [old, new] = rules
+            .map(|rules| Chain::compile(rules, service, Traffic::From(&place.partition)).ok().map(describe));
+        let text = new.filter(|new| old.as_ref() != Some(new))?;
+        Some(
+            Effect::new("route", Sign::Change, format!("calls to {service} go as {text}"))
+                .about("Service", service),
+        )
+    };
+    services.iter().filter_map(effect).collect()
+}
+
+fn describe(Chain { protocol, routes }: Chain) -> String {
+    let (last, mut text) = (routes.len().saturating_sub(1), format!("{protocol} "));
+    for (index, (_, legs)) in routes.iter().enumerate() {
+        text += &match index {
+            _ if last == 0 => String::new(),
+            _ if index == last => "otherwise ".into(),
+            _ => format!("by Routes[{index}] "),
+        };
+        text += &legs.iter().map(describe_leg).collect::<Vec<_>>().join(" and ");
+        text += if index == last { "" } else { "; " };
+    }
+    text
+}
+
+fn describe_leg(Leg { share, targets, .. }: &Leg) -> String {
+    let name = |Destination { service, subset }: &Destination| match subset {
+        Some((subset, _)) => format!("{service} (subset {subset})"),
+        None => service.to_string(),
+    };
+    let share = if *share < 1.0 { format!("{}% ", (share * 1e6).round() / 1e4) } else { String::new() };
+    format!("{share}to {}", targets.iter().map(name).collect::<Vec<_>>().join(", failing over to "))
+}

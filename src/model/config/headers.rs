@@ -1,0 +1,91 @@
+//! The changes that a route or a split makes to headers.
+
+use std::collections::BTreeMap;
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    base::error::{Error, Quoted, Result, ResultExt, each, ensure, error},
+    model::is_default,
+};
+
+/// Headers that frame a message, or say whose it is.
+const RESERVED: [&str; 8] = [
+    "connection",
+    "content-length",
+    "host",
+    "keep-alive",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+    "x-forwarded-client-cert",
+];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct HeaderEdits {
+    #[serde(skip_serializing_if = "is_default")]
+    add: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    set: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    remove: Vec<String>,
+}
+
+/// One change, parsed.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum HeaderEdit {
+    Remove(HeaderName),
+    Add(HeaderName, HeaderValue),
+    Set(HeaderName, HeaderValue),
+}
+
+impl HeaderEdits {
+    /// In the order in which they are made.
+    pub(crate) fn parse(&self) -> Result<Vec<HeaderEdit>> {
+        let mut edits = each("Remove", &self.remove, |name| header_name(name).map(HeaderEdit::Remove))?;
+        for (name, value) in &self.add {
+            edits.push(HeaderEdit::Add(header_name(name).at("Add")?, header_value(value).at("Add")?));
+        }
+        for (name, value) in &self.set {
+            edits.push(HeaderEdit::Set(header_name(name).at("Set")?, header_value(value).at("Set")?));
+        }
+        Ok(edits)
+    }
+}
+
+impl HeaderEdit {
+    pub(crate) fn apply(&self, headers: &mut HeaderMap) -> Result<()> {
+        let full = |_| error!(TooLarge, "the message has too many headers");
+        match self {
+            Self::Remove(name) => _ = headers.remove(name),
+            Self::Add(name, value) => _ = headers.try_append(name, value.clone()).map_err(full)?,
+            Self::Set(name, value) => _ = headers.try_insert(name, value.clone()).map_err(full)?,
+        }
+        Ok(())
+    }
+}
+
+fn header_name(written: &str) -> Result<HeaderName> {
+    let name: HeaderName =
+        written.parse().map_err(|_| error!(Invalid, "{} is not a header name", Quoted(written)))?;
+    ensure!(!RESERVED.contains(&name.as_str()), Invalid, "the header {name} cannot be changed");
+    Ok(name)
+}
+
+fn header_value(written: &str) -> Result<HeaderValue, Error> {
+    let mut between_percents =
+        written.split('%').skip(1).take(written.matches('%').count().saturating_sub(1));
+    let is_variable = |part: &str| {
+        let name = part.split('(').next().unwrap_or_default();
+        name.len() > 2 && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
+    };
+    ensure!(
+        !between_percents.any(is_variable),
+        Unsupported,
+        "{} holds one of Envoy's variables, and those are not supported",
+        Quoted(written)
+    );
+    written.parse().map_err(|_| error!(Invalid, "{} is not a header value", Quoted(written)))
+}

@@ -1,0 +1,249 @@
+//! `service-resolver`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{ConfigKey, Opaque, http_match::count, is_set, refuse_if};
+use crate::{
+    base::error::{Quoted, Result, ResultExt, each, ensure, error},
+    model::{
+        Namespace, Partition, PeerName, Period, ServiceName,
+        filter::Filter,
+        is_default,
+        name::{Pattern, SubsetName},
+    },
+};
+
+const FEDERATION: &str = "federation (peer the clusters, and use Peer)";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct ServiceResolver {
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) default_subset: Option<SubsetName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) subsets: BTreeMap<SubsetName, Subset>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) redirect: Option<Reference>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) failover: BTreeMap<Pattern<SubsetName>, Failover>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) connect_timeout: Period,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) request_timeout: Period,
+    #[serde(skip_serializing_if = "is_default")]
+    load_balancer: LoadBalancer,
+    #[serde(skip_serializing)]
+    prioritize_by_locality: Locality,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Subset {
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) filter: Option<Filter>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) only_passing: bool,
+}
+
+/// Another service. What is left out is as for the service that refers to it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Reference {
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) service: Option<ServiceName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) service_subset: Option<SubsetName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) namespace: Option<Namespace>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) partition: Option<Partition>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) peer: Option<PeerName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) sameness_group: Option<ServiceName>,
+    #[serde(skip_serializing)]
+    pub(crate) datacenter: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Failover {
+    #[serde(skip_serializing_if = "is_default")]
+    service: Option<ServiceName>,
+    #[serde(skip_serializing_if = "is_default")]
+    service_subset: Option<SubsetName>,
+    #[serde(skip_serializing_if = "is_default")]
+    namespace: Option<Namespace>,
+    #[serde(skip_serializing_if = "is_default")]
+    sameness_group: Option<ServiceName>,
+    #[serde(skip_serializing_if = "is_default")]
+    targets: Vec<Reference>,
+    #[serde(skip_serializing)]
+    datacenters: Vec<String>,
+    #[serde(skip_serializing)]
+    policy: Locality,
+}
+
+/// `PrioritizeByLocality` or a failover policy, of which only the defaults are supported.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(super) struct Locality {
+    mode: String,
+    regions: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct LoadBalancer {
+    policy: PolicyName,
+    #[serde(skip_serializing_if = "is_default")]
+    least_request_config: LeastRequest,
+    #[serde(skip_serializing)]
+    ring_hash_config: Opaque,
+    #[serde(skip_serializing)]
+    hash_policies: Opaque,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum PolicyName {
+    #[default]
+    RoundRobin,
+    Random,
+    LeastRequest,
+    RingHash,
+    Maglev,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct LeastRequest {
+    choice_count: u8,
+}
+
+/// How to choose among endpoints.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Balancing {
+    #[default]
+    RoundRobin,
+    Random,
+    /// The least busy of this many, drawn at random.
+    LeastRequest(u8),
+}
+
+impl ServiceResolver {
+    pub(crate) fn balancing(&self) -> Balancing {
+        match self.load_balancer.policy {
+            PolicyName::Random => Balancing::Random,
+            PolicyName::LeastRequest => {
+                Balancing::LeastRequest(self.load_balancer.least_request_config.choice_count.max(2))
+            }
+            _ => Balancing::RoundRobin,
+        }
+    }
+
+    /// Every other service that it names.
+    pub(crate) fn references(&self) -> impl Iterator<Item = Reference> + '_ {
+        self.redirect.clone().into_iter().chain(self.failover.values().flat_map(Failover::targets))
+    }
+
+    pub(super) fn validate(&self, key: &ConfigKey) -> Result<()> {
+        let own = |subset: Option<&SubsetName>| match subset.filter(|name| !self.subsets.contains_key(name)) {
+            Some(name) => Err(error!(Invalid, "{name} is not one of its Subsets")),
+            None => Ok(()),
+        };
+        own(self.default_subset.as_ref()).at("DefaultSubset")?;
+        if let Some(redirect) = &self.redirect {
+            ensure!(self.failover.is_empty(), Invalid.at("Redirect"), "cannot go with Failover");
+            redirect.validate().at("Redirect")?;
+            let placed = redirect.service_subset.is_some()
+                || redirect.namespace.is_some()
+                || redirect.partition.is_some()
+                || redirect.peer.is_some();
+            ensure!(
+                redirect.service.is_some() || !placed,
+                Invalid.at("Redirect.Service"),
+                "is required with ServiceSubset, Namespace, Partition or Peer; it may be {}",
+                key.name
+            );
+        }
+        for (subset, failover) in &self.failover {
+            own(subset.exact()).and(failover.validate()).at(subset).at("Failover")?;
+        }
+        self.prioritize_by_locality.validate().at("PrioritizeByLocality")?;
+        self.load_balancer.validate().at("LoadBalancer")
+    }
+}
+
+impl Reference {
+    fn validate(&self) -> Result<()> {
+        refuse_if(!self.datacenter.is_empty(), "Datacenter", FEDERATION)?;
+        ensure!(!is_default(self), Invalid, "is empty");
+        let within = self.service_subset.is_some() || self.partition.is_some();
+        ensure!(
+            count([self.peer.is_some(), self.sameness_group.is_some(), within]) <= 1,
+            Invalid,
+            "Peer and SamenessGroup go with neither each other, ServiceSubset nor Partition"
+        );
+        Ok(())
+    }
+}
+
+impl Failover {
+    /// In the order in which they are tried.
+    pub(crate) fn targets(&self) -> Vec<Reference> {
+        let single = Reference {
+            service: self.service.clone(),
+            service_subset: self.service_subset.clone(),
+            namespace: self.namespace.clone(),
+            sameness_group: self.sameness_group.clone(),
+            ..Reference::default()
+        };
+        let listed = |target: &Reference| Reference {
+            namespace: target.namespace.clone().or(self.namespace.clone()),
+            ..target.clone()
+        };
+        if self.targets.is_empty() { vec![single] } else { self.targets.iter().map(listed).collect() }
+    }
+
+    fn validate(&self) -> Result<()> {
+        refuse_if(!self.datacenters.is_empty(), "Datacenters", FEDERATION)?;
+        self.policy.validate().at("Policy")?;
+        if self.targets.is_empty() {
+            return self.targets().iter().try_for_each(Reference::validate);
+        }
+        let others = self.service.is_some() || self.service_subset.is_some() || self.sameness_group.is_some();
+        ensure!(!others, Invalid.at("Targets"), "cannot go with Service, ServiceSubset or SamenessGroup");
+        let checked = each("Targets", &self.targets, |target| {
+            ensure!(target.sameness_group.is_none(), Invalid.at("SamenessGroup"), "goes in place of Targets");
+            target.validate()
+        });
+        checked.map(drop)
+    }
+}
+
+impl Locality {
+    pub(super) fn validate(&self) -> Result<()> {
+        let plain = ["", "none", "sequential"].contains(&self.mode.as_str()) && self.regions.is_empty();
+        refuse_if(!plain, "Mode", &format!("routing by locality ({})", Quoted(&self.mode)))
+    }
+}
+
+impl LoadBalancer {
+    fn validate(&self) -> Result<()> {
+        for (policy, name) in [(PolicyName::RingHash, "ring_hash"), (PolicyName::Maglev, "maglev")] {
+            ensure!(
+                self.policy != policy,
+                Unsupported.at("Policy"),
+                "{name} is not supported; use round_robin, random or least_request"
+            );
+        }
+        refuse_if(is_set(&self.hash_policies), "HashPolicies", "balancing by a hash")?;
+        refuse_if(is_set(&self.ring_hash_config), "RingHashConfig", "balancing by a hash")?;
+        let fits = self.policy == PolicyName::LeastRequest || is_default(&self.least_request_config);
+        ensure!(fits, Invalid.at("LeastRequestConfig"), "needs the Policy least_request");
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! `service-router`.
+
+use http::uri::PathAndQuery;
+use serde::{Deserialize, Serialize};
+
+use super::{headers::HeaderEdits, http_match::HttpMatch};
+use crate::{
+    base::error::{Result, ResultExt, each, ensure},
+    model::{Namespace, Partition, Period, ServiceName, is_default, name::SubsetName},
+};
+
+const MAX_RETRIES: u32 = 100;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct ServiceRouter {
+    pub(crate) routes: Vec<Route>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Route {
+    #[serde(rename = "Match", skip_serializing_if = "is_default")]
+    pub(crate) criteria: Criteria,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) destination: Destination,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Criteria {
+    #[serde(rename = "HTTP")]
+    pub(crate) http: HttpMatch,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Destination {
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) service: Option<ServiceName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) service_subset: Option<SubsetName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) namespace: Option<Namespace>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) partition: Option<Partition>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) prefix_rewrite: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) request_timeout: Period,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) idle_timeout: Period,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) num_retries: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) retry_on_connect_failure: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) retry_on_status_codes: Vec<u16>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) retry_on: Vec<RetryOn>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) request_headers: HeaderEdits,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) response_headers: HeaderEdits,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum RetryOn {
+    #[serde(rename = "5xx")]
+    ServerError,
+    GatewayError,
+    Reset,
+    ConnectFailure,
+    EnvoyRatelimited,
+    #[serde(rename = "retriable-4xx")]
+    Conflict,
+    RefusedStream,
+    Cancelled,
+    DeadlineExceeded,
+    Internal,
+    ResourceExhausted,
+    Unavailable,
+}
+
+impl ServiceRouter {
+    pub(super) fn validate(&self) -> Result<()> {
+        let checked = each("Routes", &self.routes, |Route { criteria, destination }| {
+            criteria.http.validate().at("Match.HTTP")?;
+            destination.validate(&criteria.http).at("Destination")
+        });
+        checked.map(drop)
+    }
+
+    pub(super) fn warnings(&self) -> Vec<String> {
+        let of_route = |(index, Route { criteria, destination }): (usize, &Route)| {
+            let idle = destination.num_retries > 0 && !destination.says_when_to_retry();
+            let idle =
+                idle.then(|| format!("Routes[{index}] has NumRetries, but does not say what to retry on"));
+            [criteria.http.warning(), idle]
+        };
+        self.routes.iter().enumerate().flat_map(of_route).flatten().collect()
+    }
+}
+
+impl Destination {
+    pub(crate) fn says_when_to_retry(&self) -> bool {
+        self.retry_on_connect_failure || !self.retry_on.is_empty() || !self.retry_on_status_codes.is_empty()
+    }
+
+    fn validate(&self, criteria: &HttpMatch) -> Result<()> {
+        if let Some(prefix) = &self.prefix_rewrite {
+            let matched = criteria.matched_prefix().is_some();
+            ensure!(matched, Invalid.at("PrefixRewrite"), "needs a PathExact or PathPrefix to replace");
+            let is_path = prefix.parse::<PathAndQuery>().is_ok_and(|parsed| parsed.path() == prefix);
+            ensure!(
+                is_path && prefix.starts_with('/'),
+                Invalid.at("PrefixRewrite"),
+                "must be a path that starts with /"
+            );
+        }
+        ensure!(self.num_retries <= MAX_RETRIES, TooLarge.at("NumRetries"), "is over {MAX_RETRIES}");
+        each("RetryOnStatusCodes", &self.retry_on_status_codes, |status| {
+            ensure!((200..600).contains(status), Invalid, "{status} is not a final HTTP status");
+            Ok(())
+        })?;
+        self.request_headers.parse().at("RequestHeaders")?;
+        self.response_headers.parse().at("ResponseHeaders").map(drop)
+    }
+}

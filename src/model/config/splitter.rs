@@ -1,0 +1,75 @@
+//! `service-splitter`.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{ConfigKey, headers::HeaderEdits};
+use crate::{
+    base::error::{Result, ResultExt, each, ensure},
+    model::{Namespace, Partition, ServiceName, is_default, name::SubsetName},
+};
+
+/// All the traffic, in hundredths of a percent.
+pub(crate) const WHOLE: u32 = 10_000;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct ServiceSplitter {
+    pub(crate) splits: Vec<Split>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Split {
+    weight: f64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) service: Option<ServiceName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) service_subset: Option<SubsetName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) namespace: Option<Namespace>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) partition: Option<Partition>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) request_headers: HeaderEdits,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) response_headers: HeaderEdits,
+}
+
+impl Split {
+    /// Its part of [`WHOLE`].
+    pub(crate) fn share(&self) -> u32 {
+        (self.weight * 100.0).round() as u32
+    }
+}
+
+impl ServiceSplitter {
+    /// Validates the splits, and rounds their weights.
+    pub(super) fn normalize(&mut self, key: &ConfigKey) -> Result<()> {
+        ensure!(!self.splits.is_empty(), Invalid.at("Splits"), "at least one is required");
+        let mut seen = HashSet::new();
+        let shares = each("Splits", &mut self.splits, |split| {
+            ensure!((0.0..=100.0).contains(&split.weight), Invalid.at("Weight"), "must be from 0 to 100");
+            split.weight = f64::from(split.share()) / 100.0;
+            let destination = (
+                split.service.as_ref().or(key.name.exact()).map(ServiceName::folded),
+                split.service_subset.clone(),
+                split.namespace.as_ref().or(key.namespace.exact()).cloned(),
+                split.partition.as_ref().unwrap_or(&key.partition).clone(),
+            );
+            ensure!(seen.insert(destination), Invalid, "has the same destination as an earlier split");
+            split.request_headers.parse().at("RequestHeaders")?;
+            split.response_headers.parse().at("ResponseHeaders")?;
+            Ok(u64::from(split.share()))
+        })?;
+        let total: u64 = shares.iter().sum();
+        ensure!(
+            total == u64::from(WHOLE),
+            Invalid.at("Splits"),
+            "the weights add up to {}, and must add up to 100",
+            total as f64 / 100.0
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,167 @@
+//! Filter expressions over an item of the health API, such as `Service.Meta.version == "v2"`.
+
+mod parser;
+
+use std::str::FromStr;
+
+use regex::Regex;
+use serde_json::Value;
+
+use super::{Instance, as_text, document::suggestion};
+use crate::base::error::{Error, Quoted, Result, ensure, error};
+
+/// What can be selected of an instance. A `*` stands for a key of the user's own.
+const FIELDS: &[(&str, Shape)] = &[
+    ("Checks", Shape::Records),
+    ("Checks.CheckID", Shape::Text),
+    ("Checks.Name", Shape::Text),
+    ("Checks.Notes", Shape::Text),
+    ("Checks.Output", Shape::Text),
+    ("Checks.ServiceID", Shape::Text),
+    ("Checks.Status", Shape::Text),
+    ("Node.Address", Shape::Text),
+    ("Node.Datacenter", Shape::Text),
+    ("Node.ID", Shape::Text),
+    ("Node.Meta", Shape::Collection),
+    ("Node.Meta.*", Shape::Entry),
+    ("Node.Node", Shape::Text),
+    ("Node.TaggedAddresses", Shape::Collection),
+    ("Node.TaggedAddresses.*", Shape::Entry),
+    ("Service.Address", Shape::Text),
+    ("Service.Connect.Native", Shape::Flag),
+    ("Service.EnableTagOverride", Shape::Flag),
+    ("Service.ID", Shape::Text),
+    ("Service.Kind", Shape::Text),
+    ("Service.Meta", Shape::Collection),
+    ("Service.Meta.*", Shape::Entry),
+    ("Service.Port", Shape::Number),
+    ("Service.Proxy.DestinationServiceID", Shape::Text),
+    ("Service.Proxy.DestinationServiceName", Shape::Text),
+    ("Service.Proxy.LocalServiceAddress", Shape::Text),
+    ("Service.Proxy.LocalServicePort", Shape::Number),
+    ("Service.Service", Shape::Text),
+    ("Service.TaggedAddresses", Shape::Collection),
+    ("Service.TaggedAddresses.*.Address", Shape::Entry),
+    ("Service.TaggedAddresses.*.Port", Shape::Number),
+    ("Service.Tags", Shape::Collection),
+    ("Service.Weights.Passing", Shape::Number),
+    ("Service.Weights.Warning", Shape::Number),
+];
+
+#[derive(Clone, Debug)]
+pub(crate) struct Filter {
+    written: String,
+    expression: Expression,
+}
+
+#[derive(Clone, Debug)]
+enum Expression {
+    Any(Vec<Expression>),
+    All(Vec<Expression>),
+    Not(Box<Expression>),
+    Holds { path: Vec<String>, shape: Shape, test: Test },
+}
+
+#[derive(Clone, Debug)]
+enum Test {
+    Equals(String),
+    Contains(String),
+    Matches(Regex),
+    IsEmpty,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Shape {
+    Text,
+    /// Text under a key that may be absent.
+    Entry,
+    Number,
+    Flag,
+    /// A list of text, or the keys of a map.
+    Collection,
+    Records,
+}
+
+impl Filter {
+    pub(crate) fn accepts(&self, instance: &Instance) -> bool {
+        serde_json::to_value(instance).is_ok_and(|item| self.expression.holds(&item))
+    }
+}
+
+impl Expression {
+    /// Refuses a field that does not exist, and a test that cannot apply to it.
+    fn testing(path: Vec<String>, test: Test) -> Result<Self> {
+        let written = path.join(".");
+        let fits = |field: &str| {
+            field.split('.').count() == path.len()
+                && field.split('.').zip(&path).all(|(known, step)| known == "*" || known == step)
+        };
+        let &(_, shape) = FIELDS.iter().find(|(field, _)| fits(field)).ok_or_else(|| {
+            let hint = suggestion(&written, FIELDS.iter().map(|(field, _)| *field));
+            error!(Invalid, "there is no field {}{hint}", Quoted(&written))
+        })?;
+        let (applies, takes) = match (shape, &test) {
+            (Shape::Text | Shape::Entry, _) => (true, ""),
+            (Shape::Number, Test::Equals(value)) => (value.parse::<u64>().is_ok(), "a whole number"),
+            (Shape::Flag, Test::Equals(value)) => (value.parse::<bool>().is_ok(), "true or false"),
+            (Shape::Number | Shape::Flag, _) => (false, "== or !="),
+            (Shape::Collection, _) => {
+                (matches!(test, Test::Contains(_) | Test::IsEmpty), "in, contains or is empty")
+            }
+            (Shape::Records, _) => (matches!(test, Test::IsEmpty), "is empty"),
+        };
+        ensure!(applies, Invalid, "{} takes {takes}", Quoted(&written));
+        Ok(Self::Holds { path, shape, test })
+    }
+
+    fn holds(&self, item: &Value) -> bool {
+        match self {
+            Self::Any(parts) => parts.iter().any(|part| part.holds(item)),
+            Self::All(parts) => parts.iter().all(|part| part.holds(item)),
+            Self::Not(inner) => !inner.holds(item),
+            Self::Holds { path, shape, test } => any_at(item, path, &|value| test.passes(value, *shape)),
+        }
+    }
+}
+
+/// A path through a list holds if it does for any item.
+fn any_at(value: &Value, path: &[String], passes: &impl Fn(&Value) -> bool) -> bool {
+    match (path.split_first(), value) {
+        (None, _) => passes(value),
+        (Some(_), Value::Array(items)) => items.iter().any(|item| any_at(item, path, passes)),
+        (Some((step, rest)), _) => any_at(&value[step], rest, passes),
+    }
+}
+
+impl Test {
+    fn passes(&self, value: &Value, shape: Shape) -> bool {
+        match (self, value, shape) {
+            // Zero values are left out of the JSON.
+            (_, Value::Null, Shape::Text) => self.passes(&"".into(), shape),
+            (_, Value::Null, Shape::Number) => self.passes(&0.into(), shape),
+            (_, Value::Null, Shape::Flag) => self.passes(&false.into(), shape),
+            (Self::Equals(wanted), Value::String(text), _) => text == wanted,
+            (Self::Equals(wanted), Value::Number(number), _) => wanted.parse().ok() == number.as_u64(),
+            (Self::Equals(wanted), Value::Bool(flag), _) => wanted.parse() == Ok(*flag),
+            (Self::Contains(part), Value::String(text), _) => text.contains(part),
+            (Self::Contains(item), Value::Array(items), _) => items.iter().any(|other| other == item),
+            (Self::Contains(key), Value::Object(map), _) => map.contains_key(key),
+            (Self::Matches(regex), Value::String(text), _) => regex.is_match(text),
+            (Self::IsEmpty, Value::String(text), _) => text.is_empty(),
+            (Self::IsEmpty, Value::Array(items), _) => items.is_empty(),
+            (Self::IsEmpty, Value::Object(map), _) => map.is_empty(),
+            (Self::IsEmpty, Value::Null, _) => true,
+            _ => false,
+        }
+    }
+}
+
+impl FromStr for Filter {
+    type Err = Error;
+
+    fn from_str(written: &str) -> Result<Self> {
+        Ok(Self { expression: parser::parse(written)?, written: written.into() })
+    }
+}
+
+as_text!(Filter.written);

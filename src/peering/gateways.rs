@@ -1,0 +1,166 @@
+//! Peering streams that go through gateways, as the `mesh` entry can ask.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    engine::{Engine, StoredPeerings},
+    record::{Contact, PeeringKey, Stage},
+};
+use crate::{
+    base::{BoxFuture, error::Result, watch::Watch},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, HostPort, Instance, Partition,
+        address::Reach,
+        config::networks::GatewayNetworks,
+        gateway::{as_told_to, inside_address},
+        sni,
+    },
+};
+
+/// Where a gateway learns which peering ports it relays to.
+pub(crate) trait Streams: Send + Sync {
+    /// Empty unless `partition` peers through gateways.
+    fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>>;
+}
+
+/// A peering port: this cluster's own, or that of a cluster which it dials.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct StreamRoute {
+    pub(crate) server_name: String,
+    #[serde(default)]
+    pub(crate) addresses: Vec<HostPort>,
+    pub(crate) is_own: bool,
+    over_loopback: bool,
+}
+
+/// Lets gateways relay to a token's cluster while the token is being exchanged, before anything is stored.
+pub(super) struct Exchanging<'a>(&'a Engine, (Partition, StreamRoute));
+
+impl StreamRoute {
+    pub(crate) fn reach(&self) -> Reach {
+        if self.is_own { Reach::Local } else { Reach::of_peer(self.over_loopback) }
+    }
+
+    fn to(contact: &Contact, over_loopback: bool) -> Self {
+        let Contact { server_name, addresses, .. } = contact.clone();
+        Self { server_name, addresses, is_own: false, over_loopback }
+    }
+}
+
+impl Streams for StoredPeerings {
+    fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
+        Box::pin(async move {
+            let Engine { local, table, exchanging, .. } = &*self.0;
+            let own = StreamRoute {
+                server_name: sni::peering(&local.datacenter, local.roots.get().trust_domain()),
+                addresses: if local.addresses.is_empty() {
+                    Vec::from_iter(local.loopback.clone())
+                } else {
+                    local.addresses.clone()
+                },
+                is_own: true,
+                over_loopback: false,
+            };
+            let (enabled, exchanging) = (self.0.uses_gateways(&partition).await?, exchanging.watch());
+            let (statuses, held) =
+                (table.watch_statuses(&partition), (table.clone(), enabled.clone(), exchanging.clone()));
+            Ok(Watch::derive(&[&enabled, &exchanging, &statuses], move || {
+                let (table, enabled, exchanging) = &held;
+                if !*enabled.get() {
+                    return Vec::new();
+                }
+                let stored = table.collect(&partition, |row| {
+                    let contact = row.record.contact().filter(|_| row.record.stage != Stage::Terminated)?;
+                    Some(StreamRoute::to(contact, row.record.over_loopback))
+                });
+                let exchanging = exchanging.get();
+                let pending =
+                    exchanging.iter().filter(|(of, _)| *of == partition).map(|(_, route)| route.clone());
+                [own.clone()].into_iter().chain(stored).chain(pending).collect()
+            }))
+        })
+    }
+}
+
+impl Engine {
+    /// The gateways of `key`'s partition, as that peer is to know them.
+    pub(super) async fn gateways_for(&self, key: &PeeringKey) -> Result<Watch<Vec<Arc<Instance>>>> {
+        let peer = key.name.clone();
+        self.map_gateways(&key.partition, move |gateways, networks| as_told_to(&peer, gateways, networks))
+            .await
+    }
+
+    /// Where the peer `key` is to dial us, and whether those are gateways.
+    pub(super) async fn addresses_for(&self, key: &PeeringKey) -> Result<Watch<(Vec<HostPort>, bool)>> {
+        let own = self.local.addresses.clone();
+        Ok(self.uses_gateways(&key.partition).await?.combine(
+            &self.gateways_for(key).await?,
+            move |enabled, gateways| {
+                let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
+                (
+                    if *enabled {
+                        healthy.filter_map(|gateway| gateway.wan_address().ok()).collect()
+                    } else {
+                        own.clone()
+                    },
+                    *enabled,
+                )
+            },
+        ))
+    }
+
+    /// The gateways that `partition` dials its peers through. None if that cannot be found out just now.
+    pub(super) async fn first_hops(&self, partition: &Partition) -> Vec<HostPort> {
+        if !self.uses_gateways(partition).await.is_ok_and(|enabled| *enabled.get()) {
+            return Vec::new();
+        }
+        let hops = self.map_gateways(partition, |gateways, networks| {
+            let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
+            Vec::from_iter(healthy.filter_map(|gateway| inside_address(gateway, networks)))
+        });
+        hops.await.map(|hops| Vec::clone(&hops.get())).unwrap_or_default()
+    }
+
+    pub(super) fn begin_exchange(&self, partition: &Partition, contact: &Contact) -> Exchanging<'_> {
+        // An operator has handed us these addresses, so they may be loopback.
+        let route = (partition.clone(), StreamRoute::to(contact, true));
+        self.exchanging.update(|all| Some([all.as_slice(), std::slice::from_ref(&route)].concat()));
+        Exchanging(self, route)
+    }
+
+    async fn uses_gateways(&self, partition: &Partition) -> Result<Watch<bool>> {
+        let entry = self.local.config.entry(ConfigKey::mesh(partition)?).await?;
+        Ok(entry.map(|entry| {
+            entry.as_ref().and_then(ConfigEntry::as_mesh).is_some_and(|it| it.peers_through_gateways())
+        }))
+    }
+
+    async fn map_gateways<T: PartialEq + Send + Sync + 'static>(
+        &self,
+        partition: &Partition,
+        compute: impl Fn(&[Arc<Instance>], Option<&GatewayNetworks>) -> T + Send + 'static,
+    ) -> Result<Watch<T>> {
+        let networks =
+            self.local.config.entry(ConfigKey::only(ConfigKind::GatewayNetworks, partition)?).await?;
+        Ok(self
+            .local
+            .catalog
+            .gateways(partition.clone())
+            .await?
+            .combine(&networks, move |gateways, entry| {
+                compute(gateways, entry.as_ref().and_then(ConfigEntry::as_networks))
+            }))
+    }
+}
+
+impl Drop for Exchanging<'_> {
+    fn drop(&mut self) {
+        self.0.exchanging.update(|all| {
+            let position = all.iter().position(|other| *other == self.1)?;
+            Some([&all[..position], &all[position + 1..]].concat())
+        });
+    }
+}

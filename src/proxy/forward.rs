@@ -1,0 +1,160 @@
+//! Passing an HTTP request on, and its answer back.
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version,
+    header::{
+        CONNECTION, CONTENT_LENGTH, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
+    },
+};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+
+use super::relay;
+use crate::{
+    base::{
+        BoxError,
+        error::{ErrorKind, Result, error},
+        reply::Dialect,
+        watch::Watch,
+    },
+    intentions::remove_nominated,
+    model::{Protocol, target::Target},
+    workload::{Application, Body, Caller, FORWARDED_CLIENT_CERT, HttpService, Workload},
+};
+
+const HOP_BY_HOP: [HeaderName; 8] = [
+    CONNECTION,
+    HeaderName::from_static("keep-alive"),
+    PROXY_AUTHENTICATE,
+    PROXY_AUTHORIZATION,
+    HeaderName::from_static("proxy-connection"),
+    TE,
+    TRANSFER_ENCODING,
+    UPGRADE,
+];
+
+#[derive(Clone)]
+pub(super) struct Forwarder {
+    pub(super) workload: Workload,
+    pub(super) next: NextHop,
+}
+
+#[derive(Clone)]
+pub(super) enum NextHop {
+    /// From the mesh to a sidecar's application.
+    Application(Watch<Option<Behind>>),
+    /// From that application into the mesh.
+    Upstream(Target, Protocol),
+    /// From a peer's service, which the header names, to one of ours.
+    Export(Target, HeaderValue),
+}
+
+/// What is behind a sidecar.
+pub(super) struct Behind {
+    pub(super) application: Application,
+    pub(super) learns_callers: bool,
+}
+
+impl HttpService for Forwarder {
+    async fn respond(self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        let dialect = Dialect::of(request.headers());
+        Ok(self.forward(request).await.unwrap_or_else(|error| {
+            tracing::debug!(service = %self.workload.service(), %error, "a request could not be passed on");
+            let (status, summary) = match error.kind() {
+                ErrorKind::Invalid | ErrorKind::TooLarge => (StatusCode::BAD_REQUEST, "malformed request"),
+                ErrorKind::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "the service did not answer in time"),
+                _ => (StatusCode::SERVICE_UNAVAILABLE, "the service cannot be reached"),
+            };
+            // Only our own application is told about our addresses and configuration.
+            let is_ours = matches!(self.next, NextHop::Upstream(..));
+            dialect.reply(status, if is_ours { error.to_string() } else { summary.into() })
+        }))
+    }
+}
+
+impl Forwarder {
+    async fn forward(&self, mut request: Request<Body>) -> Result<Response<Body>> {
+        if request.method() == Method::CONNECT {
+            return Ok(Dialect::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on"));
+        }
+        // Any other protocol, h2c above all, would carry requests past the intentions.
+        let is_websocket =
+            request.version() == Version::HTTP_11 && has_token(request.headers(), UPGRADE, "websocket");
+        let near = is_websocket.then(|| hyper::upgrade::on(&mut request));
+        let takes_trailers = has_token(request.headers(), TE, "trailers");
+        end_hop(request.headers_mut(), is_websocket);
+        request.headers_mut().extend(takes_trailers.then_some((TE, HeaderValue::from_static("trailers"))));
+        let caller = std::mem::take(request.extensions_mut()).remove::<Caller>();
+        *request.version_mut() = Version::HTTP_11;
+
+        let mut response = self.send(request, caller).await?;
+        let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+        if switches {
+            let near = near.filter(|_| has_token(response.headers(), UPGRADE, "websocket"));
+            let near =
+                near.ok_or_else(|| error!(Unavailable, "the service switched to a protocol unasked"))?;
+            self.join(near, hyper::upgrade::on(&mut response));
+        }
+        end_hop(response.headers_mut(), switches);
+        *response.version_mut() = Version::HTTP_11;
+        Ok(response)
+    }
+
+    async fn send(&self, mut request: Request<Body>, caller: Option<Caller>) -> Result<Response<Body>> {
+        let workload = &self.workload;
+        let target = match &self.next {
+            NextHop::Application(behind) => {
+                let behind = behind.get();
+                let behind =
+                    Option::as_ref(&behind).ok_or_else(|| error!(Unavailable, "this service has no port"))?;
+                if let Some(caller) = caller.filter(|_| behind.learns_callers) {
+                    request.headers_mut().insert(FORWARDED_CLIENT_CERT, caller.introduced_by(workload.id())?);
+                }
+                return behind.application.send(workload, request).await;
+            }
+            NextHop::Upstream(target, protocol) => {
+                if matches!(protocol, Protocol::Http2 | Protocol::Grpc) {
+                    *request.version_mut() = Version::HTTP_2;
+                }
+                request.headers_mut().remove(FORWARDED_CLIENT_CERT);
+                target
+            }
+            NextHop::Export(target, caller) => {
+                request.headers_mut().insert(FORWARDED_CLIENT_CERT, caller.clone());
+                target
+            }
+        };
+        workload.http_client().send(target, request).await
+    }
+
+    fn join(&self, near: OnUpgrade, far: OnUpgrade) {
+        let (workload, busy) = (self.workload.clone(), self.workload.lifecycle().busy());
+        self.workload.lifecycle().spawn(async move {
+            if let Ok((near, far)) = tokio::try_join!(near, far) {
+                _ = relay(TokioIo::new(near), TokioIo::new(far), workload.limits()).await;
+            }
+            drop(busy);
+        });
+    }
+}
+
+/// Removes what was meant for this hop alone, and says again that a WebSocket is wanted.
+fn end_hop(headers: &mut HeaderMap, is_websocket: bool) {
+    if headers.contains_key(TRANSFER_ENCODING) {
+        headers.remove(CONTENT_LENGTH);
+    }
+    remove_nominated(headers);
+    for name in HOP_BY_HOP {
+        headers.remove(name);
+    }
+    if is_websocket {
+        headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+        headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+    }
+}
+
+fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
+    let mut tokens =
+        headers.get_all(name).into_iter().flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
+    tokens.any(|other| other.trim_ascii().eq_ignore_ascii_case(token.as_bytes()))
+}

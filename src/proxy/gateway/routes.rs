@@ -1,0 +1,285 @@
+//! What a gateway lets through, compiled from the exports, the peerings, the networks and the catalog.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use crate::{
+    base::{
+        error::{Quoted, Result, ensure, error},
+        lifecycle::Phase,
+        watch::{Permit, Watch},
+    },
+    config::Lookup,
+    exports::ExportSet,
+    identity::PeerBundle,
+    mesh::Mesh,
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Datacenter, Partition, PeerName, Protocol, Scope, ServiceKey,
+        TrustDomain,
+        name::SubsetName,
+        sni::{self, ExportedSni},
+    },
+    peering::{Peering, StreamRoute},
+    workload::Upstreams,
+};
+
+/// How long a caller may know of an import before this gateway does.
+const IMPORT_LAG: Duration = Duration::from_secs(2);
+
+pub(super) struct Routes(Watch<View>);
+
+/// The listener at which a connection came in.
+#[derive(Clone, Copy)]
+pub(super) struct Door {
+    pub(super) address: IpAddr,
+    /// Whether it is the one that the gateway was told to bind, and not one for a network.
+    pub(super) is_main: bool,
+}
+
+/// Where a TLS server name leads.
+#[derive(Clone)]
+pub(super) enum Passage {
+    Export {
+        service: ServiceKey,
+        consumer: PeerName,
+        protocol: Protocol,
+    },
+    Internal {
+        service: ServiceKey,
+        subset: Option<SubsetName>,
+    },
+    Import(ServiceKey),
+    Sibling(Partition),
+    /// A peering port. Several peerings can be with one cluster.
+    Stream(Vec<StreamRoute>),
+}
+
+#[derive(Clone)]
+struct Place {
+    trust_domain: TrustDomain,
+    datacenter: Datacenter,
+    partition: Partition,
+}
+
+struct View {
+    place: Place,
+    phase: Phase,
+    exports: Arc<ExportSet>,
+    peers: Arc<Vec<PeerBundle>>,
+    networks: Arc<Option<ConfigEntry>>,
+    streams: Arc<Vec<StreamRoute>>,
+    /// Folded.
+    imports: Arc<HashSet<ServiceKey>>,
+    /// By folded name. `None` where a host's catalog has two that differ only in case.
+    services: Arc<HashMap<ServiceKey, Option<ServiceKey>>>,
+}
+
+impl Routes {
+    pub(super) async fn new(
+        mesh: &Mesh,
+        phase: &Watch<Phase>,
+        networks: &Watch<Option<ConfigEntry>>,
+    ) -> Result<Self> {
+        let trust_domain = mesh.identity().roots().await?.get().trust_domain().clone();
+        let partition = mesh.parts.partition.clone();
+        let place =
+            Place { trust_domain, datacenter: mesh.datacenter().clone(), partition: partition.clone() };
+        let (exports, peers) = (mesh.exports().watch().await?, mesh.peerings().bundles().await?);
+        let streams = match &mesh.parts.streams {
+            Some(streams) => streams.routes(partition.clone()).await?,
+            None => Watch::fixed(Vec::new()),
+        };
+        let (home, lists) = (partition.clone(), mesh.peerings().list().await?.map(|all| imported_names(all)));
+        let imports = lists.map(move |lists| import_keys(&home, lists));
+        let services = exports.combine(&mesh.catalog().services().await?, move |exports, registered| {
+            by_folded_name(exports, &partition, registered)
+        });
+        let held = (phase.clone(), exports.clone(), peers.clone(), networks.clone());
+        let more = (streams.clone(), imports.clone(), services.clone());
+        Ok(Self(Watch::compile(
+            &[phase, &exports, &peers, networks, &streams, &imports, &services],
+            move || View {
+                place: place.clone(),
+                phase: *held.0.get(),
+                exports: held.1.get(),
+                peers: held.2.get(),
+                networks: held.3.get(),
+                streams: more.0.get(),
+                imports: more.1.get(),
+                services: more.2.get(),
+            },
+        )))
+    }
+
+    /// It reports the age of the routes too.
+    pub(super) fn readiness(&self) -> Watch<bool> {
+        self.0.map(|view| view.phase == Phase::Running)
+    }
+
+    /// Never returns. Has `arrivals` forget each service once it is unexported.
+    pub(super) async fn tidy(&self, arrivals: &[&Upstreams]) {
+        let mut changes = self.0.clone();
+        loop {
+            let view = changes.changed().await;
+            let is_exported =
+                |service: &ServiceKey| view.peers.iter().any(|it| view.exports.covers(service, &it.peer));
+            arrivals.iter().for_each(|upstreams| upstreams.retain(is_exported));
+        }
+    }
+
+    /// Where a connection for the TLS server name `name` may go, and for how long.
+    pub(super) async fn find(&self, name: &str, door: Door) -> Result<(Passage, Permit)> {
+        let passage = self.0.peek().passage(name);
+        let passage = passage.ok_or_else(|| error!(NotFound, "nothing is reached as {}", Quoted(name)))?;
+        if let Passage::Import(service) = &passage
+            && self.0.peek().check_inside(door).is_ok()
+        {
+            _ = tokio::time::timeout(
+                IMPORT_LAG,
+                self.0.clone().wait_for(|view| view.imports.contains(service)),
+            )
+            .await;
+        }
+        let kept = passage.clone();
+        Ok((passage, self.0.permit(move |view| view.allows(&kept, door))?))
+    }
+}
+
+impl View {
+    fn passage(&self, name: &str) -> Option<Passage> {
+        let Place { trust_domain, datacenter, partition } = &self.place;
+        if let Some(ExportedSni { service, consumer, .. }) =
+            ExportedSni::parse(name, trust_domain).filter(|sni| sni.service.partition == *partition)
+        {
+            let service = self.services.get(&service)?.clone()?;
+            return Some(Passage::Export {
+                protocol: self.exports.routing.rules.protocol(&service),
+                service,
+                consumer,
+            });
+        }
+        if let Some(named) = sni::parse_internal(name, datacenter, trust_domain) {
+            return if named.partition == *partition {
+                self.internal(&named)
+            } else {
+                Some(Passage::Sibling(named.partition))
+            };
+        }
+        let streams = self.streams.iter().filter(|route| route.server_name.eq_ignore_ascii_case(name));
+        // Nothing that a peer says can come before our own port.
+        let is_own = streams.clone().any(|route| route.is_own);
+        let streams: Vec<_> = streams.filter(|route| route.is_own == is_own).cloned().collect();
+        if !streams.is_empty() {
+            return Some(Passage::Stream(streams));
+        }
+        self.peers.iter().find_map(|peer| {
+            let theirs = ExportedSni::parse(name, peer.bundle.trust_domain())?.service;
+            let scope = Scope::new(partition.clone(), Some(peer.peer.clone()));
+            (theirs.partition == peer.exported_partition)
+                .then(|| Passage::Import(scope.service(theirs.namespace, theirs.name)))
+        })
+    }
+
+    /// `v1.web` is a service of that name or a subset of `web`. If it is both, it leads nowhere.
+    fn internal(&self, named: &ServiceKey) -> Option<Passage> {
+        let known = |folded: &ServiceKey| self.services.get(folded).cloned().flatten();
+        let as_subset = named.name.as_str().split_once('.').and_then(|(subset, name)| {
+            let (subset, service): (SubsetName, _) =
+                (subset.parse().ok()?, known(&named.sibling(name.parse().ok()?))?);
+            let resolver = self
+                .exports
+                .routing
+                .rules
+                .entry(&ConfigKey::for_service(ConfigKind::ServiceResolver, &service))?;
+            resolver.as_resolver()?.subsets.contains_key(&subset).then_some((service, Some(subset)))
+        });
+        let (service, subset) = known(named).map(|service| (service, None)).xor(as_subset)?;
+        Some(Passage::Internal { service, subset })
+    }
+
+    fn allows(&self, passage: &Passage, door: Door) -> Result<()> {
+        self.phase.before(Phase::Stopped)?;
+        let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
+        let is_open =
+            door.is_main || networks.is_some_and(|networks| networks.containing(door.address).is_some());
+        ensure!(is_open, Denied, "{} is no longer in a network", door.address);
+        match passage {
+            Passage::Export { service, consumer, .. } => {
+                let exported = self.peers.iter().any(|it| it.peer == *consumer)
+                    && self.exports.covers(service, consumer);
+                ensure!(exported, Denied, "{service} is not exported to {consumer}");
+            }
+            Passage::Internal { service, .. } => {
+                self.check_inside(door)?;
+                // Without networks anyone may be at the door, so it opens only for what has been exported.
+                let mut siblings =
+                    self.exports.audiences(&self.place.partition).filter(|it| it.peer.is_none());
+                let is_shared =
+                    networks.is_some() || siblings.any(|sibling| self.exports.admits(service, &sibling));
+                ensure!(is_shared, Denied, "{service} is not exported to another partition");
+            }
+            Passage::Import(service) => {
+                self.check_inside(door)?;
+                ensure!(self.imports.contains(service), Denied, "{service} is not imported");
+            }
+            Passage::Sibling(_) => self.check_inside(door)?,
+            Passage::Stream(routes) => {
+                let stands =
+                    |route: &StreamRoute| self.streams.iter().any(|it| it.server_name == route.server_name);
+                ensure!(routes.iter().any(stands), Denied, "that peering does not go through gateways");
+                if !routes.iter().any(|route| route.is_own) {
+                    self.check_inside(door)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_inside(&self, Door { address, .. }: Door) -> Result<()> {
+        let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
+        let trusted = networks
+            .is_none_or(|networks| networks.containing(address).is_some_and(|network| network.trusted));
+        ensure!(
+            trusted,
+            Denied,
+            "{address} is on no trusted network, so it admits only exports and peering streams"
+        );
+        Ok(())
+    }
+}
+
+/// The exported names, and the other services where they are in nobody's way.
+fn by_folded_name(
+    exports: &ExportSet,
+    home: &Partition,
+    registered: &[ServiceKey],
+) -> HashMap<ServiceKey, Option<ServiceKey>> {
+    let exported: BTreeSet<_> =
+        exports.audiences(home).flat_map(|audience| exports.selected(&audience, home, registered)).collect();
+    let mut services: HashMap<_, _> =
+        registered.iter().map(|service| (service.folded(), Some(service.clone()))).collect();
+    let mut seen = HashSet::new();
+    for service in exported {
+        services.insert(service.folded(), seen.insert(service.folded()).then_some(service));
+    }
+    services
+}
+
+/// Apart from the rest of the status, which changes with every message.
+fn imported_names(peerings: &[Peering]) -> Vec<(PeerName, Arc<[String]>)> {
+    peerings.iter().map(|peering| (peering.name.clone(), peering.imported_services.clone())).collect()
+}
+
+fn import_keys(home: &Partition, lists: &[(PeerName, Arc<[String]>)]) -> HashSet<ServiceKey> {
+    let key = |peer: &PeerName, listed: &String| {
+        let mut parts = listed.rsplit('/');
+        let (name, namespace) =
+            (parts.next()?.parse().ok()?, parts.next().unwrap_or("default").parse().ok()?);
+        Some(Scope::new(home.clone(), Some(peer.clone())).service(namespace, name).folded())
+    };
+    lists.iter().flat_map(|(peer, names)| names.iter().filter_map(move |listed| key(peer, listed))).collect()
+}

@@ -1,0 +1,208 @@
+//! What a gateway does with one connection: pass its bytes on, or end its TLS and pass its requests on.
+
+use std::sync::Arc;
+
+use tokio::{
+    io::AsyncWriteExt,
+    net::{TcpListener, TcpStream},
+};
+
+use super::{
+    client_hello::{Rewound, read_server_name},
+    routes::{Door, Passage, Routes},
+    tap::{Tap, Tapped},
+};
+use crate::{
+    base::{
+        admission::Admission,
+        capacity::{Capacity, Place},
+        clock,
+        error::{ErrorKind, Result, ensure, error},
+        lifecycle::{Lifecycle, Phase},
+        limits::Limits,
+        watch::Permit,
+    },
+    mesh::Mesh,
+    model::{PeerName, ServiceKey, target::Target},
+    net::Dialer,
+    peering::StreamRoute,
+    proxy::{
+        forward::{Forwarder, NextHop},
+        relay,
+    },
+    routing::{Load, Vantage},
+    workload::{Authenticated, Upstreams, Workload},
+};
+
+pub(super) struct Switchboard {
+    routes: Routes,
+    arrivals: Arc<Upstreams>,
+    relays: Arc<Upstreams>,
+    /// The gateway's own identity. A Consul agent issues none.
+    workload: Result<Workload>,
+    dialer: Dialer,
+    capacity: Capacity,
+    limits: Limits,
+    lifecycle: Lifecycle,
+}
+
+enum Admitted {
+    Bytes(Relayed),
+    Requests(Authenticated, Forwarder),
+}
+
+/// A connection whose hello has been passed on.
+struct Relayed {
+    caller: TcpStream,
+    next: TcpStream,
+    permit: Permit,
+    _held: (Place, Option<Load>),
+}
+
+impl Switchboard {
+    pub(super) async fn new(mesh: &Mesh, routes: Routes, lifecycle: &Lifecycle) -> Result<Arc<Self>> {
+        let (roots, bundles) = (mesh.identity().roots().await?.get(), mesh.peerings().bundles().await?);
+        let upstreams = |vantage| Upstreams::new(mesh, (roots.trust_domain(), &bundles), vantage, lifecycle);
+        let workload = match mesh.gateway_workload(lifecycle).await {
+            Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
+            workload => workload,
+        };
+        let this = Arc::new(Self {
+            routes,
+            arrivals: upstreams(Vantage::Arrival),
+            relays: upstreams(Vantage::Relay),
+            workload,
+            dialer: mesh.parts.dialer.clone(),
+            capacity: Capacity::new(&mesh.parts.limits),
+            limits: mesh.parts.limits.clone(),
+            lifecycle: lifecycle.clone(),
+        });
+        let tidied = this.clone();
+        lifecycle.spawn(async move {
+            let terminated = tidied.workload.iter().map(Workload::upstreams);
+            tidied.routes.tidy(&Vec::from_iter(terminated.chain([&tidied.arrivals]).map(Arc::as_ref))).await;
+        });
+        Ok(this)
+    }
+
+    /// Accepts on `listener` until the gateway drains.
+    pub(super) async fn serve(self: Arc<Self>, listener: TcpListener, is_main: bool) {
+        let mut admission = Admission::new(listener, &self.limits);
+        let accepting = async {
+            loop {
+                let admitted = admission.next(|socket| self.clone().admit(socket, is_main)).await;
+                let draining = self.lifecycle.reached(Phase::Draining);
+                match admitted {
+                    Admitted::Requests(connection, forwarder) => {
+                        forwarder.workload.clone().spawn_http(connection, forwarder, draining);
+                    }
+                    Admitted::Bytes(relayed) => {
+                        let (this, busy) = (self.clone(), self.lifecycle.busy());
+                        // The permit lapses when the gateway stops, so this ends with it.
+                        tokio::spawn(async move {
+                            relayed.run(&this.limits, draining).await;
+                            drop(busy);
+                        });
+                    }
+                }
+            }
+        };
+        tokio::select! {
+            () = self.lifecycle.reached(Phase::Draining) => {}
+            () = accepting => {}
+        }
+    }
+
+    async fn admit(self: Arc<Self>, mut caller: TcpStream, is_main: bool) -> Result<Admitted> {
+        let address = caller.local_addr().map_err(|cause| error!(Unavailable, "{cause}"))?.ip();
+        let finding = async {
+            let (name, hello) = read_server_name(&mut caller).await?;
+            Ok((self.routes.find(&name, Door { address, is_main }).await?, hello))
+        };
+        let ((passage, permit), hello) =
+            clock::within(self.limits.handshake_timeout, "the TLS hello", finding).await?;
+        if let Passage::Export { service, consumer, protocol } = &passage
+            && protocol.is_http_like()
+        {
+            let io = Rewound { hello: hello.into(), socket: caller };
+            return Box::pin(self.terminate(io, service, consumer, permit)).await;
+        }
+        let place = self.capacity.take()?;
+        let dialed = Box::pin(self.dial(&passage)).await;
+        let (mut next, load) =
+            dialed.inspect_err(|error| tracing::info!(%error, "the gateway cannot pass a call on"))?;
+        // It fits in a new socket's buffer, so this does not wait.
+        next.write_all(&hello).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
+        Ok(Admitted::Bytes(Relayed { caller, next, permit, _held: (place, load) }))
+    }
+
+    async fn terminate(
+        &self,
+        io: Rewound,
+        service: &ServiceKey,
+        consumer: &PeerName,
+        permit: Permit,
+    ) -> Result<Admitted> {
+        let workload = self.workload.clone()?;
+        let mut connection = workload.authenticate(Box::new(io), true).await?;
+        let caller = &connection.caller;
+        ensure!(
+            caller.peer() == Some(consumer),
+            Denied,
+            "{caller} has asked for {service} as exported to {consumer}"
+        );
+        let next = NextHop::Export(service.into(), caller.forwarded_by(workload.id())?);
+        connection.condition = Some(permit);
+        Ok(Admitted::Requests(connection, Forwarder { workload, next }))
+    }
+
+    async fn dial(&self, passage: &Passage) -> Result<(TcpStream, Option<Load>)> {
+        match passage {
+            Passage::Export { service, .. } => self.arrivals.dial(&service.into()).await,
+            Passage::Import(service) => self.relays.dial(&service.into()).await,
+            Passage::Internal { service, subset } => {
+                let mut target = Target::from(service);
+                target.hints.subset = subset.clone();
+                self.relays.dial(&target).await
+            }
+            // That partition's own gateway decides about the name.
+            Passage::Sibling(partition) => {
+                self.relays.dial(&Target::from("mesh-gateway").partition(partition.as_str())).await
+            }
+            Passage::Stream(routes) => Ok((self.dial_peering_port(routes).await?, None)),
+        }
+    }
+
+    /// In a new order each time, since a server that is not the leader turns a stream away.
+    async fn dial_peering_port(&self, routes: &[StreamRoute]) -> Result<TcpStream> {
+        let mut choices: Vec<_> = routes
+            .iter()
+            .flat_map(|route| route.addresses.iter().map(move |address| (address, route.reach())))
+            .collect();
+        fastrand::shuffle(&mut choices);
+        let mut failure = error!(Unavailable, "the peering port has no address");
+        for (address, reach) in choices.into_iter().take(4) {
+            match self.dialer.dial(address, reach, self.limits.connect_timeout).await {
+                Ok(socket) => return Ok(socket),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+}
+
+impl Relayed {
+    async fn run(self, limits: &Limits, draining: impl Future<Output = ()>) {
+        let tap = Tap::default();
+        let drained = async {
+            draining.await;
+            tap.finished().await;
+        };
+        tokio::select! {
+            biased;
+            reason = self.permit.revoked() => tracing::info!(%reason, "the gateway is closing a connection"),
+            _ = relay(Tapped(self.caller, &tap), self.next, limits) => {}
+            () = drained => {}
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! From the mesh to the application.
+
+use std::time::Duration;
+
+use super::Plan;
+use crate::{
+    base::{error::Result, watch::Watch},
+    config::{Lookup, Rulebook},
+    mesh::Mesh,
+    model::{ConfigEntry, ConfigKey, ConfigKind, HostPort, Protocol, address::Reach},
+    net::Dialer,
+    proxy::{
+        forward::{Behind, Forwarder, NextHop},
+        relay,
+    },
+    workload::{Application, InboundStream, Listener, Workload},
+};
+
+#[derive(Clone)]
+pub(super) struct Inbound {
+    settings: Watch<Settings>,
+    forwarder: Forwarder,
+    dialer: Dialer,
+}
+
+#[derive(PartialEq)]
+struct Settings {
+    address: Option<HostPort>,
+    protocol: Protocol,
+    connect_timeout: Option<Duration>,
+    request_timeout: Option<Duration>,
+    hides_callers: bool,
+}
+
+impl Inbound {
+    pub(super) async fn new(mesh: &Mesh, workload: &Workload, plan: &Watch<Plan>) -> Result<Self> {
+        let (parts, service) = (&mesh.parts, workload.service().clone());
+        let rules = Rulebook::watch(&*parts.config, &parts.partition).await?;
+        let hides = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
+        let hides = hides
+            .map(|entry| entry.as_ref().and_then(ConfigEntry::as_mesh).is_some_and(|it| it.hides_callers()));
+        let held = (plan.clone(), rules.clone(), hides.clone());
+        let settings = Watch::derive(&[plan, &rules, &hides], move || {
+            let (plan, rules) = (held.0.get(), held.1.get());
+            let defaults = rules.entry(&ConfigKey::for_service(ConfigKind::ServiceDefaults, &service));
+            let defaults = defaults.as_ref().and_then(ConfigEntry::as_defaults);
+            let timeout =
+                |milliseconds: u32| (milliseconds > 0).then(|| Duration::from_millis(milliseconds.into()));
+            Settings {
+                address: plan.local_service.clone(),
+                protocol: plan.protocol.unwrap_or_else(|| rules.protocol(&service)),
+                connect_timeout: defaults.and_then(|it| timeout(it.local_connect_timeout_ms)),
+                request_timeout: defaults.and_then(|it| timeout(it.local_request_timeout_ms)),
+                hides_callers: *held.2.get(),
+            }
+        });
+        let (owner, held) = (workload.clone(), settings.clone());
+        let behind = Watch::compile(&[&settings], move || {
+            let settings = held.get();
+            let timeouts = [settings.connect_timeout, settings.request_timeout];
+            let application =
+                Application::new(&owner, settings.address.clone()?, settings.protocol, timeouts);
+            Some(Behind { application, learns_callers: !settings.hides_callers })
+        });
+        let forwarder = Forwarder { workload: workload.clone(), next: NextHop::Application(behind) };
+        Ok(Self { settings, forwarder, dialer: parts.dialer.clone() })
+    }
+
+    pub(super) async fn serve(self, mut listener: Listener) {
+        while let Ok(connection) = listener.next(|| self.settings.peek().protocol.is_http_like()).await {
+            if connection.for_http {
+                listener.spawn_http(connection, self.forwarder.clone());
+            } else if let Some(stream) = listener.admit(connection) {
+                self.relay(stream);
+            }
+        }
+    }
+
+    fn relay(&self, stream: InboundStream) {
+        let (workload, settings, dialer) =
+            (self.forwarder.workload.clone(), self.settings.get(), self.dialer.clone());
+        self.forwarder.workload.lifecycle().spawn(async move {
+            let Some(address) = &settings.address else {
+                return tracing::warn!(caller = %stream.caller(), "this service has no port to pass a connection on to");
+            };
+            let timeout = settings.connect_timeout.unwrap_or(workload.limits().connect_timeout);
+            match Box::pin(dialer.dial(address, Reach::Local, timeout)).await {
+                Ok(local) => _ = relay(stream, local, workload.limits()).await,
+                Err(error) => tracing::warn!(%error, "the local service is not answering"),
+            }
+        });
+    }
+}

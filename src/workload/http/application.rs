@@ -1,0 +1,37 @@
+//! The application behind a sidecar.
+
+use std::time::Duration;
+
+use http::{Request, Response};
+
+use super::{Body, Pool, call::Call};
+use crate::{
+    base::error::Result,
+    config::chain::Leg,
+    model::{HostPort, Protocol},
+    routing::{Branch, Endpoint},
+    workload::Workload,
+};
+
+/// Sends requests to one address without TLS, on pooled connections.
+pub(crate) struct Application(Branch<Pool>);
+
+impl Application {
+    /// The time-outs are for connecting, and for a request.
+    pub(crate) fn new(
+        workload: &Workload,
+        address: HostPort,
+        protocol: Protocol,
+        timeouts: [Option<Duration>; 2],
+    ) -> Self {
+        let [connect_timeout, request_timeout] = timeouts;
+        let endpoint = Endpoint::plain(address, protocol, &workload.0.mesh.parts.dialer);
+        let leg = Leg { connect_timeout, request_timeout, ..Leg::default() };
+        Self(Branch::to(workload.0.service.clone(), endpoint, Pool::default(), leg))
+    }
+
+    pub(crate) async fn send(&self, workload: &Workload, request: Request<Body>) -> Result<Response<Body>> {
+        let ((head, body), default_host) = (request.into_parts(), self.0.service.name.as_str());
+        Call { workload, branch: &self.0, default_host, plain: true }.make(head, body, workload.hold()).await
+    }
+}

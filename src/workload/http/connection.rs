@@ -1,0 +1,128 @@
+//! Serving one HTTP connection, of either version.
+
+use std::{
+    convert::Infallible,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use http::{Method, Request, Response, StatusCode};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use tokio::{net::TcpStream, sync::Notify};
+
+use super::{
+    Body, CONNECTION_WINDOW, HttpService, MAX_HEADER_BYTES, MAX_STREAMS, STREAM_WINDOW, framing::Unambiguous,
+};
+use crate::{
+    base::error::{Error, ErrorKind, Result},
+    workload::stream::{TUNNELS_PER_CONNECTION, Transport},
+};
+
+/// For the head of a request, and so also between requests.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// What a connection has been asked, from which to tell when it should take no more requests.
+#[derive(Default)]
+struct Usage {
+    asked: AtomicBool,
+    tunnels: AtomicUsize,
+    spent: Notify,
+}
+
+impl Usage {
+    fn note(&self, method: &Method) {
+        self.asked.store(true, Relaxed);
+        if method == Method::CONNECT && self.tunnels.fetch_add(1, Relaxed) + 1 == TUNNELS_PER_CONNECTION {
+            self.spent.notify_one();
+        }
+    }
+
+    /// Resolves after a whole period without a new request.
+    async fn idle(&self) {
+        tokio::time::sleep(HEAD_TIMEOUT).await;
+        while self.asked.swap(false, Relaxed) {
+            tokio::time::sleep(HEAD_TIMEOUT).await;
+        }
+    }
+}
+
+/// Tells HTTP/2 from HTTP/1.1 by the first bytes, since Consul's proxies give ALPN no meaning.
+/// After `closing`, requests in progress finish and no more are taken.
+pub(super) async fn serve<F>(
+    stream: impl Transport + 'static,
+    closing: impl Future<Output = ()>,
+    handle: impl Fn(Request<Incoming>) -> F + Send + 'static,
+) -> Result<()>
+where
+    F: Future<Output = Response<Body>> + Send + 'static,
+{
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+    // Pings end the connection of a caller who does not even answer being told to go.
+    builder
+        .http2()
+        .timer(TokioTimer::new())
+        .max_concurrent_streams(MAX_STREAMS)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_header_list_size(MAX_HEADER_BYTES)
+        .keep_alive_interval(HEAD_TIMEOUT)
+        .keep_alive_timeout(HEAD_TIMEOUT);
+    let usage = Arc::new(Usage::default());
+    let (noted, tunnelled) = (usage.clone(), Arc::new(AtomicBool::new(false)));
+    let stream = Unambiguous::new(stream, tunnelled.clone());
+    let service = service_fn(move |request: Request<Incoming>| {
+        noted.note(request.method());
+        let (is_connect, tunnelled) = (request.method() == Method::CONNECT, tunnelled.clone());
+        handle(request).map(move |response| {
+            tunnelled.fetch_or(opens_a_tunnel(is_connect, &response), Relaxed);
+            Ok::<_, Infallible>(response)
+        })
+    });
+    let closing = async {
+        tokio::select! {
+            () = closing => {}
+            () = usage.idle() => {}
+            () = usage.spent.notified() => {}
+        }
+    };
+    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    let served = tokio::select! {
+        biased;
+        served = &mut connection => served,
+        () = closing => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    served.map_err(|error| Error::from_chain(ErrorKind::Unavailable, &*error))
+}
+
+/// Serves a sidecar's own application, which shows no certificate and needs no permission.
+pub(crate) async fn serve_plain(socket: TcpStream, service: impl HttpService) -> Result<()> {
+    serve(socket, std::future::pending(), move |request| answer(service.clone(), request.map(Body::wrap)))
+        .await
+}
+
+pub(super) async fn answer(service: impl HttpService, request: Request<Body>) -> Response<Body> {
+    service.respond(request).await.unwrap_or_else(|error| {
+        tracing::warn!(%error, "the service failed to answer");
+        let mut response = Response::new(Body::empty());
+        *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+        response
+    })
+}
+
+/// Whether `response` turns its request into a tunnel.
+pub(super) fn opens_a_tunnel(was_connect: bool, response: &Response<Body>) -> bool {
+    response.status() == StatusCode::SWITCHING_PROTOCOLS || (was_connect && response.status().is_success())
+}
