@@ -10,6 +10,7 @@ mod catalog;
 mod conventions;
 mod guards;
 mod harness;
+mod partitions;
 mod policy;
 mod remote;
 mod scripted;

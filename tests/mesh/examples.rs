@@ -37,3 +37,34 @@ fn own_proxy_carries_a_call_across_the_peering() {
     assert!(lines.contains(&"inbound: accepted web@west".into()), "{lines:?}");
     assert_eq!(lines.last().unwrap(), r#"client: sent "ping", got "ping""#);
 }
+
+#[cfg(feature = "axum")]
+#[test]
+fn axum_server_names_its_caller_and_guards_a_path() {
+    let lines =
+        ["/basket: 200 OK: the basket of web", "/basket/../admin: 403 Forbidden: RBAC: access denied"];
+    assert_eq!(run("axum_server"), lines);
+}
+
+#[test]
+fn hyper_client_calls_in_both_ways() {
+    assert_eq!(run("hyper_client"), [r#"b"POOLED""#, r#"b"BY HAND""#]);
+}
+
+#[test]
+fn grpc_makes_unary_and_streaming_calls_and_is_denied_in_grpcs_terms() {
+    assert_eq!(
+        run("grpc"),
+        ["hello to you too, web@west", "ONE", "TWO", "after a deny: Err(PermissionDenied)"]
+    );
+}
+
+#[test]
+fn hub_and_spoke_fails_over_within_a_second_comes_home_and_keeps_spokes_apart() {
+    let lines = run("hub_and_spoke");
+    for line in &lines[1..3] {
+        assert!(line.rsplit(' ').nth(1).unwrap().parse::<u32>().unwrap() < 1000, "{lines:?}");
+    }
+    assert!(lines[4].contains("ledger@south is unknown: there is no such peering"), "{lines:?}");
+    assert!(lines[5].contains("hub does not export it"), "{lines:?}");
+}

@@ -5,6 +5,7 @@
 mod support;
 
 mod commands;
+mod data_plane;
 mod durability;
 mod harness;
 mod sidecar;

@@ -5,6 +5,7 @@ mod clock;
 mod link;
 mod pki;
 mod ports;
+mod proxies;
 mod traffic;
 
 use std::{fmt::Debug, time::Duration};
@@ -18,6 +19,7 @@ use meshpact::{
 };
 pub use pki::*;
 pub use ports::free_port;
+pub use proxies::*;
 use serde_json::Value;
 pub use traffic::*;
 

@@ -3,21 +3,21 @@
 use std::{net::SocketAddr, time::Duration};
 
 use axum::{Extension, Router, extract::Request};
-use meshpact::{Body, Caller, Cluster, Listener, Target, Workload};
+use meshpact::{Body, Caller, Listener, Mesh, Target, Workload};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::soon;
 
-pub async fn workload(cluster: &Cluster, service: &str) -> Workload {
+pub async fn workload(cluster: &Mesh, service: &str) -> Workload {
     cluster.workload(service).await.unwrap()
 }
 
-pub async fn listener(cluster: &Cluster, service: &str) -> Listener {
+pub async fn listener(cluster: &Mesh, service: &str) -> Listener {
     workload(cluster, service).await.listen("127.0.0.1:0").await.unwrap()
 }
 
 /// Runs a service that sends back what it gets.
-pub async fn echo_service(cluster: &Cluster, service: &str) -> SocketAddr {
+pub async fn echo_service(cluster: &Mesh, service: &str) -> SocketAddr {
     serve_echo(listener(cluster, service).await)
 }
 
@@ -68,7 +68,7 @@ pub fn mirror() -> Router {
     })
 }
 
-pub async fn http_service(cluster: &Cluster, service: &str, router: Router) -> SocketAddr {
+pub async fn http_service(cluster: &Mesh, service: &str, router: Router) -> SocketAddr {
     let listener = listener(cluster, service).await;
     let address = listener.local_addr();
     tokio::spawn(listener.serve_http(router));

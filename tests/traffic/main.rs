@@ -1,0 +1,16 @@
+//! The data plane, with real traffic: routing, failover, HTTP in proxies, partitions and gateway networks.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod across_peers;
+mod failover;
+mod gateway_modes;
+mod harness;
+mod networks;
+mod partitions;
+mod plan;
+mod proxying;
+mod retries;
+mod routing;
+mod validation;

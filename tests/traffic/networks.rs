@@ -1,0 +1,219 @@
+//! A gateway on several networks, each a loopback address of its own.
+
+use std::net::SocketAddr;
+
+use meshpact::{
+    Cluster, Target,
+    model::{ConfigKey, ConfigKind},
+    parts::ConfigChange,
+};
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+
+use crate::harness::*;
+
+fn networks(networks: Value) -> Value {
+    json!({"Kind": "gateway-networks", "metadata": {"v": 1}, "Networks": networks})
+}
+
+fn private() -> Value {
+    json!({"Name": "private", "CIDRs": ["127.0.0.2/32"], "Trusted": true, "Peers": ["near"], "Gateways": 2})
+}
+
+fn public() -> Value {
+    json!({"Name": "public", "CIDRs": ["::1/128", "127.0.0.3/32"], "Peers": ["far"], "Gateways": 1})
+}
+
+/// `east` exports `db` to `near` and `far`, and imports `cache` from `near`.
+struct Site {
+    east: Cluster,
+    near: Cluster,
+    far: Cluster,
+    port: u16,
+}
+
+impl Site {
+    async fn start() -> Self {
+        let port = free_port();
+        let east = Cluster::builder("east")
+            .gateway(format!("127.0.0.1:{port}"))
+            .identity(TestCa::root().authority("east"));
+        let (east, near, far) =
+            (east.start().await.unwrap(), TestCa::root().cluster("near").await, cluster("far").await);
+        for (exporter, service) in [(&east, "db"), (&east, "internal"), (&near, "cache")] {
+            echo_service(exporter, service).await;
+        }
+        for other in [&near, &far] {
+            peer(&east, other).await;
+            share(&east, "db", other.datacenter().as_str()).await;
+        }
+        share(&near, "cache", "east").await;
+        assert!(can_call(&workload(&east, "web").await, Target::peer("near", "cache")).await);
+        Self { east, near, far, port }
+    }
+
+    fn at(&self, host: &str) -> SocketAddr {
+        format!("{host}:{}", self.port).parse().unwrap()
+    }
+
+    /// Waits until `peer` knows exactly these hosts for `db`.
+    async fn tells(&self, peer: &Cluster, hosts: &[&str]) {
+        let endpoints = workload(peer, "web").await.resolve(Target::peer("east", "db")).await;
+        until(endpoints, |all| {
+            all.iter()
+                .map(|it| it.address().to_string())
+                .eq(hosts.iter().map(|host| self.at(host).to_string()))
+        })
+        .await;
+    }
+
+    async fn admits(&self, host: &str, name: &str) -> bool {
+        tls_connect(self.at(host), name, gullible(None, &[&rustls::version::TLS13])).await.is_ok()
+    }
+
+    /// Applies `change`, and returns what the plan for it said about more than the entry.
+    async fn plan_and_apply(&self, change: ConfigChange) -> Vec<String> {
+        let plan = self.east.config().plan([change.clone()]).await.unwrap();
+        self.east.config().apply([change]).await.unwrap();
+        plan.to_string().replace(&format!(":{}", self.port), ":P").lines().skip(1).map(Into::into).collect()
+    }
+}
+
+#[tokio::test]
+async fn each_peer_gets_its_networks_addresses_and_only_a_trusted_listener_admits_the_rest() {
+    let site = Site::start().await;
+    let through_gateways = json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}});
+    let local = json!({"Kind": "proxy-defaults", "MeshGateway": {"Mode": "local"}});
+    configure(&site.east, [networks(json!([private(), public()])), through_gateways, local]).await;
+    site.tells(&site.near, &["127.0.0.2"]).await;
+    site.tells(&site.far, &["127.0.0.3", "[::1]"]).await;
+    for peer in [&site.near, &site.far, &site.far] {
+        assert!(can_call(&workload(peer, "web").await, Target::peer("east", "db")).await);
+    }
+    status_when(&site.near, "east", |it| it.addresses.iter().map(|it| it.host()).eq(["127.0.0.2"])).await;
+    let imported =
+        site.far.catalog().instances(meshpact::Query::new(Target::peer("east", "db")).mesh()).await;
+    assert!(!serde_json::to_string(&imported.unwrap().get()).unwrap().contains("127.0.0.2"));
+
+    for (host, trusted) in [("127.0.0.2", true), ("127.0.0.3", false), ("[::1]", false), ("127.0.0.1", false)]
+    {
+        assert!(site.admits(host, "db.default.default.far.external.east.test").await, "{host}");
+        assert!(site.admits(host, "server.east.peering.east.test").await, "{host}");
+        assert_eq!(site.admits(host, "internal.default.east.internal.east.test").await, trusted, "{host}");
+        assert_eq!(
+            site.admits(host, "cache.default.default.east.external.near.test").await,
+            trusted,
+            "{host}"
+        );
+    }
+    let (web, cache) = (workload(&site.east, "web").await, Target::peer("near", "cache"));
+    assert_eq!(web.resolve(&cache).await.unwrap().get()[0].address().host(), "127.0.0.2");
+    assert!(can_call(&web, &cache).await);
+}
+
+#[tokio::test]
+async fn applying_does_what_the_plan_says_and_leaves_other_listeners_connections_alone() {
+    let site = Site::start().await;
+    let listening = async || {
+        let mut open = Vec::new();
+        for host in ["127.0.0.1", "127.0.0.2", "127.0.0.3", "[::1]"] {
+            open.extend(TcpStream::connect(site.at(host)).await.ok().map(|_| host));
+        }
+        open
+    };
+    let connect = async |peer| workload(peer, "web").await.connect(Target::peer("east", "db")).await.unwrap();
+    let put = |list| ConfigChange::put(entry(networks(list)));
+    let mut on_the_first = connect(&site.far).await;
+    site.east.config().plan([put(json!([public()]))]).await.unwrap();
+    assert_eq!(listening().await, ["127.0.0.1"], "a plan does nothing");
+
+    assert_eq!(
+        site.plan_and_apply(put(json!([private()]))).await,
+        [
+            "~ the gateway mesh-gateway keeps the listener 127.0.0.1:P, which is now on no network, and so admits only exports and peering streams",
+            "+ the gateway mesh-gateway gains the listener 127.0.0.2:P on the trusted network private",
+            "~ the peer near is told to dial 127.0.0.2:P",
+            "! the network private is short of gateways: it has 1 and wants 2",
+        ]
+    );
+    site.tells(&site.near, &["127.0.0.2"]).await;
+    assert_eq!(listening().await, ["127.0.0.1", "127.0.0.2"], "no untrusted listener is opened");
+    let mut on_the_private = connect(&site.near).await;
+
+    assert_eq!(
+        site.plan_and_apply(put(json!([private(), public()]))).await[..3],
+        [
+            "+ the gateway mesh-gateway gains the listener 127.0.0.3:P on the untrusted network public",
+            "+ the gateway mesh-gateway gains the listener [::1]:P on the untrusted network public",
+            "~ the peer far is told to dial 127.0.0.3:P, [::1]:P",
+        ]
+    );
+    site.tells(&site.far, &["127.0.0.3", "[::1]"]).await;
+    assert_eq!(listening().await.len(), 4);
+    let mut on_the_public = connect(&site.far).await;
+    assert!(echoes(&mut on_the_private).await);
+
+    assert_eq!(
+        site.plan_and_apply(put(json!([public()]))).await,
+        [
+            "- the gateway mesh-gateway loses the listener 127.0.0.2:P on the trusted network private",
+            "~ the peer near is told to dial 127.0.0.1:P",
+        ]
+    );
+    closes_promptly(&mut on_the_private).await;
+    site.tells(&site.near, &["127.0.0.1"]).await;
+    assert_eq!(listening().await, ["127.0.0.1", "127.0.0.3", "[::1]"]);
+    assert!(echoes(&mut on_the_public).await);
+
+    let key = ConfigKey::new(ConfigKind::GatewayNetworks, "default").unwrap();
+    assert_eq!(
+        site.plan_and_apply(ConfigChange::delete(key)).await.iter().filter(|it| it.contains("loses")).count(),
+        2
+    );
+    site.tells(&site.far, &["127.0.0.1"]).await;
+    assert_eq!(listening().await, ["127.0.0.1"]);
+    assert!(echoes(&mut on_the_first).await);
+}
+
+#[tokio::test]
+async fn a_peer_whose_network_has_no_gateway_is_not_sent_over_another() {
+    let site = Site::start().await;
+    configure(
+        &site.east,
+        [networks(json!([{"Name": "elsewhere", "CIDRs": ["2001:db8::/32"], "Peers": ["far"]}]))],
+    )
+    .await;
+    site.tells(&site.far, &[]).await;
+    status_when(&site.east, "far", |it| {
+        it.problems.values().any(|why| why.contains("no mesh gateway for this peer"))
+    })
+    .await;
+    site.tells(&site.near, &["127.0.0.1"]).await;
+}
+
+#[tokio::test]
+async fn an_address_that_is_taken_is_not_announced_until_it_has_been_bound() {
+    let site = Site::start().await;
+    let squatter = std::net::TcpListener::bind(site.at("127.0.0.3")).unwrap();
+    configure(&site.east, [networks(json!([public()]))]).await;
+    site.tells(&site.far, &["[::1]"]).await;
+    drop(squatter);
+    site.tells(&site.far, &["127.0.0.3", "[::1]"]).await;
+}
+
+#[tokio::test]
+async fn a_name_that_is_both_a_subset_and_a_service_leads_nowhere() {
+    let site = Site::start().await;
+    let subset = resolver("internal", json!({"Subsets": {"v1": {}}}));
+    configure(&site.east, [networks(json!([private()])), subset.clone()]).await;
+    site.tells(&site.near, &["127.0.0.2"]).await;
+    let name = "v1.internal.default.east.internal.east.test";
+    assert!(site.admits("127.0.0.2", name).await);
+    echo_service(&site.east, "v1.internal").await;
+    assert!(!site.admits("127.0.0.2", name).await);
+    refused(
+        try_configure(&site.east, [subset]).await,
+        meshpact::ErrorKind::Conflict,
+        "would share a TLS server name",
+    );
+}

@@ -1,0 +1,103 @@
+//! What a plan says about exports, access and routes, and that applying it does just that.
+
+use meshpact::{Cluster, ErrorKind, Source, Target, parts::ConfigChange};
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+async fn plan_and_apply(cluster: &Cluster, entries: &[Value]) -> Vec<String> {
+    let changes = || entries.iter().cloned().map(entry).map(ConfigChange::put);
+    let plan = cluster.config().plan(changes()).await.unwrap();
+    cluster.config().apply(changes()).await.unwrap();
+    let again = cluster.config().plan(changes()).await.unwrap();
+    assert!(again.effects().iter().all(|effect| effect.to_string().ends_with("stays as it is")), "{again}");
+    plan.effects().iter().filter(|effect| effect.kind() != "entry").map(ToString::to_string).collect()
+}
+
+fn exporting(name: &str) -> Value {
+    about(
+        "exported-services",
+        "default",
+        json!({"Services": [{"Name": name, "Consumers": [{"Peer": "west"}]}]}),
+    )
+}
+
+fn guarding(name: &str, sources: Value) -> Value {
+    about("service-intentions", name, json!({"Sources": sources}))
+}
+
+#[tokio::test]
+async fn a_peers_caller_gains_access_only_with_both_an_export_and_an_intention() {
+    let (east, west) = peered().await;
+    for service in ["db", "cache"] {
+        echo_service(&east, service).await;
+    }
+    let (web, db) = (workload(&west, "web").await, Target::peer("east", "db"));
+    let sources =
+        json!([{"Name": "web", "Peer": "west", "Action": "allow"}, {"Name": "jobs", "Action": "allow"}]);
+    assert_eq!(plan_and_apply(&east, &[guarding("db", sources)]).await, ["+ jobs gains access to db"]);
+
+    assert_eq!(
+        plan_and_apply(&east, &[exporting("*")]).await,
+        [
+            "+ the peer west gains the service cache",
+            "+ the peer west gains the service db",
+            "+ web@west gains access to db"
+        ]
+    );
+    imports_become(&west, "east", &["cache", "db"]).await;
+    assert!(can_call(&web, &db).await);
+
+    assert_eq!(
+        plan_and_apply(&east, &[exporting("cache")]).await,
+        ["- the peer west loses the service db", "- web@west loses access to db"]
+    );
+    imports_become(&west, "east", &["cache"]).await;
+    assert!(!can_call(&web, &db).await);
+}
+
+#[tokio::test]
+async fn wildcards_precedence_and_permissions_show_in_what_changes() {
+    let east = cluster("east").await;
+    configure(&east, [speaking("http"), guarding("db", json!([{"Name": "web", "Action": "deny"}]))]).await;
+    assert_eq!(
+        plan_and_apply(&east, &[guarding("*", json!([{"Name": "*", "Action": "allow"}]))]).await,
+        ["+ * gains access to *", "+ * gains access to db"]
+    );
+    assert!(!east.intentions().check("web", "db").await.unwrap().is_allowed());
+
+    let reads = json!([{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]);
+    let sources = json!([{"Name": "web", "Permissions": reads}, {"Name": "jobs", "Permissions": reads}]);
+    assert_eq!(
+        plan_and_apply(&east, &[guarding("db", sources)]).await,
+        ["- jobs keeps access to db for some requests only", "+ web gains access to db, for some requests"]
+    );
+    assert!(east.intentions().check(Source::from("other"), "db").await.unwrap().is_allowed());
+}
+
+#[tokio::test]
+async fn a_plan_describes_routes_serializes_and_refuses_what_a_write_would() {
+    let east = open("east").await;
+    let entries = [
+        router(
+            "api",
+            json!([{"Match": {"HTTP": {"PathPrefix": "/v2"}}, "Destination": {"Service": "next"}}]),
+        ),
+        splitter("api", json!([{"Weight": 90}, {"Weight": 10, "Service": "next"}])),
+        resolver("next", json!({"Failover": {"*": {"Targets": [{"Peer": "west"}]}}})),
+    ];
+    let next = "to next, failing over to next@west";
+    assert_eq!(
+        plan_and_apply(&east, &entries).await,
+        [
+            format!("~ calls to api go as http by Routes[0] {next}; otherwise 90% to api and 10% {next}"),
+            format!("~ calls to next go as http {next}"),
+        ]
+    );
+    let plan = async |json| east.config().plan([ConfigChange::put(entry(json))]).await;
+    refused(plan(speaking("tcp")).await, ErrorKind::Invalid, "api has a service-router");
+    assert_eq!(
+        serde_json::to_value(plan(exporting("api")).await.unwrap()).unwrap()[1],
+        json!({"Kind": "export", "Sign": "+", "Peer": "west", "Service": "api", "Text": "the peer west gains the service api"})
+    );
+}

@@ -1,0 +1,238 @@
+//! HTTP through a pair of sidecars, with a peer's gateway between them.
+
+use axum::{Router, extract::Request as Incoming};
+use bytes::Bytes;
+use http::{HeaderMap, Request, StatusCode};
+use http_body::Frame;
+use http_body_util::BodyExt;
+use hyper_util::rt::TokioIo;
+use meshpact::{Body, Cluster, Source, Target};
+use serde_json::json;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::harness::*;
+
+struct Path {
+    east: Cluster,
+    web: Proxied,
+    _held: (Cluster, Proxied),
+}
+
+/// West's `web` calls east's `api`, which is `service`.
+async fn path(protocol: &str, service: Router) -> Path {
+    let (east, west) = peered().await;
+    configure(&east, [speaking(protocol)]).await;
+    let api = Proxied::inbound(&east, "api", application(service).await).await;
+    share(&east, "api", "west").await;
+    until(workload(&west, "probe").await.resolve(Target::peer("east", "api")).await, |all| !all.is_empty())
+        .await;
+    let web =
+        Proxied::outbound(&west, "web", json!({"DestinationName": "api", "DestinationPeer": "east"})).await;
+    Path { east, web, _held: (west, api) }
+}
+
+#[tokio::test]
+async fn the_application_gets_http1_without_hop_by_hop_headers_and_learns_the_real_caller() {
+    let path = path("http", reflector()).await;
+    let headers = "connection: x-hop, keep-alive\r\nx-hop: 1\r\nkeep-alive: 5\r\nproxy-authorization: secret\r\n\
+                   te: gzip\r\nupgrade: h2c\r\nx-kept: 1\r\nx-forwarded-client-cert: URI=forged\r\n\
+                   x_forwarded_client-cert: URI=forged\r\n";
+    let (status, seen) = raw_get(path.web.dial().await, "/a/../b?c", headers).await;
+    let mut lines: Vec<_> = seen.lines().collect();
+    lines.sort();
+    assert_eq!(
+        (status, &lines[..2], &lines[3..]),
+        (200, &["HTTP/1.1 /b?c", "host: test"][..], &["x-kept: 1"][..])
+    );
+    assert!(
+        lines[2].starts_with("x-forwarded-client-cert: By=spiffe://")
+            && lines[2].ends_with("/dc/west/svc/web")
+    );
+
+    configure(&path.east, [json!({"Kind": "mesh", "HTTP": {"SanitizeXForwardedClientCert": true}})]).await;
+    assert!(!raw_get(path.web.dial().await, "/", headers).await.1.contains("client-cert"));
+}
+
+#[tokio::test]
+async fn an_http2_client_reaches_an_http1_application_with_its_cookies_joined() {
+    let path = path("http", reflector()).await;
+    let request =
+        Request::get("http://shop/").header("cookie", "a=1").header("cookie", "b=2").body(Body::empty());
+    let response = http2_over(path.web.dial().await).await.send_request(request.unwrap()).await.unwrap();
+    let seen = String::from_utf8(response.collect().await.unwrap().to_bytes().into()).unwrap();
+    assert!(
+        ["HTTP/1.1 /\n", "cookie: a=1; b=2\n", "host: shop\n"].iter().all(|line| seen.contains(line)),
+        "{seen}"
+    );
+}
+
+#[tokio::test]
+async fn grpc_streams_both_ways_and_carries_trailers() {
+    let path = path("grpc", echoing()).await;
+    let (sender, body) = piped();
+    let request =
+        Request::post("http://api/Echo").header("content-type", "application/grpc").header("te", "trailers");
+    let mut connection = http2_over(path.web.dial().await).await;
+    let mut answer = soon(connection.send_request(request.body(body).unwrap())).await.unwrap().into_body();
+    for word in ["one", "two"] {
+        sender.send(Frame::data(Bytes::from(word))).await.unwrap();
+        assert_eq!(soon(answer.frame()).await.unwrap().unwrap().into_data().unwrap(), word);
+    }
+    let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), "5".parse().unwrap())]);
+    sender.send(Frame::trailers(trailers.clone())).await.unwrap();
+    assert_eq!(soon(answer.frame()).await.unwrap().unwrap().into_trailers().unwrap(), trailers);
+
+    path.east.intentions().deny(Source::peer("west", "*"), "api").await.unwrap();
+    let request =
+        Request::post("http://api/Echo").header("content-type", "application/grpc+proto").body(Body::empty());
+    let denied = connection.send_request(request.unwrap()).await.unwrap();
+    assert_eq!((denied.status(), denied.headers()["grpc-status"].as_bytes()), (StatusCode::OK, &b"7"[..]));
+}
+
+#[tokio::test]
+async fn http1_bodies_and_trailers_survive_riding_on_http2() {
+    let service =
+        Router::new().fallback(async |request: Incoming| ([("trailer", "x-sum")], request.into_body()));
+    let path = path("http", service).await;
+    for method in ["POST", "GET"] {
+        let request = format!(
+            "{method} / HTTP/1.1\r\nhost: a\r\nte: trailers\r\ntrailer: x-sum\r\ntransfer-encoding: chunked\r\n\
+             connection: close\r\n\r\n5\r\nhello\r\n0\r\nx-sum: 42\r\n\r\n"
+        );
+        assert_eq!(
+            raw_http(path.web.dial().await, &request).await,
+            (200, "5\r\nhello\r\n0\r\nx-sum: 42\r\n\r\n".into())
+        );
+    }
+}
+
+async fn upgrade(path: &Path, protocol: &str) -> (String, TcpStream) {
+    let (mut socket, mut head) = (path.web.dial().await, Vec::new());
+    let request = format!("GET / HTTP/1.1\r\nhost: a\r\nconnection: Upgrade\r\nupgrade: {protocol}\r\n\r\n");
+    socket.write_all(request.as_bytes()).await.unwrap();
+    while !head.ends_with(b"\r\n\r\n") {
+        head.push(soon(socket.read_u8()).await.unwrap());
+    }
+    (String::from_utf8(head).unwrap(), socket)
+}
+
+#[tokio::test]
+async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
+    let switching = Router::new().fallback(async |request: Incoming| {
+        let Some(protocol) = request.headers().get("upgrade").cloned() else {
+            return Err(StatusCode::UPGRADE_REQUIRED);
+        };
+        tokio::spawn(async { echo(TokioIo::new(hyper::upgrade::on(request).await.unwrap())).await });
+        Ok((
+            StatusCode::SWITCHING_PROTOCOLS,
+            [("upgrade", protocol), ("connection", "upgrade".parse().unwrap())],
+        ))
+    });
+    let path = path("http", switching).await;
+    assert!(upgrade(&path, "h2c").await.0.starts_with("HTTP/1.1 426"));
+    assert_eq!(
+        raw_http(path.web.dial().await, "CONNECT a:1 HTTP/1.1\r\nconnection: close\r\n\r\n").await.0,
+        405
+    );
+
+    let (head, mut socket) = upgrade(&path, "WebSocket").await;
+    assert!(head.starts_with("HTTP/1.1 101") && head.contains("upgrade: websocket"), "{head}");
+    // In a tunnel this is only data.
+    let data = b"POST / HTTP/1.1\r\ncontent-length: 1\r\ntransfer-encoding: chunked\r\n\r\n";
+    let mut back = [0; 66];
+    socket.write_all(data).await.unwrap();
+    soon(socket.read_exact(&mut back)).await.unwrap();
+    assert_eq!(back, *data);
+
+    path.east.intentions().deny(Source::peer("west", "*"), "api").await.unwrap();
+    closes_promptly(&mut socket).await;
+}
+
+#[tokio::test]
+async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
+    let (east, west) = (open("east").await, open("west").await);
+    peer(&east, &west).await;
+    http_service(&east, "api", Router::new().fallback(async |body: String| body.len().to_string())).await;
+    share(&east, "api", "west").await;
+    let sidecar = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
+    let (near, far) = (workload(&east, "web").await, workload(&west, "web").await);
+    let everywhere = async |request: &str| {
+        let direct = raw_http(near.connect("api").await.unwrap(), request).await;
+        let gateway = raw_http(far.connect(Target::peer("east", "api")).await.unwrap(), request).await;
+        [direct, gateway, raw_http(sidecar.dial().await, request).await]
+    };
+    // Bodies that look like ambiguous heads are only bodies.
+    let decoy = "content-length: 1\r\ntransfer-encoding: chunked\r\n\r\n";
+    let sound = format!(
+        "POST / HTTP/1.1\r\nhost: a\r\ncontent-length: {0}\r\n\r\n{decoy}\
+         POST / HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n{0:x};x=y\r\n{decoy}\r\n0\r\n\r\n",
+        decoy.len()
+    );
+    for framing in [
+        "content-length: 5\r\ntransfer-encoding: chunked",
+        "Transfer-Encoding: chunked\r\nContent-Length: 5",
+        "content-length: 5\r\ncontent-length: 6",
+        "content-length: +5",
+        "transfer-encoding: gzip, chunked",
+        "transfer-encoding: chunked\r\ntransfer-encoding: chunked",
+        "transfer-encoding: identity",
+        "transfer-encoding : chunked",
+        "content-length: 5\r\nx: y\r\n transfer-encoding: chunked",
+    ] {
+        let request = format!("POST / HTTP/1.1\r\nhost: a\r\n{framing}\r\n\r\n0\r\n\r\n");
+        assert_eq!(everywhere(&request).await.map(|(status, _)| status), [400; 3], "{framing}");
+        for (status, rest) in everywhere(&format!("{sound}{request}")).await {
+            assert!(
+                status == 200 && rest.contains("49HTTP/1.1 200 OK") && rest.contains("49HTTP/1.1 400"),
+                "{framing}: {rest}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_header_named_in_connection_is_gone_before_the_rules_look() {
+    let east = cluster("east").await;
+    let permissions =
+        json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "x-read-only", "Present": true}]}}]);
+    let sources = json!({"Sources": [{"Name": "web", "Permissions": permissions}]});
+    configure(&east, [speaking("http"), about("service-intentions", "api", sources)]).await;
+    let _api = Proxied::inbound(&east, "api", application(reflector()).await).await;
+    let web = workload(&east, "web").await;
+    for (headers, status) in
+        [("x-read-only: 1\r\n", 200), ("x-read-only: 1\r\nconnection: x-read-only\r\n", 403)]
+    {
+        assert_eq!(raw_get(web.connect("api").await.unwrap(), "/", headers).await.0, status);
+    }
+}
+
+#[tokio::test]
+async fn a_failure_is_explained_to_our_own_application_only() {
+    let east = open("east").await;
+    let api = Proxied::inbound(&east, "api", ([127, 0, 0, 1], free_port()).into()).await;
+    let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
+    assert_eq!(raw_get(web.dial().await, "/", "").await, (503, "the service cannot be reached".into()));
+
+    api.sidecar.shutdown(Default::default()).await;
+    let (status, text) = raw_get(web.dial().await, "/", "").await;
+    assert!(status == 503 && text.starts_with("cannot connect to api: cannot reach 127.0.0.1:"), "{text}");
+}
+
+#[tokio::test]
+async fn http_falls_back_to_http1_with_a_proxy_that_only_passes_bytes_on() {
+    let east = open("east").await;
+    let (mut listener, behind) = (listener(&east, "api").await, application(reflector()).await);
+    tokio::spawn(async move {
+        while let Ok(stream) = listener.accept().await {
+            tokio::spawn(async move {
+                meshpact::relay(stream, TcpStream::connect(behind).await?, &Default::default()).await
+            });
+        }
+    });
+    let web = workload(&east, "web").await;
+    let calls = futures_util::future::join_all((0..8).map(|_| get(&web, "api", "/"))).await;
+    assert!(calls.iter().all(|(_, seen)| seen.starts_with("HTTP/1.1 /")), "{calls:?}");
+}
