@@ -256,7 +256,8 @@ pub(super) fn names_of(id: &SpiffeId) -> Result<Vec<SanType>> {
 }
 
 fn new_root(trust_domain: &TrustDomain) -> Result<Material> {
-    let (key, now) = (KeyPair::generate().map_err(signing_failed)?, clock::now());
+    let (key, now) =
+        (KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_failed)?, clock::now());
     let mut params = common_params(&key, now, now + ROOT_TTL);
     let cluster: String = trust_domain.as_str().chars().take(8).collect();
     params

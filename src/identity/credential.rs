@@ -115,7 +115,8 @@ impl Credential {
 /// A new P-256 key, and a request that claims `id` with it.
 pub(crate) fn signing_request(id: &SpiffeId) -> Result<(CertificateRequest, PrivateKeyDer<'static>)> {
     let failed = |cause| error!(Internal, "cannot make a signing request: {cause}");
-    let key = KeyPair::generate().map_err(failed)?;
+    // Not rcgen's default: as a client, Envoy refuses a server whose key is on any other curve.
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(failed)?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.subject_alt_names = names_of(id)?;
