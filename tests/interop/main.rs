@@ -5,6 +5,8 @@ mod consul_agent;
 #[cfg(feature = "cli")]
 mod consul_cli;
 #[cfg(feature = "cli")]
+mod envoy;
+#[cfg(feature = "cli")]
 mod host;
 #[cfg(feature = "cli")]
 mod process;

@@ -1,0 +1,153 @@
+//! Calling `api`: with the library, or with curl and grpcurl through a sidecar.
+
+use std::{any::Any, convert::Infallible, env};
+
+use bytes::Bytes;
+use futures_util::stream;
+use http::Request;
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use meshpact::Workload;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::mpsc,
+};
+
+use super::{
+    application::{FAREWELL, GREETING},
+    scene::api,
+};
+use crate::{
+    process::{command, run},
+    support::{get, soon},
+};
+
+pub enum Client {
+    Embedded(Workload),
+    Proxied { port: u16, _sidecar: Box<dyn Any> },
+}
+
+/// How a call ended. Any other ending fails the test.
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    Served,
+    /// With a 403, or `PermissionDenied`.
+    Denied,
+    /// Without a word, which is all that a `tcp` service can do.
+    Closed,
+}
+
+impl Client {
+    /// One request on a connection of its own, which the mesh takes for bytes.
+    pub async fn tcp(&self) -> Outcome {
+        let Self::Embedded(workload) = self else { return self.http("/").await };
+        let (mut stream, mut answer) = (soon(workload.connect(api())).await.unwrap(), String::new());
+        _ = stream.write_all(b"GET / HTTP/1.1\r\nhost: api\r\nconnection: close\r\n\r\n").await;
+        _ = soon(stream.read_to_string(&mut answer)).await;
+        match answer.split_once("\r\n\r\n") {
+            Some((head, body)) => outcome(&head[9..12], body),
+            None if answer.is_empty() => Outcome::Closed,
+            None => panic!("half an answer: {answer:?}"),
+        }
+    }
+
+    pub async fn http(&self, path: &str) -> Outcome {
+        match self {
+            Self::Embedded(workload) => {
+                let (status, body) = get(workload, api(), path).await;
+                outcome(&status.to_string(), &body)
+            }
+            Self::Proxied { port, .. } => curl(*port, path).await,
+        }
+    }
+
+    /// Sends `notes` to a method of `interop.Echo`. To be served is to get them back, and the trailers.
+    pub async fn grpc(&self, method: &str, notes: &[&str]) -> Outcome {
+        match self {
+            Self::Embedded(workload) => soon(converse(workload, method, notes)).await,
+            Self::Proxied { port, .. } => grpcurl(*port, method, notes).await,
+        }
+    }
+}
+
+fn outcome(status: &str, body: &str) -> Outcome {
+    match (status, body) {
+        ("200", GREETING) => Outcome::Served,
+        ("403", _) => Outcome::Denied,
+        _ => panic!("{status}: {body}"),
+    }
+}
+
+async fn curl(port: u16, path: &str) -> Outcome {
+    let mut curl = command("curl");
+    curl.args("--disable --silent --show-error --path-as-is --write-out %{http_code}".split(' '));
+    curl.arg(format!("http://127.0.0.1:{port}{path}"));
+    match run(curl).await {
+        Ok(said) => {
+            let (body, status) = said.split_at(said.len() - 3);
+            outcome(status, body)
+        }
+        // An empty reply, and a reset while sending or receiving.
+        Err(said) if ["(52)", "(55)", "(56)"].iter().any(|code| said.contains(code)) => Outcome::Closed,
+        Err(said) => panic!("{said}"),
+    }
+}
+
+async fn grpcurl(port: u16, method: &str, notes: &[&str]) -> Outcome {
+    let program = env::var_os("MESHPACT_GRPCURL").expect("MESHPACT_GRPCURL is not set; run scripts/interop");
+    let fields = Vec::from_iter(notes.iter().map(|note| format!(r#""text": "{note}""#)));
+    let mut grpcurl = command(program);
+    grpcurl.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data"));
+    grpcurl.args("-v -plaintext -proto echo.proto -d".split(' ')).arg(format!("{{{}}}", fields.join("} {")));
+    grpcurl.args([format!("127.0.0.1:{port}"), format!("interop.Echo/{method}")]);
+    match run(grpcurl).await {
+        Ok(said) => {
+            let (answer, trailers) = said.split_once("Response trailers received:").unwrap();
+            let echoed = answer.lines().map(str::trim).filter(|line| line.starts_with(r#""text""#));
+            assert_eq!(Vec::from_iter(echoed), fields, "{said}");
+            assert!(trailers.contains(&format!("{}: {}", FAREWELL.0, FAREWELL.1)), "{said}");
+            Outcome::Served
+        }
+        Err(said) if said.contains("Code: PermissionDenied") => Outcome::Denied,
+        Err(said) => panic!("{said}"),
+    }
+}
+
+/// Sends each note only when the last has come back, so a hop that waits for the whole body stalls it.
+async fn converse(workload: &Workload, method: &str, notes: &[&str]) -> Outcome {
+    let (sender, mut queue) = mpsc::unbounded_channel::<Result<Frame<Bytes>, Infallible>>();
+    let send = |note: &str| _ = sender.send(Ok(Frame::data(framed(note).into())));
+    let request = Request::post(format!("/interop.Echo/{method}"))
+        .header("content-type", "application/grpc")
+        .header("te", "trailers")
+        .body(StreamBody::new(stream::poll_fn(move |context| queue.poll_recv(context))));
+    send(notes[0]);
+    let (head, mut body) =
+        workload.http_client().request(api(), request.unwrap()).await.unwrap().into_parts();
+    assert_eq!(head.status, 200);
+    if let Some(status) = head.headers.get("grpc-status") {
+        assert_eq!(status, "7", "{head:?}");
+        return Outcome::Denied;
+    }
+    for (index, note) in notes.iter().enumerate() {
+        let (sent, mut echoed) = (framed(note), Vec::new());
+        while echoed.len() < sent.len() {
+            echoed.extend(body.frame().await.unwrap().unwrap().into_data().unwrap());
+        }
+        assert_eq!(echoed, sent);
+        if let Some(next) = notes.get(index + 1) {
+            send(next);
+        }
+    }
+    drop(sender);
+    let rest = body.collect().await.unwrap();
+    let trailers = rest.trailers().expect("no trailers");
+    assert_eq!([&trailers["grpc-status"], &trailers[FAREWELL.0]], ["0", FAREWELL.1]);
+    Outcome::Served
+}
+
+/// A short `Note` as a gRPC message.
+fn framed(note: &str) -> Vec<u8> {
+    let length = u8::try_from(note.len()).unwrap();
+    [&[0, 0, 0, 0, length + 2, 0x0a, length], note.as_bytes()].concat()
+}
