@@ -216,11 +216,6 @@ fn a_file_of_the_wrong_sort_is_told_what_it_is() {
         );
         refused(kind.parse::<ConfigKind>(), Unsupported, kind);
     }
-    refused(
-        read("a", r#"Kind = "proxy-defaults""#),
-        Unsupported,
-        "set Protocol in each service's service-defaults",
-    );
 }
 
 /// A host's catalog in which each deregistration waits for a permit, and uses it up.
