@@ -34,7 +34,7 @@
 //! |---|---|
 //! | `axum` | [`Caller`] as an extractor |
 //! | `remote` | `Remote`: the same mesh over the HTTP API of a meshpact server or a Consul agent |
-//! | `server` | `Server`: that HTTP API, for a cluster |
+//! | `server` | `Server`: that HTTP API and DNS for a cluster, with ACLs, health checks and a key-value store |
 //! | `redb` | `parts::RedbStore`: a store on disk |
 //! | `cli` | The `meshpact` program |
 //! | `rustls_0_23` | rustls configurations, for a proxy that runs TLS itself |
@@ -77,7 +77,7 @@ mod remote;
 mod server;
 
 #[cfg(feature = "remote")]
-pub use self::remote::{Remote, RemoteBuilder};
+pub use self::remote::{KvEntry, KvHandle, Remote, RemoteBuilder, acl};
 #[cfg(feature = "server")]
 pub use self::server::{Server, ServerBuilder};
 #[cfg(feature = "rustls_0_23")]

@@ -102,6 +102,12 @@ async fn pause_after(error: &io::Error) {
     tokio::time::sleep(Duration::from_millis(50)).await;
 }
 
+/// `socket`, once its client has sent something. That stands in for a handshake where there is none.
+#[cfg(feature = "server")]
+pub(crate) async fn first_byte(socket: TcpStream) -> Result<TcpStream> {
+    socket.peek(&mut [0]).await.map(|_| socket).map_err(|cause| error!(Unavailable, "{cause}"))
+}
+
 /// Binds `address` and reports where that turned out to be.
 pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, SocketAddr)> {
     // Resolved first, because that is the only way to have something to print.

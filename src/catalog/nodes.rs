@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{
     Instances, StoredCatalog,
-    records::{self, NodeRecord},
+    records::{self, NodeRecord, ServiceRecord},
     table::Group,
 };
 use crate::{
     base::{error::Result, watch::Watch},
-    model::{Check, Instance, InstanceKey, Node, Partition},
+    model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Service},
     store::Writer,
 };
 
@@ -17,13 +17,21 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct NodeView {
     pub(crate) node: Arc<Node>,
-    node_checks: Vec<Check>,
+    pub(crate) node_checks: Vec<Check>,
     pub(crate) instances: Instances,
 }
 
 impl NodeView {
     pub(super) fn new(record: &NodeRecord, instances: Instances) -> Self {
         Self { node: record.node.clone(), node_checks: record.checks.clone(), instances }
+    }
+
+    pub(crate) fn instance(&self, namespace: &Namespace, id: &str) -> Option<&Arc<Instance>> {
+        self.instances.iter().find(|it| it.service.namespace == *namespace && it.service.id == id)
+    }
+
+    pub(crate) fn check(&self, id: &str) -> Option<(&Check, Option<&Instance>)> {
+        self.checks().find(|(check, _)| check.id == id)
     }
 
     /// Every check once, with its instance unless it is the node's own.
@@ -76,6 +84,20 @@ impl StoredCatalog {
         instance.checks.retain(|check| !check.service_id.is_empty());
         edit(&mut instance.checks);
         self.put_instance(writer, &instance).map(Some)
+    }
+
+    /// The stored services that `writer` changes, and whether it changes the checks of a stored node.
+    pub(crate) fn overwritten(&self, writer: &Writer<'_>) -> Result<(Vec<Service>, bool)> {
+        let (mut services, mut node_checks) = (Vec::new(), false);
+        for (key, old, new) in writer.replaced().filter(|(key, ..)| key.starts_with(records::PREFIX)) {
+            if records::split_key(key).1 == "node" {
+                let new = new.and_then(|new| serde_json::from_slice::<NodeRecord>(new).ok());
+                node_checks |= Some(old.json::<NodeRecord>()?.checks) != new.map(|new| new.checks);
+            } else {
+                services.push(old.json::<ServiceRecord>()?.service);
+            }
+        }
+        Ok((services, node_checks))
     }
 
     pub(crate) fn delete_node(&self, writer: &mut Writer<'_>, partition: &Partition, name: &str) {

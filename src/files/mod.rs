@@ -171,6 +171,13 @@ pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Error {
     }
 }
 
+/// HCL or JSON that came in a request.
+#[cfg(feature = "server")]
+pub(crate) fn parse_text(text: &str) -> Result<Document> {
+    let text = text.trim_start_matches('\u{feff}');
+    parser::parse(text).map_err(|(line, error)| error.context(format_args!("line {line}")))
+}
+
 /// A small text file, such as a certificate or a token.
 #[cfg(feature = "remote")]
 pub(crate) fn read_text(path: &Path) -> Result<String> {

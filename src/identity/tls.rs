@@ -251,6 +251,27 @@ macro_rules! verify_signatures {
     };
 }
 
+/// For a health check that is told to skip verification. Nothing in the mesh uses it.
+#[cfg(feature = "server")]
+#[derive(Debug)]
+pub(crate) struct AnyServer;
+
+#[cfg(feature = "server")]
+impl ServerCertVerifier for AnyServer {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    verify_signatures!();
+}
+
 struct CallerVerifier {
     trust: Watch<Trust>,
     admit: Box<dyn Fn(Verified) -> Result<()> + Send + Sync>,

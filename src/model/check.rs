@@ -1,15 +1,16 @@
 //! A health check as it is defined: what an agent is to do, rather than what it last found.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use serde::{Deserialize, Serialize};
 
 use super::{
     Check, Health, HostPort, Period,
-    config::{Opaque, is_set, refuse_if},
+    config::{Opaque, is_set},
     is_default,
 };
-use crate::base::error::{Result, ResultExt, ensure};
+use crate::base::error::{Quoted, Result, ResultExt, ensure, error};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
@@ -41,23 +42,34 @@ pub(crate) struct CheckDefinition {
     pub(crate) failures_before_critical: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) deregister_critical_service_after: Period,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) failures_before_warning: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) alias_node: String,
+    #[serde(rename = "HTTP", skip_serializing_if = "is_default")]
+    pub(crate) http: String,
+    #[serde(skip_serializing_if = "is_default")]
+    method: String,
+    #[serde(skip_serializing_if = "is_default")]
+    header: BTreeMap<String, Vec<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) body: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) disable_redirects: bool,
+    /// `host:port`, and after a slash the service to ask about.
+    #[serde(rename = "GRPC", skip_serializing_if = "is_default")]
+    pub(crate) grpc: String,
+    #[serde(rename = "GRPCUseTLS", skip_serializing_if = "is_default")]
+    pub(crate) grpc_use_tls: bool,
+    #[serde(rename = "TLSSkipVerify", skip_serializing_if = "is_default")]
+    pub(crate) tls_skip_verify: bool,
+    #[serde(rename = "TLSServerName", skip_serializing_if = "is_default")]
+    pub(crate) tls_server_name: String,
     // Known so that they can be refused by name, and accepted when a Go client sends them empty.
-    #[serde(skip_serializing)]
-    alias_node: Opaque,
-    #[serde(rename = "HTTP", skip_serializing)]
-    http: Opaque,
-    #[serde(rename = "GRPC", skip_serializing)]
-    grpc: Opaque,
     #[serde(alias = "ScriptArgs", alias = "Script", skip_serializing)]
     args: Opaque,
     #[serde(rename = "DockerContainerID", skip_serializing)]
     docker_container_id: Opaque,
-    #[serde(skip_serializing)]
-    method: Opaque,
-    #[serde(skip_serializing)]
-    header: Opaque,
-    #[serde(rename = "TLSSkipVerify", skip_serializing)]
-    tls_skip_verify: Opaque,
 }
 
 impl CheckDefinition {
@@ -78,37 +90,58 @@ impl CheckDefinition {
         !is_default(&self.ttl)
     }
 
-    /// Consul's name for the way in which it is checked.
-    #[cfg(feature = "server")]
-    pub(crate) fn kind(&self) -> &'static str {
-        match (self.is_ttl(), &self.tcp) {
-            (true, _) => "ttl",
-            (_, Some(_)) => "tcp",
-            _ => "alias",
+    /// Consul's name for each way of checking that it asks for. A valid one has exactly one.
+    pub(crate) fn kinds(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let asked = [
+            ("ttl", self.is_ttl()),
+            ("http", !self.http.is_empty()),
+            ("tcp", self.tcp.is_some()),
+            ("grpc", !self.grpc.is_empty()),
+            ("alias", !self.alias_service.is_empty() || !self.alias_node.is_empty()),
+        ];
+        asked.into_iter().filter_map(|(kind, given)| given.then_some(kind))
+    }
+
+    pub(crate) fn http_request(&self) -> Result<(Method, Uri, HeaderMap)> {
+        let url: Option<Uri> = self.http.parse().ok().filter(|url| web_address(url).is_ok());
+        let url = url.ok_or_else(|| error!(Invalid, "must be an http:// or https:// URL").at("HTTP"))?;
+        let has_password = url.authority().is_some_and(|authority| authority.as_str().contains('@'));
+        ensure!(!has_password, Unsupported.at("HTTP"), "give a password as an Authorization header instead");
+        let method = if self.method.is_empty() { Ok(Method::GET) } else { self.method.parse() };
+        let method =
+            method.map_err(|_| error!(Invalid, "{} is not a method", Quoted(&self.method)).at("Method"))?;
+        let mut headers = HeaderMap::new();
+        for (name, value) in self.header.iter().flat_map(|(name, all)| all.iter().map(move |it| (name, it))) {
+            let pair = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+            let added = pair.and_then(|(name, value)| headers.try_append(name, value).ok());
+            ensure!(added.is_some(), Invalid.at("Header"), "{} cannot be sent as it is", Quoted(name));
         }
+        Ok((method, url, headers))
+    }
+
+    pub(crate) fn grpc_target(&self) -> Result<(HostPort, &str)> {
+        let (address, service) = self.grpc.split_once('/').unwrap_or((&self.grpc, ""));
+        Ok((address.parse().at("GRPC")?, service))
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
-        refuse_if(
-            is_set(&self.args) || is_set(&self.docker_container_id),
-            "Args",
-            "running a script as a check",
-        )?;
-        let about_http =
-            [&self.http, &self.method, &self.header, &self.tls_skip_verify].into_iter().any(is_set);
         ensure!(
-            !about_http,
-            Unsupported.at("HTTP"),
-            "an HTTP check is not supported; use a TCP or a TTL check"
+            !is_set(&self.args) && !is_set(&self.docker_container_id),
+            Unsupported.at("Args"),
+            "running a script as a check is not supported, since whoever may register a service could then \
+             run programs here; run it yourself and report to a TTL check"
         );
-        refuse_if(is_set(&self.grpc), "GRPC", "a gRPC check")?;
-        refuse_if(is_set(&self.alias_node), "AliasNode", "following another node")?;
-        let kinds = [self.is_ttl(), self.tcp.is_some(), !self.alias_service.is_empty()];
-        let kinds = kinds.into_iter().filter(|given| *given).count();
-        ensure!(kinds == 1, Invalid, "exactly one of TTL, TCP and AliasService is required");
-        let fits = self.tcp.is_some() != is_default(&self.interval);
-        ensure!(fits, Invalid.at("Interval"), "is required for a TCP check, and for no other");
-        Ok(())
+        let mut kinds = self.kinds();
+        let (Some(kind), None) = (kinds.next(), kinds.next()) else {
+            return Err(error!(Invalid, "exactly one of TTL, HTTP, TCP, GRPC and AliasService is required"));
+        };
+        let fits = matches!(kind, "http" | "tcp" | "grpc") != is_default(&self.interval);
+        ensure!(fits, Invalid.at("Interval"), "is required for an HTTP, TCP or gRPC check, and for no other");
+        match kind {
+            "http" => self.http_request().map(drop),
+            "grpc" => self.grpc_target().map(drop),
+            _ => Ok(()),
+        }
     }
 
     /// The check as it starts out, under `default_id` unless it has an ID of its own.
@@ -126,4 +159,17 @@ impl CheckDefinition {
             definition: Some(Box::new(self.clone())),
         })
     }
+}
+
+/// Where an `http` or `https` URL leads.
+pub(crate) fn web_address(url: &Uri) -> Result<HostPort> {
+    let usual_port = match url.scheme_str() {
+        Some("http") => 80,
+        Some("https") => 443,
+        _ => return Err(error!(Invalid, "only http and https URLs are followed")),
+    };
+    HostPort::new(
+        url.host().unwrap_or_default().trim_matches(['[', ']']),
+        url.port_u16().unwrap_or(usual_port),
+    )
 }

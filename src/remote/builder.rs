@@ -35,6 +35,7 @@ pub struct RemoteBuilder {
     client_certificate: Option<(PathBuf, PathBuf)>,
     server_name: Option<String>,
     partition: Option<String>,
+    retries: Option<u32>,
     dialer: Option<Dialer>,
     limits: Limits,
 }
@@ -96,6 +97,12 @@ impl RemoteBuilder {
         Self { partition: Some(name.into()), ..self }
     }
 
+    /// How often a read, or connecting, is tried again while no server can answer it, after a pause that
+    /// grows to a second. 3 by default. A refusal is not tried again, and a watch never gives up.
+    pub fn retries(self, retries: u32) -> Self {
+        Self { retries: Some(retries), ..self }
+    }
+
     /// Looks up the host names of instances and gateways with `dns`. The server's own is the system's to find.
     pub fn dns(self, dns: impl Dns) -> Self {
         Self { dialer: Some(Dialer::new(Some(Arc::new(dns)))), ..self }
@@ -119,7 +126,8 @@ impl RemoteBuilder {
             );
         }
         let tls = self.tls(servers.iter().any(|server| server.scheme_str() == Some("https")))?;
-        let client = Client::new(servers, tls, self.server_name.as_deref(), self.token, &self.limits)?;
+        let client =
+            Client::new(servers, tls, self.server_name.as_deref(), self.token, self.retries, &self.limits)?;
         // The local one comes first, and reading this needs no permission.
         let reply = client.read(&Call::get("/v1/catalog/datacenters")).await?;
         let stranger = || error!(Invalid, "what answers at the server's address is not the HTTP API");

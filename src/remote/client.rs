@@ -36,7 +36,7 @@ use crate::{
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const MAX_REPLY_BYTES: usize = 256 << 20;
-const READ_ATTEMPTS: u32 = 4;
+const USUAL_RETRIES: u32 = 3;
 /// Someone is waiting for a read, so one that is told to wait longer than this fails instead.
 const MAX_READ_PAUSE: Duration = Duration::from_secs(5);
 
@@ -45,6 +45,7 @@ pub(super) struct Client {
     servers: Vec<Uri>,
     /// Counts up whenever the server in use fails.
     turn: AtomicUsize,
+    retries: u32,
     credential: Credential,
     token: Mutex<Option<HeaderValue>>,
 }
@@ -81,6 +82,7 @@ impl Client {
         tls: rustls::ClientConfig,
         server_name: Option<&str>,
         credential: Credential,
+        retries: Option<u32>,
         limits: &Limits,
     ) -> Result<Self> {
         let mut tcp = HttpConnector::new();
@@ -102,6 +104,7 @@ impl Client {
         let http = http.build(connector.enable_http1().wrap_connector(tcp));
         Ok(Self {
             http,
+            retries: retries.unwrap_or(USUAL_RETRIES.max(servers.len() as u32 - 1)),
             servers,
             turn: AtomicUsize::new(0),
             token: Mutex::new(credential.header()?),
@@ -149,7 +152,7 @@ impl Client {
 
     /// [`send`](Self::send), tried a few times while the answer is "not now".
     pub(super) async fn read(&self, call: &Call) -> Result<Reply> {
-        for failures in 1..READ_ATTEMPTS.max(self.servers.len() as u32) {
+        for failures in 1..=self.retries {
             let asked = match self.send(call).await {
                 Ok(reply) if !reply.is_worth_repeating() => return Ok(reply),
                 outcome => outcome.map_or(Duration::ZERO, |reply| reply.retry_after()),
@@ -271,7 +274,11 @@ impl Call {
     pub(super) fn json(self, body: &impl Serialize) -> Result<Self> {
         let body =
             serde_json::to_vec(body).map_err(|cause| error!(Internal, "cannot encode a request: {cause}"))?;
-        Ok(Self { body: body.into(), ..self })
+        Ok(self.body(body.into()))
+    }
+
+    pub(super) fn body(self, body: Bytes) -> Self {
+        Self { body, ..self }
     }
 
     pub(super) fn timeout(self, timeout: Duration) -> Self {

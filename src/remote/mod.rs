@@ -1,5 +1,6 @@
 //! The traits over Consul's HTTP API, whether a meshpact server or a Consul agent answers it.
 
+pub mod acl;
 mod builder;
 mod catalog;
 mod client;
@@ -7,6 +8,7 @@ mod config;
 mod identity;
 mod intentions;
 pub(crate) mod json;
+mod kv;
 mod peerings;
 mod poll;
 mod registry;
@@ -17,7 +19,10 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-pub use self::builder::RemoteBuilder;
+pub use self::{
+    builder::RemoteBuilder,
+    kv::{KvEntry, KvHandle},
+};
 use self::{
     client::{Call, Client},
     poll::Polls,
@@ -25,7 +30,7 @@ use self::{
 };
 use crate::{
     base::{
-        error::{Quoted, Result, ResultExt, ensure, error},
+        error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
         watch::Watch,
     },
@@ -79,6 +84,16 @@ impl Remote {
         Self::builder().env().connect().await
     }
 
+    /// The key-value store.
+    pub fn kv(&self) -> KvHandle {
+        KvHandle(self.clone())
+    }
+
+    /// The policies, roles and tokens.
+    pub fn acl(&self) -> acl::AclHandle {
+        acl::AclHandle(self.clone())
+    }
+
     /// Registers a service with the agent, which then runs its checks. Checks that an earlier
     /// registration had and this one lacks are removed.
     pub async fn register_service(&self, service: &ServiceDefinition) -> Result<()> {
@@ -108,8 +123,7 @@ impl Remote {
         };
         ensure!(proxies.next().is_none(), Conflict, "more than one proxy is registered for {}", Quoted(id));
         let own_address = self
-            .api
-            .agent_address()
+            .node_address_of(proxy)
             .await
             .context("the proxy is registered without an address, so it needs the agent's");
         let call = Call::get("/v1/agent/service")
@@ -127,6 +141,21 @@ impl Remote {
             .await
     }
 
+    /// A service's own token may not ask the agent about itself, but can find the service in the catalog.
+    async fn node_address_of(&self, service: &Service) -> Result<String> {
+        let refusal = match self.api.agent_address().await {
+            Err(error) if error.kind() == ErrorKind::Denied => error,
+            outcome => return outcome,
+        };
+        let instances = self.parts.catalog.instances(service.key()).await?.get();
+        let mut namesakes = instances.iter().filter(|it| it.service.id == service.id);
+        namesakes
+            .next()
+            .filter(|_| namesakes.next().is_none())
+            .map(|it| it.node.address.clone())
+            .ok_or(refusal)
+    }
+
     async fn agent_services(&self) -> Result<Vec<Service>> {
         let call = Call::get("/v1/agent/services").partition(&self.parts.partition);
         Ok(self.api.0.client.read(&call).await?.document()?.values().filter_map(json::read_or_skip).collect())
@@ -134,7 +163,6 @@ impl Remote {
 }
 
 impl Api {
-    /// Needs a permission that a sidecar may lack.
     async fn agent_address(&self) -> Result<String> {
         let about = self.0.client.read(&Call::get("/v1/agent/self")).await?.document()?;
         let address = about.get("Member").and_then(|member| json::read_or_skip(member.get("Addr")?));

@@ -14,7 +14,7 @@ use tower_service::Service;
 use super::{api::Failure, guard::Guard};
 use crate::{
     base::{
-        admission::Admission,
+        admission::{self, Admission},
         capacity::Capacity,
         clock,
         error::{Result, ResultExt, ensure, error},
@@ -106,12 +106,7 @@ async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(Strea
         Some(acceptor) => Either::Right(Box::new(
             acceptor.accept(socket).await.map_err(|error| tls::handshake_error(&error))?,
         )),
-        // So that a client that says nothing counts as a handshake, and is bounded like one.
-        None => socket
-            .peek(&mut [0])
-            .await
-            .map(|_| Either::Left(socket))
-            .map_err(|cause| error!(Unavailable, "{cause}"))?,
+        None => Either::Left(admission::first_byte(socket).await?),
     };
     Ok((stream, local))
 }

@@ -1,15 +1,23 @@
-//! Consul's HTTP API for a cluster, and the agent of the server's own node.
+//! Consul's HTTP API and DNS for a cluster, and the agent of the server's own node.
 
+mod acl;
 mod agent;
 mod api;
+mod dns;
 mod guard;
+mod kv;
 mod listener;
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::net::ToSocketAddrs;
 
-use self::{agent::Agents, guard::Guard, listener::TlsFiles};
+use self::{
+    acl::{Acls, Rights},
+    agent::Agents,
+    guard::Guard,
+    listener::TlsFiles,
+};
 use crate::{
     base::{
         admission,
@@ -22,10 +30,10 @@ use crate::{
     model::{ConfigEntry, HostPort, Node},
 };
 
-/// Serves the mesh's part of Consul's HTTP API for a cluster, until it is dropped.
+/// Serves Consul's HTTP API for a cluster, and optionally its DNS, until it is dropped.
 ///
-/// Whoever can reach the API controls the cluster. So it listens on loopback unless clients must show a
-/// certificate, and it turns away what a web page could send.
+/// Without [ACLs](ServerBuilder::acl) or client certificates, whoever can reach the API controls the
+/// cluster, so it then listens on loopback only. It turns away what a web page could send.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -40,6 +48,7 @@ use crate::{
 #[derive(Debug)]
 pub struct Server {
     address: SocketAddr,
+    dns_address: Option<SocketAddr>,
     lifecycle: Lifecycle,
     _held: (Owner, Cluster),
 }
@@ -55,6 +64,9 @@ pub struct ServerBuilder {
     allowed_hosts: Vec<String>,
     allow_remote: bool,
     files: Files,
+    dns: Option<String>,
+    acl: bool,
+    acl_reset: Option<u64>,
 }
 
 impl Server {
@@ -68,12 +80,20 @@ impl Server {
             allowed_hosts: Vec::new(),
             allow_remote: false,
             files: Files::default(),
+            dns: None,
+            acl: false,
+            acl_reset: None,
         }
     }
 
     /// The address that it is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Where it serves DNS, if it does.
+    pub fn dns_addr(&self) -> Option<SocketAddr> {
+        self.dns_address
     }
 
     /// Answers the queries that are waiting, lets other requests finish for up to `deadline`, and stops.
@@ -95,13 +115,31 @@ impl ServerBuilder {
         Self { node_address: Some(host.into()), ..self }
     }
 
+    /// Serves the catalog as DNS on `address`, over UDP and TCP.
+    pub fn dns(self, address: impl fmt::Display) -> Self {
+        Self { dns: Some(address.to_string()), ..self }
+    }
+
+    /// Denies every request that its token does not allow. The first caller of
+    /// [`bootstrap`](crate::acl::AclHandle::bootstrap) gets a token that may do everything. The cluster's
+    /// own handles are not affected.
+    pub fn acl(self) -> Self {
+        Self { acl: true, ..self }
+    }
+
+    /// [`acl`](Self::acl), and allows one more bootstrap, for when every such token is lost. `index` is the
+    /// one that a refused bootstrap names; once it has been used, it has no effect.
+    pub fn acl_reset(self, index: u64) -> Self {
+        Self { acl_reset: Some(index), ..self.acl() }
+    }
+
     /// Serves HTTPS with this PEM certificate chain and key.
     pub fn tls(mut self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
         self.tls.pair = Some((certificate.into(), key.into()));
         self
     }
 
-    /// Requires a client certificate under these PEM roots. Every such client has full control.
+    /// Requires a client certificate under these PEM roots. Without ACLs, every such client has full control.
     pub fn client_ca(mut self, roots: impl Into<PathBuf>) -> Self {
         self.tls.client_roots = Some(roots.into());
         self
@@ -114,7 +152,7 @@ impl ServerBuilder {
         self
     }
 
-    /// Allows an address other than loopback without client certificates. Anyone who can reach it then
+    /// Allows an address other than loopback without ACLs or client certificates. Anyone who can reach it then
     /// controls the cluster and can have any service's key.
     pub fn insecure_allow_remote(self) -> Self {
         Self { allow_remote: true, ..self }
@@ -128,7 +166,18 @@ impl ServerBuilder {
 
     /// Listens on `address`.
     pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Server> {
-        let Self { cluster, node_name, node_address, tls, mut allowed_hosts, allow_remote, files } = self;
+        let Self {
+            cluster,
+            node_name,
+            node_address,
+            tls,
+            mut allowed_hosts,
+            allow_remote,
+            files,
+            dns,
+            acl,
+            acl_reset,
+        } = self;
         let (services, entries) = files.split_off_services();
         let (services, entries, acceptor) =
             (services.services()?, entries.config_entries()?, tls.acceptor()?);
@@ -138,14 +187,19 @@ impl ServerBuilder {
             found.map_err(|cause| error!(Invalid, "the HTTP API's address must be host:port: {cause}"))?;
         // Before binding, so that the port is never open at all.
         let exposed = found.iter().find(|address| !address.ip().to_canonical().is_loopback());
-        if let Some(address) = exposed.filter(|_| !authenticates && !allow_remote) {
+        if let Some(address) = exposed.filter(|_| !authenticates && !acl && !allow_remote) {
             return Err(error!(
                 Denied,
                 "anyone who could reach the HTTP API on {address} would control the cluster; listen on \
-                 loopback, require client certificates, or allow that with --insecure-allow-remote"
+                 loopback, turn on ACLs, require client certificates, or allow that with --insecure-allow-remote"
             ));
         }
         let (socket, address) = admission::bind(found.as_slice()).await.context("the HTTP API")?;
+        let dns = match dns {
+            Some(address) => Some(dns::Sockets::bind(&address).await.context("DNS")?),
+            None => None,
+        };
+        let acls = open_acls(&cluster, acl, acl_reset).await?;
 
         let peering = cluster.peering_addr().and_then(HostPort::of_listener);
         let host = node_address.as_deref().or(peering.as_ref().map(HostPort::host)).unwrap_or("127.0.0.1");
@@ -159,16 +213,34 @@ impl ServerBuilder {
             if agent.has(service.namespace(), service.id()) {
                 tracing::info!("the service {} is registered already, and is left as it is", service.id());
             } else {
-                agent.register(service, true).await?;
+                agent.register(&Rights::UNLIMITED, service, true).await?;
             }
         }
 
         allowed_hosts.push(host.into());
         let guard = Arc::new(Guard { allowed_hosts, checks_host: !authenticates });
-        let router = api::router(&cluster, agents, own, &lifecycle);
+        let responder =
+            dns::Responder { cluster: cluster.clone(), own_node: agents.node.clone(), acls: acls.clone() };
+        let router = api::router(&cluster, agents, acls, own, &lifecycle)?;
+        let dns_address = dns.as_ref().map(|dns| dns.address);
+        if let Some(dns) = dns {
+            dns.serve(responder, &cluster.parts.limits, &lifecycle);
+        }
         listener::serve(socket, acceptor, guard, router, &cluster.parts.limits, &lifecycle);
-        Ok(Server { address, lifecycle, _held: (owner, cluster) })
+        Ok(Server { address, dns_address, lifecycle, _held: (owner, cluster) })
     }
+}
+
+async fn open_acls(cluster: &Cluster, enabled: bool, reset: Option<u64>) -> Result<Option<Arc<Acls>>> {
+    let replica = &cluster.stored_catalog.replica;
+    match (enabled, Acls::are_bootstrapped(replica).await?) {
+        (true, false) => {
+            tracing::warn!("the first caller of `meshpact acl bootstrap` will control this cluster")
+        }
+        (false, true) => tracing::warn!("this cluster has ACLs, but without --acl they are not enforced"),
+        _ => {}
+    }
+    enabled.then(|| Acls::open(replica, cluster.datacenter(), reset).map(Arc::new)).transpose()
 }
 
 async fn seed_config(cluster: &Cluster, entries: Vec<ConfigEntry>) -> Result<()> {

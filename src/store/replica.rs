@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     ops::Bound,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -42,6 +42,8 @@ pub(crate) struct Update {
 pub(crate) struct Replica {
     store: Arc<dyn Store>,
     tables: Vec<Arc<dyn Table>>,
+    /// Those that joined later, for as long as their owners keep them.
+    attached: parking_lot::Mutex<Vec<Weak<dyn Table>>>,
     /// Write-locked while the tables change, so that a writer sees it and them at one revision.
     contents: RwLock<Contents>,
     applied: watch::Sender<u64>,
@@ -77,6 +79,7 @@ impl Replica {
         let replica = Arc::new(Self {
             store,
             tables,
+            attached: parking_lot::Mutex::default(),
             contents: RwLock::default(),
             applied: watch::Sender::new(0),
             applying: parking_lot::Mutex::new(()),
@@ -90,7 +93,15 @@ impl Replica {
 
     /// Commits what `plan` writes, provided that nothing it read has changed; if something has,
     /// runs it again. Returns when the tables show the write.
-    pub(crate) async fn write<T>(&self, mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>) -> Result<T> {
+    pub(crate) async fn write<T>(&self, plan: impl FnMut(&mut Writer<'_>) -> Result<T>) -> Result<T> {
+        Ok(self.write_numbered(plan).await?.0)
+    }
+
+    /// [`write`](Self::write), with the revision that it took if it changed anything.
+    pub(crate) async fn write_numbered<T>(
+        &self,
+        mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
+    ) -> Result<(T, u64)> {
         let attempts = clock::within(WRITE_TIMEOUT, "writing to the store", async {
             let mut turn = None;
             loop {
@@ -99,11 +110,11 @@ impl Replica {
                     let mut writer = Writer::new(&contents);
                     (plan(&mut writer)?, writer.finish())
                 };
-                let Some(changes) = changes else { return Ok(value) };
+                let Some(changes) = changes else { return Ok((value, 0)) };
                 let outcome = changes.commit(&*self.store).await?;
                 _ = self.applied.subscribe().wait_for(|applied| *applied >= outcome.revision).await;
                 if outcome.committed {
-                    return Ok(value);
+                    return Ok((value, outcome.revision));
                 }
                 if turn.is_none() {
                     turn = Some(self.rematch.lock().await);
@@ -115,6 +126,19 @@ impl Replica {
             () = self.lifecycle.reached(Phase::Stopped) => Err(error!(Unavailable, "the cluster has shut down")),
             outcome = attempts => outcome,
         }
+    }
+
+    /// Loads one more table, and keeps it current until it is dropped.
+    #[cfg(feature = "server")]
+    pub(crate) fn attach(&self, table: Arc<dyn Table>) -> Result<()> {
+        let (_applying, contents) = (self.applying.lock(), self.contents.read());
+        let stored = contents.under(table.prefix());
+        let updates = Vec::from_iter(
+            stored.map(|(key, record)| Update { key: key.clone(), record: Some(record.clone()) }),
+        );
+        table.apply(&Vec::from_iter(&updates), &mut Batch::default())?;
+        self.attached.lock().push(Arc::downgrade(&table));
+        Ok(())
     }
 
     /// Runs `read` at a moment when every watch shows exactly the revision that it is given.
@@ -203,7 +227,8 @@ impl Replica {
                 .map_err(|error| unreadable(&key, error))?;
             updates.push((Update { key, record: Some(record) }, entry.revision));
         }
-        for table in &self.tables {
+        let attached = Vec::from_iter(self.attached.lock().iter().filter_map(Weak::upgrade));
+        for table in self.tables.iter().chain(&attached) {
             let all = updates.iter().map(|(update, _)| update);
             let own: Vec<&Update> = all.filter(|update| update.key.starts_with(table.prefix())).collect();
             if !own.is_empty() {

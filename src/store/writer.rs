@@ -63,7 +63,10 @@ impl<'a> Writer<'a> {
     }
 
     /// The records under `prefix`. They are not guarded.
-    pub(crate) fn scan(&self, prefix: &str) -> impl Iterator<Item = (&'a Arc<str>, &'a Record)> {
+    pub(crate) fn scan<'p>(
+        &self,
+        prefix: &'p str,
+    ) -> impl Iterator<Item = (&'a Arc<str>, &'a Record)> + use<'a, 'p> {
         self.contents.under(prefix)
     }
 
@@ -98,6 +101,22 @@ impl<'a> Writer<'a> {
     pub(crate) fn set_indexed(&mut self, key: &str, record: Record) -> Result<()> {
         self.indexes.insert(key.into(), (record.create_index, record.modify_index));
         self.set(key, Some(record.payload))
+    }
+
+    /// Writes a record even if it is already so. A `create_index` of 0 makes it a new one.
+    #[cfg(feature = "server")]
+    pub(crate) fn rewrite(&mut self, key: &str, payload: Bytes, create_index: u64) {
+        self.guarded.insert(key.into());
+        self.indexes.insert(key.into(), (create_index, 0));
+        self.writes.insert(key.into(), Some(payload));
+    }
+
+    /// The stored records that this write replaces or deletes one by one, each with what it becomes.
+    #[cfg(feature = "server")]
+    pub(crate) fn replaced(&self) -> impl Iterator<Item = (&str, &Record, Option<&Bytes>)> {
+        self.writes.iter().filter_map(|(key, new)| {
+            Some((key.as_str(), &self.contents.records.get(key.as_str())?.0, new.as_ref()))
+        })
     }
 
     /// Deletes every record under `prefix`, even those that the replica has yet to hear of. Nothing may

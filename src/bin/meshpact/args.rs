@@ -48,7 +48,7 @@ pub struct Client {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a cluster: its catalog, certificate authority, peering port and HTTP API
+    /// Run a cluster: its catalog, certificate authority, peering port, HTTP API and DNS
     Server(Box<Server>),
     /// Run the proxy of one registered service
     Sidecar(Sidecar),
@@ -63,6 +63,12 @@ pub enum Command {
     /// Register and list services
     #[command(subcommand)]
     Services(Services),
+    /// Read and write the key-value store
+    #[command(subcommand)]
+    Kv(crate::kv::Command),
+    /// Manage who may use the API: policies, roles and tokens
+    #[command(subcommand)]
+    Acl(crate::acl::Command),
     /// Test intentions without a server (`config write` sets them)
     #[command(subcommand)]
     Intention(Intention),
@@ -73,7 +79,7 @@ pub enum Command {
 #[derive(Args)]
 #[command(group = ArgGroup::new("storage").required(true).args(["dev", "data_dir"]))]
 pub struct Server {
-    /// Keep everything in memory, and allow calls that no intention denies
+    /// Keep everything in memory and, without --acl, allow calls that no intention denies
     #[arg(long)]
     pub dev: bool,
     /// Keep the cluster, its keys included, in this directory
@@ -88,13 +94,19 @@ pub struct Server {
     /// Where to listen for peers
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8503")]
     pub grpc_addr: String,
-    /// Accepted, but DNS is not served yet
+    /// Where to serve DNS, over UDP and TCP [default: 127.0.0.1:8600, if that is free]
     #[arg(long, value_name = "ADDRESS")]
     pub dns_addr: Option<String>,
     /// The name or IP address by which others reach this machine
     #[arg(long, value_name = "HOST")]
     pub advertise: Option<String>,
-    /// What happens to a call that no intention covers [default: deny, or allow with --dev]
+    /// Deny every request that its token does not allow. `acl bootstrap` makes the first token
+    #[arg(long)]
+    pub acl: bool,
+    /// Allow one more `acl bootstrap`, given the index that a refused one names
+    #[arg(long, value_name = "INDEX", requires = "acl")]
+    pub acl_reset: Option<u64>,
+    /// What happens to a call that no intention covers [default: deny, or allow with --dev and no --acl]
     #[arg(long, value_name = "POLICY")]
     pub default_intention_policy: Option<Policy>,
     /// A file or directory of config entries and service definitions to start with. Those that exist
@@ -113,7 +125,7 @@ pub struct Server {
     /// A further name by which clients call the API
     #[arg(long, value_name = "HOST")]
     pub allow_host: Vec<String>,
-    /// Serve the API beyond loopback without client certificates, giving the cluster to anyone who can reach it
+    /// Serve the API beyond loopback without ACLs or client certificates, giving the cluster to anyone who can reach it
     #[arg(long)]
     pub insecure_allow_remote: bool,
 }
@@ -281,7 +293,9 @@ impl Cli {
             words.take_while(|word| word != "--").filter_map(|word| Some(word.strip_prefix('-')?.to_owned()));
         if let Some(flag) = flags.find(|flag| flag.len() > 1 && flag.starts_with(char::is_alphabetic)) {
             let name = flag.split('=').next().unwrap_or_default();
-            let message = format!("flags take two dashes here, as in --{name}; see --help");
+            let message = format!(
+                "-{name} is Consul's way; flags take two dashes here, and some are arguments. See --help"
+            );
             Self::command().error(clap::error::ErrorKind::UnknownArgument, message).exit();
         }
         Self::parse()

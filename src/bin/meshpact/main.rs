@@ -1,13 +1,20 @@
 //! The `meshpact` program: arguments in, text out. The work is the library's.
 
+mod acl;
 mod args;
 mod config;
+mod kv;
 mod output;
 mod peering;
 mod processes;
 mod services;
 
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use clap::CommandFactory;
 use meshpact::{Error, ErrorKind, Files, Result};
@@ -46,6 +53,8 @@ async fn run(command: Command, client: &args::Client) -> Result<()> {
         Command::Peering(command) => peering::run(command, client).await,
         Command::Config(command) => config::run(command, client).await,
         Command::Services(command) => services::run(command, client).await,
+        Command::Kv(command) => kv::run(command, client).await,
+        Command::Acl(command) => acl::run(command, client).await,
         Command::Intention(args::Intention::Test { file }) => config::test_intentions(file),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -74,4 +83,43 @@ fn read_files(paths: &[PathBuf]) -> Result<Files> {
         if path.as_os_str() == "-" { files.read("standard input", io::stdin()) } else { files.add(path) }?;
     }
     Ok(files)
+}
+
+/// A whole file, or for `-` standard input. One of over `limit` bytes is refused.
+fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
+    let failure =
+        |kind, cause: &dyn std::fmt::Display| Error::new(kind, format_args!("{}: {cause}", path.display()));
+    let input: io::Result<Box<dyn Read>> = if path.as_os_str() == "-" {
+        Ok(Box::new(io::stdin()))
+    } else {
+        File::open(path).map(|file| Box::new(file) as _)
+    };
+    let mut bytes = Vec::new();
+    let read = input.and_then(|input| input.take(limit as u64 + 1).read_to_end(&mut bytes));
+    match read.map_err(|cause| failure(ErrorKind::Invalid, &cause))? {
+        length if length > limit => {
+            Err(failure(ErrorKind::TooLarge, &format_args!("is over {} KiB", limit >> 10)))
+        }
+        _ => Ok(bytes),
+    }
+}
+
+/// [`read_bytes`] of UTF-8, or of UTF-16 with its mark, as Windows' shells write it.
+fn read_text(path: &Path, limit: usize) -> Result<String> {
+    let bytes = read_bytes(path, limit)?;
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (units, odd) = rest.as_chunks();
+        char::decode_utf16(units.iter().copied().map(unit))
+            .collect::<Result<String, _>>()
+            .ok()
+            .filter(|_| odd.is_empty())
+    };
+    let text = match bytes.as_slice() {
+        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest).ok().map(String::from),
+    };
+    text.ok_or_else(|| {
+        Error::new(ErrorKind::Invalid, format_args!("{}: is not UTF-8 or UTF-16 text", path.display()))
+    })
 }

@@ -9,9 +9,13 @@ use std::{
 use meshpact::{Error, ErrorKind, Result};
 use serde::Serialize;
 
-/// A reader that has gone, such as `head`, is no failure.
 pub fn line(text: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    bytes(format!("{text}\n").as_bytes())
+}
+
+/// A reader that has gone, such as `head`, is no failure.
+pub fn bytes(bytes: &[u8]) -> Result<()> {
+    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::new(ErrorKind::Internal, format_args!("cannot print: {cause}")))
         }

@@ -21,7 +21,7 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
         ));
     }
     let (mut signals, files) = (Signals::listen()?, read_files(&args.config)?);
-    let policy = match (args.default_intention_policy, args.dev) {
+    let policy = match (args.default_intention_policy, args.dev && !args.acl) {
         (Some(Policy::Allow), _) | (None, true) => Action::Allow,
         _ => Action::Deny,
     };
@@ -54,17 +54,28 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
     if args.insecure_allow_remote {
         server = server.insecure_allow_remote();
     }
-    let server = server.bind(client.http_addr.as_deref().unwrap_or("127.0.0.1:8500")).await?;
-    if args.dns_addr.is_some() {
-        tracing::warn!("--dns-addr has no effect: this version serves no DNS");
+    if args.acl {
+        server = args.acl_reset.into_iter().fold(server.acl(), ServerBuilder::acl_reset);
     }
+    server = args.dns_addr.clone().or_else(usual_dns_address).into_iter().fold(server, ServerBuilder::dns);
+    let server = server.bind(client.http_addr.as_deref().unwrap_or("127.0.0.1:8500")).await?;
+    let dns = server.dns_addr().map(tracing::field::display);
     let peering = cluster.peering_addr().map(|address| address.to_string()).unwrap_or_default();
-    tracing::info!(http = %server.local_addr(), grpc = %peering, default_policy = %policy, "the server of {} is ready", args.datacenter);
+    tracing::info!(http = %server.local_addr(), grpc = %peering, dns, default_policy = %policy, "the server of {} is ready", args.datacenter);
 
     signals.next().await;
     tracing::info!("stopping");
     cluster.shutdown(Duration::from_secs(5)).await;
     Ok(())
+}
+
+/// A second server on one machine should not fail over a port that nobody asked for.
+fn usual_dns_address() -> Option<String> {
+    const USUAL: &str = "127.0.0.1:8600";
+    let free = std::net::UdpSocket::bind(USUAL).and_then(|_| std::net::TcpListener::bind(USUAL));
+    free.inspect_err(|cause| tracing::warn!("serving no DNS: {USUAL}: {cause}; give --dns-addr"))
+        .ok()
+        .map(|_| USUAL.into())
 }
 
 /// The services in a data directory are on the node that it began with. Under another name nothing would

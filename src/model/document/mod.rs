@@ -111,7 +111,7 @@ impl Document {
     }
 
     /// The entries of a map, or of a list of maps, which is what repeated blocks parse to.
-    fn entries(&self) -> Option<Vec<&(String, Self)>> {
+    pub(crate) fn entries(&self) -> Option<Vec<&(String, Self)>> {
         match &self.value {
             Value::Map(entries) => Some(entries.iter().collect()),
             Value::List(blocks) => blocks.iter().try_fold(Vec::new(), |mut all, block| {

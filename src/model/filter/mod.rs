@@ -1,13 +1,18 @@
 //! Filter expressions over an item of the health API, such as `Service.Meta.version == "v2"`.
 
+#[cfg(feature = "server")]
+mod listings;
 mod parser;
 
 use std::str::FromStr;
 
 use regex::Regex;
+use serde::Serialize;
 use serde_json::Value;
 
-use super::{Instance, as_text, document::suggestion};
+#[cfg(feature = "server")]
+pub(crate) use self::listings::Listing;
+use super::{as_text, document::suggestion};
 use crate::base::error::{Error, Quoted, Result, ensure, error};
 
 /// What can be selected of an instance. A `*` stands for a key of the user's own.
@@ -83,21 +88,21 @@ enum Shape {
 }
 
 impl Filter {
-    pub(crate) fn accepts(&self, instance: &Instance) -> bool {
-        serde_json::to_value(instance).is_ok_and(|item| self.expression.holds(&item))
+    pub(crate) fn accepts(&self, item: &impl Serialize) -> bool {
+        serde_json::to_value(item).is_ok_and(|item| self.expression.holds(&item))
     }
 }
 
 impl Expression {
     /// Refuses a field that does not exist, and a test that cannot apply to it.
-    fn testing(path: Vec<String>, test: Test) -> Result<Self> {
+    fn testing(fields: &[(&str, Shape)], path: Vec<String>, test: Test) -> Result<Self> {
         let written = path.join(".");
         let fits = |field: &str| {
             field.split('.').count() == path.len()
                 && field.split('.').zip(&path).all(|(known, step)| known == "*" || known == step)
         };
-        let &(_, shape) = FIELDS.iter().find(|(field, _)| fits(field)).ok_or_else(|| {
-            let hint = suggestion(&written, FIELDS.iter().map(|(field, _)| *field));
+        let &(_, shape) = fields.iter().find(|(field, _)| fits(field)).ok_or_else(|| {
+            let hint = suggestion(&written, fields.iter().map(|(field, _)| *field));
             error!(Invalid, "there is no field {}{hint}", Quoted(&written))
         })?;
         let (applies, takes) = match (shape, &test) {
@@ -160,7 +165,7 @@ impl FromStr for Filter {
     type Err = Error;
 
     fn from_str(written: &str) -> Result<Self> {
-        Ok(Self { expression: parser::parse(written)?, written: written.into() })
+        Ok(Self { expression: parser::parse(written, FIELDS)?, written: written.into() })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use regex::RegexBuilder;
 
-use super::{Expression, Test};
+use super::{Expression, Shape, Test};
 use crate::base::error::{Error, Quoted, Result, ensure, error};
 
 const MAX_BYTES: usize = 8 << 10;
@@ -11,12 +11,13 @@ const MAX_REGEXES: usize = 16;
 
 struct Parser<'a> {
     rest: &'a str,
+    fields: &'a [(&'a str, Shape)],
     regexes: usize,
 }
 
-pub(super) fn parse(text: &str) -> Result<Expression> {
+pub(super) fn parse(text: &str, fields: &[(&str, Shape)]) -> Result<Expression> {
     ensure!(text.len() <= MAX_BYTES, TooLarge, "the filter is over {MAX_BYTES} bytes");
-    let mut parser = Parser { rest: text, regexes: 0 };
+    let mut parser = Parser { rest: text, fields, regexes: 0 };
     let expression = parser.alternatives(0)?;
     if parser.rest.trim().is_empty() { Ok(expression) } else { Err(parser.expected("and, or, or the end")) }
 }
@@ -51,7 +52,10 @@ impl<'a> Parser<'a> {
         let value = self.value()?;
         let outside = self.keywords("not in");
         if outside || self.keywords("in") {
-            return Ok(negated(Expression::testing(self.selector()?, Test::Contains(value))?, outside));
+            return Ok(negated(
+                Expression::testing(self.fields, self.selector()?, Test::Contains(value))?,
+                outside,
+            ));
         }
         self.rest = start;
         let path = self.selector()?;
@@ -66,7 +70,7 @@ impl<'a> Parser<'a> {
             let inverted = self.keywords("not");
             (self.text_test()?, inverted)
         };
-        Ok(negated(Expression::testing(path, test)?, inverted))
+        Ok(negated(Expression::testing(self.fields, path, test)?, inverted))
     }
 
     fn text_test(&mut self) -> Result<Test> {

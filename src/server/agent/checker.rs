@@ -1,4 +1,4 @@
-//! Runs the node's checks. TCP checks have a task each; the rest are decided in one pass over the node.
+//! Runs the node's checks. Those that look beyond it have a task each; the rest are decided in one pass over the node.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,17 +9,15 @@ use std::{
 use futures_util::future::join_all;
 use tokio::{task::JoinSet, time::Instant};
 
-use super::Agent;
+use super::{
+    Agent, Rights,
+    probe::{self, MIN_INTERVAL, worst},
+};
 use crate::{
     catalog::NodeView,
-    model::{
-        Check, Health, HostPort, Instance, InstanceKey, Namespace, address::Reach, check::CheckDefinition,
-        is_default,
-    },
+    model::{Check, Health, Instance, InstanceKey, Namespace, check::CheckDefinition, is_default},
 };
 
-const MIN_INTERVAL: Duration = Duration::from_secs(1);
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_DEREGISTER_AFTER: Duration = Duration::from_secs(60);
 
 type ById<'a> = HashMap<(&'a Namespace, &'a str), &'a Instance>;
@@ -40,7 +38,7 @@ struct Findings {
 }
 
 pub(super) async fn run(agent: Arc<Agent>) {
-    let mut views = agent.view.clone();
+    let (mut views, by) = (agent.view.clone(), &Rights::UNLIMITED);
     let mut checker =
         Checker { agent: agent.clone(), probes: HashMap::new(), critical_since: HashMap::new() };
     loop {
@@ -50,11 +48,10 @@ pub(super) async fn run(agent: Arc<Agent>) {
             alone = Some(agent.news.write().await);
             findings = checker.survey(&*views.wait_for(|_| true).await);
         }
-        let statuses = findings
-            .statuses
-            .iter()
-            .map(|(check, owner, status, output)| agent.set_status(check, owner.as_ref(), *status, output));
-        let removals = findings.abandoned.iter().map(|key| agent.deregister(&key.namespace, &key.id));
+        let statuses = findings.statuses.iter().map(|(check, owner, status, output)| {
+            agent.set_status(by, check, owner.as_ref(), *status, output)
+        });
+        let removals = findings.abandoned.iter().map(|key| agent.deregister(by, &key.namespace, &key.id));
         let (statuses, removals) = (join_all(Vec::from_iter(statuses)), join_all(Vec::from_iter(removals)));
         if let Some(error) = statuses.await.into_iter().chain(removals.await).find_map(Result::err) {
             tracing::warn!(%error, "cannot record the result of a check");
@@ -84,20 +81,14 @@ impl Checker {
         for (check, instance) in view.checks() {
             let Some(definition) = check.definition.as_deref() else { continue };
             let mut result = None;
-            if let Some(address) = &definition.tcp {
+            if !is_default(&definition.interval) || self.agent.follows_another_node(definition) {
                 let id = (check.id.clone(), check.service_id.clone());
                 let running = old_probes
                     .remove(&id)
                     .filter(|(running, _)| running == definition)
                     .unwrap_or_else(|| {
-                        let owner = instance.map(Instance::key);
-                        let probing = probe(
-                            self.agent.clone(),
-                            check.clone(),
-                            owner,
-                            definition.clone(),
-                            address.clone(),
-                        );
+                        let probing =
+                            probe::run(self.agent.clone(), check.clone(), instance.map(Instance::key));
                         (definition.clone(), JoinSet::from_iter([probing]))
                     });
                 self.probes.insert(id, running);
@@ -112,10 +103,15 @@ impl Checker {
             } else {
                 let namespace =
                     instance.map(|instance| instance.service.namespace.clone()).unwrap_or_default();
-                result = Some(match aliased_health(&by_id, &namespace, &definition.alias_service) {
-                    Some(health) => (health, format!("{} is {health}", definition.alias_service)),
-                    None => (Health::Critical, format!("{} is not registered", definition.alias_service)),
-                });
+                let health = match definition.alias_service.as_str() {
+                    "" => Some(worst(
+                        view.node_checks
+                            .iter()
+                            .filter(|it| it.definition.as_ref().is_none_or(|it| it.alias_node.is_empty())),
+                    )),
+                    id => aliased_health(&self.agent, &by_id, &namespace, id),
+                };
+                result = Some(probe::mirrored(definition, health));
             }
             if let Some((status, output)) =
                 result.filter(|(status, output)| (*status, output) != (check.status, &check.output))
@@ -141,12 +137,13 @@ impl Checker {
 
 /// The worst of the checks that the service `id` has, itself or through aliases. An alias's own status is
 /// not used, since aliases that name each other would pass it round for ever.
-fn aliased_health(by_id: &ById<'_>, namespace: &Namespace, id: &str) -> Option<Health> {
+fn aliased_health(agent: &Agent, by_id: &ById<'_>, namespace: &Namespace, id: &str) -> Option<Health> {
     let (mut pending, mut seen) = (vec![*by_id.get(&(namespace, id))?], HashSet::from([id]));
     let mut worst = Health::Passing;
     while let Some(instance) = pending.pop() {
         for check in &instance.checks {
-            match check.definition.as_ref().map_or("", |definition| &definition.alias_service) {
+            let here = check.definition.as_ref().filter(|definition| !agent.follows_another_node(definition));
+            match here.map_or("", |definition| &definition.alias_service) {
                 "" => worst = worst.max(check.status),
                 next if !seen.insert(next) => {}
                 next => match by_id.get(&(namespace, next)) {
@@ -162,40 +159,5 @@ fn aliased_health(by_id: &ById<'_>, namespace: &Namespace, id: &str) -> Option<H
 impl Findings {
     fn wake_by(&mut self, deadline: Instant) {
         self.next_deadline = Some(self.next_deadline.map_or(deadline, |earlier| earlier.min(deadline)));
-    }
-}
-
-async fn probe(
-    agent: Arc<Agent>,
-    check: Check,
-    owner: Option<InstanceKey>,
-    definition: CheckDefinition,
-    address: HostPort,
-) {
-    let timeout = if is_default(&definition.timeout) { DEFAULT_TIMEOUT } else { definition.timeout.0 };
-    let (mut streak, mut last_worked, mut ever_worked) = (0_u32, false, false);
-    loop {
-        let outcome = agent.dialer.dial(&address, Reach::Local, timeout).await.map(drop);
-        streak = if outcome.is_ok() == last_worked { streak.saturating_add(1) } else { 1 };
-        (last_worked, ever_worked) = (outcome.is_ok(), ever_worked || outcome.is_ok());
-        let (needed, status, output) = match outcome {
-            Ok(()) => (
-                definition.success_before_passing,
-                Health::Passing,
-                format!("TCP connect {address}: Success"),
-            ),
-            Err(error) => (definition.failures_before_critical, Health::Critical, error.to_string()),
-        };
-        if streak >= needed
-            && let Err(error) = agent.set_status(&check, owner.as_ref(), status, &output).await
-        {
-            tracing::warn!(%error, "cannot record the result of a check");
-        }
-        // A service is usually registered just before it starts, so for a minute look again soon.
-        // Not while it still counts as healthy, since that would hurry `failures_before_critical`.
-        let is_critical = check.status == Health::Critical || streak >= needed;
-        let starting = !ever_worked && is_critical && streak < 60;
-        tokio::time::sleep(if starting { MIN_INTERVAL } else { definition.interval.0.max(MIN_INTERVAL) })
-            .await;
     }
 }

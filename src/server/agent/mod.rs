@@ -4,12 +4,15 @@
 //! needs nothing else to survive a restart.
 
 mod checker;
+mod probe;
+mod web;
 
 use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::acl::Rights;
 use crate::{
     base::{
         error::{Quoted, Result, ResultExt, ensure, error},
@@ -30,14 +33,17 @@ const SIDECAR_PORTS: RangeInclusive<u16> = 21000..=21255;
 const MAX_PARTITIONS: usize = 1024;
 const MAX_OUTPUT_BYTES: usize = 4096;
 /// The server's own entry in the catalog, which is not one of the agent's services.
-const OWN_SERVICE: &str = "consul";
+pub(super) const OWN_SERVICE: &str = "consul";
+/// Consul's clients know maintenance by these check IDs.
+const NODE_MAINTENANCE: &str = "_node_maintenance";
+const SERVICE_MAINTENANCE: &str = "_service_maintenance:";
 
 pub(super) struct Agent {
     catalog: Arc<StoredCatalog>,
     node: Arc<Node>,
     partition: Partition,
     dialer: Dialer,
-    pub(super) view: Watch<Option<NodeView>>,
+    view: Watch<Option<NodeView>>,
     /// When each TTL check was last heard from. After a restart they all start afresh.
     heard: Mutex<HashMap<String, Instant>>,
     /// Held from choosing a sidecar's port until the catalog shows it taken. All partitions share it.
@@ -111,21 +117,17 @@ impl Agents {
 }
 
 impl Agent {
-    /// The services in `namespace` that have been registered here.
-    pub(super) fn services(&self, namespace: &Namespace) -> Vec<Arc<Instance>> {
-        let view = self.view.get();
-        let all = view.iter().flat_map(|view| &view.instances);
-        all.filter(|instance| instance.service.namespace == *namespace && instance.service.id != OWN_SERVICE)
-            .cloned()
-            .collect()
-    }
-
     pub(super) fn has(&self, namespace: &Namespace, id: &str) -> bool {
-        self.services(namespace).iter().any(|instance| instance.service.id == id)
+        self.view.get().iter().any(|view| view.instance(namespace, id).is_some())
     }
 
     /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
-    pub(super) async fn register(&self, definition: &ServiceDefinition, replace_checks: bool) -> Result<()> {
+    pub(super) async fn register(
+        &self,
+        by: &Rights,
+        definition: &ServiceDefinition,
+        replace_checks: bool,
+    ) -> Result<()> {
         ensure!(definition.id() != OWN_SERVICE, Invalid.at("ID"), "{OWN_SERVICE} is the server's own");
         let definition = &definition.clone().or_in_partition(&self.partition);
         let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
@@ -148,11 +150,11 @@ impl Agent {
                 .flatten()
                 .try_for_each(|instance| self.put(writer, instance, replace_checks))
         };
-        self.catalog.replica.write(plan).await
+        self.write(by, plan).await
     }
 
     /// Removes a service with the sidecar that was made for it, if they are there.
-    pub(super) async fn deregister(&self, namespace: &Namespace, id: &str) -> Result<()> {
+    pub(super) async fn deregister(&self, by: &Rights, namespace: &Namespace, id: &str) -> Result<()> {
         ensure!(id != OWN_SERVICE, Invalid, "{OWN_SERVICE} is the server's own");
         let (key, sidecar_key) = (self.key(namespace, id), self.sidecar_key(namespace, id));
         let plan = |writer: &mut Writer<'_>| {
@@ -165,11 +167,12 @@ impl Agent {
             }
             self.catalog.delete_instance(writer, &key)
         };
-        self.catalog.replica.write(plan).await
+        self.write(by, plan).await
     }
 
     pub(super) async fn register_check(
         &self,
+        by: &Rights,
         namespace: &Namespace,
         definition: &CheckDefinition,
     ) -> Result<()> {
@@ -178,7 +181,7 @@ impl Agent {
         let owner = (!check.service_id.is_empty()).then(|| self.key(namespace, &check.service_id));
         let _news = self.news.read().await;
         self.claim(&check, owner.as_ref())?;
-        let added = self.edit_checks(owner.as_ref(), |checks| {
+        let added = self.edit_checks(by, owner.as_ref(), |checks| {
             let check = resumed(&check, checks);
             checks.push(check);
         });
@@ -187,41 +190,76 @@ impl Agent {
         })
     }
 
-    pub(super) async fn deregister_check(&self, id: &str) -> Result<()> {
+    pub(super) async fn deregister_check(&self, by: &Rights, id: &str) -> Result<()> {
         let Ok((_, owner)) = self.find_check(id) else { return Ok(()) };
-        self.edit_checks(owner.as_ref(), |checks| checks.retain(|check| check.id != id)).await.map(drop)
+        self.edit_checks(by, owner.as_ref(), |checks| checks.retain(|check| check.id != id)).await.map(drop)
     }
 
     /// What a service reports about itself.
-    pub(super) async fn update_ttl(&self, id: &str, status: Health, output: &str) -> Result<()> {
+    pub(super) async fn update_ttl(&self, by: &Rights, id: &str, status: Health, output: &str) -> Result<()> {
         let _news = self.news.read().await;
         let (check, owner) = self.find_check(id)?;
         let is_ttl = check.definition.as_ref().is_some_and(|definition| definition.is_ttl());
         ensure!(is_ttl, Invalid, "{} is not a TTL check", Quoted(id));
         self.heard.lock().insert(id.into(), Instant::now());
-        self.set_status(
-            &check,
-            owner.as_ref(),
-            status,
-            &output[..output.floor_char_boundary(MAX_OUTPUT_BYTES)],
-        )
-        .await
+        self.set_status(by, &check, owner.as_ref(), status, output).await
+    }
+
+    /// Takes the node, or one service, out of use for `reason`; or with `None` puts it back.
+    pub(super) async fn set_maintenance(
+        &self,
+        by: &Rights,
+        service: Option<(&Namespace, &str)>,
+        reason: Option<&str>,
+    ) -> Result<()> {
+        let owner = service.map(|(namespace, id)| self.key(namespace, id));
+        let service_id = owner.as_ref().map(|owner| owner.id.clone()).unwrap_or_default();
+        let (id, name) = match &owner {
+            Some(_) => (format!("{SERVICE_MAINTENANCE}{service_id}"), "Service Maintenance Mode"),
+            None => (NODE_MAINTENANCE.into(), "Node Maintenance Mode"),
+        };
+        let notes = reason.map(|reason| if reason.is_empty() { "No reason was given" } else { cut(reason) });
+        let check = notes.map(|notes| Check {
+            id: id.clone(),
+            name: name.into(),
+            notes: notes.into(),
+            service_id,
+            ..Check::default()
+        });
+        if let (None, Some(check)) = (&owner, &check) {
+            return self
+                .write(by, |writer| {
+                    self.catalog.put_node(writer, &self.partition, &self.node, [check].into_iter())
+                })
+                .await;
+        }
+        let edited = self.edit_checks(by, owner.as_ref(), |checks| {
+            checks.retain(|other| other.id != id);
+            checks.extend(check.clone());
+        });
+        match (edited.await?, owner) {
+            (None, Some(owner)) => {
+                Err(error!(NotFound, "there is no service with the ID {}", Quoted(&owner.id)))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Does nothing if the check has meanwhile been removed or defined anew.
     async fn set_status(
         &self,
+        by: &Rights,
         check: &Check,
         owner: Option<&InstanceKey>,
         status: Health,
         output: &str,
     ) -> Result<()> {
-        let set = self.edit_checks(owner, |checks| {
+        let set = self.edit_checks(by, owner, |checks| {
             for current in checks
                 .iter_mut()
                 .filter(|current| current.id == check.id && current.definition == check.definition)
             {
-                (current.status, current.output) = (status, output.into());
+                (current.status, current.output) = (status, cut(output).into());
             }
         });
         set.await.map(drop)
@@ -235,14 +273,15 @@ impl Agent {
             self.claim(check, Some(&key)).at("Checks")?;
             *check = resumed(check, &mut old);
         }
-        if !replace_checks {
-            instance.checks.extend(old);
-        }
+        old.retain(|check| !replace_checks || check.id.starts_with(SERVICE_MAINTENANCE));
+        instance.checks.extend(old);
         self.catalog.put_instance(writer, &instance)
     }
 
     /// Check IDs are unique on a node, because a report names nothing else. Starts the check's TTL.
     fn claim(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
+        let reserved = check.id == NODE_MAINTENANCE || check.id.starts_with(SERVICE_MAINTENANCE);
+        ensure!(!reserved, Invalid, "the check ID {} is kept for maintenance", Quoted(&check.id));
         let taken = self.find_check(&check.id).is_ok_and(|(_, holder)| holder.as_ref() != owner);
         ensure!(!taken, Conflict, "the check ID {} belongs to another service", Quoted(&check.id));
         self.heard.lock().insert(check.id.clone(), Instant::now());
@@ -251,20 +290,23 @@ impl Agent {
 
     async fn edit_checks(
         &self,
+        by: &Rights,
         owner: Option<&InstanceKey>,
         edit: impl Fn(&mut Vec<Check>),
     ) -> Result<Option<()>> {
-        self.catalog
-            .replica
-            .write(|writer| {
-                self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner, &edit)
-            })
-            .await
+        self.write(by, |writer| {
+            self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner, &edit)
+        })
+        .await
+    }
+
+    async fn write<T>(&self, by: &Rights, plan: impl Fn(&mut Writer<'_>) -> Result<T>) -> Result<T> {
+        by.write_on_node(&self.catalog, (&self.partition, &self.node.name), plan).await
     }
 
     fn find_check(&self, id: &str) -> Result<(Check, Option<InstanceKey>)> {
         let view = self.view.get();
-        let found = view.iter().flat_map(NodeView::checks).find(|(check, _)| check.id == id);
+        let found = Option::as_ref(&view).and_then(|view| view.check(id));
         let (check, owner) = found.ok_or_else(|| error!(NotFound, "there is no check {}", Quoted(id)))?;
         Ok((check.clone(), owner.map(Instance::key)))
     }
@@ -294,4 +336,8 @@ fn resumed(check: &Check, earlier: &mut Vec<Check>) -> Check {
         Some(Check { status, output, .. }) => Check { status, output, ..check.clone() },
         None => check.clone(),
     }
+}
+
+fn cut(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_OUTPUT_BYTES)]
 }

@@ -1,44 +1,77 @@
 //! `/v1/agent`: the services and checks of this node.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use aws_lc_rs::digest;
-use axum::{
-    extract::{FromRequest, Path, Request},
-    response::IntoResponse,
-};
+use axum::{extract::Path, response::IntoResponse};
+use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
     Api,
     render::CheckItem,
-    reply::{Answer, Reply, done, json},
-    request::{Params, Payload},
+    reply::{Answer, Reply, done, json, json_with},
+    request::{Content, Params, Payload},
 };
 use crate::{
-    base::error::{Quoted, error},
-    model::{Health, Service, ServiceDefinition},
+    base::error::{Error, Quoted, error},
+    catalog::NodeView,
+    model::{Health, Instance, Namespace, Service, ServiceDefinition, filter::Listing},
     remote::json::HASH_HEADER,
+    server::agent::OWN_SERVICE,
 };
 
-pub(super) async fn about(api: Api, _: Params) -> Reply {
-    let (node, version) = (&api.agents.node, env!("CARGO_PKG_VERSION"));
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub(super) async fn version(_: Api) -> Reply {
+    json(&json!({"Version": VERSION}))
+}
+
+pub(super) async fn leader(api: Api) -> Reply {
+    json(&api.address)
+}
+
+pub(super) async fn peers(api: Api) -> Reply {
+    json(&[&api.address])
+}
+
+pub(super) async fn about(api: Api) -> Reply {
+    let node = &api.agents.node;
     json(&json!({
-        "Config": {"Datacenter": node.datacenter, "NodeName": node.name, "Server": true, "Version": version},
-        "Member": {"Name": node.name, "Addr": node.address, "Port": api.address.port(), "Status": 1},
+        "Config": {"Datacenter": node.datacenter, "NodeName": node.name, "Server": true, "Version": VERSION},
+        "Member": member(&api),
         "Meta": node.meta,
     }))
 }
 
+pub(super) async fn members(api: Api) -> Reply {
+    json(&Vec::from_iter(api.rights.see_node(api.partition(), &api.agents.node.name).then(|| member(&api))))
+}
+
+fn member(api: &Api) -> serde_json::Value {
+    let node = &api.agents.node;
+    let tags = json!({"role": "consul", "dc": node.datacenter, "build": VERSION, "vsn": "2"});
+    json!({"Name": node.name, "Addr": node.address, "Port": api.address.port(), "Status": 1, "Tags": tags})
+}
+
+/// Those in `namespace` that have been registered here, and that the token may read.
+fn registered(api: &Api, view: &Option<NodeView>, namespace: &Namespace) -> Vec<Arc<Instance>> {
+    let wanted = |it: &Service| {
+        it.namespace == *namespace && it.id != OWN_SERVICE && api.rights.see_service(&it.key())
+    };
+    view.iter().flat_map(|view| &view.instances).filter(|it| wanted(&it.service)).cloned().collect()
+}
+
+fn no_service(id: &str) -> Error {
+    error!(NotFound, "there is no service with the ID {}", Quoted(id))
+}
+
 pub(super) async fn services(api: Api, params: Params) -> Reply {
-    let instances = api.agent()?.services(&params.namespace()?);
-    json(
-        &instances
-            .iter()
-            .map(|instance| (&instance.service.id, &instance.service))
-            .collect::<BTreeMap<_, _>>(),
-    )
+    let (instances, sieve) =
+        (registered(&api, &api.own_node().get(), &params.namespace()?), params.filter(Listing::Services)?);
+    let services = instances.iter().map(|instance| &instance.service).filter(|service| sieve.passes(service));
+    json(&BTreeMap::from_iter(services.map(|service| (&service.id, service))))
 }
 
 /// Blocks on a hash of the registration, not on an index.
@@ -50,9 +83,10 @@ pub(super) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
         #[serde(rename = "ContentHash")]
         hash: String,
     }
-    let (agent, namespace) = (api.agent()?, params.namespace()?);
+    let (view, namespace) = (api.own_node(), params.namespace()?);
     let current = || {
-        let service = agent.services(&namespace).iter().find(|it| it.service.id == id)?.service.clone();
+        let service =
+            registered(&api, &view.get(), &namespace).iter().find(|it| it.service.id == id)?.service.clone();
         let hash = digest::digest(&digest::SHA256, &Answer::json(&service).body);
         Some(Hashed {
             service,
@@ -61,8 +95,8 @@ pub(super) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
     };
     let changed =
         |found: &Option<Hashed>| found.as_ref().is_none_or(|found| Some(&*found.hash) != params.text("hash"));
-    let found = api.park(&params, agent.view.clone(), current, changed).await?;
-    let found = found.ok_or_else(|| error!(NotFound, "there is no service with the ID {}", Quoted(&id)))?;
+    let found = api.park(&params, view.clone(), current, changed).await?;
+    let found = found.ok_or_else(|| no_service(&id))?;
     Ok(([(HASH_HEADER, found.hash.clone())], Answer::json(&found)).into_response())
 }
 
@@ -70,27 +104,83 @@ pub(super) async fn register(api: Api, params: Params, Payload(body): Payload) -
     let definition = ServiceDefinition::from_document(&body)?;
     params.expect_namespace(definition.namespace().as_str())?;
     let api = api.narrowed(definition.partition())?;
-    done(api.agent()?.register(&definition, params.boolean("replace-existing-checks")?).await)
+    done(api.agent()?.register(&api.rights, &definition, params.boolean("replace-existing-checks")?).await)
 }
 
 pub(super) async fn deregister(api: Api, Path(id): Path<String>, params: Params) -> Reply {
-    done(api.agent()?.deregister(&params.namespace()?, &id).await)
+    done(api.agent()?.deregister(&api.rights, &params.namespace()?, &id).await)
 }
 
-pub(super) async fn checks(api: Api, _: Params) -> Reply {
-    let view = api.agent()?.view.get();
-    json(&view.iter().flat_map(CheckItem::all_on).map(|check| (check.id, check)).collect::<BTreeMap<_, _>>())
+/// Of the service `id`, or else of the node.
+pub(super) async fn maintain(api: Api, id: Option<Path<String>>, params: Params) -> Reply {
+    if !params.has("enable") {
+        return Err(error!(Invalid, "is required").at("enable").into());
+    }
+    let (namespace, reason) =
+        (params.namespace()?, params.boolean("enable")?.then(|| params.text("reason").unwrap_or_default()));
+    done(
+        api.agent()?
+            .set_maintenance(&api.rights, id.as_ref().map(|id| (&namespace, id.as_str())), reason)
+            .await,
+    )
+}
+
+pub(super) async fn health_by_id(api: Api, Path(id): Path<String>, params: Params) -> Reply {
+    let instances = registered(&api, &api.own_node().get(), &params.namespace()?);
+    let instance = instances.iter().find(|it| it.service.id == id).ok_or_else(|| no_service(&id))?;
+    health(&params, instance.health(), &with_status(instance))
+}
+
+pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: Params) -> Reply {
+    let mut instances = registered(&api, &api.own_node().get(), &params.namespace()?);
+    instances.retain(|it| it.service.name.as_str().eq_ignore_ascii_case(&name));
+    let worst = instances.iter().map(|instance| instance.health()).max();
+    let worst = worst.ok_or_else(|| error!(NotFound, "there is no service {}", Quoted(&name)))?;
+    health(&params, worst, &Vec::from_iter(instances.iter().map(|instance| with_status(instance))))
+}
+
+fn with_status(instance: &Instance) -> serde_json::Value {
+    let Instance { node, service, checks } = instance;
+    let own = checks.iter().filter(|check| !check.service_id.is_empty());
+    let checks = Vec::from_iter(own.map(|check| CheckItem::new(node, check, Some(service))));
+    json!({"AggregatedStatus": instance.health(), "Service": service, "Checks": checks})
+}
+
+/// The status says it too, for load balancers.
+fn health(params: &Params, health: Health, details: &impl Serialize) -> Reply {
+    let status = match health {
+        Health::Passing => StatusCode::OK,
+        Health::Warning => StatusCode::TOO_MANY_REQUESTS,
+        Health::Critical => StatusCode::SERVICE_UNAVAILABLE,
+    };
+    match params.text("format") {
+        Some("text") => Ok((status, health.to_string()).into_response()),
+        _ => json_with(status, details),
+    }
+}
+
+pub(super) async fn checks(api: Api, params: Params) -> Reply {
+    let (view, sieve) = (api.own_node().get(), params.filter(Listing::Checks)?);
+    let checks = view.iter().flat_map(|view| {
+        let sees_node = api.rights.see_node(api.partition(), &view.node.name);
+        let rights = &api.rights;
+        let seen = view
+            .checks()
+            .filter(move |(_, owner)| owner.map_or(sees_node, |it| rights.see_service(&it.service.key())));
+        seen.map(|(check, owner)| CheckItem::new(&view.node, check, owner.map(|owner| &owner.service)))
+    });
+    json(&BTreeMap::from_iter(checks.filter(|check| sieve.passes(check)).map(|check| (check.id, check))))
 }
 
 pub(super) async fn register_check(api: Api, params: Params, body: Payload) -> Reply {
-    done(api.agent()?.register_check(&params.namespace()?, &body.strict()?).await)
+    done(api.agent()?.register_check(&api.rights, &params.namespace()?, &body.strict()?).await)
 }
 
 pub(super) async fn change_check(
     api: Api,
     Path((verb, id)): Path<(String, String)>,
     params: Params,
-    request: Request,
+    content: Content,
 ) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
@@ -101,12 +191,12 @@ pub(super) async fn change_check(
     }
     let noted = |status| Update { status, output: params.text("note").unwrap_or_default().into() };
     let update = match verb.as_str() {
-        "deregister" => return done(api.agent()?.deregister_check(&id).await),
+        "deregister" => return done(api.agent()?.deregister_check(&api.rights, &id).await),
         "pass" => noted(Health::Passing),
         "warn" => noted(Health::Warning),
         "fail" => noted(Health::Critical),
-        "update" => Payload::from_request(request, &api).await?.lenient()?,
+        "update" => content.json()?.lenient()?,
         other => return Err(error!(NotFound, "a check has no action {}", Quoted(other)).into()),
     };
-    done(api.agent()?.update_ttl(&id, update.status, &update.output).await)
+    done(api.agent()?.update_ttl(&api.rights, &id, update.status, &update.output).await)
 }

@@ -18,8 +18,8 @@ use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
-    Failure, Shared,
-    reply::{Answer, Reply},
+    Api, Failure,
+    reply::{Age, Answer, Reply},
     request::Params,
 };
 use crate::{
@@ -54,7 +54,7 @@ struct Last {
     asked: Instant,
 }
 
-impl Shared {
+impl Api {
     /// Answers with `render` of what `open` watches, once its index is above the one asked for.
     pub(super) async fn block<T: Send + Sync + 'static>(
         &self,
@@ -73,7 +73,7 @@ impl Shared {
         render: impl Fn(&T) -> Answer + Send + Sync + 'static,
     ) -> Result<(Answer, u64), Failure> {
         let known = if params.text("index").is_some() { params.number("index")? } else { None };
-        let identity = params.identity();
+        let identity = format!("{} {}", self.rights.fingerprint(), params.identity());
         let remembered = self.answers.queries.lock().get(&identity).cloned();
         let query = match remembered {
             Some(query) => query,
@@ -104,10 +104,10 @@ impl Shared {
             return Ok(value);
         }
         let _place = self.answers.parking.try_acquire().map_err(|_| {
-            Failure(Answer {
-                status: StatusCode::TOO_MANY_REQUESTS,
-                body: format!("{MAX_PARKED} queries are waiting already").into(),
-            })
+            Failure(Answer::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                format!("{MAX_PARKED} queries are waiting already"),
+            ))
         })?;
         let changed = async {
             loop {
@@ -134,8 +134,11 @@ impl Shared {
         let (rendering, revision) = self.catalog.replica.settled(|revision| (query.watch.get(), revision));
         let answer = Answer::clone(&rendering);
         if last.rendering.replace(rendering).is_none_or(|held| **held != answer) {
-            // A renewed certificate is a change without a write.
-            last.index = revision.max(last.index + 1);
+            last.index = match answer.age {
+                Age::Index(own) => own,
+                // A renewed certificate is a change without a write.
+                _ => revision.max(last.index + 1),
+            };
         }
         (answer, last.index)
     }

@@ -7,36 +7,42 @@ use std::{
 };
 
 use axum::extract::Path;
+use serde::Serialize;
 use serde_json::json;
 
 use super::{
     Api,
     render::{CatalogItem, CheckItem, HealthItem},
-    reply::{Answer, Reply},
-    request::Params,
+    reply::{Answer, Reply, json},
+    request::{Params, Sieve},
 };
 use crate::{
     base::error::{Quoted, Result, error},
     catalog::{Instances, NodeView},
-    model::{Health, Instance, Node, ServiceKey},
+    model::{Health, Instance, Node, ServiceKey, filter::Listing},
     remote::json::ServiceListing,
+    server::acl::Rights,
 };
 
-/// What `?tag`, `?node-meta` and `?passing` leave.
+/// What the token may see, and of that what `?tag`, `?node-meta`, `?passing` and `?filter` leave.
 struct Selection {
+    rights: Rights,
+    sieve: Sieve,
     tags: Vec<String>,
     node_meta: Vec<(String, String)>,
     passing: bool,
 }
 
 impl Selection {
-    fn of(params: &Params) -> Result<Self> {
+    fn of(api: &Api, params: &Params, listing: Listing) -> Result<Self> {
         let pair = |text: &str| {
             text.split_once(':')
                 .map_or((text.into(), String::new()), |(key, value)| (key.into(), value.into()))
         };
         let tags = params.all("tag").filter(|tag| !tag.is_empty()).map(Into::into).collect();
         Ok(Self {
+            rights: api.rights.clone(),
+            sieve: params.filter(listing)?,
             tags,
             node_meta: params.all("node-meta").map(pair).collect(),
             passing: params.boolean("passing")?,
@@ -51,76 +57,81 @@ impl Selection {
         instances.iter().map(Arc::as_ref).filter(|instance| {
             self.tags.iter().all(|tag| instance.service.has_tag(tag))
                 && self.has_node(&instance.node)
+                && self.rights.see_instance(instance)
                 && (!self.passing || instance.health() == Health::Passing)
         })
     }
+
+    fn list(&self, items: impl Iterator<Item = impl Serialize>) -> Answer {
+        Answer::list(items.filter(|item| self.sieve.passes(item)))
+    }
 }
 
-async fn instances(
-    api: &Api,
-    params: &Params,
-    name: &str,
-    mesh: bool,
-    render: fn(Vec<&Instance>) -> Answer,
-) -> Reply {
+pub(super) async fn datacenters(api: Api) -> Reply {
+    json(&[api.mesh.datacenter()])
+}
+
+async fn instances(api: &Api, params: &Params, name: &str, mesh: bool, listing: Listing) -> Reply {
     let (service, selection, catalog) =
-        (params.service(name)?, Selection::of(params)?, &api.mesh.parts.catalog);
+        (params.service(name)?, Selection::of(api, params, listing)?, &api.mesh.parts.catalog);
     let open =
         async { if mesh { catalog.mesh_instances(service) } else { catalog.instances(service) }.await };
-    api.block(params, open, move |all| render(selection.apply(all).collect())).await
+    api.block(params, open, move |all| {
+        let instances = selection.apply(all);
+        match listing {
+            Listing::Health => selection.list(instances.map(HealthItem::new)),
+            Listing::Checks => selection.list(instances.flat_map(own_checks)),
+            _ => selection.list(instances.map(CatalogItem::new)),
+        }
+    })
+    .await
 }
 
-fn flat(instances: Vec<&Instance>) -> Answer {
-    Answer::list(instances.into_iter().map(CatalogItem::new))
-}
-
-fn with_checks(instances: Vec<&Instance>) -> Answer {
-    Answer::list(instances.into_iter().map(HealthItem::new))
-}
-
-fn own_checks(instances: Vec<&Instance>) -> Answer {
-    Answer::list(instances.into_iter().flat_map(|Instance { node, service, checks }| {
-        checks
-            .iter()
-            .filter(|check| !check.service_id.is_empty())
-            .map(move |check| CheckItem::new(node, check, Some(service)))
-    }))
+fn own_checks(Instance { node, service, checks }: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
+    let own = checks.iter().filter(|check| !check.service_id.is_empty());
+    own.map(move |check| CheckItem::new(node, check, Some(service)))
 }
 
 macro_rules! by_service {
-    ($($handler:ident: mesh = $mesh:literal, $render:ident;)+) => {$(
+    ($($handler:ident: mesh = $mesh:literal, $listing:ident;)+) => {$(
         pub(super) async fn $handler(api: Api, Path(name): Path<String>, params: Params) -> Reply {
-            instances(&api, &params, &name, $mesh, $render).await
+            instances(&api, &params, &name, $mesh, Listing::$listing).await
         }
     )+};
 }
 
 by_service! {
-    service: mesh = false, flat;
-    connect: mesh = true, flat;
-    service_health: mesh = false, with_checks;
-    connect_health: mesh = true, with_checks;
-    service_checks: mesh = false, own_checks;
+    service: mesh = false, Catalog;
+    connect: mesh = true, Catalog;
+    service_health: mesh = false, Health;
+    connect_health: mesh = true, Health;
+    service_checks: mesh = false, Checks;
 }
 
-/// Answers from all the nodes that the parameters select.
+/// Answers from all the nodes that `?node-meta` selects. What the token may see is for `render` to say.
 async fn everywhere(
     api: &Api,
     params: &Params,
-    render: impl Fn(&[NodeView]) -> Answer + Send + Sync + 'static,
+    listing: Listing,
+    render: impl Fn(&Selection, Vec<NodeView>) -> Answer + Send + Sync + 'static,
 ) -> Reply {
     let (table, selection, partition) =
-        (api.catalog.table.clone(), Selection::of(params)?, api.partition().clone());
+        (api.catalog.table.clone(), Selection::of(api, params, listing)?, api.partition().clone());
     api.block(params, ready(Ok(table.watch_everything())), move |_| {
         let mut nodes = table.nodes(&partition);
         nodes.retain(|view| selection.has_node(&view.node));
-        render(&nodes)
+        render(&selection, nodes)
     })
     .await
 }
 
 pub(super) async fn nodes(api: Api, params: Params) -> Reply {
-    everywhere(&api, &params, |nodes| Answer::list(nodes.iter().map(|view| &view.node))).await
+    let partition = api.partition().clone();
+    everywhere(&api, &params, Listing::Nodes, move |selection, nodes| {
+        let nodes = nodes.iter().map(|view| &view.node);
+        selection.list(nodes.filter(|node| selection.rights.see_node(&partition, &node.name)))
+    })
+    .await
 }
 
 pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params: Params) -> Reply {
@@ -130,13 +141,12 @@ pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params:
     if wanted.is_none() && state != "any" {
         return Err(error!(Invalid, "{} is not any, passing, warning or critical", Quoted(&state)).into());
     }
-    everywhere(&api, &params, move |nodes| {
-        Answer::list(
-            nodes
-                .iter()
-                .flat_map(CheckItem::all_on)
-                .filter(|check| wanted.is_none_or(|wanted| check.status == wanted)),
-        )
+    let partition = api.partition().clone();
+    everywhere(&api, &params, Listing::Checks, move |selection, nodes| {
+        let nodes =
+            Vec::from_iter(nodes.into_iter().filter_map(|view| selection.rights.visible(&partition, view)));
+        let checks = nodes.iter().flat_map(CheckItem::all_on);
+        selection.list(checks.filter(|check| wanted.is_none_or(|wanted| check.status == wanted)))
     })
     .await
 }
@@ -144,23 +154,27 @@ pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params:
 /// Each name with the tags of all its instances.
 pub(super) async fn services(api: Api, params: Params) -> Reply {
     let (scope, namespace) = (params.scope()?, params.namespace()?);
-    let by_name = move |instances: Vec<&Arc<Instance>>| {
+    let by_name = move |selection: &Selection, instances: Vec<&Arc<Instance>>| {
         let mut tags = BTreeMap::<_, BTreeSet<_>>::new();
         for instance in instances.into_iter().filter(|instance| instance.service.namespace == namespace) {
-            tags.entry(&instance.service.name).or_default().extend(&instance.service.tags);
+            if selection.rights.see_service(&instance.service.key())
+                && selection.sieve.passes(&CatalogItem::new(instance))
+            {
+                tags.entry(&instance.service.name).or_default().extend(&instance.service.tags);
+            }
         }
         Answer::json(&tags)
     };
     if scope.peer.is_none() {
-        return everywhere(&api, &params, move |nodes| {
-            by_name(nodes.iter().flat_map(|view| &view.instances).collect())
+        return everywhere(&api, &params, Listing::Catalog, move |selection, nodes| {
+            by_name(selection, nodes.iter().flat_map(|view| &view.instances).collect())
         })
         .await;
     }
-    let selection = Selection::of(&params)?;
+    let selection = Selection::of(&api, &params, Listing::Catalog)?;
     let open = async { Ok(api.imports.watch_all(scope)) };
     api.block(&params, open, move |all: &Instances| {
-        by_name(all.iter().filter(|instance| selection.has_node(&instance.node)).collect())
+        by_name(&selection, all.iter().filter(|instance| selection.has_node(&instance.node)).collect())
     })
     .await
 }
@@ -169,37 +183,42 @@ pub(super) async fn services(api: Api, params: Params) -> Reply {
 pub(super) async fn ordinary_services(api: Api, params: Params) -> Reply {
     let listing =
         |key: &ServiceKey| ServiceListing { namespace: key.namespace.clone(), name: key.name.clone() };
+    let rights = api.rights.clone();
     api.block(&params, api.mesh.parts.catalog.services(params.scope()?), move |keys| {
-        Answer::list(keys.iter().map(listing))
+        Answer::list(keys.iter().filter(|key| rights.see_service(key)).map(listing))
     })
     .await
 }
 
 pub(super) async fn node(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let namespace = params.namespace()?;
-    on_node(&api, &params, &name, move |view| {
+    on_node(&api, &params, &name, Listing::Services, move |selection, view| {
         Answer::json(&view.as_ref().map(|view| {
-            let services = view
-                .instances
-                .iter()
-                .map(|instance| &instance.service)
-                .filter(|service| service.namespace == namespace);
-            let services: BTreeMap<_, _> = services.map(|service| (&service.id, service)).collect();
-            json!({"Node": view.node, "Services": services})
+            let services = view.instances.iter().map(|instance| &instance.service);
+            let services = services.filter(|service| service.namespace == namespace && selection.sieve.passes(service));
+            json!({"Node": view.node, "Services": BTreeMap::from_iter(services.map(|service| (&service.id, service)))})
         }))
     })
     .await
 }
 
 pub(super) async fn node_checks(api: Api, Path(name): Path<String>, params: Params) -> Reply {
-    on_node(&api, &params, &name, |view| Answer::list(view.iter().flat_map(CheckItem::all_on))).await
+    on_node(&api, &params, &name, Listing::Checks, |selection, view| {
+        selection.list(view.iter().flat_map(CheckItem::all_on))
+    })
+    .await
 }
 
 async fn on_node(
     api: &Api,
     params: &Params,
     name: &str,
-    render: impl Fn(&Option<NodeView>) -> Answer + Send + Sync + 'static,
+    listing: Listing,
+    render: impl Fn(&Selection, Option<NodeView>) -> Answer + Send + Sync + 'static,
 ) -> Reply {
-    api.block(params, async { Ok(api.catalog.watch_node(api.partition(), name)) }, render).await
+    let (selection, partition) = (Selection::of(api, params, listing)?, api.partition().clone());
+    api.block(params, async { Ok(api.catalog.watch_node(api.partition(), name)) }, move |view| {
+        render(&selection, view.clone().and_then(|view| selection.rights.visible(&partition, view)))
+    })
+    .await
 }

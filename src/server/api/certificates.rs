@@ -18,7 +18,7 @@ use super::{
 use crate::{
     base::{
         clock,
-        error::{Result, ResultExt, error},
+        error::{Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
         secret::Secret,
         watch::Watch,
@@ -70,18 +70,24 @@ pub(super) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
 }
 
 /// The key stays with the requester.
-pub(super) async fn sign(api: Api, _: Params, body: Payload) -> Reply {
+pub(super) async fn sign(api: Api, body: Payload) -> Reply {
+    let (id, csr) = signing_request(&body)?;
+    let csr = CertificateSigningRequestDer::from_pem_slice(csr.as_bytes());
+    let csr = csr.map_err(|_| error!(Invalid, "is not a PEM certificate request").at("CSR"))?;
+    json(&render_leaf(api.mesh.identity().issue(CertificateRequest::new(id, csr)).await?.chain(), None)?)
+}
+
+pub(super) fn signing_request(body: &Payload) -> Result<(SpiffeId, String)> {
     let request: SigningRequest = body.strict()?;
     let id: SpiffeId = request.id.parse().at("URI")?;
     // A server's certificate would let its holder stand in for the peering port.
-    if !matches!(id.holder(), Holder::Service(..) | Holder::Gateway) {
-        return Err(error!(Denied, "only a service's or a gateway's certificate can be asked for")
-            .at("URI")
-            .into());
-    }
-    let csr = CertificateSigningRequestDer::from_pem_slice(request.csr.as_bytes());
-    let csr = csr.map_err(|_| error!(Invalid, "is not a PEM certificate request").at("CSR"))?;
-    json(&render_leaf(api.mesh.identity().issue(CertificateRequest::new(id, csr)).await?.chain(), None)?)
+    let may_be_asked_for = matches!(id.holder(), Holder::Service(..) | Holder::Gateway);
+    ensure!(
+        may_be_asked_for,
+        Denied.at("URI"),
+        "only a service's or a gateway's certificate can be asked for"
+    );
+    Ok((id, request.csr))
 }
 
 fn render_roots(bundle: &TrustBundle) -> Result<Answer> {

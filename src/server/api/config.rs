@@ -20,8 +20,10 @@ use crate::{
 pub(super) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> Reply {
     let (config, kind, namespace) =
         (api.mesh.config(), kind.parse()?, params.text("ns").unwrap_or("default").to_ascii_lowercase());
+    let rights = api.rights.clone();
     api.block(&params, config.list(kind), move |entries| {
-        Answer::list(entries.iter().filter(|entry| namespace == "*" || entry.key().namespace() == namespace))
+        let seen = entries.iter().filter(|entry| rights.see_entry(entry.key()));
+        Answer::list(seen.filter(|entry| namespace == "*" || entry.key().namespace() == namespace))
     })
     .await
 }
@@ -48,8 +50,13 @@ pub(super) async fn delete(api: Api, Path((kind, name)): Path<(String, String)>,
 }
 
 /// Several changes, all or none.
-pub(super) async fn apply(api: Api, _: Params, body: Payload) -> Reply {
-    let changes = each("", body.strict::<Vec<Change>>()?, |Change { write, delete, if_index }| {
+pub(super) async fn apply(api: Api, body: Payload) -> Reply {
+    api.mesh.config().apply(changes(&body)?).await?;
+    json(&true)
+}
+
+pub(super) fn changes(body: &Payload) -> Result<Vec<ConfigChange>> {
+    each("", body.strict::<Vec<Change>>()?, |Change { write, delete, if_index }| {
         let change = match (write, delete) {
             (Some(entry), None) => ConfigChange::put(entry),
             (None, Some(EntryName { kind, namespace, partition, name })) => ConfigChange::delete(
@@ -58,9 +65,7 @@ pub(super) async fn apply(api: Api, _: Params, body: Payload) -> Reply {
             _ => return Err(error!(Invalid, "exactly one of Write and Delete is required")),
         };
         Ok(ConfigChange { if_index, ..change })
-    });
-    api.mesh.config().apply(changes?).await?;
-    json(&true)
+    })
 }
 
 /// With wildcards and groups expanded.
@@ -100,6 +105,6 @@ async fn change(api: &Api, change: ConfigChange, params: &Params) -> Result<bool
     }
 }
 
-fn key(kind: &str, name: &str, params: &Params) -> Result<ConfigKey> {
+pub(super) fn key(kind: &str, name: &str, params: &Params) -> Result<ConfigKey> {
     ConfigKey::new(kind.parse()?, name)?.in_namespace(params.text("ns").unwrap_or("default"))
 }

@@ -25,16 +25,7 @@ pub(super) async fn check(api: Api, params: Params) -> Reply {
 /// Unlike Consul's, this looks at the trust domain: a peer's `web` is not the local one, and a
 /// stranger's is nobody.
 pub(super) async fn authorize(api: Api, params: Params, body: Payload) -> Reply {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "PascalCase")]
-    struct Question {
-        target: ServiceName,
-        namespace: Option<Namespace>,
-        #[serde(rename = "ClientCertURI")]
-        uri: String,
-    }
-    let Question { target, namespace, uri } = body.lenient()?;
-    let destination = params.scope()?.service(namespace.map_or(params.namespace(), Ok)?, target);
+    let (destination, uri) = question(&params, &body)?;
     let id: SpiffeId = uri.parse().at("ClientCertURI")?;
     id.service().ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
     let (trust, policy) =
@@ -48,6 +39,20 @@ pub(super) async fn authorize(api: Api, params: Params, body: Payload) -> Reply 
             Err(error) => (false, error.to_string()),
         };
     json(&json!({"Authorized": authorized, "Reason": reason}))
+}
+
+/// The service that is called, and the URI of its caller.
+pub(super) fn question(params: &Params, body: &Payload) -> Result<(ServiceKey, String)> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Question {
+        target: ServiceName,
+        namespace: Option<Namespace>,
+        #[serde(rename = "ClientCertURI")]
+        uri: String,
+    }
+    let Question { target, namespace, uri } = body.lenient()?;
+    Ok((params.scope()?.service(namespace.map_or(params.namespace(), Ok)?, target), uri))
 }
 
 async fn trust_of(api: &Api, service: &ServiceKey) -> Result<Trust> {

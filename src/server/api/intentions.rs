@@ -29,6 +29,7 @@ use crate::{
         is_default,
     },
     remote::json::{DEFAULT_POLICY_HEADER, Intention},
+    server::acl::{Level, Object, Rights},
 };
 
 /// An intention named in a path: by its ID, or with `exact` by its two ends.
@@ -38,17 +39,18 @@ enum Which {
 }
 
 pub(super) async fn list(api: Api, params: Params) -> Reply {
-    let config = api.mesh.config();
-    api.block(&params, config.list(ConfigKind::ServiceIntentions), |entries| {
-        Answer::json(&in_order(entries.iter().flat_map(flatten)))
+    let (config, rights) = (api.mesh.config(), api.rights.clone());
+    api.block(&params, config.list(ConfigKind::ServiceIntentions), move |entries| {
+        Answer::json(&in_order(readable(entries, &rights)))
     })
     .await
 }
 
 pub(super) async fn read(api: Api, Path(which): Path<String>, params: Params) -> Reply {
     let (which, config) = (Which::parse(&which, &params, api.partition())?, api.mesh.config());
+    let rights = api.rights.clone();
     let render = move |entries: &Vec<ConfigEntry>| {
-        which.find(entries).map_or_else(Answer::from, |found| Answer::json(&found))
+        which.find(entries, &rights).map_or_else(Answer::from, |found| Answer::json(&found))
     };
     api.block(&params, config.list(ConfigKind::ServiceIntentions), render).await
 }
@@ -61,7 +63,7 @@ pub(super) async fn create(api: Api, params: Params, body: Payload) -> Reply {
 
 pub(super) async fn update(api: Api, Path(which): Path<String>, params: Params, body: Payload) -> Reply {
     let (which, given) = (Which::parse(&which, &params, api.partition())?, read_body(&params, &body)?);
-    let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get());
+    let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get(), &api.rights);
     match which {
         Which::Id(id) => {
             replace(&api, Some(found?), Some(Intention { id: id.clone(), ..given })).await?;
@@ -84,7 +86,7 @@ pub(super) async fn update(api: Api, Path(which): Path<String>, params: Params, 
 
 pub(super) async fn delete(api: Api, Path(which): Path<String>, params: Params) -> Reply {
     let which = Which::parse(&which, &params, api.partition())?;
-    let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get());
+    let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get(), &api.rights);
     if found.is_ok() || matches!(which, Which::Id(_)) {
         replace(&api, Some(found?), None).await?;
     }
@@ -107,8 +109,10 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         .collect::<Result<Vec<_>>>()?;
     let home = api.partition().clone();
     let destinations = names.iter().map(|(_, party)| party.key(&home).ok().filter(|_| !by_source)).collect();
+    let rights = api.rights.clone();
     let render = move |(entries, groups): &(Vec<ConfigEntry>, Vec<ConfigEntry>)| {
-        let all = in_order(entries.iter().flat_map(|entry| expanded(entry, groups)));
+        let seen = entries.iter().filter(|entry| !by_source || rights.see_entry(entry.key()));
+        let all = in_order(seen.flat_map(|entry| expanded(entry, groups)));
         let matches = names.iter().map(|(name, party)| {
             (name, all.iter().filter(|it| party.is_covered_by(it, by_source, &home)).collect::<Vec<_>>())
         });
@@ -148,7 +152,7 @@ async fn relevant_entries(
 }
 
 /// A misspelt `SourcePeer` would grant to the local service of that name, so unknown keys are refused.
-fn read_body(params: &Params, body: &Payload) -> Result<Intention> {
+pub(super) fn read_body(params: &Params, body: &Payload) -> Result<Intention> {
     let given: Intention =
         body.strict_but(&["Hash", "CreatedAt", "UpdatedAt", "DefaultAddr", "DefaultPort"])?;
     params.expect_namespace(&given.destination_namespace.to_string())?;
@@ -180,6 +184,7 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
     let split = |intention: Intention| intention.split(api.partition());
     let (old, new) = (old.map(split).transpose()?, new.map(split).transpose()?);
     let Some((key, _)) = old.as_ref().or(new.as_ref()) else { return Ok(()) };
+    api.rights.need(Level::Write, Object::entry(key))?;
     ensure!(
         new.as_ref().is_none_or(|new| new.0 == *key),
         Invalid.at("DestinationName"),
@@ -209,6 +214,10 @@ fn in_order(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
     let mut intentions: Vec<_> = intentions.collect();
     intentions.sort_by_key(|intention| Reverse(intention.precedence));
     intentions
+}
+
+fn readable(entries: &[ConfigEntry], rights: &Rights) -> impl Iterator<Item = Intention> {
+    entries.iter().filter(|entry| rights.see_entry(entry.key())).flat_map(flatten)
 }
 
 fn flatten(entry: &ConfigEntry) -> impl Iterator<Item = Intention> {
@@ -288,11 +297,11 @@ impl Which {
         ))
     }
 
-    fn find(&self, entries: &[ConfigEntry]) -> Result<Intention> {
+    fn find(&self, entries: &[ConfigEntry], rights: &Rights) -> Result<Intention> {
         let ends = |intention: &Intention, home| {
             intention.clone().split(home).ok().map(|(key, source)| (source.identity(&key), key))
         };
-        let found = entries.iter().flat_map(flatten).find(|intention| match self {
+        let found = readable(entries, rights).find(|intention| match self {
             Self::Id(id) => intention.id == *id,
             Self::Ends(wanted, home) => {
                 intention.source_name == wanted.source_name && ends(intention, home) == ends(wanted, home)

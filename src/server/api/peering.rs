@@ -1,6 +1,7 @@
 //! `/v1/peering`.
 
 use axum::extract::Path;
+use serde::Deserialize;
 use serde_json::json;
 
 use super::{
@@ -11,9 +12,10 @@ use super::{
 };
 use crate::{
     base::{
-        error::{Quoted, error},
+        error::{Quoted, Result, error},
         watch::Watch,
     },
+    model::Partition,
     peering::{EstablishRequest, Peering, TokenRequest},
     remote::json as bodies,
 };
@@ -44,11 +46,11 @@ async fn statuses(
     Ok(indexed(render(all.get().iter().filter(|it| wanted(it)).collect()), index))
 }
 
-pub(super) async fn act(api: Api, Path(action): Path<String>, _: Params, body: Payload) -> Reply {
+pub(super) async fn act(api: Api, Path(action): Path<String>, body: Payload) -> Reply {
+    let api = placed(api, &body)?;
     match action.as_str() {
         "token" => {
             let body: bodies::TokenRequest = body.strict()?;
-            let api = api.narrowed(&body.partition)?;
             let request = TokenRequest {
                 peer: body.peer_name,
                 external_addresses: body.server_external_addresses,
@@ -60,7 +62,6 @@ pub(super) async fn act(api: Api, Path(action): Path<String>, _: Params, body: P
         }
         "establish" => {
             let body: bodies::EstablishRequest = body.strict()?;
-            let api = api.narrowed(&body.partition)?;
             let request = EstablishRequest {
                 peer: body.peer_name,
                 token: body.peering_token.expose().parse()?,
@@ -73,7 +74,18 @@ pub(super) async fn act(api: Api, Path(action): Path<String>, _: Params, body: P
     }
 }
 
-pub(super) async fn delete(api: Api, Path(name): Path<String>, _: Params) -> Reply {
+/// For the partition that `body` names, if it names one.
+pub(super) fn placed(api: Api, body: &Payload) -> Result<Api> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Place {
+        #[serde(default)]
+        partition: Partition,
+    }
+    api.narrowed(&body.lenient::<Place>()?.partition)
+}
+
+pub(super) async fn delete(api: Api, Path(name): Path<String>) -> Reply {
     done(api.mesh.peerings().delete(&name).await)
 }
 

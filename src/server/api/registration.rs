@@ -17,10 +17,10 @@ use crate::{
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Registration {
+pub(super) struct Registration {
     #[serde(rename = "ID", default)]
     id: String,
-    node: String,
+    pub(super) node: String,
     #[serde(default)]
     address: String,
     #[serde(default)]
@@ -29,7 +29,7 @@ struct Registration {
     node_meta: BTreeMap<String, String>,
     #[serde(default)]
     skip_node_update: bool,
-    service: Option<Service>,
+    pub(super) service: Option<Service>,
     #[serde(default)]
     check: Check,
     #[serde(default)]
@@ -38,44 +38,62 @@ struct Registration {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Deregistration {
-    node: String,
+pub(super) struct Deregistration {
+    pub(super) node: String,
     namespace: Option<Namespace>,
     #[serde(rename = "ServiceID")]
-    service_id: Option<String>,
+    pub(super) service_id: Option<String>,
     #[serde(rename = "CheckID")]
-    check_id: Option<String>,
+    pub(super) check_id: Option<String>,
 }
 
 pub(super) async fn register(api: Api, params: Params, body: Payload) -> Reply {
-    let mut api = placed(api, &body)?;
-    let mut request: Registration = body.lenient()?;
-    if let Some(service) = &mut request.service {
-        params.expect_namespace(service.namespace.as_str())?;
-        api = api.narrowed(&service.partition)?;
-        service.partition = api.partition().clone();
-        if service.id.is_empty() {
-            service.id = service.name.to_string();
-        }
-        // Go clients send an empty proxy and zero weights for "none".
-        service.proxy.take_if(|proxy| proxy.destination_service_name.is_none());
-        if service.weights.passing == 0 && service.weights.warning == 0 {
-            service.weights = Weights::default();
-        }
-    }
-    let namespace =
-        request.service.as_ref().map_or(params.namespace(), |service| Ok(service.namespace.clone()))?;
-    api.catalog.replica.write(|writer| request.write(&api, writer, &namespace)).await?;
+    let (api, request) = Registration::read(api, &params, &body)?;
+    let namespace = request.namespace(&params)?;
+    let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace);
+    api.rights.write_on_node(&api.catalog, (api.partition(), &request.node), plan).await?;
     json(&true)
 }
 
 impl Registration {
+    /// With the partition that it is for.
+    pub(super) fn read(api: Api, params: &Params, body: &Payload) -> Result<(Api, Self)> {
+        let mut api = placed(api, body)?;
+        let mut request: Self = body.lenient()?;
+        if let Some(service) = &mut request.service {
+            params.expect_namespace(service.namespace.as_str())?;
+            api = api.narrowed(&service.partition)?;
+            service.partition = api.partition().clone();
+            if service.id.is_empty() {
+                service.id = service.name.to_string();
+            }
+            // Go clients send an empty proxy and zero weights for "none".
+            service.proxy.take_if(|proxy| proxy.destination_service_name.is_none());
+            if service.weights.passing == 0 && service.weights.warning == 0 {
+                service.weights = Weights::default();
+            }
+        }
+        Ok((api, request))
+    }
+
+    pub(super) fn namespace(&self, params: &Params) -> Result<Namespace> {
+        self.service.as_ref().map_or(params.namespace(), |service| Ok(service.namespace.clone()))
+    }
+
+    pub(super) fn all_checks(&self) -> impl Iterator<Item = &Check> {
+        Some(&self.check).filter(|check| !is_default(*check)).into_iter().chain(&self.checks)
+    }
+
+    pub(super) fn leaves_alone(&self, api: &Api, stored: &Node) -> bool {
+        self.skip_node_update || self.node(api).is_ok_and(|node| *node == *stored)
+    }
+
     fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
         let (catalog, partition) = (&api.catalog, api.partition().clone());
         let kept = catalog.get_node(writer, &partition, &self.node)?.filter(|_| self.skip_node_update);
         let node = kept.map_or_else(|| self.node(api), Ok)?;
         let mut checks = BTreeMap::<&str, Vec<Check>>::new();
-        for check in Some(&self.check).filter(|check| !is_default(*check)).into_iter().chain(&self.checks) {
+        for check in self.all_checks() {
             let id = if check.id.is_empty() { &check.name } else { &check.id };
             ensure!(!id.is_empty(), Invalid.at("Check.CheckID"), "is required");
             checks.entry(&check.service_id).or_default().push(Check {
@@ -123,21 +141,28 @@ impl Registration {
     }
 }
 
+impl Deregistration {
+    /// With the partition that it is for.
+    pub(super) fn read(api: Api, body: &Payload) -> Result<(Api, Self)> {
+        Ok((placed(api, body)?, body.lenient()?))
+    }
+
+    pub(super) fn namespace(&self, params: &Params) -> Result<Namespace> {
+        self.namespace.clone().map_or(params.namespace(), Ok)
+    }
+}
+
 pub(super) async fn deregister(api: Api, params: Params, body: Payload) -> Reply {
-    let api = placed(api, &body)?;
-    let Deregistration { node, namespace, service_id, check_id } = body.lenient()?;
+    let (api, request) = Deregistration::read(api, &body)?;
     let (catalog, partition, namespace) =
-        (&api.catalog, api.partition().clone(), namespace.map_or(params.namespace(), Ok)?);
+        (&api.catalog, api.partition().clone(), request.namespace(&params)?);
+    let Deregistration { node, service_id, check_id, .. } = request;
     let view = catalog.watch_node(&partition, &node);
     let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
         (Some(id), _) => catalog.delete_instance(writer, &key(&api, &node, &namespace, id)),
         (None, Some(id)) => {
             let view = view.get();
-            let owner = view
-                .iter()
-                .flat_map(|view| view.checks())
-                .find(|(check, _)| check.id == *id)
-                .and_then(|(_, owner)| owner);
+            let owner = Option::as_ref(&view).and_then(|view| view.check(id)?.1);
             let remove = |checks: &mut Vec<Check>| checks.retain(|check| check.id != *id);
             catalog
                 .edit_checks(writer, (&partition, &node), owner.map(Instance::key).as_ref(), remove)
@@ -148,7 +173,7 @@ pub(super) async fn deregister(api: Api, params: Params, body: Payload) -> Reply
             Ok(())
         }
     };
-    catalog.replica.write(plan).await?;
+    api.rights.write_on_node(catalog, (&partition, &node), plan).await?;
     json(&true)
 }
 

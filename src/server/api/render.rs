@@ -98,7 +98,11 @@ impl<'a> CheckItem<'a> {
             service_id: &check.service_id,
             service_name: checked.map_or("", |service| service.name.as_str()),
             service_tags: checked.map_or(&[], |service| &service.tags),
-            kind: check.definition.as_ref().map_or("", |definition| definition.kind()),
+            kind: check
+                .definition
+                .as_ref()
+                .and_then(|definition| definition.kinds().next())
+                .unwrap_or_default(),
             peer_name: service.and_then(|service| service.peer.as_ref()),
         }
     }

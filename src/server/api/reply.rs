@@ -20,15 +20,30 @@ pub(super) type Reply = Result<Response, Failure>;
 pub(super) struct Answer {
     pub(super) status: StatusCode,
     pub(super) body: Bytes,
+    pub(super) age: Age,
+}
+
+/// What a blocking query should know about an answer, beyond its body.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Age {
+    Unknown,
+    /// It has this index of its own.
+    Index(u64),
+    /// It is new whenever this number is, even if its body is not.
+    Change(u64),
 }
 
 /// An error, as an answer.
 pub(in crate::server) struct Failure(pub(super) Answer);
 
 impl Answer {
+    pub(super) fn new(status: StatusCode, body: impl Into<Bytes>) -> Self {
+        Self { status, body: body.into(), age: Age::Unknown }
+    }
+
     pub(super) fn json(value: &(impl Serialize + ?Sized)) -> Self {
         match serde_json::to_vec(value) {
-            Ok(body) => Self { status: StatusCode::OK, body: body.into() },
+            Ok(body) => Self::new(StatusCode::OK, body),
             Err(cause) => error!(Internal, "cannot encode the answer: {cause}").into(),
         }
     }
@@ -42,6 +57,11 @@ pub(super) fn json(value: &(impl Serialize + ?Sized)) -> Reply {
     Ok(Answer::json(value).into_response())
 }
 
+/// JSON under a status that is not a success.
+pub(super) fn json_with(status: StatusCode, value: &impl Serialize) -> Reply {
+    Ok((status, Answer::json(value)).into_response())
+}
+
 /// An empty 200 if `outcome` is a success.
 pub(super) fn done(outcome: Result<(), Error>) -> Reply {
     Ok(outcome?.into_response())
@@ -53,7 +73,7 @@ impl From<Error> for Answer {
             .iter()
             .find(|row| row.0 == error.kind())
             .map_or(StatusCode::INTERNAL_SERVER_ERROR, |row| row.1);
-        Self { status, body: error.to_string().into() }
+        Self::new(status, error.to_string())
     }
 }
 

@@ -1,39 +1,54 @@
 //! What a handler takes from a request: its parameters, and its body.
 
-use std::{str::FromStr, time::Duration};
+use std::str::FromStr;
 
-use axum::extract::{FromRequest, FromRequestParts, Request};
+use bytes::Bytes;
 use http::request::Parts;
 use serde::de::DeserializeOwned;
 
-use super::{Api, Failure};
+use super::Api;
 use crate::{
-    base::{
-        clock,
-        error::{Error, ErrorKind, Quoted, Result, ResultExt, ensure, error},
-    },
+    base::error::{Error, Quoted, Result, ResultExt, ensure, error},
     files,
     model::{
         Namespace, Partition, Scope, ServiceKey,
         document::{Document, UnknownKeys},
+        filter::{Filter, Listing},
     },
-    workload::Body,
+    server::kv::Space,
 };
 
-const MAX_BODY_BYTES: usize = 16 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-
 /// The query string. Taking it refuses whatever would be wrong to ignore, on every route.
+#[derive(Clone)]
 pub(super) struct Params {
     path: String,
     pairs: Vec<(String, String)>,
-    partition: Partition,
+    pub(super) partition: Partition,
 }
+
+/// The body as it came.
+#[derive(Clone, Default)]
+pub(super) struct Content(pub(super) Bytes);
+
+/// What `?filter=` lets through.
+pub(super) struct Sieve(Option<Filter>);
 
 /// A JSON body, whatever its content type says.
 pub(super) struct Payload(pub(super) Document);
 
 impl Params {
+    pub(super) fn of(parts: &Parts, api: &Api) -> Result<Self> {
+        let query = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
+        let pairs: Vec<_> = query.into_owned().collect();
+        // Consul's clients may send a header instead.
+        let header = || Some(String::from_utf8_lossy(parts.headers.get("x-consul-partition")?.as_bytes()));
+        let named =
+            pairs.iter().find(|(name, _)| name == "partition").map(|(_, value)| value.into()).or_else(header);
+        let partition = Partition::or_default(&named.unwrap_or_default()).at("partition")?;
+        let params = Self { path: parts.uri.path().into(), pairs, partition };
+        params.validate(api).map(|()| params)
+    }
+
     pub(super) fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
         self.pairs.iter().filter(move |pair| pair.0 == name).map(|pair| pair.1.as_str())
     }
@@ -89,14 +104,38 @@ impl Params {
         Ok(Scope::new(self.partition.clone(), self.parsed("peer")?))
     }
 
+    pub(super) fn space(&self) -> Result<Space> {
+        Ok(Space { partition: self.partition.clone(), namespace: self.namespace()? })
+    }
+
+    pub(super) fn filter(&self, listing: Listing) -> Result<Sieve> {
+        self.text("filter").map(|text| listing.filter(text)).transpose().map(Sieve).at("filter")
+    }
+
     pub(super) fn service(&self, name: &str) -> Result<ServiceKey> {
         Ok(self.scope()?.service(self.namespace()?, name.parse()?))
     }
 
     /// The same for all requests that have the same answer.
     pub(super) fn identity(&self) -> String {
-        const SELECTORS: [&str; 9] =
-            ["ns", "peer", "tag", "passing", "node-meta", "by", "name", "source", "destination"];
+        const SELECTORS: [&str; 16] = [
+            "ns",
+            "peer",
+            "tag",
+            "passing",
+            "node-meta",
+            "filter",
+            "by",
+            "name",
+            "source",
+            "destination",
+            "recurse",
+            "keys",
+            "separator",
+            "raw",
+            "policy",
+            "role",
+        ];
         let selectors = self.pairs.iter().filter(|pair| SELECTORS.contains(&pair.0.as_str()));
         format!(
             "{}{}?{}",
@@ -115,6 +154,14 @@ impl Params {
             "/v1/health/checks/",
             "/v1/meshpact/services",
         ];
+        const FILTERED: [&str; 6] = [
+            "/v1/agent/services",
+            "/v1/agent/checks",
+            "/v1/catalog/node",
+            "/v1/catalog/service",
+            "/v1/catalog/connect/",
+            "/v1/health/",
+        ];
         let own = api.mesh.datacenter();
         if let Some(other) =
             self.all("dc").find(|dc| !dc.is_empty() && !dc.eq_ignore_ascii_case(own.as_str()))
@@ -129,11 +176,13 @@ impl Params {
         let peer_fits =
             self.text("peer").is_none() || ABOUT_IMPORTS.iter().any(|route| self.path.starts_with(route));
         ensure!(peer_fits, Unsupported.at("peer"), "only services can be looked up in a peer");
-        for name in ["filter", "sameness-group"] {
+        let filtered = FILTERED.iter().any(|route| self.path.starts_with(route));
+        for (name, allowed) in [("filter", usize::from(filtered)), ("sameness-group", 0)] {
+            let honoured = self.all(name).skip(allowed).all(str::is_empty);
             ensure!(
-                self.all(name).all(str::is_empty),
+                honoured,
                 Unsupported.at(name),
-                "is not supported, and is refused rather than ignored"
+                "is not supported here, and is refused rather than ignored"
             );
         }
         ensure!(
@@ -145,31 +194,21 @@ impl Params {
     }
 }
 
-/// From `?partition=`, or else from the header that Consul's clients may send instead.
-fn partition_of(parts: &Parts) -> Result<Partition> {
-    let mut pairs = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
-    let header = || Some(String::from_utf8_lossy(parts.headers.get("x-consul-partition")?.as_bytes()));
-    let named = pairs.find(|(name, _)| name == "partition").map(|(_, value)| value).or_else(header);
-    Partition::or_default(&named.unwrap_or_default()).at("partition")
-}
-
-impl FromRequestParts<Api> for Api {
-    type Rejection = Failure;
-
-    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, Failure> {
-        Ok(api.clone().narrowed(&partition_of(parts)?)?)
+impl Sieve {
+    pub(super) fn passes(&self, item: &impl serde::Serialize) -> bool {
+        self.0.as_ref().is_none_or(|filter| filter.accepts(item))
     }
 }
 
-impl FromRequestParts<Api> for Params {
-    type Rejection = Failure;
+impl Content {
+    pub(super) fn json(&self) -> Result<Payload> {
+        let text = files::decode(&self.0).context("the body")?;
+        Document::from_json(text.as_bytes()).map(Payload).context("the body")
+    }
 
-    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, Failure> {
-        let pairs =
-            form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
-        let params = Self { path: parts.uri.path().into(), pairs, partition: partition_of(parts)? };
-        params.validate(api)?;
-        Ok(params)
+    /// For a route whose body may be left out.
+    pub(super) fn json_or_nothing(&self) -> Result<Payload> {
+        if self.0.trim_ascii().is_empty() { Document::from_json(b"{}").map(Payload) } else { self.json() }
     }
 }
 
@@ -186,27 +225,5 @@ impl Payload {
 
     pub(super) fn lenient<T: DeserializeOwned>(&self) -> Result<T> {
         self.0.read(UnknownKeys::Ignore)
-    }
-}
-
-impl FromRequest<Api> for Payload {
-    type Rejection = Failure;
-
-    async fn from_request(request: Request, _: &Api) -> Result<Self, Failure> {
-        let too_large = || error!(TooLarge, "the body is over {} MiB", MAX_BODY_BYTES >> 20);
-        if http_body::Body::size_hint(request.body()).lower() > MAX_BODY_BYTES as u64 {
-            return Err(too_large().into());
-        }
-        let body = clock::within(
-            BODY_TIMEOUT,
-            "reading the body",
-            Body::wrap(request.into_body()).bytes(MAX_BODY_BYTES),
-        )
-        .await;
-        let body =
-            body.map_err(|error| if error.kind() == ErrorKind::TooLarge { too_large() } else { error })?;
-        Ok(Self(
-            Document::from_json(files::decode(&body).context("the body")?.as_bytes()).context("the body")?,
-        ))
     }
 }

@@ -1,0 +1,77 @@
+//! Who may use a server's HTTP API, and for what.
+//!
+//! ```no_run
+//! # async fn run(remote: meshpact::Remote) -> meshpact::Result<()> {
+//! let mut token = meshpact::acl::Token::default();
+//! token.service_identities.push("web".into());
+//! let token = remote.acl().write(&token).await?;
+//! assert!(token.secret().is_some());
+//! # Ok(()) }
+//! ```
+
+pub(crate) mod records;
+
+use http::Method;
+use serde_json::json;
+
+pub use self::records::{Link, Policy, Record, Role, ServiceIdentity, Token};
+use super::{Remote, client::Call};
+use crate::{
+    base::error::{Quoted, Result, error},
+    model::name::is_uuid,
+};
+
+/// The policies, roles and tokens of one partition. From [`Remote::acl`].
+#[derive(Clone, Debug)]
+pub struct AclHandle(pub(super) Remote);
+
+impl AclHandle {
+    /// Makes the first token, which may do everything. This works once.
+    pub async fn bootstrap(&self) -> Result<Token> {
+        self.0.api.write(Call::put("/v1/acl/bootstrap")).await?.read()
+    }
+
+    /// The token that this client shows.
+    pub async fn own_token(&self) -> Result<Token> {
+        self.0.api.0.client.read(&Call::get("/v1/acl/token/self")).await?.read()
+    }
+
+    /// Sets the token of DNS queries, and of requests that show none. An empty secret unsets it.
+    pub async fn set_default_token(&self, secret: &str) -> Result<()> {
+        self.0
+            .api
+            .write(Call::put("/v1/agent/token/default").json(&json!({"Token": secret}))?)
+            .await
+            .map(drop)
+    }
+
+    /// All of one kind.
+    pub async fn list<T: Record>(&self) -> Result<Vec<T>> {
+        self.0.api.0.client.read(&self.call(Method::GET, T::NOUN.1)).await?.read()
+    }
+
+    /// One by its ID, or a policy or role by its name.
+    pub async fn read<T: Record>(&self, id_or_name: &str) -> Result<T> {
+        let call = self.call(Method::GET, T::NOUN.0);
+        let call = if is_uuid(id_or_name) { call } else { call.segment("name") };
+        let reply = self.0.api.0.client.read(&call.segment(id_or_name)).await?;
+        let missing = || error!(NotFound, "there is no {} {}", T::NOUN.0, Quoted(id_or_name));
+        reply.optional()?.ok_or_else(missing)?.read()
+    }
+
+    /// Creates `record`, or replaces it if it has an ID. Returns it as it is stored.
+    pub async fn write<T: Record>(&self, record: &T) -> Result<T> {
+        let call = self.call(Method::PUT, T::NOUN.0);
+        let call = if record.id().is_empty() { call } else { call.segment(record.id()) };
+        self.0.api.write(call.json(record)?).await?.read()
+    }
+
+    /// Deletes one that has been read.
+    pub async fn delete<T: Record>(&self, record: &T) -> Result<()> {
+        self.0.api.write(self.call(Method::DELETE, T::NOUN.0).segment(record.id())).await.map(drop)
+    }
+
+    fn call(&self, method: Method, noun: &str) -> Call {
+        Call::new(method, "/v1/acl").segment(noun).partition(&self.0.parts.partition)
+    }
+}

@@ -1,0 +1,147 @@
+//! The key-value store of a meshpact server or a Consul agent.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use http::Method;
+use serde::Deserialize;
+
+use super::{
+    Remote,
+    client::{Call, Reply},
+    json::INDEX_HEADER,
+};
+use crate::base::{
+    error::{Quoted, Result, ensure, error},
+    watch::Watch,
+};
+
+/// The keys of one partition. From [`Remote::kv`].
+///
+/// A key that is absent is `None`. One that the token may not use is an error of the kind `Denied`, and a
+/// server that cannot be reached in the [set number of tries](crate::RemoteBuilder::retries) gives
+/// `Unavailable`.
+///
+/// ```no_run
+/// # async fn run() -> meshpact::Result<()> {
+/// let remote = meshpact::Remote::builder().env().retries(5).connect().await?;
+/// if let Some(entry) = remote.kv().get("app/config.yaml").await? {
+///     println!("{} bytes at revision {}", entry.value().len(), entry.revision());
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct KvHandle(pub(super) Remote);
+
+/// A key with its value, which is left out of `Debug`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct KvEntry {
+    key: String,
+    value: Bytes,
+    revision: u64,
+}
+
+impl KvHandle {
+    /// The entry at `key`.
+    pub async fn get(&self, key: &str) -> Result<Option<KvEntry>> {
+        Ok(entries(self.0.api.0.client.read(&self.reading(key)?).await?)?.pop())
+    }
+
+    /// The entry at `key`, now and as it changes. If the server goes away or starts to refuse, the last
+    /// one stays and is [stale](Watch::stale_for); [`get`](Self::get) then says why.
+    pub async fn watch(&self, key: &str) -> Result<Watch<Option<KvEntry>>> {
+        self.0.api.watch(self.reading(key)?, |reply| Ok(entries(reply)?.pop())).await
+    }
+
+    /// The entries under `prefix` that the token may read, in order of key.
+    pub async fn list(&self, prefix: &str) -> Result<Vec<KvEntry>> {
+        entries(self.0.api.0.client.read(&self.at(Call::get(PATH), prefix).param("recurse", "")).await?)
+    }
+
+    /// Sets `key`. Writing the value that it has leaves its revision alone.
+    pub async fn put(&self, key: &str, value: impl Into<Bytes>) -> Result<()> {
+        self.0.api.write(self.at(Call::put(PATH), key).body(value.into())).await.map(drop)
+    }
+
+    /// Sets `key` if it is still at `revision`, or with 0 if it is absent. Fails as `Conflict` if not.
+    pub async fn put_if(&self, key: &str, revision: u64, value: impl Into<Bytes>) -> Result<()> {
+        let call = self.at(Call::put(PATH), key).param("cas", revision).body(value.into());
+        let written: bool = self.0.api.write(call).await?.read()?;
+        ensure!(written, Conflict, "{} is not at revision {revision}", Quoted(key));
+        Ok(())
+    }
+
+    /// Deletes `key`, if it is there.
+    pub async fn delete(&self, key: &str) -> Result<()> {
+        self.0.api.write(self.at(Call::new(Method::DELETE, PATH), key)).await.map(drop)
+    }
+
+    /// Deletes every key that starts with `prefix`.
+    pub async fn delete_prefix(&self, prefix: &str) -> Result<()> {
+        self.0
+            .api
+            .write(self.at(Call::new(Method::DELETE, PATH), prefix).param("recurse", ""))
+            .await
+            .map(drop)
+    }
+
+    fn reading(&self, key: &str) -> Result<Call> {
+        ensure!(!key.is_empty(), Invalid, "the key is empty");
+        Ok(self.at(Call::get(PATH), key))
+    }
+
+    fn at(&self, call: Call, key: &str) -> Call {
+        call.segment(key).partition(&self.0.parts.partition)
+    }
+}
+
+const PATH: &str = "/v1/kv";
+
+fn entries(reply: Reply) -> Result<Vec<KvEntry>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Item {
+        key: String,
+        #[serde(default)]
+        value: String,
+        modify_index: u64,
+    }
+    // A 404 without an index is from something in between, and says nothing about the key.
+    let from_the_store = reply.header(INDEX_HEADER).is_some();
+    let Some(reply) = reply.optional()? else {
+        ensure!(from_the_store, Unavailable, "what answered 404 is not the key-value store");
+        return Ok(Vec::new());
+    };
+    let entry = |Item { key, value, modify_index }| {
+        let value = BASE64_STANDARD
+            .decode(value)
+            .map_err(|_| error!(Invalid, "the server's answer is not base64"))?;
+        Ok(KvEntry { key, value: value.into(), revision: modify_index })
+    };
+    reply.read::<Vec<Item>>()?.into_iter().map(entry).collect()
+}
+
+impl KvEntry {
+    /// The whole key.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// The value, which may be empty.
+    pub fn value(&self) -> &[u8] {
+        &self.value
+    }
+
+    /// Consul's `ModifyIndex`: it rises whenever the entry changes, and only then.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+}
+
+impl std::fmt::Debug for KvEntry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KvEntry")
+            .field("key", &self.key)
+            .field("revision", &self.revision)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,191 @@
+//! Access control for the HTTP API and DNS: from a secret to its rights, and the changes to them.
+
+mod grants;
+mod managed;
+mod rights;
+mod rules;
+mod table;
+
+use std::{sync::Arc, time::SystemTime};
+
+use self::table::{
+    ANONYMOUS_ID, ANONYMOUS_SECRET, AclTable, BOOTSTRAP_KEY, DEFAULT_TOKEN_KEY, MANAGEMENT_ID, State,
+};
+pub(super) use self::{
+    managed::Managed,
+    rights::{Object, Rights, denied},
+    rules::{Level, Resource},
+    table::Indexed,
+};
+use crate::{
+    base::{
+        error::{Error, Result, ensure, error},
+        secret::Secret,
+        watch::Watch,
+    },
+    model::{Datacenter, Partition},
+    remote::acl::{Link, Token},
+    store::{Replica, Writer},
+};
+
+/// How many expired tokens each change clears away.
+const SWEPT_AT_ONCE: usize = 16;
+
+pub(super) struct Acls {
+    table: Arc<AclTable>,
+    replica: Arc<Replica>,
+    datacenter: Datacenter,
+    /// The index of a bootstrap that may be done over.
+    reset_index: Option<u64>,
+}
+
+impl Acls {
+    pub(super) fn open(
+        replica: &Arc<Replica>,
+        datacenter: &Datacenter,
+        reset_index: Option<u64>,
+    ) -> Result<Self> {
+        let table = Arc::new(AclTable::new()?);
+        replica.attach(table.clone())?;
+        Ok(Self { table, replica: replica.clone(), datacenter: datacenter.clone(), reset_index })
+    }
+
+    pub(super) async fn are_bootstrapped(replica: &Replica) -> Result<bool> {
+        replica.write(|writer| Ok(writer.scan(BOOTSTRAP_KEY).next().is_some())).await
+    }
+
+    /// Changes whenever anyone's rights may have.
+    pub(super) fn watch(&self) -> Watch<u64> {
+        self.table.watch()
+    }
+
+    /// Those of `secret`, or else of the default or the anonymous token; and when they expire.
+    pub(super) fn rights(&self, secret: Option<&Secret>) -> Result<(Rights, Option<SystemTime>)> {
+        let state = &mut *self.table.state();
+        let (token, _) = bearer(state, secret)?;
+        let (accessor, expiry) = (token.accessor_id.clone(), table::expiry(token));
+        Ok((Rights::of(state.grants_of(&accessor, &self.datacenter)), expiry))
+    }
+
+    /// Those of someone who has not been asked for a token.
+    pub(super) fn no_rights() -> Rights {
+        Rights::of(Arc::default())
+    }
+
+    pub(super) fn own_token(&self, secret: Option<&Secret>) -> Result<Indexed<Token>> {
+        let state = self.table.state();
+        bearer(&state, secret).map(|found| shown(found, &state))
+    }
+
+    pub(super) fn list<T: Managed>(&self, partition: &Partition) -> Vec<Indexed<T>> {
+        let state = self.table.state();
+        T::all(&state).values().filter(|(it, _)| it.is_in(partition)).map(|it| shown(it, &state)).collect()
+    }
+
+    pub(super) fn read<T: Managed>(&self, partition: &Partition, id: &str) -> Result<Indexed<T>> {
+        let state = self.table.state();
+        find(&state, partition, id).map(|found| shown(found, &state))
+    }
+
+    pub(super) fn read_named<T: Managed>(&self, partition: &Partition, name: &str) -> Option<Indexed<T>> {
+        let state = self.table.state();
+        managed::named(name, partition, &state).map(|found| shown(found, &state))
+    }
+
+    /// Replaces the one with the ID `id`, or else adds one.
+    pub(super) async fn write<T: Managed>(
+        &self,
+        partition: &Partition,
+        id: Option<&str>,
+        given: T,
+    ) -> Result<Indexed<T>> {
+        let written = self.change(|writer, state| {
+            let old = id.map(|id| find::<T>(state, partition, id)).transpose()?;
+            put(writer, &given.clone().prepared(old.map(|old| &old.0), partition, state)?)
+        });
+        self.read(partition, &written.await?)
+    }
+
+    pub(super) async fn delete<T: Managed>(&self, partition: &Partition, id: &str) -> Result<()> {
+        ensure!(![MANAGEMENT_ID, ANONYMOUS_ID].contains(&id), Invalid, "what is built in cannot be deleted");
+        self.change(|writer, state| match find::<T>(state, partition, id) {
+            Ok(_) => writer.delete(&key::<T>(id)),
+            Err(_) => Ok(()),
+        })
+        .await
+    }
+
+    pub(super) async fn bootstrap(&self, secret: Option<Secret>) -> Result<Indexed<Token>> {
+        let policies = vec![Link { id: MANAGEMENT_ID.into(), ..Link::default() }];
+        let token = Token { secret, description: "The bootstrap token".into(), policies, ..Token::default() };
+        let written = self.change(|writer, state| {
+            if let Some(index) = writer.record(BOOTSTRAP_KEY).map(|done| done.modify_index) {
+                let again = self.reset_index == Some(index);
+                ensure!(
+                    again,
+                    Denied,
+                    "Permission denied: ACL bootstrap no longer allowed (reset index: {index})"
+                );
+            }
+            let accessor = put(writer, &token.clone().prepared(None, &Partition::default(), state)?)?;
+            writer.put(BOOTSTRAP_KEY, &accessor).map(|()| accessor)
+        });
+        self.read(&Partition::default(), &written.await?)
+    }
+
+    pub(super) async fn set_default_token(&self, secret: Option<Secret>) -> Result<()> {
+        self.change(|writer, state| match &secret {
+            Some(secret) => {
+                // Or every request without a token would start to fail.
+                ensure!(
+                    bearer(state, Some(secret)).is_ok(),
+                    Invalid.at("Token"),
+                    "is not the secret of any token"
+                );
+                writer.put(DEFAULT_TOKEN_KEY, secret)
+            }
+            None => writer.delete(DEFAULT_TOKEN_KEY),
+        })
+        .await
+    }
+
+    /// Changes take turns, since names must be unique and links must lead somewhere.
+    async fn change<T>(&self, plan: impl Fn(&mut Writer<'_>, &State) -> Result<T>) -> Result<T> {
+        let plan = |writer: &mut Writer<'_>| {
+            let state = self.table.state();
+            writer.exclusive("acl");
+            let mut expired =
+                state.tokens.iter().filter(|(_, (it, _))| table::has_expired(it)).take(SWEPT_AT_ONCE);
+            expired.try_for_each(|(id, _)| writer.delete(&key::<Token>(id)))?;
+            plan(writer, &state)
+        };
+        self.replica.write(plan).await
+    }
+}
+
+fn bearer<'a>(state: &'a State, secret: Option<&Secret>) -> Result<&'a Indexed<Token>> {
+    let anonymous = Secret::new(ANONYMOUS_SECRET.into());
+    let found = state.token_with(secret.or(state.default_token.as_ref()).unwrap_or(&anonymous));
+    found.filter(|(token, _)| !table::has_expired(token)).ok_or_else(not_found)
+}
+
+fn find<'a, T: Managed>(state: &'a State, partition: &Partition, id: &str) -> Result<&'a Indexed<T>> {
+    T::all(state).get(id).filter(|(it, _)| it.is_in(partition)).ok_or_else(not_found)
+}
+
+/// Consul's clients look for these words.
+fn not_found() -> Error {
+    error!(Denied, "ACL not found")
+}
+
+fn shown<T: Managed>((record, indexes): &Indexed<T>, state: &State) -> Indexed<T> {
+    (record.clone().shown(state), *indexes)
+}
+
+fn put<T: Managed>(writer: &mut Writer<'_>, record: &T) -> Result<String> {
+    writer.put(&key::<T>(record.id()), record).map(|()| record.id().into())
+}
+
+fn key<T: Managed>(id: &str) -> String {
+    format!("acl/{}/{id}", T::NOUN.0)
+}

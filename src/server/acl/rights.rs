@@ -1,0 +1,248 @@
+//! What one request may do and see.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{
+    grants::{Area, Grants},
+    rules::{
+        Level::{self, Read, Write},
+        Resource,
+    },
+};
+use crate::{
+    base::{
+        error::{Error, Quoted, Result, error},
+        secret::Secret,
+    },
+    catalog::{NodeView, StoredCatalog},
+    model::{ConfigKey, ConfigKind, Instance, Partition, Service, ServiceKey, ServiceKind},
+    store::Writer,
+};
+
+/// Clones are cheap.
+#[derive(Clone)]
+pub(in crate::server) struct Rights {
+    /// `None` without ACLs, when everything is allowed.
+    grants: Option<Arc<Grants>>,
+    /// What the partition being read exports to the token's own, folded.
+    lent: Option<Arc<BTreeSet<ServiceKey>>>,
+}
+
+/// Something that a rule can be about. A namespace or a name of `*`, other than a key's, stands for all.
+#[derive(Clone, Copy)]
+pub(in crate::server) struct Object<'a> {
+    area: Area<'a>,
+    name: &'a str,
+    is_prefix: bool,
+}
+
+impl Resource {
+    /// The resource as a whole. [`Object::named`] narrows it.
+    pub(in crate::server) fn of(self, partition: &Partition) -> Object<'_> {
+        let area = Area { resource: self, partition: partition.as_str(), namespace: "*" };
+        Object { area, name: "", is_prefix: true }
+    }
+}
+
+impl<'a> Object<'a> {
+    pub(in crate::server) fn within(self, namespace: &'a str) -> Self {
+        Self { area: Area { namespace, ..self.area }, ..self }
+    }
+
+    pub(in crate::server) fn named(self, name: &'a str) -> Self {
+        Self { name, is_prefix: false, ..self }
+    }
+
+    pub(in crate::server) fn under(self, prefix: &'a str) -> Self {
+        Self { name: prefix, is_prefix: true, ..self }
+    }
+
+    pub(in crate::server) fn service(key: &'a ServiceKey) -> Self {
+        Resource::Service.of(&key.partition).within(key.namespace.as_str()).named(key.name.as_str())
+    }
+
+    /// What guards a config entry.
+    pub(in crate::server) fn entry(key: &'a ConfigKey) -> Self {
+        let resource = match key.kind() {
+            ConfigKind::ServiceIntentions => Resource::Intention,
+            ConfigKind::ServiceDefaults
+            | ConfigKind::ServiceResolver
+            | ConfigKind::ServiceRouter
+            | ConfigKind::ServiceSplitter => Resource::Service,
+            _ => return Resource::Mesh.of(key.partition()),
+        };
+        let all = resource.of(key.partition()).within(key.namespace());
+        if key.name() == "*" { all } else { all.named(key.name()) }
+    }
+}
+
+impl Rights {
+    pub(in crate::server) const UNLIMITED: Self = Self { grants: None, lent: None };
+
+    pub(super) fn of(grants: Arc<Grants>) -> Self {
+        Self { grants: Some(grants), lent: None }
+    }
+
+    /// The token's partition, if it belongs to a workload that is a guest in `partition`.
+    pub(in crate::server) fn guest_from(&self, partition: &Partition) -> Option<&Partition> {
+        self.grants
+            .as_ref()
+            .map(|grants| &grants.home)
+            .filter(|home| *home != partition && self.is_workload(home))
+    }
+
+    pub(in crate::server) fn with_lent(self, services: Arc<BTreeSet<ServiceKey>>) -> Self {
+        Self { lent: Some(services).filter(|services| !services.is_empty()), ..self }
+    }
+
+    /// The same for all who may do and see the same.
+    pub(in crate::server) fn fingerprint(&self) -> String {
+        let lent =
+            self.lent.as_ref().map(|lent| Secret::new(format!("{lent:?}")).digest()).unwrap_or_default();
+        format!("{}{}", self.grants.as_ref().map_or("", |grants| &grants.fingerprint), lent.expose())
+    }
+
+    pub(in crate::server) fn allow(&self, level: Level, object: Object<'_>) -> bool {
+        let Some(grants) = &self.grants else { return true };
+        let Object { area, name, is_prefix } = object;
+        match area.resource {
+            Resource::Mesh | Resource::Peering => {
+                let as_operator = || grants.decide(Area { resource: Resource::Operator, ..area }, "", level);
+                grants.decide(area, "", level).or_else(as_operator).unwrap_or(false)
+            }
+            Resource::Acl | Resource::Operator => grants.decide(area, "", level).unwrap_or(false),
+            _ if is_prefix => grants.all(area, name, level),
+            _ => grants.decide(area, name, level).unwrap_or(false),
+        }
+    }
+
+    /// Whether `level` is allowed on some part of `object`.
+    pub(in crate::server) fn allow_some(&self, level: Level, object: Object<'_>) -> bool {
+        self.grants.as_ref().is_none_or(|grants| grants.any(object.area, level))
+    }
+
+    pub(in crate::server) fn need(&self, level: Level, object: Object<'_>) -> Result<()> {
+        if self.allow(level, object) { Ok(()) } else { Err(self.refusal(level, object)) }
+    }
+
+    pub(in crate::server) fn need_some(&self, level: Level, object: Object<'_>) -> Result<()> {
+        let lacking = || denied(format_args!("the token has {}:{level} on nothing", object.area.resource));
+        if self.allow_some(level, object) { Ok(()) } else { Err(lacking()) }
+    }
+
+    pub(in crate::server) fn write_anything(&self) -> bool {
+        self.grants.as_ref().is_none_or(|grants| grants.writes_anything())
+    }
+
+    /// Whether it may run as some service of `partition`.
+    pub(in crate::server) fn is_workload(&self, partition: &Partition) -> bool {
+        self.allow_some(Write, Resource::Service.of(partition))
+    }
+
+    /// A proxy takes the calls of its destination, and a gateway those of everyone.
+    pub(in crate::server) fn need_to_register(&self, service: &Service) -> Result<()> {
+        let key = service.key();
+        self.need(Write, Object::service(&key))?;
+        if let Some(destination) = service.proxy.as_ref().and_then(|it| it.destination_service_name.clone()) {
+            self.need(Write, Object::service(&key.sibling(destination)))?;
+        }
+        match service.kind {
+            ServiceKind::MeshGateway => self.need(Write, Resource::Mesh.of(&service.partition)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Commits `plan`, which changes one node's records. A route's rule saw the catalog as it was when the
+    /// request came, so this looks again at what is replaced: nothing registered since can be taken over.
+    pub(in crate::server) async fn write_on_node<T>(
+        &self,
+        catalog: &StoredCatalog,
+        (partition, node): (&Partition, &str),
+        plan: impl Fn(&mut Writer<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let owns_node = self.allow(Write, Resource::Node.of(partition).named(node));
+        let checked = |writer: &mut Writer<'_>| {
+            let value = plan(writer)?;
+            let (services, node_checks) =
+                if owns_node { Default::default() } else { catalog.overwritten(writer)? };
+            let own = !node_checks && services.iter().all(|it| self.allow(Write, Object::service(&it.key())));
+            if own { Ok(value) } else { Err(denied("this would change another's registration")) }
+        };
+        catalog.replica.write(checked).await
+    }
+
+    /// A peer's names mean nothing to local rules, so imports are for workloads and for those who read all.
+    pub(in crate::server) fn see_service(&self, key: &ServiceKey) -> bool {
+        match key.peer {
+            Some(_) => {
+                self.is_workload(&key.partition)
+                    || self.allow(Read, Resource::Service.of(&key.partition).within("default"))
+            }
+            None => self.allow(Read, Object::service(key)) || self.is_lent(key),
+        }
+    }
+
+    pub(in crate::server) fn see_node(&self, partition: &Partition, name: &str) -> bool {
+        self.allow(Read, Resource::Node.of(partition).named(name))
+    }
+
+    pub(in crate::server) fn see_instance(&self, instance: &Instance) -> bool {
+        if self.grants.is_none() {
+            return true;
+        }
+        let key = instance.service.key();
+        let sees_node = match key.peer {
+            Some(_) => {
+                self.is_workload(&key.partition) || self.allow(Read, Resource::Node.of(&key.partition))
+            }
+            None => self.see_node(&key.partition, &instance.node.name),
+        };
+        let leads_to_lent = self.is_lent(&instance.mesh_service().unwrap_or_else(|| key.clone()))
+            || (instance.service.kind == ServiceKind::MeshGateway
+                && key.peer.is_none()
+                && self.lent.is_some());
+        (sees_node && self.see_service(&key)) || leads_to_lent
+    }
+
+    /// `view` without what may not be seen of it.
+    pub(in crate::server) fn visible(&self, partition: &Partition, mut view: NodeView) -> Option<NodeView> {
+        view.instances.retain(|instance| self.see_instance(instance));
+        self.see_node(partition, &view.node.name).then_some(view)
+    }
+
+    /// A workload sees the entries for the whole mesh, since it cannot route or accept without them.
+    pub(in crate::server) fn see_entry(&self, key: &ConfigKey) -> bool {
+        let object = Object::entry(key);
+        let is_lent = |lent: &Arc<BTreeSet<ServiceKey>>| {
+            lent.iter().any(|it| {
+                it.namespace == key.namespace() && it.name.as_str().eq_ignore_ascii_case(key.name())
+            })
+        };
+        self.allow(Read, object)
+            || match object.area.resource {
+                Resource::Mesh => self.is_workload(key.partition()) || self.lent.is_some(),
+                Resource::Intention => object.is_prefix && self.allow_some(Read, object),
+                _ => self.lent.as_ref().is_some_and(is_lent),
+            }
+    }
+
+    fn is_lent(&self, key: &ServiceKey) -> bool {
+        self.lent.as_ref().is_some_and(|lent| lent.contains(&key.folded()))
+    }
+
+    fn refusal(&self, level: Level, Object { area, name, is_prefix }: Object<'_>) -> Error {
+        let what = match area.resource {
+            Resource::Acl | Resource::Mesh | Resource::Operator | Resource::Peering => String::new(),
+            _ if is_prefix => format!(" on all under {}", Quoted(name)),
+            _ => format!(" on {}", Quoted(name)),
+        };
+        let home = self.grants.as_ref().map(|grants| &grants.home).filter(|home| **home != area.partition);
+        let place = home.map(|home| format!(" in the partition {}; it belongs to {home}", area.partition));
+        denied(format_args!("the token lacks {}:{level}{what}{}", area.resource, place.unwrap_or_default()))
+    }
+}
+
+/// Consul's clients look for the first two words.
+pub(in crate::server) fn denied(why: impl std::fmt::Display) -> Error {
+    error!(Denied, "Permission denied: {why}")
+}

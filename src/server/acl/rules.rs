@@ -1,0 +1,238 @@
+//! The rules of a policy, read from HCL or JSON.
+
+use std::fmt;
+
+use serde::Deserialize;
+
+use crate::{
+    base::error::{Quoted, Result, ResultExt, ensure, error},
+    files,
+    model::{
+        Partition,
+        document::{Document, UnknownKeys, suggestion},
+    },
+};
+
+const MAX_BYTES: usize = 256 << 10;
+
+/// By their names in a policy. Each has a `_prefix` form too.
+const NAMED: [(&str, Resource); 7] = [
+    ("agent", Resource::Agent),
+    ("event", Resource::Absent),
+    ("key", Resource::Key),
+    ("node", Resource::Node),
+    ("query", Resource::Absent),
+    ("service", Resource::Service),
+    ("session", Resource::Session),
+];
+const UNNAMED: [(&str, Resource); 5] = [
+    ("acl", Resource::Acl),
+    ("keyring", Resource::Absent),
+    ("mesh", Resource::Mesh),
+    ("operator", Resource::Operator),
+    ("peering", Resource::Peering),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::server) enum Resource {
+    Acl,
+    Agent,
+    Intention,
+    Key,
+    Mesh,
+    Node,
+    Operator,
+    Peering,
+    Service,
+    Session,
+    /// One of Consul's that guards nothing here.
+    Absent,
+}
+
+/// Of two rules for the same thing, the later level wins. Up to `Write`, each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(in crate::server) enum Level {
+    Read,
+    List,
+    Write,
+    Deny,
+}
+
+/// A name, or the start of one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Selector {
+    pub(super) text: String,
+    pub(super) exact: bool,
+}
+
+/// What a rule is about.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Subject {
+    pub(super) resource: Resource,
+    pub(super) partition: Selector,
+    pub(super) namespace: Selector,
+    pub(super) name: Selector,
+}
+
+pub(super) type Rule = (Subject, Level);
+
+/// The `partition` and `namespace` blocks around a rule.
+#[derive(Clone, Default)]
+struct Within {
+    partition: Option<Selector>,
+    namespace: Option<Selector>,
+}
+
+#[derive(Deserialize)]
+struct Body {
+    policy: Level,
+    intentions: Option<Level>,
+}
+
+/// The rules of a policy that belongs to `home`.
+pub(super) fn parse(text: &str, home: &Partition) -> Result<Vec<Rule>> {
+    ensure!(text.len() <= MAX_BYTES, TooLarge, "is over {} KiB", MAX_BYTES >> 10);
+    let mut rules = Vec::new();
+    // The parser takes a text of nothing but comments for a mistake, and here it is a policy without rules.
+    if files::parse_text(&format!("{text}\n{{}}")).is_err() {
+        read_block(&files::parse_text(text)?, home, &Within::default(), &mut rules)?;
+    }
+    Ok(rules)
+}
+
+fn read_block(block: &Document, home: &Partition, within: &Within, rules: &mut Vec<Rule>) -> Result<()> {
+    for (key, value) in entries(block)? {
+        read_entry(key, value, home, within, rules).at(key.escape_debug())?;
+    }
+    Ok(())
+}
+
+fn read_entry(
+    key: &str,
+    value: &Document,
+    home: &Partition,
+    within: &Within,
+    rules: &mut Vec<Rule>,
+) -> Result<()> {
+    let (kind, exact) = key.strip_suffix("_prefix").map_or((key, true), |kind| (kind, false));
+    let find = |among: &[(&str, Resource)], name| among.iter().find(|it| it.0 == name).map(|it| it.1);
+    if let Some(resource) = find(&UNNAMED, key) {
+        let Some(level) = value.read(UnknownKeys::Refuse)? else { return Ok(()) };
+        return within.rule(resource, Selector::default(), level, home).map(|rule| rules.push(rule));
+    }
+    let resource = find(&NAMED, kind);
+    if resource.is_none() && !matches!(kind, "partition" | "namespace") {
+        // Consul passes over it, but then a misspelt deny is a hole.
+        let hint = suggestion(kind, NAMED.iter().chain(&UNNAMED).map(|it| it.0));
+        return Err(error!(Invalid, "there is no such resource{hint}"));
+    }
+    for (label, inside) in entries(value)? {
+        let name = Selector { text: label.clone(), exact };
+        let outcome = match resource {
+            Some(resource) => inside.items().iter().try_for_each(|body| {
+                let Body { policy, intentions } = body.read(UnknownKeys::Refuse)?;
+                let about_service = resource == Resource::Service;
+                ensure!(
+                    about_service || intentions.is_none(),
+                    Invalid.at("intentions"),
+                    "is for services only"
+                );
+                if about_service {
+                    let implied = if policy == Level::Deny { policy } else { Level::Read };
+                    rules.push(within.rule(
+                        Resource::Intention,
+                        name.clone(),
+                        intentions.unwrap_or(implied),
+                        home,
+                    )?);
+                }
+                within.rule(resource, name.clone(), policy, home).map(|rule| rules.push(rule))
+            }),
+            None => {
+                within.entering(kind, name, home).and_then(|within| read_block(inside, home, &within, rules))
+            }
+        };
+        outcome.at(format_args!("[{}]", Quoted(label)))?;
+    }
+    Ok(())
+}
+
+fn entries(block: &Document) -> Result<Vec<&(String, Document)>> {
+    block
+        .entries()
+        .ok_or_else(|| error!(Invalid, r#"expected a block, as in service "web" {{ policy = "read" }}"#))
+}
+
+impl Within {
+    fn entering(&self, kind: &str, selector: Selector, home: &Partition) -> Result<Self> {
+        ensure!(self.namespace.is_none(), Invalid, "cannot be inside a namespace");
+        if kind == "namespace" {
+            return Ok(Self { namespace: Some(selector), ..self.clone() });
+        }
+        ensure!(self.partition.is_none(), Invalid, "cannot be inside a partition");
+        let reaches = home.is_default() || selector == Selector::exactly(home.as_str());
+        ensure!(reaches, Invalid, "only a policy of the default partition can reach beyond its own");
+        Ok(Self { partition: Some(selector), namespace: None })
+    }
+
+    fn rule(&self, resource: Resource, name: Selector, level: Level, home: &Partition) -> Result<Rule> {
+        ensure!(level != Level::List || resource == Resource::Key, Invalid, "only keys have the level list");
+        let reads_nodes = resource == Resource::Node && level == Level::Read;
+        let namespace = match &self.namespace {
+            given if resource.has_namespaces() => {
+                given.clone().unwrap_or_else(|| Selector::exactly("default"))
+            }
+            Some(_) if !reads_nodes => {
+                return Err(error!(Invalid, "is for a whole partition, not a namespace"));
+            }
+            _ => Selector::default(),
+        };
+        let partition = self.partition.clone().unwrap_or_else(|| Selector::exactly(home.as_str()));
+        Ok((Subject { resource, partition, namespace, name }, level))
+    }
+}
+
+impl Resource {
+    fn has_namespaces(self) -> bool {
+        matches!(self, Self::Intention | Self::Key | Self::Service | Self::Session)
+    }
+}
+
+impl Level {
+    pub(super) fn grants(self, wanted: Self) -> bool {
+        self != Self::Deny && self >= wanted
+    }
+}
+
+impl Selector {
+    pub(super) fn exactly(text: &str) -> Self {
+        Self { text: text.into(), exact: true }
+    }
+
+    pub(super) fn covers(&self, name: &str) -> bool {
+        if self.exact { name == self.text } else { name.starts_with(&self.text) }
+    }
+
+    pub(super) fn covers_in_any_case(&self, name: &str) -> bool {
+        let compared = if self.exact { Some(name) } else { name.get(..self.text.len()) };
+        compared.is_some_and(|name| name.eq_ignore_ascii_case(&self.text))
+    }
+
+    /// Among those that cover a name, the highest decides.
+    pub(super) fn rank(&self) -> (bool, usize) {
+        (self.exact, self.text.len())
+    }
+}
+
+macro_rules! displayed_in_lower_case {
+    ($($name:ident),+) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&format!("{self:?}").to_ascii_lowercase())
+            }
+        }
+    )+};
+}
+
+displayed_in_lower_case!(Level, Resource);

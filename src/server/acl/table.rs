@@ -1,0 +1,223 @@
+//! Policies, roles and tokens in the store, and indexed in memory.
+//!
+//! ```text
+//! acl/policy/<id>   acl/role/<id>   acl/token/<accessor>   acl/bootstrap   acl/default-token
+//! ```
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{
+    grants::Grants,
+    rules::{self, Rule},
+};
+use crate::{
+    base::{
+        clock,
+        error::Result,
+        secret::Secret,
+        watch::{Batch, Topics, Watch},
+    },
+    model::{Datacenter, Partition, name::SIDECAR_SUFFIX},
+    remote::acl::{Policy, Role, ServiceIdentity, Token},
+    store::{Record, Table, Update},
+};
+
+pub(super) const MANAGEMENT_ID: &str = "00000000-0000-0000-0000-000000000001";
+pub(super) const ANONYMOUS_ID: &str = "00000000-0000-0000-0000-000000000002";
+pub(super) const ANONYMOUS_SECRET: &str = "anonymous";
+pub(super) const BOOTSTRAP_KEY: &str = "acl/bootstrap";
+pub(super) const DEFAULT_TOKEN_KEY: &str = "acl/default-token";
+
+const EVERYTHING: &str = r#"partition_prefix "" {
+  acl = "write"
+  mesh = "write"
+  operator = "write"
+  peering = "write"
+  agent_prefix "" { policy = "write" }
+  node_prefix "" { policy = "write" }
+  namespace_prefix "" {
+    key_prefix "" { policy = "write" }
+    service_prefix "" { policy = "write"  intentions = "write" }
+    session_prefix "" { policy = "write" }
+  }
+}
+"#;
+
+pub(super) struct AclTable(Mutex<State>);
+
+/// A record with its create and modify indexes.
+pub(in crate::server) type Indexed<T> = (T, [u64; 2]);
+
+/// All by ID.
+#[derive(Default)]
+pub(in crate::server) struct State {
+    pub(super) policies: BTreeMap<String, Indexed<Policy>>,
+    pub(super) roles: BTreeMap<String, Indexed<Role>>,
+    pub(super) tokens: BTreeMap<String, Indexed<Token>>,
+    pub(super) default_token: Option<Secret>,
+    rules: HashMap<String, Vec<Rule>>,
+    /// By the digest of the secret, so that the time of a look-up says nothing about any secret.
+    accessors: HashMap<String, String>,
+    compiled: HashMap<String, Arc<Grants>>,
+    changes: (u64, Topics<(), u64>),
+}
+
+enum Change {
+    Policy(Option<(Indexed<Policy>, Vec<Rule>)>),
+    Role(Option<Indexed<Role>>),
+    Token(Option<Indexed<Token>>),
+    DefaultToken(Option<Secret>),
+}
+
+impl AclTable {
+    /// With the built-in policy and token, which are stored only once they are changed.
+    pub(super) fn new() -> Result<Self> {
+        let policy = Policy {
+            id: MANAGEMENT_ID.into(),
+            name: "global-management".into(),
+            description: "Allows everything that the token's partition can reach".into(),
+            rules: EVERYTHING.into(),
+            ..Policy::default()
+        };
+        let token = Token {
+            accessor_id: ANONYMOUS_ID.into(),
+            secret: Some(Secret::new(ANONYMOUS_SECRET.into())),
+            description: "For requests that show no token".into(),
+            ..Token::default()
+        };
+        let mut state = State::default();
+        state.apply(
+            MANAGEMENT_ID,
+            Change::Policy(Some(((policy, [1, 1]), rules::parse(EVERYTHING, &Partition::default())?))),
+        );
+        state.apply(ANONYMOUS_ID, Change::Token(Some((token, [1, 1]))));
+        Ok(Self(Mutex::new(state)))
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
+    }
+
+    pub(super) fn watch(&self) -> Watch<u64> {
+        let (count, topic) = &mut self.0.lock().changes;
+        topic.watch((), &Arc::default(), || *count)
+    }
+}
+
+impl Table for AclTable {
+    fn prefix(&self) -> &'static str {
+        "acl/"
+    }
+
+    fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
+        fn indexed<T: serde::de::DeserializeOwned>(record: &Record) -> Result<Indexed<T>> {
+            Ok((record.json()?, [record.create_index, record.modify_index]))
+        }
+        let with_rules = |record: &Record| {
+            let policy = indexed::<Policy>(record)?;
+            rules::parse(&policy.0.rules, &policy.0.partition).map(|rules| (policy, rules))
+        };
+        let mut changes = Vec::new();
+        for update in updates {
+            changes.push(match update.key.rsplit_once('/').unwrap_or_default() {
+                ("acl/policy", id) => (id, Change::Policy(update.parse(with_rules)?)),
+                ("acl/role", id) => (id, Change::Role(update.parse(indexed)?)),
+                ("acl/token", id) => (id, Change::Token(update.parse(indexed)?)),
+                _ if *update.key == *DEFAULT_TOKEN_KEY => {
+                    ("", Change::DefaultToken(update.parse(Record::json)?))
+                }
+                _ => continue,
+            });
+        }
+        let state = &mut *self.0.lock();
+        changes.into_iter().for_each(|(id, change)| state.apply(id, change));
+        state.changes.0 += 1;
+        state.changes.1.refresh(&(), batch, || state.changes.0);
+        Ok(())
+    }
+}
+
+impl State {
+    /// Expired ones too.
+    pub(super) fn token_with(&self, secret: &Secret) -> Option<&Indexed<Token>> {
+        let found = self.tokens.get(self.accessors.get(secret.digest().expose())?);
+        found.filter(|(token, _)| token.secret.as_ref() == Some(secret))
+    }
+
+    pub(super) fn grants_of(&mut self, accessor: &str, datacenter: &Datacenter) -> Arc<Grants> {
+        if let Some(grants) = self.compiled.get(accessor) {
+            return grants.clone();
+        }
+        let Some((token, _)) = self.tokens.get(accessor) else { return Arc::default() };
+        let holds_here =
+            |only: &[String]| only.is_empty() || only.iter().any(|name| *datacenter == name.as_str());
+        let roles = token.roles.iter().filter_map(|link| Some(&self.roles.get(&link.id)?.0));
+        let links = token.policies.iter().chain(roles.clone().flat_map(|role| &role.policies));
+        let links =
+            links.filter(|link| self.policies.get(&link.id).is_some_and(|it| holds_here(&it.0.datacenters)));
+        let identities =
+            token.service_identities.iter().chain(roles.flat_map(|role| &role.service_identities));
+        let identities = identities.filter(|identity| holds_here(&identity.datacenters));
+        let implied = identities.flat_map(|identity| rules_of(identity, &token.partition));
+        let linked = links.filter_map(|link| self.rules.get(&link.id)).flatten().cloned();
+        let grants = Arc::new(Grants::new(&token.partition, linked.chain(implied)));
+        self.compiled.insert(accessor.into(), grants.clone());
+        grants
+    }
+
+    fn apply(&mut self, id: &str, change: Change) {
+        fn set<T>(map: &mut BTreeMap<String, T>, id: &str, new: Option<T>) -> Option<T> {
+            match new {
+                Some(new) => map.insert(id.into(), new),
+                None => map.remove(id),
+            }
+        }
+        let digest = |(token, _): &Indexed<Token>| Some(token.secret.as_ref()?.digest().expose().to_owned());
+        match change {
+            Change::Policy(new) => {
+                let (policy, rules) = new.unzip();
+                self.rules.remove(id);
+                self.rules.extend(rules.map(|rules| (id.into(), rules)));
+                set(&mut self.policies, id, policy);
+                self.compiled.clear();
+            }
+            Change::Role(new) => {
+                set(&mut self.roles, id, new);
+                self.compiled.clear();
+            }
+            Change::Token(new) => {
+                let added = new.as_ref().and_then(digest);
+                if let Some(old) = set(&mut self.tokens, id, new).as_ref().and_then(digest) {
+                    self.accessors.remove(&old);
+                }
+                self.accessors.extend(added.map(|digest| (digest, id.into())));
+                self.compiled.remove(id);
+            }
+            Change::DefaultToken(secret) => self.default_token = secret,
+        }
+    }
+}
+
+fn rules_of(ServiceIdentity { service_name: name, .. }: &ServiceIdentity, home: &Partition) -> Vec<Rule> {
+    let (read, write) = (serde_json::json!({"": {"policy": "read"}}), serde_json::json!({"policy": "write"}));
+    let text = serde_json::json!({
+        "service": {name: write, format!("{name}{SIDECAR_SUFFIX}"): write},
+        "service_prefix": read,
+        "node_prefix": read,
+    });
+    rules::parse(&text.to_string(), home).unwrap_or_default()
+}
+
+pub(super) fn expiry(token: &Token) -> Option<SystemTime> {
+    clock::from_rfc3339(&token.expiration_time)
+}
+
+pub(super) fn has_expired(token: &Token) -> bool {
+    expiry(token).is_some_and(|when| when <= clock::now())
+}

@@ -1,0 +1,130 @@
+//! Every route, with the rule that guards it.
+
+use axum::{
+    Router,
+    middleware::from_fn_with_state,
+    routing::{MethodFilter, on},
+};
+
+use super::{
+    Api, acl, agent, catalog, certificates, config, decisions, gate, intentions, kv, peering, registration,
+    reply::Reply, rules::*, sessions,
+};
+use crate::{
+    base::error::{Quoted, error},
+    remote::acl::{Policy, Role, Token},
+};
+
+/// A handler can take its arguments only from the gate, which this puts in front of it.
+macro_rules! routes {
+    ($api:ident; $($method:ident $path:literal $rule:expr => $handler:expr;)+) => {
+        Router::new()$(.route($path, {
+            let rule: Rule = $rule;
+            on(MethodFilter::$method, $handler).route_layer(from_fn_with_state(($api.clone(), rule), gate::pass))
+        }))+
+    };
+}
+
+pub(super) fn all(api: Api) -> Router {
+    let router = routes! { api;
+        GET "/v1/status/leader" ANYONE => agent::leader;
+        GET "/v1/status/peers" ANYONE => agent::peers;
+
+        PUT "/v1/acl/bootstrap" ANYONE => acl::bootstrap;
+        GET "/v1/acl/token/self" FILTERED => acl::own_token;
+        PUT "/v1/acl/token/{id}/clone" Some(acl_write) => acl::clone_token;
+        GET "/v1/acl/tokens" Some(acl_read) => acl::list::<Token>;
+        PUT "/v1/acl/token" Some(acl_write) => acl::write::<Token>;
+        GET "/v1/acl/token/{id}" Some(acl_read) => acl::read::<Token>;
+        PUT "/v1/acl/token/{id}" Some(acl_write) => acl::write::<Token>;
+        DELETE "/v1/acl/token/{id}" Some(acl_write) => acl::delete::<Token>;
+        GET "/v1/acl/policies" Some(acl_read) => acl::list::<Policy>;
+        PUT "/v1/acl/policy" Some(acl_write) => acl::write::<Policy>;
+        GET "/v1/acl/policy/name/{name}" Some(acl_read) => acl::read_named::<Policy>;
+        GET "/v1/acl/policy/{id}" Some(acl_read) => acl::read::<Policy>;
+        PUT "/v1/acl/policy/{id}" Some(acl_write) => acl::write::<Policy>;
+        DELETE "/v1/acl/policy/{id}" Some(acl_write) => acl::delete::<Policy>;
+        GET "/v1/acl/roles" Some(acl_read) => acl::list::<Role>;
+        PUT "/v1/acl/role" Some(acl_write) => acl::write::<Role>;
+        GET "/v1/acl/role/name/{name}" Some(acl_read) => acl::read_named::<Role>;
+        GET "/v1/acl/role/{id}" Some(acl_read) => acl::read::<Role>;
+        PUT "/v1/acl/role/{id}" Some(acl_write) => acl::write::<Role>;
+        DELETE "/v1/acl/role/{id}" Some(acl_write) => acl::delete::<Role>;
+
+        GET "/v1/agent/self" Some(agent_read) => agent::about;
+        GET "/v1/agent/members" FILTERED => agent::members;
+        PUT "/v1/agent/token/default" Some(agent_write) => acl::set_default_token;
+        PUT "/v1/agent/maintenance" Some(own_node_write) => agent::maintain;
+        GET "/v1/agent/services" FILTERED => agent::services;
+        PUT "/v1/agent/service/register" Some(register_service) => agent::register;
+        PUT "/v1/agent/service/deregister/{*id}" Some(own_service_write) => agent::deregister;
+        PUT "/v1/agent/service/maintenance/{*id}" Some(own_service_write) => agent::maintain;
+        GET "/v1/agent/service/{*id}" FILTERED => agent::service;
+        GET "/v1/agent/health/service/id/{*id}" FILTERED => agent::health_by_id;
+        GET "/v1/agent/health/service/name/{*name}" Some(service_read) => agent::health_by_name;
+        GET "/v1/agent/checks" FILTERED => agent::checks;
+        PUT "/v1/agent/check/register" Some(register_check) => agent::register_check;
+        PUT "/v1/agent/check/{verb}/{*id}" Some(own_check_write) => agent::change_check;
+        POST "/v1/agent/connect/authorize" Some(authorize) => decisions::authorize;
+        GET "/v1/agent/connect/ca/roots" ANYONE => certificates::roots;
+        GET "/v1/agent/connect/ca/leaf/{*service}" Some(service_write) => certificates::leaf;
+
+        GET "/v1/catalog/datacenters" ANYONE => catalog::datacenters;
+        PUT "/v1/catalog/register" Some(register_in_catalog) => registration::register;
+        PUT "/v1/catalog/deregister" Some(deregister_in_catalog) => registration::deregister;
+        GET "/v1/catalog/nodes" FILTERED => catalog::nodes;
+        GET "/v1/catalog/node/{*node}" FILTERED => catalog::node;
+        GET "/v1/catalog/services" FILTERED => catalog::services;
+        GET "/v1/catalog/service/{*service}" FILTERED => catalog::service;
+        GET "/v1/catalog/connect/{*service}" FILTERED => catalog::connect;
+        GET "/v1/health/service/{*service}" FILTERED => catalog::service_health;
+        GET "/v1/health/connect/{*service}" FILTERED => catalog::connect_health;
+        GET "/v1/health/checks/{*service}" FILTERED => catalog::service_checks;
+        GET "/v1/health/node/{*node}" FILTERED => catalog::node_checks;
+        GET "/v1/health/state/{state}" FILTERED => catalog::checks_in_state;
+
+        PUT "/v1/config" Some(entry_write) => config::write;
+        GET "/v1/config/{kind}" FILTERED => config::list;
+        GET "/v1/config/{kind}/{name}" Some(entry_read) => config::read;
+        DELETE "/v1/config/{kind}/{name}" Some(entry_delete) => config::delete;
+        GET "/v1/exported-services" Some(mesh_read) => config::exported_services;
+        GET "/v1/connect/ca/roots" ANYONE => certificates::roots;
+        GET "/v1/connect/intentions" FILTERED => intentions::list;
+        POST "/v1/connect/intentions" Some(intention_create) => intentions::create;
+        GET "/v1/connect/intentions/match" Some(intention_match) => intentions::matching;
+        GET "/v1/connect/intentions/check" Some(intention_check) => decisions::check;
+        GET "/v1/connect/intentions/{which}" Some(intention_read) => intentions::read;
+        PUT "/v1/connect/intentions/{which}" Some(intention_write) => intentions::update;
+        DELETE "/v1/connect/intentions/{which}" Some(intention_write) => intentions::delete;
+
+        GET "/v1/kv/" Some(key_read) => kv::read;
+        PUT "/v1/kv/" Some(key_write) => kv::write;
+        DELETE "/v1/kv/" Some(key_write) => kv::delete;
+        GET "/v1/kv/{*key}" Some(key_read) => kv::read;
+        PUT "/v1/kv/{*key}" Some(key_write) => kv::write;
+        DELETE "/v1/kv/{*key}" Some(key_write) => kv::delete;
+        PUT "/v1/txn" FILTERED => kv::transact;
+        PUT "/v1/session/create" Some(session_create) => sessions::create;
+        PUT "/v1/session/destroy/{id}" Some(session_write) => sessions::destroy;
+        PUT "/v1/session/renew/{id}" Some(session_write) => sessions::renew;
+        GET "/v1/session/info/{id}" FILTERED => sessions::info;
+        GET "/v1/session/node/{*node}" FILTERED => sessions::list;
+        GET "/v1/session/list" FILTERED => sessions::list;
+
+        GET "/v1/peerings" Some(peering_read) => peering::list;
+        GET "/v1/peering/{name}" Some(peering_read) => peering::read;
+        // A peering may be called `token` or `establish`, so those are told apart by the method.
+        POST "/v1/peering/{name}" Some(peering_create) => peering::act;
+        DELETE "/v1/peering/{name}" Some(peering_write) => peering::delete;
+
+        GET "/v1/meshpact/version" ANYONE => agent::version;
+        GET "/v1/meshpact/bundles" Some(bundles_read) => certificates::bundles;
+        POST "/v1/meshpact/config" Some(entries_write) => config::apply;
+        GET "/v1/meshpact/services" FILTERED => catalog::ordinary_services;
+        GET "/v1/meshpact/streams" Some(peering_read) => peering::streams;
+        POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
+    };
+    router.fallback(async |uri: http::Uri| -> Reply {
+        Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
+    })
+}

@@ -1,0 +1,102 @@
+//! What a name under `consul.` asks for.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use hickory_proto::rr::Name;
+
+use crate::model::{Datacenter, Namespace, Partition, Scope, ServiceKey};
+
+pub(super) const DOMAIN: &str = "consul";
+
+pub(super) enum Subject {
+    /// The domain itself.
+    Apex,
+    Service {
+        key: ServiceKey,
+        tag: Option<String>,
+        mesh: bool,
+    },
+    Node(Partition, String),
+    Address(IpAddr),
+}
+
+pub(super) enum Unanswerable {
+    OutsideTheDomain,
+    OtherDatacenter,
+    CatalogAway,
+    NoSuchName,
+}
+
+const KINDS: [&str; 6] = ["service", "connect", "node", "addr", "virtual", "query"];
+
+pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<Subject, Unanswerable> {
+    let owned = Vec::from_iter(name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()));
+    let labels = Vec::from_iter(owned.iter().map(String::as_str));
+    let [labels @ .., DOMAIN] = labels.as_slice() else { return Err(Unanswerable::OutsideTheDomain) };
+    if labels.is_empty() {
+        return Ok(Subject::Apex);
+    }
+    let (mut labels, mut given) = (labels, [("ns", None), ("ap", None), ("peer", None), ("dc", None)]);
+    while let [rest @ .., value, keyword] = labels
+        && rest.len() >= 2
+        && let Some((_, slot @ None)) = given.iter_mut().find(|(known, _)| known == keyword)
+    {
+        (labels, *slot) = (rest, Some(*value));
+    }
+    let [(_, namespace), (_, partition), (_, peer), (_, datacenter)] = given;
+    let is_srv = |service: &str, tag: &str| service.starts_with('_') && tag.starts_with('_');
+    let (subject, kind, datacenter) = match labels {
+        [subject @ .., kind] if KINDS.contains(kind) => (subject, *kind, datacenter),
+        [subject @ .., kind, dc] if KINDS.contains(kind) && datacenter.is_none() => {
+            (subject, *kind, Some(*dc))
+        }
+        [service, tag] if is_srv(service, tag) => (labels, "service", datacenter),
+        [service, tag, dc] if is_srv(service, tag) && datacenter.is_none() => {
+            (&labels[..2], "service", Some(*dc))
+        }
+        _ => return Err(Unanswerable::NoSuchName),
+    };
+    if datacenter.is_some_and(|name| !name.eq_ignore_ascii_case(own.as_str())) {
+        return Err(Unanswerable::OtherDatacenter);
+    }
+    let understood = || {
+        let partition = Partition::or_default(partition.unwrap_or_default()).ok()?;
+        let (name, tag) = match (kind, subject) {
+            ("node", [_, ..]) if peer.is_none() => return Some(Subject::Node(partition, subject.join("."))),
+            ("addr", [digits]) => return address(digits).map(Subject::Address),
+            ("service", [service, tag]) if is_srv(service, tag) => {
+                (&service[1..], (*tag != "_tcp").then(|| tag[1..].into()))
+            }
+            ("service", [tag @ .., name]) => (*name, (!tag.is_empty()).then(|| tag.join("."))),
+            ("connect", [name]) => (*name, None),
+            _ => return None,
+        };
+        let scope = Scope::new(partition, peer.map(str::parse).transpose().ok()?);
+        let key =
+            scope.service(Namespace::or_default(namespace.unwrap_or_default()).ok()?, name.parse().ok()?);
+        Some(Subject::Service { key, tag, mesh: kind == "connect" })
+    };
+    understood().ok_or(Unanswerable::NoSuchName)
+}
+
+fn address(digits: &str) -> Option<IpAddr> {
+    let number = u128::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))?;
+    match digits.len() {
+        8 => Some(Ipv4Addr::from_bits(number.try_into().ok()?).into()),
+        32 => Some(Ipv6Addr::from_bits(number).into()),
+        _ => None,
+    }
+}
+
+/// The label that [`parse`] reads as `ip`.
+pub(super) fn address_label(ip: IpAddr) -> String {
+    match ip {
+        IpAddr::V4(ip) => format!("{:08x}", ip.to_bits()),
+        IpAddr::V6(ip) => format!("{:032x}", ip.to_bits()),
+    }
+}
+
+/// `None` if `text` does not fit in a name.
+pub(super) fn absolute(text: &str) -> Option<Name> {
+    Name::from_labels(text.strip_suffix('.').unwrap_or(text).split('.').map(str::as_bytes)).ok()
+}

@@ -1,0 +1,240 @@
+//! The key-value store: transactions on keys, and the sessions that lock them.
+
+mod draft;
+mod sessions;
+mod table;
+
+use std::{collections::HashMap, sync::Arc};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::{sync::RwLock, time::Instant};
+
+use self::{
+    draft::{Draft, PENDING},
+    table::{KvTable, user_key},
+};
+pub(super) use self::{
+    sessions::{Behavior, LIVENESS_CHECK, Session},
+    table::{Entry, Space},
+};
+use crate::{
+    base::{
+        error::{Error, Quoted, Result, ensure, error},
+        lifecycle::Lifecycle,
+    },
+    catalog::StoredCatalog,
+    store::Writer,
+};
+
+pub(super) const MAX_VALUE_BYTES: usize = 512 << 10;
+const MAX_KEY_BYTES: usize = 2048;
+/// Each may make the write depend on a key and a session, and a store takes 128 conditions.
+const MAX_OPERATIONS: usize = 64;
+const MAX_RESULT_BYTES: usize = 64 << 20;
+
+pub(super) struct Kv {
+    pub(super) table: Arc<KvTable>,
+    catalog: Arc<StoredCatalog>,
+    /// The server's node, which is alive for as long as anyone can ask.
+    own_node: String,
+    /// Held alone by a transaction that depends on which keys exist, which a store cannot guard.
+    trees: RwLock<()>,
+    /// Until when each key that a session has lost cannot be locked.
+    delays: Mutex<HashMap<Arc<str>, Instant>>,
+    timers: sessions::Timers,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Verb {
+    Set,
+    Cas,
+    Lock,
+    Unlock,
+    Get,
+    GetTree,
+    CheckIndex,
+    CheckSession,
+    CheckNotExists,
+    Delete,
+    DeleteTree,
+    DeleteCas,
+}
+
+pub(super) struct Operation {
+    pub(super) verb: Verb,
+    pub(super) key: String,
+    pub(super) value: Bytes,
+    pub(super) flags: u64,
+    pub(super) index: u64,
+    pub(super) session: String,
+}
+
+/// The entries that the operations give, or else each operation that failed, by its position. An error
+/// is `Conflict` for a condition that does not hold and `NotFound` for a session that is not there.
+pub(super) type Outcome = Result<Vec<(String, Entry)>, Vec<(usize, Error)>>;
+
+impl Kv {
+    pub(super) fn start(
+        catalog: &Arc<StoredCatalog>,
+        own_node: &str,
+        lifecycle: &Lifecycle,
+    ) -> Result<Arc<Self>> {
+        let kv = Arc::new(Self {
+            table: Arc::default(),
+            catalog: catalog.clone(),
+            own_node: own_node.into(),
+            trees: RwLock::new(()),
+            delays: Mutex::default(),
+            timers: sessions::Timers::default(),
+        });
+        catalog.replica.attach(kv.table.clone())?;
+        lifecycle.spawn(kv.clone().tend_sessions());
+        Ok(kv)
+    }
+
+    /// Carries out all of `operations` at one index, or none. One that `allow` refuses is not looked at.
+    pub(super) async fn transact(
+        &self,
+        space: &Space,
+        operations: &[Operation],
+        allow: impl Fn(&Operation) -> Result<()>,
+    ) -> Result<Outcome> {
+        let count = operations.len();
+        ensure!(
+            count <= MAX_OPERATIONS,
+            TooLarge,
+            "{count} operations are over the limit of {MAX_OPERATIONS}"
+        );
+        operations.iter().try_for_each(|operation| check_key(&operation.key, operation.verb.is_on_tree()))?;
+        let _turn = match operations.iter().any(|operation| operation.verb.is_on_tree()) {
+            true => (Some(self.trees.write().await), None),
+            false => (None, Some(self.trees.read().await)),
+        };
+        let plan = |writer: &mut Writer<'_>| {
+            let (mut draft, mut results, mut failures) = (Draft::new(writer), Vec::new(), Vec::new());
+            for (position, operation) in operations.iter().enumerate() {
+                match allow(operation).and_then(|()| self.carry_out(&mut draft, space, operation)) {
+                    Ok(entries) => results.extend(entries),
+                    Err(error) => failures.push((position, error)),
+                }
+                let size: usize =
+                    results.iter().map(|(key, entry)| 128 + key.len() + entry.value.len()).sum();
+                ensure!(
+                    size <= MAX_RESULT_BYTES,
+                    TooLarge,
+                    "the results are over {} MiB",
+                    MAX_RESULT_BYTES >> 20
+                );
+            }
+            if failures.is_empty() { draft.finish().map(|()| Ok(results)) } else { Ok(Err(failures)) }
+        };
+        let (mut outcome, revision): (Outcome, _) = self.catalog.replica.write_numbered(plan).await?;
+        let entries = outcome.iter_mut().flatten().map(|(_, entry)| entry);
+        let indexes = entries.flat_map(|entry| [&mut entry.create_index, &mut entry.modify_index]);
+        indexes.filter(|index| **index == PENDING).for_each(|index| *index = revision);
+        Ok(outcome)
+    }
+
+    fn carry_out(
+        &self,
+        draft: &mut Draft<'_, '_>,
+        space: &Space,
+        operation: &Operation,
+    ) -> Result<Vec<(String, Entry)>> {
+        let Operation { verb, key: name, value, flags, index, session } = operation;
+        let (key, shown) = (space.entry_key(name), Quoted(name));
+        let old = if verb.is_on_tree() { None } else { draft.get(&key)? };
+        let holder = old.as_ref().map(|old| old.session.clone()).unwrap_or_default();
+        let lock_index = old.as_ref().map_or(0, |old| old.lock_index);
+        let is_at_index = *index != PENDING && old.as_ref().map_or(0, |old| old.modify_index) == *index;
+        let existing = || old.clone().ok_or_else(|| error!(Conflict, "key {shown} doesn't exist"));
+        let new = |session, lock_index| Entry {
+            value: value.clone(),
+            flags: *flags,
+            session,
+            lock_index,
+            ..Entry::default()
+        };
+        let entry = match verb {
+            Verb::Set | Verb::Cas => {
+                ensure!(
+                    *verb == Verb::Set || is_at_index,
+                    Conflict,
+                    "failed to set key {shown}, index is stale"
+                );
+                // As in Consul, a write that is not about the lock starts its count again.
+                draft.put(&key, new(holder, 0))?
+            }
+            Verb::Lock => {
+                let delayed = self.delays.lock().get(key.as_str()).is_some_and(|end| Instant::now() < *end);
+                ensure!(!delayed, Conflict, "failed to lock key {shown} due to lock delay");
+                let alive =
+                    draft.writer.get::<Session>(&space.session_key(session))?.is_some_and(|it| !it.ended);
+                ensure!(alive, NotFound, "invalid session {}", Quoted(session));
+                ensure!(
+                    holder.is_empty() || holder == *session,
+                    Conflict,
+                    "failed to lock key {shown}, lock is already held"
+                );
+                draft.put(&key, new(session.clone(), lock_index + u64::from(holder.is_empty())))?
+            }
+            Verb::Unlock => {
+                let holds = !holder.is_empty() && holder == *session;
+                ensure!(
+                    holds,
+                    Conflict,
+                    "failed to unlock key {shown}, lock isn't held, or is held by another session"
+                );
+                draft.put(&key, new(String::new(), lock_index))?
+            }
+            Verb::Get => return Ok(vec![(name.clone(), existing()?)]),
+            Verb::GetTree => {
+                return Ok(draft
+                    .tree(&key)?
+                    .into_iter()
+                    .map(|(key, it)| (user_key(&key).into(), it))
+                    .collect());
+            }
+            Verb::CheckIndex => {
+                let entry = existing()?;
+                ensure!(is_at_index, Conflict, "failed index check for key {shown}");
+                entry
+            }
+            Verb::CheckSession => {
+                let entry = existing()?;
+                ensure!(holder == *session, Conflict, "failed session check for key {shown}");
+                entry
+            }
+            Verb::CheckNotExists => {
+                ensure!(old.is_none(), Conflict, "key {shown} exists");
+                return Ok(Vec::new());
+            }
+            Verb::Delete | Verb::DeleteCas => {
+                let may = *verb == Verb::Delete || old.is_none() || is_at_index;
+                ensure!(may, Conflict, "failed to delete key {shown}, index is stale");
+                draft.delete(&key);
+                return Ok(Vec::new());
+            }
+            Verb::DeleteTree => {
+                draft.clear(&key);
+                return Ok(Vec::new());
+            }
+        };
+        Ok(vec![(name.clone(), Entry { value: Bytes::new(), ..entry })])
+    }
+}
+
+impl Verb {
+    fn is_on_tree(self) -> bool {
+        matches!(self, Self::GetTree | Self::DeleteTree)
+    }
+}
+
+pub(super) fn check_key(key: &str, is_prefix: bool) -> Result<()> {
+    ensure!(is_prefix || !key.is_empty(), Invalid, "the key is missing");
+    ensure!(key.len() <= MAX_KEY_BYTES, TooLarge, "the key is over {MAX_KEY_BYTES} bytes");
+    Ok(())
+}

@@ -1,0 +1,200 @@
+//! Keys and sessions in the store, and indexed in memory.
+//!
+//! ```text
+//! kv/entry/<partition>/<namespace>/<key>  →  flags:u64 lock_index:u64 length:u8 session value
+//! kv/session/<partition>/<namespace>/<id> →  JSON
+//! ```
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    ops::Bound,
+    sync::Arc,
+};
+
+use bytes::{Buf, BufMut, Bytes};
+use parking_lot::Mutex;
+
+use super::Session;
+use crate::{
+    base::{
+        error::{Result, ensure, error},
+        watch::{Batch, Topics, Watch},
+    },
+    model::{Namespace, Partition},
+    store::{Record, Table, Update},
+};
+
+pub(super) const SESSIONS: &str = "kv/session/";
+
+/// Keys and sessions are apart from those of every other space.
+#[derive(Clone)]
+pub(in crate::server) struct Space {
+    pub(in crate::server) partition: Partition,
+    pub(in crate::server) namespace: Namespace,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub(in crate::server) struct Entry {
+    pub(in crate::server) value: Bytes,
+    pub(in crate::server) flags: u64,
+    pub(in crate::server) lock_index: u64,
+    /// Empty unless it is held.
+    pub(in crate::server) session: String,
+    pub(in crate::server) create_index: u64,
+    pub(in crate::server) modify_index: u64,
+}
+
+#[derive(Default)]
+pub(in crate::server) struct KvTable(Mutex<State>);
+
+/// All by record key.
+#[derive(Default)]
+struct State {
+    entries: BTreeMap<Arc<str>, Entry>,
+    sessions: BTreeMap<Arc<str>, Arc<Session>>,
+    /// By session ID.
+    held: HashMap<String, BTreeSet<Arc<str>>>,
+    changes: u64,
+    prefixes: Topics<String, u64>,
+    /// A write looks for watchers at these lengths of its key, and not at every one.
+    watched_lengths: BTreeSet<usize>,
+}
+
+impl Space {
+    pub(super) fn entry_key(&self, key: &str) -> String {
+        format!("kv/entry/{}/{}/{key}", self.partition, self.namespace)
+    }
+
+    pub(super) fn session_key(&self, id: &str) -> String {
+        format!("{SESSIONS}{}/{}/{id}", self.partition, self.namespace)
+    }
+}
+
+/// The user's key within a record's.
+pub(super) fn user_key(record_key: &str) -> &str {
+    record_key.splitn(5, '/').last().unwrap_or_default()
+}
+
+impl Entry {
+    pub(super) fn encode(&self) -> Bytes {
+        let mut payload = Vec::with_capacity(17 + self.session.len() + self.value.len());
+        payload.put_u64(self.flags);
+        payload.put_u64(self.lock_index);
+        // Only a stored session gets here, and its ID is a UUID.
+        payload.put_u8(self.session.len() as u8);
+        payload.put_slice(self.session.as_bytes());
+        payload.put_slice(&self.value);
+        payload.into()
+    }
+
+    pub(super) fn decode(record: &Record) -> Result<Self> {
+        let (mut value, cut_short) = (record.payload.clone(), |_| error!(Internal, "it is cut short"));
+        let flags = value.try_get_u64().map_err(cut_short)?;
+        let lock_index = value.try_get_u64().map_err(cut_short)?;
+        let length = value.try_get_u8().map_err(cut_short)?.into();
+        ensure!(length <= value.len(), Internal, "it is cut short");
+        let session = String::from_utf8_lossy(&value.split_to(length)).into();
+        let Record { create_index, modify_index, .. } = *record;
+        Ok(Self { value, flags, lock_index, session, create_index, modify_index })
+    }
+}
+
+impl KvTable {
+    pub(in crate::server) fn entry(&self, space: &Space, key: &str) -> Option<Entry> {
+        self.0.lock().entries.get(space.entry_key(key).as_str()).cloned()
+    }
+
+    /// In order of key.
+    pub(in crate::server) fn entries(&self, space: &Space, prefix: &str) -> Vec<(String, Entry)> {
+        let (state, prefix) = (self.0.lock(), space.entry_key(prefix));
+        under(&state.entries, &prefix).map(|(key, entry)| (user_key(key).into(), entry.clone())).collect()
+    }
+
+    pub(in crate::server) fn session(&self, space: &Space, id: &str) -> Option<Arc<Session>> {
+        self.0.lock().sessions.get(space.session_key(id).as_str()).filter(|it| !it.ended).cloned()
+    }
+
+    pub(in crate::server) fn sessions(&self, space: &Space) -> Vec<Arc<Session>> {
+        let all = self.sessions_under(&space.session_key("")).into_iter();
+        all.map(|(_, session)| session).filter(|session| !session.ended).collect()
+    }
+
+    /// Changes whenever a key under `prefix` does.
+    pub(in crate::server) fn watch_entries(&self, space: &Space, prefix: &str) -> Watch<u64> {
+        self.watch(space.entry_key(prefix))
+    }
+
+    pub(in crate::server) fn watch_sessions(&self) -> Watch<u64> {
+        self.watch(SESSIONS.into())
+    }
+
+    /// Ended ones too.
+    pub(super) fn sessions_under(&self, prefix: &str) -> Vec<(Arc<str>, Arc<Session>)> {
+        under(&self.0.lock().sessions, prefix).map(|(key, it)| (key.clone(), it.clone())).collect()
+    }
+
+    pub(super) fn held_by(&self, session: &str, at_most: usize) -> Vec<Arc<str>> {
+        self.0.lock().held.get(session).into_iter().flatten().take(at_most).cloned().collect()
+    }
+
+    fn watch(&self, prefix: String) -> Watch<u64> {
+        let State { changes, prefixes, watched_lengths, .. } = &mut *self.0.lock();
+        watched_lengths.insert(prefix.len());
+        prefixes.watch(prefix, &Arc::default(), || *changes)
+    }
+}
+
+impl Table for KvTable {
+    fn prefix(&self) -> &'static str {
+        "kv/"
+    }
+
+    fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
+        let (mut entries, mut sessions) = (Vec::new(), Vec::new());
+        for update in updates {
+            match update.key.starts_with(SESSIONS) {
+                true => sessions.push((&update.key, update.parse(Session::decode)?)),
+                false => entries.push((&update.key, update.parse(Entry::decode)?)),
+            }
+        }
+        let state = &mut *self.0.lock();
+        for (key, entry) in entries {
+            state.set_entry(key, entry);
+        }
+        for (key, session) in sessions {
+            match session {
+                Some(session) => state.sessions.insert(key.clone(), Arc::new(session)),
+                None => state.sessions.remove(key),
+            };
+        }
+        state.changes += 1;
+        for Update { key, .. } in updates {
+            for prefix in state.watched_lengths.range(..=key.len()).filter_map(|length| key.get(..*length)) {
+                state.prefixes.refresh(&prefix.into(), batch, || state.changes);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    fn set_entry(&mut self, key: &Arc<str>, entry: Option<Entry>) {
+        if let Some(old) = self.entries.remove(key)
+            && let Some(keys) = self.held.get_mut(&old.session)
+            && keys.remove(key)
+            && keys.is_empty()
+        {
+            self.held.remove(&old.session);
+        }
+        let Some(entry) = entry else { return };
+        if !entry.session.is_empty() {
+            self.held.entry(entry.session.clone()).or_default().insert(key.clone());
+        }
+        self.entries.insert(key.clone(), entry);
+    }
+}
+
+fn under<'a, T>(map: &'a BTreeMap<Arc<str>, T>, prefix: &str) -> impl Iterator<Item = (&'a Arc<str>, &'a T)> {
+    let from = map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+    from.take_while(move |(key, _)| key.starts_with(prefix))
+}
