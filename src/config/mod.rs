@@ -10,7 +10,7 @@ pub(crate) use self::{
     stored::{ConfigTable, StoredConfig},
 };
 use crate::{
-    base::{BoxFuture, error::Result, watch::Watch},
+    base::{BoxFuture, error::Result, ready, watch::Watch},
     model::{ConfigEntry, ConfigKey, ConfigKind, Partition},
 };
 
@@ -30,6 +30,14 @@ pub trait Config: Send + Sync + 'static {
             let entries = self.entries(key.kind(), key.partition.clone()).await?;
             Ok(entries.map(move |entries| entries.iter().find(|entry| *entry.key() == key).cloned()))
         })
+    }
+
+    /// The partitions that have any entry, or `None`, the default, if they cannot be listed.
+    ///
+    /// Without the list a gateway relays to other partitions only from a trusted network, and a plan
+    /// checks only the partitions that its own refer to.
+    fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
+        ready(Ok(None))
     }
 
     /// The way to change entries, or `None`, the default, if they are read-only.

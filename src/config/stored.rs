@@ -45,6 +45,7 @@ struct State {
     pending: Pending,
     single: Topics<ConfigKey, Option<ConfigEntry>>,
     lists: Topics<(ConfigKind, Partition), Vec<ConfigEntry>>,
+    partitions: Topics<(), Vec<Partition>>,
 }
 
 /// The set that is being spread, if any.
@@ -73,6 +74,12 @@ impl Config for StoredConfig {
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
         let State { entries, single, .. } = &mut *self.table.state.lock();
         ready(Ok(single.watch(key.clone(), &self.table.freshness, || entries.get(&key).cloned())))
+    }
+
+    fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
+        let State { entries, partitions, .. } = &mut *self.table.state.lock();
+        let current = || entries.partitions().cloned().collect();
+        ready(Ok(Some(partitions.watch((), &self.table.freshness, current))))
     }
 
     fn writer(&self) -> Option<&dyn ConfigWriter> {
@@ -171,7 +178,7 @@ impl Table for ConfigTable {
         let (sets, own): (Vec<&Update>, Vec<_>) = updates.iter().partition(|update| *update.key == *PENDING);
         let parsed = own.iter().map(|update| update.parse(parse)).collect::<Result<Vec<_>>>()?;
         let set = sets.last().map(|update| update.parse(Pending::parse)).transpose()?;
-        let State { entries, recorded, pending, single, lists } = &mut *self.state.lock();
+        let State { entries, recorded, pending, single, lists, partitions } = &mut *self.state.lock();
         let mut keys = HashSet::new();
         for (update, new) in own.iter().zip(parsed) {
             match new {
@@ -199,6 +206,7 @@ impl Table for ConfigTable {
         for list in touched {
             lists.refresh(&list, batch, || entries.list(list.0, &list.1).cloned().collect());
         }
+        partitions.refresh(&(), batch, || entries.partitions().cloned().collect());
         Ok(())
     }
 }
