@@ -57,10 +57,12 @@ pub(crate) enum Traffic<'a> {
 }
 
 /// A destination as it is written, before any resolver has been asked.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 struct Name {
     service: ServiceKey,
     subset: Option<SubsetName>,
+    /// The entry that chose the subset.
+    chosen_by: Option<ConfigKey>,
 }
 
 struct Compiler<'a> {
@@ -80,13 +82,17 @@ impl Chain {
             router.iter().filter_map(ConfigEntry::as_router).flat_map(|router| router.routes.clone());
         let routes = written.chain([Route::default()]).map(|route| {
             let to = &route.destination;
-            let name = Name { service: service.clone(), subset: None }.towards(&Reference {
-                service: to.service.clone(),
-                service_subset: to.service_subset.clone(),
-                namespace: to.namespace.clone(),
-                partition: to.partition.clone(),
-                ..Reference::default()
-            });
+            let start = Name { service: service.clone(), subset: None, chosen_by: None };
+            let name = start.towards(
+                ConfigKind::ServiceRouter,
+                &Reference {
+                    service: to.service.clone(),
+                    service_subset: to.service_subset.clone(),
+                    namespace: to.namespace.clone(),
+                    partition: to.partition.clone(),
+                    ..Reference::default()
+                },
+            );
             let whole = Leg {
                 share: 1.0,
                 request_headers: to.request_headers.parse()?,
@@ -129,13 +135,16 @@ impl Compiler<'_> {
         let within = extended(within, service, "splits")?;
         let mut legs = Vec::new();
         for split in &splitter.splits {
-            let part = name.towards(&Reference {
-                service: split.service.clone(),
-                service_subset: split.service_subset.clone(),
-                namespace: split.namespace.clone(),
-                partition: split.partition.clone(),
-                ..Reference::default()
-            });
+            let part = name.towards(
+                ConfigKind::ServiceSplitter,
+                &Reference {
+                    service: split.service.clone(),
+                    service_subset: split.service_subset.clone(),
+                    namespace: split.namespace.clone(),
+                    partition: split.partition.clone(),
+                    ..Reference::default()
+                },
+            );
             // The outer edits come last, and so win.
             let leg = Leg {
                 share: leg.share * f64::from(split.share()) / f64::from(WHOLE),
@@ -178,7 +187,8 @@ impl Compiler<'_> {
             },
         );
         for reference in failover.into_iter().flat_map(|failover| failover.targets()) {
-            let next = Name { subset: subset.clone(), ..name.clone() }.towards(&reference);
+            let next = Name { subset: subset.clone(), ..name.clone() }
+                .towards(ConfigKind::ServiceResolver, &reference);
             let (next, group) = match self.group(&reference, &name.service)? {
                 Some(group) => (next, Some(group)),
                 None => self.redirected(next, &mut Vec::new())?,
@@ -205,7 +215,7 @@ impl Compiler<'_> {
                 break;
             };
             let (from, group) = (name.service.folded(), self.group(redirect, &name.service)?);
-            name = name.towards(redirect);
+            name = name.towards(ConfigKind::ServiceResolver, redirect);
             if group.is_some() || name.service.folded() == from {
                 return Ok((name, group));
             }
@@ -224,7 +234,7 @@ impl Compiler<'_> {
             group.members(&key.partition).map(|scope| scope.service(namespace.clone(), service.clone()));
         let of_member = |service: ServiceKey| {
             let subset = name.subset.clone().filter(|_| service == name.service);
-            self.destination(&Name { service, subset })
+            self.destination(&Name { service, subset, chosen_by: name.chosen_by.clone() })
         };
         members.map(of_member).collect()
     }
@@ -241,15 +251,20 @@ impl Compiler<'_> {
         self.destination(name)
     }
 
-    fn destination(&self, Name { service, subset }: &Name) -> Result<Destination> {
+    fn destination(&self, Name { service, subset, chosen_by }: &Name) -> Result<Destination> {
         service.name.check_mesh()?;
         let entry = self.resolver(service)?;
         let resolver = entry.as_ref().and_then(ConfigEntry::as_resolver);
         let subset = subset.as_ref().or(resolver.and_then(|resolver| resolver.default_subset.as_ref()));
         let defined = |name: &SubsetName| {
             let subset = resolver.and_then(|resolver| resolver.subsets.get(name));
-            let missing =
-                || error!(Invalid, "{service} has no subset {name}; define it in its service-resolver");
+            let missing = || {
+                let user = chosen_by.as_ref().map(|key| format!(", which {key} needs")).unwrap_or_default();
+                error!(
+                    Invalid,
+                    "{service} has no subset {name}{user}; define it in the service-resolver of {service}"
+                )
+            };
             subset.map(|subset| (name.clone(), subset.clone())).ok_or_else(missing)
         };
         Ok(Destination { service: service.clone(), subset: subset.map(defined).transpose()? })
@@ -281,8 +296,8 @@ impl Compiler<'_> {
 }
 
 impl Name {
-    /// A subset is one service's own, and so is left behind with it.
-    fn towards(&self, to: &Reference) -> Self {
+    /// Where this service's entry of `kind` leads. A subset is one service's own, and so is left behind with it.
+    fn towards(&self, kind: ConfigKind, to: &Reference) -> Self {
         let from = &self.service;
         let service = ServiceKey {
             partition: to.partition.as_ref().unwrap_or(&from.partition).clone(),
@@ -291,7 +306,12 @@ impl Name {
             name: to.service.as_ref().unwrap_or(&from.name).clone(),
         };
         let kept = self.subset.clone().filter(|_| service.folded() == from.folded());
-        Self { subset: to.service_subset.clone().or(kept), service }
+        let chosen_by = to.service_subset.as_ref().map(|_| ConfigKey::for_service(kind, from));
+        Self {
+            subset: to.service_subset.clone().or(kept),
+            service,
+            chosen_by: chosen_by.or_else(|| self.chosen_by.clone()),
+        }
     }
 }
 

@@ -78,6 +78,9 @@ impl ConfigHandle {
 
     /// What `changes` would do, without making them. Fails as [`apply`](Self::apply) would.
     ///
+    /// Where the [partitions cannot be listed](crate::parts::Config::partitions), it checks the changed ones,
+    /// this mesh's, and those that their entries lead to. `apply` can then still refuse for another's sake.
+    ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
     /// use meshpact::{Cluster, model::ConfigEntry, parts::ConfigChange};
@@ -109,7 +112,8 @@ impl ConfigHandle {
             ensure!(
                 is_ours,
                 Invalid.at("Partition"),
-                "{key} is not of this mesh, which is the partition {home}"
+                "{key} belongs to the partition {0}, and cannot be written through the partition {home}; write it through {0}",
+                key.partition
             );
             let is_read = !parts.unread_kinds.contains(&key.kind());
             ensure!(

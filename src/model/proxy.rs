@@ -9,7 +9,7 @@ use super::{
     config::{
         Opaque, Protocol,
         defaults::{GatewayConfig, ProxyMode, protocol_in},
-        is_set, refuse_if,
+        is_set, refuse_federation, refuse_if,
     },
     is_default,
     target::Target,
@@ -221,11 +221,7 @@ impl Upstream {
             "DestinationType",
             "a prepared query",
         )?;
-        refuse_if(
-            !self.datacenter.is_empty(),
-            "Datacenter",
-            "federation (peer the clusters, and use DestinationPeer)",
-        )?;
+        refuse_federation(!self.datacenter.is_empty(), "Datacenter", "DestinationPeer")?;
         refuse_if(!self.local_bind_socket_path.is_empty(), "LocalBindSocketPath", "a Unix socket")?;
         protocol_in(self.config.get("protocol")).map(drop)
     }

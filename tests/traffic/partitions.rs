@@ -41,7 +41,7 @@ async fn each_partition_has_its_own_catalog_entries_and_peerings() {
         refused(
             try_configure(&retail, [theirs]).await,
             ErrorKind::Invalid,
-            "this mesh, which is the partition retail",
+            &format!("belongs to the partition {other}, and cannot be written through the partition retail"),
         );
     }
     refused(

@@ -41,7 +41,7 @@ fn a_bad_entry_is_refused_by_its_field() {
         (
             of(json!({"Redirect": {"Service": "a", "Peer": "b", "Partition": "c"}})),
             Invalid,
-            "go with neither",
+            "give only one of these: Peer; SamenessGroup;",
         ),
         (
             of(json!({"Redirect": {"Service": "a"}, "Failover": {"*": {"Service": "b"}}})),
@@ -170,7 +170,11 @@ async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
 
     configure(&east, [to_subset, resolver("api", json!({"Subsets": {"v1": {}}}))]).await;
     let delete = async |kind, name| east.config().delete(ConfigKey::new(kind, name).unwrap()).await;
-    refused(delete(ConfigKind::ServiceResolver, "api").await, Invalid, "api has no subset v1");
+    refused(
+        delete(ConfigKind::ServiceResolver, "api").await,
+        Invalid,
+        "api has no subset v1, which service-router front needs",
+    );
     refused(delete(ConfigKind::ProxyDefaults, "global").await, Invalid, "front has a service-router");
     refused(try_configure(&east, [tcp("v1.api")]).await, Conflict, "would share a TLS server name");
 

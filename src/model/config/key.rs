@@ -165,8 +165,14 @@ impl ConfigKey {
             self.namespace
         );
         let (required, why) = match kind {
-            ConfigKind::ExportedServices => (self.partition.as_str(), ", which is named after its Partition"),
-            _ => (kind.only_name().unwrap_or(self.name()), ""),
+            ConfigKind::ExportedServices => (
+                self.partition.as_str(),
+                format!(
+                    ", which is named after its Partition; if {0} is the partition, set Partition = {0:?}",
+                    self.name()
+                ),
+            ),
+            _ => (kind.only_name().unwrap_or(self.name()), String::new()),
         };
         ensure!(
             self.name() == required,

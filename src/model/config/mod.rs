@@ -336,6 +336,16 @@ pub(crate) fn refuse_if(set: bool, field: &str, missing: &str) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a field that names another datacenter, and says what takes its place.
+pub(crate) fn refuse_federation(set: bool, field: &str, instead: &str) -> Result<()> {
+    ensure!(
+        !set,
+        Unsupported.at(field),
+        "federation is not supported; peer with that cluster, and name it in {instead}"
+    );
+    Ok(())
+}
+
 /// The names whose flag is set.
 pub(crate) fn flagged<const N: usize>(fields: [(&'static str, bool); N]) -> Vec<&'static str> {
     fields.into_iter().filter_map(|(name, set)| set.then_some(name)).collect()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigKey, Opaque, http_match::count, is_set, refuse_if};
+use super::{ConfigKey, Opaque, http_match::count, is_set, refuse_federation, refuse_if};
 use crate::{
     base::error::{Quoted, Result, ResultExt, each, ensure, error},
     model::{
@@ -14,8 +14,6 @@ use crate::{
         name::{Pattern, SubsetName},
     },
 };
-
-const FEDERATION: &str = "federation (peer the clusters, and use Peer)";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
@@ -179,13 +177,13 @@ impl ServiceResolver {
 
 impl Reference {
     fn validate(&self) -> Result<()> {
-        refuse_if(!self.datacenter.is_empty(), "Datacenter", FEDERATION)?;
+        refuse_federation(!self.datacenter.is_empty(), "Datacenter", "Peer")?;
         ensure!(!is_default(self), Invalid, "is empty");
         let within = self.service_subset.is_some() || self.partition.is_some();
         ensure!(
             count([self.peer.is_some(), self.sameness_group.is_some(), within]) <= 1,
             Invalid,
-            "Peer and SamenessGroup go with neither each other, ServiceSubset nor Partition"
+            "give only one of these: Peer; SamenessGroup; ServiceSubset and/or Partition"
         );
         Ok(())
     }
@@ -209,7 +207,7 @@ impl Failover {
     }
 
     fn validate(&self) -> Result<()> {
-        refuse_if(!self.datacenters.is_empty(), "Datacenters", FEDERATION)?;
+        refuse_federation(!self.datacenters.is_empty(), "Datacenters", "the Peer of one of Targets")?;
         self.policy.validate().at("Policy")?;
         if self.targets.is_empty() {
             return self.targets().iter().try_for_each(Reference::validate);
