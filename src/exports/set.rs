@@ -61,9 +61,32 @@ impl ExportSet {
         self.selection(audience).is_some_and(|selection| selection.has(service))
     }
 
-    /// Whether calls from `audience` may end at `service`, under its own name or one that is routed to it.
+    /// Whether calls from `audience` may end at `service`. A peer's may also come under a name that our gateway
+    /// routes to it. A partition's may not: its callers run the chain themselves, so nothing holds them to it.
     pub(crate) fn admits(&self, service: &ServiceKey, audience: &Scope) -> bool {
-        self.routing.ways_to(service).any(|name| self.reaches(name, audience))
+        match audience.peer {
+            Some(_) => self.exported_ways_to(service, audience).next().is_some(),
+            None => self.reaches(service, audience),
+        }
+    }
+
+    /// Those of `service` and the names routed to it that are exported to `audience`.
+    pub(crate) fn exported_ways_to<'a>(
+        &'a self,
+        service: &'a ServiceKey,
+        audience: &'a Scope,
+    ) -> impl Iterator<Item = &'a ServiceKey> {
+        self.routing.ways_to(service).filter(move |name| self.reaches(name, audience))
+    }
+
+    /// [`reaches`](Self::reaches) for a name that has lost its case, as a TLS server name has.
+    pub(crate) fn reaches_folded(&self, folded: &ServiceKey, audience: &Scope) -> bool {
+        let patterns = self.selection(audience).into_iter().flat_map(|selection| &selection.0);
+        let spellings = patterns.filter_map(|(_, name)| name.exact());
+        spellings
+            .filter(|name| name.as_str().eq_ignore_ascii_case(folded.name.as_str()))
+            .chain([&folded.name])
+            .any(|name| self.reaches(&folded.sibling(name.clone()), audience))
     }
 
     /// Whose certificates `service` believes.

@@ -144,11 +144,16 @@ impl Home {
     }
 
     fn check_exported(&self, reads: &Reads<'_>, service: &ServiceKey) -> Result<()> {
-        let exported =
-            reads.exports(&service.partition).admits(service, &Scope::new(self.partition.clone(), None));
+        let (exports, audience) =
+            (reads.exports(&service.partition), Scope::new(self.partition.clone(), None));
+        if exports.admits(service, &audience) {
+            return Ok(());
+        }
         let (name, theirs, ours) = (&service.name, &service.partition, &self.partition);
-        ensure!(exported, NotFound, "the partition {theirs} does not export {name} to the partition {ours}");
-        Ok(())
+        let advice = exports.exported_ways_to(service, &audience).next().map_or_else(String::new, |front| {
+            format!("; it exports {}, which leads there, but {name} needs an export of its own", front.name)
+        });
+        Err(error!(NotFound, "the partition {theirs} does not export {name} to the partition {ours}{advice}"))
     }
 
     fn own(&self, reads: &Reads<'_>, Destination { service, subset }: &Destination) -> Result<Vec<Endpoint>> {
