@@ -37,16 +37,18 @@ pub(crate) struct StreamRoute {
 }
 
 /// Lets gateways relay to a token's cluster while the token is being exchanged, before anything is stored.
-pub(super) struct Exchanging<'a>(&'a Engine, (Partition, StreamRoute));
+pub(super) struct Exchanging<'a>(&'a Engine, Option<(Partition, StreamRoute)>);
 
 impl StreamRoute {
     pub(crate) fn reach(&self) -> Reach {
         if self.is_own { Reach::Local } else { Reach::of_peer(self.over_loopback) }
     }
 
-    fn to(contact: &Contact, over_loopback: bool) -> Self {
+    /// `None` unless the name is a peering port's: the peer chose it, and must not take another route's.
+    fn to(contact: &Contact, over_loopback: bool) -> Option<Self> {
+        sni::peering_trust_domain(&contact.server_name)?;
         let Contact { server_name, addresses, .. } = contact.clone();
-        Self { server_name, addresses, is_own: false, over_loopback }
+        Some(Self { server_name, addresses, is_own: false, over_loopback })
     }
 }
 
@@ -74,7 +76,7 @@ impl Streams for StoredPeerings {
                 }
                 let stored = table.collect(&partition, |row| {
                     let contact = row.record.contact().filter(|_| row.record.stage != Stage::Terminated)?;
-                    Some(StreamRoute::to(contact, row.record.over_loopback))
+                    StreamRoute::to(contact, row.record.over_loopback)
                 });
                 let exchanging = exchanging.get();
                 let pending =
@@ -126,8 +128,8 @@ impl Engine {
 
     pub(super) fn begin_exchange(&self, partition: &Partition, contact: &Contact) -> Exchanging<'_> {
         // An operator has handed us these addresses, so they may be loopback.
-        let route = (partition.clone(), StreamRoute::to(contact, true));
-        self.exchanging.update(|all| Some([all.as_slice(), std::slice::from_ref(&route)].concat()));
+        let route = StreamRoute::to(contact, true).map(|route| (partition.clone(), route));
+        self.exchanging.update(|all| Some([all.as_slice(), std::slice::from_ref(route.as_ref()?)].concat()));
         Exchanging(self, route)
     }
 
@@ -159,7 +161,7 @@ impl Engine {
 impl Drop for Exchanging<'_> {
     fn drop(&mut self) {
         self.0.exchanging.update(|all| {
-            let position = all.iter().position(|other| *other == self.1)?;
+            let position = all.iter().position(|other| Some(other) == self.1.as_ref())?;
             Some([&all[..position], &all[position + 1..]].concat())
         });
     }

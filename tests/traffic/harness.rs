@@ -121,6 +121,14 @@ pub fn splitter(name: &str, splits: Value) -> Value {
     about("service-splitter", name, json!({"Splits": splits}))
 }
 
+pub fn networks(networks: Value) -> Value {
+    json!({"Kind": "gateway-networks", "metadata": {"v": 1}, "Networks": networks})
+}
+
+pub fn through_gateways(enabled: bool) -> Value {
+    json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": enabled}})
+}
+
 /// A body that carries what is put into the sender, and ends when that is dropped.
 pub fn piped() -> (mpsc::Sender<Frame<Bytes>>, Body) {
     let (sender, mut frames) = mpsc::channel(1);

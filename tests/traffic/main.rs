@@ -5,6 +5,7 @@ mod support;
 
 mod across_peers;
 mod failover;
+mod gateway_guards;
 mod gateway_modes;
 mod harness;
 mod networks;

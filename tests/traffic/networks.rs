@@ -12,10 +12,6 @@ use tokio::net::TcpStream;
 
 use crate::harness::*;
 
-fn networks(networks: Value) -> Value {
-    json!({"Kind": "gateway-networks", "metadata": {"v": 1}, "Networks": networks})
-}
-
 fn private() -> Value {
     json!({"Name": "private", "CIDRs": ["127.0.0.2/32"], "Trusted": true, "Peers": ["near"], "Gateways": 2})
 }

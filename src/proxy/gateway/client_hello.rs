@@ -3,6 +3,7 @@
 use std::{
     io,
     pin::Pin,
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
 };
 
@@ -14,6 +15,7 @@ use tokio::{
 };
 
 use crate::base::{
+    capacity::Place,
     delegate_writes,
     error::{Result, ensure, error},
 };
@@ -50,6 +52,8 @@ pub(super) async fn read_server_name(io: &mut (impl AsyncRead + Unpin)) -> Resul
 pub(super) struct Rewound {
     pub(super) hello: Bytes,
     pub(super) socket: TcpStream,
+    /// Filled once the caller has proved who it is.
+    pub(super) _place: Arc<OnceLock<Place>>,
 }
 
 impl AsyncRead for Rewound {

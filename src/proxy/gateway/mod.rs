@@ -1,8 +1,10 @@
 //! The mesh gateway.
 
 mod client_hello;
+mod in_flight;
 mod listeners;
 mod routes;
+mod siblings;
 mod switchboard;
 mod tap;
 

@@ -2,11 +2,12 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
 };
 
+use super::siblings::Siblings;
 use crate::{
     base::{
         error::{Quoted, Result, ensure, error},
@@ -30,12 +31,24 @@ use crate::{
 /// How long a caller may know of an import before this gateway does.
 const IMPORT_LAG: Duration = Duration::from_secs(2);
 
-pub(super) struct Routes(Watch<View>);
+pub(super) struct Routes {
+    view: Watch<View>,
+    siblings: Siblings,
+}
 
-/// The listener at which a connection came in.
+/// Leave to use a passage, for as long as both permits hold.
+pub(super) struct Clearance {
+    pub(super) passage: Passage,
+    pub(super) permit: Permit,
+    /// The export of the partition that it leads to, if that is another.
+    pub(super) export: Option<Permit>,
+}
+
+/// The listener at which a connection came in, and from where.
 #[derive(Clone, Copy)]
 pub(super) struct Door {
     pub(super) address: IpAddr,
+    pub(super) source: IpAddr,
     /// Whether it is the one that the gateway was told to bind, and not one for a network.
     pub(super) is_main: bool,
 }
@@ -53,7 +66,8 @@ pub(super) enum Passage {
         subset: Option<SubsetName>,
     },
     Import(ServiceKey),
-    Sibling(Partition),
+    /// Another partition's service, folded, with any subset in front of its name.
+    Sibling(ServiceKey),
     /// A peering port. Several peerings can be with one cluster.
     Stream(Vec<StreamRoute>),
 }
@@ -63,6 +77,7 @@ struct Place {
     trust_domain: TrustDomain,
     datacenter: Datacenter,
     partition: Partition,
+    lists_siblings: bool,
 }
 
 struct View {
@@ -86,8 +101,13 @@ impl Routes {
     ) -> Result<Self> {
         let trust_domain = mesh.identity().roots().await?.get().trust_domain().clone();
         let partition = mesh.parts.partition.clone();
-        let place =
-            Place { trust_domain, datacenter: mesh.datacenter().clone(), partition: partition.clone() };
+        let siblings = Siblings::new(mesh).await?;
+        let place = Place {
+            trust_domain,
+            datacenter: mesh.datacenter().clone(),
+            partition: partition.clone(),
+            lists_siblings: siblings.are_listed(),
+        };
         let (exports, peers) = (mesh.exports().watch().await?, mesh.peerings().bundles().await?);
         let streams = match &mesh.parts.streams {
             Some(streams) => streams.routes(partition.clone()).await?,
@@ -100,29 +120,30 @@ impl Routes {
         });
         let held = (phase.clone(), exports.clone(), peers.clone(), networks.clone());
         let more = (streams.clone(), imports.clone(), services.clone());
-        Ok(Self(Watch::compile(
-            &[phase, &exports, &peers, networks, &streams, &imports, &services],
-            move || View {
-                place: place.clone(),
-                phase: *held.0.get(),
-                exports: held.1.get(),
-                peers: held.2.get(),
-                networks: held.3.get(),
-                streams: more.0.get(),
-                imports: more.1.get(),
-                services: more.2.get(),
-            },
-        )))
+        let view =
+            Watch::compile(&[phase, &exports, &peers, networks, &streams, &imports, &services], move || {
+                View {
+                    place: place.clone(),
+                    phase: *held.0.get(),
+                    exports: held.1.get(),
+                    peers: held.2.get(),
+                    networks: held.3.get(),
+                    streams: more.0.get(),
+                    imports: more.1.get(),
+                    services: more.2.get(),
+                }
+            });
+        Ok(Self { view, siblings })
     }
 
     /// It reports the age of the routes too.
     pub(super) fn readiness(&self) -> Watch<bool> {
-        self.0.map(|view| view.phase == Phase::Running)
+        self.view.map(|view| view.phase == Phase::Running)
     }
 
     /// Never returns. Has `arrivals` forget each service once it is unexported.
     pub(super) async fn tidy(&self, arrivals: &[&Upstreams]) {
-        let mut changes = self.0.clone();
+        let mut changes = self.view.clone();
         loop {
             let view = changes.changed().await;
             let is_exported =
@@ -132,26 +153,37 @@ impl Routes {
     }
 
     /// Where a connection for the TLS server name `name` may go, and for how long.
-    pub(super) async fn find(&self, name: &str, door: Door) -> Result<(Passage, Permit)> {
-        let passage = self.0.peek().passage(name);
+    pub(super) async fn find(&self, name: &str, door: Door) -> Result<Clearance> {
+        let passage = self.view.peek().passage(name);
         let passage = passage.ok_or_else(|| error!(NotFound, "nothing is reached as {}", Quoted(name)))?;
         if let Passage::Import(service) = &passage
-            && self.0.peek().check_inside(door).is_ok()
+            && self.view.peek().check_inside(door).is_ok()
         {
             _ = tokio::time::timeout(
                 IMPORT_LAG,
-                self.0.clone().wait_for(|view| view.imports.contains(service)),
+                self.view.clone().wait_for(|view| view.imports.contains(service)),
             )
             .await;
         }
         let kept = passage.clone();
-        Ok((passage, self.0.permit(move |view| view.allows(&kept, door))?))
+        let permit = self.view.permit(move |view| view.allows(&kept, door))?;
+        let export = match &passage {
+            Passage::Sibling(named) => Some(Box::pin(self.siblings.permit(named)).await?),
+            _ => None,
+        };
+        Ok(Clearance { passage, permit, export })
+    }
+}
+
+impl Passage {
+    pub(super) fn is_own_peering_port(&self) -> bool {
+        matches!(self, Self::Stream(routes) if routes.iter().any(|route| route.is_own))
     }
 }
 
 impl View {
     fn passage(&self, name: &str) -> Option<Passage> {
-        let Place { trust_domain, datacenter, partition } = &self.place;
+        let Place { trust_domain, datacenter, partition, .. } = &self.place;
         if let Some(ExportedSni { service, consumer, .. }) =
             ExportedSni::parse(name, trust_domain).filter(|sni| sni.service.partition == *partition)
         {
@@ -166,19 +198,24 @@ impl View {
             return if named.partition == *partition {
                 self.internal(&named)
             } else {
-                Some(Passage::Sibling(named.partition))
+                Some(Passage::Sibling(named))
             };
         }
-        let streams = self.streams.iter().filter(|route| route.server_name.eq_ignore_ascii_case(name));
-        // Nothing that a peer says can come before our own port.
-        let is_own = streams.clone().any(|route| route.is_own);
-        let streams: Vec<_> = streams.filter(|route| route.is_own == is_own).cloned().collect();
-        if !streams.is_empty() {
-            return Some(Passage::Stream(streams));
-        }
+        // Nothing that a peer says can come before our own port, nor a token's name before an import.
+        self.stream(name, true).or_else(|| self.import(name)).or_else(|| self.stream(name, false))
+    }
+
+    fn stream(&self, name: &str, is_own: bool) -> Option<Passage> {
+        let fits =
+            |route: &&StreamRoute| route.is_own == is_own && route.server_name.eq_ignore_ascii_case(name);
+        let routes: Vec<_> = self.streams.iter().filter(fits).cloned().collect();
+        (!routes.is_empty()).then_some(Passage::Stream(routes))
+    }
+
+    fn import(&self, name: &str) -> Option<Passage> {
         self.peers.iter().find_map(|peer| {
             let theirs = ExportedSni::parse(name, peer.bundle.trust_domain())?.service;
-            let scope = Scope::new(partition.clone(), Some(peer.peer.clone()));
+            let scope = Scope::new(self.place.partition.clone(), Some(peer.peer.clone()));
             (theirs.partition == peer.exported_partition)
                 .then(|| Passage::Import(scope.service(theirs.namespace, theirs.name)))
         })
@@ -187,16 +224,8 @@ impl View {
     /// `v1.web` is a service of that name or a subset of `web`. If it is both, it leads nowhere.
     fn internal(&self, named: &ServiceKey) -> Option<Passage> {
         let known = |folded: &ServiceKey| self.services.get(folded).cloned().flatten();
-        let as_subset = named.name.as_str().split_once('.').and_then(|(subset, name)| {
-            let (subset, service): (SubsetName, _) =
-                (subset.parse().ok()?, known(&named.sibling(name.parse().ok()?))?);
-            let resolver = self
-                .exports
-                .routing
-                .rules
-                .entry(&ConfigKey::for_service(ConfigKind::ServiceResolver, &service))?;
-            resolver.as_resolver()?.subsets.contains_key(&subset).then_some((service, Some(subset)))
-        });
+        let as_subset =
+            as_subset(named, &self.exports, known).map(|(service, subset)| (service, Some(subset)));
         let (service, subset) = known(named).map(|service| (service, None)).xor(as_subset)?;
         Some(Passage::Internal { service, subset })
     }
@@ -226,12 +255,21 @@ impl View {
                 self.check_inside(door)?;
                 ensure!(self.imports.contains(service), Denied, "{service} is not imported");
             }
-            Passage::Sibling(_) => self.check_inside(door)?,
+            Passage::Sibling(_) => {
+                self.check_inside(door)?;
+                // Or any stranger could have the gateway look up partitions that do not exist.
+                let is_safe = self.place.lists_siblings || networks.is_some();
+                ensure!(
+                    is_safe,
+                    Denied,
+                    "this gateway relays to other partitions only from a trusted network"
+                );
+            }
             Passage::Stream(routes) => {
                 let stands =
                     |route: &StreamRoute| self.streams.iter().any(|it| it.server_name == route.server_name);
                 ensure!(routes.iter().any(stands), Denied, "that peering does not go through gateways");
-                if !routes.iter().any(|route| route.is_own) {
+                if !passage.is_own_peering_port() {
                     self.check_inside(door)?;
                 }
             }
@@ -239,17 +277,40 @@ impl View {
         Ok(())
     }
 
-    fn check_inside(&self, Door { address, .. }: Door) -> Result<()> {
+    fn check_inside(&self, Door { address, source, .. }: Door) -> Result<()> {
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
-        let trusted = networks
-            .is_none_or(|networks| networks.containing(address).is_some_and(|network| network.trusted));
+        let is_trusted = |ip| {
+            networks.is_none_or(|networks| networks.containing(ip).is_some_and(|network| network.trusted))
+        };
         ensure!(
-            trusted,
+            is_trusted(address),
             Denied,
             "{address} is on no trusted network, so it admits only exports and peering streams"
         );
+        // A host calls any of its other addresses from that address, but all of 127.0.0.0/8 from 127.0.0.1.
+        let is_from_itself =
+            address.to_canonical().is_loopback() && source.to_canonical() == Ipv4Addr::LOCALHOST;
+        // A NAT can bring anyone to a trusted address.
+        ensure!(
+            is_from_itself || is_trusted(source),
+            Denied,
+            "{source} is on no trusted network, so it is admitted only to exports and peering streams"
+        );
         Ok(())
     }
+}
+
+/// `named` read as `<subset>.<service>`, if that service is `known` and has that subset.
+pub(super) fn as_subset(
+    named: &ServiceKey,
+    exports: &ExportSet,
+    known: impl Fn(&ServiceKey) -> Option<ServiceKey>,
+) -> Option<(ServiceKey, SubsetName)> {
+    let (subset, name) = named.name.as_str().split_once('.')?;
+    let (subset, service) = (subset.parse().ok()?, known(&named.sibling(name.parse().ok()?))?);
+    let resolver =
+        exports.routing.rules.entry(&ConfigKey::for_service(ConfigKind::ServiceResolver, &service))?;
+    resolver.as_resolver()?.subsets.contains_key(&subset).then_some((service, subset))
 }
 
 /// The exported names, and the other services where they are in nobody's way.

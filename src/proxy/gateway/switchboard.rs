@@ -1,7 +1,11 @@
 //! What a gateway does with one connection: pass its bytes on, or end its TLS and pass its requests on.
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
+use futures_util::future::OptionFuture;
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
@@ -9,7 +13,8 @@ use tokio::{
 
 use super::{
     client_hello::{Rewound, read_server_name},
-    routes::{Door, Passage, Routes},
+    in_flight::{Flight, InFlight},
+    routes::{Clearance, Door, Passage, Routes},
     tap::{Tap, Tapped},
 };
 use crate::{
@@ -34,6 +39,9 @@ use crate::{
     workload::{Authenticated, Upstreams, Workload},
 };
 
+/// How long a stream to our peering port outlasts its route. The peer can hear of the new one only over it.
+const STREAM_GRACE: Duration = Duration::from_secs(30);
+
 pub(super) struct Switchboard {
     routes: Routes,
     arrivals: Arc<Upstreams>,
@@ -41,7 +49,9 @@ pub(super) struct Switchboard {
     /// The gateway's own identity. A Consul agent issues none.
     workload: Result<Workload>,
     dialer: Dialer,
+    /// For relayed and terminated connections alike.
     capacity: Capacity,
+    in_flight: InFlight,
     limits: Limits,
     lifecycle: Lifecycle,
 }
@@ -55,8 +65,8 @@ enum Admitted {
 struct Relayed {
     caller: TcpStream,
     next: TcpStream,
-    permit: Permit,
-    _held: (Place, Option<Load>),
+    clearance: Clearance,
+    _held: (Place, Flight, Option<Load>),
 }
 
 impl Switchboard {
@@ -74,6 +84,7 @@ impl Switchboard {
             workload,
             dialer: mesh.parts.dialer.clone(),
             capacity: Capacity::new(&mesh.parts.limits),
+            in_flight: InFlight::new(),
             limits: mesh.parts.limits.clone(),
             lifecycle: lifecycle.clone(),
         });
@@ -100,7 +111,7 @@ impl Switchboard {
                         let (this, busy) = (self.clone(), self.lifecycle.busy());
                         // The permit lapses when the gateway stops, so this ends with it.
                         tokio::spawn(async move {
-                            relayed.run(&this.limits, draining).await;
+                            relayed.run(&this.limits, &this.lifecycle, draining).await;
                             drop(busy);
                         });
                     }
@@ -114,36 +125,41 @@ impl Switchboard {
     }
 
     async fn admit(self: Arc<Self>, mut caller: TcpStream, is_main: bool) -> Result<Admitted> {
-        let address = caller.local_addr().map_err(|cause| error!(Unavailable, "{cause}"))?.ip();
+        let [address, source] = [caller.local_addr(), caller.peer_addr()]
+            .map(|end| end.map(|end| end.ip()).map_err(|cause| error!(Unavailable, "{cause}")));
+        let door = Door { address: address?, source: source?, is_main };
         let finding = async {
             let (name, hello) = read_server_name(&mut caller).await?;
-            Ok((self.routes.find(&name, Door { address, is_main }).await?, hello))
+            Ok((self.routes.find(&name, door).await?, hello))
         };
-        let ((passage, permit), hello) =
+        let (clearance, hello) =
             clock::within(self.limits.handshake_timeout, "the TLS hello", finding).await?;
-        if let Passage::Export { service, consumer, protocol } = &passage
+        if let Passage::Export { service, consumer, protocol } = &clearance.passage
             && protocol.is_http_like()
         {
-            let io = Rewound { hello: hello.into(), socket: caller };
-            return Box::pin(self.terminate(io, service, consumer, permit)).await;
+            return Box::pin(self.terminate((caller, hello), service, consumer, clearance.permit)).await;
         }
+        let flight = self.in_flight.enter(&hello);
+        let flight = flight.inspect_err(|error| tracing::info!(%error, "the gateway has cut a loop"))?;
         let place = self.capacity.take()?;
-        let dialed = Box::pin(self.dial(&passage)).await;
+        let dialed = Box::pin(self.dial(&clearance.passage)).await;
         let (mut next, load) =
             dialed.inspect_err(|error| tracing::info!(%error, "the gateway cannot pass a call on"))?;
         // It fits in a new socket's buffer, so this does not wait.
         next.write_all(&hello).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
-        Ok(Admitted::Bytes(Relayed { caller, next, permit, _held: (place, load) }))
+        Ok(Admitted::Bytes(Relayed { caller, next, clearance, _held: (place, flight, load) }))
     }
 
     async fn terminate(
         &self,
-        io: Rewound,
+        (socket, hello): (TcpStream, Vec<u8>),
         service: &ServiceKey,
         consumer: &PeerName,
         permit: Permit,
     ) -> Result<Admitted> {
         let workload = self.workload.clone()?;
+        let place = Arc::new(OnceLock::new());
+        let io = Rewound { hello: hello.into(), socket, _place: place.clone() };
         let mut connection = workload.authenticate(Box::new(io), true).await?;
         let caller = &connection.caller;
         ensure!(
@@ -151,6 +167,7 @@ impl Switchboard {
             Denied,
             "{caller} has asked for {service} as exported to {consumer}"
         );
+        _ = place.set(self.capacity.take()?);
         let next = NextHop::Export(service.into(), caller.forwarded_by(workload.id())?);
         connection.condition = Some(permit);
         Ok(Admitted::Requests(connection, Forwarder { workload, next }))
@@ -165,8 +182,7 @@ impl Switchboard {
                 target.hints.subset = subset.clone();
                 self.relays.dial(&target).await
             }
-            // That partition's own gateway decides about the name.
-            Passage::Sibling(partition) => {
+            Passage::Sibling(ServiceKey { partition, .. }) => {
                 self.relays.dial(&Target::from("mesh-gateway").partition(partition.as_str())).await
             }
             Passage::Stream(routes) => Ok((self.dial_peering_port(routes).await?, None)),
@@ -192,15 +208,26 @@ impl Switchboard {
 }
 
 impl Relayed {
-    async fn run(self, limits: &Limits, draining: impl Future<Output = ()>) {
+    async fn run(self, limits: &Limits, lifecycle: &Lifecycle, draining: impl Future<Output = ()>) {
         let tap = Tap::default();
         let drained = async {
             draining.await;
             tap.finished().await;
         };
+        let Clearance { passage, permit, export } = &self.clearance;
+        let lapsed = async {
+            let reason = tokio::select! {
+                reason = permit.revoked() => reason,
+                Some(reason) = OptionFuture::from(export.as_ref().map(Permit::revoked)) => reason,
+            };
+            if passage.is_own_peering_port() {
+                _ = tokio::time::timeout(STREAM_GRACE, lifecycle.reached(Phase::Stopped)).await;
+            }
+            reason
+        };
         tokio::select! {
             biased;
-            reason = self.permit.revoked() => tracing::info!(%reason, "the gateway is closing a connection"),
+            reason = lapsed => tracing::info!(%reason, "the gateway is closing a connection"),
             _ = relay(Tapped(self.caller, &tap), self.next, limits) => {}
             () = drained => {}
         }
