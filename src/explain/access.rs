@@ -43,9 +43,7 @@ pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect
         place.services.iter().filter(|service| service.name != "consul").cloned().collect();
     let mut effects = Vec::new();
     for audience in &audiences {
-        let [old, new] = states
-            .each_ref()
-            .map(|state| state.exports.selected(audience, &place.partition, &place.services));
+        let [old, new] = states.each_ref().map(|state| state.offered(audience));
         effects.extend(
             old.symmetric_difference(&new)
                 .map(|service| export_effect(audience, service, new.contains(service))),
@@ -79,6 +77,22 @@ impl<'a> State<'a> {
         Self { rules, exports: exports.routed_by(&Arc::new(Routing::new(rules))), groups, place }
     }
 
+    /// A peer does not get a name whose calls would leave the partition.
+    fn can_serve(&self, name: &ServiceKey, audience: &Scope) -> bool {
+        audience.peer.is_none() || self.exports.routing.ends_of(name).is_none_or(Result::is_ok)
+    }
+
+    fn offered(&self, audience: &Scope) -> BTreeSet<ServiceKey> {
+        let mut selected = self.exports.selected(audience, &self.place.partition, &self.place.services);
+        selected.retain(|name| self.can_serve(name, audience));
+        selected
+    }
+
+    fn is_open_to(&self, destination: &ServiceKey, audience: &Scope) -> bool {
+        self.exports.admits(destination, audience)
+            && self.exports.exported_ways_to(destination, audience).any(|name| self.can_serve(name, audience))
+    }
+
     fn covering(&self, destination: &ServiceKey) -> Vec<ConfigEntry> {
         covering_keys(destination).iter().filter_map(|key| self.rules.entry(key)).collect()
     }
@@ -102,7 +116,7 @@ impl<'a> State<'a> {
     fn access(&self, caller: &ServiceKey, destination: &ServiceKey, policy: &Policy) -> Access {
         let decision = policy.decide(caller);
         let gets_there =
-            caller.scope() == destination.scope() || self.exports.admits(destination, &caller.scope());
+            caller.scope() == destination.scope() || self.is_open_to(destination, &caller.scope());
         match decision.permissions() {
             Some(permissions) if gets_there => Access::Some(permissions.to_vec()),
             _ if gets_there && decision.is_allowed() => Access::All,

@@ -1,34 +1,104 @@
 //! Which gateway gains or loses which listener, and what peers are told.
 
-use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use super::{Effect, Sign, Surroundings};
 use crate::{
     config::{Lookup, Rulebook},
     model::{
-        ConfigEntry, ConfigKind, Instance, PeerName,
-        config::networks::GatewayNetworks,
-        gateway::{Placement, as_told_to},
+        ConfigEntry, ConfigKey, ConfigKind, Instance, PeerName,
+        config::{defaults::GatewayMode, networks::GatewayNetworks},
+        gateway::{Placement, as_told_to, inside_address},
     },
 };
 
+/// A partition's gateways under its networks, before or after.
+pub(super) struct Layout {
+    networks: Option<GatewayNetworks>,
+    gateways: Vec<Arc<Instance>>,
+}
+
+impl Layout {
+    pub(super) fn both(rules: [&Rulebook; 2], place: &Surroundings) -> [Self; 2] {
+        let [before, after] = rules
+            .map(|rules| rules.only(ConfigKind::GatewayNetworks, &place.partition)?.as_networks().cloned());
+        let settle =
+            |it: &Arc<Instance>| if before == after { it.clone() } else { settled(it, after.as_ref()) };
+        let gateways = place.gateways.iter().map(settle).collect();
+        [Self { networks: before, gateways: place.gateways.to_vec() }, Self { networks: after, gateways }]
+    }
+
+    pub(super) fn healthy(&self) -> impl Iterator<Item = &Arc<Instance>> {
+        self.gateways.iter().filter(|gateway| gateway.weight() > 0)
+    }
+
+    /// The addresses at which `peer` finds a healthy gateway.
+    pub(super) fn told(&self, peer: &PeerName) -> Vec<String> {
+        let told = as_told_to(peer, &Vec::from_iter(self.healthy().cloned()), self.networks.as_ref());
+        told.iter().filter_map(|gateway| Some(gateway.wan_address().ok()?.to_string())).collect()
+    }
+
+    /// Why our own proxies have no gateway to leave through, if they have none.
+    fn why_no_exit(&self) -> Option<&'static str> {
+        if self.healthy().next().is_none() {
+            return Some("no gateway is running");
+        }
+        let has_exit =
+            self.healthy().any(|gateway| inside_address(gateway, self.networks.as_ref()).is_some());
+        (!has_exit).then_some("no gateway listens on a trusted network")
+    }
+}
+
 pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect> {
-    let entries = rules.map(|rules| rules.only(ConfigKind::GatewayNetworks, &place.partition));
-    let [before, after] = entries.each_ref().map(|entry| entry.as_ref().and_then(ConfigEntry::as_networks));
-    if entries[0] == entries[1] {
-        return Vec::new();
+    let layouts = Layout::both(rules, place);
+    let mut effects = network_effects(&layouts, place);
+    let [old, new] = [0, 1].map(|when| stranded(rules[when], &layouts[when], place));
+    effects.extend(new.into_iter().filter(|(key, _)| !old.contains_key(key)).map(|(key, why)| {
+        let text = format!(
+            "{key} sets the gateway mode local, but {why}: such calls to peers and other partitions fail"
+        );
+        Effect::warning(text).about("Entry", key)
+    }));
+    effects
+}
+
+/// The entries that send calls through a gateway of ours although there is none, and why there is not.
+fn stranded<'a>(
+    rules: &'a Rulebook,
+    layout: &Layout,
+    place: &Surroundings,
+) -> BTreeMap<&'a ConfigKey, &'static str> {
+    let sets_local = |entry: &&ConfigEntry| {
+        let own = entry.as_defaults().into_iter().flat_map(|it| it.gateway_modes());
+        let shared = entry.as_proxy_defaults().and_then(|it| it.mesh_gateway.mode);
+        entry.key().partition == place.partition && own.chain(shared).any(|mode| mode == GatewayMode::Local)
+    };
+    let why = layout.why_no_exit();
+    rules.entries().filter(sets_local).filter_map(|entry| Some((entry.key(), why?))).collect()
+}
+
+fn network_effects(layouts: &[Layout; 2], place: &Surroundings) -> Vec<Effect> {
+    let [before, after] = layouts.each_ref().map(|layout| layout.networks.as_ref());
+    let mut effects = Vec::new();
+    if before == after {
+        return effects;
     }
-    let (mut effects, settled) =
-        (Vec::new(), Vec::from_iter(place.gateways.iter().map(|it| settled(it, after))));
-    for (old, new) in place.gateways.iter().zip(&settled) {
+    for (old, new) in layouts[0].gateways.iter().zip(&layouts[1].gateways) {
         effects.extend(listener_effects(&old.service.id, listeners(old, before), listeners(new, after)));
+        effects.extend(after.and_then(|networks| exposure(new, networks)));
     }
-    for peer in &place.peers {
-        let (old, new) = (told(peer, &place.gateways, before), told(peer, &settled, after));
+    for peer in place.peerings.iter().map(|peering| &peering.name) {
+        let [old, new] = layouts.each_ref().map(|layout| layout.told(peer));
         if old != new {
-            let addresses = if new.is_empty() { "no gateway".into() } else { new.join(", ") };
-            let effect =
-                Effect::new("address", Sign::Change, format!("the peer {peer} is told to dial {addresses}"));
+            let (sign, addresses) = match new.is_empty() {
+                true => (Sign::Warning, "no gateway, and so reaches none of our services".into()),
+                false => (Sign::Change, new.join(", ")),
+            };
+            let effect = Effect::new("address", sign, format!("the peer {peer} is told to dial {addresses}"));
             effects.push(effect.about("Peer", peer).about("Addresses", new.join(",")));
         }
     }
@@ -36,7 +106,7 @@ pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect
         let is_on_it = |placement: &Placement| {
             placement.listening.iter().any(|ip| networks.containing(*ip) == Some(network))
         };
-        let healthy = settled.iter().filter(|gateway| gateway.weight() > 0);
+        let healthy = layouts[1].healthy();
         let (has, wants) =
             (healthy.filter_map(|it| Placement::of(it)).filter(is_on_it).count(), network.gateways);
         if has < wants.into() {
@@ -47,6 +117,19 @@ pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect
         }
     }
     effects
+}
+
+/// A WAN address leads to the socket that the gateway was told to bind.
+fn exposure(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
+    gateway.service.tagged_addresses.get("wan")?;
+    let (placement, wan, id) = (Placement::of(gateway)?, gateway.wan_address().ok()?, &gateway.service.id);
+    let is_trusted = |ip: &&IpAddr| networks.containing(**ip).is_some_and(|network| network.trusted);
+    let ip = placement.listening.iter().filter(is_trusted).find(|ip| placement.is_covered(**ip))?;
+    let address = SocketAddr::new(*ip, placement.bound.port());
+    let text = format!(
+        "the gateway {id} has the WAN address {wan} for its trusted listener {address}: whatever forwards it must keep callers' source addresses, or strangers are trusted"
+    );
+    Some(Effect::warning(text).about("Gateway", id).about("Address", address))
 }
 
 /// `gateway` as it will register itself under `networks`.
@@ -96,9 +179,4 @@ fn listener_effects(id: &str, old: Vec<(SocketAddr, String)>, new: Vec<(SocketAd
         }
     });
     lost.chain(others).collect()
-}
-
-fn told(peer: &PeerName, gateways: &[Arc<Instance>], networks: Option<&GatewayNetworks>) -> Vec<String> {
-    let told = as_told_to(peer, gateways, networks);
-    told.iter().filter_map(|gateway| Some(gateway.wan_address().ok()?.to_string())).collect()
 }

@@ -3,6 +3,7 @@
 mod access;
 mod gateways;
 mod routes;
+mod streams;
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
@@ -11,7 +12,8 @@ use serde::Serialize;
 use crate::{
     catalog::Instances,
     config::{ConfigChange, Lookup, Rulebook},
-    model::{Action, ConfigEntry, Partition, PeerName, ServiceKey},
+    model::{Action, ConfigEntry, Partition, ServiceKey},
+    peering::Peering,
 };
 
 /// What writing some config entries would change. From [`ConfigHandle::plan`](crate::ConfigHandle::plan).
@@ -52,22 +54,27 @@ pub(crate) struct Surroundings {
     pub(crate) partition: Partition,
     pub(crate) services: Arc<Vec<ServiceKey>>,
     pub(crate) gateways: Arc<Instances>,
-    pub(crate) peers: Vec<PeerName>,
+    pub(crate) peerings: Arc<Vec<Peering>>,
     pub(crate) default: Action,
 }
 
 impl Plan {
-    pub(crate) fn new(before: &Rulebook, changes: &[ConfigChange], surroundings: &[Surroundings]) -> Self {
+    pub(crate) fn new(
+        before: &Rulebook,
+        changes: &[ConfigChange],
+        surroundings: &[Surroundings],
+        warnings: Vec<String>,
+    ) -> Self {
         let kept = before.entries().filter(|entry| changes.iter().all(|change| change.key != *entry.key()));
         let after = kept.chain(changes.iter().filter_map(|change| change.entry.as_ref())).cloned().collect();
         let mut effects: Vec<_> = changes.iter().map(|change| entry_effect(before, change)).collect();
         for place in surroundings {
             effects.extend(gateways::effects([before, &after], place));
+            effects.extend(streams::effects([before, &after], place));
             effects.extend(access::effects([before, &after], place));
             effects.extend(routes::effects([before, &after], place));
         }
-        let warnings = changes.iter().flat_map(|change| change.entry.iter().flat_map(ConfigEntry::warnings));
-        effects.extend(warnings.map(|warning| Effect::new("warning", Sign::Warning, warning)));
+        effects.extend(warnings.into_iter().map(Effect::warning));
         Self(effects)
     }
 
@@ -93,13 +100,17 @@ impl Effect {
         Self { kind, sign, subjects: BTreeMap::new(), text }
     }
 
+    fn warning(text: String) -> Self {
+        Self::new("warning", Sign::Warning, text)
+    }
+
     fn about(mut self, role: &'static str, name: impl fmt::Display) -> Self {
         self.subjects.insert(role, name.to_string());
         self
     }
 
-    /// What it is about: `entry`, `listener`, `network`, `address`, `export`, `access`, `route` or `warning`.
-    /// More may be added.
+    /// What it is about: `entry`, `listener`, `network`, `address`, `stream`, `export`, `access`, `route` or
+    /// `warning`. More may be added.
     pub fn kind(&self) -> &str {
         self.kind
     }

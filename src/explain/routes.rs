@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use super::{Effect, Sign, Surroundings};
 use crate::{
     config::{
-        Rulebook,
+        Lookup, Rulebook,
         chain::{Chain, Destination, Leg, Traffic},
     },
-    model::{ConfigKind, ServiceKey},
+    model::{ConfigKey, ConfigKind, ServiceKey},
 };
 
 pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect> {
@@ -26,7 +26,26 @@ pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect
                 .about("Service", service),
         )
     };
-    services.iter().filter_map(effect).collect()
+    services.iter().flat_map(|service| [effect(service), lost_failover(rules, service)]).flatten().collect()
+}
+
+/// A group's `DefaultForFailover` ends with a service's first resolver, whatever that is about.
+fn lost_failover(rules: [&Rulebook; 2], service: &ServiceKey) -> Option<Effect> {
+    let key = ConfigKey::for_service(ConfigKind::ServiceResolver, service);
+    (rules[0].entry(&key).is_none() && rules[1].entry(&key).is_some()).then_some(())?;
+    let group = rules[1].default_group(&service.partition)?;
+    let [old, new] = rules.map(|rules| {
+        Chain::compile(rules, service, Traffic::From(&service.partition)).ok().map(|chain| chain.services())
+    });
+    // A redirect to another service is meant to leave all of this one's behind.
+    let (old, new) = (old?, new.filter(|new| new.contains(service))?);
+    let lost = old.iter().filter(|end| end.name == service.name && !new.contains(end));
+    let lost = lost.map(ToString::to_string).reduce(|list, next| format!("{list}, {next}"))?;
+    let text = format!(
+        "calls to {service} no longer fail over to {lost}: the DefaultForFailover of {} is only for services without a resolver, so give this one a Failover",
+        group.key()
+    );
+    Some(Effect::warning(text).about("Service", service))
 }
 
 fn describe(Chain { protocol, routes }: Chain) -> String {

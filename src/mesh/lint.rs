@@ -21,10 +21,12 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) async fn warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Vec<String> {
     let mut warnings: Vec<String> = entries.iter().flat_map(ConfigEntry::warnings).collect();
-    let entries =
-        &Vec::from_iter(entries.iter().filter(|it| it.key().partition == mesh.parts.partition).cloned());
-    warnings.extend(unknown_peers(mesh, entries).await.unwrap_or_default());
-    warnings.extend(miscased_exports(mesh, entries).await.unwrap_or_default());
+    for partition in BTreeSet::from_iter(entries.iter().map(|entry| &entry.key().partition)) {
+        let mesh = &mesh.in_partition(partition);
+        let entries = &Vec::from_iter(entries.iter().filter(|it| it.key().partition == *partition).cloned());
+        warnings.extend(unknown_peers(mesh, entries).await.unwrap_or_default());
+        warnings.extend(miscased_exports(mesh, entries).await.unwrap_or_default());
+    }
     warnings
 }
 
@@ -80,9 +82,11 @@ fn peers_named_by(entry: &ConfigEntry) -> Vec<PeerName> {
     let given = sources.map(|source| &source.peer).chain(consumers.map(|consumer| &consumer.peer)).flatten();
     let networks = entry.as_networks().into_iter().flat_map(|body| &body.networks);
     let targets = entry.as_resolver().into_iter().flat_map(|body| body.references());
+    let members = entry.as_group().into_iter().flat_map(|body| body.members(&entry.key().partition));
     given
         .chain(networks.flat_map(|network| &network.peers))
         .cloned()
         .chain(targets.filter_map(|it| it.peer))
+        .chain(members.filter_map(|it| it.peer))
         .collect()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures_util::future::try_join_all;
 
-use super::Mesh;
+use super::{Mesh, lint};
 use crate::{
     base::error::Result,
     config::{self, ConfigChange, Rulebook},
@@ -17,6 +17,8 @@ pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> 
     let mut due: Vec<_> =
         changes.iter().filter_map(|change| change.entry.as_ref()).flat_map(partitions_named_by).collect();
     due.extend(changed.iter().cloned().chain([mesh.parts.partition.clone()]));
+    // Any partition's chains can lead into the changed ones, and a write checks them all.
+    due.extend(mesh.parts.config.partitions().await?.iter().flat_map(|listed| Vec::clone(&listed.get())));
     let (mut entries, mut seen) = (Vec::new(), BTreeSet::new());
     while let Some(partition) = due.pop() {
         if seen.insert(partition.clone()) {
@@ -31,18 +33,18 @@ pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> 
     config::check_changes(&current, changes)?;
     let surroundings =
         try_join_all(changed.into_iter().map(|partition| surroundings(mesh, partition))).await?;
-    Ok(Plan::new(&current, changes, &surroundings))
+    let written: Vec<_> = changes.iter().filter_map(|change| change.entry.clone()).collect();
+    Ok(Plan::new(&current, changes, &surroundings, lint::warnings(mesh, &written).await))
 }
 
 async fn surroundings(mesh: &Mesh, partition: Partition) -> Result<Surroundings> {
     let (parts, scope) = (&mesh.parts, Scope::new(partition.clone(), None));
     let anything = scope.service(Default::default(), "consul".parse()?);
-    let peerings = parts.peerings.list(partition.clone()).await?.get();
     Ok(Surroundings {
         services: parts.catalog.services(scope).await?.get(),
         gateways: parts.catalog.gateways(partition.clone()).await?.get(),
         default: parts.intentions.policy(anything).await?.get().default_action(),
-        peers: peerings.iter().map(|peering| peering.name.clone()).collect(),
+        peerings: parts.peerings.list(partition.clone()).await?.get(),
         partition,
     })
 }

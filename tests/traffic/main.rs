@@ -11,6 +11,7 @@ mod harness;
 mod networks;
 mod partitions;
 mod plan;
+mod plan_warnings;
 mod proxying;
 mod retries;
 mod routing;

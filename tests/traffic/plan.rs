@@ -77,7 +77,8 @@ async fn wildcards_precedence_and_permissions_show_in_what_changes() {
 
 #[tokio::test]
 async fn a_plan_describes_routes_serializes_and_refuses_what_a_write_would() {
-    let east = open("east").await;
+    let (east, west) = (open("east").await, cluster("west").await);
+    peer(&east, &west).await;
     let entries = [
         router(
             "api",

@@ -168,6 +168,13 @@ pub(crate) struct ProxyDefaults {
 }
 
 impl ServiceDefaults {
+    /// Every mode that it sets, for all upstreams or for one.
+    pub(crate) fn gateway_modes(&self) -> impl Iterator<Item = GatewayMode> {
+        let UpstreamConfig { defaults, overrides } = &self.upstream_config;
+        let upstreams = overrides.iter().chain([defaults]).filter_map(|it| it.mesh_gateway.mode);
+        upstreams.chain(self.mesh_gateway.mode)
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         refuse_bypasses(self.mode, self.mutual_tls_mode, &self.expose, &self.envoy_extensions)?;
         refuse_if(!self.external_sni.is_empty(), "ExternalSNI", "replacing the TLS server name")?;
