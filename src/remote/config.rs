@@ -34,6 +34,18 @@ impl Config for Api {
         }))
     }
 
+    fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
+        Box::pin(async {
+            if !self.0.is_meshpact {
+                return Ok(None);
+            }
+            let known = self
+                .watch(Call::get("/v1/meshpact/partitions"), |reply| reply.read::<Option<Vec<Partition>>>())
+                .await?;
+            Ok(known.get().is_some().then(|| known.map(|all| all.clone().unwrap_or_default())))
+        })
+    }
+
     fn writer(&self) -> Option<&dyn ConfigWriter> {
         Some(self)
     }

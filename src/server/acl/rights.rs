@@ -139,6 +139,10 @@ impl Rights {
         self.allow_some(Write, Resource::Service.of(partition))
     }
 
+    pub(in crate::server) fn is_workload_at_home(&self) -> bool {
+        self.grants.as_ref().is_none_or(|grants| self.is_workload(&grants.home))
+    }
+
     /// A proxy takes the calls of its destination, and a gateway those of everyone.
     pub(in crate::server) fn need_to_register(&self, service: &Service) -> Result<()> {
         let key = service.key();

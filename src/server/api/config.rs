@@ -11,10 +11,14 @@ use super::{
     request::{Params, Payload},
 };
 use crate::{
-    base::error::{ErrorKind, Result, each, error},
+    base::{
+        error::{ErrorKind, Result, each, error},
+        watch::Watch,
+    },
     config::ConfigChange,
-    model::{ConfigEntry, ConfigKey, ServiceKey},
+    model::{ConfigEntry, ConfigKey, Partition, ServiceKey},
     remote::json::{Change, EntryName},
+    server::acl::{Level, Resource},
 };
 
 pub(super) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> Reply {
@@ -66,6 +70,22 @@ pub(super) fn changes(body: &Payload) -> Result<Vec<ConfigChange>> {
         };
         Ok(ConfigChange { if_index, ..change })
     })
+}
+
+/// Those that have entries, or `null` if the host's config cannot list them.
+pub(super) async fn partitions(api: Api, params: Params) -> Reply {
+    let open = async {
+        let known = api.mesh.parts.config.partitions().await?;
+        Ok(known.map_or_else(|| Watch::fixed(None), |known| known.map(|all| Some(all.clone()))))
+    };
+    let (rights, sees_all) = (api.rights.clone(), api.rights.is_workload_at_home());
+    api.block(&params, open, move |known| {
+        // A gateway must know where to look for what is exported to its partition.
+        let seen =
+            |partition: &&Partition| sees_all || rights.allow(Level::Read, Resource::Mesh.of(partition));
+        Answer::json(&known.as_ref().map(|all| Vec::from_iter(all.iter().filter(seen))))
+    })
+    .await
 }
 
 /// With wildcards and groups expanded.

@@ -120,6 +120,7 @@ pub(super) fn all(api: Api) -> Router {
         GET "/v1/meshpact/version" ANYONE => agent::version;
         GET "/v1/meshpact/bundles" Some(bundles_read) => certificates::bundles;
         POST "/v1/meshpact/config" Some(entries_write) => config::apply;
+        GET "/v1/meshpact/partitions" FILTERED => config::partitions;
         GET "/v1/meshpact/services" FILTERED => catalog::ordinary_services;
         GET "/v1/meshpact/streams" Some(peering_read) => peering::streams;
         POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
