@@ -11,7 +11,7 @@ use crate::{harness::*, support::*};
 #[tokio::test]
 async fn what_cannot_be_answered_is_refused_in_plain_text() {
     let api = Api::start("east").await;
-    let missing = api.get("kv/a").await;
+    let missing = api.get("query/a").await;
     missing.is(404, "no endpoint");
     assert_eq!(missing.headers["content-type"], "text/plain; charset=utf-8");
     assert_eq!(api.get("agent/service/register").await.status, 405);

@@ -13,6 +13,8 @@ use crate::support::*;
 pub struct Api {
     pub cluster: Cluster,
     pub server: Server,
+    /// What requests show, if the server has ACLs. It may do everything.
+    pub admin: String,
 }
 
 #[derive(Debug)]
@@ -29,7 +31,48 @@ impl Api {
 
     pub async fn of(builder: ClusterBuilder) -> Self {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
-        Self { server: Server::builder(&cluster).bind("127.0.0.1:0").await.unwrap(), cluster }
+        let server = Server::builder(&cluster).dns("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
+        Self { server, cluster, admin: String::new() }
+    }
+
+    /// With ACLs, bootstrapped.
+    pub async fn guarded(builder: ClusterBuilder) -> Self {
+        let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
+        let server = Server::builder(&cluster).acl().dns("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
+        let api = Self { server, cluster, admin: String::new() };
+        Self { admin: text(&api.put("acl/bootstrap", Value::Null).await["SecretID"]), ..api }
+    }
+
+    /// The secret of a new token with one policy for each of `rules`.
+    pub async fn token(&self, partition: &str, rules: &[&str]) -> String {
+        let mut policies = Vec::new();
+        for rules in rules {
+            let policy = json!({"Name": format!("p{}", fastrand::u64(..)), "Rules": rules});
+            policies.push(
+                json!({"ID": self.put(&format!("acl/policy?partition={partition}"), policy).await["ID"]}),
+            );
+        }
+        self.token_for(partition, json!({"Policies": policies})).await
+    }
+
+    pub async fn token_for(&self, partition: &str, token: Value) -> String {
+        text(&self.put(&format!("acl/token?partition={partition}"), token).await["SecretID"])
+    }
+
+    pub async fn remote_as(&self, token: &str, partition: &str) -> Remote {
+        soon(Remote::builder().address(self.address()).token(token).partition(partition).connect())
+            .await
+            .unwrap()
+    }
+
+    /// Text is sent as it is, and anything else as JSON.
+    pub async fn call_as(&self, token: &str, method: &str, path: &str, body: Value) -> Reply {
+        let body = match body {
+            Value::Null => String::new(),
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        exchange(self.address(), method, path, &[("x-consul-token", token)], body).await
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -42,8 +85,7 @@ impl Api {
 
     /// `path` is under `/v1/`.
     pub async fn call(&self, method: &str, path: &str, body: Value) -> Reply {
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        exchange(self.address(), method, path, &[], body).await
+        self.call_as(&self.admin, method, path, body).await
     }
 
     pub async fn get(&self, path: &str) -> Reply {
@@ -130,4 +172,9 @@ pub fn closed_port() -> (TcpSocket, SocketAddr) {
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = socket.local_addr().unwrap();
     (socket, address)
+}
+
+#[track_caller]
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap().into()
 }

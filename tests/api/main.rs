@@ -4,13 +4,21 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod acl;
+mod acl_matrix;
+mod acl_mesh;
 mod agent;
 mod blocking;
 mod catalog;
+mod checks;
 mod conventions;
+mod dns;
+mod filters;
 mod guards;
 mod harness;
+mod kv;
 mod partitions;
 mod policy;
 mod remote;
 mod scripted;
+mod sessions;

@@ -117,3 +117,12 @@ async fn an_intention_is_never_stored_for_another_caller_than_the_one_named() {
     api.call("PUT", &format!("{exact}&ns=team"), json!({"Action": "allow"})).await.is(400, "ns");
     assert_eq!(api.read("connect/intentions").await, json!([]));
 }
+
+/// Envoy, as a client, takes no other curve.
+#[tokio::test]
+async fn roots_and_leaves_are_on_p256() {
+    let api = Api::start("east").await;
+    assert_eq!(api.read("connect/ca/roots").await["Roots"][0]["PrivateKeyBits"], 256);
+    let key = text(&api.read("agent/connect/ca/leaf/web").await["PrivateKeyPEM"]);
+    assert!(key.starts_with("-----BEGIN EC PRIVATE KEY-----"));
+}

@@ -137,10 +137,14 @@ pub struct Server {
 
 impl Server {
     pub async fn start(datacenter: &str) -> Self {
+        Self::with_flags(datacenter, "").await
+    }
+
+    pub async fn with_flags(datacenter: &str, flags: &str) -> Self {
         let (directory, http) = (tempfile::tempdir().unwrap(), free_address());
         let data = directory.path().join("data");
         let arguments = format!(
-            "server --datacenter {datacenter} --data-dir {} --http-addr {http} --grpc-addr {}",
+            "server --datacenter {datacenter} --data-dir {} --http-addr {http} --grpc-addr {} --dns-addr 127.0.0.1:0 {flags}",
             data.display(),
             free_address()
         );

@@ -8,4 +8,5 @@ mod commands;
 mod data_plane;
 mod durability;
 mod harness;
+mod operators;
 mod sidecar;

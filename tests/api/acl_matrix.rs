@@ -1,0 +1,219 @@
+//! Every route against no token, a read token, a write token and another partition's token.
+
+use std::collections::BTreeSet;
+
+use meshpact::Consumer;
+use serde_json::{Value, json};
+
+use crate::{harness::*, support::*};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Access {
+    /// It holds nothing to protect.
+    Open,
+    /// Refused without the right to read.
+    Read,
+    /// Shows `marker` only with the right to read.
+    Filtered,
+    /// Refused without the right to write.
+    Write,
+}
+use Access::*;
+
+const RULES: &str = r#"acl = "L"  operator = "L"  agent_prefix "" { policy = "L" }  node_prefix "" { policy = "L" }
+    key_prefix "" { policy = "L" }  session_prefix "" { policy = "L" }
+    service_prefix "" { policy = "L"  intentions = "L" }"#;
+
+/// The route, a request for it unless that is the same, and a body. `$NAME` is filled in from `seed`.
+fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
+    let (none, named) = (Value::Null, json!({"Name": "new"}));
+    let defaults = json!({"Kind": "service-defaults", "Name": "new"});
+    let intention = json!({"SourceName": "new", "DestinationName": "marker", "Action": "allow"});
+    let exact = "connect/intentions/exact?source=web&destination=marker";
+    let bare = [
+        (Open, "GET status/leader", ""),
+        (Open, "GET status/peers", ""),
+        (Open, "GET acl/token/self", ""),
+        (Open, "GET catalog/datacenters", ""),
+        (Open, "GET agent/connect/ca/roots", ""),
+        (Open, "GET connect/ca/roots", ""),
+        (Open, "GET meshpact/version", ""),
+        (Write, "PUT acl/token/{id}/clone", "acl/token/$TOKEN/clone"),
+        (Read, "GET acl/tokens", ""),
+        (Read, "GET acl/token/{id}", "acl/token/$TOKEN"),
+        (Write, "DELETE acl/token/{id}", "acl/token/$TOKEN"),
+        (Read, "GET acl/policies", ""),
+        (Read, "GET acl/policy/name/{name}", "acl/policy/name/marker"),
+        (Read, "GET acl/policy/{id}", "acl/policy/$POLICY"),
+        (Write, "DELETE acl/policy/{id}", "acl/policy/$POLICY"),
+        (Read, "GET acl/roles", ""),
+        (Read, "GET acl/role/name/{name}", "acl/role/name/marker"),
+        (Read, "GET acl/role/{id}", "acl/role/$ROLE"),
+        (Write, "DELETE acl/role/{id}", "acl/role/$ROLE"),
+        (Read, "GET agent/self", ""),
+        (Filtered, "GET agent/members", ""),
+        (Write, "PUT agent/maintenance", "agent/maintenance?enable=true"),
+        (Filtered, "GET agent/services", ""),
+        (Write, "PUT agent/service/deregister/{*id}", "agent/service/deregister/marker"),
+        (Write, "PUT agent/service/maintenance/{*id}", "agent/service/maintenance/marker?enable=true"),
+        (Filtered, "GET agent/service/{*id}", "agent/service/marker"),
+        (Filtered, "GET agent/health/service/id/{*id}", "agent/health/service/id/marker"),
+        (Read, "GET agent/health/service/name/{*name}", "agent/health/service/name/marker"),
+        (Filtered, "GET agent/checks", ""),
+        (Write, "PUT agent/check/{verb}/{*id}", "agent/check/fail/service:marker"),
+        (Write, "PUT agent/check/{verb}/{*id}", "agent/check/deregister/service:marker"),
+        (Write, "GET agent/connect/ca/leaf/{*service}", "agent/connect/ca/leaf/marker"),
+        (Filtered, "GET catalog/nodes", ""),
+        (Filtered, "GET catalog/node/{*node}", "catalog/node/marker-server"),
+        (Filtered, "GET catalog/services", ""),
+        (Filtered, "GET catalog/service/{*service}", "catalog/service/marker"),
+        (Filtered, "GET catalog/connect/{*service}", "catalog/connect/marker"),
+        (Filtered, "GET health/service/{*service}", "health/service/marker"),
+        (Filtered, "GET health/connect/{*service}", "health/connect/marker"),
+        (Filtered, "GET health/checks/{*service}", "health/checks/marker"),
+        (Filtered, "GET health/node/{*node}", "health/node/marker-server"),
+        (Filtered, "GET health/state/{state}", "health/state/any"),
+        (Filtered, "GET config/{kind}", "config/service-intentions"),
+        (Filtered, "GET config/{kind}", "config/exported-services"),
+        (Read, "GET config/{kind}/{name}", "config/service-intentions/marker"),
+        (Write, "DELETE config/{kind}/{name}", "config/service-intentions/marker"),
+        (Write, "DELETE config/{kind}/{name}", "config/exported-services/default"),
+        (Read, "GET exported-services", ""),
+        (Filtered, "GET connect/intentions", ""),
+        (Read, "GET connect/intentions/match", "connect/intentions/match?by=destination&name=marker"),
+        (Read, "GET connect/intentions/check", "connect/intentions/check?source=web&destination=marker"),
+        (Read, "GET connect/intentions/{which}", exact),
+        (Read, "GET connect/intentions/{which}", "connect/intentions/$INTENTION"),
+        (Write, "DELETE connect/intentions/{which}", exact),
+        (Write, "DELETE connect/intentions/{which}", "connect/intentions/$INTENTION"),
+        (Filtered, "GET kv/", "kv/?recurse"),
+        (Filtered, "GET kv/", "kv/?keys"),
+        (Write, "DELETE kv/", "kv/?recurse"),
+        (Read, "GET kv/{*key}", "kv/marker"),
+        (Write, "PUT kv/{*key}", "kv/marker"),
+        (Write, "DELETE kv/{*key}", "kv/marker"),
+        (Write, "PUT session/create", ""),
+        (Write, "PUT session/destroy/{id}", "session/destroy/$SESSION"),
+        (Write, "PUT session/renew/{id}", "session/renew/$SESSION"),
+        (Filtered, "GET session/info/{id}", "session/info/$SESSION"),
+        (Filtered, "GET session/node/{*node}", "session/node/marker-server"),
+        (Filtered, "GET session/list", ""),
+        (Read, "GET peerings", ""),
+        (Read, "GET peering/{name}", "peering/west"),
+        (Write, "DELETE peering/{name}", "peering/west"),
+        (Read, "GET meshpact/bundles", ""),
+        (Filtered, "GET meshpact/services", ""),
+        (Read, "GET meshpact/streams", ""),
+    ];
+    let with_bodies = [
+        (Write, "PUT acl/token", "", json!({})),
+        (Write, "PUT acl/token/{id}", "acl/token/$TOKEN", json!({"Description": "new"})),
+        (Write, "PUT acl/policy", "", named.clone()),
+        (Write, "PUT acl/policy/{id}", "acl/policy/$POLICY", named.clone()),
+        (Write, "PUT acl/role", "", named.clone()),
+        (Write, "PUT acl/role/{id}", "acl/role/$ROLE", named.clone()),
+        (Write, "PUT agent/token/default", "", json!({"Token": "anonymous"})),
+        (Write, "PUT agent/service/register", "", named),
+        (Write, "PUT agent/check/register", "", json!({"Name": "new", "TTL": "1h"})),
+        (
+            Write,
+            "POST agent/connect/authorize",
+            "",
+            json!({"Target": "marker", "ClientCertURI": id_in("marker", "web")}),
+        ),
+        (Write, "PUT catalog/register", "", json!({"Node": "new", "Address": "127.0.0.1"})),
+        (Write, "PUT catalog/deregister", "", json!({"Node": "marker-server", "ServiceID": "marker"})),
+        (Write, "PUT config", "", defaults.clone()),
+        (Write, "POST connect/intentions", "", intention),
+        (Write, "PUT connect/intentions/{which}", exact, json!({"Action": "deny"})),
+        (Filtered, "PUT txn", "", json!([{"KV": {"Verb": "get-tree"}}])),
+        (Write, "PUT txn", "", json!([{"KV": {"Verb": "set", "Key": "new"}}])),
+        (Write, "POST peering/{name}", "peering/token", json!({"PeerName": "north"})),
+        (Write, "POST meshpact/config", "", json!([{"Write": defaults}])),
+        (Write, "POST meshpact/sign", "", json!({"URI": "$SERVICE", "CSR": "$CSR"})),
+        (Write, "POST meshpact/sign", "", json!({"URI": "$GATEWAY", "CSR": "$CSR"})),
+    ];
+    bare.into_iter()
+        .map(|(access, route, path)| (access, route, path, none.clone()))
+        .chain(with_bodies)
+        .collect()
+}
+
+/// One of everything, each called `marker`.
+async fn seed(api: &Api) -> Vec<(&'static str, String)> {
+    let marker = json!({"Name": "marker"});
+    api.register(
+        json!({"Name": "marker", "Connect": {"Native": true}, "Check": {"TTL": "1h", "Status": "passing"}}),
+    )
+    .await;
+    api.put("kv/marker", json!("value")).await;
+    api.cluster.peerings().generate_token("west").await.unwrap();
+    api.cluster.exports().add("marker", Consumer::peer("west")).await.unwrap();
+    let intention = json!({"SourceName": "web", "DestinationName": "marker", "Action": "allow"});
+    let domain = text(&api.read("connect/ca/roots").await["TrustDomain"]);
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+    let request = rcgen::CertificateParams::default().serialize_request(&key).unwrap();
+    vec![
+        ("$TOKEN", text(&api.put("acl/token", json!({})).await["AccessorID"])),
+        ("$POLICY", text(&api.put("acl/policy", marker.clone()).await["ID"])),
+        ("$ROLE", text(&api.put("acl/role", marker.clone()).await["ID"])),
+        ("$SESSION", text(&api.put("session/create", marker).await["ID"])),
+        ("$INTENTION", text(&api.call("POST", "connect/intentions", intention).await.json()["ID"])),
+        ("$SERVICE", format!("spiffe://{domain}/ns/default/dc/marker/svc/marker")),
+        ("$GATEWAY", format!("spiffe://{domain}/gateway/mesh/dc/marker")),
+        ("$CSR", request.pem().unwrap().replace('\r', "").replace('\n', "\\n")),
+    ]
+}
+
+#[test]
+fn every_route_is_in_the_matrix() {
+    let table = include_str!("../../src/server/api/routes.rs").lines().filter_map(|line| {
+        let (method, rest) = line.trim().split_once(" \"/v1/")?;
+        Some(format!("{method} {}", rest.split('"').next()?))
+    });
+    // These answer no token with a success, or every valid one alike, and have tests of their own.
+    let apart = ["PUT acl/bootstrap", "PUT kv/", "GET meshpact/partitions"];
+    let covered = cases().into_iter().map(|case| case.1).chain(apart).map(String::from);
+    assert_eq!(BTreeSet::from_iter(table), BTreeSet::from_iter(covered));
+}
+
+#[tokio::test]
+async fn each_route_answers_only_the_tokens_that_it_should() {
+    for (access, route, path, body) in cases() {
+        let api = Api::guarded(builder("marker")).await;
+        let (values, (method, plain)) = (seed(&api).await, route.split_once(' ').unwrap());
+        let fill = |text: String| values.iter().fold(text, |text, (name, value)| text.replace(name, value));
+        let path = fill(if path.is_empty() { plain } else { path }.into());
+        let body = if body.is_null() { body } else { fill(body.to_string()).into() };
+        let tokens = [
+            ("no", String::new(), false),
+            (
+                "a foreign",
+                api.token_for("retail", json!({"Policies": [{"Name": "global-management"}]})).await,
+                false,
+            ),
+            ("a read", api.token("default", &[&RULES.replace('L', "read")]).await, access != Write),
+            ("a write", api.token("default", &[&RULES.replace('L', "write")]).await, true),
+        ];
+        // A key that has never been asked for gives the store's revision.
+        let revision = async || api.get(&format!("kv/{}", fastrand::u64(..))).await.index();
+        for (whose, token, allowed) in tokens {
+            let before = revision().await;
+            let reply = api.call_as(&token, method, &path, body.clone()).await;
+            let as_it_should = match access {
+                Open => reply.status == 200,
+                Filtered => allowed == (reply.status == 200 && reply.text.contains("marker")),
+                _ if allowed => reply.status == 200,
+                _ => {
+                    reply.status == if path == "txn" { 409 } else { 403 }
+                        && reply.text.contains("Permission denied")
+                }
+            };
+            assert!(as_it_should, "{method} {path} with {whose} token: {reply:?}");
+            assert!(allowed || revision().await == before, "{method} {path} with {whose} token wrote");
+        }
+        if access != Open {
+            api.call_as("unknown", method, &path, body).await.is(403, "ACL not found");
+        }
+    }
+}
