@@ -5,11 +5,24 @@ use std::{fmt, str::FromStr, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::document::{Document, Value};
-use crate::base::error::{Error, Quoted, Result, error};
+use crate::base::error::{Error, Quoted, Result, ensure, error};
 
 /// A duration that reads as Consul's do: `10s`, `1m30s`, `1.5h`, or in JSON a number of nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Period(pub(crate) Duration);
+
+impl Period {
+    /// A bare number is nanoseconds, which whoever writes `15` does not mean.
+    pub(crate) fn check_timeout(self) -> Result<()> {
+        ensure!(
+            self.0.is_zero() || self.0 >= Duration::from_millis(1),
+            Invalid,
+            "{:?} is under 1ms; a bare number is nanoseconds, so write a unit, as in \"15s\"",
+            self.0
+        );
+        Ok(())
+    }
+}
 
 impl FromStr for Period {
     type Err = Error;

@@ -84,6 +84,15 @@ fn a_bad_entry_is_refused_by_its_field() {
         ),
         (route(json!({"PrefixRewrite": "/"})), Invalid, "needs a PathExact or PathPrefix"),
         (route(json!({"RetryOn": ["always"]})), Invalid, "Routes[0].Destination.RetryOn[0]: unknown value"),
+        (of(json!({"RequestTimeout": 15})), Invalid, "RequestTimeout: 15ns is under 1ms"),
+        (of(json!({"ConnectTimeout": "999us"})), Invalid, "ConnectTimeout: 999µs is under 1ms"),
+        (route(json!({"RequestTimeout": 15})), Invalid, r#"write a unit, as in "15s""#),
+        (route(json!({"IdleTimeout": 15})), Invalid, "Destination.IdleTimeout: 15ns"),
+        (
+            router("api", json!([{"Match": {"HTTP": {"PathPrefix": "/a", "CaseInsensitive": true}}}])),
+            Unsupported,
+            "Match.HTTP.CaseInsensitive: is not supported",
+        ),
         (route(json!({"NumRetries": 1000})), TooLarge, "NumRetries"),
         (route(json!({"Peer": "west"})), Invalid, "Peer: unknown key"),
         (

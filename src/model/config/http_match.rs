@@ -35,6 +35,8 @@ pub(crate) struct HttpMatch {
     /// For routes only.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) query_param: Vec<QueryMatch>,
+    #[serde(skip_serializing)]
+    case_insensitive: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +101,11 @@ impl HttpMatch {
     }
 
     pub(super) fn validate(&self) -> Result<()> {
+        ensure!(
+            !self.case_insensitive,
+            Unsupported.at("CaseInsensitive"),
+            "is not supported; use a PathRegex that starts with (?i)"
+        );
         let paths = [self.path_exact.is_some(), self.path_prefix.is_some(), self.path_regex.is_some()];
         ensure!(
             count(paths) <= 1,

@@ -170,6 +170,8 @@ impl ServiceResolver {
         for (subset, failover) in &self.failover {
             own(subset.exact()).and(failover.validate()).at(subset).at("Failover")?;
         }
+        self.connect_timeout.check_timeout().at("ConnectTimeout")?;
+        self.request_timeout.check_timeout().at("RequestTimeout")?;
         self.prioritize_by_locality.validate().at("PrioritizeByLocality")?;
         self.load_balancer.validate().at("LoadBalancer")
     }

@@ -119,6 +119,8 @@ impl Destination {
                 "must be a path that starts with /"
             );
         }
+        self.request_timeout.check_timeout().at("RequestTimeout")?;
+        self.idle_timeout.check_timeout().at("IdleTimeout")?;
         ensure!(self.num_retries <= MAX_RETRIES, TooLarge.at("NumRetries"), "is over {MAX_RETRIES}");
         each("RetryOnStatusCodes", &self.retry_on_status_codes, |status| {
             ensure!((200..600).contains(status), Invalid, "{status} is not a final HTTP status");
