@@ -2,7 +2,8 @@
 //!
 //! Which instances matter depends on the config entries, and opening a watch can take a request to a
 //! server. So compiling notes what it lacked, a task opens that, and it is compiled again. While the
-//! same watches suffice, a change arrives before its write returns, as with any other watch.
+//! same watches suffice, a change arrives before its write returns, as with any other watch. Until a
+//! missing one opens, it is compiled from the config entries as they were, so that health is still followed.
 
 use std::{
     cell::RefCell,
@@ -62,6 +63,14 @@ pub(crate) struct Progress<T> {
 pub(crate) struct Reads<'a> {
     open: &'a HashMap<Source, Opened>,
     asked: RefCell<HashSet<Source>>,
+    /// The config entries that have been read. Any that it starts with stand in for the current ones.
+    rules: RefCell<Rules>,
+}
+
+#[derive(Clone, Default)]
+struct Rules {
+    entries: HashMap<ConfigKey, Option<ConfigEntry>>,
+    groups: HashMap<Partition, Vec<ConfigEntry>>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -97,14 +106,23 @@ impl<T: Send + Sync + 'static> Followed<T> {
         compile: impl Fn(&Reads<'_>, Option<&T>) -> T + Send + 'static,
     ) -> Self {
         let (held, mut value) = (Arc::new(Mutex::new(Held::default())), None::<Arc<T>>);
-        let shared = held.clone();
+        let (shared, mut last_rules) = (held.clone(), None::<Rules>);
         let progress = Watch::unwired(move || {
             let Held { open, failure } = &*shared.lock();
-            let reads = Reads { open, asked: RefCell::default() };
-            let (compiled, asked) = (compile(&reads, value.as_deref()), reads.asked.take());
-            let complete = asked.iter().all(|source| open.contains_key(source));
+            let mut compile_by = |rules| {
+                let reads = Reads { open, asked: RefCell::default(), rules: RefCell::new(rules) };
+                let (compiled, asked) = (compile(&reads, value.as_deref()), reads.asked.take());
+                let complete = asked.iter().all(|source| open.contains_key(source));
+                if complete {
+                    value = Some(Arc::new(compiled));
+                }
+                (asked, complete, reads.rules.take())
+            };
+            let (asked, complete, rules) = compile_by(Rules::default());
             if complete {
-                value = Some(Arc::new(compiled));
+                last_rules = Some(rules);
+            } else if let Some(rules) = &last_rules {
+                compile_by(rules.clone());
             }
             let settled = complete && asked.len() == open.len();
             Progress { value: value.clone(), asked, complete, settled, failure: failure.clone() }
@@ -235,10 +253,12 @@ impl Reads<'_> {
 
 impl Lookup for Reads<'_> {
     fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
-        Arc::unwrap_or_clone(read!(self, Source::Entry(key.clone()), Entry))
+        let current = || Arc::unwrap_or_clone(read!(self, Source::Entry(key.clone()), Entry));
+        self.rules.borrow_mut().entries.entry(key.clone()).or_insert_with(current).clone()
     }
 
     fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
-        Arc::unwrap_or_clone(read!(self, Source::Groups(partition.clone()), Entries))
+        let current = || Arc::unwrap_or_clone(read!(self, Source::Groups(partition.clone()), Entries));
+        self.rules.borrow_mut().groups.entry(partition.clone()).or_insert_with(current).clone()
     }
 }

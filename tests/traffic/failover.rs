@@ -11,8 +11,9 @@ use std::{
 use axum::Router;
 use http::StatusCode;
 use meshpact::{
-    Cluster, Consumer, ErrorKind, Target,
-    model::{Health, Instance},
+    Cluster, Consumer, ErrorKind, Target, Watch,
+    model::{Health, Instance, Scope, ServiceKey},
+    parts::{BoxFuture, Catalog, Instances, Publisher},
 };
 use serde_json::json;
 
@@ -178,4 +179,34 @@ async fn a_gateway_does_not_fail_a_peers_call_over_to_a_third_cluster() {
     home.catalog().set_health(&local.key, Health::Critical).await.unwrap();
     assert_eq!(get(&workload(&home, "web").await, "api", "/").await.1, "near");
     assert_eq!(get(&web, &api, "/").await, (503, "the service cannot be reached".into()));
+}
+
+/// Has instances of `api`, and cannot look up `spare`.
+struct PatchyCatalog(Watch<Instances>);
+
+impl Catalog for PatchyCatalog {
+    fn services(&self, _: Scope) -> BoxFuture<'_, meshpact::Result<Watch<Vec<ServiceKey>>>> {
+        Box::pin(async { Ok(Watch::fixed(Vec::new())) })
+    }
+
+    fn instances(&self, service: ServiceKey) -> BoxFuture<'_, meshpact::Result<Watch<Instances>>> {
+        Box::pin(async move {
+            match service.name.as_str() {
+                "api" => Ok(self.0.clone()),
+                _ => Err(meshpact::Error::new(ErrorKind::Unavailable, "no answer")),
+            }
+        })
+    }
+}
+
+#[tokio::test]
+async fn instances_are_still_followed_while_a_new_target_cannot_be_looked_up() {
+    let on = |port| vec![Arc::new(Instance::new("api", format!("127.0.0.1:{port}")).unwrap().native())];
+    let listed = Publisher::new(on(1));
+    let east = Cluster::builder("east").catalog(PatchyCatalog(listed.watch())).start().await.unwrap();
+    let web = workload(&east, "web").await;
+    let endpoints = web.resolve("api").await;
+    configure(&east, [resolver("api", json!({"Failover": {"*": {"Service": "spare"}}}))]).await;
+    listed.publish(on(2));
+    until(endpoints, |all| all.iter().map(|it| it.address().port()).eq([2])).await;
 }
