@@ -75,8 +75,10 @@ impl Caller {
         }
     }
 
-    /// Whether it is this partition's own gateway, which no intention is about.
-    pub(super) fn is_gateway(&self) -> bool {
+    /// Whether it is this partition's own gateway, which no intention is about. Its connection carries the
+    /// requests of many peers' services: [`authorize_request`](crate::Workload::authorize_request) finds each
+    /// one's real caller.
+    pub fn is_gateway(&self) -> bool {
         *self.id().holder() == Holder::Gateway
     }
 

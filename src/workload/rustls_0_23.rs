@@ -14,17 +14,24 @@ use crate::{
     routing::Endpoint,
 };
 
-/// Accepts mesh callers as `workload`. A caller that the intentions deny outright fails the handshake;
-/// one whose intention depends on the request passes it, and each request must then be authorised.
+/// Accepts mesh callers as `workload`. Whoever [`Workload::accept`] would turn away fails the handshake:
+/// a caller that is denied, one whose intention depends on the request, and the gateway.
 pub fn server_config(workload: &Workload) -> Result<ServerConfig> {
-    let (view, home) = (workload.0.inbound.view.clone(), workload.0.service.partition.clone());
-    workload
-        .0
-        .inbound
-        .config_with(move |verified| view.get().admit(&Caller::new(verified, &home)?, Purpose::Requests))
+    admitting(workload, Purpose::Bytes)
 }
 
-/// The caller of a connection whose handshake with [`server_config`] has finished.
+/// [`server_config`] for a proxy with its own HTTP stack. It also admits a caller whose intention depends on
+/// the request, and the gateway, so **every request must then pass [`Workload::authorize_request`]**.
+pub fn server_config_for_requests(workload: &Workload) -> Result<ServerConfig> {
+    admitting(workload, Purpose::Requests)
+}
+
+fn admitting(workload: &Workload, purpose: Purpose) -> Result<ServerConfig> {
+    let (view, home) = (workload.0.inbound.view.clone(), workload.0.service.partition.clone());
+    workload.0.inbound.config_with(move |verified| view.get().admit(&Caller::new(verified, &home)?, purpose))
+}
+
+/// The caller of a connection whose handshake with either server configuration has finished.
 pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
     Caller::new(
         workload.0.inbound.trust.get().verify(proven_chain(connection), Side::Client, tls::now())?,
@@ -33,7 +40,7 @@ pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
 }
 
 /// The permit for a connection that carries HTTP. Unlike [`Workload::authorize`] it admits a caller
-/// whose intention depends on the request, so **every request must then pass
+/// whose intention depends on the request, and the gateway, so **every request must then pass
 /// [`Workload::authorize_request`]**.
 pub fn server_permit(workload: &Workload, caller: &Caller) -> Result<Permit> {
     workload.permit(caller, Purpose::Requests)

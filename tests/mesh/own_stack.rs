@@ -56,15 +56,17 @@ async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaite
 async fn rustls_configs_made_once_follow_renewals_and_intentions() {
     use std::{sync::Arc, time::Duration};
 
-    use meshpact::rustls_0_23::{caller, client_config, server_config};
+    use meshpact::rustls_0_23::{caller, client_config, server_config_for_requests};
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
     let clock = Clock::stop();
     let east = get_only().await;
     let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
     let (config, name) = client_config(&web, &web.resolve("api").await.unwrap().get()[0]).unwrap();
-    let (connector, acceptor) =
-        (TlsConnector::from(Arc::new(config)), TlsAcceptor::from(Arc::new(server_config(&api).unwrap())));
+    let (connector, acceptor) = (
+        TlsConnector::from(Arc::new(config)),
+        TlsAcceptor::from(Arc::new(server_config_for_requests(&api).unwrap())),
+    );
     let handshake = async || {
         let (near, far) = duplex(4096);
         let (_client, server) = tokio::join!(connector.connect(name.clone(), near), acceptor.accept(far));
@@ -84,7 +86,9 @@ async fn rustls_configs_made_once_follow_renewals_and_intentions() {
 async fn both_ends_of_a_rustls_connection_get_a_permit() {
     use std::{sync::Arc, time::Duration};
 
-    use meshpact::rustls_0_23::{caller, client_config, client_permit, server_config, server_permit};
+    use meshpact::rustls_0_23::{
+        caller, client_config, client_permit, server_config_for_requests, server_permit,
+    };
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
     let east = get_only().await;
@@ -93,7 +97,7 @@ async fn both_ends_of_a_rustls_connection_get_a_permit() {
     let ((config, name), (near, far)) = (client_config(&web, &endpoint).unwrap(), duplex(4096));
     let (client, server) = tokio::try_join!(
         TlsConnector::from(Arc::new(config)).connect(name, near),
-        TlsAcceptor::from(Arc::new(server_config(&api).unwrap())).accept(far)
+        TlsAcceptor::from(Arc::new(server_config_for_requests(&api).unwrap())).accept(far)
     )
     .unwrap();
     let inbound = server_permit(&api, &caller(&api, server.get_ref().1).unwrap()).unwrap();
