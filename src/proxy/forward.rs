@@ -2,9 +2,7 @@
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version,
-    header::{
-        CONNECTION, CONTENT_LENGTH, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
-    },
+    header::{CONNECTION, CONTENT_LENGTH, TE, TRANSFER_ENCODING, UPGRADE},
 };
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -17,21 +15,12 @@ use crate::{
         reply::Dialect,
         watch::Watch,
     },
-    intentions::remove_nominated,
     model::{Protocol, target::Target},
-    workload::{Application, Body, Caller, FORWARDED_CLIENT_CERT, HttpService, Workload},
+    workload::{
+        Application, Body, Caller, FORWARDED_CLIENT_CERT, HttpService, Unanswered, Unreached, Workload,
+        remove_hop_by_hop,
+    },
 };
-
-const HOP_BY_HOP: [HeaderName; 8] = [
-    CONNECTION,
-    HeaderName::from_static("keep-alive"),
-    PROXY_AUTHENTICATE,
-    PROXY_AUTHORIZATION,
-    HeaderName::from_static("proxy-connection"),
-    TE,
-    TRANSFER_ENCODING,
-    UPGRADE,
-];
 
 #[derive(Clone)]
 pub(super) struct Forwarder {
@@ -58,22 +47,30 @@ pub(super) struct Behind {
 impl HttpService for Forwarder {
     async fn respond(self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
         let dialect = Dialect::of(request.headers());
-        Ok(self.forward(request).await.unwrap_or_else(|error| {
+        Ok(self.forward(request).await.unwrap_or_else(|Unanswered { error, unreached }| {
             tracing::debug!(service = %self.workload.service(), %error, "a request could not be passed on");
             let (status, summary) = match error.kind() {
-                ErrorKind::Invalid | ErrorKind::TooLarge => (StatusCode::BAD_REQUEST, "malformed request"),
+                ErrorKind::Invalid => (StatusCode::BAD_REQUEST, "malformed request"),
+                ErrorKind::TooLarge => {
+                    (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the headers are too large")
+                }
                 ErrorKind::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "the service did not answer in time"),
                 _ => (StatusCode::SERVICE_UNAVAILABLE, "the service cannot be reached"),
             };
             // Only our own application is told about our addresses and configuration.
             let is_ours = matches!(self.next, NextHop::Upstream(..));
-            dialect.reply(status, if is_ours { error.to_string() } else { summary.into() })
+            let mut response =
+                dialect.reply(status, if is_ours { error.to_string() } else { summary.into() });
+            if let Some(unreached) = unreached {
+                response.extensions_mut().insert::<Unreached>(unreached);
+            }
+            response
         }))
     }
 }
 
 impl Forwarder {
-    async fn forward(&self, mut request: Request<Body>) -> Result<Response<Body>> {
+    async fn forward(&self, mut request: Request<Body>) -> Result<Response<Body>, Unanswered> {
         if request.method() == Method::CONNECT {
             return Ok(Dialect::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on"));
         }
@@ -100,7 +97,11 @@ impl Forwarder {
         Ok(response)
     }
 
-    async fn send(&self, mut request: Request<Body>, caller: Option<Caller>) -> Result<Response<Body>> {
+    async fn send(
+        &self,
+        mut request: Request<Body>,
+        caller: Option<Caller>,
+    ) -> Result<Response<Body>, Unanswered> {
         let workload = &self.workload;
         let target = match &self.next {
             NextHop::Application(behind) => {
@@ -124,7 +125,7 @@ impl Forwarder {
                 target
             }
         };
-        workload.http_client().send(target, request).await
+        Ok(workload.http_client().send(target, request).await?)
     }
 
     fn join(&self, near: OnUpgrade, far: OnUpgrade) {
@@ -143,10 +144,7 @@ fn end_hop(headers: &mut HeaderMap, is_websocket: bool) {
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
     }
-    remove_nominated(headers);
-    for name in HOP_BY_HOP {
-        headers.remove(name);
-    }
+    remove_hop_by_hop(headers);
     if is_websocket {
         headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
         headers.insert(UPGRADE, HeaderValue::from_static("websocket"));

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -28,6 +28,9 @@ pub(crate) struct Backend<P> {
     ejected_until: AtomicU64,
     strikes: AtomicU32,
     trials: AtomicU32,
+    pub(super) has_abandoned_dial: AtomicBool,
+    /// Whether that dial is taking too long.
+    pub(super) is_overdue: AtomicBool,
     load: Load,
 }
 
@@ -44,6 +47,8 @@ impl<P> Backend<P> {
             ejected_until: 0.into(),
             strikes: 0.into(),
             trials: 0.into(),
+            has_abandoned_dial: false.into(),
+            is_overdue: false.into(),
             load: Load::default(),
         }
     }
@@ -66,7 +71,7 @@ impl<P> Backend<P> {
         }
     }
 
-    pub(super) fn eject(&self) {
+    pub(crate) fn eject(&self) {
         if self.ejected_until.compare_exchange(0, self.after(FIRST_EJECTION), Relaxed, Relaxed).is_ok() {
             tracing::info!(address = %self.endpoint.address(), "ejecting an endpoint that is failing");
         }
@@ -75,6 +80,9 @@ impl<P> Backend<P> {
     /// Whether it may have this call. When an ejection ends, one call is let through as a trial, and the
     /// next ejection begins at once in case that fails.
     pub(super) fn takes_a_call(&self) -> bool {
+        if self.is_overdue.load(Relaxed) {
+            return false;
+        }
         let until = self.ejected_until.load(Relaxed);
         if until == 0 || self.after(Duration::ZERO) < until {
             return until == 0;

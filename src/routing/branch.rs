@@ -36,11 +36,12 @@ impl<P> Branch<P> {
     /// The ejected ones, and `avoid`, come last.
     pub(crate) async fn first_success<'a, F: Future<Output = Result<T>>, T>(
         &'a self,
-        avoid: Option<&Backend<P>>,
-        connect: impl Fn(&'a Backend<P>) -> F,
-    ) -> Result<(T, &'a Backend<P>)> {
+        avoid: Option<&Arc<Backend<P>>>,
+        connect: impl Fn(&'a Arc<Backend<P>>) -> F,
+    ) -> Result<(T, &'a Arc<Backend<P>>)> {
         let (mut tried, mut passed_over, mut failure) = (Vec::new(), Vec::new(), None);
-        let is_among = |list: &[&Backend<P>], backend| list.iter().any(|other| std::ptr::eq(*other, backend));
+        let is_among =
+            |list: &[&Arc<Backend<P>>], backend| list.iter().any(|other| Arc::ptr_eq(other, backend));
         for tier in &self.tiers {
             let (mut candidates, limit) = (self.candidates(tier), tried.len() + MAX_ATTEMPTS);
             while tried.len() < limit
@@ -86,7 +87,7 @@ impl<P> Branch<P> {
     fn candidates<'a>(
         &self,
         tier: &'a Balancer<Arc<Backend<P>>>,
-    ) -> impl Iterator<Item = &'a Backend<P>> + use<'a, P> {
+    ) -> impl Iterator<Item = &'a Arc<Backend<P>>> + use<'a, P> {
         let balancing = self.leg.balancing;
         let choose = move || match balancing {
             Balancing::RoundRobin => tier.next(),
@@ -95,6 +96,6 @@ impl<P> Branch<P> {
                 (0..choices).filter_map(|_| tier.random()).min_by_key(|backend| backend.load().count())
             }
         };
-        std::iter::from_fn(choose).take(MAX_ATTEMPTS).chain(tier.items()).map(Arc::as_ref)
+        std::iter::from_fn(choose).take(MAX_ATTEMPTS).chain(tier.items())
     }
 }

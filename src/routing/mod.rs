@@ -4,6 +4,7 @@ mod absence;
 mod backend;
 mod balancer;
 mod branch;
+mod dial;
 mod endpoint;
 mod follow;
 mod table;

@@ -17,8 +17,11 @@ use crate::{
 };
 
 pub(crate) struct Table<P> {
-    /// `None` for an import of which nothing is known yet.
+    /// `None` for an import that has no entry to say.
     pub(crate) protocol: Option<Protocol>,
+    /// For want of that: what it spoke last, or else what the caller has set.
+    pub(crate) presumed_protocol: Option<Protocol>,
+    last_protocol: Option<Protocol>,
     /// The last matches every request.
     routes: Vec<Balancer<Arc<Branch<P>>>>,
 }
@@ -81,7 +84,9 @@ impl<P: Default> Table<P> {
                 vec![Balancer::new(vec![Arc::new(Branch { why_empty: Some(error), ..branch })], |_| 1)]
             }
         };
-        Self { protocol: own, routes }
+        let last_protocol = own.or(earlier.and_then(|earlier| earlier.last_protocol));
+        let presumed_protocol = last_protocol.or(builder.preferences.protocol);
+        Self { protocol: own, presumed_protocol, last_protocol, routes }
     }
 }
 

@@ -21,9 +21,9 @@ pub use self::{
 };
 pub(crate) use self::{
     forwarded::FORWARDED_CLIENT_CERT,
-    http::{Application, serve_plain},
+    http::{Application, Unanswered, Unreached, remove_hop_by_hop, serve_plain},
     inbound::Authenticated,
-    upstream::Upstreams,
+    upstream::{SWEEP_INTERVAL, Upstreams},
 };
 use self::{inbound::Inbound, outbound::Outbound};
 use crate::{
@@ -83,7 +83,7 @@ struct Inner {
     /// Whether the cluster's trust domain is still the one in `id`.
     belongs: Watch<bool>,
     inbound: Inbound,
-    outbound: Outbound,
+    outbound: Arc<Outbound>,
     _owner: Owner,
 }
 
@@ -165,7 +165,7 @@ impl Mesh {
         });
         let inbound = Inbound::new(&sources, trust(&sources), policy, &parts.limits);
         let upstreams = Upstreams::new(self, (id.trust_domain(), &sources.bundles), vantage, &lifecycle);
-        let outbound = Outbound::new(&sources, upstreams);
+        let outbound = Arc::new(Outbound::new(&sources, upstreams, &parts.limits));
         Ok(Workload(Arc::new(Inner {
             mesh: self.clone(),
             service,

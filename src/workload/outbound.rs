@@ -9,7 +9,7 @@ use tokio_rustls::TlsConnector;
 
 use super::{
     OutboundStream, Sources, Workload,
-    http::MULTIPLEXED,
+    http::{MULTIPLEXED, Pool},
     stream::{Guarded, Tls, Transport},
     upstream::Upstreams,
 };
@@ -18,11 +18,12 @@ use crate::{
         clock,
         error::{Result, ResultExt},
         lifecycle::Phase,
+        limits::Limits,
         watch::{Permit, Watch},
     },
     identity::{Side, Trust, Verified, tls},
     model::{Protocol, target::Target},
-    routing::Endpoint,
+    routing::{Backend, Endpoint},
 };
 
 pub(super) struct Outbound {
@@ -31,10 +32,11 @@ pub(super) struct Outbound {
     view: Watch<(Phase, Arc<Trust>)>,
     template: Watch<Result<ClientConfig>>,
     pub(super) upstreams: Arc<Upstreams>,
+    handshake_timeout: Duration,
 }
 
 impl Outbound {
-    pub(super) fn new(sources: &Sources, upstreams: Arc<Upstreams>) -> Self {
+    pub(super) fn new(sources: &Sources, upstreams: Arc<Upstreams>, limits: &Limits) -> Self {
         let trust = sources.roots.combine(&sources.bundles, |roots, bundles| Trust::new(roots, bundles));
         let held = (sources.phase.clone(), trust.clone());
         let view = Watch::compile(&[&sources.phase, &trust], move || (*held.0.get(), held.1.get()));
@@ -45,7 +47,7 @@ impl Outbound {
                 Option::as_ref(&settings.get()).map(|mesh| mesh.tls.outgoing.clone()).unwrap_or_default();
             tls::mesh_client(&credential, &trusted, &settings)
         });
-        Self { trust, view, template, upstreams }
+        Self { trust, view, template, upstreams, handshake_timeout: limits.handshake_timeout }
     }
 
     /// Holds for as long as `server`, which must be whom `endpoint` is for, is trusted.
@@ -61,6 +63,27 @@ impl Outbound {
         let template = self.template.peek();
         Ok(tls::expecting(Result::as_ref(&template).map_err(Clone::clone)?, &self.trust, &endpoint.expected))
     }
+
+    async fn handshake(
+        &self,
+        io: Box<dyn Transport>,
+        endpoint: &Endpoint,
+        offered: &[&[u8]],
+    ) -> Result<OutboundStream> {
+        let mut config = self.config_for(endpoint)?;
+        config.alpn_protocols = offered.iter().map(|protocol| protocol.to_vec()).collect();
+        let (connector, trusted) = (TlsConnector::from(Arc::new(config)), self.trust.get());
+        let handshake = Box::pin(async {
+            connector.connect(server_name(endpoint), io).await.map_err(|error| tls::handshake_error(&error))
+        });
+        let tls =
+            Box::new(Tls::from(clock::within(self.handshake_timeout, "the TLS handshake", handshake).await?));
+        let verified = tls::other_end(tls.get_ref().1, Side::Server, &self.trust, &trusted)?;
+        let (server, multiplexes) =
+            (verified.id.clone(), tls.get_ref().1.alpn_protocol() == Some(MULTIPLEXED));
+        let permit = self.permit(endpoint, verified)?;
+        Ok(OutboundStream { io: Guarded::new(tls, permit), server, multiplexes, _load: None })
+    }
 }
 
 impl Workload {
@@ -71,9 +94,8 @@ impl Workload {
     /// it to be discovered. After that, a service without endpoints fails at once.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
         let branch = self.0.outbound.upstreams.get(&target.into())?.branch(None).await?;
-        let dialing = branch.first_success(None, |backend| {
-            Box::pin(self.dial(&backend.endpoint, &[], branch.leg.connect_timeout))
-        });
+        let dialing =
+            branch.first_success(None, |backend| self.dial(backend, &[], branch.leg.connect_timeout));
         let (stream, backend) = dialing.await?;
         backend.succeeded();
         Ok(self.held(OutboundStream { _load: branch.load_on(backend), ..stream }))
@@ -97,7 +119,7 @@ impl Workload {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         endpoint: &Endpoint,
     ) -> Result<OutboundStream> {
-        Ok(self.held(self.handshake(Box::new(io), endpoint, &[]).await?))
+        Ok(self.held(self.0.outbound.handshake(Box::new(io), endpoint, &[]).await?))
     }
 
     /// A connection that does not keep the workload running, and so can sit in its pool.
@@ -105,43 +127,26 @@ impl Workload {
     /// A `timeout` covers the handshake too, since a gateway accepts at once whatever lies behind it.
     pub(super) async fn dial(
         &self,
-        endpoint: &Endpoint,
-        offered: &[&[u8]],
+        backend: &Arc<Backend<Pool>>,
+        offered: &'static [&'static [u8]],
         timeout: Option<Duration>,
     ) -> Result<OutboundStream> {
-        let dialing = async {
-            let socket = endpoint.dial(timeout.unwrap_or(self.limits().connect_timeout)).await?;
-            self.handshake(Box::new(socket), endpoint, offered).await.context(endpoint.address())
-        };
-        match timeout {
-            Some(timeout) => {
-                clock::within(timeout, &format!("connecting to {}", endpoint.address()), dialing).await
+        let (outbound, dialed) = (self.0.outbound.clone(), backend.clone());
+        let connect_timeout = timeout.unwrap_or(self.limits().connect_timeout);
+        let dial = Box::pin(async move {
+            let endpoint = &dialed.endpoint;
+            let dialing = async {
+                let socket = endpoint.dial(connect_timeout).await?;
+                outbound.handshake(Box::new(socket), endpoint, offered).await.context(endpoint.address())
+            };
+            match timeout {
+                Some(timeout) => {
+                    clock::within(timeout, &format!("connecting to {}", endpoint.address()), dialing).await
+                }
+                None => dialing.await,
             }
-            None => dialing.await,
-        }
-    }
-
-    async fn handshake(
-        &self,
-        io: Box<dyn Transport>,
-        endpoint: &Endpoint,
-        offered: &[&[u8]],
-    ) -> Result<OutboundStream> {
-        let outbound = &self.0.outbound;
-        let mut config = outbound.config_for(endpoint)?;
-        config.alpn_protocols = offered.iter().map(|protocol| protocol.to_vec()).collect();
-        let (connector, trusted) = (TlsConnector::from(Arc::new(config)), outbound.trust.get());
-        let handshake = Box::pin(async {
-            connector.connect(server_name(endpoint), io).await.map_err(|error| tls::handshake_error(&error))
         });
-        let tls = Box::new(Tls::from(
-            clock::within(self.limits().handshake_timeout, "the TLS handshake", handshake).await?,
-        ));
-        let verified = tls::other_end(tls.get_ref().1, Side::Server, &outbound.trust, &trusted)?;
-        let (server, multiplexes) =
-            (verified.id.clone(), tls.get_ref().1.alpn_protocol() == Some(MULTIPLEXED));
-        let permit = outbound.permit(endpoint, verified)?;
-        Ok(OutboundStream { io: Guarded::new(tls, permit), server, multiplexes, _load: None })
+        backend.see_through(dial, self.lifecycle()).await
     }
 
     fn held(&self, mut stream: OutboundStream) -> OutboundStream {

@@ -4,7 +4,7 @@ use std::{
     borrow::Borrow,
     sync::{
         Arc,
-        atomic::{AtomicU8, Ordering},
+        atomic::{AtomicBool, AtomicU8, Ordering},
     },
     time::Duration,
 };
@@ -28,7 +28,7 @@ use crate::{
 };
 
 const MAX_UPSTREAMS: usize = 4096;
-const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
+pub(crate) const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// An upstream is forgotten after ten minutes without a call.
 const MAX_IDLE_SWEEPS: u8 = 20;
 /// As good as for ever, and still safe to add to an `Instant`.
@@ -52,6 +52,8 @@ pub(super) struct Upstream {
     /// Until then, a call waits for an endpoint to appear.
     discovering_until: Instant,
     idle_sweeps: AtomicU8,
+    /// A sidecar's is not forgotten when idle, since only its table may remember what it speaks.
+    is_kept: AtomicBool,
     peerings: Arc<dyn Peerings>,
     /// Asked for once, by the first call that finds no instance.
     peering_status: OnceCell<Option<Watch<Vec<Peering>>>>,
@@ -130,6 +132,7 @@ impl Upstreams {
             discovering_until: Instant::now() + discovery.min(MAX_DISCOVERY),
             home: self.home.partition.clone(),
             idle_sweeps: 0.into(),
+            is_kept: false.into(),
             peerings: self.peerings.clone(),
             peering_status: OnceCell::new(),
         };
@@ -153,7 +156,9 @@ impl Upstreams {
 
     fn sweep(&self) {
         for upstream in self.known.load().values() {
-            upstream.idle_sweeps.fetch_add(1, Ordering::Relaxed);
+            if !upstream.is_kept.load(Ordering::Relaxed) {
+                upstream.idle_sweeps.fetch_add(1, Ordering::Relaxed);
+            }
             for backend in upstream.table().progress.get().value.iter().flat_map(|table| table.backends()) {
                 backend.pool.close_old(backend.endpoint.address());
             }
@@ -186,7 +191,12 @@ impl Upstream {
     }
 
     pub(super) async fn protocol(&self) -> Result<Protocol> {
-        Ok(self.discover(|table| table.protocol, Option::is_some).await?.unwrap_or_default())
+        if !self.is_kept.load(Ordering::Relaxed) {
+            self.is_kept.store(true, Ordering::Relaxed);
+        }
+        let read = |table: &Table<Pool>| (table.protocol, table.presumed_protocol);
+        let (known, presumed) = self.discover(read, |(known, _)| known.is_some()).await?;
+        Ok(known.or(presumed).unwrap_or_default())
     }
 
     pub(super) async fn endpoints(self: Arc<Self>) -> Result<Watch<Vec<Endpoint>>> {

@@ -4,11 +4,14 @@
 mod support;
 
 mod across_peers;
+mod ejection;
 mod failover;
 mod gateway_guards;
 mod gateway_modes;
 mod harness;
+mod messages;
 mod networks;
+mod own_tls;
 mod partitions;
 mod plan;
 mod plan_warnings;

@@ -1,5 +1,7 @@
 //! HTTP through a pair of sidecars, with a peer's gateway between them.
 
+use std::time::Duration;
+
 use axum::{Router, extract::Request as Incoming};
 use bytes::Bytes;
 use http::{HeaderMap, Request, StatusCode};
@@ -214,7 +216,10 @@ async fn a_failure_is_explained_to_our_own_application_only() {
     let east = open("east").await;
     let api = Proxied::inbound(&east, "api", ([127, 0, 0, 1], free_port()).into()).await;
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
-    assert_eq!(raw_get(web.dial().await, "/", "").await, (503, "the service cannot be reached".into()));
+    let direct = workload(&east, "jobs").await.connect("api").await.unwrap();
+    assert_eq!(raw_get(direct, "/", "").await, (503, "the service cannot be reached".into()));
+    let (status, text) = raw_get(web.dial().await, "/", "").await;
+    assert!(status == 503 && text.ends_with("cannot reach its application"), "{text}");
 
     api.sidecar.shutdown(Default::default()).await;
     let (status, text) = raw_get(web.dial().await, "/", "").await;
@@ -235,4 +240,46 @@ async fn http_falls_back_to_http1_with_a_proxy_that_only_passes_bytes_on() {
     let web = workload(&east, "web").await;
     let calls = futures_util::future::join_all((0..8).map(|_| get(&web, "api", "/"))).await;
     assert!(calls.iter().all(|(_, seen)| seen.starts_with("HTTP/1.1 /")), "{calls:?}");
+}
+
+#[tokio::test]
+async fn an_import_that_is_gone_is_still_answered_for_in_http() {
+    let Path { east, web, _held: (west, _api) } = path("http", saying("ok")).await;
+    assert_eq!(raw_get(web.dial().await, "/", "").await.0, 200);
+    east.exports().remove("api", meshpact::Consumer::peer("west")).await.unwrap();
+    until(workload(&west, "probe").await.resolve(Target::peer("east", "api")).await, Vec::is_empty).await;
+    let clock = Clock::stop();
+    for idle_steps in [0, 25] {
+        for _ in 0..idle_steps {
+            clock.advance(Duration::from_secs(31)).await;
+        }
+        let (status, text) = clock.run(Duration::from_millis(100), raw_get(web.dial().await, "/", "")).await;
+        assert!(status == 503 && text.starts_with("api@east is "), "{text}");
+    }
+}
+
+#[tokio::test]
+async fn an_import_that_has_not_come_is_answered_for_in_the_upstreams_protocol() {
+    let (_east, west) = peered().await;
+    let upstream =
+        json!({"DestinationName": "api", "DestinationPeer": "east", "Config": {"protocol": "http"}});
+    let web = Proxied::outbound(&west, "web", upstream).await;
+    let (clock, stream) = (Clock::stop(), web.dial().await);
+    let (status, text) = clock.run(Duration::from_millis(100), raw_get(stream, "/", "")).await;
+    assert!(status == 503 && text.contains("east does not export it"), "{text}");
+}
+
+#[tokio::test]
+async fn an_idle_connection_to_the_application_is_closed() {
+    let (clock, east) = (Clock::stop(), open("east").await);
+    let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let _api = Proxied::inbound(&east, "api", socket.local_addr().unwrap()).await;
+    let web = workload(&east, "web").await;
+    let (_, mut idle) = tokio::join!(get(&web, "api", "/"), async {
+        let (mut stream, _) = socket.accept().await.unwrap();
+        assert!(stream.read(&mut [0; 4096]).await.unwrap() > 0);
+        stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+        stream
+    });
+    assert_eq!(clock.run(Duration::from_secs(5), idle.read(&mut [0])).await.unwrap(), 0);
 }

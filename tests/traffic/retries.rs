@@ -208,3 +208,19 @@ async fn a_connect_timeout_covers_the_handshake_and_moves_on() {
     };
     assert_eq!(tokio::join!(get(&web, "api", "/"), waiting).0.1, "spare");
 }
+
+#[tokio::test]
+async fn an_upload_that_the_server_stops_reading_times_out() {
+    let (clock, east) = (Clock::stop(), open("east").await);
+    let (arrived, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
+    let holding = async move |request: Incoming| {
+        _ = arrived.send(request);
+        std::future::pending::<()>().await;
+    };
+    http_service(&east, "api", Router::new().fallback(holding)).await;
+    configure(&east, [resolver("api", json!({"RequestTimeout": "200ms"}))]).await;
+    let client = workload(&east, "web").await.http_client();
+    let call = tokio::spawn(async move { client.request("api", streamed(4000)).await });
+    let _unread = soon(arrivals.recv()).await;
+    refused(clock.run(Duration::from_millis(50), call).await.unwrap(), ErrorKind::TimedOut, "within 200ms");
+}

@@ -13,7 +13,7 @@ use crate::{
         forward::{Behind, Forwarder, NextHop},
         relay,
     },
-    workload::{Application, InboundStream, Listener, Workload},
+    workload::{Application, InboundStream, Listener, SWEEP_INTERVAL, Workload},
 };
 
 #[derive(Clone)]
@@ -66,7 +66,25 @@ impl Inbound {
         Ok(Self { settings, forwarder, dialer: parts.dialer.clone() })
     }
 
-    pub(super) async fn serve(self, mut listener: Listener) {
+    pub(super) async fn serve(self, listener: Listener) {
+        tokio::select! {
+            () = self.accept(listener) => {}
+            () = self.sweep() => {}
+        }
+    }
+
+    async fn sweep(&self) {
+        loop {
+            tokio::time::sleep(SWEEP_INTERVAL).await;
+            if let NextHop::Application(behind) = &self.forwarder.next
+                && let Some(behind) = &*behind.get()
+            {
+                behind.application.close_old_connections();
+            }
+        }
+    }
+
+    async fn accept(&self, mut listener: Listener) {
         while let Ok(connection) = listener.next(|| self.settings.peek().protocol.is_http_like()).await {
             if connection.for_http {
                 listener.spawn_http(connection, self.forwarder.clone());

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use http::{Request, Response};
 
-use super::{Body, Pool, call::Call};
+use super::{Body, Pool, Unanswered, call::Call};
 use crate::{
-    base::error::Result,
     config::chain::Leg,
     model::{HostPort, Protocol},
     routing::{Branch, Endpoint},
@@ -30,8 +29,16 @@ impl Application {
         Self(Branch::to(workload.0.service.clone(), endpoint, Pool::default(), leg))
     }
 
-    pub(crate) async fn send(&self, workload: &Workload, request: Request<Body>) -> Result<Response<Body>> {
+    pub(crate) async fn send(
+        &self,
+        workload: &Workload,
+        request: Request<Body>,
+    ) -> Result<Response<Body>, Unanswered> {
         let ((head, body), default_host) = (request.into_parts(), self.0.service.name.as_str());
         Call { workload, branch: &self.0, default_host, plain: true }.make(head, body, workload.hold()).await
+    }
+
+    pub(crate) fn close_old_connections(&self) {
+        self.0.backends().for_each(|backend| backend.pool.close_old(backend.endpoint.address()));
     }
 }

@@ -12,7 +12,7 @@ use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 
-use super::pool::Slot;
+use super::{fields::clean_trailers, pool::Slot};
 use crate::{
     base::{
         BoxError, BoxFuture,
@@ -24,6 +24,8 @@ use crate::{
 };
 
 /// A streaming HTTP body, with trailers. Make one from text or bytes, or [`wrap`](Self::wrap) any other.
+///
+/// Its trailers never hold hop-by-hop fields or `x-forwarded-client-cert`, and it fails if they are over 64 KiB.
 #[derive(Default)]
 pub struct Body {
     content: Content,
@@ -148,7 +150,7 @@ impl http_body::Body for Body {
     type Error = Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
-        let poll = match &mut self.content {
+        let mut poll = match &mut self.content {
             Content::Whole(bytes) => {
                 Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
             }
@@ -159,6 +161,11 @@ impl http_body::Body for Body {
                 .poll_frame(cx)
                 .map_err(|error| Error::from_chain(ErrorKind::Unavailable, &*error)),
         };
+        if let Poll::Ready(Some(Ok(frame))) = &mut poll
+            && let Some(trailers) = frame.trailers_mut()
+        {
+            clean_trailers(trailers)?;
+        }
         if let Poll::Ready(None) = poll {
             (self.permit, self.ongoing) = (None, None);
         }

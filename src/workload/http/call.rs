@@ -1,23 +1,24 @@
 //! One request on its way out: the route's edits, then attempts until one stands.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use http::{Request, Response, Version, header::UPGRADE, request::Parts};
 use hyper::body::Incoming;
 
 use super::{
-    Body, Pool,
+    Body, Pool, Unanswered, Unreached,
     address::{address, rewrite_prefix},
     body::Ongoing,
     deadlines::Deadlines,
+    fields::check_request_size,
     payload::Payload,
     pool::{Lease, Wire},
     retry::{Failure, Retries, is_server_error},
 };
 use crate::{
-    base::error::{Result, ResultExt},
+    base::error::{Error, Result, ResultExt, error},
     model::Protocol,
-    routing::{Backend, Branch, Endpoint},
+    routing::{Backend, Branch},
     workload::{Hold, Workload, stream::Transport},
 };
 
@@ -30,8 +31,20 @@ pub(super) struct Call<'a> {
     pub(super) plain: bool,
 }
 
+/// How the turn of an endpoint that could be connected to has ended.
+enum Turn {
+    Sent(Result<Response<Incoming>, Failure>, Ongoing),
+    /// No other attempt may follow.
+    Final(Error),
+}
+
 impl Call<'_> {
-    pub(super) async fn make(&self, mut head: Parts, body: Body, hold: Hold) -> Result<Response<Body>> {
+    pub(super) async fn make(
+        &self,
+        mut head: Parts,
+        body: Body,
+        hold: Hold,
+    ) -> Result<Response<Body>, Unanswered> {
         let Branch { route, leg, service, .. } = self.branch;
         if let Some((prefix, replacement)) =
             route.criteria.http.matched_prefix().zip(route.destination.prefix_rewrite.as_ref())
@@ -39,21 +52,22 @@ impl Call<'_> {
             rewrite_prefix(&mut head.uri, prefix, replacement)?;
         }
         leg.request_headers.iter().try_for_each(|edit| edit.apply(&mut head.headers))?;
+        check_request_size(&head, self.default_host)?;
         let payload = Payload::new(body);
         let deadlines = Deadlines::new(self.branch, &payload);
         let (mut retries, mut avoid) = (Retries::new(&route.destination, &head.method), None);
         loop {
-            let connecting = self.branch.first_success(avoid, |backend| self.lease(backend, &head));
-            let pause = match deadlines.before_answer(None, connecting).await.context(service)? {
-                Ok((lease, backend)) => {
-                    let ongoing =
-                        Ongoing { _hold: None, _slot: lease.slot(), _load: self.branch.load_on(backend) };
-                    let outcome = self.attempt((lease, backend), &head, &payload, &deadlines).await?;
+            let attempt = |backend| self.attempt(backend, &head, &payload, &deadlines);
+            let pause = match self.branch.first_success(avoid, attempt).await {
+                Ok((Turn::Final(error), _)) => return Err(error.context(service).into()),
+                Ok((Turn::Sent(outcome, ongoing), backend)) => {
                     avoid = Some(backend);
-                    match (payload.can_replay().then(|| retries.after(&outcome)).flatten(), outcome) {
+                    let pause = payload.can_replay().then(|| retries.after(&outcome)).flatten();
+                    match (pause.filter(|_| payload.recall()), outcome) {
                         (Some(pause), _) => pause,
                         (None, Err(failure)) => {
-                            return Err(failure.error.context(format_args!("the call to {service} failed")));
+                            let error = payload.failure().unwrap_or(failure.error);
+                            return Err(error.context(format_args!("the call to {service} failed")).into());
                         }
                         (None, Ok(mut response)) => {
                             payload.stop_keeping();
@@ -66,7 +80,9 @@ impl Call<'_> {
                         }
                     }
                 }
-                Err(error) => retries.after_connecting().ok_or(error)?,
+                Err(error) => {
+                    retries.after_connecting().ok_or(Unanswered { error, unreached: Some(Unreached) })?
+                }
             };
             if !pause.is_zero() {
                 deadlines.before_answer(None, tokio::time::sleep(pause)).await.context(service)?;
@@ -74,30 +90,50 @@ impl Call<'_> {
         }
     }
 
-    /// Sends the request once, and notes what that says about the endpoint. Fails when time is up.
+    /// Sends the request once, and notes what that says about the endpoint. Fails if the service could not be
+    /// connected to there, and the request can go elsewhere.
     async fn attempt(
         &self,
-        (lease, backend): (Lease, &Backend<Pool>),
+        backend: &Arc<Backend<Pool>>,
         head: &Parts,
         payload: &Payload,
         deadlines: &Deadlines,
-    ) -> Result<Result<Response<Incoming>, Failure>> {
-        let (mut request, reused) = (Request::from_parts(head.clone(), payload.body()), lease.reused);
-        address(&mut request, self.default_host, lease.is_http2())?;
-        let outcome = deadlines.before_answer(self.patience(backend), lease.send(request)).await;
-        let outcome = outcome.context(&self.branch.service).inspect_err(|_| {
-            // Its connections may lead nowhere, and would take long to notice.
-            backend.pool.close_all();
-            backend.failed();
-        })?;
-        let outcome = outcome.map_err(|error| Failure::new(&error, reused));
-        match &outcome {
-            Ok(response) if is_server_error(response) => backend.failed(),
-            Ok(_) => backend.succeeded(),
-            Err(failure) if failure.is_the_servers() && !payload.is_broken() => backend.failed(),
-            Err(_) => {}
+    ) -> Result<Turn> {
+        let lease = match deadlines.before_answer(None, self.lease(backend, head)).await {
+            Ok(lease) => lease?,
+            Err(late) => return Ok(Turn::Final(late)),
+        };
+        let ongoing = Ongoing { _hold: None, _slot: lease.slot(), _load: self.branch.load_on(backend) };
+        let (reused, is_ours) = (lease.reused, lease.is_ours());
+        let mut request = Request::from_parts(head.clone(), payload.body());
+        if let Err(invalid) = address(&mut request, self.default_host, lease.is_http2()) {
+            return Ok(Turn::Final(invalid));
         }
-        Ok(outcome)
+        let mut outcome = match deadlines.before_answer(self.patience(backend), lease.send(request)).await {
+            Ok(outcome) => outcome.map_err(|error| Failure::new(&error, reused)),
+            Err(late) => {
+                if !payload.is_at_fault() {
+                    // Its connections may lead nowhere, and would take long to notice.
+                    backend.pool.close_all();
+                    backend.failed();
+                }
+                return Ok(Turn::Final(late));
+            }
+        };
+        if outcome.as_mut().is_ok_and(Unreached::take) && is_ours {
+            let address = backend.endpoint.address();
+            let error = error!(Unavailable, "the sidecar at {address} cannot reach its application");
+            backend.eject();
+            return if payload.recall() { Err(error) } else { Ok(Turn::Final(error)) };
+        }
+        match &outcome {
+            Ok(response) if !is_server_error(response) => backend.succeeded(),
+            Err(failure) if !failure.is_the_servers() => {}
+            // Or one caller could have it ejected for all.
+            _ if payload.is_at_fault() => {}
+            _ => backend.failed(),
+        }
+        Ok(Turn::Sent(outcome, ongoing))
     }
 
     /// gRPC has deadlines of its own, and a stream's answer may begin at any time.
@@ -106,31 +142,31 @@ impl Call<'_> {
         applies.then(|| self.workload.limits().response_timeout)
     }
 
-    async fn lease(&self, Backend { endpoint, pool, .. }: &Backend<Pool>, head: &Parts) -> Result<Lease> {
-        let wire = match endpoint.protocol() {
+    async fn lease(&self, backend: &Arc<Backend<Pool>>, head: &Parts) -> Result<Lease> {
+        let wire = match backend.endpoint.protocol() {
             _ if head.headers.contains_key(UPGRADE) => Wire::Http1,
             Protocol::Http2 | Protocol::Grpc => Wire::Http2,
             _ if head.version == Version::HTTP_2 => Wire::Http2,
             Protocol::Http if !self.plain && head.uri.path().starts_with('/') => Wire::Negotiated,
             Protocol::Http | Protocol::Tcp => Wire::Http1,
         };
-        match pool.reuse(wire) {
+        match backend.pool.reuse(wire) {
             Some(lease) => Ok(lease),
-            None => Box::pin(self.open(endpoint, pool, wire)).await,
+            None => Box::pin(self.open(backend, wire)).await,
         }
     }
 
-    async fn open(&self, endpoint: &Endpoint, pool: &Pool, wire: Wire) -> Result<Lease> {
+    async fn open(&self, backend: &Arc<Backend<Pool>>, wire: Wire) -> Result<Lease> {
         let (workload, timeout) = (self.workload, self.branch.leg.connect_timeout);
         let usual = timeout.unwrap_or(workload.limits().connect_timeout);
         let dial = async {
             if self.plain {
-                return Ok((Box::new(endpoint.dial(usual).await?) as Box<dyn Transport>, false));
+                return Ok((Box::new(backend.endpoint.dial(usual).await?) as Box<dyn Transport>, false));
             }
-            let stream = workload.dial(endpoint, wire.offered(), timeout).await?;
+            let stream = workload.dial(backend, wire.offered(), timeout).await?;
             let multiplexes = stream.multiplexes;
             Ok((Box::new(stream) as _, multiplexes))
         };
-        pool.open(wire, dial, usual, workload.lifecycle()).await
+        backend.pool.open(wire, dial, usual, workload.lifecycle()).await
     }
 }

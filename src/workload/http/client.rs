@@ -70,6 +70,7 @@ impl HttpClient {
         Call { workload, branch: &branch, default_host: &target.name, plain: false }
             .make(head, body, hold)
             .await
+            .map_err(|unanswered| unanswered.error)
     }
 }
 

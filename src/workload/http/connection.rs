@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use http::{Method, Request, Response, StatusCode};
+use http::{Method, Request, Response, StatusCode, Version};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -20,10 +20,14 @@ use hyper_util::{
 use tokio::{net::TcpStream, sync::Notify};
 
 use super::{
-    Body, CONNECTION_WINDOW, HttpService, MAX_HEADER_BYTES, MAX_STREAMS, STREAM_WINDOW, framing::Unambiguous,
+    Body, CONNECTION_WINDOW, HttpService, MAX_HEADER_BYTES, MAX_STREAMS, STREAM_WINDOW, Unreached,
+    fields::check_size, framing::Unambiguous,
 };
 use crate::{
-    base::error::{Error, ErrorKind, Result},
+    base::{
+        error::{Error, ErrorKind, Result},
+        reply::Dialect,
+    },
     workload::stream::{TUNNELS_PER_CONNECTION, Transport},
 };
 
@@ -83,7 +87,13 @@ where
     let service = service_fn(move |request: Request<Incoming>| {
         noted.note(request.method());
         let (is_connect, tunnelled) = (request.method() == Method::CONNECT, tunnelled.clone());
-        handle(request).map(move |response| {
+        let (is_http2, dialect) = (request.version() == Version::HTTP_2, Dialect::of(request.headers()));
+        handle(request).map(move |mut response| {
+            Unreached::write(&mut response);
+            if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[]) {
+                tracing::warn!(%error, "an answer cannot be sent");
+                response = dialect.reply(StatusCode::BAD_GATEWAY, error.to_string());
+            }
             tunnelled.fetch_or(opens_a_tunnel(is_connect, &response), Relaxed);
             Ok::<_, Infallible>(response)
         })

@@ -1,4 +1,5 @@
-//! The time limits on one request. They count from when its body has been sent, so an upload may take long.
+//! The time limits on one request. They count from when the last of its body went by, and not while its sender
+//! is being waited for. So an upload may take long, but a server cannot hold it up for ever.
 
 use std::{
     sync::{
@@ -73,8 +74,7 @@ impl Deadlines {
         };
         loop {
             let (now, upload) = (Instant::now(), self.payload.progress());
-            let sent =
-                upload.map_or(since, |upload| if upload.finished { upload.at.max(since) } else { now });
+            let sent = upload.map_or(since, |upload| if upload.paused { now } else { upload.at.max(since) });
             let heard = self.started + Duration::from_millis(self.heard.load(Relaxed));
             let active = upload.map_or(heard, |upload| upload.at.max(heard));
             let limits = [

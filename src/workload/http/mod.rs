@@ -7,22 +7,29 @@ mod call;
 mod client;
 mod connection;
 mod deadlines;
+mod fields;
 mod framing;
 mod payload;
 mod pool;
 mod retry;
 mod server;
+mod unreached;
 
 pub(super) use self::pool::Pool;
-pub(crate) use self::{application::Application, connection::serve_plain};
+pub(crate) use self::{
+    application::Application,
+    connection::serve_plain,
+    fields::remove_hop_by_hop,
+    unreached::{Unanswered, Unreached},
+};
 pub use self::{
     body::Body,
     client::{Channel, HttpClient},
     server::HttpService,
 };
 
-/// In ALPN, "send HTTP/2 although the service's protocol is `http`". Agreeing on `h2` would not show that:
-/// Consul's built-in proxy does so for any service, and then passes the bytes on as they are.
+/// In ALPN, "meshpact itself serves HTTP/2 here, whatever the service's protocol". Agreeing on `h2` would not
+/// show that: Consul's built-in proxy does so for any service, and then passes the bytes on as they are.
 pub(super) const MULTIPLEXED: &[u8] = b"meshpact-h2";
 pub(super) const SERVED_PROTOCOLS: [&[u8]; 3] = [MULTIPLEXED, b"h2", b"http/1.1"];
 

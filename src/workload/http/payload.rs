@@ -34,7 +34,10 @@ pub(super) struct Upload {
     room: Option<usize>,
     attempt: u32,
     reader: Option<Waker>,
-    broken: bool,
+    finished: bool,
+    /// Whether the source had nothing when this attempt last asked.
+    starved: bool,
+    broken: Option<Error>,
     progress: Progress,
 }
 
@@ -42,7 +45,8 @@ pub(super) struct Upload {
 pub(super) struct Progress {
     /// When the last of it so far went by.
     pub(super) at: Instant,
-    pub(super) finished: bool,
+    /// Whether an attempt is waiting for the source.
+    pub(super) paused: bool,
 }
 
 /// The body of one attempt. It fails once a later attempt has begun.
@@ -66,8 +70,10 @@ impl Payload {
             room: Some(MAX_KEPT_BYTES),
             attempt: 0,
             reader: None,
-            broken: false,
-            progress: Progress { at: Instant::now(), finished: false },
+            finished: false,
+            starved: false,
+            broken: None,
+            progress: Progress { at: Instant::now(), paused: false },
         })))
     }
 
@@ -78,8 +84,7 @@ impl Payload {
             Self::Streamed(shared) => shared,
         };
         let upload = &mut *shared.lock();
-        upload.attempt += 1;
-        upload.reader.take().into_iter().for_each(Waker::wake);
+        upload.end_attempt();
         let attempt = if upload.room.is_some() { upload.attempt } else { 0 };
         Body::wrap(Reader { upload: shared.clone(), attempt, frames: 0, bytes: 0 })
     }
@@ -88,9 +93,19 @@ impl Payload {
         self.upload(|upload| upload.room.is_some()).unwrap_or(true)
     }
 
-    /// Whether the body's own source has failed.
-    pub(super) fn is_broken(&self) -> bool {
-        self.upload(|upload| upload.broken).unwrap_or(false)
+    /// If it can be sent again, takes it from the attempt that has it, so that it stays that way.
+    pub(super) fn recall(&self) -> bool {
+        self.upload(|upload| upload.room.is_some().then(|| upload.end_attempt()).is_some()).unwrap_or(true)
+    }
+
+    /// How the body's own source has failed.
+    pub(super) fn failure(&self) -> Option<Error> {
+        self.upload(|upload| upload.broken.clone()).flatten()
+    }
+
+    /// Whether its source has failed or is keeping the server waiting, which may be why the attempt has failed.
+    pub(super) fn is_at_fault(&self) -> bool {
+        self.upload(|upload| upload.starved || upload.broken.is_some()).unwrap_or(false)
     }
 
     /// `None` for a body that was whole from the start.
@@ -111,18 +126,33 @@ impl Payload {
 }
 
 impl Upload {
+    fn end_attempt(&mut self) {
+        self.attempt += 1;
+        self.starved = false;
+        self.resume();
+        self.reader.take().into_iter().for_each(Waker::wake);
+    }
+
+    fn resume(&mut self) {
+        if self.progress.paused {
+            self.progress = Progress { at: Instant::now(), paused: false };
+        }
+    }
+
     fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
-        if self.progress.finished {
+        if self.finished {
             return Poll::Ready(None);
         }
         self.reader.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
-        let next = ready!(Pin::new(&mut self.source).poll_frame(cx));
+        let next = Pin::new(&mut self.source).poll_frame(cx);
+        (self.starved, self.progress.paused) = (next.is_pending(), next.is_pending());
+        let next = ready!(next);
         let frame = next.as_ref().and_then(|frame| frame.as_ref().ok());
-        let finished = frame.is_none_or(Frame::is_trailers) || self.source.is_end_stream();
-        self.broken = matches!(next, Some(Err(_)));
-        self.progress = Progress { at: Instant::now(), finished };
+        self.finished = frame.is_none_or(Frame::is_trailers) || self.source.is_end_stream();
+        self.broken = next.as_ref().and_then(|frame| frame.as_ref().err().cloned());
+        self.progress.at = Instant::now();
         let size = FRAME_BYTES + frame.and_then(Frame::data_ref).map_or(0, Bytes::len);
-        self.room = self.room.filter(|_| !self.broken).and_then(|room| room.checked_sub(size));
+        self.room = self.room.filter(|_| self.broken.is_none()).and_then(|room| room.checked_sub(size));
         match self.room {
             Some(_) => self.kept.extend(frame.map(copy)),
             None => self.kept = Vec::new(),
@@ -155,13 +185,22 @@ impl http_body::Body for Reader {
 
     fn is_end_stream(&self) -> bool {
         let upload = self.upload.lock();
-        self.attempt == upload.attempt && upload.progress.finished && self.frames >= upload.kept.len()
+        self.attempt == upload.attempt && upload.finished && self.frames >= upload.kept.len()
     }
 
     fn size_hint(&self) -> SizeHint {
         let length = self.upload.lock().length;
         length
             .map_or_else(SizeHint::default, |length| SizeHint::with_exact(length.saturating_sub(self.bytes)))
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        let mut upload = self.upload.lock();
+        if self.attempt == upload.attempt {
+            upload.resume();
+        }
     }
 }
 

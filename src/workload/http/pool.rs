@@ -33,6 +33,10 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_IDLE: usize = 256;
 /// What HTTP/2 asks every server to allow. Beyond it a request would wait for streams that may never end.
 const STREAMS_PER_CONNECTION: usize = 100;
+/// How long an HTTP/2 connection with open streams may be silent before it is pinged, and again after.
+const PING_PATIENCE: Duration = Duration::from_secs(20);
+/// For an end that is not ours. It may be a gRPC server, and those hang up on more frequent pings.
+const FOREIGN_PING_INTERVAL: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub(in crate::workload) struct Pool {
@@ -58,6 +62,7 @@ pub(super) type Slot = Arc<Multiplexed>;
 pub(super) struct Multiplexed {
     sender: http2::SendRequest<Body>,
     opened: Instant,
+    is_ours: bool,
     /// Since the last sweep.
     used: AtomicBool,
 }
@@ -86,7 +91,7 @@ impl Wire {
     pub(super) fn offered(self) -> &'static [&'static [u8]] {
         match self {
             Self::Http1 => &[],
-            Self::Http2 => &[b"h2", b"http/1.1"],
+            Self::Http2 => &[MULTIPLEXED, b"h2", b"http/1.1"],
             Self::Negotiated => &[MULTIPLEXED, b"http/1.1"],
         }
     }
@@ -111,7 +116,7 @@ impl Pool {
         Some(Lease { sender, reused: true })
     }
 
-    /// `dial` also says whether the other end has agreed to HTTP/2.
+    /// `dial` also says whether the other end is one of ours, and so takes HTTP/2.
     pub(super) async fn open(
         &self,
         wire: Wire,
@@ -142,9 +147,11 @@ impl Pool {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.timer(TokioTimer::new()).max_header_list_size(MAX_HEADER_BYTES);
         builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        builder.keep_alive_interval(if agreed { PING_PATIENCE } else { FOREIGN_PING_INTERVAL });
+        builder.keep_alive_timeout(PING_PATIENCE);
         let (sender, connection) = builder.handshake(io).await.map_err(failed)?;
         tasks.spawn(async move { _ = connection.await });
-        let slot = Arc::new(Multiplexed { sender, opened, used: true.into() });
+        let slot = Arc::new(Multiplexed { sender, opened, is_ours: agreed, used: true.into() });
         self.multiplexed.rcu(|slots| {
             Vec::from_iter(slots.iter().chain([&slot]).filter(|it| !it.sender.is_closed()).cloned())
         });
@@ -177,6 +184,11 @@ impl Pool {
 impl Lease {
     pub(super) fn is_http2(&self) -> bool {
         matches!(self.sender, Sender::Http2(_))
+    }
+
+    /// Whether meshpact itself answers on it, and not whatever lies behind a relay.
+    pub(super) fn is_ours(&self) -> bool {
+        matches!(&self.sender, Sender::Http2(slot) if slot.is_ours)
     }
 
     /// What to hold until the answer has ended.
