@@ -131,6 +131,16 @@ impl CheckDefinition {
             "running a script as a check is not supported, since whoever may register a service could then \
              run programs here; run it yourself and report to a TTL check"
         );
+        for (field, Period(given)) in
+            [("TTL", self.ttl), ("Interval", self.interval), ("Timeout", self.timeout)]
+        {
+            let is_meant = given.is_zero() || given >= Duration::from_millis(1);
+            ensure!(
+                is_meant,
+                Invalid.at(field),
+                "is {given:?}; a bare number is nanoseconds, so write \"5s\""
+            );
+        }
         let mut kinds = self.kinds();
         let (Some(kind), None) = (kinds.next(), kinds.next()) else {
             return Err(error!(Invalid, "exactly one of TTL, HTTP, TCP, GRPC and AliasService is required"));

@@ -188,7 +188,7 @@ fn check_registered(services: &[Service], id: &str) -> Result<()> {
     }
     let hint = match services.iter().find(|service| service.name == id) {
         Some(named) => format!("the service of that name has the ID {}", Quoted(&named.id)),
-        None => "register it first".into(),
+        None => "register it first, or check the token and the partition".into(),
     };
     Err(error!(NotFound, "the agent has no service with the ID {}; {hint}", Quoted(id)))
 }

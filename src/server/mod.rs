@@ -21,7 +21,7 @@ use self::{
 use crate::{
     base::{
         admission,
-        error::{Result, ResultExt, error},
+        error::{Result, ResultExt, ensure, error},
         lifecycle::{Lifecycle, Owner},
     },
     cluster::Cluster,
@@ -65,7 +65,7 @@ pub struct ServerBuilder {
     allow_remote: bool,
     files: Files,
     dns: Option<String>,
-    acl: bool,
+    acl: Option<bool>,
     acl_reset: Option<u64>,
 }
 
@@ -81,7 +81,7 @@ impl Server {
             allow_remote: false,
             files: Files::default(),
             dns: None,
-            acl: false,
+            acl: None,
             acl_reset: None,
         }
     }
@@ -124,7 +124,12 @@ impl ServerBuilder {
     /// [`bootstrap`](crate::acl::AclHandle::bootstrap) gets a token that may do everything. The cluster's
     /// own handles are not affected.
     pub fn acl(self) -> Self {
-        Self { acl: true, ..self }
+        Self { acl: Some(true), ..self }
+    }
+
+    /// Serves a cluster whose ACLs have been bootstrapped without enforcing them, which is otherwise refused.
+    pub fn insecure_without_acl(self) -> Self {
+        Self { acl: Some(false), ..self }
     }
 
     /// [`acl`](Self::acl), and allows one more bootstrap, for when every such token is lost. `index` is the
@@ -187,7 +192,7 @@ impl ServerBuilder {
             found.map_err(|cause| error!(Invalid, "the HTTP API's address must be host:port: {cause}"))?;
         // Before binding, so that the port is never open at all.
         let exposed = found.iter().find(|address| !address.ip().to_canonical().is_loopback());
-        if let Some(address) = exposed.filter(|_| !authenticates && !acl && !allow_remote) {
+        if let Some(address) = exposed.filter(|_| !authenticates && acl != Some(true) && !allow_remote) {
             return Err(error!(
                 Denied,
                 "anyone who could reach the HTTP API on {address} would control the cluster; listen on \
@@ -231,14 +236,23 @@ impl ServerBuilder {
     }
 }
 
-async fn open_acls(cluster: &Cluster, enabled: bool, reset: Option<u64>) -> Result<Option<Arc<Acls>>> {
+async fn open_acls(
+    cluster: &Cluster,
+    enabled: Option<bool>,
+    reset: Option<u64>,
+) -> Result<Option<Arc<Acls>>> {
     let replica = &cluster.stored_catalog.replica;
-    match (enabled, Acls::are_bootstrapped(replica).await?) {
-        (true, false) => {
-            tracing::warn!("the first caller of `meshpact acl bootstrap` will control this cluster")
-        }
-        (false, true) => tracing::warn!("this cluster has ACLs, but without --acl they are not enforced"),
-        _ => {}
+    let bootstrapped = Acls::bootstrap_index(replica).await?;
+    ensure!(
+        enabled.is_some() || bootstrapped.is_none(),
+        Denied,
+        "this cluster has ACLs; start it with --acl, or let everyone do everything with --insecure-without-acl"
+    );
+    let enabled = enabled == Some(true);
+    if enabled && (bootstrapped.is_none() || bootstrapped == reset) {
+        tracing::warn!("the next caller of `meshpact acl bootstrap` will control this cluster");
+    } else if reset.is_some() {
+        tracing::warn!("--acl-reset has no effect: it is not the index that a refused bootstrap names");
     }
     enabled.then(|| Acls::open(replica, cluster.datacenter(), reset).map(Arc::new)).transpose()
 }

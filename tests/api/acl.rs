@@ -65,6 +65,10 @@ async fn bad_records_are_refused_with_their_cause() {
         (r#"key "a" { policy = "admin" }"#, "policy"),
         (r#"service "a" { policy = "list" }"#, "only keys"),
         ("key \"a\" {\n policy = }", "line 2"),
+        (r#"key "a" { policy = "deny" }  key_prefix "b""#, "line 1"),
+        (r#"key_prefix "a/*" { policy = "deny" }"#, "no wildcard"),
+        (r#"key_prefix "/a" { policy = "deny" }"#, "leading /"),
+        (r#"mesh { policy = "write" }"#, "takes no block"),
         (r#"key = "read""#, "expected a block"),
         (r#"namespace "a" { acl = "write" }"#, "whole partition"),
     ] {
@@ -161,6 +165,7 @@ async fn a_service_cannot_take_over_another() {
         json!({"Name": "web", "Partition": "retail"}),
         json!({"Name": "web", "Namespace": "team"}),
         json!({"Name": "web", "Check": {"AliasNode": "other"}}),
+        json!({"Name": "web", "Check": {"AliasService": "db"}}),
     ] {
         assert!(!registers(&api, &web, theft.clone()).await, "{theft}");
     }
@@ -178,6 +183,12 @@ async fn a_service_cannot_take_over_another() {
         (
             "catalog/register",
             json!({"Node": "east-server", "Address": "127.0.0.9", "Service": {"Service": "web"}}),
+        ),
+        (
+            "catalog/register",
+            here(
+                json!({"Service": {"Service": "web"}, "Check": {"CheckID": "service:db", "ServiceID": "web"}}),
+            ),
         ),
         ("catalog/deregister", here(json!({"CheckID": "service:db"}))),
         (
@@ -218,10 +229,10 @@ async fn a_wildcard_intention_needs_every_service_and_is_shown_to_all_that_it_co
     let exact = |destination| format!("connect/intentions/exact?source=*&destination={destination}");
     api.call_as(&most, "PUT", &exact("api"), deny.clone()).await.json();
     for destination in ["*", "db"] {
-        api.call_as(&most, "PUT", &exact(destination), deny.clone()).await.is(403, "intention:write");
+        api.call_as(&most, "PUT", &exact(destination), deny.clone()).await.is(403, "intentions:write");
         api.put(&exact(destination), deny.clone()).await;
         let by_id = format!("connect/intentions/{}", text(&api.read(&exact(destination)).await["ID"]));
-        api.call_as(&most, "DELETE", &by_id, Value::Null).await.is(403, "intention:write");
+        api.call_as(&most, "DELETE", &by_id, Value::Null).await.is(403, "intentions:write");
     }
     let web = api.token("default", &[r#"service "web" { policy = "write" }"#]).await;
     let matches =
@@ -246,7 +257,7 @@ async fn a_partitions_owner_manages_its_own_and_no_other() {
     call("DELETE", &format!("acl/token/{admin}?partition=retail"), Value::Null).await;
     assert_eq!(api.read("acl/tokens?partition=retail").await.as_array().unwrap().len(), 1);
 
-    let rules = r#"partition "retail" { namespace "team" { key_prefix "" { policy = "write" } } }"#;
+    let rules = r#"partition "retail" { namespace "Team" { key_prefix "" { policy = "write" } } }"#;
     let visitor = api.token("default", &[rules]).await;
     let keys = ["a?partition=retail&ns=team", "a?partition=retail", "a?ns=team"];
     assert_eq!(on_keys(&api, &visitor, &keys).await, ["rw", "", ""]);
@@ -268,4 +279,29 @@ async fn a_reset_index_allows_one_more_bootstrap() {
     let second = Server::builder(&cluster).acl_reset(index).bind("127.0.0.1:0").await.unwrap();
     bootstrap(&second).await.json();
     bootstrap(&second).await.is(403, "no longer allowed");
+}
+
+#[tokio::test]
+async fn a_cluster_with_acls_is_not_served_without_them_by_accident() {
+    let api = start().await;
+    refused(Server::builder(&api.cluster).bind("127.0.0.1:0").await, meshpact::ErrorKind::Denied, "--acl");
+    let open = Server::builder(&api.cluster).insecure_without_acl().bind("127.0.0.1:0").await.unwrap();
+    exchange(open.local_addr(), "PUT", "kv/a", &[], String::new()).await.is(200, "true");
+}
+
+#[tokio::test]
+async fn an_index_rises_when_earlier_rights_come_back() {
+    let api = start().await;
+    let policy = format!("acl/policy/{}", text(&api.put("acl/policy", json!({"Name": "p"})).await["ID"]));
+    let (token, mut index) = (api.token_for("default", json!({"Policies": [{"Name": "p"}]})).await, 0);
+    api.put("txn", json!([{"KV": {"Verb": "set", "Key": "a"}}, {"KV": {"Verb": "set", "Key": "b"}}])).await;
+    for key in ["a", "b", "a"] {
+        api.put(&policy, json!({"Name": "p", "Rules": format!(r#"key "{key}" {{ policy = "read" }}"#)}))
+            .await;
+        let reply = api.call_as(&token, "GET", &format!("kv/?keys&index={index}"), Value::Null).await;
+        assert_eq!(reply.json(), json!([key]));
+        index = reply.index();
+    }
+    let tree = api.call_as(&token, "PUT", "txn", json!([{"KV": {"Verb": "get-tree"}}])).await.json();
+    assert_eq!(tree["Results"].as_array().unwrap().len(), 1);
 }

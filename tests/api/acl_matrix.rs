@@ -130,8 +130,8 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Write, "PUT txn", "", json!([{"KV": {"Verb": "set", "Key": "new"}}])),
         (Write, "POST peering/{name}", "peering/token", json!({"PeerName": "north"})),
         (Write, "POST meshpact/config", "", json!([{"Write": defaults}])),
-        (Write, "POST meshpact/sign", "", json!({"URI": "$SERVICE", "CSR": "$CSR"})),
-        (Write, "POST meshpact/sign", "", json!({"URI": "$GATEWAY", "CSR": "$CSR"})),
+        (Write, "POST meshpact/sign", "", json!({"URI": "$SERVICE", "CSR": "$FOR_SERVICE"})),
+        (Write, "POST meshpact/sign", "", json!({"URI": "$GATEWAY", "CSR": "$FOR_GATEWAY"})),
     ];
     bare.into_iter()
         .map(|(access, route, path)| (access, route, path, none.clone()))
@@ -151,18 +151,38 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
     api.cluster.exports().add("marker", Consumer::peer("west")).await.unwrap();
     let intention = json!({"SourceName": "web", "DestinationName": "marker", "Action": "allow"});
     let domain = text(&api.read("connect/ca/roots").await["TrustDomain"]);
-    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
-    let request = rcgen::CertificateParams::default().serialize_request(&key).unwrap();
+    let service = format!("spiffe://{domain}/ns/default/dc/marker/svc/marker");
+    let gateway = format!("spiffe://{domain}/gateway/mesh/dc/marker");
+    let in_json = |uri| signing_request(uri).replace('\r', "").replace('\n', "\\n");
     vec![
         ("$TOKEN", text(&api.put("acl/token", json!({})).await["AccessorID"])),
         ("$POLICY", text(&api.put("acl/policy", marker.clone()).await["ID"])),
         ("$ROLE", text(&api.put("acl/role", marker.clone()).await["ID"])),
         ("$SESSION", text(&api.put("session/create", marker).await["ID"])),
         ("$INTENTION", text(&api.call("POST", "connect/intentions", intention).await.json()["ID"])),
-        ("$SERVICE", format!("spiffe://{domain}/ns/default/dc/marker/svc/marker")),
-        ("$GATEWAY", format!("spiffe://{domain}/gateway/mesh/dc/marker")),
-        ("$CSR", request.pem().unwrap().replace('\r', "").replace('\n', "\\n")),
+        ("$FOR_SERVICE", in_json(&service)),
+        ("$FOR_GATEWAY", in_json(&gateway)),
+        ("$SERVICE", service.clone()),
+        ("$GATEWAY", gateway.clone()),
     ]
+}
+
+fn signing_request(uri: &str) -> String {
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+    naming(&[uri]).serialize_request(&key).unwrap().pem().unwrap()
+}
+
+#[tokio::test]
+async fn a_signing_request_cannot_name_more_than_was_authorised() {
+    let api = Api::guarded(builder("east")).await;
+    let token = api.token("default", &[r#"service "web" { policy = "write" }"#]).await;
+    let domain = text(&api.read("connect/ca/roots").await["TrustDomain"]);
+    let id = |service| format!("spiffe://{domain}/ns/default/dc/east/svc/{service}");
+    for (asked, named, signed) in [("web", "web", true), ("web", "db", false), ("db", "db", false)] {
+        let body = json!({"URI": id(asked), "CSR": signing_request(&id(named))});
+        let reply = api.call_as(&token, "POST", "meshpact/sign", body).await;
+        assert_eq!(reply.status == 200, signed, "{asked} {named}: {reply:?}");
+    }
 }
 
 #[test]
@@ -171,7 +191,7 @@ fn every_route_is_in_the_matrix() {
         let (method, rest) = line.trim().split_once(" \"/v1/")?;
         Some(format!("{method} {}", rest.split('"').next()?))
     });
-    // These answer no token with a success, or every valid one alike, and have tests of their own.
+    // These have tests of their own: they succeed once, never, or with a list that needs partitions.
     let apart = ["PUT acl/bootstrap", "PUT kv/", "GET meshpact/partitions"];
     let covered = cases().into_iter().map(|case| case.1).chain(apart).map(String::from);
     assert_eq!(BTreeSet::from_iter(table), BTreeSet::from_iter(covered));

@@ -100,3 +100,14 @@ async fn a_peering_is_made_used_and_deleted() {
     eventually(async || west.get("peering/east").await.status == 404).await;
     assert_eq!(west.call("DELETE", "peering/unknown", Value::Null).await.status, 200);
 }
+
+#[tokio::test]
+async fn the_servers_own_entry_stays() {
+    let api = Api::start("east").await;
+    let replacement =
+        json!({"Node": "East-Server", "Address": "127.0.0.1", "Service": {"Service": "a", "ID": "consul"}});
+    api.call("PUT", "catalog/register", replacement).await.is(400, "own node");
+    for body in [json!({"Node": "east-server"}), json!({"Node": "east-server", "ServiceID": "consul"})] {
+        api.call("PUT", "catalog/deregister", body).await.is(400, "own node");
+    }
+}

@@ -77,7 +77,13 @@ async fn an_http_check_goes_by_the_status() {
 async fn an_https_check_verifies_unless_told_not_to() {
     let (api, listener) = (Api::start("east").await, TcpListener::bind("127.0.0.1:0").await.unwrap());
     let (chain, key) = TestCa::root().sign(&rcgen::CertificateParams::new(["127.0.0.1".into()]).unwrap());
-    let config = rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap();
+    let config =
+        rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(chain, key)
+            .unwrap();
     let (url, acceptor) = (
         format!("https://{}", listener.local_addr().unwrap()),
         tokio_rustls::TlsAcceptor::from(Arc::new(config)),
@@ -187,6 +193,7 @@ async fn a_check_that_cannot_be_run_is_refused() {
         (json!({"HTTP": "http://127.0.0.1:1"}), "Interval"),
         (json!({"HTTP": "http://127.0.0.1:1", "Interval": "1s", "Header": {"a": ["b\r\nc: d"]}}), "Header"),
         (json!({"GRPC": "127.0.0.1", "Interval": "1s"}), "GRPC"),
+        (json!({"TCP": "127.0.0.1:1", "Interval": 5}), "nanoseconds"),
         (json!({"TTL": "1s", "CheckID": "_node_maintenance"}), "maintenance"),
     ] {
         api.call("PUT", "agent/service/register", json!({"Name": "db", "Check": check})).await.is(400, words);

@@ -45,3 +45,10 @@ async fn a_filter_that_cannot_be_honoured_is_refused() {
     api.get(&(filtered("catalog/nodes", "Node == a") + "&filter=b")).await.is(400, "not supported here");
     api.get(&filtered("agent/services", &"(".repeat(40))).await.is(413, "32 deep");
 }
+
+#[tokio::test]
+async fn a_filters_regular_expressions_share_one_budget() {
+    let (api, clause) = (Api::start("east").await, r"Node matches `\w{8}`");
+    api.read(&filtered("catalog/nodes", clause)).await;
+    api.get(&filtered("catalog/nodes", &[clause; 16].join(" or "))).await.is(400, "too complex");
+}

@@ -89,7 +89,9 @@ async fn a_watcher_wakes_for_deletions_and_not_for_other_keys() {
         assert!(gone.status == 404 && gone.index() > index, "{gone:?}");
     }
     // As Patroni does: the index comes from a listing, and the key has gone again before it is watched.
-    api.get("kv/leader").await;
+    let absent = api.get("kv/leader").await.index();
+    api.put("kv/leaders", json!("x")).await;
+    assert_eq!(api.get("kv/leader").await.index(), absent);
     api.put("kv/leader", json!("x")).await;
     let index = api.read("kv/lead?recurse").await[0]["ModifyIndex"].clone();
     api.call("DELETE", "kv/leader", Value::Null).await;
@@ -157,7 +159,7 @@ async fn the_reader_tells_absent_from_denied_from_unreachable() {
     refused(kv.get("other").await, ErrorKind::Denied, "key:read");
     let mut watch = kv.watch("app/a b").await.unwrap();
     api.put("kv/app/a%20b", json!("x: 1")).await;
-    let entry = Option::clone(&soon(watch.wait_for(Option::is_some)).await).unwrap();
+    let entry = Option::clone(&*soon(watch.wait_for(Option::is_some)).await).unwrap();
     assert_eq!((entry.value(), entry.revision()), (&b"x: 1"[..], api.get("kv/app/a%20b").await.index()));
     api.call("DELETE", "kv/app/a%20b", Value::Null).await;
     soon(watch.wait_for(Option::is_none)).await;

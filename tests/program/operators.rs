@@ -43,6 +43,8 @@ async fn tokens_guard_keys_and_both_survive_a_crash() {
     assert!(server.run(&format!("acl token list {admin}")).await.ok().contains("deploy"));
     server.run(&format!("acl role delete deploy {admin}")).await.ok();
     server.run(&format!("kv get app/a {app}")).await.fails_with("key:read");
+    server.run("kv delete / --recurse").await.fails_with("--all");
+    server.feed(&write_policy, "").await.fails_with("empty");
     server.run("kv delete app/ --recurse").await.ok();
     server.run("kv get app/a").await.fails_with("no key");
 }

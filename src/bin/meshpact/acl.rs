@@ -1,10 +1,10 @@
 //! `meshpact acl`. The doc comments on its arguments are its help.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::SystemTime};
 
 use clap::{Args, Subcommand};
 use meshpact::{
-    ErrorKind, Result,
+    Error, ErrorKind, Result,
     acl::{AclHandle, Link, Policy, Record, Role, ServiceIdentity, Token},
     model::Period,
 };
@@ -43,7 +43,7 @@ pub enum PolicyCommand {
     /// Create a policy, or replace its rules
     Write {
         name: String,
-        /// The rules in HCL or JSON, such as key_prefix "app/" { policy = "read" }
+        /// A file of rules in HCL or JSON, such as key_prefix "app/" { policy = "read" }
         file: PathBuf,
         #[arg(long, value_name = "TEXT")]
         description: Option<String>,
@@ -76,7 +76,7 @@ pub enum TokenCommand {
         #[command(flatten)]
         format: Format,
     },
-    /// Replace what a token grants
+    /// Replace all that a token grants, if any policy, role or service is given
     Update {
         /// Its accessor ID, or `anonymous`
         id: String,
@@ -153,6 +153,13 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
         Command::Policy(PolicyCommand::Write { name, file, description }) => {
             let mut policy: Policy = or_new(acl.read(&name).await)?;
             (policy.name, policy.rules) = (name, read_text(&file, MAX_FILE_BYTES)?);
+            if policy.rules.trim().is_empty() {
+                // More likely a command before it has failed than that every rule is to go.
+                return Err(Error::new(
+                    ErrorKind::Invalid,
+                    "the file is empty; for a policy without rules, write {}",
+                ));
+            }
             policy.description = description.unwrap_or(policy.description);
             output::line(format_args!("wrote the policy {}", acl.write(&policy).await?.name))
         }
@@ -184,12 +191,13 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
         }
         Command::Token(TokenCommand::Common(command)) => {
             let row = |it: Token| {
+                let left = it.expires_at().and_then(|end| end.duration_since(SystemTime::now()).ok());
                 [
                     it.accessor_id,
                     names(&it.policies),
                     names(&it.roles),
                     services(&it.service_identities),
-                    it.expiration_time,
+                    left.map(|left| format!("in {}m", left.as_secs() / 60)).unwrap_or_default(),
                     it.description,
                 ]
             };
@@ -225,8 +233,13 @@ async fn common<T: Record, const N: usize>(
 
 impl TokenGrants {
     fn given_to(self, mut token: Token) -> Token {
-        (token.policies, token.roles) = (all(&self.grants.policy), all(&self.role));
-        token.service_identities = all(&self.grants.service_identity);
+        if [&self.grants.policy, &self.role, &self.grants.service_identity]
+            .iter()
+            .any(|given| !given.is_empty())
+        {
+            (token.policies, token.roles) = (all(&self.grants.policy), all(&self.role));
+            token.service_identities = all(&self.grants.service_identity);
+        }
         token.description = self.grants.description.unwrap_or(token.description);
         token
     }
@@ -237,7 +250,10 @@ fn print_new(token: &Token, format: &Format) -> Result<()> {
     if format.json {
         return output::json(token);
     }
-    output::note(format_args!("The secret of the token {}:", token.accessor_id));
+    output::note(format_args!(
+        "Made the token with the accessor ID {}. Its secret is on standard output.",
+        token.accessor_id
+    ));
     output::line(token.secret().unwrap_or_default())
 }
 

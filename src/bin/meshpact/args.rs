@@ -103,6 +103,9 @@ pub struct Server {
     /// Deny every request that its token does not allow. `acl bootstrap` makes the first token
     #[arg(long)]
     pub acl: bool,
+    /// Let everyone do everything, although the cluster has ACLs
+    #[arg(long, conflicts_with = "acl")]
+    pub insecure_without_acl: bool,
     /// Allow one more `acl bootstrap`, given the index that a refused one names
     #[arg(long, value_name = "INDEX", requires = "acl")]
     pub acl_reset: Option<u64>,
@@ -294,7 +297,7 @@ impl Cli {
         if let Some(flag) = flags.find(|flag| flag.len() > 1 && flag.starts_with(char::is_alphabetic)) {
             let name = flag.split('=').next().unwrap_or_default();
             let message = format!(
-                "-{name} is Consul's way; flags take two dashes here, and some are arguments. See --help"
+                "flags take two dashes here, as in --{name}, and some of Consul's are arguments; see --help"
             );
             Self::command().error(clap::error::ErrorKind::UnknownArgument, message).exit();
         }

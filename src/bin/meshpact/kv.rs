@@ -43,10 +43,14 @@ pub enum Command {
     },
     /// Delete a key, if it is there
     Delete {
+        #[arg(required_unless_present = "all", default_value = "", hide_default_value = true)]
         key: String,
         /// Delete every key that starts with KEY
         #[arg(long)]
         recurse: bool,
+        /// Delete every key
+        #[arg(long, conflicts_with = "key")]
+        all: bool,
     },
 }
 
@@ -92,7 +96,10 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
                 "No keys, or none that this token may read.",
             )
         }
-        Command::Delete { key, recurse: true } => {
+        Command::Delete { key, all: false, .. } if plain(&key).is_empty() => {
+            Err(Error::new(ErrorKind::Invalid, "the key is empty; to delete every key, use --all"))
+        }
+        Command::Delete { key, recurse, all } if recurse || all => {
             kv.delete_prefix(&plain(&key)).await?;
             output::line(format_args!("deleted all under {key:?}"))
         }

@@ -56,6 +56,8 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
     }
     if args.acl {
         server = args.acl_reset.into_iter().fold(server.acl(), ServerBuilder::acl_reset);
+    } else if args.insecure_without_acl {
+        server = server.insecure_without_acl();
     }
     server = args.dns_addr.clone().or_else(usual_dns_address).into_iter().fold(server, ServerBuilder::dns);
     let server = server.bind(client.http_addr.as_deref().unwrap_or("127.0.0.1:8500")).await?;

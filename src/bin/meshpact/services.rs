@@ -72,7 +72,7 @@ pub async fn run(command: args::Services, client: &Client) -> Result<()> {
                     first_few(&it.ids),
                 ]
             };
-            let if_empty = "No services. A peer's appear once it exports them and they have instances.";
+            let if_empty = "No services, or none that this token may read. A peer's appear once it exports them and they have instances.";
             output::listing(
                 ["NAME", "HEALTHY", "MESH ENDPOINTS", "TAGS", "IDS"],
                 summaries.into_iter().map(row).collect(),

@@ -8,16 +8,20 @@ use crate::base::error::{Error, Quoted, Result, ensure, error};
 const MAX_BYTES: usize = 8 << 10;
 const MAX_DEPTH: usize = 32;
 const MAX_REGEXES: usize = 16;
+/// For all of a filter's regular expressions together, and as much again for their caches.
+const REGEX_BYTES: usize = 1 << 20;
 
 struct Parser<'a> {
     rest: &'a str,
     fields: &'a [(&'a str, Shape)],
     regexes: usize,
+    bytes_for_each: usize,
 }
 
 pub(super) fn parse(text: &str, fields: &[(&str, Shape)]) -> Result<Expression> {
     ensure!(text.len() <= MAX_BYTES, TooLarge, "the filter is over {MAX_BYTES} bytes");
-    let mut parser = Parser { rest: text, fields, regexes: 0 };
+    let bytes_for_each = REGEX_BYTES / text.matches("matches").count().clamp(1, MAX_REGEXES);
+    let mut parser = Parser { rest: text, fields, regexes: 0, bytes_for_each };
     let expression = parser.alternatives(0)?;
     if parser.rest.trim().is_empty() { Ok(expression) } else { Err(parser.expected("and, or, or the end")) }
 }
@@ -87,10 +91,13 @@ impl<'a> Parser<'a> {
             "the filter has over {MAX_REGEXES} regular expressions"
         );
         let pattern = self.value()?;
-        let regex = RegexBuilder::new(&pattern).size_limit(1 << 20).build();
-        regex
-            .map(Test::Matches)
-            .map_err(|_| error!(Invalid, "{} is not a usable regular expression", Quoted(&pattern)))
+        let regex = RegexBuilder::new(&pattern)
+            .size_limit(self.bytes_for_each)
+            .dfa_size_limit(self.bytes_for_each)
+            .build();
+        regex.map(Test::Matches).map_err(|_| {
+            error!(Invalid, "{} is not a usable regular expression, or is too complex", Quoted(&pattern))
+        })
     }
 
     /// `Service.Meta.version`, or `Service.Meta["any key"]`.

@@ -11,13 +11,13 @@
 
 pub(crate) mod records;
 
-use http::Method;
+use http::{Method, StatusCode};
 use serde_json::json;
 
 pub use self::records::{Link, Policy, Record, Role, ServiceIdentity, Token};
 use super::{Remote, client::Call};
 use crate::{
-    base::error::{Quoted, Result, error},
+    base::error::{Result, error},
     model::name::is_uuid,
 };
 
@@ -55,8 +55,16 @@ impl AclHandle {
         let call = self.call(Method::GET, T::NOUN.0);
         let call = if is_uuid(id_or_name) { call } else { call.segment("name") };
         let reply = self.0.api.0.client.read(&call.segment(id_or_name)).await?;
-        let missing = || error!(NotFound, "there is no {} {}", T::NOUN.0, Quoted(id_or_name));
-        reply.optional()?.ok_or_else(missing)?.read()
+        let missing = || {
+            error!(
+                NotFound,
+                "the partition {} has no {} of that ID or name",
+                self.0.parts.partition,
+                T::NOUN.0
+            )
+        };
+        let is_unknown_id = reply.status == StatusCode::FORBIDDEN && reply.text().contains(records::NO_SUCH);
+        if is_unknown_id { Err(missing()) } else { reply.optional()?.ok_or_else(missing)?.read() }
     }
 
     /// Creates `record`, or replaces it if it has an ID. Returns it as it is stored.

@@ -1,22 +1,29 @@
 //! Policies, roles and tokens, as the HTTP API writes them.
 
-use std::fmt::Debug;
+use std::{fmt::Debug, time::SystemTime};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    base::secret::Secret,
+    base::{clock, secret::Secret},
     model::{Partition, Period, is_default},
 };
+
+/// Stands for a secret that the reader may not have.
+pub(crate) const HIDDEN: &str = "<hidden>";
+/// Tells a record that is not there from a token that is not, which have the same status.
+pub(crate) const NO_SUCH: &str = "there is no";
 
 /// A [`Policy`], a [`Role`] or a [`Token`].
 pub trait Record: Sealed + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static {}
 
 #[allow(unnameable_types, reason = "so that no other type can be a record")]
 pub trait Sealed {
-    /// The names of the routes to one and to all.
+    /// The names of the routes to one and to all. Not part of the API.
+    #[doc(hidden)]
     const NOUN: (&str, &str);
 
+    #[doc(hidden)]
     fn id(&self) -> &str;
 }
 
@@ -86,9 +93,8 @@ pub struct Token {
     /// How long a new token is to last.
     #[serde(rename = "ExpirationTTL", skip_serializing_if = "is_default")]
     pub expires_in: Option<Period>,
-    /// When it stops working, in RFC 3339. Empty for never.
     #[serde(skip_serializing_if = "is_default")]
-    pub expiration_time: String,
+    pub(crate) expiration_time: String,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) create_time: String,
     pub(crate) local: bool,
@@ -120,9 +126,14 @@ pub struct ServiceIdentity {
 }
 
 impl Token {
-    /// What to show the server. Listings leave it out, and without `acl = "write"` it reads `<hidden>`.
+    /// What to show the server. `None` in a listing, and for a reader without `acl = "write"`.
     pub fn secret(&self) -> Option<&str> {
-        self.secret.as_ref().map(Secret::expose)
+        self.secret.as_ref().map(Secret::expose).filter(|secret| *secret != HIDDEN)
+    }
+
+    /// When it stops working, if ever.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        clock::from_rfc3339(&self.expiration_time)
     }
 }
 

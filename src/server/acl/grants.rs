@@ -55,11 +55,15 @@ impl Grants {
 
     /// Whether some name is granted.
     pub(super) fn any(&self, area: Area<'_>, wanted: Level) -> bool {
-        self.reaching(area).any(|(subject, level)| {
+        self.reaching(area).filter(|(_, level)| level.grants(wanted)).any(|(subject, _)| {
             let namespace = if area.namespace == "*" { &subject.namespace.text } else { area.namespace };
             let own = self.level(Area { namespace, ..area }, |rule| *rule == subject.name);
-            level.grants(wanted) && own.is_some_and(|level| level.grants(wanted))
+            own.is_some_and(|level| level.grants(wanted))
         })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.rules.is_empty()
     }
 
     pub(super) fn writes_anything(&self) -> bool {

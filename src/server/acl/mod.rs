@@ -24,7 +24,7 @@ use crate::{
         watch::Watch,
     },
     model::{Datacenter, Partition},
-    remote::acl::{Link, Token},
+    remote::acl::{Link, Token, records::NO_SUCH},
     store::{Replica, Writer},
 };
 
@@ -50,8 +50,8 @@ impl Acls {
         Ok(Self { table, replica: replica.clone(), datacenter: datacenter.clone(), reset_index })
     }
 
-    pub(super) async fn are_bootstrapped(replica: &Replica) -> Result<bool> {
-        replica.write(|writer| Ok(writer.scan(BOOTSTRAP_KEY).next().is_some())).await
+    pub(super) async fn bootstrap_index(replica: &Replica) -> Result<Option<u64>> {
+        replica.write(|writer| Ok(writer.scan(BOOTSTRAP_KEY).next().map(|(_, done)| done.modify_index))).await
     }
 
     /// Changes whenever anyone's rights may have.
@@ -63,8 +63,8 @@ impl Acls {
     pub(super) fn rights(&self, secret: Option<&Secret>) -> Result<(Rights, Option<SystemTime>)> {
         let state = &mut *self.table.state();
         let (token, _) = bearer(state, secret)?;
-        let (accessor, expiry) = (token.accessor_id.clone(), table::expiry(token));
-        Ok((Rights::of(state.grants_of(&accessor, &self.datacenter)), expiry))
+        let (accessor, expiry) = (token.accessor_id.clone(), token.expires_at());
+        Ok((Rights::of(state.grants_of(&accessor, &self.datacenter)?), expiry))
     }
 
     /// Those of someone who has not been asked for a token.
@@ -166,16 +166,21 @@ impl Acls {
 fn bearer<'a>(state: &'a State, secret: Option<&Secret>) -> Result<&'a Indexed<Token>> {
     let anonymous = Secret::new(ANONYMOUS_SECRET.into());
     let found = state.token_with(secret.or(state.default_token.as_ref()).unwrap_or(&anonymous));
-    found.filter(|(token, _)| !table::has_expired(token)).ok_or_else(not_found)
+    found.filter(|(token, _)| !table::has_expired(token)).ok_or_else(|| match secret {
+        Some(_) => not_found("the token is deleted, expired, or of another cluster"),
+        None => not_found("no token was shown, and the default token is deleted or expired"),
+    })
 }
 
 fn find<'a, T: Managed>(state: &'a State, partition: &Partition, id: &str) -> Result<&'a Indexed<T>> {
-    T::all(state).get(id).filter(|(it, _)| it.is_in(partition)).ok_or_else(not_found)
+    T::all(state).get(id).filter(|(it, _)| it.is_in(partition)).ok_or_else(|| {
+        not_found(format_args!("{NO_SUCH} {} with that ID in the partition {partition}", T::NOUN.0))
+    })
 }
 
 /// Consul's clients look for these words.
-fn not_found() -> Error {
-    error!(Denied, "ACL not found")
+fn not_found(why: impl std::fmt::Display) -> Error {
+    error!(Denied, "ACL not found: {why}")
 }
 
 fn shown<T: Managed>((record, indexes): &Indexed<T>, state: &State) -> Indexed<T> {

@@ -64,7 +64,7 @@ impl<'a> Object<'a> {
     /// What guards a config entry.
     pub(in crate::server) fn entry(key: &'a ConfigKey) -> Self {
         let resource = match key.kind() {
-            ConfigKind::ServiceIntentions => Resource::Intention,
+            ConfigKind::ServiceIntentions => Resource::Intentions,
             ConfigKind::ServiceDefaults
             | ConfigKind::ServiceResolver
             | ConfigKind::ServiceRouter
@@ -128,6 +128,10 @@ impl Rights {
     pub(in crate::server) fn need_some(&self, level: Level, object: Object<'_>) -> Result<()> {
         let lacking = || denied(format_args!("the token has {}:{level} on nothing", object.area.resource));
         if self.allow_some(level, object) { Ok(()) } else { Err(lacking()) }
+    }
+
+    pub(in crate::server) fn are_none(&self) -> bool {
+        self.grants.as_ref().is_some_and(|grants| grants.is_empty())
     }
 
     pub(in crate::server) fn write_anything(&self) -> bool {
@@ -225,7 +229,7 @@ impl Rights {
         self.allow(Read, object)
             || match object.area.resource {
                 Resource::Mesh => self.is_workload(key.partition()) || self.lent.is_some(),
-                Resource::Intention => object.is_prefix && self.allow_some(Read, object),
+                Resource::Intentions => object.is_prefix && self.allow_some(Read, object),
                 _ => self.lent.as_ref().is_some_and(is_lent),
             }
     }

@@ -10,10 +10,12 @@ use crate::{
     model::{
         Partition,
         document::{Document, UnknownKeys, suggestion},
+        name::SIDECAR_SUFFIX,
     },
 };
 
 const MAX_BYTES: usize = 256 << 10;
+const NO_WILDCARD: &str = "* is no wildcard here; use the _prefix form without it";
 
 /// By their names in a policy. Each has a `_prefix` form too.
 const NAMED: [(&str, Resource); 7] = [
@@ -37,7 +39,7 @@ const UNNAMED: [(&str, Resource); 5] = [
 pub(in crate::server) enum Resource {
     Acl,
     Agent,
-    Intention,
+    Intentions,
     Key,
     Mesh,
     Node,
@@ -95,10 +97,23 @@ pub(super) fn parse(text: &str, home: &Partition) -> Result<Vec<Rule>> {
     ensure!(text.len() <= MAX_BYTES, TooLarge, "is over {} KiB", MAX_BYTES >> 10);
     let mut rules = Vec::new();
     // The parser takes a text of nothing but comments for a mistake, and here it is a policy without rules.
-    if files::parse_text(&format!("{text}\n{{}}")).is_err() {
+    let padded = files::parse_text(&format!("{text}\n{{}}"));
+    if !padded.is_ok_and(|it| it.entries().is_some_and(|entries| entries.is_empty())) {
         read_block(&files::parse_text(text)?, home, &Within::default(), &mut rules)?;
     }
     Ok(rules)
+}
+
+/// What a service identity stands for.
+pub(super) fn of_identity(service: &str, home: &Partition) -> impl Iterator<Item = Rule> + use<> {
+    let own = [service.to_owned(), format!("{service}{SIDECAR_SUFFIX}")]
+        .map(|text| (Resource::Service, Selector { text, exact: true }, Level::Write));
+    let others = [Resource::Intentions, Resource::Node, Resource::Service]
+        .map(|it| (it, Selector::default(), Level::Read));
+    let home = home.clone();
+    own.into_iter()
+        .chain(others)
+        .filter_map(move |(resource, name, level)| Within::default().rule(resource, name, level, &home).ok())
 }
 
 fn read_block(block: &Document, home: &Partition, within: &Within, rules: &mut Vec<Rule>) -> Result<()> {
@@ -118,6 +133,7 @@ fn read_entry(
     let (kind, exact) = key.strip_suffix("_prefix").map_or((key, true), |kind| (kind, false));
     let find = |among: &[(&str, Resource)], name| among.iter().find(|it| it.0 == name).map(|it| it.1);
     if let Some(resource) = find(&UNNAMED, key) {
+        ensure!(value.entries().is_none(), Invalid, r#"takes no block; write {key} = "read""#);
         let Some(level) = value.read(UnknownKeys::Refuse)? else { return Ok(()) };
         return within.rule(resource, Selector::default(), level, home).map(|rule| rules.push(rule));
     }
@@ -141,7 +157,7 @@ fn read_entry(
                 if about_service {
                     let implied = if policy == Level::Deny { policy } else { Level::Read };
                     rules.push(within.rule(
-                        Resource::Intention,
+                        Resource::Intentions,
                         name.clone(),
                         intentions.unwrap_or(implied),
                         home,
@@ -166,7 +182,9 @@ fn entries(block: &Document) -> Result<Vec<&(String, Document)>> {
 
 impl Within {
     fn entering(&self, kind: &str, selector: Selector, home: &Partition) -> Result<Self> {
+        let selector = Selector { text: selector.text.to_ascii_lowercase(), ..selector };
         ensure!(self.namespace.is_none(), Invalid, "cannot be inside a namespace");
+        ensure!(!selector.text.contains('*'), Invalid, "{NO_WILDCARD}");
         if kind == "namespace" {
             return Ok(Self { namespace: Some(selector), ..self.clone() });
         }
@@ -178,6 +196,15 @@ impl Within {
 
     fn rule(&self, resource: Resource, name: Selector, level: Level, home: &Partition) -> Result<Rule> {
         ensure!(level != Level::List || resource == Resource::Key, Invalid, "only keys have the level list");
+        if level == Level::Deny {
+            // These would be taken to protect something, and would not.
+            ensure!(!name.text.ends_with('*'), Invalid, "{NO_WILDCARD}");
+            ensure!(
+                !name.text.starts_with('/'),
+                Invalid,
+                "clients drop a leading /, so leave it out here too"
+            );
+        }
         let reads_nodes = resource == Resource::Node && level == Level::Read;
         let namespace = match &self.namespace {
             given if resource.has_namespaces() => {
@@ -195,7 +222,7 @@ impl Within {
 
 impl Resource {
     fn has_namespaces(self) -> bool {
-        matches!(self, Self::Intention | Self::Key | Self::Service | Self::Session)
+        matches!(self, Self::Intentions | Self::Key | Self::Service | Self::Session)
     }
 }
 

@@ -5,9 +5,8 @@
 //! ```
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
-    time::SystemTime,
 };
 
 use parking_lot::{Mutex, MutexGuard};
@@ -19,12 +18,12 @@ use super::{
 use crate::{
     base::{
         clock,
-        error::Result,
+        error::{Result, ensure},
         secret::Secret,
         watch::{Batch, Topics, Watch},
     },
-    model::{Datacenter, Partition, name::SIDECAR_SUFFIX},
-    remote::acl::{Policy, Role, ServiceIdentity, Token},
+    model::{Datacenter, Partition},
+    remote::acl::{Policy, Role, Token},
     store::{Record, Table, Update},
 };
 
@@ -33,6 +32,8 @@ pub(super) const ANONYMOUS_ID: &str = "00000000-0000-0000-0000-000000000002";
 pub(super) const ANONYMOUS_SECRET: &str = "anonymous";
 pub(super) const BOOTSTRAP_KEY: &str = "acl/bootstrap";
 pub(super) const DEFAULT_TOKEN_KEY: &str = "acl/default-token";
+
+const MAX_RULES: usize = 20_000;
 
 const EVERYTHING: &str = r#"partition_prefix "" {
   acl = "write"
@@ -150,11 +151,11 @@ impl State {
         found.filter(|(token, _)| token.secret.as_ref() == Some(secret))
     }
 
-    pub(super) fn grants_of(&mut self, accessor: &str, datacenter: &Datacenter) -> Arc<Grants> {
+    pub(super) fn grants_of(&mut self, accessor: &str, datacenter: &Datacenter) -> Result<Arc<Grants>> {
         if let Some(grants) = self.compiled.get(accessor) {
-            return grants.clone();
+            return Ok(grants.clone());
         }
-        let Some((token, _)) = self.tokens.get(accessor) else { return Arc::default() };
+        let Some((token, _)) = self.tokens.get(accessor) else { return Ok(Arc::default()) };
         let holds_here =
             |only: &[String]| only.is_empty() || only.iter().any(|name| *datacenter == name.as_str());
         let roles = token.roles.iter().filter_map(|link| Some(&self.roles.get(&link.id)?.0));
@@ -164,11 +165,16 @@ impl State {
         let identities =
             token.service_identities.iter().chain(roles.flat_map(|role| &role.service_identities));
         let identities = identities.filter(|identity| holds_here(&identity.datacenters));
-        let implied = identities.flat_map(|identity| rules_of(identity, &token.partition));
-        let linked = links.filter_map(|link| self.rules.get(&link.id)).flatten().cloned();
-        let grants = Arc::new(Grants::new(&token.partition, linked.chain(implied)));
+        let implied =
+            identities.flat_map(|identity| rules::of_identity(&identity.service_name, &token.partition));
+        let ids = BTreeSet::from_iter(links.map(|link| &link.id));
+        let linked = ids.into_iter().filter_map(|id| self.rules.get(id)).flatten().cloned();
+        // Everyone waits while this is compiled.
+        let all = Vec::from_iter(linked.chain(implied).take(MAX_RULES + 1));
+        ensure!(all.len() <= MAX_RULES, Denied, "Permission denied: the token has over {MAX_RULES} rules");
+        let grants = Arc::new(Grants::new(&token.partition, all));
         self.compiled.insert(accessor.into(), grants.clone());
-        grants
+        Ok(grants)
     }
 
     fn apply(&mut self, id: &str, change: Change) {
@@ -204,20 +210,6 @@ impl State {
     }
 }
 
-fn rules_of(ServiceIdentity { service_name: name, .. }: &ServiceIdentity, home: &Partition) -> Vec<Rule> {
-    let (read, write) = (serde_json::json!({"": {"policy": "read"}}), serde_json::json!({"policy": "write"}));
-    let text = serde_json::json!({
-        "service": {name: write, format!("{name}{SIDECAR_SUFFIX}"): write},
-        "service_prefix": read,
-        "node_prefix": read,
-    });
-    rules::parse(&text.to_string(), home).unwrap_or_default()
-}
-
-pub(super) fn expiry(token: &Token) -> Option<SystemTime> {
-    clock::from_rfc3339(&token.expiration_time)
-}
-
 pub(super) fn has_expired(token: &Token) -> bool {
-    expiry(token).is_some_and(|when| when <= clock::now())
+    token.expires_at().is_some_and(|when| when <= clock::now())
 }

@@ -81,21 +81,35 @@ impl Agents {
         let (dialer, lifecycle) = (cluster.parts.dialer.clone(), lifecycle.clone());
         let agents = Self { catalog, node: own.node, running: Mutex::default(), dialer, lifecycle };
         for partition in agents.catalog.table.partitions_with_node(&agents.node.name) {
-            agents.of(&partition)?;
+            agents.within(&partition, usize::MAX)?;
         }
         Ok(agents)
     }
 
     pub(super) fn of(&self, partition: &Partition) -> Result<Arc<Agent>> {
+        self.within(partition, MAX_PARTITIONS)
+    }
+
+    /// Refuses a change to the server's own entry, or with `None` to its whole node. If the name were
+    /// free for another spelling, the server could not register again when it next starts.
+    pub(super) fn check_spared(&self, partition: &Partition, node: &str, id: Option<&str>) -> Result<()> {
+        let is_own = partition.is_default()
+            && node.eq_ignore_ascii_case(&self.node.name)
+            && id.is_none_or(|id| id == OWN_SERVICE);
+        ensure!(
+            !is_own,
+            Invalid,
+            "the server's own node and its service {OWN_SERVICE} cannot be replaced or removed"
+        );
+        Ok(())
+    }
+
+    fn within(&self, partition: &Partition, limit: usize) -> Result<Arc<Agent>> {
         let mut running = self.running.lock();
         if let Some(agent) = running.get(partition) {
             return Ok(agent.clone());
         }
-        ensure!(
-            running.len() < MAX_PARTITIONS,
-            TooLarge,
-            "this node is used in {MAX_PARTITIONS} partitions already"
-        );
+        ensure!(running.len() < limit, TooLarge, "this node is used in {MAX_PARTITIONS} partitions already");
         let agent = Arc::new(Agent {
             view: self.catalog.watch_node(partition, &self.node.name),
             catalog: self.catalog.clone(),

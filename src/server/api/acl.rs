@@ -19,7 +19,7 @@ use crate::{
         secret::Secret,
     },
     model::Partition,
-    remote::acl::Token,
+    remote::acl::{Token, records::HIDDEN},
     server::acl::{Acls, Indexed, Level, Managed, Resource},
 };
 
@@ -50,7 +50,7 @@ pub(super) async fn own_token(api: Api, Bearer(secret): Bearer) -> Reply {
     let acls = enabled(&api)?;
     let own = acls.own_token(secret.as_ref())?;
     // Whoever shows no token acts with the default one, but is not to carry it away.
-    let own = if secret.is_some() { own } else { (own.0.concealed(Some("<hidden>")), own.1) };
+    let own = if secret.is_some() { own } else { (own.0.concealed(Some(HIDDEN)), own.1) };
     let index = own.1[1];
     Ok(indexed(Answer::json(&item(own)), index))
 }
@@ -127,7 +127,7 @@ async fn one<T: Managed>(
         (acls.watch(), api.rights.allow(Level::Write, Resource::Acl.of(&partition)));
     api.block(params, async { Ok(changes) }, move |_| match find(&acls, &partition) {
         Ok(found) if sees_secrets => Answer::json(&item(found)),
-        Ok((record, indexes)) => Answer::json(&item((record.concealed(Some("<hidden>")), indexes))),
+        Ok((record, indexes)) => Answer::json(&item((record.concealed(Some(HIDDEN)), indexes))),
         Err(error) => error.into(),
     })
     .await

@@ -34,10 +34,17 @@ const MAX_PARKED: usize = 20_000;
 /// Of the results that nobody is waiting on.
 const MAX_REMEMBERED: usize = 4096;
 const MAX_REMEMBERED_BYTES: usize = 64 << 20;
+/// What a filter with regular expressions can take up, and how many waiting queries that counts as.
+const REGEX_BYTES: usize = 2 << 20;
+const REGEX_PLACES: u32 = 64;
+const MAX_VIEWERS: usize = 65_536;
 
 pub(super) struct Answers {
     queries: Mutex<HashMap<String, Arc<Query>>>,
-    parking: Semaphore,
+    /// For callers with rights and for those with none, so that strangers cannot crowd out the rest.
+    parking: [Semaphore; 2],
+    /// The fingerprint of each caller's rights, and the revision at which they were first seen to be those.
+    viewers: Mutex<HashMap<String, (String, u64)>>,
 }
 
 /// Rendered when someone asks, not when it changes.
@@ -46,6 +53,7 @@ type Rendering = LazyLock<Answer, Box<dyn FnOnce() -> Answer + Send>>;
 struct Query {
     watch: Watch<Rendering>,
     last: Mutex<Last>,
+    extra_bytes: usize,
 }
 
 struct Last {
@@ -77,12 +85,15 @@ impl Api {
         let remembered = self.answers.queries.lock().get(&identity).cloned();
         let query = match remembered {
             Some(query) => query,
-            None => self.answers.remember(identity, Query::new(open.await?, render)),
+            None => self.answers.remember(identity, Query::new(open.await?, render, params)),
         };
         self.park(
             params,
             query.watch.clone(),
-            || self.current(&query),
+            || match self.current(&query) {
+                (answer @ Answer { age: Age::Index(_), .. }, own) => (answer, own),
+                (answer, index) => (answer, index.max(self.rights_since)),
+            },
             |(_, index)| *index > known.unwrap_or(0),
         )
         .await
@@ -103,12 +114,15 @@ impl Api {
         if let Some(value) = Some(current()).filter(&news) {
             return Ok(value);
         }
-        let _place = self.answers.parking.try_acquire().map_err(|_| {
-            Failure(Answer::new(
-                StatusCode::TOO_MANY_REQUESTS,
-                format!("{MAX_PARKED} queries are waiting already"),
-            ))
-        })?;
+        let places = if has_regex(params) { REGEX_PLACES } else { 1 };
+        let _place = self.answers.parking[usize::from(self.rights.are_none())]
+            .try_acquire_many(places)
+            .map_err(|_| {
+                Failure(Answer::new(
+                    StatusCode::TOO_MANY_REQUESTS,
+                    format!("{MAX_PARKED} queries are waiting already"),
+                ))
+            })?;
         let changed = async {
             loop {
                 watch.changed().await;
@@ -122,6 +136,22 @@ impl Api {
             () = tokio::time::sleep(wait.mul_f64(1.0 + fastrand::f64() / 16.0)) => current(),
             () = self.lifecycle.reached(Phase::Draining) => current(),
         })
+    }
+
+    /// Since when `viewer` has had these rights. No answer's index is below that: with other rights
+    /// it may have been given a higher one, and would then wait for a change that has come already.
+    pub(super) fn viewing_since(&self, viewer: String) -> u64 {
+        let fingerprint = self.rights.fingerprint();
+        if let Some((_, since)) = self.answers.viewers.lock().get(&viewer).filter(|it| it.0 == fingerprint) {
+            return *since;
+        }
+        let since = self.catalog.replica.settled(|revision| revision);
+        let mut viewers = self.answers.viewers.lock();
+        if viewers.len() >= MAX_VIEWERS {
+            viewers.clear();
+        }
+        viewers.insert(viewer, (fingerprint, since));
+        since
     }
 
     fn current(&self, query: &Query) -> (Answer, u64) {
@@ -148,13 +178,18 @@ impl Query {
     fn new<T: Send + Sync + 'static>(
         source: Watch<T>,
         render: impl Fn(&T) -> Answer + Send + Sync + 'static,
+        params: &Params,
     ) -> Self {
         let render = Arc::new(render);
         let watch = Watch::compile(&[&source.clone()], move || {
             let (value, render) = (source.get(), render.clone());
             Rendering::new(Box::new(move || render(&value)))
         });
-        Self { watch, last: Mutex::new(Last { rendering: None, index: 0, asked: Instant::now() }) }
+        Self {
+            watch,
+            extra_bytes: if has_regex(params) { REGEX_BYTES } else { 0 },
+            last: Mutex::new(Last { rendering: None, index: 0, asked: Instant::now() }),
+        }
     }
 }
 
@@ -170,14 +205,27 @@ impl Answers {
 
 impl Default for Answers {
     fn default() -> Self {
-        Self { queries: Mutex::default(), parking: Semaphore::new(MAX_PARKED) }
+        Self {
+            queries: Mutex::default(),
+            parking: [MAX_PARKED; 2].map(Semaphore::new),
+            viewers: Mutex::default(),
+        }
     }
+}
+
+fn has_regex(params: &Params) -> bool {
+    params.text("filter").is_some_and(|filter| filter.contains("matches"))
 }
 
 fn forget_oldest(queries: &mut HashMap<String, Arc<Query>>) {
     let idle = queries.iter().filter(|(_, query)| Arc::strong_count(query) == 1).map(|(identity, query)| {
         let last = query.last.lock();
-        (last.asked, identity.len() + last.rendering.as_ref().map_or(0, |rendering| rendering.body.len()))
+        (
+            last.asked,
+            identity.len()
+                + query.extra_bytes
+                + last.rendering.as_ref().map_or(0, |rendering| rendering.body.len()),
+        )
     });
     let (mut idle, mut bytes): (Vec<_>, _) = (idle.collect(), 0);
     idle.sort_unstable_by(|a, b| b.cmp(a));

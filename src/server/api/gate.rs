@@ -17,7 +17,7 @@ use super::{
 use crate::{
     base::{
         clock,
-        error::{ErrorKind, Result, error},
+        error::{Error, ErrorKind, Result, error},
         secret::Secret,
         watch::Watch,
     },
@@ -82,16 +82,19 @@ pub(super) async fn pass(State((api, rule)): State<(Api, Rule)>, request: Reques
         let mut lent = if only_reads { lent_services(&api, &rights).await? } else { None };
         let own = rights.fingerprint();
         let rights = lent.iter().fold(rights, |rights, lent| rights.with_lent(lent.get()));
-        let api = Api { rights, ..api.clone() };
+        let mut api = Api { rights, ..api.clone() };
         rule(&Asked {
             api: &api,
             params: &params,
             path: path.iter().map(|(_, value)| value).collect(),
             content: &content,
-        })?;
+        })
+        .map_err(|error| bearer.explain(error))?;
         if !only_reads {
             return Ok(handle(api).await);
         }
+        let digest = bearer.0.as_ref().map(Secret::digest).unwrap_or_default();
+        api.rights_since = api.viewing_since(format!("{} {}", api.partition(), digest.expose()));
         let revised = async {
             loop {
                 changes.changed().await;
@@ -141,6 +144,15 @@ async fn read(body: axum::body::Body, limit: usize) -> Result<Content> {
 }
 
 impl Bearer {
+    fn explain(&self, refusal: Error) -> Error {
+        match (&self.0, refusal.kind()) {
+            (None, ErrorKind::Denied) => {
+                error!(Denied, "{refusal}; no token was shown, as with CONSUL_HTTP_TOKEN_FILE")
+            }
+            _ => refusal,
+        }
+    }
+
     fn of(parts: &Parts, params: &Params) -> Self {
         let header = |name| Some(String::from_utf8_lossy(parts.headers.get(name)?.as_bytes()).into_owned());
         let authorization = || {

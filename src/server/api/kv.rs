@@ -77,7 +77,7 @@ pub(super) async fn read(api: Api, key: Option<Path<String>>, params: Params) ->
 async fn read_one(api: &Api, space: Space, key: String, params: &Params) -> Reply {
     let (table, raw, name) = (api.kv.table.clone(), params.has("raw"), key.clone());
     let open = async {
-        Ok(table.watch_entries(&space, &key).map(move |change| table.entry(&space, &key).ok_or(*change)))
+        Ok(table.watch_entry(&space, &key).map(move |change| table.entry(&space, &key).ok_or(*change)))
     };
     let render = move |found: &Result<Entry, u64>| match found {
         Ok(entry) if raw => {
@@ -138,12 +138,15 @@ pub(super) async fn delete(api: Api, key: Option<Path<String>>, params: Params) 
 pub(super) async fn transact(api: Api, params: Params, body: Payload) -> Reply {
     let space = params.space()?;
     let operations = each("", body.lenient::<Vec<Step>>()?, |step| step.operation(&space))?;
-    match api.kv.transact(&space, &operations, |operation| rules::operation(&api, &space, operation)).await? {
+    let visible = |key: &str| api.rights.allow(Level::Read, rules::keys(&space).named(key));
+    match api
+        .kv
+        .transact(&space, &operations, |operation| rules::operation(&api, &space, operation), visible)
+        .await?
+    {
         Ok(entries) => {
-            let seen = entries
-                .iter()
-                .filter(|(key, _)| api.rights.allow(Level::Read, rules::keys(&space).named(key)));
-            let results = Vec::from_iter(seen.map(|(key, entry)| json!({"KV": Item::new(key, entry)})));
+            let results =
+                Vec::from_iter(entries.iter().map(|(key, entry)| json!({"KV": Item::new(key, entry)})));
             json(&json!({"Results": results, "Errors": null}))
         }
         Err(failures) => {
@@ -157,7 +160,7 @@ pub(super) async fn transact(api: Api, params: Params, body: Payload) -> Reply {
 
 /// The route's rule has allowed it.
 async fn change(api: &Api, params: &Params, operation: Operation) -> Reply {
-    let failures = api.kv.transact(&params.space()?, &[operation], |_| Ok(())).await?.err();
+    let failures = api.kv.transact(&params.space()?, &[operation], |_| Ok(()), |_| false).await?.err();
     match failures.into_iter().flatten().next().map(|(_, error)| error) {
         None => json(&true),
         Some(error) if error.kind() == ErrorKind::Conflict => json(&false),

@@ -50,6 +50,8 @@ use crate::{
 struct Api {
     mesh: Mesh,
     rights: Rights,
+    /// The revision since which the caller has had them.
+    rights_since: u64,
     shared: Arc<Shared>,
 }
 
@@ -82,7 +84,7 @@ pub(super) fn router(
         address,
         lifecycle: lifecycle.clone(),
     });
-    Ok(routes::all(Api { mesh: Mesh::clone(cluster), rights: Acls::no_rights(), shared }))
+    Ok(routes::all(Api { mesh: Mesh::clone(cluster), rights: Acls::no_rights(), rights_since: 0, shared }))
 }
 
 impl Api {

@@ -67,6 +67,7 @@ impl Registration {
             if service.id.is_empty() {
                 service.id = service.name.to_string();
             }
+            api.agents.check_spared(api.partition(), &request.node, Some(&service.id))?;
             // Go clients send an empty proxy and zero weights for "none".
             service.proxy.take_if(|proxy| proxy.destination_service_name.is_none());
             if service.weights.passing == 0 && service.weights.warning == 0 {
@@ -157,6 +158,9 @@ pub(super) async fn deregister(api: Api, params: Params, body: Payload) -> Reply
     let (catalog, partition, namespace) =
         (&api.catalog, api.partition().clone(), request.namespace(&params)?);
     let Deregistration { node, service_id, check_id, .. } = request;
+    if service_id.is_some() || check_id.is_none() {
+        api.agents.check_spared(&partition, &node, service_id.as_deref())?;
+    }
     let view = catalog.watch_node(&partition, &node);
     let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
         (Some(id), _) => catalog.delete_instance(writer, &key(&api, &node, &namespace, id)),

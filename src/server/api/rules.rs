@@ -12,13 +12,14 @@ use crate::{
     base::error::{Result, ResultExt},
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Instance, Partition, Scope, Service, ServiceDefinition,
-        check::CheckDefinition, spiffe::Holder,
+        ServiceKey, check::CheckDefinition, spiffe::Holder,
     },
     server::{
         acl::{
             Level::{self, Read, Write},
             Object, Resource, denied,
         },
+        agent::OWN_SERVICE,
         kv::{Operation, Space, Verb},
     },
 };
@@ -65,13 +66,22 @@ impl Asked<'_> {
         owner.map_or_else(|| self.need(Write, node), |owner| self.need_to_change(&owner.service))
     }
 
-    /// An alias shows the health of what it follows.
-    fn need_to_follow(&self, partition: &Partition, check: &CheckDefinition) -> Result<()> {
-        if check.alias_node.is_empty() {
-            Ok(())
-        } else {
-            self.need(Read, Resource::Node.of(partition).named(&check.alias_node))
+    /// An alias shows the health of what it follows. `beside` is any service of its partition and namespace.
+    fn need_to_follow(&self, beside: &ServiceKey, check: &CheckDefinition) -> Result<()> {
+        let CheckDefinition { alias_node, alias_service: id, .. } = check;
+        if !alias_node.is_empty() {
+            self.need(Read, Resource::Node.of(&beside.partition).named(alias_node))?;
         }
+        if id.is_empty() {
+            return Ok(());
+        }
+        let node = if alias_node.is_empty() { &self.api.agents.node.name } else { alias_node };
+        let view = self.api.catalog.watch_node(&beside.partition, node).get();
+        // Until it is registered, its ID stands in for its name.
+        let name = Option::as_ref(&view).and_then(|view| view.instance(&beside.namespace, id));
+        let name = name.map_or(id.as_str(), |instance| instance.service.name.as_str());
+        let followed = self.need(Read, Object::service(beside).named(name));
+        followed.map_err(|_| denied("the token may not read the service that the alias follows"))
     }
 }
 
@@ -117,11 +127,12 @@ pub(super) fn register_service(asked: &Asked<'_>) -> Result<()> {
     let api = asked.api.clone().narrowed(definition.partition())?;
     let (service, sidecar) =
         definition.or_in_partition(api.partition()).instances(&api.agents.node, || Ok(1))?;
-    let view = api.own_node().get();
+    let (view, own_id) = (api.own_node().get(), service.service.id.clone());
     for Instance { service, checks, .. } in [Some(service), sidecar].iter().flatten() {
         api.rights.need_to_register(service)?;
-        let mut definitions = checks.iter().filter_map(|check| check.definition.as_deref());
-        definitions.try_for_each(|check| asked.need_to_follow(api.partition(), check))?;
+        let definitions = checks.iter().filter_map(|check| check.definition.as_deref());
+        let mut of_others = definitions.filter(|it| it.alias_service != own_id || !it.alias_node.is_empty());
+        of_others.try_for_each(|check| asked.need_to_follow(&service.key(), check))?;
         let mut replaced = view.iter().filter_map(|view| view.instance(&service.namespace, &service.id));
         replaced.try_for_each(|old| asked.need_to_change(&old.service))?;
     }
@@ -139,7 +150,7 @@ pub(super) fn own_service_write(asked: &Asked<'_>) -> Result<()> {
 pub(super) fn register_check(asked: &Asked<'_>) -> Result<()> {
     let (check, namespace): (CheckDefinition, _) =
         (asked.content.json()?.strict()?, asked.params.namespace()?);
-    asked.need_to_follow(asked.api.partition(), &check)?;
+    asked.need_to_follow(&asked.params.service(OWN_SERVICE)?, &check)?;
     match Option::as_ref(&asked.api.own_node().get())
         .and_then(|view| view.instance(&namespace, &check.service_id))
     {
@@ -172,6 +183,13 @@ pub(super) fn register_in_catalog(asked: &Asked<'_>) -> Result<()> {
             None if given == Some(id) => {}
             owner => asked.need_for_check(owner.map(|owner| &**owner), node)?,
         }
+    }
+    // Reports and sessions name a check by its ID alone.
+    for taken in request
+        .all_checks()
+        .filter_map(|new| view?.check(if new.id.is_empty() { &new.name } else { &new.id }))
+    {
+        asked.need_for_check(taken.1, node)?;
     }
     // A request that changes nothing would still tell whether it had guessed the node right.
     asked.need(Read, node).or_else(|error| given.map(drop).ok_or(error))
@@ -264,7 +282,7 @@ pub(super) fn intention_create(asked: &Asked<'_>) -> Result<()> {
 pub(super) fn intention_read(asked: &Asked<'_>) -> Result<()> {
     match asked.last() {
         "exact" => need_to_see(asked, &intentions_of(asked, &Party::of(asked.params, "destination")?)?),
-        _ => asked.api.rights.need_some(Read, asked.whole(Resource::Intention)),
+        _ => asked.api.rights.need_some(Read, asked.whole(Resource::Intentions)),
     }
 }
 
@@ -274,7 +292,7 @@ pub(super) fn intention_write(asked: &Asked<'_>) -> Result<()> {
         "exact" => {
             asked.need(Write, Object::entry(&intentions_of(asked, &Party::of(asked.params, "destination")?)?))
         }
-        _ => asked.api.rights.need_some(Write, asked.whole(Resource::Intention)),
+        _ => asked.api.rights.need_some(Write, asked.whole(Resource::Intentions)),
     }
 }
 
@@ -306,7 +324,7 @@ pub(super) fn key_write(asked: &Asked<'_>) -> Result<()> {
 /// For each operation of a transaction, which fails by itself.
 pub(super) fn operation(api: &Api, space: &Space, Operation { verb, key, .. }: &Operation) -> Result<()> {
     match verb {
-        Verb::GetTree => Ok(()),
+        Verb::GetTree => api.rights.need_some(Read, keys(space)),
         Verb::Get | Verb::CheckIndex | Verb::CheckSession => api.rights.need(Read, keys(space).named(key)),
         Verb::DeleteTree => {
             api.rights.need(Write, keys(space).named(key)).and(api.rights.need(Write, keys(space).under(key)))

@@ -95,12 +95,14 @@ impl Kv {
         Ok(kv)
     }
 
-    /// Carries out all of `operations` at one index, or none. One that `allow` refuses is not looked at.
+    /// Carries out all of `operations` at one index, or none. One that `allow` refuses is not looked at,
+    /// and the results leave out the keys that are not `visible`.
     pub(super) async fn transact(
         &self,
         space: &Space,
         operations: &[Operation],
         allow: impl Fn(&Operation) -> Result<()>,
+        visible: impl Fn(&str) -> bool,
     ) -> Result<Outcome> {
         let count = operations.len();
         ensure!(
@@ -109,7 +111,16 @@ impl Kv {
             "{count} operations are over the limit of {MAX_OPERATIONS}"
         );
         operations.iter().try_for_each(|operation| check_key(&operation.key, operation.verb.is_on_tree()))?;
-        let _turn = match operations.iter().any(|operation| operation.verb.is_on_tree()) {
+        let allowed =
+            operations.iter().filter(|operation| allow(operation).is_ok()).map(|operation| operation.verb);
+        let verbs = Vec::from_iter(allowed);
+        let writes = verbs.iter().any(|verb| {
+            !matches!(
+                verb,
+                Verb::Get | Verb::GetTree | Verb::CheckIndex | Verb::CheckSession | Verb::CheckNotExists
+            )
+        });
+        let _turn = match writes && verbs.iter().any(|verb| verb.is_on_tree()) {
             true => (Some(self.trees.write().await), None),
             false => (None, Some(self.trees.read().await)),
         };
@@ -117,7 +128,7 @@ impl Kv {
             let (mut draft, mut results, mut failures) = (Draft::new(writer), Vec::new(), Vec::new());
             for (position, operation) in operations.iter().enumerate() {
                 match allow(operation).and_then(|()| self.carry_out(&mut draft, space, operation)) {
-                    Ok(entries) => results.extend(entries),
+                    Ok(entries) => results.extend(entries.into_iter().filter(|(key, _)| visible(key))),
                     Err(error) => failures.push((position, error)),
                 }
                 let size: usize =

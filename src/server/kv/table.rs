@@ -55,6 +55,7 @@ struct State {
     /// By session ID.
     held: HashMap<String, BTreeSet<Arc<str>>>,
     changes: u64,
+    keys: Topics<Arc<str>, u64>,
     prefixes: Topics<String, u64>,
     /// A write looks for watchers at these lengths of its key, and not at every one.
     watched_lengths: BTreeSet<usize>,
@@ -119,6 +120,11 @@ impl KvTable {
         all.map(|(_, session)| session).filter(|session| !session.ended).collect()
     }
 
+    pub(in crate::server) fn watch_entry(&self, space: &Space, key: &str) -> Watch<u64> {
+        let State { changes, keys, .. } = &mut *self.0.lock();
+        keys.watch(space.entry_key(key).into(), &Arc::default(), || *changes)
+    }
+
     /// Changes whenever a key under `prefix` does.
     pub(in crate::server) fn watch_entries(&self, space: &Space, prefix: &str) -> Watch<u64> {
         self.watch(space.entry_key(prefix))
@@ -169,6 +175,7 @@ impl Table for KvTable {
         }
         state.changes += 1;
         for Update { key, .. } in updates {
+            state.keys.refresh(key, batch, || state.changes);
             for prefix in state.watched_lengths.range(..=key.len()).filter_map(|length| key.get(..*length)) {
                 state.prefixes.refresh(&prefix.into(), batch, || state.changes);
             }
