@@ -92,6 +92,7 @@ impl StoredCatalog {
         writer.put(&key, &ServiceRecord::of(instance))
     }
 
+    /// One of `new_checks` that is a service's takes its ID away from the node.
     pub(crate) fn put_node<'a>(
         &self,
         writer: &mut Writer<'_>,
@@ -111,7 +112,12 @@ impl StoredCatalog {
             }
         }
         let mut checks = old.map(|old| old.checks).unwrap_or_default();
-        new_checks.for_each(|check| upsert(&mut checks, check));
+        for check in new_checks {
+            match check.service_id.is_empty() {
+                true => upsert(&mut checks, check),
+                false => checks.retain(|own| own.id != check.id),
+            }
+        }
         writer.put(&key, &NodeRecord { node: node.clone(), checks })
     }
 

@@ -17,6 +17,7 @@ mod filters;
 mod guards;
 mod harness;
 mod kv;
+mod like_consul;
 mod partitions;
 mod policy;
 mod remote;

@@ -1,6 +1,9 @@
 //! Writing `/v1/catalog` directly: statuses are stored as they are given, and nothing is probed.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::Deserialize;
 
@@ -11,6 +14,7 @@ use super::{
 };
 use crate::{
     base::error::{Quoted, Result, ensure, error},
+    catalog::NodeView,
     model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, Weights, is_default},
     store::Writer,
 };
@@ -50,7 +54,8 @@ pub(super) struct Deregistration {
 pub(super) async fn register(api: Api, params: Params, body: Payload) -> Reply {
     let (api, request) = Registration::read(api, &params, &body)?;
     let namespace = request.namespace(&params)?;
-    let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace);
+    let view = api.catalog.watch_node(api.partition(), &request.node);
+    let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace, &view.get());
     api.rights.write_on_node(&api.catalog, (api.partition(), &request.node), plan).await?;
     json(&true)
 }
@@ -89,44 +94,49 @@ impl Registration {
         self.skip_node_update || self.node(api).is_ok_and(|node| *node == *stored)
     }
 
-    fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
+    fn write(
+        &self,
+        api: &Api,
+        writer: &mut Writer<'_>,
+        namespace: &Namespace,
+        view: &Option<NodeView>,
+    ) -> Result<()> {
         let (catalog, partition) = (&api.catalog, api.partition().clone());
         let kept = catalog.get_node(writer, &partition, &self.node)?.filter(|_| self.skip_node_update);
         let node = kept.map_or_else(|| self.node(api), Ok)?;
-        let mut checks = BTreeMap::<&str, Vec<Check>>::new();
+        let mut given = BTreeMap::new();
         for check in self.all_checks() {
             let id = if check.id.is_empty() { &check.name } else { &check.id };
             ensure!(!id.is_empty(), Invalid.at("Check.CheckID"), "is required");
-            checks.entry(&check.service_id).or_default().push(Check {
-                id: id.clone(),
-                definition: None,
-                ..check.clone()
-            });
+            given.insert(id, Check { id: id.clone(), definition: None, ..check.clone() });
         }
-        let node_checks = checks.remove("").unwrap_or_default();
-        if let Some(service) = &self.service {
-            checks.entry(&service.id).or_default();
-        }
-        ensure!(checks.len() < Writer::MAX_RECORDS, TooLarge.at("Checks"), "are for too many services");
-        for (id, given) in checks {
+        // A node has one check by each ID, so a service loses the one that is now given to another.
+        let losing = view.iter().flat_map(NodeView::checks).filter(|(check, owner)| {
+            given.contains_key(&check.id) && owner.is_some_and(|it| it.service.namespace == *namespace)
+        });
+        let owners = losing.map(|(check, _)| check).chain(given.values()).map(|check| &check.service_id);
+        let services: BTreeSet<_> =
+            owners.filter(|id| !id.is_empty()).chain(self.service.iter().map(|it| &it.id)).collect();
+        ensure!(services.len() < Writer::MAX_RECORDS, TooLarge.at("Checks"), "are for too many services");
+        for id in services {
             let old = catalog.get_instance(writer, &key(api, &self.node, namespace, id))?;
             let service = self
                 .service
                 .as_ref()
-                .filter(|service| service.id == id)
+                .filter(|service| service.id == *id)
                 .or(old.as_ref().map(|old| &old.service));
             let service = service.ok_or_else(|| {
                 error!(Invalid, "there is no service {} on this node", Quoted(id)).at("Check.ServiceID")
             })?;
-            let unmentioned =
-                |check: &&Check| !check.service_id.is_empty() && given.iter().all(|new| new.id != check.id);
+            let unmentioned = |check: &&Check| !check.service_id.is_empty() && !given.contains_key(&check.id);
+            let own = given.values().filter(|check| check.service_id == *id);
             let mut checks: Vec<_> =
-                old.iter().flat_map(|old| &old.checks).filter(unmentioned).chain(&given).cloned().collect();
+                old.iter().flat_map(|old| &old.checks).filter(unmentioned).chain(own).cloned().collect();
             checks.sort_by(|a, b| a.id.cmp(&b.id));
             catalog
                 .put_instance(writer, &Instance { node: node.clone(), service: service.clone(), checks })?;
         }
-        catalog.put_node(writer, &partition, &node, node_checks.iter())
+        catalog.put_node(writer, &partition, &node, given.values())
     }
 
     fn node(&self, api: &Api) -> Result<Arc<Node>> {

@@ -1,0 +1,22 @@
+//! Corners in which a comparison with Consul has shown what to do.
+
+use serde_json::json;
+
+use crate::harness::*;
+
+#[tokio::test]
+async fn a_check_that_is_registered_again_moves_to_its_new_owner() {
+    let api = Api::start("east").await;
+    for name in ["web", "db"] {
+        api.put(
+            "catalog/register",
+            json!({"Node": "a", "Address": "192.0.2.1", "Service": {"Service": name}}),
+        )
+        .await;
+    }
+    for owner in ["web", "db", "", "web"] {
+        let check = json!({"Name": "up", "ServiceID": owner});
+        api.put("catalog/register", json!({"Node": "a", "Address": "192.0.2.1", "Check": check})).await;
+        assert_eq!(api.column("health/node/a", "/ServiceID").await, json!([owner]));
+    }
+}
