@@ -20,3 +20,23 @@ async fn a_check_that_is_registered_again_moves_to_its_new_owner() {
         assert_eq!(api.column("health/node/a", "/ServiceID").await, json!([owner]));
     }
 }
+
+#[tokio::test]
+async fn checks_are_listed_in_order_of_id() {
+    let api = Api::start("east").await;
+    for (instance, check, owner) in
+        [("one", "d", ""), ("one", "c", "one"), ("two", "b", ""), ("two", "a", "two")]
+    {
+        let (service, check) =
+            (json!({"Service": "db", "ID": instance}), json!({"Name": check, "ServiceID": owner}));
+        api.put(
+            "catalog/register",
+            json!({"Node": "n", "Address": "192.0.2.1", "Service": service, "Check": check}),
+        )
+        .await;
+    }
+    assert_eq!(api.column("health/node/n", "/CheckID").await, json!(["a", "b", "c", "d"]));
+    assert_eq!(api.column("health/checks/db", "/CheckID").await, json!(["a", "c"]));
+    // An instance has its node's checks first.
+    assert_eq!(api.column("health/service/db", "/Checks/0/CheckID").await, json!(["b", "b"]));
+}

@@ -80,7 +80,7 @@ async fn instances(api: &Api, params: &Params, name: &str, mesh: bool, listing: 
         let instances = selection.apply(all);
         match listing {
             Listing::Health => selection.list(instances.map(HealthItem::new)),
-            Listing::Checks => selection.list(instances.flat_map(own_checks)),
+            Listing::Checks => selection.list(CheckItem::in_order(instances.flat_map(own_checks))),
             _ => selection.list(instances.map(CatalogItem::new)),
         }
     })

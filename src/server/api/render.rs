@@ -80,7 +80,9 @@ pub(super) struct CatalogItem<'a> {
 
 impl<'a> HealthItem<'a> {
     pub(super) fn new(Instance { node, service, checks }: &'a Instance) -> Self {
-        let checks = checks.iter().map(|check| CheckItem::new(node, check, Some(service))).collect();
+        let mut checks =
+            Vec::from_iter(checks.iter().map(|check| CheckItem::new(node, check, Some(service))));
+        checks.sort_by_key(|check| (!check.service_id.is_empty(), check.id));
         Self { node: NodeItem { node, peer_name: service.peer.as_ref() }, service, checks }
     }
 }
@@ -108,8 +110,16 @@ impl<'a> CheckItem<'a> {
     }
 
     pub(super) fn all_on(view: &'a NodeView) -> impl Iterator<Item = Self> {
-        view.checks()
-            .map(|(check, instance)| Self::new(&view.node, check, instance.map(|instance| &instance.service)))
+        Self::in_order(
+            view.checks().map(|(check, owner)| Self::new(&view.node, check, owner.map(|it| &it.service))),
+        )
+    }
+
+    /// By node and then by ID, as Consul lists them.
+    pub(super) fn in_order(checks: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
+        let mut checks = Vec::from_iter(checks);
+        checks.sort_by_key(|check| (check.node, check.id));
+        checks.into_iter()
     }
 }
 
