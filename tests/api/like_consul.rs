@@ -40,3 +40,12 @@ async fn checks_are_listed_in_order_of_id() {
     // An instance has its node's checks first.
     assert_eq!(api.column("health/service/db", "/Checks/0/CheckID").await, json!(["b", "b"]));
 }
+
+#[tokio::test]
+async fn a_session_has_all_of_consuls_fields() {
+    let api = Api::start("east").await;
+    api.put("session/create", json!({})).await;
+    let listed = api.read("session/list").await;
+    let fields = "Behavior CreateIndex ID LockDelay ModifyIndex Name Node NodeChecks ServiceChecks TTL";
+    assert!(fields.split(' ').all(|field| listed[0].get(field).is_some()), "{listed}");
+}

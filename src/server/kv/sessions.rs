@@ -33,6 +33,8 @@ pub(in crate::server) struct Session {
     #[serde(skip_serializing_if = "is_default")]
     pub(in crate::server) partition: Partition,
     pub(in crate::server) node_checks: Vec<String>,
+    /// Always `null`: a service's checks are among its node's.
+    pub(in crate::server) service_checks: (),
     /// In nanoseconds.
     pub(in crate::server) lock_delay: u64,
     pub(in crate::server) behavior: Behavior,
