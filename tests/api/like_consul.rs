@@ -49,3 +49,10 @@ async fn a_session_has_all_of_consuls_fields() {
     let fields = "Behavior CreateIndex ID LockDelay ModifyIndex Name Node NodeChecks ServiceChecks TTL";
     assert!(fields.split(' ').all(|field| listed[0].get(field).is_some()), "{listed}");
 }
+
+#[tokio::test]
+async fn a_wrong_method_is_named() {
+    let reply = Api::start("east").await.call("POST", "kv/a", json!(1)).await;
+    reply.is(405, "POST");
+    assert!(reply.headers["allow"].to_str().unwrap().contains("PUT"));
+}

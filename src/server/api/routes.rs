@@ -125,7 +125,11 @@ pub(super) fn all(api: Api) -> Router {
         GET "/v1/meshpact/streams" Some(peering_read) => peering::streams;
         POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
     };
-    router.fallback(async |uri: http::Uri| -> Reply {
+    let wrong_method = async |method: http::Method, uri: http::Uri| {
+        let words = format!("{} does not take {}", Quoted(uri.path()), Quoted(method.as_str()));
+        (http::StatusCode::METHOD_NOT_ALLOWED, words)
+    };
+    router.method_not_allowed_fallback(wrong_method).fallback(async |uri: http::Uri| -> Reply {
         Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
     })
 }
