@@ -4,7 +4,7 @@ use meshpact::{ErrorKind, Query, Source, Target, model::Health};
 use serde_json::{Value, json};
 
 use crate::{
-    host::Host,
+    host::{Host, field},
     support::{can_call, closes_promptly, echoes, eventually, refused, serve_echo, soon, until},
 };
 
@@ -78,8 +78,7 @@ async fn with_acls_the_default_denies() {
         // The least that Consul asks of a Connect-native service.
         let create = format!("acl token create -service-identity {name}");
         let created = host.consul(&create).await;
-        let secret = created.lines().find_map(|line| line.strip_prefix("SecretID:")).unwrap();
-        let file = host.file(name, &format!("{}\n", secret.trim()));
+        let file = host.file(name, &format!("{}\n", field(&created, "SecretID")));
         let remote = host.builder().token_file(file).connect().await.unwrap();
         refused(soon(remote.workload("db")).await, ErrorKind::Denied, "Permission denied");
         workloads.push(remote.workload(name).await.unwrap());

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::{
-    host::Host,
+    host::{Host, field},
     support::{closes_promptly, eventually},
 };
 
@@ -77,12 +77,11 @@ async fn intentions_are_managed_as_on_consul() {
         assert_eq!(host.consul("intention match -source other").await, "* => db (deny)");
 
         let shown = host.consul("intention get web db").await;
-        let field = |name| shown.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
         assert_eq!(
-            ["Source:", "Destination:", "Action:", "Meta[team]:"].map(field),
-            ["web", "db", "allow", "a"].map(Some)
+            ["Source", "Destination", "Action", "Meta[team]"].map(|name| field(&shown, name)),
+            ["web", "db", "allow", "a"]
         );
-        let by_id = format!("intention get {}", field("ID:").unwrap());
+        let by_id = format!("intention get {}", field(&shown, "ID"));
         assert_eq!(host.consul(&by_id).await, shown);
 
         let complaint = host.try_consul("intention create -deny web db").await.unwrap_err();
@@ -101,7 +100,7 @@ async fn intentions_are_managed_as_on_consul() {
 #[ignore = "needs Consul; run scripts/interop"]
 async fn config_entries_are_managed_as_on_consul() {
     let (list, which) = ("config list -kind service-defaults", "-kind service-defaults -name api");
-    for host in [Host::consul_agent().await, Host::meshpact_server().await] {
+    for host in Host::both().await {
         host.file("api.hcl", "Kind = \"service-defaults\"\nName = \"api\"\nProtocol = \"http\"");
         host.consul("config write api.hcl").await;
         assert_eq!(host.consul(list).await, "api");

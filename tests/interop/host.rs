@@ -1,13 +1,14 @@
 //! A Consul agent or a meshpact server, and both command lines pointed at it.
 
-use std::{env, ffi::OsStr, fs, path::PathBuf, process::Command};
+use std::{ffi::OsStr, fs, net::SocketAddr, path::PathBuf, process::Command};
 
 use meshpact::{Remote, RemoteBuilder};
 use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::{
-    process::{Process, command, run},
+    api::{Reply, exchange},
+    process::{Process, command, installed, run},
     support::{echo, echoes, eventually, free_port},
 };
 
@@ -16,8 +17,9 @@ const MASTER_TOKEN: &str = "5c1f0d0e-7a57-4b0b-9d5e-6d6573687061";
 
 pub struct Host {
     process: Process,
-    address: String,
-    token: Option<&'static str>,
+    address: SocketAddr,
+    dns: u16,
+    token: Option<String>,
     directory: TempDir,
 }
 
@@ -27,61 +29,116 @@ pub struct App {
     pub upstream_port: u16,
 }
 
+/// Where the token that a host's command lines hold comes from.
+enum Token {
+    None,
+    Master,
+    Bootstrap,
+}
+
 impl Host {
     pub async fn consul_agent() -> Self {
-        Self::agent("", None).await
+        Self::agent("", Token::None).await
     }
 
     /// Its command lines hold the master token.
     pub async fn consul_agent_with_acls(default_policy: &str) -> Self {
         let tokens = format!(r#"tokens {{ master = "{MASTER_TOKEN}", agent = "{MASTER_TOKEN}" }}"#);
         let acl = format!(r#"acl {{ enabled = true, default_policy = "{default_policy}", {tokens} }}"#);
-        Self::agent(&acl, Some(MASTER_TOKEN)).await
+        Self::agent(&acl, Token::Master).await
     }
 
-    async fn agent(settings: &str, token: Option<&'static str>) -> Self {
-        let [http, server, serf] = [(); 3].map(|()| free_port());
-        let off = "serf_wan = -1, dns = -1, grpc = -1, https = -1";
-        let ports = format!("ports {{ http = {http}, server = {server}, serf_lan = {serf}, {off} }}");
+    async fn agent(settings: &str, token: Token) -> Self {
+        let [http, dns, server, serf] = [(); 4].map(|()| free_port());
+        let on = format!("http = {http}, dns = {dns}, server = {server}, serf_lan = {serf}");
+        let ports = format!("ports {{ {on}, serf_wan = -1, grpc = -1, https = -1 }}");
         let mut agent = command(consul());
         agent.args("agent -dev -node agent -bind 127.0.0.1 -client 127.0.0.1 -log-level info".split(' '));
         agent.arg("-hcl").arg(format!("disable_update_check = true\n{ports}\n{settings}"));
-        Self::start(agent, http, token).await
+        Self::start(agent, http, dns, token).await
     }
 
     /// It denies by default.
     pub async fn meshpact_server() -> Self {
-        let (http, mut server) = (free_port(), command(MESHPACT));
-        server.args("server --dev --default-intention-policy deny --grpc-addr 127.0.0.1:0".split(' '));
-        server.arg(format!("--http-addr=127.0.0.1:{http}"));
-        Self::start(server, http, None).await
+        Self::meshpact_server_in("dc1").await
     }
 
-    async fn start(server: Command, port: u16, token: Option<&'static str>) -> Self {
-        let (process, address) = (Process::spawn(server), format!("127.0.0.1:{port}"));
-        let mut host = Self { process, address, token, directory: TempDir::new().unwrap() };
+    pub async fn meshpact_server_in(datacenter: &str) -> Self {
+        Self::server(&format!("--datacenter {datacenter}"), Token::None).await
+    }
+
+    async fn server(settings: &str, token: Token) -> Self {
+        let (http, dns, mut server) = (free_port(), free_port(), command(MESHPACT));
+        server.args("server --dev --default-intention-policy deny --grpc-addr 127.0.0.1:0".split(' '));
+        server.args([format!("--http-addr=127.0.0.1:{http}"), format!("--dns-addr=127.0.0.1:{dns}")]);
+        server.arg("--node=agent").args(settings.split(' '));
+        Self::start(server, http, dns, token).await
+    }
+
+    /// Consul, which shows that a test expects the right things, and then our server.
+    pub async fn both() -> [Self; 2] {
+        tokio::join!(Self::consul_agent(), Self::meshpact_server()).into()
+    }
+
+    /// [`Self::both`] with ACLs that deny by default. Their command lines hold the token that
+    /// `consul acl bootstrap` printed.
+    pub async fn both_with_acls() -> [Self; 2] {
+        let acl = r#"acl { enabled = true, default_policy = "deny" }"#;
+        tokio::join!(Self::agent(acl, Token::Bootstrap), Self::server("--acl", Token::Bootstrap)).into()
+    }
+
+    async fn start(server: Command, http: u16, dns: u16, token: Token) -> Self {
+        let (process, address) = (Process::spawn(server), SocketAddr::from(([127, 0, 0, 1], http)));
+        let master = matches!(token, Token::Master).then(|| MASTER_TOKEN.into());
+        let mut host = Self { process, address, dns, token: master, directory: TempDir::new().unwrap() };
         // Consul answers before it has a certificate authority, and lists itself once it has one.
         eventually(async || {
             host.process.assert_running();
-            TcpStream::connect(&host.address).await.is_ok()
-                && host.try_consul("catalog services").await.is_ok_and(|said| said == "consul")
+            if TcpStream::connect(host.address).await.is_err() {
+                return false;
+            }
+            if matches!(token, Token::Bootstrap) && host.token.is_none() {
+                let said = host.try_consul("acl bootstrap").await;
+                host.token = said.ok().map(|said| field(&said, "SecretID").into());
+            }
+            host.try_consul("catalog services").await.is_ok_and(|said| said == "consul")
         })
         .await;
         host
     }
 
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// `path` is under `/v1/`. No token is sent.
+    pub async fn request(&self, method: &str, path: &str, body: impl ToString) -> Reply {
+        exchange(self.address, method, path, &[], body.to_string()).await
+    }
+
+    pub async fn dig(&self, args: &str) -> String {
+        let mut dig = command("dig");
+        dig.args(["-r", "@127.0.0.1", "-p", &self.dns.to_string()]).args(args.split(' '));
+        run(dig).await.unwrap_or_else(|error| panic!("dig {args}: {error}"))
+    }
+
     /// Without a token.
     pub fn builder(&self) -> RemoteBuilder {
-        Remote::builder().address(&self.address)
+        Remote::builder().address(self.address)
     }
 
     pub async fn remote(&self) -> Remote {
         self.builder().connect().await.unwrap()
     }
 
-    /// Writes a file into the directory in which commands run.
+    /// A path in the directory in which commands run.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// Writes a file there.
     pub fn file(&self, name: &str, text: &str) -> PathBuf {
-        let path = self.directory.path().join(name);
+        let path = self.path(name);
         fs::write(&path, text).unwrap();
         path
     }
@@ -102,8 +159,12 @@ impl Host {
         run(self.client(MESHPACT, args)).await
     }
 
+    pub fn spawn_consul(&self, args: &str) -> Process {
+        Process::spawn(self.client(consul(), args))
+    }
+
     pub fn consul_proxy(&self, service: &str) -> Process {
-        Process::spawn(self.client(consul(), &format!("connect proxy -sidecar-for {service}")))
+        self.spawn_consul(&format!("connect proxy -sidecar-for {service}"))
     }
 
     pub fn meshpact_sidecar(&self, service: &str) -> Process {
@@ -153,10 +214,12 @@ impl Host {
         App { file, upstream_port }
     }
 
-    fn client(&self, program: impl AsRef<OsStr>, args: &str) -> Command {
+    /// `program`, with the environment that leads a client of Consul here.
+    pub fn client(&self, program: impl AsRef<OsStr>, args: &str) -> Command {
         let mut client = command(program);
-        client.args(args.split(' ')).current_dir(&self.directory).env("CONSUL_HTTP_ADDR", &self.address);
-        client.envs(self.token.map(|token| ("CONSUL_HTTP_TOKEN", token)));
+        client.args(args.split(' ')).current_dir(&self.directory);
+        client.env("CONSUL_HTTP_ADDR", self.address.to_string());
+        client.envs(self.token.as_ref().map(|token| ("CONSUL_HTTP_TOKEN", token)));
         client
     }
 }
@@ -180,6 +243,13 @@ impl App {
     }
 }
 
+/// The value on the line that starts with `name`, as Consul's commands print them.
+#[track_caller]
+pub fn field<'a>(printed: &'a str, name: &str) -> &'a str {
+    let value = printed.lines().find_map(|line| line.strip_prefix(name));
+    value.unwrap_or_else(|| panic!("no {name} in {printed}")).trim_start_matches(':').trim()
+}
+
 fn consul() -> PathBuf {
-    env::var_os("MESHPACT_CONSUL").expect("MESHPACT_CONSUL is not set; run scripts/interop").into()
+    installed("MESHPACT_CONSUL")
 }

@@ -1,15 +1,31 @@
 //! Working with other implementations. These tests are ignored by default: `scripts/interop` runs them.
 
 #[cfg(feature = "cli")]
+#[allow(dead_code)]
+#[path = "../api/harness.rs"]
+mod api;
+#[cfg(feature = "cli")]
 mod consul_agent;
 #[cfg(feature = "cli")]
 mod consul_cli;
+#[cfg(all(feature = "cli", unix))]
+mod consul_tools;
+#[cfg(feature = "cli")]
+mod deploy_config;
+#[cfg(feature = "cli")]
+mod differential;
+#[cfg(feature = "cli")]
+mod dig;
 #[cfg(feature = "cli")]
 mod envoy;
 #[cfg(feature = "cli")]
 mod host;
+#[cfg(all(feature = "cli", unix))]
+mod patroni;
 #[cfg(feature = "cli")]
 mod process;
+#[cfg(feature = "cli")]
+mod py_consul;
 mod python_driver;
 mod python_peer;
 #[cfg(all(feature = "cli", unix))]

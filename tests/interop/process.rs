@@ -4,13 +4,14 @@ use std::{
     env,
     ffi::OsStr,
     fs,
-    process::{Child, Command, Stdio},
+    path::PathBuf,
+    process::{Child, Command, ExitStatus, Stdio},
     thread,
 };
 
 use tempfile::NamedTempFile;
 
-use crate::support::soon;
+use crate::support::{eventually, soon};
 
 /// A program in the background. It is killed on drop, and its log is shown if the test is failing.
 pub struct Process {
@@ -30,15 +31,41 @@ impl Process {
     pub fn assert_running(&mut self) {
         assert_eq!(self.child.try_wait().unwrap(), None, "{} has exited", self.name);
     }
+
+    /// All that it has printed so far.
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap_or_default()
+    }
+
+    pub async fn terminate(&mut self) {
+        self.assert_running();
+        let mut kill = command("sh");
+        kill.arg("-c").arg(format!("kill -TERM {}", self.child.id()));
+        run(kill).await.unwrap();
+    }
+
+    pub fn kill(&mut self) {
+        _ = (self.child.kill(), self.child.wait());
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        eventually(async || self.child.try_wait().unwrap().is_some()).await;
+        self.child.wait().unwrap()
+    }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        _ = (self.child.kill(), self.child.wait());
+        self.kill();
         if thread::panicking() {
-            eprintln!("--- {}\n{}", self.name, fs::read_to_string(&self.log).unwrap_or_default());
+            eprintln!("--- {}\n{}", self.name, self.log());
         }
     }
+}
+
+/// The path that `scripts/interop` has put in `variable`.
+pub fn installed(variable: &str) -> PathBuf {
+    env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; run scripts/interop")).into()
 }
 
 /// Without the developer's own settings, which could lead it to another Consul or through a proxy.

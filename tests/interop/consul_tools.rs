@@ -1,0 +1,249 @@
+//! `consul lock`, `watch`, `maint` and `kv`, first on Consul and then on our server.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::{
+    host::{Host, field},
+    process::Process,
+    support::eventually,
+};
+
+/// Holds a lock for as long as the file that it makes is there.
+const HOLD: &str = r#"touch "$1.held"; while [ -e "$1.held" ]; do sleep 0.05; done"#;
+
+/// A `consul lock` in the background.
+struct Contender<'a> {
+    host: &'a Host,
+    name: &'static str,
+    process: Process,
+}
+
+impl<'a> Contender<'a> {
+    /// Returns once it has a session.
+    async fn start(host: &'a Host, name: &'static str, limit: u32) -> Self {
+        host.file(&format!("{name}.sh"), HOLD);
+        let lock = format!("lock -n {limit} -name {name} -shell=false jobs sh {name}.sh {name}");
+        let contender = Self { host, name, process: host.spawn_consul(&lock) };
+        eventually(async || contender.session().await.is_some()).await;
+        contender
+    }
+
+    async fn session(&self) -> Option<String> {
+        let sessions = self.host.request("GET", "session/list", "").await.json();
+        let own = sessions.as_array().unwrap().iter().find(|session| session["Name"] == self.name)?;
+        own["ID"].as_str().map(Into::into)
+    }
+
+    fn holds(&self) -> bool {
+        self.host.path(&format!("{}.held", self.name)).exists()
+    }
+
+    async fn gets_it(&self) {
+        eventually(async || self.holds()).await;
+    }
+
+    async fn finish(mut self) {
+        fs::remove_file(self.host.path(&format!("{}.held", self.name))).unwrap();
+        assert!(self.process.exit().await.success());
+    }
+}
+
+/// One more contender, which gives up.
+async fn assert_full(host: &Host, limit: u32) {
+    let complaint = host.try_consul(&format!("lock -n {limit} -timeout 300ms jobs true")).await.unwrap_err();
+    assert!(complaint.contains("timeout during lock acquisition"), "{complaint}");
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn a_lock_passes_from_one_holder_to_the_next() {
+    for host in Host::both().await {
+        let first = Contender::start(&host, "first", 1).await;
+        first.gets_it().await;
+        let mut second = Contender::start(&host, "second", 1).await;
+        assert_full(&host, 1).await;
+        let lock = host.consul("kv get -detailed jobs/.lock").await;
+        assert_eq!(field(&lock, "Session"), first.session().await.unwrap());
+        assert!(!second.holds());
+
+        first.finish().await;
+        second.gets_it().await;
+
+        // A holder whose session ends stops its child.
+        let destroy = format!("session/destroy/{}", second.session().await.unwrap());
+        host.request("PUT", &destroy, "").await.is(200, "true");
+        second.process.exit().await;
+        assert!(second.process.log().contains("signal: terminated"), "{}", second.process.log());
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn a_semaphore_admits_its_number_of_holders() {
+    for host in Host::both().await {
+        let first = Contender::start(&host, "first", 2).await;
+        let second = Contender::start(&host, "second", 2).await;
+        tokio::join!(first.gets_it(), second.gets_it());
+        let third = Contender::start(&host, "third", 2).await;
+        assert_full(&host, 2).await;
+        assert!(!third.holds());
+
+        first.finish().await;
+        third.gets_it().await;
+        assert_full(&host, 2).await;
+        second.finish().await;
+        third.finish().await;
+        assert_eq!(host.consul("lock -n 2 jobs echo admitted").await, "admitted");
+    }
+}
+
+/// A `consul watch` whose handler prints each result on a line.
+struct Watcher {
+    process: Process,
+    pointer: &'static str,
+    seen: usize,
+}
+
+impl Watcher {
+    fn start(host: &Host, what: &str, pointer: &'static str) -> Self {
+        Self { process: host.spawn_consul(&format!("watch -shell=false {what} cat")), pointer, seen: 0 }
+    }
+
+    /// Its very next result must have `wanted` at the pointer, or for a list in each item.
+    async fn reports(&mut self, wanted: Value) {
+        eventually(async || {
+            self.process.assert_running();
+            self.process.log().matches('\n').count() > self.seen
+        })
+        .await;
+        let result = serde_json::from_str(self.process.log().lines().nth(self.seen).unwrap()).unwrap();
+        let found = match &result {
+            Value::Array(items) => items.iter().map(|item| json!(item.pointer(self.pointer))).collect(),
+            one => json!(one.pointer(self.pointer)),
+        };
+        assert_eq!(found, wanted, "{result}");
+        self.seen += 1;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn watches_report_each_change_to_keys() {
+    for host in Host::both().await {
+        host.consul("kv put app/b 0").await;
+        let mut key = Watcher::start(&host, "-type key -key app/a", "/Value");
+        let mut prefix = Watcher::start(&host, "-type keyprefix -prefix app/", "/Key");
+        key.reports(Value::Null).await;
+        prefix.reports(json!(["app/b"])).await;
+
+        host.consul("kv put app/a one").await;
+        key.reports(json!("b25l")).await;
+        prefix.reports(json!(["app/a", "app/b"])).await;
+
+        // The first two are no change to either, and the third none to the key.
+        host.consul("kv put app/a one").await;
+        host.consul("kv put other 1").await;
+        host.consul("kv delete app/b").await;
+        prefix.reports(json!(["app/a"])).await;
+
+        host.consul("kv delete -recurse app/").await;
+        key.reports(Value::Null).await;
+        prefix.reports(Value::Null).await;
+    }
+}
+
+/// Registers `web` with one passing check, and waits until it is in the catalog.
+async fn register_web(host: &Host) {
+    let check = r#"check { id = "alive", ttl = "10m", status = "passing" }"#;
+    host.file(
+        "web.hcl",
+        &format!(r#"service {{ name = "web", address = "192.0.2.1", port = 80, {check} }}"#),
+    );
+    host.consul("services register web.hcl").await;
+    eventually(async || host.request("GET", "health/checks/web", "").await.text.contains("alive")).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn watches_report_each_change_to_health() {
+    for host in Host::both().await {
+        register_web(&host).await;
+        let mut service =
+            Watcher::start(&host, "-type service -service web -passingonly true", "/Service/ID");
+        let mut checks = Watcher::start(&host, "-type checks -service web", "/Status");
+        let mut critical = Watcher::start(&host, "-type checks -state critical", "/CheckID");
+        service.reports(json!(["web"])).await;
+        checks.reports(json!(["passing"])).await;
+        critical.reports(json!([])).await;
+
+        host.request("PUT", "agent/check/fail/alive", "").await.is(200, "");
+        service.reports(json!([])).await;
+        checks.reports(json!(["critical"])).await;
+        critical.reports(json!(["alive"])).await;
+
+        host.request("PUT", "agent/check/pass/alive", "").await.is(200, "");
+        service.reports(json!(["web"])).await;
+        checks.reports(json!(["passing"])).await;
+        critical.reports(json!([])).await;
+
+        host.consul("services deregister web.hcl").await;
+        service.reports(json!([])).await;
+        checks.reports(json!([])).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Consul and dig; run scripts/interop"]
+async fn maintenance_takes_a_service_or_a_node_out_of_dns() {
+    for host in Host::both().await {
+        register_web(&host).await;
+        let resolves_to = async |address| {
+            eventually(async || host.dig("+short web.service.consul").await == address).await;
+        };
+        for (target, listed) in [
+            ("maint -service web", "Service: ID: web Reason: upgrade"),
+            ("maint", "Node: Name: agent Reason: upgrade"),
+        ] {
+            host.consul(&format!("{target} -enable -reason upgrade")).await;
+            assert_eq!(Vec::from_iter(host.consul("maint").await.split_whitespace()).join(" "), listed);
+            resolves_to("").await;
+
+            host.consul(&format!("{target} -disable")).await;
+            assert_eq!(host.consul("maint").await, "");
+            resolves_to("192.0.2.1").await;
+        }
+        let complaint = host.try_consul("maint -enable -service db").await.unwrap_err();
+        assert!(complaint.contains("404"), "{complaint}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn keys_move_from_consul_to_us_and_back() {
+    let [consul, ours] = Host::both().await;
+    consul.file("largest", &"x".repeat(512 * 1024));
+    for put in [
+        "app/largest @largest",
+        "-flags 18446744073709551615 app/flags all",
+        "-base64 app/binary AP+A/g==",
+        "app/empty",
+        "app/folder/",
+        "app/grüße/a+b:c%20?#& odd",
+        "apple outside",
+    ] {
+        consul.consul(&format!("kv put {put}")).await;
+    }
+    let exported = consul.consul("kv export").await;
+    ours.file("keys.json", &exported);
+    assert_eq!(ours.consul("kv import @keys.json").await.lines().count(), 7);
+    for read in ["kv export", "kv export app/", "kv get -keys app/", "kv get -base64 app/binary"] {
+        assert!(ours.consul(read).await == consul.consul(read).await, "{read} differs");
+    }
+
+    consul.consul("kv delete -recurse").await;
+    consul.file("keys.json", &ours.consul("kv export").await);
+    consul.consul("kv import @keys.json").await;
+    assert!(consul.consul("kv export").await == exported);
+}

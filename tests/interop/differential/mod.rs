@@ -1,0 +1,40 @@
+//! One seeded random sequence of requests goes to Consul and to our server, and the answers must agree.
+//!
+//! `MESHPACT_SEEDS=7,8,9` runs other sequences than the usual ones.
+
+mod compare;
+mod requests;
+
+use std::{collections::BTreeMap, env};
+
+use self::{compare::Pair, requests::Sequence};
+
+const STEPS: usize = 1000;
+
+/// What the sequences must have come across, or they prove little.
+const OUTCOMES: &str = "
+    put true, put-cas true, put-cas false, acquire true, acquire false, acquire 500, acquire-delayed false,
+    release true, release false, delete true, delete-cas true, delete-cas false, delete-tree true,
+    get 200, get 404, list 200, list 404, mistake 400,
+    txn 200, txn 409, txn-undone, txn-set, txn-cas, txn-lock, txn-unlock, txn-get, txn-get-tree,
+    txn-check-index, txn-check-session, txn-check-not-exists, txn-delete, txn-delete-tree, txn-delete-cas,
+    create 200, create 500, renew 200, renew 404, destroy true, ended-by-catalog, ended-holding-keys,
+    register true, register 500, deregister true, catalog 200";
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn random_requests_get_consuls_answers() {
+    let seeds = env::var("MESHPACT_SEEDS").unwrap_or("1,2,3".into());
+    let (mut outcomes, mut requests) = (BTreeMap::new(), 0);
+    for seed in seeds.split(',').map(|seed| seed.parse().unwrap()) {
+        let mut sequence = Sequence::new(Pair::start(seed).await, seed, &mut outcomes);
+        for step in 0..STEPS {
+            sequence.step(step).await;
+        }
+        requests += sequence.pair.requests();
+    }
+    println!("{requests} requests got the same answers: {outcomes:?}");
+    for outcome in OUTCOMES.split(',').map(str::trim) {
+        assert!(outcomes.contains_key(outcome), "no step came to {outcome:?}");
+    }
+}

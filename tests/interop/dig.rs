@@ -1,0 +1,186 @@
+//! `dig` asks Consul and our server the same questions about the same catalog.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::host::Host;
+
+const SERVICES: &str = "
+    db.service.consul  db.service.dc1.consul  Db.SERVICE.Consul  db.service.dc2.consul
+    primary.db.service.consul  PRIMARY.db.service.consul  replica.db.service.dc1.consul
+    v1.2.db.service.consul  absent.db.service.consul
+    _db._tcp.service.consul  _db._primary.service.dc1.consul  _db._udp.service.consul
+    six.service.consul  twins.service.consul  outside.service.consul
+    failing.service.consul  stranded.service.consul  absent.service.consul
+    db.connect.consul  native.connect.consul  six.connect.consul  db.nonsense.consul";
+
+/// Names, and the types to ask of each. Asked for others, Consul 1.7.3 answers with records of the wrong
+/// type or forgets whether the name exists.
+const QUESTIONS: [(&str, &str); 6] = [
+    (SERVICES, "A AAAA SRV"),
+    ("one.node.consul ONE.node.dc1.consul v6.node.consul down.node.consul absent.node.consul", "A AAAA TXT"),
+    ("named.service.consul", "A SRV"),
+    ("_db._tcp.consul _db._replica.dc1.consul", "SRV"),
+    ("c0000201.addr.dc1.consul", "A"),
+    ("20010db8000000000000000000000001.addr.consul", "AAAA"),
+];
+
+/// What dig printed, less what is meant to vary.
+#[derive(Debug, PartialEq)]
+struct Answer {
+    status: String,
+    flags: String,
+    edns: bool,
+    /// Each section's records, sorted.
+    sections: BTreeMap<String, Vec<String>>,
+}
+
+#[tokio::test]
+#[ignore = "needs Consul and dig; run scripts/interop"]
+async fn answers_are_consuls() {
+    let hosts = Host::both().await;
+    let service = |name: &str, mut rest: Value| {
+        rest["Service"] = name.into();
+        json!({"Service": rest})
+    };
+    let checked = |mut entry: Value, status: &str| {
+        entry["Check"] = json!({"Name": "up", "Status": status, "ServiceID": entry["Service"]["Service"]});
+        entry
+    };
+    let weights = json!({"Passing": 10, "Warning": 2});
+    let replica = json!({"Port": 5433, "Tags": ["replica"], "Address": "192.0.2.20", "Weights": weights});
+    let proxy = json!({"Port": 9000, "Kind": "connect-proxy", "Proxy": {"DestinationServiceName": "db"}});
+    for (node, mut entry) in [
+        ("one", service("db", json!({"Port": 5432, "Tags": ["primary", "v1.2"], "Weights": weights}))),
+        ("two", checked(service("db", replica), "warning")),
+        ("v6", service("db", json!({"Port": 5434, "Tags": ["replica"]}))),
+        ("one", service("six", json!({"Port": 6, "Address": "2001:db8::66"}))),
+        ("one", service("twins", json!({"ID": "a", "Port": 1}))),
+        ("one", service("twins", json!({"ID": "b", "Port": 2}))),
+        ("one", service("named", json!({"Port": 80, "Address": "two.node.consul"}))),
+        ("one", service("outside", json!({"Port": 80, "Address": "db.example"}))),
+        ("one", checked(service("failing", json!({"Port": 80})), "critical")),
+        ("one", service("db-proxy", proxy)),
+        ("two", service("native", json!({"Port": 443, "Connect": {"Native": true}}))),
+        ("down", service("stranded", json!({"Port": 80}))),
+        ("down", json!({"Check": {"Name": "power", "Status": "critical"}})),
+    ] {
+        entry["Node"] = node.into();
+        (entry["Address"], entry["NodeMeta"]) = match node {
+            "one" => (json!("192.0.2.1"), json!({"rack": "r1", "zone": "a b"})),
+            "two" => (json!("192.0.2.2"), json!({})),
+            "down" => (json!("192.0.2.3"), json!({})),
+            _ => (json!("2001:db8::6"), json!({})),
+        };
+        register(&hosts, entry).await;
+    }
+
+    let (mut questions, mut differences) = (Vec::new(), Vec::new());
+    for (names, kinds) in QUESTIONS {
+        for name in names.split_whitespace() {
+            questions.extend(kinds.split(' ').map(|kind| format!("{name} {kind}")));
+        }
+    }
+    for transport in ["+noedns", "+bufsize=1232", "+tcp"] {
+        let [consul, ours] = ask(&hosts, transport, &questions).await;
+        for ((question, consul), ours) in questions.iter().zip(consul).zip(ours) {
+            let consul = consul.with_our_differences();
+            if consul != ours {
+                differences.push(format!("{question} {transport}\n  Consul: {consul:?}\n  ours:   {ours:?}"));
+            }
+        }
+    }
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+#[tokio::test]
+#[ignore = "needs Consul and dig; run scripts/interop"]
+async fn a_long_answer_is_cut_to_suit_the_transport() {
+    let hosts = Host::both().await;
+    for n in 1..=100 {
+        let (node, address) = (format!("n{n}"), format!("192.0.2.{n}"));
+        register(
+            &hosts,
+            json!({"Node": node, "Address": address, "Service": {"Service": "web", "Port": 80}}),
+        )
+        .await;
+    }
+    let questions = ["A", "SRV"].map(|kind| format!("web.service.consul {kind}"));
+    for (transport, counts) in [
+        ("+noedns", 3..=3),
+        ("+bufsize=512", 3..=3),
+        ("+bufsize=1232", 10..=99),
+        ("+bufsize=4096", 50..=100),
+        ("+tcp", 100..=100),
+    ] {
+        for answer in ask(&hosts, transport, &questions).await.iter().flatten() {
+            let (records, context) = (&answer.sections["ANSWER"], format!("{transport}: {answer:?}"));
+            assert!(counts.contains(&records.len()) && answer.flags == "qr aa rd", "{context}");
+            // Each target that is left has its address, and no other has.
+            let targets =
+                records.iter().filter(|it| it.contains(" SRV ")).flat_map(|it| it.rsplit(' ').next());
+            let additional = answer.sections.get("ADDITIONAL").into_iter().flatten();
+            assert!(targets.eq(additional.flat_map(|it| it.split(' ').next())), "{context}");
+        }
+    }
+}
+
+async fn register(hosts: &[Host; 2], entry: Value) {
+    for host in hosts {
+        host.request("PUT", "catalog/register", &entry).await.is(200, "true");
+    }
+}
+
+/// One run of dig for each host. It does not turn to TCP when an answer is truncated.
+async fn ask(hosts: &[Host; 2], transport: &str, questions: &[String]) -> [Vec<Answer>; 2] {
+    let args = format!("+ignore {transport} {}", questions.join(" "));
+    let printed: [_; 2] = tokio::join!(hosts[0].dig(&args), hosts[1].dig(&args)).into();
+    printed.map(|printed| {
+        let answers = Vec::from_iter(printed.split(";; Got answer:").skip(1).map(Answer::parse));
+        assert_eq!(answers.len(), questions.len(), "{printed}");
+        answers
+    })
+}
+
+impl Answer {
+    /// What we answer where Consul answers this.
+    fn with_our_differences(mut self) -> Self {
+        // We add a node's metadata only when asked for it, and no record twice.
+        if let Some(additional) = self.sections.get_mut("ADDITIONAL") {
+            additional.retain(|record| !record.contains(" IN TXT "));
+            additional.dedup();
+        }
+        self.sections.retain(|_, records| !records.is_empty());
+        if self.status == "SERVFAIL" {
+            self.flags = self.flags.replace(" aa", "");
+        } else if !self.sections.contains_key("ANSWER") {
+            // Consul leaves it out for a node.
+            let soa = "consul. 0 IN SOA ns.consul. hostmaster.consul. SERIAL 3600 600 86400 0";
+            self.sections.entry("AUTHORITY".into()).or_insert(vec![soa.into()]);
+        }
+        self
+    }
+
+    fn parse(printed: &str) -> Self {
+        let after = |label| printed.split_once(label).unwrap().1.split([',', ';']).next().unwrap().into();
+        let mut sections = BTreeMap::new();
+        for paragraph in printed.split("\n\n") {
+            if let Some((name, records)) = paragraph.split_once(" SECTION:\n") {
+                let mut records = Vec::from_iter(records.lines().map(record));
+                records.sort();
+                sections.insert(name.rsplit(' ').next().unwrap().into(), records);
+            }
+        }
+        let edns = printed.contains("OPT PSEUDOSECTION");
+        Self { status: after("status: "), flags: after(";; flags: "), edns, sections }
+    }
+}
+
+fn record(line: &str) -> String {
+    let mut words = Vec::from_iter(line.split_whitespace());
+    if words.get(3) == Some(&"SOA") {
+        words[6] = "SERIAL";
+    }
+    words.join(" ")
+}

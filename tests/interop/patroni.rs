@@ -1,0 +1,193 @@
+//! A PostgreSQL cluster that Patroni runs with our server as its Consul, found through DNS.
+
+use std::{
+    fs,
+    os::unix::{
+        fs::{MetadataExt, chown},
+        process::CommandExt,
+    },
+    path::Path,
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::{
+    host::Host,
+    process::{Process, command, installed, run},
+    support::{eventually, free_port},
+};
+
+/// PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65534;
+
+/// One Patroni and its PostgreSQL.
+struct Member {
+    patroni: Option<Process>,
+    port: u16,
+    password: String,
+    as_nobody: bool,
+    home: TempDir,
+}
+
+#[tokio::test]
+#[ignore = "needs Patroni, PostgreSQL and dig; run scripts/interop"]
+async fn dns_follows_a_failover_here_and_in_a_peer() {
+    let (east, west) = tokio::join!(Host::meshpact_server_in("east"), Host::meshpact_server_in("west"));
+    west.file("token", &east.meshpact("peering token west").await);
+    west.meshpact("peering establish east token").await;
+    let services = json!([{"Name": "pg", "Consumers": [{"Peer": "west"}]}]);
+    let exports = json!({"Kind": "exported-services", "Name": "default", "Services": services});
+    east.request("PUT", "config", exports).await.is(200, "true");
+    let views = [(&east, "pg.service.consul"), (&west, "pg.service.east.peer.consul")];
+    let dns_shows = async |tag: &str, members: &[&Member]| {
+        let start = Instant::now();
+        for (host, service) in views {
+            tag_becomes(host, &format!("{tag}.{service}"), members).await;
+        }
+        start.elapsed()
+    };
+
+    let password = format!("{:032x}", fastrand::u128(..));
+    let [mut one, mut two] = ["one", "two"].map(|name| Member::new(name, &east, &password));
+    one.start();
+    dns_shows("primary", &[&one]).await;
+    two.start();
+    dns_shows("replica", &[&two]).await;
+    dns_shows("primary", &[&one]).await;
+    for (host, service) in views {
+        assert_eq!(host.dig(&format!("+short primary.{service}")).await, "127.0.0.1");
+    }
+    // A replica is healthy before it has begun to follow.
+    one.sql("create table orders as select 1 as id").await.unwrap();
+    two.has_orders("1").await;
+    assert!(two.sql("insert into orders values (2)").await.unwrap_err().contains("read-only"));
+
+    // A Patroni that is told to stop gives up the leader key, which wakes the other's blocking query.
+    one.patroni.as_mut().unwrap().terminate().await;
+    let took = dns_shows("primary", &[&two]).await;
+    println!("after the primary was stopped, DNS in both clusters named the new one in {took:.1?}");
+    dns_shows("replica", &[]).await;
+    two.sql("insert into orders values (2)").await.unwrap();
+
+    assert!(one.patroni.as_mut().unwrap().exit().await.success());
+    one.start();
+    dns_shows("replica", &[&one]).await;
+    one.has_orders("1\n2").await;
+
+    // One that dies is dropped by its health check, but holds the key until its session expires.
+    two.crash();
+    let dropped = dns_shows("primary", &[]).await;
+    let took = dropped + dns_shows("primary", &[&one]).await;
+    println!(
+        "after the primary crashed, DNS dropped it in {dropped:.1?} and named the new one in {took:.1?}"
+    );
+    dns_shows("replica", &[]).await;
+    one.sql("insert into orders values (3)").await.unwrap();
+}
+
+/// Waits until the SRV records of `name` are those of `members`.
+async fn tag_becomes(host: &Host, name: &str, members: &[&Member]) {
+    let wanted = Vec::from_iter(members.iter().map(|member| member.port.to_string()));
+    eventually(async || {
+        let records = host.dig(&format!("+short {name} SRV")).await;
+        let found = records.lines().map(|record| record.split(' ').nth(2).unwrap()).eq(&wanted);
+        if !found {
+            // The waits are long, and dig without a pause would take a core from the databases.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        found
+    })
+    .await;
+}
+
+impl Member {
+    fn new(name: &str, host: &Host, password: &str) -> Self {
+        let (home, port) = (TempDir::new().unwrap(), free_port());
+        let [postgres, api] = [port, free_port()].map(|port| format!("127.0.0.1:{port}"));
+        let settings = json!({
+            "scope": "pg",
+            "name": name,
+            "consul": {"host": host.address(), "register_service": true, "service_check_interval": "1s"},
+            "restapi": {
+                "listen": api,
+                "connect_address": api,
+                "authentication": {"username": "patroni", "password": password},
+            },
+            "watchdog": {"mode": "off"},
+            "bootstrap": {
+                // The least that it can be: Patroni halves `ttl` for its session, whose floor is 10 s.
+                "dcs": {"ttl": 20, "loop_wait": 1, "retry_timeout": 9, "postgresql": {"use_slots": false}},
+                "initdb": ["no-sync", {"auth": "scram-sha-256"}],
+            },
+            "postgresql": {
+                "listen": postgres,
+                "connect_address": postgres,
+                "bin_dir": installed("MESHPACT_POSTGRES"),
+                "data_dir": home.path().join("data"),
+                "pgpass": home.path().join("pgpass"),
+                "authentication": {
+                    "superuser": {"username": "postgres", "password": password},
+                    "replication": {"username": "replicator", "password": password},
+                },
+                "basebackup": ["no-sync", {"checkpoint": "fast"}],
+                "parameters": {"unix_socket_directories": home.path(), "fsync": "off", "shared_buffers": "8MB"},
+            },
+        });
+        let file = home.path().join("patroni.yml");
+        fs::write(&file, settings.to_string()).unwrap();
+        let as_nobody = file.metadata().unwrap().uid() == 0;
+        if as_nobody {
+            for path in [home.path(), &file] {
+                chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+            }
+        }
+        Self { patroni: None, port, password: password.into(), as_nobody, home }
+    }
+
+    fn start(&mut self) {
+        let mut patroni = self.command("patroni");
+        patroni.arg("patroni.yml");
+        self.patroni = Some(Process::spawn(patroni));
+    }
+
+    /// Neither program gets to say goodbye.
+    fn crash(&mut self) {
+        if let Some(patroni) = &mut self.patroni {
+            patroni.kill();
+        }
+        let mut pg_ctl = self.command(installed("MESHPACT_POSTGRES").join("pg_ctl"));
+        _ = pg_ctl.args(["stop", "--pgdata=data", "--mode=immediate"]).output();
+    }
+
+    async fn has_orders(&self, ids: &str) {
+        eventually(async || self.sql("select id from orders order by id").await.as_deref() == Ok(ids)).await;
+    }
+
+    async fn sql(&self, statement: &str) -> Result<String, String> {
+        let mut psql = self.command(installed("MESHPACT_POSTGRES").join("psql"));
+        psql.args(["-XAt", "-h", "127.0.0.1", "-p", &self.port.to_string(), "-U", "postgres"]);
+        psql.args(["-c", statement]).env("PGPASSWORD", &self.password);
+        run(psql).await
+    }
+
+    /// Without the developer's `PG` and `PATRONI_` variables, which would outrank the settings.
+    fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = command(program.as_ref());
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        command.env("HOME", self.home.path()).current_dir(&self.home);
+        if self.as_nobody {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+}
+
+impl Drop for Member {
+    /// PostgreSQL outlives a Patroni that is killed.
+    fn drop(&mut self) {
+        self.crash();
+    }
+}

@@ -1,0 +1,16 @@
+//! The py-consul client, first on Consul and then on our server. The assertions are in `tour.py`.
+
+use crate::{
+    host::Host,
+    process::{installed, run},
+};
+
+#[tokio::test]
+#[ignore = "needs Consul and py-consul; run scripts/interop"]
+async fn py_consul_works_as_on_consul() {
+    for (host, name) in Host::both_with_acls().await.iter().zip(["Consul", "our server"]) {
+        host.file("tour.py", include_str!("tour.py"));
+        let said = run(host.client(installed("MESHPACT_PY_CONSUL"), "-E tour.py")).await;
+        assert_eq!(said.unwrap_or_else(|error| panic!("on {name}: {error}")), "done");
+    }
+}
