@@ -10,14 +10,19 @@ async fn as_service(api: &Api, partition: &str, service: &str) -> Remote {
     api.remote_as(&token, partition).await
 }
 
+async fn gateway(api: &Api, partition: &str) -> Gateway {
+    let policy = json!({"Name": "gateway", "Rules": r#"mesh = "write"  peering = "read""#});
+    api.put(&format!("acl/policy?partition={partition}"), policy).await;
+    let token =
+        json!({"Policies": [{"Name": "gateway"}], "ServiceIdentities": [{"ServiceName": "mesh-gateway"}]});
+    let remote = api.remote_as(&api.token_for(partition, token).await, partition).await;
+    Gateway::builder(&remote).bind("127.0.0.1:0").await.unwrap()
+}
+
 #[tokio::test]
 async fn services_call_across_peers_and_imports_are_filtered() {
     let (east, west) = (Api::guarded(builder("east")).await, Api::guarded(builder("west")).await);
-    east.put("acl/policy", json!({"Name": "gateway", "Rules": r#"mesh = "write"  peering = "read""#})).await;
-    let token =
-        json!({"Policies": [{"Name": "gateway"}], "ServiceIdentities": [{"ServiceName": "mesh-gateway"}]});
-    let at_east = east.remote_as(&east.token_for("default", token).await, "default").await;
-    let _gateway = Gateway::builder(&at_east).bind("127.0.0.1:0").await.unwrap();
+    let _gateway = gateway(&east, "default").await;
     peer(&east.cluster, &west.cluster).await;
     share(&east.cluster, "api", "west").await;
     let (api, web) = (as_service(&east, "default", "api").await, as_service(&west, "default", "web").await);
@@ -62,4 +67,23 @@ async fn a_sidecar_finds_its_address_with_its_services_token() {
     api.register(json!({"Name": "web", "Connect": {"SidecarService": sidecar}})).await;
     let registration = as_service(&api, "default", "web").await.sidecar_for("web").await.unwrap().get();
     assert_eq!(Option::as_ref(&registration).unwrap().address, "127.0.0.1");
+}
+
+#[tokio::test]
+async fn a_gateway_with_its_own_token_relays_to_another_partition() {
+    let api = Api::guarded(builder("east")).await;
+    let (near, _far) = (gateway(&api, "bank").await, gateway(&api, "retail").await);
+    let (bank, retail) = (api.cluster.partition("bank").unwrap(), api.cluster.partition("retail").unwrap());
+    configure(&bank, [json!({"Kind": "proxy-defaults", "Name": "global", "MeshGateway": {"Mode": "local"}})])
+        .await;
+    echo_service(&retail, "stock").await;
+    retail.exports().add("stock", Consumer::partition("bank")).await.unwrap();
+    retail.intentions().allow(Source::from("web").partition("bank"), "stock").await.unwrap();
+    let (caller, target) = (
+        workload(&*as_service(&api, "bank", "web").await, "web").await,
+        Target::from("stock").partition("retail"),
+    );
+    eventually(async || can_call(&caller, target.clone()).await).await;
+    near.shutdown(std::time::Duration::ZERO).await;
+    assert!(!can_call(&caller, target).await);
 }

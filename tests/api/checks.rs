@@ -65,6 +65,9 @@ async fn an_http_check_goes_by_the_status() {
     expect(&api, json!({"HTTP": format!("http://{closed}")}), "critical", "cannot reach").await;
     expect(&api, json!({"HTTP": format!("http://{here}/never"), "Timeout": "50ms"}), "critical", "took more")
         .await;
+    // Like a link-local address it is special-purpose, but it could only lead to this test's own server.
+    expect(&api, json!({"HTTP": format!("http://0.0.0.0:{}/echo", here.port())}), "critical", "may not call")
+        .await;
     let (_, output) = outcome(&api, at("long?key=secret")).await;
     assert!((4090..=4096).contains(&output.len()) && !output.contains("secret"));
 

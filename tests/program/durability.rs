@@ -119,18 +119,45 @@ async fn a_full_disk_fails_writes_and_loses_nothing() {
     server.remote().await.config().write(defaults("more", 32 << 10)).await.unwrap();
 }
 
-/// `tests/data/format-1/README.md` says what is in it. It must never be written anew.
-#[tokio::test]
-async fn a_data_directory_of_format_1_opens_whole() {
-    let (fixture, directory) = (
-        std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/format-1"),
-        tempfile::tempdir().unwrap(),
-    );
+/// A directory under `tests/data`, whose README says what is in it, and a copy that can be opened.
+fn unpack(name: &str) -> (std::path::PathBuf, tempfile::TempDir) {
+    let fixture = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name);
+    let directory = tempfile::tempdir().unwrap();
     for name in ["acknowledged", "format"] {
         fs::copy(fixture.join(name), directory.path().join(name)).unwrap();
     }
     let mut packed = flate2::read::GzDecoder::new(fs::File::open(fixture.join("store.redb.gz")).unwrap());
     std::io::copy(&mut packed, &mut fs::File::create(directory.path().join("store.redb")).unwrap()).unwrap();
+    (fixture, directory)
+}
+
+#[tokio::test]
+async fn the_acls_keys_and_sessions_of_format_1_open_whole() {
+    let (_, directory) = unpack("format-1-acl");
+    // Its own root would expire one day.
+    let east = builder("east").identity(TestCa::root().authority("east"));
+    let east = east.store(RedbStore::open(directory.path()).unwrap()).start().await.unwrap();
+    let server = meshpact::Server::builder(&east).acl().bind("127.0.0.1:0").await.unwrap();
+    let admin = "token=11111111-1111-4111-8111-111111111111";
+    for (path, expected) in [
+        (
+            "kv/app/lock".into(),
+            r#""LockIndex":1,"Key":"app/lock","Flags":7,"Value":"aGVsZA==","Session":"1cf4e3c9-"#,
+        ),
+        ("kv/app/lock".into(), r#""CreateIndex":10,"ModifyIndex":10"#),
+        ("kv/other".into(), "Permission denied"),
+        ("agent/checks".into(), r#""Notes":"disk""#),
+        (format!("session/list?{admin}"), r#""Behavior":"delete","TTL":"24h""#),
+        (format!("kv/a?raw&partition=retail&ns=team&{admin}"), "\r\nfar"),
+    ] {
+        let answer = http_get(server.local_addr(), &format!("/v1/{path}")).await;
+        assert!(answer.contains(expected), "{path}: {answer}");
+    }
+}
+
+#[tokio::test]
+async fn a_data_directory_of_format_1_opens_whole() {
+    let (fixture, directory) = unpack("format-1");
     let east =
         Cluster::builder("east").store(RedbStore::open(directory.path()).unwrap()).start().await.unwrap();
 

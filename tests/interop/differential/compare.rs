@@ -228,7 +228,7 @@ fn tidy_transactions(consul: &mut Value, ours: &mut Value) {
     }
 }
 
-/// Our catalog's records differ on purpose in two ways. They carry no indexes of their own, and an object
+/// Our catalog's records differ in two known ways. They carry no indexes of their own, and an object
 /// with nothing in it may be `{}`, `null` or absent.
 fn tidy_records(value: &mut Value) {
     match value {
