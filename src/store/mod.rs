@@ -31,13 +31,20 @@ use crate::base::{
 /// Ordered byte keys with atomic compare-and-swap, a change feed and leases: the part of etcd that a
 /// cluster needs.
 ///
-/// Every transaction that changes something takes the next *revision*.
+/// Every transaction that changes something takes a higher *revision*.
 pub trait Store: Send + Sync + 'static {
+    /// Whether other servers of the cluster use it at the same time. If so they elect a leader, and each
+    /// keeps checking that it can reach the store. By default a cluster has its store to itself.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     /// Everything in the store, at one revision.
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>>;
 
     /// Applies all of `transaction` if its conditions hold, or else none of it. Must refuse what
-    /// [`Transaction::check`] refuses.
+    /// [`Transaction::check`] refuses. Even one that writes nothing sees every earlier commit, and the
+    /// feed reaches the revision of its outcome.
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>>;
 
     /// Waits for commits after `revision` and returns them in order. `None` means that some have
