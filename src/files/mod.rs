@@ -1,8 +1,16 @@
-//! Files as Consul's users write them, read into the model.
+//! Files as Consul's users write them, read into the model; and PEM files, read into TLS settings.
 
+pub(crate) mod crypto;
 mod parser;
+pub(crate) mod pem;
+#[cfg(any(feature = "remote", feature = "etcd"))]
+mod reloading;
 mod services;
 mod text;
+#[cfg(any(feature = "remote", feature = "etcd"))]
+pub(crate) mod tls_client;
+#[cfg(feature = "server")]
+pub(crate) mod tls_server;
 
 use std::{
     collections::HashMap,
@@ -179,7 +187,7 @@ pub(crate) fn parse_text(text: &str) -> Result<Document> {
 }
 
 /// A small text file, such as a certificate or a token.
-#[cfg(feature = "remote")]
+#[cfg(any(feature = "remote", feature = "etcd"))]
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let read = fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES as u64).read_to_end(&mut bytes));

@@ -1,22 +1,20 @@
 //! Reading what we need out of certificates and signing requests.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use rustls_pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use rustls_pki_types::CertificateDer;
 use x509_parser::{
     certificate::X509Certificate,
     certification_request::X509CertificationRequest,
     extensions::{GeneralName, ParsedExtension},
     prelude::FromDer,
-    time::ASN1Time,
 };
 
+pub(crate) use crate::files::pem::{from_pem, key_from_pem};
 use crate::{
-    base::{
-        error::{Result, ResultExt, ensure, error},
-        secret::Secret,
-    },
+    base::error::{Result, ResultExt, ensure, error},
+    files::pem::{parse, system_time},
     model::SpiffeId,
 };
 
@@ -25,9 +23,7 @@ pub(crate) struct Parsed<'a>(pub(crate) X509Certificate<'a>);
 
 impl<'a> Parsed<'a> {
     pub(crate) fn new(der: &'a [u8]) -> Result<Self> {
-        let (_, certificate) =
-            X509Certificate::from_der(der).map_err(|_| error!(Invalid, "not an X.509 certificate"))?;
-        Ok(Self(certificate))
+        parse(der).map(Self)
     }
 
     /// The holder of a leaf, which must have one URI and no power to sign.
@@ -96,33 +92,6 @@ pub(super) fn requested_key<'a>(csr: &'a [u8], id: &SpiffeId) -> Result<&'a [u8]
     Ok(request.certification_request_info.subject_pki.raw)
 }
 
-/// Every certificate in `pem`, which must hold at least one.
-pub(crate) fn from_pem(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
-    let certificates: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).collect();
-    let certificates = certificates.ok().filter(|found| !found.is_empty());
-    let certificates = certificates.ok_or_else(|| error!(Invalid, "is not a PEM certificate"))?;
-    certificates.iter().try_for_each(|der| Parsed::new(der).map(drop))?;
-    Ok(certificates)
-}
-
-/// The parser's own error can quote the text, so it is not passed on.
-pub(crate) fn key_from_pem(pem: &Secret) -> Result<PrivateKeyDer<'static>> {
-    let key = PrivateKeyDer::from_pem_slice(pem.expose().trim_start_matches('\u{feff}').as_bytes());
-    key.map_err(|_| error!(Invalid, "is not an unencrypted PEM private key"))
-}
-
-/// A chain and its key, from PEM files.
-#[cfg(feature = "remote")]
-pub(crate) fn read_pair(
-    chain: &std::path::Path,
-    key: &std::path::Path,
-) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
-    use crate::files::read_text;
-    let certificates = from_pem(&read_text(chain)?).context(chain.display())?;
-    Ok((certificates, key_from_pem(&Secret::new(read_text(key)?)).context(key.display())?))
-}
-
 pub(crate) fn to_pem(certificate: &CertificateDer<'_>) -> String {
     pem_block("CERTIFICATE", certificate)
 }
@@ -143,8 +112,4 @@ fn only_id<'a>(mut uris: impl Iterator<Item = &'a str>) -> Result<SpiffeId> {
     let first = uris.next().ok_or_else(|| error!(Invalid, "has no SPIFFE ID among its names"))?;
     ensure!(uris.next().is_none(), Invalid, "has more than one URI among its names");
     first.parse()
-}
-
-fn system_time(time: ASN1Time) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0))
 }

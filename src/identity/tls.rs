@@ -2,70 +2,39 @@
 //!
 //! Resumption is off everywhere, because a resumed session skips the verifier.
 
-use std::{
-    fmt, io,
-    sync::{Arc, LazyLock},
-    time::SystemTime,
-};
+use std::{fmt, sync::Arc};
 
 use rustls::{
-    CertificateError, ClientConfig, CommonState, ConfigBuilder, DigitallySignedStruct, DistinguishedName,
-    OtherError, RootCertStore, ServerConfig, SignatureScheme, SupportedProtocolVersion, WantsVerifier,
+    CertificateError, ClientConfig, CommonState, DistinguishedName, OtherError, RootCertStore, ServerConfig,
+    SignatureScheme,
     client::{
         ResolvesClientCert, Resumption,
-        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        danger::{ServerCertVerified, ServerCertVerifier},
     },
-    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs},
     server::{
-        ClientHello, NoServerSessionStorage, ResolvesServerCert,
+        ClientHello, ResolvesServerCert,
         danger::{ClientCertVerified, ClientCertVerifier},
     },
     sign::CertifiedKey,
-    time_provider::TimeProvider,
-    version::{TLS12, TLS13},
 };
 use rustls_pki_types::{CertificateDer, ServerName, UnixTime};
 
 use super::{Credential, Side, Trust, Verified};
+pub(crate) use crate::files::crypto::{algorithms, client_builder, handshake_error, now, provider};
 use crate::{
     base::{
-        clock,
-        error::{Error, ErrorKind, Result, ensure, error},
+        error::{Error, Result, ensure},
         watch::Watch,
     },
-    model::{
-        PeerName, SpiffeId,
-        config::mesh::{TlsSettings, TlsVersion},
-    },
+    files::crypto::{server_builder, verify_signatures, without_resumption},
+    model::{PeerName, SpiffeId, config::mesh::TlsSettings},
 };
-
-static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-    let mut provider = aws_lc_rs::default_provider();
-    // AES-128-GCM and X25519 first, as with Envoy, whatever rustls features another crate turns on.
-    provider
-        .cipher_suites
-        .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));
-    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
-    Arc::new(provider)
-});
 
 /// Who a client means to reach.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Expected {
     pub(crate) ids: Vec<SpiffeId>,
     pub(crate) peer: Option<PeerName>,
-}
-
-pub(crate) fn provider() -> &'static Arc<CryptoProvider> {
-    &PROVIDER
-}
-
-pub(super) fn algorithms() -> &'static WebPkiSupportedAlgorithms {
-    &PROVIDER.signature_verification_algorithms
-}
-
-pub(crate) fn now() -> UnixTime {
-    UnixTime::since_unix_epoch(clock::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
 }
 
 /// Accepts the callers that `trust` vouches for and `admit` lets in.
@@ -139,17 +108,6 @@ pub(crate) fn other_end(
     }
 }
 
-/// Our verifier's own error if it was the one to refuse, or else what TLS says.
-pub(crate) fn handshake_error(error: &io::Error) -> Error {
-    match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
-        Some(rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(ours)))) => {
-            Error::from_chain(ErrorKind::Untrusted, &**ours)
-        }
-        Some(cause @ rustls::Error::InvalidCertificate(_)) => error!(Untrusted, "{cause}"),
-        _ => error!(Unavailable, "the TLS handshake failed: {error}"),
-    }
-}
-
 impl Expected {
     pub(crate) fn check(&self, server: &Verified) -> Result<()> {
         let wanted = || self.ids.first().map(ToString::to_string).unwrap_or_default();
@@ -157,27 +115,6 @@ impl Expected {
         ensure!(fits, Untrusted, "asked for {}, but the server is {}", wanted(), server.id);
         Ok(())
     }
-}
-
-pub(crate) fn server_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
-    let builder = ServerConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
-    builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
-}
-
-pub(crate) fn client_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
-    let builder = ClientConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
-    builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
-}
-
-fn versions(settings: &TlsSettings) -> Vec<&'static SupportedProtocolVersion> {
-    let all = [(TlsVersion::V1_3, &TLS13), (TlsVersion::V1_2, &TLS12)];
-    all.into_iter().filter_map(|(name, version)| settings.allows(name).then_some(version)).collect()
-}
-
-fn without_resumption(mut config: ServerConfig) -> ServerConfig {
-    config.session_storage = Arc::new(NoServerSessionStorage {});
-    config.send_tls13_tickets = 0;
-    config
 }
 
 fn verify(
@@ -193,15 +130,6 @@ fn verify(
 
 fn refusal(error: Error) -> rustls::Error {
     CertificateError::Other(OtherError(Arc::new(error))).into()
-}
-
-#[derive(Debug)]
-struct WallClock;
-
-impl TimeProvider for WallClock {
-    fn current_time(&self) -> Option<UnixTime> {
-        Some(now())
-    }
 }
 
 /// Presents whichever certificate is current.
@@ -222,33 +150,6 @@ impl ResolvesClientCert for Presenter {
     fn has_certs(&self) -> bool {
         true
     }
-}
-
-/// The proof that the other end holds its certificate's key, which both verifiers leave to rustls.
-macro_rules! verify_signatures {
-    () => {
-        fn verify_tls12_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            rustls::crypto::verify_tls12_signature(message, certificate, signature, algorithms())
-        }
-
-        fn verify_tls13_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            rustls::crypto::verify_tls13_signature(message, certificate, signature, algorithms())
-        }
-
-        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            algorithms().supported_schemes()
-        }
-    };
 }
 
 /// For a health check that is told to skip verification. Nothing in the mesh uses it.

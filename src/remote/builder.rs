@@ -17,8 +17,7 @@ use crate::{
         secret::Secret,
     },
     exports::ConfiguredExports,
-    files::read_text,
-    identity::{certificate, tls},
+    files::tls_client::ClientTls,
     mesh::{Mesh, Parts},
     model::{Datacenter, Partition},
     net::{Dialer, Dns},
@@ -190,28 +189,16 @@ impl RemoteBuilder {
     }
 
     fn tls(&self, needed: bool) -> Result<ClientConfig> {
-        let mut roots = RootCertStore::empty();
-        match &self.ca_file {
-            _ if !needed => {}
-            Some(path) => {
-                _ = roots.add_parsable_certificates(
-                    certificate::from_pem(&read_text(path)?).context(path.display())?,
-                )
-            }
-            None => _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
+        let ca_file = self.ca_file.as_deref().filter(|_| needed);
+        let mut system_roots = RootCertStore::empty();
+        if needed && ca_file.is_none() {
+            system_roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            ensure!(
+                !system_roots.is_empty(),
+                Invalid,
+                "there are no roots for HTTPS; name a file of them, as with CONSUL_CACERT"
+            );
         }
-        ensure!(
-            !needed || !roots.is_empty(),
-            Invalid,
-            "there are no roots for HTTPS; name a file of them, as with CONSUL_CACERT"
-        );
-        let builder = tls::client_builder(&Default::default())?.with_root_certificates(roots);
-        let Some((chain, key)) = &self.client_certificate else {
-            return Ok(builder.with_no_client_auth());
-        };
-        let (certificates, key) = certificate::read_pair(chain, key)?;
-        builder
-            .with_client_auth_cert(certificates, key)
-            .map_err(|cause| error!(Invalid, "{}: {cause}", chain.display()))
+        ClientTls::open(ca_file, self.client_certificate.as_ref())?.config(system_roots)
     }
 }

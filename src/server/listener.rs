@@ -1,11 +1,10 @@
 //! The API's socket: TLS if asked for, and HTTP/1.1.
 
-use std::{convert::Infallible, net::IpAddr, path::PathBuf, pin::pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::IpAddr, pin::pin, sync::Arc, time::Duration};
 
 use axum::{Router, response::IntoResponse};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustls::{RootCertStore, server::WebPkiClientVerifier};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::either::Either;
@@ -17,54 +16,16 @@ use crate::{
         admission::{self, Admission},
         capacity::Capacity,
         clock,
-        error::{Result, ResultExt, ensure, error},
+        error::{Result, error},
         lifecycle::{Lifecycle, Phase},
         limits::Limits,
     },
-    files::read_text,
-    identity::{certificate, tls},
+    identity::tls,
 };
 
 /// For the head of a request, and so also between requests.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_HEAD_BYTES: usize = 64 << 10;
-
-#[derive(Debug, Default)]
-pub(super) struct TlsFiles {
-    pub(super) pair: Option<(PathBuf, PathBuf)>,
-    pub(super) client_roots: Option<PathBuf>,
-}
-
-impl TlsFiles {
-    pub(super) fn acceptor(&self) -> Result<Option<TlsAcceptor>> {
-        let Some((chain, key)) = &self.pair else {
-            ensure!(
-                self.client_roots.is_none(),
-                Invalid,
-                "client certificates need HTTPS; give the server a certificate and key"
-            );
-            return Ok(None);
-        };
-        let verifier = match &self.client_roots {
-            None => WebPkiClientVerifier::no_client_auth(),
-            Some(path) => {
-                let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(
-                    certificate::from_pem(&read_text(path)?).context(path.display())?,
-                );
-                let verifier =
-                    WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider().clone())
-                        .build();
-                verifier.map_err(|cause| error!(Invalid, "{}: {cause}", path.display()))?
-            }
-        };
-        let (certificates, key) = certificate::read_pair(chain, key)?;
-        let config = tls::server_builder(&Default::default())?
-            .with_client_cert_verifier(verifier)
-            .with_single_cert(certificates, key);
-        Ok(Some(Arc::new(config.map_err(|cause| error!(Invalid, "{}: {cause}", chain.display()))?).into()))
-    }
-}
 
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 

@@ -7,6 +7,7 @@ mod dns;
 mod guard;
 mod kv;
 mod listener;
+mod tls;
 
 use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
@@ -16,7 +17,7 @@ use self::{
     acl::{Acls, Rights},
     agent::Agents,
     guard::Guard,
-    listener::TlsFiles,
+    tls::TlsFiles,
 };
 use crate::{
     base::{

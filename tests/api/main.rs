@@ -20,6 +20,7 @@ mod kv;
 mod like_consul;
 mod partitions;
 mod policy;
+mod reload;
 mod remote;
 mod scripted;
 mod sessions;

@@ -1,6 +1,6 @@
 //! Certificates made to order, and TLS that checks nothing, to play the parts that meshpact will not.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{fs, io, net::SocketAddr, path::PathBuf, sync::Arc};
 
 use meshpact::{Cluster, parts::Authority};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair, SanType};
@@ -10,6 +10,7 @@ use rustls::{
     crypto::aws_lc_rs,
 };
 use rustls_pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
@@ -53,9 +54,47 @@ impl TestCa {
         super::builder(datacenter).identity(self.authority(datacenter)).start().await.unwrap()
     }
 
+    /// A PEM certificate for 127.0.0.1, as a server or a client, that expires as `year` begins; and its key.
+    pub fn loopback_pair(&self, year: i32) -> (String, String) {
+        let (mut params, key) =
+            (CertificateParams::new(["127.0.0.1".into()]).unwrap(), KeyPair::generate().unwrap());
+        params.not_after = rcgen::date_time_ymd(year, 1, 1);
+        (params.signed_by(&key, &self.issuer).unwrap().pem(), key.serialize_pem())
+    }
+
     pub fn sign(&self, params: &CertificateParams) -> Keyed {
         let key = KeyPair::generate().unwrap();
         (vec![params.signed_by(&key, &self.issuer).unwrap().into()], key.into())
+    }
+}
+
+/// One end's TLS files, which a test can replace.
+pub struct PemFiles {
+    pub ca: PathBuf,
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    _directory: TempDir,
+}
+
+impl PemFiles {
+    /// It trusts `ca`, and has a certificate from it.
+    pub fn under(ca: &TestCa) -> Self {
+        let directory = TempDir::new().unwrap();
+        let [roots, certificate, key] =
+            ["ca.pem", "cert.pem", "key.pem"].map(|name| directory.path().join(name));
+        let files = Self { ca: roots, certificate, key, _directory: directory };
+        files.trust(ca);
+        files.show(ca.loopback_pair(2100));
+        files
+    }
+
+    pub fn trust(&self, ca: &TestCa) {
+        fs::write(&self.ca, &ca.chain).unwrap();
+    }
+
+    pub fn show(&self, (certificate, key): (String, String)) {
+        fs::write(&self.certificate, certificate).unwrap();
+        fs::write(&self.key, key).unwrap();
     }
 }
 

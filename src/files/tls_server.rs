@@ -1,0 +1,82 @@
+//! A TLS server whose certificate and client roots follow their files.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use rustls::{
+    DistinguishedName, ServerConfig,
+    server::{
+        ClientHello, ResolvesServerCert, WebPkiClientVerifier,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::CertifiedKey,
+};
+use rustls_pki_types::{CertificateDer, UnixTime};
+
+use super::{
+    crypto::{self, verify_signatures},
+    reloading::Reloading,
+};
+use crate::base::error::Result;
+
+/// Clones share what has been read.
+#[derive(Clone, Debug)]
+pub(crate) struct ServerTls {
+    pair: Arc<Reloading<CertifiedKey>>,
+    client_roots: Option<Arc<Reloading<dyn ClientCertVerifier>>>,
+}
+
+impl ServerTls {
+    /// With `client_ca`, every client must show a certificate under it.
+    pub(crate) fn open(chain: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Self> {
+        let verifier =
+            |roots| WebPkiClientVerifier::builder_with_provider(roots, crypto::provider().clone()).build();
+        Ok(Self {
+            pair: Arc::new(Reloading::pair(chain, key)?),
+            client_roots: client_ca.map(|path| Reloading::roots(path, verifier)).transpose()?.map(Arc::new),
+        })
+    }
+
+    pub(crate) fn config(&self) -> Result<ServerConfig> {
+        let builder = crypto::server_builder(&Default::default())?;
+        let builder = match &self.client_roots {
+            Some(roots) => builder.with_client_cert_verifier(roots.clone()),
+            None => builder.with_no_client_auth(),
+        };
+        // A resumed session would outlive the root that vouched for it.
+        Ok(crypto::without_resumption(builder.with_cert_resolver(self.pair.clone())))
+    }
+
+    /// Each file of certificates in use, with the earliest expiry in it.
+    #[expect(dead_code, reason = "no metric shows it yet")]
+    pub(crate) fn expiries(&self) -> Vec<(PathBuf, SystemTime)> {
+        self.client_roots.iter().map(|roots| roots.expiry()).chain([self.pair.expiry()]).collect()
+    }
+}
+
+impl ResolvesServerCert for Reloading<CertifiedKey> {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.get())
+    }
+}
+
+impl ClientCertVerifier for Reloading<dyn ClientCertVerifier> {
+    /// None, since a borrowed list could not follow the file. A client then shows whichever it has.
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        self.get().verify_client_cert(leaf, intermediates, now)
+    }
+
+    verify_signatures!();
+}

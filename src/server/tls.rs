@@ -1,0 +1,34 @@
+//! The files with which the API serves HTTPS.
+
+use std::{path::PathBuf, sync::Arc};
+
+use tokio_rustls::TlsAcceptor;
+
+use crate::{
+    base::error::{Result, ensure},
+    files::tls_server::ServerTls,
+};
+
+#[derive(Debug, Default)]
+pub(super) struct TlsFiles {
+    pub(super) pair: Option<(PathBuf, PathBuf)>,
+    pub(super) client_roots: Option<PathBuf>,
+}
+
+impl TlsFiles {
+    /// `None` for plain HTTP.
+    pub(super) fn open(&self) -> Result<Option<ServerTls>> {
+        ensure!(
+            self.pair.is_some() || self.client_roots.is_none(),
+            Invalid,
+            "client certificates need HTTPS; give the server a certificate and key"
+        );
+        let open =
+            |(chain, key): &(PathBuf, PathBuf)| ServerTls::open(chain, key, self.client_roots.as_deref());
+        self.pair.as_ref().map(open).transpose()
+    }
+
+    pub(super) fn acceptor(&self) -> Result<Option<TlsAcceptor>> {
+        self.open()?.map(|tls| Ok(Arc::new(tls.config()?).into())).transpose()
+    }
+}
