@@ -36,6 +36,7 @@
 //! | `remote` | `Remote`: the same mesh over the HTTP API of a meshpact server or a Consul agent |
 //! | `server` | `Server`: that HTTP API and DNS for a cluster, with ACLs, health checks and a key-value store |
 //! | `redb` | `parts::RedbStore`: a store on disk |
+//! | `etcd` | `parts::EtcdStore`: a store that several servers share |
 //! | `cli` | The `meshpact` program |
 //! | `rustls_0_23` | rustls configurations, for a proxy that runs TLS itself |
 
@@ -111,6 +112,8 @@ pub use self::{
 pub mod parts {
     #[cfg(feature = "redb")]
     pub use crate::store::RedbStore;
+    #[cfg(feature = "etcd")]
+    pub use crate::store::{EtcdBuilder, EtcdStore};
     pub use crate::{
         base::{BoxFuture, watch::Publisher},
         catalog::{Catalog, Instances, Registry},

@@ -2,9 +2,10 @@
 
 use std::{env, fs, path::Path};
 
-fn check(folder: &str, files: &[&str], config: prost_build::Config, committed: &str) {
+fn check(folder: &str, files: &[&str], config: prost_build::Config, server: bool, committed: &str) {
     let (root, out) = (Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::tempdir().unwrap());
     tonic_prost_build::configure()
+        .build_server(server)
         .build_transport(false)
         .emit_rerun_if_changed(false)
         .out_dir(out.path())
@@ -25,10 +26,23 @@ fn the_peering_code_matches_its_proto_files() {
     let mut config = prost_build::Config::new();
     let with_secrets = ["ExchangeSecretRequest", "ExchangeSecretResponse", "Open"];
     config.btree_map(["."]).bytes(["."]).skip_debug(with_secrets);
-    check("proto", &["peerstream.proto", "resources.proto"], config, "src/peering/wire/generated.rs");
+    check("proto", &["peerstream.proto", "resources.proto"], config, true, "src/peering/wire/generated.rs");
+}
+
+#[test]
+fn the_etcd_code_matches_its_proto_file() {
+    let mut config = prost_build::Config::new();
+    config.bytes(["."]).skip_debug(["."]);
+    check("proto", &["etcd.proto"], config, false, "src/store/etcd/generated.rs");
 }
 
 #[test]
 fn the_grpc_examples_code_matches_its_proto_file() {
-    check("examples/grpc", &["greeter.proto"], prost_build::Config::new(), "examples/grpc/generated.rs");
+    check(
+        "examples/grpc",
+        &["greeter.proto"],
+        prost_build::Config::new(),
+        true,
+        "examples/grpc/generated.rs",
+    );
 }

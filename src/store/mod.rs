@@ -2,6 +2,8 @@
 //! records through it.
 
 mod contents;
+#[cfg(feature = "etcd")]
+mod etcd;
 mod log;
 mod memory;
 mod record;
@@ -11,10 +13,17 @@ mod replica;
 mod view;
 mod writer;
 
-use std::{collections::HashSet, fmt, time::Duration};
+use std::{
+    collections::HashSet,
+    fmt,
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 
+#[cfg(feature = "etcd")]
+pub use self::etcd::{EtcdBuilder, EtcdStore};
 pub use self::memory::MemoryStore;
 #[cfg(feature = "redb")]
 pub use self::redb::RedbStore;
@@ -59,6 +68,12 @@ pub trait Store: Send + Sync + 'static {
 
     /// Ends a lease now, if it has not ended.
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>>;
+
+    /// The certificate files that it needs in order to reach its data, each with the time at which the
+    /// first certificate in it expires. By default there are none.
+    fn certificate_expiries(&self) -> Vec<(PathBuf, SystemTime)> {
+        Vec::new()
+    }
 }
 
 /// Writes that happen together or not at all.
@@ -178,6 +193,7 @@ impl Transaction {
             "a transaction of {count} operations is over the limit of {}",
             Self::MAX_OPERATIONS
         );
+        ensure!(self.conditions.iter().all(|(key, _)| !key.is_empty()), Invalid, "a key cannot be empty");
         let mut bytes: usize = self.conditions.iter().map(|(key, _)| key.len()).sum();
         let mut puts = HashSet::new();
         for operation in &self.operations {
