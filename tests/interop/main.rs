@@ -18,6 +18,8 @@ mod differential;
 mod dig;
 #[cfg(feature = "cli")]
 mod envoy;
+#[cfg(all(feature = "cli", unix))]
+mod etcd;
 #[cfg(feature = "cli")]
 mod host;
 #[cfg(all(feature = "cli", unix))]
@@ -30,6 +32,9 @@ mod python_driver;
 mod python_peer;
 #[cfg(all(feature = "cli", unix))]
 mod quickstart;
+#[cfg(all(feature = "cli", unix))]
+#[path = "../support/store_contract.rs"]
+mod store_contract;
 #[cfg(feature = "cli")]
 #[path = "../support/mod.rs"]
 mod support;

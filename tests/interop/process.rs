@@ -38,9 +38,24 @@ impl Process {
     }
 
     pub async fn terminate(&mut self) {
+        self.signal("TERM").await;
+    }
+
+    /// Freezes it. The kernel still accepts connections on its behalf.
+    #[cfg(unix)]
+    pub async fn pause(&mut self) {
+        self.signal("STOP").await;
+    }
+
+    #[cfg(unix)]
+    pub async fn resume(&mut self) {
+        self.signal("CONT").await;
+    }
+
+    async fn signal(&mut self, name: &str) {
         self.assert_running();
         let mut kill = command("sh");
-        kill.arg("-c").arg(format!("kill -TERM {}", self.child.id()));
+        kill.arg("-c").arg(format!("kill -{name} {}", self.child.id()));
         run(kill).await.unwrap();
     }
 
@@ -68,12 +83,12 @@ pub fn installed(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; run scripts/interop")).into()
 }
 
-/// Without the developer's own settings, which could lead it to another Consul or through a proxy.
+/// Without the developer's own settings, which could lead it to another Consul or etcd, or through a proxy.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os() {
         let upper = name.to_string_lossy().to_uppercase();
-        if upper.starts_with("CONSUL_") || upper.ends_with("_PROXY") {
+        if upper.starts_with("CONSUL_") || upper.starts_with("ETCD") || upper.ends_with("_PROXY") {
             command.env_remove(name);
         }
     }

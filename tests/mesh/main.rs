@@ -1,5 +1,7 @@
 //! The library through its public API, over real sockets and real TLS.
 
+#[path = "../support/store_contract.rs"]
+mod store_contract;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -1,8 +1,7 @@
-//! The contract that every store keeps, and what a cluster makes of one.
+//! The stores that run in this process, and what a cluster makes of a store.
 
-use std::time::Duration;
+use std::{cell::OnceCell, time::Duration};
 
-use bytes::Bytes;
 #[cfg(feature = "redb")]
 use meshpact::parts::RedbStore;
 use meshpact::{
@@ -10,129 +9,38 @@ use meshpact::{
     parts::{MemoryStore, Store, Transaction},
 };
 
-use crate::support::*;
+pub use crate::store_contract::{contents, put};
+use crate::{
+    store_contract::{Setting, contract},
+    support::*,
+};
 
-pub fn put(key: &'static str, value: &'static str) -> Transaction {
-    Transaction::default().put(key, value, None)
+#[derive(Default)]
+struct InProcess {
+    clock: OnceCell<Clock>,
+    _directory: Option<tempfile::TempDir>,
 }
 
-pub async fn contents(store: &impl Store) -> Vec<String> {
-    let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
-    store
-        .snapshot()
-        .await
-        .unwrap()
-        .entries
-        .iter()
-        .map(|entry| format!("{}={}", text(&entry.key), text(&entry.value)))
-        .collect()
-}
+impl Setting for InProcess {
+    const TTL: Duration = Duration::from_secs(10);
+    const MARGIN: Duration = Duration::from_secs(1);
 
-async fn commits_all_or_nothing_at_one_revision(store: impl Store) {
-    let first = store.commit(put("b", "1").put("a", "1", None).when("a", 0)).await.unwrap();
-    let lost = store.commit(put("c", "2").when("b", first.revision).when("a", 0)).await.unwrap();
-    assert_eq!((first.committed, lost.committed, lost.revision), (true, false, first.revision));
-    let snapshot = store.snapshot().await.unwrap();
-    assert!(
-        snapshot.revision == first.revision
-            && snapshot.entries.iter().all(|entry| entry.revision == first.revision)
-    );
-
-    let won = store.commit(put("ab", "2").delete("b").when("a", first.revision)).await.unwrap();
-    assert_eq!(
-        (won.revision, contents(&store).await),
-        (first.revision + 1, vec!["a=1".into(), "ab=2".into()])
-    );
-    assert_eq!(store.commit(Transaction::default().delete("absent")).await.unwrap(), won);
-    store.commit(put("b", "3").delete_prefix("a")).await.unwrap();
-    assert_eq!(contents(&store).await, ["b=3"]);
-}
-
-async fn enforces_etcds_limits(store: impl Store) {
-    let puts =
-        |count| (0..count).fold(Transaction::default(), |all, key: usize| all.put(key.to_string(), "", None));
-    refused(store.commit(puts(129)).await, ErrorKind::TooLarge, "129 operations");
-    refused(
-        store.commit(Transaction::default().put("a", vec![0; 3 << 19], None)).await,
-        ErrorKind::TooLarge,
-        "bytes",
-    );
-    for overlapping in [put("ab", "1").put("ab", "2", None), put("ab", "1").delete_prefix("a")] {
-        refused(store.commit(overlapping).await, ErrorKind::Invalid, "twice");
+    async fn pass(&self, time: Duration) {
+        self.clock.get_or_init(Clock::stop).advance(time).await;
     }
-    assert!(contents(&store).await.is_empty());
-    assert!(store.commit(puts(128)).await.unwrap().committed);
-}
 
-async fn feeds_changes_in_order_until_it_has_forgotten_them(store: impl Store) {
-    let start = store.snapshot().await.unwrap().revision;
-    let (fed, _) = soon(async { tokio::join!(store.changes(start), store.commit(put("a", "1"))) }).await;
-    assert_eq!(fed.unwrap().unwrap()[0].written[0].value, "1");
-    store.commit(Transaction::default().delete_prefix("a")).await.unwrap();
-    let commits = store.changes(start).await.unwrap().unwrap();
-    assert_eq!(commits.iter().map(|commit| commit.revision).collect::<Vec<_>>(), [start + 1, start + 2]);
-    assert_eq!(commits[1].deleted, ["a"]);
-
-    for _ in 0..20 {
-        store.commit(Transaction::default().put("a", vec![0; 1 << 20], None)).await.unwrap();
-    }
-    assert!(store.changes(start).await.unwrap().is_none());
-}
-
-async fn ends_a_lease_that_is_not_renewed(store: impl Store) {
-    let (clock, second) = (Clock::stop(), Duration::from_secs(1));
-    let (lapses, revoked) =
-        (store.grant_lease(10 * second).await.unwrap(), store.grant_lease(10 * second).await.unwrap());
-    store
-        .commit(put("plain", "").put("lapses", "", Some(lapses)).put("revoked", "", Some(revoked)))
-        .await
-        .unwrap();
-    store.revoke_lease(revoked).await.unwrap();
-    refused(
-        store.commit(put("late", "").put("x", "", Some(revoked))).await,
-        ErrorKind::NotFound,
-        "has ended",
-    );
-    clock.advance(9 * second).await;
-    store.renew_lease(lapses).await.unwrap();
-    clock.advance(9 * second).await;
-    assert_eq!(contents(&store).await, ["lapses=", "plain="]);
-
-    let revision = store.snapshot().await.unwrap().revision;
-    let (fed, ()) = soon(async { tokio::join!(store.changes(revision), clock.advance(2 * second)) }).await;
-    assert_eq!(fed.unwrap().unwrap()[0].deleted, ["lapses"]);
-    refused(store.renew_lease(lapses).await, ErrorKind::NotFound, "has ended");
-}
-
-/// `$open` gives the store, and whatever must outlive it.
-macro_rules! contract {
-    ($store:ident, $open:expr) => {
-        contract!($store, $open, [
-            commits_all_or_nothing_at_one_revision,
-            enforces_etcds_limits,
-            feeds_changes_in_order_until_it_has_forgotten_them,
-            ends_a_lease_that_is_not_renewed
-        ]);
-    };
-    ($store:ident, $open:expr, [$($test:ident),+]) => {
-        mod $store {
-            use super::*;
-            $(
-                #[tokio::test]
-                async fn $test() {
-                    let (store, _guard) = $open;
-                    super::$test(store).await;
-                }
-            )+
+    async fn forget_history(&self, store: &impl Store) {
+        for _ in 0..20 {
+            store.commit(Transaction::default().put("a", vec![0; 1 << 20], None)).await.unwrap();
         }
-    };
+    }
 }
 
-contract!(memory, (MemoryStore::new(), ()));
+contract!(memory, (MemoryStore::new(), InProcess::default()));
 #[cfg(feature = "redb")]
 contract!(redb, {
     let directory = tempfile::tempdir().unwrap();
-    (RedbStore::open(&directory).unwrap(), directory)
+    (RedbStore::open(&directory).unwrap(), InProcess { _directory: Some(directory), ..Default::default() })
 });
 
 #[tokio::test]

@@ -1,0 +1,221 @@
+//! An etcd cluster on loopback, whose members can be made to fail.
+
+use std::{net::SocketAddr, path::PathBuf, process::Command};
+
+use meshpact::parts::{EtcdBuilder, EtcdStore};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    process::{Process, command, installed, run},
+    support::*,
+};
+
+pub struct Etcd {
+    members: Vec<Member>,
+    options: Options,
+    /// Whether [`require_users`](Self::require_users) has been called.
+    has_users: bool,
+    directory: TempDir,
+}
+
+#[derive(Default)]
+pub struct Options {
+    /// Clients must then use HTTPS and show a certificate. etcd reads the files at each start.
+    pub tls: Option<PemFiles>,
+    /// Members reach each other over links, which [`Etcd::isolate`] needs. The test's runtime drives them.
+    pub peer_links: bool,
+    /// More flags for every member.
+    pub flags: &'static [&'static str],
+}
+
+struct Member {
+    process: Option<Process>,
+    paused: bool,
+    client: SocketAddr,
+    peer: SocketAddr,
+    link: Option<Link>,
+}
+
+impl Etcd {
+    pub async fn start(members: usize) -> Self {
+        Self::start_with(members, Options::default()).await
+    }
+
+    /// Returns when every member serves.
+    pub async fn start_with(count: usize, options: Options) -> Self {
+        let mut members = Vec::new();
+        for _ in 0..count {
+            let [client, peer] = [(); 2].map(|()| SocketAddr::from(([127, 0, 0, 1], free_port())));
+            let link = if options.peer_links { Some(Link::to(peer).await) } else { None };
+            members.push(Member { process: None, paused: false, client, peer, link });
+        }
+        let mut etcd = Self { members, options, has_users: false, directory: TempDir::new().unwrap() };
+        (0..count).for_each(|member| etcd.restart(member));
+        etcd.healthy().await;
+        etcd
+    }
+
+    pub fn address(&self, member: usize) -> SocketAddr {
+        self.members[member].client
+    }
+
+    pub fn endpoint(&self, member: usize) -> String {
+        format!("{}://{}", if self.options.tls.is_some() { "https" } else { "http" }, self.address(member))
+    }
+
+    pub fn endpoints(&self) -> String {
+        self.endpoints_from(0)
+    }
+
+    /// All of them, with `first`, which a store starts with, in front.
+    pub fn endpoints_from(&self, first: usize) -> String {
+        let count = self.members.len();
+        Vec::from_iter((first..first + count).map(|member| self.endpoint(member % count))).join(",")
+    }
+
+    pub fn builder(&self) -> EtcdBuilder {
+        EtcdStore::builder(self.endpoints())
+    }
+
+    /// For an etcd without TLS or users.
+    pub async fn store(&self) -> EtcdStore {
+        self.builder().connect().await.unwrap()
+    }
+
+    pub fn tls(&self) -> &PemFiles {
+        self.options.tls.as_ref().unwrap()
+    }
+
+    pub fn kill(&mut self, member: usize) {
+        self.members[member].process = None;
+    }
+
+    /// Kills it if it runs, and starts it on the same data. Does not wait for it to be [healthy](Self::healthy).
+    pub fn restart(&mut self, member: usize) {
+        self.kill(member);
+        let process = Some(Process::spawn(self.command(member)));
+        (self.members[member].process, self.members[member].paused) = (process, false);
+    }
+
+    pub async fn pause(&mut self, member: usize) {
+        self.members[member].process.as_mut().unwrap().pause().await;
+        self.members[member].paused = true;
+    }
+
+    pub async fn resume(&mut self, member: usize) {
+        self.members[member].process.as_mut().unwrap().resume().await;
+        self.members[member].paused = false;
+    }
+
+    /// The others stop hearing from it. It still hears them, so it does not know, and clients still reach it.
+    pub fn isolate(&self, member: usize) {
+        self.members[member].link.as_ref().unwrap().stall();
+    }
+
+    /// Waits until every member that runs has a quorum.
+    pub async fn healthy(&mut self) {
+        for member in self.running() {
+            eventually(async || {
+                self.members[member].process.as_mut().unwrap().assert_running();
+                // etcdctl would wait a second before it tried a closed port again.
+                tokio::net::TcpStream::connect(self.address(member)).await.is_ok()
+                    && self.ctl_at(member, &["get", "health"]).await.is_ok()
+            })
+            .await;
+        }
+    }
+
+    /// Waits until a running member says that it leads.
+    pub async fn leader(&self) -> usize {
+        soon(async {
+            loop {
+                for member in self.running() {
+                    let status = self.status(member).await;
+                    if status.is_some_and(|status| status["leader"] == status["header"]["member_id"]) {
+                        return member;
+                    }
+                }
+            }
+        })
+        .await
+    }
+
+    /// Waits until `member` knows that it has no leader.
+    pub async fn leaderless(&self, member: usize) {
+        eventually(async || self.status(member).await.is_some_and(|status| status["leader"].is_null())).await;
+    }
+
+    /// Forgets the history before `revision`.
+    pub async fn compact(&self, revision: u64) {
+        self.ctl(&["compact", "--physical", &revision.to_string()]).await;
+    }
+
+    /// Adds a user with `permission` (`read` or `readwrite`) on `prefix`. Returns the file of its password.
+    pub async fn add_user(&self, name: &str, permission: &str, prefix: &str) -> PathBuf {
+        self.ctl(&["user", "add", &format!("{name}:{name}-password")]).await;
+        self.ctl(&["role", "add", name]).await;
+        self.ctl(&["role", "grant-permission", name, "--prefix", permission, prefix]).await;
+        self.ctl(&["user", "grant-role", name, name]).await;
+        let file = self.directory.path().join(format!("{name}.password"));
+        std::fs::write(&file, format!("{name}-password\n")).unwrap();
+        file
+    }
+
+    /// Turns authentication on.
+    pub async fn require_users(&mut self) {
+        self.add_user("root", "readwrite", "/").await;
+        self.ctl(&["auth", "enable"]).await;
+        self.has_users = true;
+    }
+
+    /// Runs etcdctl, as root, on the first member that runs.
+    pub async fn ctl(&self, arguments: &[&str]) -> String {
+        self.ctl_at(self.running()[0], arguments).await.unwrap()
+    }
+
+    async fn status(&self, member: usize) -> Option<Value> {
+        let json = self.ctl_at(member, &["endpoint", "status", "-w=json"]).await.ok()?;
+        Some(serde_json::from_str::<Value>(&json).unwrap()[0]["Status"].take())
+    }
+
+    async fn ctl_at(&self, member: usize, arguments: &[&str]) -> Result<String, String> {
+        let mut ctl = command(installed("MESHPACT_ETCDCTL"));
+        ctl.args(["--endpoints", &self.endpoint(member)])
+            .args(self.has_users.then_some("--user=root:root-password"));
+        if let Some(PemFiles { ca, certificate, key, .. }) = &self.options.tls {
+            ctl.arg("--cacert").arg(ca).arg("--cert").arg(certificate).arg("--key").arg(key);
+        }
+        ctl.args(arguments);
+        run(ctl).await
+    }
+
+    fn running(&self) -> Vec<usize> {
+        let runs = |member: &Member| member.process.is_some() && !member.paused;
+        (0..self.members.len()).filter(|member| runs(&self.members[*member])).collect()
+    }
+
+    fn command(&self, member: usize) -> Command {
+        let advertised =
+            |member: &Member| format!("http://{}", member.link.as_ref().map_or(member.peer, Link::address));
+        let all = self.members.iter().enumerate().map(|(index, it)| format!("m{index}={}", advertised(it)));
+        let (name, client, own) = (format!("m{member}"), self.endpoint(member), &self.members[member]);
+        let mut etcd = command(installed("MESHPACT_ETCD"));
+        etcd.args(["--name", &name, "--data-dir"]).arg(self.directory.path().join(&name));
+        etcd.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
+        etcd.args(["--listen-peer-urls", &format!("http://{}", own.peer)]);
+        etcd.args(["--initial-advertise-peer-urls", &advertised(own)]);
+        etcd.args(["--initial-cluster", &Vec::from_iter(all).join(",")]);
+        etcd.args(["--logger=zap", "--bcrypt-cost=4", "--enable-grpc-gateway=false"])
+            .args(self.options.flags);
+        if self.members.len() == 1 {
+            // It has nobody to wait for. Several keep etcd's own timing, which fail-over has to meet.
+            etcd.args(["--heartbeat-interval=10", "--election-timeout=100"]);
+        }
+        if let Some(PemFiles { ca, certificate, key, .. }) = &self.options.tls {
+            etcd.arg("--cert-file").arg(certificate).arg("--key-file").arg(key);
+            etcd.args(["--client-cert-auth", "--trusted-ca-file"]).arg(ca);
+        }
+        etcd
+    }
+}
