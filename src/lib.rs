@@ -51,6 +51,7 @@ pub mod model;
 mod files;
 mod net;
 mod store;
+mod telemetry;
 
 mod catalog;
 mod config;
@@ -78,7 +79,7 @@ mod remote;
 mod server;
 
 #[cfg(feature = "remote")]
-pub use self::remote::{KvEntry, KvHandle, Remote, RemoteBuilder, acl};
+pub use self::remote::{Archive, KvEntry, KvHandle, Remote, RemoteBuilder, acl};
 #[cfg(feature = "server")]
 pub use self::server::{Server, ServerBuilder};
 #[cfg(feature = "rustls_0_23")]
@@ -92,6 +93,7 @@ pub use self::{
     cluster::{Cluster, ClusterBuilder},
     explain::{Effect, Plan},
     files::Files,
+    identity::Rotation,
     intentions::{IntentionCase, Refusal},
     mesh::{
         CatalogHandle, ConfigHandle, ExportsHandle, IntentionsHandle, Mesh, PeeringsHandle, Query, Verdict,
@@ -100,6 +102,7 @@ pub use self::{
     peering::{EstablishRequest, Peering, PeeringState, Token, TokenRequest},
     proxy::{Admin, Gateway, GatewayBuilder, Sidecar, relay},
     routing::Endpoint,
+    telemetry::Metrics,
     workload::{
         Body, Caller, Channel, HttpClient, HttpService, InboundStream, Listener, OutboundStream, Workload,
     },

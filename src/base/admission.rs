@@ -59,6 +59,27 @@ impl<T: Send + 'static> Admission<T> {
         }
     }
 
+    /// Stops listening, and hands on those who had already connected.
+    #[cfg(feature = "server")]
+    pub(crate) async fn close<F>(mut self, handshake: impl Fn(TcpStream) -> F, admitted: impl Fn(T))
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        // Asked of the system, since the runtime may not yet have heard of the latest.
+        let queued = || {
+            let (socket, from) = socket2::SockRef::from(&self.listener).accept().ok()?;
+            socket.set_nonblocking(true).ok()?;
+            TcpStream::from_std(socket.into()).ok().zip(from.as_socket())
+        };
+        for (socket, from) in Vec::from_iter(std::iter::from_fn(queued).take(self.limit)) {
+            self.begin(handshake(socket), from);
+        }
+        drop(self.listener);
+        while let Some(finished) = self.handshakes.join_next().await {
+            finished.ok().flatten().into_iter().for_each(&admitted);
+        }
+    }
+
     /// False if no handshake is in flight.
     fn drop_oldest(&mut self) -> bool {
         let oldest = std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());

@@ -100,6 +100,20 @@ impl StoredCatalog {
         Ok((services, node_checks))
     }
 
+    /// Gives the node exactly these checks of its own.
+    pub(crate) fn replace_node(
+        &self,
+        writer: &mut Writer<'_>,
+        partition: &Partition,
+        node: &Arc<Node>,
+        checks: &[Check],
+    ) -> Result<()> {
+        writer.put(
+            &records::node_key(partition, &node.name),
+            &NodeRecord { node: node.clone(), checks: checks.into() },
+        )
+    }
+
     pub(crate) fn delete_node(&self, writer: &mut Writer<'_>, partition: &Partition, name: &str) {
         writer.clear(&records::node_prefix(partition, name));
     }

@@ -1,27 +1,26 @@
 //! A cluster's settings, and starting it.
 
-use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
-use super::{Cluster, catalog::LayeredCatalog};
+use super::{AGENT_KEY, Cluster, Inside, catalog::LayeredCatalog, stored::Stored, vitals};
 use crate::{
     base::{
         admission,
         error::{Result, ResultExt, each, ensure},
         lifecycle::Lifecycle,
         limits::Limits,
-        watch::Freshness,
     },
-    catalog::{Catalog, CatalogTable, StoredCatalog},
-    config::{Config, ConfigTable, StoredConfig},
+    catalog::{Catalog, StoredCatalog},
+    config::Config,
     exports::{ConfiguredExports, Exports},
-    identity::{Authority, Credential, Identity},
+    identity::{Credential, Identity, StoredAuthority},
     intentions::{ConfiguredIntentions, Intentions},
     mesh::{Mesh, Parts},
     model::{Action, ConfigKind, Datacenter, HostPort, Partition, SpiffeId, spiffe::Holder},
     net::{Dialer, Dns},
-    peering::{Engine, ImportTable, Local, PeeringPort, PeeringTable, Peerings, StoredPeerings},
+    peering::{Engine, Local, PeeringPort, Peerings, StoredPeerings},
     proxy::Gateway,
-    store::{MemoryStore, Replica, Store, Table},
+    store::{MemoryStore, Servers, Store},
 };
 
 /// Settings for a [`Cluster`]. From [`Cluster::builder`].
@@ -57,15 +56,6 @@ struct HostParts {
     exports: Option<Arc<dyn Exports>>,
     peerings: Option<Arc<dyn Peerings>>,
     dns: Option<Arc<dyn Dns>>,
-}
-
-/// The built-in parts, loaded from the store.
-struct Stored {
-    replica: Arc<Replica>,
-    catalog: Arc<StoredCatalog>,
-    config: Arc<StoredConfig>,
-    peerings: Arc<PeeringTable>,
-    imports: Arc<ImportTable>,
 }
 
 macro_rules! part_setters {
@@ -142,13 +132,14 @@ impl ClusterBuilder {
     }
 
     part_setters! {
-        /// Keeps the cluster's state, its private keys included, in `store`.
+        /// Keeps the cluster's state, its private keys included, in `store`. Clusters that are started on one
+        /// [shared](Store::is_shared) store are the servers of one cluster.
         store: Store,
         /// Takes local services from `catalog`.
         catalog: Catalog,
         /// Takes config entries from `config`, and with them the built-in intentions and exports.
         config: Config,
-        /// Takes roots and certificates from `identity`, such as an [`Authority`] of your own.
+        /// Takes roots and certificates from `identity`, such as an [`Authority`](crate::parts::Authority) of your own.
         identity: Identity,
         /// Takes intentions, and the default policy, from `intentions`.
         intentions: Intentions,
@@ -175,71 +166,86 @@ impl ClusterBuilder {
         let stored =
             Stored::open(host.store.unwrap_or_else(|| Arc::new(MemoryStore::new())), &lifecycle).await?;
 
+        let is_an_agents = stored.replica.write(|writer| Ok(writer.scan(AGENT_KEY).next().is_some())).await?;
+        ensure!(!is_an_agents, Conflict, "the store is an agent's; give the server one of its own");
+
         let replaced = [
             (host.intentions.is_some(), ConfigKind::ServiceIntentions),
             (host.exports.is_some(), ConfigKind::ExportedServices),
         ];
         let unread_kinds =
             replaced.into_iter().filter_map(|(replaced, kind)| replaced.then_some(kind)).collect();
-        let config = host.config.unwrap_or(stored.config);
+        let config = host.config.unwrap_or_else(|| stored.config.clone());
         let exports = host.exports.unwrap_or_else(|| Arc::new(ConfiguredExports(config.clone())));
         let intentions = host.intentions.unwrap_or_else(|| {
             Arc::new(ConfiguredIntentions { config: config.clone(), default: default_policy })
         });
-        let identity = match host.identity {
-            Some(identity) => identity,
-            None => Arc::new(Authority::stored(&stored.replica, &datacenter).await?),
+        let port = network.peering.as_ref().filter(|_| host.peerings.is_none());
+        let (listener, bound) = match port {
+            Some(address) => {
+                Some(admission::bind(address).await.context(format_args!("the peering port {address}"))?)
+            }
+            None => None,
+        }
+        .unzip();
+        if addresses.is_empty() {
+            addresses.extend(bound.and_then(HostPort::of_listener));
+        }
+        // Before it joins the other servers, which a cluster of the wrong name must not.
+        let (identity, authority): (Arc<dyn Identity>, _) = match host.identity {
+            Some(identity) => (identity, None),
+            None => {
+                let authority = StoredAuthority::open(&stored.replica, &datacenter).await?;
+                (authority.clone(), Some(authority))
+            }
         };
+        let roots = identity.roots().await?;
+        let servers = Servers::join(&stored.replica, addresses, &lifecycle).await?;
         let own_gateways = host.catalog.is_some().then(|| stored.catalog.clone() as _);
         let local = host.catalog.unwrap_or_else(|| stored.catalog.clone());
         let imports = if host.peerings.is_some() { local.clone() } else { stored.imports.clone() };
         let catalog: Arc<dyn Catalog> = Arc::new(LayeredCatalog { local, imports, own_gateways });
 
-        let (dialer, mut streams) = (Dialer::new(host.dns), None);
-        let (peerings, port, peering_address): (Arc<dyn Peerings>, _, Option<SocketAddr>) = match host
-            .peerings
-        {
-            Some(peerings) => (peerings, None, None),
+        let (dialer, mut streams, mut audience) = (Dialer::new(host.dns), None, None);
+        let (peerings, port): (Arc<dyn Peerings>, _) = match host.peerings {
+            Some(peerings) => (peerings, None),
             None => {
-                let (listener, bound) = match &network.peering {
-                    Some(address) => Some(
-                        admission::bind(address).await.context(format_args!("the peering port {address}"))?,
-                    ),
-                    None => None,
-                }
-                .unzip();
-                if addresses.is_empty() {
-                    addresses.extend(bound.and_then(HostPort::of_listener));
-                }
-                let roots = identity.roots().await?;
-                let id = SpiffeId::new(
-                    roots.get().trust_domain(),
-                    &Partition::default(),
-                    &datacenter,
-                    Holder::Server,
-                );
+                let name = datacenter.clone();
+                let id =
+                    move |domain: &_| SpiffeId::new(domain, &Partition::default(), &name, Holder::Server);
                 let credential = Credential::maintain(identity.clone(), id, &roots, &lifecycle).await?;
                 let local = Local {
                     datacenter: datacenter.clone(),
-                    addresses,
+                    addresses: servers.peering_addresses(),
                     loopback: bound.and_then(|bound| HostPort::new("127.0.0.1", bound.port()).ok()),
                     dialer: dialer.clone(),
-                    roots,
+                    roots: roots.clone(),
                     catalog: catalog.clone(),
                     config: config.clone(),
                     exports: exports.clone(),
                     limits: limits.clone(),
                     import_expiry,
                 };
-                let engine =
-                    Engine::start(local, stored.replica, stored.peerings, stored.imports.clone(), &lifecycle);
-                let port = PeeringPort::new(&engine, &credential)?;
+                let engine = Engine::start(
+                    local,
+                    servers.clone(),
+                    stored.peerings.clone(),
+                    stored.imports.clone(),
+                    &lifecycle,
+                );
+                let port = PeeringPort::new(&engine, credential)?;
                 listener.into_iter().for_each(|listener| port.listen(listener));
+                audience = Some(engine.clone() as _);
                 let peerings = Arc::new(StoredPeerings(engine));
                 streams = Some(peerings.clone() as _);
-                (peerings, Some(port), bound)
+                (peerings, Some(port))
             }
         };
+        if let Some(authority) = authority {
+            let fence = servers.clone();
+            servers
+                .lead(&lifecycle, move |_| authority.clone().tend(fence.clone(), Option::clone(&audience)));
+        }
 
         let (partition, registrations) = (Partition::default(), Arc::default());
         let parts = Arc::new(Parts {
@@ -258,17 +264,15 @@ impl ClusterBuilder {
             lifecycle,
             registrations,
         });
-        let gateway = network.start_gateway(&parts, stored.catalog.clone()).await?;
+        let gateway = network.start_gateway(&parts, stored.catalog.clone(), &servers).await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);
+        let inside = Arc::new(Inside { servers, stored, port, roots });
+        parts.lifecycle.spawn(vitals::warn_of_expiry(inside.clone()));
         Ok(Cluster {
             mesh: Mesh::new(parts, (owner, gateway)),
-            port,
-            peering_address,
+            inside,
+            peering_address: bound,
             gateway_address,
-            #[cfg(feature = "server")]
-            stored_catalog: stored.catalog,
-            #[cfg(feature = "server")]
-            imports: stored.imports,
         })
     }
 }
@@ -278,35 +282,19 @@ impl Network {
         &self,
         parts: &Arc<Parts>,
         catalog: Arc<StoredCatalog>,
+        servers: &Servers,
     ) -> Result<Option<Gateway>> {
         let Some(address) = &self.gateway else { return Ok(None) };
         // A mesh that keeps nothing alive, or the cluster would hold itself. The fixed ID replaces what
-        // an earlier run left in the store.
-        let mut builder =
-            Gateway::builder(&Mesh::new(parts.clone(), ())).registered_in(catalog).id("mesh-gateway");
+        // an earlier run left in the store, but would replace another server's gateway too.
+        let mut builder = Gateway::builder(&Mesh::new(parts.clone(), ())).registered_in(catalog);
+        if !servers.are_several() {
+            builder = builder.id("mesh-gateway");
+        }
         if let Some(wan_address) = &self.gateway_wan {
             builder = builder.wan_address(wan_address);
         }
         builder.bind(address).await.map(Some)
-    }
-}
-
-impl Stored {
-    async fn open(store: Arc<dyn Store>, lifecycle: &Lifecycle) -> Result<Self> {
-        let freshness = Arc::<Freshness>::default();
-        let (catalog, config, imports) =
-            (CatalogTable::new(&freshness), ConfigTable::new(&freshness), Arc::<ImportTable>::default());
-        let peerings = PeeringTable::new(&imports, &freshness);
-        let tables: Vec<Arc<dyn Table>> =
-            vec![catalog.clone(), config.clone(), imports.clone(), peerings.clone()];
-        let replica = Replica::open(store, tables, freshness, lifecycle).await?;
-        Ok(Self {
-            catalog: Arc::new(StoredCatalog { table: catalog, replica: replica.clone() }),
-            config: Arc::new(StoredConfig { table: config, replica: replica.clone() }),
-            replica,
-            peerings,
-            imports,
-        })
     }
 }
 

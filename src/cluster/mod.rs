@@ -2,17 +2,29 @@
 
 mod builder;
 mod catalog;
+mod stored;
+mod vitals;
 
-use std::{fmt, net::SocketAddr, ops::Deref, time::Duration};
+use std::{fmt, net::SocketAddr, ops::Deref, sync::Arc, time::Duration};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use self::builder::ClusterBuilder;
+pub(crate) use self::stored::Stored;
 use crate::{
-    base::error::{Result, error},
+    base::{
+        error::{Result, error},
+        watch::Watch,
+    },
+    identity::TrustBundle,
     mesh::Mesh,
     peering::PeeringPort,
+    store::Servers,
+    telemetry::Metrics,
 };
+
+/// The record by which an agent's store is told from a cluster's.
+pub(crate) const AGENT_KEY: &str = "agent/memory";
 
 /// One autonomous mesh, with its own certificate authority, catalog, policy and peerings.
 ///
@@ -21,13 +33,17 @@ use crate::{
 #[derive(Clone)]
 pub struct Cluster {
     mesh: Mesh,
-    port: Option<PeeringPort>,
+    pub(crate) inside: Arc<Inside>,
     peering_address: Option<SocketAddr>,
     gateway_address: Option<SocketAddr>,
-    #[cfg(feature = "server")]
-    pub(crate) stored_catalog: std::sync::Arc<crate::catalog::StoredCatalog>,
-    #[cfg(feature = "server")]
-    pub(crate) imports: std::sync::Arc<crate::peering::ImportTable>,
+}
+
+/// What a cluster has beyond its [`Mesh`]. Holding it keeps nothing running.
+pub(crate) struct Inside {
+    pub(crate) servers: Arc<Servers>,
+    pub(crate) stored: Stored,
+    port: Option<PeeringPort>,
+    roots: Watch<TrustBundle>,
 }
 
 impl Cluster {
@@ -46,6 +62,18 @@ impl Cluster {
         self.gateway_address
     }
 
+    /// Whether this is the server that runs the peering streams and timers. One that has its store to itself
+    /// always is.
+    pub fn is_leader(&self) -> bool {
+        self.inside.servers.term().is_some()
+    }
+
+    /// The state of its store and peerings, and when its roots and its peers' expire.
+    pub fn metrics(&self) -> Metrics {
+        let inside = self.inside.clone();
+        Metrics::new(move |out| inside.measure(out))
+    }
+
     /// Serves the peering protocol, TLS included, on a connection from a listener of your own. Returns
     /// when the connection ends, or fails if it opens no peering stream.
     pub async fn serve_peering(
@@ -53,6 +81,7 @@ impl Cluster {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<()> {
         let port = self
+            .inside
             .port
             .clone()
             .ok_or_else(|| error!(Unsupported, "this cluster's peerings are the host's own"))?;

@@ -38,9 +38,10 @@ const MAX_FILE_BYTES: usize = 16 << 20;
 /// assert_eq!(files.services()?[0].id(), "db");
 /// # Ok::<_, meshpact::Error>(())
 /// ```
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Files(Vec<SourceFile>);
 
+#[derive(Clone)]
 struct SourceFile {
     name: String,
     document: Document,

@@ -3,7 +3,6 @@
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
-    time::SystemTime,
 };
 
 use rustls::{
@@ -57,8 +56,8 @@ impl ClientTls {
     }
 
     /// Each file of certificates in use, with the earliest expiry in it.
-    #[cfg_attr(not(feature = "etcd"), allow(dead_code))]
-    pub(crate) fn expiries(&self) -> Vec<(PathBuf, SystemTime)> {
+    #[cfg(any(feature = "etcd", feature = "server"))]
+    pub(crate) fn expiries(&self) -> Vec<(PathBuf, std::time::SystemTime)> {
         let roots = self.roots.iter().map(|roots| roots.expiry());
         roots.chain(self.pair.iter().map(|pair| pair.expiry())).collect()
     }

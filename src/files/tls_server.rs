@@ -51,7 +51,6 @@ impl ServerTls {
     }
 
     /// Each file of certificates in use, with the earliest expiry in it.
-    #[expect(dead_code, reason = "no metric shows it yet")]
     pub(crate) fn expiries(&self) -> Vec<(PathBuf, SystemTime)> {
         self.client_roots.iter().map(|roots| roots.expiry()).chain([self.pair.expiry()]).collect()
     }

@@ -29,10 +29,10 @@ use crate::{
         watch::Watch,
     },
     model::{Datacenter, Partition, SpiffeId, TrustDomain, sni, spiffe::Holder},
-    store::Replica,
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
+pub(super) const LEAF_TTL: Duration = Duration::from_secs(72 * 3600);
 const ROOT_TTL: Duration = Duration::from_secs(87_600 * 3600);
 /// The only allowance for clocks that differ.
 const BACKDATING: Duration = Duration::from_secs(60);
@@ -76,18 +76,10 @@ pub struct AuthorityBuilder {
 /// PEM: the signing certificate and those above it, and its key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Material {
+pub(super) struct Material {
     /// Secret too, because one PEM file often holds both.
-    chain: Secret,
+    pub(super) chain: Secret,
     key: Secret,
-}
-
-/// The record at `authority`.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct StoredAuthority {
-    datacenter: Datacenter,
-    signer: Material,
 }
 
 impl Authority {
@@ -97,33 +89,34 @@ impl Authority {
             datacenter: datacenter.into(),
             trust_domain: None,
             existing: None,
-            leaf_ttl: 72 * HOUR,
+            leaf_ttl: LEAF_TTL,
         }
     }
 
-    /// The authority kept in the store, made there if there is none.
-    pub(crate) async fn stored(replica: &Replica, datacenter: &Datacenter) -> Result<Self> {
-        const KEY: &str = "authority";
-        let stored = replica.write(|writer| match writer.get::<StoredAuthority>(KEY)? {
-            Some(stored) => Ok(stored),
-            None => {
-                let stored = StoredAuthority {
-                    datacenter: datacenter.clone(),
-                    signer: new_root(&TrustDomain::random())?,
-                };
-                writer.put(KEY, &stored).map(|()| stored)
-            }
-        });
-        let StoredAuthority { datacenter: owner, signer } = stored.await?;
-        ensure!(
-            owner == *datacenter,
-            Conflict,
-            "the store belongs to the datacenter {owner}, not to {datacenter}"
-        );
-        AuthorityBuilder { existing: Some(signer), ..Self::builder(datacenter.as_str()) }.build()
+    /// One that signs with `material`, and sends `bridges` along with every leaf.
+    pub(super) fn bridged(
+        datacenter: &Datacenter,
+        material: &Material,
+        bridges: Vec<CertificateDer<'static>>,
+    ) -> Result<Self> {
+        let existing = Some(material.clone());
+        let mut signer = AuthorityBuilder { existing, ..Self::builder(datacenter.as_str()) }.signer()?;
+        signer.intermediates.extend(bridges);
+        Ok(Self(Arc::new(signer)))
     }
 
-    fn sign(&self, request: &CertificateRequest) -> Result<Vec<CertificateDer<'static>>> {
+    pub(super) fn own_root(&self) -> Arc<TrustBundle> {
+        self.0.roots.get()
+    }
+
+    /// `other`'s root as an intermediate under this one, for those who know only this one.
+    pub(super) fn cross_sign(&self, other: &Material) -> Result<String> {
+        let (mut params, key) = other.root_params(self.own_root().trust_domain())?;
+        params.not_after = params.not_after.min(self.0.not_after.into());
+        Ok(certificate::to_pem(params.signed_by(&key, &self.0.issuer).map_err(signing_failed)?.der()))
+    }
+
+    pub(super) fn sign(&self, request: &CertificateRequest) -> Result<Vec<CertificateDer<'static>>> {
         let (signer, id, now) = (&*self.0, &request.id, clock::now());
         let roots = signer.roots.get();
         let ours = id.trust_domain() == roots.trust_domain() && *id.datacenter() == signer.datacenter;
@@ -202,6 +195,12 @@ impl AuthorityBuilder {
 
     /// Checks the settings, and that a certificate issued with them verifies.
     pub fn build(self) -> Result<Authority> {
+        let authority = Authority(Arc::new(self.signer()?));
+        authority.try_out().map_err(|error| error.with_kind(ErrorKind::Invalid).at("chain"))?;
+        Ok(authority)
+    }
+
+    fn signer(self) -> Result<Signer> {
         let Self { datacenter, trust_domain, existing, leaf_ttl } = self;
         ensure!(
             (HOUR..=8760 * HOUR).contains(&leaf_ttl),
@@ -213,7 +212,7 @@ impl AuthorityBuilder {
             trust_domain.as_deref().map(str::parse::<TrustDomain>).transpose().at("trust_domain")?;
         let material = match existing {
             Some(material) => material,
-            None => new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
+            None => Material::new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
         };
         let chain = certificate::from_pem(material.chain.expose()).at("chain")?;
         let parsed = chain.iter().map(|der| Parsed::new(der)).collect::<Result<Vec<_>>>()?;
@@ -237,11 +236,38 @@ impl AuthorityBuilder {
             .map_err(|cause| error!(Invalid, "{cause}").at("chain"))?;
         let (intermediates, root) = chain.split_at(chain.len() - 1);
         let roots = Watch::fixed(TrustBundle::new(trust_domain, root.to_vec())?);
-        let signer =
-            Signer { datacenter, roots, issuer, intermediates: intermediates.to_vec(), not_after, leaf_ttl };
-        let authority = Authority(Arc::new(signer));
-        authority.try_out().map_err(|error| error.with_kind(ErrorKind::Invalid).at("chain"))?;
-        Ok(authority)
+        Ok(Signer { datacenter, roots, issuer, intermediates: intermediates.to_vec(), not_after, leaf_ttl })
+    }
+}
+
+impl Material {
+    pub(super) fn new_root(trust_domain: &TrustDomain) -> Result<Self> {
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_failed)?;
+        let cluster: String = trust_domain.as_str().chars().take(8).collect();
+        let name = format!("pri-{:07x}.consul.ca.{cluster}.consul", random() >> 25);
+        Self::self_signed(&root_params(trust_domain, &name, &key)?, &key)
+    }
+
+    /// The same name and key for another ten years, so that every leaf stays valid.
+    pub(super) fn renewed(&self, trust_domain: &TrustDomain) -> Result<Self> {
+        let (params, key) = self.root_params(trust_domain)?;
+        Self::self_signed(&params, &key)
+    }
+
+    fn root_params(&self, trust_domain: &TrustDomain) -> Result<(CertificateParams, KeyPair)> {
+        let (chain, key) = (certificate::from_pem(self.chain.expose())?, private_key(&self.key)?);
+        let root = Parsed::new(&chain[0])?;
+        let name = root.0.subject().iter_common_name().find_map(|name| name.as_str().ok());
+        let name = name.ok_or_else(|| error!(Internal, "the root has no name"))?;
+        Ok((root_params(trust_domain, name, &key)?, key))
+    }
+
+    fn self_signed(params: &CertificateParams, key: &KeyPair) -> Result<Self> {
+        let root = params.self_signed(key).map_err(signing_failed)?;
+        Ok(Self {
+            chain: Secret::new(certificate::to_pem(root.der())),
+            key: Secret::new(key.serialize_pem()),
+        })
     }
 }
 
@@ -255,25 +281,17 @@ pub(super) fn names_of(id: &SpiffeId) -> Result<Vec<SanType>> {
     Ok(names)
 }
 
-fn new_root(trust_domain: &TrustDomain) -> Result<Material> {
-    let (key, now) =
-        (KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_failed)?, clock::now());
-    let mut params = common_params(&key, now, now + ROOT_TTL);
-    let cluster: String = trust_domain.as_str().chars().take(8).collect();
-    params
-        .distinguished_name
-        .push(DnType::CommonName, format!("pri-{:07x}.consul.ca.{cluster}.consul", random() >> 25));
+fn root_params(trust_domain: &TrustDomain, name: &str, key: &KeyPair) -> Result<CertificateParams> {
+    let now = clock::now();
+    let mut params = common_params(key, now, now + ROOT_TTL);
+    params.distinguished_name.push(DnType::CommonName, name);
     // No name constraint: webpki rejects even matching leaves under a URI constraint.
     params.subject_alt_names =
         vec![SanType::URI(format!("spiffe://{trust_domain}").try_into().map_err(signing_failed)?)];
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages =
         vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    let root = params.self_signed(&key).map_err(signing_failed)?;
-    Ok(Material {
-        chain: Secret::new(certificate::to_pem(root.der())),
-        key: Secret::new(key.serialize_pem()),
-    })
+    Ok(params)
 }
 
 fn common_params(key: &impl PublicKeyData, now: SystemTime, not_after: SystemTime) -> CertificateParams {

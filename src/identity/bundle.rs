@@ -1,7 +1,8 @@
 //! Roots, together with the one trust domain that they vouch for.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::SystemTime};
 
+use aws_lc_rs::digest;
 use rustls_pki_types::{CertificateDer, TrustAnchor};
 
 use super::certificate;
@@ -71,6 +72,13 @@ impl TrustBundle {
         self.roots.iter().map(certificate::to_pem).collect()
     }
 
+    /// Each root's ID, as Consul's API gives it, and when it expires.
+    pub fn expiries(&self) -> impl Iterator<Item = (String, SystemTime)> {
+        self.roots
+            .iter()
+            .filter_map(|root| Some((root_id(root), certificate::Parsed::new(root).ok()?.not_after())))
+    }
+
     pub(super) fn anchors(&self) -> &[TrustAnchor<'static>] {
         &self.anchors
     }
@@ -95,4 +103,12 @@ impl fmt::Debug for TrustBundle {
             .field("roots", &self.roots.len())
             .finish()
     }
+}
+
+pub(crate) fn root_id(root: &CertificateDer<'_>) -> String {
+    colon_hex(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, root).as_ref())
+}
+
+pub(crate) fn colon_hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":")
 }

@@ -10,7 +10,9 @@ use rcgen::{CertificateParams, DistinguishedName, KeyPair};
 use rustls::sign::CertifiedKey;
 use rustls_pki_types::PrivateKeyDer;
 
-use super::{CertificateRequest, Identity, TrustBundle, authority::names_of, certificate::Parsed, tls};
+use super::{
+    CertificateRequest, Identity, Side, Trust, TrustBundle, authority::names_of, certificate::Parsed, tls,
+};
 use crate::{
     base::{
         clock,
@@ -18,12 +20,13 @@ use crate::{
         lifecycle::Lifecycle,
         watch::{Publisher, Watch},
     },
-    model::SpiffeId,
+    model::{SpiffeId, TrustDomain},
+    telemetry::{Certificate, Expiry},
 };
 
 const ISSUE_TIMEOUT: Duration = Duration::from_secs(30);
 /// After the signing root changes, holders spread their requests over this long.
-const ROTATION_SPREAD: Duration = Duration::from_secs(30);
+pub(super) const ROTATION_SPREAD: Duration = Duration::from_secs(30);
 
 pub(crate) struct Credential {
     pub(crate) key: Arc<CertifiedKey>,
@@ -32,36 +35,52 @@ pub(crate) struct Credential {
     pub(crate) private_key: zeroize::Zeroizing<PrivateKeyDer<'static>>,
     not_before: SystemTime,
     not_after: SystemTime,
+    id: SpiffeId,
 }
 
 impl Credential {
-    /// Gets a first certificate for `id`, and keeps it current while `lifecycle` runs.
+    /// Gets a first certificate, and keeps it current while `lifecycle` runs. `id_in` is asked each time,
+    /// since a restore can change the trust domain.
     pub(crate) async fn maintain(
         identity: Arc<dyn Identity>,
-        id: SpiffeId,
+        id_in: impl Fn(&TrustDomain) -> SpiffeId + Send + Sync + 'static,
         roots: &Watch<TrustBundle>,
         lifecycle: &Lifecycle,
     ) -> Result<Watch<Self>> {
-        let mut signer = roots.map(|bundle| bundle.roots().first().cloned());
-        let publisher = Publisher::new(Self::obtain(&*identity, &id).await?);
+        let mut roots = roots.clone();
+        let mut issued_under = roots.wait_for(|_| true).await;
+        let publisher = Publisher::new(Self::obtain(&*identity, &id_in(issued_under.trust_domain())).await?);
         let current = publisher.watch();
         lifecycle.spawn(async move {
             loop {
                 let held = publisher.watch().get();
-                let due = held.renewal_time(fastrand::f64());
-                let rotated = async {
-                    signer.changed().await;
-                    tokio::time::sleep(ROTATION_SPREAD.mul_f64(fastrand::f64())).await;
-                };
-                tokio::select! {
-                    () = clock::sleep_until(due) => {}
-                    () = rotated => {}
-                }
-                let renewed = held.replace(&*identity, &id, &publisher).await;
-                publisher.publish(renewed);
+                held.until_due(&issued_under, &mut roots).await;
+                issued_under = roots.wait_for(|_| true).await;
+                let id = || id_in(roots.get().trust_domain());
+                publisher.publish(held.replace(&*identity, id, &publisher).await);
             }
         });
         Ok(current)
+    }
+
+    pub(crate) fn expiry(&self) -> Expiry {
+        Expiry::new(Certificate::Leaf, self.id.to_string(), self.not_after)
+    }
+
+    async fn until_due(&self, issued_under: &TrustBundle, roots: &mut Watch<TrustBundle>) {
+        let mut due = self.renewal_time(fastrand::f64());
+        loop {
+            let now = tokio::select! {
+                () = clock::sleep_until(due) => return,
+                now = roots.changed() => now,
+            };
+            if Trust::new(&now, &[]).verify(&self.key.cert, Side::Server, tls::now()).is_err() {
+                return;
+            }
+            if now.roots().first() != issued_under.roots().first() {
+                due = due.min(clock::now() + ROTATION_SPREAD.mul_f64(fastrand::f64()));
+            }
+        }
     }
 
     /// Between 60% and 90% of the lifetime, as `luck` runs from 0 to 1, and never in a tight loop.
@@ -71,15 +90,21 @@ impl Credential {
     }
 
     /// Asks until there is a new certificate. An agent that caches may return the old one for a while.
-    async fn replace(&self, identity: &dyn Identity, id: &SpiffeId, publisher: &Publisher<Self>) -> Self {
+    async fn replace(
+        &self,
+        identity: &dyn Identity,
+        id: impl Fn() -> SpiffeId,
+        publisher: &Publisher<Self>,
+    ) -> Self {
         let mut attempts = 0;
         loop {
-            match Self::obtain(identity, id).await {
+            match Self::obtain(identity, &id()).await {
                 Ok(renewed) if renewed != *self => return renewed,
                 Ok(_) => {}
                 Err(error) => {
                     publisher.mark_stale();
-                    tracing::warn!(%error, "keeping the current certificate");
+                    let expiry = clock::to_rfc3339(self.not_after);
+                    tracing::warn!(%error, "keeping the current certificate, which expires at {expiry}");
                 }
             }
             attempts += 1;
@@ -106,6 +131,7 @@ impl Credential {
                 private_key,
                 not_before,
                 not_after,
+                id: holder,
             })
         });
         obtained.await.context(format_args!("no certificate for {id}"))

@@ -1,9 +1,11 @@
 //! Who is who: the [`Identity`] trait, the certificate authority, and the checks on a chain.
 
 mod authority;
-mod bundle;
+pub(crate) mod bundle;
 pub(crate) mod certificate;
 mod credential;
+mod rotation;
+mod stored;
 pub(crate) mod tls;
 mod trust;
 
@@ -14,13 +16,21 @@ use rustls_pki_types::{CertificateDer, CertificateSigningRequestDer, PrivateKeyD
 pub use self::{
     authority::{Authority, AuthorityBuilder},
     bundle::{PeerBundle, TrustBundle},
+    rotation::Rotation,
 };
 pub(crate) use self::{
     credential::Credential,
+    rotation::Uptake,
+    stored::{Audience, StoredAuthority},
     trust::{Side, Trust, Verified},
 };
 use crate::{
-    base::{BoxFuture, error::Result, watch::Watch},
+    base::{
+        BoxFuture,
+        error::{Result, error},
+        ready,
+        watch::Watch,
+    },
     model::SpiffeId,
 };
 
@@ -35,6 +45,21 @@ pub trait Identity: Send + Sync + 'static {
     /// A server's certificate also needs the DNS name `server.<datacenter>.peering.<trust domain>`,
     /// which its signing request carries.
     fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>>;
+
+    /// Replaces or renews the root, and returns once the change is in force. No call fails over it, here or
+    /// in a peer. By default this is `Unsupported`.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
+    /// let east = meshpact::Cluster::builder("east").start().await?;
+    /// east.identity().rotate(meshpact::Rotation::NewKey).await?;
+    /// assert_eq!(east.identity().roots().await?.get().roots().len(), 2);
+    /// # Ok(()) }
+    /// ```
+    fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {
+        _ = rotation;
+        ready(Err(error!(Unsupported, "this cluster's roots are the host's own, and cannot be rotated here")))
+    }
 }
 
 /// A request for a certificate.

@@ -11,24 +11,26 @@ use futures_util::{StreamExt, stream::BoxStream};
 use http_body::{Body, Frame};
 use hyper::{body::Incoming, server::conn::http2};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use prost::Message as _;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
     sync::{mpsc, oneshot},
 };
 use tokio_rustls::TlsAcceptor;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 use tower_service::Service;
 
 use super::{
     engine::Engine,
     importer::Importer,
+    pulse::{self, Pulse},
     record::{PeeringKey, PeeringRecord, Stage, refused_token},
     session::GOODBYE_TIMEOUT,
     stream::{Link, PING_AFTER, PING_TIMEOUT, unavailable},
     token::Remote,
     wire::{
-        MAX_RECEIVE_BYTES, Message,
+        LEADER_ADDRESS_URL, MAX_RECEIVE_BYTES, Message,
         pb::{
             self,
             peer_stream_service_server::{PeerStreamService, PeerStreamServiceServer},
@@ -41,7 +43,7 @@ use crate::{
         admission::Admission,
         clock,
         error::{Error, ErrorKind, Result, error},
-        lifecycle::Lifecycle,
+        lifecycle::{Lifecycle, Phase},
         secret::Secret,
         watch::{Publisher, Watch},
     },
@@ -57,6 +59,7 @@ const MAX_FIRST_MESSAGE_BYTES: usize = 64 << 10;
 pub(crate) struct PeeringPort {
     engine: Arc<Engine>,
     tls: TlsAcceptor,
+    pub(crate) credential: Watch<Credential>,
 }
 
 /// The RPCs of one connection.
@@ -67,8 +70,12 @@ struct Rpcs {
 }
 
 impl PeeringPort {
-    pub(crate) fn new(engine: &Arc<Engine>, credential: &Watch<Credential>) -> Result<Self> {
-        Ok(Self { engine: engine.clone(), tls: Arc::new(tls::peering_server(credential)?).into() })
+    pub(crate) fn new(engine: &Arc<Engine>, credential: Watch<Credential>) -> Result<Self> {
+        Ok(Self {
+            engine: engine.clone(),
+            tls: Arc::new(tls::peering_server(&credential)?).into(),
+            credential,
+        })
     }
 
     pub(crate) fn listen(&self, listener: TcpListener) {
@@ -129,8 +136,31 @@ impl Rpcs {
     ) -> Result<http::Response<tonic::body::Body>, std::convert::Infallible> {
         let streams = request.uri().path().ends_with("/StreamResources");
         let limit = if streams { MAX_RECEIVE_BYTES } else { MAX_FIRST_MESSAGE_BYTES };
-        let request = request.map(|body| SmallFirstMessage { body, prefix: Vec::new() });
-        PeerStreamServiceServer::new(self).max_decoding_message_size(limit).call(request).await
+        let ((head, body), has_pulse) = (request.into_parts(), self.engine.servers.are_several());
+        let body = SmallFirstMessage { body: Pulse::new(body, &head.headers), prefix: Vec::new() };
+        let mut server = PeerStreamServiceServer::new(self).max_decoding_message_size(limit);
+        let mut response = server.call(http::Request::from_parts(head, body)).await?;
+        if has_pulse {
+            pulse::promise(response.headers_mut());
+        }
+        Ok(response)
+    }
+
+    /// The code makes a dialer try the next server at once.
+    fn not_leading(&self) -> Status {
+        const WORDS: &str = "this server is not the leader";
+        let roster = self.engine.servers.roster().get();
+        let address = roster.leading().and_then(|it| it.addresses.first()).map(ToString::to_string);
+        let hint = pb::LeaderAddress { address: address.unwrap_or_default() };
+        let details = pb::StatusDetails {
+            code: Code::FailedPrecondition.into(),
+            message: WORDS.into(),
+            details: vec![pb::Resource {
+                type_url: LEADER_ADDRESS_URL.into(),
+                value: hint.encode_to_vec().into(),
+            }],
+        };
+        Status::with_details(Code::FailedPrecondition, WORDS, details.encode_to_vec().into())
     }
 
     fn find(&self, peer_id: &str) -> Option<PeeringKey> {
@@ -146,9 +176,12 @@ impl Rpcs {
         if !is_uuid(peer_id) {
             return Err(Status::internal("PeerID: is not a UUID"));
         }
+        // The token may have come from another server a moment ago.
+        let replica = &self.engine.servers.replica;
+        replica.sync().await.map_err(|error| status_of(&error))?;
         let Some(key) = self.find(peer_id) else { return Ok(None) };
         let stored = key.stored("record");
-        let changed = self.engine.replica.write(|writer| {
+        let changed = replica.write(|writer| {
             let record = writer.get::<PeeringRecord>(&stored)?;
             let Some(mut record) = record.filter(|record| record.id.eq_ignore_ascii_case(peer_id)) else {
                 return Ok(None);
@@ -216,6 +249,7 @@ impl PeerStreamService for Rpcs {
         &self,
         request: Request<Streaming<pb::ReplicationMessage>>,
     ) -> Result<Response<Self::StreamResourcesStream>, Status> {
+        let term = self.engine.servers.term().ok_or_else(|| self.not_leading())?;
         let mut incoming = request.into_inner();
         let open = match incoming.message().await?.and_then(|message| message.payload) {
             Some(Message::Open(open)) if !open.peer_id.is_empty() => open,
@@ -229,12 +263,16 @@ impl PeerStreamService for Rpcs {
             return Ok(Response::new(futures_util::stream::iter(goodbye).boxed()));
         };
         let ((outgoing, mut messages), (ended, ending)) = (mpsc::channel(1), oneshot::channel());
-        let open_streams = self.open_streams.clone();
-        open_streams.update(|open| Some(open + 1));
+        let rpcs = self.clone();
+        rpcs.open_streams.update(|open| Some(open + 1));
         self.engine.lifecycle.spawn(async move {
-            let outcome = link.run(incoming, outgoing).await;
+            let outcome = tokio::select! {
+                biased;
+                () = term.reached(Phase::Stopped) => Err(rpcs.not_leading()),
+                outcome = link.run(incoming, outgoing) => outcome,
+            };
             drop(link);
-            open_streams.update(|open| Some(open - 1));
+            rpcs.open_streams.update(|open| Some(open - 1));
             _ = ended.send(outcome);
         });
         let messages = futures_util::stream::poll_fn(move |cx| messages.poll_recv(cx)).map(Ok);
@@ -255,7 +293,7 @@ fn status_of(error: &Error) -> Status {
 /// Refuses a call whose first message is large. tonic has one limit for a whole stream, and sets
 /// memory aside as soon as it has read a length.
 struct SmallFirstMessage {
-    body: Incoming,
+    body: Pulse,
     /// Up to the five bytes that precede a gRPC message: a flag, and its length.
     prefix: Vec<u8>,
 }
@@ -277,7 +315,7 @@ impl Body for SmallFirstMessage {
             [_, a, b, c, d] if u32::from_be_bytes([a, b, c, d]) as usize > MAX_FIRST_MESSAGE_BYTES => {
                 Some(Err(Status::resource_exhausted("the first message is over 64 KiB")))
             }
-            _ => frame.map(|frame| frame.map_err(|error| Status::from_error(error.into()))),
+            _ => frame,
         })
     }
 }

@@ -6,8 +6,11 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{TryFutureExt, stream};
-use hyper::{body::Incoming, client::conn::http2};
+use futures_util::{
+    StreamExt, TryFutureExt,
+    stream::{self, FuturesUnordered},
+};
+use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustls_pki_types::ServerName;
 use tokio::{sync::mpsc, time::Instant};
@@ -17,6 +20,7 @@ use tonic::{Code, Response, body::Body};
 use super::{
     engine::Engine,
     importer::Importer,
+    pulse::{self, Pulse},
     record::{Contact, PeeringKey, PeeringRecord, Stage},
     stream::{Link, PING_AFTER, PING_TIMEOUT, describe},
     wire::{
@@ -34,6 +38,11 @@ use crate::{
     identity::{certificate, tls},
     model::{HostPort, Partition, address::Reach},
 };
+
+/// How long one address has to itself. A frozen server's system still accepts connections.
+const HEAD_START: Duration = Duration::from_secs(1);
+/// The longest wait while one of the peer's servers says that another leads, or will.
+const ELECTION_PAUSE: Duration = Duration::from_millis(400);
 
 /// One HTTP/2 connection to an acceptor. Dropping it closes it.
 struct Connection {
@@ -121,7 +130,7 @@ pub(super) async fn keep_dialing(engine: &Arc<Engine>, key: &PeeringKey, id: &st
     let dialable = |record: &Arc<PeeringRecord>| {
         record.id == id && record.stage == Stage::Live && record.contact().is_some()
     };
-    let (mut turn, mut failures) = (0_usize, 0);
+    let (mut turn, mut failures, mut since_follower) = (0_usize, 0_u32, usize::MAX);
     loop {
         let current = records.wait_for(|record| record.as_ref().is_some_and(dialable)).await;
         let Some((record, contact)) = current.as_deref().and_then(|record| Some((record, record.contact()?)))
@@ -131,8 +140,9 @@ pub(super) async fn keep_dialing(engine: &Arc<Engine>, key: &PeeringKey, id: &st
         let gateways = engine.first_hops(&key.partition).await;
         let direct = contact.addresses.iter().map(|address| (address, Reach::of_peer(record.over_loopback)));
         let ways: Vec<_> = gateways.iter().map(|gateway| (gateway, Reach::Local)).chain(direct).collect();
-        let Some(&(address, reach)) = ways.get(turn % ways.len().max(1)) else { return };
-        turn = turn.wrapping_add(1);
+        if ways.is_empty() {
+            return;
+        }
         // A new token is a reason to try at once.
         let mut reestablished = async || {
             let secret =
@@ -140,7 +150,7 @@ pub(super) async fn keep_dialing(engine: &Arc<Engine>, key: &PeeringKey, id: &st
             records.wait_for(|now| secret(now).as_ref() != Some(&contact.secret)).await;
         };
         let connection = tokio::select! {
-            connection = connect(engine, contact, address, reach) => connection,
+            connection = connect_in_turn(engine, contact, &ways, &mut turn) => connection,
             () = reestablished() => continue,
         };
         let started = Instant::now();
@@ -159,11 +169,41 @@ pub(super) async fn keep_dialing(engine: &Arc<Engine>, key: &PeeringKey, id: &st
         }
         // A stream that breaks as soon as it opens is no success.
         failures = if answered && started.elapsed() >= Duration::from_secs(10) { 1 } else { failures + 1 };
+        since_follower = if code == Code::FailedPrecondition { 0 } else { since_follower.saturating_add(1) };
+        let delay = redial_delay(code, failures.div_ceil(ways.len() as u32));
+        let is_electing = since_follower < ways.len() && ways.len() > 1;
         tokio::select! {
-            () = tokio::time::sleep(redial_delay(code, failures)) => {}
+            () = tokio::time::sleep(if is_electing { delay.min(ELECTION_PAUSE) } else { delay }) => {}
             () = reestablished() => failures = 0,
         }
     }
+}
+
+/// Connects to the way whose `turn` it is, or to a later one if that hangs.
+async fn connect_in_turn(
+    engine: &Engine,
+    contact: &Contact,
+    ways: &[(&HostPort, Reach)],
+    turn: &mut usize,
+) -> Result<Connection> {
+    let mut attempts = FuturesUnordered::new();
+    for (address, reach) in ways.iter().cycle().skip(*turn % ways.len()).take(ways.len()) {
+        *turn = turn.wrapping_add(1);
+        attempts.push(connect(engine, contact, address, *reach));
+        if let Ok(Some(outcome)) = tokio::time::timeout(HEAD_START, attempts.next()).await
+            && (outcome.is_ok() || attempts.is_empty())
+        {
+            return outcome;
+        }
+    }
+    let mut failure = error!(Unavailable, "the peer has no address");
+    while let Some(outcome) = attempts.next().await {
+        match outcome {
+            Ok(connection) => return Ok(connection),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
 }
 
 /// Returns how the stream ended, and whether the peer ever spoke on it.
@@ -190,7 +230,7 @@ async fn replicate(mut connection: Connection, importer: Importer, contact: &Con
 }
 
 /// Consul's waits where the acceptor has answered. Where the network has failed ours start shorter,
-/// since the next address may well work.
+/// since the next address may well work. `failures` counts rounds of all addresses.
 fn redial_delay(code: Code, failures: u32) -> Duration {
     const LONG: Duration = Duration::from_millis(8192);
     match code {
@@ -228,24 +268,35 @@ async fn connect(engine: &Engine, contact: &Contact, address: &HostPort, reach: 
     });
     let (sender, connection) = handshake.await.context(address)?;
     tasks.spawn(async move { _ = connection.await });
-    let client = PeerStreamServiceClient::with_origin(Sender(sender), origin)
-        .max_decoding_message_size(MAX_RECEIVE_BYTES);
+    let sender = Sender { sender, has_pulse: engine.servers.are_several() };
+    let client =
+        PeerStreamServiceClient::with_origin(sender, origin).max_decoding_message_size(MAX_RECEIVE_BYTES);
     Ok(Connection { client, over_loopback, _tasks: owner })
 }
 
 /// hyper's sender as the service that tonic calls.
-struct Sender(http2::SendRequest<Body>);
+struct Sender {
+    sender: http2::SendRequest<Body>,
+    has_pulse: bool,
+}
 
 impl tower_service::Service<http::Request<Body>> for Sender {
-    type Response = http::Response<Incoming>;
+    type Response = http::Response<Pulse>;
     type Error = hyper::Error;
     type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<hyper::Result<()>> {
-        self.0.poll_ready(cx)
+        self.sender.poll_ready(cx)
     }
 
-    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        Box::pin(self.0.send_request(request))
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        if self.has_pulse {
+            pulse::promise(request.headers_mut());
+        }
+        Box::pin(self.sender.send_request(request).map_ok(|response| {
+            let (head, body) = response.into_parts();
+            let body = Pulse::new(body, &head.headers);
+            http::Response::from_parts(head, body)
+        }))
     }
 }

@@ -28,10 +28,10 @@ use crate::{
     catalog::Catalog,
     config::Config,
     exports::Exports,
-    identity::{PeerBundle, TrustBundle, certificate},
+    identity::{Audience, PeerBundle, TrustBundle, Uptake, certificate},
     model::{Datacenter, HostPort, Partition, PeerName, TrustDomain, instance::check_meta, sni},
     net::Dialer,
-    store::{Replica, Writer},
+    store::{Servers, Writer},
 };
 
 /// How long `establish` waits for the first exchange of roots, so that a call made next succeeds.
@@ -40,8 +40,8 @@ const SETTLE_TIMEOUT: Duration = Duration::from_secs(3);
 /// What peering needs of the cluster that it runs in.
 pub(crate) struct Local {
     pub(crate) datacenter: Datacenter,
-    /// Where peers reach the peering port.
-    pub(crate) addresses: Vec<HostPort>,
+    /// Where peers reach the servers' peering ports.
+    pub(crate) addresses: Watch<Vec<HostPort>>,
     /// Where this machine does, if that listens on every interface.
     pub(crate) loopback: Option<HostPort>,
     pub(crate) dialer: Dialer,
@@ -55,7 +55,7 @@ pub(crate) struct Local {
 
 pub(crate) struct Engine {
     pub(super) local: Local,
-    pub(super) replica: Arc<Replica>,
+    pub(super) servers: Arc<Servers>,
     pub(super) table: Arc<PeeringTable>,
     pub(super) imports: Arc<ImportTable>,
     pub(super) feeds: Feeds,
@@ -74,21 +74,22 @@ pub(crate) struct StoredPeerings(pub(crate) Arc<Engine>);
 impl Engine {
     pub(crate) fn start(
         local: Local,
-        replica: Arc<Replica>,
+        servers: Arc<Servers>,
         table: Arc<PeeringTable>,
         imports: Arc<ImportTable>,
         lifecycle: &Lifecycle,
     ) -> Arc<Self> {
         let engine = Arc::new(Self {
             local,
-            replica,
+            servers,
             table,
             imports,
             feeds: Feeds::default(),
             exchanging: Publisher::new(Vec::new()),
             lifecycle: lifecycle.clone(),
         });
-        lifecycle.spawn(supervise(engine.clone()));
+        let supervised = engine.clone();
+        engine.servers.lead(lifecycle, move |term| supervise(supervised.clone(), term));
         engine
     }
 
@@ -178,7 +179,7 @@ impl Engine {
                 },
             })
         };
-        self.replica.write(plan).await
+        self.servers.replica.write(plan).await
     }
 
     /// Stores nothing until the exchange has succeeded, so that a bad token cannot harm a good peering.
@@ -230,7 +231,7 @@ impl Engine {
             record.over_loopback = over_loopback;
             writer.put(&stored, &record)
         };
-        self.replica.write(plan).await?;
+        self.servers.replica.write(plan).await?;
         let settled = |peering: &Peering| peering.name == key.name && peering.roots_exchanged;
         let mut statuses = self.table.watch_statuses(&key.partition);
         _ = tokio::time::timeout(SETTLE_TIMEOUT, statuses.wait_for(|all| all.iter().any(settled))).await;
@@ -246,7 +247,7 @@ impl Engine {
             clear_imports(writer, key)?;
             writer.put(&stored, &record).map(|()| Some(record.id))
         };
-        let Some(id) = self.replica.write(plan).await? else { return Ok(()) };
+        let Some(id) = self.servers.replica.write(plan).await? else { return Ok(()) };
         let mut record = self.table.watch_record(key);
         let gone = record.wait_for(|record| record.as_ref().is_none_or(|record| record.id != id));
         _ = tokio::time::timeout(2 * SETTLE_TIMEOUT, gone).await;
@@ -257,6 +258,25 @@ impl Engine {
 pub(super) fn clear_imports(writer: &mut Writer<'_>, key: &PeeringKey) -> Result<()> {
     writer.clear(&key.import_prefix());
     writer.delete(&key.stored("list"))
+}
+
+impl Audience for Engine {
+    fn uptake(&self, roots: &TrustBundle) -> Uptake {
+        let behind = self.table.collect_all(|key, row| {
+            let has_them = row.activity.roots_acknowledged
+                && row.activity.roots_sent == encode::bundle(roots, &key.partition).bytes;
+            (row.record.stage == Stage::Live && !has_them).then_some(row.bundle.is_some())
+        });
+        match behind.into_iter().max() {
+            Some(true) => Uptake::PeersBehind,
+            Some(false) => Uptake::TokensBehind,
+            None => Uptake::Everyone,
+        }
+    }
+
+    fn news(&self) -> tokio::sync::watch::Receiver<()> {
+        self.table.news()
+    }
 }
 
 impl Peerings for StoredPeerings {

@@ -56,32 +56,36 @@ impl Streams for StoredPeerings {
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
         Box::pin(async move {
             let Engine { local, table, exchanging, .. } = &*self.0;
-            let own = StreamRoute {
-                server_name: sni::peering(&local.datacenter, local.roots.get().trust_domain()),
-                addresses: if local.addresses.is_empty() {
-                    Vec::from_iter(local.loopback.clone())
+            let (datacenter, loopback) = (local.datacenter.clone(), local.loopback.clone());
+            let own = local.roots.combine(&local.addresses, move |roots, addresses| StreamRoute {
+                server_name: sni::peering(&datacenter, roots.trust_domain()),
+                addresses: if addresses.is_empty() {
+                    Vec::from_iter(loopback.clone())
                 } else {
-                    local.addresses.clone()
+                    addresses.clone()
                 },
                 is_own: true,
                 over_loopback: false,
-            };
+            });
             let (enabled, exchanging) = (self.0.uses_gateways(&partition).await?, exchanging.watch());
-            let (statuses, held) =
-                (table.watch_statuses(&partition), (table.clone(), enabled.clone(), exchanging.clone()));
-            Ok(Watch::derive(&[&enabled, &exchanging, &statuses], move || {
-                let (table, enabled, exchanging) = &held;
+            let (statuses, held) = (
+                table.watch_statuses(&partition),
+                (table.clone(), own.clone(), enabled.clone(), exchanging.clone()),
+            );
+            Ok(Watch::derive(&[&own, &enabled, &exchanging, &statuses], move || {
+                let (table, own, enabled, exchanging) = &held;
                 if !*enabled.get() {
                     return Vec::new();
                 }
-                let stored = table.collect(&partition, |row| {
-                    let contact = row.record.contact().filter(|_| row.record.stage != Stage::Terminated)?;
+                let stored = table.collect_all(|key, row| {
+                    let is_dialed = key.partition == partition && row.record.stage != Stage::Terminated;
+                    let contact = row.record.contact().filter(|_| is_dialed)?;
                     StreamRoute::to(contact, row.record.over_loopback)
                 });
                 let exchanging = exchanging.get();
                 let pending =
                     exchanging.iter().filter(|(of, _)| *of == partition).map(|(_, route)| route.clone());
-                [own.clone()].into_iter().chain(stored).chain(pending).collect()
+                [StreamRoute::clone(&own.get())].into_iter().chain(stored).chain(pending).collect()
             }))
         })
     }
@@ -97,21 +101,16 @@ impl Engine {
 
     /// Where the peer `key` is to dial us, and whether those are gateways.
     pub(super) async fn addresses_for(&self, key: &PeeringKey) -> Result<Watch<(Vec<HostPort>, bool)>> {
-        let own = self.local.addresses.clone();
-        Ok(self.uses_gateways(&key.partition).await?.combine(
+        let through_gateways = self.uses_gateways(&key.partition).await?.combine(
             &self.gateways_for(key).await?,
-            move |enabled, gateways| {
+            |enabled, gateways| {
                 let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
-                (
-                    if *enabled {
-                        healthy.filter_map(|gateway| gateway.wan_address().ok()).collect()
-                    } else {
-                        own.clone()
-                    },
-                    *enabled,
-                )
+                enabled.then(|| Vec::from_iter(healthy.filter_map(|gateway| gateway.wan_address().ok())))
             },
-        ))
+        );
+        Ok(through_gateways.combine(&self.local.addresses, |gateways, own| {
+            (gateways.as_ref().unwrap_or(own).clone(), gateways.is_some())
+        }))
     }
 
     /// The gateways that `partition` dials its peers through. None if that cannot be found out just now.

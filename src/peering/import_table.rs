@@ -32,6 +32,7 @@ struct State {
     instances: Topics<ServiceKey, Instances>,
     names: Topics<Scope, Vec<ServiceKey>>,
     everything: Topics<Scope, Instances>,
+    changes: (u64, Topics<(), u64>),
 }
 
 #[derive(Default)]
@@ -62,6 +63,13 @@ impl ImportTable {
         let state = &mut *self.0.lock();
         let (freshness, imports) = (state.freshness(&scope), state.peers.get(&scope));
         state.everything.watch(scope, &freshness, || all_instances(imports))
+    }
+
+    /// Changes whenever any import does.
+    #[cfg(feature = "server")]
+    pub(crate) fn watch_changes(&self) -> Watch<u64> {
+        let (count, topic) = &mut self.0.lock().changes;
+        topic.watch((), &Arc::default(), || *count)
     }
 
     /// How many services the peer has here besides `service`, and their weight.
@@ -134,6 +142,8 @@ impl Table for ImportTable {
         for scope in touched {
             state.everything.refresh(&scope, batch, || all_instances(state.peers.get(&scope)));
         }
+        state.changes.0 += 1;
+        state.changes.1.refresh(&(), batch, || state.changes.0);
         for scope in renamed {
             state.names.refresh(&scope, batch, || names(state.peers.get(&scope)));
         }

@@ -242,6 +242,6 @@ impl Importer {
             let value = change(writer, &mut record)?;
             writer.put(&key, &record).map(|()| value)
         };
-        self.engine.replica.write(plan).await
+        self.engine.servers.write(plan).await
     }
 }

@@ -5,6 +5,7 @@
 //! [`acceptor`] and [`dialer`] set up.
 
 mod acceptor;
+mod activity;
 mod dialer;
 mod engine;
 mod exporter;
@@ -13,6 +14,7 @@ mod import_table;
 mod importer;
 mod json;
 mod outbox;
+mod pulse;
 mod record;
 mod report;
 mod session;

@@ -98,7 +98,7 @@ impl PeeringKey {
         Scope::new(self.partition.clone(), Some(self.name.clone()))
     }
 
-    /// The key of `part` of this peering's own state: `record`, `list` or `contact`.
+    /// The key of `part` of this peering's own state: `record`, `list`, `contact` or `activity`.
     pub(super) fn stored(&self, part: &str) -> String {
         format!("peering/{}/{}/{part}", self.partition, self.name)
     }

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::base::error::{Error, Quoted};
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
+pub(super) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long the other side gets to answer the end of a peering by closing the stream.
 pub(super) const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,6 +34,7 @@ pub(super) struct Session {
     outbox: Outbox,
     last_nonce: u64,
     unanswered: Unanswered,
+    heartbeat_interval: Duration,
     next_heartbeat: Instant,
     last_heard: Instant,
     /// Set once either side has ended the peering.
@@ -65,7 +66,7 @@ struct Unanswered {
 
 impl Session {
     /// A session whose `Open` has been sent or accepted.
-    pub(super) fn new(dialed_as: Option<String>, now: Instant) -> Self {
+    pub(super) fn new(dialed_as: Option<String>, heartbeat_interval: Duration, now: Instant) -> Self {
         let types = ResourceType::ALL
             .into_iter()
             .filter(|kind| dialed_as.is_some() || *kind != ResourceType::Addresses);
@@ -85,7 +86,8 @@ impl Session {
             outbox: Outbox::default(),
             last_nonce: 0,
             unanswered: Unanswered::default(),
-            next_heartbeat: now + HEARTBEAT_INTERVAL,
+            heartbeat_interval,
+            next_heartbeat: now + heartbeat_interval,
             last_heard: now,
             goodbye_by: None,
             report: Report::default(),
@@ -170,7 +172,7 @@ impl Session {
             return Err(Status::unknown("no heartbeat for 2 minutes"));
         }
         if now >= self.next_heartbeat {
-            self.next_heartbeat = now + HEARTBEAT_INTERVAL;
+            self.next_heartbeat = now + self.heartbeat_interval;
             self.enqueue(Message::Heartbeat(pb::Heartbeat {}));
         }
         Ok(())
@@ -214,6 +216,7 @@ impl Session {
         if oversized {
             return None;
         }
+        self.report.roots_acknowledged &= id.kind != ResourceType::Bundle;
         self.last_nonce += 1;
         self.unanswered.remember(nonce, id);
         Some(message)

@@ -10,11 +10,12 @@ use tokio::{
 use tonic::{Code, Status};
 
 use super::{
+    activity::Activity,
     exporter::Exporter,
     importer::{Importer, is_ours},
+    pulse,
     record::{PeeringRecord, Stage},
-    session::{Action, Session},
-    table::Activity,
+    session::{Action, HEARTBEAT_INTERVAL, Session},
     wire::{Message, ResourceType, pb},
 };
 use crate::base::{
@@ -42,9 +43,11 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn new(importer: Importer, dialed_as: Option<String>, seat: OwnedMutexGuard<()>) -> Self {
         let (dials, now) = (dialed_as.is_some(), Instant::now());
+        let interval =
+            if importer.engine.servers.are_several() { pulse::INTERVAL } else { HEARTBEAT_INTERVAL };
         let link = Self {
             importer,
-            session: Session::new(dialed_as, now),
+            session: Session::new(dialed_as, interval, now),
             dials,
             contact_due: now,
             answered: false,
@@ -169,6 +172,9 @@ impl Link {
                 activity.last_send = Some(clock::now());
                 if response.resource_url == ResourceType::List.url() {
                     activity.exported = names.clone();
+                } else if response.resource_url == ResourceType::Bundle.url() {
+                    let sent = response.resource.as_ref().map(|resource| resource.value.clone());
+                    (activity.roots_sent, activity.roots_acknowledged) = (sent.unwrap_or_default(), false);
                 }
             });
         }
@@ -212,10 +218,7 @@ impl Link {
 /// In `Drop`, so that a stream that is cancelled does not go on looking active.
 impl Drop for Link {
     fn drop(&mut self) {
-        self.note(|activity| {
-            (activity.connected, activity.roots_acknowledged, activity.problems) =
-                (false, false, Arc::default());
-        });
+        self.note(Activity::disconnect);
     }
 }
 

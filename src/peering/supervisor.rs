@@ -1,28 +1,33 @@
-//! The background work of each peering: dialing, dropping what is out of date, and finishing a deletion.
+//! The leader's work for each peering: dialing, dropping what is out of date, and finishing a deletion.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
-    dialer,
+    activity, dialer,
     engine::{Engine, clear_imports},
     importer::Importer,
     record::{PeeringKey, PeeringRecord, Stage},
     session::GOODBYE_TIMEOUT,
 };
-use crate::base::clock;
+use crate::base::{clock, lifecycle::Lifecycle};
 
 const RETRY: Duration = Duration::from_secs(1);
 /// How long the holder of a new token has to send its roots. The same cluster returning needs far less.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Gives every peering a task, which ends when its record is gone.
-pub(super) async fn supervise(engine: Arc<Engine>) {
+pub(super) async fn supervise(engine: Arc<Engine>, term: Lifecycle) {
+    if engine.servers.are_several() {
+        let engine = engine.clone();
+        engine.table.take_over();
+        term.spawn(async move { activity::share(&engine).await });
+    }
     let mut ids = engine.table.watch_ids();
     let (mut known, mut current) = (Arc::new(BTreeSet::new()), ids.get());
     loop {
         for (key, id) in current.difference(&known) {
             let (engine, key, id) = (engine.clone(), key.clone(), id.clone());
-            engine.lifecycle.clone().spawn(async move {
+            term.spawn(async move {
                 tokio::select! {
                     () = dialer::keep_dialing(&engine, &key, &id) => {}
                     () = expire_imports(&engine, &key) => {}
@@ -47,7 +52,7 @@ async fn see_out(engine: &Engine, key: &PeeringKey, id: &str) {
         _ = tokio::time::timeout(GOODBYE_TIMEOUT, seat.lock()).await;
     }
     let remove = || {
-        engine.replica.write(|writer| {
+        engine.servers.write(|writer| {
             if writer.get::<PeeringRecord>(&key.stored("record"))?.is_some_and(|record| record.id == id) {
                 writer.clear(&key.stored(""));
                 writer.clear(&key.import_prefix());
@@ -89,7 +94,7 @@ async fn expire_imports(engine: &Engine, key: &PeeringKey) {
         let age = row.as_ref().and_then(|(heard, _)| heard.map(clock::since)).unwrap_or_default();
         // Holding the seat keeps a new stream from skipping, as unchanged, what is about to go.
         if let Some(_seat) = row.filter(|_| age >= limit).and_then(|(_, seat)| seat.try_lock_owned().ok())
-            && let Err(error) = engine.replica.write(|writer| clear_imports(writer, key)).await
+            && let Err(error) = engine.servers.write(|writer| clear_imports(writer, key)).await
         {
             tracing::warn!(peer = %key.name, %error, "cannot expire the imports");
         }

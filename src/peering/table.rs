@@ -7,9 +7,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use super::{
     Peering, PeeringState,
+    activity::Activity,
     import_table::ImportTable,
     importer::Renewed,
     json::Particulars,
@@ -29,6 +31,9 @@ pub(crate) struct PeeringTable {
     state: Mutex<State>,
     imports: Arc<ImportTable>,
     freshness: Arc<Freshness>,
+    /// Whether there are several servers.
+    is_shared: bool,
+    news: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -48,38 +53,49 @@ pub(super) struct Row {
     pub(super) bundle: Option<PeerBundle>,
     particulars: Arc<Particulars>,
     pub(super) imported: Arc<[String]>,
+    /// As this server has seen it.
     pub(super) activity: Activity,
+    /// As the leader has stored it, if there are several servers.
+    pub(super) shared: Option<Activity>,
     /// Held by the one stream that the peering may have.
     pub(super) seat: Arc<tokio::sync::Mutex<()>>,
     pub(super) renewed: Arc<tokio::sync::Mutex<Renewed>>,
     import_freshness: Arc<Freshness>,
 }
 
-/// What is known only while this process runs.
-#[derive(Clone, Default)]
-pub(super) struct Activity {
-    pub(super) connected: bool,
-    /// Whether the last stream, or attempt at one, ended in an error.
-    pub(super) failed: bool,
-    pub(super) roots_acknowledged: bool,
-    pub(super) exported: Arc<[String]>,
-    pub(super) problems: Arc<BTreeMap<String, String>>,
-    pub(super) last_error: Option<String>,
-    pub(super) last_receive: Option<SystemTime>,
-    pub(super) last_heartbeat: Option<SystemTime>,
-    pub(super) last_send: Option<SystemTime>,
-}
-
 enum Part {
     Record(Option<(Arc<PeeringRecord>, Option<PeerBundle>, Arc<Particulars>)>),
     List(Option<Arc<[String]>>),
     Contact(Option<SystemTime>),
+    Activity(Option<Activity>),
 }
 
 impl PeeringTable {
-    pub(crate) fn new(imports: &Arc<ImportTable>, freshness: &Arc<Freshness>) -> Arc<Self> {
+    pub(crate) fn new(imports: &Arc<ImportTable>, freshness: &Arc<Freshness>, is_shared: bool) -> Arc<Self> {
         imports.read_through(freshness);
-        Arc::new(Self { state: Mutex::default(), imports: imports.clone(), freshness: freshness.clone() })
+        Arc::new(Self {
+            state: Mutex::default(),
+            imports: imports.clone(),
+            freshness: freshness.clone(),
+            is_shared,
+            news: watch::Sender::new(()),
+        })
+    }
+
+    /// Changes whenever anything about any peering does.
+    pub(super) fn news(&self) -> watch::Receiver<()> {
+        self.news.subscribe()
+    }
+
+    /// Carries on from what the last leader stored.
+    pub(super) fn take_over(&self) {
+        for row in self.state.lock().rows.0.values_mut() {
+            if let Some(shared) = &row.shared {
+                let last_receive = shared.last_receive.or(row.activity.last_receive);
+                row.activity = Activity { last_receive, ..shared.clone() };
+                row.activity.disconnect();
+            }
+        }
     }
 
     pub(super) fn watch_record(&self, key: &PeeringKey) -> Watch<Option<Arc<PeeringRecord>>> {
@@ -110,9 +126,16 @@ impl PeeringTable {
         self.state.lock().rows.0.iter().find(|(key, row)| wanted(key, row)).map(|(key, _)| key.clone())
     }
 
-    pub(super) fn collect<T>(&self, partition: &Partition, read: impl Fn(&Row) -> Option<T>) -> Vec<T> {
-        let rows = &self.state.lock().rows.0;
-        rows.iter().filter(|(key, _)| key.partition == *partition).filter_map(|(_, row)| read(row)).collect()
+    pub(super) fn collect_all<T>(&self, read: impl Fn(&PeeringKey, &Row) -> Option<T>) -> Vec<T> {
+        self.state.lock().rows.0.iter().filter_map(|(key, row)| read(key, row)).collect()
+    }
+
+    pub(crate) fn everywhere(&self) -> Vec<(Partition, Peering)> {
+        self.collect_all(|key, row| Some((key.partition.clone(), row.status(key))))
+    }
+
+    pub(crate) fn bundles_everywhere(&self) -> Vec<(Partition, PeerBundle)> {
+        self.collect_all(|key, row| Some((key.partition.clone(), row.bundle.clone()?)))
     }
 
     /// Changes the activity of the peering `id`, unless another has taken its name.
@@ -121,8 +144,11 @@ impl PeeringTable {
         let State { rows, statuses, .. } = &mut *self.state.lock();
         if let Some(row) = rows.0.get_mut(key).filter(|row| row.record.id == id) {
             change(&mut row.activity);
-            row.update_freshness();
-            statuses.refresh(&key.partition, &mut batch, || rows.statuses(&key.partition));
+            self.news.send_replace(());
+            if !self.is_shared {
+                row.update_freshness();
+                statuses.refresh(&key.partition, &mut batch, || rows.statuses(&key.partition));
+            }
         }
     }
 }
@@ -159,6 +185,7 @@ impl Table for PeeringTable {
                             particulars,
                             imported,
                             activity,
+                            shared: self.is_shared.then(Activity::default),
                             seat,
                             renewed,
                             import_freshness,
@@ -169,12 +196,16 @@ impl Table for PeeringTable {
                 (Part::Contact(time), Some(row)) => {
                     row.activity.last_receive = row.activity.last_receive.or(time)
                 }
+                (Part::Activity(stored), Some(row)) => {
+                    row.shared = self.is_shared.then(|| stored.unwrap_or_default())
+                }
                 (_, None) => {}
             }
             rows.0.get(&key).inspect(|row| row.update_freshness());
             records.refresh(&key, batch, || rows.record(&key));
             partitions.insert(key.partition);
         }
+        self.news.send_replace(());
         ids.refresh(&(), batch, || rows.ids());
         for partition in partitions {
             bundles.refresh(&partition, batch, || rows.bundles(&partition));
@@ -203,6 +234,7 @@ impl Part {
                 Ok((Arc::new(record), bundle, Arc::new(particulars)))
             })?),
             "list" => Self::List(update.parse(Record::json)?),
+            "activity" => Self::Activity(update.parse(Record::json)?),
             _ => Self::Contact(update.parse(Record::json)?),
         };
         Ok((key, part))
@@ -236,13 +268,17 @@ impl Rows {
 }
 
 impl Row {
+    fn shown(&self) -> &Activity {
+        self.shared.as_ref().unwrap_or(&self.activity)
+    }
+
     fn update_freshness(&self) {
-        let out_of_touch = !self.activity.connected && self.record.stage == Stage::Live;
-        self.import_freshness.set(self.activity.last_receive.filter(|_| out_of_touch));
+        let out_of_touch = !self.shown().connected && self.record.stage == Stage::Live;
+        self.import_freshness.set(self.shown().last_receive.filter(|_| out_of_touch));
     }
 
     fn status(&self, key: &PeeringKey) -> Peering {
-        let (record, activity) = (&self.record, self.activity.clone());
+        let (record, activity) = (&self.record, self.shown().clone());
         let state = match record.stage {
             Stage::Deleting => PeeringState::Deleting,
             Stage::Terminated => PeeringState::Terminated,
@@ -264,7 +300,7 @@ impl Row {
             problems: activity.problems,
             last_error: activity.last_error.or_else(|| {
                 let silent = state == PeeringState::Failing;
-                silent.then(|| "the peer has not connected since this cluster started".into())
+                silent.then(|| "the peer has not connected since this server began to lead".into())
             }),
             last_receive: activity.last_receive,
             last_heartbeat: activity.last_heartbeat,

@@ -15,6 +15,7 @@ use crate::base::{
     limits::Limits,
     watch::Watch,
 };
+use crate::telemetry::{METRICS_CONTENT_TYPE, Metrics};
 
 /// Serves `/ready` and `/metrics` for a [`Sidecar`](crate::Sidecar) or a [`Gateway`](crate::Gateway),
 /// until it is dropped. `/ready` is a 503 from the moment that the proxy begins to drain.
@@ -25,8 +26,8 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// Listens on `address`, and reports `readiness`.
-    pub async fn bind(address: impl ToSocketAddrs, readiness: Watch<bool>) -> Result<Self> {
+    /// Listens on `address`, and reports `readiness` and `metrics`.
+    pub async fn bind(address: impl ToSocketAddrs, readiness: Watch<bool>, metrics: Metrics) -> Result<Self> {
         let (listener, address) = admission::bind(address).await.context("the admin port")?;
         let ((lifecycle, owner), limits) = (Lifecycle::new(None), Limits::default());
         // One request each, so that a whole connection is bounded as a handshake is.
@@ -35,7 +36,11 @@ impl Admin {
             loop {
                 admission
                     .next(|socket| {
-                        clock::within(limits.handshake_timeout, "a request", serve(socket, readiness.clone()))
+                        clock::within(
+                            limits.handshake_timeout,
+                            "a request",
+                            serve(socket, readiness.clone(), metrics.clone()),
+                        )
                     })
                     .await;
             }
@@ -49,39 +54,32 @@ impl Admin {
     }
 }
 
-async fn serve(socket: TcpStream, readiness: Watch<bool>) -> Result<()> {
+pub(super) fn with_readiness(metrics: Metrics, readiness: Watch<bool>) -> Metrics {
+    metrics.and(move |out| {
+        out.gauge("ready", "Whether the proxy is accepting connections.").is(*readiness.get());
+        out.view_age(readiness.stale_for());
+    })
+}
+
+async fn serve(socket: TcpStream, readiness: Watch<bool>, metrics: Metrics) -> Result<()> {
     let service = service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &readiness)))
+        std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &readiness, &metrics)))
     });
     _ = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service).await;
     Ok(())
 }
 
-fn answer(path: &str, readiness: &Watch<bool>) -> Response<String> {
+fn answer(path: &str, readiness: &Watch<bool>, metrics: &Metrics) -> Response<String> {
     let (status, text) = match (path, *readiness.get()) {
         ("/ready", true) => (StatusCode::OK, "ready\n".into()),
         ("/ready", false) => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n".into()),
-        ("/metrics", ready) => {
-            let age = readiness.stale_for().unwrap_or_default().as_secs_f64();
-            let gauges = [
-                ("meshpact_ready", "Whether the proxy is accepting connections.", f64::from(u8::from(ready))),
-                (
-                    "meshpact_view_age_seconds",
-                    "How long the proxy has been out of touch with its server.",
-                    age,
-                ),
-            ];
-            let text = gauges.map(|(name, help, value)| {
-                format!("# HELP {name} {help}\n# TYPE {name} gauge\n{name} {value}\n")
-            });
-            (StatusCode::OK, text.concat())
-        }
+        ("/metrics", _) => (StatusCode::OK, metrics.to_string()),
         _ => (StatusCode::NOT_FOUND, "try /ready or /metrics\n".into()),
     };
     let mut response = Response::new(text);
     *response.status_mut() = status;
     response
         .headers_mut()
-        .insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static("text/plain; version=0.0.4"));
+        .insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static(METRICS_CONTENT_TYPE));
     response
 }

@@ -6,8 +6,8 @@ use http::Uri;
 use rustls::{ClientConfig, RootCertStore};
 
 use super::{
-    Api, Remote, Shared,
-    client::{Call, Client, Credential},
+    Api, Call, Remote, Shared,
+    client::{Client, Credential},
 };
 use crate::{
     base::{
@@ -114,6 +114,11 @@ impl RemoteBuilder {
 
     /// Reaches a server, or fails as `Unavailable` if none answers.
     pub async fn connect(self) -> Result<Remote> {
+        self.connect_to(None).await
+    }
+
+    /// Asks nothing of the servers if it is `known` that they are meshpact's, and of which datacenter.
+    pub(crate) async fn connect_to(self, known: Option<Datacenter>) -> Result<Remote> {
         let servers = self.servers()?;
         let partition =
             Partition::or_default(self.partition.as_deref().unwrap_or_default()).at("partition")?;
@@ -124,19 +129,13 @@ impl RemoteBuilder {
                 "a client certificate needs HTTPS, not {plain}"
             );
         }
-        let tls = self.tls(servers.iter().any(|server| server.scheme_str() == Some("https")))?;
+        let (tls, _files) = self.tls(servers.iter().any(|server| server.scheme_str() == Some("https")))?;
         let client =
             Client::new(servers, tls, self.server_name.as_deref(), self.token, self.retries, &self.limits)?;
-        // The local one comes first, and reading this needs no permission.
-        let reply = client.read(&Call::get("/v1/catalog/datacenters")).await?;
-        let stranger = || error!(Invalid, "what answers at the server's address is not the HTTP API");
-        let datacenters: Vec<Datacenter> =
-            reply.optional()?.and_then(|reply| reply.read().ok()).ok_or_else(stranger)?;
-        let datacenter = datacenters
-            .into_iter()
-            .next()
-            .ok_or_else(|| error!(Unavailable, "the server knows no datacenter yet"))?;
-        let is_meshpact = client.read(&Call::get("/v1/meshpact/version")).await?.optional()?.is_some();
+        let (datacenter, is_meshpact) = match known {
+            Some(datacenter) => (datacenter, true),
+            None => introduce(&client).await?,
+        };
 
         let (lifecycle, owner) = Lifecycle::new(None);
         let shared = Shared {
@@ -164,7 +163,12 @@ impl RemoteBuilder {
             lifecycle,
             registrations: Arc::default(),
         };
-        Ok(Remote { mesh: Mesh::new(Arc::new(parts), owner), api: Api::clone(&api) })
+        Ok(Remote {
+            mesh: Mesh::new(Arc::new(parts), owner),
+            api: Api::clone(&api),
+            #[cfg(feature = "server")]
+            tls_files: _files,
+        })
     }
 
     fn servers(&self) -> Result<Vec<Uri>> {
@@ -188,7 +192,7 @@ impl RemoteBuilder {
         self.addresses.as_deref().unwrap_or("127.0.0.1:8500").split(',').map(str::trim).map(parse).collect()
     }
 
-    fn tls(&self, needed: bool) -> Result<ClientConfig> {
+    fn tls(&self, needed: bool) -> Result<(ClientConfig, ClientTls)> {
         let ca_file = self.ca_file.as_deref().filter(|_| needed);
         let mut system_roots = RootCertStore::empty();
         if needed && ca_file.is_none() {
@@ -199,6 +203,23 @@ impl RemoteBuilder {
                 "there are no roots for HTTPS; name a file of them, as with CONSUL_CACERT"
             );
         }
-        ClientTls::open(ca_file, self.client_certificate.as_ref())?.config(system_roots)
+        let files = ClientTls::open(ca_file, self.client_certificate.as_ref())?;
+        Ok((files.config(system_roots)?, files))
     }
+}
+
+/// The server's datacenter, and whether it is meshpact.
+async fn introduce(client: &Client) -> Result<(Datacenter, bool)> {
+    // The local one comes first, and reading this needs no permission.
+    let reply = client.read(&Call::get("/v1/catalog/datacenters")).await?;
+    let stranger = || error!(Invalid, "what answers at the server's address is not the HTTP API");
+    let datacenters: Vec<Datacenter> =
+        reply.optional()?.and_then(|reply| reply.read().ok()).ok_or_else(stranger)?;
+    let datacenter = datacenters
+        .into_iter()
+        .next()
+        .ok_or_else(|| error!(Unavailable, "the server knows no datacenter yet"))?;
+    let is_meshpact = client.read(&Call::get("/v1/meshpact/version")).await?.optional()?.is_some();
+
+    Ok((datacenter, is_meshpact))
 }

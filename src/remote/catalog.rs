@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::de::IgnoredAny;
 
-use super::{Api, client::Call, json};
+use super::{Api, Call, json};
 use crate::{
     base::{BoxFuture, error::Result, watch::Watch},
     catalog::{Catalog, Instances, Registry},
@@ -67,11 +67,7 @@ impl Catalog for Api {
 
 impl Api {
     async fn health(&self, path: &str, service: ServiceKey) -> Result<Watch<Instances>> {
-        let call = Call::get(path)
-            .segment(service.name.as_str())
-            .namespace(&service.namespace)
-            .partition(&service.partition)
-            .peer(service.peer.as_ref());
+        let call = Call::get(path).about(&service);
         self.watch(call, move |reply| {
             let document = reply.document()?;
             let instances = document.items().iter().filter_map(json::read_or_skip::<Instance>);

@@ -1,24 +1,18 @@
 //! One HTTP request to whichever server answers.
 
-use std::{
-    fmt::{self, Write},
-    path::PathBuf,
-    sync::atomic::{AtomicUsize, Ordering},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
-use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri, header::RETRY_AFTER};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
+use hyper::body::Incoming;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
 use parking_lot::Mutex;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::watch;
 
-use super::json;
+use super::{Call, Reply, json};
 use crate::{
     base::{
         clock,
@@ -27,24 +21,16 @@ use crate::{
         secret::Secret,
     },
     files::read_text,
-    model::{
-        Namespace, Partition, PeerName,
-        document::{Document, UnknownKeys},
-    },
     workload::Body,
 };
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-const MAX_REPLY_BYTES: usize = 256 << 20;
 const USUAL_RETRIES: u32 = 3;
-/// Someone is waiting for a read, so one that is told to wait longer than this fails instead.
-const MAX_READ_PAUSE: Duration = Duration::from_secs(5);
 
-pub(super) struct Client {
+pub(crate) struct Client {
     http: legacy::Client<HttpsConnector<HttpConnector>, Body>,
     servers: Vec<Uri>,
     /// Counts up whenever the server in use fails.
-    turn: AtomicUsize,
+    turn: watch::Sender<usize>,
     retries: u32,
     credential: Credential,
     token: Mutex<Option<HeaderValue>>,
@@ -56,24 +42,6 @@ pub(super) enum Credential {
     None,
     Token(Secret),
     File(PathBuf),
-}
-
-/// A request, whichever server it goes to. It displays as its path and query.
-#[derive(Clone)]
-pub(super) struct Call {
-    method: Method,
-    path: String,
-    query: String,
-    body: Bytes,
-    timeout: Duration,
-}
-
-pub(super) struct Reply {
-    pub(super) status: StatusCode,
-    pub(super) headers: HeaderMap,
-    body: Bytes,
-    /// Which turn's server gave it. Indexes from different servers cannot be compared.
-    pub(super) turn: usize,
 }
 
 impl Client {
@@ -106,52 +74,85 @@ impl Client {
             http,
             retries: retries.unwrap_or(USUAL_RETRIES.max(servers.len() as u32 - 1)),
             servers,
-            turn: AtomicUsize::new(0),
+            turn: watch::Sender::new(0),
             token: Mutex::new(credential.header()?),
             credential,
         })
     }
 
     pub(super) fn turn(&self) -> usize {
-        self.turn.load(Ordering::Relaxed)
+        *self.turn.borrow()
     }
 
-    /// Sends `call` once. It moves on to another server only while none has been reached, so a write
-    /// is never made twice.
-    pub(super) async fn send(&self, call: &Call) -> Result<Reply> {
-        let mut untried = self.servers.len();
-        loop {
-            let turn = self.turn();
-            let server = &self.servers[turn % self.servers.len()];
-            let mut reached = true;
-            let outcome =
-                clock::within(call.timeout, "the request", self.exchange(server, call, turn, &mut reached))
-                    .await;
-            // A write can be answered 5xx for reasons that are not this server's, such as a peer that is down.
-            if outcome.as_ref().map_or(true, |reply| reply.is_server_trouble() && call.method == Method::GET)
+    #[cfg(feature = "server")]
+    pub(crate) fn server_count(&self) -> usize {
+        self.servers.len()
+    }
+
+    /// Resolves once another request has given up on the server that is now in use.
+    #[cfg(feature = "server")]
+    pub(crate) fn moved_on(&self) -> impl Future<Output = ()> + use<> {
+        let mut turn = self.turn.subscribe();
+        async move { _ = turn.changed().await }
+    }
+
+    /// Sends `call` once, and reads the whole answer.
+    pub(crate) async fn send(&self, call: &Call) -> Result<Reply> {
+        let own = self.token.lock().clone();
+        let Some(bearer) = &call.bearer else {
+            let reply = self.send_with(call, own.clone()).await?;
+            // A refused request has had no effect, so it is sent again if the token has been replaced.
+            if reply.status == StatusCode::FORBIDDEN
+                && let Ok(newer) = self.credential.header()
+                && newer != own
             {
-                _ = self.turn.compare_exchange(
-                    turn,
-                    turn.wrapping_add(1),
-                    Ordering::Relaxed,
-                    Ordering::Relaxed,
-                );
+                self.token.lock().clone_from(&newer);
+                return self.send_with(call, newer).await;
             }
-            untried -= 1;
-            match outcome {
-                Err(_) if !reached && untried > 0 => {}
-                outcome => {
-                    return outcome.context(format_args!(
-                        "no answer from {}",
-                        server.to_string().trim_end_matches('/')
-                    ));
-                }
+            return Ok(reply);
+        };
+        self.send_with(call, bearer.as_ref().map(token_header).transpose()?).await
+    }
+
+    /// `call` with `body`, which is made anew for each server. The answer is left to be read.
+    pub(super) async fn stream(&self, call: &Call, body: impl Fn() -> Body) -> Result<Response<Incoming>> {
+        let token = self.token.lock().clone();
+        let sent = self.dispatch(call.timeout, || Some(request(call, token.clone(), body()))).await;
+        sent.map(|(response, _)| response)
+    }
+
+    /// Sends what `next` makes until a server takes it, and says whose turn that was. It moves on only from
+    /// one that was not reached or that turned it away, so a write is never made twice.
+    pub(crate) async fn dispatch(
+        &self,
+        timeout: Duration,
+        mut next: impl FnMut() -> Option<Result<Request<Body>>>,
+    ) -> Result<(Response<Incoming>, usize)> {
+        let mut outcome = Err(error!(Unavailable, "there is no server"));
+        for _ in 0..self.servers.len() {
+            let Some(request) = next() else { break };
+            let (request, turn, mut reached) = (request?, self.turn(), true);
+            let server = self.servers[turn % self.servers.len()].to_string();
+            let server = server.trim_end_matches('/');
+            let answer =
+                clock::within(timeout, "the request", self.exchange(server, request, &mut reached)).await;
+            let turned_away = answer.as_ref().is_ok_and(json::is_turned_away);
+            if answer.is_err() || turned_away {
+                self.move_on(turn);
+            }
+            // A server's own words say more than a refused connection.
+            if answer.is_ok() || reached || outcome.is_err() {
+                outcome = answer.map(|it| (it, turn)).context(format_args!("no answer from {server}"));
+            }
+            if reached && !turned_away {
+                break;
             }
         }
+        outcome
     }
 
     /// [`send`](Self::send), tried a few times while the answer is "not now".
-    pub(super) async fn read(&self, call: &Call) -> Result<Reply> {
+    pub(crate) async fn read(&self, call: &Call) -> Result<Reply> {
         for failures in 1..=self.retries {
             let asked = match self.send(call).await {
                 Ok(reply) if !reply.is_worth_repeating() => return Ok(reply),
@@ -163,45 +164,45 @@ impl Client {
         self.send(call).await
     }
 
-    /// A refused request has had no effect, so it is sent again if the token has been replaced.
-    async fn exchange(&self, server: &Uri, call: &Call, turn: usize, reached: &mut bool) -> Result<Reply> {
-        let token = self.token.lock().clone();
-        let reply = self.request(server, call, token.clone(), turn, reached).await?;
-        if reply.status == StatusCode::FORBIDDEN
-            && let Ok(newer) = self.credential.header()
-            && newer != token
-        {
-            self.token.lock().clone_from(&newer);
-            return self.request(server, call, newer, turn, reached).await;
+    async fn send_with(&self, call: &Call, token: Option<HeaderValue>) -> Result<Reply> {
+        let next = || Some(request(call, token.clone(), call.body.clone().into()));
+        let (response, turn) = self.dispatch(call.timeout, next).await?;
+        let reply = clock::within(call.timeout, "reading the answer", Reply::of(response, turn)).await;
+        // A write can be answered 5xx for reasons that are not this server's, such as a peer that is down.
+        if reply.as_ref().map_or(true, |reply| reply.is_server_trouble() && call.method == Method::GET) {
+            self.move_on(turn);
         }
-        Ok(reply)
+        reply
     }
 
-    async fn request(
+    pub(crate) fn move_on(&self, from: usize) {
+        self.turn.send_if_modified(|turn| {
+            let is_first_to_fail = *turn == from;
+            *turn = turn.wrapping_add(is_first_to_fail.into());
+            is_first_to_fail
+        });
+    }
+
+    async fn exchange(
         &self,
-        server: &Uri,
-        call: &Call,
-        token: Option<HeaderValue>,
-        turn: usize,
+        server: &str,
+        mut request: Request<Body>,
         reached: &mut bool,
-    ) -> Result<Reply> {
-        let url = format!("{}{call}", server.to_string().trim_end_matches('/'));
-        let request =
-            Request::builder().method(call.method.clone()).uri(url).body(Body::from(call.body.clone()));
-        let mut request = request.map_err(|cause| error!(Invalid, "{cause}"))?;
-        request.headers_mut().extend(token.map(|token| (json::TOKEN_HEADER, token)));
-        let response = self.http.request(request).await.map_err(|error| {
+    ) -> Result<Response<Incoming>> {
+        let url = format!("{server}{}", request.uri());
+        *request.uri_mut() = url.parse().map_err(|cause| error!(Invalid, "{cause}"))?;
+        self.http.request(request).await.map_err(|error| {
             *reached = !error.is_connect();
             Error::from_chain(ErrorKind::Unavailable, std::error::Error::source(&error).unwrap_or(&error))
-        });
-        let (head, body) = response?.into_parts();
-        Ok(Reply {
-            status: head.status,
-            headers: head.headers,
-            body: Body::wrap(body).bytes(MAX_REPLY_BYTES).await?,
-            turn,
         })
     }
+}
+
+fn request(call: &Call, token: Option<HeaderValue>, body: Body) -> Result<Request<Body>> {
+    let request = Request::builder().method(call.method.clone()).uri(call.to_string()).body(body);
+    let mut request = request.map_err(|cause| error!(Invalid, "{cause}"))?;
+    request.headers_mut().extend(token.map(|token| (json::TOKEN_HEADER, token)));
+    Ok(request)
 }
 
 impl Credential {
@@ -224,134 +225,4 @@ fn token_header(token: &Secret) -> Result<HeaderValue> {
     let mut header = header.map_err(|_| error!(Invalid, "the ACL token is more than one line"))?;
     header.set_sensitive(true);
     Ok(header)
-}
-
-impl Call {
-    pub(super) fn new(method: Method, path: &str) -> Self {
-        // Long enough for a server to try every address of a peering token.
-        Self {
-            method,
-            path: path.into(),
-            query: String::new(),
-            body: Bytes::new(),
-            timeout: Duration::from_secs(60),
-        }
-    }
-
-    pub(super) fn get(path: &str) -> Self {
-        Self::new(Method::GET, path).timeout(Duration::from_secs(10))
-    }
-
-    pub(super) fn put(path: &str) -> Self {
-        Self::new(Method::PUT, path)
-    }
-
-    pub(super) fn segment(mut self, text: &str) -> Self {
-        _ = write!(self.path, "/{}", utf8_percent_encode(text, ESCAPED));
-        self
-    }
-
-    pub(super) fn param(mut self, name: &str, value: impl fmt::Display) -> Self {
-        let separator = if self.query.is_empty() { '?' } else { '&' };
-        _ = write!(self.query, "{separator}{name}={}", utf8_percent_encode(&value.to_string(), ESCAPED));
-        self
-    }
-
-    /// Nothing for the default one, since Consul's free edition refuses the parameter.
-    pub(super) fn namespace(self, namespace: &Namespace) -> Self {
-        if namespace.is_default() { self } else { self.param("ns", namespace) }
-    }
-
-    /// Likewise.
-    pub(super) fn partition(self, partition: &Partition) -> Self {
-        if partition.is_default() { self } else { self.param("partition", partition) }
-    }
-
-    pub(super) fn peer(self, peer: Option<&PeerName>) -> Self {
-        peer.into_iter().fold(self, |call, peer| call.param("peer", peer))
-    }
-
-    pub(super) fn json(self, body: &impl Serialize) -> Result<Self> {
-        let body =
-            serde_json::to_vec(body).map_err(|cause| error!(Internal, "cannot encode a request: {cause}"))?;
-        Ok(self.body(body.into()))
-    }
-
-    pub(super) fn body(self, body: Bytes) -> Self {
-        Self { body, ..self }
-    }
-
-    pub(super) fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
-    }
-}
-
-impl fmt::Display for Call {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.path, self.query)
-    }
-}
-
-impl Reply {
-    /// The reply if it is a success, or else the server's own words as an error.
-    pub(super) fn ok(self) -> Result<Self> {
-        if self.status.is_success() {
-            return Ok(self);
-        }
-        let words: String = self
-            .text()
-            .trim()
-            .chars()
-            .map(|letter| if letter.is_control() { ' ' } else { letter })
-            .take(2000)
-            .collect();
-        let kind = json::kind_of(self.status);
-        Err(match kind {
-            _ if words.is_empty() => Error::new(kind, format_args!("the server answered {}", self.status)),
-            ErrorKind::Unavailable | ErrorKind::Internal => {
-                Error::new(kind, format_args!("the server answered {}: {words}", self.status))
-            }
-            _ => Error::new(kind, words),
-        })
-    }
-
-    /// An older Consul has fewer kinds of config entry, and says so with a 500.
-    pub(super) fn is_unknown_kind(&self) -> bool {
-        !self.status.is_success() && self.text().contains("invalid config entry kind")
-    }
-
-    fn is_server_trouble(&self) -> bool {
-        self.status.is_server_error() && !self.is_unknown_kind()
-    }
-
-    fn is_worth_repeating(&self) -> bool {
-        (self.is_server_trouble() || self.status == StatusCode::TOO_MANY_REQUESTS)
-            && self.retry_after() <= MAX_READ_PAUSE
-    }
-
-    /// Zero if the server does not say.
-    pub(super) fn retry_after(&self) -> Duration {
-        Duration::from_secs(self.header(RETRY_AFTER).and_then(|seconds| seconds.parse().ok()).unwrap_or(0))
-    }
-
-    /// [`ok`](Self::ok), with `None` for a 404.
-    pub(super) fn optional(self) -> Result<Option<Self>> {
-        (self.status != StatusCode::NOT_FOUND).then(|| self.ok()).transpose()
-    }
-
-    pub(super) fn text(&self) -> std::borrow::Cow<'_, str> {
-        String::from_utf8_lossy(&self.body)
-    }
-
-    pub(super) fn header(&self, name: impl http::header::AsHeaderName) -> Option<&str> {
-        self.headers.get(name)?.to_str().ok()
-    }
-
-    pub(super) fn document(self) -> Result<Document> {
-        Document::from_json(&self.ok()?.body).context("the server's answer")
-    }
-
-    pub(super) fn read<T: DeserializeOwned>(self) -> Result<T> {
-        self.document()?.read(UnknownKeys::Ignore).context("the server's answer")
-    }
 }

@@ -3,8 +3,7 @@
 use http::Method;
 
 use super::{
-    Api,
-    client::Call,
+    Api, Call,
     json::{Change, EntryName},
 };
 use crate::{

@@ -3,14 +3,14 @@
 use http::Method;
 use serde::Deserialize;
 
-use super::{Api, client::Call, json};
+use super::{Api, Call, json};
 use crate::{
     base::{
         BoxFuture,
-        error::{Result, ResultExt, error},
+        error::{Result, ResultExt, ensure, error},
         watch::Watch,
     },
-    identity::{CertificateRequest, Identity, IssuedCertificate, TrustBundle, certificate},
+    identity::{CertificateRequest, Identity, IssuedCertificate, Rotation, TrustBundle, certificate},
     model::{TrustDomain, spiffe::Holder},
 };
 
@@ -39,6 +39,18 @@ impl Identity for Api {
             roots.sort_by_key(|root| !root.active);
             TrustBundle::from_pem(trust_domain, &roots.iter().map(|root| &root.root_cert).collect::<Vec<_>>())
         }))
+    }
+
+    fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            ensure!(
+                self.0.is_meshpact,
+                Unsupported,
+                "rotate Consul's root with `consul connect ca set-config`"
+            );
+            let call = Call::new(Method::POST, "/v1/meshpact/ca/rotate");
+            self.write(call.json(&json::RotationRequest { rotation })?).await.map(drop)
+        })
     }
 
     /// A meshpact server signs our request. A Consul agent makes the key itself.

@@ -9,8 +9,7 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    Api,
-    client::{Call, Reply},
+    Api, Call, Reply,
     json::{self, Intention, Sources},
 };
 use crate::{

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use http::{HeaderName, StatusCode};
+use http::{HeaderMap, HeaderName, Response, StatusCode};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -10,6 +10,7 @@ use crate::{
         error::{ErrorKind, Result, error},
         secret::Secret,
     },
+    identity::Rotation,
     model::{
         Action, ConfigEntry, ConfigKey, ConfigKind, Namespace, Partition, PeerName, Period, ServiceName,
         TrustDomain,
@@ -27,11 +28,14 @@ use crate::{
 pub(crate) const TOKEN_HEADER: HeaderName = HeaderName::from_static("x-consul-token");
 pub(crate) const INDEX_HEADER: HeaderName = HeaderName::from_static("x-consul-index");
 pub(crate) const HASH_HEADER: HeaderName = HeaderName::from_static("x-consul-contenthash");
+/// `false` from a server that is cut off from the store, or an agent that is from the servers. With a 503 it
+/// also says that the request has had no effect.
+pub(crate) const IN_TOUCH_HEADER: HeaderName = HeaderName::from_static("x-consul-knownleader");
 /// On an answer about intentions: what applies when none does.
 pub(crate) const DEFAULT_POLICY_HEADER: HeaderName = HeaderName::from_static("x-meshpact-default-policy");
 
 /// The first row for a kind gives its status, and the first for a status gives its kind.
-pub(crate) const STATUSES: [(ErrorKind, StatusCode); 9] = [
+pub(crate) const STATUSES: [(ErrorKind, StatusCode); 10] = [
     (ErrorKind::Invalid, StatusCode::BAD_REQUEST),
     (ErrorKind::Unsupported, StatusCode::BAD_REQUEST),
     (ErrorKind::Untrusted, StatusCode::BAD_REQUEST),
@@ -41,7 +45,16 @@ pub(crate) const STATUSES: [(ErrorKind, StatusCode); 9] = [
     (ErrorKind::TooLarge, StatusCode::PAYLOAD_TOO_LARGE),
     (ErrorKind::Unavailable, StatusCode::SERVICE_UNAVAILABLE),
     (ErrorKind::Unavailable, StatusCode::TOO_MANY_REQUESTS),
+    (ErrorKind::TimedOut, StatusCode::GATEWAY_TIMEOUT),
 ];
+
+pub(super) fn is_cut_off(headers: &HeaderMap) -> bool {
+    headers.get(IN_TOUCH_HEADER).is_some_and(|value| value == "false")
+}
+
+pub(crate) fn is_turned_away<B>(response: &Response<B>) -> bool {
+    response.status() == StatusCode::SERVICE_UNAVAILABLE && is_cut_off(response.headers())
+}
 
 pub(super) fn kind_of(status: StatusCode) -> ErrorKind {
     let otherwise = if status.is_server_error() { ErrorKind::Unavailable } else { ErrorKind::Invalid };
@@ -206,3 +219,10 @@ pub(crate) struct EstablishRequest {
 
 /// The sources of one entry, as they are gathered from single intentions.
 pub(super) type Sources = Vec<Arc<IntentionSource>>;
+
+/// The body of `POST /v1/meshpact/ca/rotate`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct RotationRequest {
+    pub(crate) rotation: Rotation,
+}

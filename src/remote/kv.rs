@@ -5,11 +5,7 @@ use bytes::Bytes;
 use http::Method;
 use serde::Deserialize;
 
-use super::{
-    Remote,
-    client::{Call, Reply},
-    json::INDEX_HEADER,
-};
+use super::{Call, Remote, Reply, json::INDEX_HEADER};
 use crate::base::{
     error::{Quoted, Result, ensure, error},
     watch::Watch,

@@ -1,7 +1,9 @@
 //! The traits over Consul's HTTP API, whether a meshpact server or a Consul agent answers it.
 
 pub mod acl;
+pub(crate) mod archive;
 mod builder;
+mod call;
 mod catalog;
 mod client;
 mod config;
@@ -12,6 +14,8 @@ mod kv;
 mod peerings;
 mod poll;
 mod registry;
+mod reply;
+pub(crate) mod snapshots;
 
 use std::{
     fmt,
@@ -20,14 +24,12 @@ use std::{
 };
 
 pub use self::{
+    archive::Archive,
     builder::RemoteBuilder,
     kv::{KvEntry, KvHandle},
 };
-use self::{
-    client::{Call, Client},
-    poll::Polls,
-    registry::Heartbeats,
-};
+pub(crate) use self::{call::Call, client::Client, reply::Reply};
+use self::{poll::Polls, registry::Heartbeats};
 use crate::{
     base::{
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
@@ -56,6 +58,8 @@ use crate::{
 pub struct Remote {
     mesh: Mesh,
     api: Api,
+    #[cfg(feature = "server")]
+    pub(crate) tls_files: crate::files::tls_client::ClientTls,
 }
 
 /// What implements the traits.
@@ -141,6 +145,11 @@ impl Remote {
             .await
     }
 
+    #[cfg(feature = "server")]
+    pub(crate) fn client(&self) -> &Client {
+        &self.api.0.client
+    }
+
     /// A service's own token may not ask the agent about itself, but can find the service in the catalog.
     async fn node_address_of(&self, service: &Service) -> Result<String> {
         let refusal = match self.api.agent_address().await {
@@ -170,12 +179,12 @@ impl Api {
     }
 
     /// [`send_write`](Self::send_write) that fails unless the answer is a success.
-    async fn write(&self, call: Call) -> Result<client::Reply> {
+    async fn write(&self, call: Call) -> Result<Reply> {
         self.send_write(call).await?.ok()
     }
 
     /// Sends a write. Watches opened after it start from a fresh read, so that they show it.
-    async fn send_write(&self, call: Call) -> Result<client::Reply> {
+    async fn send_write(&self, call: Call) -> Result<Reply> {
         let reply = self.0.client.send(&call).await;
         self.0.polls.forget();
         reply

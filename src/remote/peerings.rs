@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::{Api, client::Call, json};
+use super::{Api, Call, json};
 use crate::{
     base::{
         BoxFuture,

@@ -10,14 +10,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{
-    Api,
-    client::{Call, Reply},
-    json,
-};
+use super::{Api, Call, Reply, json};
 use crate::base::{
     clock,
-    error::{ErrorKind, Result, ResultExt},
+    error::{ErrorKind, Result, ResultExt, error},
     watch::{Publisher, Watch},
 };
 
@@ -85,9 +81,12 @@ impl Api {
             }
         }
         let reply = self.0.client.read(&call).await?;
-        let cursor = Cursor::of(&reply);
+        let (cursor, is_stale) = (Cursor::of(&reply), reply.is_stale());
         let publisher =
             Arc::new(Publisher::new(parse(reply).await.context(format_args!("cannot read {url}"))?));
+        if is_stale {
+            publisher.mark_stale();
+        }
         let (api, watch) = (self.clone(), publisher.watch());
         self.0.polls.0.lock().insert(url.clone(), Arc::downgrade(&publisher) as _);
         self.0.lifecycle.spawn(async move {
@@ -139,7 +138,13 @@ impl Api {
                 }
                 None => call.clone(),
             };
-            let reply = self.0.client.send(&query).await;
+            // What the other end last knew may be older than what we do.
+            let reply = self.0.client.send(&query).await.and_then(|reply| match reply.is_stale() {
+                true if reply.status.is_success() => {
+                    Err(error!(Unavailable, "it is out of touch with the cluster"))
+                }
+                _ => Ok(reply),
+            });
             // Whatever index came is the one to wait on next, even if it has gone backwards: the answer
             // that came with it is current.
             let next = reply.as_ref().ok().and_then(Cursor::of);

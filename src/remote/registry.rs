@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Mutex as AsyncMutex;
 
-use super::{Api, client::Call};
+use super::{Api, Call};
 use crate::{
     base::{
         BoxFuture, clock,

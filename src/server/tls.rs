@@ -1,8 +1,6 @@
 //! The files with which the API serves HTTPS.
 
-use std::{path::PathBuf, sync::Arc};
-
-use tokio_rustls::TlsAcceptor;
+use std::path::PathBuf;
 
 use crate::{
     base::error::{Result, ensure},
@@ -26,9 +24,5 @@ impl TlsFiles {
         let open =
             |(chain, key): &(PathBuf, PathBuf)| ServerTls::open(chain, key, self.client_roots.as_deref());
         self.pair.as_ref().map(open).transpose()
-    }
-
-    pub(super) fn acceptor(&self) -> Result<Option<TlsAcceptor>> {
-        self.open()?.map(|tls| Ok(Arc::new(tls.config()?).into())).transpose()
     }
 }

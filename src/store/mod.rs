@@ -1,15 +1,20 @@
 //! Where a cluster keeps its state: the [`Store`] trait, and the replica that reads and writes
 //! records through it.
 
+mod contact;
 mod contents;
 #[cfg(feature = "etcd")]
 mod etcd;
+mod generation;
 mod log;
 mod memory;
 mod record;
 #[cfg(feature = "redb")]
 mod redb;
 mod replica;
+#[cfg(feature = "server")]
+mod restore;
+mod servers;
 mod view;
 mod writer;
 
@@ -30,8 +35,11 @@ pub use self::redb::RedbStore;
 pub(crate) use self::{
     record::{Record, key_segment},
     replica::{Replica, Table, Update},
+    servers::Servers,
     writer::Writer,
 };
+#[cfg(feature = "server")]
+pub(crate) use self::{restore::Image, servers::Server};
 use crate::base::{
     BoxFuture,
     error::{Result, ensure},

@@ -1,11 +1,11 @@
 //! How a record is laid out in the store.
 //!
 //! ```text
-//! value = format:u8  create_index:u64  modify_index:u64  ( 0:u8 payload | 1:u8 generation:u64 chunks:u32 )
-//! chunk = <key> 0xFF generation:u64 number:u32  →  a piece of the payload
+//! value = format:u8  create_index:u64  modify_index:u64  ( 0:u8 payload | 1:u8 set:u64 chunks:u32 )
+//! chunk = <key> 0xFF set:u64 number:u32  →  a piece of the payload
 //! ```
 //!
-//! Numbers are big-endian. An index of 0 stands for the revision of the write itself, which is not
+//! Numbers are big-endian. An index of 0 stands for that of the write itself, which is not
 //! known until it commits. Keys are UTF-8, so `0xFF` cannot occur in one.
 
 use bytes::{Buf, BufMut, Bytes};
@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 use crate::base::error::{Result, ensure, error};
 
-const FORMAT: u8 = 1;
+pub(super) const FORMAT: u8 = 1;
 pub(super) const CHUNK_MARK: u8 = 0xFF;
 
 /// A stored value, whole.
@@ -36,7 +36,7 @@ pub(super) enum Content {
     Inline(Bytes),
     /// Too large for one transaction: staged beforehand, and published by this envelope.
     Staged {
-        generation: u64,
+        set: u64,
         chunks: u32,
     },
 }
@@ -60,16 +60,16 @@ impl Envelope {
                 value.put_u8(0);
                 value.put_slice(payload);
             }
-            Content::Staged { generation, chunks } => {
+            Content::Staged { set, chunks } => {
                 value.put_u8(1);
-                value.put_u64(*generation);
+                value.put_u64(*set);
                 value.put_u32(*chunks);
             }
         }
         value.into()
     }
 
-    pub(super) fn decode(mut value: Bytes, revision: u64) -> Result<Self> {
+    pub(super) fn decode(mut value: Bytes, own_index: u64) -> Result<Self> {
         let cut_short = |_| error!(Internal, "it is cut short");
         let format = value.try_get_u8().map_err(cut_short)?;
         ensure!(
@@ -77,12 +77,12 @@ impl Envelope {
             Unsupported,
             "it has format {format}, and this version of meshpact reads format {FORMAT}"
         );
-        let mut index = || value.try_get_u64().map(|index| if index == 0 { revision } else { index });
+        let mut index = || value.try_get_u64().map(|index| if index == 0 { own_index } else { index });
         let (create_index, modify_index) = (index().map_err(cut_short)?, index().map_err(cut_short)?);
         let content = match value.try_get_u8().map_err(cut_short)? {
             0 => Content::Inline(value),
             1 => Content::Staged {
-                generation: value.try_get_u64().map_err(cut_short)?,
+                set: value.try_get_u64().map_err(cut_short)?,
                 chunks: value.try_get_u32().map_err(cut_short)?,
             },
             other => return Err(error!(Internal, "it has the unknown layout {other}")),
@@ -96,15 +96,15 @@ pub(super) fn chunk_prefix(key: &str) -> Vec<u8> {
     [key.as_bytes(), &[CHUNK_MARK]].concat()
 }
 
-pub(super) fn chunk_key(key: &str, generation: u64, number: u32) -> Bytes {
+pub(super) fn chunk_key(key: &str, set: u64, number: u32) -> Bytes {
     let mut chunk = chunk_prefix(key);
-    chunk.put_u64(generation);
+    chunk.put_u64(set);
     chunk.put_u32(number);
     chunk.into()
 }
 
-/// What the chunks of `chunk`'s generation start with.
-pub(super) fn generation_prefix(chunk: &Bytes) -> Bytes {
+/// What the chunks of `chunk`'s set start with.
+pub(super) fn set_prefix(chunk: &Bytes) -> Bytes {
     chunk.slice(..chunk.len().saturating_sub(size_of::<u32>()))
 }
 

@@ -13,6 +13,8 @@ use tokio::sync::{Mutex, watch};
 
 use super::{
     Commit, Snapshot, Store,
+    contact::Contact,
+    generation::{Generation, POINTER},
     record::{CHUNK_MARK, Content, Envelope, Record, chunk_key},
     writer::Writer,
 };
@@ -20,7 +22,7 @@ use crate::base::{
     clock,
     error::{Error, Quoted, Result, ResultExt, error},
     lifecycle::{Lifecycle, Phase},
-    watch::{Batch, Freshness, Upkeep},
+    watch::{Batch, Freshness, Publisher, Upkeep, Watch},
 };
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,13 +42,17 @@ pub(crate) struct Update {
 }
 
 pub(crate) struct Replica {
-    store: Arc<dyn Store>,
+    pub(crate) store: Arc<dyn Store>,
     tables: Vec<Arc<dyn Table>>,
     /// Those that joined later, for as long as their owners keep them.
     attached: parking_lot::Mutex<Vec<Weak<dyn Table>>>,
     /// Write-locked while the tables change, so that a writer sees it and them at one revision.
-    contents: RwLock<Contents>,
-    applied: watch::Sender<u64>,
+    pub(super) contents: RwLock<Contents>,
+    /// The revision that the tables show.
+    pub(super) applied: watch::Sender<u64>,
+    restored_at: Publisher<u64>,
+    pub(super) contact: Contact,
+    pub(super) freshness: Arc<Freshness>,
     /// Held from the first table's change until the last watch has heard of it.
     applying: parking_lot::Mutex<()>,
     /// Writers that lost a race take turns, so that each of them gets through.
@@ -59,6 +65,8 @@ pub(super) struct Contents {
     /// Each record with the revision that last wrote it.
     pub(super) records: BTreeMap<Arc<str>, (Record, u64)>,
     pub(super) chunks: BTreeMap<Bytes, Bytes>,
+    /// The keys here are those within it.
+    pub(super) generation: Generation,
 }
 
 impl Update {
@@ -82,6 +90,9 @@ impl Replica {
             attached: parking_lot::Mutex::default(),
             contents: RwLock::default(),
             applied: watch::Sender::new(0),
+            restored_at: Publisher::new(0),
+            contact: Contact::default(),
+            freshness: freshness.clone(),
             applying: parking_lot::Mutex::new(()),
             rematch: Mutex::new(()),
             lifecycle: lifecycle.clone(),
@@ -97,24 +108,37 @@ impl Replica {
         Ok(self.write_numbered(plan).await?.0)
     }
 
-    /// [`write`](Self::write), with the revision that it took if it changed anything.
+    /// [`write`](Self::write), with the index that it took if it changed anything.
     pub(crate) async fn write_numbered<T>(
         &self,
         mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
     ) -> Result<(T, u64)> {
         let attempts = clock::within(WRITE_TIMEOUT, "writing to the store", async {
-            let mut turn = None;
+            let (mut turn, mut may_be_behind) = (None, self.store.is_shared());
             loop {
-                let (value, changes) = {
+                if let Some(cut_off) = &*self.cut_off().get() {
+                    return Err(cut_off.error.clone());
+                }
+                let planned = {
                     let contents = self.contents.read();
                     let mut writer = Writer::new(&contents);
-                    (plan(&mut writer)?, writer.finish())
+                    plan(&mut writer).map(|value| (value, writer.finish(), contents.generation.offset))
                 };
+                // What it missed may have been written through another server a moment ago.
+                if planned.is_err() && std::mem::take(&mut may_be_behind) {
+                    self.sync().await?;
+                    continue;
+                }
+                let (value, changes, offset) = planned?;
                 let Some(changes) = changes else { return Ok((value, 0)) };
                 let outcome = changes.commit(&*self.store).await?;
-                _ = self.applied.subscribe().wait_for(|applied| *applied >= outcome.revision).await;
+                tokio::select! {
+                    biased;
+                    () = self.reached(outcome.revision) => {}
+                    _ = self.lost() => {}
+                }
                 if outcome.committed {
-                    return Ok((value, outcome.revision));
+                    return Ok((value, outcome.revision + offset));
                 }
                 if turn.is_none() {
                     turn = Some(self.rematch.lock().await);
@@ -128,8 +152,16 @@ impl Replica {
         }
     }
 
+    /// The index at which a snapshot was last restored, or 0.
+    pub(crate) fn restored_at(&self) -> Watch<u64> {
+        self.restored_at.watch()
+    }
+
+    pub(super) async fn reached(&self, revision: u64) {
+        _ = self.applied.subscribe().wait_for(|applied| *applied >= revision).await;
+    }
+
     /// Loads one more table, and keeps it current until it is dropped.
-    #[cfg(feature = "server")]
     pub(crate) fn attach(&self, table: Arc<dyn Table>) -> Result<()> {
         let (_applying, contents) = (self.applying.lock(), self.contents.read());
         let stored = contents.under(table.prefix());
@@ -141,11 +173,16 @@ impl Replica {
         Ok(())
     }
 
-    /// Runs `read` at a moment when every watch shows exactly the revision that it is given.
+    /// Runs `read` at a moment when every watch shows exactly the index that it is given.
     #[cfg(feature = "server")]
     pub(crate) fn settled<T>(&self, read: impl FnOnce(u64) -> T) -> T {
         let _applying = self.applying.lock();
-        read(*self.applied.borrow())
+        read(self.index())
+    }
+
+    pub(crate) fn index(&self) -> u64 {
+        let revision = *self.applied.borrow();
+        revision + self.contents.read().generation.offset
     }
 
     async fn follow(self: Arc<Self>, upkeep: Upkeep) {
@@ -177,39 +214,63 @@ impl Replica {
 
     async fn catch_up(&self) -> Result<()> {
         let applied = *self.applied.borrow();
-        match self.store.changes(applied).await? {
-            Some(commits) => commits.into_iter().try_for_each(|commit| self.apply(commit)),
+        let commits = tokio::select! {
+            commits = self.store.changes(applied) => commits?,
+            () = self.contact.rewound.notified() => None,
+        };
+        let restores = |commit: &Commit| commit.written.iter().any(|entry| entry.key == POINTER);
+        match commits.filter(|commits| !commits.iter().any(restores)) {
+            Some(commits) => commits.into_iter().try_for_each(|commit| {
+                let generation = self.contents.read().generation.clone();
+                self.apply(within(&generation, commit), generation)
+            }),
             None => self.reload().await,
         }
     }
 
     /// Applies the difference from a new snapshot, so that what has not changed wakes nobody.
     async fn reload(&self) -> Result<()> {
-        let Snapshot { revision, mut entries } = self.store.snapshot().await?;
-        let deleted = {
+        let Snapshot { revision, entries } = self.store.snapshot().await?;
+        let pointer = entries.iter().find(|entry| entry.key == POINTER).map(|entry| {
+            Contents::default().assemble(POINTER, entry.value.clone(), entry.revision)?.json::<Generation>()
+        });
+        let generation = pointer.transpose().map_err(|error| unreadable(POINTER, error))?.unwrap_or_default();
+        let mut commit = within(&generation, Commit::new(revision, entries, Vec::new()));
+        {
             let contents = self.contents.read();
-            let present: HashSet<&[u8]> = entries.iter().map(|entry| &*entry.key).collect();
+            let present: HashSet<&[u8]> = commit.written.iter().map(|entry| &*entry.key).collect();
             let records = contents.records.keys().map(|key| key.as_bytes());
             let gone =
                 records.chain(contents.chunks.keys().map(|key| &**key)).filter(|key| !present.contains(key));
-            let deleted = gone.map(Bytes::copy_from_slice).collect();
+            commit.deleted = gone.map(Bytes::copy_from_slice).collect();
             let known = |key: &[u8]| Some(contents.records.get(str::from_utf8(key).ok()?)?.1);
-            entries.retain(|entry| known(&entry.key) != Some(entry.revision));
-            deleted
-        };
-        self.apply(Commit::new(revision, entries, deleted))
+            commit.written.retain(|entry| known(&entry.key) != Some(entry.revision));
+        }
+        self.apply(commit, generation)
     }
 
-    fn apply(&self, commit: Commit) -> Result<()> {
+    fn apply(&self, commit: Commit, generation: Generation) -> Result<()> {
         let (revision, _applying) = (commit.revision, self.applying.lock());
         let mut batch = Batch::default();
-        self.apply_to(&mut self.contents.write(), commit, &mut batch)?;
+        {
+            let contents = &mut *self.contents.write();
+            self.apply_to(contents, commit, generation.offset, &mut batch)?;
+            contents.generation = generation;
+            let pointer = contents.records.get(POINTER).map_or(0, |(record, _)| record.modify_index);
+            self.restored_at.publish_in(pointer, &mut batch);
+        }
         drop(batch);
         self.applied.send_replace(revision);
         Ok(())
     }
 
-    fn apply_to(&self, contents: &mut Contents, commit: Commit, batch: &mut Batch) -> Result<()> {
+    fn apply_to(
+        &self,
+        contents: &mut Contents,
+        commit: Commit,
+        offset: u64,
+        batch: &mut Batch,
+    ) -> Result<()> {
         let (chunks, records): (Vec<_>, Vec<_>) =
             commit.written.into_iter().partition(|entry| entry.key.contains(&CHUNK_MARK));
         contents.chunks.extend(chunks.into_iter().map(|entry| (entry.key, entry.value)));
@@ -223,7 +284,7 @@ impl Replica {
         for entry in records {
             let key: Arc<str> = String::from_utf8_lossy(&entry.key).into();
             let record = contents
-                .assemble(&key, entry.value, entry.revision)
+                .assemble(&key, entry.value, entry.revision + offset)
                 .map_err(|error| unreadable(&key, error))?;
             updates.push((Update { key, record: Some(record) }, entry.revision));
         }
@@ -251,19 +312,27 @@ impl Contents {
         from.take_while(move |(key, _)| key.starts_with(prefix)).map(|(key, (record, _))| (key, record))
     }
 
-    fn assemble(&self, key: &str, value: Bytes, revision: u64) -> Result<Record> {
-        let Envelope { create_index, modify_index, content } = Envelope::decode(value, revision)?;
+    fn assemble(&self, key: &str, value: Bytes, index: u64) -> Result<Record> {
+        let Envelope { create_index, modify_index, content } = Envelope::decode(value, index)?;
         let payload = match content {
             Content::Inline(payload) => payload,
-            Content::Staged { generation, chunks } => {
+            Content::Staged { set, chunks } => {
                 let pieces = (0..chunks)
-                    .map(|number| self.chunks.get(&chunk_key(key, generation, number)).map(|piece| &**piece));
+                    .map(|number| self.chunks.get(&chunk_key(key, set, number)).map(|piece| &**piece));
                 let pieces: Option<Vec<&[u8]>> = pieces.collect();
                 pieces.ok_or_else(|| error!(Internal, "a part of it is missing"))?.concat().into()
             }
         };
         Ok(Record { payload, create_index, modify_index })
     }
+}
+
+/// What `commit` did to `generation`, by the keys within it.
+fn within(generation: &Generation, mut commit: Commit) -> Commit {
+    let rename = |key: &mut Bytes| generation.own(key).map(|own| *key = own).is_some();
+    commit.written.retain_mut(|entry| rename(&mut entry.key));
+    commit.deleted.retain_mut(rename);
+    commit
 }
 
 pub(super) fn unreadable(key: &str, error: Error) -> Error {

@@ -10,13 +10,14 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Outcome, Store, Transaction,
-    record::{Content, Envelope, Record, chunk_key, chunk_prefix, generation_prefix},
+    generation::{Generation, POINTER},
+    record::{Content, Envelope, Record, chunk_key, chunk_prefix, set_prefix},
     replica::{Contents, unreadable},
 };
 use crate::base::error::{Result, ensure, error};
 
 /// The size of a chunk, and the most that one transaction carries inline.
-const CHUNK_BYTES: usize = 1 << 20;
+pub(super) const CHUNK_BYTES: usize = 1 << 20;
 const MAX_RECORD_BYTES: usize = 64 << 20;
 
 /// Reads show the state before this write. Every key read or written must still be so at commit.
@@ -28,14 +29,17 @@ pub(crate) struct Writer<'a> {
     writes: BTreeMap<String, Option<Bytes>>,
     /// Create and modify indexes, where they are not this write's to choose.
     indexes: BTreeMap<String, (u64, u64)>,
-    cleared: Vec<String>,
+    leases: BTreeMap<String, u64>,
+    /// Prefixes, as they stand in the store.
+    cleared: Vec<Bytes>,
 }
 
 /// A finished plan, free of the replica's lock.
 pub(super) struct Changes {
     transaction: Transaction,
-    /// An index of 0 stands for the revision of this write.
-    puts: Vec<(String, Record)>,
+    /// An index of 0 stands for that of this write.
+    puts: Vec<(String, Record, Option<u64>)>,
+    generation: Generation,
 }
 
 impl<'a> Writer<'a> {
@@ -49,6 +53,7 @@ impl<'a> Writer<'a> {
             exclusive: BTreeSet::new(),
             writes: BTreeMap::new(),
             indexes: BTreeMap::new(),
+            leases: BTreeMap::new(),
             cleared: Vec::new(),
         }
     }
@@ -76,10 +81,23 @@ impl<'a> Writer<'a> {
         self.exclusive.insert(format!("guard/{subject}"));
     }
 
+    /// Fails the [`exclusive`](Self::exclusive) writes on `subject` that are in flight, without
+    /// conflicting with other writes that do the same. Call it last.
+    #[cfg(feature = "server")]
+    pub(crate) fn disturb(&mut self, subject: &str) {
+        if !self.writes.is_empty() || !self.cleared.is_empty() {
+            self.writes.insert(format!("guard/{subject}"), Some(Bytes::new()));
+        }
+    }
+
     pub(crate) fn put(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
-        let json =
-            serde_json::to_vec(value).map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))?;
-        self.set(key, Some(json.into()))
+        self.set(key, Some(to_json(value)?))
+    }
+
+    /// Writes a small record that ends with `lease`, even if it is already so.
+    pub(crate) fn put_leased(&mut self, key: &str, value: &impl Serialize, lease: u64) -> Result<()> {
+        self.leases.insert(key.into(), lease);
+        to_json(value).map(|json| self.rewrite(key, json, 0))
     }
 
     pub(crate) fn delete(&mut self, key: &str) -> Result<()> {
@@ -104,7 +122,6 @@ impl<'a> Writer<'a> {
     }
 
     /// Writes a record even if it is already so. A `create_index` of 0 makes it a new one.
-    #[cfg(feature = "server")]
     pub(crate) fn rewrite(&mut self, key: &str, payload: Bytes, create_index: u64) {
         self.guarded.insert(key.into());
         self.indexes.insert(key.into(), (create_index, 0));
@@ -122,21 +139,32 @@ impl<'a> Writer<'a> {
     /// Deletes every record under `prefix`, even those that the replica has yet to hear of. Nothing may
     /// be put there in the same write.
     pub(crate) fn clear(&mut self, prefix: &str) {
+        self.cleared.push(self.contents.generation.stored(prefix));
+    }
+
+    #[cfg(feature = "server")]
+    pub(super) fn clear_generation(&mut self, prefix: String) {
         self.cleared.push(prefix.into());
     }
 
     /// `None` if nothing was read or written. A write that seems to change nothing still has its
     /// conditions, because only the store can tell whether the replica is behind.
     pub(super) fn finish(self) -> Option<Changes> {
-        let Self { contents, guarded, exclusive, mut writes, indexes, cleared } = self;
+        let Self { contents, mut guarded, exclusive, mut writes, indexes, leases, cleared } = self;
+        let generation = contents.generation.clone();
         let only_reads = writes.is_empty() && cleared.is_empty();
+        if only_reads && guarded.is_empty() && exclusive.is_empty() {
+            return None;
+        }
+        // Or a write planned before a restore could land in the generation that it has replaced.
+        guarded.insert(POINTER.into());
         let mut transaction = cleared.into_iter().fold(Transaction::default(), Transaction::delete_prefix);
         for key in guarded.iter().chain(&exclusive) {
             let revision = contents.records.get(key.as_str()).map_or(0, |(_, revision)| *revision);
-            transaction = transaction.when(key.clone(), revision);
+            transaction = transaction.when(generation.stored(key), revision);
         }
         if only_reads {
-            return (!transaction.conditions.is_empty()).then(|| Changes { transaction, puts: Vec::new() });
+            return Some(Changes { transaction, puts: Vec::new(), generation });
         }
         writes.extend(exclusive.into_iter().map(|key| (key, Some(Bytes::new()))));
         let mut puts = Vec::new();
@@ -145,46 +173,55 @@ impl<'a> Writer<'a> {
             let prefix = Bytes::from(chunk_prefix(&key));
             let chunks =
                 contents.chunks.range(prefix.clone()..).take_while(|(chunk, _)| chunk.starts_with(&prefix));
-            let generations: BTreeSet<Bytes> = chunks.map(|(chunk, _)| generation_prefix(chunk)).collect();
-            transaction = generations.into_iter().fold(transaction, Transaction::delete_prefix);
+            let sets: BTreeSet<Bytes> =
+                chunks.map(|(chunk, _)| generation.stored(set_prefix(chunk))).collect();
+            transaction = sets.into_iter().fold(transaction, Transaction::delete_prefix);
             let create_index =
                 contents.records.get(key.as_str()).map_or(0, |(record, _)| record.create_index);
             let (create_index, modify_index) = indexes.get(&key).copied().unwrap_or((create_index, 0));
             match payload {
-                Some(payload) => puts.push((key, Record { payload, create_index, modify_index })),
-                None => transaction = transaction.delete(key),
+                Some(payload) => {
+                    let lease = leases.get(&key).copied();
+                    puts.push((key, Record { payload, create_index, modify_index }, lease));
+                }
+                None => transaction = transaction.delete(generation.stored(key)),
             }
         }
-        Some(Changes { transaction, puts })
+        Some(Changes { transaction, puts, generation })
     }
 }
 
 impl Changes {
     pub(super) async fn commit(self, store: &dyn Store) -> Result<Outcome> {
-        let Self { mut transaction, puts } = self;
+        let Self { mut transaction, puts, generation } = self;
         let mut room = CHUNK_BYTES;
-        for (key, Record { payload, create_index, modify_index }) in puts {
+        for (key, Record { payload, create_index, modify_index }, lease) in puts {
             let content = if payload.len() <= room {
                 room -= payload.len();
                 Content::Inline(payload)
             } else {
-                let (generation, mut chunks) = (uuid::Uuid::new_v4().as_u64_pair().1, 0);
+                let (set, mut chunks) = (uuid::Uuid::new_v4().as_u64_pair().1, 0);
                 for piece in payload.chunks(CHUNK_BYTES) {
-                    let chunk = chunk_key(&key, generation, chunks);
+                    let chunk = generation.stored(chunk_key(&key, set, chunks));
                     // A slice would keep the whole of the caller's buffer alive in the store.
                     let piece = Bytes::copy_from_slice(piece);
                     let staged = store.commit(Transaction::default().put(chunk.clone(), piece, None)).await?;
-                    // Another writer may take the generation for a leftover, and deletes it from the start.
+                    // Another writer may take the set for a leftover, and deletes it from the start.
                     if chunks == 0 {
                         transaction = transaction.when(chunk, staged.revision);
                     }
                     chunks += 1;
                 }
-                Content::Staged { generation, chunks }
+                Content::Staged { set, chunks }
             };
-            transaction =
-                transaction.put(key, Envelope { create_index, modify_index, content }.encode(), None);
+            let value = Envelope { create_index, modify_index, content }.encode();
+            transaction = transaction.put(generation.stored(key), value, lease);
         }
         store.commit(transaction).await
     }
+}
+
+pub(super) fn to_json(value: &impl Serialize) -> Result<Bytes> {
+    let json = serde_json::to_vec(value);
+    json.map(Bytes::from).map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))
 }

@@ -40,6 +40,7 @@ use crate::{
         Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, spiffe::Holder, target::Target,
     },
     routing::Vantage,
+    telemetry::Metrics,
 };
 
 /// One service identity in a mesh. From [`Mesh::workload`].
@@ -82,6 +83,7 @@ struct Inner {
     lifecycle: Lifecycle,
     /// Whether the cluster's trust domain is still the one in `id`.
     belongs: Watch<bool>,
+    credential: Watch<Credential>,
     inbound: Inbound,
     outbound: Arc<Outbound>,
     _owner: Owner,
@@ -146,11 +148,18 @@ impl Mesh {
         let roots = parts.identity.roots().await?;
         let id = SpiffeId::new(roots.get().trust_domain(), &parts.partition, &parts.datacenter, holder);
         let settings = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
+        let own = id.clone();
         let sources = Sources {
             phase: lifecycle.phase().clone(),
             bundles: self.peerings().bundles().await?,
             settings: settings.map(|entry| entry.as_ref()?.as_mesh().cloned()),
-            credential: Credential::maintain(parts.identity.clone(), id.clone(), &roots, &lifecycle).await?,
+            credential: Credential::maintain(
+                parts.identity.clone(),
+                move |_| own.clone(),
+                &roots,
+                &lifecycle,
+            )
+            .await?,
             roots,
         };
         let joined = id.trust_domain().clone();
@@ -172,6 +181,7 @@ impl Mesh {
             id,
             lifecycle,
             belongs,
+            credential: sources.credential,
             inbound,
             outbound,
             _owner: owner,
@@ -194,6 +204,12 @@ impl Workload {
     /// `None` while they are current. Meanwhile it goes on with what it last knew.
     pub fn stale_for(&self) -> Option<Duration> {
         self.0.inbound.stale_for()
+    }
+
+    /// When its certificate expires. Holding this does not keep the workload running.
+    pub fn metrics(&self) -> Metrics {
+        let credential = self.0.credential.clone();
+        Metrics::new(move |out| credential.get().expiry().measure(out))
     }
 
     /// Deregisters and closes its listeners, lets open connections finish for up to `deadline`, and

@@ -104,6 +104,13 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Read, "GET meshpact/bundles", ""),
         (Filtered, "GET meshpact/services", ""),
         (Read, "GET meshpact/streams", ""),
+        (Read, "GET agent/metrics", ""),
+        (Read, "GET operator/raft/configuration", ""),
+        (Write, "GET snapshot", ""),
+        (Open, "GET meshpact/rights", ""),
+        (Filtered, "GET meshpact/view", ""),
+        (Write, "PUT meshpact/heartbeat/{node}", "meshpact/heartbeat/apart?id=1"),
+        (Write, "DELETE meshpact/node/{node}", "meshpact/node/apart?id=1"),
     ];
     let with_bodies = [
         (Write, "PUT acl/token", "", json!({})),
@@ -129,6 +136,8 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Filtered, "PUT txn", "", json!([{"KV": {"Verb": "get-tree"}}])),
         (Write, "PUT txn", "", json!([{"KV": {"Verb": "set", "Key": "new"}}])),
         (Write, "POST peering/{name}", "peering/token", json!({"PeerName": "north"})),
+        (Write, "PUT meshpact/node/{node}", "meshpact/node/new", node_state()),
+        (Write, "POST meshpact/ca/rotate", "", json!({"Rotation": "SameKey"})),
         (Write, "POST meshpact/config", "", json!([{"Write": defaults}])),
         (Write, "POST meshpact/sign", "", json!({"URI": "$SERVICE", "CSR": "$FOR_SERVICE"})),
         (Write, "POST meshpact/sign", "", json!({"URI": "$GATEWAY", "CSR": "$FOR_GATEWAY"})),
@@ -139,6 +148,10 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         .collect()
 }
 
+fn node_state() -> Value {
+    json!({"AgentID": "1", "Address": "127.0.0.1", "Port": 1, "Version": "", "Checks": [], "Services": []})
+}
+
 /// One of everything, each called `marker`.
 async fn seed(api: &Api) -> Vec<(&'static str, String)> {
     let marker = json!({"Name": "marker"});
@@ -147,6 +160,7 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
     )
     .await;
     api.put("kv/marker", json!("value")).await;
+    api.put("meshpact/node/apart", node_state()).await;
     api.cluster.peerings().generate_token("west").await.unwrap();
     api.cluster.exports().add("marker", Consumer::peer("west")).await.unwrap();
     let intention = json!({"SourceName": "web", "DestinationName": "marker", "Action": "allow"});
@@ -191,8 +205,14 @@ fn every_route_is_in_the_matrix() {
         let (method, rest) = line.trim().split_once(" \"/v1/")?;
         Some(format!("{method} {}", rest.split('"').next()?))
     });
-    // These have tests of their own: they succeed once, never, or with a list that needs partitions.
-    let apart = ["PUT acl/bootstrap", "PUT kv/", "GET meshpact/partitions"];
+    // These have tests of their own: they succeed once or never, or need partitions, a file or a dead node.
+    let apart = [
+        "PUT acl/bootstrap",
+        "PUT kv/",
+        "GET meshpact/partitions",
+        "PUT snapshot",
+        "PUT agent/force-leave/{node}",
+    ];
     let covered = cases().into_iter().map(|case| case.1).chain(apart).map(String::from);
     assert_eq!(BTreeSet::from_iter(table), BTreeSet::from_iter(covered));
 }

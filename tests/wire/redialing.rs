@@ -107,7 +107,8 @@ async fn the_latest_bundle_replaces_the_tokens_roots() {
     fail(&east, far, Code::FailedPrecondition).await;
     clock.advance(Duration::from_millis(10)).await;
     status(&east, |it| it.last_error.as_ref().is_some_and(|error| error.contains(&old.address))).await;
-    redials_after(&clock, &mut new, 500).await.round_trip().await;
+    // The wait grows with each round of the addresses, and this is the first.
+    redials_after(&clock, &mut new, 250).await.round_trip().await;
 }
 
 #[tokio::test]

@@ -173,6 +173,16 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.cell.changed.closed().await;
     }
 
+    /// [`publish`](Self::publish) as part of `batch`, for the one writer that this has.
+    pub(crate) fn publish_in(&self, value: T, batch: &mut Batch)
+    where
+        T: PartialEq,
+    {
+        if **self.cell.value.load() != value {
+            self.cell.store(value, batch);
+        }
+    }
+
     /// Replaces the value with what `next` makes of it, if anything.
     pub(crate) fn update(&self, next: impl FnOnce(&T) -> Option<T>) {
         self.cell.update(next);

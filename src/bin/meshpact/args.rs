@@ -25,7 +25,7 @@ pub struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "The server")]
 pub struct Client {
-    /// Its HTTP API; several may be given with commas. For `server`, where to listen [default:
+    /// Its HTTP API; several may be given with commas. For `server` and `agent`, where to listen [default:
     /// $CONSUL_HTTP_ADDR for a client, or 127.0.0.1:8500]
     #[arg(long, global = true, value_name = "ADDRESS")]
     pub http_addr: Option<String>,
@@ -50,6 +50,8 @@ pub struct Client {
 pub enum Command {
     /// Run a cluster: its catalog, certificate authority, peering port, HTTP API and DNS
     Server(Box<Server>),
+    /// Run the agent of a machine that is not a server: its registrations, checks, API and DNS
+    Agent(Box<Agent>),
     /// Run the proxy of one registered service
     Sidecar(Sidecar),
     /// Run the gateway through which peers reach exported services
@@ -69,6 +71,12 @@ pub enum Command {
     /// Manage who may use the API: policies, roles and tokens
     #[command(subcommand)]
     Acl(crate::acl::Command),
+    /// Save or restore the whole cluster
+    #[command(subcommand)]
+    Snapshot(crate::snapshot::Command),
+    /// Rotate, renew and list the cluster's roots
+    #[command(subcommand)]
+    Ca(crate::ca::Command),
     /// Test intentions without a server (`config write` sets them)
     #[command(subcommand)]
     Intention(Intention),
@@ -77,7 +85,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("storage").required(true).args(["dev", "data_dir"]))]
+#[command(group = ArgGroup::new("storage").required(true).args(["dev", "data_dir", "etcd"]))]
 pub struct Server {
     /// Keep everything in memory and, without --acl, allow calls that no intention denies
     #[arg(long)]
@@ -85,21 +93,17 @@ pub struct Server {
     /// Keep the cluster, its keys included, in this directory
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub etcd: Etcd,
     /// The cluster's name for itself
     #[arg(long, value_name = "NAME", default_value = "dc1")]
     pub datacenter: String,
-    /// The node that registered services are on [default: DATACENTER-server]
+    /// The node that registered services are on [default: DATACENTER-server; with --etcd, that and its address]
     #[arg(long, value_name = "NAME")]
     pub node: Option<String>,
     /// Where to listen for peers
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8503")]
     pub grpc_addr: String,
-    /// Where to serve DNS, over UDP and TCP [default: 127.0.0.1:8600, if that is free]
-    #[arg(long, value_name = "ADDRESS")]
-    pub dns_addr: Option<String>,
-    /// The name or IP address by which others reach this machine
-    #[arg(long, value_name = "HOST")]
-    pub advertise: Option<String>,
     /// Deny every request that its token does not allow. `acl bootstrap` makes the first token
     #[arg(long)]
     pub acl: bool,
@@ -116,6 +120,62 @@ pub struct Server {
     /// already are left as they are
     #[arg(long, value_name = "PATH")]
     pub config: Vec<PathBuf>,
+    #[command(flatten)]
+    pub front: Front,
+}
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Etcd {
+    /// Keep the cluster in etcd, which it shares with the other servers; several URLs may be given with commas
+    #[arg(long, value_name = "URL")]
+    pub etcd: Option<String>,
+    /// What the cluster's keys in etcd start with [default: meshpact/]
+    #[arg(long, value_name = "PREFIX", requires = "etcd")]
+    pub etcd_prefix: Option<String>,
+    /// PEM roots that vouch for etcd's certificates
+    #[arg(long, value_name = "FILE", requires = "etcd")]
+    pub etcd_ca_file: Option<PathBuf>,
+    /// A PEM certificate to show etcd
+    #[arg(long, value_name = "FILE", requires_all = ["etcd", "etcd_key"])]
+    pub etcd_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", requires = "etcd_cert")]
+    pub etcd_key: Option<PathBuf>,
+    /// The user to sign in to etcd as
+    #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"])]
+    pub etcd_user: Option<String>,
+    /// A file with that user's password
+    #[arg(long, value_name = "FILE", requires = "etcd_user")]
+    pub etcd_password_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Agent {
+    /// The servers' HTTP APIs, with commas. --token-file, --partition, --ca-file and --client-cert apply to them
+    #[arg(long, value_name = "URL")]
+    pub server: String,
+    /// Keep this node's registrations, and the last view of the catalog, in this directory
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// This node's name, which no other may have. The data directory remembers it
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+    /// A file or directory of service definitions to start with. Those that exist already are left as they are
+    #[arg(long, value_name = "PATH")]
+    pub config: Vec<PathBuf>,
+    #[command(flatten)]
+    pub front: Front,
+}
+
+#[derive(Args)]
+pub struct Front {
+    /// Where to serve DNS, over UDP and TCP [default: 127.0.0.1:8600, if that is free]
+    #[arg(long, value_name = "ADDRESS")]
+    pub dns_addr: Option<String>,
+    /// The name or IP address by which others reach this machine
+    #[arg(long, value_name = "HOST")]
+    pub advertise: Option<String>,
     /// Serve the API over HTTPS with this PEM certificate
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
@@ -324,6 +384,10 @@ impl Client {
             ),
             _ => error,
         })
+    }
+
+    pub fn listen_address(&self) -> &str {
+        self.http_addr.as_deref().unwrap_or("127.0.0.1:8500")
     }
 
     /// Whether a flag is given that only a client has a use for.

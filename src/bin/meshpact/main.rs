@@ -2,12 +2,14 @@
 
 mod acl;
 mod args;
+mod ca;
 mod config;
 mod kv;
 mod output;
 mod peering;
 mod processes;
 mod services;
+mod snapshot;
 
 use std::{
     fs::File,
@@ -25,7 +27,7 @@ use self::args::{Cli, Command};
 fn main() -> ExitCode {
     let Cli { command, client } = Cli::read();
     let (level, threads) = match &command {
-        Command::Server(_) | Command::Gateway(_) => ("info", None),
+        Command::Server(_) | Command::Agent(_) | Command::Gateway(_) => ("info", None),
         Command::Sidecar(sidecar) => ("info", sidecar.threads.map(Into::into)),
         _ => ("warn", Some(1)),
     };
@@ -48,6 +50,7 @@ fn main() -> ExitCode {
 async fn run(command: Command, client: &args::Client) -> Result<()> {
     match command {
         Command::Server(server) => processes::server(*server, client).await,
+        Command::Agent(agent) => processes::agent(*agent, client).await,
         Command::Sidecar(sidecar) => processes::sidecar(sidecar, client).await,
         Command::Gateway(gateway) => processes::gateway(gateway, client).await,
         Command::Peering(command) => peering::run(command, client).await,
@@ -55,6 +58,8 @@ async fn run(command: Command, client: &args::Client) -> Result<()> {
         Command::Services(command) => services::run(command, client).await,
         Command::Kv(command) => kv::run(command, client).await,
         Command::Acl(command) => acl::run(command, client).await,
+        Command::Snapshot(command) => snapshot::run(command, client).await,
+        Command::Ca(command) => ca::run(command, client).await,
         Command::Intention(args::Intention::Test { file }) => config::test_intentions(file),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use meshpact::{
-    Admin, Cluster, Error, ErrorKind, Gateway, Result, Server, ServerBuilder, Sidecar, Watch,
+    Admin, Cluster, Error, ErrorKind, Gateway, Metrics, Result, Server, ServerBuilder, Sidecar, Watch,
     model::{Action, HostPort},
-    parts::RedbStore,
+    parts::{EtcdBuilder, EtcdStore, RedbStore},
 };
 
 use crate::{
     args::{self, Client, Policy},
     read_files,
 };
+
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn server(args: args::Server, client: &Client) -> Result<()> {
     if client.has_credentials() {
@@ -26,7 +28,7 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
         _ => Action::Deny,
     };
     let mut cluster = Cluster::builder(&args.datacenter).peering_port(&args.grpc_addr).default_policy(policy);
-    if let Some(host) = &args.advertise {
+    if let Some(host) = &args.front.advertise {
         let invalid = |flag, error| Error::new(ErrorKind::Invalid, format_args!("{flag}: {error}"));
         let port = args.grpc_addr.parse::<HostPort>().map_err(|error| invalid("--grpc-addr", error))?.port();
         cluster = cluster.advertise(
@@ -37,38 +39,81 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
     if let Some(directory) = &args.data_dir {
         cluster = cluster.store(RedbStore::open(directory)?);
     }
+    if let Some(endpoints) = &args.etcd.etcd {
+        let connect = async || etcd(endpoints, &args.etcd).connect().await;
+        let Some(store) = signals.unless_stopped(once_reachable("etcd", connect)).await else {
+            return Ok(());
+        };
+        cluster = cluster.store(store?);
+    }
     let cluster = cluster.start().await?;
 
-    let mut server = args
-        .allow_host
-        .iter()
-        .fold(Server::builder(&cluster).load(files), |server, host| server.allow_host(host));
-    server = server.node_name(&node_name(&cluster, args.node.as_deref()).await?);
-    server = args.advertise.iter().fold(server, |server, host| server.node_address(host));
-    server = args
-        .tls_cert
-        .iter()
-        .zip(&args.tls_key)
-        .fold(server, |server, (certificate, key)| server.tls(certificate, key));
-    server = args.tls_client_ca.iter().fold(server, ServerBuilder::client_ca);
-    if args.insecure_allow_remote {
-        server = server.insecure_allow_remote();
-    }
+    let mut server = with_front(Server::builder(&cluster).load(files), &args.front);
+    let node = match args.etcd.etcd {
+        Some(_) => args.node,
+        None => Some(node_name(&cluster, args.node.as_deref()).await?),
+    };
+    server = node.iter().fold(server, |server, name| server.node_name(name));
     if args.acl {
         server = args.acl_reset.into_iter().fold(server.acl(), ServerBuilder::acl_reset);
     } else if args.insecure_without_acl {
         server = server.insecure_without_acl();
     }
-    server = args.dns_addr.clone().or_else(usual_dns_address).into_iter().fold(server, ServerBuilder::dns);
-    let server = server.bind(client.http_addr.as_deref().unwrap_or("127.0.0.1:8500")).await?;
+    let server = match server.bind(client.listen_address()).await {
+        Ok(server) => server,
+        Err(error) => {
+            // It may be the leader already.
+            cluster.shutdown(DRAIN_TIMEOUT).await;
+            return Err(error);
+        }
+    };
     let dns = server.dns_addr().map(tracing::field::display);
     let peering = cluster.peering_addr().map(|address| address.to_string()).unwrap_or_default();
     tracing::info!(http = %server.local_addr(), grpc = %peering, dns, default_policy = %policy, "the server of {} is ready", args.datacenter);
 
     signals.next().await;
     tracing::info!("stopping");
-    cluster.shutdown(Duration::from_secs(5)).await;
+    cluster.shutdown(DRAIN_TIMEOUT).await;
     Ok(())
+}
+
+pub async fn agent(args: args::Agent, client: &Client) -> Result<()> {
+    let (mut signals, store) = (Signals::listen()?, RedbStore::open(&args.data_dir)?);
+    let files = read_files(&args.config)?;
+    let start = async || {
+        let agent = Server::agent(client.builder().address(&args.server), store.clone()).load(files.clone());
+        let agent =
+            args.node.iter().fold(with_front(agent, &args.front), |agent, name| agent.node_name(name));
+        agent.bind(client.listen_address()).await
+    };
+    let Some(agent) = signals.unless_stopped(once_reachable("the server", start)).await.transpose()? else {
+        return Ok(());
+    };
+    let dns = agent.dns_addr().map(tracing::field::display);
+    tracing::info!(http = %agent.local_addr(), dns, "the agent is ready");
+    signals.next().await;
+    tracing::info!("leaving");
+    signals.unless_stopped(agent.shutdown(DRAIN_TIMEOUT)).await;
+    Ok(())
+}
+
+fn with_front(mut server: ServerBuilder, args: &args::Front) -> ServerBuilder {
+    server = args.allow_host.iter().fold(server, |server, host| server.allow_host(host));
+    server = args.advertise.iter().fold(server, |server, host| server.node_address(host));
+    let pair = args.tls_cert.iter().zip(&args.tls_key);
+    server = pair.fold(server, |server, (certificate, key)| server.tls(certificate, key));
+    server = args.tls_client_ca.iter().fold(server, ServerBuilder::client_ca);
+    server = args.dns_addr.clone().or_else(usual_dns_address).into_iter().fold(server, ServerBuilder::dns);
+    if args.insecure_allow_remote { server.insecure_allow_remote() } else { server }
+}
+
+fn etcd(endpoints: &str, args: &args::Etcd) -> EtcdBuilder {
+    let mut etcd =
+        args.etcd_prefix.iter().fold(EtcdStore::builder(endpoints), |etcd, prefix| etcd.prefix(prefix));
+    etcd = args.etcd_ca_file.iter().fold(etcd, EtcdBuilder::ca_file);
+    let pair = args.etcd_cert.iter().zip(&args.etcd_key);
+    etcd = pair.fold(etcd, |etcd, (certificate, key)| etcd.client_certificate(certificate, key));
+    args.etcd_user.iter().zip(&args.etcd_password_file).fold(etcd, |etcd, (name, file)| etcd.user(name, file))
 }
 
 /// A second server on one machine should not fail over a port that nobody asked for.
@@ -106,19 +151,23 @@ pub async fn sidecar(args: args::Sidecar, client: &Client) -> Result<()> {
         let registration = remote.sidecar_for(&args.sidecar_for).await?;
         Ok((remote, registration))
     };
-    let Some((remote, registration)) = signals.unless_stopped(once_reachable(start)).await.transpose()?
+    let Some((remote, registration)) =
+        signals.unless_stopped(once_reachable("the server", start)).await.transpose()?
     else {
         return Ok(());
     };
     let sidecar = Sidecar::start(&remote, registration).await?;
     let name = format!("the sidecar of {}", args.sidecar_for);
-    serve(&name, &args.proxy, sidecar.readiness(), &mut signals, |deadline| sidecar.shutdown(deadline)).await
+    serve(&name, &args.proxy, (sidecar.readiness(), sidecar.metrics()), &mut signals, |deadline| {
+        sidecar.shutdown(deadline)
+    })
+    .await
 }
 
 pub async fn gateway(args: args::Gateway, client: &Client) -> Result<()> {
     let mut signals = Signals::listen()?;
     let Some(remote) = signals
-        .unless_stopped(once_reachable(async || client.builder().connect().await))
+        .unless_stopped(once_reachable("the server", async || client.builder().connect().await))
         .await
         .transpose()?
     else {
@@ -130,19 +179,22 @@ pub async fn gateway(args: args::Gateway, client: &Client) -> Result<()> {
         .fold(Gateway::builder(&remote), |gateway, address| gateway.wan_address(address));
     let gateway = args.id.iter().fold(gateway, |gateway, id| gateway.id(id)).bind(&args.address).await?;
     let name = format!("the gateway on {}", gateway.local_addr());
-    serve(&name, &args.proxy, gateway.readiness(), &mut signals, |deadline| gateway.shutdown(deadline)).await
+    serve(&name, &args.proxy, (gateway.readiness(), gateway.metrics()), &mut signals, |deadline| {
+        gateway.shutdown(deadline)
+    })
+    .await
 }
 
 /// Serves the admin port until a signal comes and the proxy has drained.
 async fn serve<F: Future<Output = ()>>(
     name: &str,
     args: &args::Proxy,
-    readiness: Watch<bool>,
+    (readiness, metrics): (Watch<bool>, Metrics),
     signals: &mut Signals,
     shutdown: impl Fn(Duration) -> F,
 ) -> Result<()> {
     let admin = match &args.admin_addr {
-        Some(address) => Admin::bind(address, readiness).await.map(Some),
+        Some(address) => Admin::bind(address, readiness, metrics).await.map(Some),
         None => Ok(None),
     };
     if let Ok(admin) = &admin {
@@ -156,15 +208,17 @@ async fn serve<F: Future<Output = ()>>(
     admin.map(drop)
 }
 
-/// A proxy is often started together with its server, or while that restarts.
-async fn once_reachable<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+/// A process is often started together with what it needs, or while that restarts.
+async fn once_reachable<T>(what: &str, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
     let mut failures = 0_u32;
     loop {
         match attempt().await {
-            Err(error) if error.kind() == ErrorKind::Unavailable => {
+            Err(error)
+                if error.kind() == ErrorKind::Unavailable && !error.to_string().contains("listen on") =>
+            {
                 failures += 1;
                 if failures.is_power_of_two() {
-                    tracing::warn!(%error, "waiting for the server");
+                    tracing::warn!(%error, "waiting for {what}");
                 }
                 tokio::time::sleep(Duration::from_millis(100) * failures.min(20)).await;
             }

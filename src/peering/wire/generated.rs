@@ -98,6 +98,22 @@ pub struct Resource {
 pub struct Terminated {}
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Heartbeat {}
+/// The details of a failed call, laid out as google.rpc.Status.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct StatusDetails {
+    #[prost(int32, tag = "1")]
+    pub code: i32,
+    #[prost(string, tag = "2")]
+    pub message: ::prost::alloc::string::String,
+    #[prost(message, repeated, tag = "3")]
+    pub details: ::prost::alloc::vec::Vec<Resource>,
+}
+/// The detail with which a follower turns a stream away.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct LeaderAddress {
+    #[prost(string, tag = "1")]
+    pub address: ::prost::alloc::string::String,
+}
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
 pub enum Operation {

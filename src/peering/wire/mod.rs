@@ -18,6 +18,9 @@ pub(super) const MAX_SEND_BYTES: usize = 8 << 20;
 /// What Consul receives when it accepts.
 pub(super) const MAX_RECEIVE_BYTES: usize = 50 << 20;
 
+pub(super) const LEADER_ADDRESS_URL: &str =
+    "type.googleapis.com/hashicorp.consul.internal.peerstream.LeaderAddress";
+
 /// The types of resource, in the order in which they are subscribed to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum ResourceType {

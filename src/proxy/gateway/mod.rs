@@ -13,6 +13,7 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration
 use tokio::net::ToSocketAddrs;
 
 use self::{listeners::Listeners, routes::Routes, switchboard::Switchboard};
+use super::admin::with_readiness;
 use crate::{
     base::{
         admission,
@@ -23,6 +24,7 @@ use crate::{
     catalog::Catalog,
     mesh::Mesh,
     model::{ConfigKey, ConfigKind, Health, HostPort, Instance, ServiceKind},
+    telemetry::Metrics,
 };
 
 /// The door of one partition: peers reach its exported services here, and its own services can leave
@@ -37,6 +39,7 @@ pub struct Gateway {
     address: SocketAddr,
     lifecycle: Lifecycle,
     ready: Watch<bool>,
+    metrics: Metrics,
     _held: (Owner, Mesh),
 }
 
@@ -69,6 +72,11 @@ impl Gateway {
     /// Whether it is accepting, for an [`Admin`](crate::Admin) port.
     pub fn readiness(&self) -> Watch<bool> {
         self.ready.clone()
+    }
+
+    /// Its figures, for that port too.
+    pub fn metrics(&self) -> Metrics {
+        with_readiness(self.metrics.clone(), self.readiness())
     }
 
     /// Deregisters and stops accepting, lets open connections finish for up to `deadline`, and then
@@ -104,6 +112,7 @@ impl GatewayBuilder {
         let routes = Routes::new(&mesh, lifecycle.phase(), &networks).await?;
         let ready = routes.readiness();
         let switchboard = Switchboard::new(&mesh, routes, &lifecycle).await?;
+        let metrics = switchboard.metrics();
         lifecycle.spawn(switchboard.clone().serve(listener, true));
         let mut listeners = Listeners {
             mesh: mesh.clone(),
@@ -125,7 +134,7 @@ impl GatewayBuilder {
                 () = listeners.follow() => {}
             }
         });
-        Ok(Gateway { address, lifecycle, ready, _held: (owner, mesh) })
+        Ok(Gateway { address, lifecycle, ready, metrics, _held: (owner, mesh) })
     }
 
     fn instance(&self, bound: SocketAddr) -> Result<Instance> {

@@ -36,6 +36,7 @@ use crate::{
         relay,
     },
     routing::{Load, Vantage},
+    telemetry::Metrics,
     workload::{Authenticated, Upstreams, Workload},
 };
 
@@ -94,6 +95,10 @@ impl Switchboard {
             tidied.routes.tidy(&Vec::from_iter(terminated.chain([&tidied.arrivals]).map(Arc::as_ref))).await;
         });
         Ok(this)
+    }
+
+    pub(super) fn metrics(&self) -> Metrics {
+        self.workload.as_ref().map_or_else(|_| Metrics::new(|_| {}), Workload::metrics)
     }
 
     /// Accepts on `listener` until the gateway drains.

@@ -8,6 +8,7 @@ use std::{collections::HashMap, fmt, time::Duration};
 use tokio::task::JoinSet;
 
 use self::inbound::Inbound;
+use super::admin::with_readiness;
 use crate::{
     base::{
         admission,
@@ -17,6 +18,7 @@ use crate::{
     },
     mesh::Mesh,
     model::{HostPort, Instance, Node, Protocol, Service, ServiceKey, target::Target},
+    telemetry::Metrics,
     workload::Workload,
 };
 
@@ -87,6 +89,11 @@ impl Sidecar {
     /// Whether every port is open and it is not draining, for an [`Admin`](crate::Admin) port.
     pub fn readiness(&self) -> Watch<bool> {
         self.ready.clone()
+    }
+
+    /// Its figures, for that port too.
+    pub fn metrics(&self) -> Metrics {
+        with_readiness(self.workload.metrics(), self.readiness())
     }
 
     /// Stops accepting from the mesh, lets open connections finish for up to `deadline`, and then closes

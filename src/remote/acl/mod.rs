@@ -15,7 +15,7 @@ use http::{Method, StatusCode};
 use serde_json::json;
 
 pub use self::records::{Link, Policy, Record, Role, ServiceIdentity, Token};
-use super::{Remote, client::Call};
+use super::{Call, Remote};
 use crate::{
     base::error::{Result, error},
     model::name::is_uuid,

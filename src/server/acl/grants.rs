@@ -8,7 +8,7 @@ use crate::{base::secret::Secret, model::Partition};
 #[derive(Default)]
 pub(in crate::server) struct Grants {
     /// In order, and so grouped by resource.
-    rules: Vec<Rule>,
+    pub(super) rules: Vec<Rule>,
     pub(super) home: Partition,
     /// The same for tokens that may do the same.
     pub(super) fingerprint: String,

@@ -5,6 +5,7 @@ mod managed;
 mod rights;
 mod rules;
 mod table;
+mod warrant;
 
 use std::{sync::Arc, time::SystemTime};
 
@@ -16,6 +17,7 @@ pub(super) use self::{
     rights::{Object, Rights, denied},
     rules::{Level, Resource},
     table::Indexed,
+    warrant::Warrant,
 };
 use crate::{
     base::{

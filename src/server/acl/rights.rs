@@ -23,7 +23,7 @@ use crate::{
 #[derive(Clone)]
 pub(in crate::server) struct Rights {
     /// `None` without ACLs, when everything is allowed.
-    grants: Option<Arc<Grants>>,
+    pub(super) grants: Option<Arc<Grants>>,
     /// What the partition being read exports to the token's own, folded.
     lent: Option<Arc<BTreeSet<ServiceKey>>>,
 }
@@ -128,6 +128,10 @@ impl Rights {
     pub(in crate::server) fn need_some(&self, level: Level, object: Object<'_>) -> Result<()> {
         let lacking = || denied(format_args!("the token has {}:{level} on nothing", object.area.resource));
         if self.allow_some(level, object) { Ok(()) } else { Err(lacking()) }
+    }
+
+    pub(in crate::server) fn are_unlimited(&self) -> bool {
+        self.grants.is_none()
     }
 
     pub(in crate::server) fn are_none(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     base::error::{Quoted, Result, ResultExt, ensure, error},
@@ -35,7 +35,7 @@ const UNNAMED: [(&str, Resource); 5] = [
     ("peering", Resource::Peering),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(in crate::server) enum Resource {
     Acl,
     Agent,
@@ -52,7 +52,7 @@ pub(in crate::server) enum Resource {
 }
 
 /// Of two rules for the same thing, the later level wins. Up to `Write`, each includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(in crate::server) enum Level {
     Read,
@@ -62,14 +62,14 @@ pub(in crate::server) enum Level {
 }
 
 /// A name, or the start of one.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Selector {
     pub(super) text: String,
     pub(super) exact: bool,
 }
 
 /// What a rule is about.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Subject {
     pub(super) resource: Resource,
     pub(super) partition: Selector,

@@ -1,4 +1,4 @@
-//! The services and checks of the server's own node.
+//! The services and checks of this node, be it a server's or an agent's.
 //!
 //! They live in the catalog alone, each check with its definition, so a registration is one write and
 //! needs nothing else to survive a restart.
@@ -12,21 +12,21 @@ use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::acl::Rights;
+use super::{acl::Rights, members::LIVENESS_CHECK};
 use crate::{
     base::{
         error::{Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
+        secret::Secret,
         watch::Watch,
     },
     catalog::{NodeView, StoredCatalog},
-    cluster::Cluster,
     model::{
-        Check, Health, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, ServiceDefinition,
+        Check, Health, Instance, InstanceKey, Namespace, Node, Partition, Scope, ServiceDefinition,
         check::CheckDefinition, name::SIDECAR_SUFFIX,
     },
     net::Dialer,
-    store::Writer,
+    store::{Writer, key_segment},
 };
 
 const SIDECAR_PORTS: RangeInclusive<u16> = 21000..=21255;
@@ -42,6 +42,8 @@ pub(super) struct Agent {
     catalog: Arc<StoredCatalog>,
     node: Arc<Node>,
     partition: Partition,
+    /// Whether its catalog holds this node alone, and is passed on to the servers.
+    is_apart: bool,
     dialer: Dialer,
     view: Watch<Option<NodeView>>,
     /// When each TTL check was last heard from. After a restart they all start afresh.
@@ -57,29 +59,24 @@ pub(super) struct Agent {
 pub(super) struct Agents {
     catalog: Arc<StoredCatalog>,
     pub(super) node: Arc<Node>,
+    /// The one partition of a node that is not a server.
+    only: Option<Partition>,
     running: Mutex<HashMap<Partition, Arc<Agent>>>,
     dialer: Dialer,
     lifecycle: Lifecycle,
 }
 
 impl Agents {
-    pub(super) async fn start(
-        cluster: &Cluster,
-        node: Node,
-        port: u16,
+    pub(super) fn start(
+        catalog: &Arc<StoredCatalog>,
+        node: &Arc<Node>,
+        only: Option<Partition>,
+        dialer: &Dialer,
         lifecycle: &Lifecycle,
     ) -> Result<Self> {
-        let catalog = cluster.stored_catalog.clone();
-        let own = Instance::on_node(node, Service { port, ..Service::new(OWN_SERVICE.parse()?) });
-        catalog.replica.write(|writer| catalog.put_instance(writer, &own)).await?;
-        let listed = cluster.catalog().instances(OWN_SERVICE).await?.get();
-        ensure!(
-            listed.iter().any(|it| it.key() == own.key()),
-            Unsupported,
-            "a server needs the cluster's built-in catalog"
-        );
-        let (dialer, lifecycle) = (cluster.parts.dialer.clone(), lifecycle.clone());
-        let agents = Self { catalog, node: own.node, running: Mutex::default(), dialer, lifecycle };
+        let (catalog, node, dialer, lifecycle) =
+            (catalog.clone(), node.clone(), dialer.clone(), lifecycle.clone());
+        let agents = Self { catalog, node, only, running: Mutex::default(), dialer, lifecycle };
         for partition in agents.catalog.table.partitions_with_node(&agents.node.name) {
             agents.within(&partition, usize::MAX)?;
         }
@@ -87,6 +84,9 @@ impl Agents {
     }
 
     pub(super) fn of(&self, partition: &Partition) -> Result<Arc<Agent>> {
+        if let Some(own) = &self.only {
+            ensure!(own == partition, Invalid.at("Partition"), "this agent belongs to the partition {own}");
+        }
         self.within(partition, MAX_PARTITIONS)
     }
 
@@ -115,6 +115,7 @@ impl Agents {
             catalog: self.catalog.clone(),
             node: self.node.clone(),
             partition: partition.clone(),
+            is_apart: self.only.is_some(),
             dialer: self.dialer.clone(),
             heard: Mutex::default(),
             choosing_port: running
@@ -138,7 +139,7 @@ impl Agent {
     /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
     pub(super) async fn register(
         &self,
-        by: &Rights,
+        (by, token): (&Rights, Option<&Secret>),
         definition: &ServiceDefinition,
         replace_checks: bool,
     ) -> Result<()> {
@@ -149,6 +150,7 @@ impl Agent {
         let _news = self.news.read().await;
         let plan = |writer: &mut Writer<'_>| {
             let old_sidecar = self.catalog.get_instance(writer, &sidecar_key)?;
+            self.keep_token(writer, (definition.namespace(), definition.id()), token)?;
             let kept_port =
                 old_sidecar.as_ref().map(|old| old.service.port).filter(|port| SIDECAR_PORTS.contains(port));
             let (service, sidecar) =
@@ -179,6 +181,7 @@ impl Agent {
             {
                 self.catalog.delete_instance(writer, &sidecar_key)?;
             }
+            self.keep_token(writer, (namespace, id), None)?;
             self.catalog.delete_instance(writer, &key)
         };
         self.write(by, plan).await
@@ -279,6 +282,20 @@ impl Agent {
         set.await.map(drop)
     }
 
+    /// The servers will want to see the token that a service was registered with.
+    fn keep_token(
+        &self,
+        writer: &mut Writer<'_>,
+        (namespace, id): (&Namespace, &str),
+        token: Option<&Secret>,
+    ) -> Result<()> {
+        match token {
+            _ if !self.is_apart => Ok(()),
+            Some(token) => writer.put(&token_key(namespace, id), token),
+            None => writer.delete(&token_key(namespace, id)),
+        }
+    }
+
     fn put(&self, writer: &mut Writer<'_>, mut instance: Instance, replace_checks: bool) -> Result<()> {
         let key = instance.key();
         let mut old = self.catalog.get_instance(writer, &key)?.map(|old| old.checks).unwrap_or_default();
@@ -296,6 +313,17 @@ impl Agent {
     fn claim(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
         let reserved = check.id == NODE_MAINTENANCE || check.id.starts_with(SERVICE_MAINTENANCE);
         ensure!(!reserved, Invalid, "the check ID {} is kept for maintenance", Quoted(&check.id));
+        ensure!(
+            check.id != LIVENESS_CHECK,
+            Invalid,
+            "the check ID {LIVENESS_CHECK} is kept for the node's liveness"
+        );
+        let looks_beyond = check.definition.as_ref().is_some_and(|it| self.follows_another_node(it));
+        ensure!(
+            !(self.is_apart && looks_beyond),
+            Unsupported.at("AliasNode"),
+            "only a server's checks can follow another node"
+        );
         let taken = self.find_check(&check.id).is_ok_and(|(_, holder)| holder.as_ref() != owner);
         ensure!(!taken, Conflict, "the check ID {} belongs to another service", Quoted(&check.id));
         self.heard.lock().insert(check.id.clone(), Instant::now());
@@ -342,6 +370,10 @@ impl Agent {
     fn sidecar_key(&self, namespace: &Namespace, id: &str) -> InstanceKey {
         self.key(namespace, &format!("{id}{SIDECAR_SUFFIX}"))
     }
+}
+
+pub(super) fn token_key(namespace: &Namespace, id: &str) -> String {
+    format!("agent/token/{namespace}/{}", key_segment(id))
 }
 
 /// `check`, with the status of its earlier self, which is taken out of `earlier`.

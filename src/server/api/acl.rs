@@ -140,5 +140,5 @@ fn item<T>((record, [create_index, modify_index]): Indexed<T>) -> Item<T> {
 fn enabled(api: &Api) -> Result<Arc<Acls>, Failure> {
     let disabled =
         || Answer::new(StatusCode::UNAUTHORIZED, "ACL support disabled; start the server with --acl");
-    api.acls.clone().ok_or_else(|| Failure(disabled()))
+    api.server()?.acls.clone().ok_or_else(|| Failure(disabled()))
 }

@@ -4,12 +4,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use aws_lc_rs::digest;
 use axum::{extract::Path, response::IntoResponse};
-use http::StatusCode;
+use http::{StatusCode, header::CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
     Api,
+    gate::Bearer,
+    operator,
     render::CheckItem,
     reply::{Answer, Reply, done, json, json_with},
     request::{Content, Params, Payload},
@@ -19,40 +21,43 @@ use crate::{
     catalog::NodeView,
     model::{Health, Instance, Namespace, Service, ServiceDefinition, filter::Listing},
     remote::json::HASH_HEADER,
-    server::agent::OWN_SERVICE,
+    server::{VERSION, agent::OWN_SERVICE, members::Member},
+    telemetry::METRICS_CONTENT_TYPE,
 };
-
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub(super) async fn version(_: Api) -> Reply {
     json(&json!({"Version": VERSION}))
 }
 
-pub(super) async fn leader(api: Api) -> Reply {
-    json(&api.address)
-}
-
-pub(super) async fn peers(api: Api) -> Reply {
-    json(&[&api.address])
-}
-
 pub(super) async fn about(api: Api) -> Reply {
-    let node = &api.agents.node;
+    let (node, is_server, stale_for) = (&api.agents.node, api.server().is_ok(), api.stale_for());
+    let is_leader = api.server().is_ok_and(|it| it.cluster.servers.term().is_some());
+    let member = Member {
+        name: node.name.clone(),
+        partition: api.partition().clone(),
+        address: node.address.clone(),
+        port: api.port,
+        version: VERSION.into(),
+        agent_id: (!is_server).then(String::new),
+        failed_since: None,
+    };
+    // Consul's clients take every one of these for text.
+    let stats = json!({
+        "server": is_server.to_string(),
+        "leader": is_leader.to_string(),
+        "in_touch": stale_for.is_none().to_string(),
+        "stale_seconds": stale_for.unwrap_or_default().as_secs().to_string(),
+    });
     json(&json!({
-        "Config": {"Datacenter": node.datacenter, "NodeName": node.name, "Server": true, "Version": VERSION},
-        "Member": member(&api),
+        "Config": {"Datacenter": node.datacenter, "NodeName": node.name, "Server": is_server, "Version": VERSION},
+        "Member": operator::member_item(&api, &member),
         "Meta": node.meta,
+        "Stats": {"meshpact": stats},
     }))
 }
 
-pub(super) async fn members(api: Api) -> Reply {
-    json(&Vec::from_iter(api.rights.see_node(api.partition(), &api.agents.node.name).then(|| member(&api))))
-}
-
-fn member(api: &Api) -> serde_json::Value {
-    let node = &api.agents.node;
-    let tags = json!({"role": "consul", "dc": node.datacenter, "build": VERSION, "vsn": "2"});
-    json!({"Name": node.name, "Addr": node.address, "Port": api.address.port(), "Status": 1, "Tags": tags})
+pub(super) async fn metrics(api: Api) -> Reply {
+    Ok(([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], api.metrics.to_string()).into_response())
 }
 
 /// Those in `namespace` that have been registered here, and that the token may read.
@@ -100,11 +105,17 @@ pub(super) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
     Ok(([(HASH_HEADER, found.hash.clone())], Answer::json(&found)).into_response())
 }
 
-pub(super) async fn register(api: Api, params: Params, Payload(body): Payload) -> Reply {
+pub(super) async fn register(
+    api: Api,
+    params: Params,
+    Bearer(token): Bearer,
+    Payload(body): Payload,
+) -> Reply {
     let definition = ServiceDefinition::from_document(&body)?;
     params.expect_namespace(definition.namespace().as_str())?;
     let api = api.narrowed(definition.partition())?;
-    done(api.agent()?.register(&api.rights, &definition, params.boolean("replace-existing-checks")?).await)
+    let replace_checks = params.boolean("replace-existing-checks")?;
+    done(api.agent()?.register((&api.rights, token.as_ref()), &definition, replace_checks).await)
 }
 
 pub(super) async fn deregister(api: Api, Path(id): Path<String>, params: Params) -> Reply {

@@ -1,6 +1,6 @@
 //! Blocking queries.
 //!
-//! A result's index is the store's revision at the time when that result was first seen to differ from
+//! A result's index is the store's index at the time when that result was first seen to differ from
 //! the one before. So it moves only with the result, deletions move it too, and it survives a restart.
 //! The last result of each query is remembered for that, which also spares encoding it again. One that
 //! has been forgotten starts from the current revision: a client may be woken for nothing, but never
@@ -9,27 +9,23 @@
 use std::{
     collections::HashMap,
     sync::{Arc, LazyLock},
-    time::Duration,
 };
 
 use axum::response::{IntoResponse, Response};
-use http::{HeaderName, HeaderValue, StatusCode};
+use http::{HeaderValue, StatusCode};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
     Api, Failure,
-    reply::{Age, Answer, Reply},
+    reply::{AGE_HEADER, Age, Answer, Reply},
     request::Params,
 };
 use crate::{
     base::{error::Result, lifecycle::Phase, watch::Watch},
-    model::Period,
-    remote::json::INDEX_HEADER,
+    remote::json::{IN_TOUCH_HEADER, INDEX_HEADER},
 };
 
-const DEFAULT_WAIT: Duration = Duration::from_secs(300);
-const MAX_WAIT: Duration = Duration::from_secs(600);
 const MAX_PARKED: usize = 20_000;
 /// Of the results that nobody is waiting on.
 const MAX_REMEMBERED: usize = 4096;
@@ -82,16 +78,20 @@ impl Api {
     ) -> Result<(Answer, u64), Failure> {
         let known = if params.text("index").is_some() { params.number("index")? } else { None };
         let identity = format!("{} {}", self.rights.fingerprint(), params.identity());
-        let remembered = self.answers.queries.lock().get(&identity).cloned();
+        let remembered = self.shared.answers.queries.lock().get(&identity).cloned();
         let query = match remembered {
             Some(query) => query,
-            None => self.answers.remember(identity, Query::new(open.await?, render, params)),
+            None => self.shared.answers.remember(identity, Query::new(open.await?, render, params)),
         };
+        let restored_at = self.catalog.replica.restored_at();
         self.park(
             params,
             query.watch.clone(),
             || match self.current(&query) {
-                (answer @ Answer { age: Age::Index(_), .. }, own) => (answer, own),
+                // A restore brings back old indexes, and must still be news. Whoever asks with a record's own
+                // index has seen it as it is.
+                (answer @ Answer { age: Age::Index(_), .. }, own) if known == Some(own) => (answer, own),
+                (answer @ Answer { age: Age::Index(_), .. }, own) => (answer, own.max(*restored_at.get())),
                 (answer, index) => (answer, index.max(self.rights_since)),
             },
             |(_, index)| *index > known.unwrap_or(0),
@@ -108,14 +108,13 @@ impl Api {
         current: impl Fn() -> U,
         news: impl Fn(&U) -> bool,
     ) -> Result<U, Failure> {
-        let wait = params.parsed::<Period>("wait")?.map(Duration::from).filter(|wait| !wait.is_zero());
-        let wait = wait.unwrap_or(DEFAULT_WAIT).min(MAX_WAIT);
+        let wait = params.wait()?;
         watch.wait_for(|_| true).await;
         if let Some(value) = Some(current()).filter(&news) {
             return Ok(value);
         }
         let places = if has_regex(params) { REGEX_PLACES } else { 1 };
-        let _place = self.answers.parking[usize::from(self.rights.are_none())]
+        let _place = self.shared.answers.parking[usize::from(self.rights.are_none())]
             .try_acquire_many(places)
             .map_err(|_| {
                 Failure(Answer::new(
@@ -142,11 +141,13 @@ impl Api {
     /// it may have been given a higher one, and would then wait for a change that has come already.
     pub(super) fn viewing_since(&self, viewer: String) -> u64 {
         let fingerprint = self.rights.fingerprint();
-        if let Some((_, since)) = self.answers.viewers.lock().get(&viewer).filter(|it| it.0 == fingerprint) {
+        if let Some((_, since)) =
+            self.shared.answers.viewers.lock().get(&viewer).filter(|it| it.0 == fingerprint)
+        {
             return *since;
         }
         let since = self.catalog.replica.settled(|revision| revision);
-        let mut viewers = self.answers.viewers.lock();
+        let mut viewers = self.shared.answers.viewers.lock();
         if viewers.len() >= MAX_VIEWERS {
             viewers.clear();
         }
@@ -241,8 +242,8 @@ fn forget_oldest(queries: &mut HashMap<String, Arc<Query>>) {
 pub(super) fn indexed(answer: Answer, index: u64) -> Response {
     let headers = [
         (INDEX_HEADER, index.into()),
-        (HeaderName::from_static("x-consul-knownleader"), HeaderValue::from_static("true")),
-        (HeaderName::from_static("x-consul-lastcontact"), HeaderValue::from_static("0")),
+        (IN_TOUCH_HEADER, HeaderValue::from_static("true")),
+        (AGE_HEADER, HeaderValue::from_static("0")),
     ];
     (headers, answer).into_response()
 }

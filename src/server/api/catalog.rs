@@ -19,13 +19,13 @@ use super::{
 use crate::{
     base::error::{Quoted, Result, error},
     catalog::{Instances, NodeView},
-    model::{Health, Instance, Node, ServiceKey, filter::Listing},
+    model::{Health, Instance, Namespace, Node, Partition, ServiceKey, filter::Listing},
     remote::json::ServiceListing,
     server::acl::Rights,
 };
 
 /// What the token may see, and of that what `?tag`, `?node-meta`, `?passing` and `?filter` leave.
-struct Selection {
+pub(super) struct Selection {
     rights: Rights,
     sieve: Sieve,
     tags: Vec<String>,
@@ -34,7 +34,7 @@ struct Selection {
 }
 
 impl Selection {
-    fn of(api: &Api, params: &Params, listing: Listing) -> Result<Self> {
+    pub(super) fn of(api: &Api, params: &Params, listing: Listing) -> Result<Self> {
         let pair = |text: &str| {
             text.split_once(':')
                 .map_or((text.into(), String::new()), |(key, value)| (key.into(), value.into()))
@@ -62,6 +62,40 @@ impl Selection {
         })
     }
 
+    pub(super) fn instances(&self, all: &Instances, listing: Listing) -> Answer {
+        let instances = self.apply(all);
+        match listing {
+            Listing::Health => self.list(instances.map(HealthItem::new)),
+            Listing::Checks => self.list(CheckItem::in_order(instances.flat_map(own_checks))),
+            _ => self.list(instances.map(CatalogItem::new)),
+        }
+    }
+
+    pub(super) fn nodes<'a>(
+        &self,
+        partition: &Partition,
+        all: impl Iterator<Item = &'a Arc<Node>>,
+    ) -> Answer {
+        self.list(all.filter(|node| self.has_node(node) && self.rights.see_node(partition, &node.name)))
+    }
+
+    /// Each name with the tags of all its instances.
+    pub(super) fn names<'a>(
+        &self,
+        namespace: &Namespace,
+        all: impl Iterator<Item = &'a Arc<Instance>>,
+    ) -> Answer {
+        let mut tags = BTreeMap::<_, BTreeSet<_>>::new();
+        for instance in all.filter(|it| it.service.namespace == *namespace && self.has_node(&it.node)) {
+            if self.rights.see_service(&instance.service.key())
+                && self.sieve.passes(&CatalogItem::new(instance))
+            {
+                tags.entry(&instance.service.name).or_default().extend(&instance.service.tags);
+            }
+        }
+        Answer::json(&tags)
+    }
+
     fn list(&self, items: impl Iterator<Item = impl Serialize>) -> Answer {
         Answer::list(items.filter(|item| self.sieve.passes(item)))
     }
@@ -76,15 +110,7 @@ async fn instances(api: &Api, params: &Params, name: &str, mesh: bool, listing: 
         (params.service(name)?, Selection::of(api, params, listing)?, &api.mesh.parts.catalog);
     let open =
         async { if mesh { catalog.mesh_instances(service) } else { catalog.instances(service) }.await };
-    api.block(params, open, move |all| {
-        let instances = selection.apply(all);
-        match listing {
-            Listing::Health => selection.list(instances.map(HealthItem::new)),
-            Listing::Checks => selection.list(CheckItem::in_order(instances.flat_map(own_checks))),
-            _ => selection.list(instances.map(CatalogItem::new)),
-        }
-    })
-    .await
+    api.block(params, open, move |all| selection.instances(all, listing)).await
 }
 
 fn own_checks(Instance { node, service, checks }: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
@@ -92,7 +118,17 @@ fn own_checks(Instance { node, service, checks }: &Instance) -> impl Iterator<It
     own.map(move |check| CheckItem::new(node, check, Some(service)))
 }
 
+/// The handlers that answer about one service, each through the `instances` of the module that they are in.
 macro_rules! by_service {
+    () => {
+        by_service! {
+            service: mesh = false, Catalog;
+            connect: mesh = true, Catalog;
+            service_health: mesh = false, Health;
+            connect_health: mesh = true, Health;
+            service_checks: mesh = false, Checks;
+        }
+    };
     ($($handler:ident: mesh = $mesh:literal, $listing:ident;)+) => {$(
         pub(super) async fn $handler(api: Api, Path(name): Path<String>, params: Params) -> Reply {
             instances(&api, &params, &name, $mesh, Listing::$listing).await
@@ -100,13 +136,9 @@ macro_rules! by_service {
     )+};
 }
 
-by_service! {
-    service: mesh = false, Catalog;
-    connect: mesh = true, Catalog;
-    service_health: mesh = false, Health;
-    connect_health: mesh = true, Health;
-    service_checks: mesh = false, Checks;
-}
+pub(super) use by_service;
+
+by_service!();
 
 /// Answers from all the nodes that `?node-meta` selects. What the token may see is for `render` to say.
 async fn everywhere(
@@ -128,8 +160,7 @@ async fn everywhere(
 pub(super) async fn nodes(api: Api, params: Params) -> Reply {
     let partition = api.partition().clone();
     everywhere(&api, &params, Listing::Nodes, move |selection, nodes| {
-        let nodes = nodes.iter().map(|view| &view.node);
-        selection.list(nodes.filter(|node| selection.rights.see_node(&partition, &node.name)))
+        selection.nodes(&partition, nodes.iter().map(|view| &view.node))
     })
     .await
 }
@@ -151,32 +182,17 @@ pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params:
     .await
 }
 
-/// Each name with the tags of all its instances.
 pub(super) async fn services(api: Api, params: Params) -> Reply {
     let (scope, namespace) = (params.scope()?, params.namespace()?);
-    let by_name = move |selection: &Selection, instances: Vec<&Arc<Instance>>| {
-        let mut tags = BTreeMap::<_, BTreeSet<_>>::new();
-        for instance in instances.into_iter().filter(|instance| instance.service.namespace == namespace) {
-            if selection.rights.see_service(&instance.service.key())
-                && selection.sieve.passes(&CatalogItem::new(instance))
-            {
-                tags.entry(&instance.service.name).or_default().extend(&instance.service.tags);
-            }
-        }
-        Answer::json(&tags)
-    };
     if scope.peer.is_none() {
         return everywhere(&api, &params, Listing::Catalog, move |selection, nodes| {
-            by_name(selection, nodes.iter().flat_map(|view| &view.instances).collect())
+            selection.names(&namespace, nodes.iter().flat_map(|view| &view.instances))
         })
         .await;
     }
     let selection = Selection::of(&api, &params, Listing::Catalog)?;
-    let open = async { Ok(api.imports.watch_all(scope)) };
-    api.block(&params, open, move |all: &Instances| {
-        by_name(&selection, all.iter().filter(|instance| selection.has_node(&instance.node)).collect())
-    })
-    .await
+    let open = async { Ok(api.server()?.cluster.stored.imports.watch_all(scope)) };
+    api.block(&params, open, move |all: &Instances| selection.names(&namespace, all.iter())).await
 }
 
 /// The ordinary services of every namespace.

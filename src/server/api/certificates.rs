@@ -12,7 +12,7 @@ use x509_parser::public_key::PublicKey;
 
 use super::{
     Api,
-    reply::{Answer, Reply, json},
+    reply::{Answer, Reply, done, json},
     request::{Params, Payload},
 };
 use crate::{
@@ -25,10 +25,11 @@ use crate::{
     },
     identity::{
         CertificateRequest, Credential, PeerBundle, TrustBundle,
+        bundle::{colon_hex, root_id},
         certificate::{self, Parsed},
     },
     model::{SpiffeId, spiffe::Holder},
-    remote::json::{Bundle, Leaf, SigningRequest},
+    remote::json::{Bundle, Leaf, RotationRequest, SigningRequest},
 };
 
 pub(super) async fn roots(api: Api, params: Params) -> Reply {
@@ -36,6 +37,10 @@ pub(super) async fn roots(api: Api, params: Params) -> Reply {
         render_roots(bundle).unwrap_or_else(Answer::from)
     })
     .await
+}
+
+pub(super) async fn rotate(api: Api, body: Payload) -> Reply {
+    done(api.mesh.identity().rotate(body.strict::<RotationRequest>()?.rotation).await)
 }
 
 pub(super) async fn bundles(api: Api, params: Params) -> Reply {
@@ -54,7 +59,8 @@ pub(super) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
     let open = async {
         let (service, parts, roots) =
             (params.service(&name)?, &api.mesh.parts, api.mesh.identity().roots().await?);
-        let id = SpiffeId::for_service(roots.get().trust_domain(), &parts.datacenter, &service);
+        let datacenter = parts.datacenter.clone();
+        let id = move |domain: &_| SpiffeId::for_service(domain, &datacenter, &service);
         let (renewal, owner) = Lifecycle::new(Some(&api.lifecycle));
         let credential = Credential::maintain(parts.identity.clone(), id, &roots, &renewal).await?;
         Ok(Watch::compile(&[&credential.clone()], move || {
@@ -72,6 +78,8 @@ pub(super) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
 /// The key stays with the requester.
 pub(super) async fn sign(api: Api, body: Payload) -> Reply {
     let (id, csr) = signing_request(&body)?;
+    // The requester may have heard of a new root from another server. Being cut off must not stop renewals.
+    _ = api.catalog.replica.sync().await;
     let csr = CertificateSigningRequestDer::from_pem_slice(csr.as_bytes());
     let csr = csr.map_err(|_| error!(Invalid, "is not a PEM certificate request").at("CSR"))?;
     json(&render_leaf(api.mesh.identity().issue(CertificateRequest::new(id, csr)).await?.chain(), None)?)
@@ -91,9 +99,6 @@ pub(super) fn signing_request(body: &Payload) -> Result<(SpiffeId, String)> {
 }
 
 fn render_roots(bundle: &TrustBundle) -> Result<Answer> {
-    let id = |root: &CertificateDer<'_>| {
-        colon_hex(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, root).as_ref())
-    };
     let domain = bundle.trust_domain().as_str();
     let item = |(index, root): (usize, &CertificateDer<'_>)| {
         let parsed = Parsed::new(root)?;
@@ -104,7 +109,7 @@ fn render_roots(bundle: &TrustBundle) -> Result<Answer> {
             _ => ("", 0),
         };
         Ok(json!({
-            "ID": id(root),
+            "ID": root_id(root),
             "Name": parsed.0.subject().to_string(),
             "SerialNumber": u64::try_from(&parsed.0.serial).unwrap_or(0),
             "SigningKeyID": colon_hex(digest::digest(&digest::SHA256, key.raw).as_ref()),
@@ -120,7 +125,7 @@ fn render_roots(bundle: &TrustBundle) -> Result<Answer> {
     };
     let roots = bundle.roots().iter().enumerate().map(item).collect::<Result<Vec<_>>>()?;
     Ok(Answer::json(
-        &json!({"ActiveRootID": bundle.roots().first().map(id), "TrustDomain": domain, "Roots": roots}),
+        &json!({"ActiveRootID": bundle.roots().first().map(root_id), "TrustDomain": domain, "Roots": roots}),
     ))
 }
 
@@ -151,8 +156,4 @@ fn key_pem(key: &PrivateKeyDer<'_>) -> Secret {
         (None, PrivateKeyDer::Pkcs1(_)) => certificate::pem_block("RSA PRIVATE KEY", key.secret_der()),
         (None, _) => certificate::pem_block("PRIVATE KEY", key.secret_der()),
     })
-}
-
-fn colon_hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":")
 }

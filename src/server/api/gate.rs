@@ -1,16 +1,18 @@
 //! The one place where requests are authorised. A handler's arguments come from here, and from nowhere else.
 
-use std::{collections::BTreeSet, future::pending, time::Duration};
+use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
 
 use axum::{
     extract::{FromRequestParts, RawPathParams, Request, State},
     middleware::Next,
 };
+use bytes::Bytes;
 use http::{header::AUTHORIZATION, request::Parts};
+use parking_lot::Mutex;
 
 use super::{
-    Api, Failure,
-    reply::Reply,
+    Api, Failure, Role, Services,
+    reply::{Reply, mark_stale, turned_away},
     request::{Content, Params, Payload},
     rules::{Asked, Rule},
 };
@@ -31,85 +33,187 @@ use crate::{
 };
 
 const MAX_BODY_BYTES: usize = 16 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The secret that a request shows, if any.
 #[derive(Clone)]
 pub(super) struct Bearer(pub(super) Option<Secret>);
 
-pub(super) async fn pass(State((api, rule)): State<(Api, Rule)>, request: Request, next: Next) -> Reply {
+/// What a route needs of the store.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    /// Nothing.
+    Local,
+    /// Nothing for a read. An agent passes a write on to the servers afterwards.
+    OwnNode,
+    /// Every write that any server has acknowledged, unless a read asks for `stale`.
+    Current,
+    /// As `Current`, and its handler reads the body, which the rule therefore does not see.
+    Upload,
+}
+
+/// The body of a request of the kind `Upload`.
+#[derive(Clone, Default)]
+pub(super) struct Upload(Arc<Mutex<axum::body::Body>>);
+
+/// A request that is waiting to be authorised.
+struct Pending {
+    parts: Parts,
+    path: RawPathParams,
+    admitted: Admitted,
+    rule: Rule,
+    next: Next,
+}
+
+pub(super) async fn pass(
+    State((api, rule, kind)): State<(Api, Rule, Kind)>,
+    request: Request,
+    next: Next,
+) -> Reply {
     let (mut parts, body) = request.into_parts();
     let params = Params::of(&parts, &api)?;
     let (api, bearer) = (api.narrowed(&params.partition)?, Bearer::of(&parts, &params));
     let path = RawPathParams::from_request_parts(&mut parts, &()).await;
     let path = path.map_err(|_| error!(Invalid, "the path is not UTF-8 once it is decoded"))?;
-    // Without ACLs everyone has all rights; with them, a route that is for anyone is given none.
-    let guarded = api.acls.clone().zip(rule);
-    let unasked = if api.acls.is_some() { Acls::no_rights() } else { Rights::UNLIMITED };
-
     let only_reads = parts.method.is_safe();
-    let mut content = Content::default();
-    if !only_reads {
-        let rights = guarded.as_ref().map(|(acls, _)| acls.rights(bearer.0.as_ref())).transpose()?;
-        let is_trusted = rights.as_ref().map_or(&unasked, |(rights, _)| rights).write_anything();
-        let is_about_keys = ["/v1/kv/", "/v1/txn"].iter().any(|route| parts.uri.path().starts_with(route));
-        content =
-            read(body, if is_trusted && !is_about_keys { MAX_BODY_BYTES } else { MAX_VALUE_BYTES }).await?;
-    }
-    let handle = async |api: Api| {
-        let mut request = Request::from_parts(parts.clone(), Default::default());
-        request.extensions_mut().insert(Admitted {
-            api: api.clone(),
-            params: params.clone(),
-            content: content.clone(),
-            bearer: bearer.clone(),
-        });
-        let response = next.clone().run(request).await;
-        // So that a lock is free by the time that the change which ends its session is acknowledged.
-        let changed_catalog = !only_reads
-            && parts.method != http::Method::POST
-            && ["/v1/agent/", "/v1/catalog/"].iter().any(|route| parts.uri.path().starts_with(route));
-        if changed_catalog {
-            _ = api.kv.end_failed_sessions().await;
-        }
-        response
+    let needs_store = match kind {
+        Kind::Local => false,
+        Kind::OwnNode => !only_reads,
+        Kind::Current | Kind::Upload => !only_reads || params.has("consistent") || !params.allows_stale(),
     };
-    let Some((acls, rule)) = guarded else { return Ok(handle(Api { rights: unasked, ..api }).await) };
+    let replica = &api.catalog.replica;
+    if needs_store && let Err(error) = replica.sync().await {
+        return Ok(turned_away(error));
+    }
+    let rights = match rights_of(&api, rule, &bearer).await {
+        Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(turned_away(error)),
+        rights => rights?,
+    };
+    let (mut content, upload) = (Content::default(), Upload::default());
+    if kind == Kind::Upload {
+        *upload.0.lock() = body;
+    } else if !only_reads {
+        let is_about_keys = ["/v1/kv/", "/v1/txn"].iter().any(|route| parts.uri.path().starts_with(route));
+        let limit = if rights.write_anything() && !is_about_keys { MAX_BODY_BYTES } else { MAX_VALUE_BYTES };
+        content = Content(read(body, limit, BODY_TIMEOUT).await?);
+    }
+    let admitted = Admitted { api: Api { rights, ..api.clone() }, params, content, bearer, upload };
+    let pending = Pending { parts, path, admitted, rule, next };
+    let mut response = match only_reads {
+        true => tokio::select! {
+            response = pending.read() => response?,
+            // So that a query which is waiting goes to another server.
+            error = replica.lost(), if needs_store => return Ok(turned_away(error)),
+        },
+        false => pending.write(kind).await?,
+    };
+    if let Some(age) = api.stale_for().filter(|_| only_reads && kind != Kind::OwnNode) {
+        mark_stale(response.headers_mut(), age);
+    }
+    Ok(response)
+}
 
-    // A query that is waiting starts again whenever its rights change, and so never outlives them.
-    loop {
-        let (mut changes, (rights, expiry)) = (acls.watch(), acls.rights(bearer.0.as_ref())?);
-        let mut lent = if only_reads { lent_services(&api, &rights).await? } else { None };
-        let own = rights.fingerprint();
-        let rights = lent.iter().fold(rights, |rights, lent| rights.with_lent(lent.get()));
-        let mut api = Api { rights, ..api.clone() };
-        rule(&Asked {
-            api: &api,
-            params: &params,
-            path: path.iter().map(|(_, value)| value).collect(),
-            content: &content,
-        })
-        .map_err(|error| bearer.explain(error))?;
-        if !only_reads {
-            return Ok(handle(api).await);
-        }
-        let digest = bearer.0.as_ref().map(Secret::digest).unwrap_or_default();
-        api.rights_since = api.viewing_since(format!("{} {}", api.partition(), digest.expose()));
-        let revised = async {
-            loop {
-                changes.changed().await;
-                if !acls.rights(bearer.0.as_ref()).is_ok_and(|(now, _)| now.fingerprint() == own) {
-                    break;
-                }
+/// Without ACLs everyone has all rights; with them, a route that is for anyone is given none.
+async fn rights_of(api: &Api, rule: Rule, Bearer(secret): &Bearer) -> Result<Rights> {
+    match &api.role {
+        Role::Server(Services { acls: None, .. }) => Ok(Rights::UNLIMITED),
+        _ if rule.is_none() => Ok(Acls::no_rights()),
+        Role::Server(Services { acls: Some(acls), .. }) => {
+            // The token may have been made through another server a moment ago.
+            if acls.rights(secret.as_ref()).is_err() {
+                _ = api.catalog.replica.sync().await;
             }
-        };
-        tokio::select! {
-            biased;
-            () = revised => {}
-            () = when(lent.as_mut().map(Watch::changed)) => {}
-            () = when(expiry.map(clock::sleep_until)) => {}
-            response = handle(api) => return Ok(response),
+            Ok(acls.rights(secret.as_ref())?.0)
         }
+        Role::Agent(uplink) => uplink.rights(secret.as_ref(), Duration::ZERO).await,
+    }
+}
+
+impl Pending {
+    async fn write(&self, kind: Kind) -> Reply {
+        let api = &self.admitted.api;
+        let Role::Server(server) = &api.role else {
+            let response = self.handle(api.clone()).await?;
+            if kind == Kind::OwnNode && response.status().is_success() {
+                api.uplink()?.flush().await;
+            }
+            return Ok(response);
+        };
+        // The body may have taken a while, and the token may have lost its rights meanwhile.
+        let rights = rights_of(api, self.rule, &self.admitted.bearer).await?;
+        let catalog = api.catalog.table.watch_everything();
+        let before = catalog.get();
+        let response = self.handle(Api { rights, ..api.clone() }).await?;
+        // So that a lock is free by the time that the change which ends its session is acknowledged.
+        if catalog.get() != before {
+            _ = server.kv.end_failed_sessions().await;
+        }
+        Ok(response)
+    }
+
+    /// A query that is waiting starts again whenever its rights change, and so never outlives them.
+    async fn read(&self) -> Reply {
+        let Admitted { api, bearer, params, .. } = &self.admitted;
+        let acls = match &api.role {
+            Role::Server(Services { acls: Some(acls), .. }) if self.rule.is_some() => acls,
+            Role::Agent(_) if params.has("hash") || params.has("index") => return self.read_at_agent().await,
+            _ => return self.handle(api.clone()).await,
+        };
+        loop {
+            let (mut changes, (rights, expiry)) = (acls.watch(), acls.rights(bearer.0.as_ref())?);
+            let mut lent = lent_services(api, &rights).await?;
+            let own = rights.fingerprint();
+            let rights = lent.iter().fold(rights, |rights, lent| rights.with_lent(lent.get()));
+            let mut api = Api { rights, ..api.clone() };
+            let digest = bearer.0.as_ref().map(Secret::digest).unwrap_or_default();
+            api.rights_since = api.viewing_since(format!("{} {}", api.partition(), digest.expose()));
+            let revised = async {
+                loop {
+                    changes.changed().await;
+                    if !acls.rights(bearer.0.as_ref()).is_ok_and(|(now, _)| now.fingerprint() == own) {
+                        break;
+                    }
+                }
+            };
+            tokio::select! {
+                biased;
+                () = revised => {}
+                () = when(lent.as_mut().map(Watch::changed)) => {}
+                () = when(expiry.map(clock::sleep_until)) => {}
+                response = self.handle(api) => return response,
+            }
+        }
+    }
+
+    /// An agent is not told when rights change, so it asks again before it answers.
+    async fn read_at_agent(&self) -> Reply {
+        let mut api = self.admitted.api.clone();
+        loop {
+            let response = self.handle(api.clone()).await?;
+            let rights = rights_of(&api, self.rule, &self.admitted.bearer).await?;
+            if rights.fingerprint() == api.rights.fingerprint() {
+                return Ok(response);
+            }
+            api.rights = rights;
+        }
+    }
+
+    async fn handle(&self, api: Api) -> Reply {
+        let Admitted { params, content, bearer, .. } = &self.admitted;
+        if let Some(rule) = self.rule.filter(|_| !api.rights.are_unlimited()) {
+            let path = self.path.iter().map(|(_, value)| value).collect();
+            rule(&Asked { api: &api, params, path, content }).map_err(|error| bearer.explain(error))?;
+        }
+        let mut request = Request::from_parts(self.parts.clone(), Default::default());
+        request.extensions_mut().insert(Admitted { api, ..self.admitted.clone() });
+        Ok(self.next.clone().run(request).await)
+    }
+}
+
+impl Upload {
+    pub(super) async fn read(&self, limit: usize, timeout: Duration) -> Result<Bytes> {
+        let body = std::mem::take(&mut *self.0.lock());
+        read(body, limit, timeout).await
     }
 }
 
@@ -131,7 +235,7 @@ async fn lent_services(api: &Api, rights: &Rights) -> Result<Option<Watch<BTreeS
     })))
 }
 
-async fn read(body: axum::body::Body, limit: usize) -> Result<Content> {
+pub(super) async fn read(body: axum::body::Body, limit: usize, timeout: Duration) -> Result<Bytes> {
     let too_large = || match limit >> 20 {
         0 => error!(TooLarge, "the body is over {} KiB", limit >> 10),
         mebibytes => error!(TooLarge, "the body is over {mebibytes} MiB"),
@@ -139,8 +243,8 @@ async fn read(body: axum::body::Body, limit: usize) -> Result<Content> {
     if http_body::Body::size_hint(&body).lower() > limit as u64 {
         return Err(too_large());
     }
-    let bytes = clock::within(BODY_TIMEOUT, "reading the body", Body::wrap(body).bytes(limit)).await;
-    bytes.map(Content).map_err(|error| if error.kind() == ErrorKind::TooLarge { too_large() } else { error })
+    let bytes = clock::within(timeout, "reading the body", Body::wrap(body).bytes(limit)).await;
+    bytes.map_err(|error| if error.kind() == ErrorKind::TooLarge { too_large() } else { error })
 }
 
 impl Bearer {
@@ -173,6 +277,7 @@ struct Admitted {
     params: Params,
     content: Content,
     bearer: Bearer,
+    upload: Upload,
 }
 
 macro_rules! handed_out {
@@ -193,5 +298,6 @@ handed_out! {
     Params: |admitted| Ok(admitted.params.clone());
     Bearer: |admitted| Ok(admitted.bearer.clone());
     Content: |admitted| Ok(admitted.content.clone());
+    Upload: |admitted| Ok(admitted.upload.clone());
     Payload: |admitted| admitted.content.json();
 }

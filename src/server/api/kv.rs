@@ -75,7 +75,7 @@ pub(super) async fn read(api: Api, key: Option<Path<String>>, params: Params) ->
 }
 
 async fn read_one(api: &Api, space: Space, key: String, params: &Params) -> Reply {
-    let (table, raw, name) = (api.kv.table.clone(), params.has("raw"), key.clone());
+    let (table, raw, name) = (api.server()?.kv.table.clone(), params.has("raw"), key.clone());
     let open = async {
         Ok(table.watch_entry(&space, &key).map(move |change| table.entry(&space, &key).ok_or(*change)))
     };
@@ -95,7 +95,7 @@ async fn read_one(api: &Api, space: Space, key: String, params: &Params) -> Repl
 }
 
 async fn list(api: &Api, space: Space, prefix: String, params: &Params) -> Reply {
-    let (table, rights) = (api.kv.table.clone(), api.rights.clone());
+    let (table, rights) = (api.server()?.kv.table.clone(), api.rights.clone());
     let (only_keys, separator) = (params.has("keys"), params.text("separator").map(String::from));
     let changes = table.watch_entries(&space, &prefix);
     let render = move |_: &u64| {
@@ -140,6 +140,7 @@ pub(super) async fn transact(api: Api, params: Params, body: Payload) -> Reply {
     let operations = each("", body.lenient::<Vec<Step>>()?, |step| step.operation(&space))?;
     let visible = |key: &str| api.rights.allow(Level::Read, rules::keys(&space).named(key));
     match api
+        .server()?
         .kv
         .transact(&space, &operations, |operation| rules::operation(&api, &space, operation), visible)
         .await?
@@ -160,7 +161,8 @@ pub(super) async fn transact(api: Api, params: Params, body: Payload) -> Reply {
 
 /// The route's rule has allowed it.
 async fn change(api: &Api, params: &Params, operation: Operation) -> Reply {
-    let failures = api.kv.transact(&params.space()?, &[operation], |_| Ok(()), |_| false).await?.err();
+    let failures =
+        api.server()?.kv.transact(&params.space()?, &[operation], |_| Ok(()), |_| false).await?.err();
     match failures.into_iter().flatten().next().map(|(_, error)| error) {
         None => json(&true),
         Some(error) if error.kind() == ErrorKind::Conflict => json(&false),

@@ -10,9 +10,13 @@ mod decisions;
 mod gate;
 mod intentions;
 mod kv;
+mod last_view;
+mod nodes;
+mod operator;
 mod party;
 mod peering;
 mod registration;
+mod relay;
 mod render;
 mod reply;
 mod request;
@@ -20,7 +24,7 @@ mod routes;
 mod rules;
 mod sessions;
 
-use std::{ops::Deref, sync::Arc};
+use std::{ops::Deref, sync::Arc, time::Duration};
 
 use axum::Router;
 
@@ -30,18 +34,21 @@ use super::{
     acl::{Acls, Rights},
     agent::{Agent, Agents},
     kv::Kv,
+    members::Members,
+    uplink::Uplink,
 };
 use crate::{
     base::{
-        error::{Result, ensure},
+        clock,
+        error::{Result, ensure, error},
         lifecycle::Lifecycle,
         watch::Watch,
     },
     catalog::{NodeView, StoredCatalog},
-    cluster::Cluster,
+    cluster::Inside,
     mesh::Mesh,
-    model::{HostPort, Partition},
-    peering::ImportTable,
+    model::Partition,
+    telemetry::Metrics,
 };
 
 /// What a handler works with: the partition that the request names, and the rights of its token. Only
@@ -50,41 +57,49 @@ use crate::{
 struct Api {
     mesh: Mesh,
     rights: Rights,
-    /// The revision since which the caller has had them.
+    /// The index since which the caller has had them.
     rights_since: u64,
     shared: Arc<Shared>,
 }
 
 struct Shared {
-    catalog: Arc<StoredCatalog>,
-    imports: Arc<ImportTable>,
-    agents: Agents,
-    kv: Arc<Kv>,
-    acls: Option<Arc<Acls>>,
+    node: Host,
     answers: Answers,
-    /// This server, as other servers would name it.
-    address: HostPort,
-    lifecycle: Lifecycle,
 }
 
-pub(super) fn router(
-    cluster: &Cluster,
-    agents: Agents,
-    acls: Option<Arc<Acls>>,
-    address: HostPort,
-    lifecycle: &Lifecycle,
-) -> Result<Router> {
-    let shared = Arc::new(Shared {
-        catalog: cluster.stored_catalog.clone(),
-        imports: cluster.imports.clone(),
-        kv: Kv::start(&cluster.stored_catalog, &agents.node.name, lifecycle)?,
-        agents,
-        acls,
-        answers: Answers::default(),
-        address,
-        lifecycle: lifecycle.clone(),
-    });
-    Ok(routes::all(Api { mesh: Mesh::clone(cluster), rights: Acls::no_rights(), rights_since: 0, shared }))
+/// The server or agent that answers.
+pub(super) struct Host {
+    /// The cluster's at a server. At an agent it holds that node alone.
+    pub(super) catalog: Arc<StoredCatalog>,
+    pub(super) agents: Arc<Agents>,
+    pub(super) role: Role,
+    pub(super) port: u16,
+    pub(super) metrics: Metrics,
+    pub(super) lifecycle: Lifecycle,
+}
+
+pub(super) enum Role {
+    Server(Services),
+    Agent(Arc<Uplink>),
+}
+
+/// What only a server has.
+pub(super) struct Services {
+    pub(super) cluster: Arc<Inside>,
+    pub(super) members: Arc<Members>,
+    pub(super) kv: Arc<Kv>,
+    pub(super) acls: Option<Arc<Acls>>,
+    /// Whether it was told either to enforce ACLs or to ignore them.
+    pub(super) heeds_acls: bool,
+}
+
+pub(super) fn router(mesh: &Mesh, node: Host) -> Router {
+    let shared = Arc::new(Shared { node, answers: Answers::default() });
+    let api = Api { mesh: mesh.clone(), rights: Acls::no_rights(), rights_since: 0, shared };
+    match api.role {
+        Role::Server(_) => routes::of_server(&api),
+        Role::Agent(_) => routes::of_agent(&api),
+    }
 }
 
 impl Api {
@@ -100,7 +115,7 @@ impl Api {
         &self.mesh.parts.partition
     }
 
-    /// This server's node. Reading it starts no agent for the partition.
+    /// This node. Reading it starts no agent for the partition.
     fn own_node(&self) -> Watch<Option<NodeView>> {
         self.catalog.watch_node(self.partition(), &self.agents.node.name)
     }
@@ -108,12 +123,35 @@ impl Api {
     fn agent(&self) -> Result<Arc<Agent>> {
         self.agents.of(self.partition())
     }
+
+    fn server(&self) -> Result<&Services> {
+        match &self.role {
+            Role::Server(services) => Ok(services),
+            Role::Agent(_) => Err(error!(Internal, "this route is a server's")),
+        }
+    }
+
+    fn uplink(&self) -> Result<&Uplink> {
+        match &self.role {
+            Role::Agent(uplink) => Ok(uplink),
+            Role::Server(_) => Err(error!(Internal, "this route is an agent's")),
+        }
+    }
+
+    /// How long it has been out of touch with the store, or with the servers.
+    fn stale_for(&self) -> Option<Duration> {
+        let since = match &self.role {
+            Role::Server(_) => self.catalog.replica.cut_off().get().as_ref().as_ref().map(|it| it.since),
+            Role::Agent(uplink) => *uplink.away_since().get(),
+        };
+        since.map(clock::since)
+    }
 }
 
 impl Deref for Api {
-    type Target = Shared;
+    type Target = Host;
 
-    fn deref(&self) -> &Shared {
-        &self.shared
+    fn deref(&self) -> &Host {
+        &self.shared.node
     }
 }

@@ -1,17 +1,22 @@
 //! Answers and errors as Consul gives them: JSON for the one, plain text for the other.
 
+use std::time::Duration;
+
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::{
-    StatusCode,
+    HeaderMap, HeaderName, HeaderValue, StatusCode,
     header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
 };
 use serde::Serialize;
 
 use crate::{
     base::error::{Error, error},
-    remote::json::STATUSES,
+    remote::json::{IN_TOUCH_HEADER, STATUSES},
 };
+
+/// In milliseconds.
+pub(super) const AGE_HEADER: HeaderName = HeaderName::from_static("x-consul-lastcontact");
 
 pub(super) type Reply = Result<Response, Failure>;
 
@@ -65,6 +70,16 @@ pub(super) fn json_with(status: StatusCode, value: &impl Serialize) -> Reply {
 /// An empty 200 if `outcome` is a success.
 pub(super) fn done(outcome: Result<(), Error>) -> Reply {
     Ok(outcome?.into_response())
+}
+
+/// For a request that has had no effect, and may go to another server.
+pub(super) fn turned_away(error: Error) -> Response {
+    ([(IN_TOUCH_HEADER, "false")], Answer::from(error)).into_response()
+}
+
+pub(super) fn mark_stale(headers: &mut HeaderMap, age: Duration) {
+    headers.insert(IN_TOUCH_HEADER, HeaderValue::from_static("false"));
+    headers.insert(AGE_HEADER, u64::try_from(age.as_millis()).unwrap_or(u64::MAX).into());
 }
 
 impl From<Error> for Answer {

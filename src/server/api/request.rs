@@ -1,9 +1,9 @@
 //! What a handler takes from a request: its parameters, and its body.
 
-use std::str::FromStr;
+use std::{str::FromStr, time::Duration};
 
 use bytes::Bytes;
-use http::request::Parts;
+use http::{HeaderName, request::Parts};
 use serde::de::DeserializeOwned;
 
 use super::Api;
@@ -11,12 +11,16 @@ use crate::{
     base::error::{Error, Quoted, Result, ResultExt, ensure, error},
     files,
     model::{
-        Namespace, Partition, Scope, ServiceKey,
+        Namespace, Partition, Period, Scope, ServiceKey,
         document::{Document, UnknownKeys},
         filter::{Filter, Listing},
     },
     server::kv::Space,
 };
+
+pub(super) const PARTITION_HEADER: HeaderName = HeaderName::from_static("x-consul-partition");
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(600);
+const USUAL_WAIT: Duration = Duration::from_secs(300);
 
 /// The query string. Taking it refuses whatever would be wrong to ignore, on every route.
 #[derive(Clone)]
@@ -41,7 +45,7 @@ impl Params {
         let query = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
         let pairs: Vec<_> = query.into_owned().collect();
         // Consul's clients may send a header instead.
-        let header = || Some(String::from_utf8_lossy(parts.headers.get("x-consul-partition")?.as_bytes()));
+        let header = || Some(String::from_utf8_lossy(parts.headers.get(PARTITION_HEADER)?.as_bytes()));
         let named =
             pairs.iter().find(|(name, _)| name == "partition").map(|(_, value)| value.into()).or_else(header);
         let partition = Partition::or_default(&named.unwrap_or_default()).at("partition")?;
@@ -84,6 +88,17 @@ impl Params {
             None | Some("0" | "f" | "false") => Ok(false),
             Some(other) => Err(error!(Invalid, "{} is not true or false", Quoted(other)).at(name)),
         }
+    }
+
+    /// How long a blocking query may wait.
+    pub(super) fn wait(&self) -> Result<Duration> {
+        let wait = self.parsed::<Period>("wait")?.map(Duration::from).filter(|wait| !wait.is_zero());
+        Ok(wait.unwrap_or(USUAL_WAIT).min(MAX_WAIT))
+    }
+
+    /// Whether the caller would rather have an old answer than none.
+    pub(super) fn allows_stale(&self) -> bool {
+        self.has("stale") || self.has("cached")
     }
 
     pub(super) fn namespace(&self) -> Result<Namespace> {

@@ -2,13 +2,17 @@
 
 use axum::{
     Router,
-    middleware::from_fn_with_state,
+    middleware::{from_fn_with_state, map_request_with_state},
     routing::{MethodFilter, on},
 };
 
 use super::{
-    Api, acl, agent, catalog, certificates, config, decisions, gate, intentions, kv, peering, registration,
-    reply::Reply, rules::*, sessions,
+    Api, acl, agent, catalog, certificates, config, decisions,
+    gate::{self, Kind},
+    intentions, kv, last_view, nodes, operator, peering, registration, relay,
+    reply::Reply,
+    rules::*,
+    sessions,
 };
 use crate::{
     base::error::{Quoted, error},
@@ -17,19 +21,71 @@ use crate::{
 
 /// A handler can take its arguments only from the gate, which this puts in front of it.
 macro_rules! routes {
-    ($api:ident; $($method:ident $path:literal $rule:expr => $handler:expr;)+) => {
+    ($api:ident, $kind:expr; $($method:ident $path:literal $rule:expr => $handler:expr;)+) => {
         Router::new()$(.route($path, {
             let rule: Rule = $rule;
-            on(MethodFilter::$method, $handler).route_layer(from_fn_with_state(($api.clone(), rule), gate::pass))
+            on(MethodFilter::$method, $handler).route_layer(from_fn_with_state(($api.clone(), rule, $kind), gate::pass))
         }))+
     };
 }
 
-pub(super) fn all(api: Api) -> Router {
-    let router = routes! { api;
-        GET "/v1/status/leader" ANYONE => agent::leader;
-        GET "/v1/status/peers" ANYONE => agent::peers;
+pub(super) fn of_server(api: &Api) -> Router {
+    let router = own_node(api).merge(from_memory(api)).merge(from_the_store(api));
+    with_wrong_methods(router).fallback(async |uri: http::Uri| -> Reply {
+        Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
+    })
+}
 
+/// What is not its own goes to the servers, which apply the rules.
+pub(super) fn of_agent(api: &Api) -> Router {
+    let (servers, discovery) = (api.clone(), while_away(api));
+    with_wrong_methods(own_node(api))
+        .fallback(move |request| relay::pass_on(servers.clone(), discovery.clone(), request))
+        .layer(map_request_with_state(api.clone(), relay::into_own_partition))
+}
+
+/// What servers and agents alike answer for themselves.
+fn own_node(api: &Api) -> Router {
+    routes! { api, Kind::OwnNode;
+        GET "/metrics" Some(agent_read) => agent::metrics;
+        GET "/v1/agent/metrics" Some(agent_read) => agent::metrics;
+        GET "/v1/agent/self" Some(agent_read) => agent::about;
+        PUT "/v1/agent/maintenance" Some(own_node_write) => agent::maintain;
+        GET "/v1/agent/services" FILTERED => agent::services;
+        PUT "/v1/agent/service/register" Some(register_service) => agent::register;
+        PUT "/v1/agent/service/deregister/{*id}" Some(own_service_write) => agent::deregister;
+        PUT "/v1/agent/service/maintenance/{*id}" Some(own_service_write) => agent::maintain;
+        GET "/v1/agent/service/{*id}" FILTERED => agent::service;
+        GET "/v1/agent/health/service/id/{*id}" FILTERED => agent::health_by_id;
+        GET "/v1/agent/health/service/name/{*name}" Some(service_read) => agent::health_by_name;
+        GET "/v1/agent/checks" FILTERED => agent::checks;
+        PUT "/v1/agent/check/register" Some(register_check) => agent::register_check;
+        PUT "/v1/agent/check/{verb}/{*id}" Some(own_check_write) => agent::change_check;
+        GET "/v1/catalog/datacenters" ANYONE => catalog::datacenters;
+        GET "/v1/meshpact/version" ANYONE => agent::version;
+    }
+}
+
+/// What a server answers without asking the store, and so also when it is cut off.
+fn from_memory(api: &Api) -> Router {
+    routes! { api, Kind::Local;
+        GET "/v1/status/leader" ANYONE => operator::leader;
+        GET "/v1/status/peers" ANYONE => operator::peers;
+        GET "/v1/agent/members" FILTERED => operator::members;
+        POST "/v1/agent/connect/authorize" Some(authorize) => decisions::authorize;
+        GET "/v1/agent/connect/ca/roots" ANYONE => certificates::roots;
+        GET "/v1/agent/connect/ca/leaf/{*service}" Some(service_write) => certificates::leaf;
+        POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
+        GET "/v1/meshpact/rights" FILTERED => nodes::rights;
+        PUT "/v1/meshpact/heartbeat/{node}" Some(node_write) => nodes::heartbeat;
+    }
+}
+
+fn from_the_store(api: &Api) -> Router {
+    let uploads = routes! { api, Kind::Upload;
+        PUT "/v1/snapshot" Some(management) => operator::restore;
+    };
+    let others = routes! { api, Kind::Current;
         PUT "/v1/acl/bootstrap" ANYONE => acl::bootstrap;
         GET "/v1/acl/token/self" FILTERED => acl::own_token;
         PUT "/v1/acl/token/{id}/clone" Some(acl_write) => acl::clone_token;
@@ -51,25 +107,8 @@ pub(super) fn all(api: Api) -> Router {
         PUT "/v1/acl/role/{id}" Some(acl_write) => acl::write::<Role>;
         DELETE "/v1/acl/role/{id}" Some(acl_write) => acl::delete::<Role>;
 
-        GET "/v1/agent/self" Some(agent_read) => agent::about;
-        GET "/v1/agent/members" FILTERED => agent::members;
         PUT "/v1/agent/token/default" Some(agent_write) => acl::set_default_token;
-        PUT "/v1/agent/maintenance" Some(own_node_write) => agent::maintain;
-        GET "/v1/agent/services" FILTERED => agent::services;
-        PUT "/v1/agent/service/register" Some(register_service) => agent::register;
-        PUT "/v1/agent/service/deregister/{*id}" Some(own_service_write) => agent::deregister;
-        PUT "/v1/agent/service/maintenance/{*id}" Some(own_service_write) => agent::maintain;
-        GET "/v1/agent/service/{*id}" FILTERED => agent::service;
-        GET "/v1/agent/health/service/id/{*id}" FILTERED => agent::health_by_id;
-        GET "/v1/agent/health/service/name/{*name}" Some(service_read) => agent::health_by_name;
-        GET "/v1/agent/checks" FILTERED => agent::checks;
-        PUT "/v1/agent/check/register" Some(register_check) => agent::register_check;
-        PUT "/v1/agent/check/{verb}/{*id}" Some(own_check_write) => agent::change_check;
-        POST "/v1/agent/connect/authorize" Some(authorize) => decisions::authorize;
-        GET "/v1/agent/connect/ca/roots" ANYONE => certificates::roots;
-        GET "/v1/agent/connect/ca/leaf/{*service}" Some(service_write) => certificates::leaf;
 
-        GET "/v1/catalog/datacenters" ANYONE => catalog::datacenters;
         PUT "/v1/catalog/register" Some(register_in_catalog) => registration::register;
         PUT "/v1/catalog/deregister" Some(deregister_in_catalog) => registration::deregister;
         GET "/v1/catalog/nodes" FILTERED => catalog::nodes;
@@ -117,19 +156,40 @@ pub(super) fn all(api: Api) -> Router {
         POST "/v1/peering/{name}" Some(peering_create) => peering::act;
         DELETE "/v1/peering/{name}" Some(peering_write) => peering::delete;
 
-        GET "/v1/meshpact/version" ANYONE => agent::version;
         GET "/v1/meshpact/bundles" Some(bundles_read) => certificates::bundles;
         POST "/v1/meshpact/config" Some(entries_write) => config::apply;
         GET "/v1/meshpact/partitions" FILTERED => config::partitions;
         GET "/v1/meshpact/services" FILTERED => catalog::ordinary_services;
         GET "/v1/meshpact/streams" Some(peering_read) => peering::streams;
-        POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
+        POST "/v1/meshpact/ca/rotate" Some(operator_write) => certificates::rotate;
+
+        GET "/v1/meshpact/view" FILTERED => nodes::view;
+        PUT "/v1/meshpact/node/{node}" Some(node_write) => nodes::mirror;
+        DELETE "/v1/meshpact/node/{node}" Some(node_write) => nodes::leave;
+        PUT "/v1/agent/force-leave/{node}" Some(operator_write) => operator::force_leave;
+        GET "/v1/operator/raft/configuration" Some(operator_read) => operator::servers;
+        GET "/v1/snapshot" Some(management) => operator::save;
     };
-    let wrong_method = async |method: http::Method, uri: http::Uri| {
+    others.merge(uploads)
+}
+
+/// What an agent answers from its last view while the servers are away.
+fn while_away(api: &Api) -> Router {
+    routes! { api, Kind::Local;
+        GET "/v1/catalog/nodes" FILTERED => last_view::nodes;
+        GET "/v1/catalog/services" FILTERED => last_view::services;
+        GET "/v1/catalog/service/{*service}" FILTERED => last_view::service;
+        GET "/v1/catalog/connect/{*service}" FILTERED => last_view::connect;
+        GET "/v1/health/service/{*service}" FILTERED => last_view::service_health;
+        GET "/v1/health/connect/{*service}" FILTERED => last_view::connect_health;
+        GET "/v1/health/checks/{*service}" FILTERED => last_view::service_checks;
+        GET "/v1/meshpact/services" FILTERED => last_view::ordinary_services;
+    }
+}
+
+fn with_wrong_methods(router: Router) -> Router {
+    router.method_not_allowed_fallback(async |method: http::Method, uri: http::Uri| {
         let words = format!("{} does not take {}", Quoted(uri.path()), Quoted(method.as_str()));
         (http::StatusCode::METHOD_NOT_ALLOWED, words)
-    };
-    router.method_not_allowed_fallback(wrong_method).fallback(async |uri: http::Uri| -> Reply {
-        Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
     })
 }

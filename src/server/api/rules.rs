@@ -101,6 +101,23 @@ for_the_partition! {
     peering_write: Write Peering;
 }
 
+pub(super) fn operator_read(asked: &Asked<'_>) -> Result<()> {
+    asked.need(Read, Resource::Operator.of(&Partition::default()))
+}
+
+pub(super) fn operator_write(asked: &Asked<'_>) -> Result<()> {
+    asked.need(Write, Resource::Operator.of(&Partition::default()))
+}
+
+/// Whoever may write the default partition's ACLs can give itself any right.
+pub(super) fn management(asked: &Asked<'_>) -> Result<()> {
+    asked.need(Write, Resource::Acl.of(&Partition::default()))
+}
+
+pub(super) fn node_write(asked: &Asked<'_>) -> Result<()> {
+    asked.need(Write, asked.whole(Resource::Node).named(asked.last()))
+}
+
 pub(super) fn agent_read(asked: &Asked<'_>) -> Result<()> {
     asked.need(Read, asked.own_node(Resource::Agent))
 }
@@ -348,7 +365,7 @@ pub(super) fn session_create(asked: &Asked<'_>) -> Result<()> {
 
 pub(super) fn session_write(asked: &Asked<'_>) -> Result<()> {
     let space = asked.params.space()?;
-    match asked.api.kv.table.session(&space, asked.last()) {
+    match asked.api.server()?.kv.table.session(&space, asked.last()) {
         Some(session) => asked.need(Write, sessions_in(&space).named(&session.node)),
         None => asked.api.rights.need_some(Write, sessions_in(&space)),
     }

@@ -21,7 +21,8 @@ use crate::{
     },
     server::{
         acl::Level,
-        kv::{Behavior, LIVENESS_CHECK, Session},
+        kv::{Behavior, Session},
+        members::LIVENESS_CHECK,
     },
 };
 
@@ -86,16 +87,16 @@ pub(super) async fn create(api: Api, params: Params, content: Content) -> Reply 
         checks.into_iter().chain(node_checks).flatten().chain(service_checks.into_iter().map(|it| it.id));
     let node_checks = usual.into_iter().chain(named).collect();
     let session = Session { name, node, node_checks, lock_delay, behavior, ttl, ..Session::default() };
-    json(&json!({"ID": api.kv.create_session(&params.space()?, session).await?}))
+    json(&json!({"ID": api.server()?.kv.create_session(&params.space()?, session).await?}))
 }
 
 pub(super) async fn destroy(api: Api, Path(id): Path<String>, params: Params) -> Reply {
-    api.kv.destroy_session(&params.space()?, &id).await?;
+    api.server()?.kv.destroy_session(&params.space()?, &id).await?;
     json(&true)
 }
 
 pub(super) async fn renew(api: Api, Path(id): Path<String>, params: Params) -> Reply {
-    let renewed = api.kv.renew_session(&params.space()?, &id);
+    let renewed = api.server()?.kv.renew_session(&params.space()?, &id).await?;
     json(&[renewed.ok_or_else(|| error!(NotFound, "Session id {} not found", Quoted(&id)))?])
 }
 
@@ -115,8 +116,8 @@ async fn those(
     params: &Params,
     wanted: impl Fn(&Session) -> bool + Send + Sync + 'static,
 ) -> Reply {
-    let (table, rights, space) = (api.kv.table.clone(), api.rights.clone(), params.space()?);
-    api.block(params, async { Ok(api.kv.table.watch_sessions()) }, move |_| {
+    let (table, rights, space) = (api.server()?.kv.table.clone(), api.rights.clone(), params.space()?);
+    api.block(params, async { Ok(api.server()?.kv.table.watch_sessions()) }, move |_| {
         let readable =
             |session: &Session| rights.allow(Level::Read, rules::sessions_in(&space).named(&session.node));
         Answer::list(table.sessions(&space).iter().filter(|session| wanted(session) && readable(session)))

@@ -3,9 +3,11 @@
 mod name;
 mod records;
 mod response;
+mod source;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream, UdpSocket},
@@ -13,7 +15,7 @@ use tokio::{
 };
 
 use self::response::MAX_UDP_BYTES;
-pub(super) use self::response::Responder;
+pub(super) use self::{response::Responder, source::Source};
 use crate::base::{
     admission::{self, Admission},
     capacity::Capacity,
@@ -25,6 +27,8 @@ use crate::base::{
 
 /// For each query on a connection, from the end of the one before to the end of its answer.
 const TCP_TIMEOUT: Duration = Duration::from_secs(10);
+/// The queries over UDP that an agent may be asking its servers about.
+const MAX_IN_FLIGHT: usize = 256;
 /// A free TCP port may be taken for UDP.
 const BIND_ATTEMPTS: u32 = 16;
 
@@ -70,12 +74,19 @@ impl Sockets {
 }
 
 async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
-    let mut query = vec![0; MAX_UDP_BYTES.into()];
-    loop {
-        if let Ok((length, client)) = socket.recv_from(&mut query).await
-            && let Some(response) = responder.respond(&query[..length], true).await
-        {
+    let (mut buffer, mut in_flight) = (vec![0; MAX_UDP_BYTES.into()], FuturesUnordered::new());
+    let answer = async |query: Vec<u8>, client: SocketAddr| {
+        if let Some(response) = responder.respond(&query, true).await {
             _ = socket.send_to(&response, client).await;
+        }
+    };
+    loop {
+        tokio::select! {
+            biased;
+            Some(()) = in_flight.next() => {}
+            received = socket.recv_from(&mut buffer), if in_flight.len() < MAX_IN_FLIGHT => {
+                in_flight.extend(received.map(|(length, client)| answer(buffer[..length].into(), client)));
+            }
         }
     }
 }

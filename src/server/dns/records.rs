@@ -7,10 +7,12 @@ use hickory_proto::rr::{
     rdata::{CNAME, NS, SOA, SRV, TXT},
 };
 
-use super::name::{self, DOMAIN, Subject, Unanswerable, absolute, address_label};
+use super::{
+    Source,
+    name::{self, DOMAIN, Subject, Unanswerable, absolute, address_label},
+};
 use crate::{
     base::{BoxFuture, clock},
-    cluster::Cluster,
     model::{Health, Instance, Node, Partition},
     server::acl::Rights,
 };
@@ -26,7 +28,7 @@ pub(super) struct Group {
 }
 
 pub(super) struct Lookup<'a> {
-    pub(super) cluster: &'a Cluster,
+    pub(super) source: &'a Source,
     pub(super) own_node: &'a Node,
     pub(super) rights: Rights,
 }
@@ -40,13 +42,12 @@ impl Lookup<'_> {
         depth: u8,
     ) -> Result<Vec<Group>, Unanswerable> {
         let is_wanted = |kind| wanted == kind || wanted == RecordType::ANY;
-        let answers = match name::parse(name, self.cluster.datacenter())? {
+        let answers = match name::parse(name, self.source.datacenter())? {
             Subject::Apex if wanted == RecordType::NS => return Ok(Vec::from_iter(self.name_server(name))),
             Subject::Apex => Vec::from_iter(start_of_authority().filter(|_| is_wanted(RecordType::SOA))),
             Subject::Address(ip) => Vec::from_iter(address(name, ip, wanted)),
             Subject::Node(partition, node) => {
-                let view = self.cluster.stored_catalog.watch_node(&partition, &node).get();
-                let node = Option::as_ref(&view).map(|view| &view.node);
+                let node = self.source.node(&partition, &node).map_err(|_| Unanswerable::CatalogAway)?;
                 let node = node
                     .filter(|node| self.rights.see_node(&partition, &node.name))
                     .ok_or(Unanswerable::NoSuchName)?;
@@ -59,9 +60,7 @@ impl Lookup<'_> {
                 answers
             }
             Subject::Service { key, tag, mesh } => {
-                let catalog = &self.cluster.parts.catalog;
-                let all = if mesh { catalog.mesh_instances(key) } else { catalog.instances(key) }.await;
-                let all = all.map_err(|_| Unanswerable::CatalogAway)?.get();
+                let all = self.source.instances(key, mesh).await.map_err(|_| Unanswerable::CatalogAway)?;
                 let mut usable = Vec::from_iter(all.iter().map(|it| &**it).filter(|it| {
                     it.health() != Health::Critical
                         && tag.as_ref().is_none_or(|tag| it.service.has_tag(tag))
@@ -121,7 +120,7 @@ impl Lookup<'_> {
 
     /// A name that leads to the instance's address by itself.
     fn target(&self, instance: &Instance) -> Option<Name> {
-        let (Instance { node, service, .. }, datacenter) = (instance, self.cluster.datacenter());
+        let (Instance { node, service, .. }, datacenter) = (instance, self.source.datacenter());
         let Some(ip) = ip_of(host_of(instance)) else { return absolute(host_of(instance)) };
         if service.peer.is_some() {
             return absolute(&format!("{}.addr.{DOMAIN}", address_label(ip)));
@@ -131,7 +130,7 @@ impl Lookup<'_> {
     }
 
     fn node_name(&self, partition: &Partition, Node { name, .. }: &Node) -> Option<Name> {
-        let datacenter = self.cluster.datacenter();
+        let datacenter = self.source.datacenter();
         let is_host_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
         match partition.is_default() {
             true => absolute(&format!("{name}.node.{datacenter}.{DOMAIN}")),

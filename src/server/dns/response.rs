@@ -8,14 +8,11 @@ use hickory_proto::{
 };
 
 use super::{
+    Source,
     name::Unanswerable,
     records::{Group, Lookup, start_of_authority},
 };
-use crate::{
-    cluster::Cluster,
-    model::Node,
-    server::acl::{Acls, Rights},
-};
+use crate::model::Node;
 
 const HEADER_BYTES: usize = 12;
 const PLAIN_UDP_BYTES: u16 = 512;
@@ -24,9 +21,8 @@ const PLAIN_UDP_ANSWERS: usize = 3;
 pub(super) const MAX_UDP_BYTES: u16 = 4096;
 
 pub(in crate::server) struct Responder {
-    pub(in crate::server) cluster: Cluster,
+    pub(in crate::server) source: Source,
     pub(in crate::server) own_node: Arc<Node>,
-    pub(in crate::server) acls: Option<Arc<Acls>>,
 }
 
 impl Responder {
@@ -86,11 +82,8 @@ impl Responder {
         if !matches!(question.query_class, DNSClass::IN | DNSClass::ANY) {
             return Err(ResponseCode::Refused);
         }
-        let rights = match &self.acls {
-            Some(acls) => acls.rights(None).map_err(|_| ResponseCode::ServFail)?.0,
-            None => Rights::UNLIMITED,
-        };
-        let lookup = Lookup { cluster: &self.cluster, own_node: &self.own_node, rights };
+        let rights = self.source.rights().await.map_err(|_| ResponseCode::ServFail)?;
+        let lookup = Lookup { source: &self.source, own_node: &self.own_node, rights };
         lookup.groups(&question.name, question.query_type, 0).await.map_err(|reason| match reason {
             Unanswerable::NoSuchName => ResponseCode::NXDomain,
             Unanswerable::OutsideTheDomain => ResponseCode::Refused,

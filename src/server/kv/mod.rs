@@ -4,28 +4,29 @@ mod draft;
 mod sessions;
 mod table;
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::{sync::RwLock, time::Instant};
+use tokio::sync::RwLock;
 
 use self::{
     draft::{Draft, PENDING},
-    table::{KvTable, user_key},
+    table::user_key,
 };
 pub(super) use self::{
-    sessions::{Behavior, LIVENESS_CHECK, Session},
-    table::{Entry, Space},
+    sessions::{Behavior, Session},
+    table::{Entry, KvTable, Space},
 };
+use super::members::Members;
 use crate::{
     base::{
         error::{Error, Quoted, Result, ensure, error},
         lifecycle::Lifecycle,
     },
     catalog::StoredCatalog,
-    store::Writer,
+    cluster::Inside,
+    store::{Servers, Writer},
 };
 
 pub(super) const MAX_VALUE_BYTES: usize = 512 << 10;
@@ -37,13 +38,11 @@ const MAX_RESULT_BYTES: usize = 64 << 20;
 pub(super) struct Kv {
     pub(super) table: Arc<KvTable>,
     catalog: Arc<StoredCatalog>,
-    /// The server's node, which is alive for as long as anyone can ask.
-    own_node: String,
-    /// Held alone by a transaction that depends on which keys exist, which a store cannot guard.
+    servers: Arc<Servers>,
+    members: Arc<Members>,
+    /// Held alone by a transaction that depends on which keys exist, which a store cannot guard. Other
+    /// servers' writes make such a one start again.
     trees: RwLock<()>,
-    /// Until when each key that a session has lost cannot be locked.
-    delays: Mutex<HashMap<Arc<str>, Instant>>,
-    timers: sessions::Timers,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -78,20 +77,20 @@ pub(super) type Outcome = Result<Vec<(String, Entry)>, Vec<(usize, Error)>>;
 
 impl Kv {
     pub(super) fn start(
-        catalog: &Arc<StoredCatalog>,
-        own_node: &str,
+        cluster: &Inside,
+        members: &Arc<Members>,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let kv = Arc::new(Self {
             table: Arc::default(),
-            catalog: catalog.clone(),
-            own_node: own_node.into(),
+            catalog: cluster.stored.catalog.clone(),
+            servers: cluster.servers.clone(),
+            members: members.clone(),
             trees: RwLock::new(()),
-            delays: Mutex::default(),
-            timers: sessions::Timers::default(),
         });
-        catalog.replica.attach(kv.table.clone())?;
-        lifecycle.spawn(kv.clone().tend_sessions());
+        kv.catalog.replica.attach(kv.table.clone())?;
+        let tended = kv.clone();
+        kv.servers.lead(lifecycle, move |_| tended.clone().tend_sessions());
         Ok(kv)
     }
 
@@ -120,7 +119,8 @@ impl Kv {
                 Verb::Get | Verb::GetTree | Verb::CheckIndex | Verb::CheckSession | Verb::CheckNotExists
             )
         });
-        let _turn = match writes && verbs.iter().any(|verb| verb.is_on_tree()) {
+        let is_on_trees = writes && verbs.iter().any(|verb| verb.is_on_tree());
+        let _turn = match is_on_trees {
             true => (Some(self.trees.write().await), None),
             false => (None, Some(self.trees.read().await)),
         };
@@ -140,13 +140,28 @@ impl Kv {
                     MAX_RESULT_BYTES >> 20
                 );
             }
-            if failures.is_empty() { draft.finish().map(|()| Ok(results)) } else { Ok(Err(failures)) }
+            if !failures.is_empty() {
+                return Ok(Err(failures));
+            }
+            draft.finish()?;
+            // A lone deletion of a tree is one operation of the store's, and depends on nothing.
+            self.order(writer, is_on_trees && verbs.len() > 1);
+            Ok(Ok(results))
         };
         let (mut outcome, revision): (Outcome, _) = self.catalog.replica.write_numbered(plan).await?;
         let entries = outcome.iter_mut().flatten().map(|(_, entry)| entry);
         let indexes = entries.flat_map(|entry| [&mut entry.create_index, &mut entry.modify_index]);
         indexes.filter(|index| **index == PENDING).for_each(|index| *index = revision);
         Ok(outcome)
+    }
+
+    /// Orders a write against other servers' transactions on trees.
+    fn order(&self, writer: &mut Writer<'_>, is_on_trees: bool) {
+        match self.servers.are_several() {
+            true if is_on_trees => writer.exclusive("kv"),
+            true => writer.disturb("kv"),
+            false => {}
+        }
     }
 
     fn carry_out(
@@ -180,8 +195,11 @@ impl Kv {
                 draft.put(&key, new(holder, 0))?
             }
             Verb::Lock => {
-                let delayed = self.delays.lock().get(key.as_str()).is_some_and(|end| Instant::now() < *end);
-                ensure!(!delayed, Conflict, "failed to lock key {shown} due to lock delay");
+                ensure!(
+                    !self.table.is_delayed(&key),
+                    Conflict,
+                    "failed to lock key {shown} due to lock delay"
+                );
                 let alive =
                     draft.writer.get::<Session>(&space.session_key(session))?.is_some_and(|it| !it.ended);
                 ensure!(alive, NotFound, "invalid session {}", Quoted(session));

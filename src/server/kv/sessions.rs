@@ -3,24 +3,21 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
     Kv, Space,
-    table::{Entry, SESSIONS},
+    table::{Entry, RENEWALS, SESSIONS},
 };
 use crate::{
     base::error::{Quoted, Result, ensure, error},
     catalog::NodeView,
     model::{Health, Partition, Period, is_default},
+    server::members::LIVENESS_CHECK,
     store::{Record, Writer},
 };
 
-/// Consul's name for the check that a node is up.
-pub(in crate::server) const LIVENESS_CHECK: &str = "serfHealth";
-const MAX_LOCK_DELAY: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -57,12 +54,6 @@ pub(in crate::server) enum Behavior {
     Delete,
 }
 
-#[derive(Default)]
-pub(super) struct Timers {
-    /// When each session with a TTL lapses, by ID. After a restart they all start afresh.
-    deadlines: Mutex<HashMap<String, Instant>>,
-}
-
 impl Session {
     pub(super) fn decode(record: &Record) -> Result<Self> {
         Ok(Self { create_index: record.create_index, modify_index: record.create_index, ..record.json()? })
@@ -83,50 +74,42 @@ impl Kv {
         Ok(session.id)
     }
 
-    /// `None` if it has ended, or is about to.
-    pub(in crate::server) fn renew_session(&self, space: &Space, id: &str) -> Option<Arc<Session>> {
-        let session = self.table.session(space, id)?;
-        if let Some(patience) = session.patience() {
-            let (mut deadlines, now) = (self.timers.deadlines.lock(), Instant::now());
-            if deadlines.get(id).is_some_and(|deadline| *deadline <= now) {
-                return None;
+    /// `None` if it has ended. It is a write, so that the leader cannot end a session that any server has
+    /// just renewed.
+    pub(in crate::server) async fn renew_session(&self, space: &Space, id: &str) -> Result<Option<Session>> {
+        let renew = |writer: &mut Writer<'_>| {
+            let session = writer.record(&space.session_key(id)).map(Session::decode).transpose()?;
+            let session = session.filter(|session| !session.ended);
+            if session.as_ref().is_some_and(|session| session.patience().is_some()) {
+                writer.rewrite(&format!("{RENEWALS}{id}"), Default::default(), 0);
             }
-            deadlines.insert(id.into(), now + patience);
-        }
-        Some(session)
+            Ok(session)
+        };
+        self.catalog.replica.write(renew).await
     }
 
     pub(in crate::server) async fn destroy_session(&self, space: &Space, id: &str) -> Result<()> {
-        self.end(&space.session_key(id)).await
+        self.end(&space.session_key(id), |_, _| Ok(true)).await
     }
 
-    /// Ends the sessions that have lapsed, or whose node or checks have failed. Returns when the next
-    /// one lapses.
-    pub(in crate::server) async fn end_failed_sessions(&self) -> Result<Option<Instant>> {
-        let (mut failed, mut nodes) = (Vec::new(), HashMap::new());
-        let next = {
-            let (mut deadlines, now) = (self.timers.deadlines.lock(), Instant::now());
-            let mut earlier = std::mem::take(&mut *deadlines);
-            for (key, session) in self.table.sessions_under(SESSIONS) {
-                let deadline =
-                    session.patience().map(|patience| earlier.remove(&session.id).unwrap_or(now + patience));
-                deadlines.extend(deadline.map(|deadline| (session.id.clone(), deadline)));
-                let lapsed = deadline.is_some_and(|deadline| deadline <= now);
-                if session.ended || lapsed || self.check_ties(&session, &mut nodes).is_err() {
-                    failed.push(key);
-                }
-            }
-            deadlines.values().copied().filter(|deadline| now < *deadline).min()
-        };
-        let outcomes = join_all(Vec::from_iter(failed.iter().map(|key| self.end(key)))).await;
-        outcomes.into_iter().collect::<Result<()>>().map(|()| next)
+    /// Ends the sessions whose node or checks have failed.
+    pub(in crate::server) async fn end_failed_sessions(&self) -> Result<()> {
+        let (mut failed, mut nodes) = (self.table.sessions_under(SESSIONS), HashMap::new());
+        failed.retain(|(_, session)| session.ended || self.check_ties(session, &mut nodes).is_err());
+        join_all(Vec::from_iter(failed.iter().map(|(key, _)| self.end(key, |_, _| Ok(true)))))
+            .await
+            .into_iter()
+            .collect()
     }
 
+    /// The leader's task. Every session has its full time again from the start of the term.
     pub(super) async fn tend_sessions(self: Arc<Self>) {
         let mut news =
             self.table.watch_sessions().combine(&self.catalog.table.watch_everything(), |a, b| (*a, *b));
+        let began = Instant::now();
         loop {
-            let next = self.end_failed_sessions().await.unwrap_or_else(|error| {
+            let (failed, lapsed) = (self.end_failed_sessions().await, self.end_lapsed_sessions(began).await);
+            let next = failed.and(lapsed).unwrap_or_else(|error| {
                 tracing::warn!(%error, "cannot end a session");
                 Some(Instant::now() + RETRY)
             });
@@ -137,15 +120,32 @@ impl Kv {
         }
     }
 
+    /// Returns when the next one lapses.
+    async fn end_lapsed_sessions(&self, term_began: Instant) -> Result<Option<Instant>> {
+        let deadline =
+            |session: &Session| Some(self.table.heard(&session.id)?.max(term_began) + session.patience()?);
+        let has_lapsed = |session: &Session| deadline(session).is_some_and(|it| it <= Instant::now());
+        let is_due = |writer: &mut Writer<'_>, session: &Session| {
+            self.servers.fence(writer)?;
+            writer.record(&format!("{RENEWALS}{}", session.id));
+            Ok(has_lapsed(session))
+        };
+        let all = self.table.sessions_under(SESSIONS);
+        let lapsed = all.iter().filter(|(_, session)| has_lapsed(session));
+        let outcomes = join_all(Vec::from_iter(lapsed.map(|(key, _)| self.end(key, is_due)))).await;
+        outcomes.into_iter().collect::<Result<()>>()?;
+        Ok(all.iter().filter_map(|(_, session)| deadline(session)).min())
+    }
+
     /// `nodes` keeps those that have been looked up.
     fn check_ties(
         &self,
         session: &Session,
         nodes: &mut HashMap<(Partition, String), Arc<Option<NodeView>>>,
     ) -> Result<()> {
-        let is_here = session.node.eq_ignore_ascii_case(&self.own_node);
-        let mut ties = session.node_checks.iter().filter(|id| !is_here || *id != LIVENESS_CHECK).peekable();
-        if is_here && ties.peek().is_none() {
+        let is_server = self.members.is_live_server(&session.node);
+        let mut ties = session.node_checks.iter().filter(|id| !is_server || *id != LIVENESS_CHECK).peekable();
+        if is_server && ties.peek().is_none() {
             return Ok(());
         }
         let view = nodes
@@ -164,15 +164,17 @@ impl Kv {
 
     /// A session can hold more keys than one write can change. So it is first marked as ended, which
     /// stops it from taking more, and is deleted only once it holds none.
-    async fn end(&self, key: &str) -> Result<()> {
+    async fn end(&self, key: &str, is_due: impl Fn(&mut Writer<'_>, &Session) -> Result<bool>) -> Result<()> {
         let step = |writer: &mut Writer<'_>| {
             let Some(session) = writer.get::<Session>(key)? else { return Ok(false) };
+            if !session.ended && !is_due(writer, &session)? {
+                return Ok(false);
+            }
             let held = self.table.held_by(&session.id, Writer::MAX_RECORDS - 1);
             if session.ended && held.is_empty() {
+                writer.delete(&format!("{RENEWALS}{}", session.id))?;
                 return writer.delete(key).map(|()| false);
             }
-            let (mut delays, now) = (self.delays.lock(), Instant::now());
-            delays.retain(|_, end| now < *end);
             for key in held {
                 let Some(entry) = writer.record(&key).map(Entry::decode).transpose()? else { continue };
                 match session.behavior {
@@ -181,9 +183,10 @@ impl Kv {
                     }
                     Behavior::Delete => writer.delete(&key)?,
                 }
-                delays.insert(key, now + Duration::from_nanos(session.lock_delay).min(MAX_LOCK_DELAY));
             }
-            writer.put(key, &Session { ended: true, ..session }).map(|()| true)
+            writer.put(key, &Session { ended: true, ..session })?;
+            self.order(writer, false);
+            Ok(true)
         };
         let _turn = self.trees.read().await;
         while self.catalog.replica.write(step).await? {}

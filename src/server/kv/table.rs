@@ -3,16 +3,19 @@
 //! ```text
 //! kv/entry/<partition>/<namespace>/<key>  →  flags:u64 lock_index:u64 length:u8 session value
 //! kv/session/<partition>/<namespace>/<id> →  JSON
+//! kv/renewal/<id>                         →  nothing; written again by each renewal
 //! ```
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     ops::Bound,
     sync::Arc,
+    time::Duration,
 };
 
 use bytes::{Buf, BufMut, Bytes};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::Session;
 use crate::{
@@ -25,6 +28,8 @@ use crate::{
 };
 
 pub(super) const SESSIONS: &str = "kv/session/";
+pub(super) const RENEWALS: &str = "kv/renewal/";
+const MAX_LOCK_DELAY: Duration = Duration::from_secs(60);
 
 /// Keys and sessions are apart from those of every other space.
 #[derive(Clone)]
@@ -54,6 +59,10 @@ struct State {
     sessions: BTreeMap<Arc<str>, Arc<Session>>,
     /// By session ID.
     held: HashMap<String, BTreeSet<Arc<str>>>,
+    /// When this server saw each session begin or be renewed, by ID.
+    heard: HashMap<String, Instant>,
+    /// Until when each key that a session has lost cannot be locked. Every server times that for itself.
+    delays: HashMap<Arc<str>, Instant>,
     changes: u64,
     keys: Topics<Arc<str>, u64>,
     prefixes: Topics<String, u64>,
@@ -139,6 +148,14 @@ impl KvTable {
         under(&self.0.lock().sessions, prefix).map(|(key, it)| (key.clone(), it.clone())).collect()
     }
 
+    pub(super) fn heard(&self, session: &str) -> Option<Instant> {
+        self.0.lock().heard.get(session).copied()
+    }
+
+    pub(super) fn is_delayed(&self, key: &str) -> bool {
+        self.0.lock().delays.get(key).is_some_and(|end| Instant::now() < *end)
+    }
+
     pub(super) fn held_by(&self, session: &str, at_most: usize) -> Vec<Arc<str>> {
         self.0.lock().held.get(session).into_iter().flatten().take(at_most).cloned().collect()
     }
@@ -156,22 +173,25 @@ impl Table for KvTable {
     }
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
-        let (mut entries, mut sessions) = (Vec::new(), Vec::new());
+        let (mut entries, mut sessions, mut renewed) = (Vec::new(), Vec::new(), Vec::new());
         for update in updates {
-            match update.key.starts_with(SESSIONS) {
-                true => sessions.push((&update.key, update.parse(Session::decode)?)),
-                false => entries.push((&update.key, update.parse(Entry::decode)?)),
+            match update.key.strip_prefix(RENEWALS) {
+                Some(id) => renewed.push(id),
+                None if update.key.starts_with(SESSIONS) => {
+                    sessions.push((&update.key, update.parse(Session::decode)?))
+                }
+                None => entries.push((&update.key, update.parse(Entry::decode)?)),
             }
         }
-        let state = &mut *self.0.lock();
+        let (state, now) = (&mut *self.0.lock(), Instant::now());
+        for (key, session) in sessions {
+            state.set_session(key, session, now);
+        }
         for (key, entry) in entries {
             state.set_entry(key, entry);
         }
-        for (key, session) in sessions {
-            match session {
-                Some(session) => state.sessions.insert(key.clone(), Arc::new(session)),
-                None => state.sessions.remove(key),
-            };
+        for id in renewed {
+            state.heard.get_mut(id).into_iter().for_each(|heard| *heard = now);
         }
         state.changes += 1;
         for Update { key, .. } in updates {
@@ -185,6 +205,21 @@ impl Table for KvTable {
 }
 
 impl State {
+    /// Comes before the entries of the same write, while an ending session still holds them.
+    fn set_session(&mut self, key: &Arc<str>, session: Option<Session>, now: Instant) {
+        let old = self.sessions.remove(key);
+        if let Some(old) = old.as_ref().filter(|_| session.as_ref().is_none_or(|new| new.ended)) {
+            let end = now + Duration::from_nanos(old.lock_delay).min(MAX_LOCK_DELAY);
+            self.delays.retain(|_, end| now < *end);
+            self.delays.extend(self.held.get(&old.id).into_iter().flatten().map(|key| (key.clone(), end)));
+            self.heard.remove(&old.id);
+        }
+        if let Some(session) = session {
+            self.heard.extend((!session.ended).then(|| (session.id.clone(), now)));
+            self.sessions.insert(key.clone(), Arc::new(session));
+        }
+    }
+
     fn set_entry(&mut self, key: &Arc<str>, entry: Option<Entry>) {
         if let Some(old) = self.entries.remove(key)
             && let Some(keys) = self.held.get_mut(&old.session)

@@ -1,0 +1,112 @@
+//! A request to the HTTP API.
+
+use std::{
+    fmt::{self, Write},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::Method;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Serialize;
+
+use crate::{
+    base::{
+        error::{Result, error},
+        secret::Secret,
+    },
+    model::{Namespace, Partition, PeerName, ServiceKey},
+};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// A request, whichever server it goes to. It displays as its path and query.
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub(super) method: Method,
+    path: String,
+    query: String,
+    pub(super) body: Bytes,
+    pub(super) timeout: Duration,
+    /// The token to show instead of the client's own, which may be none.
+    pub(super) bearer: Option<Option<Secret>>,
+}
+
+impl Call {
+    pub(crate) fn new(method: Method, path: &str) -> Self {
+        // Long enough for a server to try every address of a peering token.
+        Self {
+            method,
+            path: path.into(),
+            query: String::new(),
+            body: Bytes::new(),
+            timeout: Duration::from_secs(60),
+            bearer: None,
+        }
+    }
+
+    pub(crate) fn get(path: &str) -> Self {
+        Self::new(Method::GET, path).timeout(Duration::from_secs(10))
+    }
+
+    pub(crate) fn put(path: &str) -> Self {
+        Self::new(Method::PUT, path)
+    }
+
+    pub(crate) fn segment(mut self, text: &str) -> Self {
+        _ = write!(self.path, "/{}", utf8_percent_encode(text, ESCAPED));
+        self
+    }
+
+    pub(crate) fn param(mut self, name: &str, value: impl fmt::Display) -> Self {
+        let separator = if self.query.is_empty() { '?' } else { '&' };
+        _ = write!(self.query, "{separator}{name}={}", utf8_percent_encode(&value.to_string(), ESCAPED));
+        self
+    }
+
+    /// Nothing for the default one, since Consul's free edition refuses the parameter.
+    pub(crate) fn namespace(self, namespace: &Namespace) -> Self {
+        if namespace.is_default() { self } else { self.param("ns", namespace) }
+    }
+
+    /// Likewise.
+    pub(crate) fn partition(self, partition: &Partition) -> Self {
+        if partition.is_default() { self } else { self.param("partition", partition) }
+    }
+
+    pub(crate) fn peer(self, peer: Option<&PeerName>) -> Self {
+        peer.into_iter().fold(self, |call, peer| call.param("peer", peer))
+    }
+
+    pub(crate) fn about(self, service: &ServiceKey) -> Self {
+        self.segment(service.name.as_str())
+            .namespace(&service.namespace)
+            .partition(&service.partition)
+            .peer(service.peer.as_ref())
+    }
+
+    pub(crate) fn json(self, body: &impl Serialize) -> Result<Self> {
+        let body =
+            serde_json::to_vec(body).map_err(|cause| error!(Internal, "cannot encode a request: {cause}"))?;
+        Ok(self.body(body.into()))
+    }
+
+    pub(crate) fn body(self, body: Bytes) -> Self {
+        Self { body, ..self }
+    }
+
+    #[cfg(feature = "server")]
+    pub(crate) fn on_behalf_of(self, bearer: Option<&Secret>) -> Self {
+        Self { bearer: Some(bearer.cloned()), ..self }
+    }
+
+    pub(crate) fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.path, self.query)
+    }
+}

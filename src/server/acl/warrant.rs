@@ -1,0 +1,42 @@
+//! A token's rights as a server hands them to an agent, which then decides for itself.
+
+use std::{sync::Arc, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Rights, grants::Grants, rules::Rule};
+use crate::{
+    base::{clock, error::Result},
+    model::Partition,
+};
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(in crate::server) struct Warrant {
+    /// The token's partition and rules, or `None` if the cluster has no ACLs.
+    grants: Option<(Partition, Arc<[Rule]>)>,
+    expires: Option<SystemTime>,
+}
+
+impl Warrant {
+    pub(in crate::server) fn of(rights: &Rights, expires: Option<SystemTime>) -> Self {
+        Self {
+            grants: rights.grants.as_ref().map(|it| (it.home.clone(), it.rules.as_slice().into())),
+            expires,
+        }
+    }
+
+    pub(in crate::server) fn is_unlimited(&self) -> bool {
+        self.grants.is_none()
+    }
+
+    pub(in crate::server) fn rights(&self) -> Result<Rights> {
+        match &self.grants {
+            _ if self.expires.is_some_and(|expiry| expiry <= clock::now()) => {
+                Err(super::not_found("the token has expired"))
+            }
+            Some((home, rules)) => Ok(Rights::of(Arc::new(Grants::new(home, rules.iter().cloned())))),
+            None => Ok(Rights::UNLIMITED),
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Making the catalog show what an agent has. The agent's word about its own node is final.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{LIVENESS_CHECK, Member, Members, liveness};
+use crate::{
+    base::{
+        error::{ErrorKind, Quoted, Result, ensure, error},
+        secret::Secret,
+    },
+    model::{Check, Health, Instance, Node, Partition, Service},
+    server::{acl::Rights, agent::OWN_SERVICE},
+    store::Writer,
+};
+
+const MAX_SERVICES: usize = 4096;
+
+/// All that is on an agent's node.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(in crate::server) struct NodeState {
+    #[serde(rename = "AgentID")]
+    pub(in crate::server) agent_id: String,
+    pub(in crate::server) address: String,
+    pub(in crate::server) port: u16,
+    pub(in crate::server) version: String,
+    pub(in crate::server) checks: Vec<Check>,
+    pub(in crate::server) services: Vec<Holding>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(in crate::server) struct Holding {
+    pub(in crate::server) service: Service,
+    pub(in crate::server) checks: Vec<Check>,
+    /// The one that it was registered with.
+    pub(in crate::server) token: Option<Secret>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(in crate::server) struct Receipt {
+    /// Of what the catalog shows. When it changes, somebody else has been at the node.
+    pub(in crate::server) fingerprint: String,
+    /// Why, by the service's ID.
+    pub(in crate::server) refused: BTreeMap<String, String>,
+}
+
+impl Members {
+    /// `by` may write the node, which covers health and removals. To add a service or to redefine one takes
+    /// the right to that service too, from `by` or from the token that registered it.
+    pub(in crate::server) async fn mirror(
+        &self,
+        (partition, node): (&Partition, Node),
+        NodeState { agent_id, port, version, mut checks, services, .. }: NodeState,
+        by: &Rights,
+        rights_of: impl Fn(Option<&Secret>) -> Result<Rights>,
+    ) -> Result<Receipt> {
+        node.validate()?;
+        ensure!(services.len() <= MAX_SERVICES, TooLarge, "a node has over {MAX_SERVICES} services");
+        let (name, address) = (node.name.clone(), node.address.clone());
+        ensure!(
+            !self.is_live_server(&name),
+            Conflict,
+            "the node {} is a server; choose another name",
+            Quoted(&name)
+        );
+        let member = Member {
+            name,
+            partition: partition.clone(),
+            address,
+            port,
+            version,
+            agent_id: Some(agent_id),
+            failed_since: None,
+        };
+        checks.retain(|check| check.service_id.is_empty() && check.id != LIVENESS_CHECK);
+        checks.push(liveness(Health::Passing));
+        let (node, view) = (Arc::new(node), self.catalog.watch_node(partition, &member.name).get());
+        let stored = Option::as_ref(&view).map(|view| view.instances.as_slice()).unwrap_or_default();
+
+        // A node that is returning stays critical until its services are as they now are.
+        let is_returning =
+            self.roll.member(partition, &member.name).is_some_and(|it| it.failed_since.is_some());
+        let set_node = |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, &checks);
+        self.admit(&member, |writer| if is_returning { Ok(()) } else { set_node(writer) }).await?;
+        let (mut refused, mut kept) = (BTreeMap::new(), HashSet::new());
+        for Holding { service, mut checks, token } in services {
+            checks.retain(|check| !check.service_id.is_empty());
+            let instance = Instance { node: node.clone(), service, checks };
+            let old = stored.iter().find(|old| old.key() == instance.key());
+            let has_checks = |old: &Instance| {
+                old.checks.iter().filter(|it| !it.service_id.is_empty()).eq(&instance.checks)
+            };
+            let is_defined = old.is_some_and(|old| old.service == instance.service);
+            let put = async {
+                let service = &instance.service;
+                ensure!(
+                    service.partition == *partition && service.id != OWN_SERVICE,
+                    Invalid,
+                    "it is not the agent's"
+                );
+                if !is_defined && by.need_to_register(service).is_err() {
+                    rights_of(token.as_ref())?.need_to_register(service)?;
+                }
+                if is_defined && old.is_some_and(|old| has_checks(old)) {
+                    return Ok(());
+                }
+                self.write_as(&member, |writer| self.catalog.put_instance(writer, &instance)).await
+            };
+            match put.await {
+                Ok(()) => _ = kept.insert(instance.key()),
+                Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut) => {
+                    return Err(error);
+                }
+                Err(error) => _ = refused.insert(instance.service.id, error.to_string()),
+            }
+        }
+        let gone = Vec::from_iter(stored.iter().map(|old| old.key()).filter(|key| !kept.contains(key)));
+        for part in gone.chunks(Writer::MAX_RECORDS) {
+            let delete = |writer: &mut Writer<'_>| {
+                part.iter().try_for_each(|key| self.catalog.delete_instance(writer, key))
+            };
+            self.write_as(&member, delete).await?;
+        }
+        if is_returning {
+            self.write_as(&member, set_node).await?;
+        }
+        Ok(Receipt { fingerprint: self.fingerprint(&member), refused })
+    }
+
+    /// `NotFound` tells the agent to send its state.
+    pub(in crate::server) async fn heartbeat(
+        &self,
+        partition: &Partition,
+        name: &str,
+        agent_id: &str,
+    ) -> Result<Receipt> {
+        let member = self.roll.member(partition, name);
+        match member.filter(|it| it.agent_id.as_deref() == Some(agent_id) && it.failed_since.is_none()) {
+            Some(member) if self.renew(&member).await? => {
+                Ok(Receipt { fingerprint: self.fingerprint(&member), ..Receipt::default() })
+            }
+            _ => Err(error!(NotFound, "the node {} has no lease", Quoted(name))),
+        }
+    }
+
+    /// Fails if `member` has meanwhile left or failed, which a late write must not undo.
+    async fn write_as(&self, member: &Member, plan: impl Fn(&mut Writer<'_>) -> Result<()>) -> Result<()> {
+        let guarded = |writer: &mut Writer<'_>| {
+            let is_member = writer.get::<Member>(&member.key())?.as_ref() == Some(member);
+            ensure!(is_member, Unavailable, "the node has left or failed meanwhile");
+            plan(writer)
+        };
+        self.catalog.replica.write(guarded).await
+    }
+
+    fn fingerprint(&self, member: &Member) -> String {
+        let view = self.catalog.watch_node(&member.partition, &member.name).get();
+        let shown = Option::as_ref(&view).map(|view| (&view.node, &view.node_checks, &view.instances));
+        Secret::new(serde_json::to_string(&shown).unwrap_or_default()).digest().expose().into()
+    }
+}

@@ -1,0 +1,60 @@
+//! This server's own place among the members and in the catalog.
+
+use std::sync::Arc;
+
+use super::{HEARTBEAT, LIVENESS_CHECK, Members, liveness};
+use crate::{
+    base::error::Result,
+    catalog::upsert,
+    model::{Check, Health, Instance, Node, Service},
+    server::agent::OWN_SERVICE,
+    store::Writer,
+};
+
+impl Members {
+    /// Renews the lease, and puts back whatever a lapse or a restore has taken away. A server that stops lets
+    /// its lease run out, so that a restart does not turn its services critical.
+    pub(in crate::server) async fn attend(&self, node: &Arc<Node>) -> Result<()> {
+        let (own, are_several) = (&self.own, self.servers.are_several());
+        let view = self.catalog.watch_node(&own.partition, &own.name).get();
+        let is_listed = Option::as_ref(&view).is_some_and(|view| {
+            view.instance(&Default::default(), OWN_SERVICE).is_some_and(|it| it.node == *node)
+                && view.check(LIVENESS_CHECK).map_or(!are_several, |(it, _)| it.status == Health::Passing)
+        });
+        let is_member = self.roll.member(&own.partition, &own.name).as_ref() == Some(own);
+        if is_listed && is_member && (!are_several || self.renew(own).await?) {
+            return Ok(());
+        }
+        let mut entry = Instance::on_node(
+            Node::clone(node),
+            Service { port: own.port, ..Service::new(OWN_SERVICE.parse()?) },
+        );
+        entry.checks.extend(are_several.then(|| liveness(Health::Passing)));
+        self.admit(own, |writer| self.catalog.put_instance(writer, &entry)).await?;
+        for partition in self.partitions_of(own) {
+            let revive = |checks: &mut Vec<Check>| {
+                if checks.iter().any(|check| check.id == LIVENESS_CHECK) {
+                    upsert(checks, &liveness(Health::Passing));
+                }
+            };
+            let plan = |writer: &mut Writer<'_>| {
+                self.catalog.edit_checks(writer, (&partition, &own.name), None, revive)
+            };
+            self.catalog.replica.write(plan).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn keep_attending(self: Arc<Self>, node: Arc<Node>) {
+        let (mut restores, mut is_settled) = (self.catalog.replica.restored_at(), true);
+        loop {
+            tokio::select! {
+                _ = restores.changed() => {}
+                () = tokio::time::sleep(HEARTBEAT), if self.servers.are_several() || !is_settled => {}
+            }
+            let attended = self.attend(&node).await;
+            is_settled =
+                attended.inspect_err(|error| tracing::debug!(%error, "cannot renew this node")).is_ok();
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! Putting a server or an agent together.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use tokio::net::{TcpListener, ToSocketAddrs};
+use tokio_rustls::TlsAcceptor;
+
+use super::{
+    Server, Settings, VERSION,
+    acl::{Acls, Rights},
+    agent::{Agents, OWN_SERVICE},
+    api::{self, Host, Role, Services},
+    dns,
+    guard::Guard,
+    kv::Kv,
+    listener,
+    members::{Member, Members},
+    uplink::{Memory, Uplink},
+};
+use crate::{
+    base::{
+        admission,
+        error::{ErrorKind, Result, ResultExt, ensure, error},
+        lifecycle::{Lifecycle, Owner},
+    },
+    cluster::{Cluster, Stored},
+    config::ConfigChange,
+    files::{tls_client::ClientTls, tls_server::ServerTls},
+    mesh::Mesh,
+    model::{ConfigEntry, HostPort, Node, Partition, ServiceDefinition},
+    remote::RemoteBuilder,
+    store::Store,
+    telemetry::{Expiry, Metrics, warn_daily},
+};
+
+/// The sockets, bound and not yet served.
+struct Front {
+    socket: TcpListener,
+    address: SocketAddr,
+    dns: Option<dns::Sockets>,
+    tls: Option<TlsAcceptor>,
+    /// Those of the API, and at an agent those with which it reaches the servers.
+    files: (Option<ServerTls>, Option<ClientTls>),
+    guard: Guard,
+}
+
+pub(super) async fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+    let found = tokio::net::lookup_host(address).await.map(Vec::from_iter);
+    found.map_err(|cause| error!(Invalid, "the HTTP API's address must be host:port: {cause}"))
+}
+
+pub(super) async fn server(
+    cluster: Cluster,
+    mut settings: Settings,
+    addresses: &[SocketAddr],
+) -> Result<Server> {
+    let (services, entries) = std::mem::take(&mut settings.files).split_off_services();
+    let (services, entries, inside) =
+        (services.services()?, entries.config_entries()?, cluster.inside.clone());
+    let peering = cluster.peering_addr().and_then(HostPort::of_listener);
+    let host =
+        settings.node_address.as_deref().or(peering.as_ref().map(HostPort::host)).unwrap_or("127.0.0.1");
+    HostPort::new(host, 1).at("node_address")?;
+    let name = settings.node_name.clone().unwrap_or_else(|| match cluster.peering_addr() {
+        Some(own) if inside.servers.are_several() => {
+            format!("{}-server-{}-{}", cluster.datacenter(), host.replace(['.', ':'], "-"), own.port())
+        }
+        _ => format!("{}-server", cluster.datacenter()),
+    });
+    let node = Arc::new(Node { datacenter: cluster.datacenter().to_string(), ..Node::new(&name, host) });
+    node.validate()?;
+    // This can wait for a predecessor's lease, and meanwhile clients should find the port closed.
+    inside.servers.take_name(&name).await?;
+    let front = Front::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
+    let acls = open_acls(&cluster, settings.acl, settings.acl_reset).await?;
+
+    let (lifecycle, owner) = Lifecycle::new(Some(&cluster.parts.lifecycle));
+    let (catalog, port) =
+        (inside.stored.catalog.clone(), cluster.peering_addr().unwrap_or(front.address).port());
+    let (partition, address, version) = (Partition::default(), host.into(), VERSION.into());
+    let own = Member { name, partition, address, port, version, agent_id: None, failed_since: None };
+    let members = Members::start(&inside, own, &node, &lifecycle).await?;
+    let listed = cluster.catalog().instances(OWN_SERVICE).await?.get();
+    ensure!(
+        listed.iter().any(|it| it.node == node),
+        Unsupported,
+        "a server needs the cluster's built-in catalog"
+    );
+    let agents = Arc::new(Agents::start(&catalog, &node, None, &cluster.parts.dialer, &lifecycle)?);
+    seed_config(&cluster, entries).await?;
+    seed_services(&agents, &Partition::default(), &services).await?;
+
+    let replica = catalog.replica.clone();
+    inside.servers.lead(&lifecycle, move |_| replica.clone().clear_abandoned_restores());
+    let (kv, counted) = (Kv::start(&inside, &members, &lifecycle)?, members.clone());
+    let metrics = cluster.metrics().and(move |out| counted.measure(out));
+    let source = dns::Source::Server(cluster.clone(), acls.clone());
+    let role =
+        Role::Server(Services { cluster: inside, members, kv, acls, heeds_acls: settings.acl.is_some() });
+    Ok(front.serve(&cluster, Host { catalog, agents, role, port, metrics, lifecycle }, source, owner))
+}
+
+pub(super) async fn agent(
+    servers: RemoteBuilder,
+    store: Arc<dyn Store>,
+    mut settings: Settings,
+    addresses: &[SocketAddr],
+) -> Result<Server> {
+    ensure!(
+        settings.acl.is_none(),
+        Invalid,
+        "whether there are ACLs is for the servers to say, not an agent"
+    );
+    let services = std::mem::take(&mut settings.files).services()?;
+    let host = settings.node_address.as_deref().unwrap_or("127.0.0.1");
+    HostPort::new(host, 1).at("node_address")?;
+    let (lifecycle, owner) = Lifecycle::new(None);
+    let catalog = Stored::open(store, &lifecycle).await?.catalog;
+    let (memory, remote) = Memory::recall(&catalog.replica, servers, settings.node_name.as_deref()).await?;
+    let node =
+        Arc::new(Node { datacenter: remote.datacenter().to_string(), ..Node::new(&memory.node, host) });
+    node.validate()?;
+    let mut front = Front::bind(&settings, addresses, host, memory.has_acls()).await?;
+    front.files.1 = Some(remote.tls_files.clone());
+
+    let (mesh, port) = (Mesh::clone(&remote), front.address.port());
+    let partition = &mesh.parts.partition;
+    let uplink = Uplink::open(remote, memory.clone(), &catalog, (&node, port)).await?;
+    // Nothing is stored until the servers have had their say, so that a name that they refuse can be changed.
+    uplink.join().await?;
+    memory.store(&catalog.replica).await?;
+    catalog.replica.write(|writer| catalog.put_node(writer, partition, &node, [].into_iter())).await?;
+    let agents =
+        Arc::new(Agents::start(&catalog, &node, Some(partition.clone()), &mesh.parts.dialer, &lifecycle)?);
+    seed_services(&agents, partition, &services).await?;
+    uplink.start(&lifecycle).await;
+
+    let measured = uplink.clone();
+    let (metrics, source) =
+        (Metrics::new(move |out| measured.measure(out)), dns::Source::Agent(uplink.clone()));
+    Ok(front.serve(
+        &mesh,
+        Host { catalog, agents, role: Role::Agent(uplink), port, metrics, lifecycle },
+        source,
+        owner,
+    ))
+}
+
+impl Front {
+    async fn bind(settings: &Settings, addresses: &[SocketAddr], host: &str, has_acls: bool) -> Result<Self> {
+        let (files, authenticates) = (settings.tls.open()?, settings.tls.client_roots.is_some());
+        let tls = files.as_ref().map(ServerTls::config).transpose()?.map(|config| Arc::new(config).into());
+        // Before binding, so that the port is never open at all.
+        let exposed = addresses.iter().find(|address| !address.ip().to_canonical().is_loopback());
+        if let Some(address) = exposed.filter(|_| !authenticates && !has_acls && !settings.allow_remote) {
+            return Err(error!(
+                Denied,
+                "anyone who could reach the HTTP API on {address} would control the cluster; listen on \
+                 loopback, turn on ACLs, require client certificates, or allow that with --insecure-allow-remote"
+            ));
+        }
+        let (socket, address) = admission::bind(addresses).await.context("the HTTP API")?;
+        let dns = match &settings.dns {
+            Some(address) => Some(dns::Sockets::bind(address).await.context("DNS")?),
+            None => None,
+        };
+        let allowed_hosts = [settings.allowed_hosts.as_slice(), &[host.into()]].concat();
+        Ok(Self {
+            socket,
+            address,
+            dns,
+            tls,
+            files: (files, None),
+            guard: Guard { allowed_hosts, checks_host: !authenticates },
+        })
+    }
+
+    fn serve(self, mesh: &Mesh, mut host: Host, source: dns::Source, owner: Owner) -> Server {
+        let Self { socket, address, dns, tls, files: (served, shown), guard } = self;
+        let (limits, lifecycle, dns_address) =
+            (&mesh.parts.limits, host.lifecycle.clone(), dns.as_ref().map(|it| it.address));
+        if let Some(dns) = dns {
+            dns.serve(dns::Responder { source, own_node: host.agents.node.clone() }, limits, &lifecycle);
+        }
+        let files = move || {
+            let all =
+                served.iter().flat_map(ServerTls::expiries).chain(shown.iter().flat_map(ClientTls::expiries));
+            Vec::from_iter(all.map(Expiry::of_file))
+        };
+        lifecycle.spawn(warn_daily(files.clone()));
+        host.metrics = host.metrics.and(move |out| files().iter().for_each(|file| file.measure(out)));
+        let (metrics, lingers) = (host.metrics.clone(), host.catalog.replica.store.is_shared());
+        listener::serve(socket, tls, Arc::new(guard), api::router(mesh, host), (limits, lingers), &lifecycle);
+        Server { address, dns_address, lifecycle, metrics, _held: (owner, mesh.clone()) }
+    }
+}
+
+async fn seed_services(agents: &Agents, home: &Partition, services: &[ServiceDefinition]) -> Result<()> {
+    for service in services {
+        let agent = agents.of(service.clone().or_in_partition(home).partition())?;
+        if agent.has(service.namespace(), service.id()) {
+            tracing::info!("the service {} is registered already, and is left as it is", service.id());
+        } else {
+            agent.register((&Rights::UNLIMITED, None), service, true).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn open_acls(
+    cluster: &Cluster,
+    enabled: Option<bool>,
+    reset: Option<u64>,
+) -> Result<Option<Arc<Acls>>> {
+    let replica = &cluster.inside.stored.replica;
+    let bootstrapped = Acls::bootstrap_index(replica).await?;
+    ensure!(
+        enabled.is_some() || bootstrapped.is_none(),
+        Denied,
+        "this cluster has ACLs; start it with --acl, or let everyone do everything with --insecure-without-acl"
+    );
+    let enabled = enabled == Some(true);
+    if enabled && (bootstrapped.is_none() || bootstrapped == reset) {
+        tracing::warn!("the next caller of `meshpact acl bootstrap` will control this cluster");
+    } else if reset.is_some() {
+        tracing::warn!("--acl-reset has no effect: it is not the index that a refused bootstrap names");
+    }
+    enabled.then(|| Acls::open(replica, cluster.datacenter(), reset).map(Arc::new)).transpose()
+}
+
+async fn seed_config(cluster: &Cluster, entries: Vec<ConfigEntry>) -> Result<()> {
+    let (config, mut absent) = (cluster.config(), Vec::new());
+    for entry in entries {
+        match &*config.get(entry.key().clone()).await?.get() {
+            None => absent.push(ConfigChange::put(entry).if_index(0)),
+            Some(stored) if stored.body() == entry.body() => {}
+            Some(_) => tracing::warn!("the stored {} differs from its file, and is kept", entry.key()),
+        }
+    }
+    if absent.is_empty() {
+        return Ok(());
+    }
+    match config.apply(absent.clone()).await {
+        // Servers that start together are given the same files.
+        Err(error) if error.kind() == ErrorKind::Conflict && cluster.inside.servers.are_several() => {
+            for change in &absent {
+                config.get(change.key.clone()).await?.get().as_ref().as_ref().ok_or(error.clone())?;
+            }
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}

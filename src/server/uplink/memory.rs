@@ -1,0 +1,99 @@
+//! What an agent keeps beside its node, so that it can start while the servers are away.
+//!
+//! ```text
+//! agent/memory                  who it is
+//! agent/view                    its last view of the catalog
+//! agent/token/<namespace>/<id>  the token that a service was registered with
+//! ```
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    base::{
+        error::{Quoted, Result, ensure},
+        secret::Secret,
+    },
+    cluster::AGENT_KEY,
+    model::{Datacenter, Partition},
+    remote::{Call, Remote, RemoteBuilder},
+    server::acl::Warrant,
+    store::{Replica, Writer},
+};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(in crate::server) struct Memory {
+    #[serde(rename = "ID")]
+    pub(super) id: String,
+    pub(in crate::server) node: String,
+    datacenter: Datacenter,
+    partition: Partition,
+    /// That of a request without a token. `None` if the default token is not valid.
+    pub(super) default_warrant: Option<Warrant>,
+}
+
+impl Memory {
+    /// Only an agent's first start needs a server.
+    pub(in crate::server) async fn recall(
+        replica: &Replica,
+        servers: RemoteBuilder,
+        node: Option<&str>,
+    ) -> Result<(Self, Remote)> {
+        let read = |writer: &mut Writer<'_>| {
+            let is_a_clusters = writer.record("authority").is_some() || replica.store.is_shared();
+            ensure!(!is_a_clusters, Conflict, "the store is a server's; give the agent one of its own");
+            writer.get::<Self>(AGENT_KEY)
+        };
+        if let Some(known) = replica.write(read).await? {
+            let remote = servers.connect_to(Some(known.datacenter.clone())).await?;
+            ensure!(
+                node.is_none_or(|node| node.eq_ignore_ascii_case(&known.node))
+                    && remote.parts.partition == known.partition,
+                Conflict,
+                "the data directory belongs to the node {} of the partition {}",
+                Quoted(&known.node),
+                known.partition
+            );
+            return Ok((known, remote));
+        }
+        ensure!(node.is_some(), Invalid, "a new agent needs a name for its node");
+        let remote = servers.connect().await?;
+        let reply = remote.client().read(&rights_call(None)).await?;
+        ensure!(
+            reply.status != http::StatusCode::NOT_FOUND,
+            Unsupported,
+            "an agent needs meshpact servers, and this is Consul"
+        );
+        let memory = Self {
+            id: uuid::Uuid::new_v4().to_string(),
+            node: node.unwrap_or_default().into(),
+            datacenter: remote.datacenter().clone(),
+            partition: remote.parts.partition.clone(),
+            default_warrant: (reply.status != http::StatusCode::FORBIDDEN)
+                .then(|| reply.decode())
+                .transpose()?,
+        };
+        Ok((memory, remote))
+    }
+
+    pub(in crate::server) fn has_acls(&self) -> bool {
+        !self.default_warrant.as_ref().is_some_and(Warrant::is_unlimited)
+    }
+
+    pub(in crate::server) async fn store(&self, replica: &Replica) -> Result<()> {
+        replica.write(|writer| writer.put(AGENT_KEY, self)).await
+    }
+
+    pub(super) async fn store_default(replica: &Replica, warrant: &Option<Warrant>) -> Result<()> {
+        let update = |writer: &mut Writer<'_>| {
+            let memory = writer.get::<Self>(AGENT_KEY)?;
+            memory
+                .map_or(Ok(()), |it| writer.put(AGENT_KEY, &Self { default_warrant: warrant.clone(), ..it }))
+        };
+        replica.write(update).await
+    }
+}
+
+pub(super) fn rights_call(token: Option<&Secret>) -> Call {
+    Call::get("/v1/meshpact/rights").on_behalf_of(token)
+}

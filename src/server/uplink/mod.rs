@@ -1,0 +1,122 @@
+//! An agent's tie to the servers. It keeps its node alive and mirrored there, learns what tokens may do, and
+//! holds a view of the catalog for when they are away.
+
+mod memory;
+mod mirror;
+mod view;
+mod warrants;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+pub(super) use self::{memory::Memory, view::Overview};
+use self::{mirror::Progress, view::View, warrants::Warrants};
+use crate::{
+    base::{
+        clock,
+        error::Result,
+        lifecycle::Lifecycle,
+        watch::{Publisher, Watch},
+    },
+    catalog::StoredCatalog,
+    model::Node,
+    remote::{Call, Client, Remote, Reply},
+    telemetry::Exposition,
+};
+
+/// For a question that someone is waiting on, before the next server is tried.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(1500);
+
+pub(super) struct Uplink {
+    pub(super) remote: Remote,
+    pub(super) view: View,
+    /// This node alone.
+    catalog: Arc<StoredCatalog>,
+    node: Arc<Node>,
+    port: u16,
+    agent_id: String,
+    away_since: Publisher<Option<SystemTime>>,
+    progress: Publisher<Progress>,
+    warrants: Warrants,
+}
+
+impl Uplink {
+    pub(super) async fn open(
+        remote: Remote,
+        memory: Memory,
+        catalog: &Arc<StoredCatalog>,
+        (node, port): (&Arc<Node>, u16),
+    ) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            view: View::load(&catalog.replica, &remote.parts.partition).await?,
+            warrants: Warrants::new(memory.default_warrant),
+            remote,
+            catalog: catalog.clone(),
+            node: node.clone(),
+            port,
+            agent_id: memory.id,
+            away_since: Publisher::new(None),
+            progress: Publisher::new(Progress::default()),
+        }))
+    }
+
+    pub(super) async fn start(self: &Arc<Self>, lifecycle: &Lifecycle) {
+        lifecycle.spawn(self.clone().keep_mirroring(lifecycle.clone()));
+        lifecycle.spawn(self.clone().follow_catalog());
+        self.flush().await;
+    }
+
+    pub(super) fn client(&self) -> &Client {
+        self.remote.client()
+    }
+
+    /// `None` while some server answers that is in touch with the store.
+    pub(super) fn away_since(&self) -> Watch<Option<SystemTime>> {
+        self.away_since.watch()
+    }
+
+    /// The next heartbeat that is answered ends it.
+    pub(super) fn note_absence(&self) {
+        self.away_since.update(|since| {
+            since.is_none().then(|| {
+                tracing::warn!("no server answers; going on from the last view");
+                Some(clock::now())
+            })
+        });
+    }
+
+    pub(super) fn measure(&self, out: &mut Exposition) {
+        let (away, progress) = (self.away_since().get().map(clock::since), self.progress.watch().get());
+        out.gauge("servers_reachable", "Whether this agent can reach a server.").is(away.is_none());
+        out.view_age(away);
+        out.gauge("node_mirrored", "Whether the servers took this node's last change.")
+            .is(progress.fingerprint.is_some());
+        out.gauge("services_refused", "This node's services that the servers will not list.")
+            .is(progress.refused.len());
+    }
+
+    fn is_away(&self) -> bool {
+        self.away_since().get().is_some()
+    }
+
+    fn note_presence(&self) {
+        self.away_since
+            .update(|since| since.inspect(|_| tracing::info!("the servers answer again")).map(|_| None));
+    }
+
+    /// For a call that may be made twice. Gives each server a short time.
+    async fn ask(&self, call: Call) -> Result<Reply> {
+        let (call, mut attempts) = (call.timeout(ATTEMPT_TIMEOUT), self.client().server_count());
+        loop {
+            attempts -= 1;
+            match self.client().send(&call).await {
+                Ok(reply) if !reply.status.is_server_error() => return Ok(reply),
+                outcome if attempts == 0 => return outcome?.ok(),
+                Ok(reply) => self.client().move_on(reply.turn),
+                Err(_) => {}
+            }
+        }
+    }
+}
