@@ -31,7 +31,7 @@ async fn over_udp(api: &Api, packets: &[&[u8]]) -> Vec<u8> {
     response[..length].into()
 }
 
-async fn ask(api: &Api, name: &str, kind: RecordType) -> Message {
+pub async fn ask(api: &Api, name: &str, kind: RecordType) -> Message {
     let (mut stream, query) = (
         TcpStream::connect(api.server.dns_addr().unwrap()).await.unwrap(),
         question(name, kind).to_vec().unwrap(),
@@ -42,7 +42,7 @@ async fn ask(api: &Api, name: &str, kind: RecordType) -> Message {
     Message::from_vec(&response).unwrap()
 }
 
-fn data(records: &[Record]) -> Vec<String> {
+pub fn data(records: &[Record]) -> Vec<String> {
     let mut all = Vec::from_iter(records.iter().map(|record| record.data.to_string()));
     all.sort();
     all

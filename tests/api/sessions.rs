@@ -7,15 +7,15 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-async fn session(api: &Api, body: Value) -> String {
+pub async fn session(api: &Api, body: Value) -> String {
     text(&api.put("session/create", body).await["ID"])
 }
 
-async fn locks(api: &Api, key: &str, session: &str) -> bool {
+pub async fn locks(api: &Api, key: &str, session: &str) -> bool {
     api.put(&format!("kv/{key}?acquire={session}"), session.into()).await == true
 }
 
-async fn is_alive(api: &Api, session: &str) -> bool {
+pub async fn is_alive(api: &Api, session: &str) -> bool {
     api.read(&format!("session/info/{session}")).await != json!([])
 }
 

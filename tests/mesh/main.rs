@@ -26,6 +26,7 @@ mod relay;
 mod replication;
 mod requests;
 mod revocation;
+mod rotation;
 mod store;
 mod store_faults;
 mod token;

@@ -10,3 +10,4 @@ mod durability;
 mod harness;
 mod operators;
 mod sidecar;
+mod upkeep;

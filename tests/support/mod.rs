@@ -6,6 +6,7 @@ mod link;
 mod pki;
 mod ports;
 mod proxies;
+mod shared;
 mod traffic;
 
 use std::{fmt::Debug, time::Duration};
@@ -21,6 +22,7 @@ pub use pki::*;
 pub use ports::free_port;
 pub use proxies::*;
 use serde_json::Value;
+pub use shared::SharedStore;
 pub use traffic::*;
 
 /// Fails the test if `work` takes 60 s of real time, whatever tokio's clock is doing.
@@ -176,4 +178,12 @@ pub async fn ports_become(mesh: &meshpact::Mesh, service: impl Into<Target>, por
         all.iter().map(|it| it.service.port).eq(ports.iter().copied())
     })
     .await;
+}
+
+/// The value of the sample that is written as `series`, such as `meshpact_members{status="alive"}`.
+#[track_caller]
+pub fn sample(metrics: impl ToString, series: &str) -> f64 {
+    let text = metrics.to_string();
+    let value = text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok());
+    value.unwrap_or_else(|| panic!("no {series} in:\n{text}"))
 }

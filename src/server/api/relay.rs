@@ -13,7 +13,7 @@ use http::{
     request::Parts,
 };
 use http_body::Body as _;
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tokio::time::Instant;
 use tower_service::Service;
 
@@ -21,7 +21,7 @@ use super::{
     Api,
     gate::{self, BODY_TIMEOUT},
     reply::{Reply, turned_away},
-    request::{MAX_WAIT, PARTITION_HEADER, Params},
+    request::{MAX_WAIT, NODE_HEADER, PARTITION_HEADER, Params},
 };
 use crate::{
     base::{
@@ -53,6 +53,7 @@ pub(super) async fn pass_on(api: Api, mut discovery: Router, request: Request) -
     remove_hop_by_hop(&mut head.headers);
     // They have passed this agent's guard, and are not the server's name.
     [HOST, ORIGIN, EXPECT].into_iter().for_each(|name| _ = head.headers.remove(name));
+    head.headers.insert(NODE_HEADER, escaped(&api.agents.node.name)?);
     if head.method != Method::GET {
         return write(&api, &head, body).await;
     }
@@ -145,6 +146,11 @@ fn request(head: &Parts, body: Body) -> Result<http::Request<Body>> {
     *request.uri_mut() = target.ok_or_else(|| error!(Invalid, "the request has no path"))?.clone().into();
     (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), head.headers.clone());
     Ok(request)
+}
+
+fn escaped(text: &str) -> Result<HeaderValue> {
+    let escaped = utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
+    escaped.try_into().map_err(|cause| error!(Internal, "{cause}"))
 }
 
 fn passed_back(mut response: http::Response<hyper::body::Incoming>) -> Response {

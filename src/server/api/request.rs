@@ -4,6 +4,7 @@ use std::{str::FromStr, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderName, request::Parts};
+use percent_encoding::percent_decode;
 use serde::de::DeserializeOwned;
 
 use super::Api;
@@ -19,6 +20,8 @@ use crate::{
 };
 
 pub(super) const PARTITION_HEADER: HeaderName = HeaderName::from_static("x-consul-partition");
+/// The node of the agent that passed a request on. It is only a default, and grants nothing.
+pub(super) const NODE_HEADER: HeaderName = HeaderName::from_static("x-meshpact-node");
 pub(super) const MAX_WAIT: Duration = Duration::from_secs(600);
 const USUAL_WAIT: Duration = Duration::from_secs(300);
 
@@ -28,6 +31,8 @@ pub(super) struct Params {
     path: String,
     pairs: Vec<(String, String)>,
     pub(super) partition: Partition,
+    /// The node that the caller is on.
+    pub(super) node: String,
 }
 
 /// The body as it came.
@@ -49,7 +54,10 @@ impl Params {
         let named =
             pairs.iter().find(|(name, _)| name == "partition").map(|(_, value)| value.into()).or_else(header);
         let partition = Partition::or_default(&named.unwrap_or_default()).at("partition")?;
-        let params = Self { path: parts.uri.path().into(), pairs, partition };
+        let node =
+            parts.headers.get(NODE_HEADER).map(|name| percent_decode(name.as_bytes()).decode_utf8_lossy());
+        let node = node.map_or_else(|| api.agents.node.name.clone(), Into::into);
+        let params = Self { path: parts.uri.path().into(), pairs, partition, node };
         params.validate(api).map(|()| params)
     }
 

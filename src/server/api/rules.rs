@@ -359,7 +359,7 @@ pub(super) fn sessions_in(space: &Space) -> Object<'_> {
 }
 
 pub(super) fn session_create(asked: &Asked<'_>) -> Result<()> {
-    let node = sessions::Wanted::read(asked.api, asked.content)?.node;
+    let node = sessions::Wanted::read(asked.params, asked.content)?.node;
     asked.need(Write, sessions_in(&asked.params.space()?).named(&node))
 }
 

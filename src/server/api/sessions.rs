@@ -51,18 +51,14 @@ struct ServiceCheck {
 }
 
 impl Wanted {
-    pub(super) fn read(api: &Api, content: &Content) -> Result<Self> {
+    pub(super) fn read(params: &Params, content: &Content) -> Result<Self> {
         ensure!(
             content.0.len() <= MAX_TEXT_BYTES,
             TooLarge,
             "a session's body is over {MAX_TEXT_BYTES} bytes"
         );
         let wanted: Self = content.json_or_nothing()?.lenient()?;
-        Ok(if wanted.node.is_empty() {
-            Self { node: api.agents.node.name.clone(), ..wanted }
-        } else {
-            wanted
-        })
+        Ok(if wanted.node.is_empty() { Self { node: params.node.clone(), ..wanted } } else { wanted })
     }
 
     fn lock_delay(&self) -> Result<Duration> {
@@ -74,7 +70,7 @@ impl Wanted {
 }
 
 pub(super) async fn create(api: Api, params: Params, content: Content) -> Reply {
-    let wanted = Wanted::read(&api, &content)?;
+    let wanted = Wanted::read(&params, &content)?;
     let lock_delay = wanted.lock_delay()?.as_nanos().try_into().unwrap_or(u64::MAX);
     let Wanted { name, node, checks, node_checks, service_checks, behavior, ttl, .. } = wanted;
     if !ttl.is_empty() && !ttl.parse::<Period>().is_ok_and(|ttl| ttl.0.is_zero() || TTLS.contains(&ttl.0)) {

@@ -1,0 +1,299 @@
+//! The agents of machines that are not servers.
+
+use std::time::{Duration, Instant};
+
+use hickory_proto::{op::ResponseCode, rr::RecordType::A};
+use meshpact::{ErrorKind, Remote, RemoteBuilder, Server, Target, model::Health, parts::MemoryStore};
+use serde_json::{Value, json};
+
+use crate::{
+    dns::{ask, data},
+    harness::*,
+    sessions::{is_alive, session},
+    support::*,
+};
+
+const AGENT_RULES: &str = r#"node "n1" { policy = "write" }
+    node_prefix "" { policy = "read" }  service_prefix "" { policy = "read" }"#;
+
+async fn agent_with(
+    server: &Api,
+    servers: RemoteBuilder,
+    store: &MemoryStore,
+    node: &str,
+) -> meshpact::Result<Api> {
+    let agent =
+        Server::agent(servers, store.clone()).node_name(node).node_address("10.0.0.7").dns("127.0.0.1:0");
+    let agent = soon(agent.bind("127.0.0.1:0")).await?;
+    Ok(Api { cluster: server.cluster.clone(), server: agent, admin: server.admin.clone() })
+}
+
+/// With the link over which it reaches `server`.
+async fn agent(server: &Api, store: &MemoryStore) -> (Api, Link) {
+    let link = Link::to(server.address()).await;
+    let mut servers = Remote::builder().address(link.address());
+    if !server.admin.is_empty() {
+        servers = servers.token(&server.token("default", &[AGENT_RULES]).await);
+    }
+    (agent_with(server, servers, store, "n1").await.unwrap(), link)
+}
+
+fn service(name: &str) -> Value {
+    json!({"Name": name, "Port": 80, "Check": {"TTL": "1h", "Status": "passing"}})
+}
+
+async fn statuses(api: &Api, service: &str) -> Value {
+    api.column(&format!("health/checks/{service}"), "/Status").await
+}
+
+async fn addresses(api: &Api, name: &str) -> Vec<String> {
+    data(&ask(api, name, A).await.answers)
+}
+
+#[tokio::test]
+async fn it_keeps_its_node_runs_its_checks_and_passes_on_the_rest() {
+    let server = Api::start("east").await;
+    let (agent, _link) = agent(&server, &MemoryStore::new()).await;
+    agent.register(service("web")).await;
+    assert_eq!(server.column("catalog/service/web", "/Node").await, json!(["n1"]));
+    assert_eq!(server.read("agent/services").await, json!({}));
+    agent.put("agent/check/warn/service:web", Value::Null).await;
+    assert_eq!(statuses(&server, "web").await, json!(["warning"]));
+
+    let (socket, address) = closed_port();
+    agent.register(json!({"Name": "db", "Check": {"TCP": address, "Interval": "1s"}})).await;
+    let _listener = socket.listen(1).unwrap();
+    eventually(async || statuses(&server, "db").await == json!(["passing"])).await;
+
+    agent.put("kv/a", json!("1")).await;
+    let parked = format!("kv/a?raw&index={}", agent.get("kv/a").await.index());
+    assert_eq!(tokio::join!(agent.get(&parked), server.put("kv/a", json!("2"))).0.text, "2");
+    assert_eq!(agent.column("agent/members", "/Tags/role").await, json!(["consul", "node"]));
+    assert_eq!(agent.read("agent/self").await["Config"]["Server"], false);
+    assert_eq!(addresses(&agent, "web.service.consul").await, ["10.0.0.7"]);
+
+    // The agent's word is final.
+    server.put("catalog/deregister", json!({"Node": "n1", "ServiceID": "web"})).await;
+    eventually(async || statuses(&server, "web").await == json!(["warning"])).await;
+    agent.put("agent/service/deregister/web", Value::Null).await;
+    assert_eq!(server.read("catalog/service/web").await, json!([]));
+    let alias = json!({"Name": "far", "AliasNode": "other"});
+    agent.call("PUT", "agent/check/register", alias).await.is(400, "AliasNode");
+}
+
+#[tokio::test]
+async fn a_workload_runs_through_an_agent() {
+    let server = Api::start("east").await;
+    let (agent, link) = agent(&server, &MemoryStore::new()).await;
+    let remote = agent.remote().await;
+    remote.intentions().allow("web", "db").await.unwrap();
+    echo_service(&remote, "db").await;
+    let web = workload(&remote, "web").await;
+    assert!(can_call(&web, "db").await);
+    link.cut();
+    eventually(async || web.stale_for().is_some()).await;
+    assert!(can_call(&web, "db").await);
+    link.lead_to(server.address());
+    remote.intentions().deny("web", "db").await.unwrap();
+    eventually(async || !can_call(&web, "db").await).await;
+}
+
+#[tokio::test]
+async fn a_killed_agents_instances_go_critical_in_the_peer_and_a_leaving_ones_go_at_once() {
+    let (server, west, store) = (Api::start("east").await, cluster("west").await, MemoryStore::new());
+    peer(&server.cluster, &west).await;
+    share(&server.cluster, "web", "west").await;
+    let imported = async |wanted: &[Health]| {
+        let instances = west.catalog().instances(Target::peer("east", "web")).await;
+        until(instances, |all| all.iter().map(|it| it.health()).eq(wanted.iter().copied())).await;
+    };
+    let (first, _link) = agent(&server, &store).await;
+    first.register(service("web")).await;
+    let held = session(&first, Value::Null).await;
+    assert_eq!(server.read(&format!("session/info/{held}")).await[0]["Node"], "n1");
+    imported(&[Health::Passing]).await;
+    server.call("PUT", "agent/force-leave/n1", Value::Null).await.is(409, "is running");
+
+    let killed = Instant::now();
+    drop(first);
+    imported(&[Health::Critical]).await;
+    assert!(killed.elapsed() < Duration::from_secs(10));
+    eventually(async || server.column("agent/members", "/Status").await == json!([1, 4])).await;
+    eventually(async || !is_alive(&server, &held).await).await;
+
+    let (second, _link) = agent(&server, &store).await;
+    imported(&[Health::Passing]).await;
+    second.server.shutdown(Duration::from_secs(5)).await;
+    assert_eq!(server.column("catalog/nodes", "/Node").await, json!(["east-server"]));
+    imported(&[]).await;
+}
+
+#[tokio::test]
+async fn a_dead_node_is_removed_by_an_operator_or_after_three_days() {
+    let server = Api::guarded(builder("east")).await;
+    let reader =
+        server.token("default", &[r#"operator = "read"  node_prefix "" { policy = "write" }"#]).await;
+    let state = json!({"AgentID": "1", "Address": "10.0.0.1", "Port": 1, "Version": "", "Checks": [], "Services": []});
+    for node in ["n1", "n2"] {
+        server.put(&format!("meshpact/node/{node}"), state.clone()).await;
+    }
+    let clock = Clock::stop();
+    let members_become = async |step, wanted: f64| {
+        let failed = eventually(async || {
+            sample(server.server.metrics(), "meshpact_members{status=\"failed\"}") == wanted
+        });
+        clock.run(step, failed).await;
+    };
+    members_become(Duration::from_secs(1), 2.0).await;
+    server.call_as(&reader, "PUT", "agent/force-leave/n1", Value::Null).await.is(403, "operator:write");
+    server.put("agent/force-leave/n1", Value::Null).await;
+    assert_eq!(server.column("catalog/nodes", "/Node").await, json!(["east-server", "n2"]));
+    members_become(Duration::from_secs(3600), 0.0).await;
+    assert_eq!(server.column("catalog/nodes", "/Node").await, json!(["east-server"]));
+}
+
+#[tokio::test]
+async fn with_every_server_down_it_answers_from_its_last_view_even_after_a_restart() {
+    let (server, west, store) = (Api::start("east").await, cluster("west").await, MemoryStore::new());
+    peer(&server.cluster, &west).await;
+    west.catalog().register(instance("far", 1)).await.unwrap();
+    share(&west, "far", "east").await;
+    imports_become(&server.cluster, "west", &["far"]).await;
+    server.register(json!({"Name": "unasked", "Address": "10.0.0.2"})).await;
+    let (agent, link) = agent(&server, &store).await;
+    eventually(async || addresses(&agent, "east-server.node.consul").await == ["127.0.0.1"]).await;
+    server.register(json!({"Name": "asked", "Address": "10.0.0.3"})).await;
+    assert_eq!(addresses(&agent, "asked.service.consul").await, ["10.0.0.3"]);
+    link.cut();
+
+    for (name, address) in [
+        ("asked.service", "10.0.0.3"),
+        ("unasked.service", "10.0.0.2"),
+        ("far.service.west.peer", "10.0.0.1"),
+    ] {
+        assert_eq!(addresses(&agent, &format!("{name}.consul")).await, [address]);
+    }
+    assert_eq!(ask(&agent, "absent.service.consul", A).await.metadata.response_code, ResponseCode::NXDomain);
+    let stale = agent.get("health/service/unasked?passing").await;
+    assert_eq!(
+        (&stale.json()[0]["Service"]["Address"], stale.headers["x-consul-knownleader"].as_bytes()),
+        (&json!("10.0.0.2"), &b"false"[..])
+    );
+    for path in ["kv/a", "health/service/unasked?consistent"] {
+        agent.get(path).await.is(503, "no answer");
+    }
+    assert_eq!(sample(agent.server.metrics(), "meshpact_servers_reachable"), 0.0);
+
+    drop(agent);
+    let agent = agent_with(&server, Remote::builder().address(link.address()), &store, "n1").await.unwrap();
+    assert_eq!(addresses(&agent, "unasked.service.consul").await, ["10.0.0.2"]);
+    agent.register(service("meanwhile")).await;
+    let parked =
+        format!("health/service/meanwhile?index={}", agent.get("health/service/meanwhile").await.index());
+    let (woken, ()) = tokio::join!(agent.get(&parked), async { link.lead_to(server.address()) });
+    assert_eq!(woken.headers["x-consul-knownleader"], "true");
+    eventually(async || statuses(&server, "meanwhile").await == json!(["passing"])).await;
+}
+
+#[tokio::test]
+async fn it_restores_its_registrations_to_servers_that_have_lost_them() {
+    let server = Api::start("east").await;
+    let (agent, link) = agent(&server, &MemoryStore::new()).await;
+    agent.register(service("web")).await;
+    agent.put("agent/maintenance?enable=true", Value::Null).await;
+    let fresh = Api::start("east").await;
+    link.lead_to(fresh.address());
+    eventually(async || statuses(&fresh, "web").await == json!(["passing"])).await;
+    assert_eq!(fresh.column("health/state/critical", "/CheckID").await, json!(["_node_maintenance"]));
+}
+
+#[tokio::test]
+async fn it_leaves_a_frozen_server_and_takes_its_waiting_queries_along() {
+    let server = Api::start("east").await;
+    let link = Link::to(server.address()).await;
+    let servers = Remote::builder().address(format!("{},{}", link.address(), server.address()));
+    let agent = agent_with(&server, servers, &MemoryStore::new(), "n1").await.unwrap();
+    let parked = format!("kv/a?raw&index={}", agent.get("kv/a").await.index());
+    link.stall();
+    assert_eq!(tokio::join!(agent.get(&parked), server.put("kv/a", json!("1"))).0.text, "1");
+    assert_eq!(server.read("health/state/critical").await, json!([]));
+}
+
+#[tokio::test]
+async fn a_request_has_the_rights_of_its_own_token_and_never_the_agents() {
+    let server = Api::guarded(builder("east")).await;
+    let web = server.token_for("default", json!({"ServiceIdentities": [{"ServiceName": "web"}]})).await;
+    let unseen = server.token_for("default", json!({"ServiceIdentities": [{"ServiceName": "web"}]})).await;
+    let (agent, link) = agent(&server, &MemoryStore::new()).await;
+    let register = async |token: &str, name: &str| {
+        agent.call_as(token, "PUT", "agent/service/register", service(name)).await
+    };
+    register("", "web").await.is(403, "service:write");
+    register(&web, "db").await.is(403, "service:write");
+    register("unknown", "web").await.is(403, "ACL not found");
+    register(&web, "web").await.json();
+    assert_eq!(statuses(&server, "web").await, json!(["passing"]));
+    let anonymous = async || agent.call_as("", "GET", "health/service/web", Value::Null).await.json();
+    assert_eq!((anonymous().await, addresses(&agent, "web.service.consul").await), (json!([]), vec![]));
+    assert_eq!(agent.column("health/service/web", "/Node/Node").await, json!(["n1"]));
+
+    link.cut();
+    agent.call_as(&web, "PUT", "agent/check/fail/service:web", Value::Null).await.json();
+    assert_eq!(
+        agent.call_as(&web, "GET", "health/service/web", Value::Null).await.json()[0]["Node"]["Node"],
+        "n1"
+    );
+    assert_eq!((anonymous().await, addresses(&agent, "web.service.consul").await), (json!([]), vec![]));
+    register(&unseen, "web").await.is(503, "has not seen the token");
+
+    // Health is the node's to report, even once the service's token has gone.
+    let accessor =
+        server.call_as(&web, "GET", "acl/token/self", Value::Null).await.json()["AccessorID"].take();
+    server.call("DELETE", &format!("acl/token/{}", text(&accessor)), Value::Null).await.json();
+    link.lead_to(server.address());
+    eventually(async || statuses(&server, "web").await == json!(["critical"])).await;
+    register(&web, "web").await.is(403, "ACL not found");
+}
+
+#[tokio::test]
+async fn a_nodes_token_alone_cannot_add_a_service_or_touch_another_node() {
+    let server = Api::guarded(builder("east")).await;
+    let token = server.token("default", &[AGENT_RULES]).await;
+    let services = json!([{"Service": {"ID": "db", "Service": "db"}, "Checks": [], "Token": token}]);
+    let state = json!({"AgentID": "1", "Address": "10.0.0.1", "Port": 1, "Version": "", "Checks": [], "Services": services});
+    let receipt = server.call_as(&token, "PUT", "meshpact/node/n1", state.clone()).await.json();
+    assert!(text(&receipt["Refused"]["db"]).contains("service:write"));
+    assert_eq!(server.read("catalog/service/db").await, json!([]));
+    server.call_as(&token, "PUT", "meshpact/node/n2", state).await.is(403, "node:write");
+}
+
+#[tokio::test]
+async fn a_name_or_a_store_that_is_anothers_is_refused() {
+    let (server, store) = (Api::start("east").await, MemoryStore::new());
+    let (_agent, _link) = agent(&server, &store).await;
+    let start = async |store: &MemoryStore, node| {
+        agent_with(&server, Remote::builder().address(server.address()), store, node).await.map(drop)
+    };
+    let unused = MemoryStore::new();
+    refused(start(&unused, "N1").await, ErrorKind::Conflict, "another agent is running");
+    refused(start(&unused, "east-server").await, ErrorKind::Conflict, "is a server");
+    start(&unused, "n2").await.unwrap();
+    refused(start(&store, "n3").await, ErrorKind::Conflict, "belongs to the node \"n1\"");
+    refused(builder("east").store(store).start().await, ErrorKind::Conflict, "an agent's");
+    let servers = MemoryStore::new();
+    builder("west").store(servers.clone()).start().await.unwrap();
+    refused(start(&servers, "n4").await, ErrorKind::Conflict, "a server's");
+}
+
+#[tokio::test]
+async fn it_belongs_to_one_partition() {
+    let server = Api::start("east").await;
+    let servers = Remote::builder().address(server.address()).partition("retail");
+    let agent = agent_with(&server, servers, &MemoryStore::new(), "n1").await.unwrap();
+    agent.register(service("stock")).await;
+    assert_eq!(agent.column("catalog/service/stock", "/Node").await, json!(["n1"]));
+    assert_eq!(server.read("catalog/service/stock").await, json!([]));
+    assert_eq!(server.column("catalog/service/stock?partition=retail", "/Node").await, json!(["n1"]));
+    agent.call("PUT", "agent/service/register?partition=bank", service("x")).await.is(400, "retail");
+    assert_eq!(agent.read("catalog/service/stock?partition=bank").await, json!([]));
+}

@@ -1,0 +1,237 @@
+//! Saving the whole cluster, and putting it back.
+
+use std::{io::Read, sync::atomic::Ordering::SeqCst, time::Duration};
+
+use meshpact::{
+    Archive, Cluster, ErrorKind, PeeringState, Remote, Target,
+    parts::{MemoryStore, Store},
+};
+use serde_json::{Value, json};
+
+use crate::{harness::*, support::*};
+
+async fn save(api: &Api) -> Archive {
+    admin(api).await.save_snapshot(|_, _| {}).await.unwrap()
+}
+
+async fn restore(api: &Api, archive: &Archive) -> meshpact::Result<()> {
+    soon(admin(api).await.restore_snapshot(archive, |_, _| {})).await
+}
+
+async fn admin(api: &Api) -> Remote {
+    if api.admin.is_empty() { api.remote().await } else { api.remote_as(&api.admin, "default").await }
+}
+
+/// Sends any bytes, as a client that verifies nothing would.
+async fn upload(api: &Api, token: &str, bytes: &[u8]) -> (u16, String) {
+    use tokio::io::AsyncWriteExt;
+    let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
+    let head = format!(
+        "PUT /v1/snapshot HTTP/1.1\r\nhost: localhost\r\nx-consul-token: {token}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+        bytes.len()
+    );
+    socket.write_all(&[head.as_bytes(), bytes].concat()).await.unwrap();
+    raw_http(socket, "").await
+}
+
+/// `archive` with its state changed, and with checksums that hold unless `keep_sums`.
+fn edited(archive: &Archive, keep_sums: bool, edit: impl Fn(&mut Vec<u8>)) -> Vec<u8> {
+    let mut files = Vec::new();
+    for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive.as_bytes())).entries().unwrap() {
+        let (mut entry, mut content) = (entry.unwrap(), Vec::new());
+        entry.read_to_end(&mut content).unwrap();
+        files.push((entry.path().unwrap().display().to_string(), content));
+    }
+    edit(&mut files[1].1);
+    let sum = |(name, content): &(String, Vec<u8>)| {
+        let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, content);
+        format!("{}  {name}\n", String::from_iter(hash.as_ref().iter().map(|byte| format!("{byte:02x}"))))
+    };
+    if !keep_sums {
+        files[2].1 = String::from_iter(files[..2].iter().map(sum)).into();
+    }
+    let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
+    for (name, content) in files {
+        let mut header = tar::Header::new_ustar();
+        header.set_size(content.len() as u64);
+        tar.append_data(&mut header, name, content.as_slice()).unwrap();
+    }
+    tar.into_inner().unwrap().finish().unwrap()
+}
+
+/// Scenario O1.
+#[tokio::test]
+async fn watchers_proxies_and_a_peer_see_an_older_snapshot_and_then_what_follows() {
+    let (api, west) = (Api::start("east").await, cluster("west").await);
+    peer(&api.cluster, &west).await;
+    share(&api.cluster, "db", "west").await;
+    share(&west, "far", "east").await;
+    api.cluster.catalog().register(instance("db", 1)).await.unwrap();
+    api.cluster.intentions().allow("web", "echo").await.unwrap();
+    echo_service(&api.cluster, "echo").await;
+    api.put("kv/a", json!("old")).await;
+    let (saved, archive) = (api.read("kv/a").await, save(&api).await);
+
+    let remote = api.remote().await;
+    let (web, watched) = (workload(&remote, "web").await, remote.catalog().instances("db").await.unwrap());
+    assert!(can_call(&web, "echo").await);
+    api.put("kv/a", json!("new")).await;
+    api.put("kv/b", json!("new")).await;
+    api.cluster.catalog().register(instance("db", 2)).await.unwrap();
+    api.cluster.intentions().deny("web", "echo").await.unwrap();
+    west.catalog().register(instance("far", 9)).await.unwrap();
+    let all_show = async |ports: &[u16]| {
+        until(Ok(watched.clone()), |all| all.iter().map(|it| it.service.port).eq(ports.iter().copied()))
+            .await;
+        ports_become(&west, Target::peer("east", "db"), ports).await;
+        ports_become(&api.cluster, Target::peer("west", "far"), &[9]).await;
+    };
+    all_show(&[1, 2]).await;
+    eventually(async || !can_call(&web, "echo").await).await;
+
+    let (of_key, of_service) = (api.get("kv/a").await.index(), api.get("health/service/db").await.index());
+    let parked = [format!("kv/a?index={of_key}"), format!("health/service/db?index={of_service}")];
+    let (key, service, restored) =
+        tokio::join!(api.get(&parked[0]), api.get(&parked[1]), restore(&api, &archive));
+    restored.unwrap();
+    assert!(key.json() == saved && key.index() > of_service && service.index() > of_service);
+    api.get("kv/b").await.is(404, "");
+    all_show(&[1]).await;
+    eventually(async || can_call(&web, "echo").await).await;
+
+    api.cluster.catalog().register(instance("db", 3)).await.unwrap();
+    all_show(&[1, 3]).await;
+    assert!(api.get("health/service/db").await.index() > service.index());
+    // Patroni waits on a key's own index, and takes any other in the answer for a change.
+    let own = &saved[0]["ModifyIndex"];
+    assert_eq!(api.get(&format!("kv/a?index={own}&wait=10ms")).await.index(), *own);
+    assert_eq!(api.put(&format!("kv/a?cas={own}"), json!("next")).await, true);
+}
+
+#[tokio::test]
+async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_indexes() {
+    let (old, west) = (Api::start("east").await, cluster("west").await);
+    let link = peer_over_link(&old.cluster, &west).await;
+    share(&old.cluster, "db", "west").await;
+    let large = instance("db", 1).with_tag(&"x".repeat(3 << 20));
+    old.cluster.catalog().register(large).await.unwrap();
+    for number in 0..300 {
+        old.put(&format!("kv/{number}"), json!("x")).await;
+    }
+    let (archive, keys) = (save(&old).await, old.read("kv/?recurse").await);
+    old.cluster.shutdown(Duration::ZERO).await;
+
+    let store = MemoryStore::new();
+    let new = Api::of(Cluster::builder("east").store(SharedStore::over(&store))).await;
+    new.put("kv/dropped", json!("x")).await;
+    for _ in 0..2 {
+        restore(&new, &archive).await.unwrap();
+    }
+    assert_eq!(new.read("kv/?recurse").await, keys);
+    new.put("kv/next", json!("x")).await;
+    assert!(new.read("kv/next").await[0]["CreateIndex"].as_u64().unwrap() > archive.index());
+    let size: usize = store.snapshot().await.unwrap().entries.iter().map(|it| it.value.len()).sum();
+    assert!((3 << 20..4 << 20).contains(&size), "{size}");
+
+    link.lead_to(new.cluster.peering_addr().unwrap());
+    reaches(&new.cluster, "west", PeeringState::Active).await;
+    new.cluster.catalog().register(instance("db", 2)).await.unwrap();
+    ports_become(&west, Target::peer("east", "db"), &[1, 2]).await;
+    let joined = Api::of(Cluster::builder("east").store(SharedStore::over(&store))).await;
+    assert_eq!(joined.read("kv/?recurse").await, new.read("kv/?recurse").await);
+}
+
+#[tokio::test]
+async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
+    let store = MemoryStore::new();
+    let api = Api::of(builder("east").store(store.clone())).await;
+    api.cluster.intentions().allow("web", "db").await.unwrap();
+    let archive = save(&api).await;
+    let (whole, revision) = (archive.as_bytes(), store.snapshot().await.unwrap().revision);
+    let replace = |old: &'static [u8], new: &'static [u8]| {
+        move |state: &mut Vec<u8>| {
+            let at = state.windows(old.len()).position(|it| it == old).unwrap();
+            state[at..at + old.len()].copy_from_slice(new);
+        }
+    };
+    let flipped = |at: usize| {
+        Vec::from_iter(whole.iter().enumerate().map(|(place, byte)| byte ^ u8::from(place == at)))
+    };
+    let cuts = (1..whole.len())
+        .step_by(97)
+        .chain([whole.len() - 1])
+        .map(|end| (whole[..end].to_vec(), 400, "snapshot"));
+    let flips = (20..whole.len()).step_by(97).map(|at| (flipped(at), 400, "snapshot"));
+    let others = [
+        (Vec::new(), 400, "empty"),
+        (b"{}".to_vec(), 400, "not a snapshot"),
+        (edited(&archive, true, replace(b"web", b"wet")), 400, "checksum"),
+        (edited(&archive, false, replace(b"meshpact\x01", b"meshpact\x02")), 400, "format 2"),
+        (edited(&archive, false, replace(b"meshpact", b"\0\0\0\0\0\0\0\0")), 400, "Consul's own"),
+        (edited(&archive, false, |state| _ = state.pop()), 400, "malformed"),
+        (edited(&archive, false, replace(b"authority", b"~uthority")), 400, "no server writes"),
+        (edited(&archive, false, replace(b"\"allow\"", b"\"alloy\"")), 400, "cannot be read"),
+        (save(&Api::start("west").await).await.as_bytes().into(), 409, "datacenter west"),
+        (save(&Api::guarded(builder("east")).await).await.as_bytes().into(), 409, "--acl"),
+    ];
+    for (bytes, status, words) in cuts.chain(flips).chain(others) {
+        let reply = upload(&api, "", &bytes).await;
+        assert!(
+            reply.0 == status && reply.1.contains(words),
+            "wanted {words:?} for {} bytes: {reply:?}",
+            bytes.len()
+        );
+    }
+    assert_eq!(store.snapshot().await.unwrap().revision, revision);
+    refused(Archive::from_bytes(flipped(200)), ErrorKind::Invalid, "snapshot");
+}
+
+#[tokio::test]
+async fn a_restore_that_dies_half_way_changes_nothing_and_is_cleared_away() {
+    let (store, source) = (MemoryStore::new(), Api::start("east").await);
+    for number in 0..8 {
+        source.put(&format!("kv/{number}"), json!("x".repeat(400_000))).await;
+    }
+    let (archive, way) = (save(&source).await, SharedStore::over(&store));
+    let api = Api::of(Cluster::builder("east").store(way.clone())).await;
+    api.put("kv/kept", json!("1")).await;
+    way.large_writes_left.store(2, SeqCst);
+    refused(restore(&api, &archive).await, ErrorKind::Unavailable, "the store is down");
+    api.cluster.shutdown(Duration::from_secs(5)).await;
+
+    let size =
+        async || store.snapshot().await.unwrap().entries.iter().map(|it| it.value.len()).sum::<usize>();
+    let restarted = Api::of(Cluster::builder("east").store(store.clone())).await;
+    assert!(restarted.read("kv/?keys").await == json!(["kept"]) && size().await > 1 << 20);
+    Clock::stop().run(Duration::from_secs(10), eventually(async || size().await < 100_000)).await;
+}
+
+#[tokio::test]
+async fn only_a_management_token_restores_and_a_snapshot_without_acls_keeps_the_clusters() {
+    let (open, api) = (Api::start("east").await, Api::guarded(builder("east")).await);
+    open.put("kv/a", json!("1")).await;
+    let archive = save(&open).await;
+    let lesser = [
+        api.token("default", &[r#"acl = "read"  operator = "write"  key_prefix "" { policy = "write" }"#])
+            .await,
+        api.token_for("retail", json!({"Policies": [{"Name": "global-management"}]})).await,
+    ];
+    for token in lesser {
+        let remote = api.remote_as(&token, "default").await;
+        refused(remote.restore_snapshot(&archive, |_, _| {}).await, ErrorKind::Denied, "acl:write");
+    }
+    restore(&api, &archive).await.unwrap();
+    assert_eq!(api.get("kv/a?raw").await.text, "1");
+    api.call_as("", "PUT", "acl/bootstrap", Value::Null).await.is(403, "no longer allowed");
+}
+
+#[tokio::test]
+async fn a_snapshot_of_format_1_still_restores() {
+    let api = Api::start("east").await;
+    restore(&api, &Archive::from_bytes(&include_bytes!("../data/format-1.snap")[..]).unwrap()).await.unwrap();
+    assert_eq!(api.get("kv/app/greeting?raw").await.text, "hello");
+    assert_eq!(api.column("catalog/service/web", "/Node").await, json!(["n1"]));
+    assert_eq!(api.column("agent/members", "/Name").await, json!(["east-server", "n1"]));
+    assert_eq!(api.column("peerings", "/Name").await, json!(["west"]));
+    assert_eq!(api.read("connect/ca/roots").await["Roots"].as_array().unwrap().len(), 2);
+}
