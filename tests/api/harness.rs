@@ -145,21 +145,28 @@ pub async fn exchange(
     headers: &[(&'static str, &str)],
     body: String,
 ) -> Reply {
+    soon(try_exchange(address, method, path, headers, body)).await.unwrap()
+}
+
+/// For a server that may be down. It waits for as long as one that is frozen.
+pub async fn try_exchange(
+    address: SocketAddr,
+    method: &str,
+    path: &str,
+    headers: &[(&'static str, &str)],
+    body: String,
+) -> Result<Reply, Box<dyn std::error::Error + Send + Sync>> {
     let request = Request::builder().method(method).uri(format!("/v1/{path}"));
     let mut request = request.header("host", address.to_string()).body(Body::from(body)).unwrap();
     for (name, value) in headers {
         request.headers_mut().insert(*name, value.parse().unwrap());
     }
-    let socket = TokioIo::new(TcpStream::connect(address).await.unwrap());
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await.unwrap();
+    let socket = TokioIo::new(TcpStream::connect(address).await?);
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
     tokio::spawn(connection);
-    let (head, body) = soon(sender.send_request(request)).await.unwrap().into_parts();
-    let body = http_body_util::BodyExt::collect(body).await.unwrap().to_bytes();
-    Reply {
-        status: head.status.as_u16(),
-        headers: head.headers,
-        text: String::from_utf8(body.into()).unwrap(),
-    }
+    let (head, body) = sender.send_request(request).await?.into_parts();
+    let body = http_body_util::BodyExt::collect(body).await?.to_bytes();
+    Ok(Reply { status: head.status.as_u16(), headers: head.headers, text: String::from_utf8(body.into())? })
 }
 
 pub async fn remote_at(addresses: impl std::fmt::Display) -> Remote {

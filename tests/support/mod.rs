@@ -132,7 +132,7 @@ pub async fn peered() -> (Cluster, Cluster) {
 }
 
 /// Exports `service` to `peer`, and lets all of that peer's services call it.
-pub async fn share(exporter: &Cluster, service: &str, peer: &str) {
+pub async fn share(exporter: &meshpact::Mesh, service: &str, peer: &str) {
     exporter.exports().add(service, Consumer::peer(peer)).await.unwrap();
     exporter.intentions().allow(Source::peer(peer, "*"), service).await.unwrap();
 }
