@@ -1,9 +1,15 @@
-//! `EtcdStore` against real etcd.
+//! `EtcdStore`, and the servers that share one, against real etcd.
 
 mod access;
+mod cut_off;
 mod failover;
+mod faults;
 mod history;
 pub mod members;
+mod peers;
+mod roster;
+mod scene;
+mod snapshots;
 
 use std::time::Duration;
 

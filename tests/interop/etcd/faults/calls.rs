@@ -1,0 +1,122 @@
+//! Calls through sidecars and a gateway that know only their agent: within the cluster, and to and from peers.
+
+use std::{net::SocketAddr, time::Duration};
+
+use meshpact::{Target, Workload};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+
+use super::load::{Client, Load};
+use crate::{
+    api::remote_at,
+    etcd::{
+        peers::Peers,
+        scene::{DATACENTER, Daemon, free_address, patiently},
+    },
+    process::Process,
+    support::*,
+};
+
+/// What the kinds of all these clients start with.
+pub const CALLS: &str = "calls";
+const PATIENCE: Duration = Duration::from_secs(5);
+
+enum Caller {
+    /// Connects to an upstream of `web` for each call.
+    Upstream(SocketAddr),
+    /// Keeps one connection to such an upstream.
+    Lasting(TcpStream),
+    /// Calls our `api` from a peer.
+    Peer(Workload),
+}
+
+/// Our `web` calls our `api` and each peer's `db`, and each peer calls `api`. Returns the proxies.
+pub async fn start(agent: &Daemon, peers: &Peers, load: &mut Load) -> [Process; 3] {
+    let (east, local) = (remote_at(agent.http).await, free_address());
+    east.intentions().allow("web", "api").await.unwrap();
+    let (mut upstreams, mut callers) = (vec![upstream("api", "", local)], Vec::new());
+    let mut outwards = vec![("within east".to_owned(), local)];
+    for (name, peer) in peers.both() {
+        echo_service(peer, "db").await;
+        share(peer, "db", DATACENTER).await;
+        share(&east, "api", name).await;
+        let address = free_address();
+        upstreams.push(upstream("db", name, address));
+        outwards.push((format!("to {name}"), address));
+        callers.push((format!("from {name}"), Caller::Peer(workload(peer, "web").await)));
+    }
+    let gateway = agent.spawn_meshpact(&format!("gateway --address {}", free_address()));
+    let proxies = [gateway, service(agent, "api", Vec::new()).await, service(agent, "web", upstreams).await];
+    for (route, address) in outwards {
+        patiently(async || Caller::Upstream(address).step().await.is_ok()).await;
+        let lasting = Caller::Lasting(TcpStream::connect(address).await.unwrap());
+        callers.extend([(format!("{route} on one connection"), lasting), (route, Caller::Upstream(address))]);
+    }
+    for (route, mut caller) in callers {
+        patiently(async || caller.step().await.is_ok()).await;
+        load.add(&format!("{CALLS} {route}"), caller);
+    }
+    proxies
+}
+
+impl Client for Caller {
+    async fn step(&mut self) -> Result<bool, String> {
+        let call = async {
+            match self {
+                Self::Upstream(address) => ping(TcpStream::connect(*address).await?).await,
+                Self::Lasting(stream) => ping(stream).await,
+                Self::Peer(workload) => {
+                    let stream = workload.connect(Target::peer(DATACENTER, "api")).await;
+                    ping(stream.map_err(std::io::Error::other)?).await
+                }
+            }
+        };
+        let outcome = tokio::time::timeout(PATIENCE, call).await.map_err(|_| "no answer")?;
+        outcome.map(|()| true).map_err(|error| error.to_string())
+    }
+}
+
+async fn ping(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Result<()> {
+    let sent = fastrand::u64(..);
+    stream.write_u64(sent).await?;
+    stream.flush().await?;
+    assert_eq!(stream.read_u64().await?, sent);
+    Ok(())
+}
+
+/// Starts an echo service, registers it, and returns its sidecar.
+async fn service(agent: &Daemon, name: &str, upstreams: Vec<Value>) -> Process {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (port, public) = (listener.local_addr().unwrap().port(), free_address());
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(echo(stream));
+        }
+    });
+    let sidecar = json!({
+        "Address": "127.0.0.1",
+        "Port": public.port(),
+        "Check": {"Name": "listening", "TCP": public.to_string(), "Interval": "1s"},
+        "Proxy": {
+            "LocalServiceAddress": "127.0.0.1",
+            "Config": {"bind_address": "127.0.0.1"},
+            "Upstreams": upstreams,
+        },
+    });
+    let service =
+        json!({"Name": name, "Address": "127.0.0.1", "Port": port, "Connect": {"SidecarService": sidecar}});
+    agent.put("agent/service/register", service).await;
+    agent.spawn_meshpact(&format!("sidecar --threads 1 --sidecar-for {name}"))
+}
+
+fn upstream(service: &str, peer: &str, address: SocketAddr) -> Value {
+    json!({
+        "DestinationName": service,
+        "DestinationPeer": peer,
+        "LocalBindAddress": address.ip(),
+        "LocalBindPort": address.port(),
+    })
+}

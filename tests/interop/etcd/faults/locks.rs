@@ -1,0 +1,129 @@
+//! Clients that contend for one lock, and the evidence that they never shared it.
+//!
+//! A holder reads a counter and writes it back one higher, guarded by its session alone and not by the
+//! counter's index. So two holders at once, or a stale read, would write some number twice.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::json;
+
+use super::load::Client;
+use crate::{
+    api::{Reply, text},
+    etcd::scene::{Daemon, attempt},
+};
+
+/// A whole turn takes less than the session's TTL, so that no holder may lose the lock.
+const PATIENCE: Duration = Duration::from_secs(2);
+const TTL: &str = "15s";
+
+pub struct Lock {
+    /// Every server and agent.
+    addresses: Vec<SocketAddr>,
+    holds: Mutex<Vec<Hold>>,
+}
+
+#[derive(Debug)]
+struct Hold {
+    /// When the client heard that it had the lock.
+    from: Instant,
+    /// Before it asked to let go.
+    until: Instant,
+    /// What it raised the counter to, if that was acknowledged.
+    count: Option<u64>,
+}
+
+struct Contender {
+    lock: Arc<Lock>,
+    home: SocketAddr,
+    session: Option<String>,
+}
+
+impl Lock {
+    pub async fn new(daemons: &[&Daemon]) -> Arc<Self> {
+        daemons[0].put("kv/counter", 0).await;
+        Arc::new(Self { addresses: daemons.iter().map(|it| it.http).collect(), holds: Mutex::default() })
+    }
+
+    pub fn client(self: &Arc<Self>, home: SocketAddr) -> impl Client + use<> {
+        Contender { lock: self.clone(), home, session: None }
+    }
+
+    pub async fn assert_never_shared(&self, server: &Daemon) {
+        let last: u64 = server.value("counter").await.unwrap().parse().unwrap();
+        let mut holds = self.holds.lock().unwrap();
+        holds.sort_by_key(|hold| hold.from);
+        for pair in holds.windows(2) {
+            assert!(pair[0].until < pair[1].from, "two clients held the lock at once: {pair:?}");
+        }
+        let counts = Vec::from_iter(holds.iter().filter_map(|hold| hold.count));
+        for pair in counts.windows(2) {
+            assert!(pair[0] < pair[1], "a holder did not see its predecessor's write: {pair:?}");
+        }
+        // Only a write that got no answer can have raised it unseen.
+        assert!((counts.len()..=holds.len()).contains(&(last as usize)), "the counter is at {last}");
+    }
+}
+
+impl Client for Contender {
+    async fn step(&mut self) -> Result<bool, String> {
+        let session = match self.session.take() {
+            Some(session) => session,
+            None => {
+                let wanted = json!({"TTL": TTL, "LockDelay": "0s", "Checks": []});
+                text(&self.ask("PUT", "session/create", wanted).await?.json()["ID"])
+            }
+        };
+        let outcome = self.take_turn(&session).await;
+        match outcome {
+            Ok(_) => self.session = Some(session),
+            // A request that got no answer may yet arrive, and must then find its session gone.
+            Err(_) => self.destroy(&session).await,
+        }
+        outcome
+    }
+}
+
+impl Contender {
+    async fn take_turn(&self, session: &str) -> Result<bool, String> {
+        self.ask("PUT", &format!("session/renew/{session}"), "").await?;
+        if self.ask("PUT", &format!("kv/lock?acquire={session}"), "").await?.json() == false {
+            return Ok(false);
+        }
+        let (from, count) = (Instant::now(), self.count(session).await);
+        self.lock.holds.lock().unwrap().push(Hold { from, until: Instant::now(), count: count.clone().ok() });
+        count
+            .inspect_err(|error| assert!(!error.starts_with("409"), "a holder has lost the lock: {error}"))?;
+        let released = self.ask("PUT", &format!("kv/lock?release={session}"), "").await?.json();
+        assert_eq!(released, true, "a holder has lost the lock");
+        Ok(true)
+    }
+
+    async fn count(&self, session: &str) -> Result<u64, String> {
+        let next = self.ask("GET", "kv/counter?raw", "").await?.text.parse::<u64>().unwrap() + 1;
+        let operations = json!([
+            {"KV": {"Verb": "check-session", "Key": "lock", "Session": session}},
+            {"KV": {"Verb": "set", "Key": "counter", "Value": BASE64_STANDARD.encode(next.to_string())}},
+        ]);
+        self.ask("PUT", "txn", operations).await.map(|_| next)
+    }
+
+    async fn destroy(&self, session: &str) {
+        let path = format!("session/destroy/{session}");
+        for address in self.lock.addresses.iter().cycle().filter(|address| **address != self.home) {
+            if attempt(*address, "PUT", &path, "", PATIENCE).await.is_ok() {
+                return;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    async fn ask(&self, method: &str, path: &str, body: impl ToString) -> Result<Reply, String> {
+        attempt(self.home, method, path, body, PATIENCE).await
+    }
+}

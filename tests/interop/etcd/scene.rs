@@ -1,0 +1,243 @@
+//! `meshpact` servers and agents as processes, and three servers on one etcd cluster.
+
+use std::{ffi::OsStr, net::SocketAddr, process::Command, time::Duration};
+
+use futures_util::future::join_all;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::members::Etcd;
+use crate::{
+    api::{Reply, exchange, try_exchange},
+    host::MESHPACT,
+    process::{Process, command, installed, run},
+    support::*,
+};
+
+pub const DATACENTER: &str = "east";
+
+/// A server or an agent, which keeps its addresses when it is started again.
+pub struct Daemon {
+    pub name: String,
+    pub http: SocketAddr,
+    pub process: Process,
+    arguments: Vec<String>,
+    /// Its earlier runs, whose logs a failing test shows.
+    past: Vec<Process>,
+    /// Where it and its command lines run.
+    directory: TempDir,
+}
+
+pub struct Scene {
+    pub servers: Vec<Daemon>,
+    /// From each server to each of etcd's members.
+    links: Vec<Vec<Link>>,
+    pub etcd: Etcd,
+}
+
+impl Daemon {
+    /// `storage` is `--etcd URL` or `--data-dir DIR`.
+    pub async fn server(name: &str, grpc: SocketAddr, storage: &str) -> Self {
+        Self::start(name, &format!("server --datacenter {DATACENTER} --grpc-addr {grpc} {storage}")).await
+    }
+
+    pub async fn agent(name: &str, servers: &str) -> Self {
+        Self::start(name, &format!("agent --data-dir data --server {servers}")).await
+    }
+
+    async fn start(name: &str, role: &str) -> Self {
+        let (http, dns, directory) = (free_address(), free_address(), TempDir::new().unwrap());
+        let line = format!("{role} --node {name} --http-addr {http} --dns-addr {dns}");
+        let arguments = Vec::from_iter(line.split(' ').map(String::from));
+        let process = spawn(&arguments, &directory);
+        let mut daemon = Self { name: name.into(), http, process, arguments, past: Vec::new(), directory };
+        daemon.serves().await;
+        daemon
+    }
+
+    /// Kills it if it runs, and returns when it serves again.
+    pub async fn restart(&mut self) {
+        self.process.kill();
+        self.past.push(std::mem::replace(&mut self.process, spawn(&self.arguments, &self.directory)));
+        self.serves().await;
+    }
+
+    /// With SIGTERM.
+    pub async fn stop(&mut self) {
+        self.process.terminate().await;
+        assert!(self.process.exit().await.success(), "{} did not stop cleanly", self.name);
+    }
+
+    pub async fn serves(&mut self) {
+        patiently(async || {
+            self.process.assert_running();
+            self.try_read("catalog/nodes?consistent").await.is_some()
+        })
+        .await;
+    }
+
+    /// `path` is under `/v1/`.
+    pub async fn request(&self, method: &str, path: &str, body: impl ToString) -> Reply {
+        exchange(self.http, method, path, &[], body.to_string()).await
+    }
+
+    pub async fn read(&self, path: &str) -> Value {
+        self.request("GET", path, "").await.json()
+    }
+
+    /// `None` unless it succeeds promptly.
+    pub async fn try_read(&self, path: &str) -> Option<Value> {
+        attempt(self.http, "GET", path, "", Duration::from_secs(2)).await.ok().map(|reply| reply.json())
+    }
+
+    pub async fn put(&self, path: &str, body: impl ToString) -> Value {
+        self.request("PUT", path, body).await.json()
+    }
+
+    /// The text of a key, if it is there.
+    pub async fn value(&self, key: &str) -> Option<String> {
+        let reply = self.request("GET", &format!("kv/{key}?raw"), "").await;
+        assert!([200, 404].contains(&reply.status), "{reply:?}");
+        (reply.status == 200).then_some(reply.text)
+    }
+
+    pub async fn consul(&self, args: &str) -> String {
+        self.try_consul(args).await.unwrap_or_else(|error| panic!("consul {args}: {error}"))
+    }
+
+    pub async fn try_consul(&self, args: &str) -> Result<String, String> {
+        run(self.client(installed("MESHPACT_CONSUL"), args)).await
+    }
+
+    pub async fn meshpact(&self, args: &str) -> String {
+        self.try_meshpact(args).await.unwrap_or_else(|error| panic!("meshpact {args}: {error}"))
+    }
+
+    pub async fn try_meshpact(&self, args: &str) -> Result<String, String> {
+        run(self.client(MESHPACT, args)).await
+    }
+
+    pub fn spawn_meshpact(&self, args: &str) -> Process {
+        Process::spawn(self.client(MESHPACT, args))
+    }
+
+    /// A path in its directory.
+    pub fn file(&self, name: &str) -> String {
+        self.directory.path().join(name).display().to_string()
+    }
+
+    fn client(&self, program: impl AsRef<OsStr>, args: &str) -> Command {
+        let mut client = command(program);
+        client.args(args.split(' ')).current_dir(&self.directory);
+        client.env("CONSUL_HTTP_ADDR", self.http.to_string());
+        client
+    }
+}
+
+impl Scene {
+    /// Each server starts with another member, if there are several. Returns when they have a leader.
+    pub async fn start(members: usize) -> Self {
+        let (etcd, mut links) = (Etcd::start(members).await, Vec::new());
+        for _ in 0..3 {
+            links.push(join_all((0..members).map(|member| Link::to(etcd.address(member)))).await);
+        }
+        let server = async |(number, links): (usize, &Vec<Link>)| {
+            let urls = links.iter().cycle().skip(number).take(members);
+            let urls = Vec::from_iter(urls.map(|link| format!("http://{}", link.address()))).join(",");
+            Daemon::server(&format!("server-{number}"), free_address(), &format!("--etcd {urls}")).await
+        };
+        let servers = join_all(links.iter().enumerate().map(server)).await;
+        let scene = Self { servers, links, etcd };
+        scene.leader().await;
+        scene
+    }
+
+    /// The servers' APIs, with commas.
+    pub fn addresses(&self) -> String {
+        Vec::from_iter(self.servers.iter().map(|server| server.http.to_string())).join(",")
+    }
+
+    pub async fn agent(&self, name: &str) -> Daemon {
+        Daemon::agent(name, &self.addresses()).await
+    }
+
+    /// Waits until all three list each other, and agree on who leads.
+    pub async fn leader(&self) -> usize {
+        self.leader_among(&[0, 1, 2]).await
+    }
+
+    /// Waits until the other two have given up on `absent`, and agree on who leads.
+    pub async fn leader_without(&self, absent: usize) -> usize {
+        self.leader_among(&Vec::from_iter((0..3).filter(|server| *server != absent))).await
+    }
+
+    async fn leader_among(&self, present: &[usize]) -> usize {
+        let names = Vec::from_iter(present.iter().map(|server| self.servers[*server].name.as_str()));
+        let opinion = async |server: &usize| {
+            let roster = self.servers[*server].try_read("operator/raft/configuration").await?;
+            let listed = roster["Servers"].as_array()?;
+            let leader = listed.iter().position(|it| it["Leader"] == true)?;
+            listed.iter().map(|it| &it["Node"]).eq(&names).then(|| present[leader])
+        };
+        let mut leader = None;
+        patiently(async || {
+            let opinions = join_all(present.iter().map(opinion)).await;
+            leader = opinions[0].filter(|_| opinions.iter().all(|it| *it == opinions[0]));
+            leader.is_some()
+        })
+        .await;
+        leader.unwrap()
+    }
+
+    /// Breaks every link from `server` to etcd.
+    pub fn cut(&self, server: usize) {
+        self.links[server].iter().for_each(Link::cut);
+    }
+
+    /// Silences them.
+    pub fn stall(&self, server: usize) {
+        self.links[server].iter().for_each(Link::stall);
+    }
+
+    pub fn mend(&self, server: usize) {
+        for (member, link) in self.links[server].iter().enumerate() {
+            link.lead_to(self.etcd.address(member));
+        }
+    }
+}
+
+/// One request, which may fail. Anything but a 200 within `patience` is an error.
+pub async fn attempt(
+    address: SocketAddr,
+    method: &str,
+    path: &str,
+    body: impl ToString,
+    patience: Duration,
+) -> Result<Reply, String> {
+    match tokio::time::timeout(patience, try_exchange(address, method, path, &[], body.to_string())).await {
+        Ok(Ok(reply)) if reply.status == 200 => Ok(reply),
+        Ok(Ok(reply)) => Err(format!("{} {}", reply.status, reply.text)),
+        Ok(Err(error)) => Err(error.to_string()),
+        Err(_) => Err(format!("no answer in {patience:?}")),
+    }
+}
+
+/// [`eventually`] at a pace that leaves the processor to the servers.
+#[track_caller]
+pub fn patiently(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
+    soon(async move {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    })
+}
+
+pub fn free_address() -> SocketAddr {
+    ([127, 0, 0, 1], free_port()).into()
+}
+
+fn spawn(arguments: &[String], directory: &TempDir) -> Process {
+    let mut meshpact = command(MESHPACT);
+    meshpact.args(arguments).current_dir(directory);
+    Process::spawn(meshpact)
+}

@@ -1,0 +1,158 @@
+//! Snapshots of running servers: with Consul's commands, between stores, and through a crash.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use meshpact::{Target, parts::Transaction};
+use serde_json::{Value, json};
+
+use super::{
+    members::Etcd,
+    peers::Peers,
+    scene::{DATACENTER, Daemon, Scene, free_address, patiently},
+};
+use crate::{api::remote_at, host::field, support::*};
+
+const ON_DISK: &str = "--data-dir data";
+/// How many of the store's transactions it takes, at least, to restore the large snapshot.
+const STEPS: u64 = 60;
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd and Consul; run scripts/interop"]
+async fn consul_saves_inspects_and_restores() {
+    let scene = Scene::start(1).await;
+    let agent = scene.agent("worker").await;
+    let follower = &scene.servers[(scene.leader().await + 1) % 3];
+    // More than an agent keeps of a request.
+    let noise = || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(400 << 10));
+    for number in 0..4 {
+        agent.put(&format!("kv/large/{number}"), noise()).await;
+    }
+    for daemon in [follower, &agent] {
+        daemon.consul("kv put color red").await;
+        let before = keys(daemon).await;
+        let saved = daemon.consul("snapshot save backup.snap").await;
+        let index = field(&saved, "Saved and verified snapshot to index");
+        assert_eq!(field(&daemon.consul("snapshot inspect backup.snap").await, "Index"), index);
+        daemon.meshpact("snapshot verify backup.snap").await;
+
+        daemon.consul("kv put color green").await;
+        daemon.consul("kv put later yes").await;
+        daemon.consul("kv delete large/0").await;
+        agent.put("agent/service/register", json!({"Name": daemon.name})).await;
+        assert_eq!(daemon.consul("snapshot restore backup.snap").await, "Restored snapshot");
+        for server in &scene.servers {
+            assert!(keys(server).await == before, "{} has other keys than were saved", server.name);
+        }
+        // What is running now is the agent's to say, and not the snapshot's.
+        let path = format!("health/service/{}?passing", daemon.name);
+        patiently(async || follower.read(&path).await != json!([])).await;
+        scene.leader().await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd; run scripts/interop"]
+async fn a_peered_cluster_moves_to_etcd_and_back() {
+    let (etcd, grpc) = (Etcd::start(1).await, free_address());
+    let mut server = Daemon::server("first", grpc, ON_DISK).await;
+    let peers = Peers::of(&server).await;
+    peers.share_beacons(&server).await;
+    for (_, peer) in peers.both() {
+        echo_service(peer, "db").await;
+        share(peer, "db", DATACENTER).await;
+    }
+    let identity = async |server: &Daemon| {
+        let peerings = server.read("peerings").await;
+        let ids = Vec::from_iter(peerings.as_array().unwrap().iter().map(|it| it["ID"].clone()));
+        (ids, server.read("connect/ca/roots").await["ActiveRootID"].take())
+    };
+    let original = identity(&server).await;
+
+    for storage in [&format!("--etcd {}", etcd.endpoints()), ON_DISK] {
+        server.put(&format!("kv/{}", fastrand::u64(..)), storage).await;
+        let before = keys(&server).await;
+        server.meshpact("snapshot save move.snap").await;
+        server.stop().await;
+
+        let next = Daemon::server("first", grpc, storage).await;
+        // The peer that dials finds a stranger meanwhile.
+        assert_eq!(next.read("peerings").await, json!([]));
+        next.meshpact(&format!("snapshot restore {}", server.file("move.snap"))).await;
+        server = next;
+        assert_eq!((keys(&server).await, &identity(&server).await), (before, &original));
+        let times = peers.exchange_news(&server).await;
+        println!("with {storage}, changes crossed the peerings in {times:.1?}");
+        peers.are_active_at(&server).await;
+        let web = workload(&*remote_at(server.http).await, "web").await;
+        for (name, _) in peers.both() {
+            assert!(can_call(&web, Target::peer(name, "db")).await, "{name} does not take our certificate");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd; run scripts/interop"]
+async fn a_crash_in_mid_restore_leaves_etcd_whole() {
+    let etcd = Etcd::start(1).await;
+    crash_in_mid_restore(&format!("--etcd {}", etcd.endpoints())).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "is slow; run scripts/interop"]
+async fn a_crash_in_mid_restore_leaves_a_data_directory_whole() {
+    crash_in_mid_restore(ON_DISK).await;
+}
+
+async fn crash_in_mid_restore(storage: &str) {
+    let source = Daemon::server("only", free_address(), "--dev").await;
+    let count = STEPS as usize * (Transaction::MAX_OPERATIONS - 1);
+    let new = fill(&source, 0..count, "new").await;
+    source.meshpact("snapshot save new.snap").await;
+    let restore = format!("snapshot restore {}", source.file("new.snap"));
+    let mut server = Daemon::server("only", free_address(), storage).await;
+    // Some keys are in both.
+    let old = fill(&server, count - 100..count + 100, "old").await;
+    server.meshpact("snapshot save old.snap").await;
+
+    let index = async |server: &Daemon| {
+        server.read("operator/raft/configuration?stale").await["Index"].as_u64().unwrap()
+    };
+    let mut interrupted = 0;
+    for steps in [2, STEPS / 2, STEPS + 2] {
+        let (start, mut client) = (index(&server).await, server.spawn_meshpact(&restore));
+        eventually(async || index(&server).await >= start + steps).await;
+        server.process.kill();
+        let acknowledged = client.exit().await.success();
+        server.restart().await;
+        let found = keys(&server).await;
+        println!("killed after {steps} steps, it has {} keys", found.len());
+        if found == new {
+            server.meshpact("snapshot restore old.snap").await;
+        } else {
+            assert!(found == old, "it has neither the old keys nor the new");
+            assert!(!acknowledged, "an acknowledged restore is lost");
+            interrupted += 1;
+        }
+    }
+    assert!(interrupted > 0, "every restore was over before the kill");
+
+    // What the interrupted ones have left is in nobody's way.
+    server.meshpact(&restore).await;
+    assert!(keys(&server).await == new);
+}
+
+/// Returns all keys.
+async fn fill(server: &Daemon, numbers: std::ops::Range<usize>, word: &str) -> BTreeMap<String, Vec<u8>> {
+    let value = BASE64_STANDARD.encode(word.repeat(100));
+    let set = |number| json!({"KV": {"Verb": "set", "Key": format!("bulk/{number}"), "Value": value}});
+    for part in Vec::from_iter(numbers.map(set)).chunks(50) {
+        server.put("txn", Value::from(part)).await;
+    }
+    keys(server).await
+}
+
+async fn keys(daemon: &Daemon) -> BTreeMap<String, Vec<u8>> {
+    let entries = remote_at(daemon.http).await.kv().list("").await.unwrap();
+    entries.iter().map(|entry| (entry.key().into(), entry.value().into())).collect()
+}
