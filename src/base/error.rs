@@ -61,6 +61,11 @@ impl Error {
         self.0.kind
     }
 
+    /// Whether something did not answer, so that the same request may succeed later.
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut)
+    }
+
     /// The path of the field at fault, such as `Sources[0].Action`.
     pub fn field(&self) -> Option<&str> {
         Some(self.0.field.as_str()).filter(|field| !field.is_empty())

@@ -48,7 +48,7 @@ impl Renewed {
 
 /// Whether the fault is our store's, and not the peer's.
 pub(super) fn is_ours(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut | ErrorKind::Internal)
+    error.is_transient() || error.kind() == ErrorKind::Internal
 }
 
 impl Importer {

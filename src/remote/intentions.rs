@@ -119,7 +119,7 @@ impl Api {
             .param("destination", stranger);
         let allows = match self.0.client.read(&call).await.and_then(Reply::read::<Verdict>) {
             Ok(verdict) => verdict.allowed,
-            Err(error) if error.kind() == ErrorKind::Unavailable => {
+            Err(error) if error.is_transient() => {
                 return self.0.default_allows.load(Relaxed);
             }
             Err(error) => {

@@ -175,7 +175,7 @@ impl Api {
                         tracing::warn!(%error, "going on with the last answer to {call}");
                     }
                     let longest =
-                        Duration::from_secs(if error.kind() == ErrorKind::Unavailable { 3 } else { 15 });
+                        Duration::from_secs(if error.is_transient() { 3 } else { 15 });
                     pause = clock::backoff(Duration::from_millis(100), longest, failures).max(asked);
                 }
             }

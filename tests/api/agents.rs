@@ -13,6 +13,8 @@ use crate::{
     support::*,
 };
 
+/// The test clusters' gateway is on a node named after its address.
+const GATEWAY_NODE: &str = "127.0.0.1";
 const AGENT_RULES: &str = r#"node "n1" { policy = "write" }
     node_prefix "" { policy = "read" }  service_prefix "" { policy = "read" }"#;
 
@@ -124,7 +126,7 @@ async fn a_killed_agents_instances_go_critical_in_the_peer_and_a_leaving_ones_go
     let (second, _link) = agent(&server, &store).await;
     imported(&[Health::Passing]).await;
     second.server.shutdown(Duration::from_secs(5)).await;
-    assert_eq!(server.column("catalog/nodes", "/Node").await, json!(["east-server"]));
+    assert_eq!(server.column("catalog/nodes", "/Node").await, json!([GATEWAY_NODE, "east-server"]));
     imported(&[]).await;
 }
 
@@ -147,9 +149,9 @@ async fn a_dead_node_is_removed_by_an_operator_or_after_three_days() {
     members_become(Duration::from_secs(1), 2.0).await;
     server.call_as(&reader, "PUT", "agent/force-leave/n1", Value::Null).await.is(403, "operator:write");
     server.put("agent/force-leave/n1", Value::Null).await;
-    assert_eq!(server.column("catalog/nodes", "/Node").await, json!(["east-server", "n2"]));
+    assert_eq!(server.column("catalog/nodes", "/Node").await, json!([GATEWAY_NODE, "east-server", "n2"]));
     members_become(Duration::from_secs(3600), 0.0).await;
-    assert_eq!(server.column("catalog/nodes", "/Node").await, json!(["east-server"]));
+    assert_eq!(server.column("catalog/nodes", "/Node").await, json!([GATEWAY_NODE, "east-server"]));
 }
 
 #[tokio::test]

@@ -166,7 +166,8 @@ pub async fn try_exchange(
     tokio::spawn(connection);
     let (head, body) = sender.send_request(request).await?.into_parts();
     let body = http_body_util::BodyExt::collect(body).await?.to_bytes();
-    Ok(Reply { status: head.status.as_u16(), headers: head.headers, text: String::from_utf8(body.into())? })
+    let text = String::from_utf8_lossy(&body).into();
+    Ok(Reply { status: head.status.as_u16(), headers: head.headers, text })
 }
 
 pub async fn remote_at(addresses: impl std::fmt::Display) -> Remote {

@@ -113,8 +113,9 @@ async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_
     let (old, west) = (Api::start("east").await, cluster("west").await);
     let link = peer_over_link(&old.cluster, &west).await;
     share(&old.cluster, "db", "west").await;
-    let large = instance("db", 1).with_tag(&"x".repeat(3 << 20));
-    old.cluster.catalog().register(large).await.unwrap();
+    for instance in [instance("db", 1), instance("large", 1).with_tag(&"x".repeat(3 << 20))] {
+        old.cluster.catalog().register(instance).await.unwrap();
+    }
     for number in 0..300 {
         old.put(&format!("kv/{number}"), json!("x")).await;
     }

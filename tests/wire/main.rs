@@ -11,6 +11,7 @@ mod hostile;
 mod importing;
 mod raw;
 mod redialing;
+mod servers;
 mod stream;
 mod termination;
 mod vectors;

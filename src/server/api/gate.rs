@@ -86,7 +86,7 @@ pub(super) async fn pass(
         return Ok(turned_away(error));
     }
     let rights = match rights_of(&api, rule, &bearer).await {
-        Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(turned_away(error)),
+        Err(error) if error.is_transient() => return Ok(turned_away(error)),
         rights => rights?,
     };
     let (mut content, upload) = (Content::default(), Upload::default());

@@ -115,7 +115,7 @@ impl Members {
             };
             match put.await {
                 Ok(()) => _ = kept.insert(instance.key()),
-                Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut) => {
+                Err(error) if error.is_transient() => {
                     return Err(error);
                 }
                 Err(error) => _ = refused.insert(instance.service.id, error.to_string()),

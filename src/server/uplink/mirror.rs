@@ -50,7 +50,7 @@ impl Uplink {
             self.send_state().await
         };
         match joined.await {
-            Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut) => {
+            Err(error) if error.is_transient() => {
                 self.note_absence();
                 Ok(())
             }

@@ -128,7 +128,7 @@ impl Uplink {
     pub(in crate::server) async fn look_up(&self, service: &ServiceKey, mesh: bool) -> Result<Instances> {
         if !self.is_away() {
             match self.fetch(service, mesh).await {
-                Err(error) if error.kind() == ErrorKind::Unavailable => self.note_absence(),
+                Err(error) if error.is_transient() => self.note_absence(),
                 outcome => return outcome,
             }
         }

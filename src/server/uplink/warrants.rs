@@ -63,7 +63,7 @@ impl Uplink {
         }
         let answer = self.ask(rights_call(token)).await.and_then(|reply| reply.decode::<Warrant>());
         if let Err(error) = &answer
-            && matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut)
+            && error.is_transient()
         {
             self.note_absence();
             let unknown =

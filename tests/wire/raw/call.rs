@@ -19,7 +19,7 @@ pub struct Call {
     outgoing: Option<Outgoing>,
     incoming: Incoming,
     buffer: BytesMut,
-    status: Option<Status>,
+    pub status: Option<Status>,
     connection: AbortHandle,
     last_nonce: u32,
     /// What arrived while something else was awaited.

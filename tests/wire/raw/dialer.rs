@@ -17,7 +17,9 @@ pub struct Dialer {
     pub token: Value,
     pub peer_id: String,
     pub establishment_secret: String,
-    address: std::net::SocketAddr,
+    pub address: std::net::SocketAddr,
+    /// Sent with each call.
+    pub headers: http::HeaderMap,
 }
 
 impl Dialer {
@@ -25,7 +27,8 @@ impl Dialer {
         let token = token_json(cluster.peerings().generate_token(request).await.unwrap().expose());
         let text = |key: &str| token[key].as_str().unwrap().to_owned();
         let (peer_id, establishment_secret) = (text("PeerID"), text("EstablishmentSecret"));
-        Self { token, peer_id, establishment_secret, address: cluster.peering_addr().unwrap() }
+        let (address, headers) = (cluster.peering_addr().unwrap(), Default::default());
+Self { token, peer_id, establishment_secret, address, headers }
     }
 
     pub async fn handshake(&self) -> TlsStream<TcpStream> {
@@ -53,7 +56,8 @@ impl Dialer {
         start(&outgoing);
         let outgoing = (method == "StreamResources").then_some(outgoing);
         let request = http::Request::post(format!("https://east{RPC_PREFIX}{method}"));
-        let request = request.header("content-type", "application/grpc").header("te", "trailers");
+        let mut request = request.header("content-type", "application/grpc").header("te", "trailers");
+request.headers_mut().unwrap().extend(self.headers.clone());
         let (head, body) = soon(sender.send_request(request.body(body).unwrap())).await.unwrap().into_parts();
         Call::new(outgoing, &head.headers, body, connection)
     }
