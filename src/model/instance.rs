@@ -451,7 +451,7 @@ impl Check {
     }
 }
 
-pub(super) fn check_id(id: &str) -> Result<()> {
+pub(crate) fn check_id(id: &str) -> Result<()> {
     ensure!(!id.is_empty(), Invalid, "is required");
     ensure!(id.len() <= 1024, TooLarge, "is over 1024 bytes");
     ensure!(!id.contains(char::is_control), Invalid, "{} contains a control character", Quoted(id));

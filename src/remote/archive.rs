@@ -102,6 +102,12 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let is_expected = [META, STATE, SUMS].contains(&name.as_str()) && !files.contains_key(&name);
         ensure!(is_expected, Invalid, "this is not a snapshot: it holds {}", Quoted(&name));
+        // A sparse file's holes would come from outside the stream, and so past its limit.
+        ensure!(
+            entry.header().entry_type().is_file(),
+            Invalid,
+            "this is not a snapshot: {name} is no plain file"
+        );
         entry.read_to_end(&mut content).map_err(damaged)?;
         files.insert(name, content);
     }

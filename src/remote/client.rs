@@ -134,8 +134,12 @@ impl Client {
             let (request, turn, mut reached) = (request?, self.turn(), true);
             let server = self.servers[turn % self.servers.len()].to_string();
             let server = server.trim_end_matches('/');
+            let is_write = !request.method().is_safe();
             let answer =
                 clock::within(timeout, "the request", self.exchange(server, request, &mut reached)).await;
+            let answer = answer.map_err(|error| {
+                if is_write && reached { error.with_kind(ErrorKind::TimedOut) } else { error }
+            });
             let turned_away = answer.as_ref().is_ok_and(json::is_turned_away);
             if answer.is_err() || turned_away {
                 self.move_on(turn);

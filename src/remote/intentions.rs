@@ -15,7 +15,7 @@ use super::{
 use crate::{
     base::{
         BoxFuture,
-        error::{ErrorKind, Result, ResultExt},
+        error::{Result, ResultExt},
         watch::Watch,
     },
     intentions::{Intentions, Policy},

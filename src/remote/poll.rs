@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::{Api, Call, Reply, json};
 use crate::base::{
     clock,
-    error::{ErrorKind, Result, ResultExt, error},
+    error::{Result, ResultExt, error},
     watch::{Publisher, Watch},
 };
 
@@ -174,8 +174,7 @@ impl Api {
                     if failures % 64 == FAILURES_WORTH_A_WARNING {
                         tracing::warn!(%error, "going on with the last answer to {call}");
                     }
-                    let longest =
-                        Duration::from_secs(if error.is_transient() { 3 } else { 15 });
+                    let longest = Duration::from_secs(if error.is_transient() { 3 } else { 15 });
                     pause = clock::backoff(Duration::from_millis(100), longest, failures).max(asked);
                 }
             }

@@ -86,7 +86,7 @@ pub(super) async fn server(
         Unsupported,
         "a server needs the cluster's built-in catalog"
     );
-    let agents = Arc::new(Agents::start(&catalog, &node, None, &cluster.parts.dialer, &lifecycle)?);
+    let agents = Agents::start(&catalog, &node, None, &cluster.parts.dialer, &lifecycle)?;
     seed_config(&cluster, entries).await?;
     seed_services(&agents, &Partition::default(), &services).await?;
 
@@ -130,8 +130,7 @@ pub(super) async fn agent(
     uplink.join().await?;
     memory.store(&catalog.replica).await?;
     catalog.replica.write(|writer| catalog.put_node(writer, partition, &node, [].into_iter())).await?;
-    let agents =
-        Arc::new(Agents::start(&catalog, &node, Some(partition.clone()), &mesh.parts.dialer, &lifecycle)?);
+    let agents = Agents::start(&catalog, &node, Some(partition.clone()), &mesh.parts.dialer, &lifecycle)?;
     seed_services(&agents, partition, &services).await?;
     uplink.start(&lifecycle).await;
 

@@ -113,7 +113,7 @@ impl Replica {
         &self,
         mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
     ) -> Result<(T, u64)> {
-        let attempts = clock::within(WRITE_TIMEOUT, "writing to the store", async {
+        let attempts = tokio::time::timeout(WRITE_TIMEOUT, async {
             let (mut turn, mut may_be_behind) = (None, self.store.is_shared());
             loop {
                 if let Some(cut_off) = &*self.cut_off().get() {
@@ -148,7 +148,7 @@ impl Replica {
         tokio::select! {
             biased;
             () = self.lifecycle.reached(Phase::Stopped) => Err(error!(Unavailable, "the cluster has shut down")),
-            outcome = attempts => outcome,
+            outcome = attempts => outcome.unwrap_or_else(|_| Err(error!(TimedOut, "writing to the store took more than {WRITE_TIMEOUT:?}"))),
         }
     }
 

@@ -38,22 +38,24 @@ struct Staging<'a> {
     waiting_bytes: usize,
 }
 
+/// A record as it is now, which a restore can require to stay so.
+pub(crate) struct Pin(Bytes, u64);
+
 impl Image {
-    pub(crate) fn check(&self) -> Result<()> {
-        let is_record = |key: &str| key.starts_with(|letter: char| letter.is_ascii_lowercase());
-        let is_sound = |(key, record): &(Arc<str>, Record)| {
-            let indexes = 1..=self.index;
-            is_record(key)
-                && key.len() <= 64 << 10
-                && indexes.contains(&record.create_index)
-                && indexes.contains(&record.modify_index)
-        };
-        let in_order = self.records.is_sorted_by(|a, b| a.0 < b.0);
-        ensure!(
-            in_order && self.index < 1 << 53 && self.records.iter().all(is_sound),
-            Invalid,
-            "it holds a record that no server writes"
-        );
+    pub(crate) fn new(index: u64) -> Result<Self> {
+        ensure!(index < 1 << 53, Invalid, "it has an index that no server writes");
+        Ok(Self { index, records: Vec::new() })
+    }
+
+    pub(crate) fn push(&mut self, key: Arc<str>, record: Record) -> Result<()> {
+        let indexes = 1..=self.index;
+        let is_sound = key.starts_with(|letter: char| letter.is_ascii_lowercase())
+            && key.len() <= 64 << 10
+            && self.records.last().is_none_or(|(last, _)| *last < key)
+            && indexes.contains(&record.create_index)
+            && indexes.contains(&record.modify_index);
+        ensure!(is_sound, Invalid, "it holds a record that no server writes");
+        self.records.push((key, record));
         Ok(())
     }
 }
@@ -67,8 +69,13 @@ impl Replica {
         })
     }
 
+    pub(crate) fn pin(&self, key: &str) -> Pin {
+        let contents = self.contents.read();
+        Pin(contents.generation.stored(key), contents.records.get(key).map_or(0, |(_, revision)| *revision))
+    }
+
     /// Until its last write nothing has changed, however it fails.
-    pub(crate) async fn restore(&self, image: &Image) -> Result<()> {
+    pub(crate) async fn restore(&self, image: &Image, pins: Vec<Pin>) -> Result<()> {
         let prefix = format!("@{:016x}/", uuid::Uuid::new_v4().as_u64_pair().1);
         let begin = |writer: &mut Writer<'_>| {
             let earlier = writer.get::<String>(STAGING)?;
@@ -98,7 +105,7 @@ impl Replica {
         };
         let publish = replaced.into_iter().fold(Transaction::default(), Transaction::delete_prefix);
         let publish = publish.delete(STAGING).put(POINTER, encode(&staging.generation)?, None);
-        staging.commit(publish).await?;
+        staging.commit(pins.into_iter().fold(publish, |publish, Pin(key, at)| publish.when(key, at))).await?;
         clock::within(STEP_TIMEOUT, "the snapshot is in force, but loading it", async {
             self.reached(staging.revision).await;
             Ok(())
@@ -165,7 +172,11 @@ impl Staging<'_> {
     async fn commit(&mut self, step: Transaction) -> Result<()> {
         let commit = self.replica.store.commit(step.when(STAGING, self.revision));
         let outcome = clock::within(STEP_TIMEOUT, "writing to the store", commit).await?;
-        ensure!(outcome.committed, Conflict, "another restore has begun meanwhile, and this one is dropped");
+        ensure!(
+            outcome.committed,
+            Conflict,
+            "the restore is dropped: another has begun meanwhile, or what it was to keep has changed"
+        );
         self.revision = outcome.revision;
         Ok(())
     }

@@ -3,7 +3,11 @@
 use std::time::{Duration, Instant};
 
 use hickory_proto::{op::ResponseCode, rr::RecordType::A};
-use meshpact::{ErrorKind, Remote, RemoteBuilder, Server, Target, model::Health, parts::MemoryStore};
+use meshpact::{
+    ErrorKind, Remote, RemoteBuilder, Server, Target,
+    model::Health,
+    parts::{Entry, MemoryStore, Store},
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -50,6 +54,11 @@ async fn statuses(api: &Api, service: &str) -> Value {
 
 async fn addresses(api: &Api, name: &str) -> Vec<String> {
     data(&ask(api, name, A).await.answers)
+}
+
+async fn has_stored_a_view_of(name: &str, store: &MemoryStore) {
+    let has_it = |entry: &Entry| String::from_utf8_lossy(&entry.value).contains(name);
+    eventually(async || store.snapshot().await.unwrap().entries.iter().any(has_it)).await;
 }
 
 #[tokio::test]
@@ -163,12 +172,13 @@ async fn with_every_server_down_it_answers_from_its_last_view_even_after_a_resta
     imports_become(&server.cluster, "west", &["far"]).await;
     server.register(json!({"Name": "unasked", "Address": "10.0.0.2"})).await;
     let (agent, link) = agent(&server, &store).await;
-    eventually(async || addresses(&agent, "east-server.node.consul").await == ["127.0.0.1"]).await;
+    has_stored_a_view_of("unasked", &store).await;
     server.register(json!({"Name": "asked", "Address": "10.0.0.3"})).await;
     assert_eq!(addresses(&agent, "asked.service.consul").await, ["10.0.0.3"]);
     link.cut();
 
     for (name, address) in [
+        ("east-server.node", "127.0.0.1"),
         ("asked.service", "10.0.0.3"),
         ("unasked.service", "10.0.0.2"),
         ("far.service.west.peer", "10.0.0.1"),
@@ -266,6 +276,17 @@ async fn a_nodes_token_alone_cannot_add_a_service_or_touch_another_node() {
     let receipt = server.call_as(&token, "PUT", "meshpact/node/n1", state.clone()).await.json();
     assert!(text(&receipt["Refused"]["db"]).contains("service:write"));
     assert_eq!(server.read("catalog/service/db").await, json!([]));
+    let checks = [
+        (json!([{}]), 400, "CheckID: is required"),
+        (json!([{"CheckID": "a"}, {"CheckID": "a"}]), 400, "twice"),
+        (json!([{"CheckID": "a", "Output": "x".repeat(70_000)}]), 413, "64 KiB"),
+        (Value::from_iter((0..65).map(|id| json!({"CheckID": id.to_string()}))), 413, "64 checks"),
+    ];
+    for (checks, status, words) in checks {
+        let mut state = state.clone();
+        state["Checks"] = checks;
+        server.call_as(&token, "PUT", "meshpact/node/n1", state).await.is(status, words);
+    }
     server.call_as(&token, "PUT", "meshpact/node/n2", state).await.is(403, "node:write");
 }
 
@@ -298,4 +319,35 @@ async fn it_belongs_to_one_partition() {
     assert_eq!(server.column("catalog/service/stock?partition=retail", "/Node").await, json!(["n1"]));
     agent.call("PUT", "agent/service/register?partition=bank", service("x")).await.is(400, "retail");
     assert_eq!(agent.read("catalog/service/stock?partition=bank").await, json!([]));
+    assert_eq!(addresses(&agent, "east-server.node.consul").await, ["127.0.0.1"]);
+}
+
+#[tokio::test]
+async fn a_restart_does_not_make_its_view_look_young() {
+    let (server, store) = (Api::start("east").await, MemoryStore::new());
+    server.register(json!({"Name": "elsewhere"})).await;
+    let (agent, link) = agent(&server, &store).await;
+    has_stored_a_view_of("elsewhere", &store).await;
+    link.cut();
+    drop(agent);
+    Clock::stop().advance(Duration::from_secs(86_400)).await;
+    tokio::time::resume();
+    let agent = agent_with(&server, Remote::builder().address(link.address()), &store, "n1").await.unwrap();
+    assert!(sample(agent.server.metrics(), "meshpact_view_age_seconds") >= 86_400.0);
+}
+
+#[tokio::test]
+async fn while_the_servers_are_away_it_honours_only_tokens_that_were_in_use() {
+    let server = Api::guarded(builder("east")).await;
+    let web = || server.token_for("default", json!({"ServiceIdentities": [{"ServiceName": "web"}]}));
+    let ((old, recent), (agent, link)) =
+        (tokio::join!(web(), web()), agent(&server, &MemoryStore::new()).await);
+    let look_up = async |token: &str| agent.call_as(token, "GET", "health/service/web", Value::Null).await;
+    look_up(&old).await.json();
+    Clock::stop().advance(Duration::from_secs(7200)).await;
+    tokio::time::resume();
+    eventually(async || look_up(&recent).await.headers["x-consul-knownleader"] == "true").await;
+    link.cut();
+    look_up(&recent).await.json();
+    look_up(&old).await.is(503, "has not seen the token lately");
 }

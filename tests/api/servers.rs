@@ -109,9 +109,14 @@ async fn a_server_that_is_cut_off_refuses_all_but_stale_reads_and_says_so() {
     cut.get(&parked).await.is(503, "cut off");
 
     both.kv().put("a", "2").await.unwrap();
-    for (method, path) in
-        [("PUT", "kv/a"), ("GET", "kv/a"), ("GET", "kv/a?consistent"), ("PUT", "session/create")]
-    {
+    for (method, path) in [
+        ("PUT", "kv/a"),
+        ("GET", "kv/a"),
+        ("GET", "kv/a?consistent"),
+        ("PUT", "session/create"),
+        ("POST", "meshpact/sign"),
+        ("GET", "agent/connect/ca/leaf/web?stale"),
+    ] {
         cut.call(method, path, Value::Null).await.is(503, "cut off from the store's quorum");
     }
     refused(cut.cluster.catalog().register(instance("db", 1)).await, ErrorKind::Unavailable, "cut off");

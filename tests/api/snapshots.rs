@@ -59,6 +59,19 @@ fn edited(archive: &Archive, keep_sums: bool, edit: impl Fn(&mut Vec<u8>)) -> Ve
     tar.into_inner().unwrap().finish().unwrap()
 }
 
+fn one_terabyte_hole() -> Vec<u8> {
+    let mut header = tar::Header::new_gnu();
+    header.set_entry_type(tar::EntryType::GNUSparse);
+    header.set_size(0);
+    let gnu = header.as_gnu_mut().unwrap();
+    gnu.set_real_size(1 << 40);
+    gnu.sparse[0].set_offset(1 << 40);
+    gnu.sparse[0].set_length(0);
+    let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
+    tar.append_data(&mut header, "state.bin", std::io::empty()).unwrap();
+    tar.into_inner().unwrap().finish().unwrap()
+}
+
 /// Scenario O1.
 #[tokio::test]
 async fn watchers_proxies_and_a_peer_see_an_older_snapshot_and_then_what_follows() {
@@ -166,6 +179,7 @@ async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
     let others = [
         (Vec::new(), 400, "empty"),
         (b"{}".to_vec(), 400, "not a snapshot"),
+        (one_terabyte_hole(), 400, "no plain file"),
         (edited(&archive, true, replace(b"web", b"wet")), 400, "checksum"),
         (edited(&archive, false, replace(b"meshpact\x01", b"meshpact\x02")), 400, "format 2"),
         (edited(&archive, false, replace(b"meshpact", b"\0\0\0\0\0\0\0\0")), 400, "Consul's own"),
@@ -235,4 +249,38 @@ async fn a_snapshot_of_format_1_still_restores() {
     assert_eq!(api.column("agent/members", "/Name").await, json!(["east-server", "n1"]));
     assert_eq!(api.column("peerings", "/Name").await, json!(["west"]));
     assert_eq!(api.read("connect/ca/roots").await["Roots"].as_array().unwrap().len(), 2);
+}
+
+#[tokio::test]
+async fn restored_checks_run_in_every_partition() {
+    let (old, new) = (Api::start("east").await, Api::start("east").await);
+    let (socket, address) = closed_port();
+    let service = json!({"Name": "db", "Check": {"TCP": address, "Interval": "1s"}});
+    old.put("agent/service/register?partition=retail", service).await;
+    restore(&new, &save(&old).await).await.unwrap();
+    let _listener = socket.listen(8).unwrap();
+    eventually(async || {
+        new.column("health/checks/db?partition=retail", "/Status").await == json!(["passing"])
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_restore_that_keeps_the_acls_does_not_undo_a_change_to_them() {
+    let (store, open) = (MemoryStore::new(), Api::start("east").await);
+    for number in 0..40 {
+        open.put(&format!("kv/{number}"), json!("x".repeat(400_000))).await;
+    }
+    let api = Api::guarded(builder("east").store(SharedStore::over(&store))).await;
+    let (archive, mut made, done) = (save(&open).await, Vec::new(), std::cell::Cell::new(false));
+    let making = async {
+        while !done.get() {
+            made.push(api.token_for("default", json!({})).await);
+        }
+    };
+    let (restored, ()) = tokio::join!(async { (restore(&api, &archive).await, done.set(true)).0 }, making);
+    refused(restored, ErrorKind::Conflict, "what it was to keep has changed");
+    for token in made {
+        api.call_as(&token, "GET", "acl/token/self", Value::Null).await.json();
+    }
 }

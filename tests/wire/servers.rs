@@ -28,7 +28,9 @@ async fn only_a_peer_that_promised_a_pulse_is_dropped_after_five_silent_seconds(
     for promised in [false, true] {
         let (clock, east) = (Clock::stop(), cluster().await);
         let mut dialer = Dialer::invited(&east, "far").await;
-        dialer.headers.extend(promised.then(|| ("meshpact-pulse".parse::<http::HeaderName>().unwrap(), 1.into())));
+        dialer
+            .headers
+            .extend(promised.then(|| ("meshpact-pulse".parse::<http::HeaderName>().unwrap(), 1.into())));
         let mut far = dialer.open(&dialer.exchange().await.unwrap()).await.unwrap();
         for _ in 0..3 {
             clock.advance(Duration::from_secs(4)).await;

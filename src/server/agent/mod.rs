@@ -73,14 +73,25 @@ impl Agents {
         only: Option<Partition>,
         dialer: &Dialer,
         lifecycle: &Lifecycle,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
+        let mut restores = catalog.replica.restored_at();
         let (catalog, node, dialer, lifecycle) =
             (catalog.clone(), node.clone(), dialer.clone(), lifecycle.clone());
-        let agents = Self { catalog, node, only, running: Mutex::default(), dialer, lifecycle };
-        for partition in agents.catalog.table.partitions_with_node(&agents.node.name) {
-            agents.within(&partition, usize::MAX)?;
-        }
+        let agents = Arc::new(Self { catalog, node, only, running: Mutex::default(), dialer, lifecycle });
+        agents.run_stored_checks()?;
+        let restored = agents.clone();
+        agents.lifecycle.spawn(async move {
+            loop {
+                restores.changed().await;
+                _ = restored.run_stored_checks();
+            }
+        });
         Ok(agents)
+    }
+
+    fn run_stored_checks(&self) -> Result<()> {
+        let partitions = self.catalog.table.partitions_with_node(&self.node.name);
+        partitions.iter().try_for_each(|partition| self.within(partition, usize::MAX).map(drop))
     }
 
     pub(super) fn of(&self, partition: &Partition) -> Result<Arc<Agent>> {

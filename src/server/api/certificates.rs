@@ -78,8 +78,6 @@ pub(super) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
 /// The key stays with the requester.
 pub(super) async fn sign(api: Api, body: Payload) -> Reply {
     let (id, csr) = signing_request(&body)?;
-    // The requester may have heard of a new root from another server. Being cut off must not stop renewals.
-    _ = api.catalog.replica.sync().await;
     let csr = CertificateSigningRequestDer::from_pem_slice(csr.as_bytes());
     let csr = csr.map_err(|_| error!(Invalid, "is not a PEM certificate request").at("CSR"))?;
     json(&render_leaf(api.mesh.identity().issue(CertificateRequest::new(id, csr)).await?.chain(), None)?)

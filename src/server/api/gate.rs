@@ -48,6 +48,8 @@ pub(super) enum Kind {
     OwnNode,
     /// Every write that any server has acknowledged, unless a read asks for `stale`.
     Current,
+    /// As `Current`, whatever a read asks for. A token that has been deleted must get no certificate.
+    Signing,
     /// As `Current`, and its handler reads the body, which the rule therefore does not see.
     Upload,
 }
@@ -78,6 +80,7 @@ pub(super) async fn pass(
     let only_reads = parts.method.is_safe();
     let needs_store = match kind {
         Kind::Local => false,
+        Kind::Signing => true,
         Kind::OwnNode => !only_reads,
         Kind::Current | Kind::Upload => !only_reads || params.has("consistent") || !params.allows_stale(),
     };
@@ -107,7 +110,7 @@ pub(super) async fn pass(
         },
         false => pending.write(kind).await?,
     };
-    if let Some(age) = api.stale_for().filter(|_| only_reads && kind != Kind::OwnNode) {
+    if let Some(age) = api.stale_for().filter(|_| !needs_store && kind != Kind::OwnNode) {
         mark_stale(response.headers_mut(), age);
     }
     Ok(response)
@@ -257,7 +260,7 @@ impl Bearer {
         }
     }
 
-    fn of(parts: &Parts, params: &Params) -> Self {
+    pub(super) fn of(parts: &Parts, params: &Params) -> Self {
         let header = |name| Some(String::from_utf8_lossy(parts.headers.get(name)?.as_bytes()).into_owned());
         let authorization = || {
             let (scheme, secret) =

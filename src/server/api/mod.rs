@@ -140,11 +140,12 @@ impl Api {
 
     /// How long it has been out of touch with the store, or with the servers.
     fn stale_for(&self) -> Option<Duration> {
-        let since = match &self.role {
-            Role::Server(_) => self.catalog.replica.cut_off().get().as_ref().as_ref().map(|it| it.since),
-            Role::Agent(uplink) => *uplink.away_since().get(),
-        };
-        since.map(clock::since)
+        match &self.role {
+            Role::Server(_) => {
+                Option::as_ref(&self.catalog.replica.cut_off().get()).map(|it| clock::since(it.since))
+            }
+            Role::Agent(uplink) => uplink.stale_for(),
+        }
     }
 }
 

@@ -70,6 +70,10 @@ pub(super) async fn view(api: Api, params: Params) -> Reply {
     }
     let peerings = api.mesh.peerings().list().await?.get();
     let mut overview = api.catalog.replica.settled(|index| {
+        // Copying holds up the replica, which a stranger must not be able to do.
+        if api.rights.are_none() {
+            return Overview { index, nodes: Vec::new(), instances: Vec::new() };
+        }
         let nodes = api.catalog.table.nodes(partition);
         let scopes = peerings.iter().map(|it| Scope::new(partition.clone(), Some(it.name.clone())));
         let imports = scopes.flat_map(|scope| Vec::clone(&cluster.stored.imports.watch_all(scope).get()));

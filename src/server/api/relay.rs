@@ -19,7 +19,7 @@ use tower_service::Service;
 
 use super::{
     Api,
-    gate::{self, BODY_TIMEOUT},
+    gate::{self, BODY_TIMEOUT, Bearer},
     reply::{Reply, turned_away},
     request::{MAX_WAIT, NODE_HEADER, PARTITION_HEADER, Params},
 };
@@ -34,6 +34,7 @@ use crate::{
 
 /// A body up to this size is kept, so that it can go to the next server.
 const MAX_KEPT_BYTES: usize = 1 << 20;
+const RIGHTS_AGE: Duration = Duration::from_secs(60);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(1800);
 /// Between the attempts of a read whose server has failed.
@@ -119,6 +120,8 @@ async fn read(api: &Api, head: &Parts, params: &Params) -> Result<Response> {
                 let response = passed_back(response);
                 if let Some(((name, mesh), index)) = looked_up(head).zip(index_of(&response)) {
                     uplink.catch_up(&params.service(&name)?, mesh, index).await;
+                    // So that this caller is known if the servers go away.
+                    _ = uplink.rights(Bearer::of(head, params).0.as_ref(), RIGHTS_AGE).await;
                 }
                 return Ok(response);
             }

@@ -74,8 +74,6 @@ fn from_memory(api: &Api) -> Router {
         GET "/v1/agent/members" FILTERED => operator::members;
         POST "/v1/agent/connect/authorize" Some(authorize) => decisions::authorize;
         GET "/v1/agent/connect/ca/roots" ANYONE => certificates::roots;
-        GET "/v1/agent/connect/ca/leaf/{*service}" Some(service_write) => certificates::leaf;
-        POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
         GET "/v1/meshpact/rights" FILTERED => nodes::rights;
         PUT "/v1/meshpact/heartbeat/{node}" Some(node_write) => nodes::heartbeat;
     }
@@ -84,6 +82,10 @@ fn from_memory(api: &Api) -> Router {
 fn from_the_store(api: &Api) -> Router {
     let uploads = routes! { api, Kind::Upload;
         PUT "/v1/snapshot" Some(management) => operator::restore;
+    };
+    let signing = routes! { api, Kind::Signing;
+        GET "/v1/agent/connect/ca/leaf/{*service}" Some(service_write) => certificates::leaf;
+        POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
     };
     let others = routes! { api, Kind::Current;
         PUT "/v1/acl/bootstrap" ANYONE => acl::bootstrap;
@@ -170,7 +172,7 @@ fn from_the_store(api: &Api) -> Router {
         GET "/v1/operator/raft/configuration" Some(operator_read) => operator::servers;
         GET "/v1/snapshot" Some(management) => operator::save;
     };
-    others.merge(uploads)
+    others.merge(uploads).merge(signing)
 }
 
 /// What an agent answers from its last view while the servers are away.

@@ -47,7 +47,8 @@ impl Lookup<'_> {
             Subject::Apex => Vec::from_iter(start_of_authority().filter(|_| is_wanted(RecordType::SOA))),
             Subject::Address(ip) => Vec::from_iter(address(name, ip, wanted)),
             Subject::Node(partition, node) => {
-                let node = self.source.node(&partition, &node).map_err(|_| Unanswerable::CatalogAway)?;
+                let node =
+                    self.source.node(&partition, &node).await.map_err(|_| Unanswerable::CatalogAway)?;
                 let node = node
                     .filter(|node| self.rights.see_node(&partition, &node.name))
                     .ok_or(Unanswerable::NoSuchName)?;

@@ -38,20 +38,14 @@ impl Source {
         }
     }
 
-    pub(super) fn node(&self, partition: &Partition, name: &str) -> Result<Option<Arc<Node>>> {
-        Ok(match self {
+    pub(super) async fn node(&self, partition: &Partition, name: &str) -> Result<Option<Arc<Node>>> {
+        match self {
             Self::Server(cluster, _) => {
                 let view = cluster.inside.stored.catalog.watch_node(partition, name).get();
-                Option::as_ref(&view).map(|view| view.node.clone())
+                Ok(Option::as_ref(&view).map(|view| view.node.clone()))
             }
-            Self::Agent(uplink) => uplink
-                .view
-                .whole(partition)?
-                .nodes
-                .iter()
-                .find(|it| it.name.eq_ignore_ascii_case(name))
-                .cloned(),
-        })
+            Self::Agent(uplink) => uplink.look_up_node(partition, name).await,
+        }
     }
 
     pub(super) async fn instances(&self, service: ServiceKey, mesh: bool) -> Result<Arc<Instances>> {

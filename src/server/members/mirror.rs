@@ -10,15 +10,18 @@ use serde::{Deserialize, Serialize};
 use super::{LIVENESS_CHECK, Member, Members, liveness};
 use crate::{
     base::{
-        error::{ErrorKind, Quoted, Result, ensure, error},
+        error::{Quoted, Result, ResultExt, each, ensure, error},
         secret::Secret,
     },
-    model::{Check, Health, Instance, Node, Partition, Service},
+    model::{Check, Health, Instance, Node, Partition, Service, instance::check_id},
     server::{acl::Rights, agent::OWN_SERVICE},
     store::Writer,
 };
 
 const MAX_SERVICES: usize = 4096;
+/// Each is copied into every instance on the node.
+const MAX_NODE_CHECKS: usize = 64;
+const MAX_CHECK_BYTES: usize = 64 << 10;
 
 /// All that is on an agent's node.
 #[derive(Serialize, Deserialize)]
@@ -63,6 +66,13 @@ impl Members {
     ) -> Result<Receipt> {
         node.validate()?;
         ensure!(services.len() <= MAX_SERVICES, TooLarge, "a node has over {MAX_SERVICES} services");
+        check_id(&agent_id).at("AgentID")?;
+        ensure!(
+            version.len() + node.address.len() <= 1024,
+            TooLarge,
+            "the version or the address is too long"
+        );
+        validate_node_checks(&checks)?;
         let (name, address) = (node.name.clone(), node.address.clone());
         ensure!(
             !self.is_live_server(&name),
@@ -165,4 +175,17 @@ impl Members {
         let shown = Option::as_ref(&view).map(|view| (&view.node, &view.node_checks, &view.instances));
         Secret::new(serde_json::to_string(&shown).unwrap_or_default()).digest().expose().into()
     }
+}
+
+fn validate_node_checks(checks: &[Check]) -> Result<()> {
+    ensure!(checks.len() <= MAX_NODE_CHECKS, TooLarge, "a node has over {MAX_NODE_CHECKS} checks of its own");
+    let mut seen = HashSet::new();
+    let validate = |check: &Check| {
+        check_id(&check.id).at("CheckID")?;
+        ensure!(seen.insert(check.id.clone()), Invalid.at("CheckID"), "is given twice");
+        let size = serde_json::to_vec(check).map_or(0, |json| json.len());
+        ensure!(size <= MAX_CHECK_BYTES, TooLarge, "is over {} KiB", MAX_CHECK_BYTES >> 10);
+        Ok(())
+    };
+    each("Checks", checks, validate).map(drop)
 }

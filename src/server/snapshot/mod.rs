@@ -40,8 +40,12 @@ pub(super) async fn restore(
         "the snapshot's cluster has ACLs; restore it to a server that was started with --acl"
     );
     // A snapshot without ACLs must not throw the cluster open to whoever bootstraps first.
-    for (sign, prefix) in [("acl/bootstrap", "acl/"), ("authority", "authority")] {
+    let mut pins = Vec::new();
+    for (sign, prefix, guard) in
+        [("acl/bootstrap", "acl/", "guard/acl"), ("authority", "authority", "authority")]
+    {
         if !has(&image, sign) {
+            pins.push(replica.pin(guard));
             let current = replica.image();
             image.records.retain(|(key, _)| !key.starts_with(prefix));
             image.records.extend(current.records.into_iter().filter(|(key, _)| key.starts_with(prefix)));
@@ -53,7 +57,7 @@ pub(super) async fn restore(
         ErrorKind::Internal => error.with_kind(ErrorKind::Invalid),
         _ => error,
     })?;
-    replica.restore(&image).await?;
+    replica.restore(&image, pins).await?;
     tracing::info!(index = image.index, "a snapshot has been restored");
     Ok(())
 }
@@ -61,7 +65,10 @@ pub(super) async fn restore(
 /// Loads `image` in memory. A record that cannot be read would otherwise stop every server for good.
 async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<()> {
     let (store, (lifecycle, _owner)) = (Arc::new(MemoryStore::new()), Lifecycle::new(None));
-    Replica::open(store.clone(), Vec::new(), Arc::default(), &lifecycle).await?.restore(image).await?;
+    Replica::open(store.clone(), Vec::new(), Arc::default(), &lifecycle)
+        .await?
+        .restore(image, Vec::new())
+        .await?;
     let load = async {
         let replica = Stored::open(store, &lifecycle).await?.replica;
         replica.attach(Arc::new(KvTable::default()))?;

@@ -51,11 +51,11 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Image> {
         let (create_index, modify_index) = (state.try_get_u64().ok()?, state.try_get_u64().ok()?);
         Some((key, Record { create_index, modify_index, payload: field(state)? }))
     };
-    let mut image = Image { index, records: Vec::new() };
+    let mut image = Image::new(index).context("the snapshot")?;
     while !state.is_empty() {
-        image.records.push(
-            record(&mut state).ok_or_else(|| error!(Invalid, "the snapshot holds a malformed record"))?,
-        );
+        let (key, record) =
+            record(&mut state).ok_or_else(|| error!(Invalid, "the snapshot holds a malformed record"))?;
+        image.push(key, record).context("the snapshot")?;
     }
-    image.check().map(|()| image).context("the snapshot")
+    Ok(image)
 }

@@ -7,7 +7,7 @@ use http::Method;
 use super::Uplink;
 use crate::{
     base::{
-        error::{ErrorKind, Quoted, Result, ResultExt},
+        error::{Quoted, Result, ResultExt},
         lifecycle::{Lifecycle, Phase},
     },
     model::name::SIDECAR_SUFFIX,

@@ -77,6 +77,12 @@ impl Uplink {
         self.away_since.watch()
     }
 
+    /// How old its view may be, while the servers are away.
+    pub(super) fn stale_for(&self) -> Option<Duration> {
+        let away = (*self.away_since().get())?;
+        Some(clock::since(self.view.confirmed().map_or(away, |confirmed| confirmed.min(away))))
+    }
+
     /// The next heartbeat that is answered ends it.
     pub(super) fn note_absence(&self) {
         self.away_since.update(|since| {
@@ -88,7 +94,7 @@ impl Uplink {
     }
 
     pub(super) fn measure(&self, out: &mut Exposition) {
-        let (away, progress) = (self.away_since().get().map(clock::since), self.progress.watch().get());
+        let (away, progress) = (self.stale_for(), self.progress.watch().get());
         out.gauge("servers_reachable", "Whether this agent can reach a server.").is(away.is_none());
         out.view_age(away);
         out.gauge("node_mirrored", "Whether the servers took this node's last change.")

@@ -1,7 +1,11 @@
 //! An agent's last view of the catalog: all of its partition, fetched at a pace that suits its size, and
 //! under that the services that were looked up since. So it is never older than what the agent has said.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 use http::StatusCode;
@@ -10,17 +14,21 @@ use serde::{Deserialize, Serialize};
 
 use super::Uplink;
 use crate::{
-    base::error::{ErrorKind, Result, error},
+    base::{
+        clock,
+        error::{Result, error},
+    },
     catalog::Instances,
     model::{Instance, Node, Partition, ServiceKey},
     remote::{
         Call,
         json::{HASH_HEADER, INDEX_HEADER},
     },
-    store::Replica,
+    store::{Replica, Writer},
 };
 
 const KEY: &str = "agent/view";
+const TIME_KEY: &str = "agent/view-time";
 const WAIT: Duration = Duration::from_secs(30);
 /// What following the whole catalog may cost each agent, on average.
 const BYTES_PER_SECOND: f64 = 20_000.0;
@@ -47,6 +55,8 @@ type Question = (ServiceKey, bool);
 #[derive(Default)]
 struct State {
     whole: Option<Arc<Overview>>,
+    /// When a server last said that `whole` was current.
+    confirmed: Option<SystemTime>,
     by_service: HashMap<Question, Instances>,
     /// Each with its index.
     looked_up: HashMap<Question, (Instances, u64)>,
@@ -68,7 +78,12 @@ impl View {
     pub(super) async fn load(replica: &Replica, partition: &Partition) -> Result<Self> {
         let view = Self { partition: partition.clone(), state: Mutex::default() };
         replica.write(|writer| writer.get(KEY)).await?.into_iter().for_each(|whole| view.replace(whole));
+        view.state.lock().confirmed = replica.write(|writer| writer.get(TIME_KEY)).await?;
         Ok(view)
+    }
+
+    pub(super) fn confirmed(&self) -> Option<SystemTime> {
+        self.state.lock().confirmed
     }
 
     pub(in crate::server) fn whole(&self, partition: &Partition) -> Result<Arc<Overview>> {
@@ -135,6 +150,26 @@ impl Uplink {
         Ok(self.view.last_known(service, mesh)?.0)
     }
 
+    /// [`look_up`](Self::look_up) for a node.
+    pub(in crate::server) async fn look_up_node(
+        &self,
+        partition: &Partition,
+        name: &str,
+    ) -> Result<Option<Arc<Node>>> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Found {
+            node: Arc<Node>,
+        }
+        if !self.is_away() {
+            match self.ask(Call::get("/v1/catalog/node").segment(name).partition(partition)).await {
+                Err(error) if error.is_transient() => self.note_absence(),
+                reply => return Ok(reply?.decode::<Option<Found>>()?.map(|found| found.node)),
+            }
+        }
+        Ok(self.view.whole(partition)?.nodes.iter().find(|it| it.name.eq_ignore_ascii_case(name)).cloned())
+    }
+
     /// Called before an answer with this `index` is passed on.
     pub(in crate::server) async fn catch_up(&self, service: &ServiceKey, mesh: bool, index: u64) {
         if self.view.is_behind(service, mesh, index) && !self.is_away() {
@@ -173,15 +208,18 @@ impl Uplink {
     async fn fetch_whole(&self, version: &mut String) -> Result<usize> {
         let call = Call::get("/v1/meshpact/view").partition(&self.view.partition).param("hash", &version);
         let call = call.param("wait", format_args!("{}s", WAIT.as_secs())).timeout(3 * WAIT);
-        let reply = self.client().send(&call).await?;
+        let (reply, now) = (self.client().send(&call).await?, clock::now());
         if reply.status == StatusCode::NOT_MODIFIED {
+            self.view.state.lock().confirmed = Some(now);
             return Ok(0);
         }
         let (next, bytes): (String, Bytes) =
             (reply.header(HASH_HEADER).unwrap_or_default().into(), reply.body.clone());
         self.view.replace(reply.decode()?);
-        *version = next;
-        if let Err(error) = self.catalog.replica.write(|writer| writer.set(KEY, Some(bytes.clone()))).await {
+        (*version, self.view.state.lock().confirmed) = (next, Some(now));
+        let store =
+            |writer: &mut Writer<'_>| writer.set(KEY, Some(bytes.clone())).and(writer.put(TIME_KEY, &now));
+        if let Err(error) = self.catalog.replica.write(store).await {
             tracing::warn!(%error, "cannot store the view of the catalog");
         }
         Ok(bytes.len())

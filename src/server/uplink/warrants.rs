@@ -8,13 +8,16 @@ use tokio::time::Instant;
 use super::{Memory, Uplink, memory::rights_call};
 use crate::{
     base::{
-        error::{ErrorKind, Result, error},
+        clock,
+        error::{Result, error},
         secret::Secret,
     },
     server::acl::{Rights, Warrant},
 };
 
 const MAX_KNOWN: usize = 4096;
+/// A token that had gone unused for this long when the servers left may well have been deleted.
+const MAX_DISUSE: Duration = Duration::from_secs(3600);
 
 /// By the digest of the token, which is empty for none, and with when it was last confirmed.
 pub(super) struct Warrants(Mutex<HashMap<String, (Warrant, Option<Instant>)>>);
@@ -25,10 +28,13 @@ impl Warrants {
     }
 
     /// Without ACLs, any token is as good as none.
-    fn last(&self, digest: &str) -> Option<Warrant> {
+    fn last(&self, digest: &str, away_for: Duration) -> Option<Warrant> {
         let known = self.0.lock();
+        let is_recent = |(_, confirmed): &&(Warrant, Option<Instant>)| {
+            digest.is_empty() || confirmed.is_some_and(|at| at.elapsed() < away_for + MAX_DISUSE)
+        };
         let without_acls = known.get("").filter(|(warrant, _)| warrant.is_unlimited());
-        known.get(digest).or(without_acls).map(|(warrant, _)| warrant.clone())
+        known.get(digest).filter(is_recent).or(without_acls).map(|(warrant, _)| warrant.clone())
     }
 
     /// Returns what it replaces.
@@ -58,7 +64,9 @@ impl Uplink {
         let digest = token.map(|token| token.digest().expose().to_owned()).unwrap_or_default();
         let confirmed = self.warrants.0.lock().get(&digest).and_then(|(_, confirmed)| *confirmed);
         let is_fresh = confirmed.is_some_and(|confirmed| confirmed.elapsed() < max_age);
-        if let Some(last) = self.warrants.last(&digest).filter(|_| is_fresh || self.is_away()) {
+        let last =
+            || self.warrants.last(&digest, self.away_since().get().map(clock::since).unwrap_or_default());
+        if let Some(last) = last().filter(|_| is_fresh || self.is_away()) {
             return last.rights();
         }
         let answer = self.ask(rights_call(token)).await.and_then(|reply| reply.decode::<Warrant>());
@@ -66,9 +74,13 @@ impl Uplink {
             && error.is_transient()
         {
             self.note_absence();
-            let unknown =
-                || error!(Unavailable, "this agent has not seen the token, and no server answers: {error}");
-            return self.warrants.last(&digest).ok_or_else(unknown)?.rights();
+            let unknown = || {
+                error!(
+                    Unavailable,
+                    "this agent has not seen the token lately, and no server answers: {error}"
+                )
+            };
+            return last().ok_or_else(unknown)?.rights();
         }
         let warrant = answer.clone().ok();
         if self.warrants.set(digest, warrant.clone()) != warrant

@@ -28,7 +28,7 @@ impl Dialer {
         let text = |key: &str| token[key].as_str().unwrap().to_owned();
         let (peer_id, establishment_secret) = (text("PeerID"), text("EstablishmentSecret"));
         let (address, headers) = (cluster.peering_addr().unwrap(), Default::default());
-Self { token, peer_id, establishment_secret, address, headers }
+        Self { token, peer_id, establishment_secret, address, headers }
     }
 
     pub async fn handshake(&self) -> TlsStream<TcpStream> {
@@ -57,7 +57,7 @@ Self { token, peer_id, establishment_secret, address, headers }
         let outgoing = (method == "StreamResources").then_some(outgoing);
         let request = http::Request::post(format!("https://east{RPC_PREFIX}{method}"));
         let mut request = request.header("content-type", "application/grpc").header("te", "trailers");
-request.headers_mut().unwrap().extend(self.headers.clone());
+        request.headers_mut().unwrap().extend(self.headers.clone());
         let (head, body) = soon(sender.send_request(request.body(body).unwrap())).await.unwrap().into_parts();
         Call::new(outgoing, &head.headers, body, connection)
     }
