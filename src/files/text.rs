@@ -14,6 +14,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [1..=0x7F, 0, ..] => utf16(bytes, u16::from_le_bytes),
         [0, 1..=0x7F, ..] => utf16(bytes, u16::from_be_bytes),
+        [0x30, 0x81..=0x83, ..] => Err(error!(Invalid, "is DER, not text; convert it to PEM")),
         _ => match str::from_utf8(bytes) {
             Ok(text) => Ok(text.trim_start_matches('\u{feff}').into()),
             Err(cause) => {

@@ -89,7 +89,7 @@ impl Current {
         ensure!(
             owner == datacenter,
             Conflict,
-            "the store belongs to the datacenter {owner}, not to {datacenter}"
+            "the store belongs to the datacenter {owner}, not to {datacenter} (--datacenter)"
         );
         let (signer, roots) = lineage.open()?;
         Ok(Self { lineage, signer, roots, index })

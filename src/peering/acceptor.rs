@@ -255,7 +255,12 @@ impl PeerStreamService for Rpcs {
             Some(Message::Open(open)) if !open.peer_id.is_empty() => open,
             _ => return Err(Status::invalid_argument("the first message must be an Open with a PeerID")),
         };
-        let Some(mut link) = self.open(open).await? else {
+        let link = tokio::select! {
+            biased;
+            () = term.reached(Phase::Stopped) => return Err(self.not_leading()),
+            link = self.open(open) => link?,
+        };
+        let Some(mut link) = link else {
             let goodbye = [
                 Ok(Message::Terminated(pb::Terminated {}).into()),
                 Err(Status::aborted("the peering is being deleted")),

@@ -12,7 +12,7 @@ use aws_lc_rs::digest;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::base::error::{Error, Quoted, Result, ensure, error};
+use crate::base::error::{Error, Result, ensure, error};
 
 const META: &str = "meta.json";
 const STATE: &str = "state.bin";
@@ -97,23 +97,27 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
     );
     let mut tar = tar::Archive::new(flate2::bufread::MultiGzDecoder::new(bytes).take(MAX_UNPACKED_BYTES));
     let mut files = HashMap::new();
-    for entry in tar.entries().map_err(damaged)? {
-        let (mut entry, mut content) = (entry.map_err(damaged)?, Vec::new());
+    for entry in tar.entries().map_err(unreadable)? {
+        let (mut entry, mut content) = (entry.map_err(unreadable)?, Vec::new());
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let is_expected = [META, STATE, SUMS].contains(&name.as_str()) && !files.contains_key(&name);
-        ensure!(is_expected, Invalid, "this is not a snapshot: it holds {}", Quoted(&name));
+        ensure!(
+            is_expected,
+            Invalid,
+            "this is not a snapshot: it holds other files than {META}, {STATE} and {SUMS}"
+        );
         // A sparse file's holes would come from outside the stream, and so past its limit.
         ensure!(
             entry.header().entry_type().is_file(),
             Invalid,
             "this is not a snapshot: {name} is no plain file"
         );
-        entry.read_to_end(&mut content).map_err(damaged)?;
+        entry.read_to_end(&mut content).map_err(unreadable)?;
         files.insert(name, content);
     }
     // gzip's own checksum comes last.
     let mut rest = tar.into_inner();
-    std::io::copy(&mut rest, &mut std::io::sink()).map_err(damaged)?;
+    std::io::copy(&mut rest, &mut std::io::sink()).map_err(unreadable)?;
     ensure!(rest.limit() > 0, TooLarge, "the snapshot unpacks to over 2 GiB");
     let mut take = |name| files.remove(name).ok_or_else(|| damaged(format_args!("it lacks {name}")));
     let (meta, state, sums) = (take(META)?, take(STATE)?, take(SUMS)?);
@@ -123,7 +127,7 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
             return Err(damaged(format_args!("{name} does not match its checksum")));
         }
     }
-    Ok((serde_json::from_slice::<Meta>(&meta).map_err(damaged)?.index, state.into()))
+    Ok((serde_json::from_slice::<Meta>(&meta).map_err(unreadable)?.index, state.into()))
 }
 
 fn sha256(bytes: &[u8]) -> String {
@@ -131,7 +135,12 @@ fn sha256(bytes: &[u8]) -> String {
 }
 
 fn damaged(cause: impl fmt::Display) -> Error {
-    error!(Invalid, "the snapshot is damaged or cut short: {}", cause.to_string().escape_debug())
+    error!(Invalid, "the snapshot is damaged or cut short: {cause}")
+}
+
+/// A parser's own words can quote the file, and that holds keys.
+fn unreadable<E>(_: E) -> Error {
+    damaged("it cannot be unpacked")
 }
 
 impl fmt::Debug for Archive {

@@ -69,10 +69,10 @@ pub(super) async fn server(
     });
     let node = Arc::new(Node { datacenter: cluster.datacenter().to_string(), ..Node::new(&name, host) });
     node.validate()?;
+    let acls = open_acls(&cluster, settings.acl, settings.acl_reset).await?;
     // This can wait for a predecessor's lease, and meanwhile clients should find the port closed.
     inside.servers.take_name(&name).await?;
     let front = Front::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
-    let acls = open_acls(&cluster, settings.acl, settings.acl_reset).await?;
 
     let (lifecycle, owner) = Lifecycle::new(Some(&cluster.parts.lifecycle));
     let (catalog, port) =

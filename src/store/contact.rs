@@ -1,11 +1,14 @@
 //! Whether this server can reach a store that it shares, and catching up with what others have written.
 
 use std::{
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, SystemTime},
 };
 
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::Mutex;
 
 use super::{Replica, Transaction};
 use crate::base::{
@@ -24,8 +27,8 @@ pub(super) struct Contact {
     begun: AtomicU64,
     /// The number of the last one to succeed. Those who wait for this lock share the next.
     passed: Mutex<u64>,
-    /// The store has gone back in time, as when etcd is restored from a backup of its own.
-    pub(super) rewound: Notify,
+    /// Set for good once the store has gone back in time. What this server holds may then be the only copy.
+    pub(super) rewound: OnceLock<Error>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -36,7 +39,7 @@ pub(crate) struct CutOff {
 
 impl Default for Contact {
     fn default() -> Self {
-        Self { lost: Publisher::new(None), begun: 0.into(), passed: Mutex::new(0), rewound: Notify::new() }
+        Self { lost: Publisher::new(None), begun: 0.into(), passed: Mutex::new(0), rewound: OnceLock::new() }
     }
 }
 
@@ -70,7 +73,8 @@ impl Replica {
 
     /// [`sync`](Self::sync) that tries even while cut off, which is how that ends.
     pub(super) async fn probe(&self) -> Result<()> {
-        let Contact { lost, begun, passed, .. } = &self.contact;
+        let Contact { lost, begun, passed, rewound } = &self.contact;
+        rewound.get().cloned().map_or(Ok(()), Err)?;
         let arrived = begun.load(Ordering::SeqCst);
         let mut passed = passed.lock().await;
         if *passed > arrived {
@@ -79,12 +83,16 @@ impl Replica {
         let (number, since) = (begun.fetch_add(1, Ordering::SeqCst) + 1, clock::now());
         let mut cause = error!(Unavailable, "it does not answer");
         let attempts = async {
-            while let Err(error) = self.barrier().await {
+            while let Err(error) = self.barrier().await
+                && rewound.get().is_none()
+            {
                 cause = error;
                 tokio::time::sleep(RETRY).await;
             }
         };
-        if tokio::time::timeout(PATIENCE, attempts).await.is_ok() {
+        let is_answered = tokio::time::timeout(PATIENCE, attempts).await.is_ok();
+        rewound.get().cloned().map_or(Ok(()), Err)?;
+        if is_answered {
             *passed = number;
             if lost.watch().get().is_some() {
                 tracing::info!("the store answers again");
@@ -107,11 +115,27 @@ impl Replica {
     async fn barrier(&self) -> Result<()> {
         let applied = *self.applied.borrow();
         let revision = self.store.commit(Transaction::default()).await?.revision;
-        if revision < applied {
-            self.contact.rewound.notify_one();
-            return Err(error!(Unavailable, "it has gone back from revision {applied} to {revision}"));
-        }
+        self.check_not_rewound(applied, revision)?;
         self.reached(revision).await;
         Ok(())
+    }
+
+    /// An etcd that has lost its disk, or been restored, comes back with the same ID and an earlier `revision`.
+    pub(super) fn check_not_rewound(&self, applied: u64, revision: u64) -> Result<()> {
+        let Contact { lost, rewound, .. } = &self.contact;
+        if revision < applied && self.store.is_shared() && rewound.get().is_none() {
+            let error = rewound.get_or_init(|| {
+                error!(
+                    Unavailable,
+                    "this server is cut off for good: the store has gone back from revision {applied} to {revision}; \
+                     run `meshpact snapshot save --stale` before you restart it"
+                )
+            });
+            tracing::error!(%error, "refusing writes, and serving only stale reads");
+            let since = self.freshness.stale_since().unwrap_or_else(clock::now);
+            self.freshness.set(Some(since));
+            lost.publish(Some(CutOff { since, error: error.clone() }));
+        }
+        rewound.get().cloned().map_or(Ok(()), Err)
     }
 }

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::base::{
     clock,
-    error::{Error, Quoted, Result, ResultExt, error},
+    error::{Error, ErrorKind, Quoted, Result, ResultExt, error},
     lifecycle::{Lifecycle, Phase},
     watch::{Batch, Freshness, Publisher, Upkeep, Watch},
 };
@@ -131,7 +131,11 @@ impl Replica {
                 }
                 let (value, changes, offset) = planned?;
                 let Some(changes) = changes else { return Ok((value, 0)) };
-                let outcome = changes.commit(&*self.store).await?;
+                let outcome = tokio::select! {
+                    biased;
+                    outcome = changes.commit(&*self.store) => outcome?,
+                    error = self.lost() => return Err(error.with_kind(ErrorKind::TimedOut)),
+                };
                 tokio::select! {
                     biased;
                     () = self.reached(outcome.revision) => {}
@@ -187,7 +191,7 @@ impl Replica {
 
     async fn follow(self: Arc<Self>, upkeep: Upkeep) {
         let (freshness, mut failures) = (&upkeep.0, 0);
-        loop {
+        while self.contact.rewound.get().is_none() {
             let step = if failures == 0 { self.catch_up().await } else { self.reload().await };
             match step {
                 Ok(()) if failures == 0 => {}
@@ -214,10 +218,8 @@ impl Replica {
 
     async fn catch_up(&self) -> Result<()> {
         let applied = *self.applied.borrow();
-        let commits = tokio::select! {
-            commits = self.store.changes(applied) => commits?,
-            () = self.contact.rewound.notified() => None,
-        };
+        let commits = self.store.changes(applied).await?;
+        self.check_not_rewound(applied, applied)?;
         let restores = |commit: &Commit| commit.written.iter().any(|entry| entry.key == POINTER);
         match commits.filter(|commits| !commits.iter().any(restores)) {
             Some(commits) => commits.into_iter().try_for_each(|commit| {
@@ -230,7 +232,9 @@ impl Replica {
 
     /// Applies the difference from a new snapshot, so that what has not changed wakes nobody.
     async fn reload(&self) -> Result<()> {
+        let applied = *self.applied.borrow();
         let Snapshot { revision, entries } = self.store.snapshot().await?;
+        self.check_not_rewound(applied, revision)?;
         let pointer = entries.iter().find(|entry| entry.key == POINTER).map(|entry| {
             Contents::default().assemble(POINTER, entry.value.clone(), entry.revision)?.json::<Generation>()
         });

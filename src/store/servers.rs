@@ -5,7 +5,11 @@
 //! ~servers/leader      the ID of the leader, under the same lease
 //! ```
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -119,17 +123,22 @@ impl Servers {
         const MAX_GONE: usize = 8;
         let (own, mut known) = (self.own.watch().get(), Vec::<(HostPort, Option<Instant>)>::new());
         self.roster().map(move |roster| {
-            let mut running = Vec::new();
-            for address in roster.members.values().chain([&*own]).flat_map(|member| &member.addresses) {
-                if !running.contains(&(address.clone(), None)) {
-                    running.push((address.clone(), None));
-                }
+            // One that was refused as it started never got a name, and is not worth remembering.
+            let have_names = roster.members.values().any(|member| !member.node.is_empty());
+            let (mut listed, mut running) = (Vec::new(), Vec::new());
+            for member in roster.members.values().chain([&*own]) {
+                listed.extend(member.addresses.iter().cloned());
+                let lasting = member.addresses.iter().filter(|_| !have_names || !member.node.is_empty());
+                running.extend(lasting.map(|address| (address.clone(), None)));
             }
             let gone = known.iter().filter(|(address, _)| running.iter().all(|(other, _)| other != address));
             let gone = gone.map(|(address, since)| (address.clone(), since.or(Some(Instant::now()))));
             let gone = gone.filter(|(_, since)| since.is_some_and(|since| since.elapsed() < REMEMBERED));
             known = running.iter().cloned().chain(gone.take(MAX_GONE)).collect();
-            known.iter().map(|(address, _)| address.clone()).collect()
+            listed.extend(known.iter().map(|(address, _)| address.clone()));
+            let mut seen = HashSet::new();
+            listed.retain(|address| seen.insert(address.clone()));
+            listed
         })
     }
 

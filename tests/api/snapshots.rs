@@ -267,20 +267,17 @@ async fn restored_checks_run_in_every_partition() {
 
 #[tokio::test]
 async fn a_restore_that_keeps_the_acls_does_not_undo_a_change_to_them() {
-    let (store, open) = (MemoryStore::new(), Api::start("east").await);
-    for number in 0..40 {
-        open.put(&format!("kv/{number}"), json!("x".repeat(400_000))).await;
-    }
-    let api = Api::guarded(builder("east").store(SharedStore::over(&store))).await;
-    let (archive, mut made, done) = (save(&open).await, Vec::new(), std::cell::Cell::new(false));
-    let making = async {
-        while !done.get() {
-            made.push(api.token_for("default", json!({})).await);
-        }
+    let (way, open) = (SharedStore::over(&MemoryStore::new()), Api::start("east").await);
+    open.put("kv/large", json!("x".repeat(400_000))).await;
+    let (api, archive) = (Api::guarded(builder("east").store(way.clone())).await, save(&open).await);
+    way.holds_large_writes.publish(true);
+    let meanwhile = async {
+        eventually(async || way.large_writes_left.load(SeqCst) < usize::MAX).await;
+        let token = api.token_for("default", json!({})).await;
+        way.holds_large_writes.publish(false);
+        token
     };
-    let (restored, ()) = tokio::join!(async { (restore(&api, &archive).await, done.set(true)).0 }, making);
+    let (restored, token) = tokio::join!(restore(&api, &archive), meanwhile);
     refused(restored, ErrorKind::Conflict, "what it was to keep has changed");
-    for token in made {
-        api.call_as(&token, "GET", "acl/token/self", Value::Null).await.json();
-    }
+    api.call_as(&token, "GET", "acl/token/self", Value::Null).await.json();
 }

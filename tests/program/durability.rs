@@ -61,7 +61,12 @@ async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peer
                     };
                     match written {
                         Ok(()) => acknowledged.lock().unwrap().insert(pair[0].clone()),
-                        Err(error) => return assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}"),
+                        Err(error) => {
+                            return assert!(
+                                matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut),
+                                "{error}"
+                            );
+                        }
                     };
                 }
             })

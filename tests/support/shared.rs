@@ -15,6 +15,8 @@ pub struct SharedStore {
     inner: MemoryStore,
     is_up: Arc<Publisher<bool>>,
     is_feeding: Arc<Publisher<bool>>,
+    /// While it is true, writes that carry data wait.
+    pub holds_large_writes: Arc<Publisher<bool>>,
     /// Once it is 0, writes that carry data fail.
     pub large_writes_left: Arc<AtomicUsize>,
 }
@@ -25,6 +27,7 @@ impl SharedStore {
             inner: inner.clone(),
             is_up: Arc::new(Publisher::new(true)),
             is_feeding: Arc::new(Publisher::new(true)),
+            holds_large_writes: Arc::new(Publisher::new(false)),
             large_writes_left: Arc::new(usize::MAX.into()),
         }
     }
@@ -60,12 +63,16 @@ impl Store for SharedStore {
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
         let is_large = |it: &Operation| matches!(it, Operation::Put { value, .. } if value.len() > 100_000);
-        if transaction.operations.iter().any(is_large)
+        let is_large = transaction.operations.iter().any(is_large);
+        if is_large
             && self.large_writes_left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_err()
         {
             return Box::pin(async { Err(Error::new(ErrorKind::Unavailable, "the store is down")) });
         }
-        self.once_up(|| self.inner.commit(transaction))
+        Box::pin(async move {
+            self.holds_large_writes.watch().wait_for(|holds| !(*holds && is_large)).await;
+            self.once_up(|| self.inner.commit(transaction)).await
+        })
     }
 
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {

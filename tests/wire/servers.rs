@@ -25,8 +25,9 @@ async fn a_follower_turns_a_stream_away_and_names_the_leader() {
 
 #[tokio::test]
 async fn only_a_peer_that_promised_a_pulse_is_dropped_after_five_silent_seconds() {
+    let clock = Clock::stop();
     for promised in [false, true] {
-        let (clock, east) = (Clock::stop(), cluster().await);
+        let east = cluster().await;
         let mut dialer = Dialer::invited(&east, "far").await;
         dialer
             .headers
@@ -42,6 +43,5 @@ async fn only_a_peer_that_promised_a_pulse_is_dropped_after_five_silent_seconds(
         } else {
             far.round_trip().await;
         }
-        drop(clock);
     }
 }

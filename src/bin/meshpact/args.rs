@@ -380,7 +380,9 @@ impl Client {
         self.builder().connect().await.map_err(|error| match error.kind() {
             ErrorKind::Unavailable => advise(
                 &error,
-                "start `meshpact server`, or give its HTTP API (not its gRPC port; http:// or https://) with --http-addr",
+                tls_advice(&error).unwrap_or(
+                    "start `meshpact server`, or give its HTTP API (not its gRPC port; http:// or https://) with --http-addr",
+                ),
             ),
             _ => error,
         })
@@ -402,4 +404,24 @@ impl Client {
 /// `error`, with what to do next on a line of its own.
 pub fn advise(error: &Error, advice: &str) -> Error {
     Error::new(error.kind(), format_args!("{error}\nhint: {advice}"))
+}
+
+/// The words of TLS and HTTP libraries for the usual mistakes say little to those who make them.
+pub fn tls_advice(error: &Error) -> Option<&'static str> {
+    let causes = [
+        (
+            "UnknownIssuer",
+            "give the roots that signed its certificate: --ca-file, or for etcd --etcd-ca-file",
+        ),
+        (
+            "InvalidContentType",
+            "it does not speak TLS; write http://, since a CA file makes HTTPS the default",
+        ),
+        (
+            "invalid HTTP version",
+            "it speaks TLS, or is a gRPC port; give the HTTP API as https://, with --ca-file",
+        ),
+        ("the connection broke", "if etcd speaks TLS, write https:// and give --etcd-ca-file"),
+    ];
+    causes.into_iter().find(|(words, _)| error.to_string().contains(words)).map(|(_, advice)| advice)
 }

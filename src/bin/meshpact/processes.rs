@@ -218,7 +218,7 @@ async fn once_reachable<T>(what: &str, attempt: impl AsyncFn() -> Result<T>) -> 
             {
                 failures += 1;
                 if failures.is_power_of_two() {
-                    tracing::warn!(%error, "waiting for {what}");
+                    tracing::warn!(%error, hint = args::tls_advice(&error), "waiting for {what}");
                 }
                 tokio::time::sleep(Duration::from_millis(100) * failures.min(20)).await;
             }

@@ -64,7 +64,10 @@ async fn save(file: &Path, stale: bool, client: &Client) -> Result<String> {
 async fn restore(file: &Path, client: &Client) -> Result<String> {
     let archive = read(file)?;
     client.connect().await?.restore_snapshot(&archive, progress("Restoring")).await?;
-    Ok(format!("Restored the cluster as it was at index {}.", archive.index()))
+    Ok(format!(
+        "Restored the cluster as it was at index {}, with the tokens that it had then.",
+        archive.index()
+    ))
 }
 
 fn read(file: &Path) -> Result<Archive> {

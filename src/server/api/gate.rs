@@ -254,7 +254,7 @@ impl Bearer {
     fn explain(&self, refusal: Error) -> Error {
         match (&self.0, refusal.kind()) {
             (None, ErrorKind::Denied) => {
-                error!(Denied, "{refusal}; no token was shown, as with CONSUL_HTTP_TOKEN_FILE")
+                error!(Denied, "{refusal}; no token was shown (--token-file, or the X-Consul-Token header)")
             }
             _ => refusal,
         }

@@ -56,7 +56,7 @@ impl Memory {
             );
             return Ok((known, remote));
         }
-        ensure!(node.is_some(), Invalid, "a new agent needs a name for its node");
+        ensure!(node.is_some(), Invalid, "a new agent needs a name for its node (--node)");
         let remote = servers.connect().await?;
         let reply = remote.client().read(&rights_call(None)).await?;
         ensure!(

@@ -112,6 +112,9 @@ impl Uplink {
                     continue;
                 }
             };
+            if sent.is_ok() && failures >= 3 {
+                tracing::info!("the servers take this node's state again");
+            }
             failures = if sent.is_ok() { 0 } else { failures + 1 };
             if let Err(error) = sent {
                 if failures % 64 == 3 {

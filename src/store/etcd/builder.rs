@@ -100,14 +100,14 @@ impl EtcdBuilder {
         ensure!(
             secure || self.client_certificate.is_none(),
             Invalid,
-            "a client certificate for etcd needs a CA file"
+            "a client certificate for etcd needs a CA file (--etcd-ca-file)"
         );
         let addresses = self.addresses.clone()?;
         for Address { https, host_port } in &addresses {
             ensure!(
                 secure || *https != Some(true),
                 Invalid,
-                "the etcd endpoint https://{host_port} needs a CA file"
+                "the etcd endpoint https://{host_port} needs a CA file (--etcd-ca-file)"
             );
             ensure!(
                 !secure || *https != Some(false),

@@ -27,7 +27,7 @@ use super::{
 use crate::{
     base::{
         BoxError, BoxFuture,
-        error::{ErrorKind, Result, error},
+        error::{ErrorKind, Result, ensure, error},
         lifecycle::{Lifecycle, Owner},
         secret::Secret,
     },
@@ -91,7 +91,10 @@ impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync
 impl Login {
     pub(super) fn password(&self) -> Result<Secret> {
         let text = Secret::new(read_text(&self.password_file)?);
-        Ok(Secret::new(text.expose().trim_end_matches(['\r', '\n']).into()))
+        let (password, file) = (text.expose().trim_end_matches(['\r', '\n']), self.password_file.display());
+        ensure!(!password.is_empty(), Invalid, "{file}: the password is empty");
+        ensure!(!password.contains('\n'), Invalid, "{file}: the password is more than one line");
+        Ok(Secret::new(password.into()))
     }
 }
 

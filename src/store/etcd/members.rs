@@ -109,7 +109,7 @@ impl Members {
             let foreign = health.as_ref().is_ok_and(|id| id != roster.cluster_id.get_or_insert(*id));
             let fault = match health {
                 Ok(_) => foreign
-                    .then(|| error!(Unavailable, "it is of another etcd cluster than the first to answer")),
+                    .then(|| error!(Unavailable, "it is of another etcd cluster than the first to answer; if that is meant, restart this server")),
                 Err(fault) => Some(fault),
             };
             let (member, endpoint) = (&mut roster.members[index], &self.names[index]);

@@ -34,6 +34,7 @@ async fn bad_settings_are_refused_before_anything_is_dialed() {
         (at("").client_certificate(&files.certificate, &files.key), "needs a CA file"),
         (at("").ca_file(&missing), "missing"),
         (at("").user("name", &missing), "missing"),
+        (at("").user("name", &files.ca), "more than one line"),
         (at("").prefix(""), "prefix is empty"),
     ] {
         let shown = format!("{builder:?}");

@@ -64,6 +64,30 @@ async fn a_stale_snapshot_can_be_saved_without_a_quorum() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd; run scripts/interop"]
+async fn servers_keep_what_they_know_when_etcd_comes_back_empty() {
+    let mut scene = Scene::start(1).await;
+    scene.servers[0].put("kv/color", "red").await;
+    assert_eq!(scene.servers[1].value("color").await.unwrap(), "red");
+    scene.etcd.wipe(0);
+    scene.etcd.healthy().await;
+    let is_refusing =
+        async || scene.servers[1].request("GET", "kv/color", "").await.text.contains("gone back");
+    patiently(is_refusing).await;
+
+    // Also once etcd has got further than it was.
+    scene.servers[0].restart().await;
+    for number in 0..100 {
+        scene.servers[0].put("kv/other", number).await;
+    }
+    let survivor = &scene.servers[1];
+    survivor.request("PUT", "kv/color", "blue").await.is(503, "gone back");
+    survivor.meshpact("snapshot save --stale last.snap").await;
+    scene.servers[0].meshpact(&format!("snapshot restore {}", survivor.file("last.snap"))).await;
+    assert_eq!(scene.servers[0].value("color").await.unwrap(), "red");
+}
+
 async fn assert_cut_off(server: &Daemon, last_color: &str) {
     let refused = [
         ("PUT", "kv/color"),

@@ -98,6 +98,13 @@ impl Etcd {
         (self.members[member].process, self.members[member].paused) = (process, false);
     }
 
+    /// Starts it again with the same flags and no data, as after the loss of its disk.
+    pub fn wipe(&mut self, member: usize) {
+        self.kill(member);
+        std::fs::remove_dir_all(self.directory.path().join(format!("m{member}"))).unwrap();
+        self.restart(member);
+    }
+
     pub async fn pause(&mut self, member: usize) {
         self.members[member].process.as_mut().unwrap().pause().await;
         self.members[member].paused = true;
