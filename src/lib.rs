@@ -34,7 +34,7 @@
 //! |---|---|
 //! | `axum` | [`Caller`] as an extractor |
 //! | `remote` | `Remote`: the same mesh over the HTTP API of a meshpact server or a Consul agent |
-//! | `server` | `Server`: that HTTP API and DNS for a cluster, with ACLs, health checks and a key-value store |
+//! | `server` | `Server`: that HTTP API and DNS for a cluster, with ACLs, health checks, a key-value store and the web page |
 //! | `redb` | `parts::RedbStore`: a store on disk |
 //! | `etcd` | `parts::EtcdStore`: a store that several servers share |
 //! | `cli` | The `meshpact` program |
@@ -91,7 +91,7 @@ pub use self::{
         watch::{Permit, Watch},
     },
     cluster::{Cluster, ClusterBuilder},
-    explain::{Effect, Plan},
+    explain::{Diagnosis, Effect, Finding, Plan, Remedy, Step},
     files::Files,
     identity::Rotation,
     intentions::{IntentionCase, Refusal},
@@ -102,7 +102,7 @@ pub use self::{
     peering::{EstablishRequest, Peering, PeeringState, Token, TokenRequest},
     proxy::{Admin, Gateway, GatewayBuilder, Sidecar, relay},
     routing::Endpoint,
-    telemetry::Metrics,
+    telemetry::{Edge, Figures, Metrics, Observer},
     workload::{
         Body, Caller, Channel, HttpClient, HttpService, InboundStream, Listener, OutboundStream, Workload,
     },

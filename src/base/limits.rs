@@ -28,6 +28,9 @@ pub struct Limits {
     pub half_close_timeout: Duration,
     /// Roughly how much memory the imports from one peer may take. 256 MiB.
     pub max_import_bytes: usize,
+    /// The [edges](crate::Edge) that one workload or gateway counts apart, of which one peer's callers may take
+    /// half. A cluster keeps 16 times as many. 1,024.
+    pub max_edges: usize,
 }
 
 impl Default for Limits {
@@ -40,6 +43,7 @@ impl Default for Limits {
             max_connections: 65_536,
             half_close_timeout: Duration::from_secs(60),
             max_import_bytes: 256 << 20,
+            max_edges: 1024,
         }
     }
 }

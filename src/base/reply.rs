@@ -1,7 +1,26 @@
 //! The answers that a proxy gives itself.
 
-use http::{HeaderMap, HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use http::{
+    HeaderMap, HeaderValue, Response, StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_TYPE},
+};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
+
+/// Envoy's words too.
+pub(crate) const DENIAL: &str = "RBAC: access denied";
+
+/// Whether the head of `response` is that of a [`DENIAL`], and not of some 403 of the application's.
+pub(crate) fn is_denial<B>(response: &Response<B>) -> bool {
+    let header = |name: &str| response.headers().get(name)?.to_str().ok();
+    match response.status() {
+        StatusCode::FORBIDDEN => {
+            header(CONTENT_TYPE.as_str()) == Some("text/plain")
+                && header(CONTENT_LENGTH.as_str()).and_then(|length| length.parse().ok())
+                    == Some(DENIAL.len())
+        }
+        _ => header("grpc-message") == Some(DENIAL),
+    }
+}
 
 /// The form in which a request's sender can read a failure.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -21,6 +21,7 @@ use crate::{
     peering::{Engine, Local, PeeringPort, Peerings, StoredPeerings},
     proxy::Gateway,
     store::{MemoryStore, Servers, Store},
+    telemetry::Ledger,
 };
 
 /// Settings for a [`Cluster`]. From [`Cluster::builder`].
@@ -248,6 +249,7 @@ impl ClusterBuilder {
         }
 
         let (partition, registrations) = (Partition::default(), Arc::default());
+        let ledger = Arc::new(Ledger::new(limits.max_edges));
         let parts = Arc::new(Parts {
             datacenter,
             partition,
@@ -258,6 +260,7 @@ impl ClusterBuilder {
             exports,
             peerings,
             streams,
+            collector: Some(ledger.clone()),
             dialer,
             unread_kinds,
             limits,
@@ -266,7 +269,7 @@ impl ClusterBuilder {
         });
         let gateway = network.start_gateway(&parts, stored.catalog.clone(), &servers).await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);
-        let inside = Arc::new(Inside { servers, stored, port, roots });
+        let inside = Arc::new(Inside { servers, stored, ledger, port, roots });
         parts.lifecycle.spawn(vitals::warn_of_expiry(inside.clone()));
         Ok(Cluster {
             mesh: Mesh::new(parts, (owner, gateway)),

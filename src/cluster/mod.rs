@@ -20,7 +20,7 @@ use crate::{
     mesh::Mesh,
     peering::PeeringPort,
     store::Servers,
-    telemetry::Metrics,
+    telemetry::{Ledger, Metrics},
 };
 
 /// The record by which an agent's store is told from a cluster's.
@@ -42,6 +42,7 @@ pub struct Cluster {
 pub(crate) struct Inside {
     pub(crate) servers: Arc<Servers>,
     pub(crate) stored: Stored,
+    pub(crate) ledger: Arc<Ledger>,
     port: Option<PeeringPort>,
     roots: Watch<TrustBundle>,
 }
@@ -68,10 +69,14 @@ impl Cluster {
         self.inside.servers.term().is_some()
     }
 
-    /// The state of its store and peerings, and when its roots and its peers' expire.
+    /// The state of its store and peerings, when its roots and its peers' expire, and the traffic that its
+    /// workloads and gateways have reported.
     pub fn metrics(&self) -> Metrics {
-        let inside = self.inside.clone();
-        Metrics::new(move |out| inside.measure(out))
+        let (inside, name) = (self.inside.clone(), self.datacenter().clone());
+        Metrics::new(move |out| {
+            inside.measure(out);
+            inside.ledger.measure(&name, out);
+        })
     }
 
     /// Serves the peering protocol, TLS included, on a connection from a listener of your own. Returns

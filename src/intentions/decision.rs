@@ -63,6 +63,16 @@ impl<'a> Decision<'a> {
         }
     }
 
+    /// As it displays, but for someone who is asking about all calls and not making one.
+    pub(crate) fn in_general(&self) -> String {
+        match self.ground {
+            Ground::NeedsRequest(key, source) => {
+                format!("decided for each request by the Permissions of {}", Named(key, source))
+            }
+            _ => self.to_string(),
+        }
+    }
+
     pub(crate) fn into_result(self, caller: &ServiceKey) -> Result<()> {
         ensure!(self.is_allowed(), Denied, "{caller} is {self}");
         Ok(())

@@ -11,7 +11,7 @@ use super::path;
 use crate::{
     base::{
         error::{Error, ErrorKind, error},
-        reply::Dialect,
+        reply::{DENIAL, Dialect},
     },
     model::config::mesh::{EscapedSlashes, Normalization, Underscores},
 };
@@ -37,7 +37,7 @@ impl Refusal {
             (_, Some(_)) => (StatusCode::TEMPORARY_REDIRECT, ""),
             (ErrorKind::Invalid, _) => (StatusCode::BAD_REQUEST, "malformed request"),
             (ErrorKind::Unavailable, _) => (StatusCode::SERVICE_UNAVAILABLE, "shutting down"),
-            _ => (StatusCode::FORBIDDEN, "RBAC: access denied"),
+            _ => (StatusCode::FORBIDDEN, DENIAL),
         };
         let mut response = self.dialect.reply(status, text);
         response.headers_mut().extend(self.redirect.clone().map(|location| (LOCATION, location)));

@@ -3,6 +3,7 @@
 mod catalog;
 mod config;
 mod exports;
+mod inquiry;
 mod intentions;
 mod lint;
 mod peerings;
@@ -24,15 +25,18 @@ use crate::{
         error::{Result, ResultExt, ensure},
         lifecycle::Lifecycle,
         limits::Limits,
+        watch::Watch,
     },
     catalog::Catalog,
     config::Config,
     exports::Exports,
-    identity::Identity,
+    identity::{Identity, PeerBundle},
     intentions::Intentions,
-    model::{ConfigKind, Datacenter, Partition, ServiceKey, target::Target},
+    model::{ConfigKind, Datacenter, Partition, ServiceKey, TrustDomain, target::Target},
     net::Dialer,
     peering::{Peerings, Streams},
+    routing::{Home, Origins},
+    telemetry::{Collector, Meters},
 };
 
 /// A mesh as its members see it: catalog, config, intentions, exports, peerings and identity.
@@ -56,12 +60,40 @@ pub(crate) struct Parts {
     pub(crate) exports: Arc<dyn Exports>,
     pub(crate) peerings: Arc<dyn Peerings>,
     pub(crate) streams: Option<Arc<dyn Streams>>,
+    /// `None` with a Consul agent, which takes no reports of traffic.
+    pub(crate) collector: Option<Arc<dyn Collector>>,
     pub(crate) dialer: Dialer,
     /// The kinds of entry that nothing reads, because the host has replaced the part that would.
     pub(crate) unread_kinds: Vec<ConfigKind>,
     pub(crate) limits: Limits,
     pub(crate) lifecycle: Lifecycle,
     pub(crate) registrations: Arc<Registrations>,
+}
+
+impl Parts {
+    pub(crate) fn meters(&self, lifecycle: &Lifecycle) -> Arc<Meters> {
+        Meters::start(&self.partition, self.limits.max_edges, self.collector.clone(), lifecycle)
+    }
+
+    /// What routes are compiled from.
+    pub(crate) fn origins(&self, bundles: &Watch<Vec<PeerBundle>>, lifecycle: &Lifecycle) -> Origins {
+        Origins {
+            catalog: self.catalog.clone(),
+            config: self.config.clone(),
+            exports: self.exports.clone(),
+            bundles: bundles.clone(),
+            lifecycle: lifecycle.clone(),
+        }
+    }
+
+    pub(crate) fn home(&self, trust_domain: &TrustDomain) -> Home {
+        Home {
+            trust_domain: trust_domain.clone(),
+            datacenter: self.datacenter.clone(),
+            partition: self.partition.clone(),
+            dialer: self.dialer.clone(),
+        }
+    }
 }
 
 impl Mesh {

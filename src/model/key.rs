@@ -60,6 +60,13 @@ impl ServiceKey {
         self.sibling(self.name.folded())
     }
 
+    /// Whether a peer means this service by `listed`, which is `name` or `partition/namespace/name`.
+    pub(crate) fn is_listed_as(&self, listed: &str) -> bool {
+        let mut parts = listed.rsplit('/');
+        parts.next().is_some_and(|name| name.eq_ignore_ascii_case(self.name.as_str()))
+            && self.namespace == parts.next().unwrap_or("default")
+    }
+
     /// As Consul spells it: the bare name, or `partition/namespace/name` outside the default namespace.
     pub(crate) fn qualified_name(&self) -> String {
         match self.namespace.is_default() {

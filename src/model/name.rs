@@ -145,6 +145,11 @@ impl ServiceName {
             .map_err(|rule| error!(Invalid, "{} cannot be a mesh service's name: {rule}", Quoted(&self.0)))
     }
 
+    /// A name of our own that stands for services which cannot be named.
+    pub(crate) fn placeholder(text: &'static str) -> Self {
+        Self(text.into())
+    }
+
     /// The spelling under which catalogs and TLS server names compare.
     pub(crate) fn folded(&self) -> Self {
         match self.0.bytes().any(|byte| byte.is_ascii_uppercase()) {

@@ -103,12 +103,12 @@ impl Forwarder {
         caller: Option<Caller>,
     ) -> Result<Response<Body>, Unanswered> {
         let workload = &self.workload;
-        let target = match &self.next {
+        let (target, passing_on) = match &self.next {
             NextHop::Application(behind) => {
                 let behind = behind.get();
                 let behind =
                     Option::as_ref(&behind).ok_or_else(|| error!(Unavailable, "this service has no port"))?;
-                if let Some(caller) = caller.filter(|_| behind.learns_callers) {
+                if let Some(caller) = caller.as_ref().filter(|_| behind.learns_callers) {
                     request.headers_mut().insert(FORWARDED_CLIENT_CERT, caller.introduced_by(workload.id())?);
                 }
                 return behind.application.send(workload, request).await;
@@ -118,14 +118,14 @@ impl Forwarder {
                     *request.version_mut() = Version::HTTP_2;
                 }
                 request.headers_mut().remove(FORWARDED_CLIENT_CERT);
-                target
+                (target, None)
             }
-            NextHop::Export(target, caller) => {
-                request.headers_mut().insert(FORWARDED_CLIENT_CERT, caller.clone());
-                target
+            NextHop::Export(target, naming) => {
+                request.headers_mut().insert(FORWARDED_CLIENT_CERT, naming.clone());
+                (target, caller.as_ref().map(Caller::key))
             }
         };
-        Ok(workload.http_client().send(target, request).await?)
+        Ok(workload.http_client().send(passing_on, target, request).await?)
     }
 
     fn join(&self, near: OnUpgrade, far: OnUpgrade) {

@@ -157,6 +157,7 @@ impl RemoteBuilder {
             exports: Arc::new(ConfiguredExports(api.clone())),
             peerings: api.clone(),
             streams: is_meshpact.then(|| api.clone() as _),
+            collector: is_meshpact.then(|| api.clone() as _),
             dialer: self.dialer.unwrap_or_else(|| Dialer::new(None)),
             unread_kinds: Vec::new(),
             limits: self.limits,

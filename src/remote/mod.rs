@@ -16,6 +16,7 @@ mod poll;
 mod registry;
 mod reply;
 pub(crate) mod snapshots;
+mod traffic;
 
 use std::{
     fmt,

@@ -52,12 +52,7 @@ pub(crate) fn why_absent(service: &ServiceKey, peers: &[PeerFacts<'_>]) -> Optio
 }
 
 impl PeerFacts<'_> {
-    /// A peer lists `name`, or `partition/namespace/name`.
     fn offers(&self, service: &ServiceKey) -> bool {
-        self.exports.iter().any(|listed| {
-            let mut parts = listed.rsplit('/');
-            parts.next().is_some_and(|name| name.eq_ignore_ascii_case(service.name.as_str()))
-                && service.namespace == parts.next().unwrap_or("default")
-        })
+        self.exports.iter().any(|listed| service.is_listed_as(listed))
     }
 }

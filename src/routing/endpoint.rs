@@ -33,6 +33,8 @@ pub struct Endpoint {
     reach: Reach,
     server_name: Option<Arc<str>>,
     pub(crate) expected: Arc<Expected>,
+    /// `None` for a place at which no service of the mesh is expected.
+    pub(crate) service: Option<Arc<ServiceKey>>,
     protocol: Protocol,
     dialer: Dialer,
 }
@@ -83,7 +85,16 @@ impl Endpoint {
     /// A sidecar's own application, which is spoken to without TLS.
     pub(crate) fn plain(address: HostPort, protocol: Protocol, dialer: &Dialer) -> Self {
         let (expected, dialer) = (Arc::default(), dialer.clone());
-        Self { address, weight: 1, reach: Reach::Local, server_name: None, expected, protocol, dialer }
+        Self {
+            address,
+            weight: 1,
+            reach: Reach::Local,
+            server_name: None,
+            expected,
+            service: None,
+            protocol,
+            dialer,
+        }
     }
 
     pub(super) fn with_weight(&self, weight: u16) -> Self {
@@ -101,16 +112,18 @@ impl Home {
     ) -> Result<Vec<Endpoint>> {
         let service = &destination.service;
         let is_sibling = service.partition != self.partition;
-        let direct = match service.peer {
+        let mut direct = match service.peer {
             Some(_) if is_sibling => Err(error!(NotFound, "{service} is a peer's of another partition")),
             Some(_) => self.imported(reads, service),
             None if is_sibling => {
                 self.check_exported(reads, service).and_then(|()| self.own(reads, destination))
             }
-            None => return self.own(reads, destination),
+            None => self.own(reads, destination),
         }?;
+        let shared = Arc::new(service.clone());
+        direct.iter_mut().for_each(|endpoint| endpoint.service = Some(shared.clone()));
         let through = match mode {
-            Some(GatewayMode::Local) => &self.partition,
+            Some(GatewayMode::Local) if is_sibling || service.peer.is_some() => &self.partition,
             Some(GatewayMode::Remote) if is_sibling => &service.partition,
             _ => return Ok(direct),
         };

@@ -118,8 +118,12 @@ impl<P> Table<P> {
         endpoints
     }
 
+    pub(crate) fn branches(&self) -> impl Iterator<Item = &Arc<Branch<P>>> {
+        self.routes.iter().flat_map(Balancer::items)
+    }
+
     pub(crate) fn backends(&self) -> impl Iterator<Item = &Arc<Backend<P>>> {
-        self.routes.iter().flat_map(Balancer::items).flat_map(|branch| branch.backends())
+        self.branches().flat_map(|branch| branch.backends())
     }
 }
 

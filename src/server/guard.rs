@@ -9,6 +9,7 @@ use http::{
     uri::Authority,
 };
 
+use super::ui;
 use crate::base::error::{Quoted, Result, ensure, error};
 
 pub(super) struct Guard {
@@ -38,6 +39,9 @@ impl Guard {
             let site = origin.to_str().ok().and_then(|origin| origin.split_once("://")).map(|(_, site)| site);
             let same = site.is_some_and(|site| hosts.iter().any(|host| host == site));
             ensure!(same, Denied, "requests from another site's pages are refused");
+        }
+        if ui::is_page(request.uri().path()) {
+            return Ok(());
         }
         // A browser sends no Origin with an image or a link, but does send this.
         let foreign =

@@ -11,6 +11,8 @@ mod members;
 mod snapshot;
 mod start;
 mod tls;
+mod traffic;
+mod ui;
 mod uplink;
 
 use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
@@ -33,7 +35,7 @@ use crate::{
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Serves Consul's HTTP API for a cluster, and optionally its DNS, until it is dropped.
+/// Serves Consul's HTTP API for a cluster, the web page at `/ui/`, and optionally DNS, until it is dropped.
 ///
 /// Without [ACLs](ServerBuilder::acl) or client certificates, whoever can reach the API controls the
 /// cluster, so it then listens on loopback only. It turns away what a web page could send.

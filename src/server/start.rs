@@ -15,6 +15,7 @@ use super::{
     kv::Kv,
     listener,
     members::{Member, Members},
+    traffic,
     uplink::{Memory, Uplink},
 };
 use crate::{
@@ -92,6 +93,9 @@ pub(super) async fn server(
 
     let replica = catalog.replica.clone();
     inside.servers.lead(&lifecycle, move |_| replica.clone().clear_abandoned_restores());
+    if inside.servers.are_several() {
+        traffic::share(&inside, &lifecycle)?;
+    }
     let (kv, counted) = (Kv::start(&inside, &members, &lifecycle)?, members.clone());
     let metrics = cluster.metrics().and(move |out| counted.measure(out));
     let source = dns::Source::Server(cluster.clone(), acls.clone());

@@ -181,6 +181,15 @@ impl Servers {
         self.replica.write(|writer| self.fence(writer).and_then(|()| plan(writer))).await
     }
 
+    /// Writes a record that the other servers see, and that ends with this one.
+    #[cfg(feature = "server")]
+    pub(crate) async fn post(&self, prefix: &str, notice: &impl Serialize) -> Result<()> {
+        let (key, lease) = (format!("{prefix}{}", self.id), self.lease.watch());
+        self.replica
+            .write(|writer| lease.get().map_or(Ok(()), |lease| writer.put_leased(&key, notice, lease)))
+            .await
+    }
+
     /// Gives this server its node's name. One that has just died holds it until its lease ends.
     #[cfg(feature = "server")]
     pub(crate) async fn take_name(&self, node: &str) -> Result<()> {

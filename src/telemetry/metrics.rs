@@ -7,6 +7,9 @@ use std::{
     time::Duration,
 };
 
+use super::Edge;
+use crate::model::Datacenter;
+
 pub(crate) const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// The figures of a cluster, workload or proxy. It displays them, as they are at that moment, in Prometheus'
@@ -21,9 +24,13 @@ pub(crate) const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charse
 #[derive(Clone)]
 pub struct Metrics(Arc<dyn Fn(&mut Exposition) + Send + Sync>);
 
-/// Families by name, since the format wants the samples of each together.
 #[derive(Default)]
-pub(crate) struct Exposition(BTreeMap<&'static str, String>);
+pub(crate) struct Exposition {
+    /// By name, since the format wants the samples of each together.
+    families: BTreeMap<&'static str, String>,
+    /// With their cluster, and whether others have reported them.
+    traffic: Option<(Vec<Edge>, Datacenter, bool)>,
+}
 
 pub(crate) struct Family<'a> {
     name: &'static str,
@@ -35,6 +42,29 @@ pub(crate) trait Figure {
 }
 
 impl Metrics {
+    /// The traffic that a workload or proxy has counted, or that a cluster has had reported. An edge is
+    /// forgotten after an hour without any.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
+    /// # let cluster = meshpact::Cluster::builder("east").start().await?;
+    /// # let web = cluster.workload("web").await?;
+    /// for edge in web.metrics().edges() {
+    ///     let (errors, slow) = (edge.figures.errors, edge.figures.latency(0.99));
+    ///     println!("{} to {}: {errors} errors, p99 {slow:?}", edge.source, edge.destination);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn edges(&self) -> Vec<Edge> {
+        self.read().traffic.map(|(edges, ..)| edges).unwrap_or_default()
+    }
+
+    fn read(&self) -> Exposition {
+        let mut out = Exposition::default();
+        self.0(&mut out);
+        out
+    }
+
     pub(crate) fn new(measure: impl Fn(&mut Exposition) + Send + Sync + 'static) -> Self {
         Self(Arc::new(measure))
     }
@@ -54,8 +84,27 @@ impl Exposition {
     }
 
     pub(crate) fn gauge(&mut self, name: &'static str, help: &str) -> Family<'_> {
-        let head = || format!("# HELP meshpact_{name} {help}\n# TYPE meshpact_{name} gauge\n");
-        Family { name, text: self.0.entry(name).or_insert_with(head) }
+        self.family(name, "gauge", help)
+    }
+
+    pub(super) fn counter(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.family(name, "counter", help)
+    }
+
+    pub(super) fn histogram(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.family(name, "histogram", help)
+    }
+
+    pub(super) fn traffic(&mut self, cluster: &Datacenter, mut edges: Vec<Edge>, reported: bool) {
+        edges.sort_by(|a, b| {
+            (&a.source, &a.destination, a.observer).cmp(&(&b.source, &b.destination, b.observer))
+        });
+        self.traffic = Some((edges, cluster.clone(), reported));
+    }
+
+    fn family(&mut self, name: &'static str, kind: &str, help: &str) -> Family<'_> {
+        let head = || format!("# HELP meshpact_{name} {help}\n# TYPE meshpact_{name} {kind}\n");
+        Family { name, text: self.families.entry(name).or_insert_with(head) }
     }
 }
 
@@ -65,12 +114,27 @@ impl Family<'_> {
     }
 
     pub(crate) fn with(&mut self, labels: &[(&str, &str)], figure: impl Figure) {
-        _ = write!(self.text, "meshpact_{}", self.name);
+        self.sample("", labels, figure.value());
+    }
+
+    /// `counts` has one more than `bounds`, and is not cumulative.
+    pub(super) fn of(&mut self, labels: &[(&str, &str)], bounds: &[f64], counts: &[u64], sum: f64) {
+        let mut total = 0.0;
+        for (bound, count) in bounds.iter().map(f64::to_string).chain(["+Inf".into()]).zip(counts) {
+            total += count.value();
+            self.sample("_bucket", &[labels, &[("le", &bound)]].concat(), total);
+        }
+        self.sample("_sum", labels, sum);
+        self.sample("_count", labels, total);
+    }
+
+    fn sample(&mut self, suffix: &str, labels: &[(&str, &str)], figure: f64) {
+        _ = write!(self.text, "meshpact_{}{suffix}", self.name);
         for (place, (name, value)) in labels.iter().enumerate() {
             let value = value.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
             _ = write!(self.text, "{}{name}=\"{value}\"", if place == 0 { '{' } else { ',' });
         }
-        _ = writeln!(self.text, "{} {}", if labels.is_empty() { "" } else { "}" }, figure.value());
+        _ = writeln!(self.text, "{} {figure}", if labels.is_empty() { "" } else { "}" });
     }
 }
 
@@ -94,9 +158,11 @@ figures! {
 
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut out = Exposition::default();
-        self.0(&mut out);
-        out.0.values().try_for_each(|family| f.write_str(family))
+        let mut out = self.read();
+        if let Some((edges, cluster, reported)) = out.traffic.take() {
+            edges.iter().for_each(|edge| edge.measure(&cluster, reported, &mut out));
+        }
+        out.families.values().try_for_each(|family| f.write_str(family))
     }
 }
 

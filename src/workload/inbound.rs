@@ -25,6 +25,7 @@ use crate::{
     identity::{Credential, Side, Trust, tls},
     intentions::{Policy, Refusal},
     model::config::http_match::RequestHead,
+    telemetry::{ConnectionTally, Observer, RequestTally},
 };
 
 pub(super) struct Inbound {
@@ -54,6 +55,7 @@ pub(crate) struct Authenticated {
     pub(crate) for_http: bool,
     /// A further condition on which the connection stays open.
     pub(crate) condition: Option<Permit>,
+    pub(crate) tally: Option<ConnectionTally>,
     place: Place,
 }
 
@@ -162,9 +164,7 @@ impl Workload {
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
-        let connection = self.authenticate(Box::new(io), false).await?;
-        let permit = self.permit(&connection.caller, Purpose::Bytes)?;
-        Ok(self.open(connection, permit))
+        self.admit(self.authenticate(Box::new(io), false).await?, Purpose::Bytes)
     }
 
     /// [`accept`](Self::accept) for a proxy with its own HTTP stack. It also admits a caller whose
@@ -174,14 +174,12 @@ impl Workload {
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
-        let connection = self.authenticate(Box::new(io), false).await?;
-        let permit = self.permit(&connection.caller, Purpose::Requests)?;
-        Ok(self.open(connection, permit))
+        self.admit(self.authenticate(Box::new(io), false).await?, Purpose::Requests)
     }
 
-    /// Decides whether `caller` may have a connection. It takes no lock and does not wait.
+    /// Decides whether `caller` may have a connection, and counts one. It takes no lock and does not wait.
     pub fn authorize(&self, caller: &Caller) -> Result<Permit> {
-        self.permit(caller, Purpose::Bytes)
+        self.counted_permit(caller, Purpose::Bytes, &mut self.connection_from(caller))
     }
 
     /// Normalises `request` in place, and decides whether `caller` may make it. It takes no lock and
@@ -190,9 +188,20 @@ impl Workload {
     /// If the connection is from this cluster's gateway, the request is a peer's and is decided as such.
     /// Either way it is left with its real [`Caller`] among its extensions.
     pub fn authorize_request<B>(&self, caller: &Caller, request: &mut Request<B>) -> Result<Permit, Refusal> {
-        let view = &self.0.inbound.view;
+        let (permit, tally) = self.decide(caller, request)?;
+        tally.into_iter().for_each(RequestTally::admitted);
+        Ok(permit)
+    }
+
+    /// [`authorize_request`](Self::authorize_request), with what is to be told of the answer.
+    pub(super) fn decide<B>(
+        &self,
+        caller: &Caller,
+        request: &mut Request<B>,
+    ) -> Result<(Permit, Option<RequestTally>), Refusal> {
+        let (view, mut source) = (&self.0.inbound.view, None);
         let permit = view.peek().receive(caller, request).and_then(|caller| {
-            request.extensions_mut().insert(caller.clone());
+            request.extensions_mut().insert(source.insert(caller.clone()).clone());
             // Kept so that a rule which arrives while the request is running can be tried on it.
             let (method, uri, headers) =
                 (request.method().clone(), request.uri().clone(), request.headers().clone());
@@ -202,7 +211,25 @@ impl Workload {
                 view.policy.decide_normalized(caller.key(), head).into_result(caller.key())
             })?)
         });
-        permit.map_err(|refusal| refusal.in_dialect(Dialect::of(request.headers())))
+        let tally = self.request_from(source.as_ref().unwrap_or(caller), request);
+        match permit {
+            Ok(permit) => Ok((permit, tally)),
+            Err(refusal) => {
+                tally.into_iter().for_each(|tally| tally.fail(refusal.error()));
+                Err(refusal.in_dialect(Dialect::of(request.headers())))
+            }
+        }
+    }
+
+    pub(super) fn request_from<B>(&self, caller: &Caller, request: &Request<B>) -> Option<RequestTally> {
+        let meter = self.own_meters()?.of(Observer::Destination, caller.key(), &self.0.service);
+        Some(RequestTally::new(meter, request.method(), request.uri()))
+    }
+
+    /// The gateway's connections carry many callers' requests, so it is the one to count them.
+    pub(super) fn connection_from(&self, caller: &Caller) -> Option<ConnectionTally> {
+        let meters = self.own_meters().filter(|_| !caller.is_gateway())?;
+        Some(ConnectionTally::new(meters.of(Observer::Destination, caller.key(), &self.0.service)))
     }
 
     pub(crate) async fn authenticate(&self, io: Box<dyn Transport>, for_http: bool) -> Result<Authenticated> {
@@ -226,7 +253,28 @@ impl Workload {
         // Only now, so that a stranger cannot take a place.
         let place = inbound.capacity.take()?;
         let caller = Caller::new(verified, &self.0.service.partition)?;
-        Ok(Authenticated { tls, caller, for_http, condition: None, place })
+        Ok(Authenticated {
+            tally: self.connection_from(&caller),
+            tls,
+            caller,
+            for_http,
+            condition: None,
+            place,
+        })
+    }
+
+    pub(super) fn admit(&self, mut connection: Authenticated, purpose: Purpose) -> Result<InboundStream> {
+        let permit = self.counted_permit(&connection.caller, purpose, &mut connection.tally)?;
+        Ok(self.open(connection, permit))
+    }
+
+    pub(super) fn counted_permit(
+        &self,
+        caller: &Caller,
+        purpose: Purpose,
+        tally: &mut Option<ConnectionTally>,
+    ) -> Result<Permit> {
+        self.permit(caller, purpose).inspect_err(|error| tally.iter_mut().for_each(|tally| tally.fail(error)))
     }
 
     pub(super) fn permit(&self, caller: &Caller, purpose: Purpose) -> Result<Permit> {
@@ -236,11 +284,11 @@ impl Workload {
 
     pub(super) fn open(
         &self,
-        Authenticated { tls, caller, condition, place, .. }: Authenticated,
+        Authenticated { tls, caller, condition, tally, place, .. }: Authenticated,
         permit: Permit,
     ) -> InboundStream {
         let mut io = Guarded::new(tls, permit);
-        io.hold = Some(self.hold());
+        (io.hold, io.tally) = (Some(self.hold()), tally);
         if let Some(condition) = condition {
             io.closer().close_on_revocation(&condition);
             io.closer().keep(condition);

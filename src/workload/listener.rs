@@ -111,10 +111,9 @@ impl Listener {
 
     /// Opens `connection` for bytes, if the intentions allow it.
     pub(crate) fn admit(&self, connection: Authenticated) -> Option<InboundStream> {
-        let permit = self.workload.permit(&connection.caller, Purpose::Bytes);
         let denied =
             |error: &Error| tracing::info!(service = %self.workload.0.service, %error, "connection denied");
-        Some(self.workload.open(connection, permit.inspect_err(denied).ok()?))
+        self.workload.admit(connection, Purpose::Bytes).inspect_err(denied).ok()
     }
 
     pub(crate) fn spawn_http(&self, connection: Authenticated, service: impl HttpService) {

@@ -40,7 +40,7 @@ use crate::{
         Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, spiffe::Holder, target::Target,
     },
     routing::Vantage,
-    telemetry::Metrics,
+    telemetry::{Meters, Metrics},
 };
 
 /// One service identity in a mesh. From [`Mesh::workload`].
@@ -84,6 +84,7 @@ struct Inner {
     /// Whether the cluster's trust domain is still the one in `id`.
     belongs: Watch<bool>,
     credential: Watch<Credential>,
+    meters: Arc<Meters>,
     inbound: Inbound,
     outbound: Arc<Outbound>,
     _owner: Owner,
@@ -120,12 +121,16 @@ impl Mesh {
         };
         let holder = Holder::Service(service.namespace.clone(), service.name.clone());
         let vantage = Vantage::Service(service.clone());
-        self.join((service, holder, vantage), &policy, trust, &self.parts.lifecycle).await
+        self.join((service, holder, vantage), &policy, trust, None, &self.parts.lifecycle).await
     }
 
     /// The gateway's own identity, with which it ends peers' HTTP connections and passes their requests on.
     /// It lets in any peer: what each may reach is the gateway's to check, and the rest the service's.
-    pub(crate) async fn gateway_workload(&self, lifecycle: &Lifecycle) -> Result<Workload> {
+    pub(crate) async fn gateway_workload(
+        &self,
+        meters: &Arc<Meters>,
+        lifecycle: &Lifecycle,
+    ) -> Result<Workload> {
         let (service, home) = (self.local_key(&"mesh-gateway".into())?, self.parts.partition.clone());
         let policy = Watch::fixed(Policy::new(&service, Action::Allow, []));
         let trust = |Sources { roots, bundles, .. }: &Sources| {
@@ -133,7 +138,7 @@ impl Mesh {
                 Trust::new(roots, bundles).within(&home, Default::default())
             })
         };
-        self.join((service, Holder::Gateway, Vantage::Arrival), &policy, trust, lifecycle).await
+        self.join((service, Holder::Gateway, Vantage::Arrival), &policy, trust, Some(meters), lifecycle).await
     }
 
     async fn join(
@@ -141,6 +146,7 @@ impl Mesh {
         (service, holder, vantage): (ServiceKey, Holder, Vantage),
         policy: &Watch<Policy>,
         trust: impl FnOnce(&Sources) -> Watch<Trust>,
+        meters: Option<&Arc<Meters>>,
         parent: &Lifecycle,
     ) -> Result<Workload> {
         let (parts, (lifecycle, owner)) = (&self.parts, Lifecycle::new(Some(parent)));
@@ -179,6 +185,7 @@ impl Mesh {
             mesh: self.clone(),
             service,
             id,
+            meters: meters.cloned().unwrap_or_else(|| parts.meters(&lifecycle)),
             lifecycle,
             belongs,
             credential: sources.credential,
@@ -206,16 +213,18 @@ impl Workload {
         self.0.inbound.stale_for()
     }
 
-    /// When its certificate expires. Holding this does not keep the workload running.
+    /// Its traffic, and when its certificate expires. Holding this does not keep the workload running.
     pub fn metrics(&self) -> Metrics {
         let credential = self.0.credential.clone();
-        Metrics::new(move |out| credential.get().expiry().measure(out))
+        let expiry = Metrics::new(move |out| credential.get().expiry().measure(out));
+        self.0.meters.beside(expiry, self.0.mesh.datacenter())
     }
 
     /// Deregisters and closes its listeners, lets open connections finish for up to `deadline`, and
     /// then closes the rest. HTTP callers are told to go elsewhere first.
     pub async fn shutdown(&self, deadline: Duration) {
         self.0.lifecycle.shutdown(deadline).await;
+        self.0.meters.flush().await;
     }
 
     /// Whether it is running, in the cluster that it joined. The watch reports its view's age too.
@@ -233,6 +242,11 @@ impl Workload {
 
     pub(crate) fn lifecycle(&self) -> &Lifecycle {
         &self.0.lifecycle
+    }
+
+    /// A gateway counts the calls that it passes on as its callers', and has none of its own.
+    fn own_meters(&self) -> Option<&Meters> {
+        (*self.0.id.holder() != Holder::Gateway).then_some(&self.0.meters)
     }
 
     fn hold(&self) -> Hold {

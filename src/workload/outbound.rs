@@ -4,8 +4,12 @@ use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 
 use rustls::ClientConfig;
 use rustls_pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::Instant,
+};
 use tokio_rustls::TlsConnector;
+use tracing::Instrument;
 
 use super::{
     OutboundStream, Sources, Workload,
@@ -22,8 +26,9 @@ use crate::{
         watch::{Permit, Watch},
     },
     identity::{Side, Trust, Verified, tls},
-    model::{Protocol, target::Target},
+    model::{Protocol, ServiceKey, target::Target},
     routing::{Backend, Endpoint},
+    telemetry::{ConnectionTally, Observer},
 };
 
 pub(super) struct Outbound {
@@ -93,11 +98,18 @@ impl Workload {
     /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout) for
     /// it to be discovered. After that, a service without endpoints fails at once.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
-        let branch = self.0.outbound.upstreams.get(&target.into())?.branch(None).await?;
+        let (upstream, began) = (self.0.outbound.upstreams.get(&target.into())?, Instant::now());
+        let failed = |service: &ServiceKey, error: &_| {
+            self.connection_to(Some(service)).into_iter().for_each(|mut tally| tally.fail(error));
+        };
+        let branch = upstream.branch(None).await.inspect_err(|error| failed(&upstream.service, error))?;
         let dialing =
             branch.first_success(None, |backend| self.dial(backend, &[], branch.leg.connect_timeout));
-        let (stream, backend) = dialing.await?;
+        let span = tracing::debug_span!("connect", source = %self.0.service, destination = %branch.service);
+        let (stream, backend) =
+            dialing.instrument(span).await.inspect_err(|error| failed(&branch.service, error))?;
         backend.succeeded();
+        stream.io.tally.iter().for_each(|tally| tally.opened_in(began.elapsed()));
         Ok(self.held(OutboundStream { _load: branch.load_on(backend), ..stream }))
     }
 
@@ -119,7 +131,12 @@ impl Workload {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         endpoint: &Endpoint,
     ) -> Result<OutboundStream> {
-        Ok(self.held(self.0.outbound.handshake(Box::new(io), endpoint, &[]).await?))
+        let mut tally = self.connection_to(endpoint.service.as_deref());
+        let handshake = self.0.outbound.handshake(Box::new(io), endpoint, &[]).await;
+        let mut stream =
+            handshake.inspect_err(|error| tally.iter_mut().for_each(|tally| tally.fail(error)))?;
+        stream.io.tally = tally;
+        Ok(self.held(stream))
     }
 
     /// A connection that does not keep the workload running, and so can sit in its pool.
@@ -146,7 +163,13 @@ impl Workload {
                 None => dialing.await,
             }
         });
-        backend.see_through(dial, self.lifecycle()).await
+        let mut stream = backend.see_through(dial, self.lifecycle()).await?;
+        stream.io.tally = self.connection_to(backend.endpoint.service.as_deref());
+        Ok(stream)
+    }
+
+    pub(super) fn connection_to(&self, service: Option<&ServiceKey>) -> Option<ConnectionTally> {
+        Some(ConnectionTally::new(self.own_meters()?.of(Observer::Source, &self.0.service, service?)))
     }
 
     fn held(&self, mut stream: OutboundStream) -> OutboundStream {

@@ -12,6 +12,7 @@ use crate::{
     base::{error::Result, watch::Permit},
     identity::{Side, tls},
     routing::Endpoint,
+    telemetry::{ConnectionTally, Observer},
 };
 
 /// Accepts mesh callers as `workload`. Whoever [`Workload::accept`] would turn away fails the handshake:
@@ -27,8 +28,16 @@ pub fn server_config_for_requests(workload: &Workload) -> Result<ServerConfig> {
 }
 
 fn admitting(workload: &Workload, purpose: Purpose) -> Result<ServerConfig> {
-    let (view, home) = (workload.0.inbound.view.clone(), workload.0.service.partition.clone());
-    workload.0.inbound.config_with(move |verified| view.get().admit(&Caller::new(verified, &home)?, purpose))
+    let (view, service, meters) =
+        (workload.0.inbound.view.clone(), workload.0.service.clone(), workload.0.meters.clone());
+    workload.0.inbound.config_with(move |verified| {
+        let caller = Caller::new(verified, &service.partition)?;
+        // One that is let in is counted when its permit is taken.
+        let count = |error: &_| {
+            ConnectionTally::new(meters.of(Observer::Destination, caller.key(), &service)).fail(error)
+        };
+        view.get().admit(&caller, purpose).inspect_err(count)
+    })
 }
 
 /// The caller of a connection whose handshake with either server configuration has finished.
@@ -43,7 +52,7 @@ pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
 /// whose intention depends on the request, and the gateway, so **every request must then pass
 /// [`Workload::authorize_request`]**.
 pub fn server_permit(workload: &Workload, caller: &Caller) -> Result<Permit> {
-    workload.permit(caller, Purpose::Requests)
+    workload.counted_permit(caller, Purpose::Requests, &mut workload.connection_from(caller))
 }
 
 /// Connects to `endpoint` as `workload`, and accepts only the service that it is for. The second
@@ -59,8 +68,9 @@ pub fn client_config(
 /// revoked when the server is no longer trusted, or the workload has shut down.
 pub fn client_permit(workload: &Workload, endpoint: &Endpoint, connection: &CommonState) -> Result<Permit> {
     let outbound = &workload.0.outbound;
-    outbound
-        .permit(endpoint, outbound.trust.get().verify(proven_chain(connection), Side::Server, tls::now())?)
+    let server = outbound.trust.get().verify(proven_chain(connection), Side::Server, tls::now())?;
+    drop(workload.connection_to(endpoint.service.as_deref()));
+    outbound.permit(endpoint, server)
 }
 
 /// Until the handshake ends, a chain may have come without the proof that its sender holds the key.

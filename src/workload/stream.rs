@@ -5,7 +5,7 @@ use std::{
     io::{self, IoSlice},
     pin::Pin,
     sync::{Arc, Weak},
-    task::{Context, Poll, Waker},
+    task::{Context, Poll, Waker, ready},
 };
 
 use parking_lot::Mutex;
@@ -21,6 +21,7 @@ use crate::{
     },
     model::SpiffeId,
     routing::Load,
+    telemetry::ConnectionTally,
 };
 
 /// The end of a tunnel cannot be seen from here, so its permit stays as long as its connection does.
@@ -60,6 +61,7 @@ pub(super) struct Guarded {
     state: Arc<Mutex<State>>,
     _permit: Permit,
     pub(super) hold: Option<Hold>,
+    pub(super) tally: Option<ConnectionTally>,
 }
 
 struct State {
@@ -80,6 +82,11 @@ impl InboundStream {
         &self.caller
     }
 
+    /// Counts it as one that could not be served.
+    pub(crate) fn fail(&mut self, error: &Error) {
+        self.io.tally.iter_mut().for_each(|tally| tally.fail(error));
+    }
+
     fn explain(&self, error: io::Error) -> io::Error {
         error
     }
@@ -92,7 +99,8 @@ impl OutboundStream {
     }
 
     /// A server that denies a call says nothing, and TLS reports only that its goodbye is missing.
-    fn explain(&self, error: io::Error) -> io::Error {
+    fn explain(&mut self, error: io::Error) -> io::Error {
+        self.io.tally.iter_mut().for_each(|tally| tally.broke(&error));
         let kind @ (io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) = error.kind() else {
             return error;
         };
@@ -118,13 +126,27 @@ impl Guarded {
     pub(super) fn new(tls: Box<Tls>, permit: Permit) -> Self {
         let state =
             Arc::new(Mutex::new(State { tls: Ok(tls), reader: None, writer: None, tunnels: Vec::new() }));
-        let this = Self { state, _permit: permit.clone(), hold: None };
+        let this = Self { state, _permit: permit.clone(), hold: None, tally: None };
         this.closer().close_on_revocation(&permit);
         this
     }
 
     pub(super) fn closer(&self) -> Closer {
         Closer(Arc::downgrade(&self.state))
+    }
+
+    fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        ready!(self.poll(cx, |state| &mut state.reader, |tls, cx| tls.poll_read(cx, buf)))?;
+        self.tally.iter_mut().for_each(|tally| tally.read(buf.filled().len() - before));
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        let written =
+            ready!(self.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_write_vectored(cx, bufs)))?;
+        self.tally.iter_mut().for_each(|tally| tally.wrote(written));
+        Poll::Ready(Ok(written))
     }
 
     fn poll<T>(
@@ -183,27 +205,29 @@ macro_rules! stream {
     ($name:ident, $other_end:ident) => {
         impl AsyncRead for $name {
             fn poll_read(
-                self: Pin<&mut Self>,
+                mut self: Pin<&mut Self>,
                 cx: &mut Context<'_>,
                 buf: &mut ReadBuf<'_>,
             ) -> Poll<io::Result<()>> {
-                self.io
-                    .poll(cx, |state| &mut state.reader, |tls, cx| tls.poll_read(cx, buf))
-                    .map_err(|error| self.explain(error))
+                self.io.poll_read(cx, buf).map_err(|error| self.explain(error))
             }
         }
 
         impl AsyncWrite for $name {
-            fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_write(cx, buf))
+            fn poll_write(
+                mut self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                buf: &[u8],
+            ) -> Poll<io::Result<usize>> {
+                self.io.poll_write(cx, &[IoSlice::new(buf)])
             }
 
             fn poll_write_vectored(
-                self: Pin<&mut Self>,
+                mut self: Pin<&mut Self>,
                 cx: &mut Context<'_>,
                 bufs: &[IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
-                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_write_vectored(cx, bufs))
+                self.io.poll_write(cx, bufs)
             }
 
             fn is_write_vectored(&self) -> bool {

@@ -48,6 +48,7 @@ pub(crate) struct Upstreams {
 pub(super) struct Upstream {
     /// Behind `dyn`, or proving a future that holds a workload `Send` would near the recursion limit.
     table: Box<dyn Borrow<Followed<Table<Pool>>> + Send + Sync>,
+    pub(super) service: ServiceKey,
     home: Partition,
     /// Until then, a call waits for an endpoint to appear.
     discovering_until: Instant,
@@ -69,19 +70,8 @@ impl Upstreams {
         let parts = &mesh.parts;
         let upstreams = Arc::new(Self {
             known: ArcSwap::default(),
-            origins: Origins {
-                catalog: parts.catalog.clone(),
-                config: parts.config.clone(),
-                exports: parts.exports.clone(),
-                bundles: bundles.clone(),
-                lifecycle: lifecycle.clone(),
-            },
-            home: Home {
-                trust_domain: trust_domain.clone(),
-                datacenter: parts.datacenter.clone(),
-                partition: parts.partition.clone(),
-                dialer: parts.dialer.clone(),
-            },
+            origins: parts.origins(bundles, lifecycle),
+            home: parts.home(trust_domain),
             vantage,
             peerings: parts.peerings.clone(),
             connect_timeout: parts.limits.connect_timeout,
@@ -126,6 +116,7 @@ impl Upstreams {
         let discovery =
             if matches!(vantage, Vantage::Service(_)) { self.connect_timeout } else { Duration::ZERO };
         let upstream = Upstream {
+            service: service.clone(),
             table: Box::new(Followed::new(&self.origins, move |reads, earlier| {
                 Table::compile(reads, (&home, &vantage), (&service, &hints), earlier)
             })),

@@ -30,6 +30,7 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
     let defaults = json!({"Kind": "service-defaults", "Name": "new"});
     let intention = json!({"SourceName": "new", "DestinationName": "marker", "Action": "allow"});
     let exact = "connect/intentions/exact?source=web&destination=marker";
+    let report = |observer| json!([{"Observer": observer, "Source": named, "Destination": named}]);
     let bare = [
         (Open, "GET status/leader", ""),
         (Open, "GET status/peers", ""),
@@ -109,6 +110,7 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Write, "GET snapshot", ""),
         (Open, "GET meshpact/rights", ""),
         (Filtered, "GET meshpact/view", ""),
+        (Read, "GET meshpact/graph", ""),
         (Write, "PUT meshpact/heartbeat/{node}", "meshpact/heartbeat/apart?id=1"),
         (Write, "DELETE meshpact/node/{node}", "meshpact/node/apart?id=1"),
     ];
@@ -120,7 +122,7 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Write, "PUT acl/role", "", named.clone()),
         (Write, "PUT acl/role/{id}", "acl/role/$ROLE", named.clone()),
         (Write, "PUT agent/token/default", "", json!({"Token": "anonymous"})),
-        (Write, "PUT agent/service/register", "", named),
+        (Write, "PUT agent/service/register", "", named.clone()),
         (Write, "PUT agent/check/register", "", json!({"Name": "new", "TTL": "1h"})),
         (
             Write,
@@ -137,6 +139,9 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Write, "PUT txn", "", json!([{"KV": {"Verb": "set", "Key": "new"}}])),
         (Write, "POST peering/{name}", "peering/token", json!({"PeerName": "north"})),
         (Write, "PUT meshpact/node/{node}", "meshpact/node/new", node_state()),
+        (Write, "POST meshpact/traffic", "", report("source")),
+        (Write, "POST meshpact/traffic", "", report("gateway")),
+        (Write, "POST meshpact/traffic", "", report("destination")),
         (Write, "POST meshpact/ca/rotate", "", json!({"Rotation": "SameKey"})),
         (Write, "POST meshpact/config", "", json!([{"Write": defaults}])),
         (Write, "POST meshpact/sign", "", json!({"URI": "$SERVICE", "CSR": "$FOR_SERVICE"})),

@@ -15,6 +15,7 @@ mod checks;
 mod conventions;
 mod dns;
 mod filters;
+mod graph;
 mod guards;
 mod harness;
 mod kv;

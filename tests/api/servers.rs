@@ -19,7 +19,7 @@ async fn server(store: &MemoryStore, node: &str) -> meshpact::Result<(Api, Share
 }
 
 /// The first of them leads.
-async fn three() -> ([Api; 3], [SharedStore; 3]) {
+pub async fn three() -> ([Api; 3], [SharedStore; 3]) {
     let store = MemoryStore::new();
     let first = server(&store, "a").await.unwrap();
     eventually(async || first.0.cluster.is_leader()).await;

@@ -23,9 +23,13 @@ mod etcd;
 #[cfg(feature = "cli")]
 mod host;
 #[cfg(all(feature = "cli", unix))]
+mod page;
+#[cfg(all(feature = "cli", unix))]
 mod patroni;
 #[cfg(feature = "cli")]
 mod process;
+#[cfg(feature = "cli")]
+mod promtool;
 #[cfg(feature = "cli")]
 mod py_consul;
 mod python_driver;

@@ -8,6 +8,7 @@ mod commands;
 mod data_plane;
 mod durability;
 mod harness;
+mod insight;
 mod operators;
 mod sidecar;
 mod upkeep;

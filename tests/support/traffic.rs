@@ -109,3 +109,25 @@ pub async fn raw_get(
     raw_http(stream, &format!("GET {path} HTTP/1.1\r\nhost: test\r\n{headers}connection: close\r\n\r\n"))
         .await
 }
+
+/// Answers `/broken` with a 500, `/private` with a 403 of its own, and all else with a 200.
+pub fn fallible() -> Router {
+    Router::new().fallback(async |request: Request| match request.uri().path() {
+        "/broken" => (http::StatusCode::INTERNAL_SERVER_ERROR, "broken"),
+        "/private" => (http::StatusCode::FORBIDDEN, "private"),
+        _ => (http::StatusCode::OK, "fine"),
+    })
+}
+
+/// Makes `count` requests, each of which must be answered with `status`.
+pub async fn call_often(
+    caller: &Workload,
+    target: impl Into<Target>,
+    (path, status): (&str, u16),
+    count: usize,
+) {
+    let target = target.into();
+    for _ in 0..count {
+        assert_eq!(get(caller, &target, path).await.0, status);
+    }
+}

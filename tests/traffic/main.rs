@@ -4,6 +4,7 @@
 mod support;
 
 mod across_peers;
+mod counting;
 mod ejection;
 mod failover;
 mod gateway_guards;
@@ -19,3 +20,4 @@ mod proxying;
 mod retries;
 mod routing;
 mod validation;
+mod why;

@@ -15,3 +15,4 @@ mod servers;
 mod stream;
 mod termination;
 mod vectors;
+mod why;

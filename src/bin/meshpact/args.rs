@@ -77,9 +77,22 @@ pub enum Command {
     /// Rotate, renew and list the cluster's roots
     #[command(subcommand)]
     Ca(crate::ca::Command),
-    /// Test intentions without a server (`config write` sets them)
+    /// Say who may call whom, or test intentions without a server
     #[command(subcommand)]
-    Intention(Intention),
+    Intention(crate::access::Intention),
+    /// Say which peers and partitions get which services
+    #[command(subcommand)]
+    Exports(crate::access::Exports),
+    /// Find out why one service cannot call another, and what would mend it
+    ///
+    /// It walks the path as far as this cluster can know it, and exits with 1 at the first step that is broken.
+    Why(crate::access::Why),
+    /// Run three peered clusters with traffic, and print the address of their web page
+    Demo {
+        /// Make each call once, check what comes of it, and exit
+        #[arg(long)]
+        once: bool,
+    },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -231,6 +244,9 @@ pub struct Proxy {
     /// Where to serve /ready and /metrics
     #[arg(long, value_name = "ADDRESS")]
     pub admin_addr: Option<String>,
+    /// Append a line of JSON to this file for each connection and request; - means standard output
+    #[arg(long, value_name = "FILE")]
+    pub access_log: Option<PathBuf>,
     /// How long open connections get after SIGTERM. A second signal cuts that short
     #[arg(long, value_name = "DURATION", default_value = "10s")]
     pub drain_timeout: Period,
@@ -333,12 +349,6 @@ pub enum Services {
         #[command(flatten)]
         format: Format,
     },
-}
-
-#[derive(Subcommand)]
-pub enum Intention {
-    /// Decide the cases in a file, and fail if any is not as expected
-    Test { file: PathBuf },
 }
 
 #[derive(Args)]

@@ -1,4 +1,4 @@
-//! `meshpact config` and `meshpact intention`.
+//! `meshpact config` and `meshpact intention test`.
 
 use std::path::PathBuf;
 

@@ -1,10 +1,13 @@
 //! The `meshpact` program: arguments in, text out. The work is the library's.
 
+mod access;
 mod acl;
 mod args;
 mod ca;
 mod config;
+mod demo;
 mod kv;
+mod logging;
 mod output;
 mod peering;
 mod processes;
@@ -20,26 +23,21 @@ use std::{
 
 use clap::CommandFactory;
 use meshpact::{Error, ErrorKind, Files, Result};
-use tracing_subscriber::EnvFilter;
 
 use self::args::{Cli, Command};
 
 fn main() -> ExitCode {
     let Cli { command, client } = Cli::read();
-    let (level, threads) = match &command {
-        Command::Server(_) | Command::Agent(_) | Command::Gateway(_) => ("info", None),
-        Command::Sidecar(sidecar) => ("info", sidecar.threads.map(Into::into)),
-        _ => ("warn", Some(1)),
+    let (level, threads, access_log) = match &command {
+        Command::Server(_) | Command::Agent(_) => ("info", None, None),
+        Command::Gateway(gateway) => ("info", None, gateway.proxy.access_log.clone()),
+        Command::Sidecar(sidecar) => {
+            ("info", sidecar.threads.map(Into::into), sidecar.proxy.access_log.clone())
+        }
+        _ => ("warn", Some(1), None),
     };
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .init();
-
-    let outcome = runtime(threads).and_then(|runtime| {
+    let outcome = logging::start(level, access_log.as_deref()).and_then(|_flushes_last| {
+        let runtime = runtime(threads)?;
         let outcome = runtime.block_on(run(command, &client));
         runtime.shutdown_timeout(std::time::Duration::from_secs(2));
         outcome
@@ -60,7 +58,10 @@ async fn run(command: Command, client: &args::Client) -> Result<()> {
         Command::Acl(command) => acl::run(command, client).await,
         Command::Snapshot(command) => snapshot::run(command, client).await,
         Command::Ca(command) => ca::run(command, client).await,
-        Command::Intention(args::Intention::Test { file }) => config::test_intentions(file),
+        Command::Intention(command) => access::intention(command, client).await,
+        Command::Exports(command) => access::exports(command, client).await,
+        Command::Why(question) => access::why(question, client).await,
+        Command::Demo { once } => demo::run(once, client).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "meshpact", &mut script);

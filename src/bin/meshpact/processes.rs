@@ -228,14 +228,14 @@ async fn once_reachable<T>(what: &str, attempt: impl AsyncFn() -> Result<T>) -> 
 }
 
 /// The requests to stop.
-struct Signals {
+pub struct Signals {
     #[cfg(unix)]
     streams: [tokio::signal::unix::Signal; 2],
 }
 
 impl Signals {
     #[cfg(unix)]
-    fn listen() -> Result<Self> {
+    pub fn listen() -> Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
 
         const SIGXFSZ: i32 = 25;
@@ -259,7 +259,7 @@ impl Signals {
     }
 
     #[cfg(not(unix))]
-    fn listen() -> Result<Self> {
+    pub fn listen() -> Result<Self> {
         Ok(Self {})
     }
 
@@ -268,7 +268,7 @@ impl Signals {
         _ = tokio::signal::ctrl_c().await;
     }
 
-    async fn unless_stopped<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn unless_stopped<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             value = work => Some(value),
             () = self.next() => None,

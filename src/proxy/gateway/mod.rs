@@ -24,7 +24,7 @@ use crate::{
     catalog::Catalog,
     mesh::Mesh,
     model::{ConfigKey, ConfigKind, Health, HostPort, Instance, ServiceKind},
-    telemetry::Metrics,
+    telemetry::{Meters, Metrics},
 };
 
 /// The door of one partition: peers reach its exported services here, and its own services can leave
@@ -40,6 +40,7 @@ pub struct Gateway {
     lifecycle: Lifecycle,
     ready: Watch<bool>,
     metrics: Metrics,
+    meters: Arc<Meters>,
     _held: (Owner, Mesh),
 }
 
@@ -83,6 +84,7 @@ impl Gateway {
     /// closes the rest.
     pub async fn shutdown(&self, deadline: Duration) {
         self.lifecycle.shutdown(deadline).await;
+        self.meters.flush().await;
     }
 }
 
@@ -111,8 +113,9 @@ impl GatewayBuilder {
         let networks = mesh.parts.config.entry(networks).await?;
         let routes = Routes::new(&mesh, lifecycle.phase(), &networks).await?;
         let ready = routes.readiness();
-        let switchboard = Switchboard::new(&mesh, routes, &lifecycle).await?;
-        let metrics = switchboard.metrics();
+        let meters = mesh.parts.meters(&lifecycle);
+        let switchboard = Switchboard::new(&mesh, routes, &meters, &lifecycle).await?;
+        let metrics = switchboard.metrics(&mesh);
         lifecycle.spawn(switchboard.clone().serve(listener, true));
         let mut listeners = Listeners {
             mesh: mesh.clone(),
@@ -134,7 +137,7 @@ impl GatewayBuilder {
                 () = listeners.follow() => {}
             }
         });
-        Ok(Gateway { address, lifecycle, ready, metrics, _held: (owner, mesh) })
+        Ok(Gateway { address, lifecycle, ready, metrics, meters, _held: (owner, mesh) })
     }
 
     fn instance(&self, bound: SocketAddr) -> Result<Instance> {

@@ -28,7 +28,7 @@ use crate::{
         watch::Permit,
     },
     mesh::Mesh,
-    model::{PeerName, ServiceKey, target::Target},
+    model::{Partition, PeerName, Scope, ServiceKey, target::Target},
     net::Dialer,
     peering::StreamRoute,
     proxy::{
@@ -36,7 +36,7 @@ use crate::{
         relay,
     },
     routing::{Load, Vantage},
-    telemetry::Metrics,
+    telemetry::{ConnectionTally, Meters, Metrics, Observer, unknown_in},
     workload::{Authenticated, Upstreams, Workload},
 };
 
@@ -49,6 +49,8 @@ pub(super) struct Switchboard {
     relays: Arc<Upstreams>,
     /// The gateway's own identity. A Consul agent issues none.
     workload: Result<Workload>,
+    meters: Arc<Meters>,
+    partition: Partition,
     dialer: Dialer,
     /// For relayed and terminated connections alike.
     capacity: Capacity,
@@ -67,14 +69,20 @@ struct Relayed {
     caller: TcpStream,
     next: TcpStream,
     clearance: Clearance,
+    tally: Option<ConnectionTally>,
     _held: (Place, Flight, Option<Load>),
 }
 
 impl Switchboard {
-    pub(super) async fn new(mesh: &Mesh, routes: Routes, lifecycle: &Lifecycle) -> Result<Arc<Self>> {
+    pub(super) async fn new(
+        mesh: &Mesh,
+        routes: Routes,
+        meters: &Arc<Meters>,
+        lifecycle: &Lifecycle,
+    ) -> Result<Arc<Self>> {
         let (roots, bundles) = (mesh.identity().roots().await?.get(), mesh.peerings().bundles().await?);
         let upstreams = |vantage| Upstreams::new(mesh, (roots.trust_domain(), &bundles), vantage, lifecycle);
-        let workload = match mesh.gateway_workload(lifecycle).await {
+        let workload = match mesh.gateway_workload(meters, lifecycle).await {
             Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
             workload => workload,
         };
@@ -83,6 +91,8 @@ impl Switchboard {
             arrivals: upstreams(Vantage::Arrival),
             relays: upstreams(Vantage::Relay),
             workload,
+            meters: meters.clone(),
+            partition: mesh.parts.partition.clone(),
             dialer: mesh.parts.dialer.clone(),
             capacity: Capacity::new(&mesh.parts.limits),
             in_flight: InFlight::new(),
@@ -97,8 +107,9 @@ impl Switchboard {
         Ok(this)
     }
 
-    pub(super) fn metrics(&self) -> Metrics {
-        self.workload.as_ref().map_or_else(|_| Metrics::new(|_| {}), Workload::metrics)
+    pub(super) fn metrics(&self, mesh: &Mesh) -> Metrics {
+        let without_identity = |_| self.meters.beside(Metrics::new(|_| {}), mesh.datacenter());
+        self.workload.as_ref().map_or_else(without_identity, Workload::metrics)
     }
 
     /// Accepts on `listener` until the gateway drains.
@@ -148,11 +159,28 @@ impl Switchboard {
         let flight = flight.inspect_err(|error| tracing::info!(%error, "the gateway has cut a loop"))?;
         let place = self.capacity.take()?;
         let dialed = Box::pin(self.dial(&clearance.passage)).await;
-        let (mut next, load) =
-            dialed.inspect_err(|error| tracing::info!(%error, "the gateway cannot pass a call on"))?;
+        let mut tally = self.connection_through(&clearance.passage);
+        tally.iter_mut().for_each(|tally| tally.read(hello.len()));
+        let (mut next, load) = dialed.inspect_err(|error| {
+            tracing::info!(%error, "the gateway cannot pass a call on");
+            tally.iter_mut().for_each(|tally| tally.fail(error));
+        })?;
         // It fits in a new socket's buffer, so this does not wait.
         next.write_all(&hello).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
-        Ok(Admitted::Bytes(Relayed { caller, next, clearance, _held: (place, flight, load) }))
+        Ok(Admitted::Bytes(Relayed { caller, next, clearance, tally, _held: (place, flight, load) }))
+    }
+
+    /// Who is calling is inside the TLS that passes through.
+    fn connection_through(&self, passage: &Passage) -> Option<ConnectionTally> {
+        let (peer, destination) = match passage {
+            Passage::Export { service, consumer, .. } => (Some(consumer.clone()), service),
+            Passage::Internal { service, .. } | Passage::Import(service) | Passage::Sibling(service) => {
+                (None, service)
+            }
+            Passage::Stream(_) => return None,
+        };
+        let source = unknown_in(&Scope::new(self.partition.clone(), peer));
+        Some(ConnectionTally::new(self.meters.of(Observer::Gateway, &source, destination)))
     }
 
     async fn terminate(
@@ -174,6 +202,8 @@ impl Switchboard {
         );
         _ = place.set(self.capacity.take()?);
         let next = NextHop::Export(service.into(), caller.forwarded_by(workload.id())?);
+        connection.tally =
+            Some(ConnectionTally::new(self.meters.of(Observer::Gateway, caller.key(), service)));
         connection.condition = Some(permit);
         Ok(Admitted::Requests(connection, Forwarder { workload, next }))
     }
@@ -233,7 +263,7 @@ impl Relayed {
         tokio::select! {
             biased;
             reason = lapsed => tracing::info!(%reason, "the gateway is closing a connection"),
-            _ = relay(Tapped(self.caller, &tap), self.next, limits) => {}
+            _ = relay(Tapped(self.caller, &tap, self.tally), self.next, limits) => {}
             () = drained => {}
         }
     }

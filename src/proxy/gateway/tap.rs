@@ -1,4 +1,4 @@
-//! Notices a relayed connection that is only waiting for its caller to hang up.
+//! Watches a relayed connection: counts its bytes, and notices when it is only waiting for its caller to hang up.
 
 use std::{
     io,
@@ -13,6 +13,8 @@ use tokio::{
     net::TcpStream,
 };
 
+use crate::telemetry::ConnectionTally;
+
 const SILENCE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -23,7 +25,7 @@ pub(super) struct Tap {
 }
 
 /// The caller's socket.
-pub(super) struct Tapped<'a>(pub(super) TcpStream, pub(super) &'a Tap);
+pub(super) struct Tapped<'a>(pub(super) TcpStream, pub(super) &'a Tap, pub(super) Option<ConnectionTally>);
 
 impl Tap {
     /// Resolves once the service has closed and the caller has fallen silent.
@@ -40,13 +42,20 @@ impl AsyncRead for Tapped<'_> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buf).map_ok(|()| self.1.heard.store(true, Relaxed))
+        let before = buf.filled().len();
+        Pin::new(&mut self.0).poll_read(cx, buf).map_ok(|()| {
+            self.1.heard.store(true, Relaxed);
+            self.2.iter_mut().for_each(|tally| tally.read(buf.filled().len() - before));
+        })
     }
 }
 
 impl AsyncWrite for Tapped<'_> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, buf)
+        Pin::new(&mut self.0).poll_write(cx, buf).map_ok(|written| {
+            self.2.iter_mut().for_each(|tally| tally.wrote(written));
+            written
+        })
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use super::Plan;
 use crate::{
-    base::{error::Result, watch::Watch},
+    base::{
+        error::{Result, error},
+        watch::Watch,
+    },
     config::{Lookup, Rulebook},
     mesh::Mesh,
     model::{ConfigEntry, ConfigKey, ConfigKind, HostPort, Protocol, address::Reach},
@@ -94,17 +97,21 @@ impl Inbound {
         }
     }
 
-    fn relay(&self, stream: InboundStream) {
+    fn relay(&self, mut stream: InboundStream) {
         let (workload, settings, dialer) =
             (self.forwarder.workload.clone(), self.settings.get(), self.dialer.clone());
         self.forwarder.workload.lifecycle().spawn(async move {
-            let Some(address) = &settings.address else {
-                return tracing::warn!(caller = %stream.caller(), "this service has no port to pass a connection on to");
-            };
             let timeout = settings.connect_timeout.unwrap_or(workload.limits().connect_timeout);
-            match Box::pin(dialer.dial(address, Reach::Local, timeout)).await {
+            let dialed = match &settings.address {
+                Some(address) => Box::pin(dialer.dial(address, Reach::Local, timeout)).await,
+                None => Err(error!(Unavailable, "it has no port to pass a connection on to")),
+            };
+            match dialed {
                 Ok(local) => _ = relay(stream, local, workload.limits()).await,
-                Err(error) => tracing::warn!(%error, "the local service is not answering"),
+                Err(error) => {
+                    tracing::warn!(%error, "the local service is not answering");
+                    stream.fail(&error);
+                }
             }
         });
     }

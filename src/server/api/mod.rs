@@ -23,6 +23,7 @@ mod request;
 mod routes;
 mod rules;
 mod sessions;
+mod traffic;
 
 use std::{ops::Deref, sync::Arc, time::Duration};
 
@@ -35,6 +36,7 @@ use super::{
     agent::{Agent, Agents},
     kv::Kv,
     members::Members,
+    ui::{self, Layouts},
     uplink::Uplink,
 };
 use crate::{
@@ -65,6 +67,7 @@ struct Api {
 struct Shared {
     node: Host,
     answers: Answers,
+    layouts: Layouts,
 }
 
 /// The server or agent that answers.
@@ -94,12 +97,12 @@ pub(super) struct Services {
 }
 
 pub(super) fn router(mesh: &Mesh, node: Host) -> Router {
-    let shared = Arc::new(Shared { node, answers: Answers::default() });
+    let shared = Arc::new(Shared { node, answers: Answers::default(), layouts: Layouts::default() });
     let api = Api { mesh: mesh.clone(), rights: Acls::no_rights(), rights_since: 0, shared };
-    match api.role {
+    ui::page().merge(match api.role {
         Role::Server(_) => routes::of_server(&api),
         Role::Agent(_) => routes::of_agent(&api),
-    }
+    })
 }
 
 impl Api {

@@ -12,7 +12,7 @@ use super::{
     intentions, kv, last_view, nodes, operator, peering, registration, relay,
     reply::Reply,
     rules::*,
-    sessions,
+    sessions, traffic,
 };
 use crate::{
     base::error::{Quoted, error},
@@ -47,8 +47,8 @@ pub(super) fn of_agent(api: &Api) -> Router {
 /// What servers and agents alike answer for themselves.
 fn own_node(api: &Api) -> Router {
     routes! { api, Kind::OwnNode;
-        GET "/metrics" Some(agent_read) => agent::metrics;
-        GET "/v1/agent/metrics" Some(agent_read) => agent::metrics;
+        GET "/metrics" Some(metrics_read) => agent::metrics;
+        GET "/v1/agent/metrics" Some(metrics_read) => agent::metrics;
         GET "/v1/agent/self" Some(agent_read) => agent::about;
         PUT "/v1/agent/maintenance" Some(own_node_write) => agent::maintain;
         GET "/v1/agent/services" FILTERED => agent::services;
@@ -75,6 +75,8 @@ fn from_memory(api: &Api) -> Router {
         POST "/v1/agent/connect/authorize" Some(authorize) => decisions::authorize;
         GET "/v1/agent/connect/ca/roots" ANYONE => certificates::roots;
         GET "/v1/meshpact/rights" FILTERED => nodes::rights;
+        GET "/v1/meshpact/graph" Some(some_service_read) => traffic::graph;
+        POST "/v1/meshpact/traffic" Some(traffic_write) => traffic::report;
         PUT "/v1/meshpact/heartbeat/{node}" Some(node_write) => nodes::heartbeat;
     }
 }

@@ -1,12 +1,12 @@
 //! What each route needs of a token. A rule reads a request with the same functions as its handler.
 
 use super::{
-    Api, certificates, config, decisions, intentions,
+    Api, Role, certificates, config, decisions, intentions,
     party::Party,
     peering,
     registration::{Deregistration, Registration},
     request::{Content, Params},
-    sessions,
+    sessions, traffic,
 };
 use crate::{
     base::error::{Result, ResultExt},
@@ -22,6 +22,7 @@ use crate::{
         agent::OWN_SERVICE,
         kv::{Operation, Space, Verb},
     },
+    telemetry::Observer,
 };
 
 pub(super) type Rule = Option<fn(&Asked<'_>) -> Result<()>>;
@@ -120,6 +121,30 @@ pub(super) fn node_write(asked: &Asked<'_>) -> Result<()> {
 
 pub(super) fn agent_read(asked: &Asked<'_>) -> Result<()> {
     asked.need(Read, asked.own_node(Resource::Agent))
+}
+
+/// A server's metrics name the services and peers of every partition.
+pub(super) fn metrics_read(asked: &Asked<'_>) -> Result<()> {
+    match asked.api.role {
+        Role::Server(_) => {
+            asked.need(Read, Resource::Agent.of(&Partition::default()).named(&asked.api.agents.node.name))
+        }
+        Role::Agent(_) => agent_read(asked),
+    }
+}
+
+/// The handler leaves out the others.
+pub(super) fn some_service_read(asked: &Asked<'_>) -> Result<()> {
+    asked.api.rights.need_some(Read, asked.whole(Resource::Service))
+}
+
+/// Each edge takes the right to be its observer.
+pub(super) fn traffic_write(asked: &Asked<'_>) -> Result<()> {
+    traffic::edges(asked.content)?.iter().try_for_each(|edge| match edge.observer {
+        Observer::Source => asked.need(Write, Object::service(&edge.source)),
+        Observer::Destination => asked.need(Write, Object::service(&edge.destination)),
+        Observer::Gateway => asked.need(Write, Resource::Mesh.of(&edge.source.partition)),
+    })
 }
 
 /// The agent's settings hold for every partition.

@@ -35,7 +35,9 @@ impl Application {
         request: Request<Body>,
     ) -> Result<Response<Body>, Unanswered> {
         let ((head, body), default_host) = (request.into_parts(), self.0.service.name.as_str());
-        Call { workload, branch: &self.0, default_host, plain: true }.make(head, body, workload.hold()).await
+        Call { workload, branch: &self.0, default_host, plain: true }
+            .make(head, body, workload.hold(), &mut None)
+            .await
     }
 
     pub(crate) fn close_old_connections(&self) {

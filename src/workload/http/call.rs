@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     base::error::{Error, Result, ResultExt, error},
-    model::Protocol,
+    model::{Protocol, ServiceKey},
     routing::{Backend, Branch},
     workload::{Hold, Workload, stream::Transport},
 };
@@ -38,12 +38,14 @@ enum Turn {
     Final(Error),
 }
 
-impl Call<'_> {
+impl<'a> Call<'a> {
+    /// `taker` is set to the service of the last endpoint that the request went to.
     pub(super) async fn make(
         &self,
         mut head: Parts,
         body: Body,
         hold: Hold,
+        taker: &mut Option<&'a ServiceKey>,
     ) -> Result<Response<Body>, Unanswered> {
         let Branch { route, leg, service, .. } = self.branch;
         if let Some((prefix, replacement)) =
@@ -58,7 +60,9 @@ impl Call<'_> {
         let (mut retries, mut avoid) = (Retries::new(&route.destination, &head.method), None);
         loop {
             let attempt = |backend| self.attempt(backend, &head, &payload, &deadlines);
-            let pause = match self.branch.first_success(avoid, attempt).await {
+            let turn = self.branch.first_success(avoid, attempt).await;
+            *taker = turn.as_ref().ok().and_then(|(_, backend)| backend.endpoint.service.as_deref());
+            let pause = match turn {
                 Ok((Turn::Final(error), _)) => return Err(error.context(service).into()),
                 Ok((Turn::Sent(outcome, ongoing), backend)) => {
                     avoid = Some(backend);

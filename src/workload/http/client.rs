@@ -4,6 +4,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::{Request, Response};
+use tracing::Instrument;
 
 use super::{Body, address::check_path, call::Call};
 use crate::{
@@ -11,7 +12,8 @@ use crate::{
         BoxFuture,
         error::{Error, Quoted, Result, ensure, error},
     },
-    model::{config::http_match::RequestHead, target::Target},
+    model::{ServiceKey, config::http_match::RequestHead, target::Target},
+    telemetry::{Observer, RequestTally},
     workload::Workload,
 };
 
@@ -54,7 +56,7 @@ impl HttpClient {
         B: http_body::Body<Data = Bytes> + Send + 'static,
         B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
-        self.send(&target.into(), request.map(Body::wrap)).await
+        self.send(None, &target.into(), request.map(Body::wrap)).await
     }
 
     /// A tower service that sends every request to `target`.
@@ -62,15 +64,39 @@ impl HttpClient {
         Channel { client: self.clone(), target: target.into() }
     }
 
-    pub(crate) async fn send(&self, target: &Target, request: Request<Body>) -> Result<Response<Body>> {
+    /// A gateway says whose call it is `passing_on`.
+    pub(crate) async fn send(
+        &self,
+        passing_on: Option<&ServiceKey>,
+        target: &Target,
+        request: Request<Body>,
+    ) -> Result<Response<Body>> {
         check_path(&request)?;
         let (workload, hold, (head, body)) = (&self.0, self.0.hold(), request.into_parts());
-        let routed = RequestHead { method: &head.method, uri: &head.uri, headers: &head.headers };
-        let branch = workload.0.outbound.upstreams.get(target)?.branch(Some(routed)).await?;
-        Call { workload, branch: &branch, default_host: &target.name, plain: false }
-            .make(head, body, hold)
-            .await
-            .map_err(|unanswered| unanswered.error)
+        let upstream = workload.0.outbound.upstreams.get(target)?;
+        let (observer, source) =
+            passing_on.map_or((Observer::Source, workload.service()), |it| (Observer::Gateway, it));
+        let meter = |destination: &ServiceKey| workload.0.meters.of(observer, source, destination);
+        let mut tally = RequestTally::new(meter(&upstream.service), &head.method, &head.uri);
+        let span = tally.span(&head.method, &head.uri);
+        let calling = async {
+            let routed = RequestHead { method: &head.method, uri: &head.uri, headers: &head.headers };
+            let branch = upstream.branch(Some(routed)).await?;
+            let (call, mut taker) =
+                (Call { workload, branch: &branch, default_host: &target.name, plain: false }, None);
+            let outcome = call.make(head, body, hold, &mut taker).await;
+            let destination = taker.unwrap_or(&branch.service);
+            if *destination != upstream.service {
+                *tally.meter_mut() = meter(destination);
+            }
+            outcome.map_err(|unanswered| unanswered.error)
+        };
+        let outcome = calling.instrument(span).await;
+        match &outcome {
+            Ok(response) => tally.answered(response),
+            Err(error) => tally.fail(error),
+        }
+        outcome
     }
 }
 
@@ -89,6 +115,6 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (Self { client, target }, request) = (self.clone(), request.map(Body::wrap));
-        Box::pin(async move { client.send(&target, request).await })
+        Box::pin(async move { client.send(None, &target, request).await })
     }
 }

@@ -10,6 +10,7 @@ use tokio::{
     sync::Notify,
 };
 use tower_service::Service;
+use tracing::{Instrument, Span};
 
 use super::{
     Body,
@@ -103,9 +104,13 @@ impl Workload {
         tracing::info!(service = %self.0.service, error = %denial, "connection denied");
         let permit = self.permit(&connection.caller, Purpose::Refusal)?;
         let (refusal, asked) = (Refusal::from(denial.clone()), Arc::new(Notify::new()));
-        let answered = asked.clone();
+        let (answered, workload, caller) = (asked.clone(), self.clone(), connection.caller.clone());
         let answering = serve(self.open(connection, permit), answered.notified(), move |request| {
             asked.notify_one();
+            workload
+                .request_from(&caller, &request)
+                .into_iter()
+                .for_each(|tally| tally.fail(refusal.error()));
             let mut response = refusal.clone().in_dialect(Dialect::of(request.headers())).to_response();
             if request.version() != Version::HTTP_2 {
                 response
@@ -126,27 +131,32 @@ impl Workload {
         request: Request<Incoming>,
     ) -> impl Future<Output = Response<Body>> + Send + use<S> {
         let mut request = request.map(Body::wrap);
-        let permit = self.authorize_request(caller, &mut request);
-        let permit = permit.inspect_err(
+        let decided = self.decide(caller, &mut request).inspect_err(
             |refusal| tracing::info!(service = %self.0.service, error = %refusal, "request refused"),
         );
+        let tally = decided.as_ref().ok().and_then(|(_, tally)| tally.as_ref());
+        let span = tally.map_or_else(Span::none, |tally| tally.span(request.method(), request.uri()));
         let is_connect = request.method() == Method::CONNECT;
         let is_shared = caller.is_gateway() && request.version() == Version::HTTP_2 && !is_connect;
-        async move {
-            let permit = match permit {
-                Ok(permit) if is_shared => {
-                    return Box::pin(answer_until_revoked(service, request, permit)).await;
-                }
-                Ok(permit) => permit,
+        let answering = async move {
+            let (permit, tally) = match decided {
+                Ok(admitted) => admitted,
                 Err(refusal) => return refusal.to_response(),
             };
-            closer.clone().close_on_revocation(&permit);
-            let response = answer(service, request).await;
-            if opens_a_tunnel(is_connect, &response) {
-                closer.keep(permit.clone());
-            }
-            response.map(|body| body.under(permit))
-        }
+            let response = if is_shared {
+                Box::pin(answer_until_revoked(service, request, permit)).await
+            } else {
+                closer.clone().close_on_revocation(&permit);
+                let response = answer(service, request).await;
+                if opens_a_tunnel(is_connect, &response) {
+                    closer.keep(permit.clone());
+                }
+                response.map(|body| body.under(permit))
+            };
+            tally.into_iter().for_each(|tally| tally.answered(&response));
+            response
+        };
+        answering.instrument(span)
     }
 }
 

@@ -1,0 +1,38 @@
+// Figures and states, for people.
+
+/** @import {State} from "./api.js" */
+
+/** @type {Record<State, string>} */
+export const SIGNS = { healthy: "", failing: "▲ ", denied: "✕ ", idle: "" };
+
+/** @param {number} value */
+export const count = (value) => value.toLocaleString("en");
+
+/**
+ * @param {number} value
+ * @param {string} noun
+ */
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+/** @param {number} value */
+const brief = (value) => String(value >= 100 ? Math.round(value) : Number(value.toPrecision(2)));
+
+/** @param {number} perSecond */
+export function rate(perSecond) {
+  if (perSecond >= 1000) return `${brief(perSecond / 1000)}k/s`;
+  return perSecond > 0 && perSecond < 0.01 ? "<0.01/s" : `${brief(perSecond)}/s`;
+}
+
+/** @param {number} value */
+export function bytes(value) {
+  const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), 5);
+  return `${power ? brief(value / 1000 ** power) : value} ${["B", "kB", "MB", "GB", "TB", "PB"][power]}`;
+}
+
+/** @param {?number} seconds */
+export function duration(seconds) {
+  if (seconds === null) return "–";
+  if (seconds < 1) return `${brief(seconds * 1000)} ms`;
+  if (seconds < 120) return `${brief(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+}

@@ -1,0 +1,90 @@
+//! What a graph is made from: one count for each pair of services, and as many services as can be drawn.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use crate::{
+    catalog::Instances,
+    intentions::Policy,
+    mesh::Mesh,
+    model::{Datacenter, Partition, ServiceKey},
+    peering::Peering,
+    telemetry::{Edge, Figures, Observer, is_placeholder},
+};
+
+const MAX_SERVICES: usize = 1000;
+const MAX_EDGES: usize = 4000;
+
+/// By source and destination.
+type Traffic = BTreeMap<(ServiceKey, ServiceKey), Figures>;
+
+pub(in crate::server) struct Survey {
+    pub(super) datacenter: Datacenter,
+    pub(super) partition: Partition,
+    /// What the figures cover.
+    pub(super) time: Duration,
+    pub(in crate::server) traffic: Traffic,
+    pub(in crate::server) services: BTreeMap<ServiceKey, Instances>,
+    pub(in crate::server) peerings: Vec<Peering>,
+    /// Of the local destinations whose intentions may be shown.
+    pub(in crate::server) policies: BTreeMap<ServiceKey, Arc<Policy>>,
+    /// Services, and edges.
+    pub(super) omitted: (usize, usize),
+}
+
+impl Survey {
+    /// The busiest edges are kept, with their ends. Then come our own `listed` services, and then peers'.
+    pub(in crate::server) fn new(
+        mesh: &Mesh,
+        (edges, time): (Vec<Edge>, Duration),
+        listed: BTreeSet<ServiceKey>,
+    ) -> Self {
+        let mut by_volume = Vec::from_iter(reconciled(edges));
+        by_volume.sort_by_key(|(_, figures)| Reverse(figures.requests.max(figures.connections)));
+        let ends = by_volume.iter().flat_map(|((source, destination), _)| [source, destination]);
+        let counts = (BTreeSet::from_iter(ends.chain(&listed)).len(), by_volume.len());
+        let (mut services, mut traffic) = (BTreeSet::new(), Traffic::new());
+        for (ends, figures) in by_volume {
+            let new = [&ends.0, &ends.1].into_iter().filter(|end| !services.contains(*end)).count();
+            if traffic.len() < MAX_EDGES && services.len() + new <= MAX_SERVICES {
+                services.extend(<[_; 2]>::from(ends.clone()));
+                traffic.insert(ends, figures);
+            }
+        }
+        let rest = Vec::from_iter(listed.difference(&services).take(MAX_SERVICES - services.len()).cloned());
+        services.extend(rest);
+        Self {
+            datacenter: mesh.datacenter().clone(),
+            partition: mesh.parts.partition.clone(),
+            time,
+            omitted: (counts.0 - services.len(), counts.1 - traffic.len()),
+            traffic,
+            services: services.into_iter().map(|service| (service, Instances::new())).collect(),
+            peerings: Vec::new(),
+            policies: BTreeMap::new(),
+        }
+    }
+}
+
+fn reconciled(mut edges: Vec<Edge>) -> Traffic {
+    let mut traffic = Traffic::new();
+    edges.sort_by_key(|edge| edge.observer);
+    for Edge { observer, source, destination, mut figures } in edges {
+        // What a gateway passes through unseen, its ends count under their names. Only its failures are news.
+        if observer == Observer::Gateway && is_placeholder(&source) {
+            let errors = figures.errors;
+            figures = Figures::default();
+            (figures.connections, figures.errors) = (errors, errors);
+            if errors == 0 {
+                continue;
+            }
+        }
+        let nearer = traffic.entry((source, destination)).or_default();
+        *nearer = Figures::reconciled(nearer, &figures);
+    }
+    traffic
+}

@@ -1,0 +1,217 @@
+//! One connection or request, as it is counted and logged. That is finished on drop, so cancelled work counts too.
+
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use http::{Method, Response, StatusCode, Uri};
+use tokio::time::Instant;
+use tracing::{Level, Span};
+
+use super::{Observer, meters::Meter};
+use crate::base::{
+    error::{Error, ErrorKind},
+    reply::is_denial,
+};
+
+/// The `tracing` target of the access log.
+const ACCESS: &str = "meshpact::access";
+/// The gRPC codes that are the server's fault, as OpenTelemetry has them.
+const GRPC_ERRORS: [&str; 6] = ["2", "4", "12", "13", "14", "15"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Ok,
+    Error,
+    Denied,
+    Cancelled,
+}
+
+pub(crate) struct ConnectionTally {
+    meter: Arc<Meter>,
+    began: Instant,
+    sent: u64,
+    received: u64,
+    failure: Option<Error>,
+}
+
+pub(crate) struct RequestTally {
+    meter: Arc<Meter>,
+    began: Instant,
+    outcome: Outcome,
+    /// Only while the access log is on.
+    logged: Option<Box<Logged>>,
+}
+
+struct Logged {
+    method: Method,
+    uri: Uri,
+    status: Option<StatusCode>,
+    error: Option<Error>,
+}
+
+impl Outcome {
+    fn of(error: &Error) -> Self {
+        if error.kind() == ErrorKind::Denied { Self::Denied } else { Self::Error }
+    }
+
+    fn count(self, meter: &Meter) {
+        match self {
+            Self::Error => _ = meter.counts.errors.fetch_add(1, Relaxed),
+            Self::Denied => _ = meter.counts.denials.fetch_add(1, Relaxed),
+            Self::Ok | Self::Cancelled => {}
+        }
+    }
+
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Error => "error",
+            Self::Denied => "denied",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
+impl ConnectionTally {
+    pub(crate) fn new(meter: Arc<Meter>) -> Self {
+        meter.counts.connections.fetch_add(1, Relaxed);
+        Self { meter, began: Instant::now(), sent: 0, received: 0, failure: None }
+    }
+
+    pub(crate) fn opened_in(&self, time: Duration) {
+        self.meter.counts.time(time);
+    }
+
+    /// Only the first failure counts.
+    pub(crate) fn fail(&mut self, error: &Error) {
+        if self.failure.is_none() {
+            Outcome::of(error).count(&self.meter);
+            self.failure = Some(error.clone());
+        }
+    }
+
+    /// A server that denies a connection closes it without a word, and that is all that its caller learns.
+    pub(crate) fn broke(&mut self, cause: &io::Error) {
+        if self.received == 0 {
+            let is_abrupt =
+                matches!(cause.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset);
+            self.fail(&Error::new(if is_abrupt { ErrorKind::Denied } else { ErrorKind::Unavailable }, cause));
+        }
+    }
+
+    /// From the end that faces the other service; at a gateway, the caller.
+    pub(crate) fn read(&mut self, bytes: usize) {
+        self.moved(bytes as u64, self.meter.series.observer != Observer::Source);
+    }
+
+    pub(crate) fn wrote(&mut self, bytes: usize) {
+        self.moved(bytes as u64, self.meter.series.observer == Observer::Source);
+    }
+
+    fn moved(&mut self, bytes: u64, forth: bool) {
+        let counts = &self.meter.counts;
+        let (own, all) = if forth {
+            (&mut self.sent, &counts.bytes_sent)
+        } else {
+            (&mut self.received, &counts.bytes_received)
+        };
+        *own += bytes;
+        all.fetch_add(bytes, Relaxed);
+    }
+}
+
+impl Drop for ConnectionTally {
+    fn drop(&mut self) {
+        let series = &self.meter.series;
+        tracing::debug!(
+            target: ACCESS,
+            observer = series.observer.as_str(),
+            source = %series.source,
+            destination = %series.destination,
+            outcome = self.failure.as_ref().map_or(Outcome::Ok, Outcome::of).as_str(),
+            error = self.failure.as_ref().map(display),
+            bytes_sent = self.sent,
+            bytes_received = self.received,
+            duration_ms = milliseconds(self.began),
+            "connection",
+        );
+    }
+}
+
+impl RequestTally {
+    pub(crate) fn new(meter: Arc<Meter>, method: &Method, uri: &Uri) -> Self {
+        let logged = tracing::enabled!(target: ACCESS, Level::DEBUG).then(|| {
+            Box::new(Logged { method: method.clone(), uri: uri.clone(), status: None, error: None })
+        });
+        Self { meter, began: Instant::now(), outcome: Outcome::Cancelled, logged }
+    }
+
+    pub(crate) fn span(&self, method: &Method, uri: &Uri) -> Span {
+        let series = &self.meter.series;
+        tracing::debug_span!(
+            "request",
+            observer = series.observer.as_str(),
+            source = %series.source,
+            destination = %series.destination,
+            %method,
+            path = uri.path(),
+        )
+    }
+
+    pub(crate) fn meter_mut(&mut self) -> &mut Arc<Meter> {
+        &mut self.meter
+    }
+
+    pub(crate) fn answered<B>(mut self, response: &Response<B>) {
+        let grpc_status = response.headers().get("grpc-status");
+        self.outcome = match self.meter.series.observer {
+            Observer::Source | Observer::Gateway if is_denial(response) => Outcome::Denied,
+            _ if response.status().is_server_error() => Outcome::Error,
+            _ if grpc_status.is_some_and(|status| GRPC_ERRORS.iter().any(|code| status == code)) => {
+                Outcome::Error
+            }
+            _ => Outcome::Ok,
+        };
+        self.meter.counts.time(self.began.elapsed());
+        self.logged.iter_mut().for_each(|logged| logged.status = Some(response.status()));
+    }
+
+    /// For one whose answer is the host's to give.
+    pub(crate) fn admitted(mut self) {
+        self.outcome = Outcome::Ok;
+    }
+
+    pub(crate) fn fail(mut self, error: &Error) {
+        self.outcome = Outcome::of(error);
+        self.logged.iter_mut().for_each(|logged| logged.error = Some(error.clone()));
+    }
+}
+
+impl Drop for RequestTally {
+    fn drop(&mut self) {
+        self.meter.counts.requests.fetch_add(1, Relaxed);
+        self.outcome.count(&self.meter);
+        let (Some(logged), series) = (&self.logged, &self.meter.series) else { return };
+        tracing::debug!(
+            target: ACCESS,
+            observer = series.observer.as_str(),
+            source = %series.source,
+            destination = %series.destination,
+            outcome = self.outcome.as_str(),
+            error = logged.error.as_ref().map(display),
+            method = logged.method.as_str(),
+            // Without the query, which often holds secrets.
+            path = logged.uri.path(),
+            status = logged.status.map(|status| status.as_u16()),
+            duration_ms = milliseconds(self.began),
+            "request",
+        );
+    }
+}
+
+fn milliseconds(since: Instant) -> f64 {
+    since.elapsed().as_micros() as f64 / 1e3
+}

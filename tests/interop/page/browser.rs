@@ -1,0 +1,151 @@
+//! Headless Chromium, through WebDriver.
+
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    os::unix::fs::MetadataExt,
+    path::Path,
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{
+    api::{exchange, text, try_exchange},
+    process::{Process, command, installed},
+    support::*,
+};
+
+pub const ENTER: &str = "\u{e007}";
+pub const ESCAPE: &str = "\u{e00c}";
+pub const TAB: &str = "\u{e004}";
+pub const RIGHT: &str = "\u{e014}";
+
+pub struct Browser {
+    address: SocketAddr,
+    session: String,
+    _held: (Process, TempDir),
+}
+
+impl Browser {
+    pub async fn open(server: SocketAddr, query: &str) -> Self {
+        let (address, profile) = (SocketAddr::from(([127, 0, 0, 1], free_port())), TempDir::new().unwrap());
+        let mut driver = command(installed("MESHPACT_CHROMEDRIVER"));
+        driver.args([format!("--port={}", address.port()), "--url-base=v1".into()]);
+        let driver = Process::spawn(driver);
+        eventually(async || try_exchange(address, "GET", "status", &[], String::new()).await.is_ok()).await;
+        let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+            --disable-component-update --disable-sync --disable-dev-shm-usage --hide-scrollbars";
+        let mut flags = Vec::from_iter(flags.split(' ').map(String::from));
+        flags.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
+        flags.push(format!("--user-data-dir={}", profile.path().display()));
+        // Chromium's sandbox does not start as root.
+        flags.extend((profile.path().metadata().unwrap().uid() == 0).then(|| "--no-sandbox".into()));
+        let options = json!({"binary": installed("MESHPACT_CHROMIUM"), "args": flags});
+        let wanted =
+            json!({"alwaysMatch": {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}}});
+        let started =
+            exchange(address, "POST", "session", &[], json!({"capabilities": wanted}).to_string()).await;
+        let browser =
+            Self { address, session: text(&started.json()["value"]["sessionId"]), _held: (driver, profile) };
+        browser.resize(1600, 1000).await;
+        browser.post("url", json!({"url": format!("http://{server}/ui/{query}")})).await;
+        browser
+    }
+
+    pub async fn resize(&self, width: u32, height: u32) {
+        let size = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.post("goog/cdp/execute", json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": size}))
+            .await;
+    }
+
+    /// The value of `expression`, in which `all(selector)` lists elements.
+    pub async fn value(&self, expression: &str) -> Value {
+        let script = format!(
+            "const all = (selector) => [...document.querySelectorAll(selector)]; return {expression};"
+        );
+        self.post("execute/sync", json!({"script": script, "args": []})).await
+    }
+
+    pub async fn until(&self, expression: &str, wanted: impl Into<Value>) {
+        let (wanted, mut last) = (wanted.into(), Value::Null);
+        eventually(async || {
+            let value = self.value(expression).await;
+            if value != last {
+                println!("{expression} is {value}");
+            }
+            last = value;
+            last == wanted
+        })
+        .await;
+    }
+
+    /// With the mouse, on the middle of the element.
+    pub async fn click(&self, selector: &str) {
+        let element = self.post("element", json!({"using": "css selector", "value": selector})).await;
+        self.mouse(json!([{"type": "pointerMove", "origin": element, "x": 0, "y": 0}]), json!([])).await;
+    }
+
+    /// Across the window.
+    pub async fn drag(&self, from: [u32; 2], to: [u32; 2]) {
+        let [from, to] = [from, to].map(|[x, y]| json!([{"type": "pointerMove", "x": x, "y": y}]));
+        self.mouse(from, to).await;
+    }
+
+    /// Into whatever has the focus.
+    pub async fn press(&self, keys: &str) {
+        let strokes =
+            keys.chars().flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
+        self.post(
+            "actions",
+            json!({"actions": [{"type": "key", "id": "keys", "actions": Value::from_iter(strokes)}]}),
+        )
+        .await;
+    }
+
+    /// What the page has logged as an error since the last call: exceptions, failed loads, and blocked content.
+    pub async fn errors(&self) -> Vec<String> {
+        let log = self.post("se/log", json!({"type": "browser"})).await;
+        log.as_array()
+            .unwrap()
+            .iter()
+            .filter(|line| line["level"] == "SEVERE")
+            .map(|line| text(&line["message"]))
+            .collect()
+    }
+
+    /// As `target/tmp/NAME.png`.
+    pub async fn screenshot(&self, name: &str) {
+        let picture =
+            self.post("goog/cdp/execute", json!({"cmd": "Page.captureScreenshot", "params": {}})).await;
+        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name).with_extension("png");
+        std::fs::write(path, BASE64_STANDARD.decode(text(&picture["data"])).unwrap()).unwrap();
+    }
+
+    async fn mouse(&self, before: Value, while_down: Value) {
+        let [down, up] = ["pointerDown", "pointerUp"].map(|kind| json!([{"type": kind, "button": 0}]));
+        let actions = [before, down, while_down, up].map(|steps| steps.as_array().unwrap().clone()).concat();
+        self.post("actions", json!({"actions": [{"type": "pointer", "id": "mouse", "actions": actions}]}))
+            .await;
+    }
+
+    async fn post(&self, path: &str, body: Value) -> Value {
+        exchange(self.address, "POST", &format!("session/{}/{path}", self.session), &[], body.to_string())
+            .await
+            .json()["value"]
+            .take()
+    }
+}
+
+/// Chromium would outlive its driver.
+impl Drop for Browser {
+    fn drop(&mut self) {
+        if let Ok(mut socket) = TcpStream::connect(self.address) {
+            let request =
+                format!("DELETE /v1/session/{} HTTP/1.1\r\nhost: {}\r\n\r\n", self.session, self.address);
+            _ = socket.write_all(request.as_bytes());
+            _ = socket.read(&mut [0]);
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The page at 10 and at 200 services. The screenshots are left in `target/tmp`, for people to judge.
+
+use std::net::SocketAddr;
+
+use meshpact::{Cluster, Consumer, Source, Target, model::Action};
+
+use super::browser::{Browser, ENTER};
+use crate::{
+    api::Api,
+    host::MESHPACT,
+    process::{Process, command},
+    support::*,
+};
+
+/// In pixels on the screen, once the whole graph is fitted.
+const NAME_SIZE: &str = "13 * all('#scene')[0].transform.baseVal[1].matrix.a";
+const TEAMS: [&str; 10] =
+    ["shop", "cart", "search", "billing", "accounts", "media", "shipping", "support", "ads", "platform"];
+const ROLES: [&str; 20] = [
+    "web", "api", "admin", "auth", "rules", "feed", "worker", "sync", "mailer", "export", "index", "queue",
+    "rank", "audit", "cron", "cache", "store", "files", "events", "db",
+];
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Chromium; run scripts/interop"]
+async fn the_demo_is_readable() {
+    let address = SocketAddr::from(([127, 0, 0, 1], free_port()));
+    let mut demo = command(MESHPACT);
+    demo.args(["demo", "--http-addr", &address.to_string()]);
+    let demo = Process::spawn(demo);
+    eventually(async || demo.log().contains(&format!("http://{address}/ui/\n"))).await;
+    let browser = Browser::open(address, "?boxes=clusters,namespaces").await;
+    browser.until("[all('.node').length, all('#edges .edge').length]", [10, 9]).await;
+    browser.until("all('.label').some((it) => parseFloat(it.textContent) > 20)", true).await;
+    assert!(browser.value(NAME_SIZE).await.as_f64() > Some(10.0));
+    browser.screenshot("10-services").await;
+    browser.click("#theme").await;
+    browser.click("#namespaces").await;
+    browser.until("all('.box').length", 3).await;
+    browser.click(".label.failing").await;
+    browser.until("all('#intention').length", 1).await;
+    browser.screenshot("10-services-dark").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Chromium; run scripts/interop"]
+async fn two_hundred_services_are_readable() {
+    let open = |name| builder(name).default_policy(Action::Allow);
+    let (home, east, north) =
+        (Api::of(open("west")).await, open("east").start().await, open("north").start().await);
+    let clusters = [home.cluster.clone(), east.unwrap(), north.unwrap()];
+    let calls = call_about(&clusters).await;
+    eventually(async || home.read("meshpact/graph").await["Edges"].as_array().unwrap().len() == calls).await;
+
+    let browser = Browser::open(home.address(), "?window=1h&boxes=clusters,namespaces").await;
+    browser.resize(1920, 1200).await;
+    browser.until("[all('.node').length, all('#edges .edge').length]", [200, calls]).await;
+    browser.until(&format!("{NAME_SIZE} > 9"), true).await;
+    browser.screenshot("200-services").await;
+    browser.press(&format!("/billing-api{ENTER}")).await;
+    browser.until("all('.label.lit').length > 0", true).await;
+    browser.screenshot("200-services-selected").await;
+    for switch in ["#close", "#theme", "#clusters", "#namespaces"] {
+        browser.click(switch).await;
+    }
+    browser.until("all('.box').length", 0).await;
+    browser.screenshot("200-services-dark").await;
+}
+
+/// Starts every role of every team; the last two teams are the peers'. Returns how many pairs have called.
+async fn call_about(clusters: &[Cluster; 3]) -> usize {
+    let everything = Target::from("*").namespace("*");
+    for cluster in clusters {
+        configure(cluster, [speaking("http")]).await;
+    }
+    for other in &clusters[1..] {
+        peer(&clusters[0], other).await;
+        other.exports().add(&everything, Consumer::peer("west")).await.unwrap();
+    }
+    let name = |(team, role): (usize, usize)| format!("{}-{}", TEAMS[team], ROLES[role]);
+    let owner = |team: usize| &clusters[team.saturating_sub(7)];
+    let mut workloads = Vec::new();
+    for service @ (team, _) in
+        (0..TEAMS.len()).flat_map(|team| (0..ROLES.len()).map(move |role| (team, role)))
+    {
+        let workload =
+            owner(team).workload(Target::from(&name(service)).namespace(TEAMS[team])).await.unwrap();
+        tokio::spawn(workload.listen("127.0.0.1:0").await.unwrap().serve_http(fallible()));
+        workloads.push(workload);
+    }
+    let (mut random, mut pairs) = (fastrand::Rng::with_seed(7), std::collections::BTreeSet::new());
+    for team in 0..8 {
+        pairs.extend(
+            (1..ROLES.len()).map(|role| ((team, random.usize(role.saturating_sub(7)..role)), (team, role))),
+        );
+        pairs.extend((0..7).map(|_| {
+            ((team, random.usize(..10)), (random.usize(team + 1..TEAMS.len()), random.usize(1..6)))
+        }));
+    }
+    for (from, to) in pairs.iter().copied() {
+        let target = match to.0 {
+            8.. => Target::peer(owner(to.0).datacenter().as_str(), &name(to)),
+            _ => Target::from(&name(to)),
+        };
+        let (target, fate) = (target.namespace(TEAMS[to.0]), random.u8(..50));
+        let request = match fate {
+            0 if to.0 < 8 => {
+                let source = Source::from(name(from).as_str()).namespace(TEAMS[from.0]);
+                clusters[0].intentions().deny(source, &target).await.unwrap();
+                ("/", 403)
+            }
+            1 => ("/broken", 500),
+            _ => ("/", 200),
+        };
+        call_often(&workloads[from.0 * ROLES.len() + from.1], target, request, random.usize(1..5)).await;
+    }
+    pairs.len()
+}
