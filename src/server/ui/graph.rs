@@ -65,7 +65,7 @@ pub(super) struct Node {
     pub(super) group: Group,
     /// Where it lives, for people.
     pub(super) place: String,
-    peer: Option<PeerName>,
+    pub(super) peer: Option<PeerName>,
     partition: Partition,
     namespace: Namespace,
     instances: usize,

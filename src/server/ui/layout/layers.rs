@@ -25,8 +25,11 @@ impl Layers {
         }
     }
 
-    pub(super) fn link(&mut self, from: usize, to: usize, (width, height): (f64, f64)) {
-        let label = EdgeLabel { width, height, labelpos: LabelPos::Center, ..EdgeLabel::default() };
+    /// `to` is put at least `span` columns after `from`. A short link is kept short before a long one is.
+    pub(super) fn link(&mut self, from: usize, to: usize, span: usize, (width, height): (f64, f64)) {
+        let (minlen, weight) = (span as i32, if span == 1 { 4 } else { 1 });
+        let label =
+            EdgeLabel { width, height, minlen, weight, labelpos: LabelPos::Center, ..EdgeLabel::default() };
         self.0.set_edge(from.to_string(), to.to_string(), Some(label), None);
     }
 
@@ -37,7 +40,7 @@ impl Layers {
             rankdir: RankDir::LR,
             nodesep: 26.0,
             edgesep: 30.0,
-            ranksep: 22.0,
+            ranksep: 26.0,
             ..Default::default()
         };
         catch_unwind(AssertUnwindSafe(|| dagre::layout(&mut self.0, Some(options)))).ok().map(|()| self)

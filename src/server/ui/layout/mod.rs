@@ -21,7 +21,7 @@ const MAX_REMEMBERED: usize = 8;
 /// dagre recurses along paths.
 const STACK_BYTES: usize = 64 << 20;
 /// Roughly, in pixels, as `page/graph.css` has them. The page cuts short a name that does not fit.
-const LETTER_WIDTHS: (f64, f64) = (7.6, 6.0);
+const LETTER_WIDTHS: (f64, f64) = (8.4, 6.0);
 const NODE_WIDTHS: (f64, f64) = (84.0, 220.0);
 
 /// Which kinds are drawn.
@@ -71,6 +71,7 @@ struct Shape {
 #[derive(PartialEq)]
 struct Item {
     id: String,
+    is_home: bool,
     /// The IDs of its cluster and of its namespace.
     parents: [String; 2],
     /// The lengths of its name and of its place.
@@ -109,6 +110,7 @@ impl Shape {
         let clusters = BTreeMap::from_iter(graph.namespaces.iter().map(|it| (&it.id, parent(it))));
         let nodes = Vec::from_iter(graph.nodes.iter().map(|node| Item {
             id: node.group.id.clone(),
+            is_home: node.peer.is_none(),
             parents: [clusters.get(&parent(&node.group)).cloned().unwrap_or_default(), parent(&node.group)],
             letters: (node.group.name.chars().count(), node.place.chars().count()),
         }));

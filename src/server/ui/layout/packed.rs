@@ -78,7 +78,7 @@ fn flow(shape: &Shape, parts: &[Vec<usize>]) -> Vec<usize> {
             .into_iter()
             .filter(|part| linked.insert(*part))
             .for_each(|part| layers.add(part, (1.0, 1.0), None));
-        layers.link(*from, *to, (0.0, 0.0));
+        layers.link(*from, *to, 1, (0.0, 0.0));
     }
     let (layers, mut order) =
         ((!linked.is_empty()).then(|| layers.arranged()).flatten(), Vec::from_iter(0..parts.len()));

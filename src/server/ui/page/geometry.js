@@ -3,20 +3,37 @@
 /** @import {Layout, Point, Rectangle} from "./api.js" */
 /** @typedef {{path: string, label: Point}} Curve */
 
+/** In pixels: how far from the middle of a side an edge may end, and the least width of a bend. */
+const [PORT_SPREAD, BEND_ROOM] = [13, 48];
 const NEWCOMER = { Width: 170, Height: 44 };
 const NEWCOMERS_IN_A_ROW = 5;
 
 /**
- * Smooth, from the first point to the last.
+ * From the side of one node to the side of another, level wherever the route passes a column.
  * @param {{Points: Point[], Label: Point}} route
+ * @param {Rectangle} from
+ * @param {Rectangle} to
  * @returns {Curve}
  */
-export function along({ Points: points, Label: label }) {
-  const bends = points.slice(1, -1).map((point, before) => {
-    const next = points[before + 2];
-    return `Q${point} ${before + 3 === points.length ? next : middle(point, next)}`;
+export function along({ Points: points, Label: label }, from, to) {
+  const [inner, isAhead] = [points.slice(1, -1), to.X > from.X];
+  /** @type {(place: Rectangle, isRight: boolean, towards: Point) => Point} */
+  const port = ({ X, Y, Width, Height }, isRight, [, y]) => {
+    const centre = Y + Height / 2;
+    return [isRight ? X + Width : X, centre + Math.max(Math.min((y - centre) / 6, PORT_SPREAD), -PORT_SPREAD)];
+  };
+  const [start, end] = [port(from, isAhead, inner[0] ?? label), port(to, !isAhead, inner.at(-1) ?? label)];
+  // Points that stand close together are only where the route crosses the edges of boxes.
+  const stops = [start];
+  for (const point of inner) {
+    const isClear = [stops[stops.length - 1], label, end].every(([x]) => Math.abs(point[0] - x) > BEND_ROOM);
+    if (isClear || point[0] === label[0]) stops.push(point);
+  }
+  const bends = [...stops.slice(1), end].map(([x, y], before) => {
+    const halfway = (stops[before][0] + x) / 2;
+    return `C${halfway},${stops[before][1]} ${halfway},${y} ${x},${y}`;
   });
-  return { path: `M${points[0]} ${bends.join(" ") || `L${points.at(-1)}`}`, label };
+  return { path: `M${start} ${bends.join(" ")}`, label };
 }
 
 /**

@@ -112,7 +112,7 @@ export class Drawing {
   #edge(edge, marks, mayLightLabel) {
     const [from, to, route] = [this.placeOf(edge.Source), this.placeOf(edge.Destination), this.layout.Edges[edge.ID]];
     if (!from || !to) return null;
-    const { path, label: [x, y] } = route ? along(route) : between(from, to);
+    const { path, label: [x, y] } = route ? along(route, from, to) : between(from, to);
     const identity = { "data-key": edge.ID, "data-select": edge.ID, "aria-hidden": "true" };
     const text = SIGNS[edge.State] + rate(edge.Traffic.Rate);
     const width = widthOf(text, "600 11px") + 14;
