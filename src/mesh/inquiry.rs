@@ -6,15 +6,18 @@ use crate::{
     explain::{Branching, Diagnosis, Evidence},
     exports,
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, PeerName, ServiceKey,
+        ConfigEntry, ConfigKey, ConfigKind, PeerName, Scope, ServiceKey,
         gateway::as_told_to,
         target::{Hints, Source, Target},
     },
     routing::{Followed, Table, Vantage},
 };
 
-/// Of the ways that routers and splitters send a name's calls.
-const MAX_BRANCHES: usize = 16;
+const MAX_NAMESAKES: usize = 3;
+
+/// What the router does with one share of a name's calls: the service that it takes, whether by failover, and why it
+/// has no endpoint.
+type Choice = (Option<ServiceKey>, bool, Option<Error>);
 
 impl Mesh {
     /// Why `source` cannot call `destination`, or that nothing here stops it. Either may be a peer's.
@@ -42,14 +45,18 @@ impl Mesh {
         let mesh =
             self.in_partition(if source.peer.is_some() { &called.partition } else { &source.partition });
         let mut branches = Vec::new();
-        for (services, dead_end) in mesh.branches(&source, &called).await? {
-            let mut targets = Vec::new();
-            for destination in services {
-                targets.push(mesh.evidence(&source, &called, destination).await?);
-            }
-            branches.push(Branching { targets, dead_end });
+        for (service, fails_over, dead_end) in mesh.choices(&source, &called).await? {
+            let target = match service {
+                Some(service) => Some(mesh.evidence(&source, &called, service).await?),
+                None => None,
+            };
+            branches.push(Branching { target, fails_over, dead_end });
         }
-        Ok(Diagnosis::new(&source, &called, &branches))
+        let callers = match source.peer {
+            Some(_) => None,
+            None => Some(mesh.parts.catalog.mesh_instances(source.clone()).await?.get()),
+        };
+        Ok(Diagnosis::new((source, called), &branches, callers.as_deref()))
     }
 
     /// [`why`](Self::why) for a call of which one end lives in `peer`.
@@ -101,12 +108,7 @@ impl Mesh {
         Ok(!is_imported && (is_meant || (services.contains(called) && !services.contains(source))))
     }
 
-    /// The targets of each, and why none of them has an endpoint, as the router itself has it.
-    async fn branches(
-        &self,
-        source: &ServiceKey,
-        called: &ServiceKey,
-    ) -> Result<Vec<(Vec<ServiceKey>, Option<Error>)>> {
+    async fn choices(&self, source: &ServiceKey, called: &ServiceKey) -> Result<Vec<Choice>> {
         let (parts, called) = (&self.parts, called.clone());
         let home = parts.home(self.identity().roots().await?.get().trust_domain());
         let vantage = if source.peer.is_some() { Vantage::Arrival } else { Vantage::Service(source.clone()) };
@@ -115,17 +117,31 @@ impl Mesh {
             Table::<()>::compile(reads, (&home, &vantage), (&called, &Hints::default()), None)
         });
         let summarise = |table: &Table<()>| {
-            let mut branches = Vec::new();
+            let mut choices = Vec::new();
             for branch in table.branches() {
-                let targets = branch.leg.targets.iter().map(|target| target.service.clone()).collect();
-                let summary = (targets, branch.why_empty.clone());
-                if branches.len() < MAX_BRANCHES && !branches.contains(&summary) {
-                    branches.push(summary);
+                let first = branch.leg.targets.first().map(|target| &target.service);
+                let taken = branch.backends().next().and_then(|it| it.endpoint.service.as_deref()).or(first);
+                let choice = (taken.cloned(), taken != first, branch.why_empty.clone());
+                if !choices.contains(&choice) {
+                    choices.push(choice);
                 }
             }
-            branches
+            choices
         };
         table.read(summarise).await
+    }
+
+    /// Our peers, and the services that are called like `absent` in another namespace or cluster.
+    async fn namesakes(&self, absent: &ServiceKey) -> Result<(Vec<PeerName>, Vec<ServiceKey>)> {
+        // A hint is no reason to ask for the right to read peerings.
+        let peerings = self.peerings().list().await.map(|all| all.get()).unwrap_or_default();
+        let (peers, mut namesakes) = (Vec::from_iter(peerings.iter().map(|it| it.name.clone())), Vec::new());
+        for peer in [None].into_iter().chain(peers.iter().cloned().map(Some)) {
+            let all = self.parts.catalog.services(Scope::new(absent.partition.clone(), peer)).await?.get();
+            namesakes.extend(all.iter().filter(|it| it.name == absent.name && *it != absent).cloned());
+        }
+        namesakes.truncate(MAX_NAMESAKES);
+        Ok((peers, namesakes))
     }
 
     async fn evidence(
@@ -152,6 +168,11 @@ impl Mesh {
             Some(_) => None,
             None => Some(parts.intentions.policy(destination.clone()).await?.get()),
         };
+        let instances = parts.catalog.instances(destination.clone()).await?.get();
+        let mesh_instances = parts.catalog.mesh_instances(destination.clone()).await?.get();
+        let is_absent = instances.is_empty() && mesh_instances.is_empty();
+        let (peers, namesakes) =
+            if is_absent { self.namesakes(&destination).await? } else { Default::default() };
         Ok(Evidence {
             datacenter: parts.datacenter.clone(),
             home: parts.partition.clone(),
@@ -159,8 +180,10 @@ impl Mesh {
             called: called.clone(),
             bundle: self.peerings().bundles().await?.get().iter().find(|it| Some(&it.peer) == peer).cloned(),
             exports: exports::effective(&*parts.exports, &*parts.config, &destination.partition).await?.get(),
-            instances: parts.catalog.instances(destination.clone()).await?.get(),
-            mesh_instances: parts.catalog.mesh_instances(destination.clone()).await?.get(),
+            instances,
+            mesh_instances,
+            peers,
+            namesakes,
             destination,
             peering,
             gateways,

@@ -27,7 +27,8 @@ pub(crate) fn why_absent(service: &ServiceKey, peers: &[PeerFacts<'_>]) -> Optio
         let peer = peers.iter().find(|peer| peer.offers(service))?.name;
         return Some(error!(
             NotFound,
-            "{service} has no instance in the mesh, but {peer} exports one; call that as Target::peer({peer:?}, {:?})",
+            "{service} has no instance in the mesh, but {peer} exports one; call that as Target::peer({peer:?}, {:?}), \
+             or give the upstream destination_peer = {peer:?}",
             service.name
         ));
     };

@@ -9,6 +9,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::{Compression, read::ZlibDecoder, write::ZlibEncoder};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
 
 use crate::{
     base::{
@@ -26,8 +27,9 @@ const PREFIX: &str = "~traffic/";
 const MIN_PAUSE: Duration = Duration::from_secs(2);
 /// etcd keeps every version until it is compacted, and a graph must not be what fills it.
 const BYTES_PER_SECOND: f64 = 4000.0;
-/// With the longest names, this many still fit in a record.
-const EDGES_PER_NOTICE: usize = 500;
+/// With the longest names, the pause after this many is about half a minute.
+const EDGES_PER_NOTICE: usize = 250;
+const MAX_UNREAD_NOTICES: usize = 64;
 const MAX_UNPACKED_BYTES: u64 = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -42,27 +44,34 @@ struct Notice {
 struct Sharing {
     ledger: Arc<Ledger>,
     servers: Arc<Servers>,
-    /// The last number from each server.
-    heard: Mutex<HashMap<String, u64>>,
+    /// The last number from each server; `None` until the records that were there before us are known.
+    heard: Mutex<Option<HashMap<String, u64>>>,
+    /// The store's feed carries denials too, and must not wait for the ledger.
+    unread: mpsc::Sender<String>,
 }
 
 pub(super) fn share(cluster: &Inside, lifecycle: &Lifecycle) -> Result<()> {
-    let sharing =
-        Sharing { ledger: cluster.ledger.clone(), servers: cluster.servers.clone(), heard: Mutex::default() };
+    let ((unread, mut notices), ledger) =
+        (mpsc::channel::<String>(MAX_UNREAD_NOTICES), cluster.ledger.clone());
+    let sharing = Sharing { ledger, servers: cluster.servers.clone(), heard: Mutex::default(), unread };
     let (sharing, draining, busy) = (Arc::new(sharing), lifecycle.reached(Phase::Draining), lifecycle.busy());
     cluster.stored.replica.attach(sharing.clone())?;
     lifecycle.spawn(async move {
         let mut number = 0;
         let posting = async {
             loop {
-                let bytes = sharing.post(&mut number).await;
-                tokio::time::sleep(Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND).max(MIN_PAUSE))
-                    .await;
+                tokio::time::sleep(sharing.post(&mut number).await).await;
+            }
+        };
+        let reading = async {
+            while let Some(edges) = notices.recv().await {
+                sharing.ledger.record(unpack(&edges).unwrap_or_default(), false);
             }
         };
         tokio::select! {
             () = draining => {}
             () = posting => {}
+            () = reading => {}
         }
         _ = tokio::time::timeout(MIN_PAUSE, sharing.post(&mut number)).await;
         drop(busy);
@@ -71,21 +80,23 @@ pub(super) fn share(cluster: &Inside, lifecycle: &Lifecycle) -> Result<()> {
 }
 
 impl Sharing {
-    /// Returns how many bytes that took.
-    async fn post(&self, number: &mut u64) -> usize {
-        let mut bytes = 0;
-        for edges in self.ledger.take_unshared().chunks(EDGES_PER_NOTICE) {
-            *number += 1;
-            let posting = async {
-                let edges = pack(edges).map_err(|cause| error!(Internal, "{cause}"))?;
-                bytes += edges.len();
-                self.servers.post(PREFIX, &Notice { number: *number, edges }).await
-            };
-            if let Err(error) = posting.await {
-                tracing::debug!(%error, "the other servers miss some traffic");
-            }
+    /// Returns how long to wait until the next.
+    async fn post(&self, number: &mut u64) -> Duration {
+        let (edges, mut bytes) = (self.ledger.take_unshared(EDGES_PER_NOTICE), 0);
+        if edges.is_empty() {
+            return MIN_PAUSE;
         }
-        bytes
+        *number += 1;
+        let posting = async {
+            let edges = pack(&edges).map_err(|cause| error!(Internal, "{cause}"))?;
+            bytes = edges.len();
+            self.servers.post(PREFIX, &Notice { number: *number, edges }).await
+        };
+        if let Err(error) = posting.await {
+            tracing::debug!(%error, "the other servers miss some traffic");
+        }
+        let pause = Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
+        if edges.len() == EDGES_PER_NOTICE { pause } else { pause.max(MIN_PAUSE) }
     }
 }
 
@@ -97,14 +108,15 @@ impl Table for Sharing {
     /// What cannot be read is passed over: a graph is no reason to stop a server.
     fn apply(&self, updates: &[&Update], _: &mut Batch) -> Result<()> {
         let mut heard = self.heard.lock();
+        let (are_news, heard) = (heard.is_some(), heard.get_or_insert_default());
         for Update { key, record } in updates.iter().filter(|update| !update.key.ends_with(self.servers.id()))
         {
             let Some(Notice { number, edges }) = record.as_ref().and_then(|record| record.json().ok()) else {
                 heard.remove(&**key);
                 continue;
             };
-            if heard.insert(key.to_string(), number) != Some(number) {
-                self.ledger.record(unpack(&edges).unwrap_or_default(), false);
+            if heard.insert(key.to_string(), number) != Some(number) && are_news {
+                _ = self.unread.try_send(edges);
             }
         }
         Ok(())

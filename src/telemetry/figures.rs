@@ -21,7 +21,7 @@ pub struct Figures {
     pub connections: u64,
     /// HTTP requests, likewise.
     pub requests: u64,
-    /// Those of either that could not be made, got no answer, or got a server error.
+    /// Those of either that could not be made, got no answer while their caller waited, or got a server error.
     pub errors: u64,
     /// Those of either that the intentions denied.
     pub denials: u64,

@@ -8,21 +8,15 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{
-    Collector, Edge, Exposition, Figures,
-    edge::{Series, others_in},
-};
+use super::{Collector, Edge, Exposition, Figures, edge::Series, quotas::Quotas};
 use crate::{
     base::{BoxFuture, error::Result, ready},
-    model::{Datacenter, Partition, ServiceKey},
+    model::{Datacenter, Partition},
 };
 
 pub(crate) const RETENTION: Duration = Duration::from_secs(3600);
 /// The length of a slot and how far back such slots go, in seconds.
 const SCALES: [(u64, u64); 2] = [(5, 60), (60, RETENTION.as_secs())];
-/// In units of `Limits::max_edges`: what all may take, and what one service or one peer's callers may.
-const CAPACITY: usize = 16;
-const QUOTA: usize = 4;
 
 pub(crate) struct Ledger {
     began: Instant,
@@ -33,12 +27,11 @@ pub(crate) struct Ledger {
 #[derive(Default)]
 struct State {
     histories: HashMap<Series, History>,
-    /// How many series are charged to each service or peer.
-    charges: HashMap<ServiceKey, usize>,
+    quotas: Quotas,
     dropped: u64,
     swept_at: u64,
-    /// What the other servers have yet to hear, if there can be any.
-    unshared: Option<HashMap<Series, Figures>>,
+    /// What the other servers have yet to hear, if there can be any, and since when.
+    unshared: Option<HashMap<Series, (u64, Figures)>>,
 }
 
 #[derive(Default)]
@@ -59,54 +52,66 @@ impl Ledger {
         state.sweep(now);
         for (series, figures) in edges.into_iter().map(Edge::split).filter(|(_, figures)| !figures.is_empty())
         {
-            if !state.histories.contains_key(&series) && !state.admit(&series, self.max_edges) {
+            if !state.histories.contains_key(&series) && !state.quotas.admit(&series, self.max_edges) {
                 state.dropped += 1;
                 continue;
             }
             if let Some(unshared) = state.unshared.as_mut().filter(|_| is_new) {
-                unshared.entry(series.clone()).or_default().add(&figures);
+                unshared.entry(series.clone()).or_insert((now, Figures::default())).1.add(&figures);
             }
             state.histories.entry(series).or_default().add(now, &figures);
         }
     }
 
     pub(crate) fn measure(&self, cluster: &Datacenter, out: &mut Exposition) {
-        let (edges, dropped) = self.read(|history| history.total.clone());
+        let (edges, dropped) = self.read(|_, history| Some(history.total.clone()));
         out.traffic(cluster, edges, true);
         out.counter("reported_edges_dropped_total", "Reports of an edge for which there was no room.")
             .is(dropped);
     }
 
-    /// Every edge that it knows, with the figures of at least the last `window`, and how long a time they are of.
+    /// The edges whose ends are `wanted`, with the figures of at least the last `window`, and how long a time they
+    /// are of.
     #[cfg(feature = "server")]
-    pub(crate) fn window(&self, window: Duration) -> (Vec<Edge>, Duration) {
+    pub(crate) fn window(
+        &self,
+        window: Duration,
+        wanted: impl Fn([&crate::model::ServiceKey; 2]) -> bool,
+    ) -> (Vec<Edge>, Duration) {
         let (age, scale) = (self.began.elapsed(), usize::from(window.as_secs() > SCALES[0].1));
         let from = age.saturating_sub(window).as_secs() / SCALES[scale].0 * SCALES[scale].0;
-        let (edges, _) = self.read(|history| {
-            let mut sum = Figures::default();
-            history.slots[scale]
-                .iter()
-                .filter(|(began, _)| *began >= from)
-                .for_each(|(_, slot)| sum.add(slot));
-            sum
+        let (edges, _) = self.read(|series, history| {
+            wanted([&series.source, &series.destination]).then(|| {
+                let mut sum = Figures::default();
+                let recent = history.slots[scale].iter().filter(|(began, _)| *began >= from);
+                recent.for_each(|(_, slot)| sum.add(slot));
+                sum
+            })
         });
         (edges, age - Duration::from_secs(from))
     }
 
-    /// What has been reported here since the last call.
+    /// Up to `limit` of the edges that have been reported here and not taken yet. Reporters take turns, so that
+    /// none can hold up the rest.
     #[cfg(feature = "server")]
-    pub(crate) fn take_unshared(&self) -> Vec<Edge> {
-        let unshared = self.state.lock().unshared.replace(HashMap::new());
-        unshared.into_iter().flatten().map(|(series, figures)| series.with(figures)).collect()
+    pub(crate) fn take_unshared(&self, limit: usize) -> Vec<Edge> {
+        let mut state = self.state.lock();
+        let (unshared, mut turns) = (state.unshared.get_or_insert_default(), HashMap::<_, usize>::new());
+        let mut waiting = Vec::from_iter(unshared.iter().map(|(series, (since, _))| (0, *since, series)));
+        waiting.sort_by_key(|(_, since, _)| *since);
+        for (turn, _, series) in &mut waiting {
+            *turn = *turns.entry(series.reporter()).and_modify(|turn| *turn += 1).or_default();
+        }
+        waiting.sort_by_key(|(turn, ..)| *turn);
+        let next = Vec::from_iter(waiting.into_iter().take(limit).map(|(.., series)| series.clone()));
+        next.iter().filter_map(|series| Some(series.with(unshared.remove(series)?.1))).collect()
     }
 
-    fn read(&self, figures: impl Fn(&History) -> Figures) -> (Vec<Edge>, u64) {
+    fn read(&self, figures: impl Fn(&Series, &History) -> Option<Figures>) -> (Vec<Edge>, u64) {
         let state = &mut *self.state.lock();
         state.sweep(self.began.elapsed().as_secs());
-        (
-            state.histories.iter().map(|(series, history)| series.with(figures(history))).collect(),
-            state.dropped,
-        )
+        let edges = state.histories.iter().filter_map(|(series, it)| Some(series.with(figures(series, it)?)));
+        (edges.collect(), state.dropped)
     }
 }
 
@@ -118,17 +123,6 @@ impl Collector for Ledger {
 }
 
 impl State {
-    fn admit(&mut self, series: &Series, max_edges: usize) -> bool {
-        let is_within_quota =
-            |payer| self.charges.get(&payer).is_none_or(|count| *count < max_edges.saturating_mul(QUOTA));
-        let fits =
-            self.histories.len() < max_edges.saturating_mul(CAPACITY) && payers(series).all(is_within_quota);
-        if fits {
-            payers(series).for_each(|payer| *self.charges.entry(payer).or_default() += 1);
-        }
-        fits
-    }
-
     fn sweep(&mut self, now: u64) {
         if now < self.swept_at + SCALES[1].0 {
             return;
@@ -138,8 +132,7 @@ impl State {
             !history.slots[1].is_empty()
         });
         self.unshared.iter_mut().for_each(|all| all.retain(|series, _| self.histories.contains_key(series)));
-        self.charges.clear();
-        self.histories.keys().flat_map(payers).for_each(|payer| *self.charges.entry(payer).or_default() += 1);
+        self.quotas = Quotas::used_by(self.histories.keys());
         self.swept_at = now;
     }
 }
@@ -161,9 +154,4 @@ impl History {
             slots.drain(..slots.partition_point(|(began, _)| began + length + reach <= now));
         }
     }
-}
-
-fn payers(series: &Series) -> impl Iterator<Item = ServiceKey> {
-    let peer = series.source.peer.is_some().then(|| others_in(&series.source.scope()));
-    peer.into_iter().chain([series.reporter()])
 }

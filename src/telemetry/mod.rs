@@ -9,6 +9,7 @@ mod figures;
 mod ledger;
 mod meters;
 mod metrics;
+mod quotas;
 mod tally;
 
 #[cfg(feature = "server")]
@@ -19,7 +20,7 @@ pub(crate) use self::{
     ledger::Ledger,
     meters::{Collector, Meters},
     metrics::{Exposition, METRICS_CONTENT_TYPE},
-    tally::{ConnectionTally, RequestTally},
+    tally::{AttemptTally, ConnectionTally, RequestTally},
 };
 pub use self::{
     edge::{Edge, Observer},

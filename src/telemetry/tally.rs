@@ -35,6 +35,13 @@ pub(crate) struct ConnectionTally {
     sent: u64,
     received: u64,
     failure: Option<Error>,
+    has_finished_writing: bool,
+}
+
+/// A connection that is being made. One that opens has a tally of its own, so this counts only those that do not.
+pub(crate) struct AttemptTally {
+    meter: Option<Arc<Meter>>,
+    began: Instant,
 }
 
 pub(crate) struct RequestTally {
@@ -59,9 +66,10 @@ impl Outcome {
 
     fn count(self, meter: &Meter) {
         match self {
-            Self::Error => _ = meter.counts.errors.fetch_add(1, Relaxed),
+            // A service that hangs shows only in its callers giving up.
+            Self::Error | Self::Cancelled => _ = meter.counts.errors.fetch_add(1, Relaxed),
             Self::Denied => _ = meter.counts.denials.fetch_add(1, Relaxed),
-            Self::Ok | Self::Cancelled => {}
+            Self::Ok => {}
         }
     }
 
@@ -78,7 +86,14 @@ impl Outcome {
 impl ConnectionTally {
     pub(crate) fn new(meter: Arc<Meter>) -> Self {
         meter.counts.connections.fetch_add(1, Relaxed);
-        Self { meter, began: Instant::now(), sent: 0, received: 0, failure: None }
+        Self {
+            meter,
+            began: Instant::now(),
+            sent: 0,
+            received: 0,
+            failure: None,
+            has_finished_writing: false,
+        }
     }
 
     pub(crate) fn opened_in(&self, time: Duration) {
@@ -90,6 +105,23 @@ impl ConnectionTally {
         if self.failure.is_none() {
             Outcome::of(error).count(&self.meter);
             self.failure = Some(error.clone());
+        }
+    }
+
+    /// For the log alone, since its request is what counts as denied.
+    pub(crate) fn turn_away(&mut self, denial: &Error) {
+        self.failure = Some(denial.clone());
+    }
+
+    pub(crate) fn finished_writing(&mut self) {
+        self.has_finished_writing = true;
+    }
+
+    /// A server that hangs up first, having said nothing, is how a sidecar's dead application looks from afar.
+    pub(crate) fn finished_reading(&mut self) {
+        if self.meter.series.observer == Observer::Source && self.received == 0 && !self.has_finished_writing
+        {
+            self.fail(&Error::new(ErrorKind::Unavailable, "it was closed without an answer"));
         }
     }
 
@@ -138,6 +170,37 @@ impl Drop for ConnectionTally {
             duration_ms = milliseconds(self.began),
             "connection",
         );
+    }
+}
+
+impl AttemptTally {
+    pub(crate) fn new(meter: Arc<Meter>) -> Self {
+        Self { meter: Some(meter), began: Instant::now() }
+    }
+
+    pub(crate) fn turn_to(&mut self, meter: Arc<Meter>) {
+        self.meter = Some(meter);
+    }
+
+    pub(crate) fn succeed(mut self) {
+        self.meter = None;
+    }
+
+    pub(crate) fn fail(mut self, error: &Error) {
+        self.count(|| error.clone());
+    }
+
+    fn count(&mut self, error: impl FnOnce() -> Error) {
+        if let Some(mut tally) = self.meter.take().map(ConnectionTally::new) {
+            tally.began = self.began;
+            tally.fail(&error());
+        }
+    }
+}
+
+impl Drop for AttemptTally {
+    fn drop(&mut self) {
+        self.count(|| Error::new(ErrorKind::TimedOut, "its caller gave up before it was open"));
     }
 }
 

@@ -28,7 +28,7 @@ use crate::{
     identity::{Side, Trust, Verified, tls},
     model::{Protocol, ServiceKey, target::Target},
     routing::{Backend, Endpoint},
-    telemetry::{ConnectionTally, Observer},
+    telemetry::{AttemptTally, ConnectionTally, Observer},
 };
 
 pub(super) struct Outbound {
@@ -99,15 +99,21 @@ impl Workload {
     /// it to be discovered. After that, a service without endpoints fails at once.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
         let (upstream, began) = (self.0.outbound.upstreams.get(&target.into())?, Instant::now());
-        let failed = |service: &ServiceKey, error: &_| {
-            self.connection_to(Some(service)).into_iter().for_each(|mut tally| tally.fail(error));
-        };
-        let branch = upstream.branch(None).await.inspect_err(|error| failed(&upstream.service, error))?;
+        let mut attempt = self
+            .own_meters()
+            .map(|meters| AttemptTally::new(meters.of(Observer::Source, &self.0.service, &upstream.service)));
+        let branch = upstream.branch(None).await;
+        let branch = branch.inspect_err(|error| attempt.take().into_iter().for_each(|it| it.fail(error)))?;
+        if let (Some(attempt), Some(meters)) = (&mut attempt, self.own_meters()) {
+            attempt.turn_to(meters.of(Observer::Source, &self.0.service, &branch.service));
+        }
         let dialing =
             branch.first_success(None, |backend| self.dial(backend, &[], branch.leg.connect_timeout));
         let span = tracing::debug_span!("connect", source = %self.0.service, destination = %branch.service);
+        let dialed = dialing.instrument(span).await;
         let (stream, backend) =
-            dialing.instrument(span).await.inspect_err(|error| failed(&branch.service, error))?;
+            dialed.inspect_err(|error| attempt.take().into_iter().for_each(|it| it.fail(error)))?;
+        attempt.into_iter().for_each(AttemptTally::succeed);
         backend.succeeded();
         stream.io.tally.iter().for_each(|tally| tally.opened_in(began.elapsed()));
         Ok(self.held(OutboundStream { _load: branch.load_on(backend), ..stream }))

@@ -99,16 +99,15 @@ impl OutboundStream {
     }
 
     /// A server that denies a call says nothing, and TLS reports only that its goodbye is missing.
-    fn explain(&mut self, error: io::Error) -> io::Error {
+    fn explain(&mut self, mut error: io::Error) -> io::Error {
+        if let kind @ (io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) = error.kind() {
+            let server =
+                self.server.service().map_or_else(|| self.server.to_string(), |name| name.to_string());
+            let text = format!("{server} closed the connection abruptly; its intentions may deny the call");
+            error = io::Error::new(kind, text);
+        }
         self.io.tally.iter_mut().for_each(|tally| tally.broke(&error));
-        let kind @ (io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) = error.kind() else {
-            return error;
-        };
-        let server = self.server.service().map_or_else(|| self.server.to_string(), |name| name.to_string());
-        io::Error::new(
-            kind,
-            format!("{server} closed the connection abruptly; its intentions may deny the call"),
-        )
+        error
     }
 }
 
@@ -138,7 +137,11 @@ impl Guarded {
     fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         ready!(self.poll(cx, |state| &mut state.reader, |tls, cx| tls.poll_read(cx, buf)))?;
-        self.tally.iter_mut().for_each(|tally| tally.read(buf.filled().len() - before));
+        match (&mut self.tally, buf.filled().len() - before) {
+            (Some(tally), 0) if buf.remaining() > 0 => tally.finished_reading(),
+            (Some(tally), read) => tally.read(read),
+            (None, _) => {}
+        }
         Poll::Ready(Ok(()))
     }
 
@@ -238,7 +241,8 @@ macro_rules! stream {
                 self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_flush(cx))
             }
 
-            fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+            fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+                self.io.tally.iter_mut().for_each(ConnectionTally::finished_writing);
                 self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_shutdown(cx))
             }
         }

@@ -171,6 +171,37 @@ async fn one_service_cannot_fill_the_graph_or_overflow_a_count() {
 }
 
 #[tokio::test]
+async fn neither_a_partition_nor_a_peer_nor_a_service_uses_up_anothers_room() {
+    let api = Api::of(builder("east").limits(limits(|it| it.max_edges = 2))).await;
+    let taken = |source: Value, destination: Value| json!({"Observer": "destination", "Source": source, "Destination": destination, "Requests": 1});
+    let retail = |number: u32| json!({"Name": format!("r{number}"), "Partition": "retail"});
+    let west = |number: u32| json!({"Name": format!("w{number}"), "Peer": "west"});
+    post(&api, (0..100).map(|number| taken(retail(0), retail(number)))).await;
+    post(&api, (0..100).map(|number| taken(west(number), json!({"Name": "api"})))).await;
+    post(&api, [taken(west(7), json!({"Name": "db"})), report("api", "db", 1)]).await;
+    let expected = ["api>db", "peer:west/w0>api", "peer:west/w1>api", "peer:west/w7>db"];
+    assert_eq!(edges(&api.read("meshpact/graph").await), expected.map(|it| format!("{it} healthy 1/0/0")));
+}
+
+#[tokio::test]
+async fn made_up_names_push_nothing_off_the_graph_and_hold_up_no_other_server() {
+    let (servers, _ways) = three().await;
+    servers[0].cluster.catalog().register(instance("quiet", 1)).await.unwrap();
+    let name = |_| String::from_iter(std::iter::repeat_with(fastrand::lowercase).take(60));
+    let noise = (0..4000).map(name).map(|name| report("noisy", &name, u64::MAX));
+    post(&servers[0], noise.chain([report("web", "api", 1)])).await;
+    for api in &servers {
+        eventually(async || {
+            edges(&api.read("meshpact/graph").await).contains(&"web>api healthy 1/0/0".into())
+        })
+        .await;
+    }
+    let graph = servers[0].read("meshpact/graph").await;
+    assert!(graph["Nodes"].as_array().unwrap().iter().any(|node| node["Name"] == "quiet"));
+    assert!(graph["OmittedEdges"].as_u64() > Some(3000));
+}
+
+#[tokio::test]
 async fn every_server_and_agent_has_the_whole_graph() {
     let (servers, _ways) = three().await;
     let agent = Server::agent(Remote::builder().address(servers[1].address()), MemoryStore::new());

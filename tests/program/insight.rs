@@ -15,7 +15,7 @@ async fn the_commands_that_why_prints_mend_the_call() {
     for (asked, peer, step) in [(&west, "east", "export"), (&east, "west", "intention")] {
         let finished = asked.run(&format!("why web db --peer {peer}")).await;
         let remedy = finished.out.lines().last().unwrap().split_once(": meshpact ").unwrap().1.to_owned();
-        finished.fails_with(&format!("calls stop at the {step}"));
+        finished.fails_with(&format!("the {step} step is broken"));
         east.run(&remedy).await.ok();
     }
     assert!(can_call(&workload(&caller, "web").await, meshpact::Target::peer("east", "db")).await);

@@ -122,11 +122,24 @@ async fn a_sidecar_counts_an_application_that_is_down() {
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "db"})).await;
     assert!(!echoes(&mut web.dial().await).await);
     assert_eq!(counted(db.sidecar.metrics()), ["Destination web>db 1/0/1/0"]);
-    assert!(counted(web.sidecar.metrics())[0].starts_with("Source web>db 1/0/"));
+    assert_eq!(counted(web.sidecar.metrics()), ["Source web>db 1/0/1/0"]);
 }
 
 #[tokio::test]
-async fn latency_is_the_time_to_the_answer_and_a_cancelled_call_still_counts() {
+async fn a_connection_that_its_caller_gives_up_on_is_an_error() {
+    let (east, silent) = (open("east").await, tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let instance = meshpact::model::Instance::new("db", silent.local_addr().unwrap()).unwrap().native();
+    east.catalog().register(instance).await.unwrap();
+    let web = workload(&east, "web").await;
+    tokio::select! {
+        _ = web.connect("db") => panic!("it was answered"),
+        _ = silent.accept() => {}
+    }
+    assert_eq!(counted(web.metrics()), ["Source web>db 1/0/1/0"]);
+}
+
+#[tokio::test]
+async fn latency_is_the_time_to_the_answer_and_a_cancelled_call_is_an_error() {
     let (east, (arrived, mut arrivals)) = (open("east").await, tokio::sync::mpsc::unbounded_channel());
     let slow = Router::new().fallback(async move || {
         arrived.send(()).unwrap();
@@ -138,7 +151,7 @@ async fn latency_is_the_time_to_the_answer_and_a_cancelled_call_still_counts() {
         _ = client.request("api", http::Request::new(Body::empty())) => panic!("it was answered"),
         _ = arrivals.recv() => {}
     }
-    eventually(async || counted(api.metrics()) == ["Destination web>api 1/1/0/0"]).await;
+    eventually(async || counted(api.metrics()) == ["Destination web>api 1/1/1/0"]).await;
     assert_eq!(web.metrics().edges()[0].figures.latency(0.5), None);
 
     let clock = Clock::stop();
@@ -147,7 +160,7 @@ async fn latency_is_the_time_to_the_answer_and_a_cancelled_call_still_counts() {
         clock.advance(Duration::from_millis(701)).await;
     };
     tokio::join!(get(&web, "api", "/"), answered);
-    assert_eq!(counted(web.metrics()), ["Source web>api 1/2/0/0"]);
+    assert_eq!(counted(web.metrics()), ["Source web>api 1/2/1/0"]);
     assert_eq!(web.metrics().edges()[0].figures.latency(0.5), Some(Duration::from_millis(750)));
     let text = web.metrics().to_string();
     let bucket =

@@ -72,7 +72,7 @@ async fn it_leads_two_clusters_from_nothing_to_a_call() {
     advises(exporter("peering export import? instances gateway!").await, "here: meshpact gateway --address");
     let _gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
 
-    let unknown = caller("peering export import instances gateway trust intention?").await;
+    let unknown = caller("peering export import instances gateway trust intention? caller?").await;
     assert!(unknown.broken().is_none());
     advises(unknown, "only east knows");
     let denied = exporter("peering export import? instances gateway trust intention!").await;
@@ -122,9 +122,12 @@ async fn it_follows_redirects_splits_subsets_and_failover() {
     let east = open("east").await;
     let _running = labelled(&east, "spare", "spare").await;
     configure(&east, [resolver("old", json!({"Redirect": {"Service": "spare"}}))]).await;
-    advises(says(&east, "web", "old", "route instances intention").await, "calls to old go to spare");
+    advises(says(&east, "web", "old", "route instances intention caller?").await, "calls to old go to spare");
     configure(&east, [resolver("api", json!({"Failover": {"*": {"Service": "spare"}}}))]).await;
-    advises(says(&east, "web", "api", "route instances intention").await, "calls to api fail over to spare");
+    advises(
+        says(&east, "web", "api", "route instances intention caller?").await,
+        "calls to api fail over to spare",
+    );
     let splits = json!([{"Weight": 90, "Service": "spare"}, {"Weight": 10, "Service": "canary"}]);
     configure(&east, [splitter("shop", splits)]).await;
     advises(
@@ -140,13 +143,13 @@ async fn it_follows_redirects_splits_subsets_and_failover() {
 async fn it_names_the_intention_and_says_when_that_depends_on_the_request() {
     let east = open("east").await;
     let _running = labelled(&east, "api", "api").await;
-    advises(says(&east, "web", "api", "instances intention").await, "allowed by the default policy");
+    advises(says(&east, "web", "api", "instances intention caller?").await, "allowed by the default policy");
     east.intentions().deny("*", "api").await.unwrap();
     advises(says(&east, "web", "api", "instances intention!").await, "denied by the intention * => api");
     let sources =
         json!([{"Name": "web", "Permissions": [{"Action": "allow", "HTTP": {"PathPrefix": "/v1"}}]}]);
     configure(&east, [about("service-intentions", "api", json!({"Sources": sources}))]).await;
-    advises(says(&east, "web", "api", "instances intention?").await, "decided for each request");
+    advises(says(&east, "web", "api", "instances intention? caller?").await, "decided for each request");
 }
 
 #[tokio::test]
@@ -189,4 +192,55 @@ async fn it_works_out_which_end_lives_in_the_peer() {
         "differs",
     );
     refused(east.why("*", "api").await, ErrorKind::Invalid, "Source");
+}
+
+#[tokio::test]
+async fn a_stream_that_is_down_breaks_nothing_while_calls_go_on() {
+    let (east, west) = (cluster("east").await, cluster("west").await);
+    let link = peer_over_link(&east, &west).await;
+    echo_service(&east, "api").await;
+    share(&east, "api", "west").await;
+    let api = Target::peer("east", "api");
+    says(&west, "web", &api, "peering export import instances gateway trust intention? caller?").await;
+    link.cut();
+    says(&west, "web", &api, "peering? export import instances gateway trust intention? caller?").await;
+    assert!(can_call(&workload(&west, "web").await, &api).await);
+    east.intentions().deny(Source::peer("west", "web"), "api").await.unwrap();
+    says(
+        &east,
+        Source::peer("west", "web"),
+        "api",
+        "peering? export import? instances gateway trust intention!",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn it_takes_the_failover_that_the_router_takes() {
+    let east = open("east").await;
+    let _running = (labelled(&east, "api", "api").await, labelled(&east, "spare", "spare").await);
+    let fields = json!({
+        "DefaultSubset": "v2",
+        "Subsets": {"v2": {"Filter": "Service.Meta.v == \"2\""}},
+        "Failover": {"*": {"Service": "spare"}},
+    });
+    configure(&east, [resolver("api", fields)]).await;
+    east.intentions().deny("web", "spare").await.unwrap();
+    advises(says(&east, "web", "api", "route instances intention!").await, "fail over to spare");
+}
+
+#[tokio::test]
+async fn it_finds_a_sidecar_without_the_upstream_and_a_name_that_was_meant() {
+    let (east, west) = peered().await;
+    echo_service(&east, "api").await;
+    share(&east, "api", "west").await;
+    let (api, so_far) =
+        (Target::peer("east", "api"), "peering export import instances gateway trust intention?");
+    let _web = Proxied::outbound(&west, "web", json!({"DestinationName": "api"})).await;
+    advises(says(&west, "web", &api, &format!("{so_far} caller!")).await, "destination_peer = \"east\"");
+    advises(says(&west, "web", "api", "instances!").await, "Did you mean api@east?");
+    advises(says(&west, "web", Target::peer("eats", "api"), "peering!").await, "called eats, only east");
+    let _shop =
+        Proxied::outbound(&west, "shop", json!({"DestinationName": "api", "DestinationPeer": "east"})).await;
+    advises(says(&west, "shop", &api, &format!("{so_far} caller")).await, "takes these calls at 127.0.0.1:");
 }

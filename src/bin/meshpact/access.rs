@@ -64,6 +64,7 @@ pub struct Why {
 /// A service as the program prints it.
 #[derive(Clone)]
 struct Name {
+    typed: String,
     partition: Option<String>,
     namespace: Option<String>,
     name: String,
@@ -74,13 +75,13 @@ pub async fn intention(command: Intention, client: &Client) -> Result<()> {
     let intentions = async || client.connect().await.map(|remote| remote.intentions());
     match command {
         Intention::Test { file } => config::test_intentions(file),
-        Intention::Allow(pair) => {
-            intentions().await?.allow(pair.source, pair.destination).await?;
-            output::line("allowed")
+        Intention::Allow(Pair { source, destination }) => {
+            intentions().await?.allow(source.clone(), destination.clone()).await?;
+            output::line(format_args!("allowed {} => {}", source.typed, destination.typed))
         }
-        Intention::Deny(pair) => {
-            intentions().await?.deny(pair.source, pair.destination).await?;
-            output::line("denied")
+        Intention::Deny(Pair { source, destination }) => {
+            intentions().await?.deny(source.clone(), destination.clone()).await?;
+            output::line(format_args!("denied {} => {}", source.typed, destination.typed))
         }
         Intention::Remove(pair) => {
             removed(intentions().await?.remove(pair.source, pair.destination).await?, "intention")
@@ -106,12 +107,17 @@ pub async fn why(
     client: &Client,
 ) -> Result<()> {
     let remote = client.connect().await?;
+    let is_a_guess = peer.is_some() && source.peer.is_none() && destination.peer.is_none();
     let diagnosis = match &peer {
         Some(peer) => remote.why_across(peer, source, destination).await?,
         None => remote.why(source, destination).await?,
     };
+    if is_a_guess {
+        let theirs = if diagnosis.source().peer.is_some() { "caller" } else { "destination" };
+        tracing::info!("taking the {theirs} to live in the peer; to choose, write NAME@PEER");
+    }
     if format.json { output::json(&diagnosis) } else { output::line(&diagnosis) }?;
-    let failure = |name| Error::new(ErrorKind::Unavailable, format_args!("calls stop at the {name}"));
+    let failure = |name| Error::new(ErrorKind::Unavailable, format_args!("the {name} step is broken"));
     diagnosis.broken().map_or(Ok(()), |step| Err(failure(step.name)))
 }
 
@@ -131,7 +137,7 @@ impl FromStr for Name {
         let mut parts = path.rsplit('/').map(String::from);
         let (name, namespace, partition) = (parts.next().unwrap_or_default(), parts.next(), parts.next());
         match parts.next() {
-            None => Ok(Self { partition, namespace, name, peer }),
+            None => Ok(Self { typed: text.into(), partition, namespace, name, peer }),
             Some(_) => Err("it has more parts than PARTITION/NAMESPACE/NAME"),
         }
     }
@@ -140,7 +146,7 @@ impl FromStr for Name {
 macro_rules! from_name {
     ($($end:ident),+) => {$(
         impl From<Name> for $end {
-            fn from(Name { partition, namespace, name, peer }: Name) -> Self {
+            fn from(Name { partition, namespace, name, peer, .. }: Name) -> Self {
                 let end = peer.map_or_else(|| name.as_str().into(), |peer| Self::peer(&peer, &name));
                 let end = namespace.iter().fold(end, |end, namespace| end.namespace(namespace));
                 partition.iter().fold(end, |end, partition| end.partition(partition))

@@ -25,7 +25,7 @@ pub struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "The server")]
 pub struct Client {
-    /// Its HTTP API; several may be given with commas. For `server` and `agent`, where to listen [default:
+    /// Its HTTP API; several may be given with commas. For `server`, `agent` and `demo`, where to listen [default:
     /// $CONSUL_HTTP_ADDR for a client, or 127.0.0.1:8500]
     #[arg(long, global = true, value_name = "ADDRESS")]
     pub http_addr: Option<String>,
@@ -336,6 +336,7 @@ pub struct Entry {
 pub enum Services {
     /// Register the services in HCL or JSON files or directories, once all of them are found valid
     Register {
+        /// Such as: service { name = "api"  port = 8080  connect { sidecar_service {} } }, with each on a line
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },

@@ -1,12 +1,13 @@
 //! Why one service cannot call another: the path of a call, step by step.
 
+mod caller;
 mod peering;
 mod remedies;
 mod steps;
 
 use std::{fmt, sync::Arc};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::{
     base::error::Error,
@@ -14,7 +15,7 @@ use crate::{
     exports::ExportSet,
     identity::PeerBundle,
     intentions::Policy,
-    model::{Datacenter, Partition, ServiceKey},
+    model::{Datacenter, Partition, PeerName, ServiceKey},
     peering::Peering,
 };
 
@@ -25,8 +26,10 @@ use crate::{
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Diagnosis {
-    source: String,
-    destination: String,
+    #[serde(serialize_with = "as_text")]
+    source: ServiceKey,
+    #[serde(serialize_with = "as_text")]
+    destination: ServiceKey,
     steps: Vec<Step>,
 }
 
@@ -35,7 +38,8 @@ pub struct Diagnosis {
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Step {
-    /// `route`, `peering`, `export`, `import`, `instances`, `gateway`, `trust` or `intention`. More may be added.
+    /// `route`, `peering`, `export`, `import`, `instances`, `gateway`, `trust`, `intention` or `caller`.
+    /// More may be added.
     pub name: &'static str,
     /// Whether it is there.
     pub finding: Finding,
@@ -72,9 +76,10 @@ pub struct Remedy {
 
 /// One share of the calls to a name.
 pub(crate) struct Branching {
-    /// In the order of failover. Empty if the routes cannot be compiled.
-    pub(crate) targets: Vec<Evidence>,
-    /// Why the router has no endpoint for any of them.
+    /// The target that the router takes, or else the first. `None` if the routes cannot be compiled.
+    pub(crate) target: Option<Evidence>,
+    pub(crate) fails_over: bool,
+    /// Why the router has no endpoint for any target.
     pub(crate) dead_end: Option<Error>,
 }
 
@@ -97,30 +102,42 @@ pub(crate) struct Evidence {
     pub(crate) gateways: Instances,
     /// `None` for a peer's service.
     pub(crate) policy: Option<Arc<Policy>>,
+    /// These two are for a name that may be mistyped, and are empty if the destination has instances.
+    pub(crate) peers: Vec<PeerName>,
+    pub(crate) namesakes: Vec<ServiceKey>,
 }
 
 impl Diagnosis {
-    pub(crate) fn new(source: &ServiceKey, called: &ServiceKey, branches: &[Branching]) -> Self {
-        let mut steps = Vec::new();
-        for Branching { targets, dead_end } in branches {
-            if targets.is_empty() {
-                steps.extend(dead_end.as_ref().map(steps::unroutable));
+    /// `callers` are the source's instances in the mesh, if it is ours.
+    pub(crate) fn new(
+        (source, called): (ServiceKey, ServiceKey),
+        branches: &[Branching],
+        callers: Option<&Instances>,
+    ) -> Self {
+        let (mut steps, is_a_share) = (Vec::new(), branches.len() > 1);
+        for Branching { target, fails_over, dead_end } in branches {
+            let Some(target) = target else {
+                steps.extend(dead_end.as_ref().map(|error| steps::unroutable(&called, error)));
+                continue;
+            };
+            if target.destination != called || is_a_share {
+                steps.push(target.route(is_a_share, *fails_over));
             }
-            // A call fails over from a target that cannot be reached, and not from one that denies it.
-            let is_reached = |walk: &Vec<Step>| walk.last().is_some_and(|last| last.name == "intention");
-            let walks = Vec::from_iter(targets.iter().map(|target| target.walk(dead_end.as_ref())));
-            let taken = walks.iter().position(is_reached).unwrap_or(0);
-            if let Some(target) =
-                targets.get(taken).filter(|it| it.destination != *called || branches.len() > 1)
-            {
-                steps.push(target.route(branches.len() > 1, taken > 0));
-            }
-            steps.extend(walks.into_iter().nth(taken).into_iter().flatten());
-            if steps.last().is_some_and(Step::is_broken) {
-                break;
-            }
+            steps.extend(target.walk(dead_end.as_ref()));
         }
-        Self { source: source.to_string(), destination: called.to_string(), steps }
+        steps.extend(callers.map(|callers| caller::step(&source, &called, callers)));
+        steps.truncate(steps.iter().position(Step::is_broken).map_or(steps.len(), |at| at + 1));
+        Self { source, destination: called, steps }
+    }
+
+    /// The caller.
+    pub fn source(&self) -> &ServiceKey {
+        &self.source
+    }
+
+    /// The name that it calls.
+    pub fn destination(&self) -> &ServiceKey {
+        &self.destination
     }
 
     /// In the order in which they were looked at.
@@ -166,4 +183,8 @@ impl fmt::Display for Diagnosis {
         }
         Ok(())
     }
+}
+
+fn as_text<S: Serializer>(service: &ServiceKey, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(service)
 }

@@ -16,7 +16,15 @@ impl Evidence {
             Some((PeeringState::Active, _)) => {
                 return Step::new("peering", Ok, format!("the stream with {peer} is up"));
             }
-            None => format!("there is no peering called {peer}"),
+            None if self.peers.is_empty() => format!("there is no peering called {peer}"),
+            None => {
+                let names = Vec::from_iter(self.peers.iter().map(PeerName::as_str));
+                format!("there is no peering called {peer}, only {}", names.join(", "))
+            }
+            // Calls need no stream.
+            Some((PeeringState::Establishing | PeeringState::Failing, peering)) if self.bundle.is_some() => {
+                return Step::new("peering", Unknown, down(peering)).with(self.peer_again(peer));
+            }
             Some((PeeringState::Pending, _)) => format!("{peer} has not used its token yet"),
             Some((PeeringState::Deleting, _)) => format!("the peering with {peer} is being deleted"),
             Some((PeeringState::Terminated, _)) => format!("{peer} has deleted the peering"),
@@ -89,7 +97,7 @@ fn down(peering: &Peering) -> String {
         peering.last_error.as_deref().map(|error| format!(" ({})", Quoted(error))).unwrap_or_default();
     let age = peering.data_age().map(|age| format!(", and calls go by what it said {} s ago", age.as_secs()));
     format!(
-        "the stream with {} is down{cause}{}. It returns by itself once the network allows; if either side has moved \
+        "the stream with {} is down{cause}{}. It returns by itself once the peer can be reached; only if either side has moved \
          or lost its data, peer again",
         peering.name,
         age.unwrap_or_default()

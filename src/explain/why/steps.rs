@@ -9,16 +9,16 @@ use super::{
 use crate::{
     base::error::{Error, Quoted},
     catalog::Instances,
-    model::{Health, Instance, Partition, PeerName, Scope},
+    model::{Health, Instance, PeerName, Scope, ServiceKey},
 };
 
-pub(super) fn unroutable(error: &Error) -> Step {
+pub(super) fn unroutable(called: &ServiceKey, error: &Error) -> Step {
     Step::new("route", Broken, error.to_string())
-        .with([within(&Partition::default(), "config write MENDED_FILE")])
+        .with([within(&called.partition, "config write MENDED_FILE")])
 }
 
 impl Evidence {
-    /// Up to the first step that is broken. `dead_end` covers whatever stops the router that no step looks for.
+    /// `dead_end` covers whatever stops the router that no step looks for.
     pub(super) fn walk(&self, dead_end: Option<&Error>) -> Vec<Step> {
         let mut steps = match (&self.source.peer, &self.destination.peer) {
             (_, Some(peer)) => vec![
@@ -47,7 +47,15 @@ impl Evidence {
             }
         };
         steps.push(self.intention());
-        steps.truncate(steps.iter().position(Step::is_broken).map_or(steps.len(), |at| at + 1));
+        if let Some(at) = steps.iter().position(Step::is_broken) {
+            // What a peer has said is out of date while its stream is down, so that is the thing to mend.
+            if self.destination.peer.is_some() && steps[0].finding == Unknown {
+                steps[0].finding = Broken;
+            } else if !self.namesakes.is_empty() {
+                let names = Vec::from_iter(self.namesakes.iter().map(ToString::to_string));
+                steps[at].text += &format!(". Did you mean {}?", names.join(" or "));
+            }
+        }
         steps
     }
 

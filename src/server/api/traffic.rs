@@ -72,10 +72,8 @@ pub(super) async fn graph(api: Api, params: Params) -> Reply {
 /// All that the token may see, and nothing else.
 async fn survey(api: &Api, window: Duration) -> Result<Survey> {
     let (parts, home, rights) = (&api.mesh.parts, api.partition(), &api.rights);
-    let (mut edges, time) = api.server()?.cluster.ledger.window(window);
-    edges.retain(|Edge { source, destination, .. }| {
-        [source, destination].iter().any(|end| end.partition == *home)
-            && [source, destination].iter().all(|end| rights.see_service(end))
+    let (edges, time) = api.server()?.cluster.ledger.window(window, |ends| {
+        ends.iter().any(|end| end.partition == *home) && ends.iter().all(|end| rights.see_service(end))
     });
     let peerings = api.mesh.peerings().list().await?.get();
     let mut listed = BTreeSet::new();

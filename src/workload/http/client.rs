@@ -82,12 +82,14 @@ impl HttpClient {
         let calling = async {
             let routed = RequestHead { method: &head.method, uri: &head.uri, headers: &head.headers };
             let branch = upstream.branch(Some(routed)).await?;
+            if branch.service != upstream.service {
+                *tally.meter_mut() = meter(&branch.service);
+            }
             let (call, mut taker) =
                 (Call { workload, branch: &branch, default_host: &target.name, plain: false }, None);
             let outcome = call.make(head, body, hold, &mut taker).await;
-            let destination = taker.unwrap_or(&branch.service);
-            if *destination != upstream.service {
-                *tally.meter_mut() = meter(destination);
+            if let Some(taker) = taker.filter(|taker| **taker != branch.service) {
+                *tally.meter_mut() = meter(taker);
             }
             outcome.map_err(|unanswered| unanswered.error)
         };

@@ -105,7 +105,9 @@ impl Workload {
         let permit = self.permit(&connection.caller, Purpose::Refusal)?;
         let (refusal, asked) = (Refusal::from(denial.clone()), Arc::new(Notify::new()));
         let (answered, workload, caller) = (asked.clone(), self.clone(), connection.caller.clone());
-        let answering = serve(self.open(connection, permit), answered.notified(), move |request| {
+        let mut stream = self.open(connection, permit);
+        stream.io.tally.iter_mut().for_each(|tally| tally.turn_away(&denial));
+        let answering = serve(stream, answered.notified(), move |request| {
             asked.notify_one();
             workload
                 .request_from(&caller, &request)

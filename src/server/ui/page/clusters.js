@@ -39,7 +39,7 @@ export function clusterList(graph, selected) {
 export function statusOf({ State, DataAgeSeconds: age, LastError, Problems, Imports, Exports }) {
   const problems = Object.entries(Problems).map(([subject, problem]) => html("p", { class: "problem" }, `${subject}: ${problem}`));
   return [
-    html("p", { class: "muted" }, age === null ? "Never heard from" : `Data is ${duration(Math.max(Math.round(age), 1))} old`),
+    html("p", { class: "muted" }, age === null ? "Never heard from" : `Heard from ${duration(Math.max(Math.round(age), 1))} ago`),
     listOf("import", Imports),
     listOf("export", Exports),
     LastError && html("p", { class: State === "ACTIVE" ? "muted" : "problem" }, `Last error: ${LastError}`),

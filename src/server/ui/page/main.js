@@ -84,7 +84,7 @@ function render() {
 }
 
 function matches() {
-  const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+  const words = search.value.toLowerCase().split(/[\s/@]+/).filter(Boolean);
   if (!graph || words.length === 0) return null;
   return graph.Nodes.filter((node) => words.every((word) => `${node.Name} ${node.Place}`.toLowerCase().includes(word)));
 }
@@ -175,7 +175,7 @@ function listenToTheControls() {
   });
   document.addEventListener("keydown", (event) => {
     if (event.key === "Escape" && !dialog.open) closePanel();
-    if (event.key !== "/" || event.target instanceof HTMLInputElement) return;
+    if (event.key !== "/" || (event.target instanceof HTMLInputElement && event.target.type !== "checkbox")) return;
     event.preventDefault();
     search.focus();
   });

@@ -16,8 +16,8 @@ const ROWS = [
   ["Connections", (it) => count(it.Connections)],
   ["Errors", (it) => count(it.Errors), (it) => it.Errors > 0 && "failing"],
   ["Denied", (it) => count(it.Denials), (it) => it.Denials > 0 && "denied"],
-  ["Sent", (it) => bytes(it.BytesSent)],
-  ["Received", (it) => bytes(it.BytesReceived)],
+  ["Caller sent", (it) => bytes(it.BytesSent)],
+  ["Caller got", (it) => bytes(it.BytesReceived)],
   ["Latency p50", (it) => duration(it.P50Seconds)],
   ["Latency p99", (it) => duration(it.P99Seconds)],
 ];
