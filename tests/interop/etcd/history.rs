@@ -97,8 +97,18 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
     assert!(entries.len() == KEYS + 22 && entries.is_sorted_by(|one, next| one.key < next.key));
     assert_eq!([entries[0].revision, entries[KEYS + 21].revision], [snapshot.revision; 2]);
 
-    let end = store.commit(Transaction::default().delete_prefix("small/")).await.unwrap().revision;
-    assert_eq!(feed(&store, end - 1, end).await[0].deleted.len(), KEYS);
+    // On a busy machine etcd stalls over this for longer than a write is waited for.
+    if let Err(error) = store.commit(Transaction::default().delete_prefix("small/")).await {
+        assert!(error.to_string().contains("may or may not take effect"), "{error}");
+    }
+    let mut end = None;
+    eventually(async || {
+        end = store.commit(put("a", "")).await.ok();
+        end.is_some()
+    })
+    .await;
+    let commits = feed(&store, snapshot.revision, end.unwrap().revision).await;
+    assert!(commits.iter().map(|commit| commit.deleted.len()).filter(|count| *count > 0).eq([KEYS]));
 }
 
 #[tokio::test]
