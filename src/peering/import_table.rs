@@ -5,13 +5,17 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{record::PeeringKey, wire::decode};
+use super::{
+    record::PeeringKey,
+    wire::decode::{self, Imported},
+};
 use crate::{
     base::{
         BoxFuture,
-        error::Result,
+        error::{Result, ensure},
         ready,
         watch::{Batch, Freshness, Topics, Watch},
     },
@@ -27,6 +31,8 @@ pub(crate) struct ImportTable(Mutex<State>);
 #[derive(Default)]
 struct State {
     peers: HashMap<Scope, Imports>,
+    /// What is on its way into the store, so that it is not decoded again when it comes out. By folded key.
+    arriving: HashMap<ServiceKey, Imported>,
     freshness: HashMap<Scope, Weak<Freshness>>,
     store_freshness: Arc<Freshness>,
     instances: Topics<ServiceKey, Instances>,
@@ -37,9 +43,16 @@ struct State {
 
 #[derive(Default)]
 struct Imports {
-    /// By folded key, each with its weight.
-    services: BTreeMap<ServiceKey, (Instances, usize)>,
+    /// By folded key.
+    services: BTreeMap<ServiceKey, Imported>,
     weight: usize,
+}
+
+/// A service that may be stored. Keep it until that is done.
+pub(super) struct Checked<'a> {
+    table: &'a ImportTable,
+    service: ServiceKey,
+    pub(super) is_empty: bool,
 }
 
 impl ImportTable {
@@ -72,14 +85,47 @@ impl ImportTable {
         topic.watch((), &Arc::default(), || *count)
     }
 
-    /// How many services the peer has here besides `service`, and their weight.
-    pub(super) fn usage_without(&self, service: &ServiceKey) -> (usize, usize) {
-        self.0.lock().peers.get(&service.scope()).map_or((0, 0), |imports| {
-            match imports.services.get(&service.folded()) {
-                Some((_, weight)) => (imports.services.len() - 1, imports.weight - weight),
-                None => (imports.services.len(), imports.weight),
+    /// Fails if `payload` is invalid, or would take the peer's imports over `max_bytes` or their number.
+    pub(super) fn check(
+        &self,
+        service: &ServiceKey,
+        payload: Bytes,
+        max_bytes: usize,
+    ) -> Result<Checked<'_>> {
+        let service = service.folded();
+        let (earlier, count, weight) = {
+            let state = self.0.lock();
+            let imports = state.peers.get(&service.scope());
+            let (count, weight) = imports.map_or((0, 0), |it| (it.services.len(), it.weight));
+            (state.current(&service).cloned(), count, weight)
+        };
+        let (is_new, earlier) = (earlier.is_none(), earlier.unwrap_or_default());
+        let room = max_bytes.saturating_sub(weight - earlier.weight);
+        let imported = decode::service_instances(&service, payload, room, &earlier)?;
+        let is_empty = imported.instances.is_empty();
+        let fits = is_empty || !is_new || count < 2 * decode::MAX_SERVICES;
+        ensure!(fits, TooLarge, "this peer exports too many services");
+        self.0.lock().arriving.insert(service.clone(), imported);
+        Ok(Checked { table: self, service, is_empty })
+    }
+
+    fn decoded(&self, service: &ServiceKey, payload: &Bytes) -> Result<Imported> {
+        let (arriving, earlier) = {
+            let state = self.0.lock();
+            (state.arriving.get(service).cloned(), state.current(service).cloned())
+        };
+        match arriving.filter(|it| it.payload == payload) {
+            Some(it) => Ok(Imported { payload: payload.clone(), ..it }),
+            None => {
+                decode::service_instances(service, payload.clone(), usize::MAX, &earlier.unwrap_or_default())
             }
-        })
+        }
+    }
+}
+
+impl Drop for Checked<'_> {
+    fn drop(&mut self) {
+        let _freed_unlocked = self.table.0.lock().arriving.remove(&self.service);
     }
 }
 
@@ -95,9 +141,7 @@ impl Catalog for ImportTable {
         let (state, scope, service) = (&mut *self.0.lock(), service.scope(), service.folded());
         let freshness = state.freshness(&scope);
         let imported = state.peers.get(&scope).and_then(|imports| imports.services.get(&service));
-        ready(Ok(state.instances.watch(service, &freshness, || {
-            imported.map(|(instances, _)| instances.clone()).unwrap_or_default()
-        })))
+        ready(Ok(state.instances.watch(service, &freshness, || instances_of(imported))))
     }
 
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
@@ -114,8 +158,7 @@ impl Table for ImportTable {
         let parse = |update: &&Update| {
             let (peering, name) = PeeringKey::parse(&update.key)?;
             let service = decode::service_key(&peering.scope(), name)?;
-            let imported =
-                update.parse(|record| decode::instances(&service, record.payload.clone(), usize::MAX))?;
+            let imported = update.parse(|record| self.decoded(&service, &record.payload))?;
             Ok((service, imported))
         };
         let parsed = updates.iter().map(parse).collect::<Result<Vec<_>>>()?;
@@ -123,16 +166,14 @@ impl Table for ImportTable {
         let mut renamed = HashSet::new();
         let touched: HashSet<Scope> = parsed.iter().map(|(service, _)| service.scope()).collect();
         for (service, new) in parsed {
-            state.instances.refresh(&service, batch, || {
-                new.as_ref().map(|(instances, _)| instances.clone()).unwrap_or_default()
-            });
+            state.instances.refresh(&service, batch, || instances_of(new.as_ref()));
             let imports = state.peers.entry(service.scope()).or_default();
             let old = imports.services.remove(&service);
             if old.as_ref().and_then(name) != new.as_ref().and_then(name) {
                 renamed.insert(service.scope());
             }
             imports.weight =
-                imports.weight + new.as_ref().map_or(0, |new| new.1) - old.map_or(0, |old| old.1);
+                imports.weight + new.as_ref().map_or(0, |new| new.weight) - old.map_or(0, |old| old.weight);
             match new {
                 Some(new) => _ = imports.services.insert(service, new),
                 None if imports.services.is_empty() => _ = state.peers.remove(&service.scope()),
@@ -152,6 +193,10 @@ impl Table for ImportTable {
 }
 
 impl State {
+    fn current(&self, service: &ServiceKey) -> Option<&Imported> {
+        self.peers.get(&service.scope())?.services.get(service)
+    }
+
     fn freshness(&mut self, scope: &Scope) -> Arc<Freshness> {
         self.freshness.get(scope).and_then(Weak::upgrade).unwrap_or_else(|| {
             let freshness = Arc::new(Freshness::through(&self.store_freshness));
@@ -162,11 +207,15 @@ impl State {
     }
 }
 
+fn instances_of(imported: Option<&Imported>) -> Instances {
+    imported.map(|it| it.instances.to_vec()).unwrap_or_default()
+}
+
 fn all_instances(imports: Option<&Imports>) -> Instances {
     imports
         .into_iter()
         .flat_map(|imports| imports.services.values())
-        .flat_map(|(instances, _)| instances)
+        .flat_map(|imported| &*imported.instances)
         .cloned()
         .collect()
 }
@@ -179,7 +228,7 @@ fn names(imports: Option<&Imports>) -> Vec<ServiceKey> {
 }
 
 /// The key of an ordinary service, spelt as its peer spells it.
-fn name((instances, _): &(Instances, usize)) -> Option<ServiceKey> {
+fn name(Imported { instances, .. }: &Imported) -> Option<ServiceKey> {
     instances
         .iter()
         .find(|instance| instance.service.kind == ServiceKind::Typical)

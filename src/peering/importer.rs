@@ -135,16 +135,14 @@ impl Importer {
 
     async fn store_service(&self, name: &str, payload: Bytes) -> Result<()> {
         let service = decode::service_key(&self.key.scope(), name).at("ResourceID")?;
-        let (count, weight) = self.engine.imports.usage_without(&service);
-        let room = self.engine.local.limits.max_import_bytes.saturating_sub(weight);
-        let is_empty = decode::instances(&service, payload.clone(), room)?.0.is_empty();
-        ensure!(
-            is_empty || count < 2 * decode::MAX_SERVICES,
-            TooLarge,
-            "this peer exports too many services"
-        );
         // A slice would keep the whole receive buffer alive in the store, beyond what the limit counts.
         let payload = Bytes::copy_from_slice(&payload);
+        let checked = self.engine.imports.check(
+            &service,
+            payload.clone(),
+            self.engine.local.limits.max_import_bytes,
+        )?;
+        let is_empty = checked.is_empty;
         let key = ImportTable::record_key(&self.key, &service);
         self.renewing(&key, self.write(|writer, _| writer.set(&key, (!is_empty).then(|| payload.clone()))))
             .await

@@ -1,6 +1,11 @@
 //! Who is at the other end of an inbound connection.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
+
+use http::HeaderValue;
 
 use crate::{
     base::error::{Result, ensure, error},
@@ -19,6 +24,8 @@ pub struct Caller(Arc<Details>);
 struct Details {
     key: ServiceKey,
     proof: Proof,
+    /// What a sidecar tells its application, made once for a connection.
+    introduction: OnceLock<HeaderValue>,
 }
 
 enum Proof {
@@ -40,7 +47,15 @@ impl Caller {
             }
             _ => id.caller_key(peer.as_ref(), home)?,
         };
-        Ok(Self(Arc::new(Details { key, proof: Proof::Certificate(verified) })))
+        Ok(Self::proved(key, Proof::Certificate(verified)))
+    }
+
+    fn proved(key: ServiceKey, proof: Proof) -> Self {
+        Self(Arc::new(Details { key, proof, introduction: OnceLock::new() }))
+    }
+
+    pub(super) fn introduction(&self) -> &OnceLock<HeaderValue> {
+        &self.0.introduction
     }
 
     /// The peer's service `id`, on the word of this caller, which must be the gateway.
@@ -49,7 +64,7 @@ impl Caller {
         let peer = peer
             .ok_or_else(|| error!(Denied, "a gateway speaks only for peers' services, and not for {id}"))?;
         let key = id.caller_key(Some(peer), &self.key().partition)?;
-        Ok(Self(Arc::new(Details { key, proof: Proof::Forwarded { id, gateway: self.clone() } })))
+        Ok(Self::proved(key, Proof::Forwarded { id, gateway: self.clone() }))
     }
 
     /// The service's name. Another cluster may have one of the same name: see [`peer`](Self::peer).

@@ -32,7 +32,11 @@ impl Caller {
 
     /// The header with which a sidecar names this caller to its application.
     pub(crate) fn introduced_by(&self, sidecar: &SpiffeId) -> Result<HeaderValue> {
+        if let Some(known) = self.introduction().get() {
+            return Ok(known.clone());
+        }
         header(format!("By={sidecar};URI={}", self.id()))
+            .inspect(|new| _ = self.introduction().set(new.clone()))
     }
 }
 

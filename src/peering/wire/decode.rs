@@ -1,8 +1,9 @@
 //! What comes from a peer: checked, and bounded in what it can grow to in memory.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
+use foldhash::{HashMap, HashSet, HashSetExt};
 use prost::{
     DecodeError, Message,
     encoding::{self, DecodeContext, WireType},
@@ -62,22 +63,42 @@ pub(in crate::peering) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
     each("Addresses", &addresses, |address| address.parse())
 }
 
-/// The instances of `service`, and about how much memory they take, which may not exceed `room`.
-pub(in crate::peering) fn instances(
+/// One service as a peer has sent it.
+#[derive(Clone, Default)]
+pub(in crate::peering) struct Imported {
+    pub(in crate::peering) payload: Bytes,
+    pub(in crate::peering) instances: Arc<Instances>,
+    /// About how much memory it takes.
+    pub(in crate::peering) weight: usize,
+}
+
+/// Its weight may not exceed `room`. A peer sends a whole service for each change, so instances that are as they
+/// were in the `earlier` version are taken from there.
+pub(in crate::peering) fn service_instances(
     service: &ServiceKey,
     payload: Bytes,
     room: usize,
-) -> Result<(Instances, usize)> {
-    let mut weight = payload.len();
-    let mut seen = HashSet::new();
-    let instances = each("Nodes", repeated_first_field(payload), |bytes| {
-        let instance = instance(service, piece(bytes?)?)?;
+    earlier: &Imported,
+) -> Result<Imported> {
+    let pieces = repeated_first_field(earlier.payload.clone()).flatten();
+    let (known, mut weight): (HashMap<_, _>, _) = (pieces.zip(&*earlier.instances).collect(), payload.len());
+    let instances = each("Nodes", repeated_first_field(payload.clone()), |bytes| {
+        let bytes = bytes?;
+        let instance = match known.get(&bytes) {
+            Some(unchanged) => Arc::clone(unchanged),
+            None => Arc::new(instance(service, piece(bytes)?)?),
+        };
         weight += overhead(&instance);
         ensure!(weight <= room, TooLarge, "this peer's imports would exceed their size limit");
-        ensure!(seen.insert(instance.key()), Invalid.at("Service.ID"), "is used twice on one node");
-        Ok(Arc::new(instance))
+        Ok(instance)
     })?;
-    Ok((instances, weight))
+    let mut seen = HashSet::with_capacity(instances.len());
+    each("Nodes", &instances, |instance| {
+        let is_new = seen.insert((instance.node.name.to_ascii_lowercase(), &instance.service.id));
+        ensure!(is_new, Invalid.at("Service.ID"), "is used twice on one node");
+        Ok(())
+    })?;
+    Ok(Imported { payload, instances: Arc::new(instances), weight })
 }
 
 fn overhead(Instance { node, service, checks }: &Instance) -> usize {

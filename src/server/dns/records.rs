@@ -31,6 +31,8 @@ pub(super) struct Lookup<'a> {
     pub(super) source: &'a Source,
     pub(super) own_node: &'a Node,
     pub(super) rights: Rights,
+    /// How many groups the response can hold at best.
+    pub(super) most: usize,
 }
 
 impl Lookup<'_> {
@@ -87,8 +89,9 @@ impl Lookup<'_> {
     ) -> Vec<Group> {
         let mut seen = HashSet::new();
         let ips = instances.iter().filter_map(|it| ip_of(host_of(it))).filter(|ip| seen.insert(*ip));
-        let mut found =
-            Vec::from_iter(ips.filter_map(|ip| address(name, ip, wanted)).map(|record| vec![record]));
+        let mut found = Vec::from_iter(
+            ips.filter_map(|ip| address(name, ip, wanted)).map(|record| vec![record]).take(self.most),
+        );
         // A name can have only one alias, and then nothing else.
         if let Some(first) = instances.first().filter(|_| seen.is_empty()) {
             found.extend(
@@ -101,6 +104,9 @@ impl Lookup<'_> {
     async fn locations(&self, name: &Name, instances: &[&Instance], depth: u8) -> Vec<Group> {
         let (mut groups, mut places, mut targets) = (Vec::new(), HashSet::new(), HashSet::new());
         for instance in instances {
+            if groups.len() == self.most {
+                break;
+            }
             let (host, port) = (host_of(instance), instance.service.port);
             let Some(target) = self.target(instance).filter(|target| places.insert((target.clone(), port)))
             else {

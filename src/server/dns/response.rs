@@ -49,8 +49,12 @@ impl Responder {
         if query.edns.is_some() {
             response.edns.insert(Edns::new()).set_max_payload(MAX_UDP_BYTES);
         }
-        let (code, mut groups) = self
-            .look_up(&query)
+        let room =
+            if over_udp { query.max_payload().clamp(PLAIN_UDP_BYTES, MAX_UDP_BYTES) } else { u16::MAX };
+        // No record is shorter than a header.
+        let most = if room == PLAIN_UDP_BYTES { PLAIN_UDP_ANSWERS } else { usize::from(room) / HEADER_BYTES };
+        let (code, groups) = self
+            .look_up(&query, most)
             .await
             .map_or_else(|code| (code, Vec::new()), |all| (ResponseCode::NoError, all));
         response.metadata.response_code = code;
@@ -58,18 +62,10 @@ impl Responder {
         if response.metadata.authoritative && groups.is_empty() {
             response.authorities.extend(start_of_authority());
         }
-        let room =
-            if over_udp { query.max_payload().clamp(PLAIN_UDP_BYTES, MAX_UDP_BYTES) } else { u16::MAX };
-        // No record is shorter than a header.
-        groups.truncate(if room == PLAIN_UDP_BYTES {
-            PLAIN_UDP_ANSWERS
-        } else {
-            usize::from(room) / HEADER_BYTES
-        });
         fitted(response, &groups, room.into())
     }
 
-    async fn look_up(&self, query: &Message) -> Result<Vec<Group>, ResponseCode> {
+    async fn look_up(&self, query: &Message, most: usize) -> Result<Vec<Group>, ResponseCode> {
         let question = query.queries.first().ok_or(ResponseCode::FormErr)?;
         if query.version() != 0 {
             return Err(ResponseCode::BADVERS);
@@ -83,7 +79,7 @@ impl Responder {
             return Err(ResponseCode::Refused);
         }
         let rights = self.source.rights().await.map_err(|_| ResponseCode::ServFail)?;
-        let lookup = Lookup { source: &self.source, own_node: &self.own_node, rights };
+        let lookup = Lookup { source: &self.source, own_node: &self.own_node, rights, most };
         lookup.groups(&question.name, question.query_type, 0).await.map_err(|reason| match reason {
             Unanswerable::NoSuchName => ResponseCode::NXDomain,
             Unanswerable::OutsideTheDomain => ResponseCode::Refused,

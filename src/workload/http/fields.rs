@@ -14,7 +14,7 @@ use crate::{
     workload::forwarded,
 };
 
-const HOP_BY_HOP: [HeaderName; 8] = [
+static HOP_BY_HOP: [HeaderName; 8] = [
     CONNECTION,
     HeaderName::from_static("keep-alive"),
     PROXY_AUTHENTICATE,
@@ -33,9 +33,13 @@ const RESERVED_BYTES: usize = 256;
 const LONGEST_CODE: usize = 4;
 
 pub(crate) fn remove_hop_by_hop(fields: &mut HeaderMap) {
-    remove_nominated(fields);
-    for name in HOP_BY_HOP {
-        fields.remove(name);
+    // Looking is cheaper than hashing names that are seldom there.
+    let bit = |name| HOP_BY_HOP.iter().position(|other| other == name).map_or(0, |at| 1 << at);
+    let present: u8 = fields.keys().map(bit).sum();
+    if present != 0 {
+        remove_nominated(fields);
+        let names = HOP_BY_HOP.iter().enumerate().filter(|(at, _)| present & (1 << at) != 0);
+        names.for_each(|(_, name)| _ = fields.remove(name));
     }
 }
 
