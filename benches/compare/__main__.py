@@ -1,0 +1,64 @@
+"""The command line. It exits with 1 if a measurement fails; a goal that is missed is only reported."""
+
+import argparse
+import json
+import os
+import resource
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from . import certificates, goals, report, rounds
+from .contender import Setting
+from .processes import LOAD_CORE
+from .workloads import CONTENDERS, WORKLOADS
+
+PROGRAMS = ("meshpact", "scenarios", "envoy", "consul")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def arguments() -> argparse.Namespace:
+    parser, names = argparse.ArgumentParser(prog="scripts/bench"), [it.name for it in CONTENDERS]
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
+    parser.add_argument("--seconds", type=positive, default=2, help="of one measurement; default: 2")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every sample there")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="write a chart there, as SVG")
+    for name in PROGRAMS:
+        parser.add_argument(f"--{name}", type=Path, required=True, help=argparse.SUPPRESS)
+    return parser.parse_args()
+
+
+def main() -> int:
+    given = arguments()
+    # Unwinding ends the children too.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    os.sched_setaffinity(0, LOAD_CORE)
+
+    with tempfile.TemporaryDirectory(prefix="meshpact-bench-") as directory:
+        programs = {name: getattr(given, name).resolve() for name in PROGRAMS}
+        setting = Setting(programs, Path(directory), given.seconds)
+        certificates.write_all(setting.directory)
+        samples, failures = rounds.measure(setting, given.workloads, given.contenders, given.rounds)
+
+    standings = list(goals.standings(samples))
+    print(report.all_figures(samples, given.contenders), report.goals(standings), sep="\n\n")
+    if given.json:
+        given.json.write_text(json.dumps(samples, indent=1) + "\n")
+    if given.chart:
+        given.chart.write_text(report.chart(standings))
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

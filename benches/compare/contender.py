@@ -1,0 +1,100 @@
+"""One short-lived deployment of a pair of proxies."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+from .load import BODY, connect, request_once
+from .processes import FAILURES, HOST, LOAD_CORE, MEASURED_CORE, BenchError, Command, Process, free_port
+
+T = TypeVar("T")
+
+
+@dataclass
+class Setting:
+    """What all measurements share."""
+
+    programs: dict[str, Path]
+    directory: Path
+    seconds: int
+
+
+class Contender(contextlib.ExitStack):
+    """Leaving `with` ends all that it has started.
+
+    The inbound proxy listens on `mesh_port`, lets in only the identity "client", and passes on to
+    `backend_port`. The outbound proxy listens on `port`, and presents `identity`.
+    """
+
+    name: ClassVar[str]
+    modes: ClassVar[tuple[str, ...]] = ("tcp", "http")
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__()
+        self.setting = setting
+        self.processes: list[Process] = []
+        self.proxies: list[Process] = []
+
+    def prepare(self) -> None:
+        """Runs before the proxies start."""
+
+    def inbound_command(self) -> Command:
+        raise NotImplementedError
+
+    def outbound_command(self) -> Command:
+        raise NotImplementedError
+
+    def spawn(self, command: Command, cores: frozenset[int] = MEASURED_CORE) -> Process:
+        self.processes.append(self.enter_context(Process(command, cores, self.setting.directory)))
+        return self.processes[-1]
+
+    def write(self, name: str, text: str) -> Path:
+        path = self.setting.directory / name
+        path.write_text(text)
+        return path
+
+    def wait_for(self, attempt: Callable[[], T], seconds: float = 20) -> T:
+        """Repeats `attempt` until it stops raising."""
+        deadline = time.monotonic() + seconds
+        while True:
+            for process in self.processes:
+                process.check_alive()
+            try:
+                return attempt()
+            except FAILURES as error:
+                if time.monotonic() > deadline:
+                    raise BenchError(f"not ready after {seconds} s: {error}") from error
+                time.sleep(0.002)
+
+    def start_proxies(self, mode: str, backend_port: int, identity: str = "client") -> None:
+        self.mode, self.backend_port, self.identity = mode, backend_port, identity
+        self.port, self.mesh_port = free_port(), free_port()
+        self.prepare()
+        self.proxies.append(self.spawn(self.inbound_command()))
+        self.wait_for(lambda: connect(self.mesh_port).close())
+        self.proxies.append(self.spawn(self.outbound_command()))
+
+    def start_nginx(self) -> int:
+        port = free_port()
+        paths = " ".join(
+            f"{it}_temp_path tmp;" for it in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        config = f"""
+            daemon off; master_process off; pid nginx.pid; error_log stderr crit;
+            events {{ worker_connections 8192; }}
+            http {{
+                access_log off; server_tokens off; {paths}
+                keepalive_requests 1000000000; keepalive_timeout 600s;
+                server {{ listen {HOST}:{port} backlog=4096; return 200 "{BODY.decode()}"; }}
+            }}"""
+        self.spawn(["nginx", "-p", self.setting.directory, "-c", self.write("nginx.conf", config)], LOAD_CORE)
+        self.wait_for(lambda: request_once(port))
+        return port
+
+    def serve(self, mode: str) -> None:
+        """Starts the whole chain in front of nginx, and waits for its first answer."""
+        self.start_proxies(mode, self.start_nginx())
+        self.wait_for(lambda: request_once(self.port))

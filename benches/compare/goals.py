@@ -1,0 +1,79 @@
+"""What meshpact sets out to reach, and how far it gets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from .rounds import Samples
+
+BEST = "the best other"
+
+
+@dataclass
+class Goal:
+    title: str
+    figure: str
+    unit: str
+    # A ratio to `rival`, or without one in `unit`. Rates must be at least this, and all else at most.
+    bound: float
+    rival: str | None = None
+    rivals_figure: str | None = None
+
+
+@dataclass
+class Standing:
+    goal: Goal
+    ours: list[float]
+    rival: str | None
+    theirs: list[float]
+
+    @property
+    def value(self) -> float:
+        return median(self.ours) / (median(self.theirs) if self.theirs else 1)
+
+    @property
+    def is_rate(self) -> bool:
+        return self.goal.unit == "/s"
+
+    @property
+    def is_met(self) -> bool:
+        return self.value >= self.goal.bound if self.is_rate else self.value <= self.goal.bound
+
+
+GOALS = [
+    Goal("In-process call, CPU added", "in-process/added_us", "µs", 0.10, "envoy", "http/cpu_us"),
+    Goal("tcp, CPU per request", "tcp/cpu_us", "µs", 0.90, BEST),
+    Goal("http, CPU per request", "http/cpu_us", "µs", 1.0, "haproxy-h2"),
+    Goal("http, CPU per request", "http/cpu_us", "µs", 0.25, "envoy"),
+    Goal("tcp, added latency, p50", "tcp-latency/added_p50_us", "µs", 1.0, BEST),
+    Goal("tcp, added latency, p99", "tcp-latency/added_p99_us", "µs", 1.0, BEST),
+    Goal("http, added latency, p50", "http-latency/added_p50_us", "µs", 1.0, BEST),
+    Goal("http, added latency, p99", "http-latency/added_p99_us", "µs", 1.0, BEST),
+    Goal("Bulk, CPU per GB", "bulk/cpu_s_per_gb", "s", 1.0, "envoy"),
+    Goal("New connection, CPU", "connections/cpu_us", "µs", 0.75, "envoy"),
+    Goal("Idle connection, memory", "memory/connection_kib", "KiB", 0.45, "envoy"),
+    Goal("Idle sidecar, resident", "memory/idle_mib", "MiB", 1.0, "haproxy"),
+    Goal("Health query, 100 instances", "server/health_per_s", "/s", 10, "consul"),
+    Goal("DNS query, 100 instances", "server/dns_per_s", "/s", 5, "consul"),
+    Goal("KV get", "server/kv_per_s", "/s", 3, "consul"),
+    Goal("Server with 10,000 instances, resident", "server/resident_mib", "MiB", 0.33, "consul"),
+    Goal("Write to blocked query answered", "server/wake_ms", "ms", 0.5, "consul"),
+    Goal("Decision among 100,000 intentions", "decisions/all_callers_ns", "ns", 200),
+    Goal("Health change seen in a peer, p99", "peer/p99_ms", "ms", 20),
+    Goal("Hub, all peers in step", "hub/in_step_s", "s", 10),
+    Goal("Hub, peak resident", "hub/peak_mib", "MiB", 512),
+    Goal("Hub, slowest change to all importers", "hub/change_max_ms", "ms", 100),
+]
+
+
+def standings(samples: Samples) -> Iterator[Standing]:
+    """For the goals whose figures have been measured."""
+    for goal in GOALS:
+        ours = samples.get(goal.figure, {}).get("meshpact")
+        everyone = samples.get(goal.rivals_figure or goal.figure, {})
+        others = {name: values for name, values in everyone.items() if name != "meshpact"}
+        rival = goal.rival
+        if rival == BEST:
+            rival = min(others, key=lambda name: median(others[name]), default=BEST)
+        if ours and (rival is None or rival in others):
+            yield Standing(goal, ours, rival, others[rival] if rival else [])

@@ -1,0 +1,125 @@
+"""Consul and meshpact: a server that speaks Consul's HTTP API and issues certificates, and its sidecars."""
+
+import contextlib
+import json
+from http.client import HTTPConnection, HTTPMessage
+
+from .contender import Contender
+from .processes import FAILURES, HOST, LOAD_CORE, BenchError, Command, Process, free_port
+
+
+class Mesh(Contender):
+    def server_command(self) -> Command:
+        raise NotImplementedError
+
+    def sidecar_command(self, service: str) -> Command:
+        raise NotImplementedError
+
+    def configure(self) -> None:
+        """Sets the protocol, and lets only "client" reach "server"."""
+        raise NotImplementedError
+
+    def open_api(self) -> HTTPConnection:
+        return self.enter_context(contextlib.closing(HTTPConnection(HOST, self.http_port, timeout=20)))
+
+    def call(self, method: str, path: str, body: object = None) -> tuple[bytes, HTTPMessage]:
+        try:
+            self.api.request(method, path, None if body is None else json.dumps(body).encode())
+            response = self.api.getresponse()
+            answer = response.read()
+        except FAILURES:
+            # So that the next call connects anew.
+            self.api.close()
+            raise
+        if response.status != 200:
+            raise BenchError(f"{method} {path}: {response.status} {answer[:200]!r}")
+        return answer, response.headers
+
+    def start_server(self, cores: frozenset[int]) -> Process:
+        self.http_port: int = free_port()
+        self.dns_port: int = free_port()
+        self.api: HTTPConnection = self.open_api()
+        server = self.spawn(self.server_command(), cores)
+        self.wait_for(lambda: self.call("PUT", "/v1/kv/ready", "yes"))
+        return server
+
+    def register(self, name: str, sidecar_port: int, upstreams: list[dict[str, object]]) -> None:
+        sidecar = {
+            "Address": HOST,
+            "Port": sidecar_port,
+            # In place of the usual TCP check, which takes up to 10 s to pass.
+            "Checks": [{"Name": "up", "TTL": "1h", "Status": "passing"}],
+            "Proxy": {"Config": {"bind_address": HOST}, "Upstreams": upstreams},
+        }
+        service = {"Name": name, "Address": HOST, "Port": self.backend_port}
+        self.call("PUT", "/v1/agent/service/register", service | {"Connect": {"SidecarService": sidecar}})
+
+    def prepare(self) -> None:
+        self.start_server(LOAD_CORE)
+        self.configure()
+        self.register("server", self.mesh_port, [])
+        upstream = {"DestinationName": "server", "LocalBindAddress": HOST, "LocalBindPort": self.port}
+        self.register(self.identity, free_port(), [upstream])
+        self.wait_for(self.check_ready)
+
+    def check_ready(self) -> None:
+        """A proxy of Consul's that asks for its leaf too early backs off for seconds."""
+        sidecars = json.loads(self.call("GET", "/v1/health/connect/server?passing")[0])
+        if not sidecars or not json.loads(self.call("GET", "/v1/connect/ca/roots")[0])["Roots"]:
+            raise BenchError("the mesh has no root or no sidecar yet")
+
+    def inbound_command(self) -> Command:
+        return self.sidecar_command("server")
+
+    def outbound_command(self) -> Command:
+        return self.sidecar_command(self.identity)
+
+
+class Consul(Mesh):
+    """A dev agent, and the built-in proxy."""
+
+    name = "consul"
+    modes = ("tcp",)
+
+    def server_command(self) -> Command:
+        ports = {"http": self.http_port, "dns": self.dns_port, "server": free_port(), "serf_lan": free_port()}
+        config = {
+            "node_name": "bench",
+            "bind_addr": HOST,
+            "client_addr": HOST,
+            "log_level": "err",
+            "disable_update_check": True,
+            "disable_anonymous_signature": True,
+            "limits": {"http_max_conns_per_client": 10000},
+            "ports": ports | {"serf_wan": -1, "grpc": -1, "https": -1},
+        }
+        file = self.write("consul.json", json.dumps(config))
+        return [self.setting.programs["consul"], "agent", "-dev", "-config-file", file]
+
+    def sidecar_command(self, service: str) -> Command:
+        flags = f"connect proxy -http-addr {HOST}:{self.http_port} -sidecar-for {service} -log-level err"
+        return [self.setting.programs["consul"], *flags.split()]
+
+    def configure(self) -> None:
+        # Version 1.7 has no service-intentions entry.
+        for source, action in (("client", "allow"), ("*", "deny")):
+            intention = {"SourceName": source, "DestinationName": "server", "SourceType": "consul"}
+            self.call("POST", "/v1/connect/intentions", intention | {"Action": action})
+
+
+class Meshpact(Mesh):
+    name = "meshpact"
+
+    def server_command(self) -> Command:
+        ports = {"http": self.http_port, "grpc": free_port(), "dns": self.dns_port}
+        flags = [f"--{name}-addr={HOST}:{port}" for name, port in ports.items()]
+        return [self.setting.programs["meshpact"], "server", "--dev", "--datacenter=hub", *flags]
+
+    def sidecar_command(self, service: str) -> Command:
+        flags = f"sidecar --http-addr {HOST}:{self.http_port} --sidecar-for {service} --threads 1"
+        return [self.setting.programs["meshpact"], *flags.split()]
+
+    def configure(self) -> None:
+        sources = [{"Name": "client", "Action": "allow"}, {"Name": "*", "Action": "deny"}]
+        self.call("PUT", "/v1/config", {"Kind": "service-defaults", "Name": "server", "Protocol": self.mode})
+        self.call("PUT", "/v1/config", {"Kind": "service-intentions", "Name": "server", "Sources": sources})

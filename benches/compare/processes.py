@@ -1,0 +1,111 @@
+"""Child processes, what they use, and ports for them."""
+
+import contextlib
+import http.client
+import os
+import random
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+HOST = "127.0.0.1"
+ALL_CORES = frozenset(os.sched_getaffinity(0))
+LOAD_CORE, MEASURED_CORE = frozenset({min(ALL_CORES)}), frozenset({max(ALL_CORES)})
+
+Command = Sequence[str | int | Path]
+Figures = dict[str, float]
+
+
+class BenchError(Exception):
+    """One measurement has failed; the others still run."""
+
+
+FAILURES = (BenchError, OSError, http.client.HTTPException, subprocess.TimeoutExpired)
+
+
+class Process:
+    """A child that is pinned to `cores`, and killed on leaving `with`."""
+
+    def __init__(self, command: Command, cores: frozenset[int], directory: Path) -> None:
+        self.name = Path(str(command[0])).name
+        self.log = tempfile.TemporaryFile(dir=directory)
+        self.child = subprocess.Popen(
+            list(map(str, command)),
+            cwd=directory,
+            env={name: value for name, value in os.environ.items() if not name.startswith("CONSUL_")},
+            stdin=subprocess.DEVNULL,
+            stdout=self.log,
+            stderr=self.log,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        )
+        self.proc = Path(f"/proc/{self.child.pid}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.child.kill()
+        self.child.wait()
+        self.log.close()
+
+    def check_alive(self) -> None:
+        if self.child.poll() is not None:
+            self.log.seek(0)
+            tail = self.log.read()[-1500:].decode(errors="replace")
+            raise BenchError(f"{self.name} exited with {self.child.returncode}: {tail}")
+
+    def cpu_seconds(self) -> float:
+        self.check_alive()
+        fields = (self.proc / "stat").read_text().rpartition(")")[2].split()
+        return sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
+
+    def mib(self, field: str) -> float:
+        self.check_alive()
+        lines = (self.proc / "status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
+    def move_to(self, cores: frozenset[int]) -> None:
+        for task in (self.proc / "task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(task.name), cores)
+
+
+class CpuMeter:
+    """The CPU time that some processes use from now on."""
+
+    def __init__(self, processes: Sequence[Process]) -> None:
+        self.start = [(process, process.cpu_seconds()) for process in processes]
+
+    def seconds(self) -> float:
+        return sum(process.cpu_seconds() - before for process, before in self.start)
+
+
+def run(command: Command, timeout: float, cores: frozenset[int] = LOAD_CORE) -> str:
+    done = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        preexec_fn=lambda: os.sched_setaffinity(0, cores),
+    )
+    if done.returncode:
+        raise BenchError(f"{Path(str(command[0])).name} failed: {(done.stdout + done.stderr)[-300:]}")
+    return done.stdout
+
+
+def free_ports() -> Iterator[int]:
+    """From below the ephemeral range, where no connection of the load can take them."""
+    for port in random.sample(range(22000, 32000), 10000):
+        try:
+            for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
+                with socket.socket(socket.AF_INET, kind) as probe:
+                    probe.bind((HOST, port))
+        except OSError:
+            continue
+        yield port
+
+
+free_port = free_ports().__next__

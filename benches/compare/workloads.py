@@ -1,0 +1,44 @@
+"""Every workload, and who runs it."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import control_plane, data_plane
+from .contender import Contender
+from .envoy import Envoy, EnvoyH2
+from .haproxy import HAProxy, HAProxyH2
+from .meshes import Consul, Meshpact
+from .processes import ALL_CORES, HOST, MEASURED_CORE, Figures, run
+
+CONTENDERS: list[type[Contender]] = [Meshpact, Envoy, EnvoyH2, HAProxy, HAProxyH2, Consul]
+TCP, HTTP = ([it for it in CONTENDERS if mode in it.modes] for mode in ("tcp", "http"))
+
+
+def scenario(mesh: Meshpact, cores: frozenset[int], *arguments: str | int) -> Figures:
+    """One of those in benches/scenarios."""
+    return dict(json.loads(run([mesh.setting.programs["scenarios"], *arguments], 600, cores)))
+
+
+def hub(mesh: Meshpact) -> Figures:
+    server = mesh.start_server(ALL_CORES)
+    return scenario(mesh, ALL_CORES, "hub", f"{HOST}:{mesh.http_port}") | {"peak_mib": server.mib("VmHWM")}
+
+
+WORKLOADS: dict[str, tuple[Callable[[Any], Figures], Sequence[type[Contender]]]] = {
+    "refusal": (data_plane.refusal, CONTENDERS),
+    "tcp": (lambda it: data_plane.requests(it, "tcp"), TCP),
+    "http": (lambda it: data_plane.requests(it, "http"), HTTP),
+    "in-process": (lambda it: scenario(it, MEASURED_CORE, "calls", it.setting.seconds), [Meshpact]),
+    "tcp-latency": (lambda it: data_plane.latency(it, "tcp"), TCP),
+    "http-latency": (lambda it: data_plane.latency(it, "http"), HTTP),
+    "bulk": (data_plane.bulk, TCP),
+    "connections": (lambda it: data_plane.requests(it, "tcp", ("-H", "Connection: close")), TCP),
+    "memory": (data_plane.memory, TCP),
+    "server": (lambda it: control_plane.queries(it, 10_000), [Meshpact, Consul]),
+    "large-server": (lambda it: control_plane.queries(it, 100_000), [Meshpact]),
+    "decisions": (lambda it: scenario(it, MEASURED_CORE, "decisions"), [Meshpact]),
+    "peer": (lambda it: scenario(it, ALL_CORES, "health", 100), [Meshpact]),
+    "large-peer": (lambda it: scenario(it, ALL_CORES, "health", 1000), [Meshpact]),
+    "hub": (hub, [Meshpact]),
+}

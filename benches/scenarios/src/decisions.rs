@@ -1,0 +1,33 @@
+//! A decision among 100,000 intentions that all protect one destination, which is the hard case.
+
+use std::{hint::black_box, time::Instant};
+
+use meshpact::{
+    model::{Action, ConfigEntry, ServiceKey},
+    parts::Policy,
+};
+use serde_json::json;
+
+use crate::Outcome;
+
+const INTENTIONS: usize = 100_000;
+const DECISIONS: usize = 3_000_000;
+
+pub fn measure() -> Outcome {
+    let name = |number| format!("service-{number}");
+    let sources =
+        Vec::from_iter((0..INTENTIONS).map(|number| json!({"Name": name(number), "Action": "allow"})));
+    let entry = json!({"Kind": "service-intentions", "Name": "db", "Sources": sources});
+    let entry = ConfigEntry::from_json(entry.to_string())?;
+    let policy = Policy::new(&ServiceKey::new("db".parse()?), Action::Deny, [&entry]);
+    let nanoseconds = |callers: usize| -> Outcome<f64> {
+        let callers = (0..callers).map(|_| name(fastrand::usize(..INTENTIONS)).parse().map(ServiceKey::new));
+        let (callers, began) = (callers.collect::<Result<Vec<_>, _>>()?, Instant::now());
+        let is_allowed = |caller| black_box(&policy).decide(caller).is_allowed();
+        match callers.iter().cycle().take(DECISIONS).all(is_allowed) {
+            true => Ok(began.elapsed().as_nanos() as f64 / DECISIONS as f64),
+            false => Err("a caller was denied".into()),
+        }
+    };
+    Ok(json!({"few_callers_ns": nanoseconds(100)?, "all_callers_ns": nanoseconds(INTENTIONS)?}))
+}

@@ -1,0 +1,126 @@
+//! How long a change takes to reach peers. They are whole clusters in this process, with their state in memory.
+
+use std::time::Instant;
+
+use futures_util::future::try_join_all;
+use meshpact::{
+    Cluster, Mesh, Remote, Target,
+    model::{ConfigEntry, Health, Instance, Node, Service},
+    parts::ConfigChange,
+};
+use serde_json::json;
+
+use crate::{Outcome, registrar::Registrar};
+
+const INSTANCES_PER_SERVICE: usize = 100;
+const NODES: usize = 1000;
+const HUB_SERVICES: usize = 1000;
+const HUB_PEERS: usize = 100;
+/// A peer of the hub imports one service in this many.
+const SHARES: usize = 10;
+const REGISTRARS: usize = 8;
+
+/// One exporter with this many services, and one peer that imports them all.
+pub async fn health(services: usize) -> Outcome {
+    let (hub, peer) = (Cluster::builder("hub").start().await?, Cluster::builder("peer-0").start().await?);
+    for instance in instances(services) {
+        hub.catalog().register(instance?).await?;
+    }
+    export(&hub, services, |_| vec![0]).await?;
+    join(&hub, 0, &peer, 0..services).await?;
+    let mut delays = Vec::new();
+    for change in 0..1000 {
+        let register = async |instance| Ok(hub.catalog().register(instance).await.map(drop)?);
+        delays.push(fail_one(register, [&peer], change % services, change / services).await?);
+    }
+    delays.sort_by(f64::total_cmp);
+    Ok(json!({"p50_ms": delays[500], "p99_ms": delays[990]}))
+}
+
+/// The hub is the server at `address`.
+pub async fn hub(address: &str) -> Outcome {
+    let hub = Remote::builder().address(address).connect().await?;
+    let peers =
+        try_join_all((0..HUB_PEERS).map(|peer| Cluster::builder(&format!("peer-{peer}")).start())).await?;
+    let importers = |service: usize| (service % SHARES..HUB_PEERS).step_by(SHARES);
+    let fill = async |first| {
+        let mut registrar = Registrar::connect(address).await?;
+        for instance in instances(HUB_SERVICES).skip(first).step_by(REGISTRARS) {
+            registrar.put(instance?).await?;
+        }
+        Outcome::Ok(())
+    };
+    try_join_all((0..REGISTRARS).map(fill)).await?;
+    export(&hub, HUB_SERVICES, |service| importers(service).collect()).await?;
+
+    let began = Instant::now();
+    let imports = |peer: usize| (peer % SHARES..HUB_SERVICES).step_by(SHARES);
+    try_join_all(peers.iter().enumerate().map(|(number, peer)| join(&hub, number, peer, imports(number))))
+        .await?;
+    let (in_step, mut delays) = (began.elapsed().as_secs_f64(), Vec::new());
+    let mut registrar = Registrar::connect(address).await?;
+    for service in 0..101 {
+        let register = async |instance| registrar.put(instance).await;
+        delays.push(fail_one(register, importers(service).map(|peer| &peers[peer]), service, 0).await?);
+    }
+    delays.sort_by(f64::total_cmp);
+    Ok(json!({"in_step_s": in_step, "change_p50_ms": delays[50], "change_max_ms": delays[100]}))
+}
+
+/// Its address is only data: nothing connects to it.
+fn instance(service: usize, number: usize) -> Outcome<Instance> {
+    let node = (service * INSTANCES_PER_SERVICE + number) % NODES;
+    let node = Node::new(&format!("node-{node}"), &format!("127.1.{}.{}", node / 250, node % 250 + 1));
+    let mut service = Service::new(format!("svc-{service}").parse()?);
+    service.port = 20_000;
+    Ok(Instance::on_node(node, service).with_tag("v1").with_health(Health::Passing))
+}
+
+fn instances(services: usize) -> impl Iterator<Item = Outcome<Instance>> {
+    (0..services).flat_map(|service| (0..INSTANCES_PER_SERVICE).map(move |number| instance(service, number)))
+}
+
+async fn export(hub: &Mesh, services: usize, importers: impl Fn(usize) -> Vec<usize>) -> Outcome<()> {
+    let export = |service| {
+        let consumers = importers(service).into_iter().map(|peer| json!({"Peer": format!("peer-{peer}")}));
+        json!({"Name": format!("svc-{service}"), "Consumers": Vec::from_iter(consumers)})
+    };
+    let entry = json!({"Kind": "exported-services", "Name": "default", "Services": Vec::from_iter((0..services).map(export))});
+    hub.config().apply([ConfigChange::put(ConfigEntry::from_json(entry.to_string())?)]).await?;
+    Ok(())
+}
+
+/// Peers them, and waits until every instance of these services has arrived.
+async fn join(hub: &Mesh, number: usize, peer: &Mesh, services: impl Iterator<Item = usize>) -> Outcome<()> {
+    let token = hub.peerings().generate_token(format!("peer-{number}").as_str()).await?;
+    peer.peerings().establish("hub", &token).await?;
+    for service in services {
+        let mut instances = peer.catalog().instances(imported(service)).await?;
+        instances.wait_for(|all| all.len() == INSTANCES_PER_SERVICE).await;
+    }
+    Ok(())
+}
+
+/// Milliseconds from registering an instance as critical until all `importers` show it so.
+async fn fail_one<'a>(
+    register: impl AsyncFnOnce(Instance) -> Outcome<()>,
+    importers: impl IntoIterator<Item = &'a Cluster>,
+    service: usize,
+    number: usize,
+) -> Outcome<f64> {
+    let (failing, mut watches) = (instance(service, number)?, Vec::new());
+    for peer in importers {
+        watches.push(peer.catalog().instances(imported(service)).await?);
+    }
+    let began = Instant::now();
+    register(failing.clone().with_health(Health::Critical)).await?;
+    let shows_it = |it: &Instance| it.node.name == failing.node.name && it.health() == Health::Critical;
+    for watch in &mut watches {
+        watch.wait_for(|all| all.iter().any(|it| shows_it(it))).await;
+    }
+    Ok(began.elapsed().as_secs_f64() * 1e3)
+}
+
+fn imported(service: usize) -> Target {
+    Target::peer("hub", &format!("svc-{service}"))
+}
