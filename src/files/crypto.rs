@@ -26,7 +26,8 @@ use crate::{
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     let mut provider = aws_lc_rs::default_provider();
-    // AES-128-GCM and X25519 first, as with Envoy, whatever rustls features another crate turns on.
+    // AES-128-GCM and X25519 first, as with Envoy, whatever rustls features another crate turns on. Two ends that
+    // both know X25519MLKEM768 still agree on that.
     provider
         .cipher_suites
         .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));
