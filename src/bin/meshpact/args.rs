@@ -336,7 +336,7 @@ pub struct Entry {
 pub enum Services {
     /// Register the services in HCL or JSON files or directories, once all of them are found valid
     Register {
-        /// Such as: service { name = "api"  port = 8080  connect { sidecar_service {} } }, with each on a line
+        /// Such as: service { name = "api"  port = 8080  connect { sidecar_service {} } }
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
