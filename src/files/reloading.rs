@@ -83,6 +83,7 @@ impl<T: ?Sized> Reloading<T> {
     }
 
     /// When the first of the certificates in use expires.
+    #[cfg(any(feature = "etcd", feature = "server"))]
     pub(super) fn expiry(&self) -> (PathBuf, SystemTime) {
         (self.certificates.clone(), self.current(|state| state.expires))
     }
