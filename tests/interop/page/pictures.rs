@@ -31,7 +31,7 @@ async fn the_demo_is_readable() {
     eventually(async || demo.log().contains(&format!("http://{address}/ui/\n"))).await;
     let browser = Browser::open(address, "?boxes=clusters,namespaces").await;
     browser.until("[all('.node').length, all('#edges .edge').length]", [10, 9]).await;
-    browser.until("all('.label').some((it) => parseFloat(it.textContent) > 20)", true).await;
+    browser.until("[all('.label.failing').length, all('.label.denied').length]", [1, 1]).await;
     assert!(browser.value(NAME_SIZE).await.as_f64() > Some(10.0));
     browser.screenshot("10-services").await;
     browser.click("#theme").await;
