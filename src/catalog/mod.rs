@@ -1,6 +1,8 @@
 //! What runs where: the [`Catalog`] trait and its stored implementation.
 
 #[cfg(feature = "server")]
+mod by_node;
+#[cfg(feature = "server")]
 mod nodes;
 mod records;
 mod stored;
@@ -8,10 +10,13 @@ mod table;
 
 use std::sync::Arc;
 
-#[cfg(feature = "server")]
-pub(crate) use self::nodes::NodeView;
 #[cfg(feature = "remote")]
 pub(crate) use self::records::upsert;
+#[cfg(feature = "server")]
+pub(crate) use self::{
+    by_node::Owner,
+    nodes::{LiveNode, NodeView},
+};
 pub(crate) use self::{stored::StoredCatalog, table::CatalogTable};
 use crate::{
     base::{BoxFuture, error::Result, ready, watch::Watch},

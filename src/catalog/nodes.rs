@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::{
-    Instances, StoredCatalog,
+    CatalogTable, Instances, StoredCatalog,
+    by_node::NodeChanges,
     records::{self, NodeRecord, ServiceRecord},
     table::Group,
 };
 use crate::{
     base::{error::Result, watch::Watch},
-    model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Service},
+    model::{Check, Health, Instance, InstanceKey, Namespace, Node, Partition, Service},
     store::Writer,
 };
 
@@ -21,33 +22,77 @@ pub(crate) struct NodeView {
     pub(crate) instances: Instances,
 }
 
+/// A node in which things are looked up as they are now, at a cost that does not grow with the others there.
+pub(crate) struct LiveNode<'a> {
+    table: &'a CatalogTable,
+    prefix: String,
+}
+
+impl LiveNode<'_> {
+    /// `None` if it is not registered.
+    pub(crate) fn get(&self) -> Option<Arc<Node>> {
+        self.table.node_record(&self.prefix).map(|record| record.node)
+    }
+
+    pub(crate) fn node_checks(&self) -> Vec<Check> {
+        self.table.node_record(&self.prefix).map(|record| record.checks).unwrap_or_default()
+    }
+
+    pub(crate) fn instance(&self, namespace: &Namespace, id: &str) -> Option<Arc<Instance>> {
+        self.table.instance(&records::service_key_under(&self.prefix, namespace, id))
+    }
+
+    /// A check, with its instance unless it is the node's own.
+    pub(crate) fn check(&self, id: &str) -> Option<(Check, Option<Arc<Instance>>)> {
+        if let Some(own) = self.node_checks().into_iter().find(|check| check.id == id) {
+            return Some((own, None));
+        }
+        let owner = self.with_check(id).into_iter().next()?;
+        let check = owner.own_checks().find(|check| check.id == id)?.clone();
+        Some((check, Some(owner)))
+    }
+
+    pub(crate) fn with_check(&self, id: &str) -> Instances {
+        self.table.with_check(&self.prefix, id)
+    }
+
+    /// Empty while there is no such instance.
+    pub(crate) fn watch_instance(&self, namespace: &Namespace, id: &str) -> Watch<Instances> {
+        self.table.watch_group(Group::One(records::service_key_under(&self.prefix, namespace, id).into()))
+    }
+
+    /// The worst of the checks of the service `id`, or if that is empty, of the node's own.
+    pub(crate) fn watch_health(&self, namespace: &Namespace, id: &str) -> Watch<Option<Health>> {
+        if id.is_empty() {
+            let record = self.table.watch_node_record(&self.prefix);
+            return record.map(|record| record.as_ref().map(|record| Health::worst_of(&record.checks)));
+        }
+        self.watch_instance(namespace, id).map(|found| found.first().map(|instance| instance.health()))
+    }
+
+    pub(crate) fn changes(&self) -> Arc<NodeChanges> {
+        self.table.follow_node(&self.prefix)
+    }
+}
+
 impl NodeView {
     pub(super) fn new(record: &NodeRecord, instances: Instances) -> Self {
         Self { node: record.node.clone(), node_checks: record.checks.clone(), instances }
     }
 
-    pub(crate) fn instance(&self, namespace: &Namespace, id: &str) -> Option<&Arc<Instance>> {
-        self.instances.iter().find(|it| it.service.namespace == *namespace && it.service.id == id)
-    }
-
-    pub(crate) fn check(&self, id: &str) -> Option<(&Check, Option<&Instance>)> {
-        self.checks().find(|(check, _)| check.id == id)
-    }
-
     /// Every check once, with its instance unless it is the node's own.
     pub(crate) fn checks(&self) -> impl Iterator<Item = (&Check, Option<&Instance>)> {
-        let of_services = self.instances.iter().flat_map(|instance| {
-            instance
-                .checks
-                .iter()
-                .filter(|check| !check.service_id.is_empty())
-                .map(move |check| (check, Some(&**instance)))
-        });
+        let of_services =
+            self.instances.iter().flat_map(|it| it.own_checks().map(move |check| (check, Some(&**it))));
         self.node_checks.iter().map(|check| (check, None)).chain(of_services)
     }
 }
 
 impl StoredCatalog {
+    pub(crate) fn node(&self, partition: &Partition, name: &str) -> LiveNode<'_> {
+        LiveNode { table: &self.table, prefix: records::node_prefix(partition, name) }
+    }
+
     pub(crate) fn watch_node(&self, partition: &Partition, name: &str) -> Watch<Option<NodeView>> {
         let prefix = records::node_prefix(partition, name);
         let record = self.table.watch_node_record(&prefix);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{Check, Instance, InstanceKey, Node, Partition, Service},
+    model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Service},
     store::key_segment,
 };
 
@@ -38,8 +38,7 @@ impl NodeRecord {
 
 impl ServiceRecord {
     pub(super) fn of(instance: &Instance) -> Self {
-        let checks = instance.checks.iter().filter(|check| !check.service_id.is_empty());
-        Self { service: instance.service.clone(), checks: checks.cloned().collect() }
+        Self { service: instance.service.clone(), checks: instance.own_checks().cloned().collect() }
     }
 }
 
@@ -53,7 +52,11 @@ pub(super) fn node_key(partition: &Partition, node: &str) -> String {
 
 pub(super) fn service_key(instance: &InstanceKey) -> String {
     let InstanceKey { scope, node, namespace, id } = instance;
-    format!("{}service/{namespace}/{}", node_prefix(&scope.partition, node), key_segment(id))
+    service_key_under(&node_prefix(&scope.partition, node), namespace, id)
+}
+
+pub(super) fn service_key_under(node_prefix: &str, namespace: &Namespace, id: &str) -> String {
+    format!("{node_prefix}service/{namespace}/{}", key_segment(id))
 }
 
 /// Splits a record's key into its node's prefix and the rest.

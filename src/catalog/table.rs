@@ -34,6 +34,8 @@ pub(super) enum Group {
     Gateways(Partition),
     /// By node prefix.
     Node(String),
+    /// The one at this record key.
+    One(Arc<str>),
 }
 
 /// Instances by record key.
@@ -59,6 +61,8 @@ struct Index {
     groups: HashMap<Group, Rows>,
     /// How many instances each ordinary service has.
     names: BTreeMap<ServiceKey, usize>,
+    #[cfg(feature = "server")]
+    by_node: super::by_node::ByNode,
 }
 
 /// What a transaction may have changed.
@@ -107,6 +111,28 @@ impl CatalogTable {
         nodes.watch(prefix.into(), &self.freshness, || index.nodes.get(prefix).cloned())
     }
 
+    pub(super) fn node_record(&self, prefix: &str) -> Option<NodeRecord> {
+        self.state.lock().index.nodes.get(prefix).cloned()
+    }
+
+    pub(super) fn instance(&self, key: &str) -> Option<Arc<Instance>> {
+        self.state.lock().index.rows.get(key).cloned()
+    }
+
+    /// The instances on a node that have a check called `id`.
+    pub(super) fn with_check(&self, prefix: &str, id: &str) -> Instances {
+        let index = &self.state.lock().index;
+        let keys = index.by_node.may_have_check(prefix, id).filter(|key| key.starts_with(prefix));
+        let instances = keys.filter_map(|key| index.rows.get(key));
+        instances.filter(|it| it.own_checks().any(|check| check.id == id)).cloned().collect()
+    }
+
+    pub(super) fn follow_node(&self, prefix: &str) -> Arc<super::by_node::NodeChanges> {
+        let index = &mut self.state.lock().index;
+        let present = index.members(&Group::Node(prefix.into()));
+        index.by_node.follow(prefix, &present)
+    }
+
     /// Changes whenever anything in the catalog does.
     pub(crate) fn watch_everything(&self) -> Watch<u64> {
         let (count, topic) = &mut self.state.lock().changes;
@@ -126,7 +152,6 @@ impl CatalogTable {
     }
 
     /// The partitions that have a node called `name`.
-    #[cfg(feature = "server")]
     pub(crate) fn partitions_with_node(&self, name: &str) -> Vec<Partition> {
         let nodes = &self.state.lock().index.nodes;
         let named = nodes.iter().filter(|(_, record)| record.node.name.eq_ignore_ascii_case(name));
@@ -175,7 +200,10 @@ impl Table for CatalogTable {
 
 impl Index {
     fn members(&self, group: &Group) -> Instances {
-        self.groups.get(group).map(|rows| rows.values().cloned().collect()).unwrap_or_default()
+        match group {
+            Group::One(key) => self.rows.get(key).into_iter().cloned().collect(),
+            _ => self.groups.get(group).into_iter().flat_map(Rows::values).cloned().collect(),
+        }
     }
 
     fn names_in(&self, scope: &Scope) -> Vec<ServiceKey> {
@@ -187,6 +215,8 @@ impl Index {
     }
 
     fn set_node(&mut self, prefix: &str, node: Option<NodeRecord>, touched: &mut Touched) {
+        #[cfg(feature = "server")]
+        self.by_node.node_changed(prefix);
         if let Some(old) = self.nodes.remove(prefix) {
             self.node_ids.remove(&old.node.id.to_ascii_lowercase());
         }
@@ -211,6 +241,9 @@ impl Index {
     fn set_instance(&mut self, key: &Arc<str>, new: Option<Instance>, touched: &mut Touched) {
         let new = new.map(Arc::new);
         let old = self.rows.remove(key);
+        #[cfg(feature = "server")]
+        self.by_node.instance_changed(key, old.as_deref(), new.as_deref());
+        touched.groups.insert(Group::One(key.clone()));
         for group in old.iter().flat_map(|old| groups_of(old)) {
             if let Some(rows) = self.groups.get_mut(&group) {
                 rows.remove(key);

@@ -210,6 +210,12 @@ pub struct Check {
     pub(crate) definition: Option<Box<CheckDefinition>>,
 }
 
+impl Health {
+    pub(crate) fn worst_of<'a>(checks: impl IntoIterator<Item = &'a Check>) -> Self {
+        checks.into_iter().map(|check| check.status).max().unwrap_or(Self::Passing)
+    }
+}
+
 impl Instance {
     /// An instance of `service` at `host:port`, on a node named after the host, with no checks. Its ID
     /// is made from all three, since an agent puts instances of several hosts on its own node.
@@ -261,7 +267,12 @@ impl Instance {
 
     /// The worst of its checks; passing if it has none.
     pub fn health(&self) -> Health {
-        self.checks.iter().map(|check| check.status).max().unwrap_or(Health::Passing)
+        Health::worst_of(&self.checks)
+    }
+
+    /// Its checks without its node's.
+    pub(crate) fn own_checks(&self) -> impl Iterator<Item = &Check> {
+        self.checks.iter().filter(|check| !check.service_id.is_empty())
     }
 
     /// Where its own cluster dials it: the service's address, else the node's.

@@ -18,9 +18,8 @@ use crate::{
         error::{Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
         secret::Secret,
-        watch::Watch,
     },
-    catalog::{NodeView, StoredCatalog},
+    catalog::{LiveNode, StoredCatalog},
     model::{
         Check, Health, Instance, InstanceKey, Namespace, Node, Partition, Scope, ServiceDefinition,
         check::CheckDefinition, name::SIDECAR_SUFFIX,
@@ -45,9 +44,9 @@ pub(super) struct Agent {
     /// Whether its catalog holds this node alone, and is passed on to the servers.
     is_apart: bool,
     dialer: Dialer,
-    view: Watch<Option<NodeView>>,
-    /// When each TTL check was last heard from. After a restart they all start afresh.
-    heard: Mutex<HashMap<String, Instant>>,
+    /// When each TTL check was last heard from, by its service's ID and its own. The checker adds and removes
+    /// them, so after a restart they all start afresh.
+    heard: Mutex<HashMap<(String, String), Instant>>,
     /// Held from choosing a sidecar's port until the catalog shows it taken. All partitions share it.
     choosing_port: Arc<tokio::sync::Mutex<()>>,
     /// Shared by whatever brings news of a check. The checker holds it alone from deciding until it has
@@ -122,7 +121,6 @@ impl Agents {
         }
         ensure!(running.len() < limit, TooLarge, "this node is used in {MAX_PARTITIONS} partitions already");
         let agent = Arc::new(Agent {
-            view: self.catalog.watch_node(partition, &self.node.name),
             catalog: self.catalog.clone(),
             node: self.node.clone(),
             partition: partition.clone(),
@@ -144,7 +142,7 @@ impl Agents {
 
 impl Agent {
     pub(super) fn has(&self, namespace: &Namespace, id: &str) -> bool {
-        self.view.get().iter().any(|view| view.instance(namespace, id).is_some())
+        self.here().instance(namespace, id).is_some()
     }
 
     /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
@@ -229,7 +227,7 @@ impl Agent {
         let (check, owner) = self.find_check(id)?;
         let is_ttl = check.definition.as_ref().is_some_and(|definition| definition.is_ttl());
         ensure!(is_ttl, Invalid, "{} is not a TTL check", Quoted(id));
-        self.heard.lock().insert(id.into(), Instant::now());
+        self.hear_from(&check);
         self.set_status(by, &check, owner.as_ref(), status, output).await
     }
 
@@ -337,7 +335,7 @@ impl Agent {
         );
         let taken = self.find_check(&check.id).is_ok_and(|(_, holder)| holder.as_ref() != owner);
         ensure!(!taken, Conflict, "the check ID {} belongs to another service", Quoted(&check.id));
-        self.heard.lock().insert(check.id.clone(), Instant::now());
+        self.hear_from(check);
         Ok(())
     }
 
@@ -357,11 +355,19 @@ impl Agent {
         by.write_on_node(&self.catalog, (&self.partition, &self.node.name), plan).await
     }
 
+    fn here(&self) -> LiveNode<'_> {
+        self.catalog.node(&self.partition, &self.node.name)
+    }
+
+    fn hear_from(&self, check: &Check) {
+        let id = (check.service_id.clone(), check.id.clone());
+        self.heard.lock().entry(id).and_modify(|heard| *heard = Instant::now());
+    }
+
     fn find_check(&self, id: &str) -> Result<(Check, Option<InstanceKey>)> {
-        let view = self.view.get();
-        let found = Option::as_ref(&view).and_then(|view| view.check(id));
+        let found = self.here().check(id);
         let (check, owner) = found.ok_or_else(|| error!(NotFound, "there is no check {}", Quoted(id)))?;
-        Ok((check.clone(), owner.map(Instance::key)))
+        Ok((check, owner.as_deref().map(Instance::key)))
     }
 
     fn free_port(&self) -> Result<u16> {

@@ -80,15 +80,11 @@ impl Probe {
 
     async fn follow(&self, definition: &CheckDefinition) {
         let namespace = self.owner.as_ref().map(|owner| owner.namespace.clone()).unwrap_or_default();
-        let mut views = self.agent.catalog.watch_node(&self.agent.partition, &definition.alias_node);
+        let node = self.agent.catalog.node(&self.agent.partition, &definition.alias_node);
+        let mut health = node.watch_health(&namespace, &definition.alias_service);
         loop {
-            let view = views.wait_for(|_| true).await;
-            let health = Option::as_ref(&view).and_then(|view| match definition.alias_service.as_str() {
-                "" => Some(worst(&view.node_checks)),
-                id => view.instance(&namespace, id).map(|instance| instance.health()),
-            });
-            match self.record(mirrored(definition, health)).await {
-                true => _ = views.changed().await,
+            match self.record(mirrored(definition, *health.wait_for(|_| true).await)).await {
+                true => _ = health.changed().await,
                 false => tokio::time::sleep(MIN_INTERVAL).await,
             }
         }
@@ -113,8 +109,4 @@ pub(super) fn mirrored(
         Some(health) => (health, format!("{target} is {health}")),
         None => (Health::Critical, format!("{target} is not registered")),
     }
-}
-
-pub(super) fn worst<'a>(checks: impl IntoIterator<Item = &'a Check>) -> Health {
-    checks.into_iter().map(|check| check.status).max().unwrap_or(Health::Passing)
 }

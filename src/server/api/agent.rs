@@ -18,7 +18,6 @@ use super::{
 };
 use crate::{
     base::error::{Error, Quoted, error},
-    catalog::NodeView,
     model::{Health, Instance, Namespace, Service, ServiceDefinition, filter::Listing},
     remote::json::HASH_HEADER,
     server::{VERSION, agent::OWN_SERVICE, members::Member},
@@ -60,12 +59,15 @@ pub(super) async fn metrics(api: Api) -> Reply {
     Ok(([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], api.metrics.to_string()).into_response())
 }
 
-/// Those in `namespace` that have been registered here, and that the token may read.
-fn registered(api: &Api, view: &Option<NodeView>, namespace: &Namespace) -> Vec<Arc<Instance>> {
-    let wanted = |it: &Service| {
-        it.namespace == *namespace && it.id != OWN_SERVICE && api.rights.see_service(&it.key())
-    };
-    view.iter().flat_map(|view| &view.instances).filter(|it| wanted(&it.service)).cloned().collect()
+/// Whether it has been registered here, and the token may read it.
+fn is_shown(api: &Api, Instance { service, .. }: &Instance) -> bool {
+    service.id != OWN_SERVICE && api.rights.see_service(&service.key())
+}
+
+fn registered(api: &Api, namespace: &Namespace) -> Vec<Arc<Instance>> {
+    let view = api.all_on_own_node();
+    let instances = view.iter().flat_map(|view| &view.instances);
+    instances.filter(|it| it.service.namespace == *namespace && is_shown(api, it)).cloned().collect()
 }
 
 fn no_service(id: &str) -> Error {
@@ -73,8 +75,7 @@ fn no_service(id: &str) -> Error {
 }
 
 pub(super) async fn services(api: Api, params: Params) -> Reply {
-    let (instances, sieve) =
-        (registered(&api, &api.own_node().get(), &params.namespace()?), params.filter(Listing::Services)?);
+    let (instances, sieve) = (registered(&api, &params.namespace()?), params.filter(Listing::Services)?);
     let services = instances.iter().map(|instance| &instance.service).filter(|service| sieve.passes(service));
     json(&BTreeMap::from_iter(services.map(|service| (&service.id, service))))
 }
@@ -88,10 +89,9 @@ pub(super) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
         #[serde(rename = "ContentHash")]
         hash: String,
     }
-    let (view, namespace) = (api.own_node(), params.namespace()?);
+    let watch = api.own_node().watch_instance(&params.namespace()?, &id);
     let current = || {
-        let service =
-            registered(&api, &view.get(), &namespace).iter().find(|it| it.service.id == id)?.service.clone();
+        let service = watch.get().iter().find(|it| is_shown(&api, it))?.service.clone();
         let hash = digest::digest(&digest::SHA256, &Answer::json(&service).body);
         Some(Hashed {
             service,
@@ -100,7 +100,7 @@ pub(super) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
     };
     let changed =
         |found: &Option<Hashed>| found.as_ref().is_none_or(|found| Some(&*found.hash) != params.text("hash"));
-    let found = api.park(&params, view.clone(), current, changed).await?;
+    let found = api.park(&params, watch.clone(), current, changed).await?;
     let found = found.ok_or_else(|| no_service(&id))?;
     Ok(([(HASH_HEADER, found.hash.clone())], Answer::json(&found)).into_response())
 }
@@ -137,13 +137,13 @@ pub(super) async fn maintain(api: Api, id: Option<Path<String>>, params: Params)
 }
 
 pub(super) async fn health_by_id(api: Api, Path(id): Path<String>, params: Params) -> Reply {
-    let instances = registered(&api, &api.own_node().get(), &params.namespace()?);
-    let instance = instances.iter().find(|it| it.service.id == id).ok_or_else(|| no_service(&id))?;
-    health(&params, instance.health(), &with_status(instance))
+    let instance = api.own_node().instance(&params.namespace()?, &id);
+    let instance = instance.filter(|it| is_shown(&api, it)).ok_or_else(|| no_service(&id))?;
+    health(&params, instance.health(), &with_status(&instance))
 }
 
 pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: Params) -> Reply {
-    let mut instances = registered(&api, &api.own_node().get(), &params.namespace()?);
+    let mut instances = registered(&api, &params.namespace()?);
     instances.retain(|it| it.service.name.as_str().eq_ignore_ascii_case(&name));
     let worst = instances.iter().map(|instance| instance.health()).max();
     let worst = worst.ok_or_else(|| error!(NotFound, "there is no service {}", Quoted(&name)))?;
@@ -151,9 +151,9 @@ pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: P
 }
 
 fn with_status(instance: &Instance) -> serde_json::Value {
-    let Instance { node, service, checks } = instance;
-    let own = checks.iter().filter(|check| !check.service_id.is_empty());
-    let checks = Vec::from_iter(own.map(|check| CheckItem::new(node, check, Some(service))));
+    let Instance { node, service, .. } = instance;
+    let checks =
+        Vec::from_iter(instance.own_checks().map(|check| CheckItem::new(node, check, Some(service))));
     json!({"AggregatedStatus": instance.health(), "Service": service, "Checks": checks})
 }
 
@@ -171,7 +171,7 @@ fn health(params: &Params, health: Health, details: &impl Serialize) -> Reply {
 }
 
 pub(super) async fn checks(api: Api, params: Params) -> Reply {
-    let (view, sieve) = (api.own_node().get(), params.filter(Listing::Checks)?);
+    let (view, sieve) = (api.all_on_own_node(), params.filter(Listing::Checks)?);
     let checks = view.iter().flat_map(|view| {
         let sees_node = api.rights.see_node(api.partition(), &view.node.name);
         let rights = &api.rights;

@@ -113,9 +113,8 @@ async fn instances(api: &Api, params: &Params, name: &str, mesh: bool, listing: 
     api.block(params, open, move |all| selection.instances(all, listing)).await
 }
 
-fn own_checks(Instance { node, service, checks }: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
-    let own = checks.iter().filter(|check| !check.service_id.is_empty());
-    own.map(move |check| CheckItem::new(node, check, Some(service)))
+fn own_checks(instance: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
+    instance.own_checks().map(|check| CheckItem::new(&instance.node, check, Some(&instance.service)))
 }
 
 /// The handlers that answer about one service, each through the `instances` of the module that they are in.

@@ -44,9 +44,8 @@ use crate::{
         clock,
         error::{Result, ensure, error},
         lifecycle::Lifecycle,
-        watch::Watch,
     },
-    catalog::{NodeView, StoredCatalog},
+    catalog::{LiveNode, NodeView, StoredCatalog},
     cluster::Inside,
     mesh::Mesh,
     model::Partition,
@@ -119,8 +118,12 @@ impl Api {
     }
 
     /// This node. Reading it starts no agent for the partition.
-    fn own_node(&self) -> Watch<Option<NodeView>> {
-        self.catalog.watch_node(self.partition(), &self.agents.node.name)
+    fn own_node(&self) -> LiveNode<'_> {
+        self.catalog.node(self.partition(), &self.agents.node.name)
+    }
+
+    fn all_on_own_node(&self) -> Arc<Option<NodeView>> {
+        self.catalog.watch_node(self.partition(), &self.agents.node.name).get()
     }
 
     fn agent(&self) -> Result<Arc<Agent>> {

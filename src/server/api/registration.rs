@@ -14,7 +14,6 @@ use super::{
 };
 use crate::{
     base::error::{Quoted, Result, ensure, error},
-    catalog::NodeView,
     model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, Weights, is_default},
     store::Writer,
 };
@@ -54,8 +53,7 @@ pub(super) struct Deregistration {
 pub(super) async fn register(api: Api, params: Params, body: Payload) -> Reply {
     let (api, request) = Registration::read(api, &params, &body)?;
     let namespace = request.namespace(&params)?;
-    let view = api.catalog.watch_node(api.partition(), &request.node);
-    let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace, &view.get());
+    let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace);
     api.rights.write_on_node(&api.catalog, (api.partition(), &request.node), plan).await?;
     json(&true)
 }
@@ -94,13 +92,7 @@ impl Registration {
         self.skip_node_update || self.node(api).is_ok_and(|node| *node == *stored)
     }
 
-    fn write(
-        &self,
-        api: &Api,
-        writer: &mut Writer<'_>,
-        namespace: &Namespace,
-        view: &Option<NodeView>,
-    ) -> Result<()> {
+    fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
         let (catalog, partition) = (&api.catalog, api.partition().clone());
         let kept = catalog.get_node(writer, &partition, &self.node)?.filter(|_| self.skip_node_update);
         let node = kept.map_or_else(|| self.node(api), Ok)?;
@@ -111,10 +103,10 @@ impl Registration {
             given.insert(id, Check { id: id.clone(), definition: None, ..check.clone() });
         }
         // A node has one check by each ID, so a service loses the one that is now given to another.
-        let losing = view.iter().flat_map(NodeView::checks).filter(|(check, owner)| {
-            given.contains_key(&check.id) && owner.is_some_and(|it| it.service.namespace == *namespace)
-        });
-        let owners = losing.map(|(check, _)| check).chain(given.values()).map(|check| &check.service_id);
+        let live = catalog.node(&partition, &self.node);
+        let mut losing = Vec::from_iter(given.keys().flat_map(|id| live.with_check(id)));
+        losing.retain(|it| it.service.namespace == *namespace);
+        let owners = losing.iter().map(|it| &it.service.id).chain(given.values().map(|it| &it.service_id));
         let services: BTreeSet<_> =
             owners.filter(|id| !id.is_empty()).chain(self.service.iter().map(|it| &it.id)).collect();
         ensure!(services.len() < Writer::MAX_RECORDS, TooLarge.at("Checks"), "are for too many services");
@@ -128,10 +120,10 @@ impl Registration {
             let service = service.ok_or_else(|| {
                 error!(Invalid, "there is no service {} on this node", Quoted(id)).at("Check.ServiceID")
             })?;
-            let unmentioned = |check: &&Check| !check.service_id.is_empty() && !given.contains_key(&check.id);
+            let unmentioned = |check: &&Check| !given.contains_key(&check.id);
             let own = given.values().filter(|check| check.service_id == *id);
             let mut checks: Vec<_> =
-                old.iter().flat_map(|old| &old.checks).filter(unmentioned).chain(own).cloned().collect();
+                old.iter().flat_map(Instance::own_checks).filter(unmentioned).chain(own).cloned().collect();
             checks.sort_by(|a, b| a.id.cmp(&b.id));
             catalog
                 .put_instance(writer, &Instance { node: node.clone(), service: service.clone(), checks })?;
@@ -171,16 +163,12 @@ pub(super) async fn deregister(api: Api, params: Params, body: Payload) -> Reply
     if service_id.is_some() || check_id.is_none() {
         api.agents.check_spared(&partition, &node, service_id.as_deref())?;
     }
-    let view = catalog.watch_node(&partition, &node);
     let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
         (Some(id), _) => catalog.delete_instance(writer, &key(&api, &node, &namespace, id)),
         (None, Some(id)) => {
-            let view = view.get();
-            let owner = Option::as_ref(&view).and_then(|view| view.check(id)?.1);
+            let owner = catalog.node(&partition, &node).check(id).and_then(|(_, owner)| Some(owner?.key()));
             let remove = |checks: &mut Vec<Check>| checks.retain(|check| check.id != *id);
-            catalog
-                .edit_checks(writer, (&partition, &node), owner.map(Instance::key).as_ref(), remove)
-                .map(drop)
+            catalog.edit_checks(writer, (&partition, &node), owner.as_ref(), remove).map(drop)
         }
         (None, None) => {
             catalog.delete_node(writer, &partition, &node);

@@ -1,5 +1,7 @@
 //! What each route needs of a token. A rule reads a request with the same functions as its handler.
 
+use std::sync::Arc;
+
 use super::{
     Api, Role, certificates, config, decisions, intentions,
     party::Party,
@@ -63,7 +65,7 @@ impl Asked<'_> {
             .map_err(|_| denied("the token may not write that service"))
     }
 
-    fn need_for_check(&self, owner: Option<&Instance>, node: Object<'_>) -> Result<()> {
+    fn need_for_check(&self, owner: Option<Arc<Instance>>, node: Object<'_>) -> Result<()> {
         owner.map_or_else(|| self.need(Write, node), |owner| self.need_to_change(&owner.service))
     }
 
@@ -77,10 +79,9 @@ impl Asked<'_> {
             return Ok(());
         }
         let node = if alias_node.is_empty() { &self.api.agents.node.name } else { alias_node };
-        let view = self.api.catalog.watch_node(&beside.partition, node).get();
+        let instance = self.api.catalog.node(&beside.partition, node).instance(&beside.namespace, id);
         // Until it is registered, its ID stands in for its name.
-        let name = Option::as_ref(&view).and_then(|view| view.instance(&beside.namespace, id));
-        let name = name.map_or(id.as_str(), |instance| instance.service.name.as_str());
+        let name = instance.as_ref().map_or(id.as_str(), |instance| instance.service.name.as_str());
         let followed = self.need(Read, Object::service(beside).named(name));
         followed.map_err(|_| denied("the token may not read the service that the alias follows"))
     }
@@ -169,21 +170,20 @@ pub(super) fn register_service(asked: &Asked<'_>) -> Result<()> {
     let api = asked.api.clone().narrowed(definition.partition())?;
     let (service, sidecar) =
         definition.or_in_partition(api.partition()).instances(&api.agents.node, || Ok(1))?;
-    let (view, own_id) = (api.own_node().get(), service.service.id.clone());
+    let (here, own_id) = (api.own_node(), service.service.id.clone());
     for Instance { service, checks, .. } in [Some(service), sidecar].iter().flatten() {
         api.rights.need_to_register(service)?;
         let definitions = checks.iter().filter_map(|check| check.definition.as_deref());
         let mut of_others = definitions.filter(|it| it.alias_service != own_id || !it.alias_node.is_empty());
         of_others.try_for_each(|check| asked.need_to_follow(&service.key(), check))?;
-        let mut replaced = view.iter().filter_map(|view| view.instance(&service.namespace, &service.id));
-        replaced.try_for_each(|old| asked.need_to_change(&old.service))?;
+        let replaced = here.instance(&service.namespace, &service.id);
+        replaced.iter().try_for_each(|old| asked.need_to_change(&old.service))?;
     }
     Ok(())
 }
 
 pub(super) fn own_service_write(asked: &Asked<'_>) -> Result<()> {
-    let (view, namespace) = (asked.api.own_node().get(), asked.params.namespace()?);
-    match Option::as_ref(&view).and_then(|view| view.instance(&namespace, asked.last())) {
+    match asked.api.own_node().instance(&asked.params.namespace()?, asked.last()) {
         Some(instance) => asked.need_to_change(&instance.service),
         None => asked.api.rights.need_some(Write, asked.whole(Resource::Service)),
     }
@@ -193,9 +193,7 @@ pub(super) fn register_check(asked: &Asked<'_>) -> Result<()> {
     let (check, namespace): (CheckDefinition, _) =
         (asked.content.json()?.strict()?, asked.params.namespace()?);
     asked.need_to_follow(&asked.params.service(OWN_SERVICE)?, &check)?;
-    match Option::as_ref(&asked.api.own_node().get())
-        .and_then(|view| view.instance(&namespace, &check.service_id))
-    {
+    match asked.api.own_node().instance(&namespace, &check.service_id) {
         Some(instance) => asked.need_to_change(&instance.service),
         None if check.service_id.is_empty() => own_node_write(asked),
         None => asked.api.rights.need_some(Write, asked.whole(Resource::Service)),
@@ -203,7 +201,7 @@ pub(super) fn register_check(asked: &Asked<'_>) -> Result<()> {
 }
 
 pub(super) fn own_check_write(asked: &Asked<'_>) -> Result<()> {
-    match Option::as_ref(&asked.api.own_node().get()).and_then(|view| view.check(asked.last())) {
+    match asked.api.own_node().check(asked.last()) {
         Some((_, owner)) => asked.need_for_check(owner, asked.own_node(Resource::Node)),
         None if asked.api.rights.is_workload(asked.api.partition()) => Ok(()),
         None => own_node_write(asked),
@@ -212,24 +210,23 @@ pub(super) fn own_check_write(asked: &Asked<'_>) -> Result<()> {
 
 pub(super) fn register_in_catalog(asked: &Asked<'_>) -> Result<()> {
     let (api, request) = Registration::read(asked.api.clone(), asked.params, &asked.content.json()?)?;
-    let (view, namespace) =
-        (api.catalog.watch_node(api.partition(), &request.node).get(), request.namespace(asked.params)?);
-    let (view, node) = (Option::as_ref(&view), Resource::Node.of(api.partition()).named(&request.node));
-    if !view.is_some_and(|view| request.leaves_alone(&api, &view.node)) {
+    let (live, namespace) =
+        (api.catalog.node(api.partition(), &request.node), request.namespace(asked.params)?);
+    let node = Resource::Node.of(api.partition()).named(&request.node);
+    if !live.get().is_some_and(|stored| request.leaves_alone(&api, &stored)) {
         asked.need(Write, node)?;
     }
     request.service.iter().try_for_each(|service| api.rights.need_to_register(service))?;
     let given = request.service.as_ref().map(|service| service.id.as_str());
     for id in request.all_checks().map(|check| check.service_id.as_str()).chain(given) {
-        match view.and_then(|view| view.instance(&namespace, id)) {
+        match live.instance(&namespace, id) {
             None if given == Some(id) => {}
-            owner => asked.need_for_check(owner.map(|owner| &**owner), node)?,
+            owner => asked.need_for_check(owner, node)?,
         }
     }
     // Reports and sessions name a check by its ID alone.
-    for taken in request
-        .all_checks()
-        .filter_map(|new| view?.check(if new.id.is_empty() { &new.name } else { &new.id }))
+    for taken in
+        request.all_checks().filter_map(|new| live.check(if new.id.is_empty() { &new.name } else { &new.id }))
     {
         asked.need_for_check(taken.1, node)?;
     }
@@ -240,12 +237,12 @@ pub(super) fn register_in_catalog(asked: &Asked<'_>) -> Result<()> {
 /// Whoever may write the node may remove anything from it.
 pub(super) fn deregister_in_catalog(asked: &Asked<'_>) -> Result<()> {
     let (api, request) = Deregistration::read(asked.api.clone(), &asked.content.json()?)?;
-    let (view, namespace) =
-        (api.catalog.watch_node(api.partition(), &request.node).get(), request.namespace(asked.params)?);
-    let owner = Option::as_ref(&view).and_then(|view| match (&request.service_id, &request.check_id) {
-        (Some(id), _) => view.instance(&namespace, id).map(|instance| &**instance),
-        (None, id) => view.check(id.as_ref()?)?.1,
-    });
+    let (live, namespace) =
+        (api.catalog.node(api.partition(), &request.node), request.namespace(asked.params)?);
+    let owner = match (&request.service_id, &request.check_id) {
+        (Some(id), _) => live.instance(&namespace, id),
+        (None, id) => id.as_ref().and_then(|id| live.check(id)?.1),
+    };
     match owner {
         Some(owner) if asked.need_to_change(&owner.service).is_ok() => Ok(()),
         _ => asked.need(Write, Resource::Node.of(api.partition()).named(&request.node)),

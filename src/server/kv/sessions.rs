@@ -1,6 +1,6 @@
 //! Sessions: how they begin, what ends them, and what then becomes of their keys.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,6 @@ use super::{
 };
 use crate::{
     base::error::{Quoted, Result, ensure, error},
-    catalog::NodeView,
     model::{Health, Partition, Period, is_default},
     server::members::LIVENESS_CHECK,
     store::{Record, Writer},
@@ -69,7 +68,7 @@ impl Kv {
     pub(in crate::server) async fn create_session(&self, space: &Space, session: Session) -> Result<String> {
         let session =
             Session { id: uuid::Uuid::new_v4().to_string(), partition: space.partition.clone(), ..session };
-        self.check_ties(&session, &mut HashMap::new())?;
+        self.check_ties(&session)?;
         self.catalog.replica.write(|writer| writer.put(&space.session_key(&session.id), &session)).await?;
         Ok(session.id)
     }
@@ -94,8 +93,8 @@ impl Kv {
 
     /// Ends the sessions whose node or checks have failed.
     pub(in crate::server) async fn end_failed_sessions(&self) -> Result<()> {
-        let (mut failed, mut nodes) = (self.table.sessions_under(SESSIONS), HashMap::new());
-        failed.retain(|(_, session)| session.ended || self.check_ties(session, &mut nodes).is_err());
+        let mut failed = self.table.sessions_under(SESSIONS);
+        failed.retain(|(_, session)| session.ended || self.check_ties(session).is_err());
         join_all(Vec::from_iter(failed.iter().map(|(key, _)| self.end(key, |_, _| Ok(true)))))
             .await
             .into_iter()
@@ -137,24 +136,16 @@ impl Kv {
         Ok(all.iter().filter_map(|(_, session)| deadline(session)).min())
     }
 
-    /// `nodes` keeps those that have been looked up.
-    fn check_ties(
-        &self,
-        session: &Session,
-        nodes: &mut HashMap<(Partition, String), Arc<Option<NodeView>>>,
-    ) -> Result<()> {
+    fn check_ties(&self, session: &Session) -> Result<()> {
         let is_server = self.members.is_live_server(&session.node);
         let mut ties = session.node_checks.iter().filter(|id| !is_server || *id != LIVENESS_CHECK).peekable();
         if is_server && ties.peek().is_none() {
             return Ok(());
         }
-        let view = nodes
-            .entry((session.partition.clone(), session.node.clone()))
-            .or_insert_with(|| self.catalog.watch_node(&session.partition, &session.node).get());
-        let view = Option::as_ref(view)
-            .ok_or_else(|| error!(Invalid, "there is no node {}", Quoted(&session.node)).at("Node"))?;
+        let node = self.catalog.node(&session.partition, &session.node);
+        ensure!(node.get().is_some(), Invalid.at("Node"), "there is no node {}", Quoted(&session.node));
         ties.try_for_each(|id| {
-            let (check, _) = view
+            let (check, _) = node
                 .check(id)
                 .ok_or_else(|| error!(Invalid, "the node has no check {}", Quoted(id)).at("Checks"))?;
             ensure!(check.status != Health::Critical, Invalid.at("Checks"), "{} is critical", Quoted(id));

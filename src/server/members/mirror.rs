@@ -104,9 +104,7 @@ impl Members {
             checks.retain(|check| !check.service_id.is_empty());
             let instance = Instance { node: node.clone(), service, checks };
             let old = stored.iter().find(|old| old.key() == instance.key());
-            let has_checks = |old: &Instance| {
-                old.checks.iter().filter(|it| !it.service_id.is_empty()).eq(&instance.checks)
-            };
+            let has_checks = |old: &Instance| old.own_checks().eq(&instance.checks);
             let is_defined = old.is_some_and(|old| old.service == instance.service);
             let put = async {
                 let service = &instance.service;

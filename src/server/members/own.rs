@@ -16,11 +16,9 @@ impl Members {
     /// its lease run out, so that a restart does not turn its services critical.
     pub(in crate::server) async fn attend(&self, node: &Arc<Node>) -> Result<()> {
         let (own, are_several) = (&self.own, self.servers.are_several());
-        let view = self.catalog.watch_node(&own.partition, &own.name).get();
-        let is_listed = Option::as_ref(&view).is_some_and(|view| {
-            view.instance(&Default::default(), OWN_SERVICE).is_some_and(|it| it.node == *node)
-                && view.check(LIVENESS_CHECK).map_or(!are_several, |(it, _)| it.status == Health::Passing)
-        });
+        let here = self.catalog.node(&own.partition, &own.name);
+        let is_listed = here.instance(&Default::default(), OWN_SERVICE).is_some_and(|it| it.node == *node)
+            && here.check(LIVENESS_CHECK).map_or(!are_several, |(it, _)| it.status == Health::Passing);
         let is_member = self.roll.member(&own.partition, &own.name).as_ref() == Some(own);
         if is_listed && is_member && (!are_several || self.renew(own).await?) {
             return Ok(());
