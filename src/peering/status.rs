@@ -41,6 +41,8 @@ pub struct Peering {
     /// The latest thing to go wrong. It stays after a recovery; `state` and `problems` say how it is now.
     pub last_error: Option<String>,
     /// When we last heard anything from the peer. After a restart it can be up to a minute early.
+    ///
+    /// A watch follows this and `last_send` with each heartbeat, and not with each message.
     pub last_receive: Option<SystemTime>,
     /// When its last heartbeat came.
     pub last_heartbeat: Option<SystemTime>,

@@ -135,9 +135,11 @@ impl Link {
         if !std::mem::replace(&mut self.answered, true) {
             tracing::info!(peer = %self.importer.key.name, "the peering stream is up");
         }
-        self.note(|activity| {
+        self.note_routine(|activity| {
+            let is_news = heartbeat || !activity.connected || activity.failed;
             (activity.connected, activity.failed, activity.last_receive) = (true, false, wall);
             activity.last_heartbeat = if heartbeat { wall } else { activity.last_heartbeat };
+            is_news
         });
         match action {
             Some(Action::Import(import)) => match self.importer.store(&import).await {
@@ -168,14 +170,15 @@ impl Link {
 
     fn on_send(&self, message: Message, names: &Arc<[String]>) -> pb::ReplicationMessage {
         if let Message::Response(response) = &message {
-            self.note(|activity| {
-                activity.last_send = Some(clock::now());
+            self.note_routine(|activity| {
+                let is_first = activity.last_send.replace(clock::now()).is_none();
                 if response.resource_url == ResourceType::List.url() {
                     activity.exported = names.clone();
                 } else if response.resource_url == ResourceType::Bundle.url() {
                     let sent = response.resource.as_ref().map(|resource| resource.value.clone());
                     (activity.roots_sent, activity.roots_acknowledged) = (sent.unwrap_or_default(), false);
                 }
+                is_first || response.resource_url != ResourceType::Service.url()
             });
         }
         message.into()
@@ -212,6 +215,10 @@ impl Link {
 
     fn note(&self, change: impl FnOnce(&mut Activity)) {
         self.importer.engine.table.note(&self.importer.key, &self.importer.id, change);
+    }
+
+    fn note_routine(&self, change: impl FnOnce(&mut Activity) -> bool) {
+        self.importer.engine.table.note_routine(&self.importer.key, &self.importer.id, change);
     }
 }
 

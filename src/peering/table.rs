@@ -114,7 +114,10 @@ impl PeeringTable {
     }
 
     pub(super) fn watch_statuses(&self, partition: &Partition) -> Watch<Vec<Peering>> {
+        let mut batch = Batch::default();
         let State { rows, statuses, .. } = &mut *self.state.lock();
+        // Times may have moved since the other watchers were last told.
+        statuses.refresh(partition, &mut batch, || rows.statuses(partition));
         statuses.watch(partition.clone(), &self.freshness, || rows.statuses(partition))
     }
 
@@ -140,10 +143,25 @@ impl PeeringTable {
 
     /// Changes the activity of the peering `id`, unless another has taken its name.
     pub(super) fn note(&self, key: &PeeringKey, id: &str, change: impl FnOnce(&mut Activity)) {
+        self.note_routine(key, id, |activity| {
+            change(activity);
+            true
+        });
+    }
+
+    /// [`note`](Self::note) for what comes with every message. Telling the watchers costs in proportion to the
+    /// peers, so that is done only if `change` says that it is news.
+    pub(super) fn note_routine(
+        &self,
+        key: &PeeringKey,
+        id: &str,
+        change: impl FnOnce(&mut Activity) -> bool,
+    ) {
         let mut batch = Batch::default();
         let State { rows, statuses, .. } = &mut *self.state.lock();
-        if let Some(row) = rows.0.get_mut(key).filter(|row| row.record.id == id) {
-            change(&mut row.activity);
+        if let Some(row) = rows.0.get_mut(key).filter(|row| row.record.id == id)
+            && change(&mut row.activity)
+        {
             self.news.send_replace(());
             if !self.is_shared {
                 row.update_freshness();

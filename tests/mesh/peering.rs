@@ -307,3 +307,16 @@ async fn a_shutdown_and_a_restart_are_reported_in_plain_words() {
         assert!(restarted.last_error.unwrap().contains("has not connected since"));
     }
 }
+
+#[tokio::test]
+async fn a_status_has_the_time_of_the_last_message_even_while_another_is_watched() {
+    let (east, west) = peered().await;
+    let _watched = west.peerings().list().await.unwrap();
+    share(&east, "db", "west").await;
+    for ports in [&[1][..], &[1, 2]] {
+        let before = status(&west, "east").await.last_receive;
+        east.catalog().register(instance("db", ports.len() as u16)).await.unwrap();
+        ports_become(&west, Target::peer("east", "db"), ports).await;
+        assert!(status(&west, "east").await.last_receive > before);
+    }
+}
