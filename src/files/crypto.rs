@@ -26,12 +26,12 @@ use crate::{
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     let mut provider = aws_lc_rs::default_provider();
-    // AES-128-GCM and X25519 first, as with Envoy, whatever rustls features another crate turns on. Two ends that
-    // both know X25519MLKEM768 still agree on that.
+    // In this order whatever rustls features another crate turns on. AES-128-GCM is Envoy's choice too. A hello
+    // with the hybrid key share also offers its X25519 half, so no server has to ask for another.
     provider
         .cipher_suites
         .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));
-    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519MLKEM768);
     Arc::new(provider)
 });
 

@@ -109,3 +109,32 @@ async fn both_ends_of_a_rustls_connection_get_a_permit() {
     web.shutdown(Duration::ZERO).await;
     assert!(outbound.revocation().is_some());
 }
+
+#[cfg(feature = "rustls_0_23")]
+#[tokio::test]
+async fn a_handshake_needs_no_second_hello_whether_or_not_the_server_is_post_quantum() {
+    use std::sync::Arc;
+
+    use meshpact::rustls_0_23::{client_config, server_config_for_requests};
+    use rustls::{HandshakeKind, NamedGroup, ServerConfig, crypto::aws_lc_rs};
+    use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+    let east = get_only().await;
+    let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
+    let (client, name) = client_config(&web, &web.resolve("api").await.unwrap().get()[0]).unwrap();
+    let ours = server_config_for_requests(&api).unwrap();
+    let mut provider = aws_lc_rs::default_provider();
+    provider.kx_groups = vec![aws_lc_rs::kx_group::X25519];
+    let classic = ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
+    let classic = classic.unwrap().with_no_client_auth().with_cert_resolver(ours.cert_resolver.clone());
+
+    for (server, group) in [(ours, NamedGroup::X25519MLKEM768), (classic, NamedGroup::X25519)] {
+        let (near, far) = duplex(8192);
+        let connecting = TlsConnector::from(Arc::new(client.clone())).connect(name.clone(), near);
+        let (stream, _) =
+            tokio::try_join!(connecting, TlsAcceptor::from(Arc::new(server)).accept(far)).unwrap();
+        let session = stream.get_ref().1;
+        assert_eq!(session.handshake_kind(), Some(HandshakeKind::Full));
+        assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), group);
+    }
+}
