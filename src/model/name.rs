@@ -1,13 +1,10 @@
 //! Names, checked once when they are made. None can hold `/` or `*`, so none can be spelt so as to
-//! reach another's key.
+//! reach another's key. Most are short enough to be held inline, so a look-up follows no pointer.
 
-use std::{
-    fmt,
-    str::FromStr,
-    sync::{Arc, LazyLock},
-};
+use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use smol_str::{SmolStr, StrExt};
 
 use crate::base::error::{Error, Quoted, Result, ensure, error};
 
@@ -18,7 +15,7 @@ macro_rules! name {
     ($(#[$doc:meta])* $visibility:vis $name:ident, $what:literal, $check:expr, fold = $fold:literal) => {
         $(#[$doc])*
         #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        $visibility struct $name(Arc<str>);
+        $visibility struct $name(SmolStr);
 
         impl $name {
             /// The name as text.
@@ -32,7 +29,7 @@ macro_rules! name {
             type Err = Error;
 
             fn from_str(text: &str) -> Result<Self> {
-                let name: Arc<str> = if $fold { text.to_ascii_lowercase().into() } else { text.into() };
+                let name = if $fold { text.to_ascii_lowercase_smolstr() } else { text.into() };
                 match $check(&name) {
                     Ok(()) => Ok(Self(name)),
                     Err(rule) => Err(error!(Invalid, "{} is not a valid {}: {rule}", Quoted(text), $what)),
@@ -83,8 +80,7 @@ macro_rules! defaultable {
     ($name:ident) => {
         impl Default for $name {
             fn default() -> Self {
-                static DEFAULT: LazyLock<$name> = LazyLock::new(|| $name("default".into()));
-                DEFAULT.clone()
+                const { Self(SmolStr::new_inline("default")) }
             }
         }
 
@@ -153,7 +149,7 @@ impl ServiceName {
     /// The spelling under which catalogs and TLS server names compare.
     pub(crate) fn folded(&self) -> Self {
         match self.0.bytes().any(|byte| byte.is_ascii_uppercase()) {
-            true => Self(self.0.to_ascii_lowercase().into()),
+            true => Self(self.0.to_ascii_lowercase_smolstr()),
             false => self.clone(),
         }
     }

@@ -26,6 +26,10 @@ use meshpact::{Error, ErrorKind, Files, Result};
 
 use self::args::{Cli, Command};
 
+/// A proxied request makes dozens of small allocations.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let Cli { command, client } = Cli::read();
     let (level, threads, access_log) = match &command {
