@@ -1,7 +1,7 @@
 //! The answers that a proxy gives itself.
 
 use http::{
-    HeaderMap, HeaderValue, Response, StatusCode,
+    HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
     header::{CONTENT_LENGTH, CONTENT_TYPE},
 };
 use percent_encoding::{CONTROLS, utf8_percent_encode};
@@ -9,16 +9,18 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 /// Envoy's words too.
 pub(crate) const DENIAL: &str = "RBAC: access denied";
 
+pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+
 /// Whether the head of `response` is that of a [`DENIAL`], and not of some 403 of the application's.
 pub(crate) fn is_denial<B>(response: &Response<B>) -> bool {
-    let header = |name: &str| response.headers().get(name)?.to_str().ok();
+    let header = |name: HeaderName| response.headers().get(name)?.to_str().ok();
     match response.status() {
         StatusCode::FORBIDDEN => {
-            header(CONTENT_TYPE.as_str()) == Some("text/plain")
-                && header(CONTENT_LENGTH.as_str()).and_then(|length| length.parse().ok())
-                    == Some(DENIAL.len())
+            header(CONTENT_TYPE) == Some("text/plain")
+                && header(CONTENT_LENGTH).and_then(|length| length.parse().ok()) == Some(DENIAL.len())
         }
-        _ => header("grpc-message") == Some(DENIAL),
+        _ => header(GRPC_MESSAGE) == Some(DENIAL),
     }
 }
 
@@ -53,8 +55,8 @@ impl Dialect {
                 };
                 const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%');
                 let message = HeaderValue::try_from(utf8_percent_encode(text.as_ref(), ESCAPED).to_string());
-                headers.insert("grpc-status", code.into());
-                message.into_iter().for_each(|message| _ = headers.insert("grpc-message", message));
+                headers.insert(GRPC_STATUS, code.into());
+                message.into_iter().for_each(|message| _ = headers.insert(GRPC_MESSAGE, message));
                 (StatusCode::OK, T::default(), "application/grpc")
             }
         };

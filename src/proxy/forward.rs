@@ -1,8 +1,11 @@
 //! Passing an HTTP request on, and its answer back.
 
+use std::sync::Arc;
+
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version,
     header::{CONNECTION, CONTENT_LENGTH, TE, TRANSFER_ENCODING, UPGRADE},
+    request::Parts,
 };
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -25,10 +28,9 @@ use crate::{
 #[derive(Clone)]
 pub(super) struct Forwarder {
     pub(super) workload: Workload,
-    pub(super) next: NextHop,
+    pub(super) next: Arc<NextHop>,
 }
 
-#[derive(Clone)]
 pub(super) enum NextHop {
     /// From the mesh to a sidecar's application.
     Application(Watch<Option<Behind>>),
@@ -45,46 +47,61 @@ pub(super) struct Behind {
 }
 
 impl HttpService for Forwarder {
-    async fn respond(self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        let dialect = Dialect::of(request.headers());
-        Ok(self.forward(request).await.unwrap_or_else(|Unanswered { error, unreached }| {
-            tracing::debug!(service = %self.workload.service(), %error, "a request could not be passed on");
-            let (status, summary) = match error.kind() {
-                ErrorKind::Invalid => (StatusCode::BAD_REQUEST, "malformed request"),
-                ErrorKind::TooLarge => {
-                    (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the headers are too large")
-                }
-                ErrorKind::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "the service did not answer in time"),
-                _ => (StatusCode::SERVICE_UNAVAILABLE, "the service cannot be reached"),
-            };
-            // Only our own application is told about our addresses and configuration.
-            let is_ours = matches!(self.next, NextHop::Upstream(..));
-            let mut response =
-                dialect.reply(status, if is_ours { error.to_string() } else { summary.into() });
-            if let Some(unreached) = unreached {
-                response.extensions_mut().insert::<Unreached>(unreached);
-            }
-            response
-        }))
-    }
-}
-
-impl Forwarder {
-    async fn forward(&self, mut request: Request<Body>) -> Result<Response<Body>, Unanswered> {
-        if request.method() == Method::CONNECT {
-            return Ok(Dialect::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on"));
-        }
+    fn respond(self, mut request: Request<Body>) -> impl Future<Output = Result<Response<Body>, BoxError>> {
         // Any other protocol, h2c above all, would carry requests past the intentions.
         let is_websocket =
             request.version() == Version::HTTP_11 && has_token(request.headers(), UPGRADE, "websocket");
         let near = is_websocket.then(|| hyper::upgrade::on(&mut request));
-        let takes_trailers = has_token(request.headers(), TE, "trailers");
-        end_hop(request.headers_mut(), is_websocket);
-        request.headers_mut().extend(takes_trailers.then_some((TE, HeaderValue::from_static("trailers"))));
-        let caller = std::mem::take(request.extensions_mut()).remove::<Caller>();
-        *request.version_mut() = Version::HTTP_11;
+        // The head stays here and is lent, since each `async fn` that took it would hold two more copies.
+        let (dialect, (mut head, body)) = (Dialect::of(request.headers()), request.into_parts());
+        async move {
+            let outcome = self.forward(&mut head, body, near).await;
+            Ok(outcome.unwrap_or_else(|unanswered| self.apologise(unanswered, dialect)))
+        }
+    }
+}
 
-        let mut response = self.send(request, caller).await?;
+impl Forwarder {
+    pub(super) fn new(workload: Workload, next: NextHop) -> Self {
+        Self { workload, next: Arc::new(next) }
+    }
+
+    fn apologise(&self, Unanswered { error, unreached }: Unanswered, dialect: Dialect) -> Response<Body> {
+        tracing::debug!(service = %self.workload.service(), %error, "a request could not be passed on");
+        let (status, summary) = match error.kind() {
+            ErrorKind::Invalid => (StatusCode::BAD_REQUEST, "malformed request"),
+            ErrorKind::TooLarge => (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the headers are too large"),
+            ErrorKind::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "the service did not answer in time"),
+            _ => (StatusCode::SERVICE_UNAVAILABLE, "the service cannot be reached"),
+        };
+        // Only our own application is told about our addresses and configuration.
+        let is_ours = matches!(*self.next, NextHop::Upstream(..));
+        let mut response = dialect.reply(status, if is_ours { error.to_string() } else { summary.into() });
+        if let Some(unreached) = unreached {
+            response.extensions_mut().insert::<Unreached>(unreached);
+        }
+        response
+    }
+
+    /// `near` is given if a WebSocket is asked for.
+    async fn forward(
+        &self,
+        head: &mut Parts,
+        body: Body,
+        near: Option<OnUpgrade>,
+    ) -> Result<Response<Body>, Unanswered> {
+        if head.method == Method::CONNECT {
+            return Ok(Dialect::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on"));
+        }
+        let takes_trailers = has_token(&head.headers, TE, "trailers");
+        end_hop(&mut head.headers, near.is_some());
+        if takes_trailers {
+            head.headers.insert(TE, HeaderValue::from_static("trailers"));
+        }
+        let caller = std::mem::take(&mut head.extensions).remove::<Caller>();
+        head.version = Version::HTTP_11;
+
+        let mut response = self.send(head, body, caller).await?;
         let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switches {
             let near = near.filter(|_| has_token(response.headers(), UPGRADE, "websocket"));
@@ -99,33 +116,34 @@ impl Forwarder {
 
     async fn send(
         &self,
-        mut request: Request<Body>,
+        head: &mut Parts,
+        body: Body,
         caller: Option<Caller>,
     ) -> Result<Response<Body>, Unanswered> {
         let workload = &self.workload;
-        let (target, passing_on) = match &self.next {
+        let (target, passing_on) = match &*self.next {
             NextHop::Application(behind) => {
                 let behind = behind.get();
                 let behind =
                     Option::as_ref(&behind).ok_or_else(|| error!(Unavailable, "this service has no port"))?;
                 if let Some(caller) = caller.as_ref().filter(|_| behind.learns_callers) {
-                    request.headers_mut().insert(FORWARDED_CLIENT_CERT, caller.introduced_by(workload.id())?);
+                    head.headers.insert(FORWARDED_CLIENT_CERT, caller.introduced_by(workload.id())?);
                 }
-                return behind.application.send(workload, request).await;
+                return behind.application.send(workload, head, body).await;
             }
             NextHop::Upstream(target, protocol) => {
                 if matches!(protocol, Protocol::Http2 | Protocol::Grpc) {
-                    *request.version_mut() = Version::HTTP_2;
+                    head.version = Version::HTTP_2;
                 }
-                request.headers_mut().remove(FORWARDED_CLIENT_CERT);
+                head.headers.remove(FORWARDED_CLIENT_CERT);
                 (target, None)
             }
             NextHop::Export(target, naming) => {
-                request.headers_mut().insert(FORWARDED_CLIENT_CERT, naming.clone());
+                head.headers.insert(FORWARDED_CLIENT_CERT, naming.clone());
                 (target, caller.as_ref().map(Caller::key))
             }
         };
-        Ok(workload.http_client().send(passing_on, target, request).await?)
+        Ok(workload.http_client().send(passing_on, target, head, body).await?)
     }
 
     fn join(&self, near: OnUpgrade, far: OnUpgrade) {

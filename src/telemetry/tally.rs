@@ -13,7 +13,7 @@ use tracing::{Level, Span};
 use super::{Observer, meters::Meter};
 use crate::base::{
     error::{Error, ErrorKind},
-    reply::is_denial,
+    reply::{GRPC_STATUS, is_denial},
 };
 
 /// The `tracing` target of the access log.
@@ -229,7 +229,7 @@ impl RequestTally {
     }
 
     pub(crate) fn answered<B>(mut self, response: &Response<B>) {
-        let grpc_status = response.headers().get("grpc-status");
+        let grpc_status = response.headers().get(GRPC_STATUS);
         self.outcome = match self.meter.series.observer {
             Observer::Source | Observer::Gateway if is_denial(response) => Outcome::Denied,
             _ if response.status().is_server_error() => Outcome::Error,

@@ -10,7 +10,8 @@ use tokio_rustls::LazyConfigAcceptor;
 use super::{
     Caller, InboundStream, Sources, Workload, forwarded,
     http::SERVED_PROTOCOLS,
-    stream::{Guarded, Tls, Transport},
+    stream::{Guarded, Tls},
+    transport::Transport,
 };
 use crate::{
     base::{

@@ -7,6 +7,7 @@ use tokio::net::{TcpListener, ToSocketAddrs};
 use super::{
     HttpService, InboundStream, Workload,
     inbound::{Authenticated, Purpose},
+    transport::transport,
 };
 use crate::{
     base::{
@@ -125,7 +126,7 @@ impl Listener {
         if let Some(admission) = &mut self.admission {
             let handshake = |socket| {
                 let (workload, for_http) = (self.workload.clone(), for_http());
-                async move { workload.authenticate(Box::new(socket), for_http).await }
+                async move { workload.authenticate(transport(socket), for_http).await }
             };
             tokio::select! {
                 biased;

@@ -9,6 +9,7 @@ mod outbound;
 #[cfg(feature = "rustls_0_23")]
 pub mod rustls_0_23;
 mod stream;
+mod transport;
 mod upstream;
 
 use std::{fmt, sync::Arc, time::Duration};

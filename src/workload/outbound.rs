@@ -14,7 +14,8 @@ use tracing::Instrument;
 use super::{
     OutboundStream, Sources, Workload,
     http::{MULTIPLEXED, Pool},
-    stream::{Guarded, Tls, Transport},
+    stream::{Guarded, Tls},
+    transport::{Transport, transport},
     upstream::Upstreams,
 };
 use crate::{
@@ -160,7 +161,7 @@ impl Workload {
             let endpoint = &dialed.endpoint;
             let dialing = async {
                 let socket = endpoint.dial(connect_timeout).await?;
-                outbound.handshake(Box::new(socket), endpoint, offered).await.context(endpoint.address())
+                outbound.handshake(transport(socket), endpoint, offered).await.context(endpoint.address())
             };
             match timeout {
                 Some(timeout) => {

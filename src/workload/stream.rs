@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsStream;
 
-use super::{Caller, Hold};
+use super::{Caller, Hold, transport::Transport};
 use crate::{
     base::{
         capacity::Place,
@@ -48,11 +48,6 @@ pub struct OutboundStream {
     pub(super) multiplexes: bool,
     pub(super) _load: Option<Load>,
 }
-
-/// Any stream that TLS can run over.
-pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
 pub(super) type Tls = TlsStream<Box<dyn Transport>>;
 

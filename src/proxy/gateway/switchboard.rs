@@ -205,7 +205,7 @@ impl Switchboard {
         connection.tally =
             Some(ConnectionTally::new(self.meters.of(Observer::Gateway, caller.key(), service)));
         connection.condition = Some(permit);
-        Ok(Admitted::Requests(connection, Forwarder { workload, next }))
+        Ok(Admitted::Requests(connection, Forwarder::new(workload, next)))
     }
 
     async fn dial(&self, passage: &Passage) -> Result<(TcpStream, Option<Load>)> {

@@ -65,7 +65,7 @@ impl Inbound {
                 Application::new(&owner, settings.address.clone()?, settings.protocol, timeouts);
             Some(Behind { application, learns_callers: !settings.hides_callers })
         });
-        let forwarder = Forwarder { workload: workload.clone(), next: NextHop::Application(behind) };
+        let forwarder = Forwarder::new(workload.clone(), NextHop::Application(behind));
         Ok(Self { settings, forwarder, dialer: parts.dialer.clone() })
     }
 
@@ -79,7 +79,7 @@ impl Inbound {
     async fn sweep(&self) {
         loop {
             tokio::time::sleep(SWEEP_INTERVAL).await;
-            if let NextHop::Application(behind) = &self.forwarder.next
+            if let NextHop::Application(behind) = &*self.forwarder.next
                 && let Some(behind) = &*behind.get()
             {
                 behind.application.close_old_connections();

@@ -3,6 +3,7 @@
 use http::{
     HeaderMap, HeaderValue, Method, Request, Uri, Version,
     header::{CONTENT_LENGTH, COOKIE, HOST, TRANSFER_ENCODING},
+    request::Parts,
     uri::{Authority, PathAndQuery, Scheme},
 };
 use http_body::Body as _;
@@ -11,8 +12,7 @@ use super::Body;
 use crate::base::error::{Quoted, Result, ensure, error};
 
 /// `users` parses as a host without a path, and would be sent as `/`.
-pub(super) fn check_path(request: &Request<Body>) -> Result<()> {
-    let (method, uri) = (request.method(), request.uri());
+pub(super) fn check_path(Parts { method, uri, .. }: &Parts) -> Result<()> {
     let needs_none = method == Method::CONNECT || (method == Method::OPTIONS && uri.path() == "*");
     ensure!(
         needs_none || uri.path().starts_with('/'),

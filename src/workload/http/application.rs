@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{Request, Response};
+use http::{Response, request::Parts};
 
 use super::{Body, Pool, Unanswered, call::Call};
 use crate::{
@@ -32,10 +32,10 @@ impl Application {
     pub(crate) async fn send(
         &self,
         workload: &Workload,
-        request: Request<Body>,
+        head: &mut Parts,
+        body: Body,
     ) -> Result<Response<Body>, Unanswered> {
-        let ((head, body), default_host) = (request.into_parts(), self.0.service.name.as_str());
-        Call { workload, branch: &self.0, default_host, plain: true }
+        Call { workload, branch: &self.0, default_host: self.0.service.name.as_str(), plain: true }
             .make(head, body, workload.hold(), &mut None)
             .await
     }

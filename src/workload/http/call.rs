@@ -1,6 +1,6 @@
 //! One request on its way out: the route's edits, then attempts until one stands.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use http::{Request, Response, Version, header::UPGRADE, request::Parts};
 use hyper::body::Incoming;
@@ -19,7 +19,7 @@ use crate::{
     base::error::{Error, Result, ResultExt, error},
     model::{Protocol, ServiceKey},
     routing::{Backend, Branch},
-    workload::{Hold, Workload, stream::Transport},
+    workload::{Hold, Workload, transport::transport},
 };
 
 pub(super) struct Call<'a> {
@@ -42,7 +42,7 @@ impl<'a> Call<'a> {
     /// `taker` is set to the service of the last endpoint that the request went to.
     pub(super) async fn make(
         &self,
-        mut head: Parts,
+        head: &mut Parts,
         body: Body,
         hold: Hold,
         taker: &mut Option<&'a ServiceKey>,
@@ -54,12 +54,12 @@ impl<'a> Call<'a> {
             rewrite_prefix(&mut head.uri, prefix, replacement)?;
         }
         leg.request_headers.iter().try_for_each(|edit| edit.apply(&mut head.headers))?;
-        check_request_size(&head, self.default_host)?;
+        check_request_size(head, self.default_host)?;
         let payload = Payload::new(body);
         let deadlines = Deadlines::new(self.branch, &payload);
         let (mut retries, mut avoid) = (Retries::new(&route.destination, &head.method), None);
         loop {
-            let attempt = |backend| self.attempt(backend, &head, &payload, &deadlines);
+            let attempt = |backend| self.attempt(backend, head, &payload, &deadlines);
             let turn = self.branch.first_success(avoid, attempt).await;
             *taker = turn.as_ref().ok().and_then(|(_, backend)| backend.endpoint.service.as_deref());
             let pause = match turn {
@@ -89,7 +89,7 @@ impl<'a> Call<'a> {
                 }
             };
             if !pause.is_zero() {
-                deadlines.before_answer(None, tokio::time::sleep(pause)).await.context(service)?;
+                deadlines.before_answer(None, Box::pin(tokio::time::sleep(pause))).await.context(service)?;
             }
         }
     }
@@ -103,18 +103,25 @@ impl<'a> Call<'a> {
         payload: &Payload,
         deadlines: &Deadlines,
     ) -> Result<Turn> {
-        let lease = match deadlines.before_answer(None, self.lease(backend, head)).await {
-            Ok(lease) => lease?,
-            Err(late) => return Ok(Turn::Final(late)),
+        let wire = self.wire(backend, head);
+        let lease = match backend.pool.reuse(wire) {
+            Some(lease) => lease,
+            None => match deadlines.before_answer(None, Box::pin(self.open(backend, wire))).await {
+                Ok(lease) => lease?,
+                Err(late) => return Ok(Turn::Final(late)),
+            },
         };
         let ongoing = Ongoing { _hold: None, _slot: lease.slot(), _load: self.branch.load_on(backend) };
-        let (reused, is_ours) = (lease.reused, lease.is_ours());
-        let mut request = Request::from_parts(head.clone(), payload.body());
-        if let Err(invalid) = address(&mut request, self.default_host, lease.is_http2()) {
-            return Ok(Turn::Final(invalid));
-        }
-        let mut outcome = match deadlines.before_answer(self.patience(backend), lease.send(request)).await {
-            Ok(outcome) => outcome.map_err(|error| Failure::new(&error, reused)),
+        let is_ours = lease.is_ours();
+        let sending = pin!({
+            let mut request = Request::from_parts(head.clone(), payload.body());
+            if let Err(invalid) = address(&mut request, self.default_host, lease.is_http2()) {
+                return Ok(Turn::Final(invalid));
+            }
+            lease.send(request)
+        });
+        let mut outcome = match deadlines.before_answer(self.patience(backend), sending).await {
+            Ok(outcome) => outcome,
             Err(late) => {
                 if !payload.is_at_fault() {
                     // Its connections may lead nowhere, and would take long to notice.
@@ -146,17 +153,13 @@ impl<'a> Call<'a> {
         applies.then(|| self.workload.limits().response_timeout)
     }
 
-    async fn lease(&self, backend: &Arc<Backend<Pool>>, head: &Parts) -> Result<Lease> {
-        let wire = match backend.endpoint.protocol() {
+    fn wire(&self, backend: &Backend<Pool>, head: &Parts) -> Wire {
+        match backend.endpoint.protocol() {
             _ if head.headers.contains_key(UPGRADE) => Wire::Http1,
             Protocol::Http2 | Protocol::Grpc => Wire::Http2,
             _ if head.version == Version::HTTP_2 => Wire::Http2,
             Protocol::Http if !self.plain && head.uri.path().starts_with('/') => Wire::Negotiated,
             Protocol::Http | Protocol::Tcp => Wire::Http1,
-        };
-        match backend.pool.reuse(wire) {
-            Some(lease) => Ok(lease),
-            None => Box::pin(self.open(backend, wire)).await,
         }
     }
 
@@ -165,7 +168,7 @@ impl<'a> Call<'a> {
         let usual = timeout.unwrap_or(workload.limits().connect_timeout);
         let dial = async {
             if self.plain {
-                return Ok((Box::new(backend.endpoint.dial(usual).await?) as Box<dyn Transport>, false));
+                return Ok((transport(backend.endpoint.dial(usual).await?), false));
             }
             let stream = workload.dial(backend, wire.offered(), timeout).await?;
             let multiplexes = stream.multiplexes;

@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, request::Parts};
 use tracing::Instrument;
 
 use super::{Body, address::check_path, call::Call};
@@ -56,7 +56,8 @@ impl HttpClient {
         B: http_body::Body<Data = Bytes> + Send + 'static,
         B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
-        self.send(None, &target.into(), request.map(Body::wrap)).await
+        let (mut head, body) = request.into_parts();
+        self.send(None, &target.into(), &mut head, Body::wrap(body)).await
     }
 
     /// A tower service that sends every request to `target`.
@@ -69,10 +70,11 @@ impl HttpClient {
         &self,
         passing_on: Option<&ServiceKey>,
         target: &Target,
-        request: Request<Body>,
+        head: &mut Parts,
+        body: Body,
     ) -> Result<Response<Body>> {
-        check_path(&request)?;
-        let (workload, hold, (head, body)) = (&self.0, self.0.hold(), request.into_parts());
+        check_path(head)?;
+        let (workload, hold) = (&self.0, self.0.hold());
         let upstream = workload.0.outbound.upstreams.get(target)?;
         let (observer, source) =
             passing_on.map_or((Observer::Source, workload.service()), |it| (Observer::Gateway, it));
@@ -116,7 +118,8 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (Self { client, target }, request) = (self.clone(), request.map(Body::wrap));
-        Box::pin(async move { client.send(None, &target, request).await })
+        let (Self { client, target }, (mut head, body)) =
+            (self.clone(), request.map(Body::wrap).into_parts());
+        Box::pin(async move { client.send(None, &target, &mut head, body).await })
     }
 }

@@ -25,14 +25,21 @@ use super::{
 };
 use crate::{
     base::{
+        BoxError, BoxFuture,
         error::{Error, ErrorKind, Result},
         reply::Dialect,
     },
-    workload::stream::{TUNNELS_PER_CONNECTION, Transport},
+    workload::{
+        stream::TUNNELS_PER_CONNECTION,
+        transport::{Transport, transport},
+    },
 };
 
 /// For the head of a request, and so also between requests.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Boxed, since hyper and tokio each move it several times.
+pub(super) type Answer = BoxFuture<'static, Response<Body>>;
 
 /// What a connection has been asked, from which to tell when it should take no more requests.
 #[derive(Default)]
@@ -61,14 +68,13 @@ impl Usage {
 
 /// Tells HTTP/2 from HTTP/1.1 by the first bytes, since Consul's proxies give ALPN no meaning.
 /// After `closing`, requests in progress finish and no more are taken.
-pub(super) async fn serve<F>(
-    stream: impl Transport + 'static,
-    closing: impl Future<Output = ()>,
-    handle: impl Fn(Request<Incoming>) -> F + Send + 'static,
-) -> Result<()>
-where
-    F: Future<Output = Response<Body>> + Send + 'static,
-{
+///
+/// Not generic, so that a program holds one copy of the HTTP server however many services it has.
+pub(super) async fn serve(
+    stream: Box<dyn Transport>,
+    closing: BoxFuture<'_, ()>,
+    handle: Box<dyn Fn(Request<Body>) -> Answer + Send>,
+) -> Result<()> {
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
     // Pings end the connection of a caller who does not even answer being told to go.
@@ -88,7 +94,7 @@ where
         noted.note(request.method());
         let (is_connect, tunnelled) = (request.method() == Method::CONNECT, tunnelled.clone());
         let (is_http2, dialect) = (request.version() == Version::HTTP_2, Dialect::of(request.headers()));
-        handle(request).map(move |mut response| {
+        handle(request.map(Body::wrap)).map(move |mut response| {
             Unreached::write(&mut response);
             if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[]) {
                 tracing::warn!(%error, "an answer cannot be sent");
@@ -119,12 +125,12 @@ where
 
 /// Serves a sidecar's own application, which shows no certificate and needs no permission.
 pub(crate) async fn serve_plain(socket: TcpStream, service: impl HttpService) -> Result<()> {
-    serve(socket, std::future::pending(), move |request| answer(service.clone(), request.map(Body::wrap)))
-        .await
+    let handle = move |request| -> Answer { Box::pin(service.clone().respond(request).map(or_failure)) };
+    serve(transport(socket), Box::pin(std::future::pending()), Box::new(handle)).await
 }
 
-pub(super) async fn answer(service: impl HttpService, request: Request<Body>) -> Response<Body> {
-    service.respond(request).await.unwrap_or_else(|error| {
+pub(super) fn or_failure(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {
+    outcome.unwrap_or_else(|error| {
         tracing::warn!(%error, "the service failed to answer");
         let mut response = Response::new(Body::empty());
         *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;

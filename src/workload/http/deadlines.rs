@@ -47,7 +47,7 @@ impl Deadlines {
     pub(super) async fn before_answer<T>(
         &self,
         patience: Option<Duration>,
-        work: impl Future<Output = T>,
+        work: impl Future<Output = T> + Unpin,
     ) -> Result<T> {
         tokio::select! {
             biased;

@@ -9,23 +9,24 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
+use futures_util::{FutureExt, TryFutureExt};
 use http::{Request, Response};
 use hyper::{
     body::Incoming,
-    client::conn::{TrySendError, http1, http2},
+    client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Body, CONNECTION_WINDOW, MAX_HEADER_BYTES, MULTIPLEXED, STREAM_WINDOW};
+use super::{Body, CONNECTION_WINDOW, MAX_HEADER_BYTES, MULTIPLEXED, STREAM_WINDOW, retry::Failure};
 use crate::{
     base::{
         error::{Error, ErrorKind, Result},
         lifecycle::Lifecycle,
     },
     model::HostPort,
-    workload::stream::Transport,
+    workload::transport::Transport,
 };
 
 /// Shorter than a server's own, so that it is we who close.
@@ -79,7 +80,7 @@ pub(super) enum Wire {
 pub(super) struct Lease {
     sender: Sender,
     /// A connection from the pool may turn out to have been closed meanwhile.
-    pub(super) reused: bool,
+    reused: bool,
 }
 
 enum Sender {
@@ -199,33 +200,32 @@ impl Lease {
         }
     }
 
-    /// An error hands the request back if none of it was sent.
-    pub(super) async fn send(
+    pub(super) fn send(
         self,
         request: Request<Body>,
-    ) -> Result<Response<Incoming>, TrySendError<Request<Body>>> {
-        let (mut connection, idle) = match self.sender {
+    ) -> impl Future<Output = Result<Response<Incoming>, Failure>> {
+        let failed = move |error| Failure::new(&error, self.reused);
+        match self.sender {
             Sender::Http2(slot) => {
-                let mut sender = slot.sender.clone();
-                drop(slot);
-                return sender.try_send_request(request).await;
+                slot.sender.clone().try_send_request(request).map_err(failed).left_future()
             }
-            Sender::Http1(connection, idle) => (connection, idle),
-        };
-        let response = connection.sender.try_send_request(request).await?;
-        if connection.sender.is_ready() {
-            connection.put_back(&idle);
-        } else {
-            // It is ready again when both bodies have passed, and ends with the connection's task.
-            tokio::spawn(
-                async move { _ = connection.sender.ready().await.map(|()| connection.put_back(&idle)) },
-            );
+            Sender::Http1(mut connection, idle) => {
+                let sending = connection.sender.try_send_request(request).map_err(failed);
+                sending.inspect_ok(|_| connection.put_back_when_ready(idle)).right_future()
+            }
         }
-        Ok(response)
     }
 }
 
 impl Exclusive {
+    fn put_back_when_ready(mut self, idle: Weak<Idle>) {
+        if self.sender.is_ready() {
+            return self.put_back(&idle);
+        }
+        // It is ready again when both bodies have passed, and ends with the connection's task.
+        tokio::spawn(async move { _ = self.sender.ready().await.map(|()| self.put_back(&idle)) });
+    }
+
     fn put_back(self, idle: &Weak<Idle>) {
         let Some(idle) = idle.upgrade() else { return };
         let (mut idle, now) = (idle.lock(), Instant::now());

@@ -10,6 +10,7 @@ use crate::{
     base::{
         clock,
         error::{Error, ErrorKind},
+        reply::GRPC_STATUS,
     },
     model::config::router::{Destination, RetryOn},
 };
@@ -134,5 +135,5 @@ pub(super) fn is_server_error(response: &Response<Incoming>) -> bool {
 
 /// Only a status that comes without a message is in the head, and only that can still be retried.
 fn has_grpc_status(response: &Response<Incoming>, code: &str) -> bool {
-    response.headers().get("grpc-status").is_some_and(|status| status == code)
+    response.headers().get(GRPC_STATUS).is_some_and(|status| status == code)
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{Method, Request, Response, Version};
-use hyper::body::Incoming;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::Notify,
@@ -14,13 +13,14 @@ use tracing::{Instrument, Span};
 
 use super::{
     Body,
-    connection::{answer, opens_a_tunnel, serve},
+    connection::{Answer, opens_a_tunnel, or_failure, serve},
 };
 use crate::{
     base::{
         BoxError, clock,
         error::{Error, Result},
         lifecycle::Phase,
+        ready,
         reply::Dialect,
         watch::Permit,
     },
@@ -33,8 +33,7 @@ use crate::{
 };
 
 /// Any cloneable tower service from `Request<Body>` to a response, such as an axum router or a
-/// tonic server. It is
-/// implemented for all of them, and only shortens the bounds.
+/// tonic server. It is implemented for all of them, and only shortens the bounds.
 pub trait HttpService: Clone + Send + 'static {
     #[doc(hidden)]
     fn respond(self, request: Request<Body>)
@@ -86,17 +85,15 @@ impl Workload {
         &self,
         connection: Authenticated,
         service: impl HttpService,
-        closing: impl Future<Output = ()>,
+        closing: impl Future<Output = ()> + Send,
     ) -> Result<()> {
         let stream = match self.permit(&connection.caller, Purpose::Requests) {
             Ok(permit) => self.open(connection, permit),
             Err(denial) => return Box::pin(self.refuse(connection, denial)).await,
         };
         let (workload, caller, closer) = (self.clone(), stream.caller.clone(), stream.io.closer());
-        serve(stream, closing, move |request| {
-            workload.handle(&caller, closer.clone(), service.clone(), request)
-        })
-        .await
+        let handle = move |request| workload.handle(&caller, closer.clone(), service.clone(), request);
+        serve(Box::new(stream), Box::pin(closing), Box::new(handle)).await
     }
 
     /// Answers one request with a 403, which tells a client more than a closed connection does.
@@ -107,7 +104,7 @@ impl Workload {
         let (answered, workload, caller) = (asked.clone(), self.clone(), connection.caller.clone());
         let mut stream = self.open(connection, permit);
         stream.io.tally.iter_mut().for_each(|tally| tally.turn_away(&denial));
-        let answering = serve(stream, answered.notified(), move |request| {
+        let handle = move |request: Request<Body>| {
             asked.notify_one();
             workload
                 .request_from(&caller, &request)
@@ -119,37 +116,37 @@ impl Workload {
                     .headers_mut()
                     .insert(http::header::CONNECTION, http::HeaderValue::from_static("close"));
             }
-            std::future::ready(response)
-        });
+            ready(response)
+        };
+        let answering = serve(Box::new(stream), Box::pin(answered.notified()), Box::new(handle));
         _ = clock::within(self.limits().handshake_timeout, "refusing", answering).await;
         Err(denial)
     }
 
-    fn handle<S: HttpService>(
+    fn handle(
         &self,
         caller: &Caller,
         closer: Closer,
-        service: S,
-        request: Request<Incoming>,
-    ) -> impl Future<Output = Response<Body>> + Send + use<S> {
-        let mut request = request.map(Body::wrap);
-        let decided = self.decide(caller, &mut request).inspect_err(
-            |refusal| tracing::info!(service = %self.0.service, error = %refusal, "request refused"),
-        );
-        let tally = decided.as_ref().ok().and_then(|(_, tally)| tally.as_ref());
-        let span = tally.map_or_else(Span::none, |tally| tally.span(request.method(), request.uri()));
+        service: impl HttpService,
+        mut request: Request<Body>,
+    ) -> Answer {
+        let (permit, tally) = match self.decide(caller, &mut request) {
+            Ok(admitted) => admitted,
+            Err(refusal) => {
+                tracing::info!(service = %self.0.service, error = %refusal, "request refused");
+                return ready(refusal.to_response());
+            }
+        };
+        let span =
+            tally.as_ref().map_or_else(Span::none, |tally| tally.span(request.method(), request.uri()));
         let is_connect = request.method() == Method::CONNECT;
         let is_shared = caller.is_gateway() && request.version() == Version::HTTP_2 && !is_connect;
         let answering = async move {
-            let (permit, tally) = match decided {
-                Ok(admitted) => admitted,
-                Err(refusal) => return refusal.to_response(),
-            };
             let response = if is_shared {
                 Box::pin(answer_until_revoked(service, request, permit)).await
             } else {
                 closer.clone().close_on_revocation(&permit);
-                let response = answer(service, request).await;
+                let response = or_failure(service.respond(request).await);
                 if opens_a_tunnel(is_connect, &response) {
                     closer.keep(permit.clone());
                 }
@@ -158,7 +155,7 @@ impl Workload {
             tally.into_iter().for_each(|tally| tally.answered(&response));
             response
         };
-        answering.instrument(span)
+        Box::pin(answering.instrument(span))
     }
 }
 
@@ -177,6 +174,6 @@ async fn answer_until_revoked(
     tokio::select! {
         biased;
         reason = permit.revoked() => Refusal::from(reason).in_dialect(dialect).to_response(),
-        response = answer(service, request.map(revocable)) => response.map(revocable),
+        outcome = service.respond(request.map(revocable)) => or_failure(outcome).map(revocable),
     }
 }
