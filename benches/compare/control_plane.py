@@ -1,5 +1,6 @@
 """A server alone on its core, with services of 100 instances on 1,000 nodes."""
 
+import itertools
 import json
 import statistics
 import time
@@ -63,4 +64,22 @@ def queries(mesh: Mesh, instances: int) -> Figures:
     measure("kv", lambda: wrk(mesh.http_port, seconds, "/v1/kv/bench"))
     measure("dns", lambda: dns_queries(mesh.dns_port, "svc-0", seconds / 2))
     measure("health", lambda: wrk(mesh.http_port, seconds, health))
+    return figures
+
+
+def one_node(mesh: Mesh) -> Figures:
+    """What a registration costs through the agent routes, with 10,000 and then 100,000 already on the node."""
+    server, numbers, figures = mesh.start_server(MEASURED_CORE), itertools.count(), Figures()
+
+    def register(count: int) -> None:
+        for number in itertools.islice(numbers, count):
+            service = {"ID": f"instance-{number}", "Name": f"svc-{number // 100}", "Port": 20000}
+            check = {"TTL": "1h", "Status": "passing"}
+            mesh.call("PUT", "/v1/agent/service/register", service | {"Check": check})
+
+    for name, more in (("10k", 10_000), ("100k", 85_000)):
+        register(more)
+        meter = CpuMeter([server])
+        register(5000)
+        figures[f"register_at_{name}_cpu_us"] = meter.seconds() * 1e6 / 5000
     return figures

@@ -37,8 +37,10 @@ WORKLOADS: dict[str, tuple[Callable[[Any], Figures], Sequence[type[Contender]]]]
     "memory": (data_plane.memory, TCP),
     "server": (lambda it: control_plane.queries(it, 10_000), [Meshpact, Consul]),
     "large-server": (lambda it: control_plane.queries(it, 100_000), [Meshpact]),
+    "one-node": (control_plane.one_node, [Meshpact]),
     "decisions": (lambda it: scenario(it, MEASURED_CORE, "decisions"), [Meshpact]),
-    "peer": (lambda it: scenario(it, ALL_CORES, "health", 100), [Meshpact]),
-    "large-peer": (lambda it: scenario(it, ALL_CORES, "health", 1000), [Meshpact]),
+    "peer": (lambda it: scenario(it, ALL_CORES, "health", 100, 0), [Meshpact]),
+    "frozen-peer": (lambda it: scenario(it, ALL_CORES, "health", 100, 1), [Meshpact]),
+    "large-peer": (lambda it: scenario(it, ALL_CORES, "health", 1000, 0), [Meshpact]),
     "hub": (hub, [Meshpact]),
 }

@@ -1,6 +1,6 @@
 //! How long a change takes to reach peers. They are whole clusters in this process, with their state in memory.
 
-use std::time::Instant;
+use std::{sync::mpsc, time::Instant};
 
 use futures_util::future::try_join_all;
 use meshpact::{
@@ -9,6 +9,7 @@ use meshpact::{
     parts::ConfigChange,
 };
 use serde_json::json;
+use tokio::{runtime::Builder, sync::oneshot};
 
 use crate::{Outcome, registrar::Registrar};
 
@@ -20,14 +21,17 @@ const HUB_PEERS: usize = 100;
 const SHARES: usize = 10;
 const REGISTRARS: usize = 8;
 
-/// One exporter with this many services, and one peer that imports them all.
-pub async fn health(services: usize) -> Outcome {
+/// One exporter with this many services, and one peer that imports them all. So do `frozen` more, which then
+/// read nothing.
+pub async fn health(services: usize, frozen: usize) -> Outcome {
     let (hub, peer) = (Cluster::builder("hub").start().await?, Cluster::builder("peer-0").start().await?);
     for instance in instances(services) {
         hub.catalog().register(instance?).await?;
     }
-    export(&hub, services, |_| vec![0]).await?;
+    export(&hub, services, |_| (0..=frozen).collect()).await?;
     join(&hub, 0, &peer, 0..services).await?;
+    let _until_dropped =
+        try_join_all((1..=frozen).map(|number| join_and_freeze(&hub, number, services))).await?;
     let mut delays = Vec::new();
     for change in 0..1000 {
         let register = async |instance| Ok(hub.catalog().register(instance).await.map(drop)?);
@@ -99,6 +103,20 @@ async fn join(hub: &Mesh, number: usize, peer: &Mesh, services: impl Iterator<It
         instances.wait_for(|all| all.len() == INSTANCES_PER_SERVICE).await;
     }
     Ok(())
+}
+
+/// Joins on a thread of its own, and blocks that for as long as the result is kept.
+async fn join_and_freeze(hub: &Mesh, number: usize, services: usize) -> Outcome<mpsc::Sender<()>> {
+    let (runtime, hub) = (Builder::new_current_thread().enable_all().build()?, hub.clone());
+    let ((joined, joining), (thaw, frozen)) = (oneshot::channel(), mpsc::channel());
+    std::thread::spawn(move || {
+        runtime.block_on(async {
+            let peer = Cluster::builder(&format!("peer-{number}")).start().await?;
+            _ = joined.send(join(&hub, number, &peer, 0..services).await);
+            Outcome::Ok(frozen.recv()?)
+        })
+    });
+    joining.await?.map(|()| thaw)
 }
 
 /// Milliseconds from registering an instance as critical until all `importers` show it so.
