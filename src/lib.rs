@@ -78,6 +78,10 @@ mod remote;
 #[cfg(feature = "server")]
 mod server;
 
+#[cfg(all(fuzzing, feature = "server"))]
+#[doc(hidden)]
+pub mod fuzzing;
+
 #[cfg(feature = "remote")]
 pub use self::remote::{Archive, KvEntry, KvHandle, Remote, RemoteBuilder, acl};
 #[cfg(feature = "server")]

@@ -12,6 +12,9 @@ use super::{
     limits::Limits,
 };
 
+/// A burst overflows tokio's 128, and each caller that is dropped waits a second to try again.
+const BACKLOG: i32 = 4096;
+
 /// A listener that runs a bounded number of handshakes side by side and yields their results.
 #[derive(Debug)]
 pub(crate) struct Admission<T> {
@@ -27,7 +30,7 @@ impl<T: Send + 'static> Admission<T> {
             listener,
             handshakes: JoinSet::new(),
             oldest_first: VecDeque::new(),
-            limit: limits.max_handshakes.max(1),
+            limit: limits.max_handshakes.min(open_file_limit() / 8).max(1),
         }
     }
 
@@ -123,10 +126,12 @@ async fn pause_after(error: &io::Error) {
     tokio::time::sleep(Duration::from_millis(50)).await;
 }
 
-/// `socket`, once its client has sent something. That stands in for a handshake where there is none.
-#[cfg(feature = "server")]
-pub(crate) async fn first_byte(socket: TcpStream) -> Result<TcpStream> {
-    socket.peek(&mut [0]).await.map(|_| socket).map_err(|cause| error!(Unavailable, "{cause}"))
+fn open_file_limit() -> usize {
+    #[cfg(unix)]
+    if let Ok((soft, _)) = rlimit::Resource::NOFILE.get() {
+        return soft.try_into().unwrap_or(usize::MAX);
+    }
+    usize::MAX
 }
 
 /// Binds `address` and reports where that turned out to be.
@@ -141,7 +146,10 @@ pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, So
     let mut failure = error!(Unavailable, "the host to listen on has no address");
     for candidate in Vec::from_iter(candidates?) {
         match TcpListener::bind(candidate).await {
-            Ok(listener) => return local_address(&listener).map(|bound| (listener, bound)),
+            Ok(listener) => {
+                _ = socket2::SockRef::from(&listener).listen(BACKLOG);
+                return local_address(&listener).map(|bound| (listener, bound));
+            }
             Err(cause) => failure = error!(Unavailable, "cannot listen on {candidate}: {cause}"),
         }
     }

@@ -23,6 +23,11 @@ impl Capacity {
         Self { free: Arc::new(limits.max_connections.into()), limit: limits.max_connections }
     }
 
+    #[cfg(feature = "server")]
+    pub(crate) fn free(&self) -> usize {
+        self.free.load(Relaxed)
+    }
+
     pub(crate) fn take(&self) -> Result<Place> {
         let limit = self.limit;
         let free = self.free.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1));

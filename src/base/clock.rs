@@ -6,6 +6,9 @@ use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
 use super::error::{Result, error};
 
+/// As good as for ever, and still safe to add to an `Instant`.
+pub(crate) const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
 /// The wall clock, moved by as much as tokio's clock has been moved.
 ///
 /// That is nothing in production. Under `tokio::time::pause` it makes certificates and tokens age

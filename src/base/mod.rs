@@ -7,6 +7,7 @@ pub(crate) mod error;
 pub(crate) mod lifecycle;
 pub(crate) mod limits;
 pub(crate) mod reply;
+pub(crate) mod rewound;
 pub(crate) mod secret;
 pub(crate) mod watch;
 

@@ -27,9 +27,12 @@ impl Secret {
 
     /// What to store in order to recognise this secret without being able to reveal it.
     pub(crate) fn digest(&self) -> Self {
-        let hash = digest::digest(&digest::SHA256, self.0.as_bytes());
-        Self::new(hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+        Self::new(sha256_hex(self.0.as_bytes()))
     }
+}
+
+pub(crate) fn sha256_hex(bytes: &[u8]) -> String {
+    digest::digest(&digest::SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl PartialEq for Secret {

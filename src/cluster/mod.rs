@@ -30,6 +30,17 @@ pub(crate) const AGENT_KEY: &str = "agent/memory";
 ///
 /// It runs on the host's tokio runtime, and dereferences to the [`Mesh`] through which it is used.
 /// Clones are cheap. Dropping the last of them, and of its workloads, ends every task.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> meshpact::Result<()> {
+/// use meshpact::{Cluster, model::Instance};
+///
+/// let east = Cluster::builder("east").start().await?;
+/// east.catalog().register(Instance::new("db", "10.0.0.7:5432")?).await?;
+/// assert_eq!(east.catalog().instances("db").await?.get().len(), 1);
+/// east.shutdown(std::time::Duration::from_secs(5)).await;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Cluster {
     mesh: Mesh,

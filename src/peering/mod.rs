@@ -9,6 +9,8 @@ mod activity;
 mod dialer;
 mod engine;
 mod exporter;
+#[cfg(all(fuzzing, feature = "server"))]
+pub(crate) mod fuzzing;
 mod gateways;
 mod import_table;
 mod importer;

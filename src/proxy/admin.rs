@@ -17,6 +17,8 @@ use crate::base::{
 };
 use crate::telemetry::{METRICS_CONTENT_TYPE, Metrics};
 
+const MAX_HEAD_BYTES: usize = 16 << 10;
+
 /// Serves `/ready` and `/metrics` for a [`Sidecar`](crate::Sidecar) or a [`Gateway`](crate::Gateway),
 /// until it is dropped. `/ready` is a 503 from the moment that the proxy begins to drain.
 #[derive(Debug)]
@@ -65,7 +67,11 @@ async fn serve(socket: TcpStream, readiness: Watch<bool>, metrics: Metrics) -> R
     let service = service_fn(|request| {
         std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &readiness, &metrics)))
     });
-    _ = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service).await;
+    _ = http1::Builder::new()
+        .keep_alive(false)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .serve_connection(TokioIo::new(socket), service)
+        .await;
     Ok(())
 }
 

@@ -20,7 +20,7 @@ use crate::{
     },
     model::{Protocol, target::Target},
     workload::{
-        Application, Body, Caller, FORWARDED_CLIENT_CERT, HttpService, Unanswered, Unreached, Workload,
+        Application, Body, Caller, FORWARDED_CLIENT_CERT, Respond, Unanswered, Unreached, Workload,
         remove_hop_by_hop,
     },
 };
@@ -46,7 +46,7 @@ pub(super) struct Behind {
     pub(super) learns_callers: bool,
 }
 
-impl HttpService for Forwarder {
+impl Respond for Forwarder {
     fn respond(self, mut request: Request<Body>) -> impl Future<Output = Result<Response<Body>, BoxError>> {
         // Any other protocol, h2c above all, would carry requests past the intentions.
         let is_websocket =

@@ -7,6 +7,8 @@ mod gateway;
 mod relay;
 mod sidecar;
 
+#[cfg(all(fuzzing, feature = "server"))]
+pub(crate) use self::gateway::client_hello::read_server_name;
 pub use self::{
     admin::Admin,
     gateway::{Gateway, GatewayBuilder},

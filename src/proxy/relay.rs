@@ -24,6 +24,30 @@ const BUFFERS_PER_TURN: usize = 8;
 /// When one side stops sending, that is passed on, and the other may go on until it has been silent
 /// for [`half_close_timeout`](Limits::half_close_timeout). Buffers grow with the volume, and an idle
 /// connection holds none.
+///
+/// A proxy with its own listener, which takes each of its clients to `db`:
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # use tokio::{io::AsyncWriteExt, net::{TcpListener, TcpStream}};
+/// # let mesh = meshpact::Cluster::builder("east").start().await?;
+/// # mesh.intentions().allow("web", "db").await?;
+/// # let mut db = mesh.workload("db").await?.listen("127.0.0.1:0").await?;
+/// # tokio::spawn(async move {
+/// #     let mut stream = db.accept().await?;
+/// #     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
+/// #     stream.write_all(b"hello").await?;
+/// #     stream.shutdown().await
+/// # });
+/// # let listener = TcpListener::bind("127.0.0.1:0").await?;
+/// # let mut client = TcpStream::connect(listener.local_addr()?).await?;
+/// # client.shutdown().await?;
+/// let web = mesh.workload("web").await?;
+/// let (socket, _) = listener.accept().await?;
+/// let (sent, received) = meshpact::relay(socket, web.connect("db").await?, web.limits()).await?;
+/// # assert_eq!((sent, received), (0, 5));
+/// # Ok(()) }
+/// ```
 pub async fn relay(
     mut a: impl AsyncRead + AsyncWrite + Unpin,
     mut b: impl AsyncRead + AsyncWrite + Unpin,

@@ -8,11 +8,13 @@
 
 use std::{collections::HashMap, fmt, io::Read};
 
-use aws_lc_rs::digest;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::base::error::{Error, Result, ensure, error};
+use crate::base::{
+    error::{Error, Result, ensure, error},
+    secret::sha256_hex,
+};
 
 const META: &str = "meta.json";
 const STATE: &str = "state.bin";
@@ -69,7 +71,7 @@ pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
     let meta = Meta { version: 1, id: format!("1-{index}"), index, term: 1, size: state.len() as u64 };
     let pack = || {
         let meta = serde_json::to_vec(&meta)?;
-        let sums = format!("{}  {META}\n{}  {STATE}\n", sha256(&meta), sha256(state));
+        let sums = format!("{}  {META}\n{}  {STATE}\n", sha256_hex(&meta), sha256_hex(state));
         let mut tar =
             tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
         for (name, content) in [(META, meta.as_slice()), (STATE, state), (SUMS, sums.as_bytes())] {
@@ -122,16 +124,12 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
     let mut take = |name| files.remove(name).ok_or_else(|| damaged(format_args!("it lacks {name}")));
     let (meta, state, sums) = (take(META)?, take(STATE)?, take(SUMS)?);
     for (name, content) in [(META, &meta), (STATE, &state)] {
-        let line = format!("{}  {name}", sha256(content));
+        let line = format!("{}  {name}", sha256_hex(content));
         if !String::from_utf8_lossy(&sums).lines().any(|listed| listed == line) {
             return Err(damaged(format_args!("{name} does not match its checksum")));
         }
     }
     Ok((serde_json::from_slice::<Meta>(&meta).map_err(unreadable)?.index, state.into()))
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    digest::digest(&digest::SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn damaged(cause: impl fmt::Display) -> Error {

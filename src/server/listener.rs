@@ -6,32 +6,48 @@ use axum::{Router, response::IntoResponse};
 use http::{HeaderValue, header::CONNECTION};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    net::{TcpListener, TcpStream},
+};
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::either::Either;
 use tower_service::Service;
 
-use super::{api::Failure, guard::Guard};
+use super::{
+    api::Failure,
+    crowd::{Crowd, Seat},
+    guard::Guard,
+};
 use crate::{
     base::{
         admission::{self, Admission},
-        capacity::Capacity,
         clock,
-        error::{Result, error},
+        error::{Result, ensure, error},
         lifecycle::{Lifecycle, Phase},
         limits::Limits,
+        rewound::Rewound,
     },
     identity::tls,
 };
 
-/// For the head of a request, and so also between requests.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_HEAD_BYTES: usize = 64 << 10;
+/// The first byte from a client that mistakes this port for one with TLS.
+const TLS_HANDSHAKE: u8 = 22;
 /// A busy client sends its next request within this, and is told with the answer to close. Closing under
 /// it could cross a write on its way, and the client could not know whether to send that again.
 const LINGER: Duration = Duration::from_millis(500);
 
-type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+type Stream = Rewound<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
+
+/// What all connections share.
+struct Front {
+    guard: Arc<Guard>,
+    router: Router,
+    idle_timeout: Duration,
+    linger: Option<Duration>,
+    lifecycle: Lifecycle,
+}
 
 /// With `lingers`, a drain leaves clients time to move to another server without a failed request.
 pub(super) fn serve(
@@ -44,16 +60,17 @@ pub(super) fn serve(
 ) {
     let (mut admission, timeout, tasks) =
         (Admission::new(socket, limits), limits.handshake_timeout, lifecycle.clone());
-    let (capacity, linger, busy) = (Capacity::new(limits), lingers.then_some(LINGER), lifecycle.busy());
+    let (crowd, linger, busy) = (Crowd::new(limits), lingers.then_some(LINGER), lifecycle.busy());
+    let idle_timeout = limits.idle_timeout.min(clock::FOR_EVER);
+    let front = Arc::new(Front { guard, router, idle_timeout, linger, lifecycle: lifecycle.clone() });
     lifecycle.spawn(async move {
-        let handshake = |socket| clock::within(timeout, "the handshake", open(socket, tls.clone()));
+        let handshake = |socket| clock::within(timeout, "the first request", open(socket, tls.clone()));
         let welcome = |(stream, local)| {
-            let Ok(place) = capacity.take() else { return };
-            let (conversation, busy) =
-                (converse(stream, local, guard.clone(), router.clone(), linger, tasks.clone()), tasks.busy());
+            let Some(seat) = crowd.seat() else { return };
+            let (front, busy) = (front.clone(), tasks.busy());
             tasks.spawn(async move {
-                conversation.await;
-                drop((place, busy));
+                converse(&front, stream, local, seat).await;
+                drop(busy);
             });
         };
         let accepting = async {
@@ -74,24 +91,33 @@ pub(super) fn serve(
 
 async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(Stream, IpAddr)> {
     let local = socket.local_addr().map_err(|cause| error!(Unavailable, "{cause}"))?.ip();
-    let stream = match acceptor {
+    let mut io = match acceptor {
         Some(acceptor) => Either::Right(Box::new(
             acceptor.accept(socket).await.map_err(|error| tls::handshake_error(&error))?,
         )),
-        None => Either::Left(admission::first_byte(socket).await?),
+        None => Either::Left(socket),
     };
-    Ok((stream, local))
+    Ok((Rewound { seen: first_head(&mut io).await?.into(), io, _held: () }, local))
 }
 
-async fn converse(
-    stream: Stream,
-    local: IpAddr,
-    guard: Arc<Guard>,
-    router: Router,
-    linger: Option<Duration>,
-    lifecycle: Lifecycle,
-) {
-    let phase = lifecycle.phase().clone();
+/// Reads until hyper has enough to answer, so that a slow client is bounded as a handshake is.
+async fn first_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
+    let mut seen = Vec::with_capacity(512);
+    loop {
+        let start = seen.len().saturating_sub(2);
+        let read = io.read_buf(&mut seen).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
+        ensure!(read > 0, Unavailable, "closed before a request");
+        let has_ended =
+            [&b"\n\r\n"[..], b"\n\n"].iter().any(|end| memchr::memmem::find(&seen[start..], end).is_some());
+        if has_ended || seen.first() == Some(&TLS_HANDSHAKE) || seen.len() >= MAX_HEAD_BYTES {
+            return Ok(seen);
+        }
+    }
+}
+
+async fn converse(front: &Front, stream: Stream, local: IpAddr, seat: Seat) {
+    let Front { guard, router, idle_timeout, linger, lifecycle } = front;
+    let phase = lifecycle.phase();
     let service = service_fn(move |request| {
         let (admitted, mut router, phase) = (guard.check(&request, local), router.clone(), phase.clone());
         async move {
@@ -106,12 +132,18 @@ async fn converse(
         }
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
+    builder.timer(TokioTimer::new()).header_read_timeout(*idle_timeout).max_buf_size(MAX_HEAD_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     let closing = async {
         lifecycle.reached(Phase::Draining).await;
         if let Some(linger) = linger {
-            tokio::time::sleep(linger).await;
+            tokio::time::sleep(*linger).await;
+        }
+    };
+    let closing = async {
+        tokio::select! {
+            () = closing => {}
+            () = seat.wanted() => {}
         }
     };
     tokio::select! {

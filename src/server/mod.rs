@@ -3,7 +3,10 @@
 mod acl;
 mod agent;
 mod api;
+mod crowd;
 mod dns;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod guard;
 mod kv;
 mod listener;

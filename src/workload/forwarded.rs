@@ -1,12 +1,14 @@
 //! `x-forwarded-client-cert`: how a proxy that has ended a caller's TLS says who that was.
 
-use aws_lc_rs::digest;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Caller;
 use crate::{
-    base::error::{Error, ErrorKind, Result, ensure, error},
+    base::{
+        error::{Error, ErrorKind, Result, ensure, error},
+        secret::sha256_hex,
+    },
     identity::certificate,
     model::SpiffeId,
 };
@@ -20,8 +22,7 @@ impl Caller {
         const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
         let leaf = self.verified().and_then(|verified| verified.leaf());
         let leaf = leaf.ok_or_else(|| error!(Internal, "{self} has shown no certificate"))?;
-        let hash: String =
-            digest::digest(&digest::SHA256, leaf).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let hash = sha256_hex(leaf);
         let pem = certificate::to_pem(leaf);
         header(format!(
             "By={gateway};Hash={hash};Cert=\"{}\";URI={}",

@@ -14,6 +14,8 @@ mod upstream;
 
 use std::{fmt, sync::Arc, time::Duration};
 
+#[cfg(all(fuzzing, feature = "server"))]
+pub(crate) use self::http::framing::Unambiguous;
 pub use self::{
     caller::Caller,
     http::{Body, Channel, HttpClient, HttpService},
@@ -22,7 +24,7 @@ pub use self::{
 };
 pub(crate) use self::{
     forwarded::FORWARDED_CLIENT_CERT,
-    http::{Application, Unanswered, Unreached, remove_hop_by_hop, serve_plain},
+    http::{Application, Respond, Unanswered, Unreached, remove_hop_by_hop, serve_plain},
     inbound::Authenticated,
     upstream::{SWEEP_INTERVAL, Upstreams},
 };

@@ -27,12 +27,9 @@ use crate::{
     routing::{self, Branch, Endpoint, Followed, Home, Link, Load, Origins, PeerFacts, Table, Vantage},
 };
 
-const MAX_UPSTREAMS: usize = 4096;
 pub(crate) const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// An upstream is forgotten after ten minutes without a call.
 const MAX_IDLE_SWEEPS: u8 = 20;
-/// As good as for ever, and still safe to add to an `Instant`.
-const MAX_DISCOVERY: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How long a call that has already failed may wait to learn why.
 const MAX_DIAGNOSIS: Duration = Duration::from_secs(1);
 
@@ -43,6 +40,7 @@ pub(crate) struct Upstreams {
     vantage: Vantage,
     peerings: Arc<dyn Peerings>,
     connect_timeout: Duration,
+    max_known: usize,
 }
 
 pub(super) struct Upstream {
@@ -75,6 +73,7 @@ impl Upstreams {
             vantage,
             peerings: parts.peerings.clone(),
             connect_timeout: parts.limits.connect_timeout,
+            max_known: parts.limits.max_upstreams,
         });
         let swept = upstreams.clone();
         lifecycle.spawn(async move {
@@ -120,7 +119,7 @@ impl Upstreams {
             table: Box::new(Followed::new(&self.origins, move |reads, earlier| {
                 Table::compile(reads, (&home, &vantage), (&service, &hints), earlier)
             })),
-            discovering_until: Instant::now() + discovery.min(MAX_DISCOVERY),
+            discovering_until: Instant::now() + discovery.min(clock::FOR_EVER),
             home: self.home.partition.clone(),
             idle_sweeps: 0.into(),
             is_kept: false.into(),
@@ -134,7 +133,7 @@ impl Upstreams {
         let mut winner = upstream.clone();
         self.known.rcu(|known| {
             let mut known = foldhash::HashMap::clone(known);
-            if known.len() >= MAX_UPSTREAMS {
+            if known.len() >= self.max_known {
                 let idlest =
                     known.iter().max_by_key(|(_, upstream)| upstream.idle_sweeps.load(Ordering::Relaxed));
                 idlest.map(|(target, _)| target.clone()).and_then(|target| known.remove(&target));

@@ -115,3 +115,29 @@ async fn connections_beyond_the_limit_are_closed() {
     drop(first);
     eventually(async || answered().await.is_ok()).await;
 }
+
+#[tokio::test]
+async fn bodies_and_waiting_queries_are_held_to_their_settings() {
+    let small = limits(|it| (it.max_request_bytes, it.max_waiting_queries) = (1000, 1));
+    let api = Api::of(builder("east").limits(small)).await;
+    api.call("PUT", "kv/a", "x".repeat(1001).into()).await.is(413, "over 1000 bytes");
+    api.put("kv/a", "x".repeat(1000).into()).await;
+    let query = || api.get("kv/a?index=1000000");
+    let refusal = tokio::select! { one = query() => one, other = query() => other };
+    refusal.is(429, "max_waiting_queries (1)");
+}
+
+#[tokio::test]
+async fn strangers_who_send_bodies_slowly_are_turned_away_and_a_writer_is_not() {
+    let (api, mut slow) = (Api::guarded(builder("east")).await, Vec::new());
+    for _ in 0..129 {
+        let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
+        slow.push(Box::pin(async move {
+            raw_http(&mut socket, "PUT /v1/kv/a HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\nx")
+                .await
+        }));
+    }
+    let ((status, _), _, _waiting) = futures_util::future::select_all(slow).await;
+    assert_eq!(status, 429);
+    assert_eq!(api.put("kv/a", "x".into()).await, true);
+}

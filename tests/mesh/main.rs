@@ -22,6 +22,7 @@ mod names;
 mod own_stack;
 mod parts;
 mod peering;
+mod properties;
 mod relay;
 mod replication;
 mod requests;

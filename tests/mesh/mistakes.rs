@@ -132,6 +132,8 @@ async fn the_largest_limits_mean_no_limit() {
         (it.connect_timeout, it.handshake_timeout, it.half_close_timeout) =
             (Duration::MAX, Duration::MAX, Duration::MAX);
         (it.max_handshakes, it.max_import_bytes) = (usize::MAX, usize::MAX);
+        (it.idle_timeout, it.response_timeout) = (Duration::MAX, Duration::MAX);
+        (it.max_connections, it.max_edges, it.max_upstreams) = (usize::MAX, usize::MAX, usize::MAX);
     });
     let east = builder("east").limits(unlimited.clone()).start().await.unwrap();
     let west = builder("west").limits(unlimited).start().await.unwrap();
@@ -139,6 +141,9 @@ async fn the_largest_limits_mean_no_limit() {
     share(&east, "db", "west").await;
     echo_service(&east, "db").await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
+    share(&east, "api", "west").await;
+    http_service(&east, "api", mirror()).await;
+    assert_eq!(get(&workload(&west, "web").await, Target::peer("east", "api"), "/").await.0, 200);
 }
 
 #[tokio::test]

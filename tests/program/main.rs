@@ -1,6 +1,9 @@
 //! The `meshpact` program, as real processes.
 #![cfg(all(unix, feature = "cli"))]
 
+#[allow(dead_code, unused_imports)]
+#[path = "../wire/raw/mod.rs"]
+mod raw;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -9,6 +12,8 @@ mod data_plane;
 mod durability;
 mod harness;
 mod insight;
+#[cfg(target_os = "linux")]
+mod limits;
 mod operators;
 mod sidecar;
 mod upkeep;

@@ -25,6 +25,15 @@ use super::clock;
 /// The current value of something, and its changes. A slow reader sees only the latest.
 ///
 /// When the source goes away the last value stays, and [`stale_for`](Self::stale_for) says so.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> meshpact::Result<()> {
+/// # let mesh = meshpact::Cluster::builder("east").start().await?;
+/// let mut count = mesh.catalog().instances("db").await?.map(Vec::len);
+/// mesh.catalog().register(meshpact::model::Instance::new("db", "10.0.0.7:5432")?).await?;
+/// assert_eq!(*count.changed().await, 1);
+/// # Ok(()) }
+/// ```
 pub struct Watch<T> {
     cell: Arc<Cell<T>>,
     seen: tokio::sync::watch::Receiver<()>,

@@ -204,6 +204,8 @@ pub struct Front {
     /// Serve the API beyond loopback without ACLs or client certificates, giving the cluster to anyone who can reach it
     #[arg(long)]
     pub insecure_allow_remote: bool,
+    #[command(flatten)]
+    pub settings: crate::limits::Settings,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -250,6 +252,8 @@ pub struct Proxy {
     /// How long open connections get after SIGTERM. A second signal cuts that short
     #[arg(long, value_name = "DURATION", default_value = "10s")]
     pub drain_timeout: Period,
+    #[command(flatten)]
+    pub settings: crate::limits::Settings,
 }
 
 #[derive(Subcommand)]

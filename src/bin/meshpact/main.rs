@@ -7,6 +7,7 @@ mod ca;
 mod config;
 mod demo;
 mod kv;
+mod limits;
 mod logging;
 mod output;
 mod peering;

@@ -27,7 +27,10 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
         (Some(Policy::Allow), _) | (None, true) => Action::Allow,
         _ => Action::Deny,
     };
-    let mut cluster = Cluster::builder(&args.datacenter).peering_port(&args.grpc_addr).default_policy(policy);
+    let mut cluster = Cluster::builder(&args.datacenter)
+        .peering_port(&args.grpc_addr)
+        .default_policy(policy)
+        .limits(args.front.settings.limits()?);
     if let Some(host) = &args.front.advertise {
         let invalid = |flag, error| Error::new(ErrorKind::Invalid, format_args!("{flag}: {error}"));
         let port = args.grpc_addr.parse::<HostPort>().map_err(|error| invalid("--grpc-addr", error))?.port();
@@ -79,9 +82,10 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
 
 pub async fn agent(args: args::Agent, client: &Client) -> Result<()> {
     let (mut signals, store) = (Signals::listen()?, RedbStore::open(&args.data_dir)?);
-    let files = read_files(&args.config)?;
+    let (files, limits) = (read_files(&args.config)?, args.front.settings.limits()?);
     let start = async || {
-        let agent = Server::agent(client.builder().address(&args.server), store.clone()).load(files.clone());
+        let servers = client.builder().address(&args.server).limits(limits.clone());
+        let agent = Server::agent(servers, store.clone()).load(files.clone());
         let agent =
             args.node.iter().fold(with_front(agent, &args.front), |agent, name| agent.node_name(name));
         agent.bind(client.listen_address()).await
@@ -145,9 +149,9 @@ async fn node_name(cluster: &Cluster, given: Option<&str>) -> Result<String> {
 }
 
 pub async fn sidecar(args: args::Sidecar, client: &Client) -> Result<()> {
-    let mut signals = Signals::listen()?;
+    let (mut signals, limits) = (Signals::listen()?, args.proxy.settings.limits()?);
     let start = async || {
-        let remote = client.builder().connect().await?;
+        let remote = client.builder().limits(limits.clone()).connect().await?;
         let registration = remote.sidecar_for(&args.sidecar_for).await?;
         Ok((remote, registration))
     };
@@ -165,9 +169,11 @@ pub async fn sidecar(args: args::Sidecar, client: &Client) -> Result<()> {
 }
 
 pub async fn gateway(args: args::Gateway, client: &Client) -> Result<()> {
-    let mut signals = Signals::listen()?;
+    let (mut signals, limits) = (Signals::listen()?, args.proxy.settings.limits()?);
     let Some(remote) = signals
-        .unless_stopped(once_reachable("the server", async || client.builder().connect().await))
+        .unless_stopped(once_reachable("the server", async || {
+            client.builder().limits(limits.clone()).connect().await
+        }))
         .await
         .transpose()?
     else {

@@ -1,30 +1,15 @@
 //! Reads the server name out of a TLS handshake without taking part in it.
 
-use std::{
-    io,
-    pin::Pin,
-    sync::{Arc, OnceLock},
-    task::{Context, Poll},
-};
-
-use bytes::Bytes;
 use rustls::server::Acceptor;
-use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::base::{
-    capacity::Place,
-    delegate_writes,
-    error::{Result, ensure, error},
-};
+use crate::base::error::{Result, ensure, error};
 
 /// Several times the size of a post-quantum hello.
 const MAX_BYTES: usize = 16 << 10;
 
 /// The name, and every byte that was read to find it, which the real server must be sent first.
-pub(super) async fn read_server_name(io: &mut (impl AsyncRead + Unpin)) -> Result<(String, Vec<u8>)> {
+pub(crate) async fn read_server_name(io: &mut (impl AsyncRead + Unpin)) -> Result<(String, Vec<u8>)> {
     let mut acceptor = Acceptor::default();
     let mut seen = Vec::with_capacity(2048);
     loop {
@@ -46,31 +31,4 @@ pub(super) async fn read_server_name(io: &mut (impl AsyncRead + Unpin)) -> Resul
             }
         }
     }
-}
-
-/// A socket that gives its hello once more, for a handshake that ends here after all.
-pub(super) struct Rewound {
-    pub(super) hello: Bytes,
-    pub(super) socket: TcpStream,
-    /// Filled once the caller has proved who it is.
-    pub(super) _place: Arc<OnceLock<Place>>,
-}
-
-impl AsyncRead for Rewound {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        if self.hello.is_empty() {
-            return Pin::new(&mut self.socket).poll_read(cx, buf);
-        }
-        let length = self.hello.len().min(buf.remaining());
-        buf.put_slice(&self.hello.split_to(length));
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Rewound {
-    delegate_writes!(socket);
 }

@@ -1,6 +1,6 @@
 //! The mesh gateway.
 
-mod client_hello;
+pub(super) mod client_hello;
 mod in_flight;
 mod listeners;
 mod routes;
@@ -35,6 +35,14 @@ use crate::{
 /// whose intentions decide. A `gateway-networks` entry gives it further listeners, and says which are trusted.
 ///
 /// [`ClusterBuilder::gateway`](crate::ClusterBuilder::gateway) starts one with the cluster.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> meshpact::Result<()> {
+/// # let mesh = meshpact::Cluster::builder("east").start().await?;
+/// let gateway = meshpact::Gateway::builder(&mesh).wan_address("mesh.example.com:443").bind("127.0.0.1:0").await?;
+/// gateway.readiness().wait_for(|ready| *ready).await;
+/// # Ok(()) }
+/// ```
 pub struct Gateway {
     address: SocketAddr,
     lifecycle: Lifecycle,

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{
-    client_hello::{Rewound, read_server_name},
+    client_hello::read_server_name,
     in_flight::{Flight, InFlight},
     routes::{Clearance, Door, Passage, Routes},
     tap::{Tap, Tapped},
@@ -25,6 +25,7 @@ use crate::{
         error::{ErrorKind, Result, ensure, error},
         lifecycle::{Lifecycle, Phase},
         limits::Limits,
+        rewound::Rewound,
         watch::Permit,
     },
     mesh::Mesh,
@@ -191,8 +192,9 @@ impl Switchboard {
         permit: Permit,
     ) -> Result<Admitted> {
         let workload = self.workload.clone()?;
+        // Filled once the caller has proved who it is.
         let place = Arc::new(OnceLock::new());
-        let io = Rewound { hello: hello.into(), socket, _place: place.clone() };
+        let io = Rewound { seen: hello.into(), io: socket, _held: place.clone() };
         let mut connection = workload.authenticate(Box::new(io), true).await?;
         let caller = &connection.caller;
         ensure!(

@@ -30,6 +30,24 @@ const RETRY: Duration = Duration::from_secs(2);
 /// It accepts mTLS on the proxy's registered port and passes allowed connections on to the local
 /// service, and it offers each upstream on a local port. Where a service's protocol is `tcp` it relays
 /// bytes. For the others it passes on each request as a [`Workload`] would serve or make it.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let mesh = meshpact::Cluster::builder("east").start().await?;
+/// # let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+/// use meshpact::{Sidecar, Watch, model::{Instance, Proxy, ServiceKind}};
+///
+/// let mut proxy = Proxy::new("db".parse()?);
+/// proxy.local_service_port = 5432;
+/// let mut instance = Instance::new("db-sidecar-proxy", format!("127.0.0.1:{port}"))?;
+/// (instance.service.kind, instance.service.proxy) = (ServiceKind::ConnectProxy, Some(proxy.into()));
+///
+/// let sidecar = Sidecar::start(&mesh, Watch::fixed(Some(instance.service.clone()))).await?;
+/// mesh.catalog().register(instance).await?;
+/// # Ok(()) }
+/// ```
+///
+/// With a server, `Remote::sidecar_for` gives the registration and follows its changes.
 pub struct Sidecar {
     workload: Workload,
     ready: Watch<bool>,

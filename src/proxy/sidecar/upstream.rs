@@ -35,8 +35,8 @@ async fn carry(client: TcpStream, workload: Workload, target: Target) -> Result<
     if protocol.is_http_like() {
         // Each request holds up a drain by itself, and a connection that is idle should not.
         drop(busy);
-        _ = Box::pin(serve_plain(client, Forwarder::new(workload, NextHop::Upstream(target, protocol))))
-            .await;
+        let forwarder = Forwarder::new(workload.clone(), NextHop::Upstream(target, protocol));
+        _ = Box::pin(serve_plain(client, forwarder, workload.limits())).await;
     } else {
         _ = relay(client, Box::pin(workload.connect(target)).await?, workload.limits()).await;
     }

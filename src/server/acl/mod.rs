@@ -1,5 +1,7 @@
 //! Access control for the HTTP API and DNS: from a secret to its rights, and the changes to them.
 
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod grants;
 mod managed;
 mod rights;

@@ -26,7 +26,6 @@ use crate::{
     remote::json::{IN_TOUCH_HEADER, INDEX_HEADER},
 };
 
-const MAX_PARKED: usize = 20_000;
 /// Of the results that nobody is waiting on.
 const MAX_REMEMBERED: usize = 4096;
 const MAX_REMEMBERED_BYTES: usize = 64 << 20;
@@ -119,7 +118,10 @@ impl Api {
             .map_err(|_| {
                 Failure(Answer::new(
                     StatusCode::TOO_MANY_REQUESTS,
-                    format!("{MAX_PARKED} queries are waiting already"),
+                    format!(
+                        "max_waiting_queries ({}) is reached",
+                        self.mesh.parts.limits.max_waiting_queries
+                    ),
                 ))
             })?;
         let changed = async {
@@ -204,11 +206,11 @@ impl Answers {
     }
 }
 
-impl Default for Answers {
-    fn default() -> Self {
+impl Answers {
+    pub(super) fn new(max_waiting: usize) -> Self {
         Self {
             queries: Mutex::default(),
-            parking: [MAX_PARKED; 2].map(Semaphore::new),
+            parking: [max_waiting.min(Semaphore::MAX_PERMITS); 2].map(Semaphore::new),
             viewers: Mutex::default(),
         }
     }

@@ -1,17 +1,16 @@
 //! The one place where requests are authorised. A handler's arguments come from here, and from nowhere else.
 
-use std::{collections::BTreeSet, future::pending, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, future::pending, time::Duration};
 
 use axum::{
     extract::{FromRequestParts, RawPathParams, Request, State},
     middleware::Next,
 };
-use bytes::Bytes;
 use http::{header::AUTHORIZATION, request::Parts};
-use parking_lot::Mutex;
 
 use super::{
     Api, Failure, Role, Services,
+    body::Upload,
     reply::{Reply, mark_stale, turned_away},
     request::{Content, Params, Payload},
     rules::{Asked, Rule},
@@ -25,15 +24,8 @@ use crate::{
     },
     model::{Scope, ServiceKey},
     remote::json::TOKEN_HEADER,
-    server::{
-        acl::{Acls, Rights},
-        kv::MAX_VALUE_BYTES,
-    },
-    workload::Body,
+    server::acl::{Acls, Rights},
 };
-
-const MAX_BODY_BYTES: usize = 16 << 20;
-pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The secret that a request shows, if any.
 #[derive(Clone)]
@@ -53,10 +45,6 @@ pub(super) enum Kind {
     /// As `Current`, and its handler reads the body, which the rule therefore does not see.
     Upload,
 }
-
-/// The body of a request of the kind `Upload`.
-#[derive(Clone, Default)]
-pub(super) struct Upload(Arc<Mutex<axum::body::Body>>);
 
 /// A request that is waiting to be authorised.
 struct Pending {
@@ -92,13 +80,12 @@ pub(super) async fn pass(
         Err(error) if error.is_transient() => return Ok(turned_away(error)),
         rights => rights?,
     };
-    let (mut content, upload) = (Content::default(), Upload::default());
+    let (mut content, mut upload) = (Content::default(), Upload::default());
     if kind == Kind::Upload {
-        *upload.0.lock() = body;
+        upload = Upload::new(body);
     } else if !only_reads {
-        let is_about_keys = ["/v1/kv/", "/v1/txn"].iter().any(|route| parts.uri.path().starts_with(route));
-        let limit = if rights.write_anything() && !is_about_keys { MAX_BODY_BYTES } else { MAX_VALUE_BYTES };
-        content = Content(read(body, limit, BODY_TIMEOUT).await?);
+        content =
+            Content(api.shared.readers.read(body, parts.uri.path(), &rights, &api.mesh.parts.limits).await?);
     }
     let admitted = Admitted { api: Api { rights, ..api.clone() }, params, content, bearer, upload };
     let pending = Pending { parts, path, admitted, rule, next };
@@ -213,13 +200,6 @@ impl Pending {
     }
 }
 
-impl Upload {
-    pub(super) async fn read(&self, limit: usize, timeout: Duration) -> Result<Bytes> {
-        let body = std::mem::take(&mut *self.0.lock());
-        read(body, limit, timeout).await
-    }
-}
-
 /// Never, if there is no `event`.
 async fn when(event: Option<impl Future>) {
     match event {
@@ -236,18 +216,6 @@ async fn lent_services(api: &Api, rights: &Rights) -> Result<Option<Watch<BTreeS
     Ok(Some(exports.combine(&registered, move |exports, registered| {
         exports.selected(&audience, &here, registered).iter().map(ServiceKey::folded).collect()
     })))
-}
-
-pub(super) async fn read(body: axum::body::Body, limit: usize, timeout: Duration) -> Result<Bytes> {
-    let too_large = || match limit >> 20 {
-        0 => error!(TooLarge, "the body is over {} KiB", limit >> 10),
-        mebibytes => error!(TooLarge, "the body is over {mebibytes} MiB"),
-    };
-    if http_body::Body::size_hint(&body).lower() > limit as u64 {
-        return Err(too_large());
-    }
-    let bytes = clock::within(timeout, "reading the body", Body::wrap(body).bytes(limit)).await;
-    bytes.map_err(|error| if error.kind() == ErrorKind::TooLarge { too_large() } else { error })
 }
 
 impl Bearer {

@@ -3,6 +3,7 @@
 mod acl;
 mod agent;
 mod blocking;
+mod body;
 mod catalog;
 mod certificates;
 mod config;
@@ -29,8 +30,8 @@ use std::{ops::Deref, sync::Arc, time::Duration};
 
 use axum::Router;
 
-use self::blocking::Answers;
 pub(super) use self::reply::Failure;
+use self::{blocking::Answers, body::Readers};
 use super::{
     acl::{Acls, Rights},
     agent::{Agent, Agents},
@@ -67,6 +68,7 @@ struct Shared {
     node: Host,
     answers: Answers,
     layouts: Layouts,
+    readers: Readers,
 }
 
 /// The server or agent that answers.
@@ -96,7 +98,12 @@ pub(super) struct Services {
 }
 
 pub(super) fn router(mesh: &Mesh, node: Host) -> Router {
-    let shared = Arc::new(Shared { node, answers: Answers::default(), layouts: Layouts::default() });
+    let shared = Arc::new(Shared {
+        node,
+        answers: Answers::new(mesh.parts.limits.max_waiting_queries),
+        layouts: Layouts::default(),
+        readers: Readers::default(),
+    });
     let api = Api { mesh: mesh.clone(), rights: Acls::no_rights(), rights_since: 0, shared };
     ui::page().merge(match api.role {
         Role::Server(_) => routes::of_server(&api),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{
     Api,
     blocking::indexed,
-    gate::Upload,
+    body::Upload,
     reply::{Answer, Reply, done, json},
 };
 use crate::{

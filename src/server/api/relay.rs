@@ -19,7 +19,8 @@ use tower_service::Service;
 
 use super::{
     Api,
-    gate::{self, BODY_TIMEOUT, Bearer},
+    body::{self, BODY_TIMEOUT},
+    gate::Bearer,
     reply::{Reply, turned_away},
     request::{MAX_WAIT, NODE_HEADER, PARTITION_HEADER, Params},
 };
@@ -134,7 +135,7 @@ async fn read(api: &Api, head: &Parts, params: &Params) -> Result<Response> {
 async fn write(api: &Api, head: &Parts, body: axum::body::Body) -> Reply {
     let client = api.uplink()?.client();
     let sent = if body.size_hint().upper().is_some_and(|size| size <= MAX_KEPT_BYTES as u64) {
-        let kept = gate::read(body, MAX_KEPT_BYTES, BODY_TIMEOUT).await?;
+        let kept = body::read(body, MAX_KEPT_BYTES, BODY_TIMEOUT).await?;
         client.dispatch(WRITE_TIMEOUT, || Some(request(head, kept.clone().into()))).await
     } else {
         let mut once = Some(Body::wrap(body));

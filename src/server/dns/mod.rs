@@ -5,7 +5,7 @@ mod records;
 mod response;
 mod source;
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::{
@@ -16,16 +16,16 @@ use tokio::{
 
 use self::response::MAX_UDP_BYTES;
 pub(super) use self::{response::Responder, source::Source};
+use super::crowd::{Crowd, Seat};
 use crate::base::{
     admission::{self, Admission},
-    capacity::Capacity,
     clock,
-    error::{Result, error},
+    error::{Result, ensure, error},
     lifecycle::Lifecycle,
     limits::Limits,
 };
 
-/// For each query on a connection, from the end of the one before to the end of its answer.
+/// For each query on a connection, and again for its answer.
 const TCP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The queries over UDP that an agent may be asking its servers about.
 const MAX_IN_FLIGHT: usize = 256;
@@ -54,20 +54,17 @@ impl Sockets {
     }
 
     pub(super) fn serve(self, responder: Responder, limits: &Limits, lifecycle: &Lifecycle) {
-        let (responder, tasks, capacity) = (Arc::new(responder), lifecycle.clone(), Capacity::new(limits));
+        let (responder, tasks, crowd) = (Arc::new(responder), lifecycle.clone(), Crowd::new(limits));
         lifecycle.spawn(serve_udp(self.udp, responder.clone()));
         let mut admission = Admission::new(self.tcp, limits);
         lifecycle.spawn(async move {
             loop {
-                let stream = admission
-                    .next(|stream| clock::within(TCP_TIMEOUT, "the query", admission::first_byte(stream)))
-                    .await;
-                let Ok(place) = capacity.take() else { continue };
-                let responder = responder.clone();
-                tasks.spawn(async move {
-                    let (mut stream, _place) = (stream, place);
-                    while let Ok(Ok(())) = timeout(TCP_TIMEOUT, exchange(&mut stream, &responder)).await {}
-                });
+                let first_query =
+                    |mut stream| async move { read_query(&mut stream).await.map(|query| (stream, query)) };
+                let (stream, query) = admission.next(first_query).await;
+                if let Some(seat) = crowd.seat() {
+                    tasks.spawn(serve_tcp(stream, query, responder.clone(), seat));
+                }
             }
         });
     }
@@ -91,10 +88,33 @@ async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
     }
 }
 
-async fn exchange(stream: &mut TcpStream, responder: &Responder) -> io::Result<()> {
-    let length = Some(stream.read_u16().await?).filter(|length| *length <= MAX_UDP_BYTES);
-    let mut query = vec![0; length.ok_or(io::ErrorKind::InvalidData)?.into()];
-    stream.read_exact(&mut query).await?;
-    let response = responder.respond(&query, false).await.ok_or(io::ErrorKind::InvalidData)?;
-    stream.write_all(&[&(response.len() as u16).to_be_bytes(), response.as_slice()].concat()).await
+async fn serve_tcp(mut stream: TcpStream, mut query: Vec<u8>, responder: Arc<Responder>, seat: Seat) {
+    let mut wanted = pin!(seat.wanted());
+    while let Ok(Some(())) = timeout(TCP_TIMEOUT, answer(&mut stream, &query, &responder)).await {
+        query = tokio::select! {
+            biased;
+            () = &mut wanted => return,
+            next = read_query(&mut stream) => match next {
+                Ok(next) => next,
+                Err(_) => return,
+            },
+        };
+    }
+}
+
+async fn read_query(stream: &mut TcpStream) -> Result<Vec<u8>> {
+    let broken = |cause| error!(Unavailable, "{cause}");
+    let reading = async {
+        let length = stream.read_u16().await.map_err(broken)?;
+        ensure!(length <= MAX_UDP_BYTES, TooLarge, "the query is over {MAX_UDP_BYTES} bytes");
+        let mut query = vec![0; length.into()];
+        stream.read_exact(&mut query).await.map_err(broken)?;
+        Ok(query)
+    };
+    clock::within(TCP_TIMEOUT, "the query", reading).await
+}
+
+async fn answer(stream: &mut TcpStream, query: &[u8], responder: &Responder) -> Option<()> {
+    let response = responder.respond(query, false).await?;
+    stream.write_all(&[&(response.len() as u16).to_be_bytes(), response.as_slice()].concat()).await.ok()
 }

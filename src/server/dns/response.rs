@@ -27,7 +27,7 @@ pub(in crate::server) struct Responder {
 
 impl Responder {
     /// `None` for what is not a query, since answering a response could start an endless exchange.
-    pub(super) async fn respond(&self, bytes: &[u8], over_udp: bool) -> Option<Vec<u8>> {
+    pub(in crate::server) async fn respond(&self, bytes: &[u8], over_udp: bool) -> Option<Vec<u8>> {
         let header = bytes.first_chunk::<HEADER_BYTES>().filter(|header| header[2] & 0x80 == 0)?;
         let query = match Message::from_vec(bytes) {
             Ok(query) if query.metadata.message_type == MessageType::Query && query.queries.len() == 1 => {

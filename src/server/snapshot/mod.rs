@@ -1,6 +1,6 @@
 //! Taking a snapshot of the cluster, and putting one in its place.
 
-mod state;
+pub(super) mod state;
 
 use std::sync::Arc;
 
@@ -63,7 +63,7 @@ pub(super) async fn restore(
 }
 
 /// Loads `image` in memory. A record that cannot be read would otherwise stop every server for good.
-async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<()> {
+pub(super) async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<()> {
     let (store, (lifecycle, _owner)) = (Arc::new(MemoryStore::new()), Lifecycle::new(None));
     Replica::open(store.clone(), Vec::new(), Arc::default(), &lifecycle)
         .await?

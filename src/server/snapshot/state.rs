@@ -28,7 +28,7 @@ pub(super) fn encode(Image { index, records }: &Image) -> Result<Bytes> {
     archive::pack(*index, &state)
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Result<Image> {
+pub(in crate::server) fn decode(bytes: &[u8]) -> Result<Image> {
     let (index, mut state) = archive::unpack(bytes)?;
     ensure!(
         state.starts_with(MAGIC),

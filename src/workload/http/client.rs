@@ -22,6 +22,18 @@ use crate::{
 /// Each request follows its service's router, splitter and resolver to a healthy endpoint, on a pooled
 /// connection. It goes as HTTP/2 if the service's protocol is `http2` or `grpc`, if its own version says so,
 /// or if the protocol is `http` and the other end is meshpact too. Otherwise it goes as HTTP/1.1.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let mesh = meshpact::Cluster::builder("east").start().await?;
+/// # mesh.intentions().allow("web", "api").await?;
+/// # let echo = axum::Router::new().fallback(async |body: String| body);
+/// # tokio::spawn(mesh.workload("api").await?.listen("127.0.0.1:0").await?.serve_http(echo));
+/// let request = http::Request::post("/echo").body(meshpact::Body::from("hello"))?;
+/// let reply = mesh.workload("web").await?.http_client().request("api", request).await?;
+/// assert_eq!(reply.into_body().bytes(1024).await?, "hello");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct HttpClient(Workload);
 

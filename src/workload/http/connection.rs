@@ -25,8 +25,9 @@ use super::{
 };
 use crate::{
     base::{
-        BoxError, BoxFuture,
+        BoxError, BoxFuture, clock,
         error::{Error, ErrorKind, Result},
+        limits::Limits,
         reply::Dialect,
     },
     workload::{
@@ -34,9 +35,6 @@ use crate::{
         transport::{Transport, transport},
     },
 };
-
-/// For the head of a request, and so also between requests.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Boxed, since hyper and tokio each move it several times.
 pub(super) type Answer = BoxFuture<'static, Response<Body>>;
@@ -58,10 +56,10 @@ impl Usage {
     }
 
     /// Resolves after a whole period without a new request.
-    async fn idle(&self) {
-        tokio::time::sleep(HEAD_TIMEOUT).await;
+    async fn idle(&self, period: Duration) {
+        tokio::time::sleep(period).await;
         while self.asked.swap(false, Relaxed) {
-            tokio::time::sleep(HEAD_TIMEOUT).await;
+            tokio::time::sleep(period).await;
         }
     }
 }
@@ -74,9 +72,11 @@ pub(super) async fn serve(
     stream: Box<dyn Transport>,
     closing: BoxFuture<'_, ()>,
     handle: Box<dyn Fn(Request<Body>) -> Answer + Send>,
+    limits: &Limits,
 ) -> Result<()> {
+    let idle_timeout = limits.idle_timeout.min(clock::FOR_EVER);
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(idle_timeout);
     // Pings end the connection of a caller who does not even answer being told to go.
     builder
         .http2()
@@ -85,8 +85,8 @@ pub(super) async fn serve(
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_header_list_size(MAX_HEADER_BYTES)
-        .keep_alive_interval(HEAD_TIMEOUT)
-        .keep_alive_timeout(HEAD_TIMEOUT);
+        .keep_alive_interval(idle_timeout)
+        .keep_alive_timeout(idle_timeout);
     let usage = Arc::new(Usage::default());
     let (noted, tunnelled) = (usage.clone(), Arc::new(AtomicBool::new(false)));
     let stream = Unambiguous::new(stream, tunnelled.clone());
@@ -107,7 +107,7 @@ pub(super) async fn serve(
     let closing = async {
         tokio::select! {
             () = closing => {}
-            () = usage.idle() => {}
+            () = usage.idle(idle_timeout) => {}
             () = usage.spent.notified() => {}
         }
     };
@@ -124,9 +124,9 @@ pub(super) async fn serve(
 }
 
 /// Serves a sidecar's own application, which shows no certificate and needs no permission.
-pub(crate) async fn serve_plain(socket: TcpStream, service: impl HttpService) -> Result<()> {
+pub(crate) async fn serve_plain(socket: TcpStream, service: impl HttpService, limits: &Limits) -> Result<()> {
     let handle = move |request| -> Answer { Box::pin(service.clone().respond(request).map(or_failure)) };
-    serve(transport(socket), Box::pin(std::future::pending()), Box::new(handle)).await
+    serve(transport(socket), Box::pin(std::future::pending()), Box::new(handle), limits).await
 }
 
 pub(super) fn or_failure(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {

@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// How much of each line is kept.
 const LINE_BYTES: usize = 64;
 
-pub(super) struct Unambiguous<T> {
+pub(crate) struct Unambiguous<T> {
     io: T,
     scanner: Scanner,
     /// Set once the connection carries something other than requests.
@@ -51,7 +51,7 @@ enum Framing {
 }
 
 impl<T> Unambiguous<T> {
-    pub(super) fn new(io: T, tunnelled: Arc<AtomicBool>) -> Self {
+    pub(crate) fn new(io: T, tunnelled: Arc<AtomicBool>) -> Self {
         let scanner =
             Scanner { expecting: Expecting::RequestLine, skip: 0, line: [0; LINE_BYTES], filled: 0 };
         Self { io, scanner, tunnelled }

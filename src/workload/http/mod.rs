@@ -8,7 +8,7 @@ mod client;
 mod connection;
 mod deadlines;
 mod fields;
-mod framing;
+pub(super) mod framing;
 mod payload;
 mod pool;
 mod retry;
@@ -20,6 +20,7 @@ pub(crate) use self::{
     application::Application,
     connection::serve_plain,
     fields::remove_hop_by_hop,
+    server::Respond,
     unreached::{Unanswered, Unreached},
 };
 pub use self::{

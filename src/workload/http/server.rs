@@ -33,14 +33,21 @@ use crate::{
 };
 
 /// Any cloneable tower service from `Request<Body>` to a response, such as an axum router or a
-/// tonic server. It is implemented for all of them, and only shortens the bounds.
-pub trait HttpService: Clone + Send + 'static {
-    #[doc(hidden)]
+/// tonic server. It only shortens the bounds: implement `tower_service::Service`, and this follows.
+#[diagnostic::on_unimplemented(
+    note = "it must be a `Clone + Send` tower service from `http::Request<meshpact::Body>` to an `http::Response`"
+)]
+pub trait HttpService: Respond {}
+
+impl<S: Respond> HttpService for S {}
+
+#[expect(unnameable_types, reason = "it seals `HttpService`")]
+pub trait Respond: Clone + Send + 'static {
     fn respond(self, request: Request<Body>)
     -> impl Future<Output = Result<Response<Body>, BoxError>> + Send;
 }
 
-impl<S, B> HttpService for S
+impl<S, B> Respond for S
 where
     S: Service<Request<Body>, Response = Response<B>> + Clone + Send + 'static,
     S::Future: Send,
@@ -93,7 +100,7 @@ impl Workload {
         };
         let (workload, caller, closer) = (self.clone(), stream.caller.clone(), stream.io.closer());
         let handle = move |request| workload.handle(&caller, closer.clone(), service.clone(), request);
-        serve(Box::new(stream), Box::pin(closing), Box::new(handle)).await
+        serve(Box::new(stream), Box::pin(closing), Box::new(handle), self.limits()).await
     }
 
     /// Answers one request with a 403, which tells a client more than a closed connection does.
@@ -118,7 +125,8 @@ impl Workload {
             }
             ready(response)
         };
-        let answering = serve(Box::new(stream), Box::pin(answered.notified()), Box::new(handle));
+        let answering =
+            serve(Box::new(stream), Box::pin(answered.notified()), Box::new(handle), self.limits());
         _ = clock::within(self.limits().handshake_timeout, "refusing", answering).await;
         Err(denial)
     }

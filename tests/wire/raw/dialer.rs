@@ -24,11 +24,17 @@ pub struct Dialer {
 
 impl Dialer {
     pub async fn invited(cluster: &Cluster, request: impl Into<TokenRequest>) -> Self {
-        let token = token_json(cluster.peerings().generate_token(request).await.unwrap().expose());
+        Self::with_token(
+            &cluster.peerings().generate_token(request).await.unwrap(),
+            cluster.peering_addr().unwrap(),
+        )
+    }
+
+    pub fn with_token(token: &meshpact::Token, address: std::net::SocketAddr) -> Self {
+        let token = token_json(token.expose());
         let text = |key: &str| token[key].as_str().unwrap().to_owned();
         let (peer_id, establishment_secret) = (text("PeerID"), text("EstablishmentSecret"));
-        let (address, headers) = (cluster.peering_addr().unwrap(), Default::default());
-        Self { token, peer_id, establishment_secret, address, headers }
+        Self { token, peer_id, establishment_secret, address, headers: Default::default() }
     }
 
     pub async fn handshake(&self) -> TlsStream<TcpStream> {

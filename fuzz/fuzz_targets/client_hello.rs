@@ -1,0 +1,8 @@
+//! The TLS hello at a gateway. The last byte is the size of a read.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let [hello @ .., piece] = bytes {
+        meshpact::fuzzing::client_hello(hello, (*piece).into());
+    }
+});

@@ -1,0 +1,54 @@
+//! No path that is let through can be read as one under `/admin`, and normalising it again changes nothing.
+#![no_main]
+
+use std::sync::LazyLock;
+
+use meshpact::{
+    model::{Action, ConfigEntry, ServiceKey},
+    parts::Policy,
+};
+use serde_json::json;
+
+static POLICIES: LazyLock<[Policy; 3]> = LazyLock::new(|| {
+    let rules = json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web",
+        "Permissions": [{"Action": "deny", "HTTP": {"PathPrefix": "/admin"}}]}]});
+    [
+        json!({}),
+        json!({"MergeSlashes": true}),
+        json!({"PathWithEscapedSlashesAction": "UNESCAPE_AND_FORWARD"}),
+    ]
+    .map(|settings| {
+        let mesh = json!({"Kind": "mesh", "HTTP": {"Incoming": {"RequestNormalization": settings}}});
+        let entries = [&rules, &mesh].map(|entry| ConfigEntry::from_json(entry.to_string()).unwrap());
+        Policy::new(&service("api"), Action::Allow, &entries)
+    })
+});
+
+fn service(name: &str) -> ServiceKey {
+    ServiceKey::new(name.parse().unwrap())
+}
+
+/// The first segment, to an application that decodes once, merges slashes and resolves dots.
+fn first_segment(path: &str) -> String {
+    let (decoded, mut kept) = (percent_encoding::percent_decode_str(path).decode_utf8_lossy(), Vec::new());
+    for segment in decoded.split(['/', '\\']) {
+        match segment {
+            "" | "." => {}
+            ".." => _ = kept.pop(),
+            _ => kept.push(segment),
+        }
+    }
+    kept.first().copied().unwrap_or_default().into()
+}
+
+libfuzzer_sys::fuzz_target!(|target: &[u8]| {
+    for policy in &*POLICIES {
+        let Ok(mut request) = http::Request::get(target).body(()) else { return };
+        if policy.decide_request(&service("web"), &mut request).is_ok_and(|it| it.is_allowed()) {
+            let passed = request.uri().clone();
+            assert!(!first_segment(passed.path()).starts_with("admin"), "{passed}");
+            assert!(policy.decide_request(&service("web"), &mut request).is_ok_and(|it| it.is_allowed()));
+            assert_eq!(*request.uri(), passed);
+        }
+    }
+});

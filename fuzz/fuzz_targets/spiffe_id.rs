@@ -1,0 +1,15 @@
+//! An ID is refused, or it reads back the same and holds nothing that could end a field of a header.
+#![no_main]
+
+use meshpact::model::SpiffeId;
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    if let Ok(id) = text.parse::<SpiffeId>() {
+        let written = id.to_string();
+        assert!(
+            written.bytes().all(|byte| byte.is_ascii_graphic() && !b"\",;%".contains(&byte)),
+            "{written}"
+        );
+        assert_eq!(written.parse(), Ok(id));
+    }
+});

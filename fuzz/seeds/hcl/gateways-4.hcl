@@ -1,0 +1,2 @@
+Kind = "mesh"
+Peering { PeerThroughMeshGateways = true }

@@ -1,0 +1,30 @@
+//! The server's parsers, for the fuzzer.
+
+use std::sync::Arc;
+
+use hickory_proto::op::Message;
+
+pub use super::acl::fuzzing::acl_rules;
+use super::{dns, snapshot};
+use crate::{cluster::Cluster, model::Node, remote::archive};
+
+/// A response can be read, belongs to its query, fits its transport, and is itself never answered.
+pub async fn dns(cluster: &Cluster, query: &[u8]) {
+    let own_node = Arc::new(Node::new("server", "10.0.0.1"));
+    let responder = dns::Responder { source: dns::Source::Server(cluster.clone(), None), own_node };
+    for (over_udp, room) in [(true, 4096), (false, 65_535)] {
+        let Some(response) = responder.respond(query, over_udp).await else { continue };
+        assert!(response.len() <= room && response[..2] == query[..2]);
+        assert!(Message::from_vec(&response).is_ok());
+        assert_eq!(responder.respond(&response, over_udp).await, None);
+    }
+}
+
+/// Loads `state` as a restore does before it commits, inside an archive whose checksums hold.
+pub async fn snapshot_state(state: &[u8]) {
+    if let Ok(image) = archive::pack(1 << 20, state).and_then(|archive| snapshot::state::decode(&archive))
+        && let Ok(datacenter) = "east".parse()
+    {
+        _ = snapshot::rehearse(&image, &datacenter).await;
+    }
+}

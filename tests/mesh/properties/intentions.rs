@@ -1,0 +1,195 @@
+//! The compiled intentions against the rules of `docs/policy.md`, tried one by one.
+
+use meshpact::{
+    model::{Action, Scope, ServiceKey},
+    parts::Policy,
+};
+use proptest::{
+    collection::{btree_map, vec},
+    option,
+    prelude::*,
+    sample::select,
+};
+use serde_json::{Value, json};
+
+use crate::support::entry;
+
+/// A namespace and a name.
+type Name = (&'static str, &'static str);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Origin {
+    Partition(&'static str),
+    Peer(&'static str),
+    Group,
+}
+
+#[derive(Clone, Debug)]
+enum Effect {
+    Action(bool),
+    Permissions(Vec<Permission>),
+}
+
+#[derive(Clone, Debug)]
+struct Permission {
+    allows: bool,
+    prefix: &'static str,
+    method: Option<&'static str>,
+    /// A value, and whether the match is inverted.
+    header: Option<(&'static str, bool)>,
+}
+
+#[derive(Clone, Debug)]
+struct Call {
+    origin: Origin,
+    caller: Name,
+    destination: Name,
+    /// A method, a path and the header's value.
+    request: Option<(&'static str, &'static str, Option<&'static str>)>,
+}
+
+/// Each destination's sources.
+type Intentions = std::collections::BTreeMap<Name, std::collections::BTreeMap<(Origin, Name), Effect>>;
+
+const SERVICES: &[Name] = &[("default", "api"), ("default", "web"), ("team", "api")];
+const WILDCARDS: &[Name] = &[("default", "*"), ("team", "*"), ("*", "*")];
+const ORIGINS: &[Origin] =
+    &[Origin::Partition("default"), Origin::Partition("west"), Origin::Peer("west"), Origin::Peer("north")];
+const IN_GROUP: &[Origin] = &[Origin::Partition("west"), Origin::Peer("north")];
+const PATHS: &[&str] = &["/", "/a", "/a/b", "/b"];
+const METHODS: &[&str] = &["GET", "PUT"];
+const VALUES: &[&str] = &["x", "y"];
+
+fn intentions() -> impl Strategy<Value = Intentions> {
+    let name = || select([SERVICES, WILDCARDS].concat());
+    let permission = (
+        any::<bool>(),
+        select(PATHS),
+        option::of(select(METHODS)),
+        option::of((select(VALUES), any::<bool>())),
+    )
+        .prop_map(|(allows, prefix, method, header)| Permission { allows, prefix, method, header });
+    let effect = prop_oneof![
+        any::<bool>().prop_map(Effect::Action),
+        vec(permission, 1..4).prop_map(Effect::Permissions)
+    ];
+    let sources = btree_map((select([ORIGINS, &[Origin::Group]].concat()), name()), effect, 1..10);
+    btree_map(name(), sources, 0..5).prop_map(|mut all| {
+        // Only a service has a protocol, and so permissions.
+        for effect in all.iter_mut().filter(|((_, name), _)| *name == "*").flat_map(|(_, it)| it.values_mut())
+        {
+            if let Effect::Permissions(permissions) = effect {
+                *effect = Effect::Action(permissions[0].allows);
+            }
+        }
+        all
+    })
+}
+
+fn call() -> impl Strategy<Value = Call> {
+    let request = option::weighted(0.8, (select(METHODS), select(PATHS), option::of(select(VALUES))));
+    (select(ORIGINS), select(SERVICES), select(SERVICES), request)
+        .prop_map(|(origin, caller, destination, request)| Call { origin, caller, destination, request })
+}
+
+fn reference(intentions: &Intentions, default: bool, call: &Call) -> bool {
+    let covers =
+        |pattern: Name, name: Name| [name.0, "*"].contains(&pattern.0) && [name.1, "*"].contains(&pattern.1);
+    let exactness = |(namespace, name): Name| u8::from(namespace != "*") + u8::from(name != "*");
+    let mut covering = Vec::new();
+    for (destination, sources) in intentions {
+        for ((origin, source), effect) in sources {
+            let is_member = *origin == Origin::Group && IN_GROUP.contains(&call.origin);
+            if covers(*destination, call.destination)
+                && covers(*source, call.caller)
+                && (*origin == call.origin || is_member)
+            {
+                covering.push(((exactness(*destination), exactness(*source), !is_member), effect));
+            }
+        }
+    }
+    match (covering.into_iter().max_by_key(|(rank, _)| *rank).map(|(_, effect)| effect), call.request) {
+        (None, _) => default,
+        (Some(Effect::Action(allows)), _) => *allows,
+        (Some(Effect::Permissions(_)), None) => false,
+        (Some(Effect::Permissions(permissions)), Some((method, path, header))) => {
+            let matches = |it: &&Permission| {
+                path.starts_with(it.prefix)
+                    && it.method.is_none_or(|wanted| wanted == method)
+                    && it.header.is_none_or(|(wanted, inverted)| {
+                        header.is_some_and(|sent| (sent == wanted) != inverted)
+                    })
+            };
+            permissions.iter().find(matches).map_or(default, |it| it.allows)
+        }
+    }
+}
+
+fn action(allows: bool) -> Action {
+    if allows { Action::Allow } else { Action::Deny }
+}
+
+impl Origin {
+    fn written(self) -> Value {
+        match self {
+            Self::Partition(name) => json!({"Partition": name}),
+            Self::Peer(name) => json!({"Peer": name}),
+            Self::Group => json!({"SamenessGroup": "group"}),
+        }
+    }
+
+    fn service(self, (namespace, name): Name) -> ServiceKey {
+        let scope = match self {
+            Self::Partition(name) => Scope::new(name.parse().unwrap(), None),
+            Self::Peer(name) => Scope::new(Default::default(), Some(name.parse().unwrap())),
+            Self::Group => unreachable!(),
+        };
+        scope.service(namespace.parse().unwrap(), name.parse().unwrap())
+    }
+}
+
+fn written_source(((origin, (namespace, name)), effect): (&(Origin, Name), &Effect)) -> Value {
+    let permission = |it: &Permission| {
+        let header =
+            it.header.map(|(value, invert)| json!([{"Name": "x-a", "Exact": value, "Invert": invert}]));
+        json!({"Action": action(it.allows), "HTTP": {"PathPrefix": it.prefix, "Methods": it.method.map(|it| [it]), "Header": header}})
+    };
+    let mut source = origin.written();
+    (source["Namespace"], source["Name"]) = (json!(namespace), json!(name));
+    match effect {
+        Effect::Action(allows) => source["Action"] = json!(action(*allows)),
+        Effect::Permissions(all) => source["Permissions"] = all.iter().map(permission).collect(),
+    }
+    source
+}
+
+fn written(intentions: &Intentions) -> Vec<Value> {
+    let entries = intentions.iter().map(|((namespace, name), sources)| {
+        let sources = Value::from_iter(sources.iter().map(written_source));
+        json!({"Kind": "service-intentions", "Namespace": namespace, "Name": name, "Sources": sources})
+    });
+    let members = Value::from_iter(IN_GROUP.iter().map(|it| it.written()));
+    entries.chain([json!({"Kind": "sameness-group", "Name": "group", "Members": members})]).collect()
+}
+
+proptest! {
+    #![proptest_config(super::cases(400))]
+
+    #[test]
+    fn compiled_intentions_agree_with_a_plain_evaluator(intentions in intentions(), default: bool, calls in vec(call(), 40)) {
+        let entries = Vec::from_iter(written(&intentions).into_iter().map(entry));
+        for call in calls {
+            let policy = Policy::new(&ORIGINS[0].service(call.destination), action(default), &entries);
+            let caller = call.origin.service(call.caller);
+            let decision = match call.request {
+                None => policy.decide(&caller),
+                Some((method, path, header)) => {
+                    let request = http::Request::builder().method(method).uri(path);
+                    let request = header.into_iter().fold(request, |request, value| request.header("x-a", value));
+                    policy.decide_request(&caller, &mut request.body(()).unwrap()).unwrap()
+                }
+            };
+            prop_assert_eq!(decision.is_allowed(), reference(&intentions, default, &call), "{:?} is {}", call, decision);
+        }
+    }
+}

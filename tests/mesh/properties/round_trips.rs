@@ -1,0 +1,162 @@
+//! What is written is what is read.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use meshpact::{Files, Token, TokenRequest, model::ConfigEntry};
+use proptest::{
+    collection::{btree_map, btree_set, vec},
+    option,
+    prelude::*,
+    sample::select,
+};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const NAME: &str = "[a-z][a-z0-9]{0,6}";
+const TEXT: &str = "[ -~\\n\\té√😀]{1,12}";
+
+fn address() -> impl Strategy<Value = String> {
+    let host =
+        prop_oneof!["10(\\.[1-9][0-9]?){3}", "\\[fd01::[1-9a-f]{1,4}\\]", "[a-z]{1,8}\\.example\\.com"];
+    (host, 1..=u16::MAX).prop_map(|(host, port)| format!("{host}:{port}"))
+}
+
+fn http_match() -> impl Strategy<Value = Value> {
+    let path = (select(&["PathExact", "PathPrefix", "PathRegex"]), "/[a-z/]{0,6}");
+    let header = ("x-[a-z]{1,4}", select(&["Exact", "Prefix", "Suffix", "Contains"]), TEXT, any::<[bool; 2]>()).prop_map(
+        |(name, test, text, [invert, ignore_case])| json!({"Name": name, test: text, "Invert": invert, "IgnoreCase": ignore_case}),
+    );
+    (path, btree_set(select(&["GET", "PUT", "POST"]), 0..3), vec(header, 0..3)).prop_map(
+        |((test, path), methods, headers)| json!({test: path, "Methods": methods, "Header": headers}),
+    )
+}
+
+fn config_entry() -> impl Strategy<Value = Value> {
+    let (action, protocol) = (|| select(&["allow", "deny"]), || select(&["http", "http2", "grpc"]));
+    let (timeout, mode) =
+        (|| select(&["250ms", "1s", "1.5s", "59s"]), || select(&["local", "remote", "none"]));
+    let permission =
+        (action(), http_match()).prop_map(|(action, http)| json!({"Action": action, "HTTP": http}));
+    let source = (action(), vec(permission, 0..3), option::of(NAME), TEXT);
+    let route = (http_match(), NAME, timeout(), 0..5u32, btree_map("x-[a-z]{1,4}", NAME, 0..3));
+    let kinds = prop_oneof![
+        btree_map(NAME, source, 1..4).prop_map(|sources| {
+            let sources = sources.into_iter().map(|(name, (action, permissions, peer, text))| {
+                let action = permissions.is_empty().then_some(action);
+                json!({"Name": name, "Peer": peer, "Action": action, "Permissions": permissions, "Description": text})
+            });
+            json!({"Kind": "service-intentions", "Sources": Value::from_iter(sources)})
+        }),
+        btree_map(NAME, btree_set(NAME, 1..3), 1..4).prop_map(|services| {
+            let consumers = |peers: std::collections::BTreeSet<_>| Value::from_iter(peers.iter().map(|peer| json!({"Peer": peer})));
+            let services = services.into_iter().map(|(name, peers)| json!({"Name": name, "Consumers": consumers(peers)}));
+            json!({"Kind": "exported-services", "Name": "default", "Services": Value::from_iter(services)})
+        }),
+        (btree_set(NAME, 1..4), any::<bool>()).prop_map(|(peers, local)| {
+            let members = Value::from_iter(peers.iter().map(|peer| json!({"Peer": peer})));
+            json!({"Kind": "sameness-group", "IncludeLocal": local, "Members": members})
+        }),
+        (protocol(), mode(), 0..100_000u32).prop_map(|(protocol, mode, timeout)| {
+            json!({"Kind": "service-defaults", "Protocol": protocol, "MeshGateway": {"Mode": mode}, "LocalRequestTimeoutMs": timeout})
+        }),
+        (protocol(), mode()).prop_map(|(protocol, mode)| {
+            json!({"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": protocol}, "MeshGateway": {"Mode": mode}})
+        }),
+        (any::<[bool; 2]>(), select(&["TLSv1_2", "TLSv1_3"])).prop_map(|([merges, through], version)| {
+            json!({"Kind": "mesh", "Name": null, "TLS": {"Incoming": {"TLSMinVersion": version}},
+                   "HTTP": {"Incoming": {"RequestNormalization": {"MergeSlashes": merges}}}, "Peering": {"PeerThroughMeshGateways": through}})
+        }),
+        (btree_map(NAME, (NAME, any::<bool>()), 0..3), timeout(), NAME).prop_map(|(subsets, timeout, peer)| {
+            let subset = |(tag, only)| json!({"Filter": format!("\"{tag}\" in Service.Tags"), "OnlyPassing": only});
+            let subsets = Value::from_iter(subsets.into_iter().map(|(name, it)| (name, subset(it))));
+            json!({"Kind": "service-resolver", "Subsets": subsets, "ConnectTimeout": timeout, "Failover": {"*": {"Targets": [{"Peer": peer}]}}})
+        }),
+        (1..10_000u32).prop_map(|share| {
+            let [one, other] = [share, 10_000 - share].map(|it| f64::from(it) / 100.0);
+            json!({"Kind": "service-splitter", "Splits": [{"Weight": one, "Service": "one"}, {"Weight": other, "Service": "other"}]})
+        }),
+        vec(route, 1..3).prop_map(|routes| {
+            let routes = routes.into_iter().map(|(http, service, timeout, retries, headers)| {
+                let to = json!({"Service": service, "RequestTimeout": timeout, "NumRetries": retries, "RequestHeaders": {"Set": headers}});
+                json!({"Match": {"HTTP": http}, "Destination": to})
+            });
+            json!({"Kind": "service-router", "Routes": Value::from_iter(routes)})
+        }),
+        (NAME, any::<u8>(), NAME).prop_map(|(name, net, peer)| {
+            json!({"Kind": "gateway-networks", "Name": "default", "Networks": [{"Name": name, "CIDRs": [format!("10.{net}.0.0/16")], "Peers": [peer]}]})
+        }),
+    ];
+    (kinds, NAME, btree_map(NAME, TEXT, 0..3)).prop_map(|(mut entry, name, meta)| {
+        entry.as_object_mut().unwrap().entry("Name").or_insert(name.into());
+        entry["Meta"] = json!(meta);
+        entry
+    })
+}
+
+/// Whether `read` has all that was `written`. Zero values may be left out, and only sources may change places.
+fn keeps(written: &Value, read: &Value) -> bool {
+    match written {
+        Value::Null => true,
+        Value::Object(fields) => fields.iter().all(|(key, value)| match (key.as_str(), value, &read[key]) {
+            ("Sources", Value::Array(sources), Value::Array(sorted)) => {
+                sources.len() == sorted.len()
+                    && sources.iter().all(|source| sorted.iter().any(|it| keeps(source, it)))
+            }
+            (_, value, read) => keeps(value, read),
+        }),
+        Value::Array(items) => {
+            items.len() == read.as_array().map_or(0, Vec::len)
+                && items.iter().enumerate().all(|(at, it)| keeps(it, &read[at]))
+        }
+        Value::Number(number) => number.as_f64() == Some(read.as_f64().unwrap_or_default()),
+        _ => written == read || (*written == false && read.is_null()),
+    }
+}
+
+/// Objects are written as blocks, and lists of them as repeated blocks.
+fn as_hcl(object: &Value) -> String {
+    let field = |(key, value): (&String, &Value)| match value {
+        Value::Null => String::new(),
+        Value::Object(_) => format!("{key:?} {{\n{}}}\n", as_hcl(value)),
+        Value::Array(items) if items.iter().all(Value::is_object) => {
+            items.iter().map(|item| format!("{key} {{\n{}}}\n", as_hcl(item))).collect()
+        }
+        _ => format!("{key:?} = {value}\n"),
+    };
+    object.as_object().unwrap().iter().map(field).collect()
+}
+
+proptest! {
+    #![proptest_config(super::cases(500))]
+
+    #[test]
+    fn a_config_entry_keeps_all_that_was_written_in_json_or_hcl(written in config_entry()) {
+        let read = ConfigEntry::from_json(written.to_string())?;
+        let rewritten = json!(read);
+        prop_assert!(keeps(&written, &rewritten), "{}", rewritten);
+        prop_assert_eq!(&ConfigEntry::from_json(rewritten.to_string())?, &read);
+
+        let mut files = Files::default();
+        files.read("entry.hcl", as_hcl(&written).as_bytes())?;
+        prop_assert_eq!(files.config_entries()?, [read]);
+    }
+}
+
+proptest! {
+    #![proptest_config(super::cases(64))]
+
+    #[test]
+    fn a_token_keeps_its_addresses_however_it_is_wrapped(
+        addresses in vec(address(), 1..5),
+        (width, gap, quote) in (1..200usize, "[ \r\n\t]{1,3}", "['\"`]?"),
+    ) {
+        let request = addresses.iter().fold(TokenRequest::new("west"), TokenRequest::external_address);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let token = runtime.block_on(async { cluster("east").await.peerings().generate_token(request).await })?;
+        let lines = Vec::from_iter(token.expose().as_bytes().chunks(width).map(String::from_utf8_lossy));
+        let read: Token = format!("{quote}{}{quote}", lines.join(&gap)).parse()?;
+        prop_assert_eq!((read.expose(), format!("{read:?}")), (token.expose(), format!("{token:?}")));
+        let fields: Value = serde_json::from_slice(&STANDARD.decode(read.expose())?)?;
+        prop_assert_eq!(&fields["ManualServerAddresses"], &json!(addresses));
+    }
+}

@@ -1,0 +1,155 @@
+//! A server, a gateway and a sidecar, each short of memory and of descriptors, and good traffic for every port.
+
+use std::{
+    net::SocketAddr,
+    process::Command,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use axum::Router;
+use meshpact::{Cluster, Remote, Target};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpStream, UdpSocket},
+};
+
+use crate::{harness::*, support::*};
+
+const MEMORY_KIB: usize = 256 << 10;
+pub const DESCRIPTORS: usize = 256;
+/// For `api.service.consul`, with its length for TCP.
+pub const DNS_QUERY: &[u8] = b"\0\x24id\0\0\0\x01\0\0\0\0\0\0\x03api\x07service\x06consul\0\0\x01\0\x01";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Port {
+    Api,
+    Dns,
+    Peering,
+    Gateway,
+    Inbound,
+    Admin,
+    /// The only one that is not for strangers: it takes whoever connects for the sidecar's own application.
+    Upstream,
+}
+
+pub const PORTS: [Port; 7] =
+    [Port::Api, Port::Dns, Port::Peering, Port::Gateway, Port::Inbound, Port::Admin, Port::Upstream];
+
+pub struct Scene {
+    addresses: [SocketAddr; PORTS.len()],
+    pub east: Remote,
+    pub west: Cluster,
+    processes: [Process; 3],
+    guests: AtomicUsize,
+}
+
+fn capped(arguments: String) -> Command {
+    let mut command = Command::new("/bin/sh");
+    let script = format!(r#"ulimit -d {MEMORY_KIB} && ulimit -n {DESCRIPTORS} && exec "$0" {arguments}"#);
+    // Or the stacks of a large machine's threads would take up the memory.
+    command.env_clear().env("TOKIO_WORKER_THREADS", "2").args(["-c", &script, PROGRAM]);
+    command
+}
+
+impl Scene {
+    /// With time-outs so long that whatever is closed has been refused.
+    pub async fn patient() -> Self {
+        Self::start("--limit handshake_timeout=1h --limit idle_timeout=1h --limit max_import_bytes=16MiB")
+            .await
+    }
+
+    pub async fn start(flags: &str) -> Self {
+        rlimit::increase_nofile_limit(8000).unwrap();
+        let addresses = PORTS.map(|_| free_address());
+        let [api, dns, peering, gateway, inbound, admin, upstream] = addresses;
+        let run = async |command: String| {
+            Process::start(capped(format!("{command} --http-addr {api} {flags}"))).await
+        };
+        let server =
+            run(format!("server --dev --datacenter east --grpc-addr {peering} --dns-addr {dns}")).await;
+        let (east, west) = (Remote::builder().address(api).connect().await.unwrap(), cluster("west").await);
+        configure(&east, [speaking("http")]).await;
+        let service = format!(
+            r#"service {{ name = "api"  address = "127.0.0.1"  port = {}  connect {{ sidecar_service {{ port = {}
+               proxy {{ upstreams {{ destination_name = "api"  local_bind_port = {} }} }} }} }} }}"#,
+            application(Router::new().fallback(async || "fine")).await.port(),
+            inbound.port(),
+            upstream.port(),
+        );
+        finish(program(&format!("services register - --http-addr {api}")), service).await.ok();
+        let (gateway, sidecar) = tokio::join!(
+            run(format!("gateway --address {gateway}")),
+            run(format!("sidecar --sidecar-for api --admin-addr {admin}"))
+        );
+        share(&east, "api", "west").await;
+        west.peerings()
+            .establish("east", &east.peerings().generate_token("west").await.unwrap())
+            .await
+            .unwrap();
+        let (web, target) = (workload(&west, "web").await, Target::peer("east", "api"));
+        eventually(async || web.http_client().get(&target, "/").await.is_ok_and(|it| it.status() == 200))
+            .await;
+        eventually(async || http_get(upstream, "/").await.ends_with("fine")).await;
+        Self { addresses, east, west, processes: [server, gateway, sidecar], guests: 0.into() }
+    }
+
+    pub fn address(&self, port: Port) -> SocketAddr {
+        self.addresses[port as usize]
+    }
+
+    pub fn sidecar(&mut self) -> &mut Process {
+        &mut self.processes[2]
+    }
+
+    pub async fn dial(&self, port: Port) -> TcpStream {
+        soon(TcpStream::connect(self.address(port))).await.unwrap()
+    }
+
+    /// The TLS server name that gets furthest at every port.
+    pub async fn server_name(&self) -> String {
+        format!(
+            "api.default.default.west.external.{}",
+            self.east.identity().roots().await.unwrap().get().trust_domain()
+        )
+    }
+
+    /// Makes a good call to each of `ports`, on a new connection and with no second try.
+    pub async fn serves(&self, ports: &[Port]) {
+        let fine = (200, "fine".to_owned());
+        for port in ports.iter().copied() {
+            let answers = async |path, words| {
+                assert!(http_get(self.address(port), path).await.contains(words), "{port:?}")
+            };
+            match port {
+                Port::Api => answers("/v1/catalog/services", r#""api""#).await,
+                Port::Admin => answers("/ready", " 200 ").await,
+                Port::Upstream => answers("/", "fine").await,
+                Port::Dns => self.resolves().await,
+                Port::Inbound => assert_eq!(get(&workload(&self.east, "web").await, "api", "/").await, fine),
+                Port::Gateway => assert_eq!(
+                    get(&workload(&self.west, "web").await, Target::peer("east", "api"), "/").await,
+                    fine
+                ),
+                Port::Peering => {
+                    let name = format!("guest-{}", self.guests.fetch_add(1, Relaxed));
+                    let token = self.east.peerings().generate_token(name.as_str()).await.unwrap();
+                    soon(crate::raw::Dialer::with_token(&token, self.address(port)).exchange())
+                        .await
+                        .unwrap();
+                }
+            }
+        }
+    }
+
+    async fn resolves(&self) {
+        let (mut tcp, udp) = (self.dial(Port::Dns).await, UdpSocket::bind("127.0.0.1:0").await.unwrap());
+        tcp.write_all(DNS_QUERY).await.unwrap();
+        let mut answer = vec![0; soon(tcp.read_u16()).await.unwrap().into()];
+        tcp.read_exact(&mut answer).await.unwrap();
+        assert!(answer.ends_with(&[127, 0, 0, 1]));
+        answer.fill(0);
+        udp.send_to(&DNS_QUERY[2..], self.address(Port::Dns)).await.unwrap();
+        soon(udp.recv(&mut answer)).await.unwrap();
+        assert!(answer.ends_with(&[127, 0, 0, 1]));
+    }
+}

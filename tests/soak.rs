@@ -1,0 +1,140 @@
+//! Churn in every part, after which memory, tasks and sockets must be back where they began. It counts those of
+//! the whole process, so it has that to itself. `MESHPACT_SOAK_SECONDS` says for how long.
+#![cfg(all(target_os = "linux", feature = "server"))]
+
+mod support;
+
+use std::{
+    alloc::System,
+    time::{Duration, Instant},
+};
+
+use axum::Router;
+use meshpact::{Cluster, Consumer, Remote, Server, Source, Target, Workload, model::Health};
+use serde_json::json;
+use support::*;
+use tokio::{io::AsyncWriteExt, net::TcpStream};
+
+#[global_allocator]
+static HEAP: cap::Cap<System> = cap::Cap::new(System, 1 << 30);
+
+/// Hash tables keep the room that they once needed.
+const SLACK_BYTES: usize = 512 << 10;
+
+struct Scene {
+    east: Cluster,
+    west: Cluster,
+    server: Server,
+    remote: Remote,
+    link: Link,
+    web: Workload,
+    /// Calls `api` in the east from the west.
+    outbound: Proxied,
+    _inbound: Proxied,
+}
+
+#[derive(Debug)]
+struct Usage {
+    heap: usize,
+    tasks: usize,
+    descriptors: usize,
+}
+
+impl Scene {
+    async fn new() -> Self {
+        let (east, west) = (cluster("east").await, cluster("west").await);
+        let server = Server::builder(&east).dns("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
+        let remote = Remote::builder().address(server.local_addr()).connect().await.unwrap();
+        let (link, web) = (peer_over_link(&east, &west).await, workload(&west, "web").await);
+        configure(&east, [json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"})]).await;
+        let _inbound =
+            Proxied::inbound(&east, "api", application(Router::new().fallback(async || "fine")).await).await;
+        share(&east, "api", "west").await;
+        until(web.resolve(Target::peer("east", "api")).await, |all| !all.is_empty()).await;
+        let outbound =
+            Proxied::outbound(&west, "web", json!({"DestinationName": "api", "DestinationPeer": "east"}))
+                .await;
+        Self { east, west, server, remote, link, web, outbound, _inbound }
+    }
+
+    /// Every name is new, so that whatever is kept by name piles up.
+    async fn churn(&self, round: u32) {
+        let (Self { east, west, remote, link, web, .. }, name) = (self, format!("service-{round}"));
+        let (name, target) = (name.as_str(), Target::peer("east", &name));
+        let mut listener = listener(remote, name).await;
+        share(remote, name, "west").await;
+        let serving = async {
+            loop {
+                echo(listener.accept().await.unwrap()).await;
+            }
+        };
+        tokio::select! {
+            () = eventually(async || can_call(web, &target).await) => {}
+            () = serving => {}
+        }
+        assert_eq!(raw_get(self.outbound.dial().await, "/", "").await, (200, "fine".into()));
+        assert_eq!(get(&workload(west, name).await, Target::peer("east", "api"), "/").await.0, 200);
+
+        let key = east.catalog().register(instance(name, 1)).await.unwrap();
+        east.catalog().set_health(&key, Health::Critical).await.unwrap();
+        remote.kv().put(name, "value").await.unwrap();
+        until(remote.kv().watch(name).await, Option::is_some).await;
+        for port in
+            [east.peering_addr(), east.gateway_addr(), self.server.dns_addr(), Some(self.server.local_addr())]
+        {
+            TcpStream::connect(port.unwrap()).await.unwrap().write_all(b"\x16\x03").await.unwrap();
+        }
+        if round.is_multiple_of(10) {
+            let guest = cluster(name).await;
+            peer(east, &guest).await;
+            east.peerings().delete(name).await.unwrap();
+        }
+        if round.is_multiple_of(100) {
+            link.lead_to(east.peering_addr().unwrap());
+        }
+
+        remote.kv().delete(name).await.unwrap();
+        east.catalog().deregister(&key).await.unwrap();
+        east.exports().remove(name, Consumer::peer("west")).await.unwrap();
+        east.intentions().remove(Source::peer("west", "*"), name).await.unwrap();
+    }
+
+    /// Once all that expires has expired, and the bounded histories hold the same as at any other such time.
+    async fn at_rest(&self) -> Usage {
+        for number in 0..5000 {
+            for cluster in [&self.east, &self.west] {
+                cluster
+                    .catalog()
+                    .register(instance("filler", 1).with_tag(&format!("{number:04}")))
+                    .await
+                    .unwrap();
+            }
+            self.remote.kv().get(&format!("filler-{number:04}")).await.unwrap();
+        }
+        let clock = Clock::stop();
+        for _ in 0..2 * 360 {
+            clock.advance(Duration::from_secs(10)).await;
+        }
+        tokio::time::resume();
+        let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+        Usage { heap: HEAP.allocated(), tasks, descriptors: std::fs::read_dir("/dev/fd").unwrap().count() }
+    }
+}
+
+#[tokio::test]
+async fn memory_tasks_and_sockets_return_to_where_they_began() {
+    let seconds = std::env::var("MESHPACT_SOAK_SECONDS").map_or(5, |it| it.parse().unwrap());
+    let (scene, mut round) = (Scene::new().await, 0);
+    let mut churn_for = async |seconds| {
+        let began = Instant::now();
+        while began.elapsed().as_secs() < seconds {
+            scene.churn(round).await;
+            round += 1;
+        }
+        scene.at_rest().await
+    };
+    let (before, after) = (churn_for(1).await, churn_for(seconds).await);
+    println!("before {round} rounds: {before:?}; after: {after:?}");
+    assert_eq!((after.tasks, after.descriptors), (before.tasks, before.descriptors));
+    assert!(after.heap < before.heap + SLACK_BYTES);
+}
