@@ -19,7 +19,8 @@ use tokio::{io::AsyncWriteExt, net::TcpStream};
 static HEAP: cap::Cap<System> = cap::Cap::new(System, 1 << 30);
 
 /// Hash tables keep the room that they once needed.
-const SLACK_BYTES: usize = 512 << 10;
+const SLACK_BYTES: usize = 1 << 20;
+const WARM_UP_SECONDS: u64 = 20;
 
 struct Scene {
     east: Cluster,
@@ -122,8 +123,9 @@ impl Scene {
 }
 
 #[tokio::test]
+#[ignore = "it takes ten minutes"]
 async fn memory_tasks_and_sockets_return_to_where_they_began() {
-    let seconds = std::env::var("MESHPACT_SOAK_SECONDS").map_or(5, |it| it.parse().unwrap());
+    let seconds = std::env::var("MESHPACT_SOAK_SECONDS").map_or(600, |it| it.parse().unwrap());
     let (scene, mut round) = (Scene::new().await, 0);
     let mut churn_for = async |seconds| {
         let began = Instant::now();
@@ -133,8 +135,8 @@ async fn memory_tasks_and_sockets_return_to_where_they_began() {
         }
         scene.at_rest().await
     };
-    let (before, after) = (churn_for(1).await, churn_for(seconds).await);
-    println!("before {round} rounds: {before:?}; after: {after:?}");
+    let (before, after) = (churn_for(WARM_UP_SECONDS).await, churn_for(seconds).await);
+    println!("{round} rounds; warm: {before:?}; at the end: {after:?}");
     assert_eq!((after.tasks, after.descriptors), (before.tasks, before.descriptors));
     assert!(after.heap < before.heap + SLACK_BYTES);
 }

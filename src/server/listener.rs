@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     base::{
-        admission::{self, Admission},
+        admission::Admission,
         clock,
         error::{Result, ensure, error},
         lifecycle::{Lifecycle, Phase},

@@ -22,6 +22,8 @@ mod kv;
 mod like_consul;
 mod partitions;
 mod policy;
+#[cfg(all(feature = "cli", feature = "axum", feature = "rustls_0_23"))]
+mod released;
 mod reload;
 mod remote;
 mod scripted;

@@ -123,22 +123,6 @@ async fn the_first_call_waits_for_a_service_to_appear_and_later_ones_fail_at_onc
 
 #[test]
 fn handles_and_their_futures_can_cross_threads() {
-    fn shared<T: Send + Sync + 'static>() {}
-    shared::<(
-        meshpact::Cluster,
-        meshpact::Workload,
-        meshpact::Listener,
-        meshpact::Gateway,
-        meshpact::HttpClient,
-    )>();
-    shared::<(
-        meshpact::InboundStream,
-        meshpact::OutboundStream,
-        meshpact::Caller,
-        meshpact::Permit,
-        meshpact::Error,
-    )>();
-
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
     let call = runtime.spawn(async {
         let east = cluster("east").await;

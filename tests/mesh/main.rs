@@ -12,6 +12,7 @@ mod config;
 mod config_files;
 #[cfg(feature = "redb")]
 mod data_directory;
+mod docs;
 mod examples;
 mod gateway;
 mod http;

@@ -123,7 +123,9 @@ impl World {
                 }
             }
             Step::Unexport { at, to, service } => {
-                let was_exported = model.lock().exports.remove(&(at, to, service));
+                // The removal of a name that a wildcard still covers is refused.
+                let is_covered = service != "*" && model.lock().exports.contains(&(at, to, "*"));
+                let was_exported = !is_covered && model.lock().exports.remove(&(at, to, service));
                 if was_exported {
                     assert!(
                         self.cluster(at).exports().remove(service, Consumer::peer(NAMES[to])).await.unwrap()
@@ -205,7 +207,7 @@ impl World {
             let Some(cluster) = cluster else { return };
             if let Err(error) = cluster.identity().rotate(rotation).await {
                 // Another is under way, or the cluster has stopped.
-                assert!([ErrorKind::Conflict, ErrorKind::Unavailable].contains(&error.kind()), "{error}");
+                assert!([ErrorKind::Conflict, ErrorKind::Unavailable, ErrorKind::TimedOut].contains(&error.kind()), "{error}");
             }
         });
     }

@@ -4,6 +4,7 @@ mod access;
 mod cut_off;
 mod failover;
 mod faults;
+mod format;
 mod history;
 pub mod members;
 mod peers;

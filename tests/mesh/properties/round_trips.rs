@@ -34,7 +34,7 @@ fn http_match() -> impl Strategy<Value = Value> {
 fn config_entry() -> impl Strategy<Value = Value> {
     let (action, protocol) = (|| select(&["allow", "deny"]), || select(&["http", "http2", "grpc"]));
     let (timeout, mode) =
-        (|| select(&["250ms", "1s", "1.5s", "59s"]), || select(&["local", "remote", "none"]));
+        (|| select(&["0.25s", "1s", "1.5s", "59s"]), || select(&["local", "remote", "none"]));
     let permission =
         (action(), http_match()).prop_map(|(action, http)| json!({"Action": action, "HTTP": http}));
     let source = (action(), vec(permission, 0..3), option::of(NAME), TEXT);
@@ -83,7 +83,7 @@ fn config_entry() -> impl Strategy<Value = Value> {
             json!({"Kind": "service-router", "Routes": Value::from_iter(routes)})
         }),
         (NAME, any::<u8>(), NAME).prop_map(|(name, net, peer)| {
-            json!({"Kind": "gateway-networks", "Name": "default", "Networks": [{"Name": name, "CIDRs": [format!("10.{net}.0.0/16")], "Peers": [peer]}]})
+            json!({"Kind": "gateway-networks", "Name": "default", "metadata": {"v": 1}, "Networks": [{"Name": name, "CIDRs": [format!("10.{net}.0.0/16")], "Peers": [peer]}]})
         }),
     ];
     (kinds, NAME, btree_map(NAME, TEXT, 0..3)).prop_map(|(mut entry, name, meta)| {

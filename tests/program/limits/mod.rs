@@ -268,7 +268,7 @@ async fn a_limit_that_cannot_be_set_is_refused_with_the_reason() {
         ("max_conections=1", "the limits are connect_timeout, "),
         ("max_connections", "NAME=VALUE"),
         ("max_connections=0", "above 0"),
-        ("idle_timeout=5", "unit"),
+        ("idle_timeout=5", "not a duration"),
         ("max_import_bytes=1GB", "KiB, MiB or GiB"),
     ] {
         let finished =
