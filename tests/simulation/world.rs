@@ -207,7 +207,11 @@ impl World {
             let Some(cluster) = cluster else { return };
             if let Err(error) = cluster.identity().rotate(rotation).await {
                 // Another is under way, or the cluster has stopped.
-                assert!([ErrorKind::Conflict, ErrorKind::Unavailable, ErrorKind::TimedOut].contains(&error.kind()), "{error}");
+                assert!(
+                    [ErrorKind::Conflict, ErrorKind::Unavailable, ErrorKind::TimedOut]
+                        .contains(&error.kind()),
+                    "{error}"
+                );
             }
         });
     }

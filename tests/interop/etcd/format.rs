@@ -17,7 +17,8 @@ async fn the_records_of_format_1_open_whole() {
     let (store, dump) = (etcd.store().await, include_str!("../../data/format-1-etcd/records.json"));
     let mut keys = Vec::new();
     for record in serde_json::from_str::<Vec<Value>>(dump).unwrap() {
-        let (key, value) = (record["key"].as_str().unwrap(), BASE64_STANDARD.decode(record["value"].as_str().unwrap()));
+        let (key, value) =
+            (record["key"].as_str().unwrap(), BASE64_STANDARD.decode(record["value"].as_str().unwrap()));
         let own_key = key.strip_prefix("meshpact/").unwrap().to_owned();
         store.commit(Transaction::default().put(own_key, value.unwrap(), None)).await.unwrap();
         keys.push(key.to_owned());
@@ -26,7 +27,12 @@ async fn the_records_of_format_1_open_whole() {
     assert!(keys.iter().all(|key| listed.lines().any(|line| line == key)), "{listed}");
 
     // Its own root would expire one day.
-    let east = Cluster::builder("east").identity(TestCa::root().authority("east")).store(store).start().await.unwrap();
+    let east = Cluster::builder("east")
+        .identity(TestCa::root().authority("east"))
+        .store(store)
+        .start()
+        .await
+        .unwrap();
     assert!(east.intentions().check(Source::peer("west", "web"), "db").await.unwrap().is_allowed());
     ports_become(&east, "db", &[5432]).await;
     ports_become(&east, Target::peer("west", "cache"), &[6379]).await;
@@ -36,7 +42,9 @@ async fn the_records_of_format_1_open_whole() {
 
     let server = Server::builder(&east).acl().bind("127.0.0.1:0").await.unwrap();
     let admin = [("x-consul-token", "11111111-1111-4111-8111-111111111111")];
-    let read = async |headers| exchange(server.local_addr(), "GET", "kv/app/color?raw", headers, String::new()).await;
+    let read = async |headers| {
+        exchange(server.local_addr(), "GET", "kv/app/color?raw", headers, String::new()).await
+    };
     read(&admin).await.is(200, "red");
     read(&[]).await.is(403, "Permission denied");
 }
