@@ -7,8 +7,8 @@ use std::{
 };
 
 use rustls::{
-    CertificateError, ClientConfig, ConfigBuilder, OtherError, ServerConfig, SupportedProtocolVersion,
-    WantsVerifier,
+    CertificateError, ClientConfig, ConfigBuilder, NamedGroup, OtherError, ServerConfig,
+    SupportedProtocolVersion, WantsVerifier,
     crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs},
     server::NoServerSessionStorage,
     time_provider::TimeProvider,
@@ -27,11 +27,14 @@ use crate::{
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     let mut provider = aws_lc_rs::default_provider();
     // In this order whatever rustls features another crate turns on. AES-128-GCM is Envoy's choice too. A hello
-    // with the hybrid key share also offers its X25519 half, so no server has to ask for another.
+    // has a share for the first hybrid group and the first plain one, which costs nothing if it is the other's half.
     provider
         .cipher_suites
         .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));
-    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519MLKEM768);
+    let first = [NamedGroup::X25519MLKEM768, NamedGroup::X25519, NamedGroup::secp256r1];
+    provider
+        .kx_groups
+        .sort_by_key(|group| first.iter().position(|name| *name == group.name()).unwrap_or(first.len()));
     Arc::new(provider)
 });
 

@@ -3,6 +3,7 @@
 mod authority;
 pub(crate) mod bundle;
 pub(crate) mod certificate;
+mod chains;
 mod credential;
 mod rotation;
 mod stored;
@@ -19,6 +20,7 @@ pub use self::{
     rotation::Rotation,
 };
 pub(crate) use self::{
+    chains::Chain,
     credential::Credential,
     rotation::Uptake,
     stored::{Audience, StoredAuthority},

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    ops::Deref,
     sync::Arc,
 };
 
@@ -12,7 +13,12 @@ use arc_swap::ArcSwap;
 use rustls_pki_types::{CertificateDer, UnixTime};
 use webpki::{EndEntityCert, KeyUsage};
 
-use super::{PeerBundle, TrustBundle, certificate::Parsed, tls};
+use super::{
+    PeerBundle, TrustBundle,
+    certificate::Parsed,
+    chains::{Chain, Passed},
+    tls,
+};
 use crate::{
     base::error::{ErrorKind, Result, ensure, error},
     model::{Partition, PeerName, SpiffeId, TrustDomain},
@@ -26,10 +32,11 @@ pub(crate) struct Trust {
     peers: HashMap<(TrustDomain, Partition), Option<PeerBundle>>,
     /// Our own partition, and the others of our cluster that are let in. `None` lets in all.
     partitions: Option<(Partition, BTreeSet<Partition>)>,
+    passed: Passed,
 }
 
 /// The end of the connection that presents a certificate.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Side {
     Client,
     Server,
@@ -38,13 +45,9 @@ pub(crate) enum Side {
 /// The holder of a chain that has been verified, with what is needed to verify it again.
 #[derive(Debug)]
 pub(crate) struct Verified {
-    pub(crate) id: SpiffeId,
-    /// The peering whose roots vouched, or `None` for our own.
-    pub(crate) peer: Option<PeerName>,
-    chain: Vec<CertificateDer<'static>>,
+    chain: Arc<Chain>,
     /// The latest bundle that the chain has passed against.
     bundle: ArcSwap<TrustBundle>,
-    side: Side,
     at: UnixTime,
 }
 
@@ -55,17 +58,21 @@ impl Trust {
             let claim = (peer.bundle.trust_domain().clone(), peer.exported_partition.clone());
             peers.entry(claim).and_modify(|taken| *taken = None).or_insert_with(|| Some(peer.clone()));
         }
-        Self { local: local.clone(), peers, partitions: None }
+        Self { local: local.clone(), peers, partitions: None, passed: Passed::new() }
     }
 
     /// Of our own cluster, lets in only `home`, `siblings` and the partitions that are peers.
     pub(crate) fn within(self, home: &Partition, siblings: BTreeSet<Partition>) -> Self {
-        Self { partitions: Some((home.clone(), siblings)), ..self }
+        Self { partitions: Some((home.clone(), siblings)), passed: Passed::new(), ..self }
     }
 
     pub(crate) fn verify(&self, chain: &[CertificateDer<'_>], side: Side, at: UnixTime) -> Result<Verified> {
-        let verified = self.holder_of_verified(chain, side, at)?;
-        verified.check_against(&verified.bundle.load())?;
+        if let Some(known) = self.passed.get(chain, side, at) {
+            return Ok(Verified::new(known, at));
+        }
+        let verified = Verified::new(self.read(chain, side)?, at);
+        verified.check_against(&verified.chain.bundle)?;
+        self.passed.insert(&verified.chain, at);
         Ok(verified)
     }
 
@@ -76,20 +83,17 @@ impl Trust {
         side: Side,
         at: UnixTime,
     ) -> Result<Verified> {
+        Ok(Verified::new(self.passed.get(chain, side, at).map_or_else(|| self.read(chain, side), Ok)?, at))
+    }
+
+    fn read(&self, chain: &[CertificateDer<'_>], side: Side) -> Result<Arc<Chain>> {
         let leaf = chain.first().ok_or_else(|| error!(Untrusted, "no certificate was presented"))?;
         let id = Parsed::new(leaf)
             .and_then(|leaf| leaf.leaf_id())
             .map_err(|error| error.with_kind(ErrorKind::Untrusted))?;
         let (peer, bundle) = self.voucher(&id)?;
-        let chain = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
-        Ok(Verified {
-            peer: peer.cloned(),
-            bundle: ArcSwap::from_pointee(bundle.clone()),
-            id,
-            chain,
-            side,
-            at,
-        })
+        let certificates = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
+        Ok(Arc::new(Chain { peer: peer.cloned(), bundle: Arc::new(bundle.clone()), id, certificates, side }))
     }
 
     /// Whether an open connection would still be believed. Its certificate may have expired since.
@@ -124,9 +128,25 @@ impl Trust {
     }
 }
 
+impl Deref for Verified {
+    type Target = Chain;
+
+    fn deref(&self) -> &Chain {
+        &self.chain
+    }
+}
+
 impl Verified {
+    fn new(chain: Arc<Chain>, at: UnixTime) -> Self {
+        Self { bundle: ArcSwap::new(chain.bundle.clone()), chain, at }
+    }
+
+    pub(crate) fn chain(&self) -> Arc<Chain> {
+        self.chain.clone()
+    }
+
     pub(crate) fn leaf(&self) -> Option<&CertificateDer<'static>> {
-        self.chain.first()
+        self.certificates.first()
     }
 
     fn check_against(&self, bundle: &TrustBundle) -> Result<()> {
@@ -134,7 +154,7 @@ impl Verified {
             Side::Client => KeyUsage::client_auth(),
             Side::Server => KeyUsage::server_auth(),
         };
-        let Some((leaf, intermediates)) = self.chain.split_first() else {
+        let Some((leaf, intermediates)) = self.certificates.split_first() else {
             return Err(error!(Untrusted, "no certificate was presented"));
         };
         let checked = EndEntityCert::try_from(leaf).and_then(|leaf| {

@@ -40,7 +40,7 @@ enum Proof {
 impl Caller {
     /// `home` is the partition that was called, which holds the peering if the caller is a peer's.
     pub(super) fn new(verified: Verified, home: &Partition) -> Result<Self> {
-        let Verified { id, peer, .. } = &verified;
+        let (id, peer) = (&verified.id, &verified.peer);
         let key = match id.holder() {
             Holder::Gateway if peer.is_none() && id.partition() == home => {
                 Scope::new(home.clone(), None).service(Namespace::default(), "mesh-gateway".parse()?)

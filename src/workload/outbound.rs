@@ -85,8 +85,7 @@ impl Outbound {
         let tls =
             Box::new(Tls::from(clock::within(self.handshake_timeout, "the TLS handshake", handshake).await?));
         let verified = tls::other_end(tls.get_ref().1, Side::Server, &self.trust, &trusted)?;
-        let (server, multiplexes) =
-            (verified.id.clone(), tls.get_ref().1.alpn_protocol() == Some(MULTIPLEXED));
+        let (server, multiplexes) = (verified.chain(), tls.get_ref().1.alpn_protocol() == Some(MULTIPLEXED));
         let permit = self.permit(endpoint, verified)?;
         Ok(OutboundStream { io: Guarded::new(tls, permit), server, multiplexes, _load: None })
     }

@@ -19,6 +19,7 @@ use crate::{
         error::{Error, error},
         watch::Permit,
     },
+    identity::Chain,
     model::SpiffeId,
     routing::Load,
     telemetry::ConnectionTally,
@@ -43,7 +44,7 @@ pub struct InboundStream {
 /// A server that denies the call closes the connection, which shows at the first read.
 pub struct OutboundStream {
     pub(super) io: Guarded,
-    pub(super) server: SpiffeId,
+    pub(super) server: Arc<Chain>,
     /// Whether the server has said that it takes HTTP/2 for an `http` service.
     pub(super) multiplexes: bool,
     pub(super) _load: Option<Load>,
@@ -90,14 +91,16 @@ impl InboundStream {
 impl OutboundStream {
     /// The identity in the server's certificate.
     pub fn server_id(&self) -> &SpiffeId {
-        &self.server
+        &self.server.id
     }
 
     /// A server that denies a call says nothing, and TLS reports only that its goodbye is missing.
     fn explain(&mut self, mut error: io::Error) -> io::Error {
         if let kind @ (io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) = error.kind() {
-            let server =
-                self.server.service().map_or_else(|| self.server.to_string(), |name| name.to_string());
+            let server = self
+                .server_id()
+                .service()
+                .map_or_else(|| self.server_id().to_string(), |name| name.to_string());
             let text = format!("{server} closed the connection abruptly; its intentions may deny the call");
             error = io::Error::new(kind, text);
         }
@@ -244,11 +247,11 @@ macro_rules! stream {
 
         impl fmt::Debug for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_tuple(stringify!($name)).field(&self.$other_end).finish()
+                f.debug_tuple(stringify!($name)).field(self.$other_end()).finish()
             }
         }
     };
 }
 
 stream!(InboundStream, caller);
-stream!(OutboundStream, server);
+stream!(OutboundStream, server_id);

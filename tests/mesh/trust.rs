@@ -185,3 +185,26 @@ async fn a_caller_is_told_apart_from_its_namesake_in_another_cluster() {
     let accepted = soon(accepting).await.unwrap();
     assert_eq!((accepted.caller().to_string().as_str(), accepted.caller().id()), ("web@west", remote.id()));
 }
+
+#[tokio::test]
+async fn a_certificate_that_has_passed_once_still_needs_its_key_and_still_expires() {
+    use rustls::sign::{CertifiedKey, SingleCertAndKey};
+
+    let (ca, clock, hour) = (TestCa::root(), Clock::stop(), std::time::Duration::from_secs(3600));
+    let east =
+        builder("east").identity(ca.authority("east")).default_policy(Action::Allow).start().await.unwrap();
+    let (db, mut params) = (echo_service(&east, "db").await, naming(&[&id_in("east", "web")]));
+    params.not_after = time::OffsetDateTime::now_utc() + hour;
+    let ((chain, key), (_, other_key)) = (ca.sign(&params), ca.sign(&params));
+    let holder = || Some((chain.clone(), key.clone_key()));
+    assert!(is_served(db, "db", holder()).await && is_served(db, "db", holder()).await);
+
+    let mut thief = gullible(None, &[&TLS13]);
+    let other_key = thief.crypto_provider().key_provider.load_private_key(other_key).unwrap();
+    thief.client_auth_cert_resolver =
+        Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain.clone(), other_key)));
+    assert!(!echoes(&mut tls_connect(db, "db", thief).await.unwrap()).await);
+
+    clock.advance(2 * hour).await;
+    assert!(!is_served(db, "db", holder()).await);
+}

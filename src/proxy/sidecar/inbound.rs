@@ -107,7 +107,7 @@ impl Inbound {
                 None => Err(error!(Unavailable, "it has no port to pass a connection on to")),
             };
             match dialed {
-                Ok(local) => _ = relay(stream, local, workload.limits()).await,
+                Ok(mut local) => _ = relay(&mut stream, &mut local, workload.limits()).await,
                 Err(error) => {
                     tracing::warn!(%error, "the local service is not answering");
                     stream.fail(&error);

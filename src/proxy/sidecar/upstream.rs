@@ -1,6 +1,6 @@
 //! From the application into the mesh.
 
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 
 use super::{Plan, Port};
 use crate::{
@@ -10,35 +10,44 @@ use crate::{
         forward::{Forwarder, NextHop},
         relay,
     },
-    workload::{Workload, serve_plain},
+    workload::{OutboundStream, Workload, serve_plain},
 };
+
+enum Way {
+    Requests(Forwarder),
+    Bytes(OutboundStream),
+}
 
 pub(super) async fn serve(socket: TcpListener, address: HostPort, workload: Workload, plan: Watch<Plan>) {
     let capacity = Capacity::new(workload.limits());
     loop {
-        let (client, _) = admission::accept(&socket).await;
+        let (mut client, _) = admission::accept(&socket).await;
         let Ok(place) = capacity.take() else { continue };
         let Some(Port::Upstream(target)) = plan.peek().ports.get(&address).cloned() else { continue };
-        let caller = workload.clone();
+        let (caller, tasks) = (workload.clone(), workload.lifecycle().clone());
         workload.lifecycle().spawn(async move {
-            if let Err(error) = carry(client, caller, target).await {
-                tracing::warn!(%error, "an upstream cannot be reached");
+            match open(&caller, target).await {
+                // Tasks of their own, which hold only what an open connection needs.
+                Ok(Way::Requests(forwarder)) => tasks.spawn(async move {
+                    _ = serve_plain(client, forwarder, caller.limits()).await;
+                    drop(place);
+                }),
+                Ok(Way::Bytes(mut stream)) => tasks.spawn(async move {
+                    _ = relay(&mut client, &mut stream, caller.limits()).await;
+                    drop(place);
+                }),
+                Err(error) => tracing::warn!(%error, "an upstream cannot be reached"),
             }
-            drop(place);
         });
     }
 }
 
-async fn carry(client: TcpStream, workload: Workload, target: Target) -> Result<()> {
-    let busy = workload.lifecycle().busy();
-    let protocol = Box::pin(workload.protocol_of(&target)).await?;
+async fn open(workload: &Workload, target: Target) -> Result<Way> {
+    // Afterwards a stream holds up a drain by itself, as does each request. An idle HTTP connection should not.
+    let _busy = workload.lifecycle().busy();
+    let protocol = workload.protocol_of(&target).await?;
     if protocol.is_http_like() {
-        // Each request holds up a drain by itself, and a connection that is idle should not.
-        drop(busy);
-        let forwarder = Forwarder::new(workload.clone(), NextHop::Upstream(target, protocol));
-        _ = Box::pin(serve_plain(client, forwarder, workload.limits())).await;
-    } else {
-        _ = relay(client, Box::pin(workload.connect(target)).await?, workload.limits()).await;
+        return Ok(Way::Requests(Forwarder::new(workload.clone(), NextHop::Upstream(target, protocol))));
     }
-    Ok(())
+    workload.connect(target).await.map(Way::Bytes)
 }
