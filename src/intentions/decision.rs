@@ -1,6 +1,6 @@
 //! A verdict, and the rule that made it.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use crate::{
     base::error::{Result, ensure},
@@ -22,7 +22,8 @@ pub struct Decision<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Ground<'a> {
     Default,
-    Intention(&'a ConfigKey, &'a IntentionSource),
+    /// Even the pointer to the source is read only when someone asks why.
+    Intention(&'a ConfigKey, &'a Arc<IntentionSource>),
     Permission(&'a ConfigKey, &'a IntentionSource, usize),
     /// The intention has permissions, and there was no request to try them on.
     NeedsRequest(&'a ConfigKey, &'a IntentionSource),

@@ -45,6 +45,7 @@ pub struct Policy {
 struct Tier {
     entry: ConfigEntry,
     groups: Vec<ConfigEntry>,
+    sources: Vec<Arc<IntentionSource>>,
     partitions: HashMap<Partition, Callers>,
     peers: HashMap<PeerName, Callers>,
 }
@@ -62,10 +63,12 @@ struct Names {
     any: Option<Rule>,
 }
 
+/// With its name it takes half a cache line, and a decision reads no other.
 struct Rule {
-    /// Copied out of the source, to save a cache miss. `None` if it depends on the request.
+    /// `None` if it depends on the request.
     action: Option<Action>,
-    source: Arc<IntentionSource>,
+    /// Its place in [`Tier::sources`].
+    source: u32,
 }
 
 impl Policy {
@@ -82,12 +85,14 @@ impl Policy {
 
     /// Decides on a connection whose requests will not be seen. An intention with permissions denies it.
     pub fn decide(&self, caller: &ServiceKey) -> Decision<'_> {
-        match self.rule_for(caller) {
-            Some((key, Rule { action: Some(action), source })) => {
-                Decision::new(*action, Ground::Intention(key, source))
-            }
-            Some((key, rule)) => Decision::new(Action::Deny, Ground::NeedsRequest(key, &rule.source)),
-            None => Decision::new(self.default, Ground::Default),
+        let Some((tier, rule)) = self.tiers.iter().find_map(|tier| Some((tier, tier.rule_for(caller)?)))
+        else {
+            return Decision::new(self.default, Ground::Default);
+        };
+        let (key, source) = (tier.entry.key(), &tier.sources[rule.source as usize]);
+        match rule.action {
+            Some(action) => Decision::new(action, Ground::Intention(key, source)),
+            None => Decision::new(Action::Deny, Ground::NeedsRequest(key, source)),
         }
     }
 
@@ -160,10 +165,6 @@ impl Policy {
             own().find_map(ConfigEntry::as_mesh).map(|mesh| mesh.normalization()).unwrap_or_default();
         Self { tiers: tiers.collect(), default: self.default, normalization }
     }
-
-    fn rule_for(&self, caller: &ServiceKey) -> Option<(&ConfigKey, &Rule)> {
-        self.tiers.iter().find_map(|tier| Some((tier.entry.key(), tier.rule_for(caller)?)))
-    }
 }
 
 impl Tier {
@@ -171,18 +172,19 @@ impl Tier {
         let mut tier = Self {
             entry: entry.clone(),
             groups: groups.to_vec(),
+            sources: entry.as_intentions().map(|body| body.sources.clone()).unwrap_or_default(),
             partitions: HashMap::default(),
             peers: HashMap::default(),
         };
         let key = entry.key();
         // Sources are in decision order, so the first to claim a place keeps it.
-        for source in entry.as_intentions().into_iter().flat_map(|body| &body.sources) {
+        for (place, source) in (0..).zip(&tier.sources) {
             for Scope { partition, peer } in origins(source, key, groups) {
                 let callers = match peer {
                     Some(peer) => tier.peers.entry(peer).or_default(),
                     None => tier.partitions.entry(partition).or_default(),
                 };
-                let rule = Rule { action: source.action, source: source.clone() };
+                let rule = Rule { action: source.action, source: place };
                 match (source.namespace_in(key), &source.name) {
                     (Pattern::Any, _) => callers.any.get_or_insert(rule),
                     (Pattern::Exact(namespace), Pattern::Any) => {
