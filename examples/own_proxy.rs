@@ -67,8 +67,9 @@ async fn main() -> Result {
     east.intentions().allow(Source::peer("west", "web"), "echo").await?;
 
     let (app, server) = (listen(echo).await?, east.workload("echo").await?);
-    let front = listen(move |socket| inbound(server.clone(), app, socket)).await?;
-    east.catalog().register(Instance::new("echo", front)?.native()).await?;
+    let accepting = server.clone();
+    let front = listen(move |socket| inbound(accepting.clone(), app, socket)).await?;
+    let _registered = server.register(Instance::new("echo", front)?.native()).await?;
 
     let web = west.workload("web").await?;
     let local = listen(move |socket| outbound(web.clone(), Target::peer("east", "echo"), socket)).await?;

@@ -61,8 +61,9 @@ mod exports;
 mod intentions;
 mod routing;
 
-mod explain;
 mod peering;
+
+mod explain;
 
 mod mesh;
 
@@ -100,7 +101,8 @@ pub use self::{
     identity::Rotation,
     intentions::{IntentionCase, Refusal},
     mesh::{
-        CatalogHandle, ConfigHandle, ExportsHandle, IntentionsHandle, Mesh, PeeringsHandle, Query, Verdict,
+        CatalogHandle, ConfigHandle, ExportsHandle, IntentionsHandle, Mesh, PeeringsHandle, Query,
+        Registration, Verdict,
     },
     model::target::{Consumer, Source, Target},
     peering::{EstablishRequest, Peering, PeeringState, Token, TokenRequest},

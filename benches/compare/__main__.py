@@ -11,7 +11,7 @@ from pathlib import Path
 
 from . import certificates, goals, report, rounds
 from .contender import Setting
-from .processes import LOAD_CORE
+from .processes import ALL_CORES, LOAD_CORE
 from .workloads import CONTENDERS, WORKLOADS
 
 PROGRAMS = ("meshpact", "scenarios", "envoy", "consul")
@@ -23,21 +23,34 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def writable(text: str) -> Path:
+    if not os.access(Path(text).parent, os.W_OK) or Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"cannot write {text}; paths start from the top of the checkout")
+    return Path(text)
+
+
 def arguments() -> argparse.Namespace:
-    parser, names = argparse.ArgumentParser(prog="scripts/bench"), [it.name for it in CONTENDERS]
+    names, epilog = [it.name for it in CONTENDERS], "docs/performance.md explains each workload."
+    parser = argparse.ArgumentParser(prog="scripts/bench", epilog=epilog)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
     parser.add_argument("--seconds", type=positive, default=2, help="of one measurement; default: 2")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write every sample there")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="write a chart there, as SVG")
+    parser.add_argument("--json", type=writable, metavar="FILE", help="write every sample there")
+    parser.add_argument("--chart", type=writable, metavar="FILE", help="write a chart there, as SVG")
     for name in PROGRAMS:
-        parser.add_argument(f"--{name}", type=Path, required=True, help=argparse.SUPPRESS)
-    return parser.parse_args()
+        parser.add_argument(f"--{name}", type=Path, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if len(ALL_CORES) < 2:
+        parser.error("the load and the proxies need a core each")
+    return given
 
 
 def main() -> int:
     given = arguments()
+    # Without the programs, the arguments are only checked.
+    if given.meshpact is None:
+        return 0
     # Unwinding ends the children too.
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, lambda number, _: sys.exit(128 + number))

@@ -17,7 +17,8 @@ def refusal(contender: Contender) -> Figures:
         with type(contender)(contender.setting) as chain:
             chain.start_proxies(mode, chain.start_nginx(), identity="stranger")
             chain.wait_for(lambda: connect(chain.port).close())
-            for _ in range(3):
+            chain.wait_for(lambda: connect(chain.mesh_port).close())
+            for _ in range(5):
                 time.sleep(0.1)
                 try:
                     request_once(chain.port)

@@ -126,7 +126,7 @@ async fn pause_after(error: &io::Error) {
     tokio::time::sleep(Duration::from_millis(50)).await;
 }
 
-fn open_file_limit() -> usize {
+pub(crate) fn open_file_limit() -> usize {
     #[cfg(unix)]
     if let Ok((soft, _)) = rlimit::Resource::NOFILE.get() {
         return soft.try_into().unwrap_or(usize::MAX);

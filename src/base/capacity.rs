@@ -23,9 +23,8 @@ impl Capacity {
         Self { free: Arc::new(limits.max_connections.into()), limit: limits.max_connections }
     }
 
-    #[cfg(feature = "server")]
-    pub(crate) fn free(&self) -> usize {
-        self.free.load(Relaxed)
+    pub(crate) fn taken(&self) -> usize {
+        self.limit - self.free.load(Relaxed)
     }
 
     pub(crate) fn take(&self) -> Result<Place> {

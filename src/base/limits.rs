@@ -39,7 +39,7 @@ pub struct Limits {
     pub max_upstreams: usize,
     /// The body of a request to the HTTP API. 16 MiB.
     pub max_request_bytes: usize,
-    /// Blocking queries that wait at one server or agent. Callers without rights get as many again. 20,000.
+    /// Blocking queries that wait at one server or agent. Callers without a token get as many again. 20,000.
     pub max_waiting_queries: usize,
 }
 

@@ -12,7 +12,8 @@ mod survey;
 
 use std::{any::Any, fmt, ops::Deref, sync::Arc};
 
-pub(crate) use self::registration::{Registration, Registrations};
+pub use self::registration::Registration;
+pub(crate) use self::registration::Registrations;
 pub use self::{
     catalog::{CatalogHandle, Query},
     config::ConfigHandle,

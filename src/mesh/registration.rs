@@ -17,9 +17,12 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Deregisters when dropped, or when its lifecycle starts to drain.
+/// Keeps an instance in the catalog until it is dropped, or its workload begins to shut down. From
+/// [`Workload::register`](crate::Workload::register).
 #[derive(Debug)]
-pub(crate) struct Registration {
+#[must_use = "dropping it deregisters the instance"]
+pub struct Registration {
+    instance: InstanceKey,
     _open: Owner,
 }
 
@@ -29,6 +32,11 @@ pub(crate) struct Registration {
 pub(crate) struct Registrations(Mutex<HashMap<InstanceKey, usize>>);
 
 impl Registration {
+    /// Its key in the catalog, by which to [set its health](crate::CatalogHandle::set_health).
+    pub fn instance(&self) -> &InstanceKey {
+        &self.instance
+    }
+
     /// Does nothing if `catalog` is read-only: its owner lists the instance.
     pub(crate) async fn new(
         mesh: &Mesh,
@@ -38,7 +46,7 @@ impl Registration {
     ) -> Result<Self> {
         let (open, owner) = Lifecycle::new(Some(lifecycle));
         let (mesh, catalog, busy) = (mesh.clone(), catalog.clone(), lifecycle.busy());
-        let (registered, outcome) = oneshot::channel();
+        let ((registered, outcome), key) = (oneshot::channel(), instance.key());
         // Not tied to the lifecycle, because its last step comes after that has stopped.
         tokio::spawn(async move {
             let Some(registry) = catalog.registry() else { return drop(registered.send(Ok(()))) };
@@ -67,7 +75,7 @@ impl Registration {
             drop(busy);
         });
         let outcome = outcome.await.unwrap_or_else(|_| Err(error!(Unavailable, "shutting down")));
-        outcome.context("cannot register the listener").map(|()| Self { _open: owner })
+        outcome.context("cannot register the listener").map(|()| Self { instance: key, _open: owner })
     }
 }
 

@@ -105,7 +105,8 @@ impl Reach {
 
     pub(crate) fn check(self, ip: IpAddr) -> Result<()> {
         /// Cloud metadata services that sit outside the link-local ranges.
-        const METADATA: [IpAddr; 2] = [
+        const METADATA: [IpAddr; 3] = [
+            IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)),
             IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
             IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
         ];

@@ -104,6 +104,29 @@ impl From<&String> for Target {
     }
 }
 
+impl From<String> for Target {
+    fn from(service: String) -> Self {
+        service.as_str().into()
+    }
+}
+
+impl From<&ServiceName> for Target {
+    fn from(service: &ServiceName) -> Self {
+        service.as_str().into()
+    }
+}
+
+/// As `[partition/][namespace/]name[@peer]`.
+impl std::fmt::Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let partition = self.partition.as_deref().filter(|it| *it != "default" && self.peer.is_none());
+        let namespace = self.namespace.as_deref().or(partition.map(|_| "default"));
+        partition.into_iter().chain(namespace).try_for_each(|part| write!(f, "{}/", part.escape_debug()))?;
+        write!(f, "{}", self.name.escape_debug())?;
+        self.peer.iter().try_for_each(|peer| write!(f, "@{}", peer.escape_debug()))
+    }
+}
+
 impl From<&Self> for Target {
     fn from(target: &Self) -> Self {
         target.clone()
@@ -146,9 +169,29 @@ impl Source {
     }
 }
 
-impl From<&str> for Source {
-    fn from(service: &str) -> Self {
-        Self(service.into())
+macro_rules! source_from {
+    ($($name:ty),+) => {$(
+        impl From<$name> for Source {
+            fn from(service: $name) -> Self {
+                Self(service.into())
+            }
+        }
+    )+};
+}
+
+source_from!(&str, String, &String, &ServiceName);
+
+impl From<&ServiceKey> for Source {
+    fn from(key: &ServiceKey) -> Self {
+        let target = Target::from(key);
+        // A peer's service is named by its peering alone.
+        Self(Target { partition: target.partition.filter(|_| key.peer.is_none()), ..key.into() })
+    }
+}
+
+impl From<&Self> for Source {
+    fn from(source: &Self) -> Self {
+        source.clone()
     }
 }
 

@@ -28,10 +28,15 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// Listens on `address`, and reports `readiness` and `metrics`.
-    pub async fn bind(address: impl ToSocketAddrs, readiness: Watch<bool>, metrics: Metrics) -> Result<Self> {
+    /// Listens on `address`, and reports `readiness` and `metrics`. Each request is limited as a handshake is.
+    pub async fn bind(
+        address: impl ToSocketAddrs,
+        readiness: Watch<bool>,
+        metrics: Metrics,
+        limits: &Limits,
+    ) -> Result<Self> {
         let (listener, address) = admission::bind(address).await.context("the admin port")?;
-        let ((lifecycle, owner), limits) = (Lifecycle::new(None), Limits::default());
+        let ((lifecycle, owner), limits) = (Lifecycle::new(None), limits.clone());
         // One request each, so that a whole connection is bounded as a handshake is.
         let mut admission = Admission::new(listener, &limits);
         lifecycle.spawn(async move {

@@ -107,6 +107,8 @@ async fn first_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
         let start = seen.len().saturating_sub(2);
         let read = io.read_buf(&mut seen).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
         ensure!(read > 0, Unavailable, "closed before a request");
+        // Empty lines may precede a request, and end nothing.
+        seen.drain(..seen.iter().take_while(|byte| b"\r\n".contains(byte)).count());
         let has_ended =
             [&b"\n\r\n"[..], b"\n\n"].iter().any(|end| memchr::memmem::find(&seen[start..], end).is_some());
         if has_ended || seen.first() == Some(&TLS_HANDSHAKE) || seen.len() >= MAX_HEAD_BYTES {
@@ -118,14 +120,15 @@ async fn first_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
 async fn converse(front: &Front, stream: Stream, local: IpAddr, seat: Seat) {
     let Front { guard, router, idle_timeout, linger, lifecycle } = front;
     let phase = lifecycle.phase();
-    let service = service_fn(move |request| {
-        let (admitted, mut router, phase) = (guard.check(&request, local), router.clone(), phase.clone());
+    let service = service_fn(|mut request: http::Request<_>| {
+        request.extensions_mut().insert(seat.clone());
+        let (admitted, mut router, seat) = (guard.check(&request, local), router.clone(), &seat);
         async move {
             let mut response = match admitted {
                 Ok(()) => router.call(request).await?,
                 Err(error) => Failure::from(error).into_response(),
             };
-            if **phase.peek() != Phase::Running {
+            if **phase.peek() != Phase::Running || seat.is_leaving() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
@@ -134,24 +137,22 @@ async fn converse(front: &Front, stream: Stream, local: IpAddr, seat: Seat) {
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(*idle_timeout).max_buf_size(MAX_HEAD_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-    let closing = async {
+    let draining = async {
         lifecycle.reached(Phase::Draining).await;
         if let Some(linger) = linger {
             tokio::time::sleep(*linger).await;
         }
     };
-    let closing = async {
-        tokio::select! {
-            () = closing => {}
-            () = seat.wanted() => {}
-        }
+    let crowded_out = async {
+        seat.wanted().await;
+        tokio::time::sleep(LINGER).await;
     };
-    tokio::select! {
+    let patience = tokio::select! {
         biased;
-        _ = &mut connection => {}
-        () = closing => {
-            connection.as_mut().graceful_shutdown();
-            _ = connection.await;
-        }
-    }
+        _ = &mut connection => return,
+        () = draining => clock::FOR_EVER,
+        () = crowded_out => LINGER,
+    };
+    connection.as_mut().graceful_shutdown();
+    _ = tokio::time::timeout(patience, connection).await;
 }

@@ -179,6 +179,8 @@ impl Workload {
     }
 
     /// Decides whether `caller` may have a connection, and counts one. It takes no lock and does not wait.
+    ///
+    /// It is for a proxy that runs TLS itself: [`accept`](Self::accept) has done this already.
     pub fn authorize(&self, caller: &Caller) -> Result<Permit> {
         self.counted_permit(caller, Purpose::Bytes, &mut self.connection_from(caller))
     }
@@ -188,6 +190,9 @@ impl Workload {
     ///
     /// If the connection is from this cluster's gateway, the request is a peer's and is decided as such.
     /// Either way it is left with its real [`Caller`] among its extensions.
+    ///
+    /// The stream closes by itself only when its sender may make no request at all. To end this one if a later rule
+    /// denies it, await the permit, and pass it to [`Body::until_revoked`](crate::Body::until_revoked) with the answer.
     pub fn authorize_request<B>(&self, caller: &Caller, request: &mut Request<B>) -> Result<Permit, Refusal> {
         let (permit, tally) = self.decide(caller, request)?;
         tally.into_iter().for_each(RequestTally::admitted);

@@ -47,8 +47,18 @@ impl Workload {
 
     /// Listens on your `socket`, and registers `instance` for it: with another address, say, or with
     /// tags. It must be [`native`](Instance::native), or a proxy, for this service.
-    pub async fn listen_as(&self, socket: TcpListener, mut instance: Instance) -> Result<Listener> {
+    pub async fn listen_as(&self, socket: TcpListener, instance: Instance) -> Result<Listener> {
+        let registration = self.register(instance).await?;
+        let mut listener = self.listen_unregistered(socket, registration.instance().clone())?;
+        listener.held.1 = Some(registration);
+        Ok(listener)
+    }
+
+    /// Registers `instance` for a socket that you keep, and whose connections you pass to [`accept`](Self::accept).
+    /// It must be [`native`](Instance::native), or a proxy, for this service.
+    pub async fn register(&self, mut instance: Instance) -> Result<Registration> {
         let (mesh, service) = (&self.0.mesh, &self.0.service);
+        self.0.lifecycle.phase().get().before(Phase::Draining)?;
         (instance.service.partition, instance.service.namespace) =
             (service.partition.clone(), service.namespace.clone());
         ensure!(
@@ -56,10 +66,7 @@ impl Workload {
             Invalid,
             "the instance is neither a native one nor a proxy of {service}"
         );
-        let mut listener = self.listen_unregistered(socket, instance.key())?;
-        listener.held.1 =
-            Some(Registration::new(mesh, &mesh.parts.catalog, &self.0.lifecycle, instance).await?);
-        Ok(listener)
+        Registration::new(mesh, &mesh.parts.catalog, &self.0.lifecycle, instance).await
     }
 
     /// For an `instance` that someone else has registered.

@@ -53,7 +53,8 @@ use crate::{
 ///
 /// | To | With our sockets | With your own |
 /// |---|---|---|
-/// | accept | [`listen`](Self::listen) | [`accept`](Self::accept), [`serve_http`](Self::serve_http), [`authorize`](Self::authorize) |
+/// | accept | [`listen`](Self::listen) | [`register`](Self::register), then [`accept`](Self::accept) or [`serve_http`](Self::serve_http) |
+/// | accept, with your own HTTP stack | | [`accept_for_requests`](Self::accept_for_requests), then [`authorize_request`](Self::authorize_request) |
 /// | connect | [`connect`](Self::connect), [`http_client`](Self::http_client) | [`resolve`](Self::resolve), [`connect_over`](Self::connect_over) |
 ///
 /// ```

@@ -55,7 +55,7 @@ pub(super) type Tls = TlsStream<Box<dyn Transport>>;
 pub(super) struct Guarded {
     /// This connection's own lock. Only a revocation ever contends for it.
     state: Arc<Mutex<State>>,
-    _permit: Permit,
+    permit: Permit,
     pub(super) hold: Option<Hold>,
     pub(super) tally: Option<ConnectionTally>,
 }
@@ -76,6 +76,11 @@ impl InboundStream {
     /// Who is calling.
     pub fn caller(&self) -> &Caller {
         &self.caller
+    }
+
+    /// What it is open under, for a proxy that wants to hear of a revocation without reading.
+    pub fn permit(&self) -> &Permit {
+        &self.io.permit
     }
 
     /// Counts it as one that could not be served.
@@ -123,7 +128,7 @@ impl Guarded {
     pub(super) fn new(tls: Box<Tls>, permit: Permit) -> Self {
         let state =
             Arc::new(Mutex::new(State { tls: Ok(tls), reader: None, writer: None, tunnels: Vec::new() }));
-        let this = Self { state, _permit: permit.clone(), hold: None, tally: None };
+        let this = Self { state, permit: permit.clone(), hold: None, tally: None };
         this.closer().close_on_revocation(&permit);
         this
     }

@@ -67,3 +67,12 @@ async fn names_are_checked_and_a_bad_one_cannot_forge_a_log_line() {
         refused(east.workload(name).await, ErrorKind::Invalid, "cannot be a mesh service's name");
     }
 }
+
+#[test]
+fn a_target_prints_as_the_program_reads_it() {
+    use meshpact::Target;
+
+    let targets =
+        [Target::peer("east", "db").namespace("shop"), Target::from("db").partition("retail"), "a\nb".into()];
+    assert_eq!(targets.map(|it| it.to_string()), ["shop/db@east", "retail/default/db", "a\\nb"]);
+}

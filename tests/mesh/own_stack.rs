@@ -44,7 +44,11 @@ async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaite
     let permit = api.authorize_request(caller, &mut request).unwrap();
     assert_eq!((request.uri().path(), permit.revocation()), ("/b", None));
 
-    east.intentions().deny("web", "api").await.unwrap();
+    let endless = futures_util::stream::pending::<meshpact::Result<http_body::Frame<bytes::Bytes>>>();
+    let answer = meshpact::Body::wrap(http_body_util::StreamBody::new(endless)).until_revoked(permit.clone());
+    east.intentions().deny(caller.key(), "api").await.unwrap();
+    refused(soon(answer.bytes(1)).await, ErrorKind::Denied, "web => api");
+    assert_eq!(inbound.permit().revocation().unwrap().kind(), ErrorKind::Denied);
     assert_eq!(
         soon(permit.revoked()).await.to_string(),
         "web is denied by the intention web => api (precedence 9)"
@@ -137,4 +141,15 @@ async fn a_handshake_needs_no_second_hello_whether_or_not_the_server_is_post_qua
         assert_eq!(session.handshake_kind(), Some(HandshakeKind::Full));
         assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), group);
     }
+}
+
+#[tokio::test]
+async fn a_socket_of_the_hosts_is_in_the_catalog_while_its_registration_is_held() {
+    let east = cluster("east").await;
+    let api = workload(&east, "api").await;
+    refused(api.register(instance("db", 1).native()).await, ErrorKind::Invalid, "nor a proxy of api");
+    let registration = api.register(instance("api", 1).native()).await.unwrap();
+    assert_eq!(east.catalog().instances("api").await.unwrap().get()[0].key(), *registration.instance());
+    drop(registration);
+    ports_become(&east, "api", &[]).await;
 }

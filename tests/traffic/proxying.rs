@@ -283,3 +283,26 @@ async fn an_idle_connection_to_the_application_is_closed() {
     });
     assert_eq!(clock.run(Duration::from_secs(5), idle.read(&mut [0])).await.unwrap(), 0);
 }
+
+#[tokio::test]
+async fn a_drain_sends_the_last_answer_whole_to_an_application_that_reads_slowly() {
+    const LENGTH: usize = 8 << 20;
+    let east = cluster("east").await;
+    configure(&east, [speaking("http")]).await;
+    east.intentions().allow("web", "api").await.unwrap();
+    http_service(&east, "api", Router::new().fallback(async || vec![b'x'; LENGTH])).await;
+    let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
+    let (mut socket, mut piece) = (web.dial().await, [0; 1024]);
+    socket.write_all(b"GET / HTTP/1.1\r\nhost: api\r\n\r\n").await.unwrap();
+    socket.read_u8().await.unwrap();
+    let reading = async {
+        let mut received = 0;
+        while let Ok(read @ 1..) = socket.read(&mut piece).await {
+            received += read;
+            tokio::task::yield_now().await;
+        }
+        received
+    };
+    let (received, ()) = soon(async { tokio::join!(reading, web.sidecar.shutdown(Duration::MAX)) }).await;
+    assert!(received > LENGTH, "{received}");
+}

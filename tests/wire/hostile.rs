@@ -106,7 +106,12 @@ async fn link_local_addresses_and_socket_paths_yield_no_endpoint() {
     let ((east, mut far), identity) = (peered(Role::Accepts).await, Identity::random());
     far.accepts(BUNDLE, "roots", identity.bundle()).await;
     let domain = &identity.domain;
-    for address in ["169.254.7.7", "fe80::7", "::ffff:169.254.7.7", "0.0.0.0", "::", "224.0.0.7"] {
+    // They are only resolved here, and never dialed.
+    let metadata = ["100.100.100.200", "168.63.129.16", "fd00:ec2::254"];
+    for address in ["169.254.7.7", "fe80::7", "::ffff:169.254.7.7", "0.0.0.0", "::", "224.0.0.7"]
+        .into_iter()
+        .chain(metadata)
+    {
         let mut by_tag = stand_in("192.0.2.1", domain, domain);
         let wan = pb::ServiceAddress { address: address.into(), port: 443 };
         service_of(&mut by_tag).tagged_addresses.insert("wan".into(), wan);
@@ -134,4 +139,31 @@ async fn loopback_yields_an_endpoint_only_if_the_peering_runs_over_loopback() {
             assert_eq!(yields_endpoint(&east, &mut far, &identity.domain, entry).await, allowed, "{address}");
         }
     }
+}
+
+#[tokio::test]
+async fn a_host_name_is_checked_once_it_is_resolved() {
+    struct LinkLocal;
+
+    impl meshpact::parts::Dns for LinkLocal {
+        fn look_up(
+            &self,
+            _: String,
+        ) -> meshpact::parts::BoxFuture<'_, meshpact::Result<Vec<std::net::IpAddr>>> {
+            Box::pin(async { Ok(vec![[169, 254, 7, 7].into()]) })
+        }
+    }
+
+    let (east, identity) = (builder().dns(LinkLocal).start().await.unwrap(), Identity::random());
+    let mut far = peer_with(&east, "far", Role::Accepts, &identity).await;
+    far.accepts(BUNDLE, "roots", identity.bundle()).await;
+    far.accepts(
+        SERVICE,
+        "web-sidecar-proxy",
+        service([stand_in("far.test", &identity.domain, &identity.domain)]),
+    )
+    .await;
+    let endpoints = east.workload("client").await.unwrap().resolve(imported("web")).await.unwrap();
+    let refusal = until(endpoints, |all| !all.is_empty()).await[0].socket_addrs().await.unwrap_err();
+    assert!(refusal.to_string().contains("special-purpose"), "{refusal}");
 }

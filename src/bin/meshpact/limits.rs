@@ -3,57 +3,90 @@
 use clap::Args;
 use meshpact::{Error, ErrorKind, Limits, Result, model::Period};
 
-type Setter = fn(&mut Limits, &str) -> Result<()>;
+use self::Role::{Agent, Proxy, Server};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Server,
+    Agent,
+    Proxy,
+}
+
+struct Setting {
+    name: &'static str,
+    roles: &'static [Role],
+    set: fn(&mut Limits, &str) -> Result<()>,
+}
 
 macro_rules! settings {
-    ($($name:ident: $parse:ident),+ $(,)?) => {
-        &[$((stringify!($name), |limits, text| $parse(text).map(|value| limits.$name = value))),+]
+    ($($name:ident: $parse:ident for $($role:ident),+;)+) => {
+        &[$(Setting {
+            name: stringify!($name),
+            roles: &[$($role),+],
+            set: |limits, text| $parse(text).map(|value| limits.$name = value),
+        }),+]
     };
 }
 
-const SETTINGS: &[(&str, Setter)] = settings! {
-    connect_timeout: duration,
-    handshake_timeout: duration,
-    response_timeout: duration,
-    idle_timeout: duration,
-    half_close_timeout: duration,
-    max_handshakes: count,
-    max_connections: count,
-    max_upstreams: count,
-    max_edges: count,
-    max_waiting_queries: count,
-    max_request_bytes: size,
-    max_import_bytes: size,
+const SETTINGS: &[Setting] = settings! {
+    connect_timeout: duration for Server, Agent, Proxy;
+    handshake_timeout: duration for Server, Agent, Proxy;
+    idle_timeout: duration for Server, Agent, Proxy;
+    response_timeout: duration for Proxy;
+    half_close_timeout: duration for Proxy;
+    max_handshakes: count for Server, Agent, Proxy;
+    max_connections: count for Server, Agent, Proxy;
+    max_upstreams: count for Proxy;
+    max_edges: count for Server, Proxy;
+    max_waiting_queries: count for Server, Agent;
+    max_request_bytes: size for Server, Agent;
+    max_import_bytes: size for Server;
 };
 
 #[derive(Args)]
 pub struct Settings {
-    /// Change a limit, such as max_connections=10000, idle_timeout=5m or max_import_bytes=1GiB
-    #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
-    limit: Vec<(Setter, String)>,
+    /// Change one limit, such as max_connections=10000 or idle_timeout=5m; may be repeated
+    #[arg(long, value_name = "NAME=VALUE")]
+    limit: Vec<String>,
 }
 
 impl Settings {
     /// Also raises the process's limit on open files as far as it may go.
-    pub fn limits(&self) -> Result<Limits> {
-        let mut limits = Limits::default();
+    pub fn limits(&self, role: Role) -> Result<Limits> {
+        let (mut limits, usual) = (Limits::default(), Limits::default());
         // Many systems start a process with 1,024. A connection takes up to two, and there are several ports.
-        if let Ok(Ok(files)) = rlimit::increase_nofile_limit(u64::MAX).map(usize::try_from)
-            && files / 4 < limits.max_connections
-        {
-            limits.max_connections = files / 4;
+        let files = rlimit::increase_nofile_limit(u64::MAX).ok().filter(|_| cfg!(unix));
+        let files = files.and_then(|files| files.try_into().ok()).unwrap_or(usize::MAX);
+        limits.max_connections = limits.max_connections.min(files / 4);
+        for text in &self.limit {
+            apply(text, role, &mut limits)
+                .map_err(|error| invalid(format_args!("--limit {text:?}: {error}")))?;
         }
-        self.limit.iter().try_for_each(|(set, value)| set(&mut limits, value))?;
+        let Limits { max_connections, max_handshakes, .. } = limits;
+        if max_connections > files / 2 {
+            tracing::warn!(
+                max_connections,
+                files,
+                "the process would run out of files before it reaches this limit"
+            );
+        } else if max_connections < usual.max_connections || max_handshakes > files / 8 {
+            let max_handshakes = max_handshakes.min(files / 8);
+            tracing::info!(max_connections, max_handshakes, files, "these limits are in force");
+        }
         Ok(limits)
     }
 }
 
-fn setting(text: &str) -> Result<(Setter, String)> {
+fn apply(text: &str, role: Role, limits: &mut Limits) -> Result<()> {
     let (name, value) = text.split_once('=').ok_or_else(|| invalid("it must be NAME=VALUE"))?;
-    let (_, set) = SETTINGS.iter().find(|(known, _)| *known == name.replace('-', "_")).ok_or_else(|| {
-        invalid(format_args!("the limits are {}", Vec::from_iter(SETTINGS.iter().map(|it| it.0)).join(", ")))
+    let own = || SETTINGS.iter().filter(|it| it.roles.contains(&role));
+    let setting = own().find(|it| it.name == name.replace('-', "_")).ok_or_else(|| {
+        invalid(format_args!(
+            "this command's limits are {}",
+            Vec::from_iter(own().map(|it| it.name)).join(", ")
+        ))
     })?;
-    set(&mut Limits::default(), value).map(|()| (*set, value.into()))
+    (setting.set)(limits, value)
 }
 
 fn duration(text: &str) -> Result<std::time::Duration> {

@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use meshpact::{
-    Admin, Cluster, Error, ErrorKind, Gateway, Metrics, Result, Server, ServerBuilder, Sidecar, Watch,
+    Admin, Cluster, Error, ErrorKind, Gateway, Limits, Metrics, Result, Server, ServerBuilder, Sidecar,
+    Watch,
     model::{Action, HostPort},
     parts::{EtcdBuilder, EtcdStore, RedbStore},
 };
 
 use crate::{
     args::{self, Client, Policy},
+    limits::Role,
     read_files,
 };
 
@@ -30,7 +32,7 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
     let mut cluster = Cluster::builder(&args.datacenter)
         .peering_port(&args.grpc_addr)
         .default_policy(policy)
-        .limits(args.front.settings.limits()?);
+        .limits(args.front.settings.limits(Role::Server)?);
     if let Some(host) = &args.front.advertise {
         let invalid = |flag, error| Error::new(ErrorKind::Invalid, format_args!("{flag}: {error}"));
         let port = args.grpc_addr.parse::<HostPort>().map_err(|error| invalid("--grpc-addr", error))?.port();
@@ -82,7 +84,7 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
 
 pub async fn agent(args: args::Agent, client: &Client) -> Result<()> {
     let (mut signals, store) = (Signals::listen()?, RedbStore::open(&args.data_dir)?);
-    let (files, limits) = (read_files(&args.config)?, args.front.settings.limits()?);
+    let (files, limits) = (read_files(&args.config)?, args.front.settings.limits(Role::Agent)?);
     let start = async || {
         let servers = client.builder().address(&args.server).limits(limits.clone());
         let agent = Server::agent(servers, store.clone()).load(files.clone());
@@ -149,7 +151,7 @@ async fn node_name(cluster: &Cluster, given: Option<&str>) -> Result<String> {
 }
 
 pub async fn sidecar(args: args::Sidecar, client: &Client) -> Result<()> {
-    let (mut signals, limits) = (Signals::listen()?, args.proxy.settings.limits()?);
+    let (mut signals, limits) = (Signals::listen()?, args.proxy.settings.limits(Role::Proxy)?);
     let start = async || {
         let remote = client.builder().limits(limits.clone()).connect().await?;
         let registration = remote.sidecar_for(&args.sidecar_for).await?;
@@ -162,14 +164,14 @@ pub async fn sidecar(args: args::Sidecar, client: &Client) -> Result<()> {
     };
     let sidecar = Sidecar::start(&remote, registration).await?;
     let name = format!("the sidecar of {}", args.sidecar_for);
-    serve(&name, &args.proxy, (sidecar.readiness(), sidecar.metrics()), &mut signals, |deadline| {
+    serve(&name, (&args.proxy, &limits), (sidecar.readiness(), sidecar.metrics()), &mut signals, |deadline| {
         sidecar.shutdown(deadline)
     })
     .await
 }
 
 pub async fn gateway(args: args::Gateway, client: &Client) -> Result<()> {
-    let (mut signals, limits) = (Signals::listen()?, args.proxy.settings.limits()?);
+    let (mut signals, limits) = (Signals::listen()?, args.proxy.settings.limits(Role::Proxy)?);
     let Some(remote) = signals
         .unless_stopped(once_reachable("the server", async || {
             client.builder().limits(limits.clone()).connect().await
@@ -185,7 +187,7 @@ pub async fn gateway(args: args::Gateway, client: &Client) -> Result<()> {
         .fold(Gateway::builder(&remote), |gateway, address| gateway.wan_address(address));
     let gateway = args.id.iter().fold(gateway, |gateway, id| gateway.id(id)).bind(&args.address).await?;
     let name = format!("the gateway on {}", gateway.local_addr());
-    serve(&name, &args.proxy, (gateway.readiness(), gateway.metrics()), &mut signals, |deadline| {
+    serve(&name, (&args.proxy, &limits), (gateway.readiness(), gateway.metrics()), &mut signals, |deadline| {
         gateway.shutdown(deadline)
     })
     .await
@@ -194,13 +196,13 @@ pub async fn gateway(args: args::Gateway, client: &Client) -> Result<()> {
 /// Serves the admin port until a signal comes and the proxy has drained.
 async fn serve<F: Future<Output = ()>>(
     name: &str,
-    args: &args::Proxy,
+    (args, limits): (&args::Proxy, &Limits),
     (readiness, metrics): (Watch<bool>, Metrics),
     signals: &mut Signals,
     shutdown: impl Fn(Duration) -> F,
 ) -> Result<()> {
     let admin = match &args.admin_addr {
-        Some(address) => Admin::bind(address, readiness, metrics).await.map(Some),
+        Some(address) => Admin::bind(address, readiness, metrics, limits).await.map(Some),
         None => Ok(None),
     };
     if let Ok(admin) = &admin {

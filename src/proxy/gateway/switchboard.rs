@@ -126,6 +126,9 @@ impl Switchboard {
                     }
                     Admitted::Bytes(relayed) => {
                         let (this, busy) = (self.clone(), self.lifecycle.busy());
+                        // A stranger's hello is enough to take a place, so the second half is lent as in a drain.
+                        let is_crowded = self.capacity.taken() > self.limits.max_connections / 2;
+                        let draining = OptionFuture::from((!is_crowded).then_some(draining));
                         // The permit lapses when the gateway stops, so this ends with it.
                         tokio::spawn(async move {
                             relayed.run(&this.limits, &this.lifecycle, draining).await;
@@ -245,7 +248,7 @@ impl Switchboard {
 }
 
 impl Relayed {
-    async fn run(self, limits: &Limits, lifecycle: &Lifecycle, draining: impl Future<Output = ()>) {
+    async fn run(self, limits: &Limits, lifecycle: &Lifecycle, draining: impl Future) {
         let tap = Tap::default();
         let drained = async {
             draining.await;

@@ -13,7 +13,7 @@ use crate::{
     base::{
         admission,
         error::{Quoted, Result, ResultExt, ensure, error},
-        lifecycle::Phase,
+        lifecycle::{Lifecycle, Owner, Phase},
         watch::{Publisher, Watch},
     },
     mesh::Mesh,
@@ -51,7 +51,9 @@ const RETRY: Duration = Duration::from_secs(2);
 pub struct Sidecar {
     workload: Workload,
     ready: Watch<bool>,
-    _follower: JoinSet<()>,
+    /// The HTTP connections of its application, which outlast the workload until their answers have been sent.
+    callers: Lifecycle,
+    _held: (JoinSet<()>, Owner),
 }
 
 /// What a registration asks for.
@@ -76,6 +78,7 @@ struct Listeners {
     workload: Workload,
     plan: Publisher<Plan>,
     inbound: Inbound,
+    callers: Lifecycle,
     open: HashMap<(HostPort, bool), JoinSet<()>>,
 }
 
@@ -90,7 +93,14 @@ impl Sidecar {
         let workload = mesh.workload(Target { partition: None, ..Target::from(&plan.service) }).await?;
         let plan = Publisher::new(plan);
         let inbound = Inbound::new(&mesh, &workload, &plan.watch()).await?;
-        let mut listeners = Listeners { workload: workload.clone(), plan, inbound, open: HashMap::new() };
+        let (callers, owner) = Lifecycle::new(None);
+        let mut listeners = Listeners {
+            workload: workload.clone(),
+            plan,
+            inbound,
+            callers: callers.clone(),
+            open: HashMap::new(),
+        };
         listeners.reconcile().await?;
         let bound = Publisher::new(true);
         let ready = workload.readiness().combine(&bound.watch(), |running, bound| *running && *bound);
@@ -101,7 +111,7 @@ impl Sidecar {
                 () = listeners.follow(registration, &bound) => {}
             }
         });
-        Ok(Self { workload, ready, _follower: follower })
+        Ok(Self { workload, ready, callers, _held: (follower, owner) })
     }
 
     /// Whether every port is open and it is not draining, for an [`Admin`](crate::Admin) port.
@@ -117,7 +127,9 @@ impl Sidecar {
     /// Stops accepting from the mesh, lets open connections finish for up to `deadline`, and then closes
     /// the rest. Upstreams stay open until then, since the application may need them to finish.
     pub async fn shutdown(&self, deadline: Duration) {
+        let began = tokio::time::Instant::now();
         self.workload.shutdown(deadline).await;
+        self.callers.shutdown(deadline.saturating_sub(began.elapsed())).await;
     }
 }
 
@@ -204,7 +216,7 @@ impl Listeners {
                 Instance::on_node(Node::default(), Service::new(plan.get().service.name.clone())).key();
             task.spawn(self.inbound.clone().serve(workload.listen_unregistered(socket, instance)?));
         } else {
-            task.spawn(upstream::serve(socket, address.clone(), workload, plan));
+            task.spawn(upstream::serve(socket, address.clone(), workload, self.callers.clone(), plan));
         }
         tracing::info!(%address, "listening for {}", if inbound { "the mesh" } else { "an upstream" });
         Ok(task)

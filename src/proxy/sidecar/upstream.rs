@@ -4,7 +4,13 @@ use tokio::net::TcpListener;
 
 use super::{Plan, Port};
 use crate::{
-    base::{admission, capacity::Capacity, error::Result, watch::Watch},
+    base::{
+        admission,
+        capacity::Capacity,
+        error::Result,
+        lifecycle::{Lifecycle, Phase},
+        watch::Watch,
+    },
     model::{HostPort, target::Target},
     proxy::{
         forward::{Forwarder, NextHop},
@@ -18,21 +24,30 @@ enum Way {
     Bytes(OutboundStream),
 }
 
-pub(super) async fn serve(socket: TcpListener, address: HostPort, workload: Workload, plan: Watch<Plan>) {
+pub(super) async fn serve(
+    socket: TcpListener,
+    address: HostPort,
+    workload: Workload,
+    callers: Lifecycle,
+    plan: Watch<Plan>,
+) {
     let capacity = Capacity::new(workload.limits());
     loop {
         let (mut client, _) = admission::accept(&socket).await;
         let Ok(place) = capacity.take() else { continue };
         let Some(Port::Upstream(target)) = plan.peek().ports.get(&address).cloned() else { continue };
-        let (caller, tasks) = (workload.clone(), workload.lifecycle().clone());
+        let (caller, callers) = (workload.clone(), callers.clone());
         workload.lifecycle().spawn(async move {
+            // Tasks of their own follow, which hold only what an open connection needs.
             match open(&caller, target).await {
-                // Tasks of their own, which hold only what an open connection needs.
-                Ok(Way::Requests(forwarder)) => tasks.spawn(async move {
-                    _ = serve_plain(client, forwarder, caller.limits()).await;
-                    drop(place);
-                }),
-                Ok(Way::Bytes(mut stream)) => tasks.spawn(async move {
+                Ok(Way::Requests(forwarder)) => {
+                    let (closing, busy) = (callers.reached(Phase::Draining), callers.busy());
+                    callers.spawn(async move {
+                        _ = serve_plain(client, forwarder, Box::pin(closing), caller.limits()).await;
+                        drop((place, busy));
+                    });
+                }
+                Ok(Way::Bytes(mut stream)) => caller.lifecycle().clone().spawn(async move {
                     _ = relay(&mut client, &mut stream, caller.limits()).await;
                     drop(place);
                 }),

@@ -140,7 +140,15 @@ impl Checker {
         }
         for gone in old.ttls.difference(&new.ttls) {
             let service_id = owner.as_ref().map(|(_, id)| id.clone()).unwrap_or_default();
-            agent.heard.lock().remove(&(service_id, gone.clone()));
+            // It may have moved to a namesake in another namespace.
+            let is_ttl = |check: &Check| check.definition.as_ref().is_some_and(|it| it.is_ttl());
+            if agent
+                .here()
+                .check(gone)
+                .is_none_or(|(check, _)| check.service_id != service_id || !is_ttl(&check))
+            {
+                agent.heard.lock().remove(&(service_id, gone.clone()));
+            }
         }
         self.keep(owner.clone(), new);
     }

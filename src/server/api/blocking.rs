@@ -31,12 +31,12 @@ const MAX_REMEMBERED: usize = 4096;
 const MAX_REMEMBERED_BYTES: usize = 64 << 20;
 /// What a filter with regular expressions can take up, and how many waiting queries that counts as.
 const REGEX_BYTES: usize = 2 << 20;
-const REGEX_PLACES: u32 = 64;
+const REGEX_PLACES: usize = 64;
 const MAX_VIEWERS: usize = 65_536;
 
 pub(super) struct Answers {
     queries: Mutex<HashMap<String, Arc<Query>>>,
-    /// For callers with rights and for those with none, so that strangers cannot crowd out the rest.
+    /// For known callers and for strangers, so that those cannot crowd out the rest.
     parking: [Semaphore; 2],
     /// The fingerprint of each caller's rights, and the revision at which they were first seen to be those.
     viewers: Mutex<HashMap<String, (String, u64)>>,
@@ -112,16 +112,14 @@ impl Api {
         if let Some(value) = Some(current()).filter(&news) {
             return Ok(value);
         }
-        let places = if has_regex(params) { REGEX_PLACES } else { 1 };
-        let _place = self.shared.answers.parking[usize::from(self.rights.are_none())]
+        let limit = self.mesh.parts.limits.max_waiting_queries;
+        let places = if has_regex(params) { limit.clamp(1, REGEX_PLACES) as u32 } else { 1 };
+        let _place = self.shared.answers.parking[usize::from(self.is_stranger)]
             .try_acquire_many(places)
             .map_err(|_| {
                 Failure(Answer::new(
                     StatusCode::TOO_MANY_REQUESTS,
-                    format!(
-                        "max_waiting_queries ({}) is reached",
-                        self.mesh.parts.limits.max_waiting_queries
-                    ),
+                    format!("max_waiting_queries ({limit}) is reached"),
                 ))
             })?;
         let changed = async {

@@ -5,47 +5,45 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::StatusCode;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{Failure, reply::Answer};
+use super::{Api, Failure, reply::Answer};
 use crate::{
     base::{
         clock,
         error::{ErrorKind, Result, error},
-        limits::Limits,
     },
-    server::{acl::Rights, kv::MAX_VALUE_BYTES},
+    server::kv::MAX_VALUE_BYTES,
     workload::Body,
 };
 
 pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_READERS: usize = 128;
 
-/// The bodies that are being read from callers who may write nothing: those with some rights, and those with none.
+/// The bodies that are being read from callers who may write nothing: known ones, and strangers.
 pub(super) struct Readers([Semaphore; 2]);
 
 /// The body of a request of the kind `Upload`.
 #[derive(Clone, Default)]
 pub(super) struct Upload(Arc<Mutex<axum::body::Body>>);
 
-impl Readers {
-    pub(super) async fn read(
-        &self,
-        body: axum::body::Body,
-        path: &str,
-        rights: &Rights,
-        limits: &Limits,
-    ) -> Result<Bytes, Failure> {
-        let is_writer = rights.write_anything();
+impl Api {
+    /// A place to hold a body in memory for a caller who may write nothing.
+    pub(super) fn room_for_a_body(&self) -> Option<SemaphorePermit<'_>> {
+        self.shared.readers.0[usize::from(self.is_stranger)].try_acquire().ok()
+    }
+
+    pub(super) async fn read_body(&self, body: axum::body::Body, path: &str) -> Result<Bytes, Failure> {
+        let is_writer = self.rights.write_anything();
         let is_about_keys = ["/v1/kv/", "/v1/txn"].iter().any(|route| path.starts_with(route));
         let limit = if is_writer && !is_about_keys { usize::MAX } else { MAX_VALUE_BYTES };
         let needs_place = !is_writer && !http_body::Body::is_end_stream(&body);
-        let place = needs_place.then(|| self.0[usize::from(rights.are_none())].try_acquire()).transpose();
-        let _place = place.map_err(|_| {
+        let place = needs_place.then(|| self.room_for_a_body());
+        if matches!(place, Some(None)) {
             let words = format!("{MAX_READERS} callers who may not write are sending bodies already");
-            Failure(Answer::new(StatusCode::TOO_MANY_REQUESTS, words))
-        })?;
-        Ok(read(body, limit.min(limits.max_request_bytes), BODY_TIMEOUT).await?)
+            return Err(Failure(Answer::new(StatusCode::TOO_MANY_REQUESTS, words)));
+        }
+        Ok(read(body, limit.min(self.mesh.parts.limits.max_request_bytes), BODY_TIMEOUT).await?)
     }
 }
 

@@ -24,7 +24,10 @@ use crate::{
     },
     model::{Scope, ServiceKey},
     remote::json::TOKEN_HEADER,
-    server::acl::{Acls, Rights},
+    server::{
+        acl::{Acls, Rights},
+        crowd::Seat,
+    },
 };
 
 /// The secret that a request shows, if any.
@@ -80,14 +83,18 @@ pub(super) async fn pass(
         Err(error) if error.is_transient() => return Ok(turned_away(error)),
         rights => rights?,
     };
+    let is_stranger = !rights.are_unlimited() && (bearer.0.is_none() || rights.are_none());
+    if let Some(seat) = parts.extensions.remove::<Seat>().filter(|_| rule.is_some() && !is_stranger) {
+        seat.mark_known();
+    }
+    let own = Api { rights, is_stranger, ..api.clone() };
     let (mut content, mut upload) = (Content::default(), Upload::default());
     if kind == Kind::Upload {
         upload = Upload::new(body);
     } else if !only_reads {
-        content =
-            Content(api.shared.readers.read(body, parts.uri.path(), &rights, &api.mesh.parts.limits).await?);
+        content = Content(own.read_body(body, parts.uri.path()).await?);
     }
-    let admitted = Admitted { api: Api { rights, ..api.clone() }, params, content, bearer, upload };
+    let admitted = Admitted { api: own, params, content, bearer, upload };
     let pending = Pending { parts, path, admitted, rule, next };
     let mut response = match only_reads {
         true => tokio::select! {

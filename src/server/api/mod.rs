@@ -61,6 +61,8 @@ struct Api {
     rights: Rights,
     /// The index since which the caller has had them.
     rights_since: u64,
+    /// Whether it has shown no token with rights, where there are ACLs. Strangers have bounds of their own.
+    is_stranger: bool,
     shared: Arc<Shared>,
 }
 
@@ -104,7 +106,8 @@ pub(super) fn router(mesh: &Mesh, node: Host) -> Router {
         layouts: Layouts::default(),
         readers: Readers::default(),
     });
-    let api = Api { mesh: mesh.clone(), rights: Acls::no_rights(), rights_since: 0, shared };
+    let api =
+        Api { mesh: mesh.clone(), rights: Acls::no_rights(), rights_since: 0, is_stranger: true, shared };
     ui::page().merge(match api.role {
         Role::Server(_) => routes::of_server(&api),
         Role::Agent(_) => routes::of_agent(&api),

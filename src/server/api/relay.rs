@@ -134,7 +134,10 @@ async fn read(api: &Api, head: &Parts, params: &Params) -> Result<Response> {
 
 async fn write(api: &Api, head: &Parts, body: axum::body::Body) -> Reply {
     let client = api.uplink()?.client();
-    let sent = if body.size_hint().upper().is_some_and(|size| size <= MAX_KEPT_BYTES as u64) {
+    // Nobody has looked at the token yet, so only so many are kept at once.
+    let place = api.room_for_a_body();
+    let room = if place.is_some() { MAX_KEPT_BYTES as u64 } else { 0 };
+    let sent = if body.size_hint().upper().is_some_and(|size| size <= room) {
         let kept = body::read(body, MAX_KEPT_BYTES, BODY_TIMEOUT).await?;
         client.dispatch(WRITE_TIMEOUT, || Some(request(head, kept.clone().into()))).await
     } else {

@@ -5,7 +5,7 @@ mod records;
 mod response;
 mod source;
 
-use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::{
@@ -89,16 +89,17 @@ async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
 }
 
 async fn serve_tcp(mut stream: TcpStream, mut query: Vec<u8>, responder: Arc<Responder>, seat: Seat) {
-    let mut wanted = pin!(seat.wanted());
-    while let Ok(Some(())) = timeout(TCP_TIMEOUT, answer(&mut stream, &query, &responder)).await {
-        query = tokio::select! {
-            biased;
-            () = &mut wanted => return,
-            next = read_query(&mut stream) => match next {
-                Ok(next) => next,
-                Err(_) => return,
-            },
-        };
+    let exchanges = async {
+        while let Ok(Some(())) = timeout(TCP_TIMEOUT, answer(&mut stream, &query, &responder)).await
+            && let Ok(next) = read_query(&mut stream).await
+        {
+            query = next;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = exchanges => {}
+        () = seat.wanted() => {}
     }
 }
 

@@ -95,6 +95,12 @@ impl Body {
         Self { ongoing: Some(ongoing), ..if self.ongoing.is_some() { self.boxed() } else { self } }
     }
 
+    /// The same body, which fails once `permit` is revoked.
+    #[must_use]
+    pub fn until_revoked(self, permit: Permit) -> Self {
+        self.cut_short_by(async move { permit.revoked().await }, || ())
+    }
+
     /// The same body, which fails once `end` resolves.
     pub(super) fn cut_short_by(
         self,

@@ -124,9 +124,14 @@ pub(super) async fn serve(
 }
 
 /// Serves a sidecar's own application, which shows no certificate and needs no permission.
-pub(crate) async fn serve_plain(socket: TcpStream, service: impl HttpService, limits: &Limits) -> Result<()> {
+pub(crate) async fn serve_plain(
+    socket: TcpStream,
+    service: impl HttpService,
+    closing: BoxFuture<'_, ()>,
+    limits: &Limits,
+) -> Result<()> {
     let handle = move |request| -> Answer { Box::pin(service.clone().respond(request).map(or_failure)) };
-    serve(transport(socket), Box::pin(std::future::pending()), Box::new(handle), limits).await
+    serve(transport(socket), closing, Box::new(handle), limits).await
 }
 
 pub(super) fn or_failure(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {

@@ -43,6 +43,7 @@ impl<S: Respond> HttpService for S {}
 
 #[expect(unnameable_types, reason = "it seals `HttpService`")]
 pub trait Respond: Clone + Send + 'static {
+    #[doc(hidden)]
     fn respond(self, request: Request<Body>)
     -> impl Future<Output = Result<Response<Body>, BoxError>> + Send;
 }
@@ -173,10 +174,7 @@ async fn answer_until_revoked(
     request: Request<Body>,
     permit: Permit,
 ) -> Response<Body> {
-    let revocable = |body: Body| {
-        let permit = permit.clone();
-        body.cut_short_by(async move { permit.revoked().await }, || ())
-    };
+    let revocable = |body: Body| body.until_revoked(permit.clone());
     let dialect = Dialect::of(request.headers());
     permit.on_revocation(|reason| tracing::info!(%reason, "ending a request"));
     tokio::select! {

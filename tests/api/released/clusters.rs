@@ -23,6 +23,8 @@ implements!([Shared + Clone + Serialize] Plan, Effect, Diagnosis, Step, Remedy, 
 implements!([Shared + Copy + Eq] ErrorKind, Finding, Observer, PeeringState, Rotation);
 implements!([Shared + Clone + PartialEq + std::error::Error + Into<std::io::Error>] Error);
 implements!([Shared + Clone + Eq + std::hash::Hash + From<&'static str> + From<&'static String> + From<&'static ServiceKey> + From<&'static Target>] Target);
+implements!([Display + From<String> + From<&'static ServiceName>] Target);
+implements!([From<String> + From<&'static String> + From<&'static ServiceName> + From<&'static ServiceKey> + From<&'static Source>] Source);
 
 fn variants() {
     use {ErrorKind::*, PeeringState::*};

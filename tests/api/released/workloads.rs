@@ -20,7 +20,7 @@ use tokio::{
 use super::{Shared, implements, spawnable};
 
 implements!([Shared + Clone] Workload, HttpClient, Channel, Permit);
-implements!([Shared] Listener, Gateway, GatewayBuilder, Sidecar, Admin);
+implements!([Shared] Listener, Registration, Gateway, GatewayBuilder, Sidecar, Admin);
 implements!([Shared + Clone + Display + FromRequestParts<()>] Caller);
 implements!([Shared + Clone + Eq + std::hash::Hash] Endpoint);
 implements!([Shared + Clone + std::error::Error + From<Error>] Refusal);
@@ -46,7 +46,10 @@ fn accepting(
         let _: (SocketAddr, &InstanceKey) = (listener.local_addr(), listener.instance());
         let [stream, ..]: [InboundStream; 3] =
             [listener.accept().await?, it.accept(one).await?, it.accept_for_requests(two).await?];
-        let caller: &Caller = stream.caller();
+        let (caller, _): (&Caller, &Permit) = (stream.caller(), stream.permit());
+        let registration: Registration = it.register(Instance::new("api", "host:1")?).await?;
+        let _: (&InstanceKey, Body) =
+            (registration.instance(), Body::empty().until_revoked(stream.permit().clone()));
         let _: (&ServiceName, Option<&PeerName>, &ServiceKey, &SpiffeId, bool) =
             (caller.name(), caller.peer(), caller.key(), caller.id(), caller.is_gateway());
         let permit: Permit = it.authorize(caller)?;
@@ -97,7 +100,7 @@ fn proxies(mesh: Mesh, registration: Watch<Option<Service>>, time: Duration) {
         let _: (SocketAddr, Watch<bool>, Metrics, ()) =
             (it.local_addr(), it.readiness(), it.metrics(), it.shutdown(time).await);
         let it: Sidecar = Sidecar::start(&mesh, registration).await?;
-        let admin: Admin = Admin::bind("host:1", it.readiness(), it.metrics()).await?;
+        let admin: Admin = Admin::bind("host:1", it.readiness(), it.metrics(), &Limits::default()).await?;
         let _: (SocketAddr, ()) = (admin.local_addr(), it.shutdown(time).await);
         Ok(())
     });

@@ -5,7 +5,7 @@ mod scene;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
-use meshpact::{PeeringState, Target};
+use meshpact::{PeeringState, Remote, Target};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
@@ -28,8 +28,8 @@ trait Stream: AsyncRead + AsyncWrite + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 
-async fn tls_hello(scene: &Scene) -> Vec<u8> {
-    let (config, name) = (Arc::new(gullible(None, rustls::ALL_VERSIONS)), scene.server_name().await);
+fn tls_hello(name: String) -> Vec<u8> {
+    let config = Arc::new(gullible(None, rustls::ALL_VERSIONS));
     let (mut client, mut hello) =
         (rustls::ClientConnection::new(config, name.try_into().unwrap()).unwrap(), Vec::new());
     client.write_tls(&mut hello).unwrap();
@@ -39,7 +39,7 @@ async fn tls_hello(scene: &Scene) -> Vec<u8> {
 /// The most that a stranger can send to `port` and be answered.
 async fn greeting(scene: &Scene, port: Port) -> Vec<u8> {
     match port {
-        Port::Peering | Port::Gateway | Port::Inbound => tls_hello(scene).await,
+        Port::Peering | Port::Gateway | Port::Inbound => tls_hello(scene.server_name().await),
         Port::Api | Port::Admin | Port::Upstream => REQUEST.into(),
         Port::Dns => DNS_QUERY.into(),
     }
@@ -95,7 +95,13 @@ async fn crowds_are_thinned_out(part: fn(&[u8]) -> &[u8]) {
             }
             crowd.push(closed(socket));
         }
-        soon(crowd.by_ref().take(CROWD - PLACES).count()).await;
+        soon(
+            crowd
+                .by_ref()
+                .take(CROWD - PLACES + if port == Port::Upstream { 0 } else { PLACES / 16 })
+                .count(),
+        )
+        .await;
         scene.serves(&PORTS[..PORTS.len() - usize::from(port == Port::Upstream)]).await;
     }
     eventually(async || is_answered(scene.dial(Port::Upstream).await).await).await;
@@ -155,9 +161,9 @@ async fn a_client_that_sends_slowly_and_never_stops_runs_out_of_time() {
 }
 
 #[tokio::test]
-async fn a_flood_of_handshakes_and_datagrams_stops_no_good_call() {
+async fn good_calls_go_on_beside_a_stream_of_abandoned_handshakes() {
     let scene = Scene::patient().await;
-    let hello = tls_hello(&scene).await;
+    let hello = tls_hello(scene.server_name().await);
     let flood = TLS_PORTS.repeat(4).into_iter().map(async |port| {
         let udp = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
         for _ in 0..100 {
@@ -216,6 +222,46 @@ async fn a_message_without_end_is_cut_off() {
     scene.serves(&PORTS).await;
 }
 
+#[tokio::test]
+async fn strangers_who_never_read_or_never_begin_are_pushed_off_the_api() {
+    let scene = Scene::patient().await;
+    let pages = b"GET /ui/ HTTP/1.1\r\nhost: localhost\r\n\r\n".repeat(2000);
+    for opening in [&b"\r\n\r\n"[..], &pages] {
+        let mut crowd = Vec::new();
+        for _ in 0..2 * PLACES {
+            let socket = tokio::net::TcpSocket::new_v4().unwrap();
+            socket.set_recv_buffer_size(4096).unwrap();
+            crowd.push(socket.connect(scene.address(Port::Api)).await.unwrap());
+            _ = crowd.last().unwrap().try_write(opening);
+        }
+        eventually(async || is_answered(scene.dial(Port::Api).await).await).await;
+    }
+}
+
+#[tokio::test]
+async fn hellos_for_a_tcp_service_cannot_fill_the_gateway() {
+    let scene = Scene::patient().await;
+    configure(
+        &scene.east,
+        [serde_json::json!({"Kind": "service-defaults", "Name": "db", "Protocol": "tcp"})],
+    )
+    .await;
+    share(&scene.east, "db", "west").await;
+    let hasty =
+        Remote::builder().address(scene.address(Port::Api)).limits(limits(|it| it.max_handshakes = 4));
+    echo_service(&hasty.connect().await.unwrap(), "db").await;
+    let (web, db) = (workload(&scene.west, "web").await, Target::peer("east", "db"));
+    eventually(async || can_call(&web, &db).await).await;
+    let (hello, mut crowd) = (tls_hello(scene.server_name().await.replacen("api", "db", 1)), Vec::new());
+    for _ in 0..2 * PLACES {
+        let mut socket = scene.dial(Port::Gateway).await;
+        socket.write_all(&hello).await.unwrap();
+        _ = soon(socket.read_u8()).await;
+        crowd.push(socket);
+    }
+    eventually(async || can_call(&web, &db).await).await;
+}
+
 async fn hostile_peer(scene: &Scene) -> raw::Call {
     let token = scene.east.peerings().generate_token("far").await.unwrap();
     let dialer = raw::Dialer::with_token(&token, scene.address(Port::Peering));
@@ -265,14 +311,19 @@ async fn a_peer_that_never_reads_is_dropped_and_holds_up_no_other() {
 #[tokio::test]
 async fn a_limit_that_cannot_be_set_is_refused_with_the_reason() {
     for (setting, words) in [
-        ("max_conections=1", "the limits are connect_timeout, "),
+        ("max_conections=1", "limits are connect_timeout, "),
+        ("max_import_bytes=1", "this command's limits are"),
         ("max_connections", "NAME=VALUE"),
         ("max_connections=0", "above 0"),
         ("idle_timeout=5", "not a duration"),
-        ("max_import_bytes=1GB", "KiB, MiB or GiB"),
     ] {
         let finished =
             finish(program(&format!("gateway --http-addr {} --limit {setting}", free_address())), "").await;
-        assert!(finished.code == Some(2) && finished.errors.contains(words), "{finished:?}");
+        assert!(finished.code == Some(1) && finished.errors.contains(words), "{finished:?}");
     }
+    let server =
+        format!("server --dev --http-addr {} --grpc-addr 127.0.0.1:0 --dns-addr 127.0.0.1:0", free_address());
+    finish(program(&format!("{server} --limit max_import_bytes=1GB")), "")
+        .await
+        .fails_with("KiB, MiB or GiB");
 }

@@ -54,8 +54,7 @@ fn capped(arguments: String) -> Command {
 impl Scene {
     /// With time-outs so long that whatever is closed has been refused.
     pub async fn patient() -> Self {
-        Self::start("--limit handshake_timeout=1h --limit idle_timeout=1h --limit max_import_bytes=16MiB")
-            .await
+        Self::start("--limit handshake_timeout=1h --limit idle_timeout=1h").await
     }
 
     pub async fn start(flags: &str) -> Self {
@@ -66,7 +65,7 @@ impl Scene {
             Process::start(capped(format!("{command} --http-addr {api} {flags}"))).await
         };
         let server =
-            run(format!("server --dev --datacenter east --grpc-addr {peering} --dns-addr {dns}")).await;
+            run(format!("server --dev --datacenter east --grpc-addr {peering} --dns-addr {dns} --limit max_import_bytes=16MiB")).await;
         let (east, west) = (Remote::builder().address(api).connect().await.unwrap(), cluster("west").await);
         configure(&east, [speaking("http")]).await;
         let service = format!(
@@ -78,7 +77,7 @@ impl Scene {
         );
         finish(program(&format!("services register - --http-addr {api}")), service).await.ok();
         let (gateway, sidecar) = tokio::join!(
-            run(format!("gateway --address {gateway}")),
+            run(format!("gateway --address {gateway} --limit half_close_timeout=1h")),
             run(format!("sidecar --sidecar-for api --admin-addr {admin}"))
         );
         share(&east, "api", "west").await;
