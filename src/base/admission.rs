@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use super::{
-    error::{Result, error},
+    error::{Error, Result, error},
     limits::Limits,
 };
 
@@ -141,19 +141,27 @@ pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, So
         io::ErrorKind::InvalidInput => {
             error!(Invalid, "the address to listen on must be host:port ({cause})")
         }
-        _ => error!(Unavailable, "cannot resolve the host to listen on: {cause}"),
+        _ => error!(Invalid, "cannot resolve the host to listen on: {cause}"),
     });
-    let mut failure = error!(Unavailable, "the host to listen on has no address");
+    let mut failure = error!(Invalid, "the host to listen on has no address");
     for candidate in Vec::from_iter(candidates?) {
         match TcpListener::bind(candidate).await {
             Ok(listener) => {
                 _ = socket2::SockRef::from(&listener).listen(BACKLOG);
                 return local_address(&listener).map(|bound| (listener, bound));
             }
-            Err(cause) => failure = error!(Unavailable, "cannot listen on {candidate}: {cause}"),
+            Err(cause) => failure = cannot_listen(candidate, &cause),
         }
     }
     Err(failure)
+}
+
+/// Never `Unavailable`, which would tell a caller to wait and try again.
+pub(crate) fn cannot_listen(address: SocketAddr, cause: &io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => error!(Conflict, "cannot listen on {address}: {cause}"),
+        _ => error!(Invalid, "cannot listen on {address}: {cause}"),
+    }
 }
 
 pub(crate) fn local_address(listener: &TcpListener) -> Result<SocketAddr> {

@@ -10,10 +10,12 @@ pub(crate) mod document;
 mod duration;
 pub(crate) mod filter;
 pub(crate) mod gateway;
+mod health;
 pub(crate) mod instance;
 pub(crate) mod key;
 pub(crate) mod name;
 pub(crate) mod proxy;
+mod service;
 pub(crate) mod sni;
 pub(crate) mod spiffe;
 pub(crate) mod target;
@@ -23,10 +25,12 @@ pub use self::{
     config::{Action, ConfigEntry, ConfigKey, ConfigKind, Protocol},
     definition::ServiceDefinition,
     duration::Period,
-    instance::{Check, Health, Instance, InstanceKey, Node, Service, ServiceAddress, ServiceKind, Weights},
+    health::{Check, Health},
+    instance::{Instance, InstanceKey, Node},
     key::{Scope, ServiceKey},
     name::{Datacenter, Namespace, Partition, PeerName, ServiceName, TrustDomain},
     proxy::{Connect, PeerMeta, Proxy, Upstream},
+    service::{Service, ServiceAddress, ServiceKind, Weights},
     spiffe::SpiffeId,
 };
 

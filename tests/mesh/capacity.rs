@@ -11,7 +11,7 @@ use crate::support::*;
 async fn an_address_that_cannot_be_bound_is_named_and_a_malformed_one_is_invalid() {
     let east = cluster("east").await;
     let (db, taken) = (workload(&east, "db").await, east.gateway_addr().unwrap());
-    refused(db.listen(taken).await, ErrorKind::Unavailable, &taken.to_string());
+    refused(db.listen(taken).await, ErrorKind::Conflict, &taken.to_string());
     for malformed in ["8080", "127.0.0.1", "127.0.0.1:http"] {
         refused(db.listen(malformed).await, ErrorKind::Invalid, "host:port");
     }

@@ -5,10 +5,7 @@ use std::{path::PathBuf, str::FromStr};
 use clap::{Args, Subcommand};
 use meshpact::{Consumer, Error, ErrorKind, Result, Source, Target};
 
-use crate::{
-    args::{Client, Format},
-    config, output,
-};
+use crate::{args::Format, client::Client, config, output};
 
 #[derive(Subcommand)]
 pub enum Intention {

@@ -10,7 +10,8 @@ use meshpact::{
 };
 
 use crate::{
-    args::{Client, Format, advise},
+    args::Format,
+    client::{Client, advise},
     output::{self, joined},
     read_text,
 };

@@ -5,10 +5,7 @@ use meshpact::{PeeringState, Remote, Result, Rotation};
 use serde_json::json;
 use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
-use crate::{
-    args::{Client, Format},
-    output,
-};
+use crate::{args::Format, client::Client, output};
 
 #[derive(Subcommand)]
 pub enum Command {

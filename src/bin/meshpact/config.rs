@@ -9,7 +9,8 @@ use meshpact::{
 };
 
 use crate::{
-    args::{self, Client, advise},
+    args,
+    client::{Client, advise},
     output, read_files,
 };
 

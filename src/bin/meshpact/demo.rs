@@ -14,7 +14,7 @@ use meshpact::{
     model::ConfigEntry, parts::BoxFuture,
 };
 
-use crate::{args::Client, output, processes::Signals};
+use crate::{client::Client, output, processes::Signals};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 /// The first is peered with the others.

@@ -10,10 +10,7 @@ use clap::Subcommand;
 use meshpact::{Error, ErrorKind, KvEntry, Result};
 use serde_json::{Value, json};
 
-use crate::{
-    args::{Client, Format},
-    output, read_bytes,
-};
+use crate::{args::Format, client::Client, output, read_bytes};
 
 const MAX_VALUE_BYTES: usize = 512 << 10;
 

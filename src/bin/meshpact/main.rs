@@ -4,6 +4,7 @@ mod access;
 mod acl;
 mod args;
 mod ca;
+mod client;
 mod config;
 mod demo;
 mod kv;
@@ -50,7 +51,7 @@ fn main() -> ExitCode {
     outcome.map_or_else(|error| output::fail(&error), |()| ExitCode::SUCCESS)
 }
 
-async fn run(command: Command, client: &args::Client) -> Result<()> {
+async fn run(command: Command, client: &client::Client) -> Result<()> {
     match command {
         Command::Server(server) => processes::server(*server, client).await,
         Command::Agent(agent) => processes::agent(*agent, client).await,

@@ -9,7 +9,8 @@ use std::{
 use meshpact::{Error, ErrorKind, Peering, PeeringState, Remote, Result, Token, TokenRequest};
 
 use crate::{
-    args::{self, Client, advise},
+    args,
+    client::{Client, advise},
     output::{self, joined},
 };
 

@@ -10,7 +10,8 @@ use meshpact::{
 };
 
 use crate::{
-    args::{self, Client, Policy},
+    args::{self, Policy},
+    client::Client,
     limits::Role,
     read_files,
 };
@@ -221,12 +222,10 @@ async fn once_reachable<T>(what: &str, attempt: impl AsyncFn() -> Result<T>) -> 
     let mut failures = 0_u32;
     loop {
         match attempt().await {
-            Err(error)
-                if error.kind() == ErrorKind::Unavailable && !error.to_string().contains("listen on") =>
-            {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
                 failures += 1;
                 if failures.is_power_of_two() {
-                    tracing::warn!(%error, hint = args::tls_advice(&error), "waiting for {what}");
+                    tracing::warn!(%error, hint = crate::client::tls_advice(&error), "waiting for {what}");
                 }
                 tokio::time::sleep(Duration::from_millis(100) * failures.min(20)).await;
             }

@@ -11,7 +11,8 @@ use meshpact::{
 use serde::Serialize;
 
 use crate::{
-    args::{self, Client, advise},
+    args,
+    client::{Client, advise},
     output, read_files,
 };
 

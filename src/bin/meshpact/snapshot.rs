@@ -9,7 +9,7 @@ use std::{
 use clap::Subcommand;
 use meshpact::{Archive, Error, ErrorKind, Result};
 
-use crate::{args::Client, read_bytes};
+use crate::{client::Client, read_bytes};
 
 #[derive(Subcommand)]
 pub enum Command {

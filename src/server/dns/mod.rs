@@ -46,7 +46,7 @@ impl Sockets {
             match UdpSocket::bind(address).await {
                 Ok(udp) => return Ok(Self { tcp, udp, address }),
                 Err(cause) if attempts == 1 => {
-                    return Err(error!(Unavailable, "cannot listen on {address}: {cause}"));
+                    return Err(admission::cannot_listen(address, &cause));
                 }
                 Err(_) => attempts -= 1,
             }

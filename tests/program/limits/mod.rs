@@ -95,13 +95,11 @@ async fn crowds_are_thinned_out(part: fn(&[u8]) -> &[u8]) {
             }
             crowd.push(closed(socket));
         }
-        soon(
-            crowd
-                .by_ref()
-                .take(CROWD - PLACES + if port == Port::Upstream { 0 } else { PLACES / 16 })
-                .count(),
-        )
-        .await;
+        soon(crowd.by_ref().take(CROWD - PLACES).count()).await;
+        // Those who are told to make room there get a moment to finish.
+        if port == Port::Api {
+            eventually(async || is_answered(scene.dial(port).await).await).await;
+        }
         scene.serves(&PORTS[..PORTS.len() - usize::from(port == Port::Upstream)]).await;
     }
     eventually(async || is_answered(scene.dial(Port::Upstream).await).await).await;
