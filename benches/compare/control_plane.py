@@ -68,7 +68,7 @@ def queries(mesh: Mesh, instances: int) -> Figures:
 
 
 def one_node(mesh: Mesh) -> Figures:
-    """What a registration costs through the agent routes, with 10,000 and then 100,000 already on the node."""
+    """What a registration costs through the agent routes, with 10,000 and then 100,000 on the node."""
     server, numbers, figures = mesh.start_server(MEASURED_CORE), itertools.count(), Figures()
 
     def register(count: int) -> None:

@@ -12,7 +12,7 @@ use super::{
     Check, Health, Service, ServiceKind,
     address::HostPort,
     key::{Scope, ServiceKey},
-    name::{Namespace, is_uuid},
+    name::{Namespace, ServiceName, is_uuid},
 };
 use crate::base::error::{Quoted, Result, ResultExt, each, ensure};
 
