@@ -70,7 +70,7 @@ fn planted_flaws_are_caught() {
     for (flaw, words) in
         [(Flaw::ExportsToEveryPeer, "never exported"), (Flaw::IgnoresDeregistrations, "should hold")]
     {
-        let mut failures = USUAL_SEEDS.into_iter().filter_map(|seed| simulate(seed, Some(flaw)).err());
+        let mut failures = (0..100).filter_map(|seed| simulate(seed, Some(flaw)).err());
         assert!(failures.any(|it| it.starts_with("seed ") && it.contains(words)), "none says {words:?}");
     }
 }
