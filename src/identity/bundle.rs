@@ -45,9 +45,11 @@ impl TrustBundle {
             "more than {} roots",
             Self::MAX_ROOTS
         );
-        let anchors = each("RootPEMs", &roots, |root| match webpki::anchor_from_trusted_cert(root) {
-            Ok(anchor) => Ok(anchor.to_owned()),
-            Err(cause) => Err(error!(Invalid, "cannot serve as a root: {cause}")),
+        let anchors = each("RootPEMs", &roots, |root| {
+            let anchor = webpki::anchor_from_trusted_cert(root);
+            let anchor = anchor.map_err(|cause| error!(Invalid, "cannot serve as a root: {cause}"))?;
+            // webpki skips a root's dates. One that we cannot read would expire unannounced, and peers refuse it.
+            certificate::Parsed::new(root).map(|_| anchor.to_owned())
         })?;
         Ok(Self { trust_domain, roots: roots.into(), anchors: anchors.into() })
     }

@@ -169,3 +169,21 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
     // The peering port's certificate has followed too.
     peer(&east, &cluster("west").await).await;
 }
+
+#[test]
+fn a_root_whose_dates_cannot_be_read_is_refused() {
+    let mut params = CertificateParams::default();
+    (params.is_ca, params.not_after) =
+        (IsCa::Ca(BasicConstraints::Unconstrained), rcgen::date_time_ymd(2040, 1, 1));
+    let mut root = params.self_signed(&KeyPair::generate().unwrap()).unwrap().der().to_vec();
+    let bundle = |root: &[u8]| {
+        meshpact::parts::TrustBundle::new("east.test".parse().unwrap(), vec![root.to_vec().into()])
+    };
+    assert_eq!(bundle(&root).unwrap().expiries().count(), 1);
+    let date = root.windows(13).position(|text| text == b"400101000000Z").unwrap();
+    root[date + 2] = b'x';
+    assert_eq!(
+        refused(bundle(&root), ErrorKind::Invalid, "not an X.509 certificate").field(),
+        Some("RootPEMs[0]")
+    );
+}
