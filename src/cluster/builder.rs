@@ -250,6 +250,7 @@ impl ClusterBuilder {
 
         let (partition, registrations) = (Partition::default(), Arc::default());
         let ledger = Arc::new(Ledger::new(limits.max_edges));
+        lifecycle.spawn(ledger.clone().keep_tidy());
         let parts = Arc::new(Parts {
             datacenter,
             partition,

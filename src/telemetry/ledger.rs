@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    sync::Arc,
     time::Duration,
 };
 
@@ -44,6 +45,14 @@ struct History {
 impl Ledger {
     pub(crate) fn new(max_edges: usize) -> Self {
         Self { began: Instant::now(), max_edges, state: Mutex::default() }
+    }
+
+    /// Never returns. Reports and reads sweep too, but a quiet cluster has neither.
+    pub(crate) async fn keep_tidy(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(RETENTION / 6).await;
+            self.state.lock().sweep(self.began.elapsed().as_secs());
+        }
     }
 
     /// `is_new` is false for what another server has passed on.
@@ -131,6 +140,7 @@ impl State {
             history.forget(now);
             !history.slots[1].is_empty()
         });
+        self.histories.shrink_to(2 * self.histories.len());
         self.unshared.iter_mut().for_each(|all| all.retain(|series, _| self.histories.contains_key(series)));
         self.quotas = Quotas::used_by(self.histories.keys());
         self.swept_at = now;
