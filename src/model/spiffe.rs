@@ -111,7 +111,10 @@ impl SpiffeId {
             ["gateway", "mesh", "dc", datacenter] => (datacenter, Holder::Gateway),
             ["agent", "server", "dc", datacenter] if partition.is_none() => (datacenter, Holder::Server),
             ["agent", "client", "dc", datacenter, "id", node] if !node.is_empty() => {
-                (datacenter, Holder::Agent(decoded(node)?.into_owned()))
+                let node = decoded(node)?;
+                // As for a service's name, so that the ID still fits once it is escaped.
+                ensure!(node.len() <= 255, TooLarge, "its node's name is over 255 bytes");
+                (datacenter, Holder::Agent(node.into_owned()))
             }
             _ => return Err(error!(Invalid, "its path names no service, gateway, server or agent")),
         };

@@ -45,6 +45,10 @@ fn an_id_must_fit_one_form_whole() {
         refused(format!("spiffe://{rest}").parse::<SpiffeId>(), ErrorKind::Invalid, "SPIFFE ID");
     }
     refused(format!("spiffe://{}", "a".repeat(3000)).parse::<SpiffeId>(), ErrorKind::TooLarge, "2048");
+    let agent =
+        |length| format!("spiffe://td/agent/client/dc/dc1/id/{}", "{".repeat(length)).parse::<SpiffeId>();
+    assert_eq!(agent(255).unwrap().to_string().parse(), agent(255));
+    refused(agent(700), ErrorKind::TooLarge, "over 255 bytes");
 }
 
 #[tokio::test]
