@@ -84,7 +84,7 @@ mod server;
 pub mod fuzzing;
 
 #[cfg(feature = "remote")]
-pub use self::remote::{Archive, KvEntry, KvHandle, Remote, RemoteBuilder, acl};
+pub use self::remote::{Archive, KvEntry, KvHandle, Progress, Remote, RemoteBuilder, SnapshotsHandle, acl};
 #[cfg(feature = "server")]
 pub use self::server::{Server, ServerBuilder};
 #[cfg(feature = "rustls_0_23")]
@@ -124,7 +124,7 @@ pub mod parts {
     #[cfg(feature = "etcd")]
     pub use crate::store::{EtcdBuilder, EtcdStore};
     pub use crate::{
-        base::{BoxFuture, watch::Publisher},
+        base::{BoxFuture, expiry::Expiry, watch::Publisher},
         catalog::{Catalog, Instances, Registry},
         config::{Config, ConfigChange, ConfigWriter},
         exports::{ExportSet, Exports},
@@ -135,6 +135,6 @@ pub mod parts {
         intentions::{Decision, Intentions, Policy},
         net::Dns,
         peering::{PeeringWriter, Peerings},
-        store::{Commit, Entry, MemoryStore, Operation, Outcome, Snapshot, Store, Transaction},
+        store::{Commit, Condition, Entry, MemoryStore, Operation, Outcome, Snapshot, Store, Transaction},
     };
 }

@@ -110,7 +110,6 @@ impl Scene {
                     .await
                     .unwrap();
             }
-            self.remote.kv().get(&format!("filler-{number:04}")).await.unwrap();
         }
         let clock = Clock::stop();
         for _ in 0..2 * 360 {

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
 use super::{
@@ -13,14 +13,22 @@ use super::{
 pub(crate) struct Capacity {
     free: Arc<AtomicUsize>,
     limit: usize,
+    /// Which kind of port, for the log.
+    port: &'static str,
+    shed: Shed,
 }
 
 /// One connection's place, until it is dropped.
 pub(crate) struct Place(Arc<AtomicUsize>);
 
+/// How many connections have found no place, over all the ports of a workload, proxy or server.
+#[derive(Clone, Default)]
+pub(crate) struct Shed(Arc<AtomicU64>);
+
 impl Capacity {
-    pub(crate) fn new(limits: &Limits) -> Self {
-        Self { free: Arc::new(limits.max_connections.into()), limit: limits.max_connections }
+    pub(crate) fn new(port: &'static str, limits: &Limits, shed: &Shed) -> Self {
+        let limit = limits.max_connections;
+        Self { free: Arc::new(limit.into()), limit, port, shed: shed.clone() }
     }
 
     pub(crate) fn taken(&self) -> usize {
@@ -28,12 +36,26 @@ impl Capacity {
     }
 
     pub(crate) fn take(&self) -> Result<Place> {
-        let limit = self.limit;
-        let free = self.free.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1));
-        if free.map_err(|_| error!(Unavailable, "max_connections ({limit}) is reached"))? == 1 {
-            tracing::warn!(limit, "max_connections is reached; further connections are closed");
+        if self.free.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1)).is_ok() {
+            return Ok(Place(self.free.clone()));
         }
-        Ok(Place(self.free.clone()))
+        let (limit, shed) = (self.limit, self.shed.0.fetch_add(1, Relaxed) + 1);
+        // A flood of connections must not become one of lines.
+        if shed.is_power_of_two() || shed.is_multiple_of(1024) {
+            tracing::warn!(
+                port = self.port,
+                limit,
+                shed,
+                "max_connections is reached; new connections are closed"
+            );
+        }
+        Err(error!(Unavailable, "max_connections ({limit}) is reached"))
+    }
+}
+
+impl Shed {
+    pub(crate) fn count(&self) -> u64 {
+        self.0.load(Relaxed)
     }
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod admission;
 pub(crate) mod capacity;
 pub(crate) mod clock;
 pub(crate) mod error;
+pub(crate) mod expiry;
 pub(crate) mod lifecycle;
 pub(crate) mod limits;
 pub(crate) mod reply;

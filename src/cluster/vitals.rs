@@ -4,10 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use super::Inside;
 use crate::{
-    base::clock,
-    identity::TrustBundle,
+    base::{clock, expiry::Expiry},
     peering::PeeringState,
-    telemetry::{Certificate, Expiry, Exposition, warn_daily},
+    telemetry::{Certificate, Expiring, Exposition, warn_daily},
 };
 
 impl Inside {
@@ -36,18 +35,17 @@ impl Inside {
         self.expiries().iter().for_each(|expiry| expiry.measure(out));
     }
 
-    fn expiries(&self) -> Vec<Expiry> {
+    fn expiries(&self) -> Vec<Expiring> {
         let roots = self.roots.get();
-        let own = roots.expiries().enumerate().map(|(place, (id, at))| {
-            Expiry::new(if place == 0 { Certificate::Root } else { Certificate::OtherRoot }, id, at)
+        let own = roots.expiries().enumerate().map(|(place, expiry)| {
+            Expiring::new(if place == 0 { Certificate::Root } else { Certificate::OtherRoot }, expiry)
         });
-        // A peer does not say which of its roots signs, but it is in trouble when its last one expires.
-        let last = |bundle: &TrustBundle| bundle.expiries().map(|(_, at)| at).max();
         let peers = self.stored.peerings.bundles_everywhere().into_iter().filter_map(|(partition, it)| {
-            Some(Expiry::new(Certificate::PeerBundle, format!("{partition}/{}", it.peer), last(&it.bundle)?))
+            let expiry = Expiry::new(format!("{partition}/{}", it.peer), it.bundle.last_expiry()?);
+            Some(Expiring::new(Certificate::PeerBundle, expiry))
         });
         let port = self.port.iter().map(|port| port.credential.get().expiry());
-        let files = self.stored.replica.store.certificate_expiries().into_iter().map(Expiry::of_file);
+        let files = self.stored.replica.store.certificate_expiries().into_iter().map(Expiring::file);
         own.chain(peers).chain(port).chain(files).collect()
     }
 }

@@ -84,8 +84,11 @@ impl<T: ?Sized> Reloading<T> {
 
     /// When the first of the certificates in use expires.
     #[cfg(any(feature = "etcd", feature = "server"))]
-    pub(super) fn expiry(&self) -> (PathBuf, SystemTime) {
-        (self.certificates.clone(), self.current(|state| state.expires))
+    pub(super) fn expiry(&self) -> crate::base::expiry::Expiry {
+        crate::base::expiry::Expiry::new(
+            self.certificates.to_string_lossy(),
+            self.current(|state| state.expires),
+        )
     }
 
     fn open(certificates: &Path, key: Option<&Path>, load: Load<T>) -> Result<Self> {

@@ -57,7 +57,7 @@ impl ClientTls {
 
     /// Each file of certificates in use, with the earliest expiry in it.
     #[cfg(any(feature = "etcd", feature = "server"))]
-    pub(crate) fn expiries(&self) -> Vec<(PathBuf, std::time::SystemTime)> {
+    pub(crate) fn expiries(&self) -> Vec<crate::base::expiry::Expiry> {
         let roots = self.roots.iter().map(|roots| roots.expiry());
         roots.chain(self.pair.iter().map(|pair| pair.expiry())).collect()
     }

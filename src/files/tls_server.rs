@@ -1,10 +1,6 @@
 //! A TLS server whose certificate and client roots follow their files.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::SystemTime,
-};
+use std::{path::Path, sync::Arc};
 
 use rustls::{
     DistinguishedName, ServerConfig,
@@ -20,7 +16,7 @@ use super::{
     crypto::{self, verify_signatures},
     reloading::Reloading,
 };
-use crate::base::error::Result;
+use crate::base::{error::Result, expiry::Expiry};
 
 /// Clones share what has been read.
 #[derive(Clone, Debug)]
@@ -51,7 +47,7 @@ impl ServerTls {
     }
 
     /// Each file of certificates in use, with the earliest expiry in it.
-    pub(crate) fn expiries(&self) -> Vec<(PathBuf, SystemTime)> {
+    pub(crate) fn expiries(&self) -> Vec<Expiry> {
         self.client_roots.iter().map(|roots| roots.expiry()).chain([self.pair.expiry()]).collect()
     }
 }

@@ -7,7 +7,10 @@ use rustls_pki_types::{CertificateDer, TrustAnchor};
 
 use super::certificate;
 use crate::{
-    base::error::{Result, each, ensure, error},
+    base::{
+        error::{Result, each, ensure, error},
+        expiry::Expiry,
+    },
     model::{Partition, PeerName, TrustDomain},
 };
 
@@ -75,10 +78,15 @@ impl TrustBundle {
     }
 
     /// Each root's ID, as Consul's API gives it, and when it expires.
-    pub fn expiries(&self) -> impl Iterator<Item = (String, SystemTime)> {
-        self.roots
-            .iter()
-            .filter_map(|root| Some((root_id(root), certificate::Parsed::new(root).ok()?.not_after())))
+    pub fn expiries(&self) -> impl Iterator<Item = Expiry> {
+        self.roots.iter().filter_map(|root| {
+            Some(Expiry::new(root_id(root), certificate::Parsed::new(root).ok()?.not_after()))
+        })
+    }
+
+    /// A peer does not say which of its roots signs, but it is in trouble when its last one expires.
+    pub(crate) fn last_expiry(&self) -> Option<SystemTime> {
+        self.expiries().map(|it| it.at).max()
     }
 
     pub(super) fn anchors(&self) -> &[TrustAnchor<'static>] {

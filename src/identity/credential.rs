@@ -17,11 +17,12 @@ use crate::{
     base::{
         clock,
         error::{Result, ResultExt, ensure, error},
+        expiry::Expiry,
         lifecycle::Lifecycle,
         watch::{Publisher, Watch},
     },
     model::{SpiffeId, TrustDomain},
-    telemetry::{Certificate, Expiry},
+    telemetry::{Certificate, Expiring},
 };
 
 const ISSUE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -63,8 +64,8 @@ impl Credential {
         Ok(current)
     }
 
-    pub(crate) fn expiry(&self) -> Expiry {
-        Expiry::new(Certificate::Leaf, self.id.to_string(), self.not_after)
+    pub(crate) fn expiry(&self) -> Expiring {
+        Expiring::new(Certificate::Leaf, Expiry::new(self.id.to_string(), self.not_after))
     }
 
     async fn until_due(&self, issued_under: &TrustBundle, roots: &mut Watch<TrustBundle>) {

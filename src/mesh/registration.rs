@@ -9,7 +9,7 @@ use crate::{
     base::{
         clock,
         error::{Error, Result, ResultExt, error},
-        lifecycle::{Lifecycle, Owner, Phase},
+        lifecycle::{Lifecycle, Owner, Phase, SHUT_DOWN},
     },
     catalog::Catalog,
     model::{Instance, InstanceKey},
@@ -81,6 +81,5 @@ impl Registration {
 
 /// The built-in catalog stops with its cluster. A host's or a remote one lives on, and its failures matter.
 fn is_own_store_stopped(mesh: &Mesh, error: &Error) -> bool {
-    *mesh.parts.lifecycle.phase().get() == Phase::Stopped
-        && error.to_string().ends_with("the cluster has shut down")
+    *mesh.parts.lifecycle.phase().get() == Phase::Stopped && error.to_string().ends_with(SHUT_DOWN)
 }

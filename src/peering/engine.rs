@@ -19,7 +19,7 @@ use crate::{
     base::{
         BoxFuture, clock,
         error::{Result, ResultExt, each, ensure, error},
-        lifecycle::Lifecycle,
+        lifecycle::{Lifecycle, SHUT_DOWN},
         limits::Limits,
         ready,
         secret::Secret,
@@ -313,7 +313,7 @@ impl PeeringWriter for StoredPeerings {
                 let established = engine.establish(&key, &request).await;
                 _ = done.send(established.context(format_args!("cannot establish the peering {}", key.name)));
             });
-            outcome.await.unwrap_or_else(|_| Err(error!(Unavailable, "the cluster has shut down")))
+            outcome.await.unwrap_or_else(|_| Err(error!(Unavailable, "{SHUT_DOWN}")))
         })
     }
 

@@ -28,6 +28,7 @@ pub use self::{
     archive::Archive,
     builder::RemoteBuilder,
     kv::{KvEntry, KvHandle},
+    snapshots::{Progress, SnapshotsHandle},
 };
 pub(crate) use self::{call::Call, client::Client, reply::Reply};
 use self::{poll::Polls, registry::Heartbeats};
@@ -92,6 +93,11 @@ impl Remote {
     /// The key-value store.
     pub fn kv(&self) -> KvHandle {
         KvHandle(self.clone())
+    }
+
+    /// Backups of the whole cluster.
+    pub fn snapshots(&self) -> SnapshotsHandle {
+        SnapshotsHandle::new(self.clone())
     }
 
     /// The policies, roles and tokens.

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use crate::base::{
     admission::open_file_limit,
-    capacity::{Capacity, Place},
+    capacity::{Capacity, Place, Shed},
     limits::Limits,
 };
 
@@ -32,9 +32,13 @@ struct Occupant {
 }
 
 impl Crowd {
-    pub(super) fn new(limits: &Limits) -> Self {
+    pub(super) fn new(port: &'static str, limits: &Limits, shed: &Shed) -> Self {
         let room = limits.max_connections.min(open_file_limit() / 4);
-        Self { capacity: Capacity::new(limits), comfortable: room - room / 8, oldest_first: Arc::default() }
+        Self {
+            capacity: Capacity::new(port, limits, shed),
+            comfortable: room - room / 8,
+            oldest_first: Arc::default(),
+        }
     }
 
     pub(super) fn seat(&self) -> Option<Seat> {

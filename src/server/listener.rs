@@ -22,6 +22,7 @@ use super::{
 use crate::{
     base::{
         admission::Admission,
+        capacity::Shed,
         clock,
         error::{Result, ensure, error},
         lifecycle::{Lifecycle, Phase},
@@ -55,12 +56,13 @@ pub(super) fn serve(
     tls: Option<TlsAcceptor>,
     guard: Arc<Guard>,
     router: Router,
-    (limits, lingers): (&Limits, bool),
+    (limits, shed, lingers): (&Limits, &Shed, bool),
     lifecycle: &Lifecycle,
 ) {
     let (mut admission, timeout, tasks) =
         (Admission::new(socket, limits), limits.handshake_timeout, lifecycle.clone());
-    let (crowd, linger, busy) = (Crowd::new(limits), lingers.then_some(LINGER), lifecycle.busy());
+    let (crowd, linger, busy) =
+        (Crowd::new("api", limits, shed), lingers.then_some(LINGER), lifecycle.busy());
     let idle_timeout = limits.idle_timeout.min(clock::FOR_EVER);
     let front = Arc::new(Front { guard, router, idle_timeout, linger, lifecycle: lifecycle.clone() });
     lifecycle.spawn(async move {

@@ -21,6 +21,7 @@ use super::{
 use crate::{
     base::{
         admission,
+        capacity::Shed,
         error::{ErrorKind, Result, ResultExt, ensure, error},
         lifecycle::{Lifecycle, Owner},
     },
@@ -31,7 +32,7 @@ use crate::{
     model::{ConfigEntry, HostPort, Node, Partition, ServiceDefinition},
     remote::RemoteBuilder,
     store::Store,
-    telemetry::{Expiry, Metrics, warn_daily},
+    telemetry::{Expiring, Metrics, warn_daily},
 };
 
 /// The sockets, bound and not yet served.
@@ -182,18 +183,35 @@ impl Front {
         let Self { socket, address, dns, tls, files: (served, shown), guard } = self;
         let (limits, lifecycle, dns_address) =
             (&mesh.parts.limits, host.lifecycle.clone(), dns.as_ref().map(|it| it.address));
+        let shed = Shed::default();
         if let Some(dns) = dns {
-            dns.serve(dns::Responder { source, own_node: host.agents.node.clone() }, limits, &lifecycle);
+            dns.serve(
+                dns::Responder { source, own_node: host.agents.node.clone() },
+                limits,
+                &shed,
+                &lifecycle,
+            );
         }
         let files = move || {
             let all =
                 served.iter().flat_map(ServerTls::expiries).chain(shown.iter().flat_map(ClientTls::expiries));
-            Vec::from_iter(all.map(Expiry::of_file))
+            Vec::from_iter(all.map(Expiring::file))
         };
         lifecycle.spawn(warn_daily(files.clone()));
-        host.metrics = host.metrics.and(move |out| files().iter().for_each(|file| file.measure(out)));
+        let measured = shed.clone();
+        host.metrics = host.metrics.and(move |out| {
+            files().iter().for_each(|file| file.measure(out));
+            out.shed(&measured);
+        });
         let (metrics, lingers) = (host.metrics.clone(), host.catalog.replica.store.is_shared());
-        listener::serve(socket, tls, Arc::new(guard), api::router(mesh, host), (limits, lingers), &lifecycle);
+        listener::serve(
+            socket,
+            tls,
+            Arc::new(guard),
+            api::router(mesh, host),
+            (limits, &shed, lingers),
+            &lifecycle,
+        );
         Server { address, dns_address, lifecycle, metrics, _held: (owner, mesh.clone()) }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Commit, Entry, Operation, Outcome, Snapshot, Transaction};
+use super::{Commit, Condition, Entry, Operation, Outcome, Snapshot, Transaction};
 use crate::base::error::{Error, Result, error};
 
 #[derive(Clone)]
@@ -94,10 +94,10 @@ impl Contents {
         }
     }
 
-    fn meets(&self, conditions: &[(Bytes, u64)]) -> bool {
-        conditions
-            .iter()
-            .all(|(key, revision)| self.slots.get(key).map_or(0, |slot| slot.revision) == *revision)
+    fn meets(&self, conditions: &[Condition]) -> bool {
+        conditions.iter().all(|Condition::WrittenAt { key, revision }| {
+            self.slots.get(key).map_or(0, |slot| slot.revision) == *revision
+        })
     }
 
     /// No put overlaps another operation, so each can be judged against the contents as they are.
@@ -111,8 +111,10 @@ impl Contents {
                 Operation::Put { key, value, lease } => {
                     change.written.push((key, Slot { value, revision: self.revision + 1, lease }));
                 }
-                Operation::Delete(key) => change.deleted.extend(self.slots.contains_key(&key).then_some(key)),
-                Operation::DeletePrefix(prefix) => {
+                Operation::Delete { key } => {
+                    change.deleted.extend(self.slots.contains_key(&key).then_some(key))
+                }
+                Operation::DeletePrefix { prefix } => {
                     let keys = self.slots.range(prefix.clone()..).map(|(key, _)| key);
                     change.deleted.extend(keys.take_while(|key| key.starts_with(&prefix)).cloned());
                 }

@@ -21,7 +21,7 @@ use super::{
 use crate::base::{
     clock,
     error::{Error, ErrorKind, Quoted, Result, ResultExt, error},
-    lifecycle::{Lifecycle, Phase},
+    lifecycle::{Lifecycle, Phase, SHUT_DOWN},
     watch::{Batch, Freshness, Publisher, Upkeep, Watch},
 };
 
@@ -151,7 +151,7 @@ impl Replica {
         });
         tokio::select! {
             biased;
-            () = self.lifecycle.reached(Phase::Stopped) => Err(error!(Unavailable, "the cluster has shut down")),
+            () = self.lifecycle.reached(Phase::Stopped) => Err(error!(Unavailable, "{SHUT_DOWN}")),
             outcome = attempts => outcome.unwrap_or_else(|_| Err(error!(TimedOut, "writing to the store took more than {WRITE_TIMEOUT:?}"))),
         }
     }

@@ -1,12 +1,9 @@
 //! When certificates expire, as metrics and as warnings.
 
-use std::{
-    path::PathBuf,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use super::Exposition;
-use crate::base::clock;
+use crate::base::{clock, expiry::Expiry};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -21,19 +18,20 @@ pub(crate) enum Certificate {
     File,
 }
 
-pub(crate) struct Expiry {
+/// A certificate whose end is reported.
+pub(crate) struct Expiring {
     kind: Certificate,
     name: String,
     at: SystemTime,
 }
 
-impl Expiry {
-    pub(crate) fn new(kind: Certificate, name: String, at: SystemTime) -> Self {
+impl Expiring {
+    pub(crate) fn new(kind: Certificate, Expiry { name, at }: Expiry) -> Self {
         Self { kind, name, at }
     }
 
-    pub(crate) fn of_file((path, at): (PathBuf, SystemTime)) -> Self {
-        Self::new(Certificate::File, path.display().to_string(), at)
+    pub(crate) fn file(expiry: Expiry) -> Self {
+        Self::new(Certificate::File, expiry)
     }
 
     pub(crate) fn measure(&self, out: &mut Exposition) {
@@ -62,7 +60,7 @@ impl Expiry {
 }
 
 /// Never returns.
-pub(crate) async fn warn_daily(expiries: impl Fn() -> Vec<Expiry>) {
+pub(crate) async fn warn_daily(expiries: impl Fn() -> Vec<Expiring>) {
     loop {
         for expiry in expiries().iter().filter(|expiry| expiry.is_near()) {
             let (kind, advice) = expiry.terms();

@@ -21,7 +21,9 @@ use super::{
 };
 use crate::{
     base::{
-        BoxFuture, clock,
+        BoxFuture,
+        capacity::Shed,
+        clock,
         error::Result,
         lifecycle::{Lifecycle, Phase},
     },
@@ -49,6 +51,7 @@ pub(crate) struct Meters {
     collector: Option<Arc<dyn Collector>>,
     /// What each has been reported as, and when that last changed.
     reported: Mutex<HashMap<u64, (Figures, Instant)>>,
+    pub(crate) shed: Shed,
 }
 
 pub(crate) struct Meter {
@@ -76,9 +79,9 @@ impl Meters {
         collector: Option<Arc<dyn Collector>>,
         lifecycle: &Lifecycle,
     ) -> Arc<Self> {
-        let (known, hasher, reported) = Default::default();
+        let (known, hasher, reported, shed) = Default::default();
         let meters =
-            Arc::new(Self { known, hasher, limit, partition: partition.clone(), collector, reported });
+            Arc::new(Self { known, hasher, limit, partition: partition.clone(), collector, reported, shed });
         let (this, stopped) = (meters.clone(), lifecycle.reached(Phase::Stopped));
         // Not tied to the lifecycle, because its last step comes after that has stopped.
         tokio::spawn(async move {
@@ -120,6 +123,7 @@ impl Meters {
         rest.and(move |out| {
             let edges = this.known.load().values().map(|it| it.series.with(it.counts.read())).collect();
             out.traffic(&cluster, edges, false);
+            out.shed(&this.shed);
         })
     }
 
@@ -157,9 +161,11 @@ impl Meters {
         }
         if !idle.is_empty() {
             idle.iter().for_each(|id| _ = reported.remove(id));
+            reported.shrink_to_fit();
             self.known.rcu(|known| {
                 let mut known = HashMap::clone(known);
                 idle.iter().for_each(|id| _ = known.remove(id));
+                known.shrink_to_fit();
                 known
             });
         }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::Edge;
-use crate::model::Datacenter;
+use crate::{base::capacity::Shed, model::Datacenter};
 
 pub(crate) const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -81,6 +81,11 @@ impl Exposition {
     pub(crate) fn view_age(&mut self, age: Option<Duration>) {
         self.gauge("view_age_seconds", "How long this process has been out of touch with the servers.")
             .is(age.unwrap_or_default());
+    }
+
+    pub(crate) fn shed(&mut self, shed: &Shed) {
+        self.counter("connections_shed_total", "Connections closed because max_connections was reached.")
+            .is(shed.count());
     }
 
     pub(crate) fn gauge(&mut self, name: &'static str, help: &str) -> Family<'_> {

@@ -16,7 +16,7 @@ mod tally;
 pub(crate) use self::{edge::is_placeholder, ledger::RETENTION};
 pub(crate) use self::{
     edge::unknown_in,
-    expiry::{Certificate, Expiry, warn_daily},
+    expiry::{Certificate, Expiring, warn_daily},
     ledger::Ledger,
     meters::{Collector, Meters},
     metrics::{Exposition, METRICS_CONTENT_TYPE},

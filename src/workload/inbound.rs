@@ -19,7 +19,6 @@ use crate::{
         clock,
         error::{Result, ensure},
         lifecycle::Phase,
-        limits::Limits,
         reply::Dialect,
         watch::{Permit, Watch},
     },
@@ -76,7 +75,7 @@ impl Inbound {
         sources: &Sources,
         trust: Watch<Trust>,
         policy: &Watch<Policy>,
-        limits: &Limits,
+        capacity: Capacity,
     ) -> Self {
         let held = (sources.phase.clone(), trust.clone(), policy.clone(), sources.settings.clone());
         let view = Watch::compile(&[&sources.phase, &trust, policy, &sources.settings], move || {
@@ -105,7 +104,7 @@ impl Inbound {
             settings,
             credential: sources.credential.clone(),
             configs,
-            capacity: Capacity::new(limits),
+            capacity,
         }
     }
 

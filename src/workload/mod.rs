@@ -31,6 +31,7 @@ pub(crate) use self::{
 use self::{inbound::Inbound, outbound::Outbound};
 use crate::{
     base::{
+        capacity::Capacity,
         error::{Result, ResultExt},
         lifecycle::{Busy, Lifecycle, Owner, Phase},
         limits::Limits,
@@ -182,14 +183,16 @@ impl Mesh {
             }
             *domain == joined
         });
-        let inbound = Inbound::new(&sources, trust(&sources), policy, &parts.limits);
+        let meters = meters.cloned().unwrap_or_else(|| parts.meters(&lifecycle));
+        let capacity = Capacity::new("inbound", &parts.limits, &meters.shed);
+        let inbound = Inbound::new(&sources, trust(&sources), policy, capacity);
         let upstreams = Upstreams::new(self, (id.trust_domain(), &sources.bundles), vantage, &lifecycle);
         let outbound = Arc::new(Outbound::new(&sources, upstreams, &parts.limits));
         Ok(Workload(Arc::new(Inner {
             mesh: self.clone(),
             service,
             id,
-            meters: meters.cloned().unwrap_or_else(|| parts.meters(&lifecycle)),
+            meters,
             lifecycle,
             belongs,
             credential: sources.credential,
@@ -234,6 +237,11 @@ impl Workload {
     /// Whether it is running, in the cluster that it joined. The watch reports its view's age too.
     pub(crate) fn readiness(&self) -> Watch<bool> {
         self.0.inbound.view.combine(&self.0.belongs, |view, belongs| view.phase == Phase::Running && *belongs)
+    }
+
+    /// The bound on a further port of this workload's.
+    pub(crate) fn capacity(&self, port: &'static str) -> Capacity {
+        Capacity::new(port, self.limits(), &self.0.meters.shed)
     }
 
     pub(crate) fn service(&self) -> &ServiceKey {

@@ -160,6 +160,7 @@ impl Upstreams {
         self.known.rcu(|known| {
             let mut known = foldhash::HashMap::clone(known);
             known.retain(|target, upstream| wanted(target, upstream));
+            known.shrink_to_fit();
             known
         });
     }

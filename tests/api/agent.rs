@@ -102,6 +102,21 @@ async fn a_ttl_lapses_and_long_failure_deregisters() {
 }
 
 #[tokio::test]
+async fn a_ttl_lapses_after_its_service_has_moved_to_another_namespace() {
+    let (clock, api) = (Clock::stop(), Api::start("east").await);
+    for namespace in ["b", "a", "c"] {
+        let check = json!({"TTL": "10s", "Status": "passing"});
+        api.register(json!({"Name": "db", "Namespace": namespace, "Check": check})).await;
+        let status = async || api.column(&format!("health/checks/db?ns={namespace}"), "/Status").await;
+        clock.advance(9 * SECOND).await;
+        assert_eq!(status().await, json!(["passing"]));
+        clock.advance(2 * SECOND).await;
+        eventually(async || status().await == json!(["critical"])).await;
+        api.put(&format!("agent/service/deregister/db?ns={namespace}"), Value::Null).await;
+    }
+}
+
+#[tokio::test]
 async fn a_tcp_check_changes_only_after_a_streak() {
     let (clock, api, (socket, address)) = (Clock::stop(), Api::start("east").await, closed_port());
     let listener = socket.listen(16).unwrap();

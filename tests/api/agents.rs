@@ -62,6 +62,27 @@ async fn has_stored_a_view_of(name: &str, store: &MemoryStore) {
 }
 
 #[tokio::test]
+async fn bodies_that_it_has_no_room_to_keep_are_passed_on_as_they_come() {
+    use tokio::io::AsyncWriteExt;
+
+    let server = Api::start("east").await;
+    let ((agent, _link), mut slow) = (agent(&server, &MemoryStore::new()).await, Vec::new());
+    for number in 0..140 {
+        let mut socket = tokio::net::TcpStream::connect(agent.address()).await.unwrap();
+        let head = format!(
+            "PUT /v1/kv/{number} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-length: 2"
+        );
+        socket.write_all(format!("{head}\r\n\r\nx").as_bytes()).await.unwrap();
+        slow.push(socket);
+    }
+    assert_eq!(agent.put("kv/quick", "xy".into()).await, true);
+    for socket in slow {
+        assert_eq!(raw_http(socket, "y").await.0, 200);
+    }
+    assert_eq!(server.column("kv/?recurse", "/Value").await, json!(vec!["eHk="; 141]));
+}
+
+#[tokio::test]
 async fn it_keeps_its_node_runs_its_checks_and_passes_on_the_rest() {
     let server = Api::start("east").await;
     let (agent, _link) = agent(&server, &MemoryStore::new()).await;

@@ -212,7 +212,7 @@ async fn every_server_and_agent_has_the_whole_graph() {
     edges_become(&servers[2], &["web>api healthy 7/0/0"]).await;
     // A restore reloads the store, which must not count the last notice twice.
     let remote = servers[0].remote().await;
-    remote.restore_snapshot(&remote.save_snapshot(|_, _| {}).await.unwrap(), |_, _| {}).await.unwrap();
+    remote.snapshots().restore(&remote.snapshots().save().await.unwrap()).await.unwrap();
     post(&servers[2], [report("web", "db", 1)]).await;
     for api in servers.iter().chain([&agent]) {
         edges_become(api, &["web>api healthy 7/0/0", "web>db healthy 1/0/0"]).await;

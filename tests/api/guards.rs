@@ -112,6 +112,7 @@ async fn connections_beyond_the_limit_are_closed() {
     };
     let first = answered().await.unwrap();
     assert!(answered().await.is_err());
+    assert_eq!(sample(api.server.metrics(), "meshpact_connections_shed_total"), 1.0);
     drop(first);
     eventually(async || answered().await.is_ok()).await;
 }
@@ -125,6 +126,17 @@ async fn bodies_and_waiting_queries_are_held_to_their_settings() {
     let query = || api.get("kv/a?index=1000000");
     let refusal = tokio::select! { one = query() => one, other = query() => other };
     refusal.is(429, "max_waiting_queries (1)");
+}
+
+#[tokio::test]
+async fn strangers_who_wait_take_no_place_from_a_known_caller() {
+    let api = Api::guarded(builder("east").limits(limits(|it| it.max_waiting_queries = 1))).await;
+    let waiting = |token| {
+        Box::pin(api.call_as(token, "GET", "catalog/services?index=1000000", serde_json::Value::Null))
+    };
+    let (refusal, _, _stranger) = futures_util::future::select_all([waiting(""), waiting("")]).await;
+    refusal.is(429, "max_waiting_queries (1)");
+    assert_eq!(api.get("catalog/services?index=1000000&wait=10ms").await.status, 200);
 }
 
 #[tokio::test]

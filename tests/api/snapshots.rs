@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 use crate::{harness::*, support::*};
 
 async fn save(api: &Api) -> Archive {
-    admin(api).await.save_snapshot(|_, _| {}).await.unwrap()
+    admin(api).await.snapshots().save().await.unwrap()
 }
 
 async fn restore(api: &Api, archive: &Archive) -> meshpact::Result<()> {
-    soon(admin(api).await.restore_snapshot(archive, |_, _| {})).await
+    soon(admin(api).await.snapshots().restore(archive)).await
 }
 
 async fn admin(api: &Api) -> Remote {
@@ -233,7 +233,7 @@ async fn only_a_management_token_restores_and_a_snapshot_without_acls_keeps_the_
     ];
     for token in lesser {
         let remote = api.remote_as(&token, "default").await;
-        refused(remote.restore_snapshot(&archive, |_, _| {}).await, ErrorKind::Denied, "acl:write");
+        refused(remote.snapshots().restore(&archive).await, ErrorKind::Denied, "acl:write");
     }
     restore(&api, &archive).await.unwrap();
     assert_eq!(api.get("kv/a?raw").await.text, "1");
@@ -280,4 +280,16 @@ async fn a_restore_that_keeps_the_acls_does_not_undo_a_change_to_them() {
     let (restored, token) = tokio::join!(restore(&api, &archive), meanwhile);
     refused(restored, ErrorKind::Conflict, "what it was to keep has changed");
     api.call_as(&token, "GET", "acl/token/self", Value::Null).await.json();
+}
+
+#[tokio::test]
+async fn progress_ends_at_the_whole_in_both_directions() {
+    let (api, (tell, told)) = (Api::start("east").await, std::sync::mpsc::channel());
+    let snapshots =
+        api.remote().await.snapshots().on_progress(move |it| _ = tell.send((it.bytes, it.total_bytes)));
+    let archive = snapshots.save().await.unwrap();
+    let size = archive.as_bytes().len() as u64;
+    assert_eq!(told.try_iter().last(), Some((size, Some(size))));
+    snapshots.restore(&archive).await.unwrap();
+    assert_eq!(told.try_iter().last(), Some((size, Some(size))));
 }

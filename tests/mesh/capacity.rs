@@ -39,6 +39,22 @@ async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
 }
 
 #[tokio::test]
+async fn a_connection_beyond_the_limit_is_counted() {
+    let east = builder("east").limits(limits(|it| it.max_connections = 1)).start().await.unwrap();
+    east.intentions().allow("web", "db").await.unwrap();
+    let (db, web) = (workload(&east, "db").await, workload(&east, "web").await);
+    let mut listener = db.listen("127.0.0.1:0").await.unwrap();
+    let _open = tokio::try_join!(web.connect("db"), listener.accept()).unwrap();
+    assert_eq!(sample(db.metrics(), "meshpact_connections_shed_total"), 0.0);
+    let target = Target::from("db");
+    tokio::select! {
+        called = can_call(&web, &target) => assert!(!called),
+        _ = listener.accept() => panic!("a second connection was accepted"),
+    }
+    assert_eq!(sample(db.metrics(), "meshpact_connections_shed_total"), 1.0);
+}
+
+#[tokio::test]
 async fn a_gateway_does_not_wait_for_a_caller_whose_service_has_closed() {
     let (east, west) = (Cluster::builder("east").start().await.unwrap(), cluster("west").await);
     let gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();

@@ -80,7 +80,7 @@ async fn both_clusters_rotate_renew_and_retire_with_no_failed_call() {
 
     callers.during(&clock, rotate_both(&east, &west, Rotation::SameKey)).await;
     assert!(echoes(&mut open).await);
-    let ends = |bundle: &TrustBundle| bundle.expiries().next().unwrap().1;
+    let ends = |bundle: &TrustBundle| bundle.expiries().next().unwrap().at;
     assert!(ends(&roots(&east).await) > ends(&second));
 
     rotate_both(&east, &west, Rotation::RetireOld).await;
@@ -187,7 +187,7 @@ async fn a_token_from_before_a_rotation_still_works_long_after_it() {
 #[tokio::test]
 async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
     let ((east, west), clock) = (peered().await, Clock::stop());
-    let (id, end) = roots(&east).await.expiries().next().unwrap();
+    let meshpact::parts::Expiry { name: id, at: end, .. } = roots(&east).await.expiries().next().unwrap();
     let (root, bundle) =
         (format!(r#"{{kind="root",name="{id}"}}"#), r#"{kind="peer_bundle",name="default/east"}"#);
     let seconds = end.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64();

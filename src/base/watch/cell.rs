@@ -6,8 +6,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Weak,
-        atomic::{AtomicUsize, Ordering, fence},
-        mpsc,
+        atomic::{AtomicUsize, Ordering},
     },
     time::SystemTime,
 };
@@ -15,11 +14,13 @@ use std::{
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
-use super::{Batch, Freshness, Watch, batch::Dependent};
+use super::{Batch, Freshness, Watch, batch::Dependent, dependents::Dependents};
 
 /// A watch of any type, as the input of a derived one.
 pub(crate) trait Input: Send + Sync {
     fn subscribe(&self, dependent: Weak<dyn Dependent>);
+    /// Tells it that one of its dependents has gone.
+    fn lose_dependent(&self);
     fn rank(&self) -> usize;
     fn version(&self) -> usize;
     fn stale_since(&self) -> Option<SystemTime>;
@@ -39,7 +40,10 @@ pub(super) struct Cell<T> {
 }
 
 enum Origin<T> {
-    Source(Arc<Freshness>),
+    Source {
+        freshness: Arc<Freshness>,
+        _held: Box<dyn Send + Sync>,
+    },
     Derived {
         inputs: Mutex<Vec<Box<dyn Input>>>,
         compute: Mutex<Box<dyn FnMut() -> T + Send>>,
@@ -52,7 +56,16 @@ enum Origin<T> {
 
 impl<T: Send + Sync + 'static> Cell<T> {
     pub(super) fn source(value: T, freshness: Arc<Freshness>) -> Arc<Self> {
-        Self::new(value, Origin::Source(freshness))
+        Self::source_holding(value, freshness, ())
+    }
+
+    /// `held` is dropped with the cell.
+    pub(super) fn source_holding(
+        value: T,
+        freshness: Arc<Freshness>,
+        held: impl Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Self::new(value, Origin::Source { freshness, _held: Box::new(held) })
     }
 
     pub(super) fn derived(
@@ -133,7 +146,7 @@ impl<T: Send + Sync + 'static> Cell<T> {
 
     pub(super) fn stale_since(&self) -> Option<SystemTime> {
         match &self.origin {
-            Origin::Source(freshness) => freshness.stale_since(),
+            Origin::Source { freshness, .. } => freshness.stale_since(),
             Origin::Derived { inputs, computed, .. } => inputs
                 .lock()
                 .iter()
@@ -147,7 +160,7 @@ impl<T: Send + Sync + 'static> Cell<T> {
 impl<T: Send + Sync + 'static> Dependent for Cell<T> {
     fn rank(&self) -> usize {
         match self.origin {
-            Origin::Source(_) => 0,
+            Origin::Source { .. } => 0,
             Origin::Derived { rank, .. } => rank,
         }
     }
@@ -178,9 +191,22 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
     }
 }
 
+/// Its memory is held until its inputs have swept, and one that never changes needs this prompt.
+impl<T> Drop for Cell<T> {
+    fn drop(&mut self) {
+        if let Origin::Derived { inputs, .. } = &mut self.origin {
+            inputs.get_mut().iter().for_each(|input| input.lose_dependent());
+        }
+    }
+}
+
 impl<T: Send + Sync + 'static> Input for Watch<T> {
     fn subscribe(&self, dependent: Weak<dyn Dependent>) {
         self.cell.dependents.add(dependent);
+    }
+
+    fn lose_dependent(&self) {
+        self.cell.dependents.count_turnover();
     }
 
     fn rank(&self) -> usize {
@@ -197,60 +223,5 @@ impl<T: Send + Sync + 'static> Input for Watch<T> {
 
     fn boxed(&self) -> Box<dyn Input> {
         Box::new(self.clone())
-    }
-}
-
-/// Every connection subscribes here, so joining goes through a lock-free queue and never waits.
-struct Dependents {
-    inbox: mpsc::Sender<Weak<dyn Dependent>>,
-    /// How many more may join before the dead ones are cleared out.
-    until_sweep: AtomicUsize,
-    roll: Mutex<Roll>,
-}
-
-struct Roll {
-    inbox: mpsc::Receiver<Weak<dyn Dependent>>,
-    members: Vec<Weak<dyn Dependent>>,
-}
-
-impl Dependents {
-    const MIN_SWEEP: usize = 64;
-
-    fn new() -> Self {
-        let (sender, inbox) = mpsc::channel();
-        Self {
-            inbox: sender,
-            until_sweep: AtomicUsize::new(Self::MIN_SWEEP),
-            roll: Mutex::new(Roll { inbox, members: Vec::new() }),
-        }
-    }
-
-    fn add(&self, dependent: Weak<dyn Dependent>) {
-        _ = self.inbox.send(dependent);
-        // With the fence in `schedule`: either the publisher sees us, or we see its value.
-        fence(Ordering::SeqCst);
-        let count_down = |left: usize| left.checked_sub(1);
-        if self.until_sweep.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count_down).is_err()
-            && let Some(mut roll) = self.roll.try_lock()
-        {
-            self.sweep(&mut roll);
-        }
-    }
-
-    fn schedule(&self, batch: &mut Batch) {
-        fence(Ordering::SeqCst);
-        let mut roll = self.roll.lock();
-        self.sweep(&mut roll);
-        for dependent in roll.members.iter().filter_map(Weak::upgrade) {
-            batch.schedule(dependent);
-        }
-    }
-
-    fn sweep(&self, Roll { inbox, members }: &mut Roll) {
-        members.extend(inbox.try_iter());
-        members.retain(|member| member.strong_count() > 0);
-        let room = members.len().max(Self::MIN_SWEEP);
-        members.shrink_to(4 * room);
-        self.until_sweep.store(room, Ordering::Relaxed);
     }
 }

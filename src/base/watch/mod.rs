@@ -6,6 +6,7 @@
 
 mod batch;
 mod cell;
+mod dependents;
 mod permit;
 mod topics;
 

@@ -6,44 +6,62 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use parking_lot::Mutex;
+
 use super::{Batch, Freshness, Watch, cell::Cell};
 
-/// Lives inside a table's lock, which orders its updates.
-pub(crate) struct Topics<K, T> {
-    cells: HashMap<K, Weak<Cell<T>>>,
-    sweep_at: usize,
-}
+/// Lives inside a table's lock, which orders its updates. Its own lock is for the last watcher of a key, who may
+/// leave at any time. No cell is dropped under that one.
+pub(crate) struct Topics<K, T>(Arc<Cells<K, T>>);
 
-impl<K: Hash + Eq, T: PartialEq + Send + Sync + 'static> Topics<K, T> {
+type Cells<K, T> = Mutex<HashMap<K, Weak<Cell<T>>>>;
+
+/// Takes a key off the list when its cell goes.
+struct Listing<K: Hash + Eq, T>(K, Weak<Cells<K, T>>);
+
+impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 'static> Topics<K, T> {
     pub(crate) fn watch(
         &mut self,
         key: K,
         freshness: &Arc<Freshness>,
         current: impl FnOnce() -> T,
     ) -> Watch<T> {
-        if let Some(cell) = self.cells.get(&key).and_then(Weak::upgrade) {
-            return Watch::of(cell);
-        }
-        if self.cells.len() >= self.sweep_at {
-            self.cells.retain(|_, cell| cell.strong_count() > 0);
-            self.sweep_at = 64.max(2 * self.cells.len());
-        }
-        let cell = Cell::source(current(), freshness.clone());
-        self.cells.insert(key, Arc::downgrade(&cell));
-        Watch::of(cell)
+        Watch::of(self.watched(&key).unwrap_or_else(|| {
+            let listing = Listing(key.clone(), Arc::downgrade(&self.0));
+            let cell = Cell::source_holding(current(), freshness.clone(), listing);
+            self.0.lock().insert(key, Arc::downgrade(&cell));
+            cell
+        }))
     }
 
     pub(crate) fn refresh(&self, key: &K, batch: &mut Batch, current: impl FnOnce() -> T) {
-        let Some(cell) = self.cells.get(key).and_then(Weak::upgrade) else { return };
+        let Some(cell) = self.watched(key) else { return };
         let value = current();
         if **cell.value.load() != value {
             cell.store(value, batch);
         }
     }
+
+    fn watched(&self, key: &K) -> Option<Arc<Cell<T>>> {
+        self.0.lock().get(key).and_then(Weak::upgrade)
+    }
 }
 
 impl<K, T> Default for Topics<K, T> {
     fn default() -> Self {
-        Self { cells: HashMap::new(), sweep_at: 0 }
+        Self(Arc::default())
+    }
+}
+
+impl<K: Hash + Eq, T> Drop for Listing<K, T> {
+    fn drop(&mut self) {
+        let Some(cells) = self.1.upgrade() else { return };
+        let mut cells = cells.lock();
+        // A newer cell may have the key by now.
+        if cells.get(&self.0).is_some_and(|cell| cell.strong_count() == 0) {
+            cells.remove(&self.0);
+            let room = 64.max(4 * cells.len());
+            cells.shrink_to(room);
+        }
     }
 }

@@ -45,8 +45,8 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
 
 async fn list(remote: &Remote, as_json: bool) -> Result<()> {
     let bundle = remote.identity().roots().await?.get();
-    let roots = bundle.expiries().enumerate().map(|(place, (id, expiry))| {
-        (id, place == 0, OffsetDateTime::from(expiry).format(&Rfc3339).unwrap_or_default())
+    let roots = bundle.expiries().enumerate().map(|(place, root)| {
+        (root.name, place == 0, OffsetDateTime::from(root.at).format(&Rfc3339).unwrap_or_default())
     });
     if as_json {
         let item = |(id, signs, expiry)| json!({"ID": id, "Active": signs, "NotAfter": expiry});

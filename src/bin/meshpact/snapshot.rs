@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::Subcommand;
-use meshpact::{Archive, Error, ErrorKind, Result};
+use meshpact::{Archive, Error, ErrorKind, Progress, Result};
 
 use crate::{client::Client, read_bytes};
 
@@ -46,12 +46,9 @@ async fn save(file: &Path, stale: bool, client: &Client) -> Result<String> {
             "a snapshot is not for a terminal; name a file, or use a pipe",
         ));
     }
-    let remote = client.connect().await?;
+    let snapshots = client.connect().await?.snapshots().on_progress(progress("Saving"));
     show("Saving");
-    let archive = match stale {
-        true => remote.save_stale_snapshot(progress("Saving")).await?,
-        false => remote.save_snapshot(progress("Saving")).await?,
-    };
+    let archive = if stale { snapshots.allow_stale() } else { snapshots }.save().await?;
     match is_piped {
         // Unlike text, half of it is of no use to the reader.
         true => io::stdout().write_all(archive.as_bytes()).and_then(|()| io::stdout().flush()),
@@ -63,7 +60,7 @@ async fn save(file: &Path, stale: bool, client: &Client) -> Result<String> {
 
 async fn restore(file: &Path, client: &Client) -> Result<String> {
     let archive = read(file)?;
-    client.connect().await?.restore_snapshot(&archive, progress("Restoring")).await?;
+    client.connect().await?.snapshots().on_progress(progress("Restoring")).restore(&archive).await?;
     Ok(format!(
         "Restored the cluster as it was at index {}, with the tokens that it had then.",
         archive.index()
@@ -92,8 +89,8 @@ fn replace(file: &Path, bytes: &[u8]) -> io::Result<()> {
     written.inspect_err(|_| _ = fs::remove_file(&partial))
 }
 
-fn progress(doing: &'static str) -> impl Fn(u64, Option<u64>) + Send + Sync {
-    move |done, total| {
+fn progress(doing: &'static str) -> impl Fn(Progress) + Send + Sync {
+    move |Progress { bytes: done, total_bytes: total, .. }| {
         let share = total.map(|total| format!(", {}%", 100 * done / total.max(1))).unwrap_or_default();
         show(&format!("{doing}: {} KiB{share}", done.div_ceil(1024)));
     }

@@ -71,7 +71,7 @@ impl Evidence {
     }
 
     pub(super) fn trust(&self, peer: &PeerName) -> Step {
-        let last_expiry = self.bundle.as_ref().and_then(|it| it.bundle.expiries().map(|(_, at)| at).max());
+        let last_expiry = self.bundle.as_ref().and_then(|it| it.bundle.last_expiry());
         let refusals =
             (self.problem(|subject| imported(subject) == Some(ROOTS)), self.problem(|it| it == ROOTS));
         let text = match (refusals, last_expiry) {

@@ -95,7 +95,7 @@ impl Switchboard {
             meters: meters.clone(),
             partition: mesh.parts.partition.clone(),
             dialer: mesh.parts.dialer.clone(),
-            capacity: Capacity::new(&mesh.parts.limits),
+            capacity: Capacity::new("gateway", &mesh.parts.limits, &meters.shed),
             in_flight: InFlight::new(),
             limits: mesh.parts.limits.clone(),
             lifecycle: lifecycle.clone(),

@@ -6,7 +6,6 @@ use super::{Plan, Port};
 use crate::{
     base::{
         admission,
-        capacity::Capacity,
         error::Result,
         lifecycle::{Lifecycle, Phase},
         watch::Watch,
@@ -31,7 +30,7 @@ pub(super) async fn serve(
     callers: Lifecycle,
     plan: Watch<Plan>,
 ) {
-    let capacity = Capacity::new(workload.limits());
+    let capacity = workload.capacity("upstream");
     loop {
         let (mut client, _) = admission::accept(&socket).await;
         let Ok(place) = capacity.take() else { continue };

@@ -4,11 +4,12 @@
 //! the one before. So it moves only with the result, deletions move it too, and it survives a restart.
 //! The last result of each query is remembered for that, which also spares encoding it again. One that
 //! has been forgotten starts from the current revision: a client may be woken for nothing, but never
-//! misses a change.
+//! misses a write.
 
 use std::{
     collections::HashMap,
     sync::{Arc, LazyLock},
+    time::Duration,
 };
 
 use axum::response::{IntoResponse, Response};
@@ -24,11 +25,13 @@ use super::{
 use crate::{
     base::{error::Result, lifecycle::Phase, watch::Watch},
     remote::json::{IN_TOUCH_HEADER, INDEX_HEADER},
+    store::Replica,
 };
 
 /// Of the results that nobody is waiting on.
 const MAX_REMEMBERED: usize = 4096;
 const MAX_REMEMBERED_BYTES: usize = 64 << 20;
+const MAX_IDLE: Duration = Duration::from_secs(1800);
 /// What a filter with regular expressions can take up, and how many waiting queries that counts as.
 const REGEX_BYTES: usize = 2 << 20;
 const REGEX_PLACES: usize = 64;
@@ -195,22 +198,33 @@ impl Query {
 }
 
 impl Answers {
-    fn remember(&self, identity: String, query: Query) -> Arc<Query> {
-        let mut queries = self.queries.lock();
-        if queries.len() % 16 == 15 {
-            forget_oldest(&mut queries);
-        }
-        queries.entry(identity).or_insert_with(|| Arc::new(query)).clone()
-    }
-}
-
-impl Answers {
     pub(super) fn new(max_waiting: usize) -> Self {
         Self {
             queries: Mutex::default(),
             parking: [max_waiting.min(Semaphore::MAX_PERMITS); 2].map(Semaphore::new),
             viewers: Mutex::default(),
         }
+    }
+
+    /// Never returns. A remembered query costs memory, and work for each change to what it watches.
+    pub(super) async fn keep_tidy(&self, replica: &Replica) {
+        loop {
+            tokio::time::sleep(MAX_IDLE).await;
+            let revision = replica.settled(|revision| revision);
+            // Unless the store has moved on, starting afresh could hide a change that took no write.
+            let can_go = |last: &Last| last.asked.elapsed() >= MAX_IDLE && last.index < revision;
+            let mut queries = self.queries.lock();
+            queries.retain(|_, query| Arc::strong_count(query) > 1 || !can_go(&query.last.lock()));
+            queries.shrink_to_fit();
+        }
+    }
+
+    fn remember(&self, identity: String, query: Query) -> Arc<Query> {
+        let mut queries = self.queries.lock();
+        if queries.len() % 16 == 15 {
+            forget_oldest(&mut queries);
+        }
+        queries.entry(identity).or_insert_with(|| Arc::new(query)).clone()
     }
 }
 

@@ -106,6 +106,8 @@ pub(super) fn router(mesh: &Mesh, node: Host) -> Router {
         layouts: Layouts::default(),
         readers: Readers::default(),
     });
+    let tidied = shared.clone();
+    shared.node.lifecycle.spawn(async move { tidied.answers.keep_tidy(&tidied.node.catalog.replica).await });
     let api =
         Api { mesh: mesh.clone(), rights: Acls::no_rights(), rights_since: 0, is_stranger: true, shared };
     ui::page().merge(match api.role {

@@ -19,6 +19,7 @@ pub(super) use self::{response::Responder, source::Source};
 use super::crowd::{Crowd, Seat};
 use crate::base::{
     admission::{self, Admission},
+    capacity::Shed,
     clock,
     error::{Result, ensure, error},
     lifecycle::Lifecycle,
@@ -53,8 +54,9 @@ impl Sockets {
         }
     }
 
-    pub(super) fn serve(self, responder: Responder, limits: &Limits, lifecycle: &Lifecycle) {
-        let (responder, tasks, crowd) = (Arc::new(responder), lifecycle.clone(), Crowd::new(limits));
+    pub(super) fn serve(self, responder: Responder, limits: &Limits, shed: &Shed, lifecycle: &Lifecycle) {
+        let (responder, tasks, crowd) =
+            (Arc::new(responder), lifecycle.clone(), Crowd::new("dns", limits, shed));
         lifecycle.spawn(serve_udp(self.udp, responder.clone()));
         let mut admission = Admission::new(self.tcp, limits);
         lifecycle.spawn(async move {

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::pb::{self, request_op::Request};
 use crate::{
     base::error::{Result, ensure},
-    store::{Commit, Entry, Operation, Transaction},
+    store::{Commit, Condition, Entry, Operation, Transaction},
 };
 
 /// Each of our keys is stored behind a prefix. None is empty, which leaves the prefix itself as a key for
@@ -50,7 +50,8 @@ impl Keys {
 
     pub(super) fn transaction(&self, transaction: &Transaction) -> pb::TxnRequest {
         let conditions = transaction.conditions.iter();
-        let compare = conditions.map(|(key, revision)| written_at(self.full(key), revision.cast_signed()));
+        let compare = conditions
+            .map(|Condition::WrittenAt { key, revision }| written_at(self.full(key), revision.cast_signed()));
         // With no operation at all, a member would answer from its own copy, however stale.
         let read = transaction.operations.is_empty().then(|| Request::Range(self.probe()));
         txn(compare.collect(), transaction.operations.iter().map(|it| self.operation(it)).chain(read))
@@ -90,10 +91,10 @@ impl Keys {
                 let lease = lease.map_or(0, |lease| if lease == 0 { -1 } else { lease.cast_signed() });
                 Request::Put(pb::PutRequest { key, value: value.clone(), lease })
             }
-            Operation::Delete(_) => {
+            Operation::Delete { .. } => {
                 Request::DeleteRange(pb::DeleteRangeRequest { key, range_end: Bytes::new() })
             }
-            Operation::DeletePrefix(_) => {
+            Operation::DeletePrefix { .. } => {
                 Request::DeleteRange(pb::DeleteRangeRequest { range_end: end_of(&key), key })
             }
         }

@@ -16,12 +16,7 @@ mod pb {
     include!("generated.rs");
 }
 
-use std::{
-    fmt,
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use futures_util::stream;
 use tonic::Status;
@@ -33,6 +28,7 @@ use crate::{
     base::{
         BoxFuture,
         error::{ErrorKind, Result},
+        expiry::Expiry,
         lifecycle::Owner,
     },
     files::tls_client::ClientTls,
@@ -145,7 +141,7 @@ impl Store for EtcdStore {
         }))
     }
 
-    fn certificate_expiries(&self) -> Vec<(PathBuf, SystemTime)> {
+    fn certificate_expiries(&self) -> Vec<Expiry> {
         self.0.tls.expiries()
     }
 }

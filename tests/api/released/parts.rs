@@ -2,7 +2,6 @@
 
 use std::{
     net::IpAddr,
-    path::PathBuf,
     time::{Duration, SystemTime},
 };
 
@@ -14,8 +13,8 @@ use super::{Shared, implements, spawnable};
 
 implements!([Shared + Clone + Store] MemoryStore, RedbStore, EtcdStore);
 implements!([Shared + Clone + Identity] Authority);
-implements!([Shared + Clone + PartialEq] ExportSet, TrustBundle, PeerBundle, Policy, Entry, Outcome);
-implements!([Shared + Clone] ConfigChange, CertificateRequest, EtcdBuilder, Transaction, Operation, Snapshot, Commit);
+implements!([Shared + Clone + PartialEq] ExportSet, TrustBundle, PeerBundle, Policy, Entry, Expiry, Outcome);
+implements!([Shared + Clone] ConfigChange, CertificateRequest, EtcdBuilder, Transaction, Condition, Operation, Snapshot, Commit);
 implements!([Shared] AuthorityBuilder, IssuedCertificate, Publisher<u8>);
 implements!([Default] ExportSet, MemoryStore, Transaction);
 implements!([Shared + Copy + std::fmt::Display] Decision<'static>);
@@ -162,7 +161,7 @@ fn methods_with_defaults(service: ServiceKey, instance: Instance, key: ConfigKey
             (config.entry(key).await?, config.partitions().await?);
         let _: (Option<&dyn Registry>, Option<&dyn ConfigWriter>, Option<&dyn PeeringWriter>) =
             (catalog.registry(), config.writer(), peerings.writer());
-        let _: (bool, Vec<(PathBuf, SystemTime)>) = (store.is_shared(), store.certificate_expiries());
+        let _: (bool, Vec<Expiry>) = (store.is_shared(), store.certificate_expiries());
         Host.register_listener(instance).await?;
         Host.rotate(Rotation::NewKey).await
     });
@@ -202,7 +201,8 @@ fn identity(
         [TrustBundle::new(domain.clone(), chain.clone())?, TrustBundle::from_pem(domain.clone(), &["pem"])?];
     let _: (&TrustDomain, &[CertificateDer<'static>], Vec<String>) =
         (it.trust_domain(), it.roots(), it.to_pem());
-    let _: Option<(String, SystemTime)> = it.expiries().next();
+    let [expiry, _]: [Expiry; 2] = [it.expiries().next().unwrap(), Expiry::new("name", SystemTime::now())];
+    let _: (String, SystemTime) = (expiry.name, expiry.at);
     let it: PeerBundle = PeerBundle::new(peer, it);
     let _: (PeerName, TrustBundle, Partition, bool) =
         (it.peer, it.bundle, it.exported_partition, it.over_loopback);
@@ -220,11 +220,17 @@ fn stores() {
             (it.connect().await?, RedbStore::open("path")?, MemoryStore::new());
         let it: Transaction =
             Transaction::default().when("a", 1u64).put("a", "b", Some(1u64)).delete("a").delete_prefix("a");
-        let _: ((), Vec<(Bytes, u64)>, [usize; 2]) =
-            (it.check()?, it.conditions, [Transaction::MAX_OPERATIONS, Transaction::MAX_BYTES]);
+        let _: ((), &Vec<Condition>, [usize; 2]) =
+            (it.check()?, &it.conditions, [Transaction::MAX_OPERATIONS, Transaction::MAX_BYTES]);
+        let _: Option<(&Bytes, u64)> = match &it.conditions[0] {
+            Condition::WrittenAt { key, revision, .. } => Some((key, *revision)),
+            _ => None,
+        };
         let _: Option<(&Bytes, Option<&Bytes>, Option<u64>)> = match &it.operations[0] {
             Operation::Put { key, value, lease, .. } => Some((key, Some(value), *lease)),
-            Operation::Delete(key) | Operation::DeletePrefix(key) => Some((key, None, None)),
+            Operation::Delete { key, .. } | Operation::DeletePrefix { prefix: key, .. } => {
+                Some((key, None, None))
+            }
             _ => None,
         };
         let (outcome, entry) = (Outcome::new(true, 1u64), Entry::new(Bytes::new(), Bytes::new(), 1u64));

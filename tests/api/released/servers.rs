@@ -15,7 +15,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Shared, implements, spawnable};
 
-implements!([Shared + Clone] Remote, RemoteBuilder, KvHandle, KvEntry, Archive, AclHandle);
+implements!([Shared + Clone] Remote, RemoteBuilder, KvHandle, KvEntry, Archive, AclHandle, SnapshotsHandle, Progress);
 implements!([Shared] Server, ServerBuilder);
 implements!([Shared + Clone + Default + PartialEq + Serialize + DeserializeOwned] acl::Policy, acl::Token, Role, Link, ServiceIdentity);
 implements!([acl::Record] acl::Policy, acl::Token, Role);
@@ -54,14 +54,11 @@ fn remotes(dns: impl Dns, definition: ServiceDefinition) {
         let _: (&Mesh, KvHandle, AclHandle, Watch<Option<Service>>) =
             (&it, it.kv(), it.acl(), it.sidecar_for("id").await?);
         let _: [(); 2] = [it.register_service(&definition).await?, it.deregister_service("id").await?];
-        let progress = |_: u64, _: Option<u64>| ();
-        let [archive, ..]: [Archive; 3] = [
-            it.save_snapshot(progress).await?,
-            it.save_stale_snapshot(progress).await?,
-            Archive::from_bytes(vec![])?,
-        ];
+        let progress = |it: Progress| _ = (it.bytes + 1u64, it.total_bytes == Some(1u64));
+        let it: SnapshotsHandle = it.snapshots().allow_stale().on_progress(progress);
+        let [archive, _]: [Archive; 2] = [it.save().await?, Archive::from_bytes(vec![])?];
         let _: (&[u8], u64, usize) = (archive.as_bytes(), archive.index(), Archive::MAX_BYTES);
-        it.restore_snapshot(&archive, progress).await
+        it.restore(&archive).await
     });
 }
 

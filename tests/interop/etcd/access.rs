@@ -69,7 +69,8 @@ async fn both_ends_are_verified_and_replaced_files_are_used() {
     assert_eq!(contents(&store).await, ["a=1"]);
     let expiries = store.certificate_expiries();
     let in_2050 = SystemTime::UNIX_EPOCH + Duration::from_secs(2_524_608_000);
-    assert_eq!((&expiries[0].0, &expiries[1]), (&files.ca, &(files.certificate.clone(), in_2050)));
+    assert_eq!(expiries[0].name, files.ca.to_string_lossy());
+    assert_eq!(expiries[1], meshpact::parts::Expiry::new(files.certificate.to_string_lossy(), in_2050));
 }
 
 #[tokio::test]
