@@ -35,6 +35,34 @@ async fn the_commands_that_why_prints_mend_the_call() {
 }
 
 #[tokio::test]
+async fn intentions_and_exports_are_listed_as_they_are_typed() {
+    let (east, _west) = peered_servers().await;
+    let rows = async |command| {
+        let table = east.run(command).await.ok();
+        Vec::from_iter(table.lines().skip(1).map(|row| Vec::from_iter(row.split_whitespace()).join(" ")))
+    };
+    assert!(rows("intention list").await.is_empty() && rows("exports list").await.is_empty());
+    for command in [
+        "intention deny * db",
+        "intention allow web@west db",
+        "intention allow team/web team/api",
+        "intention deny retail/default/till team/api",
+        "exports add db --peer west",
+        "exports add db --to-partition retail",
+        "exports add team/* --peer west",
+    ] {
+        east.run(command).await.ok();
+    }
+    assert_eq!(
+        rows("intention list").await,
+        ["web@west db allow", "* db deny", "team/web team/api allow", "retail/default/till team/api deny"]
+    );
+    assert_eq!(rows("exports list").await, ["db peer west, partition retail", "team/* peer west"]);
+    let entries: Value = serde_json::from_str(&east.run("exports list --json").await.ok()).unwrap();
+    assert_eq!(entries[0]["Services"][0]["Name"], "db");
+}
+
+#[tokio::test]
 async fn the_demo_checks_its_calls_and_shows_them() {
     let round = finish(program("demo --once"), "").await.ok();
     assert!(

@@ -5,7 +5,7 @@ use std::{path::PathBuf, str::FromStr};
 use clap::{Args, Subcommand};
 use meshpact::{Consumer, Error, ErrorKind, Result, Source, Target};
 
-use crate::{args::Format, client::Client, config, output};
+use crate::{args::Format, client::Client, config, grants, output};
 
 #[derive(Subcommand)]
 pub enum Intention {
@@ -15,6 +15,8 @@ pub enum Intention {
     Deny(Pair),
     /// Remove the intention for exactly this pair
     Remove(Pair),
+    /// List the intentions, each destination's in order of precedence
+    List(Format),
     /// Decide the cases in a file, and fail if any is not as expected
     Test { file: PathBuf },
 }
@@ -25,6 +27,8 @@ pub enum Exports {
     Add(Export),
     /// Take that back, and close the connections that it covered
     Remove(Export),
+    /// List what is exported, and to whom
+    List(Format),
 }
 
 #[derive(Args)]
@@ -72,6 +76,7 @@ pub async fn intention(command: Intention, client: &Client) -> Result<()> {
     let intentions = async || client.connect().await.map(|remote| remote.intentions());
     match command {
         Intention::Test { file } => config::test_intentions(file),
+        Intention::List(format) => grants::intentions(format, client).await,
         Intention::Allow(Pair { source, destination }) => {
             intentions().await?.allow(source.clone(), destination.clone()).await?;
             output::line(format_args!("allowed {} => {}", source.typed, destination.typed))
@@ -87,15 +92,20 @@ pub async fn intention(command: Intention, client: &Client) -> Result<()> {
 }
 
 pub async fn exports(command: Exports, client: &Client) -> Result<()> {
-    let (Exports::Add(export) | Exports::Remove(export)) = &command;
-    let (exports, service) = (client.connect().await?.exports(), export.service.clone());
-    let consumer = match &export.peer {
+    let exports = async || client.connect().await.map(|remote| remote.exports());
+    let consumer = |export: &Export| match &export.peer {
         Some(peer) => Consumer::peer(peer),
         None => Consumer::partition(export.to_partition.as_deref().unwrap_or_default()),
     };
     match command {
-        Exports::Add(_) => exports.add(service, consumer).await.and_then(|()| output::line("exported")),
-        Exports::Remove(_) => removed(exports.remove(service, consumer).await?, "export"),
+        Exports::List(format) => grants::exports(format, client).await,
+        Exports::Add(it) => {
+            exports().await?.add(it.service.clone(), consumer(&it)).await?;
+            output::line("exported")
+        }
+        Exports::Remove(it) => {
+            removed(exports().await?.remove(it.service.clone(), consumer(&it)).await?, "export")
+        }
     }
 }
 

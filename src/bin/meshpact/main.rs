@@ -7,6 +7,7 @@ mod ca;
 mod client;
 mod config;
 mod demo;
+mod grants;
 mod kv;
 mod limits;
 mod logging;
