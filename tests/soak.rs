@@ -44,7 +44,7 @@ struct Usage {
 impl Scene {
     async fn new() -> Self {
         let (east, west) = (cluster("east").await, cluster("west").await);
-        let server = Server::builder(&east).dns("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
+        let server = Server::builder(&east).dns_port("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
         let remote = Remote::builder().address(server.local_addr()).connect().await.unwrap();
         let (link, web) = (peer_over_link(&east, &west).await, workload(&west, "web").await);
         configure(&east, [json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"})]).await;

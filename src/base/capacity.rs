@@ -21,7 +21,7 @@ pub(crate) struct Capacity {
 /// One connection's place, until it is dropped.
 pub(crate) struct Place(Arc<AtomicUsize>);
 
-/// How many connections have found no place, over all the ports of a workload, proxy or server.
+/// How many connections have found no place or had to give theirs up, over all the ports of a workload, proxy or server.
 #[derive(Clone, Default)]
 pub(crate) struct Shed(Arc<AtomicU64>);
 
@@ -39,17 +39,16 @@ impl Capacity {
         if self.free.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1)).is_ok() {
             return Ok(Place(self.free.clone()));
         }
-        let (limit, shed) = (self.limit, self.shed.0.fetch_add(1, Relaxed) + 1);
+        self.count_shed();
+        Err(error!(Unavailable, "max_connections ({}) is reached", self.limit))
+    }
+
+    pub(crate) fn count_shed(&self) {
+        let (port, limit, shed) = (self.port, self.limit, self.shed.0.fetch_add(1, Relaxed) + 1);
         // A flood of connections must not become one of lines.
         if shed.is_power_of_two() || shed.is_multiple_of(1024) {
-            tracing::warn!(
-                port = self.port,
-                limit,
-                shed,
-                "max_connections is reached; new connections are closed"
-            );
+            tracing::warn!(port, limit, shed, "connections are being closed to stay within max_connections");
         }
-        Err(error!(Unavailable, "max_connections ({limit}) is reached"))
     }
 }
 

@@ -121,7 +121,7 @@ impl RemoteBuilder {
     pub(crate) async fn connect_to(self, known: Option<Datacenter>) -> Result<Remote> {
         let servers = self.servers()?;
         let partition =
-            Partition::or_default(self.partition.as_deref().unwrap_or_default()).at("partition")?;
+            self.partition.as_deref().map_or_else(|| Ok(Partition::default()), str::parse).at("partition")?;
         if let Some(plain) = servers.iter().find(|server| server.scheme_str() == Some("http")) {
             ensure!(
                 self.client_certificate.is_none(),

@@ -204,7 +204,7 @@ fn check_registered(services: &[Service], id: &str) -> Result<()> {
     }
     let hint = match services.iter().find(|service| service.name == id) {
         Some(named) => format!("the service of that name has the ID {}", Quoted(&named.id)),
-        None => "register it first, or check the token and the partition".into(),
+        None => "it is not registered, or not for this token and partition".into(),
     };
     Err(error!(NotFound, "the agent has no service with the ID {}; {hint}", Quoted(id)))
 }

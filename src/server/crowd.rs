@@ -17,7 +17,7 @@ pub(super) struct Crowd {
     capacity: Capacity,
     /// Beyond this many, each newcomer has the oldest stranger asked to leave.
     comfortable: usize,
-    oldest_first: Arc<Notify>,
+    oldest_first: Notify,
 }
 
 /// Clones stand for the same connection.
@@ -26,43 +26,36 @@ pub(super) struct Seat(Arc<Occupant>);
 
 struct Occupant {
     _place: Place,
-    oldest_first: Arc<Notify>,
+    crowd: Arc<Crowd>,
     is_known: AtomicBool,
     is_leaving: AtomicBool,
 }
 
 impl Crowd {
-    pub(super) fn new(port: &'static str, limits: &Limits, shed: &Shed) -> Self {
-        let room = limits.max_connections.min(open_file_limit() / 4);
-        Self {
-            capacity: Capacity::new(port, limits, shed),
-            comfortable: room - room / 8,
-            oldest_first: Arc::default(),
-        }
+    pub(super) fn new(port: &'static str, limits: &Limits, shed: &Shed) -> Arc<Self> {
+        let (capacity, room) =
+            (Capacity::new(port, limits, shed), limits.max_connections.min(open_file_limit() / 4));
+        Arc::new(Self { capacity, comfortable: room - room / 8, oldest_first: Notify::new() })
     }
 
-    pub(super) fn seat(&self) -> Option<Seat> {
+    pub(super) fn seat(self: &Arc<Self>) -> Option<Seat> {
         if self.capacity.taken() > self.comfortable {
             self.oldest_first.notify_one();
         }
-        let (_place, oldest_first) = (self.capacity.take().ok()?, self.oldest_first.clone());
-        Some(Seat(Arc::new(Occupant {
-            _place,
-            oldest_first,
-            is_known: false.into(),
-            is_leaving: false.into(),
-        })))
+        let (_place, crowd) = (self.capacity.take().ok()?, self.clone());
+        Some(Seat(Arc::new(Occupant { _place, crowd, is_known: false.into(), is_leaving: false.into() })))
     }
 }
 
 impl Seat {
     /// Resolves when its connection should make room, which one that is known never has to.
     pub(super) async fn wanted(&self) {
-        self.0.oldest_first.notified().await;
+        self.0.crowd.oldest_first.notified().await;
         if self.0.is_known.load(Relaxed) {
-            self.0.oldest_first.notify_one();
+            self.0.crowd.oldest_first.notify_one();
             std::future::pending::<()>().await;
         }
+        self.0.crowd.capacity.count_shed();
         self.0.is_leaving.store(true, Relaxed);
     }
 

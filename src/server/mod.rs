@@ -151,7 +151,7 @@ impl ServerBuilder {
     }
 
     /// Serves the catalog as DNS on `address`, over UDP and TCP.
-    pub fn dns(mut self, address: impl fmt::Display) -> Self {
+    pub fn dns_port(mut self, address: impl fmt::Display) -> Self {
         self.settings.dns = Some(address.to_string());
         self
     }

@@ -17,6 +17,10 @@ impl MemoryStore {
 }
 
 impl Store for MemoryStore {
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
         Box::pin(async move { Ok(self.0.snapshot(|| ready(self.0.execute(Request::Sweep))).await) })
     }

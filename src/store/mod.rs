@@ -47,10 +47,8 @@ use crate::base::{BoxFuture, error::Result, expiry::Expiry};
 /// Every transaction that changes something takes a higher *revision*.
 pub trait Store: Send + Sync + 'static {
     /// Whether other servers of the cluster use it at the same time. If so they elect a leader, and each
-    /// keeps checking that it can reach the store. By default a cluster has its store to itself.
-    fn is_shared(&self) -> bool {
-        false
-    }
+    /// keeps checking that it can reach the store. A store that wraps another must give that one's answer.
+    fn is_shared(&self) -> bool;
 
     /// Everything in the store, at one revision.
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>>;

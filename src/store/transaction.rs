@@ -92,7 +92,8 @@ impl Transaction {
         self
     }
 
-    /// Refuses what etcd would, so that what runs on one store runs on all.
+    /// Holds it to etcd's rules on size and overlap, so that every store refuses alike. Near the limit, etcd's
+    /// framing and prefix can still make it too large there.
     pub fn check(&self) -> Result<()> {
         let count = self.conditions.len().max(self.operations.len());
         ensure!(

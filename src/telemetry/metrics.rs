@@ -84,7 +84,7 @@ impl Exposition {
     }
 
     pub(crate) fn shed(&mut self, shed: &Shed) {
-        self.counter("connections_shed_total", "Connections closed because max_connections was reached.")
+        self.counter("connections_shed_total", "Connections closed to stay within max_connections.")
             .is(shed.count());
     }
 

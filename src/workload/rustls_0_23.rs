@@ -1,8 +1,8 @@
 //! rustls 0.23 configurations for a proxy that runs TLS itself. They follow renewals and trust changes,
 //! so they can be made once. Only the TLS versions are fixed when they are made.
 //!
-//! A connection made with them is yours to end: take a [`Permit`] from [`server_permit`],
-//! [`Workload::authorize`] or [`client_permit`], and close when it is revoked.
+//! A connection made with them is yours to end: take a [`Permit`] from [`Workload::authorize`],
+//! [`server_permit_for_requests`] or [`client_permit`], and close when it is revoked.
 
 use rustls::{ClientConfig, CommonState, ServerConfig};
 use rustls_pki_types::{CertificateDer, ServerName};
@@ -51,7 +51,7 @@ pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
 /// The permit for a connection that carries HTTP. Unlike [`Workload::authorize`] it admits a caller
 /// whose intention depends on the request, and the gateway, so **every request must then pass
 /// [`Workload::authorize_request`]**.
-pub fn server_permit(workload: &Workload, caller: &Caller) -> Result<Permit> {
+pub fn server_permit_for_requests(workload: &Workload, caller: &Caller) -> Result<Permit> {
     workload.counted_permit(caller, Purpose::Requests, &mut workload.connection_from(caller))
 }
 

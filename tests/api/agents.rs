@@ -28,8 +28,10 @@ async fn agent_with(
     store: &MemoryStore,
     node: &str,
 ) -> meshpact::Result<Api> {
-    let agent =
-        Server::agent(servers, store.clone()).node_name(node).node_address("10.0.0.7").dns("127.0.0.1:0");
+    let agent = Server::agent(servers, store.clone())
+        .node_name(node)
+        .node_address("10.0.0.7")
+        .dns_port("127.0.0.1:0");
     let agent = soon(agent.bind("127.0.0.1:0")).await?;
     Ok(Api { cluster: server.cluster.clone(), server: agent, admin: server.admin.clone() })
 }

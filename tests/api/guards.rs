@@ -118,6 +118,22 @@ async fn connections_beyond_the_limit_are_closed() {
 }
 
 #[tokio::test]
+async fn a_stranger_who_has_to_make_room_is_counted() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let (api, mut open) =
+        (Api::of(builder("east").limits(limits(|it| it.max_connections = 16))).await, Vec::new());
+    for _ in 0..16 {
+        let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
+        socket.write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
+        soon(socket.read_u8()).await.unwrap();
+        open.push(socket);
+    }
+    soon(open[0].read_to_end(&mut Vec::new())).await.unwrap();
+    assert_eq!(sample(api.server.metrics(), "meshpact_connections_shed_total"), 1.0);
+}
+
+#[tokio::test]
 async fn bodies_and_waiting_queries_are_held_to_their_settings() {
     let small = limits(|it| (it.max_request_bytes, it.max_waiting_queries) = (1000, 1));
     let api = Api::of(builder("east").limits(small)).await;
@@ -126,6 +142,15 @@ async fn bodies_and_waiting_queries_are_held_to_their_settings() {
     let query = || api.get("kv/a?index=1000000");
     let refusal = tokio::select! { one = query() => one, other = query() => other };
     refusal.is(429, "max_waiting_queries (1)");
+}
+
+#[tokio::test]
+async fn a_query_that_waits_pays_for_its_size() {
+    let api = Api::of(builder("east").limits(limits(|it| it.max_waiting_queries = 7))).await;
+    api.get(&format!("catalog/services?{}", "&a".repeat(257))).await.is(413, "over 256 parameters");
+    let long = format!("catalog/services?index=1000000&a={}", "x".repeat(3 << 13));
+    let refusal = tokio::select! { one = api.get(&long) => one, other = api.get(&long) => other };
+    refusal.is(429, "max_waiting_queries (7)");
 }
 
 #[tokio::test]

@@ -31,14 +31,15 @@ impl Api {
 
     pub async fn of(builder: ClusterBuilder) -> Self {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
-        let server = Server::builder(&cluster).dns("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
+        let server = Server::builder(&cluster).dns_port("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
         Self { server, cluster, admin: String::new() }
     }
 
     /// With ACLs, bootstrapped.
     pub async fn guarded(builder: ClusterBuilder) -> Self {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
-        let server = Server::builder(&cluster).acl().dns("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
+        let server =
+            Server::builder(&cluster).acl().dns_port("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
         let api = Self { server, cluster, admin: String::new() };
         Self { admin: text(&api.put("acl/bootstrap", Value::Null).await["SecretID"]), ..api }
     }

@@ -91,7 +91,7 @@ async fn both_ends_of_a_rustls_connection_get_a_permit() {
     use std::{sync::Arc, time::Duration};
 
     use meshpact::rustls_0_23::{
-        caller, client_config, client_permit, server_config_for_requests, server_permit,
+        caller, client_config, client_permit, server_config_for_requests, server_permit_for_requests,
     };
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -104,7 +104,7 @@ async fn both_ends_of_a_rustls_connection_get_a_permit() {
         TlsAcceptor::from(Arc::new(server_config_for_requests(&api).unwrap())).accept(far)
     )
     .unwrap();
-    let inbound = server_permit(&api, &caller(&api, server.get_ref().1).unwrap()).unwrap();
+    let inbound = server_permit_for_requests(&api, &caller(&api, server.get_ref().1).unwrap()).unwrap();
     let outbound = client_permit(&web, &endpoint, client.get_ref().1).unwrap();
     refused(client_permit(&web, &endpoint, server.get_ref().1), ErrorKind::Untrusted, "but the server is");
 

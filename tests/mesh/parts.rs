@@ -248,6 +248,10 @@ impl FlakyStore {
 }
 
 impl Store for FlakyStore {
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
         self.unless_down(Store::snapshot)
     }

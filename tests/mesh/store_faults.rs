@@ -53,6 +53,10 @@ impl Faulty {
 }
 
 impl Store for Faulty {
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
         self.inner.snapshot()
     }

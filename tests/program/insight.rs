@@ -44,6 +44,7 @@ async fn intentions_and_exports_are_listed_as_they_are_typed() {
     assert!(rows("intention list").await.is_empty() && rows("exports list").await.is_empty());
     for command in [
         "intention deny * db",
+        "intention deny * */*",
         "intention allow web@west db",
         "intention allow team/web team/api",
         "intention deny retail/default/till team/api",
@@ -55,7 +56,13 @@ async fn intentions_and_exports_are_listed_as_they_are_typed() {
     }
     assert_eq!(
         rows("intention list").await,
-        ["web@west db allow", "* db deny", "team/web team/api allow", "retail/default/till team/api deny"]
+        [
+            "* */* deny",
+            "web@west db allow",
+            "* db deny",
+            "team/web team/api allow",
+            "retail/default/till team/api deny"
+        ]
     );
     assert_eq!(rows("exports list").await, ["db peer west, partition retail", "team/* peer west"]);
     let entries: Value = serde_json::from_str(&east.run("exports list --json").await.ok()).unwrap();

@@ -28,6 +28,11 @@ async fn tokens_guard_keys_and_both_survive_a_crash() {
     let write_policy = format!("acl policy write app - {admin}");
     server.feed(&write_policy, r#"key_prefix "app/" { policy = "read" }"#).await.ok();
     server.run(&format!("acl role write deploy --policy app {admin}")).await.ok();
+    server.run(&format!("acl role write deploy --description kept {admin}")).await.ok();
+    server
+        .run(&format!("acl token create --role deploy --expires-in 0s {admin}"))
+        .await
+        .fails_with("above 0");
     let app = token_flag(&server, "app", &format!("acl token create --role deploy {admin}")).await;
     server.run(&format!("kv put app/a 1 {app}")).await.fails_with("key:write");
     server.feed(&write_policy, r#"key_prefix "app/" { policy = "write" }"#).await.ok();
@@ -60,4 +65,17 @@ async fn locks_and_maintenance_survive_a_crash() {
     assert_eq!(put(&server, &lock(&other)).await, false);
     assert_eq!(put(&server, &lock(&holder)).await, true);
     assert!(http_get(server.http, "/v1/agent/checks").await.contains("_node_maintenance"));
+}
+
+#[tokio::test]
+async fn a_partition_that_would_be_ignored_is_refused() {
+    let server = Server::start("east").await;
+    server.run("kv put a 1").await.ok();
+    server.run("kv delete --all --partition=").await.fails_with("partition");
+    let file = server.scratch().join("whole.snap").display().to_string();
+    server.run(&format!("snapshot save {file}")).await.ok();
+    for command in [&format!("snapshot restore {file}"), "snapshot save -", "ca rotate"] {
+        server.run(&format!("{command} --partition retail")).await.fails_with("the whole cluster");
+    }
+    assert_eq!(server.run("kv get a").await.ok(), "1");
 }

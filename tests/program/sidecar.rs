@@ -142,7 +142,7 @@ async fn a_sidecar_waits_for_its_server_and_refuses_what_is_not_registered() {
     let mut server = Server::start("east").await;
     web_and_db(&server).await;
     server.feed("services register -", r#"service { name = "plain" }"#).await.ok();
-    server.run("sidecar --sidecar-for absent").await.fails_with("register it first");
+    server.run("sidecar --sidecar-for absent").await.fails_with("it is not registered");
     server.run("sidecar --sidecar-for plain").await.fails_with("has no sidecar");
 
     server.process.kill();

@@ -178,6 +178,10 @@ async fn a_store_outage_ends_the_stream_so_that_the_peer_sends_again() {
 struct FailingStore(MemoryStore, Arc<AtomicBool>);
 
 impl Store for FailingStore {
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
         match self.1.load(Ordering::Relaxed) {
             true => Box::pin(async { Err(Error::new(ErrorKind::Unavailable, "the store is down")) }),

@@ -87,5 +87,5 @@ async fn a_peers_expired_roots_are_found() {
     share(&east, "db", "far").await;
     clock.advance(Duration::from_secs(80)).await;
     let step = broken(&east, Source::peer("far", "web"), "db").await;
-    assert_eq!((step.name, step.remedies[0].command.as_str()), ("trust", "meshpact ca rotate"));
+    assert_eq!((step.name.as_str(), step.remedies[0].command.as_str()), ("trust", "meshpact ca rotate"));
 }

@@ -125,7 +125,7 @@ pub async fn why(
     }
     if format.json { output::json(&diagnosis) } else { output::line(&diagnosis) }?;
     let failure = |name| Error::new(ErrorKind::Unavailable, format_args!("the {name} step is broken"));
-    diagnosis.broken().map_or(Ok(()), |step| Err(failure(step.name)))
+    diagnosis.broken().map_or(Ok(()), |step| Err(failure(&step.name)))
 }
 
 fn removed(was_there: bool, what: &str) -> Result<()> {

@@ -55,7 +55,7 @@ pub enum PolicyCommand {
 
 #[derive(Subcommand)]
 pub enum RoleCommand {
-    /// Create a role, or replace what it grants
+    /// Create a role, or replace all that it grants if any policy or service is given
     Write {
         name: String,
         #[command(flatten)]
@@ -86,7 +86,10 @@ pub enum TokenCommand {
     },
     /// Print the token that is in use, as JSON
     #[command(name = "self")]
-    Own,
+    Own {
+        #[command(flatten)]
+        _format: Format,
+    },
     #[command(flatten)]
     Common(Common),
 }
@@ -166,8 +169,11 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
         }
         Command::Role(RoleCommand::Write { name, grants }) => {
             let mut role: Role = or_new(acl.read(&name).await)?;
-            (role.name, role.policies, role.service_identities) =
-                (name, all(&grants.policy), all(&grants.service_identity));
+            role.name = name;
+            if grants.are_given() {
+                (role.policies, role.service_identities) =
+                    (all(&grants.policy), all(&grants.service_identity));
+            }
             role.description = grants.description.unwrap_or(role.description);
             output::line(format_args!("wrote the role {}", acl.write(&role).await?.name))
         }
@@ -180,7 +186,7 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
             let token = acl.write(&grants.given_to(acl.read(full_id(&id)).await?)).await?;
             output::line(format_args!("updated the token {}", token.accessor_id))
         }
-        Command::Token(TokenCommand::Own) => output::json(&acl.own_token().await?),
+        Command::Token(TokenCommand::Own { .. }) => output::json(&acl.own_token().await?),
         Command::Policy(PolicyCommand::Common(command)) => {
             let row = |it: Policy| [it.name, it.id, it.description];
             common(&acl, command, ["NAME", "ID", "DESCRIPTION"], row).await
@@ -232,12 +238,15 @@ async fn common<T: Record, const N: usize>(
     }
 }
 
+impl Grants {
+    fn are_given(&self) -> bool {
+        !self.policy.is_empty() || !self.service_identity.is_empty()
+    }
+}
+
 impl TokenGrants {
     fn given_to(self, mut token: Token) -> Token {
-        if [&self.grants.policy, &self.role, &self.grants.service_identity]
-            .iter()
-            .any(|given| !given.is_empty())
-        {
+        if self.grants.are_given() || !self.role.is_empty() {
             (token.policies, token.roles) = (all(&self.grants.policy), all(&self.role));
             token.service_identities = all(&self.grants.service_identity);
         }

@@ -5,14 +5,14 @@ use std::{num::NonZeroUsize, path::PathBuf};
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use meshpact::model::{ConfigKind, Period};
 
-use crate::client::Client;
+use crate::{client::Client, limits::Role};
 
 /// A service mesh whose clusters peer by exchanging one token.
 #[derive(Parser)]
 #[command(
     name = "meshpact",
     version,
-    after_help = "Logs go to standard error, and RUST_LOG filters them. A FILE of - means standard input."
+    after_help = "Logs go to standard error, and RUST_LOG filters them. A command's FILE argument may be - for standard input."
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -351,6 +351,18 @@ impl Cli {
             );
             Self::command().error(clap::error::ErrorKind::UnknownArgument, message).exit();
         }
-        Self::parse()
+        let cli = Self::parse();
+        let checked = match &cli.command {
+            Command::Server(it) => it.front.settings.check(Role::Server),
+            Command::Agent(it) => it.front.settings.check(Role::Agent),
+            Command::Sidecar(Sidecar { proxy, .. }) | Command::Gateway(Gateway { proxy, .. }) => {
+                proxy.settings.check(Role::Proxy)
+            }
+            _ => Ok(()),
+        };
+        checked.unwrap_or_else(|error| {
+            Self::command().error(clap::error::ErrorKind::InvalidValue, error).exit()
+        });
+        cli
     }
 }

@@ -25,13 +25,13 @@ pub enum Command {
 }
 
 pub async fn run(command: Command, client: &Client) -> Result<()> {
-    let remote = client.connect().await?;
     let rotation = match command {
-        Command::List(format) => return list(&remote, format.json).await,
+        Command::List(format) => return list(&client.connect().await?, format.json).await,
         Command::Rotate { same_key: true } => Rotation::SameKey,
         Command::Rotate { same_key: false } => Rotation::NewKey,
         Command::Retire => Rotation::RetireOld,
     };
+    let remote = client.connect_to_whole_cluster().await?;
     remote.identity().rotate(rotation).await?;
     // The token may not be one that reads peerings.
     let peerings = remote.peerings().list().await.map(|all| all.get()).unwrap_or_default();

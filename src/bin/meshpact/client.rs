@@ -52,6 +52,16 @@ impl Client {
         })
     }
 
+    /// For a command that acts on all partitions, where `--partition` would promise less.
+    pub async fn connect_to_whole_cluster(&self) -> Result<Remote> {
+        match self.partition.as_deref() {
+            None | Some("default") => self.connect().await,
+            Some(_) => {
+                Err(Error::new(ErrorKind::Invalid, "--partition: this command acts on the whole cluster"))
+            }
+        }
+    }
+
     pub fn listen_address(&self) -> &str {
         self.http_addr.as_deref().unwrap_or("127.0.0.1:8500")
     }

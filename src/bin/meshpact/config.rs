@@ -37,7 +37,9 @@ pub async fn run(command: args::Config, client: &Client) -> Result<()> {
             let row = |entry: &ConfigEntry| {
                 [entry.key().name().into(), entry.key().namespace().into(), entry.modify_index().to_string()]
             };
-            let if_empty = format!("No {kind} entries. Write some with `meshpact config write FILE`.");
+            let if_empty = format!(
+                "No {kind} entries, or none that this token may read. Write some with `meshpact config write FILE`."
+            );
             output::listing(["NAME", "NAMESPACE", "INDEX"], entries.iter().map(row).collect(), &if_empty)
         }
         args::Config::Delete(entry) => {
@@ -52,7 +54,10 @@ pub async fn run(command: args::Config, client: &Client) -> Result<()> {
 async fn find(remote: &Remote, args::Entry { kind, name }: &args::Entry) -> Result<ConfigEntry> {
     let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
     let key = ConfigKey::new(*kind, name)?.in_namespace(namespace)?;
-    let missing = Error::new(ErrorKind::NotFound, format_args!("there is no entry {key}"));
+    let missing = Error::new(
+        ErrorKind::NotFound,
+        format_args!("there is no entry {key}, or none that this token may read"),
+    );
     Option::clone(&remote.config().get(key).await?.get())
         .ok_or_else(|| advise(&missing, &format!("see `meshpact config list {kind}`")))
 }

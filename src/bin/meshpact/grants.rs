@@ -14,7 +14,7 @@ pub async fn intentions(format: Format, client: &Client) -> Result<()> {
         let row = move |it| [source(it, entry), name(entry), action(it)];
         items(&entry["Sources"]).map(row)
     });
-    let if_empty = "No intentions. Add one with `meshpact intention allow SOURCE DESTINATION`.";
+    let if_empty = "No intentions, or none that this token may read. Add one with `meshpact intention allow SOURCE DESTINATION`.";
     output::listing(["SOURCE", "DESTINATION", "ACTION"], rows.collect(), if_empty)
 }
 
@@ -30,7 +30,7 @@ pub async fn exports(format: Format, client: &Client) -> Result<()> {
     let rows = items(&entries)
         .flat_map(|entry| items(&entry["Services"]))
         .map(|service| [name(service), output::joined(items(&service["Consumers"]).filter_map(consumer))]);
-    let if_empty = "Nothing is exported. Start with `meshpact exports add SERVICE --peer NAME`.";
+    let if_empty = "No exports, or none that this token may read. Add one with `meshpact exports add SERVICE --peer NAME`.";
     output::listing(["SERVICE", "TO"], rows.collect(), if_empty)
 }
 
@@ -42,9 +42,9 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// As the other commands take it. A source in this cluster is in its entry's namespace unless it says otherwise.
+/// As the other commands take it. A source in this cluster is in its entry's namespace, if that is exact.
 fn source(source: &Value, entry: &Value) -> String {
-    let home = entry["Namespace"].as_str().unwrap_or("default");
+    let home = entry["Namespace"].as_str().filter(|namespace| *namespace != "*").unwrap_or("default");
     match ["Peer", "SamenessGroup", "Partition"].map(|field| source[field].as_str()) {
         [Some(peer), ..] => format!("{}@{peer}", name(source)),
         [_, Some(group), _] => format!("{} in sameness group {group}", name(source)),

@@ -78,7 +78,7 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
                 Some(revision) => kv.put_if(&plain(&key), revision, value).await?,
                 None => kv.put(&plain(&key), value).await?,
             }
-            output::line(format_args!("wrote {key}"))
+            output::line(format_args!("wrote {}", plain(&key)))
         }
         Command::List { prefix, format } => {
             let entries = kv.list(&plain(&prefix)).await?;
@@ -102,7 +102,7 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
         }
         Command::Delete { key, .. } => {
             kv.delete(&plain(&key)).await?;
-            output::line(format_args!("deleted {key}"))
+            output::line(format_args!("deleted {}", plain(&key)))
         }
     }
 }

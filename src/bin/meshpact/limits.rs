@@ -58,10 +58,7 @@ impl Settings {
         let files = rlimit::increase_nofile_limit(u64::MAX).ok().filter(|_| cfg!(unix));
         let files = files.and_then(|files| files.try_into().ok()).unwrap_or(usize::MAX);
         limits.max_connections = limits.max_connections.min(files / 4);
-        for text in &self.limit {
-            apply(text, role, &mut limits)
-                .map_err(|error| invalid(format_args!("--limit {text:?}: {error}")))?;
-        }
+        self.apply(role, &mut limits)?;
         let Limits { max_connections, max_handshakes, .. } = limits;
         if max_connections > files / 2 {
             tracing::warn!(
@@ -74,6 +71,16 @@ impl Settings {
             tracing::info!(max_connections, max_handshakes, files, "these limits are in force");
         }
         Ok(limits)
+    }
+
+    pub fn check(&self, role: Role) -> Result<()> {
+        self.apply(role, &mut Limits::default())
+    }
+
+    fn apply(&self, role: Role, limits: &mut Limits) -> Result<()> {
+        self.limit.iter().try_for_each(|text| {
+            apply(text, role, limits).map_err(|error| invalid(format_args!("--limit {text:?}: {error}")))
+        })
     }
 }
 

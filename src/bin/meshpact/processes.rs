@@ -110,7 +110,8 @@ fn with_front(mut server: ServerBuilder, args: &args::Front) -> ServerBuilder {
     let pair = args.tls_cert.iter().zip(&args.tls_key);
     server = pair.fold(server, |server, (certificate, key)| server.tls(certificate, key));
     server = args.tls_client_ca.iter().fold(server, ServerBuilder::client_ca);
-    server = args.dns_addr.clone().or_else(usual_dns_address).into_iter().fold(server, ServerBuilder::dns);
+    server =
+        args.dns_addr.clone().or_else(usual_dns_address).into_iter().fold(server, ServerBuilder::dns_port);
     if args.insecure_allow_remote { server.insecure_allow_remote() } else { server }
 }
 

@@ -46,7 +46,7 @@ async fn save(file: &Path, stale: bool, client: &Client) -> Result<String> {
             "a snapshot is not for a terminal; name a file, or use a pipe",
         ));
     }
-    let snapshots = client.connect().await?.snapshots().on_progress(progress("Saving"));
+    let snapshots = client.connect_to_whole_cluster().await?.snapshots().on_progress(progress("Saving"));
     show("Saving");
     let archive = if stale { snapshots.allow_stale() } else { snapshots }.save().await?;
     match is_piped {
@@ -60,7 +60,13 @@ async fn save(file: &Path, stale: bool, client: &Client) -> Result<String> {
 
 async fn restore(file: &Path, client: &Client) -> Result<String> {
     let archive = read(file)?;
-    client.connect().await?.snapshots().on_progress(progress("Restoring")).restore(&archive).await?;
+    client
+        .connect_to_whole_cluster()
+        .await?
+        .snapshots()
+        .on_progress(progress("Restoring"))
+        .restore(&archive)
+        .await?;
     Ok(format!(
         "Restored the cluster as it was at index {}, with the tokens that it had then.",
         archive.index()

@@ -40,7 +40,7 @@ pub struct Diagnosis {
 pub struct Step {
     /// `route`, `peering`, `export`, `import`, `instances`, `gateway`, `trust`, `intention` or `caller`.
     /// More may be added.
-    pub name: &'static str,
+    pub name: String,
     /// Whether it is there.
     pub finding: Finding,
     /// The same in a sentence.
@@ -152,8 +152,8 @@ impl Diagnosis {
 }
 
 impl Step {
-    fn new(name: &'static str, finding: Finding, text: impl Into<String>) -> Self {
-        Self { name, finding, text: text.into(), remedies: Vec::new() }
+    fn new(name: &str, finding: Finding, text: impl Into<String>) -> Self {
+        Self { name: name.into(), finding, text: text.into(), remedies: Vec::new() }
     }
 
     fn with(self, remedies: impl IntoIterator<Item = Remedy>) -> Self {

@@ -69,6 +69,7 @@ impl AclHandle {
 
     /// Creates `record`, or replaces it if it has an ID. Returns it as it is stored.
     pub async fn write<T: Record>(&self, record: &T) -> Result<T> {
+        record.check()?;
         let call = self.call(Method::PUT, T::NOUN.0);
         let call = if record.id().is_empty() { call } else { call.segment(record.id()) };
         self.0.api.write(call.json(record)?).await?.read()

@@ -5,7 +5,11 @@ use std::{fmt::Debug, time::SystemTime};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    base::{clock, secret::Secret},
+    base::{
+        clock,
+        error::{Result, ensure},
+        secret::Secret,
+    },
     model::{Partition, Period, is_default},
 };
 
@@ -25,6 +29,12 @@ pub trait Sealed {
 
     #[doc(hidden)]
     fn id(&self) -> &str;
+
+    /// Refuses what the server would take for something else.
+    #[doc(hidden)]
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A named set of rules.
@@ -150,7 +160,7 @@ impl From<&str> for ServiceIdentity {
 }
 
 macro_rules! records {
-    ($($record:ident.$id:ident: $noun:expr;)+) => {$(
+    ($($record:ident.$id:ident: $noun:expr $(, $check:path)?;)+) => {$(
         impl Record for $record {}
 
         impl Sealed for $record {
@@ -159,6 +169,10 @@ macro_rules! records {
             fn id(&self) -> &str {
                 &self.$id
             }
+
+            $(fn check(&self) -> Result<()> {
+                $check(self)
+            })?
         }
     )+};
 }
@@ -166,5 +180,11 @@ macro_rules! records {
 records! {
     Policy.id: ("policy", "policies");
     Role.id: ("role", "roles");
-    Token.accessor_id: ("token", "tokens");
+    Token.accessor_id: ("token", "tokens"), check_lifetime;
+}
+
+/// In the API, zero means for ever.
+fn check_lifetime(token: &Token) -> Result<()> {
+    ensure!(token.expires_in != Some(Period::default()), Invalid.at("expires_in"), "must be above 0");
+    Ok(())
 }

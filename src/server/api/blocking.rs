@@ -3,8 +3,8 @@
 //! A result's index is the store's index at the time when that result was first seen to differ from
 //! the one before. So it moves only with the result, deletions move it too, and it survives a restart.
 //! The last result of each query is remembered for that, which also spares encoding it again. One that
-//! has been forgotten starts from the current revision: a client may be woken for nothing, but never
-//! misses a write.
+//! has been forgotten starts from the current revision: a client may be woken for nothing, or, if the
+//! result has changed without a write, hear of the next change only when its wait is over.
 
 use std::{
     collections::HashMap,
@@ -35,6 +35,8 @@ const MAX_IDLE: Duration = Duration::from_secs(1800);
 /// What a filter with regular expressions can take up, and how many waiting queries that counts as.
 const REGEX_BYTES: usize = 2 << 20;
 const REGEX_PLACES: usize = 64;
+/// A request with a long head counts as several too.
+const HEAD_BYTES_PER_PLACE: usize = 8 << 10;
 const MAX_VIEWERS: usize = 65_536;
 
 pub(super) struct Answers {
@@ -116,9 +118,10 @@ impl Api {
             return Ok(value);
         }
         let limit = self.mesh.parts.limits.max_waiting_queries;
-        let places = if has_regex(params) { limit.clamp(1, REGEX_PLACES) as u32 } else { 1 };
+        let places =
+            params.head_bytes / HEAD_BYTES_PER_PLACE + if has_regex(params) { REGEX_PLACES } else { 1 };
         let _place = self.shared.answers.parking[usize::from(self.is_stranger)]
-            .try_acquire_many(places)
+            .try_acquire_many(limit.clamp(1, places) as u32)
             .map_err(|_| {
                 Failure(Answer::new(
                     StatusCode::TOO_MANY_REQUESTS,

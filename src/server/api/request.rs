@@ -1,6 +1,6 @@
 //! What a handler takes from a request: its parameters, and its body.
 
-use std::{str::FromStr, time::Duration};
+use std::{str::FromStr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderName, request::Parts};
@@ -23,13 +23,16 @@ pub(super) const PARTITION_HEADER: HeaderName = HeaderName::from_static("x-consu
 /// The node of the agent that passed a request on. It is only a default, and grants nothing.
 pub(super) const NODE_HEADER: HeaderName = HeaderName::from_static("x-meshpact-node");
 pub(super) const MAX_WAIT: Duration = Duration::from_secs(600);
+const MAX_PARAMS: usize = 256;
 const USUAL_WAIT: Duration = Duration::from_secs(300);
 
 /// The query string. Taking it refuses whatever would be wrong to ignore, on every route.
 #[derive(Clone)]
 pub(super) struct Params {
-    path: String,
-    pairs: Vec<(String, String)>,
+    path: Arc<str>,
+    pairs: Arc<[(String, String)]>,
+    /// The size of the URI and the headers, which are held for as long as the request waits.
+    pub(super) head_bytes: usize,
     pub(super) partition: Partition,
     /// The node that the caller is on.
     pub(super) node: String,
@@ -48,7 +51,11 @@ pub(super) struct Payload(pub(super) Document);
 impl Params {
     pub(super) fn of(parts: &Parts, api: &Api) -> Result<Self> {
         let query = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
-        let pairs: Vec<_> = query.into_owned().collect();
+        let pairs: Arc<[_]> = query.into_owned().take(MAX_PARAMS + 1).collect();
+        ensure!(pairs.len() <= MAX_PARAMS, TooLarge, "the query string has over {MAX_PARAMS} parameters");
+        let headers = parts.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
+        let head_bytes =
+            parts.uri.path_and_query().map_or(0, |it| it.as_str().len()) + headers.sum::<usize>();
         // Consul's clients may send a header instead.
         let header = || Some(String::from_utf8_lossy(parts.headers.get(PARTITION_HEADER)?.as_bytes()));
         let named =
@@ -57,7 +64,7 @@ impl Params {
         let node =
             parts.headers.get(NODE_HEADER).map(|name| percent_decode(name.as_bytes()).decode_utf8_lossy());
         let node = node.map_or_else(|| api.agents.node.name.clone(), Into::into);
-        let params = Self { path: parts.uri.path().into(), pairs, partition, node };
+        let params = Self { path: parts.uri.path().into(), pairs, head_bytes, partition, node };
         params.validate(api).map(|()| params)
     }
 

@@ -46,6 +46,10 @@ impl RedbStore {
 }
 
 impl Store for RedbStore {
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
         Box::pin(async move { Ok(self.view.snapshot(|| self.committer.submit(Request::Sweep)).await) })
     }

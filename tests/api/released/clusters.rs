@@ -9,7 +9,7 @@ use std::{
 };
 
 use meshpact::{model::*, parts::*, *};
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::net::TcpStream;
 
 use super::{Shared, implements, spawnable};
@@ -20,6 +20,10 @@ implements!([Shared] ClusterBuilder);
 implements!([Shared + Clone + Default] Files, Limits);
 implements!([Shared + Clone + Display] Verdict, Metrics, Plan, Diagnosis);
 implements!([Shared + Clone + Serialize] Plan, Effect, Diagnosis, Step, Remedy, Edge, Figures, Peering);
+implements!([Serialize + DeserializeOwned] Peering, Edge, Figures, Rotation, PeeringState, Observer);
+implements!([Display] PeeringState);
+implements!([Ord + std::hash::Hash] Observer);
+implements!([PartialEq] Peering);
 implements!([Shared + Copy + Eq] ErrorKind, Finding, Observer, PeeringState, Rotation);
 implements!([Shared + Clone + PartialEq + std::error::Error + Into<std::io::Error>] Error);
 implements!([Shared + Clone + Eq + std::hash::Hash + From<&'static str> + From<&'static String> + From<&'static ServiceKey> + From<&'static Target>] Target);
@@ -145,8 +149,8 @@ fn access(mesh: Mesh, source: Source, target: Target, consumer: Consumer) {
         let _: (bool, [&ServiceKey; 2], &[Step]) =
             (verdict.is_allowed(), [why.source(), why.destination()], why.steps());
         let step: &Step = why.broken().unwrap();
-        let _: (&'static str, Finding, &String, &Vec<Remedy>) =
-            (step.name, step.finding, &step.text, &step.remedies);
+        let _: (&String, Finding, &String, &Vec<Remedy>) =
+            (&step.name, step.finding, &step.text, &step.remedies);
         let _: (&Option<String>, &String) = (&step.remedies[0].peer, &step.remedies[0].command);
         Ok(())
     });

@@ -114,6 +114,10 @@ impl Dns for Host {
 }
 
 impl Store for Host {
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
         refuse()
     }

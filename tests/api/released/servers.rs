@@ -16,6 +16,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{Shared, implements, spawnable};
 
 implements!([Shared + Clone] Remote, RemoteBuilder, KvHandle, KvEntry, Archive, AclHandle, SnapshotsHandle, Progress);
+implements!([Eq] KvEntry);
 implements!([Shared] Server, ServerBuilder);
 implements!([Shared + Clone + Default + PartialEq + Serialize + DeserializeOwned] acl::Policy, acl::Token, Role, Link, ServiceIdentity);
 implements!([acl::Record] acl::Policy, acl::Token, Role);
@@ -25,8 +26,13 @@ fn servers(cluster: Cluster, address: SocketAddr) {
     spawnable(async move {
         let [it, _]: [ServerBuilder; 2] =
             [Server::builder(&cluster), Server::agent(Remote::builder(), MemoryStore::new())];
-        let it =
-            it.node_name("a").node_address("a").dns(address).acl().insecure_without_acl().acl_reset(1u64);
+        let it = it
+            .node_name("a")
+            .node_address("a")
+            .dns_port(address)
+            .acl()
+            .insecure_without_acl()
+            .acl_reset(1u64);
         let it = it
             .tls("cert", "key")
             .client_ca("ca")

@@ -90,7 +90,7 @@ fn own_tls(it: &Workload, endpoint: &Endpoint, connection: &CommonState) -> Resu
     let _: [ServerConfig; 2] = [server_config(it)?, server_config_for_requests(it)?];
     let _: (ClientConfig, ServerName<'static>) = client_config(it, endpoint)?;
     let _: [Permit; 2] =
-        [server_permit(it, &caller(it, connection)?)?, client_permit(it, endpoint, connection)?];
+        [server_permit_for_requests(it, &caller(it, connection)?)?, client_permit(it, endpoint, connection)?];
     Ok(())
 }
 

@@ -317,11 +317,10 @@ async fn a_limit_that_cannot_be_set_is_refused_with_the_reason() {
     ] {
         let finished =
             finish(program(&format!("gateway --http-addr {} --limit {setting}", free_address())), "").await;
-        assert!(finished.code == Some(1) && finished.errors.contains(words), "{finished:?}");
+        assert!(finished.code == Some(2) && finished.errors.contains(words), "{finished:?}");
     }
     let server =
         format!("server --dev --http-addr {} --grpc-addr 127.0.0.1:0 --dns-addr 127.0.0.1:0", free_address());
-    finish(program(&format!("{server} --limit max_import_bytes=1GB")), "")
-        .await
-        .fails_with("KiB, MiB or GiB");
+    let finished = finish(program(&format!("{server} --limit max_import_bytes=1GB")), "").await;
+    assert!(finished.code == Some(2) && finished.errors.contains("KiB, MiB or GiB"), "{finished:?}");
 }
