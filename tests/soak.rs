@@ -18,7 +18,7 @@ use tokio::{io::AsyncWriteExt, net::TcpStream};
 #[global_allocator]
 static HEAP: cap::Cap<System> = cap::Cap::new(System, 1 << 30);
 
-/// Hash tables keep the room that they once needed.
+/// The caches of verified chains fill up, and tables keep some of the room that they once needed.
 const SLACK_BYTES: usize = 1 << 20;
 const WARM_UP_SECONDS: u64 = 20;
 

@@ -35,7 +35,7 @@ pub(super) struct Cell<T> {
     spreading: AtomicUsize,
     /// Held from reading the old value until the new one is stored.
     writing: Mutex<()>,
-    dependents: Dependents,
+    pub(super) dependents: Dependents,
     origin: Origin<T>,
 }
 

@@ -8,7 +8,11 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Batch, Watch, batch::Dependent, cell::Input};
+use super::{
+    Batch, Watch,
+    batch::Dependent,
+    cell::{Cell, Input},
+};
 use crate::base::error::{Error, Result};
 
 /// Proof that access was granted, which lapses when a later change withdraws it.
@@ -28,12 +32,15 @@ struct Grant {
     hook: Mutex<Option<Hook>>,
 }
 
+/// What a grant checks. It is told when the grant goes, so that a peak of connections leaves nothing behind.
+struct Subject<T>(Arc<Cell<T>>);
+
 impl<T: Send + Sync + 'static> Watch<T> {
     /// A permit that holds for as long as `check` passes on this value.
     pub(crate) fn permit(&self, check: impl Fn(&T) -> Result<()> + Send + Sync + 'static) -> Result<Permit> {
-        let cell = self.cell.clone();
+        let subject = Subject(self.cell.clone());
         let grant = Arc::new(Grant {
-            check: Box::new(move || check(&cell.value.load())),
+            check: Box::new(move || subject.put_to(&check)),
             revocation: OnceLock::new(),
             waiters: Notify::new(),
             hook: Mutex::new(None),
@@ -76,6 +83,18 @@ impl Grant {
         if let Some(hook) = hook {
             hook(reason);
         }
+    }
+}
+
+impl<T> Subject<T> {
+    fn put_to(&self, check: impl Fn(&T) -> Result<()>) -> Result<()> {
+        check(&self.0.value.load())
+    }
+}
+
+impl<T> Drop for Subject<T> {
+    fn drop(&mut self) {
+        self.0.dependents.count_turnover();
     }
 }
 
