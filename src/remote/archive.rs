@@ -23,7 +23,7 @@ const MAX_UNPACKED_BYTES: u64 = 2 << 30;
 
 /// A snapshot of a whole cluster, whose checksums hold. It contains the cluster's private keys and tokens.
 ///
-/// From [`Remote::save_snapshot`](crate::Remote::save_snapshot), or from a file's bytes.
+/// From [`SnapshotsHandle::save`](crate::SnapshotsHandle::save), or from a file's bytes.
 #[derive(Clone)]
 pub struct Archive {
     bytes: Bytes,
