@@ -6,10 +6,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use meshpact::{PeeringState, Remote, Target};
-use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use self::scene::*;
 use crate::{harness::*, raw, support::*};
@@ -98,15 +95,32 @@ async fn crowds_are_thinned_out(part: fn(&[u8]) -> &[u8]) {
         soon(crowd.by_ref().take(CROWD - PLACES).count()).await;
         // Those who are told to make room there get a moment to finish.
         if port == Port::Api {
-            eventually(async || is_answered(scene.dial(port).await).await).await;
+            makes_room(&scene, port).await;
         }
         scene.serves(&PORTS[..PORTS.len() - usize::from(port == Port::Upstream)]).await;
     }
-    eventually(async || is_answered(scene.dial(Port::Upstream).await).await).await;
+    makes_room(&scene, Port::Upstream).await;
 }
 
-async fn is_answered(mut socket: TcpStream) -> bool {
-    socket.write_all(REQUEST).await.is_ok() && socket.read_u8().await.is_ok()
+/// Waits until `port` answers many newcomers at once, and has let go of them. A single one could have found the
+/// only free place, and still hold it when the next call comes.
+async fn makes_room(scene: &Scene, port: Port) {
+    eventually(async || {
+        let mut newcomers = Vec::new();
+        for _ in 0..PLACES / 4 {
+            let mut socket = scene.dial(port).await;
+            if socket.write_all(REQUEST).await.is_err() || socket.read_u8().await.is_err() {
+                return false;
+            }
+            newcomers.push(socket);
+        }
+        for mut socket in newcomers {
+            _ = socket.shutdown().await;
+            closed(socket).await;
+        }
+        true
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -135,7 +149,7 @@ async fn a_process_that_is_out_of_descriptors_keeps_its_connections_and_recovers
     scene.sidecar().logs("Too many open files").await;
     assert_eq!(get(&web, "api", "/").await.0, 200);
     drop(crowd);
-    eventually(async || is_answered(scene.dial(Port::Upstream).await).await).await;
+    makes_room(&scene, Port::Upstream).await;
     scene.serves(&PORTS).await;
 }
 
@@ -232,7 +246,7 @@ async fn strangers_who_never_read_or_never_begin_are_pushed_off_the_api() {
             crowd.push(socket.connect(scene.address(Port::Api)).await.unwrap());
             _ = crowd.last().unwrap().try_write(opening);
         }
-        eventually(async || is_answered(scene.dial(Port::Api).await).await).await;
+        makes_room(&scene, Port::Api).await;
     }
 }
 

@@ -117,7 +117,8 @@ impl Scene {
         let fine = (200, "fine".to_owned());
         for port in ports.iter().copied() {
             let answers = async |path, words| {
-                assert!(http_get(self.address(port), path).await.contains(words), "{port:?}")
+                let answer = http_get(self.address(port), path).await;
+                assert!(answer.contains(words), "{port:?} answered {answer:?}");
             };
             match port {
                 Port::Api => answers("/v1/catalog/services", r#""api""#).await,
