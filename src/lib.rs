@@ -93,6 +93,7 @@ pub use self::{
     base::{
         error::{Error, ErrorKind, Result},
         limits::Limits,
+        reset::Reset,
         watch::{Permit, Watch},
     },
     cluster::{Cluster, ClusterBuilder},

@@ -10,6 +10,7 @@ use tokio::{
 use super::{
     error::{Error, Result, error},
     limits::Limits,
+    log,
 };
 
 /// A burst overflows tokio's 128, and each caller that is dropped waits a second to try again.
@@ -122,7 +123,7 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 
 /// Usually the process is out of file descriptors, and retrying at once would spin.
 async fn pause_after(error: &io::Error) {
-    tracing::warn!(%error, "could not accept a connection");
+    log::limited!(warn, %error, "could not accept a connection");
     tokio::time::sleep(Duration::from_millis(50)).await;
 }
 

@@ -8,6 +8,7 @@ use std::sync::{
 use super::{
     error::{Result, error},
     limits::Limits,
+    log,
 };
 
 pub(crate) struct Capacity {
@@ -45,10 +46,7 @@ impl Capacity {
 
     pub(crate) fn count_shed(&self) {
         let (port, limit, shed) = (self.port, self.limit, self.shed.0.fetch_add(1, Relaxed) + 1);
-        // A flood of connections must not become one of lines.
-        if shed.is_power_of_two() || shed.is_multiple_of(1024) {
-            tracing::warn!(port, limit, shed, "connections are being closed to stay within max_connections");
-        }
+        log::limited!(warn, port, limit, shed, "connections are being closed to stay within max_connections");
     }
 }
 

@@ -7,6 +7,7 @@ mod nodes;
 mod records;
 mod stored;
 mod table;
+mod unstored;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ pub(crate) use self::records::upsert;
 pub(crate) use self::{
     by_node::Owner,
     nodes::{LiveNode, NodeView},
+    unstored::CheckOwner,
 };
 pub(crate) use self::{stored::StoredCatalog, table::CatalogTable};
 use crate::{

@@ -61,13 +61,10 @@ impl LiveNode<'_> {
         self.table.watch_group(Group::One(records::service_key_under(&self.prefix, namespace, id).into()))
     }
 
-    /// The worst of the checks of the service `id`, or if that is empty, of the node's own.
-    pub(crate) fn watch_health(&self, namespace: &Namespace, id: &str) -> Watch<Option<Health>> {
-        if id.is_empty() {
-            let record = self.table.watch_node_record(&self.prefix);
-            return record.map(|record| record.as_ref().map(|record| Health::worst_of(&record.checks)));
-        }
-        self.watch_instance(namespace, id).map(|found| found.first().map(|instance| instance.health()))
+    /// The worst of the node's own checks, or `None` while the node is not registered.
+    pub(crate) fn watch_health(&self) -> Watch<Option<Health>> {
+        let record = self.table.watch_node_record(&self.prefix);
+        record.map(|record| record.as_ref().map(|record| Health::worst_of(&record.checks)))
     }
 
     pub(crate) fn changes(&self) -> Arc<NodeChanges> {

@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
+use tokio::sync::Notify;
+
 use super::{
     Catalog, Instances, Registry,
     records::{self, NodeRecord, ServiceRecord, upsert},
     table::{CatalogTable, Group},
+    unstored::CheckOwner,
 };
 use crate::{
     base::{
         BoxFuture,
         error::{Quoted, Result, ResultExt, ensure, error},
+        lifecycle::Lifecycle,
         ready,
         watch::Watch,
     },
@@ -21,6 +25,8 @@ use crate::{
 pub(crate) struct StoredCatalog {
     pub(crate) table: Arc<CatalogTable>,
     pub(crate) replica: Arc<Replica>,
+    /// Wakes the task that retries unstored check failures.
+    pub(super) failure_added: Notify,
 }
 
 impl Catalog for StoredCatalog {
@@ -47,7 +53,13 @@ impl Catalog for StoredCatalog {
 
 impl Registry for StoredCatalog {
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move { self.replica.write(|writer| self.put_instance(writer, &instance)).await })
+        Box::pin(async move {
+            let outcome = self.replica.write(|writer| self.put_instance(writer, &instance)).await;
+            for check in &instance.checks {
+                self.track_check_write(&CheckOwner::of(check, &instance.key()), check, &outcome);
+            }
+            outcome
+        })
     }
 
     fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>> {
@@ -55,17 +67,33 @@ impl Registry for StoredCatalog {
     }
 
     fn set_check(&self, key: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>> {
-        Box::pin(self.replica.write(move |writer| {
-            let mut instance = self.get_instance(writer, &key)?.ok_or_else(|| {
-                error!(NotFound, "there is no instance {} on the node {}", Quoted(&key.id), Quoted(&key.node))
-            })?;
-            upsert(&mut instance.checks, &check);
-            self.put_instance(writer, &instance)
-        }))
+        Box::pin(async move {
+            let plan = |writer: &mut Writer<'_>| {
+                let mut instance = self.get_instance(writer, &key)?.ok_or_else(|| {
+                    error!(
+                        NotFound,
+                        "there is no instance {} on the node {}",
+                        Quoted(&key.id),
+                        Quoted(&key.node)
+                    )
+                })?;
+                upsert(&mut instance.checks, &check);
+                self.put_instance(writer, &instance)
+            };
+            let outcome = self.replica.write(plan).await;
+            self.track_check_write(&CheckOwner::of(&check, &key), &check, &outcome);
+            outcome
+        })
     }
 }
 
 impl StoredCatalog {
+    pub(crate) fn start(table: Arc<CatalogTable>, replica: Arc<Replica>, lifecycle: &Lifecycle) -> Arc<Self> {
+        let catalog = Arc::new(Self { table, replica, failure_added: Notify::new() });
+        lifecycle.spawn(catalog.clone().retry_unstored_failures());
+        catalog
+    }
+
     pub(crate) fn get_instance(
         &self,
         writer: &mut Writer<'_>,

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::{
     Instances,
     records::{self, NodeRecord, ServiceRecord},
+    unstored::UnstoredFailures,
 };
 use crate::{
     base::{
@@ -49,6 +50,7 @@ struct State {
     nodes: Topics<String, Option<NodeRecord>>,
     /// How many transactions have changed the catalog, for those who read all of it.
     changes: (u64, Topics<(), u64>),
+    unstored: UnstoredFailures,
 }
 
 #[derive(Default)]
@@ -85,6 +87,10 @@ impl CatalogTable {
     pub(super) fn watch_names(&self, scope: Scope) -> Watch<Vec<ServiceKey>> {
         let State { index, names, .. } = &mut *self.state.lock();
         names.watch(scope.clone(), &self.freshness, || index.names_in(&scope))
+    }
+
+    pub(super) fn with_unstored<T>(&self, access: impl FnOnce(&mut UnstoredFailures) -> T) -> T {
+        access(&mut self.state.lock().unstored)
     }
 
     /// How instances other than the one at `except` spell the name of `service`.
@@ -170,19 +176,23 @@ impl Table for CatalogTable {
         let (mut nodes, mut services) = (Vec::new(), Vec::new());
         for update in updates {
             match records::split_key(&update.key) {
-                (prefix, "node") => nodes.push((prefix, update.parse(Record::json::<NodeRecord>)?)),
+                (prefix, "node") => {
+                    nodes.push((prefix, &update.key, update.parse(Record::json::<NodeRecord>)?))
+                }
                 (prefix, _) => {
                     services.push((prefix, &update.key, update.parse(Record::json::<ServiceRecord>)?))
                 }
             }
         }
-        let State { index, groups, names, nodes: node_topics, changes } = &mut *self.state.lock();
+        let State { index, groups, names, nodes: node_topics, changes, unstored } = &mut *self.state.lock();
         let mut touched = Touched::default();
-        for (prefix, node) in nodes {
+        for (prefix, key, mut node) in nodes {
+            unstored.overlay(key, node.as_mut().map(|node| &mut node.checks));
             node_topics.refresh(&prefix.into(), batch, || node.clone());
             index.set_node(prefix, node, &mut touched);
         }
-        for (prefix, key, service) in services {
+        for (prefix, key, mut service) in services {
+            unstored.overlay(key, service.as_mut().map(|service| &mut service.checks));
             let instance = service.and_then(|service| Some(index.nodes.get(prefix)?.join(service)));
             index.set_instance(key, instance, &mut touched);
         }

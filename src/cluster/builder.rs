@@ -7,7 +7,7 @@ use crate::{
     base::{
         admission,
         error::{Result, ResultExt, each, ensure},
-        lifecycle::Lifecycle,
+        lifecycle::{Lifecycle, Owner},
         limits::Limits,
     },
     catalog::{Catalog, StoredCatalog},
@@ -154,19 +154,37 @@ impl ClusterBuilder {
     }
 
     /// Starts the cluster on the current tokio runtime.
-    pub async fn start(self) -> Result<Cluster> {
-        let Self { datacenter, network, default_policy, import_expiry, limits, host } = self;
-        let datacenter: Datacenter = datacenter.parse().at("datacenter")?;
+    ///
+    /// If this is the first start on a store of its own and it fails, the store is left empty.
+    pub async fn start(mut self) -> Result<Cluster> {
+        let datacenter: Datacenter = self.datacenter.parse().at("datacenter")?;
         ensure!(
-            network.gateway.is_some() || network.gateway_wan.is_none(),
+            self.network.gateway.is_some() || self.network.gateway_wan.is_none(),
             Invalid.at("gateway_wan_address"),
             "there is no gateway to reach at it; call gateway(address) too"
         );
-        let mut addresses: Vec<HostPort> = each("advertise", &network.advertised, |address| address.parse())?;
+        let addresses = each("advertise", &self.network.advertised, |address| address.parse())?;
         let (lifecycle, owner) = Lifecycle::new(None);
-        let stored =
-            Stored::open(host.store.unwrap_or_else(|| Arc::new(MemoryStore::new())), &lifecycle).await?;
+        let store = self.host.store.take().unwrap_or_else(|| Arc::new(MemoryStore::new()));
+        let stored = Stored::open(store, &lifecycle).await?;
+        let replica = stored.replica.clone();
+        let started = self.assemble(datacenter, addresses, stored, lifecycle.clone(), owner).await;
+        if started.is_err() {
+            lifecycle.shutdown(Duration::ZERO).await;
+            replica.clear_if_new().await;
+        }
+        started
+    }
 
+    async fn assemble(
+        self,
+        datacenter: Datacenter,
+        mut addresses: Vec<HostPort>,
+        stored: Stored,
+        lifecycle: Lifecycle,
+        owner: Owner,
+    ) -> Result<Cluster> {
+        let Self { network, default_policy, import_expiry, limits, host, .. } = self;
         let is_an_agents = stored.replica.write(|writer| Ok(writer.scan(AGENT_KEY).next().is_some())).await?;
         ensure!(!is_an_agents, Conflict, "the store is an agent's; give the server one of its own");
 
@@ -267,6 +285,7 @@ impl ClusterBuilder {
             limits,
             lifecycle,
             registrations,
+            refusals: Default::default(),
         });
         let gateway = network.start_gateway(&parts, stored.catalog.clone(), &servers).await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);

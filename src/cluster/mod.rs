@@ -110,6 +110,14 @@ impl Cluster {
     pub async fn shutdown(&self, deadline: Duration) {
         self.mesh.parts.lifecycle.shutdown(deadline).await;
     }
+
+    /// [`shutdown`](Self::shutdown) for a program whose start-up has failed. If the cluster was started on an empty
+    /// store of its own, everything in that store is deleted again, so that it is not bound to this datacenter's
+    /// name. A store that held anything before is left as it is.
+    pub async fn abort_start(&self, deadline: Duration) {
+        self.shutdown(deadline).await;
+        self.inside.stored.replica.clear_if_new().await;
+    }
 }
 
 impl Deref for Cluster {

@@ -28,7 +28,7 @@ impl Stored {
             vec![catalog.clone(), config.clone(), imports.clone(), peerings.clone()];
         let replica = Replica::open(store, tables, freshness, lifecycle).await?;
         Ok(Self {
-            catalog: Arc::new(StoredCatalog { table: catalog, replica: replica.clone() }),
+            catalog: StoredCatalog::start(catalog, replica.clone(), lifecycle),
             config: Arc::new(StoredConfig { table: config, replica: replica.clone() }),
             replica,
             peerings,

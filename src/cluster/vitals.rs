@@ -14,6 +14,8 @@ impl Inside {
         let (roster, cut_off) = (self.servers.roster().get(), self.stored.replica.cut_off().get());
         let away = Option::as_ref(&cut_off).map(|cut_off| clock::since(cut_off.since));
         out.gauge("store_reachable", "Whether this server can reach the store's quorum.").is(away.is_none());
+        out.gauge("store_writable", "Whether the store takes this server's writes.")
+            .is(away.is_none() && self.stored.replica.write_failure().get().is_none());
         out.gauge("store_stale_seconds", "How long this server has been cut off from the store.")
             .is(away.unwrap_or(Duration::ZERO));
         out.gauge("store_index", "The index that this server has caught up with.")

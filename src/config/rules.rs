@@ -48,6 +48,9 @@ impl<'a> Proposal<'a> {
 
     fn check_around(&self, key: &ConfigKey) -> Result<()> {
         let entry = self.get(key);
+        if let Some(intentions) = entry.and_then(ConfigEntry::as_intentions) {
+            intentions.check_new_permissions(self.current.get(key).and_then(ConfigEntry::as_intentions))?;
+        }
         for group in entry.into_iter().flat_map(groups_named_by) {
             let group_key = ConfigKey::group(&group, &key.partition);
             ensure!(

@@ -19,6 +19,7 @@ use crate::{
         error::{Result, ResultExt, ensure, error},
         expiry::Expiry,
         lifecycle::Lifecycle,
+        log,
         watch::{Publisher, Watch},
     },
     model::{SpiffeId, TrustDomain},
@@ -26,16 +27,26 @@ use crate::{
 };
 
 const ISSUE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a certificate is compared with the wall clock, which can be set back or forth at any time.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
+const MIN_RETRY: Duration = Duration::from_secs(1);
+const MAX_RETRY: Duration = Duration::from_secs(60);
+/// Between attempts while there is no valid certificate.
+const URGENT_RETRY: Duration = Duration::from_secs(3);
 /// After the signing root changes, holders spread their requests over this long.
 pub(super) const ROTATION_SPREAD: Duration = Duration::from_secs(30);
 
+#[derive(Clone)]
 pub(crate) struct Credential {
     pub(crate) key: Arc<CertifiedKey>,
     /// Consul's API hands the key out.
     #[cfg(feature = "server")]
-    pub(crate) private_key: zeroize::Zeroizing<PrivateKeyDer<'static>>,
+    pub(crate) private_key: Arc<zeroize::Zeroizing<PrivateKeyDer<'static>>>,
     not_before: SystemTime,
     not_after: SystemTime,
+    /// Whether the wall clock was between those two when it was last read.
+    pub(crate) is_valid: bool,
     id: SpiffeId,
 }
 
@@ -53,15 +64,37 @@ impl Credential {
         let publisher = Publisher::new(Self::obtain(&*identity, &id_in(issued_under.trust_domain())).await?);
         let current = publisher.watch();
         lifecycle.spawn(async move {
-            loop {
-                let held = publisher.watch().get();
-                held.until_due(&issued_under, &mut roots).await;
-                issued_under = roots.wait_for(|_| true).await;
-                let id = || id_in(roots.get().trust_domain());
-                publisher.publish(held.replace(&*identity, id, &publisher).await);
-            }
+            let renew = async {
+                loop {
+                    let held = publisher.watch().get();
+                    let mut validity = publisher.watch();
+                    tokio::select! {
+                        () = held.until_due(&issued_under, &mut roots) => {}
+                        _ = validity.wait_for(|current| !current.is_valid) => {}
+                    }
+                    issued_under = roots.wait_for(|_| true).await;
+                    let id = || id_in(roots.get().trust_domain());
+                    publisher.publish(held.replace(&*identity, id, &publisher).await);
+                }
+            };
+            tokio::join!(renew, Self::follow_clock(&publisher));
         });
         Ok(current)
+    }
+
+    /// Keeps `is_valid` current. Never returns.
+    async fn follow_clock(publisher: &Publisher<Self>) {
+        loop {
+            tokio::time::sleep(CLOCK_CHECK_INTERVAL).await;
+            publisher.update(|held| {
+                let is_valid = held.is_valid_now();
+                (is_valid != held.is_valid).then(|| Self { is_valid, ..held.clone() })
+            });
+        }
+    }
+
+    fn is_valid_now(&self) -> bool {
+        (self.not_before..=self.not_after).contains(&clock::now())
     }
 
     pub(crate) fn expiry(&self) -> Expiring {
@@ -90,27 +123,57 @@ impl Credential {
         (self.not_before + lifetime.mul_f64(0.6 + 0.3 * luck)).max(clock::now() + Duration::from_secs(1))
     }
 
-    /// Asks until there is a new certificate. An agent that caches may return the old one for a while.
+    /// Asks until there is a new certificate that is valid now, or until this one has become valid again. An agent
+    /// that caches may return the old one for a while.
     async fn replace(
         &self,
         identity: &dyn Identity,
         id: impl Fn() -> SpiffeId,
         publisher: &Publisher<Self>,
     ) -> Self {
+        let was_valid = self.is_valid_now();
         let mut attempts = 0;
         loop {
-            match Self::obtain(identity, &id()).await {
-                Ok(renewed) if renewed != *self => return renewed,
+            let renewed = async { Self::obtain(identity, &id()).await?.once_valid().await }.await;
+            match renewed {
+                Ok(renewed) if renewed.key.cert != self.key.cert => return renewed,
+                _ if !was_valid && self.is_valid_now() => return Self { is_valid: true, ..self.clone() },
                 Ok(_) => {}
                 Err(error) => {
                     publisher.mark_stale();
-                    let expiry = clock::to_rfc3339(self.not_after);
-                    tracing::warn!(%error, "keeping the current certificate, which expires at {expiry}");
+                    let [from, until] = [self.not_before, self.not_after].map(clock::to_rfc3339);
+                    log::limited!(warn, %error, "keeping the current certificate, which is valid from {from} and expires at {until}");
                 }
             }
             attempts += 1;
-            tokio::time::sleep(clock::backoff(Duration::from_secs(1), Duration::from_secs(60), attempts))
-                .await;
+            let mut validity = publisher.watch();
+            tokio::select! {
+                () = tokio::time::sleep(clock::backoff(MIN_RETRY, self.longest_retry(), attempts)) => {}
+                _ = validity.changed() => {}
+            }
+        }
+    }
+
+    /// Waits for a certificate from an issuer whose clock is a little ahead, and refuses one from further ahead.
+    async fn once_valid(self) -> Result<Self> {
+        let wait = self.not_before.duration_since(clock::now()).unwrap_or_default();
+        ensure!(
+            wait <= MAX_CLOCK_SKEW,
+            Unavailable,
+            "the new certificate is not valid before {}; compare the clocks of this machine and the issuer",
+            clock::to_rfc3339(self.not_before)
+        );
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+        Ok(Self { is_valid: true, ..self })
+    }
+
+    /// Attempts come closer together as the expiry nears, so that an issuer which returns in time is asked in time.
+    fn longest_retry(&self) -> Duration {
+        match self.not_after.duration_since(clock::now()) {
+            Ok(left) if self.is_valid_now() => (left / 4).clamp(MIN_RETRY, MAX_RETRY),
+            _ => URGENT_RETRY,
         }
     }
 
@@ -129,7 +192,8 @@ impl Credential {
             Ok(Self {
                 key: Arc::new(key),
                 #[cfg(feature = "server")]
-                private_key,
+                private_key: Arc::new(private_key),
+                is_valid: not_before <= clock::now(),
                 not_before,
                 not_after,
                 id: holder,
@@ -153,7 +217,7 @@ pub(crate) fn signing_request(id: &SpiffeId) -> Result<(CertificateRequest, Priv
 
 impl PartialEq for Credential {
     fn eq(&self, other: &Self) -> bool {
-        self.key.cert == other.key.cert
+        self.key.cert == other.key.cert && self.is_valid == other.is_valid
     }
 }
 

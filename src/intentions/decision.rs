@@ -29,6 +29,8 @@ pub(super) enum Ground<'a> {
     NeedsRequest(&'a ConfigKey, &'a IntentionSource),
     /// None of the intention's permissions matched, so the default applied.
     NoPermission(&'a ConfigKey, &'a IntentionSource),
+    /// The request's path has too many readings to try them all.
+    Ambiguous(&'a ConfigKey, &'a IntentionSource),
 }
 
 impl<'a> Decision<'a> {
@@ -44,9 +46,10 @@ impl<'a> Decision<'a> {
     /// The entry that holds the deciding intention, or `None` if the default policy decided.
     pub fn entry(&self) -> Option<&'a ConfigKey> {
         match self.ground {
-            Ground::Intention(key, _) | Ground::Permission(key, ..) | Ground::NeedsRequest(key, _) => {
-                Some(key)
-            }
+            Ground::Intention(key, _)
+            | Ground::Permission(key, ..)
+            | Ground::NeedsRequest(key, _)
+            | Ground::Ambiguous(key, _) => Some(key),
             Ground::Default | Ground::NoPermission(..) => None,
         }
     }
@@ -91,6 +94,9 @@ impl fmt::Display for Decision<'_> {
             }
             Ground::NeedsRequest(key, source) => {
                 write!(f, "{}, which admits only HTTP requests", Named(key, source))
+            }
+            Ground::Ambiguous(key, source) => {
+                write!(f, "{}, as servers could read the path in too many ways", Named(key, source))
             }
             Ground::NoPermission(key, source) => {
                 write!(f, "the default policy, as no permission of {} matches", Named(key, source))

@@ -4,7 +4,9 @@ mod cases;
 mod decision;
 mod normalize;
 mod path;
+mod permission;
 pub(crate) mod policy;
+mod readings;
 
 use std::sync::Arc;
 

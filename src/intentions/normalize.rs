@@ -31,14 +31,16 @@ impl Refusal {
     }
 
     /// The answer to send: 403 for a denial, 400 for a malformed request, 307 where the `mesh` entry
-    /// asks for a redirect, and 503 while shutting down. A gRPC call gets the matching gRPC status.
+    /// asks for a redirect, and 503 while nobody is admitted, as when shutting down. A gRPC call gets the matching gRPC status.
     ///
     /// For a boxed body, ask for a [`Body`](crate::Body) and map that.
     pub fn to_response<B: From<&'static str>>(&self) -> Response<B> {
         let (status, text) = match (self.error.kind(), &self.redirect) {
             (_, Some(_)) => (StatusCode::TEMPORARY_REDIRECT, ""),
             (ErrorKind::Invalid, _) => (StatusCode::BAD_REQUEST, "malformed request"),
-            (ErrorKind::Unavailable, _) => (StatusCode::SERVICE_UNAVAILABLE, "shutting down"),
+            (ErrorKind::Unavailable, _) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "the service is not admitting callers")
+            }
             _ => (StatusCode::FORBIDDEN, DENIAL),
         };
         let mut response = self.dialect.reply(status, text);

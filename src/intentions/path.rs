@@ -1,11 +1,12 @@
-//! The steps by which a path is rewritten, and the ways in which an application might read one.
+//! Rewrites of a URL path. Normalisation applies some of them, and application servers apply others.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, fmt::Write};
 
 pub(super) fn has_escaped_slash(path: &str) -> bool {
     path.split('%').skip(1).any(|rest| escaped_byte(rest).is_some_and(is_slash))
 }
 
+/// Decodes `%2F` and `%5C`.
 pub(super) fn unescape_slashes(path: &str) -> Cow<'_, str> {
     unescape(path, is_slash)
 }
@@ -15,8 +16,9 @@ pub(super) fn canonical(path: &str) -> Cow<'_, str> {
     if !path.contains(['%', '\\']) && !path.contains("/.") {
         return path.into();
     }
-    let plain = unescape(path, |byte| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte));
-    resolve_dots(&plain.replace('\\', "/")).into()
+    let plain = unescape(path, is_unreserved).replace('\\', "/");
+    // Servlet containers drop `;parameters` first, so `..;x` climbs too.
+    resolve_segments(&plain, without_parameters).into()
 }
 
 pub(super) fn merge_slashes(path: &str) -> Cow<'_, str> {
@@ -29,26 +31,70 @@ pub(super) fn merge_slashes(path: &str) -> Cow<'_, str> {
         .collect()
 }
 
-/// What a framework that merges slashes or decodes them could take `path` for. Empty for most paths.
-pub(super) fn other_readings(path: &str) -> Vec<String> {
-    if !path.contains("//") && !has_escaped_slash(path) {
-        return Vec::new();
-    }
-    let decoded = unescape_slashes(path).replace('\\', "/");
-    let merged = merge_slashes(&decoded).into_owned();
-    // Merging and resolving give different paths in different orders, and some resolve nothing.
-    let resolved_first = merge_slashes(&resolve_dots(&decoded)).into_owned();
-    vec![merge_slashes(path).into_owned(), resolve_dots(&merged), resolved_first, merged, decoded]
+/// Resolves the segments `.` and `..`.
+pub(super) fn resolve_dots(path: &str) -> Cow<'_, str> {
+    if path.contains("/.") { resolve_segments(path, |segment| segment).into() } else { path.into() }
 }
 
-fn resolve_dots(path: &str) -> String {
+/// Removes `;parameters` from each segment, as servlet containers do.
+pub(super) fn drop_parameters(path: &str) -> Cow<'_, str> {
+    if !path.contains(';') {
+        return path.into();
+    }
+    Vec::from_iter(path.split('/').map(without_parameters)).join("/").into()
+}
+
+/// The text before the first `;`.
+pub(super) fn without_parameters(text: &str) -> &str {
+    text.split(';').next().unwrap_or_default()
+}
+
+/// The normal form of RFC 3986, section 6.2.2. A reserved character such as `:` stays as it is spelt, because a
+/// router that does not decode tells `:` from `%3A`.
+pub(super) fn normal_escapes(path: &str) -> Cow<'_, str> {
+    respell(path, is_unreserved)
+}
+
+/// The one spelling that stands for all paths which decode to the same segments.
+pub(super) fn fewest_escapes(path: &str) -> Cow<'_, str> {
+    respell(path, is_allowed_in_segment)
+}
+
+/// Whether every `%` starts an escape other than `%00`. A stray one could join what is decoded
+/// after it into a new escape, as in `%%361`.
+pub(super) fn escapes_are_sound(path: &str) -> bool {
+    path.split('%').skip(1).all(|rest| escaped_byte(rest).is_some_and(|byte| byte != 0))
+}
+
+/// Decodes the escapes of the bytes that `decodes` accepts, writes the other escapes in upper case, and escapes
+/// each byte that a URL path may not hold.
+fn respell(path: &str, decodes: fn(u8) -> bool) -> Cow<'_, str> {
+    let is_allowed = |byte| byte == b'/' || is_allowed_in_segment(byte);
+    if path.bytes().all(is_allowed) {
+        return path.into();
+    }
+    let mut spelt = String::with_capacity(path.len());
+    let mut position = 0;
+    while let Some(&first) = path.as_bytes().get(position) {
+        let escaped = if first == b'%' { escaped_byte(&path[position + 1..]) } else { None };
+        let byte = escaped.unwrap_or(first);
+        if escaped.map_or(is_allowed(first), decodes) {
+            spelt.push(byte.into());
+        } else {
+            _ = write!(spelt, "%{byte:02X}");
+        }
+        position += if escaped.is_some() { 3 } else { 1 };
+    }
+    spelt.into()
+}
+
+/// Resolves the segments whose `name` is `.` or `..`.
+fn resolve_segments(path: &str, name: fn(&str) -> &str) -> String {
     let mut kept = Vec::new();
     let mut ends_in_dots = false;
     for segment in path.split('/').skip(1) {
-        // Servlet containers drop `;parameters` first, so `..;x` climbs too.
-        let bare = segment.split(';').next().unwrap_or_default();
-        ends_in_dots = bare == "." || bare == "..";
-        match bare {
+        ends_in_dots = matches!(name(segment), "." | "..");
+        match name(segment) {
             "." => {}
             ".." => _ = kept.pop(),
             _ => kept.push(segment),
@@ -59,7 +105,7 @@ fn resolve_dots(path: &str) -> String {
 }
 
 /// Decodes, once, the escapes of the ASCII bytes that are `wanted`.
-fn unescape(path: &str, wanted: impl Fn(u8) -> bool) -> Cow<'_, str> {
+fn unescape(path: &str, wanted: fn(u8) -> bool) -> Cow<'_, str> {
     let Some((head, tail)) = path.split_once('%') else { return path.into() };
     let mut plain = head.to_owned();
     for rest in tail.split('%') {
@@ -71,12 +117,6 @@ fn unescape(path: &str, wanted: impl Fn(u8) -> bool) -> Cow<'_, str> {
     plain.into()
 }
 
-/// Whether every `%` starts an escape other than `%00`. A stray one could join what is decoded
-/// after it into a new escape, as in `%%361`.
-pub(super) fn escapes_are_sound(path: &str) -> bool {
-    path.split('%').skip(1).all(|rest| escaped_byte(rest).is_some_and(|byte| byte != 0))
-}
-
 /// The byte that the two hex digits at the start of `text` stand for.
 fn escaped_byte(text: &str) -> Option<u8> {
     let digits = text.get(..2).filter(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
@@ -85,4 +125,13 @@ fn escaped_byte(text: &str) -> Option<u8> {
 
 fn is_slash(byte: u8) -> bool {
     byte == b'/' || byte == b'\\'
+}
+
+fn is_unreserved(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"-._~".contains(&byte)
+}
+
+/// `pchar` of RFC 3986.
+fn is_allowed_in_segment(byte: u8) -> bool {
+    is_unreserved(byte) || b"!$&'()*+,;=:@".contains(&byte)
 }

@@ -3,12 +3,13 @@
 use std::{fmt, sync::Arc};
 
 use foldhash::HashMap;
-use http::Request;
+use http::{Method, Request};
 
 use super::{
     decision::{Decision, Ground},
     normalize::{Refusal, normalize},
-    path,
+    permission::{CompiledPermission, PathReading},
+    readings,
 };
 use crate::model::{
     Action, ConfigEntry, ConfigKey, ConfigKind, Namespace, Partition, PeerName, Scope, ServiceKey,
@@ -46,6 +47,8 @@ struct Tier {
     entry: ConfigEntry,
     groups: Vec<ConfigEntry>,
     sources: Vec<Arc<IntentionSource>>,
+    /// The permissions of each of `sources`.
+    permissions: Vec<Box<[CompiledPermission]>>,
     partitions: HashMap<Partition, Callers>,
     peers: HashMap<PeerName, Callers>,
 }
@@ -85,15 +88,7 @@ impl Policy {
 
     /// Decides on a connection whose requests will not be seen. An intention with permissions denies it.
     pub fn decide(&self, caller: &ServiceKey) -> Decision<'_> {
-        let Some((tier, rule)) = self.tiers.iter().find_map(|tier| Some((tier, tier.rule_for(caller)?)))
-        else {
-            return Decision::new(self.default, Ground::Default);
-        };
-        let (key, source) = (tier.entry.key(), &tier.sources[rule.source as usize]);
-        match rule.action {
-            Some(action) => Decision::new(action, Ground::Intention(key, source)),
-            None => Decision::new(Action::Deny, Ground::NeedsRequest(key, source)),
-        }
+        self.decide_by(self.rule_for(caller))
     }
 
     /// Normalises `request` in place, and decides on it. Pass on the request as it is afterwards.
@@ -116,28 +111,49 @@ impl Policy {
     }
 
     pub(crate) fn decide_normalized(&self, caller: &ServiceKey, request: RequestHead<'_>) -> Decision<'_> {
-        let connection = self.decide(caller);
-        let Ground::NeedsRequest(key, source) = connection.ground else { return connection };
-        let judge = |path: &str| match source
-            .permissions
-            .iter()
-            .enumerate()
-            .find(|(_, permission)| permission.http.matches(request, path))
-        {
-            Some((index, permission)) => {
-                Decision::new(permission.action, Ground::Permission(key, source, index))
-            }
-            None => Decision::new(self.default, Ground::NoPermission(key, source)),
+        let found = self.rule_for(caller);
+        let connection = self.decide_by(found);
+        let (Ground::NeedsRequest(key, source), Some((tier, rule))) = (connection.ground, found) else {
+            return connection;
         };
-        let as_sent = judge(request.uri.path());
+        let permissions = &tier.permissions[rule.source as usize];
+        let sent = request.uri.path();
+        let judge = |method: &Method, decoded: Option<&str>| {
+            let path = PathReading { sent, decoded };
+            match permissions.iter().position(|permission| permission.matches(request, method, path)) {
+                Some(index) => {
+                    Decision::new(permissions[index].action, Ground::Permission(key, source, index))
+                }
+                None => Decision::new(self.default, Ground::NoPermission(key, source)),
+            }
+        };
+        let as_sent = judge(request.method, None);
         if !as_sent.is_allowed() {
             return as_sent;
         }
-        path::other_readings(request.uri.path())
-            .iter()
-            .map(|path| judge(path))
-            .find(|decision| !decision.is_allowed())
-            .unwrap_or(as_sent)
+        let Some(paths) = readings::paths(sent) else {
+            return Decision::new(Action::Deny, Ground::Ambiguous(key, source));
+        };
+        let overrides = readings::method_overrides(request);
+        let denial = |decoded: Option<&str>| {
+            let methods = [request.method].into_iter().chain(overrides.iter().copied());
+            methods.map(|method| judge(method, decoded)).find(|decision| !decision.is_allowed())
+        };
+        let undecoded = if overrides.is_empty() { None } else { denial(None) };
+        undecoded.or_else(|| paths.into_iter().find_map(|path| denial(Some(&path)))).unwrap_or(as_sent)
+    }
+
+    fn rule_for(&self, caller: &ServiceKey) -> Option<(&Tier, &Rule)> {
+        self.tiers.iter().find_map(|tier| Some((&**tier, tier.rule_for(caller)?)))
+    }
+
+    fn decide_by<'a>(&self, found: Option<(&'a Tier, &Rule)>) -> Decision<'a> {
+        let Some((tier, rule)) = found else { return Decision::new(self.default, Ground::Default) };
+        let (key, source) = (tier.entry.key(), &tier.sources[rule.source as usize]);
+        match rule.action {
+            Some(action) => Decision::new(action, Ground::Intention(key, source)),
+            None => Decision::new(Action::Deny, Ground::NeedsRequest(key, source)),
+        }
     }
 
     /// What applies to a caller that no intention covers.
@@ -169,10 +185,14 @@ impl Policy {
 
 impl Tier {
     fn compile(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Self {
+        let sources = entry.as_intentions().map(|body| body.sources.clone()).unwrap_or_default();
+        let permissions =
+            sources.iter().map(|source| source.permissions.iter().map(CompiledPermission::new).collect());
         let mut tier = Self {
             entry: entry.clone(),
             groups: groups.to_vec(),
-            sources: entry.as_intentions().map(|body| body.sources.clone()).unwrap_or_default(),
+            permissions: permissions.collect(),
+            sources,
             partitions: HashMap::default(),
             peers: HashMap::default(),
         };

@@ -7,6 +7,7 @@ mod inquiry;
 mod intentions;
 mod lint;
 mod peerings;
+pub(crate) mod refusals;
 mod registration;
 mod survey;
 
@@ -69,6 +70,7 @@ pub(crate) struct Parts {
     pub(crate) limits: Limits,
     pub(crate) lifecycle: Lifecycle,
     pub(crate) registrations: Arc<Registrations>,
+    pub(crate) refusals: refusals::Refusals,
 }
 
 impl Parts {

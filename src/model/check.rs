@@ -46,6 +46,9 @@ pub(crate) struct CheckDefinition {
     pub(crate) failures_before_warning: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) alias_node: String,
+    /// The only service that the alias may follow, if its token could not read them all. The agent sets this.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) alias_pinned_name: Option<String>,
     #[serde(rename = "HTTP", skip_serializing_if = "is_default")]
     pub(crate) http: String,
     #[serde(skip_serializing_if = "is_default")]

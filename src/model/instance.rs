@@ -82,6 +82,7 @@ impl Instance {
         let node = Node::new(address.host(), address.host());
         let service = Service {
             id: format!("{name}-{}-{}", address.host(), address.port()),
+            address: address.host().into(),
             port: address.port(),
             ..Service::new(name)
         };

@@ -59,7 +59,7 @@ pub(crate) struct Engine {
     pub(super) table: Arc<PeeringTable>,
     pub(super) imports: Arc<ImportTable>,
     pub(super) feeds: Feeds,
-    pub(super) exchanging: Publisher<Vec<(Partition, StreamRoute)>>,
+    pub(super) exchanging: Publisher<Vec<(PeeringKey, StreamRoute)>>,
     pub(super) lifecycle: Lifecycle,
 }
 
@@ -211,7 +211,8 @@ impl Engine {
             ensure!(genuine, Untrusted.at("CA"), "the token names this cluster, but holds another's roots");
         }
         self.table.read(key, |row| row.record.check_same_cluster(&contact)).transpose()?;
-        let _relayed = self.begin_exchange(&key.partition, &contact);
+        self.keep_roots_of_name_holder(key, &mut contact)?;
+        let _relayed = self.begin_exchange(key, &contact);
         let (secret, over_loopback) = dialer::exchange(self, &key.partition, &contact).await?;
         contact.secret = secret;
         let stored = key.stored("record");
@@ -235,6 +236,30 @@ impl Engine {
         let settled = |peering: &Peering| peering.name == key.name && peering.roots_exchanged;
         let mut statuses = self.table.watch_statuses(&key.partition);
         _ = tokio::time::timeout(SETTLE_TIMEOUT, statuses.wait_for(|all| all.iter().any(settled))).await;
+        Ok(())
+    }
+
+    /// A gateway routes peering streams by their TLS server name. If another peering dials the token's name already,
+    /// the token must lead to that same cluster, so only the roots that both hold may vouch for it.
+    fn keep_roots_of_name_holder(&self, key: &PeeringKey, contact: &mut Contact) -> Result<()> {
+        let holders = self.table.collect_all(|other, row| {
+            let is_other =
+                other != key && other.partition == key.partition && row.record.stage == Stage::Live;
+            let theirs = row.record.contact().filter(|it| is_other && it.has_name(&contact.server_name))?;
+            Some((other.name.clone(), theirs.roots.clone()))
+        });
+        for (holder, roots) in holders {
+            let known = each("CA", &roots, |pem| certificate::from_pem(pem))?.concat();
+            let is_known = |pem: &String| {
+                certificate::from_pem(pem).is_ok_and(|all| all.iter().all(|root| known.contains(root)))
+            };
+            contact.roots.retain(is_known);
+            ensure!(
+                !contact.roots.is_empty(),
+                Untrusted.at("CA"),
+                "the token names the cluster that is peered as {holder}, but holds another's roots"
+            );
+        }
         Ok(())
     }
 

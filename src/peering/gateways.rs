@@ -1,6 +1,6 @@
 //! Peering streams that go through gateways, as the `mesh` entry can ask.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +37,7 @@ pub(crate) struct StreamRoute {
 }
 
 /// Lets gateways relay to a token's cluster while the token is being exchanged, before anything is stored.
-pub(super) struct Exchanging<'a>(&'a Engine, Option<(Partition, StreamRoute)>);
+pub(super) struct Exchanging<'a>(&'a Engine, Option<(PeeringKey, StreamRoute)>);
 
 impl StreamRoute {
     pub(crate) fn reach(&self) -> Reach {
@@ -77,15 +77,20 @@ impl Streams for StoredPeerings {
                 if !*enabled.get() {
                     return Vec::new();
                 }
-                let stored = table.collect_all(|key, row| {
+                let mut stored = table.collect_all(|key, row| {
                     let is_dialed = key.partition == partition && row.record.stage != Stage::Terminated;
                     let contact = row.record.contact().filter(|_| is_dialed)?;
-                    StreamRoute::to(contact, row.record.over_loopback)
+                    let route = StreamRoute::to(contact, row.record.over_loopback)?;
+                    let seniority = (row.record.stage != Stage::Live, row.create_index());
+                    Some((seniority, key.clone(), route))
                 });
+                stored.sort_by_key(|(seniority, ..)| *seniority);
+                let stored = stored.into_iter().map(|(_, key, route)| (key, route));
                 let exchanging = exchanging.get();
-                let pending =
-                    exchanging.iter().filter(|(of, _)| *of == partition).map(|(_, route)| route.clone());
-                [StreamRoute::clone(&own.get())].into_iter().chain(stored).chain(pending).collect()
+                let pending = exchanging.iter().filter(|(key, _)| key.partition == partition).cloned();
+                let mut routes = vec![StreamRoute::clone(&own.get())];
+                routes.extend(of_first_holders(stored.chain(pending)));
+                routes
             }))
         })
     }
@@ -125,9 +130,9 @@ impl Engine {
         hops.await.map(|hops| Vec::clone(&hops.get())).unwrap_or_default()
     }
 
-    pub(super) fn begin_exchange(&self, partition: &Partition, contact: &Contact) -> Exchanging<'_> {
+    pub(super) fn begin_exchange(&self, key: &PeeringKey, contact: &Contact) -> Exchanging<'_> {
         // An operator has handed us these addresses, so they may be loopback.
-        let route = StreamRoute::to(contact, true).map(|route| (partition.clone(), route));
+        let route = StreamRoute::to(contact, true).map(|route| (key.clone(), route));
         self.exchanging.update(|all| Some([all.as_slice(), std::slice::from_ref(route.as_ref()?)].concat()));
         Exchanging(self, route)
     }
@@ -155,6 +160,18 @@ impl Engine {
                 compute(gateways, entry.as_ref().and_then(ConfigEntry::as_networks))
             }))
     }
+}
+
+/// Gives each TLS server name to the first peering that claims it. A peer chooses the name in its token, and could
+/// otherwise divert another peer's streams to its own addresses by repeating that peer's name.
+fn of_first_holders(
+    claims: impl Iterator<Item = (PeeringKey, StreamRoute)>,
+) -> impl Iterator<Item = StreamRoute> {
+    let mut holders = HashMap::new();
+    claims.filter_map(move |(key, route)| {
+        let holder = holders.entry(route.server_name.to_ascii_lowercase()).or_insert_with(|| key.clone());
+        (*holder == key).then_some(route)
+    })
 }
 
 impl Drop for Exchanging<'_> {

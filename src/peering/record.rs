@@ -322,6 +322,9 @@ pub(super) fn refused_token() -> Error {
 }
 
 impl Contact {
+    pub(super) fn has_name(&self, server_name: &str) -> bool {
+        self.server_name.eq_ignore_ascii_case(server_name)
+    }
     /// With the token's own secret, which is good for the exchange only.
     pub(super) fn from_token(token: &Token) -> Self {
         let content = &token.content;

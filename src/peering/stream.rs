@@ -21,6 +21,7 @@ use super::{
 use crate::base::{
     clock,
     error::{Error, ErrorKind, Quoted},
+    log,
 };
 
 /// HTTP/2 pings find a dead link sooner than heartbeats do. Consul drops a client that pings more
@@ -70,7 +71,7 @@ impl Link {
             return Ok(());
         }
         let text = describe(&ended);
-        tracing::warn!(peer = %self.importer.key.name, "the peering stream has ended: {text}");
+        log::limited!(warn, peer = %self.importer.key.name, "the peering stream has ended: {text}");
         self.note(|activity| {
             (activity.connected, activity.failed, activity.last_error) = (false, true, Some(text))
         });
@@ -133,7 +134,7 @@ impl Link {
         let action = self.session.receive(message, now)?;
         let heartbeat = matches!(action, Some(Action::NoteHeartbeat));
         if !std::mem::replace(&mut self.answered, true) {
-            tracing::info!(peer = %self.importer.key.name, "the peering stream is up");
+            log::limited!(info, peer = %self.importer.key.name, "the peering stream is up");
         }
         self.note_routine(|activity| {
             let is_news = heartbeat || !activity.connected || activity.failed;
@@ -205,7 +206,7 @@ impl Link {
         let (news, problems, acknowledged) =
             (report.news.take(), report.problems.clone(), report.roots_acknowledged);
         if let Some(news) = &news {
-            tracing::warn!(peer = %self.importer.key.name, "{news}");
+            log::limited!(warn, peer = %self.importer.key.name, "{news}");
         }
         self.note(|activity| {
             (activity.problems, activity.roots_acknowledged) = (problems, acknowledged);
@@ -231,7 +232,7 @@ impl Drop for Link {
 
 /// The details stay in our log: they are about this cluster, and the status goes to the peer.
 pub(super) fn unavailable(error: &Error) -> Status {
-    tracing::warn!(%error, "cannot serve a peer");
+    log::limited!(warn, %error, "cannot serve a peer");
     Status::unavailable("this cluster cannot read or write its state just now")
 }
 

@@ -286,6 +286,10 @@ impl Rows {
 }
 
 impl Row {
+    pub(super) fn create_index(&self) -> u64 {
+        self.particulars.create_index
+    }
+
     fn shown(&self) -> &Activity {
         self.shared.as_ref().unwrap_or(&self.activity)
     }

@@ -150,7 +150,12 @@ impl Forwarder {
         let (workload, busy) = (self.workload.clone(), self.workload.lifecycle().busy());
         self.workload.lifecycle().spawn(async move {
             if let Ok((near, far)) = tokio::try_join!(near, far) {
-                _ = relay(TokioIo::new(near), TokioIo::new(far), workload.limits()).await;
+                // hyper does not give out the sockets to reset. A WebSocket shows an abort by its missing close frame.
+                let [near, far] = [near, far].map(|side| {
+                    let (reader, writer) = tokio::io::split(TokioIo::new(side));
+                    tokio::io::join(reader, writer)
+                });
+                _ = relay(near, far, workload.limits()).await;
             }
             drop(busy);
         });

@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::buffer::{Buffer, Tier};
-use crate::base::limits::Limits;
+use crate::base::{limits::Limits, reset::Reset};
 
 /// How many buffers one direction moves before the other, and other tasks, get a turn.
 const BUFFERS_PER_TURN: usize = 8;
@@ -24,6 +24,9 @@ const BUFFERS_PER_TURN: usize = 8;
 /// When one side stops sending, that is passed on, and the other may go on until it has been silent
 /// for [`half_close_timeout`](Limits::half_close_timeout). Buffers grow with the volume, and an idle
 /// connection holds none.
+///
+/// A side that has not been sent all that the other had to say is [reset](Reset) when it is dropped. So an abort,
+/// a time-out or a cancelled relay never looks like the end of a whole transfer.
 ///
 /// A proxy with its own listener, which takes each of its clients to `db`:
 ///
@@ -49,16 +52,21 @@ const BUFFERS_PER_TURN: usize = 8;
 /// # Ok(()) }
 /// ```
 pub async fn relay(
-    mut a: impl AsyncRead + AsyncWrite + Unpin,
-    mut b: impl AsyncRead + AsyncWrite + Unpin,
+    mut a: impl AsyncRead + AsyncWrite + Reset + Unpin,
+    mut b: impl AsyncRead + AsyncWrite + Reset + Unpin,
     limits: &Limits,
 ) -> io::Result<(u64, u64)> {
+    a.set_reset_on_drop(true);
+    b.set_reset_on_drop(true);
     let (mut forth, mut back) = (Flow::default(), Flow::default());
     let mut silence: Option<Pin<Box<Sleep>>> = None;
     std::future::poll_fn(|cx| {
         let moved = (forth.total, back.total);
         let forth_over = forth.poll(cx, &mut a, &mut b)?.is_ready();
-        if back.poll(cx, &mut b, &mut a)?.is_ready() && forth_over {
+        back.source_was_reset = forth.sink_was_reset();
+        let back_over = back.poll(cx, &mut b, &mut a)?.is_ready();
+        forth.source_was_reset = back.sink_was_reset();
+        if forth_over && back_over {
             return Poll::Ready(
                 forth
                     .write_error
@@ -96,6 +104,9 @@ struct Flow {
     source_end: Option<io::Result<()>>,
     /// Ends this direction only: the sink may have stopped reading and still have more to say.
     write_error: Option<io::Error>,
+    /// Whether the other direction has found the source reset. A socket reports a reset once, so after a write has
+    /// heard of it, reads show an ordinary end of file.
+    source_was_reset: bool,
     over: bool,
     total: u64,
 }
@@ -105,12 +116,16 @@ impl Flow {
         self.over || self.source_end.is_some()
     }
 
+    fn sink_was_reset(&self) -> bool {
+        self.write_error.as_ref().is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
+    }
+
     /// Fails if the source does, after passing on what it sent before that.
     fn poll(
         &mut self,
         cx: &mut Context<'_>,
         source: &mut (impl AsyncRead + Unpin),
-        sink: &mut (impl AsyncWrite + Unpin),
+        sink: &mut (impl AsyncWrite + Reset + Unpin),
     ) -> Poll<io::Result<()>> {
         if !self.over {
             self.write_error = ready!(self.poll_copy(cx, Pin::new(source), Pin::new(sink))).err();
@@ -123,7 +138,7 @@ impl Flow {
         &mut self,
         cx: &mut Context<'_>,
         mut source: Pin<&mut impl AsyncRead>,
-        mut sink: Pin<&mut impl AsyncWrite>,
+        mut sink: Pin<&mut (impl AsyncWrite + Reset + Unpin)>,
     ) -> Poll<io::Result<()>> {
         for _ in 0..BUFFERS_PER_TURN {
             let stalled = self.unwritten.is_none()
@@ -131,7 +146,11 @@ impl Flow {
                 && self.fill(cx, source.as_mut()).is_pending();
             ready!(self.poll_write(cx, sink.as_mut()))?;
             match &self.source_end {
-                Some(Ok(())) => return sink.poll_shutdown(cx),
+                Some(Ok(())) => {
+                    ready!(sink.as_mut().poll_shutdown(cx))?;
+                    sink.set_reset_on_drop(false);
+                    return Poll::Ready(Ok(()));
+                }
                 Some(Err(_)) => return sink.poll_flush(cx),
                 None if !stalled => {}
                 None => {
@@ -158,6 +177,9 @@ impl Flow {
             let before = space.filled().len();
             match source.as_mut().poll_read(cx, &mut space) {
                 Poll::Ready(Ok(())) if space.filled().len() > before => {}
+                Poll::Ready(Ok(())) if self.source_was_reset => {
+                    self.source_end = Some(Err(io::ErrorKind::ConnectionReset.into()))
+                }
                 Poll::Ready(end) => self.source_end = Some(end),
                 Poll::Pending => progress = Poll::Pending,
             }

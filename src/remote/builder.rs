@@ -18,7 +18,7 @@ use crate::{
     },
     exports::ConfiguredExports,
     files::tls_client::ClientTls,
-    mesh::{Mesh, Parts},
+    mesh::{Mesh, Parts, refusals::Refusals},
     model::{Datacenter, Partition},
     net::{Dialer, Dns},
 };
@@ -76,7 +76,8 @@ impl RemoteBuilder {
         Self { token: Credential::Token(Secret::new(token.into())), ..self }
     }
 
-    /// A file that holds the ACL token. It is read again whenever the server refuses the token.
+    /// A file that holds the ACL token. It is read again whenever the server refuses the token, so a workload whose
+    /// token has been deleted recovers once the file holds a valid one.
     pub fn token_file(self, path: impl Into<PathBuf>) -> Self {
         Self { token: Credential::File(path.into()), ..self }
     }
@@ -138,12 +139,14 @@ impl RemoteBuilder {
         };
 
         let (lifecycle, owner) = Lifecycle::new(None);
+        let refusals = Refusals::default();
         let shared = Shared {
             client,
             is_meshpact,
             default_allows: false.into(),
             polls: Default::default(),
             heartbeats: Default::default(),
+            refusals: refusals.clone(),
             lifecycle: lifecycle.clone(),
         };
         let api = Arc::new(Api(Arc::new(shared)));
@@ -163,6 +166,7 @@ impl RemoteBuilder {
             limits: self.limits,
             lifecycle,
             registrations: Arc::default(),
+            refusals,
         };
         Ok(Remote {
             mesh: Mesh::new(Arc::new(parts), owner),

@@ -15,6 +15,7 @@ use crate::{
         error::{Result, error},
         secret::Secret,
     },
+    mesh::refusals::Dependents,
     model::{Namespace, Partition, PeerName, ServiceKey},
 };
 
@@ -28,8 +29,10 @@ pub(crate) struct Call {
     query: String,
     pub(super) body: Bytes,
     pub(super) timeout: Duration,
-    /// The token to show instead of the client's own, which may be none.
-    pub(super) bearer: Option<Option<Secret>>,
+    /// The token to show instead of the client's own.
+    pub(super) bearer: Option<Secret>,
+    /// Who must stop admitting callers if a watch of this is refused.
+    pub(super) dependents: Option<Dependents>,
 }
 
 impl Call {
@@ -42,6 +45,7 @@ impl Call {
             body: Bytes::new(),
             timeout: Duration::from_secs(60),
             bearer: None,
+            dependents: None,
         }
     }
 
@@ -96,8 +100,13 @@ impl Call {
     }
 
     #[cfg(feature = "server")]
-    pub(crate) fn on_behalf_of(self, bearer: Option<&Secret>) -> Self {
-        Self { bearer: Some(bearer.cloned()), ..self }
+    pub(crate) fn on_behalf_of(self, bearer: Secret) -> Self {
+        Self { bearer: Some(bearer), ..self }
+    }
+
+    /// Marks it as reading something that the access decisions of `dependents` rest on.
+    pub(super) fn deciding_access_for(self, dependents: Dependents) -> Self {
+        Self { dependents: Some(dependents), ..self }
     }
 
     pub(crate) fn timeout(self, timeout: Duration) -> Self {

@@ -89,6 +89,12 @@ impl Client {
         self.servers.len()
     }
 
+    /// The base URL of each server.
+    #[cfg(feature = "server")]
+    pub(crate) fn servers(&self) -> &[Uri] {
+        &self.servers
+    }
+
     /// Resolves once another request has given up on the server that is now in use.
     #[cfg(feature = "server")]
     pub(crate) fn moved_on(&self) -> impl Future<Output = ()> + use<> {
@@ -111,7 +117,21 @@ impl Client {
             }
             return Ok(reply);
         };
-        self.send_with(call, bearer.as_ref().map(token_header).transpose()?).await
+        self.send_with(call, Some(token_header(bearer)?)).await
+    }
+
+    /// Sends `call` to every server, and ignores what they answer.
+    #[cfg(feature = "server")]
+    pub(crate) async fn broadcast(&self, call: &Call) {
+        let token = self.token.lock().clone();
+        let send = async |server: &Uri| {
+            let request = request(call, token.clone(), call.body.clone().into())?;
+            let server = server.to_string();
+            let mut reached = true;
+            let exchange = self.exchange(server.trim_end_matches('/'), request, &mut reached);
+            clock::within(call.timeout, "the request", exchange).await
+        };
+        futures_util::future::join_all(Vec::from_iter(self.servers.iter().map(send))).await;
     }
 
     /// `call` with `body`, which is made anew for each server. The answer is left to be read.
@@ -222,7 +242,7 @@ impl Credential {
 }
 
 /// An empty token is an error, since the server would take it for an anonymous caller.
-fn token_header(token: &Secret) -> Result<HeaderValue> {
+pub(crate) fn token_header(token: &Secret) -> Result<HeaderValue> {
     let token = token.expose().trim().trim_matches('"');
     ensure!(!token.is_empty(), Invalid, "the ACL token is empty");
     let header = HeaderValue::from_str(token);

@@ -13,11 +13,16 @@ use crate::{
         watch::Watch,
     },
     config::{Config, ConfigChange, ConfigWriter},
+    mesh::refusals::Dependents,
     model::{
         ConfigEntry, ConfigKind, Partition,
         document::{Document, UnknownKeys},
     },
 };
+
+/// The kinds of entry, besides intentions, that say who is admitted.
+const ACCESS_KINDS: [ConfigKind; 4] =
+    [ConfigKind::ExportedServices, ConfigKind::SamenessGroup, ConfigKind::GatewayNetworks, ConfigKind::Mesh];
 
 impl Config for Api {
     fn entries(
@@ -26,7 +31,10 @@ impl Config for Api {
         partition: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
         let call = Call::get("/v1/config").segment(&kind.to_string()).partition(&partition);
-        let call = if self.0.is_meshpact { call.param("ns", "*") } else { call };
+        let mut call = if self.0.is_meshpact { call.param("ns", "*") } else { call };
+        if ACCESS_KINDS.contains(&kind) {
+            call = call.deciding_access_for(Dependents::Partition(partition));
+        }
         Box::pin(self.watch(call, move |reply| match reply.is_unknown_kind() {
             true => Ok(Vec::new()),
             false => reply.document()?.items().iter().cloned().map(|entry| read_entry(kind, entry)).collect(),

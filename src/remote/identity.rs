@@ -11,6 +11,7 @@ use crate::{
         watch::Watch,
     },
     identity::{CertificateRequest, Identity, IssuedCertificate, Rotation, TrustBundle, certificate},
+    mesh::refusals::Dependents,
     model::{TrustDomain, spiffe::Holder},
 };
 
@@ -32,7 +33,8 @@ struct Root {
 
 impl Identity for Api {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        Box::pin(self.watch(Call::get("/v1/agent/connect/ca/roots"), |reply| {
+        let call = Call::get("/v1/agent/connect/ca/roots").deciding_access_for(Dependents::All);
+        Box::pin(self.watch(call, |reply| {
             let Roots { trust_domain, mut roots } = reply.read()?;
             let trust_domain =
                 trust_domain.ok_or_else(|| error!(Unavailable, "the certificate authority is not ready"))?;

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::{
     Api, Call, Reply,
     json::{self, Intention, Sources},
+    poll::USUAL_WAIT,
 };
 use crate::{
     base::{
@@ -19,6 +20,7 @@ use crate::{
         watch::Watch,
     },
     intentions::{Intentions, Policy},
+    mesh::refusals::Dependents,
     model::{
         Action, ConfigEntry, ConfigKey, Partition, ServiceKey,
         config::{
@@ -29,8 +31,8 @@ use crate::{
     },
 };
 
-/// No query wakes for a change of Consul's default policy, so it is looked at this often.
-const REFRESH: Duration = Duration::from_secs(60);
+/// Consul wakes no query when its default policy changes or a token is deleted, so the query is repeated this often.
+const CONSUL_REFRESH: Duration = Duration::from_secs(15);
 
 impl Intentions for Api {
     /// One query for all that covers the destination, so that a write of several entries is seen whole.
@@ -39,20 +41,24 @@ impl Intentions for Api {
             true => destination.name.to_string(),
             false => format!("{}/{}", destination.namespace, destination.name),
         };
+        let dependents = Dependents::Service(destination.clone());
         let matching = Call::get("/v1/connect/intentions/match")
             .param("by", "destination")
             .param("name", &name)
-            .partition(&destination.partition);
+            .partition(&destination.partition)
+            .deciding_access_for(dependents.clone());
+        let wait = if self.0.is_meshpact { USUAL_WAIT } else { CONSUL_REFRESH };
         Box::pin(async move {
             let api = self.clone();
             if self.gives_an_index(&matching).await? {
                 let compile = move |reply| api.clone().compile(destination.clone(), reply);
-                return self.watch_with(matching, REFRESH, compile).await;
+                return self.watch_with(matching, wait, compile).await;
             }
             // The list has an index, and so says when to ask again. It is no substitute, since ACLs may
             // filter a wildcard out of it. Consul ignores `name`, which keeps destinations' watches apart.
-            let list = Call::get("/v1/connect/intentions").param("name", name);
-            self.watch_with(list, REFRESH, move |listed| {
+            let list =
+                Call::get("/v1/connect/intentions").param("name", name).deciding_access_for(dependents);
+            self.watch_with(list, wait, move |listed| {
                 let (api, destination, matching) = (api.clone(), destination.clone(), matching.clone());
                 async move {
                     listed.ok()?;

@@ -24,6 +24,8 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
+#[cfg(feature = "server")]
+pub(crate) use self::client::token_header;
 pub use self::{
     archive::Archive,
     builder::RemoteBuilder,
@@ -38,7 +40,7 @@ use crate::{
         lifecycle::Lifecycle,
         watch::Watch,
     },
-    mesh::Mesh,
+    mesh::{Mesh, refusals::Refusals},
     model::{Namespace, Service, ServiceDefinition},
 };
 
@@ -46,7 +48,8 @@ use crate::{
 /// [`Mesh`] through which it is used, as a [`Cluster`](crate::Cluster) does.
 ///
 /// Reads follow the server by blocking queries. While it is away they keep their last value, and
-/// intentions are decided here, so traffic goes on. Clones are cheap.
+/// intentions are decided here, so traffic goes on. If the server refuses the token instead, its workloads turn
+/// [unready](crate::Workload::readiness), and 10 s later admit nobody. Clones are cheap.
 ///
 /// ```no_run
 /// # async fn run(router: axum::Router) -> meshpact::Result<()> {
@@ -76,6 +79,7 @@ struct Shared {
     default_allows: AtomicBool,
     polls: Polls,
     heartbeats: Heartbeats,
+    refusals: Refusals,
     lifecycle: Lifecycle,
 }
 

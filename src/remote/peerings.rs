@@ -14,6 +14,7 @@ use crate::{
         watch::Watch,
     },
     identity::{PeerBundle, TrustBundle},
+    mesh::refusals::Dependents,
     model::{Partition, PeerName, Period},
     peering::{
         EstablishRequest, Peering, PeeringWriter, Peerings, StreamRoute, Streams, Token, TokenRequest,
@@ -46,7 +47,8 @@ impl Peerings for Api {
                 over_loopback: sent.over_loopback,
             })
         };
-        Box::pin(self.watch(Call::get("/v1/meshpact/bundles").partition(&partition), move |reply| {
+        let call = Call::get("/v1/meshpact/bundles").partition(&partition);
+        Box::pin(self.watch(call.deciding_access_for(Dependents::Partition(partition)), move |reply| {
             reply.read::<Vec<_>>()?.into_iter().map(bundle).collect()
         }))
     }

@@ -13,11 +13,11 @@ use tokio::time::Instant;
 use super::{Api, Call, Reply, json};
 use crate::base::{
     clock,
-    error::{Result, ResultExt, error},
+    error::{ErrorKind, Result, ResultExt, error},
     watch::{Publisher, Watch},
 };
 
-const WAIT: Duration = Duration::from_secs(60);
+pub(super) const USUAL_WAIT: Duration = Duration::from_secs(60);
 /// Between queries, so that a result that changes all the time does not occupy the server.
 const MIN_INTERVAL: Duration = Duration::from_millis(20);
 /// What that grows to while the index keeps moving and the result does not.
@@ -56,7 +56,7 @@ impl Api {
     where
         T: PartialEq + Send + Sync + 'static,
     {
-        self.watch_with(call, WAIT, move |reply| std::future::ready(parse(reply))).await
+        self.watch_with(call, USUAL_WAIT, move |reply| std::future::ready(parse(reply))).await
     }
 
     /// [`watch`](Self::watch) that asks again at least every `wait`, and whose `parse` can ask more.
@@ -125,6 +125,7 @@ impl Api {
     {
         let (mut failures, mut pause) = (0_u32, if cursor.is_some() { MIN_INTERVAL } else { POLL_INTERVAL });
         let mut started = Instant::now();
+        let mut refusal = None;
         loop {
             tokio::time::sleep_until(started + pause).await;
             started = Instant::now();
@@ -148,13 +149,15 @@ impl Api {
             // Whatever index came is the one to wait on next, even if it has gone backwards: the answer
             // that came with it is current.
             let next = reply.as_ref().ok().and_then(Cursor::of);
-            let asked = reply.as_ref().map_or(Duration::ZERO, Reply::retry_after).min(WAIT);
+            let asked = reply.as_ref().map_or(Duration::ZERO, Reply::retry_after).min(USUAL_WAIT);
             match async { parse(reply?).await }.await {
                 Ok(value) => {
                     let in_vain = failures == 0
                         && started.elapsed() < IDLE_INTERVAL
                         && *publisher.watch().get() == value;
                     publisher.publish(value);
+                    // Only now, so that nobody is admitted by the view from before the refusal.
+                    refusal = None;
                     if failures >= FAILURES_WORTH_A_WARNING {
                         tracing::info!("{call} is answered again");
                     }
@@ -174,7 +177,15 @@ impl Api {
                     if failures % 64 == FAILURES_WORTH_A_WARNING {
                         tracing::warn!(%error, "going on with the last answer to {call}");
                     }
-                    let longest = Duration::from_secs(if error.is_transient() { 3 } else { 15 });
+                    if let Some(dependents) = &call.dependents
+                        && error.kind() == ErrorKind::Denied
+                        && refusal.is_none()
+                    {
+                        tracing::error!(%error, "the token may no longer read {call}, so callers will be turned away");
+                        refusal = Some(self.0.refusals.record(dependents.clone(), &self.0.lifecycle));
+                    }
+                    let longest =
+                        Duration::from_secs(if error.is_transient() || refusal.is_some() { 3 } else { 15 });
                     pause = clock::backoff(Duration::from_millis(100), longest, failures).max(asked);
                 }
             }

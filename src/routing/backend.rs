@@ -11,7 +11,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::Endpoint;
-use crate::base::clock;
+use crate::base::{clock, log};
 
 /// How many requests in a row must fail before an endpoint that accepts connections is ejected.
 const STRIKES: u32 = 5;
@@ -59,7 +59,7 @@ impl<P> Backend<P> {
             self.strikes.store(0, Relaxed);
             self.trials.store(0, Relaxed);
             if self.ejected_until.swap(0, Relaxed) > 0 {
-                tracing::info!(address = %self.endpoint.address(), "an endpoint is answering again");
+                log::limited!(info, address = %self.endpoint.address(), "an endpoint is answering again");
             }
         }
     }
@@ -73,7 +73,7 @@ impl<P> Backend<P> {
 
     pub(crate) fn eject(&self) {
         if self.ejected_until.compare_exchange(0, self.after(FIRST_EJECTION), Relaxed, Relaxed).is_ok() {
-            tracing::info!(address = %self.endpoint.address(), "ejecting an endpoint that is failing");
+            log::limited!(info, address = %self.endpoint.address(), "ejecting an endpoint that is failing");
         }
     }
 

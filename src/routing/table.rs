@@ -96,9 +96,7 @@ impl<P> Table<P> {
         let (rest, conditional) = self.routes.split_last()?;
         let takes = |splits: &&Balancer<Arc<Branch<P>>>| {
             let criteria = splits.items().first().map(|branch| &branch.route.criteria.http);
-            criteria
-                .zip(request)
-                .is_some_and(|(criteria, request)| criteria.matches(request, request.uri.path()))
+            criteria.zip(request).is_some_and(|(criteria, request)| criteria.matches(request))
         };
         conditional.iter().find(takes).unwrap_or(rest).next()
     }

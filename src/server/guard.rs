@@ -16,6 +16,8 @@ pub(super) struct Guard {
     pub(super) allowed_hosts: Vec<String>,
     /// Not needed where clients show a certificate, which a rebound name's page cannot get past.
     pub(super) checks_host: bool,
+    /// Whether to look up which local user has made each connection. If not, every client counts as the owner.
+    pub(super) identifies_users: bool,
 }
 
 impl Guard {

@@ -1,6 +1,6 @@
 //! The API's socket: TLS if asked for, and HTTP/1.1.
 
-use std::{convert::Infallible, net::IpAddr, pin::pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use axum::{Router, response::IntoResponse};
 use http::{HeaderValue, header::CONNECTION};
@@ -18,6 +18,7 @@ use super::{
     api::Failure,
     crowd::{Crowd, Seat},
     guard::Guard,
+    local_user::{LocalUser, UNPRIVILEGED_HEADER},
 };
 use crate::{
     base::{
@@ -40,6 +41,12 @@ const TLS_HANDSHAKE: u8 = 22;
 const LINGER: Duration = Duration::from_millis(500);
 
 type Stream = Rewound<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
+
+#[derive(Clone, Copy)]
+struct Addresses {
+    local: SocketAddr,
+    peer: SocketAddr,
+}
 
 /// What all connections share.
 struct Front {
@@ -67,11 +74,11 @@ pub(super) fn serve(
     let front = Arc::new(Front { guard, router, idle_timeout, linger, lifecycle: lifecycle.clone() });
     lifecycle.spawn(async move {
         let handshake = |socket| clock::within(timeout, "the first request", open(socket, tls.clone()));
-        let welcome = |(stream, local)| {
+        let welcome = |(stream, addresses)| {
             let Some(seat) = crowd.seat() else { return };
             let (front, busy) = (front.clone(), tasks.busy());
             tasks.spawn(async move {
-                converse(&front, stream, local, seat).await;
+                converse(&front, stream, addresses, seat).await;
                 drop(busy);
             });
         };
@@ -91,15 +98,16 @@ pub(super) fn serve(
     });
 }
 
-async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(Stream, IpAddr)> {
-    let local = socket.local_addr().map_err(|cause| error!(Unavailable, "{cause}"))?.ip();
+async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(Stream, Addresses)> {
+    let addresses = socket.local_addr().and_then(|local| Ok(Addresses { local, peer: socket.peer_addr()? }));
+    let addresses = addresses.map_err(|cause| error!(Unavailable, "{cause}"))?;
     let mut io = match acceptor {
         Some(acceptor) => Either::Right(Box::new(
             acceptor.accept(socket).await.map_err(|error| tls::handshake_error(&error))?,
         )),
         None => Either::Left(socket),
     };
-    Ok((Rewound { seen: first_head(&mut io).await?.into(), io, _held: () }, local))
+    Ok((Rewound { seen: first_head(&mut io).await?.into(), io, _held: () }, addresses))
 }
 
 /// Reads until hyper has enough to answer, so that a slow client is bounded as a handshake is.
@@ -119,12 +127,15 @@ async fn first_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
     }
 }
 
-async fn converse(front: &Front, stream: Stream, local: IpAddr, seat: Seat) {
+async fn converse(front: &Front, stream: Stream, Addresses { local, peer }: Addresses, seat: Seat) {
     let Front { guard, router, idle_timeout, linger, lifecycle } = front;
     let phase = lifecycle.phase();
+    let user = if guard.identifies_users { LocalUser::of_connection(local, peer) } else { LocalUser::Owner };
     let service = service_fn(|mut request: http::Request<_>| {
+        let is_unprivileged = request.headers().contains_key(UNPRIVILEGED_HEADER);
+        request.extensions_mut().insert(if is_unprivileged { LocalUser::Other } else { user });
         request.extensions_mut().insert(seat.clone());
-        let (admitted, mut router, seat) = (guard.check(&request, local), router.clone(), &seat);
+        let (admitted, mut router, seat) = (guard.check(&request, local.ip()), router.clone(), &seat);
         async move {
             let mut response = match admitted {
                 Ok(()) => router.call(request).await?,

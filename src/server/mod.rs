@@ -10,7 +10,11 @@ pub(crate) mod fuzzing;
 mod guard;
 mod kv;
 mod listener;
+mod local_user;
 mod members;
+mod node_address;
+mod running_clock;
+mod seed;
 mod snapshot;
 mod start;
 mod tls;
@@ -40,8 +44,9 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Serves Consul's HTTP API for a cluster, the web page at `/ui/`, and optionally DNS, until it is dropped.
 ///
-/// Without [ACLs](ServerBuilder::acl) or client certificates, whoever can reach the API controls the
-/// cluster, so it then listens on loopback only. It turns away what a web page could send.
+/// It listens beyond loopback only with TLS, and with [ACLs](ServerBuilder::acl) or client certificates. Without
+/// either, a cluster on a [durable](Store::is_durable) store hands out keys and takes changes of access only from
+/// root and from the user that the server runs as. It turns away what a web page could send.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -144,7 +149,8 @@ impl ServerBuilder {
     }
 
     /// That node's host name or IP address, which services without an address of their own get. By
-    /// default it is that of the peering port, or else loopback.
+    /// default a server's is that of its peering port or its API, and an agent's is the one from which it reaches
+    /// the servers.
     pub fn node_address(mut self, host: &str) -> Self {
         self.settings.node_address = Some(host.into());
         self
@@ -164,7 +170,8 @@ impl ServerBuilder {
         self
     }
 
-    /// Serves a cluster whose ACLs have been bootstrapped without enforcing them, which is otherwise refused.
+    /// Lets every local user do everything, which includes reading the cluster's keys. A cluster whose ACLs have been
+    /// bootstrapped is then served without enforcing them, which is otherwise refused.
     pub fn insecure_without_acl(mut self) -> Self {
         self.settings.acl = Some(false);
         self
@@ -196,15 +203,16 @@ impl ServerBuilder {
         self
     }
 
-    /// Allows an address other than loopback without ACLs or client certificates. Anyone who can reach it then
-    /// controls the cluster and can have any service's key.
+    /// Allows an address other than loopback without TLS, or without ACLs or client certificates. Without TLS,
+    /// tokens and keys travel in the clear. Without ACLs, anyone who can reach the API controls the cluster.
     pub fn insecure_allow_remote(mut self) -> Self {
         self.settings.allow_remote = true;
         self
     }
 
     /// Config entries and service definitions to write before the first request is served. One that
-    /// exists already is left as it is, so that a restart undoes no later change.
+    /// exists already is left as it is, and a config entry is written at most once in the life of the store, so that
+    /// a restart undoes no later change or removal.
     pub fn load(mut self, files: Files) -> Self {
         self.settings.files = files;
         self

@@ -7,7 +7,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{
     Server, Settings, VERSION,
-    acl::{Acls, Rights},
+    acl::Acls,
     agent::{Agents, OWN_SERVICE},
     api::{self, Host, Role, Services},
     dns,
@@ -15,21 +15,22 @@ use super::{
     kv::Kv,
     listener,
     members::{Member, Members},
-    traffic,
+    node_address,
+    running_clock::RunningClock,
+    seed, traffic,
     uplink::{Memory, Uplink},
 };
 use crate::{
     base::{
         admission,
         capacity::Shed,
-        error::{ErrorKind, Result, ResultExt, ensure, error},
+        error::{Result, ResultExt, ensure, error},
         lifecycle::{Lifecycle, Owner},
     },
     cluster::{Cluster, Stored},
-    config::ConfigChange,
     files::{tls_client::ClientTls, tls_server::ServerTls},
     mesh::Mesh,
-    model::{ConfigEntry, HostPort, Node, Partition, ServiceDefinition},
+    model::{HostPort, Node, Partition},
     remote::RemoteBuilder,
     store::Store,
     telemetry::{Expiring, Metrics, warn_daily},
@@ -59,49 +60,57 @@ pub(super) async fn server(
     let (services, entries) = std::mem::take(&mut settings.files).split_off_services();
     let (services, entries, inside) =
         (services.services()?, entries.config_entries()?, cluster.inside.clone());
-    let peering = cluster.peering_addr().and_then(HostPort::of_listener);
-    let host =
-        settings.node_address.as_deref().or(peering.as_ref().map(HostPort::host)).unwrap_or("127.0.0.1");
+    let host = &settings
+        .node_address
+        .clone()
+        .unwrap_or_else(|| node_address::of_server(cluster.peering_addr(), addresses).to_string());
     HostPort::new(host, 1).at("node_address")?;
-    let name = settings.node_name.clone().unwrap_or_else(|| match cluster.peering_addr() {
-        Some(own) if inside.servers.are_several() => {
-            format!("{}-server-{}-{}", cluster.datacenter(), host.replace(['.', ':'], "-"), own.port())
-        }
-        _ => format!("{}-server", cluster.datacenter()),
-    });
+    let name = settings
+        .node_name
+        .clone()
+        .unwrap_or_else(|| default_name(&cluster, settings.node_address.as_deref()));
     let node = Arc::new(Node { datacenter: cluster.datacenter().to_string(), ..Node::new(&name, host) });
     node.validate()?;
-    let acls = open_acls(&cluster, settings.acl, settings.acl_reset).await?;
+    let acls = open_acls(&cluster, &name, settings.acl, settings.acl_reset).await?;
     // This can wait for a predecessor's lease, and meanwhile clients should find the port closed.
     inside.servers.take_name(&name).await?;
-    let front = Front::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
+    let replica = inside.stored.replica.clone();
+    let is_owner_only = settings.acl.is_none() && !settings.allow_remote && replica.store.is_durable();
+    let mut front = Front::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
+    front.guard.identifies_users &= is_owner_only;
+    seed::config(&cluster, entries).await?;
 
     let (lifecycle, owner) = Lifecycle::new(Some(&cluster.parts.lifecycle));
     let (catalog, port) =
         (inside.stored.catalog.clone(), cluster.peering_addr().unwrap_or(front.address).port());
     let (partition, address, version) = (Partition::default(), host.into(), VERSION.into());
     let own = Member { name, partition, address, port, version, agent_id: None, failed_since: None };
-    let members = Members::start(&inside, own, &node, &lifecycle).await?;
+    let clock = RunningClock::start(&lifecycle);
+    let members = Members::start(&inside, own, &node, &clock, &lifecycle).await?;
     let listed = cluster.catalog().instances(OWN_SERVICE).await?.get();
     ensure!(
-        listed.iter().any(|it| it.node == node),
+        listed.iter().any(|it| it.node == node) || replica.write_failure().get().is_some(),
         Unsupported,
         "a server needs the cluster's built-in catalog"
     );
-    let agents = Agents::start(&catalog, &node, None, &cluster.parts.dialer, &lifecycle)?;
-    seed_config(&cluster, entries).await?;
-    seed_services(&agents, &Partition::default(), &services).await?;
+    let agents = Agents::start(&catalog, &node, None, &cluster.parts.dialer, &clock, &lifecycle).await?;
+    seed::services(&agents, &replica, &Partition::default(), &services).await?;
 
-    let replica = catalog.replica.clone();
     inside.servers.lead(&lifecycle, move |_| replica.clone().clear_abandoned_restores());
     if inside.servers.are_several() {
         traffic::share(&inside, &lifecycle)?;
     }
-    let (kv, counted) = (Kv::start(&inside, &members, &lifecycle)?, members.clone());
+    let (kv, counted) = (Kv::start(&inside, &members, &clock, &lifecycle)?, members.clone());
     let metrics = cluster.metrics().and(move |out| counted.measure(out));
     let source = dns::Source::Server(cluster.clone(), acls.clone());
-    let role =
-        Role::Server(Services { cluster: inside, members, kv, acls, heeds_acls: settings.acl.is_some() });
+    let role = Role::Server(Services {
+        cluster: inside,
+        members,
+        kv,
+        acls,
+        heeds_acls: settings.acl.is_some(),
+        is_owner_only,
+    });
     Ok(front.serve(&cluster, Host { catalog, agents, role, port, metrics, lifecycle }, source, owner))
 }
 
@@ -117,11 +126,23 @@ pub(super) async fn agent(
         "whether there are ACLs is for the servers to say, not an agent"
     );
     let services = std::mem::take(&mut settings.files).services()?;
-    let host = settings.node_address.as_deref().unwrap_or("127.0.0.1");
-    HostPort::new(host, 1).at("node_address")?;
+    if let Some(host) = &settings.node_address {
+        HostPort::new(host, 1).at("node_address")?;
+    }
     let (lifecycle, owner) = Lifecycle::new(None);
     let catalog = Stored::open(store, &lifecycle).await?.catalog;
     let (memory, remote) = Memory::recall(&catalog.replica, servers, settings.node_name.as_deref()).await?;
+    let stored_host = || Some(catalog.node(&remote.parts.partition, &memory.node).get()?.address.clone());
+    let host = match &settings.node_address {
+        Some(host) => Some(host.clone()),
+        None => node_address::toward(remote.client().servers())
+            .await
+            .map(|ip| ip.to_string())
+            .or_else(stored_host),
+    };
+    let host = &host.ok_or_else(|| {
+        error!(Invalid, "cannot tell this node's address from a route to a server; give --advertise")
+    })?;
     let node =
         Arc::new(Node { datacenter: remote.datacenter().to_string(), ..Node::new(&memory.node, host) });
     node.validate()?;
@@ -131,12 +152,18 @@ pub(super) async fn agent(
     let (mesh, port) = (Mesh::clone(&remote), front.address.port());
     let partition = &mesh.parts.partition;
     let uplink = Uplink::open(remote, memory.clone(), &catalog, (&node, port)).await?;
-    // Nothing is stored until the servers have had their say, so that a name that they refuse can be changed.
+    // Before the servers hear of this node, so that they never get a lapsed TTL check as passing.
+    let clock = RunningClock::start(&lifecycle);
+    let agents =
+        Agents::start(&catalog, &node, Some(partition.clone()), &mesh.parts.dialer, &clock, &lifecycle)
+            .await?;
+    // A new agent stores nothing until the servers have had their say, so that a name that they refuse can be changed.
     uplink.join().await?;
-    memory.store(&catalog.replica).await?;
-    catalog.replica.write(|writer| catalog.put_node(writer, partition, &node, [].into_iter())).await?;
-    let agents = Agents::start(&catalog, &node, Some(partition.clone()), &mesh.parts.dialer, &lifecycle)?;
-    seed_services(&agents, partition, &services).await?;
+    let replica = &catalog.replica;
+    memory.store(replica).await?;
+    let put_node = replica.write(|writer| catalog.put_node(writer, partition, &node, [].into_iter())).await;
+    replica.unless_read_only(put_node)?;
+    seed::services(&agents, replica, partition, &services).await?;
     uplink.start(&lifecycle).await;
 
     let measured = uplink.clone();
@@ -156,12 +183,19 @@ impl Front {
         let tls = files.as_ref().map(ServerTls::config).transpose()?.map(|config| Arc::new(config).into());
         // Before binding, so that the port is never open at all.
         let exposed = addresses.iter().find(|address| !address.ip().to_canonical().is_loopback());
-        if let Some(address) = exposed.filter(|_| !authenticates && !has_acls && !settings.allow_remote) {
-            return Err(error!(
+        if let Some(address) = exposed.filter(|_| !settings.allow_remote) {
+            ensure!(
+                authenticates || has_acls,
                 Denied,
                 "anyone who could reach the HTTP API on {address} would control the cluster; listen on \
-                 loopback, turn on ACLs, require client certificates, or allow that with --insecure-allow-remote"
-            ));
+                 loopback, turn on ACLs and TLS, require client certificates, or allow that with --insecure-allow-remote"
+            );
+            ensure!(
+                tls.is_some(),
+                Denied,
+                "the HTTP API on {address} would send ACL tokens and private keys in the clear; listen on loopback, \
+                 give --tls-cert and --tls-key, or allow that with --insecure-allow-remote"
+            );
         }
         let (socket, address) = admission::bind(addresses).await.context("the HTTP API")?;
         let dns = match &settings.dns {
@@ -175,7 +209,11 @@ impl Front {
             dns,
             tls,
             files: (files, None),
-            guard: Guard { allowed_hosts, checks_host: !authenticates },
+            guard: Guard {
+                allowed_hosts,
+                checks_host: !authenticates,
+                identifies_users: !authenticates && !settings.allow_remote,
+            },
         })
     }
 
@@ -216,20 +254,20 @@ impl Front {
     }
 }
 
-async fn seed_services(agents: &Agents, home: &Partition, services: &[ServiceDefinition]) -> Result<()> {
-    for service in services {
-        let agent = agents.of(service.clone().or_in_partition(home).partition())?;
-        if agent.has(service.namespace(), service.id()) {
-            tracing::info!("the service {} is registered already, and is left as it is", service.id());
-        } else {
-            agent.register((&Rights::UNLIMITED, None), service, true).await?;
-        }
-    }
-    Ok(())
+/// One of several servers is told from the others by its peering address.
+fn default_name(cluster: &Cluster, node_address: Option<&str>) -> String {
+    let datacenter = cluster.datacenter();
+    let Some(peering) = cluster.peering_addr().filter(|_| cluster.inside.servers.are_several()) else {
+        return format!("{datacenter}-server");
+    };
+    let listener = HostPort::of_listener(peering);
+    let host = node_address.or(listener.as_ref().map(HostPort::host)).unwrap_or("127.0.0.1");
+    format!("{datacenter}-server-{}-{}", host.replace(['.', ':'], "-"), peering.port())
 }
 
 async fn open_acls(
     cluster: &Cluster,
+    node: &str,
     enabled: Option<bool>,
     reset: Option<u64>,
 ) -> Result<Option<Arc<Acls>>> {
@@ -246,29 +284,5 @@ async fn open_acls(
     } else if reset.is_some() {
         tracing::warn!("--acl-reset has no effect: it is not the index that a refused bootstrap names");
     }
-    enabled.then(|| Acls::open(replica, cluster.datacenter(), reset).map(Arc::new)).transpose()
-}
-
-async fn seed_config(cluster: &Cluster, entries: Vec<ConfigEntry>) -> Result<()> {
-    let (config, mut absent) = (cluster.config(), Vec::new());
-    for entry in entries {
-        match &*config.get(entry.key().clone()).await?.get() {
-            None => absent.push(ConfigChange::put(entry).if_index(0)),
-            Some(stored) if stored.body() == entry.body() => {}
-            Some(_) => tracing::warn!("the stored {} differs from its file, and is kept", entry.key()),
-        }
-    }
-    if absent.is_empty() {
-        return Ok(());
-    }
-    match config.apply(absent.clone()).await {
-        // Servers that start together are given the same files.
-        Err(error) if error.kind() == ErrorKind::Conflict && cluster.inside.servers.are_several() => {
-            for change in &absent {
-                config.get(change.key.clone()).await?.get().as_ref().as_ref().ok_or(error.clone())?;
-            }
-            Ok(())
-        }
-        outcome => outcome,
-    }
+    enabled.then(|| Acls::open(replica, cluster.datacenter(), node, reset).map(Arc::new)).transpose()
 }

@@ -120,22 +120,32 @@ impl Replica {
         Ok(())
     }
 
-    /// An etcd that has lost its disk, or been restored, comes back with the same ID and an earlier `revision`.
+    /// A store that has lost its disk, or been restored, can come back with the same ID and an earlier `revision`.
     pub(super) fn check_not_rewound(&self, applied: u64, revision: u64) -> Result<()> {
+        if revision < applied {
+            self.note_rollback(&format!("it was at revision {applied}, and is at {revision}"));
+        }
+        self.contact.rewound.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Cuts this server off for good from a shared store.
+    pub(super) fn note_rollback(&self, evidence: &str) {
         let Contact { lost, rewound, .. } = &self.contact;
-        if revision < applied && self.store.is_shared() && rewound.get().is_none() {
-            let error = rewound.get_or_init(|| {
-                error!(
-                    Unavailable,
-                    "this server is cut off for good: the store has gone back from revision {applied} to {revision}; \
-                     run `meshpact snapshot save --stale` before you restart it"
-                )
-            });
+        if self.store.is_shared() && rewound.get().is_none() {
+            let error = rewound.get_or_init(|| gone_back(evidence));
             tracing::error!(%error, "refusing writes, and serving only stale reads");
             let since = self.freshness.stale_since().unwrap_or_else(clock::now);
             self.freshness.set(Some(since));
             lost.publish(Some(CutOff { since, error: error.clone() }));
         }
-        rewound.get().cloned().map_or(Ok(()), Err)
     }
+}
+
+/// The error of a server whose store has gone back in time.
+pub(super) fn gone_back(evidence: &str) -> Error {
+    error!(
+        Unavailable,
+        "this server is cut off for good: the store has gone back in time ({evidence}); \
+         run `meshpact snapshot save --stale` before you restart it"
+    )
 }

@@ -21,6 +21,10 @@ impl Store for MemoryStore {
         false
     }
 
+    fn is_durable(&self) -> bool {
+        false
+    }
+
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
         Box::pin(async move { Ok(self.0.snapshot(|| ready(self.0.execute(Request::Sweep))).await) })
     }

@@ -17,6 +17,7 @@ mod restore;
 mod servers;
 mod transaction;
 mod view;
+mod writability;
 mod writer;
 
 use std::{fmt, time::Duration};
@@ -49,6 +50,12 @@ pub trait Store: Send + Sync + 'static {
     /// Whether other servers of the cluster use it at the same time. If so they elect a leader, and each
     /// keeps checking that it can reach the store. A store that wraps another must give that one's answer.
     fn is_shared(&self) -> bool;
+
+    /// Whether its contents outlast the process, which is the default. A server without ACLs guards the keys and
+    /// the policy in such a store against the other users of its machine.
+    fn is_durable(&self) -> bool {
+        true
+    }
 
     /// Everything in the store, at one revision.
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>>;

@@ -3,7 +3,10 @@
 use std::{
     collections::{BTreeMap, HashSet},
     ops::Bound,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -12,7 +15,7 @@ use parking_lot::RwLock;
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    Commit, Snapshot, Store,
+    Commit, Entry, Snapshot, Store, Transaction,
     contact::Contact,
     generation::{Generation, POINTER},
     record::{CHUNK_MARK, Content, Envelope, Record, chunk_key},
@@ -22,6 +25,7 @@ use crate::base::{
     clock,
     error::{Error, ErrorKind, Quoted, Result, ResultExt, error},
     lifecycle::{Lifecycle, Phase, SHUT_DOWN},
+    log,
     watch::{Batch, Freshness, Publisher, Upkeep, Watch},
 };
 
@@ -52,11 +56,14 @@ pub(crate) struct Replica {
     pub(super) applied: watch::Sender<u64>,
     restored_at: Publisher<u64>,
     pub(super) contact: Contact,
+    pub(super) write_failure: Publisher<Option<Error>>,
     pub(super) freshness: Arc<Freshness>,
     /// Held from the first table's change until the last watch has heard of it.
     applying: parking_lot::Mutex<()>,
     /// Writers that lost a race take turns, so that each of them gets through.
     rematch: Mutex<()>,
+    /// Whether the store was empty when it was opened.
+    was_empty: AtomicBool,
     lifecycle: Lifecycle,
 }
 
@@ -92,13 +99,17 @@ impl Replica {
             applied: watch::Sender::new(0),
             restored_at: Publisher::new(0),
             contact: Contact::default(),
+            write_failure: Publisher::new(None),
             freshness: freshness.clone(),
             applying: parking_lot::Mutex::new(()),
             rematch: Mutex::new(()),
+            was_empty: AtomicBool::new(false),
             lifecycle: lifecycle.clone(),
         });
         replica.reload().await.context("cannot open the store")?;
+        replica.was_empty.store(replica.contents.read().records.is_empty(), Ordering::Relaxed);
         lifecycle.spawn(replica.clone().follow(Upkeep(freshness)));
+        lifecycle.spawn(replica.clone().await_recovery());
         Ok(replica)
     }
 
@@ -131,11 +142,18 @@ impl Replica {
                 }
                 let (value, changes, offset) = planned?;
                 let Some(changes) = changes else { return Ok((value, 0)) };
+                let is_write = !changes.only_reads();
                 let outcome = tokio::select! {
                     biased;
-                    outcome = changes.commit(&*self.store) => outcome?,
+                    outcome = changes.commit(&*self.store) => outcome,
                     error = self.lost() => return Err(error.with_kind(ErrorKind::TimedOut)),
                 };
+                match &outcome {
+                    Ok(outcome) if is_write && outcome.committed => self.note_committed_write(),
+                    Err(error) if is_write => self.note_failed_write(error),
+                    _ => {}
+                }
+                let outcome = outcome?;
                 tokio::select! {
                     biased;
                     () = self.reached(outcome.revision) => {}
@@ -153,6 +171,23 @@ impl Replica {
             biased;
             () = self.lifecycle.reached(Phase::Stopped) => Err(error!(Unavailable, "{SHUT_DOWN}")),
             outcome = attempts => outcome.unwrap_or_else(|_| Err(error!(TimedOut, "writing to the store took more than {WRITE_TIMEOUT:?}"))),
+        }
+    }
+
+    /// Deletes all that has been written, if the store was empty when it was opened and no other server shares it.
+    pub(crate) async fn clear_if_new(&self) {
+        if self.store.is_shared() || !self.was_empty.load(Ordering::Relaxed) {
+            return;
+        }
+        let clear = async {
+            let entries = self.store.snapshot().await?.entries;
+            let first_bytes: HashSet<Bytes> = entries.iter().map(|entry| entry.key.slice(..1)).collect();
+            self.store
+                .commit(first_bytes.into_iter().fold(Transaction::default(), Transaction::delete_prefix))
+                .await
+        };
+        if let Err(error) = clock::within(WRITE_TIMEOUT, "clearing the store", clear).await {
+            tracing::warn!(%error, "cannot undo what a failed first start has stored");
         }
     }
 
@@ -175,6 +210,18 @@ impl Replica {
         table.apply(&Vec::from_iter(&updates), &mut Batch::default())?;
         self.attached.lock().push(Arc::downgrade(&table));
         Ok(())
+    }
+
+    /// The record at `key`, as far as this replica has followed the store.
+    pub(crate) fn record(&self, key: &str) -> Option<Record> {
+        self.contents.read().records.get(key).map(|(record, _)| record.clone())
+    }
+
+    /// Gives `table` the record at `key` again, for a table that shows more than is stored.
+    pub(crate) fn reapply(&self, table: &dyn Table, key: &str) -> Result<()> {
+        let _applying = self.applying.lock();
+        let update = Update { key: key.into(), record: self.record(key) };
+        table.apply(&[&update], &mut Batch::default())
     }
 
     /// Runs `read` at a moment when every watch shows exactly the index that it is given.
@@ -202,7 +249,7 @@ impl Replica {
                 Err(error) => {
                     failures += 1;
                     freshness.mark_stale();
-                    tracing::warn!(%error, "lost the store; serving the last view");
+                    log::limited!(warn, %error, "lost the store; serving the last view");
                     tokio::time::sleep(clock::backoff(
                         Duration::from_millis(50),
                         Duration::from_secs(2),
@@ -249,7 +296,13 @@ impl Replica {
             commit.deleted = gone.map(Bytes::copy_from_slice).collect();
             let known = |key: &[u8]| Some(contents.records.get(str::from_utf8(key).ok()?)?.1);
             commit.written.retain(|entry| known(&entry.key) != Some(entry.revision));
+            // Every record that is as old as the tables must be in them, or the store's history is not theirs.
+            let is_old_record = |entry: &Entry| entry.revision <= applied && !entry.key.contains(&CHUNK_MARK);
+            if generation == contents.generation && commit.written.iter().any(is_old_record) {
+                self.note_rollback("it holds a record that had been replaced or deleted");
+            }
         }
+        self.check_not_rewound(applied, revision)?;
         self.apply(commit, generation)
     }
 

@@ -80,7 +80,7 @@ impl Servers {
         });
         if servers.are_several() {
             replica.attach(servers.roster.clone())?;
-            servers.attend().await?;
+            replica.unless_read_only(servers.attend().await)?;
             lifecycle.spawn(servers.clone().keep_attending(lifecycle.clone()));
         } else {
             let (this, mut restores) = (servers.clone(), replica.restored_at());
@@ -205,7 +205,7 @@ impl Servers {
                 ensure!(is_free(&roster.get()), Conflict, "another server is running as the node {node:?}");
                 self.lease.watch().get().map_or(Ok(()), |lease| self.enrol(writer, &named, lease))
             };
-            self.replica.write(claim).await?;
+            self.replica.unless_read_only(self.replica.write(claim).await)?;
         }
         self.own.publish(named);
         Ok(())
@@ -238,9 +238,9 @@ impl Servers {
         self.replica.probe().await?;
         let store = &self.replica.store;
         let renewal = async {
-            let Some(held) = *self.lease.watch().get() else { return store.grant_lease(LEASE).await };
+            let Some(held) = *self.lease.watch().get() else { return self.replica.grant_lease(LEASE).await };
             match store.renew_lease(held).await {
-                Err(error) if error.kind() == ErrorKind::NotFound => store.grant_lease(LEASE).await,
+                Err(error) if error.kind() == ErrorKind::NotFound => self.replica.grant_lease(LEASE).await,
                 outcome => outcome.map(|()| held),
             }
         };

@@ -192,6 +192,10 @@ impl<'a> Writer<'a> {
 }
 
 impl Changes {
+    pub(super) fn only_reads(&self) -> bool {
+        self.puts.is_empty() && self.transaction.operations.is_empty()
+    }
+
     pub(super) async fn commit(self, store: &dyn Store) -> Result<Outcome> {
         let Self { mut transaction, puts, generation } = self;
         let mut room = CHUNK_BYTES;

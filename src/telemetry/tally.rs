@@ -126,11 +126,9 @@ impl ConnectionTally {
     }
 
     /// A server that denies a connection closes it without a word, and that is all that its caller learns.
-    pub(crate) fn broke(&mut self, cause: &io::Error) {
+    pub(crate) fn broke(&mut self, kind: ErrorKind, cause: &io::Error) {
         if self.received == 0 {
-            let is_abrupt =
-                matches!(cause.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset);
-            self.fail(&Error::new(if is_abrupt { ErrorKind::Denied } else { ErrorKind::Unavailable }, cause));
+            self.fail(&Error::new(kind, cause));
         }
     }
 

@@ -24,6 +24,7 @@ use crate::{
     },
     identity::{Credential, Side, Trust, tls},
     intentions::{Policy, Refusal},
+    mesh::refusals::Standing,
     model::config::http_match::RequestHead,
     telemetry::{ConnectionTally, Observer, RequestTally},
 };
@@ -43,6 +44,7 @@ pub(super) struct Inbound {
 /// Everything that a decision reads, as one value so that its parts agree.
 pub(super) struct View {
     pub(super) phase: Phase,
+    pub(super) standing: Standing,
     trust: Arc<Trust>,
     policy: Policy,
 }
@@ -78,15 +80,19 @@ impl Inbound {
         capacity: Capacity,
     ) -> Self {
         let held = (sources.phase.clone(), trust.clone(), policy.clone(), sources.settings.clone());
-        let view = Watch::compile(&[&sources.phase, &trust, policy, &sources.settings], move || {
-            let (phase, trust, policy, settings) = &held;
-            // The `mesh` entry applies to a host's own intentions too.
-            let policy = match &*settings.get() {
-                Some(settings) => policy.get().with_normalization(settings.normalization()),
-                None => Policy::clone(&policy.get()),
-            };
-            View { phase: *phase.get(), trust: trust.get(), policy }
-        });
+        let standing = sources.standing.clone();
+        let view = Watch::compile(
+            &[&sources.phase, &sources.standing, &trust, policy, &sources.settings],
+            move || {
+                let (phase, trust, policy, settings) = &held;
+                // The `mesh` entry applies to a host's own intentions too.
+                let policy = match &*settings.get() {
+                    Some(settings) => policy.get().with_normalization(settings.normalization()),
+                    None => Policy::clone(&policy.get()),
+                };
+                View { phase: *phase.get(), standing: *standing.get(), trust: trust.get(), policy }
+            },
+        );
         let settings = sources
             .settings
             .map(|mesh| mesh.as_ref().map(|mesh| mesh.tls.incoming.clone()).unwrap_or_default());
@@ -144,6 +150,7 @@ impl View {
 
     fn vouch(&self, caller: &Caller) -> Result<()> {
         self.phase.before(Phase::Stopped)?;
+        self.standing.check_admits()?;
         caller.check_still_trusted(&self.trust)
     }
 
@@ -239,6 +246,8 @@ impl Workload {
 
     pub(crate) async fn authenticate(&self, io: Box<dyn Transport>, for_http: bool) -> Result<Authenticated> {
         let inbound = &self.0.inbound;
+        // Before the handshake, so that the caller moves on to another instance.
+        inbound.view.peek().standing.check_admits()?;
         let ([plain, http], trusted) = (Result::clone(&inbound.configs.peek())?, inbound.trust.get());
         let handshake = Box::pin(async {
             let accepting = async {

@@ -14,6 +14,7 @@ use crate::{
         admission::{self, Admission},
         error::{Error, Result, ensure, error},
         lifecycle::{Lifecycle, Owner, Phase},
+        log,
     },
     mesh::Registration,
     model::{HostPort, Instance, InstanceKey},
@@ -119,8 +120,7 @@ impl Listener {
 
     /// Opens `connection` for bytes, if the intentions allow it.
     pub(crate) fn admit(&self, connection: Authenticated) -> Option<InboundStream> {
-        let denied =
-            |error: &Error| tracing::info!(service = %self.workload.0.service, %error, "connection denied");
+        let denied = |error: &Error| log::limited!(info, service = %self.workload.0.service, %error, "connection denied");
         self.workload.admit(connection, Purpose::Bytes).inspect_err(denied).ok()
     }
 

@@ -39,7 +39,7 @@ use crate::{
     },
     identity::{Credential, PeerBundle, Trust, TrustBundle},
     intentions::Policy,
-    mesh::Mesh,
+    mesh::{Mesh, refusals::Standing},
     model::{
         Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, spiffe::Holder, target::Target,
     },
@@ -98,6 +98,7 @@ struct Inner {
 /// What both directions are compiled from.
 struct Sources {
     phase: Watch<Phase>,
+    standing: Watch<Standing>,
     roots: Watch<TrustBundle>,
     bundles: Watch<Vec<PeerBundle>>,
     settings: Watch<Option<MeshConfig>>,
@@ -162,6 +163,7 @@ impl Mesh {
         let own = id.clone();
         let sources = Sources {
             phase: lifecycle.phase().clone(),
+            standing: parts.refusals.standing_of(&parts.partition, Some(&service)),
             bundles: self.peerings().bundles().await?,
             settings: settings.map(|entry| entry.as_ref()?.as_mesh().cloned()),
             credential: Credential::maintain(
@@ -234,9 +236,21 @@ impl Workload {
         self.0.meters.flush().await;
     }
 
-    /// Whether it is running, in the cluster that it joined. The watch reports its view's age too.
-    pub(crate) fn readiness(&self) -> Watch<bool> {
-        self.0.inbound.view.combine(&self.0.belongs, |view, belongs| view.phase == Phase::Running && *belongs)
+    /// Whether it can take calls, for a readiness probe or an [`Admin`](crate::Admin) port. The watch reports the age
+    /// of its view too.
+    ///
+    /// It is false while the workload shuts down, while its certificate is not valid by the wall clock, while the
+    /// control plane refuses its token, and once the cluster has been replaced by another. An outage leaves it true.
+    pub fn readiness(&self) -> Watch<bool> {
+        let is_admitting =
+            self.0.inbound.view.map(|view| view.phase == Phase::Running && view.standing == Standing::Good);
+        let has_identity =
+            self.0.credential.combine(&self.0.belongs, |credential, belongs| credential.is_valid && *belongs);
+        is_admitting.combine(&has_identity, |is_admitting, has_identity| *is_admitting && *has_identity)
+    }
+
+    pub(crate) fn standing(&self) -> Watch<Standing> {
+        self.0.inbound.view.map(|view| view.standing)
     }
 
     /// The bound on a further port of this workload's.

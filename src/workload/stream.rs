@@ -8,15 +8,19 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use rustls::AlertDescription;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_rustls::TlsStream;
 
 use super::{Caller, Hold, transport::Transport};
 use crate::{
     base::{
         capacity::Place,
-        error::{Error, error},
+        error::{Error, ErrorKind, error},
+        log,
+        reset::Reset,
         watch::Permit,
     },
     identity::Chain,
@@ -29,10 +33,16 @@ use crate::{
 /// After this many, the caller is asked to use a new connection.
 pub(super) const TUNNELS_PER_CONNECTION: usize = 1024;
 
+/// A TLS record with the fatal alert `internal_error`. It is not encrypted, since rustls sends no alert on request,
+/// and any TLS stack fails on it either way.
+const ABORT_RECORD: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
+
 /// An accepted connection, from a caller that the intentions allow.
 ///
 /// If access is withdrawn the connection is closed at once, and reads and writes fail with an error
-/// of kind `PermissionDenied` that names the rule.
+/// of kind `PermissionDenied` that names the rule. If the caller aborts, reads fail as `ConnectionReset`.
+///
+/// Dropping it ends the stream cleanly, unless you have asked for a [`Reset`].
 pub struct InboundStream {
     pub(super) io: Guarded,
     pub(super) caller: Caller,
@@ -41,7 +51,8 @@ pub struct InboundStream {
 
 /// A connection to a server that has proved to be the service asked for.
 ///
-/// A server that denies the call closes the connection, which shows at the first read.
+/// If the server aborts, or denies the call, reads fail as `ConnectionReset`. Dropping it ends the stream cleanly,
+/// unless you have asked for a [`Reset`].
 pub struct OutboundStream {
     pub(super) io: Guarded,
     pub(super) server: Arc<Chain>,
@@ -56,6 +67,8 @@ pub(super) struct Guarded {
     /// This connection's own lock. Only a revocation ever contends for it.
     state: Arc<Mutex<State>>,
     permit: Permit,
+    resets_on_drop: bool,
+    has_written: bool,
     pub(super) hold: Option<Hold>,
     pub(super) tally: Option<ConnectionTally>,
 }
@@ -89,7 +102,11 @@ impl InboundStream {
     }
 
     fn explain(&self, error: io::Error) -> io::Error {
-        error
+        if is_cut(&error) || is_abort(&error) {
+            reset(format!("{} aborted the connection", self.caller))
+        } else {
+            error
+        }
     }
 }
 
@@ -99,25 +116,46 @@ impl OutboundStream {
         &self.server.id
     }
 
-    /// A server that denies a call says nothing, and TLS reports only that its goodbye is missing.
-    fn explain(&mut self, mut error: io::Error) -> io::Error {
-        if let kind @ (io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) = error.kind() {
-            let server = self
-                .server_id()
-                .service()
-                .map_or_else(|| self.server_id().to_string(), |name| name.to_string());
-            let text = format!("{server} closed the connection abruptly; its intentions may deny the call");
-            error = io::Error::new(kind, text);
+    fn explain(&mut self, error: io::Error) -> io::Error {
+        let id = self.server_id();
+        let server = id.service().map_or_else(|| id.to_string(), |name| name.to_string());
+        // A server that denies a call says nothing, and TLS reports only that its `close_notify` is missing.
+        let may_be_denied = is_cut(&error);
+        let error = if may_be_denied {
+            reset(format!("{server} closed the connection abruptly; its intentions may deny the call"))
+        } else if is_abort(&error) {
+            reset(format!("{server} aborted the connection"))
+        } else {
+            error
+        };
+        if let Some(tally) = &mut self.io.tally {
+            tally.broke(if may_be_denied { ErrorKind::Denied } else { ErrorKind::Unavailable }, &error);
         }
-        self.io.tally.iter_mut().for_each(|tally| tally.broke(&error));
         error
     }
+}
+
+/// Whether the connection has ended without TLS's `close_notify`.
+fn is_cut(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
+}
+
+/// Whether the other end has sent [`ABORT_RECORD`].
+fn is_abort(error: &io::Error) -> bool {
+    matches!(
+        error.get_ref().and_then(|inner| inner.downcast_ref()),
+        Some(rustls::Error::DecryptError | rustls::Error::AlertReceived(AlertDescription::InternalError))
+    )
+}
+
+fn reset(text: String) -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionReset, text)
 }
 
 impl State {
     fn close(&mut self, reason: &Error) {
         if self.tls.is_ok() {
-            tracing::info!(%reason, "closing a connection");
+            log::limited!(info, %reason, "closing a connection");
             self.tls = Err(reason.clone());
             [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
         }
@@ -128,7 +166,14 @@ impl Guarded {
     pub(super) fn new(tls: Box<Tls>, permit: Permit) -> Self {
         let state =
             Arc::new(Mutex::new(State { tls: Ok(tls), reader: None, writer: None, tunnels: Vec::new() }));
-        let this = Self { state, permit: permit.clone(), hold: None, tally: None };
+        let this = Self {
+            state,
+            permit: permit.clone(),
+            resets_on_drop: false,
+            has_written: false,
+            hold: None,
+            tally: None,
+        };
         this.closer().close_on_revocation(&permit);
         this
     }
@@ -151,6 +196,7 @@ impl Guarded {
     fn poll_write(&mut self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         let written =
             ready!(self.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_write_vectored(cx, bufs)))?;
+        self.has_written |= written > 0;
         self.tally.iter_mut().for_each(|tally| tally.wrote(written));
         Poll::Ready(Ok(written))
     }
@@ -170,18 +216,24 @@ impl Guarded {
     }
 }
 
-/// Like a dropped socket, a dropped stream reads as a clean end, if that can be said without waiting.
+/// Like a dropped socket, a dropped stream reads as a clean end, if that can be said without waiting. A reset is
+/// the absence of `close_notify`.
 impl Drop for Guarded {
     fn drop(&mut self) {
-        if let Ok(tls) = &mut self.state.lock().tls
-            && !std::thread::panicking()
-        {
-            let mut shutdown = std::future::poll_fn(|cx| Pin::new(&mut **tls).poll_shutdown(cx));
-            // Unconstrained, or a task that has used up its turn would be told to wait.
-            _ = std::pin::pin!(tokio::task::unconstrained(&mut shutdown))
-                .poll(&mut Context::from_waker(Waker::noop()));
+        let Ok(tls) = &mut self.state.lock().tls else { return };
+        if !self.resets_on_drop && !std::thread::panicking() {
+            try_without_waiting(tls.shutdown());
+        } else if !self.has_written {
+            // A caller takes a connection that is cut before its first byte for a denial, so say that this is none.
+            // After other bytes the alert could make the other end discard them.
+            try_without_waiting(tls.get_mut().0.write_all(&ABORT_RECORD));
         }
     }
+}
+
+fn try_without_waiting(operation: impl Future) {
+    // Unconstrained, or a task that has used up its turn would be told to wait.
+    _ = tokio::task::unconstrained(operation).now_or_never();
 }
 
 impl Closer {
@@ -247,6 +299,12 @@ macro_rules! stream {
             fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
                 self.io.tally.iter_mut().for_each(ConnectionTally::finished_writing);
                 self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_shutdown(cx))
+            }
+        }
+
+        impl Reset for $name {
+            fn set_reset_on_drop(&mut self, reset: bool) {
+                self.io.resets_on_drop = reset;
             }
         }
 

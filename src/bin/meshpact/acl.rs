@@ -1,6 +1,9 @@
 //! `meshpact acl`. The doc comments on its arguments are its help.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::{
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
 
 use clap::{Args, Subcommand};
 use meshpact::{
@@ -31,8 +34,14 @@ pub enum Command {
     /// Secrets, and what their bearers may do
     #[command(subcommand)]
     Token(TokenCommand),
-    /// Set the token of DNS queries, and of requests that show none
+    /// Set the token of requests that show none, at this one server or agent
     DefaultToken {
+        /// The file with its secret. An empty one unsets it
+        #[arg(value_name = "TOKEN_FILE")]
+        file: PathBuf,
+    },
+    /// Set the token of DNS queries, at this one server or agent. Without one, DNS uses the default token
+    DnsToken {
         /// The file with its secret. An empty one unsets it
         #[arg(value_name = "TOKEN_FILE")]
         file: PathBuf,
@@ -146,13 +155,10 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
             print_new(&token?, &format)
         }
         Command::DefaultToken { file } => {
-            let secret = read_text(&file, MAX_FILE_BYTES)?;
-            acl.set_default_token(secret.trim().trim_matches('"')).await?;
-            output::line(if secret.trim().is_empty() {
-                "unset the default token"
-            } else {
-                "set the default token"
-            })
+            set_node_token("default", &file, async |secret| acl.set_default_token(secret).await).await
+        }
+        Command::DnsToken { file } => {
+            set_node_token("DNS", &file, async |secret| acl.set_dns_token(secret).await).await
         }
         Command::Policy(PolicyCommand::Write { name, file, description }) => {
             let mut policy: Policy = or_new(acl.read(&name).await)?;
@@ -186,7 +192,10 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
             let token = acl.write(&grants.given_to(acl.read(full_id(&id)).await?)).await?;
             output::line(format_args!("updated the token {}", token.accessor_id))
         }
-        Command::Token(TokenCommand::Own { .. }) => output::json(&acl.own_token().await?),
+        Command::Token(TokenCommand::Own { .. }) => {
+            output::make_private();
+            output::json(&acl.own_token().await?)
+        }
         Command::Policy(PolicyCommand::Common(command)) => {
             let row = |it: Policy| [it.name, it.id, it.description];
             common(&acl, command, ["NAME", "ID", "DESCRIPTION"], row).await
@@ -197,6 +206,9 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
             common(&acl, command, ["NAME", "POLICIES", "SERVICES", "DESCRIPTION"], row).await
         }
         Command::Token(TokenCommand::Common(command)) => {
+            if matches!(command, Common::Read { .. }) {
+                output::make_private();
+            }
             let row = |it: Token| {
                 let left = it.expires_at().and_then(|end| end.duration_since(SystemTime::now()).ok());
                 [
@@ -217,6 +229,14 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
             .await
         }
     }
+}
+
+async fn set_node_token(kind: &str, file: &Path, set: impl AsyncFnOnce(&str) -> Result<()>) -> Result<()> {
+    let text = read_text(file, MAX_FILE_BYTES)?;
+    let secret = text.trim().trim_matches('"');
+    set(secret).await?;
+    let verb = if secret.is_empty() { "unset" } else { "set" };
+    output::line(format_args!("{verb} the {kind} token of this node"))
 }
 
 async fn common<T: Record, const N: usize>(
@@ -257,6 +277,7 @@ impl TokenGrants {
 
 /// The secret alone goes to standard output, so that `>` makes a token file.
 fn print_new(token: &Token, format: &Format) -> Result<()> {
+    output::make_private();
     if format.json {
         return output::json(token);
     }

@@ -95,7 +95,7 @@ pub struct Server {
     /// Deny every request that its token does not allow. `acl bootstrap` makes the first token
     #[arg(long)]
     pub acl: bool,
-    /// Let everyone do everything, although the cluster has ACLs
+    /// Let every local user do everything and read every key, even if the cluster has ACLs
     #[arg(long, conflicts_with = "acl")]
     pub insecure_without_acl: bool,
     /// Allow one more `acl bootstrap`, given the index that a refused one names
@@ -105,7 +105,7 @@ pub struct Server {
     #[arg(long, value_name = "POLICY")]
     pub default_intention_policy: Option<Policy>,
     /// A file or directory of config entries and service definitions to start with. Those that exist
-    /// already are left as they are
+    /// already are left as they are, and an entry that has been removed stays removed
     #[arg(long, value_name = "PATH")]
     pub config: Vec<PathBuf>,
     #[command(flatten)]
@@ -136,6 +136,9 @@ pub struct Etcd {
     /// A file with that user's password
     #[arg(long, value_name = "FILE", requires = "etcd_user")]
     pub etcd_password_file: Option<PathBuf>,
+    /// Leave the compaction of etcd's history to etcd or its operator. Without any, etcd fills up
+    #[arg(long, requires = "etcd")]
+    pub etcd_no_compaction: bool,
 }
 
 #[derive(Args)]
@@ -161,7 +164,8 @@ pub struct Front {
     /// Where to serve DNS, over UDP and TCP [default: 127.0.0.1:8600, if that is free]
     #[arg(long, value_name = "ADDRESS")]
     pub dns_addr: Option<String>,
-    /// The name or IP address by which others reach this machine
+    /// The name or IP address by which others reach this machine [default: the one that a server listens on, or
+    /// that an agent reaches the servers from]
     #[arg(long, value_name = "HOST")]
     pub advertise: Option<String>,
     /// Serve the API over HTTPS with this PEM certificate
@@ -176,7 +180,8 @@ pub struct Front {
     /// A further name by which clients call the API
     #[arg(long, value_name = "HOST")]
     pub allow_host: Vec<String>,
-    /// Serve the API beyond loopback without ACLs or client certificates, giving the cluster to anyone who can reach it
+    /// Serve the API beyond loopback without TLS, or without ACLs or client certificates, exposing the cluster to
+    /// anyone on the network
     #[arg(long)]
     pub insecure_allow_remote: bool,
     #[command(flatten)]

@@ -23,6 +23,33 @@ pub fn bytes(bytes: &[u8]) -> Result<()> {
     }
 }
 
+/// Call this before printing a secret. If standard output is a file that other users can read, as `>` usually
+/// makes it, they no longer can.
+pub fn make_private() {
+    #[cfg(unix)]
+    {
+        use std::{
+            fs::File,
+            os::{fd::AsFd, unix::fs::PermissionsExt},
+        };
+
+        let restrict = || {
+            let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+            let metadata = file.metadata()?;
+            let mode = metadata.permissions().mode();
+            if metadata.is_file() && mode & 0o077 != 0 {
+                file.set_permissions(PermissionsExt::from_mode(mode & 0o700))?;
+            }
+            io::Result::Ok(())
+        };
+        if let Err(cause) = restrict() {
+            note(format_args!(
+                "warning: other users may be able to read the file that gets this secret: {cause}"
+            ));
+        }
+    }
+}
+
 /// For people only, so that standard output stays what a script expects.
 pub fn note(text: impl Display) {
     _ = writeln!(io::stderr(), "{text}");

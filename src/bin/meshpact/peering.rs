@@ -20,6 +20,7 @@ pub async fn run(command: args::Peering, client: &Client) -> Result<()> {
             let mut request =
                 external_address.iter().fold(TokenRequest::new(&name), TokenRequest::external_address);
             request.expires_in = expires_in.map(Into::into);
+            output::make_private();
             output::line(client.connect().await?.peerings().generate_token(request).await?.expose())
         }
         args::Peering::Establish { name, file } => {

@@ -69,7 +69,7 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
         Ok(server) => server,
         Err(error) => {
             // It may be the leader already.
-            cluster.shutdown(DRAIN_TIMEOUT).await;
+            cluster.abort_start(DRAIN_TIMEOUT).await;
             return Err(error);
         }
     };
@@ -118,6 +118,9 @@ fn with_front(mut server: ServerBuilder, args: &args::Front) -> ServerBuilder {
 fn etcd(endpoints: &str, args: &args::Etcd) -> EtcdBuilder {
     let mut etcd =
         args.etcd_prefix.iter().fold(EtcdStore::builder(endpoints), |etcd, prefix| etcd.prefix(prefix));
+    if args.etcd_no_compaction {
+        etcd = etcd.without_compaction();
+    }
     etcd = args.etcd_ca_file.iter().fold(etcd, EtcdBuilder::ca_file);
     let pair = args.etcd_cert.iter().zip(&args.etcd_key);
     etcd = pair.fold(etcd, |etcd, (certificate, key)| etcd.client_certificate(certificate, key));

@@ -51,7 +51,10 @@ async fn save(file: &Path, stale: bool, client: &Client) -> Result<String> {
     let archive = if stale { snapshots.allow_stale() } else { snapshots }.save().await?;
     match is_piped {
         // Unlike text, half of it is of no use to the reader.
-        true => io::stdout().write_all(archive.as_bytes()).and_then(|()| io::stdout().flush()),
+        true => {
+            crate::output::make_private();
+            io::stdout().write_all(archive.as_bytes()).and_then(|()| io::stdout().flush())
+        }
         false => replace(file, archive.as_bytes()),
     }
     .map_err(|cause| Error::new(ErrorKind::Internal, format_args!("{}: {cause}", file.display())))?;

@@ -11,6 +11,19 @@ use crate::{
     model::{as_text, is_default},
 };
 
+/// The methods that a criterion may name.
+pub(crate) static KNOWN_METHODS: [Method; 9] = [
+    Method::GET,
+    Method::HEAD,
+    Method::POST,
+    Method::PUT,
+    Method::PATCH,
+    Method::DELETE,
+    Method::CONNECT,
+    Method::OPTIONS,
+    Method::TRACE,
+];
+
 /// What criteria see of a request.
 #[derive(Clone, Copy)]
 pub(crate) struct RequestHead<'a> {
@@ -23,15 +36,15 @@ pub(crate) struct RequestHead<'a> {
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct HttpMatch {
     #[serde(skip_serializing_if = "is_default")]
-    path_exact: Option<String>,
+    pub(crate) path_exact: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    path_prefix: Option<String>,
+    pub(crate) path_prefix: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     path_regex: Option<WholeRegex>,
     #[serde(skip_serializing_if = "is_default")]
     methods: Vec<KnownMethod>,
     #[serde(skip_serializing_if = "is_default")]
-    header: Vec<HeaderMatch>,
+    pub(crate) header: Vec<HeaderMatch>,
     /// For routes only.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) query_param: Vec<QueryMatch>,
@@ -53,7 +66,7 @@ pub(super) struct QueryMatch {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct HeaderMatch {
+pub(crate) struct HeaderMatch {
     name: FieldName,
     #[serde(default, skip_serializing_if = "is_default")]
     present: bool,
@@ -68,20 +81,52 @@ struct HeaderMatch {
     #[serde(default, skip_serializing_if = "is_default")]
     regex: Option<WholeRegex>,
     #[serde(default, skip_serializing_if = "is_default")]
-    invert: bool,
+    pub(crate) invert: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     ignore_case: bool,
 }
 
 impl HttpMatch {
-    /// Whether every criterion holds, with the request's path read as `path`.
-    pub(crate) fn matches(&self, request: RequestHead<'_>, path: &str) -> bool {
+    /// Whether every criterion holds for the request as it is spelt. This picks a route; intentions are stricter.
+    pub(crate) fn matches(&self, request: RequestHead<'_>) -> bool {
+        let path = request.uri.path();
         self.path_exact.as_ref().is_none_or(|exact| path == exact)
             && self.path_prefix.as_ref().is_none_or(|prefix| path.starts_with(prefix))
             && self.path_regex.as_ref().is_none_or(|regex| regex.compiled.is_match(path.as_bytes()))
             && (self.methods.is_empty() || self.methods.iter().any(|method| method.0 == request.method))
             && self.header.iter().all(|header| header.matches(request))
             && self.query_param.iter().all(|parameter| parameter.matches(request.uri))
+    }
+
+    pub(crate) fn path_regex(&self) -> Option<&Regex> {
+        self.path_regex.as_ref().map(|regex| &regex.compiled)
+    }
+
+    pub(crate) fn methods(&self) -> impl Iterator<Item = &Method> {
+        self.methods.iter().map(|method| &method.0)
+    }
+
+    /// Refuses a `PathExact` or `PathPrefix` that no normalised request has. A deny of one would protect nothing.
+    pub(crate) fn check_path_can_match(&self) -> Result<()> {
+        let Some(path) = self.matched_prefix() else { return Ok(()) };
+        let field = if self.path_exact.is_some() { "PathExact" } else { "PathPrefix" };
+        ensure!(
+            !path.contains(['?', '#']),
+            Invalid.at(field),
+            "{} would never match, because a path ends at ? or #; write them as %3F and %23 if they are part of it",
+            Quoted(path)
+        );
+        let unescaped = path.to_ascii_uppercase().replace("%2E", ".");
+        // The last segment of a prefix can go on, as `/.` does in `/.git`.
+        let mut whole_segments = unescaped.rsplit('/').skip(usize::from(self.path_exact.is_none()));
+        let has_dots = whole_segments.any(|segment| segment == "." || segment == "..");
+        ensure!(
+            !has_dots && !path.contains('\\'),
+            Invalid.at(field),
+            "{} would never match, because normalisation removes \\ and the segments . and ..; write the path that it leads to",
+            Quoted(path)
+        );
+        Ok(())
     }
 
     /// The start of every path that it matches, if it is about paths by their text.
@@ -148,18 +193,26 @@ impl QueryMatch {
 }
 
 impl HeaderMatch {
-    fn matches(&self, request: RequestHead<'_>) -> bool {
-        match joined_value(request, &self.name.parsed) {
-            Some(value) => self.accepts(&value) != self.invert,
+    pub(crate) fn name(&self) -> &HeaderName {
+        &self.name.parsed
+    }
+
+    pub(crate) fn matches(&self, request: RequestHead<'_>) -> bool {
+        match request.joined_header(self.name()) {
+            Some(value) => self.matches_value(&value),
             // An absent header fails every other matcher, inverted or not.
             None => self.present && self.invert,
         }
     }
 
-    fn accepts(&self, value: &[u8]) -> bool {
-        let same = |part: &[u8], wanted: &String| match self.ignore_case {
-            true => part.eq_ignore_ascii_case(wanted.as_bytes()),
-            false => part == wanted.as_bytes(),
+    pub(crate) fn matches_value(&self, value: &[u8]) -> bool {
+        self.accepts(value, self.ignore_case) != self.invert
+    }
+
+    /// Whether `value` meets the criterion before `Invert` is applied.
+    pub(crate) fn accepts(&self, value: &[u8], ignore_case: bool) -> bool {
+        let same = |part: &[u8], wanted: &String| {
+            if ignore_case { part.eq_ignore_ascii_case(wanted.as_bytes()) } else { part == wanted.as_bytes() }
         };
         if let Some(exact) = &self.exact {
             same(value, exact)
@@ -187,19 +240,21 @@ impl HeaderMatch {
     }
 }
 
-/// Repeated headers are matched once, joined with commas.
-fn joined_value<'a>(request: RequestHead<'a>, name: &HeaderName) -> Option<Cow<'a, [u8]>> {
-    // HTTP/2 carries the host in the URI, and a rule must not depend on the version.
-    if let Some(authority) = request.uri.authority().filter(|_| name == HOST) {
-        return Some(authority.as_str().as_bytes().into());
+impl<'a> RequestHead<'a> {
+    /// The values of the header `name`, joined with commas.
+    pub(crate) fn joined_header(self, name: &HeaderName) -> Option<Cow<'a, [u8]>> {
+        // HTTP/2 carries the host in the URI, and a rule must not depend on the version.
+        if let Some(authority) = self.uri.authority().filter(|_| name == HOST) {
+            return Some(authority.as_str().as_bytes().into());
+        }
+        let mut values = self.headers.get_all(name).into_iter();
+        let mut joined = Cow::Borrowed(values.next()?.as_bytes());
+        for value in values {
+            joined.to_mut().push(b',');
+            joined.to_mut().extend_from_slice(value.as_bytes());
+        }
+        Some(joined)
     }
-    let mut values = request.headers.get_all(name).into_iter();
-    let mut joined = Cow::Borrowed(values.next()?.as_bytes());
-    for value in values {
-        joined.to_mut().push(b',');
-        joined.to_mut().extend_from_slice(value.as_bytes());
-    }
-    Some(joined)
 }
 
 pub(super) fn count<const N: usize>(flags: [bool; N]) -> usize {
@@ -254,13 +309,11 @@ impl FromStr for KnownMethod {
     type Err = Error;
 
     fn from_str(written: &str) -> Result<Self> {
-        const KNOWN: [&str; 9] =
-            ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "CONNECT", "OPTIONS", "TRACE"];
-        let known = KNOWN.iter().find(|known| known.eq_ignore_ascii_case(written));
-        let method = known.and_then(|known| known.parse().ok());
-        method
-            .map(Self)
-            .ok_or_else(|| error!(Invalid, "{} is not one of {}", Quoted(written), KNOWN.join(", ")))
+        let method = KNOWN_METHODS.iter().find(|known| known.as_str().eq_ignore_ascii_case(written));
+        method.cloned().map(Self).ok_or_else(|| {
+            let known = KNOWN_METHODS.each_ref().map(Method::as_str);
+            error!(Invalid, "{} is not one of {}", Quoted(written), known.join(", "))
+        })
     }
 }
 

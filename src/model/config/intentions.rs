@@ -102,6 +102,24 @@ impl ServiceIntentions {
         self.sources.iter().any(|source| !source.permissions.is_empty())
     }
 
+    /// Refuses the permissions that could never match, other than those which the `stored` entry has already.
+    /// An entry that holds one must stay open to changes, such as a new deny.
+    pub(crate) fn check_new_permissions(&self, stored: Option<&Self>) -> Result<()> {
+        let is_stored = |permission| {
+            stored.is_some_and(|stored| stored.sources.iter().any(|it| it.permissions.contains(permission)))
+        };
+        for source in &self.sources {
+            let checked = each("Permissions", &source.permissions, |permission| {
+                match permission.http.check_path_can_match() {
+                    Err(_) if is_stored(permission) => Ok(()),
+                    outcome => outcome.at("HTTP"),
+                }
+            });
+            checked.context(format_args!("the source {}", source.name))?;
+        }
+        Ok(())
+    }
+
     /// What is valid, but is unlikely to do what its writer meant.
     pub(super) fn warnings(&self) -> Vec<String> {
         let permissions = self.sources.iter().flat_map(|source| &source.permissions);

@@ -2,6 +2,8 @@
 
 pub(crate) mod defaults;
 pub(crate) mod exports;
+#[cfg(feature = "server")]
+mod guest;
 pub(crate) mod headers;
 pub(crate) mod http_match;
 pub(crate) mod intentions;

@@ -92,6 +92,23 @@ impl GatewayNetworks {
         listed.chain(aliases.map(|range| range.addr())).collect()
     }
 
+    /// The ranges of the trusted networks, without their names and their peers.
+    #[cfg(feature = "server")]
+    pub(super) fn only_trusted(&self) -> Self {
+        let trusted = self.networks.iter().filter(|network| network.trusted).enumerate();
+        let networks = trusted.filter_map(|(index, network)| {
+            let name = format!("trusted-{index}").parse().ok()?;
+            Some(Network {
+                name,
+                cidrs: network.cidrs.clone(),
+                trusted: true,
+                peers: Vec::new(),
+                gateways: 0,
+            })
+        });
+        Self { metadata: self.metadata.clone(), networks: networks.collect() }
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         ensure!(!self.networks.is_empty(), Invalid.at("Networks"), "at least one is required");
         let total: usize = self.networks.iter().map(|network| network.cidrs.len()).sum();

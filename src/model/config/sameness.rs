@@ -42,6 +42,14 @@ impl SamenessGroup {
         local.into_iter().chain(listed)
     }
 
+    /// The group without its peers, and without the partitions that are not among `kept`.
+    #[cfg(feature = "server")]
+    pub(super) fn only_partitions(&self, kept: &[&Partition]) -> Self {
+        let is_kept =
+            |member: &&Member| member.partition.as_ref().is_some_and(|partition| kept.contains(&partition));
+        Self { members: self.members.iter().filter(is_kept).cloned().collect(), ..self.clone() }
+    }
+
     pub(super) fn warning(&self, home: &Partition) -> Option<String> {
         let has_local = self.members(home).any(|member| member.peer.is_none() && member.partition == *home);
         (self.default_for_failover && !has_local).then(|| {

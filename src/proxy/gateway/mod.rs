@@ -78,7 +78,7 @@ impl Gateway {
         self.address
     }
 
-    /// Whether it is accepting, for an [`Admin`](crate::Admin) port.
+    /// Whether it is accepting, with a valid certificate and a token that the control plane takes, for an [`Admin`](crate::Admin) port.
     pub fn readiness(&self) -> Watch<bool> {
         self.ready.clone()
     }
@@ -120,9 +120,10 @@ impl GatewayBuilder {
         let networks = ConfigKey::only(ConfigKind::GatewayNetworks, &mesh.parts.partition)?;
         let networks = mesh.parts.config.entry(networks).await?;
         let routes = Routes::new(&mesh, lifecycle.phase(), &networks).await?;
-        let ready = routes.readiness();
+
         let meters = mesh.parts.meters(&lifecycle);
         let switchboard = Switchboard::new(&mesh, routes, &meters, &lifecycle).await?;
+        let ready = switchboard.readiness();
         let metrics = switchboard.metrics(&mesh);
         lifecycle.spawn(switchboard.clone().serve(listener, true));
         let mut listeners = Listeners {

@@ -17,7 +17,7 @@ use crate::{
     config::Lookup,
     exports::ExportSet,
     identity::PeerBundle,
-    mesh::Mesh,
+    mesh::{Mesh, refusals::Standing},
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Datacenter, Partition, PeerName, Protocol, Scope, ServiceKey,
         TrustDomain,
@@ -83,6 +83,7 @@ struct Place {
 struct View {
     place: Place,
     phase: Phase,
+    standing: Standing,
     exports: Arc<ExportSet>,
     peers: Arc<Vec<PeerBundle>>,
     networks: Arc<Option<ConfigEntry>>,
@@ -115,30 +116,32 @@ impl Routes {
         };
         let (home, lists) = (partition.clone(), mesh.peerings().list().await?.map(|all| imported_names(all)));
         let imports = lists.map(move |lists| import_keys(&home, lists));
+        let standing = mesh.parts.refusals.standing_of(&partition, None);
         let services = exports.combine(&mesh.catalog().services().await?, move |exports, registered| {
             by_folded_name(exports, &partition, registered)
         });
         let held = (phase.clone(), exports.clone(), peers.clone(), networks.clone());
         let more = (streams.clone(), imports.clone(), services.clone());
-        let view =
-            Watch::compile(&[phase, &exports, &peers, networks, &streams, &imports, &services], move || {
-                View {
-                    place: place.clone(),
-                    phase: *held.0.get(),
-                    exports: held.1.get(),
-                    peers: held.2.get(),
-                    networks: held.3.get(),
-                    streams: more.0.get(),
-                    imports: more.1.get(),
-                    services: more.2.get(),
-                }
-            });
+        let view = Watch::compile(
+            &[phase, &exports, &peers, networks, &streams, &imports, &services, &standing.clone()],
+            move || View {
+                place: place.clone(),
+                phase: *held.0.get(),
+                standing: *standing.get(),
+                exports: held.1.get(),
+                peers: held.2.get(),
+                networks: held.3.get(),
+                streams: more.0.get(),
+                imports: more.1.get(),
+                services: more.2.get(),
+            },
+        );
         Ok(Self { view, siblings })
     }
 
     /// It reports the age of the routes too.
     pub(super) fn readiness(&self) -> Watch<bool> {
-        self.view.map(|view| view.phase == Phase::Running)
+        self.view.map(|view| view.phase == Phase::Running && view.standing == Standing::Good)
     }
 
     /// Never returns. Has `arrivals` forget each service once it is unexported.
@@ -232,6 +235,7 @@ impl View {
 
     fn allows(&self, passage: &Passage, door: Door) -> Result<()> {
         self.phase.before(Phase::Stopped)?;
+        self.standing.check_admits()?;
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
         let is_open =
             door.is_main || networks.is_some_and(|networks| networks.containing(door.address).is_some());

@@ -25,8 +25,9 @@ use crate::{
         error::{ErrorKind, Result, ensure, error},
         lifecycle::{Lifecycle, Phase},
         limits::Limits,
+        log,
         rewound::Rewound,
-        watch::Permit,
+        watch::{Permit, Watch},
     },
     mesh::Mesh,
     model::{Partition, PeerName, Scope, ServiceKey, target::Target},
@@ -108,6 +109,11 @@ impl Switchboard {
         Ok(this)
     }
 
+    pub(super) fn readiness(&self) -> Watch<bool> {
+        let identity = self.workload.as_ref().map_or_else(|_| Watch::fixed(true), Workload::readiness);
+        self.routes.readiness().combine(&identity, |routes, identity| *routes && *identity)
+    }
+
     pub(super) fn metrics(&self, mesh: &Mesh) -> Metrics {
         let without_identity = |_| self.meters.beside(Metrics::new(|_| {}), mesh.datacenter());
         self.workload.as_ref().map_or_else(without_identity, Workload::metrics)
@@ -160,13 +166,13 @@ impl Switchboard {
             return Box::pin(self.terminate((caller, hello), service, consumer, clearance.permit)).await;
         }
         let flight = self.in_flight.enter(&hello);
-        let flight = flight.inspect_err(|error| tracing::info!(%error, "the gateway has cut a loop"))?;
+        let flight = flight.inspect_err(|error| log::limited!(info, %error, "the gateway has cut a loop"))?;
         let place = self.capacity.take()?;
         let dialed = Box::pin(self.dial(&clearance.passage)).await;
         let mut tally = self.connection_through(&clearance.passage);
         tally.iter_mut().for_each(|tally| tally.read(hello.len()));
         let (mut next, load) = dialed.inspect_err(|error| {
-            tracing::info!(%error, "the gateway cannot pass a call on");
+            log::limited!(info, %error, "the gateway cannot pass a call on");
             tally.iter_mut().for_each(|tally| tally.fail(error));
         })?;
         // It fits in a new socket's buffer, so this does not wait.
@@ -267,7 +273,7 @@ impl Relayed {
         };
         tokio::select! {
             biased;
-            reason = lapsed => tracing::info!(%reason, "the gateway is closing a connection"),
+            reason = lapsed => log::limited!(info, %reason, "the gateway is closing a connection"),
             _ = relay(Tapped(self.caller, &tap, self.tally), self.next, limits) => {}
             () = drained => {}
         }

@@ -13,7 +13,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::telemetry::ConnectionTally;
+use crate::{base::reset::Reset, telemetry::ConnectionTally};
 
 const SILENCE: Duration = Duration::from_millis(500);
 
@@ -65,5 +65,11 @@ impl AsyncWrite for Tapped<'_> {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.1.answered.store(true, Relaxed);
         Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}
+
+impl Reset for Tapped<'_> {
+    fn set_reset_on_drop(&mut self, reset: bool) {
+        self.0.set_reset_on_drop(reset);
     }
 }

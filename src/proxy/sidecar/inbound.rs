@@ -6,6 +6,8 @@ use super::Plan;
 use crate::{
     base::{
         error::{Result, error},
+        log,
+        reset::Reset,
         watch::Watch,
     },
     config::{Lookup, Rulebook},
@@ -100,6 +102,7 @@ impl Inbound {
     fn relay(&self, mut stream: InboundStream) {
         let (workload, settings, dialer) =
             (self.forwarder.workload.clone(), self.settings.get(), self.dialer.clone());
+        stream.set_reset_on_drop(true);
         self.forwarder.workload.lifecycle().spawn(async move {
             let timeout = settings.connect_timeout.unwrap_or(workload.limits().connect_timeout);
             let dialed = match &settings.address {
@@ -109,7 +112,7 @@ impl Inbound {
             match dialed {
                 Ok(mut local) => _ = relay(&mut stream, &mut local, workload.limits()).await,
                 Err(error) => {
-                    tracing::warn!(%error, "the local service is not answering");
+                    log::limited!(warn, %error, "the local service is not answering");
                     stream.fail(&error);
                 }
             }

@@ -16,7 +16,7 @@ use crate::{
         lifecycle::{Lifecycle, Owner, Phase},
         watch::{Publisher, Watch},
     },
-    mesh::Mesh,
+    mesh::{Mesh, refusals::Standing},
     model::{HostPort, Instance, Node, Protocol, Service, ServiceKey, target::Target},
     telemetry::Metrics,
     workload::Workload,
@@ -77,6 +77,7 @@ enum Port {
 struct Listeners {
     workload: Workload,
     plan: Publisher<Plan>,
+    standing: Watch<Standing>,
     inbound: Inbound,
     callers: Lifecycle,
     open: HashMap<(HostPort, bool), JoinSet<()>>,
@@ -97,6 +98,7 @@ impl Sidecar {
         let mut listeners = Listeners {
             workload: workload.clone(),
             plan,
+            standing: workload.standing(),
             inbound,
             callers: callers.clone(),
             open: HashMap::new(),
@@ -114,7 +116,7 @@ impl Sidecar {
         Ok(Self { workload, ready, callers, _held: (follower, owner) })
     }
 
-    /// Whether every port is open and it is not draining, for an [`Admin`](crate::Admin) port.
+    /// Whether every port is open and its workload is [ready](Workload::readiness), for an [`Admin`](crate::Admin) port.
     pub fn readiness(&self) -> Watch<bool> {
         self.ready.clone()
     }
@@ -164,6 +166,7 @@ impl Listeners {
                         tracing::warn!(%error, "going on with the earlier registration");
                     }
                 }
+                _ = self.standing.changed() => {}
                 () = tokio::time::sleep(RETRY), if !complete => {}
             }
             complete = self
@@ -171,7 +174,7 @@ impl Listeners {
                 .await
                 .inspect_err(|error| tracing::warn!(%error, "a port is not open"))
                 .is_ok();
-            bound.publish(complete);
+            bound.publish(complete && self.open.keys().any(|(_, is_inbound)| *is_inbound));
         }
     }
 
@@ -190,8 +193,10 @@ impl Listeners {
     /// Opens what it can, and reports one of the ports that it cannot.
     async fn reconcile(&mut self) -> Result<()> {
         let plan = self.plan.watch().get();
-        let wanted: Vec<_> =
-            plan.ports.iter().map(|(address, port)| (address.clone(), *port == Port::Inbound)).collect();
+        // A sidecar that admits nobody closes its mesh port, which fails its TCP check and sends callers elsewhere.
+        let admits = self.standing.get().check_admits().is_ok();
+        let ports = plan.ports.iter().map(|(address, port)| (address.clone(), *port == Port::Inbound));
+        let wanted: Vec<_> = ports.filter(|(_, is_inbound)| admits || !is_inbound).collect();
         // Closed first and waited for, because a new listener may want the same port.
         for (_, mut task) in self.open.extract_if(|key, _| !wanted.contains(key)).collect::<Vec<_>>() {
             task.shutdown().await;

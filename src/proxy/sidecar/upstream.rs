@@ -8,6 +8,8 @@ use crate::{
         admission,
         error::Result,
         lifecycle::{Lifecycle, Phase},
+        log,
+        reset::Reset,
         watch::Watch,
     },
     model::{HostPort, target::Target},
@@ -33,6 +35,8 @@ pub(super) async fn serve(
     let capacity = workload.capacity("upstream");
     loop {
         let (mut client, _) = admission::accept(&socket).await;
+        // A connection that is not served must not read as an empty answer.
+        client.set_reset_on_drop(true);
         let Ok(place) = capacity.take() else { continue };
         let Some(Port::Upstream(target)) = plan.peek().ports.get(&address).cloned() else { continue };
         let (caller, callers) = (workload.clone(), callers.clone());
@@ -40,6 +44,7 @@ pub(super) async fn serve(
             // Tasks of their own follow, which hold only what an open connection needs.
             match open(&caller, target).await {
                 Ok(Way::Requests(forwarder)) => {
+                    client.set_reset_on_drop(false);
                     let (closing, busy) = (callers.reached(Phase::Draining), callers.busy());
                     callers.spawn(async move {
                         _ = serve_plain(client, forwarder, Box::pin(closing), caller.limits()).await;
@@ -50,7 +55,7 @@ pub(super) async fn serve(
                     _ = relay(&mut client, &mut stream, caller.limits()).await;
                     drop(place);
                 }),
-                Err(error) => tracing::warn!(%error, "an upstream cannot be reached"),
+                Err(error) => log::limited!(warn, %error, "an upstream cannot be reached"),
             }
         });
     }

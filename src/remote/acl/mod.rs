@@ -36,13 +36,16 @@ impl AclHandle {
         self.0.api.0.client.read(&Call::get("/v1/acl/token/self")).await?.read()
     }
 
-    /// Sets the token of DNS queries, and of requests that show none. An empty secret unsets it.
+    /// Sets the token of requests that show none, at the one server or agent that answers. It is used for DNS too,
+    /// unless that has [its own](Self::set_dns_token). An empty secret unsets it.
     pub async fn set_default_token(&self, secret: &str) -> Result<()> {
-        self.0
-            .api
-            .write(Call::put("/v1/agent/token/default").json(&json!({"Token": secret}))?)
-            .await
-            .map(drop)
+        self.set_node_token("default", secret).await
+    }
+
+    /// Sets the token of DNS queries, at the one server or agent that answers. It opens nothing in the HTTP API.
+    /// An empty secret unsets it.
+    pub async fn set_dns_token(&self, secret: &str) -> Result<()> {
+        self.set_node_token("dns", secret).await
     }
 
     /// All of one kind.
@@ -78,6 +81,11 @@ impl AclHandle {
     /// Deletes one that has been read.
     pub async fn delete<T: Record>(&self, record: &T) -> Result<()> {
         self.0.api.write(self.call(Method::DELETE, T::NOUN.0).segment(record.id())).await.map(drop)
+    }
+
+    async fn set_node_token(&self, kind: &str, secret: &str) -> Result<()> {
+        let call = Call::put("/v1/agent/token").segment(kind).json(&json!({"Token": secret}))?;
+        self.0.api.write(call).await.map(drop)
     }
 
     fn call(&self, method: Method, noun: &str) -> Call {

@@ -3,7 +3,9 @@
 #[cfg(fuzzing)]
 pub(super) mod fuzzing;
 mod grants;
+mod lockout;
 mod managed;
+mod node_tokens;
 mod rights;
 mod rules;
 mod table;
@@ -12,10 +14,11 @@ mod warrant;
 use std::{sync::Arc, time::SystemTime};
 
 use self::table::{
-    ANONYMOUS_ID, ANONYMOUS_SECRET, AclTable, BOOTSTRAP_KEY, DEFAULT_TOKEN_KEY, MANAGEMENT_ID, State,
+    ANONYMOUS_ID, ANONYMOUS_SECRET, AclTable, BOOTSTRAP_KEY, CLUSTER_DNS_TOKEN_KEY, MANAGEMENT_ID, State,
 };
 pub(super) use self::{
     managed::Managed,
+    node_tokens::{NodeTokens, TokenUse},
     rights::{Object, Rights, denied},
     rules::{Level, Resource},
     table::Indexed,
@@ -29,7 +32,7 @@ use crate::{
     },
     model::{Datacenter, Partition},
     remote::acl::{Link, Token, records::NO_SUCH},
-    store::{Replica, Writer},
+    store::{Replica, Writer, key_segment},
 };
 
 /// How many expired tokens each change clears away.
@@ -39,6 +42,8 @@ pub(super) struct Acls {
     table: Arc<AclTable>,
     replica: Arc<Replica>,
     datacenter: Datacenter,
+    /// This server's name, as it stands in the key of its default and DNS tokens.
+    node: String,
     /// The index of a bootstrap that may be done over.
     reset_index: Option<u64>,
 }
@@ -47,11 +52,13 @@ impl Acls {
     pub(super) fn open(
         replica: &Arc<Replica>,
         datacenter: &Datacenter,
+        node: &str,
         reset_index: Option<u64>,
     ) -> Result<Self> {
         let table = Arc::new(AclTable::new()?);
         replica.attach(table.clone())?;
-        Ok(Self { table, replica: replica.clone(), datacenter: datacenter.clone(), reset_index })
+        let node = key_segment(&node.to_ascii_lowercase()).to_string();
+        Ok(Self { table, replica: replica.clone(), datacenter: datacenter.clone(), node, reset_index })
     }
 
     pub(super) async fn bootstrap_index(replica: &Replica) -> Result<Option<u64>> {
@@ -63,7 +70,7 @@ impl Acls {
         self.table.watch()
     }
 
-    /// Those of `secret`, or else of the default or the anonymous token; and when they expire.
+    /// Those of `secret`, or else of the anonymous token; and when they expire.
     pub(super) fn rights(&self, secret: Option<&Secret>) -> Result<(Rights, Option<SystemTime>)> {
         let state = &mut *self.table.state();
         let (token, _) = bearer(state, secret)?;
@@ -137,18 +144,32 @@ impl Acls {
         self.read(&Partition::default(), &written.await?)
     }
 
-    pub(super) async fn set_default_token(&self, secret: Option<Secret>) -> Result<()> {
-        self.change(|writer, state| match &secret {
-            Some(secret) => {
-                // Or every request without a token would start to fail.
-                ensure!(
-                    bearer(state, Some(secret)).is_ok(),
-                    Invalid.at("Token"),
-                    "is not the secret of any token"
-                );
-                writer.put(DEFAULT_TOKEN_KEY, secret)
+    /// This server's default and DNS tokens.
+    pub(super) fn node_tokens(&self) -> NodeTokens {
+        self.table.state().node_tokens.get(&self.node).cloned().unwrap_or_default()
+    }
+
+    /// The token of DNS on a node that has neither a DNS nor a default token, if there is a valid one.
+    pub(super) fn cluster_dns_token(&self) -> Option<Secret> {
+        let state = self.table.state();
+        state.cluster_dns_token.clone().filter(|secret| bearer(&state, Some(secret)).is_ok())
+    }
+
+    /// The rights with which this server answers DNS queries.
+    pub(super) fn dns_rights(&self) -> Result<Rights> {
+        let secret = self.node_tokens().for_dns().cloned().or_else(|| self.cluster_dns_token());
+        Ok(self.rights(secret.as_ref())?.0)
+    }
+
+    /// Sets or unsets one of this server's tokens. Unsetting that of DNS also ends the one for the whole cluster.
+    pub(super) async fn set_node_token(&self, token_use: TokenUse, secret: Option<Secret>) -> Result<()> {
+        let key = format!("acl/node/{}", self.node);
+        self.change(|writer, _| {
+            if token_use == TokenUse::Dns && secret.is_none() {
+                writer.delete(CLUSTER_DNS_TOKEN_KEY)?;
             }
-            None => writer.delete(DEFAULT_TOKEN_KEY),
+            let tokens = writer.get::<NodeTokens>(&key)?.unwrap_or_default();
+            writer.put(&key, &tokens.with(token_use, secret.clone()))
         })
         .await
     }
@@ -161,19 +182,24 @@ impl Acls {
             let mut expired =
                 state.tokens.iter().filter(|(_, (it, _))| table::has_expired(it)).take(SWEPT_AT_ONCE);
             expired.try_for_each(|(id, _)| writer.delete(&key::<Token>(id)))?;
-            plan(writer, &state)
+            let value = plan(writer, &state)?;
+            lockout::keep_a_manager(writer, &state, &self.datacenter)?;
+            Ok(value)
         };
         self.replica.write(plan).await
     }
 }
 
+/// The secret of the token that stands for having none.
+pub(super) fn anonymous_secret() -> Secret {
+    Secret::new(ANONYMOUS_SECRET.into())
+}
+
 fn bearer<'a>(state: &'a State, secret: Option<&Secret>) -> Result<&'a Indexed<Token>> {
-    let anonymous = Secret::new(ANONYMOUS_SECRET.into());
-    let found = state.token_with(secret.or(state.default_token.as_ref()).unwrap_or(&anonymous));
-    found.filter(|(token, _)| !table::has_expired(token)).ok_or_else(|| match secret {
-        Some(_) => not_found("the token is deleted, expired, or of another cluster"),
-        None => not_found("no token was shown, and the default token is deleted or expired"),
-    })
+    let found = state.token_with(secret.unwrap_or(&anonymous_secret()));
+    found
+        .filter(|(token, _)| !table::has_expired(token))
+        .ok_or_else(|| not_found("the token is deleted, expired, or of another cluster"))
 }
 
 fn find<'a, T: Managed>(state: &'a State, partition: &Partition, id: &str) -> Result<&'a Indexed<T>> {

@@ -16,6 +16,7 @@ use crate::{
     },
     catalog::{NodeView, StoredCatalog},
     model::{ConfigKey, ConfigKind, Instance, Partition, Service, ServiceKey, ServiceKind},
+    server::local_user::LocalUser,
     store::Writer,
 };
 
@@ -26,6 +27,8 @@ pub(in crate::server) struct Rights {
     pub(super) grants: Option<Arc<Grants>>,
     /// What the partition being read exports to the token's own, folded.
     lent: Option<Arc<BTreeSet<ServiceKey>>>,
+    /// Who is asking, in a cluster that keeps its keys and its policy from other local users for want of ACLs.
+    pub(super) local_user: Option<LocalUser>,
 }
 
 /// Something that a rule can be about. A namespace or a name of `*`, other than a key's, stands for all.
@@ -77,10 +80,30 @@ impl<'a> Object<'a> {
 }
 
 impl Rights {
-    pub(in crate::server) const UNLIMITED: Self = Self { grants: None, lent: None };
+    pub(in crate::server) const UNLIMITED: Self = Self { grants: None, lent: None, local_user: None };
+
+    /// The rights in a durable cluster without ACLs, until [`used_by`](Self::used_by) says who is asking.
+    pub(in crate::server) const OWNER_ONLY: Self =
+        Self { grants: None, lent: None, local_user: Some(LocalUser::Other) };
 
     pub(super) fn of(grants: Arc<Grants>) -> Self {
-        Self { grants: Some(grants), lent: None }
+        Self { grants: Some(grants), ..Self::UNLIMITED }
+    }
+
+    pub(in crate::server) fn used_by(self, user: LocalUser) -> Self {
+        Self { local_user: self.local_user.map(|_| user), ..self }
+    }
+
+    /// Guards what hands out keys or changes who has access, where no ACLs do.
+    pub(in crate::server) fn need_owner(&self) -> Result<()> {
+        if self.local_user == Some(LocalUser::Other) {
+            return Err(denied(
+                "without ACLs, only root and the user that the server or agent runs as may have keys or change who \
+                 has access, and only on Linux can it tell who is calling; start the server with --acl, or let every \
+                 local user do everything with --insecure-without-acl",
+            ));
+        }
+        Ok(())
     }
 
     /// The token's partition, if it belongs to a workload that is a guest in `partition`.
@@ -153,6 +176,10 @@ impl Rights {
 
     /// A proxy takes the calls of its destination, and a gateway those of everyone.
     pub(in crate::server) fn need_to_register(&self, service: &Service) -> Result<()> {
+        // A proxy's registration decides which ports reach its upstreams, and which port its callers reach.
+        if service.kind != ServiceKind::Typical || service.connect.native {
+            self.need_owner()?;
+        }
         let key = service.key();
         self.need(Write, Object::service(&key))?;
         if let Some(destination) = service.proxy.as_ref().and_then(|it| it.destination_service_name.clone()) {
@@ -236,6 +263,12 @@ impl Rights {
                 Resource::Intentions => object.is_prefix && self.allow_some(Read, object),
                 _ => self.lent.as_ref().is_some_and(is_lent),
             }
+    }
+
+    /// The token's partition, if it sees the entry at `key` only because something there is exported to it.
+    pub(in crate::server) fn sees_only_as_guest(&self, key: &ConfigKey) -> Option<&Partition> {
+        let sees_all = self.allow(Read, Object::entry(key)) || self.is_workload(key.partition());
+        self.guest_from(key.partition()).filter(|_| !sees_all)
     }
 
     fn is_lent(&self, key: &ServiceKey) -> bool {

@@ -1,7 +1,9 @@
 //! Policies, roles and tokens in the store, and indexed in memory.
 //!
 //! ```text
-//! acl/policy/<id>   acl/role/<id>   acl/token/<accessor>   acl/bootstrap   acl/default-token
+//! acl/policy/<id>   acl/role/<id>   acl/token/<accessor>   acl/bootstrap
+//! acl/node/<name>     the default and DNS tokens of one server
+//! acl/default-token   the token of DNS on every node that has neither; nothing writes it any more
 //! ```
 
 use std::{
@@ -13,6 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     grants::Grants,
+    node_tokens::NodeTokens,
     rules::{self, Rule},
 };
 use crate::{
@@ -31,7 +34,7 @@ pub(super) const MANAGEMENT_ID: &str = "00000000-0000-0000-0000-000000000001";
 pub(super) const ANONYMOUS_ID: &str = "00000000-0000-0000-0000-000000000002";
 pub(super) const ANONYMOUS_SECRET: &str = "anonymous";
 pub(super) const BOOTSTRAP_KEY: &str = "acl/bootstrap";
-pub(super) const DEFAULT_TOKEN_KEY: &str = "acl/default-token";
+pub(super) const CLUSTER_DNS_TOKEN_KEY: &str = "acl/default-token";
 
 const MAX_RULES: usize = 20_000;
 
@@ -61,19 +64,46 @@ pub(in crate::server) struct State {
     pub(super) policies: BTreeMap<String, Indexed<Policy>>,
     pub(super) roles: BTreeMap<String, Indexed<Role>>,
     pub(super) tokens: BTreeMap<String, Indexed<Token>>,
-    pub(super) default_token: Option<Secret>,
-    rules: HashMap<String, Vec<Rule>>,
+    /// By what follows `acl/node/` in their keys.
+    pub(super) node_tokens: BTreeMap<String, NodeTokens>,
+    pub(super) cluster_dns_token: Option<Secret>,
+    pub(super) rules: HashMap<String, Vec<Rule>>,
     /// By the digest of the secret, so that the time of a look-up says nothing about any secret.
     accessors: HashMap<String, String>,
     compiled: HashMap<String, Arc<Grants>>,
     changes: (u64, Topics<(), u64>),
 }
 
-enum Change {
+/// A record that is written, or with `None` deleted.
+pub(super) enum Change {
     Policy(Option<(Indexed<Policy>, Vec<Rule>)>),
     Role(Option<Indexed<Role>>),
     Token(Option<Indexed<Token>>),
-    DefaultToken(Option<Secret>),
+    NodeTokens(Option<NodeTokens>),
+    ClusterDnsToken(Option<Secret>),
+}
+
+impl Change {
+    /// With the ID of its record. `None` for a record that the table does not hold.
+    pub(super) fn parse(update: &Update) -> Result<Option<(&str, Self)>> {
+        fn indexed<T: serde::de::DeserializeOwned>(record: &Record) -> Result<Indexed<T>> {
+            Ok((record.json()?, [record.create_index, record.modify_index]))
+        }
+        let with_rules = |record: &Record| {
+            let policy = indexed::<Policy>(record)?;
+            rules::parse(&policy.0.rules, &policy.0.partition).map(|rules| (policy, rules))
+        };
+        let (kind, id) = update.key.rsplit_once('/').unwrap_or_default();
+        let change = match kind {
+            "acl/policy" => Self::Policy(update.parse(with_rules)?),
+            "acl/role" => Self::Role(update.parse(indexed)?),
+            "acl/token" => Self::Token(update.parse(indexed)?),
+            "acl/node" => Self::NodeTokens(update.parse(Record::json)?),
+            _ if *update.key == *CLUSTER_DNS_TOKEN_KEY => Self::ClusterDnsToken(update.parse(Record::json)?),
+            _ => return Ok(None),
+        };
+        Ok(Some((id, change)))
+    }
 }
 
 impl AclTable {
@@ -117,24 +147,9 @@ impl Table for AclTable {
     }
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
-        fn indexed<T: serde::de::DeserializeOwned>(record: &Record) -> Result<Indexed<T>> {
-            Ok((record.json()?, [record.create_index, record.modify_index]))
-        }
-        let with_rules = |record: &Record| {
-            let policy = indexed::<Policy>(record)?;
-            rules::parse(&policy.0.rules, &policy.0.partition).map(|rules| (policy, rules))
-        };
         let mut changes = Vec::new();
         for update in updates {
-            changes.push(match update.key.rsplit_once('/').unwrap_or_default() {
-                ("acl/policy", id) => (id, Change::Policy(update.parse(with_rules)?)),
-                ("acl/role", id) => (id, Change::Role(update.parse(indexed)?)),
-                ("acl/token", id) => (id, Change::Token(update.parse(indexed)?)),
-                _ if *update.key == *DEFAULT_TOKEN_KEY => {
-                    ("", Change::DefaultToken(update.parse(Record::json)?))
-                }
-                _ => continue,
-            });
+            changes.extend(Change::parse(update)?);
         }
         let state = &mut *self.0.lock();
         changes.into_iter().for_each(|(id, change)| state.apply(id, change));
@@ -205,7 +220,8 @@ impl State {
                 self.accessors.extend(added.map(|digest| (digest, id.into())));
                 self.compiled.remove(id);
             }
-            Change::DefaultToken(secret) => self.default_token = secret,
+            Change::NodeTokens(new) => _ = set(&mut self.node_tokens, id, new),
+            Change::ClusterDnsToken(secret) => self.cluster_dns_token = secret,
         }
     }
 }

@@ -16,6 +16,9 @@ pub(in crate::server) struct Warrant {
     /// The token's partition and rules, or `None` if the cluster has no ACLs.
     grants: Option<(Partition, Arc<[Rule]>)>,
     expires: Option<SystemTime>,
+    /// Whether the cluster keeps its keys and its policy from other local users, for want of ACLs.
+    #[serde(default)]
+    owner_only: bool,
 }
 
 impl Warrant {
@@ -23,6 +26,7 @@ impl Warrant {
         Self {
             grants: rights.grants.as_ref().map(|it| (it.home.clone(), it.rules.as_slice().into())),
             expires,
+            owner_only: rights.local_user.is_some(),
         }
     }
 
@@ -36,6 +40,7 @@ impl Warrant {
                 Err(super::not_found("the token has expired"))
             }
             Some((home, rules)) => Ok(Rights::of(Arc::new(Grants::new(home, rules.iter().cloned())))),
+            None if self.owner_only => Ok(Rights::OWNER_ONLY),
             None => Ok(Rights::UNLIMITED),
         }
     }

@@ -8,15 +8,17 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tokio::{task::JoinSet, time::Instant};
+use tokio::task::JoinSet;
 
 use super::{
-    Agent, Rights,
+    Agent, Rights, alias,
     probe::{self, Finding, MIN_INTERVAL},
 };
 use crate::{
+    base::log,
     catalog::Owner,
-    model::{Check, Health, Instance, InstanceKey, Namespace, check::CheckDefinition, is_default},
+    model::{Check, Health, InstanceKey, check::CheckDefinition, is_default},
+    server::running_clock::Uptime,
 };
 
 const MIN_DEREGISTER_AFTER: Duration = Duration::from_secs(60);
@@ -24,7 +26,7 @@ const MIN_DEREGISTER_AFTER: Duration = Duration::from_secs(60);
 struct Checker {
     agent: Arc<Agent>,
     tended: HashMap<Owner, Tended>,
-    deadlines: BTreeSet<(Instant, Owner)>,
+    deadlines: BTreeSet<(Uptime, Owner)>,
     /// What is followed, and then whose alias follows it.
     aliases: BTreeSet<(Owner, Owner)>,
 }
@@ -33,10 +35,11 @@ struct Checker {
 #[derive(Default)]
 struct Tended {
     probes: HashMap<String, (CheckDefinition, JoinSet<()>)>,
-    ttls: BTreeSet<String>,
-    critical_since: HashMap<String, Instant>,
+    /// The checks that have an entry in the agent's `CheckStates`.
+    tracked: BTreeSet<String>,
+    critical_since: HashMap<String, Uptime>,
     follows: BTreeSet<Owner>,
-    deadline: Option<Instant>,
+    deadline: Option<Uptime>,
 }
 
 /// What there is to write.
@@ -44,6 +47,8 @@ struct Tended {
 struct Findings {
     statuses: Vec<(Check, Option<InstanceKey>, Finding)>,
     abandoned: Vec<InstanceKey>,
+    /// The keys of the report times of owners that no longer have a TTL check.
+    stale_reports: Vec<String>,
 }
 
 pub(super) async fn run(agent: Arc<Agent>) {
@@ -57,10 +62,9 @@ pub(super) async fn run(agent: Arc<Agent>) {
             let _alone = agent.news.write().await;
             checker.settle(due).await;
         }
-        match checker.deadlines.first() {
-            Some((deadline, _)) => _ = tokio::time::timeout_at(*deadline, changes.arrived()).await,
-            None => changes.arrived().await,
-        }
+        agent.has_checked_all.publish(true);
+        let deadline = checker.deadlines.first().map(|(deadline, _)| *deadline);
+        agent.clock.wait_until(deadline, changes.arrived()).await;
     }
 }
 
@@ -71,7 +75,7 @@ impl Checker {
             let from = self.aliases.range((owner.clone(), None)..);
             from.take_while(move |(followed, _)| followed == owner).map(|(_, follower)| follower)
         });
-        let now = Instant::now();
+        let now = self.agent.clock.now();
         let timed_out = self.deadlines.iter().take_while(|(at, _)| *at <= now).map(|(_, owner)| owner);
         changed.iter().chain(followers).chain(timed_out).cloned().collect()
     }
@@ -79,7 +83,7 @@ impl Checker {
     fn needs_writing(&mut self, owner: &Owner) -> bool {
         let mut findings = Findings::default();
         self.visit(owner, &mut findings);
-        !findings.statuses.is_empty() || !findings.abandoned.is_empty()
+        !findings.statuses.is_empty() || !findings.abandoned.is_empty() || !findings.stale_reports.is_empty()
     }
 
     /// Decides again, since news may have come meanwhile, and writes what it finds.
@@ -90,12 +94,16 @@ impl Checker {
             agent.set_status(by, check, owner.as_ref(), *status, output)
         });
         let removals = findings.abandoned.iter().map(|key| agent.deregister(by, &key.namespace, &key.id));
-        let (statuses, removals) = (join_all(Vec::from_iter(statuses)), join_all(Vec::from_iter(removals)));
-        if let Some(error) = statuses.await.into_iter().chain(removals.await).find_map(Result::err) {
-            tracing::warn!(%error, "cannot record the result of a check");
+        let cleanups =
+            findings.stale_reports.iter().map(|key| agent.write(by, move |writer| writer.delete(key)));
+        let mut outcomes = join_all(Vec::from_iter(statuses)).await;
+        outcomes.extend(join_all(Vec::from_iter(removals)).await);
+        outcomes.extend(join_all(Vec::from_iter(cleanups)).await);
+        if let Some(error) = outcomes.into_iter().find_map(Result::err) {
+            log::limited!(warn, %error, "cannot record the result of a check");
             for owner in owners {
                 let mut tended = self.take(&owner);
-                tended.wake_by(Instant::now() + MIN_INTERVAL);
+                tended.wake_by(agent.clock.now() + MIN_INTERVAL);
                 self.keep(owner, tended);
             }
         }
@@ -105,26 +113,29 @@ impl Checker {
         let (mut old, mut new, agent) = (self.take(owner), Tended::default(), &self.agent);
         let instance = owner.as_ref().and_then(|(namespace, id)| agent.here().instance(namespace, id));
         let node_checks = if owner.is_none() { agent.here().node_checks() } else { Vec::new() };
-        let (key, now) = (instance.as_deref().map(Instance::key), Instant::now());
+        let key = owner.as_ref().map(|(namespace, id)| agent.key(namespace, id));
+        let now = agent.clock.now();
+        let mut has_ttl_check = false;
         for check in instance.iter().flat_map(|instance| instance.own_checks()).chain(&node_checks) {
             let Some(definition) = check.definition.as_deref() else { continue };
+            agent.states.track(check, |_| ());
+            new.tracked.insert(check.id.clone());
             let mut result = None;
             if !is_default(&definition.interval) || agent.follows_another_node(definition) {
                 let start = || JoinSet::from_iter([probe::run(agent.clone(), check.clone(), key.clone())]);
                 let running = old.probes.remove(&check.id).filter(|(running, _)| running == definition);
                 new.probes.insert(check.id.clone(), running.unwrap_or_else(|| (definition.clone(), start())));
             } else if definition.is_ttl() {
-                new.ttls.insert(check.id.clone());
-                let id = (check.service_id.clone(), check.id.clone());
-                match *agent.heard.lock().entry(id).or_insert(now) + definition.ttl.0 {
+                has_ttl_check = true;
+                match agent.ttl_expiry(check, key.as_ref(), definition.ttl.0) {
                     lapses if now < lapses => new.wake_by(lapses),
                     _ if check.status == Health::Critical => {}
                     _ => result = Some((Health::Critical, "TTL expired".into())),
                 }
             } else {
                 let namespace = key.as_ref().map(|key| key.namespace.clone()).unwrap_or_default();
-                let health = aliased_health(agent, &namespace, &definition.alias_service, &mut new.follows);
-                result = Some(probe::mirrored(definition, health));
+                let health = agent.aliased_health(&namespace, definition, &mut new.follows);
+                result = Some(alias::finding(definition, health));
             }
             result.take_if(|(status, output)| (*status, &*output) == (check.status, &check.output));
             findings.statuses.extend(result.map(|finding| (check.clone(), key.clone(), finding)));
@@ -138,17 +149,20 @@ impl Checker {
                 }
             }
         }
-        for gone in old.ttls.difference(&new.ttls) {
-            let service_id = owner.as_ref().map(|(_, id)| id.clone()).unwrap_or_default();
-            // It may have moved to a namesake in another namespace.
-            let is_ttl = |check: &Check| check.definition.as_ref().is_some_and(|it| it.is_ttl());
+        let service_id = key.as_ref().map_or("", |key| &key.id);
+        for gone in old.tracked.difference(&new.tracked) {
+            // The check may have moved to a service with the same ID in another namespace.
             if agent
                 .here()
                 .check(gone)
-                .is_none_or(|(check, _)| check.service_id != service_id || !is_ttl(&check))
+                .is_none_or(|(check, _)| check.service_id != service_id || check.definition.is_none())
             {
-                agent.heard.lock().remove(&(service_id, gone.clone()));
+                agent.states.remove(service_id, gone);
             }
+        }
+        let reports_key = agent.reports_key(key.as_ref());
+        if !has_ttl_check && agent.catalog.replica.record(&reports_key).is_some() {
+            findings.stale_reports.push(reports_key);
         }
         self.keep(owner.clone(), new);
     }
@@ -163,50 +177,14 @@ impl Checker {
     fn keep(&mut self, owner: Owner, tended: Tended) {
         self.deadlines.extend(tended.deadline.map(|at| (at, owner.clone())));
         self.aliases.extend(tended.follows.iter().map(|other| (other.clone(), owner.clone())));
-        let Tended { probes, ttls, critical_since, follows, deadline } = &tended;
-        if probes.len() + ttls.len() + critical_since.len() + follows.len() > 0 || deadline.is_some() {
+        if !tended.tracked.is_empty() || tended.deadline.is_some() {
             self.tended.insert(owner, tended);
         }
     }
 }
 
-/// The worst of the checks that the service `id` has, itself or through aliases; of the node's, if `id` is empty.
-/// An alias's own status is not used, since aliases that name each other would pass it round for ever.
-fn aliased_health(
-    agent: &Agent,
-    namespace: &Namespace,
-    id: &str,
-    consulted: &mut BTreeSet<Owner>,
-) -> Option<Health> {
-    if id.is_empty() {
-        consulted.insert(None);
-        let is_own = |check: &&Check| check.definition.as_ref().is_none_or(|it| it.alias_node.is_empty());
-        return Some(Health::worst_of(agent.here().node_checks().iter().filter(is_own)));
-    }
-    let mut find = |id: &str| {
-        consulted.insert(Some((namespace.clone(), id.into())));
-        agent.here().instance(namespace, id)
-    };
-    let (mut pending, mut seen) = (vec![find(id)?], BTreeSet::from([id.to_owned()]));
-    let mut worst = Health::Passing;
-    while let Some(instance) = pending.pop() {
-        for check in &instance.checks {
-            let here = check.definition.as_ref().filter(|definition| !agent.follows_another_node(definition));
-            match here.map_or("", |definition| &definition.alias_service) {
-                "" => worst = worst.max(check.status),
-                next if !seen.insert(next.into()) => {}
-                next => match find(next) {
-                    Some(instance) => pending.push(instance),
-                    None => worst = Health::Critical,
-                },
-            }
-        }
-    }
-    Some(worst)
-}
-
 impl Tended {
-    fn wake_by(&mut self, deadline: Instant) {
+    fn wake_by(&mut self, deadline: Uptime) {
         self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
     }
 }

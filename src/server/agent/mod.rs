@@ -3,26 +3,28 @@
 //! They live in the catalog alone, each check with its definition, so a registration is one write and
 //! needs nothing else to survive a restart.
 
+mod alias;
 mod checker;
 mod partitions;
 mod probe;
+mod status;
+mod ttl;
 mod web;
 
-use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
+use std::{ops::RangeInclusive, sync::Arc};
 
-use parking_lot::Mutex;
-use tokio::time::Instant;
-
-pub(super) use self::partitions::Agents;
-use super::{acl::Rights, members::LIVENESS_CHECK};
+pub(super) use self::{partitions::Agents, ttl::reports_prefix};
+use self::{probe::Stagger, status::CheckStates};
+use super::{acl::Rights, members::LIVENESS_CHECK, running_clock::RunningClock};
 use crate::{
     base::{
         error::{Quoted, Result, ResultExt, ensure, error},
         secret::Secret,
+        watch::Publisher,
     },
     catalog::{LiveNode, StoredCatalog},
     model::{
-        Check, Health, Instance, InstanceKey, Namespace, Node, Partition, Scope, ServiceDefinition,
+        Check, Instance, InstanceKey, Namespace, Node, Partition, Scope, ServiceDefinition,
         check::CheckDefinition, name::SIDECAR_SUFFIX,
     },
     net::Dialer,
@@ -44,9 +46,11 @@ pub(super) struct Agent {
     /// Whether its catalog holds this node alone, and is passed on to the servers.
     is_apart: bool,
     dialer: Dialer,
-    /// When each TTL check was last heard from, by its service's ID and its own. The checker adds and removes
-    /// them, so after a restart they all start afresh.
-    heard: Mutex<HashMap<(String, String), Instant>>,
+    clock: RunningClock,
+    states: CheckStates,
+    stagger: Stagger,
+    /// Turns true once the checker has looked at every stored check.
+    has_checked_all: Publisher<bool>,
     /// Held from choosing a sidecar's port until the catalog shows it taken. All partitions share it.
     choosing_port: Arc<tokio::sync::Mutex<()>>,
     /// Shared by whatever brings news of a check. The checker holds it alone from deciding until it has
@@ -84,10 +88,15 @@ impl Agent {
             {
                 self.catalog.delete_instance(writer, &sidecar_key)?;
             }
-            [Some(service), sidecar]
-                .into_iter()
-                .flatten()
-                .try_for_each(|instance| self.put(writer, instance, replace_checks))
+            let registered = service.service.clone();
+            for mut instance in [Some(service), sidecar].into_iter().flatten() {
+                by.need_to_register(&instance.service)?;
+                for check in &mut instance.checks {
+                    self.pin_alias(by, definition.namespace(), check, Some(&registered))?;
+                }
+                self.put(writer, instance, replace_checks)?;
+            }
+            Ok(())
         };
         self.write(by, plan).await
     }
@@ -105,6 +114,7 @@ impl Agent {
                 self.catalog.delete_instance(writer, &sidecar_key)?;
             }
             self.keep_token(writer, (namespace, id), None)?;
+            writer.delete(&self.reports_key(Some(&key)))?;
             self.catalog.delete_instance(writer, &key)
         };
         self.write(by, plan).await
@@ -117,13 +127,17 @@ impl Agent {
         definition: &CheckDefinition,
     ) -> Result<()> {
         ensure!(!definition.name.is_empty(), Invalid.at("Name"), "is required");
-        let check = definition.to_check(&definition.name, &definition.service_id)?;
+        let mut check = definition.to_check(&definition.name, &definition.service_id)?;
+        self.pin_alias(by, namespace, &mut check, None)?;
         let owner = (!check.service_id.is_empty()).then(|| self.key(namespace, &check.service_id));
         let _news = self.news.read().await;
         self.claim(&check, owner.as_ref())?;
-        let added = self.edit_checks(by, owner.as_ref(), |checks| {
-            let check = resumed(&check, checks);
-            checks.push(check);
+        let added = self.write(by, |writer| {
+            self.record_ttl_reports(writer, owner.as_ref(), [&check])?;
+            self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner.as_ref(), |checks| {
+                let check = resumed(&check, checks);
+                checks.push(check);
+            })
         });
         added.await?.ok_or_else(|| {
             error!(Invalid, "there is no service {}", Quoted(&check.service_id)).at("ServiceID")
@@ -133,16 +147,6 @@ impl Agent {
     pub(super) async fn deregister_check(&self, by: &Rights, id: &str) -> Result<()> {
         let Ok((_, owner)) = self.find_check(id) else { return Ok(()) };
         self.edit_checks(by, owner.as_ref(), |checks| checks.retain(|check| check.id != id)).await.map(drop)
-    }
-
-    /// What a service reports about itself.
-    pub(super) async fn update_ttl(&self, by: &Rights, id: &str, status: Health, output: &str) -> Result<()> {
-        let _news = self.news.read().await;
-        let (check, owner) = self.find_check(id)?;
-        let is_ttl = check.definition.as_ref().is_some_and(|definition| definition.is_ttl());
-        ensure!(is_ttl, Invalid, "{} is not a TTL check", Quoted(id));
-        self.hear_from(&check);
-        self.set_status(by, &check, owner.as_ref(), status, output).await
     }
 
     /// Takes the node, or one service, out of use for `reason`; or with `None` puts it back.
@@ -185,26 +189,6 @@ impl Agent {
         }
     }
 
-    /// Does nothing if the check has meanwhile been removed or defined anew.
-    async fn set_status(
-        &self,
-        by: &Rights,
-        check: &Check,
-        owner: Option<&InstanceKey>,
-        status: Health,
-        output: &str,
-    ) -> Result<()> {
-        let set = self.edit_checks(by, owner, |checks| {
-            for current in checks
-                .iter_mut()
-                .filter(|current| current.id == check.id && current.definition == check.definition)
-            {
-                (current.status, current.output) = (status, cut(output).into());
-            }
-        });
-        set.await.map(drop)
-    }
-
     /// The servers will want to see the token that a service was registered with.
     fn keep_token(
         &self,
@@ -227,6 +211,7 @@ impl Agent {
             self.claim(check, Some(&key)).at("Checks")?;
             *check = resumed(check, &mut old);
         }
+        self.record_ttl_reports(writer, Some(&key), &instance.checks)?;
         old.retain(|check| !replace_checks || check.id.starts_with(SERVICE_MAINTENANCE));
         instance.checks.extend(old);
         self.catalog.put_instance(writer, &instance)
@@ -249,7 +234,7 @@ impl Agent {
         );
         let taken = self.find_check(&check.id).is_ok_and(|(_, holder)| holder.as_ref() != owner);
         ensure!(!taken, Conflict, "the check ID {} belongs to another service", Quoted(&check.id));
-        self.hear_from(check);
+        self.restart_ttl(check);
         Ok(())
     }
 
@@ -271,11 +256,6 @@ impl Agent {
 
     fn here(&self) -> LiveNode<'_> {
         self.catalog.node(&self.partition, &self.node.name)
-    }
-
-    fn hear_from(&self, check: &Check) {
-        let id = (check.service_id.clone(), check.id.clone());
-        self.heard.lock().entry(id).and_modify(|heard| *heard = Instant::now());
     }
 
     fn find_check(&self, id: &str) -> Result<(Check, Option<InstanceKey>)> {

@@ -9,10 +9,12 @@ use crate::{
     base::{
         error::{Result, ensure},
         lifecycle::Lifecycle,
+        watch::Publisher,
     },
     catalog::StoredCatalog,
     model::{Node, Partition},
     net::Dialer,
+    server::running_clock::RunningClock,
 };
 
 const MAX_PARTITIONS: usize = 1024;
@@ -24,22 +26,35 @@ pub(in crate::server) struct Agents {
     only: Option<Partition>,
     running: Mutex<HashMap<Partition, Arc<Agent>>>,
     dialer: Dialer,
+    clock: RunningClock,
     lifecycle: Lifecycle,
 }
 
 impl Agents {
-    pub(in crate::server) fn start(
+    /// Returns once the stored checks have been looked at, so that no lapsed TTL check is served as passing.
+    pub(in crate::server) async fn start(
         catalog: &Arc<StoredCatalog>,
         node: &Arc<Node>,
         only: Option<Partition>,
         dialer: &Dialer,
+        clock: &RunningClock,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let mut restores = catalog.replica.restored_at();
         let (catalog, node, dialer, lifecycle) =
             (catalog.clone(), node.clone(), dialer.clone(), lifecycle.clone());
-        let agents = Arc::new(Self { catalog, node, only, running: Mutex::default(), dialer, lifecycle });
-        agents.run_stored_checks()?;
+        let agents = Arc::new(Self {
+            catalog,
+            node,
+            only,
+            running: Mutex::default(),
+            dialer,
+            clock: clock.clone(),
+            lifecycle,
+        });
+        for agent in agents.run_stored_checks()? {
+            agent.has_checked_all.watch().wait_for(|done| *done).await;
+        }
         let restored = agents.clone();
         agents.lifecycle.spawn(async move {
             loop {
@@ -50,9 +65,14 @@ impl Agents {
         Ok(agents)
     }
 
-    fn run_stored_checks(&self) -> Result<()> {
+    fn run_stored_checks(&self) -> Result<Vec<Arc<Agent>>> {
         let partitions = self.catalog.table.partitions_with_node(&self.node.name);
-        partitions.iter().try_for_each(|partition| self.within(partition, usize::MAX).map(drop))
+        partitions.iter().map(|partition| self.within(partition, usize::MAX)).collect()
+    }
+
+    /// The agent of `partition`, if one is running.
+    pub(in crate::server) fn running(&self, partition: &Partition) -> Option<Arc<Agent>> {
+        self.running.lock().get(partition).cloned()
     }
 
     pub(in crate::server) fn of(&self, partition: &Partition) -> Result<Arc<Agent>> {
@@ -93,7 +113,10 @@ impl Agents {
             partition: partition.clone(),
             is_apart: self.only.is_some(),
             dialer: self.dialer.clone(),
-            heard: Mutex::default(),
+            clock: self.clock.clone(),
+            states: Default::default(),
+            stagger: Default::default(),
+            has_checked_all: Publisher::new(false),
             choosing_port: running
                 .values()
                 .next()

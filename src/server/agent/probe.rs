@@ -2,9 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Agent, Rights, web};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Agent, Rights, alias, web};
 use crate::{
-    base::clock,
+    base::{clock, log},
     model::{Check, Health, InstanceKey, address::Reach, check::CheckDefinition, is_default},
 };
 
@@ -20,9 +23,26 @@ struct Probe {
     owner: Option<InstanceKey>,
 }
 
-impl Agent {
-    pub(super) fn follows_another_node(&self, CheckDefinition { alias_node, .. }: &CheckDefinition) -> bool {
-        !alias_node.is_empty() && !alias_node.eq_ignore_ascii_case(&self.node.name)
+/// Spreads out the probes of checks that start together, which would otherwise overflow a small server's backlog.
+#[derive(Default)]
+pub(super) struct Stagger {
+    next_slot: Mutex<Option<Instant>>,
+}
+
+impl Stagger {
+    /// The time between the first probes of two checks. It divides no usual interval, so that the slots that wrap
+    /// around fall between the earlier ones.
+    const STEP: Duration = Duration::from_millis(37);
+    const MAX_DELAY: Duration = Duration::from_secs(5);
+
+    /// How long a new check waits before its first probe. A check that starts alone does not wait.
+    fn first_delay(&self, interval: Duration) -> Duration {
+        let now = Instant::now();
+        let mut next_slot = self.next_slot.lock();
+        let slot = next_slot.map_or(now, |slot| slot.max(now));
+        *next_slot = Some(slot + Self::STEP);
+        let window = interval.clamp(MIN_INTERVAL, Self::MAX_DELAY);
+        Duration::from_secs_f64((slot - now).as_secs_f64() % window.as_secs_f64())
     }
 }
 
@@ -40,6 +60,7 @@ impl Probe {
     async fn repeat(&self, definition: &CheckDefinition) {
         let (mut streak, mut last_worked, mut ever_worked, mut status) =
             (0_u32, false, false, self.check.status);
+        tokio::time::sleep(self.agent.stagger.first_delay(definition.interval.0)).await;
         loop {
             let (found, output) = self.attempt(definition).await;
             let worked = found != Health::Critical;
@@ -81,11 +102,22 @@ impl Probe {
     async fn follow(&self, definition: &CheckDefinition) {
         let namespace = self.owner.as_ref().map(|owner| owner.namespace.clone()).unwrap_or_default();
         let node = self.agent.catalog.node(&self.agent.partition, &definition.alias_node);
-        let mut health = node.watch_health(&namespace, &definition.alias_service);
+        let mut health = if definition.alias_service.is_empty() {
+            node.watch_health()
+        } else {
+            let alias = definition.clone();
+            node.watch_instance(&namespace, &definition.alias_service).map(move |found| {
+                found
+                    .iter()
+                    .find(|instance| alias::may_follow(&alias, instance))
+                    .map(|instance| instance.health())
+            })
+        };
         loop {
-            match self.record(mirrored(definition, *health.wait_for(|_| true).await)).await {
-                true => _ = health.changed().await,
-                false => tokio::time::sleep(MIN_INTERVAL).await,
+            if self.record(alias::finding(definition, *health.wait_for(|_| true).await)).await {
+                health.changed().await;
+            } else {
+                tokio::time::sleep(MIN_INTERVAL).await;
             }
         }
     }
@@ -95,18 +127,8 @@ impl Probe {
             .agent
             .set_status(&Rights::UNLIMITED, &self.check, self.owner.as_ref(), status, &output)
             .await;
-        written.inspect_err(|error| tracing::warn!(%error, "cannot record the result of a check")).is_ok()
-    }
-}
-
-/// What an alias reports, given the health of its target if that is registered.
-pub(super) fn mirrored(
-    CheckDefinition { alias_service, alias_node, .. }: &CheckDefinition,
-    health: Option<Health>,
-) -> Finding {
-    let target = if alias_service.is_empty() { alias_node } else { alias_service };
-    match health {
-        Some(health) => (health, format!("{target} is {health}")),
-        None => (Health::Critical, format!("{target} is not registered")),
+        written
+            .inspect_err(|error| log::limited!(warn, %error, "cannot record the result of a check"))
+            .is_ok()
     }
 }

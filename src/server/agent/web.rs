@@ -32,6 +32,7 @@ use crate::{
         check::{CheckDefinition, web_address},
     },
     net::Dialer,
+    server::local_user::UNPRIVILEGED_HEADER,
 };
 
 const MAX_REDIRECTS: usize = 10;
@@ -168,6 +169,8 @@ fn request(method: &Method, url: &Uri, headers: &HeaderMap, body: &Bytes) -> Res
         .header(ACCEPT, "text/plain, text/*, */*");
     let mut request = usual.body(Full::new(body.clone())).map_err(broken)?;
     request.headers_mut().extend(headers.clone());
+    // Whoever registered the check could otherwise call this machine's HTTP API as the user that runs the agent.
+    request.headers_mut().insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
     Ok(request)
 }
 

@@ -1,4 +1,4 @@
-//! `/v1/acl`, and the agent's default token.
+//! `/v1/acl`.
 
 use std::sync::Arc;
 
@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Api, Failure,
+    bearer::Bearer,
     blocking::indexed,
-    gate::Bearer,
-    reply::{Answer, Reply, done, json},
+    reply::{Answer, Reply, json},
     request::{Content, Params, Payload},
 };
 use crate::{
@@ -46,22 +46,13 @@ pub(super) async fn bootstrap(api: Api, content: Content) -> Reply {
     json(&item(acls.bootstrap(bootstrap_secret).await?))
 }
 
-pub(super) async fn own_token(api: Api, Bearer(secret): Bearer) -> Reply {
+pub(super) async fn own_token(api: Api, bearer: Bearer) -> Reply {
     let acls = enabled(&api)?;
-    let own = acls.own_token(secret.as_ref())?;
+    let own = acls.own_token(bearer.secret(&api).as_ref())?;
     // Whoever shows no token acts with the default one, but is not to carry it away.
-    let own = if secret.is_some() { own } else { (own.0.concealed(Some(HIDDEN)), own.1) };
+    let own = if bearer.shown.is_some() { own } else { (own.0.concealed(Some(HIDDEN)), own.1) };
     let index = own.1[1];
     Ok(indexed(Answer::json(&item(own)), index))
-}
-
-pub(super) async fn set_default_token(api: Api, body: Payload) -> Reply {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "PascalCase")]
-    struct Wanted {
-        token: Option<Secret>,
-    }
-    done(enabled(&api)?.set_default_token(body.strict::<Wanted>()?.token).await)
 }
 
 pub(super) async fn list<T: Managed>(api: Api, params: Params) -> Reply {
@@ -137,8 +128,10 @@ fn item<T>((record, [create_index, modify_index]): Indexed<T>) -> Item<T> {
     Item { record, create_index, modify_index }
 }
 
-fn enabled(api: &Api) -> Result<Arc<Acls>, Failure> {
-    let disabled =
-        || Answer::new(StatusCode::UNAUTHORIZED, "ACL support disabled; start the server with --acl");
-    api.server()?.acls.clone().ok_or_else(|| Failure(disabled()))
+pub(super) fn enabled(api: &Api) -> Result<Arc<Acls>, Failure> {
+    api.server()?.acls.clone().ok_or_else(disabled)
+}
+
+pub(super) fn disabled() -> Failure {
+    Failure(Answer::new(StatusCode::UNAUTHORIZED, "ACL support disabled; start the server with --acl"))
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{
     Api,
-    gate::Bearer,
+    bearer::Bearer,
     operator,
     render::CheckItem,
     reply::{Answer, Reply, done, json, json_with},
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     base::error::{Error, Quoted, error},
-    model::{Health, Instance, Namespace, Service, ServiceDefinition, filter::Listing},
+    model::{Check, Health, Instance, Namespace, Service, ServiceDefinition, filter::Listing},
     remote::json::HASH_HEADER,
     server::{VERSION, agent::OWN_SERVICE, members::Member},
     telemetry::METRICS_CONTENT_TYPE,
@@ -70,6 +70,21 @@ fn registered(api: &Api, namespace: &Namespace) -> Vec<Arc<Instance>> {
     instances.filter(|it| it.service.namespace == *namespace && is_shown(api, it)).cloned().collect()
 }
 
+/// `instance` with the latest output of its checks, which the catalog may not have yet.
+fn with_latest_output(api: &Api, instance: &Instance) -> Arc<Instance> {
+    let mut instance = instance.clone();
+    refresh_output(api, &mut instance.checks);
+    Arc::new(instance)
+}
+
+fn refresh_output(api: &Api, checks: &mut [Check]) {
+    if let Some(agent) = api.agents.running(api.partition()) {
+        for check in checks {
+            agent.refresh_output(check);
+        }
+    }
+}
+
 fn no_service(id: &str) -> Error {
     error!(NotFound, "there is no service with the ID {}", Quoted(id))
 }
@@ -105,17 +120,12 @@ pub(super) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
     Ok(([(HASH_HEADER, found.hash.clone())], Answer::json(&found)).into_response())
 }
 
-pub(super) async fn register(
-    api: Api,
-    params: Params,
-    Bearer(token): Bearer,
-    Payload(body): Payload,
-) -> Reply {
+pub(super) async fn register(api: Api, params: Params, bearer: Bearer, Payload(body): Payload) -> Reply {
     let definition = ServiceDefinition::from_document(&body)?;
     params.expect_namespace(definition.namespace().as_str())?;
     let api = api.narrowed(definition.partition())?;
     let replace_checks = params.boolean("replace-existing-checks")?;
-    done(api.agent()?.register((&api.rights, token.as_ref()), &definition, replace_checks).await)
+    done(api.agent()?.register((&api.rights, bearer.shown.as_ref()), &definition, replace_checks).await)
 }
 
 pub(super) async fn deregister(api: Api, Path(id): Path<String>, params: Params) -> Reply {
@@ -139,7 +149,7 @@ pub(super) async fn maintain(api: Api, id: Option<Path<String>>, params: Params)
 pub(super) async fn health_by_id(api: Api, Path(id): Path<String>, params: Params) -> Reply {
     let instance = api.own_node().instance(&params.namespace()?, &id);
     let instance = instance.filter(|it| is_shown(&api, it)).ok_or_else(|| no_service(&id))?;
-    health(&params, instance.health(), &with_status(&instance))
+    health(&params, instance.health(), &with_status(&api, &instance))
 }
 
 pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: Params) -> Reply {
@@ -147,11 +157,12 @@ pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: P
     instances.retain(|it| it.service.name.as_str().eq_ignore_ascii_case(&name));
     let worst = instances.iter().map(|instance| instance.health()).max();
     let worst = worst.ok_or_else(|| error!(NotFound, "there is no service {}", Quoted(&name)))?;
-    health(&params, worst, &Vec::from_iter(instances.iter().map(|instance| with_status(instance))))
+    health(&params, worst, &Vec::from_iter(instances.iter().map(|instance| with_status(&api, instance))))
 }
 
-fn with_status(instance: &Instance) -> serde_json::Value {
-    let Instance { node, service, .. } = instance;
+fn with_status(api: &Api, instance: &Instance) -> serde_json::Value {
+    let instance = with_latest_output(api, instance);
+    let Instance { node, service, .. } = &*instance;
     let checks =
         Vec::from_iter(instance.own_checks().map(|check| CheckItem::new(node, check, Some(service))));
     json!({"AggregatedStatus": instance.health(), "Service": service, "Checks": checks})
@@ -171,7 +182,14 @@ fn health(params: &Params, health: Health, details: &impl Serialize) -> Reply {
 }
 
 pub(super) async fn checks(api: Api, params: Params) -> Reply {
-    let (view, sieve) = (api.all_on_own_node(), params.filter(Listing::Checks)?);
+    let sieve = params.filter(Listing::Checks)?;
+    let mut view = Option::clone(&api.all_on_own_node());
+    if let Some(view) = &mut view {
+        refresh_output(&api, &mut view.node_checks);
+        for instance in &mut view.instances {
+            *instance = with_latest_output(&api, instance);
+        }
+    }
     let checks = view.iter().flat_map(|view| {
         let sees_node = api.rights.see_node(api.partition(), &view.node.name);
         let rights = &api.rights;

@@ -16,29 +16,59 @@ use crate::{
         watch::Watch,
     },
     config::ConfigChange,
-    model::{ConfigEntry, ConfigKey, Partition, ServiceKey},
+    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey},
     remote::json::{Change, EntryName},
-    server::acl::{Level, Resource},
+    server::acl::{Level, Resource, Rights},
 };
 
 pub(super) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> Reply {
     let (config, kind, namespace) =
         (api.mesh.config(), kind.parse()?, params.text("ns").unwrap_or("default").to_ascii_lowercase());
     let rights = api.rights.clone();
-    api.block(&params, config.list(kind), move |entries| {
-        let seen = entries.iter().filter(|entry| rights.see_entry(entry.key()));
-        Answer::list(seen.filter(|entry| namespace == "*" || entry.key().namespace() == namespace))
+    api.block(&params, with_groups(&api, config.list(kind)), move |(entries, groups)| {
+        let wanted = entries.iter().filter(|entry| namespace == "*" || entry.key().namespace() == namespace);
+        Answer::list(wanted.filter_map(|entry| visible_part(&rights, entry, groups)))
     })
     .await
 }
 
 pub(super) async fn read(api: Api, Path((kind, name)): Path<(String, String)>, params: Params) -> Reply {
-    let (config, key) = (api.mesh.config(), key(&kind, &name, &params)?);
-    api.block(&params, config.get(key.clone()), move |entry| match entry {
-        Some(entry) => Answer::json(entry),
-        None => error!(NotFound, "there is no entry {key}").into(),
+    let config = api.mesh.config();
+    let key = key(&kind, &name, &params)?;
+    let rights = api.rights.clone();
+    api.block(&params, with_groups(&api, config.get(key.clone())), move |(entry, groups)| {
+        match entry.as_ref().and_then(|entry| visible_part(&rights, entry, groups)) {
+            Some(entry) => Answer::json(&entry),
+            None => error!(NotFound, "there is no entry {key}").into(),
+        }
     })
     .await
+}
+
+/// Adds the partition's sameness groups to a watch if the token is a guest, since they decide what is exported to it.
+async fn with_groups<T: Clone + Send + Sync + 'static>(
+    api: &Api,
+    open: impl Future<Output = Result<Watch<T>>>,
+) -> Result<Watch<(T, Vec<ConfigEntry>)>> {
+    let groups = match api.rights.guest_from(api.partition()) {
+        Some(_) => api.mesh.config().list(ConfigKind::SamenessGroup).await?,
+        None => Watch::fixed(Vec::new()),
+    };
+    let watch = open.await?;
+    // `combine` would pass over a write that changes only an entry's index.
+    Ok(Watch::compile(&[&watch.clone(), &groups.clone()], move || {
+        (T::clone(&watch.get()), Vec::clone(&groups.get()))
+    }))
+}
+
+fn visible_part(rights: &Rights, entry: &ConfigEntry, groups: &[ConfigEntry]) -> Option<ConfigEntry> {
+    if !rights.see_entry(entry.key()) {
+        return None;
+    }
+    match rights.sees_only_as_guest(entry.key()) {
+        Some(guest) => entry.for_guest(guest, groups),
+        None => Some(entry.clone()),
+    }
 }
 
 pub(super) async fn write(api: Api, params: Params, Payload(body): Payload) -> Reply {

@@ -6,11 +6,13 @@ use axum::{
     extract::{FromRequestParts, RawPathParams, Request, State},
     middleware::Next,
 };
-use http::{header::AUTHORIZATION, request::Parts};
+use http::request::Parts;
 
 use super::{
     Api, Failure, Role, Services,
+    bearer::Bearer,
     body::Upload,
+    other_users,
     reply::{Reply, mark_stale, turned_away},
     request::{Content, Params, Payload},
     rules::{Asked, Rule},
@@ -18,21 +20,18 @@ use super::{
 use crate::{
     base::{
         clock,
-        error::{Error, ErrorKind, Result, error},
+        error::{Result, error},
         secret::Secret,
         watch::Watch,
     },
     model::{Scope, ServiceKey},
-    remote::json::TOKEN_HEADER,
     server::{
         acl::{Acls, Rights},
         crowd::Seat,
+        local_user::LocalUser,
+        uplink::Subject,
     },
 };
-
-/// The secret that a request shows, if any.
-#[derive(Clone)]
-pub(super) struct Bearer(pub(super) Option<Secret>);
 
 /// What a route needs of the store.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +54,7 @@ struct Pending {
     path: RawPathParams,
     admitted: Admitted,
     rule: Rule,
+    user: LocalUser,
     next: Next,
 }
 
@@ -79,11 +79,15 @@ pub(super) async fn pass(
     if needs_store && let Err(error) = replica.sync().await {
         return Ok(turned_away(error));
     }
-    let rights = match rights_of(&api, rule, &bearer).await {
+    let user = parts.extensions.get().copied().unwrap_or(LocalUser::Other);
+    let rights = match rights_of(&api, rule, &bearer, user).await {
         Err(error) if error.is_transient() => return Ok(turned_away(error)),
         rights => rights?,
     };
-    let is_stranger = !rights.are_unlimited() && (bearer.0.is_none() || rights.are_none());
+    if !other_users::may_call(&parts.method, parts.uri.path()) {
+        rights.need_owner()?;
+    }
+    let is_stranger = !rights.are_unlimited() && (bearer.shown.is_none() || rights.are_none());
     if let Some(seat) = parts.extensions.remove::<Seat>().filter(|_| rule.is_some() && !is_stranger) {
         seat.mark_known();
     }
@@ -95,7 +99,7 @@ pub(super) async fn pass(
         content = Content(own.read_body(body, parts.uri.path()).await?);
     }
     let admitted = Admitted { api: own, params, content, bearer, upload };
-    let pending = Pending { parts, path, admitted, rule, next };
+    let pending = Pending { parts, path, admitted, rule, user, next };
     let mut response = match only_reads {
         true => tokio::select! {
             response = pending.read() => response?,
@@ -111,19 +115,23 @@ pub(super) async fn pass(
 }
 
 /// Without ACLs everyone has all rights; with them, a route that is for anyone is given none.
-async fn rights_of(api: &Api, rule: Rule, Bearer(secret): &Bearer) -> Result<Rights> {
-    match &api.role {
-        Role::Server(Services { acls: None, .. }) => Ok(Rights::UNLIMITED),
-        _ if rule.is_none() => Ok(Acls::no_rights()),
-        Role::Server(Services { acls: Some(acls), .. }) => {
+async fn rights_of(api: &Api, rule: Rule, bearer: &Bearer, user: LocalUser) -> Result<Rights> {
+    let rights = match &api.role {
+        Role::Server(Services { acls: Some(_), .. }) | Role::Agent(_) if rule.is_none() => {
+            Ok(Acls::no_rights())
+        }
+        Role::Server(server) => {
             // The token may have been made through another server a moment ago.
-            if acls.rights(secret.as_ref()).is_err() {
+            if server.rights(bearer.secret(api).as_ref()).is_err() {
                 _ = api.catalog.replica.sync().await;
             }
-            Ok(acls.rights(secret.as_ref())?.0)
+            server.rights(bearer.secret(api).as_ref()).map(|(rights, _)| rights)
         }
-        Role::Agent(uplink) => uplink.rights(secret.as_ref(), Duration::ZERO).await,
-    }
+        Role::Agent(uplink) => {
+            uplink.rights(Subject::of_request(bearer.shown.as_ref()), Duration::ZERO).await
+        }
+    };
+    Ok(rights.map_err(|error| bearer.explain_unknown(error))?.used_by(user))
 }
 
 impl Pending {
@@ -137,7 +145,7 @@ impl Pending {
             return Ok(response);
         };
         // The body may have taken a while, and the token may have lost its rights meanwhile.
-        let rights = rights_of(api, self.rule, &self.admitted.bearer).await?;
+        let rights = rights_of(api, self.rule, &self.admitted.bearer, self.user).await?;
         let catalog = api.catalog.table.watch_everything();
         let before = catalog.get();
         let response = self.handle(Api { rights, ..api.clone() }).await?;
@@ -157,17 +165,26 @@ impl Pending {
             _ => return self.handle(api.clone()).await,
         };
         loop {
-            let (mut changes, (rights, expiry)) = (acls.watch(), acls.rights(bearer.0.as_ref())?);
+            let mut changes = acls.watch();
+            let secret = bearer.secret(api);
+            let (rights, expiry) =
+                acls.rights(secret.as_ref()).map_err(|error| bearer.explain_unknown(error))?;
             let mut lent = lent_services(api, &rights).await?;
             let own = rights.fingerprint();
             let rights = lent.iter().fold(rights, |rights, lent| rights.with_lent(lent.get()));
-            let mut api = Api { rights, ..api.clone() };
-            let digest = bearer.0.as_ref().map(Secret::digest).unwrap_or_default();
-            api.rights_since = api.viewing_since(format!("{} {}", api.partition(), digest.expose()));
+            let mut own_api = Api { rights, ..api.clone() };
+            // Requests without a token are one viewer for each node, whichever default token that has.
+            let viewer =
+                bearer.shown.as_ref().map_or_else(|| Secret::new(params.node.clone()), Secret::digest);
+            own_api.rights_since =
+                own_api.viewing_since(format!("{} {}", api.partition(), viewer.digest().expose()));
             let revised = async {
                 loop {
                     changes.changed().await;
-                    if !acls.rights(bearer.0.as_ref()).is_ok_and(|(now, _)| now.fingerprint() == own) {
+                    if !acls
+                        .rights(bearer.secret(api).as_ref())
+                        .is_ok_and(|(now, _)| now.fingerprint() == own)
+                    {
                         break;
                     }
                 }
@@ -177,7 +194,7 @@ impl Pending {
                 () = revised => {}
                 () = when(lent.as_mut().map(Watch::changed)) => {}
                 () = when(expiry.map(clock::sleep_until)) => {}
-                response = self.handle(api) => return response,
+                response = self.handle(own_api) => return response,
             }
         }
     }
@@ -187,7 +204,7 @@ impl Pending {
         let mut api = self.admitted.api.clone();
         loop {
             let response = self.handle(api.clone()).await?;
-            let rights = rights_of(&api, self.rule, &self.admitted.bearer).await?;
+            let rights = rights_of(&api, self.rule, &self.admitted.bearer, self.user).await?;
             if rights.fingerprint() == api.rights.fingerprint() {
                 return Ok(response);
             }
@@ -223,30 +240,6 @@ async fn lent_services(api: &Api, rights: &Rights) -> Result<Option<Watch<BTreeS
     Ok(Some(exports.combine(&registered, move |exports, registered| {
         exports.selected(&audience, &here, registered).iter().map(ServiceKey::folded).collect()
     })))
-}
-
-impl Bearer {
-    fn explain(&self, refusal: Error) -> Error {
-        match (&self.0, refusal.kind()) {
-            (None, ErrorKind::Denied) => {
-                error!(Denied, "{refusal}; no token was shown (--token-file, or the X-Consul-Token header)")
-            }
-            _ => refusal,
-        }
-    }
-
-    pub(super) fn of(parts: &Parts, params: &Params) -> Self {
-        let header = |name| Some(String::from_utf8_lossy(parts.headers.get(name)?.as_bytes()).into_owned());
-        let authorization = || {
-            let (scheme, secret) =
-                header(AUTHORIZATION)?.split_once(' ').map(|(a, b)| (a.to_owned(), b.trim().to_owned()))?;
-            scheme.eq_ignore_ascii_case("bearer").then_some(secret)
-        };
-        let shown = params.text("token").map(String::from);
-        let shown =
-            shown.or_else(|| header(TOKEN_HEADER).filter(|secret| !secret.is_empty())).or_else(authorization);
-        Self(shown.map(Secret::new))
-    }
 }
 
 #[derive(Clone)]

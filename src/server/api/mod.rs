@@ -2,6 +2,7 @@
 
 mod acl;
 mod agent;
+mod bearer;
 mod blocking;
 mod body;
 mod catalog;
@@ -12,8 +13,10 @@ mod gate;
 mod intentions;
 mod kv;
 mod last_view;
+mod node_tokens;
 mod nodes;
 mod operator;
+mod other_users;
 mod party;
 mod peering;
 mod registration;
@@ -26,7 +29,11 @@ mod rules;
 mod sessions;
 mod traffic;
 
-use std::{ops::Deref, sync::Arc, time::Duration};
+use std::{
+    ops::Deref,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use axum::Router;
 
@@ -45,6 +52,7 @@ use crate::{
         clock,
         error::{Result, ensure, error},
         lifecycle::Lifecycle,
+        secret::Secret,
     },
     catalog::{LiveNode, NodeView, StoredCatalog},
     cluster::Inside,
@@ -97,6 +105,8 @@ pub(super) struct Services {
     pub(super) acls: Option<Arc<Acls>>,
     /// Whether it was told either to enforce ACLs or to ignore them.
     pub(super) heeds_acls: bool,
+    /// Whether keys and changes of access are kept from the other users of the machine, for want of ACLs.
+    pub(super) is_owner_only: bool,
 }
 
 pub(super) fn router(mesh: &Mesh, node: Host) -> Router {
@@ -114,6 +124,17 @@ pub(super) fn router(mesh: &Mesh, node: Host) -> Router {
         Role::Server(_) => routes::of_server(&api),
         Role::Agent(_) => routes::of_agent(&api),
     })
+}
+
+impl Services {
+    /// The rights of `secret`, or with `None` of the anonymous token, and when they expire.
+    fn rights(&self, secret: Option<&Secret>) -> Result<(Rights, Option<SystemTime>)> {
+        match &self.acls {
+            Some(acls) => acls.rights(secret),
+            None if self.is_owner_only => Ok((Rights::OWNER_ONLY, None)),
+            None => Ok((Rights::UNLIMITED, None)),
+        }
+    }
 }
 
 impl Api {

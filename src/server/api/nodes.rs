@@ -5,7 +5,7 @@ use http::StatusCode;
 
 use super::{
     Api,
-    gate::Bearer,
+    bearer::Bearer,
     reply::{Answer, Reply, done, json, turned_away},
     request::{Content, Params},
 };
@@ -13,18 +13,19 @@ use crate::{
     base::{error::error, secret::Secret},
     model::{Node, Scope},
     remote::json::HASH_HEADER,
-    server::{
-        acl::{Rights, Warrant},
-        members::NodeState,
-        uplink::Overview,
-    },
+    server::{acl::Warrant, members::NodeState, uplink::Overview},
 };
 
-pub(super) async fn rights(api: Api, Bearer(secret): Bearer) -> Reply {
+/// With `?dns`, those of an agent's DNS while that agent has no token for it.
+pub(super) async fn rights(api: Api, bearer: Bearer, params: Params) -> Reply {
     // So that an agent does not go by a policy that has just been changed through another server.
     _ = api.catalog.replica.sync().await;
-    let acls = api.server()?.acls.as_ref().map(|acls| acls.rights(secret.as_ref()));
-    let (rights, expiry) = acls.unwrap_or(Ok((Rights::UNLIMITED, None)))?;
+    let server = api.server()?;
+    let secret = match &server.acls {
+        Some(acls) if params.has("dns") => acls.cluster_dns_token(),
+        _ => bearer.secret(&api),
+    };
+    let (rights, expiry) = server.rights(secret.as_ref())?;
     json(&Warrant::of(&rights, expiry))
 }
 
@@ -43,9 +44,7 @@ pub(super) async fn mirror(api: Api, Path(name): Path<String>, Content(body): Co
         .map_err(|cause| error!(Invalid, "the body is not a node's state, at byte {}", cause.column()))?;
     let (server, datacenter) = (api.server()?, api.mesh.datacenter().to_string());
     let node = Node { datacenter, ..Node::new(&name, &state.address) };
-    let rights_of = |token: Option<&Secret>| {
-        server.acls.as_ref().map_or(Ok(Rights::UNLIMITED), |acls| Ok(acls.rights(token)?.0))
-    };
+    let rights_of = |token: Option<&Secret>| Ok(server.rights(token)?.0);
     json(&server.members.mirror((api.partition(), node), state, &api.rights, rights_of).await?)
 }
 

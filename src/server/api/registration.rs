@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     base::error::{Quoted, Result, ensure, error},
+    catalog::CheckOwner,
     model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, Weights, is_default},
     store::Writer,
 };
@@ -53,8 +54,16 @@ pub(super) struct Deregistration {
 pub(super) async fn register(api: Api, params: Params, body: Payload) -> Reply {
     let (api, request) = Registration::read(api, &params, &body)?;
     let namespace = request.namespace(&params)?;
+    if let Some(service) = &request.service {
+        api.rights.need_to_register(service)?;
+    }
     let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace);
-    api.rights.write_on_node(&api.catalog, (api.partition(), &request.node), plan).await?;
+    let outcome = api.rights.write_on_node(&api.catalog, (api.partition(), &request.node), plan).await;
+    for check in request.all_checks().map(as_stored) {
+        let instance = key(&api, &request.node, &namespace, &check.service_id);
+        api.catalog.track_check_write(&CheckOwner::of(&check, &instance), &check, &outcome);
+    }
+    outcome?;
     json(&true)
 }
 
@@ -97,10 +106,9 @@ impl Registration {
         let kept = catalog.get_node(writer, &partition, &self.node)?.filter(|_| self.skip_node_update);
         let node = kept.map_or_else(|| self.node(api), Ok)?;
         let mut given = BTreeMap::new();
-        for check in self.all_checks() {
-            let id = if check.id.is_empty() { &check.name } else { &check.id };
-            ensure!(!id.is_empty(), Invalid.at("Check.CheckID"), "is required");
-            given.insert(id, Check { id: id.clone(), definition: None, ..check.clone() });
+        for check in self.all_checks().map(as_stored) {
+            ensure!(!check.id.is_empty(), Invalid.at("Check.CheckID"), "is required");
+            given.insert(check.id.clone(), check);
         }
         // A node has one check by each ID, so a service loses the one that is now given to another.
         let live = catalog.node(&partition, &self.node);
@@ -177,6 +185,12 @@ pub(super) async fn deregister(api: Api, params: Params, body: Payload) -> Reply
     };
     api.rights.write_on_node(catalog, (&partition, &node), plan).await?;
     json(&true)
+}
+
+/// A check without an ID is known by its name, and nothing registered this way is run.
+fn as_stored(check: &Check) -> Check {
+    let id = if check.id.is_empty() { &check.name } else { &check.id };
+    Check { id: id.clone(), definition: None, ..check.clone() }
 }
 
 fn key(api: &Api, node: &str, namespace: &Namespace, id: &str) -> InstanceKey {

@@ -1,4 +1,5 @@
-//! What an agent passes on to the servers. A request keeps its own token, and never gets the agent's.
+//! What an agent passes on to the servers. A request keeps its own token, or else gets the agent's default token.
+//! It never gets the token with which the agent itself calls the servers.
 
 use std::time::Duration;
 
@@ -19,8 +20,8 @@ use tower_service::Service;
 
 use super::{
     Api,
+    bearer::{Bearer, DEFAULT_TOKEN_HEADER},
     body::{self, BODY_TIMEOUT},
-    gate::Bearer,
     reply::{Reply, turned_away},
     request::{MAX_WAIT, NODE_HEADER, PARTITION_HEADER, Params},
 };
@@ -29,7 +30,15 @@ use crate::{
         error::{Result, error},
         lifecycle::Phase,
     },
-    remote::json::{INDEX_HEADER, is_turned_away},
+    remote::{
+        json::{INDEX_HEADER, is_turned_away},
+        token_header,
+    },
+    server::{
+        acl::anonymous_secret,
+        local_user::{LocalUser, UNPRIVILEGED_HEADER},
+        uplink::Subject,
+    },
     workload::{Body, remove_hop_by_hop},
 };
 
@@ -56,6 +65,9 @@ pub(super) async fn pass_on(api: Api, mut discovery: Router, request: Request) -
     // They have passed this agent's guard, and are not the server's name.
     [HOST, ORIGIN, EXPECT].into_iter().for_each(|name| _ = head.headers.remove(name));
     head.headers.insert(NODE_HEADER, escaped(&api.agents.node.name)?);
+    if head.extensions.get() != Some(&LocalUser::Owner) {
+        head.headers.insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
+    }
     if head.method != Method::GET {
         return write(&api, &head, body).await;
     }
@@ -103,7 +115,8 @@ async fn read(api: &Api, head: &Parts, params: &Params) -> Result<Response> {
     let mut attempts = client.server_count();
     loop {
         let moved_on = client.moved_on();
-        let sent = client.dispatch(MAX_WAIT + WRITE_TIMEOUT, || Some(request(head, Body::empty())));
+        let mut node_tokens = uplink.node_tokens();
+        let sent = client.dispatch(MAX_WAIT + WRITE_TIMEOUT, || Some(request(api, head, Body::empty())));
         // A frozen server would hold the query for its whole wait. `dispatch` itself moves on too, and is then
         // left to finish.
         let frozen = async {
@@ -111,10 +124,12 @@ async fn read(api: &Api, head: &Parts, params: &Params) -> Result<Response> {
             tokio::time::sleep(10 * RETRY).await;
         };
         let outcome = tokio::select! {
-            outcome = sent => outcome,
-            () = frozen => continue,
-            () = api.lifecycle.reached(Phase::Draining) => return Err(error!(Unavailable, "the agent is stopping")),
-        };
+                    outcome = sent => outcome,
+                    () = frozen => continue,
+        // A waiting query must not outlive the default token that it was sent with.
+        _ = node_tokens.changed() => continue,
+                    () = api.lifecycle.reached(Phase::Draining) => return Err(error!(Unavailable, "the agent is stopping")),
+                };
         attempts -= 1;
         match outcome {
             Ok((response, _)) => {
@@ -122,7 +137,9 @@ async fn read(api: &Api, head: &Parts, params: &Params) -> Result<Response> {
                 if let Some(((name, mesh), index)) = looked_up(head).zip(index_of(&response)) {
                     uplink.catch_up(&params.service(&name)?, mesh, index).await;
                     // So that this caller is known if the servers go away.
-                    _ = uplink.rights(Bearer::of(head, params).0.as_ref(), RIGHTS_AGE).await;
+                    _ = uplink
+                        .rights(Subject::of_request(Bearer::of(head, params).shown.as_ref()), RIGHTS_AGE)
+                        .await;
                 }
                 return Ok(response);
             }
@@ -139,19 +156,21 @@ async fn write(api: &Api, head: &Parts, body: axum::body::Body) -> Reply {
     let room = if place.is_some() { MAX_KEPT_BYTES as u64 } else { 0 };
     let sent = if body.size_hint().upper().is_some_and(|size| size <= room) {
         let kept = body::read(body, MAX_KEPT_BYTES, BODY_TIMEOUT).await?;
-        client.dispatch(WRITE_TIMEOUT, || Some(request(head, kept.clone().into()))).await
+        client.dispatch(WRITE_TIMEOUT, || Some(request(api, head, kept.clone().into()))).await
     } else {
         let mut once = Some(Body::wrap(body));
-        client.dispatch(UPLOAD_TIMEOUT, || Some(request(head, once.take()?))).await
+        client.dispatch(UPLOAD_TIMEOUT, || Some(request(api, head, once.take()?))).await
     };
     Ok(passed_back(sent?.0))
 }
 
-fn request(head: &Parts, body: Body) -> Result<http::Request<Body>> {
+fn request(api: &Api, head: &Parts, body: Body) -> Result<http::Request<Body>> {
     let target = head.uri.path_and_query().filter(|target| target.path().starts_with('/'));
     let mut request = http::Request::new(body);
     *request.uri_mut() = target.ok_or_else(|| error!(Invalid, "the request has no path"))?.clone().into();
     (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), head.headers.clone());
+    let default_token = api.uplink()?.node_tokens().get().default.clone().unwrap_or_else(anonymous_secret);
+    request.headers_mut().insert(DEFAULT_TOKEN_HEADER, token_header(&default_token)?);
     Ok(request)
 }
 

@@ -9,7 +9,7 @@ use axum::{
 use super::{
     Api, acl, agent, catalog, certificates, config, decisions,
     gate::{self, Kind},
-    intentions, kv, last_view, nodes, operator, peering, registration, relay,
+    intentions, kv, last_view, node_tokens, nodes, operator, peering, registration, relay,
     reply::Reply,
     rules::*,
     sessions, traffic,
@@ -61,6 +61,8 @@ fn own_node(api: &Api) -> Router {
         GET "/v1/agent/checks" FILTERED => agent::checks;
         PUT "/v1/agent/check/register" Some(register_check) => agent::register_check;
         PUT "/v1/agent/check/{verb}/{*id}" Some(own_check_write) => agent::change_check;
+        PUT "/v1/agent/token/default" Some(agent_write) => node_tokens::set_default;
+        PUT "/v1/agent/token/dns" Some(agent_write) => node_tokens::set_dns;
         GET "/v1/catalog/datacenters" ANYONE => catalog::datacenters;
         GET "/v1/meshpact/version" ANYONE => agent::version;
     }
@@ -110,8 +112,6 @@ fn from_the_store(api: &Api) -> Router {
         GET "/v1/acl/role/{id}" Some(acl_read) => acl::read::<Role>;
         PUT "/v1/acl/role/{id}" Some(acl_write) => acl::write::<Role>;
         DELETE "/v1/acl/role/{id}" Some(acl_write) => acl::delete::<Role>;
-
-        PUT "/v1/agent/token/default" Some(agent_write) => acl::set_default_token;
 
         PUT "/v1/catalog/register" Some(register_in_catalog) => registration::register;
         PUT "/v1/catalog/deregister" Some(deregister_in_catalog) => registration::deregister;

@@ -124,14 +124,21 @@ pub(super) fn agent_read(asked: &Asked<'_>) -> Result<()> {
     asked.need(Read, asked.own_node(Resource::Agent))
 }
 
-/// A server's metrics name the services and peers of every partition.
 pub(super) fn metrics_read(asked: &Asked<'_>) -> Result<()> {
-    match asked.api.role {
-        Role::Server(_) => {
-            asked.need(Read, Resource::Agent.of(&Partition::default()).named(&asked.api.agents.node.name))
-        }
-        Role::Agent(_) => agent_read(asked),
-    }
+    need_for_process(asked, Read)
+}
+
+pub(super) fn agent_write(asked: &Asked<'_>) -> Result<()> {
+    need_for_process(asked, Write)
+}
+
+/// A server's metrics and settings concern every partition, and an agent's concern its own.
+fn need_for_process(asked: &Asked<'_>, level: Level) -> Result<()> {
+    let partition = match &asked.api.role {
+        Role::Server(_) => &Partition::default(),
+        Role::Agent(uplink) => &uplink.remote.parts.partition,
+    };
+    asked.need(level, Resource::Agent.of(partition).named(&asked.api.agents.node.name))
 }
 
 /// The handler leaves out the others.
@@ -146,11 +153,6 @@ pub(super) fn traffic_write(asked: &Asked<'_>) -> Result<()> {
         Observer::Destination => asked.need(Write, Object::service(&edge.destination)),
         Observer::Gateway => asked.need(Write, Resource::Mesh.of(&edge.source.partition)),
     })
-}
-
-/// The agent's settings hold for every partition.
-pub(super) fn agent_write(asked: &Asked<'_>) -> Result<()> {
-    asked.need(Write, Resource::Agent.of(&Partition::default()).named(&asked.api.agents.node.name))
 }
 
 pub(super) fn own_node_write(asked: &Asked<'_>) -> Result<()> {

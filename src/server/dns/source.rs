@@ -9,11 +9,11 @@ use crate::{
     model::{Datacenter, Node, Partition, ServiceKey},
     server::{
         acl::{Acls, Rights},
-        uplink::Uplink,
+        uplink::{Subject, Uplink},
     },
 };
 
-/// How long an agent goes by the default token's rights before it asks again.
+/// How long an agent goes by the DNS token's rights before it asks again.
 const RIGHTS_AGE: Duration = Duration::from_secs(1);
 
 pub(in crate::server) enum Source {
@@ -29,12 +29,12 @@ impl Source {
         }
     }
 
-    /// Those of a request without a token.
+    /// Those of this node's DNS token.
     pub(super) async fn rights(&self) -> Result<Rights> {
         match self {
-            Self::Server(_, Some(acls)) => Ok(acls.rights(None)?.0),
+            Self::Server(_, Some(acls)) => acls.dns_rights(),
             Self::Server(_, None) => Ok(Rights::UNLIMITED),
-            Self::Agent(uplink) => uplink.rights(None, RIGHTS_AGE).await,
+            Self::Agent(uplink) => uplink.rights(Subject::Dns, RIGHTS_AGE).await,
         }
     }
 

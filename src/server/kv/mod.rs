@@ -18,7 +18,7 @@ pub(super) use self::{
     sessions::{Behavior, Session},
     table::{Entry, KvTable, Space},
 };
-use super::members::Members;
+use super::{members::Members, running_clock::RunningClock};
 use crate::{
     base::{
         error::{Error, Quoted, Result, ensure, error},
@@ -79,10 +79,11 @@ impl Kv {
     pub(super) fn start(
         cluster: &Inside,
         members: &Arc<Members>,
+        clock: &RunningClock,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let kv = Arc::new(Self {
-            table: Arc::default(),
+            table: KvTable::new(clock),
             catalog: cluster.stored.catalog.clone(),
             servers: cluster.servers.clone(),
             members: members.clone(),

@@ -4,16 +4,18 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
 use super::{
     Kv, Space,
     table::{Entry, RENEWALS, SESSIONS},
 };
 use crate::{
-    base::error::{Quoted, Result, ensure, error},
+    base::{
+        error::{Quoted, Result, ensure, error},
+        log,
+    },
     model::{Health, Partition, Period, is_default},
-    server::members::LIVENESS_CHECK,
+    server::{members::LIVENESS_CHECK, running_clock::Uptime},
     store::{Record, Writer},
 };
 
@@ -101,29 +103,38 @@ impl Kv {
             .collect()
     }
 
-    /// The leader's task. Every session has its full time again from the start of the term.
+    /// The leader's task. Every session has its full time again from the start of the term, and from the end of a
+    /// period in which the store took no renewals.
     pub(super) async fn tend_sessions(self: Arc<Self>) {
-        let mut news =
-            self.table.watch_sessions().combine(&self.catalog.table.watch_everything(), |a, b| (*a, *b));
-        let began = Instant::now();
+        let clock = &self.table.clock;
+        let mut write_failure = self.catalog.replica.write_failure();
+        let mut changes = self
+            .table
+            .watch_sessions()
+            .combine(&self.catalog.table.watch_everything(), |a, b| (*a, *b))
+            .combine(&write_failure, |counts, failure| (*counts, failure.is_some()));
+        let mut renewable_since = clock.now();
         loop {
-            let (failed, lapsed) = (self.end_failed_sessions().await, self.end_lapsed_sessions(began).await);
-            let next = failed.and(lapsed).unwrap_or_else(|error| {
-                tracing::warn!(%error, "cannot end a session");
-                Some(Instant::now() + RETRY)
-            });
-            match next {
-                Some(deadline) => _ = tokio::time::timeout_at(deadline, news.changed()).await,
-                None => _ = news.changed().await,
+            if write_failure.get().is_some() {
+                write_failure.wait_for(Option::is_none).await;
+                renewable_since = clock.now();
             }
+            let failed = self.end_failed_sessions().await;
+            let lapsed = self.end_lapsed_sessions(renewable_since).await;
+            let next = failed.and(lapsed).unwrap_or_else(|error| {
+                log::limited!(warn, %error, "cannot end a session");
+                Some(clock.now() + RETRY)
+            });
+            clock.wait_until(next, changes.changed()).await;
         }
     }
 
     /// Returns when the next one lapses.
-    async fn end_lapsed_sessions(&self, term_began: Instant) -> Result<Option<Instant>> {
-        let deadline =
-            |session: &Session| Some(self.table.heard(&session.id)?.max(term_began) + session.patience()?);
-        let has_lapsed = |session: &Session| deadline(session).is_some_and(|it| it <= Instant::now());
+    async fn end_lapsed_sessions(&self, renewable_since: Uptime) -> Result<Option<Uptime>> {
+        let deadline = |session: &Session| {
+            Some(self.table.heard(&session.id)?.max(renewable_since) + session.patience()?)
+        };
+        let has_lapsed = |session: &Session| deadline(session).is_some_and(|it| it <= self.table.clock.now());
         let is_due = |writer: &mut Writer<'_>, session: &Session| {
             self.servers.fence(writer)?;
             writer.record(&format!("{RENEWALS}{}", session.id));

@@ -24,6 +24,7 @@ use crate::{
         watch::{Batch, Topics, Watch},
     },
     model::{Namespace, Partition},
+    server::running_clock::{RunningClock, Uptime},
     store::{Record, Table, Update},
 };
 
@@ -49,8 +50,10 @@ pub(in crate::server) struct Entry {
     pub(in crate::server) modify_index: u64,
 }
 
-#[derive(Default)]
-pub(in crate::server) struct KvTable(Mutex<State>);
+pub(in crate::server) struct KvTable {
+    state: Mutex<State>,
+    pub(super) clock: RunningClock,
+}
 
 /// All by record key.
 #[derive(Default)]
@@ -60,7 +63,7 @@ struct State {
     /// By session ID.
     held: HashMap<String, BTreeSet<Arc<str>>>,
     /// When this server saw each session begin or be renewed, by ID.
-    heard: HashMap<String, Instant>,
+    heard: HashMap<String, Uptime>,
     /// Until when each key that a session has lost cannot be locked. Every server times that for itself.
     delays: HashMap<Arc<str>, Instant>,
     changes: u64,
@@ -110,18 +113,22 @@ impl Entry {
 }
 
 impl KvTable {
+    pub(in crate::server) fn new(clock: &RunningClock) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), clock: clock.clone() })
+    }
+
     pub(in crate::server) fn entry(&self, space: &Space, key: &str) -> Option<Entry> {
-        self.0.lock().entries.get(space.entry_key(key).as_str()).cloned()
+        self.state.lock().entries.get(space.entry_key(key).as_str()).cloned()
     }
 
     /// In order of key.
     pub(in crate::server) fn entries(&self, space: &Space, prefix: &str) -> Vec<(String, Entry)> {
-        let (state, prefix) = (self.0.lock(), space.entry_key(prefix));
+        let (state, prefix) = (self.state.lock(), space.entry_key(prefix));
         under(&state.entries, &prefix).map(|(key, entry)| (user_key(key).into(), entry.clone())).collect()
     }
 
     pub(in crate::server) fn session(&self, space: &Space, id: &str) -> Option<Arc<Session>> {
-        self.0.lock().sessions.get(space.session_key(id).as_str()).filter(|it| !it.ended).cloned()
+        self.state.lock().sessions.get(space.session_key(id).as_str()).filter(|it| !it.ended).cloned()
     }
 
     pub(in crate::server) fn sessions(&self, space: &Space) -> Vec<Arc<Session>> {
@@ -130,7 +137,7 @@ impl KvTable {
     }
 
     pub(in crate::server) fn watch_entry(&self, space: &Space, key: &str) -> Watch<u64> {
-        let State { changes, keys, .. } = &mut *self.0.lock();
+        let State { changes, keys, .. } = &mut *self.state.lock();
         keys.watch(space.entry_key(key).into(), &Arc::default(), || *changes)
     }
 
@@ -145,23 +152,23 @@ impl KvTable {
 
     /// Ended ones too.
     pub(super) fn sessions_under(&self, prefix: &str) -> Vec<(Arc<str>, Arc<Session>)> {
-        under(&self.0.lock().sessions, prefix).map(|(key, it)| (key.clone(), it.clone())).collect()
+        under(&self.state.lock().sessions, prefix).map(|(key, it)| (key.clone(), it.clone())).collect()
     }
 
-    pub(super) fn heard(&self, session: &str) -> Option<Instant> {
-        self.0.lock().heard.get(session).copied()
+    pub(super) fn heard(&self, session: &str) -> Option<Uptime> {
+        self.state.lock().heard.get(session).copied()
     }
 
     pub(super) fn is_delayed(&self, key: &str) -> bool {
-        self.0.lock().delays.get(key).is_some_and(|end| Instant::now() < *end)
+        self.state.lock().delays.get(key).is_some_and(|end| Instant::now() < *end)
     }
 
     pub(super) fn held_by(&self, session: &str, at_most: usize) -> Vec<Arc<str>> {
-        self.0.lock().held.get(session).into_iter().flatten().take(at_most).cloned().collect()
+        self.state.lock().held.get(session).into_iter().flatten().take(at_most).cloned().collect()
     }
 
     fn watch(&self, prefix: String) -> Watch<u64> {
-        let State { changes, prefixes, watched_lengths, .. } = &mut *self.0.lock();
+        let State { changes, prefixes, watched_lengths, .. } = &mut *self.state.lock();
         watched_lengths.insert(prefix.len());
         prefixes.watch(prefix, &Arc::default(), || *changes)
     }
@@ -183,7 +190,8 @@ impl Table for KvTable {
                 None => entries.push((&update.key, update.parse(Entry::decode)?)),
             }
         }
-        let (state, now) = (&mut *self.0.lock(), Instant::now());
+        let now = self.clock.now();
+        let state = &mut *self.state.lock();
         for (key, session) in sessions {
             state.set_session(key, session, now);
         }
@@ -206,7 +214,8 @@ impl Table for KvTable {
 
 impl State {
     /// Comes before the entries of the same write, while an ending session still holds them.
-    fn set_session(&mut self, key: &Arc<str>, session: Option<Session>, now: Instant) {
+    fn set_session(&mut self, key: &Arc<str>, session: Option<Session>, uptime: Uptime) {
+        let now = Instant::now();
         let old = self.sessions.remove(key);
         if let Some(old) = old.as_ref().filter(|_| session.as_ref().is_none_or(|new| new.ended)) {
             let end = now + Duration::from_nanos(old.lock_delay).min(MAX_LOCK_DELAY);
@@ -215,7 +224,7 @@ impl State {
             self.heard.remove(&old.id);
         }
         if let Some(session) = session {
-            self.heard.extend((!session.ended).then(|| (session.id.clone(), now)));
+            self.heard.extend((!session.ended).then(|| (session.id.clone(), uptime)));
             self.sessions.insert(key.clone(), Arc::new(session));
         }
     }

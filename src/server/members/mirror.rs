@@ -1,7 +1,7 @@
 //! Making the catalog show what an agent has. The agent's word about its own node is final.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -13,6 +13,7 @@ use crate::{
         error::{Quoted, Result, ResultExt, each, ensure, error},
         secret::Secret,
     },
+    catalog::CheckOwner,
     model::{Check, Health, Instance, Node, Partition, Service, instance::check_id},
     server::{acl::Rights, agent::OWN_SERVICE},
     store::Writer,
@@ -91,18 +92,43 @@ impl Members {
         };
         checks.retain(|check| check.service_id.is_empty() && check.id != LIVENESS_CHECK);
         checks.push(liveness(Health::Passing));
-        let (node, view) = (Arc::new(node), self.catalog.watch_node(partition, &member.name).get());
+        let outcome = self.store_state(&member, Arc::new(node), &checks, &services, by, rights_of).await;
+        let is_known =
+            self.roll.member(partition, &member.name).is_some_and(|known| known.agent_id == member.agent_id);
+        if is_known {
+            self.hear_from(&member);
+            match &outcome {
+                Ok(_) => self.catalog.forget_unstored_failures(partition, &member.name),
+                Err(_) => self.show_unstored_state(&member, &checks, &services, &outcome),
+            }
+        }
+        Ok(Receipt { refused: outcome?, fingerprint: self.fingerprint(&member) })
+    }
+
+    /// Writes what differs from the catalog. Returns why each service that was refused was refused, by its ID.
+    async fn store_state(
+        &self,
+        member: &Member,
+        node: Arc<Node>,
+        checks: &[Check],
+        services: &[Holding],
+        by: &Rights,
+        rights_of: impl Fn(Option<&Secret>) -> Result<Rights>,
+    ) -> Result<BTreeMap<String, String>> {
+        let partition = &member.partition;
+        let view_is_stored = !self.catalog.has_unstored_failures(partition, &member.name);
+        let view = self.catalog.watch_node(partition, &member.name).get();
         let stored = Option::as_ref(&view).map(|view| view.instances.as_slice()).unwrap_or_default();
 
         // A node that is returning stays critical until its services are as they now are.
         let is_returning =
             self.roll.member(partition, &member.name).is_some_and(|it| it.failed_since.is_some());
-        let set_node = |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, &checks);
-        self.admit(&member, |writer| if is_returning { Ok(()) } else { set_node(writer) }).await?;
+        let set_node = |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, checks);
+        self.admit(member, |writer| if is_returning { Ok(()) } else { set_node(writer) }).await?;
         let (mut refused, mut kept) = (BTreeMap::new(), HashSet::new());
-        for Holding { service, mut checks, token } in services {
-            checks.retain(|check| !check.service_id.is_empty());
-            let instance = Instance { node: node.clone(), service, checks };
+        for Holding { service, checks, token } in services {
+            let checks = checks.iter().filter(|check| !check.service_id.is_empty()).cloned().collect();
+            let instance = Instance { node: node.clone(), service: service.clone(), checks };
             let old = stored.iter().find(|old| old.key() == instance.key());
             let has_checks = |old: &Instance| old.own_checks().eq(&instance.checks);
             let is_defined = old.is_some_and(|old| old.service == instance.service);
@@ -116,14 +142,14 @@ impl Members {
                 if !is_defined && by.need_to_register(service).is_err() {
                     rights_of(token.as_ref())?.need_to_register(service)?;
                 }
-                if is_defined && old.is_some_and(|old| has_checks(old)) {
+                if view_is_stored && is_defined && old.is_some_and(|old| has_checks(old)) {
                     return Ok(());
                 }
-                self.write_as(&member, |writer| self.catalog.put_instance(writer, &instance)).await
+                self.write_as(member, |writer| self.catalog.put_instance(writer, &instance)).await
             };
             match put.await {
                 Ok(()) => _ = kept.insert(instance.key()),
-                Err(error) if error.is_transient() => {
+                Err(error) if error.is_store_failure() => {
                     return Err(error);
                 }
                 Err(error) => _ = refused.insert(instance.service.id, error.to_string()),
@@ -134,12 +160,52 @@ impl Members {
             let delete = |writer: &mut Writer<'_>| {
                 part.iter().try_for_each(|key| self.catalog.delete_instance(writer, key))
             };
-            self.write_as(&member, delete).await?;
+            self.write_as(member, delete).await?;
         }
         if is_returning {
-            self.write_as(&member, set_node).await?;
+            self.write_as(member, set_node).await?;
         }
-        Ok(Receipt { fingerprint: self.fingerprint(&member), refused })
+        Ok(refused)
+    }
+
+    /// Shows the failures in a state that could not be stored. An instance that the agent no longer has cannot be
+    /// taken out of the catalog then, so it is shown as critical.
+    fn show_unstored_state<T>(
+        &self,
+        member: &Member,
+        node_checks: &[Check],
+        services: &[Holding],
+        outcome: &Result<T>,
+    ) {
+        let node = CheckOwner::node(&member.partition, &member.name);
+        for check in node_checks {
+            self.catalog.track_check_write(&node, check, outcome);
+        }
+        let reported: HashMap<_, _> =
+            services.iter().map(|it| ((&it.service.namespace, &it.service.id), it)).collect();
+        let view = self.catalog.watch_node(&member.partition, &member.name).get();
+        for instance in view.iter().flat_map(|view| &view.instances) {
+            let listed = &instance.service;
+            let owner = CheckOwner::instance(&instance.key());
+            let current = reported
+                .get(&(&listed.namespace, &listed.id))
+                .filter(|it| it.service.address == listed.address && it.service.port == listed.port);
+            for check in
+                current.iter().flat_map(|it| &it.checks).filter(|check| check.service_id == listed.id)
+            {
+                self.catalog.track_check_write(&owner, check, outcome);
+            }
+            let registration = Check {
+                id: format!("_deregistered:{}", listed.id),
+                name: "Deregistered".into(),
+                status: if current.is_some() { Health::Passing } else { Health::Critical },
+                output: "The agent no longer has this instance, and the store does not take the change"
+                    .into(),
+                service_id: listed.id.clone(),
+                ..Check::default()
+            };
+            self.catalog.track_check_write(&owner, &registration, outcome);
+        }
     }
 
     /// `NotFound` tells the agent to send its state.
@@ -149,8 +215,11 @@ impl Members {
         name: &str,
         agent_id: &str,
     ) -> Result<Receipt> {
-        let member = self.roll.member(partition, name);
-        match member.filter(|it| it.agent_id.as_deref() == Some(agent_id) && it.failed_since.is_none()) {
+        let member = self.roll.member(partition, name).filter(|it| it.agent_id.as_deref() == Some(agent_id));
+        if let Some(member) = &member {
+            self.hear_from(member);
+        }
+        match member.filter(|it| it.failed_since.is_none()) {
             Some(member) if self.renew(&member).await? => {
                 Ok(Receipt { fingerprint: self.fingerprint(&member), ..Receipt::default() })
             }

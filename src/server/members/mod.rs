@@ -1,24 +1,28 @@
 //! Which nodes are alive. Each renews a lease, and the leader turns one that stops critical.
 
+mod failures;
 mod mirror;
 mod own;
 mod roll;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
+use parking_lot::Mutex;
 
 pub(super) use self::{
     mirror::{Holding, NodeState, Receipt},
     roll::{Member, Roll},
 };
+use super::{
+    agent::reports_prefix,
+    running_clock::{RunningClock, Uptime},
+};
 use crate::{
     base::{
-        clock,
         error::{ErrorKind, Quoted, Result, ensure, error},
         lifecycle::Lifecycle,
     },
-    catalog::{StoredCatalog, upsert},
+    catalog::StoredCatalog,
     cluster::Inside,
     model::{Check, Health, Node, Partition},
     store::{Servers, Writer},
@@ -30,7 +34,6 @@ pub(super) const LIVENESS_CHECK: &str = "serfHealth";
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Time for a heartbeat to try every server, and still less than the 10 s in which a dead node is critical.
 const LEASE: Duration = Duration::from_secs(7);
-const FORGET_AFTER: Duration = Duration::from_secs(72 * 3600);
 
 pub(super) struct Members {
     pub(super) roll: Roll,
@@ -38,6 +41,9 @@ pub(super) struct Members {
     pub(super) own: Member,
     catalog: Arc<StoredCatalog>,
     servers: Arc<Servers>,
+    clock: RunningClock,
+    /// When each agent last called this server, by the key of its member record.
+    last_heard: Mutex<HashMap<String, Uptime>>,
 }
 
 impl Members {
@@ -45,14 +51,26 @@ impl Members {
         cluster: &Inside,
         own: Member,
         node: &Arc<Node>,
+        clock: &RunningClock,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let (catalog, servers) = (cluster.stored.catalog.clone(), cluster.servers.clone());
-        let members = Arc::new(Self { roll: Roll::open(&catalog.replica)?, own, catalog, servers });
-        members.attend(node).await?;
-        lifecycle.spawn(members.clone().keep_attending(node.clone()));
-        let tended = members.clone();
-        members.servers.lead(lifecycle, move |_| tended.clone().tend());
+        let roll = Roll::open(&catalog.replica)?;
+        let members = Arc::new(Self {
+            roll,
+            own,
+            catalog,
+            servers,
+            clock: clock.clone(),
+            last_heard: Mutex::default(),
+        });
+        let attended = members.attend(node).await;
+        let is_registered = attended.is_ok();
+        members.catalog.replica.unless_read_only(attended)?;
+        lifecycle.spawn(members.clone().keep_attending(node.clone(), is_registered));
+        lifecycle.spawn(members.clone().show_failures_while_read_only());
+        let leader = members.clone();
+        members.servers.lead(lifecycle, move |_| leader.clone().record_failures());
         Ok(members)
     }
 
@@ -108,7 +126,7 @@ impl Members {
             .is_some_and(|it| it.agent_id == member.agent_id);
         let lease = match is_alone || (is_known && self.renew(member).await?) {
             true => None,
-            false => Some(self.catalog.replica.store.grant_lease(LEASE).await?),
+            false => Some(self.catalog.replica.grant_lease(LEASE).await?),
         };
         let admit = |writer: &mut Writer<'_>| {
             let is_running = writer.record(&member.lease_key()).is_some();
@@ -126,61 +144,10 @@ impl Members {
         self.catalog.replica.write(admit).await
     }
 
-    /// Never returns.
-    async fn tend(self: Arc<Self>) {
-        // With no server to hear them, the nodes could not renew. They get one lease's time to return.
-        tokio::time::sleep(LEASE).await;
-        let mut news = self.roll.news();
-        loop {
-            news.mark_unchanged();
-            let is_due = |it: &Member| {
-                it.key() != self.own.key()
-                    && it.failed_since.is_none_or(|since| clock::since(since) >= FORGET_AFTER)
-            };
-            let due = Vec::from_iter(self.roll.without_lease().into_iter().filter(is_due));
-            let outcomes = join_all(Vec::from_iter(due.iter().map(|member| self.give_up_on(member)))).await;
-            let failure = outcomes.into_iter().find_map(Result::err);
-            let failure =
-                failure.inspect(|error| tracing::warn!(%error, "cannot record that a node has failed"));
-            _ = tokio::time::timeout(
-                if failure.is_some() { HEARTBEAT } else { FORGET_AFTER / 72 },
-                news.changed(),
-            )
-            .await;
-        }
-    }
-
-    async fn give_up_on(&self, member: &Member) -> Result<()> {
-        let is_still_gone = |writer: &mut Writer<'_>| {
-            Ok(writer.record(&member.lease_key()).is_none()
-                && writer.get(&member.key())?.as_ref() == Some(member))
-        };
-        if member.failed_since.is_none() {
-            tracing::warn!(node = member.name, "a node has stopped renewing its lease, and is critical");
-        }
-        for partition in self.partitions_of(member) {
-            let mark = |writer: &mut Writer<'_>| {
-                if is_still_gone(writer)? {
-                    let fail = |checks: &mut Vec<Check>| upsert(checks, &liveness(Health::Critical));
-                    self.catalog.edit_checks(writer, (&partition, &member.name), None, fail)?;
-                }
-                Ok(())
-            };
-            self.servers.write(mark).await?;
-        }
-        let close = |writer: &mut Writer<'_>| match (is_still_gone(writer)?, member.failed_since) {
-            (false, _) => Ok(()),
-            (true, None) => {
-                writer.put(&member.key(), &Member { failed_since: Some(clock::now()), ..member.clone() })
-            }
-            (true, Some(_)) => self.forget(writer, member),
-        };
-        self.servers.write(close).await
-    }
-
     fn forget(&self, writer: &mut Writer<'_>, member: &Member) -> Result<()> {
         for partition in self.partitions_of(member) {
             self.catalog.delete_node(writer, &partition, &member.name);
+            writer.clear(&reports_prefix(&partition, &member.name));
         }
         writer.delete(&member.lease_key())?;
         writer.delete(&member.key())

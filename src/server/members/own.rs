@@ -43,16 +43,34 @@ impl Members {
         Ok(())
     }
 
-    pub(super) async fn keep_attending(self: Arc<Self>, node: Arc<Node>) {
-        let (mut restores, mut is_settled) = (self.catalog.replica.restored_at(), true);
+    pub(super) async fn keep_attending(self: Arc<Self>, node: Arc<Node>, mut is_settled: bool) {
+        let mut restores = self.catalog.replica.restored_at();
         loop {
             tokio::select! {
                 _ = restores.changed() => {}
                 () = tokio::time::sleep(HEARTBEAT), if self.servers.are_several() || !is_settled => {}
             }
-            let attended = self.attend(&node).await;
+            let attended = match self.withdraw_if_failures_are_unstored().await {
+                Ok(()) => self.attend(&node).await,
+                withdrawn => withdrawn,
+            };
             is_settled =
                 attended.inspect_err(|error| tracing::debug!(%error, "cannot renew this node")).is_ok();
         }
+    }
+
+    /// Fails, and gives up the node's lease, while a check on this node is failing and the store cannot take that.
+    /// The other servers learn of this node only from the store, and would go on showing the check as passing.
+    async fn withdraw_if_failures_are_unstored(&self) -> Result<()> {
+        let has_failures = |partition| self.catalog.has_unstored_failures(partition, &self.own.name);
+        if !self.servers.are_several() || !self.partitions_of(&self.own).iter().any(has_failures) {
+            return Ok(());
+        }
+        let replica = &self.catalog.replica;
+        let outcome = replica.probe_writes().await;
+        if let (Err(_), Some(lease)) = (&outcome, self.roll.lease(&self.own)) {
+            replica.store.revoke_lease(lease).await?;
+        }
+        outcome
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{acl::Acls, kv::KvTable, members::Roll};
+use super::{acl::Acls, kv::KvTable, members::Roll, running_clock::RunningClock};
 use crate::{
     base::{
         error::{ErrorKind, Result, ResultExt, ensure},
@@ -71,9 +71,9 @@ pub(super) async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<(
         .await?;
     let load = async {
         let replica = Stored::open(store, &lifecycle).await?.replica;
-        replica.attach(Arc::new(KvTable::default()))?;
+        replica.attach(KvTable::new(&RunningClock::start(&lifecycle)))?;
         Roll::open(&replica)?;
-        Acls::open(&replica, datacenter, None)?;
+        Acls::open(&replica, datacenter, "", None)?;
         StoredAuthority::open(&replica, datacenter).await.map(drop)
     };
     load.await.context("the snapshot does not fit this cluster")

@@ -1,7 +1,7 @@
 //! What an agent keeps beside its node, so that it can start while the servers are away.
 //!
 //! ```text
-//! agent/memory                  who it is
+//! agent/memory                  who it is, and its default and DNS tokens
 //! agent/view                    its last view of the catalog
 //! agent/token/<namespace>/<id>  the token that a service was registered with
 //! ```
@@ -16,7 +16,7 @@ use crate::{
     cluster::AGENT_KEY,
     model::{Datacenter, Partition},
     remote::{Call, Remote, RemoteBuilder},
-    server::acl::Warrant,
+    server::acl::{NodeTokens, Warrant, anonymous_secret},
     store::{Replica, Writer},
 };
 
@@ -30,6 +30,11 @@ pub(in crate::server) struct Memory {
     partition: Partition,
     /// That of a request without a token. `None` if the default token is not valid.
     pub(super) default_warrant: Option<Warrant>,
+    /// Likewise for DNS.
+    #[serde(default)]
+    pub(super) dns_warrant: Option<Warrant>,
+    #[serde(default)]
+    pub(super) tokens: NodeTokens,
 }
 
 impl Memory {
@@ -72,6 +77,8 @@ impl Memory {
             default_warrant: (reply.status != http::StatusCode::FORBIDDEN)
                 .then(|| reply.decode())
                 .transpose()?,
+            dns_warrant: None,
+            tokens: NodeTokens::default(),
         };
         Ok((memory, remote))
     }
@@ -80,20 +87,26 @@ impl Memory {
         !self.default_warrant.as_ref().is_some_and(Warrant::is_unlimited)
     }
 
+    /// Stores the memory of a new agent.
     pub(in crate::server) async fn store(&self, replica: &Replica) -> Result<()> {
+        if replica.record(AGENT_KEY).is_some() {
+            return Ok(());
+        }
         replica.write(|writer| writer.put(AGENT_KEY, self)).await
     }
 
-    pub(super) async fn store_default(replica: &Replica, warrant: &Option<Warrant>) -> Result<()> {
-        let update = |writer: &mut Writer<'_>| {
-            let memory = writer.get::<Self>(AGENT_KEY)?;
-            memory
-                .map_or(Ok(()), |it| writer.put(AGENT_KEY, &Self { default_warrant: warrant.clone(), ..it }))
+    /// Changes the stored memory, if it has been stored yet.
+    pub(super) async fn edit(replica: &Replica, edit: impl Fn(&mut Self)) -> Result<()> {
+        let plan = |writer: &mut Writer<'_>| {
+            let Some(mut memory) = writer.get::<Self>(AGENT_KEY)? else { return Ok(()) };
+            edit(&mut memory);
+            writer.put(AGENT_KEY, &memory)
         };
-        replica.write(update).await
+        replica.write(plan).await
     }
 }
 
+/// Asks for the rights of `token`, or else of the anonymous token and not of the server's default one.
 pub(super) fn rights_call(token: Option<&Secret>) -> Call {
-    Call::get("/v1/meshpact/rights").on_behalf_of(token)
+    Call::get("/v1/meshpact/rights").on_behalf_of(token.cloned().unwrap_or_else(anonymous_secret))
 }

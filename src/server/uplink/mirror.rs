@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use http::Method;
 
-use super::Uplink;
+use super::{ATTEMPT_TIMEOUT, Uplink};
 use crate::{
     base::{
         error::{Quoted, Result, ResultExt},
@@ -32,6 +32,8 @@ pub(super) struct Progress {
     /// Of the servers' copy when it was last right. `None` if it is not.
     pub(super) fingerprint: Option<String>,
     pub(super) refused: BTreeMap<String, String>,
+    /// Whether a server has failed to store the last state, as one with a full store does.
+    is_unstored: bool,
 }
 
 impl Uplink {
@@ -127,17 +129,27 @@ impl Uplink {
 
     async fn send_state(&self) -> Result<()> {
         let attempted = *self.catalog.table.watch_everything().get();
+        let before = self.progress.watch().get();
+        let mut is_unstored = before.is_unstored;
         let sent = async {
             let state = self.catalog.replica.write(|writer| self.state(writer)).await?;
-            self.client().send(&self.call(Method::PUT, "node").json(&state)?).await?.decode::<Receipt>()
+            let call = self.call(Method::PUT, "node").json(&state)?;
+            let reply = self.client().send(&call).await?;
+            is_unstored = reply.status.is_server_error();
+            // The other servers cannot learn this state from the store, so each is told: for as long as that lasts,
+            // and once more to withdraw the failures that they show from memory.
+            if (is_unstored || before.is_unstored) && self.client().server_count() > 1 {
+                self.client().broadcast(&call.timeout(ATTEMPT_TIMEOUT)).await;
+            }
+            reply.decode::<Receipt>()
         };
-        let (before, sent) = (self.progress.watch().get(), sent.await);
+        let sent = sent.await;
         let refused = sent.as_ref().map_or(&before.refused, |receipt| &receipt.refused).clone();
         for (id, why) in refused.iter().filter(|(id, why)| before.refused.get(*id) != Some(why)) {
             tracing::warn!("the servers will not list the service {}: {}", Quoted(id), Quoted(why));
         }
         let fingerprint = sent.as_ref().ok().map(|receipt| receipt.fingerprint.clone());
-        self.progress.publish(Progress { attempted, fingerprint, refused });
+        self.progress.publish(Progress { attempted, fingerprint, refused, is_unstored });
         sent.map(drop)
     }
 
@@ -151,6 +163,7 @@ impl Uplink {
             // Not guarded, since there can be more of them than a write has conditions.
             let token = writer.scan(&key).next().filter(|(found, _)| ***found == *key);
             let token = token.map(|(_, record)| record.json()).transpose()?;
+            let token = token.or_else(|| self.node_tokens().get().default.clone());
             services.push(Holding { service, checks: instance.checks.clone(), token });
         }
         Ok(NodeState {

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-pub(super) use self::{memory::Memory, view::Overview};
+pub(super) use self::{memory::Memory, view::Overview, warrants::Subject};
 use self::{mirror::Progress, view::View, warrants::Warrants};
 use crate::{
     base::{
@@ -23,6 +23,7 @@ use crate::{
     catalog::StoredCatalog,
     model::Node,
     remote::{Call, Client, Remote, Reply},
+    server::acl::NodeTokens,
     telemetry::Exposition,
 };
 
@@ -40,6 +41,9 @@ pub(super) struct Uplink {
     away_since: Publisher<Option<SystemTime>>,
     progress: Publisher<Progress>,
     warrants: Warrants,
+    node_tokens: Publisher<NodeTokens>,
+    /// Held while a change of `node_tokens`, or of their rights, is stored.
+    storing_tokens: tokio::sync::Mutex<()>,
 }
 
 impl Uplink {
@@ -51,7 +55,9 @@ impl Uplink {
     ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             view: View::load(&catalog.replica, &remote.parts.partition).await?,
-            warrants: Warrants::new(memory.default_warrant),
+            warrants: Warrants::new(memory.default_warrant, memory.dns_warrant),
+            node_tokens: Publisher::new(memory.tokens),
+            storing_tokens: Default::default(),
             remote,
             catalog: catalog.clone(),
             node: node.clone(),

@@ -12,7 +12,7 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Uplink;
+use super::{Subject, Uplink};
 use crate::{
     base::{
         clock,
@@ -191,8 +191,10 @@ impl Uplink {
         let mut version = String::new();
         loop {
             self.away_since().wait_for(Option::is_none).await;
-            // DNS will need the default token's rights too.
-            _ = self.rights(None, WAIT).await;
+            // The view is of no use without the rights to show it with.
+            for subject in [Subject::Default, Subject::Dns] {
+                _ = self.rights(subject, WAIT).await;
+            }
             let moved_on = self.client().moved_on();
             let size = tokio::select! {
                 fetched = self.fetch_whole(&mut version) => fetched.inspect_err(|error| tracing::debug!(%error, "no view")),

@@ -11,30 +11,73 @@ use crate::{
         clock,
         error::{Result, error},
         secret::Secret,
+        watch::Watch,
     },
-    server::acl::{Rights, Warrant},
+    remote::Call,
+    server::acl::{NodeTokens, Rights, TokenUse, Warrant},
 };
 
 const MAX_KNOWN: usize = 4096;
 /// A token that had gone unused for this long when the servers left may well have been deleted.
 const MAX_DISUSE: Duration = Duration::from_secs(3600);
 
-/// By the digest of the token, which is empty for none, and with when it was last confirmed.
+/// The keys of the rights that belong to the node. Those of a shown token are under its digest.
+const DEFAULT_KEY: &str = "default";
+const DNS_KEY: &str = "dns";
+
+/// Whose rights are asked for.
+#[derive(Clone, Copy)]
+pub(in crate::server) enum Subject<'a> {
+    Token(&'a Secret),
+    /// A request that shows no token.
+    Default,
+    Dns,
+}
+
+/// Each with when it was last confirmed.
 pub(super) struct Warrants(Mutex<HashMap<String, (Warrant, Option<Instant>)>>);
 
+impl<'a> Subject<'a> {
+    pub(in crate::server) fn of_request(shown: Option<&'a Secret>) -> Self {
+        shown.map_or(Self::Default, Self::Token)
+    }
+
+    fn key(self) -> String {
+        match self {
+            Self::Token(secret) => secret.digest().expose().into(),
+            Self::Default => DEFAULT_KEY.into(),
+            Self::Dns => DNS_KEY.into(),
+        }
+    }
+
+    fn call(self, tokens: &NodeTokens) -> Call {
+        match self {
+            Self::Token(secret) => rights_call(Some(secret)),
+            Self::Default => rights_call(tokens.default.as_ref()),
+            Self::Dns if tokens.for_dns().is_some() => rights_call(tokens.for_dns()),
+            Self::Dns => rights_call(None).param("dns", true),
+        }
+    }
+}
+
+fn is_the_nodes(key: &str) -> bool {
+    [DEFAULT_KEY, DNS_KEY].contains(&key)
+}
+
 impl Warrants {
-    pub(super) fn new(default: Option<Warrant>) -> Self {
-        Self(Mutex::new(default.map(|warrant| (String::new(), (warrant, None))).into_iter().collect()))
+    pub(super) fn new(default: Option<Warrant>, dns: Option<Warrant>) -> Self {
+        let stored = [(DEFAULT_KEY, default), (DNS_KEY, dns)].into_iter();
+        Self(Mutex::new(stored.filter_map(|(key, warrant)| Some((key.into(), (warrant?, None)))).collect()))
     }
 
     /// Without ACLs, any token is as good as none.
-    fn last(&self, digest: &str, away_for: Duration) -> Option<Warrant> {
+    fn last(&self, key: &str, away_for: Duration) -> Option<Warrant> {
         let known = self.0.lock();
         let is_recent = |(_, confirmed): &&(Warrant, Option<Instant>)| {
-            digest.is_empty() || confirmed.is_some_and(|at| at.elapsed() < away_for + MAX_DISUSE)
+            is_the_nodes(key) || confirmed.is_some_and(|at| at.elapsed() < away_for + MAX_DISUSE)
         };
-        let without_acls = known.get("").filter(|(warrant, _)| warrant.is_unlimited());
-        known.get(digest).filter(is_recent).or(without_acls).map(|(warrant, _)| warrant.clone())
+        let without_acls = known.get(DEFAULT_KEY).filter(|(warrant, _)| warrant.is_unlimited());
+        known.get(key).filter(is_recent).or(without_acls).map(|(warrant, _)| warrant.clone())
     }
 
     /// Returns what it replaces.
@@ -46,7 +89,7 @@ impl Warrants {
         known.retain(|_, (other, _)| !(is_limited && other.is_unlimited()));
         if known.len() >= MAX_KNOWN {
             let oldest =
-                known.iter().filter(|it| !it.0.is_empty()).min_by_key(|(_, (_, confirmed))| *confirmed);
+                known.iter().filter(|it| !is_the_nodes(it.0)).min_by_key(|(_, (_, confirmed))| *confirmed);
             oldest.map(|(digest, _)| digest.clone()).and_then(|digest| known.remove(&digest));
         }
         known.extend(warrant.map(|warrant| (digest, (warrant, Some(Instant::now())))));
@@ -55,21 +98,44 @@ impl Warrants {
 }
 
 impl Uplink {
-    /// The servers are not asked again about a token that they confirmed within `max_age`.
-    pub(in crate::server) async fn rights(
+    pub(in crate::server) fn node_tokens(&self) -> Watch<NodeTokens> {
+        self.node_tokens.watch()
+    }
+
+    /// Sets or unsets one of this agent's tokens, and forgets the rights of the one that it replaces.
+    pub(in crate::server) async fn set_node_token(
         &self,
-        token: Option<&Secret>,
-        max_age: Duration,
-    ) -> Result<Rights> {
-        let digest = token.map(|token| token.digest().expose().to_owned()).unwrap_or_default();
-        let confirmed = self.warrants.0.lock().get(&digest).and_then(|(_, confirmed)| *confirmed);
+        token_use: TokenUse,
+        secret: Option<Secret>,
+    ) -> Result<()> {
+        let storing = self.storing_tokens.lock().await;
+        let tokens = NodeTokens::clone(&self.node_tokens().get()).with(token_use, secret);
+        let edit = |memory: &mut Memory| {
+            memory.tokens = tokens.clone();
+            memory.default_warrant = None;
+            memory.dns_warrant = None;
+        };
+        Memory::edit(&self.catalog.replica, edit).await?;
+        self.warrants.0.lock().retain(|key, _| !is_the_nodes(key));
+        self.node_tokens.publish(tokens);
+        drop(storing);
+        for subject in [Subject::Default, Subject::Dns] {
+            _ = self.rights(subject, Duration::ZERO).await;
+        }
+        Ok(())
+    }
+
+    /// The servers are not asked again about a token that they confirmed within `max_age`.
+    pub(in crate::server) async fn rights(&self, subject: Subject<'_>, max_age: Duration) -> Result<Rights> {
+        let key = subject.key();
+        let confirmed = self.warrants.0.lock().get(&key).and_then(|(_, confirmed)| *confirmed);
         let is_fresh = confirmed.is_some_and(|confirmed| confirmed.elapsed() < max_age);
-        let last =
-            || self.warrants.last(&digest, self.away_since().get().map(clock::since).unwrap_or_default());
+        let last = || self.warrants.last(&key, self.away_since().get().map(clock::since).unwrap_or_default());
         if let Some(last) = last().filter(|_| is_fresh || self.is_away()) {
             return last.rights();
         }
-        let answer = self.ask(rights_call(token)).await.and_then(|reply| reply.decode::<Warrant>());
+        let tokens = self.node_tokens().get();
+        let answer = self.ask(subject.call(&tokens)).await.and_then(|reply| reply.decode::<Warrant>());
         if let Err(error) = &answer
             && error.is_transient()
         {
@@ -83,12 +149,27 @@ impl Uplink {
             return last().ok_or_else(unknown)?.rights();
         }
         let warrant = answer.clone().ok();
-        if self.warrants.set(digest, warrant.clone()) != warrant
-            && token.is_none()
-            && let Err(error) = Memory::store_default(&self.catalog.replica, &warrant).await
-        {
-            tracing::warn!(%error, "cannot store the default token's rights");
+        if is_the_nodes(&key) {
+            self.keep_node_rights(key, warrant, &tokens).await;
+        } else {
+            self.warrants.set(key, warrant);
         }
         answer?.rights()
+    }
+
+    /// Remembers the rights that `tokens` give, across restarts too, unless the tokens have been changed meanwhile.
+    async fn keep_node_rights(&self, key: String, warrant: Option<Warrant>, tokens: &NodeTokens) {
+        let _storing = self.storing_tokens.lock().await;
+        let is_dns = key == DNS_KEY;
+        if *self.node_tokens().get() != *tokens || self.warrants.set(key, warrant.clone()) == warrant {
+            return;
+        }
+        let edit = |memory: &mut Memory| {
+            let stored = if is_dns { &mut memory.dns_warrant } else { &mut memory.default_warrant };
+            stored.clone_from(&warrant);
+        };
+        if let Err(error) = Memory::edit(&self.catalog.replica, edit).await {
+            tracing::warn!(%error, "cannot store the rights of this agent's default or DNS token");
+        }
     }
 }

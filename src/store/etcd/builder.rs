@@ -7,11 +7,14 @@ use rustls_pki_types::ServerName;
 
 use super::{
     EtcdStore, Shared,
-    connection::{Endpoint, Login},
+    compactor::Compactor,
+    connection::{Channel, Endpoint, Login},
+    failure::is_over_quota,
     feed::Feed,
     keys::Keys,
     members::Members,
     monitor::Monitor,
+    rollback::RollbackGuard,
 };
 use crate::{
     base::{
@@ -35,6 +38,7 @@ pub struct EtcdBuilder {
     ca_file: Option<PathBuf>,
     client_certificate: Option<(PathBuf, PathBuf)>,
     login: Option<Login>,
+    compacts: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +56,7 @@ impl EtcdBuilder {
             ca_file: None,
             client_certificate: None,
             login: None,
+            compacts: true,
         }
     }
 
@@ -78,6 +83,15 @@ impl EtcdBuilder {
         Self { login: Some(Login { name: name.into(), password_file: password_file.into() }), ..self }
     }
 
+    /// Leaves it to etcd's operator to compact its history.
+    ///
+    /// By default the store does that, since an etcd with default flags never does and fills up. It keeps the last five
+    /// minutes, or the last ten seconds once it has written 32 MiB. A compaction applies to all of etcd's users, so
+    /// call this if another of them needs older revisions.
+    pub fn without_compaction(self) -> Self {
+        Self { compacts: false, ..self }
+    }
+
     /// Reaches a member that has a quorum. Fails as `Unavailable` if none answers within 5 s, as `Denied` if
     /// the user or its permissions are refused, and as `Invalid` if a setting or a file is bad.
     pub async fn connect(self) -> Result<EtcdStore> {
@@ -89,10 +103,22 @@ impl EtcdBuilder {
             let (members, keys, tasks) = (members.clone(), keys.clone(), lifecycle.clone());
             lifecycle.spawn(Monitor { index, endpoint, members, keys, tasks }.run());
         }
-        let allowed = members.repeatable(|channel| channel.txn(keys.permission_check())).await;
+        let check_permission = |channel: Channel| async {
+            match channel.txn(keys.permission_check()).await {
+                // A full etcd refuses every transaction, and can still be read.
+                Err(status) if is_over_quota(&status) => Ok(()),
+                reply => reply.map(drop),
+            }
+        };
+        let allowed = members.repeatable(check_permission).await;
         allowed.context(format_args!("cannot use the etcd prefix {}", Quoted(&self.prefix)))?;
-        let feed = Feed::new(members.clone(), keys.clone(), lifecycle);
-        Ok(EtcdStore(Arc::new(Shared { members, keys, feed, tls, _tasks: owner })))
+        let guard = Arc::new(RollbackGuard::new(members.clone(), keys.clone()));
+        let compactor = Arc::new(Compactor::default());
+        if self.compacts {
+            lifecycle.spawn(compactor.clone().run(members.clone()));
+        }
+        let feed = Feed::new(members.clone(), keys.clone(), guard.clone(), compactor.clone(), lifecycle);
+        Ok(EtcdStore(Arc::new(Shared { members, keys, feed, guard, compactor, tls, _tasks: owner })))
     }
 
     fn endpoints(&self) -> Result<(Vec<Endpoint>, ClientTls)> {

@@ -205,6 +205,10 @@ impl Channel {
         Ok(self.kv().txn(request).await?.into_inner())
     }
 
+    pub(super) async fn compact(self, revision: u64) -> Result<(), Status> {
+        self.kv().compact(pb::CompactionRequest { revision: revision.cast_signed() }).await.map(drop)
+    }
+
     pub(super) fn leases(&self) -> LeaseClient<Self> {
         LeaseClient::with_origin(self.clone(), self.origin.clone())
     }

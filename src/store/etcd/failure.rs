@@ -39,8 +39,8 @@ impl From<Status> for Failure {
             _ if has("too many requests") => return Self::NotTaken(error!(Unavailable, "it is overloaded")),
             _ if has(NO_LEASE) => error!(NotFound, "the lease has ended"),
             _ if has("has been compacted") => error!(Conflict, "etcd has compacted the revision being read"),
-            _ if has("database space exceeded") => error!(
-                Internal,
+            _ if is_over_quota(&status) => error!(
+                Unavailable,
                 "etcd is over its space quota; compact and defragment it, then run `etcdctl alarm disarm`"
             ),
             _ if has("too large") || has("larger than max") || has("too many operations") => {
@@ -56,6 +56,10 @@ impl From<Status> for Failure {
             code => return Self::Unknown(error!(Unavailable, "it answered {said} ({code:?})")),
         })
     }
+}
+
+pub(super) fn is_over_quota(status: &Status) -> bool {
+    status.message().contains("database space exceeded")
 }
 
 /// Whether the request was turned away, with no effect, for want of a current token.

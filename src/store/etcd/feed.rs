@@ -1,23 +1,29 @@
 //! The change feed: watches that outlast the calls that read them, and nudges.
 //!
 //! etcd's revision also moves when others write outside our prefix. No event tells of that, and the progress
-//! reports of 3.4 can overtake events. So a reader that must reach such a revision writes the nudge key.
+//! reports of 3.4 can overtake events. So a reader that must reach such a revision *nudges*: it sets the marker key.
 
-use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::{
     sync::{mpsc, watch},
     time::sleep,
 };
 
 use super::{
+    compactor::Compactor,
     keys::Keys,
     members::Members,
     revision_in,
+    rollback::RollbackGuard,
     watcher::{Changes, Watcher},
 };
-use crate::base::{error::error, lifecycle::Lifecycle};
+use crate::base::{
+    error::{Result, ensure, error},
+    lifecycle::Lifecycle,
+};
 
 /// Time enough for an event that is already on its way.
 const NUDGE_AFTER: Duration = Duration::from_millis(30);
@@ -28,6 +34,8 @@ const MAX_IDLE_CURSORS: usize = 4;
 pub(super) struct Feed {
     members: Arc<Members>,
     keys: Keys,
+    guard: Arc<RollbackGuard>,
+    compactor: Arc<Compactor>,
     idle: Mutex<VecDeque<Cursor>>,
     goal: watch::Sender<Goal>,
     tasks: Lifecycle,
@@ -54,8 +62,22 @@ struct Loan<'a> {
 }
 
 impl Feed {
-    pub(super) fn new(members: Arc<Members>, keys: Keys, tasks: Lifecycle) -> Self {
-        Self { members, keys, idle: Mutex::default(), goal: watch::Sender::default(), tasks }
+    pub(super) fn new(
+        members: Arc<Members>,
+        keys: Keys,
+        guard: Arc<RollbackGuard>,
+        compactor: Arc<Compactor>,
+        tasks: Lifecycle,
+    ) -> Self {
+        Self {
+            members,
+            keys,
+            guard,
+            compactor,
+            idle: Mutex::default(),
+            goal: watch::Sender::default(),
+            tasks,
+        }
     }
 
     /// Notes the revision of an outcome, and whether it is certain to have an event.
@@ -73,7 +95,7 @@ impl Feed {
         let changes = tokio::select! {
             biased;
             changes = cursor.changes.recv() => changes,
-            never = self.keep_nudging(revision) => match never {},
+            () = self.keep_nudging(revision) => Some(Ok(None)),
         };
         let changes = changes.unwrap_or_else(|| Err(error!(Unavailable, "the watch on etcd has ended")));
         match &changes {
@@ -93,29 +115,46 @@ impl Feed {
         let found = idle.iter().position(|cursor| cursor.position == position);
         found.and_then(|index| idle.remove(index)).unwrap_or_else(|| {
             let (reader, changes) = mpsc::channel(1);
-            let (members, keys) = (self.members.clone(), self.keys.clone());
-            self.tasks.spawn(Watcher { members, keys, position, reader }.run());
+            let watcher = Watcher {
+                members: self.members.clone(),
+                keys: self.keys.clone(),
+                guard: self.guard.clone(),
+                position,
+                reader,
+            };
+            self.tasks.spawn(watcher.run());
             Cursor { position, changes }
         })
     }
 
-    async fn keep_nudging(&self, position: u64) -> Infallible {
-        let (mut goal, stuck) =
-            (self.goal.subscribe(), |goal: &Goal| goal.wanted > position.max(goal.assured));
+    /// Sets the marker, so that the feed has an event at etcd's present revision.
+    pub(super) async fn nudge(&self) -> Result<()> {
+        let mut request = self.keys.nudge();
+        request.compare.push(self.guard.condition());
+        let reply = self.members.repeatable(|channel| channel.txn(request.clone())).await?;
+        ensure!(reply.succeeded, Unavailable, "etcd has gone back in time");
+        let revision = revision_in(reply.header);
+        self.compactor.count(revision, request.encoded_len());
+        self.must_reach(revision, true);
+        Ok(())
+    }
+
+    /// Returns only if etcd answers reads but refuses the nudge, as it does when it is full. The reader can then get
+    /// to etcd's revision by a new snapshot alone.
+    async fn keep_nudging(&self, position: u64) {
+        let mut goal = self.goal.subscribe();
+        let is_stuck = |goal: &Goal| goal.wanted > position.max(goal.assured);
         loop {
-            _ = goal.wait_for(stuck).await;
+            _ = goal.wait_for(is_stuck).await;
             sleep(NUDGE_AFTER).await;
-            if !stuck(&goal.borrow()) {
+            if !is_stuck(&goal.borrow()) {
                 continue;
             }
-            match self.members.repeatable(|channel| channel.txn(self.keys.nudge())).await {
-                Ok(reply) => self.goal.send_modify(|goal| {
-                    goal.assured = goal.assured.max(revision_in(reply.header));
-                }),
-                Err(error) => {
-                    tracing::debug!(%error, "cannot bring the feed up to etcd's revision");
-                    sleep(NUDGE_RETRY).await;
-                }
+            let Err(error) = self.nudge().await else { continue };
+            tracing::debug!(%error, "cannot bring the feed up to etcd's revision");
+            sleep(NUDGE_RETRY).await;
+            if self.guard.check().await.is_ok() || self.guard.verdict().is_err() {
+                return;
             }
         }
     }

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Each of our keys is stored behind a prefix. None is empty, which leaves the prefix itself as a key for
-/// the store's own use: the *nudge* key, which readers never see.
+/// the store's own use: the *marker*, which every write sets and readers never see.
 #[derive(Clone)]
 pub(super) struct Keys {
     prefix: Bytes,
@@ -32,18 +32,30 @@ impl Keys {
         end_of(&self.prefix)
     }
 
-    /// The cheapest read that only a member with a quorum can answer.
+    /// Reads the marker. It is also the cheapest read that only a member with a quorum can answer.
     pub(super) fn probe(&self) -> pb::RangeRequest {
-        pb::RangeRequest { key: self.prefix.clone(), count_only: true, ..Default::default() }
+        pb::RangeRequest { key: self.prefix.clone(), ..Default::default() }
     }
 
+    /// A transaction that sets the marker and nothing else.
     pub(super) fn nudge(&self) -> pb::TxnRequest {
         txn(Vec::new(), [Request::Put(pb::PutRequest { key: self.prefix.clone(), ..Default::default() })])
     }
 
+    /// Holds if the marker has been set at least `version` times.
+    pub(super) fn marker_has_reached(&self, version: i64) -> pb::Compare {
+        pb::Compare {
+            relation: pb::compare::Relation::Greater.into(),
+            target: pb::compare::Target::Version.into(),
+            key: self.prefix.clone(),
+            version: Some(version - 1),
+            mod_revision: None,
+        }
+    }
+
     /// Does nothing, since its condition cannot hold. etcd checks the right to its operations all the same.
     pub(super) fn permission_check(&self) -> pb::TxnRequest {
-        let read = pb::RangeRequest { range_end: self.end(), ..self.probe() };
+        let read = pb::RangeRequest { range_end: self.end(), count_only: true, ..self.probe() };
         let write = pb::DeleteRangeRequest { key: self.prefix.clone(), range_end: Bytes::new() };
         txn(vec![written_at(self.prefix.clone(), -1)], [Request::Range(read), Request::DeleteRange(write)])
     }
@@ -57,7 +69,7 @@ impl Keys {
         txn(compare.collect(), transaction.operations.iter().map(|it| self.operation(it)).chain(read))
     }
 
-    /// `None` for the nudge key.
+    /// `None` for the marker.
     pub(super) fn entry(&self, stored: pb::KeyValue) -> Option<Entry> {
         let key = stored.key.strip_prefix(&*self.prefix).filter(|key| !key.is_empty())?;
         // Copied, since a slice would keep the whole of a large message alive.
@@ -116,7 +128,12 @@ fn end_of(start: &[u8]) -> Bytes {
 }
 
 fn written_at(key: Bytes, revision: i64) -> pb::Compare {
-    pb::Compare { target: pb::compare::Target::Mod.into(), key, mod_revision: Some(revision) }
+    pb::Compare {
+        target: pb::compare::Target::Mod.into(),
+        key,
+        mod_revision: Some(revision),
+        ..Default::default()
+    }
 }
 
 fn txn(compare: Vec<pb::Compare>, requests: impl IntoIterator<Item = Request>) -> pb::TxnRequest {

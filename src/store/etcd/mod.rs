@@ -1,12 +1,15 @@
 //! The store that several servers share: etcd, over its v3 gRPC API.
 
 mod builder;
+mod commit;
+mod compactor;
 mod connection;
 mod failure;
 mod feed;
 mod keys;
 mod members;
 mod monitor;
+mod rollback;
 mod snapshot;
 mod watcher;
 
@@ -22,8 +25,11 @@ use futures_util::stream;
 use tonic::Status;
 
 pub use self::builder::EtcdBuilder;
-use self::{connection::Channel, feed::Feed, keys::Keys, members::Members};
-use super::{Commit, Operation, Outcome, Snapshot, Store, Transaction, contents::lease_ended};
+use self::{
+    compactor::Compactor, connection::Channel, feed::Feed, keys::Keys, members::Members,
+    rollback::RollbackGuard,
+};
+use super::{Commit, Outcome, Snapshot, Store, Transaction, contents::lease_ended};
 use crate::{
     base::{
         BoxFuture,
@@ -41,7 +47,8 @@ use crate::{
 /// A call fails after 5 s without an answer. A write that etcd may have received is never sent again: it fails
 /// as `TimedOut`, and may yet take effect. One that fails as `Unavailable` has had none.
 ///
-/// It never compacts etcd's history, so run etcd with `--auto-compaction-retention`.
+/// It [compacts](EtcdBuilder::without_compaction) etcd's history. Once it finds that etcd has gone back in time, as
+/// after a restore from a backup, every read and write fails.
 ///
 /// ```no_run
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -58,6 +65,8 @@ struct Shared {
     members: Arc<Members>,
     keys: Keys,
     feed: Feed,
+    guard: Arc<RollbackGuard>,
+    compactor: Arc<Compactor>,
     tls: ClientTls,
     _tasks: Owner,
 }
@@ -76,25 +85,15 @@ impl Store for EtcdStore {
     }
 
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
-        Box::pin(snapshot::take(&self.0.members, &self.0.keys))
+        Box::pin(async {
+            let snapshot = snapshot::take(&self.0.members, &self.0.keys).await?;
+            self.0.guard.check_history().await?;
+            Ok(snapshot)
+        })
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
-        Box::pin(async move {
-            let Shared { members, keys, feed, .. } = &*self.0;
-            transaction.check()?;
-            let request = keys.transaction(&transaction);
-            let send = |channel: Channel| channel.txn(request.clone());
-            let reply = match transaction.operations.is_empty() {
-                true => members.repeatable(send).await?,
-                false => members.once(send).await?,
-            };
-            let outcome = Outcome::new(reply.succeeded, revision_in(reply.header));
-            let puts = transaction.operations.iter().any(|it| matches!(it, Operation::Put { .. }));
-            let deleted = reply.responses.iter().flat_map(|it| &it.delete_range).any(|it| it.deleted > 0);
-            feed.must_reach(outcome.revision, outcome.committed && (puts || deleted));
-            Ok(outcome)
-        })
+        Box::pin(async move { self.0.commit(&transaction).await })
     }
 
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {

@@ -11,6 +11,7 @@ use super::{
     keys::Keys,
     members::{Members, RETRY_PAUSE},
     pb, revision_in,
+    rollback::RollbackGuard,
 };
 use crate::{base::error::Result, store::Commit};
 
@@ -20,6 +21,7 @@ pub(super) type Changes = Result<Option<Vec<Commit>>>;
 pub(super) struct Watcher {
     pub(super) members: Arc<Members>,
     pub(super) keys: Keys,
+    pub(super) guard: Arc<RollbackGuard>,
     /// The last revision that has been passed on.
     pub(super) position: u64,
     pub(super) reader: mpsc::Sender<Changes>,
@@ -41,6 +43,8 @@ impl Watcher {
         loop {
             let (opened, turn) = members.open_stream(|channel| self.open(channel)).await?;
             let Some(mut replies) = opened else { return Ok(()) };
+            // A restored etcd would continue the watch with a history that does not follow from ours.
+            self.guard.check_history().await?;
             let mut moved = pin!(members.moved_from(&turn));
             loop {
                 let reply = tokio::select! {
@@ -50,7 +54,7 @@ impl Watcher {
                 };
                 match reply {
                     Ok(Some(reply)) if reply.compact_revision > 0 => return Ok(()),
-                    Ok(Some(reply)) if !reply.canceled => self.pass_on(reply.events).await,
+                    Ok(Some(reply)) if !reply.canceled => self.pass_on(reply.events).await?,
                     _ => break sleep(RETRY_PAUSE).await,
                 }
             }
@@ -80,11 +84,13 @@ impl Watcher {
         }
     }
 
-    async fn pass_on(&mut self, events: Vec<pb::Event>) {
+    async fn pass_on(&mut self, events: Vec<pb::Event>) -> Result<()> {
+        self.guard.observe(&events)?;
         let commits = self.keys.commits(events, self.position);
         if let Some(last) = commits.last() {
             self.position = last.revision;
             _ = self.reader.send(Ok(Some(commits))).await;
         }
+        Ok(())
     }
 }

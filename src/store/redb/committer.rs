@@ -13,6 +13,7 @@ use tokio::{
 use super::{disk::Disk, tables::Touched};
 use crate::{
     base::error::{Result, error},
+    base::log,
     store::{
         contents::{Contents, Receipt, Request},
         view::View,
@@ -103,7 +104,7 @@ impl Worker {
         match &saved {
             Ok(()) => self.view.publish(changes, now),
             Err(error) => {
-                tracing::warn!(%error, writes = answers.len(), "a commit failed");
+                log::limited!(warn, %error, writes = answers.len(), "a commit failed");
                 self.draft = self.view.contents();
                 self.disk.recover(&self.draft);
             }

@@ -28,6 +28,7 @@ use crate::{
         BoxError, BoxFuture, clock,
         error::{Error, ErrorKind, Result},
         limits::Limits,
+        log,
         reply::Dialect,
     },
     workload::{
@@ -97,7 +98,7 @@ pub(super) async fn serve(
         handle(request.map(Body::wrap)).map(move |mut response| {
             Unreached::write(&mut response);
             if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[]) {
-                tracing::warn!(%error, "an answer cannot be sent");
+                log::limited!(warn, %error, "an answer cannot be sent");
                 response = dialect.reply(StatusCode::BAD_GATEWAY, error.to_string());
             }
             tunnelled.fetch_or(opens_a_tunnel(is_connect, &response), Relaxed);
@@ -136,7 +137,7 @@ pub(crate) async fn serve_plain(
 
 pub(super) fn or_failure(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {
     outcome.unwrap_or_else(|error| {
-        tracing::warn!(%error, "the service failed to answer");
+        log::limited!(warn, %error, "the service failed to answer");
         let mut response = Response::new(Body::empty());
         *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
         response

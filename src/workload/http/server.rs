@@ -20,7 +20,7 @@ use crate::{
         BoxError, clock,
         error::{Error, Result},
         lifecycle::Phase,
-        ready,
+        log, ready,
         reply::Dialect,
         watch::Permit,
     },
@@ -106,7 +106,7 @@ impl Workload {
 
     /// Answers one request with a 403, which tells a client more than a closed connection does.
     async fn refuse(&self, connection: Authenticated, denial: Error) -> Result<()> {
-        tracing::info!(service = %self.0.service, error = %denial, "connection denied");
+        log::limited!(info, service = %self.0.service, error = %denial, "connection denied");
         let permit = self.permit(&connection.caller, Purpose::Refusal)?;
         let (refusal, asked) = (Refusal::from(denial.clone()), Arc::new(Notify::new()));
         let (answered, workload, caller) = (asked.clone(), self.clone(), connection.caller.clone());
@@ -142,7 +142,7 @@ impl Workload {
         let (permit, tally) = match self.decide(caller, &mut request) {
             Ok(admitted) => admitted,
             Err(refusal) => {
-                tracing::info!(service = %self.0.service, error = %refusal, "request refused");
+                log::limited!(info, service = %self.0.service, error = %refusal, "request refused");
                 return ready(refusal.to_response());
             }
         };
@@ -176,7 +176,7 @@ async fn answer_until_revoked(
 ) -> Response<Body> {
     let revocable = |body: Body| body.until_revoked(permit.clone());
     let dialect = Dialect::of(request.headers());
-    permit.on_revocation(|reason| tracing::info!(%reason, "ending a request"));
+    permit.on_revocation(|reason| log::limited!(info, %reason, "ending a request"));
     tokio::select! {
         biased;
         reason = permit.revoked() => Refusal::from(reason).in_dialect(dialect).to_response(),

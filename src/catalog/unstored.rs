@@ -1,0 +1,191 @@
+//! Check failures that the store has refused to take.
+//!
+//! A full store must not leave a dead instance passing. So the catalog shows such a failure from memory, in place
+//! of the stored result, and writes it once the store takes writes again.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{
+    StoredCatalog,
+    records::{self, NodeRecord, ServiceRecord, upsert},
+};
+use crate::{
+    base::error::Result,
+    model::{Check, Health, InstanceKey, Partition},
+    store::{Record, Writer},
+};
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The record that holds a check: that of a node, or that of an instance.
+pub(crate) struct CheckOwner(Arc<str>);
+
+/// The failures by record key, and then by check ID.
+#[derive(Default)]
+pub(super) struct UnstoredFailures(HashMap<Arc<str>, BTreeMap<String, Failure>>);
+
+#[derive(Clone, PartialEq)]
+struct Failure {
+    check: Check,
+    /// The stored check that this one is shown in place of. Any later write of the check supersedes the failure.
+    replaces: Option<Check>,
+}
+
+impl CheckOwner {
+    pub(crate) fn node(partition: &Partition, name: &str) -> Self {
+        Self(records::node_key(partition, name).into())
+    }
+
+    pub(crate) fn instance(key: &InstanceKey) -> Self {
+        Self(records::service_key(key).into())
+    }
+
+    /// The owner of one of the checks that `instance` lists, which include those of its node.
+    pub(crate) fn of(check: &Check, instance: &InstanceKey) -> Self {
+        if check.service_id.is_empty() {
+            Self::node(&instance.scope.partition, &instance.node)
+        } else {
+            Self::instance(instance)
+        }
+    }
+
+    fn is_node(&self) -> bool {
+        records::split_key(&self.0).1 == "node"
+    }
+
+    fn checks_in(&self, record: &Record) -> Result<Vec<Check>> {
+        if self.is_node() {
+            Ok(record.json::<NodeRecord>()?.checks)
+        } else {
+            Ok(record.json::<ServiceRecord>()?.checks)
+        }
+    }
+}
+
+impl Failure {
+    fn applies_to(&self, stored: &[Check]) -> bool {
+        stored.iter().find(|check| check.id == self.check.id) == self.replaces.as_ref()
+    }
+}
+
+impl UnstoredFailures {
+    /// Puts the failures of the record at `key` into its `stored` checks, and forgets those that are superseded.
+    /// `None` means that the record was deleted.
+    pub(super) fn overlay(&mut self, key: &str, stored: Option<&mut Vec<Check>>) {
+        let Some(failures) = self.0.get_mut(key) else { return };
+        match stored {
+            Some(checks) => {
+                failures.retain(|_, failure| failure.applies_to(checks));
+                for failure in failures.values() {
+                    upsert(checks, &failure.check);
+                }
+            }
+            None => failures.clear(),
+        }
+        if failures.is_empty() {
+            self.0.remove(key);
+        }
+    }
+
+    /// Sets or clears the failure of one check, and returns whether that changed anything.
+    fn set(&mut self, owner: &CheckOwner, id: &str, failure: Option<Failure>) -> bool {
+        match failure {
+            Some(failure) => {
+                let failures = self.0.entry(owner.0.clone()).or_default();
+                failures.insert(id.into(), failure.clone()) != Some(failure)
+            }
+            None => self.0.get_mut(&owner.0).is_some_and(|failures| failures.remove(id).is_some()),
+        }
+    }
+}
+
+impl StoredCatalog {
+    /// Takes note of an attempt to write `check`. If the store refused it, and it is worse than the stored result,
+    /// the catalog shows it all the same.
+    pub(crate) fn track_check_write<T>(&self, owner: &CheckOwner, check: &Check, outcome: &Result<T>) {
+        let failure = match outcome {
+            Ok(_) => None,
+            Err(error) if error.is_store_failure() => self.unstored_failure(owner, check),
+            Err(_) => return,
+        };
+        if self.table.with_unstored(|failures| failures.set(owner, &check.id, failure)) {
+            self.show_again(&owner.0);
+            self.failure_added.notify_one();
+        }
+    }
+
+    /// Whether the catalog shows a result for the node, or for a service on it, that is not stored.
+    #[cfg(feature = "server")]
+    pub(crate) fn has_unstored_failures(&self, partition: &Partition, node: &str) -> bool {
+        let prefix = records::node_prefix(partition, node);
+        self.table.with_unstored(|failures| failures.0.keys().any(|key| key.starts_with(&prefix)))
+    }
+
+    /// Goes back to showing the node as it is stored.
+    #[cfg(feature = "server")]
+    pub(crate) fn forget_unstored_failures(&self, partition: &Partition, node: &str) {
+        let prefix = records::node_prefix(partition, node);
+        let forgotten: Vec<_> = self
+            .table
+            .with_unstored(|failures| failures.0.extract_if(|key, _| key.starts_with(&prefix)).collect());
+        for (key, _) in forgotten {
+            self.show_again(&key);
+        }
+    }
+
+    /// Keeps trying to write the unstored failures. Never returns.
+    pub(super) async fn retry_unstored_failures(self: Arc<Self>) {
+        loop {
+            if self.table.with_unstored(|failures| failures.0.is_empty()) {
+                self.failure_added.notified().await;
+            }
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            for (key, failures) in self.table.with_unstored(|failures| failures.0.clone()) {
+                let owner = CheckOwner(key);
+                if self.replica.write(|writer| store_failures(writer, &owner, &failures)).await.is_err() {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// `None` if the store has no such owner, or already holds a result that is as bad.
+    fn unstored_failure(&self, owner: &CheckOwner, check: &Check) -> Option<Failure> {
+        let stored = owner.checks_in(&self.replica.record(&owner.0)?).ok()?;
+        let replaces = stored.into_iter().find(|stored| stored.id == check.id);
+        let stored_status = replaces.as_ref().map_or(Health::Passing, |stored| stored.status);
+        (check.status > stored_status).then(|| Failure { check: check.clone(), replaces })
+    }
+
+    fn show_again(&self, key: &str) {
+        // The table has parsed this record before, so it cannot refuse it now.
+        _ = self.replica.reapply(&*self.table, key);
+    }
+}
+
+fn store_failures(
+    writer: &mut Writer<'_>,
+    owner: &CheckOwner,
+    failures: &BTreeMap<String, Failure>,
+) -> Result<()> {
+    let merge = |checks: &mut Vec<Check>| {
+        for failure in failures.values() {
+            if failure.applies_to(checks) {
+                upsert(checks, &failure.check);
+            }
+        }
+    };
+    if owner.is_node() {
+        let Some(mut record) = writer.get::<NodeRecord>(&owner.0)? else { return Ok(()) };
+        merge(&mut record.checks);
+        writer.put(&owner.0, &record)
+    } else {
+        let Some(mut record) = writer.get::<ServiceRecord>(&owner.0)? else { return Ok(()) };
+        merge(&mut record.checks);
+        writer.put(&owner.0, &record)
+    }
+}

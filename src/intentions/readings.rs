@@ -1,0 +1,81 @@
+//! The *readings* of a request: the paths and methods that common application servers could take it for.
+//!
+//! A proxy cannot know which server is behind it, so a request is allowed only if every reading is.
+
+use std::borrow::Cow;
+
+use http::Method;
+
+use super::path;
+use crate::model::config::http_match::{KNOWN_METHODS, RequestHead};
+
+/// An honest path has a handful of readings. The bound keeps a crafted path from costing hundreds of decisions.
+const MAX_PATH_READINGS: usize = 48;
+
+/// The headers with which Rails, Symfony, grpc-gateway and others let a `POST` stand for another method.
+const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+
+type Rewrite = fn(&str) -> Cow<'_, str>;
+
+/// What a server may do to a path once it has decoded it, in order. Each server does some of these.
+const REWRITES: [Rewrite; 6] = [
+    |path| path.replace("%2F", "/").into(),
+    |path| path.replace("%5C", "/").into(),
+    path::drop_parameters,
+    path::merge_slashes,
+    path::resolve_dots,
+    // Merging and resolving give different paths in different orders.
+    path::merge_slashes,
+];
+
+/// The paths that a server which decodes could read in `sent`, each spelt with [the fewest
+/// escapes](path::fewest_escapes). Returns `None` if there are too many.
+pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
+    let decoded = path::fewest_escapes(sent);
+    let is_plain = !decoded.contains(['%', ';']) && !decoded.contains("//") && !decoded.contains("/.");
+    if is_plain {
+        return Some(Some(decoded).into_iter().chain(Vec::new()));
+    }
+    // Before they decode, Tomcat drops the parameters of each segment and Fastify ends the path at the first `;`.
+    let stripped = path::drop_parameters(sent);
+    let undecoded = [&stripped, path::without_parameters(sent)];
+    let mut readings = vec![decoded];
+    add_new(&mut readings, undecoded.map(|path| path::fewest_escapes(path).into_owned()));
+    for rewrite in REWRITES {
+        let rewritten = Vec::from_iter(readings.iter().map(|path| rewrite(path).into_owned()));
+        add_new(&mut readings, rewritten);
+        if readings.len() > MAX_PATH_READINGS {
+            return None;
+        }
+    }
+    Some(None.into_iter().chain(readings))
+}
+
+/// The methods that the request's override headers name. Empty for nearly all requests.
+pub(super) fn method_overrides(request: RequestHead<'_>) -> Vec<&'static Method> {
+    if !request.method.as_str().eq_ignore_ascii_case("POST") {
+        return Vec::new();
+    }
+    let is_override = |name: &str| METHOD_OVERRIDES.iter().any(|known| is_same_header(name, known));
+    let headers = request.headers.iter().filter(|(name, _)| is_override(name.as_str()));
+    let named = Vec::from_iter(headers.flat_map(|(_, list)| list.as_bytes().split(|byte| *byte == b',')));
+    let is_named = |method: &&Method| {
+        named.iter().any(|name| name.trim_ascii().eq_ignore_ascii_case(method.as_str().as_bytes()))
+    };
+    KNOWN_METHODS.iter().filter(is_named).collect()
+}
+
+/// Whether CGI gives two header names the same variable. WSGI, Rack and PHP read `x_role` as `x-role`.
+pub(super) fn is_same_header(one: &str, other: &str) -> bool {
+    let is_separator = |byte| matches!(byte, b'-' | b'_' | b'.');
+    one.len() == other.len()
+        && one.bytes().zip(other.bytes()).all(|(a, b)| a == b || (is_separator(a) && is_separator(b)))
+}
+
+fn add_new(readings: &mut Vec<Cow<'_, str>>, candidates: impl IntoIterator<Item = String>) {
+    for candidate in candidates {
+        if !readings.iter().any(|known| *known == candidate) {
+            readings.push(candidate.into());
+        }
+    }
+}
