@@ -54,6 +54,7 @@ impl Catalog for StoredCatalog {
 impl Registry for StoredCatalog {
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
+            self.cancel_removal(&instance.key());
             let outcome = self.replica.write(|writer| self.put_instance(writer, &instance)).await;
             for check in &instance.checks {
                 self.track_check_write(&CheckOwner::of(check, &instance.key()), check, &outcome);
@@ -63,7 +64,13 @@ impl Registry for StoredCatalog {
     }
 
     fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>> {
-        Box::pin(self.replica.write(move |writer| self.delete_instance(writer, &instance)))
+        Box::pin(async move {
+            let outcome = self.replica.write(|writer| self.delete_instance(writer, &instance)).await;
+            if instance.scope.peer.is_none() {
+                self.track_removal(&instance, &outcome);
+            }
+            outcome
+        })
     }
 
     fn set_check(&self, key: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>> {

@@ -176,25 +176,21 @@ impl Table for CatalogTable {
         let (mut nodes, mut services) = (Vec::new(), Vec::new());
         for update in updates {
             match records::split_key(&update.key) {
-                (prefix, "node") => {
-                    nodes.push((prefix, &update.key, update.parse(Record::json::<NodeRecord>)?))
-                }
-                (prefix, _) => {
-                    services.push((prefix, &update.key, update.parse(Record::json::<ServiceRecord>)?))
-                }
+                (prefix, "node") => nodes.push((prefix, update, update.parse(Record::json::<NodeRecord>)?)),
+                (prefix, _) => services.push((prefix, update, update.parse(Record::json::<ServiceRecord>)?)),
             }
         }
         let State { index, groups, names, nodes: node_topics, changes, unstored } = &mut *self.state.lock();
         let mut touched = Touched::default();
-        for (prefix, key, mut node) in nodes {
-            unstored.overlay(key, node.as_mut().map(|node| &mut node.checks));
+        for (prefix, update, mut node) in nodes {
+            unstored.overlay(update, node.as_mut().map(|node| &mut node.checks));
             node_topics.refresh(&prefix.into(), batch, || node.clone());
             index.set_node(prefix, node, &mut touched);
         }
-        for (prefix, key, mut service) in services {
-            unstored.overlay(key, service.as_mut().map(|service| &mut service.checks));
+        for (prefix, update, mut service) in services {
+            unstored.overlay(update, service.as_mut().map(|service| &mut service.checks));
             let instance = service.and_then(|service| Some(index.nodes.get(prefix)?.join(service)));
-            index.set_instance(key, instance, &mut touched);
+            index.set_instance(&update.key, instance, &mut touched);
         }
         for group in touched.groups {
             groups.refresh(&group, batch, || index.members(&group));

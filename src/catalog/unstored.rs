@@ -1,4 +1,4 @@
-//! Check failures that the store has refused to take.
+//! Check failures and deregistrations that the store has refused to take.
 //!
 //! A full store must not leave a dead instance passing. So the catalog shows such a failure from memory, in place
 //! of the stored result, and writes it once the store takes writes again.
@@ -14,12 +14,17 @@ use super::{
     records::{self, NodeRecord, ServiceRecord, upsert},
 };
 use crate::{
-    base::error::Result,
+    base::error::{Error, Result},
     model::{Check, Health, InstanceKey, Partition},
-    store::{Record, Writer},
+    store::{Record, Update, Writer},
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_FAILURES_PER_OWNER: usize = 64;
+/// A failure's name, notes and output are each cut to this.
+const MAX_TEXT_BYTES: usize = 4096;
+/// The ID of the critical check that an instance is shown with while its deregistration is not stored.
+const DEREGISTERED_CHECK: &str = "_deregistered";
 
 /// The record that holds a check: that of a node, or that of an instance.
 pub(crate) struct CheckOwner(Arc<str>);
@@ -33,6 +38,9 @@ struct Failure {
     check: Check,
     /// The stored check that this one is shown in place of. Any later write of the check supersedes the failure.
     replaces: Option<Check>,
+    /// For a deregistration, the modify index of the record that is to be deleted. Any later write of the record
+    /// supersedes the deregistration.
+    deletes: Option<u64>,
 }
 
 impl CheckOwner {
@@ -67,19 +75,20 @@ impl CheckOwner {
 }
 
 impl Failure {
-    fn applies_to(&self, stored: &[Check]) -> bool {
-        stored.iter().find(|check| check.id == self.check.id) == self.replaces.as_ref()
+    fn applies_to(&self, record: &Record, stored: &[Check]) -> bool {
+        self.deletes.is_none_or(|index| index == record.modify_index)
+            && stored.iter().find(|check| check.id == self.check.id) == self.replaces.as_ref()
     }
 }
 
 impl UnstoredFailures {
-    /// Puts the failures of the record at `key` into its `stored` checks, and forgets those that are superseded.
+    /// Puts the failures of an updated record into its `stored` checks, and forgets those that are superseded.
     /// `None` means that the record was deleted.
-    pub(super) fn overlay(&mut self, key: &str, stored: Option<&mut Vec<Check>>) {
+    pub(super) fn overlay(&mut self, Update { key, record }: &Update, stored: Option<&mut Vec<Check>>) {
         let Some(failures) = self.0.get_mut(key) else { return };
-        match stored {
-            Some(checks) => {
-                failures.retain(|_, failure| failure.applies_to(checks));
+        match record.as_ref().zip(stored) {
+            Some((record, checks)) => {
+                failures.retain(|_, failure| failure.applies_to(record, checks));
                 for failure in failures.values() {
                     upsert(checks, &failure.check);
                 }
@@ -96,7 +105,9 @@ impl UnstoredFailures {
         match failure {
             Some(failure) => {
                 let failures = self.0.entry(owner.0.clone()).or_default();
-                failures.insert(id.into(), failure.clone()) != Some(failure)
+                // An owner with this many failures is out of use already.
+                let has_room = failures.len() < MAX_FAILURES_PER_OWNER || failures.contains_key(id);
+                has_room && failures.insert(id.into(), failure.clone()) != Some(failure)
             }
             None => self.0.get_mut(&owner.0).is_some_and(|failures| failures.remove(id).is_some()),
         }
@@ -112,7 +123,36 @@ impl StoredCatalog {
             Err(error) if error.is_store_failure() => self.unstored_failure(owner, check),
             Err(_) => return,
         };
-        if self.table.with_unstored(|failures| failures.set(owner, &check.id, failure)) {
+        self.set_failure(owner, &check.id, failure);
+    }
+
+    /// Takes note of an attempt to deregister `instance`. If the store refused it, the catalog shows the instance as
+    /// critical until it can be deleted.
+    pub(crate) fn track_removal<T>(&self, instance: &InstanceKey, outcome: &Result<T>) {
+        let owner = CheckOwner::instance(instance);
+        if outcome.as_ref().is_err_and(Error::is_store_failure)
+            && let Some(record) = self.replica.record(&owner.0)
+        {
+            let check = Check {
+                id: DEREGISTERED_CHECK.into(),
+                name: "Deregistered".into(),
+                status: Health::Critical,
+                output: "The instance has been deregistered, and the store does not take the change".into(),
+                service_id: instance.id.clone(),
+                ..Check::default()
+            };
+            let failure = Failure { check, replaces: None, deletes: Some(record.modify_index) };
+            self.set_failure(&owner, DEREGISTERED_CHECK, Some(failure));
+        }
+    }
+
+    /// Drops an unstored deregistration of `instance`, which is being registered again.
+    pub(crate) fn cancel_removal(&self, instance: &InstanceKey) {
+        self.set_failure(&CheckOwner::instance(instance), DEREGISTERED_CHECK, None);
+    }
+
+    fn set_failure(&self, owner: &CheckOwner, id: &str, failure: Option<Failure>) {
+        if self.table.with_unstored(|failures| failures.set(owner, id, failure)) {
             self.show_again(&owner.0);
             self.failure_added.notify_one();
         }
@@ -144,9 +184,12 @@ impl StoredCatalog {
                 self.failure_added.notified().await;
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
-            for (key, failures) in self.table.with_unstored(|failures| failures.0.clone()) {
+            for key in self.table.with_unstored(|failures| Vec::from_iter(failures.0.keys().cloned())) {
                 let owner = CheckOwner(key);
-                if self.replica.write(|writer| store_failures(writer, &owner, &failures)).await.is_err() {
+                let failures = self.table.with_unstored(|failures| failures.0.get(&owner.0).cloned());
+                let failures = failures.unwrap_or_default();
+                let written = self.replica.write(|writer| store_failures(writer, &owner, &failures)).await;
+                if written.is_err_and(|error| error.is_store_failure()) {
                     break;
                 }
             }
@@ -158,7 +201,11 @@ impl StoredCatalog {
         let stored = owner.checks_in(&self.replica.record(&owner.0)?).ok()?;
         let replaces = stored.into_iter().find(|stored| stored.id == check.id);
         let stored_status = replaces.as_ref().map_or(Health::Passing, |stored| stored.status);
-        (check.status > stored_status).then(|| Failure { check: check.clone(), replaces })
+        let mut check = check.clone();
+        for text in [&mut check.name, &mut check.notes, &mut check.output] {
+            text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        }
+        (check.status > stored_status).then_some(Failure { check, replaces, deletes: None })
     }
 
     fn show_again(&self, key: &str) {
@@ -172,20 +219,20 @@ fn store_failures(
     owner: &CheckOwner,
     failures: &BTreeMap<String, Failure>,
 ) -> Result<()> {
-    let merge = |checks: &mut Vec<Check>| {
-        for failure in failures.values() {
-            if failure.applies_to(checks) {
-                upsert(checks, &failure.check);
-            }
+    let Some(stored) = writer.record(&owner.0) else { return Ok(()) };
+    let mut checks = owner.checks_in(stored)?;
+    for failure in failures.values() {
+        if !failure.applies_to(stored, &checks) {
+            continue;
         }
-    };
+        if failure.deletes.is_some() {
+            return writer.delete(&owner.0);
+        }
+        upsert(&mut checks, &failure.check);
+    }
     if owner.is_node() {
-        let Some(mut record) = writer.get::<NodeRecord>(&owner.0)? else { return Ok(()) };
-        merge(&mut record.checks);
-        writer.put(&owner.0, &record)
+        writer.put(&owner.0, &NodeRecord { checks, ..stored.json()? })
     } else {
-        let Some(mut record) = writer.get::<ServiceRecord>(&owner.0)? else { return Ok(()) };
-        merge(&mut record.checks);
-        writer.put(&owner.0, &record)
+        writer.put(&owner.0, &ServiceRecord { checks, ..stored.json()? })
     }
 }

@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 
 use http::Method;
+use percent_encoding::percent_decode_str;
 
 use super::path;
 use crate::model::config::http_match::{KNOWN_METHODS, RequestHead};
@@ -51,14 +52,22 @@ pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
     Some(None.into_iter().chain(readings))
 }
 
-/// The methods that the request's override headers name. Empty for nearly all requests.
+/// The methods that the request's override headers name, or its query parameter `_method`. Empty for nearly all requests.
 pub(super) fn method_overrides(request: RequestHead<'_>) -> Vec<&'static Method> {
     if !request.method.as_str().eq_ignore_ascii_case("POST") {
         return Vec::new();
     }
     let is_override = |name: &str| METHOD_OVERRIDES.iter().any(|known| is_same_header(name, known));
     let headers = request.headers.iter().filter(|(name, _)| is_override(name.as_str()));
-    let named = Vec::from_iter(headers.flat_map(|(_, list)| list.as_bytes().split(|byte| *byte == b',')));
+    let listed = headers.flat_map(|(_, list)| list.as_bytes().split(|byte| *byte == b','));
+    let parameters = request.uri.query().into_iter().flat_map(|query| query.split('&'));
+    let in_query = parameters.filter_map(|parameter| {
+        let (name, value) = parameter.split_once('=')?;
+        // PHP turns a dot in a parameter's name into an underscore.
+        is_same_header(&percent_decode_str(name).decode_utf8_lossy(), "_method")
+            .then(|| percent_decode_str(value).into())
+    });
+    let named = Vec::from_iter(listed.map(Cow::Borrowed).chain(in_query));
     let is_named = |method: &&Method| {
         named.iter().any(|name| name.trim_ascii().eq_ignore_ascii_case(method.as_str().as_bytes()))
     };

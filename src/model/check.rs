@@ -12,6 +12,9 @@ use super::{
 };
 use crate::base::error::{Quoted, Result, ResultExt, ensure, error};
 
+/// The name of the TCP check that a sidecar gets if it is registered without any.
+pub(crate) const SIDECAR_LISTENING_CHECK: &str = "Connect Sidecar Listening";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct CheckDefinition {
@@ -46,9 +49,9 @@ pub(crate) struct CheckDefinition {
     pub(crate) failures_before_warning: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) alias_node: String,
-    /// The only service that the alias may follow, if its token could not read them all. The agent sets this.
+    /// The only services that the alias may follow, if its token could not read them all. The agent sets this.
     #[serde(skip_serializing_if = "is_default")]
-    pub(crate) alias_pinned_name: Option<String>,
+    pub(crate) alias_pinned_names: Vec<String>,
     #[serde(rename = "HTTP", skip_serializing_if = "is_default")]
     pub(crate) http: String,
     #[serde(skip_serializing_if = "is_default")]

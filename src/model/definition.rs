@@ -264,7 +264,11 @@ impl Definition {
             let host = if this.address.is_empty() { &parent.node.address } else { &this.address };
             let listening = HostPort::new(host, this.port).at("Address")?;
             this.checks = vec![
-                CheckDefinition::tcp("Connect Sidecar Listening", listening, Duration::from_secs(10)),
+                CheckDefinition::tcp(
+                    super::check::SIDECAR_LISTENING_CHECK,
+                    listening,
+                    Duration::from_secs(10),
+                ),
                 CheckDefinition::alias(&format!("Connect Sidecar Aliasing {}", of.id), &of.id),
             ];
         }

@@ -85,6 +85,11 @@ impl ImportTable {
         topic.watch((), &Arc::default(), || *count)
     }
 
+    /// Whether `service` is shown as `payload` describes it.
+    pub(super) fn shows(&self, service: &ServiceKey, payload: &Bytes) -> bool {
+        self.0.lock().current(&service.folded()).is_some_and(|shown| shown.payload == payload)
+    }
+
     /// Fails if `payload` is invalid, or would take the peer's imports over `max_bytes` or their number.
     pub(super) fn check(
         &self,

@@ -1,6 +1,13 @@
 //! Stores what one stream receives.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 
@@ -18,7 +25,7 @@ use crate::{
     },
     identity::TrustBundle,
     model::{Partition, ServiceKey},
-    store::Writer,
+    store::{Record, Writer},
 };
 
 /// One stream's right to write for a peering. It lapses when the peering ends or changes hands.
@@ -28,6 +35,8 @@ pub(super) struct Importer {
     pub(super) key: PeeringKey,
     pub(super) id: String,
     pub(super) epoch: u64,
+    /// Whether the store has refused an import that was acknowledged to the peer all the same.
+    has_unstored: Arc<AtomicBool>,
 }
 
 /// The records that the holder of a new token has sent, while its predecessor's may still be there.
@@ -53,7 +62,13 @@ pub(super) fn is_ours(error: &Error) -> bool {
 
 impl Importer {
     pub(super) fn new(engine: &Arc<Engine>, key: &PeeringKey, record: &PeeringRecord) -> Self {
-        Self { engine: engine.clone(), key: key.clone(), id: record.id.clone(), epoch: record.epoch }
+        Self {
+            engine: engine.clone(),
+            key: key.clone(),
+            id: record.id.clone(),
+            epoch: record.epoch,
+            has_unstored: Arc::default(),
+        }
     }
 
     pub(super) fn speaks_for(&self, record: &PeeringRecord) -> bool {
@@ -144,8 +159,35 @@ impl Importer {
         )?;
         let is_empty = checked.is_empty;
         let key = ImportTable::record_key(&self.key, &service);
-        self.renewing(&key, self.write(|writer, _| writer.set(&key, (!is_empty).then(|| payload.clone()))))
-            .await
+        let new = (!is_empty).then(|| payload.clone());
+        let written = self.renewing(&key, self.write(|writer, _| writer.set(&key, new.clone()))).await;
+        let imports = &*self.engine.imports;
+        let replica = &self.engine.servers.replica;
+        if !self.was_stored(written)? {
+            replica.apply_unstored(imports, &key, |stored| Some(Record { payload: new?, ..stored }))
+        } else if !imports.shows(&service, &payload) {
+            // The store held this already, while an unstored version was shown in its place.
+            replica.reapply(imports, &key)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// `false` if the store refuses writes. The stream then goes on, and its imports are shown from memory, so that
+    /// an instance which the peer reports as failed does not stay passing.
+    fn was_stored(&self, outcome: Result<()>) -> Result<bool> {
+        let was_stored = outcome.is_ok();
+        self.engine.servers.replica.unless_read_only(outcome)?;
+        self.has_unstored.fetch_or(!was_stored, Ordering::Relaxed);
+        Ok(was_stored)
+    }
+
+    /// Resolves when the store could take the imports that it has refused. A new stream has the peer send them again.
+    pub(super) async fn needs_resync(&self) {
+        if !self.has_unstored.load(Ordering::Relaxed) {
+            std::future::pending::<()>().await;
+        }
+        self.engine.servers.replica.write_failure().wait_for(Option::is_none).await;
     }
 
     /// Deletes whatever is not listed. That is how we learn of what was unexported while we were away.
@@ -157,16 +199,22 @@ impl Importer {
             with_sidecars.map(|service| ImportTable::record_key(&self.key, &service)).collect();
         let names: Vec<String> = listed.iter().map(ServiceKey::qualified_name).collect();
         let key = self.key.stored("list");
-        self.remove_imports_except(&kept).await?;
-        self.renewing(&key, self.write(|writer, _| writer.put(&key, &names))).await
+        if !self.was_stored(self.remove_imports_except(&kept).await)? {
+            let replica = &self.engine.servers.replica;
+            for key in replica.write(|writer| Ok(self.imports_except(writer, &kept))).await? {
+                replica.apply_unstored(&*self.engine.imports, &key, |_| None)?;
+            }
+        }
+        self.was_stored(self.renewing(&key, self.write(|writer, _| writer.put(&key, &names))).await).map(drop)
+    }
+
+    fn imports_except(&self, writer: &Writer<'_>, kept: &HashSet<String>) -> Vec<Arc<str>> {
+        let prefix = self.key.import_prefix();
+        writer.scan(&prefix).map(|(key, _)| key).filter(|key| !kept.contains(&***key)).cloned().collect()
     }
 
     async fn remove_imports_except(&self, kept: &HashSet<String>) -> Result<()> {
-        let prefix = self.key.import_prefix();
-        let others = self.write(|writer, _| {
-            let keys = writer.scan(&prefix).map(|(key, _)| key);
-            Ok(keys.filter(|key| !kept.contains(&***key)).cloned().collect::<Vec<_>>())
-        });
+        let others = self.write(|writer, _| Ok(self.imports_except(writer, kept)));
         for part in others.await?.chunks(Writer::MAX_RECORDS) {
             self.write(|writer, _| part.iter().try_for_each(|key| writer.delete(key))).await?;
         }

@@ -120,6 +120,7 @@ impl Link {
                     exporter.apply(event, &mut self.session);
                     Ok(())
                 }
+                () = self.importer.needs_resync() => Err(Status::unavailable("this cluster can store imports again")),
                 current = record.changed() => self.on_record(&current),
                 () = tokio::time::sleep_until(self.session.deadline()) => self.session.tick(Instant::now()),
             };

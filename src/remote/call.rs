@@ -29,8 +29,8 @@ pub(crate) struct Call {
     query: String,
     pub(super) body: Bytes,
     pub(super) timeout: Duration,
-    /// The token to show instead of the client's own.
-    pub(super) bearer: Option<Secret>,
+    /// The token to show instead of the client's own, which may be none.
+    pub(super) bearer: Option<Option<Secret>>,
     /// Who must stop admitting callers if a watch of this is refused.
     pub(super) dependents: Option<Dependents>,
 }
@@ -100,7 +100,7 @@ impl Call {
     }
 
     #[cfg(feature = "server")]
-    pub(crate) fn on_behalf_of(self, bearer: Secret) -> Self {
+    pub(crate) fn on_behalf_of(self, bearer: Option<Secret>) -> Self {
         Self { bearer: Some(bearer), ..self }
     }
 

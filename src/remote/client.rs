@@ -117,7 +117,7 @@ impl Client {
             }
             return Ok(reply);
         };
-        self.send_with(call, Some(token_header(bearer)?)).await
+        self.send_with(call, bearer.as_ref().map(token_header).transpose()?).await
     }
 
     /// Sends `call` to every server, and ignores what they answer.

@@ -7,30 +7,65 @@ use std::collections::BTreeSet;
 
 use super::{acl::Rights, agent::Agents, members::Roll};
 use crate::{
-    base::error::{ErrorKind, Result},
+    base::{
+        error::{ErrorKind, Result},
+        lifecycle::Lifecycle,
+    },
     cluster::Cluster,
     config::ConfigChange,
-    model::{ConfigEntry, ConfigKey, Partition, ServiceDefinition},
+    model::{Action, ConfigEntry, ConfigKey, Partition, ServiceDefinition},
     store::{Replica, Writer},
 };
 
 const SEEDED_KEY: &str = "seeded-config";
 
 /// Writes the entries that are absent and have never been seeded. Must run before this server becomes a member.
-pub(super) async fn config(cluster: &Cluster, entries: Vec<ConfigEntry>) -> Result<()> {
-    let replica = &cluster.inside.stored.replica;
-    // Members are read first, because a server that starts alongside this one joins after it has seeded.
-    let has_run_before = !Roll::open(replica)?.all().is_empty();
-    let seeded = replica.write(|writer| writer.get::<BTreeSet<String>>(SEEDED_KEY)).await?;
-    // A store that has been served without this record may have been seeded with any of the entries.
-    let was_seeded =
-        |key: &ConfigKey| seeded.as_ref().map_or(has_run_before, |seeded| seeded.contains(&seed_id(key)));
+///
+/// If the store refuses writes, a server that has run on it before starts all the same, and seeds when it can.
+pub(super) async fn config(
+    cluster: &Cluster,
+    entries: Vec<ConfigEntry>,
+    lifecycle: &Lifecycle,
+) -> Result<()> {
+    let replica = cluster.inside.stored.replica.clone();
+    // A server that starts alongside this one joins only after it has seeded.
+    let has_run_before = !Roll::open(&replica)?.all().is_empty();
+    let outcome = seed_once(cluster, &entries, has_run_before).await;
+    if outcome.is_ok() || !has_run_before {
+        return outcome;
+    }
+    replica.unless_read_only(outcome)?;
+    tracing::error!("the store takes no writes, so new config entries from files are not in force yet");
+    let cluster = cluster.clone();
+    lifecycle.spawn(async move {
+        loop {
+            replica.write_failure().wait_for(Option::is_none).await;
+            let outcome = seed_once(&cluster, &entries, has_run_before).await;
+            if outcome.is_ok() {
+                return;
+            }
+            if let Err(error) = replica.unless_read_only(outcome) {
+                return tracing::error!(%error, "cannot write the config entries from files");
+            }
+        }
+    });
+    Ok(())
+}
 
+async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: bool) -> Result<()> {
+    let replica = &cluster.inside.stored.replica;
+    let seeded = replica.write(|writer| writer.get::<BTreeSet<String>>(SEEDED_KEY)).await?;
+    let was_seeded = |entry: &ConfigEntry| match &seeded {
+        Some(seeded) => seeded.contains(&seed_id(entry.key())),
+        // A store that has been served without this record may have been seeded with any of the entries, so only
+        // those that cannot give access back are written.
+        None => has_run_before && !only_denies(entry),
+    };
     let mut absent = Vec::new();
-    for entry in &entries {
+    for entry in entries {
         let key = entry.key();
         match &*cluster.config().get(key.clone()).await?.get() {
-            None if was_seeded(key) => {
+            None if was_seeded(entry) => {
                 tracing::warn!(
                     "{key} has been removed since it was loaded, and stays so; write it again with `meshpact config write`"
                 );
@@ -40,21 +75,19 @@ pub(super) async fn config(cluster: &Cluster, entries: Vec<ConfigEntry>) -> Resu
             Some(_) => tracing::warn!("the stored {key} differs from its file, and is kept"),
         }
     }
-    if let Err(error) = write_absent(cluster, &absent).await {
-        replica.unless_read_only(Err(error))?;
-        tracing::error!(
-            "the store takes no writes, so {} config entries from files are not in force",
-            absent.len()
-        );
-        return Ok(());
-    }
+    write_absent(cluster, &absent).await?;
     let remember = |writer: &mut Writer<'_>| {
         let mut seeded = writer.get::<BTreeSet<String>>(SEEDED_KEY)?.unwrap_or_default();
         seeded.extend(entries.iter().map(|entry| seed_id(entry.key())));
         writer.put(SEEDED_KEY, &seeded)
     };
-    let remembered = replica.write(remember).await;
-    if absent.is_empty() { replica.unless_read_only(remembered) } else { remembered }
+    replica.write(remember).await
+}
+
+fn only_denies(entry: &ConfigEntry) -> bool {
+    entry
+        .as_intentions()
+        .is_some_and(|it| it.sources.iter().all(|source| source.action == Some(Action::Deny)))
 }
 
 /// Registers the services that are absent.

@@ -78,9 +78,9 @@ pub(super) async fn server(
     let is_owner_only = settings.acl.is_none() && !settings.allow_remote && replica.store.is_durable();
     let mut front = Front::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
     front.guard.identifies_users &= is_owner_only;
-    seed::config(&cluster, entries).await?;
 
     let (lifecycle, owner) = Lifecycle::new(Some(&cluster.parts.lifecycle));
+    seed::config(&cluster, entries, &lifecycle).await?;
     let (catalog, port) =
         (inside.stored.catalog.clone(), cluster.peering_addr().unwrap_or(front.address).port());
     let (partition, address, version) = (Partition::default(), host.into(), VERSION.into());

@@ -219,9 +219,20 @@ impl Replica {
 
     /// Gives `table` the record at `key` again, for a table that shows more than is stored.
     pub(crate) fn reapply(&self, table: &dyn Table, key: &str) -> Result<()> {
+        self.apply_unstored(table, key, Some)
+    }
+
+    /// Has `table` show what `edit` makes of the stored record at `key`, until that is next written or
+    /// [reapplied](Self::reapply). `None` hides the record. Does nothing if there is no such record.
+    pub(crate) fn apply_unstored(
+        &self,
+        table: &dyn Table,
+        key: &str,
+        edit: impl FnOnce(Record) -> Option<Record>,
+    ) -> Result<()> {
         let _applying = self.applying.lock();
-        let update = Update { key: key.into(), record: self.record(key) };
-        table.apply(&[&update], &mut Batch::default())
+        let Some(stored) = self.record(key) else { return Ok(()) };
+        table.apply(&[&Update { key: key.into(), record: edit(stored) }], &mut Batch::default())
     }
 
     /// Runs `read` at a moment when every watch shows exactly the index that it is given.

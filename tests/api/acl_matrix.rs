@@ -122,6 +122,7 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Write, "PUT acl/role", "", named.clone()),
         (Write, "PUT acl/role/{id}", "acl/role/$ROLE", named.clone()),
         (Write, "PUT agent/token/default", "", json!({"Token": "anonymous"})),
+        (Write, "PUT agent/token/dns", "", json!({"Token": "anonymous"})),
         (Write, "PUT agent/service/register", "", named.clone()),
         (Write, "PUT agent/check/register", "", json!({"Name": "new", "TTL": "1h"})),
         (

@@ -4,7 +4,10 @@ use std::net::SocketAddr;
 
 use http::{HeaderMap, Request};
 use hyper_util::rt::TokioIo;
-use meshpact::{Body, Cluster, ClusterBuilder, Remote, Server};
+use meshpact::{
+    Body, Cluster, ClusterBuilder, Remote, RemoteBuilder, Server,
+    parts::{MemoryStore, Store},
+};
 use serde_json::{Value, json};
 use tokio::net::{TcpSocket, TcpStream};
 
@@ -33,6 +36,29 @@ impl Api {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
         let server = Server::builder(&cluster).dns_port("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
         Self { server, cluster, admin: String::new() }
+    }
+
+    /// A server of `east` on `store`, as the node `node`.
+    pub async fn on_store(store: impl Store, node: &str) -> Self {
+        let cluster = Cluster::builder("east").store(store).start().await.unwrap();
+        let server = Server::builder(&cluster).node_name(node).dns_port("127.0.0.1:0");
+        Self { server: server.bind("127.0.0.1:0").await.unwrap(), cluster, admin: String::new() }
+    }
+
+    /// An agent of this server's cluster, which reaches it as `servers` says.
+    pub async fn start_agent(&self, servers: RemoteBuilder, store: &MemoryStore, node: &str) -> Self {
+        let agent = Server::agent(servers, store.clone()).node_name(node).dns_port("127.0.0.1:0");
+        let server = soon(agent.bind("127.0.0.1:0")).await.unwrap();
+        Self { cluster: self.cluster.clone(), server, admin: self.admin.clone() }
+    }
+
+    pub fn as_server(&self) -> RemoteBuilder {
+        Remote::builder().address(self.address())
+    }
+
+    /// Whether the catalog lists a passing instance of `service`.
+    pub async fn is_passing(&self, service: &str) -> bool {
+        self.read(&format!("health/service/{service}?passing")).await != json!([])
     }
 
     /// With ACLs, bootstrapped.

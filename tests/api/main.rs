@@ -5,23 +5,29 @@
 mod support;
 
 mod acl;
+mod acl_boundaries;
 mod acl_matrix;
 mod acl_mesh;
 mod agent;
 mod agents;
 mod blocking;
 mod catalog;
+mod check_results;
 mod checks;
 mod conventions;
 mod dns;
 mod filters;
+mod full_store;
 mod graph;
 mod guards;
 mod harness;
 mod kv;
 mod like_consul;
+mod node_tokens;
+mod other_users;
 mod partitions;
 mod policy;
+mod refused_token;
 #[cfg(all(feature = "cli", feature = "axum", feature = "rustls_0_23"))]
 mod released;
 mod reload;
@@ -30,3 +36,4 @@ mod scripted;
 mod servers;
 mod sessions;
 mod snapshots;
+mod startup;

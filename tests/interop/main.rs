@@ -22,6 +22,8 @@ mod envoy;
 mod etcd;
 #[cfg(feature = "cli")]
 mod host;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+mod other_user;
 #[cfg(all(feature = "cli", unix))]
 mod page;
 #[cfg(all(feature = "cli", unix))]

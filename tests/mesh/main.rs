@@ -17,6 +17,7 @@ mod examples;
 mod gateway;
 mod http;
 mod intention_cases;
+mod leaf_validity;
 mod lifecycle;
 mod mistakes;
 mod names;

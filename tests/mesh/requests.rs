@@ -72,6 +72,63 @@ async fn a_denied_path_cannot_be_reached_by_another_spelling() {
 }
 
 #[tokio::test]
+async fn a_deny_holds_against_parameters_escapes_method_case_and_repeated_headers() {
+    let denies = [
+        json!({"PathPrefix": "/admin/"}),
+        json!({"PathExact": "/users:purge"}),
+        json!({"PathExact": "/%7Eroot"}),
+        json!({"PathExact": "/my files"}),
+        json!({"PathExact": "/files/a%2Fb"}),
+        json!({"PathRegex": "/v[0-9]/debug:.*"}),
+        json!({"Methods": ["DELETE"]}),
+        json!({"Header": [{"Name": "x-debug", "Exact": "on"}]}),
+    ];
+    let mut permissions = Vec::from(denies.map(|http| json!({"Action": "deny", "HTTP": http})));
+    permissions.push(json!({"Action": "allow", "HTTP": {"PathPrefix": "/"}}));
+    let (_east, web) = guarded_by(permissions.into()).await;
+    let cases = [
+        ("GET /;/admin/users", "", 403),
+        ("GET /admin;x/users", "", 403),
+        ("GET /users%3apurge;x", "", 403),
+        ("GET /~root", "", 403),
+        ("GET /my%20files", "", 403),
+        ("GET /v1/debug%3Aheap", "", 403),
+        ("delete /item", "", 403),
+        ("POST /item?_method=delete", "", 403),
+        ("GET /files/a/b", "", 403),
+        ("POST /item?method=delete", "", 200),
+        ("GET /", "x-debug: on\r\nx-debug: off\r\n", 403),
+        ("GET /public;v=1/admin/users", "", 200),
+        ("GET /public?next=;/admin/users", "", 200),
+        ("GET /users%3Alist", "", 200),
+        ("GET /", "x-debug: off\r\nx-debug: never\r\n", 200),
+    ];
+    for (line, headers, status) in cases {
+        let request = format!("{line} HTTP/1.1\r\nhost: api\r\n{headers}connection: close\r\n\r\n");
+        assert_eq!(raw_http(web.connect("api").await.unwrap(), &request).await.0, status, "{request}");
+    }
+}
+
+#[tokio::test]
+async fn an_allowed_pattern_that_provides_for_escapes_admits_them() {
+    let (_east, web) =
+        guarded_by(json!([{"Action": "allow", "HTTP": {"PathRegex": "/users/[A-Za-z0-9%.]+"}}])).await;
+    for (path, status) in [("/users/a%40b.com", 200), ("/users/a%2F..%2F..%2Fadmin", 403)] {
+        assert_eq!(get(&web, "api", path).await.0, status, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn a_rule_that_could_never_match_is_refused() {
+    let (east, _web) = all_but_admin().await;
+    for path in ["/admin?x=1", "/a/../admin", "/a\\b", "/admin#top"] {
+        let permission = json!({"Action": "deny", "HTTP": {"PathExact": path}});
+        let rules = json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": [permission]}]});
+        refused(try_configure(&east, [rules]).await, ErrorKind::Invalid, "would never match");
+    }
+}
+
+#[tokio::test]
 async fn the_service_gets_the_path_that_was_judged() {
     let (_east, web) = all_but_admin().await;
     let cases = [

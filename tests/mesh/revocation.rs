@@ -43,7 +43,7 @@ async fn a_new_deny_closes_that_callers_connections_and_names_the_rule() {
 
     east.intentions().deny("web", "db").await.unwrap();
     let closed = closes_promptly(&mut web.0).await.unwrap();
-    assert_eq!(closed.kind(), io::ErrorKind::UnexpectedEof);
+    assert_eq!(closed.kind(), io::ErrorKind::ConnectionReset);
     assert_eq!(closed.to_string(), "db closed the connection abruptly; its intentions may deny the call");
     let reason = closes_promptly(&mut web.1).await.unwrap();
     assert_eq!(reason.kind(), io::ErrorKind::PermissionDenied);

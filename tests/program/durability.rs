@@ -146,12 +146,14 @@ async fn the_acls_keys_and_sessions_of_format_1_open_whole() {
     let admin = "token=11111111-1111-4111-8111-111111111111";
     for (path, expected) in [
         (
-            "kv/app/lock".into(),
+            format!("kv/app/lock?{admin}"),
             r#""LockIndex":1,"Key":"app/lock","Flags":7,"Value":"aGVsZA==","Session":"1cf4e3c9-"#,
         ),
-        ("kv/app/lock".into(), r#""CreateIndex":10,"ModifyIndex":10"#),
-        ("kv/other".into(), "Permission denied"),
-        ("agent/checks".into(), r#""Notes":"disk""#),
+        (format!("kv/app/lock?{admin}"), r#""CreateIndex":10,"ModifyIndex":10"#),
+        // Its default token for the whole cluster opens DNS, and nothing in the API.
+        ("meshpact/rights?dns".into(), r#""app/""#),
+        ("kv/app/lock".into(), "Permission denied"),
+        (format!("agent/checks?{admin}"), r#""Notes":"disk""#),
         (format!("session/list?{admin}"), r#""Behavior":"delete","TTL":"24h""#),
         (format!("kv/a?raw&partition=retail&ns=team&{admin}"), "\r\nfar"),
     ] {

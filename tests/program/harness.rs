@@ -96,15 +96,17 @@ impl Process {
         .await;
     }
 
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.log.path()).unwrap()
+    }
+
     pub fn terminate(&self) {
-        assert!(
-            Command::new("sh")
-                .arg("-c")
-                .arg(format!("kill -TERM {}", self.child.id()))
-                .status()
-                .unwrap()
-                .success()
-        );
+        self.signal("TERM");
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
+        assert!(Command::new("sh").arg("-c").arg(kill).status().unwrap().success());
     }
 
     pub fn kill(&mut self) {
@@ -206,18 +208,6 @@ pub async fn peered_servers() -> (Server, Server) {
     let (east, west) = tokio::join!(Server::start("east"), Server::start("west"));
     west.feed("peering establish east -", east.run("peering token west").await.ok()).await.ok();
     (east, west)
-}
-
-/// An application that sends back what it gets. Returns its port.
-pub async fn plain_echo() -> u16 {
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let port = listener.local_addr().unwrap().port();
-    tokio::spawn(async move {
-        while let Ok((socket, _)) = listener.accept().await {
-            tokio::spawn(echo(socket));
-        }
-    });
-    port
 }
 
 pub async fn echoes_at(address: SocketAddr) -> bool {

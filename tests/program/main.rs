@@ -1,6 +1,9 @@
 //! The `meshpact` program, as real processes.
 #![cfg(all(unix, feature = "cli"))]
 
+#[allow(dead_code)]
+#[path = "../api/harness.rs"]
+mod api;
 #[allow(dead_code, unused_imports)]
 #[path = "../wire/raw/mod.rs"]
 mod raw;
@@ -14,6 +17,7 @@ mod harness;
 mod insight;
 #[cfg(target_os = "linux")]
 mod limits;
+mod mishaps;
 mod operators;
 mod sidecar;
 mod upkeep;

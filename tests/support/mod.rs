@@ -6,6 +6,7 @@ mod link;
 mod pki;
 mod ports;
 mod proxies;
+mod quota;
 mod shared;
 mod traffic;
 
@@ -21,6 +22,7 @@ use meshpact::{
 pub use pki::*;
 pub use ports::free_port;
 pub use proxies::*;
+pub use quota::QuotaStore;
 use serde_json::Value;
 pub use shared::SharedStore;
 pub use traffic::*;

@@ -71,3 +71,15 @@ async fn start(mesh: &Mesh, service: &str, proxy: Value) -> Sidecar {
     mesh.catalog().register(Instance::on_node(Node::new("host", "127.0.0.1"), registration)).await.unwrap();
     sidecar
 }
+
+/// An application that sends back what it gets. Returns its port.
+pub async fn plain_echo() -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            tokio::spawn(super::echo(socket));
+        }
+    });
+    port
+}

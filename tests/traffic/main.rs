@@ -17,6 +17,7 @@ mod partitions;
 mod plan;
 mod plan_warnings;
 mod proxying;
+mod resets;
 mod retries;
 mod routing;
 mod validation;

@@ -306,3 +306,22 @@ async fn a_drain_sends_the_last_answer_whole_to_an_application_that_reads_slowly
     let (received, ()) = soon(async { tokio::join!(reading, web.sidecar.shutdown(Duration::MAX)) }).await;
     assert!(received > LENGTH, "{received}");
 }
+
+#[tokio::test]
+async fn an_embedded_sidecar_listens_on_the_address_of_its_instance() {
+    use meshpact::{
+        Sidecar, Watch,
+        model::{Instance, Proxy, ServiceKind},
+    };
+    use tokio::net::TcpStream;
+
+    let east = cluster("east").await;
+    let port = free_port();
+    let mut service = Instance::new("db-sidecar-proxy", format!("127.0.0.2:{port}")).unwrap().service;
+    service.kind = ServiceKind::ConnectProxy;
+    service.proxy = Some(Box::new(Proxy::new("db".parse().unwrap())));
+    service.proxy.as_mut().unwrap().local_service_port = plain_echo().await;
+    let _sidecar = Sidecar::start(&east, Watch::fixed(Some(service))).await.unwrap();
+    assert!(TcpStream::connect(("127.0.0.2", port)).await.is_ok());
+    assert!(TcpStream::connect(("127.0.0.1", port)).await.is_err());
+}

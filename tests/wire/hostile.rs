@@ -167,3 +167,24 @@ async fn a_host_name_is_checked_once_it_is_resolved() {
     let refusal = until(endpoints, |all| !all.is_empty()).await[0].socket_addrs().await.unwrap_err();
     assert!(refusal.to_string().contains("special-purpose"), "{refusal}");
 }
+
+#[tokio::test]
+async fn a_second_token_cannot_take_the_server_name_of_the_first() {
+    let east = cluster().await;
+    let first = Identity::random();
+    let mut far = Acceptor::start(&first).await;
+    far.establish(&east, "far", &far.token()).await;
+    let _stream = far.stream().await;
+
+    // It has a certificate for the same name under a root of its own, and may list the genuine root too.
+    let impostor = Acceptor::start(&Identity::new(&first.domain)).await;
+    let mut token = impostor.token();
+    token["Remote"] = serde_json::json!({"Partition": "other", "Datacenter": "far-dc"});
+    let refusal = east.peerings().establish("impostor", &parse_token(&token).unwrap()).await;
+    crate::support::refused(refusal, meshpact::ErrorKind::Untrusted, "peered as far");
+    assert_eq!(impostor.connections(), 0);
+
+    token["CA"] = serde_json::json!([first.root, impostor.identity.root]);
+    soon(east.peerings().establish("impostor", &parse_token(&token).unwrap())).await.unwrap_err();
+    assert!(east.peerings().get("impostor").await.unwrap().get().is_none());
+}

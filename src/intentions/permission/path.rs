@@ -84,9 +84,12 @@ impl PathRule {
         match &self.pattern {
             // Whoever allows exactly this spelling allows whatever the server reads in it.
             Pattern::Exact(rule) => path == rule.decoded || self.matches_as_sent(sent),
-            Pattern::Prefix(rule) => path.starts_with(&rule.decoded) || path.starts_with(&rule.with_slashes),
+            Pattern::Prefix(rule) => rule.all_decoded().any(|prefix| path.starts_with(prefix)),
             Pattern::Regex { written, decoded } => {
+                // A pattern that provides for escapes, as `[a-z%0-9]+` does, allows what they decode to.
+                let allows_escapes = || written.as_str().contains('%') && path == fewest_escapes(sent);
                 [written].into_iter().chain(decoded).any(|regex| regex.is_match(path.as_bytes()))
+                    || (allows_escapes() && self.matches_as_sent(sent))
             }
         }
     }
@@ -95,11 +98,13 @@ impl PathRule {
     fn denies(&self, path: &str) -> bool {
         let bare = without_ending(path);
         match &self.pattern {
-            Pattern::Exact(rule) => bare.eq_ignore_ascii_case(without_ending(&rule.decoded)),
-            Pattern::Prefix(Spellings { decoded: prefix, .. }) => {
+            Pattern::Exact(rule) => {
+                rule.all_decoded().any(|exact| bare.eq_ignore_ascii_case(without_ending(exact)))
+            }
+            Pattern::Prefix(rule) => rule.all_decoded().any(|prefix| {
                 path.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
                     || prefix.strip_suffix('/').is_some_and(|directory| bare.eq_ignore_ascii_case(directory))
-            }
+            }),
             Pattern::Regex { decoded: None, .. } => true,
             Pattern::Regex { written, decoded: Some(decoded) } => [path, bare].into_iter().any(|path| {
                 decoded.is_match(path.as_bytes())
@@ -119,6 +124,10 @@ impl Spellings {
             with_slashes: unescape_slashes(&decoded).replace('\\', "/"),
             decoded: decoded.into(),
         }
+    }
+
+    fn all_decoded(&self) -> impl Iterator<Item = &str> {
+        [&*self.decoded, &*self.with_slashes].into_iter()
     }
 }
 

@@ -44,7 +44,6 @@ pub(super) async fn serve(
             // Tasks of their own follow, which hold only what an open connection needs.
             match open(&caller, target).await {
                 Ok(Way::Requests(forwarder)) => {
-                    client.set_reset_on_drop(false);
                     let (closing, busy) = (callers.reached(Phase::Draining), callers.busy());
                     callers.spawn(async move {
                         _ = serve_plain(client, forwarder, Box::pin(closing), caller.limits()).await;

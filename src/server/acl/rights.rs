@@ -106,6 +106,16 @@ impl Rights {
         Ok(())
     }
 
+    /// [`need_owner`](Self::need_owner) for a change to `service`, if that is part of the mesh. A proxy's registration
+    /// decides which ports reach its upstreams, and which port its callers reach.
+    pub(in crate::server) fn need_owner_for(&self, service: &Service) -> Result<()> {
+        if service.kind != ServiceKind::Typical || service.connect.native {
+            self.need_owner()
+        } else {
+            Ok(())
+        }
+    }
+
     /// The token's partition, if it belongs to a workload that is a guest in `partition`.
     pub(in crate::server) fn guest_from(&self, partition: &Partition) -> Option<&Partition> {
         self.grants
@@ -176,10 +186,7 @@ impl Rights {
 
     /// A proxy takes the calls of its destination, and a gateway those of everyone.
     pub(in crate::server) fn need_to_register(&self, service: &Service) -> Result<()> {
-        // A proxy's registration decides which ports reach its upstreams, and which port its callers reach.
-        if service.kind != ServiceKind::Typical || service.connect.native {
-            self.need_owner()?;
-        }
+        self.need_owner_for(service)?;
         let key = service.key();
         self.need(Write, Object::service(&key))?;
         if let Some(destination) = service.proxy.as_ref().and_then(|it| it.destination_service_name.clone()) {
@@ -202,6 +209,9 @@ impl Rights {
         let owns_node = self.allow(Write, Resource::Node.of(partition).named(node));
         let checked = |writer: &mut Writer<'_>| {
             let value = plan(writer)?;
+            if self.need_owner().is_err() {
+                catalog.overwritten(writer)?.0.iter().try_for_each(|service| self.need_owner_for(service))?;
+            }
             let (services, node_checks) =
                 if owns_node { Default::default() } else { catalog.overwritten(writer)? };
             let own = !node_checks && services.iter().all(|it| self.allow(Write, Object::service(&it.key())));

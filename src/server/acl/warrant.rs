@@ -17,7 +17,7 @@ pub(in crate::server) struct Warrant {
     grants: Option<(Partition, Arc<[Rule]>)>,
     expires: Option<SystemTime>,
     /// Whether the cluster keeps its keys and its policy from other local users, for want of ACLs.
-    #[serde(default)]
+    #[serde(default = "assume_owner_only")]
     owner_only: bool,
 }
 
@@ -44,4 +44,9 @@ impl Warrant {
             None => Ok(Rights::UNLIMITED),
         }
     }
+}
+
+/// Rights that an agent has stored without this field stay on the safe side until a server is asked again.
+fn assume_owner_only() -> bool {
+    true
 }

@@ -15,7 +15,7 @@ impl Agent {
         !alias_node.is_empty() && !alias_node.eq_ignore_ascii_case(&self.node.name)
     }
 
-    /// Ties an alias to the name of a service that `by` may read, unless `by` may read them all.
+    /// Ties an alias to the names of services that `by` may read, unless `by` may read them all.
     ///
     /// An alias names an instance by its ID, while ACLs go by service name. Without the tie, an alias would show the
     /// health of whichever service takes that ID later. `registering` is a service that is not in the catalog yet.
@@ -27,7 +27,7 @@ impl Agent {
         registering: Option<&Service>,
     ) -> Result<()> {
         let Some(definition) = &mut check.definition else { return Ok(()) };
-        definition.alias_pinned_name = None;
+        definition.alias_pinned_names.clear();
         let services = Resource::Service.of(&self.partition).within(namespace.as_str());
         let id = &definition.alias_service;
         if id.is_empty() || by.allow(Level::Read, services) {
@@ -39,12 +39,15 @@ impl Agent {
         let followed = registering
             .filter(|service| !is_elsewhere && service.id == *id)
             .or(registered.as_ref().map(|instance| &instance.service));
-        // Until the instance is registered, its ID stands in for its name.
-        let name = followed.map_or(id.as_str(), |service| service.name.as_str());
-        if !by.allow(Level::Read, services.named(name)) {
+        let mut names = match followed {
+            Some(service) => vec![service.name.as_str()],
+            None => likely_names(id).collect(),
+        };
+        names.retain(|name| by.allow(Level::Read, services.named(name)));
+        if names.is_empty() {
             return Err(denied("the token may not read the service that the alias follows"));
         }
-        definition.alias_pinned_name = Some(name.into());
+        definition.alias_pinned_names = names.into_iter().map(String::from).collect();
         Ok(())
     }
 
@@ -89,18 +92,29 @@ impl Agent {
     }
 }
 
+/// The names that the service of an instance which is not registered yet is likely to have, such as `web` for `web-1`.
+fn likely_names(id: &str) -> impl Iterator<Item = &str> {
+    const MAX_PREFIXES: usize = 8;
+    let boundaries = id.match_indices(|letter: char| !letter.is_ascii_alphabetic()).take(MAX_PREFIXES);
+    boundaries.map(|(end, _)| &id[..end]).filter(|prefix| prefix.ends_with(char::is_alphanumeric)).chain([id])
+}
+
 pub(super) fn may_follow(alias: &CheckDefinition, instance: &Instance) -> bool {
-    alias.alias_pinned_name.as_deref().is_none_or(|name| instance.service.name == name)
+    let names = &alias.alias_pinned_names;
+    names.is_empty() || names.iter().any(|name| instance.service.name == name.as_str())
 }
 
 /// What an alias reports, given the health of its target if that is registered.
 pub(super) fn finding(alias: &CheckDefinition, health: Option<Health>) -> Finding {
     let target = if alias.alias_service.is_empty() { &alias.alias_node } else { &alias.alias_service };
-    match (health, &alias.alias_pinned_name) {
-        (Some(health), _) => (health, format!("{target} is {health}")),
-        (None, Some(name)) => {
-            (Health::Critical, format!("{target} is not registered as an instance of {name}"))
+    match health {
+        Some(health) => (health, format!("{target} is {health}")),
+        None if alias.alias_pinned_names.is_empty() => {
+            (Health::Critical, format!("{target} is not registered"))
         }
-        (None, None) => (Health::Critical, format!("{target} is not registered")),
+        None => {
+            let names = alias.alias_pinned_names.join(" or ");
+            (Health::Critical, format!("{target} is not registered as an instance of {names}"))
+        }
     }
 }

@@ -24,8 +24,9 @@ use crate::{
     },
     catalog::{LiveNode, StoredCatalog},
     model::{
-        Check, Instance, InstanceKey, Namespace, Node, Partition, Scope, ServiceDefinition,
-        check::CheckDefinition, name::SIDECAR_SUFFIX,
+        Check, HostPort, Instance, InstanceKey, Namespace, Node, Partition, Scope, ServiceDefinition,
+        check::{CheckDefinition, SIDECAR_LISTENING_CHECK},
+        name::SIDECAR_SUFFIX,
     },
     net::Dialer,
     store::{Writer, key_segment},
@@ -98,6 +99,8 @@ impl Agent {
             }
             Ok(())
         };
+        self.catalog.cancel_removal(&self.key(definition.namespace(), definition.id()));
+        self.catalog.cancel_removal(&sidecar_key);
         self.write(by, plan).await
     }
 
@@ -117,7 +120,16 @@ impl Agent {
             writer.delete(&self.reports_key(Some(&key)))?;
             self.catalog.delete_instance(writer, &key)
         };
-        self.write(by, plan).await
+        let outcome = self.write(by, plan).await;
+        self.catalog.track_removal(&key, &outcome);
+        if self
+            .here()
+            .instance(namespace, &sidecar_key.id)
+            .is_some_and(|sidecar| sidecar.service.made_as_sidecar)
+        {
+            self.catalog.track_removal(&sidecar_key, &outcome);
+        }
+        outcome
     }
 
     pub(super) async fn register_check(
@@ -187,6 +199,42 @@ impl Agent {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Stores the node's present address. A sidecar without an address of its own listens there, so the check that
+    /// was made for its port moves along.
+    async fn follow_node_address(&self) -> Result<()> {
+        let by = &Rights::UNLIMITED;
+        if self.here().get().is_some_and(|stored| stored.address != self.node.address) {
+            self.write(by, |writer| {
+                self.catalog.put_node(writer, &self.partition, &self.node, [].into_iter())
+            })
+            .await?;
+        }
+        let view = self.catalog.watch_node(&self.partition, &self.node.name).get();
+        let instances = view.iter().flat_map(|view| &view.instances);
+        for sidecar in instances.filter(|it| it.service.made_as_sidecar && it.service.address.is_empty()) {
+            let listening = HostPort::new(&self.node.address, sidecar.service.port)?;
+            let is_outdated = |definition: &CheckDefinition| {
+                definition.name == SIDECAR_LISTENING_CHECK
+                    && definition
+                        .tcp
+                        .as_ref()
+                        .is_some_and(|old| old.port() == listening.port() && *old != listening)
+            };
+            if !sidecar.own_checks().filter_map(|check| check.definition.as_deref()).any(is_outdated) {
+                continue;
+            }
+            let edit = |checks: &mut Vec<Check>| {
+                for definition in checks.iter_mut().filter_map(|check| check.definition.as_deref_mut()) {
+                    if is_outdated(definition) {
+                        definition.tcp = Some(listening.clone());
+                    }
+                }
+            };
+            self.edit_checks(by, Some(&sidecar.key()), edit).await?;
+        }
+        Ok(())
     }
 
     /// The servers will want to see the token that a service was registered with.

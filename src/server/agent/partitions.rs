@@ -53,6 +53,7 @@ impl Agents {
             lifecycle,
         });
         for agent in agents.run_stored_checks()? {
+            agents.catalog.replica.unless_read_only(agent.follow_node_address().await)?;
             agent.has_checked_all.watch().wait_for(|done| *done).await;
         }
         let restored = agents.clone();

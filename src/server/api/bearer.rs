@@ -9,6 +9,7 @@ use crate::{
         secret::Secret,
     },
     remote::json::TOKEN_HEADER,
+    server::acl::anonymous_secret,
 };
 
 /// The default token of the agent that has passed a request on. The server uses it instead of its own.
@@ -34,7 +35,10 @@ impl Bearer {
             .map(String::from)
             .or_else(|| header(TOKEN_HEADER).filter(|secret| !secret.is_empty()))
             .or_else(authorization);
-        Self { shown: shown.map(Secret::new), agent_default: header(DEFAULT_TOKEN_HEADER).map(Secret::new) }
+        // An agent that asks for the rights of its DNS has no default token, and must not depend on the server's.
+        let agent_default =
+            header(DEFAULT_TOKEN_HEADER).map(Secret::new).or(params.has("dns").then(anonymous_secret));
+        Self { shown: shown.map(Secret::new), agent_default }
     }
 
     /// The secret that the request acts with at a server now, or `None` for the anonymous token.

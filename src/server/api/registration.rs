@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     base::error::{Quoted, Result, ensure, error},
-    catalog::CheckOwner,
+    catalog::{CheckOwner, Instances},
     model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, Weights, is_default},
     store::Writer,
 };
@@ -56,6 +56,7 @@ pub(super) async fn register(api: Api, params: Params, body: Payload) -> Reply {
     let namespace = request.namespace(&params)?;
     if let Some(service) = &request.service {
         api.rights.need_to_register(service)?;
+        api.catalog.cancel_removal(&key(&api, &request.node, &namespace, &service.id));
     }
     let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace);
     let outcome = api.rights.write_on_node(&api.catalog, (api.partition(), &request.node), plan).await;
@@ -171,6 +172,19 @@ pub(super) async fn deregister(api: Api, params: Params, body: Payload) -> Reply
     if service_id.is_some() || check_id.is_none() {
         api.agents.check_spared(&partition, &node, service_id.as_deref())?;
     }
+    let removed: Instances = match (&service_id, &check_id) {
+        (Some(id), _) => catalog.node(&partition, &node).instance(&namespace, id).into_iter().collect(),
+        (None, Some(_)) => Vec::new(),
+        (None, None) => catalog
+            .watch_node(&partition, &node)
+            .get()
+            .iter()
+            .flat_map(|view| view.instances.clone())
+            .collect(),
+    };
+    for instance in &removed {
+        api.rights.need_owner_for(&instance.service)?;
+    }
     let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
         (Some(id), _) => catalog.delete_instance(writer, &key(&api, &node, &namespace, id)),
         (None, Some(id)) => {
@@ -183,7 +197,11 @@ pub(super) async fn deregister(api: Api, params: Params, body: Payload) -> Reply
             Ok(())
         }
     };
-    api.rights.write_on_node(catalog, (&partition, &node), plan).await?;
+    let outcome = api.rights.write_on_node(catalog, (&partition, &node), plan).await;
+    for instance in &removed {
+        catalog.track_removal(&instance.key(), &outcome);
+    }
+    outcome?;
     json(&true)
 }
 

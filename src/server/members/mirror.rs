@@ -35,6 +35,9 @@ pub(in crate::server) struct NodeState {
     pub(in crate::server) version: String,
     pub(in crate::server) checks: Vec<Check>,
     pub(in crate::server) services: Vec<Holding>,
+    /// How many servers the agent sends this to if the store refuses it.
+    #[serde(default)]
+    pub(in crate::server) known_servers: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,7 +64,7 @@ impl Members {
     pub(in crate::server) async fn mirror(
         &self,
         (partition, node): (&Partition, Node),
-        NodeState { agent_id, port, version, mut checks, services, .. }: NodeState,
+        NodeState { agent_id, port, version, mut checks, services, known_servers, .. }: NodeState,
         by: &Rights,
         rights_of: impl Fn(Option<&Secret>) -> Result<Rights>,
     ) -> Result<Receipt> {
@@ -101,6 +104,17 @@ impl Members {
                 Ok(_) => self.catalog.forget_unstored_failures(partition, &member.name),
                 Err(_) => self.show_unstored_state(&member, &checks, &services, &outcome),
             }
+        }
+        // A server that the agent does not tell would go on showing a failed check as passing. It sees the lease end.
+        let tells_all = known_servers >= self.servers.roster().get().members.len();
+        if is_known
+            && self.servers.are_several()
+            && !tells_all
+            && self.catalog.has_unstored_failures(partition, &member.name)
+            && self.catalog.replica.probe_writes().await.is_err()
+            && let Some(lease) = self.roll.lease(&member)
+        {
+            self.catalog.replica.store.revoke_lease(lease).await?;
         }
         Ok(Receipt { refused: outcome?, fingerprint: self.fingerprint(&member) })
     }
@@ -195,16 +209,10 @@ impl Members {
             {
                 self.catalog.track_check_write(&owner, check, outcome);
             }
-            let registration = Check {
-                id: format!("_deregistered:{}", listed.id),
-                name: "Deregistered".into(),
-                status: if current.is_some() { Health::Passing } else { Health::Critical },
-                output: "The agent no longer has this instance, and the store does not take the change"
-                    .into(),
-                service_id: listed.id.clone(),
-                ..Check::default()
-            };
-            self.catalog.track_check_write(&owner, &registration, outcome);
+            match current {
+                Some(_) => self.catalog.cancel_removal(&instance.key()),
+                None => self.catalog.track_removal(&instance.key(), outcome),
+            }
         }
     }
 

@@ -108,5 +108,5 @@ impl Memory {
 
 /// Asks for the rights of `token`, or else of the anonymous token and not of the server's default one.
 pub(super) fn rights_call(token: Option<&Secret>) -> Call {
-    Call::get("/v1/meshpact/rights").on_behalf_of(token.cloned().unwrap_or_else(anonymous_secret))
+    Call::get("/v1/meshpact/rights").on_behalf_of(Some(token.cloned().unwrap_or_else(anonymous_secret)))
 }

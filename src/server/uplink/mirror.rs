@@ -173,6 +173,7 @@ impl Uplink {
             version: VERSION.into(),
             checks: view.iter().flat_map(|view| view.node_checks.clone()).collect(),
             services,
+            known_servers: self.client().server_count(),
         })
     }
 

@@ -55,7 +55,7 @@ impl Uplink {
     ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             view: View::load(&catalog.replica, &remote.parts.partition).await?,
-            warrants: Warrants::new(memory.default_warrant, memory.dns_warrant),
+            warrants: Warrants::new(&memory),
             node_tokens: Publisher::new(memory.tokens),
             storing_tokens: Default::default(),
             remote,
@@ -103,6 +103,12 @@ impl Uplink {
         let (away, progress) = (self.stale_for(), self.progress.watch().get());
         out.gauge("servers_reachable", "Whether this agent can reach a server.").is(away.is_none());
         out.view_age(away);
+        out.gauge("store_writable", "Whether the store takes this agent's writes.").is(self
+            .catalog
+            .replica
+            .write_failure()
+            .get()
+            .is_none());
         out.gauge("node_mirrored", "Whether the servers took this node's last change.")
             .is(progress.fingerprint.is_some());
         out.gauge("services_refused", "This node's services that the servers will not list.")

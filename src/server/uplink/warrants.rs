@@ -55,7 +55,7 @@ impl<'a> Subject<'a> {
             Self::Token(secret) => rights_call(Some(secret)),
             Self::Default => rights_call(tokens.default.as_ref()),
             Self::Dns if tokens.for_dns().is_some() => rights_call(tokens.for_dns()),
-            Self::Dns => rights_call(None).param("dns", true),
+            Self::Dns => rights_call(None).on_behalf_of(None).param("dns", true),
         }
     }
 }
@@ -65,7 +65,10 @@ fn is_the_nodes(key: &str) -> bool {
 }
 
 impl Warrants {
-    pub(super) fn new(default: Option<Warrant>, dns: Option<Warrant>) -> Self {
+    pub(super) fn new(memory: &Memory) -> Self {
+        let default = memory.default_warrant.clone();
+        let dns_has_default_token = memory.tokens.for_dns() == memory.tokens.default.as_ref();
+        let dns = memory.dns_warrant.clone().or(default.clone().filter(|_| dns_has_default_token));
         let stored = [(DEFAULT_KEY, default), (DNS_KEY, dns)].into_iter();
         Self(Mutex::new(stored.filter_map(|(key, warrant)| Some((key.into(), (warrant?, None)))).collect()))
     }

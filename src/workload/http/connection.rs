@@ -33,7 +33,7 @@ use crate::{
     },
     workload::{
         stream::TUNNELS_PER_CONNECTION,
-        transport::{Transport, transport},
+        transport::{Transport, reset_unless_shut_down},
     },
 };
 
@@ -132,7 +132,7 @@ pub(crate) async fn serve_plain(
     limits: &Limits,
 ) -> Result<()> {
     let handle = move |request| -> Answer { Box::pin(service.clone().respond(request).map(or_failure)) };
-    serve(transport(socket), closing, Box::new(handle), limits).await
+    serve(reset_unless_shut_down(socket), closing, Box::new(handle), limits).await
 }
 
 pub(super) fn or_failure(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {

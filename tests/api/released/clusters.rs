@@ -98,7 +98,8 @@ fn clusters(address: SocketAddr, time: Duration, socket: TcpStream) {
             (&it, it.datacenter(), it.partition("retail")?, it.identity());
         let _: (CatalogHandle, ConfigHandle, ExportsHandle) = (it.catalog(), it.config(), it.exports());
         let _: (IntentionsHandle, PeeringsHandle) = (it.intentions(), it.peerings());
-        let _: [(); 2] = [it.serve_peering(socket).await?, it.shutdown(time).await];
+        let _: [(); 3] =
+            [it.serve_peering(socket).await?, it.shutdown(time).await, it.abort_start(time).await];
         Ok(())
     });
 }

@@ -1,6 +1,7 @@
 //! Every public item, used as a program written against a release may use it. It is compiled and never run.
 //!
-//! Add to it, and change nothing that is here: what stops this from compiling breaks somebody's program.
+//! What stops this from compiling breaks somebody's program, so change it only together with an upgrade step in
+//! `CHANGELOG.md`.
 #![allow(dead_code, clippy::too_many_arguments, clippy::type_complexity)]
 
 mod clusters;

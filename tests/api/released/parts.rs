@@ -166,6 +166,7 @@ fn methods_with_defaults(service: ServiceKey, instance: Instance, key: ConfigKey
         let _: (Option<&dyn Registry>, Option<&dyn ConfigWriter>, Option<&dyn PeeringWriter>) =
             (catalog.registry(), config.writer(), peerings.writer());
         let _: (bool, Vec<Expiry>) = (store.is_shared(), store.certificate_expiries());
+        let _: bool = store.is_durable();
         Host.register_listener(instance).await?;
         Host.rotate(Rotation::NewKey).await
     });

@@ -86,6 +86,7 @@ fn keys(it: KvHandle, entry: KvEntry) {
 fn acls(handle: AclHandle, link: Link, identity: ServiceIdentity) {
     spawnable(async move {
         let _: (Vec<Role>, ()) = (handle.list().await?, handle.set_default_token("secret").await?);
+        let _: () = handle.set_dns_token("secret").await?;
         let it: acl::Policy = handle.read("name").await?;
         let _: (acl::Policy, ()) = (handle.write(&it).await?, handle.delete(&it).await?);
         let _: [String; 7] =

@@ -75,6 +75,7 @@ fn calling(it: Workload, socket: TcpStream, endpoint: Endpoint) {
         let [one, other]: [OutboundStream; 2] =
             [it.connect("db").await?, it.connect_over(socket, &endpoint).await?];
         let _: &SpiffeId = one.server_id();
+        let _: Watch<bool> = it.readiness();
         let _: std::io::Result<(u64, u64)> = relay(one, other, it.limits()).await;
         let client: HttpClient = it.http_client();
         let _: Response<Body> = client.get("api", "/").await?;

@@ -119,6 +119,6 @@ async fn a_full_etcd_says_so_and_can_still_be_read() {
     let store = etcd.store().await;
     store.commit(put("a", "1")).await.unwrap();
     let large = Transaction::default().put("b", vec![0; 1 << 20], None);
-    refused(store.commit(large).await, ErrorKind::Internal, "space quota");
+    refused(store.commit(large).await, ErrorKind::Unavailable, "space quota");
     assert_eq!(contents(&etcd.store().await).await, ["a=1"]);
 }

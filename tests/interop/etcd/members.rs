@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, process::Command};
 
-use meshpact::parts::{EtcdBuilder, EtcdStore};
+use meshpact::parts::{EtcdBuilder, EtcdStore, Store};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -103,6 +103,47 @@ impl Etcd {
         self.kill(member);
         std::fs::remove_dir_all(self.directory.path().join(format!("m{member}"))).unwrap();
         self.restart(member);
+    }
+
+    pub async fn back_up(&self) {
+        self.ctl(&["snapshot", "save", self.directory.path().join("backup").to_str().unwrap()]).await;
+    }
+
+    /// Puts the [backup](Self::back_up) in place of the only member's data, as etcd's guide advises: with a
+    /// revision that is far ahead and marked as compacted. Versions without `etcdutl` get there by writing.
+    pub async fn restore_ahead(&mut self) {
+        self.kill(0);
+        let data = self.directory.path().join("m0");
+        std::fs::remove_dir_all(&data).unwrap();
+        let etcdutl = installed("MESHPACT_ETCDCTL").with_file_name("etcdutl");
+        let can_bump = etcdutl.exists();
+        let mut restore = command(if can_bump { etcdutl } else { installed("MESHPACT_ETCDCTL") });
+        let peer = format!("http://{}", self.members[0].peer);
+        restore
+            .args(["snapshot", "restore"])
+            .arg(self.directory.path().join("backup"))
+            .arg("--data-dir")
+            .arg(data);
+        restore.args([
+            "--name=m0",
+            &format!("--initial-cluster=m0={peer}"),
+            "--initial-advertise-peer-urls",
+            &peer,
+        ]);
+        if can_bump {
+            restore.args(["--bump-revision=1000000", "--mark-compacted"]);
+        }
+        run(restore).await.unwrap();
+        self.restart(0);
+        self.healthy().await;
+        if !can_bump {
+            let neighbour = self.builder().prefix("neighbour").connect().await.unwrap();
+            let mut revision = 0;
+            while revision < 500 {
+                revision = neighbour.commit(crate::store_contract::put("a", "")).await.unwrap().revision;
+            }
+            self.compact(revision).await;
+        }
     }
 
     pub async fn pause(&mut self, member: usize) {

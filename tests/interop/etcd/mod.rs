@@ -8,6 +8,8 @@ mod format;
 mod history;
 pub mod members;
 mod peers;
+mod quota;
+mod rollback;
 mod roster;
 mod scene;
 mod snapshots;

@@ -1,6 +1,7 @@
 //! What must hold for any input. A failure prints the smallest input that shows it.
 
 mod intentions;
+mod readings;
 mod round_trips;
 
 use proptest::test_runner::Config;

@@ -101,7 +101,13 @@ impl Scene {
     }
 
     pub async fn dial(&self, port: Port) -> TcpStream {
-        soon(TcpStream::connect(self.address(port))).await.unwrap()
+        loop {
+            match soon(TcpStream::connect(self.address(port))).await {
+                // A full upstream port resets a connection, and that can arrive before `connect` returns.
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => {}
+                connected => return connected.unwrap(),
+            }
+        }
     }
 
     /// The TLS server name that gets furthest at every port.

@@ -1,0 +1,224 @@
+//! A store that refuses writes: it is still read, and what is dead does not stay passing.
+
+use std::time::Duration;
+
+use meshpact::{
+    Cluster, Consumer, ErrorKind, Remote, Target,
+    model::{Check, Health},
+    parts::{MemoryStore, Store},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    harness::*,
+    sessions::{is_alive, session},
+    support::*,
+};
+
+fn with_ttl(name: &str, ttl: &str) -> Value {
+    json!({"Name": name, "Check": {"CheckID": name, "TTL": ttl, "Status": "passing"}})
+}
+
+fn is_writable(api: &Api) -> bool {
+    sample(api.server.metrics(), "meshpact_store_writable") == 1.0
+}
+
+#[tokio::test]
+async fn a_server_starts_serves_reads_and_says_so_in_its_metrics() {
+    for store in [QuotaStore::default(), QuotaStore::shared()] {
+        let api = Api::on_store(store.clone(), "a").await;
+        api.put("kv/color", json!("red")).await;
+        assert!(is_writable(&api));
+        store.set_full(true);
+        api.call("PUT", "kv/color", json!("blue")).await.is(503, "full");
+        assert!(!is_writable(&api));
+
+        api.cluster.shutdown(Duration::from_secs(5)).await;
+        let api = Api::on_store(store.clone(), "a").await;
+        assert_eq!(api.get("kv/color?raw&consistent").await.text, "red");
+        assert_eq!(api.get("snapshot").await.status, 200);
+
+        store.set_full(false);
+        eventually(async || is_writable(&api) && api.cluster.is_leader() && api.is_passing("consul").await)
+            .await;
+        api.put("kv/color", json!("blue")).await;
+    }
+}
+
+#[tokio::test]
+async fn a_failing_check_is_shown_at_once_and_stored_when_there_is_room() {
+    let store = QuotaStore::default();
+    let api = Api::on_store(store.clone(), "a").await;
+    let (socket, address) = closed_port();
+    let listener = socket.listen(64).unwrap();
+    api.register(json!({"Name": "probed", "Check": {"TCP": address, "Interval": "1s", "Status": "passing"}}))
+        .await;
+    for name in ["reported", "healthy", "recovered"] {
+        api.register(with_ttl(name, "1h")).await;
+    }
+    let external = |status| {
+        json!({"Node": "far", "Address": "10.0.0.9", "Service": {"Service": "external"},
+               "Check": {"CheckID": "external", "ServiceID": "external", "Status": status}})
+    };
+    api.put("catalog/register", external("passing")).await;
+    let waiting = format!(
+        "health/service/probed?passing&index={}",
+        api.get("health/service/probed?passing").await.index()
+    );
+    api.register(with_ttl("lapsed", "2s")).await;
+
+    store.set_full(true);
+    drop(listener);
+    assert_eq!(api.read(&waiting).await, json!([]));
+    api.call("PUT", "catalog/register", external("critical")).await.is(503, "full");
+    for report in ["fail/reported", "pass/healthy", "fail/recovered", "pass/recovered"] {
+        api.put(&format!("agent/check/{report}"), Value::Null).await;
+    }
+    eventually(async || !api.is_passing("lapsed").await).await;
+    let expected = [
+        ("probed", false),
+        ("reported", false),
+        ("external", false),
+        ("lapsed", false),
+        ("healthy", true),
+        ("recovered", true),
+    ];
+    for (name, is_passing) in expected {
+        assert_eq!(api.is_passing(name).await, is_passing, "{name}");
+    }
+
+    store.set_full(false);
+    let reader = Cluster::builder("east").store(store).start().await.unwrap();
+    for (name, is_passing) in expected {
+        until(reader.catalog().instances(name).await, |all| {
+            (all[0].health() == Health::Passing) == is_passing
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_failure_that_is_set_through_the_library_is_shown_too() {
+    let store = QuotaStore::default();
+    let east = Cluster::builder("east").store(store.clone()).start().await.unwrap();
+    let db = instance("db", 1).with_health(Health::Passing);
+    east.catalog().register(db.clone()).await.unwrap();
+    store.set_full(true);
+    let failed = Check::for_service(&db.service.id, Health::Critical);
+    refused(east.catalog().set_check(&db.key(), failed).await, ErrorKind::Unavailable, "full");
+    assert_eq!(east.catalog().instances("db").await.unwrap().get()[0].health(), Health::Critical);
+}
+
+#[tokio::test]
+async fn a_deregistered_instance_is_critical_until_it_can_be_removed() {
+    let store = QuotaStore::default();
+    let api = Api::on_store(store.clone(), "a").await;
+    for name in ["gone", "returned"] {
+        api.register(with_ttl(name, "1h")).await;
+    }
+
+    store.set_full(true);
+    for name in ["gone", "returned"] {
+        api.call("PUT", &format!("agent/service/deregister/{name}"), Value::Null).await.is(503, "full");
+        assert!(!api.is_passing(name).await);
+    }
+    api.register(with_ttl("returned", "1h")).await;
+    store.set_full(false);
+    eventually(async || api.read("catalog/service/gone").await == json!([])).await;
+    assert!(api.is_passing("returned").await);
+}
+
+#[tokio::test]
+async fn an_import_that_fails_or_is_withdrawn_is_shown_so_and_stored_when_there_is_room() {
+    let store = QuotaStore::default();
+    let east = cluster("east").await;
+    let west = builder("west").store(store.clone()).start().await.unwrap();
+    peer(&east, &west).await;
+    for name in ["db", "api"] {
+        east.catalog().register(instance(name, 1).with_health(Health::Passing)).await.unwrap();
+        share(&east, name, "west").await;
+        ports_become(&west, Target::peer("east", name), &[1]).await;
+    }
+
+    store.set_full(true);
+    east.catalog().register(instance("db", 1).with_health(Health::Critical)).await.unwrap();
+    east.exports().remove("api", Consumer::peer("west")).await.unwrap();
+    let shows_both_changes = async |cluster: &Cluster| {
+        until(cluster.catalog().instances(Target::peer("east", "db")).await, |all| {
+            all[0].health() == Health::Critical
+        })
+        .await;
+        ports_become(cluster, Target::peer("east", "api"), &[]).await;
+    };
+    shows_both_changes(&west).await;
+
+    store.set_full(false);
+    let is_stored = async || {
+        !store.snapshot().await.unwrap().entries.iter().any(|entry| entry.key.ends_with(b"east/default/api"))
+    };
+    eventually(is_stored).await;
+    shows_both_changes(&west).await;
+}
+
+#[tokio::test]
+async fn a_server_that_an_agent_does_not_know_still_learns_that_something_there_has_failed() {
+    let store = QuotaStore::shared();
+    let known = Api::on_store(store.clone(), "a").await;
+    let unknown = Api::on_store(store.clone(), "b").await;
+    let agent = known.start_agent(known.as_server(), &MemoryStore::new(), "n1").await;
+    agent.register(with_ttl("db", "1h")).await;
+    assert!(unknown.is_passing("db").await);
+    store.set_full(true);
+    agent.put("agent/check/fail/db", Value::Null).await;
+    eventually(async || !unknown.is_passing("db").await).await;
+}
+
+#[tokio::test]
+async fn every_server_shows_what_has_died_at_an_agent_or_at_another_server() {
+    let store = QuotaStore::shared();
+    let servers = [Api::on_store(store.clone(), "a").await, Api::on_store(store.clone(), "b").await];
+    let addresses = Remote::builder().address(format!("{},{}", servers[0].address(), servers[1].address()));
+    let agent = servers[0].start_agent(addresses, &MemoryStore::new(), "n1").await;
+    for name in ["failing", "removed", "healthy"] {
+        agent.register(with_ttl(name, "1h")).await;
+    }
+    servers[1].register(with_ttl("at-server", "1h")).await;
+    let all_show = async |name: &str, is_passing: bool| {
+        for server in &servers {
+            eventually(async || server.is_passing(name).await == is_passing).await;
+        }
+    };
+
+    store.set_full(true);
+    agent.put("agent/check/fail/failing", Value::Null).await;
+    all_show("failing", false).await;
+    agent.put("agent/check/pass/failing", Value::Null).await;
+    all_show("failing", true).await;
+    agent.put("agent/service/deregister/removed", Value::Null).await;
+    all_show("removed", false).await;
+    servers[1].put("agent/check/fail/at-server", Value::Null).await;
+    all_show("at-server", false).await;
+
+    all_show("healthy", true).await;
+    drop(agent);
+    all_show("healthy", false).await;
+}
+
+#[tokio::test]
+async fn a_session_that_could_not_be_renewed_gets_its_time_again() {
+    let clock = Clock::stop();
+    let store = QuotaStore::default();
+    let api = Api::on_store(store.clone(), "a").await;
+    let id = session(&api, json!({"TTL": "60s"})).await;
+    store.set_full(true);
+    api.call("PUT", &format!("session/renew/{id}"), Value::Null).await.is(503, "full");
+    clock.advance(Duration::from_secs(300)).await;
+
+    store.set_full(false);
+    api.put("kv/room", json!("again")).await;
+    clock.advance(Duration::from_secs(1)).await;
+    clock.advance(Duration::from_secs(100)).await;
+    assert!(is_alive(&api, &id).await);
+    clock.advance(Duration::from_secs(30)).await;
+    eventually(async || !is_alive(&api, &id).await).await;
+}

@@ -1,0 +1,33 @@
+//! An etcd that is restored from a backup under a running server.
+
+use serde_json::json;
+
+use super::{
+    members::Etcd,
+    scene::{Daemon, free_address, patiently},
+};
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd; run scripts/interop"]
+async fn a_server_refuses_an_etcd_that_went_back_although_its_revision_is_ahead() {
+    let mut etcd = Etcd::start(1).await;
+    let mut server = Daemon::server("a", free_address(), &format!("--etcd {}", etcd.endpoints())).await;
+    let intention = |action| json!({"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "web", "Action": action}]});
+    server.put("config", intention("allow")).await;
+    etcd.back_up().await;
+    server.put("config", intention("deny")).await;
+
+    server.process.pause().await;
+    etcd.restore_ahead().await;
+    server.process.resume().await;
+
+    let check = "connect/intentions/check?source=web&destination=db";
+    patiently(async || {
+        let reply = server.request("GET", check, "").await;
+        assert_ne!(reply.status, 200, "{reply:?}");
+        reply.text.contains("gone back")
+    })
+    .await;
+    server.request("PUT", "kv/a", "").await.is(503, "gone back");
+    assert_eq!(server.read(&format!("{check}&stale")).await["Allowed"], false);
+}

@@ -1,0 +1,96 @@
+//! A workload compares its certificate with the wall clock, and is ready only while that is valid.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::{Duration, SystemTime},
+};
+
+use meshpact::{Cluster, Error, ErrorKind, Result, parts::*};
+
+use crate::support::*;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// An authority that can be down, or have a clock that is a day ahead.
+#[derive(Clone)]
+struct Unreliable {
+    ca: Arc<TestCa>,
+    authority: Arc<Authority>,
+    is_down: Arc<AtomicBool>,
+    is_ahead: Arc<AtomicBool>,
+}
+
+impl Unreliable {
+    async fn cluster() -> (Self, Cluster) {
+        let ca = TestCa::root();
+        let authority =
+            Authority::builder("east").existing(&ca.chain, &ca.key).trust_domain("east.test").leaf_ttl(HOUR);
+        let issuer = Self {
+            authority: authority.build().unwrap().into(),
+            ca: ca.into(),
+            is_down: Arc::default(),
+            is_ahead: Arc::default(),
+        };
+        let east = Cluster::builder("east").identity(issuer.clone()).start().await.unwrap();
+        (issuer, east)
+    }
+}
+
+impl Identity for Unreliable {
+    fn roots(&self) -> BoxFuture<'_, Result<meshpact::Watch<TrustBundle>>> {
+        self.authority.roots()
+    }
+
+    fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
+        Box::pin(async move {
+            if self.is_down.load(SeqCst) {
+                return Err(Error::new(ErrorKind::Unavailable, "the authority is down"));
+            }
+            if !self.is_ahead.load(SeqCst) {
+                return self.authority.issue(request).await;
+            }
+            let mut params = naming(&[&request.id.to_string()]);
+            params.not_before = (SystemTime::now() + 24 * HOUR).into();
+            let (chain, key) = self.ca.sign(&params);
+            Ok(IssuedCertificate::new(chain).with_key(key))
+        })
+    }
+}
+
+#[tokio::test]
+async fn a_leaf_from_the_future_is_replaced_and_its_holder_is_unready_until_then() {
+    let (issuer, east) = Unreliable::cluster().await;
+    east.intentions().allow("web", "db").await.unwrap();
+    issuer.is_ahead.store(true, SeqCst);
+    let db = workload(&east, "db").await;
+    serve_echo(db.listen("127.0.0.1:0").await.unwrap());
+    assert!(!*db.readiness().get());
+
+    issuer.is_ahead.store(false, SeqCst);
+    until(Ok(db.readiness()), |is_ready| *is_ready).await;
+    assert!(can_call(&workload(&east, "web").await, "db").await);
+}
+
+#[tokio::test]
+async fn renewal_does_not_back_off_past_the_expiry() {
+    let clock = Clock::stop();
+    // Each outage ends this many seconds into a certificate's life of an hour.
+    for (outage, stays_ready) in [(3590, true), (3610, false)] {
+        let (issuer, east) = Unreliable::cluster().await;
+        let db = workload(&east, "db").await;
+        let mut was_ready = true;
+        let was_always_ready = db.readiness().map(move |is_ready| {
+            was_ready &= is_ready;
+            was_ready
+        });
+        issuer.is_down.store(true, SeqCst);
+        for second in 0..3620 {
+            issuer.is_down.store(second < outage, SeqCst);
+            clock.advance(Duration::from_secs(1)).await;
+        }
+        assert_eq!((*was_always_ready.get(), *db.readiness().get()), (stays_ready, true));
+    }
+}

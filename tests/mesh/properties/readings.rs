@@ -1,0 +1,175 @@
+//! Intentions against models of common application servers: whatever is let through, no server may take it for a
+//! denied request.
+
+use http::Request;
+use meshpact::{
+    model::{Action, ServiceKey},
+    parts::Policy,
+};
+use percent_encoding::percent_decode_str;
+use proptest::{collection::vec, prelude::*, sample::select};
+use serde_json::json;
+
+use crate::support::entry;
+
+/// What a server does to a path before it looks for a handler, in order.
+struct Model {
+    name: &'static str,
+    steps: &'static [fn(&str) -> String],
+}
+
+const MODELS: [Model; 8] = [
+    Model { name: "axum", steps: &[] },
+    Model { name: "Go", steps: &[decode, merge_slashes, resolve_dots] },
+    Model { name: "Flask", steps: &[decode, merge_slashes] },
+    Model { name: "Express", steps: &[str::to_ascii_lowercase, drop_final_slash] },
+    Model { name: "Fastify", steps: &[end_at_semicolon, decode] },
+    Model { name: "Tomcat", steps: &[drop_parameters, decode, merge_slashes, resolve_dots] },
+    Model { name: "Jetty", steps: &[drop_parameters, decode, resolve_dots] },
+    Model {
+        name: "IIS",
+        steps: &[
+            decode,
+            turn_backslashes,
+            merge_slashes,
+            resolve_dots,
+            str::to_ascii_lowercase,
+            drop_final_slash,
+        ],
+    },
+];
+
+const DENIED_PREFIX: &str = "/admin/";
+const DENIED_PATHS: [&str; 3] = ["/metrics", "/users:purge", "/my café"];
+
+/// Paths are put together from these, so that many of them come close to a denied one.
+const SEGMENTS: &[&str] = &[
+    "admin",
+    "Admin",
+    "%61dmin",
+    "metrics",
+    "metric%73",
+    "users:purge",
+    "users%3Apurge",
+    "users%3apurge",
+    "my%20caf%C3%A9",
+    "my%20caf%c3%a9",
+    "public",
+    "",
+    ".",
+    "..",
+    "%2e%2E",
+];
+const PARAMETERS: &[&str] = &["", "", "", ";", ";x", ";x=%2F..", "%3Bx"];
+const SEPARATORS: &[&str] = &["/", "/", "/", "/", "//", "%2F", "%2f", "%5C", "\\"];
+
+fn decode(path: &str) -> String {
+    percent_decode_str(path).decode_utf8_lossy().into()
+}
+
+fn turn_backslashes(path: &str) -> String {
+    path.replace('\\', "/")
+}
+
+fn end_at_semicolon(path: &str) -> String {
+    path.split(';').next().unwrap().into()
+}
+
+fn drop_parameters(path: &str) -> String {
+    Vec::from_iter(path.split('/').map(end_at_semicolon)).join("/")
+}
+
+fn drop_final_slash(path: &str) -> String {
+    path.strip_suffix('/').unwrap_or(path).into()
+}
+
+fn merge_slashes(path: &str) -> String {
+    if path.contains("//") { merge_slashes(&path.replace("//", "/")) } else { path.into() }
+}
+
+fn resolve_dots(path: &str) -> String {
+    let mut kept = Vec::new();
+    for segment in path.split('/').skip(1) {
+        match segment {
+            "." => {}
+            ".." => _ = kept.pop(),
+            _ => kept.push(segment),
+        }
+    }
+    format!("/{}", kept.join("/"))
+}
+
+/// The request as it is passed on, if it is.
+fn let_through(mut request: Request<()>) -> Option<Request<()>> {
+    let paths = DENIED_PATHS.map(|path| json!({"PathExact": path}));
+    let others = [
+        json!({"PathPrefix": DENIED_PREFIX}),
+        json!({"Methods": ["DELETE"]}),
+        json!({"Header": [{"Name": "x-debug", "Exact": "on"}]}),
+    ];
+    let mut permissions =
+        Vec::from_iter(paths.iter().chain(&others).map(|http| json!({"Action": "deny", "HTTP": http})));
+    permissions.push(json!({"Action": "allow", "HTTP": {"PathPrefix": "/"}}));
+    let rules = json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": permissions}]});
+    let [web, api] = ["web", "api"].map(|name| ServiceKey::new(name.parse().unwrap()));
+    let policy = Policy::new(&api, Action::Deny, [&entry(rules)]);
+    let is_allowed = policy.decide_request(&web, &mut request).is_ok_and(|decision| decision.is_allowed());
+    is_allowed.then_some(request)
+}
+
+fn paths(
+    segments: &'static [&'static str],
+    separators: &'static [&'static str],
+) -> impl Strategy<Value = String> {
+    vec((select(separators), select(segments), select(PARAMETERS)), 1..5).prop_map(|parts| {
+        let mut path = String::new();
+        for (separator, segment, parameters) in parts {
+            let separator = if path.is_empty() { "/" } else { separator };
+            path.extend([separator, segment, parameters]);
+        }
+        path
+    })
+}
+
+proptest! {
+    #![proptest_config(super::cases(8192))]
+
+    #[test]
+    fn no_server_reads_a_denied_path_in_one_that_is_let_through(path in paths(SEGMENTS, SEPARATORS)) {
+        if let Some(request) = let_through(Request::get(&path).body(()).unwrap()) {
+            for Model { name, steps } in MODELS {
+                let read = steps.iter().fold(request.uri().path().to_owned(), |path, step| step(&path));
+                prop_assert!(!read.starts_with(DENIED_PREFIX) && !DENIED_PATHS.contains(&&*read), "{} reads {}", name, read);
+            }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(super::cases(1024))]
+
+    #[test]
+    fn the_neighbours_of_a_denied_path_are_let_through(
+        path in paths(&["administrator", "metrics2", "users%3Alist", "th%c3%a9", "%7Ebob", "public"], &["/", "//", "%2F"]),
+        below in select(&["", "/admin/users", "/metrics"][..]),
+    ) {
+        prop_assume!(!path.contains(".."));
+        let request = Request::get(format!("{path}{below}")).body(()).unwrap();
+        prop_assert!(let_through(request).is_some());
+    }
+
+    #[test]
+    fn a_method_or_a_header_is_denied_exactly_if_some_server_reads_the_denied_one(
+        method in select(&["GET", "POST", "post", "DELETE", "delete", "dElEtE", "PROPFIND"][..]),
+        headers in vec(select(&[
+            ("x-debug", "on"), ("x-debug", "off"), ("x_debug", "on"), ("x-debugger", "on"),
+            ("x-http-method-override", "delete"), ("x-http-method-override", "PUT"),
+        ][..]), 0..4),
+    ) {
+        let request = headers.iter().fold(Request::builder().method(method), |request, (name, value)| request.header(*name, *value));
+        let is_overridden = method.eq_ignore_ascii_case("POST") && headers.contains(&("x-http-method-override", "delete"));
+        let debugs = headers.iter().any(|(name, value)| name.replace('_', "-") == "x-debug" && *value == "on");
+        let is_denied = method.eq_ignore_ascii_case("DELETE") || is_overridden || debugs;
+        prop_assert_eq!(let_through(request.body(()).unwrap()).is_none(), is_denied);
+    }
+}

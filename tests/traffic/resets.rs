@@ -1,0 +1,138 @@
+//! A TCP stream that is aborted ends in an error at its other end, and one that is closed ends cleanly.
+
+use std::io;
+
+use meshpact::{Cluster, Limits, Reset, Target, model::Action, relay};
+use serde_json::json;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+
+use crate::harness::*;
+
+trait Stream: AsyncRead + AsyncWrite + Reset + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Reset + Unpin> Stream for T {}
+
+/// Sends a few bytes from `sender` to `receiver`, and ends the stream. Returns what the receiver's next read gives.
+async fn end(mut sender: impl Stream, mut receiver: impl Stream, aborts: bool) -> io::Result<usize> {
+    sender.write_all(b"half").await.unwrap();
+    sender.flush().await.unwrap();
+    soon(receiver.read_exact(&mut [0; 4])).await.unwrap();
+    sender.set_reset_on_drop(aborts);
+    drop(sender);
+    soon(receiver.read(&mut [0])).await
+}
+
+/// Ends a connection from `connect` in each way, from each end.
+async fn assert_endings_arrive<C: Stream, S: Stream>(mut connect: impl AsyncFnMut() -> (C, S)) {
+    for aborts in [true, false] {
+        let expected = if aborts { Err(io::ErrorKind::ConnectionReset) } else { Ok(0) };
+        let (client, server) = soon(connect()).await;
+        assert_eq!(
+            end(client, server, aborts).await.map_err(|error| error.kind()),
+            expected,
+            "from the client"
+        );
+        let (client, server) = soon(connect()).await;
+        assert_eq!(
+            end(server, client, aborts).await.map_err(|error| error.kind()),
+            expected,
+            "from the server"
+        );
+    }
+}
+
+async fn allowing(name: &str) -> Cluster {
+    builder(name).default_policy(Action::Allow).start().await.unwrap()
+}
+
+#[tokio::test]
+async fn through_sidecars_and_gateways() {
+    let east = allowing("east").await;
+    let west = allowing("west").await;
+    peer(&east, &west).await;
+    let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let _db = Proxied::inbound(&east, "db", application.local_addr().unwrap()).await;
+    share(&east, "db", "west").await;
+    until(workload(&west, "web").await.resolve(Target::peer("east", "db")).await, |all| !all.is_empty())
+        .await;
+
+    let through_both =
+        json!({"DestinationName": "db", "DestinationPeer": "east", "MeshGateway": {"Mode": "local"}});
+    for (cluster, upstream) in [(&east, json!({"DestinationName": "db"})), (&west, through_both)] {
+        let web = Proxied::outbound(cluster, "web", upstream).await;
+        assert_endings_arrive(async || (web.dial().await, application.accept().await.unwrap().0)).await;
+    }
+}
+
+#[tokio::test]
+async fn between_workloads() {
+    let east = allowing("east").await;
+    let mut db = listener(&east, "db").await;
+    let web = workload(&east, "web").await;
+    assert_endings_arrive(async || tokio::try_join!(web.connect("db"), db.accept()).unwrap()).await;
+}
+
+#[tokio::test]
+async fn through_relay() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let pair = async || {
+        let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        (near, listener.accept().await.unwrap().0)
+    };
+    assert_endings_arrive(async || {
+        let (client, downstream) = pair().await;
+        let (upstream, server) = pair().await;
+        tokio::spawn(async move { relay(downstream, upstream, &Limits::default()).await });
+        (client, server)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_stream_that_a_deny_cuts_short_is_reset_at_both_applications() {
+    let east = allowing("east").await;
+    let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let _db = Proxied::inbound(&east, "db", application.local_addr().unwrap()).await;
+    let web = Proxied::outbound(&east, "web", json!({"DestinationName": "db"})).await;
+    let mut client = web.dial().await;
+    let mut server = soon(application.accept()).await.unwrap().0;
+    server.write_all(b"half").await.unwrap();
+    soon(client.read_exact(&mut [0; 4])).await.unwrap();
+
+    east.intentions().deny("web", "db").await.unwrap();
+    for stream in [&mut client, &mut server] {
+        assert_eq!(
+            closes_promptly(stream).await.map(|error| error.kind()),
+            Some(io::ErrorKind::ConnectionReset)
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
+    let east = open("east").await;
+    let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let _api = Proxied::inbound(&east, "api", application.local_addr().unwrap()).await;
+    let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
+    for (ending, expected) in [("", Err(io::ErrorKind::ConnectionReset)), ("0\r\n\r\n", Ok(0))] {
+        let mut client = web.dial().await;
+        client.write_all(b"GET / HTTP/1.0\r\nhost: api\r\n\r\n").await.unwrap();
+        let mut server = soon(application.accept()).await.unwrap().0;
+        read_through(&mut server, b"\r\n\r\n").await;
+        let head = "HTTP/1.1 200 OK\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\n";
+        server.write_all(format!("{head}4\r\nhalf\r\n").as_bytes()).await.unwrap();
+        read_through(&mut client, b"half").await;
+        server.write_all(ending.as_bytes()).await.unwrap();
+        drop(server);
+        assert_eq!(soon(client.read(&mut [0])).await.map_err(|error| error.kind()), expected);
+    }
+}
+
+async fn read_through(stream: &mut TcpStream, end: &[u8]) {
+    let mut seen = Vec::new();
+    while !seen.ends_with(end) {
+        seen.push(soon(stream.read_u8()).await.unwrap());
+    }
+}
