@@ -38,7 +38,7 @@ async fn a_guest_sees_only_its_own_part_of_the_hosts_entries() {
     let entries = [
         json!({"Kind": "sameness-group", "Name": "shops", "Members": [{"Partition": "guest"}, {"Peer": "acme"}]}),
         json!({"Kind": "sameness-group", "Name": "merger", "Members": [{"Partition": "lawyers"}]}),
-        json!({"Kind": "exported-services", "Name": "retail", "Meta": {"ticket": "merger"}, "Services": [
+        json!({"Kind": "exported-services", "Name": "retail", "Partition": "retail", "Meta": {"ticket": "merger"}, "Services": [
             {"Name": "stock", "Consumers": [{"SamenessGroup": "shops"}, {"Partition": "lawyers"}]},
             {"Name": "merger-db", "Consumers": [{"Peer": "acme"}, {"SamenessGroup": "merger"}]},
         ]}),

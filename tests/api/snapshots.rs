@@ -175,7 +175,12 @@ async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
         .step_by(97)
         .chain([whole.len() - 1])
         .map(|end| (whole[..end].to_vec(), 400, "snapshot"));
-    let flips = (20..whole.len()).step_by(97).map(|at| (flipped(at), 400, "snapshot"));
+    // A flipped bit can turn a back-reference into another one to the same bytes, which damages nothing.
+    let is_damaged = |bytes: &Vec<u8>| {
+        std::io::copy(&mut flate2::read::GzDecoder::new(&**bytes), &mut std::io::sink()).is_err()
+    };
+    let damaged = Vec::from_iter((20..whole.len()).step_by(97).map(flipped).filter(is_damaged));
+    let flips = damaged.iter().map(|bytes| (bytes.clone(), 400, "snapshot"));
     let others = [
         (Vec::new(), 400, "empty"),
         (b"{}".to_vec(), 400, "not a snapshot"),
@@ -198,7 +203,7 @@ async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
         );
     }
     assert_eq!(store.snapshot().await.unwrap().revision, revision);
-    refused(Archive::from_bytes(flipped(200)), ErrorKind::Invalid, "snapshot");
+    refused(Archive::from_bytes(damaged[2].clone()), ErrorKind::Invalid, "snapshot");
 }
 
 #[tokio::test]

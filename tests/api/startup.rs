@@ -106,7 +106,7 @@ async fn the_check_of_a_sidecar_follows_its_node_to_a_new_address() {
 #[tokio::test]
 async fn an_entry_that_a_full_store_refuses_is_seeded_when_there_is_room() {
     let store = QuotaStore::default();
-    seeded(&store, &[]).await.0.shutdown(Duration::ZERO).await;
+    seeded(&store, &["api"]).await.0.shutdown(Duration::ZERO).await;
     store.set_full(true);
     let (east, _server) = seeded(&store, &["db"]).await;
     store.set_full(false);

@@ -19,6 +19,6 @@ fn each_security_claim_names_a_test_that_exists() {
     let named = Vec::from_iter(quoted.filter(|text| text.matches('_').count() > 3));
     assert!(named.len() > 30);
     for name in named {
-        assert!(tests.contains(&format!("fn {name}()")), "{name}");
+        assert!(tests.contains(&format!("fn {name}(")), "{name}");
     }
 }

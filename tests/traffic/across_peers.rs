@@ -84,9 +84,13 @@ async fn policy_handlers_and_logs_see_the_real_caller_and_not_the_gateway() {
     assert_eq!(get(&workload(&west, "web").await, api(), "/").await, (200, "web@west HTTP/2.0 /".into()));
     for (cluster, service, logged) in [(&west, "night-jobs", "night-jobs@west"), (&north, "web", "web@north")]
     {
-        assert_eq!(get(&workload(cluster, service).await, api(), "/").await, (403, DENIED.into()));
-        let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-        assert!(log.contains(&format!("{logged} is denied by the default policy")), "{log}");
+        // The line is rate-limited for the whole process, and other tests are denied too.
+        eventually(async || {
+            assert_eq!(get(&workload(cluster, service).await, api(), "/").await, (403, DENIED.into()));
+            String::from_utf8_lossy(&log.0.lock().unwrap())
+                .contains(&format!("{logged} is denied by the default policy"))
+        })
+        .await;
     }
 }
 

@@ -165,12 +165,13 @@ async fn addresses_cannot_change_a_peerings_role() {
 }
 
 #[tokio::test]
-async fn a_store_outage_ends_the_stream_so_that_the_peer_sends_again() {
+async fn after_a_store_outage_the_stream_ends_so_that_the_peer_sends_again() {
     let down = Arc::new(AtomicBool::new(false));
     let east = builder().store(FailingStore(MemoryStore::new(), down.clone())).start().await.unwrap();
     let mut far = peer_with(&east, "far", Role::Accepts, &Identity::random()).await;
     down.store(true, Ordering::Relaxed);
-    far.send(Payload::Response(upsert(SERVICE, "web", service([entry("web", "1")]))));
+    far.accepts(SERVICE, "web", service([entry("web", "1")])).await;
+    down.store(false, Ordering::Relaxed);
     assert_eq!(far.next().await, Err(Code::Unavailable));
     reaches(&east, PeeringState::Failing).await;
 }

@@ -86,7 +86,9 @@ impl Agent {
         let mut times = writer.get::<ReportTimes>(&key)?.unwrap_or_default();
         let now = clock::now();
         let is_recent = |(id, ttl): &(&String, Duration)| {
-            let age = times.get(*id).and_then(|time| now.duration_since(*time).ok());
+            // A time that is far ahead is replaced too, since the clock has been set back.
+            let age =
+                times.get(*id).map(|time| now.duration_since(*time).unwrap_or_else(|ahead| ahead.duration()));
             age.is_some_and(|age| age < *ttl / WRITES_PER_TTL)
         };
         if reported.iter().all(is_recent) {
