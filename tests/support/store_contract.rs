@@ -86,7 +86,9 @@ pub async fn commits_all_or_nothing_at_one_revision(store: impl Store, _setting:
         (won.revision, contents(&store).await),
         (first.revision + 1, vec!["a=1".into(), "ab=2".into()])
     );
-    assert_eq!(store.commit(Transaction::default().delete("absent")).await.unwrap(), won);
+    // A shared store records each attempt at a change, which is how its servers notice that it has gone back in time.
+    let nothing = store.commit(Transaction::default().delete("absent")).await.unwrap();
+    assert_eq!((nothing.committed, nothing.revision), (true, won.revision + u64::from(store.is_shared())));
     store.commit(put("b", "3").delete_prefix("a")).await.unwrap();
     assert_eq!(contents(&store).await, ["b=3"]);
 }
