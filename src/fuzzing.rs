@@ -9,15 +9,17 @@ use std::{
 use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
-use crate::{
-    identity::certificate::Parsed,
-    model::{Health, Instance, filter::Listing},
-    proxy::read_server_name,
-    workload::Unambiguous,
-};
 pub use crate::{
-    peering::fuzzing::stream,
-    server::fuzzing::{acl_rules, dns, snapshot_state},
+    cluster::peering::protocol::fuzzing::stream,
+    server::{
+        fuzzing::{dns, snapshot_state},
+        node::auth::fuzzing::acl_rules,
+    },
+};
+use crate::{
+    dataplane::{http::framing::Unambiguous, proxy::gateway::client_hello::read_server_name},
+    model::{Health, Instance, filter::listings::Listing},
+    tls::certificate::Parsed,
 };
 
 /// A leaf that names a holder cannot sign, and names it in full.

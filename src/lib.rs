@@ -42,36 +42,76 @@
 
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unreachable_pub)]
 #![warn(clippy::expect_used, clippy::panic, clippy::print_stderr, clippy::print_stdout, clippy::unwrap_used)]
+// The lower folders hold some code that only the server calls, and do not name its feature. A build with every
+// feature still reports all dead code.
+#![cfg_attr(not(feature = "server"), allow(dead_code))]
 
-// Each of these imports only from those above it.
-mod base;
+// Each folder imports only from those above it. `tests/architecture.rs` holds that order.
+mod runtime;
 
 pub mod model;
 
-mod files;
-mod net;
-mod store;
-mod telemetry;
+mod tls;
 
-mod catalog;
-mod config;
-mod identity;
+mod policy;
 
-mod exports;
-mod intentions;
-mod routing;
+/// The traits that a cluster is made of, and what their implementations need.
+///
+/// Pass your own to [`ClusterBuilder`]; each can be replaced alone. Reads return a [`Watch`], which
+/// you make with [`Watch::fixed`] or feed through a [`Publisher`](parts::Publisher).
+pub mod parts {
+    // The folder holds the traits alone. The built-in implementations are only exported from here.
+    pub(crate) mod catalog;
+    pub(crate) mod collector;
+    pub(crate) mod config;
+    pub(crate) mod dns;
+    pub(crate) mod exports;
+    pub(crate) mod identity;
+    pub(crate) mod intentions;
+    pub(crate) mod peering_streams;
+    pub(crate) mod peering_token;
+    pub(crate) mod peerings;
+    pub(crate) mod store;
+    pub(crate) mod transaction;
 
-mod peering;
-
-mod explain;
+    pub use self::{
+        catalog::{Catalog, Registry},
+        config::{Config, ConfigWriter},
+        dns::Dns,
+        exports::Exports,
+        identity::{CertificateRequest, Identity, IssuedCertificate},
+        intentions::Intentions,
+        peerings::{PeeringWriter, Peerings},
+        store::{Commit, Entry, Outcome, Snapshot, Store},
+        transaction::{Condition, Operation, Transaction},
+    };
+    #[cfg(feature = "etcd")]
+    pub use crate::cluster::store::etcd::{EtcdStore, builder::EtcdBuilder};
+    #[cfg(feature = "redb")]
+    pub use crate::cluster::store::redb::RedbStore;
+    pub use crate::{
+        cluster::{
+            ca::authority::{Authority, AuthorityBuilder},
+            store::memory::MemoryStore,
+        },
+        model::{config::change::ConfigChange, instance::Instances},
+        policy::{
+            exports::set::ExportSet,
+            intentions::{decision::Decision, policy::Policy},
+        },
+        runtime::{BoxFuture, expiry::Expiry, watch::Publisher},
+        tls::bundle::{PeerBundle, TrustBundle},
+    };
+}
 
 mod mesh;
 
-mod workload;
-
-mod proxy;
+mod dataplane;
 
 mod cluster;
+
+#[cfg(feature = "remote")]
+mod consul_api;
 
 #[cfg(feature = "remote")]
 mod remote;
@@ -83,59 +123,72 @@ mod server;
 #[doc(hidden)]
 pub mod fuzzing;
 
-#[cfg(feature = "remote")]
-pub use self::remote::{Archive, KvEntry, KvHandle, Progress, Remote, RemoteBuilder, SnapshotsHandle, acl};
-#[cfg(feature = "server")]
-pub use self::server::{Server, ServerBuilder};
 #[cfg(feature = "rustls_0_23")]
-pub use self::workload::rustls_0_23;
+pub use self::dataplane::workload::rustls_0_23;
+#[cfg(feature = "server")]
+pub use self::server::node::server::{Server, ServerBuilder};
 pub use self::{
-    base::{
+    cluster::{Cluster, builder::ClusterBuilder},
+    dataplane::{
+        http::{body::Body, service::HttpService},
+        proxy::{
+            admin::Admin,
+            gateway::{Gateway, GatewayBuilder},
+            relay::relay,
+            sidecar::Sidecar,
+        },
+        routing::endpoint::Endpoint,
+        workload::{
+            Workload,
+            caller::Caller,
+            http_client::{Channel, HttpClient},
+            listener::Listener,
+            stream::{InboundStream, OutboundStream},
+        },
+    },
+    mesh::{
+        Mesh,
+        catalog::{CatalogHandle, Query},
+        config::ConfigHandle,
+        exports::ExportsHandle,
+        intentions::{IntentionsHandle, Verdict},
+        peerings::PeeringsHandle,
+        registration::Registration,
+    },
+    model::{
+        files::Files,
+        metrics::Metrics,
+        peering::status::{Peering, PeeringState},
+        target::{Consumer, Source, Target},
+        traffic::{
+            edge::{Edge, Observer},
+            figures::Figures,
+        },
+    },
+    parts::{
+        identity::Rotation,
+        peering_token::Token,
+        peerings::{EstablishRequest, TokenRequest},
+    },
+    policy::{
+        intentions::{cases::IntentionCase, normalize::Refusal},
+        plan::{Effect, Plan},
+        why::{Diagnosis, Finding, Remedy, Step},
+    },
+    runtime::{
         error::{Error, ErrorKind, Result},
         limits::Limits,
         reset::Reset,
         watch::{Permit, Watch},
     },
-    cluster::{Cluster, ClusterBuilder},
-    explain::{Diagnosis, Effect, Finding, Plan, Remedy, Step},
-    files::Files,
-    identity::Rotation,
-    intentions::{IntentionCase, Refusal},
-    mesh::{
-        CatalogHandle, ConfigHandle, ExportsHandle, IntentionsHandle, Mesh, PeeringsHandle, Query,
-        Registration, Verdict,
-    },
-    model::target::{Consumer, Source, Target},
-    peering::{EstablishRequest, Peering, PeeringState, Token, TokenRequest},
-    proxy::{Admin, Gateway, GatewayBuilder, Sidecar, relay},
-    routing::Endpoint,
-    telemetry::{Edge, Figures, Metrics, Observer},
-    workload::{
-        Body, Caller, Channel, HttpClient, HttpService, InboundStream, Listener, OutboundStream, Workload,
+};
+#[cfg(feature = "remote")]
+pub use self::{
+    consul_api::archive::Archive,
+    remote::{
+        Remote, acl,
+        builder::RemoteBuilder,
+        kv::{KvEntry, KvHandle},
+        snapshots::{Progress, SnapshotsHandle},
     },
 };
-
-/// The traits that a cluster is made of, and what their implementations need.
-///
-/// Pass your own to [`ClusterBuilder`]; each can be replaced alone. Reads return a [`Watch`], which
-/// you make with [`Watch::fixed`] or feed through a [`Publisher`](parts::Publisher).
-pub mod parts {
-    #[cfg(feature = "redb")]
-    pub use crate::store::RedbStore;
-    #[cfg(feature = "etcd")]
-    pub use crate::store::{EtcdBuilder, EtcdStore};
-    pub use crate::{
-        base::{BoxFuture, expiry::Expiry, watch::Publisher},
-        catalog::{Catalog, Instances, Registry},
-        config::{Config, ConfigChange, ConfigWriter},
-        exports::{ExportSet, Exports},
-        identity::{
-            Authority, AuthorityBuilder, CertificateRequest, Identity, IssuedCertificate, PeerBundle,
-            TrustBundle,
-        },
-        intentions::{Decision, Intentions, Policy},
-        net::Dns,
-        peering::{PeeringWriter, Peerings},
-        store::{Commit, Condition, Entry, MemoryStore, Operation, Outcome, Snapshot, Store, Transaction},
-    };
-}

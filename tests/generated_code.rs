@@ -26,14 +26,14 @@ fn the_peering_code_matches_its_proto_files() {
     let mut config = prost_build::Config::new();
     let with_secrets = ["ExchangeSecretRequest", "ExchangeSecretResponse", "Open"];
     config.btree_map(["."]).bytes(["."]).skip_debug(with_secrets);
-    check("proto", &["peerstream.proto", "resources.proto"], config, true, "src/peering/wire/generated.rs");
+    check("proto", &["peerstream.proto", "resources.proto"], config, true, "src/cluster/peering/protocol/wire/generated.rs");
 }
 
 #[test]
 fn the_etcd_code_matches_its_proto_file() {
     let mut config = prost_build::Config::new();
     config.bytes(["."]).skip_debug(["."]);
-    check("proto", &["etcd.proto"], config, false, "src/store/etcd/generated.rs");
+    check("proto", &["etcd.proto"], config, false, "src/cluster/store/etcd/generated.rs");
 }
 
 #[test]

@@ -2,26 +2,40 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::{AGENT_KEY, Cluster, Inside, catalog::LayeredCatalog, stored::Stored, vitals};
+use super::{
+    AGENT_KEY, Cluster, Inside,
+    ca::stored::StoredAuthority,
+    catalog::{layered::LayeredCatalog, stored::StoredCatalog},
+    election::Servers,
+    metrics,
+    peering::{
+        context::{Engine, Local},
+        service::StoredPeerings,
+        transport::acceptor::PeeringPort,
+    },
+    store::memory::MemoryStore,
+    tables::Stored,
+    traffic::store::Ledger,
+};
 use crate::{
-    base::{
-        admission,
+    dataplane::proxy::gateway::Gateway,
+    mesh::{
+        Mesh, Parts,
+        configured::{ConfiguredExports, ConfiguredIntentions},
+        dialer::Dialer,
+    },
+    model::{Action, ConfigKind, Datacenter, HostPort, Partition, SpiffeId, spiffe::Holder},
+    parts::{
+        catalog::Catalog, config::Config, dns::Dns, exports::Exports, identity::Identity,
+        intentions::Intentions, peerings::Peerings, store::Store,
+    },
+    runtime::{
+        accept,
         error::{Result, ResultExt, each, ensure},
         lifecycle::{Lifecycle, Owner},
         limits::Limits,
     },
-    catalog::{Catalog, StoredCatalog},
-    config::Config,
-    exports::{ConfiguredExports, Exports},
-    identity::{Credential, Identity, StoredAuthority},
-    intentions::{ConfiguredIntentions, Intentions},
-    mesh::{Mesh, Parts},
-    model::{Action, ConfigKind, Datacenter, HostPort, Partition, SpiffeId, spiffe::Holder},
-    net::{Dialer, Dns},
-    peering::{Engine, Local, PeeringPort, Peerings, StoredPeerings},
-    proxy::Gateway,
-    store::{MemoryStore, Servers, Store},
-    telemetry::Ledger,
+    tls::credential::Credential,
 };
 
 /// Settings for a [`Cluster`]. From [`Cluster::builder`].
@@ -202,7 +216,7 @@ impl ClusterBuilder {
         let port = network.peering.as_ref().filter(|_| host.peerings.is_none());
         let (listener, bound) = match port {
             Some(address) => {
-                Some(admission::bind(address).await.context(format_args!("the peering port {address}"))?)
+                Some(accept::bind(address).await.context(format_args!("the peering port {address}"))?)
             }
             None => None,
         }
@@ -290,7 +304,7 @@ impl ClusterBuilder {
         let gateway = network.start_gateway(&parts, stored.catalog.clone(), &servers).await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);
         let inside = Arc::new(Inside { servers, stored, ledger, port, roots });
-        parts.lifecycle.spawn(vitals::warn_of_expiry(inside.clone()));
+        parts.lifecycle.spawn(metrics::warn_of_expiry(inside.clone()));
         Ok(Cluster {
             mesh: Mesh::new(parts, (owner, gateway)),
             inside,

@@ -1,26 +1,32 @@
 //! Puts the parts together into one autonomous mesh.
 
-mod builder;
-mod catalog;
-mod stored;
-mod vitals;
+pub(crate) mod builder;
+pub(crate) mod ca;
+pub(crate) mod catalog;
+pub(crate) mod config;
+pub(crate) mod election;
+mod metrics;
+pub(crate) mod peering;
+pub(crate) mod store;
+pub(crate) mod tables;
+pub(crate) mod traffic;
 
 use std::{fmt, net::SocketAddr, ops::Deref, sync::Arc, time::Duration};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-pub use self::builder::ClusterBuilder;
-pub(crate) use self::stored::Stored;
+use self::{
+    builder::ClusterBuilder, election::Servers, peering::transport::acceptor::PeeringPort, tables::Stored,
+    traffic::store::Ledger,
+};
 use crate::{
-    base::{
+    mesh::Mesh,
+    model::metrics::Metrics,
+    runtime::{
         error::{Result, error},
         watch::Watch,
     },
-    identity::TrustBundle,
-    mesh::Mesh,
-    peering::PeeringPort,
-    store::Servers,
-    telemetry::{Ledger, Metrics},
+    tls::bundle::TrustBundle,
 };
 
 /// The record by which an agent's store is told from a cluster's.

@@ -2,12 +2,12 @@
 
 use super::Mesh;
 use crate::{
-    base::{
+    model::{Check, Health, Instance, InstanceKey, Scope, ServiceKey, instance::Instances, target::Target},
+    parts::catalog::Registry,
+    runtime::{
         error::{Result, ResultExt, error},
         watch::Watch,
     },
-    catalog::{Instances, Registry},
-    model::{Check, Health, Instance, InstanceKey, Scope, ServiceKey, target::Target},
 };
 
 /// Registers instances and looks them up. From [`Mesh::catalog`].
@@ -23,7 +23,7 @@ use crate::{
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
-pub struct CatalogHandle(pub(super) Mesh);
+pub struct CatalogHandle(pub(crate) Mesh);
 
 /// Which instances to look up. A name or a [`Target`] converts into one.
 #[derive(Clone, Debug)]

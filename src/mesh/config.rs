@@ -2,22 +2,24 @@
 
 use std::{path::Path, time::Duration};
 
-use super::{Mesh, lint, survey};
+use super::{Mesh, lint, plan};
 use crate::{
-    base::{
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind,
+        config::{Body, change::ConfigChange},
+        files::Files,
+    },
+    policy::plan::Plan,
+    runtime::{
         clock,
         error::{ErrorKind, Result, ensure, error},
         watch::Watch,
     },
-    config::ConfigChange,
-    explain::Plan,
-    files::Files,
-    model::{ConfigEntry, ConfigKey, ConfigKind, config::Body},
 };
 
 /// Reads and writes config entries. From [`Mesh::config`].
 #[derive(Clone, Debug)]
-pub struct ConfigHandle(pub(super) Mesh);
+pub struct ConfigHandle(pub(crate) Mesh);
 
 impl ConfigHandle {
     /// Creates or replaces an entry.
@@ -95,7 +97,7 @@ impl ConfigHandle {
     pub async fn plan(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<Plan> {
         let changes = self.placed(changes)?;
         lint::check_subset_names(&self.0, &changes).await?;
-        survey::plan(&self.0, &changes).await
+        plan::plan(&self.0, &changes).await
     }
 
     /// `changes`, each in the partition that it is meant for.

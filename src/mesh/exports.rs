@@ -5,17 +5,17 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use super::Mesh;
+use super::{Mesh, configured};
 use crate::{
-    base::{
-        error::{Result, error},
-        watch::Watch,
-    },
-    exports::{self, ExportSet},
     model::{
         ConfigEntry, ConfigKey, ConfigKind, PeerName,
         config::{Body, exports::ExportedService},
         target::{Consumer, Target},
+    },
+    policy::exports::set::ExportSet,
+    runtime::{
+        error::{Result, error},
+        watch::Watch,
     },
 };
 
@@ -24,7 +24,7 @@ use crate::{
 /// These calls edit the `exported-services` entry. An export lets a peer see a service and reach it;
 /// the intentions still decide which of the peer's services may call it.
 #[derive(Clone, Debug)]
-pub struct ExportsHandle(pub(super) Mesh);
+pub struct ExportsHandle(pub(crate) Mesh);
 
 impl ExportsHandle {
     /// Exports `service`, or with `*` every ordinary local service.
@@ -87,7 +87,7 @@ impl ExportsHandle {
     /// The exports in effect, now and as they change.
     pub async fn watch(&self) -> Result<Watch<ExportSet>> {
         let parts = &self.0.parts;
-        exports::effective(&*parts.exports, &*parts.config, &parts.partition).await
+        configured::effective_exports(&*parts.exports, &*parts.config, &parts.partition).await
     }
 }
 

@@ -10,15 +10,15 @@ use std::{
 
 use super::Mesh;
 use crate::{
-    base::{
-        error::{Result, ResultExt, ensure},
-        watch::Watch,
-    },
-    intentions::Policy,
     model::{
         Action, ConfigEntry, ConfigKey, ConfigKind,
         config::{Body, intentions::IntentionSource},
         target::{Source, Target},
+    },
+    policy::intentions::policy::Policy,
+    runtime::{
+        error::{Result, ResultExt, ensure},
+        watch::Watch,
     },
 };
 
@@ -27,7 +27,7 @@ use crate::{
 /// These calls edit `service-intentions` entries. For rules about HTTP requests, write such an entry
 /// with [`Mesh::config`]. Access that is withdrawn ends the open connections that it covered.
 #[derive(Clone, Debug)]
-pub struct IntentionsHandle(pub(super) Mesh);
+pub struct IntentionsHandle(pub(crate) Mesh);
 
 /// The answer of [`IntentionsHandle::check`]. Its `Display` names the rule.
 #[derive(Clone, Debug)]

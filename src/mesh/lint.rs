@@ -8,12 +8,11 @@ use std::{
 
 use super::Mesh;
 use crate::{
-    base::{
+    model::{ConfigEntry, PeerName, Scope, config::change::ConfigChange},
+    runtime::{
         clock,
         error::{Result, ResultExt, ensure},
     },
-    config::ConfigChange,
-    model::{ConfigEntry, PeerName, Scope},
 };
 
 /// A warning is not worth holding up a write for longer.

@@ -1,44 +1,35 @@
 //! The traits put together, with a handle on each for everyday use.
 
-mod catalog;
-mod config;
-mod exports;
-mod inquiry;
-mod intentions;
+pub(crate) mod catalog;
+pub(crate) mod config;
+pub(crate) mod configured;
+pub(crate) mod dialer;
+pub(crate) mod exports;
+pub(crate) mod intentions;
 mod lint;
-mod peerings;
+pub(crate) mod peerings;
+mod plan;
 pub(crate) mod refusals;
-mod registration;
-mod survey;
+pub(crate) mod registration;
+pub(crate) mod renewal;
 
 use std::{any::Any, fmt, ops::Deref, sync::Arc};
 
-pub use self::registration::Registration;
-pub(crate) use self::registration::Registrations;
-pub use self::{
-    catalog::{CatalogHandle, Query},
-    config::ConfigHandle,
-    exports::ExportsHandle,
-    intentions::{IntentionsHandle, Verdict},
-    peerings::PeeringsHandle,
+use self::{
+    catalog::CatalogHandle, config::ConfigHandle, dialer::Dialer, exports::ExportsHandle,
+    intentions::IntentionsHandle, peerings::PeeringsHandle, registration::Registrations,
 };
 use crate::{
-    base::{
+    model::{ConfigKind, Datacenter, Partition, ServiceKey, target::Target},
+    parts::{
+        catalog::Catalog, collector::Collector, config::Config, exports::Exports, identity::Identity,
+        intentions::Intentions, peering_streams::Streams, peerings::Peerings,
+    },
+    runtime::{
         error::{Result, ResultExt, ensure},
         lifecycle::Lifecycle,
         limits::Limits,
-        watch::Watch,
     },
-    catalog::Catalog,
-    config::Config,
-    exports::Exports,
-    identity::{Identity, PeerBundle},
-    intentions::Intentions,
-    model::{ConfigKind, Datacenter, Partition, ServiceKey, TrustDomain, target::Target},
-    net::Dialer,
-    peering::{Peerings, Streams},
-    routing::{Home, Origins},
-    telemetry::{Collector, Meters},
 };
 
 /// A mesh as its members see it: catalog, config, intentions, exports, peerings and identity.
@@ -71,32 +62,6 @@ pub(crate) struct Parts {
     pub(crate) lifecycle: Lifecycle,
     pub(crate) registrations: Arc<Registrations>,
     pub(crate) refusals: refusals::Refusals,
-}
-
-impl Parts {
-    pub(crate) fn meters(&self, lifecycle: &Lifecycle) -> Arc<Meters> {
-        Meters::start(&self.partition, self.limits.max_edges, self.collector.clone(), lifecycle)
-    }
-
-    /// What routes are compiled from.
-    pub(crate) fn origins(&self, bundles: &Watch<Vec<PeerBundle>>, lifecycle: &Lifecycle) -> Origins {
-        Origins {
-            catalog: self.catalog.clone(),
-            config: self.config.clone(),
-            exports: self.exports.clone(),
-            bundles: bundles.clone(),
-            lifecycle: lifecycle.clone(),
-        }
-    }
-
-    pub(crate) fn home(&self, trust_domain: &TrustDomain) -> Home {
-        Home {
-            trust_domain: trust_domain.clone(),
-            datacenter: self.datacenter.clone(),
-            partition: self.partition.clone(),
-            dialer: self.dialer.clone(),
-        }
-    }
 }
 
 impl Mesh {

@@ -2,13 +2,16 @@
 
 use super::Mesh;
 use crate::{
-    base::{
+    model::{PeerName, peering::status::Peering},
+    parts::{
+        peering_token::Token,
+        peerings::{EstablishRequest, PeeringWriter, TokenRequest},
+    },
+    runtime::{
         error::{Result, ResultExt, error},
         watch::Watch,
     },
-    identity::PeerBundle,
-    model::PeerName,
-    peering::{EstablishRequest, Peering, PeeringWriter, Token, TokenRequest},
+    tls::bundle::PeerBundle,
 };
 
 /// Makes, ends and inspects peerings. From [`Mesh::peerings`].
@@ -27,7 +30,7 @@ use crate::{
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
-pub struct PeeringsHandle(pub(super) Mesh);
+pub struct PeeringsHandle(pub(crate) Mesh);
 
 impl PeeringsHandle {
     /// Makes a token that one other cluster can use once. It replaces any unused token for that peer,

@@ -5,12 +5,12 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::{
-    base::{
+    model::{Partition, ServiceKey},
+    runtime::{
         error::{Result, ensure},
         lifecycle::{Lifecycle, Owner},
         watch::{Publisher, Watch},
     },
-    model::{Partition, ServiceKey},
 };
 
 /// How long callers are still admitted after a refusal, so that replacing a token file costs no call.
@@ -59,7 +59,6 @@ impl Refusals {
     }
 
     /// Records that a watch is refused, until the result is dropped.
-    #[cfg_attr(not(feature = "remote"), expect(dead_code))]
     pub(crate) fn record(&self, dependents: Dependents, parent: &Lifecycle) -> RefusedWatch {
         let id = fastrand::u64(..);
         self.edit(|all| _ = all.insert(id, (dependents, Standing::Refused)));

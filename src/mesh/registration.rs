@@ -6,13 +6,13 @@ use tokio::sync::{Mutex, oneshot};
 
 use super::Mesh;
 use crate::{
-    base::{
+    model::{Instance, InstanceKey},
+    parts::catalog::Catalog,
+    runtime::{
         clock,
         error::{Error, Result, ResultExt, error},
         lifecycle::{Lifecycle, Owner, Phase, SHUT_DOWN},
     },
-    catalog::Catalog,
-    model::{Instance, InstanceKey},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);

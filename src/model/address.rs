@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::name::{check_labels, from_text};
-use crate::base::error::{Error, Quoted, Result, ensure, error};
+use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 /// `host:port`, where the host is a name, an IPv4 address or an IPv6 address in brackets.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -6,11 +6,13 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Check, Health, HostPort, Period,
+    address::HostPort,
     config::{Opaque, is_set},
+    duration::Period,
+    health::{Check, Health},
     is_default,
 };
-use crate::base::error::{Quoted, Result, ResultExt, ensure, error};
+use crate::runtime::error::{Quoted, Result, ResultExt, ensure, error};
 
 /// The name of the TCP check that a sidecar gets if it is registered without any.
 pub(crate) const SIDECAR_LISTENING_CHECK: &str = "Connect Sidecar Listening";
@@ -79,7 +81,6 @@ pub(crate) struct CheckDefinition {
 }
 
 impl CheckDefinition {
-    #[cfg(feature = "remote")]
     pub(crate) fn ttl(id: &str, ttl: Duration, status: Health) -> Self {
         Self { id: id.into(), name: id.into(), ttl: Period(ttl), status: Some(status), ..Self::default() }
     }

@@ -5,15 +5,18 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Check, Connect, HostPort, Instance, Namespace, Node, Partition, Proxy, Service, ServiceAddress,
-    ServiceKind, ServiceName, Weights,
+    address::HostPort,
     check::CheckDefinition,
     config::{Opaque, is_set, refuse_if},
     document::{Document, UnknownKeys},
+    health::Check,
+    instance::{Instance, Node},
     is_default,
-    name::SIDECAR_SUFFIX,
+    name::{Namespace, Partition, SIDECAR_SUFFIX, ServiceName},
+    proxy::{Connect, Proxy},
+    service::{Service, ServiceAddress, ServiceKind, Weights},
 };
-use crate::base::error::{Result, ResultExt, each, ensure, error};
+use crate::runtime::error::{Result, ResultExt, each, ensure, error};
 
 /// A validated service registration for an agent, with its checks and any sidecar. It serializes as
 /// the body of Consul's `PUT /v1/agent/service/register`.
@@ -89,7 +92,6 @@ impl ServiceDefinition {
     }
 
     /// The same service in `partition`, unless it names another.
-    #[cfg(feature = "remote")]
     pub(crate) fn or_in_partition(mut self, partition: &Partition) -> Self {
         if self.0.partition.is_default() {
             self.0.partition = partition.clone();
@@ -97,7 +99,6 @@ impl ServiceDefinition {
         self
     }
 
-    #[cfg(feature = "remote")]
     pub(crate) fn partition(&self) -> &Partition {
         &self.0.partition
     }
@@ -107,7 +108,6 @@ impl ServiceDefinition {
     }
 
     /// `instance`, whose checks are given apart because an agent needs to know how to run them.
-    #[cfg(feature = "remote")]
     pub(crate) fn of_instance(instance: &Instance, checks: Vec<CheckDefinition>) -> Result<Self> {
         let service = instance.service.clone();
         let address =
@@ -142,7 +142,6 @@ impl ServiceDefinition {
     }
 
     /// Whether it has a sidecar that gives no port.
-    #[cfg(feature = "server")]
     pub(crate) fn needs_a_port(&self) -> bool {
         self.0.connect.sidecar_service.as_ref().is_some_and(|sidecar| sidecar.port == 0)
     }

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::document::{Document, Value};
-use crate::base::error::{Error, Quoted, Result, ensure, error};
+use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 /// A duration that reads as Consul's do: `10s`, `1m30s`, `1.5h`, or in JSON a number of nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,7 +6,10 @@ use std::{
     sync::Arc,
 };
 
-use super::{HostPort, Instance, PeerName, ServiceAddress, config::networks::GatewayNetworks};
+use super::{
+    address::HostPort, config::networks::GatewayNetworks, instance::Instance, name::PeerName,
+    service::ServiceAddress,
+};
 
 const PREFIX: &str = "meshpact-";
 const BOUND: &str = "meshpact-bound";

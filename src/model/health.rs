@@ -72,3 +72,11 @@ impl Check {
         self.id == "_node_maintenance" || self.id.starts_with("_service_maintenance:")
     }
 }
+
+/// Replaces the check with the same ID, or appends it.
+pub(crate) fn upsert(checks: &mut Vec<Check>, check: &Check) {
+    match checks.iter_mut().find(|other| other.id == check.id) {
+        Some(other) => *other = check.clone(),
+        None => checks.push(check.clone()),
+    }
+}

@@ -9,12 +9,13 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Check, Health, Service, ServiceKind,
     address::HostPort,
+    health::{Check, Health},
     key::{Scope, ServiceKey},
     name::{Namespace, ServiceName, is_uuid},
+    service::{Service, ServiceKind},
 };
-use crate::base::error::{Quoted, Result, ResultExt, each, ensure};
+use crate::runtime::error::{Quoted, Result, ResultExt, each, ensure};
 
 /// One running copy of a service, with its node and its checks: an item of Consul's health API.
 ///
@@ -239,3 +240,6 @@ pub(crate) fn check_meta(meta: &BTreeMap<String, String>) -> Result<()> {
     }
     Ok(())
 }
+
+/// The instances of a service, healthy or not, in a stable order.
+pub type Instances = Vec<Arc<Instance>>;

@@ -8,21 +8,30 @@ pub(crate) mod config;
 mod definition;
 pub(crate) mod document;
 mod duration;
+pub(crate) mod files;
 pub(crate) mod filter;
 pub(crate) mod gateway;
-mod health;
+pub(crate) mod health;
 pub(crate) mod instance;
-pub(crate) mod key;
+mod key;
+pub(crate) mod metrics;
 pub(crate) mod name;
-pub(crate) mod proxy;
+pub(crate) mod peering;
+mod proxy;
 mod service;
 pub(crate) mod sni;
 pub(crate) mod spiffe;
 pub(crate) mod target;
+pub(crate) mod traffic;
 
 pub use self::{
     address::HostPort,
-    config::{Action, ConfigEntry, ConfigKey, ConfigKind, Protocol},
+    config::{
+        ConfigEntry,
+        defaults::Protocol,
+        intentions::Action,
+        key::{ConfigKey, ConfigKind},
+    },
     definition::ServiceDefinition,
     duration::Period,
     health::{Check, Health},

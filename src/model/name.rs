@@ -6,7 +6,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use smol_str::{SmolStr, StrExt};
 
-use crate::base::error::{Error, Quoted, Result, ensure, error};
+use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 /// What Consul appends to a service's name to name its proxies.
 pub(crate) const SIDECAR_SUFFIX: &str = "-sidecar-proxy";

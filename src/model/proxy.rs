@@ -5,16 +5,17 @@ use std::collections::{BTreeMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    HostPort, Namespace, Partition, PeerName, ServiceName,
+    address::HostPort,
     config::{
-        Opaque, Protocol,
-        defaults::{GatewayConfig, ProxyMode, protocol_in},
+        Opaque,
+        defaults::{GatewayConfig, Protocol, ProxyMode, protocol_in},
         is_set, refuse_federation, refuse_if,
     },
     is_default,
+    name::{Namespace, Partition, PeerName, ServiceName},
     target::Target,
 };
-use crate::base::error::{Result, ResultExt, each, ensure, error};
+use crate::runtime::error::{Result, ResultExt, each, ensure, error};
 
 /// What a proxy stands in front of.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

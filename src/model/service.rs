@@ -12,7 +12,7 @@ use super::{
     name::{Namespace, Partition, PeerName, ServiceName},
     proxy::{Connect, Proxy},
 };
-use crate::base::error::{Result, ResultExt, ensure};
+use crate::runtime::error::{Result, ResultExt, ensure};
 
 /// A service as registered on one node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

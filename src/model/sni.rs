@@ -6,7 +6,7 @@ use super::{
     key::{Scope, ServiceKey},
     name::{Datacenter, PeerName, SubsetName, TrustDomain, check_labels},
 };
-use crate::base::error::{Quoted, Result, error};
+use crate::runtime::error::{Quoted, Result, error};
 
 /// `<service>.<namespace>.<partition>.<peer>.external.<trust domain>`: a service as exported to one
 /// peer. Every part is the exporter's.

@@ -8,7 +8,7 @@ use super::{
     key::{Scope, ServiceKey},
     name::{Datacenter, Namespace, Partition, PeerName, ServiceName, TrustDomain},
 };
-use crate::base::error::{Error, Quoted, Result, ResultExt, ensure, error};
+use crate::runtime::error::{Error, Quoted, Result, ResultExt, ensure, error};
 
 /// Who a certificate belongs to: a service, a mesh gateway, a server or an agent of one cluster.
 ///

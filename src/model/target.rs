@@ -4,11 +4,14 @@
 use std::sync::Arc;
 
 use super::{
-    config::{Protocol, defaults::GatewayMode, exports::ExportConsumer},
+    config::{
+        defaults::{GatewayMode, Protocol},
+        exports::ExportConsumer,
+    },
     key::{Scope, ServiceKey},
     name::{Partition, ServiceName, SubsetName},
 };
-use crate::base::error::{Quoted, Result, ResultExt, ensure, error};
+use crate::runtime::error::{Quoted, Result, ResultExt, ensure, error};
 
 /// A service to call, look up or be: local by default, or that of a peer or of another partition.
 ///

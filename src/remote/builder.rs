@@ -6,21 +6,21 @@ use http::Uri;
 use rustls::{ClientConfig, RootCertStore};
 
 use super::{
-    Api, Call, Remote, Shared,
+    Api, Remote, Shared,
+    call::Call,
     client::{Client, Credential},
 };
 use crate::{
-    base::{
+    mesh::{Mesh, Parts, configured::ConfiguredExports, dialer::Dialer, refusals::Refusals},
+    model::{Datacenter, Partition},
+    parts::dns::Dns,
+    runtime::{
         error::{Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
         limits::Limits,
         secret::Secret,
     },
-    exports::ConfiguredExports,
-    files::tls_client::ClientTls,
-    mesh::{Mesh, Parts, refusals::Refusals},
-    model::{Datacenter, Partition},
-    net::{Dialer, Dns},
+    tls::client_files::ClientTls,
 };
 
 /// Settings for a [`Remote`]. From [`Remote::builder`]. A later setting replaces an earlier one.
@@ -168,12 +168,7 @@ impl RemoteBuilder {
             registrations: Arc::default(),
             refusals,
         };
-        Ok(Remote {
-            mesh: Mesh::new(Arc::new(parts), owner),
-            api: Api::clone(&api),
-            #[cfg(feature = "server")]
-            tls_files: _files,
-        })
+        Ok(Remote { mesh: Mesh::new(Arc::new(parts), owner), api: Api::clone(&api), tls_files: _files })
     }
 
     fn servers(&self) -> Result<Vec<Uri>> {

@@ -1,9 +1,6 @@
 //! A request to the HTTP API.
 
-use std::{
-    fmt::{self, Write},
-    time::Duration,
-};
+use std::{fmt, fmt::Write, time::Duration};
 
 use bytes::Bytes;
 use http::Method;
@@ -11,12 +8,12 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 
 use crate::{
-    base::{
+    mesh::refusals::Dependents,
+    model::{Namespace, Partition, PeerName, ServiceKey},
+    runtime::{
         error::{Result, error},
         secret::Secret,
     },
-    mesh::refusals::Dependents,
-    model::{Namespace, Partition, PeerName, ServiceKey},
 };
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -99,7 +96,6 @@ impl Call {
         Self { body, ..self }
     }
 
-    #[cfg(feature = "server")]
     pub(crate) fn on_behalf_of(self, bearer: Option<Secret>) -> Self {
         Self { bearer: Some(bearer), ..self }
     }

@@ -4,11 +4,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::de::IgnoredAny;
 
-use super::{Api, Call, json};
+use super::{Api, call::Call};
 use crate::{
-    base::{BoxFuture, error::Result, watch::Watch},
-    catalog::{Catalog, Instances, Registry},
-    model::{Instance, Namespace, Partition, Scope, ServiceKey, ServiceKind, ServiceName},
+    consul_api::json,
+    model::{
+        Instance, Namespace, Partition, Scope, ServiceKey, ServiceKind, ServiceName, instance::Instances,
+    },
+    parts::catalog::{Catalog, Registry},
+    runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
 impl Catalog for Api {

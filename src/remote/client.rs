@@ -6,22 +6,23 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
 use hyper::body::Incoming;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
+    client::{legacy, legacy::connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{Call, Reply, json};
+use super::{call::Call, reply::Reply};
 use crate::{
-    base::{
+    consul_api::headers::{TOKEN_HEADER, is_turned_away},
+    dataplane::http::body::Body,
+    model::files::read_text,
+    runtime::{
         clock,
         error::{Error, ErrorKind, Quoted, Result, ResultExt, ensure, error},
         limits::Limits,
         secret::Secret,
     },
-    files::read_text,
-    workload::Body,
 };
 
 const USUAL_RETRIES: u32 = 3;
@@ -37,7 +38,7 @@ pub(crate) struct Client {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) enum Credential {
+pub(crate) enum Credential {
     #[default]
     None,
     Token(Secret),
@@ -45,7 +46,7 @@ pub(super) enum Credential {
 }
 
 impl Client {
-    pub(super) fn new(
+    pub(crate) fn new(
         servers: Vec<Uri>,
         tls: rustls::ClientConfig,
         server_name: Option<&str>,
@@ -84,19 +85,16 @@ impl Client {
         *self.turn.borrow()
     }
 
-    #[cfg(feature = "server")]
     pub(crate) fn server_count(&self) -> usize {
         self.servers.len()
     }
 
     /// The base URL of each server.
-    #[cfg(feature = "server")]
     pub(crate) fn servers(&self) -> &[Uri] {
         &self.servers
     }
 
     /// Resolves once another request has given up on the server that is now in use.
-    #[cfg(feature = "server")]
     pub(crate) fn moved_on(&self) -> impl Future<Output = ()> + use<> {
         let mut turn = self.turn.subscribe();
         async move { _ = turn.changed().await }
@@ -121,7 +119,6 @@ impl Client {
     }
 
     /// Sends `call` to every server, and ignores what they answer.
-    #[cfg(feature = "server")]
     pub(crate) async fn broadcast(&self, call: &Call) {
         let token = self.token.lock().clone();
         let send = async |server: &Uri| {
@@ -160,7 +157,7 @@ impl Client {
             let answer = answer.map_err(|error| {
                 if is_write && reached { error.with_kind(ErrorKind::TimedOut) } else { error }
             });
-            let turned_away = answer.as_ref().is_ok_and(json::is_turned_away);
+            let turned_away = answer.as_ref().is_ok_and(is_turned_away);
             if answer.is_err() || turned_away {
                 self.move_on(turn);
             }
@@ -225,7 +222,7 @@ impl Client {
 fn request(call: &Call, token: Option<HeaderValue>, body: Body) -> Result<Request<Body>> {
     let request = Request::builder().method(call.method.clone()).uri(call.to_string()).body(body);
     let mut request = request.map_err(|cause| error!(Invalid, "{cause}"))?;
-    request.headers_mut().extend(token.map(|token| (json::TOKEN_HEADER, token)));
+    request.headers_mut().extend(token.map(|token| (TOKEN_HEADER, token)));
     Ok(request)
 }
 

@@ -2,21 +2,20 @@
 
 use http::Method;
 
-use super::{
-    Api, Call,
-    json::{Change, EntryName},
-};
+use super::{Api, call::Call};
 use crate::{
-    base::{
-        BoxFuture,
-        error::{ErrorKind, Result, ResultExt, ensure},
-        watch::Watch,
-    },
-    config::{Config, ConfigChange, ConfigWriter},
+    consul_api::json::{Change, EntryName},
     mesh::refusals::Dependents,
     model::{
         ConfigEntry, ConfigKind, Partition,
+        config::change::ConfigChange,
         document::{Document, UnknownKeys},
+    },
+    parts::config::{Config, ConfigWriter},
+    runtime::{
+        BoxFuture,
+        error::{ErrorKind, Result, ResultExt, ensure},
+        watch::Watch,
     },
 };
 

@@ -3,16 +3,18 @@
 use http::Method;
 use serde::Deserialize;
 
-use super::{Api, Call, json};
+use super::{Api, call::Call};
 use crate::{
-    base::{
+    consul_api::json,
+    mesh::refusals::Dependents,
+    model::{TrustDomain, spiffe::Holder},
+    parts::identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
+    runtime::{
         BoxFuture,
         error::{Result, ResultExt, ensure, error},
         watch::Watch,
     },
-    identity::{CertificateRequest, Identity, IssuedCertificate, Rotation, TrustBundle, certificate},
-    mesh::refusals::Dependents,
-    model::{TrustDomain, spiffe::Holder},
+    tls::{bundle::TrustBundle, certificate, pem},
 };
 
 #[derive(Deserialize)]
@@ -76,9 +78,9 @@ impl Identity for Api {
                 _ => return Err(error!(Unsupported, "a Consul agent issues certificates to services only")),
             };
             let leaf: json::Leaf = self.0.client.read(&call).await?.read()?;
-            let issued = IssuedCertificate::new(certificate::from_pem(&leaf.chain).at("CertPEM")?);
+            let issued = IssuedCertificate::new(pem::from_pem(&leaf.chain).at("CertPEM")?);
             Ok(match leaf.key {
-                Some(key) => issued.with_key(certificate::key_from_pem(&key).at("PrivateKeyPEM")?),
+                Some(key) => issued.with_key(pem::key_from_pem(&key).at("PrivateKeyPEM")?),
                 None => issued,
             })
         })

@@ -8,18 +8,13 @@ use std::{
 
 use serde::Deserialize;
 
-use super::{
-    Api, Call, Reply,
-    json::{self, Intention, Sources},
-    poll::USUAL_WAIT,
-};
+use super::{Api, call::Call, poll::USUAL_WAIT, reply::Reply};
 use crate::{
-    base::{
-        BoxFuture,
-        error::{Result, ResultExt},
-        watch::Watch,
+    consul_api::{
+        headers::{DEFAULT_POLICY_HEADER, INDEX_HEADER},
+        json,
+        json::{Intention, Sources},
     },
-    intentions::{Intentions, Policy},
     mesh::refusals::Dependents,
     model::{
         Action, ConfigEntry, ConfigKey, Partition, ServiceKey,
@@ -28,6 +23,13 @@ use crate::{
             intentions::{IntentionSource, ServiceIntentions},
         },
         document::{Document, UnknownKeys},
+    },
+    parts::intentions::Intentions,
+    policy::intentions::policy::Policy,
+    runtime::{
+        BoxFuture,
+        error::{Result, ResultExt},
+        watch::Watch,
     },
 };
 
@@ -78,11 +80,11 @@ impl Api {
             return Ok(true);
         }
         let reply = self.0.client.read(call).await?.ok().context(format_args!("cannot read {call}"))?;
-        Ok(reply.header(json::INDEX_HEADER).is_some())
+        Ok(reply.header(INDEX_HEADER).is_some())
     }
 
     async fn compile(self, destination: ServiceKey, reply: Reply) -> Result<Policy> {
-        let stated = reply.header(json::DEFAULT_POLICY_HEADER).map(|policy| policy == "allow");
+        let stated = reply.header(DEFAULT_POLICY_HEADER).map(|policy| policy == "allow");
         let document = reply.document()?;
         let (mut sources, mut seen) = (BTreeMap::<ConfigKey, Sources>::new(), HashSet::new());
         for item in document.values().flat_map(Document::items) {

@@ -5,10 +5,13 @@ use bytes::Bytes;
 use http::Method;
 use serde::Deserialize;
 
-use super::{Call, Remote, Reply, json::INDEX_HEADER};
-use crate::base::{
-    error::{Quoted, Result, ensure, error},
-    watch::Watch,
+use super::{Remote, call::Call, reply::Reply};
+use crate::{
+    consul_api::headers::INDEX_HEADER,
+    runtime::{
+        error::{Quoted, Result, ensure, error},
+        watch::Watch,
+    },
 };
 
 /// The keys of one partition. From [`Remote::kv`].

@@ -1,20 +1,18 @@
 //! The traits over Consul's HTTP API, whether a meshpact server or a Consul agent answers it.
 
 pub mod acl;
-pub(crate) mod archive;
-mod builder;
-mod call;
+pub(crate) mod builder;
+pub(crate) mod call;
 mod catalog;
-mod client;
+pub(crate) mod client;
 mod config;
 mod identity;
 mod intentions;
-pub(crate) mod json;
-mod kv;
+pub(crate) mod kv;
 mod peerings;
 mod poll;
 mod registry;
-mod reply;
+pub(crate) mod reply;
 pub(crate) mod snapshots;
 mod traffic;
 
@@ -24,24 +22,19 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-#[cfg(feature = "server")]
-pub(crate) use self::client::token_header;
-pub use self::{
-    archive::Archive,
-    builder::RemoteBuilder,
-    kv::{KvEntry, KvHandle},
-    snapshots::{Progress, SnapshotsHandle},
+use self::{
+    builder::RemoteBuilder, call::Call, client::Client, kv::KvHandle, poll::Polls, registry::Heartbeats,
+    reply::Reply, snapshots::SnapshotsHandle,
 };
-pub(crate) use self::{call::Call, client::Client, reply::Reply};
-use self::{poll::Polls, registry::Heartbeats};
 use crate::{
-    base::{
+    consul_api::json,
+    mesh::{Mesh, refusals::Refusals},
+    model::{Namespace, Service, ServiceDefinition},
+    runtime::{
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
         watch::Watch,
     },
-    mesh::{Mesh, refusals::Refusals},
-    model::{Namespace, Service, ServiceDefinition},
 };
 
 /// A mesh that runs elsewhere: on a meshpact server, or on a Consul agent. It dereferences to the
@@ -63,8 +56,7 @@ use crate::{
 pub struct Remote {
     mesh: Mesh,
     api: Api,
-    #[cfg(feature = "server")]
-    pub(crate) tls_files: crate::files::tls_client::ClientTls,
+    pub(crate) tls_files: crate::tls::client_files::ClientTls,
 }
 
 /// What implements the traits.
@@ -156,7 +148,6 @@ impl Remote {
             .await
     }
 
-    #[cfg(feature = "server")]
     pub(crate) fn client(&self) -> &Client {
         &self.api.0.client
     }

@@ -4,21 +4,24 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::{Api, Call, json};
+use super::{Api, call::Call};
 use crate::{
-    base::{
+    consul_api::json,
+    mesh::refusals::Dependents,
+    model::{Partition, PeerName, Period, peering::status::Peering},
+    parts::{
+        peering_streams::{StreamRoute, Streams},
+        peering_token::Token,
+        peerings::{EstablishRequest, PeeringWriter, Peerings, TokenRequest},
+    },
+    runtime::{
         BoxFuture,
         error::{ErrorKind, Result, ensure, error},
         ready,
         secret::Secret,
         watch::Watch,
     },
-    identity::{PeerBundle, TrustBundle},
-    mesh::refusals::Dependents,
-    model::{Partition, PeerName, Period},
-    peering::{
-        EstablishRequest, Peering, PeeringWriter, Peerings, StreamRoute, Streams, Token, TokenRequest,
-    },
+    tls::bundle::{PeerBundle, TrustBundle},
 };
 
 /// A stream's state does not wake a blocking query, so the list is asked for again this often.

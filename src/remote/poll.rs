@@ -10,11 +10,14 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Api, Call, Reply, json};
-use crate::base::{
-    clock,
-    error::{ErrorKind, Result, ResultExt, error},
-    watch::{Publisher, Watch},
+use super::{Api, call::Call, reply::Reply};
+use crate::{
+    consul_api::headers::{HASH_HEADER, INDEX_HEADER},
+    runtime::{
+        clock,
+        error::{ErrorKind, Result, ResultExt, error},
+        watch::{Publisher, Watch},
+    },
 };
 
 pub(super) const USUAL_WAIT: Duration = Duration::from_secs(60);
@@ -195,12 +198,10 @@ impl Api {
 
 impl Cursor {
     fn of(reply: &Reply) -> Option<Self> {
-        let index = reply
-            .header(json::INDEX_HEADER)
-            .filter(|index| index.parse::<u64>().is_ok_and(|index| index > 0));
-        let (parameter, value) = index
-            .map(|index| ("index", index))
-            .or_else(|| Some(("hash", reply.header(json::HASH_HEADER)?)))?;
+        let index =
+            reply.header(INDEX_HEADER).filter(|index| index.parse::<u64>().is_ok_and(|index| index > 0));
+        let (parameter, value) =
+            index.map(|index| ("index", index)).or_else(|| Some(("hash", reply.header(HASH_HEADER)?)))?;
         Some(Self { parameter, value: value.into(), turn: reply.turn })
     }
 }

@@ -6,16 +6,16 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Mutex as AsyncMutex;
 
-use super::{Api, Call};
+use super::{Api, call::Call};
 use crate::{
-    base::{
-        BoxFuture, clock,
-        error::{ErrorKind, Result, ensure},
-    },
-    catalog::{Registry, upsert},
     model::{
         Check, Health, Instance, InstanceKey, Namespace, Partition, Period, ServiceDefinition,
-        check::CheckDefinition,
+        check::CheckDefinition, health::upsert,
+    },
+    parts::catalog::Registry,
+    runtime::{
+        BoxFuture, clock,
+        error::{ErrorKind, Result, ensure},
     },
 };
 

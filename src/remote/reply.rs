@@ -7,11 +7,11 @@ use http::{HeaderMap, Response, StatusCode, header::RETRY_AFTER};
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 
-use super::json;
 use crate::{
-    base::error::{Error, ErrorKind, Result, ResultExt},
+    consul_api::headers::{is_cut_off, kind_of},
+    dataplane::http::body::Body,
     model::document::{Document, UnknownKeys},
-    workload::Body,
+    runtime::error::{Error, ErrorKind, Result, ResultExt},
 };
 
 const MAX_BYTES: usize = 256 << 20;
@@ -49,7 +49,7 @@ impl Reply {
             .map(|letter| if letter.is_control() { ' ' } else { letter })
             .take(2000)
             .collect();
-        let kind = json::kind_of(self.status);
+        let kind = kind_of(self.status);
         Err(match kind {
             _ if words.is_empty() => Error::new(kind, format_args!("the server answered {}", self.status)),
             ErrorKind::Unavailable | ErrorKind::Internal => {
@@ -75,7 +75,7 @@ impl Reply {
 
     /// Whether it comes from what a server or agent last knew.
     pub(super) fn is_stale(&self) -> bool {
-        json::is_cut_off(&self.headers)
+        is_cut_off(&self.headers)
     }
 
     /// Zero if the server does not say.
@@ -101,7 +101,6 @@ impl Reply {
     }
 
     /// For what only a meshpact server says, which needs no leniency.
-    #[cfg(feature = "server")]
     pub(crate) fn decode<T: DeserializeOwned>(self) -> Result<T> {
         let decoded = serde_json::from_slice(&self.ok()?.body);
         decoded.map_err(|cause| Error::new(ErrorKind::Invalid, format_args!("the server's answer: {cause}")))

@@ -6,13 +6,15 @@ use futures_util::stream;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 
-use super::{Archive, Call, Remote, Reply};
+use super::{Remote, call::Call, reply::Reply};
 use crate::{
-    base::{
+    consul_api::archive::Archive,
+    dataplane::http::body::Body,
+    runtime::{
+        blocking::off_thread,
         clock,
         error::{Result, ensure, error},
     },
-    workload::Body,
 };
 
 const PATH: &str = "/v1/snapshot";
@@ -47,7 +49,7 @@ pub struct Progress {
 }
 
 impl SnapshotsHandle {
-    pub(super) fn new(remote: Remote) -> Self {
+    pub(crate) fn new(remote: Remote) -> Self {
         Self { remote, allows_stale: false, report: Arc::new(drop) }
     }
 
@@ -114,11 +116,4 @@ impl fmt::Debug for SnapshotsHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("SnapshotsHandle").field(&self.remote).finish_non_exhaustive()
     }
-}
-
-/// For work that takes seconds on a large cluster.
-pub(crate) async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|cause| error!(Internal, "{cause}"))?
 }

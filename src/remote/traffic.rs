@@ -2,11 +2,11 @@
 
 use http::Method;
 
-use super::{Api, Call};
+use super::{Api, call::Call};
 use crate::{
-    base::{BoxFuture, error::Result},
-    model::Partition,
-    telemetry::{Collector, Edge},
+    model::{Partition, traffic::edge::Edge},
+    parts::collector::Collector,
+    runtime::{BoxFuture, error::Result},
 };
 
 impl Collector for Api {

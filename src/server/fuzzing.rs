@@ -4,14 +4,17 @@ use std::sync::Arc;
 
 use hickory_proto::op::Message;
 
-pub use super::acl::fuzzing::acl_rules;
-use super::{dns, snapshot};
-use crate::{cluster::Cluster, model::Node, remote::archive};
+use super::{
+    control::{dns::ClusterSource, snapshot},
+    node::dns::response::Responder,
+};
+use crate::{cluster::Cluster, consul_api::archive, model::Node};
 
 /// A response can be read, belongs to its query, fits its transport, and is itself never answered.
 pub async fn dns(cluster: &Cluster, query: &[u8]) {
     let own_node = Arc::new(Node::new("server", "10.0.0.1"));
-    let responder = dns::Responder { source: dns::Source::Server(cluster.clone(), None), own_node };
+    let responder =
+        Responder { source: Arc::new(ClusterSource { cluster: cluster.clone(), acls: None }), own_node };
     for (over_udp, room) in [(true, 4096), (false, 65_535)] {
         let Some(response) = responder.respond(query, over_udp).await else { continue };
         assert!(response.len() <= room && response[..2] == query[..2]);

@@ -6,8 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Opaque, flagged, is_set, refuse_if, resolver::Locality};
 use crate::{
-    base::error::{Result, ResultExt, each, ensure, error},
-    model::{Namespace, Partition, PeerName, ServiceKey, ServiceName, is_default},
+    model::{
+        is_default,
+        key::ServiceKey,
+        name::{Namespace, Partition, PeerName, ServiceName},
+    },
+    runtime::error::{Result, ResultExt, each, ensure, error},
 };
 
 /// What a service speaks.

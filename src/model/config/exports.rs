@@ -2,13 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigEntry, ConfigKey, http_match::count};
+use super::{ConfigEntry, http_match::count, key::ConfigKey};
 use crate::{
-    base::error::{Result, each, ensure},
     model::{
-        Scope, is_default,
+        is_default,
+        key::Scope,
         name::{Namespace, Partition, Pattern, PeerName, SIDECAR_SUFFIX, ServiceName, check_wildcards},
     },
+    runtime::error::{Result, each, ensure},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use super::{
     Body, ConfigEntry,
     exports::{ExportConsumer, ExportedService, ExportedServices},
 };
-use crate::model::{Partition, Scope};
+use crate::model::{key::Scope, name::Partition};
 
 impl ConfigEntry {
     /// The part of this entry that concerns the partition `guest`, or `None` if no part does. `groups` are the

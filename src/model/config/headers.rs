@@ -6,8 +6,8 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    base::error::{Error, Quoted, Result, ResultExt, each, ensure, error},
     model::is_default,
+    runtime::error::{Error, Quoted, Result, ResultExt, each, ensure, error},
 };
 
 /// Headers that frame a message, or say whose it is.

@@ -7,8 +7,8 @@ use regex::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    base::error::{Error, Quoted, Result, each, ensure, error},
     model::{as_text, is_default},
+    runtime::error::{Error, Quoted, Result, each, ensure, error},
 };
 
 /// The methods that a criterion may name.

@@ -9,14 +9,14 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigKey, Opaque, http_match::HttpMatch, is_set, refuse_if};
+use super::{Opaque, http_match::HttpMatch, is_set, key::ConfigKey, refuse_if};
 use crate::{
-    base::error::{Result, ResultExt, each, ensure},
     model::{
         instance::check_meta,
         is_default,
         name::{Namespace, Partition, Pattern, PeerName, ServiceName, check_wildcards},
     },
+    runtime::error::{Result, ResultExt, each, ensure},
 };
 
 /// What an intention, or the default policy, does with a caller.
@@ -93,7 +93,6 @@ pub(crate) type SourceIdentity =
     (Option<ServiceName>, Option<PeerName>, Partition, Pattern<Namespace>, Pattern<ServiceName>);
 
 impl ServiceIntentions {
-    #[cfg(feature = "remote")]
     pub(crate) fn new(sources: Vec<Arc<IntentionSource>>) -> Self {
         Self { sources, jwt: Opaque::Null }
     }

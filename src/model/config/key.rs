@@ -5,13 +5,13 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    base::error::{Error, Result, ResultExt, ensure},
     model::{
-        Namespace, Partition, Scope, ServiceKey, ServiceName,
         document::{Document, UnknownKeys, Value},
         is_default,
-        name::{Pattern, check_wildcards},
+        key::{Scope, ServiceKey},
+        name::{Namespace, Partition, Pattern, ServiceName, check_wildcards},
     },
+    runtime::error::{Error, Result, ResultExt, ensure},
 };
 
 /// The kinds of config entry.

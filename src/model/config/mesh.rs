@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Opaque, flagged, is_set, refuse_if};
 use crate::{
-    base::error::{Result, ResultExt, ensure},
     model::is_default,
+    runtime::error::{Result, ResultExt, ensure},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

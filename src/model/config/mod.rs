@@ -1,34 +1,29 @@
 //! Config entries: a key, and a body that depends on the kind.
 
+pub(crate) mod change;
 pub(crate) mod defaults;
 pub(crate) mod exports;
-#[cfg(feature = "server")]
 mod guest;
 pub(crate) mod headers;
 pub(crate) mod http_match;
 pub(crate) mod intentions;
-mod key;
+pub(crate) mod key;
 pub(crate) mod mesh;
 pub(crate) mod networks;
 pub(crate) mod resolver;
 pub(crate) mod router;
-pub(crate) mod sameness;
+mod sameness;
 pub(crate) mod splitter;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-pub use self::{
-    defaults::Protocol,
-    intentions::Action,
-    key::{ConfigKey, ConfigKind},
-};
 use self::{
     defaults::{ProxyDefaults, ServiceDefaults},
     exports::ExportedServices,
     intentions::ServiceIntentions,
-    key::refuse_missing_kind,
+    key::{ConfigKey, ConfigKind, refuse_missing_kind},
     mesh::MeshConfig,
     networks::GatewayNetworks,
     resolver::ServiceResolver,
@@ -42,7 +37,7 @@ use super::{
     is_default,
     name::{Namespace, Partition, Pattern, ServiceName},
 };
-use crate::base::error::{Result, ResultExt, ensure, error};
+use crate::runtime::error::{Result, ResultExt, ensure, error};
 
 /// One validated config entry, read and written as Consul's JSON.
 ///
@@ -89,7 +84,6 @@ pub(crate) enum Body {
     Splitter(ServiceSplitter),
     Networks(GatewayNetworks),
     /// A Consul's entry that we cannot follow. It fails the calls that depend on it, and no others.
-    #[cfg(feature = "remote")]
     Unsupported {
         #[serde(rename = "Unsupported")]
         why: String,
@@ -183,7 +177,6 @@ impl ConfigEntry {
     }
 
     /// Stands in for the entry in `document`, which could not be read.
-    #[cfg(feature = "remote")]
     pub(crate) fn unsupported(document: &Document, why: String) -> Result<Self> {
         Self::under(document.read(UnknownKeys::Ignore)?, Body::Unsupported { why })
     }
@@ -226,7 +219,6 @@ impl ConfigEntry {
             Body::Router(router) => router.validate()?,
             Body::Splitter(splitter) => splitter.normalize(&key)?,
             Body::Networks(networks) => networks.validate()?,
-            #[cfg(feature = "remote")]
             Body::Unsupported { .. } => {}
         }
         let content = Arc::new(Content { key, meta, body });
@@ -239,7 +231,6 @@ impl ConfigEntry {
 
     /// Fails for a stand-in, with the reason.
     pub(crate) fn usable(self) -> Result<Self> {
-        #[cfg(feature = "remote")]
         if let Body::Unsupported { why } = self.body() {
             return Err(error!(Unsupported, "{why}").context(self.key()));
         }

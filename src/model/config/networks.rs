@@ -10,13 +10,13 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    base::error::{Error, Quoted, Result, each, ensure, error},
     model::{
-        PeerName, as_text,
+        as_text,
         document::{Document, Value},
         is_default,
-        name::NetworkName,
+        name::{NetworkName, PeerName},
     },
+    runtime::error::{Error, Quoted, Result, each, ensure, error},
 };
 
 const VERSION: u64 = 1;
@@ -93,7 +93,6 @@ impl GatewayNetworks {
     }
 
     /// The ranges of the trusted networks, without their names and their peers.
-    #[cfg(feature = "server")]
     pub(super) fn only_trusted(&self) -> Self {
         let trusted = self.networks.iter().filter(|network| network.trusted).enumerate();
         let networks = trusted.filter_map(|(index, network)| {

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigKey, Opaque, http_match::count, is_set, refuse_federation, refuse_if};
+use super::{Opaque, http_match::count, is_set, key::ConfigKey, refuse_federation, refuse_if};
 use crate::{
-    base::error::{Quoted, Result, ResultExt, each, ensure, error},
     model::{
-        Namespace, Partition, PeerName, Period, ServiceName,
+        duration::Period,
         filter::Filter,
         is_default,
-        name::{Pattern, SubsetName},
+        name::{Namespace, Partition, Pattern, PeerName, ServiceName, SubsetName},
     },
+    runtime::error::{Quoted, Result, ResultExt, each, ensure, error},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -5,8 +5,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{headers::HeaderEdits, http_match::HttpMatch};
 use crate::{
-    base::error::{Result, ResultExt, each, ensure},
-    model::{Namespace, Partition, Period, ServiceName, is_default, name::SubsetName},
+    model::{
+        duration::Period,
+        is_default,
+        name::{Namespace, Partition, ServiceName, SubsetName},
+    },
+    runtime::error::{Result, ResultExt, each, ensure},
 };
 
 const MAX_RETRIES: u32 = 100;

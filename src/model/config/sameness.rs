@@ -5,12 +5,12 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    base::error::{Result, each, ensure},
     model::{
         is_default,
         key::Scope,
         name::{Partition, PeerName},
     },
+    runtime::error::{Result, each, ensure},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,7 +43,6 @@ impl SamenessGroup {
     }
 
     /// The group without its peers, and without the partitions that are not among `kept`.
-    #[cfg(feature = "server")]
     pub(super) fn only_partitions(&self, kept: &[&Partition]) -> Self {
         let is_kept =
             |member: &&Member| member.partition.as_ref().is_some_and(|partition| kept.contains(&partition));

@@ -4,10 +4,13 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigKey, headers::HeaderEdits};
+use super::{headers::HeaderEdits, key::ConfigKey};
 use crate::{
-    base::error::{Result, ResultExt, each, ensure},
-    model::{Namespace, Partition, ServiceName, is_default, name::SubsetName},
+    model::{
+        is_default,
+        name::{Namespace, Partition, ServiceName, SubsetName},
+    },
+    runtime::error::{Result, ResultExt, each, ensure},
 };
 
 /// All the traffic, in hundredths of a percent.

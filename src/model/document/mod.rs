@@ -10,7 +10,7 @@ use serde::{
 };
 
 use self::reader::Reader;
-use crate::base::error::{Result, error};
+use crate::runtime::error::{Result, error};
 
 /// A value, and the line that it starts on (0 if unknown).
 #[derive(Clone, Debug, PartialEq)]
@@ -68,7 +68,6 @@ impl Document {
     }
 
     /// Removes the field at `path`, and says whether it was there.
-    #[cfg(feature = "remote")]
     pub(crate) fn remove(&mut self, path: &str) -> bool {
         let (step, rest) = path.split_once(['.', '[']).unwrap_or((path, ""));
         let index = step.strip_suffix(']').and_then(|index| index.parse::<usize>().ok());
@@ -105,7 +104,6 @@ impl Document {
             .map(|(_, value)| value)
     }
 
-    #[cfg(feature = "remote")]
     pub(crate) fn values(&self) -> impl Iterator<Item = &Self> {
         self.entries().into_iter().flatten().map(|(_, value)| value)
     }

@@ -3,13 +3,13 @@
 use std::{collections::HashSet, fmt};
 
 use serde::{
-    Deserializer,
-    de::{self, DeserializeSeed, Expected, IntoDeserializer, Unexpected, Visitor},
+    Deserializer, de,
+    de::{DeserializeSeed, Expected, IntoDeserializer, Unexpected, Visitor},
     forward_to_deserialize_any,
 };
 
 use super::{Document, UnknownKeys, Value, same_key, suggestion};
-use crate::base::error::{Error, Quoted, error};
+use crate::runtime::error::{Error, Quoted, error};
 
 #[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {

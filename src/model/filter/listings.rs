@@ -1,7 +1,7 @@
 //! The fields that a filter can select in each of the HTTP API's listings.
 
 use super::{FIELDS, Filter, Shape, parser};
-use crate::base::error::Result;
+use crate::runtime::error::Result;
 
 /// What the API adds to a check from its node and service.
 const CHECK_FIELDS: [(&str, Shape); 4] = [

@@ -1,7 +1,6 @@
 //! Filter expressions over an item of the health API, such as `Service.Meta.version == "v2"`.
 
-#[cfg(feature = "server")]
-mod listings;
+pub(crate) mod listings;
 mod parser;
 
 use std::str::FromStr;
@@ -10,10 +9,8 @@ use regex::Regex;
 use serde::Serialize;
 use serde_json::Value;
 
-#[cfg(feature = "server")]
-pub(crate) use self::listings::Listing;
 use super::{as_text, document::suggestion};
-use crate::base::error::{Error, Quoted, Result, ensure, error};
+use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 /// What can be selected of an instance. A `*` stands for a key of the user's own.
 const FIELDS: &[(&str, Shape)] = &[

@@ -3,7 +3,7 @@
 use regex::RegexBuilder;
 
 use super::{Expression, Shape, Test};
-use crate::base::error::{Error, Quoted, Result, ensure, error};
+use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 const MAX_BYTES: usize = 8 << 10;
 const MAX_DEPTH: usize = 32;

@@ -5,14 +5,14 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::Serialize;
 
 use super::{
-    Survey,
+    graph_input::Survey,
     layout::Layout,
     summary::{State, Summary},
 };
-use crate::{
-    model::{Namespace, Partition, PeerName, ServiceKey},
-    peering::{Peering, PeeringState},
-    telemetry::is_placeholder,
+use crate::model::{
+    Namespace, Partition, PeerName, ServiceKey,
+    peering::status::{Peering, PeeringState},
+    traffic::edge::is_placeholder,
 };
 
 /// Of a peer's imports and exports, which it alone decides the number of.
@@ -20,7 +20,7 @@ const MAX_NAMES: usize = 200;
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub(in crate::server) struct Graph {
+pub(crate) struct Graph {
     partition: Partition,
     seconds: f64,
     /// Home is the first.
@@ -31,7 +31,7 @@ pub(in crate::server) struct Graph {
     omitted_nodes: usize,
     omitted_edges: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(in crate::server) layout: Option<Arc<Layout>>,
+    pub(crate) layout: Option<Arc<Layout>>,
 }
 
 #[derive(Serialize)]
@@ -122,7 +122,7 @@ fn cluster_id(peer: Option<&PeerName>) -> String {
 }
 
 impl Graph {
-    pub(in crate::server) fn new(survey: Survey) -> Self {
+    pub(crate) fn new(survey: Survey) -> Self {
         let mut groups = BTreeMap::new();
         let peers =
             survey.peerings.iter().map(|it| &it.name).chain(survey.services.keys().flat_map(|it| &it.peer));

@@ -1,19 +1,13 @@
 //! The web page, and the graph that it shows.
 
-mod graph;
-mod layout;
+pub(crate) mod graph;
+pub(crate) mod graph_input;
+pub(crate) mod layout;
 mod summary;
-mod survey;
 
 use axum::{Router, response::Redirect, routing::get};
 use http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
-};
-
-pub(super) use self::{
-    graph::Graph,
-    layout::{Boxes, Layouts},
-    survey::Survey,
 };
 
 /// With trusted types required and no policy to make one, no script of ours can turn text into markup.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::telemetry::Figures;
+use crate::model::traffic::figures::Figures;
 
 /// The share of an edge's calls that must fail, or be denied, for it to be marked so.
 const NOTABLE: f64 = 0.01;

@@ -58,7 +58,9 @@ async fn both_ends_are_verified_and_replaced_files_are_used() {
     store.commit(put("a", "1")).await.unwrap();
     let (distrustful, distrusted) = tokio::join!(connect(&stranger, &files), connect(&files, &stranger));
     refused(distrustful, ErrorKind::Unavailable, "peer certificate");
-    refused(distrusted, ErrorKind::Unavailable, "BadCertificate");
+    // The alert depends on the version of Go that etcd was built with.
+    let alert = refused(distrusted, ErrorKind::Unavailable, "received fatal alert").to_string();
+    assert!(alert.contains("BadCertificate") || alert.contains("UnknownCA"), "{alert}");
 
     for end in [etcd.tls(), &files] {
         end.trust(&new);

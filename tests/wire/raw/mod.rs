@@ -8,7 +8,7 @@ mod peered;
 
 #[allow(clippy::all, dead_code, unnameable_types)]
 pub mod pb {
-    include!("../../../src/peering/wire/generated.rs");
+    include!("../../../src/cluster/peering/protocol/wire/generated.rs");
 
     impl std::fmt::Debug for Open {
         fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

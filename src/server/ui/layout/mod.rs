@@ -14,8 +14,8 @@ use std::{
 use serde::Serialize;
 use tokio::sync::{Mutex, oneshot};
 
-use super::{Graph, graph::Group};
-use crate::base::error::{Error, Quoted, Result, error};
+use super::graph::{Graph, Group};
+use crate::runtime::error::{Error, Quoted, Result, error};
 
 const MAX_REMEMBERED: usize = 8;
 /// dagre recurses along paths.
@@ -26,14 +26,14 @@ const NODE_WIDTHS: (f64, f64) = (84.0, 220.0);
 
 /// Which kinds are drawn.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(in crate::server) struct Boxes {
+pub(crate) struct Boxes {
     clusters: bool,
     namespaces: bool,
 }
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub(in crate::server) struct Layout {
+pub(crate) struct Layout {
     /// Whether nodes have room for their place under their name.
     captions: bool,
     /// By ID.
@@ -80,12 +80,12 @@ struct Item {
 
 /// The last few. The lock is held while one is worked out, so that they take one processor at most.
 #[derive(Default)]
-pub(in crate::server) struct Layouts(Arc<Mutex<VecDeque<Known>>>);
+pub(crate) struct Layouts(Arc<Mutex<VecDeque<Known>>>);
 
 type Known = (Shape, Arc<Layout>);
 
 impl Layouts {
-    pub(in crate::server) async fn of(&self, graph: &Graph, boxes: Boxes) -> Result<Arc<Layout>> {
+    pub(crate) async fn of(&self, graph: &Graph, boxes: Boxes) -> Result<Arc<Layout>> {
         let (shape, mut known) = (Shape::of(graph, boxes), self.0.clone().lock_owned().await);
         if let Some((_, layout)) = known.iter().find(|(other, _)| *other == shape) {
             return Ok(layout.clone());

@@ -1,0 +1,320 @@
+//! The certificate authority. Its certificates have the shape of those from Consul's built-in one.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use aws_lc_rs::digest;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, SanType, SubjectPublicKeyInfo,
+};
+use rustls_pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    mesh::renewal::signing_request,
+    model::{Datacenter, Partition, SpiffeId, TrustDomain, sni, spiffe::Holder},
+    parts::identity::{CertificateRequest, Identity, IssuedCertificate},
+    runtime::{
+        BoxFuture, clock,
+        error::{Error, ErrorKind, Result, ResultExt, ensure, error},
+        ready,
+        secret::Secret,
+        watch::Watch,
+    },
+    tls::{
+        bundle::TrustBundle,
+        certificate,
+        certificate::{Parsed, names_of, signing_failed},
+        pem, provider,
+        trust::{Side, Trust},
+    },
+};
+
+const HOUR: Duration = Duration::from_secs(3600);
+pub(super) const LEAF_TTL: Duration = Duration::from_secs(72 * 3600);
+const ROOT_TTL: Duration = Duration::from_secs(87_600 * 3600);
+/// The only allowance for clocks that differ.
+const BACKDATING: Duration = Duration::from_secs(60);
+
+/// A certificate authority for one cluster: the built-in [`Identity`].
+///
+/// A cluster makes its own and keeps it in its store. Build one to sign under a root or intermediate
+/// that you already have, and pass it to [`ClusterBuilder::identity`](crate::ClusterBuilder::identity).
+///
+/// ```no_run
+/// # async fn run(chain: &str, key: &str) -> meshpact::Result<()> {
+/// use meshpact::{Cluster, parts::Authority};
+///
+/// let authority = Authority::builder("east").existing(chain, key).trust_domain("east.example").build()?;
+/// let cluster = Cluster::builder("east").identity(authority).start().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Authority(Arc<Signer>);
+
+struct Signer {
+    datacenter: Datacenter,
+    roots: Watch<TrustBundle>,
+    issuer: Issuer<'static, KeyPair>,
+    /// From the signing certificate up to, but without, the root.
+    intermediates: Vec<CertificateDer<'static>>,
+    not_after: SystemTime,
+    leaf_ttl: Duration,
+}
+
+/// Settings for an [`Authority`].
+#[derive(Debug)]
+#[must_use]
+pub struct AuthorityBuilder {
+    datacenter: String,
+    trust_domain: Option<String>,
+    existing: Option<Material>,
+    leaf_ttl: Duration,
+}
+
+/// PEM: the signing certificate and those above it, and its key.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Material {
+    /// Secret too, because one PEM file often holds both.
+    pub(crate) chain: Secret,
+    key: Secret,
+}
+
+impl Authority {
+    /// An authority for the cluster called `datacenter`.
+    pub fn builder(datacenter: &str) -> AuthorityBuilder {
+        AuthorityBuilder {
+            datacenter: datacenter.into(),
+            trust_domain: None,
+            existing: None,
+            leaf_ttl: LEAF_TTL,
+        }
+    }
+
+    /// One that signs with `material`, and sends `bridges` along with every leaf.
+    pub(super) fn bridged(
+        datacenter: &Datacenter,
+        material: &Material,
+        bridges: Vec<CertificateDer<'static>>,
+    ) -> Result<Self> {
+        let existing = Some(material.clone());
+        let mut signer = AuthorityBuilder { existing, ..Self::builder(datacenter.as_str()) }.signer()?;
+        signer.intermediates.extend(bridges);
+        Ok(Self(Arc::new(signer)))
+    }
+
+    pub(super) fn own_root(&self) -> Arc<TrustBundle> {
+        self.0.roots.get()
+    }
+
+    /// `other`'s root as an intermediate under this one, for those who know only this one.
+    pub(super) fn cross_sign(&self, other: &Material) -> Result<String> {
+        let (mut params, key) = other.root_params(self.own_root().trust_domain())?;
+        params.not_after = params.not_after.min(self.0.not_after.into());
+        Ok(certificate::to_pem(params.signed_by(&key, &self.0.issuer).map_err(signing_failed)?.der()))
+    }
+
+    pub(crate) fn sign(&self, request: &CertificateRequest) -> Result<Vec<CertificateDer<'static>>> {
+        let (signer, id, now) = (&*self.0, &request.id, clock::now());
+        let roots = signer.roots.get();
+        let ours = id.trust_domain() == roots.trust_domain() && *id.datacenter() == signer.datacenter;
+        ensure!(
+            ours,
+            Denied,
+            "{id} is not in the datacenter {} of {}",
+            signer.datacenter,
+            roots.trust_domain()
+        );
+        id.service().map_or(Ok(()), |name| name.check_mesh())?;
+        ensure!(now < signer.not_after, Internal, "the certificate authority has expired");
+        let key = certificate::requested_key(&request.csr, id).at("CSR")?;
+        let key = SubjectPublicKeyInfo::from_der(key)
+            .map_err(|cause| error!(Invalid, "has an unusable key: {cause}").at("CSR"))?;
+
+        // No subject and no DNS name: either would keep Envoy from matching a peer's intentions.
+        let mut params = common_params(&key, now, (now + signer.leaf_ttl).min(signer.not_after));
+        params.subject_alt_names = names_of(id)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![
+            KeyUsagePurpose::DigitalSignature,
+            KeyUsagePurpose::KeyEncipherment,
+            KeyUsagePurpose::DataEncipherment,
+            KeyUsagePurpose::KeyAgreement,
+        ];
+        params.extended_key_usages =
+            vec![ExtendedKeyUsagePurpose::ClientAuth, ExtendedKeyUsagePurpose::ServerAuth];
+        let leaf = params.signed_by(&key, &signer.issuer).map_err(signing_failed)?;
+        Ok([&[leaf.into()], signer.intermediates.as_slice()].concat())
+    }
+
+    /// Issues a leaf and verifies it, so that a wrong chain or key fails now and not at a handshake.
+    fn try_out(&self) -> Result<()> {
+        let roots = self.0.roots.get();
+        let id =
+            SpiffeId::new(roots.trust_domain(), &Partition::default(), &self.0.datacenter, Holder::Gateway);
+        let chain = self.sign(&signing_request(&id)?.0)?;
+        Trust::new(&roots, &[]).verify(&chain, Side::Server, provider::now()).map(drop)
+    }
+}
+
+impl Identity for Authority {
+    fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
+        ready(Ok(self.0.roots.clone()))
+    }
+
+    fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
+        ready(self.sign(&request).map(IssuedCertificate::new))
+    }
+}
+
+impl AuthorityBuilder {
+    /// Signs with an existing certificate authority instead of a new root.
+    ///
+    /// `chain` is PEM, the signing certificate first. Its last certificate becomes the root that
+    /// workloads and peers trust, so whoever can sign under that one can speak for this cluster.
+    /// `key` is the first certificate's PEM key: PKCS #8, SEC1 or PKCS #1.
+    pub fn existing(mut self, chain: &str, key: &str) -> Self {
+        self.existing = Some(Material { chain: Secret::new(chain.into()), key: Secret::new(key.into()) });
+        self
+    }
+
+    /// The trust domain. By default it is the existing certificate's `spiffe://` name, or for a new
+    /// root a random `<uuid>.consul`.
+    pub fn trust_domain(mut self, trust_domain: &str) -> Self {
+        self.trust_domain = Some(trust_domain.into());
+        self
+    }
+
+    /// How long a workload's certificate lasts: from 1 hour to 1 year, and 72 hours by default.
+    pub fn leaf_ttl(mut self, ttl: Duration) -> Self {
+        self.leaf_ttl = ttl;
+        self
+    }
+
+    /// Checks the settings, and that a certificate issued with them verifies.
+    pub fn build(self) -> Result<Authority> {
+        let authority = Authority(Arc::new(self.signer()?));
+        authority.try_out().map_err(|error| error.with_kind(ErrorKind::Invalid).at("chain"))?;
+        Ok(authority)
+    }
+
+    fn signer(self) -> Result<Signer> {
+        let Self { datacenter, trust_domain, existing, leaf_ttl } = self;
+        ensure!(
+            (HOUR..=8760 * HOUR).contains(&leaf_ttl),
+            Invalid.at("leaf_ttl"),
+            "must be from 1 hour to 1 year"
+        );
+        let datacenter = datacenter.parse().at("datacenter")?;
+        let trust_domain =
+            trust_domain.as_deref().map(str::parse::<TrustDomain>).transpose().at("trust_domain")?;
+        let material = match existing {
+            Some(material) => material,
+            None => Material::new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
+        };
+        let chain = pem::from_pem(material.chain.expose()).at("chain")?;
+        let parsed = chain.iter().map(|der| Parsed::new(der)).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            parsed.iter().all(Parsed::may_sign),
+            Invalid.at("chain"),
+            "holds a certificate that may not sign others"
+        );
+        let named = || {
+            parsed.iter().flat_map(Parsed::uris).find_map(|uri| uri.strip_prefix("spiffe://")?.parse().ok())
+        };
+        let trust_domain = trust_domain.or_else(named).ok_or_else(|| {
+            error!(Invalid, "is required, because the chain has no spiffe:// name").at("trust_domain")
+        })?;
+        let key = private_key(&material.key).at("key")?;
+        let matches =
+            parsed.first().is_some_and(|first| first.public_key_info() == key.subject_public_key_info());
+        ensure!(matches, Invalid.at("key"), "does not belong to the first certificate of the chain");
+        let not_after = parsed.iter().map(Parsed::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH);
+        let issuer = Issuer::from_ca_cert_der(&chain[0], key)
+            .map_err(|cause| error!(Invalid, "{cause}").at("chain"))?;
+        let (intermediates, root) = chain.split_at(chain.len() - 1);
+        let roots = Watch::fixed(TrustBundle::new(trust_domain, root.to_vec())?);
+        Ok(Signer { datacenter, roots, issuer, intermediates: intermediates.to_vec(), not_after, leaf_ttl })
+    }
+}
+
+impl Material {
+    pub(super) fn new_root(trust_domain: &TrustDomain) -> Result<Self> {
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_failed)?;
+        let cluster: String = trust_domain.as_str().chars().take(8).collect();
+        let name = format!("pri-{:07x}.consul.ca.{cluster}.consul", random() >> 25);
+        Self::self_signed(&root_params(trust_domain, &name, &key)?, &key)
+    }
+
+    /// The same name and key for another ten years, so that every leaf stays valid.
+    pub(crate) fn renewed(&self, trust_domain: &TrustDomain) -> Result<Self> {
+        let (params, key) = self.root_params(trust_domain)?;
+        Self::self_signed(&params, &key)
+    }
+
+    fn root_params(&self, trust_domain: &TrustDomain) -> Result<(CertificateParams, KeyPair)> {
+        let (chain, key) = (pem::from_pem(self.chain.expose())?, private_key(&self.key)?);
+        let root = Parsed::new(&chain[0])?;
+        let name = root.0.subject().iter_common_name().find_map(|name| name.as_str().ok());
+        let name = name.ok_or_else(|| error!(Internal, "the root has no name"))?;
+        Ok((root_params(trust_domain, name, &key)?, key))
+    }
+
+    fn self_signed(params: &CertificateParams, key: &KeyPair) -> Result<Self> {
+        let root = params.self_signed(key).map_err(signing_failed)?;
+        Ok(Self {
+            chain: Secret::new(certificate::to_pem(root.der())),
+            key: Secret::new(key.serialize_pem()),
+        })
+    }
+}
+
+fn root_params(trust_domain: &TrustDomain, name: &str, key: &KeyPair) -> Result<CertificateParams> {
+    let now = clock::now();
+    let mut params = common_params(key, now, now + ROOT_TTL);
+    params.distinguished_name.push(DnType::CommonName, name);
+    // No name constraint: webpki rejects even matching leaves under a URI constraint.
+    params.subject_alt_names =
+        vec![SanType::URI(format!("spiffe://{trust_domain}").try_into().map_err(signing_failed)?)];
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages =
+        vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok(params)
+}
+
+fn common_params(key: &impl PublicKeyData, now: SystemTime, not_after: SystemTime) -> CertificateParams {
+    let key_id = digest::digest(&digest::SHA256, &key.subject_public_key_info());
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    // Random rather than counted, so that issuing needs no write to the store.
+    params.serial_number = Some(random().max(1).into());
+    params.not_before = (now - BACKDATING).into();
+    params.not_after = not_after.into();
+    params.key_identifier_method = KeyIdMethod::PreSpecified(key_id.as_ref().to_vec());
+    params.use_authority_key_identifier_extension = true;
+    params
+}
+
+/// 53 random bits, which is as many as a JSON number holds everywhere.
+fn random() -> u64 {
+    uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 53) - 1)
+}
+
+fn private_key(pem: &Secret) -> Result<KeyPair> {
+    let der = pem::key_from_pem(pem)?;
+    KeyPair::try_from(&der).map_err(|_| error!(Invalid, "is not an ECDSA, Ed25519 or RSA key"))
+}
+
+impl fmt::Debug for Authority {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Authority")
+            .field("datacenter", &self.0.datacenter)
+            .field("roots", &self.0.roots)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,49 @@
+//! A cluster's catalog: local services from one source, and imports from another.
+
+use std::sync::Arc;
+
+use crate::{
+    model::{Partition, PeerName, Scope, ServiceKey, instance::Instances},
+    parts::catalog::{Catalog, Registry},
+    runtime::{BoxFuture, error::Result, watch::Watch},
+};
+
+pub(crate) struct LayeredCatalog {
+    pub(crate) local: Arc<dyn Catalog>,
+    pub(crate) imports: Arc<dyn Catalog>,
+    /// Where the cluster's own gateway is registered, if `local` is the host's.
+    pub(crate) own_gateways: Option<Arc<dyn Catalog>>,
+}
+
+impl LayeredCatalog {
+    fn source(&self, peer: Option<&PeerName>) -> &dyn Catalog {
+        if peer.is_some() { &*self.imports } else { &*self.local }
+    }
+}
+
+impl Catalog for LayeredCatalog {
+    fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
+        self.source(scope.peer.as_ref()).services(scope)
+    }
+
+    fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        self.source(service.peer.as_ref()).instances(service)
+    }
+
+    fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        self.source(service.peer.as_ref()).mesh_instances(service)
+    }
+
+    fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        Box::pin(async move {
+            let listed = self.local.gateways(partition.clone()).await?;
+            let Some(own) = &self.own_gateways else { return Ok(listed) };
+            Ok(listed
+                .combine(&own.gateways(partition).await?, |listed, own| [listed.as_slice(), own].concat()))
+        })
+    }
+
+    fn registry(&self) -> Option<&dyn Registry> {
+        self.local.registry()
+    }
+}

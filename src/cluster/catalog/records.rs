@@ -1,0 +1,65 @@
+//! The catalog in the store. All of a node lies under one prefix, so that one operation removes it:
+//!
+//! ```text
+//! catalog/<partition>/<node>/node
+//! catalog/<partition>/<node>/service/<namespace>/<id>
+//! ```
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cluster::store::record::key_segment,
+    model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Service},
+};
+
+pub(super) const PREFIX: &str = "catalog/";
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct NodeRecord {
+    pub(super) node: Arc<Node>,
+    pub(crate) checks: Vec<Check>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct ServiceRecord {
+    pub(crate) service: Service,
+    pub(crate) checks: Vec<Check>,
+}
+
+impl NodeRecord {
+    pub(super) fn join(&self, ServiceRecord { service, checks }: ServiceRecord) -> Instance {
+        Instance { node: self.node.clone(), service, checks: [self.checks.as_slice(), &checks].concat() }
+    }
+}
+
+impl ServiceRecord {
+    pub(super) fn of(instance: &Instance) -> Self {
+        Self { service: instance.service.clone(), checks: instance.own_checks().cloned().collect() }
+    }
+}
+
+pub(super) fn node_prefix(partition: &Partition, node: &str) -> String {
+    format!("{PREFIX}{partition}/{}/", key_segment(&node.to_ascii_lowercase()))
+}
+
+pub(super) fn node_key(partition: &Partition, node: &str) -> String {
+    node_prefix(partition, node) + "node"
+}
+
+pub(super) fn service_key(instance: &InstanceKey) -> String {
+    let InstanceKey { scope, node, namespace, id } = instance;
+    service_key_under(&node_prefix(&scope.partition, node), namespace, id)
+}
+
+pub(super) fn service_key_under(node_prefix: &str, namespace: &Namespace, id: &str) -> String {
+    format!("{node_prefix}service/{namespace}/{}", key_segment(id))
+}
+
+/// Splits a record's key into its node's prefix and the rest.
+pub(super) fn split_key(key: &str) -> (&str, &str) {
+    key.split_at(key.match_indices('/').nth(2).map_or(key.len(), |(at, _)| at + 1))
+}

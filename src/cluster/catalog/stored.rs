@@ -1,0 +1,194 @@
+//! The built-in catalog: reads from the table, writes through the replica.
+
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+
+use super::{
+    records,
+    records::{NodeRecord, ServiceRecord},
+    table::{CatalogTable, Group},
+    unstored::CheckOwner,
+};
+use crate::{
+    cluster::store::{replica::Replica, writer::Writer},
+    model::{
+        Check, Instance, InstanceKey, Node, Partition, Scope, ServiceKey, health::upsert, instance::Instances,
+    },
+    parts::catalog::{Catalog, Registry},
+    runtime::{
+        BoxFuture,
+        error::{Quoted, Result, ResultExt, ensure, error},
+        lifecycle::Lifecycle,
+        ready,
+        watch::Watch,
+    },
+};
+
+pub(crate) struct StoredCatalog {
+    pub(crate) table: Arc<CatalogTable>,
+    pub(crate) replica: Arc<Replica>,
+    /// Wakes the task that retries unstored check failures.
+    pub(super) failure_added: Notify,
+}
+
+impl Catalog for StoredCatalog {
+    fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
+        ready(Ok(self.table.watch_names(scope)))
+    }
+
+    fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        ready(Ok(self.table.watch_group(Group::Named(service.folded()))))
+    }
+
+    fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        ready(Ok(self.table.watch_group(Group::Mesh(service.folded()))))
+    }
+
+    fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        ready(Ok(self.table.watch_group(Group::Gateways(partition))))
+    }
+
+    fn registry(&self) -> Option<&dyn Registry> {
+        Some(self)
+    }
+}
+
+impl Registry for StoredCatalog {
+    fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            self.cancel_removal(&instance.key());
+            let outcome = self.replica.write(|writer| self.put_instance(writer, &instance)).await;
+            for check in &instance.checks {
+                self.track_check_write(&CheckOwner::of(check, &instance.key()), check, &outcome);
+            }
+            outcome
+        })
+    }
+
+    fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let outcome = self.replica.write(|writer| self.delete_instance(writer, &instance)).await;
+            if instance.scope.peer.is_none() {
+                self.track_removal(&instance, &outcome);
+            }
+            outcome
+        })
+    }
+
+    fn set_check(&self, key: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let plan = |writer: &mut Writer<'_>| {
+                let mut instance = self.get_instance(writer, &key)?.ok_or_else(|| {
+                    error!(
+                        NotFound,
+                        "there is no instance {} on the node {}",
+                        Quoted(&key.id),
+                        Quoted(&key.node)
+                    )
+                })?;
+                upsert(&mut instance.checks, &check);
+                self.put_instance(writer, &instance)
+            };
+            let outcome = self.replica.write(plan).await;
+            self.track_check_write(&CheckOwner::of(&check, &key), &check, &outcome);
+            outcome
+        })
+    }
+}
+
+impl StoredCatalog {
+    pub(crate) fn start(table: Arc<CatalogTable>, replica: Arc<Replica>, lifecycle: &Lifecycle) -> Arc<Self> {
+        let catalog = Arc::new(Self { table, replica, failure_added: Notify::new() });
+        lifecycle.spawn(catalog.clone().retry_unstored_failures());
+        catalog
+    }
+
+    pub(crate) fn get_instance(
+        &self,
+        writer: &mut Writer<'_>,
+        key: &InstanceKey,
+    ) -> Result<Option<Instance>> {
+        let service = writer.get::<ServiceRecord>(&local_key(key)?)?;
+        let node = writer.get::<NodeRecord>(&records::node_key(&key.scope.partition, &key.node))?;
+        Ok(node.zip(service).map(|(node, service)| node.join(service)))
+    }
+
+    pub(crate) fn delete_instance(&self, writer: &mut Writer<'_>, key: &InstanceKey) -> Result<()> {
+        writer.delete(&local_key(key)?)
+    }
+
+    pub(crate) fn put_instance(&self, writer: &mut Writer<'_>, instance: &Instance) -> Result<()> {
+        instance.validate()?;
+        instance.service.validate_local().at("Service")?;
+        let key = records::service_key(&instance.key());
+        for service in [Some(instance.service.key()), instance.mesh_service()].into_iter().flatten() {
+            self.claim_spelling(writer, &service, &key).at("Service.Service")?;
+        }
+        let node_checks = instance.checks.iter().filter(|check| check.service_id.is_empty());
+        self.put_node(writer, &instance.service.partition, &instance.node, node_checks)?;
+        writer.put(&key, &ServiceRecord::of(instance))
+    }
+
+    /// One of `new_checks` that is a service's takes its ID away from the node.
+    pub(crate) fn put_node<'a>(
+        &self,
+        writer: &mut Writer<'_>,
+        partition: &Partition,
+        node: &Arc<Node>,
+        new_checks: impl Iterator<Item = &'a Check>,
+    ) -> Result<()> {
+        let key = records::node_key(partition, &node.name);
+        let old = writer.get::<NodeRecord>(&key)?;
+        // A Consul peer takes two nodes with one ID for a rename, and deletes the first.
+        if !node.id.is_empty() && old.as_ref().is_none_or(|old| old.node.id != node.id) {
+            writer.exclusive(&guard_for(&node.id));
+            if let Some(holder) = self.table.other_node_with_id(&node.id, records::split_key(&key).0) {
+                return Err(
+                    error!(Conflict, "the node {} already has this ID", Quoted(&holder)).at("Node.ID")
+                );
+            }
+        }
+        let mut checks = old.map(|old| old.checks).unwrap_or_default();
+        for check in new_checks {
+            match check.service_id.is_empty() {
+                true => upsert(&mut checks, check),
+                false => checks.retain(|own| own.id != check.id),
+            }
+        }
+        writer.put(&key, &NodeRecord { node: node.clone(), checks })
+    }
+
+    /// TLS server names fold case, so `Web` and `web` could not be told apart at a gateway.
+    fn claim_spelling(&self, writer: &mut Writer<'_>, service: &ServiceKey, record: &str) -> Result<()> {
+        match self.table.spelling(service, record) {
+            Some(other) => {
+                ensure!(
+                    other == service.name,
+                    Conflict,
+                    "{:?} differs only in case from the registered {other:?}",
+                    service.name
+                );
+            }
+            None if writer.record(record).is_none() => writer.exclusive(&guard_for(service.name.as_str())),
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+/// One of 256 guards, the same for every spelling of `name`, so that unrelated writes rarely collide.
+fn guard_for(name: &str) -> String {
+    let hash =
+        name.bytes().fold(0_u8, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.to_ascii_lowercase()));
+    format!("catalog/{hash:02x}")
+}
+
+fn local_key(instance: &InstanceKey) -> Result<String> {
+    ensure!(
+        instance.scope.peer.is_none(),
+        Invalid.at("PeerName"),
+        "only a peering can change a peer's services"
+    );
+    Ok(records::service_key(instance))
+}

@@ -1,0 +1,237 @@
+//! Check failures and deregistrations that the store has refused to take.
+//!
+//! A full store must not leave a dead instance passing. So the catalog shows such a failure from memory, in place
+//! of the stored result, and writes it once the store takes writes again.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{
+    records,
+    records::{NodeRecord, ServiceRecord},
+    stored::StoredCatalog,
+};
+use crate::{
+    cluster::store::{record::Record, replica::Update, writer::Writer},
+    model::{Check, Health, InstanceKey, Partition, health::upsert},
+    runtime::error::{Error, Result},
+};
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_FAILURES_PER_OWNER: usize = 64;
+/// A failure's name, notes and output are each cut to this.
+const MAX_TEXT_BYTES: usize = 4096;
+/// The ID of the critical check that an instance is shown with while its deregistration is not stored.
+const DEREGISTERED_CHECK: &str = "_deregistered";
+
+/// The record that holds a check: that of a node, or that of an instance.
+pub(crate) struct CheckOwner(Arc<str>);
+
+/// The failures by record key, and then by check ID.
+#[derive(Default)]
+pub(super) struct UnstoredFailures(HashMap<Arc<str>, BTreeMap<String, Failure>>);
+
+#[derive(Clone, PartialEq)]
+struct Failure {
+    check: Check,
+    /// The stored check that this one is shown in place of. Any later write of the check supersedes the failure.
+    replaces: Option<Check>,
+    /// For a deregistration, the modify index of the record that is to be deleted. Any later write of the record
+    /// supersedes the deregistration.
+    deletes: Option<u64>,
+}
+
+impl CheckOwner {
+    pub(crate) fn node(partition: &Partition, name: &str) -> Self {
+        Self(records::node_key(partition, name).into())
+    }
+
+    pub(crate) fn instance(key: &InstanceKey) -> Self {
+        Self(records::service_key(key).into())
+    }
+
+    /// The owner of one of the checks that `instance` lists, which include those of its node.
+    pub(crate) fn of(check: &Check, instance: &InstanceKey) -> Self {
+        if check.service_id.is_empty() {
+            Self::node(&instance.scope.partition, &instance.node)
+        } else {
+            Self::instance(instance)
+        }
+    }
+
+    fn is_node(&self) -> bool {
+        records::split_key(&self.0).1 == "node"
+    }
+
+    fn checks_in(&self, record: &Record) -> Result<Vec<Check>> {
+        if self.is_node() {
+            Ok(record.json::<NodeRecord>()?.checks)
+        } else {
+            Ok(record.json::<ServiceRecord>()?.checks)
+        }
+    }
+}
+
+impl Failure {
+    fn applies_to(&self, record: &Record, stored: &[Check]) -> bool {
+        self.deletes.is_none_or(|index| index == record.modify_index)
+            && stored.iter().find(|check| check.id == self.check.id) == self.replaces.as_ref()
+    }
+}
+
+impl UnstoredFailures {
+    /// Puts the failures of an updated record into its `stored` checks, and forgets those that are superseded.
+    /// `None` means that the record was deleted.
+    pub(super) fn overlay(&mut self, Update { key, record }: &Update, stored: Option<&mut Vec<Check>>) {
+        let Some(failures) = self.0.get_mut(key) else { return };
+        match record.as_ref().zip(stored) {
+            Some((record, checks)) => {
+                failures.retain(|_, failure| failure.applies_to(record, checks));
+                for failure in failures.values() {
+                    upsert(checks, &failure.check);
+                }
+            }
+            None => failures.clear(),
+        }
+        if failures.is_empty() {
+            self.0.remove(key);
+        }
+    }
+
+    /// Sets or clears the failure of one check, and returns whether that changed anything.
+    fn set(&mut self, owner: &CheckOwner, id: &str, failure: Option<Failure>) -> bool {
+        match failure {
+            Some(failure) => {
+                let failures = self.0.entry(owner.0.clone()).or_default();
+                // An owner with this many failures is out of use already.
+                let has_room = failures.len() < MAX_FAILURES_PER_OWNER || failures.contains_key(id);
+                has_room && failures.insert(id.into(), failure.clone()) != Some(failure)
+            }
+            None => self.0.get_mut(&owner.0).is_some_and(|failures| failures.remove(id).is_some()),
+        }
+    }
+}
+
+impl StoredCatalog {
+    /// Takes note of an attempt to write `check`. If the store refused it, and it is worse than the stored result,
+    /// the catalog shows it all the same.
+    pub(crate) fn track_check_write<T>(&self, owner: &CheckOwner, check: &Check, outcome: &Result<T>) {
+        let failure = match outcome {
+            Ok(_) => None,
+            Err(error) if error.is_store_failure() => self.unstored_failure(owner, check),
+            Err(_) => return,
+        };
+        self.set_failure(owner, &check.id, failure);
+    }
+
+    /// Takes note of an attempt to deregister `instance`. If the store refused it, the catalog shows the instance as
+    /// critical until it can be deleted.
+    pub(crate) fn track_removal<T>(&self, instance: &InstanceKey, outcome: &Result<T>) {
+        let owner = CheckOwner::instance(instance);
+        if outcome.as_ref().is_err_and(Error::is_store_failure)
+            && let Some(record) = self.replica.record(&owner.0)
+        {
+            let check = Check {
+                id: DEREGISTERED_CHECK.into(),
+                name: "Deregistered".into(),
+                status: Health::Critical,
+                output: "The instance has been deregistered, and the store does not take the change".into(),
+                service_id: instance.id.clone(),
+                ..Check::default()
+            };
+            let failure = Failure { check, replaces: None, deletes: Some(record.modify_index) };
+            self.set_failure(&owner, DEREGISTERED_CHECK, Some(failure));
+        }
+    }
+
+    /// Drops an unstored deregistration of `instance`, which is being registered again.
+    pub(crate) fn cancel_removal(&self, instance: &InstanceKey) {
+        self.set_failure(&CheckOwner::instance(instance), DEREGISTERED_CHECK, None);
+    }
+
+    fn set_failure(&self, owner: &CheckOwner, id: &str, failure: Option<Failure>) {
+        if self.table.with_unstored(|failures| failures.set(owner, id, failure)) {
+            self.show_again(&owner.0);
+            self.failure_added.notify_one();
+        }
+    }
+
+    /// Whether the catalog shows a result for the node, or for a service on it, that is not stored.
+    pub(crate) fn has_unstored_failures(&self, partition: &Partition, node: &str) -> bool {
+        let prefix = records::node_prefix(partition, node);
+        self.table.with_unstored(|failures| failures.0.keys().any(|key| key.starts_with(&prefix)))
+    }
+
+    /// Goes back to showing the node as it is stored.
+    pub(crate) fn forget_unstored_failures(&self, partition: &Partition, node: &str) {
+        let prefix = records::node_prefix(partition, node);
+        let forgotten: Vec<_> = self
+            .table
+            .with_unstored(|failures| failures.0.extract_if(|key, _| key.starts_with(&prefix)).collect());
+        for (key, _) in forgotten {
+            self.show_again(&key);
+        }
+    }
+
+    /// Keeps trying to write the unstored failures. Never returns.
+    pub(super) async fn retry_unstored_failures(self: Arc<Self>) {
+        loop {
+            if self.table.with_unstored(|failures| failures.0.is_empty()) {
+                self.failure_added.notified().await;
+            }
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            for key in self.table.with_unstored(|failures| Vec::from_iter(failures.0.keys().cloned())) {
+                let owner = CheckOwner(key);
+                let failures = self.table.with_unstored(|failures| failures.0.get(&owner.0).cloned());
+                let failures = failures.unwrap_or_default();
+                let written = self.replica.write(|writer| store_failures(writer, &owner, &failures)).await;
+                if written.is_err_and(|error| error.is_store_failure()) {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// `None` if the store has no such owner, or already holds a result that is as bad.
+    fn unstored_failure(&self, owner: &CheckOwner, check: &Check) -> Option<Failure> {
+        let stored = owner.checks_in(&self.replica.record(&owner.0)?).ok()?;
+        let replaces = stored.into_iter().find(|stored| stored.id == check.id);
+        let stored_status = replaces.as_ref().map_or(Health::Passing, |stored| stored.status);
+        let mut check = check.clone();
+        for text in [&mut check.name, &mut check.notes, &mut check.output] {
+            text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        }
+        (check.status > stored_status).then_some(Failure { check, replaces, deletes: None })
+    }
+
+    fn show_again(&self, key: &str) {
+        // The table has parsed this record before, so it cannot refuse it now.
+        _ = self.replica.reapply(&*self.table, key);
+    }
+}
+
+fn store_failures(
+    writer: &mut Writer<'_>,
+    owner: &CheckOwner,
+    failures: &BTreeMap<String, Failure>,
+) -> Result<()> {
+    let Some(stored) = writer.record(&owner.0) else { return Ok(()) };
+    let mut checks = owner.checks_in(stored)?;
+    for failure in failures.values() {
+        if !failure.applies_to(stored, &checks) {
+            continue;
+        }
+        if failure.deletes.is_some() {
+            return writer.delete(&owner.0);
+        }
+        upsert(&mut checks, &failure.check);
+    }
+    if owner.is_node() {
+        writer.put(&owner.0, &NodeRecord { checks, ..stored.json()? })
+    } else {
+        writer.put(&owner.0, &ServiceRecord { checks, ..stored.json()? })
+    }
+}

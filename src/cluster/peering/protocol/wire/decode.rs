@@ -1,0 +1,218 @@
+//! What comes from a peer: checked, and bounded in what it can grow to in memory.
+
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use foldhash::{HashMap, HashSet, HashSetExt};
+use prost::{
+    DecodeError, Message, encoding,
+    encoding::{DecodeContext, WireType},
+};
+
+use super::pb;
+use crate::{
+    model::{
+        Check, Connect, Health, HostPort, Instance, Namespace, Node, Partition, PeerMeta, Protocol, Proxy,
+        Scope, Service, ServiceAddress, ServiceKey, ServiceKind, Weights, instance::Instances,
+    },
+    parts::peering_token::MAX_ADDRESSES,
+    runtime::error::{Error, Quoted, Result, ResultExt, each, ensure, error},
+    tls::bundle::TrustBundle,
+};
+
+/// For one instance, a bundle or a list of addresses. An empty field takes two bytes on the wire and a
+/// hundred times that in memory, so nothing larger is decoded in one piece.
+const MAX_PIECE_BYTES: usize = 1 << 20;
+pub(crate) const MAX_SERVICES: usize = 100_000;
+
+/// `name`, `namespace/name` or `partition/namespace/name`, as a key in `scope`.
+pub(crate) fn service_key(scope: &Scope, name: &str) -> Result<ServiceKey> {
+    let mut parts = name.rsplitn(3, '/');
+    let service = parts.next().unwrap_or_default().parse()?;
+    let namespace = Namespace::or_default(parts.next().unwrap_or_default())?;
+    Partition::or_default(parts.next().unwrap_or_default())?;
+    Ok(scope.service(namespace, service))
+}
+
+/// The listed names. One that could never be imported is dropped rather than refused, because the
+/// list must take effect for the rest.
+pub(crate) fn list(scope: &Scope, payload: Bytes) -> Result<Vec<ServiceKey>> {
+    let mut services = Vec::new();
+    for (count, name) in repeated_first_field(payload).enumerate() {
+        ensure!(count < MAX_SERVICES, TooLarge.at("Services"), "more than {MAX_SERVICES} names");
+        services.extend(str::from_utf8(&name?).ok().and_then(|name| service_key(scope, name).ok()));
+    }
+    Ok(services)
+}
+
+/// The roots, and the partition that they are exported from.
+pub(crate) fn bundle(payload: Bytes) -> Result<(TrustBundle, Partition)> {
+    let bundle: pb::TrustBundle = piece(payload)?;
+    let partition = Partition::or_default(&bundle.exported_partition).at("ExportedPartition")?;
+    Ok((TrustBundle::from_pem(bundle.trust_domain.parse().at("TrustDomain")?, &bundle.root_pems)?, partition))
+}
+
+pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
+    let pb::ServerAddresses { addresses } = piece(payload)?;
+    ensure!(
+        addresses.len() <= MAX_ADDRESSES,
+        TooLarge.at("Addresses"),
+        "more than {MAX_ADDRESSES} addresses"
+    );
+    each("Addresses", &addresses, |address| address.parse())
+}
+
+/// One service as a peer has sent it.
+#[derive(Clone, Default)]
+pub(crate) struct Imported {
+    pub(crate) payload: Bytes,
+    pub(crate) instances: Arc<Instances>,
+    /// About how much memory it takes.
+    pub(crate) weight: usize,
+}
+
+/// Its weight may not exceed `room`. A peer sends a whole service for each change, so instances that are as they
+/// were in the `earlier` version are taken from there.
+pub(crate) fn service_instances(
+    service: &ServiceKey,
+    payload: Bytes,
+    room: usize,
+    earlier: &Imported,
+) -> Result<Imported> {
+    let pieces = repeated_first_field(earlier.payload.clone()).flatten();
+    let (known, mut weight): (HashMap<_, _>, _) = (pieces.zip(&*earlier.instances).collect(), payload.len());
+    let instances = each("Nodes", repeated_first_field(payload.clone()), |bytes| {
+        let bytes = bytes?;
+        let instance = match known.get(&bytes) {
+            Some(unchanged) => Arc::clone(unchanged),
+            None => Arc::new(instance(service, piece(bytes)?)?),
+        };
+        weight += overhead(&instance);
+        ensure!(weight <= room, TooLarge, "this peer's imports would exceed their size limit");
+        Ok(instance)
+    })?;
+    let mut seen = HashSet::with_capacity(instances.len());
+    each("Nodes", &instances, |instance| {
+        let is_new = seen.insert((instance.node.name.to_ascii_lowercase(), &instance.service.id));
+        ensure!(is_new, Invalid.at("Service.ID"), "is used twice on one node");
+        Ok(())
+    })?;
+    Ok(Imported { payload, instances: Arc::new(instances), weight })
+}
+
+fn overhead(Instance { node, service, checks }: &Instance) -> usize {
+    let meta = service.connect.peer_meta.as_ref().map_or(0, |meta| meta.sni.len() + meta.spiffe_ids.len());
+    let pairs =
+        node.meta.len() + node.tagged_addresses.len() + service.meta.len() + service.tagged_addresses.len();
+    size_of::<Instance>()
+        + size_of::<Node>()
+        + checks.len() * size_of::<Check>()
+        + (service.tags.len() + meta + 2 * pairs) * size_of::<String>()
+}
+
+fn instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
+    let node = entry.node.ok_or_else(|| error!(Invalid, "is required").at("Node"))?;
+    let service = entry.service.ok_or_else(|| error!(Invalid, "is required").at("Service"))?;
+    let checks = each("Checks", entry.checks, |check| {
+        ensure!(check.node.eq_ignore_ascii_case(&node.name), Invalid.at("Node"), "names another node");
+        let (status, notes) = match check.status.as_str() {
+            "passing" => (Health::Passing, ""),
+            "warning" => (Health::Warning, ""),
+            "maintenance" => (Health::Critical, "maintenance"),
+            _ => (Health::Critical, ""),
+        };
+        Ok(Check {
+            id: check.id,
+            name: check.name,
+            status,
+            notes: notes.into(),
+            service_id: check.service_id,
+            ..Check::default()
+        })
+    })?;
+    let pb::Node { id, name, address, datacenter, tagged_addresses, meta } = node;
+    let node = Arc::new(Node { id, name, address, datacenter, tagged_addresses, meta });
+    let instance = Instance { node, service: self::service(key, service).at("Service")?, checks };
+    instance.validate()?;
+    Ok(instance)
+}
+
+/// Partition and peer are ours to say, whatever the entry claims.
+fn service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
+    let named_right = entry.name.eq_ignore_ascii_case(key.name.as_str());
+    ensure!(named_right, Invalid.at("Service"), "{} is not the name of this resource", Quoted(&entry.name));
+    let weight = |weight: i32| weight.clamp(0, u16::MAX.into()) as u16;
+    let weights =
+        entry.weights.map(|given| Weights { passing: weight(given.passing), warning: weight(given.warning) });
+    let tagged = entry
+        .tagged_addresses
+        .into_iter()
+        .map(|(tag, to)| Ok((tag, ServiceAddress { address: to.address, port: port(to.port)? })));
+    let mut service = Service {
+        id: entry.id,
+        tags: entry.tags,
+        address: entry.address,
+        port: port(entry.port)?,
+        socket_path: entry.socket_path,
+        tagged_addresses: tagged.collect::<Result<_>>().at("TaggedAddresses")?,
+        meta: entry.meta,
+        weights: weights.filter(|weights| weights.passing > 0).unwrap_or_default(),
+        enable_tag_override: entry.enable_tag_override,
+        namespace: key.namespace.clone(),
+        partition: key.partition.clone(),
+        peer: key.peer.clone(),
+        ..Service::new(entry.name.parse().at("Service")?)
+    };
+    match entry.kind.as_str() {
+        "" => {}
+        "connect-proxy" => {
+            let destination = service.name.sidecar_of();
+            let destination = destination
+                .ok_or_else(|| error!(Invalid, "a proxy's name must end in -sidecar-proxy").at("Service"))?;
+            let meta = entry.connect.and_then(|connect| connect.peer_meta);
+            let meta =
+                meta.ok_or_else(|| error!(Invalid, "is required for a proxy").at("Connect.PeerMeta"))?;
+            let meta = PeerMeta {
+                sni: meta.sni,
+                spiffe_ids: meta.spiffe_ids,
+                protocol: Protocol::lenient(&meta.protocol),
+            };
+            let destination_service_id = entry.proxy.unwrap_or_default().destination_service_id;
+            service.kind = ServiceKind::ConnectProxy;
+            service.proxy = Some(Box::new(Proxy { destination_service_id, ..Proxy::new(destination) }));
+            service.connect = Connect { native: false, peer_meta: Some(Box::new(meta)) };
+        }
+        other => return Err(error!(Invalid, "{} cannot be exported", Quoted(other)).at("Kind")),
+    }
+    Ok(service)
+}
+
+fn port(port: i32) -> Result<u16> {
+    port.try_into().map_err(|_| error!(Invalid, "{port} is not a port").at("Port"))
+}
+
+fn piece<M: Message + Default>(bytes: Bytes) -> Result<M> {
+    ensure!(bytes.len() <= MAX_PIECE_BYTES, TooLarge, "is over 1 MiB");
+    M::decode(bytes).map_err(undecodable)
+}
+
+/// The values of field 1, one at a time and without copying.
+fn repeated_first_field(mut rest: Bytes) -> impl Iterator<Item = Result<Bytes>> {
+    let mut next = move || -> Result<Option<Bytes>, DecodeError> {
+        while rest.has_remaining() {
+            let (number, wire_type) = encoding::decode_key(&mut rest)?;
+            if (number, wire_type) == (1, WireType::LengthDelimited) {
+                let mut value = Bytes::new();
+                encoding::bytes::merge(wire_type, &mut value, &mut rest, DecodeContext::default())?;
+                return Ok(Some(value));
+            }
+            encoding::skip_field(wire_type, number, &mut rest, DecodeContext::default())?;
+        }
+        Ok(None)
+    };
+    std::iter::from_fn(move || next().map_err(undecodable).transpose())
+}
+
+fn undecodable(cause: DecodeError) -> Error {
+    error!(Invalid, "{cause}")
+}

@@ -1,0 +1,185 @@
+//! What leaves the cluster. Whatever is not copied here stays home.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::pb;
+use crate::{
+    model::{
+        Check, Datacenter, HostPort, Instance, Partition, PeerName, Protocol, ServiceKey, ServiceKind,
+        SpiffeId, TrustDomain, sni::ExportedSni, spiffe::Holder,
+    },
+    runtime::error::{Quoted, Result, ResultExt},
+    tls::bundle::TrustBundle,
+};
+
+/// A resource ready to send.
+#[derive(Debug, Default)]
+pub(crate) struct Encoded {
+    pub(crate) bytes: Bytes,
+    /// Why some of it had to be left out.
+    pub(crate) problem: Option<String>,
+}
+
+/// The exporting cluster and the peer that it exports to.
+pub(crate) struct Parties {
+    pub(crate) trust_domain: TrustDomain,
+    pub(crate) datacenter: Datacenter,
+    pub(crate) consumer: PeerName,
+}
+
+/// How an exported service is called.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Offering {
+    pub(crate) protocol: Protocol,
+    /// The services at which its calls end, if config entries route them.
+    pub(crate) ends: Option<Vec<ServiceKey>>,
+}
+
+pub(crate) fn list(names: &[String]) -> Encoded {
+    whole(&pb::ExportedServiceList { services: names.to_vec() })
+}
+
+pub(crate) fn bundle(bundle: &TrustBundle, partition: &Partition) -> Encoded {
+    whole(&pb::TrustBundle {
+        trust_domain: bundle.trust_domain().to_string(),
+        root_pems: bundle.to_pem(),
+        exported_partition: partition_name(partition),
+    })
+}
+
+pub(crate) fn addresses(addresses: &[HostPort]) -> Encoded {
+    whole(&pb::ServerAddresses { addresses: addresses.iter().map(ToString::to_string).collect() })
+}
+
+/// The service's own instances. A host's catalog may hand us others, and those are dropped.
+pub(crate) fn plain(service: &ServiceKey, instances: &[Arc<Instance>], datacenter: &Datacenter) -> Encoded {
+    let own = instances.iter().filter(|instance| {
+        instance.service.kind == ServiceKind::Typical && instance.service.key() == *service
+    });
+    exported(own.map(|instance| {
+        let source = &instance.service;
+        let entry = pb::Service {
+            id: source.id.clone(),
+            tags: source.tags.clone(),
+            meta: source.meta.clone(),
+            enable_tag_override: source.enable_tag_override,
+            ..addressed(service, instance)
+        };
+        with_node_and_check(instance, entry, datacenter)
+    }))
+}
+
+/// One stand-in proxy for each gateway. Real proxies are never exported.
+pub(crate) fn synthetic(
+    service: &ServiceKey,
+    Offering { protocol, ends }: &Offering,
+    gateways: &[Arc<Instance>],
+    parties: &Parties,
+) -> Encoded {
+    let Parties { trust_domain, datacenter, consumer } = parties;
+    let sni = ExportedSni {
+        service: service.clone(),
+        consumer: consumer.clone(),
+        trust_domain: trust_domain.clone(),
+    };
+    let sni = match sni.to_name() {
+        Ok(sni) => sni,
+        Err(error) => return Encoded { problem: Some(error.to_string()), ..Encoded::default() },
+    };
+    let ids = [
+        SpiffeId::for_service(trust_domain, datacenter, service),
+        SpiffeId::new(trust_domain, &service.partition, datacenter, Holder::Gateway),
+    ];
+    // Only over tcp does a peer's TLS reach them.
+    let others = ends.iter().flatten().filter(|end| !protocol.is_http_like() && *end != service);
+    let others = others.map(|end| SpiffeId::for_service(trust_domain, datacenter, end));
+    let spiffe_ids = ids.into_iter().chain(others).map(|id| id.to_string()).collect();
+    let peer_meta = pb::PeerMeta { sni: vec![sni], spiffe_ids, protocol: protocol.to_string() };
+    let sidecar = service.sibling(service.name.sidecar());
+    exported(gateways.iter().enumerate().map(|(number, gateway)| {
+        let entry = pb::Service {
+            kind: "connect-proxy".into(),
+            id: format!("{}-instance-{number}", sidecar.name),
+            proxy: Some(pb::Proxy {
+                destination_service_name: service.name.to_string(),
+                destination_service_id: format!("{}-instance-{number}", service.name),
+            }),
+            connect: Some(pb::Connect { peer_meta: Some(peer_meta.clone()) }),
+            ..addressed(&sidecar, gateway)
+        };
+        with_node_and_check(gateway, entry, datacenter)
+    }))
+}
+
+/// As Consul's free edition writes it.
+pub(crate) fn partition_name(partition: &Partition) -> String {
+    if partition.is_default() { String::new() } else { partition.to_string() }
+}
+
+fn whole(message: &impl Message) -> Encoded {
+    Encoded { bytes: message.encode_to_vec().into(), problem: None }
+}
+
+/// Leaves out, and reports, the instances that Consul would refuse or crash on.
+fn exported(instances: impl Iterator<Item = Result<pb::Instance>>) -> Encoded {
+    let mut problem = None;
+    let instances = instances
+        .filter_map(|instance| instance.map_err(|error| problem = Some(error.to_string())).ok())
+        .collect();
+    Encoded { problem, ..whole(&pb::ExportedService { instances }) }
+}
+
+/// An entry named `key` with the addresses and weights of `instance`.
+fn addressed(key: &ServiceKey, instance: &Instance) -> pb::Service {
+    let source = &instance.service;
+    let tagged = source.tagged_addresses.iter().filter(|(tag, _)| *tag != "consul-virtual");
+    let tagged = tagged.map(|(tag, to)| {
+        (tag.clone(), pb::ServiceAddress { address: to.address.clone(), port: to.port.into() })
+    });
+    let namespace = if key.namespace.is_default() { String::new() } else { key.namespace.to_string() };
+    pb::Service {
+        name: key.name.to_string(),
+        address: source.address.clone(),
+        port: source.port.into(),
+        socket_path: source.socket_path.clone(),
+        tagged_addresses: tagged.collect(),
+        weights: Some(pb::Weights {
+            passing: source.weights.passing.into(),
+            warning: source.weights.warning.into(),
+        }),
+        tenancy: Some(pb::Tenancy { namespace, partition: partition_name(&key.partition) }),
+        ..pb::Service::default()
+    }
+}
+
+/// All checks collapse into one, without their output.
+fn with_node_and_check(
+    instance: &Instance,
+    service: pb::Service,
+    datacenter: &Datacenter,
+) -> Result<pb::Instance> {
+    instance.validate().context(format_args!("the instance {} is left out", Quoted(&instance.service.id)))?;
+    let node = &instance.node;
+    let maintenance = instance.checks.iter().any(Check::is_maintenance);
+    let check = (!instance.checks.is_empty()).then(|| pb::Check {
+        node: node.name.clone(),
+        id: format!("{}:overall-check", service.id),
+        name: "overall-check".into(),
+        status: if maintenance { "maintenance".into() } else { instance.health().to_string() },
+        service_id: service.id.clone(),
+        service_name: service.name.clone(),
+        tenancy: service.tenancy.clone(),
+    });
+    let node = pb::Node {
+        id: node.id.clone(),
+        name: node.name.clone(),
+        address: node.address.clone(),
+        datacenter: datacenter.to_string(),
+        tagged_addresses: node.tagged_addresses.clone(),
+        meta: node.meta.clone(),
+    };
+    Ok(pb::Instance { node: Some(node), service: Some(service), checks: check.into_iter().collect() })
+}

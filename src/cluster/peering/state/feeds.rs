@@ -1,0 +1,52 @@
+//! The encoded instances of each exported service, shared by the streams of all peers.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    cluster::peering::protocol::{outbox::Offer, wire::encode},
+    model::{Datacenter, ServiceKey},
+    parts::catalog::Catalog,
+    runtime::{error::Result, watch::Watch},
+};
+
+/// The feeds in use, so that a service is watched and encoded once however many peers get it.
+#[derive(Default)]
+pub(crate) struct Feeds(Mutex<HashMap<ServiceKey, Weak<Feed>>>);
+
+impl Feeds {
+    pub(crate) async fn get(
+        &self,
+        catalog: &dyn Catalog,
+        datacenter: &Datacenter,
+        service: &ServiceKey,
+    ) -> Result<Arc<Feed>> {
+        if let Some(feed) = self.0.lock().get(service).and_then(Weak::upgrade) {
+            return Ok(feed);
+        }
+        let datacenter = datacenter.clone();
+        let in_mesh = catalog.mesh_instances(service.clone()).await?.map(|instances| !instances.is_empty());
+        let (instances, key) = (catalog.instances(service.clone()).await?, service.clone());
+        let plain = Watch::compile(&[&instances.clone()], move || {
+            let (key, instances, datacenter) = (key.clone(), instances.get(), datacenter.clone());
+            Offer::new(move || encode::plain(&key, &instances, &datacenter))
+        });
+        let mut feeds = self.0.lock();
+        if feeds.len() == feeds.capacity() {
+            feeds.retain(|_, feed| feed.strong_count() > 0);
+        }
+        let entry = feeds.entry(service.clone()).or_default();
+        let feed = entry.upgrade().unwrap_or_else(|| Arc::new(Feed { plain, in_mesh }));
+        *entry = Arc::downgrade(&feed);
+        Ok(feed)
+    }
+}
+
+pub(crate) struct Feed {
+    pub(crate) plain: Watch<Offer>,
+    pub(crate) in_mesh: Watch<bool>,
+}

@@ -1,0 +1,342 @@
+//! A peering as it is stored, and the rules by which its secrets and roots change. No I/O.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::{
+        HostPort, Partition, PeerName, Scope, TrustDomain, address::Reach, peering::remote::Remote, sni,
+    },
+    parts::peering_token::Token,
+    runtime::{
+        error::{Error, Result, ensure, error},
+        secret::Secret,
+    },
+    tls::bundle::{PeerBundle, TrustBundle},
+};
+
+/// Which peering.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct PeeringKey {
+    pub(crate) partition: Partition,
+    pub(crate) name: PeerName,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct PeeringRecord {
+    #[serde(rename = "ID")]
+    pub(crate) id: String,
+    pub(crate) meta: BTreeMap<String, String>,
+    pub(crate) stage: Stage,
+    /// Goes up when the other end may have become someone else. A stream from before may not write.
+    pub(crate) epoch: u64,
+    pub(crate) remote: Remote,
+    pub(crate) over_loopback: bool,
+    pub(crate) bundle: Option<StoredBundle>,
+    pub(crate) role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Stage {
+    Live,
+    Deleting,
+    Terminated,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct StoredBundle {
+    pub(crate) trust_domain: TrustDomain,
+    pub(crate) partition: Partition,
+    pub(crate) roots: Vec<String>,
+    /// Whether a later bundle must claim the same identities. A new token lifts this once.
+    pub(super) pinned: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    Acceptor(Slots),
+    Dialer(Contact),
+}
+
+/// The acceptor's secrets, as digests. An empty slot authorises nothing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Slots {
+    establishment: Option<Invitation>,
+    pending: Option<Invitation>,
+    active: Option<Secret>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Invitation {
+    pub(crate) digest: Secret,
+    pub(crate) expires: Option<SystemTime>,
+    /// Whether the token's addresses were loopback. The socket cannot tell: a local proxy in front of
+    /// the peering port makes every peer look local.
+    pub(crate) over_loopback: bool,
+}
+
+/// How a dialer reaches its acceptor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Contact {
+    #[serde(rename = "PeerID")]
+    pub(crate) peer_id: String,
+    pub(crate) server_name: String,
+    /// The token's at first, then those of the latest bundle.
+    pub(crate) roots: Vec<String>,
+    pub(crate) addresses: Vec<HostPort>,
+    /// Whether an operator chose the addresses, so that announcements may not displace them.
+    manual: bool,
+    pub(crate) secret: Secret,
+}
+
+impl PeeringKey {
+    pub(crate) fn scope(&self) -> Scope {
+        Scope::new(self.partition.clone(), Some(self.name.clone()))
+    }
+
+    /// The key of `part` of this peering's own state: `record`, `list`, `contact` or `activity`.
+    pub(crate) fn stored(&self, part: &str) -> String {
+        format!("peering/{}/{}/{part}", self.partition, self.name)
+    }
+
+    pub(crate) fn import_prefix(&self) -> String {
+        format!("import/{}/{}/", self.partition, self.name)
+    }
+
+    /// Splits `<table>/<partition>/<name>/<rest>`.
+    pub(crate) fn parse(key: &str) -> Result<(Self, &str)> {
+        let mut parts = key.splitn(4, '/').skip(1);
+        let mut next = || parts.next().ok_or_else(|| error!(Internal, "the stored key {key:?} is malformed"));
+        Ok((Self { partition: next()?.parse()?, name: next()?.parse()? }, next()?))
+    }
+}
+
+impl PeeringRecord {
+    pub(crate) fn new(role: Role, meta: &BTreeMap<String, String>) -> Self {
+        Self {
+            id: uuid::Uuid::new_v4().to_string(),
+            meta: meta.clone(),
+            stage: Stage::Live,
+            epoch: 0,
+            remote: Remote::default(),
+            over_loopback: false,
+            bundle: None,
+            role,
+        }
+    }
+
+    /// Refuses to reuse a name that is being deleted or that has the other role.
+    pub(crate) fn check_reusable(&self, as_dialer: bool) -> Result<()> {
+        ensure!(self.stage != Stage::Deleting, Conflict, "it is being deleted; try again in a moment");
+        match (self.contact().is_some(), as_dialer) {
+            (true, false) => Err(error!(
+                Conflict,
+                "it was made with the other cluster's token; delete it first, or use another name"
+            )),
+            (false, true) => Err(error!(
+                Conflict,
+                "this cluster has issued a token under that name; delete it first, or use another name"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses to hand a live peering, and with it that name's exports, to another cluster.
+    pub(crate) fn check_same_cluster(&self, new: &Contact) -> Result<()> {
+        let domain = |contact: &Contact| sni::peering_trust_domain(&contact.server_name);
+        ensure!(
+            self.stage != Stage::Live || self.contact().is_none_or(|old| domain(old) == domain(new)),
+            Conflict,
+            "the token is from another cluster than this peering is with; delete it first, or use another name"
+        );
+        Ok(())
+    }
+
+    /// The roots of whoever held this acceptor's last token, until the new holder has sent its own.
+    pub(crate) fn inherited_bundle(&self) -> Option<&StoredBundle> {
+        self.bundle.as_ref().filter(|bundle| !bundle.pinned && self.contact().is_none())
+    }
+
+    pub(crate) fn contact(&self) -> Option<&Contact> {
+        match &self.role {
+            Role::Dialer(contact) => Some(contact),
+            Role::Acceptor(_) => None,
+        }
+    }
+
+    pub(crate) fn slots(&mut self) -> Option<&mut Slots> {
+        match &mut self.role {
+            Role::Acceptor(slots) => Some(slots),
+            Role::Dialer(_) => None,
+        }
+    }
+
+    /// Whether anyone has ever opened a stream to this acceptor.
+    pub(super) fn has_been_opened(&self) -> bool {
+        matches!(&self.role, Role::Acceptor(slots) if slots.active.is_some())
+    }
+
+    /// Checks the secret of a stream. The first use of a pending one retires the one before it.
+    pub(crate) fn open(&mut self, secret: &Secret, remote: &Remote) -> Result<()> {
+        let digest = secret.digest();
+        let slots = self.slots().ok_or_else(|| error!(Invalid, "that peering is dialed from this side"))?;
+        if slots.active.as_ref() == Some(&digest) {
+            return Ok(());
+        }
+        let pending = slots.pending.take_if(|pending| pending.digest == digest);
+        let pending = pending.ok_or_else(|| {
+            error!(Denied, "the stream secret is not valid; establish again with a new token")
+        })?;
+        slots.active = Some(digest);
+        self.epoch += 1;
+        self.over_loopback = pending.over_loopback;
+        self.remote = remote.clone();
+        self.unpin();
+        Ok(())
+    }
+
+    /// Takes on a token that has been exchanged. Returns whether the acceptor is the one from before.
+    pub(crate) fn reestablish(&mut self, contact: Contact) -> bool {
+        let same = self.stage == Stage::Live
+            && self
+                .contact()
+                .is_some_and(|old| old.peer_id == contact.peer_id && old.server_name == contact.server_name);
+        if !same {
+            self.epoch += 1;
+            self.bundle = None;
+        }
+        (self.stage, self.role) = (Stage::Live, Role::Dialer(contact));
+        self.unpin();
+        same
+    }
+
+    /// Moves to a final stage, and forgets the secrets and the roots.
+    pub(crate) fn end(&mut self, stage: Stage) {
+        (self.stage, self.bundle) = (stage, None);
+        match &mut self.role {
+            Role::Acceptor(slots) => *slots = Slots::default(),
+            Role::Dialer(contact) => contact.secret = Secret::default(),
+        }
+    }
+
+    /// Replaces the peer's roots, unless it now claims to be someone else.
+    pub(crate) fn set_bundle(&mut self, bundle: &TrustBundle, partition: &Partition) -> Result<()> {
+        let claimed = bundle.trust_domain();
+        if let Some(old) = self.bundle.as_ref().filter(|old| old.pinned) {
+            ensure!(
+                (&old.trust_domain, &old.partition) == (claimed, partition),
+                Untrusted.at("TrustDomain"),
+                "this peering is with partition {} of {}; becoming partition {partition} of {claimed} takes a new token",
+                old.partition,
+                old.trust_domain
+            );
+        }
+        if let Role::Dialer(contact) = &mut self.role {
+            let expected = sni::peering_trust_domain(&contact.server_name).unwrap_or_else(|| claimed.clone());
+            ensure!(
+                *claimed == expected,
+                Untrusted.at("TrustDomain"),
+                "{claimed} is not the token's {expected}"
+            );
+            contact.roots = bundle.to_pem();
+        }
+        let (trust_domain, partition) = (claimed.clone(), partition.clone());
+        self.bundle = Some(StoredBundle { trust_domain, partition, roots: bundle.to_pem(), pinned: true });
+        Ok(())
+    }
+
+    /// Takes on the addresses that an acceptor announces, as far as it may send us there.
+    pub(crate) fn set_addresses(&mut self, announced: &[HostPort]) -> Result<()> {
+        let reach = Reach::of_peer(self.over_loopback);
+        match &mut self.role {
+            Role::Acceptor(_) => {
+                ensure!(
+                    announced.is_empty(),
+                    Invalid.at("Addresses"),
+                    "the side that issued the token does not dial"
+                );
+            }
+            Role::Dialer(contact) if contact.manual => {}
+            Role::Dialer(contact) => {
+                let usable: Vec<_> = announced
+                    .iter()
+                    .filter(|address| reach.check_literal(address).is_ok())
+                    .cloned()
+                    .collect();
+                ensure!(
+                    !usable.is_empty(),
+                    Invalid.at("Addresses"),
+                    "none may be dialed, so the earlier ones stay"
+                );
+                contact.addresses = usable;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn peer_bundle(&self, name: &PeerName) -> Result<Option<PeerBundle>> {
+        let Some(stored) = &self.bundle else { return Ok(None) };
+        Ok(Some(PeerBundle {
+            peer: name.clone(),
+            bundle: TrustBundle::from_pem(stored.trust_domain.clone(), &stored.roots)?,
+            exported_partition: stored.partition.clone(),
+            over_loopback: self.over_loopback,
+        }))
+    }
+
+    fn unpin(&mut self) {
+        self.bundle.iter_mut().for_each(|bundle| bundle.pinned = false);
+    }
+}
+
+impl Slots {
+    /// Replaces any unused token. A live stream is not affected.
+    pub(crate) fn invite(&mut self, invitation: Invitation) {
+        self.establishment = Some(invitation);
+    }
+
+    /// Whether `secret` is the one that streams are opened with.
+    pub(crate) fn is_active(&self, secret: &Secret) -> bool {
+        self.active.as_ref() == Some(&secret.digest())
+    }
+
+    /// Trades the token's secret for a stream secret, once.
+    pub(crate) fn exchange(&mut self, secret: &Secret, now: SystemTime) -> Result<Secret> {
+        let digest = secret.digest();
+        let invitation = self.establishment.take_if(|invitation| invitation.digest == digest);
+        let invitation = invitation.ok_or_else(refused_token)?;
+        ensure!(invitation.expires.is_none_or(|expiry| now < expiry), Denied, "the token has expired");
+        let stream_secret = Secret::random();
+        self.pending = Some(Invitation { digest: stream_secret.digest(), expires: None, ..invitation });
+        Ok(stream_secret)
+    }
+}
+
+/// The same words for every cause, so that a stranger learns nothing about which peerings exist.
+pub(crate) fn refused_token() -> Error {
+    error!(Denied, "the token has been used, replaced by a newer one, or withdrawn")
+}
+
+impl Contact {
+    pub(crate) fn has_name(&self, server_name: &str) -> bool {
+        self.server_name.eq_ignore_ascii_case(server_name)
+    }
+    /// With the token's own secret, which is good for the exchange only.
+    pub(crate) fn from_token(token: &Token) -> Self {
+        let content = &token.content;
+        Self {
+            peer_id: content.peer_id.clone(),
+            server_name: content.server_name.clone(),
+            roots: content.roots.clone(),
+            addresses: content.addresses().to_vec(),
+            manual: !content.manual_server_addresses.is_empty(),
+            secret: content.establishment_secret.clone(),
+        }
+    }
+}

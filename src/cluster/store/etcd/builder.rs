@@ -1,0 +1,183 @@
+//! Where etcd is, and how to prove who we are to it.
+
+use std::{path::PathBuf, sync::Arc};
+
+use rustls::RootCertStore;
+use rustls_pki_types::ServerName;
+
+use super::{
+    EtcdStore, Shared,
+    compactor::Compactor,
+    connection::{Channel, Endpoint, Login},
+    failure::is_over_quota,
+    feed::Feed,
+    keys::Keys,
+    members::Members,
+    monitor::Monitor,
+    rollback::RollbackGuard,
+};
+use crate::{
+    mesh::dialer::Dialer,
+    model::HostPort,
+    runtime::{
+        error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
+        lifecycle::Lifecycle,
+    },
+    tls::client_files::ClientTls,
+};
+
+/// Settings for an [`EtcdStore`]. From [`EtcdStore::builder`].
+///
+/// A replaced CA file, certificate or key is used for new connections within a second. A replacement that
+/// cannot be used is logged, and the last good one stays.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct EtcdBuilder {
+    addresses: Result<Vec<Address>>,
+    prefix: String,
+    ca_file: Option<PathBuf>,
+    client_certificate: Option<(PathBuf, PathBuf)>,
+    login: Option<Login>,
+    compacts: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Address {
+    /// `None` if it has no scheme.
+    https: Option<bool>,
+    host_port: HostPort,
+}
+
+impl EtcdBuilder {
+    pub(super) fn new(endpoints: String) -> Self {
+        Self {
+            addresses: endpoints.split(',').map(str::trim).map(Address::parse).collect(),
+            prefix: "meshpact/".into(),
+            ca_file: None,
+            client_certificate: None,
+            login: None,
+            compacts: true,
+        }
+    }
+
+    /// What every key starts with; `meshpact/` by default. A `/` is added unless it ends with one. Nothing
+    /// else may be stored under it, so one cluster's prefix must not start with another's.
+    pub fn prefix(self, prefix: &str) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// The PEM roots of etcd's certificates, which HTTPS requires. Every endpoint must then be HTTPS, and one
+    /// without a scheme is.
+    pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { ca_file: Some(path.into()), ..self }
+    }
+
+    /// A PEM certificate and key, for an etcd that asks for one. Needs a [CA file](Self::ca_file).
+    pub fn client_certificate(self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        Self { client_certificate: Some((certificate.into(), key.into())), ..self }
+    }
+
+    /// The etcd user, who must be allowed to read and write the whole prefix. The file is read at each
+    /// authentication, and a line end after the password is ignored.
+    pub fn user(self, name: &str, password_file: impl Into<PathBuf>) -> Self {
+        Self { login: Some(Login { name: name.into(), password_file: password_file.into() }), ..self }
+    }
+
+    /// Leaves it to etcd's operator to compact its history.
+    ///
+    /// By default the store does that, since an etcd with default flags never does and fills up. It keeps the last five
+    /// minutes, or the last ten seconds once it has written 32 MiB. A compaction applies to all of etcd's users, so
+    /// call this if another of them needs older revisions.
+    pub fn without_compaction(self) -> Self {
+        Self { compacts: false, ..self }
+    }
+
+    /// Reaches a member that has a quorum. Fails as `Unavailable` if none answers within 5 s, as `Denied` if
+    /// the user or its permissions are refused, and as `Invalid` if a setting or a file is bad.
+    pub async fn connect(self) -> Result<EtcdStore> {
+        let keys = Keys::new(&self.prefix)?;
+        let (endpoints, tls) = self.endpoints().map_err(|error| error.with_kind(ErrorKind::Invalid))?;
+        let (lifecycle, owner) = Lifecycle::new(None);
+        let members = Arc::new(Members::new(endpoints.iter().map(|it| it.address.to_string()).collect()));
+        for (index, endpoint) in endpoints.into_iter().enumerate() {
+            let (members, keys, tasks) = (members.clone(), keys.clone(), lifecycle.clone());
+            lifecycle.spawn(Monitor { index, endpoint, members, keys, tasks }.run());
+        }
+        let check_permission = |channel: Channel| async {
+            match channel.txn(keys.permission_check()).await {
+                // A full etcd refuses every transaction, and can still be read.
+                Err(status) if is_over_quota(&status) => Ok(()),
+                reply => reply.map(drop),
+            }
+        };
+        let allowed = members.repeatable(check_permission).await;
+        allowed.context(format_args!("cannot use the etcd prefix {}", Quoted(&self.prefix)))?;
+        let guard = Arc::new(RollbackGuard::new(members.clone(), keys.clone()));
+        let compactor = Arc::new(Compactor::default());
+        if self.compacts {
+            lifecycle.spawn(compactor.clone().run(members.clone()));
+        }
+        let feed = Feed::new(members.clone(), keys.clone(), guard.clone(), compactor.clone(), lifecycle);
+        Ok(EtcdStore(Arc::new(Shared { members, keys, feed, guard, compactor, tls, _tasks: owner })))
+    }
+
+    fn endpoints(&self) -> Result<(Vec<Endpoint>, ClientTls)> {
+        let secure = self.ca_file.is_some();
+        ensure!(
+            secure || self.client_certificate.is_none(),
+            Invalid,
+            "a client certificate for etcd needs a CA file (--etcd-ca-file)"
+        );
+        let addresses = self.addresses.clone()?;
+        for Address { https, host_port } in &addresses {
+            ensure!(
+                secure || *https != Some(true),
+                Invalid,
+                "the etcd endpoint https://{host_port} needs a CA file (--etcd-ca-file)"
+            );
+            ensure!(
+                !secure || *https != Some(false),
+                Invalid,
+                "a CA file for etcd needs HTTPS, not http://{host_port}"
+            );
+        }
+        if let Some(login) = &self.login {
+            ensure!(!login.name.is_empty(), Invalid, "the etcd user's name is empty");
+            login.password()?;
+        }
+        let tls = ClientTls::open(self.ca_file.as_deref(), self.client_certificate.as_ref())?;
+        let mut config = tls.config(RootCertStore::empty())?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        let (config, dialer) = (Arc::new(config), Dialer::new(None));
+        let endpoint = |Address { host_port: address, .. }| {
+            let unusable = || error!(Invalid, "the etcd endpoint {address} has no usable host name");
+            let name = || ServerName::try_from(address.host().to_owned()).map_err(|_| unusable());
+            let scheme = if secure { "https" } else { "http" };
+            Ok(Endpoint {
+                origin: format!("{scheme}://{address}").parse().map_err(|_| unusable())?,
+                tls: secure.then(name).transpose()?.map(|name| (config.clone().into(), name)),
+                login: self.login.clone(),
+                dialer: dialer.clone(),
+                address,
+            })
+        };
+        Ok((addresses.into_iter().map(endpoint).collect::<Result<_>>()?, tls))
+    }
+}
+
+impl Address {
+    fn parse(text: &str) -> Result<Self> {
+        let (https, rest) = match text.split_once("://") {
+            Some(("https", rest)) => (Some(true), rest),
+            Some(("http", rest)) => (Some(false), rest),
+            _ => (None, text),
+        };
+        // What precedes an @ would be a password, and is not shown.
+        ensure!(!text.contains('@'), Invalid, "an etcd endpoint cannot hold a user or a password");
+        let host_port = rest.strip_suffix('/').unwrap_or(rest).parse().map_err(|_| {
+            let forms = "host:port, http://host:port or https://host:port";
+            error!(Invalid, "the etcd endpoint {} is not {forms}", Quoted(text))
+        })?;
+        Ok(Self { https, host_port })
+    }
+}

@@ -1,0 +1,94 @@
+//! Committing a transaction to etcd.
+
+use prost::Message;
+
+use super::{Shared, connection::Channel, failure::is_over_quota, pb, revision_in};
+use crate::{
+    parts::{
+        store::Outcome,
+        transaction::{Operation, Transaction},
+    },
+    runtime::error::Result,
+};
+
+impl Shared {
+    pub(super) async fn commit(&self, transaction: &Transaction) -> Result<Outcome> {
+        transaction.check()?;
+        self.guard.verdict()?;
+        if !transaction.operations.is_empty() {
+            return self.write(transaction).await;
+        }
+        let outcome = self.compare(transaction).await?;
+        self.feed.must_reach(outcome.revision, false);
+        Ok(outcome)
+    }
+
+    /// Commits a transaction that has no operations. That works on a full etcd too.
+    async fn compare(&self, transaction: &Transaction) -> Result<Outcome> {
+        let revision = self.guard.check().await?;
+        if transaction.conditions.is_empty() {
+            return Ok(Outcome::new(true, revision));
+        }
+        let request = self.keys.transaction(transaction);
+        let compare = |channel: Channel| async {
+            match channel.clone().txn(request.clone()).await {
+                Ok(reply) => Ok(Outcome::new(reply.succeeded, revision_in(reply.header))),
+                Err(status) if is_over_quota(&status) => {
+                    compare_by_reading(channel, &request, revision).await
+                }
+                Err(status) => Err(status),
+            }
+        };
+        self.members.repeatable(compare).await
+    }
+
+    async fn write(&self, transaction: &Transaction) -> Result<Outcome> {
+        let mut request = self.keys.transaction(transaction);
+        // The guard and the marker need one place each. A transaction that has none to spare gets them as calls of
+        // their own: a check before it, and a nudge after it.
+        if request.compare.len() < Transaction::MAX_OPERATIONS {
+            request.compare.push(self.guard.condition());
+        } else {
+            self.guard.check().await?;
+        }
+        let sets_marker = request.success.len() < Transaction::MAX_OPERATIONS;
+        if sets_marker {
+            request.success.extend(self.keys.nudge().success);
+        }
+        let reply = self.members.once(|channel: Channel| channel.txn(request.clone())).await?;
+        let outcome = Outcome::new(reply.succeeded, revision_in(reply.header));
+        if outcome.committed {
+            self.compactor.count(outcome.revision, request.encoded_len());
+        } else {
+            // It may be the guard's condition that failed.
+            self.guard.check().await?;
+        }
+        let puts = transaction.operations.iter().any(|it| matches!(it, Operation::Put { .. }));
+        self.feed.must_reach(outcome.revision, outcome.committed && (sets_marker || puts));
+        if outcome.committed && !sets_marker {
+            _ = self.feed.nudge().await;
+        }
+        Ok(outcome)
+    }
+}
+
+/// Evaluates the conditions of `request` at `revision` with plain reads, which etcd answers when it is over its quota
+/// and refuses every transaction.
+async fn compare_by_reading(
+    channel: Channel,
+    request: &pb::TxnRequest,
+    revision: u64,
+) -> Result<Outcome, tonic::Status> {
+    for condition in &request.compare {
+        let read = pb::RangeRequest {
+            key: condition.key.clone(),
+            revision: revision.cast_signed(),
+            ..Default::default()
+        };
+        let written_at = channel.clone().range(read).await?.kvs.first().map_or(0, |it| it.mod_revision);
+        if condition.mod_revision != Some(written_at) {
+            return Ok(Outcome::new(false, revision));
+        }
+    }
+    Ok(Outcome::new(true, revision))
+}

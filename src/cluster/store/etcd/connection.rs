@@ -1,0 +1,265 @@
+//! One HTTP/2 connection to one member, and the token that goes with it.
+
+use std::{
+    io,
+    path::PathBuf,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use http::{HeaderValue, Uri};
+use hyper::{body::Incoming, client::conn::http2};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use rustls_pki_types::ServerName;
+use tokio::{io::AsyncBufReadExt, net::TcpStream, time::timeout};
+use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_util::{either::Either, sync::CancellationToken};
+use tonic::{Status, body::Body};
+
+use super::{
+    failure::{Failure, UNSENT, wants_new_token},
+    pb,
+    pb::{
+        auth_client::AuthClient, kv_client::KvClient, lease_client::LeaseClient, watch_client::WatchClient,
+    },
+};
+use crate::{
+    mesh::dialer::Dialer,
+    model::{HostPort, address::Reach, files::read_text},
+    runtime::{
+        BoxError, BoxFuture,
+        error::{ErrorKind, Result, ensure, error},
+        lifecycle::{Lifecycle, Owner},
+        secret::Secret,
+    },
+    tls::provider,
+};
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// etcd speaks first, but a proxy in front of it might not.
+const VERDICT_TIMEOUT: Duration = Duration::from_millis(250);
+/// Small, so that a probe does not queue for long behind a large reply.
+const STREAM_WINDOW: u32 = 256 << 10;
+/// Large, so that watches that nobody is reading cannot use it up.
+const CONNECTION_WINDOW: u32 = 16 << 20;
+const MAX_PAGE_BYTES: usize = 16 << 20;
+/// All that etcd can send. A reply to a watch cannot be asked for in pages.
+const MAX_EVENTS_BYTES: usize = i32::MAX as usize;
+
+pub(super) struct Endpoint {
+    pub(super) address: HostPort,
+    pub(super) origin: Uri,
+    pub(super) tls: Option<(TlsConnector, ServerName<'static>)>,
+    pub(super) login: Option<Login>,
+    pub(super) dialer: Dialer,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Login {
+    pub(super) name: String,
+    pub(super) password_file: PathBuf,
+}
+
+/// Dropping it closes it.
+pub(super) struct Connection {
+    channel: Mutex<Channel>,
+    login: Option<Login>,
+    /// Checking a password is slow on purpose, so calls that need a new token share one.
+    authenticating: tokio::sync::Mutex<()>,
+    broken: CancellationToken,
+    _tasks: Owner,
+}
+
+/// hyper's sender as the service that tonic calls.
+#[derive(Clone)]
+pub(super) struct Channel {
+    sender: http2::SendRequest<Body>,
+    origin: Uri,
+    token: Option<HeaderValue>,
+}
+
+/// Something to ask of a member, which can be sent more than once.
+pub(super) trait Call<T>: Fn(Channel) -> Self::Reply + Sync {
+    type Reply: Future<Output = Result<T, Status>> + Send;
+}
+
+impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync> Call<T> for F {
+    type Reply = R;
+}
+
+impl Login {
+    pub(super) fn password(&self) -> Result<Secret> {
+        let text = Secret::new(read_text(&self.password_file)?);
+        let (password, file) = (text.expose().trim_end_matches(['\r', '\n']), self.password_file.display());
+        ensure!(!password.is_empty(), Invalid, "{file}: the password is empty");
+        ensure!(!password.contains('\n'), Invalid, "{file}: the password is more than one line");
+        Ok(Secret::new(password.into()))
+    }
+}
+
+impl Connection {
+    pub(super) async fn open(endpoint: &Endpoint, parent: &Lifecycle) -> Result<Self> {
+        let socket = endpoint.dialer.dial(&endpoint.address, Reach::Local, DIAL_TIMEOUT).await?;
+        let io = match &endpoint.tls {
+            Some((connector, name)) => Either::Right(
+                handshake(connector, name, socket)
+                    .await
+                    .map_err(|error| provider::handshake_error(&error))?,
+            ),
+            None => Either::Left(socket),
+        };
+        let (tasks, owner) = Lifecycle::new(Some(parent));
+        // No pings: etcd hangs up on a client that sends them often enough to be of use.
+        let mut builder = http2::Builder::new(tasks.clone());
+        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        let (sender, driver) =
+            builder.handshake(TokioIo::new(io)).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
+        let broken = CancellationToken::new();
+        let breaks = broken.clone().drop_guard();
+        tasks.spawn(async move {
+            _ = driver.await;
+            drop(breaks);
+        });
+        let connection = Self {
+            channel: Mutex::new(Channel { sender, origin: endpoint.origin.clone(), token: None }),
+            login: endpoint.login.clone(),
+            authenticating: tokio::sync::Mutex::new(()),
+            broken,
+            _tasks: owner,
+        };
+        connection.authenticate(None).await.map_err(Failure::into_error)?;
+        Ok(connection)
+    }
+
+    /// Sends `call`, and sends it again only if etcd turned it away for its token.
+    pub(super) async fn send<T>(&self, call: &impl Call<T>) -> Result<T, Failure> {
+        let channel = self.channel();
+        let token = channel.token.clone();
+        match call(channel).await {
+            Err(status) if self.login.is_some() && wants_new_token(&status) => {}
+            reply => return reply.map_err(|status| self.judge(status)),
+        }
+        self.authenticate(token).await?;
+        call(self.channel()).await.map_err(|status| self.judge(status))
+    }
+
+    /// Resolves once it is of no more use.
+    pub(super) async fn broken(&self) {
+        self.broken.cancelled().await;
+    }
+
+    fn channel(&self) -> Channel {
+        self.channel.lock().clone()
+    }
+
+    /// Replaces the token, unless another call has already replaced `stale`.
+    async fn authenticate(&self, stale: Option<HeaderValue>) -> Result<(), Failure> {
+        let Some(login) = &self.login else { return Ok(()) };
+        let _turn = self.authenticating.lock().await;
+        let mut channel = self.channel();
+        if channel.token.take() != stale {
+            return Ok(());
+        }
+        let password =
+            login.password().map_err(|error| Failure::Refused(error.with_kind(ErrorKind::Denied)))?;
+        let request =
+            pb::AuthenticateRequest { name: login.name.clone(), password: password.expose().into() };
+        let origin = channel.origin.clone();
+        let token = match AuthClient::with_origin(channel, origin).authenticate(request).await {
+            Ok(reply) => {
+                let malformed = |_| Failure::NotTaken(error!(Unavailable, "it gave a malformed token"));
+                let mut token = HeaderValue::try_from(reply.into_inner().token).map_err(malformed)?;
+                token.set_sensitive(true);
+                Some(token)
+            }
+            // So that clients can be given their users before etcd begins to ask for them.
+            Err(status) if status.message().contains("authentication is not enabled") => {
+                tracing::warn!(user = login.name, "etcd has authentication turned off");
+                None
+            }
+            Err(status) => {
+                return Err(match self.judge(status) {
+                    // It is only the authentication whose outcome is unknown.
+                    Failure::Unknown(error) => Failure::NotTaken(error),
+                    failure => failure,
+                });
+            }
+        };
+        self.channel.lock().token = token;
+        Ok(())
+    }
+
+    fn judge(&self, status: Status) -> Failure {
+        if std::error::Error::source(&status).is_some() || status.message() == UNSENT {
+            self.broken.cancel();
+        }
+        status.into()
+    }
+}
+
+impl Channel {
+    pub(super) async fn range(self, request: pb::RangeRequest) -> Result<pb::RangeResponse, Status> {
+        Ok(self.kv().range(request).await?.into_inner())
+    }
+
+    pub(super) async fn txn(self, request: pb::TxnRequest) -> Result<pb::TxnResponse, Status> {
+        Ok(self.kv().txn(request).await?.into_inner())
+    }
+
+    pub(super) async fn compact(self, revision: u64) -> Result<(), Status> {
+        self.kv().compact(pb::CompactionRequest { revision: revision.cast_signed() }).await.map(drop)
+    }
+
+    pub(super) fn leases(&self) -> LeaseClient<Self> {
+        LeaseClient::with_origin(self.clone(), self.origin.clone())
+    }
+
+    pub(super) fn watches(&self) -> WatchClient<Self> {
+        WatchClient::with_origin(self.clone(), self.origin.clone())
+            .max_decoding_message_size(MAX_EVENTS_BYTES)
+    }
+
+    fn kv(&self) -> KvClient<Self> {
+        KvClient::with_origin(self.clone(), self.origin.clone()).max_decoding_message_size(MAX_PAGE_BYTES)
+    }
+}
+
+impl tower_service::Service<http::Request<Body>> for Channel {
+    type Response = http::Response<Incoming>;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<Self::Response, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        // A member without a leader then refuses at once, where it would otherwise wait for one.
+        request.headers_mut().insert("hasleader", HeaderValue::from_static("true"));
+        if let Some(token) = &self.token {
+            request.headers_mut().insert("token", token.clone());
+        }
+        let sending = self.sender.try_send_request(request);
+        Box::pin(async {
+            sending.await.map_err(|mut error| match error.take_message() {
+                Some(_) => Status::unavailable(UNSENT).into(),
+                None => error.into_error().into(),
+            })
+        })
+    }
+}
+
+/// In TLS 1.3 our side is done before the member has judged our certificate. Its first bytes give the
+/// verdict, whose reason HTTP/2 would lose.
+async fn handshake(
+    connector: &TlsConnector,
+    name: &ServerName<'static>,
+    socket: TcpStream,
+) -> io::Result<TlsStream<TcpStream>> {
+    let mut stream = connector.connect(name.clone(), socket).await?;
+    if let Ok(Err(refusal)) = timeout(VERDICT_TIMEOUT, stream.fill_buf()).await {
+        return Err(refusal);
+    }
+    Ok(stream)
+}

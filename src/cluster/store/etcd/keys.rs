@@ -1,0 +1,145 @@
+//! Our keys and transactions as etcd's. No I/O.
+
+use bytes::Bytes;
+
+use super::{pb, pb::request_op::Request};
+use crate::{
+    parts::{
+        store::{Commit, Entry},
+        transaction::{Condition, Operation, Transaction},
+    },
+    runtime::error::{Result, ensure},
+};
+
+/// Each of our keys is stored behind a prefix. None is empty, which leaves the prefix itself as a key for
+/// the store's own use: the *marker*, which every write sets and readers never see.
+#[derive(Clone)]
+pub(super) struct Keys {
+    prefix: Bytes,
+}
+
+impl Keys {
+    pub(super) fn new(prefix: &str) -> Result<Self> {
+        ensure!(!prefix.is_empty(), Invalid, "the etcd prefix is empty");
+        // Or else `east` would take in the keys of `east-2`.
+        let slash = if prefix.ends_with('/') { "" } else { "/" };
+        Ok(Self { prefix: format!("{prefix}{slash}").into() })
+    }
+
+    pub(super) fn prefix(&self) -> &Bytes {
+        &self.prefix
+    }
+
+    /// The first key beyond the prefix.
+    pub(super) fn end(&self) -> Bytes {
+        end_of(&self.prefix)
+    }
+
+    /// Reads the marker. It is also the cheapest read that only a member with a quorum can answer.
+    pub(super) fn probe(&self) -> pb::RangeRequest {
+        pb::RangeRequest { key: self.prefix.clone(), ..Default::default() }
+    }
+
+    /// A transaction that sets the marker and nothing else.
+    pub(super) fn nudge(&self) -> pb::TxnRequest {
+        txn(Vec::new(), [Request::Put(pb::PutRequest { key: self.prefix.clone(), ..Default::default() })])
+    }
+
+    /// Holds if the marker has been set at least `version` times.
+    pub(super) fn marker_has_reached(&self, version: i64) -> pb::Compare {
+        pb::Compare {
+            relation: pb::compare::Relation::Greater.into(),
+            target: pb::compare::Target::Version.into(),
+            key: self.prefix.clone(),
+            version: Some(version - 1),
+            mod_revision: None,
+        }
+    }
+
+    /// Does nothing, since its condition cannot hold. etcd checks the right to its operations all the same.
+    pub(super) fn permission_check(&self) -> pb::TxnRequest {
+        let read = pb::RangeRequest { range_end: self.end(), count_only: true, ..self.probe() };
+        let write = pb::DeleteRangeRequest { key: self.prefix.clone(), range_end: Bytes::new() };
+        txn(vec![written_at(self.prefix.clone(), -1)], [Request::Range(read), Request::DeleteRange(write)])
+    }
+
+    pub(super) fn transaction(&self, transaction: &Transaction) -> pb::TxnRequest {
+        let conditions = transaction.conditions.iter();
+        let compare = conditions
+            .map(|Condition::WrittenAt { key, revision }| written_at(self.full(key), revision.cast_signed()));
+        // With no operation at all, a member would answer from its own copy, however stale.
+        let read = transaction.operations.is_empty().then(|| Request::Range(self.probe()));
+        txn(compare.collect(), transaction.operations.iter().map(|it| self.operation(it)).chain(read))
+    }
+
+    /// `None` for the marker.
+    pub(super) fn entry(&self, stored: pb::KeyValue) -> Option<Entry> {
+        let key = stored.key.strip_prefix(&*self.prefix).filter(|key| !key.is_empty())?;
+        // Copied, since a slice would keep the whole of a large message alive.
+        let [key, value] = [key, &stored.value].map(Bytes::copy_from_slice);
+        Some(Entry::new(key, value, stored.mod_revision.cast_unsigned()))
+    }
+
+    /// One commit for each revision beyond `after`. That of a nudge is empty.
+    pub(super) fn commits(&self, events: Vec<pb::Event>, after: u64) -> Vec<Commit> {
+        let mut commits: Vec<Commit> = Vec::new();
+        for event in events {
+            let (kind, Some(stored)) = (event.kind(), event.kv) else { continue };
+            let revision = stored.mod_revision.cast_unsigned();
+            if revision > commits.last().map_or(after, |last| last.revision) {
+                commits.push(Commit::new(revision, Vec::new(), Vec::new()));
+            }
+            match (commits.last_mut(), self.entry(stored), kind) {
+                (Some(commit), Some(entry), pb::event::Kind::Put) => commit.written.push(entry),
+                (Some(commit), Some(entry), pb::event::Kind::Delete) => commit.deleted.push(entry.key),
+                _ => {}
+            }
+        }
+        commits
+    }
+
+    fn operation(&self, operation: &Operation) -> Request {
+        let key = self.full(operation.key());
+        match operation {
+            Operation::Put { value, lease, .. } => {
+                // To etcd 0 means no lease, so ours becomes another that it never grants.
+                let lease = lease.map_or(0, |lease| if lease == 0 { -1 } else { lease.cast_signed() });
+                Request::Put(pb::PutRequest { key, value: value.clone(), lease })
+            }
+            Operation::Delete { .. } => {
+                Request::DeleteRange(pb::DeleteRangeRequest { key, range_end: Bytes::new() })
+            }
+            Operation::DeletePrefix { .. } => {
+                Request::DeleteRange(pb::DeleteRangeRequest { range_end: end_of(&key), key })
+            }
+        }
+    }
+
+    fn full(&self, key: &[u8]) -> Bytes {
+        [&self.prefix, key].concat().into()
+    }
+}
+
+/// The first key after all that start with `start`. Our prefix ends in `/`, so there always is one.
+fn end_of(start: &[u8]) -> Bytes {
+    let mut end = start.to_vec();
+    while end.pop_if(|byte| *byte == u8::MAX).is_some() {}
+    if let Some(last) = end.last_mut() {
+        *last += 1;
+    }
+    end.into()
+}
+
+fn written_at(key: Bytes, revision: i64) -> pb::Compare {
+    pb::Compare {
+        target: pb::compare::Target::Mod.into(),
+        key,
+        mod_revision: Some(revision),
+        ..Default::default()
+    }
+}
+
+fn txn(compare: Vec<pb::Compare>, requests: impl IntoIterator<Item = Request>) -> pb::TxnRequest {
+    let success = requests.into_iter().map(|request| pb::RequestOp { request: Some(request) });
+    pb::TxnRequest { compare, success: success.collect() }
+}

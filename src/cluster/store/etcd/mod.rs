@@ -1,0 +1,162 @@
+//! The store that several servers share: etcd, over its v3 gRPC API.
+
+pub(crate) mod builder;
+mod commit;
+mod compactor;
+mod connection;
+mod failure;
+mod feed;
+mod keys;
+mod members;
+mod monitor;
+mod rollback;
+mod snapshot;
+mod watcher;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use futures_util::stream;
+use tonic::Status;
+
+use self::{
+    builder::EtcdBuilder, compactor::Compactor, connection::Channel, feed::Feed, keys::Keys,
+    members::Members, rollback::RollbackGuard,
+};
+use super::local::contents::lease_ended;
+use crate::{
+    parts::{
+        store::{Commit, Outcome, Snapshot, Store},
+        transaction::Transaction,
+    },
+    runtime::{
+        BoxFuture,
+        error::{ErrorKind, Result},
+        expiry::Expiry,
+        lifecycle::Owner,
+    },
+    tls::client_files::ClientTls,
+};
+
+/// Made from `proto/etcd.proto` by the test `generated_code`.
+#[allow(clippy::all, dead_code, missing_debug_implementations, unnameable_types, unreachable_pub)]
+mod pb {
+    include!("generated.rs");
+}
+
+/// A [`Store`] under one prefix of an etcd cluster, version 3.4 or later. Clones share their connections,
+/// which close with the last of them.
+///
+/// It uses one member at a time, and leaves within about 2 s one that is down, hangs or has lost its quorum.
+/// A call fails after 5 s without an answer. A write that etcd may have received is never sent again: it fails
+/// as `TimedOut`, and may yet take effect. One that fails as `Unavailable` has had none.
+///
+/// It [compacts](EtcdBuilder::without_compaction) etcd's history. Once it finds that etcd has gone back in time, as
+/// after a restore from a backup, every read and write fails.
+///
+/// ```no_run
+/// # #[tokio::main] async fn main() -> meshpact::Result<()> {
+/// use meshpact::{Cluster, parts::EtcdStore};
+///
+/// let store = EtcdStore::builder("etcd-1:2379,etcd-2:2379,etcd-3:2379").ca_file("ca.pem").connect().await?;
+/// let cluster = Cluster::builder("east").store(store).start().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct EtcdStore(Arc<Shared>);
+
+struct Shared {
+    members: Arc<Members>,
+    keys: Keys,
+    feed: Feed,
+    guard: Arc<RollbackGuard>,
+    compactor: Arc<Compactor>,
+    tls: ClientTls,
+    _tasks: Owner,
+}
+
+impl EtcdStore {
+    /// `endpoints` are members of one etcd cluster, separated by commas, each as `host:port`,
+    /// `http://host:port` or `https://host:port`. It starts with the first, if that answers promptly.
+    pub fn builder(endpoints: impl fmt::Display) -> EtcdBuilder {
+        EtcdBuilder::new(endpoints.to_string())
+    }
+}
+
+impl Store for EtcdStore {
+    fn is_shared(&self) -> bool {
+        true
+    }
+
+    fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
+        Box::pin(async {
+            let snapshot = snapshot::take(&self.0.members, &self.0.keys).await?;
+            self.0.guard.check_history().await?;
+            Ok(snapshot)
+        })
+    }
+
+    fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
+        Box::pin(async move { self.0.commit(&transaction).await })
+    }
+
+    fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
+        Box::pin(self.0.feed.changes(revision))
+    }
+
+    fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
+        // etcd counts whole seconds, and a lease must not end early.
+        let ttl = ttl.as_nanos().div_ceil(1_000_000_000).try_into().unwrap_or(i64::MAX);
+        // A grant whose answer was lost leaves an empty lease, which lapses.
+        Box::pin(self.0.members.repeatable(move |channel| async move {
+            Ok(channel
+                .leases()
+                .lease_grant(pb::LeaseGrantRequest { ttl })
+                .await?
+                .get_ref()
+                .id
+                .cast_unsigned())
+        }))
+    }
+
+    fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
+        let renew = move |channel: Channel| async move {
+            let request = stream::iter([pb::LeaseKeepAliveRequest { id: lease.cast_signed() }]);
+            match channel.leases().lease_keep_alive(request).await?.into_inner().message().await? {
+                Some(reply) if reply.ttl > 0 => Ok(()),
+                Some(_) => Err(Status::not_found(failure::NO_LEASE)),
+                None => Err(Status::unavailable("the renewal got no answer")),
+            }
+        };
+        Box::pin(async move {
+            let renewed = self.0.members.hedged(renew).await;
+            renewed
+                .map_err(|error| if error.kind() == ErrorKind::NotFound { lease_ended(lease) } else { error })
+        })
+    }
+
+    fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
+        Box::pin(self.0.members.repeatable(move |channel| async move {
+            match channel.leases().lease_revoke(pb::LeaseRevokeRequest { id: lease.cast_signed() }).await {
+                Err(status) if !status.message().contains(failure::NO_LEASE) => Err(status),
+                _ => Ok(()),
+            }
+        }))
+    }
+
+    fn certificate_expiries(&self) -> Vec<Expiry> {
+        self.0.tls.expiries()
+    }
+}
+
+impl fmt::Debug for EtcdStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EtcdStore")
+            .field("endpoints", &self.0.members.names())
+            .field("prefix", self.0.keys.prefix())
+            .finish_non_exhaustive()
+    }
+}
+
+fn revision_in(header: Option<pb::ResponseHeader>) -> u64 {
+    header.and_then(|header| header.revision.try_into().ok()).unwrap_or(0)
+}

@@ -1,0 +1,96 @@
+//! One watch on the prefix, carried from member to member.
+
+use std::{pin::pin, sync::Arc};
+
+use futures_util::stream;
+use tokio::{sync::mpsc, time::sleep};
+use tonic::{Status, Streaming};
+
+use super::{
+    connection::Channel,
+    keys::Keys,
+    members::{Members, RETRY_PAUSE},
+    pb, revision_in,
+    rollback::RollbackGuard,
+};
+use crate::{parts::store::Commit, runtime::error::Result};
+
+/// What [`Store::changes`](crate::store::Store::changes) returns.
+pub(super) type Changes = Result<Option<Vec<Commit>>>;
+
+pub(super) struct Watcher {
+    pub(super) members: Arc<Members>,
+    pub(super) keys: Keys,
+    pub(super) guard: Arc<RollbackGuard>,
+    /// The last revision that has been passed on.
+    pub(super) position: u64,
+    pub(super) reader: mpsc::Sender<Changes>,
+}
+
+impl Watcher {
+    /// Ends when the reader has gone, or has been sent something other than commits.
+    pub(super) async fn run(mut self) {
+        let reader = self.reader.clone();
+        tokio::select! {
+            () = reader.closed() => {}
+            ended = self.follow() => drop(reader.send(ended.map(|()| None)).await),
+        }
+    }
+
+    /// Returns when etcd no longer has the history that follows our position.
+    async fn follow(&mut self) -> Result<()> {
+        let members = self.members.clone();
+        loop {
+            let (opened, turn) = members.open_stream(|channel| self.open(channel)).await?;
+            let Some(mut replies) = opened else { return Ok(()) };
+            // A restored etcd would continue the watch with a history that does not follow from ours.
+            self.guard.check_history().await?;
+            let mut moved = pin!(members.moved_from(&turn));
+            loop {
+                let reply = tokio::select! {
+                    biased;
+                    reply = replies.message() => reply,
+                    moved = &mut moved => break moved?,
+                };
+                match reply {
+                    Ok(Some(reply)) if reply.compact_revision > 0 => return Ok(()),
+                    Ok(Some(reply)) if !reply.canceled => self.pass_on(reply.events).await?,
+                    _ => break sleep(RETRY_PAUSE).await,
+                }
+            }
+        }
+    }
+
+    /// `None` if etcd is behind our position, as after it has been restored from a backup.
+    async fn open(&self, channel: Channel) -> Result<Option<Streaming<pb::WatchResponse>>, Status> {
+        if revision_in(channel.clone().range(self.keys.probe()).await?.header) < self.position {
+            return Ok(None);
+        }
+        let create = pb::WatchCreateRequest {
+            key: self.keys.prefix().clone(),
+            range_end: self.keys.end(),
+            // One revision early: etcd accepts a watch from the very revision at which it compacted, but
+            // has forgotten that revision's deletions.
+            start_revision: self.position.max(1).cast_signed(),
+        };
+        let request = stream::iter([pb::WatchRequest { create_request: Some(create) }]);
+        let mut replies = channel.watches().watch(request).await?.into_inner();
+        match replies.message().await? {
+            Some(first) if first.compact_revision > 0 => Ok(None),
+            // etcd 3.4 gives the same reason for a token that has expired as for a missing permission.
+            Some(first) if first.canceled => Err(Status::unauthenticated(first.cancel_reason)),
+            Some(_) => Ok(Some(replies)),
+            None => Err(Status::unavailable("the watch ended at once")),
+        }
+    }
+
+    async fn pass_on(&mut self, events: Vec<pb::Event>) -> Result<()> {
+        self.guard.observe(&events)?;
+        let commits = self.keys.commits(events, self.position);
+        if let Some(last) = commits.last() {
+            self.position = last.revision;
+            _ = self.reader.send(Ok(Some(commits))).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,166 @@
+//! The keys and leases of a store, and what a request does to them. No I/O and no clock.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use bytes::Bytes;
+
+use crate::{
+    parts::{
+        store::{Commit, Entry, Outcome, Snapshot},
+        transaction::{Condition, Operation, Transaction},
+    },
+    runtime::error::{Error, Result, error},
+};
+
+#[derive(Clone)]
+pub(crate) struct Contents {
+    pub(crate) revision: u64,
+    pub(crate) slots: BTreeMap<Bytes, Slot>,
+    /// The time to live of each lease.
+    pub(crate) leases: BTreeMap<u64, Duration>,
+    pub(crate) last_lease: u64,
+}
+
+#[derive(Clone)]
+pub(crate) struct Slot {
+    pub(crate) value: Bytes,
+    pub(crate) revision: u64,
+    pub(crate) lease: Option<u64>,
+}
+
+pub(crate) enum Request {
+    /// The transaction has passed [`Transaction::check`].
+    Commit(Transaction),
+    GrantLease(Duration),
+    EndLease(u64),
+    /// Asks only for what precedes every request: the end of the leases that have lapsed.
+    Sweep,
+}
+
+/// The answer to a request.
+pub(crate) struct Receipt {
+    pub(crate) outcome: Outcome,
+    pub(crate) last_lease: u64,
+}
+
+/// The effect of one request.
+#[derive(Default)]
+pub(crate) struct Change {
+    /// The store's revision afterwards.
+    revision: u64,
+    pub(crate) written: Vec<(Bytes, Slot)>,
+    pub(crate) deleted: BTreeSet<Bytes>,
+    pub(crate) granted: Option<(u64, Duration)>,
+    pub(crate) ended: Option<u64>,
+}
+
+impl Contents {
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        Snapshot::new(self.revision, self.slots.iter().map(|(key, slot)| slot.entry(key)).collect())
+    }
+
+    /// Carries out `request`, or fails and changes nothing.
+    pub(crate) fn execute(&mut self, request: Request) -> Result<(Receipt, Change)> {
+        let mut change = Change::default();
+        let mut committed = true;
+        match request {
+            Request::Commit(transaction) if self.meets(&transaction.conditions) => {
+                change = self.effect_of(transaction.operations)?;
+            }
+            Request::Commit(_) => committed = false,
+            Request::GrantLease(ttl) => change.granted = Some((self.last_lease + 1, ttl)),
+            Request::EndLease(lease) if self.leases.contains_key(&lease) => {
+                let held = self.slots.iter().filter(|(_, slot)| slot.lease == Some(lease));
+                change.deleted = held.map(|(key, _)| key.clone()).collect();
+                change.ended = Some(lease);
+            }
+            Request::EndLease(_) | Request::Sweep => {}
+        }
+        change.revision = self.revision + u64::from(change.touches_keys());
+        self.apply(&change);
+        Ok((Receipt { outcome: Outcome::new(committed, self.revision), last_lease: self.last_lease }, change))
+    }
+
+    pub(crate) fn apply(&mut self, change: &Change) {
+        self.revision = change.revision;
+        self.slots.extend(change.written.iter().cloned());
+        for key in &change.deleted {
+            self.slots.remove(key);
+        }
+        if let Some((lease, ttl)) = change.granted {
+            self.leases.insert(lease, ttl);
+            self.last_lease = lease;
+        }
+        if let Some(lease) = change.ended {
+            self.leases.remove(&lease);
+        }
+    }
+
+    fn meets(&self, conditions: &[Condition]) -> bool {
+        conditions.iter().all(|Condition::WrittenAt { key, revision }| {
+            self.slots.get(key).map_or(0, |slot| slot.revision) == *revision
+        })
+    }
+
+    /// No put overlaps another operation, so each can be judged against the contents as they are.
+    fn effect_of(&self, operations: Vec<Operation>) -> Result<Change> {
+        let mut change = Change::default();
+        for operation in operations {
+            match operation {
+                Operation::Put { lease: Some(lease), .. } if !self.leases.contains_key(&lease) => {
+                    return Err(lease_ended(lease));
+                }
+                Operation::Put { key, value, lease } => {
+                    change.written.push((key, Slot { value, revision: self.revision + 1, lease }));
+                }
+                Operation::Delete { key } => {
+                    change.deleted.extend(self.slots.contains_key(&key).then_some(key))
+                }
+                Operation::DeletePrefix { prefix } => {
+                    let keys = self.slots.range(prefix.clone()..).map(|(key, _)| key);
+                    change.deleted.extend(keys.take_while(|key| key.starts_with(&prefix)).cloned());
+                }
+            }
+        }
+        Ok(change)
+    }
+}
+
+impl Default for Contents {
+    fn default() -> Self {
+        // As in etcd, an empty store is at revision 1, which leaves 0 to mean "absent".
+        Self { revision: 1, slots: BTreeMap::new(), leases: BTreeMap::new(), last_lease: 0 }
+    }
+}
+
+impl Slot {
+    fn entry(&self, key: &Bytes) -> Entry {
+        Entry::new(key.clone(), self.value.clone(), self.revision)
+    }
+}
+
+impl Request {
+    pub(crate) fn commit(transaction: Transaction) -> Result<Self> {
+        transaction.check()?;
+        Ok(Self::Commit(transaction))
+    }
+}
+
+impl Change {
+    pub(super) fn touches_keys(&self) -> bool {
+        !self.written.is_empty() || !self.deleted.is_empty()
+    }
+
+    /// What the feed shows of it.
+    pub(super) fn into_commit(self) -> Option<Commit> {
+        let written = self.written.iter().map(|(key, slot)| slot.entry(key)).collect();
+        self.touches_keys().then(|| Commit::new(self.revision, written, Vec::from_iter(self.deleted)))
+    }
+}
+
+pub(crate) fn lease_ended(lease: u64) -> Error {
+    error!(NotFound, "the lease {lease} has ended")
+}

@@ -1,0 +1,90 @@
+//! The store that keeps everything in a directory on disk.
+
+mod committer;
+mod directory;
+mod disk;
+mod overlay;
+mod tables;
+
+use std::{fmt, path::Path, sync::Arc, time::Duration};
+
+use self::{committer::Committer, disk::Disk};
+use super::local::{contents::Request, view::View};
+use crate::{
+    parts::{
+        store::{Commit, Outcome, Snapshot, Store},
+        transaction::Transaction,
+    },
+    runtime::{
+        BoxFuture,
+        error::{Result, ResultExt},
+        ready,
+    },
+};
+
+/// A [`Store`] in a data directory, for one process at a time.
+///
+/// A write is on disk before it is acknowledged or shown, and concurrent writes share one commit. Reads
+/// are answered from memory. When the disk fails, writes fail as `Unavailable` until it works again.
+///
+/// Leases and their keys survive a restart, and each starts its time again when the store is opened.
+///
+/// Clones share the directory. Dropping the last of them blocks until it is closed and unlocked.
+#[derive(Clone)]
+pub struct RedbStore {
+    view: Arc<View>,
+    committer: Arc<Committer>,
+}
+
+impl RedbStore {
+    /// Opens `directory`, creating it if need be, and makes it private to the current user. Blocks while
+    /// it reads and verifies the whole database.
+    ///
+    /// Fails with `Conflict` if the directory is in use, `Unsupported` if its format is newer,
+    /// `Internal` if it is damaged, and `Unavailable` on an I/O error. The first three change no file.
+    pub fn open(directory: impl AsRef<Path>) -> Result<Self> {
+        let directory = directory.as_ref();
+        let (disk, contents) = Disk::open(directory)
+            .context(format_args!("cannot open the data directory {}", directory.display()))?;
+        let view = Arc::new(View::new(contents));
+        Ok(Self { committer: Arc::new(Committer::start(disk, view.clone())?), view })
+    }
+}
+
+impl Store for RedbStore {
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
+        Box::pin(async move { Ok(self.view.snapshot(|| self.committer.submit(Request::Sweep)).await) })
+    }
+
+    fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
+        Box::pin(async move { Ok(self.committer.submit(Request::commit(transaction)?).await?.outcome) })
+    }
+
+    fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
+        Box::pin(
+            async move { Ok(self.view.changes(revision, || self.committer.submit(Request::Sweep)).await) },
+        )
+    }
+
+    fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
+        Box::pin(async move { Ok(self.committer.submit(Request::GrantLease(ttl)).await?.last_lease) })
+    }
+
+    fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
+        ready(self.view.renew_lease(lease))
+    }
+
+    fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move { self.committer.submit(Request::EndLease(lease)).await.map(drop) })
+    }
+}
+
+impl fmt::Debug for RedbStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedbStore").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,111 @@
+//! How the contents are laid out in the database.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use bytes::Bytes;
+use redb::{Database, Error, ReadableDatabase, ReadableTable, TableDefinition};
+
+use crate::cluster::store::local::contents::{Change, Contents, Slot};
+
+/// A key's revision, lease and value.
+type Row<'a> = (u64, Option<u64>, &'a [u8]);
+
+const KEYS: TableDefinition<&[u8], Row> = TableDefinition::new("keys");
+/// A lease's time to live, in milliseconds.
+const LEASES: TableDefinition<u64, u64> = TableDefinition::new("leases");
+const COUNTERS: TableDefinition<&str, u64> = TableDefinition::new("counters");
+
+const COMMITS: &str = "commits";
+const LAST_LEASE: &str = "last_lease";
+const REVISION: &str = "revision";
+
+/// The rows that have to be written or removed.
+#[derive(Default)]
+pub(super) struct Touched {
+    keys: BTreeSet<Bytes>,
+    leases: BTreeSet<u64>,
+}
+
+impl Touched {
+    pub(super) fn by(changes: &[Change]) -> Self {
+        let mut touched = Self::default();
+        for change in changes {
+            touched.keys.extend(change.written.iter().map(|(key, _)| key).chain(&change.deleted).cloned());
+            touched.leases.extend(change.granted.map(|(lease, _)| lease).into_iter().chain(change.ended));
+        }
+        touched
+    }
+
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        self.keys.append(&mut other.keys);
+        self.leases.append(&mut other.leases);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.keys.is_empty() && self.leases.is_empty()
+    }
+}
+
+/// The contents, and the number of the commit that left them.
+pub(super) fn read(database: &Database) -> Result<(Contents, u64), Error> {
+    let mut contents = Contents {
+        revision: counter(database, REVISION)?,
+        last_lease: counter(database, LAST_LEASE)?,
+        ..Contents::default()
+    };
+    let transaction = database.begin_read()?;
+    for row in transaction.open_table(KEYS)?.iter()? {
+        let (key, row) = row?;
+        let (revision, lease, value) = row.value();
+        let slot = Slot { value: Bytes::copy_from_slice(value), revision, lease };
+        contents.slots.insert(Bytes::copy_from_slice(key.value()), slot);
+    }
+    for row in transaction.open_table(LEASES)?.iter()? {
+        let (lease, ttl) = row?;
+        contents.leases.insert(lease.value(), Duration::from_millis(ttl.value()));
+    }
+    Ok((contents, commits(database)?))
+}
+
+pub(super) fn commits(database: &Database) -> Result<u64, Error> {
+    counter(database, COMMITS)
+}
+
+/// Makes the `touched` rows match `contents`, durably, as commit number `commit`.
+pub(super) fn write(
+    database: &Database,
+    contents: &Contents,
+    touched: &Touched,
+    commit: u64,
+) -> Result<(), Error> {
+    let mut transaction = database.begin_write()?;
+    // With one phase, redb takes damage to the newest commit for a crash and returns to the one before.
+    transaction.set_two_phase_commit(true);
+    {
+        let mut keys = transaction.open_table(KEYS)?;
+        for key in &touched.keys {
+            match contents.slots.get(key) {
+                Some(slot) => keys.insert(&key[..], (slot.revision, slot.lease, &slot.value[..]))?,
+                None => keys.remove(&key[..])?,
+            };
+        }
+        let mut leases = transaction.open_table(LEASES)?;
+        for lease in &touched.leases {
+            match contents.leases.get(lease) {
+                Some(ttl) => leases.insert(lease, u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX))?,
+                None => leases.remove(lease)?,
+            };
+        }
+        let mut counters = transaction.open_table(COUNTERS)?;
+        counters.insert(COMMITS, commit)?;
+        counters.insert(LAST_LEASE, contents.last_lease)?;
+        counters.insert(REVISION, contents.revision)?;
+    }
+    Ok(transaction.commit()?)
+}
+
+fn counter(database: &Database, name: &str) -> Result<u64, Error> {
+    let counters = database.begin_read()?.open_table(COUNTERS)?;
+    let value = counters.get(name)?.map(|value| value.value());
+    value.ok_or_else(|| Error::Corrupted(format!("the counter {name:?} is missing")))
+}

@@ -1,0 +1,190 @@
+//! Copying every record out, and replacing them all in one step.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+
+use super::{
+    generation::{Generation, POINTER, is_transient},
+    record::{Content, Envelope, Record, chunk_key},
+    replica::Replica,
+    writer::{CHUNK_BYTES, Writer, to_json},
+};
+use crate::{
+    parts::transaction::Transaction,
+    runtime::{
+        clock,
+        error::{Result, ensure},
+    },
+};
+
+/// Names the generation that is being filled. Every step of a restore writes it again.
+const STAGING: &str = "~staging";
+/// A restore that has written nothing for this long has died.
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
+const STEP_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The cluster's records at one index.
+pub(crate) struct Image {
+    pub(crate) index: u64,
+    /// In order of key.
+    pub(crate) records: Vec<(Arc<str>, Record)>,
+}
+
+/// A generation that is being filled.
+struct Staging<'a> {
+    replica: &'a Replica,
+    generation: Generation,
+    /// That of our last step. Each step requires it, so that a restore which was taken over stops.
+    revision: u64,
+    waiting: Transaction,
+    waiting_bytes: usize,
+}
+
+/// A record as it is now, which a restore can require to stay so.
+pub(crate) struct Pin(Bytes, u64);
+
+impl Image {
+    pub(crate) fn new(index: u64) -> Result<Self> {
+        ensure!(index < 1 << 53, Invalid, "it has an index that no server writes");
+        Ok(Self { index, records: Vec::new() })
+    }
+
+    pub(crate) fn push(&mut self, key: Arc<str>, record: Record) -> Result<()> {
+        let indexes = 1..=self.index;
+        let is_sound = key.starts_with(|letter: char| letter.is_ascii_lowercase())
+            && key.len() <= 64 << 10
+            && self.records.last().is_none_or(|(last, _)| *last < key)
+            && indexes.contains(&record.create_index)
+            && indexes.contains(&record.modify_index);
+        ensure!(is_sound, Invalid, "it holds a record that no server writes");
+        self.records.push((key, record));
+        Ok(())
+    }
+}
+
+impl Replica {
+    pub(crate) fn image(&self) -> Image {
+        self.settled(|index| {
+            let contents = self.contents.read();
+            let kept = contents.under("").filter(|(key, _)| !is_transient(key.as_bytes()));
+            Image { index, records: kept.map(|(key, record)| (key.clone(), record.clone())).collect() }
+        })
+    }
+
+    pub(crate) fn pin(&self, key: &str) -> Pin {
+        let contents = self.contents.read();
+        Pin(contents.generation.stored(key), contents.records.get(key).map_or(0, |(_, revision)| *revision))
+    }
+
+    /// Until its last write nothing has changed, however it fails.
+    pub(crate) async fn restore(&self, image: &Image, pins: Vec<Pin>) -> Result<()> {
+        let prefix = format!("@{:016x}/", uuid::Uuid::new_v4().as_u64_pair().1);
+        let begin = |writer: &mut Writer<'_>| {
+            let earlier = writer.get::<String>(STAGING)?;
+            earlier.into_iter().for_each(|prefix| writer.clear_generation(prefix));
+            writer.put(STAGING, &prefix)
+        };
+        let ((), index) = self.write_numbered(begin).await?;
+        let current = self.contents.read().generation.clone();
+        let revision = index.saturating_sub(current.offset);
+        let generation =
+            Generation { prefix, offset: current.offset.max(image.index.saturating_sub(revision)) };
+        let mut staging = Staging {
+            replica: self,
+            generation,
+            revision,
+            waiting: Transaction::default(),
+            waiting_bytes: 0,
+        };
+        for (key, record) in &image.records {
+            staging.add_record(key, record).await?;
+        }
+        staging.flush().await?;
+
+        let replaced: Vec<Bytes> = match current.prefix.is_empty() {
+            true => (b'a'..=b'z').map(|first_letter| vec![first_letter].into()).collect(),
+            false => vec![current.prefix.into()],
+        };
+        let publish = replaced.into_iter().fold(Transaction::default(), Transaction::delete_prefix);
+        let publish = publish.delete(STAGING).put(POINTER, encode(&staging.generation)?, None);
+        staging.commit(pins.into_iter().fold(publish, |publish, Pin(key, at)| publish.when(key, at))).await?;
+        clock::within(STEP_TIMEOUT, "the snapshot is in force, but loading it", async {
+            self.reached(staging.revision).await;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Deletes what a restore left when its server died. Never returns.
+    pub(crate) async fn clear_abandoned_restores(self: Arc<Self>) {
+        let step = || self.contents.read().records.get(STAGING).map(|(record, _)| record.modify_index);
+        loop {
+            let before = step();
+            tokio::time::sleep(ABANDONED_AFTER).await;
+            let clear = |writer: &mut Writer<'_>| {
+                if let Some(record) = writer.record(STAGING).filter(|it| Some(it.modify_index) == before) {
+                    writer.clear_generation(record.json()?);
+                    writer.delete(STAGING)?;
+                }
+                Ok(())
+            };
+            if before.is_some()
+                && let Err(error) = self.write(clear).await
+            {
+                tracing::warn!(%error, "cannot clear away an abandoned restore");
+            }
+        }
+    }
+}
+
+impl Staging<'_> {
+    async fn add_record(&mut self, key: &str, record: &Record) -> Result<()> {
+        let Record { payload, create_index, modify_index } = record.clone();
+        let content = if payload.len() <= CHUNK_BYTES {
+            Content::Inline(payload)
+        } else {
+            let mut chunks = 0;
+            for piece in payload.chunks(CHUNK_BYTES) {
+                self.add(&chunk_key(key, 0, chunks), Bytes::copy_from_slice(piece)).await?;
+                chunks += 1;
+            }
+            Content::Staged { set: 0, chunks }
+        };
+        self.add(key.as_bytes(), Envelope { create_index, modify_index, content }.encode()).await
+    }
+
+    async fn add(&mut self, key: &[u8], value: Bytes) -> Result<()> {
+        let size = key.len() + value.len();
+        if self.waiting.operations.len() + 1 == Transaction::MAX_OPERATIONS
+            || self.waiting_bytes + size > CHUNK_BYTES
+        {
+            self.flush().await?;
+        }
+        self.waiting = std::mem::take(&mut self.waiting).put(self.generation.stored(key), value, None);
+        self.waiting_bytes += size;
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        let step = std::mem::take(&mut self.waiting).put(STAGING, encode(&self.generation.prefix)?, None);
+        self.waiting_bytes = 0;
+        self.commit(step).await
+    }
+
+    async fn commit(&mut self, step: Transaction) -> Result<()> {
+        let commit = self.replica.store.commit(step.when(STAGING, self.revision));
+        let outcome = clock::within(STEP_TIMEOUT, "writing to the store", commit).await?;
+        ensure!(
+            outcome.committed,
+            Conflict,
+            "the restore is dropped: another has begun meanwhile, or what it was to keep has changed"
+        );
+        self.revision = outcome.revision;
+        Ok(())
+    }
+}
+
+fn encode(value: &impl serde::Serialize) -> Result<Bytes> {
+    Ok(Envelope { create_index: 0, modify_index: 0, content: Content::Inline(to_json(value)?) }.encode())
+}

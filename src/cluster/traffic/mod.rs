@@ -1,0 +1,4 @@
+//! The traffic that the cluster's proxies have reported.
+
+mod quotas;
+pub(crate) mod store;

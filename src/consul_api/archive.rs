@@ -1,0 +1,147 @@
+//! A snapshot as a file: the gzipped tar that Consul's tools verify, around records of our own.
+//!
+//! ```text
+//! meta.json    {Version, ID, Index, Term, Size}
+//! state.bin    the records
+//! SHA256SUMS   of those two, as sha256sum prints them
+//! ```
+
+use std::{collections::HashMap, fmt, io::Read};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::runtime::{
+    error::{Error, Result, ensure, error},
+    secret::sha256_hex,
+};
+
+const META: &str = "meta.json";
+const STATE: &str = "state.bin";
+const SUMS: &str = "SHA256SUMS";
+const MAX_UNPACKED_BYTES: u64 = 2 << 30;
+
+/// A snapshot of a whole cluster, whose checksums hold. It contains the cluster's private keys and tokens.
+///
+/// From [`SnapshotsHandle::save`](crate::SnapshotsHandle::save), or from a file's bytes.
+#[derive(Clone)]
+pub struct Archive {
+    bytes: Bytes,
+    index: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Meta {
+    version: u32,
+    #[serde(rename = "ID")]
+    id: String,
+    index: u64,
+    term: u64,
+    size: u64,
+}
+
+impl Archive {
+    /// The largest that is taken.
+    pub const MAX_BYTES: usize = 1 << 30;
+
+    /// Verifies `bytes`, which takes time in proportion to their number.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        let bytes = bytes.into();
+        Ok(Self { index: unpack(&bytes)?.0, bytes })
+    }
+
+    /// What to write to a file.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The index of the last write that it holds.
+    pub fn index(&self) -> u64 {
+        self.index
+    }
+
+    pub(crate) fn bytes(&self) -> Bytes {
+        self.bytes.clone()
+    }
+}
+
+pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
+    let meta = Meta { version: 1, id: format!("1-{index}"), index, term: 1, size: state.len() as u64 };
+    let pack = || {
+        let meta = serde_json::to_vec(&meta)?;
+        let sums = format!("{}  {META}\n{}  {STATE}\n", sha256_hex(&meta), sha256_hex(state));
+        let mut tar =
+            tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
+        for (name, content) in [(META, meta.as_slice()), (STATE, state), (SUMS, sums.as_bytes())] {
+            let mut header = tar::Header::new_ustar();
+            header.set_size(content.len() as u64);
+            header.set_mode(0o600);
+            tar.append_data(&mut header, name, content)?;
+        }
+        tar.into_inner()?.finish()
+    };
+    let packed = pack().map_err(|cause| error!(Internal, "cannot pack the snapshot: {cause}"))?;
+    let fits = packed.len() <= Archive::MAX_BYTES && state.len() as u64 <= MAX_UNPACKED_BYTES - (1 << 20);
+    ensure!(fits, TooLarge, "the snapshot would be too large to restore");
+    Ok(packed.into())
+}
+
+/// The index and the state.
+pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
+    ensure!(bytes.len() <= Archive::MAX_BYTES, TooLarge, "the snapshot is over 1 GiB");
+    ensure!(!bytes.is_empty(), Invalid, "the snapshot is empty");
+    ensure!(
+        bytes.starts_with(&[0x1f, 0x8b]),
+        Invalid,
+        "this is not a snapshot, which would be a gzipped tar"
+    );
+    let mut tar = tar::Archive::new(flate2::bufread::MultiGzDecoder::new(bytes).take(MAX_UNPACKED_BYTES));
+    let mut files = HashMap::new();
+    for entry in tar.entries().map_err(unreadable)? {
+        let (mut entry, mut content) = (entry.map_err(unreadable)?, Vec::new());
+        let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+        let is_expected = [META, STATE, SUMS].contains(&name.as_str()) && !files.contains_key(&name);
+        ensure!(
+            is_expected,
+            Invalid,
+            "this is not a snapshot: it holds other files than {META}, {STATE} and {SUMS}"
+        );
+        // A sparse file's holes would come from outside the stream, and so past its limit.
+        ensure!(
+            entry.header().entry_type().is_file(),
+            Invalid,
+            "this is not a snapshot: {name} is no plain file"
+        );
+        entry.read_to_end(&mut content).map_err(unreadable)?;
+        files.insert(name, content);
+    }
+    // gzip's own checksum comes last.
+    let mut rest = tar.into_inner();
+    std::io::copy(&mut rest, &mut std::io::sink()).map_err(unreadable)?;
+    ensure!(rest.limit() > 0, TooLarge, "the snapshot unpacks to over 2 GiB");
+    let mut take = |name| files.remove(name).ok_or_else(|| damaged(format_args!("it lacks {name}")));
+    let (meta, state, sums) = (take(META)?, take(STATE)?, take(SUMS)?);
+    for (name, content) in [(META, &meta), (STATE, &state)] {
+        let line = format!("{}  {name}", sha256_hex(content));
+        if !String::from_utf8_lossy(&sums).lines().any(|listed| listed == line) {
+            return Err(damaged(format_args!("{name} does not match its checksum")));
+        }
+    }
+    Ok((serde_json::from_slice::<Meta>(&meta).map_err(unreadable)?.index, state.into()))
+}
+
+fn damaged(cause: impl fmt::Display) -> Error {
+    error!(Invalid, "the snapshot is damaged or cut short: {cause}")
+}
+
+/// A parser's own words can quote the file, and that holds keys.
+fn unreadable<E>(_: E) -> Error {
+    damaged("it cannot be unpacked")
+}
+
+impl fmt::Debug for Archive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Archive").field("index", &self.index).field("bytes", &self.bytes.len()).finish()
+    }
+}

@@ -1,0 +1,191 @@
+//! The request and response bodies that the client and the server both handle.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    model::{
+        Action, ConfigEntry, ConfigKey, ConfigKind, Namespace, Partition, PeerName, Period, ServiceName,
+        TrustDomain,
+        config::{
+            Opaque,
+            intentions::{IntentionSource, Permission},
+            is_set, refuse_if,
+        },
+        document::{Document, UnknownKeys},
+        is_default,
+        name::Pattern,
+    },
+    parts::identity::Rotation,
+    runtime::{
+        error::{Result, error},
+        secret::Secret,
+    },
+};
+
+/// For an item of a list, where one that we cannot use must not hide the others.
+pub(crate) fn read_or_skip<T: DeserializeOwned>(item: &Document) -> Option<T> {
+    item.read(UnknownKeys::Ignore).inspect_err(|error| tracing::debug!(%error, "passing over an item")).ok()
+}
+
+/// One intention, apart from its entry.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Intention {
+    #[serde(rename = "ID")]
+    pub(crate) id: String,
+    pub(crate) description: String,
+    #[serde(rename = "SourceNS")]
+    pub(crate) source_namespace: Pattern<Namespace>,
+    pub(crate) source_name: Option<Pattern<ServiceName>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) source_partition: Option<Partition>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) source_peer: Option<PeerName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) source_sameness_group: Option<ServiceName>,
+    #[serde(rename = "DestinationNS")]
+    pub(crate) destination_namespace: Pattern<Namespace>,
+    pub(crate) destination_name: Option<Pattern<ServiceName>>,
+    pub(crate) source_type: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) action: Option<Action>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) permissions: Vec<Permission>,
+    pub(crate) meta: BTreeMap<String, String>,
+    pub(crate) precedence: u8,
+    pub(crate) create_index: u64,
+    pub(crate) modify_index: u64,
+    #[serde(rename = "JWT", skip_serializing)]
+    pub(crate) jwt: Opaque,
+}
+
+impl Intention {
+    pub(crate) fn check_supported(&self) -> Result<()> {
+        refuse_if(is_set(&self.jwt), "JWT", "checking JSON web tokens")
+    }
+
+    /// The key of its entry in `partition`, and its source there.
+    pub(crate) fn split(self, partition: &Partition) -> Result<(ConfigKey, IntentionSource)> {
+        let required = |field| error!(Invalid, "is required").at(field);
+        let name = self.destination_name.ok_or_else(|| required("DestinationName"))?;
+        let mut key =
+            ConfigKey::new(ConfigKind::ServiceIntentions, &name.to_string())?.in_partition(partition);
+        key.namespace = self.destination_namespace;
+        let mut source = IntentionSource::new(self.source_name.ok_or_else(|| required("SourceName"))?);
+        (source.peer, source.sameness_group) = (self.source_peer, self.source_sameness_group);
+        source.partition = self.source_partition.filter(|partition| *partition != key.partition);
+        source.set_namespace(self.source_namespace, &key);
+        (source.action, source.permissions) = (self.action, self.permissions);
+        (source.description, source.legacy_id, source.legacy_meta) = (self.description, self.id, self.meta);
+        Ok((key, source))
+    }
+}
+
+/// One change of `POST /v1/meshpact/config`: an entry to write, or the name of one to delete.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Change {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) write: Option<ConfigEntry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) delete: Option<EntryName>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) if_index: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct EntryName {
+    pub(crate) kind: ConfigKind,
+    #[serde(default)]
+    pub(crate) namespace: Pattern<Namespace>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) partition: Partition,
+    pub(crate) name: String,
+}
+
+/// An item of `GET /v1/meshpact/services`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct ServiceListing {
+    pub(crate) namespace: Namespace,
+    pub(crate) name: ServiceName,
+}
+
+/// An item of `GET /v1/meshpact/bundles`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Bundle {
+    pub(crate) peer_name: PeerName,
+    pub(crate) trust_domain: TrustDomain,
+    pub(crate) exported_partition: Partition,
+    #[serde(rename = "RootPEMs")]
+    pub(crate) roots: Vec<String>,
+    pub(crate) over_loopback: bool,
+}
+
+/// The body of `POST /v1/meshpact/sign`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SigningRequest {
+    /// The identity that the requester asks for.
+    #[serde(rename = "URI")]
+    pub(crate) id: String,
+    #[serde(rename = "CSR")]
+    pub(crate) csr: String,
+}
+
+/// The answer to that, and with a key to `GET /v1/agent/connect/ca/leaf/<name>`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Leaf {
+    pub(crate) serial_number: String,
+    #[serde(rename = "CertPEM")]
+    pub(crate) chain: String,
+    #[serde(rename = "PrivateKeyPEM", skip_serializing_if = "Option::is_none")]
+    pub(crate) key: Option<Secret>,
+    pub(crate) service: String,
+    #[serde(rename = "ServiceURI")]
+    pub(crate) id: String,
+    pub(crate) valid_after: String,
+    pub(crate) valid_before: String,
+}
+
+/// The body of `POST /v1/peering/token`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct TokenRequest {
+    pub(crate) peer_name: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) partition: Partition,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) meta: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) server_external_addresses: Vec<String>,
+    /// Ours alone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) expires_in: Option<Period>,
+}
+
+/// The body of `POST /v1/peering/establish`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct EstablishRequest {
+    pub(crate) peer_name: PeerName,
+    pub(crate) peering_token: Secret,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) partition: Partition,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) meta: BTreeMap<String, String>,
+}
+
+/// The sources of one entry, as they are gathered from single intentions.
+pub(crate) type Sources = Vec<Arc<IntentionSource>>;
+
+/// The body of `POST /v1/meshpact/ca/rotate`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct RotationRequest {
+    pub(crate) rotation: Rotation,
+}

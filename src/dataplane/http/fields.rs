@@ -1,0 +1,85 @@
+//! What headers and trailers may hold. Many callers share an HTTP/2 connection, and a server closes all of it
+//! over one oversized message.
+
+use http::{
+    HeaderMap, HeaderName,
+    header::{CONNECTION, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE},
+    request::Parts,
+};
+
+use super::{MAX_HEADER_BYTES, forwarded::remove_forwarded_identity};
+use crate::{
+    policy::intentions::normalize::remove_nominated,
+    runtime::error::{Result, ensure},
+};
+
+static HOP_BY_HOP: [HeaderName; 8] = [
+    CONNECTION,
+    HeaderName::from_static("keep-alive"),
+    PROXY_AUTHENTICATE,
+    PROXY_AUTHORIZATION,
+    HeaderName::from_static("proxy-connection"),
+    TE,
+    TRANSFER_ENCODING,
+    UPGRADE,
+];
+
+/// What HTTP/2 counts for a field, besides its name and value.
+const FIELD_BYTES: usize = 32;
+/// For the pseudo-headers, and the length and date that hyper adds.
+const RESERVED_BYTES: usize = 256;
+/// The most that HPACK's Huffman code makes of one byte.
+const LONGEST_CODE: usize = 4;
+
+pub(crate) fn remove_hop_by_hop(fields: &mut HeaderMap) {
+    // Looking is cheaper than hashing names that are seldom there.
+    let bit = |name| HOP_BY_HOP.iter().position(|other| other == name).map_or(0, |at| 1 << at);
+    let present: u8 = fields.keys().map(bit).sum();
+    if present != 0 {
+        remove_nominated(fields);
+        let names = HOP_BY_HOP.iter().enumerate().filter(|(at, _)| present & (1 << at) != 0);
+        names.for_each(|(_, name)| _ = fields.remove(name));
+    }
+}
+
+/// HTTP/2 forbids hop-by-hop fields, and an application may read trailers as if they were headers.
+pub(super) fn clean_trailers(trailers: &mut HeaderMap) -> Result<()> {
+    remove_hop_by_hop(trailers);
+    remove_forwarded_identity(trailers);
+    check_size("trailers", trailers, &[])
+}
+
+pub(crate) fn check_request_size(
+    Parts { method, uri, headers, .. }: &Parts,
+    default_host: &str,
+) -> Result<()> {
+    let host = uri.authority().map_or(default_host, |authority| authority.as_str());
+    let path = uri.path_and_query().map_or("", |path| path.as_str());
+    check_size("request's headers", headers, &[method.as_str(), host, path])
+}
+
+/// `line` is what HTTP/1.1 has in front of the fields.
+pub(super) fn check_size(what: &str, fields: &HeaderMap, line: &[&str]) -> Result<()> {
+    let fits = |size: fn(&[u8]) -> usize| {
+        let texts = fields.iter().flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
+        let text: usize = texts.chain(line.iter().map(|part| part.as_bytes())).map(size).sum();
+        text + fields.len() * FIELD_BYTES + RESERVED_BYTES < MAX_HEADER_BYTES as usize
+    };
+    ensure!(
+        fits(|text| text.len() * LONGEST_CODE) || fits(coded_size),
+        TooLarge,
+        "the {what} are over {} KiB",
+        MAX_HEADER_BYTES >> 10
+    );
+    Ok(())
+}
+
+/// At least its size, both as it is and on the wire, where h2 codes it even if that makes it longer.
+fn coded_size(text: &[u8]) -> usize {
+    let size = |byte: &u8| match byte {
+        _ if byte.is_ascii_alphanumeric() || b" %&*,-./:;=_".contains(byte) => 1,
+        _ if byte.is_ascii_graphic() && *byte != b'\\' => 2,
+        _ => LONGEST_CODE,
+    };
+    text.iter().map(size).sum()
+}

@@ -1,0 +1,38 @@
+//! The trait for the handlers that a workload can serve.
+
+use bytes::Bytes;
+use http::{Request, Response};
+use tower_service::Service;
+
+use super::body::Body;
+use crate::runtime::{BoxError, error::Result};
+
+/// Any cloneable tower service from `Request<Body>` to a response, such as an axum router or a
+/// tonic server. It only shortens the bounds: implement `tower_service::Service`, and this follows.
+#[diagnostic::on_unimplemented(
+    note = "it must be a `Clone + Send` tower service from `http::Request<meshpact::Body>` to an `http::Response`"
+)]
+pub trait HttpService: Respond {}
+
+#[expect(unnameable_types, reason = "it seals `HttpService`")]
+pub trait Respond: Clone + Send + 'static {
+    #[doc(hidden)]
+    fn respond(self, request: Request<Body>)
+    -> impl Future<Output = Result<Response<Body>, BoxError>> + Send;
+}
+
+impl<S: Respond> HttpService for S {}
+
+impl<S, B> Respond for S
+where
+    S: Service<Request<Body>, Response = Response<B>> + Clone + Send + 'static,
+    S::Future: Send,
+    S::Error: Into<BoxError>,
+    B: http_body::Body<Data = Bytes> + Send + 'static,
+    B::Error: Into<BoxError>,
+{
+    async fn respond(mut self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        std::future::poll_fn(|cx| self.poll_ready(cx).map_err(Into::into)).await?;
+        Ok(self.call(request).await.map_err(Into::into)?.map(Body::wrap))
+    }
+}

@@ -1,0 +1,80 @@
+//! The streams that TLS and HTTP run over.
+
+use std::{
+    io,
+    io::IoSlice,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+use crate::runtime::reset::Reset;
+
+/// Any such stream.
+pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+
+/// Writes a lone buffer with `send`. rustls and hyper always write vectors, and `writev` goes through the
+/// kernel's file layer first.
+struct Socket {
+    stream: TcpStream,
+    resets_until_shutdown: bool,
+}
+
+pub(crate) fn transport(socket: TcpStream) -> Box<dyn Transport> {
+    Box::new(Socket { stream: socket, resets_until_shutdown: false })
+}
+
+/// A transport that is reset if it is dropped without having been shut down. hyper shuts a connection down only after
+/// its last message is complete, and an HTTP/1.0 client would take a plain close for the end of the body.
+pub(super) fn reset_unless_shut_down(mut socket: TcpStream) -> Box<dyn Transport> {
+    socket.set_reset_on_drop(true);
+    Box::new(Socket { stream: socket, resets_until_shutdown: true })
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match bufs {
+            [only] => self.poll_write(cx, only),
+            _ => Pin::new(&mut self.stream).poll_write_vectored(cx, bufs),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if std::mem::take(&mut self.resets_until_shutdown) {
+            self.stream.set_reset_on_drop(false);
+        }
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,99 @@
+//! A proxy's admin port.
+
+use std::{convert::Infallible, net::SocketAddr};
+
+use http::{Response, StatusCode};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpStream, ToSocketAddrs};
+
+use crate::{
+    model::metrics::{METRICS_CONTENT_TYPE, Metrics},
+    runtime::{
+        accept,
+        accept::Admission,
+        clock,
+        error::{Result, ResultExt},
+        lifecycle::{Lifecycle, Owner},
+        limits::Limits,
+        watch::Watch,
+    },
+};
+
+const MAX_HEAD_BYTES: usize = 16 << 10;
+
+/// Serves `/ready` and `/metrics` for a [`Sidecar`](crate::Sidecar) or a [`Gateway`](crate::Gateway),
+/// until it is dropped. `/ready` is a 503 from the moment that the proxy begins to drain.
+#[derive(Debug)]
+pub struct Admin {
+    address: SocketAddr,
+    _owner: Owner,
+}
+
+impl Admin {
+    /// Listens on `address`, and reports `readiness` and `metrics`. Each request is limited as a handshake is.
+    pub async fn bind(
+        address: impl ToSocketAddrs,
+        readiness: Watch<bool>,
+        metrics: Metrics,
+        limits: &Limits,
+    ) -> Result<Self> {
+        let (listener, address) = accept::bind(address).await.context("the admin port")?;
+        let ((lifecycle, owner), limits) = (Lifecycle::new(None), limits.clone());
+        // One request each, so that a whole connection is bounded as a handshake is.
+        let mut admission = Admission::new(listener, &limits);
+        lifecycle.spawn(async move {
+            loop {
+                admission
+                    .next(|socket| {
+                        clock::within(
+                            limits.handshake_timeout,
+                            "a request",
+                            serve(socket, readiness.clone(), metrics.clone()),
+                        )
+                    })
+                    .await;
+            }
+        });
+        Ok(Self { address, _owner: owner })
+    }
+
+    /// The address that it is bound to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+pub(super) fn with_readiness(metrics: Metrics, readiness: Watch<bool>) -> Metrics {
+    metrics.and(move |out| {
+        out.gauge("ready", "Whether the proxy is accepting connections.").is(*readiness.get());
+        out.view_age(readiness.stale_for());
+    })
+}
+
+async fn serve(socket: TcpStream, readiness: Watch<bool>, metrics: Metrics) -> Result<()> {
+    let service = service_fn(|request| {
+        std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &readiness, &metrics)))
+    });
+    _ = http1::Builder::new()
+        .keep_alive(false)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .serve_connection(TokioIo::new(socket), service)
+        .await;
+    Ok(())
+}
+
+fn answer(path: &str, readiness: &Watch<bool>, metrics: &Metrics) -> Response<String> {
+    let (status, text) = match (path, *readiness.get()) {
+        ("/ready", true) => (StatusCode::OK, "ready\n".into()),
+        ("/ready", false) => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n".into()),
+        ("/metrics", _) => (StatusCode::OK, metrics.to_string()),
+        _ => (StatusCode::NOT_FOUND, "try /ready or /metrics\n".into()),
+    };
+    let mut response = Response::new(text);
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static(METRICS_CONTENT_TYPE));
+    response
+}

@@ -1,0 +1,99 @@
+//! Keeps a gateway listening on its host's addresses in each network, and its registration saying so.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::task::JoinSet;
+
+use super::dispatcher::Switchboard;
+use crate::{
+    mesh::{Mesh, registration::Registration},
+    model::{ConfigEntry, Instance, gateway::Placement},
+    parts::catalog::Catalog,
+    runtime::{accept, error::Result, lifecycle::Lifecycle, watch::Watch},
+};
+
+/// How often the host's addresses are read again, and whatever failed is tried again.
+const RESCAN: Duration = Duration::from_secs(5);
+const MAX_HOST_ADDRESSES: usize = 256;
+
+pub(super) struct Listeners {
+    pub(super) mesh: Mesh,
+    pub(super) catalog: Arc<dyn Catalog>,
+    pub(super) lifecycle: Lifecycle,
+    pub(super) switchboard: Arc<Switchboard>,
+    pub(super) networks: Watch<Option<ConfigEntry>>,
+    pub(super) instance: Instance,
+    pub(super) bound: SocketAddr,
+    /// `None` for an address that could not be bound.
+    pub(super) open: BTreeMap<IpAddr, Option<JoinSet<()>>>,
+    pub(super) registered: Option<(Placement, Registration)>,
+}
+
+impl Listeners {
+    pub(super) async fn follow(mut self) {
+        loop {
+            _ = tokio::time::timeout(RESCAN, self.networks.changed()).await;
+            if let Err(error) = self.reconcile().await {
+                tracing::warn!(%error, "the catalog does not know of the gateway's listeners");
+            }
+        }
+    }
+
+    /// A listener that is still wanted is left alone.
+    pub(super) async fn reconcile(&mut self) -> Result<()> {
+        let mut placement =
+            Placement { bound: self.bound, host: host_addresses(), listening: BTreeSet::new() };
+        let wanted =
+            placement.wanted(Option::as_ref(&self.networks.get()).and_then(ConfigEntry::as_networks));
+        for (address, task) in
+            self.open.extract_if(.., |address, _| !wanted.contains(address)).collect::<Vec<_>>()
+        {
+            if let Some(mut task) = task {
+                task.shutdown().await;
+                tracing::info!(%address, "the gateway has left a network");
+            }
+        }
+        for address in wanted {
+            if placement.is_covered(address) || self.listen(address).await {
+                placement.listening.insert(address);
+            }
+        }
+        if self.registered.as_ref().is_none_or(|(registered, _)| *registered != placement) {
+            let mut instance = self.instance.clone();
+            placement.record_in(&mut instance);
+            let registration =
+                Registration::new(&self.mesh, &self.catalog, &self.lifecycle, instance).await?;
+            self.registered = Some((placement, registration));
+        }
+        Ok(())
+    }
+
+    async fn listen(&mut self, ip: IpAddr) -> bool {
+        let (address, known) =
+            (SocketAddr::new(ip, self.bound.port()), self.open.get(&ip).map(Option::is_some));
+        if known == Some(true) {
+            return true;
+        }
+        let task = accept::bind(address).await.map(|(listener, _)| {
+            tracing::info!(%address, "the gateway is listening on a network");
+            JoinSet::from_iter([self.switchboard.clone().serve(listener, false)])
+        });
+        if let (Err(error), None) = (&task, known) {
+            tracing::warn!(%error, "the gateway is missing from a network, and will keep trying");
+        }
+        let is_open = task.is_ok();
+        self.open.insert(ip, task.ok());
+        is_open
+    }
+}
+
+fn host_addresses() -> BTreeSet<IpAddr> {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let usable = interfaces.iter().filter(|interface| !interface.is_link_local());
+    usable.map(if_addrs::Interface::ip).take(MAX_HOST_ADDRESSES).collect()
+}

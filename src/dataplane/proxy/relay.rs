@@ -1,0 +1,214 @@
+//! Copies two streams into each other.
+
+use std::{
+    io,
+    ops::Range,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    time::{Instant, Sleep},
+};
+
+use super::buffer::{Buffer, Tier};
+use crate::runtime::{limits::Limits, reset::Reset};
+
+/// How many buffers one direction moves before the other, and other tasks, get a turn.
+const BUFFERS_PER_TURN: usize = 8;
+
+/// Copies between `a` and `b` until both directions have ended, and returns how many bytes went from
+/// `a` to `b` and from `b` to `a`.
+///
+/// When one side stops sending, that is passed on, and the other may go on until it has been silent
+/// for [`half_close_timeout`](Limits::half_close_timeout). Buffers grow with the volume, and an idle
+/// connection holds none.
+///
+/// A side that has not been sent all that the other had to say is [reset](Reset) when it is dropped. So an abort,
+/// a time-out or a cancelled relay never looks like the end of a whole transfer.
+///
+/// A proxy with its own listener, which takes each of its clients to `db`:
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # use tokio::{io::AsyncWriteExt, net::{TcpListener, TcpStream}};
+/// # let mesh = meshpact::Cluster::builder("east").start().await?;
+/// # mesh.intentions().allow("web", "db").await?;
+/// # let mut db = mesh.workload("db").await?.listen("127.0.0.1:0").await?;
+/// # tokio::spawn(async move {
+/// #     let mut stream = db.accept().await?;
+/// #     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
+/// #     stream.write_all(b"hello").await?;
+/// #     stream.shutdown().await
+/// # });
+/// # let listener = TcpListener::bind("127.0.0.1:0").await?;
+/// # let mut client = TcpStream::connect(listener.local_addr()?).await?;
+/// # client.shutdown().await?;
+/// let web = mesh.workload("web").await?;
+/// let (socket, _) = listener.accept().await?;
+/// let (sent, received) = meshpact::relay(socket, web.connect("db").await?, web.limits()).await?;
+/// # assert_eq!((sent, received), (0, 5));
+/// # Ok(()) }
+/// ```
+pub async fn relay(
+    mut a: impl AsyncRead + AsyncWrite + Reset + Unpin,
+    mut b: impl AsyncRead + AsyncWrite + Reset + Unpin,
+    limits: &Limits,
+) -> io::Result<(u64, u64)> {
+    a.set_reset_on_drop(true);
+    b.set_reset_on_drop(true);
+    let (mut forth, mut back) = (Flow::default(), Flow::default());
+    let mut silence: Option<Pin<Box<Sleep>>> = None;
+    std::future::poll_fn(|cx| {
+        let moved = (forth.total, back.total);
+        let forth_over = forth.poll(cx, &mut a, &mut b)?.is_ready();
+        back.source_was_reset = forth.sink_was_reset();
+        let back_over = back.poll(cx, &mut b, &mut a)?.is_ready();
+        forth.source_was_reset = back.sink_was_reset();
+        if forth_over && back_over {
+            return Poll::Ready(
+                forth
+                    .write_error
+                    .take()
+                    .or(back.write_error.take())
+                    .map_or(Ok((forth.total, back.total)), Err),
+            );
+        }
+        if forth.is_closing() || back.is_closing() {
+            let silence =
+                silence.get_or_insert_with(|| Box::pin(tokio::time::sleep(limits.half_close_timeout)));
+            if moved != (forth.total, back.total)
+                && let Some(deadline) = Instant::now().checked_add(limits.half_close_timeout)
+            {
+                silence.as_mut().reset(deadline);
+            }
+            ready!(silence.as_mut().poll(cx));
+            return Poll::Ready(Err(io::Error::new(
+                io::ErrorKind::TimedOut,
+                "one side closed and the other stayed silent",
+            )));
+        }
+        Poll::Pending
+    })
+    .await
+}
+
+/// One direction.
+#[derive(Default)]
+struct Flow {
+    unwritten: Option<(Buffer, Range<usize>)>,
+    tier: Tier,
+    unflushed: bool,
+    /// How the source ended, once it has.
+    source_end: Option<io::Result<()>>,
+    /// Ends this direction only: the sink may have stopped reading and still have more to say.
+    write_error: Option<io::Error>,
+    /// Whether the other direction has found the source reset. A socket reports a reset once, so after a write has
+    /// heard of it, reads show an ordinary end of file.
+    source_was_reset: bool,
+    over: bool,
+    total: u64,
+}
+
+impl Flow {
+    fn is_closing(&self) -> bool {
+        self.over || self.source_end.is_some()
+    }
+
+    fn sink_was_reset(&self) -> bool {
+        self.write_error.as_ref().is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
+    }
+
+    /// Fails if the source does, after passing on what it sent before that.
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        source: &mut (impl AsyncRead + Unpin),
+        sink: &mut (impl AsyncWrite + Reset + Unpin),
+    ) -> Poll<io::Result<()>> {
+        if !self.over {
+            self.write_error = ready!(self.poll_copy(cx, Pin::new(source), Pin::new(sink))).err();
+            (self.over, self.unwritten) = (true, None);
+        }
+        Poll::Ready(self.source_end.take().unwrap_or(Ok(())))
+    }
+
+    fn poll_copy(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut source: Pin<&mut impl AsyncRead>,
+        mut sink: Pin<&mut (impl AsyncWrite + Reset + Unpin)>,
+    ) -> Poll<io::Result<()>> {
+        for _ in 0..BUFFERS_PER_TURN {
+            let stalled = self.unwritten.is_none()
+                && self.source_end.is_none()
+                && self.fill(cx, source.as_mut()).is_pending();
+            ready!(self.poll_write(cx, sink.as_mut()))?;
+            match &self.source_end {
+                Some(Ok(())) => {
+                    ready!(sink.as_mut().poll_shutdown(cx))?;
+                    sink.set_reset_on_drop(false);
+                    return Poll::Ready(Ok(()));
+                }
+                Some(Err(_)) => return sink.poll_flush(cx),
+                None if !stalled => {}
+                None => {
+                    // A TLS sink may be holding bytes back, and nothing more is coming to push them out.
+                    if self.unflushed {
+                        ready!(sink.poll_flush(cx))?;
+                        self.unflushed = false;
+                    }
+                    return Poll::Pending;
+                }
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    /// Reads until the buffer is full or the source has no more. TLS yields a record at a time, and
+    /// gathering them saves writes.
+    fn fill(&mut self, cx: &mut Context<'_>, mut source: Pin<&mut impl AsyncRead>) -> Poll<()> {
+        let mut buffer = self.tier.take();
+        let mut space = ReadBuf::new(&mut buffer.bytes);
+        let mut progress = Poll::Ready(());
+        while space.remaining() > 0 && self.source_end.is_none() && progress.is_ready() {
+            let before = space.filled().len();
+            match source.as_mut().poll_read(cx, &mut space) {
+                Poll::Ready(Ok(())) if space.filled().len() > before => {}
+                Poll::Ready(Ok(())) if self.source_was_reset => {
+                    self.source_end = Some(Err(io::ErrorKind::ConnectionReset.into()))
+                }
+                Poll::Ready(end) => self.source_end = Some(end),
+                Poll::Pending => progress = Poll::Pending,
+            }
+        }
+        let filled = space.filled().len();
+        if filled > 0 {
+            self.tier = self.tier.after_reading(filled);
+            self.unwritten = Some((buffer, 0..filled));
+        }
+        progress
+    }
+
+    fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut sink: Pin<&mut impl AsyncWrite>,
+    ) -> Poll<io::Result<()>> {
+        while let Some((buffer, range)) = &mut self.unwritten {
+            let written = ready!(sink.as_mut().poll_write(cx, &buffer.bytes[range.clone()]))?;
+            if written == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+            range.start += written;
+            self.total += written as u64;
+            self.unflushed = true;
+            if range.start >= range.end {
+                self.unwritten = None;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}

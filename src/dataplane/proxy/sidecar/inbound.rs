@@ -1,0 +1,125 @@
+//! From the mesh to the application.
+
+use std::time::Duration;
+
+use super::Plan;
+use crate::{
+    dataplane::{
+        proxy::{
+            forward::{Behind, Forwarder, NextHop},
+            relay::relay,
+        },
+        workload::{
+            Workload, listener::Listener, local_app::Application, stream::InboundStream,
+            upstream::SWEEP_INTERVAL,
+        },
+    },
+    mesh::{Mesh, dialer::Dialer},
+    model::{ConfigEntry, ConfigKey, ConfigKind, HostPort, Protocol, address::Reach},
+    policy::config_snapshot::{Lookup, Rulebook},
+    runtime::{
+        error::{Result, error},
+        log,
+        reset::Reset,
+        watch::Watch,
+    },
+};
+
+#[derive(Clone)]
+pub(super) struct Inbound {
+    settings: Watch<Settings>,
+    forwarder: Forwarder,
+    dialer: Dialer,
+}
+
+#[derive(PartialEq)]
+struct Settings {
+    address: Option<HostPort>,
+    protocol: Protocol,
+    connect_timeout: Option<Duration>,
+    request_timeout: Option<Duration>,
+    hides_callers: bool,
+}
+
+impl Inbound {
+    pub(super) async fn new(mesh: &Mesh, workload: &Workload, plan: &Watch<Plan>) -> Result<Self> {
+        let (parts, service) = (&mesh.parts, workload.service().clone());
+        let rules = Rulebook::watch(&*parts.config, &parts.partition).await?;
+        let hides = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
+        let hides = hides
+            .map(|entry| entry.as_ref().and_then(ConfigEntry::as_mesh).is_some_and(|it| it.hides_callers()));
+        let held = (plan.clone(), rules.clone(), hides.clone());
+        let settings = Watch::derive(&[plan, &rules, &hides], move || {
+            let (plan, rules) = (held.0.get(), held.1.get());
+            let defaults = rules.entry(&ConfigKey::for_service(ConfigKind::ServiceDefaults, &service));
+            let defaults = defaults.as_ref().and_then(ConfigEntry::as_defaults);
+            let timeout =
+                |milliseconds: u32| (milliseconds > 0).then(|| Duration::from_millis(milliseconds.into()));
+            Settings {
+                address: plan.local_service.clone(),
+                protocol: plan.protocol.unwrap_or_else(|| rules.protocol(&service)),
+                connect_timeout: defaults.and_then(|it| timeout(it.local_connect_timeout_ms)),
+                request_timeout: defaults.and_then(|it| timeout(it.local_request_timeout_ms)),
+                hides_callers: *held.2.get(),
+            }
+        });
+        let (owner, held) = (workload.clone(), settings.clone());
+        let behind = Watch::compile(&[&settings], move || {
+            let settings = held.get();
+            let timeouts = [settings.connect_timeout, settings.request_timeout];
+            let application =
+                Application::new(&owner, settings.address.clone()?, settings.protocol, timeouts);
+            Some(Behind { application, learns_callers: !settings.hides_callers })
+        });
+        let forwarder = Forwarder::new(workload.clone(), NextHop::Application(behind));
+        Ok(Self { settings, forwarder, dialer: parts.dialer.clone() })
+    }
+
+    pub(super) async fn serve(self, listener: Listener) {
+        tokio::select! {
+            () = self.accept(listener) => {}
+            () = self.sweep() => {}
+        }
+    }
+
+    async fn sweep(&self) {
+        loop {
+            tokio::time::sleep(SWEEP_INTERVAL).await;
+            if let NextHop::Application(behind) = &*self.forwarder.next
+                && let Some(behind) = &*behind.get()
+            {
+                behind.application.close_old_connections();
+            }
+        }
+    }
+
+    async fn accept(&self, mut listener: Listener) {
+        while let Ok(connection) = listener.next(|| self.settings.peek().protocol.is_http_like()).await {
+            if connection.for_http {
+                listener.spawn_http(connection, self.forwarder.clone());
+            } else if let Some(stream) = listener.admit(connection) {
+                self.relay(stream);
+            }
+        }
+    }
+
+    fn relay(&self, mut stream: InboundStream) {
+        let (workload, settings, dialer) =
+            (self.forwarder.workload.clone(), self.settings.get(), self.dialer.clone());
+        stream.set_reset_on_drop(true);
+        self.forwarder.workload.lifecycle().spawn(async move {
+            let timeout = settings.connect_timeout.unwrap_or(workload.limits().connect_timeout);
+            let dialed = match &settings.address {
+                Some(address) => Box::pin(dialer.dial(address, Reach::Local, timeout)).await,
+                None => Err(error!(Unavailable, "it has no port to pass a connection on to")),
+            };
+            match dialed {
+                Ok(mut local) => _ = relay(&mut stream, &mut local, workload.limits()).await,
+                Err(error) => {
+                    log::limited!(warn, %error, "the local service is not answering");
+                    stream.fail(&error);
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,59 @@
+//! Why a service has no instance here, as far as the peerings' status tells.
+
+use crate::{
+    model::ServiceKey,
+    runtime::error::{Error, error},
+};
+
+/// What this cluster knows of one peering.
+pub(crate) struct PeerFacts<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) link: Link,
+    /// The names that the peer last said it exports to us.
+    pub(crate) exports: &'a [String],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Link {
+    NotYet,
+    Up,
+    Down,
+    Ended,
+}
+
+/// `None` if the peerings add nothing to "it has no instance".
+pub(crate) fn why_absent(service: &ServiceKey, peers: &[PeerFacts<'_>]) -> Option<Error> {
+    let Some(peer) = &service.peer else {
+        let peer = peers.iter().find(|peer| peer.offers(service))?.name;
+        return Some(error!(
+            NotFound,
+            "{service} has no instance in the mesh, but {peer} exports one; call that as Target::peer({peer:?}, {:?}), \
+             or give the upstream destination_peer = {peer:?}",
+            service.name
+        ));
+    };
+    let Some(facts) = peers.iter().find(|facts| *peer == facts.name) else {
+        let names: Vec<_> = peers.iter().map(|peer| peer.name).collect();
+        let names = if names.is_empty() { "none".into() } else { names.join(", ") };
+        return Some(error!(
+            NotFound,
+            "{service} is unknown: there is no such peering (this cluster has {names})"
+        ));
+    };
+    let why = match (facts.link, facts.offers(service)) {
+        (Link::NotYet, _) => format!("is unknown: the peering with {peer} has not connected yet"),
+        (Link::Ended, _) => format!("is unknown: the peering with {peer} has been deleted"),
+        (Link::Down, _) => format!("is unknown, and the peering with {peer} is down"),
+        (Link::Up, false) => format!("is unknown: {peer} does not export it to this cluster"),
+        (Link::Up, true) => format!(
+            "is exported, but cannot be reached through the mesh: {peer} has no mesh instance of it, or no gateway"
+        ),
+    };
+    Some(error!(NotFound, "{service} {why}"))
+}
+
+impl PeerFacts<'_> {
+    fn offers(&self, service: &ServiceKey) -> bool {
+        self.exports.iter().any(|listed| service.is_listed_as(listed))
+    }
+}

@@ -1,0 +1,158 @@
+//! A workload's own listening socket.
+
+use std::{fmt, net::SocketAddr};
+
+use tokio::net::{TcpListener, ToSocketAddrs};
+
+use super::{
+    Workload,
+    inbound::{Authenticated, Purpose},
+    stream::InboundStream,
+};
+use crate::{
+    dataplane::http::{service::HttpService, transport::transport},
+    mesh::registration::Registration,
+    model::{HostPort, Instance, InstanceKey},
+    runtime::{
+        accept,
+        accept::Admission,
+        error::{Error, Result, ensure, error},
+        lifecycle::{Lifecycle, Owner, Phase},
+        log,
+    },
+};
+
+/// Accepts mTLS connections for a workload. It is in the catalog until it is dropped.
+pub struct Listener {
+    workload: Workload,
+    address: SocketAddr,
+    instance: InstanceKey,
+    /// `None` once the workload has begun to shut down.
+    admission: Option<Admission<Authenticated>>,
+    /// Drains with the workload, or when this is dropped.
+    open: Lifecycle,
+    held: (Owner, Option<Registration>),
+}
+
+impl Workload {
+    /// Listens on `address`, and registers it as an instance of this service. A read-only catalog is
+    /// left to its owner.
+    pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
+        let (socket, bound) = accept::bind(address).await?;
+        let advertised = HostPort::of_listener(bound).ok_or_else(|| {
+            error!(
+                Invalid,
+                "others cannot dial {bound}; listen on one address, or say where with `listen_as`"
+            )
+        })?;
+        self.listen_as(socket, Instance::new(self.0.service.name.as_str(), advertised)?.native()).await
+    }
+
+    /// Listens on your `socket`, and registers `instance` for it: with another address, say, or with
+    /// tags. It must be [`native`](Instance::native), or a proxy, for this service.
+    pub async fn listen_as(&self, socket: TcpListener, instance: Instance) -> Result<Listener> {
+        let registration = self.register(instance).await?;
+        let mut listener = self.listen_unregistered(socket, registration.instance().clone())?;
+        listener.held.1 = Some(registration);
+        Ok(listener)
+    }
+
+    /// Registers `instance` for a socket that you keep, and whose connections you pass to [`accept`](Self::accept).
+    /// It must be [`native`](Instance::native), or a proxy, for this service.
+    pub async fn register(&self, mut instance: Instance) -> Result<Registration> {
+        let (mesh, service) = (&self.0.mesh, &self.0.service);
+        self.0.lifecycle.phase().get().before(Phase::Draining)?;
+        (instance.service.partition, instance.service.namespace) =
+            (service.partition.clone(), service.namespace.clone());
+        ensure!(
+            instance.mesh_service().as_ref() == Some(service),
+            Invalid,
+            "the instance is neither a native one nor a proxy of {service}"
+        );
+        Registration::new(mesh, &mesh.parts.catalog, &self.0.lifecycle, instance).await
+    }
+
+    /// For an `instance` that someone else has registered.
+    pub(crate) fn listen_unregistered(&self, socket: TcpListener, instance: InstanceKey) -> Result<Listener> {
+        self.0.lifecycle.phase().get().before(Phase::Draining)?;
+        let (open, owner) = Lifecycle::new(Some(&self.0.lifecycle));
+        Ok(Listener {
+            workload: self.clone(),
+            address: accept::local_address(&socket)?,
+            instance,
+            admission: Some(Admission::new(socket, self.limits())),
+            open,
+            held: (owner, None),
+        })
+    }
+}
+
+impl Listener {
+    /// The address that it is bound to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Its key in the catalog, by which to [set its health](crate::CatalogHandle::set_health).
+    pub fn instance(&self) -> &InstanceKey {
+        &self.instance
+    }
+
+    /// The next connection that the intentions allow. Others are closed and logged. Fails only when
+    /// the workload shuts down. Cancel safe.
+    pub async fn accept(&mut self) -> Result<InboundStream> {
+        loop {
+            let connection = self.next(|| false).await?;
+            if let Some(stream) = self.admit(connection) {
+                return Ok(stream);
+            }
+        }
+    }
+
+    /// Serves HTTP/1.1 and HTTP/2 with a tower service, such as an axum router, until the workload
+    /// shuts down.
+    ///
+    /// Each request is decided on its normalised path, and carries its [`Caller`](crate::Caller) as an
+    /// extension. One that is denied gets a 403 and never reaches the service.
+    pub async fn serve_http(mut self, service: impl HttpService) {
+        while let Ok(connection) = self.next(|| true).await {
+            self.spawn_http(connection, service.clone());
+        }
+    }
+
+    /// Opens `connection` for bytes, if the intentions allow it.
+    pub(crate) fn admit(&self, connection: Authenticated) -> Option<InboundStream> {
+        let denied = |error: &Error| log::limited!(info, service = %self.workload.0.service, %error, "connection denied");
+        self.workload.admit(connection, Purpose::Bytes).inspect_err(denied).ok()
+    }
+
+    pub(crate) fn spawn_http(&self, connection: Authenticated, service: impl HttpService) {
+        self.workload.spawn_http(connection, service, self.open.reached(Phase::Draining));
+    }
+
+    /// `for_http` is asked as each handshake begins.
+    pub(crate) async fn next(&mut self, for_http: impl Fn() -> bool) -> Result<Authenticated> {
+        if let Some(admission) = &mut self.admission {
+            let handshake = |socket| {
+                let (workload, for_http) = (self.workload.clone(), for_http());
+                async move { workload.authenticate(transport(socket), for_http).await }
+            };
+            tokio::select! {
+                biased;
+                () = self.open.reached(Phase::Draining) => {}
+                connection = admission.next(handshake) => return Ok(connection),
+            }
+        }
+        self.admission = None;
+        Err(error!(Unavailable, "shutting down"))
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener")
+            .field("workload", &self.workload)
+            .field("address", &self.address)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,273 @@
+//! One service identity: it connects and accepts with mTLS, and enforces intentions.
+
+pub(crate) mod caller;
+mod forwarded;
+pub(crate) mod http_client;
+mod http_request;
+mod http_server;
+pub(crate) mod inbound;
+pub(crate) mod listener;
+pub(crate) mod local_app;
+mod outbound;
+#[cfg(feature = "rustls_0_23")]
+pub mod rustls_0_23;
+pub(crate) mod stream;
+pub(crate) mod upstream;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use self::{inbound::Inbound, outbound::Outbound, upstream::Upstreams};
+use super::{http::body::Hold, routing::table::Vantage, telemetry::meters::Meters};
+use crate::{
+    mesh::{Mesh, refusals::Standing},
+    model::{
+        Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, metrics::Metrics, spiffe::Holder,
+        target::Target,
+    },
+    policy::intentions::policy::Policy,
+    runtime::{
+        capacity::Capacity,
+        error::{Result, ResultExt},
+        lifecycle::{Lifecycle, Owner, Phase},
+        limits::Limits,
+        watch::Watch,
+    },
+    tls::{
+        bundle::{PeerBundle, TrustBundle},
+        credential::Credential,
+        trust::Trust,
+    },
+};
+
+/// One service identity in a mesh. From [`Mesh::workload`].
+///
+/// Its certificate renews by itself. Clones are cheap; dropping the last of them, and of its listeners
+/// and streams, ends its tasks.
+///
+/// | To | With our sockets | With your own |
+/// |---|---|---|
+/// | accept | [`listen`](Self::listen) | [`register`](Self::register), then [`accept`](Self::accept) or [`serve_http`](Self::serve_http) |
+/// | accept, with your own HTTP stack | | [`accept_for_requests`](Self::accept_for_requests), then [`authorize_request`](Self::authorize_request) |
+/// | connect | [`connect`](Self::connect), [`http_client`](Self::http_client) | [`resolve`](Self::resolve), [`connect_over`](Self::connect_over) |
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+///
+/// let cluster = meshpact::Cluster::builder("east").start().await?;
+/// cluster.intentions().allow("web", "db").await?;
+///
+/// let mut listener = cluster.workload("db").await?.listen("127.0.0.1:0").await?;
+/// tokio::spawn(async move {
+///     while let Ok(mut stream) = listener.accept().await {
+///         let greeting = format!("hello, {}", stream.caller());
+///         _ = stream.write_all(greeting.as_bytes()).await;
+///     }
+/// });
+///
+/// let mut reply = String::new();
+/// cluster.workload("web").await?.connect("db").await?.read_to_string(&mut reply).await?;
+/// assert_eq!(reply, "hello, web");
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Workload(Arc<Inner>);
+
+struct Inner {
+    mesh: Mesh,
+    service: ServiceKey,
+    id: SpiffeId,
+    lifecycle: Lifecycle,
+    /// Whether the cluster's trust domain is still the one in `id`.
+    belongs: Watch<bool>,
+    credential: Watch<Credential>,
+    meters: Arc<Meters>,
+    inbound: Inbound,
+    outbound: Arc<Outbound>,
+    _owner: Owner,
+}
+
+/// What both directions are compiled from.
+struct Sources {
+    phase: Watch<Phase>,
+    standing: Watch<Standing>,
+    roots: Watch<TrustBundle>,
+    bundles: Watch<Vec<PeerBundle>>,
+    settings: Watch<Option<MeshConfig>>,
+    credential: Watch<Credential>,
+}
+
+impl Mesh {
+    /// Becomes `service`: gets it a certificate, and loads the intentions that protect it.
+    pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
+        let service = self.local_key(&service.into())?;
+        service.name.check_mesh().at("Name")?;
+        let (policy, exports) =
+            (self.parts.intentions.policy(service.clone()).await?, self.exports().watch().await?);
+        let key = service.clone();
+        let trust = |Sources { roots, bundles, .. }: &Sources| {
+            let held = (roots.clone(), bundles.clone(), exports.clone());
+            Watch::derive(&[roots, bundles, &exports], move || {
+                held.2.get().trust_of(&key, &held.0.get(), &held.1.get())
+            })
+        };
+        let holder = Holder::Service(service.namespace.clone(), service.name.clone());
+        let vantage = Vantage::Service(service.clone());
+        self.join((service, holder, vantage), &policy, trust, None, &self.parts.lifecycle).await
+    }
+
+    /// The gateway's own identity, with which it ends peers' HTTP connections and passes their requests on.
+    /// It lets in any peer: what each may reach is the gateway's to check, and the rest the service's.
+    pub(crate) async fn gateway_workload(
+        &self,
+        meters: &Arc<Meters>,
+        lifecycle: &Lifecycle,
+    ) -> Result<Workload> {
+        let (service, home) = (self.local_key(&"mesh-gateway".into())?, self.parts.partition.clone());
+        let policy = Watch::fixed(Policy::new(&service, Action::Allow, []));
+        let trust = |Sources { roots, bundles, .. }: &Sources| {
+            roots.combine(bundles, move |roots, bundles| {
+                Trust::new(roots, bundles).within(&home, Default::default())
+            })
+        };
+        self.join((service, Holder::Gateway, Vantage::Arrival), &policy, trust, Some(meters), lifecycle).await
+    }
+
+    async fn join(
+        &self,
+        (service, holder, vantage): (ServiceKey, Holder, Vantage),
+        policy: &Watch<Policy>,
+        trust: impl FnOnce(&Sources) -> Watch<Trust>,
+        meters: Option<&Arc<Meters>>,
+        parent: &Lifecycle,
+    ) -> Result<Workload> {
+        let (parts, (lifecycle, owner)) = (&self.parts, Lifecycle::new(Some(parent)));
+        lifecycle.phase().get().before(Phase::Draining)?;
+        let roots = parts.identity.roots().await?;
+        let id = SpiffeId::new(roots.get().trust_domain(), &parts.partition, &parts.datacenter, holder);
+        let settings = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
+        let own = id.clone();
+        let sources = Sources {
+            phase: lifecycle.phase().clone(),
+            standing: parts.refusals.standing_of(&parts.partition, Some(&service)),
+            bundles: self.peerings().bundles().await?,
+            settings: settings.map(|entry| entry.as_ref()?.as_mesh().cloned()),
+            credential: Credential::maintain(
+                parts.identity.clone(),
+                move |_| own.clone(),
+                &roots,
+                &lifecycle,
+            )
+            .await?,
+            roots,
+        };
+        let joined = id.trust_domain().clone();
+        let belongs = sources.roots.map(move |roots| {
+            let domain = roots.trust_domain();
+            if *domain != joined {
+                tracing::error!(
+                    "the cluster {joined} has been replaced by {domain}; restart this workload to join it"
+                );
+            }
+            *domain == joined
+        });
+        let meters = meters.cloned().unwrap_or_else(|| parts.meters(&lifecycle));
+        let capacity = Capacity::new("inbound", &parts.limits, &meters.shed);
+        let inbound = Inbound::new(&sources, trust(&sources), policy, capacity);
+        let upstreams = Upstreams::new(self, (id.trust_domain(), &sources.bundles), vantage, &lifecycle);
+        let outbound = Arc::new(Outbound::new(&sources, upstreams, &parts.limits));
+        Ok(Workload(Arc::new(Inner {
+            mesh: self.clone(),
+            service,
+            id,
+            meters,
+            lifecycle,
+            belongs,
+            credential: sources.credential,
+            inbound,
+            outbound,
+            _owner: owner,
+        })))
+    }
+}
+
+impl Workload {
+    /// The identity in its certificate.
+    pub fn id(&self) -> &SpiffeId {
+        &self.0.id
+    }
+
+    /// The limits that it runs under.
+    pub fn limits(&self) -> &Limits {
+        &self.0.mesh.parts.limits
+    }
+
+    /// How long its intentions, roots or certificate have gone without word from their source, or
+    /// `None` while they are current. Meanwhile it goes on with what it last knew.
+    pub fn stale_for(&self) -> Option<Duration> {
+        self.0.inbound.stale_for()
+    }
+
+    /// Its traffic, and when its certificate expires. Holding this does not keep the workload running.
+    pub fn metrics(&self) -> Metrics {
+        let credential = self.0.credential.clone();
+        let expiry = Metrics::new(move |out| credential.get().expiry().measure(out));
+        self.0.meters.beside(expiry, self.0.mesh.datacenter())
+    }
+
+    /// Deregisters and closes its listeners, lets open connections finish for up to `deadline`, and
+    /// then closes the rest. HTTP callers are told to go elsewhere first.
+    pub async fn shutdown(&self, deadline: Duration) {
+        self.0.lifecycle.shutdown(deadline).await;
+        self.0.meters.flush().await;
+    }
+
+    /// Whether it can take calls, for a readiness probe or an [`Admin`](crate::Admin) port. The watch reports the age
+    /// of its view too.
+    ///
+    /// It is false while the workload shuts down, while its certificate is not valid by the wall clock, while the
+    /// control plane refuses its token, and once the cluster has been replaced by another. An outage leaves it true.
+    pub fn readiness(&self) -> Watch<bool> {
+        let is_admitting =
+            self.0.inbound.view.map(|view| view.phase == Phase::Running && view.standing == Standing::Good);
+        let has_identity =
+            self.0.credential.combine(&self.0.belongs, |credential, belongs| credential.is_valid && *belongs);
+        is_admitting.combine(&has_identity, |is_admitting, has_identity| *is_admitting && *has_identity)
+    }
+
+    pub(crate) fn standing(&self) -> Watch<Standing> {
+        self.0.inbound.view.map(|view| view.standing)
+    }
+
+    /// The bound on a further port of this workload's.
+    pub(crate) fn capacity(&self, port: &'static str) -> Capacity {
+        Capacity::new(port, self.limits(), &self.0.meters.shed)
+    }
+
+    pub(crate) fn service(&self) -> &ServiceKey {
+        &self.0.service
+    }
+
+    pub(crate) fn upstreams(&self) -> &Arc<Upstreams> {
+        &self.0.outbound.upstreams
+    }
+
+    pub(crate) fn lifecycle(&self) -> &Lifecycle {
+        &self.0.lifecycle
+    }
+
+    /// A gateway counts the calls that it passes on as its callers', and has none of its own.
+    fn own_meters(&self) -> Option<&Meters> {
+        (*self.0.id.holder() != Holder::Gateway).then_some(&self.0.meters)
+    }
+
+    fn hold(&self) -> Hold {
+        Hold { _workload: self.0.clone(), _busy: self.0.lifecycle.busy() }
+    }
+}
+
+impl fmt::Debug for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Workload").field(&self.0.id).finish()
+    }
+}

@@ -1,0 +1,319 @@
+//! mTLS streams that close when their permit is revoked, whether or not anyone is polling them.
+
+use std::{
+    fmt, io,
+    io::IoSlice,
+    pin::Pin,
+    sync::{Arc, Weak},
+    task::{Context, Poll, Waker, ready},
+};
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use rustls::AlertDescription;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio_rustls::TlsStream;
+
+use super::caller::Caller;
+use crate::{
+    dataplane::{
+        http::{TUNNELS_PER_CONNECTION, body::Hold, transport::Transport},
+        routing::backend::Load,
+        telemetry::recorder::ConnectionTally,
+    },
+    model::SpiffeId,
+    runtime::{
+        capacity::Place,
+        error::{Error, ErrorKind, error},
+        log,
+        reset::Reset,
+        watch::Permit,
+    },
+    tls::chain_cache::Chain,
+};
+
+/// A TLS record with the fatal alert `internal_error`. It is not encrypted, since rustls sends no alert on request,
+/// and any TLS stack fails on it either way.
+const ABORT_RECORD: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
+
+/// An accepted connection, from a caller that the intentions allow.
+///
+/// If access is withdrawn the connection is closed at once, and reads and writes fail with an error
+/// of kind `PermissionDenied` that names the rule. If the caller aborts, reads fail as `ConnectionReset`.
+///
+/// Dropping it ends the stream cleanly, unless you have asked for a [`Reset`].
+pub struct InboundStream {
+    pub(crate) io: Guarded,
+    pub(super) caller: Caller,
+    pub(super) _place: Place,
+}
+
+/// A connection to a server that has proved to be the service asked for.
+///
+/// If the server aborts, or denies the call, reads fail as `ConnectionReset`. Dropping it ends the stream cleanly,
+/// unless you have asked for a [`Reset`].
+pub struct OutboundStream {
+    pub(crate) io: Guarded,
+    pub(super) server: Arc<Chain>,
+    /// Whether the server has said that it takes HTTP/2 for an `http` service.
+    pub(super) multiplexes: bool,
+    pub(crate) _load: Option<Load>,
+}
+
+pub(super) type Tls = TlsStream<Box<dyn Transport>>;
+
+pub(crate) struct Guarded {
+    /// This connection's own lock. Only a revocation ever contends for it.
+    state: Arc<Mutex<State>>,
+    permit: Permit,
+    resets_on_drop: bool,
+    has_written: bool,
+    pub(super) hold: Option<Hold>,
+    pub(super) tally: Option<ConnectionTally>,
+}
+
+struct State {
+    tls: Result<Box<Tls>, Error>,
+    reader: Option<Waker>,
+    writer: Option<Waker>,
+    /// The permits of the requests that have become tunnels. HTTP/2 can carry many.
+    tunnels: Vec<Permit>,
+}
+
+/// Closes a connection from outside.
+#[derive(Clone)]
+pub(super) struct Closer(Weak<Mutex<State>>);
+
+impl InboundStream {
+    /// Who is calling.
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    /// What it is open under, for a proxy that wants to hear of a revocation without reading.
+    pub fn permit(&self) -> &Permit {
+        &self.io.permit
+    }
+
+    /// Counts it as one that could not be served.
+    pub(crate) fn fail(&mut self, error: &Error) {
+        self.io.tally.iter_mut().for_each(|tally| tally.fail(error));
+    }
+
+    fn explain(&self, error: io::Error) -> io::Error {
+        if is_cut(&error) || is_abort(&error) {
+            reset(format!("{} aborted the connection", self.caller))
+        } else {
+            error
+        }
+    }
+}
+
+impl OutboundStream {
+    /// The identity in the server's certificate.
+    pub fn server_id(&self) -> &SpiffeId {
+        &self.server.id
+    }
+
+    fn explain(&mut self, error: io::Error) -> io::Error {
+        let id = self.server_id();
+        let server = id.service().map_or_else(|| id.to_string(), |name| name.to_string());
+        // A server that denies a call says nothing, and TLS reports only that its `close_notify` is missing.
+        let may_be_denied = is_cut(&error);
+        let error = if may_be_denied {
+            reset(format!("{server} closed the connection abruptly; its intentions may deny the call"))
+        } else if is_abort(&error) {
+            reset(format!("{server} aborted the connection"))
+        } else {
+            error
+        };
+        if let Some(tally) = &mut self.io.tally {
+            tally.broke(if may_be_denied { ErrorKind::Denied } else { ErrorKind::Unavailable }, &error);
+        }
+        error
+    }
+}
+
+/// Whether the connection has ended without TLS's `close_notify`.
+fn is_cut(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
+}
+
+/// Whether the other end has sent [`ABORT_RECORD`].
+fn is_abort(error: &io::Error) -> bool {
+    matches!(
+        error.get_ref().and_then(|inner| inner.downcast_ref()),
+        Some(rustls::Error::DecryptError | rustls::Error::AlertReceived(AlertDescription::InternalError))
+    )
+}
+
+fn reset(text: String) -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionReset, text)
+}
+
+impl State {
+    fn close(&mut self, reason: &Error) {
+        if self.tls.is_ok() {
+            log::limited!(info, %reason, "closing a connection");
+            self.tls = Err(reason.clone());
+            [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+        }
+    }
+}
+
+impl Guarded {
+    pub(crate) fn new(tls: Box<Tls>, permit: Permit) -> Self {
+        let state =
+            Arc::new(Mutex::new(State { tls: Ok(tls), reader: None, writer: None, tunnels: Vec::new() }));
+        let this = Self {
+            state,
+            permit: permit.clone(),
+            resets_on_drop: false,
+            has_written: false,
+            hold: None,
+            tally: None,
+        };
+        this.closer().close_on_revocation(&permit);
+        this
+    }
+
+    pub(super) fn closer(&self) -> Closer {
+        Closer(Arc::downgrade(&self.state))
+    }
+
+    fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        ready!(self.poll(cx, |state| &mut state.reader, |tls, cx| tls.poll_read(cx, buf)))?;
+        match (&mut self.tally, buf.filled().len() - before) {
+            (Some(tally), 0) if buf.remaining() > 0 => tally.finished_reading(),
+            (Some(tally), read) => tally.read(read),
+            (None, _) => {}
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        let written =
+            ready!(self.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_write_vectored(cx, bufs)))?;
+        self.has_written |= written > 0;
+        self.tally.iter_mut().for_each(|tally| tally.wrote(written));
+        Poll::Ready(Ok(written))
+    }
+
+    fn poll<T>(
+        &self,
+        cx: &mut Context<'_>,
+        waker: impl FnOnce(&mut State) -> &mut Option<Waker>,
+        operation: impl FnOnce(Pin<&mut Tls>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let mut state = self.state.lock();
+        let poll = operation(Pin::new(state.tls.as_mut().map_err(|reason| reason.clone())?), cx);
+        if poll.is_pending() {
+            waker(&mut state).get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+        }
+        poll
+    }
+}
+
+/// Like a dropped socket, a dropped stream reads as a clean end, if that can be said without waiting. A reset is
+/// the absence of `close_notify`.
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        let Ok(tls) = &mut self.state.lock().tls else { return };
+        if !self.resets_on_drop && !std::thread::panicking() {
+            try_without_waiting(tls.shutdown());
+        } else if !self.has_written {
+            // A caller takes a connection that is cut before its first byte for a denial, so say that this is none.
+            // After other bytes the alert could make the other end discard them.
+            try_without_waiting(tls.get_mut().0.write_all(&ABORT_RECORD));
+        }
+    }
+}
+
+fn try_without_waiting(operation: impl Future) {
+    // Unconstrained, or a task that has used up its turn would be told to wait.
+    _ = tokio::task::unconstrained(operation).now_or_never();
+}
+
+impl Closer {
+    /// Without `close_notify`, so that the other end cannot take what it has for the whole.
+    pub(super) fn close_on_revocation(self, permit: &Permit) {
+        permit.on_revocation(move |reason| {
+            if let Some(state) = self.0.upgrade() {
+                state.lock().close(reason);
+            }
+        });
+    }
+
+    /// Keeps `permit` in force for the rest of the connection's life.
+    pub(crate) fn keep(&self, permit: Permit) {
+        let Some(state) = self.0.upgrade() else { return };
+        let mut state = state.lock();
+        match state.tunnels.len() < 2 * TUNNELS_PER_CONNECTION {
+            true => state.tunnels.push(permit),
+            false => {
+                state.close(&error!(TooLarge, "the caller keeps opening tunnels after being told to stop"))
+            }
+        }
+    }
+}
+
+macro_rules! stream {
+    ($name:ident, $other_end:ident) => {
+        impl AsyncRead for $name {
+            fn poll_read(
+                mut self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                buf: &mut ReadBuf<'_>,
+            ) -> Poll<io::Result<()>> {
+                self.io.poll_read(cx, buf).map_err(|error| self.explain(error))
+            }
+        }
+
+        impl AsyncWrite for $name {
+            fn poll_write(
+                mut self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                buf: &[u8],
+            ) -> Poll<io::Result<usize>> {
+                self.io.poll_write(cx, &[IoSlice::new(buf)])
+            }
+
+            fn poll_write_vectored(
+                mut self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                bufs: &[IoSlice<'_>],
+            ) -> Poll<io::Result<usize>> {
+                self.io.poll_write(cx, bufs)
+            }
+
+            fn is_write_vectored(&self) -> bool {
+                true
+            }
+
+            fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_flush(cx))
+            }
+
+            fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+                self.io.tally.iter_mut().for_each(ConnectionTally::finished_writing);
+                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_shutdown(cx))
+            }
+        }
+
+        impl Reset for $name {
+            fn set_reset_on_drop(&mut self, reset: bool) {
+                self.io.resets_on_drop = reset;
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($name)).field(self.$other_end()).finish()
+            }
+        }
+    };
+}
+
+stream!(InboundStream, caller);
+stream!(OutboundStream, server_id);

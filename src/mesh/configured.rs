@@ -1,0 +1,89 @@
+//! The default [`Intentions`] and [`Exports`], which are derived from the entries of a [`Config`].
+
+use std::sync::Arc;
+
+use crate::{
+    model::{Action, ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey},
+    parts::{config::Config, exports::Exports, intentions::Intentions},
+    policy::{
+        config_snapshot::Rulebook,
+        exports::{routing::Routing, set::ExportSet},
+        intentions::{policy, policy::Policy},
+    },
+    runtime::{
+        BoxFuture,
+        error::Result,
+        watch::{Input, Watch},
+    },
+};
+
+/// Exports read from the `exported-services` entry.
+pub(crate) struct ConfiguredExports(pub(crate) Arc<dyn Config>);
+
+impl Exports for ConfiguredExports {
+    fn exports(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<ExportSet>>> {
+        Box::pin(async move {
+            let entry = self.0.entry(ConfigKey::exports(&partition)?).await?;
+            let groups = self.0.entries(ConfigKind::SamenessGroup, partition).await?;
+            Ok(entry.combine(&groups, |entry, groups| {
+                entry.as_ref().map(|entry| ExportSet::from_entry(entry, groups)).unwrap_or_default()
+            }))
+        })
+    }
+}
+
+/// The exports of `partition`, together with where its routing leads them.
+pub(crate) async fn effective_exports(
+    exports: &dyn Exports,
+    config: &dyn Config,
+    partition: &Partition,
+) -> Result<Watch<ExportSet>> {
+    let routing = Rulebook::watch(config, partition).await?.map(|rules| Arc::new(Routing::new(rules)));
+    Ok(exports.exports(partition.clone()).await?.combine(&routing, ExportSet::routed_by))
+}
+
+/// Intentions read from config entries.
+pub(crate) struct ConfiguredIntentions {
+    pub(crate) config: Arc<dyn Config>,
+    pub(crate) default: Action,
+}
+
+impl Intentions for ConfiguredIntentions {
+    fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
+        Box::pin(async move {
+            let partition = &destination.partition;
+            let groups = self.config.entries(ConfigKind::SamenessGroup, partition.clone()).await?;
+            let mut entries = vec![self.config.entry(ConfigKey::mesh(partition)?).await?];
+            for key in policy::covering_keys(&destination) {
+                entries.push(self.config.entry(key).await?);
+            }
+            let held = (groups.clone(), entries.clone());
+            let inputs: Vec<&dyn Input> =
+                entries.iter().map(|entry| entry as _).chain([&groups as _]).collect();
+            let mut policy = Policy::new(&destination, self.default, []);
+            // One step from the entries, so that a write of several is never seen half done.
+            Ok(Watch::derive(&inputs, move || {
+                let (groups, entries) = &held;
+                let present = entries.iter().filter_map(|entry| Option::<ConfigEntry>::clone(&entry.get()));
+                policy = policy.recompiled(
+                    &destination,
+                    &present.chain(groups.get().iter().cloned()).collect::<Vec<_>>(),
+                );
+                policy.clone()
+            }))
+        })
+    }
+}
+
+impl Rulebook {
+    /// The entries of `partition` that a discovery chain is made of.
+    pub(crate) async fn watch(config: &dyn Config, partition: &Partition) -> Result<Watch<Self>> {
+        let kinds = [ConfigKind::ProxyDefaults, ConfigKind::ServiceDefaults, ConfigKind::SamenessGroup];
+        let lists =
+            kinds.into_iter().chain(ConfigKind::CHAIN).map(|kind| config.entries(kind, partition.clone()));
+        let lists = futures_util::future::try_join_all(lists).await?;
+        let (inputs, held): (Vec<&dyn Input>, _) =
+            (lists.iter().map(|list| list as _).collect(), lists.clone());
+        Ok(Watch::derive(&inputs, move || held.iter().flat_map(|list| Vec::clone(&list.get())).collect()))
+    }
+}

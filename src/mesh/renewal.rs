@@ -1,0 +1,202 @@
+//! Obtains a [`Credential`] from an [`Identity`], and renews it before it expires.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use rcgen::{CertificateParams, DistinguishedName, KeyPair};
+use rustls::sign::CertifiedKey;
+use rustls_pki_types::PrivateKeyDer;
+
+use crate::{
+    model::{SpiffeId, TrustDomain},
+    parts::identity::{CertificateRequest, Identity},
+    runtime::{
+        clock,
+        error::{Result, ResultExt, ensure, error},
+        lifecycle::Lifecycle,
+        log,
+        watch::{Publisher, Watch},
+    },
+    tls::{
+        bundle::TrustBundle,
+        certificate::{Parsed, names_of},
+        credential::Credential,
+        provider,
+        trust::{Side, Trust},
+    },
+};
+
+const ISSUE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How often a certificate is compared with the wall clock, which can be set back or forth at any time.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
+
+const MIN_RETRY: Duration = Duration::from_secs(1);
+
+const MAX_RETRY: Duration = Duration::from_secs(60);
+
+/// Between attempts while there is no valid certificate.
+const URGENT_RETRY: Duration = Duration::from_secs(3);
+
+/// After the signing root changes, holders spread their requests over this long.
+pub(crate) const ROTATION_SPREAD: Duration = Duration::from_secs(30);
+
+impl Credential {
+    /// Gets a first certificate, and keeps it current while `lifecycle` runs. `id_in` is asked each time,
+    /// since a restore can change the trust domain.
+    pub(crate) async fn maintain(
+        identity: Arc<dyn Identity>,
+        id_in: impl Fn(&TrustDomain) -> SpiffeId + Send + Sync + 'static,
+        roots: &Watch<TrustBundle>,
+        lifecycle: &Lifecycle,
+    ) -> Result<Watch<Self>> {
+        let mut roots = roots.clone();
+        let mut issued_under = roots.wait_for(|_| true).await;
+        let publisher = Publisher::new(Self::obtain(&*identity, &id_in(issued_under.trust_domain())).await?);
+        let current = publisher.watch();
+        lifecycle.spawn(async move {
+            let renew = async {
+                loop {
+                    let held = publisher.watch().get();
+                    let mut validity = publisher.watch();
+                    tokio::select! {
+                        () = held.until_due(&issued_under, &mut roots) => {}
+                        _ = validity.wait_for(|current| !current.is_valid) => {}
+                    }
+                    issued_under = roots.wait_for(|_| true).await;
+                    let id = || id_in(roots.get().trust_domain());
+                    publisher.publish(held.replace(&*identity, id, &publisher).await);
+                }
+            };
+            tokio::join!(renew, Self::follow_clock(&publisher));
+        });
+        Ok(current)
+    }
+
+    /// Keeps `is_valid` current. Never returns.
+    async fn follow_clock(publisher: &Publisher<Self>) {
+        loop {
+            tokio::time::sleep(CLOCK_CHECK_INTERVAL).await;
+            publisher.update(|held| {
+                let is_valid = held.is_valid_now();
+                (is_valid != held.is_valid).then(|| Self { is_valid, ..held.clone() })
+            });
+        }
+    }
+
+    async fn until_due(&self, issued_under: &TrustBundle, roots: &mut Watch<TrustBundle>) {
+        let mut due = self.renewal_time(fastrand::f64());
+        loop {
+            let now = tokio::select! {
+                () = clock::sleep_until(due) => return,
+                now = roots.changed() => now,
+            };
+            if Trust::new(&now, &[]).verify(&self.key.cert, Side::Server, provider::now()).is_err() {
+                return;
+            }
+            if now.roots().first() != issued_under.roots().first() {
+                due = due.min(clock::now() + ROTATION_SPREAD.mul_f64(fastrand::f64()));
+            }
+        }
+    }
+
+    /// Between 60% and 90% of the lifetime, as `luck` runs from 0 to 1, and never in a tight loop.
+    fn renewal_time(&self, luck: f64) -> SystemTime {
+        let lifetime = self.not_after.duration_since(self.not_before).unwrap_or_default();
+        (self.not_before + lifetime.mul_f64(0.6 + 0.3 * luck)).max(clock::now() + Duration::from_secs(1))
+    }
+
+    /// Asks until there is a new certificate that is valid now, or until this one has become valid again. An agent
+    /// that caches may return the old one for a while.
+    async fn replace(
+        &self,
+        identity: &dyn Identity,
+        id: impl Fn() -> SpiffeId,
+        publisher: &Publisher<Self>,
+    ) -> Self {
+        let was_valid = self.is_valid_now();
+        let mut attempts = 0;
+        loop {
+            let renewed = async { Self::obtain(identity, &id()).await?.once_valid().await }.await;
+            match renewed {
+                Ok(renewed) if renewed.key.cert != self.key.cert => return renewed,
+                _ if !was_valid && self.is_valid_now() => return Self { is_valid: true, ..self.clone() },
+                Ok(_) => {}
+                Err(error) => {
+                    publisher.mark_stale();
+                    let [from, until] = [self.not_before, self.not_after].map(clock::to_rfc3339);
+                    log::limited!(warn, %error, "keeping the current certificate, which is valid from {from} and expires at {until}");
+                }
+            }
+            attempts += 1;
+            let mut validity = publisher.watch();
+            tokio::select! {
+                () = tokio::time::sleep(clock::backoff(MIN_RETRY, self.longest_retry(), attempts)) => {}
+                _ = validity.changed() => {}
+            }
+        }
+    }
+
+    /// Waits for a certificate from an issuer whose clock is a little ahead, and refuses one from further ahead.
+    async fn once_valid(self) -> Result<Self> {
+        let wait = self.not_before.duration_since(clock::now()).unwrap_or_default();
+        ensure!(
+            wait <= MAX_CLOCK_SKEW,
+            Unavailable,
+            "the new certificate is not valid before {}; compare the clocks of this machine and the issuer",
+            clock::to_rfc3339(self.not_before)
+        );
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+        Ok(Self { is_valid: true, ..self })
+    }
+
+    /// Attempts come closer together as the expiry nears, so that an issuer which returns in time is asked in time.
+    fn longest_retry(&self) -> Duration {
+        match self.not_after.duration_since(clock::now()) {
+            Ok(left) if self.is_valid_now() => (left / 4).clamp(MIN_RETRY, MAX_RETRY),
+            _ => URGENT_RETRY,
+        }
+    }
+
+    async fn obtain(identity: &dyn Identity, id: &SpiffeId) -> Result<Self> {
+        let obtained = clock::within(ISSUE_TIMEOUT, "issuing", async {
+            let (request, own_key) = signing_request(id)?;
+            let issued = identity.issue(request).await?;
+            let leaf =
+                Parsed::new(issued.chain.first().ok_or_else(|| error!(Invalid, "the chain is empty"))?)?;
+            let (holder, not_before, not_after) = (leaf.leaf_id()?, leaf.not_before(), leaf.not_after());
+            ensure!(holder == *id, Invalid, "it was issued to {holder}");
+            ensure!(not_after > clock::now(), Invalid, "it has already expired");
+            let private_key = zeroize::Zeroizing::new(issued.key.unwrap_or(own_key));
+            let key = CertifiedKey::from_der(issued.chain, private_key.clone_key(), provider::provider());
+            let key = key.map_err(|cause| error!(Invalid, "its key cannot be used: {cause}"))?;
+            Ok(Self {
+                key: Arc::new(key),
+                private_key: Arc::new(private_key),
+                is_valid: not_before <= clock::now(),
+                not_before,
+                not_after,
+                id: holder,
+            })
+        });
+        obtained.await.context(format_args!("no certificate for {id}"))
+    }
+}
+
+/// A new P-256 key, and a request that claims `id` with it.
+pub(crate) fn signing_request(id: &SpiffeId) -> Result<(CertificateRequest, PrivateKeyDer<'static>)> {
+    let failed = |cause| error!(Internal, "cannot make a signing request: {cause}");
+    // Not rcgen's default: as a client, Envoy refuses a server whose key is on any other curve.
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(failed)?;
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.subject_alt_names = names_of(id)?;
+    let csr = params.serialize_request(&key).map_err(failed)?;
+    Ok((CertificateRequest::new(id.clone(), csr.into()), key.into()))
+}

@@ -1,0 +1,202 @@
+//! Reads config entries and service definitions from HCL and JSON files.
+
+mod parser;
+mod services;
+pub(crate) mod text;
+
+use std::{
+    collections::HashMap,
+    fmt, fs, io,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use self::text::decode;
+use super::{config::ConfigEntry, document::Document};
+use crate::runtime::error::{Error, Result, ResultExt, ensure, error};
+
+const MAX_FILE_BYTES: usize = 16 << 20;
+
+/// A set of parsed files, from which config entries or service definitions are read, all or none.
+///
+/// A file is HCL 1 or JSON, with comments, in UTF-8 or UTF-16. An error names the file, the line and
+/// the field. Reading blocks on the disk.
+///
+/// ```
+/// let mut files = meshpact::Files::default();
+/// files.read("db.hcl", r#"service { name = "db"  port = 5432 }"#.as_bytes())?;
+/// assert_eq!(files.services()?[0].id(), "db");
+/// # Ok::<_, meshpact::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Files(Vec<SourceFile>);
+
+#[derive(Clone)]
+struct SourceFile {
+    name: String,
+    document: Document,
+}
+
+impl Files {
+    /// The file at `path`, or the `.hcl` and `.json` files directly in it, in order of name.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let mut files = Self::default();
+        files.add(path).map(|()| files)
+    }
+
+    /// Adds what [`open`](Self::open) would read.
+    pub fn add(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let paths = match path.is_dir() {
+            true => definition_files(path).map_err(|cause| unreadable(path, &cause))?,
+            false => vec![path.to_owned()],
+        };
+        ensure!(!paths.is_empty(), NotFound, "{}: holds no .hcl or .json file", path.display());
+        paths.iter().try_for_each(|path| {
+            let file = fs::File::open(path).map_err(|cause| unreadable(path, &cause))?;
+            self.read(&path.display().to_string(), file)
+        })
+    }
+
+    /// Adds a file from anywhere else, such as standard input. Errors call it `name`.
+    pub fn read(&mut self, name: &str, input: impl Read) -> Result<()> {
+        let mut bytes = Vec::new();
+        input
+            .take(MAX_FILE_BYTES as u64 + 1)
+            .read_to_end(&mut bytes)
+            .map_err(|cause| unreadable(name.as_ref(), &cause))?;
+        ensure!(bytes.len() <= MAX_FILE_BYTES, TooLarge, "{name}: is over {} MiB", MAX_FILE_BYTES >> 20);
+        let text = decode(&bytes).context(name)?;
+        let document = parser::parse(&text).map_err(|(line, error)| match is_yaml(name, &text) {
+            true => error!(Invalid, "{name}: this looks like YAML, and only HCL and JSON are read"),
+            false => error.context(format_args!("{name}:{line}")),
+        })?;
+        self.0.push(SourceFile { name: name.into(), document });
+        Ok(())
+    }
+
+    /// The config entries: one in each file, or a list of them. No two may have the same kind and name.
+    pub fn config_entries(&self) -> Result<Vec<ConfigEntry>> {
+        Ok(self.placed_config_entries()?.into_iter().map(|(entry, _)| entry).collect())
+    }
+
+    /// [`config_entries`](Self::config_entries), each with its `file:line`.
+    pub(crate) fn placed_config_entries(&self) -> Result<Vec<(ConfigEntry, String)>> {
+        let mut defined_in = HashMap::new();
+        let mut entries = Vec::new();
+        for file in &self.0 {
+            let misplaced = !file.document.items().is_empty() && services::defines_services(&file.document);
+            ensure!(
+                !misplaced,
+                Invalid,
+                "{}: defines services, which `meshpact services register` takes",
+                file.name
+            );
+            for (entry, line) in file.read_each(|item| Ok((one_config_entry(item)?, item.line)))? {
+                if let Some(first) = defined_in.insert(entry.key().clone(), &file.name) {
+                    return Err(error!(
+                        Conflict,
+                        "{}: {} is already defined in {first}",
+                        file.name,
+                        entry.key()
+                    ));
+                }
+                entries.push((entry, format!("{}:{line}", file.name)));
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Reads each file, or each item of one that is a list.
+    pub(crate) fn read_each<T>(&self, read: impl Fn(&Document) -> Result<T>) -> Result<Vec<T>> {
+        Ok(self
+            .0
+            .iter()
+            .map(|file| file.read_each(&read))
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect())
+    }
+
+    /// The files that define services, and the others.
+    pub(crate) fn split_off_services(self) -> (Self, Self) {
+        let (services, others) =
+            self.0.into_iter().partition(|file| services::defines_services(&file.document));
+        (Self(services), Self(others))
+    }
+}
+
+impl SourceFile {
+    fn read_each<T>(&self, read: impl Fn(&Document) -> Result<T>) -> Result<Vec<T>> {
+        self.document
+            .items()
+            .iter()
+            .map(|item| read(item).map_err(|error| self.locate(item, error)))
+            .collect()
+    }
+
+    fn locate(&self, item: &Document, error: Error) -> Error {
+        let line = item.line_of(error.field().unwrap_or_default());
+        error.context(format_args!("{}:{line}", self.name))
+    }
+}
+
+fn one_config_entry(item: &Document) -> Result<ConfigEntry> {
+    ensure!(
+        item.get_all("Kind").count() <= 1,
+        Invalid.at("Kind"),
+        "is given more than once; write one entry per file, or several as a JSON list"
+    );
+    ConfigEntry::from_document(item)
+}
+
+/// A guess, for a file that has failed to parse: by its name, or a first line of `---` or `key: word`.
+fn is_yaml(name: &str, text: &str) -> bool {
+    let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+    let first = first.unwrap_or_default();
+    let bare_pair = first.trim_start_matches("- ").split_once(':').is_some_and(|(key, value)| {
+        key.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+            && !value.contains(['"', '{', '['])
+    });
+    name.ends_with(".yaml") || name.ends_with(".yml") || first == "---" || bare_pair
+}
+
+pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::NotFound => error!(NotFound, "{}: no such file or directory", path.display()),
+        _ => error!(Invalid, "{}: cannot be read: {cause}", path.display()),
+    }
+}
+
+/// HCL or JSON that came in a request.
+pub(crate) fn parse_text(text: &str) -> Result<Document> {
+    let text = text.trim_start_matches('\u{feff}');
+    parser::parse(text).map_err(|(line, error)| error.context(format_args!("line {line}")))
+}
+
+/// A small text file, such as a certificate or a token.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES as u64).read_to_end(&mut bytes));
+    read.map_err(|cause| unreadable(path, &cause))?;
+    decode(&bytes).map(String::from).context(path.display())
+}
+
+fn definition_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths =
+        fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.retain(|path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+        // Editors and macOS leave hidden companions that end the same way.
+        !name.starts_with('.') && (name.ends_with(".hcl") || name.ends_with(".json")) && !path.is_dir()
+    });
+    paths.sort();
+    Ok(paths)
+}
+
+impl fmt::Debug for Files {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|file| &file.name)).finish()
+    }
+}

@@ -1,0 +1,252 @@
+//! One parser for HCL 1 and JSON, which HCL 1 all but contains.
+//!
+//! The HCL crates implement HCL 2, which refuses forms that Consul accepts, and a JSON parser would
+//! neither skip comments nor keep the line of each value.
+
+use std::collections::HashMap;
+
+use crate::{
+    model::document::{Document, Value},
+    runtime::error::{Error, Quoted, Result, ensure, error},
+};
+
+const MAX_DEPTH: usize = 32;
+
+/// Parses a whole file. An error comes with its line.
+pub(crate) fn parse(text: &str) -> Result<Document, (u32, Error)> {
+    let mut parser = Parser { rest: text, line: 1, depth: 0 };
+    parser.file().map_err(|error| (parser.line, error))
+}
+
+struct Parser<'a> {
+    rest: &'a str,
+    line: u32,
+    depth: usize,
+}
+
+impl<'a> Parser<'a> {
+    fn file(&mut self) -> Result<Document> {
+        let document = match self.peek()? {
+            None => return Err(error!(Invalid, "the file is empty")),
+            Some('{' | '[') => self.value()?,
+            Some(_) => Document { line: self.line, value: self.entries(None)? },
+        };
+        ensure!(
+            self.peek()?.is_none(),
+            Invalid,
+            "there is more after the end; put several entries in a [list]"
+        );
+        Ok(document)
+    }
+
+    fn value(&mut self) -> Result<Document> {
+        let first = self.peek()?;
+        let line = self.line;
+        let value = match first {
+            Some('{') => self.nested(|parser| parser.entries(Some(line)))?,
+            Some('[') => self.nested(|parser| parser.items(line))?,
+            Some('"') => Value::Text(self.string()?),
+            Some('<') if self.rest.starts_with("<<") => Value::Text(self.heredoc()?),
+            _ => self.scalar()?,
+        };
+        Ok(Document { line, value })
+    }
+
+    /// Steps over an opening bracket and parses what is inside.
+    fn nested(&mut self, inside: impl FnOnce(&mut Self) -> Result<Value>) -> Result<Value> {
+        self.advance(1);
+        self.deeper(inside)
+    }
+
+    fn deeper<T>(&mut self, inside: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        ensure!(self.depth < MAX_DEPTH, TooLarge, "nested more than {MAX_DEPTH} levels deep");
+        self.depth += 1;
+        let value = inside(self)?;
+        self.depth -= 1;
+        Ok(value)
+    }
+
+    /// Attributes and blocks, up to the brace that closes the one on line `opened`, or to the end.
+    fn entries(&mut self, opened: Option<u32>) -> Result<Value> {
+        let mut entries: Vec<(String, Document)> = Vec::new();
+        let mut blocks: HashMap<String, usize> = HashMap::new();
+        loop {
+            match (self.peek()?, opened) {
+                (None, None) => break,
+                (None, Some(line)) => return Err(error!(Invalid, "the {{ on line {line} is never closed")),
+                (Some('}'), Some(_)) => {
+                    self.advance(1);
+                    break;
+                }
+                _ => {}
+            }
+            let key = self.key()?;
+            if self.eat('=')? || self.eat(':')? {
+                entries.push((key, self.value()?));
+            } else {
+                let block = self.block(&key)?;
+                match blocks.get(&key) {
+                    Some(index) => add_block(&mut entries[*index].1, block),
+                    None => {
+                        blocks.insert(key.clone(), entries.len());
+                        entries.push((key, block));
+                    }
+                }
+            }
+            self.eat(',')?;
+        }
+        Ok(Value::Map(entries))
+    }
+
+    /// `{ … }` after any labels. `a "b" { … }` reads as `a { b { … } }`.
+    fn block(&mut self, key: &str) -> Result<Document> {
+        let line = self.line;
+        match self.peek()? {
+            Some('{') => self.value(),
+            Some(first) if self.line == line && (first == '"' || first.is_alphabetic()) => {
+                let label = self.key()?;
+                let inner = self.deeper(|parser| parser.block(key))?;
+                Ok(Document { line, value: Value::Map(vec![(label, inner)]) })
+            }
+            _ => {
+                self.line = line;
+                Err(error!(Invalid, "expected = or {{ after {}", Quoted(key)))
+            }
+        }
+    }
+
+    fn items(&mut self, opened: u32) -> Result<Value> {
+        let mut items = Vec::new();
+        while !self.eat(']')? {
+            ensure!(!self.rest.is_empty(), Invalid, "the [ on line {opened} is never closed");
+            items.push(self.value()?);
+            let separated = self.eat(',')? || matches!(self.peek()?, None | Some(']'));
+            ensure!(
+                separated,
+                Invalid,
+                "expected , or ] in the list from line {opened}, found {}",
+                self.found()
+            );
+        }
+        Ok(Value::List(items))
+    }
+
+    fn key(&mut self) -> Result<String> {
+        if self.rest.starts_with('"') {
+            return self.string();
+        }
+        let word = self.word();
+        ensure!(!word.is_empty(), Invalid, "expected a key, found {}", self.found());
+        Ok(word.into())
+    }
+
+    fn scalar(&mut self) -> Result<Value> {
+        Ok(match self.word() {
+            "" => return Err(error!(Invalid, "expected a value, found {}", self.found())),
+            "true" => Value::Bool(true),
+            "false" => Value::Bool(false),
+            "null" => Value::Null,
+            word => Value::Number(word.parse().map_err(|_| {
+                error!(Invalid, "{} is not a number, true or false; text needs double quotes", Quoted(word))
+            })?),
+        })
+    }
+
+    fn word(&mut self) -> &'a str {
+        let in_word = |letter: char| letter.is_alphanumeric() || "_-.+".contains(letter);
+        self.advance(self.rest.find(|letter| !in_word(letter)).unwrap_or(self.rest.len()))
+    }
+
+    fn string(&mut self) -> Result<String> {
+        let mut escaped = false;
+        let end = self.rest.bytes().skip(1).position(|byte| {
+            let ends = matches!(byte, b'\n' | b'\r') || (byte == b'"' && !escaped);
+            escaped = byte == b'\\' && !escaped;
+            ends
+        });
+        let end = end.filter(|end| self.rest.as_bytes()[end + 1] == b'"');
+        let end = end.ok_or_else(|| error!(Invalid, "a string is not closed on its line"))?;
+        // HCL's escapes are JSON's, and HCL allows a bare tab.
+        serde_json::from_str(&self.advance(end + 2).replace('\t', r"\t")).map_err(|_| {
+            error!(Invalid, r"a string holds a control character or a bad escape; write \\ for a backslash")
+        })
+    }
+
+    /// `<<END … END`, or `<<-END`, which also removes the closing line's indentation from each line.
+    fn heredoc(&mut self) -> Result<String> {
+        let mut lines = self.rest.split_inclusive('\n');
+        let opening = lines.next().unwrap_or_default();
+        let marker = opening.trim_start_matches(['<', '-']).trim();
+        ensure!(!marker.is_empty(), Invalid, "<< must be followed by the word that ends the text");
+        let body: Vec<&str> = lines.clone().take_while(|line| line.trim() != marker).collect();
+        let closing = lines
+            .nth(body.len())
+            .ok_or_else(|| error!(Invalid, "no line {} ends this text", Quoted(marker)))?;
+        let indent = if opening.starts_with("<<-") {
+            &closing[..closing.len() - closing.trim_start().len()]
+        } else {
+            ""
+        };
+        self.advance(opening.len() + body.iter().map(|line| line.len()).sum::<usize>() + closing.len());
+        let unindent = |line: &&str| {
+            format!("{}\n", line.strip_prefix(indent).unwrap_or(line).trim_end_matches(['\r', '\n']))
+        };
+        Ok(body.iter().map(unindent).collect())
+    }
+
+    /// The next character that is neither space nor comment.
+    fn peek(&mut self) -> Result<Option<char>> {
+        loop {
+            self.advance(self.rest.len() - self.rest.trim_start().len());
+            if self.rest.starts_with('#') || self.rest.starts_with("//") {
+                self.advance(self.rest.find(['\n', '\r']).unwrap_or(self.rest.len()));
+            } else if let Some(comment) = self.rest.strip_prefix("/*") {
+                let end =
+                    comment.find("*/").ok_or_else(|| error!(Invalid, "a /* comment is never closed"))?;
+                self.advance(end + 4);
+            } else {
+                return Ok(self.rest.chars().next());
+            }
+        }
+    }
+
+    fn eat(&mut self, wanted: char) -> Result<bool> {
+        let (rest, line) = (self.rest, self.line);
+        let found = self.peek()? == Some(wanted);
+        if found {
+            self.advance(1);
+        } else if wanted != ']' {
+            // Stay put, so that an error is reported on the line of what came before.
+            (self.rest, self.line) = (rest, line);
+        }
+        Ok(found)
+    }
+
+    fn advance(&mut self, bytes: usize) -> &'a str {
+        let (taken, rest) = self.rest.split_at(bytes);
+        self.line += taken.bytes().filter(|byte| *byte == b'\n').map(|_| 1).sum::<u32>();
+        self.rest = rest;
+        taken
+    }
+
+    fn found(&self) -> String {
+        match self.rest.chars().next() {
+            None => "the end of the file".into(),
+            Some(quote @ ('\'' | '“' | '”' | '‘' | '’')) => {
+                format!("{quote}; use straight double quotes")
+            }
+            Some(other) => format!("{other:?}"),
+        }
+    }
+}
+
+/// A repeated block makes a list.
+fn add_block(earlier: &mut Document, block: Document) {
+    match &mut earlier.value {
+        Value::List(blocks) => blocks.push(block),
+        value => {
+            let first = Document { line: earlier.line, value: std::mem::replace(value, Value::Null) };
+            *value = Value::List(vec![first, block]);
+        }
+    }
+}

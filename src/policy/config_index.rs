@@ -1,0 +1,57 @@
+//! Config entries in a sorted map, so that all entries of one kind and partition can be listed.
+
+use std::{collections::BTreeMap, ops::Bound, sync::Arc};
+
+use crate::{
+    cluster::config::record_key,
+    model::{
+        Partition,
+        config::{
+            ConfigEntry,
+            key::{ConfigKey, ConfigKind},
+        },
+    },
+};
+
+/// By record key, which sorts each kind together.
+#[derive(Default)]
+pub(crate) struct Entries(pub(crate) BTreeMap<Arc<str>, ConfigEntry>);
+
+impl FromIterator<ConfigEntry> for Entries {
+    fn from_iter<I: IntoIterator<Item = ConfigEntry>>(entries: I) -> Self {
+        Self(entries.into_iter().map(|entry| (record_key(entry.key()).into(), entry)).collect())
+    }
+}
+
+impl Entries {
+    /// The partitions that have any entry.
+    pub(crate) fn partitions(&self) -> impl Iterator<Item = &Partition> {
+        // `0` is what sorts next after `/`.
+        let after = |entry: &&ConfigEntry| {
+            let beyond = format!("config/{}0", entry.key().partition);
+            self.0
+                .range::<str, _>((Bound::Included(beyond.as_str()), Bound::Unbounded))
+                .next()
+                .map(|(_, entry)| entry)
+        };
+        std::iter::successors(self.0.values().next(), after).map(|entry| &entry.key().partition)
+    }
+
+    pub(crate) fn get(&self, key: &ConfigKey) -> Option<&ConfigEntry> {
+        self.0.get(record_key(key).as_str())
+    }
+
+    pub(crate) fn list<'a>(
+        &'a self,
+        kind: ConfigKind,
+        partition: &Partition,
+    ) -> impl Iterator<Item = &'a ConfigEntry> + use<'a> {
+        let prefix = format!("config/{partition}/{kind}/");
+        let from = self.0.range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
+        from.take_while(move |(key, _)| key.starts_with(&prefix)).map(|(_, entry)| entry)
+    }
+}
+
+pub(crate) fn record_key(key: &ConfigKey) -> String {
+    format!("config/{}/{}/{}/{}", key.partition, key.kind(), key.namespace, key.name().to_ascii_lowercase())
+}

@@ -1,0 +1,59 @@
+//! The entries that routing reads, at one moment.
+
+use std::{collections::HashMap, sync::Arc};
+
+use crate::model::{ConfigEntry, ConfigKey, ConfigKind, Partition, Protocol, ServiceKey};
+
+/// Config entries that can be read without waiting.
+pub(crate) trait Lookup {
+    fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry>;
+
+    /// The sameness groups of `partition`.
+    fn groups(&self, partition: &Partition) -> Vec<ConfigEntry>;
+
+    /// The entry of a kind of which `partition` has one.
+    fn only(&self, kind: ConfigKind, partition: &Partition) -> Option<ConfigEntry> {
+        self.entry(&ConfigKey::only(kind, partition).ok()?)
+    }
+
+    fn protocol(&self, service: &ServiceKey) -> Protocol {
+        let own = self.entry(&ConfigKey::for_service(ConfigKind::ServiceDefaults, service));
+        let shared =
+            || self.only(ConfigKind::ProxyDefaults, &service.partition)?.as_proxy_defaults()?.protocol();
+        own.and_then(|entry| entry.as_defaults()?.protocol).or_else(shared).unwrap_or_default()
+    }
+
+    fn default_group(&self, partition: &Partition) -> Option<ConfigEntry> {
+        let is_default =
+            |entry: &ConfigEntry| entry.as_group().is_some_and(|group| group.default_for_failover);
+        self.groups(partition).into_iter().find(is_default)
+    }
+}
+
+/// A set of entries. Clones are cheap.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Rulebook(Arc<HashMap<ConfigKey, ConfigEntry>>);
+
+impl Rulebook {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = &ConfigEntry> {
+        self.0.values()
+    }
+}
+
+impl FromIterator<ConfigEntry> for Rulebook {
+    fn from_iter<I: IntoIterator<Item = ConfigEntry>>(entries: I) -> Self {
+        Self(Arc::new(entries.into_iter().map(|entry| (entry.key().clone(), entry)).collect()))
+    }
+}
+
+impl Lookup for Rulebook {
+    fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
+        self.0.get(key).cloned()
+    }
+
+    fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
+        let is_group =
+            |entry: &&ConfigEntry| entry.as_group().is_some() && entry.key().partition == *partition;
+        self.entries().filter(is_group).cloned().collect()
+    }
+}

@@ -1,0 +1,132 @@
+//! Tests of intentions that people keep in files, decided without a cluster.
+
+use http::Request;
+use serde::Deserialize;
+
+use super::policy::Policy;
+use crate::{
+    model::{
+        Action, ConfigEntry, Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName,
+        document::{Document, UnknownKeys},
+        files::Files,
+    },
+    policy::validation,
+    runtime::error::{Result, ResultExt, each, ensure, error},
+};
+
+/// One call, the entries that govern it, and the decision that is expected. From
+/// [`Files::intention_cases`].
+#[derive(Clone, Debug)]
+pub struct IntentionCase {
+    written: Written,
+    entries: Vec<ConfigEntry>,
+    request: Option<Request<()>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Written {
+    name: String,
+    #[serde(default)]
+    default: Action,
+    source: Party,
+    destination: Party,
+    request: Option<WrittenRequest>,
+    expect: Action,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Party {
+    name: ServiceName,
+    #[serde(default)]
+    namespace: Namespace,
+    #[serde(default)]
+    partition: Partition,
+    peer: Option<PeerName>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct WrittenRequest {
+    method: Option<String>,
+    path: Option<String>,
+    #[serde(default)]
+    headers: Vec<(String, String)>,
+}
+
+impl Files {
+    /// The `cases` of each file. `docs/policy.md` has the format.
+    pub fn intention_cases(&self) -> Result<Vec<IntentionCase>> {
+        #[derive(Deserialize)]
+        struct NothingElse {}
+
+        let cases = self.read_each(|document| {
+            document.read::<NothingElse>(UnknownKeys::RefuseBut(&["cases", "note"]))?;
+            let cases =
+                each("cases", document.get_all("cases").flat_map(Document::items), IntentionCase::read)?;
+            ensure!(!cases.is_empty(), Invalid.at("cases"), "at least one is required");
+            Ok(cases)
+        });
+        Ok(cases?.concat())
+    }
+}
+
+impl IntentionCase {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.written.name
+    }
+
+    /// Decides the call. If that is not as expected, the error names the rule that decided.
+    pub fn run(&self) -> Result<()> {
+        let Written { default, source, destination, expect, .. } = &self.written;
+        validation::check_together(&self.entries)?;
+        let policy = Policy::new(&destination.key(), *default, &self.entries);
+        let decision = match self.request.clone() {
+            Some(mut request) => policy.decide_request(&source.key(), &mut request),
+            None => Ok(policy.decide(&source.key())),
+        };
+        let (allowed, reason) = match decision {
+            Ok(decision) => (decision.is_allowed(), format!("it is {decision}")),
+            Err(refusal) => (false, refusal.to_string()),
+        };
+        ensure!(allowed == (*expect == Action::Allow), Conflict, "expected {expect}, but {reason}");
+        Ok(())
+    }
+
+    fn read(document: &Document) -> Result<Self> {
+        let written: Written = document.read(UnknownKeys::RefuseBut(&["entries", "why"]))?;
+        ensure!(
+            !written.name.contains(char::is_control),
+            Invalid.at("name"),
+            "may not contain control characters"
+        );
+        ensure!(
+            written.destination.peer.is_none(),
+            Invalid.at("destination.peer"),
+            "intentions protect local services only"
+        );
+        let entries = each(
+            "entries",
+            document.get_all("entries").flat_map(Document::items),
+            ConfigEntry::from_document,
+        )?;
+        let request = written.request.as_ref().map(WrittenRequest::build).transpose().at("request")?;
+        Ok(Self { written, entries, request })
+    }
+}
+
+impl Party {
+    fn key(&self) -> ServiceKey {
+        Scope::new(self.partition.clone(), self.peer.clone())
+            .service(self.namespace.clone(), self.name.clone())
+    }
+}
+
+impl WrittenRequest {
+    fn build(&self) -> Result<Request<()>> {
+        let request = Request::builder()
+            .method(self.method.as_deref().unwrap_or("GET"))
+            .uri(self.path.as_deref().unwrap_or("/"));
+        let request = self.headers.iter().fold(request, |request, (name, value)| request.header(name, value));
+        request.body(()).map_err(|cause| error!(Invalid, "{cause}"))
+    }
+}

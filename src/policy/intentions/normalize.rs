@@ -1,0 +1,151 @@
+//! Rewrites a request into the one form that is both judged and passed on.
+
+use std::{borrow::Cow, fmt};
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri,
+    header::{CONNECTION, CONTENT_LENGTH, HOST, LOCATION, TE, TRANSFER_ENCODING, UPGRADE},
+};
+
+use super::path;
+use crate::{
+    model::config::mesh::{EscapedSlashes, Normalization, Underscores},
+    policy::error_format::{DENIAL, Dialect},
+    runtime::error::{Error, ErrorKind, error},
+};
+
+/// Why a request is not to be served, and what to answer instead.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    error: Error,
+    redirect: Option<HeaderValue>,
+    dialect: Dialect,
+}
+
+impl Refusal {
+    /// The cause, for logs. It names the rule, which the caller is not told.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The answer to send: 403 for a denial, 400 for a malformed request, 307 where the `mesh` entry
+    /// asks for a redirect, and 503 while nobody is admitted, as when shutting down. A gRPC call gets the matching gRPC status.
+    ///
+    /// For a boxed body, ask for a [`Body`](crate::Body) and map that.
+    pub fn to_response<B: From<&'static str>>(&self) -> Response<B> {
+        let (status, text) = match (self.error.kind(), &self.redirect) {
+            (_, Some(_)) => (StatusCode::TEMPORARY_REDIRECT, ""),
+            (ErrorKind::Invalid, _) => (StatusCode::BAD_REQUEST, "malformed request"),
+            (ErrorKind::Unavailable, _) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "the service is not admitting callers")
+            }
+            _ => (StatusCode::FORBIDDEN, DENIAL),
+        };
+        let mut response = self.dialect.reply(status, text);
+        response.headers_mut().extend(self.redirect.clone().map(|location| (LOCATION, location)));
+        response
+    }
+
+    pub(crate) fn in_dialect(self, dialect: Dialect) -> Self {
+        Self { dialect, ..self }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self { error, redirect: None, dialect: Dialect::Http }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+pub(super) fn normalize<B>(settings: Normalization, request: &mut Request<B>) -> Result<(), Refusal> {
+    normalize_headers(settings.headers_with_underscores_action, request)?;
+    let sent = request.uri().path();
+    // `OPTIONS *` and `CONNECT host:port` have no path.
+    if !sent.starts_with('/') {
+        return Ok(());
+    }
+    let slashes = settings.path_with_escaped_slashes_action;
+    let keeps =
+        matches!(slashes, EscapedSlashes::ImplementationSpecificDefault | EscapedSlashes::KeepUnchanged);
+    let unescapes = !keeps && path::has_escaped_slash(sent);
+    if unescapes && slashes == EscapedSlashes::RejectRequest {
+        return Err(malformed("its path has an escaped slash"));
+    }
+    let mut rewritten = if unescapes { path::unescape_slashes(sent) } else { sent.into() };
+    if !settings.insecure_disable_path_normalization {
+        if !path::escapes_are_sound(sent) {
+            return Err(malformed("its path has %00 or a broken escape"));
+        }
+        rewrite(&mut rewritten, path::canonical);
+    }
+    if settings.merge_slashes {
+        rewrite(&mut rewritten, path::merge_slashes);
+    }
+    if rewritten == sent {
+        return Ok(());
+    }
+    let target =
+        request.uri().query().map_or_else(|| rewritten.to_string(), |query| format!("{rewritten}?{query}"));
+    if unescapes && slashes == EscapedSlashes::UnescapeAndRedirect {
+        // One leading slash only, or `//host` would send the client to another site.
+        let location = format!("/{}", target.trim_start_matches(['/', '\\'])).parse().ok();
+        return Err(Refusal { redirect: location, ..malformed("its path has an escaped slash") });
+    }
+    let mut parts = request.uri().clone().into_parts();
+    parts.path_and_query = Some(target.parse().map_err(|_| malformed("its path cannot be normalised"))?);
+    *request.uri_mut() = Uri::from_parts(parts).map_err(|_| malformed("its path cannot be normalised"))?;
+    Ok(())
+}
+
+fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> Result<(), Refusal> {
+    // A later hop would drop them, and the application would then see less than the rules did.
+    remove_nominated(request.headers_mut());
+    // A rule and the application must agree on the host, whichever of these each reads.
+    let mut hosts = request.headers().get_all(HOST).into_iter().map(HeaderValue::as_bytes);
+    let first =
+        request.uri().authority().map(|authority| authority.as_str().as_bytes()).or_else(|| hosts.next());
+    if first.is_some_and(|first| hosts.any(|other| !other.eq_ignore_ascii_case(first))) {
+        return Err(malformed("it names two different hosts"));
+    }
+    if underscores != Underscores::Allow {
+        let names: Vec<HeaderName> =
+            request.headers().keys().filter(|name| name.as_str().contains('_')).cloned().collect();
+        for name in names {
+            if underscores == Underscores::RejectRequest {
+                return Err(malformed("a header's name has an underscore"));
+            }
+            request.headers_mut().remove(name);
+        }
+    }
+    Ok(())
+}
+
+/// Removes the headers that `Connection` names, but for those that frame or address the message.
+pub(crate) fn remove_nominated(headers: &mut HeaderMap) {
+    let listed =
+        headers.get_all(CONNECTION).into_iter().flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
+    let names = listed.map(<[u8]>::trim_ascii).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
+    let names = names.filter_map(|name| HeaderName::from_bytes(name).ok());
+    let kept = [CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING, UPGRADE];
+    for name in names.filter(|name| !kept.contains(name)).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
+fn rewrite(path: &mut Cow<'_, str>, step: fn(&str) -> Cow<'_, str>) {
+    if let Cow::Owned(changed) = step(path) {
+        *path = changed.into();
+    }
+}
+
+fn malformed(why: &str) -> Refusal {
+    error!(Invalid, "the request is refused because {why}").into()
+}

@@ -1,0 +1,241 @@
+//! The rules that hold between config entries.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::{
+    chain::{Chain, Traffic},
+    config_index::Entries,
+    config_snapshot::{Lookup, Rulebook},
+};
+use crate::{
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey, ServiceName,
+        config::change::ConfigChange, name::SubsetName,
+    },
+    runtime::error::{Result, ResultExt, ensure, error},
+};
+
+/// The entries as they would be after some changes.
+pub(crate) struct Proposal<'a> {
+    current: &'a Entries,
+    changed: HashMap<&'a ConfigKey, Option<&'a ConfigEntry>>,
+}
+
+impl<'a> Proposal<'a> {
+    /// Checks only what `changes` can break, so that writing an intention costs the same however many exist.
+    pub(crate) fn check(current: &'a Entries, changes: &'a [ConfigChange]) -> Result<()> {
+        let mut proposal = Self { current, changed: HashMap::new() };
+        for ConfigChange { key, entry, if_index } in changes {
+            ensure!(
+                proposal.changed.insert(key, entry.as_ref()).is_none(),
+                Invalid,
+                "{key} is changed twice in one write"
+            );
+            ensure!(
+                entry.as_ref().is_none_or(|entry| entry.key() == key),
+                Invalid,
+                "{key} is given another entry's content"
+            );
+            let index = current.get(key).map_or(0, ConfigEntry::modify_index);
+            ensure!(
+                if_index.is_none_or(|expected| expected == index),
+                Conflict,
+                "{key} has been changed meanwhile, and is now at index {index}"
+            );
+        }
+        changes.iter().try_for_each(|change| proposal.check_around(&change.key).context(&change.key))?;
+        proposal.check_chains(changes)
+    }
+
+    fn check_around(&self, key: &ConfigKey) -> Result<()> {
+        let entry = self.get(key);
+        if let Some(intentions) = entry.and_then(ConfigEntry::as_intentions) {
+            intentions.check_new_permissions(self.current.get(key).and_then(ConfigEntry::as_intentions))?;
+        }
+        for group in entry.into_iter().flat_map(groups_named_by) {
+            let group_key = ConfigKey::group(&group, &key.partition);
+            ensure!(
+                self.get(&group_key).is_some(),
+                Invalid.at("SamenessGroup"),
+                "{group_key} does not exist; write it first"
+            );
+        }
+        match (key.kind(), key.service()) {
+            (ConfigKind::ServiceIntentions | ConfigKind::ServiceDefaults, Some(service)) => {
+                self.check_permissions(&service)
+            }
+            (ConfigKind::ProxyDefaults, _) => self
+                .all(ConfigKind::ServiceIntentions, &key.partition)
+                .filter_map(|entry| entry.key().service())
+                .try_for_each(|service| self.check_permissions(&service)),
+            (ConfigKind::SamenessGroup, _) if entry.is_some() => self.check_members(key),
+            (ConfigKind::SamenessGroup, _) => self.check_unused(key),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_permissions(&self, service: &ServiceKey) -> Result<()> {
+        let intentions = self.get(&ConfigKey::for_service(ConfigKind::ServiceIntentions, service));
+        let per_request =
+            intentions.and_then(ConfigEntry::as_intentions).is_some_and(|it| it.has_permissions());
+        ensure!(
+            !per_request || self.protocol(service).is_http_like(),
+            Invalid.at("Permissions"),
+            "the intentions of {service} look at requests, so its service-defaults must set Protocol to http, http2 or grpc"
+        );
+        Ok(())
+    }
+
+    /// A chain can reach into any partition, so all are compiled again. A refusal is put down to the
+    /// change that is about the broken service, or else to the first that routing reads.
+    fn check_chains(&self, changes: &[ConfigChange]) -> Result<()> {
+        use ConfigKind::{GatewayNetworks, Mesh, ServiceIntentions};
+        let keys = changes.iter().map(|change| &change.key);
+        let mut keys: Vec<_> =
+            keys.filter(|key| !matches!(key.kind(), ServiceIntentions | Mesh | GatewayNetworks)).collect();
+        keys.sort_by_key(|key| !ConfigKind::CHAIN.contains(&key.kind()));
+        let Some(&first) = keys.first() else { return Ok(()) };
+        let partitions: BTreeSet<_> =
+            self.current.partitions().chain(keys.iter().map(|key| &key.partition)).collect();
+        let entries = partitions
+            .into_iter()
+            .flat_map(|partition| ConfigKind::CHAIN.map(|kind| self.all(kind, partition)));
+        let services: BTreeSet<_> = entries.flatten().filter_map(|entry| entry.key().service()).collect();
+        services.iter().try_for_each(|service| {
+            self.check_chain(service).map_err(|error| {
+                let about =
+                    |key: &&&ConfigKey| key.service().is_some_and(|it| it.folded() == service.folded());
+                error.context(keys.iter().find(about).unwrap_or(&first))
+            })
+        })
+    }
+
+    fn check_chain(&self, service: &ServiceKey) -> Result<()> {
+        let chain = Chain::compile(self, service, Traffic::From(&service.partition))?;
+        self.check_subset_names(service)?;
+        if !self.is_exported_by_name(service) {
+            return Ok(());
+        }
+        let arriving = Chain::compile(self, service, Traffic::Arriving);
+        let arriving = arriving.context("what is exported to a peer cannot be passed on")?;
+        // A peer's open connections and its view of the export both name who may answer.
+        let before = Self { current: self.current, changed: HashMap::new() };
+        if !chain.protocol.is_http_like()
+            && before.is_exported_by_name(service)
+            && let Ok(known) =
+                Chain::compile(&before, service, Traffic::Arriving).map(|chain| chain.services())
+            && let Some(new) = arriving.services().iter().find(|it| *it != service && !known.contains(it))
+        {
+            return Err(error!(
+                Conflict,
+                "{service} is exported over tcp, and peers do not expect {new} to answer; unexport it, make this change, and export it again"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The subset `v1` of `web` and the service `v1.web` would have one TLS server name.
+    fn check_subset_names(&self, service: &ServiceKey) -> Result<()> {
+        let resolver = self.get(&ConfigKey::for_service(ConfigKind::ServiceResolver, service));
+        let subsets =
+            resolver.and_then(ConfigEntry::as_resolver).into_iter().flat_map(|it| it.subsets.keys());
+        subsets.into_iter().try_for_each(|subset: &SubsetName| {
+            let twin = service.sibling(format!("{subset}.{}", service.name).parse()?);
+            let mut kinds = ConfigKind::CHAIN.into_iter().chain([ConfigKind::ServiceDefaults]);
+            ensure!(
+                kinds.all(|kind| self.get(&ConfigKey::for_service(kind, &twin)).is_none()),
+                Conflict.at("Subsets"),
+                "the subset {subset} of {service} and the service {twin} would share a TLS server name"
+            );
+            Ok(())
+        })
+    }
+
+    fn is_exported_by_name(&self, service: &ServiceKey) -> bool {
+        let exports = ConfigKey::exports(&service.partition).ok().and_then(|key| self.get(&key));
+        exports.and_then(ConfigEntry::as_exports).into_iter().flat_map(|body| &body.services).any(|item| {
+            item.namespace.exact() == Some(&service.namespace)
+                && item.name.exact().is_some_and(|name| name.folded() == service.name.folded())
+                && item.consumers.iter().any(|consumer| consumer.partition.is_none())
+        })
+    }
+
+    fn check_members(&self, key: &ConfigKey) -> Result<()> {
+        let members = |entry: &ConfigEntry| {
+            entry.as_group().into_iter().flat_map(|group| group.members(&key.partition)).collect::<Vec<_>>()
+        };
+        let own = self.get(key).map(members).unwrap_or_default();
+        // Every group may include its own partition.
+        let shared =
+            |member: &Scope| own.contains(member) && *member != Scope::new(key.partition.clone(), None);
+        for other in self.all(ConfigKind::SamenessGroup, &key.partition).filter(|other| other.key() != key) {
+            let is_default = |entry: &ConfigEntry| entry.as_group().is_some_and(|it| it.default_for_failover);
+            ensure!(
+                !(is_default(other) && self.get(key).is_some_and(is_default)),
+                Invalid.at("DefaultForFailover"),
+                "{} is the default already",
+                other.key()
+            );
+            if let Some(member) = members(other).into_iter().find(shared) {
+                let name = member.peer.map_or(member.partition.to_string(), |peer| peer.to_string());
+                return Err(error!(Invalid, "{name} is already a member of {}", other.key()).at("Members"));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_unused(&self, group: &ConfigKey) -> Result<()> {
+        let kinds =
+            [ConfigKind::ServiceIntentions, ConfigKind::ExportedServices, ConfigKind::ServiceResolver];
+        for user in kinds.into_iter().flat_map(|kind| self.all(kind, &group.partition)) {
+            let uses = groups_named_by(user).any(|name| name.as_str().eq_ignore_ascii_case(group.name()));
+            ensure!(!uses, Conflict, "it is still used by {}", user.key());
+        }
+        Ok(())
+    }
+
+    fn get(&self, key: &ConfigKey) -> Option<&'a ConfigEntry> {
+        self.changed.get(key).copied().unwrap_or_else(|| self.current.get(key))
+    }
+
+    fn all(&self, kind: ConfigKind, partition: &Partition) -> impl Iterator<Item = &'a ConfigEntry> {
+        let kept = self.current.list(kind, partition).filter(|entry| !self.changed.contains_key(entry.key()));
+        let written = self.changed.values().flatten().copied();
+        kept.chain(
+            written.filter(move |entry| entry.key().kind() == kind && entry.key().partition == *partition),
+        )
+    }
+}
+
+impl Lookup for Proposal<'_> {
+    fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
+        self.get(key).cloned()
+    }
+
+    fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
+        self.all(ConfigKind::SamenessGroup, partition).cloned().collect()
+    }
+}
+
+fn groups_named_by(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
+    let sources = entry.as_intentions().into_iter().flat_map(|body| &body.sources);
+    let consumers =
+        entry.as_exports().into_iter().flat_map(|body| &body.services).flat_map(|item| &item.consumers);
+    let references = entry.as_resolver().into_iter().flat_map(|resolver| resolver.references());
+    sources
+        .map(|source| source.sameness_group.clone())
+        .chain(consumers.map(|consumer| consumer.sameness_group.clone()))
+        .chain(references.map(|reference| reference.sameness_group))
+        .flatten()
+}
+
+/// Whether `entries` would be accepted by an empty cluster.
+pub(crate) fn check_together(entries: &[ConfigEntry]) -> Result<()> {
+    let changes: Vec<_> = entries.iter().cloned().map(ConfigChange::put).collect();
+    check_changes(&Rulebook::default(), &changes)
+}
+
+/// Whether `changes` would be accepted by a cluster that holds `current`.
+pub(crate) fn check_changes(current: &Rulebook, changes: &[ConfigChange]) -> Result<()> {
+    Proposal::check(&current.entries().cloned().collect(), changes)
+}

@@ -1,0 +1,210 @@
+//! The error type.
+
+use std::{fmt, io, sync::Arc};
+
+/// A `Result` whose error is [`Error`] unless stated.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, and in which field of the input.
+///
+/// The text is complete by itself and never holds a secret.
+#[derive(Clone, PartialEq)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone, PartialEq)]
+struct Details {
+    kind: ErrorKind,
+    context: String,
+    field: String,
+    cause: String,
+}
+
+/// The class of an [`Error`]: who is at fault, and whether trying again can help.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The input is malformed or breaks a rule.
+    Invalid,
+    /// The input exceeds a limit.
+    TooLarge,
+    /// The thing named does not exist.
+    NotFound,
+    /// The request clashes with the current state.
+    Conflict,
+    /// An intention or a secret check said no.
+    Denied,
+    /// A certificate is not vouched for, or belongs to someone else.
+    Untrusted,
+    /// The request is well-formed, but this implementation does not do that.
+    Unsupported,
+    /// Something could not be reached in time. Trying again may help.
+    Unavailable,
+    /// A request was sent, and its answer did not come in time. It may have had its effect.
+    TimedOut,
+    /// Stored data or a local resource is broken.
+    Internal,
+}
+
+impl Error {
+    /// An error of `kind`, for implementations of the traits.
+    pub fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
+        Self(Arc::new(Details {
+            kind,
+            context: String::new(),
+            field: String::new(),
+            cause: cause.to_string(),
+        }))
+    }
+
+    /// The class of the error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether something did not answer, so that the same request may succeed later.
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut)
+    }
+
+    /// The path of the field at fault, such as `Sources[0].Action`.
+    pub fn field(&self) -> Option<&str> {
+        Some(self.0.field.as_str()).filter(|field| !field.is_empty())
+    }
+
+    /// Puts `parent` (a key, or an index in brackets) in front of the field's path.
+    pub(crate) fn at(mut self, parent: impl fmt::Display) -> Self {
+        let field = &mut Arc::make_mut(&mut self.0).field;
+        let dot = if field.is_empty() || field.starts_with('[') { "" } else { "." };
+        *field = format!("{parent}{dot}{field}");
+        self
+    }
+
+    /// Says what was being done, in front of the rest.
+    pub(crate) fn context(mut self, what: impl fmt::Display) -> Self {
+        let context = &mut Arc::make_mut(&mut self.0).context;
+        *context = format!("{what}: {context}");
+        self
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        Arc::make_mut(&mut self.0).kind = kind;
+        self
+    }
+
+    /// Recovers one of our errors from inside a foreign one, or else spells out the whole chain.
+    pub(crate) fn from_chain(kind: ErrorKind, error: &(dyn std::error::Error + 'static)) -> Self {
+        let mut text = String::new();
+        let mut next = Some(error);
+        while let Some(link) = next {
+            // `io::Error::source` skips the error that it wraps.
+            let wrapped = link.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
+            let link = wrapped.map_or(link, |inner| inner as _);
+            if let Some(ours) = link.downcast_ref::<Self>() {
+                return ours.clone();
+            }
+            let part = link.to_string();
+            if !text.contains(&part) {
+                text += if text.is_empty() { "" } else { ": " };
+                text += &part;
+            }
+            next = link.source();
+        }
+        Self::new(kind, text)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { context, field, cause, .. } = &*self.0;
+        let colon = if field.is_empty() { "" } else { ": " };
+        write!(f, "{context}{field}{colon}{cause}")
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::Invalid | ErrorKind::TooLarge => io::ErrorKind::InvalidInput,
+            ErrorKind::NotFound => io::ErrorKind::NotFound,
+            ErrorKind::Denied | ErrorKind::Untrusted => io::ErrorKind::PermissionDenied,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// `error!(Kind, "text {x}")` makes an [`Error`].
+macro_rules! error {
+    ($kind:ident, $($text:tt)+) => {
+        $crate::runtime::error::Error::new($crate::runtime::error::ErrorKind::$kind, format_args!($($text)+))
+    };
+}
+
+/// Returns an error unless the condition holds. `Kind.at("Field")` names the field at fault.
+macro_rules! ensure {
+    ($holds:expr, $kind:ident.at($field:expr), $($text:tt)+) => {
+        let holds: bool = $holds;
+        if !holds {
+            return Err($crate::runtime::error::error!($kind, $($text)+).at($field));
+        }
+    };
+    ($holds:expr, $kind:ident, $($text:tt)+) => {
+        let holds: bool = $holds;
+        if !holds {
+            return Err($crate::runtime::error::error!($kind, $($text)+));
+        }
+    };
+}
+
+pub(crate) use ensure;
+pub(crate) use error;
+
+/// [`Error::at`] and [`Error::context`] on a `Result`.
+pub(crate) trait ResultExt<T> {
+    fn at(self, parent: impl fmt::Display) -> Result<T>;
+    fn context(self, what: impl fmt::Display) -> Result<T>;
+}
+
+impl<T> ResultExt<T> for Result<T> {
+    fn at(self, parent: impl fmt::Display) -> Self {
+        self.map_err(|error| error.at(parent))
+    }
+
+    fn context(self, what: impl fmt::Display) -> Self {
+        self.map_err(|error| error.context(what))
+    }
+}
+
+/// Runs `check` on each item of the list `field`, naming the item that fails.
+pub(crate) fn each<I: IntoIterator, T>(
+    field: &str,
+    items: I,
+    mut check: impl FnMut(I::Item) -> Result<T>,
+) -> Result<Vec<T>> {
+    let numbered = items.into_iter().enumerate();
+    numbered.map(|(index, item)| check(item).at(format_args!("{field}[{index}]"))).collect()
+}
+
+/// Someone else's text in a message: quoted, escaped and cut short, so that it cannot forge a log
+/// line or flood one.
+pub(crate) struct Quoted<'a>(pub(crate) &'a str);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MAX_CHARS: usize = 300;
+        match self.0.char_indices().nth(MAX_CHARS) {
+            Some((end, _)) => write!(f, "{:?}…", &self.0[..end]),
+            None => write!(f, "{:?}", self.0),
+        }
+    }
+}

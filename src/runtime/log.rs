@@ -1,0 +1,52 @@
+//! Rate-limited logging, for lines that a caller, a peer or a retry loop can repeat without end.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// How many lines one log statement writes in each [`WINDOW`].
+const LINES_PER_WINDOW: u32 = 20;
+const WINDOW: Duration = Duration::from_secs(10);
+
+/// Logs as the `tracing` macro of that level does, but within a rate limit for each log statement. The first line
+/// after a gap has the number of dropped lines in its field `suppressed`.
+macro_rules! limited {
+    ($level:ident, $($event:tt)+) => {{
+        static LIMIT: $crate::runtime::log::RateLimit = $crate::runtime::log::RateLimit::new();
+        if let Some(suppressed) = LIMIT.admit() {
+            tracing::$level!(suppressed = (suppressed > 0).then_some(suppressed), $($event)+);
+        }
+    }};
+}
+
+pub(crate) use limited;
+
+pub(crate) struct RateLimit(Mutex<Window>);
+
+struct Window {
+    /// In real time, since it is a real log that must not be flooded.
+    began: Option<Instant>,
+    written: u32,
+    suppressed: u64,
+}
+
+impl RateLimit {
+    pub(crate) const fn new() -> Self {
+        Self(Mutex::new(Window { began: None, written: 0, suppressed: 0 }))
+    }
+
+    /// If a line may be written now, returns how many were dropped since the last one.
+    pub(crate) fn admit(&self) -> Option<u64> {
+        let mut window = self.0.lock();
+        if window.began.is_none_or(|began| began.elapsed() >= WINDOW) {
+            window.began = Some(Instant::now());
+            window.written = 0;
+        }
+        if window.written == LINES_PER_WINDOW {
+            window.suppressed += 1;
+            return None;
+        }
+        window.written += 1;
+        Some(std::mem::take(&mut window.suppressed))
+    }
+}

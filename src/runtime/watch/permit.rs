@@ -1,0 +1,122 @@
+//! A check that is made again whenever what it depends on changes.
+
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{
+    Watch,
+    batch::{Batch, Dependent},
+    cell::{Cell, Input},
+};
+use crate::runtime::error::{Error, Result};
+
+/// Proof that access was granted, which lapses when a later change withdraws it.
+///
+/// Keep it for as long as the connection or request runs, and end that when
+/// [`revoked`](Self::revoked) resolves. A permit that has lapsed stays so.
+#[derive(Clone)]
+#[must_use = "a dropped permit cannot report its revocation"]
+pub struct Permit(Arc<Grant>);
+
+type Hook = Box<dyn FnOnce(&Error) + Send>;
+
+struct Grant {
+    check: Box<dyn Fn() -> Result<()> + Send + Sync>,
+    revocation: OnceLock<Error>,
+    waiters: Notify,
+    hook: Mutex<Option<Hook>>,
+}
+
+/// What a grant checks. It is told when the grant goes, so that a peak of connections leaves nothing behind.
+struct Subject<T>(Arc<Cell<T>>);
+
+impl<T: Send + Sync + 'static> Watch<T> {
+    /// A permit that holds for as long as `check` passes on this value.
+    pub(crate) fn permit(&self, check: impl Fn(&T) -> Result<()> + Send + Sync + 'static) -> Result<Permit> {
+        let subject = Subject(self.cell.clone());
+        let grant = Arc::new(Grant {
+            check: Box::new(move || subject.put_to(&check)),
+            revocation: OnceLock::new(),
+            waiters: Notify::new(),
+            hook: Mutex::new(None),
+        });
+        // Subscribe first, or a change between the check and the subscription would be lost.
+        self.subscribe(Arc::downgrade(&grant) as _);
+        (grant.check)()?;
+        Ok(Permit(grant))
+    }
+}
+
+impl Permit {
+    /// Waits until access is withdrawn, and says why. Cancel safe.
+    pub async fn revoked(&self) -> Error {
+        loop {
+            let woken = self.0.waiters.notified();
+            if let Some(reason) = self.revocation() {
+                return reason;
+            }
+            woken.await;
+        }
+    }
+
+    /// Why access was withdrawn, if it has been.
+    pub fn revocation(&self) -> Option<Error> {
+        self.0.revocation.get().cloned()
+    }
+
+    /// Runs `hook` on the thread that withdraws access, or at once if that has happened.
+    pub(crate) fn on_revocation(&self, hook: impl FnOnce(&Error) + Send + 'static) {
+        *self.0.hook.lock() = Some(Box::new(hook));
+        self.0.run_hook();
+    }
+}
+
+impl Grant {
+    fn run_hook(&self) {
+        let Some(reason) = self.revocation.get() else { return };
+        let hook = self.hook.lock().take();
+        if let Some(hook) = hook {
+            hook(reason);
+        }
+    }
+}
+
+impl<T> Subject<T> {
+    fn put_to(&self, check: impl Fn(&T) -> Result<()>) -> Result<()> {
+        check(&self.0.value.load())
+    }
+}
+
+impl<T> Drop for Subject<T> {
+    fn drop(&mut self) {
+        self.0.dependents.count_turnover();
+    }
+}
+
+impl Dependent for Grant {
+    /// Last, because a revocation cannot be taken back.
+    fn rank(&self) -> usize {
+        usize::MAX
+    }
+
+    fn refresh(self: Arc<Self>, _: &mut Batch) {
+        if self.revocation.get().is_none()
+            && let Err(reason) = (self.check)()
+        {
+            _ = self.revocation.set(reason);
+            self.run_hook();
+            self.waiters.notify_waiters();
+        }
+    }
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Permit").field("revocation", &self.revocation()).finish()
+    }
+}

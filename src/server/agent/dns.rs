@@ -1,0 +1,35 @@
+//! An agent answers DNS queries by asking the servers, or from its last view while they are unreachable.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{client::Uplink, token_cache::Subject};
+use crate::{
+    model::{Datacenter, Node, Partition, ServiceKey, instance::Instances},
+    runtime::{BoxFuture, error::Result},
+    server::node::{auth::authorizer::Rights, dns::source::Source},
+};
+
+/// How long an agent uses the DNS token's rights before it asks the servers again.
+const RIGHTS_MAX_AGE: Duration = Duration::from_secs(1);
+
+impl Source for Uplink {
+    fn datacenter(&self) -> &Datacenter {
+        self.remote.datacenter()
+    }
+
+    fn dns_rights(&self) -> BoxFuture<'_, Result<Rights>> {
+        Box::pin(self.rights(Subject::Dns, RIGHTS_MAX_AGE))
+    }
+
+    fn node<'a>(
+        &'a self,
+        partition: &'a Partition,
+        name: &'a str,
+    ) -> BoxFuture<'a, Result<Option<Arc<Node>>>> {
+        Box::pin(self.look_up_node(partition, name))
+    }
+
+    fn instances(&self, service: ServiceKey, mesh: bool) -> BoxFuture<'_, Result<Arc<Instances>>> {
+        Box::pin(async move { self.look_up(&service, mesh).await.map(Arc::new) })
+    }
+}

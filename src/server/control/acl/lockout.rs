@@ -1,0 +1,92 @@
+//! Refusing a change after which nobody could manage the cluster's ACLs.
+
+use std::collections::HashMap;
+
+use super::table::{Change, State};
+use crate::{
+    cluster::store::{record::Record, replica::Update, writer::Writer},
+    consul_api::acl::{Role, Token},
+    model::{Datacenter, Partition},
+    runtime::error::{Result, ensure},
+    server::node::auth::{
+        authorizer::Rights,
+        grants::Grants,
+        rules::{Level, Resource, Rule},
+    },
+};
+
+/// The ACLs as they would be with `changes`, which are by ID.
+struct Preview<'a> {
+    state: &'a State,
+    datacenter: &'a Datacenter,
+    changes: HashMap<String, Change>,
+}
+
+/// Fails if `writer` takes away the last token that may write ACLs and does not expire, whether it changes the
+/// token itself or one of its roles or policies.
+pub(super) fn keep_a_manager(writer: &Writer<'_>, state: &State, datacenter: &Datacenter) -> Result<()> {
+    let mut changes = HashMap::new();
+    for (key, old, new) in writer.replaced() {
+        let record = new.map(|payload| Record { payload: payload.clone(), ..old.clone() });
+        let update = Update { key: key.into(), record };
+        changes.extend(Change::parse(&update)?.map(|(id, change)| (id.to_owned(), change)));
+    }
+    if changes.is_empty() {
+        return Ok(());
+    }
+    let before = Preview { state, datacenter, changes: HashMap::new() };
+    let after = Preview { state, datacenter, changes };
+    ensure!(
+        after.has_manager() || !before.has_manager(),
+        Conflict,
+        "this would leave no token that may write ACLs and does not expire; create another management token first"
+    );
+    Ok(())
+}
+
+impl Preview<'_> {
+    fn has_manager(&self) -> bool {
+        let tokens = self.state.tokens.keys().filter_map(|id| self.token(id));
+        tokens
+            .filter(|token| token.partition.is_default() && token.expires_at().is_none())
+            .any(|token| self.manages(token))
+    }
+
+    fn manages(&self, token: &Token) -> bool {
+        let roles = token.roles.iter().filter_map(|link| self.role(&link.id));
+        let policies = token.policies.iter().chain(roles.flat_map(|role| &role.policies));
+        let rules = policies.filter_map(|link| self.rules(&link.id)).flatten();
+        let acl_rules =
+            Vec::from_iter(rules.filter(|(subject, _)| subject.resource == Resource::Acl).cloned());
+        !acl_rules.is_empty()
+            && Rights::of(Grants::new(&token.partition, acl_rules).into())
+                .allow(Level::Write, Resource::Acl.of(&Partition::default()))
+    }
+
+    fn token(&self, id: &str) -> Option<&Token> {
+        let found = match self.changes.get(id) {
+            Some(Change::Token(changed)) => changed.as_ref(),
+            _ => self.state.tokens.get(id),
+        };
+        found.map(|(token, _)| token)
+    }
+
+    fn role(&self, id: &str) -> Option<&Role> {
+        let found = match self.changes.get(id) {
+            Some(Change::Role(changed)) => changed.as_ref(),
+            _ => self.state.roles.get(id),
+        };
+        found.map(|(role, _)| role)
+    }
+
+    /// Those of the policy `id`, if it applies in this datacenter.
+    fn rules(&self, id: &str) -> Option<&[Rule]> {
+        let ((policy, _), rules) = match self.changes.get(id) {
+            Some(Change::Policy(changed)) => changed.as_ref().map(|(policy, rules)| (policy, rules))?,
+            _ => (self.state.policies.get(id)?, self.state.rules.get(id)?),
+        };
+        let applies = policy.datacenters.is_empty()
+            || policy.datacenters.iter().any(|name| *self.datacenter == name.as_str());
+        applies.then_some(rules)
+    }
+}

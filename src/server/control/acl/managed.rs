@@ -1,0 +1,283 @@
+//! What makes a policy, a role or a token fit to store.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::table::{ANONYMOUS_ID, Indexed, MANAGEMENT_ID, State, has_expired};
+use crate::{
+    consul_api::acl::{Link, Policy, Record, Role, ServiceIdentity, Token},
+    model::{Partition, ServiceName, is_default, name::is_uuid},
+    runtime::{
+        clock,
+        error::{Quoted, Result, ResultExt, each, ensure, error},
+        secret::Secret,
+    },
+    server::node::auth::rules,
+};
+
+const MAX_NAME_BYTES: usize = 256;
+const MAX_DESCRIPTION_BYTES: usize = 4096;
+const MAX_LINKS: usize = 1024;
+
+pub(crate) trait Managed: Record {
+    fn all(state: &State) -> &BTreeMap<String, Indexed<Self>>;
+
+    /// A token has none.
+    fn name(&self) -> Option<&str>;
+
+    /// The one that it says it is in.
+    fn partition(&self) -> &Partition;
+
+    fn is_in(&self, partition: &Partition) -> bool {
+        self.partition() == partition
+    }
+
+    /// As it is to be stored in `partition`, in place of `old` or else as a new one.
+    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &State) -> Result<Self>;
+
+    /// With each link's present name, and without links to what has been deleted.
+    fn shown(self, _: &State) -> Self {
+        self
+    }
+
+    /// Whether it links the policy or role `id`.
+    fn links(&self, _id: &str) -> bool {
+        false
+    }
+
+    /// With `substitute` for its secret.
+    fn concealed(self, _substitute: Option<&str>) -> Self {
+        self
+    }
+}
+
+impl Managed for Policy {
+    fn all(state: &State) -> &BTreeMap<String, Indexed<Self>> {
+        &state.policies
+    }
+
+    fn name(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+
+    fn partition(&self) -> &Partition {
+        &self.partition
+    }
+
+    fn is_in(&self, partition: &Partition) -> bool {
+        self.partition == *partition || self.id == MANAGEMENT_ID
+    }
+
+    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &State) -> Result<Self> {
+        ensure!(
+            old.is_none_or(|old| old.id != MANAGEMENT_ID),
+            Invalid,
+            "the built-in policy cannot be changed"
+        );
+        rules::parse(&self.rules, partition).context("the rules")?;
+        check_description(&self.description)?;
+        Ok(Self { id: identify(&self, old, partition, state)?, partition: partition.clone(), ..self })
+    }
+}
+
+impl Managed for Role {
+    fn all(state: &State) -> &BTreeMap<String, Indexed<Self>> {
+        &state.roles
+    }
+
+    fn name(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+
+    fn partition(&self) -> &Partition {
+        &self.partition
+    }
+
+    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &State) -> Result<Self> {
+        check_identities(&self.service_identities).and(check_description(&self.description))?;
+        Ok(Self {
+            id: identify(&self, old, partition, state)?,
+            policies: resolve::<Policy>("Policies", &self.policies, partition, state)?,
+            partition: partition.clone(),
+            ..self
+        })
+    }
+
+    fn links(&self, id: &str) -> bool {
+        self.policies.iter().any(|link| link.id == id)
+    }
+
+    fn shown(self, state: &State) -> Self {
+        Self { policies: current::<Policy>(&self.policies, state), ..self }
+    }
+}
+
+impl Managed for Token {
+    fn all(state: &State) -> &BTreeMap<String, Indexed<Self>> {
+        &state.tokens
+    }
+
+    fn name(&self) -> Option<&str> {
+        None
+    }
+
+    fn partition(&self) -> &Partition {
+        &self.partition
+    }
+
+    fn is_in(&self, partition: &Partition) -> bool {
+        self.partition == *partition && !has_expired(self)
+    }
+
+    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &State) -> Result<Self> {
+        check_identities(&self.service_identities).and(check_description(&self.description))?;
+        let lasting = old.map_or_else(|| self.begun(state), |old| self.continuing(old))?;
+        Ok(Self {
+            policies: resolve::<Policy>("Policies", &self.policies, partition, state)?,
+            roles: resolve::<Role>("Roles", &self.roles, partition, state)?,
+            description: self.description,
+            service_identities: self.service_identities,
+            partition: partition.clone(),
+            ..lasting
+        })
+    }
+
+    fn shown(self, state: &State) -> Self {
+        Self {
+            policies: current::<Policy>(&self.policies, state),
+            roles: current::<Role>(&self.roles, state),
+            ..self
+        }
+    }
+
+    fn links(&self, id: &str) -> bool {
+        self.policies.iter().chain(&self.roles).any(|link| link.id == id)
+    }
+
+    fn concealed(self, substitute: Option<&str>) -> Self {
+        Self { secret: substitute.map(|text| Secret::new(text.into())), ..self }
+    }
+}
+
+impl Token {
+    /// The parts of a new token that never change.
+    fn begun(&self, state: &State) -> Result<Self> {
+        let accessor_id = Some(self.accessor_id.clone()).filter(|id| !id.is_empty()).unwrap_or_else(new_id);
+        let secret = self.secret.clone().unwrap_or_else(Secret::random);
+        // Accessors are shown to every reader, so none may be a secret too.
+        for (field, id) in [("AccessorID", accessor_id.as_str()), ("SecretID", secret.expose())] {
+            ensure!(
+                is_uuid(id) && !id.starts_with(&ANONYMOUS_ID[..24]),
+                Invalid.at(field),
+                "must be a random UUID"
+            );
+            let used = state.tokens.contains_key(id) || state.token_with(&Secret::new(id.into())).is_some();
+            ensure!(!used && accessor_id != secret.expose(), Conflict.at(field), "is in use");
+        }
+        let now = clock::now();
+        let expiry = match (self.expires_in.filter(|ttl| !is_default(ttl)), self.expiration_time.as_str()) {
+            (ttl, "") => ttl.map(|ttl| now + ttl.0),
+            (None, time) => {
+                let time = clock::from_rfc3339(time).filter(|time| now < *time);
+                Some(time.ok_or_else(|| {
+                    error!(Invalid, "must be a time to come, in RFC 3339").at("ExpirationTime")
+                })?)
+            }
+            _ => return Err(error!(Invalid, "cannot be given with ExpirationTime").at("ExpirationTTL")),
+        };
+        let expiration_time = expiry.map(clock::to_rfc3339).unwrap_or_default();
+        ensure!(
+            expiry.is_none() || !expiration_time.is_empty(),
+            Invalid.at("ExpirationTime"),
+            "is too far off"
+        );
+        let (secret, create_time) = (Some(secret), clock::to_rfc3339(now));
+        Ok(Self { accessor_id, secret, expiration_time, create_time, local: self.local, ..Self::default() })
+    }
+
+    fn continuing(&self, old: &Self) -> Result<Self> {
+        let same_expiry = self.expires_in.is_none_or(|ttl| is_default(&ttl))
+            && (self.expiration_time.is_empty()
+                || clock::from_rfc3339(&self.expiration_time) == clock::from_rfc3339(&old.expiration_time));
+        ensure!(same_expiry, Invalid.at("ExpirationTime"), "cannot be changed; make a new token");
+        ensure!(
+            self.secret.is_none() || self.secret == old.secret,
+            Invalid.at("SecretID"),
+            "cannot be changed; make a new token"
+        );
+        let same_id = self.accessor_id.is_empty() || self.accessor_id == old.accessor_id;
+        ensure!(same_id, Invalid.at("AccessorID"), "differs from the path's");
+        Ok(old.clone())
+    }
+}
+
+pub(crate) fn named<'a, T: Managed>(
+    name: &str,
+    partition: &Partition,
+    state: &'a State,
+) -> Option<&'a Indexed<T>> {
+    T::all(state)
+        .values()
+        .find(|(it, _)| it.is_in(partition) && it.name().is_some_and(|own| own.eq_ignore_ascii_case(name)))
+}
+
+/// The ID of a policy or role, whose name must be free.
+fn identify<T: Managed>(new: &T, old: Option<&T>, partition: &Partition, state: &State) -> Result<String> {
+    let (name, id) = (new.name().unwrap_or_default(), old.map_or_else(new_id, |old| old.id().into()));
+    ensure!(new.id().is_empty() || new.id() == id, Invalid.at("ID"), "is the server's to choose");
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    ensure!(
+        plain && (1..=MAX_NAME_BYTES).contains(&name.len()),
+        Invalid.at("Name"),
+        "must be 1 to {MAX_NAME_BYTES} letters, digits, - and _"
+    );
+    let free = named::<T>(name, partition, state).is_none_or(|(other, _)| other.id() == id);
+    ensure!(free, Conflict.at("Name"), "a {} called {} already exists", T::NOUN.0, Quoted(name));
+    Ok(id)
+}
+
+fn resolve<T: Managed>(
+    field: &str,
+    links: &[Link],
+    partition: &Partition,
+    state: &State,
+) -> Result<Vec<Link>> {
+    ensure!(links.len() <= MAX_LINKS, TooLarge.at(field), "are more than {MAX_LINKS}");
+    let ids = each(field, links, |Link { id, name }| {
+        let (found, given) = match id.is_empty() {
+            true => (named::<T>(name, partition, state), name),
+            false => (T::all(state).get(id).filter(|(it, _)| it.is_in(partition)), id),
+        };
+        Ok(found.ok_or_else(|| error!(Invalid, "there is no {} {}", T::NOUN.0, Quoted(given)))?.0.id())
+    });
+    let mut seen = BTreeSet::new();
+    Ok(ids?
+        .into_iter()
+        .filter(|id| seen.insert(*id))
+        .map(|id| Link { id: id.into(), ..Link::default() })
+        .collect())
+}
+
+fn current<T: Managed>(links: &[Link], state: &State) -> Vec<Link> {
+    let link =
+        |Link { id, .. }: &Link| Some(Link { id: id.clone(), name: T::all(state).get(id)?.0.name()?.into() });
+    links.iter().filter_map(link).collect()
+}
+
+fn check_identities(identities: &[ServiceIdentity]) -> Result<()> {
+    ensure!(identities.len() <= MAX_LINKS, TooLarge.at("ServiceIdentities"), "are more than {MAX_LINKS}");
+    each("ServiceIdentities", identities, |it| it.service_name.parse::<ServiceName>().at("ServiceName"))
+        .map(drop)
+}
+
+fn check_description(text: &str) -> Result<()> {
+    ensure!(
+        text.len() <= MAX_DESCRIPTION_BYTES,
+        TooLarge.at("Description"),
+        "is over {MAX_DESCRIPTION_BYTES} bytes"
+    );
+    Ok(())
+}
+
+fn new_id() -> String {
+    uuid::Uuid::new_v4().to_string()
+}

@@ -1,0 +1,159 @@
+//! Roots, leaves, signing requests and peers' bundles.
+
+use aws_lc_rs::{
+    digest,
+    encoding::{AsDer, EcPrivateKeyRfc5915Der},
+    signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair},
+};
+use axum::extract::Path;
+use rustls_pki_types::{CertificateDer, CertificateSigningRequestDer, PrivateKeyDer, pem::PemObject};
+use serde_json::json;
+use x509_parser::public_key::PublicKey;
+
+use crate::{
+    consul_api::json::{Bundle, Leaf, RotationRequest, SigningRequest},
+    model::{SpiffeId, spiffe::Holder},
+    parts::identity::CertificateRequest,
+    runtime::{
+        clock,
+        error::{Result, ResultExt, ensure, error},
+        lifecycle::Lifecycle,
+        secret::Secret,
+        watch::Watch,
+    },
+    server::node::api::{
+        Api,
+        reply::{Answer, Reply, done, json},
+        request::{Params, Payload},
+    },
+    tls::{
+        bundle::{PeerBundle, TrustBundle, colon_hex, root_id},
+        certificate,
+        certificate::Parsed,
+        credential::Credential,
+    },
+};
+
+pub(super) async fn roots(api: Api, params: Params) -> Reply {
+    api.block(&params, api.mesh.identity().roots(), |bundle| {
+        render_roots(bundle).unwrap_or_else(Answer::from)
+    })
+    .await
+}
+
+pub(super) async fn rotate(api: Api, body: Payload) -> Reply {
+    done(api.mesh.identity().rotate(body.strict::<RotationRequest>()?.rotation).await)
+}
+
+pub(super) async fn bundles(api: Api, params: Params) -> Reply {
+    let item = |peer: &PeerBundle| Bundle {
+        peer_name: peer.peer.clone(),
+        trust_domain: peer.bundle.trust_domain().clone(),
+        exported_partition: peer.exported_partition.clone(),
+        roots: peer.bundle.to_pem(),
+        over_loopback: peer.over_loopback,
+    };
+    api.block(&params, api.mesh.peerings().bundles(), move |all| Answer::list(all.iter().map(item))).await
+}
+
+/// The same key and certificate until they are renewed, which goes on for as long as they are asked for.
+pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> Reply {
+    let open = async {
+        let (service, parts, roots) =
+            (params.service(&name)?, &api.mesh.parts, api.mesh.identity().roots().await?);
+        let datacenter = parts.datacenter.clone();
+        let id = move |domain: &_| SpiffeId::for_service(domain, &datacenter, &service);
+        let (renewal, owner) = Lifecycle::new(Some(&api.lifecycle));
+        let credential = Credential::maintain(parts.identity.clone(), id, &roots, &renewal).await?;
+        Ok(Watch::compile(&[&credential.clone()], move || {
+            let _renews_while_watched = &owner;
+            credential.get()
+        }))
+    };
+    api.block(&params, open, |credential| {
+        let leaf = render_leaf(&credential.key.cert, Some(key_pem(&credential.private_key)));
+        leaf.map_or_else(Answer::from, |leaf| Answer::json(&leaf))
+    })
+    .await
+}
+
+/// The key stays with the requester.
+pub(super) async fn sign(api: Api, body: Payload) -> Reply {
+    let (id, csr) = signing_request(&body)?;
+    let csr = CertificateSigningRequestDer::from_pem_slice(csr.as_bytes());
+    let csr = csr.map_err(|_| error!(Invalid, "is not a PEM certificate request").at("CSR"))?;
+    json(&render_leaf(api.mesh.identity().issue(CertificateRequest::new(id, csr)).await?.chain(), None)?)
+}
+
+pub(super) fn signing_request(body: &Payload) -> Result<(SpiffeId, String)> {
+    let request: SigningRequest = body.strict()?;
+    let id: SpiffeId = request.id.parse().at("URI")?;
+    // A server's certificate would let its holder stand in for the peering port.
+    let may_be_asked_for = matches!(id.holder(), Holder::Service(..) | Holder::Gateway);
+    ensure!(
+        may_be_asked_for,
+        Denied.at("URI"),
+        "only a service's or a gateway's certificate can be asked for"
+    );
+    Ok((id, request.csr))
+}
+
+fn render_roots(bundle: &TrustBundle) -> Result<Answer> {
+    let domain = bundle.trust_domain().as_str();
+    let item = |(index, root): (usize, &CertificateDer<'_>)| {
+        let parsed = Parsed::new(root)?;
+        let key = parsed.0.public_key();
+        let (kind, bits) = match key.parsed() {
+            Ok(PublicKey::EC(point)) => ("ec", point.key_size()),
+            Ok(PublicKey::RSA(key)) => ("rsa", key.key_size()),
+            _ => ("", 0),
+        };
+        Ok(json!({
+            "ID": root_id(root),
+            "Name": parsed.0.subject().to_string(),
+            "SerialNumber": u64::try_from(&parsed.0.serial).unwrap_or(0),
+            "SigningKeyID": colon_hex(digest::digest(&digest::SHA256, key.raw).as_ref()),
+            "ExternalTrustDomain": domain.strip_suffix(".consul").unwrap_or(domain),
+            "NotBefore": clock::to_rfc3339(parsed.not_before()),
+            "NotAfter": clock::to_rfc3339(parsed.not_after()),
+            "RootCert": certificate::to_pem(root),
+            "IntermediateCerts": null,
+            "Active": index == 0,
+            "PrivateKeyType": kind,
+            "PrivateKeyBits": bits,
+        }))
+    };
+    let roots = bundle.roots().iter().enumerate().map(item).collect::<Result<Vec<_>>>()?;
+    Ok(Answer::json(
+        &json!({"ActiveRootID": bundle.roots().first().map(root_id), "TrustDomain": domain, "Roots": roots}),
+    ))
+}
+
+fn render_leaf(chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf> {
+    let parsed = Parsed::new(
+        chain.first().ok_or_else(|| error!(Internal, "the certificate authority issued nothing"))?,
+    )?;
+    let id = parsed.leaf_id()?;
+    Ok(Leaf {
+        serial_number: colon_hex(parsed.0.raw_serial()),
+        chain: chain.iter().map(certificate::to_pem).collect(),
+        key,
+        service: id.service().map(ToString::to_string).unwrap_or_default(),
+        id: id.to_string(),
+        valid_after: clock::to_rfc3339(parsed.not_before()),
+        valid_before: clock::to_rfc3339(parsed.not_after()),
+    })
+}
+
+/// SEC1 for a P-256 key, as Consul gives it.
+fn key_pem(key: &PrivateKeyDer<'_>) -> Secret {
+    let pair = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, key.secret_der()).ok();
+    let sec1: Option<EcPrivateKeyRfc5915Der<'_>> =
+        pair.as_ref().and_then(|pair| pair.private_key().as_der().ok());
+    Secret::new(match (sec1, key) {
+        (Some(sec1), _) => certificate::pem_block("EC PRIVATE KEY", sec1.as_ref()),
+        (None, PrivateKeyDer::Sec1(_)) => certificate::pem_block("EC PRIVATE KEY", key.secret_der()),
+        (None, PrivateKeyDer::Pkcs1(_)) => certificate::pem_block("RSA PRIVATE KEY", key.secret_der()),
+        (None, _) => certificate::pem_block("PRIVATE KEY", key.secret_der()),
+    })
+}

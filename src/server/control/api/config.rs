@@ -1,0 +1,164 @@
+//! `/v1/config`, and what is exported.
+
+use std::collections::BTreeMap;
+
+use axum::extract::Path;
+use serde_json::json;
+
+use crate::{
+    consul_api::json::{Change, EntryName},
+    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange},
+    runtime::{
+        error::{ErrorKind, Result, each, error},
+        watch::Watch,
+    },
+    server::node::{
+        api::{
+            Api,
+            reply::{Answer, Reply, json},
+            request::{Params, Payload},
+        },
+        auth::{
+            authorizer::Rights,
+            rules::{Level, Resource},
+        },
+    },
+};
+
+pub(crate) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> Reply {
+    let (config, kind, namespace) =
+        (api.mesh.config(), kind.parse()?, params.text("ns").unwrap_or("default").to_ascii_lowercase());
+    let rights = api.rights.clone();
+    api.block(&params, with_groups(&api, config.list(kind)), move |(entries, groups)| {
+        let wanted = entries.iter().filter(|entry| namespace == "*" || entry.key().namespace() == namespace);
+        Answer::list(wanted.filter_map(|entry| visible_part(&rights, entry, groups)))
+    })
+    .await
+}
+
+pub(crate) async fn read(api: Api, Path((kind, name)): Path<(String, String)>, params: Params) -> Reply {
+    let config = api.mesh.config();
+    let key = key(&kind, &name, &params)?;
+    let rights = api.rights.clone();
+    api.block(&params, with_groups(&api, config.get(key.clone())), move |(entry, groups)| {
+        match entry.as_ref().and_then(|entry| visible_part(&rights, entry, groups)) {
+            Some(entry) => Answer::json(&entry),
+            None => error!(NotFound, "there is no entry {key}").into(),
+        }
+    })
+    .await
+}
+
+/// Adds the partition's sameness groups to a watch if the token is a guest, since they decide what is exported to it.
+async fn with_groups<T: Clone + Send + Sync + 'static>(
+    api: &Api,
+    open: impl Future<Output = Result<Watch<T>>>,
+) -> Result<Watch<(T, Vec<ConfigEntry>)>> {
+    let groups = match api.rights.guest_from(api.partition()) {
+        Some(_) => api.mesh.config().list(ConfigKind::SamenessGroup).await?,
+        None => Watch::fixed(Vec::new()),
+    };
+    let watch = open.await?;
+    // `combine` would pass over a write that changes only an entry's index.
+    Ok(Watch::compile(&[&watch.clone(), &groups.clone()], move || {
+        (T::clone(&watch.get()), Vec::clone(&groups.get()))
+    }))
+}
+
+fn visible_part(rights: &Rights, entry: &ConfigEntry, groups: &[ConfigEntry]) -> Option<ConfigEntry> {
+    if !rights.see_entry(entry.key()) {
+        return None;
+    }
+    match rights.sees_only_as_guest(entry.key()) {
+        Some(guest) => entry.for_guest(guest, groups),
+        None => Some(entry.clone()),
+    }
+}
+
+pub(crate) async fn write(api: Api, params: Params, Payload(body): Payload) -> Reply {
+    let entry = ConfigEntry::from_document(&body)?;
+    params.expect_namespace(entry.key().namespace())?;
+    let api = api.narrowed(entry.key().partition())?;
+    json(&change(&api, ConfigChange::put(entry), &params).await?)
+}
+
+pub(super) async fn delete(api: Api, Path((kind, name)): Path<(String, String)>, params: Params) -> Reply {
+    let made = change(&api, ConfigChange::delete(key(&kind, &name, &params)?), &params).await?;
+    if params.has("cas") { json(&made) } else { json(&json!({})) }
+}
+
+/// Several changes, all or none.
+pub(crate) async fn apply(api: Api, body: Payload) -> Reply {
+    api.mesh.config().apply(changes(&body)?).await?;
+    json(&true)
+}
+
+pub(crate) fn changes(body: &Payload) -> Result<Vec<ConfigChange>> {
+    each("", body.strict::<Vec<Change>>()?, |Change { write, delete, if_index }| {
+        let change = match (write, delete) {
+            (Some(entry), None) => ConfigChange::put(entry),
+            (None, Some(EntryName { kind, namespace, partition, name })) => ConfigChange::delete(
+                ConfigKey::new(kind, &name)?.in_namespace(&namespace.to_string())?.in_partition(&partition),
+            ),
+            _ => return Err(error!(Invalid, "exactly one of Write and Delete is required")),
+        };
+        Ok(ConfigChange { if_index, ..change })
+    })
+}
+
+/// Those that have entries, or `null` if the host's config cannot list them.
+pub(super) async fn partitions(api: Api, params: Params) -> Reply {
+    let open = async {
+        let known = api.mesh.parts.config.partitions().await?;
+        Ok(known.map_or_else(|| Watch::fixed(None), |known| known.map(|all| Some(all.clone()))))
+    };
+    let (rights, sees_all) = (api.rights.clone(), api.rights.is_workload_at_home());
+    api.block(&params, open, move |known| {
+        // A gateway must know where to look for what is exported to its partition.
+        let seen =
+            |partition: &&Partition| sees_all || rights.allow(Level::Read, Resource::Mesh.of(partition));
+        Answer::json(&known.as_ref().map(|all| Vec::from_iter(all.iter().filter(seen))))
+    })
+    .await
+}
+
+/// With wildcards and groups expanded.
+pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
+    let open = async {
+        let (exports, registered) = (api.mesh.exports().watch().await?, api.mesh.catalog().services().await?);
+        Ok(exports.combine(&registered, |exports, registered| (exports.clone(), registered.clone())))
+    };
+    let home = api.partition().clone();
+    api.block(&params, open, move |(exports, registered)| {
+        let mut consumers = BTreeMap::<ServiceKey, BTreeMap<_, Vec<String>>>::new();
+        for audience in exports.audiences(&home) {
+            let (list, name) = match &audience.peer {
+                Some(peer) => ("Peers", peer.as_str()),
+                None => ("Partitions", audience.partition.as_str()),
+            };
+            for service in exports.selected(&audience, &home, registered) {
+                consumers.entry(service).or_default().entry(list).or_default().push(name.into());
+            }
+        }
+        Answer::list(consumers.into_iter().map(|(ServiceKey { name, namespace, .. }, consumers)| {
+            json!({"Service": name, "Namespace": namespace, "Consumers": consumers})
+        }))
+    })
+    .await
+}
+
+/// `false` if `?cas=` lost its race.
+async fn change(api: &Api, change: ConfigChange, params: &Params) -> Result<bool> {
+    let (config, key, if_index) = (api.mesh.config(), change.key.clone(), params.number("cas")?);
+    let Err(error) = config.apply([ConfigChange { if_index, ..change }]).await else { return Ok(true) };
+    let index = Option::as_ref(&config.get(key).await?.get()).map_or(0, ConfigEntry::modify_index);
+    if error.kind() == ErrorKind::Conflict && if_index.is_some_and(|expected| expected != index) {
+        Ok(false)
+    } else {
+        Err(error)
+    }
+}
+
+pub(crate) fn key(kind: &str, name: &str, params: &Params) -> Result<ConfigKey> {
+    ConfigKey::new(kind.parse()?, name)?.in_namespace(params.text("ns").unwrap_or("default"))
+}

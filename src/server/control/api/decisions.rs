@@ -1,0 +1,62 @@
+//! Asking the server for a decision, for proxies that do not decide for themselves.
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::service_selector::Party;
+use crate::{
+    model::{Namespace, ServiceKey, ServiceName, SpiffeId},
+    runtime::error::{Result, ResultExt, error},
+    server::node::api::{
+        Api,
+        reply::{Reply, json},
+        request::{Params, Payload},
+    },
+    tls::trust::Trust,
+};
+
+pub(crate) async fn check(api: Api, params: Params) -> Reply {
+    let key = |name| Party::of(&params, name)?.key(api.partition()).at(name);
+    let (source, destination) = (key("source")?, key("destination")?);
+    let policy = api.mesh.in_partition(&destination.partition).intentions().policy(&destination).await?.get();
+    json(&json!({"Allowed": policy.decide(&source).is_allowed()}))
+}
+
+/// Unlike Consul's, this looks at the trust domain: a peer's `web` is not the local one, and a
+/// stranger's is nobody.
+pub(crate) async fn authorize(api: Api, params: Params, body: Payload) -> Reply {
+    let (destination, uri) = question(&params, &body)?;
+    let id: SpiffeId = uri.parse().at("ClientCertURI")?;
+    id.service().ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
+    let (trust, policy) =
+        (trust_of(&api, &destination).await?, api.mesh.intentions().policy(&destination).await?.get());
+    let (authorized, reason) =
+        match trust.voucher(&id).and_then(|(peer, _)| id.caller_key(peer, &destination.partition)) {
+            Ok(caller) => {
+                let decision = policy.decide(&caller);
+                (decision.is_allowed(), format!("{caller} is {decision}"))
+            }
+            Err(error) => (false, error.to_string()),
+        };
+    json(&json!({"Authorized": authorized, "Reason": reason}))
+}
+
+/// The service that is called, and the URI of its caller.
+pub(super) fn question(params: &Params, body: &Payload) -> Result<(ServiceKey, String)> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Question {
+        target: ServiceName,
+        namespace: Option<Namespace>,
+        #[serde(rename = "ClientCertURI")]
+        uri: String,
+    }
+    let Question { target, namespace, uri } = body.lenient()?;
+    Ok((params.scope()?.service(namespace.map_or(params.namespace(), Ok)?, target), uri))
+}
+
+async fn trust_of(api: &Api, service: &ServiceKey) -> Result<Trust> {
+    let (exports, bundles) =
+        (api.mesh.exports().watch().await?.get(), api.mesh.peerings().bundles().await?.get());
+    Ok(exports.trust_of(service, &api.mesh.identity().roots().await?.get(), &bundles))
+}

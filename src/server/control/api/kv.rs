@@ -1,0 +1,253 @@
+//! `/v1/kv` and `/v1/txn`.
+
+use axum::{extract::Path, response::IntoResponse};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::{
+    StatusCode,
+    header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::ServerApi;
+use crate::{
+    model::{
+        Namespace, Partition,
+        config::{Opaque, is_set},
+    },
+    runtime::error::{ErrorKind, Result, each, ensure, error},
+    server::{
+        control::kv::{
+            Operation, Verb, check_key,
+            table::{Entry, Space},
+        },
+        node::{
+            api::{
+                Api,
+                reply::{Age, Answer, Failure, Reply, json, json_with},
+                request::{Content, Params, Payload},
+            },
+            auth::{
+                authorizer::Object,
+                rules::{
+                    Level,
+                    Level::{Read, Write},
+                    Resource,
+                },
+            },
+        },
+    },
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Item<'a> {
+    lock_index: u64,
+    key: &'a str,
+    flags: u64,
+    value: Option<String>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    session: &'a str,
+    create_index: u64,
+    modify_index: u64,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Step {
+    #[serde(rename = "KV")]
+    kv: Option<KeyStep>,
+    #[serde(default, alias = "Service", alias = "Check")]
+    node: Opaque,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct KeyStep {
+    verb: Verb,
+    #[serde(default)]
+    key: String,
+    #[serde(default)]
+    value: String,
+    #[serde(default)]
+    flags: u64,
+    #[serde(default)]
+    index: u64,
+    #[serde(default)]
+    session: String,
+    namespace: Option<Namespace>,
+    partition: Option<Partition>,
+}
+
+pub(crate) async fn read(api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
+    let (key, space) = (key.map(|key| key.0).unwrap_or_default(), params.space()?);
+    let is_listing = params.has("recurse") || params.has("keys");
+    check_key(&key, is_listing)?;
+    if is_listing { list(&api, space, key, &params).await } else { read_one(&api, space, key, &params).await }
+}
+
+async fn read_one(api: &ServerApi, space: Space, key: String, params: &Params) -> Reply {
+    let (table, raw, name) = (api.server.kv.table.clone(), params.has("raw"), key.clone());
+    let open = async {
+        Ok(table.watch_entry(&space, &key).map(move |change| table.entry(&space, &key).ok_or(*change)))
+    };
+    let render = move |found: &Result<Entry, u64>| match found {
+        Ok(entry) if raw => {
+            Answer { age: Age::Index(entry.modify_index), ..Answer::new(StatusCode::OK, entry.value.clone()) }
+        }
+        Ok(entry) => {
+            Answer { age: Age::Index(entry.modify_index), ..Answer::list([Item::new(&name, entry)]) }
+        }
+        // It may have come and gone since it was last asked for, and a listing may have shown it.
+        Err(change) => Answer { age: Age::Change(*change), ..nothing() },
+    };
+    let response = api.block(params, open, render).await?;
+    let as_text = [(CONTENT_TYPE, "text/plain"), (CONTENT_SECURITY_POLICY, "sandbox")];
+    Ok((raw.then_some(as_text), response).into_response())
+}
+
+async fn list(api: &ServerApi, space: Space, prefix: String, params: &Params) -> Reply {
+    let (table, rights) = (api.server.kv.table.clone(), api.rights.clone());
+    let (only_keys, separator) = (params.has("keys"), params.text("separator").map(String::from));
+    let changes = table.watch_entries(&space, &prefix);
+    let render = move |_: &u64| {
+        let mut entries = table.entries(&space, &prefix);
+        entries.retain(|(key, _)| rights.allow(Level::Read, keys(&space).named(key)));
+        if entries.is_empty() && !(only_keys && prefix.is_empty()) {
+            return nothing();
+        }
+        if !only_keys {
+            return Answer::list(entries.iter().map(|(key, entry)| Item::new(key, entry)));
+        }
+        let end = |key: &str| {
+            separator.as_ref().and_then(|it| Some(prefix.len() + key[prefix.len()..].find(it)? + it.len()))
+        };
+        let mut keys = Vec::from_iter(entries.iter().map(|(key, _)| &key[..end(key).unwrap_or(key.len())]));
+        keys.dedup();
+        Answer::json(&keys)
+    };
+    api.block(params, async { Ok(changes) }, render).await
+}
+
+pub(crate) async fn write(
+    api: ServerApi,
+    key: Option<Path<String>>,
+    params: Params,
+    Content(value): Content,
+) -> Reply {
+    let asked = [("cas", Verb::Cas), ("acquire", Verb::Lock), ("release", Verb::Unlock)];
+    let verb = one_verb(&params, &asked)?.unwrap_or(Verb::Set);
+    let session = params.text("acquire").or(params.text("release")).unwrap_or_default().into();
+    let flags = params.number("flags")?.unwrap_or(0);
+    change(&api, &params, Operation { value, flags, session, ..operation(verb, key, &params)? }).await
+}
+
+pub(super) async fn delete(api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
+    let verb = one_verb(&params, &[("cas", Verb::DeleteCas), ("recurse", Verb::DeleteTree)])?;
+    change(&api, &params, operation(verb.unwrap_or(Verb::Delete), key, &params)?).await
+}
+
+pub(super) async fn transact(api: ServerApi, params: Params, body: Payload) -> Reply {
+    let space = params.space()?;
+    let operations = each("", body.lenient::<Vec<Step>>()?, |step| step.operation(&space))?;
+    let visible = |key: &str| api.rights.allow(Level::Read, keys(&space).named(key));
+    match api
+        .server
+        .kv
+        .transact(&space, &operations, |operation| check_operation(&api, &space, operation), visible)
+        .await?
+    {
+        Ok(entries) => {
+            let results =
+                Vec::from_iter(entries.iter().map(|(key, entry)| json!({"KV": Item::new(key, entry)})));
+            json(&json!({"Results": results, "Errors": null}))
+        }
+        Err(failures) => {
+            let errors = failures
+                .iter()
+                .map(|(position, error)| json!({"OpIndex": position, "What": error.to_string()}));
+            json_with(StatusCode::CONFLICT, &json!({"Results": null, "Errors": Vec::from_iter(errors)}))
+        }
+    }
+}
+
+/// The route's rule has allowed it.
+async fn change(api: &ServerApi, params: &Params, operation: Operation) -> Reply {
+    let failures = api.server.kv.transact(&params.space()?, &[operation], |_| Ok(()), |_| false).await?.err();
+    match failures.into_iter().flatten().next().map(|(_, error)| error) {
+        None => json(&true),
+        Some(error) if error.kind() == ErrorKind::Conflict => json(&false),
+        // Patroni knows a lost session by this status and the first words.
+        Some(error) if error.kind() == ErrorKind::NotFound => {
+            Err(Failure(Answer::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())))
+        }
+        Some(error) => Err(error.into()),
+    }
+}
+
+fn one_verb(params: &Params, choices: &[(&str, Verb)]) -> Result<Option<Verb>> {
+    let mut given = choices.iter().filter(|(name, _)| params.has(name));
+    match (given.next(), given.next()) {
+        (Some((first, _)), Some((second, _))) => {
+            Err(error!(Invalid, "{first} and {second} cannot be used together"))
+        }
+        (only, _) => Ok(only.map(|(_, verb)| *verb)),
+    }
+}
+
+fn operation(verb: Verb, key: Option<Path<String>>, params: &Params) -> Result<Operation> {
+    let (key, index) = (key.map(|key| key.0).unwrap_or_default(), params.number("cas")?.unwrap_or(0));
+    Ok(Operation { verb, key, index, value: Default::default(), flags: 0, session: String::new() })
+}
+
+fn nothing() -> Answer {
+    Answer::new(StatusCode::NOT_FOUND, "")
+}
+
+impl Step {
+    fn operation(self, space: &Space) -> Result<Operation> {
+        ensure!(!is_set(&self.node), Unsupported, "a transaction can change keys only, and not the catalog");
+        let KeyStep { verb, key, value, flags, index, session, namespace, partition } =
+            self.kv.ok_or_else(|| error!(Invalid, "is required").at("KV"))?;
+        let here = namespace.is_none_or(|it| it == space.namespace)
+            && partition.is_none_or(|it| it == space.partition);
+        ensure!(here, Invalid.at("KV"), "must be in the namespace and partition of the query");
+        let value =
+            BASE64_STANDARD.decode(value).map_err(|_| error!(Invalid, "is not base64").at("KV.Value"))?;
+        Ok(Operation { verb, key, value: value.into(), flags, index, session })
+    }
+}
+
+impl<'a> Item<'a> {
+    fn new(key: &'a str, entry: &'a Entry) -> Self {
+        let Entry { lock_index, flags, create_index, modify_index, .. } = *entry;
+        let value = (!entry.value.is_empty()).then(|| BASE64_STANDARD.encode(&entry.value));
+        Self { lock_index, key, flags, value, session: &entry.session, create_index, modify_index }
+    }
+}
+
+impl Params {
+    pub(super) fn space(&self) -> Result<Space> {
+        Ok(Space { partition: self.partition.clone(), namespace: self.namespace()? })
+    }
+}
+
+/// For each operation of a transaction, which fails by itself.
+pub(super) fn check_operation(
+    api: &Api,
+    space: &Space,
+    Operation { verb, key, .. }: &Operation,
+) -> Result<()> {
+    match verb {
+        Verb::GetTree => api.rights.need_some(Read, keys(space)),
+        Verb::Get | Verb::CheckIndex | Verb::CheckSession => api.rights.need(Read, keys(space).named(key)),
+        Verb::DeleteTree => {
+            api.rights.need(Write, keys(space).named(key)).and(api.rights.need(Write, keys(space).under(key)))
+        }
+        _ => api.rights.need(Write, keys(space).named(key)),
+    }
+}
+
+pub(crate) fn keys(space: &Space) -> Object<'_> {
+    Resource::Key.of(&space.partition).within(space.namespace.as_str())
+}

@@ -1,0 +1,88 @@
+//! What agents ask of a server.
+
+use axum::{extract::Path, response::IntoResponse};
+use http::StatusCode;
+
+use super::ServerApi;
+use crate::{
+    consul_api::headers::HASH_HEADER,
+    model::{Node, Scope},
+    runtime::{error::error, secret::Secret},
+    server::node::{
+        api::{
+            bearer::Bearer,
+            reply::{Answer, Reply, done, json, turned_away},
+            request::{Content, Params},
+        },
+        auth::resolved_token::Warrant,
+        protocol::{NodeState, Overview},
+    },
+};
+
+/// With `?dns`, those of an agent's DNS while that agent has no token for it.
+pub(crate) async fn rights(api: ServerApi, bearer: Bearer, params: Params) -> Reply {
+    // So that an agent does not go by a policy that has just been changed through another server.
+    _ = api.catalog.replica.sync().await;
+    let server = &api.server;
+    let secret = match &server.acls {
+        Some(acls) if params.has("dns") => acls.cluster_dns_token(),
+        _ => api.server.secret_of(&bearer),
+    };
+    let (rights, expiry) = server.rights(secret.as_ref())?;
+    json(&Warrant::of(&rights, expiry))
+}
+
+pub(crate) async fn heartbeat(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
+    let members = &api.server.members;
+    tokio::select! {
+        biased;
+        error = api.catalog.replica.lost() => Ok(turned_away(error)),
+        receipt = members.heartbeat(api.partition(), &name, params.required("id")?) => json(&receipt?),
+    }
+}
+
+pub(super) async fn mirror(api: ServerApi, Path(name): Path<String>, Content(body): Content) -> Reply {
+    // serde's own words could quote a token.
+    let state: NodeState = serde_json::from_slice(&body)
+        .map_err(|cause| error!(Invalid, "the body is not a node's state, at byte {}", cause.column()))?;
+    let (server, datacenter) = (&api.server, api.mesh.datacenter().to_string());
+    let node = Node { datacenter, ..Node::new(&name, &state.address) };
+    let rights_of = |token: Option<&Secret>| Ok(server.rights(token)?.0);
+    json(&server.members.mirror((api.partition(), node), state, &api.rights, rights_of).await?)
+}
+
+pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
+    done(api.server.members.remove(api.partition(), &name, Some(params.required("id")?)).await)
+}
+
+/// Every node and instance that the token may see, imports included. It is rendered for each caller and not
+/// remembered, since each agent has a token of its own.
+pub(crate) async fn view(api: ServerApi, params: Params) -> Reply {
+    let (cluster, partition) = (&api.server.cluster, api.partition());
+    let changes = api
+        .catalog
+        .table
+        .watch_everything()
+        .combine(&cluster.stored.imports.watch_changes(), |a, b| (*a, *b));
+    let version = || format!("{}-{:?}-{}", cluster.servers.id(), changes.get(), api.rights.fingerprint());
+    let is_news = |version: &String| Some(version.as_str()) != params.text("hash");
+    let current = api.park(&params, changes.clone(), version, is_news).await?;
+    if !is_news(&current) {
+        return Ok(StatusCode::NOT_MODIFIED.into_response());
+    }
+    let peerings = api.mesh.peerings().list().await?.get();
+    let mut overview = api.catalog.replica.settled(|index| {
+        // Copying holds up the replica, which a stranger must not be able to do.
+        if api.rights.are_none() {
+            return Overview { index, nodes: Vec::new(), instances: Vec::new() };
+        }
+        let nodes = api.catalog.table.nodes(partition);
+        let scopes = peerings.iter().map(|it| Scope::new(partition.clone(), Some(it.name.clone())));
+        let imports = scopes.flat_map(|scope| Vec::clone(&cluster.stored.imports.watch_all(scope).get()));
+        let instances = nodes.iter().flat_map(|view| view.instances.clone()).chain(imports).collect();
+        Overview { index, nodes: nodes.into_iter().map(|view| view.node).collect(), instances }
+    });
+    overview.nodes.retain(|node| api.rights.see_node(partition, &node.name));
+    overview.instances.retain(|instance| api.rights.see_instance(instance));
+    Ok(([(HASH_HEADER, current)], Answer::json(&overview.without_definitions())).into_response())
+}

@@ -1,0 +1,93 @@
+//! The cluster's servers and members, and its snapshots.
+
+use std::time::Duration;
+
+use axum::{extract::Path, response::IntoResponse};
+use http::{StatusCode, header::CONTENT_TYPE};
+use serde_json::json;
+
+use super::ServerApi;
+use crate::{
+    cluster::election::Server,
+    consul_api::archive::Archive,
+    model::{HostPort, Partition},
+    runtime::error::Result,
+    server::{
+        control::snapshot,
+        node::api::{
+            agent::member_item,
+            blocking::indexed,
+            body::Upload,
+            reply::{Answer, Reply, done, json},
+        },
+    },
+};
+
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(1800);
+
+/// Empty while there is none, or this server cannot know.
+pub(crate) async fn leader(api: ServerApi) -> Reply {
+    let roster = api.server.cluster.servers.roster().get();
+    let leader = roster.leading().filter(|_| api.role.stale_for().is_none());
+    json(&leader.map(|leader| address(&api, leader)).transpose()?.unwrap_or_default())
+}
+
+pub(super) async fn peers(api: ServerApi) -> Reply {
+    let roster = api.server.cluster.servers.roster().get();
+    let mut addresses = roster.members.values().map(|it| address(&api, it)).collect::<Result<Vec<_>>>()?;
+    addresses.sort();
+    json(&addresses)
+}
+
+/// In the shape of Consul's Raft configuration, although it is etcd's members that vote.
+pub(crate) async fn servers(api: ServerApi) -> Reply {
+    let roster = api.server.cluster.servers.roster().get();
+    let mut servers = Vec::from_iter(&roster.members);
+    servers.sort_by_key(|(_, server)| &server.node);
+    let item = |(id, server): (&String, &Server)| {
+        Ok(json!({
+            "ID": id,
+            "Node": server.node,
+            "Address": address(&api, server)?,
+            "Leader": roster.leader.as_ref() == Some(id),
+            "ProtocolVersion": "3",
+            "Voter": true,
+            "Version": server.version,
+            "Formats": server.formats,
+        }))
+    };
+    let servers = servers.into_iter().map(item).collect::<Result<Vec<_>>>()?;
+    json(&json!({"Servers": servers, "Index": api.catalog.replica.index(), "Format": roster.common_format()}))
+}
+
+pub(crate) async fn members(api: ServerApi) -> Reply {
+    let mut all = api.server.members.roll.all();
+    all.retain(|it| {
+        (it.is_server() || it.partition == *api.partition()) && api.rights.see_node(api.partition(), &it.name)
+    });
+    json(&Vec::from_iter(all.iter().map(|member| member_item(&api, member))))
+}
+
+pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Reply {
+    done(api.server.members.remove(api.partition(), &node, None).await)
+}
+
+pub(super) async fn save(api: ServerApi) -> Reply {
+    let (archive, index) = snapshot::save(&api.catalog.replica).await?;
+    let response = indexed(Answer::new(StatusCode::OK, archive), index);
+    Ok(([(CONTENT_TYPE, "application/x-gzip")], response).into_response())
+}
+
+pub(super) async fn restore(api: ServerApi, upload: Upload) -> Reply {
+    let (server, archive) = (&api.server, upload.read(Archive::MAX_BYTES, UPLOAD_TIMEOUT).await?);
+    snapshot::restore(&api.catalog.replica, archive, api.mesh.datacenter(), server.heeds_acls).await?;
+    // It is tried again in the background if it fails.
+    _ = server.members.attend(&api.agents.node).await;
+    done(Ok(()))
+}
+
+pub(crate) fn address(api: &ServerApi, server: &Server) -> Result<String> {
+    let member = api.server.members.roll.member(&Partition::default(), &server.node);
+    let own = member.and_then(|member| HostPort::new(&member.address, member.port).ok());
+    Ok(own.as_ref().or(server.addresses.first()).map(ToString::to_string).unwrap_or_default())
+}

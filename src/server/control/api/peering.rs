@@ -1,0 +1,101 @@
+//! `/v1/peering`.
+
+use axum::extract::Path;
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::{
+    consul_api::json,
+    model::{Partition, peering::status::Peering},
+    parts::peerings::{EstablishRequest, TokenRequest},
+    runtime::{
+        error::{Quoted, Result, error},
+        watch::Watch,
+    },
+    server::node::api::{
+        Api,
+        blocking::indexed,
+        reply::{Answer, Reply, done, json},
+        request::{Params, Payload},
+    },
+};
+
+pub(crate) async fn list(api: Api, params: Params) -> Reply {
+    statuses(&api, &params, None, |all| Answer::json(&all)).await
+}
+
+pub(crate) async fn read(api: Api, Path(name): Path<String>, params: Params) -> Reply {
+    let missing = || error!(NotFound, "there is no peering {}", Quoted(&name)).into();
+    statuses(&api, &params, Some(name.clone()), |found| found.first().map_or_else(missing, Answer::json))
+        .await
+}
+
+/// Only what is stored wakes a query. The stream's state changes with every message, and is read fresh.
+async fn statuses(
+    api: &Api,
+    params: &Params,
+    only: Option<String>,
+    render: impl Fn(Vec<&Peering>) -> Answer,
+) -> Reply {
+    let wanted = move |peering: &Peering| only.as_ref().is_none_or(|name| peering.name == **name);
+    let (all, selected) = (api.mesh.peerings().list().await?, wanted.clone());
+    let indexes = move |all: &Vec<Peering>| {
+        all.iter().filter(|it| selected(it)).map(|it| it.particulars.modify_index).collect::<Vec<_>>()
+    };
+    let (_, index) = api.wait_for_index(params, async { Ok(all.map(indexes)) }, Answer::json).await?;
+    Ok(indexed(render(all.get().iter().filter(|it| wanted(it)).collect()), index))
+}
+
+pub(super) async fn act(api: Api, Path(action): Path<String>, body: Payload) -> Reply {
+    let api = placed(api, &body)?;
+    match action.as_str() {
+        "token" => {
+            let body: json::TokenRequest = body.strict()?;
+            let request = TokenRequest {
+                peer: body.peer_name,
+                external_addresses: body.server_external_addresses,
+                expires_in: body.expires_in.map(Into::into),
+                meta: body.meta,
+            };
+            let token = api.mesh.peerings().generate_token(request).await?;
+            json(&json!({"PeeringToken": token.expose()}))
+        }
+        "establish" => {
+            let body: json::EstablishRequest = body.strict()?;
+            let request = EstablishRequest {
+                peer: body.peer_name,
+                token: body.peering_token.expose().parse()?,
+                meta: body.meta,
+            };
+            api.mesh.peerings().establish_with(request).await?;
+            json(&json!({}))
+        }
+        _ => Err(error!(NotFound, "a POST goes to /v1/peering/token or /v1/peering/establish").into()),
+    }
+}
+
+/// For the partition that `body` names, if it names one.
+pub(super) fn placed(api: Api, body: &Payload) -> Result<Api> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Place {
+        #[serde(default)]
+        partition: Partition,
+    }
+    api.narrowed(&body.lenient::<Place>()?.partition)
+}
+
+pub(super) async fn delete(api: Api, Path(name): Path<String>) -> Reply {
+    done(api.mesh.peerings().delete(&name).await)
+}
+
+/// The peering ports that the partition's gateways relay to.
+pub(super) async fn streams(api: Api, params: Params) -> Reply {
+    let open = async {
+        match &api.mesh.parts.streams {
+            Some(streams) => streams.routes(api.partition().clone()).await,
+            None => Ok(Watch::fixed(Vec::new())),
+        }
+    };
+    api.block(&params, open, Answer::json).await
+}

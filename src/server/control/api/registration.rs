@@ -1,0 +1,237 @@
+//! Writing `/v1/catalog` directly: statuses are stored as they are given, and nothing is probed.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde::Deserialize;
+
+use crate::{
+    cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
+    model::{
+        Check, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, Weights,
+        instance::Instances, is_default,
+    },
+    runtime::error::{Quoted, Result, ensure, error},
+    server::node::api::{
+        Api,
+        reply::{Reply, json},
+        request::{Params, Payload},
+    },
+};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Registration {
+    #[serde(rename = "ID", default)]
+    id: String,
+    pub(crate) node: String,
+    #[serde(default)]
+    address: String,
+    #[serde(default)]
+    tagged_addresses: BTreeMap<String, String>,
+    #[serde(default)]
+    node_meta: BTreeMap<String, String>,
+    #[serde(default)]
+    skip_node_update: bool,
+    pub(crate) service: Option<Service>,
+    #[serde(default)]
+    check: Check,
+    #[serde(default)]
+    checks: Vec<Check>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Deregistration {
+    pub(crate) node: String,
+    namespace: Option<Namespace>,
+    #[serde(rename = "ServiceID")]
+    pub(crate) service_id: Option<String>,
+    #[serde(rename = "CheckID")]
+    pub(super) check_id: Option<String>,
+}
+
+pub(crate) async fn register(api: Api, params: Params, body: Payload) -> Reply {
+    let (api, request) = Registration::read(api, &params, &body)?;
+    let namespace = request.namespace(&params)?;
+    if let Some(service) = &request.service {
+        api.rights.need_to_register(service)?;
+        api.catalog.cancel_removal(&key(&api, &request.node, &namespace, &service.id));
+    }
+    let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace);
+    let outcome = api.rights.write_on_node(&api.catalog, (api.partition(), &request.node), plan).await;
+    for check in request.all_checks().map(as_stored) {
+        let instance = key(&api, &request.node, &namespace, &check.service_id);
+        api.catalog.track_check_write(&CheckOwner::of(&check, &instance), &check, &outcome);
+    }
+    outcome?;
+    json(&true)
+}
+
+impl Registration {
+    /// With the partition that it is for.
+    pub(crate) fn read(api: Api, params: &Params, body: &Payload) -> Result<(Api, Self)> {
+        let mut api = placed(api, body)?;
+        let mut request: Self = body.lenient()?;
+        if let Some(service) = &mut request.service {
+            params.expect_namespace(service.namespace.as_str())?;
+            api = api.narrowed(&service.partition)?;
+            service.partition = api.partition().clone();
+            if service.id.is_empty() {
+                service.id = service.name.to_string();
+            }
+            api.agents.check_spared(api.partition(), &request.node, Some(&service.id))?;
+            // Go clients send an empty proxy and zero weights for "none".
+            service.proxy.take_if(|proxy| proxy.destination_service_name.is_none());
+            if service.weights.passing == 0 && service.weights.warning == 0 {
+                service.weights = Weights::default();
+            }
+        }
+        Ok((api, request))
+    }
+
+    pub(crate) fn namespace(&self, params: &Params) -> Result<Namespace> {
+        self.service.as_ref().map_or(params.namespace(), |service| Ok(service.namespace.clone()))
+    }
+
+    pub(super) fn all_checks(&self) -> impl Iterator<Item = &Check> {
+        Some(&self.check).filter(|check| !is_default(*check)).into_iter().chain(&self.checks)
+    }
+
+    pub(super) fn leaves_alone(&self, api: &Api, stored: &Node) -> bool {
+        self.skip_node_update || self.node(api).is_ok_and(|node| *node == *stored)
+    }
+
+    fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
+        let (catalog, partition) = (&api.catalog, api.partition().clone());
+        let kept = catalog.get_node(writer, &partition, &self.node)?.filter(|_| self.skip_node_update);
+        let node = kept.map_or_else(|| self.node(api), Ok)?;
+        let mut given = BTreeMap::new();
+        for check in self.all_checks().map(as_stored) {
+            ensure!(!check.id.is_empty(), Invalid.at("Check.CheckID"), "is required");
+            given.insert(check.id.clone(), check);
+        }
+        // A node has one check by each ID, so a service loses the one that is now given to another.
+        let live = catalog.node(&partition, &self.node);
+        let mut losing = Vec::from_iter(given.keys().flat_map(|id| live.with_check(id)));
+        losing.retain(|it| it.service.namespace == *namespace);
+        let owners = losing.iter().map(|it| &it.service.id).chain(given.values().map(|it| &it.service_id));
+        let services: BTreeSet<_> =
+            owners.filter(|id| !id.is_empty()).chain(self.service.iter().map(|it| &it.id)).collect();
+        ensure!(services.len() < Writer::MAX_RECORDS, TooLarge.at("Checks"), "are for too many services");
+        for id in services {
+            let old = catalog.get_instance(writer, &key(api, &self.node, namespace, id))?;
+            let service = self
+                .service
+                .as_ref()
+                .filter(|service| service.id == *id)
+                .or(old.as_ref().map(|old| &old.service));
+            let service = service.ok_or_else(|| {
+                error!(Invalid, "there is no service {} on this node", Quoted(id)).at("Check.ServiceID")
+            })?;
+            let unmentioned = |check: &&Check| !given.contains_key(&check.id);
+            let own = given.values().filter(|check| check.service_id == *id);
+            let mut checks: Vec<_> =
+                old.iter().flat_map(Instance::own_checks).filter(unmentioned).chain(own).cloned().collect();
+            checks.sort_by(|a, b| a.id.cmp(&b.id));
+            catalog
+                .put_instance(writer, &Instance { node: node.clone(), service: service.clone(), checks })?;
+        }
+        catalog.put_node(writer, &partition, &node, given.values())
+    }
+
+    fn node(&self, api: &Api) -> Result<Arc<Node>> {
+        ensure!(!self.address.is_empty(), Invalid.at("Address"), "is required");
+        let node = Node {
+            id: self.id.clone(),
+            datacenter: api.mesh.datacenter().to_string(),
+            tagged_addresses: self.tagged_addresses.clone(),
+            meta: self.node_meta.clone(),
+            ..Node::new(&self.node, &self.address)
+        };
+        node.validate().map(|()| Arc::new(node))
+    }
+}
+
+impl Deregistration {
+    /// With the partition that it is for.
+    pub(crate) fn read(api: Api, body: &Payload) -> Result<(Api, Self)> {
+        Ok((placed(api, body)?, body.lenient()?))
+    }
+
+    pub(crate) fn namespace(&self, params: &Params) -> Result<Namespace> {
+        self.namespace.clone().map_or(params.namespace(), Ok)
+    }
+}
+
+pub(crate) async fn deregister(api: Api, params: Params, body: Payload) -> Reply {
+    let (api, request) = Deregistration::read(api, &body)?;
+    let (catalog, partition, namespace) =
+        (&api.catalog, api.partition().clone(), request.namespace(&params)?);
+    let Deregistration { node, service_id, check_id, .. } = request;
+    if service_id.is_some() || check_id.is_none() {
+        api.agents.check_spared(&partition, &node, service_id.as_deref())?;
+    }
+    let removed: Instances = match (&service_id, &check_id) {
+        (Some(id), _) => catalog.node(&partition, &node).instance(&namespace, id).into_iter().collect(),
+        (None, Some(_)) => Vec::new(),
+        (None, None) => catalog
+            .watch_node(&partition, &node)
+            .get()
+            .iter()
+            .flat_map(|view| view.instances.clone())
+            .collect(),
+    };
+    for instance in &removed {
+        api.rights.need_owner_for(&instance.service)?;
+    }
+    let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
+        (Some(id), _) => catalog.delete_instance(writer, &key(&api, &node, &namespace, id)),
+        (None, Some(id)) => {
+            let owner = catalog.node(&partition, &node).check(id).and_then(|(_, owner)| Some(owner?.key()));
+            let remove = |checks: &mut Vec<Check>| checks.retain(|check| check.id != *id);
+            catalog.edit_checks(writer, (&partition, &node), owner.as_ref(), remove).map(drop)
+        }
+        (None, None) => {
+            catalog.delete_node(writer, &partition, &node);
+            Ok(())
+        }
+    };
+    let outcome = api.rights.write_on_node(catalog, (&partition, &node), plan).await;
+    for instance in &removed {
+        catalog.track_removal(&instance.key(), &outcome);
+    }
+    outcome?;
+    json(&true)
+}
+
+/// A check without an ID is known by its name, and nothing registered this way is run.
+fn as_stored(check: &Check) -> Check {
+    let id = if check.id.is_empty() { &check.name } else { &check.id };
+    Check { id: id.clone(), definition: None, ..check.clone() }
+}
+
+fn key(api: &Api, node: &str, namespace: &Namespace, id: &str) -> InstanceKey {
+    InstanceKey::new(Scope::new(api.partition().clone(), None), node, namespace.clone(), id)
+}
+
+/// Unknown keys are ignored here, as Consul does, but not those that would aim the write elsewhere.
+fn placed(api: Api, body: &Payload) -> Result<Api> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Place {
+        datacenter: Option<String>,
+        partition: Option<Partition>,
+        peer_name: Option<String>,
+    }
+    let (Place { datacenter, partition, peer_name }, own) = (body.lenient()?, api.mesh.datacenter());
+    ensure!(
+        datacenter.is_none_or(|name| name.eq_ignore_ascii_case(own.as_str())),
+        Invalid.at("Datacenter"),
+        "this is {own}"
+    );
+    ensure!(peer_name.is_none(), Invalid.at("PeerName"), "only a peering can change a peer's services");
+    api.narrowed(&partition.unwrap_or_default())
+}

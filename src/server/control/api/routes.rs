@@ -1,0 +1,140 @@
+//! Every route of a server, with the rule that guards it.
+
+use std::sync::Arc;
+
+use axum::Router;
+
+use super::{
+    acl, catalog, certificates, config, decisions, intentions, kv, nodes, operator, peering, registration,
+    rules::*, sessions, traffic,
+};
+use crate::{
+    consul_api::acl::{Policy, Role, Token},
+    runtime::error::{Quoted, error},
+    server::{
+        control::role::ControlPlane,
+        node::api::{
+            Api,
+            gate::Kind,
+            reply::Reply,
+            routes::{own_node, routes, with_wrong_methods},
+            rules::*,
+        },
+    },
+};
+
+pub(crate) fn of_server(api: &Api, server: Arc<ControlPlane>) -> Router {
+    let router = own_node(api).merge(from_memory(api)).merge(from_the_store(api)).with_state(server);
+    with_wrong_methods(router).fallback(async |uri: http::Uri| -> Reply {
+        Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
+    })
+}
+
+/// What a server answers without asking the store, and so also when it is cut off.
+fn from_memory(api: &Api) -> Router<Arc<ControlPlane>> {
+    routes! { api, Kind::Local;
+        GET "/v1/status/leader" ANYONE => operator::leader;
+        GET "/v1/status/peers" ANYONE => operator::peers;
+        GET "/v1/agent/members" FILTERED => operator::members;
+        POST "/v1/agent/connect/authorize" Some(authorize) => decisions::authorize;
+        GET "/v1/agent/connect/ca/roots" ANYONE => certificates::roots;
+        GET "/v1/meshpact/rights" FILTERED => nodes::rights;
+        GET "/v1/meshpact/graph" Some(some_service_read) => traffic::graph;
+        POST "/v1/meshpact/traffic" Some(traffic_write) => traffic::report;
+        PUT "/v1/meshpact/heartbeat/{node}" Some(node_write) => nodes::heartbeat;
+    }
+}
+
+fn from_the_store(api: &Api) -> Router<Arc<ControlPlane>> {
+    let uploads = routes! { api, Kind::Upload;
+        PUT "/v1/snapshot" Some(management) => operator::restore;
+    };
+    let signing = routes! { api, Kind::Signing;
+        GET "/v1/agent/connect/ca/leaf/{*service}" Some(service_write) => certificates::leaf;
+        POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
+    };
+    let others = routes! { api, Kind::Current;
+        PUT "/v1/acl/bootstrap" ANYONE => acl::bootstrap;
+        GET "/v1/acl/token/self" FILTERED => acl::own_token;
+        PUT "/v1/acl/token/{id}/clone" Some(acl_write) => acl::clone_token;
+        GET "/v1/acl/tokens" Some(acl_read) => acl::list::<Token>;
+        PUT "/v1/acl/token" Some(acl_write) => acl::write::<Token>;
+        GET "/v1/acl/token/{id}" Some(acl_read) => acl::read::<Token>;
+        PUT "/v1/acl/token/{id}" Some(acl_write) => acl::write::<Token>;
+        DELETE "/v1/acl/token/{id}" Some(acl_write) => acl::delete::<Token>;
+        GET "/v1/acl/policies" Some(acl_read) => acl::list::<Policy>;
+        PUT "/v1/acl/policy" Some(acl_write) => acl::write::<Policy>;
+        GET "/v1/acl/policy/name/{name}" Some(acl_read) => acl::read_named::<Policy>;
+        GET "/v1/acl/policy/{id}" Some(acl_read) => acl::read::<Policy>;
+        PUT "/v1/acl/policy/{id}" Some(acl_write) => acl::write::<Policy>;
+        DELETE "/v1/acl/policy/{id}" Some(acl_write) => acl::delete::<Policy>;
+        GET "/v1/acl/roles" Some(acl_read) => acl::list::<Role>;
+        PUT "/v1/acl/role" Some(acl_write) => acl::write::<Role>;
+        GET "/v1/acl/role/name/{name}" Some(acl_read) => acl::read_named::<Role>;
+        GET "/v1/acl/role/{id}" Some(acl_read) => acl::read::<Role>;
+        PUT "/v1/acl/role/{id}" Some(acl_write) => acl::write::<Role>;
+        DELETE "/v1/acl/role/{id}" Some(acl_write) => acl::delete::<Role>;
+
+        PUT "/v1/catalog/register" Some(register_in_catalog) => registration::register;
+        PUT "/v1/catalog/deregister" Some(deregister_in_catalog) => registration::deregister;
+        GET "/v1/catalog/nodes" FILTERED => catalog::nodes;
+        GET "/v1/catalog/node/{*node}" FILTERED => catalog::node;
+        GET "/v1/catalog/services" FILTERED => catalog::services;
+        GET "/v1/catalog/service/{*service}" FILTERED => catalog::service;
+        GET "/v1/catalog/connect/{*service}" FILTERED => catalog::connect;
+        GET "/v1/health/service/{*service}" FILTERED => catalog::service_health;
+        GET "/v1/health/connect/{*service}" FILTERED => catalog::connect_health;
+        GET "/v1/health/checks/{*service}" FILTERED => catalog::service_checks;
+        GET "/v1/health/node/{*node}" FILTERED => catalog::node_checks;
+        GET "/v1/health/state/{state}" FILTERED => catalog::checks_in_state;
+
+        PUT "/v1/config" Some(entry_write) => config::write;
+        GET "/v1/config/{kind}" FILTERED => config::list;
+        GET "/v1/config/{kind}/{name}" Some(entry_read) => config::read;
+        DELETE "/v1/config/{kind}/{name}" Some(entry_delete) => config::delete;
+        GET "/v1/exported-services" Some(mesh_read) => config::exported_services;
+        GET "/v1/connect/ca/roots" ANYONE => certificates::roots;
+        GET "/v1/connect/intentions" FILTERED => intentions::list;
+        POST "/v1/connect/intentions" Some(intention_create) => intentions::create;
+        GET "/v1/connect/intentions/match" Some(intention_match) => intentions::matching;
+        GET "/v1/connect/intentions/check" Some(intention_check) => decisions::check;
+        GET "/v1/connect/intentions/{which}" Some(intention_read) => intentions::read;
+        PUT "/v1/connect/intentions/{which}" Some(intention_write) => intentions::update;
+        DELETE "/v1/connect/intentions/{which}" Some(intention_write) => intentions::delete;
+
+        GET "/v1/kv/" Some(key_read) => kv::read;
+        PUT "/v1/kv/" Some(key_write) => kv::write;
+        DELETE "/v1/kv/" Some(key_write) => kv::delete;
+        GET "/v1/kv/{*key}" Some(key_read) => kv::read;
+        PUT "/v1/kv/{*key}" Some(key_write) => kv::write;
+        DELETE "/v1/kv/{*key}" Some(key_write) => kv::delete;
+        PUT "/v1/txn" FILTERED => kv::transact;
+        PUT "/v1/session/create" Some(session_create) => sessions::create;
+        PUT "/v1/session/destroy/{id}" Some(session_write) => sessions::destroy;
+        PUT "/v1/session/renew/{id}" Some(session_write) => sessions::renew;
+        GET "/v1/session/info/{id}" FILTERED => sessions::info;
+        GET "/v1/session/node/{*node}" FILTERED => sessions::list;
+        GET "/v1/session/list" FILTERED => sessions::list;
+
+        GET "/v1/peerings" Some(peering_read) => peering::list;
+        GET "/v1/peering/{name}" Some(peering_read) => peering::read;
+        // A peering may be called `token` or `establish`, so those are told apart by the method.
+        POST "/v1/peering/{name}" Some(peering_create) => peering::act;
+        DELETE "/v1/peering/{name}" Some(peering_write) => peering::delete;
+
+        GET "/v1/meshpact/bundles" Some(bundles_read) => certificates::bundles;
+        POST "/v1/meshpact/config" Some(entries_write) => config::apply;
+        GET "/v1/meshpact/partitions" FILTERED => config::partitions;
+        GET "/v1/meshpact/services" FILTERED => catalog::ordinary_services;
+        GET "/v1/meshpact/streams" Some(peering_read) => peering::streams;
+        POST "/v1/meshpact/ca/rotate" Some(operator_write) => certificates::rotate;
+
+        GET "/v1/meshpact/view" FILTERED => nodes::view;
+        PUT "/v1/meshpact/node/{node}" Some(node_write) => nodes::mirror;
+        DELETE "/v1/meshpact/node/{node}" Some(node_write) => nodes::leave;
+        PUT "/v1/agent/force-leave/{node}" Some(operator_write) => operator::force_leave;
+        GET "/v1/operator/raft/configuration" Some(operator_read) => operator::servers;
+        GET "/v1/snapshot" Some(management) => operator::save;
+    };
+    others.merge(uploads).merge(signing)
+}

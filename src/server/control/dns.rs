@@ -1,0 +1,40 @@
+//! A server answers DNS queries from its own tables.
+
+use std::sync::Arc;
+
+use super::acl::Acls;
+use crate::{
+    cluster::Cluster,
+    model::{Datacenter, Node, Partition, ServiceKey, instance::Instances},
+    runtime::{BoxFuture, error::Result, ready},
+    server::node::{auth::authorizer::Rights, dns::source::Source},
+};
+
+pub(crate) struct ClusterSource {
+    pub(crate) cluster: Cluster,
+    pub(crate) acls: Option<Arc<Acls>>,
+}
+
+impl Source for ClusterSource {
+    fn datacenter(&self) -> &Datacenter {
+        self.cluster.datacenter()
+    }
+
+    fn dns_rights(&self) -> BoxFuture<'_, Result<Rights>> {
+        ready(self.acls.as_ref().map_or(Ok(Rights::UNLIMITED), |acls| acls.dns_rights()))
+    }
+
+    fn node<'a>(
+        &'a self,
+        partition: &'a Partition,
+        name: &'a str,
+    ) -> BoxFuture<'a, Result<Option<Arc<Node>>>> {
+        ready(Ok(self.cluster.inside.stored.catalog.node(partition, name).get()))
+    }
+
+    fn instances(&self, service: ServiceKey, mesh: bool) -> BoxFuture<'_, Result<Arc<Instances>>> {
+        let catalog = &self.cluster.parts.catalog;
+        let watch = if mesh { catalog.mesh_instances(service) } else { catalog.instances(service) };
+        Box::pin(async move { Ok(watch.await?.get()) })
+    }
+}

@@ -1,0 +1,197 @@
+//! Sessions: how they begin, what ends them, and what then becomes of their keys.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Kv,
+    table::{Entry, RENEWALS, SESSIONS, Space},
+};
+use crate::{
+    cluster::store::{record::Record, writer::Writer},
+    model::{Health, Partition, Period, is_default},
+    runtime::{
+        error::{Quoted, Result, ensure, error},
+        log,
+    },
+    server::node::{protocol::LIVENESS_CHECK, running_clock::Uptime},
+};
+
+const RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct Session {
+    #[serde(rename = "ID")]
+    pub(crate) id: String,
+    pub(crate) name: String,
+    pub(crate) node: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) partition: Partition,
+    pub(crate) node_checks: Vec<String>,
+    /// Always `null`: a service's checks are among its node's.
+    pub(crate) service_checks: (),
+    /// In nanoseconds.
+    pub(crate) lock_delay: u64,
+    pub(crate) behavior: Behavior,
+    /// As it was sent.
+    #[serde(rename = "TTL")]
+    pub(crate) ttl: String,
+    /// Over, but with keys that it has yet to let go of.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) ended: bool,
+    pub(crate) create_index: u64,
+    pub(crate) modify_index: u64,
+}
+
+/// What becomes of a session's keys when it ends.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Behavior {
+    #[default]
+    Release,
+    Delete,
+}
+
+impl Session {
+    pub(super) fn decode(record: &Record) -> Result<Self> {
+        Ok(Self { create_index: record.create_index, modify_index: record.create_index, ..record.json()? })
+    }
+
+    /// Twice the TTL, which Consul's clients count on.
+    fn patience(&self) -> Option<Duration> {
+        self.ttl.parse::<Period>().ok().map(|ttl| 2 * ttl.0).filter(|patience| !patience.is_zero())
+    }
+}
+
+impl Kv {
+    pub(crate) async fn create_session(&self, space: &Space, session: Session) -> Result<String> {
+        let session =
+            Session { id: uuid::Uuid::new_v4().to_string(), partition: space.partition.clone(), ..session };
+        self.check_ties(&session)?;
+        self.catalog.replica.write(|writer| writer.put(&space.session_key(&session.id), &session)).await?;
+        Ok(session.id)
+    }
+
+    /// `None` if it has ended. It is a write, so that the leader cannot end a session that any server has
+    /// just renewed.
+    pub(crate) async fn renew_session(&self, space: &Space, id: &str) -> Result<Option<Session>> {
+        let renew = |writer: &mut Writer<'_>| {
+            let session = writer.record(&space.session_key(id)).map(Session::decode).transpose()?;
+            let session = session.filter(|session| !session.ended);
+            if session.as_ref().is_some_and(|session| session.patience().is_some()) {
+                writer.rewrite(&format!("{RENEWALS}{id}"), Default::default(), 0);
+            }
+            Ok(session)
+        };
+        self.catalog.replica.write(renew).await
+    }
+
+    pub(crate) async fn destroy_session(&self, space: &Space, id: &str) -> Result<()> {
+        self.end(&space.session_key(id), |_, _| Ok(true)).await
+    }
+
+    /// Ends the sessions whose node or checks have failed.
+    pub(crate) async fn end_failed_sessions(&self) -> Result<()> {
+        let mut failed = self.table.sessions_under(SESSIONS);
+        failed.retain(|(_, session)| session.ended || self.check_ties(session).is_err());
+        join_all(Vec::from_iter(failed.iter().map(|(key, _)| self.end(key, |_, _| Ok(true)))))
+            .await
+            .into_iter()
+            .collect()
+    }
+
+    /// The leader's task. Every session has its full time again from the start of the term, and from the end of a
+    /// period in which the store took no renewals.
+    pub(super) async fn tend_sessions(self: Arc<Self>) {
+        let clock = &self.table.clock;
+        let mut write_failure = self.catalog.replica.write_failure();
+        let mut changes = self
+            .table
+            .watch_sessions()
+            .combine(&self.catalog.table.watch_everything(), |a, b| (*a, *b))
+            .combine(&write_failure, |counts, failure| (*counts, failure.is_some()));
+        let mut renewable_since = clock.now();
+        loop {
+            if write_failure.get().is_some() {
+                write_failure.wait_for(Option::is_none).await;
+                renewable_since = clock.now();
+            }
+            let failed = self.end_failed_sessions().await;
+            let lapsed = self.end_lapsed_sessions(renewable_since).await;
+            let next = failed.and(lapsed).unwrap_or_else(|error| {
+                log::limited!(warn, %error, "cannot end a session");
+                Some(clock.now() + RETRY)
+            });
+            clock.wait_until(next, changes.changed()).await;
+        }
+    }
+
+    /// Returns when the next one lapses.
+    async fn end_lapsed_sessions(&self, renewable_since: Uptime) -> Result<Option<Uptime>> {
+        let deadline = |session: &Session| {
+            Some(self.table.heard(&session.id)?.max(renewable_since) + session.patience()?)
+        };
+        let has_lapsed = |session: &Session| deadline(session).is_some_and(|it| it <= self.table.clock.now());
+        let is_due = |writer: &mut Writer<'_>, session: &Session| {
+            self.servers.fence(writer)?;
+            writer.record(&format!("{RENEWALS}{}", session.id));
+            Ok(has_lapsed(session))
+        };
+        let all = self.table.sessions_under(SESSIONS);
+        let lapsed = all.iter().filter(|(_, session)| has_lapsed(session));
+        let outcomes = join_all(Vec::from_iter(lapsed.map(|(key, _)| self.end(key, is_due)))).await;
+        outcomes.into_iter().collect::<Result<()>>()?;
+        Ok(all.iter().filter_map(|(_, session)| deadline(session)).min())
+    }
+
+    fn check_ties(&self, session: &Session) -> Result<()> {
+        let is_server = self.members.is_live_server(&session.node);
+        let mut ties = session.node_checks.iter().filter(|id| !is_server || *id != LIVENESS_CHECK).peekable();
+        if is_server && ties.peek().is_none() {
+            return Ok(());
+        }
+        let node = self.catalog.node(&session.partition, &session.node);
+        ensure!(node.get().is_some(), Invalid.at("Node"), "there is no node {}", Quoted(&session.node));
+        ties.try_for_each(|id| {
+            let (check, _) = node
+                .check(id)
+                .ok_or_else(|| error!(Invalid, "the node has no check {}", Quoted(id)).at("Checks"))?;
+            ensure!(check.status != Health::Critical, Invalid.at("Checks"), "{} is critical", Quoted(id));
+            Ok(())
+        })
+    }
+
+    /// A session can hold more keys than one write can change. So it is first marked as ended, which
+    /// stops it from taking more, and is deleted only once it holds none.
+    async fn end(&self, key: &str, is_due: impl Fn(&mut Writer<'_>, &Session) -> Result<bool>) -> Result<()> {
+        let step = |writer: &mut Writer<'_>| {
+            let Some(session) = writer.get::<Session>(key)? else { return Ok(false) };
+            if !session.ended && !is_due(writer, &session)? {
+                return Ok(false);
+            }
+            let held = self.table.held_by(&session.id, Writer::MAX_RECORDS - 1);
+            if session.ended && held.is_empty() {
+                writer.delete(&format!("{RENEWALS}{}", session.id))?;
+                return writer.delete(key).map(|()| false);
+            }
+            for key in held {
+                let Some(entry) = writer.record(&key).map(Entry::decode).transpose()? else { continue };
+                match session.behavior {
+                    Behavior::Release => {
+                        writer.set(&key, Some(Entry { session: String::new(), ..entry }.encode()))?
+                    }
+                    Behavior::Delete => writer.delete(&key)?,
+                }
+            }
+            writer.put(key, &Session { ended: true, ..session })?;
+            self.order(writer, false);
+            Ok(true)
+        };
+        let _turn = self.trees.read().await;
+        while self.catalog.replica.write(step).await? {}
+        Ok(())
+    }
+}

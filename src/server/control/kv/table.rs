@@ -1,0 +1,254 @@
+//! Keys and sessions in the store, and indexed in memory.
+//!
+//! ```text
+//! kv/entry/<partition>/<namespace>/<key>  →  flags:u64 lock_index:u64 length:u8 session value
+//! kv/session/<partition>/<namespace>/<id> →  JSON
+//! kv/renewal/<id>                         →  nothing; written again by each renewal
+//! ```
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    ops::Bound,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::{Buf, BufMut, Bytes};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::sessions::Session;
+use crate::{
+    cluster::store::{
+        record::Record,
+        replica::{Table, Update},
+    },
+    model::{Namespace, Partition},
+    runtime::{
+        error::{Result, ensure, error},
+        watch::{Batch, Topics, Watch},
+    },
+    server::node::running_clock::{RunningClock, Uptime},
+};
+
+pub(super) const SESSIONS: &str = "kv/session/";
+pub(super) const RENEWALS: &str = "kv/renewal/";
+const MAX_LOCK_DELAY: Duration = Duration::from_secs(60);
+
+/// Keys and sessions are apart from those of every other space.
+#[derive(Clone)]
+pub(crate) struct Space {
+    pub(crate) partition: Partition,
+    pub(crate) namespace: Namespace,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Entry {
+    pub(crate) value: Bytes,
+    pub(crate) flags: u64,
+    pub(crate) lock_index: u64,
+    /// Empty unless it is held.
+    pub(crate) session: String,
+    pub(crate) create_index: u64,
+    pub(crate) modify_index: u64,
+}
+
+pub(crate) struct KvTable {
+    state: Mutex<State>,
+    pub(super) clock: RunningClock,
+}
+
+/// All by record key.
+#[derive(Default)]
+struct State {
+    entries: BTreeMap<Arc<str>, Entry>,
+    sessions: BTreeMap<Arc<str>, Arc<Session>>,
+    /// By session ID.
+    held: HashMap<String, BTreeSet<Arc<str>>>,
+    /// When this server saw each session begin or be renewed, by ID.
+    heard: HashMap<String, Uptime>,
+    /// Until when each key that a session has lost cannot be locked. Every server times that for itself.
+    delays: HashMap<Arc<str>, Instant>,
+    changes: u64,
+    keys: Topics<Arc<str>, u64>,
+    prefixes: Topics<String, u64>,
+    /// A write looks for watchers at these lengths of its key, and not at every one.
+    watched_lengths: BTreeSet<usize>,
+}
+
+impl Space {
+    pub(super) fn entry_key(&self, key: &str) -> String {
+        format!("kv/entry/{}/{}/{key}", self.partition, self.namespace)
+    }
+
+    pub(super) fn session_key(&self, id: &str) -> String {
+        format!("{SESSIONS}{}/{}/{id}", self.partition, self.namespace)
+    }
+}
+
+/// The user's key within a record's.
+pub(super) fn user_key(record_key: &str) -> &str {
+    record_key.splitn(5, '/').last().unwrap_or_default()
+}
+
+impl Entry {
+    pub(super) fn encode(&self) -> Bytes {
+        let mut payload = Vec::with_capacity(17 + self.session.len() + self.value.len());
+        payload.put_u64(self.flags);
+        payload.put_u64(self.lock_index);
+        // Only a stored session gets here, and its ID is a UUID.
+        payload.put_u8(self.session.len() as u8);
+        payload.put_slice(self.session.as_bytes());
+        payload.put_slice(&self.value);
+        payload.into()
+    }
+
+    pub(super) fn decode(record: &Record) -> Result<Self> {
+        let (mut value, cut_short) = (record.payload.clone(), |_| error!(Internal, "it is cut short"));
+        let flags = value.try_get_u64().map_err(cut_short)?;
+        let lock_index = value.try_get_u64().map_err(cut_short)?;
+        let length = value.try_get_u8().map_err(cut_short)?.into();
+        ensure!(length <= value.len(), Internal, "it is cut short");
+        let session = String::from_utf8_lossy(&value.split_to(length)).into();
+        let Record { create_index, modify_index, .. } = *record;
+        Ok(Self { value, flags, lock_index, session, create_index, modify_index })
+    }
+}
+
+impl KvTable {
+    pub(crate) fn new(clock: &RunningClock) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), clock: clock.clone() })
+    }
+
+    pub(crate) fn entry(&self, space: &Space, key: &str) -> Option<Entry> {
+        self.state.lock().entries.get(space.entry_key(key).as_str()).cloned()
+    }
+
+    /// In order of key.
+    pub(crate) fn entries(&self, space: &Space, prefix: &str) -> Vec<(String, Entry)> {
+        let (state, prefix) = (self.state.lock(), space.entry_key(prefix));
+        under(&state.entries, &prefix).map(|(key, entry)| (user_key(key).into(), entry.clone())).collect()
+    }
+
+    pub(crate) fn session(&self, space: &Space, id: &str) -> Option<Arc<Session>> {
+        self.state.lock().sessions.get(space.session_key(id).as_str()).filter(|it| !it.ended).cloned()
+    }
+
+    pub(crate) fn sessions(&self, space: &Space) -> Vec<Arc<Session>> {
+        let all = self.sessions_under(&space.session_key("")).into_iter();
+        all.map(|(_, session)| session).filter(|session| !session.ended).collect()
+    }
+
+    pub(crate) fn watch_entry(&self, space: &Space, key: &str) -> Watch<u64> {
+        let State { changes, keys, .. } = &mut *self.state.lock();
+        keys.watch(space.entry_key(key).into(), &Arc::default(), || *changes)
+    }
+
+    /// Changes whenever a key under `prefix` does.
+    pub(crate) fn watch_entries(&self, space: &Space, prefix: &str) -> Watch<u64> {
+        self.watch(space.entry_key(prefix))
+    }
+
+    pub(crate) fn watch_sessions(&self) -> Watch<u64> {
+        self.watch(SESSIONS.into())
+    }
+
+    /// Ended ones too.
+    pub(super) fn sessions_under(&self, prefix: &str) -> Vec<(Arc<str>, Arc<Session>)> {
+        under(&self.state.lock().sessions, prefix).map(|(key, it)| (key.clone(), it.clone())).collect()
+    }
+
+    pub(super) fn heard(&self, session: &str) -> Option<Uptime> {
+        self.state.lock().heard.get(session).copied()
+    }
+
+    pub(super) fn is_delayed(&self, key: &str) -> bool {
+        self.state.lock().delays.get(key).is_some_and(|end| Instant::now() < *end)
+    }
+
+    pub(super) fn held_by(&self, session: &str, at_most: usize) -> Vec<Arc<str>> {
+        self.state.lock().held.get(session).into_iter().flatten().take(at_most).cloned().collect()
+    }
+
+    fn watch(&self, prefix: String) -> Watch<u64> {
+        let State { changes, prefixes, watched_lengths, .. } = &mut *self.state.lock();
+        watched_lengths.insert(prefix.len());
+        prefixes.watch(prefix, &Arc::default(), || *changes)
+    }
+}
+
+impl Table for KvTable {
+    fn prefix(&self) -> &'static str {
+        "kv/"
+    }
+
+    fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
+        let (mut entries, mut sessions, mut renewed) = (Vec::new(), Vec::new(), Vec::new());
+        for update in updates {
+            match update.key.strip_prefix(RENEWALS) {
+                Some(id) => renewed.push(id),
+                None if update.key.starts_with(SESSIONS) => {
+                    sessions.push((&update.key, update.parse(Session::decode)?))
+                }
+                None => entries.push((&update.key, update.parse(Entry::decode)?)),
+            }
+        }
+        let now = self.clock.now();
+        let state = &mut *self.state.lock();
+        for (key, session) in sessions {
+            state.set_session(key, session, now);
+        }
+        for (key, entry) in entries {
+            state.set_entry(key, entry);
+        }
+        for id in renewed {
+            state.heard.get_mut(id).into_iter().for_each(|heard| *heard = now);
+        }
+        state.changes += 1;
+        for Update { key, .. } in updates {
+            state.keys.refresh(key, batch, || state.changes);
+            for prefix in state.watched_lengths.range(..=key.len()).filter_map(|length| key.get(..*length)) {
+                state.prefixes.refresh(&prefix.into(), batch, || state.changes);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    /// Comes before the entries of the same write, while an ending session still holds them.
+    fn set_session(&mut self, key: &Arc<str>, session: Option<Session>, uptime: Uptime) {
+        let now = Instant::now();
+        let old = self.sessions.remove(key);
+        if let Some(old) = old.as_ref().filter(|_| session.as_ref().is_none_or(|new| new.ended)) {
+            let end = now + Duration::from_nanos(old.lock_delay).min(MAX_LOCK_DELAY);
+            self.delays.retain(|_, end| now < *end);
+            self.delays.extend(self.held.get(&old.id).into_iter().flatten().map(|key| (key.clone(), end)));
+            self.heard.remove(&old.id);
+        }
+        if let Some(session) = session {
+            self.heard.extend((!session.ended).then(|| (session.id.clone(), uptime)));
+            self.sessions.insert(key.clone(), Arc::new(session));
+        }
+    }
+
+    fn set_entry(&mut self, key: &Arc<str>, entry: Option<Entry>) {
+        if let Some(old) = self.entries.remove(key)
+            && let Some(keys) = self.held.get_mut(&old.session)
+            && keys.remove(key)
+            && keys.is_empty()
+        {
+            self.held.remove(&old.session);
+        }
+        let Some(entry) = entry else { return };
+        if !entry.session.is_empty() {
+            self.held.entry(entry.session.clone()).or_default().insert(key.clone());
+        }
+        self.entries.insert(key.clone(), entry);
+    }
+}
+
+fn under<'a, T>(map: &'a BTreeMap<Arc<str>, T>, prefix: &str) -> impl Iterator<Item = (&'a Arc<str>, &'a T)> {
+    let from = map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+    from.take_while(move |(key, _)| key.starts_with(prefix))
+}

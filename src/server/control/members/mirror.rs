@@ -1,0 +1,234 @@
+//! Making the catalog show what an agent has. The agent's word about its own node is final.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use super::{Members, liveness};
+use crate::{
+    cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
+    model::{Check, Health, Instance, Node, Partition, instance::check_id},
+    runtime::{
+        error::{Quoted, Result, ResultExt, each, ensure, error},
+        secret::Secret,
+    },
+    server::node::{
+        auth::authorizer::Rights,
+        member::Member,
+        protocol::{Holding, LIVENESS_CHECK, NodeState, Receipt},
+        registry::OWN_SERVICE,
+    },
+};
+
+const MAX_SERVICES: usize = 4096;
+/// Each is copied into every instance on the node.
+const MAX_NODE_CHECKS: usize = 64;
+const MAX_CHECK_BYTES: usize = 64 << 10;
+
+impl Members {
+    /// `by` may write the node, which covers health and removals. To add a service or to redefine one takes
+    /// the right to that service too, from `by` or from the token that registered it.
+    pub(crate) async fn mirror(
+        &self,
+        (partition, node): (&Partition, Node),
+        NodeState { agent_id, port, version, mut checks, services, known_servers, .. }: NodeState,
+        by: &Rights,
+        rights_of: impl Fn(Option<&Secret>) -> Result<Rights>,
+    ) -> Result<Receipt> {
+        node.validate()?;
+        ensure!(services.len() <= MAX_SERVICES, TooLarge, "a node has over {MAX_SERVICES} services");
+        check_id(&agent_id).at("AgentID")?;
+        ensure!(
+            version.len() + node.address.len() <= 1024,
+            TooLarge,
+            "the version or the address is too long"
+        );
+        validate_node_checks(&checks)?;
+        let (name, address) = (node.name.clone(), node.address.clone());
+        ensure!(
+            !self.is_live_server(&name),
+            Conflict,
+            "the node {} is a server; choose another name",
+            Quoted(&name)
+        );
+        let member = Member {
+            name,
+            partition: partition.clone(),
+            address,
+            port,
+            version,
+            agent_id: Some(agent_id),
+            failed_since: None,
+        };
+        checks.retain(|check| check.service_id.is_empty() && check.id != LIVENESS_CHECK);
+        checks.push(liveness(Health::Passing));
+        let outcome = self.store_state(&member, Arc::new(node), &checks, &services, by, rights_of).await;
+        let is_known =
+            self.roll.member(partition, &member.name).is_some_and(|known| known.agent_id == member.agent_id);
+        if is_known {
+            self.hear_from(&member);
+            match &outcome {
+                Ok(_) => self.catalog.forget_unstored_failures(partition, &member.name),
+                Err(_) => self.show_unstored_state(&member, &checks, &services, &outcome),
+            }
+        }
+        // A server that the agent does not tell would go on showing a failed check as passing. It sees the lease end.
+        let tells_all = known_servers >= self.servers.roster().get().members.len();
+        if is_known
+            && self.servers.are_several()
+            && !tells_all
+            && self.catalog.has_unstored_failures(partition, &member.name)
+            && self.catalog.replica.probe_writes().await.is_err()
+            && let Some(lease) = self.roll.lease(&member)
+        {
+            self.catalog.replica.store.revoke_lease(lease).await?;
+        }
+        Ok(Receipt { refused: outcome?, fingerprint: self.fingerprint(&member) })
+    }
+
+    /// Writes what differs from the catalog. Returns why each service that was refused was refused, by its ID.
+    async fn store_state(
+        &self,
+        member: &Member,
+        node: Arc<Node>,
+        checks: &[Check],
+        services: &[Holding],
+        by: &Rights,
+        rights_of: impl Fn(Option<&Secret>) -> Result<Rights>,
+    ) -> Result<BTreeMap<String, String>> {
+        let partition = &member.partition;
+        let view_is_stored = !self.catalog.has_unstored_failures(partition, &member.name);
+        let view = self.catalog.watch_node(partition, &member.name).get();
+        let stored = Option::as_ref(&view).map(|view| view.instances.as_slice()).unwrap_or_default();
+
+        // A node that is returning stays critical until its services are as they now are.
+        let is_returning =
+            self.roll.member(partition, &member.name).is_some_and(|it| it.failed_since.is_some());
+        let set_node = |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, checks);
+        self.admit(member, |writer| if is_returning { Ok(()) } else { set_node(writer) }).await?;
+        let (mut refused, mut kept) = (BTreeMap::new(), HashSet::new());
+        for Holding { service, checks, token } in services {
+            let checks = checks.iter().filter(|check| !check.service_id.is_empty()).cloned().collect();
+            let instance = Instance { node: node.clone(), service: service.clone(), checks };
+            let old = stored.iter().find(|old| old.key() == instance.key());
+            let has_checks = |old: &Instance| old.own_checks().eq(&instance.checks);
+            let is_defined = old.is_some_and(|old| old.service == instance.service);
+            let put = async {
+                let service = &instance.service;
+                ensure!(
+                    service.partition == *partition && service.id != OWN_SERVICE,
+                    Invalid,
+                    "it is not the agent's"
+                );
+                if !is_defined && by.need_to_register(service).is_err() {
+                    rights_of(token.as_ref())?.need_to_register(service)?;
+                }
+                if view_is_stored && is_defined && old.is_some_and(|old| has_checks(old)) {
+                    return Ok(());
+                }
+                self.write_as(member, |writer| self.catalog.put_instance(writer, &instance)).await
+            };
+            match put.await {
+                Ok(()) => _ = kept.insert(instance.key()),
+                Err(error) if error.is_store_failure() => {
+                    return Err(error);
+                }
+                Err(error) => _ = refused.insert(instance.service.id, error.to_string()),
+            }
+        }
+        let gone = Vec::from_iter(stored.iter().map(|old| old.key()).filter(|key| !kept.contains(key)));
+        for part in gone.chunks(Writer::MAX_RECORDS) {
+            let delete = |writer: &mut Writer<'_>| {
+                part.iter().try_for_each(|key| self.catalog.delete_instance(writer, key))
+            };
+            self.write_as(member, delete).await?;
+        }
+        if is_returning {
+            self.write_as(member, set_node).await?;
+        }
+        Ok(refused)
+    }
+
+    /// Shows the failures in a state that could not be stored. An instance that the agent no longer has cannot be
+    /// taken out of the catalog then, so it is shown as critical.
+    fn show_unstored_state<T>(
+        &self,
+        member: &Member,
+        node_checks: &[Check],
+        services: &[Holding],
+        outcome: &Result<T>,
+    ) {
+        let node = CheckOwner::node(&member.partition, &member.name);
+        for check in node_checks {
+            self.catalog.track_check_write(&node, check, outcome);
+        }
+        let reported: HashMap<_, _> =
+            services.iter().map(|it| ((&it.service.namespace, &it.service.id), it)).collect();
+        let view = self.catalog.watch_node(&member.partition, &member.name).get();
+        for instance in view.iter().flat_map(|view| &view.instances) {
+            let listed = &instance.service;
+            let owner = CheckOwner::instance(&instance.key());
+            let current = reported
+                .get(&(&listed.namespace, &listed.id))
+                .filter(|it| it.service.address == listed.address && it.service.port == listed.port);
+            for check in
+                current.iter().flat_map(|it| &it.checks).filter(|check| check.service_id == listed.id)
+            {
+                self.catalog.track_check_write(&owner, check, outcome);
+            }
+            match current {
+                Some(_) => self.catalog.cancel_removal(&instance.key()),
+                None => self.catalog.track_removal(&instance.key(), outcome),
+            }
+        }
+    }
+
+    /// `NotFound` tells the agent to send its state.
+    pub(crate) async fn heartbeat(
+        &self,
+        partition: &Partition,
+        name: &str,
+        agent_id: &str,
+    ) -> Result<Receipt> {
+        let member = self.roll.member(partition, name).filter(|it| it.agent_id.as_deref() == Some(agent_id));
+        if let Some(member) = &member {
+            self.hear_from(member);
+        }
+        match member.filter(|it| it.failed_since.is_none()) {
+            Some(member) if self.renew(&member).await? => {
+                Ok(Receipt { fingerprint: self.fingerprint(&member), ..Receipt::default() })
+            }
+            _ => Err(error!(NotFound, "the node {} has no lease", Quoted(name))),
+        }
+    }
+
+    /// Fails if `member` has meanwhile left or failed, which a late write must not undo.
+    async fn write_as(&self, member: &Member, plan: impl Fn(&mut Writer<'_>) -> Result<()>) -> Result<()> {
+        let guarded = |writer: &mut Writer<'_>| {
+            let is_member = writer.get::<Member>(&member.key())?.as_ref() == Some(member);
+            ensure!(is_member, Unavailable, "the node has left or failed meanwhile");
+            plan(writer)
+        };
+        self.catalog.replica.write(guarded).await
+    }
+
+    fn fingerprint(&self, member: &Member) -> String {
+        let view = self.catalog.watch_node(&member.partition, &member.name).get();
+        let shown = Option::as_ref(&view).map(|view| (&view.node, &view.node_checks, &view.instances));
+        Secret::new(serde_json::to_string(&shown).unwrap_or_default()).digest().expose().into()
+    }
+}
+
+fn validate_node_checks(checks: &[Check]) -> Result<()> {
+    ensure!(checks.len() <= MAX_NODE_CHECKS, TooLarge, "a node has over {MAX_NODE_CHECKS} checks of its own");
+    let mut seen = HashSet::new();
+    let validate = |check: &Check| {
+        check_id(&check.id).at("CheckID")?;
+        ensure!(seen.insert(check.id.clone()), Invalid.at("CheckID"), "is given twice");
+        let size = serde_json::to_vec(check).map_or(0, |json| json.len());
+        ensure!(size <= MAX_CHECK_BYTES, TooLarge, "is over {} KiB", MAX_CHECK_BYTES >> 10);
+        Ok(())
+    };
+    each("Checks", checks, validate).map(drop)
+}

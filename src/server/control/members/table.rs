@@ -1,0 +1,106 @@
+//! The nodes that run a server or an agent, in the store and in memory.
+//!
+//! ```text
+//! node/<partition>/<name>     a member, until it leaves
+//! ~alive/<partition>/<name>   its lease, under that lease
+//! ```
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::{
+    cluster::store::{
+        record::{Record, key_segment},
+        replica::{Replica, Table, Update},
+    },
+    model::Partition,
+    runtime::{error::Result, watch::Batch},
+    server::node::member::Member,
+};
+
+const MEMBERS: &str = "node/";
+const LEASES: &str = "~alive/";
+
+pub(crate) struct Roll {
+    members: Arc<Rows<Member>>,
+    leases: Arc<Rows<u64>>,
+}
+
+/// By what follows the prefix in their keys.
+struct Rows<T> {
+    prefix: &'static str,
+    rows: Mutex<BTreeMap<String, T>>,
+    news: watch::Sender<()>,
+}
+
+impl Member {
+    pub(super) fn key(&self) -> String {
+        format!("{MEMBERS}{}", place(&self.partition, &self.name))
+    }
+
+    pub(super) fn lease_key(&self) -> String {
+        format!("{LEASES}{}", place(&self.partition, &self.name))
+    }
+}
+
+impl Roll {
+    pub(crate) fn open(replica: &Replica) -> Result<Self> {
+        let news = watch::Sender::new(());
+        let members = Arc::new(Rows { prefix: MEMBERS, rows: Mutex::default(), news: news.clone() });
+        let leases = Arc::new(Rows { prefix: LEASES, rows: Mutex::default(), news });
+        replica.attach(members.clone())?;
+        replica.attach(leases.clone())?;
+        Ok(Self { members, leases })
+    }
+
+    pub(crate) fn member(&self, partition: &Partition, name: &str) -> Option<Member> {
+        self.members.rows.lock().get(&place(partition, name)).cloned()
+    }
+
+    pub(crate) fn all(&self) -> Vec<Member> {
+        self.members.rows.lock().values().cloned().collect()
+    }
+
+    pub(super) fn lease(&self, member: &Member) -> Option<u64> {
+        self.leases.rows.lock().get(&place(&member.partition, &member.name)).copied()
+    }
+
+    pub(super) fn without_lease(&self) -> Vec<Member> {
+        let (members, leases) = (self.members.rows.lock(), self.leases.rows.lock());
+        members.iter().filter(|(place, _)| !leases.contains_key(*place)).map(|(_, it)| it.clone()).collect()
+    }
+
+    pub(super) fn news(&self) -> watch::Receiver<()> {
+        self.members.news.subscribe()
+    }
+}
+
+impl<T: serde::de::DeserializeOwned + Send> Table for Rows<T> {
+    fn prefix(&self) -> &'static str {
+        self.prefix
+    }
+
+    fn apply(&self, updates: &[&Update], _: &mut Batch) -> Result<()> {
+        let parse =
+            |update: &&Update| Ok((update.key[self.prefix.len()..].to_owned(), update.parse(Record::json)?));
+        let parsed = updates.iter().map(parse).collect::<Result<HashMap<_, Option<T>>>>()?;
+        let mut rows = self.rows.lock();
+        for (place, row) in parsed {
+            match row {
+                Some(row) => rows.insert(place, row),
+                None => rows.remove(&place),
+            };
+        }
+        self.news.send_replace(());
+        Ok(())
+    }
+}
+
+fn place(partition: &Partition, name: &str) -> String {
+    format!("{partition}/{}", key_segment(&name.to_ascii_lowercase()))
+}

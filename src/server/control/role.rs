@@ -1,0 +1,183 @@
+//! The state of a server, and how a server authorises requests.
+
+use std::{
+    collections::BTreeSet,
+    future::pending,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use super::{acl::Acls, kv::Kv, members::Members};
+use crate::{
+    cluster::Inside,
+    model::{Partition, Scope, ServiceKey},
+    runtime::{
+        BoxFuture, clock,
+        error::{Result, error},
+        secret::Secret,
+        watch::Watch,
+    },
+    server::{
+        node::{
+            api::{
+                Api,
+                bearer::Bearer,
+                gate::{Admitted, Pending},
+                node_tokens::unknown_secret,
+                reply::Reply,
+                role::Role,
+            },
+            auth::{authorizer::Rights, node_tokens::TokenUse},
+        },
+        ui::layout::Layouts,
+    },
+};
+
+/// What only a server has.
+pub(crate) struct ControlPlane {
+    pub(crate) cluster: Arc<Inside>,
+    pub(crate) members: Arc<Members>,
+    pub(crate) kv: Arc<Kv>,
+    pub(crate) acls: Option<Arc<Acls>>,
+    /// Whether it was told either to enforce ACLs or to ignore them.
+    pub(super) heeds_acls: bool,
+    /// Whether keys and changes of access are kept from the other users of the machine, for want of ACLs.
+    pub(super) is_owner_only: bool,
+    pub(crate) layouts: Layouts,
+}
+
+impl ControlPlane {
+    /// The secret that a request acts with now, or `None` for the anonymous token.
+    pub(crate) fn secret_of(&self, bearer: &Bearer) -> Option<Secret> {
+        bearer.sent_secret().or_else(|| self.acls.as_ref()?.node_tokens().default)
+    }
+
+    /// Starts a waiting query again whenever its rights change, so that it never outlives them.
+    async fn read_with_current_rights(&self, acls: &Acls, request: &Pending) -> Reply {
+        let Admitted { api, bearer, params, .. } = &request.admitted;
+        loop {
+            let mut changes = acls.watch();
+            let (rights, expiry) = acls
+                .rights(self.secret_of(bearer).as_ref())
+                .map_err(|error| bearer.explain_unknown(error))?;
+            let mut lent = lent_services(api, &rights).await?;
+            let fingerprint = rights.fingerprint();
+            let rights = match &lent {
+                Some(lent) => rights.with_lent(lent.get()),
+                None => rights,
+            };
+            let mut api = Api { rights, ..api.clone() };
+            // Requests without a token are one viewer for each node, whichever default token that node has.
+            let viewer =
+                bearer.shown.as_ref().map_or_else(|| Secret::new(params.node.clone()), Secret::digest);
+            api.rights_since = api.viewing_since(format!("{} {}", api.partition(), viewer.digest().expose()));
+            let rights_changed = async {
+                loop {
+                    changes.changed().await;
+                    let now = acls.rights(self.secret_of(bearer).as_ref());
+                    if !now.is_ok_and(|(rights, _)| rights.fingerprint() == fingerprint) {
+                        break;
+                    }
+                }
+            };
+            tokio::select! {
+                biased;
+                () = rights_changed => {}
+                () = when(lent.as_mut().map(Watch::changed)) => {}
+                () = when(expiry.map(clock::sleep_until)) => {}
+                response = request.handle(api) => return response,
+            }
+        }
+    }
+
+    /// The rights of `secret`, or with `None` of the anonymous token, and when they expire.
+    pub(crate) fn rights(&self, secret: Option<&Secret>) -> Result<(Rights, Option<SystemTime>)> {
+        match &self.acls {
+            Some(acls) => acls.rights(secret),
+            None if self.is_owner_only => Ok((Rights::OWNER_ONLY, None)),
+            None => Ok((Rights::UNLIMITED, None)),
+        }
+    }
+}
+
+impl Role for ControlPlane {
+    fn is_server(&self) -> bool {
+        true
+    }
+
+    fn is_leader(&self) -> bool {
+        self.cluster.servers.term().is_some()
+    }
+
+    fn stale_for(&self) -> Option<Duration> {
+        Option::as_ref(&self.cluster.stored.replica.cut_off().get())
+            .map(|cut_off| clock::since(cut_off.since))
+    }
+
+    /// A server's metrics and settings concern every partition.
+    fn home_partition(&self) -> Partition {
+        Partition::default()
+    }
+
+    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Rights>> {
+        Box::pin(async move {
+            if is_open_route && self.acls.is_some() {
+                return Ok(Rights::none());
+            }
+            // The token may have been made through another server a moment ago.
+            if self.rights(self.secret_of(bearer).as_ref()).is_err() {
+                _ = self.cluster.stored.replica.sync().await;
+            }
+            Ok(self.rights(self.secret_of(bearer).as_ref())?.0)
+        })
+    }
+
+    fn read<'a>(&'a self, request: &'a Pending) -> BoxFuture<'a, Reply> {
+        match &self.acls {
+            Some(acls) if request.rule.is_some() => Box::pin(self.read_with_current_rights(acls, request)),
+            _ => Box::pin(request.handle(request.admitted.api.clone())),
+        }
+    }
+
+    fn write<'a>(&'a self, request: &'a Pending) -> BoxFuture<'a, Reply> {
+        Box::pin(async move {
+            // The body may have taken a while, and the token may have lost its rights meanwhile.
+            let rights = request.current_rights().await?;
+            let catalog = self.cluster.stored.catalog.table.watch_everything();
+            let before = catalog.get();
+            let response = request.handle(Api { rights, ..request.admitted.api.clone() }).await?;
+            // A lock must be free by the time that the change which ends its session is acknowledged.
+            if catalog.get() != before {
+                _ = self.kv.end_failed_sessions().await;
+            }
+            Ok(response)
+        })
+    }
+
+    fn set_node_token(&self, token_use: TokenUse, secret: Option<Secret>) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let acls = self.acls.as_ref().ok_or_else(|| error!(Unsupported, "this cluster has no ACLs"))?;
+            // A mistyped secret would make every request without a token fail.
+            acls.rights(secret.as_ref()).map_err(unknown_secret)?;
+            acls.set_node_token(token_use, secret).await
+        })
+    }
+}
+
+/// Never, if there is no `event`.
+pub(crate) async fn when(event: Option<impl Future>) {
+    match event {
+        Some(event) => _ = event.await,
+        None => pending().await,
+    }
+}
+
+/// What the request's partition exports to that of the token, if the token is a guest.
+pub(crate) async fn lent_services(api: &Api, rights: &Rights) -> Result<Option<Watch<BTreeSet<ServiceKey>>>> {
+    let Some(home) = rights.guest_from(api.partition()) else { return Ok(None) };
+    let (audience, here) = (Scope::new(home.clone(), None), api.partition().clone());
+    let (exports, registered) = (api.mesh.exports().watch().await?, api.mesh.catalog().services().await?);
+    Ok(Some(exports.combine(&registered, move |exports, registered| {
+        exports.selected(&audience, &here, registered).iter().map(ServiceKey::folded).collect()
+    })))
+}

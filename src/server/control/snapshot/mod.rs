@@ -1,0 +1,83 @@
+//! Taking a snapshot of the cluster, and putting one in its place.
+
+mod state;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{acl::Acls, kv::table::KvTable, members::table::Roll};
+use crate::{
+    cluster::{
+        ca::stored::StoredAuthority,
+        store::{memory::MemoryStore, replica::Replica, restore::Image},
+        tables::Stored,
+    },
+    model::Datacenter,
+    runtime::{
+        blocking::off_thread,
+        error::{ErrorKind, Result, ResultExt, ensure},
+        lifecycle::Lifecycle,
+    },
+    server::node::running_clock::RunningClock,
+};
+
+/// With its index.
+pub(super) async fn save(replica: &Replica) -> Result<(Bytes, u64)> {
+    let image = replica.image();
+    off_thread(move || Ok((state::encode(&image)?, image.index))).await
+}
+
+/// `heeds_acls` is false for a server that was started without a word about them.
+pub(super) async fn restore(
+    replica: &Replica,
+    archive: Bytes,
+    datacenter: &Datacenter,
+    heeds_acls: bool,
+) -> Result<()> {
+    let mut image = off_thread(move || state::decode(&archive)).await?;
+    let has = |image: &Image, wanted: &str| image.records.iter().any(|(key, _)| **key == *wanted);
+    ensure!(
+        heeds_acls || !has(&image, "acl/bootstrap"),
+        Conflict,
+        "the snapshot's cluster has ACLs; restore it to a server that was started with --acl"
+    );
+    // A snapshot without ACLs must not throw the cluster open to whoever bootstraps first.
+    let mut pins = Vec::new();
+    for (sign, prefix, guard) in
+        [("acl/bootstrap", "acl/", "guard/acl"), ("authority", "authority", "authority")]
+    {
+        if !has(&image, sign) {
+            pins.push(replica.pin(guard));
+            let current = replica.image();
+            image.records.retain(|(key, _)| !key.starts_with(prefix));
+            image.records.extend(current.records.into_iter().filter(|(key, _)| key.starts_with(prefix)));
+            image.records.sort_by(|a, b| a.0.cmp(&b.0));
+            image.index = image.index.max(current.index);
+        }
+    }
+    rehearse(&image, datacenter).await.map_err(|error| match error.kind() {
+        ErrorKind::Internal => error.with_kind(ErrorKind::Invalid),
+        _ => error,
+    })?;
+    replica.restore(&image, pins).await?;
+    tracing::info!(index = image.index, "a snapshot has been restored");
+    Ok(())
+}
+
+/// Loads `image` in memory. A record that cannot be read would otherwise stop every server for good.
+pub(crate) async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<()> {
+    let (store, (lifecycle, _owner)) = (Arc::new(MemoryStore::new()), Lifecycle::new(None));
+    Replica::open(store.clone(), Vec::new(), Arc::default(), &lifecycle)
+        .await?
+        .restore(image, Vec::new())
+        .await?;
+    let load = async {
+        let replica = Stored::open(store, &lifecycle).await?.replica;
+        replica.attach(KvTable::new(&RunningClock::start(&lifecycle)))?;
+        Roll::open(&replica)?;
+        Acls::open(&replica, datacenter, "", None)?;
+        StoredAuthority::open(&replica, datacenter).await.map(drop)
+    };
+    load.await.context("the snapshot does not fit this cluster")
+}

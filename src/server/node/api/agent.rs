@@ -1,0 +1,251 @@
+//! `/v1/agent`: the services and checks of this node.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use aws_lc_rs::digest;
+use axum::{extract::Path, response::IntoResponse};
+use http::{StatusCode, header::CONTENT_TYPE};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    Api,
+    bearer::Bearer,
+    render::CheckItem,
+    reply::{Answer, Reply, done, json, json_with},
+    request::{Content, Params, Payload},
+};
+use crate::{
+    consul_api::headers::HASH_HEADER,
+    model::{
+        Check, Health, Instance, Namespace, Service, ServiceDefinition, filter::listings::Listing,
+        metrics::METRICS_CONTENT_TYPE,
+    },
+    runtime::error::{Error, Quoted, error},
+    server::node::{member::Member, protocol::VERSION, registry::OWN_SERVICE},
+};
+
+pub(crate) async fn version(_: Api) -> Reply {
+    json(&json!({"Version": VERSION}))
+}
+
+pub(super) async fn about(api: Api) -> Reply {
+    let node = &api.agents.node;
+    let is_server = api.role.is_server();
+    let is_leader = api.role.is_leader();
+    let stale_for = api.role.stale_for();
+    let member = Member {
+        name: node.name.clone(),
+        partition: api.partition().clone(),
+        address: node.address.clone(),
+        port: api.port,
+        version: VERSION.into(),
+        agent_id: (!is_server).then(String::new),
+        failed_since: None,
+    };
+    // Consul's clients take every one of these for text.
+    let stats = json!({
+        "server": is_server.to_string(),
+        "leader": is_leader.to_string(),
+        "in_touch": stale_for.is_none().to_string(),
+        "stale_seconds": stale_for.unwrap_or_default().as_secs().to_string(),
+    });
+    json(&json!({
+        "Config": {"Datacenter": node.datacenter, "NodeName": node.name, "Server": is_server, "Version": VERSION},
+        "Member": member_item(&api, &member),
+        "Meta": node.meta,
+        "Stats": {"meshpact": stats},
+    }))
+}
+
+pub(super) async fn metrics(api: Api) -> Reply {
+    Ok(([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], api.metrics.to_string()).into_response())
+}
+
+/// Whether it has been registered here, and the token may read it.
+fn is_shown(api: &Api, Instance { service, .. }: &Instance) -> bool {
+    service.id != OWN_SERVICE && api.rights.see_service(&service.key())
+}
+
+fn registered(api: &Api, namespace: &Namespace) -> Vec<Arc<Instance>> {
+    let view = api.all_on_own_node();
+    let instances = view.iter().flat_map(|view| &view.instances);
+    instances.filter(|it| it.service.namespace == *namespace && is_shown(api, it)).cloned().collect()
+}
+
+/// `instance` with the latest output of its checks, which the catalog may not have yet.
+fn with_latest_output(api: &Api, instance: &Instance) -> Arc<Instance> {
+    let mut instance = instance.clone();
+    refresh_output(api, &mut instance.checks);
+    Arc::new(instance)
+}
+
+fn refresh_output(api: &Api, checks: &mut [Check]) {
+    if let Some(agent) = api.agents.running(api.partition()) {
+        for check in checks {
+            agent.refresh_output(check);
+        }
+    }
+}
+
+fn no_service(id: &str) -> Error {
+    error!(NotFound, "there is no service with the ID {}", Quoted(id))
+}
+
+pub(crate) async fn services(api: Api, params: Params) -> Reply {
+    let (instances, sieve) = (registered(&api, &params.namespace()?), params.filter(Listing::Services)?);
+    let services = instances.iter().map(|instance| &instance.service).filter(|service| sieve.passes(service));
+    json(&BTreeMap::from_iter(services.map(|service| (&service.id, service))))
+}
+
+/// Blocks on a hash of the registration, not on an index.
+pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) -> Reply {
+    #[derive(Serialize)]
+    struct Hashed {
+        #[serde(flatten)]
+        service: Service,
+        #[serde(rename = "ContentHash")]
+        hash: String,
+    }
+    let watch = api.own_node().watch_instance(&params.namespace()?, &id);
+    let current = || {
+        let service = watch.get().iter().find(|it| is_shown(&api, it))?.service.clone();
+        let hash = digest::digest(&digest::SHA256, &Answer::json(&service).body);
+        Some(Hashed {
+            service,
+            hash: hash.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect(),
+        })
+    };
+    let changed =
+        |found: &Option<Hashed>| found.as_ref().is_none_or(|found| Some(&*found.hash) != params.text("hash"));
+    let found = api.park(&params, watch.clone(), current, changed).await?;
+    let found = found.ok_or_else(|| no_service(&id))?;
+    Ok(([(HASH_HEADER, found.hash.clone())], Answer::json(&found)).into_response())
+}
+
+pub(crate) async fn register(api: Api, params: Params, bearer: Bearer, Payload(body): Payload) -> Reply {
+    let definition = ServiceDefinition::from_document(&body)?;
+    params.expect_namespace(definition.namespace().as_str())?;
+    let api = api.narrowed(definition.partition())?;
+    let replace_checks = params.boolean("replace-existing-checks")?;
+    done(api.agent()?.register((&api.rights, bearer.shown.as_ref()), &definition, replace_checks).await)
+}
+
+pub(crate) async fn deregister(api: Api, Path(id): Path<String>, params: Params) -> Reply {
+    done(api.agent()?.deregister(&api.rights, &params.namespace()?, &id).await)
+}
+
+/// Of the service `id`, or else of the node.
+pub(crate) async fn maintain(api: Api, id: Option<Path<String>>, params: Params) -> Reply {
+    if !params.has("enable") {
+        return Err(error!(Invalid, "is required").at("enable").into());
+    }
+    let (namespace, reason) =
+        (params.namespace()?, params.boolean("enable")?.then(|| params.text("reason").unwrap_or_default()));
+    done(
+        api.agent()?
+            .set_maintenance(&api.rights, id.as_ref().map(|id| (&namespace, id.as_str())), reason)
+            .await,
+    )
+}
+
+pub(super) async fn health_by_id(api: Api, Path(id): Path<String>, params: Params) -> Reply {
+    let instance = api.own_node().instance(&params.namespace()?, &id);
+    let instance = instance.filter(|it| is_shown(&api, it)).ok_or_else(|| no_service(&id))?;
+    health(&params, instance.health(), &with_status(&api, &instance))
+}
+
+pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: Params) -> Reply {
+    let mut instances = registered(&api, &params.namespace()?);
+    instances.retain(|it| it.service.name.as_str().eq_ignore_ascii_case(&name));
+    let worst = instances.iter().map(|instance| instance.health()).max();
+    let worst = worst.ok_or_else(|| error!(NotFound, "there is no service {}", Quoted(&name)))?;
+    health(&params, worst, &Vec::from_iter(instances.iter().map(|instance| with_status(&api, instance))))
+}
+
+fn with_status(api: &Api, instance: &Instance) -> serde_json::Value {
+    let instance = with_latest_output(api, instance);
+    let Instance { node, service, .. } = &*instance;
+    let checks =
+        Vec::from_iter(instance.own_checks().map(|check| CheckItem::new(node, check, Some(service))));
+    json!({"AggregatedStatus": instance.health(), "Service": service, "Checks": checks})
+}
+
+/// The status says it too, for load balancers.
+fn health(params: &Params, health: Health, details: &impl Serialize) -> Reply {
+    let status = match health {
+        Health::Passing => StatusCode::OK,
+        Health::Warning => StatusCode::TOO_MANY_REQUESTS,
+        Health::Critical => StatusCode::SERVICE_UNAVAILABLE,
+    };
+    match params.text("format") {
+        Some("text") => Ok((status, health.to_string()).into_response()),
+        _ => json_with(status, details),
+    }
+}
+
+pub(crate) async fn checks(api: Api, params: Params) -> Reply {
+    let sieve = params.filter(Listing::Checks)?;
+    let mut view = Option::clone(&api.all_on_own_node());
+    if let Some(view) = &mut view {
+        refresh_output(&api, &mut view.node_checks);
+        for instance in &mut view.instances {
+            *instance = with_latest_output(&api, instance);
+        }
+    }
+    let checks = view.iter().flat_map(|view| {
+        let sees_node = api.rights.see_node(api.partition(), &view.node.name);
+        let rights = &api.rights;
+        let seen = view
+            .checks()
+            .filter(move |(_, owner)| owner.map_or(sees_node, |it| rights.see_service(&it.service.key())));
+        seen.map(|(check, owner)| CheckItem::new(&view.node, check, owner.map(|owner| &owner.service)))
+    });
+    json(&BTreeMap::from_iter(checks.filter(|check| sieve.passes(check)).map(|check| (check.id, check))))
+}
+
+pub(super) async fn register_check(api: Api, params: Params, body: Payload) -> Reply {
+    done(api.agent()?.register_check(&api.rights, &params.namespace()?, &body.strict()?).await)
+}
+
+pub(super) async fn change_check(
+    api: Api,
+    Path((verb, id)): Path<(String, String)>,
+    params: Params,
+    content: Content,
+) -> Reply {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Update {
+        status: Health,
+        #[serde(default)]
+        output: String,
+    }
+    let noted = |status| Update { status, output: params.text("note").unwrap_or_default().into() };
+    let update = match verb.as_str() {
+        "deregister" => return done(api.agent()?.deregister_check(&api.rights, &id).await),
+        "pass" => noted(Health::Passing),
+        "warn" => noted(Health::Warning),
+        "fail" => noted(Health::Critical),
+        "update" => content.json()?.lenient()?,
+        other => return Err(error!(NotFound, "a check has no action {}", Quoted(other)).into()),
+    };
+    done(api.agent()?.update_ttl(&api.rights, &id, update.status, &update.output).await)
+}
+
+pub(crate) fn member_item(api: &Api, member: &Member) -> Value {
+    const ALIVE: u8 = 1;
+    const FAILED: u8 = 4;
+    let role = if member.is_server() { "consul" } else { "node" };
+    json!({
+        "Name": member.name,
+        "Addr": member.address,
+        "Port": member.port,
+        "Status": if member.failed_since.is_some() { FAILED } else { ALIVE },
+        "Tags": {"role": role, "dc": api.mesh.datacenter(), "build": member.version, "vsn": "2"},
+    })
+}
+
+pub(super) async fn datacenters(api: Api) -> Reply {
+    json(&[api.mesh.datacenter()])
+}

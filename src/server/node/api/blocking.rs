@@ -1,0 +1,266 @@
+//! Blocking queries.
+//!
+//! A result's index is the store's index at the time when that result was first seen to differ from
+//! the one before. So it moves only with the result, deletions move it too, and it survives a restart.
+//! The last result of each query is remembered for that, which also spares encoding it again. One that
+//! has been forgotten starts from the current revision: a client may be woken for nothing, or, if the
+//! result has changed without a write, hear of the next change only when its wait is over.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use axum::response::{IntoResponse, Response};
+use http::{HeaderValue, StatusCode};
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::Instant};
+
+use super::{
+    Api,
+    reply::{AGE_HEADER, Age, Answer, Failure, Reply},
+    request::Params,
+};
+use crate::{
+    cluster::store::replica::Replica,
+    consul_api::headers::{IN_TOUCH_HEADER, INDEX_HEADER},
+    runtime::{error::Result, lifecycle::Phase, watch::Watch},
+};
+
+/// Of the results that nobody is waiting on.
+const MAX_REMEMBERED: usize = 4096;
+const MAX_REMEMBERED_BYTES: usize = 64 << 20;
+const MAX_IDLE: Duration = Duration::from_secs(1800);
+/// What a filter with regular expressions can take up, and how many waiting queries that counts as.
+const REGEX_BYTES: usize = 2 << 20;
+const REGEX_PLACES: usize = 64;
+/// A request with a long head counts as several too.
+const HEAD_BYTES_PER_PLACE: usize = 8 << 10;
+const MAX_VIEWERS: usize = 65_536;
+
+pub(super) struct Answers {
+    queries: Mutex<HashMap<String, Arc<Query>>>,
+    /// For known callers and for strangers, so that those cannot crowd out the rest.
+    parking: [Semaphore; 2],
+    /// The fingerprint of each caller's rights, and the revision at which they were first seen to be those.
+    viewers: Mutex<HashMap<String, (String, u64)>>,
+}
+
+/// Rendered when someone asks, not when it changes.
+type Rendering = LazyLock<Answer, Box<dyn FnOnce() -> Answer + Send>>;
+
+struct Query {
+    watch: Watch<Rendering>,
+    last: Mutex<Last>,
+    extra_bytes: usize,
+}
+
+struct Last {
+    rendering: Option<Arc<Rendering>>,
+    index: u64,
+    asked: Instant,
+}
+
+impl Api {
+    /// Answers with `render` of what `open` watches, once its index is above the one asked for.
+    pub(crate) async fn block<T: Send + Sync + 'static>(
+        &self,
+        params: &Params,
+        open: impl Future<Output = Result<Watch<T>>>,
+        render: impl Fn(&T) -> Answer + Send + Sync + 'static,
+    ) -> Reply {
+        let (answer, index) = self.wait_for_index(params, open, render).await?;
+        Ok(indexed(answer, index))
+    }
+
+    pub(crate) async fn wait_for_index<T: Send + Sync + 'static>(
+        &self,
+        params: &Params,
+        open: impl Future<Output = Result<Watch<T>>>,
+        render: impl Fn(&T) -> Answer + Send + Sync + 'static,
+    ) -> Result<(Answer, u64), Failure> {
+        let known = if params.text("index").is_some() { params.number("index")? } else { None };
+        let identity = format!("{} {}", self.rights.fingerprint(), params.identity());
+        let remembered = self.shared.answers.queries.lock().get(&identity).cloned();
+        let query = match remembered {
+            Some(query) => query,
+            None => self.shared.answers.remember(identity, Query::new(open.await?, render, params)),
+        };
+        let restored_at = self.catalog.replica.restored_at();
+        self.park(
+            params,
+            query.watch.clone(),
+            || match self.current(&query) {
+                // A restore brings back old indexes, and must still be news. Whoever asks with a record's own
+                // index has seen it as it is.
+                (answer @ Answer { age: Age::Index(_), .. }, own) if known == Some(own) => (answer, own),
+                (answer @ Answer { age: Age::Index(_), .. }, own) => (answer, own.max(*restored_at.get())),
+                (answer, index) => (answer, index.max(self.rights_since)),
+            },
+            |(_, index)| *index > known.unwrap_or(0),
+        )
+        .await
+    }
+
+    /// Returns `current` once it is `news`, or when the wait is over. It is looked at again whenever
+    /// `watch` changes.
+    pub(crate) async fn park<T: Send + Sync + 'static, U>(
+        &self,
+        params: &Params,
+        mut watch: Watch<T>,
+        current: impl Fn() -> U,
+        news: impl Fn(&U) -> bool,
+    ) -> Result<U, Failure> {
+        let wait = params.wait()?;
+        watch.wait_for(|_| true).await;
+        if let Some(value) = Some(current()).filter(&news) {
+            return Ok(value);
+        }
+        let limit = self.mesh.parts.limits.max_waiting_queries;
+        let places =
+            params.head_bytes / HEAD_BYTES_PER_PLACE + if has_regex(params) { REGEX_PLACES } else { 1 };
+        let _place = self.shared.answers.parking[usize::from(self.is_stranger)]
+            .try_acquire_many(limit.clamp(1, places) as u32)
+            .map_err(|_| {
+                Failure(Answer::new(
+                    StatusCode::TOO_MANY_REQUESTS,
+                    format!("max_waiting_queries ({limit}) is reached"),
+                ))
+            })?;
+        let changed = async {
+            loop {
+                watch.changed().await;
+                if let Some(value) = Some(current()).filter(&news) {
+                    return value;
+                }
+            }
+        };
+        Ok(tokio::select! {
+            value = changed => value,
+            () = tokio::time::sleep(wait.mul_f64(1.0 + fastrand::f64() / 16.0)) => current(),
+            () = self.lifecycle.reached(Phase::Draining) => current(),
+        })
+    }
+
+    /// Since when `viewer` has had these rights. No answer's index is below that: with other rights
+    /// it may have been given a higher one, and would then wait for a change that has come already.
+    pub(crate) fn viewing_since(&self, viewer: String) -> u64 {
+        let fingerprint = self.rights.fingerprint();
+        if let Some((_, since)) =
+            self.shared.answers.viewers.lock().get(&viewer).filter(|it| it.0 == fingerprint)
+        {
+            return *since;
+        }
+        let since = self.catalog.replica.settled(|revision| revision);
+        let mut viewers = self.shared.answers.viewers.lock();
+        if viewers.len() >= MAX_VIEWERS {
+            viewers.clear();
+        }
+        viewers.insert(viewer, (fingerprint, since));
+        since
+    }
+
+    fn current(&self, query: &Query) -> (Answer, u64) {
+        let mut last = query.last.lock();
+        last.asked = Instant::now();
+        if let Some(unchanged) = last.rendering.as_ref().filter(|held| Arc::ptr_eq(held, &query.watch.peek()))
+        {
+            return (Answer::clone(unchanged), last.index);
+        }
+        let (rendering, revision) = self.catalog.replica.settled(|revision| (query.watch.get(), revision));
+        let answer = Answer::clone(&rendering);
+        if last.rendering.replace(rendering).is_none_or(|held| **held != answer) {
+            last.index = match answer.age {
+                Age::Index(own) => own,
+                // A renewed certificate is a change without a write.
+                _ => revision.max(last.index + 1),
+            };
+        }
+        (answer, last.index)
+    }
+}
+
+impl Query {
+    fn new<T: Send + Sync + 'static>(
+        source: Watch<T>,
+        render: impl Fn(&T) -> Answer + Send + Sync + 'static,
+        params: &Params,
+    ) -> Self {
+        let render = Arc::new(render);
+        let watch = Watch::compile(&[&source.clone()], move || {
+            let (value, render) = (source.get(), render.clone());
+            Rendering::new(Box::new(move || render(&value)))
+        });
+        Self {
+            watch,
+            extra_bytes: if has_regex(params) { REGEX_BYTES } else { 0 },
+            last: Mutex::new(Last { rendering: None, index: 0, asked: Instant::now() }),
+        }
+    }
+}
+
+impl Answers {
+    pub(crate) fn new(max_waiting: usize) -> Self {
+        Self {
+            queries: Mutex::default(),
+            parking: [max_waiting.min(Semaphore::MAX_PERMITS); 2].map(Semaphore::new),
+            viewers: Mutex::default(),
+        }
+    }
+
+    /// Never returns. A remembered query costs memory, and work for each change to what it watches.
+    pub(super) async fn keep_tidy(&self, replica: &Replica) {
+        loop {
+            tokio::time::sleep(MAX_IDLE).await;
+            let revision = replica.settled(|revision| revision);
+            // Unless the store has moved on, starting afresh could hide a change that took no write.
+            let can_go = |last: &Last| last.asked.elapsed() >= MAX_IDLE && last.index < revision;
+            let mut queries = self.queries.lock();
+            queries.retain(|_, query| Arc::strong_count(query) > 1 || !can_go(&query.last.lock()));
+            queries.shrink_to_fit();
+        }
+    }
+
+    fn remember(&self, identity: String, query: Query) -> Arc<Query> {
+        let mut queries = self.queries.lock();
+        if queries.len() % 16 == 15 {
+            forget_oldest(&mut queries);
+        }
+        queries.entry(identity).or_insert_with(|| Arc::new(query)).clone()
+    }
+}
+
+fn has_regex(params: &Params) -> bool {
+    params.text("filter").is_some_and(|filter| filter.contains("matches"))
+}
+
+fn forget_oldest(queries: &mut HashMap<String, Arc<Query>>) {
+    let idle = queries.iter().filter(|(_, query)| Arc::strong_count(query) == 1).map(|(identity, query)| {
+        let last = query.last.lock();
+        (
+            last.asked,
+            identity.len()
+                + query.extra_bytes
+                + last.rendering.as_ref().map_or(0, |rendering| rendering.body.len()),
+        )
+    });
+    let (mut idle, mut bytes): (Vec<_>, _) = (idle.collect(), 0);
+    idle.sort_unstable_by(|a, b| b.cmp(a));
+    let first_over = idle.iter().enumerate().find(|(count, (_, size))| {
+        bytes += size;
+        *count >= MAX_REMEMBERED || bytes > MAX_REMEMBERED_BYTES
+    });
+    if let Some((_, (cutoff, _))) = first_over {
+        queries.retain(|_, query| Arc::strong_count(query) > 1 || query.last.lock().asked > *cutoff);
+    }
+}
+
+pub(crate) fn indexed(answer: Answer, index: u64) -> Response {
+    let headers = [
+        (INDEX_HEADER, index.into()),
+        (IN_TOUCH_HEADER, HeaderValue::from_static("true")),
+        (AGE_HEADER, HeaderValue::from_static("0")),
+    ];
+    (headers, answer).into_response()
+}

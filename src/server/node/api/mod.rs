@@ -1,0 +1,113 @@
+//! The parts of the HTTP API that servers and agents share. `gate` authorises every request.
+
+pub(crate) mod agent;
+pub(crate) mod bearer;
+pub(crate) mod blocking;
+pub(crate) mod body;
+pub(crate) mod gate;
+pub(crate) mod node_tokens;
+mod other_users;
+pub(crate) mod render;
+pub(crate) mod reply;
+pub(crate) mod request;
+pub(crate) mod role;
+pub(crate) mod routes;
+pub(crate) mod rules;
+pub(crate) mod selection;
+
+use std::{ops::Deref, sync::Arc};
+
+use self::{blocking::Answers, body::Readers, role::Role};
+use super::{
+    auth::authorizer::Rights,
+    registry::{Agent, partitions::Agents},
+};
+use crate::{
+    cluster::catalog::{
+        nodes::{LiveNode, NodeView},
+        stored::StoredCatalog,
+    },
+    mesh::Mesh,
+    model::{Partition, metrics::Metrics},
+    runtime::{
+        error::{Result, ensure},
+        lifecycle::Lifecycle,
+    },
+};
+
+/// What a handler works with: the partition that the request names, and the rights of its token. Only
+/// the gate hands one out.
+#[derive(Clone)]
+pub(crate) struct Api {
+    pub(crate) mesh: Mesh,
+    pub(crate) rights: Rights,
+    /// The index since which the caller has had them.
+    pub(crate) rights_since: u64,
+    /// Whether it has shown no token with rights, where there are ACLs. Strangers have bounds of their own.
+    pub(crate) is_stranger: bool,
+    pub(crate) shared: Arc<Shared>,
+}
+
+pub(crate) struct Shared {
+    node: Host,
+    answers: Answers,
+    readers: Readers,
+}
+
+/// The server or agent that answers.
+pub(crate) struct Host {
+    /// The cluster's at a server. At an agent it holds that node alone.
+    pub(crate) catalog: Arc<StoredCatalog>,
+    pub(crate) agents: Arc<Agents>,
+    pub(crate) role: Arc<dyn Role>,
+    pub(crate) port: u16,
+    pub(crate) metrics: Metrics,
+    pub(crate) lifecycle: Lifecycle,
+}
+
+impl Api {
+    /// The context from which each request's own is derived. It has no rights.
+    pub(crate) fn new(mesh: &Mesh, node: Host) -> Self {
+        let answers = Answers::new(mesh.parts.limits.max_waiting_queries);
+        let shared = Arc::new(Shared { node, answers, readers: Readers::default() });
+        let background = shared.clone();
+        shared
+            .node
+            .lifecycle
+            .spawn(async move { background.answers.keep_tidy(&background.node.catalog.replica).await });
+        Self { mesh: mesh.clone(), rights: Rights::none(), rights_since: 0, is_stranger: true, shared }
+    }
+
+    /// For the partition that a body names, if it names one.
+    pub(crate) fn narrowed(self, named: &Partition) -> Result<Self> {
+        let own = &self.mesh.parts.partition;
+        let agrees = own.is_default() || named.is_default() || own == named;
+        ensure!(agrees, Invalid.at("Partition"), "differs from the query's {own}");
+        Ok(Self { mesh: self.mesh.holding(named), ..self })
+    }
+
+    pub(crate) fn partition(&self) -> &Partition {
+        &self.mesh.parts.partition
+    }
+
+    /// This node. Reading it starts no agent for the partition.
+    fn own_node(&self) -> LiveNode<'_> {
+        self.catalog.node(self.partition(), &self.agents.node.name)
+    }
+
+    fn all_on_own_node(&self) -> Arc<Option<NodeView>> {
+        self.catalog.watch_node(self.partition(), &self.agents.node.name).get()
+    }
+
+    fn agent(&self) -> Result<Arc<Agent>> {
+        self.agents.of(self.partition())
+    }
+}
+
+impl Deref for Api {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.shared.node
+    }
+}

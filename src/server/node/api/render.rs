@@ -1,0 +1,150 @@
+//! Catalog records in the shapes in which Consul's API gives them.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::{
+    cluster::catalog::nodes::NodeView,
+    model::{
+        Check, Connect, Health, Instance, Node, PeerName, Proxy, Service, ServiceAddress, ServiceKind,
+        ServiceName, Weights,
+    },
+};
+
+/// An item of `/v1/health/service`.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct HealthItem<'a> {
+    node: NodeItem<'a>,
+    service: &'a Service,
+    checks: Vec<CheckItem<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct NodeItem<'a> {
+    #[serde(flatten)]
+    node: &'a Node,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer_name: Option<&'a PeerName>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct CheckItem<'a> {
+    node: &'a str,
+    #[serde(rename = "CheckID")]
+    pub(crate) id: &'a str,
+    name: &'a str,
+    pub(crate) status: Health,
+    notes: &'a str,
+    output: &'a str,
+    #[serde(rename = "ServiceID")]
+    service_id: &'a str,
+    service_name: &'a str,
+    service_tags: &'a [String],
+    #[serde(rename = "Type")]
+    kind: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer_name: Option<&'a PeerName>,
+}
+
+/// An item of `/v1/catalog/service`, which is flat.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct CatalogItem<'a> {
+    #[serde(rename = "ID")]
+    id: &'a str,
+    node: &'a str,
+    address: &'a str,
+    datacenter: &'a str,
+    tagged_addresses: &'a BTreeMap<String, String>,
+    node_meta: &'a BTreeMap<String, String>,
+    service_kind: ServiceKind,
+    #[serde(rename = "ServiceID")]
+    service_id: &'a str,
+    service_name: &'a ServiceName,
+    service_tags: &'a [String],
+    service_address: &'a str,
+    service_tagged_addresses: &'a BTreeMap<String, ServiceAddress>,
+    service_weights: Weights,
+    service_meta: &'a BTreeMap<String, String>,
+    service_port: u16,
+    service_enable_tag_override: bool,
+    service_proxy: Option<&'a Proxy>,
+    service_connect: &'a Connect,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer_name: Option<&'a PeerName>,
+}
+
+impl<'a> HealthItem<'a> {
+    pub(crate) fn new(Instance { node, service, checks }: &'a Instance) -> Self {
+        let mut checks =
+            Vec::from_iter(checks.iter().map(|check| CheckItem::new(node, check, Some(service))));
+        checks.sort_by_key(|check| (!check.service_id.is_empty(), check.id));
+        Self { node: NodeItem { node, peer_name: service.peer.as_ref() }, service, checks }
+    }
+}
+
+impl<'a> CheckItem<'a> {
+    pub(crate) fn new(node: &'a Node, check: &'a Check, service: Option<&'a Service>) -> Self {
+        let checked = service.filter(|_| !check.service_id.is_empty());
+        Self {
+            node: &node.name,
+            id: &check.id,
+            name: &check.name,
+            status: check.status,
+            notes: &check.notes,
+            output: &check.output,
+            service_id: &check.service_id,
+            service_name: checked.map_or("", |service| service.name.as_str()),
+            service_tags: checked.map_or(&[], |service| &service.tags),
+            kind: check
+                .definition
+                .as_ref()
+                .and_then(|definition| definition.kinds().next())
+                .unwrap_or_default(),
+            peer_name: service.and_then(|service| service.peer.as_ref()),
+        }
+    }
+
+    pub(crate) fn all_on(view: &'a NodeView) -> impl Iterator<Item = Self> {
+        Self::in_order(
+            view.checks().map(|(check, owner)| Self::new(&view.node, check, owner.map(|it| &it.service))),
+        )
+    }
+
+    /// By node and then by ID, as Consul lists them.
+    pub(crate) fn in_order(checks: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
+        let mut checks = Vec::from_iter(checks);
+        checks.sort_by_key(|check| (check.node, check.id));
+        checks.into_iter()
+    }
+}
+
+impl<'a> CatalogItem<'a> {
+    pub(crate) fn new(Instance { node, service, .. }: &'a Instance) -> Self {
+        Self {
+            id: &node.id,
+            node: &node.name,
+            address: &node.address,
+            datacenter: &node.datacenter,
+            tagged_addresses: &node.tagged_addresses,
+            node_meta: &node.meta,
+            service_kind: service.kind,
+            service_id: &service.id,
+            service_name: &service.name,
+            service_tags: &service.tags,
+            service_address: &service.address,
+            service_tagged_addresses: &service.tagged_addresses,
+            service_weights: service.weights,
+            service_meta: &service.meta,
+            service_port: service.port,
+            service_enable_tag_override: service.enable_tag_override,
+            service_proxy: service.proxy.as_deref(),
+            service_connect: &service.connect,
+            peer_name: service.peer.as_ref(),
+        }
+    }
+}

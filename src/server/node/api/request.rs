@@ -1,0 +1,254 @@
+//! What a handler takes from a request: its parameters, and its body.
+
+use std::{str::FromStr, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderName, request::Parts};
+use percent_encoding::percent_decode;
+use serde::de::DeserializeOwned;
+
+use super::Api;
+use crate::{
+    model::{
+        Namespace, Partition, Period, Scope, ServiceKey,
+        document::{Document, UnknownKeys},
+        files::text,
+        filter::{Filter, listings::Listing},
+    },
+    runtime::error::{Error, Quoted, Result, ResultExt, ensure, error},
+};
+
+pub(crate) const PARTITION_HEADER: HeaderName = HeaderName::from_static("x-consul-partition");
+/// The node of the agent that passed a request on. It is only a default, and grants nothing.
+pub(crate) const NODE_HEADER: HeaderName = HeaderName::from_static("x-meshpact-node");
+pub(crate) const MAX_WAIT: Duration = Duration::from_secs(600);
+const MAX_PARAMS: usize = 256;
+const USUAL_WAIT: Duration = Duration::from_secs(300);
+
+/// The query string. Taking it refuses whatever would be wrong to ignore, on every route.
+#[derive(Clone)]
+pub(crate) struct Params {
+    path: Arc<str>,
+    pairs: Arc<[(String, String)]>,
+    /// The size of the URI and the headers, which are held for as long as the request waits.
+    pub(super) head_bytes: usize,
+    pub(crate) partition: Partition,
+    /// The node that the caller is on.
+    pub(crate) node: String,
+}
+
+/// The body as it came.
+#[derive(Clone, Default)]
+pub(crate) struct Content(pub(crate) Bytes);
+
+/// What `?filter=` lets through.
+pub(crate) struct Sieve(Option<Filter>);
+
+/// A JSON body, whatever its content type says.
+pub(crate) struct Payload(pub(crate) Document);
+
+impl Params {
+    pub(crate) fn of(parts: &Parts, api: &Api) -> Result<Self> {
+        let query = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
+        let pairs: Arc<[_]> = query.into_owned().take(MAX_PARAMS + 1).collect();
+        ensure!(pairs.len() <= MAX_PARAMS, TooLarge, "the query string has over {MAX_PARAMS} parameters");
+        let headers = parts.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
+        let head_bytes =
+            parts.uri.path_and_query().map_or(0, |it| it.as_str().len()) + headers.sum::<usize>();
+        // Consul's clients may send a header instead.
+        let header = || Some(String::from_utf8_lossy(parts.headers.get(PARTITION_HEADER)?.as_bytes()));
+        let named =
+            pairs.iter().find(|(name, _)| name == "partition").map(|(_, value)| value.into()).or_else(header);
+        let partition = Partition::or_default(&named.unwrap_or_default()).at("partition")?;
+        let node =
+            parts.headers.get(NODE_HEADER).map(|name| percent_decode(name.as_bytes()).decode_utf8_lossy());
+        let node = node.map_or_else(|| api.agents.node.name.clone(), Into::into);
+        let params = Self { path: parts.uri.path().into(), pairs, head_bytes, partition, node };
+        params.validate(api).map(|()| params)
+    }
+
+    pub(crate) fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.pairs.iter().filter(move |pair| pair.0 == name).map(|pair| pair.1.as_str())
+    }
+
+    /// A flag counts by being there, whatever its value.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.all(name).next().is_some()
+    }
+
+    pub(crate) fn text<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+        self.all(name).next().filter(|value| !value.is_empty())
+    }
+
+    pub(crate) fn required<'a>(&'a self, name: &'a str) -> Result<&'a str> {
+        self.text(name).ok_or_else(|| error!(Invalid, "is required").at(name))
+    }
+
+    pub(crate) fn parsed<T: FromStr<Err = Error>>(&self, name: &str) -> Result<Option<T>> {
+        self.text(name).map(str::parse).transpose().at(name)
+    }
+
+    pub(crate) fn number(&self, name: &str) -> Result<Option<u64>> {
+        let parse = |text: &str| {
+            text.parse().map_err(|_| error!(Invalid, "{} is not a whole number", Quoted(text)).at(name))
+        };
+        self.all(name).next().map(parse).transpose()
+    }
+
+    /// True when bare, and false when absent.
+    pub(super) fn boolean(&self, name: &str) -> Result<bool> {
+        match self.all(name).next().map(str::to_ascii_lowercase).as_deref() {
+            Some("" | "1" | "t" | "true") => Ok(true),
+            None | Some("0" | "f" | "false") => Ok(false),
+            Some(other) => Err(error!(Invalid, "{} is not true or false", Quoted(other)).at(name)),
+        }
+    }
+
+    /// How long a blocking query may wait.
+    pub(crate) fn wait(&self) -> Result<Duration> {
+        let wait = self.parsed::<Period>("wait")?.map(Duration::from).filter(|wait| !wait.is_zero());
+        Ok(wait.unwrap_or(USUAL_WAIT).min(MAX_WAIT))
+    }
+
+    /// Whether the caller would rather have an old answer than none.
+    pub(super) fn allows_stale(&self) -> bool {
+        self.has("stale") || self.has("cached")
+    }
+
+    pub(crate) fn namespace(&self) -> Result<Namespace> {
+        Ok(self.parsed("ns")?.unwrap_or_default())
+    }
+
+    /// Refuses `?ns=` unless it agrees with what the body says.
+    pub(crate) fn expect_namespace(&self, in_body: &str) -> Result<()> {
+        ensure!(
+            self.text("ns").is_none_or(|given| given == in_body),
+            Invalid.at("ns"),
+            "differs from the body's Namespace"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn scope(&self) -> Result<Scope> {
+        Ok(Scope::new(self.partition.clone(), self.parsed("peer")?))
+    }
+
+    pub(crate) fn filter(&self, listing: Listing) -> Result<Sieve> {
+        self.text("filter").map(|text| listing.filter(text)).transpose().map(Sieve).at("filter")
+    }
+
+    pub(crate) fn service(&self, name: &str) -> Result<ServiceKey> {
+        Ok(self.scope()?.service(self.namespace()?, name.parse()?))
+    }
+
+    /// The same for all requests that have the same answer.
+    pub(crate) fn identity(&self) -> String {
+        const SELECTORS: [&str; 16] = [
+            "ns",
+            "peer",
+            "tag",
+            "passing",
+            "node-meta",
+            "filter",
+            "by",
+            "name",
+            "source",
+            "destination",
+            "recurse",
+            "keys",
+            "separator",
+            "raw",
+            "policy",
+            "role",
+        ];
+        let selectors = self.pairs.iter().filter(|pair| SELECTORS.contains(&pair.0.as_str()));
+        format!(
+            "{}{}?{}",
+            self.partition,
+            self.path,
+            form_urlencoded::Serializer::new(String::new()).extend_pairs(selectors).finish()
+        )
+    }
+
+    fn validate(&self, api: &Api) -> Result<()> {
+        const ABOUT_IMPORTS: [&str; 6] = [
+            "/v1/catalog/service",
+            "/v1/catalog/connect/",
+            "/v1/health/service/",
+            "/v1/health/connect/",
+            "/v1/health/checks/",
+            "/v1/meshpact/services",
+        ];
+        const FILTERED: [&str; 6] = [
+            "/v1/agent/services",
+            "/v1/agent/checks",
+            "/v1/catalog/node",
+            "/v1/catalog/service",
+            "/v1/catalog/connect/",
+            "/v1/health/",
+        ];
+        let own = api.mesh.datacenter();
+        if let Some(other) =
+            self.all("dc").find(|dc| !dc.is_empty() && !dc.eq_ignore_ascii_case(own.as_str()))
+        {
+            return Err(error!(
+                Invalid,
+                "this is {own}, not {}; reach another cluster's services with ?peer=",
+                Quoted(other)
+            )
+            .at("dc"));
+        }
+        let peer_fits =
+            self.text("peer").is_none() || ABOUT_IMPORTS.iter().any(|route| self.path.starts_with(route));
+        ensure!(peer_fits, Unsupported.at("peer"), "only services can be looked up in a peer");
+        let filtered = FILTERED.iter().any(|route| self.path.starts_with(route));
+        for (name, allowed) in [("filter", usize::from(filtered)), ("sameness-group", 0)] {
+            let honoured = self.all(name).skip(allowed).all(str::is_empty);
+            ensure!(
+                honoured,
+                Unsupported.at(name),
+                "is not supported here, and is refused rather than ignored"
+            );
+        }
+        ensure!(
+            !(self.has("stale") && self.has("consistent")),
+            Invalid,
+            "stale and consistent cannot both be asked for"
+        );
+        Ok(())
+    }
+}
+
+impl Sieve {
+    pub(crate) fn passes(&self, item: &impl serde::Serialize) -> bool {
+        self.0.as_ref().is_none_or(|filter| filter.accepts(item))
+    }
+}
+
+impl Content {
+    pub(crate) fn json(&self) -> Result<Payload> {
+        let text = text::decode(&self.0).context("the body")?;
+        Document::from_json(text.as_bytes()).map(Payload).context("the body")
+    }
+
+    /// For a route whose body may be left out.
+    pub(crate) fn json_or_nothing(&self) -> Result<Payload> {
+        if self.0.trim_ascii().is_empty() { Document::from_json(b"{}").map(Payload) } else { self.json() }
+    }
+}
+
+impl Payload {
+    /// Refuses unknown keys.
+    pub(crate) fn strict<T: DeserializeOwned>(&self) -> Result<T> {
+        self.0.read(UnknownKeys::Refuse)
+    }
+
+    /// Refuses unknown keys other than `ignored`.
+    pub(crate) fn strict_but<T: DeserializeOwned>(&self, ignored: &'static [&'static str]) -> Result<T> {
+        self.0.read(UnknownKeys::RefuseBut(ignored))
+    }
+
+    pub(crate) fn lenient<T: DeserializeOwned>(&self) -> Result<T> {
+        self.0.read(UnknownKeys::Ignore)
+    }
+}

@@ -1,0 +1,50 @@
+//! The macro that declares routes, and the routes that servers and agents both answer themselves.
+
+use axum::Router;
+
+use super::{Api, agent, gate::Kind, node_tokens, rules::*};
+use crate::runtime::error::Quoted;
+
+/// A handler can take its arguments only from the gate, which this puts in front of it.
+macro_rules! routes {
+    ($api:ident, $kind:expr; $($method:ident $path:literal $rule:expr => $handler:expr;)+) => {
+        axum::Router::new()$(.route($path, {
+            let rule: $crate::server::node::api::rules::Rule = $rule;
+            let gate = axum::middleware::from_fn_with_state(($api.clone(), rule, $kind), $crate::server::node::api::gate::pass);
+            axum::routing::on(axum::routing::MethodFilter::$method, $handler).route_layer(gate)
+        }))+
+    };
+}
+
+pub(crate) use routes;
+
+/// What servers and agents alike answer for themselves.
+pub(crate) fn own_node<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S> {
+    routes! { api, Kind::OwnNode;
+        GET "/metrics" Some(metrics_read) => agent::metrics;
+        GET "/v1/agent/metrics" Some(metrics_read) => agent::metrics;
+        GET "/v1/agent/self" Some(agent_read) => agent::about;
+        PUT "/v1/agent/maintenance" Some(own_node_write) => agent::maintain;
+        GET "/v1/agent/services" FILTERED => agent::services;
+        PUT "/v1/agent/service/register" Some(register_service) => agent::register;
+        PUT "/v1/agent/service/deregister/{*id}" Some(own_service_write) => agent::deregister;
+        PUT "/v1/agent/service/maintenance/{*id}" Some(own_service_write) => agent::maintain;
+        GET "/v1/agent/service/{*id}" FILTERED => agent::service;
+        GET "/v1/agent/health/service/id/{*id}" FILTERED => agent::health_by_id;
+        GET "/v1/agent/health/service/name/{*name}" Some(service_read) => agent::health_by_name;
+        GET "/v1/agent/checks" FILTERED => agent::checks;
+        PUT "/v1/agent/check/register" Some(register_check) => agent::register_check;
+        PUT "/v1/agent/check/{verb}/{*id}" Some(own_check_write) => agent::change_check;
+        PUT "/v1/agent/token/default" Some(agent_write) => node_tokens::set_default;
+        PUT "/v1/agent/token/dns" Some(agent_write) => node_tokens::set_dns;
+        GET "/v1/catalog/datacenters" ANYONE => agent::datacenters;
+        GET "/v1/meshpact/version" ANYONE => agent::version;
+    }
+}
+
+pub(crate) fn with_wrong_methods(router: Router) -> Router {
+    router.method_not_allowed_fallback(async |method: http::Method, uri: http::Uri| {
+        let words = format!("{} does not take {}", Quoted(uri.path()), Quoted(method.as_str()));
+        (http::StatusCode::METHOD_NOT_ALLOWED, words)
+    })
+}

@@ -1,0 +1,122 @@
+//! Selects and filters the instances that a discovery request asks for.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde::Serialize;
+
+use super::{
+    Api,
+    render::{CatalogItem, CheckItem, HealthItem},
+    reply::Answer,
+    request::{Params, Sieve},
+};
+use crate::{
+    model::{Health, Instance, Namespace, Node, Partition, filter::listings::Listing, instance::Instances},
+    runtime::error::Result,
+    server::node::auth::authorizer::Rights,
+};
+
+/// What the token may see, and of that what `?tag`, `?node-meta`, `?passing` and `?filter` leave.
+pub(crate) struct Selection {
+    pub(crate) rights: Rights,
+    pub(crate) sieve: Sieve,
+    tags: Vec<String>,
+    node_meta: Vec<(String, String)>,
+    passing: bool,
+}
+
+impl Selection {
+    pub(crate) fn of(api: &Api, params: &Params, listing: Listing) -> Result<Self> {
+        let pair = |text: &str| {
+            text.split_once(':')
+                .map_or((text.into(), String::new()), |(key, value)| (key.into(), value.into()))
+        };
+        let tags = params.all("tag").filter(|tag| !tag.is_empty()).map(Into::into).collect();
+        Ok(Self {
+            rights: api.rights.clone(),
+            sieve: params.filter(listing)?,
+            tags,
+            node_meta: params.all("node-meta").map(pair).collect(),
+            passing: params.boolean("passing")?,
+        })
+    }
+
+    pub(crate) fn has_node(&self, node: &Node) -> bool {
+        self.node_meta.iter().all(|(key, value)| node.meta.get(key) == Some(value))
+    }
+
+    fn apply<'a>(&'a self, instances: &'a Instances) -> impl Iterator<Item = &'a Instance> {
+        instances.iter().map(Arc::as_ref).filter(|instance| {
+            self.tags.iter().all(|tag| instance.service.has_tag(tag))
+                && self.has_node(&instance.node)
+                && self.rights.see_instance(instance)
+                && (!self.passing || instance.health() == Health::Passing)
+        })
+    }
+
+    pub(crate) fn instances(&self, all: &Instances, listing: Listing) -> Answer {
+        let instances = self.apply(all);
+        match listing {
+            Listing::Health => self.list(instances.map(HealthItem::new)),
+            Listing::Checks => self.list(CheckItem::in_order(instances.flat_map(own_checks))),
+            _ => self.list(instances.map(CatalogItem::new)),
+        }
+    }
+
+    pub(crate) fn nodes<'a>(
+        &self,
+        partition: &Partition,
+        all: impl Iterator<Item = &'a Arc<Node>>,
+    ) -> Answer {
+        self.list(all.filter(|node| self.has_node(node) && self.rights.see_node(partition, &node.name)))
+    }
+
+    /// Each name with the tags of all its instances.
+    pub(crate) fn names<'a>(
+        &self,
+        namespace: &Namespace,
+        all: impl Iterator<Item = &'a Arc<Instance>>,
+    ) -> Answer {
+        let mut tags = BTreeMap::<_, BTreeSet<_>>::new();
+        for instance in all.filter(|it| it.service.namespace == *namespace && self.has_node(&it.node)) {
+            if self.rights.see_service(&instance.service.key())
+                && self.sieve.passes(&CatalogItem::new(instance))
+            {
+                tags.entry(&instance.service.name).or_default().extend(&instance.service.tags);
+            }
+        }
+        Answer::json(&tags)
+    }
+
+    pub(crate) fn list(&self, items: impl Iterator<Item = impl Serialize>) -> Answer {
+        Answer::list(items.filter(|item| self.sieve.passes(item)))
+    }
+}
+
+fn own_checks(instance: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
+    instance.own_checks().map(|check| CheckItem::new(&instance.node, check, Some(&instance.service)))
+}
+
+/// The handlers that answer about one service, each through the `instances` of the module that they are in.
+macro_rules! by_service {
+    ($context:ty) => {
+        by_service! {
+            $context;
+            service: mesh = false, Catalog;
+            connect: mesh = true, Catalog;
+            service_health: mesh = false, Health;
+            connect_health: mesh = true, Health;
+            service_checks: mesh = false, Checks;
+        }
+    };
+    ($context:ty; $($handler:ident: mesh = $mesh:literal, $listing:ident;)+) => {$(
+        pub(crate) async fn $handler(api: $context, Path(name): Path<String>, params: Params) -> Reply {
+            instances(&api, &params, &name, $mesh, Listing::$listing).await
+        }
+    )+};
+}
+
+pub(crate) use by_service;

@@ -1,0 +1,52 @@
+//! A token's rights as a server hands them to an agent, which then decides for itself.
+
+use std::{sync::Arc, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{authorizer::Rights, grants::Grants, not_found, rules::Rule};
+use crate::{
+    model::Partition,
+    runtime::{clock, error::Result},
+};
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Warrant {
+    /// The token's partition and rules, or `None` if the cluster has no ACLs.
+    grants: Option<(Partition, Arc<[Rule]>)>,
+    expires: Option<SystemTime>,
+    /// Whether the cluster keeps its keys and its policy from other local users, for want of ACLs.
+    #[serde(default = "assume_owner_only")]
+    owner_only: bool,
+}
+
+impl Warrant {
+    pub(crate) fn of(rights: &Rights, expires: Option<SystemTime>) -> Self {
+        Self {
+            grants: rights.grants.as_ref().map(|it| (it.home.clone(), it.rules.as_slice().into())),
+            expires,
+            owner_only: rights.local_user.is_some(),
+        }
+    }
+
+    pub(crate) fn is_unlimited(&self) -> bool {
+        self.grants.is_none()
+    }
+
+    pub(crate) fn rights(&self) -> Result<Rights> {
+        match &self.grants {
+            _ if self.expires.is_some_and(|expiry| expiry <= clock::now()) => {
+                Err(not_found("the token has expired"))
+            }
+            Some((home, rules)) => Ok(Rights::of(Arc::new(Grants::new(home, rules.iter().cloned())))),
+            None if self.owner_only => Ok(Rights::OWNER_ONLY),
+            None => Ok(Rights::UNLIMITED),
+        }
+    }
+}
+
+/// Rights that an agent has stored without this field stay on the safe side until a server is asked again.
+fn assume_owner_only() -> bool {
+    true
+}

@@ -1,0 +1,123 @@
+//! The catalog as DNS, over UDP and TCP on one port.
+
+mod name;
+mod records;
+pub(crate) mod response;
+pub(crate) mod source;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream, UdpSocket},
+    time::timeout,
+};
+
+use self::response::{MAX_UDP_BYTES, Responder};
+use super::connection_limiter::{Crowd, Seat};
+use crate::runtime::{
+    accept,
+    accept::Admission,
+    capacity::Shed,
+    clock,
+    error::{Result, ensure, error},
+    lifecycle::Lifecycle,
+    limits::Limits,
+};
+
+/// For each query on a connection, and again for its answer.
+const TCP_TIMEOUT: Duration = Duration::from_secs(10);
+/// The queries over UDP that an agent may be asking its servers about.
+const MAX_IN_FLIGHT: usize = 256;
+/// A free TCP port may be taken for UDP.
+const BIND_ATTEMPTS: u32 = 16;
+
+pub(super) struct Sockets {
+    tcp: TcpListener,
+    udp: UdpSocket,
+    pub(crate) address: SocketAddr,
+}
+
+impl Sockets {
+    pub(crate) async fn bind(wanted: &str) -> Result<Self> {
+        let mut attempts = if wanted.ends_with(":0") { BIND_ATTEMPTS } else { 1 };
+        loop {
+            let (tcp, address) = accept::bind(wanted).await?;
+            match UdpSocket::bind(address).await {
+                Ok(udp) => return Ok(Self { tcp, udp, address }),
+                Err(cause) if attempts == 1 => {
+                    return Err(accept::cannot_listen(address, &cause));
+                }
+                Err(_) => attempts -= 1,
+            }
+        }
+    }
+
+    pub(crate) fn serve(self, responder: Responder, limits: &Limits, shed: &Shed, lifecycle: &Lifecycle) {
+        let (responder, tasks, crowd) =
+            (Arc::new(responder), lifecycle.clone(), Crowd::new("dns", limits, shed));
+        lifecycle.spawn(serve_udp(self.udp, responder.clone()));
+        let mut admission = Admission::new(self.tcp, limits);
+        lifecycle.spawn(async move {
+            loop {
+                let first_query =
+                    |mut stream| async move { read_query(&mut stream).await.map(|query| (stream, query)) };
+                let (stream, query) = admission.next(first_query).await;
+                if let Some(seat) = crowd.seat() {
+                    tasks.spawn(serve_tcp(stream, query, responder.clone(), seat));
+                }
+            }
+        });
+    }
+}
+
+async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
+    let (mut buffer, mut in_flight) = (vec![0; MAX_UDP_BYTES.into()], FuturesUnordered::new());
+    let answer = async |query: Vec<u8>, client: SocketAddr| {
+        if let Some(response) = responder.respond(&query, true).await {
+            _ = socket.send_to(&response, client).await;
+        }
+    };
+    loop {
+        tokio::select! {
+            biased;
+            Some(()) = in_flight.next() => {}
+            received = socket.recv_from(&mut buffer), if in_flight.len() < MAX_IN_FLIGHT => {
+                in_flight.extend(received.map(|(length, client)| answer(buffer[..length].into(), client)));
+            }
+        }
+    }
+}
+
+async fn serve_tcp(mut stream: TcpStream, mut query: Vec<u8>, responder: Arc<Responder>, seat: Seat) {
+    let exchanges = async {
+        while let Ok(Some(())) = timeout(TCP_TIMEOUT, answer(&mut stream, &query, &responder)).await
+            && let Ok(next) = read_query(&mut stream).await
+        {
+            query = next;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = exchanges => {}
+        () = seat.wanted() => {}
+    }
+}
+
+async fn read_query(stream: &mut TcpStream) -> Result<Vec<u8>> {
+    let broken = |cause| error!(Unavailable, "{cause}");
+    let reading = async {
+        let length = stream.read_u16().await.map_err(broken)?;
+        ensure!(length <= MAX_UDP_BYTES, TooLarge, "the query is over {MAX_UDP_BYTES} bytes");
+        let mut query = vec![0; length.into()];
+        stream.read_exact(&mut query).await.map_err(broken)?;
+        Ok(query)
+    };
+    clock::within(TCP_TIMEOUT, "the query", reading).await
+}
+
+async fn answer(stream: &mut TcpStream, query: &[u8], responder: &Responder) -> Option<()> {
+    let response = responder.respond(query, false).await?;
+    stream.write_all(&[&(response.len() as u16).to_be_bytes(), response.as_slice()].concat()).await.ok()
+}

@@ -1,0 +1,116 @@
+//! From the bytes of a query to the bytes of its response.
+
+use std::sync::Arc;
+
+use hickory_proto::{
+    op::{Edns, Message, MessageType, Metadata, OpCode, ResponseCode},
+    rr::{DNSClass, RecordType},
+};
+
+use super::{
+    name::Unanswerable,
+    records::{Group, Lookup, start_of_authority},
+    source::Source,
+};
+use crate::model::Node;
+
+const HEADER_BYTES: usize = 12;
+const PLAIN_UDP_BYTES: u16 = 512;
+/// Old resolvers choke on a truncated response, so they get a few answers that are sure to fit.
+const PLAIN_UDP_ANSWERS: usize = 3;
+pub(super) const MAX_UDP_BYTES: u16 = 4096;
+
+pub(crate) struct Responder {
+    pub(crate) source: Arc<dyn Source>,
+    pub(crate) own_node: Arc<Node>,
+}
+
+impl Responder {
+    /// `None` for what is not a query, since answering a response could start an endless exchange.
+    pub(crate) async fn respond(&self, bytes: &[u8], over_udp: bool) -> Option<Vec<u8>> {
+        let header = bytes.first_chunk::<HEADER_BYTES>().filter(|header| header[2] & 0x80 == 0)?;
+        let query = match Message::from_vec(bytes) {
+            Ok(query) if query.metadata.message_type == MessageType::Query && query.queries.len() == 1 => {
+                query
+            }
+            _ => {
+                return Message::error_msg(
+                    u16::from_be_bytes([header[0], header[1]]),
+                    OpCode::Query,
+                    ResponseCode::FormErr,
+                )
+                .to_vec()
+                .ok();
+            }
+        };
+        let mut response = Message::response(query.metadata.id, query.metadata.op_code);
+        response.metadata = Metadata::response_from_request(&query.metadata);
+        response.queries.clone_from(&query.queries);
+        if query.edns.is_some() {
+            response.edns.insert(Edns::new()).set_max_payload(MAX_UDP_BYTES);
+        }
+        let room =
+            if over_udp { query.max_payload().clamp(PLAIN_UDP_BYTES, MAX_UDP_BYTES) } else { u16::MAX };
+        // No record is shorter than a header.
+        let most = if room == PLAIN_UDP_BYTES { PLAIN_UDP_ANSWERS } else { usize::from(room) / HEADER_BYTES };
+        let (code, groups) = self
+            .look_up(&query, most)
+            .await
+            .map_or_else(|code| (code, Vec::new()), |all| (ResponseCode::NoError, all));
+        response.metadata.response_code = code;
+        response.metadata.authoritative = matches!(code, ResponseCode::NoError | ResponseCode::NXDomain);
+        if response.metadata.authoritative && groups.is_empty() {
+            response.authorities.extend(start_of_authority());
+        }
+        fitted(response, &groups, room.into())
+    }
+
+    async fn look_up(&self, query: &Message, most: usize) -> Result<Vec<Group>, ResponseCode> {
+        let question = query.queries.first().ok_or(ResponseCode::FormErr)?;
+        if query.version() != 0 {
+            return Err(ResponseCode::BADVERS);
+        }
+        if query.metadata.op_code != OpCode::Query
+            || matches!(question.query_type, RecordType::AXFR | RecordType::IXFR)
+        {
+            return Err(ResponseCode::NotImp);
+        }
+        if !matches!(question.query_class, DNSClass::IN | DNSClass::ANY) {
+            return Err(ResponseCode::Refused);
+        }
+        let rights = self.source.dns_rights().await.map_err(|_| ResponseCode::ServFail)?;
+        let lookup = Lookup { source: &*self.source, own_node: &self.own_node, rights, most };
+        lookup.groups(&question.name, question.query_type, 0).await.map_err(|reason| match reason {
+            Unanswerable::NoSuchName => ResponseCode::NXDomain,
+            Unanswerable::OutsideTheDomain => ResponseCode::Refused,
+            Unanswerable::OtherDatacenter | Unanswerable::CatalogAway => ResponseCode::ServFail,
+        })
+    }
+}
+
+/// With as many of `groups` as fit in `room`. It is marked as truncated only if none does.
+fn fitted(mut response: Message, groups: &[Group], room: usize) -> Option<Vec<u8>> {
+    let encode = |count: usize| {
+        let mut response = response.clone();
+        response.answers.extend(groups[..count].iter().flat_map(|group| group.answers.iter().cloned()));
+        response
+            .additionals
+            .extend(groups[..count].iter().flat_map(|group| group.additionals.iter().cloned()));
+        // The encoder itself cuts what is over 64 KiB, and sets that flag.
+        response
+            .to_vec()
+            .ok()
+            .filter(|bytes| bytes.len() <= room && bytes.get(2).is_some_and(|flags| flags & 2 == 0))
+    };
+    if let Some(whole) = encode(groups.len()) {
+        return Some(whole);
+    }
+    match Vec::from_iter(1..groups.len()).partition_point(|count| encode(*count).is_some()) {
+        0 => {
+            response.metadata.truncation = true;
+            response.authorities.clear();
+            response.to_vec().ok()
+        }
+        count => encode(count),
+    }
+}

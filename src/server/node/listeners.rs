@@ -1,0 +1,126 @@
+//! Binds the sockets of the HTTP API and of DNS, and starts serving them.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use axum::Router;
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+
+use super::{
+    api::{Api, Host},
+    browser_guard::Guard,
+    dns,
+    dns::{response::Responder, source::Source},
+    http_listener,
+    server::{Server, Settings},
+};
+use crate::{
+    mesh::Mesh,
+    runtime::{
+        accept,
+        capacity::Shed,
+        error::{Result, ResultExt, ensure},
+        lifecycle::Owner,
+    },
+    server::ui,
+    tls::{
+        client_files::ClientTls,
+        expiry_metrics::{Expiring, warn_daily},
+        server_files::ServerTls,
+    },
+};
+
+/// The sockets, bound and not yet served.
+pub(crate) struct Front {
+    socket: TcpListener,
+    pub(crate) address: SocketAddr,
+    dns: Option<dns::Sockets>,
+    tls: Option<TlsAcceptor>,
+    /// Those of the API, and at an agent those with which it reaches the servers.
+    pub(crate) files: (Option<ServerTls>, Option<ClientTls>),
+    pub(crate) guard: Guard,
+}
+
+impl Front {
+    pub(crate) async fn bind(
+        settings: &Settings,
+        addresses: &[SocketAddr],
+        host: &str,
+        has_acls: bool,
+    ) -> Result<Self> {
+        let (files, authenticates) = (settings.tls.open()?, settings.tls.client_roots.is_some());
+        let tls = files.as_ref().map(ServerTls::config).transpose()?.map(|config| Arc::new(config).into());
+        // Before binding, so that the port is never open at all.
+        let exposed = addresses.iter().find(|address| !address.ip().to_canonical().is_loopback());
+        if let Some(address) = exposed.filter(|_| !settings.allow_remote) {
+            ensure!(
+                authenticates || has_acls,
+                Denied,
+                "anyone who could reach the HTTP API on {address} would control the cluster; listen on \
+                 loopback, turn on ACLs and TLS, require client certificates, or allow that with --insecure-allow-remote"
+            );
+            ensure!(
+                tls.is_some(),
+                Denied,
+                "the HTTP API on {address} would send ACL tokens and private keys in the clear; listen on loopback, \
+                 give --tls-cert and --tls-key, or allow that with --insecure-allow-remote"
+            );
+        }
+        let (socket, address) = accept::bind(addresses).await.context("the HTTP API")?;
+        let dns = match &settings.dns {
+            Some(address) => Some(dns::Sockets::bind(address).await.context("DNS")?),
+            None => None,
+        };
+        let allowed_hosts = [settings.allowed_hosts.as_slice(), &[host.into()]].concat();
+        Ok(Self {
+            socket,
+            address,
+            dns,
+            tls,
+            files: (files, None),
+            guard: Guard {
+                allowed_hosts,
+                checks_host: !authenticates,
+                identifies_users: !authenticates && !settings.allow_remote,
+            },
+        })
+    }
+
+    pub(crate) fn serve(
+        self,
+        mesh: &Mesh,
+        mut host: Host,
+        source: Arc<dyn Source>,
+        routes: impl FnOnce(&Api) -> Router,
+        owner: Owner,
+    ) -> Server {
+        let Self { socket, address, dns, tls, files: (served, shown), guard } = self;
+        let (limits, lifecycle, dns_address) =
+            (&mesh.parts.limits, host.lifecycle.clone(), dns.as_ref().map(|it| it.address));
+        let shed = Shed::default();
+        if let Some(dns) = dns {
+            dns.serve(Responder { source, own_node: host.agents.node.clone() }, limits, &shed, &lifecycle);
+        }
+        let files = move || {
+            let all =
+                served.iter().flat_map(ServerTls::expiries).chain(shown.iter().flat_map(ClientTls::expiries));
+            Vec::from_iter(all.map(Expiring::file))
+        };
+        lifecycle.spawn(warn_daily(files.clone()));
+        let measured = shed.clone();
+        host.metrics = host.metrics.and(move |out| {
+            files().iter().for_each(|file| file.measure(out));
+            out.shed(&measured);
+        });
+        let (metrics, lingers) = (host.metrics.clone(), host.catalog.replica.store.is_shared());
+        http_listener::serve(
+            socket,
+            tls,
+            Arc::new(guard),
+            ui::page().merge(routes(&Api::new(mesh, host))),
+            (limits, &shed, lingers),
+            &lifecycle,
+        );
+        Server { address, dns_address, lifecycle, metrics, _held: (owner, mesh.clone()) }
+    }
+}

@@ -1,0 +1,106 @@
+//! Which user of this machine is at the other end of a loopback connection.
+//!
+//! Without ACLs a request has no credentials, so a server that keeps its keys on disk goes by this instead. Linux
+//! reports the owner of any TCP socket through `sock_diag(7)`.
+
+use std::{io, net::SocketAddr};
+
+use http::HeaderName;
+
+/// Marks a request that this process sends for someone who may not be its own user: one that an agent passes on for
+/// another user, or a health check, which anyone can register. It only ever takes rights away.
+pub(crate) const UNPRIVILEGED_HEADER: HeaderName = HeaderName::from_static("x-meshpact-unprivileged");
+
+/// Who made a connection to the HTTP API.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum LocalUser {
+    /// The user that this process runs as, or root. A client with a certificate counts as the owner too.
+    Owner,
+    /// Another user, or one who cannot be identified.
+    Other,
+}
+
+impl LocalUser {
+    pub(super) fn of_connection(local: SocketAddr, peer: SocketAddr) -> Self {
+        const ROOT: u32 = 0;
+        // This process owns the accepted end of the connection.
+        let is_owner =
+            socket_owner(peer, local).and_then(|uid| Ok(uid == ROOT || uid == socket_owner(local, peer)?));
+        match is_owner {
+            Ok(true) => Self::Owner,
+            Ok(false) => Self::Other,
+            Err(error) => {
+                tracing::debug!(%error, %peer, "cannot tell which user has connected");
+                Self::Other
+            }
+        }
+    }
+}
+
+/// The ID of the user who owns the open TCP socket that is bound to `local` and connected to `remote`.
+#[cfg(target_os = "linux")]
+fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<u32> {
+    use std::{io::Read, net::IpAddr};
+
+    use bytes::{Buf, BufMut};
+    use socket2::{Domain, Protocol, Socket, Type};
+
+    const AF_INET: u8 = 2;
+    const AF_INET6: u8 = 10;
+    const AF_NETLINK: i32 = 16;
+    const IPPROTO_TCP: u8 = 6;
+    const NETLINK_SOCK_DIAG: i32 = 4;
+    const NLM_F_REQUEST: u16 = 1;
+    const SOCK_DIAG_BY_FAMILY: u16 = 20;
+    /// The size of `nlmsghdr` with `inet_diag_req_v2`.
+    const REQUEST_BYTES: u32 = 72;
+    /// The size of `nlmsghdr` with `inet_diag_msg`.
+    const RESPONSE_BYTES: usize = 88;
+
+    let mut request = Vec::new();
+    request.put_u32_ne(REQUEST_BYTES);
+    request.put_u16_ne(SOCK_DIAG_BY_FAMILY);
+    request.put_u16_ne(NLM_F_REQUEST);
+    request.put_bytes(0, 8); // The sequence number and the sender.
+    request.put_u8(if local.ip().to_canonical().is_ipv4() { AF_INET } else { AF_INET6 });
+    request.put_u8(IPPROTO_TCP);
+    request.put_bytes(0, 2); // No extensions, and padding.
+    request.put_u32_ne(u32::MAX); // Any TCP state.
+    request.put_u16(local.port());
+    request.put_u16(remote.port());
+    for address in [local, remote] {
+        match address.ip().to_canonical() {
+            IpAddr::V4(ip) => request.put_slice([ip.octets(), [0; 4], [0; 4], [0; 4]].as_flattened()),
+            IpAddr::V6(ip) => request.put_slice(&ip.octets()),
+        }
+    }
+    request.put_u32_ne(0); // Any interface.
+    request.put_u64_ne(u64::MAX); // No cookie.
+
+    // The kernel answers within `send`, so the read never has to wait.
+    let socket = Socket::new(
+        Domain::from(AF_NETLINK),
+        Type::DGRAM.nonblocking(),
+        Some(Protocol::from(NETLINK_SOCK_DIAG)),
+    )?;
+    socket.send(&request)?;
+    let mut response = [0; 1024];
+    let length = (&socket).read(&mut response)?;
+
+    let field = |offset: usize| &response[offset..];
+    let is_socket = length >= RESPONSE_BYTES && field(4).get_u16_ne() == SOCK_DIAG_BY_FAMILY;
+    // Without a connected socket the kernel describes a listener on the same port, whose remote port is 0.
+    let is_connected = field(22).get_u16() == remote.port();
+    // A socket that its process has closed has no inode, and can be reported as root's.
+    let is_open = field(84).get_u32_ne() != 0;
+    if is_socket && is_connected && is_open {
+        Ok(field(80).get_u32_ne())
+    } else {
+        Err(io::ErrorKind::NotFound.into())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn socket_owner(_local: SocketAddr, _remote: SocketAddr) -> io::Result<u32> {
+    Err(io::ErrorKind::Unsupported.into())
+}

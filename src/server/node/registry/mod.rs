@@ -1,0 +1,350 @@
+//! The services and checks of this node, be it a server's or an agent's.
+//!
+//! They live in the catalog alone, each check with its definition, so a registration is one write and
+//! needs nothing else to survive a restart.
+
+mod alias;
+mod checker;
+mod http_check;
+pub(crate) mod partitions;
+mod probe;
+pub(crate) mod seed;
+mod status;
+pub(crate) mod ttl;
+
+use std::{ops::RangeInclusive, sync::Arc};
+
+use self::{probe::Stagger, status::CheckStates};
+use super::{auth::authorizer::Rights, protocol::LIVENESS_CHECK, running_clock::RunningClock};
+use crate::{
+    cluster::{
+        catalog::{nodes::LiveNode, stored::StoredCatalog},
+        store::{record::key_segment, writer::Writer},
+    },
+    mesh::dialer::Dialer,
+    model::{
+        Check, HostPort, Instance, InstanceKey, Namespace, Node, Partition, Scope, ServiceDefinition,
+        check::{CheckDefinition, SIDECAR_LISTENING_CHECK},
+        name::SIDECAR_SUFFIX,
+    },
+    runtime::{
+        error::{Quoted, Result, ResultExt, ensure, error},
+        secret::Secret,
+        watch::Publisher,
+    },
+};
+
+const SIDECAR_PORTS: RangeInclusive<u16> = 21000..=21255;
+const MAX_OUTPUT_BYTES: usize = 4096;
+/// The server's own entry in the catalog, which is not one of the agent's services.
+pub(crate) const OWN_SERVICE: &str = "consul";
+/// Consul's clients know maintenance by these check IDs.
+const NODE_MAINTENANCE: &str = "_node_maintenance";
+const SERVICE_MAINTENANCE: &str = "_service_maintenance:";
+
+pub(crate) struct Agent {
+    catalog: Arc<StoredCatalog>,
+    node: Arc<Node>,
+    partition: Partition,
+    /// Whether its catalog holds this node alone, and is passed on to the servers.
+    is_apart: bool,
+    dialer: Dialer,
+    clock: RunningClock,
+    states: CheckStates,
+    stagger: Stagger,
+    /// Turns true once the checker has looked at every stored check.
+    has_checked_all: Publisher<bool>,
+    /// Held from choosing a sidecar's port until the catalog shows it taken. All partitions share it.
+    choosing_port: Arc<tokio::sync::Mutex<()>>,
+    /// Shared by whatever brings news of a check. The checker holds it alone from deciding until it has
+    /// written, so that it never expires or removes what has just been heard from.
+    news: tokio::sync::RwLock<()>,
+}
+
+impl Agent {
+    pub(crate) fn has(&self, namespace: &Namespace, id: &str) -> bool {
+        self.here().instance(namespace, id).is_some()
+    }
+
+    /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
+    pub(crate) async fn register(
+        &self,
+        (by, token): (&Rights, Option<&Secret>),
+        definition: &ServiceDefinition,
+        replace_checks: bool,
+    ) -> Result<()> {
+        ensure!(definition.id() != OWN_SERVICE, Invalid.at("ID"), "{OWN_SERVICE} is the server's own");
+        let definition = &definition.clone().or_in_partition(&self.partition);
+        let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
+        let _turn = if definition.needs_a_port() { Some(self.choosing_port.lock().await) } else { None };
+        let _news = self.news.read().await;
+        let plan = |writer: &mut Writer<'_>| {
+            let old_sidecar = self.catalog.get_instance(writer, &sidecar_key)?;
+            self.keep_token(writer, (definition.namespace(), definition.id()), token)?;
+            let kept_port =
+                old_sidecar.as_ref().map(|old| old.service.port).filter(|port| SIDECAR_PORTS.contains(port));
+            let (service, sidecar) =
+                definition.instances(&self.node, || kept_port.map_or_else(|| self.free_port(), Ok))?;
+            if sidecar.is_none()
+                && replace_checks
+                && old_sidecar.is_some_and(|old| old.service.made_as_sidecar)
+            {
+                self.catalog.delete_instance(writer, &sidecar_key)?;
+            }
+            let registered = service.service.clone();
+            for mut instance in [Some(service), sidecar].into_iter().flatten() {
+                by.need_to_register(&instance.service)?;
+                for check in &mut instance.checks {
+                    self.pin_alias(by, definition.namespace(), check, Some(&registered))?;
+                }
+                self.put(writer, instance, replace_checks)?;
+            }
+            Ok(())
+        };
+        self.catalog.cancel_removal(&self.key(definition.namespace(), definition.id()));
+        self.catalog.cancel_removal(&sidecar_key);
+        self.write(by, plan).await
+    }
+
+    /// Removes a service with the sidecar that was made for it, if they are there.
+    pub(crate) async fn deregister(&self, by: &Rights, namespace: &Namespace, id: &str) -> Result<()> {
+        ensure!(id != OWN_SERVICE, Invalid, "{OWN_SERVICE} is the server's own");
+        let (key, sidecar_key) = (self.key(namespace, id), self.sidecar_key(namespace, id));
+        let plan = |writer: &mut Writer<'_>| {
+            if self
+                .catalog
+                .get_instance(writer, &sidecar_key)?
+                .is_some_and(|sidecar| sidecar.service.made_as_sidecar)
+            {
+                self.catalog.delete_instance(writer, &sidecar_key)?;
+            }
+            self.keep_token(writer, (namespace, id), None)?;
+            writer.delete(&self.reports_key(Some(&key)))?;
+            self.catalog.delete_instance(writer, &key)
+        };
+        let outcome = self.write(by, plan).await;
+        self.catalog.track_removal(&key, &outcome);
+        if self
+            .here()
+            .instance(namespace, &sidecar_key.id)
+            .is_some_and(|sidecar| sidecar.service.made_as_sidecar)
+        {
+            self.catalog.track_removal(&sidecar_key, &outcome);
+        }
+        outcome
+    }
+
+    pub(super) async fn register_check(
+        &self,
+        by: &Rights,
+        namespace: &Namespace,
+        definition: &CheckDefinition,
+    ) -> Result<()> {
+        ensure!(!definition.name.is_empty(), Invalid.at("Name"), "is required");
+        let mut check = definition.to_check(&definition.name, &definition.service_id)?;
+        self.pin_alias(by, namespace, &mut check, None)?;
+        let owner = (!check.service_id.is_empty()).then(|| self.key(namespace, &check.service_id));
+        let _news = self.news.read().await;
+        self.claim(&check, owner.as_ref())?;
+        let added = self.write(by, |writer| {
+            self.record_ttl_reports(writer, owner.as_ref(), [&check])?;
+            self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner.as_ref(), |checks| {
+                let check = resumed(&check, checks);
+                checks.push(check);
+            })
+        });
+        added.await?.ok_or_else(|| {
+            error!(Invalid, "there is no service {}", Quoted(&check.service_id)).at("ServiceID")
+        })
+    }
+
+    pub(super) async fn deregister_check(&self, by: &Rights, id: &str) -> Result<()> {
+        let Ok((_, owner)) = self.find_check(id) else { return Ok(()) };
+        self.edit_checks(by, owner.as_ref(), |checks| checks.retain(|check| check.id != id)).await.map(drop)
+    }
+
+    /// Takes the node, or one service, out of use for `reason`; or with `None` puts it back.
+    pub(super) async fn set_maintenance(
+        &self,
+        by: &Rights,
+        service: Option<(&Namespace, &str)>,
+        reason: Option<&str>,
+    ) -> Result<()> {
+        let owner = service.map(|(namespace, id)| self.key(namespace, id));
+        let service_id = owner.as_ref().map(|owner| owner.id.clone()).unwrap_or_default();
+        let (id, name) = match &owner {
+            Some(_) => (format!("{SERVICE_MAINTENANCE}{service_id}"), "Service Maintenance Mode"),
+            None => (NODE_MAINTENANCE.into(), "Node Maintenance Mode"),
+        };
+        let notes = reason.map(|reason| if reason.is_empty() { "No reason was given" } else { cut(reason) });
+        let check = notes.map(|notes| Check {
+            id: id.clone(),
+            name: name.into(),
+            notes: notes.into(),
+            service_id,
+            ..Check::default()
+        });
+        if let (None, Some(check)) = (&owner, &check) {
+            return self
+                .write(by, |writer| {
+                    self.catalog.put_node(writer, &self.partition, &self.node, [check].into_iter())
+                })
+                .await;
+        }
+        let edited = self.edit_checks(by, owner.as_ref(), |checks| {
+            checks.retain(|other| other.id != id);
+            checks.extend(check.clone());
+        });
+        match (edited.await?, owner) {
+            (None, Some(owner)) => {
+                Err(error!(NotFound, "there is no service with the ID {}", Quoted(&owner.id)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Stores the node's present address. A sidecar without an address of its own listens there, so the check that
+    /// was made for its port moves along.
+    async fn follow_node_address(&self) -> Result<()> {
+        let by = &Rights::UNLIMITED;
+        if self.here().get().is_some_and(|stored| stored.address != self.node.address) {
+            self.write(by, |writer| {
+                self.catalog.put_node(writer, &self.partition, &self.node, [].into_iter())
+            })
+            .await?;
+        }
+        let view = self.catalog.watch_node(&self.partition, &self.node.name).get();
+        let instances = view.iter().flat_map(|view| &view.instances);
+        for sidecar in instances.filter(|it| it.service.made_as_sidecar && it.service.address.is_empty()) {
+            let listening = HostPort::new(&self.node.address, sidecar.service.port)?;
+            let is_outdated = |definition: &CheckDefinition| {
+                definition.name == SIDECAR_LISTENING_CHECK
+                    && definition
+                        .tcp
+                        .as_ref()
+                        .is_some_and(|old| old.port() == listening.port() && *old != listening)
+            };
+            if !sidecar.own_checks().filter_map(|check| check.definition.as_deref()).any(is_outdated) {
+                continue;
+            }
+            let edit = |checks: &mut Vec<Check>| {
+                for definition in checks.iter_mut().filter_map(|check| check.definition.as_deref_mut()) {
+                    if is_outdated(definition) {
+                        definition.tcp = Some(listening.clone());
+                    }
+                }
+            };
+            self.edit_checks(by, Some(&sidecar.key()), edit).await?;
+        }
+        Ok(())
+    }
+
+    /// The servers will want to see the token that a service was registered with.
+    fn keep_token(
+        &self,
+        writer: &mut Writer<'_>,
+        (namespace, id): (&Namespace, &str),
+        token: Option<&Secret>,
+    ) -> Result<()> {
+        match token {
+            _ if !self.is_apart => Ok(()),
+            Some(token) => writer.put(&token_key(namespace, id), token),
+            None => writer.delete(&token_key(namespace, id)),
+        }
+    }
+
+    fn put(&self, writer: &mut Writer<'_>, mut instance: Instance, replace_checks: bool) -> Result<()> {
+        let key = instance.key();
+        let mut old = self.catalog.get_instance(writer, &key)?.map(|old| old.checks).unwrap_or_default();
+        old.retain(|check| !check.service_id.is_empty());
+        for check in &mut instance.checks {
+            self.claim(check, Some(&key)).at("Checks")?;
+            *check = resumed(check, &mut old);
+        }
+        self.record_ttl_reports(writer, Some(&key), &instance.checks)?;
+        old.retain(|check| !replace_checks || check.id.starts_with(SERVICE_MAINTENANCE));
+        instance.checks.extend(old);
+        self.catalog.put_instance(writer, &instance)
+    }
+
+    /// Check IDs are unique on a node, because a report names nothing else. Starts the check's TTL.
+    fn claim(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
+        let reserved = check.id == NODE_MAINTENANCE || check.id.starts_with(SERVICE_MAINTENANCE);
+        ensure!(!reserved, Invalid, "the check ID {} is kept for maintenance", Quoted(&check.id));
+        ensure!(
+            check.id != LIVENESS_CHECK,
+            Invalid,
+            "the check ID {LIVENESS_CHECK} is kept for the node's liveness"
+        );
+        let looks_beyond = check.definition.as_ref().is_some_and(|it| self.follows_another_node(it));
+        ensure!(
+            !(self.is_apart && looks_beyond),
+            Unsupported.at("AliasNode"),
+            "only a server's checks can follow another node"
+        );
+        let taken = self.find_check(&check.id).is_ok_and(|(_, holder)| holder.as_ref() != owner);
+        ensure!(!taken, Conflict, "the check ID {} belongs to another service", Quoted(&check.id));
+        self.restart_ttl(check);
+        Ok(())
+    }
+
+    async fn edit_checks(
+        &self,
+        by: &Rights,
+        owner: Option<&InstanceKey>,
+        edit: impl Fn(&mut Vec<Check>),
+    ) -> Result<Option<()>> {
+        self.write(by, |writer| {
+            self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner, &edit)
+        })
+        .await
+    }
+
+    async fn write<T>(&self, by: &Rights, plan: impl Fn(&mut Writer<'_>) -> Result<T>) -> Result<T> {
+        by.write_on_node(&self.catalog, (&self.partition, &self.node.name), plan).await
+    }
+
+    fn here(&self) -> LiveNode<'_> {
+        self.catalog.node(&self.partition, &self.node.name)
+    }
+
+    fn find_check(&self, id: &str) -> Result<(Check, Option<InstanceKey>)> {
+        let found = self.here().check(id);
+        let (check, owner) = found.ok_or_else(|| error!(NotFound, "there is no check {}", Quoted(id)))?;
+        Ok((check, owner.as_deref().map(Instance::key)))
+    }
+
+    fn free_port(&self) -> Result<u16> {
+        let partitions = self.catalog.table.partitions_with_node(&self.node.name);
+        let views =
+            Vec::from_iter(partitions.iter().map(|it| self.catalog.watch_node(it, &self.node.name).get()));
+        let instances = views.iter().flat_map(|view| view.iter()).flat_map(|view| &view.instances);
+        let taken: Vec<u16> = instances.map(|instance| instance.service.port).collect();
+        let free = SIDECAR_PORTS.into_iter().find(|port| !taken.contains(port));
+        free.ok_or_else(|| error!(Conflict, "every port in {SIDECAR_PORTS:?} is taken; give one").at("Port"))
+    }
+
+    fn key(&self, namespace: &Namespace, id: &str) -> InstanceKey {
+        InstanceKey::new(Scope::new(self.partition.clone(), None), &self.node.name, namespace.clone(), id)
+    }
+
+    fn sidecar_key(&self, namespace: &Namespace, id: &str) -> InstanceKey {
+        self.key(namespace, &format!("{id}{SIDECAR_SUFFIX}"))
+    }
+}
+
+pub(crate) fn token_key(namespace: &Namespace, id: &str) -> String {
+    format!("agent/token/{namespace}/{}", key_segment(id))
+}
+
+/// `check`, with the status of its earlier self, which is taken out of `earlier`.
+fn resumed(check: &Check, earlier: &mut Vec<Check>) -> Check {
+    match earlier.extract_if(.., |old| old.id == check.id).last() {
+        Some(Check { status, output, .. }) => Check { status, output, ..check.clone() },
+        None => check.clone(),
+    }
+}
+
+fn cut(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_OUTPUT_BYTES)]
+}

@@ -1,0 +1,135 @@
+//! The checks that each have a task: those that call out, and those that follow another node.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Agent, alias, http_check};
+use crate::{
+    model::{Check, Health, InstanceKey, address::Reach, check::CheckDefinition, is_default},
+    runtime::{clock, log},
+    server::node::auth::authorizer::Rights,
+};
+
+pub(super) const MIN_INTERVAL: Duration = Duration::from_secs(1);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A status, and the output that explains it.
+pub(super) type Finding = (Health, String);
+
+struct Probe {
+    agent: Arc<Agent>,
+    check: Check,
+    owner: Option<InstanceKey>,
+}
+
+/// Spreads out the probes of checks that start together, which would otherwise overflow a small server's backlog.
+#[derive(Default)]
+pub(super) struct Stagger {
+    next_slot: Mutex<Option<Instant>>,
+}
+
+impl Stagger {
+    /// The time between the first probes of two checks. It divides no usual interval, so that the slots that wrap
+    /// around fall between the earlier ones.
+    const STEP: Duration = Duration::from_millis(37);
+    const MAX_DELAY: Duration = Duration::from_secs(5);
+
+    /// How long a new check waits before its first probe. A check that starts alone does not wait.
+    fn first_delay(&self, interval: Duration) -> Duration {
+        let now = Instant::now();
+        let mut next_slot = self.next_slot.lock();
+        let slot = next_slot.map_or(now, |slot| slot.max(now));
+        *next_slot = Some(slot + Self::STEP);
+        let window = interval.clamp(MIN_INTERVAL, Self::MAX_DELAY);
+        Duration::from_secs_f64((slot - now).as_secs_f64() % window.as_secs_f64())
+    }
+}
+
+pub(super) async fn run(agent: Arc<Agent>, check: Check, owner: Option<InstanceKey>) {
+    let Some(definition) = check.definition.clone() else { return };
+    let probe = Probe { agent, check, owner };
+    if definition.alias_node.is_empty() {
+        probe.repeat(&definition).await
+    } else {
+        probe.follow(&definition).await
+    }
+}
+
+impl Probe {
+    async fn repeat(&self, definition: &CheckDefinition) {
+        let (mut streak, mut last_worked, mut ever_worked, mut status) =
+            (0_u32, false, false, self.check.status);
+        tokio::time::sleep(self.agent.stagger.first_delay(definition.interval.0)).await;
+        loop {
+            let (found, output) = self.attempt(definition).await;
+            let worked = found != Health::Critical;
+            streak = if worked == last_worked { streak.saturating_add(1) } else { 1 };
+            (last_worked, ever_worked) = (worked, ever_worked || worked);
+            let needed =
+                if worked { definition.success_before_passing } else { definition.failures_before_critical };
+            let warns = !worked
+                && status != Health::Critical
+                && (1..=streak).contains(&definition.failures_before_warning);
+            if streak >= needed || warns {
+                status = if streak >= needed { found } else { Health::Warning };
+                self.record((status, output)).await;
+            }
+            // A service is usually registered just before it starts, so for a minute look again soon.
+            // Not while it still counts as healthy, since that would hurry `failures_before_critical`.
+            let starting = !ever_worked && status == Health::Critical && streak < 60;
+            tokio::time::sleep(if starting { MIN_INTERVAL } else { definition.interval.0.max(MIN_INTERVAL) })
+                .await;
+        }
+    }
+
+    async fn attempt(&self, definition: &CheckDefinition) -> Finding {
+        let timeout = if is_default(&definition.timeout) { DEFAULT_TIMEOUT } else { definition.timeout.0 };
+        let dialer = &self.agent.dialer;
+        let outcome = match &definition.tcp {
+            Some(address) => {
+                let connected = dialer.dial(address, Reach::Local, timeout).await;
+                connected.map(|_| (Health::Passing, format!("TCP connect {address}: Success")))
+            }
+            None if definition.grpc.is_empty() => {
+                clock::within(timeout, "the check", http_check::http(dialer, definition)).await
+            }
+            None => clock::within(timeout, "the check", http_check::grpc(dialer, definition)).await,
+        };
+        outcome.unwrap_or_else(|error| (Health::Critical, error.to_string()))
+    }
+
+    async fn follow(&self, definition: &CheckDefinition) {
+        let namespace = self.owner.as_ref().map(|owner| owner.namespace.clone()).unwrap_or_default();
+        let node = self.agent.catalog.node(&self.agent.partition, &definition.alias_node);
+        let mut health = if definition.alias_service.is_empty() {
+            node.watch_health()
+        } else {
+            let alias = definition.clone();
+            node.watch_instance(&namespace, &definition.alias_service).map(move |found| {
+                found
+                    .iter()
+                    .find(|instance| alias::may_follow(&alias, instance))
+                    .map(|instance| instance.health())
+            })
+        };
+        loop {
+            if self.record(alias::finding(definition, *health.wait_for(|_| true).await)).await {
+                health.changed().await;
+            } else {
+                tokio::time::sleep(MIN_INTERVAL).await;
+            }
+        }
+    }
+
+    async fn record(&self, (status, output): Finding) -> bool {
+        let written = self
+            .agent
+            .set_status(&Rights::UNLIMITED, &self.check, self.owner.as_ref(), status, &output)
+            .await;
+        written
+            .inspect_err(|error| log::limited!(warn, %error, "cannot record the result of a check"))
+            .is_ok()
+    }
+}

@@ -1,0 +1,131 @@
+//! Storing the results of checks.
+//!
+//! A change of status is written at once. A change of output alone is deferred, as in Consul: an output that holds
+//! a time or a counter would otherwise cost a write for every probe, and wake every watcher of the service.
+
+use std::{collections::HashMap, time::Duration};
+
+use parking_lot::Mutex;
+
+use super::{Agent, cut};
+use crate::{
+    cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
+    model::{Check, Health, InstanceKey},
+    runtime::error::Result,
+    server::node::{auth::authorizer::Rights, running_clock::Uptime},
+};
+
+/// How often a check's output is written while its status stays the same.
+const OUTPUT_WRITE_INTERVAL: Duration = Duration::from_secs(300);
+
+/// What the agent knows about its checks beyond what is stored, by the service's ID and the check's. The checker
+/// adds and removes the entries.
+#[derive(Default)]
+pub(super) struct CheckStates(Mutex<HashMap<(String, String), CheckState>>);
+
+#[derive(Default)]
+pub(super) struct CheckState {
+    /// When the check turns critical, if it is a TTL check.
+    pub(super) ttl_expiry: Option<Uptime>,
+    /// Until then a change of output alone is not written.
+    next_output_write: Uptime,
+    /// The latest result, if its output was not written.
+    deferred: Option<(Health, String)>,
+}
+
+impl CheckStates {
+    /// Gives `access` the state of `check`, which is added if there is none.
+    pub(super) fn track<T>(&self, check: &Check, access: impl FnOnce(&mut CheckState) -> T) -> T {
+        access(self.0.lock().entry(id_of(check)).or_default())
+    }
+
+    /// Gives `access` the state of `check`, if the checker has added one.
+    pub(super) fn update<T>(&self, check: &Check, access: impl FnOnce(&mut CheckState) -> T) -> Option<T> {
+        self.0.lock().get_mut(&id_of(check)).map(access)
+    }
+
+    pub(super) fn remove(&self, service_id: &str, check_id: &str) {
+        self.0.lock().remove(&(service_id.into(), check_id.into()));
+    }
+}
+
+impl CheckState {
+    /// Takes a result for a check that now shows as `shown`, and returns whether its output is to be left unwritten.
+    fn defers(&mut self, shown: &Check, status: Health, output: &str, now: Uptime) -> bool {
+        self.deferred = None;
+        if status != shown.status || output == shown.output {
+            return false;
+        }
+        if now < self.next_output_write {
+            self.deferred = Some((status, output.into()));
+            return true;
+        }
+        self.next_output_write = now + OUTPUT_WRITE_INTERVAL;
+        false
+    }
+}
+
+impl Agent {
+    /// Gives `check` its latest output, which the catalog may not have yet.
+    pub(crate) fn refresh_output(&self, check: &mut Check) {
+        let deferred = self.states.update(check, |state| state.deferred.clone()).flatten();
+        if let Some((_, output)) = deferred.filter(|(status, _)| *status == check.status) {
+            check.output = output;
+        }
+    }
+
+    /// Does nothing if the check has meanwhile been removed or defined anew.
+    pub(super) async fn set_status(
+        &self,
+        by: &Rights,
+        check: &Check,
+        owner: Option<&InstanceKey>,
+        status: Health,
+        output: &str,
+    ) -> Result<()> {
+        let Some(shown) = self.shown(check, owner) else { return Ok(()) };
+        let output = cut(output);
+        let now = self.clock.now();
+        let defers_output =
+            self.states.update(check, |state| state.defers(&shown, status, output, now)) == Some(true);
+        let edit = |checks: &mut Vec<Check>| {
+            if let Some(stored) = checks.iter_mut().find(|stored| is_same_check(stored, check))
+                && (stored.status != status || !defers_output)
+            {
+                stored.status = status;
+                stored.output = output.into();
+            }
+        };
+        let plan = |writer: &mut Writer<'_>| {
+            self.record_ttl_reports(writer, owner, [check])?;
+            self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner, edit).map(drop)
+        };
+        let outcome = self.write(by, plan).await;
+
+        // A failure that is already shown from memory keeps its output, like a stored one.
+        let output = if defers_output { shown.output.clone() } else { output.into() };
+        let record =
+            owner.map_or_else(|| CheckOwner::node(&self.partition, &self.node.name), CheckOwner::instance);
+        self.catalog.track_check_write(&record, &Check { status, output, ..shown }, &outcome);
+        outcome
+    }
+
+    /// `check` as the catalog now shows it, unless it has been removed or defined anew.
+    pub(super) fn shown(&self, check: &Check, owner: Option<&InstanceKey>) -> Option<Check> {
+        let is_it = |other: &&Check| is_same_check(other, check);
+        match owner {
+            Some(owner) => {
+                self.here().instance(&owner.namespace, &owner.id)?.own_checks().find(is_it).cloned()
+            }
+            None => self.here().node_checks().iter().find(is_it).cloned(),
+        }
+    }
+}
+
+fn is_same_check(a: &Check, b: &Check) -> bool {
+    a.id == b.id && a.definition == b.definition
+}
+
+fn id_of(check: &Check) -> (String, String) {
+    (check.service_id.clone(), check.id.clone())
+}

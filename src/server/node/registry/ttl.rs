@@ -1,0 +1,112 @@
+//! TTL checks, which pass for as long as their service keeps reporting.
+//!
+//! The time of a recent report is stored, so that a check whose TTL ran out while the agent was down is critical
+//! as soon as the agent is back.
+//!
+//! ```text
+//! ttl/<partition>/<node>/node                      the report times of the node's own checks, by check ID
+//! ttl/<partition>/<node>/service/<namespace>/<id>  the same for one service
+//! ```
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
+
+use super::Agent;
+use crate::{
+    cluster::store::{record::key_segment, writer::Writer},
+    model::{Check, Health, InstanceKey, Partition},
+    runtime::{
+        clock,
+        error::{Quoted, Result, ensure},
+    },
+    server::node::{auth::authorizer::Rights, running_clock::Uptime},
+};
+
+/// A report's time is stored only if the stored one is older than the TTL divided by this. That bounds the writes
+/// of a service that reports often. After a restart its check can lapse early by the same share of the TTL.
+const WRITES_PER_TTL: u32 = 3;
+
+type ReportTimes = BTreeMap<String, SystemTime>;
+
+impl Agent {
+    /// Takes what a service reports about itself.
+    pub(crate) async fn update_ttl(&self, by: &Rights, id: &str, status: Health, output: &str) -> Result<()> {
+        let _news = self.news.read().await;
+        let (check, owner) = self.find_check(id)?;
+        ensure!(ttl_of(&check).is_some(), Invalid, "{} is not a TTL check", Quoted(id));
+        self.restart_ttl(&check);
+        let outcome = self.set_status(by, &check, owner.as_ref(), status, output).await;
+        let is_shown = || self.shown(&check, owner.as_ref()).is_some_and(|shown| shown.status == status);
+        match outcome {
+            // The report has had its effect, although the store did not take its time or its output.
+            Err(error) if error.is_store_failure() && is_shown() => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn restart_ttl(&self, check: &Check) {
+        let expiry = ttl_of(check).map(|ttl| self.clock.now().saturating_add(ttl));
+        self.states.update(check, |state| state.ttl_expiry = expiry);
+    }
+
+    /// When a TTL check lapses. If it has not been heard from since the agent started, that follows from the stored
+    /// time of its last report; without one it gets its full TTL.
+    pub(super) fn ttl_expiry(&self, check: &Check, owner: Option<&InstanceKey>, ttl: Duration) -> Uptime {
+        if let Some(expiry) = self.states.track(check, |state| state.ttl_expiry) {
+            return expiry;
+        }
+        let stored = self.catalog.replica.record(&self.reports_key(owner));
+        let reported = stored.and_then(|record| record.json::<ReportTimes>().ok()?.remove(&check.id));
+        let left = ttl.saturating_sub(reported.map(clock::since).unwrap_or_default());
+        let expiry = self.clock.now().saturating_add(left);
+        self.states.track(check, |state| *state.ttl_expiry.get_or_insert(expiry))
+    }
+
+    /// Stores that the TTL checks among `checks` have been heard from now.
+    pub(super) fn record_ttl_reports<'a>(
+        &self,
+        writer: &mut Writer<'_>,
+        owner: Option<&InstanceKey>,
+        checks: impl IntoIterator<Item = &'a Check>,
+    ) -> Result<()> {
+        let reported: Vec<_> =
+            checks.into_iter().filter_map(|check| Some((&check.id, ttl_of(check)?))).collect();
+        if reported.is_empty() {
+            return Ok(());
+        }
+        let key = self.reports_key(owner);
+        let mut times = writer.get::<ReportTimes>(&key)?.unwrap_or_default();
+        let now = clock::now();
+        let is_recent = |(id, ttl): &(&String, Duration)| {
+            // A time that is far ahead is replaced too, since the clock has been set back.
+            let age =
+                times.get(*id).map(|time| now.duration_since(*time).unwrap_or_else(|ahead| ahead.duration()));
+            age.is_some_and(|age| age < *ttl / WRITES_PER_TTL)
+        };
+        if reported.iter().all(is_recent) {
+            return Ok(());
+        }
+        times.retain(|id, _| self.here().check(id).is_some());
+        times.extend(reported.into_iter().map(|(id, _)| (id.clone(), now)));
+        writer.put(&key, &times)
+    }
+
+    pub(super) fn reports_key(&self, owner: Option<&InstanceKey>) -> String {
+        let prefix = reports_prefix(&self.partition, &self.node.name);
+        match owner {
+            Some(owner) => format!("{prefix}service/{}/{}", owner.namespace, key_segment(&owner.id)),
+            None => format!("{prefix}node"),
+        }
+    }
+}
+
+/// What the keys of all of a node's report times start with.
+pub(crate) fn reports_prefix(partition: &Partition, node: &str) -> String {
+    format!("ttl/{partition}/{}/", key_segment(&node.to_ascii_lowercase()))
+}
+
+fn ttl_of(check: &Check) -> Option<Duration> {
+    check.definition.as_ref().filter(|definition| definition.is_ttl()).map(|definition| definition.ttl.0)
+}

@@ -1,0 +1,68 @@
+//! A clock that stands still while this process is not running.
+//!
+//! A server that was paused, swapped out or migrated could not hear heartbeats, renewals or TTL reports. Deadlines
+//! for other processes are therefore measured on this clock, so that the pause does not count against them.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::runtime::lifecycle::Lifecycle;
+
+const TICK_INTERVAL: Duration = Duration::from_millis(500);
+/// Of a longer gap between two readings, only this much counts as time that has passed.
+const MAX_GAP: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub(crate) struct RunningClock(Arc<Mutex<Reading>>);
+
+/// The time for which the process has been running since the clock started.
+pub(crate) type Uptime = Duration;
+
+struct Reading {
+    uptime: Uptime,
+    taken: Instant,
+    /// A test that moves tokio's clock ahead has not paused the process, and only the real clock can tell.
+    really_taken: std::time::Instant,
+}
+
+impl RunningClock {
+    pub(crate) fn start(lifecycle: &Lifecycle) -> Self {
+        let reading =
+            Reading { uptime: Uptime::ZERO, taken: Instant::now(), really_taken: std::time::Instant::now() };
+        let clock = Self(Arc::new(Mutex::new(reading)));
+        let ticking = clock.clone();
+        lifecycle.spawn(async move {
+            loop {
+                tokio::time::sleep(TICK_INTERVAL).await;
+                ticking.now();
+            }
+        });
+        clock
+    }
+
+    pub(crate) fn now(&self) -> Uptime {
+        let mut last = self.0.lock();
+        let taken = Instant::now();
+        let really_taken = std::time::Instant::now();
+        let gap = taken - last.taken;
+        let pause = gap.min(really_taken - last.really_taken).saturating_sub(MAX_GAP);
+        *last = Reading { uptime: last.uptime + gap - pause, taken, really_taken };
+        last.uptime
+    }
+
+    pub(crate) async fn sleep_until(&self, deadline: Uptime) {
+        while let Some(left) = deadline.checked_sub(self.now()).filter(|left| !left.is_zero()) {
+            tokio::time::sleep(left).await;
+        }
+    }
+
+    /// Waits for `event`, but not past `deadline` if there is one.
+    pub(crate) async fn wait_until(&self, deadline: Option<Uptime>, event: impl Future) {
+        tokio::select! {
+            _ = event => {}
+            () = self.sleep_until(deadline.unwrap_or_default()), if deadline.is_some() => {}
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The files with which the API serves HTTPS.
+
+use std::path::PathBuf;
+
+use crate::{
+    runtime::error::{Result, ensure},
+    tls::server_files::ServerTls,
+};
+
+#[derive(Debug, Default)]
+pub(crate) struct TlsFiles {
+    pub(crate) pair: Option<(PathBuf, PathBuf)>,
+    pub(super) client_roots: Option<PathBuf>,
+}
+
+impl TlsFiles {
+    /// `None` for plain HTTP.
+    pub(crate) fn open(&self) -> Result<Option<ServerTls>> {
+        ensure!(
+            self.pair.is_some() || self.client_roots.is_none(),
+            Invalid,
+            "client certificates need HTTPS; give the server a certificate and key"
+        );
+        let open =
+            |(chain, key): &(PathBuf, PathBuf)| ServerTls::open(chain, key, self.client_roots.as_deref());
+        self.pair.as_ref().map(open).transpose()
+    }
+}

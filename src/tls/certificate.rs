@@ -1,0 +1,129 @@
+//! Reading what we need out of certificates and signing requests.
+
+use std::time::SystemTime;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use rcgen::SanType;
+use rustls_pki_types::CertificateDer;
+use x509_parser::{
+    certificate::X509Certificate,
+    certification_request::X509CertificationRequest,
+    extensions::{GeneralName, ParsedExtension},
+    prelude::FromDer,
+};
+
+use super::pem::{parse, system_time};
+use crate::{
+    model::{SpiffeId, sni, spiffe::Holder},
+    runtime::error::{Error, Result, ResultExt, ensure, error},
+};
+
+/// A parsed certificate. Parsing verifies nothing.
+pub(crate) struct Parsed<'a>(pub(crate) X509Certificate<'a>);
+
+impl<'a> Parsed<'a> {
+    pub(crate) fn new(der: &'a [u8]) -> Result<Self> {
+        parse(der).map(Self)
+    }
+
+    /// The holder of a leaf, which must have one URI and no power to sign.
+    pub(crate) fn leaf_id(&self) -> Result<SpiffeId> {
+        // webpki refuses the CA flag on a leaf, but does not look at key usage.
+        let usage =
+            self.0.key_usage().map_err(|_| error!(Invalid, "the certificate's key usage is malformed"))?;
+        let signs = usage.is_some_and(|usage| usage.value.key_cert_sign() || usage.value.crl_sign());
+        ensure!(
+            !self.0.is_ca() && !signs,
+            Invalid,
+            "a certificate that may sign others cannot be a workload's"
+        );
+        only_id(self.uris()).context("the certificate")
+    }
+
+    pub(crate) fn uris(&self) -> impl Iterator<Item = &'a str> {
+        uris(
+            self.0
+                .subject_alternative_name()
+                .ok()
+                .flatten()
+                .into_iter()
+                .flat_map(|san| &san.value.general_names),
+        )
+    }
+
+    pub(crate) fn may_sign(&self) -> bool {
+        self.0.is_ca()
+            && self.0.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()))
+    }
+
+    pub(crate) fn public_key_info(&self) -> &[u8] {
+        self.0.public_key().raw
+    }
+
+    pub(crate) fn not_before(&self) -> SystemTime {
+        system_time(self.0.validity().not_before)
+    }
+
+    pub(crate) fn not_after(&self) -> SystemTime {
+        system_time(self.0.validity().not_after)
+    }
+}
+
+/// Checks that `csr` is signed by its own key and claims `id` and nobody else. Returns that key, which
+/// is all that is taken from it.
+pub(crate) fn requested_key<'a>(csr: &'a [u8], id: &SpiffeId) -> Result<&'a [u8]> {
+    ensure!(csr.len() <= 16 << 10, TooLarge, "is over 16 KiB");
+    let (_, request) = X509CertificationRequest::from_der(csr)
+        .map_err(|_| error!(Invalid, "is not a PKCS #10 signing request"))?;
+    request.verify_signature().map_err(|_| error!(Invalid, "is not signed by the key that it holds"))?;
+    let names = || {
+        request.requested_extensions().into_iter().flatten().flat_map(|extension| match extension {
+            ParsedExtension::SubjectAlternativeName(san) => san.general_names.as_slice(),
+            _ => &[],
+        })
+    };
+    ensure!(
+        !names().any(|name| matches!(name, GeneralName::RFC822Name(_))),
+        Invalid,
+        "may not have an email address"
+    );
+    let claimed = only_id(uris(names()))?;
+    ensure!(claimed == *id, Denied, "claims {claimed}, but the requester is {id}");
+    Ok(request.certification_request_info.subject_pki.raw)
+}
+
+pub(crate) fn to_pem(certificate: &CertificateDer<'_>) -> String {
+    pem_block("CERTIFICATE", certificate)
+}
+
+pub(crate) fn pem_block(label: &str, der: &[u8]) -> String {
+    let lines: String = der.chunks(48).map(|chunk| STANDARD.encode(chunk) + "\n").collect();
+    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
+}
+
+fn uris<'a: 'b, 'b>(names: impl Iterator<Item = &'b GeneralName<'a>>) -> impl Iterator<Item = &'a str> {
+    names.filter_map(|name| match name {
+        GeneralName::URI(uri) => Some(*uri),
+        _ => None,
+    })
+}
+
+fn only_id<'a>(mut uris: impl Iterator<Item = &'a str>) -> Result<SpiffeId> {
+    let first = uris.next().ok_or_else(|| error!(Invalid, "has no SPIFFE ID among its names"))?;
+    ensure!(uris.next().is_none(), Invalid, "has more than one URI among its names");
+    first.parse()
+}
+
+/// The subject alternative names of a leaf for `id`.
+pub(crate) fn names_of(id: &SpiffeId) -> Result<Vec<SanType>> {
+    let mut names = vec![SanType::URI(id.to_string().try_into().map_err(signing_failed)?)];
+    if *id.holder() == Holder::Server {
+        let name = sni::peering(id.datacenter(), id.trust_domain());
+        names.push(SanType::DnsName(name.try_into().map_err(signing_failed)?));
+    }
+    Ok(names)
+}
+
+pub(crate) fn signing_failed(cause: rcgen::Error) -> Error {
+    error!(Internal, "cannot make a certificate: {cause}")
+}

@@ -1,0 +1,131 @@
+//! What every rustls configuration is built on: one provider, and our clock.
+
+use std::{
+    io,
+    sync::{Arc, LazyLock},
+    time::SystemTime,
+};
+
+use rustls::{
+    CertificateError, ClientConfig, ConfigBuilder, NamedGroup, OtherError, ServerConfig,
+    SupportedProtocolVersion, WantsVerifier,
+    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs},
+    server::NoServerSessionStorage,
+    time_provider::TimeProvider,
+    version::{TLS12, TLS13},
+};
+use rustls_pki_types::UnixTime;
+
+use crate::{
+    model::config::mesh::{TlsSettings, TlsVersion},
+    runtime::{
+        clock,
+        error::{Error, ErrorKind, Result, error},
+    },
+};
+
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let mut provider = aws_lc_rs::default_provider();
+    // In this order whatever rustls features another crate turns on. AES-128-GCM is Envoy's choice too. A hello
+    // has a share for the first hybrid group and the first plain one, which costs nothing if it is the other's half.
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));
+    let first = [NamedGroup::X25519MLKEM768, NamedGroup::X25519, NamedGroup::secp256r1];
+    provider
+        .kx_groups
+        .sort_by_key(|group| first.iter().position(|name| *name == group.name()).unwrap_or(first.len()));
+    Arc::new(provider)
+});
+
+pub(crate) fn provider() -> &'static Arc<CryptoProvider> {
+    &PROVIDER
+}
+
+pub(crate) fn algorithms() -> &'static WebPkiSupportedAlgorithms {
+    &PROVIDER.signature_verification_algorithms
+}
+
+pub(crate) fn now() -> UnixTime {
+    UnixTime::since_unix_epoch(clock::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+/// Our verifier's own error if it was the one to refuse, or else what TLS says.
+pub(crate) fn handshake_error(error: &io::Error) -> Error {
+    match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(ours)))) => {
+            Error::from_chain(ErrorKind::Untrusted, &**ours)
+        }
+        Some(cause @ rustls::Error::InvalidCertificate(_)) => error!(Untrusted, "{cause}"),
+        _ => error!(Unavailable, "the TLS handshake failed: {error}"),
+    }
+}
+
+pub(crate) fn server_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
+    let builder = ServerConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
+    builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
+}
+
+pub(crate) fn client_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
+    let builder = ClientConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
+    builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
+}
+
+fn versions(settings: &TlsSettings) -> Vec<&'static SupportedProtocolVersion> {
+    let all = [(TlsVersion::V1_3, &TLS13), (TlsVersion::V1_2, &TLS12)];
+    all.into_iter().filter_map(|(name, version)| settings.allows(name).then_some(version)).collect()
+}
+
+pub(crate) fn without_resumption(mut config: ServerConfig) -> ServerConfig {
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    config
+}
+
+#[derive(Debug)]
+struct WallClock;
+
+impl TimeProvider for WallClock {
+    fn current_time(&self) -> Option<UnixTime> {
+        Some(now())
+    }
+}
+
+/// The proof that the other end holds its certificate's key, which our verifiers leave to rustls.
+macro_rules! verify_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &rustls_pki_types::CertificateDer<'_>,
+            signature: &rustls::DigitallySignedStruct,
+        ) -> Result<rustls::client::danger::HandshakeSignatureValid, rustls::Error> {
+            rustls::crypto::verify_tls12_signature(
+                message,
+                certificate,
+                signature,
+                $crate::tls::provider::algorithms(),
+            )
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &rustls_pki_types::CertificateDer<'_>,
+            signature: &rustls::DigitallySignedStruct,
+        ) -> Result<rustls::client::danger::HandshakeSignatureValid, rustls::Error> {
+            rustls::crypto::verify_tls13_signature(
+                message,
+                certificate,
+                signature,
+                $crate::tls::provider::algorithms(),
+            )
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<rustls::SignatureScheme> {
+            $crate::tls::provider::algorithms().supported_schemes()
+        }
+    };
+}
+
+pub(crate) use verify_signatures;
