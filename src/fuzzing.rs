@@ -17,14 +17,14 @@ pub use crate::{
     },
 };
 use crate::{
-    dataplane::{http::framing::Unambiguous, proxy::gateway::client_hello::read_server_name},
+    dataplane::{http::framing::FramingGuard, proxy::gateway::client_hello::read_server_name},
     model::{Health, Instance, filter::listings::Listing},
-    tls::certificate::Parsed,
+    tls::certificate::ParsedCertificate,
 };
 
 /// A leaf that names a holder cannot sign, and names it in full.
 pub fn leaf(der: &[u8]) {
-    let Ok(parsed) = Parsed::new(der) else { return };
+    let Ok(parsed) = ParsedCertificate::new(der) else { return };
     _ = (parsed.not_before(), parsed.not_after());
     if let Ok(id) = parsed.leaf_id() {
         assert!(!parsed.0.is_ca());
@@ -48,7 +48,7 @@ pub fn client_hello(bytes: &[u8], piece: usize) {
 pub fn request_framing(bytes: &[u8], piece: usize) {
     let [whole, in_pieces] = [usize::MAX, piece].map(|piece| {
         let (mut io, mut passed) =
-            (Unambiguous::new(Pieces { rest: bytes, piece }, Default::default()), Vec::new());
+            (FramingGuard::new(Pieces { rest: bytes, piece }, Default::default()), Vec::new());
         _ = io.read_to_end(&mut passed).now_or_never();
         passed
     });

@@ -3,19 +3,19 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
-    AGENT_KEY, Cluster, Inside,
+    AGENT_KEY, Cluster, ClusterInner,
     ca::stored::StoredAuthority,
     catalog::{layered::LayeredCatalog, stored::StoredCatalog},
-    election::Servers,
+    election::Election,
     metrics,
     peering::{
-        context::{Engine, Local},
+        context::{LocalParts, PeeringContext},
         service::StoredPeerings,
         transport::acceptor::PeeringPort,
     },
     store::memory::MemoryStore,
-    tables::Stored,
-    traffic::store::Ledger,
+    tables::StoredTables,
+    traffic::store::TrafficStore,
 };
 use crate::{
     dataplane::proxy::gateway::Gateway,
@@ -32,7 +32,7 @@ use crate::{
     runtime::{
         accept,
         error::{Result, ResultExt, each, ensure},
-        lifecycle::{Lifecycle, Owner},
+        lifecycle::{Lifecycle, StopOnDrop},
         limits::Limits,
     },
     tls::credential::Credential,
@@ -46,7 +46,7 @@ use crate::{
 #[must_use]
 pub struct ClusterBuilder {
     datacenter: String,
-    network: Network,
+    network: NetworkSettings,
     default_policy: Action,
     import_expiry: Option<Duration>,
     limits: Limits,
@@ -54,7 +54,7 @@ pub struct ClusterBuilder {
 }
 
 #[derive(Debug)]
-struct Network {
+struct NetworkSettings {
     peering: Option<String>,
     advertised: Vec<String>,
     gateway: Option<String>,
@@ -87,7 +87,7 @@ impl ClusterBuilder {
     pub(super) fn new(datacenter: &str) -> Self {
         Self {
             datacenter: datacenter.into(),
-            network: Network {
+            network: NetworkSettings {
                 peering: Some("127.0.0.1:0".into()),
                 advertised: Vec::new(),
                 gateway: None,
@@ -180,7 +180,7 @@ impl ClusterBuilder {
         let addresses = each("advertise", &self.network.advertised, |address| address.parse())?;
         let (lifecycle, owner) = Lifecycle::new(None);
         let store = self.host.store.take().unwrap_or_else(|| Arc::new(MemoryStore::new()));
-        let stored = Stored::open(store, &lifecycle).await?;
+        let stored = StoredTables::open(store, &lifecycle).await?;
         let replica = stored.replica.clone();
         let started = self.assemble(datacenter, addresses, stored, lifecycle.clone(), owner).await;
         if started.is_err() {
@@ -194,9 +194,9 @@ impl ClusterBuilder {
         self,
         datacenter: Datacenter,
         mut addresses: Vec<HostPort>,
-        stored: Stored,
+        stored: StoredTables,
         lifecycle: Lifecycle,
-        owner: Owner,
+        owner: StopOnDrop,
     ) -> Result<Cluster> {
         let Self { network, default_policy, import_expiry, limits, host, .. } = self;
         let is_an_agents = stored.replica.write(|writer| Ok(writer.scan(AGENT_KEY).next().is_some())).await?;
@@ -233,7 +233,7 @@ impl ClusterBuilder {
             }
         };
         let roots = identity.roots().await?;
-        let servers = Servers::join(&stored.replica, addresses, &lifecycle).await?;
+        let servers = Election::join(&stored.replica, addresses, &lifecycle).await?;
         let own_gateways = host.catalog.is_some().then(|| stored.catalog.clone() as _);
         let local = host.catalog.unwrap_or_else(|| stored.catalog.clone());
         let imports = if host.peerings.is_some() { local.clone() } else { stored.imports.clone() };
@@ -247,7 +247,7 @@ impl ClusterBuilder {
                 let id =
                     move |domain: &_| SpiffeId::new(domain, &Partition::default(), &name, Holder::Server);
                 let credential = Credential::maintain(identity.clone(), id, &roots, &lifecycle).await?;
-                let local = Local {
+                let local = LocalParts {
                     datacenter: datacenter.clone(),
                     addresses: servers.peering_addresses(),
                     loopback: bound.and_then(|bound| HostPort::new("127.0.0.1", bound.port()).ok()),
@@ -259,7 +259,7 @@ impl ClusterBuilder {
                     limits: limits.clone(),
                     import_expiry,
                 };
-                let engine = Engine::start(
+                let engine = PeeringContext::start(
                     local,
                     servers.clone(),
                     stored.peerings.clone(),
@@ -281,7 +281,7 @@ impl ClusterBuilder {
         }
 
         let (partition, registrations) = (Partition::default(), Arc::default());
-        let ledger = Arc::new(Ledger::new(limits.max_edges));
+        let ledger = Arc::new(TrafficStore::new(limits.max_edges));
         lifecycle.spawn(ledger.clone().keep_tidy());
         let parts = Arc::new(Parts {
             datacenter,
@@ -303,7 +303,7 @@ impl ClusterBuilder {
         });
         let gateway = network.start_gateway(&parts, stored.catalog.clone(), &servers).await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);
-        let inside = Arc::new(Inside { servers, stored, ledger, port, roots });
+        let inside = Arc::new(ClusterInner { servers, stored, ledger, port, roots });
         parts.lifecycle.spawn(metrics::warn_of_expiry(inside.clone()));
         Ok(Cluster {
             mesh: Mesh::new(parts, (owner, gateway)),
@@ -314,12 +314,12 @@ impl ClusterBuilder {
     }
 }
 
-impl Network {
+impl NetworkSettings {
     async fn start_gateway(
         &self,
         parts: &Arc<Parts>,
         catalog: Arc<StoredCatalog>,
-        servers: &Servers,
+        servers: &Election,
     ) -> Result<Option<Gateway>> {
         let Some(address) = &self.gateway else { return Ok(None) };
         // A mesh that keeps nothing alive, or the cluster would hold itself. The fixed ID replaces what

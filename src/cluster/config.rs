@@ -21,8 +21,8 @@ use crate::{
     model::{ConfigEntry, ConfigKey, ConfigKind, Partition, config::change::ConfigChange},
     parts::config::{Config, ConfigWriter},
     policy::{
-        config_index::{Entries, record_key},
-        validation::Proposal,
+        config_index::{ConfigIndex, record_key},
+        validation::ProposedConfig,
     },
     runtime::{
         BoxFuture,
@@ -40,17 +40,17 @@ pub(crate) struct StoredConfig {
 }
 
 pub(crate) struct ConfigTable {
-    state: Mutex<State>,
+    state: Mutex<ConfigState>,
     freshness: Arc<Freshness>,
 }
 
 #[derive(Default)]
-struct State {
+struct ConfigState {
     /// What is in force: `recorded`, with `pending` laid over it.
-    entries: Entries,
+    entries: ConfigIndex,
     /// The entries' own records, each with its create index.
     recorded: BTreeMap<Arc<str>, (ConfigEntry, u64)>,
-    pending: Pending,
+    pending: PendingChanges,
     single: Topics<ConfigKey, Option<ConfigEntry>>,
     lists: Topics<(ConfigKind, Partition), Vec<ConfigEntry>>,
     partitions: Topics<(), Vec<Partition>>,
@@ -58,7 +58,7 @@ struct State {
 
 /// The set that is being spread, if any.
 #[derive(Default)]
-struct Pending {
+struct PendingChanges {
     /// By record key. `None` deletes.
     changes: BTreeMap<Arc<str>, Option<ConfigEntry>>,
     index: u64,
@@ -70,18 +70,18 @@ impl Config for StoredConfig {
         kind: ConfigKind,
         partition: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
-        let State { entries, lists, .. } = &mut *self.table.state.lock();
+        let ConfigState { entries, lists, .. } = &mut *self.table.state.lock();
         let current = || entries.list(kind, &partition).cloned().collect();
         ready(Ok(lists.watch((kind, partition.clone()), &self.table.freshness, current)))
     }
 
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
-        let State { entries, single, .. } = &mut *self.table.state.lock();
+        let ConfigState { entries, single, .. } = &mut *self.table.state.lock();
         ready(Ok(single.watch(key.clone(), &self.table.freshness, || entries.get(&key).cloned())))
     }
 
     fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
-        let State { entries, partitions, .. } = &mut *self.table.state.lock();
+        let ConfigState { entries, partitions, .. } = &mut *self.table.state.lock();
         let current = || entries.partitions().cloned().collect();
         ready(Ok(Some(partitions.watch((), &self.table.freshness, current))))
     }
@@ -116,7 +116,7 @@ impl StoredConfig {
         }
         // Every config write takes this guard, so it also covers the records that are only compared.
         writer.exclusive("config");
-        Proposal::check(&self.table.state.lock().entries, changes)?;
+        ProposedConfig::check(&self.table.state.lock().entries, changes)?;
         let mut differing = BTreeMap::new();
         for ConfigChange { key, entry, .. } in changes {
             let (key, json) = (record_key(key), entry.as_ref().map(to_json).transpose()?);
@@ -141,7 +141,7 @@ impl StoredConfig {
     fn spread_some(&self, writer: &mut Writer<'_>) -> Result<bool> {
         // Guards the set, so that a writer that is behind cannot spread one that is long gone.
         writer.record(PENDING);
-        let State { entries, recorded, pending, .. } = &*self.table.state.lock();
+        let ConfigState { entries, recorded, pending, .. } = &*self.table.state.lock();
         let left = pending.changes.keys().filter(|key| {
             recorded.get(*key).map(|(entry, _)| entry.modify_index())
                 != entries.0.get(*key).map(ConfigEntry::modify_index)
@@ -181,8 +181,8 @@ impl Table for ConfigTable {
         };
         let (sets, own): (Vec<&Update>, Vec<_>) = updates.iter().partition(|update| *update.key == *PENDING);
         let parsed = own.iter().map(|update| update.parse(parse)).collect::<Result<Vec<_>>>()?;
-        let set = sets.last().map(|update| update.parse(Pending::parse)).transpose()?;
-        let State { entries, recorded, pending, single, lists, partitions } = &mut *self.state.lock();
+        let set = sets.last().map(|update| update.parse(PendingChanges::parse)).transpose()?;
+        let ConfigState { entries, recorded, pending, single, lists, partitions } = &mut *self.state.lock();
         let mut keys = HashSet::new();
         for (update, new) in own.iter().zip(parsed) {
             match new {
@@ -215,7 +215,7 @@ impl Table for ConfigTable {
     }
 }
 
-impl Pending {
+impl PendingChanges {
     fn parse(record: &Record) -> Result<Self> {
         let texts: BTreeMap<Arc<str>, Option<String>> = record.json()?;
         let changes =

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::store::{
-    health::PATIENCE,
+    health::STORE_TIMEOUT,
     record::{FORMAT, Record},
     replica::{Replica, Table, Update},
     writer::Writer,
@@ -25,9 +25,10 @@ use crate::{
     runtime::{
         clock,
         error::{ErrorKind, Result, ensure},
-        lifecycle::{Lifecycle, Owner, Phase},
+        lifecycle::{Lifecycle, Phase, StopOnDrop},
         watch::{Batch, Publisher, Watch},
     },
+    server::node::server::Server,
 };
 
 const EACH: &str = "~servers/each/";
@@ -37,11 +38,11 @@ pub(crate) const LEASE: Duration = Duration::from_secs(5);
 const RENEWAL: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(200);
 
-pub(crate) struct Servers {
+pub(crate) struct Election {
     pub(crate) replica: Arc<Replica>,
     id: String,
-    own: Publisher<Server>,
-    roster: Arc<RosterTable>,
+    own: Publisher<ServerRecord>,
+    roster: Arc<ServerListTable>,
     lease: Publisher<Option<u64>>,
     /// The scope of the leader's tasks, while this server leads.
     term: Publisher<Option<Lifecycle>>,
@@ -49,7 +50,7 @@ pub(crate) struct Servers {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub(crate) struct Server {
+pub(crate) struct ServerRecord {
     /// Empty for a cluster that serves no HTTP API.
     pub(crate) node: String,
     /// Where peers reach it.
@@ -60,15 +61,15 @@ pub(crate) struct Server {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Roster {
+pub(crate) struct ServerList {
     /// By ID, which is new at each start.
-    pub(crate) members: BTreeMap<String, Server>,
+    pub(crate) members: BTreeMap<String, ServerRecord>,
     pub(crate) leader: Option<String>,
 }
 
-struct RosterTable(Publisher<Roster>);
+struct ServerListTable(Publisher<ServerList>);
 
-impl Servers {
+impl Election {
     pub(crate) async fn join(
         replica: &Arc<Replica>,
         addresses: Vec<HostPort>,
@@ -78,8 +79,13 @@ impl Servers {
         let servers = Arc::new(Self {
             replica: replica.clone(),
             id: uuid::Uuid::new_v4().to_string(),
-            own: Publisher::new(Server { node: String::new(), addresses, version, formats: vec![FORMAT] }),
-            roster: Arc::new(RosterTable(Publisher::new(Roster::default()))),
+            own: Publisher::new(ServerRecord {
+                node: String::new(),
+                addresses,
+                version,
+                formats: vec![FORMAT],
+            }),
+            roster: Arc::new(ServerListTable(Publisher::new(ServerList::default()))),
             lease: Publisher::new(None),
             term: Publisher::new(None),
         });
@@ -110,14 +116,15 @@ impl Servers {
         self.replica.store.is_shared()
     }
 
-    pub(crate) fn roster(&self) -> Watch<Roster> {
+    pub(crate) fn roster(&self) -> Watch<ServerList> {
         if self.are_several() {
             return self.roster.0.watch();
         }
         let id = self.id.clone();
-        self.own
-            .watch()
-            .map(move |own| Roster { members: [(id.clone(), own.clone())].into(), leader: Some(id.clone()) })
+        self.own.watch().map(move |own| ServerList {
+            members: [(id.clone(), own.clone())].into(),
+            leader: Some(id.clone()),
+        })
     }
 
     /// Where peers reach the servers. One that has gone is listed for a day more, since it may be the first
@@ -195,9 +202,9 @@ impl Servers {
 
     /// Gives this server its node's name. One that has just died holds it until its lease ends.
     pub(crate) async fn take_name(&self, node: &str) -> Result<()> {
-        let named = Server { node: node.into(), ..Server::clone(&self.own.watch().get()) };
+        let named = ServerRecord { node: node.into(), ..Server::clone(&self.own.watch().get()) };
         if self.are_several() {
-            let is_free = |roster: &Roster| {
+            let is_free = |roster: &ServerList| {
                 roster.members.iter().all(|(id, it)| *id == self.id || !it.node.eq_ignore_ascii_case(node))
             };
             let mut roster = self.roster();
@@ -246,7 +253,7 @@ impl Servers {
                 outcome => outcome.map(|()| held),
             }
         };
-        let lease = clock::within(PATIENCE, "renewing the lease", renewal).await?;
+        let lease = clock::within(STORE_TIMEOUT, "renewing the lease", renewal).await?;
         self.lease.publish(Some(lease));
         if !self.roster().get().members.contains_key(&self.id) {
             self.replica.write(|writer| self.enrol(writer, &self.own.watch().get(), lease)).await?;
@@ -254,7 +261,7 @@ impl Servers {
         Ok(())
     }
 
-    fn enrol(&self, writer: &mut Writer<'_>, member: &Server, lease: u64) -> Result<()> {
+    fn enrol(&self, writer: &mut Writer<'_>, member: &ServerRecord, lease: u64) -> Result<()> {
         writer.put_leased(&format!("{EACH}{}", self.id), member, lease)
     }
 
@@ -288,15 +295,15 @@ impl Servers {
         }
     }
 
-    fn begin_term(&self, lifecycle: &Lifecycle) -> Owner {
+    fn begin_term(&self, lifecycle: &Lifecycle) -> StopOnDrop {
         let (term, owner) = Lifecycle::new(Some(lifecycle));
         self.term.update(|_| Some(Some(term)));
         owner
     }
 }
 
-impl Roster {
-    pub(crate) fn leading(&self) -> Option<&Server> {
+impl ServerList {
+    pub(crate) fn leading(&self) -> Option<&ServerRecord> {
         self.members.get(self.leader.as_ref()?)
     }
 
@@ -307,13 +314,13 @@ impl Roster {
     }
 }
 
-impl Table for RosterTable {
+impl Table for ServerListTable {
     fn prefix(&self) -> &'static str {
         "~servers/"
     }
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
-        let mut roster = Roster::clone(&self.0.watch().get());
+        let mut roster = ServerList::clone(&self.0.watch().get());
         for update in updates {
             match update.key.strip_prefix(EACH) {
                 Some(id) => match update.parse(Record::json)? {

@@ -2,15 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::Inside;
+use super::ClusterInner;
 use crate::{
-    model::{metrics::Exposition, peering::status::PeeringState},
+    model::{metrics::Encoder, peering::status::PeeringState},
     runtime::{clock, expiry::Expiry},
-    tls::expiry_metrics::{Certificate, Expiring, warn_daily},
+    tls::expiry_metrics::{CertificateKind, ExpiringCertificate, warn_daily},
 };
 
-impl Inside {
-    pub(crate) fn measure(&self, out: &mut Exposition) {
+impl ClusterInner {
+    pub(crate) fn measure(&self, out: &mut Encoder) {
         let (roster, cut_off) = (self.servers.roster().get(), self.stored.replica.cut_off().get());
         let away = Option::as_ref(&cut_off).map(|cut_off| clock::since(cut_off.since));
         out.gauge("store_reachable", "Whether this server can reach the store's quorum.").is(away.is_none());
@@ -37,22 +37,26 @@ impl Inside {
         self.expiries().iter().for_each(|expiry| expiry.measure(out));
     }
 
-    fn expiries(&self) -> Vec<Expiring> {
+    fn expiries(&self) -> Vec<ExpiringCertificate> {
         let roots = self.roots.get();
         let own = roots.expiries().enumerate().map(|(place, expiry)| {
-            Expiring::new(if place == 0 { Certificate::Root } else { Certificate::OtherRoot }, expiry)
+            ExpiringCertificate::new(
+                if place == 0 { CertificateKind::Root } else { CertificateKind::OtherRoot },
+                expiry,
+            )
         });
         let peers = self.stored.peerings.bundles_everywhere().into_iter().filter_map(|(partition, it)| {
             let expiry = Expiry::new(format!("{partition}/{}", it.peer), it.bundle.last_expiry()?);
-            Some(Expiring::new(Certificate::PeerBundle, expiry))
+            Some(ExpiringCertificate::new(CertificateKind::PeerBundle, expiry))
         });
         let port = self.port.iter().map(|port| port.credential.get().expiry());
-        let files = self.stored.replica.store.certificate_expiries().into_iter().map(Expiring::file);
+        let files =
+            self.stored.replica.store.certificate_expiries().into_iter().map(ExpiringCertificate::file);
         own.chain(peers).chain(port).chain(files).collect()
     }
 }
 
 /// Never returns.
-pub(super) async fn warn_of_expiry(inside: Arc<Inside>) {
+pub(super) async fn warn_of_expiry(inside: Arc<ClusterInner>) {
     warn_daily(|| inside.expiries()).await;
 }

@@ -16,8 +16,8 @@ use std::{fmt, net::SocketAddr, ops::Deref, sync::Arc, time::Duration};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use self::{
-    builder::ClusterBuilder, election::Servers, peering::transport::acceptor::PeeringPort, tables::Stored,
-    traffic::store::Ledger,
+    builder::ClusterBuilder, election::Election, peering::transport::acceptor::PeeringPort,
+    tables::StoredTables, traffic::store::TrafficStore,
 };
 use crate::{
     mesh::Mesh,
@@ -50,16 +50,16 @@ pub(crate) const AGENT_KEY: &str = "agent/memory";
 #[derive(Clone)]
 pub struct Cluster {
     mesh: Mesh,
-    pub(crate) inside: Arc<Inside>,
+    pub(crate) inside: Arc<ClusterInner>,
     peering_address: Option<SocketAddr>,
     gateway_address: Option<SocketAddr>,
 }
 
 /// What a cluster has beyond its [`Mesh`]. Holding it keeps nothing running.
-pub(crate) struct Inside {
-    pub(crate) servers: Arc<Servers>,
-    pub(crate) stored: Stored,
-    pub(crate) ledger: Arc<Ledger>,
+pub(crate) struct ClusterInner {
+    pub(crate) servers: Arc<Election>,
+    pub(crate) stored: StoredTables,
+    pub(crate) ledger: Arc<TrafficStore>,
     port: Option<PeeringPort>,
     roots: Watch<TrustBundle>,
 }

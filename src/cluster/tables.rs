@@ -13,7 +13,7 @@ use crate::{
     runtime::{error::Result, lifecycle::Lifecycle, watch::Freshness},
 };
 
-pub(crate) struct Stored {
+pub(crate) struct StoredTables {
     pub(crate) replica: Arc<Replica>,
     pub(crate) catalog: Arc<StoredCatalog>,
     pub(super) config: Arc<StoredConfig>,
@@ -21,7 +21,7 @@ pub(crate) struct Stored {
     pub(crate) imports: Arc<ImportTable>,
 }
 
-impl Stored {
+impl StoredTables {
     pub(crate) async fn open(store: Arc<dyn Store>, lifecycle: &Lifecycle) -> Result<Self> {
         let freshness = Arc::<Freshness>::default();
         let (catalog, config, imports) =

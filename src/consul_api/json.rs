@@ -86,7 +86,7 @@ impl Intention {
 /// One change of `POST /v1/meshpact/config`: an entry to write, or the name of one to delete.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Change {
+pub(crate) struct ConfigChangeJson {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) write: Option<ConfigEntry>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -155,7 +155,7 @@ pub(crate) struct Leaf {
 /// The body of `POST /v1/peering/token`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct TokenRequest {
+pub(crate) struct TokenRequestJson {
     pub(crate) peer_name: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) partition: Partition,
@@ -171,7 +171,7 @@ pub(crate) struct TokenRequest {
 /// The body of `POST /v1/peering/establish`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct EstablishRequest {
+pub(crate) struct EstablishRequestJson {
     pub(crate) peer_name: PeerName,
     pub(crate) peering_token: Secret,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -181,7 +181,7 @@ pub(crate) struct EstablishRequest {
 }
 
 /// The sources of one entry, as they are gathered from single intentions.
-pub(crate) type Sources = Vec<Arc<IntentionSource>>;
+pub(crate) type IntentionSources = Vec<Arc<IntentionSource>>;
 
 /// The body of `POST /v1/meshpact/ca/rotate`.
 #[derive(Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use super::routing::{
     follow::Followed,
-    table::{Table, Vantage},
+    table::{CallerKind, RouteTable},
 };
 use crate::{
     mesh::{Mesh, configured},
@@ -11,7 +11,7 @@ use crate::{
         gateway::as_told_to,
         target::{Hints, Source, Target},
     },
-    policy::why::{Branching, Diagnosis, Evidence},
+    policy::why::{Branching, Diagnosis, DiagnosisInputs},
     runtime::error::{Error, Result, ResultExt, ensure},
 };
 
@@ -113,12 +113,13 @@ impl Mesh {
     async fn choices(&self, source: &ServiceKey, called: &ServiceKey) -> Result<Vec<Choice>> {
         let (parts, called) = (&self.parts, called.clone());
         let home = parts.home(self.identity().roots().await?.get().trust_domain());
-        let vantage = if source.peer.is_some() { Vantage::Arrival } else { Vantage::Service(source.clone()) };
+        let vantage =
+            if source.peer.is_some() { CallerKind::Arrival } else { CallerKind::Service(source.clone()) };
         let origins = parts.origins(&self.peerings().bundles().await?, &parts.lifecycle);
         let table = Followed::new(&origins, move |reads, _| {
-            Table::<()>::compile(reads, (&home, &vantage), (&called, &Hints::default()), None)
+            RouteTable::<()>::compile(reads, (&home, &vantage), (&called, &Hints::default()), None)
         });
-        let summarise = |table: &Table<()>| {
+        let summarise = |table: &RouteTable<()>| {
             let mut choices = Vec::new();
             for branch in table.branches() {
                 let first = branch.leg.targets.first().map(|target| &target.service);
@@ -151,7 +152,7 @@ impl Mesh {
         source: &ServiceKey,
         called: &ServiceKey,
         destination: ServiceKey,
-    ) -> Result<Evidence> {
+    ) -> Result<DiagnosisInputs> {
         let (parts, peer) = (&self.parts, source.peer.as_ref().or(destination.peer.as_ref()));
         let peering = match peer {
             Some(peer) => Option::clone(&self.peerings().get(peer.as_str()).await?.get()),
@@ -175,7 +176,7 @@ impl Mesh {
         let is_absent = instances.is_empty() && mesh_instances.is_empty();
         let (peers, namesakes) =
             if is_absent { self.namesakes(&destination).await? } else { Default::default() };
-        Ok(Evidence {
+        Ok(DiagnosisInputs {
             datacenter: parts.datacenter.clone(),
             home: parts.partition.clone(),
             source: source.clone(),

@@ -6,7 +6,7 @@ use super::{Mesh, lint, plan};
 use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind,
-        config::{Body, change::ConfigChange},
+        config::{EntryBody, change::ConfigChange},
         files::Files,
     },
     policy::plan::Plan,
@@ -137,7 +137,7 @@ impl ConfigHandle {
     pub(crate) async fn edit(
         &self,
         key: ConfigKey,
-        edit: impl Fn(Option<&ConfigEntry>) -> Result<Option<Body>>,
+        edit: impl Fn(Option<&ConfigEntry>) -> Result<Option<EntryBody>>,
     ) -> Result<()> {
         let mut watch = self.get(key.clone()).await?;
         clock::within(Duration::from_secs(30), "changing an entry that others keep changing", async {

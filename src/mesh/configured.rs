@@ -6,7 +6,7 @@ use crate::{
     model::{Action, ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey},
     parts::{config::Config, exports::Exports, intentions::Intentions},
     policy::{
-        config_snapshot::Rulebook,
+        config_snapshot::ConfigSnapshot,
         exports::{routing::Routing, set::ExportSet},
         intentions::{policy, policy::Policy},
     },
@@ -38,7 +38,7 @@ pub(crate) async fn effective_exports(
     config: &dyn Config,
     partition: &Partition,
 ) -> Result<Watch<ExportSet>> {
-    let routing = Rulebook::watch(config, partition).await?.map(|rules| Arc::new(Routing::new(rules)));
+    let routing = ConfigSnapshot::watch(config, partition).await?.map(|rules| Arc::new(Routing::new(rules)));
     Ok(exports.exports(partition.clone()).await?.combine(&routing, ExportSet::routed_by))
 }
 
@@ -75,7 +75,7 @@ impl Intentions for ConfiguredIntentions {
     }
 }
 
-impl Rulebook {
+impl ConfigSnapshot {
     /// The entries of `partition` that a discovery chain is made of.
     pub(crate) async fn watch(config: &dyn Config, partition: &Partition) -> Result<Watch<Self>> {
         let kinds = [ConfigKind::ProxyDefaults, ConfigKind::ServiceDefaults, ConfigKind::SamenessGroup];

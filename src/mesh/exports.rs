@@ -9,7 +9,7 @@ use super::{Mesh, configured};
 use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, PeerName,
-        config::{Body, exports::ExportedService},
+        config::{EntryBody, exports::ExportedService},
         target::{Consumer, Target},
     },
     policy::exports::set::ExportSet,
@@ -39,7 +39,7 @@ impl ExportsHandle {
                 Some(other) => other.consumers.extend_from_slice(&item.consumers),
                 None => body.services.push(item.clone()),
             }
-            Ok(Some(Body::Exports(body)))
+            Ok(Some(EntryBody::Exports(body)))
         };
         self.0.config().edit(ConfigKey::exports(&self.0.parts.partition)?, edit).await
     }
@@ -64,7 +64,7 @@ impl ExportsHandle {
             }
             body.services.retain(|other| !other.consumers.is_empty());
             removed.store(body != before, Ordering::Relaxed);
-            let rest = ConfigEntry::new(key.clone(), BTreeMap::new(), Body::Exports(body.clone()))?;
+            let rest = ConfigEntry::new(key.clone(), BTreeMap::new(), EntryBody::Exports(body.clone()))?;
             let rest = ExportSet::from_entry(&rest, &groups.get());
             if let Some(audience) =
                 audiences.iter().find(|it| exact.as_ref().is_some_and(|exact| rest.reaches(exact, it)))
@@ -78,7 +78,7 @@ impl ExportsHandle {
                     "a wildcard or a sameness group exports {name} to {audience}; remove that instead"
                 ));
             }
-            Ok((!body.services.is_empty()).then_some(Body::Exports(body)))
+            Ok((!body.services.is_empty()).then_some(EntryBody::Exports(body)))
         };
         self.0.config().edit(key.clone(), edit).await?;
         Ok(removed.into_inner())

@@ -12,7 +12,7 @@ use super::Mesh;
 use crate::{
     model::{
         Action, ConfigEntry, ConfigKey, ConfigKind,
-        config::{Body, intentions::IntentionSource},
+        config::{EntryBody, intentions::IntentionSource},
         target::{Source, Target},
     },
     policy::intentions::policy::Policy,
@@ -114,7 +114,7 @@ impl IntentionsHandle {
             );
             (source.action, source.permissions) = (action, Vec::new());
             body.sources.extend(action.map(|_| Arc::new(source)));
-            Ok((!body.sources.is_empty()).then_some(Body::Intentions(body)))
+            Ok((!body.sources.is_empty()).then_some(EntryBody::Intentions(body)))
         };
         self.0.config().edit(key.clone(), edit).await?;
         Ok(existed.into_inner())

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// A warning is not worth holding up a write for longer.
-const PATIENCE: Duration = Duration::from_secs(1);
+const LINT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) async fn warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Vec<String> {
     let mut warnings: Vec<String> = entries.iter().flat_map(ConfigEntry::warnings).collect();
@@ -56,14 +56,15 @@ async fn unknown_peers(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<Strin
         named.extend(peers_named_by(entry).into_iter().map(|peer| (entry.key(), peer)));
     }
     named.first()?;
-    let peerings = clock::within(PATIENCE, "listing peerings", mesh.peerings().list()).await.ok()?.get();
+    let peerings = clock::within(LINT_TIMEOUT, "listing peerings", mesh.peerings().list()).await.ok()?.get();
     named.retain(|(_, peer)| peerings.iter().all(|peering| peering.name != *peer));
     Some(named.iter().map(|(key, peer)| format!("{key}: there is no peering called {peer} yet")).collect())
 }
 
 async fn miscased_exports(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let exports = entries.iter().find_map(ConfigEntry::as_exports)?;
-    let services = clock::within(PATIENCE, "listing services", mesh.catalog().services()).await.ok()?.get();
+    let services =
+        clock::within(LINT_TIMEOUT, "listing services", mesh.catalog().services()).await.ok()?.get();
     let registered: HashMap<_, _> = services.iter().map(|service| (service.folded(), service)).collect();
     let scope = Scope::new(mesh.parts.partition.clone(), None);
     let warnings = exports.services.iter().filter_map(|item| {

@@ -8,8 +8,8 @@ use super::{Mesh, lint};
 use crate::{
     model::{ConfigEntry, ConfigKind, Partition, Scope, config::change::ConfigChange},
     policy::{
-        config_snapshot::Rulebook,
-        plan::{Plan, Surroundings},
+        config_snapshot::ConfigSnapshot,
+        plan::{Plan, PlanInputs},
         validation,
     },
     runtime::error::Result,
@@ -32,7 +32,7 @@ pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> 
             entries.extend(found);
         }
     }
-    let current: Rulebook = entries.into_iter().collect();
+    let current: ConfigSnapshot = entries.into_iter().collect();
     validation::check_changes(&current, changes)?;
     let surroundings =
         try_join_all(changed.into_iter().map(|partition| surroundings(mesh, partition))).await?;
@@ -40,10 +40,10 @@ pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> 
     Ok(Plan::new(&current, changes, &surroundings, lint::warnings(mesh, &written).await))
 }
 
-async fn surroundings(mesh: &Mesh, partition: Partition) -> Result<Surroundings> {
+async fn surroundings(mesh: &Mesh, partition: Partition) -> Result<PlanInputs> {
     let (parts, scope) = (&mesh.parts, Scope::new(partition.clone(), None));
     let anything = scope.service(Default::default(), "consul".parse()?);
-    Ok(Surroundings {
+    Ok(PlanInputs {
         services: parts.catalog.services(scope).await?.get(),
         gateways: parts.catalog.gateways(partition.clone()).await?.get(),
         default: parts.intentions.policy(anything).await?.get().default_action(),

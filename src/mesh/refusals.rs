@@ -8,7 +8,7 @@ use crate::{
     model::{Partition, ServiceKey},
     runtime::{
         error::{Result, ensure},
-        lifecycle::{Lifecycle, Owner},
+        lifecycle::{Lifecycle, StopOnDrop},
         watch::{Publisher, Watch},
     },
 };
@@ -18,7 +18,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 /// Whose access decisions depend on a watch.
 #[derive(Clone, PartialEq)]
-pub(crate) enum Dependents {
+pub(crate) enum AffectedProxies {
     /// Every workload and gateway, as with the roots.
     All,
     /// The workloads and gateways of one partition, as with its exports.
@@ -29,7 +29,7 @@ pub(crate) enum Dependents {
 
 /// How a workload or gateway stands with its control plane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
+pub(crate) enum TokenStatus {
     /// Its view is current, or the control plane is merely away.
     #[default]
     Good,
@@ -43,14 +43,18 @@ pub(crate) enum Standing {
 #[derive(Clone)]
 pub(crate) struct Refusals(Arc<Publisher<ById>>);
 
-type ById = BTreeMap<u64, (Dependents, Standing)>;
+type ById = BTreeMap<u64, (AffectedProxies, TokenStatus)>;
 
 impl Refusals {
     /// The worst standing among the watches that `service` depends on. A gateway has a `partition` alone.
-    pub(crate) fn standing_of(&self, partition: &Partition, service: Option<&ServiceKey>) -> Watch<Standing> {
-        let partition = Dependents::Partition(partition.clone());
-        let service = service.cloned().map(Dependents::Service);
-        let own = [Some(Dependents::All), Some(partition), service];
+    pub(crate) fn standing_of(
+        &self,
+        partition: &Partition,
+        service: Option<&ServiceKey>,
+    ) -> Watch<TokenStatus> {
+        let partition = AffectedProxies::Partition(partition.clone());
+        let service = service.cloned().map(AffectedProxies::Service);
+        let own = [Some(AffectedProxies::All), Some(partition), service];
         self.0.watch().map(move |all| {
             let relevant =
                 all.values().filter(|(dependents, _)| own.iter().flatten().any(|it| it == dependents));
@@ -59,15 +63,15 @@ impl Refusals {
     }
 
     /// Records that a watch is refused, until the result is dropped.
-    pub(crate) fn record(&self, dependents: Dependents, parent: &Lifecycle) -> RefusedWatch {
+    pub(crate) fn record(&self, dependents: AffectedProxies, parent: &Lifecycle) -> RefusedWatch {
         let id = fastrand::u64(..);
-        self.edit(|all| _ = all.insert(id, (dependents, Standing::Refused)));
+        self.edit(|all| _ = all.insert(id, (dependents, TokenStatus::Refused)));
         let (timer, owner) = Lifecycle::new(Some(parent));
         let refusals = self.clone();
         timer.spawn(async move {
             tokio::time::sleep(GRACE_PERIOD).await;
             refusals
-                .edit(|all| _ = all.entry(id).and_modify(|(_, standing)| *standing = Standing::LockedOut));
+                .edit(|all| _ = all.entry(id).and_modify(|(_, standing)| *standing = TokenStatus::LockedOut));
         });
         RefusedWatch { refusals: self.clone(), id, _timer: owner }
     }
@@ -87,7 +91,7 @@ impl Default for Refusals {
     }
 }
 
-impl Standing {
+impl TokenStatus {
     pub(crate) fn check_admits(self) -> Result<()> {
         ensure!(
             self != Self::LockedOut,
@@ -102,7 +106,7 @@ impl Standing {
 pub(crate) struct RefusedWatch {
     refusals: Refusals,
     id: u64,
-    _timer: Owner,
+    _timer: StopOnDrop,
 }
 
 impl Drop for RefusedWatch {

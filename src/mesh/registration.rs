@@ -11,7 +11,7 @@ use crate::{
     runtime::{
         clock,
         error::{Error, Result, ResultExt, error},
-        lifecycle::{Lifecycle, Owner, Phase, SHUT_DOWN},
+        lifecycle::{Lifecycle, Phase, SHUT_DOWN, StopOnDrop},
     },
 };
 
@@ -23,7 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 #[must_use = "dropping it deregisters the instance"]
 pub struct Registration {
     instance: InstanceKey,
-    _open: Owner,
+    _open: StopOnDrop,
 }
 
 /// How many listeners hold each instance. One that is closed and at once opened again has the same

@@ -21,7 +21,7 @@ use crate::{
     },
     tls::{
         bundle::TrustBundle,
-        certificate::{Parsed, names_of},
+        certificate::{ParsedCertificate, names_of},
         credential::Credential,
         provider,
         trust::{Side, Trust},
@@ -168,8 +168,9 @@ impl Credential {
         let obtained = clock::within(ISSUE_TIMEOUT, "issuing", async {
             let (request, own_key) = signing_request(id)?;
             let issued = identity.issue(request).await?;
-            let leaf =
-                Parsed::new(issued.chain.first().ok_or_else(|| error!(Invalid, "the chain is empty"))?)?;
+            let leaf = ParsedCertificate::new(
+                issued.chain.first().ok_or_else(|| error!(Invalid, "the chain is empty"))?,
+            )?;
             let (holder, not_before, not_after) = (leaf.leaf_id()?, leaf.not_before(), leaf.not_after());
             ensure!(holder == *id, Invalid, "it was issued to {holder}");
             ensure!(not_after > clock::now(), Invalid, "it has already expired");

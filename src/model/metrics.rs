@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, fmt::Write, sync::Arc, time::Duration};
 
 use super::{Datacenter, traffic::edge::Edge};
-use crate::runtime::capacity::Shed;
+use crate::runtime::capacity::ShedCounter;
 
 pub(crate) const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -17,22 +17,22 @@ pub(crate) const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charse
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Metrics(Arc<dyn Fn(&mut Exposition) + Send + Sync>);
+pub struct Metrics(Arc<dyn Fn(&mut Encoder) + Send + Sync>);
 
 #[derive(Default)]
-pub(crate) struct Exposition {
+pub(crate) struct Encoder {
     /// By name, since the format wants the samples of each together.
     families: BTreeMap<&'static str, String>,
     /// With their cluster, and whether others have reported them.
     traffic: Option<(Vec<Edge>, Datacenter, bool)>,
 }
 
-pub(crate) struct Family<'a> {
+pub(crate) struct MetricFamily<'a> {
     name: &'static str,
     text: &'a mut String,
 }
 
-pub(crate) trait Figure {
+pub(crate) trait SampleValue {
     fn value(self) -> f64;
 }
 
@@ -54,17 +54,17 @@ impl Metrics {
         self.read().traffic.map(|(edges, ..)| edges).unwrap_or_default()
     }
 
-    fn read(&self) -> Exposition {
-        let mut out = Exposition::default();
+    fn read(&self) -> Encoder {
+        let mut out = Encoder::default();
         self.0(&mut out);
         out
     }
 
-    pub(crate) fn new(measure: impl Fn(&mut Exposition) + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(measure: impl Fn(&mut Encoder) + Send + Sync + 'static) -> Self {
         Self(Arc::new(measure))
     }
 
-    pub(crate) fn and(self, more: impl Fn(&mut Exposition) + Send + Sync + 'static) -> Self {
+    pub(crate) fn and(self, more: impl Fn(&mut Encoder) + Send + Sync + 'static) -> Self {
         Self::new(move |out| {
             self.0(out);
             more(out);
@@ -72,26 +72,26 @@ impl Metrics {
     }
 }
 
-impl Exposition {
+impl Encoder {
     pub(crate) fn view_age(&mut self, age: Option<Duration>) {
         self.gauge("view_age_seconds", "How long this process has been out of touch with the servers.")
             .is(age.unwrap_or_default());
     }
 
-    pub(crate) fn shed(&mut self, shed: &Shed) {
+    pub(crate) fn shed(&mut self, shed: &ShedCounter) {
         self.counter("connections_shed_total", "Connections closed to stay within max_connections.")
             .is(shed.count());
     }
 
-    pub(crate) fn gauge(&mut self, name: &'static str, help: &str) -> Family<'_> {
+    pub(crate) fn gauge(&mut self, name: &'static str, help: &str) -> MetricFamily<'_> {
         self.family(name, "gauge", help)
     }
 
-    pub(crate) fn counter(&mut self, name: &'static str, help: &str) -> Family<'_> {
+    pub(crate) fn counter(&mut self, name: &'static str, help: &str) -> MetricFamily<'_> {
         self.family(name, "counter", help)
     }
 
-    pub(crate) fn histogram(&mut self, name: &'static str, help: &str) -> Family<'_> {
+    pub(crate) fn histogram(&mut self, name: &'static str, help: &str) -> MetricFamily<'_> {
         self.family(name, "histogram", help)
     }
 
@@ -102,18 +102,18 @@ impl Exposition {
         self.traffic = Some((edges, cluster.clone(), reported));
     }
 
-    fn family(&mut self, name: &'static str, kind: &str, help: &str) -> Family<'_> {
+    fn family(&mut self, name: &'static str, kind: &str, help: &str) -> MetricFamily<'_> {
         let head = || format!("# HELP meshpact_{name} {help}\n# TYPE meshpact_{name} {kind}\n");
-        Family { name, text: self.families.entry(name).or_insert_with(head) }
+        MetricFamily { name, text: self.families.entry(name).or_insert_with(head) }
     }
 }
 
-impl Family<'_> {
-    pub(crate) fn is(&mut self, figure: impl Figure) {
+impl MetricFamily<'_> {
+    pub(crate) fn is(&mut self, figure: impl SampleValue) {
         self.with(&[], figure);
     }
 
-    pub(crate) fn with(&mut self, labels: &[(&str, &str)], figure: impl Figure) {
+    pub(crate) fn with(&mut self, labels: &[(&str, &str)], figure: impl SampleValue) {
         self.sample("", labels, figure.value());
     }
 
@@ -140,7 +140,7 @@ impl Family<'_> {
 
 macro_rules! figures {
     ($($kind:ty: $value:expr;)+) => {$(
-        impl Figure for $kind {
+        impl SampleValue for $kind {
             fn value(self) -> f64 {
                 let value: fn(Self) -> f64 = $value;
                 value(self)

@@ -241,13 +241,13 @@ pub(crate) fn is_uuid(text: &str) -> bool {
     text.len() == uuid::fmt::Hyphenated::LENGTH && uuid::Uuid::try_parse(text).is_ok()
 }
 
-type Verdict = std::result::Result<(), &'static str>;
+type NameCheck = std::result::Result<(), &'static str>;
 
-fn require(holds: bool, rule: &'static str) -> Verdict {
+fn require(holds: bool, rule: &'static str) -> NameCheck {
     if holds { Ok(()) } else { Err(rule) }
 }
 
-fn check_service(name: &str) -> Verdict {
+fn check_service(name: &str) -> NameCheck {
     require((1..=255).contains(&name.len()), "it must be 1 to 255 bytes long")?;
     require(!name.contains(['/', '*']), "it may not contain / or *")?;
     require(!name.contains(char::is_control), "it may not contain control characters")?;
@@ -255,19 +255,19 @@ fn check_service(name: &str) -> Verdict {
     require(name != "." && name != "..", "it may not be . or ..")
 }
 
-fn check_label(label: &str) -> Verdict {
+fn check_label(label: &str) -> NameCheck {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
     require((1..=63).contains(&label.len()), "a label must be 1 to 63 characters long")?;
     require(label.bytes().all(allowed), "a label may hold only letters, digits, - and _")?;
     require(!label.starts_with('-') && !label.ends_with('-'), "a label may not start or end with -")
 }
 
-pub(crate) fn check_labels(name: &str) -> Verdict {
+pub(crate) fn check_labels(name: &str) -> NameCheck {
     require(name.len() <= 253, "it must be at most 253 characters long")?;
     name.split('.').try_for_each(check_label)
 }
 
-fn check_peer(name: &str) -> Verdict {
+fn check_peer(name: &str) -> NameCheck {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
     require(name.bytes().all(allowed), "it may hold only lower-case letters, digits and -")?;
     check_label(name)

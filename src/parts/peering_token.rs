@@ -16,7 +16,7 @@ use crate::{
         document::{Document, UnknownKeys},
         files::text,
         name::check_labels,
-        peering::remote::Remote,
+        peering::remote::RemoteCluster,
     },
     runtime::{
         error::{Error, Result, ResultExt, each, ensure, error},
@@ -39,13 +39,13 @@ pub(crate) const MAX_ADDRESSES: usize = 256;
 #[derive(Clone)]
 pub struct Token {
     text: Secret,
-    pub(crate) content: Arc<Content>,
+    pub(crate) content: Arc<TokenJson>,
 }
 
 /// In the order in which Consul writes it.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub(crate) struct Content {
+pub(crate) struct TokenJson {
     #[serde(rename = "CA")]
     pub(crate) roots: Vec<String>,
     #[serde(serialize_with = "null_if_empty")]
@@ -56,7 +56,7 @@ pub(crate) struct Content {
     #[serde(rename = "PeerID")]
     pub(crate) peer_id: String,
     pub(crate) establishment_secret: Secret,
-    pub(crate) remote: Remote,
+    pub(crate) remote: RemoteCluster,
 }
 
 impl Token {
@@ -73,7 +73,7 @@ impl Token {
         self.text.expose()
     }
 
-    pub(crate) fn new(content: Content) -> Result<Self> {
+    pub(crate) fn new(content: TokenJson) -> Result<Self> {
         content.validate()?;
         let json = serde_json::to_vec(&content).map_err(|_| error!(Internal, "cannot encode the token"))?;
         Ok(Self { text: Secret::new(BASE64.encode(Zeroizing::new(json))), content: Arc::new(content) })
@@ -89,7 +89,7 @@ impl Token {
         let document = Document::from_json(&json);
         let document =
             document.map_err(|_| error!(Invalid, "it does not decode to JSON; was all of it copied?"))?;
-        let content: Content = document.read(UnknownKeys::Ignore)?;
+        let content: TokenJson = document.read(UnknownKeys::Ignore)?;
         content.validate()?;
         Ok(Self { text, content: Arc::new(content) })
     }
@@ -117,7 +117,7 @@ fn unwrapped(text: &str) -> Result<Secret> {
     Ok(document.read::<Reply>(UnknownKeys::Ignore)?.peering_token)
 }
 
-impl Content {
+impl TokenJson {
     /// The addresses to dial: the operator's if there are any.
     pub(crate) fn addresses(&self) -> &[HostPort] {
         match self.manual_server_addresses.as_slice() {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::config_snapshot::Lookup;
+use super::config_snapshot::ConfigReader;
 use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, Period, Protocol, ServiceKey,
@@ -20,15 +20,15 @@ use crate::{
 const MAX_DEPTH: usize = 32;
 const MAX_LEGS: usize = 1024;
 
-pub(crate) struct Chain {
+pub(crate) struct DiscoveryChain {
     pub(crate) protocol: Protocol,
     /// The first that matches takes a request. The last matches all.
-    pub(crate) routes: Vec<(Arc<Route>, Vec<Leg>)>,
+    pub(crate) routes: Vec<(Arc<Route>, Vec<ChainSplit>)>,
 }
 
 /// One share of a route's traffic.
 #[derive(Clone, Default)]
-pub(crate) struct Leg {
+pub(crate) struct ChainSplit {
     /// From 0 to 1.
     pub(crate) share: f64,
     pub(crate) request_headers: Vec<HeaderEdit>,
@@ -49,7 +49,7 @@ pub(crate) struct Destination {
 
 /// Whose calls a chain is for.
 #[derive(Clone, Copy)]
-pub(crate) enum Traffic<'a> {
+pub(crate) enum TrafficOrigin<'a> {
     /// Those of a service in this partition.
     From(&'a Partition),
     /// A peer's, which stay in the exporting partition and never fail over.
@@ -66,15 +66,19 @@ struct Name {
 }
 
 struct Compiler<'a> {
-    lookup: &'a dyn Lookup,
+    lookup: &'a dyn ConfigReader,
     start: &'a ServiceKey,
     protocol: Protocol,
-    traffic: Traffic<'a>,
+    traffic: TrafficOrigin<'a>,
     legs: usize,
 }
 
-impl Chain {
-    pub(crate) fn compile(lookup: &dyn Lookup, service: &ServiceKey, traffic: Traffic<'_>) -> Result<Self> {
+impl DiscoveryChain {
+    pub(crate) fn compile(
+        lookup: &dyn ConfigReader,
+        service: &ServiceKey,
+        traffic: TrafficOrigin<'_>,
+    ) -> Result<Self> {
         let protocol = lookup.protocol(service);
         let mut compiler = Compiler { lookup, start: service, protocol, traffic, legs: 0 };
         let router = compiler.per_request_entry(ConfigKind::ServiceRouter, service)?;
@@ -93,11 +97,11 @@ impl Chain {
                     ..Reference::default()
                 },
             );
-            let whole = Leg {
+            let whole = ChainSplit {
                 share: 1.0,
                 request_headers: to.request_headers.parse()?,
                 response_headers: to.response_headers.parse()?,
-                ..Leg::default()
+                ..ChainSplit::default()
             };
             let legs = compiler.split(name, whole, &[])?;
             Ok((Arc::new(route), legs))
@@ -107,7 +111,7 @@ impl Chain {
 
     /// A chain that no entry has a say in.
     pub(crate) fn straight_to(destination: Destination) -> Self {
-        let leg = Leg { share: 1.0, targets: vec![destination], ..Leg::default() };
+        let leg = ChainSplit { share: 1.0, targets: vec![destination], ..ChainSplit::default() };
         Self { protocol: Protocol::Tcp, routes: vec![(Arc::default(), vec![leg])] }
     }
 
@@ -123,7 +127,7 @@ impl Chain {
 
 impl Compiler<'_> {
     /// `within` lists the splitters that have led here.
-    fn split(&mut self, name: Name, leg: Leg, within: &[ServiceKey]) -> Result<Vec<Leg>> {
+    fn split(&mut self, name: Name, leg: ChainSplit, within: &[ServiceKey]) -> Result<Vec<ChainSplit>> {
         let service = name.service.folded();
         let entry = match name.subset.is_some() || within.last() == Some(&service) {
             true => None,
@@ -146,18 +150,18 @@ impl Compiler<'_> {
                 },
             );
             // The outer edits come last, and so win.
-            let leg = Leg {
+            let leg = ChainSplit {
                 share: leg.share * f64::from(split.share()) / f64::from(WHOLE),
                 request_headers: [split.request_headers.parse()?, leg.request_headers.clone()].concat(),
                 response_headers: [split.response_headers.parse()?, leg.response_headers.clone()].concat(),
-                ..Leg::default()
+                ..ChainSplit::default()
             };
             legs.extend(self.split(part, leg, &within)?);
         }
         Ok(legs)
     }
 
-    fn resolve(&mut self, name: Name, mut leg: Leg) -> Result<Leg> {
+    fn resolve(&mut self, name: Name, mut leg: ChainSplit) -> Result<ChainSplit> {
         self.legs += 1;
         ensure!(self.legs <= MAX_LEGS, TooLarge, "{} has over {MAX_LEGS} routes and splits", self.start);
         let mut resolvers = Vec::new();
@@ -168,10 +172,10 @@ impl Compiler<'_> {
             leg.request_timeout = set(resolver.request_timeout).or(leg.request_timeout);
             leg.balancing = resolver.balancing();
         }
-        let Traffic::From(home) = self.traffic else {
+        let TrafficOrigin::From(home) = self.traffic else {
             let stays = name.service.scope() == self.start.scope();
             ensure!(stays, Invalid, "{} leads to {}, outside its partition", self.start, name.service);
-            return Ok(Leg { targets: vec![self.checked(&name)?], ..leg });
+            return Ok(ChainSplit { targets: vec![self.checked(&name)?], ..leg });
         };
         let own = self.resolver(&name.service)?;
         let is_unruled = own.is_none() && name.service.peer.is_none() && name.service.partition == *home;

@@ -2,28 +2,25 @@
 
 use std::{collections::BTreeMap, ops::Bound, sync::Arc};
 
-use crate::{
-    cluster::config::record_key,
-    model::{
-        Partition,
-        config::{
-            ConfigEntry,
-            key::{ConfigKey, ConfigKind},
-        },
+use crate::model::{
+    Partition,
+    config::{
+        ConfigEntry,
+        key::{ConfigKey, ConfigKind},
     },
 };
 
 /// By record key, which sorts each kind together.
 #[derive(Default)]
-pub(crate) struct Entries(pub(crate) BTreeMap<Arc<str>, ConfigEntry>);
+pub(crate) struct ConfigIndex(pub(crate) BTreeMap<Arc<str>, ConfigEntry>);
 
-impl FromIterator<ConfigEntry> for Entries {
+impl FromIterator<ConfigEntry> for ConfigIndex {
     fn from_iter<I: IntoIterator<Item = ConfigEntry>>(entries: I) -> Self {
         Self(entries.into_iter().map(|entry| (record_key(entry.key()).into(), entry)).collect())
     }
 }
 
-impl Entries {
+impl ConfigIndex {
     /// The partitions that have any entry.
     pub(crate) fn partitions(&self) -> impl Iterator<Item = &Partition> {
         // `0` is what sorts next after `/`.

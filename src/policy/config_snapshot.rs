@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use crate::model::{ConfigEntry, ConfigKey, ConfigKind, Partition, Protocol, ServiceKey};
 
 /// Config entries that can be read without waiting.
-pub(crate) trait Lookup {
+pub(crate) trait ConfigReader {
     fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry>;
 
     /// The sameness groups of `partition`.
@@ -32,21 +32,21 @@ pub(crate) trait Lookup {
 
 /// A set of entries. Clones are cheap.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Rulebook(Arc<HashMap<ConfigKey, ConfigEntry>>);
+pub(crate) struct ConfigSnapshot(Arc<HashMap<ConfigKey, ConfigEntry>>);
 
-impl Rulebook {
+impl ConfigSnapshot {
     pub(crate) fn entries(&self) -> impl Iterator<Item = &ConfigEntry> {
         self.0.values()
     }
 }
 
-impl FromIterator<ConfigEntry> for Rulebook {
+impl FromIterator<ConfigEntry> for ConfigSnapshot {
     fn from_iter<I: IntoIterator<Item = ConfigEntry>>(entries: I) -> Self {
         Self(Arc::new(entries.into_iter().map(|entry| (entry.key().clone(), entry)).collect()))
     }
 }
 
-impl Lookup for Rulebook {
+impl ConfigReader for ConfigSnapshot {
     fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
         self.0.get(key).cloned()
     }

@@ -26,12 +26,12 @@ pub(crate) fn is_denial<B>(response: &Response<B>) -> bool {
 
 /// The form in which a request's sender can read a failure.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Dialect {
+pub(crate) enum ErrorFormat {
     Http,
     Grpc,
 }
 
-impl Dialect {
+impl ErrorFormat {
     pub(crate) fn of(request: &HeaderMap) -> Self {
         let subtype =
             request.get(CONTENT_TYPE).and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));

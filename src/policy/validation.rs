@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{
-    chain::{Chain, Traffic},
-    config_index::Entries,
-    config_snapshot::{Lookup, Rulebook},
+    chain::{DiscoveryChain, TrafficOrigin},
+    config_index::ConfigIndex,
+    config_snapshot::{ConfigReader, ConfigSnapshot},
 };
 use crate::{
     model::{
@@ -16,14 +16,14 @@ use crate::{
 };
 
 /// The entries as they would be after some changes.
-pub(crate) struct Proposal<'a> {
-    current: &'a Entries,
+pub(crate) struct ProposedConfig<'a> {
+    current: &'a ConfigIndex,
     changed: HashMap<&'a ConfigKey, Option<&'a ConfigEntry>>,
 }
 
-impl<'a> Proposal<'a> {
+impl<'a> ProposedConfig<'a> {
     /// Checks only what `changes` can break, so that writing an intention costs the same however many exist.
-    pub(crate) fn check(current: &'a Entries, changes: &'a [ConfigChange]) -> Result<()> {
+    pub(crate) fn check(current: &'a ConfigIndex, changes: &'a [ConfigChange]) -> Result<()> {
         let mut proposal = Self { current, changed: HashMap::new() };
         for ConfigChange { key, entry, if_index } in changes {
             ensure!(
@@ -111,19 +111,19 @@ impl<'a> Proposal<'a> {
     }
 
     fn check_chain(&self, service: &ServiceKey) -> Result<()> {
-        let chain = Chain::compile(self, service, Traffic::From(&service.partition))?;
+        let chain = DiscoveryChain::compile(self, service, TrafficOrigin::From(&service.partition))?;
         self.check_subset_names(service)?;
         if !self.is_exported_by_name(service) {
             return Ok(());
         }
-        let arriving = Chain::compile(self, service, Traffic::Arriving);
+        let arriving = DiscoveryChain::compile(self, service, TrafficOrigin::Arriving);
         let arriving = arriving.context("what is exported to a peer cannot be passed on")?;
         // A peer's open connections and its view of the export both name who may answer.
         let before = Self { current: self.current, changed: HashMap::new() };
         if !chain.protocol.is_http_like()
             && before.is_exported_by_name(service)
-            && let Ok(known) =
-                Chain::compile(&before, service, Traffic::Arriving).map(|chain| chain.services())
+            && let Ok(known) = DiscoveryChain::compile(&before, service, TrafficOrigin::Arriving)
+                .map(|chain| chain.services())
             && let Some(new) = arriving.services().iter().find(|it| *it != service && !known.contains(it))
         {
             return Err(error!(
@@ -207,7 +207,7 @@ impl<'a> Proposal<'a> {
     }
 }
 
-impl Lookup for Proposal<'_> {
+impl ConfigReader for ProposedConfig<'_> {
     fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
         self.get(key).cloned()
     }
@@ -232,10 +232,10 @@ fn groups_named_by(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
 /// Whether `entries` would be accepted by an empty cluster.
 pub(crate) fn check_together(entries: &[ConfigEntry]) -> Result<()> {
     let changes: Vec<_> = entries.iter().cloned().map(ConfigChange::put).collect();
-    check_changes(&Rulebook::default(), &changes)
+    check_changes(&ConfigSnapshot::default(), &changes)
 }
 
 /// Whether `changes` would be accepted by a cluster that holds `current`.
-pub(crate) fn check_changes(current: &Rulebook, changes: &[ConfigChange]) -> Result<()> {
-    Proposal::check(&current.entries().cloned().collect(), changes)
+pub(crate) fn check_changes(current: &ConfigSnapshot, changes: &[ConfigChange]) -> Result<()> {
+    ProposedConfig::check(&current.entries().cloned().collect(), changes)
 }

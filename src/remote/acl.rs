@@ -12,7 +12,7 @@
 use http::{Method, StatusCode};
 use serde_json::json;
 
-use super::{Remote, call::Call};
+use super::{Remote, call::ApiRequest};
 pub use crate::consul_api::acl::{Link, Policy, Record, Role, ServiceIdentity, Token};
 use crate::{
     consul_api::acl,
@@ -27,12 +27,12 @@ pub struct AclHandle(pub(super) Remote);
 impl AclHandle {
     /// Makes the first token, which may do everything. This works once.
     pub async fn bootstrap(&self) -> Result<Token> {
-        self.0.api.write(Call::put("/v1/acl/bootstrap")).await?.read()
+        self.0.api.write(ApiRequest::put("/v1/acl/bootstrap")).await?.read()
     }
 
     /// The token that this client shows.
     pub async fn own_token(&self) -> Result<Token> {
-        self.0.api.0.client.read(&Call::get("/v1/acl/token/self")).await?.read()
+        self.0.api.0.client.read(&ApiRequest::get("/v1/acl/token/self")).await?.read()
     }
 
     /// Sets the token of requests that show none, at the one server or agent that answers. It is used for DNS too,
@@ -83,11 +83,11 @@ impl AclHandle {
     }
 
     async fn set_node_token(&self, kind: &str, secret: &str) -> Result<()> {
-        let call = Call::put("/v1/agent/token").segment(kind).json(&json!({"Token": secret}))?;
+        let call = ApiRequest::put("/v1/agent/token").segment(kind).json(&json!({"Token": secret}))?;
         self.0.api.write(call).await.map(drop)
     }
 
-    fn call(&self, method: Method, noun: &str) -> Call {
-        Call::new(method, "/v1/acl").segment(noun).partition(&self.0.parts.partition)
+    fn call(&self, method: Method, noun: &str) -> ApiRequest {
+        ApiRequest::new(method, "/v1/acl").segment(noun).partition(&self.0.parts.partition)
     }
 }

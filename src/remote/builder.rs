@@ -6,9 +6,9 @@ use http::Uri;
 use rustls::{ClientConfig, RootCertStore};
 
 use super::{
-    Api, Remote, Shared,
-    call::Call,
-    client::{Client, Credential},
+    Remote, RemoteBackend, RemoteInner,
+    call::ApiRequest,
+    client::{Client, TokenSource},
 };
 use crate::{
     mesh::{Mesh, Parts, configured::ConfiguredExports, dialer::Dialer, refusals::Refusals},
@@ -29,7 +29,7 @@ use crate::{
 pub struct RemoteBuilder {
     addresses: Option<String>,
     https_by_default: bool,
-    token: Credential,
+    token: TokenSource,
     ca_file: Option<PathBuf>,
     client_certificate: Option<(PathBuf, PathBuf)>,
     server_name: Option<String>,
@@ -45,14 +45,14 @@ impl RemoteBuilder {
     /// `CONSUL_CLIENT_KEY`, `CONSUL_TLS_SERVER_NAME` and `CONSUL_PARTITION`.
     pub fn env(self) -> Self {
         let set = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let token = set("CONSUL_HTTP_TOKEN").map(|token| Credential::Token(Secret::new(token)));
+        let token = set("CONSUL_HTTP_TOKEN").map(|token| TokenSource::Token(Secret::new(token)));
         let pair = set("CONSUL_CLIENT_CERT").zip(set("CONSUL_CLIENT_KEY"));
         Self {
             addresses: set("CONSUL_HTTP_ADDR").or(self.addresses),
             https_by_default: set("CONSUL_HTTP_SSL")
                 .is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true")),
             token: set("CONSUL_HTTP_TOKEN_FILE")
-                .map(|path| Credential::File(path.into()))
+                .map(|path| TokenSource::File(path.into()))
                 .or(token)
                 .unwrap_or(self.token),
             ca_file: set("CONSUL_CACERT").map(PathBuf::from).or(self.ca_file),
@@ -73,13 +73,13 @@ impl RemoteBuilder {
 
     /// The ACL token.
     pub fn token(self, token: &str) -> Self {
-        Self { token: Credential::Token(Secret::new(token.into())), ..self }
+        Self { token: TokenSource::Token(Secret::new(token.into())), ..self }
     }
 
     /// A file that holds the ACL token. It is read again whenever the server refuses the token, so a workload whose
     /// token has been deleted recovers once the file holds a valid one.
     pub fn token_file(self, path: impl Into<PathBuf>) -> Self {
-        Self { token: Credential::File(path.into()), ..self }
+        Self { token: TokenSource::File(path.into()), ..self }
     }
 
     /// The PEM roots for HTTPS, instead of the system's. An address without a scheme then means HTTPS.
@@ -140,7 +140,7 @@ impl RemoteBuilder {
 
         let (lifecycle, owner) = Lifecycle::new(None);
         let refusals = Refusals::default();
-        let shared = Shared {
+        let shared = RemoteInner {
             client,
             is_meshpact,
             default_allows: false.into(),
@@ -149,7 +149,7 @@ impl RemoteBuilder {
             refusals: refusals.clone(),
             lifecycle: lifecycle.clone(),
         };
-        let api = Arc::new(Api(Arc::new(shared)));
+        let api = Arc::new(RemoteBackend(Arc::new(shared)));
         let parts = Parts {
             datacenter,
             partition,
@@ -168,7 +168,11 @@ impl RemoteBuilder {
             registrations: Arc::default(),
             refusals,
         };
-        Ok(Remote { mesh: Mesh::new(Arc::new(parts), owner), api: Api::clone(&api), tls_files: _files })
+        Ok(Remote {
+            mesh: Mesh::new(Arc::new(parts), owner),
+            api: RemoteBackend::clone(&api),
+            tls_files: _files,
+        })
     }
 
     fn servers(&self) -> Result<Vec<Uri>> {
@@ -211,7 +215,7 @@ impl RemoteBuilder {
 /// The server's datacenter, and whether it is meshpact.
 async fn introduce(client: &Client) -> Result<(Datacenter, bool)> {
     // The local one comes first, and reading this needs no permission.
-    let reply = client.read(&Call::get("/v1/catalog/datacenters")).await?;
+    let reply = client.read(&ApiRequest::get("/v1/catalog/datacenters")).await?;
     let stranger = || error!(Invalid, "what answers at the server's address is not the HTTP API");
     let datacenters: Vec<Datacenter> =
         reply.optional()?.and_then(|reply| reply.read().ok()).ok_or_else(stranger)?;
@@ -219,7 +223,7 @@ async fn introduce(client: &Client) -> Result<(Datacenter, bool)> {
         .into_iter()
         .next()
         .ok_or_else(|| error!(Unavailable, "the server knows no datacenter yet"))?;
-    let is_meshpact = client.read(&Call::get("/v1/meshpact/version")).await?.optional()?.is_some();
+    let is_meshpact = client.read(&ApiRequest::get("/v1/meshpact/version")).await?.optional()?.is_some();
 
     Ok((datacenter, is_meshpact))
 }

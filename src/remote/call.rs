@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 
 use crate::{
-    mesh::refusals::Dependents,
+    mesh::refusals::AffectedProxies,
     model::{Namespace, Partition, PeerName, ServiceKey},
     runtime::{
         error::{Result, error},
@@ -20,7 +20,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 
 /// A request, whichever server it goes to. It displays as its path and query.
 #[derive(Clone)]
-pub(crate) struct Call {
+pub(crate) struct ApiRequest {
     pub(super) method: Method,
     path: String,
     query: String,
@@ -29,10 +29,10 @@ pub(crate) struct Call {
     /// The token to show instead of the client's own, which may be none.
     pub(super) bearer: Option<Option<Secret>>,
     /// Who must stop admitting callers if a watch of this is refused.
-    pub(super) dependents: Option<Dependents>,
+    pub(super) dependents: Option<AffectedProxies>,
 }
 
-impl Call {
+impl ApiRequest {
     pub(crate) fn new(method: Method, path: &str) -> Self {
         // Long enough for a server to try every address of a peering token.
         Self {
@@ -101,7 +101,7 @@ impl Call {
     }
 
     /// Marks it as reading something that the access decisions of `dependents` rest on.
-    pub(super) fn deciding_access_for(self, dependents: Dependents) -> Self {
+    pub(super) fn deciding_access_for(self, dependents: AffectedProxies) -> Self {
         Self { dependents: Some(dependents), ..self }
     }
 
@@ -110,7 +110,7 @@ impl Call {
     }
 }
 
-impl fmt::Display for Call {
+impl fmt::Display for ApiRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.path, self.query)
     }

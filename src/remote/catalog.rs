@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::de::IgnoredAny;
 
-use super::{Api, call::Call};
+use super::{RemoteBackend, call::ApiRequest};
 use crate::{
     consul_api::json,
     model::{
@@ -14,10 +14,10 @@ use crate::{
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
-impl Catalog for Api {
+impl Catalog for RemoteBackend {
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
         let ours = self.0.is_meshpact;
-        let call = Call::get(if ours { "/v1/meshpact/services" } else { "/v1/catalog/services" })
+        let call = ApiRequest::get(if ours { "/v1/meshpact/services" } else { "/v1/catalog/services" })
             .partition(&scope.partition)
             .peer(scope.peer.as_ref());
         Box::pin(async move {
@@ -68,9 +68,9 @@ impl Catalog for Api {
     }
 }
 
-impl Api {
+impl RemoteBackend {
     async fn health(&self, path: &str, service: ServiceKey) -> Result<Watch<Instances>> {
-        let call = Call::get(path).about(&service);
+        let call = ApiRequest::get(path).about(&service);
         self.watch(call, move |reply| {
             let document = reply.document()?;
             let instances = document.items().iter().filter_map(json::read_or_skip::<Instance>);
@@ -83,6 +83,6 @@ impl Api {
     /// Whether `scope` is a peer's, on a Consul that would answer for its own services instead.
     async fn lacks_peering(&self, scope: &Scope) -> Result<bool> {
         let doubtful = scope.peer.is_some() && !self.0.is_meshpact;
-        Ok(doubtful && self.0.client.read(&Call::get("/v1/peerings")).await?.optional()?.is_none())
+        Ok(doubtful && self.0.client.read(&ApiRequest::get("/v1/peerings")).await?.optional()?.is_none())
     }
 }

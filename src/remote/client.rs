@@ -12,7 +12,7 @@ use hyper_util::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{call::Call, reply::Reply};
+use super::{call::ApiRequest, reply::ApiResponse};
 use crate::{
     consul_api::headers::{TOKEN_HEADER, is_turned_away},
     dataplane::http::body::Body,
@@ -33,12 +33,12 @@ pub(crate) struct Client {
     /// Counts up whenever the server in use fails.
     turn: watch::Sender<usize>,
     retries: u32,
-    credential: Credential,
+    credential: TokenSource,
     token: Mutex<Option<HeaderValue>>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) enum Credential {
+pub(crate) enum TokenSource {
     #[default]
     None,
     Token(Secret),
@@ -50,7 +50,7 @@ impl Client {
         servers: Vec<Uri>,
         tls: rustls::ClientConfig,
         server_name: Option<&str>,
-        credential: Credential,
+        credential: TokenSource,
         retries: Option<u32>,
         limits: &Limits,
     ) -> Result<Self> {
@@ -101,7 +101,7 @@ impl Client {
     }
 
     /// Sends `call` once, and reads the whole answer.
-    pub(crate) async fn send(&self, call: &Call) -> Result<Reply> {
+    pub(crate) async fn send(&self, call: &ApiRequest) -> Result<ApiResponse> {
         let own = self.token.lock().clone();
         let Some(bearer) = &call.bearer else {
             let reply = self.send_with(call, own.clone()).await?;
@@ -119,7 +119,7 @@ impl Client {
     }
 
     /// Sends `call` to every server, and ignores what they answer.
-    pub(crate) async fn broadcast(&self, call: &Call) {
+    pub(crate) async fn broadcast(&self, call: &ApiRequest) {
         let token = self.token.lock().clone();
         let send = async |server: &Uri| {
             let request = request(call, token.clone(), call.body.clone().into())?;
@@ -132,7 +132,11 @@ impl Client {
     }
 
     /// `call` with `body`, which is made anew for each server. The answer is left to be read.
-    pub(super) async fn stream(&self, call: &Call, body: impl Fn() -> Body) -> Result<Response<Incoming>> {
+    pub(super) async fn stream(
+        &self,
+        call: &ApiRequest,
+        body: impl Fn() -> Body,
+    ) -> Result<Response<Incoming>> {
         let token = self.token.lock().clone();
         let sent = self.dispatch(call.timeout, || Some(request(call, token.clone(), body()))).await;
         sent.map(|(response, _)| response)
@@ -173,7 +177,7 @@ impl Client {
     }
 
     /// [`send`](Self::send), tried a few times while the answer is "not now".
-    pub(crate) async fn read(&self, call: &Call) -> Result<Reply> {
+    pub(crate) async fn read(&self, call: &ApiRequest) -> Result<ApiResponse> {
         for failures in 1..=self.retries {
             let asked = match self.send(call).await {
                 Ok(reply) if !reply.is_worth_repeating() => return Ok(reply),
@@ -185,10 +189,10 @@ impl Client {
         self.send(call).await
     }
 
-    async fn send_with(&self, call: &Call, token: Option<HeaderValue>) -> Result<Reply> {
+    async fn send_with(&self, call: &ApiRequest, token: Option<HeaderValue>) -> Result<ApiResponse> {
         let next = || Some(request(call, token.clone(), call.body.clone().into()));
         let (response, turn) = self.dispatch(call.timeout, next).await?;
-        let reply = clock::within(call.timeout, "reading the answer", Reply::of(response, turn)).await;
+        let reply = clock::within(call.timeout, "reading the answer", ApiResponse::of(response, turn)).await;
         // A write can be answered 5xx for reasons that are not this server's, such as a peer that is down.
         if reply.as_ref().map_or(true, |reply| reply.is_server_trouble() && call.method == Method::GET) {
             self.move_on(turn);
@@ -219,14 +223,14 @@ impl Client {
     }
 }
 
-fn request(call: &Call, token: Option<HeaderValue>, body: Body) -> Result<Request<Body>> {
+fn request(call: &ApiRequest, token: Option<HeaderValue>, body: Body) -> Result<Request<Body>> {
     let request = Request::builder().method(call.method.clone()).uri(call.to_string()).body(body);
     let mut request = request.map_err(|cause| error!(Invalid, "{cause}"))?;
     request.headers_mut().extend(token.map(|token| (TOKEN_HEADER, token)));
     Ok(request)
 }
 
-impl Credential {
+impl TokenSource {
     fn header(&self) -> Result<Option<HeaderValue>> {
         match self {
             Self::None => Ok(None),

@@ -2,10 +2,10 @@
 
 use http::Method;
 
-use super::{Api, call::Call};
+use super::{RemoteBackend, call::ApiRequest};
 use crate::{
-    consul_api::json::{Change, EntryName},
-    mesh::refusals::Dependents,
+    consul_api::json::{ConfigChangeJson, EntryName},
+    mesh::refusals::AffectedProxies,
     model::{
         ConfigEntry, ConfigKind, Partition,
         config::change::ConfigChange,
@@ -23,16 +23,16 @@ use crate::{
 const ACCESS_KINDS: [ConfigKind; 4] =
     [ConfigKind::ExportedServices, ConfigKind::SamenessGroup, ConfigKind::GatewayNetworks, ConfigKind::Mesh];
 
-impl Config for Api {
+impl Config for RemoteBackend {
     fn entries(
         &self,
         kind: ConfigKind,
         partition: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
-        let call = Call::get("/v1/config").segment(&kind.to_string()).partition(&partition);
+        let call = ApiRequest::get("/v1/config").segment(&kind.to_string()).partition(&partition);
         let mut call = if self.0.is_meshpact { call.param("ns", "*") } else { call };
         if ACCESS_KINDS.contains(&kind) {
-            call = call.deciding_access_for(Dependents::Partition(partition));
+            call = call.deciding_access_for(AffectedProxies::Partition(partition));
         }
         Box::pin(self.watch(call, move |reply| match reply.is_unknown_kind() {
             true => Ok(Vec::new()),
@@ -46,7 +46,9 @@ impl Config for Api {
                 return Ok(None);
             }
             let known = self
-                .watch(Call::get("/v1/meshpact/partitions"), |reply| reply.read::<Option<Vec<Partition>>>())
+                .watch(ApiRequest::get("/v1/meshpact/partitions"), |reply| {
+                    reply.read::<Option<Vec<Partition>>>()
+                })
                 .await?;
             Ok(known.get().is_some().then(|| known.map(|all| all.clone().unwrap_or_default())))
         })
@@ -57,13 +59,14 @@ impl Config for Api {
     }
 }
 
-impl ConfigWriter for Api {
+impl ConfigWriter for RemoteBackend {
     fn write(&self, mut changes: Vec<ConfigChange>) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             if self.0.is_meshpact {
-                let changes: Vec<Change> = changes.into_iter().map(Change::from).collect();
+                let changes: Vec<ConfigChangeJson> =
+                    changes.into_iter().map(ConfigChangeJson::from).collect();
                 return self
-                    .write(Call::new(Method::POST, "/v1/meshpact/config").json(&changes)?)
+                    .write(ApiRequest::new(Method::POST, "/v1/meshpact/config").json(&changes)?)
                     .await
                     .map(drop);
             }
@@ -86,12 +89,12 @@ impl ConfigWriter for Api {
     }
 }
 
-impl Api {
+impl RemoteBackend {
     async fn write_one(&self, ConfigChange { key, entry, if_index }: &ConfigChange) -> Result<()> {
         let call = match entry {
-            Some(entry) => Call::put("/v1/config").json(entry)?,
+            Some(entry) => ApiRequest::put("/v1/config").json(entry)?,
             None => {
-                let call = Call::new(Method::DELETE, "/v1/config")
+                let call = ApiRequest::new(Method::DELETE, "/v1/config")
                     .segment(&key.kind().to_string())
                     .segment(key.name());
                 if key.namespace() == "default" { call } else { call.param("ns", key.namespace()) }
@@ -111,7 +114,7 @@ impl Api {
     }
 }
 
-impl From<ConfigChange> for Change {
+impl From<ConfigChange> for ConfigChangeJson {
     fn from(ConfigChange { key, entry, if_index }: ConfigChange) -> Self {
         let name = EntryName {
             kind: key.kind(),

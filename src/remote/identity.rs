@@ -3,10 +3,10 @@
 use http::Method;
 use serde::Deserialize;
 
-use super::{Api, call::Call};
+use super::{RemoteBackend, call::ApiRequest};
 use crate::{
     consul_api::json,
-    mesh::refusals::Dependents,
+    mesh::refusals::AffectedProxies,
     model::{TrustDomain, spiffe::Holder},
     parts::identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
     runtime::{
@@ -33,9 +33,9 @@ struct Root {
     active: bool,
 }
 
-impl Identity for Api {
+impl Identity for RemoteBackend {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        let call = Call::get("/v1/agent/connect/ca/roots").deciding_access_for(Dependents::All);
+        let call = ApiRequest::get("/v1/agent/connect/ca/roots").deciding_access_for(AffectedProxies::All);
         Box::pin(self.watch(call, |reply| {
             let Roots { trust_domain, mut roots } = reply.read()?;
             let trust_domain =
@@ -52,7 +52,7 @@ impl Identity for Api {
                 Unsupported,
                 "rotate Consul's root with `consul connect ca set-config`"
             );
-            let call = Call::new(Method::POST, "/v1/meshpact/ca/rotate");
+            let call = ApiRequest::new(Method::POST, "/v1/meshpact/ca/rotate");
             self.write(call.json(&json::RotationRequest { rotation })?).await.map(drop)
         })
     }
@@ -69,9 +69,9 @@ impl Identity for Api {
                         id: id.to_string(),
                         csr: certificate::pem_block("CERTIFICATE REQUEST", &csr),
                     };
-                    Call::new(Method::POST, "/v1/meshpact/sign").json(&request)?
+                    ApiRequest::new(Method::POST, "/v1/meshpact/sign").json(&request)?
                 }
-                Holder::Service(namespace, name) => Call::get("/v1/agent/connect/ca/leaf")
+                Holder::Service(namespace, name) => ApiRequest::get("/v1/agent/connect/ca/leaf")
                     .segment(name.as_str())
                     .namespace(namespace)
                     .partition(id.partition()),

@@ -8,18 +8,18 @@ use std::{
 
 use serde::Deserialize;
 
-use super::{Api, call::Call, poll::USUAL_WAIT, reply::Reply};
+use super::{RemoteBackend, call::ApiRequest, poll::USUAL_WAIT, reply::ApiResponse};
 use crate::{
     consul_api::{
         headers::{DEFAULT_POLICY_HEADER, INDEX_HEADER},
         json,
-        json::{Intention, Sources},
+        json::{Intention, IntentionSources},
     },
-    mesh::refusals::Dependents,
+    mesh::refusals::AffectedProxies,
     model::{
         Action, ConfigEntry, ConfigKey, Partition, ServiceKey,
         config::{
-            Body,
+            EntryBody,
             intentions::{IntentionSource, ServiceIntentions},
         },
         document::{Document, UnknownKeys},
@@ -36,15 +36,15 @@ use crate::{
 /// Consul wakes no query when its default policy changes or a token is deleted, so the query is repeated this often.
 const CONSUL_REFRESH: Duration = Duration::from_secs(15);
 
-impl Intentions for Api {
+impl Intentions for RemoteBackend {
     /// One query for all that covers the destination, so that a write of several entries is seen whole.
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
         let name = match destination.namespace.is_default() {
             true => destination.name.to_string(),
             false => format!("{}/{}", destination.namespace, destination.name),
         };
-        let dependents = Dependents::Service(destination.clone());
-        let matching = Call::get("/v1/connect/intentions/match")
+        let dependents = AffectedProxies::Service(destination.clone());
+        let matching = ApiRequest::get("/v1/connect/intentions/match")
             .param("by", "destination")
             .param("name", &name)
             .partition(&destination.partition)
@@ -59,7 +59,7 @@ impl Intentions for Api {
             // The list has an index, and so says when to ask again. It is no substitute, since ACLs may
             // filter a wildcard out of it. Consul ignores `name`, which keeps destinations' watches apart.
             let list =
-                Call::get("/v1/connect/intentions").param("name", name).deciding_access_for(dependents);
+                ApiRequest::get("/v1/connect/intentions").param("name", name).deciding_access_for(dependents);
             self.watch_with(list, wait, move |listed| {
                 let (api, destination, matching) = (api.clone(), destination.clone(), matching.clone());
                 async move {
@@ -73,9 +73,9 @@ impl Intentions for Api {
     }
 }
 
-impl Api {
+impl RemoteBackend {
     /// Consul 1.7 gives none for a match, and polling would leave a new deny unenforced for seconds.
-    async fn gives_an_index(&self, call: &Call) -> Result<bool> {
+    async fn gives_an_index(&self, call: &ApiRequest) -> Result<bool> {
         if self.0.is_meshpact {
             return Ok(true);
         }
@@ -83,10 +83,10 @@ impl Api {
         Ok(reply.header(INDEX_HEADER).is_some())
     }
 
-    async fn compile(self, destination: ServiceKey, reply: Reply) -> Result<Policy> {
+    async fn compile(self, destination: ServiceKey, reply: ApiResponse) -> Result<Policy> {
         let stated = reply.header(DEFAULT_POLICY_HEADER).map(|policy| policy == "allow");
         let document = reply.document()?;
-        let (mut sources, mut seen) = (BTreeMap::<ConfigKey, Sources>::new(), HashSet::new());
+        let (mut sources, mut seen) = (BTreeMap::<ConfigKey, IntentionSources>::new(), HashSet::new());
         for item in document.values().flat_map(Document::items) {
             let Some((key, source)) = read_intention(item, &destination.partition) else { continue };
             // Its members are unknown here, so no caller could be shown to be outside it.
@@ -122,10 +122,10 @@ impl Api {
             allowed: bool,
         }
         let stranger = uuid::Uuid::new_v4();
-        let call = Call::get("/v1/connect/intentions/check")
+        let call = ApiRequest::get("/v1/connect/intentions/check")
             .param("source", stranger)
             .param("destination", stranger);
-        let allows = match self.0.client.read(&call).await.and_then(Reply::read::<Verdict>) {
+        let allows = match self.0.client.read(&call).await.and_then(ApiResponse::read::<Verdict>) {
             Ok(verdict) => verdict.allowed,
             Err(error) if error.is_transient() => {
                 return self.0.default_allows.load(Relaxed);
@@ -162,8 +162,8 @@ fn read_intention(item: &Document, partition: &Partition) -> Option<(ConfigKey, 
         })
 }
 
-fn entry(key: ConfigKey, sources: Sources) -> Result<ConfigEntry> {
-    ConfigEntry::new(key, BTreeMap::new(), Body::Intentions(ServiceIntentions::new(sources)))
+fn entry(key: ConfigKey, sources: IntentionSources) -> Result<ConfigEntry> {
+    ConfigEntry::new(key, BTreeMap::new(), EntryBody::Intentions(ServiceIntentions::new(sources)))
 }
 
 impl IntentionSource {

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use http::Method;
 use serde::Deserialize;
 
-use super::{Remote, call::Call, reply::Reply};
+use super::{Remote, call::ApiRequest, reply::ApiResponse};
 use crate::{
     consul_api::headers::INDEX_HEADER,
     runtime::{
@@ -53,17 +53,17 @@ impl KvHandle {
 
     /// The entries under `prefix` that the token may read, in order of key.
     pub async fn list(&self, prefix: &str) -> Result<Vec<KvEntry>> {
-        entries(self.0.api.0.client.read(&self.at(Call::get(PATH), prefix).param("recurse", "")).await?)
+        entries(self.0.api.0.client.read(&self.at(ApiRequest::get(PATH), prefix).param("recurse", "")).await?)
     }
 
     /// Sets `key`. Writing the value that it has leaves its revision alone.
     pub async fn put(&self, key: &str, value: impl Into<Bytes>) -> Result<()> {
-        self.0.api.write(self.at(Call::put(PATH), key).body(value.into())).await.map(drop)
+        self.0.api.write(self.at(ApiRequest::put(PATH), key).body(value.into())).await.map(drop)
     }
 
     /// Sets `key` if it is still at `revision`, or with 0 if it is absent. Fails as `Conflict` if not.
     pub async fn put_if(&self, key: &str, revision: u64, value: impl Into<Bytes>) -> Result<()> {
-        let call = self.at(Call::put(PATH), key).param("cas", revision).body(value.into());
+        let call = self.at(ApiRequest::put(PATH), key).param("cas", revision).body(value.into());
         let written: bool = self.0.api.write(call).await?.read()?;
         ensure!(written, Conflict, "{} is not at revision {revision}", Quoted(key));
         Ok(())
@@ -71,31 +71,31 @@ impl KvHandle {
 
     /// Deletes `key`, if it is there.
     pub async fn delete(&self, key: &str) -> Result<()> {
-        self.0.api.write(self.at(Call::new(Method::DELETE, PATH), key)).await.map(drop)
+        self.0.api.write(self.at(ApiRequest::new(Method::DELETE, PATH), key)).await.map(drop)
     }
 
     /// Deletes every key that starts with `prefix`.
     pub async fn delete_prefix(&self, prefix: &str) -> Result<()> {
         self.0
             .api
-            .write(self.at(Call::new(Method::DELETE, PATH), prefix).param("recurse", ""))
+            .write(self.at(ApiRequest::new(Method::DELETE, PATH), prefix).param("recurse", ""))
             .await
             .map(drop)
     }
 
-    fn reading(&self, key: &str) -> Result<Call> {
+    fn reading(&self, key: &str) -> Result<ApiRequest> {
         ensure!(!key.is_empty(), Invalid, "the key is empty");
-        Ok(self.at(Call::get(PATH), key))
+        Ok(self.at(ApiRequest::get(PATH), key))
     }
 
-    fn at(&self, call: Call, key: &str) -> Call {
+    fn at(&self, call: ApiRequest, key: &str) -> ApiRequest {
         call.segment(key).partition(&self.0.parts.partition)
     }
 }
 
 const PATH: &str = "/v1/kv";
 
-fn entries(reply: Reply) -> Result<Vec<KvEntry>> {
+fn entries(reply: ApiResponse) -> Result<Vec<KvEntry>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Item {

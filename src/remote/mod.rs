@@ -23,8 +23,8 @@ use std::{
 };
 
 use self::{
-    builder::RemoteBuilder, call::Call, client::Client, kv::KvHandle, poll::Polls, registry::Heartbeats,
-    reply::Reply, snapshots::SnapshotsHandle,
+    builder::RemoteBuilder, call::ApiRequest, client::Client, kv::KvHandle, poll::Polls,
+    registry::Heartbeats, reply::ApiResponse, snapshots::SnapshotsHandle,
 };
 use crate::{
     consul_api::json,
@@ -55,15 +55,15 @@ use crate::{
 #[derive(Clone)]
 pub struct Remote {
     mesh: Mesh,
-    api: Api,
+    api: RemoteBackend,
     pub(crate) tls_files: crate::tls::client_files::ClientTls,
 }
 
 /// What implements the traits.
 #[derive(Clone)]
-struct Api(Arc<Shared>);
+struct RemoteBackend(Arc<RemoteInner>);
 
-struct Shared {
+struct RemoteInner {
     client: Client,
     /// Whether the server has the routes under `/v1/meshpact/`.
     is_meshpact: bool,
@@ -133,7 +133,7 @@ impl Remote {
             .node_address_of(proxy)
             .await
             .context("the proxy is registered without an address, so it needs the agent's");
-        let call = Call::get("/v1/agent/service")
+        let call = ApiRequest::get("/v1/agent/service")
             .segment(&proxy.id)
             .namespace(&proxy.namespace)
             .partition(&self.parts.partition);
@@ -168,25 +168,25 @@ impl Remote {
     }
 
     async fn agent_services(&self) -> Result<Vec<Service>> {
-        let call = Call::get("/v1/agent/services").partition(&self.parts.partition);
+        let call = ApiRequest::get("/v1/agent/services").partition(&self.parts.partition);
         Ok(self.api.0.client.read(&call).await?.document()?.values().filter_map(json::read_or_skip).collect())
     }
 }
 
-impl Api {
+impl RemoteBackend {
     async fn agent_address(&self) -> Result<String> {
-        let about = self.0.client.read(&Call::get("/v1/agent/self")).await?.document()?;
+        let about = self.0.client.read(&ApiRequest::get("/v1/agent/self")).await?.document()?;
         let address = about.get("Member").and_then(|member| json::read_or_skip(member.get("Addr")?));
         address.ok_or_else(|| error!(Invalid, "the agent does not say"))
     }
 
     /// [`send_write`](Self::send_write) that fails unless the answer is a success.
-    async fn write(&self, call: Call) -> Result<Reply> {
+    async fn write(&self, call: ApiRequest) -> Result<ApiResponse> {
         self.send_write(call).await?.ok()
     }
 
     /// Sends a write. Watches opened after it start from a fresh read, so that they show it.
-    async fn send_write(&self, call: Call) -> Result<Reply> {
+    async fn send_write(&self, call: ApiRequest) -> Result<ApiResponse> {
         let reply = self.0.client.send(&call).await;
         self.0.polls.forget();
         reply

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::{Api, call::Call};
+use super::{RemoteBackend, call::ApiRequest};
 use crate::{
     consul_api::json,
-    mesh::refusals::Dependents,
+    mesh::refusals::AffectedProxies,
     model::{Partition, PeerName, Period, peering::status::Peering},
     parts::{
         peering_streams::{StreamRoute, Streams},
@@ -27,13 +27,17 @@ use crate::{
 /// A stream's state does not wake a blocking query, so the list is asked for again this often.
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 
-impl Peerings for Api {
+impl Peerings for RemoteBackend {
     fn list(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
-        Box::pin(self.watch_with(Call::get("/v1/peerings").partition(&partition), STATUS_INTERVAL, |reply| {
-            std::future::ready(
-                reply.optional().and_then(|reply| reply.map_or(Ok(Vec::new()), |reply| reply.read())),
-            )
-        }))
+        Box::pin(self.watch_with(
+            ApiRequest::get("/v1/peerings").partition(&partition),
+            STATUS_INTERVAL,
+            |reply| {
+                std::future::ready(
+                    reply.optional().and_then(|reply| reply.map_or(Ok(Vec::new()), |reply| reply.read())),
+                )
+            },
+        ))
     }
 
     /// Consul's HTTP API does not say which trust domain a peer's roots vouch for, so there none is trusted.
@@ -50,8 +54,8 @@ impl Peerings for Api {
                 over_loopback: sent.over_loopback,
             })
         };
-        let call = Call::get("/v1/meshpact/bundles").partition(&partition);
-        Box::pin(self.watch(call.deciding_access_for(Dependents::Partition(partition)), move |reply| {
+        let call = ApiRequest::get("/v1/meshpact/bundles").partition(&partition);
+        Box::pin(self.watch(call.deciding_access_for(AffectedProxies::Partition(partition)), move |reply| {
             reply.read::<Vec<_>>()?.into_iter().map(bundle).collect()
         }))
     }
@@ -61,13 +65,15 @@ impl Peerings for Api {
     }
 }
 
-impl Streams for Api {
+impl Streams for RemoteBackend {
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
-        Box::pin(self.watch(Call::get("/v1/meshpact/streams").partition(&partition), |reply| reply.read()))
+        Box::pin(
+            self.watch(ApiRequest::get("/v1/meshpact/streams").partition(&partition), |reply| reply.read()),
+        )
     }
 }
 
-impl PeeringWriter for Api {
+impl PeeringWriter for RemoteBackend {
     fn generate_token(&self, partition: Partition, request: TokenRequest) -> BoxFuture<'_, Result<Token>> {
         Box::pin(async move {
             let TokenRequest { peer, external_addresses, expires_in, meta } = request;
@@ -76,14 +82,14 @@ impl PeeringWriter for Api {
                 Unsupported,
                 "Consul's tokens cannot be given an expiry"
             );
-            let body = json::TokenRequest {
+            let body = json::TokenRequestJson {
                 peer_name: peer,
                 partition,
                 meta,
                 server_external_addresses: external_addresses,
                 expires_in: expires_in.map(Period),
             };
-            self.peering_call(Call::new(Method::POST, "/v1/peering/token").json(&body)?).await?.parse()
+            self.peering_call(ApiRequest::new(Method::POST, "/v1/peering/token").json(&body)?).await?.parse()
         })
     }
 
@@ -93,20 +99,22 @@ impl PeeringWriter for Api {
         EstablishRequest { peer, token, meta }: EstablishRequest,
     ) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let body = json::EstablishRequest {
+            let body = json::EstablishRequestJson {
                 peer_name: peer,
                 peering_token: Secret::new(token.expose().into()),
                 partition,
                 meta,
             };
-            self.peering_call(Call::new(Method::POST, "/v1/peering/establish").json(&body)?).await.map(drop)
+            self.peering_call(ApiRequest::new(Method::POST, "/v1/peering/establish").json(&body)?)
+                .await
+                .map(drop)
         })
     }
 
     fn delete(&self, partition: Partition, peer: PeerName) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             self.peering_call(
-                Call::new(Method::DELETE, "/v1/peering").segment(peer.as_str()).partition(&partition),
+                ApiRequest::new(Method::DELETE, "/v1/peering").segment(peer.as_str()).partition(&partition),
             )
             .await
             .map(drop)
@@ -114,8 +122,8 @@ impl PeeringWriter for Api {
     }
 }
 
-impl Api {
-    async fn peering_call(&self, call: Call) -> Result<String> {
+impl RemoteBackend {
+    async fn peering_call(&self, call: ApiRequest) -> Result<String> {
         match self.write(call).await {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 Err(error!(Unsupported, "this server has no peering; Consul has it from 1.14"))

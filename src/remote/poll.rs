@@ -10,7 +10,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Api, call::Call, reply::Reply};
+use super::{RemoteBackend, call::ApiRequest, reply::ApiResponse};
 use crate::{
     consul_api::headers::{HASH_HEADER, INDEX_HEADER},
     runtime::{
@@ -36,7 +36,7 @@ pub(super) struct Polls(Mutex<HashMap<String, Weak<dyn Any + Send + Sync>>>);
 
 /// What the next query waits to see changed.
 #[derive(PartialEq)]
-struct Cursor {
+struct PollCursor {
     parameter: &'static str,
     value: String,
     turn: usize,
@@ -49,12 +49,12 @@ impl Polls {
     }
 }
 
-impl Api {
+impl RemoteBackend {
     /// Follows `call`, whose every answer `parse` reads.
     pub(super) async fn watch<T>(
         &self,
-        call: Call,
-        parse: impl Fn(Reply) -> Result<T> + Send + Sync + 'static,
+        call: ApiRequest,
+        parse: impl Fn(ApiResponse) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Watch<T>>
     where
         T: PartialEq + Send + Sync + 'static,
@@ -65,9 +65,9 @@ impl Api {
     /// [`watch`](Self::watch) that asks again at least every `wait`, and whose `parse` can ask more.
     pub(super) async fn watch_with<T, F>(
         &self,
-        call: Call,
+        call: ApiRequest,
         wait: Duration,
-        parse: impl Fn(Reply) -> F + Send + Sync + 'static,
+        parse: impl Fn(ApiResponse) -> F + Send + Sync + 'static,
     ) -> Result<Watch<T>>
     where
         T: PartialEq + Send + Sync + 'static,
@@ -84,7 +84,7 @@ impl Api {
             }
         }
         let reply = self.0.client.read(&call).await?;
-        let (cursor, is_stale) = (Cursor::of(&reply), reply.is_stale());
+        let (cursor, is_stale) = (PollCursor::of(&reply), reply.is_stale());
         let publisher =
             Arc::new(Publisher::new(parse(reply).await.context(format_args!("cannot read {url}"))?));
         if is_stale {
@@ -117,11 +117,11 @@ impl Api {
 
     async fn follow<T, F>(
         &self,
-        call: &Call,
+        call: &ApiRequest,
         wait: Duration,
-        mut cursor: Option<Cursor>,
+        mut cursor: Option<PollCursor>,
         publisher: &Publisher<T>,
-        parse: impl Fn(Reply) -> F,
+        parse: impl Fn(ApiResponse) -> F,
     ) where
         T: PartialEq + Send + Sync + 'static,
         F: Future<Output = Result<T>>,
@@ -133,7 +133,7 @@ impl Api {
             tokio::time::sleep_until(started + pause).await;
             started = Instant::now();
             let query = match cursor.as_ref().filter(|cursor| cursor.turn == self.0.client.turn()) {
-                Some(Cursor { parameter, value, .. }) => {
+                Some(PollCursor { parameter, value, .. }) => {
                     let blocking = call
                         .clone()
                         .param(parameter, value)
@@ -151,8 +151,8 @@ impl Api {
             });
             // Whatever index came is the one to wait on next, even if it has gone backwards: the answer
             // that came with it is current.
-            let next = reply.as_ref().ok().and_then(Cursor::of);
-            let asked = reply.as_ref().map_or(Duration::ZERO, Reply::retry_after).min(USUAL_WAIT);
+            let next = reply.as_ref().ok().and_then(PollCursor::of);
+            let asked = reply.as_ref().map_or(Duration::ZERO, ApiResponse::retry_after).min(USUAL_WAIT);
             match async { parse(reply?).await }.await {
                 Ok(value) => {
                     let in_vain = failures == 0
@@ -196,8 +196,8 @@ impl Api {
     }
 }
 
-impl Cursor {
-    fn of(reply: &Reply) -> Option<Self> {
+impl PollCursor {
+    fn of(reply: &ApiResponse) -> Option<Self> {
         let index =
             reply.header(INDEX_HEADER).filter(|index| index.parse::<u64>().is_ok_and(|index| index > 0));
         let (parameter, value) =

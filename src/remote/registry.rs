@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Mutex as AsyncMutex;
 
-use super::{Api, call::Call};
+use super::{RemoteBackend, call::ApiRequest};
 use crate::{
     model::{
         Check, Health, Instance, InstanceKey, Namespace, Partition, Period, ServiceDefinition,
@@ -35,7 +35,7 @@ pub(super) type Tenancy = (Partition, Namespace);
 
 type Kept = Arc<AsyncMutex<Option<Instance>>>;
 
-impl Registry for Api {
+impl Registry for RemoteBackend {
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move { self.register_instance(&instance, None).await })
     }
@@ -70,7 +70,7 @@ impl Registry for Api {
                 let definition = CheckDefinition::ttl(&check.id, FOR_EVER, check.status);
                 let body = json!({"ID": check.id, "Name": check.name, "ServiceID": check.service_id, "TTL": definition.ttl, "Status": check.status});
                 self.write(
-                    Call::put("/v1/agent/check/register")
+                    ApiRequest::put("/v1/agent/check/register")
                         .namespace(&tenancy.1)
                         .partition(&tenancy.0)
                         .json(&body)?,
@@ -90,10 +90,10 @@ impl Registry for Api {
     }
 }
 
-impl Api {
+impl RemoteBackend {
     pub(super) async fn register_definition(&self, service: &ServiceDefinition) -> Result<()> {
         self.write(
-            Call::put("/v1/agent/service/register")
+            ApiRequest::put("/v1/agent/service/register")
                 .param("replace-existing-checks", true)
                 .partition(service.partition())
                 .json(service)?,
@@ -110,7 +110,7 @@ impl Api {
         self.stop_heartbeat(&(tenancy.clone(), id.into())).await;
         match self
             .write(
-                Call::put("/v1/agent/service/deregister")
+                ApiRequest::put("/v1/agent/service/deregister")
                     .segment(id)
                     .namespace(namespace)
                     .partition(partition),
@@ -147,7 +147,7 @@ impl Api {
     }
 
     async fn update_check(&self, (partition, namespace): &Tenancy, check: &Check) -> Result<()> {
-        let call = Call::put("/v1/agent/check/update")
+        let call = ApiRequest::put("/v1/agent/check/update")
             .segment(&check.id)
             .namespace(namespace)
             .partition(partition)

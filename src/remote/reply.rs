@@ -18,7 +18,7 @@ const MAX_BYTES: usize = 256 << 20;
 /// Someone is waiting for a read, so one that is told to wait longer than this fails instead.
 const MAX_READ_PAUSE: Duration = Duration::from_secs(5);
 
-pub(crate) struct Reply {
+pub(crate) struct ApiResponse {
     pub(crate) status: StatusCode,
     pub(crate) headers: HeaderMap,
     pub(crate) body: Bytes,
@@ -26,7 +26,7 @@ pub(crate) struct Reply {
     pub(crate) turn: usize,
 }
 
-impl Reply {
+impl ApiResponse {
     pub(super) async fn of(response: Response<Incoming>, turn: usize) -> Result<Self> {
         let (head, body) = response.into_parts();
         Ok(Self {

@@ -6,7 +6,7 @@ use futures_util::stream;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 
-use super::{Remote, call::Call, reply::Reply};
+use super::{Remote, call::ApiRequest, reply::ApiResponse};
 use crate::{
     consul_api::archive::Archive,
     dataplane::http::body::Body,
@@ -78,22 +78,22 @@ impl SnapshotsHandle {
             Body::wrap(StreamBody::new(stream::iter(pieces)))
         };
         // A server that refuses an upload closes the connection, and its reason would be lost.
-        let trial = api.client.send(&Call::put(PATH)).await?;
+        let trial = api.client.send(&ApiRequest::put(PATH)).await?;
         if !matches!(trial.status.as_u16(), 400 | 500) {
             trial.ok()?;
         }
-        let response = api.client.stream(&Call::put(PATH).timeout(RESTORE_TIMEOUT), body).await;
+        let response = api.client.stream(&ApiRequest::put(PATH).timeout(RESTORE_TIMEOUT), body).await;
         api.polls.forget();
-        Reply::of(response?, 0).await?.ok().map(drop)
+        ApiResponse::of(response?, 0).await?.ok().map(drop)
     }
 
     /// A consistent snapshot, verified.
     pub async fn save(&self) -> Result<Archive> {
-        let call = Call::get(PATH).timeout(SILENCE_TIMEOUT);
+        let call = ApiRequest::get(PATH).timeout(SILENCE_TIMEOUT);
         let call = if self.allows_stale { call.param("stale", true) } else { call };
         let response = self.remote.api.0.client.stream(&call, Body::empty).await?;
         if !response.status().is_success() {
-            Reply::of(response, 0).await?.ok()?;
+            ApiResponse::of(response, 0).await?.ok()?;
             return Err(error!(Internal, "the server gave no snapshot"));
         }
         let (mut body, mut bytes) = (response.into_body(), Vec::new());

@@ -2,17 +2,18 @@
 
 use http::Method;
 
-use super::{Api, call::Call};
+use super::{RemoteBackend, call::ApiRequest};
 use crate::{
     model::{Partition, traffic::edge::Edge},
     parts::collector::Collector,
     runtime::{BoxFuture, error::Result},
 };
 
-impl Collector for Api {
+impl Collector for RemoteBackend {
     fn collect(&self, partition: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let call = Call::new(Method::POST, "/v1/meshpact/traffic").partition(&partition).json(&edges)?;
+            let call =
+                ApiRequest::new(Method::POST, "/v1/meshpact/traffic").partition(&partition).json(&edges)?;
             self.0.client.send(&call).await?.ok().map(drop)
         })
     }

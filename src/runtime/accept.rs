@@ -18,14 +18,14 @@ const BACKLOG: i32 = 4096;
 
 /// A listener that runs a bounded number of handshakes side by side and yields their results.
 #[derive(Debug)]
-pub(crate) struct Admission<T> {
+pub(crate) struct HandshakeAcceptor<T> {
     listener: TcpListener,
     handshakes: JoinSet<Option<T>>,
     oldest_first: VecDeque<AbortHandle>,
     limit: usize,
 }
 
-impl<T: Send + 'static> Admission<T> {
+impl<T: Send + 'static> HandshakeAcceptor<T> {
     pub(crate) fn new(listener: TcpListener, limits: &Limits) -> Self {
         Self {
             listener,

@@ -16,18 +16,18 @@ pub(crate) struct Capacity {
     limit: usize,
     /// Which kind of port, for the log.
     port: &'static str,
-    shed: Shed,
+    shed: ShedCounter,
 }
 
 /// One connection's place, until it is dropped.
-pub(crate) struct Place(Arc<AtomicUsize>);
+pub(crate) struct ConnectionPermit(Arc<AtomicUsize>);
 
 /// How many connections have found no place or had to give theirs up, over all the ports of a workload, proxy or server.
 #[derive(Clone, Default)]
-pub(crate) struct Shed(Arc<AtomicU64>);
+pub(crate) struct ShedCounter(Arc<AtomicU64>);
 
 impl Capacity {
-    pub(crate) fn new(port: &'static str, limits: &Limits, shed: &Shed) -> Self {
+    pub(crate) fn new(port: &'static str, limits: &Limits, shed: &ShedCounter) -> Self {
         let limit = limits.max_connections;
         Self { free: Arc::new(limit.into()), limit, port, shed: shed.clone() }
     }
@@ -36,9 +36,9 @@ impl Capacity {
         self.limit - self.free.load(Relaxed)
     }
 
-    pub(crate) fn take(&self) -> Result<Place> {
+    pub(crate) fn take(&self) -> Result<ConnectionPermit> {
         if self.free.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1)).is_ok() {
-            return Ok(Place(self.free.clone()));
+            return Ok(ConnectionPermit(self.free.clone()));
         }
         self.count_shed();
         Err(error!(Unavailable, "max_connections ({}) is reached", self.limit))
@@ -50,13 +50,13 @@ impl Capacity {
     }
 }
 
-impl Shed {
+impl ShedCounter {
     pub(crate) fn count(&self) -> u64 {
         self.0.load(Relaxed)
     }
 }
 
-impl Drop for Place {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.0.fetch_add(1, Relaxed);
     }

@@ -9,10 +9,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// The text is complete by itself and never holds a secret.
 #[derive(Clone, PartialEq)]
-pub struct Error(Arc<Details>);
+pub struct Error(Arc<ErrorInner>);
 
 #[derive(Clone, PartialEq)]
-struct Details {
+struct ErrorInner {
     kind: ErrorKind,
     context: String,
     field: String,
@@ -48,7 +48,7 @@ pub enum ErrorKind {
 impl Error {
     /// An error of `kind`, for implementations of the traits.
     pub fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
-        Self(Arc::new(Details {
+        Self(Arc::new(ErrorInner {
             kind,
             context: String::new(),
             field: String::new(),
@@ -115,7 +115,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { context, field, cause, .. } = &*self.0;
+        let ErrorInner { context, field, cause, .. } = &*self.0;
         let colon = if field.is_empty() { "" } else { ": " };
         write!(f, "{context}{field}{colon}{cause}")
     }

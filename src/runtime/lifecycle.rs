@@ -30,10 +30,10 @@ impl Phase {
 /// A scope for tasks and open connections. A child follows its parent's phase, and the parent
 /// waits for the child's work.
 #[derive(Clone, Debug)]
-pub(crate) struct Lifecycle(Arc<Scope>);
+pub(crate) struct Lifecycle(Arc<LifecycleInner>);
 
 #[derive(Debug)]
-struct Scope {
+struct LifecycleInner {
     own_phase: Publisher<Phase>,
     phase: Watch<Phase>,
     work: TaskTracker,
@@ -43,16 +43,16 @@ struct Scope {
 
 /// Stops its lifecycle when dropped. Public handles hold one; tasks never do.
 #[derive(Debug)]
-pub(crate) struct Owner(Lifecycle);
+pub(crate) struct StopOnDrop(Lifecycle);
 
 /// Holds up a drain for as long as it lives.
 #[derive(Debug)]
-pub(crate) struct Busy {
+pub(crate) struct DrainGuard {
     _tokens: Vec<TaskTrackerToken>,
 }
 
 impl Lifecycle {
-    pub(crate) fn new(parent: Option<&Self>) -> (Self, Owner) {
+    pub(crate) fn new(parent: Option<&Self>) -> (Self, StopOnDrop) {
         let own_phase = Publisher::new(Phase::Running);
         let phase = match parent {
             Some(parent) => own_phase.watch().combine(parent.phase(), |own, parent| *own.max(parent)),
@@ -62,16 +62,16 @@ impl Lifecycle {
         // A closed tracker still counts; closing only lets `wait` return whenever it is empty.
         work.close();
         tasks.close();
-        let this = Self(Arc::new(Scope { own_phase, phase, work, tasks, parent: parent.cloned() }));
-        (this.clone(), Owner(this))
+        let this = Self(Arc::new(LifecycleInner { own_phase, phase, work, tasks, parent: parent.cloned() }));
+        (this.clone(), StopOnDrop(this))
     }
 
     pub(crate) fn phase(&self) -> &Watch<Phase> {
         &self.0.phase
     }
 
-    pub(crate) fn busy(&self) -> Busy {
-        Busy { _tokens: self.tokens(|scope| &scope.work) }
+    pub(crate) fn busy(&self) -> DrainGuard {
+        DrainGuard { _tokens: self.tokens(|scope| &scope.work) }
     }
 
     /// Resolves once `phase` is reached. Unlike a shared signal, polling it contends with nobody.
@@ -112,13 +112,13 @@ impl Lifecycle {
         self.0.own_phase.update(|now| (*now < phase).then_some(phase));
     }
 
-    fn tokens(&self, tracker: impl Fn(&Scope) -> &TaskTracker) -> Vec<TaskTrackerToken> {
+    fn tokens(&self, tracker: impl Fn(&LifecycleInner) -> &TaskTracker) -> Vec<TaskTrackerToken> {
         let scopes = std::iter::successors(Some(self), |scope| scope.0.parent.as_ref());
         scopes.map(|scope| tracker(&scope.0).token()).collect()
     }
 }
 
-impl Drop for Owner {
+impl Drop for StopOnDrop {
     fn drop(&mut self) {
         self.0.enter(Phase::Stopped);
     }

@@ -9,14 +9,14 @@ use std::{
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-pub(crate) struct Rewound<T, H = ()> {
+pub(crate) struct PrefixedIo<T, H = ()> {
     pub(crate) seen: Bytes,
     pub(crate) io: T,
     /// Whatever is to last as long as the stream.
     pub(crate) _held: H,
 }
 
-impl<T: AsyncRead + Unpin, H: Unpin> AsyncRead for Rewound<T, H> {
+impl<T: AsyncRead + Unpin, H: Unpin> AsyncRead for PrefixedIo<T, H> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -31,6 +31,6 @@ impl<T: AsyncRead + Unpin, H: Unpin> AsyncRead for Rewound<T, H> {
     }
 }
 
-impl<T: AsyncWrite + Unpin, H: Unpin> AsyncWrite for Rewound<T, H> {
+impl<T: AsyncWrite + Unpin, H: Unpin> AsyncWrite for PrefixedIo<T, H> {
     super::delegate_writes!(io);
 }

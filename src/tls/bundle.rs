@@ -52,7 +52,7 @@ impl TrustBundle {
             let anchor = webpki::anchor_from_trusted_cert(root);
             let anchor = anchor.map_err(|cause| error!(Invalid, "cannot serve as a root: {cause}"))?;
             // webpki skips a root's dates. One that we cannot read would expire unannounced, and peers refuse it.
-            certificate::Parsed::new(root).map(|_| anchor.to_owned())
+            certificate::ParsedCertificate::new(root).map(|_| anchor.to_owned())
         })?;
         Ok(Self { trust_domain, roots: roots.into(), anchors: anchors.into() })
     }
@@ -80,7 +80,7 @@ impl TrustBundle {
     /// Each root's ID, as Consul's API gives it, and when it expires.
     pub fn expiries(&self) -> impl Iterator<Item = Expiry> {
         self.roots.iter().filter_map(|root| {
-            Some(Expiry::new(root_id(root), certificate::Parsed::new(root).ok()?.not_after()))
+            Some(Expiry::new(root_id(root), certificate::ParsedCertificate::new(root).ok()?.not_after()))
         })
     }
 

@@ -19,9 +19,9 @@ use crate::{
 };
 
 /// A parsed certificate. Parsing verifies nothing.
-pub(crate) struct Parsed<'a>(pub(crate) X509Certificate<'a>);
+pub(crate) struct ParsedCertificate<'a>(pub(crate) X509Certificate<'a>);
 
-impl<'a> Parsed<'a> {
+impl<'a> ParsedCertificate<'a> {
     pub(crate) fn new(der: &'a [u8]) -> Result<Self> {
         parse(der).map(Self)
     }

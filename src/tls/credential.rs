@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::SystemTime};
 use rustls::sign::CertifiedKey;
 use rustls_pki_types::PrivateKeyDer;
 
-use super::expiry_metrics::{Certificate, Expiring};
+use super::expiry_metrics::{CertificateKind, ExpiringCertificate};
 use crate::{
     model::SpiffeId,
     runtime::{clock, expiry::Expiry},
@@ -28,8 +28,8 @@ impl Credential {
         (self.not_before..=self.not_after).contains(&clock::now())
     }
 
-    pub(crate) fn expiry(&self) -> Expiring {
-        Expiring::new(Certificate::Leaf, Expiry::new(self.id.to_string(), self.not_after))
+    pub(crate) fn expiry(&self) -> ExpiringCertificate {
+        ExpiringCertificate::new(CertificateKind::Leaf, Expiry::new(self.id.to_string(), self.not_after))
     }
 }
 

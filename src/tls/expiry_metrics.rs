@@ -3,14 +3,14 @@
 use std::time::{Duration, SystemTime};
 
 use crate::{
-    model::metrics::Exposition,
+    model::metrics::Encoder,
     runtime::{clock, expiry::Expiry},
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Copy)]
-pub(crate) enum Certificate {
+pub(crate) enum CertificateKind {
     /// The one that signs.
     Root,
     /// One that is about to, or no longer does.
@@ -21,22 +21,22 @@ pub(crate) enum Certificate {
 }
 
 /// A certificate whose end is reported.
-pub(crate) struct Expiring {
-    kind: Certificate,
+pub(crate) struct ExpiringCertificate {
+    kind: CertificateKind,
     name: String,
     at: SystemTime,
 }
 
-impl Expiring {
-    pub(crate) fn new(kind: Certificate, Expiry { name, at }: Expiry) -> Self {
+impl ExpiringCertificate {
+    pub(crate) fn new(kind: CertificateKind, Expiry { name, at }: Expiry) -> Self {
         Self { kind, name, at }
     }
 
     pub(crate) fn file(expiry: Expiry) -> Self {
-        Self::new(Certificate::File, expiry)
+        Self::new(CertificateKind::File, expiry)
     }
 
-    pub(crate) fn measure(&self, out: &mut Exposition) {
+    pub(crate) fn measure(&self, out: &mut Encoder) {
         let labels = [("kind", self.terms().0), ("name", self.name.as_str())];
         out.gauge("certificate_expiry_timestamp_seconds", "When the certificate expires.")
             .with(&labels, self.at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
@@ -51,18 +51,22 @@ impl Expiring {
     /// Its kind as a label, how long before its end to warn, and what to do then.
     fn terms(&self) -> (&'static str, Option<(Duration, &'static str)>) {
         match self.kind {
-            Certificate::Root => ("root", Some((90 * DAY, "run `meshpact ca rotate`"))),
-            Certificate::OtherRoot => ("other_root", None),
-            Certificate::PeerBundle => ("peer_bundle", Some((60 * DAY, "ask the peer to rotate its root"))),
+            CertificateKind::Root => ("root", Some((90 * DAY, "run `meshpact ca rotate`"))),
+            CertificateKind::OtherRoot => ("other_root", None),
+            CertificateKind::PeerBundle => {
+                ("peer_bundle", Some((60 * DAY, "ask the peer to rotate its root")))
+            }
             // The shortest leaf is renewed with a tenth of its hour left.
-            Certificate::Leaf => ("leaf", Some((Duration::from_secs(300), "it should have been renewed"))),
-            Certificate::File => ("file", Some((14 * DAY, "replace the file, which needs no restart"))),
+            CertificateKind::Leaf => {
+                ("leaf", Some((Duration::from_secs(300), "it should have been renewed")))
+            }
+            CertificateKind::File => ("file", Some((14 * DAY, "replace the file, which needs no restart"))),
         }
     }
 }
 
 /// Never returns.
-pub(crate) async fn warn_daily(expiries: impl Fn() -> Vec<Expiring>) {
+pub(crate) async fn warn_daily(expiries: impl Fn() -> Vec<ExpiringCertificate>) {
     loop {
         for expiry in expiries().iter().filter(|expiry| expiry.is_near()) {
             let (kind, advice) = expiry.terms();

@@ -34,7 +34,7 @@ use crate::{
 
 /// Who a client means to reach.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Expected {
+pub(crate) struct ExpectedServer {
     pub(crate) ids: Vec<SpiffeId>,
     pub(crate) peer: Option<PeerName>,
 }
@@ -48,7 +48,7 @@ pub(crate) fn mesh_server(
 ) -> Result<ServerConfig> {
     let verifier = Arc::new(CallerVerifier { trust: trust.clone(), admit: Box::new(admit) });
     let builder = server_builder(settings)?.with_client_cert_verifier(verifier);
-    Ok(without_resumption(builder.with_cert_resolver(Arc::new(Presenter(credential.clone())))))
+    Ok(without_resumption(builder.with_cert_resolver(Arc::new(CertificateResolver(credential.clone())))))
 }
 
 /// A template that accepts no server at all, until [`expecting`] says which.
@@ -59,7 +59,7 @@ pub(crate) fn mesh_client(
 ) -> Result<ClientConfig> {
     let nobody = Arc::new(ServiceVerifier { trust: trust.clone(), expected: Arc::default() });
     let builder = client_builder(settings)?.dangerous().with_custom_certificate_verifier(nobody);
-    let mut config = builder.with_client_cert_resolver(Arc::new(Presenter(credential.clone())));
+    let mut config = builder.with_client_cert_resolver(Arc::new(CertificateResolver(credential.clone())));
     config.resumption = Resumption::disabled();
     Ok(config)
 }
@@ -67,7 +67,7 @@ pub(crate) fn mesh_client(
 pub(crate) fn expecting(
     template: &ClientConfig,
     trust: &Watch<Trust>,
-    expected: &Arc<Expected>,
+    expected: &Arc<ExpectedServer>,
 ) -> ClientConfig {
     let mut config = template.clone();
     config.dangerous().set_certificate_verifier(Arc::new(ServiceVerifier {
@@ -80,7 +80,8 @@ pub(crate) fn expecting(
 /// The peering port asks for no certificate: only the secrets authenticate a dialer.
 pub(crate) fn peering_server(credential: &Watch<Credential>) -> Result<ServerConfig> {
     let builder = server_builder(&TlsSettings::default())?.with_no_client_auth();
-    let mut config = without_resumption(builder.with_cert_resolver(Arc::new(Presenter(credential.clone()))));
+    let mut config =
+        without_resumption(builder.with_cert_resolver(Arc::new(CertificateResolver(credential.clone()))));
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(config)
 }
@@ -110,7 +111,7 @@ pub(crate) fn other_end(
     }
 }
 
-impl Expected {
+impl ExpectedServer {
     pub(crate) fn check(&self, server: &Verified) -> Result<()> {
         let wanted = || self.ids.first().map(ToString::to_string).unwrap_or_default();
         let fits = self.ids.contains(&server.id) && self.peer == server.peer;
@@ -136,15 +137,15 @@ fn refusal(error: Error) -> rustls::Error {
 
 /// Presents whichever certificate is current.
 #[derive(Debug)]
-struct Presenter(Watch<Credential>);
+struct CertificateResolver(Watch<Credential>);
 
-impl ResolvesServerCert for Presenter {
+impl ResolvesServerCert for CertificateResolver {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         Some(self.0.peek().key.clone())
     }
 }
 
-impl ResolvesClientCert for Presenter {
+impl ResolvesClientCert for CertificateResolver {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
         Some(self.0.peek().key.clone())
     }
@@ -208,7 +209,7 @@ impl ClientCertVerifier for CallerVerifier {
 #[derive(Debug)]
 struct ServiceVerifier {
     trust: Watch<Trust>,
-    expected: Arc<Expected>,
+    expected: Arc<ExpectedServer>,
 }
 
 impl ServerCertVerifier for ServiceVerifier {

@@ -27,22 +27,22 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 pub(super) struct Reloading<T: ?Sized> {
     certificates: PathBuf,
     key: Option<PathBuf>,
-    load: Load<T>,
-    state: Mutex<State<T>>,
+    load: LoadFn<T>,
+    state: Mutex<ReloadState<T>>,
 }
 
-type Load<T> = Box<dyn Fn(Vec<CertificateDer<'static>>, &Secret) -> Result<Arc<T>> + Send + Sync>;
+type LoadFn<T> = Box<dyn Fn(Vec<CertificateDer<'static>>, &Secret) -> Result<Arc<T>> + Send + Sync>;
 
-struct State<T: ?Sized> {
+struct ReloadState<T: ?Sized> {
     value: Arc<T>,
     expires: SystemTime,
     looked: Instant,
     /// What was found then, good or bad. Sizes and times would miss a quick or back-dated replacement.
-    found: Result<Texts>,
+    found: Result<FileContents>,
 }
 
 #[derive(PartialEq)]
-struct Texts {
+struct FileContents {
     /// Secret too, since one file may hold both.
     certificates: Secret,
     key: Secret,
@@ -94,14 +94,14 @@ impl<T: ?Sized> Reloading<T> {
         )
     }
 
-    fn open(certificates: &Path, key: Option<&Path>, load: Load<T>) -> Result<Self> {
-        let texts = Texts::read(certificates, key)?;
+    fn open(certificates: &Path, key: Option<&Path>, load: LoadFn<T>) -> Result<Self> {
+        let texts = FileContents::read(certificates, key)?;
         let (value, expires) = texts.load(certificates, &load)?;
-        let state = Mutex::new(State { value, expires, looked: Instant::now(), found: Ok(texts) });
+        let state = Mutex::new(ReloadState { value, expires, looked: Instant::now(), found: Ok(texts) });
         Ok(Self { certificates: certificates.into(), key: key.map(Into::into), load, state })
     }
 
-    fn current<R>(&self, read: impl FnOnce(&State<T>) -> R) -> R {
+    fn current<R>(&self, read: impl FnOnce(&ReloadState<T>) -> R) -> R {
         let mut state = self.state.lock();
         if state.looked.elapsed() >= LOOK_EVERY {
             self.look(&mut state);
@@ -110,8 +110,8 @@ impl<T: ?Sized> Reloading<T> {
         read(&state)
     }
 
-    fn look(&self, state: &mut State<T>) {
-        let found = Texts::read(&self.certificates, self.key.as_deref());
+    fn look(&self, state: &mut ReloadState<T>) {
+        let found = FileContents::read(&self.certificates, self.key.as_deref());
         if found == state.found {
             return;
         }
@@ -127,13 +127,13 @@ impl<T: ?Sized> Reloading<T> {
     }
 }
 
-impl Texts {
+impl FileContents {
     fn read(certificates: &Path, key: Option<&Path>) -> Result<Self> {
         let read = |path| read_text(path).map(Secret::new);
         Ok(Self { certificates: read(certificates)?, key: key.map(read).transpose()?.unwrap_or_default() })
     }
 
-    fn load<T: ?Sized>(&self, path: &Path, load: &Load<T>) -> Result<(Arc<T>, SystemTime)> {
+    fn load<T: ?Sized>(&self, path: &Path, load: &LoadFn<T>) -> Result<(Arc<T>, SystemTime)> {
         let certificates = pem::from_pem(self.certificates.expose()).context(path.display())?;
         let parsed = certificates.iter().flat_map(|der| pem::parse(der));
         let expires = parsed.map(|certificate| pem::system_time(certificate.validity().not_after)).min();

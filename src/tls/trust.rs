@@ -15,8 +15,8 @@ use webpki::{EndEntityCert, KeyUsage};
 
 use super::{
     bundle::{PeerBundle, TrustBundle},
-    certificate::Parsed,
-    chain_cache::{Chain, Passed},
+    certificate::ParsedCertificate,
+    chain_cache::{ChainCache, VerifiedChain},
     provider,
 };
 use crate::{
@@ -32,7 +32,7 @@ pub(crate) struct Trust {
     peers: HashMap<(TrustDomain, Partition), Option<PeerBundle>>,
     /// Our own partition, and the others of our cluster that are let in. `None` lets in all.
     partitions: Option<(Partition, BTreeSet<Partition>)>,
-    passed: Passed,
+    passed: ChainCache,
 }
 
 /// The end of the connection that presents a certificate.
@@ -45,7 +45,7 @@ pub(crate) enum Side {
 /// The holder of a chain that has been verified, with what is needed to verify it again.
 #[derive(Debug)]
 pub(crate) struct Verified {
-    chain: Arc<Chain>,
+    chain: Arc<VerifiedChain>,
     /// The latest bundle that the chain has passed against.
     bundle: ArcSwap<TrustBundle>,
     at: UnixTime,
@@ -58,12 +58,12 @@ impl Trust {
             let claim = (peer.bundle.trust_domain().clone(), peer.exported_partition.clone());
             peers.entry(claim).and_modify(|taken| *taken = None).or_insert_with(|| Some(peer.clone()));
         }
-        Self { local: local.clone(), peers, partitions: None, passed: Passed::new() }
+        Self { local: local.clone(), peers, partitions: None, passed: ChainCache::new() }
     }
 
     /// Of our own cluster, lets in only `home`, `siblings` and the partitions that are peers.
     pub(crate) fn within(self, home: &Partition, siblings: BTreeSet<Partition>) -> Self {
-        Self { partitions: Some((home.clone(), siblings)), passed: Passed::new(), ..self }
+        Self { partitions: Some((home.clone(), siblings)), passed: ChainCache::new(), ..self }
     }
 
     pub(crate) fn verify(&self, chain: &[CertificateDer<'_>], side: Side, at: UnixTime) -> Result<Verified> {
@@ -86,14 +86,20 @@ impl Trust {
         Ok(Verified::new(self.passed.get(chain, side, at).map_or_else(|| self.read(chain, side), Ok)?, at))
     }
 
-    fn read(&self, chain: &[CertificateDer<'_>], side: Side) -> Result<Arc<Chain>> {
+    fn read(&self, chain: &[CertificateDer<'_>], side: Side) -> Result<Arc<VerifiedChain>> {
         let leaf = chain.first().ok_or_else(|| error!(Untrusted, "no certificate was presented"))?;
-        let id = Parsed::new(leaf)
+        let id = ParsedCertificate::new(leaf)
             .and_then(|leaf| leaf.leaf_id())
             .map_err(|error| error.with_kind(ErrorKind::Untrusted))?;
         let (peer, bundle) = self.voucher(&id)?;
         let certificates = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
-        Ok(Arc::new(Chain { peer: peer.cloned(), bundle: Arc::new(bundle.clone()), id, certificates, side }))
+        Ok(Arc::new(VerifiedChain {
+            peer: peer.cloned(),
+            bundle: Arc::new(bundle.clone()),
+            id,
+            certificates,
+            side,
+        }))
     }
 
     /// Whether an open connection would still be believed. Its certificate may have expired since.
@@ -129,19 +135,19 @@ impl Trust {
 }
 
 impl Deref for Verified {
-    type Target = Chain;
+    type Target = VerifiedChain;
 
-    fn deref(&self) -> &Chain {
+    fn deref(&self) -> &VerifiedChain {
         &self.chain
     }
 }
 
 impl Verified {
-    fn new(chain: Arc<Chain>, at: UnixTime) -> Self {
+    fn new(chain: Arc<VerifiedChain>, at: UnixTime) -> Self {
         Self { bundle: ArcSwap::new(chain.bundle.clone()), chain, at }
     }
 
-    pub(crate) fn chain(&self) -> Arc<Chain> {
+    pub(crate) fn chain(&self) -> Arc<VerifiedChain> {
         self.chain.clone()
     }
 

@@ -28,7 +28,7 @@ use crate::{
     tls::{
         bundle::TrustBundle,
         certificate,
-        certificate::{Parsed, names_of, signing_failed},
+        certificate::{ParsedCertificate, names_of, signing_failed},
         pem, provider,
         trust::{Side, Trust},
     },
@@ -218,14 +218,17 @@ impl AuthorityBuilder {
             None => Material::new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
         };
         let chain = pem::from_pem(material.chain.expose()).at("chain")?;
-        let parsed = chain.iter().map(|der| Parsed::new(der)).collect::<Result<Vec<_>>>()?;
+        let parsed = chain.iter().map(|der| ParsedCertificate::new(der)).collect::<Result<Vec<_>>>()?;
         ensure!(
-            parsed.iter().all(Parsed::may_sign),
+            parsed.iter().all(ParsedCertificate::may_sign),
             Invalid.at("chain"),
             "holds a certificate that may not sign others"
         );
         let named = || {
-            parsed.iter().flat_map(Parsed::uris).find_map(|uri| uri.strip_prefix("spiffe://")?.parse().ok())
+            parsed
+                .iter()
+                .flat_map(ParsedCertificate::uris)
+                .find_map(|uri| uri.strip_prefix("spiffe://")?.parse().ok())
         };
         let trust_domain = trust_domain.or_else(named).ok_or_else(|| {
             error!(Invalid, "is required, because the chain has no spiffe:// name").at("trust_domain")
@@ -234,7 +237,8 @@ impl AuthorityBuilder {
         let matches =
             parsed.first().is_some_and(|first| first.public_key_info() == key.subject_public_key_info());
         ensure!(matches, Invalid.at("key"), "does not belong to the first certificate of the chain");
-        let not_after = parsed.iter().map(Parsed::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH);
+        let not_after =
+            parsed.iter().map(ParsedCertificate::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH);
         let issuer = Issuer::from_ca_cert_der(&chain[0], key)
             .map_err(|cause| error!(Invalid, "{cause}").at("chain"))?;
         let (intermediates, root) = chain.split_at(chain.len() - 1);
@@ -259,7 +263,7 @@ impl Material {
 
     fn root_params(&self, trust_domain: &TrustDomain) -> Result<(CertificateParams, KeyPair)> {
         let (chain, key) = (pem::from_pem(self.chain.expose())?, private_key(&self.key)?);
-        let root = Parsed::new(&chain[0])?;
+        let root = ParsedCertificate::new(&chain[0])?;
         let name = root.0.subject().iter_common_name().find_map(|name| name.as_str().ok());
         let name = name.ok_or_else(|| error!(Internal, "the root has no name"))?;
         Ok((root_params(trust_domain, name, &key)?, key))

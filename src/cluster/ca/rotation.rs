@@ -18,14 +18,14 @@ use crate::{
 };
 
 /// How long a new root waits for peers that are away or slow. The bridge serves them afterwards.
-const PEER_PATIENCE: Duration = Duration::from_secs(10);
+const PEER_ACK_TIMEOUT: Duration = Duration::from_secs(10);
 /// Verifiers follow only so many intermediates.
 const MAX_BRIDGES: usize = 4;
 const MAX_RETIRED: usize = 16;
 
 /// Who has acknowledged the current roots.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Uptake {
+pub(crate) enum RootAck {
     Everyone,
     /// All but the holders of tokens that are not yet used.
     TokensBehind,
@@ -34,7 +34,7 @@ pub(crate) enum Uptake {
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Lineage {
+pub(super) struct CaState {
     pub(super) datacenter: Datacenter,
     signer: Material,
     /// Listed, and not yet signing.
@@ -48,7 +48,7 @@ pub(super) struct Lineage {
     bridges: Vec<String>,
 }
 
-impl Lineage {
+impl CaState {
     pub(crate) fn new(datacenter: &Datacenter) -> Result<Self> {
         let (datacenter, signer) = (datacenter.clone(), Material::new_root(&TrustDomain::random())?);
         Ok(Self { datacenter, signer, next: None, retired: Vec::new(), bridges: Vec::new() })
@@ -95,9 +95,9 @@ impl Lineage {
     }
 
     /// Takes whatever step is due, and says whether there was one.
-    pub(super) fn advance(&mut self, uptake: Uptake, now: SystemTime) -> Result<bool> {
+    pub(super) fn advance(&mut self, uptake: RootAck, now: SystemTime) -> Result<bool> {
         let may_sign = |(_, since): &mut (Material, SystemTime)| {
-            uptake != Uptake::PeersBehind || now >= *since + PEER_PATIENCE
+            uptake != RootAck::PeersBehind || now >= *since + PEER_ACK_TIMEOUT
         };
         let old = self.open()?.0;
         if let Some((next, _)) = self.next.take_if(may_sign) {
@@ -108,7 +108,7 @@ impl Lineage {
             return Ok(true);
         }
         let before = self.retired.len() + self.bridges.len();
-        if self.retired.is_empty() && uptake == Uptake::Everyone {
+        if self.retired.is_empty() && uptake == RootAck::Everyone {
             self.bridges.clear();
         }
         self.retired.retain(|(_, since)| now < *since + 2 * LEAF_TTL);
@@ -117,7 +117,7 @@ impl Lineage {
 
     /// When a root that is waiting for peers will sign regardless.
     pub(super) fn signs_by(&self) -> Option<SystemTime> {
-        self.next.as_ref().map(|(_, since)| *since + PEER_PATIENCE)
+        self.next.as_ref().map(|(_, since)| *since + PEER_ACK_TIMEOUT)
     }
 
     pub(super) fn is_settled(&self) -> bool {

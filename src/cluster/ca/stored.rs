@@ -6,11 +6,11 @@ use tokio::sync::watch;
 
 use super::{
     authority::Authority,
-    rotation::{Lineage, Uptake},
+    rotation::{CaState, RootAck},
 };
 use crate::{
     cluster::{
-        election::Servers,
+        election::Election,
         store::{
             record::Record,
             replica::{Replica, Table, Update},
@@ -33,19 +33,19 @@ const ROTATION_TIMEOUT: Duration = Duration::from_secs(30);
 const TIDY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Those who must learn of a new root.
-pub(crate) trait Audience: Send + Sync {
-    fn uptake(&self, roots: &TrustBundle) -> Uptake;
+pub(crate) trait RootSubscribers: Send + Sync {
+    fn uptake(&self, roots: &TrustBundle) -> RootAck;
     /// Changes whenever the uptake may have.
     fn news(&self) -> watch::Receiver<()>;
 }
 
 pub(crate) struct StoredAuthority {
     replica: Arc<Replica>,
-    current: Publisher<Current>,
+    current: Publisher<ActiveAuthority>,
 }
 
-struct Current {
-    lineage: Lineage,
+struct ActiveAuthority {
+    lineage: CaState,
     signer: Authority,
     roots: TrustBundle,
     /// That of its record.
@@ -55,26 +55,30 @@ struct Current {
 impl StoredAuthority {
     /// The authority kept in the store, made there if there is none.
     pub(crate) async fn open(replica: &Arc<Replica>, datacenter: &Datacenter) -> Result<Arc<Self>> {
-        let lineage = replica.write(|writer| match writer.get::<Lineage>(KEY)? {
+        let lineage = replica.write(|writer| match writer.get::<CaState>(KEY)? {
             Some(lineage) => Ok(lineage),
-            None => Lineage::new(datacenter).and_then(|new| writer.put(KEY, &new).map(|()| new)),
+            None => CaState::new(datacenter).and_then(|new| writer.put(KEY, &new).map(|()| new)),
         });
-        let current = Current::of(lineage.await?, 0, datacenter)?;
+        let current = ActiveAuthority::of(lineage.await?, 0, datacenter)?;
         let authority = Arc::new(Self { replica: replica.clone(), current: Publisher::new(current) });
         replica.attach(authority.clone())?;
         Ok(authority)
     }
 
     /// The leader's part in a rotation. Never returns.
-    pub(crate) async fn tend(self: Arc<Self>, servers: Arc<Servers>, audience: Option<Arc<dyn Audience>>) {
+    pub(crate) async fn tend(
+        self: Arc<Self>,
+        servers: Arc<Election>,
+        audience: Option<Arc<dyn RootSubscribers>>,
+    ) {
         let (mut current, idle) = (self.current.watch(), watch::Sender::new(()));
         loop {
             let held = current.wait_for(|it| !it.lineage.is_settled()).await;
             let mut news = audience.as_ref().map_or_else(|| idle.subscribe(), |audience| audience.news());
             let step = |writer: &mut Writer<'_>| {
-                let Some(mut lineage) = writer.get::<Lineage>(KEY)? else { return Ok(()) };
+                let Some(mut lineage) = writer.get::<CaState>(KEY)? else { return Ok(()) };
                 let roots = lineage.open()?.1;
-                let uptake = audience.as_ref().map_or(Uptake::Everyone, |audience| audience.uptake(&roots));
+                let uptake = audience.as_ref().map_or(RootAck::Everyone, |audience| audience.uptake(&roots));
                 if lineage.advance(uptake, clock::now())? { writer.put(KEY, &lineage) } else { Ok(()) }
             };
             if let Err(error) = servers.write(step).await {
@@ -92,8 +96,8 @@ impl StoredAuthority {
     }
 }
 
-impl Current {
-    fn of(lineage: Lineage, index: u64, datacenter: &Datacenter) -> Result<Self> {
+impl ActiveAuthority {
+    fn of(lineage: CaState, index: u64, datacenter: &Datacenter) -> Result<Self> {
         let owner = &lineage.datacenter;
         ensure!(
             owner == datacenter,
@@ -105,7 +109,7 @@ impl Current {
     }
 }
 
-impl PartialEq for Current {
+impl PartialEq for ActiveAuthority {
     fn eq(&self, other: &Self) -> bool {
         self.index == other.index && self.roots == other.roots
     }
@@ -118,7 +122,7 @@ impl Table for StoredAuthority {
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
         let datacenter = self.current.watch().get().lineage.datacenter.clone();
-        let parse = |record: &Record| Current::of(record.json()?, record.modify_index, &datacenter);
+        let parse = |record: &Record| ActiveAuthority::of(record.json()?, record.modify_index, &datacenter);
         for update in updates.iter().filter(|update| *update.key == *KEY) {
             update.parse(parse)?.into_iter().for_each(|current| self.current.publish_in(current, batch));
         }
@@ -138,7 +142,7 @@ impl Identity for StoredAuthority {
     fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             let begin = |writer: &mut Writer<'_>| {
-                let lineage = writer.get::<Lineage>(KEY)?;
+                let lineage = writer.get::<CaState>(KEY)?;
                 let mut lineage = lineage.ok_or_else(|| error!(Internal, "the store holds no authority"))?;
                 lineage.begin(rotation, clock::now())?;
                 writer.put(KEY, &lineage)

@@ -14,12 +14,12 @@ use super::records;
 use crate::model::{Instance, Namespace};
 
 /// What has checks on a node: a service by its namespace and ID, or with `None` the node itself.
-pub(crate) type Owner = Option<(Namespace, String)>;
+pub(crate) type OwnerId = Option<(Namespace, String)>;
 
 /// What has changed on one node since its follower last looked.
 #[derive(Default)]
 pub(crate) struct NodeChanges {
-    owners: Mutex<BTreeSet<Owner>>,
+    owners: Mutex<BTreeSet<OwnerId>>,
     news: Notify,
 }
 
@@ -33,7 +33,7 @@ pub(super) struct ByNode {
 }
 
 impl NodeChanges {
-    pub(crate) fn take(&self) -> BTreeSet<Owner> {
+    pub(crate) fn take(&self) -> BTreeSet<OwnerId> {
         std::mem::take(&mut self.owners.lock())
     }
 
@@ -81,7 +81,7 @@ impl ByNode {
         from.take_while(move |(other, _)| *other == hash).map(|(_, key)| key)
     }
 
-    fn tell(&self, prefix: &str, owner: impl Fn() -> Owner) {
+    fn tell(&self, prefix: &str, owner: impl Fn() -> OwnerId) {
         for follower in self.followers.get(prefix).into_iter().flatten().filter_map(Weak::upgrade) {
             follower.owners.lock().insert(owner());
             follower.news.notify_one();
@@ -89,6 +89,6 @@ impl ByNode {
     }
 }
 
-fn owner_of(instance: &Instance) -> Owner {
+fn owner_of(instance: &Instance) -> OwnerId {
     Some((instance.service.namespace.clone(), instance.service.id.clone()))
 }

@@ -7,7 +7,7 @@ use super::{
     records,
     records::{NodeRecord, ServiceRecord},
     stored::StoredCatalog,
-    table::{CatalogTable, Group},
+    table::{CatalogTable, InstanceGroup},
 };
 use crate::{
     cluster::store::writer::Writer,
@@ -59,7 +59,8 @@ impl LiveNode<'_> {
 
     /// Empty while there is no such instance.
     pub(crate) fn watch_instance(&self, namespace: &Namespace, id: &str) -> Watch<Instances> {
-        self.table.watch_group(Group::One(records::service_key_under(&self.prefix, namespace, id).into()))
+        self.table
+            .watch_group(InstanceGroup::One(records::service_key_under(&self.prefix, namespace, id).into()))
     }
 
     /// The worst of the node's own checks, or `None` while the node is not registered.
@@ -94,7 +95,7 @@ impl StoredCatalog {
     pub(crate) fn watch_node(&self, partition: &Partition, name: &str) -> Watch<Option<NodeView>> {
         let prefix = records::node_prefix(partition, name);
         let record = self.table.watch_node_record(&prefix);
-        record.combine(&self.table.watch_group(Group::Node(prefix)), |record, instances| {
+        record.combine(&self.table.watch_group(InstanceGroup::Node(prefix)), |record, instances| {
             record.as_ref().map(|record| NodeView::new(record, instances.clone()))
         })
     }

@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 use super::{
     records,
     records::{NodeRecord, ServiceRecord},
-    table::{CatalogTable, Group},
+    table::{CatalogTable, InstanceGroup},
     unstored::CheckOwner,
 };
 use crate::{
@@ -38,15 +38,15 @@ impl Catalog for StoredCatalog {
     }
 
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        ready(Ok(self.table.watch_group(Group::Named(service.folded()))))
+        ready(Ok(self.table.watch_group(InstanceGroup::Named(service.folded()))))
     }
 
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        ready(Ok(self.table.watch_group(Group::Mesh(service.folded()))))
+        ready(Ok(self.table.watch_group(InstanceGroup::Mesh(service.folded()))))
     }
 
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        ready(Ok(self.table.watch_group(Group::Gateways(partition))))
+        ready(Ok(self.table.watch_group(InstanceGroup::Gateways(partition))))
     }
 
     fn registry(&self) -> Option<&dyn Registry> {

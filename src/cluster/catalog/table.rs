@@ -28,13 +28,13 @@ use crate::{
 };
 
 pub(crate) struct CatalogTable {
-    state: Mutex<State>,
+    state: Mutex<CatalogState>,
     freshness: Arc<Freshness>,
 }
 
 /// A set of instances that can be watched. Service keys are folded.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) enum Group {
+pub(super) enum InstanceGroup {
     Named(ServiceKey),
     Mesh(ServiceKey),
     Gateways(Partition),
@@ -45,12 +45,12 @@ pub(super) enum Group {
 }
 
 /// Instances by record key.
-type Rows = BTreeMap<Arc<str>, Arc<Instance>>;
+type InstanceRows = BTreeMap<Arc<str>, Arc<Instance>>;
 
 #[derive(Default)]
-struct State {
+struct CatalogState {
     index: Index,
-    groups: Topics<Group, Instances>,
+    groups: Topics<InstanceGroup, Instances>,
     names: Topics<Scope, Vec<ServiceKey>>,
     nodes: Topics<String, Option<NodeRecord>>,
     /// How many transactions have changed the catalog, for those who read all of it.
@@ -64,8 +64,8 @@ struct Index {
     nodes: HashMap<String, NodeRecord>,
     /// The node prefix that holds each node ID.
     node_ids: HashMap<String, String>,
-    rows: Rows,
-    groups: HashMap<Group, Rows>,
+    rows: InstanceRows,
+    groups: HashMap<InstanceGroup, InstanceRows>,
     /// How many instances each ordinary service has.
     names: BTreeMap<ServiceKey, usize>,
     by_node: ByNode,
@@ -73,8 +73,8 @@ struct Index {
 
 /// What a transaction may have changed.
 #[derive(Default)]
-struct Touched {
-    groups: HashSet<Group>,
+struct ChangedKeys {
+    groups: HashSet<InstanceGroup>,
     scopes: HashSet<Scope>,
 }
 
@@ -83,13 +83,13 @@ impl CatalogTable {
         Arc::new(Self { state: Mutex::default(), freshness: freshness.clone() })
     }
 
-    pub(super) fn watch_group(&self, group: Group) -> Watch<Instances> {
-        let State { index, groups, .. } = &mut *self.state.lock();
+    pub(super) fn watch_group(&self, group: InstanceGroup) -> Watch<Instances> {
+        let CatalogState { index, groups, .. } = &mut *self.state.lock();
         groups.watch(group.clone(), &self.freshness, || index.members(&group))
     }
 
     pub(super) fn watch_names(&self, scope: Scope) -> Watch<Vec<ServiceKey>> {
-        let State { index, names, .. } = &mut *self.state.lock();
+        let CatalogState { index, names, .. } = &mut *self.state.lock();
         names.watch(scope.clone(), &self.freshness, || index.names_in(&scope))
     }
 
@@ -102,8 +102,9 @@ impl CatalogTable {
         let state = self.state.lock();
         let other =
             |group| Some(state.index.groups.get(&group)?.iter().find(|(key, _)| ***key != *except)?.1);
-        let named = other(Group::Named(service.folded())).map(|instance| instance.service.name.clone());
-        named.or_else(|| Some(other(Group::Mesh(service.folded()))?.mesh_service()?.name))
+        let named =
+            other(InstanceGroup::Named(service.folded())).map(|instance| instance.service.name.clone());
+        named.or_else(|| Some(other(InstanceGroup::Mesh(service.folded()))?.mesh_service()?.name))
     }
 
     /// The name of the node that has `id`, unless it is the one at `except`.
@@ -114,7 +115,7 @@ impl CatalogTable {
     }
 
     pub(super) fn watch_node_record(&self, prefix: &str) -> Watch<Option<NodeRecord>> {
-        let State { index, nodes, .. } = &mut *self.state.lock();
+        let CatalogState { index, nodes, .. } = &mut *self.state.lock();
         nodes.watch(prefix.into(), &self.freshness, || index.nodes.get(prefix).cloned())
     }
 
@@ -136,7 +137,7 @@ impl CatalogTable {
 
     pub(super) fn follow_node(&self, prefix: &str) -> Arc<NodeChanges> {
         let index = &mut self.state.lock().index;
-        let present = index.members(&Group::Node(prefix.into()));
+        let present = index.members(&InstanceGroup::Node(prefix.into()));
         index.by_node.follow(prefix, &present)
     }
 
@@ -154,7 +155,7 @@ impl CatalogTable {
             index.nodes.iter().filter(|(prefix, _)| prefix.starts_with(&own)).collect();
         sorted
             .into_iter()
-            .map(|(prefix, node)| NodeView::new(node, index.members(&Group::Node(prefix.clone()))))
+            .map(|(prefix, node)| NodeView::new(node, index.members(&InstanceGroup::Node(prefix.clone()))))
             .collect()
     }
 
@@ -181,8 +182,9 @@ impl Table for CatalogTable {
                 (prefix, _) => services.push((prefix, update, update.parse(Record::json::<ServiceRecord>)?)),
             }
         }
-        let State { index, groups, names, nodes: node_topics, changes, unstored } = &mut *self.state.lock();
-        let mut touched = Touched::default();
+        let CatalogState { index, groups, names, nodes: node_topics, changes, unstored } =
+            &mut *self.state.lock();
+        let mut touched = ChangedKeys::default();
         for (prefix, update, mut node) in nodes {
             unstored.overlay(update, node.as_mut().map(|node| &mut node.checks));
             node_topics.refresh(&prefix.into(), batch, || node.clone());
@@ -206,10 +208,10 @@ impl Table for CatalogTable {
 }
 
 impl Index {
-    fn members(&self, group: &Group) -> Instances {
+    fn members(&self, group: &InstanceGroup) -> Instances {
         match group {
-            Group::One(key) => self.rows.get(key).into_iter().cloned().collect(),
-            _ => self.groups.get(group).into_iter().flat_map(Rows::values).cloned().collect(),
+            InstanceGroup::One(key) => self.rows.get(key).into_iter().cloned().collect(),
+            _ => self.groups.get(group).into_iter().flat_map(InstanceRows::values).cloned().collect(),
         }
     }
 
@@ -221,7 +223,7 @@ impl Index {
             .collect()
     }
 
-    fn set_node(&mut self, prefix: &str, node: Option<NodeRecord>, touched: &mut Touched) {
+    fn set_node(&mut self, prefix: &str, node: Option<NodeRecord>, touched: &mut ChangedKeys) {
         self.by_node.node_changed(prefix);
         if let Some(old) = self.nodes.remove(prefix) {
             self.node_ids.remove(&old.node.id.to_ascii_lowercase());
@@ -244,11 +246,11 @@ impl Index {
         }
     }
 
-    fn set_instance(&mut self, key: &Arc<str>, new: Option<Instance>, touched: &mut Touched) {
+    fn set_instance(&mut self, key: &Arc<str>, new: Option<Instance>, touched: &mut ChangedKeys) {
         let new = new.map(Arc::new);
         let old = self.rows.remove(key);
         self.by_node.instance_changed(key, old.as_deref(), new.as_deref());
-        touched.groups.insert(Group::One(key.clone()));
+        touched.groups.insert(InstanceGroup::One(key.clone()));
         for group in old.iter().flat_map(|old| groups_of(old)) {
             if let Some(rows) = self.groups.get_mut(&group) {
                 rows.remove(key);
@@ -274,7 +276,7 @@ impl Index {
         }
     }
 
-    fn count(&mut self, service: ServiceKey, step: isize, touched: &mut Touched) {
+    fn count(&mut self, service: ServiceKey, step: isize, touched: &mut ChangedKeys) {
         let scope = service.scope();
         match self.names.entry(service) {
             btree_map::Entry::Vacant(entry) => _ = entry.insert(1),
@@ -287,11 +289,11 @@ impl Index {
     }
 }
 
-fn groups_of(instance: &Instance) -> impl Iterator<Item = Group> + use<> {
+fn groups_of(instance: &Instance) -> impl Iterator<Item = InstanceGroup> + use<> {
     let service = &instance.service;
-    let mesh = instance.mesh_service().map(|service| Group::Mesh(service.folded()));
-    let gateway =
-        (service.kind == ServiceKind::MeshGateway).then(|| Group::Gateways(service.partition.clone()));
-    let node = Group::Node(records::node_prefix(&service.partition, &instance.node.name));
-    [Some(Group::Named(service.key().folded())), Some(node), mesh, gateway].into_iter().flatten()
+    let mesh = instance.mesh_service().map(|service| InstanceGroup::Mesh(service.folded()));
+    let gateway = (service.kind == ServiceKind::MeshGateway)
+        .then(|| InstanceGroup::Gateways(service.partition.clone()));
+    let node = InstanceGroup::Node(records::node_prefix(&service.partition, &instance.node.name));
+    [Some(InstanceGroup::Named(service.key().folded())), Some(node), mesh, gateway].into_iter().flatten()
 }

@@ -32,10 +32,10 @@ pub(crate) struct CheckOwner(Arc<str>);
 
 /// The failures by record key, and then by check ID.
 #[derive(Default)]
-pub(super) struct UnstoredFailures(HashMap<Arc<str>, BTreeMap<String, Failure>>);
+pub(super) struct UnstoredFailures(HashMap<Arc<str>, BTreeMap<String, UnstoredFailure>>);
 
 #[derive(Clone, PartialEq)]
-struct Failure {
+struct UnstoredFailure {
     check: Check,
     /// The stored check that this one is shown in place of. Any later write of the check supersedes the failure.
     replaces: Option<Check>,
@@ -75,7 +75,7 @@ impl CheckOwner {
     }
 }
 
-impl Failure {
+impl UnstoredFailure {
     fn applies_to(&self, record: &Record, stored: &[Check]) -> bool {
         self.deletes.is_none_or(|index| index == record.modify_index)
             && stored.iter().find(|check| check.id == self.check.id) == self.replaces.as_ref()
@@ -102,7 +102,7 @@ impl UnstoredFailures {
     }
 
     /// Sets or clears the failure of one check, and returns whether that changed anything.
-    fn set(&mut self, owner: &CheckOwner, id: &str, failure: Option<Failure>) -> bool {
+    fn set(&mut self, owner: &CheckOwner, id: &str, failure: Option<UnstoredFailure>) -> bool {
         match failure {
             Some(failure) => {
                 let failures = self.0.entry(owner.0.clone()).or_default();
@@ -142,7 +142,7 @@ impl StoredCatalog {
                 service_id: instance.id.clone(),
                 ..Check::default()
             };
-            let failure = Failure { check, replaces: None, deletes: Some(record.modify_index) };
+            let failure = UnstoredFailure { check, replaces: None, deletes: Some(record.modify_index) };
             self.set_failure(&owner, DEREGISTERED_CHECK, Some(failure));
         }
     }
@@ -152,7 +152,7 @@ impl StoredCatalog {
         self.set_failure(&CheckOwner::instance(instance), DEREGISTERED_CHECK, None);
     }
 
-    fn set_failure(&self, owner: &CheckOwner, id: &str, failure: Option<Failure>) {
+    fn set_failure(&self, owner: &CheckOwner, id: &str, failure: Option<UnstoredFailure>) {
         if self.table.with_unstored(|failures| failures.set(owner, id, failure)) {
             self.show_again(&owner.0);
             self.failure_added.notify_one();
@@ -196,7 +196,7 @@ impl StoredCatalog {
     }
 
     /// `None` if the store has no such owner, or already holds a result that is as bad.
-    fn unstored_failure(&self, owner: &CheckOwner, check: &Check) -> Option<Failure> {
+    fn unstored_failure(&self, owner: &CheckOwner, check: &Check) -> Option<UnstoredFailure> {
         let stored = owner.checks_in(&self.replica.record(&owner.0)?).ok()?;
         let replaces = stored.into_iter().find(|stored| stored.id == check.id);
         let stored_status = replaces.as_ref().map_or(Health::Passing, |stored| stored.status);
@@ -204,7 +204,7 @@ impl StoredCatalog {
         for text in [&mut check.name, &mut check.notes, &mut check.output] {
             text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
         }
-        (check.status > stored_status).then_some(Failure { check, replaces, deletes: None })
+        (check.status > stored_status).then_some(UnstoredFailure { check, replaces, deletes: None })
     }
 
     fn show_again(&self, key: &str) {
@@ -216,7 +216,7 @@ impl StoredCatalog {
 fn store_failures(
     writer: &mut Writer<'_>,
     owner: &CheckOwner,
-    failures: &BTreeMap<String, Failure>,
+    failures: &BTreeMap<String, UnstoredFailure>,
 ) -> Result<()> {
     let Some(stored) = writer.record(&owner.0) else { return Ok(()) };
     let mut checks = owner.checks_in(stored)?;

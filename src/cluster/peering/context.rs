@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use super::state::{
-    feeds::Feeds,
+    feeds::ServiceFeeds,
     import_table::ImportTable,
-    record::{Contact, PeeringKey, PeeringRecord, Role},
+    record::{DialerConfig, PeeringKey, PeeringRecord, PeeringRole},
     table::PeeringTable,
 };
 use crate::{
-    cluster::{election::Servers, store::writer::Writer},
+    cluster::{election::Election, store::writer::Writer},
     mesh::dialer::Dialer,
     model::{Datacenter, HostPort, Partition, PeerName, TrustDomain, sni},
     parts::{catalog::Catalog, config::Config, exports::Exports, peering_streams::StreamRoute},
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// What peering needs of the cluster that it runs in.
-pub(crate) struct Local {
+pub(crate) struct LocalParts {
     pub(crate) datacenter: Datacenter,
     /// Where peers reach the servers' peering ports.
     pub(crate) addresses: Watch<Vec<HostPort>>,
@@ -38,12 +38,12 @@ pub(crate) struct Local {
     pub(crate) import_expiry: Option<Duration>,
 }
 
-pub(crate) struct Engine {
-    pub(super) local: Local,
-    pub(super) servers: Arc<Servers>,
+pub(crate) struct PeeringContext {
+    pub(super) local: LocalParts,
+    pub(super) servers: Arc<Election>,
     pub(super) table: Arc<PeeringTable>,
     pub(super) imports: Arc<ImportTable>,
-    pub(super) feeds: Feeds,
+    pub(super) feeds: ServiceFeeds,
     pub(super) exchanging: Publisher<Vec<(PeeringKey, StreamRoute)>>,
     pub(super) lifecycle: Lifecycle,
 }
@@ -54,7 +54,7 @@ pub(super) enum Claimant {
     Peering(PeerName),
 }
 
-impl Engine {
+impl PeeringContext {
     /// Who, other than `claimer`, already answers for these identities.
     pub(super) fn claimant(
         &self,
@@ -78,9 +78,9 @@ impl Engine {
     pub(super) fn is_with_own(&self, record: &PeeringRecord, partition: &Partition) -> bool {
         match &record.role {
             // `establish` has seen to it that only our own roots could vouch for that name.
-            Role::Dialer(contact) => self.is_own_name(&contact.server_name),
-            Role::Acceptor(slots) => {
-                let opened_it = |contact: &Contact| {
+            PeeringRole::Dialer(contact) => self.is_own_name(&contact.server_name),
+            PeeringRole::Acceptor(slots) => {
+                let opened_it = |contact: &DialerConfig| {
                     self.is_own_name(&contact.server_name) && slots.is_active(&contact.secret)
                 };
                 self.table

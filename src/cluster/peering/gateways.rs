@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    context::Engine,
-    state::record::{Contact, PeeringKey},
+    context::PeeringContext,
+    state::record::{DialerConfig, PeeringKey},
 };
 use crate::{
     model::{
@@ -18,18 +18,18 @@ use crate::{
 };
 
 /// Lets gateways relay to a token's cluster while the token is being exchanged, before anything is stored.
-pub(super) struct Exchanging<'a>(&'a Engine, Option<(PeeringKey, StreamRoute)>);
+pub(super) struct Exchanging<'a>(&'a PeeringContext, Option<(PeeringKey, StreamRoute)>);
 
 impl StreamRoute {
     /// `None` unless the name is a peering port's: the peer chose it, and must not take another route's.
-    pub(crate) fn to(contact: &Contact, over_loopback: bool) -> Option<Self> {
+    pub(crate) fn to(contact: &DialerConfig, over_loopback: bool) -> Option<Self> {
         sni::peering_trust_domain(&contact.server_name)?;
-        let Contact { server_name, addresses, .. } = contact.clone();
+        let DialerConfig { server_name, addresses, .. } = contact.clone();
         Some(Self { server_name, addresses, is_own: false, over_loopback })
     }
 }
 
-impl Engine {
+impl PeeringContext {
     /// The gateways of `key`'s partition, as that peer is to know them.
     pub(super) async fn gateways_for(&self, key: &PeeringKey) -> Result<Watch<Vec<Arc<Instance>>>> {
         let peer = key.name.clone();
@@ -63,7 +63,7 @@ impl Engine {
         hops.await.map(|hops| Vec::clone(&hops.get())).unwrap_or_default()
     }
 
-    pub(super) fn begin_exchange(&self, key: &PeeringKey, contact: &Contact) -> Exchanging<'_> {
+    pub(super) fn begin_exchange(&self, key: &PeeringKey, contact: &DialerConfig) -> Exchanging<'_> {
         // An operator has handed us these addresses, so they may be loopback.
         let route = StreamRoute::to(contact, true).map(|route| (key.clone(), route));
         self.exchanging.update(|all| Some([all.as_slice(), std::slice::from_ref(route.as_ref()?)].concat()));

@@ -5,12 +5,14 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use tokio::sync::oneshot;
 
 use super::{
-    context::{Claimant, Engine, Local, clear_imports},
+    context::{Claimant, LocalParts, PeeringContext, clear_imports},
     protocol::wire::encode,
     state::{
-        feeds::Feeds,
+        feeds::ServiceFeeds,
         import_table::ImportTable,
-        record::{Contact, Invitation, PeeringKey, PeeringRecord, Role, Slots, Stage},
+        record::{
+            AcceptorSecrets, DialerConfig, Invitation, PeeringKey, PeeringRecord, PeeringRole, PeeringStage,
+        },
         table::PeeringTable,
     },
     supervisor::supervise,
@@ -18,19 +20,19 @@ use super::{
 };
 use crate::{
     cluster::{
-        ca::{rotation::Uptake, stored::Audience},
-        election::Servers,
+        ca::{rotation::RootAck, stored::RootSubscribers},
+        election::Election,
         store::writer::Writer,
     },
     model::{
         HostPort, Partition, PeerName,
         instance::check_meta,
-        peering::{remote::Remote, status::Peering},
+        peering::{remote::RemoteCluster, status::Peering},
         sni,
     },
     parts::{
         peering_streams::{StreamRoute, Streams},
-        peering_token::{Content, Token},
+        peering_token::{Token, TokenJson},
         peerings::{EstablishRequest, PeeringWriter, Peerings, TokenRequest},
     },
     runtime::{
@@ -50,7 +52,7 @@ use crate::{
 /// How long `establish` waits for the first exchange of roots, so that a call made next succeeds.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(crate) struct StoredPeerings(pub(crate) Arc<Engine>);
+pub(crate) struct StoredPeerings(pub(crate) Arc<PeeringContext>);
 
 impl Peerings for StoredPeerings {
     fn list(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
@@ -95,10 +97,10 @@ impl PeeringWriter for StoredPeerings {
     }
 }
 
-impl Engine {
+impl PeeringContext {
     pub(crate) fn start(
-        local: Local,
-        servers: Arc<Servers>,
+        local: LocalParts,
+        servers: Arc<Election>,
         table: Arc<PeeringTable>,
         imports: Arc<ImportTable>,
         lifecycle: &Lifecycle,
@@ -108,7 +110,7 @@ impl Engine {
             servers,
             table,
             imports,
-            feeds: Feeds::default(),
+            feeds: ServiceFeeds::default(),
             exchanging: Publisher::new(Vec::new()),
             lifecycle: lifecycle.clone(),
         });
@@ -144,19 +146,20 @@ impl Engine {
             let old = writer.get::<PeeringRecord>(&stored)?;
             old.iter().try_for_each(|old| old.check_reusable(false))?;
             // A peering that the other side has ended starts afresh, under a new ID.
-            let live = old.filter(|old| old.stage == Stage::Live);
-            let mut record =
-                live.unwrap_or_else(|| PeeringRecord::new(Role::Acceptor(Slots::default()), &request.meta));
+            let live = old.filter(|old| old.stage == PeeringStage::Live);
+            let mut record = live.unwrap_or_else(|| {
+                PeeringRecord::new(PeeringRole::Acceptor(AcceptorSecrets::default()), &request.meta)
+            });
             record.slots().into_iter().for_each(|slots| slots.invite(invitation.clone()));
             writer.put(&stored, &record)?;
-            Token::new(Content {
+            Token::new(TokenJson {
                 roots: roots.to_pem(),
                 manual_server_addresses: manual.clone(),
                 server_addresses: announced.clone(),
                 server_name: sni::peering(&self.local.datacenter, roots.trust_domain()),
                 peer_id: record.id,
                 establishment_secret: secret.clone(),
-                remote: Remote {
+                remote: RemoteCluster {
                     partition: encode::partition_name(&key.partition),
                     datacenter: self.local.datacenter.to_string(),
                 },
@@ -168,7 +171,7 @@ impl Engine {
     /// Stores nothing until the exchange has succeeded, so that a bad token cannot harm a good peering.
     async fn establish(&self, key: &PeeringKey, request: &EstablishRequest) -> Result<()> {
         check_meta(&request.meta).at("Meta")?;
-        let (mut contact, remote) = (Contact::from_token(&request.token), &request.token.content.remote);
+        let (mut contact, remote) = (DialerConfig::from_token(&request.token), &request.token.content.remote);
         // What can be refused is refused now, before the token is spent.
         self.table.read(key, |row| row.record.check_reusable(true)).transpose()?;
         let partition = Partition::or_default(&remote.partition).at("Remote.Partition")?;
@@ -201,8 +204,8 @@ impl Engine {
         let stored = key.stored("record");
         let plan = |writer: &mut Writer<'_>| {
             let old = writer.get::<PeeringRecord>(&stored)?;
-            let mut record =
-                old.unwrap_or_else(|| PeeringRecord::new(Role::Dialer(contact.clone()), &request.meta));
+            let mut record = old
+                .unwrap_or_else(|| PeeringRecord::new(PeeringRole::Dialer(contact.clone()), &request.meta));
             record.check_reusable(true)?;
             record.check_same_cluster(&contact)?;
             if !record.reestablish(contact.clone()) {
@@ -211,7 +214,7 @@ impl Engine {
             if !request.meta.is_empty() {
                 record.meta.clone_from(&request.meta);
             }
-            record.remote = Remote::sanitized(&remote.partition, &remote.datacenter);
+            record.remote = RemoteCluster::sanitized(&remote.partition, &remote.datacenter);
             record.over_loopback = over_loopback;
             writer.put(&stored, &record)
         };
@@ -224,10 +227,10 @@ impl Engine {
 
     /// A gateway routes peering streams by their TLS server name. If another peering dials the token's name already,
     /// the token must lead to that same cluster, so only the roots that both hold may vouch for it.
-    fn keep_roots_of_name_holder(&self, key: &PeeringKey, contact: &mut Contact) -> Result<()> {
+    fn keep_roots_of_name_holder(&self, key: &PeeringKey, contact: &mut DialerConfig) -> Result<()> {
         let holders = self.table.collect_all(|other, row| {
             let is_other =
-                other != key && other.partition == key.partition && row.record.stage == Stage::Live;
+                other != key && other.partition == key.partition && row.record.stage == PeeringStage::Live;
             let theirs = row.record.contact().filter(|it| is_other && it.has_name(&contact.server_name))?;
             Some((other.name.clone(), theirs.roots.clone()))
         });
@@ -251,7 +254,7 @@ impl Engine {
         let stored = key.stored("record");
         let plan = |writer: &mut Writer<'_>| {
             let Some(mut record) = writer.get::<PeeringRecord>(&stored)? else { return Ok(None) };
-            record.end(Stage::Deleting);
+            record.end(PeeringStage::Deleting);
             clear_imports(writer, key)?;
             writer.put(&stored, &record).map(|()| Some(record.id))
         };
@@ -263,17 +266,17 @@ impl Engine {
     }
 }
 
-impl Audience for Engine {
-    fn uptake(&self, roots: &TrustBundle) -> Uptake {
+impl RootSubscribers for PeeringContext {
+    fn uptake(&self, roots: &TrustBundle) -> RootAck {
         let behind = self.table.collect_all(|key, row| {
             let has_them = row.activity.roots_acknowledged
                 && row.activity.roots_sent == encode::bundle(roots, &key.partition).bytes;
-            (row.record.stage == Stage::Live && !has_them).then_some(row.bundle.is_some())
+            (row.record.stage == PeeringStage::Live && !has_them).then_some(row.bundle.is_some())
         });
         match behind.into_iter().max() {
-            Some(true) => Uptake::PeersBehind,
-            Some(false) => Uptake::TokensBehind,
-            None => Uptake::Everyone,
+            Some(true) => RootAck::PeersBehind,
+            Some(false) => RootAck::TokensBehind,
+            None => RootAck::Everyone,
         }
     }
 
@@ -285,7 +288,7 @@ impl Audience for Engine {
 impl Streams for StoredPeerings {
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
         Box::pin(async move {
-            let Engine { local, table, exchanging, .. } = &*self.0;
+            let PeeringContext { local, table, exchanging, .. } = &*self.0;
             let (datacenter, loopback) = (local.datacenter.clone(), local.loopback.clone());
             let own = local.roots.combine(&local.addresses, move |roots, addresses| StreamRoute {
                 server_name: sni::peering(&datacenter, roots.trust_domain()),
@@ -308,10 +311,11 @@ impl Streams for StoredPeerings {
                     return Vec::new();
                 }
                 let mut stored = table.collect_all(|key, row| {
-                    let is_dialed = key.partition == partition && row.record.stage != Stage::Terminated;
+                    let is_dialed =
+                        key.partition == partition && row.record.stage != PeeringStage::Terminated;
                     let contact = row.record.contact().filter(|_| is_dialed)?;
                     let route = StreamRoute::to(contact, row.record.over_loopback)?;
-                    let seniority = (row.record.stage != Stage::Live, row.create_index());
+                    let seniority = (row.record.stage != PeeringStage::Live, row.create_index());
                     Some((seniority, key.clone(), route))
                 });
                 stored.sort_by_key(|(seniority, ..)| *seniority);

@@ -7,11 +7,11 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::{
-    context::{Engine, clear_imports},
+    context::{PeeringContext, clear_imports},
     protocol::session::GOODBYE_TIMEOUT,
     state::{
         activity::{Activity, PAUSE, TIMES_INTERVAL, store},
-        record::{PeeringKey, PeeringRecord, Stage},
+        record::{PeeringKey, PeeringRecord, PeeringStage},
     },
     transport::{dialer, importer::Importer},
 };
@@ -22,7 +22,7 @@ const RETRY: Duration = Duration::from_secs(1);
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Gives every peering a task, which ends when its record is gone.
-pub(super) async fn supervise(engine: Arc<Engine>, term: Lifecycle) {
+pub(super) async fn supervise(engine: Arc<PeeringContext>, term: Lifecycle) {
     if engine.servers.are_several() {
         let engine = engine.clone();
         engine.table.take_over();
@@ -49,9 +49,9 @@ pub(super) async fn supervise(engine: Arc<Engine>, term: Lifecycle) {
 
 /// Returns when the peering is gone. It is done here, not by whoever asked, so that a deletion also
 /// completes after a restart.
-async fn see_out(engine: &Engine, key: &PeeringKey, id: &str) {
+async fn see_out(engine: &PeeringContext, key: &PeeringKey, id: &str) {
     let mut records = engine.table.watch_record(key);
-    let stays = |record: &Arc<PeeringRecord>| record.id == id && record.stage != Stage::Deleting;
+    let stays = |record: &Arc<PeeringRecord>| record.id == id && record.stage != PeeringStage::Deleting;
     records.wait_for(|record| !record.as_ref().is_some_and(stays)).await;
     // The stream gives up its seat once it has told the peer.
     if let Some(seat) = engine.table.read(key, |row| row.seat.clone()) {
@@ -73,7 +73,7 @@ async fn see_out(engine: &Engine, key: &PeeringKey, id: &str) {
 }
 
 /// Drops what the holder of an earlier token left, if the new one sends no roots in time. Never returns.
-async fn limit_handovers(engine: &Arc<Engine>, key: &PeeringKey) {
+async fn limit_handovers(engine: &Arc<PeeringContext>, key: &PeeringKey) {
     let mut records = engine.table.watch_record(key);
     let inherits = |record: &Option<Arc<PeeringRecord>>| {
         record.as_ref().is_some_and(|it| it.inherited_bundle().is_some())
@@ -93,7 +93,7 @@ async fn limit_handovers(engine: &Arc<Engine>, key: &PeeringKey) {
 }
 
 /// Drops the imports of a peer that has been away for longer than the host allows. Never returns.
-async fn expire_imports(engine: &Engine, key: &PeeringKey) {
+async fn expire_imports(engine: &PeeringContext, key: &PeeringKey) {
     let Some(limit) = engine.local.import_expiry else { return std::future::pending().await };
     loop {
         let row = engine.table.read(key, |row| (row.activity.last_receive, row.seat.clone()));
@@ -109,7 +109,7 @@ async fn expire_imports(engine: &Engine, key: &PeeringKey) {
 }
 
 /// Keeps the stored copies current. Never returns.
-pub(super) async fn share(engine: &Engine) {
+pub(super) async fn share(engine: &PeeringContext) {
     let (mut news, mut times_due) = (engine.table.news(), Instant::now());
     loop {
         news.mark_unchanged();

@@ -21,10 +21,10 @@ use crate::{
 };
 
 /// Enough for etcd to elect a leader, and less than a server's lease.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(4);
+pub(crate) const STORE_TIMEOUT: Duration = Duration::from_secs(4);
 const RETRY: Duration = Duration::from_millis(100);
 
-pub(super) struct Contact {
+pub(super) struct StoreHealth {
     lost: Publisher<Option<CutOff>>,
     /// How many barriers have begun.
     begun: AtomicU64,
@@ -40,7 +40,7 @@ pub(crate) struct CutOff {
     pub(crate) error: Error,
 }
 
-impl Default for Contact {
+impl Default for StoreHealth {
     fn default() -> Self {
         Self { lost: Publisher::new(None), begun: 0.into(), passed: Mutex::new(0), rewound: OnceLock::new() }
     }
@@ -76,7 +76,7 @@ impl Replica {
 
     /// [`sync`](Self::sync) that tries even while cut off, which is how that ends.
     pub(crate) async fn probe(&self) -> Result<()> {
-        let Contact { lost, begun, passed, rewound } = &self.contact;
+        let StoreHealth { lost, begun, passed, rewound } = &self.contact;
         rewound.get().cloned().map_or(Ok(()), Err)?;
         let arrived = begun.load(Ordering::SeqCst);
         let mut passed = passed.lock().await;
@@ -93,7 +93,7 @@ impl Replica {
                 tokio::time::sleep(RETRY).await;
             }
         };
-        let is_answered = tokio::time::timeout(PATIENCE, attempts).await.is_ok();
+        let is_answered = tokio::time::timeout(STORE_TIMEOUT, attempts).await.is_ok();
         rewound.get().cloned().map_or(Ok(()), Err)?;
         if is_answered {
             *passed = number;
@@ -133,7 +133,7 @@ impl Replica {
 
     /// Cuts this server off for good from a shared store.
     pub(super) fn note_rollback(&self, evidence: &str) {
-        let Contact { lost, rewound, .. } = &self.contact;
+        let StoreHealth { lost, rewound, .. } = &self.contact;
         if self.store.is_shared() && rewound.get().is_none() {
             let error = rewound.get_or_init(|| gone_back(evidence));
             tracing::error!(%error, "refusing writes, and serving only stale reads");

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::local::{contents::Request, view::View};
+use super::local::{contents::Request, view::LocalStore};
 use crate::{
     parts::{
         store::{Commit, Outcome, Snapshot, Store},
@@ -13,7 +13,7 @@ use crate::{
 
 /// The default [`Store`]. Clones share their contents, so a cluster can be started again on one.
 #[derive(Clone, Default)]
-pub struct MemoryStore(Arc<View>);
+pub struct MemoryStore(Arc<LocalStore>);
 
 impl MemoryStore {
     /// An empty store.

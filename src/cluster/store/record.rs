@@ -29,10 +29,10 @@ pub(crate) struct Record {
 pub(super) struct Envelope {
     pub(super) create_index: u64,
     pub(super) modify_index: u64,
-    pub(super) content: Content,
+    pub(super) content: StoredPayload,
 }
 
-pub(super) enum Content {
+pub(super) enum StoredPayload {
     Inline(Bytes),
     /// Too large for one transaction: staged beforehand, and published by this envelope.
     Staged {
@@ -55,12 +55,12 @@ impl Envelope {
         value.put_u64(self.create_index);
         value.put_u64(self.modify_index);
         match &self.content {
-            Content::Inline(payload) => {
+            StoredPayload::Inline(payload) => {
                 value.reserve_exact(1 + payload.len());
                 value.put_u8(0);
                 value.put_slice(payload);
             }
-            Content::Staged { set, chunks } => {
+            StoredPayload::Staged { set, chunks } => {
                 value.put_u8(1);
                 value.put_u64(*set);
                 value.put_u32(*chunks);
@@ -80,8 +80,8 @@ impl Envelope {
         let mut index = || value.try_get_u64().map(|index| if index == 0 { own_index } else { index });
         let (create_index, modify_index) = (index().map_err(cut_short)?, index().map_err(cut_short)?);
         let content = match value.try_get_u8().map_err(cut_short)? {
-            0 => Content::Inline(value),
-            1 => Content::Staged {
+            0 => StoredPayload::Inline(value),
+            1 => StoredPayload::Staged {
                 set: value.try_get_u64().map_err(cut_short)?,
                 chunks: value.try_get_u32().map_err(cut_short)?,
             },

@@ -16,8 +16,8 @@ use tokio::sync::{Mutex, watch};
 
 use super::{
     generation::{Generation, POINTER},
-    health::Contact,
-    record::{CHUNK_MARK, Content, Envelope, Record, chunk_key},
+    health::StoreHealth,
+    record::{CHUNK_MARK, Envelope, Record, StoredPayload, chunk_key},
     writer::Writer,
 };
 use crate::{
@@ -30,7 +30,7 @@ use crate::{
         error::{Error, ErrorKind, Quoted, Result, ResultExt, error},
         lifecycle::{Lifecycle, Phase, SHUT_DOWN},
         log,
-        watch::{Batch, Freshness, Publisher, Upkeep, Watch},
+        watch::{Batch, Freshness, LivenessGuard, Publisher, Watch},
     },
 };
 
@@ -56,11 +56,11 @@ pub(crate) struct Replica {
     /// Those that joined later, for as long as their owners keep them.
     attached: parking_lot::Mutex<Vec<Weak<dyn Table>>>,
     /// Write-locked while the tables change, so that a writer sees it and them at one revision.
-    pub(super) contents: RwLock<Contents>,
+    pub(super) contents: RwLock<ReplicaContents>,
     /// The revision that the tables show.
     pub(super) applied: watch::Sender<u64>,
     restored_at: Publisher<u64>,
-    pub(super) contact: Contact,
+    pub(super) contact: StoreHealth,
     pub(super) write_failure: Publisher<Option<Error>>,
     pub(super) freshness: Arc<Freshness>,
     /// Held from the first table's change until the last watch has heard of it.
@@ -73,7 +73,7 @@ pub(crate) struct Replica {
 }
 
 #[derive(Default)]
-pub(crate) struct Contents {
+pub(crate) struct ReplicaContents {
     /// Each record with the revision that last wrote it.
     pub(super) records: BTreeMap<Arc<str>, (Record, u64)>,
     pub(super) chunks: BTreeMap<Bytes, Bytes>,
@@ -103,7 +103,7 @@ impl Replica {
             contents: RwLock::default(),
             applied: watch::Sender::new(0),
             restored_at: Publisher::new(0),
-            contact: Contact::default(),
+            contact: StoreHealth::default(),
             write_failure: Publisher::new(None),
             freshness: freshness.clone(),
             applying: parking_lot::Mutex::new(()),
@@ -113,7 +113,7 @@ impl Replica {
         });
         replica.reload().await.context("cannot open the store")?;
         replica.was_empty.store(replica.contents.read().records.is_empty(), Ordering::Relaxed);
-        lifecycle.spawn(replica.clone().follow(Upkeep(freshness)));
+        lifecycle.spawn(replica.clone().follow(LivenessGuard(freshness)));
         lifecycle.spawn(replica.clone().await_recovery());
         Ok(replica)
     }
@@ -251,7 +251,7 @@ impl Replica {
         revision + self.contents.read().generation.offset
     }
 
-    async fn follow(self: Arc<Self>, upkeep: Upkeep) {
+    async fn follow(self: Arc<Self>, upkeep: LivenessGuard) {
         let (freshness, mut failures) = (&upkeep.0, 0);
         while self.contact.rewound.get().is_none() {
             let step = if failures == 0 { self.catch_up().await } else { self.reload().await };
@@ -298,7 +298,9 @@ impl Replica {
         let Snapshot { revision, entries } = self.store.snapshot().await?;
         self.check_not_rewound(applied, revision)?;
         let pointer = entries.iter().find(|entry| entry.key == POINTER).map(|entry| {
-            Contents::default().assemble(POINTER, entry.value.clone(), entry.revision)?.json::<Generation>()
+            ReplicaContents::default()
+                .assemble(POINTER, entry.value.clone(), entry.revision)?
+                .json::<Generation>()
         });
         let generation = pointer.transpose().map_err(|error| unreadable(POINTER, error))?.unwrap_or_default();
         let mut commit = within(&generation, Commit::new(revision, entries, Vec::new()));
@@ -338,7 +340,7 @@ impl Replica {
 
     fn apply_to(
         &self,
-        contents: &mut Contents,
+        contents: &mut ReplicaContents,
         commit: Commit,
         offset: u64,
         batch: &mut Batch,
@@ -378,7 +380,7 @@ impl Replica {
     }
 }
 
-impl Contents {
+impl ReplicaContents {
     pub(super) fn under<'a>(&'a self, prefix: &str) -> impl Iterator<Item = (&'a Arc<str>, &'a Record)> {
         let from = self.records.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
         from.take_while(move |(key, _)| key.starts_with(prefix)).map(|(key, (record, _))| (key, record))
@@ -387,8 +389,8 @@ impl Contents {
     fn assemble(&self, key: &str, value: Bytes, index: u64) -> Result<Record> {
         let Envelope { create_index, modify_index, content } = Envelope::decode(value, index)?;
         let payload = match content {
-            Content::Inline(payload) => payload,
-            Content::Staged { set, chunks } => {
+            StoredPayload::Inline(payload) => payload,
+            StoredPayload::Staged { set, chunks } => {
                 let pieces = (0..chunks)
                     .map(|number| self.chunks.get(&chunk_key(key, set, number)).map(|piece| &**piece));
                 let pieces: Option<Vec<&[u8]>> = pieces.collect();

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{
     generation::{Generation, POINTER, is_transient},
-    record::{Content, Envelope, Record, chunk_key},
+    record::{Envelope, Record, StoredPayload, chunk_key},
     replica::Replica,
     writer::{CHUNK_BYTES, Writer, to_json},
 };
@@ -142,14 +142,14 @@ impl Staging<'_> {
     async fn add_record(&mut self, key: &str, record: &Record) -> Result<()> {
         let Record { payload, create_index, modify_index } = record.clone();
         let content = if payload.len() <= CHUNK_BYTES {
-            Content::Inline(payload)
+            StoredPayload::Inline(payload)
         } else {
             let mut chunks = 0;
             for piece in payload.chunks(CHUNK_BYTES) {
                 self.add(&chunk_key(key, 0, chunks), Bytes::copy_from_slice(piece)).await?;
                 chunks += 1;
             }
-            Content::Staged { set: 0, chunks }
+            StoredPayload::Staged { set: 0, chunks }
         };
         self.add(key.as_bytes(), Envelope { create_index, modify_index, content }.encode()).await
     }
@@ -186,5 +186,6 @@ impl Staging<'_> {
 }
 
 fn encode(value: &impl serde::Serialize) -> Result<Bytes> {
-    Ok(Envelope { create_index: 0, modify_index: 0, content: Content::Inline(to_json(value)?) }.encode())
+    Ok(Envelope { create_index: 0, modify_index: 0, content: StoredPayload::Inline(to_json(value)?) }
+        .encode())
 }

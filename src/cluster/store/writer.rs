@@ -10,8 +10,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     generation::{Generation, POINTER},
-    record::{Content, Envelope, Record, chunk_key, chunk_prefix, set_prefix},
-    replica::{Contents, unreadable},
+    record::{Envelope, Record, StoredPayload, chunk_key, chunk_prefix, set_prefix},
+    replica::{ReplicaContents, unreadable},
 };
 use crate::{
     parts::{
@@ -27,7 +27,7 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 
 /// Reads show the state before this write. Every key read or written must still be so at commit.
 pub(crate) struct Writer<'a> {
-    contents: &'a Contents,
+    contents: &'a ReplicaContents,
     guarded: BTreeSet<String>,
     exclusive: BTreeSet<String>,
     /// `None` deletes.
@@ -40,7 +40,7 @@ pub(crate) struct Writer<'a> {
 }
 
 /// A finished plan, free of the replica's lock.
-pub(crate) struct Changes {
+pub(crate) struct PreparedWrite {
     transaction: Transaction,
     /// An index of 0 stands for that of this write.
     puts: Vec<(String, Record, Option<u64>)>,
@@ -51,7 +51,7 @@ impl<'a> Writer<'a> {
     /// How many records one write may put or delete. Each can take two operations.
     pub(crate) const MAX_RECORDS: usize = Transaction::MAX_OPERATIONS / 2 - 8;
 
-    pub(crate) fn new(contents: &'a Contents) -> Self {
+    pub(crate) fn new(contents: &'a ReplicaContents) -> Self {
         Self {
             contents,
             guarded: BTreeSet::new(),
@@ -151,7 +151,7 @@ impl<'a> Writer<'a> {
 
     /// `None` if nothing was read or written. A write that seems to change nothing still has its
     /// conditions, because only the store can tell whether the replica is behind.
-    pub(crate) fn finish(self) -> Option<Changes> {
+    pub(crate) fn finish(self) -> Option<PreparedWrite> {
         let Self { contents, mut guarded, exclusive, mut writes, indexes, leases, cleared } = self;
         let generation = contents.generation.clone();
         let only_reads = writes.is_empty() && cleared.is_empty();
@@ -166,7 +166,7 @@ impl<'a> Writer<'a> {
             transaction = transaction.when(generation.stored(key), revision);
         }
         if only_reads {
-            return Some(Changes { transaction, puts: Vec::new(), generation });
+            return Some(PreparedWrite { transaction, puts: Vec::new(), generation });
         }
         writes.extend(exclusive.into_iter().map(|key| (key, Some(Bytes::new()))));
         let mut puts = Vec::new();
@@ -189,11 +189,11 @@ impl<'a> Writer<'a> {
                 None => transaction = transaction.delete(generation.stored(key)),
             }
         }
-        Some(Changes { transaction, puts, generation })
+        Some(PreparedWrite { transaction, puts, generation })
     }
 }
 
-impl Changes {
+impl PreparedWrite {
     pub(super) fn only_reads(&self) -> bool {
         self.puts.is_empty() && self.transaction.operations.is_empty()
     }
@@ -204,7 +204,7 @@ impl Changes {
         for (key, Record { payload, create_index, modify_index }, lease) in puts {
             let content = if payload.len() <= room {
                 room -= payload.len();
-                Content::Inline(payload)
+                StoredPayload::Inline(payload)
             } else {
                 let (set, mut chunks) = (uuid::Uuid::new_v4().as_u64_pair().1, 0);
                 for piece in payload.chunks(CHUNK_BYTES) {
@@ -218,7 +218,7 @@ impl Changes {
                     }
                     chunks += 1;
                 }
-                Content::Staged { set, chunks }
+                StoredPayload::Staged { set, chunks }
             };
             let value = Envelope { create_index, modify_index, content }.encode();
             transaction = transaction.put(generation.stored(key), value, lease);

@@ -13,7 +13,7 @@ use super::quotas::Quotas;
 use crate::{
     model::{
         Datacenter, Partition,
-        metrics::Exposition,
+        metrics::Encoder,
         traffic::{
             edge::{Edge, Series},
             figures::Figures,
@@ -27,14 +27,14 @@ pub(crate) const RETENTION: Duration = Duration::from_secs(3600);
 /// The length of a slot and how far back such slots go, in seconds.
 const SCALES: [(u64, u64); 2] = [(5, 60), (60, RETENTION.as_secs())];
 
-pub(crate) struct Ledger {
+pub(crate) struct TrafficStore {
     began: Instant,
     max_edges: usize,
-    state: Mutex<State>,
+    state: Mutex<TrafficState>,
 }
 
 #[derive(Default)]
-struct State {
+struct TrafficState {
     histories: HashMap<Series, History>,
     quotas: Quotas,
     dropped: u64,
@@ -50,7 +50,7 @@ struct History {
     slots: [VecDeque<(u64, Figures)>; SCALES.len()],
 }
 
-impl Ledger {
+impl TrafficStore {
     pub(crate) fn new(max_edges: usize) -> Self {
         Self { began: Instant::now(), max_edges, state: Mutex::default() }
     }
@@ -80,7 +80,7 @@ impl Ledger {
         }
     }
 
-    pub(crate) fn measure(&self, cluster: &Datacenter, out: &mut Exposition) {
+    pub(crate) fn measure(&self, cluster: &Datacenter, out: &mut Encoder) {
         let (edges, dropped) = self.read(|_, history| Some(history.total.clone()));
         out.traffic(cluster, edges, true);
         out.counter("reported_edges_dropped_total", "Reports of an edge for which there was no room.")
@@ -130,14 +130,14 @@ impl Ledger {
     }
 }
 
-impl Collector for Ledger {
+impl Collector for TrafficStore {
     fn collect(&self, _: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>> {
         self.record(edges, true);
         ready(Ok(()))
     }
 }
 
-impl State {
+impl TrafficState {
     fn sweep(&mut self, now: u64) {
         if now < self.swept_at + SCALES[1].0 {
             return;

@@ -13,13 +13,13 @@ use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 
-use super::{fields::clean_trailers, pool::Slot};
+use super::{fields::clean_trailers, pool::Http2Connection};
 use crate::{
-    dataplane::routing::backend::Load,
+    dataplane::routing::backend::LoadGuard,
     runtime::{
         BoxError, BoxFuture,
         error::{Error, ErrorKind, Result},
-        lifecycle::Busy,
+        lifecycle::DrainGuard,
         watch::Permit,
     },
 };
@@ -29,14 +29,14 @@ use crate::{
 /// Its trailers never hold hop-by-hop fields or `x-forwarded-client-cert`, and it fails if they are over 64 KiB.
 #[derive(Default)]
 pub struct Body {
-    content: Content,
+    content: BodyKind,
     /// What must last until it has been sent.
     permit: Option<Permit>,
     /// What must last until it has been read.
-    ongoing: Option<Ongoing>,
+    ongoing: Option<InFlightRequest>,
 }
 
-enum Content {
+enum BodyKind {
     /// Empty once it has been read.
     Whole(Bytes),
     Incoming(Incoming),
@@ -44,10 +44,10 @@ enum Content {
 }
 
 /// A call whose answer is still arriving.
-pub(crate) struct Ongoing {
-    pub(crate) _hold: Option<Hold>,
-    pub(crate) _slot: Option<Slot>,
-    pub(crate) _load: Option<Load>,
+pub(crate) struct InFlightRequest {
+    pub(crate) _hold: Option<WorkGuard>,
+    pub(crate) _slot: Option<Http2Connection>,
+    pub(crate) _load: Option<LoadGuard>,
 }
 
 struct CutShort<F> {
@@ -74,8 +74,8 @@ impl Body {
             return ours;
         }
         let content = match any.downcast_mut::<Option<Incoming>>().and_then(Option::take) {
-            Some(incoming) => Some(Content::Incoming(incoming)),
-            None => slot.map(|body| Content::Other(body.map_err(Into::into).boxed_unsync())),
+            Some(incoming) => Some(BodyKind::Incoming(incoming)),
+            None => slot.map(|body| BodyKind::Other(body.map_err(Into::into).boxed_unsync())),
         };
         Self { content: content.unwrap_or_default(), ..Self::default() }
     }
@@ -92,7 +92,7 @@ impl Body {
         Self { permit: Some(permit), ..if self.permit.is_some() { self.boxed() } else { self } }
     }
 
-    pub(crate) fn holding(self, ongoing: Ongoing) -> Self {
+    pub(crate) fn holding(self, ongoing: InFlightRequest) -> Self {
         Self { ongoing: Some(ongoing), ..if self.ongoing.is_some() { self.boxed() } else { self } }
     }
 
@@ -117,14 +117,14 @@ impl Body {
     /// Its bytes, if they are all at hand.
     pub(super) fn into_whole(self) -> Result<Bytes, Self> {
         match self.content {
-            Content::Whole(bytes) => Ok(bytes),
+            BodyKind::Whole(bytes) => Ok(bytes),
             _ if http_body::Body::is_end_stream(&self) => Ok(Bytes::new()),
             _ => Err(self),
         }
     }
 
     fn boxed(self) -> Self {
-        Self { content: Content::Other(self.map_err(Into::into).boxed_unsync()), ..Self::default() }
+        Self { content: BodyKind::Other(self.map_err(Into::into).boxed_unsync()), ..Self::default() }
     }
 }
 
@@ -158,13 +158,13 @@ impl http_body::Body for Body {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
         let mut poll = match &mut self.content {
-            Content::Whole(bytes) => {
+            BodyKind::Whole(bytes) => {
                 Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
             }
-            Content::Incoming(body) => Pin::new(body)
+            BodyKind::Incoming(body) => Pin::new(body)
                 .poll_frame(cx)
                 .map_err(|error| Error::from_chain(ErrorKind::Unavailable, &error)),
-            Content::Other(body) => Pin::new(body)
+            BodyKind::Other(body) => Pin::new(body)
                 .poll_frame(cx)
                 .map_err(|error| Error::from_chain(ErrorKind::Unavailable, &*error)),
         };
@@ -181,22 +181,22 @@ impl http_body::Body for Body {
 
     fn is_end_stream(&self) -> bool {
         match &self.content {
-            Content::Whole(bytes) => bytes.is_empty(),
-            Content::Incoming(body) => body.is_end_stream(),
-            Content::Other(body) => body.is_end_stream(),
+            BodyKind::Whole(bytes) => bytes.is_empty(),
+            BodyKind::Incoming(body) => body.is_end_stream(),
+            BodyKind::Other(body) => body.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.content {
-            Content::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Content::Incoming(body) => body.size_hint(),
-            Content::Other(body) => body.size_hint(),
+            BodyKind::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            BodyKind::Incoming(body) => body.size_hint(),
+            BodyKind::Other(body) => body.size_hint(),
         }
     }
 }
 
-impl Default for Content {
+impl Default for BodyKind {
     fn default() -> Self {
         Self::Whole(Bytes::new())
     }
@@ -206,7 +206,7 @@ macro_rules! from_bytes {
     ($($source:ty),+) => {$(
         impl From<$source> for Body {
             fn from(bytes: $source) -> Self {
-                Self { content: Content::Whole(bytes.into()), ..Self::default() }
+                Self { content: BodyKind::Whole(bytes.into()), ..Self::default() }
             }
         }
     )+};
@@ -221,7 +221,7 @@ impl fmt::Debug for Body {
 }
 
 /// Work in progress: it keeps the workload running, and holds up a drain.
-pub(crate) struct Hold {
+pub(crate) struct WorkGuard {
     pub(crate) _workload: Arc<dyn Send + Sync>,
-    pub(crate) _busy: Busy,
+    pub(crate) _busy: DrainGuard,
 }

@@ -23,13 +23,13 @@ use super::{
     CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_STREAMS, STREAM_WINDOW, TUNNELS_PER_CONNECTION,
     body::Body,
     fields::check_size,
-    framing::Unambiguous,
+    framing::FramingGuard,
     service::HttpService,
     transport::{Transport, reset_unless_shut_down},
-    unreached::Unreached,
+    unreached::NotDelivered,
 };
 use crate::{
-    policy::error_format::Dialect,
+    policy::error_format::ErrorFormat,
     runtime::{
         BoxError, BoxFuture, clock,
         error::{Error, ErrorKind, Result},
@@ -39,17 +39,17 @@ use crate::{
 };
 
 /// Boxed, since hyper and tokio each move it several times.
-pub(crate) type Answer = BoxFuture<'static, Response<Body>>;
+pub(crate) type ResponseFuture = BoxFuture<'static, Response<Body>>;
 
 /// What a connection has been asked, from which to tell when it should take no more requests.
 #[derive(Default)]
-struct Usage {
+struct ConnectionUsage {
     asked: AtomicBool,
     tunnels: AtomicUsize,
     spent: Notify,
 }
 
-impl Usage {
+impl ConnectionUsage {
     fn note(&self, method: &Method) {
         self.asked.store(true, Relaxed);
         if method == Method::CONNECT && self.tunnels.fetch_add(1, Relaxed) + 1 == TUNNELS_PER_CONNECTION {
@@ -73,7 +73,7 @@ impl Usage {
 pub(crate) async fn serve(
     stream: Box<dyn Transport>,
     closing: BoxFuture<'_, ()>,
-    handle: Box<dyn Fn(Request<Body>) -> Answer + Send>,
+    handle: Box<dyn Fn(Request<Body>) -> ResponseFuture + Send>,
     limits: &Limits,
 ) -> Result<()> {
     let idle_timeout = limits.idle_timeout.min(clock::FOR_EVER);
@@ -89,15 +89,15 @@ pub(crate) async fn serve(
         .max_header_list_size(MAX_HEADER_BYTES)
         .keep_alive_interval(idle_timeout)
         .keep_alive_timeout(idle_timeout);
-    let usage = Arc::new(Usage::default());
+    let usage = Arc::new(ConnectionUsage::default());
     let (noted, tunnelled) = (usage.clone(), Arc::new(AtomicBool::new(false)));
-    let stream = Unambiguous::new(stream, tunnelled.clone());
+    let stream = FramingGuard::new(stream, tunnelled.clone());
     let service = service_fn(move |request: Request<Incoming>| {
         noted.note(request.method());
         let (is_connect, tunnelled) = (request.method() == Method::CONNECT, tunnelled.clone());
-        let (is_http2, dialect) = (request.version() == Version::HTTP_2, Dialect::of(request.headers()));
+        let (is_http2, dialect) = (request.version() == Version::HTTP_2, ErrorFormat::of(request.headers()));
         handle(request.map(Body::wrap)).map(move |mut response| {
-            Unreached::write(&mut response);
+            NotDelivered::write(&mut response);
             if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[]) {
                 log::limited!(warn, %error, "an answer cannot be sent");
                 response = dialect.reply(StatusCode::BAD_GATEWAY, error.to_string());
@@ -132,7 +132,8 @@ pub(crate) async fn serve_plain(
     closing: BoxFuture<'_, ()>,
     limits: &Limits,
 ) -> Result<()> {
-    let handle = move |request| -> Answer { Box::pin(service.clone().respond(request).map(or_failure)) };
+    let handle =
+        move |request| -> ResponseFuture { Box::pin(service.clone().respond(request).map(or_failure)) };
     serve(reset_unless_shut_down(socket), closing, Box::new(handle), limits).await
 }
 

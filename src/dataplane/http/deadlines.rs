@@ -11,9 +11,9 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{body::Body, pool::Pool, replay_body::Payload};
+use super::{body::Body, pool::Pool, replay_body::ReplayBody};
 use crate::{
-    dataplane::routing::target::Branch,
+    dataplane::routing::target::RouteTarget,
     runtime::error::{Error, Result, error},
 };
 
@@ -26,13 +26,13 @@ pub(crate) struct Deadlines {
     request: Option<Duration>,
     /// For silence in both directions.
     idle: Option<Duration>,
-    payload: Payload,
+    payload: ReplayBody,
     /// When the last of the answer so far came, in milliseconds after `started`.
     heard: AtomicU64,
 }
 
 impl Deadlines {
-    pub(crate) fn new(Branch { route, leg, .. }: &Branch<Pool>, payload: &Payload) -> Self {
+    pub(crate) fn new(RouteTarget { route, leg, .. }: &RouteTarget<Pool>, payload: &ReplayBody) -> Self {
         let set = |limit: Duration| Some(limit).filter(|limit| !limit.is_zero());
         Self {
             started: Instant::now(),

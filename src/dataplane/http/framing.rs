@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// How much of each line is kept.
 const LINE_BYTES: usize = 64;
 
-pub(crate) struct Unambiguous<T> {
+pub(crate) struct FramingGuard<T> {
     io: T,
     scanner: Scanner,
     /// Set once the connection carries something other than requests.
@@ -50,7 +50,7 @@ enum Framing {
     Chunked,
 }
 
-impl<T> Unambiguous<T> {
+impl<T> FramingGuard<T> {
     pub(crate) fn new(io: T, tunnelled: Arc<AtomicBool>) -> Self {
         let scanner =
             Scanner { expecting: Expecting::RequestLine, skip: 0, line: [0; LINE_BYTES], filled: 0 };
@@ -124,7 +124,7 @@ fn number(digits: &[u8], radix: u32) -> Option<u64> {
     u64::from_str_radix(str::from_utf8(digits).ok()?, radix).ok()
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Unambiguous<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for FramingGuard<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -139,6 +139,6 @@ impl<T: AsyncRead + Unpin> AsyncRead for Unambiguous<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Unambiguous<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for FramingGuard<T> {
     crate::runtime::delegate_writes!(io);
 }

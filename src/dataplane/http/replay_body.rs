@@ -19,13 +19,13 @@ const MAX_KEPT_BYTES: usize = 64 << 10;
 const FRAME_BYTES: usize = 64;
 
 #[derive(Clone)]
-pub(crate) enum Payload {
+pub(crate) enum ReplayBody {
     Whole(Bytes),
     /// The lock is this request's own.
-    Streamed(Arc<Mutex<Upload>>),
+    Streamed(Arc<Mutex<SharedUpload>>),
 }
 
-pub(crate) struct Upload {
+pub(crate) struct SharedUpload {
     source: Body,
     length: Option<u64>,
     /// What has gone by, from the start.
@@ -38,11 +38,11 @@ pub(crate) struct Upload {
     /// Whether the source had nothing when this attempt last asked.
     starved: bool,
     broken: Option<Error>,
-    progress: Progress,
+    progress: UploadProgress,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Progress {
+pub(super) struct UploadProgress {
     /// When the last of it so far went by.
     pub(crate) at: Instant,
     /// Whether an attempt is waiting for the source.
@@ -50,20 +50,20 @@ pub(super) struct Progress {
 }
 
 /// The body of one attempt. It fails once a later attempt has begun.
-struct Reader {
-    upload: Arc<Mutex<Upload>>,
+struct AttemptBody {
+    upload: Arc<Mutex<SharedUpload>>,
     attempt: u32,
     frames: usize,
     bytes: u64,
 }
 
-impl Payload {
+impl ReplayBody {
     pub(crate) fn new(body: Body) -> Self {
         body.into_whole().map_or_else(Self::streaming, Self::Whole)
     }
 
     fn streaming(source: Body) -> Self {
-        Self::Streamed(Arc::new(Mutex::new(Upload {
+        Self::Streamed(Arc::new(Mutex::new(SharedUpload {
             length: source.size_hint().exact(),
             source,
             kept: Vec::new(),
@@ -73,7 +73,7 @@ impl Payload {
             finished: false,
             starved: false,
             broken: None,
-            progress: Progress { at: Instant::now(), paused: false },
+            progress: UploadProgress { at: Instant::now(), paused: false },
         })))
     }
 
@@ -86,7 +86,7 @@ impl Payload {
         let upload = &mut *shared.lock();
         upload.end_attempt();
         let attempt = if upload.room.is_some() { upload.attempt } else { 0 };
-        Body::wrap(Reader { upload: shared.clone(), attempt, frames: 0, bytes: 0 })
+        Body::wrap(AttemptBody { upload: shared.clone(), attempt, frames: 0, bytes: 0 })
     }
 
     pub(crate) fn can_replay(&self) -> bool {
@@ -109,7 +109,7 @@ impl Payload {
     }
 
     /// `None` for a body that was whole from the start.
-    pub(super) fn progress(&self) -> Option<Progress> {
+    pub(super) fn progress(&self) -> Option<UploadProgress> {
         self.upload(|upload| upload.progress)
     }
 
@@ -117,7 +117,7 @@ impl Payload {
         self.upload(|upload| upload.room = None);
     }
 
-    fn upload<T>(&self, with: impl FnOnce(&mut Upload) -> T) -> Option<T> {
+    fn upload<T>(&self, with: impl FnOnce(&mut SharedUpload) -> T) -> Option<T> {
         match self {
             Self::Whole(_) => None,
             Self::Streamed(upload) => Some(with(&mut upload.lock())),
@@ -125,7 +125,7 @@ impl Payload {
     }
 }
 
-impl Upload {
+impl SharedUpload {
     fn end_attempt(&mut self) {
         self.attempt += 1;
         self.starved = false;
@@ -135,7 +135,7 @@ impl Upload {
 
     fn resume(&mut self) {
         if self.progress.paused {
-            self.progress = Progress { at: Instant::now(), paused: false };
+            self.progress = UploadProgress { at: Instant::now(), paused: false };
         }
     }
 
@@ -161,7 +161,7 @@ impl Upload {
     }
 }
 
-impl http_body::Body for Reader {
+impl http_body::Body for AttemptBody {
     type Data = Bytes;
     type Error = Error;
 
@@ -195,7 +195,7 @@ impl http_body::Body for Reader {
     }
 }
 
-impl Drop for Reader {
+impl Drop for AttemptBody {
     fn drop(&mut self) {
         let mut upload = self.upload.lock();
         if self.attempt == upload.attempt {

@@ -7,7 +7,7 @@ use hyper::{body::Incoming, client::conn::TrySendError};
 
 use super::body::Body;
 use crate::{
-    model::config::router::{Destination, RetryOn},
+    model::config::router::{RetryOn, RouteDestination},
     policy::error_format::GRPC_STATUS,
     runtime::{
         clock,
@@ -21,13 +21,13 @@ const MAX_RESENDS: u32 = 8;
 const MAX_REPEATS: u32 = 2;
 
 /// An attempt that got no answer.
-pub(crate) struct Failure {
+pub(crate) struct AttemptError {
     pub(crate) error: Error,
-    stage: Stage,
+    stage: AttemptStage,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum AttemptStage {
     /// It was never written, or the server has said that it did not look at it.
     Untouched,
     /// On a connection from the pool, which the server may have been closing anyway.
@@ -36,14 +36,14 @@ enum Stage {
 }
 
 pub(crate) struct Retries<'a> {
-    route: &'a Destination,
+    route: &'a RouteDestination,
     is_safe: bool,
     resends: u32,
     repeats: u32,
     configured: u32,
 }
 
-impl Failure {
+impl AttemptError {
     pub(crate) fn new(failed: &TrySendError<Request<Body>>, reused: bool) -> Self {
         let http2 = failed.error().source().and_then(|source| source.downcast_ref::<h2::Error>());
         let is_refused = |error: &h2::Error| {
@@ -54,25 +54,25 @@ impl Failure {
                 }
         };
         let stage = match reused {
-            _ if failed.message().is_some() || http2.is_some_and(is_refused) => Stage::Untouched,
-            true => Stage::Stale,
-            false => Stage::Lost,
+            _ if failed.message().is_some() || http2.is_some_and(is_refused) => AttemptStage::Untouched,
+            true => AttemptStage::Stale,
+            false => AttemptStage::Lost,
         };
         Self { error: Error::from_chain(ErrorKind::Unavailable, failed.error()), stage }
     }
 
     pub(crate) fn is_the_servers(&self) -> bool {
-        self.stage != Stage::Untouched
+        self.stage != AttemptStage::Untouched
     }
 }
 
 impl<'a> Retries<'a> {
-    pub(crate) fn new(route: &'a Destination, method: &Method) -> Self {
+    pub(crate) fn new(route: &'a RouteDestination, method: &Method) -> Self {
         Self { route, is_safe: method.is_safe(), resends: 0, repeats: 0, configured: 0 }
     }
 
     /// How long to wait before the next attempt, if there is to be one.
-    pub(crate) fn after(&mut self, outcome: &Result<Response<Incoming>, Failure>) -> Option<Duration> {
+    pub(crate) fn after(&mut self, outcome: &Result<Response<Incoming>, AttemptError>) -> Option<Duration> {
         use RetryOn::{GatewayError, RefusedStream, Reset, ServerError};
         let within = |count: &mut u32, limit| {
             *count += 1;
@@ -80,11 +80,13 @@ impl<'a> Retries<'a> {
         };
         let wanted = match outcome.as_ref().map_err(|failure| failure.stage) {
             Ok(response) => self.objects_to(response),
-            Err(Stage::Untouched) if within(&mut self.resends, MAX_RESENDS) => return Some(Duration::ZERO),
-            Err(Stage::Stale) if self.is_safe && within(&mut self.repeats, MAX_REPEATS) => {
+            Err(AttemptStage::Untouched) if within(&mut self.resends, MAX_RESENDS) => {
                 return Some(Duration::ZERO);
             }
-            Err(Stage::Untouched) => self.names(&[ServerError, GatewayError, Reset, RefusedStream]),
+            Err(AttemptStage::Stale) if self.is_safe && within(&mut self.repeats, MAX_REPEATS) => {
+                return Some(Duration::ZERO);
+            }
+            Err(AttemptStage::Untouched) => self.names(&[ServerError, GatewayError, Reset, RefusedStream]),
             Err(_) => self.names(&[ServerError, GatewayError, Reset]),
         };
         self.spend(wanted)

@@ -8,16 +8,16 @@ const HEADER: HeaderName = HeaderName::from_static("x-meshpact-unreached");
 
 /// The extension of an answer that says so. Only this crate can make one, whereas anyone can set a header.
 #[derive(Clone, Copy)]
-pub(crate) struct Unreached;
+pub(crate) struct NotDelivered;
 
 /// Why a call has no answer.
-pub(crate) struct Unanswered {
+pub(crate) struct ForwardError {
     pub(crate) error: Error,
     /// Set if no connection could be made.
-    pub(crate) unreached: Option<Unreached>,
+    pub(crate) unreached: Option<NotDelivered>,
 }
 
-impl Unreached {
+impl NotDelivered {
     /// Makes the header say what the extension does, whatever the service has put there.
     pub(super) fn write<B>(response: &mut Response<B>) {
         response.headers_mut().remove(HEADER);
@@ -32,7 +32,7 @@ impl Unreached {
     }
 }
 
-impl From<Error> for Unanswered {
+impl From<Error> for ForwardError {
     fn from(error: Error) -> Self {
         Self { error, unreached: None }
     }

@@ -11,10 +11,10 @@ use crate::{
     model::metrics::{METRICS_CONTENT_TYPE, Metrics},
     runtime::{
         accept,
-        accept::Admission,
+        accept::HandshakeAcceptor,
         clock,
         error::{Result, ResultExt},
-        lifecycle::{Lifecycle, Owner},
+        lifecycle::{Lifecycle, StopOnDrop},
         limits::Limits,
         watch::Watch,
     },
@@ -27,7 +27,7 @@ const MAX_HEAD_BYTES: usize = 16 << 10;
 #[derive(Debug)]
 pub struct Admin {
     address: SocketAddr,
-    _owner: Owner,
+    _owner: StopOnDrop,
 }
 
 impl Admin {
@@ -41,7 +41,7 @@ impl Admin {
         let (listener, address) = accept::bind(address).await.context("the admin port")?;
         let ((lifecycle, owner), limits) = (Lifecycle::new(None), limits.clone());
         // One request each, so that a whole connection is bounded as a handshake is.
-        let mut admission = Admission::new(listener, &limits);
+        let mut admission = HandshakeAcceptor::new(listener, &limits);
         lifecycle.spawn(async move {
             loop {
                 admission

@@ -13,14 +13,14 @@ thread_local! {
 
 /// Which size a flow uses, going by what it has been carrying.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Tier(usize);
+pub(super) struct BufferSize(usize);
 
 pub(super) struct Buffer {
     pub(super) bytes: Box<[u8]>,
-    tier: Tier,
+    tier: BufferSize,
 }
 
-impl Tier {
+impl BufferSize {
     pub(super) fn take(self) -> Buffer {
         let spare = SPARE.try_with(|spare| spare.borrow_mut()[self.0].pop()).ok().flatten();
         Buffer { bytes: spare.unwrap_or_else(|| vec![0; SIZES[self.0]].into()), tier: self }

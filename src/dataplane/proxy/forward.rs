@@ -18,12 +18,12 @@ use crate::{
             fields::remove_hop_by_hop,
             forwarded::FORWARDED_CLIENT_CERT,
             service::Respond,
-            unreached::{Unanswered, Unreached},
+            unreached::{ForwardError, NotDelivered},
         },
-        workload::{Workload, caller::Caller, local_app::Application},
+        workload::{Workload, caller::Caller, local_app::LocalAppClient},
     },
     model::{Protocol, target::Target},
-    policy::error_format::Dialect,
+    policy::error_format::ErrorFormat,
     runtime::{
         BoxError,
         error::{ErrorKind, Result, error},
@@ -39,7 +39,7 @@ pub(super) struct Forwarder {
 
 pub(super) enum NextHop {
     /// From the mesh to a sidecar's application.
-    Application(Watch<Option<Behind>>),
+    Application(Watch<Option<LocalApp>>),
     /// From that application into the mesh.
     Upstream(Target, Protocol),
     /// From a peer's service, which the header names, to one of ours.
@@ -47,8 +47,8 @@ pub(super) enum NextHop {
 }
 
 /// What is behind a sidecar.
-pub(super) struct Behind {
-    pub(super) application: Application,
+pub(super) struct LocalApp {
+    pub(super) application: LocalAppClient,
     pub(super) learns_callers: bool,
 }
 
@@ -59,7 +59,7 @@ impl Respond for Forwarder {
             request.version() == Version::HTTP_11 && has_token(request.headers(), UPGRADE, "websocket");
         let near = is_websocket.then(|| hyper::upgrade::on(&mut request));
         // The head stays here and is lent, since each `async fn` that took it would hold two more copies.
-        let (dialect, (mut head, body)) = (Dialect::of(request.headers()), request.into_parts());
+        let (dialect, (mut head, body)) = (ErrorFormat::of(request.headers()), request.into_parts());
         async move {
             let outcome = self.forward(&mut head, body, near).await;
             Ok(outcome.unwrap_or_else(|unanswered| self.apologise(unanswered, dialect)))
@@ -72,7 +72,11 @@ impl Forwarder {
         Self { workload, next: Arc::new(next) }
     }
 
-    fn apologise(&self, Unanswered { error, unreached }: Unanswered, dialect: Dialect) -> Response<Body> {
+    fn apologise(
+        &self,
+        ForwardError { error, unreached }: ForwardError,
+        dialect: ErrorFormat,
+    ) -> Response<Body> {
         tracing::debug!(service = %self.workload.service(), %error, "a request could not be passed on");
         let (status, summary) = match error.kind() {
             ErrorKind::Invalid => (StatusCode::BAD_REQUEST, "malformed request"),
@@ -84,7 +88,7 @@ impl Forwarder {
         let is_ours = matches!(*self.next, NextHop::Upstream(..));
         let mut response = dialect.reply(status, if is_ours { error.to_string() } else { summary.into() });
         if let Some(unreached) = unreached {
-            response.extensions_mut().insert::<Unreached>(unreached);
+            response.extensions_mut().insert::<NotDelivered>(unreached);
         }
         response
     }
@@ -95,9 +99,9 @@ impl Forwarder {
         head: &mut Parts,
         body: Body,
         near: Option<OnUpgrade>,
-    ) -> Result<Response<Body>, Unanswered> {
+    ) -> Result<Response<Body>, ForwardError> {
         if head.method == Method::CONNECT {
-            return Ok(Dialect::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on"));
+            return Ok(ErrorFormat::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on"));
         }
         let takes_trailers = has_token(&head.headers, TE, "trailers");
         end_hop(&mut head.headers, near.is_some());
@@ -125,7 +129,7 @@ impl Forwarder {
         head: &mut Parts,
         body: Body,
         caller: Option<Caller>,
-    ) -> Result<Response<Body>, Unanswered> {
+    ) -> Result<Response<Body>, ForwardError> {
         let workload = &self.workload;
         let (target, passing_on) = match &*self.next {
             NextHop::Application(behind) => {

@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, Sleep},
 };
 
-use super::buffer::{Buffer, Tier};
+use super::buffer::{Buffer, BufferSize};
 use crate::runtime::{limits::Limits, reset::Reset};
 
 /// How many buffers one direction moves before the other, and other tasks, get a turn.
@@ -98,7 +98,7 @@ pub async fn relay(
 #[derive(Default)]
 struct Flow {
     unwritten: Option<(Buffer, Range<usize>)>,
-    tier: Tier,
+    tier: BufferSize,
     unflushed: bool,
     /// How the source ended, once it has.
     source_end: Option<io::Result<()>>,

@@ -31,12 +31,12 @@ pub(crate) struct Backend<P> {
     pub(super) has_abandoned_dial: AtomicBool,
     /// Whether that dial is taking too long.
     pub(super) is_overdue: AtomicBool,
-    load: Load,
+    load: LoadGuard,
 }
 
 /// Counts as one open call to an endpoint for as long as it lives.
 #[derive(Clone, Default)]
-pub(crate) struct Load(Arc<()>);
+pub(crate) struct LoadGuard(Arc<()>);
 
 impl<P> Backend<P> {
     pub(super) fn new(endpoint: Endpoint, pool: P) -> Self {
@@ -49,7 +49,7 @@ impl<P> Backend<P> {
             trials: 0.into(),
             has_abandoned_dial: false.into(),
             is_overdue: false.into(),
-            load: Load::default(),
+            load: LoadGuard::default(),
         }
     }
 
@@ -94,7 +94,7 @@ impl<P> Backend<P> {
         won
     }
 
-    pub(super) fn load(&self) -> &Load {
+    pub(super) fn load(&self) -> &LoadGuard {
         &self.load
     }
 
@@ -103,7 +103,7 @@ impl<P> Backend<P> {
     }
 }
 
-impl Load {
+impl LoadGuard {
     pub(crate) fn count(&self) -> usize {
         Arc::strong_count(&self.0) - 1
     }

@@ -8,13 +8,13 @@ use crate::{
 /// What this cluster knows of one peering.
 pub(crate) struct PeerFacts<'a> {
     pub(crate) name: &'a str,
-    pub(crate) link: Link,
+    pub(crate) link: PeeringCondition,
     /// The names that the peer last said it exports to us.
     pub(crate) exports: &'a [String],
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Link {
+pub(crate) enum PeeringCondition {
     NotYet,
     Up,
     Down,
@@ -41,11 +41,11 @@ pub(crate) fn why_absent(service: &ServiceKey, peers: &[PeerFacts<'_>]) -> Optio
         ));
     };
     let why = match (facts.link, facts.offers(service)) {
-        (Link::NotYet, _) => format!("is unknown: the peering with {peer} has not connected yet"),
-        (Link::Ended, _) => format!("is unknown: the peering with {peer} has been deleted"),
-        (Link::Down, _) => format!("is unknown, and the peering with {peer} is down"),
-        (Link::Up, false) => format!("is unknown: {peer} does not export it to this cluster"),
-        (Link::Up, true) => format!(
+        (PeeringCondition::NotYet, _) => format!("is unknown: the peering with {peer} has not connected yet"),
+        (PeeringCondition::Ended, _) => format!("is unknown: the peering with {peer} has been deleted"),
+        (PeeringCondition::Down, _) => format!("is unknown, and the peering with {peer} is down"),
+        (PeeringCondition::Up, false) => format!("is unknown: {peer} does not export it to this cluster"),
+        (PeeringCondition::Up, true) => format!(
             "is exported, but cannot be reached through the mesh: {peer} has no mesh instance of it, or no gateway"
         ),
     };

@@ -18,9 +18,9 @@ use crate::{
         sni,
         sni::ExportedSni,
     },
-    policy::{chain::Destination, config_snapshot::Lookup},
+    policy::{chain::Destination, config_snapshot::ConfigReader},
     runtime::error::{Quoted, Result, ResultExt, ensure, error},
-    tls::{bundle::PeerBundle, mutual::Expected},
+    tls::{bundle::PeerBundle, mutual::ExpectedServer},
 };
 
 /// One healthy place at which a service can be reached: an instance, or a gateway of its cluster.
@@ -33,7 +33,7 @@ pub struct Endpoint {
     weight: u16,
     reach: Reach,
     server_name: Option<Arc<str>>,
-    pub(crate) expected: Arc<Expected>,
+    pub(crate) expected: Arc<ExpectedServer>,
     /// `None` for a place at which no service of the mesh is expected.
     pub(crate) service: Option<Arc<ServiceKey>>,
     protocol: Protocol,
@@ -42,7 +42,7 @@ pub struct Endpoint {
 
 /// Where calls are made from.
 #[derive(Clone)]
-pub(crate) struct Home {
+pub(crate) struct LocalCluster {
     pub(crate) trust_domain: TrustDomain,
     pub(crate) datacenter: Datacenter,
     pub(crate) partition: Partition,
@@ -103,7 +103,7 @@ impl Endpoint {
     }
 }
 
-impl Home {
+impl LocalCluster {
     /// The endpoints of `destination`, or why there are none.
     pub(super) fn endpoints(
         &self,
@@ -181,8 +181,10 @@ impl Home {
             ensure!(!instances.is_empty(), Unavailable, "{service} has no instance in the subset {name}");
         }
         let (domain, datacenter) = (&self.trust_domain, &self.datacenter);
-        let expected =
-            Arc::new(Expected { ids: vec![SpiffeId::for_service(domain, datacenter, service)], peer: None });
+        let expected = Arc::new(ExpectedServer {
+            ids: vec![SpiffeId::for_service(domain, datacenter, service)],
+            peer: None,
+        });
         let server_name = sni::internal((service, subset.as_ref().map(|(name, _)| name)), datacenter, domain);
         let server_name = check_labels(&server_name).is_ok().then(|| Arc::from(server_name));
         usable(service, &instances, |instance| {
@@ -215,7 +217,7 @@ impl Home {
             Ok(Endpoint {
                 reach,
                 server_name: Some(server_name),
-                expected: Arc::new(Expected { ids, peer: voucher.clone() }),
+                expected: Arc::new(ExpectedServer { ids, peer: voucher.clone() }),
                 protocol: meta.protocol,
                 ..self.endpoint(address, instance)
             })
@@ -256,8 +258,8 @@ fn usable(
 }
 
 impl Parts {
-    pub(crate) fn home(&self, trust_domain: &TrustDomain) -> Home {
-        Home {
+    pub(crate) fn home(&self, trust_domain: &TrustDomain) -> LocalCluster {
+        LocalCluster {
             trust_domain: trust_domain.clone(),
             datacenter: self.datacenter.clone(),
             partition: self.partition.clone(),

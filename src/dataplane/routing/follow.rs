@@ -20,7 +20,7 @@ use crate::{
     mesh::{Parts, configured},
     model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, instance::Instances},
     parts::{catalog::Catalog, config::Config, exports::Exports},
-    policy::{config_snapshot::Lookup, exports::set::ExportSet},
+    policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
     runtime::{
         clock,
         error::{Error, Result, error},
@@ -31,11 +31,11 @@ use crate::{
 };
 
 /// How long a call waits for a changed configuration to load before it goes by the last one.
-const PATIENCE: Duration = Duration::from_secs(1);
+const CONFIG_LOAD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What watches are opened on.
 #[derive(Clone)]
-pub(crate) struct Origins {
+pub(crate) struct RoutingSources {
     pub(crate) catalog: Arc<dyn Catalog>,
     pub(crate) config: Arc<dyn Config>,
     pub(crate) exports: Arc<dyn Exports>,
@@ -44,15 +44,15 @@ pub(crate) struct Origins {
 }
 
 pub(crate) struct Followed<T> {
-    pub(crate) progress: Watch<Progress<T>>,
+    pub(crate) progress: Watch<LoadProgress<T>>,
     lifecycle: Lifecycle,
     _task_ends_with_this: oneshot::Sender<()>,
 }
 
-pub(crate) struct Progress<T> {
+pub(crate) struct LoadProgress<T> {
     /// The last one that lacked nothing.
     pub(crate) value: Option<Arc<T>>,
-    asked: HashSet<Source>,
+    asked: HashSet<WatchKey>,
     complete: bool,
     /// Whether exactly what was asked for is open.
     settled: bool,
@@ -61,8 +61,8 @@ pub(crate) struct Progress<T> {
 
 /// What compiling reads. Whatever is not open yet reads as empty, and the result is thrown away.
 pub(crate) struct Reads<'a> {
-    open: &'a HashMap<Source, Opened>,
-    asked: RefCell<HashSet<Source>>,
+    open: &'a HashMap<WatchKey, Opened>,
+    asked: RefCell<HashSet<WatchKey>>,
     /// The config entries that have been read. Any that it starts with stand in for the current ones.
     rules: RefCell<Rules>,
 }
@@ -74,7 +74,7 @@ struct Rules {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Source {
+enum WatchKey {
     Entry(ConfigKey),
     Groups(Partition),
     Instances(ServiceKey),
@@ -95,14 +95,14 @@ enum Opened {
 
 #[derive(Default)]
 struct Held {
-    open: HashMap<Source, Opened>,
+    open: HashMap<WatchKey, Opened>,
     failure: Option<Error>,
 }
 
 impl<T: Send + Sync + 'static> Followed<T> {
     /// `compile` is also given its last result.
     pub(crate) fn new(
-        origins: &Origins,
+        origins: &RoutingSources,
         compile: impl Fn(&Reads<'_>, Option<&T>) -> T + Send + 'static,
     ) -> Self {
         let (held, mut value) = (Arc::new(Mutex::new(Held::default())), None::<Arc<T>>);
@@ -125,7 +125,7 @@ impl<T: Send + Sync + 'static> Followed<T> {
                 compile_by(rules.clone());
             }
             let settled = complete && asked.len() == open.len();
-            Progress { value: value.clone(), asked, complete, settled, failure: failure.clone() }
+            LoadProgress { value: value.clone(), asked, complete, settled, failure: failure.clone() }
         });
         let ((keep, dropped), wiring) =
             (oneshot::channel(), keep_wired(origins.clone(), progress.clone(), held));
@@ -153,15 +153,15 @@ impl<T: Send + Sync + 'static> Followed<T> {
         let has_fallback = progress.get().value.is_some();
         tokio::select! {
             _ = progress.wait_for(|progress| progress.complete || progress.failure.is_some()) => {}
-            () = tokio::time::sleep(PATIENCE), if has_fallback => {}
+            () = tokio::time::sleep(CONFIG_LOAD_TIMEOUT), if has_fallback => {}
             () = self.lifecycle.reached(Phase::Stopped) => {}
         }
     }
 }
 
 async fn keep_wired<T: Send + Sync + 'static>(
-    origins: Origins,
-    mut watch: Watch<Progress<T>>,
+    origins: RoutingSources,
+    mut watch: Watch<LoadProgress<T>>,
     held: Arc<Mutex<Held>>,
 ) {
     let mut failures = 0;
@@ -187,8 +187,11 @@ async fn keep_wired<T: Send + Sync + 'static>(
     }
 }
 
-impl Source {
-    async fn open(&self, Origins { catalog, config, exports, bundles, .. }: &Origins) -> Result<Opened> {
+impl WatchKey {
+    async fn open(
+        &self,
+        RoutingSources { catalog, config, exports, bundles, .. }: &RoutingSources,
+    ) -> Result<Opened> {
         Ok(match self.clone() {
             Self::Entry(key) => Opened::Entry(config.entry(key).await?),
             Self::Groups(partition) => {
@@ -231,42 +234,42 @@ macro_rules! read {
 
 impl Reads<'_> {
     pub(super) fn instances(&self, service: &ServiceKey) -> Arc<Instances> {
-        read!(self, Source::Instances(service.clone()), Instances)
+        read!(self, WatchKey::Instances(service.clone()), Instances)
     }
 
     pub(super) fn mesh_instances(&self, service: &ServiceKey) -> Arc<Instances> {
-        read!(self, Source::MeshInstances(service.clone()), Instances)
+        read!(self, WatchKey::MeshInstances(service.clone()), Instances)
     }
 
     pub(super) fn gateways(&self, partition: &Partition) -> Arc<Instances> {
-        read!(self, Source::Gateways(partition.clone()), Instances)
+        read!(self, WatchKey::Gateways(partition.clone()), Instances)
     }
 
     pub(super) fn exports(&self, partition: &Partition) -> Arc<ExportSet> {
-        read!(self, Source::Exports(partition.clone()), Exports)
+        read!(self, WatchKey::Exports(partition.clone()), Exports)
     }
 
     pub(super) fn bundles(&self) -> Arc<Vec<PeerBundle>> {
-        read!(self, Source::Bundles, Bundles)
+        read!(self, WatchKey::Bundles, Bundles)
     }
 }
 
-impl Lookup for Reads<'_> {
+impl ConfigReader for Reads<'_> {
     fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
-        let current = || Arc::unwrap_or_clone(read!(self, Source::Entry(key.clone()), Entry));
+        let current = || Arc::unwrap_or_clone(read!(self, WatchKey::Entry(key.clone()), Entry));
         self.rules.borrow_mut().entries.entry(key.clone()).or_insert_with(current).clone()
     }
 
     fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
-        let current = || Arc::unwrap_or_clone(read!(self, Source::Groups(partition.clone()), Entries));
+        let current = || Arc::unwrap_or_clone(read!(self, WatchKey::Groups(partition.clone()), Entries));
         self.rules.borrow_mut().groups.entry(partition.clone()).or_insert_with(current).clone()
     }
 }
 
 impl Parts {
     /// What routes are compiled from.
-    pub(crate) fn origins(&self, bundles: &Watch<Vec<PeerBundle>>, lifecycle: &Lifecycle) -> Origins {
-        Origins {
+    pub(crate) fn origins(&self, bundles: &Watch<Vec<PeerBundle>>, lifecycle: &Lifecycle) -> RoutingSources {
+        RoutingSources {
             catalog: self.catalog.clone(),
             config: self.config.clone(),
             exports: self.exports.clone(),

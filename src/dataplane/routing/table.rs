@@ -5,9 +5,9 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use super::{
     backend::Backend,
     balancer::Balancer,
-    endpoint::{Endpoint, Home},
+    endpoint::{Endpoint, LocalCluster},
     follow::Reads,
-    target::Branch,
+    target::RouteTarget,
 };
 use crate::{
     model::{
@@ -16,25 +16,25 @@ use crate::{
         target::Hints,
     },
     policy::{
-        chain::{Chain, Destination, Leg, Traffic},
-        config_snapshot::Lookup,
+        chain::{ChainSplit, Destination, DiscoveryChain, TrafficOrigin},
+        config_snapshot::ConfigReader,
     },
     runtime::error::{Result, error},
 };
 
-pub(crate) struct Table<P> {
+pub(crate) struct RouteTable<P> {
     /// `None` for an import that has no entry to say.
     pub(crate) protocol: Option<Protocol>,
     /// For want of that: what it spoke last, or else what the caller has set.
     pub(crate) presumed_protocol: Option<Protocol>,
     last_protocol: Option<Protocol>,
     /// The last matches every request.
-    routes: Vec<Balancer<Arc<Branch<P>>>>,
+    routes: Vec<Balancer<Arc<RouteTarget<P>>>>,
 }
 
 /// Who is calling.
 #[derive(Clone)]
-pub(crate) enum Vantage {
+pub(crate) enum CallerKind {
     /// One of our services.
     Service(ServiceKey),
     /// A gateway, with a peer's call to an exported name.
@@ -53,25 +53,25 @@ struct Preferences {
 
 struct Builder<'a, P> {
     reads: &'a Reads<'a>,
-    home: &'a Home,
-    vantage: &'a Vantage,
+    home: &'a LocalCluster,
+    vantage: &'a CallerKind,
     preferences: Preferences,
     backends: HashMap<Endpoint, Arc<Backend<P>>>,
 }
 
-impl<P: Default> Table<P> {
+impl<P: Default> RouteTable<P> {
     /// The endpoints that `earlier` had keep their connections and their record.
     pub(crate) fn compile(
         reads: &Reads<'_>,
-        (home, vantage): (&Home, &Vantage),
+        (home, vantage): (&LocalCluster, &CallerKind),
         (service, hints): (&ServiceKey, &Hints),
         earlier: Option<&Self>,
     ) -> Self {
         let kept = earlier.into_iter().flat_map(Self::backends);
         let backends = kept.map(|backend| (backend.endpoint.clone(), backend.clone())).collect();
         let preferences = match vantage {
-            Vantage::Service(caller) => Preferences::of(reads, caller, service, hints),
-            Vantage::Arrival | Vantage::Relay => Preferences::default(),
+            CallerKind::Service(caller) => Preferences::of(reads, caller, service, hints),
+            CallerKind::Arrival | CallerKind::Relay => Preferences::default(),
         };
         let mut builder = Builder { reads, home, vantage, preferences, backends };
         let own = match service.peer {
@@ -86,8 +86,8 @@ impl<P: Default> Table<P> {
                 chain.routes.into_iter().map(|(route, legs)| builder.splits(service, &route, legs)).collect()
             }
             Err(error) => {
-                let branch = builder.branch(service, &Arc::default(), Leg::default());
-                vec![Balancer::new(vec![Arc::new(Branch { why_empty: Some(error), ..branch })], |_| 1)]
+                let branch = builder.branch(service, &Arc::default(), ChainSplit::default());
+                vec![Balancer::new(vec![Arc::new(RouteTarget { why_empty: Some(error), ..branch })], |_| 1)]
             }
         };
         let last_protocol = own.or(earlier.and_then(|earlier| earlier.last_protocol));
@@ -96,11 +96,11 @@ impl<P: Default> Table<P> {
     }
 }
 
-impl<P> Table<P> {
+impl<P> RouteTable<P> {
     /// Where one call goes. Without a request, no route but the last applies.
-    pub(crate) fn pick(&self, request: Option<RequestHead<'_>>) -> Option<&Arc<Branch<P>>> {
+    pub(crate) fn pick(&self, request: Option<RequestHead<'_>>) -> Option<&Arc<RouteTarget<P>>> {
         let (rest, conditional) = self.routes.split_last()?;
-        let takes = |splits: &&Balancer<Arc<Branch<P>>>| {
+        let takes = |splits: &&Balancer<Arc<RouteTarget<P>>>| {
             let criteria = splits.items().first().map(|branch| &branch.route.criteria.http);
             criteria.zip(request).is_some_and(|(criteria, request)| criteria.matches(request))
         };
@@ -122,7 +122,7 @@ impl<P> Table<P> {
         endpoints
     }
 
-    pub(crate) fn branches(&self) -> impl Iterator<Item = &Arc<Branch<P>>> {
+    pub(crate) fn branches(&self) -> impl Iterator<Item = &Arc<RouteTarget<P>>> {
         self.routes.iter().flat_map(Balancer::items)
     }
 
@@ -132,14 +132,20 @@ impl<P> Table<P> {
 }
 
 impl<P: Default> Builder<'_, P> {
-    fn chain(&self, service: &ServiceKey, hints: &Hints) -> Result<Chain> {
+    fn chain(&self, service: &ServiceKey, hints: &Hints) -> Result<DiscoveryChain> {
         let subset = match self.vantage {
             _ if service.peer.is_some() => None,
-            Vantage::Service(_) => {
-                return Chain::compile(self.reads, service, Traffic::From(&self.home.partition));
+            CallerKind::Service(_) => {
+                return DiscoveryChain::compile(
+                    self.reads,
+                    service,
+                    TrafficOrigin::From(&self.home.partition),
+                );
             }
-            Vantage::Arrival => return Chain::compile(self.reads, service, Traffic::Arriving),
-            Vantage::Relay => hints.subset.clone(),
+            CallerKind::Arrival => {
+                return DiscoveryChain::compile(self.reads, service, TrafficOrigin::Arriving);
+            }
+            CallerKind::Relay => hints.subset.clone(),
         };
         let subset = subset.map(|name| {
             let resolver = self.reads.entry(&ConfigKey::for_service(ConfigKind::ServiceResolver, service));
@@ -148,21 +154,21 @@ impl<P: Default> Builder<'_, P> {
                 .map(|subset| (name.clone(), subset))
                 .ok_or_else(|| error!(NotFound, "{service} has no subset {name}"))
         });
-        Ok(Chain::straight_to(Destination { service: service.clone(), subset: subset.transpose()? }))
+        Ok(DiscoveryChain::straight_to(Destination { service: service.clone(), subset: subset.transpose()? }))
     }
 
     fn splits(
         &mut self,
         service: &ServiceKey,
         route: &Arc<Route>,
-        legs: Vec<Leg>,
-    ) -> Balancer<Arc<Branch<P>>> {
+        legs: Vec<ChainSplit>,
+    ) -> Balancer<Arc<RouteTarget<P>>> {
         let used = legs.into_iter().filter(|leg| leg.share > 0.0);
         let branches = used.map(|leg| Arc::new(self.branch(service, route, leg))).collect();
         Balancer::new(branches, |branch| (branch.leg.share * 1e8).round() as u32)
     }
 
-    fn branch(&mut self, service: &ServiceKey, route: &Arc<Route>, leg: Leg) -> Branch<P> {
+    fn branch(&mut self, service: &ServiceKey, route: &Arc<Route>, leg: ChainSplit) -> RouteTarget<P> {
         let (mut tiers, mut doubtful, mut reasons) = (Vec::new(), Vec::new(), Vec::new());
         for target in &leg.targets {
             // A peer's gateway can be well while the service behind it is not.
@@ -184,10 +190,13 @@ impl<P: Default> Builder<'_, P> {
             .into_iter()
             .filter(|_| tiers.is_empty())
             .reduce(|earlier, later| error!(Unavailable, "{earlier}; and {later}"));
-        Branch {
+        RouteTarget {
             service: leg.targets.first().map_or(service, |target| &target.service).clone(),
             route: route.clone(),
-            leg: Leg { connect_timeout: self.preferences.connect_timeout.or(leg.connect_timeout), ..leg },
+            leg: ChainSplit {
+                connect_timeout: self.preferences.connect_timeout.or(leg.connect_timeout),
+                ..leg
+            },
             tiers,
             why_empty,
         }
@@ -196,7 +205,9 @@ impl<P: Default> Builder<'_, P> {
     fn tier(&mut self, target: &Destination) -> Result<Balancer<Arc<Backend<P>>>> {
         let partition = &target.service.partition;
         let endpoints = match self.vantage {
-            Vantage::Relay if *partition != self.home.partition => self.home.gateways(self.reads, partition),
+            CallerKind::Relay if *partition != self.home.partition => {
+                self.home.gateways(self.reads, partition)
+            }
             _ => self.home.endpoints(self.reads, target, self.preferences.mode),
         }?;
         let backend = |endpoint: Endpoint| {

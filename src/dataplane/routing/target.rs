@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    backend::{Backend, Load},
+    backend::{Backend, LoadGuard},
     balancer::Balancer,
     endpoint::Endpoint,
 };
@@ -12,26 +12,26 @@ use crate::{
         ServiceKey,
         config::{resolver::Balancing, router::Route},
     },
-    policy::chain::Leg,
+    policy::chain::ChainSplit,
     runtime::error::{Error, Result, error},
 };
 
 /// How many endpoints of one target a call tries before it moves on.
 const MAX_ATTEMPTS: usize = 4;
 
-pub(crate) struct Branch<P> {
+pub(crate) struct RouteTarget<P> {
     /// The first target.
     pub(crate) service: ServiceKey,
     pub(crate) route: Arc<Route>,
-    pub(crate) leg: Leg,
+    pub(crate) leg: ChainSplit,
     /// The endpoints of each target that has any, in the order of failover.
     pub(super) tiers: Vec<Balancer<Arc<Backend<P>>>>,
     pub(crate) why_empty: Option<Error>,
 }
 
-impl<P> Branch<P> {
+impl<P> RouteTarget<P> {
     /// Leads to `endpoint` alone.
-    pub(crate) fn to(service: ServiceKey, endpoint: Endpoint, pool: P, leg: Leg) -> Self {
+    pub(crate) fn to(service: ServiceKey, endpoint: Endpoint, pool: P, leg: ChainSplit) -> Self {
         let tiers = vec![Balancer::new(vec![Arc::new(Backend::new(endpoint, pool))], |_| 1)];
         Self { service, route: Arc::default(), leg, tiers, why_empty: None }
     }
@@ -79,7 +79,7 @@ impl<P> Branch<P> {
     }
 
     /// What to hold while a call to `backend` is open, if the policy counts those.
-    pub(crate) fn load_on(&self, backend: &Backend<P>) -> Option<Load> {
+    pub(crate) fn load_on(&self, backend: &Backend<P>) -> Option<LoadGuard> {
         matches!(self.leg.balancing, Balancing::LeastRequest(_)).then(|| backend.load().clone())
     }
 

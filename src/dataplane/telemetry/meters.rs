@@ -26,7 +26,7 @@ use crate::{
     },
     parts::collector::Collector,
     runtime::{
-        capacity::Shed,
+        capacity::ShedCounter,
         clock,
         lifecycle::{Lifecycle, Phase},
     },
@@ -47,7 +47,7 @@ pub(crate) struct Meters {
     collector: Option<Arc<dyn Collector>>,
     /// What each has been reported as, and when that last changed.
     reported: Mutex<HashMap<u64, (Figures, Instant)>>,
-    pub(crate) shed: Shed,
+    pub(crate) shed: ShedCounter,
 }
 
 pub(crate) struct Meter {

@@ -23,14 +23,14 @@ const ACCESS: &str = "meshpact::access";
 const GRPC_ERRORS: [&str; 6] = ["2", "4", "12", "13", "14", "15"];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Outcome {
+enum ConnectionOutcome {
     Ok,
     Error,
     Denied,
     Cancelled,
 }
 
-pub(crate) struct ConnectionTally {
+pub(crate) struct ConnectionRecorder {
     meter: Arc<Meter>,
     began: Instant,
     sent: u64,
@@ -40,15 +40,15 @@ pub(crate) struct ConnectionTally {
 }
 
 /// A connection that is being made. One that opens has a tally of its own, so this counts only those that do not.
-pub(crate) struct AttemptTally {
+pub(crate) struct AttemptRecorder {
     meter: Option<Arc<Meter>>,
     began: Instant,
 }
 
-pub(crate) struct RequestTally {
+pub(crate) struct RequestRecorder {
     meter: Arc<Meter>,
     began: Instant,
-    outcome: Outcome,
+    outcome: ConnectionOutcome,
     /// Only while the access log is on.
     logged: Option<Box<Logged>>,
 }
@@ -60,7 +60,7 @@ struct Logged {
     error: Option<Error>,
 }
 
-impl Outcome {
+impl ConnectionOutcome {
     fn of(error: &Error) -> Self {
         if error.kind() == ErrorKind::Denied { Self::Denied } else { Self::Error }
     }
@@ -84,7 +84,7 @@ impl Outcome {
     }
 }
 
-impl ConnectionTally {
+impl ConnectionRecorder {
     pub(crate) fn new(meter: Arc<Meter>) -> Self {
         meter.counts.connections.fetch_add(1, Relaxed);
         Self {
@@ -104,7 +104,7 @@ impl ConnectionTally {
     /// Only the first failure counts.
     pub(crate) fn fail(&mut self, error: &Error) {
         if self.failure.is_none() {
-            Outcome::of(error).count(&self.meter);
+            ConnectionOutcome::of(error).count(&self.meter);
             self.failure = Some(error.clone());
         }
     }
@@ -154,7 +154,7 @@ impl ConnectionTally {
     }
 }
 
-impl Drop for ConnectionTally {
+impl Drop for ConnectionRecorder {
     fn drop(&mut self) {
         let series = &self.meter.series;
         tracing::debug!(
@@ -162,7 +162,7 @@ impl Drop for ConnectionTally {
             observer = series.observer.as_str(),
             source = %series.source,
             destination = %series.destination,
-            outcome = self.failure.as_ref().map_or(Outcome::Ok, Outcome::of).as_str(),
+            outcome = self.failure.as_ref().map_or(ConnectionOutcome::Ok, ConnectionOutcome::of).as_str(),
             error = self.failure.as_ref().map(display),
             bytes_sent = self.sent,
             bytes_received = self.received,
@@ -172,7 +172,7 @@ impl Drop for ConnectionTally {
     }
 }
 
-impl AttemptTally {
+impl AttemptRecorder {
     pub(crate) fn new(meter: Arc<Meter>) -> Self {
         Self { meter: Some(meter), began: Instant::now() }
     }
@@ -190,25 +190,25 @@ impl AttemptTally {
     }
 
     fn count(&mut self, error: impl FnOnce() -> Error) {
-        if let Some(mut tally) = self.meter.take().map(ConnectionTally::new) {
+        if let Some(mut tally) = self.meter.take().map(ConnectionRecorder::new) {
             tally.began = self.began;
             tally.fail(&error());
         }
     }
 }
 
-impl Drop for AttemptTally {
+impl Drop for AttemptRecorder {
     fn drop(&mut self) {
         self.count(|| Error::new(ErrorKind::TimedOut, "its caller gave up before it was open"));
     }
 }
 
-impl RequestTally {
+impl RequestRecorder {
     pub(crate) fn new(meter: Arc<Meter>, method: &Method, uri: &Uri) -> Self {
         let logged = tracing::enabled!(target: ACCESS, Level::DEBUG).then(|| {
             Box::new(Logged { method: method.clone(), uri: uri.clone(), status: None, error: None })
         });
-        Self { meter, began: Instant::now(), outcome: Outcome::Cancelled, logged }
+        Self { meter, began: Instant::now(), outcome: ConnectionOutcome::Cancelled, logged }
     }
 
     pub(crate) fn span(&self, method: &Method, uri: &Uri) -> Span {
@@ -230,12 +230,12 @@ impl RequestTally {
     pub(crate) fn answered<B>(mut self, response: &Response<B>) {
         let grpc_status = response.headers().get(GRPC_STATUS);
         self.outcome = match self.meter.series.observer {
-            Observer::Source | Observer::Gateway if is_denial(response) => Outcome::Denied,
-            _ if response.status().is_server_error() => Outcome::Error,
+            Observer::Source | Observer::Gateway if is_denial(response) => ConnectionOutcome::Denied,
+            _ if response.status().is_server_error() => ConnectionOutcome::Error,
             _ if grpc_status.is_some_and(|status| GRPC_ERRORS.iter().any(|code| status == code)) => {
-                Outcome::Error
+                ConnectionOutcome::Error
             }
-            _ => Outcome::Ok,
+            _ => ConnectionOutcome::Ok,
         };
         self.meter.counts.time(self.began.elapsed());
         self.logged.iter_mut().for_each(|logged| logged.status = Some(response.status()));
@@ -243,16 +243,16 @@ impl RequestTally {
 
     /// For one whose answer is the host's to give.
     pub(crate) fn admitted(mut self) {
-        self.outcome = Outcome::Ok;
+        self.outcome = ConnectionOutcome::Ok;
     }
 
     pub(crate) fn fail(mut self, error: &Error) {
-        self.outcome = Outcome::of(error);
+        self.outcome = ConnectionOutcome::of(error);
         self.logged.iter_mut().for_each(|logged| logged.error = Some(error.clone()));
     }
 }
 
-impl Drop for RequestTally {
+impl Drop for RequestRecorder {
     fn drop(&mut self) {
         self.meter.counts.requests.fetch_add(1, Relaxed);
         self.outcome.count(&self.meter);

@@ -19,9 +19,9 @@ use crate::{
 /// An HTTP handler finds it among the request's extensions. With the `axum` feature it is also an
 /// extractor.
 #[derive(Clone)]
-pub struct Caller(Arc<Details>);
+pub struct Caller(Arc<CallerInner>);
 
-struct Details {
+struct CallerInner {
     key: ServiceKey,
     proof: Proof,
     /// What a sidecar tells its application, made once for a connection.
@@ -51,7 +51,7 @@ impl Caller {
     }
 
     fn proved(key: ServiceKey, proof: Proof) -> Self {
-        Self(Arc::new(Details { key, proof, introduction: OnceLock::new() }))
+        Self(Arc::new(CallerInner { key, proof, introduction: OnceLock::new() }))
     }
 
     pub(super) fn introduction(&self) -> &OnceLock<HeaderValue> {

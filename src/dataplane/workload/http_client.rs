@@ -6,11 +6,11 @@ use bytes::Bytes;
 use http::{Request, Response, request::Parts};
 use tracing::Instrument;
 
-use super::{Workload, http_request::Call};
+use super::{Workload, http_request::OutboundRequest};
 use crate::{
     dataplane::{
         http::{address::check_path, body::Body},
-        telemetry::recorder::RequestTally,
+        telemetry::recorder::RequestRecorder,
     },
     model::{ServiceKey, config::http_match::RequestHead, target::Target, traffic::edge::Observer},
     runtime::{
@@ -93,7 +93,7 @@ impl HttpClient {
         let (observer, source) =
             passing_on.map_or((Observer::Source, workload.service()), |it| (Observer::Gateway, it));
         let meter = |destination: &ServiceKey| workload.0.meters.of(observer, source, destination);
-        let mut tally = RequestTally::new(meter(&upstream.service), &head.method, &head.uri);
+        let mut tally = RequestRecorder::new(meter(&upstream.service), &head.method, &head.uri);
         let span = tally.span(&head.method, &head.uri);
         let calling = async {
             let routed = RequestHead { method: &head.method, uri: &head.uri, headers: &head.headers };
@@ -101,8 +101,10 @@ impl HttpClient {
             if branch.service != upstream.service {
                 *tally.meter_mut() = meter(&branch.service);
             }
-            let (call, mut taker) =
-                (Call { workload, branch: &branch, default_host: &target.name, plain: false }, None);
+            let (call, mut taker) = (
+                OutboundRequest { workload, branch: &branch, default_host: &target.name, plain: false },
+                None,
+            );
             let outcome = call.make(head, body, hold, &mut taker).await;
             if let Some(taker) = taker.filter(|taker| **taker != branch.service) {
                 *tally.meter_mut() = meter(taker);

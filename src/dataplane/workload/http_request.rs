@@ -10,24 +10,24 @@ use crate::{
     dataplane::{
         http::{
             address::{address, rewrite_prefix},
-            body::{Body, Hold, Ongoing},
+            body::{Body, InFlightRequest, WorkGuard},
             deadlines::Deadlines,
             fields::check_request_size,
-            pool::{Lease, Pool, Wire},
-            replay_body::Payload,
-            retry::{Failure, Retries, is_server_error},
+            pool::{HttpVersion, Pool, PooledConnection},
+            replay_body::ReplayBody,
+            retry::{AttemptError, Retries, is_server_error},
             transport::transport,
-            unreached::{Unanswered, Unreached},
+            unreached::{ForwardError, NotDelivered},
         },
-        routing::{backend::Backend, target::Branch},
+        routing::{backend::Backend, target::RouteTarget},
     },
     model::{Protocol, ServiceKey},
     runtime::error::{Error, Result, ResultExt, error},
 };
 
-pub(super) struct Call<'a> {
+pub(super) struct OutboundRequest<'a> {
     pub(crate) workload: &'a Workload,
-    pub(super) branch: &'a Branch<Pool>,
+    pub(super) branch: &'a RouteTarget<Pool>,
     /// For a request that names none.
     pub(crate) default_host: &'a str,
     /// Whether it goes to a sidecar's application, without TLS.
@@ -35,22 +35,22 @@ pub(super) struct Call<'a> {
 }
 
 /// How the turn of an endpoint that could be connected to has ended.
-enum Turn {
-    Sent(Result<Response<Incoming>, Failure>, Ongoing),
+enum AttemptOutcome {
+    Sent(Result<Response<Incoming>, AttemptError>, InFlightRequest),
     /// No other attempt may follow.
     Final(Error),
 }
 
-impl<'a> Call<'a> {
+impl<'a> OutboundRequest<'a> {
     /// `taker` is set to the service of the last endpoint that the request went to.
     pub(super) async fn make(
         &self,
         head: &mut Parts,
         body: Body,
-        hold: Hold,
+        hold: WorkGuard,
         taker: &mut Option<&'a ServiceKey>,
-    ) -> Result<Response<Body>, Unanswered> {
-        let Branch { route, leg, service, .. } = self.branch;
+    ) -> Result<Response<Body>, ForwardError> {
+        let RouteTarget { route, leg, service, .. } = self.branch;
         if let Some((prefix, replacement)) =
             route.criteria.http.matched_prefix().zip(route.destination.prefix_rewrite.as_ref())
         {
@@ -58,7 +58,7 @@ impl<'a> Call<'a> {
         }
         leg.request_headers.iter().try_for_each(|edit| edit.apply(&mut head.headers))?;
         check_request_size(head, self.default_host)?;
-        let payload = Payload::new(body);
+        let payload = ReplayBody::new(body);
         let deadlines = Deadlines::new(self.branch, &payload);
         let (mut retries, mut avoid) = (Retries::new(&route.destination, &head.method), None);
         loop {
@@ -66,8 +66,8 @@ impl<'a> Call<'a> {
             let turn = self.branch.first_success(avoid, attempt).await;
             *taker = turn.as_ref().ok().and_then(|(_, backend)| backend.endpoint.service.as_deref());
             let pause = match turn {
-                Ok((Turn::Final(error), _)) => return Err(error.context(service).into()),
-                Ok((Turn::Sent(outcome, ongoing), backend)) => {
+                Ok((AttemptOutcome::Final(error), _)) => return Err(error.context(service).into()),
+                Ok((AttemptOutcome::Sent(outcome, ongoing), backend)) => {
                     avoid = Some(backend);
                     let pause = payload.can_replay().then(|| retries.after(&outcome)).flatten();
                     match (pause.filter(|_| payload.recall()), outcome) {
@@ -81,14 +81,14 @@ impl<'a> Call<'a> {
                             leg.response_headers
                                 .iter()
                                 .try_for_each(|edit| edit.apply(response.headers_mut()))?;
-                            let ongoing = Ongoing { _hold: Some(hold), ..ongoing };
+                            let ongoing = InFlightRequest { _hold: Some(hold), ..ongoing };
                             return Ok(response
                                 .map(|body| deadlines.during_answer(Body::wrap(body)).holding(ongoing)));
                         }
                     }
                 }
                 Err(error) => {
-                    retries.after_connecting().ok_or(Unanswered { error, unreached: Some(Unreached) })?
+                    retries.after_connecting().ok_or(ForwardError { error, unreached: Some(NotDelivered) })?
                 }
             };
             if !pause.is_zero() {
@@ -103,23 +103,24 @@ impl<'a> Call<'a> {
         &self,
         backend: &Arc<Backend<Pool>>,
         head: &Parts,
-        payload: &Payload,
+        payload: &ReplayBody,
         deadlines: &Deadlines,
-    ) -> Result<Turn> {
+    ) -> Result<AttemptOutcome> {
         let wire = self.wire(backend, head);
         let lease = match backend.pool.reuse(wire) {
             Some(lease) => lease,
             None => match deadlines.before_answer(None, Box::pin(self.open(backend, wire))).await {
                 Ok(lease) => lease?,
-                Err(late) => return Ok(Turn::Final(late)),
+                Err(late) => return Ok(AttemptOutcome::Final(late)),
             },
         };
-        let ongoing = Ongoing { _hold: None, _slot: lease.slot(), _load: self.branch.load_on(backend) };
+        let ongoing =
+            InFlightRequest { _hold: None, _slot: lease.slot(), _load: self.branch.load_on(backend) };
         let is_ours = lease.is_ours();
         let sending = pin!({
             let mut request = Request::from_parts(head.clone(), payload.body());
             if let Err(invalid) = address(&mut request, self.default_host, lease.is_http2()) {
-                return Ok(Turn::Final(invalid));
+                return Ok(AttemptOutcome::Final(invalid));
             }
             lease.send(request)
         });
@@ -131,14 +132,14 @@ impl<'a> Call<'a> {
                     backend.pool.close_all();
                     backend.failed();
                 }
-                return Ok(Turn::Final(late));
+                return Ok(AttemptOutcome::Final(late));
             }
         };
-        if outcome.as_mut().is_ok_and(Unreached::take) && is_ours {
+        if outcome.as_mut().is_ok_and(NotDelivered::take) && is_ours {
             let address = backend.endpoint.address();
             let error = error!(Unavailable, "the sidecar at {address} cannot reach its application");
             backend.eject();
-            return if payload.recall() { Err(error) } else { Ok(Turn::Final(error)) };
+            return if payload.recall() { Err(error) } else { Ok(AttemptOutcome::Final(error)) };
         }
         match &outcome {
             Ok(response) if !is_server_error(response) => backend.succeeded(),
@@ -147,7 +148,7 @@ impl<'a> Call<'a> {
             _ if payload.is_at_fault() => {}
             _ => backend.failed(),
         }
-        Ok(Turn::Sent(outcome, ongoing))
+        Ok(AttemptOutcome::Sent(outcome, ongoing))
     }
 
     /// gRPC has deadlines of its own, and a stream's answer may begin at any time.
@@ -156,17 +157,17 @@ impl<'a> Call<'a> {
         applies.then(|| self.workload.limits().response_timeout)
     }
 
-    fn wire(&self, backend: &Backend<Pool>, head: &Parts) -> Wire {
+    fn wire(&self, backend: &Backend<Pool>, head: &Parts) -> HttpVersion {
         match backend.endpoint.protocol() {
-            _ if head.headers.contains_key(UPGRADE) => Wire::Http1,
-            Protocol::Http2 | Protocol::Grpc => Wire::Http2,
-            _ if head.version == Version::HTTP_2 => Wire::Http2,
-            Protocol::Http if !self.plain && head.uri.path().starts_with('/') => Wire::Negotiated,
-            Protocol::Http | Protocol::Tcp => Wire::Http1,
+            _ if head.headers.contains_key(UPGRADE) => HttpVersion::Http1,
+            Protocol::Http2 | Protocol::Grpc => HttpVersion::Http2,
+            _ if head.version == Version::HTTP_2 => HttpVersion::Http2,
+            Protocol::Http if !self.plain && head.uri.path().starts_with('/') => HttpVersion::Negotiated,
+            Protocol::Http | Protocol::Tcp => HttpVersion::Http1,
         }
     }
 
-    async fn open(&self, backend: &Arc<Backend<Pool>>, wire: Wire) -> Result<Lease> {
+    async fn open(&self, backend: &Arc<Backend<Pool>>, wire: HttpVersion) -> Result<PooledConnection> {
         let (workload, timeout) = (self.workload, self.branch.leg.connect_timeout);
         let usual = timeout.unwrap_or(workload.limits().connect_timeout);
         let dial = async {

@@ -18,10 +18,10 @@ use super::{
 use crate::{
     dataplane::http::{
         body::Body,
-        connection::{Answer, opens_a_tunnel, or_failure, serve},
+        connection::{ResponseFuture, opens_a_tunnel, or_failure, serve},
         service::HttpService,
     },
-    policy::{error_format::Dialect, intentions::normalize::Refusal},
+    policy::{error_format::ErrorFormat, intentions::normalize::Refusal},
     runtime::{
         clock,
         error::{Error, Result},
@@ -87,7 +87,7 @@ impl Workload {
                 .request_from(&caller, &request)
                 .into_iter()
                 .for_each(|tally| tally.fail(refusal.error()));
-            let mut response = refusal.clone().in_dialect(Dialect::of(request.headers())).to_response();
+            let mut response = refusal.clone().in_dialect(ErrorFormat::of(request.headers())).to_response();
             if request.version() != Version::HTTP_2 {
                 response
                     .headers_mut()
@@ -107,7 +107,7 @@ impl Workload {
         closer: Closer,
         service: impl HttpService,
         mut request: Request<Body>,
-    ) -> Answer {
+    ) -> ResponseFuture {
         let (permit, tally) = match self.decide(caller, &mut request) {
             Ok(admitted) => admitted,
             Err(refusal) => {
@@ -144,7 +144,7 @@ async fn answer_until_revoked(
     permit: Permit,
 ) -> Response<Body> {
     let revocable = |body: Body| body.until_revoked(permit.clone());
-    let dialect = Dialect::of(request.headers());
+    let dialect = ErrorFormat::of(request.headers());
     permit.on_revocation(|reason| log::limited!(info, %reason, "ending a request"));
     tokio::select! {
         biased;

@@ -8,24 +8,24 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::{
-    Sources, Workload,
+    TrustSources, Workload,
     caller::Caller,
     forwarded,
-    stream::{Guarded, InboundStream, Tls},
+    stream::{InboundStream, RevocableStream, Tls},
 };
 use crate::{
     dataplane::{
         http::{SERVED_PROTOCOLS, forwarded::remove_forwarded_identity, transport::Transport},
-        telemetry::recorder::{ConnectionTally, RequestTally},
+        telemetry::recorder::{ConnectionRecorder, RequestRecorder},
     },
-    mesh::refusals::Standing,
+    mesh::refusals::TokenStatus,
     model::{config::http_match::RequestHead, traffic::edge::Observer},
     policy::{
-        error_format::Dialect,
+        error_format::ErrorFormat,
         intentions::{normalize::Refusal, policy::Policy},
     },
     runtime::{
-        capacity::{Capacity, Place},
+        capacity::{Capacity, ConnectionPermit},
         clock,
         error::{Result, ensure},
         lifecycle::Phase,
@@ -39,7 +39,7 @@ use crate::{
 };
 
 pub(super) struct Inbound {
-    pub(super) view: Watch<View>,
+    pub(super) view: Watch<InboundView>,
     /// Our own roots, and those of the peers that this service is exported to.
     pub(super) trust: Watch<Trust>,
     #[cfg(feature = "rustls_0_23")]
@@ -51,9 +51,9 @@ pub(super) struct Inbound {
 }
 
 /// Everything that a decision reads, as one value so that its parts agree.
-pub(super) struct View {
+pub(super) struct InboundView {
     pub(super) phase: Phase,
-    pub(super) standing: Standing,
+    pub(super) standing: TokenStatus,
     trust: Arc<Trust>,
     policy: Policy,
 }
@@ -66,8 +66,8 @@ pub(crate) struct Authenticated {
     pub(crate) for_http: bool,
     /// A further condition on which the connection stays open.
     pub(crate) condition: Option<Permit>,
-    pub(crate) tally: Option<ConnectionTally>,
-    place: Place,
+    pub(crate) tally: Option<ConnectionRecorder>,
+    place: ConnectionPermit,
 }
 
 /// What a connection is admitted for.
@@ -83,7 +83,7 @@ pub(crate) enum Purpose {
 
 impl Inbound {
     pub(crate) fn new(
-        sources: &Sources,
+        sources: &TrustSources,
         trust: Watch<Trust>,
         policy: &Watch<Policy>,
         capacity: Capacity,
@@ -99,7 +99,7 @@ impl Inbound {
                     Some(settings) => policy.get().with_normalization(settings.normalization()),
                     None => Policy::clone(&policy.get()),
                 };
-                View { phase: *phase.get(), standing: *standing.get(), trust: trust.get(), policy }
+                InboundView { phase: *phase.get(), standing: *standing.get(), trust: trust.get(), policy }
             },
         );
         let settings = sources
@@ -137,7 +137,7 @@ impl Inbound {
     }
 }
 
-impl View {
+impl InboundView {
     pub(super) fn admit(&self, caller: &Caller, purpose: Purpose) -> Result<()> {
         self.vouch(caller)?;
         if caller.is_gateway() {
@@ -210,7 +210,7 @@ impl Workload {
     /// denies it, await the permit, and pass it to [`Body::until_revoked`](crate::Body::until_revoked) with the answer.
     pub fn authorize_request<B>(&self, caller: &Caller, request: &mut Request<B>) -> Result<Permit, Refusal> {
         let (permit, tally) = self.decide(caller, request)?;
-        tally.into_iter().for_each(RequestTally::admitted);
+        tally.into_iter().for_each(RequestRecorder::admitted);
         Ok(permit)
     }
 
@@ -219,7 +219,7 @@ impl Workload {
         &self,
         caller: &Caller,
         request: &mut Request<B>,
-    ) -> Result<(Permit, Option<RequestTally>), Refusal> {
+    ) -> Result<(Permit, Option<RequestRecorder>), Refusal> {
         let (view, mut source) = (&self.0.inbound.view, None);
         let permit = view.peek().receive(caller, request).and_then(|caller| {
             request.extensions_mut().insert(source.insert(caller.clone()).clone());
@@ -237,20 +237,20 @@ impl Workload {
             Ok(permit) => Ok((permit, tally)),
             Err(refusal) => {
                 tally.into_iter().for_each(|tally| tally.fail(refusal.error()));
-                Err(refusal.in_dialect(Dialect::of(request.headers())))
+                Err(refusal.in_dialect(ErrorFormat::of(request.headers())))
             }
         }
     }
 
-    pub(super) fn request_from<B>(&self, caller: &Caller, request: &Request<B>) -> Option<RequestTally> {
+    pub(super) fn request_from<B>(&self, caller: &Caller, request: &Request<B>) -> Option<RequestRecorder> {
         let meter = self.own_meters()?.of(Observer::Destination, caller.key(), &self.0.service);
-        Some(RequestTally::new(meter, request.method(), request.uri()))
+        Some(RequestRecorder::new(meter, request.method(), request.uri()))
     }
 
     /// The gateway's connections carry many callers' requests, so it is the one to count them.
-    pub(super) fn connection_from(&self, caller: &Caller) -> Option<ConnectionTally> {
+    pub(super) fn connection_from(&self, caller: &Caller) -> Option<ConnectionRecorder> {
         let meters = self.own_meters().filter(|_| !caller.is_gateway())?;
-        Some(ConnectionTally::new(meters.of(Observer::Destination, caller.key(), &self.0.service)))
+        Some(ConnectionRecorder::new(meters.of(Observer::Destination, caller.key(), &self.0.service)))
     }
 
     pub(crate) async fn authenticate(&self, io: Box<dyn Transport>, for_http: bool) -> Result<Authenticated> {
@@ -295,7 +295,7 @@ impl Workload {
         &self,
         caller: &Caller,
         purpose: Purpose,
-        tally: &mut Option<ConnectionTally>,
+        tally: &mut Option<ConnectionRecorder>,
     ) -> Result<Permit> {
         self.permit(caller, purpose).inspect_err(|error| tally.iter_mut().for_each(|tally| tally.fail(error)))
     }
@@ -310,7 +310,7 @@ impl Workload {
         Authenticated { tls, caller, condition, tally, place, .. }: Authenticated,
         permit: Permit,
     ) -> InboundStream {
-        let mut io = Guarded::new(tls, permit);
+        let mut io = RevocableStream::new(tls, permit);
         (io.hold, io.tally) = (Some(self.hold()), tally);
         if let Some(condition) = condition {
             io.closer().close_on_revocation(&condition);

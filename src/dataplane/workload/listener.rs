@@ -15,9 +15,9 @@ use crate::{
     model::{HostPort, Instance, InstanceKey},
     runtime::{
         accept,
-        accept::Admission,
+        accept::HandshakeAcceptor,
         error::{Error, Result, ensure, error},
-        lifecycle::{Lifecycle, Owner, Phase},
+        lifecycle::{Lifecycle, Phase, StopOnDrop},
         log,
     },
 };
@@ -28,10 +28,10 @@ pub struct Listener {
     address: SocketAddr,
     instance: InstanceKey,
     /// `None` once the workload has begun to shut down.
-    admission: Option<Admission<Authenticated>>,
+    admission: Option<HandshakeAcceptor<Authenticated>>,
     /// Drains with the workload, or when this is dropped.
     open: Lifecycle,
-    held: (Owner, Option<Registration>),
+    held: (StopOnDrop, Option<Registration>),
 }
 
 impl Workload {
@@ -80,7 +80,7 @@ impl Workload {
             workload: self.clone(),
             address: accept::local_address(&socket)?,
             instance,
-            admission: Some(Admission::new(socket, self.limits())),
+            admission: Some(HandshakeAcceptor::new(socket, self.limits())),
             open,
             held: (owner, None),
         })

@@ -4,20 +4,20 @@ use std::time::Duration;
 
 use http::{Response, request::Parts};
 
-use super::{Workload, http_request::Call};
+use super::{Workload, http_request::OutboundRequest};
 use crate::{
     dataplane::{
-        http::{body::Body, pool::Pool, unreached::Unanswered},
-        routing::{endpoint::Endpoint, target::Branch},
+        http::{body::Body, pool::Pool, unreached::ForwardError},
+        routing::{endpoint::Endpoint, target::RouteTarget},
     },
     model::{HostPort, Protocol},
-    policy::chain::Leg,
+    policy::chain::ChainSplit,
 };
 
 /// Sends requests to one address without TLS, on pooled connections.
-pub(crate) struct Application(Branch<Pool>);
+pub(crate) struct LocalAppClient(RouteTarget<Pool>);
 
-impl Application {
+impl LocalAppClient {
     /// The time-outs are for connecting, and for a request.
     pub(crate) fn new(
         workload: &Workload,
@@ -27,8 +27,8 @@ impl Application {
     ) -> Self {
         let [connect_timeout, request_timeout] = timeouts;
         let endpoint = Endpoint::plain(address, protocol, &workload.0.mesh.parts.dialer);
-        let leg = Leg { connect_timeout, request_timeout, ..Leg::default() };
-        Self(Branch::to(workload.0.service.clone(), endpoint, Pool::default(), leg))
+        let leg = ChainSplit { connect_timeout, request_timeout, ..ChainSplit::default() };
+        Self(RouteTarget::to(workload.0.service.clone(), endpoint, Pool::default(), leg))
     }
 
     pub(crate) async fn send(
@@ -36,8 +36,8 @@ impl Application {
         workload: &Workload,
         head: &mut Parts,
         body: Body,
-    ) -> Result<Response<Body>, Unanswered> {
-        Call { workload, branch: &self.0, default_host: self.0.service.name.as_str(), plain: true }
+    ) -> Result<Response<Body>, ForwardError> {
+        OutboundRequest { workload, branch: &self.0, default_host: self.0.service.name.as_str(), plain: true }
             .make(head, body, workload.hold(), &mut None)
             .await
     }

@@ -17,9 +17,9 @@ pub(crate) mod upstream;
 use std::{fmt, sync::Arc, time::Duration};
 
 use self::{inbound::Inbound, outbound::Outbound, upstream::Upstreams};
-use super::{http::body::Hold, routing::table::Vantage, telemetry::meters::Meters};
+use super::{http::body::WorkGuard, routing::table::CallerKind, telemetry::meters::Meters};
 use crate::{
-    mesh::{Mesh, refusals::Standing},
+    mesh::{Mesh, refusals::TokenStatus},
     model::{
         Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, metrics::Metrics, spiffe::Holder,
         target::Target,
@@ -28,7 +28,7 @@ use crate::{
     runtime::{
         capacity::Capacity,
         error::{Result, ResultExt},
-        lifecycle::{Lifecycle, Owner, Phase},
+        lifecycle::{Lifecycle, Phase, StopOnDrop},
         limits::Limits,
         watch::Watch,
     },
@@ -71,9 +71,9 @@ use crate::{
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Workload(Arc<Inner>);
+pub struct Workload(Arc<WorkloadInner>);
 
-struct Inner {
+struct WorkloadInner {
     mesh: Mesh,
     service: ServiceKey,
     id: SpiffeId,
@@ -84,13 +84,13 @@ struct Inner {
     meters: Arc<Meters>,
     inbound: Inbound,
     outbound: Arc<Outbound>,
-    _owner: Owner,
+    _owner: StopOnDrop,
 }
 
 /// What both directions are compiled from.
-struct Sources {
+struct TrustSources {
     phase: Watch<Phase>,
-    standing: Watch<Standing>,
+    standing: Watch<TokenStatus>,
     roots: Watch<TrustBundle>,
     bundles: Watch<Vec<PeerBundle>>,
     settings: Watch<Option<MeshConfig>>,
@@ -105,14 +105,14 @@ impl Mesh {
         let (policy, exports) =
             (self.parts.intentions.policy(service.clone()).await?, self.exports().watch().await?);
         let key = service.clone();
-        let trust = |Sources { roots, bundles, .. }: &Sources| {
+        let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
             let held = (roots.clone(), bundles.clone(), exports.clone());
             Watch::derive(&[roots, bundles, &exports], move || {
                 held.2.get().trust_of(&key, &held.0.get(), &held.1.get())
             })
         };
         let holder = Holder::Service(service.namespace.clone(), service.name.clone());
-        let vantage = Vantage::Service(service.clone());
+        let vantage = CallerKind::Service(service.clone());
         self.join((service, holder, vantage), &policy, trust, None, &self.parts.lifecycle).await
     }
 
@@ -125,19 +125,20 @@ impl Mesh {
     ) -> Result<Workload> {
         let (service, home) = (self.local_key(&"mesh-gateway".into())?, self.parts.partition.clone());
         let policy = Watch::fixed(Policy::new(&service, Action::Allow, []));
-        let trust = |Sources { roots, bundles, .. }: &Sources| {
+        let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
             roots.combine(bundles, move |roots, bundles| {
                 Trust::new(roots, bundles).within(&home, Default::default())
             })
         };
-        self.join((service, Holder::Gateway, Vantage::Arrival), &policy, trust, Some(meters), lifecycle).await
+        self.join((service, Holder::Gateway, CallerKind::Arrival), &policy, trust, Some(meters), lifecycle)
+            .await
     }
 
     async fn join(
         &self,
-        (service, holder, vantage): (ServiceKey, Holder, Vantage),
+        (service, holder, vantage): (ServiceKey, Holder, CallerKind),
         policy: &Watch<Policy>,
-        trust: impl FnOnce(&Sources) -> Watch<Trust>,
+        trust: impl FnOnce(&TrustSources) -> Watch<Trust>,
         meters: Option<&Arc<Meters>>,
         parent: &Lifecycle,
     ) -> Result<Workload> {
@@ -147,7 +148,7 @@ impl Mesh {
         let id = SpiffeId::new(roots.get().trust_domain(), &parts.partition, &parts.datacenter, holder);
         let settings = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
         let own = id.clone();
-        let sources = Sources {
+        let sources = TrustSources {
             phase: lifecycle.phase().clone(),
             standing: parts.refusals.standing_of(&parts.partition, Some(&service)),
             bundles: self.peerings().bundles().await?,
@@ -176,7 +177,7 @@ impl Mesh {
         let inbound = Inbound::new(&sources, trust(&sources), policy, capacity);
         let upstreams = Upstreams::new(self, (id.trust_domain(), &sources.bundles), vantage, &lifecycle);
         let outbound = Arc::new(Outbound::new(&sources, upstreams, &parts.limits));
-        Ok(Workload(Arc::new(Inner {
+        Ok(Workload(Arc::new(WorkloadInner {
             mesh: self.clone(),
             service,
             id,
@@ -228,14 +229,17 @@ impl Workload {
     /// It is false while the workload shuts down, while its certificate is not valid by the wall clock, while the
     /// control plane refuses its token, and once the cluster has been replaced by another. An outage leaves it true.
     pub fn readiness(&self) -> Watch<bool> {
-        let is_admitting =
-            self.0.inbound.view.map(|view| view.phase == Phase::Running && view.standing == Standing::Good);
+        let is_admitting = self
+            .0
+            .inbound
+            .view
+            .map(|view| view.phase == Phase::Running && view.standing == TokenStatus::Good);
         let has_identity =
             self.0.credential.combine(&self.0.belongs, |credential, belongs| credential.is_valid && *belongs);
         is_admitting.combine(&has_identity, |is_admitting, has_identity| *is_admitting && *has_identity)
     }
 
-    pub(crate) fn standing(&self) -> Watch<Standing> {
+    pub(crate) fn standing(&self) -> Watch<TokenStatus> {
         self.0.inbound.view.map(|view| view.standing)
     }
 
@@ -261,8 +265,8 @@ impl Workload {
         (*self.0.id.holder() != Holder::Gateway).then_some(&self.0.meters)
     }
 
-    fn hold(&self) -> Hold {
-        Hold { _workload: self.0.clone(), _busy: self.0.lifecycle.busy() }
+    fn hold(&self) -> WorkGuard {
+        WorkGuard { _workload: self.0.clone(), _busy: self.0.lifecycle.busy() }
     }
 }
 

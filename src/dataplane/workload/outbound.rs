@@ -12,8 +12,8 @@ use tokio_rustls::TlsConnector;
 use tracing::Instrument;
 
 use super::{
-    Sources, Workload,
-    stream::{Guarded, OutboundStream, Tls},
+    TrustSources, Workload,
+    stream::{OutboundStream, RevocableStream, Tls},
     upstream::Upstreams,
 };
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
             transport::{Transport, transport},
         },
         routing::{backend::Backend, endpoint::Endpoint},
-        telemetry::recorder::{AttemptTally, ConnectionTally},
+        telemetry::recorder::{AttemptRecorder, ConnectionRecorder},
     },
     model::{Protocol, ServiceKey, target::Target, traffic::edge::Observer},
     runtime::{
@@ -50,7 +50,7 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
-    pub(crate) fn new(sources: &Sources, upstreams: Arc<Upstreams>, limits: &Limits) -> Self {
+    pub(crate) fn new(sources: &TrustSources, upstreams: Arc<Upstreams>, limits: &Limits) -> Self {
         let trust = sources.roots.combine(&sources.bundles, |roots, bundles| Trust::new(roots, bundles));
         let held = (sources.phase.clone(), trust.clone());
         let view = Watch::compile(&[&sources.phase, &trust], move || (*held.0.get(), held.1.get()));
@@ -102,7 +102,7 @@ impl Outbound {
         let verified = mutual::other_end(tls.get_ref().1, Side::Server, &self.trust, &trusted)?;
         let (server, multiplexes) = (verified.chain(), tls.get_ref().1.alpn_protocol() == Some(MULTIPLEXED));
         let permit = self.permit(endpoint, verified)?;
-        Ok(OutboundStream { io: Guarded::new(tls, permit), server, multiplexes, _load: None })
+        Ok(OutboundStream { io: RevocableStream::new(tls, permit), server, multiplexes, _load: None })
     }
 }
 
@@ -114,9 +114,9 @@ impl Workload {
     /// it to be discovered. After that, a service without endpoints fails at once.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
         let (upstream, began) = (self.0.outbound.upstreams.get(&target.into())?, Instant::now());
-        let mut attempt = self
-            .own_meters()
-            .map(|meters| AttemptTally::new(meters.of(Observer::Source, &self.0.service, &upstream.service)));
+        let mut attempt = self.own_meters().map(|meters| {
+            AttemptRecorder::new(meters.of(Observer::Source, &self.0.service, &upstream.service))
+        });
         let branch = upstream.branch(None).await;
         let branch = branch.inspect_err(|error| attempt.take().into_iter().for_each(|it| it.fail(error)))?;
         if let (Some(attempt), Some(meters)) = (&mut attempt, self.own_meters()) {
@@ -128,7 +128,7 @@ impl Workload {
         let dialed = dialing.instrument(span).await;
         let (stream, backend) =
             dialed.inspect_err(|error| attempt.take().into_iter().for_each(|it| it.fail(error)))?;
-        attempt.into_iter().for_each(AttemptTally::succeed);
+        attempt.into_iter().for_each(AttemptRecorder::succeed);
         backend.succeeded();
         stream.io.tally.iter().for_each(|tally| tally.opened_in(began.elapsed()));
         Ok(self.held(OutboundStream { _load: branch.load_on(backend), ..stream }))
@@ -189,8 +189,8 @@ impl Workload {
         Ok(stream)
     }
 
-    pub(super) fn connection_to(&self, service: Option<&ServiceKey>) -> Option<ConnectionTally> {
-        Some(ConnectionTally::new(self.own_meters()?.of(Observer::Source, &self.0.service, service?)))
+    pub(super) fn connection_to(&self, service: Option<&ServiceKey>) -> Option<ConnectionRecorder> {
+        Some(ConnectionRecorder::new(self.own_meters()?.of(Observer::Source, &self.0.service, service?)))
     }
 
     fn held(&self, mut stream: OutboundStream) -> OutboundStream {

@@ -9,7 +9,7 @@ use rustls_pki_types::{CertificateDer, ServerName};
 
 use super::{Workload, caller::Caller, inbound::Purpose, outbound};
 use crate::{
-    dataplane::{routing::endpoint::Endpoint, telemetry::recorder::ConnectionTally},
+    dataplane::{routing::endpoint::Endpoint, telemetry::recorder::ConnectionRecorder},
     model::traffic::edge::Observer,
     runtime::{error::Result, watch::Permit},
     tls::{provider, trust::Side},
@@ -34,7 +34,7 @@ fn admitting(workload: &Workload, purpose: Purpose) -> Result<ServerConfig> {
         let caller = Caller::new(verified, &service.partition)?;
         // One that is let in is counted when its permit is taken.
         let count = |error: &_| {
-            ConnectionTally::new(meters.of(Observer::Destination, caller.key(), &service)).fail(error)
+            ConnectionRecorder::new(meters.of(Observer::Destination, caller.key(), &service)).fail(error)
         };
         view.get().admit(&caller, purpose).inspect_err(count)
     })

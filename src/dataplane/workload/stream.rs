@@ -17,19 +17,19 @@ use tokio_rustls::TlsStream;
 use super::caller::Caller;
 use crate::{
     dataplane::{
-        http::{TUNNELS_PER_CONNECTION, body::Hold, transport::Transport},
-        routing::backend::Load,
-        telemetry::recorder::ConnectionTally,
+        http::{TUNNELS_PER_CONNECTION, body::WorkGuard, transport::Transport},
+        routing::backend::LoadGuard,
+        telemetry::recorder::ConnectionRecorder,
     },
     model::SpiffeId,
     runtime::{
-        capacity::Place,
+        capacity::ConnectionPermit,
         error::{Error, ErrorKind, error},
         log,
         reset::Reset,
         watch::Permit,
     },
-    tls::chain_cache::Chain,
+    tls::chain_cache::VerifiedChain,
 };
 
 /// A TLS record with the fatal alert `internal_error`. It is not encrypted, since rustls sends no alert on request,
@@ -43,9 +43,9 @@ const ABORT_RECORD: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
 ///
 /// Dropping it ends the stream cleanly, unless you have asked for a [`Reset`].
 pub struct InboundStream {
-    pub(crate) io: Guarded,
+    pub(crate) io: RevocableStream,
     pub(super) caller: Caller,
-    pub(super) _place: Place,
+    pub(super) _place: ConnectionPermit,
 }
 
 /// A connection to a server that has proved to be the service asked for.
@@ -53,26 +53,26 @@ pub struct InboundStream {
 /// If the server aborts, or denies the call, reads fail as `ConnectionReset`. Dropping it ends the stream cleanly,
 /// unless you have asked for a [`Reset`].
 pub struct OutboundStream {
-    pub(crate) io: Guarded,
-    pub(super) server: Arc<Chain>,
+    pub(crate) io: RevocableStream,
+    pub(super) server: Arc<VerifiedChain>,
     /// Whether the server has said that it takes HTTP/2 for an `http` service.
     pub(super) multiplexes: bool,
-    pub(crate) _load: Option<Load>,
+    pub(crate) _load: Option<LoadGuard>,
 }
 
 pub(super) type Tls = TlsStream<Box<dyn Transport>>;
 
-pub(crate) struct Guarded {
+pub(crate) struct RevocableStream {
     /// This connection's own lock. Only a revocation ever contends for it.
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<StreamState>>,
     permit: Permit,
     resets_on_drop: bool,
     has_written: bool,
-    pub(super) hold: Option<Hold>,
-    pub(super) tally: Option<ConnectionTally>,
+    pub(super) hold: Option<WorkGuard>,
+    pub(super) tally: Option<ConnectionRecorder>,
 }
 
-struct State {
+struct StreamState {
     tls: Result<Box<Tls>, Error>,
     reader: Option<Waker>,
     writer: Option<Waker>,
@@ -82,7 +82,7 @@ struct State {
 
 /// Closes a connection from outside.
 #[derive(Clone)]
-pub(super) struct Closer(Weak<Mutex<State>>);
+pub(super) struct Closer(Weak<Mutex<StreamState>>);
 
 impl InboundStream {
     /// Who is calling.
@@ -151,7 +151,7 @@ fn reset(text: String) -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionReset, text)
 }
 
-impl State {
+impl StreamState {
     fn close(&mut self, reason: &Error) {
         if self.tls.is_ok() {
             log::limited!(info, %reason, "closing a connection");
@@ -161,10 +161,14 @@ impl State {
     }
 }
 
-impl Guarded {
+impl RevocableStream {
     pub(crate) fn new(tls: Box<Tls>, permit: Permit) -> Self {
-        let state =
-            Arc::new(Mutex::new(State { tls: Ok(tls), reader: None, writer: None, tunnels: Vec::new() }));
+        let state = Arc::new(Mutex::new(StreamState {
+            tls: Ok(tls),
+            reader: None,
+            writer: None,
+            tunnels: Vec::new(),
+        }));
         let this = Self {
             state,
             permit: permit.clone(),
@@ -203,7 +207,7 @@ impl Guarded {
     fn poll<T>(
         &self,
         cx: &mut Context<'_>,
-        waker: impl FnOnce(&mut State) -> &mut Option<Waker>,
+        waker: impl FnOnce(&mut StreamState) -> &mut Option<Waker>,
         operation: impl FnOnce(Pin<&mut Tls>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         let mut state = self.state.lock();
@@ -217,7 +221,7 @@ impl Guarded {
 
 /// Like a dropped socket, a dropped stream reads as a clean end, if that can be said without waiting. A reset is
 /// the absence of `close_notify`.
-impl Drop for Guarded {
+impl Drop for RevocableStream {
     fn drop(&mut self) {
         let Ok(tls) = &mut self.state.lock().tls else { return };
         if !self.resets_on_drop && !std::thread::panicking() {
@@ -296,7 +300,7 @@ macro_rules! stream {
             }
 
             fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-                self.io.tally.iter_mut().for_each(ConnectionTally::finished_writing);
+                self.io.tally.iter_mut().for_each(ConnectionRecorder::finished_writing);
                 self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_shutdown(cx))
             }
         }

@@ -16,12 +16,12 @@ use crate::{
     dataplane::{
         http::pool::Pool,
         routing::{
-            backend::Load,
-            diagnose::{Link, PeerFacts, why_absent},
-            endpoint::{Endpoint, Home},
-            follow::{Followed, Origins},
-            table::{Table, Vantage},
-            target::Branch,
+            backend::LoadGuard,
+            diagnose::{PeerFacts, PeeringCondition, why_absent},
+            endpoint::{Endpoint, LocalCluster},
+            follow::{Followed, RoutingSources},
+            table::{CallerKind, RouteTable},
+            target::RouteTarget,
         },
     },
     mesh::Mesh,
@@ -48,18 +48,18 @@ const MAX_IDLE_SWEEPS: u8 = 20;
 const MAX_DIAGNOSIS: Duration = Duration::from_secs(1);
 
 pub(crate) struct Upstreams {
-    known: ArcSwap<foldhash::HashMap<Target, Arc<Upstream>>>,
-    origins: Origins,
-    home: Home,
-    vantage: Vantage,
+    known: ArcSwap<foldhash::HashMap<Target, Arc<CompiledUpstream>>>,
+    origins: RoutingSources,
+    home: LocalCluster,
+    vantage: CallerKind,
     peerings: Arc<dyn Peerings>,
     connect_timeout: Duration,
     max_known: usize,
 }
 
-pub(crate) struct Upstream {
+pub(crate) struct CompiledUpstream {
     /// Behind `dyn`, or proving a future that holds a workload `Send` would near the recursion limit.
-    table: Box<dyn Borrow<Followed<Table<Pool>>> + Send + Sync>,
+    table: Box<dyn Borrow<Followed<RouteTable<Pool>>> + Send + Sync>,
     pub(crate) service: ServiceKey,
     home: Partition,
     /// Until then, a call waits for an endpoint to appear.
@@ -76,7 +76,7 @@ impl Upstreams {
     pub(crate) fn new(
         mesh: &Mesh,
         (trust_domain, bundles): (&TrustDomain, &Watch<Vec<PeerBundle>>),
-        vantage: Vantage,
+        vantage: CallerKind,
         lifecycle: &Lifecycle,
     ) -> Arc<Self> {
         let parts = &mesh.parts;
@@ -100,7 +100,7 @@ impl Upstreams {
     }
 
     /// A bare socket to an endpoint of `target`, for a gateway that passes TLS through.
-    pub(crate) async fn dial(&self, target: &Target) -> Result<(TcpStream, Option<Load>)> {
+    pub(crate) async fn dial(&self, target: &Target) -> Result<(TcpStream, Option<LoadGuard>)> {
         let branch = self.get(target)?.branch(None).await?;
         let timeout = branch.leg.connect_timeout.unwrap_or(self.connect_timeout);
         let (socket, backend) = branch.first_success(None, |backend| backend.endpoint.dial(timeout)).await?;
@@ -113,7 +113,7 @@ impl Upstreams {
         self.keep_if(|target, _| target.key(&self.home.partition).is_ok_and(|service| wanted(&service)));
     }
 
-    pub(crate) fn get(&self, target: &Target) -> Result<Arc<Upstream>> {
+    pub(crate) fn get(&self, target: &Target) -> Result<Arc<CompiledUpstream>> {
         self.origins.lifecycle.phase().peek().before(Phase::Stopped)?;
         if let Some(known) = self.known.load().get(target) {
             // Read first, so that the usual call does not write to memory that every thread shares.
@@ -127,11 +127,11 @@ impl Upstreams {
         let (home, vantage) = (self.home.clone(), self.vantage.clone());
         // A gateway's caller has done the discovering, and has other gateways to try.
         let discovery =
-            if matches!(vantage, Vantage::Service(_)) { self.connect_timeout } else { Duration::ZERO };
-        let upstream = Upstream {
+            if matches!(vantage, CallerKind::Service(_)) { self.connect_timeout } else { Duration::ZERO };
+        let upstream = CompiledUpstream {
             service: service.clone(),
             table: Box::new(Followed::new(&self.origins, move |reads, earlier| {
-                Table::compile(reads, (&home, &vantage), (&service, &hints), earlier)
+                RouteTable::compile(reads, (&home, &vantage), (&service, &hints), earlier)
             })),
             discovering_until: Instant::now() + discovery.min(clock::FOR_EVER),
             home: self.home.partition.clone(),
@@ -143,7 +143,7 @@ impl Upstreams {
         Ok(self.insert(target, &Arc::new(upstream)))
     }
 
-    fn insert(&self, target: &Target, upstream: &Arc<Upstream>) -> Arc<Upstream> {
+    fn insert(&self, target: &Target, upstream: &Arc<CompiledUpstream>) -> Arc<CompiledUpstream> {
         let mut winner = upstream.clone();
         self.known.rcu(|known| {
             let mut known = foldhash::HashMap::clone(known);
@@ -170,7 +170,7 @@ impl Upstreams {
         self.keep_if(|_, upstream| upstream.idle_sweeps.load(Ordering::Relaxed) < MAX_IDLE_SWEEPS);
     }
 
-    fn keep_if(&self, wanted: impl Fn(&Target, &Upstream) -> bool) {
+    fn keep_if(&self, wanted: impl Fn(&Target, &CompiledUpstream) -> bool) {
         self.known.rcu(|known| {
             let mut known = foldhash::HashMap::clone(known);
             known.retain(|target, upstream| wanted(target, upstream));
@@ -180,10 +180,10 @@ impl Upstreams {
     }
 }
 
-impl Upstream {
+impl CompiledUpstream {
     /// Where one call goes. Fails if there is no endpoint there.
-    pub(super) async fn branch(&self, request: Option<RequestHead<'_>>) -> Result<Arc<Branch<Pool>>> {
-        let pick = |table: &Table<Pool>| table.pick(request).cloned();
+    pub(super) async fn branch(&self, request: Option<RequestHead<'_>>) -> Result<Arc<RouteTarget<Pool>>> {
+        let pick = |table: &RouteTable<Pool>| table.pick(request).cloned();
         let branch =
             self.discover(pick, |branch| branch.as_ref().is_some_and(|it| it.why_empty.is_none())).await?;
         let branch = branch.ok_or_else(|| error!(Internal, "the discovery chain is empty"))?;
@@ -199,7 +199,7 @@ impl Upstream {
         if !self.is_kept.load(Ordering::Relaxed) {
             self.is_kept.store(true, Ordering::Relaxed);
         }
-        let read = |table: &Table<Pool>| (table.protocol, table.presumed_protocol);
+        let read = |table: &RouteTable<Pool>| (table.protocol, table.presumed_protocol);
         let (known, presumed) = self.discover(read, |(known, _)| known.is_some()).await?;
         Ok(known.or(presumed).unwrap_or_default())
     }
@@ -208,16 +208,20 @@ impl Upstream {
         self.table().read(|_| ()).await?;
         Ok(self.table().progress.clone().map(move |progress| {
             let _followed_while_watched = &self;
-            progress.value.as_deref().map(Table::endpoints).unwrap_or_default()
+            progress.value.as_deref().map(RouteTable::endpoints).unwrap_or_default()
         }))
     }
 
-    fn table(&self) -> &Followed<Table<Pool>> {
+    fn table(&self) -> &Followed<RouteTable<Pool>> {
         (*self.table).borrow()
     }
 
     /// Reads the table until that gives what is `wanted`, or the time for discovery is up.
-    async fn discover<T>(&self, read: impl Fn(&Table<Pool>) -> T, wanted: impl Fn(&T) -> bool) -> Result<T> {
+    async fn discover<T>(
+        &self,
+        read: impl Fn(&RouteTable<Pool>) -> T,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Result<T> {
         let mut value = self.table().read(&read).await?;
         if wanted(&value) {
             return Ok(value);
@@ -246,10 +250,10 @@ impl Upstream {
 
 fn facts(peering: &Peering) -> PeerFacts<'_> {
     let link = match peering.state {
-        PeeringState::Pending | PeeringState::Establishing => Link::NotYet,
-        PeeringState::Active => Link::Up,
-        PeeringState::Failing => Link::Down,
-        PeeringState::Deleting | PeeringState::Terminated => Link::Ended,
+        PeeringState::Pending | PeeringState::Establishing => PeeringCondition::NotYet,
+        PeeringState::Active => PeeringCondition::Up,
+        PeeringState::Failing => PeeringCondition::Down,
+        PeeringState::Deleting | PeeringState::Terminated => PeeringCondition::Ended,
     };
     PeerFacts { name: peering.name.as_str(), link, exports: &peering.imported_services }
 }

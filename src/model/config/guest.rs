@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Body, ConfigEntry,
+    ConfigEntry, EntryBody,
     exports::{ExportConsumer, ExportedService, ExportedServices},
 };
 use crate::model::{key::Scope, name::Partition};
@@ -17,9 +17,9 @@ impl ConfigEntry {
     pub(crate) fn for_guest(&self, guest: &Partition, groups: &[Self]) -> Option<Self> {
         let host = self.key().partition();
         let body = match self.body() {
-            Body::Exports(exports) => Body::Exports(exports_to(guest, exports, host, groups)),
-            Body::Group(group) => Body::Group(group.only_partitions(&[host, guest])),
-            Body::Networks(networks) => Body::Networks(networks.only_trusted()),
+            EntryBody::Exports(exports) => EntryBody::Exports(exports_to(guest, exports, host, groups)),
+            EntryBody::Group(group) => EntryBody::Group(group.only_partitions(&[host, guest])),
+            EntryBody::Networks(networks) => EntryBody::Networks(networks.only_trusted()),
             _ => return Some(self.clone()),
         };
         // A group without members, or an entry without networks, is not valid and so is left out.

@@ -18,16 +18,16 @@ pub(crate) struct MeshConfig {
     #[serde(skip_serializing_if = "is_default")]
     validate_clusters: bool,
     #[serde(rename = "TLS", skip_serializing_if = "is_default")]
-    pub(crate) tls: Tls,
+    pub(crate) tls: TlsDirections,
     #[serde(rename = "HTTP", skip_serializing_if = "is_default")]
     http: Http,
     #[serde(skip_serializing_if = "is_default")]
-    peering: Peering,
+    peering: PeeringSettings,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub(crate) struct Tls {
+pub(crate) struct TlsDirections {
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) incoming: TlsSettings,
     #[serde(skip_serializing_if = "is_default")]
@@ -111,7 +111,7 @@ pub(crate) enum Underscores {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Peering {
+struct PeeringSettings {
     peer_through_mesh_gateways: bool,
 }
 

@@ -56,7 +56,7 @@ use crate::runtime::error::{Result, ResultExt, ensure, error};
 /// ```
 #[derive(Clone, Debug)]
 pub struct ConfigEntry {
-    content: Arc<Content>,
+    content: Arc<EntryContent>,
     create_index: u64,
     modify_index: u64,
     /// Whether it was read without a `Partition`, and so goes into the one that it is written through.
@@ -64,15 +64,15 @@ pub struct ConfigEntry {
 }
 
 #[derive(Debug, PartialEq)]
-struct Content {
+struct EntryContent {
     key: ConfigKey,
     meta: BTreeMap<String, String>,
-    body: Body,
+    body: EntryBody,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
-pub(crate) enum Body {
+pub(crate) enum EntryBody {
     Exports(ExportedServices),
     Mesh(MeshConfig),
     Group(SamenessGroup),
@@ -93,7 +93,7 @@ pub(crate) enum Body {
 /// The keys that every kind has.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Header {
+struct EntryHeader {
     kind: ConfigKind,
     name: Option<Pattern<ServiceName>>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -136,12 +136,12 @@ impl ConfigEntry {
             fields.iter().map(|field| format!("{field} is stored but has no effect")).collect()
         };
         let warnings: Vec<String> = match self.body() {
-            Body::Defaults(defaults) => inert(defaults.inert_fields()),
-            Body::Mesh(mesh) => inert(mesh.inert_fields()),
-            Body::Intentions(intentions) => intentions.warnings(),
-            Body::ProxyDefaults(defaults) => inert(defaults.inert_fields()),
-            Body::Router(router) => router.warnings(),
-            Body::Group(group) => Vec::from_iter(group.warning(&self.key().partition)),
+            EntryBody::Defaults(defaults) => inert(defaults.inert_fields()),
+            EntryBody::Mesh(mesh) => inert(mesh.inert_fields()),
+            EntryBody::Intentions(intentions) => intentions.warnings(),
+            EntryBody::ProxyDefaults(defaults) => inert(defaults.inert_fields()),
+            EntryBody::Router(router) => router.warnings(),
+            EntryBody::Group(group) => Vec::from_iter(group.warning(&self.key().partition)),
             _ => Vec::new(),
         };
         warnings.iter().map(|warning| format!("{}: {warning}", self.key())).collect()
@@ -157,20 +157,20 @@ impl ConfigEntry {
         if let Some(Value::Text(kind)) = document.get("Kind").map(|kind| &kind.value) {
             refuse_missing_kind(kind)?;
         }
-        let header: Header = document.read(UnknownKeys::Ignore)?;
+        let header: EntryHeader = document.read(UnknownKeys::Ignore)?;
         let body = match header.kind {
-            ConfigKind::ExportedServices => Body::Exports(document.read(unknown)?),
-            ConfigKind::Mesh => Body::Mesh(document.read(unknown)?),
-            ConfigKind::SamenessGroup => Body::Group(document.read(unknown)?),
-            ConfigKind::ServiceDefaults => Body::Defaults(document.read(unknown)?),
-            ConfigKind::ServiceIntentions => Body::Intentions(document.read(unknown)?),
-            ConfigKind::ProxyDefaults => Body::ProxyDefaults(document.read(unknown)?),
-            ConfigKind::ServiceResolver => Body::Resolver(document.read(unknown)?),
-            ConfigKind::ServiceRouter => Body::Router(document.read(unknown)?),
-            ConfigKind::ServiceSplitter => Body::Splitter(document.read(unknown)?),
+            ConfigKind::ExportedServices => EntryBody::Exports(document.read(unknown)?),
+            ConfigKind::Mesh => EntryBody::Mesh(document.read(unknown)?),
+            ConfigKind::SamenessGroup => EntryBody::Group(document.read(unknown)?),
+            ConfigKind::ServiceDefaults => EntryBody::Defaults(document.read(unknown)?),
+            ConfigKind::ServiceIntentions => EntryBody::Intentions(document.read(unknown)?),
+            ConfigKind::ProxyDefaults => EntryBody::ProxyDefaults(document.read(unknown)?),
+            ConfigKind::ServiceResolver => EntryBody::Resolver(document.read(unknown)?),
+            ConfigKind::ServiceRouter => EntryBody::Router(document.read(unknown)?),
+            ConfigKind::ServiceSplitter => EntryBody::Splitter(document.read(unknown)?),
             ConfigKind::GatewayNetworks => {
                 GatewayNetworks::check_version(document)?;
-                Body::Networks(document.read(unknown)?)
+                EntryBody::Networks(document.read(unknown)?)
             }
         };
         Self::under(header, body)
@@ -178,11 +178,11 @@ impl ConfigEntry {
 
     /// Stands in for the entry in `document`, which could not be read.
     pub(crate) fn unsupported(document: &Document, why: String) -> Result<Self> {
-        Self::under(document.read(UnknownKeys::Ignore)?, Body::Unsupported { why })
+        Self::under(document.read(UnknownKeys::Ignore)?, EntryBody::Unsupported { why })
     }
 
-    fn under(header: Header, body: Body) -> Result<Self> {
-        let Header { kind, name, namespace, partition, meta, create_index, modify_index } = header;
+    fn under(header: EntryHeader, body: EntryBody) -> Result<Self> {
+        let EntryHeader { kind, name, namespace, partition, meta, create_index, modify_index } = header;
         let name = match (name, kind.only_name()) {
             (Some(name), _) => name,
             (None, only) => only.ok_or_else(|| error!(Invalid, "is required").at("Name"))?.parse()?,
@@ -205,23 +205,23 @@ impl ConfigEntry {
     }
 
     /// Validates the parts, which must agree in kind.
-    pub(crate) fn new(key: ConfigKey, meta: BTreeMap<String, String>, mut body: Body) -> Result<Self> {
+    pub(crate) fn new(key: ConfigKey, meta: BTreeMap<String, String>, mut body: EntryBody) -> Result<Self> {
         key.validate()?;
         check_meta(&meta).at("Meta")?;
         match &mut body {
-            Body::Exports(exports) => exports.validate()?,
-            Body::Mesh(mesh) => mesh.validate()?,
-            Body::Group(group) => group.validate()?,
-            Body::Defaults(defaults) => defaults.validate()?,
-            Body::Intentions(intentions) => intentions.normalize(&key)?,
-            Body::ProxyDefaults(defaults) => defaults.validate()?,
-            Body::Resolver(resolver) => resolver.validate(&key)?,
-            Body::Router(router) => router.validate()?,
-            Body::Splitter(splitter) => splitter.normalize(&key)?,
-            Body::Networks(networks) => networks.validate()?,
-            Body::Unsupported { .. } => {}
+            EntryBody::Exports(exports) => exports.validate()?,
+            EntryBody::Mesh(mesh) => mesh.validate()?,
+            EntryBody::Group(group) => group.validate()?,
+            EntryBody::Defaults(defaults) => defaults.validate()?,
+            EntryBody::Intentions(intentions) => intentions.normalize(&key)?,
+            EntryBody::ProxyDefaults(defaults) => defaults.validate()?,
+            EntryBody::Resolver(resolver) => resolver.validate(&key)?,
+            EntryBody::Router(router) => router.validate()?,
+            EntryBody::Splitter(splitter) => splitter.normalize(&key)?,
+            EntryBody::Networks(networks) => networks.validate()?,
+            EntryBody::Unsupported { .. } => {}
         }
-        let content = Arc::new(Content { key, meta, body });
+        let content = Arc::new(EntryContent { key, meta, body });
         Ok(Self { content, create_index: 0, modify_index: 0, unplaced: false })
     }
 
@@ -231,7 +231,7 @@ impl ConfigEntry {
 
     /// Fails for a stand-in, with the reason.
     pub(crate) fn usable(self) -> Result<Self> {
-        if let Body::Unsupported { why } = self.body() {
+        if let EntryBody::Unsupported { why } = self.body() {
             return Err(error!(Unsupported, "{why}").context(self.key()));
         }
         Ok(self)
@@ -241,7 +241,7 @@ impl ConfigEntry {
         &self.content.meta
     }
 
-    pub(crate) fn body(&self) -> &Body {
+    pub(crate) fn body(&self) -> &EntryBody {
         &self.content.body
     }
 }
@@ -251,7 +251,7 @@ macro_rules! body_accessors {
         impl ConfigEntry {$(
             pub(crate) fn $method(&self) -> Option<&$body> {
                 match self.body() {
-                    Body::$variant(body) => Some(body),
+                    EntryBody::$variant(body) => Some(body),
                     _ => None,
                 }
             }
@@ -284,12 +284,12 @@ impl Serialize for ConfigEntry {
         #[derive(Serialize)]
         struct Whole<'a> {
             #[serde(flatten)]
-            header: Header,
+            header: EntryHeader,
             #[serde(flatten)]
-            body: &'a Body,
+            body: &'a EntryBody,
         }
         let ConfigKey { kind, partition, namespace, name } = self.key().clone();
-        let header = Header {
+        let header = EntryHeader {
             kind,
             name: Some(name),
             namespace,

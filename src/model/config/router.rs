@@ -27,7 +27,7 @@ pub(crate) struct Route {
     #[serde(rename = "Match", skip_serializing_if = "is_default")]
     pub(crate) criteria: Criteria,
     #[serde(skip_serializing_if = "is_default")]
-    pub(crate) destination: Destination,
+    pub(crate) destination: RouteDestination,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ pub(crate) struct Criteria {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub(crate) struct Destination {
+pub(crate) struct RouteDestination {
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) service: Option<ServiceName>,
     #[serde(skip_serializing_if = "is_default")]
@@ -107,7 +107,7 @@ impl ServiceRouter {
     }
 }
 
-impl Destination {
+impl RouteDestination {
     pub(crate) fn says_when_to_retry(&self) -> bool {
         self.retry_on_connect_failure || !self.retry_on.is_empty() || !self.retry_on_status_codes.is_empty()
     }

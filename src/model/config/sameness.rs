@@ -20,12 +20,12 @@ pub(crate) struct SamenessGroup {
     pub(crate) default_for_failover: bool,
     #[serde(skip_serializing_if = "is_default")]
     include_local: bool,
-    members: Vec<Member>,
+    members: Vec<GroupMember>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Member {
+struct GroupMember {
     #[serde(skip_serializing_if = "is_default")]
     partition: Option<Partition>,
     #[serde(skip_serializing_if = "is_default")]
@@ -36,7 +36,7 @@ impl SamenessGroup {
     /// The members in order, for a group that is defined in `home`.
     pub(crate) fn members<'a>(&'a self, home: &'a Partition) -> impl Iterator<Item = Scope> + 'a {
         let local = self.include_local.then(|| Scope::new(home.clone(), None));
-        let listed = self.members.iter().map(|Member { partition, peer }| {
+        let listed = self.members.iter().map(|GroupMember { partition, peer }| {
             Scope::new(partition.as_ref().unwrap_or(home).clone(), peer.clone())
         });
         local.into_iter().chain(listed)
@@ -44,8 +44,9 @@ impl SamenessGroup {
 
     /// The group without its peers, and without the partitions that are not among `kept`.
     pub(super) fn only_partitions(&self, kept: &[&Partition]) -> Self {
-        let is_kept =
-            |member: &&Member| member.partition.as_ref().is_some_and(|partition| kept.contains(&partition));
+        let is_kept = |member: &&GroupMember| {
+            member.partition.as_ref().is_some_and(|partition| kept.contains(&partition))
+        };
         Self { members: self.members.iter().filter(is_kept).cloned().collect(), ..self.clone() }
     }
 

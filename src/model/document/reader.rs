@@ -19,9 +19,9 @@ pub(super) struct Reader<'a> {
 
 /// Keeps serde's error trait out of the public [`Error`].
 #[derive(Debug)]
-pub(super) struct Failure(pub(super) Error);
+pub(super) struct ReadError(pub(super) Error);
 
-type Result<T> = std::result::Result<T, Failure>;
+type Result<T> = std::result::Result<T, ReadError>;
 
 impl<'a> Reader<'a> {
     fn child(self, document: &'a Document) -> Self {
@@ -33,7 +33,7 @@ impl<'a> Reader<'a> {
     }
 
     fn entries(self) -> Result<Vec<&'a (String, Document)>> {
-        self.document.entries().ok_or_else(|| Failure(error!(Invalid, "expected an object with keys")))
+        self.document.entries().ok_or_else(|| ReadError(error!(Invalid, "expected an object with keys")))
     }
 
     /// Matches written keys to `fields`, and drops those that hold nothing.
@@ -52,7 +52,7 @@ impl<'a> Reader<'a> {
                 None if others.iter().any(|other| same_key(other, key)) => {}
                 None => {
                     let hint = suggestion(key, others.iter().chain(fields).copied());
-                    return Err(Failure(error!(Invalid, "unknown key{hint}").at(PathKey(key))));
+                    return Err(ReadError(error!(Invalid, "unknown key{hint}").at(PathKey(key))));
                 }
             }
         }
@@ -66,9 +66,9 @@ impl<'a> Reader<'a> {
     ) -> Result<V::Value> {
         let mut seen = HashSet::new();
         if let Some((key, _)) = entries.iter().find(|(key, _)| !seen.insert(*key)) {
-            return Err(Failure(error!(Invalid, "is given more than once").at(PathKey(key))));
+            return Err(ReadError(error!(Invalid, "is given more than once").at(PathKey(key))));
         }
-        visitor.visit_map(Entries { parent: self, rest: entries.into_iter(), current: None })
+        visitor.visit_map(MapEntries { parent: self, rest: entries.into_iter(), current: None })
     }
 
     fn visit_items<'de, V: Visitor<'de>>(self, items: &'a [Document], visitor: V) -> Result<V::Value> {
@@ -77,7 +77,7 @@ impl<'a> Reader<'a> {
 }
 
 impl<'de> Deserializer<'de> for Reader<'_> {
-    type Error = Failure;
+    type Error = ReadError;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         match &self.document.value {
@@ -138,7 +138,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         visitor: V,
     ) -> Result<V::Value> {
         let Value::Text(text) = &self.document.value else {
-            return Err(Failure(error!(Invalid, "expected one of {}", variants.join(", "))));
+            return Err(ReadError(error!(Invalid, "expected one of {}", variants.join(", "))));
         };
         match variants.iter().find(|variant| variant.eq_ignore_ascii_case(text)) {
             Some(variant) => visitor.visit_enum(variant.into_deserializer()),
@@ -156,14 +156,14 @@ impl<'de> Deserializer<'de> for Reader<'_> {
     }
 }
 
-struct Entries<'a> {
+struct MapEntries<'a> {
     parent: Reader<'a>,
     rest: std::vec::IntoIter<(&'a str, &'a Document)>,
     current: Option<(&'a str, &'a Document)>,
 }
 
-impl<'de> de::MapAccess<'de> for Entries<'_> {
-    type Error = Failure;
+impl<'de> de::MapAccess<'de> for MapEntries<'_> {
+    type Error = ReadError;
 
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>> {
         self.current = self.rest.next();
@@ -172,8 +172,8 @@ impl<'de> de::MapAccess<'de> for Entries<'_> {
 
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value> {
         let (key, value) =
-            self.current.take().ok_or_else(|| Failure(error!(Internal, "a value without a key")))?;
-        seed.deserialize(self.parent.child(value)).map_err(|failure| Failure(failure.0.at(PathKey(key))))
+            self.current.take().ok_or_else(|| ReadError(error!(Internal, "a value without a key")))?;
+        seed.deserialize(self.parent.child(value)).map_err(|failure| ReadError(failure.0.at(PathKey(key))))
     }
 }
 
@@ -183,12 +183,12 @@ struct Items<'a> {
 }
 
 impl<'de> de::SeqAccess<'de> for Items<'_> {
-    type Error = Failure;
+    type Error = ReadError;
 
     fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>> {
         let Some((index, item)) = self.rest.next() else { return Ok(None) };
         let read = seed.deserialize(self.parent.child(item));
-        read.map(Some).map_err(|failure| Failure(failure.0.at(format_args!("[{index}]"))))
+        read.map(Some).map_err(|failure| ReadError(failure.0.at(format_args!("[{index}]"))))
     }
 }
 
@@ -205,7 +205,7 @@ impl fmt::Display for PathKey<'_> {
     }
 }
 
-impl de::Error for Failure {
+impl de::Error for ReadError {
     fn custom<T: fmt::Display>(cause: T) -> Self {
         Self(error!(Invalid, "{cause}"))
     }
@@ -248,10 +248,10 @@ fn in_plain_words(expected: &dyn Expected) -> String {
     }
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for ReadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl std::error::Error for Failure {}
+impl std::error::Error for ReadError {}

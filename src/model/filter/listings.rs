@@ -1,14 +1,14 @@
 //! The fields that a filter can select in each of the HTTP API's listings.
 
-use super::{FIELDS, Filter, Shape, parser};
+use super::{FIELDS, FieldShape, Filter, parser};
 use crate::runtime::error::Result;
 
 /// What the API adds to a check from its node and service.
-const CHECK_FIELDS: [(&str, Shape); 4] = [
-    ("Checks.Node", Shape::Text),
-    ("Checks.ServiceName", Shape::Text),
-    ("Checks.ServiceTags", Shape::Collection),
-    ("Checks.Type", Shape::Text),
+const CHECK_FIELDS: [(&str, FieldShape); 4] = [
+    ("Checks.Node", FieldShape::Text),
+    ("Checks.ServiceName", FieldShape::Text),
+    ("Checks.ServiceTags", FieldShape::Collection),
+    ("Checks.Type", FieldShape::Text),
 ];
 
 /// What a listing's items are.

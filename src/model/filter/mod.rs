@@ -13,41 +13,41 @@ use super::{as_text, document::suggestion};
 use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 /// What can be selected of an instance. A `*` stands for a key of the user's own.
-const FIELDS: &[(&str, Shape)] = &[
-    ("Checks", Shape::Records),
-    ("Checks.CheckID", Shape::Text),
-    ("Checks.Name", Shape::Text),
-    ("Checks.Notes", Shape::Text),
-    ("Checks.Output", Shape::Text),
-    ("Checks.ServiceID", Shape::Text),
-    ("Checks.Status", Shape::Text),
-    ("Node.Address", Shape::Text),
-    ("Node.Datacenter", Shape::Text),
-    ("Node.ID", Shape::Text),
-    ("Node.Meta", Shape::Collection),
-    ("Node.Meta.*", Shape::Entry),
-    ("Node.Node", Shape::Text),
-    ("Node.TaggedAddresses", Shape::Collection),
-    ("Node.TaggedAddresses.*", Shape::Entry),
-    ("Service.Address", Shape::Text),
-    ("Service.Connect.Native", Shape::Flag),
-    ("Service.EnableTagOverride", Shape::Flag),
-    ("Service.ID", Shape::Text),
-    ("Service.Kind", Shape::Text),
-    ("Service.Meta", Shape::Collection),
-    ("Service.Meta.*", Shape::Entry),
-    ("Service.Port", Shape::Number),
-    ("Service.Proxy.DestinationServiceID", Shape::Text),
-    ("Service.Proxy.DestinationServiceName", Shape::Text),
-    ("Service.Proxy.LocalServiceAddress", Shape::Text),
-    ("Service.Proxy.LocalServicePort", Shape::Number),
-    ("Service.Service", Shape::Text),
-    ("Service.TaggedAddresses", Shape::Collection),
-    ("Service.TaggedAddresses.*.Address", Shape::Entry),
-    ("Service.TaggedAddresses.*.Port", Shape::Number),
-    ("Service.Tags", Shape::Collection),
-    ("Service.Weights.Passing", Shape::Number),
-    ("Service.Weights.Warning", Shape::Number),
+const FIELDS: &[(&str, FieldShape)] = &[
+    ("Checks", FieldShape::Records),
+    ("Checks.CheckID", FieldShape::Text),
+    ("Checks.Name", FieldShape::Text),
+    ("Checks.Notes", FieldShape::Text),
+    ("Checks.Output", FieldShape::Text),
+    ("Checks.ServiceID", FieldShape::Text),
+    ("Checks.Status", FieldShape::Text),
+    ("Node.Address", FieldShape::Text),
+    ("Node.Datacenter", FieldShape::Text),
+    ("Node.ID", FieldShape::Text),
+    ("Node.Meta", FieldShape::Collection),
+    ("Node.Meta.*", FieldShape::Entry),
+    ("Node.Node", FieldShape::Text),
+    ("Node.TaggedAddresses", FieldShape::Collection),
+    ("Node.TaggedAddresses.*", FieldShape::Entry),
+    ("Service.Address", FieldShape::Text),
+    ("Service.Connect.Native", FieldShape::Flag),
+    ("Service.EnableTagOverride", FieldShape::Flag),
+    ("Service.ID", FieldShape::Text),
+    ("Service.Kind", FieldShape::Text),
+    ("Service.Meta", FieldShape::Collection),
+    ("Service.Meta.*", FieldShape::Entry),
+    ("Service.Port", FieldShape::Number),
+    ("Service.Proxy.DestinationServiceID", FieldShape::Text),
+    ("Service.Proxy.DestinationServiceName", FieldShape::Text),
+    ("Service.Proxy.LocalServiceAddress", FieldShape::Text),
+    ("Service.Proxy.LocalServicePort", FieldShape::Number),
+    ("Service.Service", FieldShape::Text),
+    ("Service.TaggedAddresses", FieldShape::Collection),
+    ("Service.TaggedAddresses.*.Address", FieldShape::Entry),
+    ("Service.TaggedAddresses.*.Port", FieldShape::Number),
+    ("Service.Tags", FieldShape::Collection),
+    ("Service.Weights.Passing", FieldShape::Number),
+    ("Service.Weights.Warning", FieldShape::Number),
 ];
 
 #[derive(Clone, Debug)]
@@ -61,7 +61,7 @@ enum Expression {
     Any(Vec<Expression>),
     All(Vec<Expression>),
     Not(Box<Expression>),
-    Holds { path: Vec<String>, shape: Shape, test: Test },
+    Holds { path: Vec<String>, shape: FieldShape, test: Test },
 }
 
 #[derive(Clone, Debug)]
@@ -73,7 +73,7 @@ enum Test {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Shape {
+enum FieldShape {
     Text,
     /// Text under a key that may be absent.
     Entry,
@@ -92,7 +92,7 @@ impl Filter {
 
 impl Expression {
     /// Refuses a field that does not exist, and a test that cannot apply to it.
-    fn testing(fields: &[(&str, Shape)], path: Vec<String>, test: Test) -> Result<Self> {
+    fn testing(fields: &[(&str, FieldShape)], path: Vec<String>, test: Test) -> Result<Self> {
         let written = path.join(".");
         let fits = |field: &str| {
             field.split('.').count() == path.len()
@@ -103,14 +103,14 @@ impl Expression {
             error!(Invalid, "there is no field {}{hint}", Quoted(&written))
         })?;
         let (applies, takes) = match (shape, &test) {
-            (Shape::Text | Shape::Entry, _) => (true, ""),
-            (Shape::Number, Test::Equals(value)) => (value.parse::<u64>().is_ok(), "a whole number"),
-            (Shape::Flag, Test::Equals(value)) => (value.parse::<bool>().is_ok(), "true or false"),
-            (Shape::Number | Shape::Flag, _) => (false, "== or !="),
-            (Shape::Collection, _) => {
+            (FieldShape::Text | FieldShape::Entry, _) => (true, ""),
+            (FieldShape::Number, Test::Equals(value)) => (value.parse::<u64>().is_ok(), "a whole number"),
+            (FieldShape::Flag, Test::Equals(value)) => (value.parse::<bool>().is_ok(), "true or false"),
+            (FieldShape::Number | FieldShape::Flag, _) => (false, "== or !="),
+            (FieldShape::Collection, _) => {
                 (matches!(test, Test::Contains(_) | Test::IsEmpty), "in, contains or is empty")
             }
-            (Shape::Records, _) => (matches!(test, Test::IsEmpty), "is empty"),
+            (FieldShape::Records, _) => (matches!(test, Test::IsEmpty), "is empty"),
         };
         ensure!(applies, Invalid, "{} takes {takes}", Quoted(&written));
         Ok(Self::Holds { path, shape, test })
@@ -136,12 +136,12 @@ fn any_at(value: &Value, path: &[String], passes: &impl Fn(&Value) -> bool) -> b
 }
 
 impl Test {
-    fn passes(&self, value: &Value, shape: Shape) -> bool {
+    fn passes(&self, value: &Value, shape: FieldShape) -> bool {
         match (self, value, shape) {
             // Zero values are left out of the JSON.
-            (_, Value::Null, Shape::Text) => self.passes(&"".into(), shape),
-            (_, Value::Null, Shape::Number) => self.passes(&0.into(), shape),
-            (_, Value::Null, Shape::Flag) => self.passes(&false.into(), shape),
+            (_, Value::Null, FieldShape::Text) => self.passes(&"".into(), shape),
+            (_, Value::Null, FieldShape::Number) => self.passes(&0.into(), shape),
+            (_, Value::Null, FieldShape::Flag) => self.passes(&false.into(), shape),
             (Self::Equals(wanted), Value::String(text), _) => text == wanted,
             (Self::Equals(wanted), Value::Number(number), _) => wanted.parse().ok() == number.as_u64(),
             (Self::Equals(wanted), Value::Bool(flag), _) => wanted.parse() == Ok(*flag),

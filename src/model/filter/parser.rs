@@ -2,7 +2,7 @@
 
 use regex::RegexBuilder;
 
-use super::{Expression, Shape, Test};
+use super::{Expression, FieldShape, Test};
 use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 const MAX_BYTES: usize = 8 << 10;
@@ -11,22 +11,22 @@ const MAX_REGEXES: usize = 16;
 /// For all of a filter's regular expressions together, and as much again for their caches.
 const REGEX_BYTES: usize = 1 << 20;
 
-struct Parser<'a> {
+struct FilterParser<'a> {
     rest: &'a str,
-    fields: &'a [(&'a str, Shape)],
+    fields: &'a [(&'a str, FieldShape)],
     regexes: usize,
     bytes_for_each: usize,
 }
 
-pub(super) fn parse(text: &str, fields: &[(&str, Shape)]) -> Result<Expression> {
+pub(super) fn parse(text: &str, fields: &[(&str, FieldShape)]) -> Result<Expression> {
     ensure!(text.len() <= MAX_BYTES, TooLarge, "the filter is over {MAX_BYTES} bytes");
     let bytes_for_each = REGEX_BYTES / text.matches("matches").count().clamp(1, MAX_REGEXES);
-    let mut parser = Parser { rest: text, fields, regexes: 0, bytes_for_each };
+    let mut parser = FilterParser { rest: text, fields, regexes: 0, bytes_for_each };
     let expression = parser.alternatives(0)?;
     if parser.rest.trim().is_empty() { Ok(expression) } else { Err(parser.expected("and, or, or the end")) }
 }
 
-impl<'a> Parser<'a> {
+impl<'a> FilterParser<'a> {
     fn alternatives(&mut self, depth: usize) -> Result<Expression> {
         let mut any = Vec::new();
         while any.is_empty() || self.keywords("or") {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{
-    remote::Remote,
+    remote::RemoteCluster,
     status::{Peering, PeeringState},
 };
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
 
 /// What Consul's API shows of a peering beyond the public fields of [`Peering`].
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Particulars {
+pub(crate) struct PeeringDetails {
     pub(crate) peer_id: String,
     pub(crate) server_name: String,
     pub(crate) roots: Vec<String>,
@@ -26,7 +26,7 @@ pub(crate) struct Particulars {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Whole {
+struct PeeringJson {
     #[serde(rename = "ID", default)]
     id: String,
     name: PeerName,
@@ -44,7 +44,7 @@ struct Whole {
     #[serde(default)]
     stream_status: StreamStatus,
     #[serde(default)]
-    remote: Remote,
+    remote: RemoteCluster,
     #[serde(default)]
     create_index: u64,
     #[serde(default)]
@@ -67,9 +67,9 @@ struct StreamStatus {
 
 impl Serialize for Peering {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (this, particulars) = (self.clone(), Particulars::clone(&self.particulars));
+        let (this, particulars) = (self.clone(), PeeringDetails::clone(&self.particulars));
         let time = |time: Option<SystemTime>| time.map(clock::to_rfc3339);
-        let whole = Whole {
+        let whole = PeeringJson {
             id: this.id,
             name: this.name,
             state: this.state,
@@ -87,7 +87,10 @@ impl Serialize for Peering {
                 last_error: this.last_error,
                 problems: this.problems,
             },
-            remote: Remote { partition: particulars.remote_partition, datacenter: this.remote_datacenter },
+            remote: RemoteCluster {
+                partition: particulars.remote_partition,
+                datacenter: this.remote_datacenter,
+            },
             create_index: particulars.create_index,
             modify_index: particulars.modify_index,
         };
@@ -97,7 +100,7 @@ impl Serialize for Peering {
 
 impl<'de> Deserialize<'de> for Peering {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let whole = Whole::deserialize(deserializer)?;
+        let whole = PeeringJson::deserialize(deserializer)?;
         let (stream, time) = (whole.stream_status, |text: Option<String>| clock::from_rfc3339(&text?));
         Ok(Self {
             id: whole.id,
@@ -111,7 +114,7 @@ impl<'de> Deserialize<'de> for Peering {
             last_receive: time(stream.last_receive),
             last_heartbeat: time(stream.last_heartbeat),
             last_send: time(stream.last_send),
-            particulars: Arc::new(Particulars {
+            particulars: Arc::new(PeeringDetails {
                 peer_id: whole.peer_id,
                 server_name: whole.peer_server_name,
                 roots: whole.roots,

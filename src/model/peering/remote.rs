@@ -4,12 +4,12 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub(crate) struct Remote {
+pub(crate) struct RemoteCluster {
     pub(crate) partition: String,
     pub(crate) datacenter: String,
 }
 
-impl Remote {
+impl RemoteCluster {
     /// Whatever a peer calls itself, cut down to what is safe to store and show.
     pub(crate) fn sanitized(partition: &str, datacenter: &str) -> Self {
         let clean = |text: &str| text.chars().filter(|letter| !letter.is_control()).take(128).collect();

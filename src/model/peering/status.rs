@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::json::Particulars;
+use super::json::PeeringDetails;
 use crate::{
     model::{address::HostPort, name::PeerName},
     runtime::clock,
@@ -50,7 +50,7 @@ pub struct Peering {
     pub last_send: Option<SystemTime>,
     /// Whether the peer has acknowledged our roots on the current stream, and we hold its own.
     pub(crate) roots_exchanged: bool,
-    pub(crate) particulars: Arc<Particulars>,
+    pub(crate) particulars: Arc<PeeringDetails>,
 }
 
 /// Where a peering stands.

@@ -8,7 +8,7 @@ use super::figures::{BOUNDS, Figures};
 use crate::model::{
     is_default,
     key::{Scope, ServiceKey},
-    metrics::Exposition,
+    metrics::Encoder,
     name::{Datacenter, Namespace, Partition, PeerName, ServiceName},
 };
 
@@ -116,7 +116,7 @@ impl Edge {
     }
 
     /// What others have `reported` goes by other names, so that scraping both does not count it twice.
-    pub(crate) fn measure(&self, cluster: &Datacenter, reported: bool, out: &mut Exposition) {
+    pub(crate) fn measure(&self, cluster: &Datacenter, reported: bool, out: &mut Encoder) {
         let (from, to, figures) = (&self.source, &self.destination, &self.figures);
         let labels = [
             ("cluster", cluster.as_str()),

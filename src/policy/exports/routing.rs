@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::{
     model::{ConfigKind, ServiceKey},
     policy::{
-        chain::{Chain, Traffic},
-        config_snapshot::Rulebook,
+        chain::{DiscoveryChain, TrafficOrigin},
+        config_snapshot::ConfigSnapshot,
     },
     runtime::error::Result,
 };
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Routing {
-    pub(crate) rules: Rulebook,
+    pub(crate) rules: ConfigSnapshot,
     /// By folded name: the name as it is spelt, and the services at which its calls end.
     chains: BTreeMap<ServiceKey, (ServiceKey, Result<Vec<ServiceKey>>)>,
     /// By folded name: the other names whose calls can end there.
@@ -21,12 +21,13 @@ pub(crate) struct Routing {
 }
 
 impl Routing {
-    pub(crate) fn new(rules: &Rulebook) -> Self {
+    pub(crate) fn new(rules: &ConfigSnapshot) -> Self {
         let mut routing = Self { rules: rules.clone(), ..Self::default() };
         let keys =
             rules.entries().map(|entry| entry.key()).filter(|key| ConfigKind::CHAIN.contains(&key.kind()));
         for service in keys.filter_map(|key| key.service()).collect::<BTreeSet<_>>() {
-            let ends = Chain::compile(rules, &service, Traffic::Arriving).map(|chain| chain.services());
+            let ends = DiscoveryChain::compile(rules, &service, TrafficOrigin::Arriving)
+                .map(|chain| chain.services());
             for end in ends.iter().flatten().filter(|end| **end != service) {
                 routing.fronts.entry(end.folded()).or_default().push(service.clone());
             }

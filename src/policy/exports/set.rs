@@ -31,13 +31,13 @@ use crate::{
 /// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ExportSet {
-    peers: Arc<BTreeMap<PeerName, Selection>>,
-    partitions: Arc<BTreeMap<Partition, Selection>>,
+    peers: Arc<BTreeMap<PeerName, ExportedNames>>,
+    partitions: Arc<BTreeMap<Partition, ExportedNames>>,
     pub(crate) routing: Arc<Routing>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Selection(BTreeSet<(Pattern<Namespace>, Pattern<ServiceName>)>);
+struct ExportedNames(BTreeSet<(Pattern<Namespace>, Pattern<ServiceName>)>);
 
 impl ExportSet {
     /// Adds `service`, which may be `*` for every ordinary local service. A sameness group must be given
@@ -162,7 +162,7 @@ impl ExportSet {
         peers.chain(self.partitions.keys().map(|partition| Scope::new(partition.clone(), None)))
     }
 
-    fn selection(&self, audience: &Scope) -> Option<&Selection> {
+    fn selection(&self, audience: &Scope) -> Option<&ExportedNames> {
         audience
             .peer
             .as_ref()
@@ -178,7 +178,7 @@ impl ExportSet {
     }
 }
 
-impl Selection {
+impl ExportedNames {
     fn has(&self, service: &ServiceKey) -> bool {
         let namespace = Pattern::Exact(service.namespace.clone());
         let patterns = [

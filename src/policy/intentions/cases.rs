@@ -18,24 +18,24 @@ use crate::{
 /// [`Files::intention_cases`].
 #[derive(Clone, Debug)]
 pub struct IntentionCase {
-    written: Written,
+    written: CaseJson,
     entries: Vec<ConfigEntry>,
     request: Option<Request<()>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
-struct Written {
+struct CaseJson {
     name: String,
     #[serde(default)]
     default: Action,
-    source: Party,
-    destination: Party,
-    request: Option<WrittenRequest>,
+    source: CaseService,
+    destination: CaseService,
+    request: Option<RequestJson>,
     expect: Action,
 }
 
 #[derive(Clone, Debug, Deserialize)]
-struct Party {
+struct CaseService {
     name: ServiceName,
     #[serde(default)]
     namespace: Namespace,
@@ -45,7 +45,7 @@ struct Party {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-struct WrittenRequest {
+struct RequestJson {
     method: Option<String>,
     path: Option<String>,
     #[serde(default)]
@@ -77,7 +77,7 @@ impl IntentionCase {
 
     /// Decides the call. If that is not as expected, the error names the rule that decided.
     pub fn run(&self) -> Result<()> {
-        let Written { default, source, destination, expect, .. } = &self.written;
+        let CaseJson { default, source, destination, expect, .. } = &self.written;
         validation::check_together(&self.entries)?;
         let policy = Policy::new(&destination.key(), *default, &self.entries);
         let decision = match self.request.clone() {
@@ -93,7 +93,7 @@ impl IntentionCase {
     }
 
     fn read(document: &Document) -> Result<Self> {
-        let written: Written = document.read(UnknownKeys::RefuseBut(&["entries", "why"]))?;
+        let written: CaseJson = document.read(UnknownKeys::RefuseBut(&["entries", "why"]))?;
         ensure!(
             !written.name.contains(char::is_control),
             Invalid.at("name"),
@@ -109,19 +109,19 @@ impl IntentionCase {
             document.get_all("entries").flat_map(Document::items),
             ConfigEntry::from_document,
         )?;
-        let request = written.request.as_ref().map(WrittenRequest::build).transpose().at("request")?;
+        let request = written.request.as_ref().map(RequestJson::build).transpose().at("request")?;
         Ok(Self { written, entries, request })
     }
 }
 
-impl Party {
+impl CaseService {
     fn key(&self) -> ServiceKey {
         Scope::new(self.partition.clone(), self.peer.clone())
             .service(self.namespace.clone(), self.name.clone())
     }
 }
 
-impl WrittenRequest {
+impl RequestJson {
     fn build(&self) -> Result<Request<()>> {
         let request = Request::builder()
             .method(self.method.as_deref().unwrap_or("GET"))

@@ -16,11 +16,11 @@ use crate::{
 #[must_use]
 pub struct Decision<'a> {
     action: Action,
-    pub(super) ground: Ground<'a>,
+    pub(super) ground: Reason<'a>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Ground<'a> {
+pub(crate) enum Reason<'a> {
     Default,
     /// Even the pointer to the source is read only when someone asks why.
     Intention(&'a ConfigKey, &'a Arc<IntentionSource>),
@@ -34,7 +34,7 @@ pub(crate) enum Ground<'a> {
 }
 
 impl<'a> Decision<'a> {
-    pub(crate) fn new(action: Action, ground: Ground<'a>) -> Self {
+    pub(crate) fn new(action: Action, ground: Reason<'a>) -> Self {
         Self { action, ground }
     }
 
@@ -46,23 +46,23 @@ impl<'a> Decision<'a> {
     /// The entry that holds the deciding intention, or `None` if the default policy decided.
     pub fn entry(&self) -> Option<&'a ConfigKey> {
         match self.ground {
-            Ground::Intention(key, _)
-            | Ground::Permission(key, ..)
-            | Ground::NeedsRequest(key, _)
-            | Ground::Ambiguous(key, _) => Some(key),
-            Ground::Default | Ground::NoPermission(..) => None,
+            Reason::Intention(key, _)
+            | Reason::Permission(key, ..)
+            | Reason::NeedsRequest(key, _)
+            | Reason::Ambiguous(key, _) => Some(key),
+            Reason::Default | Reason::NoPermission(..) => None,
         }
     }
 
     /// Whether some request might be allowed although the bare connection is not.
     pub(crate) fn depends_on_request(&self) -> bool {
-        matches!(self.ground, Ground::NeedsRequest(..))
+        matches!(self.ground, Reason::NeedsRequest(..))
     }
 
     /// What a request would be tried against.
     pub(crate) fn permissions(&self) -> Option<&'a [Permission]> {
         match self.ground {
-            Ground::NeedsRequest(_, source) => Some(&source.permissions),
+            Reason::NeedsRequest(_, source) => Some(&source.permissions),
             _ => None,
         }
     }
@@ -70,7 +70,7 @@ impl<'a> Decision<'a> {
     /// As it displays, but for someone who is asking about all calls and not making one.
     pub(crate) fn in_general(&self) -> String {
         match self.ground {
-            Ground::NeedsRequest(key, source) => {
+            Reason::NeedsRequest(key, source) => {
                 format!("decided for each request by the Permissions of {}", Named(key, source))
             }
             _ => self.to_string(),
@@ -87,18 +87,18 @@ impl fmt::Display for Decision<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.is_allowed() { "allowed by " } else { "denied by " })?;
         match self.ground {
-            Ground::Default => f.write_str("the default policy"),
-            Ground::Intention(key, source) => Named(key, source).fmt(f),
-            Ground::Permission(key, source, index) => {
+            Reason::Default => f.write_str("the default policy"),
+            Reason::Intention(key, source) => Named(key, source).fmt(f),
+            Reason::Permission(key, source, index) => {
                 write!(f, "Permissions[{index}] of {}", Named(key, source))
             }
-            Ground::NeedsRequest(key, source) => {
+            Reason::NeedsRequest(key, source) => {
                 write!(f, "{}, which admits only HTTP requests", Named(key, source))
             }
-            Ground::Ambiguous(key, source) => {
+            Reason::Ambiguous(key, source) => {
                 write!(f, "{}, as servers could read the path in too many ways", Named(key, source))
             }
-            Ground::NoPermission(key, source) => {
+            Reason::NoPermission(key, source) => {
                 write!(f, "the default policy, as no permission of {} matches", Named(key, source))
             }
         }

@@ -10,7 +10,7 @@ use http::{
 use super::path;
 use crate::{
     model::config::mesh::{EscapedSlashes, Normalization, Underscores},
-    policy::error_format::{DENIAL, Dialect},
+    policy::error_format::{DENIAL, ErrorFormat},
     runtime::error::{Error, ErrorKind, error},
 };
 
@@ -19,7 +19,7 @@ use crate::{
 pub struct Refusal {
     error: Error,
     redirect: Option<HeaderValue>,
-    dialect: Dialect,
+    dialect: ErrorFormat,
 }
 
 impl Refusal {
@@ -46,14 +46,14 @@ impl Refusal {
         response
     }
 
-    pub(crate) fn in_dialect(self, dialect: Dialect) -> Self {
+    pub(crate) fn in_dialect(self, dialect: ErrorFormat) -> Self {
         Self { dialect, ..self }
     }
 }
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        Self { error, redirect: None, dialect: Dialect::Http }
+        Self { error, redirect: None, dialect: ErrorFormat::Http }
     }
 }
 

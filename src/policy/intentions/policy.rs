@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use http::{Method, Request};
 
 use super::{
-    decision::{Decision, Ground},
+    decision::{Decision, Reason},
     normalize::{Refusal, normalize},
     permission::{CompiledPermission, path::PathReading},
     readings,
@@ -37,13 +37,13 @@ use crate::model::{
 #[derive(Clone)]
 pub struct Policy {
     /// For the exact name, `namespace/*` and `*/*`, in that order, which is also that of precedence.
-    tiers: Arc<[Arc<Tier>]>,
+    tiers: Arc<[Arc<CompiledEntry>]>,
     default: Action,
     normalization: Normalization,
 }
 
 /// One compiled entry.
-struct Tier {
+struct CompiledEntry {
     entry: ConfigEntry,
     groups: Vec<ConfigEntry>,
     sources: Vec<Arc<IntentionSource>>,
@@ -56,21 +56,21 @@ struct Tier {
 /// The rules for the callers of one partition or peer.
 #[derive(Default)]
 struct Callers {
-    namespaces: HashMap<Namespace, Names>,
-    any: Option<Rule>,
+    namespaces: HashMap<Namespace, SourcesByName>,
+    any: Option<SourceRule>,
 }
 
 #[derive(Default)]
-struct Names {
-    exact: HashMap<ServiceName, Rule>,
-    any: Option<Rule>,
+struct SourcesByName {
+    exact: HashMap<ServiceName, SourceRule>,
+    any: Option<SourceRule>,
 }
 
 /// With its name it takes half a cache line, and a decision reads no other.
-struct Rule {
+struct SourceRule {
     /// `None` if it depends on the request.
     action: Option<Action>,
-    /// Its place in [`Tier::sources`].
+    /// Its place in [`CompiledEntry::sources`].
     source: u32,
 }
 
@@ -113,7 +113,7 @@ impl Policy {
     pub(crate) fn decide_normalized(&self, caller: &ServiceKey, request: RequestHead<'_>) -> Decision<'_> {
         let found = self.rule_for(caller);
         let connection = self.decide_by(found);
-        let (Ground::NeedsRequest(key, source), Some((tier, rule))) = (connection.ground, found) else {
+        let (Reason::NeedsRequest(key, source), Some((tier, rule))) = (connection.ground, found) else {
             return connection;
         };
         let permissions = &tier.permissions[rule.source as usize];
@@ -122,9 +122,9 @@ impl Policy {
             let path = PathReading { sent, decoded };
             match permissions.iter().position(|permission| permission.matches(request, method, path)) {
                 Some(index) => {
-                    Decision::new(permissions[index].action, Ground::Permission(key, source, index))
+                    Decision::new(permissions[index].action, Reason::Permission(key, source, index))
                 }
-                None => Decision::new(self.default, Ground::NoPermission(key, source)),
+                None => Decision::new(self.default, Reason::NoPermission(key, source)),
             }
         };
         let as_sent = judge(request.method, None);
@@ -132,7 +132,7 @@ impl Policy {
             return as_sent;
         }
         let Some(paths) = readings::paths(sent) else {
-            return Decision::new(Action::Deny, Ground::Ambiguous(key, source));
+            return Decision::new(Action::Deny, Reason::Ambiguous(key, source));
         };
         let overrides = readings::method_overrides(request);
         let denial = |decoded: Option<&str>| {
@@ -143,16 +143,16 @@ impl Policy {
         undecoded.or_else(|| paths.into_iter().find_map(|path| denial(Some(&path)))).unwrap_or(as_sent)
     }
 
-    fn rule_for(&self, caller: &ServiceKey) -> Option<(&Tier, &Rule)> {
+    fn rule_for(&self, caller: &ServiceKey) -> Option<(&CompiledEntry, &SourceRule)> {
         self.tiers.iter().find_map(|tier| Some((&**tier, tier.rule_for(caller)?)))
     }
 
-    fn decide_by<'a>(&self, found: Option<(&'a Tier, &Rule)>) -> Decision<'a> {
-        let Some((tier, rule)) = found else { return Decision::new(self.default, Ground::Default) };
+    fn decide_by<'a>(&self, found: Option<(&'a CompiledEntry, &SourceRule)>) -> Decision<'a> {
+        let Some((tier, rule)) = found else { return Decision::new(self.default, Reason::Default) };
         let (key, source) = (tier.entry.key(), &tier.sources[rule.source as usize]);
         match rule.action {
-            Some(action) => Decision::new(action, Ground::Intention(key, source)),
-            None => Decision::new(Action::Deny, Ground::NeedsRequest(key, source)),
+            Some(action) => Decision::new(action, Reason::Intention(key, source)),
+            None => Decision::new(Action::Deny, Reason::NeedsRequest(key, source)),
         }
     }
 
@@ -174,7 +174,7 @@ impl Policy {
         let tiers = covering.map(|entry| {
             match self.tiers.iter().find(|tier| tier.entry == *entry && tier.groups == groups) {
                 Some(unchanged) => unchanged.clone(),
-                None => Arc::new(Tier::compile(entry, &groups)),
+                None => Arc::new(CompiledEntry::compile(entry, &groups)),
             }
         });
         let normalization =
@@ -183,7 +183,7 @@ impl Policy {
     }
 }
 
-impl Tier {
+impl CompiledEntry {
     fn compile(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Self {
         let sources = entry.as_intentions().map(|body| body.sources.clone()).unwrap_or_default();
         let permissions =
@@ -204,7 +204,7 @@ impl Tier {
                     Some(peer) => tier.peers.entry(peer).or_default(),
                     None => tier.partitions.entry(partition).or_default(),
                 };
-                let rule = Rule { action: source.action, source: place };
+                let rule = SourceRule { action: source.action, source: place };
                 match (source.namespace_in(key), &source.name) {
                     (Pattern::Any, _) => callers.any.get_or_insert(rule),
                     (Pattern::Exact(namespace), Pattern::Any) => {
@@ -223,7 +223,7 @@ impl Tier {
         tier
     }
 
-    fn rule_for(&self, caller: &ServiceKey) -> Option<&Rule> {
+    fn rule_for(&self, caller: &ServiceKey) -> Option<&SourceRule> {
         let callers = match &caller.peer {
             Some(peer) => self.peers.get(peer)?,
             None => self.partitions.get(&caller.partition)?,

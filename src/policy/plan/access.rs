@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Effect, Sign, Surroundings};
+use super::{Effect, PlanInputs, Sign};
 use crate::{
     model::{
         ConfigEntry, ConfigKey, Namespace, Scope, ServiceKey, ServiceName, config::intentions::Permission,
         name::Pattern,
     },
     policy::{
-        config_snapshot::{Lookup, Rulebook},
+        config_snapshot::{ConfigReader, ConfigSnapshot},
         exports::{routing::Routing, set::ExportSet},
         intentions::policy::{Policy, covering_keys, origins},
     },
@@ -19,11 +19,11 @@ use crate::{
 const OTHER: &str = "_other_";
 
 /// The entries of one partition, before or after.
-struct State<'a> {
-    rules: &'a Rulebook,
+struct PartitionEntries<'a> {
+    rules: &'a ConfigSnapshot,
     groups: Vec<ConfigEntry>,
     exports: ExportSet,
-    place: &'a Surroundings,
+    place: &'a PlanInputs,
 }
 
 #[derive(PartialEq)]
@@ -33,8 +33,8 @@ enum Access {
     All,
 }
 
-pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect> {
-    let states = rules.map(|rules| State::new(rules, place));
+pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
+    let states = rules.map(|rules| PartitionEntries::new(rules, place));
     let home = Scope::new(place.partition.clone(), None);
     let audiences: BTreeSet<_> =
         states.iter().flat_map(|state| state.exports.audiences(&place.partition)).collect();
@@ -68,8 +68,8 @@ pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect
     effects
 }
 
-impl<'a> State<'a> {
-    fn new(rules: &'a Rulebook, place: &'a Surroundings) -> Self {
+impl<'a> PartitionEntries<'a> {
+    fn new(rules: &'a ConfigSnapshot, place: &'a PlanInputs) -> Self {
         let groups = rules.groups(&place.partition);
         let entry = ConfigKey::exports(&place.partition).ok().and_then(|key| rules.entry(&key));
         let exports = entry.map(|entry| ExportSet::from_entry(&entry, &groups)).unwrap_or_default();

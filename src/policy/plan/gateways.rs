@@ -6,24 +6,24 @@ use std::{
     sync::Arc,
 };
 
-use super::{Effect, Sign, Surroundings};
+use super::{Effect, PlanInputs, Sign};
 use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Instance, PeerName,
         config::{defaults::GatewayMode, networks::GatewayNetworks},
         gateway::{Placement, as_told_to, inside_address},
     },
-    policy::config_snapshot::{Lookup, Rulebook},
+    policy::config_snapshot::{ConfigReader, ConfigSnapshot},
 };
 
 /// A partition's gateways under its networks, before or after.
-pub(super) struct Layout {
+pub(super) struct GatewayLayout {
     networks: Option<GatewayNetworks>,
     gateways: Vec<Arc<Instance>>,
 }
 
-impl Layout {
-    pub(super) fn both(rules: [&Rulebook; 2], place: &Surroundings) -> [Self; 2] {
+impl GatewayLayout {
+    pub(super) fn both(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> [Self; 2] {
         let [before, after] = rules
             .map(|rules| rules.only(ConfigKind::GatewayNetworks, &place.partition)?.as_networks().cloned());
         let settle =
@@ -53,8 +53,8 @@ impl Layout {
     }
 }
 
-pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect> {
-    let layouts = Layout::both(rules, place);
+pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
+    let layouts = GatewayLayout::both(rules, place);
     let mut effects = network_effects(&layouts, place);
     let [old, new] = [0, 1].map(|when| stranded(rules[when], &layouts[when], place));
     effects.extend(new.into_iter().filter(|(key, _)| !old.contains_key(key)).map(|(key, why)| {
@@ -68,9 +68,9 @@ pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect
 
 /// The entries that send calls through a gateway of ours although there is none, and why there is not.
 fn stranded<'a>(
-    rules: &'a Rulebook,
-    layout: &Layout,
-    place: &Surroundings,
+    rules: &'a ConfigSnapshot,
+    layout: &GatewayLayout,
+    place: &PlanInputs,
 ) -> BTreeMap<&'a ConfigKey, &'static str> {
     let sets_local = |entry: &&ConfigEntry| {
         let own = entry.as_defaults().into_iter().flat_map(|it| it.gateway_modes());
@@ -81,7 +81,7 @@ fn stranded<'a>(
     rules.entries().filter(sets_local).filter_map(|entry| Some((entry.key(), why?))).collect()
 }
 
-fn network_effects(layouts: &[Layout; 2], place: &Surroundings) -> Vec<Effect> {
+fn network_effects(layouts: &[GatewayLayout; 2], place: &PlanInputs) -> Vec<Effect> {
     let [before, after] = layouts.each_ref().map(|layout| layout.networks.as_ref());
     let mut effects = Vec::new();
     if before == after {

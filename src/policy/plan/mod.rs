@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::Serialize;
 
-use super::config_snapshot::{Lookup, Rulebook};
+use super::config_snapshot::{ConfigReader, ConfigSnapshot};
 use crate::model::{
     Action, ConfigEntry, Partition, ServiceKey, config::change::ConfigChange, instance::Instances,
     peering::status::Peering,
@@ -49,7 +49,7 @@ enum Sign {
 }
 
 /// What entries take effect on, in one partition.
-pub(crate) struct Surroundings {
+pub(crate) struct PlanInputs {
     pub(crate) partition: Partition,
     pub(crate) services: Arc<Vec<ServiceKey>>,
     pub(crate) gateways: Arc<Instances>,
@@ -59,9 +59,9 @@ pub(crate) struct Surroundings {
 
 impl Plan {
     pub(crate) fn new(
-        before: &Rulebook,
+        before: &ConfigSnapshot,
         changes: &[ConfigChange],
-        surroundings: &[Surroundings],
+        surroundings: &[PlanInputs],
         warnings: Vec<String>,
     ) -> Self {
         let kept = before.entries().filter(|entry| changes.iter().all(|change| change.key != *entry.key()));
@@ -83,7 +83,7 @@ impl Plan {
     }
 }
 
-fn entry_effect(before: &Rulebook, ConfigChange { key, entry, .. }: &ConfigChange) -> Effect {
+fn entry_effect(before: &ConfigSnapshot, ConfigChange { key, entry, .. }: &ConfigChange) -> Effect {
     let content = |entry: &ConfigEntry| entry.clone().with_indexes(0, 0);
     let (sign, fate) = match (before.entry(key).as_ref().map(content), entry.as_ref().map(content)) {
         (old, new) if old == new => (Sign::Same, "stays as it is"),

@@ -2,24 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use super::{Effect, Sign, Surroundings};
+use super::{Effect, PlanInputs, Sign};
 use crate::{
     model::{ConfigKey, ConfigKind, ServiceKey},
     policy::{
-        chain::{Chain, Destination, Leg, Traffic},
-        config_snapshot::{Lookup, Rulebook},
+        chain::{ChainSplit, Destination, DiscoveryChain, TrafficOrigin},
+        config_snapshot::{ConfigReader, ConfigSnapshot},
     },
 };
 
-pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect> {
+pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
     let keys = rules.iter().flat_map(|rules| rules.entries()).map(|entry| entry.key());
     let routed =
         keys.filter(|key| key.partition == place.partition && ConfigKind::CHAIN.contains(&key.kind()));
     let registered = place.services.iter().filter(|service| service.name != "consul").cloned();
     let services: BTreeSet<_> = routed.filter_map(|key| key.service()).chain(registered).collect();
     let effect = |service: &ServiceKey| {
-        let [old, new] = rules
-            .map(|rules| Chain::compile(rules, service, Traffic::From(&place.partition)).ok().map(describe));
+        let [old, new] = rules.map(|rules| {
+            DiscoveryChain::compile(rules, service, TrafficOrigin::From(&place.partition)).ok().map(describe)
+        });
         let text = new.filter(|new| old.as_ref() != Some(new))?;
         Some(
             Effect::new("route", Sign::Change, format!("calls to {service} go as {text}"))
@@ -30,12 +31,14 @@ pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect
 }
 
 /// A group's `DefaultForFailover` ends with a service's first resolver, whatever that is about.
-fn lost_failover(rules: [&Rulebook; 2], service: &ServiceKey) -> Option<Effect> {
+fn lost_failover(rules: [&ConfigSnapshot; 2], service: &ServiceKey) -> Option<Effect> {
     let key = ConfigKey::for_service(ConfigKind::ServiceResolver, service);
     (rules[0].entry(&key).is_none() && rules[1].entry(&key).is_some()).then_some(())?;
     let group = rules[1].default_group(&service.partition)?;
     let [old, new] = rules.map(|rules| {
-        Chain::compile(rules, service, Traffic::From(&service.partition)).ok().map(|chain| chain.services())
+        DiscoveryChain::compile(rules, service, TrafficOrigin::From(&service.partition))
+            .ok()
+            .map(|chain| chain.services())
     });
     // A redirect to another service is meant to leave all of this one's behind.
     let (old, new) = (old?, new.filter(|new| new.contains(service))?);
@@ -48,7 +51,7 @@ fn lost_failover(rules: [&Rulebook; 2], service: &ServiceKey) -> Option<Effect> 
     Some(Effect::warning(text).about("Service", service))
 }
 
-fn describe(Chain { protocol, routes }: Chain) -> String {
+fn describe(DiscoveryChain { protocol, routes }: DiscoveryChain) -> String {
     let (last, mut text) = (routes.len().saturating_sub(1), format!("{protocol} "));
     for (index, (_, legs)) in routes.iter().enumerate() {
         text += &match index {
@@ -62,7 +65,7 @@ fn describe(Chain { protocol, routes }: Chain) -> String {
     text
 }
 
-fn describe_leg(Leg { share, targets, .. }: &Leg) -> String {
+fn describe_leg(ChainSplit { share, targets, .. }: &ChainSplit) -> String {
     let name = |Destination { service, subset }: &Destination| match subset {
         Some((subset, _)) => format!("{service} (subset {subset})"),
         None => service.to_string(),

@@ -1,20 +1,20 @@
 //! Which way the peering streams go, and which peers must hear of that.
 
-use super::{Effect, Sign, Surroundings, gateways::Layout};
+use super::{Effect, PlanInputs, Sign, gateways::GatewayLayout};
 use crate::{
     model::{
         ConfigEntry, ConfigKind,
         peering::status::{Peering, PeeringState},
     },
-    policy::config_snapshot::{Lookup, Rulebook},
+    policy::config_snapshot::{ConfigReader, ConfigSnapshot},
 };
 
-pub(super) fn effects(rules: [&Rulebook; 2], place: &Surroundings) -> Vec<Effect> {
+pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
     let through_gateways = rules.map(|rules| {
         let entry = rules.only(ConfigKind::Mesh, &place.partition);
         entry.as_ref().and_then(ConfigEntry::as_mesh).is_some_and(|it| it.peers_through_gateways())
     });
-    let (layouts, mut effects) = (Layout::both(rules, place), Vec::new());
+    let (layouts, mut effects) = (GatewayLayout::both(rules, place), Vec::new());
     if through_gateways[0] != through_gateways[1] {
         let text = match through_gateways[1] {
             true => {

@@ -74,14 +74,14 @@ pub struct Remedy {
 /// One share of the calls to a name.
 pub(crate) struct Branching {
     /// The target that the router takes, or else the first. `None` if the routes cannot be compiled.
-    pub(crate) target: Option<Evidence>,
+    pub(crate) target: Option<DiagnosisInputs>,
     pub(crate) fails_over: bool,
     /// Why the router has no endpoint for any target.
     pub(crate) dead_end: Option<Error>,
 }
 
 /// What is known about calls that end at one service.
-pub(crate) struct Evidence {
+pub(crate) struct DiagnosisInputs {
     pub(crate) datacenter: Datacenter,
     pub(crate) home: Partition,
     pub(crate) source: ServiceKey,

@@ -1,6 +1,6 @@
 //! The steps that only a call between clusters has.
 
-use super::{Evidence, Finding::*, Step, remedies::short};
+use super::{DiagnosisInputs, Finding::*, Step, remedies::short};
 use crate::{
     model::{
         PeerName, ServiceKey,
@@ -12,7 +12,7 @@ use crate::{
 /// The name under which the stream carries a trust bundle.
 const ROOTS: &str = "roots";
 
-impl Evidence {
+impl DiagnosisInputs {
     pub(super) fn peering(&self, peer: &PeerName) -> Step {
         let text = match self.peering.as_ref().map(|it| (it.state, it)) {
             Some((PeeringState::Active, _)) => {

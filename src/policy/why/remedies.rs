@@ -1,9 +1,9 @@
 //! The command lines that mend a step.
 
-use super::{Evidence, Remedy};
+use super::{DiagnosisInputs, Remedy};
 use crate::model::{Partition, PeerName, ServiceKey};
 
-impl Evidence {
+impl DiagnosisInputs {
     /// In the partition that the question was put to.
     pub(super) fn here(&self, command: &str) -> Remedy {
         within(&self.home, command)

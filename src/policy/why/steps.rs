@@ -1,7 +1,7 @@
 //! The order of the steps, and those that any call can have.
 
 use super::{
-    Evidence,
+    DiagnosisInputs,
     Finding::*,
     Step,
     remedies::{short, within, word},
@@ -16,7 +16,7 @@ pub(super) fn unroutable(called: &ServiceKey, error: &Error) -> Step {
         .with([within(&called.partition, "config write MENDED_FILE")])
 }
 
-impl Evidence {
+impl DiagnosisInputs {
     /// `dead_end` covers whatever stops the router that no step looks for.
     pub(super) fn walk(&self, dead_end: Option<&Error>) -> Vec<Step> {
         let mut steps = match (&self.source.peer, &self.destination.peer) {

@@ -15,10 +15,10 @@ pub(super) struct Dependents {
     inbox: mpsc::Sender<Weak<dyn Dependent>>,
     /// How many more may join or leave before the dead ones are cleared out.
     until_sweep: AtomicUsize,
-    roll: Mutex<Roll>,
+    roll: Mutex<Subscribers>,
 }
 
-struct Roll {
+struct Subscribers {
     inbox: mpsc::Receiver<Weak<dyn Dependent>>,
     members: Vec<Weak<dyn Dependent>>,
 }
@@ -31,7 +31,7 @@ impl Dependents {
         Self {
             inbox: sender,
             until_sweep: AtomicUsize::new(Self::MIN_SWEEP),
-            roll: Mutex::new(Roll { inbox, members: Vec::new() }),
+            roll: Mutex::new(Subscribers { inbox, members: Vec::new() }),
         }
     }
 
@@ -60,7 +60,7 @@ impl Dependents {
         }
     }
 
-    fn sweep(&self, Roll { inbox, members }: &mut Roll) {
+    fn sweep(&self, Subscribers { inbox, members }: &mut Subscribers) {
         members.extend(inbox.try_iter());
         members.retain(|member| member.strong_count() > 0);
         let room = (members.len() / 2).max(Self::MIN_SWEEP);

@@ -45,7 +45,7 @@ pub struct Watch<T> {
 /// Once it is dropped its watches are stale. For a value that never changes, use [`Watch::fixed`].
 pub struct Publisher<T> {
     cell: Arc<Cell<T>>,
-    upkeep: Upkeep,
+    upkeep: LivenessGuard,
 }
 
 /// Since when, if at all, a source has been out of touch with the truth.
@@ -57,7 +57,7 @@ pub(crate) struct Freshness {
 }
 
 /// Held by whatever keeps a source current. The source is stale once this is dropped.
-pub(crate) struct Upkeep(pub(crate) Arc<Freshness>);
+pub(crate) struct LivenessGuard(pub(crate) Arc<Freshness>);
 
 impl<T: Send + Sync + 'static> Watch<T> {
     /// A value that never changes.
@@ -156,7 +156,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     /// Starts from `value`.
     pub fn new(value: T) -> Self {
         let freshness = Arc::<Freshness>::default();
-        Self { cell: Cell::source(value, freshness.clone()), upkeep: Upkeep(freshness) }
+        Self { cell: Cell::source(value, freshness.clone()), upkeep: LivenessGuard(freshness) }
     }
 
     /// A new reader.
@@ -219,7 +219,7 @@ impl Freshness {
     }
 }
 
-impl Drop for Upkeep {
+impl Drop for LivenessGuard {
     fn drop(&mut self) {
         self.0.mark_stale();
     }

@@ -21,11 +21,11 @@ use crate::runtime::error::{Error, Result};
 /// [`revoked`](Self::revoked) resolves. A permit that has lapsed stays so.
 #[derive(Clone)]
 #[must_use = "a dropped permit cannot report its revocation"]
-pub struct Permit(Arc<Grant>);
+pub struct Permit(Arc<PermitInner>);
 
 type Hook = Box<dyn FnOnce(&Error) + Send>;
 
-struct Grant {
+struct PermitInner {
     check: Box<dyn Fn() -> Result<()> + Send + Sync>,
     revocation: OnceLock<Error>,
     waiters: Notify,
@@ -33,13 +33,13 @@ struct Grant {
 }
 
 /// What a grant checks. It is told when the grant goes, so that a peak of connections leaves nothing behind.
-struct Subject<T>(Arc<Cell<T>>);
+struct CheckedCell<T>(Arc<Cell<T>>);
 
 impl<T: Send + Sync + 'static> Watch<T> {
     /// A permit that holds for as long as `check` passes on this value.
     pub(crate) fn permit(&self, check: impl Fn(&T) -> Result<()> + Send + Sync + 'static) -> Result<Permit> {
-        let subject = Subject(self.cell.clone());
-        let grant = Arc::new(Grant {
+        let subject = CheckedCell(self.cell.clone());
+        let grant = Arc::new(PermitInner {
             check: Box::new(move || subject.put_to(&check)),
             revocation: OnceLock::new(),
             waiters: Notify::new(),
@@ -76,7 +76,7 @@ impl Permit {
     }
 }
 
-impl Grant {
+impl PermitInner {
     fn run_hook(&self) {
         let Some(reason) = self.revocation.get() else { return };
         let hook = self.hook.lock().take();
@@ -86,19 +86,19 @@ impl Grant {
     }
 }
 
-impl<T> Subject<T> {
+impl<T> CheckedCell<T> {
     fn put_to(&self, check: impl Fn(&T) -> Result<()>) -> Result<()> {
         check(&self.0.value.load())
     }
 }
 
-impl<T> Drop for Subject<T> {
+impl<T> Drop for CheckedCell<T> {
     fn drop(&mut self) {
         self.0.dependents.count_turnover();
     }
 }
 
-impl Dependent for Grant {
+impl Dependent for PermitInner {
     /// Last, because a revocation cannot be taken back.
     fn rank(&self) -> usize {
         usize::MAX

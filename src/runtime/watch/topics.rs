@@ -17,7 +17,7 @@ pub(crate) struct Topics<K, T>(Arc<Cells<K, T>>);
 type Cells<K, T> = Mutex<HashMap<K, Weak<Cell<T>>>>;
 
 /// Takes a key off the list when its cell goes.
-struct Listing<K: Hash + Eq, T>(K, Weak<Cells<K, T>>);
+struct TopicEntry<K: Hash + Eq, T>(K, Weak<Cells<K, T>>);
 
 impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 'static> Topics<K, T> {
     pub(crate) fn watch(
@@ -27,7 +27,7 @@ impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 
         current: impl FnOnce() -> T,
     ) -> Watch<T> {
         Watch::of(self.watched(&key).unwrap_or_else(|| {
-            let listing = Listing(key.clone(), Arc::downgrade(&self.0));
+            let listing = TopicEntry(key.clone(), Arc::downgrade(&self.0));
             let cell = Cell::source_holding(current(), freshness.clone(), listing);
             self.0.lock().insert(key, Arc::downgrade(&cell));
             cell
@@ -53,7 +53,7 @@ impl<K, T> Default for Topics<K, T> {
     }
 }
 
-impl<K: Hash + Eq, T> Drop for Listing<K, T> {
+impl<K: Hash + Eq, T> Drop for TopicEntry<K, T> {
     fn drop(&mut self) {
         let Some(cells) = self.1.upgrade() else { return };
         let mut cells = cells.lock();

@@ -6,11 +6,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{state::Memory, sync::Progress, token_cache::Warrants, view::View};
+use super::{state::AgentState, sync::SyncProgress, token_cache::TokenCache, view::CatalogCache};
 use crate::{
     cluster::catalog::stored::StoredCatalog,
-    model::{Node, metrics::Exposition},
-    remote::{Remote, call::Call, client::Client, reply::Reply},
+    model::{Node, metrics::Encoder},
+    remote::{Remote, call::ApiRequest, client::Client, reply::ApiResponse},
     runtime::{
         clock,
         error::Result,
@@ -23,32 +23,32 @@ use crate::{
 /// For a question that someone is waiting on, before the next server is tried.
 pub(super) const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(1500);
 
-pub(crate) struct Uplink {
+pub(crate) struct ServerLink {
     pub(crate) remote: Remote,
-    pub(crate) view: View,
+    pub(crate) view: CatalogCache,
     /// This node alone.
     pub(crate) catalog: Arc<StoredCatalog>,
     pub(crate) node: Arc<Node>,
     pub(crate) port: u16,
     pub(crate) agent_id: String,
     away_since: Publisher<Option<SystemTime>>,
-    pub(crate) progress: Publisher<Progress>,
-    pub(crate) warrants: Warrants,
+    pub(crate) progress: Publisher<SyncProgress>,
+    pub(crate) warrants: TokenCache,
     pub(crate) node_tokens: Publisher<NodeTokens>,
     /// Held while a change of `node_tokens`, or of their rights, is stored.
     pub(crate) storing_tokens: tokio::sync::Mutex<()>,
 }
 
-impl Uplink {
+impl ServerLink {
     pub(crate) async fn open(
         remote: Remote,
-        memory: Memory,
+        memory: AgentState,
         catalog: &Arc<StoredCatalog>,
         (node, port): (&Arc<Node>, u16),
     ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            view: View::load(&catalog.replica, &remote.parts.partition).await?,
-            warrants: Warrants::new(&memory),
+            view: CatalogCache::load(&catalog.replica, &remote.parts.partition).await?,
+            warrants: TokenCache::new(&memory),
             node_tokens: Publisher::new(memory.tokens),
             storing_tokens: Default::default(),
             remote,
@@ -57,7 +57,7 @@ impl Uplink {
             port,
             agent_id: memory.id,
             away_since: Publisher::new(None),
-            progress: Publisher::new(Progress::default()),
+            progress: Publisher::new(SyncProgress::default()),
         }))
     }
 
@@ -92,7 +92,7 @@ impl Uplink {
         });
     }
 
-    pub(crate) fn measure(&self, out: &mut Exposition) {
+    pub(crate) fn measure(&self, out: &mut Encoder) {
         let (away, progress) = (self.view_age(), self.progress.watch().get());
         out.gauge("servers_reachable", "Whether this agent can reach a server.").is(away.is_none());
         out.view_age(away);
@@ -118,7 +118,7 @@ impl Uplink {
     }
 
     /// For a call that may be made twice. Gives each server a short time.
-    pub(crate) async fn ask(&self, call: Call) -> Result<Reply> {
+    pub(crate) async fn ask(&self, call: ApiRequest) -> Result<ApiResponse> {
         let (call, mut attempts) = (call.timeout(ATTEMPT_TIMEOUT), self.client().server_count());
         loop {
             attempts -= 1;

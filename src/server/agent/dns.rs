@@ -2,23 +2,23 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{client::Uplink, token_cache::Subject};
+use super::{client::ServerLink, token_cache::TokenHolder};
 use crate::{
     model::{Datacenter, Node, Partition, ServiceKey, instance::Instances},
     runtime::{BoxFuture, error::Result},
-    server::node::{auth::authorizer::Rights, dns::source::Source},
+    server::node::{auth::authorizer::Authorizer, dns::source::DnsSource},
 };
 
 /// How long an agent uses the DNS token's rights before it asks the servers again.
 const RIGHTS_MAX_AGE: Duration = Duration::from_secs(1);
 
-impl Source for Uplink {
+impl DnsSource for ServerLink {
     fn datacenter(&self) -> &Datacenter {
         self.remote.datacenter()
     }
 
-    fn dns_rights(&self) -> BoxFuture<'_, Result<Rights>> {
-        Box::pin(self.rights(Subject::Dns, RIGHTS_MAX_AGE))
+    fn dns_rights(&self) -> BoxFuture<'_, Result<Authorizer>> {
+        Box::pin(self.rights(TokenHolder::Dns, RIGHTS_MAX_AGE))
     }
 
     fn node<'a>(

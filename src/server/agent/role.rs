@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{client::Uplink, token_cache::Subject};
+use super::{client::ServerLink, token_cache::TokenHolder};
 use crate::{
     model::Partition,
     runtime::{BoxFuture, error::Result, ready, secret::Secret},
@@ -10,16 +10,16 @@ use crate::{
         api::{
             Api,
             bearer::Bearer,
-            gate::{Admitted, Kind, Pending},
+            gate::{PendingRequest, RequestContext, StoreAccess},
             node_tokens::unknown_secret,
             reply::Reply,
-            role::Role,
+            role::NodeRole,
         },
-        auth::{authorizer::Rights, node_tokens::TokenUse},
+        auth::{authorizer::Authorizer, node_tokens::TokenUse},
     },
 };
 
-impl Role for Uplink {
+impl NodeRole for ServerLink {
     fn is_server(&self) -> bool {
         false
     }
@@ -36,17 +36,17 @@ impl Role for Uplink {
         self.remote.parts.partition.clone()
     }
 
-    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Rights>> {
+    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Authorizer>> {
         if is_open_route {
-            return ready(Ok(Rights::none()));
+            return ready(Ok(Authorizer::none()));
         }
-        Box::pin(self.rights(Subject::of_request(bearer.shown.as_ref()), Duration::ZERO))
+        Box::pin(self.rights(TokenHolder::of_request(bearer.shown.as_ref()), Duration::ZERO))
     }
 
     /// An agent is not told when rights change, so after a query has waited it asks the servers again.
-    fn read<'a>(&'a self, request: &'a Pending) -> BoxFuture<'a, Reply> {
+    fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
-            let Admitted { api, params, .. } = &request.admitted;
+            let RequestContext { api, params, .. } = &request.admitted;
             let may_wait = params.has("hash") || params.has("index");
             let mut api = api.clone();
             loop {
@@ -63,10 +63,10 @@ impl Role for Uplink {
         })
     }
 
-    fn write<'a>(&'a self, request: &'a Pending) -> BoxFuture<'a, Reply> {
+    fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
             let response = request.handle(request.admitted.api.clone()).await?;
-            if request.kind == Kind::OwnNode && response.status().is_success() {
+            if request.kind == StoreAccess::OwnNode && response.status().is_success() {
                 self.flush().await;
             }
             Ok(response)
@@ -77,7 +77,7 @@ impl Role for Uplink {
         Box::pin(async move {
             // A mistyped secret would make every request without a token fail.
             if let Some(secret) = &secret {
-                self.rights(Subject::Token(secret), Duration::ZERO).await.map_err(unknown_secret)?;
+                self.rights(TokenHolder::Token(secret), Duration::ZERO).await.map_err(unknown_secret)?;
             }
             self.store_node_token(token_use, secret).await
         })

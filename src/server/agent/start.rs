@@ -9,9 +9,9 @@ use std::{
 use http::Uri;
 use tokio::net::{UdpSocket, lookup_host};
 
-use super::{api::routes, client::Uplink, state::Memory};
+use super::{api::routes, client::ServerLink, state::AgentState};
 use crate::{
-    cluster::tables::Stored,
+    cluster::tables::StoredTables,
     mesh::Mesh,
     model::{HostPort, Node, check::web_address, metrics::Metrics},
     parts::store::Store,
@@ -22,11 +22,11 @@ use crate::{
         lifecycle::Lifecycle,
     },
     server::node::{
-        api::Host,
-        listeners::Front,
-        registry::{partitions::Agents, seed},
+        api::NodeContext,
+        listeners::Listeners,
+        registry::{partitions::LocalRegistries, seed},
         running_clock::RunningClock,
-        server::{Server, ServerBuilder, Settings, Start},
+        server::{Server, ServerBuilder, ServerSettings, Start},
     },
 };
 
@@ -38,7 +38,7 @@ struct AgentStart {
 impl Start for AgentStart {
     fn start(
         self: Box<Self>,
-        settings: Settings,
+        settings: ServerSettings,
         addresses: Vec<SocketAddr>,
     ) -> BoxFuture<'static, Result<Server>> {
         Box::pin(async move { start(self.servers, self.store, settings, &addresses).await })
@@ -54,7 +54,7 @@ impl fmt::Debug for AgentStart {
 async fn start(
     servers: RemoteBuilder,
     store: Arc<dyn Store>,
-    mut settings: Settings,
+    mut settings: ServerSettings,
     addresses: &[SocketAddr],
 ) -> Result<Server> {
     ensure!(
@@ -67,8 +67,9 @@ async fn start(
         HostPort::new(host, 1).at("node_address")?;
     }
     let (lifecycle, owner) = Lifecycle::new(None);
-    let catalog = Stored::open(store, &lifecycle).await?.catalog;
-    let (memory, remote) = Memory::recall(&catalog.replica, servers, settings.node_name.as_deref()).await?;
+    let catalog = StoredTables::open(store, &lifecycle).await?.catalog;
+    let (memory, remote) =
+        AgentState::recall(&catalog.replica, servers, settings.node_name.as_deref()).await?;
     let stored_host = || Some(catalog.node(&remote.parts.partition, &memory.node).get()?.address.clone());
     let host = match &settings.node_address {
         Some(host) => Some(host.clone()),
@@ -80,17 +81,23 @@ async fn start(
     let node =
         Arc::new(Node { datacenter: remote.datacenter().to_string(), ..Node::new(&memory.node, host) });
     node.validate()?;
-    let mut front = Front::bind(&settings, addresses, host, memory.has_acls()).await?;
+    let mut front = Listeners::bind(&settings, addresses, host, memory.has_acls()).await?;
     front.files.1 = Some(remote.tls_files.clone());
 
     let (mesh, port) = (Mesh::clone(&remote), front.address.port());
     let partition = &mesh.parts.partition;
-    let uplink = Uplink::open(remote, memory.clone(), &catalog, (&node, port)).await?;
+    let uplink = ServerLink::open(remote, memory.clone(), &catalog, (&node, port)).await?;
     // Before the servers hear of this node, so that they never get a lapsed TTL check as passing.
     let clock = RunningClock::start(&lifecycle);
-    let agents =
-        Agents::start(&catalog, &node, Some(partition.clone()), &mesh.parts.dialer, &clock, &lifecycle)
-            .await?;
+    let agents = LocalRegistries::start(
+        &catalog,
+        &node,
+        Some(partition.clone()),
+        &mesh.parts.dialer,
+        &clock,
+        &lifecycle,
+    )
+    .await?;
     // A new agent stores nothing until the servers have had their say, so that a name that they refuse can be changed.
     uplink.join().await?;
     let replica = &catalog.replica;
@@ -102,7 +109,7 @@ async fn start(
 
     let measured = uplink.clone();
     let metrics = Metrics::new(move |out| measured.measure(out));
-    let host = Host { catalog, agents, role: uplink.clone(), port, metrics, lifecycle };
+    let host = NodeContext { catalog, agents, role: uplink.clone(), port, metrics, lifecycle };
     Ok(front.serve(&mesh, host, uplink.clone(), |api| routes::of_agent(api, uplink), owner))
 }
 

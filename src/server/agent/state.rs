@@ -14,32 +14,32 @@ use crate::{
         store::{replica::Replica, writer::Writer},
     },
     model::{Datacenter, Partition},
-    remote::{Remote, builder::RemoteBuilder, call::Call},
+    remote::{Remote, builder::RemoteBuilder, call::ApiRequest},
     runtime::{
         error::{Quoted, Result, ensure},
         secret::Secret,
     },
-    server::node::auth::{anonymous_secret, node_tokens::NodeTokens, resolved_token::Warrant},
+    server::node::auth::{anonymous_secret, node_tokens::NodeTokens, resolved_token::ResolvedToken},
 };
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Memory {
+pub(crate) struct AgentState {
     #[serde(rename = "ID")]
     pub(super) id: String,
     pub(crate) node: String,
     datacenter: Datacenter,
     partition: Partition,
     /// That of a request without a token. `None` if the default token is not valid.
-    pub(super) default_warrant: Option<Warrant>,
+    pub(super) default_warrant: Option<ResolvedToken>,
     /// Likewise for DNS.
     #[serde(default)]
-    pub(super) dns_warrant: Option<Warrant>,
+    pub(super) dns_warrant: Option<ResolvedToken>,
     #[serde(default)]
     pub(super) tokens: NodeTokens,
 }
 
-impl Memory {
+impl AgentState {
     /// Only an agent's first start needs a server.
     pub(super) async fn recall(
         replica: &Replica,
@@ -86,7 +86,7 @@ impl Memory {
     }
 
     pub(crate) fn has_acls(&self) -> bool {
-        !self.default_warrant.as_ref().is_some_and(Warrant::is_unlimited)
+        !self.default_warrant.as_ref().is_some_and(ResolvedToken::is_unlimited)
     }
 
     /// Stores the memory of a new agent.
@@ -109,6 +109,6 @@ impl Memory {
 }
 
 /// Asks for the rights of `token`, or else of the anonymous token and not of the server's default one.
-pub(super) fn rights_call(token: Option<&Secret>) -> Call {
-    Call::get("/v1/meshpact/rights").on_behalf_of(Some(token.cloned().unwrap_or_else(anonymous_secret)))
+pub(super) fn rights_call(token: Option<&Secret>) -> ApiRequest {
+    ApiRequest::get("/v1/meshpact/rights").on_behalf_of(Some(token.cloned().unwrap_or_else(anonymous_secret)))
 }

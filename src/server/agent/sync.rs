@@ -4,17 +4,17 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use http::Method;
 
-use super::client::{ATTEMPT_TIMEOUT, Uplink};
+use super::client::{ATTEMPT_TIMEOUT, ServerLink};
 use crate::{
     cluster::store::writer::Writer,
     model::name::SIDECAR_SUFFIX,
-    remote::call::Call,
+    remote::call::ApiRequest,
     runtime::{
         error::{Quoted, Result, ResultExt},
         lifecycle::{Lifecycle, Phase},
     },
     server::node::{
-        protocol::{HEARTBEAT, Holding, NodeState, Receipt, VERSION},
+        protocol::{HEARTBEAT, NodeState, RegisteredService, SyncResponse, VERSION},
         registry::token_key,
     },
 };
@@ -25,7 +25,7 @@ const REPEAT: Duration = Duration::from_secs(60);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Progress {
+pub(crate) struct SyncProgress {
     /// The last change of the local catalog that was sent, whatever came of it.
     attempted: u64,
     /// Of the servers' copy when it was last right. `None` if it is not.
@@ -35,7 +35,7 @@ pub(crate) struct Progress {
     is_unstored: bool,
 }
 
-impl Uplink {
+impl ServerLink {
     /// Waits until the servers show the changes made here so far, if they are there to.
     pub(crate) async fn flush(&self) {
         let (wanted, mut progress) = (*self.catalog.table.watch_everything().get(), self.progress.watch());
@@ -84,10 +84,11 @@ impl Uplink {
         let reply = self.ask(self.call(Method::PUT, "heartbeat").param("id", &self.agent_id)).await;
         let reply = reply.inspect_err(|_| self.note_absence())?;
         self.note_presence();
-        let receipt = reply.optional().and_then(|reply| reply.map(|it| it.decode::<Receipt>()).transpose());
+        let receipt =
+            reply.optional().and_then(|reply| reply.map(|it| it.decode::<SyncResponse>()).transpose());
         if receipt.as_ref().ok().and_then(Option::as_ref).map(|it| &it.fingerprint) != known.as_ref() {
             self.progress.update(|now| {
-                (now.fingerprint == known).then(|| Progress { fingerprint: None, ..now.clone() })
+                (now.fingerprint == known).then(|| SyncProgress { fingerprint: None, ..now.clone() })
             });
         }
         receipt.map(drop)
@@ -140,7 +141,7 @@ impl Uplink {
             if (is_unstored || before.is_unstored) && self.client().server_count() > 1 {
                 self.client().broadcast(&call.timeout(ATTEMPT_TIMEOUT)).await;
             }
-            reply.decode::<Receipt>()
+            reply.decode::<SyncResponse>()
         };
         let sent = sent.await;
         let refused = sent.as_ref().map_or(&before.refused, |receipt| &receipt.refused).clone();
@@ -148,7 +149,7 @@ impl Uplink {
             tracing::warn!("the servers will not list the service {}: {}", Quoted(id), Quoted(why));
         }
         let fingerprint = sent.as_ref().ok().map(|receipt| receipt.fingerprint.clone());
-        self.progress.publish(Progress { attempted, fingerprint, refused, is_unstored });
+        self.progress.publish(SyncProgress { attempted, fingerprint, refused, is_unstored });
         sent.map(drop)
     }
 
@@ -163,7 +164,7 @@ impl Uplink {
             let token = writer.scan(&key).next().filter(|(found, _)| ***found == *key);
             let token = token.map(|(_, record)| record.json()).transpose()?;
             let token = token.or_else(|| self.node_tokens().get().default.clone());
-            services.push(Holding { service, checks: instance.checks.clone(), token });
+            services.push(RegisteredService { service, checks: instance.checks.clone(), token });
         }
         Ok(NodeState {
             agent_id: self.agent_id.clone(),
@@ -177,8 +178,8 @@ impl Uplink {
     }
 
     /// The datacenter is named, so that an agent that is pointed at another cluster is refused.
-    fn call(&self, method: Method, route: &str) -> Call {
-        let call = Call::new(method, "/v1/meshpact").segment(route).segment(&self.node.name);
+    fn call(&self, method: Method, route: &str) -> ApiRequest {
+        let call = ApiRequest::new(method, "/v1/meshpact").segment(route).segment(&self.node.name);
         call.partition(&self.remote.parts.partition).param("dc", self.remote.datacenter())
     }
 }

@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    client::Uplink,
-    state::{Memory, rights_call},
+    client::ServerLink,
+    state::{AgentState, rights_call},
 };
 use crate::{
-    remote::call::Call,
+    remote::call::ApiRequest,
     runtime::{
         clock,
         error::{Result, error},
@@ -18,9 +18,9 @@ use crate::{
         watch::Watch,
     },
     server::node::auth::{
-        authorizer::Rights,
+        authorizer::Authorizer,
         node_tokens::{NodeTokens, TokenUse},
-        resolved_token::Warrant,
+        resolved_token::ResolvedToken,
     },
 };
 
@@ -34,7 +34,7 @@ const DNS_KEY: &str = "dns";
 
 /// Whose rights are asked for.
 #[derive(Clone, Copy)]
-pub(crate) enum Subject<'a> {
+pub(crate) enum TokenHolder<'a> {
     Token(&'a Secret),
     /// A request that shows no token.
     Default,
@@ -42,9 +42,9 @@ pub(crate) enum Subject<'a> {
 }
 
 /// Each with when it was last confirmed.
-pub(crate) struct Warrants(Mutex<HashMap<String, (Warrant, Option<Instant>)>>);
+pub(crate) struct TokenCache(Mutex<HashMap<String, (ResolvedToken, Option<Instant>)>>);
 
-impl<'a> Subject<'a> {
+impl<'a> TokenHolder<'a> {
     pub(crate) fn of_request(shown: Option<&'a Secret>) -> Self {
         shown.map_or(Self::Default, Self::Token)
     }
@@ -57,7 +57,7 @@ impl<'a> Subject<'a> {
         }
     }
 
-    fn call(self, tokens: &NodeTokens) -> Call {
+    fn call(self, tokens: &NodeTokens) -> ApiRequest {
         match self {
             Self::Token(secret) => rights_call(Some(secret)),
             Self::Default => rights_call(tokens.default.as_ref()),
@@ -71,8 +71,8 @@ fn is_the_nodes(key: &str) -> bool {
     [DEFAULT_KEY, DNS_KEY].contains(&key)
 }
 
-impl Warrants {
-    pub(super) fn new(memory: &Memory) -> Self {
+impl TokenCache {
+    pub(super) fn new(memory: &AgentState) -> Self {
         let default = memory.default_warrant.clone();
         let dns_has_default_token = memory.tokens.for_dns() == memory.tokens.default.as_ref();
         let dns = memory.dns_warrant.clone().or(default.clone().filter(|_| dns_has_default_token));
@@ -81,9 +81,9 @@ impl Warrants {
     }
 
     /// Without ACLs, any token is as good as none.
-    fn last(&self, key: &str, away_for: Duration) -> Option<Warrant> {
+    fn last(&self, key: &str, away_for: Duration) -> Option<ResolvedToken> {
         let known = self.0.lock();
-        let is_recent = |(_, confirmed): &&(Warrant, Option<Instant>)| {
+        let is_recent = |(_, confirmed): &&(ResolvedToken, Option<Instant>)| {
             is_the_nodes(key) || confirmed.is_some_and(|at| at.elapsed() < away_for + MAX_DISUSE)
         };
         let without_acls = known.get(DEFAULT_KEY).filter(|(warrant, _)| warrant.is_unlimited());
@@ -91,9 +91,9 @@ impl Warrants {
     }
 
     /// Returns what it replaces.
-    fn set(&self, digest: String, warrant: Option<Warrant>) -> Option<Warrant> {
+    fn set(&self, digest: String, warrant: Option<ResolvedToken>) -> Option<ResolvedToken> {
         let mut known = self.0.lock();
-        let is_limited = !warrant.as_ref().is_some_and(Warrant::is_unlimited);
+        let is_limited = !warrant.as_ref().is_some_and(ResolvedToken::is_unlimited);
         let old = known.remove(&digest);
         // The cluster may have turned ACLs on since.
         known.retain(|_, (other, _)| !(is_limited && other.is_unlimited()));
@@ -107,7 +107,7 @@ impl Warrants {
     }
 }
 
-impl Uplink {
+impl ServerLink {
     pub(crate) fn node_tokens(&self) -> Watch<NodeTokens> {
         self.node_tokens.watch()
     }
@@ -116,23 +116,23 @@ impl Uplink {
     pub(crate) async fn store_node_token(&self, token_use: TokenUse, secret: Option<Secret>) -> Result<()> {
         let storing = self.storing_tokens.lock().await;
         let tokens = NodeTokens::clone(&self.node_tokens().get()).with(token_use, secret);
-        let edit = |memory: &mut Memory| {
+        let edit = |memory: &mut AgentState| {
             memory.tokens = tokens.clone();
             memory.default_warrant = None;
             memory.dns_warrant = None;
         };
-        Memory::edit(&self.catalog.replica, edit).await?;
+        AgentState::edit(&self.catalog.replica, edit).await?;
         self.warrants.0.lock().retain(|key, _| !is_the_nodes(key));
         self.node_tokens.publish(tokens);
         drop(storing);
-        for subject in [Subject::Default, Subject::Dns] {
+        for subject in [TokenHolder::Default, TokenHolder::Dns] {
             _ = self.rights(subject, Duration::ZERO).await;
         }
         Ok(())
     }
 
     /// The servers are not asked again about a token that they confirmed within `max_age`.
-    pub(crate) async fn rights(&self, subject: Subject<'_>, max_age: Duration) -> Result<Rights> {
+    pub(crate) async fn rights(&self, subject: TokenHolder<'_>, max_age: Duration) -> Result<Authorizer> {
         let key = subject.key();
         let confirmed = self.warrants.0.lock().get(&key).and_then(|(_, confirmed)| *confirmed);
         let is_fresh = confirmed.is_some_and(|confirmed| confirmed.elapsed() < max_age);
@@ -141,7 +141,7 @@ impl Uplink {
             return last.rights();
         }
         let tokens = self.node_tokens().get();
-        let answer = self.ask(subject.call(&tokens)).await.and_then(|reply| reply.decode::<Warrant>());
+        let answer = self.ask(subject.call(&tokens)).await.and_then(|reply| reply.decode::<ResolvedToken>());
         if let Err(error) = &answer
             && error.is_transient()
         {
@@ -164,17 +164,17 @@ impl Uplink {
     }
 
     /// Remembers the rights that `tokens` give, across restarts too, unless the tokens have been changed meanwhile.
-    async fn keep_node_rights(&self, key: String, warrant: Option<Warrant>, tokens: &NodeTokens) {
+    async fn keep_node_rights(&self, key: String, warrant: Option<ResolvedToken>, tokens: &NodeTokens) {
         let _storing = self.storing_tokens.lock().await;
         let is_dns = key == DNS_KEY;
         if *self.node_tokens().get() != *tokens || self.warrants.set(key, warrant.clone()) == warrant {
             return;
         }
-        let edit = |memory: &mut Memory| {
+        let edit = |memory: &mut AgentState| {
             let stored = if is_dns { &mut memory.dns_warrant } else { &mut memory.default_warrant };
             stored.clone_from(&warrant);
         };
-        if let Err(error) = Memory::edit(&self.catalog.replica, edit).await {
+        if let Err(error) = AgentState::edit(&self.catalog.replica, edit).await {
             tracing::warn!(%error, "cannot store the rights of this agent's default or DNS token");
         }
     }

@@ -12,17 +12,17 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::{client::Uplink, token_cache::Subject};
+use super::{client::ServerLink, token_cache::TokenHolder};
 use crate::{
     cluster::store::{replica::Replica, writer::Writer},
     consul_api::headers::{HASH_HEADER, INDEX_HEADER},
     model::{Instance, Node, Partition, ServiceKey, instance::Instances},
-    remote::call::Call,
+    remote::call::ApiRequest,
     runtime::{
         clock,
         error::{Result, error},
     },
-    server::node::protocol::Overview,
+    server::node::protocol::CatalogSnapshot,
 };
 
 const KEY: &str = "agent/view";
@@ -33,17 +33,17 @@ const BYTES_PER_SECOND: f64 = 20_000.0;
 const MIN_PAUSE: Duration = Duration::from_millis(250);
 const MAX_LOOKED_UP: usize = 4096;
 
-pub(crate) struct View {
+pub(crate) struct CatalogCache {
     partition: Partition,
-    state: Mutex<State>,
+    state: Mutex<CacheState>,
 }
 
 /// A folded key, and whether it is those that accept mTLS for it that are meant.
 type Question = (ServiceKey, bool);
 
 #[derive(Default)]
-struct State {
-    whole: Option<Arc<Overview>>,
+struct CacheState {
+    whole: Option<Arc<CatalogSnapshot>>,
     /// When a server last said that `whole` was current.
     confirmed: Option<SystemTime>,
     by_service: HashMap<Question, Instances>,
@@ -51,7 +51,7 @@ struct State {
     looked_up: HashMap<Question, (Instances, u64)>,
 }
 
-impl View {
+impl CatalogCache {
     pub(super) async fn load(replica: &Replica, partition: &Partition) -> Result<Self> {
         let view = Self { partition: partition.clone(), state: Mutex::default() };
         replica.write(|writer| writer.get(KEY)).await?.into_iter().for_each(|whole| view.replace(whole));
@@ -63,7 +63,7 @@ impl View {
         self.state.lock().confirmed
     }
 
-    pub(crate) fn whole(&self, partition: &Partition) -> Result<Arc<Overview>> {
+    pub(crate) fn whole(&self, partition: &Partition) -> Result<Arc<CatalogSnapshot>> {
         let whole = self.state.lock().whole.clone().filter(|_| *partition == self.partition);
         whole.ok_or_else(|| error!(Unavailable, "no server answers, and this agent has no view of that"))
     }
@@ -78,7 +78,7 @@ impl View {
         }
     }
 
-    fn replace(&self, whole: Overview) {
+    fn replace(&self, whole: CatalogSnapshot) {
         let mut by_service = HashMap::<_, Instances>::new();
         for instance in &whole.instances {
             let key = instance.service.key();
@@ -115,7 +115,7 @@ impl View {
     }
 }
 
-impl Uplink {
+impl ServerLink {
     /// From the servers if they answer, and else as last known.
     pub(crate) async fn look_up(&self, service: &ServiceKey, mesh: bool) -> Result<Instances> {
         if !self.is_away() {
@@ -135,7 +135,7 @@ impl Uplink {
             node: Arc<Node>,
         }
         if !self.is_away() {
-            match self.ask(Call::get("/v1/catalog/node").segment(name).partition(partition)).await {
+            match self.ask(ApiRequest::get("/v1/catalog/node").segment(name).partition(partition)).await {
                 Err(error) if error.is_transient() => self.note_absence(),
                 reply => return Ok(reply?.decode::<Option<Found>>()?.map(|found| found.node)),
             }
@@ -151,7 +151,8 @@ impl Uplink {
     }
 
     async fn fetch(&self, service: &ServiceKey, mesh: bool) -> Result<Instances> {
-        let call = Call::get(if mesh { "/v1/health/connect" } else { "/v1/health/service" }).about(service);
+        let call =
+            ApiRequest::get(if mesh { "/v1/health/connect" } else { "/v1/health/service" }).about(service);
         let reply = self.ask(call).await?;
         let index = reply.header(INDEX_HEADER).and_then(|index| index.parse().ok()).unwrap_or(0);
         let instances: Instances = reply.read::<Vec<Instance>>()?.into_iter().map(Arc::new).collect();
@@ -165,7 +166,7 @@ impl Uplink {
         loop {
             self.away_since().wait_for(Option::is_none).await;
             // The view is of no use without the rights to show it with.
-            for subject in [Subject::Default, Subject::Dns] {
+            for subject in [TokenHolder::Default, TokenHolder::Dns] {
                 _ = self.rights(subject, WAIT).await;
             }
             let moved_on = self.client().moved_on();
@@ -181,7 +182,8 @@ impl Uplink {
 
     /// Returns how many bytes that took.
     async fn fetch_whole(&self, version: &mut String) -> Result<usize> {
-        let call = Call::get("/v1/meshpact/view").partition(&self.view.partition).param("hash", &version);
+        let call =
+            ApiRequest::get("/v1/meshpact/view").partition(&self.view.partition).param("hash", &version);
         let call = call.param("wait", format_args!("{}s", WAIT.as_secs())).timeout(3 * WAIT);
         let (reply, now) = (self.client().send(&call).await?, clock::now());
         if reply.status == StatusCode::NOT_MODIFIED {

@@ -7,7 +7,7 @@ use crate::{
     cluster::Cluster,
     model::{Datacenter, Node, Partition, ServiceKey, instance::Instances},
     runtime::{BoxFuture, error::Result, ready},
-    server::node::{auth::authorizer::Rights, dns::source::Source},
+    server::node::{auth::authorizer::Authorizer, dns::source::DnsSource},
 };
 
 pub(crate) struct ClusterSource {
@@ -15,13 +15,13 @@ pub(crate) struct ClusterSource {
     pub(crate) acls: Option<Arc<Acls>>,
 }
 
-impl Source for ClusterSource {
+impl DnsSource for ClusterSource {
     fn datacenter(&self) -> &Datacenter {
         self.cluster.datacenter()
     }
 
-    fn dns_rights(&self) -> BoxFuture<'_, Result<Rights>> {
-        ready(self.acls.as_ref().map_or(Ok(Rights::UNLIMITED), |acls| acls.dns_rights()))
+    fn dns_rights(&self) -> BoxFuture<'_, Result<Authorizer>> {
+        ready(self.acls.as_ref().map_or(Ok(Authorizer::UNLIMITED), |acls| acls.dns_rights()))
     }
 
     fn node<'a>(

@@ -9,7 +9,7 @@ use std::{
 
 use super::{acl::Acls, kv::Kv, members::Members};
 use crate::{
-    cluster::Inside,
+    cluster::ClusterInner,
     model::{Partition, Scope, ServiceKey},
     runtime::{
         BoxFuture, clock,
@@ -22,12 +22,12 @@ use crate::{
             api::{
                 Api,
                 bearer::Bearer,
-                gate::{Admitted, Pending},
+                gate::{PendingRequest, RequestContext},
                 node_tokens::unknown_secret,
                 reply::Reply,
-                role::Role,
+                role::NodeRole,
             },
-            auth::{authorizer::Rights, node_tokens::TokenUse},
+            auth::{authorizer::Authorizer, node_tokens::TokenUse},
         },
         ui::layout::Layouts,
     },
@@ -35,7 +35,7 @@ use crate::{
 
 /// What only a server has.
 pub(crate) struct ControlPlane {
-    pub(crate) cluster: Arc<Inside>,
+    pub(crate) cluster: Arc<ClusterInner>,
     pub(crate) members: Arc<Members>,
     pub(crate) kv: Arc<Kv>,
     pub(crate) acls: Option<Arc<Acls>>,
@@ -53,8 +53,8 @@ impl ControlPlane {
     }
 
     /// Starts a waiting query again whenever its rights change, so that it never outlives them.
-    async fn read_with_current_rights(&self, acls: &Acls, request: &Pending) -> Reply {
-        let Admitted { api, bearer, params, .. } = &request.admitted;
+    async fn read_with_current_rights(&self, acls: &Acls, request: &PendingRequest) -> Reply {
+        let RequestContext { api, bearer, params, .. } = &request.admitted;
         loop {
             let mut changes = acls.watch();
             let (rights, expiry) = acls
@@ -91,16 +91,16 @@ impl ControlPlane {
     }
 
     /// The rights of `secret`, or with `None` of the anonymous token, and when they expire.
-    pub(crate) fn rights(&self, secret: Option<&Secret>) -> Result<(Rights, Option<SystemTime>)> {
+    pub(crate) fn rights(&self, secret: Option<&Secret>) -> Result<(Authorizer, Option<SystemTime>)> {
         match &self.acls {
             Some(acls) => acls.rights(secret),
-            None if self.is_owner_only => Ok((Rights::OWNER_ONLY, None)),
-            None => Ok((Rights::UNLIMITED, None)),
+            None if self.is_owner_only => Ok((Authorizer::OWNER_ONLY, None)),
+            None => Ok((Authorizer::UNLIMITED, None)),
         }
     }
 }
 
-impl Role for ControlPlane {
+impl NodeRole for ControlPlane {
     fn is_server(&self) -> bool {
         true
     }
@@ -119,10 +119,10 @@ impl Role for ControlPlane {
         Partition::default()
     }
 
-    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Rights>> {
+    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Authorizer>> {
         Box::pin(async move {
             if is_open_route && self.acls.is_some() {
-                return Ok(Rights::none());
+                return Ok(Authorizer::none());
             }
             // The token may have been made through another server a moment ago.
             if self.rights(self.secret_of(bearer).as_ref()).is_err() {
@@ -132,14 +132,14 @@ impl Role for ControlPlane {
         })
     }
 
-    fn read<'a>(&'a self, request: &'a Pending) -> BoxFuture<'a, Reply> {
+    fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         match &self.acls {
             Some(acls) if request.rule.is_some() => Box::pin(self.read_with_current_rights(acls, request)),
             _ => Box::pin(request.handle(request.admitted.api.clone())),
         }
     }
 
-    fn write<'a>(&'a self, request: &'a Pending) -> BoxFuture<'a, Reply> {
+    fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
             // The body may have taken a while, and the token may have lost its rights meanwhile.
             let rights = request.current_rights().await?;
@@ -173,7 +173,10 @@ pub(crate) async fn when(event: Option<impl Future>) {
 }
 
 /// What the request's partition exports to that of the token, if the token is a guest.
-pub(crate) async fn lent_services(api: &Api, rights: &Rights) -> Result<Option<Watch<BTreeSet<ServiceKey>>>> {
+pub(crate) async fn lent_services(
+    api: &Api,
+    rights: &Authorizer,
+) -> Result<Option<Watch<BTreeSet<ServiceKey>>>> {
     let Some(home) = rights.guest_from(api.partition()) else { return Ok(None) };
     let (audience, here) = (Scope::new(home.clone(), None), api.partition().clone());
     let (exports, registered) = (api.mesh.exports().watch().await?, api.mesh.catalog().services().await?);

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::members::table::Roll;
+use super::members::table::MemberTable;
 use crate::{
     cluster::{Cluster, store::writer::Writer},
     model::{Action, ConfigEntry, ConfigKey, config::change::ConfigChange},
@@ -27,7 +27,7 @@ pub(crate) async fn config(
 ) -> Result<()> {
     let replica = cluster.inside.stored.replica.clone();
     // A server that starts alongside this one joins only after it has seeded.
-    let has_run_before = !Roll::open(&replica)?.all().is_empty();
+    let has_run_before = !MemberTable::open(&replica)?.all().is_empty();
     let outcome = seed_once(cluster, &entries, has_run_before).await;
     if outcome.is_ok() || !has_run_before {
         return outcome;

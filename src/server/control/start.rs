@@ -17,14 +17,14 @@ use crate::{
     server::{
         node::{
             address,
-            api::Host,
-            listeners::Front,
+            api::NodeContext,
+            listeners::Listeners,
             member::Member,
             protocol::VERSION,
             registry,
-            registry::{OWN_SERVICE, partitions::Agents},
+            registry::{OWN_SERVICE, partitions::LocalRegistries},
             running_clock::RunningClock,
-            server::{Server, ServerBuilder, Settings, Start},
+            server::{Server, ServerBuilder, ServerSettings, Start},
         },
         ui::layout::Layouts,
     },
@@ -36,14 +36,14 @@ struct ServerStart(Cluster);
 impl Start for ServerStart {
     fn start(
         self: Box<Self>,
-        settings: Settings,
+        settings: ServerSettings,
         addresses: Vec<SocketAddr>,
     ) -> BoxFuture<'static, Result<Server>> {
         Box::pin(async move { start(self.0, settings, &addresses).await })
     }
 }
 
-async fn start(cluster: Cluster, mut settings: Settings, addresses: &[SocketAddr]) -> Result<Server> {
+async fn start(cluster: Cluster, mut settings: ServerSettings, addresses: &[SocketAddr]) -> Result<Server> {
     let (services, entries) = std::mem::take(&mut settings.files).split_off_services();
     let (services, entries, inside) =
         (services.services()?, entries.config_entries()?, cluster.inside.clone());
@@ -63,7 +63,7 @@ async fn start(cluster: Cluster, mut settings: Settings, addresses: &[SocketAddr
     inside.servers.take_name(&name).await?;
     let replica = inside.stored.replica.clone();
     let is_owner_only = settings.acl.is_none() && !settings.allow_remote && replica.store.is_durable();
-    let mut front = Front::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
+    let mut front = Listeners::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
     front.guard.identifies_users &= is_owner_only;
 
     let (lifecycle, owner) = Lifecycle::new(Some(&cluster.parts.lifecycle));
@@ -80,7 +80,8 @@ async fn start(cluster: Cluster, mut settings: Settings, addresses: &[SocketAddr
         Unsupported,
         "a server needs the cluster's built-in catalog"
     );
-    let agents = Agents::start(&catalog, &node, None, &cluster.parts.dialer, &clock, &lifecycle).await?;
+    let agents =
+        LocalRegistries::start(&catalog, &node, None, &cluster.parts.dialer, &clock, &lifecycle).await?;
     registry::seed::services(&agents, &replica, &Partition::default(), &services).await?;
 
     inside.servers.lead(&lifecycle, move |_| replica.clone().clear_abandoned_restores());
@@ -99,7 +100,7 @@ async fn start(cluster: Cluster, mut settings: Settings, addresses: &[SocketAddr
         is_owner_only,
         layouts: Layouts::default(),
     });
-    let host = Host { catalog, agents, role: server.clone(), port, metrics, lifecycle };
+    let host = NodeContext { catalog, agents, role: server.clone(), port, metrics, lifecycle };
     Ok(front.serve(&cluster, host, source, |api| routes::of_server(api, server), owner))
 }
 

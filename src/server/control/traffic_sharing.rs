@@ -13,10 +13,10 @@ use tokio::sync::mpsc;
 
 use crate::{
     cluster::{
-        Inside,
-        election::Servers,
+        ClusterInner,
+        election::Election,
         store::replica::{Table, Update},
-        traffic::store::Ledger,
+        traffic::store::TrafficStore,
     },
     model::traffic::edge::Edge,
     runtime::{
@@ -46,15 +46,15 @@ struct Notice {
 }
 
 struct Sharing {
-    ledger: Arc<Ledger>,
-    servers: Arc<Servers>,
+    ledger: Arc<TrafficStore>,
+    servers: Arc<Election>,
     /// The last number from each server; `None` until the records that were there before us are known.
     heard: Mutex<Option<HashMap<String, u64>>>,
     /// The store's feed carries denials too, and must not wait for the ledger.
     unread: mpsc::Sender<String>,
 }
 
-pub(crate) fn share(cluster: &Inside, lifecycle: &Lifecycle) -> Result<()> {
+pub(crate) fn share(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()> {
     let ((unread, mut notices), ledger) =
         (mpsc::channel::<String>(MAX_UNREAD_NOTICES), cluster.ledger.clone());
     let sharing = Sharing { ledger, servers: cluster.servers.clone(), heard: Mutex::default(), unread };

@@ -14,7 +14,7 @@ use crate::{
     server::ui,
 };
 
-pub(crate) struct Guard {
+pub(crate) struct BrowserGuard {
     pub(super) allowed_hosts: Vec<String>,
     /// Not needed where clients show a certificate, which a rebound name's page cannot get past.
     pub(super) checks_host: bool,
@@ -22,7 +22,7 @@ pub(crate) struct Guard {
     pub(crate) identifies_users: bool,
 }
 
-impl Guard {
+impl BrowserGuard {
     /// `local` is the address at which the request arrived.
     pub(crate) fn check<B>(&self, request: &Request<B>, local: IpAddr) -> Result<()> {
         let headers = request.headers();

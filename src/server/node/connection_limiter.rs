@@ -9,11 +9,11 @@ use tokio::sync::Notify;
 
 use crate::runtime::{
     accept::open_file_limit,
-    capacity::{Capacity, Place, Shed},
+    capacity::{Capacity, ConnectionPermit, ShedCounter},
     limits::Limits,
 };
 
-pub(super) struct Crowd {
+pub(super) struct ConnectionLimiter {
     capacity: Capacity,
     /// Beyond this many, each newcomer has the oldest stranger asked to leave.
     comfortable: usize,
@@ -22,32 +22,37 @@ pub(super) struct Crowd {
 
 /// Clones stand for the same connection.
 #[derive(Clone)]
-pub(super) struct Seat(Arc<Occupant>);
+pub(super) struct ConnectionSlot(Arc<SlotInner>);
 
-struct Occupant {
-    _place: Place,
-    crowd: Arc<Crowd>,
+struct SlotInner {
+    _place: ConnectionPermit,
+    crowd: Arc<ConnectionLimiter>,
     is_known: AtomicBool,
     is_leaving: AtomicBool,
 }
 
-impl Crowd {
-    pub(crate) fn new(port: &'static str, limits: &Limits, shed: &Shed) -> Arc<Self> {
+impl ConnectionLimiter {
+    pub(crate) fn new(port: &'static str, limits: &Limits, shed: &ShedCounter) -> Arc<Self> {
         let (capacity, room) =
             (Capacity::new(port, limits, shed), limits.max_connections.min(open_file_limit() / 4));
         Arc::new(Self { capacity, comfortable: room - room / 8, oldest_first: Notify::new() })
     }
 
-    pub(super) fn seat(self: &Arc<Self>) -> Option<Seat> {
+    pub(super) fn seat(self: &Arc<Self>) -> Option<ConnectionSlot> {
         if self.capacity.taken() > self.comfortable {
             self.oldest_first.notify_one();
         }
         let (_place, crowd) = (self.capacity.take().ok()?, self.clone());
-        Some(Seat(Arc::new(Occupant { _place, crowd, is_known: false.into(), is_leaving: false.into() })))
+        Some(ConnectionSlot(Arc::new(SlotInner {
+            _place,
+            crowd,
+            is_known: false.into(),
+            is_leaving: false.into(),
+        })))
     }
 }
 
-impl Seat {
+impl ConnectionSlot {
     /// Resolves when its connection should make room, which one that is known never has to.
     pub(crate) async fn wanted(&self) {
         self.0.crowd.oldest_first.notified().await;

@@ -15,20 +15,20 @@ use tokio_util::either::Either;
 use tower_service::Service;
 
 use super::{
-    api::reply::Failure,
-    browser_guard::Guard,
-    connection_limiter::{Crowd, Seat},
+    api::reply::ErrorResponse,
+    browser_guard::BrowserGuard,
+    connection_limiter::{ConnectionLimiter, ConnectionSlot},
     local_user::{LocalUser, UNPRIVILEGED_HEADER},
 };
 use crate::{
     runtime::{
-        accept::Admission,
-        capacity::Shed,
+        accept::HandshakeAcceptor,
+        capacity::ShedCounter,
         clock,
         error::{Result, ensure, error},
         lifecycle::{Lifecycle, Phase},
         limits::Limits,
-        prefixed_io::Rewound,
+        prefixed_io::PrefixedIo,
     },
     tls::provider,
 };
@@ -40,7 +40,7 @@ const TLS_HANDSHAKE: u8 = 22;
 /// it could cross a write on its way, and the client could not know whether to send that again.
 const LINGER: Duration = Duration::from_millis(500);
 
-type Stream = Rewound<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
+type ApiStream = PrefixedIo<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
 
 #[derive(Clone, Copy)]
 struct Addresses {
@@ -49,8 +49,8 @@ struct Addresses {
 }
 
 /// What all connections share.
-struct Front {
-    pub(crate) guard: Arc<Guard>,
+struct HttpContext {
+    pub(crate) guard: Arc<BrowserGuard>,
     router: Router,
     idle_timeout: Duration,
     linger: Option<Duration>,
@@ -61,17 +61,17 @@ struct Front {
 pub(crate) fn serve(
     socket: TcpListener,
     tls: Option<TlsAcceptor>,
-    guard: Arc<Guard>,
+    guard: Arc<BrowserGuard>,
     router: Router,
-    (limits, shed, lingers): (&Limits, &Shed, bool),
+    (limits, shed, lingers): (&Limits, &ShedCounter, bool),
     lifecycle: &Lifecycle,
 ) {
     let (mut admission, timeout, tasks) =
-        (Admission::new(socket, limits), limits.handshake_timeout, lifecycle.clone());
+        (HandshakeAcceptor::new(socket, limits), limits.handshake_timeout, lifecycle.clone());
     let (crowd, linger, busy) =
-        (Crowd::new("api", limits, shed), lingers.then_some(LINGER), lifecycle.busy());
+        (ConnectionLimiter::new("api", limits, shed), lingers.then_some(LINGER), lifecycle.busy());
     let idle_timeout = limits.idle_timeout.min(clock::FOR_EVER);
-    let front = Arc::new(Front { guard, router, idle_timeout, linger, lifecycle: lifecycle.clone() });
+    let front = Arc::new(HttpContext { guard, router, idle_timeout, linger, lifecycle: lifecycle.clone() });
     lifecycle.spawn(async move {
         let handshake = |socket| clock::within(timeout, "the first request", open(socket, tls.clone()));
         let welcome = |(stream, addresses)| {
@@ -98,7 +98,7 @@ pub(crate) fn serve(
     });
 }
 
-async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(Stream, Addresses)> {
+async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(ApiStream, Addresses)> {
     let addresses = socket.local_addr().and_then(|local| Ok(Addresses { local, peer: socket.peer_addr()? }));
     let addresses = addresses.map_err(|cause| error!(Unavailable, "{cause}"))?;
     let mut io = match acceptor {
@@ -107,7 +107,7 @@ async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(Strea
         )),
         None => Either::Left(socket),
     };
-    Ok((Rewound { seen: first_head(&mut io).await?.into(), io, _held: () }, addresses))
+    Ok((PrefixedIo { seen: first_head(&mut io).await?.into(), io, _held: () }, addresses))
 }
 
 /// Reads until hyper has enough to answer, so that a slow client is bounded as a handshake is.
@@ -127,8 +127,13 @@ async fn first_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
     }
 }
 
-async fn converse(front: &Front, stream: Stream, Addresses { local, peer }: Addresses, seat: Seat) {
-    let Front { guard, router, idle_timeout, linger, lifecycle } = front;
+async fn converse(
+    front: &HttpContext,
+    stream: ApiStream,
+    Addresses { local, peer }: Addresses,
+    seat: ConnectionSlot,
+) {
+    let HttpContext { guard, router, idle_timeout, linger, lifecycle } = front;
     let phase = lifecycle.phase();
     let user = if guard.identifies_users { LocalUser::of_connection(local, peer) } else { LocalUser::Owner };
     let service = service_fn(|mut request: http::Request<_>| {
@@ -139,7 +144,7 @@ async fn converse(front: &Front, stream: Stream, Addresses { local, peer }: Addr
         async move {
             let mut response = match admitted {
                 Ok(()) => router.call(request).await?,
-                Err(error) => Failure::from(error).into_response(),
+                Err(error) => ErrorResponse::from(error).into_response(),
             };
             if **phase.peek() != Phase::Running || seat.is_leaving() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

@@ -7,43 +7,43 @@ use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    api::{Api, Host},
-    browser_guard::Guard,
+    api::{Api, NodeContext},
+    browser_guard::BrowserGuard,
     dns,
-    dns::{response::Responder, source::Source},
+    dns::{response::Responder, source::DnsSource},
     http_listener,
-    server::{Server, Settings},
+    server::{Server, ServerSettings},
 };
 use crate::{
     mesh::Mesh,
     runtime::{
         accept,
-        capacity::Shed,
+        capacity::ShedCounter,
         error::{Result, ResultExt, ensure},
-        lifecycle::Owner,
+        lifecycle::StopOnDrop,
     },
     server::ui,
     tls::{
         client_files::ClientTls,
-        expiry_metrics::{Expiring, warn_daily},
+        expiry_metrics::{ExpiringCertificate, warn_daily},
         server_files::ServerTls,
     },
 };
 
 /// The sockets, bound and not yet served.
-pub(crate) struct Front {
+pub(crate) struct Listeners {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
     dns: Option<dns::Sockets>,
     tls: Option<TlsAcceptor>,
     /// Those of the API, and at an agent those with which it reaches the servers.
     pub(crate) files: (Option<ServerTls>, Option<ClientTls>),
-    pub(crate) guard: Guard,
+    pub(crate) guard: BrowserGuard,
 }
 
-impl Front {
+impl Listeners {
     pub(crate) async fn bind(
-        settings: &Settings,
+        settings: &ServerSettings,
         addresses: &[SocketAddr],
         host: &str,
         has_acls: bool,
@@ -78,7 +78,7 @@ impl Front {
             dns,
             tls,
             files: (files, None),
-            guard: Guard {
+            guard: BrowserGuard {
                 allowed_hosts,
                 checks_host: !authenticates,
                 identifies_users: !authenticates && !settings.allow_remote,
@@ -89,22 +89,22 @@ impl Front {
     pub(crate) fn serve(
         self,
         mesh: &Mesh,
-        mut host: Host,
-        source: Arc<dyn Source>,
+        mut host: NodeContext,
+        source: Arc<dyn DnsSource>,
         routes: impl FnOnce(&Api) -> Router,
-        owner: Owner,
+        owner: StopOnDrop,
     ) -> Server {
         let Self { socket, address, dns, tls, files: (served, shown), guard } = self;
         let (limits, lifecycle, dns_address) =
             (&mesh.parts.limits, host.lifecycle.clone(), dns.as_ref().map(|it| it.address));
-        let shed = Shed::default();
+        let shed = ShedCounter::default();
         if let Some(dns) = dns {
             dns.serve(Responder { source, own_node: host.agents.node.clone() }, limits, &shed, &lifecycle);
         }
         let files = move || {
             let all =
                 served.iter().flat_map(ServerTls::expiries).chain(shown.iter().flat_map(ClientTls::expiries));
-            Vec::from_iter(all.map(Expiring::file))
+            Vec::from_iter(all.map(ExpiringCertificate::file))
         };
         lifecycle.spawn(warn_daily(files.clone()));
         let measured = shed.clone();

@@ -26,7 +26,7 @@ pub(crate) struct NodeState {
     pub(crate) port: u16,
     pub(crate) version: String,
     pub(crate) checks: Vec<Check>,
-    pub(crate) services: Vec<Holding>,
+    pub(crate) services: Vec<RegisteredService>,
     /// How many servers the agent sends this to if the store refuses it.
     #[serde(default)]
     pub(crate) known_servers: usize,
@@ -34,7 +34,7 @@ pub(crate) struct NodeState {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Holding {
+pub(crate) struct RegisteredService {
     pub(crate) service: Service,
     pub(crate) checks: Vec<Check>,
     /// The one that it was registered with.
@@ -43,7 +43,7 @@ pub(crate) struct Holding {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Receipt {
+pub(crate) struct SyncResponse {
     /// Of what the catalog shows. When it changes, somebody else has been at the node.
     pub(crate) fingerprint: String,
     /// Why, by the service's ID.
@@ -53,13 +53,13 @@ pub(crate) struct Receipt {
 /// A partition's nodes and instances, imports included.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Overview {
+pub(crate) struct CatalogSnapshot {
     pub(crate) index: u64,
     pub(crate) nodes: Vec<Arc<Node>>,
     pub(crate) instances: Instances,
 }
 
-impl Overview {
+impl CatalogSnapshot {
     /// A check's definition can hold credentials, and the API shows it to nobody.
     pub(crate) fn without_definitions(mut self) -> Self {
         for instance in

@@ -11,7 +11,7 @@ use crate::{
     runtime::{
         BoxFuture,
         error::{Result, error},
-        lifecycle::{Lifecycle, Owner},
+        lifecycle::{Lifecycle, StopOnDrop},
     },
 };
 
@@ -37,7 +37,7 @@ pub struct Server {
     pub(crate) dns_address: Option<SocketAddr>,
     pub(crate) lifecycle: Lifecycle,
     pub(crate) metrics: Metrics,
-    pub(crate) _held: (Owner, Mesh),
+    pub(crate) _held: (StopOnDrop, Mesh),
 }
 
 /// Settings for a [`Server`]. From [`Server::builder`] or [`Server::agent`].
@@ -45,20 +45,20 @@ pub struct Server {
 #[must_use]
 pub struct ServerBuilder {
     starter: Box<dyn Start>,
-    settings: Settings,
+    settings: ServerSettings,
 }
 
 /// What starts a server or an agent, once the builder's settings are complete.
 pub(crate) trait Start: fmt::Debug + Send + Sync {
     fn start(
         self: Box<Self>,
-        settings: Settings,
+        settings: ServerSettings,
         addresses: Vec<SocketAddr>,
     ) -> BoxFuture<'static, Result<Server>>;
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Settings {
+pub(crate) struct ServerSettings {
     pub(crate) node_name: Option<String>,
     pub(crate) node_address: Option<String>,
     pub(crate) tls: TlsFiles,
@@ -95,7 +95,7 @@ impl Server {
 
 impl ServerBuilder {
     pub(crate) fn new(starter: impl Start + 'static) -> Self {
-        Self { starter: Box::new(starter), settings: Settings::default() }
+        Self { starter: Box::new(starter), settings: ServerSettings::default() }
     }
 
     /// The node that services registered through the agent API are on. By default it is

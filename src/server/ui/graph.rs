@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::Serialize;
 
 use super::{
-    graph_input::Survey,
+    graph_input::GraphInput,
     layout::Layout,
-    summary::{State, Summary},
+    summary::{Summary, TrafficStatus},
 };
 use crate::model::{
     Namespace, Partition, PeerName, ServiceKey,
@@ -24,10 +24,10 @@ pub(crate) struct Graph {
     partition: Partition,
     seconds: f64,
     /// Home is the first.
-    pub(super) clusters: Vec<Cluster>,
-    pub(super) namespaces: Vec<Group>,
-    pub(super) nodes: Vec<Node>,
-    pub(super) edges: Vec<Link>,
+    pub(super) clusters: Vec<GraphCluster>,
+    pub(super) namespaces: Vec<GraphItem>,
+    pub(super) nodes: Vec<GraphNode>,
+    pub(super) edges: Vec<GraphEdge>,
     omitted_nodes: usize,
     omitted_edges: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -36,9 +36,9 @@ pub(crate) struct Graph {
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Cluster {
+pub(super) struct GraphCluster {
     #[serde(flatten)]
-    pub(super) group: Group,
+    pub(super) group: GraphItem,
     home: bool,
     /// `None` for home, and without the right to read peerings.
     peering: Option<Status>,
@@ -47,7 +47,7 @@ pub(super) struct Cluster {
 /// What a node and a box have in common.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Group {
+pub(super) struct GraphItem {
     #[serde(rename = "ID")]
     pub(super) id: String,
     pub(super) name: String,
@@ -60,9 +60,9 @@ pub(super) struct Group {
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Node {
+pub(super) struct GraphNode {
     #[serde(flatten)]
-    pub(super) group: Group,
+    pub(super) group: GraphItem,
     /// Where it lives, for people.
     pub(super) place: String,
     pub(super) peer: Option<PeerName>,
@@ -74,12 +74,12 @@ pub(super) struct Node {
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Link {
+pub(super) struct GraphEdge {
     #[serde(rename = "ID")]
     pub(super) id: String,
     pub(super) source: String,
     pub(super) destination: String,
-    state: State,
+    state: TrafficStatus,
     traffic: Summary,
     intention: Ruling,
 }
@@ -100,13 +100,13 @@ struct Status {
     last_error: Option<String>,
     problems: Arc<BTreeMap<String, String>>,
     data_age_seconds: Option<f64>,
-    imports: Names,
-    exports: Names,
+    imports: NameTable,
+    exports: NameTable,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Names {
+struct NameTable {
     count: usize,
     first: Vec<String>,
 }
@@ -122,13 +122,13 @@ fn cluster_id(peer: Option<&PeerName>) -> String {
 }
 
 impl Graph {
-    pub(crate) fn new(survey: Survey) -> Self {
+    pub(crate) fn new(survey: GraphInput) -> Self {
         let mut groups = BTreeMap::new();
         let peers =
             survey.peerings.iter().map(|it| &it.name).chain(survey.services.keys().flat_map(|it| &it.peer));
         let peers = BTreeMap::from_iter(peers.map(Some).chain([None]).map(|peer| (cluster_id(peer), peer)));
         let mut add = |id: &String, name: &str, parent: Option<&String>| {
-            groups.entry(id.clone()).or_insert_with(|| Group::new(id, name, parent));
+            groups.entry(id.clone()).or_insert_with(|| GraphItem::new(id, name, parent));
         };
         peers.iter().for_each(|(id, peer)| add(id, survey.cluster_name(*peer), None));
         for service in survey.services.keys() {
@@ -141,7 +141,7 @@ impl Graph {
                 (ids(source), ids(destination), Summary::of(figures.clone(), survey.time));
             from.iter().zip(&to).for_each(|(from, to)| count(&mut groups, from, to, &traffic));
             let ([.., from], [.., to], intention) = (from, to, survey.ruling(source, destination));
-            Link {
+            GraphEdge {
                 id: format!("{from}*{to}"),
                 source: from,
                 destination: to,
@@ -151,7 +151,7 @@ impl Graph {
             }
         }));
         let nodes = Vec::from_iter(survey.services.iter().filter_map(|(service, instances)| {
-            Some(Node {
+            Some(GraphNode {
                 group: groups.remove(&ids(service)[2])?,
                 place: survey.place(service),
                 peer: service.peer.clone(),
@@ -163,7 +163,7 @@ impl Graph {
         }));
         let clusters = Vec::from_iter(peers.iter().filter_map(|(id, peer)| {
             let peering = survey.peerings.iter().find(|peering| Some(&peering.name) == *peer);
-            Some(Cluster {
+            Some(GraphCluster {
                 group: groups.remove(id)?,
                 home: peer.is_none(),
                 peering: peering.map(Status::of),
@@ -183,9 +183,9 @@ impl Graph {
     }
 }
 
-fn count(groups: &mut BTreeMap<String, Group>, from: &str, to: &str, traffic: &Summary) {
+fn count(groups: &mut BTreeMap<String, GraphItem>, from: &str, to: &str, traffic: &Summary) {
     let mut add =
-        |id, which: fn(&mut Group) -> &mut Summary| groups.get_mut(id).map(|it| which(it).add(traffic));
+        |id, which: fn(&mut GraphItem) -> &mut Summary| groups.get_mut(id).map(|it| which(it).add(traffic));
     if from == to {
         add(from, |group| &mut group.within);
     } else {
@@ -194,7 +194,7 @@ fn count(groups: &mut BTreeMap<String, Group>, from: &str, to: &str, traffic: &S
     }
 }
 
-impl Survey {
+impl GraphInput {
     fn cluster_name<'a>(&'a self, peer: Option<&'a PeerName>) -> &'a str {
         peer.map_or(self.datacenter.as_str(), PeerName::as_str)
     }
@@ -227,7 +227,7 @@ impl Survey {
     }
 }
 
-impl Group {
+impl GraphItem {
     fn new(id: &str, name: &str, parent: Option<&String>) -> Self {
         let (inbound, outbound, within) = Default::default();
         Self { id: id.into(), name: name.into(), parent: parent.cloned(), inbound, outbound, within }
@@ -236,8 +236,10 @@ impl Group {
 
 impl Status {
     fn of(peering: &Peering) -> Self {
-        let names =
-            |all: &[String]| Names { count: all.len(), first: all.iter().take(MAX_NAMES).cloned().collect() };
+        let names = |all: &[String]| NameTable {
+            count: all.len(),
+            first: all.iter().take(MAX_NAMES).cloned().collect(),
+        };
         Self {
             state: peering.state,
             datacenter: peering.remote_datacenter.clone(),

@@ -25,14 +25,14 @@ const MAX_SERVICES: usize = 1000;
 const MAX_EDGES: usize = 4000;
 
 /// By source and destination.
-type Traffic = BTreeMap<(ServiceKey, ServiceKey), Figures>;
+type TrafficByPair = BTreeMap<(ServiceKey, ServiceKey), Figures>;
 
-pub(crate) struct Survey {
+pub(crate) struct GraphInput {
     pub(super) datacenter: Datacenter,
     pub(super) partition: Partition,
     /// What the figures cover.
     pub(super) time: Duration,
-    pub(crate) traffic: Traffic,
+    pub(crate) traffic: TrafficByPair,
     pub(crate) services: BTreeMap<ServiceKey, Instances>,
     pub(crate) peerings: Vec<Peering>,
     /// Of the local destinations whose intentions may be shown.
@@ -41,7 +41,7 @@ pub(crate) struct Survey {
     pub(super) omitted: (usize, usize),
 }
 
-impl Survey {
+impl GraphInput {
     /// Half the room is kept for our own `listed` services. Then come edges with their ends, and the other services.
     pub(crate) fn new(
         mesh: &Mesh,
@@ -52,7 +52,7 @@ impl Survey {
         let ends = edges.iter().flat_map(|((source, destination), _)| [source, destination]);
         let counts = (BTreeSet::from_iter(ends.chain(&listed)).len(), edges.len());
         let ours = listed.iter().filter(|service| service.peer.is_none()).take(MAX_SERVICES / 2);
-        let (mut services, mut traffic) = (BTreeSet::from_iter(ours.cloned()), Traffic::new());
+        let (mut services, mut traffic) = (BTreeSet::from_iter(ours.cloned()), TrafficByPair::new());
         for (ends, figures) in edges {
             let new = [&ends.0, &ends.1].into_iter().filter(|end| !services.contains(*end)).count();
             if traffic.len() < MAX_EDGES && services.len() + new <= MAX_SERVICES {
@@ -77,7 +77,10 @@ impl Survey {
 
 /// Edges between `listed` services come first, and the busiest of those. Names and figures of the rest can be made
 /// up, so whoever could have done that takes turns with the others.
-fn by_rank(traffic: Traffic, listed: &BTreeSet<ServiceKey>) -> Vec<((ServiceKey, ServiceKey), Figures)> {
+fn by_rank(
+    traffic: TrafficByPair,
+    listed: &BTreeSet<ServiceKey>,
+) -> Vec<((ServiceKey, ServiceKey), Figures)> {
     let (mut edges, mut turns) = (Vec::from_iter(traffic), BTreeMap::<ServiceKey, usize>::new());
     edges.sort_by_key(|(_, figures)| Reverse(figures.requests.max(figures.connections)));
     let mut turn = |author| *turns.entry(author).and_modify(|turn| *turn += 1).or_insert(1);
@@ -91,8 +94,8 @@ fn by_rank(traffic: Traffic, listed: &BTreeSet<ServiceKey>) -> Vec<((ServiceKey,
     ranked.into_iter().map(|(_, edge)| edge).collect()
 }
 
-fn reconciled(mut edges: Vec<Edge>) -> Traffic {
-    let mut traffic = Traffic::new();
+fn reconciled(mut edges: Vec<Edge>) -> TrafficByPair {
+    let mut traffic = TrafficByPair::new();
     edges.sort_by_key(|edge| edge.observer);
     for Edge { observer, source, destination, mut figures } in edges {
         // What a gateway passes through unseen, its ends count under their names. Only a peer's failures are news.

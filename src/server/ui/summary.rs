@@ -19,7 +19,7 @@ pub(super) struct Summary {
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum State {
+pub(super) enum TrafficStatus {
     Idle,
     Healthy,
     Failing,
@@ -58,13 +58,13 @@ impl Summary {
         (self.calls, self.time) = (self.calls.saturating_add(more.calls), more.time);
     }
 
-    pub(super) fn state(&self) -> State {
+    pub(super) fn state(&self) -> TrafficStatus {
         let Figures { errors, denials, .. } = self.figures;
         match errors.max(denials) as f64 {
-            _ if self.figures.is_empty() => State::Idle,
-            worst if worst == 0.0 || worst < NOTABLE * self.calls as f64 => State::Healthy,
-            _ if denials >= errors => State::Denied,
-            _ => State::Failing,
+            _ if self.figures.is_empty() => TrafficStatus::Idle,
+            worst if worst == 0.0 || worst < NOTABLE * self.calls as f64 => TrafficStatus::Healthy,
+            _ if denials >= errors => TrafficStatus::Denied,
+            _ => TrafficStatus::Failing,
         }
     }
 }

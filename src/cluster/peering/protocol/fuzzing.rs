@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     outbox::Offer,
-    session::{Action, HEARTBEAT_INTERVAL, Import, Session},
+    session::{HEARTBEAT_INTERVAL, Import, Session, SessionAction},
     wire::{
         ResourceId, ResourceType, decode, decode::Imported, encode::Encoded, pb,
         pb::replication_message::Payload as Message,
@@ -94,7 +94,7 @@ impl Run {
     fn receive(&mut self, bytes: Bytes) -> Result<(), tonic::Status> {
         let Ok(message) = pb::ReplicationMessage::decode(bytes) else { return Ok(()) };
         self.wants_services |= matches!(&message.payload, Some(Message::Request(it)) if it.resource_url == ResourceType::Service.url());
-        if let Some(Action::Import(import)) = self.session.receive(message, self.now)? {
+        if let Some(SessionAction::Import(import)) = self.session.receive(message, self.now)? {
             let outcome = self.import(&import);
             self.session.reply(import, outcome.as_ref().copied());
         }

@@ -17,7 +17,7 @@ pub(crate) struct Offer(Arc<LazyLock<Encoded, Box<dyn FnOnce() -> Encoded + Send
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    slots: HashMap<ResourceId, Slot>,
+    slots: HashMap<ResourceId, OutboxEntry>,
     /// Services to send, oldest change first. It can hold names that have since been withdrawn.
     services: VecDeque<ResourceId>,
     /// Withdrawn stand-in proxies, to be emptied before the list that leaves them out.
@@ -25,7 +25,7 @@ pub(super) struct Outbox {
 }
 
 #[derive(Default)]
-struct Slot {
+struct OutboxEntry {
     unsent: Option<Offer>,
     sent: Option<Bytes>,
 }

@@ -33,7 +33,7 @@ pub(crate) struct Session {
     backlog_bytes: usize,
     outbox: Outbox,
     last_nonce: u64,
-    unanswered: Unanswered,
+    unanswered: PendingNonces,
     heartbeat_interval: Duration,
     next_heartbeat: Instant,
     last_heard: Instant,
@@ -43,7 +43,7 @@ pub(crate) struct Session {
 }
 
 /// What the driver must do about a message.
-pub(crate) enum Action {
+pub(crate) enum SessionAction {
     /// Store this, then pass the result to [`Session::reply`].
     Import(Import),
     NoteHeartbeat,
@@ -59,7 +59,7 @@ pub(crate) struct Import {
 
 /// The latest nonce of each resource that awaits a reply, so that a NACK can be given a name.
 #[derive(Default)]
-struct Unanswered {
+struct PendingNonces {
     resources: HashMap<String, ResourceId>,
     nonces: HashMap<ResourceId, String>,
 }
@@ -85,7 +85,7 @@ impl Session {
             backlog_bytes: 0,
             outbox: Outbox::default(),
             last_nonce: 0,
-            unanswered: Unanswered::default(),
+            unanswered: PendingNonces::default(),
             heartbeat_interval,
             next_heartbeat: now + heartbeat_interval,
             last_heard: now,
@@ -99,7 +99,7 @@ impl Session {
         &mut self,
         message: pb::ReplicationMessage,
         now: Instant,
-    ) -> Result<Option<Action>, Status> {
+    ) -> Result<Option<SessionAction>, Status> {
         if self.is_ending() {
             return Ok(None);
         }
@@ -108,14 +108,14 @@ impl Session {
         }
         Ok(match message.payload {
             Some(Message::Request(request)) => self.on_request(request).map(|()| None)?,
-            Some(Message::Response(response)) => self.on_response(response).map(Action::Import),
+            Some(Message::Response(response)) => self.on_response(response).map(SessionAction::Import),
             Some(Message::Heartbeat(_)) => {
                 self.last_heard = now;
-                Some(Action::NoteHeartbeat)
+                Some(SessionAction::NoteHeartbeat)
             }
             Some(Message::Terminated(_)) => {
                 self.begin_goodbye(now);
-                Some(Action::Terminate)
+                Some(SessionAction::Terminate)
             }
             Some(Message::Open(_)) | None => None,
         })
@@ -311,7 +311,7 @@ fn backlog_size(message: &Message) -> usize {
     size_of::<Message>() + message.encoded_len()
 }
 
-impl Unanswered {
+impl PendingNonces {
     fn remember(&mut self, nonce: String, id: ResourceId) {
         self.resources.insert(nonce.clone(), id.clone());
         self.nonces.insert(id, nonce);

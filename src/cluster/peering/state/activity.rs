@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::record::{PeeringKey, PeeringRecord};
 use crate::{
-    cluster::{peering::context::Engine, store::writer::Writer},
+    cluster::{peering::context::PeeringContext, store::writer::Writer},
     runtime::error::Result,
 };
 
@@ -56,7 +56,7 @@ impl Activity {
 }
 
 pub(crate) async fn store(
-    engine: &Engine,
+    engine: &PeeringContext,
     (key, id, activity): &(PeeringKey, String, Activity),
 ) -> Result<()> {
     let plan = |writer: &mut Writer<'_>| match writer.get::<PeeringRecord>(&key.stored("record"))? {

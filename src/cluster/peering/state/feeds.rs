@@ -16,15 +16,15 @@ use crate::{
 
 /// The feeds in use, so that a service is watched and encoded once however many peers get it.
 #[derive(Default)]
-pub(crate) struct Feeds(Mutex<HashMap<ServiceKey, Weak<Feed>>>);
+pub(crate) struct ServiceFeeds(Mutex<HashMap<ServiceKey, Weak<ServiceFeed>>>);
 
-impl Feeds {
+impl ServiceFeeds {
     pub(crate) async fn get(
         &self,
         catalog: &dyn Catalog,
         datacenter: &Datacenter,
         service: &ServiceKey,
-    ) -> Result<Arc<Feed>> {
+    ) -> Result<Arc<ServiceFeed>> {
         if let Some(feed) = self.0.lock().get(service).and_then(Weak::upgrade) {
             return Ok(feed);
         }
@@ -40,13 +40,13 @@ impl Feeds {
             feeds.retain(|_, feed| feed.strong_count() > 0);
         }
         let entry = feeds.entry(service.clone()).or_default();
-        let feed = entry.upgrade().unwrap_or_else(|| Arc::new(Feed { plain, in_mesh }));
+        let feed = entry.upgrade().unwrap_or_else(|| Arc::new(ServiceFeed { plain, in_mesh }));
         *entry = Arc::downgrade(&feed);
         Ok(feed)
     }
 }
 
-pub(crate) struct Feed {
+pub(crate) struct ServiceFeed {
     pub(crate) plain: Watch<Offer>,
     pub(crate) in_mesh: Watch<bool>,
 }

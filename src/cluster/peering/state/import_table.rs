@@ -26,10 +26,10 @@ use crate::{
 
 /// A read-only catalog of what peers export to us.
 #[derive(Default)]
-pub(crate) struct ImportTable(Mutex<State>);
+pub(crate) struct ImportTable(Mutex<ImportState>);
 
 #[derive(Default)]
-struct State {
+struct ImportState {
     peers: HashMap<Scope, Imports>,
     /// What is on its way into the store, so that it is not decoded again when it comes out. By folded key.
     arriving: HashMap<ServiceKey, Imported>,
@@ -49,7 +49,7 @@ struct Imports {
 }
 
 /// A service that may be stored. Keep it until that is done.
-pub(crate) struct Checked<'a> {
+pub(crate) struct ValidatedImport<'a> {
     table: &'a ImportTable,
     service: ServiceKey,
     pub(crate) is_empty: bool,
@@ -94,7 +94,7 @@ impl ImportTable {
         service: &ServiceKey,
         payload: Bytes,
         max_bytes: usize,
-    ) -> Result<Checked<'_>> {
+    ) -> Result<ValidatedImport<'_>> {
         let service = service.folded();
         let (earlier, count, weight) = {
             let state = self.0.lock();
@@ -109,7 +109,7 @@ impl ImportTable {
         let fits = is_empty || !is_new || count < 2 * decode::MAX_SERVICES;
         ensure!(fits, TooLarge, "this peer exports too many services");
         self.0.lock().arriving.insert(service.clone(), imported);
-        Ok(Checked { table: self, service, is_empty })
+        Ok(ValidatedImport { table: self, service, is_empty })
     }
 
     fn decoded(&self, service: &ServiceKey, payload: &Bytes) -> Result<Imported> {
@@ -126,7 +126,7 @@ impl ImportTable {
     }
 }
 
-impl Drop for Checked<'_> {
+impl Drop for ValidatedImport<'_> {
     fn drop(&mut self) {
         let _freed_unlocked = self.table.0.lock().arriving.remove(&self.service);
     }
@@ -195,7 +195,7 @@ impl Table for ImportTable {
     }
 }
 
-impl State {
+impl ImportState {
     fn current(&self, service: &ServiceKey) -> Option<&Imported> {
         self.peers.get(&service.scope())?.services.get(service)
     }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{
-        HostPort, Partition, PeerName, Scope, TrustDomain, address::Reach, peering::remote::Remote, sni,
+        HostPort, Partition, PeerName, Scope, TrustDomain, address::Reach, peering::remote::RemoteCluster,
+        sni,
     },
     parts::peering_token::Token,
     runtime::{
@@ -29,17 +30,17 @@ pub(crate) struct PeeringRecord {
     #[serde(rename = "ID")]
     pub(crate) id: String,
     pub(crate) meta: BTreeMap<String, String>,
-    pub(crate) stage: Stage,
+    pub(crate) stage: PeeringStage,
     /// Goes up when the other end may have become someone else. A stream from before may not write.
     pub(crate) epoch: u64,
-    pub(crate) remote: Remote,
+    pub(crate) remote: RemoteCluster,
     pub(crate) over_loopback: bool,
     pub(crate) bundle: Option<StoredBundle>,
-    pub(crate) role: Role,
+    pub(crate) role: PeeringRole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Stage {
+pub(crate) enum PeeringStage {
     Live,
     Deleting,
     Terminated,
@@ -56,15 +57,15 @@ pub(crate) struct StoredBundle {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Role {
-    Acceptor(Slots),
-    Dialer(Contact),
+pub(crate) enum PeeringRole {
+    Acceptor(AcceptorSecrets),
+    Dialer(DialerConfig),
 }
 
 /// The acceptor's secrets, as digests. An empty slot authorises nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Slots {
+pub(crate) struct AcceptorSecrets {
     establishment: Option<Invitation>,
     pending: Option<Invitation>,
     active: Option<Secret>,
@@ -83,7 +84,7 @@ pub(crate) struct Invitation {
 /// How a dialer reaches its acceptor.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Contact {
+pub(crate) struct DialerConfig {
     #[serde(rename = "PeerID")]
     pub(crate) peer_id: String,
     pub(crate) server_name: String,
@@ -118,13 +119,13 @@ impl PeeringKey {
 }
 
 impl PeeringRecord {
-    pub(crate) fn new(role: Role, meta: &BTreeMap<String, String>) -> Self {
+    pub(crate) fn new(role: PeeringRole, meta: &BTreeMap<String, String>) -> Self {
         Self {
             id: uuid::Uuid::new_v4().to_string(),
             meta: meta.clone(),
-            stage: Stage::Live,
+            stage: PeeringStage::Live,
             epoch: 0,
-            remote: Remote::default(),
+            remote: RemoteCluster::default(),
             over_loopback: false,
             bundle: None,
             role,
@@ -133,7 +134,7 @@ impl PeeringRecord {
 
     /// Refuses to reuse a name that is being deleted or that has the other role.
     pub(crate) fn check_reusable(&self, as_dialer: bool) -> Result<()> {
-        ensure!(self.stage != Stage::Deleting, Conflict, "it is being deleted; try again in a moment");
+        ensure!(self.stage != PeeringStage::Deleting, Conflict, "it is being deleted; try again in a moment");
         match (self.contact().is_some(), as_dialer) {
             (true, false) => Err(error!(
                 Conflict,
@@ -148,10 +149,10 @@ impl PeeringRecord {
     }
 
     /// Refuses to hand a live peering, and with it that name's exports, to another cluster.
-    pub(crate) fn check_same_cluster(&self, new: &Contact) -> Result<()> {
-        let domain = |contact: &Contact| sni::peering_trust_domain(&contact.server_name);
+    pub(crate) fn check_same_cluster(&self, new: &DialerConfig) -> Result<()> {
+        let domain = |contact: &DialerConfig| sni::peering_trust_domain(&contact.server_name);
         ensure!(
-            self.stage != Stage::Live || self.contact().is_none_or(|old| domain(old) == domain(new)),
+            self.stage != PeeringStage::Live || self.contact().is_none_or(|old| domain(old) == domain(new)),
             Conflict,
             "the token is from another cluster than this peering is with; delete it first, or use another name"
         );
@@ -163,27 +164,27 @@ impl PeeringRecord {
         self.bundle.as_ref().filter(|bundle| !bundle.pinned && self.contact().is_none())
     }
 
-    pub(crate) fn contact(&self) -> Option<&Contact> {
+    pub(crate) fn contact(&self) -> Option<&DialerConfig> {
         match &self.role {
-            Role::Dialer(contact) => Some(contact),
-            Role::Acceptor(_) => None,
+            PeeringRole::Dialer(contact) => Some(contact),
+            PeeringRole::Acceptor(_) => None,
         }
     }
 
-    pub(crate) fn slots(&mut self) -> Option<&mut Slots> {
+    pub(crate) fn slots(&mut self) -> Option<&mut AcceptorSecrets> {
         match &mut self.role {
-            Role::Acceptor(slots) => Some(slots),
-            Role::Dialer(_) => None,
+            PeeringRole::Acceptor(slots) => Some(slots),
+            PeeringRole::Dialer(_) => None,
         }
     }
 
     /// Whether anyone has ever opened a stream to this acceptor.
     pub(super) fn has_been_opened(&self) -> bool {
-        matches!(&self.role, Role::Acceptor(slots) if slots.active.is_some())
+        matches!(&self.role, PeeringRole::Acceptor(slots) if slots.active.is_some())
     }
 
     /// Checks the secret of a stream. The first use of a pending one retires the one before it.
-    pub(crate) fn open(&mut self, secret: &Secret, remote: &Remote) -> Result<()> {
+    pub(crate) fn open(&mut self, secret: &Secret, remote: &RemoteCluster) -> Result<()> {
         let digest = secret.digest();
         let slots = self.slots().ok_or_else(|| error!(Invalid, "that peering is dialed from this side"))?;
         if slots.active.as_ref() == Some(&digest) {
@@ -202,8 +203,8 @@ impl PeeringRecord {
     }
 
     /// Takes on a token that has been exchanged. Returns whether the acceptor is the one from before.
-    pub(crate) fn reestablish(&mut self, contact: Contact) -> bool {
-        let same = self.stage == Stage::Live
+    pub(crate) fn reestablish(&mut self, contact: DialerConfig) -> bool {
+        let same = self.stage == PeeringStage::Live
             && self
                 .contact()
                 .is_some_and(|old| old.peer_id == contact.peer_id && old.server_name == contact.server_name);
@@ -211,17 +212,17 @@ impl PeeringRecord {
             self.epoch += 1;
             self.bundle = None;
         }
-        (self.stage, self.role) = (Stage::Live, Role::Dialer(contact));
+        (self.stage, self.role) = (PeeringStage::Live, PeeringRole::Dialer(contact));
         self.unpin();
         same
     }
 
     /// Moves to a final stage, and forgets the secrets and the roots.
-    pub(crate) fn end(&mut self, stage: Stage) {
+    pub(crate) fn end(&mut self, stage: PeeringStage) {
         (self.stage, self.bundle) = (stage, None);
         match &mut self.role {
-            Role::Acceptor(slots) => *slots = Slots::default(),
-            Role::Dialer(contact) => contact.secret = Secret::default(),
+            PeeringRole::Acceptor(slots) => *slots = AcceptorSecrets::default(),
+            PeeringRole::Dialer(contact) => contact.secret = Secret::default(),
         }
     }
 
@@ -237,7 +238,7 @@ impl PeeringRecord {
                 old.trust_domain
             );
         }
-        if let Role::Dialer(contact) = &mut self.role {
+        if let PeeringRole::Dialer(contact) = &mut self.role {
             let expected = sni::peering_trust_domain(&contact.server_name).unwrap_or_else(|| claimed.clone());
             ensure!(
                 *claimed == expected,
@@ -255,15 +256,15 @@ impl PeeringRecord {
     pub(crate) fn set_addresses(&mut self, announced: &[HostPort]) -> Result<()> {
         let reach = Reach::of_peer(self.over_loopback);
         match &mut self.role {
-            Role::Acceptor(_) => {
+            PeeringRole::Acceptor(_) => {
                 ensure!(
                     announced.is_empty(),
                     Invalid.at("Addresses"),
                     "the side that issued the token does not dial"
                 );
             }
-            Role::Dialer(contact) if contact.manual => {}
-            Role::Dialer(contact) => {
+            PeeringRole::Dialer(contact) if contact.manual => {}
+            PeeringRole::Dialer(contact) => {
                 let usable: Vec<_> = announced
                     .iter()
                     .filter(|address| reach.check_literal(address).is_ok())
@@ -295,7 +296,7 @@ impl PeeringRecord {
     }
 }
 
-impl Slots {
+impl AcceptorSecrets {
     /// Replaces any unused token. A live stream is not affected.
     pub(crate) fn invite(&mut self, invitation: Invitation) {
         self.establishment = Some(invitation);
@@ -323,7 +324,7 @@ pub(crate) fn refused_token() -> Error {
     error!(Denied, "the token has been used, replaced by a newer one, or withdrawn")
 }
 
-impl Contact {
+impl DialerConfig {
     pub(crate) fn has_name(&self, server_name: &str) -> bool {
         self.server_name.eq_ignore_ascii_case(server_name)
     }

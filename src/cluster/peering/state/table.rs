@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::{
     activity::Activity,
     import_table::ImportTable,
-    record::{PeeringKey, PeeringRecord, Stage},
+    record::{PeeringKey, PeeringRecord, PeeringStage},
     renewed::Renewed,
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
     model::{
         Partition,
         peering::{
-            json::Particulars,
+            json::PeeringDetails,
             status::{Peering, PeeringState},
         },
     },
@@ -35,7 +35,7 @@ use crate::{
 };
 
 pub(crate) struct PeeringTable {
-    state: Mutex<State>,
+    state: Mutex<PeeringTableState>,
     imports: Arc<ImportTable>,
     freshness: Arc<Freshness>,
     /// Whether there are several servers.
@@ -44,8 +44,8 @@ pub(crate) struct PeeringTable {
 }
 
 #[derive(Default)]
-struct State {
-    rows: Rows,
+struct PeeringTableState {
+    rows: PeeringRows,
     records: Topics<PeeringKey, Option<Arc<PeeringRecord>>>,
     ids: Topics<(), BTreeSet<(PeeringKey, String)>>,
     bundles: Topics<Partition, Vec<PeerBundle>>,
@@ -53,12 +53,12 @@ struct State {
 }
 
 #[derive(Default)]
-struct Rows(BTreeMap<PeeringKey, Row>);
+struct PeeringRows(BTreeMap<PeeringKey, PeeringRow>);
 
-pub(crate) struct Row {
+pub(crate) struct PeeringRow {
     pub(crate) record: Arc<PeeringRecord>,
     pub(crate) bundle: Option<PeerBundle>,
-    particulars: Arc<Particulars>,
+    particulars: Arc<PeeringDetails>,
     pub(crate) imported: Arc<[String]>,
     /// As this server has seen it.
     pub(crate) activity: Activity,
@@ -71,7 +71,7 @@ pub(crate) struct Row {
 }
 
 enum Part {
-    Record(Option<(Arc<PeeringRecord>, Option<PeerBundle>, Arc<Particulars>)>),
+    Record(Option<(Arc<PeeringRecord>, Option<PeerBundle>, Arc<PeeringDetails>)>),
     List(Option<Arc<[String]>>),
     Contact(Option<SystemTime>),
     Activity(Option<Activity>),
@@ -106,37 +106,37 @@ impl PeeringTable {
     }
 
     pub(crate) fn watch_record(&self, key: &PeeringKey) -> Watch<Option<Arc<PeeringRecord>>> {
-        let State { rows, records, .. } = &mut *self.state.lock();
+        let PeeringTableState { rows, records, .. } = &mut *self.state.lock();
         records.watch(key.clone(), &self.freshness, || rows.record(key))
     }
 
     pub(crate) fn watch_ids(&self) -> Watch<BTreeSet<(PeeringKey, String)>> {
-        let State { rows, ids, .. } = &mut *self.state.lock();
+        let PeeringTableState { rows, ids, .. } = &mut *self.state.lock();
         ids.watch((), &self.freshness, || rows.ids())
     }
 
     pub(crate) fn watch_bundles(&self, partition: &Partition) -> Watch<Vec<PeerBundle>> {
-        let State { rows, bundles, .. } = &mut *self.state.lock();
+        let PeeringTableState { rows, bundles, .. } = &mut *self.state.lock();
         bundles.watch(partition.clone(), &self.freshness, || rows.bundles(partition))
     }
 
     pub(crate) fn watch_statuses(&self, partition: &Partition) -> Watch<Vec<Peering>> {
         let mut batch = Batch::default();
-        let State { rows, statuses, .. } = &mut *self.state.lock();
+        let PeeringTableState { rows, statuses, .. } = &mut *self.state.lock();
         // Times may have moved since the other watchers were last told.
         statuses.refresh(partition, &mut batch, || rows.statuses(partition));
         statuses.watch(partition.clone(), &self.freshness, || rows.statuses(partition))
     }
 
-    pub(crate) fn read<T>(&self, key: &PeeringKey, read: impl FnOnce(&Row) -> T) -> Option<T> {
+    pub(crate) fn read<T>(&self, key: &PeeringKey, read: impl FnOnce(&PeeringRow) -> T) -> Option<T> {
         self.state.lock().rows.0.get(key).map(read)
     }
 
-    pub(crate) fn find(&self, wanted: impl Fn(&PeeringKey, &Row) -> bool) -> Option<PeeringKey> {
+    pub(crate) fn find(&self, wanted: impl Fn(&PeeringKey, &PeeringRow) -> bool) -> Option<PeeringKey> {
         self.state.lock().rows.0.iter().find(|(key, row)| wanted(key, row)).map(|(key, _)| key.clone())
     }
 
-    pub(crate) fn collect_all<T>(&self, read: impl Fn(&PeeringKey, &Row) -> Option<T>) -> Vec<T> {
+    pub(crate) fn collect_all<T>(&self, read: impl Fn(&PeeringKey, &PeeringRow) -> Option<T>) -> Vec<T> {
         self.state.lock().rows.0.iter().filter_map(|(key, row)| read(key, row)).collect()
     }
 
@@ -165,7 +165,7 @@ impl PeeringTable {
         change: impl FnOnce(&mut Activity) -> bool,
     ) {
         let mut batch = Batch::default();
-        let State { rows, statuses, .. } = &mut *self.state.lock();
+        let PeeringTableState { rows, statuses, .. } = &mut *self.state.lock();
         if let Some(row) = rows.0.get_mut(key).filter(|row| row.record.id == id)
             && change(&mut row.activity)
         {
@@ -186,7 +186,7 @@ impl Table for PeeringTable {
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
         let mut parts = updates.iter().map(|update| Part::parse(update)).collect::<Result<Vec<_>>>()?;
         parts.sort_by_key(|(_, part)| !matches!(part, Part::Record(_)));
-        let State { rows, records, ids, bundles, statuses } = &mut *self.state.lock();
+        let PeeringTableState { rows, records, ids, bundles, statuses } = &mut *self.state.lock();
         let mut partitions = BTreeSet::new();
         for (key, part) in parts {
             match (part, rows.0.get_mut(&key)) {
@@ -204,7 +204,7 @@ impl Table for PeeringTable {
                     let (imported, activity, seat, renewed) = Default::default();
                     rows.0.insert(
                         key.clone(),
-                        Row {
+                        PeeringRow {
                             record,
                             bundle,
                             particulars,
@@ -248,7 +248,7 @@ impl Part {
                 let record: PeeringRecord = stored.json()?;
                 let bundle = record.peer_bundle(&key.name)?;
                 let (contact, roots) = (record.contact(), record.bundle.as_ref().map(|bundle| &bundle.roots));
-                let particulars = Particulars {
+                let particulars = PeeringDetails {
                     peer_id: contact.map(|contact| contact.peer_id.clone()).unwrap_or_default(),
                     server_name: contact.map(|contact| contact.server_name.clone()).unwrap_or_default(),
                     roots: roots.or(contact.map(|contact| &contact.roots)).cloned().unwrap_or_default(),
@@ -266,7 +266,7 @@ impl Part {
     }
 }
 
-impl Rows {
+impl PeeringRows {
     fn record(&self, key: &PeeringKey) -> Option<Arc<PeeringRecord>> {
         self.0.get(key).map(|row| row.record.clone())
     }
@@ -292,7 +292,7 @@ impl Rows {
     }
 }
 
-impl Row {
+impl PeeringRow {
     pub(crate) fn create_index(&self) -> u64 {
         self.particulars.create_index
     }
@@ -302,20 +302,20 @@ impl Row {
     }
 
     fn update_freshness(&self) {
-        let out_of_touch = !self.shown().connected && self.record.stage == Stage::Live;
+        let out_of_touch = !self.shown().connected && self.record.stage == PeeringStage::Live;
         self.import_freshness.set(self.shown().last_receive.filter(|_| out_of_touch));
     }
 
     fn status(&self, key: &PeeringKey) -> Peering {
         let (record, activity) = (&self.record, self.shown().clone());
         let state = match record.stage {
-            Stage::Deleting => PeeringState::Deleting,
-            Stage::Terminated => PeeringState::Terminated,
-            Stage::Live if activity.connected => PeeringState::Active,
+            PeeringStage::Deleting => PeeringState::Deleting,
+            PeeringStage::Terminated => PeeringState::Terminated,
+            PeeringStage::Live if activity.connected => PeeringState::Active,
             // An acceptor that has restarted has lost its stream as surely as one that saw it break.
-            Stage::Live if activity.failed || record.has_been_opened() => PeeringState::Failing,
-            Stage::Live if record.contact().is_some() => PeeringState::Establishing,
-            Stage::Live => PeeringState::Pending,
+            PeeringStage::Live if activity.failed || record.has_been_opened() => PeeringState::Failing,
+            PeeringStage::Live if record.contact().is_some() => PeeringState::Establishing,
+            PeeringStage::Live => PeeringState::Pending,
         };
         Peering {
             name: key.name.clone(),
@@ -325,7 +325,11 @@ impl Row {
             remote_datacenter: record.remote.datacenter.clone(),
             addresses: record.contact().map(|contact| contact.addresses.clone()).unwrap_or_default(),
             imported_services: self.imported.clone(),
-            exported_services: if record.stage == Stage::Live { activity.exported } else { Arc::default() },
+            exported_services: if record.stage == PeeringStage::Live {
+                activity.exported
+            } else {
+                Arc::default()
+            },
             problems: activity.problems,
             last_error: activity.last_error.or_else(|| {
                 let silent = state == PeeringState::Failing;

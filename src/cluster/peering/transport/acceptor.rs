@@ -23,13 +23,13 @@ use tower_service::Service;
 
 use super::{
     heartbeat,
-    heartbeat::Pulse,
+    heartbeat::Heartbeat,
     importer::Importer,
-    stream::{Link, PING_AFTER, PING_TIMEOUT, unavailable},
+    stream::{PING_AFTER, PING_TIMEOUT, PeeringStream, unavailable},
 };
 use crate::{
     cluster::peering::{
-        context::Engine,
+        context::PeeringContext,
         protocol::{
             session::GOODBYE_TIMEOUT,
             wire::{
@@ -40,12 +40,12 @@ use crate::{
                 },
             },
         },
-        state::record::{PeeringKey, PeeringRecord, Stage, refused_token},
+        state::record::{PeeringKey, PeeringRecord, PeeringStage, refused_token},
     },
-    model::{name::is_uuid, peering::remote::Remote},
+    model::{name::is_uuid, peering::remote::RemoteCluster},
     runtime::{
         BoxFuture,
-        accept::Admission,
+        accept::HandshakeAcceptor,
         clock,
         error::{Error, ErrorKind, Result, error},
         lifecycle::{Lifecycle, Phase},
@@ -61,7 +61,7 @@ const MAX_FIRST_MESSAGE_BYTES: usize = 64 << 10;
 /// Serves the peering RPCs on connections from anywhere.
 #[derive(Clone)]
 pub(crate) struct PeeringPort {
-    engine: Arc<Engine>,
+    engine: Arc<PeeringContext>,
     tls: TlsAcceptor,
     pub(crate) credential: Watch<Credential>,
 }
@@ -69,12 +69,12 @@ pub(crate) struct PeeringPort {
 /// The RPCs of one connection.
 #[derive(Clone)]
 struct Rpcs {
-    engine: Arc<Engine>,
+    engine: Arc<PeeringContext>,
     open_streams: Arc<Publisher<usize>>,
 }
 
 impl PeeringPort {
-    pub(crate) fn new(engine: &Arc<Engine>, credential: Watch<Credential>) -> Result<Self> {
+    pub(crate) fn new(engine: &Arc<PeeringContext>, credential: Watch<Credential>) -> Result<Self> {
         Ok(Self {
             engine: engine.clone(),
             tls: Arc::new(mutual::peering_server(&credential)?).into(),
@@ -83,7 +83,8 @@ impl PeeringPort {
     }
 
     pub(crate) fn listen(&self, listener: TcpListener) {
-        let (port, mut admission) = (self.clone(), Admission::new(listener, &self.engine.local.limits));
+        let (port, mut admission) =
+            (self.clone(), HandshakeAcceptor::new(listener, &self.engine.local.limits));
         self.engine.lifecycle.spawn(async move {
             loop {
                 let connection = admission.next(|socket| port.clone().admit(socket)).await;
@@ -141,7 +142,7 @@ impl Rpcs {
         let streams = request.uri().path().ends_with("/StreamResources");
         let limit = if streams { MAX_RECEIVE_BYTES } else { MAX_FIRST_MESSAGE_BYTES };
         let ((head, body), has_pulse) = (request.into_parts(), self.engine.servers.are_several());
-        let body = SmallFirstMessage { body: Pulse::new(body, &head.headers), prefix: Vec::new() };
+        let body = SmallFirstMessage { body: Heartbeat::new(body, &head.headers), prefix: Vec::new() };
         let mut server = PeerStreamServiceServer::new(self).max_decoding_message_size(limit);
         let mut response = server.call(http::Request::from_parts(head, body)).await?;
         if has_pulse {
@@ -197,13 +198,15 @@ impl Rpcs {
     }
 
     /// Checks an `Open`. `None` means that the peering is being deleted.
-    async fn open(&self, open: pb::Open) -> Result<Option<Link>, Status> {
+    async fn open(&self, open: pb::Open) -> Result<Option<PeeringStream>, Status> {
         let remote = open.remote.unwrap_or_default();
-        let (remote, secret) =
-            (Remote::sanitized(&remote.partition, &remote.datacenter), Secret::new(open.stream_secret));
+        let (remote, secret) = (
+            RemoteCluster::sanitized(&remote.partition, &remote.datacenter),
+            Secret::new(open.stream_secret),
+        );
         let opened = self.change(&open.peer_id, |record| {
             let epoch = record.epoch;
-            if record.stage == Stage::Live {
+            if record.stage == PeeringStage::Live {
                 record.open(&secret, &remote)?;
             }
             Ok((record.clone(), record.epoch != epoch))
@@ -212,9 +215,9 @@ impl Rpcs {
             || Status::invalid_argument("PeerID: there is no such peering; it may have been deleted");
         let (key, (record, new_token)) = opened.await?.ok_or_else(unknown)?;
         match record.stage {
-            Stage::Deleting => return Ok(None),
-            Stage::Terminated => return Err(Status::aborted("the peering has been terminated")),
-            Stage::Live => {}
+            PeeringStage::Deleting => return Ok(None),
+            PeeringStage::Terminated => return Err(Status::aborted("the peering has been terminated")),
+            PeeringStage::Live => {}
         }
         // A stream under the old secret has just lost its right to the seat, and is on its way out.
         let (seat, connected) = self
@@ -227,7 +230,7 @@ impl Rpcs {
             return Err(taken());
         }
         let seat = tokio::time::timeout(GOODBYE_TIMEOUT, seat.lock_owned()).await.map_err(|_| taken())?;
-        Ok(Some(Link::new(Importer::new(&self.engine, &key, &record), None, seat)))
+        Ok(Some(PeeringStream::new(Importer::new(&self.engine, &key, &record), None, seat)))
     }
 }
 
@@ -302,7 +305,7 @@ fn status_of(error: &Error) -> Status {
 /// Refuses a call whose first message is large. tonic has one limit for a whole stream, and sets
 /// memory aside as soon as it has read a length.
 struct SmallFirstMessage {
-    body: Pulse,
+    body: Heartbeat,
     /// Up to the five bytes that precede a gRPC message: a flag, and its length.
     prefix: Vec<u8>,
 }

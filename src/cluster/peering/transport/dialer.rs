@@ -16,26 +16,26 @@ use tonic::{Code, Response, body::Body};
 
 use super::{
     heartbeat,
-    heartbeat::Pulse,
+    heartbeat::Heartbeat,
     importer::Importer,
-    stream::{Link, PING_AFTER, PING_TIMEOUT, describe},
+    stream::{PING_AFTER, PING_TIMEOUT, PeeringStream, describe},
 };
 use crate::{
     cluster::peering::{
-        context::Engine,
+        context::PeeringContext,
         protocol::wire::{
             MAX_RECEIVE_BYTES, encode, pb,
             pb::{
                 peer_stream_service_client::PeerStreamServiceClient, replication_message::Payload as Message,
             },
         },
-        state::record::{Contact, PeeringKey, PeeringRecord, Stage},
+        state::record::{DialerConfig, PeeringKey, PeeringRecord, PeeringStage},
     },
     model::{HostPort, Partition, address::Reach},
     runtime::{
         BoxFuture, clock,
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
-        lifecycle::{Lifecycle, Owner},
+        lifecycle::{Lifecycle, StopOnDrop},
         secret::Secret,
     },
     tls::{mutual, pem, provider},
@@ -47,17 +47,17 @@ const HEAD_START: Duration = Duration::from_secs(1);
 const ELECTION_PAUSE: Duration = Duration::from_millis(400);
 
 /// One HTTP/2 connection to an acceptor. Dropping it closes it.
-struct Connection {
+struct AcceptorConnection {
     client: PeerStreamServiceClient<Sender>,
     over_loopback: bool,
-    _tasks: Owner,
+    _tasks: StopOnDrop,
 }
 
 /// Trades the token's secret for a stream secret, and says whether that went over loopback.
 pub(crate) async fn exchange(
-    engine: &Engine,
+    engine: &PeeringContext,
     partition: &Partition,
-    contact: &Contact,
+    contact: &DialerConfig,
 ) -> Result<(Secret, bool)> {
     let gateways = engine.first_hops(partition).await;
     if !gateways.is_empty() {
@@ -72,12 +72,12 @@ pub(crate) async fn exchange(
 }
 
 async fn exchange_among(
-    engine: &Engine,
-    contact: &Contact,
+    engine: &PeeringContext,
+    contact: &DialerConfig,
     addresses: &[HostPort],
     reach: Reach,
 ) -> Result<(Secret, bool)> {
-    const PATIENCE: Duration = Duration::from_secs(3);
+    const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
     let started = Instant::now();
     for (tried, address) in addresses.iter().cycle().enumerate() {
         let error = match exchange_at(engine, contact, address, reach).await {
@@ -87,8 +87,8 @@ async fn exchange_among(
         let give_up = match (error.kind(), tried + 1 >= addresses.len()) {
             (ErrorKind::Denied, _) => true,
             // Every address gets a turn, even if the first ones were slow to fail.
-            (_, false) => started.elapsed() >= 10 * PATIENCE,
-            (ErrorKind::Unavailable, true) => started.elapsed() >= PATIENCE,
+            (_, false) => started.elapsed() >= 10 * ATTEMPT_TIMEOUT,
+            (ErrorKind::Unavailable, true) => started.elapsed() >= ATTEMPT_TIMEOUT,
             (_, true) => true,
         };
         if give_up {
@@ -100,8 +100,8 @@ async fn exchange_among(
 }
 
 async fn exchange_at(
-    engine: &Engine,
-    contact: &Contact,
+    engine: &PeeringContext,
+    contact: &DialerConfig,
     address: &HostPort,
     reach: Reach,
 ) -> Result<(Secret, bool)> {
@@ -127,10 +127,10 @@ async fn exchange_at(
 }
 
 /// Keeps a stream open whenever the peering `id` is live and ours to dial.
-pub(crate) async fn keep_dialing(engine: &Arc<Engine>, key: &PeeringKey, id: &str) {
+pub(crate) async fn keep_dialing(engine: &Arc<PeeringContext>, key: &PeeringKey, id: &str) {
     let mut records = engine.table.watch_record(key);
     let dialable = |record: &Arc<PeeringRecord>| {
-        record.id == id && record.stage == Stage::Live && record.contact().is_some()
+        record.id == id && record.stage == PeeringStage::Live && record.contact().is_some()
     };
     let (mut turn, mut failures, mut since_follower) = (0_usize, 0_u32, usize::MAX);
     loop {
@@ -183,11 +183,11 @@ pub(crate) async fn keep_dialing(engine: &Arc<Engine>, key: &PeeringKey, id: &st
 
 /// Connects to the way whose `turn` it is, or to a later one if that hangs.
 async fn connect_in_turn(
-    engine: &Engine,
-    contact: &Contact,
+    engine: &PeeringContext,
+    contact: &DialerConfig,
     ways: &[(&HostPort, Reach)],
     turn: &mut usize,
-) -> Result<Connection> {
+) -> Result<AcceptorConnection> {
     let mut attempts = FuturesUnordered::new();
     for (address, reach) in ways.iter().cycle().skip(*turn % ways.len()).take(ways.len()) {
         *turn = turn.wrapping_add(1);
@@ -209,7 +209,11 @@ async fn connect_in_turn(
 }
 
 /// Returns how the stream ended, and whether the peer ever spoke on it.
-async fn replicate(mut connection: Connection, importer: Importer, contact: &Contact) -> (Code, bool) {
+async fn replicate(
+    mut connection: AcceptorConnection,
+    importer: Importer,
+    contact: &DialerConfig,
+) -> (Code, bool) {
     let Importer { engine, key, .. } = &importer;
     let Some(seat) = engine.table.read(key, |row| row.seat.clone()) else { return (Code::Aborted, false) };
     let remote = pb::RemoteInfo {
@@ -226,7 +230,7 @@ async fn replicate(mut connection: Connection, importer: Importer, contact: &Con
     let call = connection.client.stream_resources(stream::poll_fn(move |cx| messages.poll_recv(cx)));
     // The reply's headers are awaited as part of reading, so that the subscriptions need not wait.
     let incoming = call.map_ok(Response::into_inner).try_flatten_stream();
-    let mut link = Link::new(importer, Some(contact.peer_id.clone()), seat.lock_owned().await);
+    let mut link = PeeringStream::new(importer, Some(contact.peer_id.clone()), seat.lock_owned().await);
     let ended = link.run(incoming, outgoing).await;
     (ended.err().map_or(Code::Ok, |status| status.code()), link.answered)
 }
@@ -248,7 +252,12 @@ fn redial_delay(code: Code, failures: u32) -> Duration {
     }
 }
 
-async fn connect(engine: &Engine, contact: &Contact, address: &HostPort, reach: Reach) -> Result<Connection> {
+async fn connect(
+    engine: &PeeringContext,
+    contact: &DialerConfig,
+    address: &HostPort,
+    reach: Reach,
+) -> Result<AcceptorConnection> {
     let limits = &engine.local.limits;
     let roots = contact.roots.iter().map(|pem| pem::from_pem(pem)).collect::<Result<Vec<_>>>()?.concat();
     let connector = TlsConnector::from(Arc::new(mutual::peering_client(roots)?));
@@ -272,7 +281,7 @@ async fn connect(engine: &Engine, contact: &Contact, address: &HostPort, reach: 
     let sender = Sender { sender, has_pulse: engine.servers.are_several() };
     let client =
         PeerStreamServiceClient::with_origin(sender, origin).max_decoding_message_size(MAX_RECEIVE_BYTES);
-    Ok(Connection { client, over_loopback, _tasks: owner })
+    Ok(AcceptorConnection { client, over_loopback, _tasks: owner })
 }
 
 /// hyper's sender as the service that tonic calls.
@@ -282,7 +291,7 @@ struct Sender {
 }
 
 impl tower_service::Service<http::Request<Body>> for Sender {
-    type Response = http::Response<Pulse>;
+    type Response = http::Response<Heartbeat>;
     type Error = hyper::Error;
     type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
 
@@ -296,7 +305,7 @@ impl tower_service::Service<http::Request<Body>> for Sender {
         }
         Box::pin(self.sender.send_request(request).map_ok(|response| {
             let (head, body) = response.into_parts();
-            let body = Pulse::new(body, &head.headers);
+            let body = Heartbeat::new(body, &head.headers);
             http::Response::from_parts(head, body)
         }))
     }

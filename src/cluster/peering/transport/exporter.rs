@@ -9,7 +9,7 @@ use futures_util::{
 
 use crate::{
     cluster::peering::{
-        context::Engine,
+        context::PeeringContext,
         protocol::{
             outbox::Offer,
             session::Session,
@@ -22,7 +22,7 @@ use crate::{
     },
     mesh::configured,
     model::{HostPort, Partition, Scope, ServiceKey, instance::Instances},
-    policy::config_snapshot::Lookup,
+    policy::config_snapshot::ConfigReader,
     runtime::{
         clock,
         error::{Error, Result},
@@ -32,7 +32,7 @@ use crate::{
 };
 
 pub(super) struct Exporter {
-    engine: Arc<Engine>,
+    engine: Arc<PeeringContext>,
     partition: Partition,
     parties: Arc<Parties>,
     events: SelectAll<BoxStream<'static, Event>>,
@@ -52,18 +52,18 @@ pub(super) enum Event {
     Roots(Arc<TrustBundle>),
     Gateways(Arc<Instances>),
     Addresses(Vec<HostPort>),
-    Selection(Arc<Selection>),
+    Selection(Arc<ExportPlan>),
     Plain(ServiceKey, Offer),
     InMesh(ServiceKey, bool),
     CatalogFailed(ServiceKey, Error),
 }
 
 /// What is exported, each with how it is called, or why it cannot be.
-type Selection = BTreeMap<ServiceKey, Result<Offering>>;
+type ExportPlan = BTreeMap<ServiceKey, Result<Offering>>;
 
 impl Exporter {
     /// Only the side that is dialed `announces` its addresses.
-    pub(crate) async fn new(engine: &Arc<Engine>, key: &PeeringKey, announces: bool) -> Result<Self> {
+    pub(crate) async fn new(engine: &Arc<PeeringContext>, key: &PeeringKey, announces: bool) -> Result<Self> {
         let (local, audience, partition) = (&engine.local, key.scope(), key.partition.clone());
         let rules = configured::effective_exports(&*local.exports, &*local.config, &partition).await?;
         let registered = local.catalog.services(Scope::new(partition.clone(), None)).await?;
@@ -137,7 +137,7 @@ impl Exporter {
         }
     }
 
-    fn select(&mut self, selection: &Selection, session: &mut Session) {
+    fn select(&mut self, selection: &ExportPlan, session: &mut Session) {
         for (service, exported) in self.services.extract_if(.., |service, _| !selection.contains_key(service))
         {
             exported.feed.abort();
@@ -187,7 +187,7 @@ impl Exporter {
 }
 
 /// The events of one service. If the catalog cannot answer, that is reported and it is asked again.
-fn follow(engine: Arc<Engine>, service: ServiceKey) -> impl futures_util::Stream<Item = Event> {
+fn follow(engine: Arc<PeeringContext>, service: ServiceKey) -> impl futures_util::Stream<Item = Event> {
     let attempts = stream::iter(0..u32::MAX).then(move |failures| {
         let (engine, service) = (engine.clone(), service.clone());
         async move {

@@ -22,7 +22,7 @@ pub(super) const INTERVAL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A body that fails once a sender who has promised a pulse falls silent.
-pub(super) struct Pulse {
+pub(super) struct Heartbeat {
     body: Incoming,
     silence: Option<Pin<Box<Sleep>>>,
 }
@@ -31,13 +31,13 @@ pub(super) fn promise(headers: &mut HeaderMap) {
     headers.insert(HEADER, 1.into());
 }
 
-impl Pulse {
+impl Heartbeat {
     pub(crate) fn new(body: Incoming, headers: &HeaderMap) -> Self {
         Self { body, silence: headers.contains_key(HEADER).then(|| Box::pin(tokio::time::sleep(TIMEOUT))) }
     }
 }
 
-impl Body for Pulse {
+impl Body for Heartbeat {
     type Data = Bytes;
     type Error = Status;
 

@@ -14,14 +14,14 @@ use bytes::Bytes;
 use crate::{
     cluster::{
         peering::{
-            context::{Engine, clear_imports},
+            context::{PeeringContext, clear_imports},
             protocol::{
                 session::Import,
                 wire::{ResourceType, decode},
             },
             state::{
                 import_table::ImportTable,
-                record::{PeeringKey, PeeringRecord, Stage},
+                record::{PeeringKey, PeeringRecord, PeeringStage},
                 renewed::Renewed,
             },
         },
@@ -38,7 +38,7 @@ use crate::{
 /// One stream's right to write for a peering. It lapses when the peering ends or changes hands.
 #[derive(Clone)]
 pub(crate) struct Importer {
-    pub(crate) engine: Arc<Engine>,
+    pub(crate) engine: Arc<PeeringContext>,
     pub(crate) key: PeeringKey,
     pub(crate) id: String,
     pub(crate) epoch: u64,
@@ -52,7 +52,7 @@ pub(super) fn is_ours(error: &Error) -> bool {
 }
 
 impl Importer {
-    pub(crate) fn new(engine: &Arc<Engine>, key: &PeeringKey, record: &PeeringRecord) -> Self {
+    pub(crate) fn new(engine: &Arc<PeeringContext>, key: &PeeringKey, record: &PeeringRecord) -> Self {
         Self {
             engine: engine.clone(),
             key: key.clone(),
@@ -63,7 +63,7 @@ impl Importer {
     }
 
     pub(super) fn speaks_for(&self, record: &PeeringRecord) -> bool {
-        record.id == self.id && record.epoch == self.epoch && record.stage == Stage::Live
+        record.id == self.id && record.epoch == self.epoch && record.stage == PeeringStage::Live
     }
 
     pub(crate) async fn store(&self, import: &Import) -> Result<()> {
@@ -84,7 +84,7 @@ impl Importer {
     /// The peer says so only once, so this tries until the store has it.
     pub(crate) async fn terminate(&self) {
         let end = |writer: &mut Writer<'_>, record: &mut PeeringRecord| {
-            record.end(Stage::Terminated);
+            record.end(PeeringStage::Terminated);
             clear_imports(writer, &self.key)
         };
         let mut failures = 0;

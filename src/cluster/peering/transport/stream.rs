@@ -17,12 +17,12 @@ use super::{
 use crate::{
     cluster::peering::{
         protocol::{
-            session::{Action, HEARTBEAT_INTERVAL, Session},
+            session::{HEARTBEAT_INTERVAL, Session, SessionAction},
             wire::{ResourceType, pb, pb::replication_message::Payload as Message},
         },
         state::{
             activity::Activity,
-            record::{PeeringRecord, Stage},
+            record::{PeeringRecord, PeeringStage},
         },
     },
     runtime::{
@@ -39,7 +39,7 @@ pub(super) const PING_TIMEOUT: Duration = Duration::from_secs(10);
 const CONTACT_INTERVAL: Duration = Duration::from_secs(60);
 
 /// A stream that has been opened.
-pub(super) struct Link {
+pub(super) struct PeeringStream {
     importer: Importer,
     session: Session,
     dials: bool,
@@ -49,7 +49,7 @@ pub(super) struct Link {
     _seat: OwnedMutexGuard<()>,
 }
 
-impl Link {
+impl PeeringStream {
     pub(crate) fn new(importer: Importer, dialed_as: Option<String>, seat: OwnedMutexGuard<()>) -> Self {
         let (dials, now) = (dialed_as.is_some(), Instant::now());
         let interval =
@@ -141,7 +141,7 @@ impl Link {
     async fn on_message(&mut self, message: pb::ReplicationMessage) -> Result<(), Status> {
         let (now, wall) = (Instant::now(), Some(clock::now()));
         let action = self.session.receive(message, now)?;
-        let heartbeat = matches!(action, Some(Action::NoteHeartbeat));
+        let heartbeat = matches!(action, Some(SessionAction::NoteHeartbeat));
         if !std::mem::replace(&mut self.answered, true) {
             log::limited!(info, peer = %self.importer.key.name, "the peering stream is up");
         }
@@ -152,7 +152,7 @@ impl Link {
             is_news
         });
         match action {
-            Some(Action::Import(import)) => match self.importer.store(&import).await {
+            Some(SessionAction::Import(import)) => match self.importer.store(&import).await {
                 // A peer does not send again after a NACK, so only a new stream would repair this.
                 Err(error) if is_ours(&error) => {
                     return Err(unavailable(&error));
@@ -164,11 +164,11 @@ impl Link {
                     self.session.reply(import, outcome.as_ref().copied());
                 }
             },
-            Some(Action::Terminate) => {
+            Some(SessionAction::Terminate) => {
                 self.importer.terminate().await;
                 return Ok(());
             }
-            Some(Action::NoteHeartbeat) | None => {}
+            Some(SessionAction::NoteHeartbeat) | None => {}
         }
         if now >= self.contact_due {
             self.contact_due = now + CONTACT_INTERVAL;
@@ -201,7 +201,7 @@ impl Link {
                     if self.dials { "was established anew" } else { "has been opened with a newer token" };
                 return Err(Status::permission_denied(format!("the peering {what}")));
             }
-            Some(record) if record.stage == Stage::Live => {}
+            Some(record) if record.stage == PeeringStage::Live => {}
             _ => self.session.terminate(Instant::now()),
         }
         Ok(())
@@ -233,7 +233,7 @@ impl Link {
 }
 
 /// In `Drop`, so that a stream that is cancelled does not go on looking active.
-impl Drop for Link {
+impl Drop for PeeringStream {
     fn drop(&mut self) {
         self.note(Activity::disconnect);
     }

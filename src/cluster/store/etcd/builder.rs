@@ -6,13 +6,13 @@ use rustls::RootCertStore;
 use rustls_pki_types::ServerName;
 
 use super::{
-    EtcdStore, Shared,
+    EtcdInner, EtcdStore,
     compactor::Compactor,
-    connection::{Channel, Endpoint, Login},
+    connection::{Channel, EtcdEndpoint, Login},
     failure::is_over_quota,
     feed::Feed,
     keys::Keys,
-    members::Members,
+    members::EtcdMembers,
     monitor::Monitor,
     rollback::RollbackGuard,
 };
@@ -98,7 +98,7 @@ impl EtcdBuilder {
         let keys = Keys::new(&self.prefix)?;
         let (endpoints, tls) = self.endpoints().map_err(|error| error.with_kind(ErrorKind::Invalid))?;
         let (lifecycle, owner) = Lifecycle::new(None);
-        let members = Arc::new(Members::new(endpoints.iter().map(|it| it.address.to_string()).collect()));
+        let members = Arc::new(EtcdMembers::new(endpoints.iter().map(|it| it.address.to_string()).collect()));
         for (index, endpoint) in endpoints.into_iter().enumerate() {
             let (members, keys, tasks) = (members.clone(), keys.clone(), lifecycle.clone());
             lifecycle.spawn(Monitor { index, endpoint, members, keys, tasks }.run());
@@ -118,10 +118,10 @@ impl EtcdBuilder {
             lifecycle.spawn(compactor.clone().run(members.clone()));
         }
         let feed = Feed::new(members.clone(), keys.clone(), guard.clone(), compactor.clone(), lifecycle);
-        Ok(EtcdStore(Arc::new(Shared { members, keys, feed, guard, compactor, tls, _tasks: owner })))
+        Ok(EtcdStore(Arc::new(EtcdInner { members, keys, feed, guard, compactor, tls, _tasks: owner })))
     }
 
-    fn endpoints(&self) -> Result<(Vec<Endpoint>, ClientTls)> {
+    fn endpoints(&self) -> Result<(Vec<EtcdEndpoint>, ClientTls)> {
         let secure = self.ca_file.is_some();
         ensure!(
             secure || self.client_certificate.is_none(),
@@ -153,7 +153,7 @@ impl EtcdBuilder {
             let unusable = || error!(Invalid, "the etcd endpoint {address} has no usable host name");
             let name = || ServerName::try_from(address.host().to_owned()).map_err(|_| unusable());
             let scheme = if secure { "https" } else { "http" };
-            Ok(Endpoint {
+            Ok(EtcdEndpoint {
                 origin: format!("{scheme}://{address}").parse().map_err(|_| unusable())?,
                 tls: secure.then(name).transpose()?.map(|name| (config.clone().into(), name)),
                 login: self.login.clone(),

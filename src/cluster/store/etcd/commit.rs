@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::{Shared, connection::Channel, failure::is_over_quota, pb, revision_in};
+use super::{EtcdInner, connection::Channel, failure::is_over_quota, pb, revision_in};
 use crate::{
     parts::{
         store::Outcome,
@@ -11,7 +11,7 @@ use crate::{
     runtime::error::Result,
 };
 
-impl Shared {
+impl EtcdInner {
     pub(super) async fn commit(&self, transaction: &Transaction) -> Result<Outcome> {
         transaction.check()?;
         self.guard.verdict()?;

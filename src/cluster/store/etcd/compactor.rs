@@ -8,7 +8,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::members::Members;
+use super::members::EtcdMembers;
 use crate::runtime::{error::ErrorKind, log};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
@@ -17,11 +17,11 @@ const THRESHOLDS: [(Duration, usize); 2] =
     [(Duration::from_secs(300), 1 << 20), (Duration::from_secs(10), 32 << 20)];
 
 #[derive(Default)]
-pub(super) struct Compactor(Mutex<Progress>);
+pub(super) struct Compactor(Mutex<WriteProgress>);
 
 /// How far this store's writes have come.
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Progress {
+struct WriteProgress {
     revision: u64,
     bytes: usize,
 }
@@ -35,9 +35,9 @@ impl Compactor {
     }
 
     /// Never returns.
-    pub(super) async fn run(self: Arc<Self>, members: Arc<Members>) {
-        let mut compacted = Progress::default();
-        let mut checkpoints = VecDeque::<(Instant, Progress)>::new();
+    pub(super) async fn run(self: Arc<Self>, members: Arc<EtcdMembers>) {
+        let mut compacted = WriteProgress::default();
+        let mut checkpoints = VecDeque::<(Instant, WriteProgress)>::new();
         loop {
             sleep(CHECKPOINT_INTERVAL).await;
             let progress = *self.0.lock();
@@ -48,7 +48,7 @@ impl Compactor {
             while checkpoints.get(1).is_some_and(|(taken, _)| taken.elapsed() >= THRESHOLDS[0].0) {
                 checkpoints.pop_front();
             }
-            let is_due = |(taken, progress): &(Instant, Progress)| {
+            let is_due = |(taken, progress): &(Instant, WriteProgress)| {
                 let bytes = progress.bytes.wrapping_sub(compacted.bytes);
                 THRESHOLDS.iter().any(|(age, size)| taken.elapsed() >= *age && bytes >= *size)
             };

@@ -18,7 +18,7 @@ use tokio_util::{either::Either, sync::CancellationToken};
 use tonic::{Status, body::Body};
 
 use super::{
-    failure::{Failure, UNSENT, wants_new_token},
+    failure::{EtcdFailure, UNSENT, wants_new_token},
     pb,
     pb::{
         auth_client::AuthClient, kv_client::KvClient, lease_client::LeaseClient, watch_client::WatchClient,
@@ -30,7 +30,7 @@ use crate::{
     runtime::{
         BoxError, BoxFuture,
         error::{ErrorKind, Result, ensure, error},
-        lifecycle::{Lifecycle, Owner},
+        lifecycle::{Lifecycle, StopOnDrop},
         secret::Secret,
     },
     tls::provider,
@@ -47,7 +47,7 @@ const MAX_PAGE_BYTES: usize = 16 << 20;
 /// All that etcd can send. A reply to a watch cannot be asked for in pages.
 const MAX_EVENTS_BYTES: usize = i32::MAX as usize;
 
-pub(super) struct Endpoint {
+pub(super) struct EtcdEndpoint {
     pub(super) address: HostPort,
     pub(super) origin: Uri,
     pub(super) tls: Option<(TlsConnector, ServerName<'static>)>,
@@ -62,13 +62,13 @@ pub(super) struct Login {
 }
 
 /// Dropping it closes it.
-pub(super) struct Connection {
+pub(super) struct EtcdConnection {
     channel: Mutex<Channel>,
     login: Option<Login>,
     /// Checking a password is slow on purpose, so calls that need a new token share one.
     authenticating: tokio::sync::Mutex<()>,
     broken: CancellationToken,
-    _tasks: Owner,
+    _tasks: StopOnDrop,
 }
 
 /// hyper's sender as the service that tonic calls.
@@ -80,11 +80,11 @@ pub(super) struct Channel {
 }
 
 /// Something to ask of a member, which can be sent more than once.
-pub(super) trait Call<T>: Fn(Channel) -> Self::Reply + Sync {
+pub(super) trait EtcdCall<T>: Fn(Channel) -> Self::Reply + Sync {
     type Reply: Future<Output = Result<T, Status>> + Send;
 }
 
-impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync> Call<T> for F {
+impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync> EtcdCall<T> for F {
     type Reply = R;
 }
 
@@ -98,8 +98,8 @@ impl Login {
     }
 }
 
-impl Connection {
-    pub(super) async fn open(endpoint: &Endpoint, parent: &Lifecycle) -> Result<Self> {
+impl EtcdConnection {
+    pub(super) async fn open(endpoint: &EtcdEndpoint, parent: &Lifecycle) -> Result<Self> {
         let socket = endpoint.dialer.dial(&endpoint.address, Reach::Local, DIAL_TIMEOUT).await?;
         let io = match &endpoint.tls {
             Some((connector, name)) => Either::Right(
@@ -128,12 +128,12 @@ impl Connection {
             broken,
             _tasks: owner,
         };
-        connection.authenticate(None).await.map_err(Failure::into_error)?;
+        connection.authenticate(None).await.map_err(EtcdFailure::into_error)?;
         Ok(connection)
     }
 
     /// Sends `call`, and sends it again only if etcd turned it away for its token.
-    pub(super) async fn send<T>(&self, call: &impl Call<T>) -> Result<T, Failure> {
+    pub(super) async fn send<T>(&self, call: &impl EtcdCall<T>) -> Result<T, EtcdFailure> {
         let channel = self.channel();
         let token = channel.token.clone();
         match call(channel).await {
@@ -154,7 +154,7 @@ impl Connection {
     }
 
     /// Replaces the token, unless another call has already replaced `stale`.
-    async fn authenticate(&self, stale: Option<HeaderValue>) -> Result<(), Failure> {
+    async fn authenticate(&self, stale: Option<HeaderValue>) -> Result<(), EtcdFailure> {
         let Some(login) = &self.login else { return Ok(()) };
         let _turn = self.authenticating.lock().await;
         let mut channel = self.channel();
@@ -162,13 +162,13 @@ impl Connection {
             return Ok(());
         }
         let password =
-            login.password().map_err(|error| Failure::Refused(error.with_kind(ErrorKind::Denied)))?;
+            login.password().map_err(|error| EtcdFailure::Refused(error.with_kind(ErrorKind::Denied)))?;
         let request =
             pb::AuthenticateRequest { name: login.name.clone(), password: password.expose().into() };
         let origin = channel.origin.clone();
         let token = match AuthClient::with_origin(channel, origin).authenticate(request).await {
             Ok(reply) => {
-                let malformed = |_| Failure::NotTaken(error!(Unavailable, "it gave a malformed token"));
+                let malformed = |_| EtcdFailure::NotTaken(error!(Unavailable, "it gave a malformed token"));
                 let mut token = HeaderValue::try_from(reply.into_inner().token).map_err(malformed)?;
                 token.set_sensitive(true);
                 Some(token)
@@ -181,7 +181,7 @@ impl Connection {
             Err(status) => {
                 return Err(match self.judge(status) {
                     // It is only the authentication whose outcome is unknown.
-                    Failure::Unknown(error) => Failure::NotTaken(error),
+                    EtcdFailure::Unknown(error) => EtcdFailure::NotTaken(error),
                     failure => failure,
                 });
             }
@@ -190,7 +190,7 @@ impl Connection {
         Ok(())
     }
 
-    fn judge(&self, status: Status) -> Failure {
+    fn judge(&self, status: Status) -> EtcdFailure {
         if std::error::Error::source(&status).is_some() || status.message() == UNSENT {
             self.broken.cancel();
         }

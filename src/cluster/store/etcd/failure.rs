@@ -8,7 +8,7 @@ pub(super) const NO_LEASE: &str = "requested lease not found";
 /// Ours, for a request that never left this process.
 pub(super) const UNSENT: &str = "the connection has closed";
 
-pub(super) enum Failure {
+pub(super) enum EtcdFailure {
     /// etcd's answer, which any other member would give too.
     Refused(Error),
     /// The member's own trouble. The request had no effect.
@@ -17,14 +17,14 @@ pub(super) enum Failure {
     Unknown(Error),
 }
 
-impl Failure {
+impl EtcdFailure {
     pub(super) fn into_error(self) -> Error {
         let (Self::Refused(error) | Self::NotTaken(error) | Self::Unknown(error)) = self;
         error
     }
 }
 
-impl From<Status> for Failure {
+impl From<Status> for EtcdFailure {
     fn from(status: Status) -> Self {
         if let Some(cause) = std::error::Error::source(&status) {
             let cause = Error::from_chain(ErrorKind::Unavailable, cause);

@@ -15,7 +15,7 @@ use tokio::{
 use super::{
     compactor::Compactor,
     keys::Keys,
-    members::Members,
+    members::EtcdMembers,
     revision_in,
     rollback::RollbackGuard,
     watcher::{Changes, Watcher},
@@ -32,11 +32,11 @@ const NUDGE_RETRY: Duration = Duration::from_millis(250);
 const MAX_IDLE_CURSORS: usize = 4;
 
 pub(super) struct Feed {
-    members: Arc<Members>,
+    members: Arc<EtcdMembers>,
     keys: Keys,
     guard: Arc<RollbackGuard>,
     compactor: Arc<Compactor>,
-    idle: Mutex<VecDeque<Cursor>>,
+    idle: Mutex<VecDeque<FeedCursor>>,
     goal: watch::Sender<Goal>,
     tasks: Lifecycle,
 }
@@ -50,7 +50,7 @@ struct Goal {
 }
 
 /// The reading end of a [`Watcher`].
-struct Cursor {
+struct FeedCursor {
     position: u64,
     changes: mpsc::Receiver<Changes>,
 }
@@ -58,12 +58,12 @@ struct Cursor {
 /// Gives its cursor back when the call returns or is dropped.
 struct Loan<'a> {
     feed: &'a Feed,
-    cursor: Option<Cursor>,
+    cursor: Option<FeedCursor>,
 }
 
 impl Feed {
     pub(super) fn new(
-        members: Arc<Members>,
+        members: Arc<EtcdMembers>,
         keys: Keys,
         guard: Arc<RollbackGuard>,
         compactor: Arc<Compactor>,
@@ -110,7 +110,7 @@ impl Feed {
         changes
     }
 
-    fn cursor_at(&self, position: u64) -> Cursor {
+    fn cursor_at(&self, position: u64) -> FeedCursor {
         let mut idle = self.idle.lock();
         let found = idle.iter().position(|cursor| cursor.position == position);
         found.and_then(|index| idle.remove(index)).unwrap_or_else(|| {
@@ -123,7 +123,7 @@ impl Feed {
                 reader,
             };
             self.tasks.spawn(watcher.run());
-            Cursor { position, changes }
+            FeedCursor { position, changes }
         })
     }
 

@@ -20,7 +20,7 @@ use tonic::Status;
 
 use self::{
     builder::EtcdBuilder, compactor::Compactor, connection::Channel, feed::Feed, keys::Keys,
-    members::Members, rollback::RollbackGuard,
+    members::EtcdMembers, rollback::RollbackGuard,
 };
 use super::local::contents::lease_ended;
 use crate::{
@@ -32,7 +32,7 @@ use crate::{
         BoxFuture,
         error::{ErrorKind, Result},
         expiry::Expiry,
-        lifecycle::Owner,
+        lifecycle::StopOnDrop,
     },
     tls::client_files::ClientTls,
 };
@@ -62,16 +62,16 @@ mod pb {
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct EtcdStore(Arc<Shared>);
+pub struct EtcdStore(Arc<EtcdInner>);
 
-struct Shared {
-    members: Arc<Members>,
+struct EtcdInner {
+    members: Arc<EtcdMembers>,
     keys: Keys,
     feed: Feed,
     guard: Arc<RollbackGuard>,
     compactor: Arc<Compactor>,
     tls: ClientTls,
-    _tasks: Owner,
+    _tasks: StopOnDrop,
 }
 
 impl EtcdStore {

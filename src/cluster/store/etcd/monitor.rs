@@ -7,10 +7,10 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    connection::{Channel, Connection, Endpoint},
-    failure::Failure,
+    connection::{Channel, EtcdConnection, EtcdEndpoint},
+    failure::EtcdFailure,
     keys::Keys,
-    members::Members,
+    members::EtcdMembers,
 };
 use crate::runtime::{
     clock,
@@ -28,8 +28,8 @@ const HEAD_START: Duration = Duration::from_millis(200);
 
 pub(super) struct Monitor {
     pub(super) index: usize,
-    pub(super) endpoint: Endpoint,
-    pub(super) members: Arc<Members>,
+    pub(super) endpoint: EtcdEndpoint,
+    pub(super) members: Arc<EtcdMembers>,
     pub(super) keys: Keys,
     pub(super) tasks: Lifecycle,
 }
@@ -41,7 +41,7 @@ impl Monitor {
         }
         let mut failures = 0;
         loop {
-            let opening = Connection::open(&self.endpoint, &self.tasks);
+            let opening = EtcdConnection::open(&self.endpoint, &self.tasks);
             let fault = match clock::within(REDIAL_AFTER, "connecting", opening).await {
                 Ok(connection) => self.keep_probing(Arc::new(connection), &mut failures).await,
                 Err(error) => error,
@@ -52,7 +52,7 @@ impl Monitor {
     }
 
     /// Returns why the connection was given up.
-    async fn keep_probing(&self, connection: Arc<Connection>, failures: &mut u32) -> Error {
+    async fn keep_probing(&self, connection: Arc<EtcdConnection>, failures: &mut u32) -> Error {
         let report = |health| self.members.report(self.index, Some(&connection), health);
         let read = |channel: Channel| channel.range(self.keys.probe());
         let silence = |time| error!(Unavailable, "it has not answered for {time:?}");
@@ -66,8 +66,9 @@ impl Monitor {
                 }
             };
             let Ok(answer) = answer else { return silence(REDIAL_AFTER) };
-            let health =
-                answer.map(|reply| reply.header.map_or(0, |it| it.cluster_id)).map_err(Failure::into_error);
+            let health = answer
+                .map(|reply| reply.header.map_or(0, |it| it.cluster_id))
+                .map_err(EtcdFailure::into_error);
             report(health.clone());
             let pause = async {
                 if health.is_ok() {

@@ -7,14 +7,14 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::{keys::Keys, members::Members, pb, revision_in};
+use super::{keys::Keys, members::EtcdMembers, pb, revision_in};
 use crate::{
     cluster::store::health::gone_back,
     runtime::error::{Error, ErrorKind, Result},
 };
 
 pub(super) struct RollbackGuard {
-    members: Arc<Members>,
+    members: Arc<EtcdMembers>,
     keys: Keys,
     newest: Mutex<Marker>,
     /// Set for good once a rollback is found. The store's readers may then hold the only copy of the lost writes.
@@ -29,7 +29,7 @@ struct Marker {
 }
 
 impl RollbackGuard {
-    pub(super) fn new(members: Arc<Members>, keys: Keys) -> Self {
+    pub(super) fn new(members: Arc<EtcdMembers>, keys: Keys) -> Self {
         Self { members, keys, newest: Mutex::default(), verdict: OnceLock::new() }
     }
 

@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::{keys::Keys, members::Members, pb, revision_in};
+use super::{keys::Keys, members::EtcdMembers, pb, revision_in};
 use crate::{
     parts::store::Snapshot,
     runtime::error::{ErrorKind, Result},
@@ -14,7 +14,7 @@ const FIRST_PAGE_KEYS: usize = 256;
 /// Not small, since etcd walks the rest of its index for every page.
 const MAX_PAGE_KEYS: usize = 8192;
 
-pub(super) async fn take(members: &Members, keys: &Keys) -> Result<Snapshot> {
+pub(super) async fn take(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
     for _ in 0..2 {
         match read_pages(members, keys).await {
             // Compacted under us.
@@ -25,7 +25,7 @@ pub(super) async fn take(members: &Members, keys: &Keys) -> Result<Snapshot> {
     read_pages(members, keys).await
 }
 
-async fn read_pages(members: &Members, keys: &Keys) -> Result<Snapshot> {
+async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
     let (mut snapshot, mut from, mut limit) =
         (Snapshot::new(0, Vec::new()), keys.prefix().clone(), FIRST_PAGE_KEYS);
     loop {

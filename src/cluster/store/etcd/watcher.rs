@@ -9,7 +9,7 @@ use tonic::{Status, Streaming};
 use super::{
     connection::Channel,
     keys::Keys,
-    members::{Members, RETRY_PAUSE},
+    members::{EtcdMembers, RETRY_PAUSE},
     pb, revision_in,
     rollback::RollbackGuard,
 };
@@ -19,7 +19,7 @@ use crate::{parts::store::Commit, runtime::error::Result};
 pub(super) type Changes = Result<Option<Vec<Commit>>>;
 
 pub(super) struct Watcher {
-    pub(super) members: Arc<Members>,
+    pub(super) members: Arc<EtcdMembers>,
     pub(super) keys: Keys,
     pub(super) guard: Arc<RollbackGuard>,
     /// The last revision that has been passed on.

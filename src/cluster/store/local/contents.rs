@@ -18,14 +18,14 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct Contents {
     pub(crate) revision: u64,
-    pub(crate) slots: BTreeMap<Bytes, Slot>,
+    pub(crate) slots: BTreeMap<Bytes, StoredValue>,
     /// The time to live of each lease.
     pub(crate) leases: BTreeMap<u64, Duration>,
     pub(crate) last_lease: u64,
 }
 
 #[derive(Clone)]
-pub(crate) struct Slot {
+pub(crate) struct StoredValue {
     pub(crate) value: Bytes,
     pub(crate) revision: u64,
     pub(crate) lease: Option<u64>,
@@ -41,17 +41,17 @@ pub(crate) enum Request {
 }
 
 /// The answer to a request.
-pub(crate) struct Receipt {
+pub(crate) struct StoreReply {
     pub(crate) outcome: Outcome,
     pub(crate) last_lease: u64,
 }
 
 /// The effect of one request.
 #[derive(Default)]
-pub(crate) struct Change {
+pub(crate) struct StoreChange {
     /// The store's revision afterwards.
     revision: u64,
-    pub(crate) written: Vec<(Bytes, Slot)>,
+    pub(crate) written: Vec<(Bytes, StoredValue)>,
     pub(crate) deleted: BTreeSet<Bytes>,
     pub(crate) granted: Option<(u64, Duration)>,
     pub(crate) ended: Option<u64>,
@@ -63,8 +63,8 @@ impl Contents {
     }
 
     /// Carries out `request`, or fails and changes nothing.
-    pub(crate) fn execute(&mut self, request: Request) -> Result<(Receipt, Change)> {
-        let mut change = Change::default();
+    pub(crate) fn execute(&mut self, request: Request) -> Result<(StoreReply, StoreChange)> {
+        let mut change = StoreChange::default();
         let mut committed = true;
         match request {
             Request::Commit(transaction) if self.meets(&transaction.conditions) => {
@@ -81,10 +81,13 @@ impl Contents {
         }
         change.revision = self.revision + u64::from(change.touches_keys());
         self.apply(&change);
-        Ok((Receipt { outcome: Outcome::new(committed, self.revision), last_lease: self.last_lease }, change))
+        Ok((
+            StoreReply { outcome: Outcome::new(committed, self.revision), last_lease: self.last_lease },
+            change,
+        ))
     }
 
-    pub(crate) fn apply(&mut self, change: &Change) {
+    pub(crate) fn apply(&mut self, change: &StoreChange) {
         self.revision = change.revision;
         self.slots.extend(change.written.iter().cloned());
         for key in &change.deleted {
@@ -106,15 +109,15 @@ impl Contents {
     }
 
     /// No put overlaps another operation, so each can be judged against the contents as they are.
-    fn effect_of(&self, operations: Vec<Operation>) -> Result<Change> {
-        let mut change = Change::default();
+    fn effect_of(&self, operations: Vec<Operation>) -> Result<StoreChange> {
+        let mut change = StoreChange::default();
         for operation in operations {
             match operation {
                 Operation::Put { lease: Some(lease), .. } if !self.leases.contains_key(&lease) => {
                     return Err(lease_ended(lease));
                 }
                 Operation::Put { key, value, lease } => {
-                    change.written.push((key, Slot { value, revision: self.revision + 1, lease }));
+                    change.written.push((key, StoredValue { value, revision: self.revision + 1, lease }));
                 }
                 Operation::Delete { key } => {
                     change.deleted.extend(self.slots.contains_key(&key).then_some(key))
@@ -136,7 +139,7 @@ impl Default for Contents {
     }
 }
 
-impl Slot {
+impl StoredValue {
     fn entry(&self, key: &Bytes) -> Entry {
         Entry::new(key.clone(), self.value.clone(), self.revision)
     }
@@ -149,7 +152,7 @@ impl Request {
     }
 }
 
-impl Change {
+impl StoreChange {
     pub(super) fn touches_keys(&self) -> bool {
         !self.written.is_empty() || !self.deleted.is_empty()
     }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    contents::{Change, Contents, Receipt, Request, lease_ended},
+    contents::{Contents, Request, StoreChange, StoreReply, lease_ended},
     log::Log,
 };
 use crate::{
@@ -19,12 +19,12 @@ const SWEEP_RETRY: Duration = Duration::from_secs(1);
 
 /// Leases have no task of their own. Every write first ends those that have lapsed, and a reader that
 /// finds one calls `sweep`, which submits [`Request::Sweep`] to the store.
-pub(crate) struct View {
-    state: Mutex<State>,
+pub(crate) struct LocalStore {
+    state: Mutex<LocalState>,
     changed: Notify,
 }
 
-struct State {
+struct LocalState {
     contents: Contents,
     timers: BTreeMap<u64, Timer>,
     log: Log,
@@ -35,16 +35,16 @@ struct Timer {
     renewed: Instant,
 }
 
-impl View {
+impl LocalStore {
     /// Every lease in `contents` starts its time now.
     pub(crate) fn new(contents: Contents) -> Self {
         let renewed = Instant::now();
         let timers = contents.leases.iter().map(|(&lease, &ttl)| (lease, Timer { ttl, renewed })).collect();
         let log = Log::starting_after(contents.revision);
-        Self { state: Mutex::new(State { contents, timers, log }), changed: Notify::new() }
+        Self { state: Mutex::new(LocalState { contents, timers, log }), changed: Notify::new() }
     }
 
-    pub(crate) async fn snapshot<F: Future<Output = Result<Receipt>>>(
+    pub(crate) async fn snapshot<F: Future<Output = Result<StoreReply>>>(
         &self,
         sweep: impl Fn() -> F,
     ) -> Snapshot {
@@ -52,7 +52,7 @@ impl View {
         self.state.lock().contents.snapshot()
     }
 
-    pub(crate) async fn changes<F: Future<Output = Result<Receipt>>>(
+    pub(crate) async fn changes<F: Future<Output = Result<StoreReply>>>(
         &self,
         revision: u64,
         sweep: impl Fn() -> F,
@@ -81,7 +81,7 @@ impl View {
     }
 
     /// Carries out `request` and shows it at once.
-    pub(crate) fn execute(&self, request: Request) -> Result<Receipt> {
+    pub(crate) fn execute(&self, request: Request) -> Result<StoreReply> {
         let mut state = self.state.lock();
         let now = Instant::now();
         let lapsed = state.lapsed(now);
@@ -98,7 +98,7 @@ impl View {
     }
 
     /// False if a lapsed lease could not be ended. Reads go on regardless, as on a full disk.
-    async fn sweep_if_due<F: Future<Output = Result<Receipt>>>(&self, sweep: impl FnOnce() -> F) -> bool {
+    async fn sweep_if_due<F: Future<Output = Result<StoreReply>>>(&self, sweep: impl FnOnce() -> F) -> bool {
         self.next_lapse() != Some(Duration::ZERO) || sweep().await.is_ok()
     }
 
@@ -110,7 +110,7 @@ impl View {
 
 /// For a store that carries out requests on a copy, and shows them once they are safe.
 #[cfg(feature = "redb")]
-impl View {
+impl LocalStore {
     pub(crate) fn contents(&self) -> Contents {
         self.state.lock().contents.clone()
     }
@@ -119,7 +119,7 @@ impl View {
         self.state.lock().lapsed(now)
     }
 
-    pub(crate) fn publish(&self, changes: Vec<Change>, now: Instant) {
+    pub(crate) fn publish(&self, changes: Vec<StoreChange>, now: Instant) {
         let mut state = self.state.lock();
         for change in changes {
             state.contents.apply(&change);
@@ -129,20 +129,20 @@ impl View {
     }
 }
 
-impl Default for View {
+impl Default for LocalStore {
     fn default() -> Self {
         Self::new(Contents::default())
     }
 }
 
-impl State {
+impl LocalState {
     /// The requests that end the leases whose time is up.
     fn lapsed(&self, now: Instant) -> Vec<Request> {
         let lapsed = self.timers.iter().filter(|(_, timer)| timer.left(now).is_zero());
         lapsed.map(|(&lease, _)| Request::EndLease(lease)).collect()
     }
 
-    fn record(&mut self, change: Change, now: Instant) {
+    fn record(&mut self, change: StoreChange, now: Instant) {
         if let Some((lease, ttl)) = change.granted {
             self.timers.insert(lease, Timer { ttl, renewed: now });
         }

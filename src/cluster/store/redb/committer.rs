@@ -7,11 +7,11 @@ use tokio::{
     time::Instant,
 };
 
-use super::{disk::Disk, tables::Touched};
+use super::{disk::Disk, tables::DirtyRows};
 use crate::{
     cluster::store::local::{
-        contents::{Contents, Receipt, Request},
-        view::View,
+        contents::{Contents, Request, StoreReply},
+        view::LocalStore,
     },
     runtime::{
         error::{Result, error},
@@ -34,18 +34,18 @@ struct Job {
     request: Request,
     /// The caller's time, because tokio's clock cannot be read from outside its runtime.
     submitted: Instant,
-    reply: oneshot::Sender<Result<Receipt>>,
+    reply: oneshot::Sender<Result<StoreReply>>,
 }
 
 struct Worker {
     disk: Disk,
-    view: Arc<View>,
+    view: Arc<LocalStore>,
     /// Runs ahead of the view by the batch that is being written.
     draft: Contents,
 }
 
 impl Committer {
-    pub(super) fn start(disk: Disk, view: Arc<View>) -> Result<Self> {
+    pub(super) fn start(disk: Disk, view: Arc<LocalStore>) -> Result<Self> {
         let (queue, jobs) = mpsc::channel(MAX_BATCH);
         let worker = Worker { disk, draft: view.contents(), view };
         let thread = thread::Builder::new()
@@ -55,7 +55,7 @@ impl Committer {
         Ok(Self { queue, _thread: JoinOnDrop(Some(thread)) })
     }
 
-    pub(super) async fn submit(&self, request: Request) -> Result<Receipt> {
+    pub(super) async fn submit(&self, request: Request) -> Result<StoreReply> {
         let stopped = || error!(Internal, "the store's thread has stopped");
         let (reply, receipt) = oneshot::channel();
         let place = self.queue.reserve().await.map_err(|_| stopped())?;
@@ -99,7 +99,7 @@ impl Worker {
         }
         let answers: Vec<_> = batch.into_iter().map(|job| (job.reply, execute(job.request))).collect();
 
-        let saved = self.disk.save(&self.draft, Touched::by(&changes));
+        let saved = self.disk.save(&self.draft, DirtyRows::by(&changes));
         match &saved {
             Ok(()) => self.view.publish(changes, now),
             Err(error) => {

@@ -12,7 +12,7 @@ use super::{
     directory::{ACKNOWLEDGED, DATABASE, Directory, FORMAT, io_failure},
     overlay::Overlay,
     tables,
-    tables::Touched,
+    tables::DirtyRows,
 };
 use crate::{
     cluster::store::local::contents::Contents,
@@ -28,7 +28,7 @@ pub(super) struct Disk {
     /// How many commits have succeeded since the directory was created.
     commits: u64,
     /// What the last failed commit touched. It may have reached the file all the same.
-    in_doubt: Touched,
+    in_doubt: DirtyRows,
     // Last, so that the lock outlives the database.
     directory: Directory,
 }
@@ -63,11 +63,11 @@ impl Disk {
         }
         let database = guarded(&file, || Ok(builder().open(&file)?))?;
         directory.acknowledge(commits)?;
-        Ok((Self { database: Some(database), commits, in_doubt: Touched::default(), directory }, contents))
+        Ok((Self { database: Some(database), commits, in_doubt: DirtyRows::default(), directory }, contents))
     }
 
     /// Makes what `contents` has for `touched` durable. After a failure, call [`Self::recover`].
-    pub(super) fn save(&mut self, contents: &Contents, touched: Touched) -> Result<()> {
+    pub(super) fn save(&mut self, contents: &Contents, touched: DirtyRows) -> Result<()> {
         if touched.is_empty() {
             return Ok(());
         }
@@ -77,12 +77,12 @@ impl Disk {
     /// Takes a failed commit back out of the file, so that a restart does not bring it to life. If that
     /// fails too, the next commit does it.
     pub(super) fn recover(&mut self, contents: &Contents) {
-        if let Err(error) = self.commit(contents, Touched::default()) {
+        if let Err(error) = self.commit(contents, DirtyRows::default()) {
             tracing::debug!(%error, "the database still cannot be written");
         }
     }
 
-    fn commit(&mut self, contents: &Contents, touched: Touched) -> Result<()> {
+    fn commit(&mut self, contents: &Contents, touched: DirtyRows) -> Result<()> {
         let file = self.directory.path(DATABASE);
         let database = match self.database.take() {
             Some(database) => database,
@@ -96,7 +96,7 @@ impl Disk {
         let write =
             || tables::write(&database, contents, &self.in_doubt, self.commits + 1).map(|()| database);
         self.database = Some(guarded(&file, write)?);
-        self.in_doubt = Touched::default();
+        self.in_doubt = DirtyRows::default();
         self.commits += 1;
         // The commit is durable by now, and a mark that lags is still true.
         if let Err(error) = self.directory.acknowledge(self.commits) {
@@ -112,7 +112,7 @@ impl Disk {
         })?;
         ensure!(commits >= self.commits, Internal, "{} is damaged: it has lost commits", file.display());
         if commits == self.commits {
-            self.in_doubt = Touched::default();
+            self.in_doubt = DirtyRows::default();
         }
         Ok(database)
     }
@@ -123,7 +123,7 @@ fn create(directory: &Directory) -> Result<()> {
     directory.install(DATABASE, |file| {
         guarded(&path, || {
             let database = builder().create_with_backend(FileBackend::new(file))?;
-            tables::write(&database, &Contents::default(), &Touched::default(), 0)?;
+            tables::write(&database, &Contents::default(), &DirtyRows::default(), 0)?;
             Ok(database.close()?)
         })
     })

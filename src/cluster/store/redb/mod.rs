@@ -9,7 +9,7 @@ mod tables;
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
 use self::{committer::Committer, disk::Disk};
-use super::local::{contents::Request, view::View};
+use super::local::{contents::Request, view::LocalStore};
 use crate::{
     parts::{
         store::{Commit, Outcome, Snapshot, Store},
@@ -32,7 +32,7 @@ use crate::{
 /// Clones share the directory. Dropping the last of them blocks until it is closed and unlocked.
 #[derive(Clone)]
 pub struct RedbStore {
-    view: Arc<View>,
+    view: Arc<LocalStore>,
     committer: Arc<Committer>,
 }
 
@@ -46,7 +46,7 @@ impl RedbStore {
         let directory = directory.as_ref();
         let (disk, contents) = Disk::open(directory)
             .context(format_args!("cannot open the data directory {}", directory.display()))?;
-        let view = Arc::new(View::new(contents));
+        let view = Arc::new(LocalStore::new(contents));
         Ok(Self { committer: Arc::new(Committer::start(disk, view.clone())?), view })
     }
 }

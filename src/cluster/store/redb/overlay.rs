@@ -10,9 +10,9 @@ use std::{
 use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
 
-pub(super) struct Overlay(Mutex<Layers>);
+pub(super) struct Overlay(Mutex<OverlayState>);
 
-struct Layers {
+struct OverlayState {
     file: File,
     length: u64,
     /// How much of the file has never been cut off.
@@ -23,7 +23,7 @@ struct Layers {
 
 impl Overlay {
     pub(super) fn new(file: File, length: u64) -> Self {
-        Self(Mutex::new(Layers { file, length, intact: length, writes: Vec::new() }))
+        Self(Mutex::new(OverlayState { file, length, intact: length, writes: Vec::new() }))
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use bytes::Bytes;
 use redb::{Database, Error, ReadableDatabase, ReadableTable, TableDefinition};
 
-use crate::cluster::store::local::contents::{Change, Contents, Slot};
+use crate::cluster::store::local::contents::{Contents, StoreChange, StoredValue};
 
 /// A key's revision, lease and value.
 type Row<'a> = (u64, Option<u64>, &'a [u8]);
@@ -21,13 +21,13 @@ const REVISION: &str = "revision";
 
 /// The rows that have to be written or removed.
 #[derive(Default)]
-pub(super) struct Touched {
+pub(super) struct DirtyRows {
     keys: BTreeSet<Bytes>,
     leases: BTreeSet<u64>,
 }
 
-impl Touched {
-    pub(super) fn by(changes: &[Change]) -> Self {
+impl DirtyRows {
+    pub(super) fn by(changes: &[StoreChange]) -> Self {
         let mut touched = Self::default();
         for change in changes {
             touched.keys.extend(change.written.iter().map(|(key, _)| key).chain(&change.deleted).cloned());
@@ -57,7 +57,7 @@ pub(super) fn read(database: &Database) -> Result<(Contents, u64), Error> {
     for row in transaction.open_table(KEYS)?.iter()? {
         let (key, row) = row?;
         let (revision, lease, value) = row.value();
-        let slot = Slot { value: Bytes::copy_from_slice(value), revision, lease };
+        let slot = StoredValue { value: Bytes::copy_from_slice(value), revision, lease };
         contents.slots.insert(Bytes::copy_from_slice(key.value()), slot);
     }
     for row in transaction.open_table(LEASES)?.iter()? {
@@ -75,7 +75,7 @@ pub(super) fn commits(database: &Database) -> Result<u64, Error> {
 pub(super) fn write(
     database: &Database,
     contents: &Contents,
-    touched: &Touched,
+    touched: &DirtyRows,
     commit: u64,
 ) -> Result<(), Error> {
     let mut transaction = database.begin_write()?;

@@ -13,9 +13,9 @@ use tokio::{
 
 use super::{
     client_hello::read_server_name,
-    loop_detector::{Flight, InFlight},
-    metered_stream::{Tap, Tapped},
-    routes::{Clearance, Door, Passage, Routes},
+    loop_detector::{LoopDetector, RelayedHello},
+    metered_stream::{MeteredStream, StreamMeter},
+    routes::{AuthorizedRoute, ConnectionInfo, GatewayRoute, Routes},
 };
 use crate::{
     dataplane::{
@@ -23,8 +23,8 @@ use crate::{
             forward::{Forwarder, NextHop},
             relay::relay,
         },
-        routing::{backend::Load, table::Vantage},
-        telemetry::{meters::Meters, recorder::ConnectionTally},
+        routing::{backend::LoadGuard, table::CallerKind},
+        telemetry::{meters::Meters, recorder::ConnectionRecorder},
         workload::{Workload, inbound::Authenticated, upstream::Upstreams},
     },
     mesh::{Mesh, dialer::Dialer},
@@ -36,14 +36,14 @@ use crate::{
     },
     parts::peering_streams::StreamRoute,
     runtime::{
-        accept::Admission,
-        capacity::{Capacity, Place},
+        accept::HandshakeAcceptor,
+        capacity::{Capacity, ConnectionPermit},
         clock,
         error::{ErrorKind, Result, ensure, error},
         lifecycle::{Lifecycle, Phase},
         limits::Limits,
         log,
-        prefixed_io::Rewound,
+        prefixed_io::PrefixedIo,
         watch::{Permit, Watch},
     },
 };
@@ -51,7 +51,7 @@ use crate::{
 /// How long a stream to our peering port outlasts its route. The peer can hear of the new one only over it.
 const STREAM_GRACE: Duration = Duration::from_secs(30);
 
-pub(super) struct Switchboard {
+pub(super) struct Dispatcher {
     routes: Routes,
     arrivals: Arc<Upstreams>,
     relays: Arc<Upstreams>,
@@ -62,12 +62,12 @@ pub(super) struct Switchboard {
     dialer: Dialer,
     /// For relayed and terminated connections alike.
     capacity: Capacity,
-    in_flight: InFlight,
+    in_flight: LoopDetector,
     limits: Limits,
     lifecycle: Lifecycle,
 }
 
-enum Admitted {
+enum AcceptedConnection {
     Bytes(Relayed),
     Requests(Authenticated, Forwarder),
 }
@@ -76,12 +76,12 @@ enum Admitted {
 struct Relayed {
     caller: TcpStream,
     next: TcpStream,
-    clearance: Clearance,
-    tally: Option<ConnectionTally>,
-    _held: (Place, Flight, Option<Load>),
+    clearance: AuthorizedRoute,
+    tally: Option<ConnectionRecorder>,
+    _held: (ConnectionPermit, RelayedHello, Option<LoadGuard>),
 }
 
-impl Switchboard {
+impl Dispatcher {
     pub(super) async fn new(
         mesh: &Mesh,
         routes: Routes,
@@ -96,14 +96,14 @@ impl Switchboard {
         };
         let this = Arc::new(Self {
             routes,
-            arrivals: upstreams(Vantage::Arrival),
-            relays: upstreams(Vantage::Relay),
+            arrivals: upstreams(CallerKind::Arrival),
+            relays: upstreams(CallerKind::Relay),
             workload,
             meters: meters.clone(),
             partition: mesh.parts.partition.clone(),
             dialer: mesh.parts.dialer.clone(),
             capacity: Capacity::new("gateway", &mesh.parts.limits, &meters.shed),
-            in_flight: InFlight::new(),
+            in_flight: LoopDetector::new(),
             limits: mesh.parts.limits.clone(),
             lifecycle: lifecycle.clone(),
         });
@@ -127,16 +127,16 @@ impl Switchboard {
 
     /// Accepts on `listener` until the gateway drains.
     pub(super) async fn serve(self: Arc<Self>, listener: TcpListener, is_main: bool) {
-        let mut admission = Admission::new(listener, &self.limits);
+        let mut admission = HandshakeAcceptor::new(listener, &self.limits);
         let accepting = async {
             loop {
                 let admitted = admission.next(|socket| self.clone().admit(socket, is_main)).await;
                 let draining = self.lifecycle.reached(Phase::Draining);
                 match admitted {
-                    Admitted::Requests(connection, forwarder) => {
+                    AcceptedConnection::Requests(connection, forwarder) => {
                         forwarder.workload.clone().spawn_http(connection, forwarder, draining);
                     }
-                    Admitted::Bytes(relayed) => {
+                    AcceptedConnection::Bytes(relayed) => {
                         let (this, busy) = (self.clone(), self.lifecycle.busy());
                         // A stranger's hello is enough to take a place, so the second half is lent as in a drain.
                         let is_crowded = self.capacity.taken() > self.limits.max_connections / 2;
@@ -156,17 +156,17 @@ impl Switchboard {
         }
     }
 
-    async fn admit(self: Arc<Self>, mut caller: TcpStream, is_main: bool) -> Result<Admitted> {
+    async fn admit(self: Arc<Self>, mut caller: TcpStream, is_main: bool) -> Result<AcceptedConnection> {
         let [address, source] = [caller.local_addr(), caller.peer_addr()]
             .map(|end| end.map(|end| end.ip()).map_err(|cause| error!(Unavailable, "{cause}")));
-        let door = Door { address: address?, source: source?, is_main };
+        let door = ConnectionInfo { address: address?, source: source?, is_main };
         let finding = async {
             let (name, hello) = read_server_name(&mut caller).await?;
             Ok((self.routes.find(&name, door).await?, hello))
         };
         let (clearance, hello) =
             clock::within(self.limits.handshake_timeout, "the TLS hello", finding).await?;
-        if let Passage::Export { service, consumer, protocol } = &clearance.passage
+        if let GatewayRoute::Export { service, consumer, protocol } = &clearance.passage
             && protocol.is_http_like()
         {
             return Box::pin(self.terminate((caller, hello), service, consumer, clearance.permit)).await;
@@ -183,20 +183,26 @@ impl Switchboard {
         })?;
         // It fits in a new socket's buffer, so this does not wait.
         next.write_all(&hello).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
-        Ok(Admitted::Bytes(Relayed { caller, next, clearance, tally, _held: (place, flight, load) }))
+        Ok(AcceptedConnection::Bytes(Relayed {
+            caller,
+            next,
+            clearance,
+            tally,
+            _held: (place, flight, load),
+        }))
     }
 
     /// Who is calling is inside the TLS that passes through.
-    fn connection_through(&self, passage: &Passage) -> Option<ConnectionTally> {
+    fn connection_through(&self, passage: &GatewayRoute) -> Option<ConnectionRecorder> {
         let (peer, destination) = match passage {
-            Passage::Export { service, consumer, .. } => (Some(consumer.clone()), service),
-            Passage::Internal { service, .. } | Passage::Import(service) | Passage::Sibling(service) => {
-                (None, service)
-            }
-            Passage::Stream(_) => return None,
+            GatewayRoute::Export { service, consumer, .. } => (Some(consumer.clone()), service),
+            GatewayRoute::Internal { service, .. }
+            | GatewayRoute::Import(service)
+            | GatewayRoute::Sibling(service) => (None, service),
+            GatewayRoute::Stream(_) => return None,
         };
         let source = unknown_in(&Scope::new(self.partition.clone(), peer));
-        Some(ConnectionTally::new(self.meters.of(Observer::Gateway, &source, destination)))
+        Some(ConnectionRecorder::new(self.meters.of(Observer::Gateway, &source, destination)))
     }
 
     async fn terminate(
@@ -205,11 +211,11 @@ impl Switchboard {
         service: &ServiceKey,
         consumer: &PeerName,
         permit: Permit,
-    ) -> Result<Admitted> {
+    ) -> Result<AcceptedConnection> {
         let workload = self.workload.clone()?;
         // Filled once the caller has proved who it is.
         let place = Arc::new(OnceLock::new());
-        let io = Rewound { seen: hello.into(), io: socket, _held: place.clone() };
+        let io = PrefixedIo { seen: hello.into(), io: socket, _held: place.clone() };
         let mut connection = workload.authenticate(Box::new(io), true).await?;
         let caller = &connection.caller;
         ensure!(
@@ -220,24 +226,24 @@ impl Switchboard {
         _ = place.set(self.capacity.take()?);
         let next = NextHop::Export(service.into(), caller.forwarded_by(workload.id())?);
         connection.tally =
-            Some(ConnectionTally::new(self.meters.of(Observer::Gateway, caller.key(), service)));
+            Some(ConnectionRecorder::new(self.meters.of(Observer::Gateway, caller.key(), service)));
         connection.condition = Some(permit);
-        Ok(Admitted::Requests(connection, Forwarder::new(workload, next)))
+        Ok(AcceptedConnection::Requests(connection, Forwarder::new(workload, next)))
     }
 
-    async fn dial(&self, passage: &Passage) -> Result<(TcpStream, Option<Load>)> {
+    async fn dial(&self, passage: &GatewayRoute) -> Result<(TcpStream, Option<LoadGuard>)> {
         match passage {
-            Passage::Export { service, .. } => self.arrivals.dial(&service.into()).await,
-            Passage::Import(service) => self.relays.dial(&service.into()).await,
-            Passage::Internal { service, subset } => {
+            GatewayRoute::Export { service, .. } => self.arrivals.dial(&service.into()).await,
+            GatewayRoute::Import(service) => self.relays.dial(&service.into()).await,
+            GatewayRoute::Internal { service, subset } => {
                 let mut target = Target::from(service);
                 target.hints.subset = subset.clone();
                 self.relays.dial(&target).await
             }
-            Passage::Sibling(ServiceKey { partition, .. }) => {
+            GatewayRoute::Sibling(ServiceKey { partition, .. }) => {
                 self.relays.dial(&Target::from("mesh-gateway").partition(partition.as_str())).await
             }
-            Passage::Stream(routes) => Ok((self.dial_peering_port(routes).await?, None)),
+            GatewayRoute::Stream(routes) => Ok((self.dial_peering_port(routes).await?, None)),
         }
     }
 
@@ -261,12 +267,12 @@ impl Switchboard {
 
 impl Relayed {
     async fn run(self, limits: &Limits, lifecycle: &Lifecycle, draining: impl Future) {
-        let tap = Tap::default();
+        let tap = StreamMeter::default();
         let drained = async {
             draining.await;
             tap.finished().await;
         };
-        let Clearance { passage, permit, export } = &self.clearance;
+        let AuthorizedRoute { passage, permit, export } = &self.clearance;
         let lapsed = async {
             let reason = tokio::select! {
                 reason = permit.revoked() => reason,
@@ -280,7 +286,7 @@ impl Relayed {
         tokio::select! {
             biased;
             reason = lapsed => log::limited!(info, %reason, "the gateway is closing a connection"),
-            _ = relay(Tapped(self.caller, &tap, self.tally), self.next, limits) => {}
+            _ = relay(MeteredStream(self.caller, &tap, self.tally), self.next, limits) => {}
             () = drained => {}
         }
     }

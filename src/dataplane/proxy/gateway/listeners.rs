@@ -9,7 +9,7 @@ use std::{
 
 use tokio::task::JoinSet;
 
-use super::dispatcher::Switchboard;
+use super::dispatcher::Dispatcher;
 use crate::{
     mesh::{Mesh, registration::Registration},
     model::{ConfigEntry, Instance, gateway::Placement},
@@ -21,11 +21,11 @@ use crate::{
 const RESCAN: Duration = Duration::from_secs(5);
 const MAX_HOST_ADDRESSES: usize = 256;
 
-pub(super) struct Listeners {
+pub(super) struct GatewayListeners {
     pub(super) mesh: Mesh,
     pub(super) catalog: Arc<dyn Catalog>,
     pub(super) lifecycle: Lifecycle,
-    pub(super) switchboard: Arc<Switchboard>,
+    pub(super) switchboard: Arc<Dispatcher>,
     pub(super) networks: Watch<Option<ConfigEntry>>,
     pub(super) instance: Instance,
     pub(super) bound: SocketAddr,
@@ -34,7 +34,7 @@ pub(super) struct Listeners {
     pub(super) registered: Option<(Placement, Registration)>,
 }
 
-impl Listeners {
+impl GatewayListeners {
     pub(super) async fn follow(mut self) {
         loop {
             _ = tokio::time::timeout(RESCAN, self.networks.changed()).await;

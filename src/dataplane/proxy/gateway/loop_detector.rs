@@ -21,20 +21,20 @@ const SHARDS: usize = 64;
 type Shard = Arc<Mutex<HashSet<u64>>>;
 
 /// The hellos of the connections that are being relayed.
-pub(super) struct InFlight {
+pub(super) struct LoopDetector {
     hasher: RandomState,
     shards: [Shard; SHARDS],
 }
 
 /// One hello's entry, until it is dropped.
-pub(super) struct Flight(Shard, u64);
+pub(super) struct RelayedHello(Shard, u64);
 
-impl InFlight {
+impl LoopDetector {
     pub(super) fn new() -> Self {
         Self { hasher: RandomState::new(), shards: std::array::from_fn(|_| Shard::default()) }
     }
 
-    pub(super) fn enter(&self, hello: &[u8]) -> Result<Flight> {
+    pub(super) fn enter(&self, hello: &[u8]) -> Result<RelayedHello> {
         let hash = self.hasher.hash_one(hello.get(..TELLING_BYTES).unwrap_or(hello));
         let shard = &self.shards[hash as usize % SHARDS];
         let is_new = shard.lock().insert(hash);
@@ -43,11 +43,11 @@ impl InFlight {
             Denied,
             "this connection is being relayed already; an address on its way leads back here"
         );
-        Ok(Flight(shard.clone(), hash))
+        Ok(RelayedHello(shard.clone(), hash))
     }
 }
 
-impl Drop for Flight {
+impl Drop for RelayedHello {
     fn drop(&mut self) {
         self.0.lock().remove(&self.1);
     }

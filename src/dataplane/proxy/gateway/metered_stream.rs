@@ -13,21 +13,25 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::{dataplane::telemetry::recorder::ConnectionTally, runtime::reset::Reset};
+use crate::{dataplane::telemetry::recorder::ConnectionRecorder, runtime::reset::Reset};
 
 const SILENCE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub(super) struct Tap {
+pub(super) struct StreamMeter {
     /// The service has closed, and all that it sent has been passed on.
     answered: AtomicBool,
     heard: AtomicBool,
 }
 
 /// The caller's socket.
-pub(super) struct Tapped<'a>(pub(super) TcpStream, pub(super) &'a Tap, pub(super) Option<ConnectionTally>);
+pub(super) struct MeteredStream<'a>(
+    pub(super) TcpStream,
+    pub(super) &'a StreamMeter,
+    pub(super) Option<ConnectionRecorder>,
+);
 
-impl Tap {
+impl StreamMeter {
     /// Resolves once the service has closed and the caller has fallen silent.
     pub(super) async fn finished(&self) {
         while self.heard.swap(false, Relaxed) || !self.answered.load(Relaxed) {
@@ -36,7 +40,7 @@ impl Tap {
     }
 }
 
-impl AsyncRead for Tapped<'_> {
+impl AsyncRead for MeteredStream<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -50,7 +54,7 @@ impl AsyncRead for Tapped<'_> {
     }
 }
 
-impl AsyncWrite for Tapped<'_> {
+impl AsyncWrite for MeteredStream<'_> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(cx, buf).map_ok(|written| {
             self.2.iter_mut().for_each(|tally| tally.wrote(written));
@@ -68,7 +72,7 @@ impl AsyncWrite for Tapped<'_> {
     }
 }
 
-impl Reset for Tapped<'_> {
+impl Reset for MeteredStream<'_> {
     fn set_reset_on_drop(&mut self, reset: bool) {
         self.0.set_reset_on_drop(reset);
     }

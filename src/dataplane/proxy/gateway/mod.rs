@@ -12,7 +12,7 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration
 
 use tokio::net::ToSocketAddrs;
 
-use self::{dispatcher::Switchboard, listeners::Listeners, routes::Routes};
+use self::{dispatcher::Dispatcher, listeners::GatewayListeners, routes::Routes};
 use super::admin::with_readiness;
 use crate::{
     dataplane::telemetry::meters::Meters,
@@ -22,7 +22,7 @@ use crate::{
     runtime::{
         accept,
         error::{Result, ResultExt, error},
-        lifecycle::{Lifecycle, Owner, Phase},
+        lifecycle::{Lifecycle, Phase, StopOnDrop},
         watch::Watch,
     },
 };
@@ -49,7 +49,7 @@ pub struct Gateway {
     ready: Watch<bool>,
     metrics: Metrics,
     meters: Arc<Meters>,
-    _held: (Owner, Mesh),
+    _held: (StopOnDrop, Mesh),
 }
 
 /// Settings for a [`Gateway`]. From [`Gateway::builder`].
@@ -122,11 +122,11 @@ impl GatewayBuilder {
         let routes = Routes::new(&mesh, lifecycle.phase(), &networks).await?;
 
         let meters = mesh.parts.meters(&lifecycle);
-        let switchboard = Switchboard::new(&mesh, routes, &meters, &lifecycle).await?;
+        let switchboard = Dispatcher::new(&mesh, routes, &meters, &lifecycle).await?;
         let ready = switchboard.readiness();
         let metrics = switchboard.metrics(&mesh);
         lifecycle.spawn(switchboard.clone().serve(listener, true));
-        let mut listeners = Listeners {
+        let mut listeners = GatewayListeners {
             mesh: mesh.clone(),
             catalog,
             lifecycle: lifecycle.clone(),

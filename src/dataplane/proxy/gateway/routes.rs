@@ -10,13 +10,13 @@ use std::{
 use super::siblings::Siblings;
 use crate::{
     dataplane::workload::upstream::Upstreams,
-    mesh::{Mesh, refusals::Standing},
+    mesh::{Mesh, refusals::TokenStatus},
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Datacenter, Partition, PeerName, Protocol, Scope, ServiceKey,
         TrustDomain, name::SubsetName, peering::status::Peering, sni, sni::ExportedSni,
     },
     parts::peering_streams::StreamRoute,
-    policy::{config_snapshot::Lookup, exports::set::ExportSet},
+    policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
     runtime::{
         error::{Quoted, Result, ensure, error},
         lifecycle::Phase,
@@ -29,13 +29,13 @@ use crate::{
 const IMPORT_LAG: Duration = Duration::from_secs(2);
 
 pub(super) struct Routes {
-    view: Watch<View>,
+    view: Watch<RoutesView>,
     siblings: Siblings,
 }
 
 /// Leave to use a passage, for as long as both permits hold.
-pub(super) struct Clearance {
-    pub(super) passage: Passage,
+pub(super) struct AuthorizedRoute {
+    pub(super) passage: GatewayRoute,
     pub(super) permit: Permit,
     /// The export of the partition that it leads to, if that is another.
     pub(super) export: Option<Permit>,
@@ -43,7 +43,7 @@ pub(super) struct Clearance {
 
 /// The listener at which a connection came in, and from where.
 #[derive(Clone, Copy)]
-pub(super) struct Door {
+pub(super) struct ConnectionInfo {
     pub(super) address: IpAddr,
     pub(super) source: IpAddr,
     /// Whether it is the one that the gateway was told to bind, and not one for a network.
@@ -52,7 +52,7 @@ pub(super) struct Door {
 
 /// Where a TLS server name leads.
 #[derive(Clone)]
-pub(super) enum Passage {
+pub(super) enum GatewayRoute {
     Export {
         service: ServiceKey,
         consumer: PeerName,
@@ -70,17 +70,17 @@ pub(super) enum Passage {
 }
 
 #[derive(Clone)]
-struct Place {
+struct RouteScope {
     trust_domain: TrustDomain,
     datacenter: Datacenter,
     partition: Partition,
     lists_siblings: bool,
 }
 
-struct View {
-    place: Place,
+struct RoutesView {
+    place: RouteScope,
     phase: Phase,
-    standing: Standing,
+    standing: TokenStatus,
     exports: Arc<ExportSet>,
     peers: Arc<Vec<PeerBundle>>,
     networks: Arc<Option<ConfigEntry>>,
@@ -100,7 +100,7 @@ impl Routes {
         let trust_domain = mesh.identity().roots().await?.get().trust_domain().clone();
         let partition = mesh.parts.partition.clone();
         let siblings = Siblings::new(mesh).await?;
-        let place = Place {
+        let place = RouteScope {
             trust_domain,
             datacenter: mesh.datacenter().clone(),
             partition: partition.clone(),
@@ -121,7 +121,7 @@ impl Routes {
         let more = (streams.clone(), imports.clone(), services.clone());
         let view = Watch::compile(
             &[phase, &exports, &peers, networks, &streams, &imports, &services, &standing.clone()],
-            move || View {
+            move || RoutesView {
                 place: place.clone(),
                 phase: *held.0.get(),
                 standing: *standing.get(),
@@ -138,7 +138,7 @@ impl Routes {
 
     /// It reports the age of the routes too.
     pub(super) fn readiness(&self) -> Watch<bool> {
-        self.view.map(|view| view.phase == Phase::Running && view.standing == Standing::Good)
+        self.view.map(|view| view.phase == Phase::Running && view.standing == TokenStatus::Good)
     }
 
     /// Never returns. Has `arrivals` forget each service once it is unexported.
@@ -153,10 +153,10 @@ impl Routes {
     }
 
     /// Where a connection for the TLS server name `name` may go, and for how long.
-    pub(super) async fn find(&self, name: &str, door: Door) -> Result<Clearance> {
+    pub(super) async fn find(&self, name: &str, door: ConnectionInfo) -> Result<AuthorizedRoute> {
         let passage = self.view.peek().passage(name);
         let passage = passage.ok_or_else(|| error!(NotFound, "nothing is reached as {}", Quoted(name)))?;
-        if let Passage::Import(service) = &passage
+        if let GatewayRoute::Import(service) = &passage
             && self.view.peek().check_inside(door).is_ok()
         {
             _ = tokio::time::timeout(
@@ -168,27 +168,27 @@ impl Routes {
         let kept = passage.clone();
         let permit = self.view.permit(move |view| view.allows(&kept, door))?;
         let export = match &passage {
-            Passage::Sibling(named) => Some(Box::pin(self.siblings.permit(named)).await?),
+            GatewayRoute::Sibling(named) => Some(Box::pin(self.siblings.permit(named)).await?),
             _ => None,
         };
-        Ok(Clearance { passage, permit, export })
+        Ok(AuthorizedRoute { passage, permit, export })
     }
 }
 
-impl Passage {
+impl GatewayRoute {
     pub(super) fn is_own_peering_port(&self) -> bool {
         matches!(self, Self::Stream(routes) if routes.iter().any(|route| route.is_own))
     }
 }
 
-impl View {
-    fn passage(&self, name: &str) -> Option<Passage> {
-        let Place { trust_domain, datacenter, partition, .. } = &self.place;
+impl RoutesView {
+    fn passage(&self, name: &str) -> Option<GatewayRoute> {
+        let RouteScope { trust_domain, datacenter, partition, .. } = &self.place;
         if let Some(ExportedSni { service, consumer, .. }) =
             ExportedSni::parse(name, trust_domain).filter(|sni| sni.service.partition == *partition)
         {
             let service = self.services.get(&service)?.clone()?;
-            return Some(Passage::Export {
+            return Some(GatewayRoute::Export {
                 protocol: self.exports.routing.rules.protocol(&service),
                 service,
                 consumer,
@@ -198,39 +198,39 @@ impl View {
             return if named.partition == *partition {
                 self.internal(&named)
             } else {
-                Some(Passage::Sibling(named))
+                Some(GatewayRoute::Sibling(named))
             };
         }
         // Nothing that a peer says can come before our own port, nor a token's name before an import.
         self.stream(name, true).or_else(|| self.import(name)).or_else(|| self.stream(name, false))
     }
 
-    fn stream(&self, name: &str, is_own: bool) -> Option<Passage> {
+    fn stream(&self, name: &str, is_own: bool) -> Option<GatewayRoute> {
         let fits =
             |route: &&StreamRoute| route.is_own == is_own && route.server_name.eq_ignore_ascii_case(name);
         let routes: Vec<_> = self.streams.iter().filter(fits).cloned().collect();
-        (!routes.is_empty()).then_some(Passage::Stream(routes))
+        (!routes.is_empty()).then_some(GatewayRoute::Stream(routes))
     }
 
-    fn import(&self, name: &str) -> Option<Passage> {
+    fn import(&self, name: &str) -> Option<GatewayRoute> {
         self.peers.iter().find_map(|peer| {
             let theirs = ExportedSni::parse(name, peer.bundle.trust_domain())?.service;
             let scope = Scope::new(self.place.partition.clone(), Some(peer.peer.clone()));
             (theirs.partition == peer.exported_partition)
-                .then(|| Passage::Import(scope.service(theirs.namespace, theirs.name)))
+                .then(|| GatewayRoute::Import(scope.service(theirs.namespace, theirs.name)))
         })
     }
 
     /// `v1.web` is a service of that name or a subset of `web`. If it is both, it leads nowhere.
-    fn internal(&self, named: &ServiceKey) -> Option<Passage> {
+    fn internal(&self, named: &ServiceKey) -> Option<GatewayRoute> {
         let known = |folded: &ServiceKey| self.services.get(folded).cloned().flatten();
         let as_subset =
             as_subset(named, &self.exports, known).map(|(service, subset)| (service, Some(subset)));
         let (service, subset) = known(named).map(|service| (service, None)).xor(as_subset)?;
-        Some(Passage::Internal { service, subset })
+        Some(GatewayRoute::Internal { service, subset })
     }
 
-    fn allows(&self, passage: &Passage, door: Door) -> Result<()> {
+    fn allows(&self, passage: &GatewayRoute, door: ConnectionInfo) -> Result<()> {
         self.phase.before(Phase::Stopped)?;
         self.standing.check_admits()?;
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
@@ -238,12 +238,12 @@ impl View {
             door.is_main || networks.is_some_and(|networks| networks.containing(door.address).is_some());
         ensure!(is_open, Denied, "{} is no longer in a network", door.address);
         match passage {
-            Passage::Export { service, consumer, .. } => {
+            GatewayRoute::Export { service, consumer, .. } => {
                 let exported = self.peers.iter().any(|it| it.peer == *consumer)
                     && self.exports.covers(service, consumer);
                 ensure!(exported, Denied, "{service} is not exported to {consumer}");
             }
-            Passage::Internal { service, .. } => {
+            GatewayRoute::Internal { service, .. } => {
                 self.check_inside(door)?;
                 // Without networks anyone may be at the door, so it opens only for what has been exported.
                 let mut siblings =
@@ -252,11 +252,11 @@ impl View {
                     networks.is_some() || siblings.any(|sibling| self.exports.admits(service, &sibling));
                 ensure!(is_shared, Denied, "{service} is not exported to another partition");
             }
-            Passage::Import(service) => {
+            GatewayRoute::Import(service) => {
                 self.check_inside(door)?;
                 ensure!(self.imports.contains(service), Denied, "{service} is not imported");
             }
-            Passage::Sibling(_) => {
+            GatewayRoute::Sibling(_) => {
                 self.check_inside(door)?;
                 // Or any stranger could have the gateway look up partitions that do not exist.
                 let is_safe = self.place.lists_siblings || networks.is_some();
@@ -266,7 +266,7 @@ impl View {
                     "this gateway relays to other partitions only from a trusted network"
                 );
             }
-            Passage::Stream(routes) => {
+            GatewayRoute::Stream(routes) => {
                 let stands =
                     |route: &StreamRoute| self.streams.iter().any(|it| it.server_name == route.server_name);
                 ensure!(routes.iter().any(stands), Denied, "that peering does not go through gateways");
@@ -278,7 +278,7 @@ impl View {
         Ok(())
     }
 
-    fn check_inside(&self, Door { address, source, .. }: Door) -> Result<()> {
+    fn check_inside(&self, ConnectionInfo { address, source, .. }: ConnectionInfo) -> Result<()> {
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
         let is_trusted = |ip| {
             networks.is_none_or(|networks| networks.containing(ip).is_some_and(|network| network.trusted))

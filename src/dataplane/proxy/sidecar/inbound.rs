@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use super::Plan;
+use super::SidecarConfig;
 use crate::{
     dataplane::{
         proxy::{
-            forward::{Behind, Forwarder, NextHop},
+            forward::{Forwarder, LocalApp, NextHop},
             relay::relay,
         },
         workload::{
-            Workload, listener::Listener, local_app::Application, stream::InboundStream,
+            Workload, listener::Listener, local_app::LocalAppClient, stream::InboundStream,
             upstream::SWEEP_INTERVAL,
         },
     },
     mesh::{Mesh, dialer::Dialer},
     model::{ConfigEntry, ConfigKey, ConfigKind, HostPort, Protocol, address::Reach},
-    policy::config_snapshot::{Lookup, Rulebook},
+    policy::config_snapshot::{ConfigReader, ConfigSnapshot},
     runtime::{
         error::{Result, error},
         log,
@@ -26,14 +26,14 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub(super) struct Inbound {
-    settings: Watch<Settings>,
+pub(super) struct InboundProxy {
+    settings: Watch<InboundSettings>,
     forwarder: Forwarder,
     dialer: Dialer,
 }
 
 #[derive(PartialEq)]
-struct Settings {
+struct InboundSettings {
     address: Option<HostPort>,
     protocol: Protocol,
     connect_timeout: Option<Duration>,
@@ -41,10 +41,10 @@ struct Settings {
     hides_callers: bool,
 }
 
-impl Inbound {
-    pub(super) async fn new(mesh: &Mesh, workload: &Workload, plan: &Watch<Plan>) -> Result<Self> {
+impl InboundProxy {
+    pub(super) async fn new(mesh: &Mesh, workload: &Workload, plan: &Watch<SidecarConfig>) -> Result<Self> {
         let (parts, service) = (&mesh.parts, workload.service().clone());
-        let rules = Rulebook::watch(&*parts.config, &parts.partition).await?;
+        let rules = ConfigSnapshot::watch(&*parts.config, &parts.partition).await?;
         let hides = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
         let hides = hides
             .map(|entry| entry.as_ref().and_then(ConfigEntry::as_mesh).is_some_and(|it| it.hides_callers()));
@@ -55,7 +55,7 @@ impl Inbound {
             let defaults = defaults.as_ref().and_then(ConfigEntry::as_defaults);
             let timeout =
                 |milliseconds: u32| (milliseconds > 0).then(|| Duration::from_millis(milliseconds.into()));
-            Settings {
+            InboundSettings {
                 address: plan.local_service.clone(),
                 protocol: plan.protocol.unwrap_or_else(|| rules.protocol(&service)),
                 connect_timeout: defaults.and_then(|it| timeout(it.local_connect_timeout_ms)),
@@ -68,8 +68,8 @@ impl Inbound {
             let settings = held.get();
             let timeouts = [settings.connect_timeout, settings.request_timeout];
             let application =
-                Application::new(&owner, settings.address.clone()?, settings.protocol, timeouts);
-            Some(Behind { application, learns_callers: !settings.hides_callers })
+                LocalAppClient::new(&owner, settings.address.clone()?, settings.protocol, timeouts);
+            Some(LocalApp { application, learns_callers: !settings.hides_callers })
         });
         let forwarder = Forwarder::new(workload.clone(), NextHop::Application(behind));
         Ok(Self { settings, forwarder, dialer: parts.dialer.clone() })

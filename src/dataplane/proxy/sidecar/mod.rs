@@ -7,16 +7,16 @@ use std::{collections::HashMap, fmt, time::Duration};
 
 use tokio::task::JoinSet;
 
-use self::inbound::Inbound;
+use self::inbound::InboundProxy;
 use super::admin::with_readiness;
 use crate::{
     dataplane::workload::Workload,
-    mesh::{Mesh, refusals::Standing},
+    mesh::{Mesh, refusals::TokenStatus},
     model::{HostPort, Instance, Node, Protocol, Service, ServiceKey, metrics::Metrics, target::Target},
     runtime::{
         accept,
         error::{Quoted, Result, ResultExt, ensure, error},
-        lifecycle::{Lifecycle, Owner, Phase},
+        lifecycle::{Lifecycle, Phase, StopOnDrop},
         watch::{Publisher, Watch},
     },
 };
@@ -52,12 +52,12 @@ pub struct Sidecar {
     ready: Watch<bool>,
     /// The HTTP connections of its application, which outlast the workload until their answers have been sent.
     callers: Lifecycle,
-    _held: (JoinSet<()>, Owner),
+    _held: (JoinSet<()>, StopOnDrop),
 }
 
 /// What a registration asks for.
 #[derive(Clone, PartialEq)]
-struct Plan {
+struct SidecarConfig {
     service: ServiceKey,
     /// `None` for a service that only makes calls.
     local_service: Option<HostPort>,
@@ -73,11 +73,11 @@ enum Port {
 
 /// The open listeners. Each reads the current plan for every connection, so that only a change of
 /// address closes one.
-struct Listeners {
+struct SidecarListeners {
     workload: Workload,
-    plan: Publisher<Plan>,
-    standing: Watch<Standing>,
-    inbound: Inbound,
+    plan: Publisher<SidecarConfig>,
+    standing: Watch<TokenStatus>,
+    inbound: InboundProxy,
     callers: Lifecycle,
     open: HashMap<(HostPort, bool), JoinSet<()>>,
 }
@@ -88,13 +88,13 @@ impl Sidecar {
     /// Later changes open and close listeners and leave open connections alone. One that is invalid, or
     /// the registration's removal, is logged, and the proxy goes on as it was.
     pub async fn start(mesh: &Mesh, mut registration: Watch<Option<Service>>) -> Result<Self> {
-        let plan = Plan::of(&*registration.wait_for(|_| true).await)?;
+        let plan = SidecarConfig::of(&*registration.wait_for(|_| true).await)?;
         let mesh = mesh.holding(&plan.service.partition);
         let workload = mesh.workload(Target { partition: None, ..Target::from(&plan.service) }).await?;
         let plan = Publisher::new(plan);
-        let inbound = Inbound::new(&mesh, &workload, &plan.watch()).await?;
+        let inbound = InboundProxy::new(&mesh, &workload, &plan.watch()).await?;
         let (callers, owner) = Lifecycle::new(None);
-        let mut listeners = Listeners {
+        let mut listeners = SidecarListeners {
             workload: workload.clone(),
             plan,
             standing: workload.standing(),
@@ -134,7 +134,7 @@ impl Sidecar {
     }
 }
 
-impl Plan {
+impl SidecarConfig {
     fn of(registration: &Option<Service>) -> Result<Self> {
         let service =
             registration.as_ref().ok_or_else(|| error!(NotFound, "the sidecar is not registered"))?;
@@ -155,7 +155,7 @@ impl Plan {
     }
 }
 
-impl Listeners {
+impl SidecarListeners {
     async fn follow(&mut self, mut registration: Watch<Option<Service>>, bound: &Publisher<bool>) {
         let mut complete = true;
         loop {
@@ -178,7 +178,7 @@ impl Listeners {
     }
 
     fn adopt(&self, registration: &Option<Service>) -> Result<()> {
-        let (plan, held) = (Plan::of(registration)?, self.plan.watch().get());
+        let (plan, held) = (SidecarConfig::of(registration)?, self.plan.watch().get());
         ensure!(
             plan.service == held.service,
             Conflict,

@@ -2,7 +2,7 @@
 
 use tokio::net::TcpListener;
 
-use super::{Plan, Port};
+use super::{Port, SidecarConfig};
 use crate::{
     dataplane::{
         http::connection::serve_plain,
@@ -23,7 +23,7 @@ use crate::{
     },
 };
 
-enum Way {
+enum UpstreamMode {
     Requests(Forwarder),
     Bytes(OutboundStream),
 }
@@ -33,7 +33,7 @@ pub(super) async fn serve(
     address: HostPort,
     workload: Workload,
     callers: Lifecycle,
-    plan: Watch<Plan>,
+    plan: Watch<SidecarConfig>,
 ) {
     let capacity = workload.capacity("upstream");
     loop {
@@ -46,14 +46,14 @@ pub(super) async fn serve(
         workload.lifecycle().spawn(async move {
             // Tasks of their own follow, which hold only what an open connection needs.
             match open(&caller, target).await {
-                Ok(Way::Requests(forwarder)) => {
+                Ok(UpstreamMode::Requests(forwarder)) => {
                     let (closing, busy) = (callers.reached(Phase::Draining), callers.busy());
                     callers.spawn(async move {
                         _ = serve_plain(client, forwarder, Box::pin(closing), caller.limits()).await;
                         drop((place, busy));
                     });
                 }
-                Ok(Way::Bytes(mut stream)) => caller.lifecycle().clone().spawn(async move {
+                Ok(UpstreamMode::Bytes(mut stream)) => caller.lifecycle().clone().spawn(async move {
                     _ = relay(&mut client, &mut stream, caller.limits()).await;
                     drop(place);
                 }),
@@ -63,12 +63,15 @@ pub(super) async fn serve(
     }
 }
 
-async fn open(workload: &Workload, target: Target) -> Result<Way> {
+async fn open(workload: &Workload, target: Target) -> Result<UpstreamMode> {
     // Afterwards a stream holds up a drain by itself, as does each request. An idle HTTP connection should not.
     let _busy = workload.lifecycle().busy();
     let protocol = workload.protocol_of(&target).await?;
     if protocol.is_http_like() {
-        return Ok(Way::Requests(Forwarder::new(workload.clone(), NextHop::Upstream(target, protocol))));
+        return Ok(UpstreamMode::Requests(Forwarder::new(
+            workload.clone(),
+            NextHop::Upstream(target, protocol),
+        )));
     }
-    workload.connect(target).await.map(Way::Bytes)
+    workload.connect(target).await.map(UpstreamMode::Bytes)
 }

@@ -26,10 +26,10 @@ pub(crate) struct PathReading<'a> {
 
 pub(super) struct PathRule {
     action: Action,
-    pattern: Pattern,
+    pattern: PathPattern,
 }
 
-enum Pattern {
+enum PathPattern {
     Exact(Spellings),
     Prefix(Spellings),
     Regex {
@@ -52,12 +52,12 @@ impl PathRule {
     /// `None` if `criteria` say nothing of the path.
     pub(super) fn new(criteria: &HttpMatch, action: Action) -> Option<Self> {
         let pattern = if let Some(path) = &criteria.path_exact {
-            Pattern::Exact(Spellings::of(path))
+            PathPattern::Exact(Spellings::of(path))
         } else if let Some(path) = &criteria.path_prefix {
-            Pattern::Prefix(Spellings::of(path))
+            PathPattern::Prefix(Spellings::of(path))
         } else {
             let written = criteria.path_regex()?.clone();
-            Pattern::Regex { decoded: for_decoded_paths(&written, action), written }
+            PathPattern::Regex { decoded: for_decoded_paths(&written, action), written }
         };
         Some(Self { action, pattern })
     }
@@ -72,20 +72,20 @@ impl PathRule {
 
     fn matches_as_sent(&self, sent: &str) -> bool {
         match &self.pattern {
-            Pattern::Exact(rule) => normal_escapes(sent) == rule.normal,
-            Pattern::Prefix(rule) => {
+            PathPattern::Exact(rule) => normal_escapes(sent) == rule.normal,
+            PathPattern::Prefix(rule) => {
                 sent.starts_with(&rule.written) || normal_escapes(sent).starts_with(&rule.normal)
             }
-            Pattern::Regex { written, .. } => written.is_match(sent.as_bytes()),
+            PathPattern::Regex { written, .. } => written.is_match(sent.as_bytes()),
         }
     }
 
     fn allows(&self, sent: &str, path: &str) -> bool {
         match &self.pattern {
             // Whoever allows exactly this spelling allows whatever the server reads in it.
-            Pattern::Exact(rule) => path == rule.decoded || self.matches_as_sent(sent),
-            Pattern::Prefix(rule) => rule.all_decoded().any(|prefix| path.starts_with(prefix)),
-            Pattern::Regex { written, decoded } => {
+            PathPattern::Exact(rule) => path == rule.decoded || self.matches_as_sent(sent),
+            PathPattern::Prefix(rule) => rule.all_decoded().any(|prefix| path.starts_with(prefix)),
+            PathPattern::Regex { written, decoded } => {
                 // A pattern that provides for escapes, as `[a-z%0-9]+` does, allows what they decode to.
                 let allows_escapes = || written.as_str().contains('%') && path == fewest_escapes(sent);
                 [written].into_iter().chain(decoded).any(|regex| regex.is_match(path.as_bytes()))
@@ -98,15 +98,15 @@ impl PathRule {
     fn denies(&self, path: &str) -> bool {
         let bare = without_ending(path);
         match &self.pattern {
-            Pattern::Exact(rule) => {
+            PathPattern::Exact(rule) => {
                 rule.all_decoded().any(|exact| bare.eq_ignore_ascii_case(without_ending(exact)))
             }
-            Pattern::Prefix(rule) => rule.all_decoded().any(|prefix| {
+            PathPattern::Prefix(rule) => rule.all_decoded().any(|prefix| {
                 path.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
                     || prefix.strip_suffix('/').is_some_and(|directory| bare.eq_ignore_ascii_case(directory))
             }),
-            Pattern::Regex { decoded: None, .. } => true,
-            Pattern::Regex { written, decoded: Some(decoded) } => [path, bare].into_iter().any(|path| {
+            PathPattern::Regex { decoded: None, .. } => true,
+            PathPattern::Regex { written, decoded: Some(decoded) } => [path, bare].into_iter().any(|path| {
                 decoded.is_match(path.as_bytes())
                     || decoded.is_match(path.to_ascii_lowercase().as_bytes())
                     || written.is_match(&Cow::from(percent_decode_str(path)))

@@ -28,7 +28,7 @@ use crate::{
         lifecycle::Phase,
     },
     server::{
-        agent::token_cache::Subject,
+        agent::token_cache::TokenHolder,
         node::{
             api::{
                 Api,
@@ -140,7 +140,7 @@ async fn read(api: &AgentApi, head: &Parts, params: &Params) -> Result<Response>
                     uplink.catch_up(&params.service(&name)?, mesh, index).await;
                     // So that this caller is known if the servers go away.
                     _ = uplink
-                        .rights(Subject::of_request(Bearer::of(head, params).shown.as_ref()), RIGHTS_AGE)
+                        .rights(TokenHolder::of_request(Bearer::of(head, params).shown.as_ref()), RIGHTS_AGE)
                         .await;
                 }
                 return Ok(response);

@@ -9,20 +9,20 @@ use std::{ops::Deref, sync::Arc};
 use axum::extract::FromRequestParts;
 use http::request::Parts;
 
-use super::client::Uplink;
-use crate::server::node::api::{Api, reply::Failure};
+use super::client::ServerLink;
+use crate::server::node::api::{Api, reply::ErrorResponse};
 
 /// The context of a handler that only an agent has. It can be extracted only on an agent's router.
 #[derive(Clone)]
 pub(crate) struct AgentApi {
     api: Api,
-    uplink: Arc<Uplink>,
+    uplink: Arc<ServerLink>,
 }
 
-impl FromRequestParts<Arc<Uplink>> for AgentApi {
-    type Rejection = Failure;
+impl FromRequestParts<Arc<ServerLink>> for AgentApi {
+    type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, uplink: &Arc<Uplink>) -> Result<Self, Failure> {
+    async fn from_request_parts(parts: &mut Parts, uplink: &Arc<ServerLink>) -> Result<Self, ErrorResponse> {
         Ok(Self { api: Api::from_request_parts(parts, uplink).await?, uplink: uplink.clone() })
     }
 }

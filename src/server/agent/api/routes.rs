@@ -6,17 +6,17 @@ use axum::{Router, middleware::map_request_with_state};
 
 use super::{AgentApi, forward, last_view};
 use crate::server::{
-    agent::client::Uplink,
+    agent::client::ServerLink,
     node::api::{
         Api,
-        gate::Kind,
+        gate::StoreAccess,
         routes::{own_node, routes, with_wrong_methods},
         rules::*,
     },
 };
 
 /// What is not its own goes to the servers, which apply the rules.
-pub(crate) fn of_agent(api: &Api, uplink: Arc<Uplink>) -> Router {
+pub(crate) fn of_agent(api: &Api, uplink: Arc<ServerLink>) -> Router {
     let discovery = while_away(api).with_state(uplink.clone());
     let servers = AgentApi { api: api.clone(), uplink };
     with_wrong_methods(own_node(api))
@@ -25,8 +25,8 @@ pub(crate) fn of_agent(api: &Api, uplink: Arc<Uplink>) -> Router {
 }
 
 /// What an agent answers from its last view while the servers are away.
-fn while_away(api: &Api) -> Router<Arc<Uplink>> {
-    routes! { api, Kind::Local;
+fn while_away(api: &Api) -> Router<Arc<ServerLink>> {
+    routes! { api, StoreAccess::Local;
         GET "/v1/catalog/nodes" FILTERED => last_view::nodes;
         GET "/v1/catalog/services" FILTERED => last_view::services;
         GET "/v1/catalog/service/{*service}" FILTERED => last_view::service;

@@ -2,34 +2,34 @@
 
 use std::collections::HashMap;
 
-use super::table::{Change, State};
+use super::table::{AclChange, AclState};
 use crate::{
     cluster::store::{record::Record, replica::Update, writer::Writer},
     consul_api::acl::{Role, Token},
     model::{Datacenter, Partition},
     runtime::error::{Result, ensure},
     server::node::auth::{
-        authorizer::Rights,
+        authorizer::Authorizer,
         grants::Grants,
-        rules::{Level, Resource, Rule},
+        rules::{AclRule, Level, Resource},
     },
 };
 
 /// The ACLs as they would be with `changes`, which are by ID.
 struct Preview<'a> {
-    state: &'a State,
+    state: &'a AclState,
     datacenter: &'a Datacenter,
-    changes: HashMap<String, Change>,
+    changes: HashMap<String, AclChange>,
 }
 
 /// Fails if `writer` takes away the last token that may write ACLs and does not expire, whether it changes the
 /// token itself or one of its roles or policies.
-pub(super) fn keep_a_manager(writer: &Writer<'_>, state: &State, datacenter: &Datacenter) -> Result<()> {
+pub(super) fn keep_a_manager(writer: &Writer<'_>, state: &AclState, datacenter: &Datacenter) -> Result<()> {
     let mut changes = HashMap::new();
     for (key, old, new) in writer.replaced() {
         let record = new.map(|payload| Record { payload: payload.clone(), ..old.clone() });
         let update = Update { key: key.into(), record };
-        changes.extend(Change::parse(&update)?.map(|(id, change)| (id.to_owned(), change)));
+        changes.extend(AclChange::parse(&update)?.map(|(id, change)| (id.to_owned(), change)));
     }
     if changes.is_empty() {
         return Ok(());
@@ -59,13 +59,13 @@ impl Preview<'_> {
         let acl_rules =
             Vec::from_iter(rules.filter(|(subject, _)| subject.resource == Resource::Acl).cloned());
         !acl_rules.is_empty()
-            && Rights::of(Grants::new(&token.partition, acl_rules).into())
+            && Authorizer::of(Grants::new(&token.partition, acl_rules).into())
                 .allow(Level::Write, Resource::Acl.of(&Partition::default()))
     }
 
     fn token(&self, id: &str) -> Option<&Token> {
         let found = match self.changes.get(id) {
-            Some(Change::Token(changed)) => changed.as_ref(),
+            Some(AclChange::Token(changed)) => changed.as_ref(),
             _ => self.state.tokens.get(id),
         };
         found.map(|(token, _)| token)
@@ -73,16 +73,16 @@ impl Preview<'_> {
 
     fn role(&self, id: &str) -> Option<&Role> {
         let found = match self.changes.get(id) {
-            Some(Change::Role(changed)) => changed.as_ref(),
+            Some(AclChange::Role(changed)) => changed.as_ref(),
             _ => self.state.roles.get(id),
         };
         found.map(|(role, _)| role)
     }
 
     /// Those of the policy `id`, if it applies in this datacenter.
-    fn rules(&self, id: &str) -> Option<&[Rule]> {
+    fn rules(&self, id: &str) -> Option<&[AclRule]> {
         let ((policy, _), rules) = match self.changes.get(id) {
-            Some(Change::Policy(changed)) => changed.as_ref().map(|(policy, rules)| (policy, rules))?,
+            Some(AclChange::Policy(changed)) => changed.as_ref().map(|(policy, rules)| (policy, rules))?,
             _ => (self.state.policies.get(id)?, self.state.rules.get(id)?),
         };
         let applies = policy.datacenters.is_empty()

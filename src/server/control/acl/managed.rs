@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::table::{ANONYMOUS_ID, Indexed, MANAGEMENT_ID, State, has_expired};
+use super::table::{ANONYMOUS_ID, AclState, Indexed, MANAGEMENT_ID, has_expired};
 use crate::{
     consul_api::acl::{Link, Policy, Record, Role, ServiceIdentity, Token},
     model::{Partition, ServiceName, is_default, name::is_uuid},
@@ -19,7 +19,7 @@ const MAX_DESCRIPTION_BYTES: usize = 4096;
 const MAX_LINKS: usize = 1024;
 
 pub(crate) trait Managed: Record {
-    fn all(state: &State) -> &BTreeMap<String, Indexed<Self>>;
+    fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>>;
 
     /// A token has none.
     fn name(&self) -> Option<&str>;
@@ -32,10 +32,10 @@ pub(crate) trait Managed: Record {
     }
 
     /// As it is to be stored in `partition`, in place of `old` or else as a new one.
-    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &State) -> Result<Self>;
+    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &AclState) -> Result<Self>;
 
     /// With each link's present name, and without links to what has been deleted.
-    fn shown(self, _: &State) -> Self {
+    fn shown(self, _: &AclState) -> Self {
         self
     }
 
@@ -51,7 +51,7 @@ pub(crate) trait Managed: Record {
 }
 
 impl Managed for Policy {
-    fn all(state: &State) -> &BTreeMap<String, Indexed<Self>> {
+    fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>> {
         &state.policies
     }
 
@@ -67,7 +67,7 @@ impl Managed for Policy {
         self.partition == *partition || self.id == MANAGEMENT_ID
     }
 
-    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &State) -> Result<Self> {
+    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &AclState) -> Result<Self> {
         ensure!(
             old.is_none_or(|old| old.id != MANAGEMENT_ID),
             Invalid,
@@ -80,7 +80,7 @@ impl Managed for Policy {
 }
 
 impl Managed for Role {
-    fn all(state: &State) -> &BTreeMap<String, Indexed<Self>> {
+    fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>> {
         &state.roles
     }
 
@@ -92,7 +92,7 @@ impl Managed for Role {
         &self.partition
     }
 
-    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &State) -> Result<Self> {
+    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &AclState) -> Result<Self> {
         check_identities(&self.service_identities).and(check_description(&self.description))?;
         Ok(Self {
             id: identify(&self, old, partition, state)?,
@@ -106,13 +106,13 @@ impl Managed for Role {
         self.policies.iter().any(|link| link.id == id)
     }
 
-    fn shown(self, state: &State) -> Self {
+    fn shown(self, state: &AclState) -> Self {
         Self { policies: current::<Policy>(&self.policies, state), ..self }
     }
 }
 
 impl Managed for Token {
-    fn all(state: &State) -> &BTreeMap<String, Indexed<Self>> {
+    fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>> {
         &state.tokens
     }
 
@@ -128,7 +128,7 @@ impl Managed for Token {
         self.partition == *partition && !has_expired(self)
     }
 
-    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &State) -> Result<Self> {
+    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &AclState) -> Result<Self> {
         check_identities(&self.service_identities).and(check_description(&self.description))?;
         let lasting = old.map_or_else(|| self.begun(state), |old| self.continuing(old))?;
         Ok(Self {
@@ -141,7 +141,7 @@ impl Managed for Token {
         })
     }
 
-    fn shown(self, state: &State) -> Self {
+    fn shown(self, state: &AclState) -> Self {
         Self {
             policies: current::<Policy>(&self.policies, state),
             roles: current::<Role>(&self.roles, state),
@@ -160,7 +160,7 @@ impl Managed for Token {
 
 impl Token {
     /// The parts of a new token that never change.
-    fn begun(&self, state: &State) -> Result<Self> {
+    fn begun(&self, state: &AclState) -> Result<Self> {
         let accessor_id = Some(self.accessor_id.clone()).filter(|id| !id.is_empty()).unwrap_or_else(new_id);
         let secret = self.secret.clone().unwrap_or_else(Secret::random);
         // Accessors are shown to every reader, so none may be a secret too.
@@ -213,7 +213,7 @@ impl Token {
 pub(crate) fn named<'a, T: Managed>(
     name: &str,
     partition: &Partition,
-    state: &'a State,
+    state: &'a AclState,
 ) -> Option<&'a Indexed<T>> {
     T::all(state)
         .values()
@@ -221,7 +221,7 @@ pub(crate) fn named<'a, T: Managed>(
 }
 
 /// The ID of a policy or role, whose name must be free.
-fn identify<T: Managed>(new: &T, old: Option<&T>, partition: &Partition, state: &State) -> Result<String> {
+fn identify<T: Managed>(new: &T, old: Option<&T>, partition: &Partition, state: &AclState) -> Result<String> {
     let (name, id) = (new.name().unwrap_or_default(), old.map_or_else(new_id, |old| old.id().into()));
     ensure!(new.id().is_empty() || new.id() == id, Invalid.at("ID"), "is the server's to choose");
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
@@ -239,7 +239,7 @@ fn resolve<T: Managed>(
     field: &str,
     links: &[Link],
     partition: &Partition,
-    state: &State,
+    state: &AclState,
 ) -> Result<Vec<Link>> {
     ensure!(links.len() <= MAX_LINKS, TooLarge.at(field), "are more than {MAX_LINKS}");
     let ids = each(field, links, |Link { id, name }| {
@@ -257,7 +257,7 @@ fn resolve<T: Managed>(
         .collect())
 }
 
-fn current<T: Managed>(links: &[Link], state: &State) -> Vec<Link> {
+fn current<T: Managed>(links: &[Link], state: &AclState) -> Vec<Link> {
     let link =
         |Link { id, .. }: &Link| Some(Link { id: id.clone(), name: T::all(state).get(id)?.0.name()?.into() });
     links.iter().filter_map(link).collect()

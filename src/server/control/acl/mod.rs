@@ -8,7 +8,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use self::{
     managed::Managed,
-    table::{ANONYMOUS_ID, AclTable, BOOTSTRAP_KEY, CLUSTER_DNS_TOKEN_KEY, Indexed, MANAGEMENT_ID, State},
+    table::{ANONYMOUS_ID, AclState, AclTable, BOOTSTRAP_KEY, CLUSTER_DNS_TOKEN_KEY, Indexed, MANAGEMENT_ID},
 };
 use crate::{
     cluster::store::{record::key_segment, replica::Replica, writer::Writer},
@@ -21,7 +21,7 @@ use crate::{
     },
     server::node::auth::{
         anonymous_secret,
-        authorizer::Rights,
+        authorizer::Authorizer,
         node_tokens::{NodeTokens, TokenUse},
         not_found,
     },
@@ -63,11 +63,11 @@ impl Acls {
     }
 
     /// Those of `secret`, or else of the anonymous token; and when they expire.
-    pub(crate) fn rights(&self, secret: Option<&Secret>) -> Result<(Rights, Option<SystemTime>)> {
+    pub(crate) fn rights(&self, secret: Option<&Secret>) -> Result<(Authorizer, Option<SystemTime>)> {
         let state = &mut *self.table.state();
         let (token, _) = bearer(state, secret)?;
         let (accessor, expiry) = (token.accessor_id.clone(), token.expires_at());
-        Ok((Rights::of(state.grants_of(&accessor, &self.datacenter)?), expiry))
+        Ok((Authorizer::of(state.grants_of(&accessor, &self.datacenter)?), expiry))
     }
 
     pub(super) fn own_token(&self, secret: Option<&Secret>) -> Result<Indexed<Token>> {
@@ -143,7 +143,7 @@ impl Acls {
     }
 
     /// The rights with which this server answers DNS queries.
-    pub(crate) fn dns_rights(&self) -> Result<Rights> {
+    pub(crate) fn dns_rights(&self) -> Result<Authorizer> {
         let secret = self.node_tokens().for_dns().cloned().or_else(|| self.cluster_dns_token());
         Ok(self.rights(secret.as_ref())?.0)
     }
@@ -162,7 +162,7 @@ impl Acls {
     }
 
     /// Changes take turns, since names must be unique and links must lead somewhere.
-    async fn change<T>(&self, plan: impl Fn(&mut Writer<'_>, &State) -> Result<T>) -> Result<T> {
+    async fn change<T>(&self, plan: impl Fn(&mut Writer<'_>, &AclState) -> Result<T>) -> Result<T> {
         let plan = |writer: &mut Writer<'_>| {
             let state = self.table.state();
             writer.exclusive("acl");
@@ -177,7 +177,7 @@ impl Acls {
     }
 }
 
-fn bearer<'a>(state: &'a State, secret: Option<&Secret>) -> Result<&'a Indexed<Token>> {
+fn bearer<'a>(state: &'a AclState, secret: Option<&Secret>) -> Result<&'a Indexed<Token>> {
     let found = state.token_with(secret.unwrap_or(&anonymous_secret()));
     found
         .filter(|(token, _)| !table::has_expired(token))
@@ -185,7 +185,7 @@ fn bearer<'a>(state: &'a State, secret: Option<&Secret>) -> Result<&'a Indexed<T
 }
 
 pub(crate) fn find<'a, T: Managed>(
-    state: &'a State,
+    state: &'a AclState,
     partition: &Partition,
     id: &str,
 ) -> Result<&'a Indexed<T>> {
@@ -194,7 +194,7 @@ pub(crate) fn find<'a, T: Managed>(
     })
 }
 
-fn shown<T: Managed>((record, indexes): &Indexed<T>, state: &State) -> Indexed<T> {
+fn shown<T: Managed>((record, indexes): &Indexed<T>, state: &AclState) -> Indexed<T> {
     (record.clone().shown(state), *indexes)
 }
 

@@ -26,7 +26,7 @@ use crate::{
         secret::Secret,
         watch::{Batch, Topics, Watch},
     },
-    server::node::auth::{ANONYMOUS_SECRET, grants::Grants, node_tokens::NodeTokens, rules, rules::Rule},
+    server::node::auth::{ANONYMOUS_SECRET, grants::Grants, node_tokens::NodeTokens, rules, rules::AclRule},
 };
 
 pub(super) const MANAGEMENT_ID: &str = "00000000-0000-0000-0000-000000000001";
@@ -51,21 +51,21 @@ const EVERYTHING: &str = r#"partition_prefix "" {
 }
 "#;
 
-pub(super) struct AclTable(Mutex<State>);
+pub(super) struct AclTable(Mutex<AclState>);
 
 /// A record with its create and modify indexes.
 pub(crate) type Indexed<T> = (T, [u64; 2]);
 
 /// All by ID.
 #[derive(Default)]
-pub(crate) struct State {
+pub(crate) struct AclState {
     pub(super) policies: BTreeMap<String, Indexed<Policy>>,
     pub(super) roles: BTreeMap<String, Indexed<Role>>,
     pub(super) tokens: BTreeMap<String, Indexed<Token>>,
     /// By what follows `acl/node/` in their keys.
     pub(super) node_tokens: BTreeMap<String, NodeTokens>,
     pub(super) cluster_dns_token: Option<Secret>,
-    pub(crate) rules: HashMap<String, Vec<Rule>>,
+    pub(crate) rules: HashMap<String, Vec<AclRule>>,
     /// By the digest of the secret, so that the time of a look-up says nothing about any secret.
     accessors: HashMap<String, String>,
     compiled: HashMap<String, Arc<Grants>>,
@@ -73,15 +73,15 @@ pub(crate) struct State {
 }
 
 /// A record that is written, or with `None` deleted.
-pub(super) enum Change {
-    Policy(Option<(Indexed<Policy>, Vec<Rule>)>),
+pub(super) enum AclChange {
+    Policy(Option<(Indexed<Policy>, Vec<AclRule>)>),
     Role(Option<Indexed<Role>>),
     Token(Option<Indexed<Token>>),
     NodeTokens(Option<NodeTokens>),
     ClusterDnsToken(Option<Secret>),
 }
 
-impl Change {
+impl AclChange {
     /// With the ID of its record. `None` for a record that the table does not hold.
     pub(crate) fn parse(update: &Update) -> Result<Option<(&str, Self)>> {
         fn indexed<T: serde::de::DeserializeOwned>(record: &Record) -> Result<Indexed<T>> {
@@ -120,16 +120,16 @@ impl AclTable {
             description: "For requests that show no token".into(),
             ..Token::default()
         };
-        let mut state = State::default();
+        let mut state = AclState::default();
         state.apply(
             MANAGEMENT_ID,
-            Change::Policy(Some(((policy, [1, 1]), rules::parse(EVERYTHING, &Partition::default())?))),
+            AclChange::Policy(Some(((policy, [1, 1]), rules::parse(EVERYTHING, &Partition::default())?))),
         );
-        state.apply(ANONYMOUS_ID, Change::Token(Some((token, [1, 1]))));
+        state.apply(ANONYMOUS_ID, AclChange::Token(Some((token, [1, 1]))));
         Ok(Self(Mutex::new(state)))
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, AclState> {
         self.0.lock()
     }
 
@@ -147,7 +147,7 @@ impl Table for AclTable {
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
         let mut changes = Vec::new();
         for update in updates {
-            changes.extend(Change::parse(update)?);
+            changes.extend(AclChange::parse(update)?);
         }
         let state = &mut *self.0.lock();
         changes.into_iter().for_each(|(id, change)| state.apply(id, change));
@@ -157,7 +157,7 @@ impl Table for AclTable {
     }
 }
 
-impl State {
+impl AclState {
     /// Expired ones too.
     pub(super) fn token_with(&self, secret: &Secret) -> Option<&Indexed<Token>> {
         let found = self.tokens.get(self.accessors.get(secret.digest().expose())?);
@@ -190,7 +190,7 @@ impl State {
         Ok(grants)
     }
 
-    fn apply(&mut self, id: &str, change: Change) {
+    fn apply(&mut self, id: &str, change: AclChange) {
         fn set<T>(map: &mut BTreeMap<String, T>, id: &str, new: Option<T>) -> Option<T> {
             match new {
                 Some(new) => map.insert(id.into(), new),
@@ -199,18 +199,18 @@ impl State {
         }
         let digest = |(token, _): &Indexed<Token>| Some(token.secret.as_ref()?.digest().expose().to_owned());
         match change {
-            Change::Policy(new) => {
+            AclChange::Policy(new) => {
                 let (policy, rules) = new.unzip();
                 self.rules.remove(id);
                 self.rules.extend(rules.map(|rules| (id.into(), rules)));
                 set(&mut self.policies, id, policy);
                 self.compiled.clear();
             }
-            Change::Role(new) => {
+            AclChange::Role(new) => {
                 set(&mut self.roles, id, new);
                 self.compiled.clear();
             }
-            Change::Token(new) => {
+            AclChange::Token(new) => {
                 let added = new.as_ref().and_then(digest);
                 if let Some(old) = set(&mut self.tokens, id, new).as_ref().and_then(digest) {
                     self.accessors.remove(&old);
@@ -218,8 +218,8 @@ impl State {
                 self.accessors.extend(added.map(|digest| (digest, id.into())));
                 self.compiled.remove(id);
             }
-            Change::NodeTokens(new) => _ = set(&mut self.node_tokens, id, new),
-            Change::ClusterDnsToken(secret) => self.cluster_dns_token = secret,
+            AclChange::NodeTokens(new) => _ = set(&mut self.node_tokens, id, new),
+            AclChange::ClusterDnsToken(secret) => self.cluster_dns_token = secret,
         }
     }
 }

@@ -20,8 +20,8 @@ use crate::{
                 bearer::Bearer,
                 blocking::indexed,
                 node_tokens::disabled,
-                reply::{Answer, Failure, Reply, json},
-                request::{Content, Params, Payload},
+                reply::{ErrorResponse, RenderedResponse, Reply, json},
+                request::{JsonBody, Params, RawBody},
             },
             auth::rules::{Level, Resource},
         },
@@ -33,14 +33,14 @@ const ECHOED: &[&str] = &["Hash", "CreateIndex", "ModifyIndex"];
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Item<T> {
+struct AclItem<T> {
     #[serde(flatten)]
     record: T,
     create_index: u64,
     modify_index: u64,
 }
 
-pub(super) async fn bootstrap(api: ServerApi, content: Content) -> Reply {
+pub(super) async fn bootstrap(api: ServerApi, content: RawBody) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Wanted {
@@ -57,7 +57,7 @@ pub(super) async fn own_token(api: ServerApi, bearer: Bearer) -> Reply {
     // Whoever shows no token acts with the default one, but is not to carry it away.
     let own = if bearer.shown.is_some() { own } else { (own.0.concealed(Some(HIDDEN)), own.1) };
     let index = own.1[1];
-    Ok(indexed(Answer::json(&item(own)), index))
+    Ok(indexed(RenderedResponse::json(&item(own)), index))
 }
 
 pub(crate) async fn list<T: Managed>(api: ServerApi, params: Params) -> Reply {
@@ -68,7 +68,7 @@ pub(crate) async fn list<T: Managed>(api: ServerApi, params: Params) -> Reply {
     api.block(&params, async { Ok(changes) }, move |_| {
         let all =
             acls.list::<T>(&partition).into_iter().filter(|(it, _)| wanted.iter().all(|id| it.links(id)));
-        Answer::list(all.map(|(record, indexes)| item((record.concealed(None), indexes))))
+        RenderedResponse::list(all.map(|(record, indexes)| item((record.concealed(None), indexes))))
     })
     .await
 }
@@ -89,12 +89,12 @@ pub(super) async fn read_named<T: Managed>(
     .await
 }
 
-pub(crate) async fn write<T: Managed>(api: ServerApi, id: Option<Path<String>>, body: Payload) -> Reply {
+pub(crate) async fn write<T: Managed>(api: ServerApi, id: Option<Path<String>>, body: JsonBody) -> Reply {
     let (acls, given): (_, T) = (enabled(&api)?, body.strict_but(ECHOED)?);
     json(&item(store(&api, &acls, id.as_ref().map(|id| id.as_str()), given).await?))
 }
 
-pub(super) async fn clone_token(api: ServerApi, Path(id): Path<String>, content: Content) -> Reply {
+pub(super) async fn clone_token(api: ServerApi, Path(id): Path<String>, content: RawBody) -> Reply {
     let acls = enabled(&api)?;
     let (old, _) = acls.read::<Token>(api.partition(), &id)?;
     let given = content.json_or_nothing()?.lenient::<Token>()?.description;
@@ -126,17 +126,17 @@ async fn one<T: Managed>(
     let (changes, sees_secrets) =
         (acls.watch(), api.rights.allow(Level::Write, Resource::Acl.of(&partition)));
     api.block(params, async { Ok(changes) }, move |_| match find(&acls, &partition) {
-        Ok(found) if sees_secrets => Answer::json(&item(found)),
-        Ok((record, indexes)) => Answer::json(&item((record.concealed(Some(HIDDEN)), indexes))),
+        Ok(found) if sees_secrets => RenderedResponse::json(&item(found)),
+        Ok((record, indexes)) => RenderedResponse::json(&item((record.concealed(Some(HIDDEN)), indexes))),
         Err(error) => error.into(),
     })
     .await
 }
 
-fn item<T>((record, [create_index, modify_index]): Indexed<T>) -> Item<T> {
-    Item { record, create_index, modify_index }
+fn item<T>((record, [create_index, modify_index]): Indexed<T>) -> AclItem<T> {
+    AclItem { record, create_index, modify_index }
 }
 
-pub(crate) fn enabled(api: &ServerApi) -> Result<Arc<Acls>, Failure> {
+pub(crate) fn enabled(api: &ServerApi) -> Result<Arc<Acls>, ErrorResponse> {
     api.server.acls.clone().ok_or_else(disabled)
 }

@@ -14,15 +14,15 @@ use crate::{
     server::node::api::{
         Api,
         render::CheckItem,
-        reply::{Answer, Reply},
+        reply::{RenderedResponse, Reply},
         request::Params,
-        selection::{Selection, by_service},
+        selection::{InstanceFilter, by_service},
     },
 };
 
 pub(crate) async fn instances(api: &Api, params: &Params, name: &str, mesh: bool, listing: Listing) -> Reply {
     let (service, selection, catalog) =
-        (params.service(name)?, Selection::of(api, params, listing)?, &api.mesh.parts.catalog);
+        (params.service(name)?, InstanceFilter::of(api, params, listing)?, &api.mesh.parts.catalog);
     let open =
         async { if mesh { catalog.mesh_instances(service) } else { catalog.instances(service) }.await };
     api.block(params, open, move |all| selection.instances(all, listing)).await
@@ -35,10 +35,10 @@ async fn everywhere(
     api: &Api,
     params: &Params,
     listing: Listing,
-    render: impl Fn(&Selection, Vec<NodeView>) -> Answer + Send + Sync + 'static,
+    render: impl Fn(&InstanceFilter, Vec<NodeView>) -> RenderedResponse + Send + Sync + 'static,
 ) -> Reply {
     let (table, selection, partition) =
-        (api.catalog.table.clone(), Selection::of(api, params, listing)?, api.partition().clone());
+        (api.catalog.table.clone(), InstanceFilter::of(api, params, listing)?, api.partition().clone());
     api.block(params, ready(Ok(table.watch_everything())), move |_| {
         let mut nodes = table.nodes(&partition);
         nodes.retain(|view| selection.has_node(&view.node));
@@ -80,7 +80,7 @@ pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
         })
         .await;
     }
-    let selection = Selection::of(&api, &params, Listing::Catalog)?;
+    let selection = InstanceFilter::of(&api, &params, Listing::Catalog)?;
     let open = async { Ok(api.server.cluster.stored.imports.watch_all(scope)) };
     api.block(&params, open, move |all: &Instances| selection.names(&namespace, all.iter())).await
 }
@@ -91,7 +91,7 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
         |key: &ServiceKey| ServiceListing { namespace: key.namespace.clone(), name: key.name.clone() };
     let rights = api.rights.clone();
     api.block(&params, api.mesh.parts.catalog.services(params.scope()?), move |keys| {
-        Answer::list(keys.iter().filter(|key| rights.see_service(key)).map(listing))
+        RenderedResponse::list(keys.iter().filter(|key| rights.see_service(key)).map(listing))
     })
     .await
 }
@@ -99,7 +99,7 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
 pub(crate) async fn node(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let namespace = params.namespace()?;
     on_node(&api, &params, &name, Listing::Services, move |selection, view| {
-        Answer::json(&view.as_ref().map(|view| {
+        RenderedResponse::json(&view.as_ref().map(|view| {
             let services = view.instances.iter().map(|instance| &instance.service);
             let services = services.filter(|service| service.namespace == namespace && selection.sieve.passes(service));
             json!({"Node": view.node, "Services": BTreeMap::from_iter(services.map(|service| (&service.id, service)))})
@@ -120,9 +120,9 @@ async fn on_node(
     params: &Params,
     name: &str,
     listing: Listing,
-    render: impl Fn(&Selection, Option<NodeView>) -> Answer + Send + Sync + 'static,
+    render: impl Fn(&InstanceFilter, Option<NodeView>) -> RenderedResponse + Send + Sync + 'static,
 ) -> Reply {
-    let (selection, partition) = (Selection::of(api, params, listing)?, api.partition().clone());
+    let (selection, partition) = (InstanceFilter::of(api, params, listing)?, api.partition().clone());
     api.block(params, async { Ok(api.catalog.watch_node(api.partition(), name)) }, move |view| {
         render(&selection, view.clone().and_then(|view| selection.rights.visible(&partition, view)))
     })

@@ -23,25 +23,25 @@ use crate::{
     },
     server::node::api::{
         Api,
-        reply::{Answer, Reply, done, json},
-        request::{Params, Payload},
+        reply::{RenderedResponse, Reply, done, json},
+        request::{JsonBody, Params},
     },
     tls::{
         bundle::{PeerBundle, TrustBundle, colon_hex, root_id},
         certificate,
-        certificate::Parsed,
+        certificate::ParsedCertificate,
         credential::Credential,
     },
 };
 
 pub(super) async fn roots(api: Api, params: Params) -> Reply {
     api.block(&params, api.mesh.identity().roots(), |bundle| {
-        render_roots(bundle).unwrap_or_else(Answer::from)
+        render_roots(bundle).unwrap_or_else(RenderedResponse::from)
     })
     .await
 }
 
-pub(super) async fn rotate(api: Api, body: Payload) -> Reply {
+pub(super) async fn rotate(api: Api, body: JsonBody) -> Reply {
     done(api.mesh.identity().rotate(body.strict::<RotationRequest>()?.rotation).await)
 }
 
@@ -53,7 +53,8 @@ pub(super) async fn bundles(api: Api, params: Params) -> Reply {
         roots: peer.bundle.to_pem(),
         over_loopback: peer.over_loopback,
     };
-    api.block(&params, api.mesh.peerings().bundles(), move |all| Answer::list(all.iter().map(item))).await
+    api.block(&params, api.mesh.peerings().bundles(), move |all| RenderedResponse::list(all.iter().map(item)))
+        .await
 }
 
 /// The same key and certificate until they are renewed, which goes on for as long as they are asked for.
@@ -72,20 +73,20 @@ pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
     };
     api.block(&params, open, |credential| {
         let leaf = render_leaf(&credential.key.cert, Some(key_pem(&credential.private_key)));
-        leaf.map_or_else(Answer::from, |leaf| Answer::json(&leaf))
+        leaf.map_or_else(RenderedResponse::from, |leaf| RenderedResponse::json(&leaf))
     })
     .await
 }
 
 /// The key stays with the requester.
-pub(super) async fn sign(api: Api, body: Payload) -> Reply {
+pub(super) async fn sign(api: Api, body: JsonBody) -> Reply {
     let (id, csr) = signing_request(&body)?;
     let csr = CertificateSigningRequestDer::from_pem_slice(csr.as_bytes());
     let csr = csr.map_err(|_| error!(Invalid, "is not a PEM certificate request").at("CSR"))?;
     json(&render_leaf(api.mesh.identity().issue(CertificateRequest::new(id, csr)).await?.chain(), None)?)
 }
 
-pub(super) fn signing_request(body: &Payload) -> Result<(SpiffeId, String)> {
+pub(super) fn signing_request(body: &JsonBody) -> Result<(SpiffeId, String)> {
     let request: SigningRequest = body.strict()?;
     let id: SpiffeId = request.id.parse().at("URI")?;
     // A server's certificate would let its holder stand in for the peering port.
@@ -98,10 +99,10 @@ pub(super) fn signing_request(body: &Payload) -> Result<(SpiffeId, String)> {
     Ok((id, request.csr))
 }
 
-fn render_roots(bundle: &TrustBundle) -> Result<Answer> {
+fn render_roots(bundle: &TrustBundle) -> Result<RenderedResponse> {
     let domain = bundle.trust_domain().as_str();
     let item = |(index, root): (usize, &CertificateDer<'_>)| {
-        let parsed = Parsed::new(root)?;
+        let parsed = ParsedCertificate::new(root)?;
         let key = parsed.0.public_key();
         let (kind, bits) = match key.parsed() {
             Ok(PublicKey::EC(point)) => ("ec", point.key_size()),
@@ -124,13 +125,13 @@ fn render_roots(bundle: &TrustBundle) -> Result<Answer> {
         }))
     };
     let roots = bundle.roots().iter().enumerate().map(item).collect::<Result<Vec<_>>>()?;
-    Ok(Answer::json(
+    Ok(RenderedResponse::json(
         &json!({"ActiveRootID": bundle.roots().first().map(root_id), "TrustDomain": domain, "Roots": roots}),
     ))
 }
 
 fn render_leaf(chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf> {
-    let parsed = Parsed::new(
+    let parsed = ParsedCertificate::new(
         chain.first().ok_or_else(|| error!(Internal, "the certificate authority issued nothing"))?,
     )?;
     let id = parsed.leaf_id()?;

@@ -6,7 +6,7 @@ use axum::extract::Path;
 use serde_json::json;
 
 use crate::{
-    consul_api::json::{Change, EntryName},
+    consul_api::json::{ConfigChangeJson, EntryName},
     model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange},
     runtime::{
         error::{ErrorKind, Result, each, error},
@@ -15,11 +15,11 @@ use crate::{
     server::node::{
         api::{
             Api,
-            reply::{Answer, Reply, json},
-            request::{Params, Payload},
+            reply::{RenderedResponse, Reply, json},
+            request::{JsonBody, Params},
         },
         auth::{
-            authorizer::Rights,
+            authorizer::Authorizer,
             rules::{Level, Resource},
         },
     },
@@ -31,7 +31,7 @@ pub(crate) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> 
     let rights = api.rights.clone();
     api.block(&params, with_groups(&api, config.list(kind)), move |(entries, groups)| {
         let wanted = entries.iter().filter(|entry| namespace == "*" || entry.key().namespace() == namespace);
-        Answer::list(wanted.filter_map(|entry| visible_part(&rights, entry, groups)))
+        RenderedResponse::list(wanted.filter_map(|entry| visible_part(&rights, entry, groups)))
     })
     .await
 }
@@ -42,7 +42,7 @@ pub(crate) async fn read(api: Api, Path((kind, name)): Path<(String, String)>, p
     let rights = api.rights.clone();
     api.block(&params, with_groups(&api, config.get(key.clone())), move |(entry, groups)| {
         match entry.as_ref().and_then(|entry| visible_part(&rights, entry, groups)) {
-            Some(entry) => Answer::json(&entry),
+            Some(entry) => RenderedResponse::json(&entry),
             None => error!(NotFound, "there is no entry {key}").into(),
         }
     })
@@ -65,7 +65,7 @@ async fn with_groups<T: Clone + Send + Sync + 'static>(
     }))
 }
 
-fn visible_part(rights: &Rights, entry: &ConfigEntry, groups: &[ConfigEntry]) -> Option<ConfigEntry> {
+fn visible_part(rights: &Authorizer, entry: &ConfigEntry, groups: &[ConfigEntry]) -> Option<ConfigEntry> {
     if !rights.see_entry(entry.key()) {
         return None;
     }
@@ -75,7 +75,7 @@ fn visible_part(rights: &Rights, entry: &ConfigEntry, groups: &[ConfigEntry]) ->
     }
 }
 
-pub(crate) async fn write(api: Api, params: Params, Payload(body): Payload) -> Reply {
+pub(crate) async fn write(api: Api, params: Params, JsonBody(body): JsonBody) -> Reply {
     let entry = ConfigEntry::from_document(&body)?;
     params.expect_namespace(entry.key().namespace())?;
     let api = api.narrowed(entry.key().partition())?;
@@ -88,13 +88,13 @@ pub(super) async fn delete(api: Api, Path((kind, name)): Path<(String, String)>,
 }
 
 /// Several changes, all or none.
-pub(crate) async fn apply(api: Api, body: Payload) -> Reply {
+pub(crate) async fn apply(api: Api, body: JsonBody) -> Reply {
     api.mesh.config().apply(changes(&body)?).await?;
     json(&true)
 }
 
-pub(crate) fn changes(body: &Payload) -> Result<Vec<ConfigChange>> {
-    each("", body.strict::<Vec<Change>>()?, |Change { write, delete, if_index }| {
+pub(crate) fn changes(body: &JsonBody) -> Result<Vec<ConfigChange>> {
+    each("", body.strict::<Vec<ConfigChangeJson>>()?, |ConfigChangeJson { write, delete, if_index }| {
         let change = match (write, delete) {
             (Some(entry), None) => ConfigChange::put(entry),
             (None, Some(EntryName { kind, namespace, partition, name })) => ConfigChange::delete(
@@ -117,7 +117,7 @@ pub(super) async fn partitions(api: Api, params: Params) -> Reply {
         // A gateway must know where to look for what is exported to its partition.
         let seen =
             |partition: &&Partition| sees_all || rights.allow(Level::Read, Resource::Mesh.of(partition));
-        Answer::json(&known.as_ref().map(|all| Vec::from_iter(all.iter().filter(seen))))
+        RenderedResponse::json(&known.as_ref().map(|all| Vec::from_iter(all.iter().filter(seen))))
     })
     .await
 }
@@ -140,7 +140,7 @@ pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
                 consumers.entry(service).or_default().entry(list).or_default().push(name.into());
             }
         }
-        Answer::list(consumers.into_iter().map(|(ServiceKey { name, namespace, .. }, consumers)| {
+        RenderedResponse::list(consumers.into_iter().map(|(ServiceKey { name, namespace, .. }, consumers)| {
             json!({"Service": name, "Namespace": namespace, "Consumers": consumers})
         }))
     })

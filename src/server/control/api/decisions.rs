@@ -3,20 +3,20 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::service_selector::Party;
+use super::service_selector::ServiceSelector;
 use crate::{
     model::{Namespace, ServiceKey, ServiceName, SpiffeId},
     runtime::error::{Result, ResultExt, error},
     server::node::api::{
         Api,
         reply::{Reply, json},
-        request::{Params, Payload},
+        request::{JsonBody, Params},
     },
     tls::trust::Trust,
 };
 
 pub(crate) async fn check(api: Api, params: Params) -> Reply {
-    let key = |name| Party::of(&params, name)?.key(api.partition()).at(name);
+    let key = |name| ServiceSelector::of(&params, name)?.key(api.partition()).at(name);
     let (source, destination) = (key("source")?, key("destination")?);
     let policy = api.mesh.in_partition(&destination.partition).intentions().policy(&destination).await?.get();
     json(&json!({"Allowed": policy.decide(&source).is_allowed()}))
@@ -24,7 +24,7 @@ pub(crate) async fn check(api: Api, params: Params) -> Reply {
 
 /// Unlike Consul's, this looks at the trust domain: a peer's `web` is not the local one, and a
 /// stranger's is nobody.
-pub(crate) async fn authorize(api: Api, params: Params, body: Payload) -> Reply {
+pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply {
     let (destination, uri) = question(&params, &body)?;
     let id: SpiffeId = uri.parse().at("ClientCertURI")?;
     id.service().ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
@@ -42,7 +42,7 @@ pub(crate) async fn authorize(api: Api, params: Params, body: Payload) -> Reply 
 }
 
 /// The service that is called, and the URI of its caller.
-pub(super) fn question(params: &Params, body: &Payload) -> Result<(ServiceKey, String)> {
+pub(super) fn question(params: &Params, body: &JsonBody) -> Result<(ServiceKey, String)> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Question {

@@ -11,12 +11,12 @@ use axum::extract::Path;
 use http::HeaderValue;
 use serde_json::json;
 
-use super::service_selector::Party;
+use super::service_selector::ServiceSelector;
 use crate::{
     consul_api::{headers::DEFAULT_POLICY_HEADER, json::Intention},
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey,
-        config::{Body, intentions::IntentionSource},
+        config::{EntryBody, intentions::IntentionSource},
         is_default,
     },
     policy::intentions::policy::{covering_keys, origins},
@@ -27,11 +27,11 @@ use crate::{
     server::node::{
         api::{
             Api,
-            reply::{Answer, Reply, json},
-            request::{Params, Payload},
+            reply::{RenderedResponse, Reply, json},
+            request::{JsonBody, Params},
         },
         auth::{
-            authorizer::{Object, Rights},
+            authorizer::{Authorizer, Object},
             rules::Level,
         },
     },
@@ -46,7 +46,7 @@ enum Which {
 pub(crate) async fn list(api: Api, params: Params) -> Reply {
     let (config, rights) = (api.mesh.config(), api.rights.clone());
     api.block(&params, config.list(ConfigKind::ServiceIntentions), move |entries| {
-        Answer::json(&in_order(readable(entries, &rights)))
+        RenderedResponse::json(&in_order(readable(entries, &rights)))
     })
     .await
 }
@@ -55,18 +55,20 @@ pub(crate) async fn read(api: Api, Path(which): Path<String>, params: Params) ->
     let (which, config) = (Which::parse(&which, &params, api.partition())?, api.mesh.config());
     let rights = api.rights.clone();
     let render = move |entries: &Vec<ConfigEntry>| {
-        which.find(entries, &rights).map_or_else(Answer::from, |found| Answer::json(&found))
+        which
+            .find(entries, &rights)
+            .map_or_else(RenderedResponse::from, |found| RenderedResponse::json(&found))
     };
     api.block(&params, config.list(ConfigKind::ServiceIntentions), render).await
 }
 
-pub(super) async fn create(api: Api, params: Params, body: Payload) -> Reply {
+pub(super) async fn create(api: Api, params: Params, body: JsonBody) -> Reply {
     let id = uuid::Uuid::new_v4().to_string();
     replace(&api, None, Some(Intention { id: id.clone(), ..read_body(&params, &body)? })).await?;
     json(&json!({"ID": id}))
 }
 
-pub(crate) async fn update(api: Api, Path(which): Path<String>, params: Params, body: Payload) -> Reply {
+pub(crate) async fn update(api: Api, Path(which): Path<String>, params: Params, body: JsonBody) -> Reply {
     let (which, given) = (Which::parse(&which, &params, api.partition())?, read_body(&params, &body)?);
     let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get(), &api.rights);
     match which {
@@ -110,7 +112,7 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
     params.required("name")?;
     let names = params
         .all("name")
-        .map(|name| Ok((name.to_owned(), Party::parse(name).at("name")?)))
+        .map(|name| Ok((name.to_owned(), ServiceSelector::parse(name).at("name")?)))
         .collect::<Result<Vec<_>>>()?;
     let home = api.partition().clone();
     let destinations = names.iter().map(|(_, party)| party.key(&home).ok().filter(|_| !by_source)).collect();
@@ -121,7 +123,7 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         let matches = names.iter().map(|(name, party)| {
             (name, all.iter().filter(|it| party.is_covered_by(it, by_source, &home)).collect::<Vec<_>>())
         });
-        Answer::json(&matches.collect::<BTreeMap<_, _>>())
+        RenderedResponse::json(&matches.collect::<BTreeMap<_, _>>())
     };
     let mut response = api.block(&params, relevant_entries(&api, destinations), render).await?;
     let default = api.mesh.intentions().policy("consul").await?.get().default_action().to_string();
@@ -157,7 +159,7 @@ async fn relevant_entries(
 }
 
 /// A misspelt `SourcePeer` would grant to the local service of that name, so unknown keys are refused.
-pub(crate) fn read_body(params: &Params, body: &Payload) -> Result<Intention> {
+pub(crate) fn read_body(params: &Params, body: &JsonBody) -> Result<Intention> {
     let given: Intention =
         body.strict_but(&["Hash", "CreatedAt", "UpdatedAt", "DefaultAddr", "DefaultPort"])?;
     params.expect_namespace(&given.destination_namespace.to_string())?;
@@ -210,7 +212,7 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
             );
             body.sources.push(Arc::new(new.clone()));
         }
-        Ok((!body.sources.is_empty()).then_some(Body::Intentions(body)))
+        Ok((!body.sources.is_empty()).then_some(EntryBody::Intentions(body)))
     };
     api.mesh.config().edit(key.clone(), edit).await.map(drop)
 }
@@ -221,7 +223,7 @@ fn in_order(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
     intentions
 }
 
-fn readable(entries: &[ConfigEntry], rights: &Rights) -> impl Iterator<Item = Intention> {
+fn readable(entries: &[ConfigEntry], rights: &Authorizer) -> impl Iterator<Item = Intention> {
     entries.iter().filter(|entry| rights.see_entry(entry.key())).flat_map(flatten)
 }
 
@@ -267,7 +269,7 @@ fn single(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
 
 /// Older clients act on intentions by ID, so one that was written as part of an entry gets one too.
 fn derived_id(key: &ConfigKey, source: &IntentionSource) -> String {
-    let ends = Answer::json(&(key.namespace(), key.name(), source.identity(key))).body;
+    let ends = RenderedResponse::json(&(key.namespace(), key.name(), source.identity(key))).body;
     let hash = digest::digest(&digest::SHA256, &ends);
     uuid::Uuid::from_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default()).to_string()
 }
@@ -282,7 +284,8 @@ impl Which {
             Invalid.at("ns"),
             "write it in the names, as namespace/name"
         );
-        let (source, destination) = (Party::of(params, "source")?, Party::of(params, "destination")?);
+        let (source, destination) =
+            (ServiceSelector::of(params, "source")?, ServiceSelector::of(params, "destination")?);
         ensure!(
             destination.peer.is_none() && destination.elsewhere(home).is_none(),
             Invalid.at("destination"),
@@ -302,7 +305,7 @@ impl Which {
         ))
     }
 
-    fn find(&self, entries: &[ConfigEntry], rights: &Rights) -> Result<Intention> {
+    fn find(&self, entries: &[ConfigEntry], rights: &Authorizer) -> Result<Intention> {
         let ends = |intention: &Intention, home| {
             intention.clone().split(home).ok().map(|(key, source)| (source.identity(&key), key))
         };

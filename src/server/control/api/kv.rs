@@ -18,14 +18,14 @@ use crate::{
     runtime::error::{ErrorKind, Result, each, ensure, error},
     server::{
         control::kv::{
-            Operation, Verb, check_key,
-            table::{Entry, Space},
+            KvOperation, Verb, check_key,
+            table::{KvRecord, KvScope},
         },
         node::{
             api::{
                 Api,
-                reply::{Age, Answer, Failure, Reply, json, json_with},
-                request::{Content, Params, Payload},
+                reply::{ErrorResponse, RenderedResponse, Reply, ResponseVersion, json, json_with},
+                request::{JsonBody, Params, RawBody},
             },
             auth::{
                 authorizer::Object,
@@ -41,7 +41,7 @@ use crate::{
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Item<'a> {
+struct KvItem<'a> {
     lock_index: u64,
     key: &'a str,
     flags: u64,
@@ -54,16 +54,16 @@ struct Item<'a> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Step {
+struct TxnOperation {
     #[serde(rename = "KV")]
-    kv: Option<KeyStep>,
+    kv: Option<TxnKvOperation>,
     #[serde(default, alias = "Service", alias = "Check")]
     node: Opaque,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct KeyStep {
+struct TxnKvOperation {
     verb: Verb,
     #[serde(default)]
     key: String,
@@ -86,27 +86,29 @@ pub(crate) async fn read(api: ServerApi, key: Option<Path<String>>, params: Para
     if is_listing { list(&api, space, key, &params).await } else { read_one(&api, space, key, &params).await }
 }
 
-async fn read_one(api: &ServerApi, space: Space, key: String, params: &Params) -> Reply {
+async fn read_one(api: &ServerApi, space: KvScope, key: String, params: &Params) -> Reply {
     let (table, raw, name) = (api.server.kv.table.clone(), params.has("raw"), key.clone());
     let open = async {
         Ok(table.watch_entry(&space, &key).map(move |change| table.entry(&space, &key).ok_or(*change)))
     };
-    let render = move |found: &Result<Entry, u64>| match found {
-        Ok(entry) if raw => {
-            Answer { age: Age::Index(entry.modify_index), ..Answer::new(StatusCode::OK, entry.value.clone()) }
-        }
-        Ok(entry) => {
-            Answer { age: Age::Index(entry.modify_index), ..Answer::list([Item::new(&name, entry)]) }
-        }
+    let render = move |found: &Result<KvRecord, u64>| match found {
+        Ok(entry) if raw => RenderedResponse {
+            age: ResponseVersion::Index(entry.modify_index),
+            ..RenderedResponse::new(StatusCode::OK, entry.value.clone())
+        },
+        Ok(entry) => RenderedResponse {
+            age: ResponseVersion::Index(entry.modify_index),
+            ..RenderedResponse::list([KvItem::new(&name, entry)])
+        },
         // It may have come and gone since it was last asked for, and a listing may have shown it.
-        Err(change) => Answer { age: Age::Change(*change), ..nothing() },
+        Err(change) => RenderedResponse { age: ResponseVersion::Change(*change), ..nothing() },
     };
     let response = api.block(params, open, render).await?;
     let as_text = [(CONTENT_TYPE, "text/plain"), (CONTENT_SECURITY_POLICY, "sandbox")];
     Ok((raw.then_some(as_text), response).into_response())
 }
 
-async fn list(api: &ServerApi, space: Space, prefix: String, params: &Params) -> Reply {
+async fn list(api: &ServerApi, space: KvScope, prefix: String, params: &Params) -> Reply {
     let (table, rights) = (api.server.kv.table.clone(), api.rights.clone());
     let (only_keys, separator) = (params.has("keys"), params.text("separator").map(String::from));
     let changes = table.watch_entries(&space, &prefix);
@@ -117,14 +119,14 @@ async fn list(api: &ServerApi, space: Space, prefix: String, params: &Params) ->
             return nothing();
         }
         if !only_keys {
-            return Answer::list(entries.iter().map(|(key, entry)| Item::new(key, entry)));
+            return RenderedResponse::list(entries.iter().map(|(key, entry)| KvItem::new(key, entry)));
         }
         let end = |key: &str| {
             separator.as_ref().and_then(|it| Some(prefix.len() + key[prefix.len()..].find(it)? + it.len()))
         };
         let mut keys = Vec::from_iter(entries.iter().map(|(key, _)| &key[..end(key).unwrap_or(key.len())]));
         keys.dedup();
-        Answer::json(&keys)
+        RenderedResponse::json(&keys)
     };
     api.block(params, async { Ok(changes) }, render).await
 }
@@ -133,13 +135,13 @@ pub(crate) async fn write(
     api: ServerApi,
     key: Option<Path<String>>,
     params: Params,
-    Content(value): Content,
+    RawBody(value): RawBody,
 ) -> Reply {
     let asked = [("cas", Verb::Cas), ("acquire", Verb::Lock), ("release", Verb::Unlock)];
     let verb = one_verb(&params, &asked)?.unwrap_or(Verb::Set);
     let session = params.text("acquire").or(params.text("release")).unwrap_or_default().into();
     let flags = params.number("flags")?.unwrap_or(0);
-    change(&api, &params, Operation { value, flags, session, ..operation(verb, key, &params)? }).await
+    change(&api, &params, KvOperation { value, flags, session, ..operation(verb, key, &params)? }).await
 }
 
 pub(super) async fn delete(api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
@@ -147,9 +149,9 @@ pub(super) async fn delete(api: ServerApi, key: Option<Path<String>>, params: Pa
     change(&api, &params, operation(verb.unwrap_or(Verb::Delete), key, &params)?).await
 }
 
-pub(super) async fn transact(api: ServerApi, params: Params, body: Payload) -> Reply {
+pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> Reply {
     let space = params.space()?;
-    let operations = each("", body.lenient::<Vec<Step>>()?, |step| step.operation(&space))?;
+    let operations = each("", body.lenient::<Vec<TxnOperation>>()?, |step| step.operation(&space))?;
     let visible = |key: &str| api.rights.allow(Level::Read, keys(&space).named(key));
     match api
         .server
@@ -159,7 +161,7 @@ pub(super) async fn transact(api: ServerApi, params: Params, body: Payload) -> R
     {
         Ok(entries) => {
             let results =
-                Vec::from_iter(entries.iter().map(|(key, entry)| json!({"KV": Item::new(key, entry)})));
+                Vec::from_iter(entries.iter().map(|(key, entry)| json!({"KV": KvItem::new(key, entry)})));
             json(&json!({"Results": results, "Errors": null}))
         }
         Err(failures) => {
@@ -172,14 +174,14 @@ pub(super) async fn transact(api: ServerApi, params: Params, body: Payload) -> R
 }
 
 /// The route's rule has allowed it.
-async fn change(api: &ServerApi, params: &Params, operation: Operation) -> Reply {
+async fn change(api: &ServerApi, params: &Params, operation: KvOperation) -> Reply {
     let failures = api.server.kv.transact(&params.space()?, &[operation], |_| Ok(()), |_| false).await?.err();
     match failures.into_iter().flatten().next().map(|(_, error)| error) {
         None => json(&true),
         Some(error) if error.kind() == ErrorKind::Conflict => json(&false),
         // Patroni knows a lost session by this status and the first words.
         Some(error) if error.kind() == ErrorKind::NotFound => {
-            Err(Failure(Answer::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())))
+            Err(ErrorResponse(RenderedResponse::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())))
         }
         Some(error) => Err(error.into()),
     }
@@ -195,48 +197,48 @@ fn one_verb(params: &Params, choices: &[(&str, Verb)]) -> Result<Option<Verb>> {
     }
 }
 
-fn operation(verb: Verb, key: Option<Path<String>>, params: &Params) -> Result<Operation> {
+fn operation(verb: Verb, key: Option<Path<String>>, params: &Params) -> Result<KvOperation> {
     let (key, index) = (key.map(|key| key.0).unwrap_or_default(), params.number("cas")?.unwrap_or(0));
-    Ok(Operation { verb, key, index, value: Default::default(), flags: 0, session: String::new() })
+    Ok(KvOperation { verb, key, index, value: Default::default(), flags: 0, session: String::new() })
 }
 
-fn nothing() -> Answer {
-    Answer::new(StatusCode::NOT_FOUND, "")
+fn nothing() -> RenderedResponse {
+    RenderedResponse::new(StatusCode::NOT_FOUND, "")
 }
 
-impl Step {
-    fn operation(self, space: &Space) -> Result<Operation> {
+impl TxnOperation {
+    fn operation(self, space: &KvScope) -> Result<KvOperation> {
         ensure!(!is_set(&self.node), Unsupported, "a transaction can change keys only, and not the catalog");
-        let KeyStep { verb, key, value, flags, index, session, namespace, partition } =
+        let TxnKvOperation { verb, key, value, flags, index, session, namespace, partition } =
             self.kv.ok_or_else(|| error!(Invalid, "is required").at("KV"))?;
         let here = namespace.is_none_or(|it| it == space.namespace)
             && partition.is_none_or(|it| it == space.partition);
         ensure!(here, Invalid.at("KV"), "must be in the namespace and partition of the query");
         let value =
             BASE64_STANDARD.decode(value).map_err(|_| error!(Invalid, "is not base64").at("KV.Value"))?;
-        Ok(Operation { verb, key, value: value.into(), flags, index, session })
+        Ok(KvOperation { verb, key, value: value.into(), flags, index, session })
     }
 }
 
-impl<'a> Item<'a> {
-    fn new(key: &'a str, entry: &'a Entry) -> Self {
-        let Entry { lock_index, flags, create_index, modify_index, .. } = *entry;
+impl<'a> KvItem<'a> {
+    fn new(key: &'a str, entry: &'a KvRecord) -> Self {
+        let KvRecord { lock_index, flags, create_index, modify_index, .. } = *entry;
         let value = (!entry.value.is_empty()).then(|| BASE64_STANDARD.encode(&entry.value));
         Self { lock_index, key, flags, value, session: &entry.session, create_index, modify_index }
     }
 }
 
 impl Params {
-    pub(super) fn space(&self) -> Result<Space> {
-        Ok(Space { partition: self.partition.clone(), namespace: self.namespace()? })
+    pub(super) fn space(&self) -> Result<KvScope> {
+        Ok(KvScope { partition: self.partition.clone(), namespace: self.namespace()? })
     }
 }
 
 /// For each operation of a transaction, which fails by itself.
 pub(super) fn check_operation(
     api: &Api,
-    space: &Space,
-    Operation { verb, key, .. }: &Operation,
+    space: &KvScope,
+    KvOperation { verb, key, .. }: &KvOperation,
 ) -> Result<()> {
     match verb {
         Verb::GetTree => api.rights.need_some(Read, keys(space)),
@@ -248,6 +250,6 @@ pub(super) fn check_operation(
     }
 }
 
-pub(crate) fn keys(space: &Space) -> Object<'_> {
+pub(crate) fn keys(space: &KvScope) -> Object<'_> {
     Resource::Key.of(&space.partition).within(space.namespace.as_str())
 }

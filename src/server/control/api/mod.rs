@@ -23,7 +23,7 @@ use axum::extract::FromRequestParts;
 use http::request::Parts;
 
 use super::role::ControlPlane;
-use crate::server::node::api::{Api, reply::Failure};
+use crate::server::node::api::{Api, reply::ErrorResponse};
 
 /// The context of a handler that only a server has. It can be extracted only on a server's router.
 #[derive(Clone)]
@@ -33,9 +33,12 @@ pub(crate) struct ServerApi {
 }
 
 impl FromRequestParts<Arc<ControlPlane>> for ServerApi {
-    type Rejection = Failure;
+    type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, server: &Arc<ControlPlane>) -> Result<Self, Failure> {
+    async fn from_request_parts(
+        parts: &mut Parts,
+        server: &Arc<ControlPlane>,
+    ) -> Result<Self, ErrorResponse> {
         Ok(Self { api: Api::from_request_parts(parts, server).await?, server: server.clone() })
     }
 }

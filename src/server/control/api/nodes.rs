@@ -11,11 +11,11 @@ use crate::{
     server::node::{
         api::{
             bearer::Bearer,
-            reply::{Answer, Reply, done, json, turned_away},
-            request::{Content, Params},
+            reply::{RenderedResponse, Reply, done, json, turned_away},
+            request::{Params, RawBody},
         },
-        auth::resolved_token::Warrant,
-        protocol::{NodeState, Overview},
+        auth::resolved_token::ResolvedToken,
+        protocol::{CatalogSnapshot, NodeState},
     },
 };
 
@@ -29,7 +29,7 @@ pub(crate) async fn rights(api: ServerApi, bearer: Bearer, params: Params) -> Re
         _ => api.server.secret_of(&bearer),
     };
     let (rights, expiry) = server.rights(secret.as_ref())?;
-    json(&Warrant::of(&rights, expiry))
+    json(&ResolvedToken::of(&rights, expiry))
 }
 
 pub(crate) async fn heartbeat(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
@@ -41,7 +41,7 @@ pub(crate) async fn heartbeat(api: ServerApi, Path(name): Path<String>, params: 
     }
 }
 
-pub(super) async fn mirror(api: ServerApi, Path(name): Path<String>, Content(body): Content) -> Reply {
+pub(super) async fn mirror(api: ServerApi, Path(name): Path<String>, RawBody(body): RawBody) -> Reply {
     // serde's own words could quote a token.
     let state: NodeState = serde_json::from_slice(&body)
         .map_err(|cause| error!(Invalid, "the body is not a node's state, at byte {}", cause.column()))?;
@@ -74,15 +74,15 @@ pub(crate) async fn view(api: ServerApi, params: Params) -> Reply {
     let mut overview = api.catalog.replica.settled(|index| {
         // Copying holds up the replica, which a stranger must not be able to do.
         if api.rights.are_none() {
-            return Overview { index, nodes: Vec::new(), instances: Vec::new() };
+            return CatalogSnapshot { index, nodes: Vec::new(), instances: Vec::new() };
         }
         let nodes = api.catalog.table.nodes(partition);
         let scopes = peerings.iter().map(|it| Scope::new(partition.clone(), Some(it.name.clone())));
         let imports = scopes.flat_map(|scope| Vec::clone(&cluster.stored.imports.watch_all(scope).get()));
         let instances = nodes.iter().flat_map(|view| view.instances.clone()).chain(imports).collect();
-        Overview { index, nodes: nodes.into_iter().map(|view| view.node).collect(), instances }
+        CatalogSnapshot { index, nodes: nodes.into_iter().map(|view| view.node).collect(), instances }
     });
     overview.nodes.retain(|node| api.rights.see_node(partition, &node.name));
     overview.instances.retain(|instance| api.rights.see_instance(instance));
-    Ok(([(HASH_HEADER, current)], Answer::json(&overview.without_definitions())).into_response())
+    Ok(([(HASH_HEADER, current)], RenderedResponse::json(&overview.without_definitions())).into_response())
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::ServerApi;
 use crate::{
-    cluster::election::Server,
+    cluster::election::ServerRecord,
     consul_api::archive::Archive,
     model::{HostPort, Partition},
     runtime::error::Result,
@@ -18,7 +18,7 @@ use crate::{
             agent::member_item,
             blocking::indexed,
             body::Upload,
-            reply::{Answer, Reply, done, json},
+            reply::{RenderedResponse, Reply, done, json},
         },
     },
 };
@@ -44,7 +44,7 @@ pub(crate) async fn servers(api: ServerApi) -> Reply {
     let roster = api.server.cluster.servers.roster().get();
     let mut servers = Vec::from_iter(&roster.members);
     servers.sort_by_key(|(_, server)| &server.node);
-    let item = |(id, server): (&String, &Server)| {
+    let item = |(id, server): (&String, &ServerRecord)| {
         Ok(json!({
             "ID": id,
             "Node": server.node,
@@ -74,7 +74,7 @@ pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Rep
 
 pub(super) async fn save(api: ServerApi) -> Reply {
     let (archive, index) = snapshot::save(&api.catalog.replica).await?;
-    let response = indexed(Answer::new(StatusCode::OK, archive), index);
+    let response = indexed(RenderedResponse::new(StatusCode::OK, archive), index);
     Ok(([(CONTENT_TYPE, "application/x-gzip")], response).into_response())
 }
 
@@ -86,7 +86,7 @@ pub(super) async fn restore(api: ServerApi, upload: Upload) -> Reply {
     done(Ok(()))
 }
 
-pub(crate) fn address(api: &ServerApi, server: &Server) -> Result<String> {
+pub(crate) fn address(api: &ServerApi, server: &ServerRecord) -> Result<String> {
     let member = api.server.members.roll.member(&Partition::default(), &server.node);
     let own = member.and_then(|member| HostPort::new(&member.address, member.port).ok());
     Ok(own.as_ref().or(server.addresses.first()).map(ToString::to_string).unwrap_or_default())

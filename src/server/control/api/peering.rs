@@ -15,19 +15,21 @@ use crate::{
     server::node::api::{
         Api,
         blocking::indexed,
-        reply::{Answer, Reply, done, json},
-        request::{Params, Payload},
+        reply::{RenderedResponse, Reply, done, json},
+        request::{JsonBody, Params},
     },
 };
 
 pub(crate) async fn list(api: Api, params: Params) -> Reply {
-    statuses(&api, &params, None, |all| Answer::json(&all)).await
+    statuses(&api, &params, None, |all| RenderedResponse::json(&all)).await
 }
 
 pub(crate) async fn read(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let missing = || error!(NotFound, "there is no peering {}", Quoted(&name)).into();
-    statuses(&api, &params, Some(name.clone()), |found| found.first().map_or_else(missing, Answer::json))
-        .await
+    statuses(&api, &params, Some(name.clone()), |found| {
+        found.first().map_or_else(missing, RenderedResponse::json)
+    })
+    .await
 }
 
 /// Only what is stored wakes a query. The stream's state changes with every message, and is read fresh.
@@ -35,22 +37,23 @@ async fn statuses(
     api: &Api,
     params: &Params,
     only: Option<String>,
-    render: impl Fn(Vec<&Peering>) -> Answer,
+    render: impl Fn(Vec<&Peering>) -> RenderedResponse,
 ) -> Reply {
     let wanted = move |peering: &Peering| only.as_ref().is_none_or(|name| peering.name == **name);
     let (all, selected) = (api.mesh.peerings().list().await?, wanted.clone());
     let indexes = move |all: &Vec<Peering>| {
         all.iter().filter(|it| selected(it)).map(|it| it.particulars.modify_index).collect::<Vec<_>>()
     };
-    let (_, index) = api.wait_for_index(params, async { Ok(all.map(indexes)) }, Answer::json).await?;
+    let (_, index) =
+        api.wait_for_index(params, async { Ok(all.map(indexes)) }, RenderedResponse::json).await?;
     Ok(indexed(render(all.get().iter().filter(|it| wanted(it)).collect()), index))
 }
 
-pub(super) async fn act(api: Api, Path(action): Path<String>, body: Payload) -> Reply {
+pub(super) async fn act(api: Api, Path(action): Path<String>, body: JsonBody) -> Reply {
     let api = placed(api, &body)?;
     match action.as_str() {
         "token" => {
-            let body: json::TokenRequest = body.strict()?;
+            let body: json::TokenRequestJson = body.strict()?;
             let request = TokenRequest {
                 peer: body.peer_name,
                 external_addresses: body.server_external_addresses,
@@ -61,7 +64,7 @@ pub(super) async fn act(api: Api, Path(action): Path<String>, body: Payload) -> 
             json(&json!({"PeeringToken": token.expose()}))
         }
         "establish" => {
-            let body: json::EstablishRequest = body.strict()?;
+            let body: json::EstablishRequestJson = body.strict()?;
             let request = EstablishRequest {
                 peer: body.peer_name,
                 token: body.peering_token.expose().parse()?,
@@ -75,7 +78,7 @@ pub(super) async fn act(api: Api, Path(action): Path<String>, body: Payload) -> 
 }
 
 /// For the partition that `body` names, if it names one.
-pub(super) fn placed(api: Api, body: &Payload) -> Result<Api> {
+pub(super) fn placed(api: Api, body: &JsonBody) -> Result<Api> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Place {
@@ -97,5 +100,5 @@ pub(super) async fn streams(api: Api, params: Params) -> Reply {
             None => Ok(Watch::fixed(Vec::new())),
         }
     };
-    api.block(&params, open, Answer::json).await
+    api.block(&params, open, RenderedResponse::json).await
 }

@@ -17,13 +17,13 @@ use crate::{
     server::node::api::{
         Api,
         reply::{Reply, json},
-        request::{Params, Payload},
+        request::{JsonBody, Params},
     },
 };
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Registration {
+pub(super) struct CatalogRegistration {
     #[serde(rename = "ID", default)]
     id: String,
     pub(crate) node: String,
@@ -44,7 +44,7 @@ pub(super) struct Registration {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Deregistration {
+pub(super) struct CatalogDeregistration {
     pub(crate) node: String,
     namespace: Option<Namespace>,
     #[serde(rename = "ServiceID")]
@@ -53,8 +53,8 @@ pub(super) struct Deregistration {
     pub(super) check_id: Option<String>,
 }
 
-pub(crate) async fn register(api: Api, params: Params, body: Payload) -> Reply {
-    let (api, request) = Registration::read(api, &params, &body)?;
+pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply {
+    let (api, request) = CatalogRegistration::read(api, &params, &body)?;
     let namespace = request.namespace(&params)?;
     if let Some(service) = &request.service {
         api.rights.need_to_register(service)?;
@@ -70,9 +70,9 @@ pub(crate) async fn register(api: Api, params: Params, body: Payload) -> Reply {
     json(&true)
 }
 
-impl Registration {
+impl CatalogRegistration {
     /// With the partition that it is for.
-    pub(crate) fn read(api: Api, params: &Params, body: &Payload) -> Result<(Api, Self)> {
+    pub(crate) fn read(api: Api, params: &Params, body: &JsonBody) -> Result<(Api, Self)> {
         let mut api = placed(api, body)?;
         let mut request: Self = body.lenient()?;
         if let Some(service) = &mut request.service {
@@ -155,9 +155,9 @@ impl Registration {
     }
 }
 
-impl Deregistration {
+impl CatalogDeregistration {
     /// With the partition that it is for.
-    pub(crate) fn read(api: Api, body: &Payload) -> Result<(Api, Self)> {
+    pub(crate) fn read(api: Api, body: &JsonBody) -> Result<(Api, Self)> {
         Ok((placed(api, body)?, body.lenient()?))
     }
 
@@ -166,11 +166,11 @@ impl Deregistration {
     }
 }
 
-pub(crate) async fn deregister(api: Api, params: Params, body: Payload) -> Reply {
-    let (api, request) = Deregistration::read(api, &body)?;
+pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Reply {
+    let (api, request) = CatalogDeregistration::read(api, &body)?;
     let (catalog, partition, namespace) =
         (&api.catalog, api.partition().clone(), request.namespace(&params)?);
-    let Deregistration { node, service_id, check_id, .. } = request;
+    let CatalogDeregistration { node, service_id, check_id, .. } = request;
     if service_id.is_some() || check_id.is_none() {
         api.agents.check_spared(&partition, &node, service_id.as_deref())?;
     }
@@ -218,7 +218,7 @@ fn key(api: &Api, node: &str, namespace: &Namespace, id: &str) -> InstanceKey {
 }
 
 /// Unknown keys are ignored here, as Consul does, but not those that would aim the write elsewhere.
-fn placed(api: Api, body: &Payload) -> Result<Api> {
+fn placed(api: Api, body: &JsonBody) -> Result<Api> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Place {

@@ -15,7 +15,7 @@ use crate::{
         control::role::ControlPlane,
         node::api::{
             Api,
-            gate::Kind,
+            gate::StoreAccess,
             reply::Reply,
             routes::{own_node, routes, with_wrong_methods},
             rules::*,
@@ -32,7 +32,7 @@ pub(crate) fn of_server(api: &Api, server: Arc<ControlPlane>) -> Router {
 
 /// What a server answers without asking the store, and so also when it is cut off.
 fn from_memory(api: &Api) -> Router<Arc<ControlPlane>> {
-    routes! { api, Kind::Local;
+    routes! { api, StoreAccess::Local;
         GET "/v1/status/leader" ANYONE => operator::leader;
         GET "/v1/status/peers" ANYONE => operator::peers;
         GET "/v1/agent/members" FILTERED => operator::members;
@@ -46,14 +46,14 @@ fn from_memory(api: &Api) -> Router<Arc<ControlPlane>> {
 }
 
 fn from_the_store(api: &Api) -> Router<Arc<ControlPlane>> {
-    let uploads = routes! { api, Kind::Upload;
+    let uploads = routes! { api, StoreAccess::Upload;
         PUT "/v1/snapshot" Some(management) => operator::restore;
     };
-    let signing = routes! { api, Kind::Signing;
+    let signing = routes! { api, StoreAccess::Signing;
         GET "/v1/agent/connect/ca/leaf/{*service}" Some(service_write) => certificates::leaf;
         POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
     };
-    let others = routes! { api, Kind::Current;
+    let others = routes! { api, StoreAccess::Current;
         PUT "/v1/acl/bootstrap" ANYONE => acl::bootstrap;
         GET "/v1/acl/token/self" FILTERED => acl::own_token;
         PUT "/v1/acl/token/{id}/clone" Some(acl_write) => acl::clone_token;

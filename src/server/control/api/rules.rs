@@ -4,8 +4,8 @@ use super::{
     certificates, config, decisions, intentions,
     kv::keys,
     peering,
-    registration::{Deregistration, Registration},
-    service_selector::Party,
+    registration::{CatalogDeregistration, CatalogRegistration},
+    service_selector::ServiceSelector,
     sessions,
     sessions::sessions_in,
     traffic,
@@ -14,7 +14,7 @@ use crate::{
     model::{ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, spiffe::Holder, traffic::edge::Observer},
     runtime::error::{Result, ResultExt},
     server::node::{
-        api::rules::Asked,
+        api::rules::RuleInput,
         auth::{
             authorizer::Object,
             rules::{
@@ -27,7 +27,7 @@ use crate::{
 
 macro_rules! for_the_partition {
     ($($rule:ident: $level:ident $resource:ident;)+) => {$(
-        pub(crate) fn $rule(asked: &Asked<'_>) -> Result<()> {
+        pub(crate) fn $rule(asked: &RuleInput<'_>) -> Result<()> {
             asked.need($level, asked.whole(Resource::$resource))
         }
     )+};
@@ -41,30 +41,30 @@ for_the_partition! {
     peering_write: Write Peering;
 }
 
-pub(super) fn operator_read(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn operator_read(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Read, Resource::Operator.of(&Partition::default()))
 }
 
-pub(super) fn operator_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn operator_write(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Write, Resource::Operator.of(&Partition::default()))
 }
 
 /// Whoever may write the default partition's ACLs can give itself any right.
-pub(super) fn management(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn management(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Write, Resource::Acl.of(&Partition::default()))
 }
 
-pub(super) fn node_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn node_write(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Write, asked.whole(Resource::Node).named(asked.last()))
 }
 
 /// The handler leaves out the others.
-pub(super) fn some_service_read(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn some_service_read(asked: &RuleInput<'_>) -> Result<()> {
     asked.api.rights.need_some(Read, asked.whole(Resource::Service))
 }
 
 /// Each edge takes the right to be its observer.
-pub(super) fn traffic_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn traffic_write(asked: &RuleInput<'_>) -> Result<()> {
     traffic::edges(asked.content)?.iter().try_for_each(|edge| match edge.observer {
         Observer::Source => asked.need(Write, Object::service(&edge.source)),
         Observer::Destination => asked.need(Write, Object::service(&edge.destination)),
@@ -72,12 +72,12 @@ pub(super) fn traffic_write(asked: &Asked<'_>) -> Result<()> {
     })
 }
 
-pub(super) fn service_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn service_write(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Write, Object::service(&asked.params.service(asked.last())?))
 }
 
-pub(super) fn register_in_catalog(asked: &Asked<'_>) -> Result<()> {
-    let (api, request) = Registration::read(asked.api.clone(), asked.params, &asked.content.json()?)?;
+pub(super) fn register_in_catalog(asked: &RuleInput<'_>) -> Result<()> {
+    let (api, request) = CatalogRegistration::read(asked.api.clone(), asked.params, &asked.content.json()?)?;
     let (live, namespace) =
         (api.catalog.node(api.partition(), &request.node), request.namespace(asked.params)?);
     let node = Resource::Node.of(api.partition()).named(&request.node);
@@ -103,8 +103,8 @@ pub(super) fn register_in_catalog(asked: &Asked<'_>) -> Result<()> {
 }
 
 /// Whoever may write the node may remove anything from it.
-pub(super) fn deregister_in_catalog(asked: &Asked<'_>) -> Result<()> {
-    let (api, request) = Deregistration::read(asked.api.clone(), &asked.content.json()?)?;
+pub(super) fn deregister_in_catalog(asked: &RuleInput<'_>) -> Result<()> {
+    let (api, request) = CatalogDeregistration::read(asked.api.clone(), &asked.content.json()?)?;
     let (live, namespace) =
         (api.catalog.node(api.partition(), &request.node), request.namespace(asked.params)?);
     let owner = match (&request.service_id, &request.check_id) {
@@ -117,11 +117,11 @@ pub(super) fn deregister_in_catalog(asked: &Asked<'_>) -> Result<()> {
     }
 }
 
-pub(crate) fn authorize(asked: &Asked<'_>) -> Result<()> {
+pub(crate) fn authorize(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Write, Object::service(&decisions::question(asked.params, &asked.content.json()?)?.0))
 }
 
-pub(super) fn sign(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn sign(asked: &RuleInput<'_>) -> Result<()> {
     let (id, _) = certificates::signing_request(&asked.content.json()?)?;
     match id.holder() {
         Holder::Service(namespace, name) => {
@@ -133,107 +133,111 @@ pub(super) fn sign(asked: &Asked<'_>) -> Result<()> {
 }
 
 /// A workload cannot verify its callers without them.
-pub(super) fn bundles_read(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn bundles_read(asked: &RuleInput<'_>) -> Result<()> {
     if asked.api.rights.is_workload(asked.api.partition()) { Ok(()) } else { peering_read(asked) }
 }
 
-pub(super) fn peering_create(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn peering_create(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(
         Write,
         Resource::Peering.of(peering::placed(asked.api.clone(), &asked.content.json()?)?.partition()),
     )
 }
 
-pub(super) fn entry_read(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn entry_read(asked: &RuleInput<'_>) -> Result<()> {
     need_to_see(asked, &entry_in_path(asked)?)
 }
 
-pub(super) fn entry_delete(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn entry_delete(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Write, Object::entry(&entry_in_path(asked)?))
 }
 
-pub(super) fn entry_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn entry_write(asked: &RuleInput<'_>) -> Result<()> {
     need_to_write(asked, ConfigEntry::from_document(&asked.content.json()?.0)?.key())
 }
 
-pub(super) fn entries_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn entries_write(asked: &RuleInput<'_>) -> Result<()> {
     config::changes(&asked.content.json()?)?.iter().try_for_each(|change| need_to_write(asked, &change.key))
 }
 
-fn entry_in_path(asked: &Asked<'_>) -> Result<ConfigKey> {
+fn entry_in_path(asked: &RuleInput<'_>) -> Result<ConfigKey> {
     let kind = asked.path.first().copied().unwrap_or_default();
     Ok(config::key(kind, asked.last(), asked.params)?.in_partition(asked.api.partition()))
 }
 
-fn need_to_see(asked: &Asked<'_>, key: &ConfigKey) -> Result<()> {
+fn need_to_see(asked: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
     if asked.api.rights.see_entry(key) { Ok(()) } else { asked.need(Read, Object::entry(key)) }
 }
 
 /// An entry that names no partition goes into that of the request.
-fn need_to_write(asked: &Asked<'_>, key: &ConfigKey) -> Result<()> {
+fn need_to_write(asked: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
     let api = asked.api.clone().narrowed(key.partition())?;
     asked.need(Write, Object::entry(&key.clone().in_partition(api.partition())))
 }
 
-fn intentions_of(asked: &Asked<'_>, party: &Party) -> Result<ConfigKey> {
+fn intentions_of(asked: &RuleInput<'_>, party: &ServiceSelector) -> Result<ConfigKey> {
     let key = ConfigKey::new(ConfigKind::ServiceIntentions, &party.name.to_string())?;
     Ok(key.in_namespace(&party.namespace.to_string())?.in_partition(asked.api.partition()))
 }
 
-pub(super) fn intention_create(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn intention_create(asked: &RuleInput<'_>) -> Result<()> {
     let intention = intentions::read_body(asked.params, &asked.content.json()?)?;
     asked.need(Write, Object::entry(&intention.split(asked.api.partition())?.0))
 }
 
 /// One that is asked for by ID is looked for among those that the token may read.
-pub(super) fn intention_read(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn intention_read(asked: &RuleInput<'_>) -> Result<()> {
     match asked.last() {
-        "exact" => need_to_see(asked, &intentions_of(asked, &Party::of(asked.params, "destination")?)?),
+        "exact" => {
+            need_to_see(asked, &intentions_of(asked, &ServiceSelector::of(asked.params, "destination")?)?)
+        }
         _ => asked.api.rights.need_some(Read, asked.whole(Resource::Intentions)),
     }
 }
 
 /// What an ID leads to can change, so the handler asks again about the entry that it edits.
-pub(super) fn intention_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn intention_write(asked: &RuleInput<'_>) -> Result<()> {
     match asked.last() {
-        "exact" => {
-            asked.need(Write, Object::entry(&intentions_of(asked, &Party::of(asked.params, "destination")?)?))
-        }
+        "exact" => asked.need(
+            Write,
+            Object::entry(&intentions_of(asked, &ServiceSelector::of(asked.params, "destination")?)?),
+        ),
         _ => asked.api.rights.need_some(Write, asked.whole(Resource::Intentions)),
     }
 }
 
 /// The matches for a destination are never filtered: a proxy that missed a deny would let the call in.
-pub(super) fn intention_match(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn intention_match(asked: &RuleInput<'_>) -> Result<()> {
     asked.params.required("name")?;
     asked.params.all("name").try_for_each(|name| {
-        asked.need(Read, Object::entry(&intentions_of(asked, &Party::parse(name).at("name")?)?))
+        asked.need(Read, Object::entry(&intentions_of(asked, &ServiceSelector::parse(name).at("name")?)?))
     })
 }
 
-pub(super) fn intention_check(asked: &Asked<'_>) -> Result<()> {
-    let destination = Party::of(asked.params, "destination")?.key(asked.api.partition()).at("destination")?;
+pub(super) fn intention_check(asked: &RuleInput<'_>) -> Result<()> {
+    let destination =
+        ServiceSelector::of(asked.params, "destination")?.key(asked.api.partition()).at("destination")?;
     asked.need(Read, Object::service(&destination))
 }
 
 /// Listings are filtered.
-pub(super) fn key_read(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn key_read(asked: &RuleInput<'_>) -> Result<()> {
     let is_listing = asked.params.has("recurse") || asked.params.has("keys");
     if is_listing { Ok(()) } else { asked.need(Read, keys(&asked.params.space()?).named(asked.last())) }
 }
 
-pub(super) fn key_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn key_write(asked: &RuleInput<'_>) -> Result<()> {
     let space = asked.params.space()?;
     asked.need(Write, keys(&space).named(asked.last()))?;
     if asked.params.has("recurse") { asked.need(Write, keys(&space).under(asked.last())) } else { Ok(()) }
 }
 
-pub(super) fn session_create(asked: &Asked<'_>) -> Result<()> {
-    let node = sessions::Wanted::read(asked.params, asked.content)?.node;
+pub(super) fn session_create(asked: &RuleInput<'_>) -> Result<()> {
+    let node = sessions::SessionRequest::read(asked.params, asked.content)?.node;
     asked.need(Write, sessions_in(&asked.params.space()?).named(&node))
 }
 
 /// The handler checks the right to the session's own node.
-pub(super) fn session_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn session_write(asked: &RuleInput<'_>) -> Result<()> {
     asked.api.rights.need_some(Write, sessions_in(&asked.params.space()?))
 }

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// `[[partition/]namespace/]name`, or `peer:<peer>/[namespace/]name`.
-pub(super) struct Party {
+pub(super) struct ServiceSelector {
     /// `None` for that of the request.
     pub(crate) partition: Option<Partition>,
     pub(crate) peer: Option<PeerName>,
@@ -16,7 +16,7 @@ pub(super) struct Party {
     pub(crate) name: Pattern<ServiceName>,
 }
 
-impl Party {
+impl ServiceSelector {
     pub(crate) fn of(params: &Params, name: &str) -> Result<Self> {
         Self::parse(params.required(name)?).at(name)
     }

@@ -17,12 +17,12 @@ use crate::{
     server::{
         control::kv::{
             sessions::{Behavior, Session},
-            table::Space,
+            table::KvScope,
         },
         node::{
             api::{
-                reply::{Answer, Failure, Reply, json},
-                request::{Content, Params},
+                reply::{ErrorResponse, RenderedResponse, Reply, json},
+                request::{Params, RawBody},
             },
             auth::{
                 authorizer::Object,
@@ -39,7 +39,7 @@ const MAX_TEXT_BYTES: usize = 8 << 10;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub(crate) struct Wanted {
+pub(crate) struct SessionRequest {
     name: String,
     pub(crate) node: String,
     checks: Option<Vec<String>>,
@@ -57,8 +57,8 @@ struct ServiceCheck {
     id: String,
 }
 
-impl Wanted {
-    pub(crate) fn read(params: &Params, content: &Content) -> Result<Self> {
+impl SessionRequest {
+    pub(crate) fn read(params: &Params, content: &RawBody) -> Result<Self> {
         ensure!(
             content.0.len() <= MAX_TEXT_BYTES,
             TooLarge,
@@ -76,14 +76,14 @@ impl Wanted {
     }
 }
 
-pub(super) async fn create(api: ServerApi, params: Params, content: Content) -> Reply {
-    let wanted = Wanted::read(&params, &content)?;
+pub(super) async fn create(api: ServerApi, params: Params, content: RawBody) -> Reply {
+    let wanted = SessionRequest::read(&params, &content)?;
     let lock_delay = wanted.lock_delay()?.as_nanos().try_into().unwrap_or(u64::MAX);
-    let Wanted { name, node, checks, node_checks, service_checks, behavior, ttl, .. } = wanted;
+    let SessionRequest { name, node, checks, node_checks, service_checks, behavior, ttl, .. } = wanted;
     if !ttl.is_empty() && !ttl.parse::<Period>().is_ok_and(|ttl| ttl.0.is_zero() || TTLS.contains(&ttl.0)) {
         // Patroni knows this status and the first words.
         let words = format!("Invalid Session TTL {}: it must be from 10s to 24h", Quoted(&ttl));
-        return Err(Failure(Answer::new(StatusCode::INTERNAL_SERVER_ERROR, words)));
+        return Err(ErrorResponse(RenderedResponse::new(StatusCode::INTERNAL_SERVER_ERROR, words)));
     }
     let usual = (checks.is_none() && node_checks.is_none()).then(|| LIVENESS_CHECK.into());
     let named =
@@ -116,7 +116,7 @@ pub(crate) async fn list(api: ServerApi, node: Option<Path<String>>, params: Par
     .await
 }
 
-fn authorize_change(api: &ServerApi, space: &Space, id: &str) -> Result<()> {
+fn authorize_change(api: &ServerApi, space: &KvScope, id: &str) -> Result<()> {
     match api.server.kv.table.session(space, id) {
         Some(session) => api.rights.need(Level::Write, sessions_in(space).named(&session.node)),
         None => Ok(()),
@@ -132,11 +132,13 @@ async fn those(
     api.block(params, async { Ok(api.server.kv.table.watch_sessions()) }, move |_| {
         let readable =
             |session: &Session| rights.allow(Level::Read, sessions_in(&space).named(&session.node));
-        Answer::list(table.sessions(&space).iter().filter(|session| wanted(session) && readable(session)))
+        RenderedResponse::list(
+            table.sessions(&space).iter().filter(|session| wanted(session) && readable(session)),
+        )
     })
     .await
 }
 
-pub(super) fn sessions_in(space: &Space) -> Object<'_> {
+pub(super) fn sessions_in(space: &KvScope) -> Object<'_> {
     Resource::Session.of(&space.partition).within(space.namespace.as_str())
 }

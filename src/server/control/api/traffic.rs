@@ -17,18 +17,18 @@ use crate::{
         node::{
             api::{
                 reply::{Reply, done, json, turned_away},
-                request::{Content, Params},
+                request::{Params, RawBody},
             },
             auth::rules::{Level, Resource},
             registry::OWN_SERVICE,
         },
-        ui::{graph::Graph, graph_input::Survey, layout::Boxes},
+        ui::{graph::Graph, graph_input::GraphInput, layout::Boxes},
     },
 };
 
 const USUAL_WINDOW: Duration = Duration::from_secs(60);
 
-pub(super) async fn report(api: ServerApi, content: Content) -> Reply {
+pub(super) async fn report(api: ServerApi, content: RawBody) -> Reply {
     // The other servers would not hear of it.
     if let Some(cut_off) = &*api.catalog.replica.cut_off().get() {
         return Ok(turned_away(cut_off.error.clone()));
@@ -37,7 +37,7 @@ pub(super) async fn report(api: ServerApi, content: Content) -> Reply {
     done(Ok(()))
 }
 
-pub(super) fn edges(Content(body): &Content) -> Result<Vec<Edge>> {
+pub(super) fn edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
     let edges: Vec<Edge> = serde_json::from_slice(body).map_err(|cause| {
         error!(Invalid, "the body is not a list of edges: {}", Quoted(&cause.to_string()))
     })?;
@@ -75,7 +75,7 @@ pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
 }
 
 /// All that the token may see, and nothing else.
-async fn survey(api: &ServerApi, window: Duration) -> Result<Survey> {
+async fn survey(api: &ServerApi, window: Duration) -> Result<GraphInput> {
     let (parts, home, rights) = (&api.mesh.parts, api.partition(), &api.rights);
     let (edges, time) = api.server.cluster.ledger.window(window, |ends| {
         ends.iter().any(|end| end.partition == *home) && ends.iter().all(|end| rights.see_service(end))
@@ -89,7 +89,7 @@ async fn survey(api: &ServerApi, window: Duration) -> Result<Survey> {
         listed.extend(all.iter().filter(is_shown).cloned());
     }
     let sees_peerings = rights.allow(Level::Read, Resource::Peering.of(home));
-    let mut survey = Survey::new(&api.mesh, (edges, time), listed);
+    let mut survey = GraphInput::new(&api.mesh, (edges, time), listed);
     survey.peerings.extend(peerings.iter().filter(|_| sees_peerings).cloned());
     for (service, instances) in &mut survey.services {
         let mut all = parts.catalog.instances(service.clone()).await?.get().to_vec();

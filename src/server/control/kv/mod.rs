@@ -12,12 +12,13 @@ use tokio::sync::RwLock;
 
 use self::{
     sessions::Session,
-    table::{Entry, KvTable, Space, user_key},
-    transaction::{Draft, PENDING},
+    table::{KvRecord, KvScope, KvTable, user_key},
+    transaction::{KvTransaction, PENDING},
 };
 use super::members::Members;
 use crate::{
-    cluster::{Inside, catalog::stored::StoredCatalog, election::Servers, store::writer::Writer},
+    cluster::{ClusterInner, catalog::stored::StoredCatalog, election::Election, store::writer::Writer},
+    parts::store::Entry,
     runtime::{
         error::{Error, Quoted, Result, ensure, error},
         lifecycle::Lifecycle,
@@ -33,7 +34,7 @@ const MAX_RESULT_BYTES: usize = 64 << 20;
 pub(crate) struct Kv {
     pub(crate) table: Arc<KvTable>,
     catalog: Arc<StoredCatalog>,
-    servers: Arc<Servers>,
+    servers: Arc<Election>,
     members: Arc<Members>,
     /// Held alone by a transaction that depends on which keys exist, which a store cannot guard. Other
     /// servers' writes make such a one start again.
@@ -57,7 +58,7 @@ pub(super) enum Verb {
     DeleteCas,
 }
 
-pub(super) struct Operation {
+pub(super) struct KvOperation {
     pub(crate) verb: Verb,
     pub(crate) key: String,
     pub(crate) value: Bytes,
@@ -68,11 +69,11 @@ pub(super) struct Operation {
 
 /// The entries that the operations give, or else each operation that failed, by its position. An error
 /// is `Conflict` for a condition that does not hold and `NotFound` for a session that is not there.
-pub(super) type Outcome = Result<Vec<(String, Entry)>, Vec<(usize, Error)>>;
+pub(super) type TxnOutcome = Result<Vec<(String, KvRecord)>, Vec<(usize, Error)>>;
 
 impl Kv {
     pub(crate) fn start(
-        cluster: &Inside,
+        cluster: &ClusterInner,
         members: &Arc<Members>,
         clock: &RunningClock,
         lifecycle: &Lifecycle,
@@ -94,11 +95,11 @@ impl Kv {
     /// and the results leave out the keys that are not `visible`.
     pub(super) async fn transact(
         &self,
-        space: &Space,
-        operations: &[Operation],
-        allow: impl Fn(&Operation) -> Result<()>,
+        space: &KvScope,
+        operations: &[KvOperation],
+        allow: impl Fn(&KvOperation) -> Result<()>,
         visible: impl Fn(&str) -> bool,
-    ) -> Result<Outcome> {
+    ) -> Result<TxnOutcome> {
         let count = operations.len();
         ensure!(
             count <= MAX_OPERATIONS,
@@ -121,7 +122,7 @@ impl Kv {
             false => (None, Some(self.trees.read().await)),
         };
         let plan = |writer: &mut Writer<'_>| {
-            let (mut draft, mut results, mut failures) = (Draft::new(writer), Vec::new(), Vec::new());
+            let (mut draft, mut results, mut failures) = (KvTransaction::new(writer), Vec::new(), Vec::new());
             for (position, operation) in operations.iter().enumerate() {
                 match allow(operation).and_then(|()| self.carry_out(&mut draft, space, operation)) {
                     Ok(entries) => results.extend(entries.into_iter().filter(|(key, _)| visible(key))),
@@ -144,7 +145,7 @@ impl Kv {
             self.order(writer, is_on_trees && verbs.len() > 1);
             Ok(Ok(results))
         };
-        let (mut outcome, revision): (Outcome, _) = self.catalog.replica.write_numbered(plan).await?;
+        let (mut outcome, revision): (TxnOutcome, _) = self.catalog.replica.write_numbered(plan).await?;
         let entries = outcome.iter_mut().flatten().map(|(_, entry)| entry);
         let indexes = entries.flat_map(|entry| [&mut entry.create_index, &mut entry.modify_index]);
         indexes.filter(|index| **index == PENDING).for_each(|index| *index = revision);
@@ -162,18 +163,18 @@ impl Kv {
 
     fn carry_out(
         &self,
-        draft: &mut Draft<'_, '_>,
-        space: &Space,
-        operation: &Operation,
-    ) -> Result<Vec<(String, Entry)>> {
-        let Operation { verb, key: name, value, flags, index, session } = operation;
+        draft: &mut KvTransaction<'_, '_>,
+        space: &KvScope,
+        operation: &KvOperation,
+    ) -> Result<Vec<(String, KvRecord)>> {
+        let KvOperation { verb, key: name, value, flags, index, session } = operation;
         let (key, shown) = (space.entry_key(name), Quoted(name));
         let old = if verb.is_on_tree() { None } else { draft.get(&key)? };
         let holder = old.as_ref().map(|old| old.session.clone()).unwrap_or_default();
         let lock_index = old.as_ref().map_or(0, |old| old.lock_index);
         let is_at_index = *index != PENDING && old.as_ref().map_or(0, |old| old.modify_index) == *index;
         let existing = || old.clone().ok_or_else(|| error!(Conflict, "key {shown} doesn't exist"));
-        let new = |session, lock_index| Entry {
+        let new = |session, lock_index| KvRecord {
             value: value.clone(),
             flags: *flags,
             session,
@@ -248,7 +249,7 @@ impl Kv {
                 return Ok(Vec::new());
             }
         };
-        Ok(vec![(name.clone(), Entry { value: Bytes::new(), ..entry })])
+        Ok(vec![(name.clone(), KvRecord { value: Bytes::new(), ..entry })])
     }
 }
 

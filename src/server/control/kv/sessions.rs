@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Kv,
-    table::{Entry, RENEWALS, SESSIONS, Space},
+    table::{KvRecord, KvScope, RENEWALS, SESSIONS},
 };
 use crate::{
     cluster::store::{record::Record, writer::Writer},
@@ -67,7 +67,7 @@ impl Session {
 }
 
 impl Kv {
-    pub(crate) async fn create_session(&self, space: &Space, session: Session) -> Result<String> {
+    pub(crate) async fn create_session(&self, space: &KvScope, session: Session) -> Result<String> {
         let session =
             Session { id: uuid::Uuid::new_v4().to_string(), partition: space.partition.clone(), ..session };
         self.check_ties(&session)?;
@@ -77,7 +77,7 @@ impl Kv {
 
     /// `None` if it has ended. It is a write, so that the leader cannot end a session that any server has
     /// just renewed.
-    pub(crate) async fn renew_session(&self, space: &Space, id: &str) -> Result<Option<Session>> {
+    pub(crate) async fn renew_session(&self, space: &KvScope, id: &str) -> Result<Option<Session>> {
         let renew = |writer: &mut Writer<'_>| {
             let session = writer.record(&space.session_key(id)).map(Session::decode).transpose()?;
             let session = session.filter(|session| !session.ended);
@@ -89,7 +89,7 @@ impl Kv {
         self.catalog.replica.write(renew).await
     }
 
-    pub(crate) async fn destroy_session(&self, space: &Space, id: &str) -> Result<()> {
+    pub(crate) async fn destroy_session(&self, space: &KvScope, id: &str) -> Result<()> {
         self.end(&space.session_key(id), |_, _| Ok(true)).await
     }
 
@@ -178,10 +178,10 @@ impl Kv {
                 return writer.delete(key).map(|()| false);
             }
             for key in held {
-                let Some(entry) = writer.record(&key).map(Entry::decode).transpose()? else { continue };
+                let Some(entry) = writer.record(&key).map(KvRecord::decode).transpose()? else { continue };
                 match session.behavior {
                     Behavior::Release => {
-                        writer.set(&key, Some(Entry { session: String::new(), ..entry }.encode()))?
+                        writer.set(&key, Some(KvRecord { session: String::new(), ..entry }.encode()))?
                     }
                     Behavior::Delete => writer.delete(&key)?,
                 }

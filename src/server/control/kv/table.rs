@@ -37,13 +37,13 @@ const MAX_LOCK_DELAY: Duration = Duration::from_secs(60);
 
 /// Keys and sessions are apart from those of every other space.
 #[derive(Clone)]
-pub(crate) struct Space {
+pub(crate) struct KvScope {
     pub(crate) partition: Partition,
     pub(crate) namespace: Namespace,
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Entry {
+pub(crate) struct KvRecord {
     pub(crate) value: Bytes,
     pub(crate) flags: u64,
     pub(crate) lock_index: u64,
@@ -54,14 +54,14 @@ pub(crate) struct Entry {
 }
 
 pub(crate) struct KvTable {
-    state: Mutex<State>,
+    state: Mutex<KvState>,
     pub(super) clock: RunningClock,
 }
 
 /// All by record key.
 #[derive(Default)]
-struct State {
-    entries: BTreeMap<Arc<str>, Entry>,
+struct KvState {
+    entries: BTreeMap<Arc<str>, KvRecord>,
     sessions: BTreeMap<Arc<str>, Arc<Session>>,
     /// By session ID.
     held: HashMap<String, BTreeSet<Arc<str>>>,
@@ -76,7 +76,7 @@ struct State {
     watched_lengths: BTreeSet<usize>,
 }
 
-impl Space {
+impl KvScope {
     pub(super) fn entry_key(&self, key: &str) -> String {
         format!("kv/entry/{}/{}/{key}", self.partition, self.namespace)
     }
@@ -91,7 +91,7 @@ pub(super) fn user_key(record_key: &str) -> &str {
     record_key.splitn(5, '/').last().unwrap_or_default()
 }
 
-impl Entry {
+impl KvRecord {
     pub(super) fn encode(&self) -> Bytes {
         let mut payload = Vec::with_capacity(17 + self.session.len() + self.value.len());
         payload.put_u64(self.flags);
@@ -120,32 +120,32 @@ impl KvTable {
         Arc::new(Self { state: Mutex::default(), clock: clock.clone() })
     }
 
-    pub(crate) fn entry(&self, space: &Space, key: &str) -> Option<Entry> {
+    pub(crate) fn entry(&self, space: &KvScope, key: &str) -> Option<KvRecord> {
         self.state.lock().entries.get(space.entry_key(key).as_str()).cloned()
     }
 
     /// In order of key.
-    pub(crate) fn entries(&self, space: &Space, prefix: &str) -> Vec<(String, Entry)> {
+    pub(crate) fn entries(&self, space: &KvScope, prefix: &str) -> Vec<(String, KvRecord)> {
         let (state, prefix) = (self.state.lock(), space.entry_key(prefix));
         under(&state.entries, &prefix).map(|(key, entry)| (user_key(key).into(), entry.clone())).collect()
     }
 
-    pub(crate) fn session(&self, space: &Space, id: &str) -> Option<Arc<Session>> {
+    pub(crate) fn session(&self, space: &KvScope, id: &str) -> Option<Arc<Session>> {
         self.state.lock().sessions.get(space.session_key(id).as_str()).filter(|it| !it.ended).cloned()
     }
 
-    pub(crate) fn sessions(&self, space: &Space) -> Vec<Arc<Session>> {
+    pub(crate) fn sessions(&self, space: &KvScope) -> Vec<Arc<Session>> {
         let all = self.sessions_under(&space.session_key("")).into_iter();
         all.map(|(_, session)| session).filter(|session| !session.ended).collect()
     }
 
-    pub(crate) fn watch_entry(&self, space: &Space, key: &str) -> Watch<u64> {
-        let State { changes, keys, .. } = &mut *self.state.lock();
+    pub(crate) fn watch_entry(&self, space: &KvScope, key: &str) -> Watch<u64> {
+        let KvState { changes, keys, .. } = &mut *self.state.lock();
         keys.watch(space.entry_key(key).into(), &Arc::default(), || *changes)
     }
 
     /// Changes whenever a key under `prefix` does.
-    pub(crate) fn watch_entries(&self, space: &Space, prefix: &str) -> Watch<u64> {
+    pub(crate) fn watch_entries(&self, space: &KvScope, prefix: &str) -> Watch<u64> {
         self.watch(space.entry_key(prefix))
     }
 
@@ -171,7 +171,7 @@ impl KvTable {
     }
 
     fn watch(&self, prefix: String) -> Watch<u64> {
-        let State { changes, prefixes, watched_lengths, .. } = &mut *self.state.lock();
+        let KvState { changes, prefixes, watched_lengths, .. } = &mut *self.state.lock();
         watched_lengths.insert(prefix.len());
         prefixes.watch(prefix, &Arc::default(), || *changes)
     }
@@ -190,7 +190,7 @@ impl Table for KvTable {
                 None if update.key.starts_with(SESSIONS) => {
                     sessions.push((&update.key, update.parse(Session::decode)?))
                 }
-                None => entries.push((&update.key, update.parse(Entry::decode)?)),
+                None => entries.push((&update.key, update.parse(KvRecord::decode)?)),
             }
         }
         let now = self.clock.now();
@@ -215,7 +215,7 @@ impl Table for KvTable {
     }
 }
 
-impl State {
+impl KvState {
     /// Comes before the entries of the same write, while an ending session still holds them.
     fn set_session(&mut self, key: &Arc<str>, session: Option<Session>, uptime: Uptime) {
         let now = Instant::now();
@@ -232,7 +232,7 @@ impl State {
         }
     }
 
-    fn set_entry(&mut self, key: &Arc<str>, entry: Option<Entry>) {
+    fn set_entry(&mut self, key: &Arc<str>, entry: Option<KvRecord>) {
         if let Some(old) = self.entries.remove(key)
             && let Some(keys) = self.held.get_mut(&old.session)
             && keys.remove(key)

@@ -2,45 +2,45 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::table::Entry;
+use super::table::KvRecord;
 use crate::{cluster::store::writer::Writer, runtime::error::Result};
 
 /// Stands for the index that the write will take. No client can have been given it.
 pub(super) const PENDING: u64 = u64::MAX;
 
 /// By record key.
-pub(super) struct Draft<'w, 'a> {
+pub(super) struct KvTransaction<'w, 'a> {
     pub(super) writer: &'w mut Writer<'a>,
-    changes: BTreeMap<String, Option<Entry>>,
+    changes: BTreeMap<String, Option<KvRecord>>,
     cleared: BTreeSet<String>,
 }
 
-impl<'w, 'a> Draft<'w, 'a> {
+impl<'w, 'a> KvTransaction<'w, 'a> {
     pub(super) fn new(writer: &'w mut Writer<'a>) -> Self {
         Self { writer, changes: BTreeMap::new(), cleared: BTreeSet::new() }
     }
 
-    pub(super) fn get(&mut self, key: &str) -> Result<Option<Entry>> {
+    pub(super) fn get(&mut self, key: &str) -> Result<Option<KvRecord>> {
         match self.changes.get(key) {
             Some(changed) => Ok(changed.clone()),
             None if self.is_cleared(key) => Ok(None),
-            None => self.writer.record(key).map(Entry::decode).transpose(),
+            None => self.writer.record(key).map(KvRecord::decode).transpose(),
         }
     }
 
-    pub(super) fn tree(&self, prefix: &str) -> Result<BTreeMap<String, Entry>> {
+    pub(super) fn tree(&self, prefix: &str) -> Result<BTreeMap<String, KvRecord>> {
         let untouched = |key: &str| !self.changes.contains_key(key) && !self.is_cleared(key);
         let stored = self.writer.scan(prefix).filter(|(key, _)| untouched(key));
-        let stored = stored.map(|(key, record)| Ok((key.to_string(), Entry::decode(record)?)));
+        let stored = stored.map(|(key, record)| Ok((key.to_string(), KvRecord::decode(record)?)));
         let changed = self.changes.iter().filter(|(key, _)| key.starts_with(prefix));
         stored.chain(changed.filter_map(|(key, entry)| Some(Ok((key.clone(), entry.clone()?))))).collect()
     }
 
     /// Returns `entry` with its indexes, which stay as they are if nothing else differs.
-    pub(super) fn put(&mut self, key: &str, entry: Entry) -> Result<Entry> {
+    pub(super) fn put(&mut self, key: &str, entry: KvRecord) -> Result<KvRecord> {
         let old = self.get(key)?;
         let indexes = old.as_ref().map_or((PENDING, PENDING), |old| (old.create_index, old.modify_index));
-        let mut entry = Entry { create_index: indexes.0, modify_index: indexes.1, ..entry };
+        let mut entry = KvRecord { create_index: indexes.0, modify_index: indexes.1, ..entry };
         if old.as_ref() != Some(&entry) {
             entry.modify_index = PENDING;
             self.changes.insert(key.into(), Some(entry.clone()));

@@ -14,9 +14,9 @@ use crate::{
         secret::Secret,
     },
     server::node::{
-        auth::authorizer::Rights,
+        auth::authorizer::Authorizer,
         member::Member,
-        protocol::{Holding, LIVENESS_CHECK, NodeState, Receipt},
+        protocol::{LIVENESS_CHECK, NodeState, RegisteredService, SyncResponse},
         registry::OWN_SERVICE,
     },
 };
@@ -33,9 +33,9 @@ impl Members {
         &self,
         (partition, node): (&Partition, Node),
         NodeState { agent_id, port, version, mut checks, services, known_servers, .. }: NodeState,
-        by: &Rights,
-        rights_of: impl Fn(Option<&Secret>) -> Result<Rights>,
-    ) -> Result<Receipt> {
+        by: &Authorizer,
+        rights_of: impl Fn(Option<&Secret>) -> Result<Authorizer>,
+    ) -> Result<SyncResponse> {
         node.validate()?;
         ensure!(services.len() <= MAX_SERVICES, TooLarge, "a node has over {MAX_SERVICES} services");
         check_id(&agent_id).at("AgentID")?;
@@ -84,7 +84,7 @@ impl Members {
         {
             self.catalog.replica.store.revoke_lease(lease).await?;
         }
-        Ok(Receipt { refused: outcome?, fingerprint: self.fingerprint(&member) })
+        Ok(SyncResponse { refused: outcome?, fingerprint: self.fingerprint(&member) })
     }
 
     /// Writes what differs from the catalog. Returns why each service that was refused was refused, by its ID.
@@ -93,9 +93,9 @@ impl Members {
         member: &Member,
         node: Arc<Node>,
         checks: &[Check],
-        services: &[Holding],
-        by: &Rights,
-        rights_of: impl Fn(Option<&Secret>) -> Result<Rights>,
+        services: &[RegisteredService],
+        by: &Authorizer,
+        rights_of: impl Fn(Option<&Secret>) -> Result<Authorizer>,
     ) -> Result<BTreeMap<String, String>> {
         let partition = &member.partition;
         let view_is_stored = !self.catalog.has_unstored_failures(partition, &member.name);
@@ -108,7 +108,7 @@ impl Members {
         let set_node = |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, checks);
         self.admit(member, |writer| if is_returning { Ok(()) } else { set_node(writer) }).await?;
         let (mut refused, mut kept) = (BTreeMap::new(), HashSet::new());
-        for Holding { service, checks, token } in services {
+        for RegisteredService { service, checks, token } in services {
             let checks = checks.iter().filter(|check| !check.service_id.is_empty()).cloned().collect();
             let instance = Instance { node: node.clone(), service: service.clone(), checks };
             let old = stored.iter().find(|old| old.key() == instance.key());
@@ -156,7 +156,7 @@ impl Members {
         &self,
         member: &Member,
         node_checks: &[Check],
-        services: &[Holding],
+        services: &[RegisteredService],
         outcome: &Result<T>,
     ) {
         let node = CheckOwner::node(&member.partition, &member.name);
@@ -190,14 +190,14 @@ impl Members {
         partition: &Partition,
         name: &str,
         agent_id: &str,
-    ) -> Result<Receipt> {
+    ) -> Result<SyncResponse> {
         let member = self.roll.member(partition, name).filter(|it| it.agent_id.as_deref() == Some(agent_id));
         if let Some(member) = &member {
             self.hear_from(member);
         }
         match member.filter(|it| it.failed_since.is_none()) {
             Some(member) if self.renew(&member).await? => {
-                Ok(Receipt { fingerprint: self.fingerprint(&member), ..Receipt::default() })
+                Ok(SyncResponse { fingerprint: self.fingerprint(&member), ..SyncResponse::default() })
             }
             _ => Err(error!(NotFound, "the node {} has no lease", Quoted(name))),
         }

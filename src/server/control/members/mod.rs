@@ -9,10 +9,10 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
-use self::table::Roll;
+use self::table::MemberTable;
 use crate::{
-    cluster::{Inside, catalog::stored::StoredCatalog, election::Servers, store::writer::Writer},
-    model::{Check, Health, Node, Partition, metrics::Exposition},
+    cluster::{ClusterInner, catalog::stored::StoredCatalog, election::Election, store::writer::Writer},
+    model::{Check, Health, Node, Partition, metrics::Encoder},
     runtime::{
         error::{ErrorKind, Quoted, Result, ensure, error},
         lifecycle::Lifecycle,
@@ -29,11 +29,11 @@ use crate::{
 const LEASE: Duration = Duration::from_secs(7);
 
 pub(crate) struct Members {
-    pub(super) roll: Roll,
+    pub(super) roll: MemberTable,
     /// This server.
     pub(crate) own: Member,
     catalog: Arc<StoredCatalog>,
-    servers: Arc<Servers>,
+    servers: Arc<Election>,
     clock: RunningClock,
     /// When each agent last called this server, by the key of its member record.
     last_heard: Mutex<HashMap<String, Uptime>>,
@@ -41,14 +41,14 @@ pub(crate) struct Members {
 
 impl Members {
     pub(crate) async fn start(
-        cluster: &Inside,
+        cluster: &ClusterInner,
         own: Member,
         node: &Arc<Node>,
         clock: &RunningClock,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let (catalog, servers) = (cluster.stored.catalog.clone(), cluster.servers.clone());
-        let roll = Roll::open(&catalog.replica)?;
+        let roll = MemberTable::open(&catalog.replica)?;
         let members = Arc::new(Self {
             roll,
             own,
@@ -74,7 +74,7 @@ impl Members {
             || member.is_some_and(|it| it.is_server() && it.failed_since.is_none())
     }
 
-    pub(crate) fn measure(&self, out: &mut Exposition) {
+    pub(crate) fn measure(&self, out: &mut Encoder) {
         let all = self.roll.all();
         let failed = all.iter().filter(|member| member.failed_since.is_some()).count();
         let mut members = out.gauge("members", "The nodes that run a server or an agent.");

@@ -26,13 +26,13 @@ use crate::{
 const MEMBERS: &str = "node/";
 const LEASES: &str = "~alive/";
 
-pub(crate) struct Roll {
-    members: Arc<Rows<Member>>,
-    leases: Arc<Rows<u64>>,
+pub(crate) struct MemberTable {
+    members: Arc<MemberRows<Member>>,
+    leases: Arc<MemberRows<u64>>,
 }
 
 /// By what follows the prefix in their keys.
-struct Rows<T> {
+struct MemberRows<T> {
     prefix: &'static str,
     rows: Mutex<BTreeMap<String, T>>,
     news: watch::Sender<()>,
@@ -48,11 +48,11 @@ impl Member {
     }
 }
 
-impl Roll {
+impl MemberTable {
     pub(crate) fn open(replica: &Replica) -> Result<Self> {
         let news = watch::Sender::new(());
-        let members = Arc::new(Rows { prefix: MEMBERS, rows: Mutex::default(), news: news.clone() });
-        let leases = Arc::new(Rows { prefix: LEASES, rows: Mutex::default(), news });
+        let members = Arc::new(MemberRows { prefix: MEMBERS, rows: Mutex::default(), news: news.clone() });
+        let leases = Arc::new(MemberRows { prefix: LEASES, rows: Mutex::default(), news });
         replica.attach(members.clone())?;
         replica.attach(leases.clone())?;
         Ok(Self { members, leases })
@@ -80,7 +80,7 @@ impl Roll {
     }
 }
 
-impl<T: serde::de::DeserializeOwned + Send> Table for Rows<T> {
+impl<T: serde::de::DeserializeOwned + Send> Table for MemberRows<T> {
     fn prefix(&self) -> &'static str {
         self.prefix
     }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{acl::Acls, kv::table::KvTable, members::table::Roll};
+use super::{acl::Acls, kv::table::KvTable, members::table::MemberTable};
 use crate::{
     cluster::{
         ca::stored::StoredAuthority,
         store::{memory::MemoryStore, replica::Replica, restore::Image},
-        tables::Stored,
+        tables::StoredTables,
     },
     model::Datacenter,
     runtime::{
@@ -73,9 +73,9 @@ pub(crate) async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<(
         .restore(image, Vec::new())
         .await?;
     let load = async {
-        let replica = Stored::open(store, &lifecycle).await?.replica;
+        let replica = StoredTables::open(store, &lifecycle).await?.replica;
         replica.attach(KvTable::new(&RunningClock::start(&lifecycle)))?;
-        Roll::open(&replica)?;
+        MemberTable::open(&replica)?;
         Acls::open(&replica, datacenter, "", None)?;
         StoredAuthority::open(&replica, datacenter).await.map(drop)
     };

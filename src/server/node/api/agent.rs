@@ -12,8 +12,8 @@ use super::{
     Api,
     bearer::Bearer,
     render::CheckItem,
-    reply::{Answer, Reply, done, json, json_with},
-    request::{Content, Params, Payload},
+    reply::{RenderedResponse, Reply, done, json, json_with},
+    request::{JsonBody, Params, RawBody},
 };
 use crate::{
     consul_api::headers::HASH_HEADER,
@@ -110,7 +110,7 @@ pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
     let watch = api.own_node().watch_instance(&params.namespace()?, &id);
     let current = || {
         let service = watch.get().iter().find(|it| is_shown(&api, it))?.service.clone();
-        let hash = digest::digest(&digest::SHA256, &Answer::json(&service).body);
+        let hash = digest::digest(&digest::SHA256, &RenderedResponse::json(&service).body);
         Some(Hashed {
             service,
             hash: hash.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect(),
@@ -120,10 +120,10 @@ pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
         |found: &Option<Hashed>| found.as_ref().is_none_or(|found| Some(&*found.hash) != params.text("hash"));
     let found = api.park(&params, watch.clone(), current, changed).await?;
     let found = found.ok_or_else(|| no_service(&id))?;
-    Ok(([(HASH_HEADER, found.hash.clone())], Answer::json(&found)).into_response())
+    Ok(([(HASH_HEADER, found.hash.clone())], RenderedResponse::json(&found)).into_response())
 }
 
-pub(crate) async fn register(api: Api, params: Params, bearer: Bearer, Payload(body): Payload) -> Reply {
+pub(crate) async fn register(api: Api, params: Params, bearer: Bearer, JsonBody(body): JsonBody) -> Reply {
     let definition = ServiceDefinition::from_document(&body)?;
     params.expect_namespace(definition.namespace().as_str())?;
     let api = api.narrowed(definition.partition())?;
@@ -204,7 +204,7 @@ pub(crate) async fn checks(api: Api, params: Params) -> Reply {
     json(&BTreeMap::from_iter(checks.filter(|check| sieve.passes(check)).map(|check| (check.id, check))))
 }
 
-pub(super) async fn register_check(api: Api, params: Params, body: Payload) -> Reply {
+pub(super) async fn register_check(api: Api, params: Params, body: JsonBody) -> Reply {
     done(api.agent()?.register_check(&api.rights, &params.namespace()?, &body.strict()?).await)
 }
 
@@ -212,7 +212,7 @@ pub(super) async fn change_check(
     api: Api,
     Path((verb, id)): Path<(String, String)>,
     params: Params,
-    content: Content,
+    content: RawBody,
 ) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]

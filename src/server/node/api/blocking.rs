@@ -19,7 +19,7 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
     Api,
-    reply::{AGE_HEADER, Age, Answer, Failure, Reply},
+    reply::{AGE_HEADER, ErrorResponse, RenderedResponse, Reply, ResponseVersion},
     request::Params,
 };
 use crate::{
@@ -39,8 +39,8 @@ const REGEX_PLACES: usize = 64;
 const HEAD_BYTES_PER_PLACE: usize = 8 << 10;
 const MAX_VIEWERS: usize = 65_536;
 
-pub(super) struct Answers {
-    queries: Mutex<HashMap<String, Arc<Query>>>,
+pub(super) struct QueryCache {
+    queries: Mutex<HashMap<String, Arc<CachedQuery>>>,
     /// For known callers and for strangers, so that those cannot crowd out the rest.
     parking: [Semaphore; 2],
     /// The fingerprint of each caller's rights, and the revision at which they were first seen to be those.
@@ -48,15 +48,15 @@ pub(super) struct Answers {
 }
 
 /// Rendered when someone asks, not when it changes.
-type Rendering = LazyLock<Answer, Box<dyn FnOnce() -> Answer + Send>>;
+type Rendering = LazyLock<RenderedResponse, Box<dyn FnOnce() -> RenderedResponse + Send>>;
 
-struct Query {
+struct CachedQuery {
     watch: Watch<Rendering>,
-    last: Mutex<Last>,
+    last: Mutex<LastResult>,
     extra_bytes: usize,
 }
 
-struct Last {
+struct LastResult {
     rendering: Option<Arc<Rendering>>,
     index: u64,
     asked: Instant,
@@ -68,7 +68,7 @@ impl Api {
         &self,
         params: &Params,
         open: impl Future<Output = Result<Watch<T>>>,
-        render: impl Fn(&T) -> Answer + Send + Sync + 'static,
+        render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
     ) -> Reply {
         let (answer, index) = self.wait_for_index(params, open, render).await?;
         Ok(indexed(answer, index))
@@ -78,14 +78,14 @@ impl Api {
         &self,
         params: &Params,
         open: impl Future<Output = Result<Watch<T>>>,
-        render: impl Fn(&T) -> Answer + Send + Sync + 'static,
-    ) -> Result<(Answer, u64), Failure> {
+        render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
+    ) -> Result<(RenderedResponse, u64), ErrorResponse> {
         let known = if params.text("index").is_some() { params.number("index")? } else { None };
         let identity = format!("{} {}", self.rights.fingerprint(), params.identity());
         let remembered = self.shared.answers.queries.lock().get(&identity).cloned();
         let query = match remembered {
             Some(query) => query,
-            None => self.shared.answers.remember(identity, Query::new(open.await?, render, params)),
+            None => self.shared.answers.remember(identity, CachedQuery::new(open.await?, render, params)),
         };
         let restored_at = self.catalog.replica.restored_at();
         self.park(
@@ -94,8 +94,14 @@ impl Api {
             || match self.current(&query) {
                 // A restore brings back old indexes, and must still be news. Whoever asks with a record's own
                 // index has seen it as it is.
-                (answer @ Answer { age: Age::Index(_), .. }, own) if known == Some(own) => (answer, own),
-                (answer @ Answer { age: Age::Index(_), .. }, own) => (answer, own.max(*restored_at.get())),
+                (answer @ RenderedResponse { age: ResponseVersion::Index(_), .. }, own)
+                    if known == Some(own) =>
+                {
+                    (answer, own)
+                }
+                (answer @ RenderedResponse { age: ResponseVersion::Index(_), .. }, own) => {
+                    (answer, own.max(*restored_at.get()))
+                }
                 (answer, index) => (answer, index.max(self.rights_since)),
             },
             |(_, index)| *index > known.unwrap_or(0),
@@ -111,7 +117,7 @@ impl Api {
         mut watch: Watch<T>,
         current: impl Fn() -> U,
         news: impl Fn(&U) -> bool,
-    ) -> Result<U, Failure> {
+    ) -> Result<U, ErrorResponse> {
         let wait = params.wait()?;
         watch.wait_for(|_| true).await;
         if let Some(value) = Some(current()).filter(&news) {
@@ -123,7 +129,7 @@ impl Api {
         let _place = self.shared.answers.parking[usize::from(self.is_stranger)]
             .try_acquire_many(limit.clamp(1, places) as u32)
             .map_err(|_| {
-                Failure(Answer::new(
+                ErrorResponse(RenderedResponse::new(
                     StatusCode::TOO_MANY_REQUESTS,
                     format!("max_waiting_queries ({limit}) is reached"),
                 ))
@@ -161,18 +167,18 @@ impl Api {
         since
     }
 
-    fn current(&self, query: &Query) -> (Answer, u64) {
+    fn current(&self, query: &CachedQuery) -> (RenderedResponse, u64) {
         let mut last = query.last.lock();
         last.asked = Instant::now();
         if let Some(unchanged) = last.rendering.as_ref().filter(|held| Arc::ptr_eq(held, &query.watch.peek()))
         {
-            return (Answer::clone(unchanged), last.index);
+            return (RenderedResponse::clone(unchanged), last.index);
         }
         let (rendering, revision) = self.catalog.replica.settled(|revision| (query.watch.get(), revision));
-        let answer = Answer::clone(&rendering);
+        let answer = RenderedResponse::clone(&rendering);
         if last.rendering.replace(rendering).is_none_or(|held| **held != answer) {
             last.index = match answer.age {
-                Age::Index(own) => own,
+                ResponseVersion::Index(own) => own,
                 // A renewed certificate is a change without a write.
                 _ => revision.max(last.index + 1),
             };
@@ -181,10 +187,10 @@ impl Api {
     }
 }
 
-impl Query {
+impl CachedQuery {
     fn new<T: Send + Sync + 'static>(
         source: Watch<T>,
-        render: impl Fn(&T) -> Answer + Send + Sync + 'static,
+        render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
         params: &Params,
     ) -> Self {
         let render = Arc::new(render);
@@ -195,12 +201,12 @@ impl Query {
         Self {
             watch,
             extra_bytes: if has_regex(params) { REGEX_BYTES } else { 0 },
-            last: Mutex::new(Last { rendering: None, index: 0, asked: Instant::now() }),
+            last: Mutex::new(LastResult { rendering: None, index: 0, asked: Instant::now() }),
         }
     }
 }
 
-impl Answers {
+impl QueryCache {
     pub(crate) fn new(max_waiting: usize) -> Self {
         Self {
             queries: Mutex::default(),
@@ -215,14 +221,14 @@ impl Answers {
             tokio::time::sleep(MAX_IDLE).await;
             let revision = replica.settled(|revision| revision);
             // Unless the store has moved on, starting afresh could hide a change that took no write.
-            let can_go = |last: &Last| last.asked.elapsed() >= MAX_IDLE && last.index < revision;
+            let can_go = |last: &LastResult| last.asked.elapsed() >= MAX_IDLE && last.index < revision;
             let mut queries = self.queries.lock();
             queries.retain(|_, query| Arc::strong_count(query) > 1 || !can_go(&query.last.lock()));
             queries.shrink_to_fit();
         }
     }
 
-    fn remember(&self, identity: String, query: Query) -> Arc<Query> {
+    fn remember(&self, identity: String, query: CachedQuery) -> Arc<CachedQuery> {
         let mut queries = self.queries.lock();
         if queries.len() % 16 == 15 {
             forget_oldest(&mut queries);
@@ -235,7 +241,7 @@ fn has_regex(params: &Params) -> bool {
     params.text("filter").is_some_and(|filter| filter.contains("matches"))
 }
 
-fn forget_oldest(queries: &mut HashMap<String, Arc<Query>>) {
+fn forget_oldest(queries: &mut HashMap<String, Arc<CachedQuery>>) {
     let idle = queries.iter().filter(|(_, query)| Arc::strong_count(query) == 1).map(|(identity, query)| {
         let last = query.last.lock();
         (
@@ -256,7 +262,7 @@ fn forget_oldest(queries: &mut HashMap<String, Arc<Query>>) {
     }
 }
 
-pub(crate) fn indexed(answer: Answer, index: u64) -> Response {
+pub(crate) fn indexed(answer: RenderedResponse, index: u64) -> Response {
     let headers = [
         (INDEX_HEADER, index.into()),
         (IN_TOUCH_HEADER, HeaderValue::from_static("true")),

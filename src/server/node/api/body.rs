@@ -9,7 +9,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{
     Api,
-    reply::{Answer, Failure},
+    reply::{ErrorResponse, RenderedResponse},
 };
 use crate::{
     dataplane::http::body::Body,
@@ -35,7 +35,7 @@ impl Api {
         self.shared.readers.0[usize::from(self.is_stranger)].try_acquire().ok()
     }
 
-    pub(crate) async fn read_body(&self, body: axum::body::Body, path: &str) -> Result<Bytes, Failure> {
+    pub(crate) async fn read_body(&self, body: axum::body::Body, path: &str) -> Result<Bytes, ErrorResponse> {
         let is_writer = self.rights.write_anything();
         let is_about_keys = ["/v1/kv/", "/v1/txn"].iter().any(|route| path.starts_with(route));
         let limit = if is_writer && !is_about_keys { usize::MAX } else { MAX_VALUE_BYTES };
@@ -43,7 +43,7 @@ impl Api {
         let place = needs_place.then(|| self.room_for_a_body());
         if matches!(place, Some(None)) {
             let words = format!("{MAX_READERS} callers who may not write are sending bodies already");
-            return Err(Failure(Answer::new(StatusCode::TOO_MANY_REQUESTS, words)));
+            return Err(ErrorResponse(RenderedResponse::new(StatusCode::TOO_MANY_REQUESTS, words)));
         }
         Ok(read(body, limit.min(self.mesh.parts.limits.max_request_bytes), BODY_TIMEOUT).await?)
     }

@@ -11,18 +11,18 @@ use super::{
     bearer::Bearer,
     body::Upload,
     other_users,
-    reply::{Failure, Reply, mark_stale, turned_away},
-    request::{Content, Params, Payload},
-    rules::{Asked, Rule},
+    reply::{ErrorResponse, Reply, mark_stale, turned_away},
+    request::{JsonBody, Params, RawBody},
+    rules::{RouteRule, RuleInput},
 };
 use crate::{
     runtime::error::{Result, error},
-    server::node::{auth::authorizer::Rights, connection_limiter::Seat, local_user::LocalUser},
+    server::node::{auth::authorizer::Authorizer, connection_limiter::ConnectionSlot, local_user::LocalUser},
 };
 
 /// What a route needs of the store.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum StoreAccess {
     /// Nothing.
     Local,
     /// Nothing for a read. An agent passes a write on to the servers afterwards.
@@ -36,18 +36,18 @@ pub(crate) enum Kind {
 }
 
 /// A request that is waiting to be authorised.
-pub(crate) struct Pending {
+pub(crate) struct PendingRequest {
     parts: Parts,
     path: RawPathParams,
-    pub(crate) admitted: Admitted,
-    pub(crate) rule: Rule,
-    pub(crate) kind: Kind,
+    pub(crate) admitted: RequestContext,
+    pub(crate) rule: RouteRule,
+    pub(crate) kind: StoreAccess,
     user: LocalUser,
     next: Next,
 }
 
-pub(crate) async fn pass(
-    State((api, rule, kind)): State<(Api, Rule, Kind)>,
+pub(crate) async fn authorize(
+    State((api, rule, kind)): State<(Api, RouteRule, StoreAccess)>,
     request: Request,
     next: Next,
 ) -> Reply {
@@ -58,10 +58,12 @@ pub(crate) async fn pass(
     let path = path.map_err(|_| error!(Invalid, "the path is not UTF-8 once it is decoded"))?;
     let only_reads = parts.method.is_safe();
     let needs_store = match kind {
-        Kind::Local => false,
-        Kind::Signing => true,
-        Kind::OwnNode => !only_reads,
-        Kind::Current | Kind::Upload => !only_reads || params.has("consistent") || !params.allows_stale(),
+        StoreAccess::Local => false,
+        StoreAccess::Signing => true,
+        StoreAccess::OwnNode => !only_reads,
+        StoreAccess::Current | StoreAccess::Upload => {
+            !only_reads || params.has("consistent") || !params.allows_stale()
+        }
     };
     let replica = &api.catalog.replica;
     if needs_store && let Err(error) = replica.sync().await {
@@ -76,18 +78,19 @@ pub(crate) async fn pass(
         rights.need_owner()?;
     }
     let is_stranger = !rights.are_unlimited() && (bearer.shown.is_none() || rights.are_none());
-    if let Some(seat) = parts.extensions.remove::<Seat>().filter(|_| rule.is_some() && !is_stranger) {
+    if let Some(seat) = parts.extensions.remove::<ConnectionSlot>().filter(|_| rule.is_some() && !is_stranger)
+    {
         seat.mark_known();
     }
     let own = Api { rights, is_stranger, ..api.clone() };
-    let (mut content, mut upload) = (Content::default(), Upload::default());
-    if kind == Kind::Upload {
+    let (mut content, mut upload) = (RawBody::default(), Upload::default());
+    if kind == StoreAccess::Upload {
         upload = Upload::new(body);
     } else if !only_reads {
-        content = Content(own.read_body(body, parts.uri.path()).await?);
+        content = RawBody(own.read_body(body, parts.uri.path()).await?);
     }
-    let admitted = Admitted { api: own, params, content, bearer, upload };
-    let pending = Pending { parts, path, admitted, rule, kind, user, next };
+    let admitted = RequestContext { api: own, params, content, bearer, upload };
+    let pending = PendingRequest { parts, path, admitted, rule, kind, user, next };
     let mut response = if only_reads {
         tokio::select! {
             response = api.role.read(&pending) => response?,
@@ -97,41 +100,41 @@ pub(crate) async fn pass(
     } else {
         api.role.write(&pending).await?
     };
-    if let Some(age) = api.role.stale_for().filter(|_| !needs_store && kind != Kind::OwnNode) {
+    if let Some(age) = api.role.stale_for().filter(|_| !needs_store && kind != StoreAccess::OwnNode) {
         mark_stale(response.headers_mut(), age);
     }
     Ok(response)
 }
 
-async fn rights_of(api: &Api, rule: Rule, bearer: &Bearer, user: LocalUser) -> Result<Rights> {
+async fn rights_of(api: &Api, rule: RouteRule, bearer: &Bearer, user: LocalUser) -> Result<Authorizer> {
     let rights = api.role.rights_of(bearer, rule.is_none()).await;
     Ok(rights.map_err(|error| bearer.explain_unknown(error))?.used_by(user))
 }
 
-impl Pending {
+impl PendingRequest {
     /// The rights that the request's token has now, which may differ from those that it was admitted with.
-    pub(crate) async fn current_rights(&self) -> Result<Rights> {
+    pub(crate) async fn current_rights(&self) -> Result<Authorizer> {
         rights_of(&self.admitted.api, self.rule, &self.admitted.bearer, self.user).await
     }
 
     /// Applies the route's rule with the rights in `api`, and runs the handler.
     pub(crate) async fn handle(&self, api: Api) -> Reply {
-        let Admitted { params, content, bearer, .. } = &self.admitted;
+        let RequestContext { params, content, bearer, .. } = &self.admitted;
         if let Some(rule) = self.rule.filter(|_| !api.rights.are_unlimited()) {
             let path = self.path.iter().map(|(_, value)| value).collect();
-            rule(&Asked { api: &api, params, path, content }).map_err(|error| bearer.explain(error))?;
+            rule(&RuleInput { api: &api, params, path, content }).map_err(|error| bearer.explain(error))?;
         }
         let mut request = Request::from_parts(self.parts.clone(), Default::default());
-        request.extensions_mut().insert(Admitted { api, ..self.admitted.clone() });
+        request.extensions_mut().insert(RequestContext { api, ..self.admitted.clone() });
         Ok(self.next.clone().run(request).await)
     }
 }
 
 #[derive(Clone)]
-pub(crate) struct Admitted {
+pub(crate) struct RequestContext {
     pub(crate) api: Api,
     pub(crate) params: Params,
-    content: Content,
+    content: RawBody,
     pub(crate) bearer: Bearer,
     upload: Upload,
 }
@@ -139,10 +142,10 @@ pub(crate) struct Admitted {
 macro_rules! handed_out {
     ($($argument:ty: $take:expr;)+) => {$(
         impl<S: Sync> FromRequestParts<S> for $argument {
-            type Rejection = Failure;
+            type Rejection = ErrorResponse;
 
-            async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
-                let take: fn(&Admitted) -> Result<Self> = $take;
+            async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ErrorResponse> {
+                let take: fn(&RequestContext) -> Result<Self> = $take;
                 Ok(take(parts.extensions.get().ok_or_else(|| error!(Internal, "this route has no rule"))?)?)
             }
         }
@@ -153,7 +156,7 @@ handed_out! {
     Api: |admitted| Ok(admitted.api.clone());
     Params: |admitted| Ok(admitted.params.clone());
     Bearer: |admitted| Ok(admitted.bearer.clone());
-    Content: |admitted| Ok(admitted.content.clone());
+    RawBody: |admitted| Ok(admitted.content.clone());
     Upload: |admitted| Ok(admitted.upload.clone());
-    Payload: |admitted| admitted.content.json();
+    JsonBody: |admitted| admitted.content.json();
 }

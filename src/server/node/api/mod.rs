@@ -17,10 +17,10 @@ pub(crate) mod selection;
 
 use std::{ops::Deref, sync::Arc};
 
-use self::{blocking::Answers, body::Readers, role::Role};
+use self::{blocking::QueryCache, body::Readers, role::NodeRole};
 use super::{
-    auth::authorizer::Rights,
-    registry::{Agent, partitions::Agents},
+    auth::authorizer::Authorizer,
+    registry::{LocalRegistry, partitions::LocalRegistries},
 };
 use crate::{
     cluster::catalog::{
@@ -40,26 +40,26 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct Api {
     pub(crate) mesh: Mesh,
-    pub(crate) rights: Rights,
+    pub(crate) rights: Authorizer,
     /// The index since which the caller has had them.
     pub(crate) rights_since: u64,
     /// Whether it has shown no token with rights, where there are ACLs. Strangers have bounds of their own.
     pub(crate) is_stranger: bool,
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) shared: Arc<ApiShared>,
 }
 
-pub(crate) struct Shared {
-    node: Host,
-    answers: Answers,
+pub(crate) struct ApiShared {
+    node: NodeContext,
+    answers: QueryCache,
     readers: Readers,
 }
 
 /// The server or agent that answers.
-pub(crate) struct Host {
+pub(crate) struct NodeContext {
     /// The cluster's at a server. At an agent it holds that node alone.
     pub(crate) catalog: Arc<StoredCatalog>,
-    pub(crate) agents: Arc<Agents>,
-    pub(crate) role: Arc<dyn Role>,
+    pub(crate) agents: Arc<LocalRegistries>,
+    pub(crate) role: Arc<dyn NodeRole>,
     pub(crate) port: u16,
     pub(crate) metrics: Metrics,
     pub(crate) lifecycle: Lifecycle,
@@ -67,15 +67,15 @@ pub(crate) struct Host {
 
 impl Api {
     /// The context from which each request's own is derived. It has no rights.
-    pub(crate) fn new(mesh: &Mesh, node: Host) -> Self {
-        let answers = Answers::new(mesh.parts.limits.max_waiting_queries);
-        let shared = Arc::new(Shared { node, answers, readers: Readers::default() });
+    pub(crate) fn new(mesh: &Mesh, node: NodeContext) -> Self {
+        let answers = QueryCache::new(mesh.parts.limits.max_waiting_queries);
+        let shared = Arc::new(ApiShared { node, answers, readers: Readers::default() });
         let background = shared.clone();
         shared
             .node
             .lifecycle
             .spawn(async move { background.answers.keep_tidy(&background.node.catalog.replica).await });
-        Self { mesh: mesh.clone(), rights: Rights::none(), rights_since: 0, is_stranger: true, shared }
+        Self { mesh: mesh.clone(), rights: Authorizer::none(), rights_since: 0, is_stranger: true, shared }
     }
 
     /// For the partition that a body names, if it names one.
@@ -99,15 +99,15 @@ impl Api {
         self.catalog.watch_node(self.partition(), &self.agents.node.name).get()
     }
 
-    fn agent(&self) -> Result<Arc<Agent>> {
+    fn agent(&self) -> Result<Arc<LocalRegistry>> {
         self.agents.of(self.partition())
     }
 }
 
 impl Deref for Api {
-    type Target = Host;
+    type Target = NodeContext;
 
-    fn deref(&self) -> &Host {
+    fn deref(&self) -> &NodeContext {
         &self.shared.node
     }
 }

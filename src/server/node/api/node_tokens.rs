@@ -5,8 +5,8 @@ use serde::Deserialize;
 
 use super::{
     Api,
-    reply::{Answer, Failure, Reply, done},
-    request::Payload,
+    reply::{ErrorResponse, RenderedResponse, Reply, done},
+    request::JsonBody,
 };
 use crate::{
     runtime::{
@@ -16,15 +16,15 @@ use crate::{
     server::node::auth::node_tokens::TokenUse,
 };
 
-pub(super) async fn set_default(api: Api, body: Payload) -> Reply {
+pub(super) async fn set_default(api: Api, body: JsonBody) -> Reply {
     set(&api, TokenUse::Default, &body).await
 }
 
-pub(super) async fn set_dns(api: Api, body: Payload) -> Reply {
+pub(super) async fn set_dns(api: Api, body: JsonBody) -> Reply {
     set(&api, TokenUse::Dns, &body).await
 }
 
-async fn set(api: &Api, token_use: TokenUse, body: &Payload) -> Reply {
+async fn set(api: &Api, token_use: TokenUse, body: &JsonBody) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Wanted {
@@ -44,6 +44,9 @@ pub(crate) fn unknown_secret(error: Error) -> Error {
     }
 }
 
-pub(crate) fn disabled() -> Failure {
-    Failure(Answer::new(StatusCode::UNAUTHORIZED, "ACL support disabled; start the server with --acl"))
+pub(crate) fn disabled() -> ErrorResponse {
+    ErrorResponse(RenderedResponse::new(
+        StatusCode::UNAUTHORIZED,
+        "ACL support disabled; start the server with --acl",
+    ))
 }

@@ -18,19 +18,19 @@ use crate::{
 /// In milliseconds.
 pub(super) const AGE_HEADER: HeaderName = HeaderName::from_static("x-consul-lastcontact");
 
-pub(crate) type Reply = Result<Response, Failure>;
+pub(crate) type Reply = Result<Response, ErrorResponse>;
 
 /// An answer, ready to be sent any number of times.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Answer {
+pub(crate) struct RenderedResponse {
     pub(crate) status: StatusCode,
     pub(crate) body: Bytes,
-    pub(crate) age: Age,
+    pub(crate) age: ResponseVersion,
 }
 
 /// What a blocking query should know about an answer, beyond its body.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Age {
+pub(crate) enum ResponseVersion {
     Unknown,
     /// It has this index of its own.
     Index(u64),
@@ -39,11 +39,11 @@ pub(crate) enum Age {
 }
 
 /// An error, as an answer.
-pub(crate) struct Failure(pub(crate) Answer);
+pub(crate) struct ErrorResponse(pub(crate) RenderedResponse);
 
-impl Answer {
+impl RenderedResponse {
     pub(crate) fn new(status: StatusCode, body: impl Into<Bytes>) -> Self {
-        Self { status, body: body.into(), age: Age::Unknown }
+        Self { status, body: body.into(), age: ResponseVersion::Unknown }
     }
 
     pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Self {
@@ -59,12 +59,12 @@ impl Answer {
 }
 
 pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Reply {
-    Ok(Answer::json(value).into_response())
+    Ok(RenderedResponse::json(value).into_response())
 }
 
 /// JSON under a status that is not a success.
 pub(crate) fn json_with(status: StatusCode, value: &impl Serialize) -> Reply {
-    Ok((status, Answer::json(value)).into_response())
+    Ok((status, RenderedResponse::json(value)).into_response())
 }
 
 /// An empty 200 if `outcome` is a success.
@@ -74,7 +74,7 @@ pub(crate) fn done(outcome: Result<(), Error>) -> Reply {
 
 /// For a request that has had no effect, and may go to another server.
 pub(crate) fn turned_away(error: Error) -> Response {
-    ([(IN_TOUCH_HEADER, "false")], Answer::from(error)).into_response()
+    ([(IN_TOUCH_HEADER, "false")], RenderedResponse::from(error)).into_response()
 }
 
 pub(super) fn mark_stale(headers: &mut HeaderMap, age: Duration) {
@@ -82,7 +82,7 @@ pub(super) fn mark_stale(headers: &mut HeaderMap, age: Duration) {
     headers.insert(AGE_HEADER, u64::try_from(age.as_millis()).unwrap_or(u64::MAX).into());
 }
 
-impl From<Error> for Answer {
+impl From<Error> for RenderedResponse {
     fn from(error: Error) -> Self {
         let status = STATUSES
             .iter()
@@ -92,13 +92,13 @@ impl From<Error> for Answer {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for ErrorResponse {
     fn from(error: Error) -> Self {
         Self(error.into())
     }
 }
 
-impl IntoResponse for Answer {
+impl IntoResponse for RenderedResponse {
     fn into_response(self) -> Response {
         let kind = if self.status.is_success() { "application/json" } else { "text/plain; charset=utf-8" };
         // An error can quote the request, and a browser must not take that for a page.
@@ -106,7 +106,7 @@ impl IntoResponse for Answer {
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ErrorResponse {
     fn into_response(self) -> Response {
         self.0.into_response()
     }

@@ -39,13 +39,13 @@ pub(crate) struct Params {
 
 /// The body as it came.
 #[derive(Clone, Default)]
-pub(crate) struct Content(pub(crate) Bytes);
+pub(crate) struct RawBody(pub(crate) Bytes);
 
 /// What `?filter=` lets through.
-pub(crate) struct Sieve(Option<Filter>);
+pub(crate) struct RequestFilter(Option<Filter>);
 
 /// A JSON body, whatever its content type says.
-pub(crate) struct Payload(pub(crate) Document);
+pub(crate) struct JsonBody(pub(crate) Document);
 
 impl Params {
     pub(crate) fn of(parts: &Parts, api: &Api) -> Result<Self> {
@@ -133,8 +133,8 @@ impl Params {
         Ok(Scope::new(self.partition.clone(), self.parsed("peer")?))
     }
 
-    pub(crate) fn filter(&self, listing: Listing) -> Result<Sieve> {
-        self.text("filter").map(|text| listing.filter(text)).transpose().map(Sieve).at("filter")
+    pub(crate) fn filter(&self, listing: Listing) -> Result<RequestFilter> {
+        self.text("filter").map(|text| listing.filter(text)).transpose().map(RequestFilter).at("filter")
     }
 
     pub(crate) fn service(&self, name: &str) -> Result<ServiceKey> {
@@ -219,25 +219,25 @@ impl Params {
     }
 }
 
-impl Sieve {
+impl RequestFilter {
     pub(crate) fn passes(&self, item: &impl serde::Serialize) -> bool {
         self.0.as_ref().is_none_or(|filter| filter.accepts(item))
     }
 }
 
-impl Content {
-    pub(crate) fn json(&self) -> Result<Payload> {
+impl RawBody {
+    pub(crate) fn json(&self) -> Result<JsonBody> {
         let text = text::decode(&self.0).context("the body")?;
-        Document::from_json(text.as_bytes()).map(Payload).context("the body")
+        Document::from_json(text.as_bytes()).map(JsonBody).context("the body")
     }
 
     /// For a route whose body may be left out.
-    pub(crate) fn json_or_nothing(&self) -> Result<Payload> {
-        if self.0.trim_ascii().is_empty() { Document::from_json(b"{}").map(Payload) } else { self.json() }
+    pub(crate) fn json_or_nothing(&self) -> Result<JsonBody> {
+        if self.0.trim_ascii().is_empty() { Document::from_json(b"{}").map(JsonBody) } else { self.json() }
     }
 }
 
-impl Payload {
+impl JsonBody {
     /// Refuses unknown keys.
     pub(crate) fn strict<T: DeserializeOwned>(&self) -> Result<T> {
         self.0.read(UnknownKeys::Refuse)

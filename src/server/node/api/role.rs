@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::{bearer::Bearer, gate::Pending, reply::Reply};
+use super::{bearer::Bearer, gate::PendingRequest, reply::Reply};
 use crate::{
     model::Partition,
     runtime::{BoxFuture, error::Result, secret::Secret},
-    server::node::auth::{authorizer::Rights, node_tokens::TokenUse},
+    server::node::auth::{authorizer::Authorizer, node_tokens::TokenUse},
 };
 
-pub(crate) trait Role: Send + Sync {
+pub(crate) trait NodeRole: Send + Sync {
     fn is_server(&self) -> bool;
 
     fn is_leader(&self) -> bool;
@@ -21,13 +21,13 @@ pub(crate) trait Role: Send + Sync {
     fn home_partition(&self) -> Partition;
 
     /// The rights that a request acts with. With ACLs, a request for a route that is open to anyone gets none.
-    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Rights>>;
+    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Authorizer>>;
 
     /// Answers a read. A query that waits must not be answered with rights that it has lost meanwhile.
-    fn read<'a>(&'a self, request: &'a Pending) -> BoxFuture<'a, Reply>;
+    fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply>;
 
     /// Carries out a write, and whatever has to follow it before it is acknowledged.
-    fn write<'a>(&'a self, request: &'a Pending) -> BoxFuture<'a, Reply>;
+    fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply>;
 
     /// Sets or unsets this node's default or DNS token.
     fn set_node_token(&self, token_use: TokenUse, secret: Option<Secret>) -> BoxFuture<'_, Result<()>>;

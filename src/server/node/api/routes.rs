@@ -2,15 +2,15 @@
 
 use axum::Router;
 
-use super::{Api, agent, gate::Kind, node_tokens, rules::*};
+use super::{Api, agent, gate::StoreAccess, node_tokens, rules::*};
 use crate::runtime::error::Quoted;
 
 /// A handler can take its arguments only from the gate, which this puts in front of it.
 macro_rules! routes {
     ($api:ident, $kind:expr; $($method:ident $path:literal $rule:expr => $handler:expr;)+) => {
         axum::Router::new()$(.route($path, {
-            let rule: $crate::server::node::api::rules::Rule = $rule;
-            let gate = axum::middleware::from_fn_with_state(($api.clone(), rule, $kind), $crate::server::node::api::gate::pass);
+            let rule: $crate::server::node::api::rules::RouteRule = $rule;
+            let gate = axum::middleware::from_fn_with_state(($api.clone(), rule, $kind), $crate::server::node::api::gate::authorize);
             axum::routing::on(axum::routing::MethodFilter::$method, $handler).route_layer(gate)
         }))+
     };
@@ -20,7 +20,7 @@ pub(crate) use routes;
 
 /// What servers and agents alike answer for themselves.
 pub(crate) fn own_node<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S> {
-    routes! { api, Kind::OwnNode;
+    routes! { api, StoreAccess::OwnNode;
         GET "/metrics" Some(metrics_read) => agent::metrics;
         GET "/v1/agent/metrics" Some(metrics_read) => agent::metrics;
         GET "/v1/agent/self" Some(agent_read) => agent::about;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Api,
-    request::{Content, Params},
+    request::{Params, RawBody},
 };
 use crate::{
     model::{Instance, Service, ServiceDefinition, ServiceKey, check::CheckDefinition},
@@ -22,23 +22,23 @@ use crate::{
     },
 };
 
-pub(crate) type Rule = Option<fn(&Asked<'_>) -> Result<()>>;
+pub(crate) type RouteRule = Option<fn(&RuleInput<'_>) -> Result<()>>;
 
 /// No token is looked at, and the handler has no rights.
-pub(crate) const ANYONE: Rule = None;
+pub(crate) const ANYONE: RouteRule = None;
 
 /// Any valid token. The handler leaves out each item that the token has no right to.
-pub(crate) const FILTERED: Rule = Some(|_| Ok(()));
+pub(crate) const FILTERED: RouteRule = Some(|_| Ok(()));
 
-pub(crate) struct Asked<'a> {
+pub(crate) struct RuleInput<'a> {
     pub(crate) api: &'a Api,
     pub(crate) params: &'a Params,
     /// The parts of the path that the route leaves open.
     pub(crate) path: Vec<&'a str>,
-    pub(crate) content: &'a Content,
+    pub(crate) content: &'a RawBody,
 }
 
-impl Asked<'_> {
+impl RuleInput<'_> {
     pub(crate) fn need(&self, level: Level, object: Object<'_>) -> Result<()> {
         self.api.rights.need(level, object)
     }
@@ -83,33 +83,33 @@ impl Asked<'_> {
     }
 }
 
-pub(super) fn metrics_read(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn metrics_read(asked: &RuleInput<'_>) -> Result<()> {
     need_for_process(asked, Read)
 }
 
-pub(super) fn agent_read(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn agent_read(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Read, asked.own_node(Resource::Agent))
 }
 
-pub(super) fn agent_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn agent_write(asked: &RuleInput<'_>) -> Result<()> {
     need_for_process(asked, Write)
 }
 
 /// A server's metrics and settings concern every partition, and an agent's concern its own.
-fn need_for_process(asked: &Asked<'_>, level: Level) -> Result<()> {
+fn need_for_process(asked: &RuleInput<'_>, level: Level) -> Result<()> {
     let partition = &asked.api.role.home_partition();
     asked.need(level, Resource::Agent.of(partition).named(&asked.api.agents.node.name))
 }
 
-pub(super) fn own_node_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn own_node_write(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Write, asked.own_node(Resource::Node))
 }
 
-pub(super) fn service_read(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn service_read(asked: &RuleInput<'_>) -> Result<()> {
     asked.need(Read, Object::service(&asked.params.service(asked.last())?))
 }
 
-pub(super) fn register_service(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn register_service(asked: &RuleInput<'_>) -> Result<()> {
     let definition = ServiceDefinition::from_document(&asked.content.json()?.0)?;
     let api = asked.api.clone().narrowed(definition.partition())?;
     let (service, sidecar) =
@@ -126,14 +126,14 @@ pub(super) fn register_service(asked: &Asked<'_>) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn own_service_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn own_service_write(asked: &RuleInput<'_>) -> Result<()> {
     match asked.api.own_node().instance(&asked.params.namespace()?, asked.last()) {
         Some(instance) => asked.need_to_change(&instance.service),
         None => asked.api.rights.need_some(Write, asked.whole(Resource::Service)),
     }
 }
 
-pub(super) fn register_check(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn register_check(asked: &RuleInput<'_>) -> Result<()> {
     let (check, namespace): (CheckDefinition, _) =
         (asked.content.json()?.strict()?, asked.params.namespace()?);
     asked.need_to_follow(&asked.params.service(OWN_SERVICE)?, &check)?;
@@ -144,7 +144,7 @@ pub(super) fn register_check(asked: &Asked<'_>) -> Result<()> {
     }
 }
 
-pub(super) fn own_check_write(asked: &Asked<'_>) -> Result<()> {
+pub(super) fn own_check_write(asked: &RuleInput<'_>) -> Result<()> {
     match asked.api.own_node().check(asked.last()) {
         Some((_, owner)) => asked.need_for_check(owner, asked.own_node(Resource::Node)),
         None if asked.api.rights.is_workload(asked.api.partition()) => Ok(()),

@@ -10,25 +10,25 @@ use serde::Serialize;
 use super::{
     Api,
     render::{CatalogItem, CheckItem, HealthItem},
-    reply::Answer,
-    request::{Params, Sieve},
+    reply::RenderedResponse,
+    request::{Params, RequestFilter},
 };
 use crate::{
     model::{Health, Instance, Namespace, Node, Partition, filter::listings::Listing, instance::Instances},
     runtime::error::Result,
-    server::node::auth::authorizer::Rights,
+    server::node::auth::authorizer::Authorizer,
 };
 
 /// What the token may see, and of that what `?tag`, `?node-meta`, `?passing` and `?filter` leave.
-pub(crate) struct Selection {
-    pub(crate) rights: Rights,
-    pub(crate) sieve: Sieve,
+pub(crate) struct InstanceFilter {
+    pub(crate) rights: Authorizer,
+    pub(crate) sieve: RequestFilter,
     tags: Vec<String>,
     node_meta: Vec<(String, String)>,
     passing: bool,
 }
 
-impl Selection {
+impl InstanceFilter {
     pub(crate) fn of(api: &Api, params: &Params, listing: Listing) -> Result<Self> {
         let pair = |text: &str| {
             text.split_once(':')
@@ -57,7 +57,7 @@ impl Selection {
         })
     }
 
-    pub(crate) fn instances(&self, all: &Instances, listing: Listing) -> Answer {
+    pub(crate) fn instances(&self, all: &Instances, listing: Listing) -> RenderedResponse {
         let instances = self.apply(all);
         match listing {
             Listing::Health => self.list(instances.map(HealthItem::new)),
@@ -70,7 +70,7 @@ impl Selection {
         &self,
         partition: &Partition,
         all: impl Iterator<Item = &'a Arc<Node>>,
-    ) -> Answer {
+    ) -> RenderedResponse {
         self.list(all.filter(|node| self.has_node(node) && self.rights.see_node(partition, &node.name)))
     }
 
@@ -79,7 +79,7 @@ impl Selection {
         &self,
         namespace: &Namespace,
         all: impl Iterator<Item = &'a Arc<Instance>>,
-    ) -> Answer {
+    ) -> RenderedResponse {
         let mut tags = BTreeMap::<_, BTreeSet<_>>::new();
         for instance in all.filter(|it| it.service.namespace == *namespace && self.has_node(&it.node)) {
             if self.rights.see_service(&instance.service.key())
@@ -88,11 +88,11 @@ impl Selection {
                 tags.entry(&instance.service.name).or_default().extend(&instance.service.tags);
             }
         }
-        Answer::json(&tags)
+        RenderedResponse::json(&tags)
     }
 
-    pub(crate) fn list(&self, items: impl Iterator<Item = impl Serialize>) -> Answer {
-        Answer::list(items.filter(|item| self.sieve.passes(item)))
+    pub(crate) fn list(&self, items: impl Iterator<Item = impl Serialize>) -> RenderedResponse {
+        RenderedResponse::list(items.filter(|item| self.sieve.passes(item)))
     }
 }
 

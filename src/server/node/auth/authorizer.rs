@@ -25,7 +25,7 @@ use crate::{
 
 /// Clones are cheap.
 #[derive(Clone)]
-pub(crate) struct Rights {
+pub(crate) struct Authorizer {
     /// `None` without ACLs, when everything is allowed.
     pub(crate) grants: Option<Arc<Grants>>,
     /// What the partition being read exports to the token's own, folded.
@@ -82,7 +82,7 @@ impl<'a> Object<'a> {
     }
 }
 
-impl Rights {
+impl Authorizer {
     pub(crate) const UNLIMITED: Self = Self { grants: None, lent: None, local_user: None };
 
     /// The rights in a durable cluster without ACLs, until [`used_by`](Self::used_by) says who is asking.

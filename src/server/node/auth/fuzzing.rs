@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    authorizer::Rights,
+    authorizer::Authorizer,
     grants::Grants,
     rules,
     rules::{Level, Resource},
@@ -14,7 +14,7 @@ use crate::model::Partition;
 pub fn acl_rules(text: &str) {
     let (Ok(home), other) = ("retail".parse(), Partition::default()) else { return };
     let Ok(rules) = rules::parse(text, &home) else { return };
-    let rights = Rights::of(Arc::new(Grants::new(&home, rules)));
+    let rights = Authorizer::of(Arc::new(Grants::new(&home, rules)));
     for resource in [Resource::Acl, Resource::Key, Resource::Mesh, Resource::Node, Resource::Service] {
         let object = |partition| resource.of(partition).within("default").named("web");
         assert!(!rights.allow(Level::Write, object(&home)) || rights.allow(Level::Read, object(&home)));

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::rules::{Level, Resource, Rule, Selector, Subject};
+use super::rules::{AclRule, Level, Resource, RuleTarget, Selector};
 use crate::{model::Partition, runtime::secret::Secret};
 
 #[derive(Default)]
 pub(crate) struct Grants {
     /// In order, and so grouped by resource.
-    pub(crate) rules: Vec<Rule>,
+    pub(crate) rules: Vec<AclRule>,
     pub(super) home: Partition,
     /// The same for tokens that may do the same.
     pub(super) fingerprint: String,
@@ -23,8 +23,8 @@ pub(crate) struct Area<'a> {
 }
 
 impl Grants {
-    pub(crate) fn new(home: &Partition, rules: impl IntoIterator<Item = Rule>) -> Self {
-        let mut merged = BTreeMap::<Subject, Level>::new();
+    pub(crate) fn new(home: &Partition, rules: impl IntoIterator<Item = AclRule>) -> Self {
+        let mut merged = BTreeMap::<RuleTarget, Level>::new();
         for (mut subject, level) in rules {
             // Whatever it links, the built-in policy included, a partition's token stays inside it.
             if !home.is_default() {
@@ -71,7 +71,7 @@ impl Grants {
     }
 
     /// The rules that bear on `area`, which for a namespace of `*` are those of every namespace.
-    fn reaching(&self, area: Area<'_>) -> impl Iterator<Item = &Rule> {
+    fn reaching(&self, area: Area<'_>) -> impl Iterator<Item = &AclRule> {
         let first = self.rules.partition_point(|(it, _)| it.resource < area.resource);
         let own = self.rules[first..].iter().take_while(move |(it, _)| it.resource == area.resource);
         own.filter(move |(it, _)| {

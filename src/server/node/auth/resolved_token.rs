@@ -4,7 +4,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{authorizer::Rights, grants::Grants, not_found, rules::Rule};
+use super::{authorizer::Authorizer, grants::Grants, not_found, rules::AclRule};
 use crate::{
     model::Partition,
     runtime::{clock, error::Result},
@@ -12,17 +12,17 @@ use crate::{
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Warrant {
+pub(crate) struct ResolvedToken {
     /// The token's partition and rules, or `None` if the cluster has no ACLs.
-    grants: Option<(Partition, Arc<[Rule]>)>,
+    grants: Option<(Partition, Arc<[AclRule]>)>,
     expires: Option<SystemTime>,
     /// Whether the cluster keeps its keys and its policy from other local users, for want of ACLs.
     #[serde(default = "assume_owner_only")]
     owner_only: bool,
 }
 
-impl Warrant {
-    pub(crate) fn of(rights: &Rights, expires: Option<SystemTime>) -> Self {
+impl ResolvedToken {
+    pub(crate) fn of(rights: &Authorizer, expires: Option<SystemTime>) -> Self {
         Self {
             grants: rights.grants.as_ref().map(|it| (it.home.clone(), it.rules.as_slice().into())),
             expires,
@@ -34,14 +34,14 @@ impl Warrant {
         self.grants.is_none()
     }
 
-    pub(crate) fn rights(&self) -> Result<Rights> {
+    pub(crate) fn rights(&self) -> Result<Authorizer> {
         match &self.grants {
             _ if self.expires.is_some_and(|expiry| expiry <= clock::now()) => {
                 Err(not_found("the token has expired"))
             }
-            Some((home, rules)) => Ok(Rights::of(Arc::new(Grants::new(home, rules.iter().cloned())))),
-            None if self.owner_only => Ok(Rights::OWNER_ONLY),
-            None => Ok(Rights::UNLIMITED),
+            Some((home, rules)) => Ok(Authorizer::of(Arc::new(Grants::new(home, rules.iter().cloned())))),
+            None if self.owner_only => Ok(Authorizer::OWNER_ONLY),
+            None => Ok(Authorizer::UNLIMITED),
         }
     }
 }

@@ -70,14 +70,14 @@ pub(crate) struct Selector {
 
 /// What a rule is about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Subject {
+pub(crate) struct RuleTarget {
     pub(crate) resource: Resource,
     pub(crate) partition: Selector,
     pub(super) namespace: Selector,
     pub(crate) name: Selector,
 }
 
-pub(crate) type Rule = (Subject, Level);
+pub(crate) type AclRule = (RuleTarget, Level);
 
 /// The `partition` and `namespace` blocks around a rule.
 #[derive(Clone, Default)]
@@ -87,13 +87,13 @@ struct Within {
 }
 
 #[derive(Deserialize)]
-struct Body {
+struct RuleBlock {
     policy: Level,
     intentions: Option<Level>,
 }
 
 /// The rules of a policy that belongs to `home`.
-pub(crate) fn parse(text: &str, home: &Partition) -> Result<Vec<Rule>> {
+pub(crate) fn parse(text: &str, home: &Partition) -> Result<Vec<AclRule>> {
     ensure!(text.len() <= MAX_BYTES, TooLarge, "is over {} KiB", MAX_BYTES >> 10);
     let mut rules = Vec::new();
     // The parser takes a text of nothing but comments for a mistake, and here it is a policy without rules.
@@ -105,7 +105,7 @@ pub(crate) fn parse(text: &str, home: &Partition) -> Result<Vec<Rule>> {
 }
 
 /// What a service identity stands for.
-pub(crate) fn of_identity(service: &str, home: &Partition) -> impl Iterator<Item = Rule> + use<> {
+pub(crate) fn of_identity(service: &str, home: &Partition) -> impl Iterator<Item = AclRule> + use<> {
     let own = [service.to_owned(), format!("{service}{SIDECAR_SUFFIX}")]
         .map(|text| (Resource::Service, Selector { text, exact: true }, Level::Write));
     let others = [Resource::Intentions, Resource::Node, Resource::Service]
@@ -116,7 +116,7 @@ pub(crate) fn of_identity(service: &str, home: &Partition) -> impl Iterator<Item
         .filter_map(move |(resource, name, level)| Within::default().rule(resource, name, level, &home).ok())
 }
 
-fn read_block(block: &Document, home: &Partition, within: &Within, rules: &mut Vec<Rule>) -> Result<()> {
+fn read_block(block: &Document, home: &Partition, within: &Within, rules: &mut Vec<AclRule>) -> Result<()> {
     for (key, value) in entries(block)? {
         read_entry(key, value, home, within, rules).at(key.escape_debug())?;
     }
@@ -128,7 +128,7 @@ fn read_entry(
     value: &Document,
     home: &Partition,
     within: &Within,
-    rules: &mut Vec<Rule>,
+    rules: &mut Vec<AclRule>,
 ) -> Result<()> {
     let (kind, exact) = key.strip_suffix("_prefix").map_or((key, true), |kind| (kind, false));
     let find = |among: &[(&str, Resource)], name| among.iter().find(|it| it.0 == name).map(|it| it.1);
@@ -147,7 +147,7 @@ fn read_entry(
         let name = Selector { text: label.clone(), exact };
         let outcome = match resource {
             Some(resource) => inside.items().iter().try_for_each(|body| {
-                let Body { policy, intentions } = body.read(UnknownKeys::Refuse)?;
+                let RuleBlock { policy, intentions } = body.read(UnknownKeys::Refuse)?;
                 let about_service = resource == Resource::Service;
                 ensure!(
                     about_service || intentions.is_none(),
@@ -194,7 +194,7 @@ impl Within {
         Ok(Self { partition: Some(selector), namespace: None })
     }
 
-    fn rule(&self, resource: Resource, name: Selector, level: Level, home: &Partition) -> Result<Rule> {
+    fn rule(&self, resource: Resource, name: Selector, level: Level, home: &Partition) -> Result<AclRule> {
         ensure!(level != Level::List || resource == Resource::Key, Invalid, "only keys have the level list");
         if level == Level::Deny {
             // These would be taken to protect something, and would not.
@@ -216,7 +216,7 @@ impl Within {
             _ => Selector::default(),
         };
         let partition = self.partition.clone().unwrap_or_else(|| Selector::exactly(home.as_str()));
-        Ok((Subject { resource, partition, namespace, name }, level))
+        Ok((RuleTarget { resource, partition, namespace, name }, level))
     }
 }
 

@@ -15,11 +15,11 @@ use tokio::{
 };
 
 use self::response::{MAX_UDP_BYTES, Responder};
-use super::connection_limiter::{Crowd, Seat};
+use super::connection_limiter::{ConnectionLimiter, ConnectionSlot};
 use crate::runtime::{
     accept,
-    accept::Admission,
-    capacity::Shed,
+    accept::HandshakeAcceptor,
+    capacity::ShedCounter,
     clock,
     error::{Result, ensure, error},
     lifecycle::Lifecycle,
@@ -54,11 +54,17 @@ impl Sockets {
         }
     }
 
-    pub(crate) fn serve(self, responder: Responder, limits: &Limits, shed: &Shed, lifecycle: &Lifecycle) {
+    pub(crate) fn serve(
+        self,
+        responder: Responder,
+        limits: &Limits,
+        shed: &ShedCounter,
+        lifecycle: &Lifecycle,
+    ) {
         let (responder, tasks, crowd) =
-            (Arc::new(responder), lifecycle.clone(), Crowd::new("dns", limits, shed));
+            (Arc::new(responder), lifecycle.clone(), ConnectionLimiter::new("dns", limits, shed));
         lifecycle.spawn(serve_udp(self.udp, responder.clone()));
-        let mut admission = Admission::new(self.tcp, limits);
+        let mut admission = HandshakeAcceptor::new(self.tcp, limits);
         lifecycle.spawn(async move {
             loop {
                 let first_query =
@@ -90,7 +96,12 @@ async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
     }
 }
 
-async fn serve_tcp(mut stream: TcpStream, mut query: Vec<u8>, responder: Arc<Responder>, seat: Seat) {
+async fn serve_tcp(
+    mut stream: TcpStream,
+    mut query: Vec<u8>,
+    responder: Arc<Responder>,
+    seat: ConnectionSlot,
+) {
     let exchanges = async {
         while let Ok(Some(())) = timeout(TCP_TIMEOUT, answer(&mut stream, &query, &responder)).await
             && let Ok(next) = read_query(&mut stream).await

@@ -8,7 +8,7 @@ use crate::model::{Datacenter, Namespace, Partition, Scope, ServiceKey};
 
 pub(super) const DOMAIN: &str = "consul";
 
-pub(super) enum Subject {
+pub(super) enum DnsQuestion {
     /// The domain itself.
     Apex,
     Service {
@@ -20,7 +20,7 @@ pub(super) enum Subject {
     Address(IpAddr),
 }
 
-pub(super) enum Unanswerable {
+pub(super) enum LookupError {
     OutsideTheDomain,
     OtherDatacenter,
     CatalogAway,
@@ -29,12 +29,12 @@ pub(super) enum Unanswerable {
 
 const KINDS: [&str; 6] = ["service", "connect", "node", "addr", "virtual", "query"];
 
-pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<Subject, Unanswerable> {
+pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<DnsQuestion, LookupError> {
     let owned = Vec::from_iter(name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()));
     let labels = Vec::from_iter(owned.iter().map(String::as_str));
-    let [labels @ .., DOMAIN] = labels.as_slice() else { return Err(Unanswerable::OutsideTheDomain) };
+    let [labels @ .., DOMAIN] = labels.as_slice() else { return Err(LookupError::OutsideTheDomain) };
     if labels.is_empty() {
-        return Ok(Subject::Apex);
+        return Ok(DnsQuestion::Apex);
     }
     let (mut labels, mut given) = (labels, [("ns", None), ("ap", None), ("peer", None), ("dc", None)]);
     while let [rest @ .., value, keyword] = labels
@@ -54,16 +54,18 @@ pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<Subject, Unanswerab
         [service, tag, dc] if is_srv(service, tag) && datacenter.is_none() => {
             (&labels[..2], "service", Some(*dc))
         }
-        _ => return Err(Unanswerable::NoSuchName),
+        _ => return Err(LookupError::NoSuchName),
     };
     if datacenter.is_some_and(|name| !name.eq_ignore_ascii_case(own.as_str())) {
-        return Err(Unanswerable::OtherDatacenter);
+        return Err(LookupError::OtherDatacenter);
     }
     let understood = || {
         let partition = Partition::or_default(partition.unwrap_or_default()).ok()?;
         let (name, tag) = match (kind, subject) {
-            ("node", [_, ..]) if peer.is_none() => return Some(Subject::Node(partition, subject.join("."))),
-            ("addr", [digits]) => return address(digits).map(Subject::Address),
+            ("node", [_, ..]) if peer.is_none() => {
+                return Some(DnsQuestion::Node(partition, subject.join(".")));
+            }
+            ("addr", [digits]) => return address(digits).map(DnsQuestion::Address),
             ("service", [service, tag]) if is_srv(service, tag) => {
                 (&service[1..], (*tag != "_tcp").then(|| tag[1..].into()))
             }
@@ -74,9 +76,9 @@ pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<Subject, Unanswerab
         let scope = Scope::new(partition, peer.map(str::parse).transpose().ok()?);
         let key =
             scope.service(Namespace::or_default(namespace.unwrap_or_default()).ok()?, name.parse().ok()?);
-        Some(Subject::Service { key, tag, mesh: kind == "connect" })
+        Some(DnsQuestion::Service { key, tag, mesh: kind == "connect" })
     };
-    understood().ok_or(Unanswerable::NoSuchName)
+    understood().ok_or(LookupError::NoSuchName)
 }
 
 fn address(digits: &str) -> Option<IpAddr> {

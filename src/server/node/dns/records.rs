@@ -9,13 +9,13 @@ use hickory_proto::rr::{
 
 use super::{
     name,
-    name::{DOMAIN, Subject, Unanswerable, absolute, address_label},
-    source::Source,
+    name::{DOMAIN, DnsQuestion, LookupError, absolute, address_label},
+    source::DnsSource,
 };
 use crate::{
     model::{Health, Instance, Node, Partition},
     runtime::{BoxFuture, clock},
-    server::node::auth::authorizer::Rights,
+    server::node::auth::authorizer::Authorizer,
 };
 
 /// How many host names in a row are followed inside the domain.
@@ -23,38 +23,39 @@ const MAX_CHAIN: u8 = 3;
 
 /// What one instance adds to a response, which is kept or cut as a whole.
 #[derive(Default)]
-pub(super) struct Group {
+pub(super) struct RecordGroup {
     pub(super) answers: Vec<Record>,
     pub(super) additionals: Vec<Record>,
 }
 
-pub(super) struct Lookup<'a> {
-    pub(super) source: &'a dyn Source,
+pub(super) struct DnsLookup<'a> {
+    pub(super) source: &'a dyn DnsSource,
     pub(super) own_node: &'a Node,
-    pub(super) rights: Rights,
+    pub(super) rights: Authorizer,
     /// How many groups the response can hold at best.
     pub(super) most: usize,
 }
 
-impl Lookup<'_> {
+impl DnsLookup<'_> {
     /// In random order. None at all for a name that exists without that type.
     pub(super) async fn groups(
         &self,
         name: &Name,
         wanted: RecordType,
         depth: u8,
-    ) -> Result<Vec<Group>, Unanswerable> {
+    ) -> Result<Vec<RecordGroup>, LookupError> {
         let is_wanted = |kind| wanted == kind || wanted == RecordType::ANY;
         let answers = match name::parse(name, self.source.datacenter())? {
-            Subject::Apex if wanted == RecordType::NS => return Ok(Vec::from_iter(self.name_server(name))),
-            Subject::Apex => Vec::from_iter(start_of_authority().filter(|_| is_wanted(RecordType::SOA))),
-            Subject::Address(ip) => Vec::from_iter(address(name, ip, wanted)),
-            Subject::Node(partition, node) => {
-                let node =
-                    self.source.node(&partition, &node).await.map_err(|_| Unanswerable::CatalogAway)?;
+            DnsQuestion::Apex if wanted == RecordType::NS => {
+                return Ok(Vec::from_iter(self.name_server(name)));
+            }
+            DnsQuestion::Apex => Vec::from_iter(start_of_authority().filter(|_| is_wanted(RecordType::SOA))),
+            DnsQuestion::Address(ip) => Vec::from_iter(address(name, ip, wanted)),
+            DnsQuestion::Node(partition, node) => {
+                let node = self.source.node(&partition, &node).await.map_err(|_| LookupError::CatalogAway)?;
                 let node = node
                     .filter(|node| self.rights.see_node(&partition, &node.name))
-                    .ok_or(Unanswerable::NoSuchName)?;
+                    .ok_or(LookupError::NoSuchName)?;
                 let mut answers = self.host(name, &node.address, wanted, depth).await;
                 if is_wanted(RecordType::TXT) {
                     answers.extend(
@@ -63,8 +64,8 @@ impl Lookup<'_> {
                 }
                 answers
             }
-            Subject::Service { key, tag, mesh } => {
-                let all = self.source.instances(key, mesh).await.map_err(|_| Unanswerable::CatalogAway)?;
+            DnsQuestion::Service { key, tag, mesh } => {
+                let all = self.source.instances(key, mesh).await.map_err(|_| LookupError::CatalogAway)?;
                 let mut usable = Vec::from_iter(all.iter().map(|it| &**it).filter(|it| {
                     it.health() != Health::Critical
                         && tag.as_ref().is_none_or(|tag| it.service.has_tag(tag))
@@ -72,13 +73,13 @@ impl Lookup<'_> {
                 }));
                 fastrand::shuffle(&mut usable);
                 return match wanted {
-                    _ if usable.is_empty() => Err(Unanswerable::NoSuchName),
+                    _ if usable.is_empty() => Err(LookupError::NoSuchName),
                     RecordType::SRV => Ok(self.locations(name, &usable, depth).await),
                     _ => Ok(self.addresses(name, &usable, wanted, depth).await),
                 };
             }
         };
-        Ok(Vec::from_iter((!answers.is_empty()).then(|| Group { answers, ..Group::default() })))
+        Ok(Vec::from_iter((!answers.is_empty()).then(|| RecordGroup { answers, ..RecordGroup::default() })))
     }
 
     async fn addresses(
@@ -87,7 +88,7 @@ impl Lookup<'_> {
         instances: &[&Instance],
         wanted: RecordType,
         depth: u8,
-    ) -> Vec<Group> {
+    ) -> Vec<RecordGroup> {
         let mut seen = HashSet::new();
         let ips = instances.iter().filter_map(|it| ip_of(host_of(it))).filter(|ip| seen.insert(*ip));
         let mut found = Vec::from_iter(
@@ -99,10 +100,10 @@ impl Lookup<'_> {
                 Some(self.host(name, host_of(first), wanted, depth).await).filter(|it| !it.is_empty()),
             );
         }
-        found.into_iter().map(|answers| Group { answers, ..Group::default() }).collect()
+        found.into_iter().map(|answers| RecordGroup { answers, ..RecordGroup::default() }).collect()
     }
 
-    async fn locations(&self, name: &Name, instances: &[&Instance], depth: u8) -> Vec<Group> {
+    async fn locations(&self, name: &Name, instances: &[&Instance], depth: u8) -> Vec<RecordGroup> {
         let (mut groups, mut places, mut targets) = (Vec::new(), HashSet::new(), HashSet::new());
         for instance in instances {
             if groups.len() == self.most {
@@ -118,7 +119,7 @@ impl Lookup<'_> {
                 Some(ip) => Vec::from_iter(address(&target, ip, RecordType::ANY)),
                 None => self.chase(&target, RecordType::A, depth).await,
             };
-            groups.push(Group {
+            groups.push(RecordGroup {
                 answers: vec![record(name, RData::SRV(SRV::new(1, instance.weight(), port, target)))],
                 additionals,
             });
@@ -168,11 +169,11 @@ impl Lookup<'_> {
         })
     }
 
-    fn name_server(&self, apex: &Name) -> Option<Group> {
+    fn name_server(&self, apex: &Name) -> Option<RecordGroup> {
         let ip = ip_of(&self.own_node.address)?;
         let server = absolute(&format!("{}.addr.{DOMAIN}", address_label(ip)))?;
         let additionals = Vec::from_iter(address(&server, ip, RecordType::ANY));
-        Some(Group { answers: vec![record(apex, RData::NS(NS(server)))], additionals })
+        Some(RecordGroup { answers: vec![record(apex, RData::NS(NS(server)))], additionals })
     }
 }
 

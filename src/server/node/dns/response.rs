@@ -8,9 +8,9 @@ use hickory_proto::{
 };
 
 use super::{
-    name::Unanswerable,
-    records::{Group, Lookup, start_of_authority},
-    source::Source,
+    name::LookupError,
+    records::{DnsLookup, RecordGroup, start_of_authority},
+    source::DnsSource,
 };
 use crate::model::Node;
 
@@ -21,7 +21,7 @@ const PLAIN_UDP_ANSWERS: usize = 3;
 pub(super) const MAX_UDP_BYTES: u16 = 4096;
 
 pub(crate) struct Responder {
-    pub(crate) source: Arc<dyn Source>,
+    pub(crate) source: Arc<dyn DnsSource>,
     pub(crate) own_node: Arc<Node>,
 }
 
@@ -65,7 +65,7 @@ impl Responder {
         fitted(response, &groups, room.into())
     }
 
-    async fn look_up(&self, query: &Message, most: usize) -> Result<Vec<Group>, ResponseCode> {
+    async fn look_up(&self, query: &Message, most: usize) -> Result<Vec<RecordGroup>, ResponseCode> {
         let question = query.queries.first().ok_or(ResponseCode::FormErr)?;
         if query.version() != 0 {
             return Err(ResponseCode::BADVERS);
@@ -79,17 +79,17 @@ impl Responder {
             return Err(ResponseCode::Refused);
         }
         let rights = self.source.dns_rights().await.map_err(|_| ResponseCode::ServFail)?;
-        let lookup = Lookup { source: &*self.source, own_node: &self.own_node, rights, most };
+        let lookup = DnsLookup { source: &*self.source, own_node: &self.own_node, rights, most };
         lookup.groups(&question.name, question.query_type, 0).await.map_err(|reason| match reason {
-            Unanswerable::NoSuchName => ResponseCode::NXDomain,
-            Unanswerable::OutsideTheDomain => ResponseCode::Refused,
-            Unanswerable::OtherDatacenter | Unanswerable::CatalogAway => ResponseCode::ServFail,
+            LookupError::NoSuchName => ResponseCode::NXDomain,
+            LookupError::OutsideTheDomain => ResponseCode::Refused,
+            LookupError::OtherDatacenter | LookupError::CatalogAway => ResponseCode::ServFail,
         })
     }
 }
 
 /// With as many of `groups` as fit in `room`. It is marked as truncated only if none does.
-fn fitted(mut response: Message, groups: &[Group], room: usize) -> Option<Vec<u8>> {
+fn fitted(mut response: Message, groups: &[RecordGroup], room: usize) -> Option<Vec<u8>> {
     let encode = |count: usize| {
         let mut response = response.clone();
         response.answers.extend(groups[..count].iter().flat_map(|group| group.answers.iter().cloned()));

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use crate::{
     model::{Datacenter, Node, Partition, ServiceKey, instance::Instances},
     runtime::{BoxFuture, error::Result},
-    server::node::auth::authorizer::Rights,
+    server::node::auth::authorizer::Authorizer,
 };
 
 /// A server answers from its own tables. An agent asks the servers, or uses its last view while they are unreachable.
-pub(crate) trait Source: Send + Sync {
+pub(crate) trait DnsSource: Send + Sync {
     fn datacenter(&self) -> &Datacenter;
 
     /// The rights of this node's DNS token.
-    fn dns_rights(&self) -> BoxFuture<'_, Result<Rights>>;
+    fn dns_rights(&self) -> BoxFuture<'_, Result<Authorizer>>;
 
     fn node<'a>(
         &'a self,

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use super::{Agent, probe::Finding};
+use super::{LocalRegistry, probe::CheckResult};
 use crate::{
-    cluster::catalog::by_node::Owner,
+    cluster::catalog::by_node::OwnerId,
     model::{Check, Health, Instance, Namespace, Service, check::CheckDefinition},
     runtime::error::Result,
     server::node::auth::{
-        authorizer::{Rights, denied},
+        authorizer::{Authorizer, denied},
         rules::{Level, Resource},
     },
 };
 
-impl Agent {
+impl LocalRegistry {
     pub(super) fn follows_another_node(&self, CheckDefinition { alias_node, .. }: &CheckDefinition) -> bool {
         !alias_node.is_empty() && !alias_node.eq_ignore_ascii_case(&self.node.name)
     }
@@ -24,7 +24,7 @@ impl Agent {
     /// health of whichever service takes that ID later. `registering` is a service that is not in the catalog yet.
     pub(super) fn pin_alias(
         &self,
-        by: &Rights,
+        by: &Authorizer,
         namespace: &Namespace,
         check: &mut Check,
         registering: Option<&Service>,
@@ -63,7 +63,7 @@ impl Agent {
         &self,
         namespace: &Namespace,
         alias: &CheckDefinition,
-        consulted: &mut BTreeSet<Owner>,
+        consulted: &mut BTreeSet<OwnerId>,
     ) -> Option<Health> {
         if alias.alias_service.is_empty() {
             consulted.insert(None);
@@ -108,7 +108,7 @@ pub(super) fn may_follow(alias: &CheckDefinition, instance: &Instance) -> bool {
 }
 
 /// What an alias reports, given the health of its target if that is registered.
-pub(super) fn finding(alias: &CheckDefinition, health: Option<Health>) -> Finding {
+pub(super) fn finding(alias: &CheckDefinition, health: Option<Health>) -> CheckResult {
     let target = if alias.alias_service.is_empty() { &alias.alias_node } else { &alias.alias_service };
     match health {
         Some(health) => (health, format!("{target} is {health}")),

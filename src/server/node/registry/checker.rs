@@ -11,47 +11,47 @@ use futures_util::future::join_all;
 use tokio::task::JoinSet;
 
 use super::{
-    Agent, alias, probe,
-    probe::{Finding, MIN_INTERVAL},
+    LocalRegistry, alias, probe,
+    probe::{CheckResult, MIN_INTERVAL},
 };
 use crate::{
-    cluster::catalog::by_node::Owner,
+    cluster::catalog::by_node::OwnerId,
     model::{Check, Health, InstanceKey, check::CheckDefinition, is_default},
     runtime::log,
-    server::node::{auth::authorizer::Rights, running_clock::Uptime},
+    server::node::{auth::authorizer::Authorizer, running_clock::Uptime},
 };
 
 const MIN_DEREGISTER_AFTER: Duration = Duration::from_secs(60);
 
 struct Checker {
-    agent: Arc<Agent>,
-    tended: HashMap<Owner, Tended>,
-    deadlines: BTreeSet<(Uptime, Owner)>,
+    agent: Arc<LocalRegistry>,
+    tended: HashMap<OwnerId, OwnerChecks>,
+    deadlines: BTreeSet<(Uptime, OwnerId)>,
     /// What is followed, and then whose alias follows it.
-    aliases: BTreeSet<(Owner, Owner)>,
+    aliases: BTreeSet<(OwnerId, OwnerId)>,
 }
 
 /// What is kept about the checks of one owner, by their IDs.
 #[derive(Default)]
-struct Tended {
+struct OwnerChecks {
     probes: HashMap<String, (CheckDefinition, JoinSet<()>)>,
     /// The checks that have an entry in the agent's `CheckStates`.
     tracked: BTreeSet<String>,
     critical_since: HashMap<String, Uptime>,
-    follows: BTreeSet<Owner>,
+    follows: BTreeSet<OwnerId>,
     deadline: Option<Uptime>,
 }
 
 /// What there is to write.
 #[derive(Default)]
-struct Findings {
-    statuses: Vec<(Check, Option<InstanceKey>, Finding)>,
+struct PendingWrites {
+    statuses: Vec<(Check, Option<InstanceKey>, CheckResult)>,
     abandoned: Vec<InstanceKey>,
     /// The keys of the report times of owners that no longer have a TTL check.
     stale_reports: Vec<String>,
 }
 
-pub(super) async fn run(agent: Arc<Agent>) {
+pub(super) async fn run(agent: Arc<LocalRegistry>) {
     let changes = agent.here().changes();
     let (tended, deadlines, aliases) = Default::default();
     let mut checker = Checker { agent: agent.clone(), tended, deadlines, aliases };
@@ -70,7 +70,7 @@ pub(super) async fn run(agent: Arc<Agent>) {
 
 impl Checker {
     /// Those that have changed, those that follow them, and those whose time is up.
-    fn due(&self, changed: BTreeSet<Owner>) -> BTreeSet<Owner> {
+    fn due(&self, changed: BTreeSet<OwnerId>) -> BTreeSet<OwnerId> {
         let followers = changed.iter().flat_map(|owner| {
             let from = self.aliases.range((owner.clone(), None)..);
             from.take_while(move |(followed, _)| followed == owner).map(|(_, follower)| follower)
@@ -80,15 +80,16 @@ impl Checker {
         changed.iter().chain(followers).chain(timed_out).cloned().collect()
     }
 
-    fn needs_writing(&mut self, owner: &Owner) -> bool {
-        let mut findings = Findings::default();
+    fn needs_writing(&mut self, owner: &OwnerId) -> bool {
+        let mut findings = PendingWrites::default();
         self.visit(owner, &mut findings);
         !findings.statuses.is_empty() || !findings.abandoned.is_empty() || !findings.stale_reports.is_empty()
     }
 
     /// Decides again, since news may have come meanwhile, and writes what it finds.
-    async fn settle(&mut self, owners: BTreeSet<Owner>) {
-        let (mut findings, agent, by) = (Findings::default(), self.agent.clone(), &Rights::UNLIMITED);
+    async fn settle(&mut self, owners: BTreeSet<OwnerId>) {
+        let (mut findings, agent, by) =
+            (PendingWrites::default(), self.agent.clone(), &Authorizer::UNLIMITED);
         owners.iter().for_each(|owner| self.visit(owner, &mut findings));
         let statuses = findings.statuses.iter().map(|(check, owner, (status, output))| {
             agent.set_status(by, check, owner.as_ref(), *status, output)
@@ -109,8 +110,8 @@ impl Checker {
         }
     }
 
-    fn visit(&mut self, owner: &Owner, findings: &mut Findings) {
-        let (mut old, mut new, agent) = (self.take(owner), Tended::default(), &self.agent);
+    fn visit(&mut self, owner: &OwnerId, findings: &mut PendingWrites) {
+        let (mut old, mut new, agent) = (self.take(owner), OwnerChecks::default(), &self.agent);
         let instance = owner.as_ref().and_then(|(namespace, id)| agent.here().instance(namespace, id));
         let node_checks = if owner.is_none() { agent.here().node_checks() } else { Vec::new() };
         let key = owner.as_ref().map(|(namespace, id)| agent.key(namespace, id));
@@ -167,14 +168,14 @@ impl Checker {
         self.keep(owner.clone(), new);
     }
 
-    fn take(&mut self, owner: &Owner) -> Tended {
+    fn take(&mut self, owner: &OwnerId) -> OwnerChecks {
         let tended = self.tended.remove(owner).unwrap_or_default();
         tended.deadline.iter().for_each(|at| _ = self.deadlines.remove(&(*at, owner.clone())));
         tended.follows.iter().for_each(|other| _ = self.aliases.remove(&(other.clone(), owner.clone())));
         tended
     }
 
-    fn keep(&mut self, owner: Owner, tended: Tended) {
+    fn keep(&mut self, owner: OwnerId, tended: OwnerChecks) {
         self.deadlines.extend(tended.deadline.map(|at| (at, owner.clone())));
         self.aliases.extend(tended.follows.iter().map(|other| (other.clone(), owner.clone())));
         if !tended.tracked.is_empty() || tended.deadline.is_some() {
@@ -183,7 +184,7 @@ impl Checker {
     }
 }
 
-impl Tended {
+impl OwnerChecks {
     fn wake_by(&mut self, deadline: Uptime) {
         self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
     }

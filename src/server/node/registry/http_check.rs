@@ -19,7 +19,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::either::Either;
 
-use super::{MAX_OUTPUT_BYTES, probe::Finding};
+use super::{MAX_OUTPUT_BYTES, probe::CheckResult};
 use crate::{
     mesh::dialer::Dialer,
     model::{
@@ -51,7 +51,7 @@ struct HealthAnswer {
     status: i32,
 }
 
-pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Finding> {
+pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
     let (mut method, mut url, mut headers) = check.http_request()?;
     let (shown, mut body) =
         (format!("HTTP {method} {}", without_secrets(&url)), Bytes::from(check.body.clone()));
@@ -89,7 +89,7 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Fin
     Err(error!(Unavailable, "{shown}: redirected more than {MAX_REDIRECTS} times"))
 }
 
-pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Finding> {
+pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
     const STATES: [&str; 4] = ["UNKNOWN", "SERVING", "NOT_SERVING", "SERVICE_UNKNOWN"];
     let (address, service) = check.grpc_target()?;
     let stream = connect(dialer, check, &address, check.grpc_use_tls.then_some("h2")).await?;

@@ -15,7 +15,7 @@ pub(crate) mod ttl;
 use std::{ops::RangeInclusive, sync::Arc};
 
 use self::{probe::Stagger, status::CheckStates};
-use super::{auth::authorizer::Rights, protocol::LIVENESS_CHECK, running_clock::RunningClock};
+use super::{auth::authorizer::Authorizer, protocol::LIVENESS_CHECK, running_clock::RunningClock};
 use crate::{
     cluster::{
         catalog::{nodes::LiveNode, stored::StoredCatalog},
@@ -42,7 +42,7 @@ pub(crate) const OWN_SERVICE: &str = "consul";
 const NODE_MAINTENANCE: &str = "_node_maintenance";
 const SERVICE_MAINTENANCE: &str = "_service_maintenance:";
 
-pub(crate) struct Agent {
+pub(crate) struct LocalRegistry {
     catalog: Arc<StoredCatalog>,
     node: Arc<Node>,
     partition: Partition,
@@ -61,7 +61,7 @@ pub(crate) struct Agent {
     news: tokio::sync::RwLock<()>,
 }
 
-impl Agent {
+impl LocalRegistry {
     pub(crate) fn has(&self, namespace: &Namespace, id: &str) -> bool {
         self.here().instance(namespace, id).is_some()
     }
@@ -69,7 +69,7 @@ impl Agent {
     /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
     pub(crate) async fn register(
         &self,
-        (by, token): (&Rights, Option<&Secret>),
+        (by, token): (&Authorizer, Option<&Secret>),
         definition: &ServiceDefinition,
         replace_checks: bool,
     ) -> Result<()> {
@@ -107,7 +107,7 @@ impl Agent {
     }
 
     /// Removes a service with the sidecar that was made for it, if they are there.
-    pub(crate) async fn deregister(&self, by: &Rights, namespace: &Namespace, id: &str) -> Result<()> {
+    pub(crate) async fn deregister(&self, by: &Authorizer, namespace: &Namespace, id: &str) -> Result<()> {
         ensure!(id != OWN_SERVICE, Invalid, "{OWN_SERVICE} is the server's own");
         let (key, sidecar_key) = (self.key(namespace, id), self.sidecar_key(namespace, id));
         let plan = |writer: &mut Writer<'_>| {
@@ -136,7 +136,7 @@ impl Agent {
 
     pub(super) async fn register_check(
         &self,
-        by: &Rights,
+        by: &Authorizer,
         namespace: &Namespace,
         definition: &CheckDefinition,
     ) -> Result<()> {
@@ -158,7 +158,7 @@ impl Agent {
         })
     }
 
-    pub(super) async fn deregister_check(&self, by: &Rights, id: &str) -> Result<()> {
+    pub(super) async fn deregister_check(&self, by: &Authorizer, id: &str) -> Result<()> {
         let Ok((_, owner)) = self.find_check(id) else { return Ok(()) };
         self.edit_checks(by, owner.as_ref(), |checks| checks.retain(|check| check.id != id)).await.map(drop)
     }
@@ -166,7 +166,7 @@ impl Agent {
     /// Takes the node, or one service, out of use for `reason`; or with `None` puts it back.
     pub(super) async fn set_maintenance(
         &self,
-        by: &Rights,
+        by: &Authorizer,
         service: Option<(&Namespace, &str)>,
         reason: Option<&str>,
     ) -> Result<()> {
@@ -206,7 +206,7 @@ impl Agent {
     /// Stores the node's present address. A sidecar without an address of its own listens there, so the check that
     /// was made for its port moves along.
     async fn follow_node_address(&self) -> Result<()> {
-        let by = &Rights::UNLIMITED;
+        let by = &Authorizer::UNLIMITED;
         if self.here().get().is_some_and(|stored| stored.address != self.node.address) {
             self.write(by, |writer| {
                 self.catalog.put_node(writer, &self.partition, &self.node, [].into_iter())
@@ -290,7 +290,7 @@ impl Agent {
 
     async fn edit_checks(
         &self,
-        by: &Rights,
+        by: &Authorizer,
         owner: Option<&InstanceKey>,
         edit: impl Fn(&mut Vec<Check>),
     ) -> Result<Option<()>> {
@@ -300,7 +300,7 @@ impl Agent {
         .await
     }
 
-    async fn write<T>(&self, by: &Rights, plan: impl Fn(&mut Writer<'_>) -> Result<T>) -> Result<T> {
+    async fn write<T>(&self, by: &Authorizer, plan: impl Fn(&mut Writer<'_>) -> Result<T>) -> Result<T> {
         by.write_on_node(&self.catalog, (&self.partition, &self.node.name), plan).await
     }
 

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{Agent, OWN_SERVICE, checker};
+use super::{LocalRegistry, OWN_SERVICE, checker};
 use crate::{
     cluster::catalog::stored::StoredCatalog,
     mesh::dialer::Dialer,
@@ -19,18 +19,18 @@ use crate::{
 
 const MAX_PARTITIONS: usize = 1024;
 
-pub(crate) struct Agents {
+pub(crate) struct LocalRegistries {
     catalog: Arc<StoredCatalog>,
     pub(crate) node: Arc<Node>,
     /// The one partition of a node that is not a server.
     only: Option<Partition>,
-    running: Mutex<HashMap<Partition, Arc<Agent>>>,
+    running: Mutex<HashMap<Partition, Arc<LocalRegistry>>>,
     dialer: Dialer,
     clock: RunningClock,
     lifecycle: Lifecycle,
 }
 
-impl Agents {
+impl LocalRegistries {
     /// Returns once the stored checks have been looked at, so that no lapsed TTL check is served as passing.
     pub(crate) async fn start(
         catalog: &Arc<StoredCatalog>,
@@ -66,17 +66,17 @@ impl Agents {
         Ok(agents)
     }
 
-    fn run_stored_checks(&self) -> Result<Vec<Arc<Agent>>> {
+    fn run_stored_checks(&self) -> Result<Vec<Arc<LocalRegistry>>> {
         let partitions = self.catalog.table.partitions_with_node(&self.node.name);
         partitions.iter().map(|partition| self.within(partition, usize::MAX)).collect()
     }
 
     /// The agent of `partition`, if one is running.
-    pub(crate) fn running(&self, partition: &Partition) -> Option<Arc<Agent>> {
+    pub(crate) fn running(&self, partition: &Partition) -> Option<Arc<LocalRegistry>> {
         self.running.lock().get(partition).cloned()
     }
 
-    pub(crate) fn of(&self, partition: &Partition) -> Result<Arc<Agent>> {
+    pub(crate) fn of(&self, partition: &Partition) -> Result<Arc<LocalRegistry>> {
         if let Some(own) = &self.only {
             ensure!(own == partition, Invalid.at("Partition"), "this agent belongs to the partition {own}");
         }
@@ -97,13 +97,13 @@ impl Agents {
         Ok(())
     }
 
-    fn within(&self, partition: &Partition, limit: usize) -> Result<Arc<Agent>> {
+    fn within(&self, partition: &Partition, limit: usize) -> Result<Arc<LocalRegistry>> {
         let mut running = self.running.lock();
         if let Some(agent) = running.get(partition) {
             return Ok(agent.clone());
         }
         ensure!(running.len() < limit, TooLarge, "this node is used in {MAX_PARTITIONS} partitions already");
-        let agent = Arc::new(Agent {
+        let agent = Arc::new(LocalRegistry {
             catalog: self.catalog.clone(),
             node: self.node.clone(),
             partition: partition.clone(),

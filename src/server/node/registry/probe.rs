@@ -5,21 +5,21 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Agent, alias, http_check};
+use super::{LocalRegistry, alias, http_check};
 use crate::{
     model::{Check, Health, InstanceKey, address::Reach, check::CheckDefinition, is_default},
     runtime::{clock, log},
-    server::node::auth::authorizer::Rights,
+    server::node::auth::authorizer::Authorizer,
 };
 
 pub(super) const MIN_INTERVAL: Duration = Duration::from_secs(1);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A status, and the output that explains it.
-pub(super) type Finding = (Health, String);
+pub(super) type CheckResult = (Health, String);
 
 struct Probe {
-    agent: Arc<Agent>,
+    agent: Arc<LocalRegistry>,
     check: Check,
     owner: Option<InstanceKey>,
 }
@@ -47,7 +47,7 @@ impl Stagger {
     }
 }
 
-pub(super) async fn run(agent: Arc<Agent>, check: Check, owner: Option<InstanceKey>) {
+pub(super) async fn run(agent: Arc<LocalRegistry>, check: Check, owner: Option<InstanceKey>) {
     let Some(definition) = check.definition.clone() else { return };
     let probe = Probe { agent, check, owner };
     if definition.alias_node.is_empty() {
@@ -84,7 +84,7 @@ impl Probe {
         }
     }
 
-    async fn attempt(&self, definition: &CheckDefinition) -> Finding {
+    async fn attempt(&self, definition: &CheckDefinition) -> CheckResult {
         let timeout = if is_default(&definition.timeout) { DEFAULT_TIMEOUT } else { definition.timeout.0 };
         let dialer = &self.agent.dialer;
         let outcome = match &definition.tcp {
@@ -123,10 +123,10 @@ impl Probe {
         }
     }
 
-    async fn record(&self, (status, output): Finding) -> bool {
+    async fn record(&self, (status, output): CheckResult) -> bool {
         let written = self
             .agent
-            .set_status(&Rights::UNLIMITED, &self.check, self.owner.as_ref(), status, &output)
+            .set_status(&Authorizer::UNLIMITED, &self.check, self.owner.as_ref(), status, &output)
             .await;
         written
             .inspect_err(|error| log::limited!(warn, %error, "cannot record the result of a check"))

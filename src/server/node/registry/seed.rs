@@ -1,16 +1,16 @@
 //! Registers the services that a server or an agent is given to start with.
 
-use super::partitions::Agents;
+use super::partitions::LocalRegistries;
 use crate::{
     cluster::store::replica::Replica,
     model::{Partition, ServiceDefinition},
     runtime::error::Result,
-    server::node::auth::authorizer::Rights,
+    server::node::auth::authorizer::Authorizer,
 };
 
 /// Registers the services that are absent.
 pub(crate) async fn services(
-    agents: &Agents,
+    agents: &LocalRegistries,
     replica: &Replica,
     home: &Partition,
     services: &[ServiceDefinition],
@@ -19,7 +19,7 @@ pub(crate) async fn services(
         let agent = agents.of(service.clone().or_in_partition(home).partition())?;
         if agent.has(service.namespace(), service.id()) {
             tracing::info!("the service {} is registered already, and is left as it is", service.id());
-        } else if let Err(error) = agent.register((&Rights::UNLIMITED, None), service, true).await {
+        } else if let Err(error) = agent.register((&Authorizer::UNLIMITED, None), service, true).await {
             replica.unless_read_only(Err(error))?;
             tracing::error!("the store takes no writes, so the service {} is not registered", service.id());
         }

@@ -7,12 +7,12 @@ use std::{collections::HashMap, time::Duration};
 
 use parking_lot::Mutex;
 
-use super::{Agent, cut};
+use super::{LocalRegistry, cut};
 use crate::{
     cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
     model::{Check, Health, InstanceKey},
     runtime::error::Result,
-    server::node::{auth::authorizer::Rights, running_clock::Uptime},
+    server::node::{auth::authorizer::Authorizer, running_clock::Uptime},
 };
 
 /// How often a check's output is written while its status stays the same.
@@ -65,7 +65,7 @@ impl CheckState {
     }
 }
 
-impl Agent {
+impl LocalRegistry {
     /// Gives `check` its latest output, which the catalog may not have yet.
     pub(crate) fn refresh_output(&self, check: &mut Check) {
         let deferred = self.states.update(check, |state| state.deferred.clone()).flatten();
@@ -77,7 +77,7 @@ impl Agent {
     /// Does nothing if the check has meanwhile been removed or defined anew.
     pub(super) async fn set_status(
         &self,
-        by: &Rights,
+        by: &Authorizer,
         check: &Check,
         owner: Option<&InstanceKey>,
         status: Health,

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::Agent;
+use super::LocalRegistry;
 use crate::{
     cluster::store::{record::key_segment, writer::Writer},
     model::{Check, Health, InstanceKey, Partition},
@@ -21,7 +21,7 @@ use crate::{
         clock,
         error::{Quoted, Result, ensure},
     },
-    server::node::{auth::authorizer::Rights, running_clock::Uptime},
+    server::node::{auth::authorizer::Authorizer, running_clock::Uptime},
 };
 
 /// A report's time is stored only if the stored one is older than the TTL divided by this. That bounds the writes
@@ -30,9 +30,15 @@ const WRITES_PER_TTL: u32 = 3;
 
 type ReportTimes = BTreeMap<String, SystemTime>;
 
-impl Agent {
+impl LocalRegistry {
     /// Takes what a service reports about itself.
-    pub(crate) async fn update_ttl(&self, by: &Rights, id: &str, status: Health, output: &str) -> Result<()> {
+    pub(crate) async fn update_ttl(
+        &self,
+        by: &Authorizer,
+        id: &str,
+        status: Health,
+        output: &str,
+    ) -> Result<()> {
         let _news = self.news.read().await;
         let (check, owner) = self.find_check(id)?;
         ensure!(ttl_of(&check).is_some(), Invalid, "{} is not a TTL check", Quoted(id));

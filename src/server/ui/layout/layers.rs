@@ -8,7 +8,7 @@ use dagre::{
     layout::types::LabelPos,
 };
 
-use super::{Rectangle, Route};
+use super::{EdgeRoute, Rectangle};
 
 /// Nodes are named by number, since dagre gives its own such names as `_root`.
 pub(super) struct Layers(Graph<NodeLabel, EdgeLabel>);
@@ -52,9 +52,9 @@ impl Layers {
         (x + y).is_finite().then_some(Rectangle { x, y, width, height })
     }
 
-    pub(super) fn route(&self, from: usize, to: usize) -> Option<Route> {
+    pub(super) fn route(&self, from: usize, to: usize) -> Option<EdgeRoute> {
         let edge = self.0.edge(&from.to_string(), &to.to_string(), None)?;
-        Some(Route {
+        Some(EdgeRoute {
             points: edge.points.iter().map(|point| [point.x, point.y]).collect(),
             label: [edge.x?, edge.y?],
         })

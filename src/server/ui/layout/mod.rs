@@ -14,7 +14,7 @@ use std::{
 use serde::Serialize;
 use tokio::sync::{Mutex, oneshot};
 
-use super::graph::{Graph, Group};
+use super::graph::{Graph, GraphItem};
 use crate::runtime::error::{Error, Quoted, Result, error};
 
 const MAX_REMEMBERED: usize = 8;
@@ -40,7 +40,7 @@ pub(crate) struct Layout {
     nodes: BTreeMap<String, Rectangle>,
     boxes: BTreeMap<String, Rectangle>,
     /// The page draws any others straight.
-    edges: BTreeMap<String, Route>,
+    edges: BTreeMap<String, EdgeRoute>,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -54,22 +54,22 @@ struct Rectangle {
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Route {
+struct EdgeRoute {
     points: Vec<[f64; 2]>,
     label: [f64; 2],
 }
 
 /// All that a layout depends on. Figures are no part of it, so that traffic alone moves nothing.
 #[derive(PartialEq)]
-struct Shape {
+struct GraphShape {
     boxes: Boxes,
-    nodes: Vec<Item>,
+    nodes: Vec<LayoutItem>,
     /// Each with its ID and the numbers of its ends.
     links: Vec<(String, usize, usize)>,
 }
 
 #[derive(PartialEq)]
-struct Item {
+struct LayoutItem {
     id: String,
     is_home: bool,
     /// The IDs of its cluster and of its namespace.
@@ -82,11 +82,11 @@ struct Item {
 #[derive(Default)]
 pub(crate) struct Layouts(Arc<Mutex<VecDeque<Known>>>);
 
-type Known = (Shape, Arc<Layout>);
+type Known = (GraphShape, Arc<Layout>);
 
 impl Layouts {
     pub(crate) async fn of(&self, graph: &Graph, boxes: Boxes) -> Result<Arc<Layout>> {
-        let (shape, mut known) = (Shape::of(graph, boxes), self.0.clone().lock_owned().await);
+        let (shape, mut known) = (GraphShape::of(graph, boxes), self.0.clone().lock_owned().await);
         if let Some((_, layout)) = known.iter().find(|(other, _)| *other == shape) {
             return Ok(layout.clone());
         }
@@ -104,11 +104,11 @@ impl Layouts {
     }
 }
 
-impl Shape {
+impl GraphShape {
     fn of(graph: &Graph, boxes: Boxes) -> Self {
-        let parent = |group: &Group| group.parent.clone().unwrap_or_default();
+        let parent = |group: &GraphItem| group.parent.clone().unwrap_or_default();
         let clusters = BTreeMap::from_iter(graph.namespaces.iter().map(|it| (&it.id, parent(it))));
-        let nodes = Vec::from_iter(graph.nodes.iter().map(|node| Item {
+        let nodes = Vec::from_iter(graph.nodes.iter().map(|node| LayoutItem {
             id: node.group.id.clone(),
             is_home: node.peer.is_none(),
             parents: [clusters.get(&parent(&node.group)).cloned().unwrap_or_default(), parent(&node.group)],
@@ -122,7 +122,7 @@ impl Shape {
     }
 }
 
-impl Item {
+impl LayoutItem {
     fn size(&self, captions: bool) -> (f64, f64) {
         let (name, place) =
             (self.letters.0 as f64 * LETTER_WIDTHS.0, self.letters.1 as f64 * LETTER_WIDTHS.1);

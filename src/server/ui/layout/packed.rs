@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Layout, Rectangle, Shape, layers::Layers};
+use super::{GraphShape, Layout, Rectangle, layers::Layers};
 
 /// Between the columns and between the rows of clusters, of namespaces and of services.
 const GAPS: [(f64, f64); 3] = [(44.0, 28.0), (22.0, 18.0), (26.0, 9.0)];
@@ -22,7 +22,7 @@ struct Block {
     boxes: Vec<(String, Rectangle)>,
 }
 
-pub(super) fn arrange(shape: &Shape) -> Layout {
+pub(super) fn arrange(shape: &GraphShape) -> Layout {
     let captions = !(shape.boxes.clusters && shape.boxes.namespaces);
     let Block { nodes, boxes, .. } = pack(shape, captions, &Vec::from_iter(0..shape.nodes.len()), 0);
     Layout {
@@ -33,7 +33,7 @@ pub(super) fn arrange(shape: &Shape) -> Layout {
     }
 }
 
-fn pack(shape: &Shape, captions: bool, members: &[usize], level: usize) -> Block {
+fn pack(shape: &GraphShape, captions: bool, members: &[usize], level: usize) -> Block {
     let mut parts = BTreeMap::<_, Vec<_>>::new();
     for member in members {
         let node = &shape.nodes[*member];
@@ -66,7 +66,7 @@ fn pack(shape: &Shape, captions: bool, members: &[usize], level: usize) -> Block
 }
 
 /// The numbers of `parts`, callers first. Those without a link among them come last.
-fn flow(shape: &Shape, parts: &[Vec<usize>]) -> Vec<usize> {
+fn flow(shape: &GraphShape, parts: &[Vec<usize>]) -> Vec<usize> {
     let numbered =
         parts.iter().enumerate().flat_map(|(part, members)| members.iter().map(move |it| (*it, part)));
     let part_of = BTreeMap::from_iter(numbered);

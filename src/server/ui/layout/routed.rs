@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Item, Layout, Route, Shape, layers::Layers};
+use super::{EdgeRoute, GraphShape, Layout, LayoutItem, layers::Layers};
 
 const MAX_NODES: usize = 30;
 const MAX_LINKS: usize = 45;
@@ -11,7 +11,7 @@ const MAX_UNLINKED: usize = 8;
 const LABEL: (f64, f64) = (64.0, 18.0);
 
 /// `None` for a graph that is too large.
-pub(super) fn arrange(shape @ Shape { boxes, nodes, links }: &Shape) -> Option<Layout> {
+pub(super) fn arrange(shape @ GraphShape { boxes, nodes, links }: &GraphShape) -> Option<Layout> {
     let linked = BTreeSet::from_iter(links.iter().flat_map(|(_, from, to)| [from, to])).len();
     if nodes.is_empty()
         || nodes.len() > MAX_NODES
@@ -54,7 +54,7 @@ pub(super) fn arrange(shape @ Shape { boxes, nodes, links }: &Shape) -> Option<L
     let route = |from: usize, to: usize| match is_backwards(from, to) {
         true => layers
             .route(to, from)
-            .map(|route| Route { points: route.points.into_iter().rev().collect(), ..route }),
+            .map(|route| EdgeRoute { points: route.points.into_iter().rev().collect(), ..route }),
         false => layers.route(from, to),
     };
     Some(Layout {
@@ -71,7 +71,7 @@ pub(super) fn arrange(shape @ Shape { boxes, nodes, links }: &Shape) -> Option<L
 
 /// A column for each node: home's as its own calls order them, with the peers that mostly call it before those and
 /// the others after. Left to itself dagre gives peers the same columns, and so stacks the clusters.
-fn columns(Shape { nodes, links, .. }: &Shape) -> Option<Vec<usize>> {
+fn columns(GraphShape { nodes, links, .. }: &GraphShape) -> Option<Vec<usize>> {
     let (mut home, mut calls_in) = (Layers::new(), BTreeMap::<_, i32>::new());
     (0..nodes.len()).for_each(|number| home.add(number, (1.0, 1.0), None));
     for (_, from, to) in links {
@@ -85,7 +85,7 @@ fn columns(Shape { nodes, links, .. }: &Shape) -> Option<Vec<usize>> {
     let offsets: Vec<_> =
         (0..nodes.len()).map(|number| Some(home.place(number)?.x as i64)).collect::<Option<_>>()?;
     let distinct = BTreeSet::from_iter(offsets.iter().copied());
-    let column = |(node, offset): (&Item, &i64)| match calls_in.get(&node.parents[0]) {
+    let column = |(node, offset): (&LayoutItem, &i64)| match calls_in.get(&node.parents[0]) {
         _ if node.is_home => 1 + distinct.range(..offset).count(),
         Some(1..) => 0,
         _ => 1 + distinct.len(),
