@@ -5,7 +5,6 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    ops::Bound,
     sync::Arc,
 };
 

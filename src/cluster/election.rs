@@ -28,7 +28,6 @@ use crate::{
         lifecycle::{Lifecycle, Phase, StopOnDrop},
         watch::{Batch, Publisher, Watch},
     },
-    server::node::server::Server,
 };
 
 const EACH: &str = "~servers/each/";
@@ -202,7 +201,7 @@ impl Election {
 
     /// Gives this server its node's name. One that has just died holds it until its lease ends.
     pub(crate) async fn take_name(&self, node: &str) -> Result<()> {
-        let named = ServerRecord { node: node.into(), ..Server::clone(&self.own.watch().get()) };
+        let named = ServerRecord { node: node.into(), ..ServerRecord::clone(&self.own.watch().get()) };
         if self.are_several() {
             let is_free = |roster: &ServerList| {
                 roster.members.iter().all(|(id, it)| *id == self.id || !it.node.eq_ignore_ascii_case(node))

@@ -10,11 +10,7 @@ use crate::{
         exports::{routing::Routing, set::ExportSet},
         intentions::{policy, policy::Policy},
     },
-    runtime::{
-        BoxFuture,
-        error::Result,
-        watch::{Input, Watch},
-    },
+    runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
 /// Exports read from the `exported-services` entry.
@@ -57,18 +53,12 @@ impl Intentions for ConfiguredIntentions {
             for key in policy::covering_keys(&destination) {
                 entries.push(self.config.entry(key).await?);
             }
-            let held = (groups.clone(), entries.clone());
-            let inputs: Vec<&dyn Input> =
-                entries.iter().map(|entry| entry as _).chain([&groups as _]).collect();
             let mut policy = Policy::new(&destination, self.default, []);
             // One step from the entries, so that a write of several is never seen half done.
-            Ok(Watch::derive(&inputs, move || {
-                let (groups, entries) = &held;
-                let present = entries.iter().filter_map(|entry| Option::<ConfigEntry>::clone(&entry.get()));
-                policy = policy.recompiled(
-                    &destination,
-                    &present.chain(groups.get().iter().cloned()).collect::<Vec<_>>(),
-                );
+            Ok(Watch::derive((entries, groups), move |(entries, groups)| {
+                let present = entries.iter().filter_map(|entry| Option::<ConfigEntry>::clone(entry));
+                policy =
+                    policy.recompiled(&destination, &Vec::from_iter(present.chain(groups.iter().cloned())));
                 policy.clone()
             }))
         })
@@ -82,8 +72,6 @@ impl ConfigSnapshot {
         let lists =
             kinds.into_iter().chain(ConfigKind::CHAIN).map(|kind| config.entries(kind, partition.clone()));
         let lists = futures_util::future::try_join_all(lists).await?;
-        let (inputs, held): (Vec<&dyn Input>, _) =
-            (lists.iter().map(|list| list as _).collect(), lists.clone());
-        Ok(Watch::derive(&inputs, move || held.iter().flat_map(|list| Vec::clone(&list.get())).collect()))
+        Ok(Watch::derive(lists, |lists| lists.iter().flat_map(|list| Vec::clone(list)).collect()))
     }
 }

@@ -68,3 +68,19 @@ async fn an_export_is_never_seen_without_the_deny_that_was_written_with_it() {
     east.config().apply([export, deny].map(ConfigChange::put)).await.unwrap();
     assert_eq!(*history.get(), [(false, false), (true, true)]);
 }
+
+#[test]
+fn a_function_that_publishes_to_its_own_source_fails_and_does_not_deadlock() {
+    let source = std::sync::Arc::new(meshpact::parts::Publisher::new(0));
+    let weak = std::sync::Arc::downgrade(&source);
+    let doubled = source.watch().map(move |number| {
+        if *number == 1 {
+            weak.upgrade().unwrap().publish(100);
+        }
+        number * 2
+    });
+    source.publish(1);
+    assert_eq!((*source.watch().get(), *doubled.get(), doubled.stale_for().is_some()), (1, 0, true));
+    source.publish(2);
+    assert_eq!((*doubled.get(), doubled.stale_for()), (4, None));
+}

@@ -16,11 +16,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     mesh::renewal::signing_request,
-    model::{Datacenter, Partition, SpiffeId, TrustDomain, sni, spiffe::Holder},
+    model::{Datacenter, Partition, SpiffeId, TrustDomain, spiffe::Holder},
     parts::identity::{CertificateRequest, Identity, IssuedCertificate},
     runtime::{
         BoxFuture, clock,
-        error::{Error, ErrorKind, Result, ResultExt, ensure, error},
+        error::{ErrorKind, Result, ResultExt, ensure, error},
         ready,
         secret::Secret,
         watch::Watch,

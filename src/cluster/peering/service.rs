@@ -301,13 +301,11 @@ impl Streams for StoredPeerings {
                 over_loopback: false,
             });
             let (enabled, exchanging) = (self.0.uses_gateways(&partition).await?, exchanging.watch());
-            let (statuses, held) = (
-                table.watch_statuses(&partition),
-                (table.clone(), own.clone(), enabled.clone(), exchanging.clone()),
-            );
-            Ok(Watch::derive(&[&own, &enabled, &exchanging, &statuses], move || {
-                let (table, own, enabled, exchanging) = &held;
-                if !*enabled.get() {
+            // The statuses change whenever a peering's record does.
+            let inputs = (own, enabled, exchanging, table.watch_statuses(&partition));
+            let table = table.clone();
+            Ok(Watch::derive(inputs, move |(own, enabled, exchanging, _)| {
+                if !*enabled {
                     return Vec::new();
                 }
                 let mut stored = table.collect_all(|key, row| {
@@ -320,9 +318,9 @@ impl Streams for StoredPeerings {
                 });
                 stored.sort_by_key(|(seniority, ..)| *seniority);
                 let stored = stored.into_iter().map(|(_, key, route)| (key, route));
-                let exchanging = exchanging.get();
+
                 let pending = exchanging.iter().filter(|(key, _)| key.partition == partition).cloned();
-                let mut routes = vec![StreamRoute::clone(&own.get())];
+                let mut routes = vec![StreamRoute::clone(&own)];
                 routes.extend(of_first_holders(stored.chain(pending)));
                 routes
             }))

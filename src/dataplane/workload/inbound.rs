@@ -88,26 +88,29 @@ impl Inbound {
         policy: &Watch<Policy>,
         capacity: Capacity,
     ) -> Self {
-        let held = (sources.phase.clone(), trust.clone(), policy.clone(), sources.settings.clone());
-        let standing = sources.standing.clone();
-        let view = Watch::compile(
-            &[&sources.phase, &sources.standing, &trust, policy, &sources.settings],
-            move || {
-                let (phase, trust, policy, settings) = &held;
-                // The `mesh` entry applies to a host's own intentions too.
-                let policy = match &*settings.get() {
-                    Some(settings) => policy.get().with_normalization(settings.normalization()),
-                    None => Policy::clone(&policy.get()),
-                };
-                InboundView { phase: *phase.get(), standing: *standing.get(), trust: trust.get(), policy }
-            },
+        let inputs = (
+            sources.phase.clone(),
+            sources.standing.clone(),
+            trust.clone(),
+            policy.clone(),
+            sources.settings.clone(),
         );
+        let view = Watch::compile(inputs, |(phase, standing, trust, policy, settings)| {
+            // The `mesh` entry applies to a host's own intentions too.
+            let policy = match &*settings {
+                Some(settings) => policy.with_normalization(settings.normalization()),
+                None => Policy::clone(&policy),
+            };
+            InboundView { phase: *phase, standing: *standing, trust, policy }
+        });
         let settings = sources
             .settings
             .map(|mesh| mesh.as_ref().map(|mesh| mesh.tls.incoming.clone()).unwrap_or_default());
-        let held = (sources.credential.clone(), trust.clone(), settings.clone());
-        let configs = Watch::compile(&[&settings], move || {
-            let plain = mutual::mesh_server(&held.0, &held.1, &held.2.get(), |_| Ok(()))?;
+        // The configuration reads these two at each handshake, so it need not be rebuilt when they change.
+        let credential = sources.credential.clone();
+        let trusted = trust.clone();
+        let configs = Watch::compile(settings.clone(), move |settings| {
+            let plain = mutual::mesh_server(&credential, &trusted, &settings, |_| Ok(()))?;
             let mut http = plain.clone();
             http.alpn_protocols = SERVED_PROTOCOLS.map(Vec::from).into();
             Ok([plain, http].map(Arc::new))

@@ -106,10 +106,10 @@ impl Mesh {
             (self.parts.intentions.policy(service.clone()).await?, self.exports().watch().await?);
         let key = service.clone();
         let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
-            let held = (roots.clone(), bundles.clone(), exports.clone());
-            Watch::derive(&[roots, bundles, &exports], move || {
-                held.2.get().trust_of(&key, &held.0.get(), &held.1.get())
-            })
+            Watch::derive(
+                (roots.clone(), bundles.clone(), exports.clone()),
+                move |(roots, bundles, exports)| exports.trust_of(&key, &roots, &bundles),
+            )
         };
         let holder = Holder::Service(service.namespace.clone(), service.name.clone());
         let vantage = CallerKind::Service(service.clone());

@@ -52,13 +52,12 @@ pub(super) struct Outbound {
 impl Outbound {
     pub(crate) fn new(sources: &TrustSources, upstreams: Arc<Upstreams>, limits: &Limits) -> Self {
         let trust = sources.roots.combine(&sources.bundles, |roots, bundles| Trust::new(roots, bundles));
-        let held = (sources.phase.clone(), trust.clone());
-        let view = Watch::compile(&[&sources.phase, &trust], move || (*held.0.get(), held.1.get()));
-        let (credential, trusted, settings) =
-            (sources.credential.clone(), trust.clone(), sources.settings.clone());
-        let template = Watch::compile(&[&sources.settings], move || {
-            let settings =
-                Option::as_ref(&settings.get()).map(|mesh| mesh.tls.outgoing.clone()).unwrap_or_default();
+        let view = Watch::compile((sources.phase.clone(), trust.clone()), |(phase, trust)| (*phase, trust));
+        // The configuration reads these two at each handshake, so it need not be rebuilt when they change.
+        let credential = sources.credential.clone();
+        let trusted = trust.clone();
+        let template = Watch::compile(sources.settings.clone(), move |mesh| {
+            let settings = Option::as_ref(&mesh).map(|mesh| mesh.tls.outgoing.clone()).unwrap_or_default();
             mutual::mesh_client(&credential, &trusted, &settings)
         });
         Self { trust, view, template, upstreams, handshake_timeout: limits.handshake_timeout }

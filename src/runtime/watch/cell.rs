@@ -18,6 +18,7 @@ use super::{
     Freshness, Watch,
     batch::{Batch, Dependent},
     dependents::Dependents,
+    reentry::WriteLock,
 };
 
 /// A watch of any type, as the input of a derived one.
@@ -38,7 +39,7 @@ pub(super) struct Cell<T> {
     /// How many of its changes are still on their way to the dependents.
     spreading: AtomicUsize,
     /// Held from reading the old value until the new one is stored.
-    writing: Mutex<()>,
+    writing: WriteLock,
     pub(super) dependents: Dependents,
     origin: Origin<T>,
 }
@@ -122,7 +123,7 @@ impl<T: Send + Sync + 'static> Cell<T> {
             changed: tokio::sync::watch::Sender::new(()),
             version: AtomicUsize::new(0),
             spreading: AtomicUsize::new(0),
-            writing: Mutex::new(()),
+            writing: WriteLock::default(),
             dependents: Dependents::new(),
             origin,
         })

@@ -1,70 +1,65 @@
-//! The list of what depends on one cell.
+//! The derived watches and permits that depend on one cell.
 
-use std::sync::{
-    Weak,
-    atomic::{AtomicUsize, Ordering, fence},
-    mpsc,
-};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::batch::{Batch, Dependent};
 
-/// Every connection subscribes here, so joining goes through a lock-free queue and never waits.
-pub(super) struct Dependents {
-    inbox: mpsc::Sender<Weak<dyn Dependent>>,
-    /// How many more may join or leave before the dead ones are cleared out.
-    until_sweep: AtomicUsize,
-    roll: Mutex<Subscribers>,
-}
+/// The lock orders a subscription against a change: a publisher stores its value before it takes the lock, and a
+/// subscriber reads the value after it has released the lock. So either the publisher sees the subscriber, or the
+/// subscriber sees the new value.
+pub(super) struct Dependents(Mutex<Subscribers>);
 
 struct Subscribers {
-    inbox: mpsc::Receiver<Weak<dyn Dependent>>,
     members: Vec<Weak<dyn Dependent>>,
+    /// How many more subscribers may come or go before the list is cleared of those that were dropped.
+    until_sweep: usize,
 }
 
 impl Dependents {
     const MIN_SWEEP: usize = 64;
 
     pub(super) fn new() -> Self {
-        let (sender, inbox) = mpsc::channel();
-        Self {
-            inbox: sender,
-            until_sweep: AtomicUsize::new(Self::MIN_SWEEP),
-            roll: Mutex::new(Subscribers { inbox, members: Vec::new() }),
-        }
+        Self(Mutex::new(Subscribers { members: Vec::new(), until_sweep: Self::MIN_SWEEP }))
     }
 
     pub(super) fn add(&self, dependent: Weak<dyn Dependent>) {
-        _ = self.inbox.send(dependent);
-        // With the fence in `schedule`: either the publisher sees us, or we see its value.
-        fence(Ordering::SeqCst);
-        self.count_turnover();
+        let mut subscribers = self.0.lock();
+        subscribers.members.push(dependent);
+        subscribers.count_turnover();
     }
 
+    /// Notes that a subscriber has been dropped. Its entry holds memory until the next sweep.
     pub(super) fn count_turnover(&self) {
-        let count_down = |left: usize| left.checked_sub(1);
-        if self.until_sweep.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count_down).is_err()
-            && let Some(mut roll) = self.roll.try_lock()
-        {
-            self.sweep(&mut roll);
-        }
+        self.0.lock().count_turnover();
     }
 
+    /// Adds every live subscriber to `batch`.
     pub(super) fn schedule(&self, batch: &mut Batch) {
-        fence(Ordering::SeqCst);
-        let mut roll = self.roll.lock();
-        self.sweep(&mut roll);
-        for dependent in roll.members.iter().filter_map(Weak::upgrade) {
+        let live: Vec<Arc<dyn Dependent>> = {
+            let mut subscribers = self.0.lock();
+            subscribers.sweep();
+            subscribers.members.iter().filter_map(Weak::upgrade).collect()
+        };
+        // The lock is free by now, because dropping the last reference to a subscriber takes it.
+        for dependent in live {
             batch.schedule(dependent);
         }
     }
+}
 
-    fn sweep(&self, Subscribers { inbox, members }: &mut Subscribers) {
-        members.extend(inbox.try_iter());
-        members.retain(|member| member.strong_count() > 0);
-        let room = (members.len() / 2).max(Self::MIN_SWEEP);
-        members.shrink_to(8 * room);
-        self.until_sweep.store(room, Ordering::Relaxed);
+impl Subscribers {
+    fn count_turnover(&mut self) {
+        match self.until_sweep.checked_sub(1) {
+            Some(left) => self.until_sweep = left,
+            None => self.sweep(),
+        }
+    }
+
+    fn sweep(&mut self) {
+        self.members.retain(|member| member.strong_count() > 0);
+        self.until_sweep = (self.members.len() / 2).max(Dependents::MIN_SWEEP);
+        self.members.shrink_to(8 * self.until_sweep);
     }
 }

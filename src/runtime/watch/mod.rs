@@ -7,7 +7,9 @@
 mod batch;
 mod cell;
 mod dependents;
+mod join;
 mod permit;
+mod reentry;
 mod topics;
 
 use std::{
@@ -18,9 +20,9 @@ use std::{
 
 use parking_lot::Mutex;
 
-use self::cell::Cell;
 pub use self::permit::Permit;
 pub(crate) use self::{batch::Batch, cell::Input, topics::Topics};
+use self::{cell::Cell, join::Inputs};
 use super::clock;
 
 /// The current value of something, and its changes. A slow reader sees only the latest.
@@ -101,8 +103,7 @@ impl<T: Send + Sync + 'static> Watch<T> {
     where
         U: PartialEq + Send + Sync + 'static,
     {
-        let this = self.clone();
-        Watch::derive(&[self], move || compute(&this.get()))
+        Watch::derive(self.clone(), move |value| compute(&value))
     }
 
     /// [`map`](Self::map) over two watches.
@@ -115,21 +116,34 @@ impl<T: Send + Sync + 'static> Watch<T> {
         U: Send + Sync + 'static,
         V: PartialEq + Send + Sync + 'static,
     {
-        let (first, second) = (self.clone(), other.clone());
-        Watch::derive(&[self, other], move || compute(&first.get(), &second.get()))
+        Watch::derive((self.clone(), other.clone()), move |(first, second)| compute(&first, &second))
     }
 
     /// Runs `compute` now and whenever one of `inputs` changes. Equal results wake nobody.
-    pub(crate) fn derive(inputs: &[&dyn Input], compute: impl FnMut() -> T + Send + 'static) -> Self
+    pub(crate) fn derive<I: Inputs>(inputs: I, compute: impl FnMut(I::Values) -> T + Send + 'static) -> Self
     where
         T: PartialEq,
     {
-        Self::of(Cell::derived(inputs, compute, T::eq))
+        Self::join(inputs, compute, T::eq)
     }
 
     /// [`derive`](Self::derive) for values that cannot be compared.
-    pub(crate) fn compile(inputs: &[&dyn Input], compute: impl FnMut() -> T + Send + 'static) -> Self {
-        Self::of(Cell::derived(inputs, compute, |_, _| false))
+    pub(crate) fn compile<I: Inputs>(
+        inputs: I,
+        compute: impl FnMut(I::Values) -> T + Send + 'static,
+    ) -> Self {
+        Self::join(inputs, compute, |_, _| false)
+    }
+
+    fn join<I: Inputs>(
+        inputs: I,
+        mut compute: impl FnMut(I::Values) -> T + Send + 'static,
+        same: fn(&T, &T) -> bool,
+    ) -> Self {
+        let mut all = Vec::new();
+        inputs.list(&mut all);
+        let read = inputs.clone();
+        Self::of(Cell::derived(&all, move || compute(read.values()), same))
     }
 
     /// [`compile`](Self::compile) for a value that learns its inputs as it goes: see [`rewire`](Self::rewire).

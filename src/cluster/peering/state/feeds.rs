@@ -30,9 +30,11 @@ impl ServiceFeeds {
         }
         let datacenter = datacenter.clone();
         let in_mesh = catalog.mesh_instances(service.clone()).await?.map(|instances| !instances.is_empty());
-        let (instances, key) = (catalog.instances(service.clone()).await?, service.clone());
-        let plain = Watch::compile(&[&instances.clone()], move || {
-            let (key, instances, datacenter) = (key.clone(), instances.get(), datacenter.clone());
+        let instances = catalog.instances(service.clone()).await?;
+        let key = service.clone();
+        let plain = Watch::compile(instances, move |instances| {
+            let key = key.clone();
+            let datacenter = datacenter.clone();
             Offer::new(move || encode::plain(&key, &instances, &datacenter))
         });
         let mut feeds = self.0.lock();

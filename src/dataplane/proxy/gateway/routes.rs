@@ -117,20 +117,20 @@ impl Routes {
         let services = exports.combine(&mesh.catalog().services().await?, move |exports, registered| {
             by_folded_name(exports, &partition, registered)
         });
-        let held = (phase.clone(), exports.clone(), peers.clone(), networks.clone());
-        let more = (streams.clone(), imports.clone(), services.clone());
+        let access = (phase.clone(), standing, exports, peers, networks.clone());
+        let destinations = (streams, imports, services);
         let view = Watch::compile(
-            &[phase, &exports, &peers, networks, &streams, &imports, &services, &standing.clone()],
-            move || RoutesView {
+            (access, destinations),
+            move |((phase, standing, exports, peers, networks), (streams, imports, services))| RoutesView {
                 place: place.clone(),
-                phase: *held.0.get(),
-                standing: *standing.get(),
-                exports: held.1.get(),
-                peers: held.2.get(),
-                networks: held.3.get(),
-                streams: more.0.get(),
-                imports: more.1.get(),
-                services: more.2.get(),
+                phase: *phase,
+                standing: *standing,
+                exports,
+                peers,
+                networks,
+                streams,
+                imports,
+                services,
             },
         );
         Ok(Self { view, siblings })

@@ -48,9 +48,7 @@ impl InboundProxy {
         let hides = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
         let hides = hides
             .map(|entry| entry.as_ref().and_then(ConfigEntry::as_mesh).is_some_and(|it| it.hides_callers()));
-        let held = (plan.clone(), rules.clone(), hides.clone());
-        let settings = Watch::derive(&[plan, &rules, &hides], move || {
-            let (plan, rules) = (held.0.get(), held.1.get());
+        let settings = Watch::derive((plan.clone(), rules, hides), move |(plan, rules, hides_callers)| {
             let defaults = rules.entry(&ConfigKey::for_service(ConfigKind::ServiceDefaults, &service));
             let defaults = defaults.as_ref().and_then(ConfigEntry::as_defaults);
             let timeout =
@@ -60,12 +58,11 @@ impl InboundProxy {
                 protocol: plan.protocol.unwrap_or_else(|| rules.protocol(&service)),
                 connect_timeout: defaults.and_then(|it| timeout(it.local_connect_timeout_ms)),
                 request_timeout: defaults.and_then(|it| timeout(it.local_request_timeout_ms)),
-                hides_callers: *held.2.get(),
+                hides_callers: *hides_callers,
             }
         });
-        let (owner, held) = (workload.clone(), settings.clone());
-        let behind = Watch::compile(&[&settings], move || {
-            let settings = held.get();
+        let owner = workload.clone();
+        let behind = Watch::compile(settings.clone(), move |settings| {
             let timeouts = [settings.connect_timeout, settings.request_timeout];
             let application =
                 LocalAppClient::new(&owner, settings.address.clone()?, settings.protocol, timeouts);

@@ -66,9 +66,9 @@ pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
         let id = move |domain: &_| SpiffeId::for_service(domain, &datacenter, &service);
         let (renewal, owner) = Lifecycle::new(Some(&api.lifecycle));
         let credential = Credential::maintain(parts.identity.clone(), id, &roots, &renewal).await?;
-        Ok(Watch::compile(&[&credential.clone()], move || {
+        Ok(Watch::compile(credential, move |credential| {
             let _renews_while_watched = &owner;
-            credential.get()
+            credential
         }))
     };
     api.block(&params, open, |credential| {

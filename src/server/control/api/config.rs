@@ -60,9 +60,7 @@ async fn with_groups<T: Clone + Send + Sync + 'static>(
     };
     let watch = open.await?;
     // `combine` would pass over a write that changes only an entry's index.
-    Ok(Watch::compile(&[&watch.clone(), &groups.clone()], move || {
-        (T::clone(&watch.get()), Vec::clone(&groups.get()))
-    }))
+    Ok(Watch::compile((watch, groups), |(value, groups)| (T::clone(&value), Vec::clone(&groups))))
 }
 
 fn visible_part(rights: &Authorizer, entry: &ConfigEntry, groups: &[ConfigEntry]) -> Option<ConfigEntry> {

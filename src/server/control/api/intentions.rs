@@ -22,7 +22,7 @@ use crate::{
     policy::intentions::policy::{covering_keys, origins},
     runtime::{
         error::{Quoted, Result, ResultExt, ensure, error},
-        watch::{Input, Watch},
+        watch::Watch,
     },
     server::node::{
         api::{
@@ -151,10 +151,8 @@ async fn relevant_entries(
     for key in keys {
         entries.push(config.get(key).await?);
     }
-    let held = (entries.clone(), groups.clone());
-    let inputs: Vec<&dyn Input> = entries.iter().map(|entry| entry as _).chain([&groups as _]).collect();
-    Ok(Watch::derive(&inputs, move || {
-        (held.0.iter().filter_map(|entry| Option::clone(&entry.get())).collect(), Vec::clone(&held.1.get()))
+    Ok(Watch::derive((entries, groups), |(entries, groups)| {
+        (entries.iter().filter_map(|entry| Option::clone(entry)).collect(), Vec::clone(&groups))
     }))
 }
 

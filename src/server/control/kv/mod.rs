@@ -18,7 +18,6 @@ use self::{
 use super::members::Members;
 use crate::{
     cluster::{ClusterInner, catalog::stored::StoredCatalog, election::Election, store::writer::Writer},
-    parts::store::Entry,
     runtime::{
         error::{Error, Quoted, Result, ensure, error},
         lifecycle::Lifecycle,
@@ -179,7 +178,7 @@ impl Kv {
             flags: *flags,
             session,
             lock_index,
-            ..Entry::default()
+            ..KvRecord::default()
         };
         let entry = match verb {
             Verb::Set | Verb::Cas => {

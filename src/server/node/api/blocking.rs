@@ -194,8 +194,8 @@ impl CachedQuery {
         params: &Params,
     ) -> Self {
         let render = Arc::new(render);
-        let watch = Watch::compile(&[&source.clone()], move || {
-            let (value, render) = (source.get(), render.clone());
+        let watch = Watch::compile(source, move |value| {
+            let render = render.clone();
             Rendering::new(Box::new(move || render(&value)))
         });
         Self {

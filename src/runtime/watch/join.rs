@@ -1,0 +1,65 @@
+//! The inputs of a derived watch, as one typed value.
+//!
+//! The function that computes a derived watch is given the values of its inputs. It has no other way to read them,
+//! so it cannot read a watch that it does not also follow.
+
+use std::sync::Arc;
+
+use super::{Watch, cell::Input};
+
+/// A watch, or a tuple or a list of inputs.
+pub(crate) trait Inputs: Clone + Send + 'static {
+    /// The current values, in the same shape as the inputs.
+    type Values;
+
+    fn values(&self) -> Self::Values;
+
+    fn list<'a>(&'a self, all: &mut Vec<&'a dyn Input>);
+}
+
+impl<T: Send + Sync + 'static> Inputs for Watch<T> {
+    type Values = Arc<T>;
+
+    fn values(&self) -> Arc<T> {
+        self.get()
+    }
+
+    fn list<'a>(&'a self, all: &mut Vec<&'a dyn Input>) {
+        all.push(self);
+    }
+}
+
+impl<I: Inputs> Inputs for Vec<I> {
+    type Values = Vec<I::Values>;
+
+    fn values(&self) -> Self::Values {
+        self.iter().map(I::values).collect()
+    }
+
+    fn list<'a>(&'a self, all: &mut Vec<&'a dyn Input>) {
+        for input in self {
+            input.list(all);
+        }
+    }
+}
+
+macro_rules! inputs_for_tuple {
+    ($($input:ident $position:tt),+) => {
+        impl<$($input: Inputs),+> Inputs for ($($input,)+) {
+            type Values = ($($input::Values,)+);
+
+            fn values(&self) -> Self::Values {
+                ($(self.$position.values(),)+)
+            }
+
+            fn list<'a>(&'a self, all: &mut Vec<&'a dyn Input>) {
+                $(self.$position.list(all);)+
+            }
+        }
+    };
+}
+
+inputs_for_tuple!(A 0, B 1);
+inputs_for_tuple!(A 0, B 1, C 2);
+inputs_for_tuple!(A 0, B 1, C 2, D 3);
+inputs_for_tuple!(A 0, B 1, C 2, D 3, E 4);
