@@ -10,7 +10,17 @@ use syn::visit::{self, Visit};
 
 /// Each top-level folder may import only from those before it.
 const LAYERS: [&str; 11] = [
-    "runtime", "model", "tls", "policy", "parts", "mesh", "dataplane", "cluster", "consul_api", "remote", "server",
+    "runtime",
+    "model",
+    "tls",
+    "policy",
+    "parts",
+    "mesh",
+    "dataplane",
+    "cluster",
+    "consul_api",
+    "remote",
+    "server",
 ];
 
 /// A module's path within the crate, such as `["cluster", "store"]`.
@@ -24,7 +34,8 @@ impl Sources {
     fn read() -> Self {
         let mut sources = Self(BTreeMap::new());
         for layer in LAYERS {
-            sources.add_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(layer), &[layer.into()]);
+            sources
+                .add_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(layer), &[layer.into()]);
         }
         sources
     }
@@ -181,7 +192,10 @@ fn every_folder_is_a_layer() {
     let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("src")).unwrap();
     let folders = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
     let names = folders.map(|path| path.file_name().unwrap().to_str().unwrap().to_owned());
-    assert_eq!(BTreeSet::from_iter(names), BTreeSet::from_iter(LAYERS.into_iter().chain(["bin"]).map(String::from)));
+    assert_eq!(
+        BTreeSet::from_iter(names),
+        BTreeSet::from_iter(LAYERS.into_iter().chain(["bin"]).map(String::from))
+    );
 }
 
 #[test]

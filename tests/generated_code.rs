@@ -26,7 +26,13 @@ fn the_peering_code_matches_its_proto_files() {
     let mut config = prost_build::Config::new();
     let with_secrets = ["ExchangeSecretRequest", "ExchangeSecretResponse", "Open"];
     config.btree_map(["."]).bytes(["."]).skip_debug(with_secrets);
-    check("proto", &["peerstream.proto", "resources.proto"], config, true, "src/cluster/peering/protocol/wire/generated.rs");
+    check(
+        "proto",
+        &["peerstream.proto", "resources.proto"],
+        config,
+        true,
+        "src/cluster/peering/protocol/wire/generated.rs",
+    );
 }
 
 #[test]

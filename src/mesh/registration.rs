@@ -11,7 +11,7 @@ use crate::{
     runtime::{
         clock,
         error::{Error, Result, ResultExt, error},
-        lifecycle::{Lifecycle, Phase, SHUT_DOWN, StopOnDrop},
+        lifecycle::{Lifecycle, Phase, StopOnDrop},
     },
 };
 
@@ -81,5 +81,5 @@ impl Registration {
 
 /// The built-in catalog stops with its cluster. A host's or a remote one lives on, and its failures matter.
 fn is_own_store_stopped(mesh: &Mesh, error: &Error) -> bool {
-    *mesh.parts.lifecycle.phase().get() == Phase::Stopped && error.to_string().ends_with(SHUT_DOWN)
+    *mesh.parts.lifecycle.phase().get() == Phase::Stopped && error.is_shutdown()
 }

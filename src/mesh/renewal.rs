@@ -13,6 +13,7 @@ use crate::{
     model::{SpiffeId, TrustDomain},
     parts::identity::{CertificateRequest, Identity},
     runtime::{
+        backoff::Backoff,
         clock,
         error::{Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
@@ -135,7 +136,7 @@ impl Credential {
             attempts += 1;
             let mut validity = publisher.watch();
             tokio::select! {
-                () = tokio::time::sleep(clock::backoff(MIN_RETRY, self.longest_retry(), attempts)) => {}
+                () = tokio::time::sleep(Backoff::new(MIN_RETRY, self.longest_retry()).delay_after(attempts)) => {}
                 _ = validity.changed() => {}
             }
         }

@@ -18,6 +18,7 @@ use crate::{
     dataplane::http::body::Body,
     model::files::read_text,
     runtime::{
+        backoff::Backoff,
         clock,
         error::{Error, ErrorKind, Quoted, Result, ResultExt, ensure, error},
         limits::Limits,
@@ -183,7 +184,8 @@ impl Client {
                 Ok(reply) if !reply.is_worth_repeating() => return Ok(reply),
                 outcome => outcome.map_or(Duration::ZERO, |reply| reply.retry_after()),
             };
-            let pause = clock::backoff(Duration::from_millis(100), Duration::from_secs(1), failures);
+            let pause =
+                Backoff::new(Duration::from_millis(100), Duration::from_secs(1)).delay_after(failures);
             tokio::time::sleep(pause.max(asked)).await;
         }
         self.send(call).await
@@ -219,6 +221,7 @@ impl Client {
         self.http.request(request).await.map_err(|error| {
             *reached = !error.is_connect();
             Error::from_chain(ErrorKind::Unavailable, std::error::Error::source(&error).unwrap_or(&error))
+                .with_source(error)
         })
     }
 }

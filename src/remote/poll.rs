@@ -14,7 +14,7 @@ use super::{RemoteBackend, call::ApiRequest, reply::ApiResponse};
 use crate::{
     consul_api::headers::{HASH_HEADER, INDEX_HEADER},
     runtime::{
-        clock,
+        backoff::Backoff,
         error::{ErrorKind, Result, ResultExt, error},
         watch::{Publisher, Watch},
     },
@@ -177,19 +177,20 @@ impl RemoteBackend {
                     publisher.mark_stale();
                     // The server may come back with other data under lower indexes, so do not block.
                     (cursor, failures, started) = (None, failures + 1, Instant::now());
-                    if failures % 64 == FAILURES_WORTH_A_WARNING {
+                    if failures % 64 == FAILURES_WORTH_A_WARNING && refusal.is_none() {
                         tracing::warn!(%error, "going on with the last answer to {call}");
                     }
                     if let Some(dependents) = &call.dependents
                         && error.kind() == ErrorKind::Denied
                         && refusal.is_none()
                     {
-                        tracing::error!(%error, "the token may no longer read {call}, so callers will be turned away");
+                        tracing::error!(%error, "the token may no longer read {call}, so callers will be turned away until the token file holds a valid one");
                         refusal = Some(self.0.refusals.record(dependents.clone(), &self.0.lifecycle));
                     }
                     let longest =
                         Duration::from_secs(if error.is_transient() || refusal.is_some() { 3 } else { 15 });
-                    pause = clock::backoff(Duration::from_millis(100), longest, failures).max(asked);
+                    pause =
+                        Backoff::new(Duration::from_millis(100), longest).delay_after(failures).max(asked);
                 }
             }
         }

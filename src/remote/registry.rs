@@ -14,7 +14,8 @@ use crate::{
     },
     parts::catalog::Registry,
     runtime::{
-        BoxFuture, clock,
+        BoxFuture,
+        backoff::Backoff,
         error::{ErrorKind, Result, ensure},
     },
 };
@@ -164,7 +165,7 @@ impl RemoteBackend {
     async fn keep_alive(self, kept: Kept, alive: CheckDefinition) {
         let beat = Check { id: alive.id.clone(), status: Health::Passing, ..Check::default() };
         loop {
-            tokio::time::sleep(clock::backoff(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL, 1)).await;
+            tokio::time::sleep(Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL).delay_after(1)).await;
             let held = kept.lock().await;
             let Some(instance) = &*held else { return };
             if self.update_check(&tenancy_of(instance), &beat).await.is_err()

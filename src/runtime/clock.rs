@@ -1,4 +1,4 @@
-//! Wall-clock time, deadlines and retry delays.
+//! Wall-clock time and deadlines.
 
 use std::time::{Duration, SystemTime};
 
@@ -39,13 +39,6 @@ pub(crate) async fn within<T>(
 ) -> Result<T> {
     let outcome = tokio::time::timeout(limit, work).await;
     outcome.unwrap_or_else(|_| Err(error!(Unavailable, "{what} took more than {limit:?}")))
-}
-
-/// The wait after `failures` failures in a row: `first`, doubling up to `longest`, less up to a
-/// quarter so that many clients do not return in step.
-pub(crate) fn backoff(first: Duration, longest: Duration, failures: u32) -> Duration {
-    let doubled = first.saturating_mul(1 << failures.saturating_sub(1).min(20));
-    doubled.min(longest).mul_f64(1.0 - fastrand::f64() / 4.0)
 }
 
 pub(crate) fn to_rfc3339(when: SystemTime) -> String {

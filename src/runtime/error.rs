@@ -2,21 +2,37 @@
 
 use std::{fmt, io, sync::Arc};
 
+use super::BoxError;
+
 /// A `Result` whose error is [`Error`] unless stated.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, and in which field of the input.
 ///
-/// The text is complete by itself and never holds a secret.
+/// The text is complete by itself and never holds a secret. If the error comes from another library, such as rustls
+/// or hyper, that library's error is its [`source`](std::error::Error::source).
 #[derive(Clone, PartialEq)]
 pub struct Error(Arc<ErrorInner>);
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 struct ErrorInner {
     kind: ErrorKind,
     context: String,
     field: String,
     cause: String,
+    setting: Option<&'static str>,
+    is_shutdown: bool,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+/// Two errors are equal if they are of one kind and say the same.
+impl PartialEq for ErrorInner {
+    fn eq(&self, other: &Self) -> bool {
+        self.kind == other.kind
+            && self.context == other.context
+            && self.field == other.field
+            && self.cause == other.cause
+    }
 }
 
 /// The class of an [`Error`]: who is at fault, and whether trying again can help.
@@ -53,6 +69,9 @@ impl Error {
             context: String::new(),
             field: String::new(),
             cause: cause.to_string(),
+            setting: None,
+            is_shutdown: false,
+            source: None,
         }))
     }
 
@@ -69,6 +88,41 @@ impl Error {
     /// The path of the field at fault, such as `Sources[0].Action`.
     pub fn field(&self) -> Option<&str> {
         Some(self.0.field.as_str()).filter(|field| !field.is_empty())
+    }
+
+    /// The builder method, such as `node_address`, whose value would resolve the error. A program can use it to
+    /// name its own flag or configuration key.
+    pub fn setting(&self) -> Option<&'static str> {
+        self.0.setting
+    }
+
+    /// Names the [`setting`](Self::setting) that would resolve the error.
+    pub(crate) fn resolved_by(mut self, setting: &'static str) -> Self {
+        Arc::make_mut(&mut self.0).setting = Some(setting);
+        self
+    }
+
+    /// The error of work that has outlived its cluster.
+    pub(crate) fn shutdown() -> Self {
+        let mut error = Self::new(ErrorKind::Unavailable, "the cluster has shut down");
+        Arc::make_mut(&mut error.0).is_shutdown = true;
+        error
+    }
+
+    pub(crate) fn is_shutdown(&self) -> bool {
+        self.0.is_shutdown
+    }
+
+    /// Keeps the error that this one describes, unless it has a source already.
+    pub(crate) fn with_source(mut self, source: impl Into<BoxError>) -> Self {
+        Arc::make_mut(&mut self.0).source.get_or_insert_with(|| source.into().into());
+        self
+    }
+
+    /// [`from_chain`](Self::from_chain) for an error that can be kept as the source.
+    pub(crate) fn from_source(kind: ErrorKind, source: impl Into<BoxError>) -> Self {
+        let source = source.into();
+        Self::from_chain(kind, &*source).with_source(source)
     }
 
     /// Puts `parent` (a key, or an index in brackets) in front of the field's path.
@@ -127,7 +181,11 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -150,12 +208,19 @@ macro_rules! error {
     };
 }
 
-/// Returns an error unless the condition holds. `Kind.at("Field")` names the field at fault.
+/// Returns an error unless the condition holds. `Kind.at("Field")` names the field at fault, and
+/// `Kind.resolved_by("setting")` names the builder method that would resolve the error.
 macro_rules! ensure {
     ($holds:expr, $kind:ident.at($field:expr), $($text:tt)+) => {
         let holds: bool = $holds;
         if !holds {
             return Err($crate::runtime::error::error!($kind, $($text)+).at($field));
+        }
+    };
+    ($holds:expr, $kind:ident.resolved_by($setting:expr), $($text:tt)+) => {
+        let holds: bool = $holds;
+        if !holds {
+            return Err($crate::runtime::error::error!($kind, $($text)+).resolved_by($setting));
         }
     };
     ($holds:expr, $kind:ident, $($text:tt)+) => {

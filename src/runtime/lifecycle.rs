@@ -9,9 +9,6 @@ use super::{
     watch::{Publisher, Watch},
 };
 
-/// Why work that outlives its cluster fails.
-pub(crate) const SHUT_DOWN: &str = "the cluster has shut down";
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
     Running,

@@ -1,6 +1,7 @@
 //! What every other folder stands on. Nothing here knows what a mesh is.
 
 pub(crate) mod accept;
+pub(crate) mod backoff;
 pub(crate) mod blocking;
 pub(crate) mod capacity;
 pub(crate) mod clock;

@@ -207,7 +207,11 @@ async fn a_signing_request_cannot_name_more_than_was_authorised() {
 
 #[test]
 fn every_route_is_in_the_matrix() {
-    let routes = concat!(include_str!("../../src/server/node/api/routes.rs"), include_str!("../../src/server/control/api/routes.rs"), include_str!("../../src/server/agent/api/routes.rs"));
+    let routes = concat!(
+        include_str!("../../src/server/node/api/routes.rs"),
+        include_str!("../../src/server/control/api/routes.rs"),
+        include_str!("../../src/server/agent/api/routes.rs")
+    );
     let table = routes.lines().filter_map(|line| {
         let (method, rest) = line.trim().split_once(" \"/v1/")?;
         Some(format!("{method} {}", rest.split('"').next()?))

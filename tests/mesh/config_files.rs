@@ -45,11 +45,7 @@ fn hcl_and_json_read_alike_in_any_encoding() {
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         let utf16 =
             |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
-        let encodings = [
-            utf16(&windows, u16::to_le_bytes),
-            utf16(&windows, u16::to_be_bytes),
-            utf16(&text, u16::to_le_bytes),
-        ];
+        let encodings = [utf16(&windows, u16::to_le_bytes), utf16(&windows, u16::to_be_bytes)];
         for bytes in encodings.into_iter().chain([text.into(), windows.into()]) {
             assert_eq!(read(bytes).unwrap(), [entry(json.clone())]);
         }

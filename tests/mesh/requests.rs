@@ -98,6 +98,8 @@ async fn a_deny_holds_against_parameters_escapes_method_case_and_repeated_header
         ("GET /files/a/b", "", 403),
         ("POST /item?method=delete", "", 200),
         ("GET /", "x-debug: on\r\nx-debug: off\r\n", 403),
+        ("GET /", "x-debug: off, on\r\n", 403),
+        ("GET /", "x-debug: off, only\r\n", 200),
         ("GET /public;v=1/admin/users", "", 200),
         ("GET /public?next=;/admin/users", "", 200),
         ("GET /users%3Alist", "", 200),

@@ -120,19 +120,12 @@ fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
 /// [`read_bytes`] of UTF-8, or of UTF-16 with its mark, as Windows' shells write it.
 fn read_text(path: &Path, limit: usize) -> Result<String> {
     let bytes = read_bytes(path, limit)?;
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (units, odd) = rest.as_chunks();
-        char::decode_utf16(units.iter().copied().map(unit))
-            .collect::<Result<String, _>>()
-            .ok()
-            .filter(|_| odd.is_empty())
-    };
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest).ok().map(String::from),
-    };
-    text.ok_or_else(|| {
-        Error::new(ErrorKind::Invalid, format_args!("{}: is not UTF-8 or UTF-16 text", path.display()))
-    })
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed || text.contains('\0') {
+        return Err(Error::new(
+            ErrorKind::Invalid,
+            format_args!("{}: is not UTF-8 text; save it as UTF-8", path.display()),
+        ));
+    }
+    Ok(text.into_owned())
 }

@@ -56,8 +56,25 @@ pub fn note(text: impl Display) {
 }
 
 pub fn fail(error: &Error) -> ExitCode {
-    note(format_args!("error: {error}"));
+    match error.setting().and_then(flags_for) {
+        Some(advice) => note(format_args!("error: {error}; {advice}")),
+        None => note(format_args!("error: {error}")),
+    }
     ExitCode::FAILURE
+}
+
+/// Translates a setting that a library error names into this program's flags.
+fn flags_for(setting: &str) -> Option<&'static str> {
+    match setting {
+        "acl" => Some("start it with --acl, or let everyone do everything with --insecure-without-acl"),
+        "ca_file" => Some("give --etcd-ca-file"),
+        "datacenter" => Some("check --datacenter"),
+        "insecure_allow_remote" => Some("--insecure-allow-remote allows it all the same"),
+        "node_address" => Some("give --advertise"),
+        "node_name" => Some("give --node"),
+        "tls" => Some("give --tls-cert and --tls-key, or allow that with --insecure-allow-remote"),
+        _ => None,
+    }
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {

@@ -101,8 +101,8 @@ impl ActiveAuthority {
         let owner = &lineage.datacenter;
         ensure!(
             owner == datacenter,
-            Conflict,
-            "the store belongs to the datacenter {owner}, not to {datacenter} (--datacenter)"
+            Conflict.resolved_by("datacenter"),
+            "the store belongs to the datacenter {owner}, not to {datacenter}"
         );
         let (signer, roots) = lineage.open()?;
         Ok(Self { lineage, signer, roots, index })

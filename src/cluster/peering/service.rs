@@ -37,8 +37,8 @@ use crate::{
     },
     runtime::{
         BoxFuture, clock,
-        error::{Result, ResultExt, each, ensure, error},
-        lifecycle::{Lifecycle, SHUT_DOWN},
+        error::{Error, Result, ResultExt, each, ensure, error},
+        lifecycle::Lifecycle,
         ready,
         secret::Secret,
         watch::{Publisher, Watch},
@@ -88,7 +88,7 @@ impl PeeringWriter for StoredPeerings {
                 let established = engine.establish(&key, &request).await;
                 _ = done.send(established.context(format_args!("cannot establish the peering {}", key.name)));
             });
-            outcome.await.unwrap_or_else(|_| Err(error!(Unavailable, "{SHUT_DOWN}")))
+            outcome.await.unwrap_or_else(|_| Err(Error::shutdown()))
         })
     }
 

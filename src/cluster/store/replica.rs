@@ -26,9 +26,10 @@ use crate::{
         transaction::Transaction,
     },
     runtime::{
+        backoff::Backoff,
         clock,
         error::{Error, ErrorKind, Quoted, Result, ResultExt, error},
-        lifecycle::{Lifecycle, Phase, SHUT_DOWN},
+        lifecycle::{Lifecycle, Phase},
         log,
         watch::{Batch, Freshness, LivenessGuard, Publisher, Watch},
     },
@@ -174,7 +175,7 @@ impl Replica {
         });
         tokio::select! {
             biased;
-            () = self.lifecycle.reached(Phase::Stopped) => Err(error!(Unavailable, "{SHUT_DOWN}")),
+            () = self.lifecycle.reached(Phase::Stopped) => Err(Error::shutdown()),
             outcome = attempts => outcome.unwrap_or_else(|_| Err(error!(TimedOut, "writing to the store took more than {WRITE_TIMEOUT:?}"))),
         }
     }
@@ -252,25 +253,23 @@ impl Replica {
     }
 
     async fn follow(self: Arc<Self>, upkeep: LivenessGuard) {
-        let (freshness, mut failures) = (&upkeep.0, 0);
+        let freshness = &upkeep.0;
+        let mut backoff = Backoff::NEARBY;
+        let mut is_following = true;
         while self.contact.rewound.get().is_none() {
-            let step = if failures == 0 { self.catch_up().await } else { self.reload().await };
+            let step = if is_following { self.catch_up().await } else { self.reload().await };
             match step {
-                Ok(()) if failures == 0 => {}
+                Ok(()) if is_following => {}
                 Ok(()) => {
-                    failures = 0;
+                    is_following = true;
+                    backoff.reset();
                     freshness.set(None);
                 }
                 Err(error) => {
-                    failures += 1;
+                    is_following = false;
                     freshness.mark_stale();
                     log::limited!(warn, %error, "lost the store; serving the last view");
-                    tokio::time::sleep(clock::backoff(
-                        Duration::from_millis(50),
-                        Duration::from_secs(2),
-                        failures,
-                    ))
-                    .await;
+                    backoff.wait().await;
                 }
             }
             // A store that always has more must not keep the writers from their turn.

@@ -84,7 +84,7 @@ impl Body {
     pub async fn bytes(self, limit: usize) -> Result<Bytes> {
         match Limited::new(self, limit).collect().await {
             Ok(collected) => Ok(collected.to_bytes()),
-            Err(error) => Err(Error::from_chain(ErrorKind::TooLarge, &*error)),
+            Err(error) => Err(Error::from_source(ErrorKind::TooLarge, error)),
         }
     }
 
@@ -163,10 +163,10 @@ impl http_body::Body for Body {
             }
             BodyKind::Incoming(body) => Pin::new(body)
                 .poll_frame(cx)
-                .map_err(|error| Error::from_chain(ErrorKind::Unavailable, &error)),
+                .map_err(|error| Error::from_source(ErrorKind::Unavailable, error)),
             BodyKind::Other(body) => Pin::new(body)
                 .poll_frame(cx)
-                .map_err(|error| Error::from_chain(ErrorKind::Unavailable, &*error)),
+                .map_err(|error| Error::from_source(ErrorKind::Unavailable, error)),
         };
         if let Poll::Ready(Some(Ok(frame))) = &mut poll
             && let Some(trailers) = frame.trailers_mut()

@@ -122,7 +122,7 @@ pub(crate) async fn serve(
             connection.await
         }
     };
-    served.map_err(|error| Error::from_chain(ErrorKind::Unavailable, &*error))
+    served.map_err(|error| Error::from_source(ErrorKind::Unavailable, error))
 }
 
 /// Serves a sidecar's own application, which shows no certificate and needs no permission.

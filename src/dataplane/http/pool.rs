@@ -141,7 +141,7 @@ impl Pool {
         let _turn = turn.filter(|_| may_share());
         let ((io, agreed), opened) = (dial.await?, Instant::now());
         let (io, failed) =
-            (TokioIo::new(io), |error: hyper::Error| Error::from_chain(ErrorKind::Unavailable, &error));
+            (TokioIo::new(io), |error: hyper::Error| Error::from_source(ErrorKind::Unavailable, error));
         if wire == HttpVersion::Negotiated {
             self.declined.store(!agreed, Relaxed);
         }

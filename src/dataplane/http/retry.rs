@@ -10,7 +10,7 @@ use crate::{
     model::config::router::{RetryOn, RouteDestination},
     policy::error_format::GRPC_STATUS,
     runtime::{
-        clock,
+        backoff::Backoff,
         error::{Error, ErrorKind},
     },
 };
@@ -125,7 +125,7 @@ impl<'a> Retries<'a> {
     fn spend(&mut self, wanted: bool) -> Option<Duration> {
         (wanted && self.configured < self.route.num_retries.max(1)).then(|| {
             self.configured += 1;
-            clock::backoff(Duration::from_millis(25), Duration::from_millis(250), self.configured)
+            Backoff::new(Duration::from_millis(25), Duration::from_millis(250)).delay_after(self.configured)
         })
     }
 }

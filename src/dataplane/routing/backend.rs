@@ -11,7 +11,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::endpoint::Endpoint;
-use crate::runtime::{clock, log};
+use crate::runtime::{backoff::Backoff, log};
 
 /// How many requests in a row must fail before an endpoint that accepts connections is ejected.
 const STRIKES: u32 = 5;
@@ -87,8 +87,9 @@ impl<P> Backend<P> {
         if until == 0 || self.after(Duration::ZERO) < until {
             return until == 0;
         }
-        let next =
-            self.after(clock::backoff(2 * FIRST_EJECTION, LONGEST_EJECTION, self.trials.load(Relaxed) + 1));
+        let next = self.after(
+            Backoff::new(2 * FIRST_EJECTION, LONGEST_EJECTION).delay_after(self.trials.load(Relaxed) + 1),
+        );
         let won = self.ejected_until.compare_exchange(until, next, Relaxed, Relaxed).is_ok();
         self.trials.fetch_add(won.into(), Relaxed);
         won

@@ -22,7 +22,7 @@ use crate::{
     parts::{catalog::Catalog, config::Config, exports::Exports},
     policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
     runtime::{
-        clock,
+        backoff::Backoff,
         error::{Error, Result, error},
         lifecycle::{Lifecycle, Phase},
         watch::{Input, Watch},
@@ -181,8 +181,7 @@ async fn keep_wired<T: Send + Sync + 'static>(
         *held.lock() = Held { open, failure };
         watch.rewire(all, &added);
         if failures > 0 {
-            tokio::time::sleep(clock::backoff(Duration::from_millis(50), Duration::from_secs(2), failures))
-                .await;
+            tokio::time::sleep(Backoff::NEARBY.delay_after(failures)).await;
         }
     }
 }

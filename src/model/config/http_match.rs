@@ -83,7 +83,7 @@ pub(crate) struct HeaderMatch {
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) invert: bool,
     #[serde(default, skip_serializing_if = "is_default")]
-    ignore_case: bool,
+    pub(crate) ignore_case: bool,
 }
 
 impl HttpMatch {

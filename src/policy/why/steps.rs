@@ -96,7 +96,10 @@ impl DiagnosisInputs {
                 let is_well =
                     |id: &&String| self.instances.iter().any(|it| it.service.id == **id && it.weight() > 0);
                 match id.filter(is_well) {
-                    Some(id) => broken(text, &format!("sidecar --sidecar-for {}", word(id))),
+                    Some(id) => broken(
+                        text + ". If that sidecar is running, look in its log for a refused token",
+                        &format!("sidecar --sidecar-for {}", word(id)),
+                    ),
                     None => broken(text + ". Mend that, or add another", "services register FILE"),
                 }
             }

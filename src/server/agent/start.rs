@@ -76,7 +76,8 @@ async fn start(
         None => toward(remote.client().servers()).await.map(|ip| ip.to_string()).or_else(stored_host),
     };
     let host = &host.ok_or_else(|| {
-        error!(Invalid, "cannot tell this node's address from a route to a server; give --advertise")
+        error!(Invalid, "cannot tell this node's address from a route to a server")
+            .resolved_by("node_address")
     })?;
     let node =
         Arc::new(Node { datacenter: remote.datacenter().to_string(), ..Node::new(&memory.node, host) });

@@ -63,7 +63,7 @@ impl AgentState {
             );
             return Ok((known, remote));
         }
-        ensure!(node.is_some(), Invalid, "a new agent needs a name for its node (--node)");
+        ensure!(node.is_some(), Invalid.resolved_by("node_name"), "a new agent needs a name for its node");
         let remote = servers.connect().await?;
         let reply = remote.client().read(&rights_call(None)).await?;
         ensure!(

@@ -70,7 +70,9 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
             }
             None => absent.push(ConfigChange::put(entry.clone()).if_index(0)),
             Some(stored) if stored.body() == entry.body() => {}
-            Some(_) => tracing::warn!("the stored {key} differs from its file, and is kept"),
+            Some(_) => tracing::warn!(
+                "the stored {key} differs from its file, and is kept; apply the file with `meshpact config write`"
+            ),
         }
     }
     write_absent(cluster, &absent).await?;

@@ -125,8 +125,8 @@ async fn open_acls(
     let bootstrapped = Acls::bootstrap_index(replica).await?;
     ensure!(
         enabled.is_some() || bootstrapped.is_none(),
-        Denied,
-        "this cluster has ACLs; start it with --acl, or let everyone do everything with --insecure-without-acl"
+        Denied.resolved_by("acl"),
+        "this cluster has ACLs, and the server was told neither to enforce them nor to ignore them"
     );
     let enabled = enabled == Some(true);
     if enabled && (bootstrapped.is_none() || bootstrapped == reset) {

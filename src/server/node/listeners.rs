@@ -55,15 +55,15 @@ impl Listeners {
         if let Some(address) = exposed.filter(|_| !settings.allow_remote) {
             ensure!(
                 authenticates || has_acls,
-                Denied,
+                Denied.resolved_by("insecure_allow_remote"),
                 "anyone who could reach the HTTP API on {address} would control the cluster; listen on \
-                 loopback, turn on ACLs and TLS, require client certificates, or allow that with --insecure-allow-remote"
+                 loopback, turn on ACLs and TLS, or require client certificates"
             );
             ensure!(
                 tls.is_some(),
-                Denied,
+                Denied.resolved_by("tls"),
                 "the HTTP API on {address} would send ACL tokens and private keys in the clear; listen on loopback, \
-                 give --tls-cert and --tls-key, or allow that with --insecure-allow-remote"
+                 or serve HTTPS"
             );
         }
         let (socket, address) = accept::bind(addresses).await.context("the HTTP API")?;

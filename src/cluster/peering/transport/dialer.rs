@@ -33,7 +33,9 @@ use crate::{
     },
     model::{HostPort, Partition, address::Reach},
     runtime::{
-        BoxFuture, clock,
+        BoxFuture,
+        backoff::Backoff,
+        clock,
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
         lifecycle::{Lifecycle, StopOnDrop},
         secret::Secret,
@@ -242,13 +244,13 @@ fn redial_delay(code: Code, failures: u32) -> Duration {
     match code {
         // Not the leader: try the next server.
         Code::FailedPrecondition => {
-            clock::backoff(Duration::from_millis(8), LONG, failures.saturating_sub(4))
+            Backoff::new(Duration::from_millis(8), LONG).delay_after(failures.saturating_sub(4))
         }
         Code::ResourceExhausted => LONG,
         Code::PermissionDenied | Code::InvalidArgument | Code::Aborted => {
-            clock::backoff(Duration::from_secs(2), Duration::from_secs(64), failures)
+            Backoff::new(Duration::from_secs(2), Duration::from_secs(64)).delay_after(failures)
         }
-        _ => clock::backoff(Duration::from_millis(250), LONG, failures),
+        _ => Backoff::new(Duration::from_millis(250), LONG).delay_after(failures),
     }
 }
 

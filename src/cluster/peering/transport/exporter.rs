@@ -24,7 +24,7 @@ use crate::{
     model::{HostPort, Partition, Scope, ServiceKey, instance::Instances},
     policy::config_snapshot::ConfigReader,
     runtime::{
-        clock,
+        backoff::Backoff,
         error::{Error, Result},
         watch::Watch,
     },
@@ -192,11 +192,9 @@ fn follow(engine: Arc<PeeringContext>, service: ServiceKey) -> impl futures_util
         let (engine, service) = (engine.clone(), service.clone());
         async move {
             if failures > 0 {
-                tokio::time::sleep(clock::backoff(
-                    Duration::from_millis(100),
-                    Duration::from_secs(10),
-                    failures,
-                ))
+                tokio::time::sleep(
+                    Backoff::new(Duration::from_millis(100), Duration::from_secs(10)).delay_after(failures),
+                )
                 .await;
             }
             let feed =

@@ -6,7 +6,6 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
 };
 
 use bytes::Bytes;
@@ -29,6 +28,7 @@ use crate::{
     },
     model::{Partition, ServiceKey},
     runtime::{
+        backoff::Backoff,
         clock,
         error::{Error, ErrorKind, Result, ResultExt, ensure, error},
     },
@@ -93,8 +93,7 @@ impl Importer {
         {
             tracing::warn!(peer = %self.key.name, %error, "cannot record that the peer has ended the peering");
             failures += 1;
-            tokio::time::sleep(clock::backoff(Duration::from_millis(50), Duration::from_secs(2), failures))
-                .await;
+            tokio::time::sleep(Backoff::NEARBY.delay_after(failures)).await;
         }
     }
 

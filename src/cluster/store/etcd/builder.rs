@@ -125,8 +125,8 @@ impl EtcdBuilder {
         let secure = self.ca_file.is_some();
         ensure!(
             secure || self.client_certificate.is_none(),
-            Invalid,
-            "a client certificate for etcd needs a CA file (--etcd-ca-file)"
+            Invalid.resolved_by("ca_file"),
+            "a client certificate for etcd needs a CA file"
         );
         let addresses = self.addresses.clone()?;
         for Address { https, host_port } in &addresses {

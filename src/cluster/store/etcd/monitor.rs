@@ -13,6 +13,7 @@ use super::{
     members::EtcdMembers,
 };
 use crate::runtime::{
+    backoff::Backoff,
     clock,
     error::{Error, error},
     lifecycle::Lifecycle,
@@ -91,5 +92,5 @@ impl Monitor {
 
 async fn back_off(failures: &mut u32) {
     *failures = failures.saturating_add(1);
-    sleep(clock::backoff(Duration::from_millis(50), Duration::from_millis(500), *failures)).await;
+    sleep(Backoff::new(Duration::from_millis(50), Duration::from_millis(500)).delay_after(*failures)).await;
 }

@@ -19,12 +19,12 @@ pub(super) fn matches(rule: &HeaderMatch, action: Action, request: RequestHead<'
         Action::Allow => {
             rule.matches(request)
                 && outcomes.all(|holds| holds)
-                && !(rule.invert && names_host(rule, request))
+                && !(rule.invert && accepts_a_part(rule, request))
         }
         Action::Deny => {
             rule.matches(request)
                 || outcomes.any(|holds| holds)
-                || (!rule.invert && names_host(rule, request))
+                || (!rule.invert && accepts_a_part(rule, request))
         }
     }
 }
@@ -44,6 +44,20 @@ fn other_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<Cow<'a,
     // Go and servlet containers give the first value, others the last, and WSGI and Node.js join them.
     let joined = [",", ", "].map(|separator| values.join(separator.as_bytes()).into());
     values.into_iter().map(Cow::Borrowed).chain(joined).collect()
+}
+
+/// Whether `rule` accepts a part of the header that a server may look at alone. Disregards `Invert`.
+fn accepts_a_part(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
+    names_host(rule, request) || accepts_a_list_item(rule, request)
+}
+
+/// HTTP makes `a, b` on one line equal to two lines, and a server that is given them joined splits them again.
+fn accepts_a_list_item(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
+    let sent = request.headers.iter().filter(|(name, _)| is_same_header(name.as_str(), rule.name().as_str()));
+    let lists = sent.map(|(_, value)| value.as_bytes()).filter(|value| value.contains(&b','));
+    lists
+        .flat_map(|list| list.split(|byte| *byte == b','))
+        .any(|item| rule.accepts(item.trim_ascii(), rule.ignore_case))
 }
 
 /// Whether `rule` is about the host, and accepts it as virtual hosting reads it: in lower case, and without the port

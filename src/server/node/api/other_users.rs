@@ -10,7 +10,9 @@ const CLOSED_READS: [&str; 2] = ["/v1/snapshot", "/v1/agent/connect/ca/leaf/"];
 
 /// What the paths of the open writes start with, so that a new route is closed until it is listed here. A
 /// registration is still refused if it is that of a proxy, a gateway or a native service.
-const OPEN_WRITES: [&str; 12] = [
+const OPEN_WRITES: [&str; 13] = [
+    // Without ACLs this route only says that there are none.
+    "/v1/acl/bootstrap",
     "/v1/agent/check/",
     "/v1/agent/connect/authorize",
     "/v1/agent/maintenance",

@@ -12,7 +12,6 @@ use crate::{
     model::{
         Namespace, Partition, Period, Scope, ServiceKey,
         document::{Document, UnknownKeys},
-        files::text,
         filter::{Filter, listings::Listing},
     },
     runtime::error::{Error, Quoted, Result, ResultExt, ensure, error},
@@ -227,7 +226,7 @@ impl RequestFilter {
 
 impl RawBody {
     pub(crate) fn json(&self) -> Result<JsonBody> {
-        let text = text::decode(&self.0).context("the body")?;
+        let text = str::from_utf8(&self.0).map_err(|_| error!(Invalid, "the body is not UTF-8"))?;
         Document::from_json(text.as_bytes()).map(JsonBody).context("the body")
     }
 

@@ -12,7 +12,7 @@ use super::{
     records::{DnsLookup, RecordGroup, start_of_authority},
     source::DnsSource,
 };
-use crate::model::Node;
+use crate::{model::Node, runtime::log};
 
 const HEADER_BYTES: usize = 12;
 const PLAIN_UDP_BYTES: u16 = 512;
@@ -78,7 +78,10 @@ impl Responder {
         if !matches!(question.query_class, DNSClass::IN | DNSClass::ANY) {
             return Err(ResponseCode::Refused);
         }
-        let rights = self.source.dns_rights().await.map_err(|_| ResponseCode::ServFail)?;
+        let rights = self.source.dns_rights().await.map_err(|error| {
+            log::limited!(warn, %error, "cannot answer DNS queries with this node's DNS token");
+            ResponseCode::ServFail
+        })?;
         let lookup = DnsLookup { source: &*self.source, own_node: &self.own_node, rights, most };
         lookup.groups(&question.name, question.query_type, 0).await.map_err(|reason| match reason {
             LookupError::NoSuchName => ResponseCode::NXDomain,

@@ -105,7 +105,7 @@ pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
     let response = sender.send_request(request.body(Full::new(Bytes::from(frame))).map_err(broken)?);
     let (head, body) = response.await.map_err(broken)?.into_parts();
     let body = Limited::new(body, MAX_OUTPUT_BYTES).collect().await;
-    let body = body.map_err(|cause| Error::from_chain(ErrorKind::Unavailable, &*cause))?;
+    let body = body.map_err(|cause| Error::from_source(ErrorKind::Unavailable, cause))?;
 
     let shown = format!("gRPC check {}", check.grpc);
     let code =
@@ -207,6 +207,6 @@ fn without_secrets(url: &Uri) -> String {
     format!("{}://{}{}", url.scheme_str().unwrap_or_default(), host_of(url), url.path())
 }
 
-fn broken(cause: impl std::error::Error + 'static) -> Error {
-    Error::from_chain(ErrorKind::Unavailable, &cause)
+fn broken(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error::from_source(ErrorKind::Unavailable, cause)
 }
