@@ -41,10 +41,17 @@ fn policy_of(intentions: usize) -> Policy {
 /// Decides for `callers` callers in turn, picked at random from those that have an intention.
 fn decide(bencher: Bencher, intentions: usize, callers: usize) {
     let policy = policy_of(intentions);
-    let callers: Vec<_> =
-        (0..callers).map(|_| key(&format!("service-{}", fastrand::usize(..intentions)))).collect();
+    let callers: Vec<_> = (0..callers)
+        .map(|_| key(&format!("service-{}", fastrand::usize(..intentions))))
+        .collect();
     let mut callers = callers.iter().cycle();
-    bencher.bench_local(|| assert!(black_box(&policy).decide(callers.next().unwrap()).is_allowed()));
+    bencher.bench_local(|| {
+        assert!(
+            black_box(&policy)
+                .decide(callers.next().unwrap())
+                .is_allowed()
+        )
+    });
 }
 
 #[divan::bench(args = [100, 100_000], sample_size = 10_000)]
@@ -60,8 +67,14 @@ fn decision_for_100_000_callers(bencher: Bencher, intentions: usize) {
 
 #[divan::bench]
 fn token_parsing(bencher: Bencher) {
-    let token = runtime()
-        .block_on(async { Cluster::builder("east").start().await?.peerings().generate_token("west").await });
+    let token = runtime().block_on(async {
+        Cluster::builder("east")
+            .start()
+            .await?
+            .peerings()
+            .generate_token("west")
+            .await
+    });
     let token = token.unwrap();
     bencher.bench_local(|| black_box(token.expose()).parse::<Token>().unwrap());
 }
@@ -97,8 +110,11 @@ fn relay_mtls(bencher: Bencher) {
     let runtime = runtime();
     let ends = runtime.block_on(async {
         let (web, db, endpoint) = workloads().await.unwrap();
-        let ((sender, a), (near, far), (b, receiver)) =
-            (socket_pair().await, socket_pair().await, socket_pair().await);
+        let ((sender, a), (near, far), (b, receiver)) = (
+            socket_pair().await,
+            socket_pair().await,
+            socket_pair().await,
+        );
         let (outbound, inbound) =
             tokio::try_join!(web.connect_over(near, &endpoint), db.accept(far)).unwrap();
         tokio::spawn(async move { relay(a, outbound, web.limits()).await });
@@ -108,23 +124,29 @@ fn relay_mtls(bencher: Bencher) {
     transfer(bencher, &runtime, ends);
 }
 
-fn transfer(bencher: Bencher, runtime: &Runtime, (mut sender, mut receiver): (TcpStream, TcpStream)) {
+fn transfer(
+    bencher: Bencher,
+    runtime: &Runtime,
+    (mut sender, mut receiver): (TcpStream, TcpStream),
+) {
     const BLOCK: usize = 256 << 10;
     const BLOCKS: usize = 256;
     let (sent, mut received) = (vec![7; BLOCK], vec![0; BLOCK]);
-    bencher.counter(BytesCount::new(BLOCK * BLOCKS)).bench_local(|| {
-        let sending = async {
-            for _ in 0..BLOCKS {
-                sender.write_all(&sent).await.unwrap();
-            }
-        };
-        let receiving = async {
-            for _ in 0..BLOCKS {
-                receiver.read_exact(&mut received).await.unwrap();
-            }
-        };
-        runtime.block_on(async { tokio::join!(sending, receiving) })
-    });
+    bencher
+        .counter(BytesCount::new(BLOCK * BLOCKS))
+        .bench_local(|| {
+            let sending = async {
+                for _ in 0..BLOCKS {
+                    sender.write_all(&sent).await.unwrap();
+                }
+            };
+            let receiving = async {
+                for _ in 0..BLOCKS {
+                    receiver.read_exact(&mut received).await.unwrap();
+                }
+            };
+            runtime.block_on(async { tokio::join!(sending, receiving) })
+        });
 }
 
 fn runtime() -> Runtime {
@@ -135,15 +157,23 @@ fn runtime() -> Runtime {
 async fn workloads() -> meshpact::Result<(Workload, Workload, Endpoint)> {
     let cluster = Cluster::builder("east").start().await?;
     cluster.intentions().allow("web", "db").await?;
-    cluster.catalog().register(Instance::new("db", "127.0.0.1:1")?.native()).await?;
-    let (web, db) = (cluster.workload("web").await?, cluster.workload("db").await?);
+    cluster
+        .catalog()
+        .register(Instance::new("db", "127.0.0.1:1")?.native())
+        .await?;
+    let (web, db) = (
+        cluster.workload("web").await?,
+        cluster.workload("db").await?,
+    );
     let endpoint = web.resolve("db").await?.get()[0].clone();
     Ok((web, db, endpoint))
 }
 
 async fn socket_pair() -> (TcpStream, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    let near = TcpStream::connect(listener.local_addr().unwrap())
+        .await
+        .unwrap();
     let (far, _) = listener.accept().await.unwrap();
     near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
     (near, far)

@@ -16,17 +16,32 @@ async fn main() -> meshpact::Result<()> {
     // With the `remote` feature, `Remote::from_env()` goes here to join a running mesh.
     let mesh = Cluster::builder("east").start().await?;
     let policy: meshpact::Result<Vec<_>> = POLICY.into_iter().map(ConfigEntry::from_json).collect();
-    mesh.config().apply(policy?.into_iter().map(ConfigChange::put)).await?;
+    mesh.config()
+        .apply(policy?.into_iter().map(ConfigChange::put))
+        .await?;
 
     let app = Router::new()
-        .route("/basket", get(async |caller: Caller| format!("the basket of {caller}")))
+        .route(
+            "/basket",
+            get(async |caller: Caller| format!("the basket of {caller}")),
+        )
         .route("/admin", get(async || "the keys to the shop"));
-    tokio::spawn(mesh.workload("shop").await?.listen("127.0.0.1:0").await?.serve_http(app));
+    tokio::spawn(
+        mesh.workload("shop")
+            .await?
+            .listen("127.0.0.1:0")
+            .await?
+            .serve_http(app),
+    );
 
     let client = mesh.workload("web").await?.http_client();
     for path in ["/basket", "/basket/../admin"] {
         let (head, body) = client.get("shop", path).await?.into_parts();
-        println!("{path}: {}: {}", head.status, String::from_utf8_lossy(&body.bytes(4096).await?));
+        println!(
+            "{path}: {}: {}",
+            head.status,
+            String::from_utf8_lossy(&body.bytes(4096).await?)
+        );
     }
     Ok(())
 }

@@ -17,7 +17,11 @@ struct InventoryCatalog(Watch<Inventory>);
 impl Catalog for InventoryCatalog {
     fn services(&self, _: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
         let names = |inventory: &Inventory| {
-            inventory.keys().flat_map(|name| name.parse()).map(ServiceKey::new).collect()
+            inventory
+                .keys()
+                .flat_map(|name| name.parse())
+                .map(ServiceKey::new)
+                .collect()
         };
         Box::pin(async move { Ok(self.0.map(names)) })
     }
@@ -26,7 +30,10 @@ impl Catalog for InventoryCatalog {
         let instances = move |inventory: &Inventory| {
             let name = service.name.as_str();
             let addresses = inventory.get(name).into_iter().flatten();
-            addresses.flat_map(|address| Instance::new(name, address)).map(Into::into).collect()
+            addresses
+                .flat_map(|address| Instance::new(name, address))
+                .map(Into::into)
+                .collect()
         };
         Box::pin(async move { Ok(self.0.map(instances)) })
     }
@@ -35,21 +42,31 @@ impl Catalog for InventoryCatalog {
 #[tokio::main]
 async fn main() -> Result<()> {
     let inventory = Publisher::new(Inventory::from([("db", vec!["10.0.0.7:5432"])]));
-    let east = Cluster::builder("east").catalog(InventoryCatalog(inventory.watch())).start().await?;
+    let east = Cluster::builder("east")
+        .catalog(InventoryCatalog(inventory.watch()))
+        .start()
+        .await?;
     let west = Cluster::builder("west").start().await?;
-    west.peerings().establish("east", &east.peerings().generate_token("west").await?).await?;
+    west.peerings()
+        .establish("east", &east.peerings().generate_token("west").await?)
+        .await?;
     east.exports().add("*", Consumer::peer("west")).await?;
 
     let mut db = west.catalog().instances(Target::peer("east", "db")).await?;
     show(&db.wait_for(|instances| instances.len() == 1).await)?;
 
-    inventory.publish(Inventory::from([("db", vec!["10.0.0.7:5432", "10.0.0.8:5432"])]));
+    inventory.publish(Inventory::from([(
+        "db",
+        vec!["10.0.0.7:5432", "10.0.0.8:5432"],
+    )]));
     show(&db.wait_for(|instances| instances.len() == 2).await)
 }
 
 fn show(instances: &[Arc<Instance>]) -> Result<()> {
-    let addresses: Result<Vec<_>> =
-        instances.iter().map(|instance| Ok(instance.address()?.to_string())).collect();
+    let addresses: Result<Vec<_>> = instances
+        .iter()
+        .map(|instance| Ok(instance.address()?.to_string()))
+        .collect();
     println!("west sees east's db at {}", addresses?.join(", "));
     Ok(())
 }

@@ -10,9 +10,9 @@ use tokio::{sync::watch, task::JoinHandle};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const HTTP: &str = r#"{"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "http"}}"#;
-const FAILOVER: &str =
-    r#"{"Kind": "service-resolver", "Name": "api", "Failover": {"*": {"Targets": [{"Peer": "hub"}]}}}"#;
+const HTTP: &str =
+    r#"{"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "http"}}"#;
+const FAILOVER: &str = r#"{"Kind": "service-resolver", "Name": "api", "Failover": {"*": {"Targets": [{"Peer": "hub"}]}}}"#;
 
 #[derive(Default)]
 struct Tally {
@@ -24,28 +24,48 @@ struct Tally {
 }
 
 async fn cluster(name: &str) -> Result<Cluster> {
-    let cluster = Cluster::builder(name).gateway("127.0.0.1:0").start().await?;
-    cluster.config().write(ConfigEntry::from_json(HTTP)?).await?;
+    let cluster = Cluster::builder(name)
+        .gateway("127.0.0.1:0")
+        .start()
+        .await?;
+    cluster
+        .config()
+        .write(ConfigEntry::from_json(HTTP)?)
+        .await?;
     Ok(cluster)
 }
 
 async fn spoke(name: &str, hub: &Cluster) -> Result<Cluster> {
     let spoke = cluster(name).await?;
-    spoke.peerings().establish("hub", &hub.peerings().generate_token(name).await?).await?;
-    spoke.config().write(ConfigEntry::from_json(FAILOVER)?).await?;
+    spoke
+        .peerings()
+        .establish("hub", &hub.peerings().generate_token(name).await?)
+        .await?;
+    spoke
+        .config()
+        .write(ConfigEntry::from_json(FAILOVER)?)
+        .await?;
     spoke.intentions().allow("web", "api").await?;
     // All that the spoke has goes to the hub, and all that the hub has to the spoke.
     spoke.exports().add("*", Consumer::peer("hub")).await?;
     hub.exports().add("*", Consumer::peer(name)).await?;
-    hub.intentions().allow(Source::peer(name, "web"), "api").await?;
+    hub.intentions()
+        .allow(Source::peer(name, "web"), "api")
+        .await?;
     Ok(spoke)
 }
 
 /// An instance that answers with its cluster's name.
 async fn serve(cluster: &Cluster, service: &str) -> Result<Workload> {
-    let (workload, name) = (cluster.workload(service).await?, cluster.datacenter().to_string());
+    let (workload, name) = (
+        cluster.workload(service).await?,
+        cluster.datacenter().to_string(),
+    );
     tokio::spawn(
-        workload.listen("127.0.0.1:0").await?.serve_http(Router::new().fallback(async move || name)),
+        workload
+            .listen("127.0.0.1:0")
+            .await?
+            .serve_http(Router::new().fallback(async move || name)),
     );
     Ok(workload)
 }
@@ -53,7 +73,11 @@ async fn serve(cluster: &Cluster, service: &str) -> Result<Workload> {
 async fn call(web: &Workload, target: Target) -> Result<String> {
     let (head, body) = web.http_client().get(target, "/").await?.into_parts();
     let text = String::from_utf8(body.bytes(4096).await?.into())?;
-    if head.status.is_success() { Ok(text) } else { Err(text.into()) }
+    if head.status.is_success() {
+        Ok(text)
+    } else {
+        Err(text.into())
+    }
 }
 
 fn call_steadily(web: Workload, tally: watch::Sender<Tally>) -> JoinHandle<()> {
@@ -85,7 +109,9 @@ async fn main() -> Result {
 
     let (sender, mut tally) = watch::channel(Tally::default());
     let calls = call_steadily(web.clone(), sender);
-    tally.wait_for(|tally| tally.streak >= 50 && tally.answered_by == "north").await?;
+    tally
+        .wait_for(|tally| tally.streak >= 50 && tally.answered_by == "north")
+        .await?;
     println!("north's api answers");
 
     let stopped = Instant::now();
@@ -93,22 +119,39 @@ async fn main() -> Result {
         instance.shutdown(Duration::ZERO).await;
     }
     tally.wait_for(|tally| tally.answered_by == "hub").await?;
-    println!("it stops, and the hub's answers after {} ms", stopped.elapsed().as_millis());
+    println!(
+        "it stops, and the hub's answers after {} ms",
+        stopped.elapsed().as_millis()
+    );
     tally.wait_for(|tally| tally.streak >= 50).await?;
 
     let started = Instant::now();
     serve(&north, "api").await?;
     tally.wait_for(|tally| tally.answered_by == "north").await?;
-    println!("it starts again, and traffic is home after {} ms", started.elapsed().as_millis());
+    println!(
+        "it starts again, and traffic is home after {} ms",
+        started.elapsed().as_millis()
+    );
     tally.wait_for(|tally| tally.streak >= 50).await?;
     calls.abort();
-    println!("{} of {} requests failed", tally.borrow().failures, tally.borrow().requests);
+    println!(
+        "{} of {} requests failed",
+        tally.borrow().failures,
+        tally.borrow().requests
+    );
 
     // The hub imports south's `ledger`, and does not pass it on.
-    hub.catalog().imported_services("south").await?.wait_for(|all| !all.is_empty()).await;
+    hub.catalog()
+        .imported_services("south")
+        .await?
+        .wait_for(|all| !all.is_empty())
+        .await;
     let ways = ["south", "hub"].map(|peer| call(&web, Target::peer(peer, "ledger")));
     for outcome in futures_util::future::join_all(ways).await {
-        println!("north calls south's ledger: {}", outcome.err().ok_or("a spoke has reached another")?);
+        println!(
+            "north calls south's ledger: {}",
+            outcome.err().ok_or("a spoke has reached another")?
+        );
     }
     Ok(())
 }

@@ -12,15 +12,29 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mesh = Cluster::builder("east").start().await?;
     mesh.intentions().allow("web", "shout").await?;
     let app = Router::new().route("/", post(async |text: String| text.to_uppercase()));
-    tokio::spawn(mesh.workload("shout").await?.listen("127.0.0.1:0").await?.serve_http(app));
+    tokio::spawn(
+        mesh.workload("shout")
+            .await?
+            .listen("127.0.0.1:0")
+            .await?
+            .serve_http(app),
+    );
 
     let web = mesh.workload("web").await?;
-    let request = |text| Request::post("/").header("host", "shout").body(Full::new(Bytes::from(text)));
+    let request = |text| {
+        Request::post("/")
+            .header("host", "shout")
+            .body(Full::new(Bytes::from(text)))
+    };
 
-    let response = web.http_client().request("shout", request("pooled")?).await?;
+    let response = web
+        .http_client()
+        .request("shout", request("pooled")?)
+        .await?;
     println!("{:?}", response.into_body().collect().await?.to_bytes());
 
-    let (mut sender, connection) = http1::handshake(TokioIo::new(web.connect("shout").await?)).await?;
+    let (mut sender, connection) =
+        http1::handshake(TokioIo::new(web.connect("shout").await?)).await?;
     tokio::spawn(connection);
     let response = sender.send_request(request("by hand")?).await?;
     println!("{:?}", response.into_body().collect().await?.to_bytes());

@@ -17,11 +17,19 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 /// Plain TCP in, mTLS out.
 async fn outbound(workload: Workload, target: Target, mut client: TcpStream) -> Result {
-    let endpoints = workload.resolve(target).await?.wait_for(|all| !all.is_empty()).await;
+    let endpoints = workload
+        .resolve(target)
+        .await?
+        .wait_for(|all| !all.is_empty())
+        .await;
     let endpoint = &endpoints[0];
     let socket = TcpStream::connect(endpoint.socket_addrs().await?.as_slice()).await?;
     let mut upstream = workload.connect_over(socket, endpoint).await?;
-    println!("outbound: reached {} through {}", upstream.server_id(), endpoint.address());
+    println!(
+        "outbound: reached {} through {}",
+        upstream.server_id(),
+        endpoint.address()
+    );
     io::copy_bidirectional(&mut client, &mut upstream).await?;
     Ok(())
 }
@@ -51,7 +59,9 @@ where
         while let Ok((socket, _)) = listener.accept().await {
             let connection = handle(socket);
             tokio::spawn(async {
-                connection.await.inspect_err(|error| eprintln!("connection ended: {error}"))
+                connection
+                    .await
+                    .inspect_err(|error| eprintln!("connection ended: {error}"))
             });
         }
     });
@@ -60,19 +70,29 @@ where
 
 #[tokio::main]
 async fn main() -> Result {
-    let east = Cluster::builder("east").gateway("127.0.0.1:0").start().await?;
+    let east = Cluster::builder("east")
+        .gateway("127.0.0.1:0")
+        .start()
+        .await?;
     let west = Cluster::builder("west").start().await?;
-    west.peerings().establish("east", &east.peerings().generate_token("west").await?).await?;
+    west.peerings()
+        .establish("east", &east.peerings().generate_token("west").await?)
+        .await?;
     east.exports().add("echo", Consumer::peer("west")).await?;
-    east.intentions().allow(Source::peer("west", "web"), "echo").await?;
+    east.intentions()
+        .allow(Source::peer("west", "web"), "echo")
+        .await?;
 
     let (app, server) = (listen(echo).await?, east.workload("echo").await?);
     let accepting = server.clone();
     let front = listen(move |socket| inbound(accepting.clone(), app, socket)).await?;
-    let _registered = server.register(Instance::new("echo", front)?.native()).await?;
+    let _registered = server
+        .register(Instance::new("echo", front)?.native())
+        .await?;
 
     let web = west.workload("web").await?;
-    let local = listen(move |socket| outbound(web.clone(), Target::peer("east", "echo"), socket)).await?;
+    let local =
+        listen(move |socket| outbound(web.clone(), Target::peer("east", "echo"), socket)).await?;
 
     let (mut client, mut reply) = (TcpStream::connect(local).await?, String::new());
     client.write_all(b"ping").await?;

@@ -12,9 +12,17 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 async fn main() -> Result {
     let id = std::env::args().nth(1).ok_or("usage: sidecar SERVICE_ID")?;
     let mesh = Remote::from_env().await?;
-    let registration = Option::clone(&mesh.sidecar_for(&id).await?.get()).ok_or("not registered")?;
+    let registration =
+        Option::clone(&mesh.sidecar_for(&id).await?.get()).ok_or("not registered")?;
     let proxy = registration.proxy.ok_or("not a proxy")?;
-    let workload = mesh.workload(proxy.destination_service_name.ok_or("no destination")?.as_str()).await?;
+    let workload = mesh
+        .workload(
+            proxy
+                .destination_service_name
+                .ok_or("no destination")?
+                .as_str(),
+        )
+        .await?;
 
     // Plain TCP from the application, mTLS to each upstream.
     for upstream in &proxy.upstreams {
@@ -23,9 +31,9 @@ async fn main() -> Result {
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
                 let (workload, target) = (workload.clone(), target.clone());
-                spawn(
-                    async move { Ok(relay(client, workload.connect(target).await?, workload.limits()).await?) },
-                );
+                spawn(async move {
+                    Ok(relay(client, workload.connect(target).await?, workload.limits()).await?)
+                });
             }
         });
     }
@@ -34,10 +42,18 @@ async fn main() -> Result {
     let listener = TcpListener::bind((registration.address, registration.port)).await?;
     loop {
         let ((socket, _), workload) = (listener.accept().await?, workload.clone());
-        let application = (proxy.local_service_address.clone(), proxy.local_service_port);
+        let application = (
+            proxy.local_service_address.clone(),
+            proxy.local_service_port,
+        );
         spawn(async move {
             let caller = workload.accept(socket).await?;
-            Ok(relay(caller, TcpStream::connect(application).await?, workload.limits()).await?)
+            Ok(relay(
+                caller,
+                TcpStream::connect(application).await?,
+                workload.limits(),
+            )
+            .await?)
         });
     }
 }

@@ -8,7 +8,10 @@ const CONFIG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/config");
 #[tokio::main]
 async fn main() -> meshpact::Result<()> {
     // Each cluster has its own keys, catalog and policy. One token connects them.
-    let east = Cluster::builder("east").gateway("127.0.0.1:0").start().await?;
+    let east = Cluster::builder("east")
+        .gateway("127.0.0.1:0")
+        .start()
+        .await?;
     let west = Cluster::builder("west").start().await?;
     let token = east.peerings().generate_token("west").await?;
     west.peerings().establish("east", &token).await?;
@@ -26,14 +29,34 @@ async fn main() -> meshpact::Result<()> {
         let reply = client.get(Target::peer("east", "api"), "/").await?;
         let status = reply.status();
         let body = reply.into_body().bytes(4096).await?;
-        let rule = east.intentions().check(Source::peer("west", service), "api").await?;
-        println!("{service} calls api: {status}: {}\n  {rule}", String::from_utf8_lossy(&body));
+        let rule = east
+            .intentions()
+            .check(Source::peer("west", service), "api")
+            .await?;
+        println!(
+            "{service} calls api: {status}: {}\n  {rule}",
+            String::from_utf8_lossy(&body)
+        );
     }
 
     let own = east.catalog().services().await?.get();
-    let imported = west.catalog().imported_services("east").await?.wait_for(|all| !all.is_empty()).await;
-    println!("east runs {:?}", own.iter().map(|service| &service.name).collect::<Vec<_>>());
-    println!("west sees {:?}", imported.iter().map(|service| &service.name).collect::<Vec<_>>());
+    let imported = west
+        .catalog()
+        .imported_services("east")
+        .await?
+        .wait_for(|all| !all.is_empty())
+        .await;
+    println!(
+        "east runs {:?}",
+        own.iter().map(|service| &service.name).collect::<Vec<_>>()
+    );
+    println!(
+        "west sees {:?}",
+        imported
+            .iter()
+            .map(|service| &service.name)
+            .collect::<Vec<_>>()
+    );
     Ok(())
 }
 

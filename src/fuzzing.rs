@@ -24,7 +24,9 @@ use crate::{
 
 /// A leaf that names a holder cannot sign, and names it in full.
 pub fn leaf(der: &[u8]) {
-    let Ok(parsed) = ParsedCertificate::new(der) else { return };
+    let Ok(parsed) = ParsedCertificate::new(der) else {
+        return;
+    };
     _ = (parsed.not_before(), parsed.not_after());
     if let Ok(id) = parsed.leaf_id() {
         assert!(!parsed.0.is_ca());
@@ -47,21 +49,38 @@ pub fn client_hello(bytes: &[u8], piece: usize) {
 /// The scanner spoils at most one byte, and the same one however the bytes arrive.
 pub fn request_framing(bytes: &[u8], piece: usize) {
     let [whole, in_pieces] = [usize::MAX, piece].map(|piece| {
-        let (mut io, mut passed) =
-            (FramingGuard::new(Pieces { rest: bytes, piece }, Default::default()), Vec::new());
+        let (mut io, mut passed) = (
+            FramingGuard::new(Pieces { rest: bytes, piece }, Default::default()),
+            Vec::new(),
+        );
         _ = io.read_to_end(&mut passed).now_or_never();
         passed
     });
     assert_eq!((&whole, whole.len()), (&in_pieces, bytes.len()));
-    assert!(whole.iter().zip(bytes).filter(|(after, before)| after != before).count() <= 1);
+    assert!(
+        whole
+            .iter()
+            .zip(bytes)
+            .filter(|(after, before)| after != before)
+            .count()
+            <= 1
+    );
 }
 
 /// A filter and its negation never agree.
 pub fn filter(text: &str) {
-    let Ok(instance) = Instance::new("web", "10.0.0.1:80") else { return };
+    let Ok(instance) = Instance::new("web", "10.0.0.1:80") else {
+        return;
+    };
     let mut instance = instance.with_tag("v1").with_health(Health::Warning);
     instance.service.meta.insert("version".into(), "v2".into());
-    for listing in [Listing::Nodes, Listing::Services, Listing::Checks, Listing::Health, Listing::Catalog] {
+    for listing in [
+        Listing::Nodes,
+        Listing::Services,
+        Listing::Checks,
+        Listing::Health,
+        Listing::Catalog,
+    ] {
         if let Ok(filter) = listing.filter(text)
             && let Ok(negation) = listing.filter(&format!("not ({text})"))
         {
@@ -82,7 +101,9 @@ impl AsyncRead for Pieces<'_> {
         _: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<std::io::Result<()>> {
-        let (head, rest) = self.rest.split_at(self.piece.max(1).min(self.rest.len()).min(buf.remaining()));
+        let (head, rest) = self
+            .rest
+            .split_at(self.piece.max(1).min(self.rest.len()).min(buf.remaining()));
         buf.put_slice(head);
         self.rest = rest;
         Poll::Ready(Ok(()))

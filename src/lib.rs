@@ -41,7 +41,13 @@
 //! | `rustls_0_23` | rustls configurations, for a proxy that runs TLS itself |
 
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unreachable_pub)]
-#![warn(clippy::expect_used, clippy::panic, clippy::print_stderr, clippy::print_stdout, clippy::unwrap_used)]
+#![warn(
+    clippy::expect_used,
+    clippy::panic,
+    clippy::print_stderr,
+    clippy::print_stdout,
+    clippy::unwrap_used
+)]
 // The lower folders hold some code that only the server calls, and do not name its feature. A build with every
 // feature still reports all dead code.
 #![cfg_attr(not(feature = "server"), allow(dead_code))]

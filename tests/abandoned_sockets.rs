@@ -46,30 +46,45 @@ async fn application(mut socket: TcpStream) {
 #[tokio::test]
 async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
     let needed = 8 * CLIENTS as u64;
-    assert!(rlimit::increase_nofile_limit(needed).unwrap() >= needed, "this test needs `ulimit -n {needed}`");
+    assert!(
+        rlimit::increase_nofile_limit(needed).unwrap() >= needed,
+        "this test needs `ulimit -n {needed}`"
+    );
     let clock = Clock::stop();
     let start = async |name| {
-        builder(name).limits(limits(|it| it.half_close_timeout = TIMEOUT)).start().await.unwrap()
+        builder(name)
+            .limits(limits(|it| it.half_close_timeout = TIMEOUT))
+            .start()
+            .await
+            .unwrap()
     };
     let (east, west) = (start("east").await, start("west").await);
     peer(&east, &west).await;
     share(&east, "db", "west").await;
 
-    let (app, db, web) =
-        (serve(application).await, workload(&east, "db").await, workload(&west, "web").await);
+    let (app, db, web) = (
+        serve(application).await,
+        workload(&east, "db").await,
+        workload(&west, "web").await,
+    );
     let mut inbound = db.listen("127.0.0.1:0").await.unwrap();
     tokio::spawn(async move {
         while let Ok(stream) = inbound.accept().await {
             let db = db.clone();
-            tokio::spawn(
-                async move { relay(stream, TcpStream::connect(app).await.unwrap(), db.limits()).await },
-            );
+            tokio::spawn(async move {
+                relay(stream, TcpStream::connect(app).await.unwrap(), db.limits()).await
+            });
         }
     });
     let outbound = serve(move |socket| {
         let web = web.clone();
         async move {
-            _ = relay(socket, web.connect(Target::peer("east", "db")).await.unwrap(), web.limits()).await
+            _ = relay(
+                socket,
+                web.connect(Target::peer("east", "db")).await.unwrap(),
+                web.limits(),
+            )
+            .await
         }
     });
     let outbound = outbound.await;
@@ -93,7 +108,11 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
         clients.push(ask(b"q", false).await.0);
     }
     clock.advance(TIMEOUT - Duration::from_secs(1)).await;
-    assert_eq!(open_files(), at_rest + 7 * CLIENTS, "each client, and two sockets in each of three relays");
+    assert_eq!(
+        open_files(),
+        at_rest + 7 * CLIENTS,
+        "each client, and two sockets in each of three relays"
+    );
     clock.advance(Duration::from_secs(2)).await;
     eventually(async || open_files() == at_rest + CLIENTS).await;
     drop(clients);

@@ -34,8 +34,12 @@ impl Sources {
     fn read() -> Self {
         let mut sources = Self(BTreeMap::new());
         for layer in LAYERS {
-            sources
-                .add_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(layer), &[layer.into()]);
+            sources.add_folder(
+                &Path::new(env!("CARGO_MANIFEST_DIR"))
+                    .join("src")
+                    .join(layer),
+                &[layer.into()],
+            );
         }
         sources
     }
@@ -47,8 +51,14 @@ impl Sources {
             let child = [module, &[name.into()]].concat();
             if path.is_dir() {
                 self.add_folder(&path, &child);
-            } else if path.extension().is_some_and(|extension| extension == "rs") && name != "generated" {
-                let module = if name == "mod" { module.to_vec() } else { child };
+            } else if path.extension().is_some_and(|extension| extension == "rs")
+                && name != "generated"
+            {
+                let module = if name == "mod" {
+                    module.to_vec()
+                } else {
+                    child
+                };
                 self.0.insert(module, fs::read_to_string(&path).unwrap());
             }
         }
@@ -74,7 +84,9 @@ impl Sources {
     }
 
     fn is_folder(&self, path: &[String]) -> bool {
-        self.0.keys().any(|module| module.len() > path.len() && module.starts_with(path))
+        self.0
+            .keys()
+            .any(|module| module.len() > path.len() && module.starts_with(path))
     }
 
     fn violations(&self) -> BTreeSet<String> {
@@ -82,9 +94,17 @@ impl Sources {
         let mut between_folders = BTreeSet::new();
         for (module, target) in self.imports() {
             if !is_allowed(&module, &target) {
-                violations.insert(format!("{} may not import {}", module.join("::"), target.join("::")));
+                violations.insert(format!(
+                    "{} may not import {}",
+                    module.join("::"),
+                    target.join("::")
+                ));
             }
-            let shared = module.iter().zip(&target).take_while(|(a, b)| a == b).count();
+            let shared = module
+                .iter()
+                .zip(&target)
+                .take_while(|(a, b)| a == b)
+                .count();
             if let (Some(from), Some(to)) = (module.get(..=shared), target.get(..=shared))
                 && self.is_folder(from)
                 && self.is_folder(to)
@@ -122,7 +142,12 @@ fn leads_to(edges: &BTreeSet<(String, String)>, start: &str, goal: &str) -> bool
     let mut pending = vec![start];
     while let Some(folder) = pending.pop() {
         if seen.insert(folder) {
-            pending.extend(edges.iter().filter(|(from, _)| from == folder).map(|(_, to)| to.as_str()));
+            pending.extend(
+                edges
+                    .iter()
+                    .filter(|(from, _)| from == folder)
+                    .map(|(_, to)| to.as_str()),
+            );
         }
     }
     seen.contains(goal)
@@ -130,11 +155,18 @@ fn leads_to(edges: &BTreeSet<(String, String)>, start: &str, goal: &str) -> bool
 
 /// The path from the crate's root, or `None` if `path` does not start with `crate`, `super` or `self`.
 fn resolve(module: &[String], path: &[String]) -> Option<ModulePath> {
-    let ascents = path.iter().take_while(|segment| *segment == "super").count();
+    let ascents = path
+        .iter()
+        .take_while(|segment| *segment == "super")
+        .count();
     let resolved = match path[0].as_str() {
         "crate" => path[1..].to_vec(),
         "self" => [module, &path[1..]].concat(),
-        "super" => [&module[..module.len().checked_sub(ascents)?], &path[ascents..]].concat(),
+        "super" => [
+            &module[..module.len().checked_sub(ascents)?],
+            &path[ascents..],
+        ]
+        .concat(),
         _ => return None,
     };
     (!resolved.is_empty()).then_some(resolved)
@@ -153,7 +185,10 @@ impl Paths {
         let extended = |ident: &syn::Ident| [prefix, &[ident.to_string()]].concat();
         match tree {
             syn::UseTree::Path(path) => self.add_tree(&extended(&path.ident), &path.tree),
-            syn::UseTree::Group(group) => group.items.iter().for_each(|item| self.add_tree(prefix, item)),
+            syn::UseTree::Group(group) => group
+                .items
+                .iter()
+                .for_each(|item| self.add_tree(prefix, item)),
             syn::UseTree::Name(name) => self.0.push(extended(&name.ident)),
             syn::UseTree::Rename(rename) => self.0.push(extended(&rename.ident)),
             syn::UseTree::Glob(_) => self.0.push(prefix.to_vec()),
@@ -167,7 +202,12 @@ impl Visit<'_> for Paths {
     }
 
     fn visit_path(&mut self, path: &syn::Path) {
-        self.0.push(path.segments.iter().map(|segment| segment.ident.to_string()).collect());
+        self.0.push(
+            path.segments
+                .iter()
+                .map(|segment| segment.ident.to_string())
+                .collect(),
+        );
         visit::visit_path(self, path);
     }
 
@@ -178,7 +218,8 @@ impl Visit<'_> for Paths {
     fn visit_item_mod(&mut self, item: &syn::ItemMod) {
         let mut inner = Self::default();
         visit::visit_item_mod(&mut inner, item);
-        self.0.extend(inner.0.into_iter().filter(|path| path[0] == "crate"));
+        self.0
+            .extend(inner.0.into_iter().filter(|path| path[0] == "crate"));
     }
 }
 
@@ -190,7 +231,9 @@ fn the_source_keeps_to_the_import_rules() {
 #[test]
 fn every_folder_is_a_layer() {
     let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("src")).unwrap();
-    let folders = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
+    let folders = entries
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_dir());
     let names = folders.map(|path| path.file_name().unwrap().to_str().unwrap().to_owned());
     assert_eq!(
         BTreeSet::from_iter(names),
@@ -202,17 +245,54 @@ fn every_folder_is_a_layer() {
 fn each_kind_of_forbidden_import_is_found() {
     let sources = Sources::read();
     let planted = [
-        ("dataplane::workload", "use crate::{model, cluster::Cluster};", "may not import cluster"),
-        ("dataplane::workload", "fn f(_: crate::remote::Remote) {}", "may not import remote"),
-        ("dataplane::workload", "use crate::Cluster;", "may not import Cluster"),
-        ("remote", "use super::cluster::store;", "may not import cluster"),
-        ("server::control", "use crate::remote::Remote;", "may not import remote"),
-        ("server::node", "use super::control::acl::Acls;", "import each other"),
-        ("dataplane::http", "use super::workload::Workload;", "import each other"),
-        ("cluster", r#"#[cfg(feature = "server")] fn f() {}"#, "names the feature server"),
+        (
+            "dataplane::workload",
+            "use crate::{model, cluster::Cluster};",
+            "may not import cluster",
+        ),
+        (
+            "dataplane::workload",
+            "fn f(_: crate::remote::Remote) {}",
+            "may not import remote",
+        ),
+        (
+            "dataplane::workload",
+            "use crate::Cluster;",
+            "may not import Cluster",
+        ),
+        (
+            "remote",
+            "use super::cluster::store;",
+            "may not import cluster",
+        ),
+        (
+            "server::control",
+            "use crate::remote::Remote;",
+            "may not import remote",
+        ),
+        (
+            "server::node",
+            "use super::control::acl::Acls;",
+            "import each other",
+        ),
+        (
+            "dataplane::http",
+            "use super::workload::Workload;",
+            "import each other",
+        ),
+        (
+            "cluster",
+            r#"#[cfg(feature = "server")] fn f() {}"#,
+            "names the feature server",
+        ),
     ];
     for (module, line, expected) in planted {
         let violations = sources.with_line(module, line).violations();
-        assert!(violations.iter().any(|violation| violation.contains(expected)), "{line}: {violations:?}");
+        assert!(
+            violations
+                .iter()
+                .any(|violation| violation.contains(expected)),
+            "{line}: {violations:?}"
+        );
     }
 }

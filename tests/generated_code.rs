@@ -3,7 +3,10 @@
 use std::{env, fs, path::Path};
 
 fn check(folder: &str, files: &[&str], config: prost_build::Config, server: bool, committed: &str) {
-    let (root, out) = (Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::tempdir().unwrap());
+    let (root, out) = (
+        Path::new(env!("CARGO_MANIFEST_DIR")),
+        tempfile::tempdir().unwrap(),
+    );
     tonic_prost_build::configure()
         .build_server(server)
         .build_transport(false)
@@ -11,21 +14,36 @@ fn check(folder: &str, files: &[&str], config: prost_build::Config, server: bool
         .out_dir(out.path())
         .compile_fds_with_config(protox::compile(files, [root.join(folder)]).unwrap(), config)
         .unwrap();
-    let fresh = fs::read_to_string(out.path().read_dir().unwrap().next().unwrap().unwrap().path()).unwrap();
+    let fresh = fs::read_to_string(
+        out.path()
+            .read_dir()
+            .unwrap()
+            .next()
+            .unwrap()
+            .unwrap()
+            .path(),
+    )
+    .unwrap();
 
     let committed = root.join(committed);
     if env::var_os("MESHPACT_REGENERATE").is_some() {
         fs::write(&committed, &fresh).unwrap();
     }
     let committed = fs::read_to_string(committed).unwrap().replace("\r\n", "\n");
-    assert!(committed == fresh, "run `MESHPACT_REGENERATE=1 cargo test --test generated_code`");
+    assert!(
+        committed == fresh,
+        "run `MESHPACT_REGENERATE=1 cargo test --test generated_code`"
+    );
 }
 
 #[test]
 fn the_peering_code_matches_its_proto_files() {
     let mut config = prost_build::Config::new();
     let with_secrets = ["ExchangeSecretRequest", "ExchangeSecretResponse", "Open"];
-    config.btree_map(["."]).bytes(["."]).skip_debug(with_secrets);
+    config
+        .btree_map(["."])
+        .bytes(["."])
+        .skip_debug(with_secrets);
     check(
         "proto",
         &["peerstream.proto", "resources.proto"],
@@ -39,7 +57,13 @@ fn the_peering_code_matches_its_proto_files() {
 fn the_etcd_code_matches_its_proto_file() {
     let mut config = prost_build::Config::new();
     config.bytes(["."]).skip_debug(["."]);
-    check("proto", &["etcd.proto"], config, false, "src/cluster/store/etcd/generated.rs");
+    check(
+        "proto",
+        &["etcd.proto"],
+        config,
+        false,
+        "src/cluster/store/etcd/generated.rs",
+    );
 }
 
 #[test]

@@ -24,33 +24,65 @@ async fn nothing_that_is_printed_holds_a_secret_or_a_key() {
     write!(
         printed,
         "{settings:?} {:?}",
-        Authority::builder("east").existing(&ca.key, &ca.key[..100]).build()
+        Authority::builder("east")
+            .existing(&ca.key, &ca.key[..100])
+            .build()
     )
     .unwrap();
-    let (east, west) =
-        (ca.cluster("east").await, builder("west").store(store.clone()).start().await.unwrap());
+    let (east, west) = (
+        ca.cluster("east").await,
+        builder("west").store(store.clone()).start().await.unwrap(),
+    );
 
     let token = east.peerings().generate_token("west").await.unwrap();
     let json = String::from_utf8(STANDARD.decode(token.expose()).unwrap()).unwrap();
-    let find = |pattern: &str, text: &str| Regex::new(pattern).unwrap().captures(text).unwrap()[1].to_owned();
+    let find = |pattern: &str, text: &str| {
+        Regex::new(pattern).unwrap().captures(text).unwrap()[1].to_owned()
+    };
     let establishment = find(r#""EstablishmentSecret":"([^"]+)""#, &json);
     west.peerings().establish("east", &token).await.unwrap();
-    let spent = cluster("north").await.peerings().establish("east", &token).await.unwrap_err();
-    let misplaced = STANDARD.encode(format!(r#"{{"CA": "{establishment}"}}"#)).parse::<Token>().unwrap_err();
-    let cut_short = token.expose()[..token.expose().len() - 8].parse::<Token>().unwrap_err();
+    let spent = cluster("north")
+        .await
+        .peerings()
+        .establish("east", &token)
+        .await
+        .unwrap_err();
+    let misplaced = STANDARD
+        .encode(format!(r#"{{"CA": "{establishment}"}}"#))
+        .parse::<Token>()
+        .unwrap_err();
+    let cut_short = token.expose()[..token.expose().len() - 8]
+        .parse::<Token>()
+        .unwrap_err();
 
     let (db, web) = (listener(&east, "db").await, workload(&west, "web").await);
     write!(printed, "{db:?}").unwrap();
     serve_echo(db);
     share(&east, "db", "west").await;
     let stream = web.connect(Target::peer("east", "db")).await.unwrap();
-    let (peerings, snapshot) = (west.peerings().list().await.unwrap(), store.snapshot().await.unwrap());
+    let (peerings, snapshot) = (
+        west.peerings().list().await.unwrap(),
+        store.snapshot().await.unwrap(),
+    );
     let request = meshpact::EstablishRequest::new("east".parse().unwrap(), token.clone());
-    write!(printed, "{request:?} {spent:?} {misplaced:?} {cut_short:?} {east:?} {web:?} {stream:?}").unwrap();
-    write!(printed, "{peerings:?} {store:?} {snapshot:?} {:?}", ca.authority("east")).unwrap();
+    write!(
+        printed,
+        "{request:?} {spent:?} {misplaced:?} {cut_short:?} {east:?} {web:?} {stream:?}"
+    )
+    .unwrap();
+    write!(
+        printed,
+        "{peerings:?} {store:?} {snapshot:?} {:?}",
+        ca.authority("east")
+    )
+    .unwrap();
     east.peerings().delete("west").await.unwrap();
 
-    let stored: String = snapshot.entries.iter().map(|entry| String::from_utf8_lossy(&entry.value)).collect();
+    let stored: String = snapshot
+        .entries
+        .iter()
+        .map(|entry| String::from_utf8_lossy(&entry.value))
+        .collect();
     let secrets = [
         establishment,
         token.expose()[token.expose().len() - 150..][..40].to_owned(),
@@ -59,8 +91,14 @@ async fn nothing_that_is_printed_holds_a_secret_or_a_key() {
         find(r"PRIVATE KEY-----\n.{48}(.{16})", &ca.key),
     ];
     let logged = fs::read_to_string(log.path()).unwrap();
-    assert!(logged.contains("TRACE h2::"), "the log should reach down to the frames");
+    assert!(
+        logged.contains("TRACE h2::"),
+        "the log should reach down to the frames"
+    );
     for secret in secrets {
-        assert!(!printed.contains(&secret) && !logged.contains(&secret), "{secret} is shown");
+        assert!(
+            !printed.contains(&secret) && !logged.contains(&secret),
+            "{secret} is shown"
+        );
     }
 }

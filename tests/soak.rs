@@ -44,23 +44,67 @@ struct Usage {
 impl Scene {
     async fn new() -> Self {
         let (east, west) = (cluster("east").await, cluster("west").await);
-        let server = Server::builder(&east).dns_port("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
-        let remote = Remote::builder().address(server.local_addr()).connect().await.unwrap();
-        let (link, web) = (peer_over_link(&east, &west).await, workload(&west, "web").await);
-        configure(&east, [json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"})]).await;
-        let _inbound =
-            Proxied::inbound(&east, "api", application(Router::new().fallback(async || "fine")).await).await;
+        let server = Server::builder(&east)
+            .dns_port("127.0.0.1:0")
+            .bind("127.0.0.1:0")
+            .await
+            .unwrap();
+        let remote = Remote::builder()
+            .address(server.local_addr())
+            .connect()
+            .await
+            .unwrap();
+        let (link, web) = (
+            peer_over_link(&east, &west).await,
+            workload(&west, "web").await,
+        );
+        configure(
+            &east,
+            [json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"})],
+        )
+        .await;
+        let _inbound = Proxied::inbound(
+            &east,
+            "api",
+            application(Router::new().fallback(async || "fine")).await,
+        )
+        .await;
         share(&east, "api", "west").await;
-        until(web.resolve(Target::peer("east", "api")).await, |all| !all.is_empty()).await;
-        let outbound =
-            Proxied::outbound(&west, "web", json!({"DestinationName": "api", "DestinationPeer": "east"}))
-                .await;
-        Self { east, west, server, remote, link, web, outbound, _inbound }
+        until(web.resolve(Target::peer("east", "api")).await, |all| {
+            !all.is_empty()
+        })
+        .await;
+        let outbound = Proxied::outbound(
+            &west,
+            "web",
+            json!({"DestinationName": "api", "DestinationPeer": "east"}),
+        )
+        .await;
+        Self {
+            east,
+            west,
+            server,
+            remote,
+            link,
+            web,
+            outbound,
+            _inbound,
+        }
     }
 
     /// Every name is new, so that whatever is kept by name piles up.
     async fn churn(&self, round: u32) {
-        let (Self { east, west, remote, link, web, .. }, name) = (self, format!("service-{round}"));
+        let (
+            Self {
+                east,
+                west,
+                remote,
+                link,
+                web,
+                ..
+            },
+            name,
+        ) = (self, format!("service-{round}"));
         let (name, target) = (name.as_str(), Target::peer("east", &name));
         let mut listener = listener(remote, name).await;
         share(remote, name, "west").await;
@@ -73,17 +117,40 @@ impl Scene {
             () = eventually(async || can_call(web, &target).await) => {}
             () = serving => {}
         }
-        assert_eq!(raw_get(self.outbound.dial().await, "/", "").await, (200, "fine".into()));
-        assert_eq!(get(&workload(west, name).await, Target::peer("east", "api"), "/").await.0, 200);
+        assert_eq!(
+            raw_get(self.outbound.dial().await, "/", "").await,
+            (200, "fine".into())
+        );
+        assert_eq!(
+            get(
+                &workload(west, name).await,
+                Target::peer("east", "api"),
+                "/"
+            )
+            .await
+            .0,
+            200
+        );
 
         let key = east.catalog().register(instance(name, 1)).await.unwrap();
-        east.catalog().set_health(&key, Health::Critical).await.unwrap();
+        east.catalog()
+            .set_health(&key, Health::Critical)
+            .await
+            .unwrap();
         remote.kv().put(name, "value").await.unwrap();
         until(remote.kv().watch(name).await, Option::is_some).await;
-        for port in
-            [east.peering_addr(), east.gateway_addr(), self.server.dns_addr(), Some(self.server.local_addr())]
-        {
-            TcpStream::connect(port.unwrap()).await.unwrap().write_all(b"\x16\x03").await.unwrap();
+        for port in [
+            east.peering_addr(),
+            east.gateway_addr(),
+            self.server.dns_addr(),
+            Some(self.server.local_addr()),
+        ] {
+            TcpStream::connect(port.unwrap())
+                .await
+                .unwrap()
+                .write_all(b"\x16\x03")
+                .await
+                .unwrap();
         }
         if round.is_multiple_of(10) {
             let guest = cluster(name).await;
@@ -96,8 +163,14 @@ impl Scene {
 
         remote.kv().delete(name).await.unwrap();
         east.catalog().deregister(&key).await.unwrap();
-        east.exports().remove(name, Consumer::peer("west")).await.unwrap();
-        east.intentions().remove(Source::peer("west", "*"), name).await.unwrap();
+        east.exports()
+            .remove(name, Consumer::peer("west"))
+            .await
+            .unwrap();
+        east.intentions()
+            .remove(Source::peer("west", "*"), name)
+            .await
+            .unwrap();
     }
 
     /// Once all that expires has expired, and the bounded histories hold the same as at any other such time.
@@ -116,8 +189,14 @@ impl Scene {
             clock.advance(Duration::from_secs(10)).await;
         }
         tokio::time::resume();
-        let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
-        Usage { heap: HEAP.allocated(), tasks, descriptors: std::fs::read_dir("/dev/fd").unwrap().count() }
+        let tasks = tokio::runtime::Handle::current()
+            .metrics()
+            .num_alive_tasks();
+        Usage {
+            heap: HEAP.allocated(),
+            tasks,
+            descriptors: std::fs::read_dir("/dev/fd").unwrap().count(),
+        }
     }
 }
 
@@ -136,6 +215,9 @@ async fn memory_tasks_and_sockets_return_to_where_they_began() {
     };
     let (before, after) = (churn_for(WARM_UP_SECONDS).await, churn_for(seconds).await);
     println!("{round} rounds; warm: {before:?}; at the end: {after:?}");
-    assert_eq!((after.tasks, after.descriptors), (before.tasks, before.descriptors));
+    assert_eq!(
+        (after.tasks, after.descriptors),
+        (before.tasks, before.descriptors)
+    );
     assert!(after.heap < before.heap + SLACK_BYTES);
 }

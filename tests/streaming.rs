@@ -29,8 +29,16 @@ const CHUNK: usize = 64 << 10;
 
 fn peak_resident_bytes() -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find(|line| line.starts_with("VmHWM:")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
+    let line = status
+        .lines()
+        .find(|line| line.starts_with("VmHWM:"))
+        .unwrap();
+    line.split_whitespace()
+        .nth(1)
+        .unwrap()
+        .parse::<usize>()
+        .unwrap()
+        << 10
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -41,26 +49,51 @@ async fn a_gibibyte_streams_in_constant_memory_and_waits_for_its_reader() {
     let count = async move |request: Request| {
         begun.notified().await;
         let frames = request.into_body().into_data_stream();
-        frames.fold(0, async |total, data| total + data.unwrap().len()).await.to_string()
+        frames
+            .fold(0, async |total, data| total + data.unwrap().len())
+            .await
+            .to_string()
     };
-    let service = Router::new().route("/count", axum::routing::post(count)).fallback(async || "quick");
+    let service = Router::new()
+        .route("/count", axum::routing::post(count))
+        .fallback(async || "quick");
     configure(&east, [speaking("http")]).await;
     let _api = Proxied::inbound(&east, "api", application(service).await).await;
     share(&east, "api", "west").await;
-    assert_eq!(get(&workload(&west, "probe").await, Target::peer("east", "api"), "/").await.0, 200);
-    let web =
-        Proxied::outbound(&west, "web", json!({"DestinationName": "api", "DestinationPeer": "east"})).await;
+    assert_eq!(
+        get(
+            &workload(&west, "probe").await,
+            Target::peer("east", "api"),
+            "/"
+        )
+        .await
+        .0,
+        200
+    );
+    let web = Proxied::outbound(
+        &west,
+        "web",
+        json!({"DestinationName": "api", "DestinationPeer": "east"}),
+    )
+    .await;
 
-    let (before, sent, chunk) =
-        (peak_resident_bytes(), Arc::new(AtomicUsize::new(0)), Bytes::from(vec![7; CHUNK]));
+    let (before, sent, chunk) = (
+        peak_resident_bytes(),
+        Arc::new(AtomicUsize::new(0)),
+        Bytes::from(vec![7; CHUNK]),
+    );
     let counted = sent.clone();
     let frames = stream::iter(0..1024 * MIB / CHUNK).map(move |_| {
         counted.fetch_add(CHUNK, SeqCst);
         Ok::<_, std::io::Error>(Frame::data(chunk.clone()))
     });
-    let (mut sender, connection) = http1::handshake(TokioIo::new(web.dial().await)).await.unwrap();
+    let (mut sender, connection) = http1::handshake(TokioIo::new(web.dial().await))
+        .await
+        .unwrap();
     tokio::spawn(connection);
-    let request = http::Request::post("/count").header("host", "api").body(StreamBody::new(frames));
+    let request = http::Request::post("/count")
+        .header("host", "api")
+        .body(StreamBody::new(frames));
     let answer = sender.send_request(request.unwrap());
 
     // Stalling shows only as nothing happening, so this one waits for time to pass.
@@ -70,13 +103,31 @@ async fn a_gibibyte_streams_in_constant_memory_and_waits_for_its_reader() {
         std::mem::replace(&mut stalled_at, sent.load(SeqCst)) == stalled_at && stalled_at > 0
     })
     .await;
-    assert!(stalled_at < 64 * MIB, "{} MiB went to a reader that took none", stalled_at / MIB);
-    assert_eq!(raw_get(web.dial().await, "/", "").await.1, "quick", "others share the stalled connections");
+    assert!(
+        stalled_at < 64 * MIB,
+        "{} MiB went to a reader that took none",
+        stalled_at / MIB
+    );
+    assert_eq!(
+        raw_get(web.dial().await, "/", "").await.1,
+        "quick",
+        "others share the stalled connections"
+    );
 
     begin.notify_one();
-    let answer = tokio::time::timeout(Duration::from_secs(600), answer).await.unwrap().unwrap();
-    assert_eq!(answer.collect().await.unwrap().to_bytes(), (1024 * MIB).to_string());
+    let answer = tokio::time::timeout(Duration::from_secs(600), answer)
+        .await
+        .unwrap()
+        .unwrap();
+    assert_eq!(
+        answer.collect().await.unwrap().to_bytes(),
+        (1024 * MIB).to_string()
+    );
     let grown = peak_resident_bytes() - before;
-    println!("stalled after {} KiB; the peak grew by {} KiB", stalled_at >> 10, grown >> 10);
+    println!(
+        "stalled after {} KiB; the peak grew by {} KiB",
+        stalled_at >> 10,
+        grown >> 10
+    );
     assert!(grown < 32 * MIB, "the process grew by {} MiB", grown / MIB);
 }

@@ -21,8 +21,13 @@ impl Greeter for Host {
     type ChatStream = BoxStream<'static, Result<Greeting, Status>>;
 
     async fn greet(&self, request: Request<Greeting>) -> Result<Response<Greeting>, Status> {
-        let caller = request.extensions().get::<Caller>().ok_or_else(|| Status::unauthenticated("who?"))?;
-        Ok(Response::new(Greeting { text: format!("{} to you too, {caller}", request.get_ref().text) }))
+        let caller = request
+            .extensions()
+            .get::<Caller>()
+            .ok_or_else(|| Status::unauthenticated("who?"))?;
+        Ok(Response::new(Greeting {
+            text: format!("{} to you too, {caller}", request.get_ref().text),
+        }))
     }
 
     async fn chat(
@@ -30,40 +35,73 @@ impl Greeter for Host {
         request: Request<Streaming<Greeting>>,
     ) -> Result<Response<Self::ChatStream>, Status> {
         Ok(Response::new(
-            request.into_inner().map_ok(|said| Greeting { text: said.text.to_uppercase() }).boxed(),
+            request
+                .into_inner()
+                .map_ok(|said| Greeting {
+                    text: said.text.to_uppercase(),
+                })
+                .boxed(),
         ))
     }
 }
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let east = Cluster::builder("east").gateway("127.0.0.1:0").start().await?;
+    let east = Cluster::builder("east")
+        .gateway("127.0.0.1:0")
+        .start()
+        .await?;
     let west = Cluster::builder("west").start().await?;
-    west.peerings().establish("east", &east.peerings().generate_token("west").await?).await?;
+    west.peerings()
+        .establish("east", &east.peerings().generate_token("west").await?)
+        .await?;
     let protocol = r#"{"Kind": "service-defaults", "Name": "greeter", "Protocol": "grpc"}"#;
-    east.config().write(ConfigEntry::from_json(protocol)?).await?;
-    east.exports().add("greeter", Consumer::peer("west")).await?;
-    east.intentions().allow(Source::peer("west", "web"), "greeter").await?;
+    east.config()
+        .write(ConfigEntry::from_json(protocol)?)
+        .await?;
+    east.exports()
+        .add("greeter", Consumer::peer("west"))
+        .await?;
+    east.intentions()
+        .allow(Source::peer("west", "web"), "greeter")
+        .await?;
 
     // The server.
-    let listener = east.workload("greeter").await?.listen("127.0.0.1:0").await?;
+    let listener = east
+        .workload("greeter")
+        .await?
+        .listen("127.0.0.1:0")
+        .await?;
     tokio::spawn(listener.serve_http(GreeterServer::new(Host)));
 
     // The client.
-    let channel = west.workload("web").await?.http_client().channel(Target::peer("east", "greeter"));
+    let channel = west
+        .workload("web")
+        .await?
+        .http_client()
+        .channel(Target::peer("east", "greeter"));
     let mut client = GreeterClient::new(channel);
 
     let say = |text: &str| Greeting { text: text.into() };
     println!("{}", client.greet(say("hello")).await?.into_inner().text);
-    let mut replies = client.chat(futures_util::stream::iter(["one", "two"].map(say))).await?.into_inner();
+    let mut replies = client
+        .chat(futures_util::stream::iter(["one", "two"].map(say)))
+        .await?
+        .into_inner();
     while let Some(reply) = replies.message().await? {
         println!("{}", reply.text);
     }
 
-    east.intentions().deny(Source::peer("west", "web"), "greeter").await?;
+    east.intentions()
+        .deny(Source::peer("west", "web"), "greeter")
+        .await?;
     println!(
         "after a deny: {:?}",
-        client.greet(say("hello")).await.map(drop).map_err(|status| status.code())
+        client
+            .greet(say("hello"))
+            .await
+            .map(drop)
+            .map_err(|status| status.code())
     );
     Ok(())
 }

@@ -10,7 +10,11 @@ static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_current_thread().enable_all().build().unwrap());
 static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
     RUNTIME.block_on(async {
-        let cluster = Cluster::builder("east").without_peering_port().start().await.unwrap();
+        let cluster = Cluster::builder("east")
+            .without_peering_port()
+            .start()
+            .await
+            .unwrap();
         let many = (1..=60).map(|host| ("many", format!("10.0.1.{host}:80")));
         let few = [
             ("web", "10.0.0.2:80"),
@@ -21,7 +25,12 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
         for (name, address) in many.chain(few.map(|(name, address)| (name, address.into()))) {
             cluster
                 .catalog()
-                .register(Instance::new(name, address).unwrap().native().with_tag("v1"))
+                .register(
+                    Instance::new(name, address)
+                        .unwrap()
+                        .native()
+                        .with_tag("v1"),
+                )
                 .await
                 .unwrap();
         }
@@ -29,4 +38,6 @@ static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
     })
 });
 
-libfuzzer_sys::fuzz_target!(|query: &[u8]| RUNTIME.block_on(meshpact::fuzzing::dns(&CLUSTER, query)));
+libfuzzer_sys::fuzz_target!(
+    |query: &[u8]| RUNTIME.block_on(meshpact::fuzzing::dns(&CLUSTER, query))
+);

@@ -21,37 +21,79 @@ static SCENE: LazyLock<(Workload, Caller)> =
     LazyLock::new(|| RUNTIME.block_on(gateway_at_a_service()).unwrap());
 
 async fn cluster(name: &str) -> meshpact::Result<Cluster> {
-    let authority = Authority::builder(name).trust_domain(&format!("{name}.test")).build()?;
-    Cluster::builder(name).identity(authority).gateway("127.0.0.1:0").start().await
+    let authority = Authority::builder(name)
+        .trust_domain(&format!("{name}.test"))
+        .build()?;
+    Cluster::builder(name)
+        .identity(authority)
+        .gateway("127.0.0.1:0")
+        .start()
+        .await
 }
 
 async fn gateway_at_a_service() -> Result<(Workload, Caller), Box<dyn std::error::Error>> {
-    let (east, west, socket) =
-        (cluster("east").await?, cluster("west").await?, TcpListener::bind("127.0.0.1:0").await?);
-    west.peerings().establish("east", &east.peerings().generate_token("west").await?).await?;
-    east.config()
-        .write(ConfigEntry::from_json(r#"{"Kind": "proxy-defaults", "Config": {"protocol": "http"}}"#)?)
+    let (east, west, socket) = (
+        cluster("east").await?,
+        cluster("west").await?,
+        TcpListener::bind("127.0.0.1:0").await?,
+    );
+    west.peerings()
+        .establish("east", &east.peerings().generate_token("west").await?)
         .await?;
-    east.catalog().register(Instance::new("api", socket.local_addr()?)?.native()).await?;
+    east.config()
+        .write(ConfigEntry::from_json(
+            r#"{"Kind": "proxy-defaults", "Config": {"protocol": "http"}}"#,
+        )?)
+        .await?;
+    east.catalog()
+        .register(Instance::new("api", socket.local_addr()?)?.native())
+        .await?;
     east.exports().add("api", Consumer::peer("west")).await?;
-    east.intentions().allow(Source::peer("west", "*"), "api").await?;
+    east.intentions()
+        .allow(Source::peer("west", "*"), "api")
+        .await?;
     east.intentions().allow("*", "api").await?;
-    east.peerings().bundles().await?.wait_for(|all| !all.is_empty()).await;
+    east.peerings()
+        .bundles()
+        .await?
+        .wait_for(|all| !all.is_empty())
+        .await;
     let (api, web) = (east.workload("api").await?, west.workload("web").await?);
-    tokio::spawn(async move { web.http_client().get(Target::peer("east", "api"), "/").await });
-    let gateway = api.accept_for_requests(socket.accept().await?.0).await?.caller().clone();
+    tokio::spawn(async move {
+        web.http_client()
+            .get(Target::peer("east", "api"), "/")
+            .await
+    });
+    let gateway = api
+        .accept_for_requests(socket.accept().await?.0)
+        .await?
+        .caller()
+        .clone();
     Ok((api, gateway))
 }
 
 libfuzzer_sys::fuzz_target!(|lines: &str| {
-    let request = lines.lines().fold(http::Request::get("/"), |request, line| request.header(HEADER, line));
-    let (Ok(mut request), (api, gateway)) = (request.body(()), &*SCENE) else { return };
+    let request = lines
+        .lines()
+        .fold(http::Request::get("/"), |request, line| {
+            request.header(HEADER, line)
+        });
+    let (Ok(mut request), (api, gateway)) = (request.body(()), &*SCENE) else {
+        return;
+    };
     if api.authorize_request(gateway, &mut request).is_ok() {
         let caller: &Caller = request.extensions().get().unwrap();
         assert!(
-            caller.peer().is_some_and(|peer| *peer == "west") && *caller.id().trust_domain() == "west.test"
+            caller.peer().is_some_and(|peer| *peer == "west")
+                && *caller.id().trust_domain() == "west.test"
         );
-        assert_eq!(format!(";{lines}").replace(',', ";").matches(";URI=").count(), 1);
+        assert_eq!(
+            format!(";{lines}")
+                .replace(',', ";")
+                .matches(";URI=")
+                .count(),
+            1
+        );
     }
     assert!(!request.headers().contains_key(HEADER));
 });

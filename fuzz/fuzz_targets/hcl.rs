@@ -10,9 +10,17 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     for entry in files.config_entries().unwrap_or_default() {
         let written = serde_json::to_string(&entry).unwrap();
-        assert_eq!(ConfigEntry::from_json(&written).as_ref(), Ok(&entry), "{written}");
+        assert_eq!(
+            ConfigEntry::from_json(&written).as_ref(),
+            Ok(&entry),
+            "{written}"
+        );
         _ = entry.warnings();
     }
     _ = files.services();
-    files.intention_cases().unwrap_or_default().iter().for_each(|case| _ = case.run());
+    files
+        .intention_cases()
+        .unwrap_or_default()
+        .iter()
+        .for_each(|case| _ = case.run());
 });

@@ -18,8 +18,10 @@ static POLICIES: LazyLock<[Policy; 3]> = LazyLock::new(|| {
         json!({"PathWithEscapedSlashesAction": "UNESCAPE_AND_FORWARD"}),
     ]
     .map(|settings| {
-        let mesh = json!({"Kind": "mesh", "HTTP": {"Incoming": {"RequestNormalization": settings}}});
-        let entries = [&rules, &mesh].map(|entry| ConfigEntry::from_json(entry.to_string()).unwrap());
+        let mesh =
+            json!({"Kind": "mesh", "HTTP": {"Incoming": {"RequestNormalization": settings}}});
+        let entries =
+            [&rules, &mesh].map(|entry| ConfigEntry::from_json(entry.to_string()).unwrap());
         Policy::new(&service("api"), Action::Allow, &entries)
     })
 });
@@ -30,7 +32,10 @@ fn service(name: &str) -> ServiceKey {
 
 /// The first segment, to an application that decodes once, merges slashes and resolves dots.
 fn first_segment(path: &str) -> String {
-    let (decoded, mut kept) = (percent_encoding::percent_decode_str(path).decode_utf8_lossy(), Vec::new());
+    let (decoded, mut kept) = (
+        percent_encoding::percent_decode_str(path).decode_utf8_lossy(),
+        Vec::new(),
+    );
     for segment in decoded.split(['/', '\\']) {
         match segment {
             "" | "." => {}
@@ -43,11 +48,23 @@ fn first_segment(path: &str) -> String {
 
 libfuzzer_sys::fuzz_target!(|target: &[u8]| {
     for policy in &*POLICIES {
-        let Ok(mut request) = http::Request::get(target).body(()) else { return };
-        if policy.decide_request(&service("web"), &mut request).is_ok_and(|it| it.is_allowed()) {
+        let Ok(mut request) = http::Request::get(target).body(()) else {
+            return;
+        };
+        if policy
+            .decide_request(&service("web"), &mut request)
+            .is_ok_and(|it| it.is_allowed())
+        {
             let passed = request.uri().clone();
-            assert!(!first_segment(passed.path()).starts_with("admin"), "{passed}");
-            assert!(policy.decide_request(&service("web"), &mut request).is_ok_and(|it| it.is_allowed()));
+            assert!(
+                !first_segment(passed.path()).starts_with("admin"),
+                "{passed}"
+            );
+            assert!(
+                policy
+                    .decide_request(&service("web"), &mut request)
+                    .is_ok_and(|it| it.is_allowed())
+            );
             assert_eq!(*request.uri(), passed);
         }
     }

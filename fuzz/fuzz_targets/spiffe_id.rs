@@ -6,7 +6,12 @@ use meshpact::model::SpiffeId;
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(id) = text.parse::<SpiffeId>() {
         let written = id.to_string();
-        assert!(written.bytes().all(|byte| byte.is_ascii_graphic() && !b"\",;".contains(&byte)), "{written}");
+        assert!(
+            written
+                .bytes()
+                .all(|byte| byte.is_ascii_graphic() && !b"\",;".contains(&byte)),
+            "{written}"
+        );
         assert_eq!(written.parse(), Ok(id));
     }
 });

@@ -132,13 +132,19 @@ impl ClusterBuilder {
 
     /// What happens to a call that no intention covers.
     pub fn default_policy(self, default_policy: Action) -> Self {
-        Self { default_policy, ..self }
+        Self {
+            default_policy,
+            ..self
+        }
     }
 
     /// Drops a peer's services once it has been out of touch for `age`. They return when it does. By
     /// default they are kept, and reported as stale.
     pub fn expire_imports_after(self, age: Duration) -> Self {
-        Self { import_expiry: Some(age), ..self }
+        Self {
+            import_expiry: Some(age),
+            ..self
+        }
     }
 
     /// The limits of the cluster and of its workloads and gateways.
@@ -177,12 +183,20 @@ impl ClusterBuilder {
             Invalid.at("gateway_wan_address"),
             "there is no gateway to reach at it; call gateway(address) too"
         );
-        let addresses = each("advertise", &self.network.advertised, |address| address.parse())?;
+        let addresses = each("advertise", &self.network.advertised, |address| {
+            address.parse()
+        })?;
         let (lifecycle, owner) = Lifecycle::new(None);
-        let store = self.host.store.take().unwrap_or_else(|| Arc::new(MemoryStore::new()));
+        let store = self
+            .host
+            .store
+            .take()
+            .unwrap_or_else(|| Arc::new(MemoryStore::new()));
         let stored = StoredTables::open(store, &lifecycle).await?;
         let replica = stored.replica.clone();
-        let started = self.assemble(datacenter, addresses, stored, lifecycle.clone(), owner).await;
+        let started = self
+            .assemble(datacenter, addresses, stored, lifecycle.clone(), owner)
+            .await;
         if started.is_err() {
             lifecycle.shutdown(Duration::ZERO).await;
             replica.clear_if_new().await;
@@ -198,26 +212,49 @@ impl ClusterBuilder {
         lifecycle: Lifecycle,
         owner: StopOnDrop,
     ) -> Result<Cluster> {
-        let Self { network, default_policy, import_expiry, limits, host, .. } = self;
-        let is_an_agents = stored.replica.write(|writer| Ok(writer.scan(AGENT_KEY).next().is_some())).await?;
-        ensure!(!is_an_agents, Conflict, "the store is an agent's; give the server one of its own");
+        let Self {
+            network,
+            default_policy,
+            import_expiry,
+            limits,
+            host,
+            ..
+        } = self;
+        let is_an_agents = stored
+            .replica
+            .write(|writer| Ok(writer.scan(AGENT_KEY).next().is_some()))
+            .await?;
+        ensure!(
+            !is_an_agents,
+            Conflict,
+            "the store is an agent's; give the server one of its own"
+        );
 
         let replaced = [
             (host.intentions.is_some(), ConfigKind::ServiceIntentions),
             (host.exports.is_some(), ConfigKind::ExportedServices),
         ];
-        let unread_kinds =
-            replaced.into_iter().filter_map(|(replaced, kind)| replaced.then_some(kind)).collect();
+        let unread_kinds = replaced
+            .into_iter()
+            .filter_map(|(replaced, kind)| replaced.then_some(kind))
+            .collect();
         let config = host.config.unwrap_or_else(|| stored.config.clone());
-        let exports = host.exports.unwrap_or_else(|| Arc::new(ConfiguredExports(config.clone())));
+        let exports = host
+            .exports
+            .unwrap_or_else(|| Arc::new(ConfiguredExports(config.clone())));
         let intentions = host.intentions.unwrap_or_else(|| {
-            Arc::new(ConfiguredIntentions { config: config.clone(), default: default_policy })
+            Arc::new(ConfiguredIntentions {
+                config: config.clone(),
+                default: default_policy,
+            })
         });
         let port = network.peering.as_ref().filter(|_| host.peerings.is_none());
         let (listener, bound) = match port {
-            Some(address) => {
-                Some(accept::bind(address).await.context(format_args!("the peering port {address}"))?)
-            }
+            Some(address) => Some(
+                accept::bind(address)
+                    .await
+                    .context(format_args!("the peering port {address}"))?,
+            ),
             None => None,
         }
         .unzip();
@@ -236,17 +273,27 @@ impl ClusterBuilder {
         let servers = Election::join(&stored.replica, addresses, &lifecycle).await?;
         let own_gateways = host.catalog.is_some().then(|| stored.catalog.clone() as _);
         let local = host.catalog.unwrap_or_else(|| stored.catalog.clone());
-        let imports = if host.peerings.is_some() { local.clone() } else { stored.imports.clone() };
-        let catalog: Arc<dyn Catalog> = Arc::new(LayeredCatalog { local, imports, own_gateways });
+        let imports = if host.peerings.is_some() {
+            local.clone()
+        } else {
+            stored.imports.clone()
+        };
+        let catalog: Arc<dyn Catalog> = Arc::new(LayeredCatalog {
+            local,
+            imports,
+            own_gateways,
+        });
 
         let (dialer, mut streams, mut audience) = (Dialer::new(host.dns), None, None);
         let (peerings, port): (Arc<dyn Peerings>, _) = match host.peerings {
             Some(peerings) => (peerings, None),
             None => {
                 let name = datacenter.clone();
-                let id =
-                    move |domain: &_| SpiffeId::new(domain, &Partition::default(), &name, Holder::Server);
-                let credential = Credential::maintain(identity.clone(), id, &roots, &lifecycle).await?;
+                let id = move |domain: &_| {
+                    SpiffeId::new(domain, &Partition::default(), &name, Holder::Server)
+                };
+                let credential =
+                    Credential::maintain(identity.clone(), id, &roots, &lifecycle).await?;
                 let local = LocalParts {
                     datacenter: datacenter.clone(),
                     addresses: servers.peering_addresses(),
@@ -267,7 +314,9 @@ impl ClusterBuilder {
                     &lifecycle,
                 );
                 let port = PeeringPort::new(&engine, credential)?;
-                listener.into_iter().for_each(|listener| port.listen(listener));
+                listener
+                    .into_iter()
+                    .for_each(|listener| port.listen(listener));
                 audience = Some(engine.clone() as _);
                 let peerings = Arc::new(StoredPeerings(engine));
                 streams = Some(peerings.clone() as _);
@@ -276,8 +325,11 @@ impl ClusterBuilder {
         };
         if let Some(authority) = authority {
             let fence = servers.clone();
-            servers
-                .lead(&lifecycle, move |_| authority.clone().tend(fence.clone(), Option::clone(&audience)));
+            servers.lead(&lifecycle, move |_| {
+                authority
+                    .clone()
+                    .tend(fence.clone(), Option::clone(&audience))
+            });
         }
 
         let (partition, registrations) = (Partition::default(), Arc::default());
@@ -301,10 +353,20 @@ impl ClusterBuilder {
             registrations,
             refusals: Default::default(),
         });
-        let gateway = network.start_gateway(&parts, stored.catalog.clone(), &servers).await?;
+        let gateway = network
+            .start_gateway(&parts, stored.catalog.clone(), &servers)
+            .await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);
-        let inside = Arc::new(ClusterInner { servers, stored, ledger, port, roots });
-        parts.lifecycle.spawn(metrics::warn_of_expiry(inside.clone()));
+        let inside = Arc::new(ClusterInner {
+            servers,
+            stored,
+            ledger,
+            port,
+            roots,
+        });
+        parts
+            .lifecycle
+            .spawn(metrics::warn_of_expiry(inside.clone()));
         Ok(Cluster {
             mesh: Mesh::new(parts, (owner, gateway)),
             inside,
@@ -321,7 +383,9 @@ impl NetworkSettings {
         catalog: Arc<StoredCatalog>,
         servers: &Election,
     ) -> Result<Option<Gateway>> {
-        let Some(address) = &self.gateway else { return Ok(None) };
+        let Some(address) = &self.gateway else {
+            return Ok(None);
+        };
         // A mesh that keeps nothing alive, or the cluster would hold itself. The fixed ID replaces what
         // an earlier run left in the store, but would replace another server's gateway too.
         let mut builder = Gateway::builder(&Mesh::new(parts.clone(), ())).registered_in(catalog);

@@ -71,18 +71,34 @@ impl Config for StoredConfig {
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
         let ConfigState { entries, lists, .. } = &mut *self.table.state.lock();
         let current = || entries.list(kind, &partition).cloned().collect();
-        ready(Ok(lists.watch((kind, partition.clone()), &self.table.freshness, current)))
+        ready(Ok(lists.watch(
+            (kind, partition.clone()),
+            &self.table.freshness,
+            current,
+        )))
     }
 
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
-        let ConfigState { entries, single, .. } = &mut *self.table.state.lock();
-        ready(Ok(single.watch(key.clone(), &self.table.freshness, || entries.get(&key).cloned())))
+        let ConfigState {
+            entries, single, ..
+        } = &mut *self.table.state.lock();
+        ready(Ok(single.watch(key.clone(), &self.table.freshness, || {
+            entries.get(&key).cloned()
+        })))
     }
 
     fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
-        let ConfigState { entries, partitions, .. } = &mut *self.table.state.lock();
+        let ConfigState {
+            entries,
+            partitions,
+            ..
+        } = &mut *self.table.state.lock();
         let current = || entries.partitions().cloned().collect();
-        ready(Ok(Some(partitions.watch((), &self.table.freshness, current))))
+        ready(Ok(Some(partitions.watch(
+            (),
+            &self.table.freshness,
+            current,
+        ))))
     }
 
     fn writer(&self) -> Option<&dyn ConfigWriter> {
@@ -94,7 +110,11 @@ impl ConfigWriter for StoredConfig {
     fn write(&self, changes: Vec<ConfigChange>) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             let left_pending = loop {
-                match self.replica.write(|writer| self.plan(writer, &changes)).await? {
+                match self
+                    .replica
+                    .write(|writer| self.plan(writer, &changes))
+                    .await?
+                {
                     Some(left_pending) => break left_pending,
                     None => self.spread().await?,
                 }
@@ -119,7 +139,10 @@ impl StoredConfig {
         let mut differing = BTreeMap::new();
         for ConfigChange { key, entry, .. } in changes {
             let (key, json) = (record_key(key), entry.as_ref().map(to_json).transpose()?);
-            let old = writer.scan(&key).next().filter(|(found, _)| ***found == *key);
+            let old = writer
+                .scan(&key)
+                .next()
+                .filter(|(found, _)| ***found == *key);
             if old.map(|(_, record)| &*record.payload) != json.as_deref().map(str::as_bytes) {
                 differing.insert(key, json);
             }
@@ -127,12 +150,18 @@ impl StoredConfig {
         if differing.len() > Writer::MAX_RECORDS {
             return writer.put(PENDING, &differing).map(|()| Some(true));
         }
-        differing.into_iter().try_for_each(|(key, json)| writer.set(&key, json.map(Bytes::from)))?;
+        differing
+            .into_iter()
+            .try_for_each(|(key, json)| writer.set(&key, json.map(Bytes::from)))?;
         Ok(Some(false))
     }
 
     async fn spread(&self) -> Result<()> {
-        while self.replica.write(|writer| self.spread_some(writer)).await? {}
+        while self
+            .replica
+            .write(|writer| self.spread_some(writer))
+            .await?
+        {}
         Ok(())
     }
 
@@ -140,7 +169,12 @@ impl StoredConfig {
     fn spread_some(&self, writer: &mut Writer<'_>) -> Result<bool> {
         // Guards the set, so that a writer that is behind cannot spread one that is long gone.
         writer.record(PENDING);
-        let ConfigState { entries, recorded, pending, .. } = &*self.table.state.lock();
+        let ConfigState {
+            entries,
+            recorded,
+            pending,
+            ..
+        } = &*self.table.state.lock();
         let left = pending.changes.keys().filter(|key| {
             recorded.get(*key).map(|(entry, _)| entry.modify_index())
                 != entries.0.get(*key).map(ConfigEntry::modify_index)
@@ -151,9 +185,18 @@ impl StoredConfig {
                 writer.delete(key)?;
                 continue;
             };
-            let create_index = writer.record(key).map_or(pending.index, |record| record.create_index);
+            let create_index = writer
+                .record(key)
+                .map_or(pending.index, |record| record.create_index);
             let payload = to_json(entry)?.into();
-            writer.set_indexed(key, Record { payload, create_index, modify_index: pending.index })?;
+            writer.set_indexed(
+                key,
+                Record {
+                    payload,
+                    create_index,
+                    modify_index: pending.index,
+                },
+            )?;
         }
         if part.is_empty() {
             writer.delete(PENDING)?;
@@ -164,7 +207,10 @@ impl StoredConfig {
 
 impl ConfigTable {
     pub(crate) fn new(freshness: &Arc<Freshness>) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), freshness: freshness.clone() })
+        Arc::new(Self {
+            state: Mutex::default(),
+            freshness: freshness.clone(),
+        })
     }
 }
 
@@ -176,12 +222,29 @@ impl Table for ConfigTable {
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
         let parse = |record: &Record| {
             let entry = ConfigEntry::from_json(&record.payload)?;
-            Ok((entry.with_indexes(record.create_index, record.modify_index), record.create_index))
+            Ok((
+                entry.with_indexes(record.create_index, record.modify_index),
+                record.create_index,
+            ))
         };
-        let (sets, own): (Vec<&Update>, Vec<_>) = updates.iter().partition(|update| *update.key == *PENDING);
-        let parsed = own.iter().map(|update| update.parse(parse)).collect::<Result<Vec<_>>>()?;
-        let set = sets.last().map(|update| update.parse(PendingChanges::parse)).transpose()?;
-        let ConfigState { entries, recorded, pending, single, lists, partitions } = &mut *self.state.lock();
+        let (sets, own): (Vec<&Update>, Vec<_>) =
+            updates.iter().partition(|update| *update.key == *PENDING);
+        let parsed = own
+            .iter()
+            .map(|update| update.parse(parse))
+            .collect::<Result<Vec<_>>>()?;
+        let set = sets
+            .last()
+            .map(|update| update.parse(PendingChanges::parse))
+            .transpose()?;
+        let ConfigState {
+            entries,
+            recorded,
+            pending,
+            single,
+            lists,
+            partitions,
+        } = &mut *self.state.lock();
         let mut keys = HashSet::new();
         for (update, new) in own.iter().zip(parsed) {
             match new {
@@ -191,7 +254,11 @@ impl Table for ConfigTable {
             keys.insert(update.key.clone());
         }
         if let Some(set) = set {
-            keys.extend(std::mem::replace(pending, set.unwrap_or_default()).changes.into_keys());
+            keys.extend(
+                std::mem::replace(pending, set.unwrap_or_default())
+                    .changes
+                    .into_keys(),
+            );
             keys.extend(pending.changes.keys().cloned());
         }
         let mut touched = HashSet::new();
@@ -207,7 +274,9 @@ impl Table for ConfigTable {
             }
         }
         for list in touched {
-            lists.refresh(&list, batch, || entries.list(list.0, &list.1).cloned().collect());
+            lists.refresh(&list, batch, || {
+                entries.list(list.0, &list.1).cloned().collect()
+            });
         }
         partitions.refresh(&(), batch, || entries.partitions().cloned().collect());
         Ok(())
@@ -217,15 +286,24 @@ impl Table for ConfigTable {
 impl PendingChanges {
     fn parse(record: &Record) -> Result<Self> {
         let texts: BTreeMap<Arc<str>, Option<String>> = record.json()?;
-        let changes =
-            texts.into_iter().map(|(key, json)| Ok((key, json.map(ConfigEntry::from_json).transpose()?)));
-        Ok(Self { changes: changes.collect::<Result<_>>()?, index: record.modify_index })
+        let changes = texts
+            .into_iter()
+            .map(|(key, json)| Ok((key, json.map(ConfigEntry::from_json).transpose()?)));
+        Ok(Self {
+            changes: changes.collect::<Result<_>>()?,
+            index: record.modify_index,
+        })
     }
 
     /// What is in force at `key`, with the indexes that it will have in its own record.
     fn over(&self, key: &str, recorded: Option<&(ConfigEntry, u64)>) -> Option<ConfigEntry> {
-        let Some(change) = self.changes.get(key) else { return recorded.map(|(entry, _)| entry.clone()) };
-        Some(change.clone()?.with_indexes(recorded.map_or(self.index, |(_, created)| *created), self.index))
+        let Some(change) = self.changes.get(key) else {
+            return recorded.map(|(entry, _)| entry.clone());
+        };
+        Some(change.clone()?.with_indexes(
+            recorded.map_or(self.index, |(_, created)| *created),
+            self.index,
+        ))
     }
 }
 

@@ -131,19 +131,32 @@ impl Election {
     pub(crate) fn peering_addresses(&self) -> Watch<Vec<HostPort>> {
         const REMEMBERED: Duration = Duration::from_secs(86_400);
         const MAX_GONE: usize = 8;
-        let (own, mut known) = (self.own.watch().get(), Vec::<(HostPort, Option<Instant>)>::new());
+        let (own, mut known) = (
+            self.own.watch().get(),
+            Vec::<(HostPort, Option<Instant>)>::new(),
+        );
         self.roster().map(move |roster| {
             // One that was refused as it started never got a name, and is not worth remembering.
-            let have_names = roster.members.values().any(|member| !member.node.is_empty());
+            let have_names = roster
+                .members
+                .values()
+                .any(|member| !member.node.is_empty());
             let (mut listed, mut running) = (Vec::new(), Vec::new());
             for member in roster.members.values().chain([&*own]) {
                 listed.extend(member.addresses.iter().cloned());
-                let lasting = member.addresses.iter().filter(|_| !have_names || !member.node.is_empty());
+                let lasting = member
+                    .addresses
+                    .iter()
+                    .filter(|_| !have_names || !member.node.is_empty());
                 running.extend(lasting.map(|address| (address.clone(), None)));
             }
-            let gone = known.iter().filter(|(address, _)| running.iter().all(|(other, _)| other != address));
-            let gone = gone.map(|(address, since)| (address.clone(), since.or(Some(Instant::now()))));
-            let gone = gone.filter(|(_, since)| since.is_some_and(|since| since.elapsed() < REMEMBERED));
+            let gone = known
+                .iter()
+                .filter(|(address, _)| running.iter().all(|(other, _)| other != address));
+            let gone =
+                gone.map(|(address, since)| (address.clone(), since.or(Some(Instant::now()))));
+            let gone =
+                gone.filter(|(_, since)| since.is_some_and(|since| since.elapsed() < REMEMBERED));
             known = running.iter().cloned().chain(gone.take(MAX_GONE)).collect();
             listed.extend(known.iter().map(|(address, _)| address.clone()));
             let mut seen = HashSet::new();
@@ -187,33 +200,56 @@ impl Election {
     }
 
     /// [`Replica::write`] behind the [`fence`](Self::fence).
-    pub(crate) async fn write<T>(&self, mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>) -> Result<T> {
-        self.replica.write(|writer| self.fence(writer).and_then(|()| plan(writer))).await
+    pub(crate) async fn write<T>(
+        &self,
+        mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.replica
+            .write(|writer| self.fence(writer).and_then(|()| plan(writer)))
+            .await
     }
 
     /// Writes a record that the other servers see, and that ends with this one.
     pub(crate) async fn post(&self, prefix: &str, notice: &impl Serialize) -> Result<()> {
         let (key, lease) = (format!("{prefix}{}", self.id), self.lease.watch());
         self.replica
-            .write(|writer| lease.get().map_or(Ok(()), |lease| writer.put_leased(&key, notice, lease)))
+            .write(|writer| {
+                lease
+                    .get()
+                    .map_or(Ok(()), |lease| writer.put_leased(&key, notice, lease))
+            })
             .await
     }
 
     /// Gives this server its node's name. One that has just died holds it until its lease ends.
     pub(crate) async fn take_name(&self, node: &str) -> Result<()> {
-        let named = ServerRecord { node: node.into(), ..ServerRecord::clone(&self.own.watch().get()) };
+        let named = ServerRecord {
+            node: node.into(),
+            ..ServerRecord::clone(&self.own.watch().get())
+        };
         if self.are_several() {
             let is_free = |roster: &ServerList| {
-                roster.members.iter().all(|(id, it)| *id == self.id || !it.node.eq_ignore_ascii_case(node))
+                roster
+                    .members
+                    .iter()
+                    .all(|(id, it)| *id == self.id || !it.node.eq_ignore_ascii_case(node))
             };
             let mut roster = self.roster();
             _ = tokio::time::timeout(2 * LEASE, roster.wait_for(is_free)).await;
             let claim = |writer: &mut Writer<'_>| {
                 writer.exclusive("servers");
-                ensure!(is_free(&roster.get()), Conflict, "another server is running as the node {node:?}");
-                self.lease.watch().get().map_or(Ok(()), |lease| self.enrol(writer, &named, lease))
+                ensure!(
+                    is_free(&roster.get()),
+                    Conflict,
+                    "another server is running as the node {node:?}"
+                );
+                self.lease
+                    .watch()
+                    .get()
+                    .map_or(Ok(()), |lease| self.enrol(writer, &named, lease))
             };
-            self.replica.unless_read_only(self.replica.write(claim).await)?;
+            self.replica
+                .unless_read_only(self.replica.write(claim).await)?;
         }
         self.own.publish(named);
         Ok(())
@@ -246,16 +282,22 @@ impl Election {
         self.replica.probe().await?;
         let store = &self.replica.store;
         let renewal = async {
-            let Some(held) = *self.lease.watch().get() else { return self.replica.grant_lease(LEASE).await };
+            let Some(held) = *self.lease.watch().get() else {
+                return self.replica.grant_lease(LEASE).await;
+            };
             match store.renew_lease(held).await {
-                Err(error) if error.kind() == ErrorKind::NotFound => self.replica.grant_lease(LEASE).await,
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    self.replica.grant_lease(LEASE).await
+                }
                 outcome => outcome.map(|()| held),
             }
         };
         let lease = clock::within(STORE_TIMEOUT, "renewing the lease", renewal).await?;
         self.lease.publish(Some(lease));
         if !self.roster().get().members.contains_key(&self.id) {
-            self.replica.write(|writer| self.enrol(writer, &self.own.watch().get(), lease)).await?;
+            self.replica
+                .write(|writer| self.enrol(writer, &self.own.watch().get(), lease))
+                .await?;
         }
         Ok(())
     }
@@ -270,7 +312,9 @@ impl Election {
         let is_open = |leader: Option<&String>| leader.is_none_or(|leader| *leader == self.id);
         loop {
             cut_off.wait_for(Option::is_none).await;
-            roster.wait_for(|it| it.members.contains_key(&self.id) && is_open(it.leader.as_ref())).await;
+            roster
+                .wait_for(|it| it.members.contains_key(&self.id) && is_open(it.leader.as_ref()))
+                .await;
             let mut restores = self.replica.restored_at();
             // Written even if it is ours already, which fences whatever the last term still has in flight.
             let claim = |writer: &mut Writer<'_>| match *self.lease.watch().get() {
@@ -309,7 +353,12 @@ impl ServerList {
     /// The newest format that every running server reads. No later one may be written.
     pub(crate) fn common_format(&self) -> u8 {
         let read_by_all = |format: &u8| self.members.values().all(|it| it.formats.contains(format));
-        self.members.values().flat_map(|it| it.formats.clone()).filter(read_by_all).max().unwrap_or(FORMAT)
+        self.members
+            .values()
+            .flat_map(|it| it.formats.clone())
+            .filter(read_by_all)
+            .max()
+            .unwrap_or(FORMAT)
     }
 }
 

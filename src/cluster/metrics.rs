@@ -11,47 +11,96 @@ use crate::{
 
 impl ClusterInner {
     pub(crate) fn measure(&self, out: &mut Encoder) {
-        let (roster, cut_off) = (self.servers.roster().get(), self.stored.replica.cut_off().get());
+        let (roster, cut_off) = (
+            self.servers.roster().get(),
+            self.stored.replica.cut_off().get(),
+        );
         let away = Option::as_ref(&cut_off).map(|cut_off| clock::since(cut_off.since));
-        out.gauge("store_reachable", "Whether this server can reach the store's quorum.").is(away.is_none());
-        out.gauge("store_writable", "Whether the store takes this server's writes.")
-            .is(away.is_none() && self.stored.replica.write_failure().get().is_none());
-        out.gauge("store_stale_seconds", "How long this server has been cut off from the store.")
-            .is(away.unwrap_or(Duration::ZERO));
-        out.gauge("store_index", "The index that this server has caught up with.")
-            .is(self.stored.replica.index());
-        out.gauge("store_format", "The newest format of record that every server reads.")
-            .is(u64::from(roster.common_format()));
-        out.gauge("leader", "Whether this server leads.").is(self.servers.term().is_some());
-        out.gauge("servers", "The servers that are running, as this one last heard.")
-            .is(roster.members.len());
+        out.gauge(
+            "store_reachable",
+            "Whether this server can reach the store's quorum.",
+        )
+        .is(away.is_none());
+        out.gauge(
+            "store_writable",
+            "Whether the store takes this server's writes.",
+        )
+        .is(away.is_none() && self.stored.replica.write_failure().get().is_none());
+        out.gauge(
+            "store_stale_seconds",
+            "How long this server has been cut off from the store.",
+        )
+        .is(away.unwrap_or(Duration::ZERO));
+        out.gauge(
+            "store_index",
+            "The index that this server has caught up with.",
+        )
+        .is(self.stored.replica.index());
+        out.gauge(
+            "store_format",
+            "The newest format of record that every server reads.",
+        )
+        .is(u64::from(roster.common_format()));
+        out.gauge("leader", "Whether this server leads.")
+            .is(self.servers.term().is_some());
+        out.gauge(
+            "servers",
+            "The servers that are running, as this one last heard.",
+        )
+        .is(roster.members.len());
         for (partition, peering) in self.stored.peerings.everywhere() {
-            let labels = [("partition", partition.as_str()), ("peer", peering.name.as_str())];
+            let labels = [
+                ("partition", partition.as_str()),
+                ("peer", peering.name.as_str()),
+            ];
             out.gauge("peering_active", "Whether the peering's stream is up.")
                 .with(&labels, peering.state == PeeringState::Active);
             if let Some(age) = peering.data_age() {
-                out.gauge("peering_data_age_seconds", "How long ago the peer was last heard from.")
-                    .with(&labels, age);
+                out.gauge(
+                    "peering_data_age_seconds",
+                    "How long ago the peer was last heard from.",
+                )
+                .with(&labels, age);
             }
         }
-        self.expiries().iter().for_each(|expiry| expiry.measure(out));
+        self.expiries()
+            .iter()
+            .for_each(|expiry| expiry.measure(out));
     }
 
     fn expiries(&self) -> Vec<ExpiringCertificate> {
         let roots = self.roots.get();
         let own = roots.expiries().enumerate().map(|(place, expiry)| {
             ExpiringCertificate::new(
-                if place == 0 { CertificateKind::Root } else { CertificateKind::OtherRoot },
+                if place == 0 {
+                    CertificateKind::Root
+                } else {
+                    CertificateKind::OtherRoot
+                },
                 expiry,
             )
         });
-        let peers = self.stored.peerings.bundles_everywhere().into_iter().filter_map(|(partition, it)| {
-            let expiry = Expiry::new(format!("{partition}/{}", it.peer), it.bundle.last_expiry()?);
-            Some(ExpiringCertificate::new(CertificateKind::PeerBundle, expiry))
-        });
+        let peers = self
+            .stored
+            .peerings
+            .bundles_everywhere()
+            .into_iter()
+            .filter_map(|(partition, it)| {
+                let expiry =
+                    Expiry::new(format!("{partition}/{}", it.peer), it.bundle.last_expiry()?);
+                Some(ExpiringCertificate::new(
+                    CertificateKind::PeerBundle,
+                    expiry,
+                ))
+            });
         let port = self.port.iter().map(|port| port.credential.get().expiry());
-        let files =
-            self.stored.replica.store.certificate_expiries().into_iter().map(ExpiringCertificate::file);
+        let files = self
+            .stored
+            .replica
+            .store
+            .certificate_expiries()
+            .into_iter()
+            .map(ExpiringCertificate::file);
         own.chain(peers).chain(port).chain(files).collect()
     }
 }

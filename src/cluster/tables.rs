@@ -24,15 +24,25 @@ pub(crate) struct StoredTables {
 impl StoredTables {
     pub(crate) async fn open(store: Arc<dyn Store>, lifecycle: &Lifecycle) -> Result<Self> {
         let freshness = Arc::<Freshness>::default();
-        let (catalog, config, imports) =
-            (CatalogTable::new(&freshness), ConfigTable::new(&freshness), Arc::<ImportTable>::default());
+        let (catalog, config, imports) = (
+            CatalogTable::new(&freshness),
+            ConfigTable::new(&freshness),
+            Arc::<ImportTable>::default(),
+        );
         let peerings = PeeringTable::new(&imports, &freshness, store.is_shared());
-        let tables: Vec<Arc<dyn Table>> =
-            vec![catalog.clone(), config.clone(), imports.clone(), peerings.clone()];
+        let tables: Vec<Arc<dyn Table>> = vec![
+            catalog.clone(),
+            config.clone(),
+            imports.clone(),
+            peerings.clone(),
+        ];
         let replica = Replica::open(store, tables, freshness, lifecycle).await?;
         Ok(Self {
             catalog: StoredCatalog::start(catalog, replica.clone(), lifecycle),
-            config: Arc::new(StoredConfig { table: config, replica: replica.clone() }),
+            config: Arc::new(StoredConfig {
+                table: config,
+                replica: replica.clone(),
+            }),
             replica,
             peerings,
             imports,

@@ -19,7 +19,10 @@ pub(crate) const HIDDEN: &str = "<hidden>";
 pub(crate) const NO_SUCH: &str = "there is no";
 
 /// A [`Policy`], a [`Role`] or a [`Token`].
-pub trait Record: Sealed + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static {}
+pub trait Record:
+    Sealed + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
+{
+}
 
 #[allow(unnameable_types, reason = "so that no other type can be a record")]
 pub trait Sealed {
@@ -138,7 +141,10 @@ pub struct ServiceIdentity {
 impl Token {
     /// What to show the server. `None` in a listing, and for a reader without `acl = "write"`.
     pub fn secret(&self) -> Option<&str> {
-        self.secret.as_ref().map(Secret::expose).filter(|secret| *secret != HIDDEN)
+        self.secret
+            .as_ref()
+            .map(Secret::expose)
+            .filter(|secret| *secret != HIDDEN)
     }
 
     /// When it stops working, if ever.
@@ -149,13 +155,19 @@ impl Token {
 
 impl From<&str> for Link {
     fn from(name: &str) -> Self {
-        Self { name: name.into(), ..Self::default() }
+        Self {
+            name: name.into(),
+            ..Self::default()
+        }
     }
 }
 
 impl From<&str> for ServiceIdentity {
     fn from(service: &str) -> Self {
-        Self { service_name: service.into(), ..Self::default() }
+        Self {
+            service_name: service.into(),
+            ..Self::default()
+        }
     }
 }
 
@@ -185,6 +197,10 @@ records! {
 
 /// In the API, zero means for ever.
 fn check_lifetime(token: &Token) -> Result<()> {
-    ensure!(token.expires_in != Some(Period::default()), Invalid.at("expires_in"), "must be above 0");
+    ensure!(
+        token.expires_in != Some(Period::default()),
+        Invalid.at("expires_in"),
+        "must be above 0"
+    );
     Ok(())
 }

@@ -48,7 +48,10 @@ impl Archive {
     /// Verifies `bytes`, which takes time in proportion to their number.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
         let bytes = bytes.into();
-        Ok(Self { index: unpack(&bytes)?.0, bytes })
+        Ok(Self {
+            index: unpack(&bytes)?.0,
+            bytes,
+        })
     }
 
     /// What to write to a file.
@@ -67,13 +70,29 @@ impl Archive {
 }
 
 pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
-    let meta = Meta { version: 1, id: format!("1-{index}"), index, term: 1, size: state.len() as u64 };
+    let meta = Meta {
+        version: 1,
+        id: format!("1-{index}"),
+        index,
+        term: 1,
+        size: state.len() as u64,
+    };
     let pack = || {
         let meta = serde_json::to_vec(&meta)?;
-        let sums = format!("{}  {META}\n{}  {STATE}\n", sha256_hex(&meta), sha256_hex(state));
-        let mut tar =
-            tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
-        for (name, content) in [(META, meta.as_slice()), (STATE, state), (SUMS, sums.as_bytes())] {
+        let sums = format!(
+            "{}  {META}\n{}  {STATE}\n",
+            sha256_hex(&meta),
+            sha256_hex(state)
+        );
+        let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(
+            Vec::new(),
+            flate2::Compression::fast(),
+        ));
+        for (name, content) in [
+            (META, meta.as_slice()),
+            (STATE, state),
+            (SUMS, sums.as_bytes()),
+        ] {
             let mut header = tar::Header::new_ustar();
             header.set_size(content.len() as u64);
             header.set_mode(0o600);
@@ -82,26 +101,33 @@ pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
         tar.into_inner()?.finish()
     };
     let packed = pack().map_err(|cause| error!(Internal, "cannot pack the snapshot: {cause}"))?;
-    let fits = packed.len() <= Archive::MAX_BYTES && state.len() as u64 <= MAX_UNPACKED_BYTES - (1 << 20);
+    let fits =
+        packed.len() <= Archive::MAX_BYTES && state.len() as u64 <= MAX_UNPACKED_BYTES - (1 << 20);
     ensure!(fits, TooLarge, "the snapshot would be too large to restore");
     Ok(packed.into())
 }
 
 /// The index and the state.
 pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
-    ensure!(bytes.len() <= Archive::MAX_BYTES, TooLarge, "the snapshot is over 1 GiB");
+    ensure!(
+        bytes.len() <= Archive::MAX_BYTES,
+        TooLarge,
+        "the snapshot is over 1 GiB"
+    );
     ensure!(!bytes.is_empty(), Invalid, "the snapshot is empty");
     ensure!(
         bytes.starts_with(&[0x1f, 0x8b]),
         Invalid,
         "this is not a snapshot, which would be a gzipped tar"
     );
-    let mut tar = tar::Archive::new(flate2::bufread::MultiGzDecoder::new(bytes).take(MAX_UNPACKED_BYTES));
+    let mut tar =
+        tar::Archive::new(flate2::bufread::MultiGzDecoder::new(bytes).take(MAX_UNPACKED_BYTES));
     let mut files = HashMap::new();
     for entry in tar.entries().map_err(unreadable)? {
         let (mut entry, mut content) = (entry.map_err(unreadable)?, Vec::new());
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        let is_expected = [META, STATE, SUMS].contains(&name.as_str()) && !files.contains_key(&name);
+        let is_expected =
+            [META, STATE, SUMS].contains(&name.as_str()) && !files.contains_key(&name);
         ensure!(
             is_expected,
             Invalid,
@@ -119,16 +145,32 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
     // gzip's own checksum comes last.
     let mut rest = tar.into_inner();
     std::io::copy(&mut rest, &mut std::io::sink()).map_err(unreadable)?;
-    ensure!(rest.limit() > 0, TooLarge, "the snapshot unpacks to over 2 GiB");
-    let mut take = |name| files.remove(name).ok_or_else(|| damaged(format_args!("it lacks {name}")));
+    ensure!(
+        rest.limit() > 0,
+        TooLarge,
+        "the snapshot unpacks to over 2 GiB"
+    );
+    let mut take = |name| {
+        files
+            .remove(name)
+            .ok_or_else(|| damaged(format_args!("it lacks {name}")))
+    };
     let (meta, state, sums) = (take(META)?, take(STATE)?, take(SUMS)?);
     for (name, content) in [(META, &meta), (STATE, &state)] {
         let line = format!("{}  {name}", sha256_hex(content));
-        if !String::from_utf8_lossy(&sums).lines().any(|listed| listed == line) {
+        if !String::from_utf8_lossy(&sums)
+            .lines()
+            .any(|listed| listed == line)
+        {
             return Err(damaged(format_args!("{name} does not match its checksum")));
         }
     }
-    Ok((serde_json::from_slice::<Meta>(&meta).map_err(unreadable)?.index, state.into()))
+    Ok((
+        serde_json::from_slice::<Meta>(&meta)
+            .map_err(unreadable)?
+            .index,
+        state.into(),
+    ))
 }
 
 fn damaged(cause: impl fmt::Display) -> Error {
@@ -142,6 +184,9 @@ fn unreadable<E>(_: E) -> Error {
 
 impl fmt::Debug for Archive {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Archive").field("index", &self.index).field("bytes", &self.bytes.len()).finish()
+        f.debug_struct("Archive")
+            .field("index", &self.index)
+            .field("bytes", &self.bytes.len())
+            .finish()
     }
 }

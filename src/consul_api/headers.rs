@@ -15,7 +15,8 @@ pub(crate) const HASH_HEADER: HeaderName = HeaderName::from_static("x-consul-con
 pub(crate) const IN_TOUCH_HEADER: HeaderName = HeaderName::from_static("x-consul-knownleader");
 
 /// On an answer about intentions: what applies when none does.
-pub(crate) const DEFAULT_POLICY_HEADER: HeaderName = HeaderName::from_static("x-meshpact-default-policy");
+pub(crate) const DEFAULT_POLICY_HEADER: HeaderName =
+    HeaderName::from_static("x-meshpact-default-policy");
 
 /// The first row for a kind gives its status, and the first for a status gives its kind.
 pub(crate) const STATUSES: [(ErrorKind, StatusCode); 10] = [
@@ -32,7 +33,9 @@ pub(crate) const STATUSES: [(ErrorKind, StatusCode); 10] = [
 ];
 
 pub(crate) fn is_cut_off(headers: &HeaderMap) -> bool {
-    headers.get(IN_TOUCH_HEADER).is_some_and(|value| value == "false")
+    headers
+        .get(IN_TOUCH_HEADER)
+        .is_some_and(|value| value == "false")
 }
 
 pub(crate) fn is_turned_away<B>(response: &Response<B>) -> bool {
@@ -40,6 +43,13 @@ pub(crate) fn is_turned_away<B>(response: &Response<B>) -> bool {
 }
 
 pub(crate) fn kind_of(status: StatusCode) -> ErrorKind {
-    let otherwise = if status.is_server_error() { ErrorKind::Unavailable } else { ErrorKind::Invalid };
-    STATUSES.iter().find(|row| row.1 == status).map_or(otherwise, |row| row.0)
+    let otherwise = if status.is_server_error() {
+        ErrorKind::Unavailable
+    } else {
+        ErrorKind::Invalid
+    };
+    STATUSES
+        .iter()
+        .find(|row| row.1 == status)
+        .map_or(otherwise, |row| row.0)
 }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     model::{
-        Action, ConfigEntry, ConfigKey, ConfigKind, Namespace, Partition, PeerName, Period, ServiceName,
-        TrustDomain,
+        Action, ConfigEntry, ConfigKey, ConfigKind, Namespace, Partition, PeerName, Period,
+        ServiceName, TrustDomain,
         config::{
             Opaque,
             intentions::{IntentionSource, Permission},
@@ -26,7 +26,9 @@ use crate::{
 
 /// For an item of a list, where one that we cannot use must not hide the others.
 pub(crate) fn read_or_skip<T: DeserializeOwned>(item: &Document) -> Option<T> {
-    item.read(UnknownKeys::Ignore).inspect_err(|error| tracing::debug!(%error, "passing over an item")).ok()
+    item.read(UnknownKeys::Ignore)
+        .inspect_err(|error| tracing::debug!(%error, "passing over an item"))
+        .ok()
 }
 
 /// One intention, apart from its entry.
@@ -69,16 +71,22 @@ impl Intention {
     /// The key of its entry in `partition`, and its source there.
     pub(crate) fn split(self, partition: &Partition) -> Result<(ConfigKey, IntentionSource)> {
         let required = |field| error!(Invalid, "is required").at(field);
-        let name = self.destination_name.ok_or_else(|| required("DestinationName"))?;
-        let mut key =
-            ConfigKey::new(ConfigKind::ServiceIntentions, &name.to_string())?.in_partition(partition);
+        let name = self
+            .destination_name
+            .ok_or_else(|| required("DestinationName"))?;
+        let mut key = ConfigKey::new(ConfigKind::ServiceIntentions, &name.to_string())?
+            .in_partition(partition);
         key.namespace = self.destination_namespace;
-        let mut source = IntentionSource::new(self.source_name.ok_or_else(|| required("SourceName"))?);
+        let mut source =
+            IntentionSource::new(self.source_name.ok_or_else(|| required("SourceName"))?);
         (source.peer, source.sameness_group) = (self.source_peer, self.source_sameness_group);
-        source.partition = self.source_partition.filter(|partition| *partition != key.partition);
+        source.partition = self
+            .source_partition
+            .filter(|partition| *partition != key.partition);
         source.set_namespace(self.source_namespace, &key);
         (source.action, source.permissions) = (self.action, self.permissions);
-        (source.description, source.legacy_id, source.legacy_meta) = (self.description, self.id, self.meta);
+        (source.description, source.legacy_id, source.legacy_meta) =
+            (self.description, self.id, self.meta);
         Ok((key, source))
     }
 }

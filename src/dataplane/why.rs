@@ -36,7 +36,11 @@ impl Mesh {
     /// assert_eq!(broken.remedies[0].command, "meshpact intention allow web api");
     /// # Ok(()) }
     /// ```
-    pub async fn why(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<Diagnosis> {
+    pub async fn why(
+        &self,
+        source: impl Into<Source>,
+        destination: impl Into<Target>,
+    ) -> Result<Diagnosis> {
         let (source, called) = self.ends(&source.into(), &destination.into())?;
         ensure!(
             source.peer.is_none() || called.peer.is_none(),
@@ -44,21 +48,38 @@ impl Mesh {
             "both ends are peers', and this cluster knows nothing of their calls"
         );
         // A call starts in its caller's partition, and a peer's in the one that exports.
-        let mesh =
-            self.in_partition(if source.peer.is_some() { &called.partition } else { &source.partition });
+        let mesh = self.in_partition(if source.peer.is_some() {
+            &called.partition
+        } else {
+            &source.partition
+        });
         let mut branches = Vec::new();
         for (service, fails_over, dead_end) in mesh.choices(&source, &called).await? {
             let target = match service {
                 Some(service) => Some(mesh.evidence(&source, &called, service).await?),
                 None => None,
             };
-            branches.push(Branching { target, fails_over, dead_end });
+            branches.push(Branching {
+                target,
+                fails_over,
+                dead_end,
+            });
         }
         let callers = match source.peer {
             Some(_) => None,
-            None => Some(mesh.parts.catalog.mesh_instances(source.clone()).await?.get()),
+            None => Some(
+                mesh.parts
+                    .catalog
+                    .mesh_instances(source.clone())
+                    .await?
+                    .get(),
+            ),
         };
-        Ok(Diagnosis::new((source, called), &branches, callers.as_deref()))
+        Ok(Diagnosis::new(
+            (source, called),
+            &branches,
+            callers.as_deref(),
+        ))
     }
 
     /// [`why`](Self::why) for a call of which one end lives in `peer`.
@@ -95,14 +116,27 @@ impl Mesh {
         source.check_mesh()?;
         destination.check_mesh()?;
         let home = &self.parts.partition;
-        Ok((source.0.key(home).at("Source")?, destination.key(home).at("Destination")?))
+        Ok((
+            source.0.key(home).at("Source")?,
+            destination.key(home).at("Destination")?,
+        ))
     }
 
-    async fn is_called_by(&self, peer: &PeerName, source: &ServiceKey, called: &ServiceKey) -> Result<bool> {
+    async fn is_called_by(
+        &self,
+        peer: &PeerName,
+        source: &ServiceKey,
+        called: &ServiceKey,
+    ) -> Result<bool> {
         let status = self.peerings().get(peer.as_str()).await?.get();
-        let is_imported =
-            status.iter().flat_map(|it| it.imported_services.iter()).any(|it| called.is_listed_as(it));
-        let theirs = ServiceKey { peer: Some(peer.clone()), ..source.clone() };
+        let is_imported = status
+            .iter()
+            .flat_map(|it| it.imported_services.iter())
+            .any(|it| called.is_listed_as(it));
+        let theirs = ServiceKey {
+            peer: Some(peer.clone()),
+            ..source.clone()
+        };
         let policy = self.parts.intentions.policy(called.clone()).await?.get();
         let is_meant = self.exports().watch().await?.get().covers(called, peer)
             || policy.decide(&theirs).entry().is_some();
@@ -113,8 +147,11 @@ impl Mesh {
     async fn choices(&self, source: &ServiceKey, called: &ServiceKey) -> Result<Vec<Choice>> {
         let (parts, called) = (&self.parts, called.clone());
         let home = parts.home(self.identity().roots().await?.get().trust_domain());
-        let vantage =
-            if source.peer.is_some() { CallerKind::Arrival } else { CallerKind::Service(source.clone()) };
+        let vantage = if source.peer.is_some() {
+            CallerKind::Arrival
+        } else {
+            CallerKind::Service(source.clone())
+        };
         let origins = parts.origins(&self.peerings().bundles().await?, &parts.lifecycle);
         let table = Followed::new(&origins, move |reads, _| {
             RouteTable::<()>::compile(reads, (&home, &vantage), (&called, &Hints::default()), None)
@@ -123,7 +160,11 @@ impl Mesh {
             let mut choices = Vec::new();
             for branch in table.branches() {
                 let first = branch.leg.targets.first().map(|target| &target.service);
-                let taken = branch.backends().next().and_then(|it| it.endpoint.service.as_deref()).or(first);
+                let taken = branch
+                    .backends()
+                    .next()
+                    .and_then(|it| it.endpoint.service.as_deref())
+                    .or(first);
                 let choice = (taken.cloned(), taken != first, branch.why_empty.clone());
                 if !choices.contains(&choice) {
                     choices.push(choice);
@@ -137,11 +178,28 @@ impl Mesh {
     /// Our peers, and the services that are called like `absent` in another namespace or cluster.
     async fn namesakes(&self, absent: &ServiceKey) -> Result<(Vec<PeerName>, Vec<ServiceKey>)> {
         // A hint is no reason to ask for the right to read peerings.
-        let peerings = self.peerings().list().await.map(|all| all.get()).unwrap_or_default();
-        let (peers, mut namesakes) = (Vec::from_iter(peerings.iter().map(|it| it.name.clone())), Vec::new());
+        let peerings = self
+            .peerings()
+            .list()
+            .await
+            .map(|all| all.get())
+            .unwrap_or_default();
+        let (peers, mut namesakes) = (
+            Vec::from_iter(peerings.iter().map(|it| it.name.clone())),
+            Vec::new(),
+        );
         for peer in [None].into_iter().chain(peers.iter().cloned().map(Some)) {
-            let all = self.parts.catalog.services(Scope::new(absent.partition.clone(), peer)).await?.get();
-            namesakes.extend(all.iter().filter(|it| it.name == absent.name && *it != absent).cloned());
+            let all = self
+                .parts
+                .catalog
+                .services(Scope::new(absent.partition.clone(), peer))
+                .await?
+                .get();
+            namesakes.extend(
+                all.iter()
+                    .filter(|it| it.name == absent.name && *it != absent)
+                    .cloned(),
+            );
         }
         namesakes.truncate(MAX_NAMESAKES);
         Ok((peers, namesakes))
@@ -153,7 +211,10 @@ impl Mesh {
         called: &ServiceKey,
         destination: ServiceKey,
     ) -> Result<DiagnosisInputs> {
-        let (parts, peer) = (&self.parts, source.peer.as_ref().or(destination.peer.as_ref()));
+        let (parts, peer) = (
+            &self.parts,
+            source.peer.as_ref().or(destination.peer.as_ref()),
+        );
         let peering = match peer {
             Some(peer) => Option::clone(&self.peerings().get(peer.as_str()).await?.get()),
             None => None,
@@ -163,7 +224,11 @@ impl Mesh {
                 let networks = ConfigKey::only(ConfigKind::GatewayNetworks, &parts.partition)?;
                 let networks = parts.config.entry(networks).await?.get();
                 let all = parts.catalog.gateways(parts.partition.clone()).await?.get();
-                as_told_to(peer, &all, Option::as_ref(&networks).and_then(ConfigEntry::as_networks))
+                as_told_to(
+                    peer,
+                    &all,
+                    Option::as_ref(&networks).and_then(ConfigEntry::as_networks),
+                )
             }
             None => Vec::new(),
         };
@@ -172,19 +237,37 @@ impl Mesh {
             None => Some(parts.intentions.policy(destination.clone()).await?.get()),
         };
         let instances = parts.catalog.instances(destination.clone()).await?.get();
-        let mesh_instances = parts.catalog.mesh_instances(destination.clone()).await?.get();
+        let mesh_instances = parts
+            .catalog
+            .mesh_instances(destination.clone())
+            .await?
+            .get();
         let is_absent = instances.is_empty() && mesh_instances.is_empty();
-        let (peers, namesakes) =
-            if is_absent { self.namesakes(&destination).await? } else { Default::default() };
+        let (peers, namesakes) = if is_absent {
+            self.namesakes(&destination).await?
+        } else {
+            Default::default()
+        };
         Ok(DiagnosisInputs {
             datacenter: parts.datacenter.clone(),
             home: parts.partition.clone(),
             source: source.clone(),
             called: called.clone(),
-            bundle: self.peerings().bundles().await?.get().iter().find(|it| Some(&it.peer) == peer).cloned(),
-            exports: configured::effective_exports(&*parts.exports, &*parts.config, &destination.partition)
+            bundle: self
+                .peerings()
+                .bundles()
                 .await?
-                .get(),
+                .get()
+                .iter()
+                .find(|it| Some(&it.peer) == peer)
+                .cloned(),
+            exports: configured::effective_exports(
+                &*parts.exports,
+                &*parts.config,
+                &destination.partition,
+            )
+            .await?
+            .get(),
             instances,
             mesh_instances,
             peers,

@@ -2,7 +2,10 @@
 
 use super::Mesh;
 use crate::{
-    model::{Check, Health, Instance, InstanceKey, Scope, ServiceKey, instance::Instances, target::Target},
+    model::{
+        Check, Health, Instance, InstanceKey, Scope, ServiceKey, instance::Instances,
+        target::Target,
+    },
     parts::catalog::Registry,
     runtime::{
         error::{Result, ResultExt, error},
@@ -38,7 +41,12 @@ pub struct Query {
 impl CatalogHandle {
     /// Adds or replaces an instance, and returns what to deregister it by.
     pub async fn register(&self, mut instance: Instance) -> Result<InstanceKey> {
-        instance.service.partition = self.0.holding(&instance.service.partition).parts.partition.clone();
+        instance.service.partition = self
+            .0
+            .holding(&instance.service.partition)
+            .parts
+            .partition
+            .clone();
         let key = instance.key();
         self.registry()?.register(instance).await?;
         Ok(key)
@@ -51,7 +59,8 @@ impl CatalogHandle {
 
     /// Sets the check that [`Instance::with_health`] adds.
     pub async fn set_health(&self, instance: &InstanceKey, health: Health) -> Result<()> {
-        self.set_check(instance, Check::for_service(&instance.id, health)).await
+        self.set_check(instance, Check::for_service(&instance.id, health))
+            .await
     }
 
     /// Adds or replaces one check of an instance, or of its node if the check names no service.
@@ -63,34 +72,59 @@ impl CatalogHandle {
     pub async fn instances(&self, query: impl Into<Query>) -> Result<Watch<Instances>> {
         let (query, parts) = (query.into(), &self.0.parts);
         let key = query.service.key(&parts.partition)?;
-        let all =
-            if query.mesh { parts.catalog.mesh_instances(key) } else { parts.catalog.instances(key) }.await?;
+        let all = if query.mesh {
+            parts.catalog.mesh_instances(key)
+        } else {
+            parts.catalog.instances(key)
+        }
+        .await?;
         if query.tags.is_empty() && !query.healthy {
             return Ok(all);
         }
-        Ok(all.map(move |all| all.iter().filter(|instance| query.matches(instance)).cloned().collect()))
+        Ok(all.map(move |all| {
+            all.iter()
+                .filter(|instance| query.matches(instance))
+                .cloned()
+                .collect()
+        }))
     }
 
     /// The local services that have instances.
     pub async fn services(&self) -> Result<Watch<Vec<ServiceKey>>> {
-        self.0.parts.catalog.services(Scope::new(self.0.parts.partition.clone(), None)).await
+        self.0
+            .parts
+            .catalog
+            .services(Scope::new(self.0.parts.partition.clone(), None))
+            .await
     }
 
     /// The services imported from `peer` that have instances.
     pub async fn imported_services(&self, peer: &str) -> Result<Watch<Vec<ServiceKey>>> {
-        let scope = Scope::new(self.0.parts.partition.clone(), Some(peer.parse().at("Peer")?));
+        let scope = Scope::new(
+            self.0.parts.partition.clone(),
+            Some(peer.parse().at("Peer")?),
+        );
         self.0.parts.catalog.services(scope).await
     }
 
     fn registry(&self) -> Result<&dyn Registry> {
-        self.0.parts.catalog.registry().ok_or_else(|| error!(Unsupported, "this catalog is read-only"))
+        self.0
+            .parts
+            .catalog
+            .registry()
+            .ok_or_else(|| error!(Unsupported, "this catalog is read-only"))
     }
 }
 
 impl Query {
     /// Every instance of `service`, healthy or not.
     pub fn new(service: impl Into<Target>) -> Self {
-        Self { service: service.into(), tags: Vec::new(), healthy: false, mesh: false }
+        Self {
+            service: service.into(),
+            tags: Vec::new(),
+            healthy: false,
+            mesh: false,
+        }
     }
 
     /// Only those with `tag`. Given several times, all are needed.
@@ -101,7 +135,10 @@ impl Query {
 
     /// Only those with no critical check.
     pub fn healthy(self) -> Self {
-        Self { healthy: true, ..self }
+        Self {
+            healthy: true,
+            ..self
+        }
     }
 
     /// The instances that accept mTLS for the service instead: its proxies and native instances, or

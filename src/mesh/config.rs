@@ -31,15 +31,20 @@ impl ConfigHandle {
     /// invalid, none is written.
     pub async fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref().to_owned();
-        let entries = tokio::task::spawn_blocking(|| Files::open(path)?.placed_config_entries()).await;
         let entries =
-            entries.map_err(|cause| error!(Internal, "reading the files was cut short: {cause}"))??;
-        let changes: Vec<_> = entries.iter().map(|(entry, _)| ConfigChange::put(entry.clone())).collect();
+            tokio::task::spawn_blocking(|| Files::open(path)?.placed_config_entries()).await;
+        let entries = entries
+            .map_err(|cause| error!(Internal, "reading the files was cut short: {cause}"))??;
+        let changes: Vec<_> = entries
+            .iter()
+            .map(|(entry, _)| ConfigChange::put(entry.clone()))
+            .collect();
         self.apply(changes).await.map_err(|error| {
             // A refusal starts with the key of the entry at fault.
             let text = error.to_string();
             let at_fault = entries.iter().find(|(entry, _)| {
-                text.strip_prefix(&entry.key().to_string()).is_some_and(|rest| rest.starts_with([':', ' ']))
+                text.strip_prefix(&entry.key().to_string())
+                    .is_some_and(|rest| rest.starts_with([':', ' ']))
             });
             match at_fault {
                 Some((_, place)) => error.context(place),
@@ -60,11 +65,18 @@ impl ConfigHandle {
     pub async fn apply(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<()> {
         let changes = self.placed(changes)?;
         let writer = self.0.parts.config.writer();
-        let writer = writer.ok_or_else(|| error!(Unsupported, "this configuration is read-only"))?;
+        let writer =
+            writer.ok_or_else(|| error!(Unsupported, "this configuration is read-only"))?;
         lint::check_subset_names(&self.0, &changes).await?;
-        let written: Vec<ConfigEntry> = changes.iter().filter_map(|change| change.entry.clone()).collect();
+        let written: Vec<ConfigEntry> = changes
+            .iter()
+            .filter_map(|change| change.entry.clone())
+            .collect();
         writer.write(changes).await?;
-        lint::warnings(&self.0, &written).await.iter().for_each(|warning| tracing::warn!("{warning}"));
+        lint::warnings(&self.0, &written)
+            .await
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         Ok(())
     }
 
@@ -75,7 +87,11 @@ impl ConfigHandle {
 
     /// Every entry of `kind`.
     pub async fn list(&self, kind: ConfigKind) -> Result<Watch<Vec<ConfigEntry>>> {
-        self.0.parts.config.entries(kind, self.0.parts.partition.clone()).await
+        self.0
+            .parts
+            .config
+            .entries(kind, self.0.parts.partition.clone())
+            .await
     }
 
     /// What `changes` would do, without making them. Fails as [`apply`](Self::apply) would.
@@ -103,8 +119,14 @@ impl ConfigHandle {
     /// `changes`, each in the partition that it is meant for.
     fn placed(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<Vec<ConfigChange>> {
         let (parts, home) = (&self.0.parts, &self.0.parts.partition);
-        let place = |ConfigChange { key, entry, if_index }| {
-            let agrees = entry.as_ref().is_some_and(|entry: &ConfigEntry| *entry.key() == key);
+        let place = |ConfigChange {
+                         key,
+                         entry,
+                         if_index,
+                     }| {
+            let agrees = entry
+                .as_ref()
+                .is_some_and(|entry: &ConfigEntry| *entry.key() == key);
             let entry = entry.map(|entry| entry.or_in_partition(home)).transpose()?;
             let key = entry
                 .as_ref()
@@ -123,13 +145,21 @@ impl ConfigHandle {
                 Unsupported,
                 "{key} would have no effect: this cluster was given the host's own instead"
             );
-            Ok(ConfigChange { key, entry, if_index })
+            Ok(ConfigChange {
+                key,
+                entry,
+                if_index,
+            })
         };
         changes.into_iter().map(place).collect()
     }
 
     fn placed_key(&self, key: ConfigKey) -> ConfigKey {
-        if key.partition.is_default() { key.in_partition(&self.0.parts.partition) } else { key }
+        if key.partition.is_default() {
+            key.in_partition(&self.0.parts.partition)
+        } else {
+            key
+        }
     }
 
     /// Replaces an entry's body with what `edit` makes of it, or deletes it for `None`. Starts over if
@@ -140,22 +170,33 @@ impl ConfigHandle {
         edit: impl Fn(Option<&ConfigEntry>) -> Result<Option<EntryBody>>,
     ) -> Result<()> {
         let mut watch = self.get(key.clone()).await?;
-        clock::within(Duration::from_secs(30), "changing an entry that others keep changing", async {
-            loop {
-                let current = watch.wait_for(|_| true).await;
-                let current = Option::as_ref(&current);
-                let meta = current.map(|entry| entry.meta().clone()).unwrap_or_default();
-                let key = current.map_or(&key, ConfigEntry::key).clone();
-                let change = match edit(current)? {
-                    Some(body) => ConfigChange::put(ConfigEntry::new(key, meta, body)?),
-                    None => ConfigChange::delete(key),
-                };
-                match self.apply([change.if_index(current.map_or(0, ConfigEntry::modify_index))]).await {
-                    Err(error) if error.kind() == ErrorKind::Conflict => _ = watch.changed().await,
-                    outcome => return outcome,
+        clock::within(
+            Duration::from_secs(30),
+            "changing an entry that others keep changing",
+            async {
+                loop {
+                    let current = watch.wait_for(|_| true).await;
+                    let current = Option::as_ref(&current);
+                    let meta = current
+                        .map(|entry| entry.meta().clone())
+                        .unwrap_or_default();
+                    let key = current.map_or(&key, ConfigEntry::key).clone();
+                    let change = match edit(current)? {
+                        Some(body) => ConfigChange::put(ConfigEntry::new(key, meta, body)?),
+                        None => ConfigChange::delete(key),
+                    };
+                    match self
+                        .apply([change.if_index(current.map_or(0, ConfigEntry::modify_index))])
+                        .await
+                    {
+                        Err(error) if error.kind() == ErrorKind::Conflict => {
+                            _ = watch.changed().await
+                        }
+                        outcome => return outcome,
+                    }
                 }
-            }
-        })
+            },
+        )
         .await
     }
 }

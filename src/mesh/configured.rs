@@ -22,7 +22,10 @@ impl Exports for ConfiguredExports {
             let entry = self.0.entry(ConfigKey::exports(&partition)?).await?;
             let groups = self.0.entries(ConfigKind::SamenessGroup, partition).await?;
             Ok(entry.combine(&groups, |entry, groups| {
-                entry.as_ref().map(|entry| ExportSet::from_entry(entry, groups)).unwrap_or_default()
+                entry
+                    .as_ref()
+                    .map(|entry| ExportSet::from_entry(entry, groups))
+                    .unwrap_or_default()
             }))
         })
     }
@@ -34,8 +37,13 @@ pub(crate) async fn effective_exports(
     config: &dyn Config,
     partition: &Partition,
 ) -> Result<Watch<ExportSet>> {
-    let routing = ConfigSnapshot::watch(config, partition).await?.map(|rules| Arc::new(Routing::new(rules)));
-    Ok(exports.exports(partition.clone()).await?.combine(&routing, ExportSet::routed_by))
+    let routing = ConfigSnapshot::watch(config, partition)
+        .await?
+        .map(|rules| Arc::new(Routing::new(rules)));
+    Ok(exports
+        .exports(partition.clone())
+        .await?
+        .combine(&routing, ExportSet::routed_by))
 }
 
 /// Intentions read from config entries.
@@ -48,19 +56,29 @@ impl Intentions for ConfiguredIntentions {
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
         Box::pin(async move {
             let partition = &destination.partition;
-            let groups = self.config.entries(ConfigKind::SamenessGroup, partition.clone()).await?;
+            let groups = self
+                .config
+                .entries(ConfigKind::SamenessGroup, partition.clone())
+                .await?;
             let mut entries = vec![self.config.entry(ConfigKey::mesh(partition)?).await?];
             for key in policy::covering_keys(&destination) {
                 entries.push(self.config.entry(key).await?);
             }
             let mut policy = Policy::new(&destination, self.default, []);
             // One step from the entries, so that a write of several is never seen half done.
-            Ok(Watch::derive((entries, groups), move |(entries, groups)| {
-                let present = entries.iter().filter_map(|entry| Option::<ConfigEntry>::clone(entry));
-                policy =
-                    policy.recompiled(&destination, &Vec::from_iter(present.chain(groups.iter().cloned())));
-                policy.clone()
-            }))
+            Ok(Watch::derive(
+                (entries, groups),
+                move |(entries, groups)| {
+                    let present = entries
+                        .iter()
+                        .filter_map(|entry| Option::<ConfigEntry>::clone(entry));
+                    policy = policy.recompiled(
+                        &destination,
+                        &Vec::from_iter(present.chain(groups.iter().cloned())),
+                    );
+                    policy.clone()
+                },
+            ))
         })
     }
 }
@@ -68,10 +86,18 @@ impl Intentions for ConfiguredIntentions {
 impl ConfigSnapshot {
     /// The entries of `partition` that a discovery chain is made of.
     pub(crate) async fn watch(config: &dyn Config, partition: &Partition) -> Result<Watch<Self>> {
-        let kinds = [ConfigKind::ProxyDefaults, ConfigKind::ServiceDefaults, ConfigKind::SamenessGroup];
-        let lists =
-            kinds.into_iter().chain(ConfigKind::CHAIN).map(|kind| config.entries(kind, partition.clone()));
+        let kinds = [
+            ConfigKind::ProxyDefaults,
+            ConfigKind::ServiceDefaults,
+            ConfigKind::SamenessGroup,
+        ];
+        let lists = kinds
+            .into_iter()
+            .chain(ConfigKind::CHAIN)
+            .map(|kind| config.entries(kind, partition.clone()));
         let lists = futures_util::future::try_join_all(lists).await?;
-        Ok(Watch::derive(lists, |lists| lists.iter().flat_map(|list| Vec::clone(list)).collect()))
+        Ok(Watch::derive(lists, |lists| {
+            lists.iter().flat_map(|list| Vec::clone(list)).collect()
+        }))
     }
 }

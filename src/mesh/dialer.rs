@@ -42,16 +42,24 @@ impl Dns for SystemDns {
                 (host, 0).to_socket_addrs()
             });
             let found = found.await.map_err(std::io::Error::other).flatten();
-            Ok(found.map_err(|cause| error!(Unavailable, "{cause}"))?.map(|address| address.ip()).collect())
+            Ok(found
+                .map_err(|cause| error!(Unavailable, "{cause}"))?
+                .map(|address| address.ip())
+                .collect())
         })
     }
 }
 
 impl Dialer {
     pub(crate) fn new(dns: Option<Arc<dyn Dns>>) -> Self {
-        let bounded =
-            |turns| dns.clone().unwrap_or_else(|| Arc::new(SystemDns(Arc::new(Semaphore::new(turns)))));
-        Self { own: bounded(64), peers: bounded(16) }
+        let bounded = |turns| {
+            dns.clone()
+                .unwrap_or_else(|| Arc::new(SystemDns(Arc::new(Semaphore::new(turns)))))
+        };
+        Self {
+            own: bounded(64),
+            peers: bounded(16),
+        }
     }
 
     pub(crate) async fn dial(
@@ -64,24 +72,42 @@ impl Dialer {
             let socket = TcpStream::connect(self.resolve(address, reach).await?.as_slice()).await;
             socket.map_err(|cause| error!(Unavailable, "{cause}"))
         });
-        connecting.await.inspect(tune).context(format_args!("cannot reach {address}"))
+        connecting
+            .await
+            .inspect(tune)
+            .context(format_args!("cannot reach {address}"))
     }
 
     /// Resolves `address` and keeps what `reach` allows. Fails if that leaves nothing.
-    pub(crate) async fn resolve(&self, address: &HostPort, reach: Reach) -> Result<Vec<SocketAddr>> {
+    pub(crate) async fn resolve(
+        &self,
+        address: &HostPort,
+        reach: Reach,
+    ) -> Result<Vec<SocketAddr>> {
         let found = match address.ip() {
             Some(ip) => vec![ip],
             None => {
-                if reach == Reach::Local { &self.own } else { &self.peers }
-                    .look_up(address.host().into())
-                    .await?
+                if reach == Reach::Local {
+                    &self.own
+                } else {
+                    &self.peers
+                }
+                .look_up(address.host().into())
+                .await?
             }
         };
         let mut refusal = error!(Unavailable, "the name has no address");
-        let allowed =
-            found.into_iter().filter(|ip| reach.check(*ip).map_err(|error| refusal = error).is_ok());
-        let allowed: Vec<_> = allowed.map(|ip| SocketAddr::new(ip, address.port())).collect();
-        if allowed.is_empty() { Err(refusal) } else { Ok(allowed) }
+        let allowed = found
+            .into_iter()
+            .filter(|ip| reach.check(*ip).map_err(|error| refusal = error).is_ok());
+        let allowed: Vec<_> = allowed
+            .map(|ip| SocketAddr::new(ip, address.port()))
+            .collect();
+        if allowed.is_empty() {
+            Err(refusal)
+        } else {
+            Ok(allowed)
+        }
     }
 }
 

@@ -33,15 +33,29 @@ impl ExportsHandle {
         self.0.check_own(&service)?;
         let item = ExportSet::item(&service, &consumer)?;
         let edit = |entry: Option<&ConfigEntry>| {
-            let mut body = entry.and_then(ConfigEntry::as_exports).cloned().unwrap_or_default();
-            match body.services.iter_mut().find(|other| same_service(other, &item)) {
-                Some(other) if item.consumers.iter().all(|consumer| other.consumers.contains(consumer)) => {}
+            let mut body = entry
+                .and_then(ConfigEntry::as_exports)
+                .cloned()
+                .unwrap_or_default();
+            match body
+                .services
+                .iter_mut()
+                .find(|other| same_service(other, &item))
+            {
+                Some(other)
+                    if item
+                        .consumers
+                        .iter()
+                        .all(|consumer| other.consumers.contains(consumer)) => {}
                 Some(other) => other.consumers.extend_from_slice(&item.consumers),
                 None => body.services.push(item.clone()),
             }
             Ok(Some(EntryBody::Exports(body)))
         };
-        self.0.config().edit(ConfigKey::exports(&self.0.parts.partition)?, edit).await
+        self.0
+            .config()
+            .edit(ConfigKey::exports(&self.0.parts.partition)?, edit)
+            .await
     }
 
     /// Takes back what [`add`](Self::add) did, and ends the peer's open connections to the service.
@@ -57,21 +71,38 @@ impl ExportsHandle {
         let groups = self.0.config().list(ConfigKind::SamenessGroup).await?;
         let removed = AtomicBool::new(false);
         let edit = |entry: Option<&ConfigEntry>| {
-            let mut body = entry.and_then(ConfigEntry::as_exports).cloned().unwrap_or_default();
+            let mut body = entry
+                .and_then(ConfigEntry::as_exports)
+                .cloned()
+                .unwrap_or_default();
             let before = body.clone();
-            for other in body.services.iter_mut().filter(|other| same_service(other, &item)) {
-                other.consumers.retain(|consumer| !item.consumers.contains(consumer));
+            for other in body
+                .services
+                .iter_mut()
+                .filter(|other| same_service(other, &item))
+            {
+                other
+                    .consumers
+                    .retain(|consumer| !item.consumers.contains(consumer));
             }
             body.services.retain(|other| !other.consumers.is_empty());
             removed.store(body != before, Ordering::Relaxed);
-            let rest = ConfigEntry::new(key.clone(), BTreeMap::new(), EntryBody::Exports(body.clone()))?;
+            let rest = ConfigEntry::new(
+                key.clone(),
+                BTreeMap::new(),
+                EntryBody::Exports(body.clone()),
+            )?;
             let rest = ExportSet::from_entry(&rest, &groups.get());
-            if let Some(audience) =
-                audiences.iter().find(|it| exact.as_ref().is_some_and(|exact| rest.reaches(exact, it)))
+            if let Some(audience) = audiences
+                .iter()
+                .find(|it| exact.as_ref().is_some_and(|exact| rest.reaches(exact, it)))
             {
                 let (name, audience) = (
                     &service.name,
-                    audience.peer.as_ref().map_or(audience.partition.as_str(), PeerName::as_str),
+                    audience
+                        .peer
+                        .as_ref()
+                        .map_or(audience.partition.as_str(), PeerName::as_str),
                 );
                 return Err(error!(
                     Conflict,

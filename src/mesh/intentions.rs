@@ -40,39 +40,71 @@ impl IntentionsHandle {
     /// Lets `source` call `destination`. Either name may be `*`.
     ///
     /// Fails with a `Conflict` if the pair has `Permissions`, which this would widen to every request.
-    pub async fn allow(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<()> {
-        self.set(&source.into(), &destination.into(), Some(Action::Allow)).await.map(drop)
+    pub async fn allow(
+        &self,
+        source: impl Into<Source>,
+        destination: impl Into<Target>,
+    ) -> Result<()> {
+        self.set(&source.into(), &destination.into(), Some(Action::Allow))
+            .await
+            .map(drop)
     }
 
     /// Forbids `source` to call `destination`. Either name may be `*`. It replaces any `Permissions`.
-    pub async fn deny(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<()> {
-        self.set(&source.into(), &destination.into(), Some(Action::Deny)).await.map(drop)
+    pub async fn deny(
+        &self,
+        source: impl Into<Source>,
+        destination: impl Into<Target>,
+    ) -> Result<()> {
+        self.set(&source.into(), &destination.into(), Some(Action::Deny))
+            .await
+            .map(drop)
     }
 
     /// Removes the intention for exactly this pair, which leaves it to a wildcard or the default.
     /// Returns whether there was one.
-    pub async fn remove(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<bool> {
+    pub async fn remove(
+        &self,
+        source: impl Into<Source>,
+        destination: impl Into<Target>,
+    ) -> Result<bool> {
         self.set(&source.into(), &destination.into(), None).await
     }
 
     /// Whether the intentions let `source` open a connection to `destination`.
-    pub async fn check(&self, source: impl Into<Source>, destination: impl Into<Target>) -> Result<Verdict> {
+    pub async fn check(
+        &self,
+        source: impl Into<Source>,
+        destination: impl Into<Target>,
+    ) -> Result<Verdict> {
         let (source, destination) = (source.into(), destination.into());
         source.check_mesh()?;
         destination.check_mesh()?;
         let caller = source.0.key(&self.0.parts.partition).at("Source")?;
         let policy = self.policy(destination).await?.get();
         let decision = policy.decide(&caller);
-        Ok(Verdict { allowed: decision.is_allowed(), reason: decision.to_string() })
+        Ok(Verdict {
+            allowed: decision.is_allowed(),
+            reason: decision.to_string(),
+        })
     }
 
     /// The compiled intentions of `destination`, now and as they change.
     pub async fn policy(&self, destination: impl Into<Target>) -> Result<Watch<Policy>> {
-        self.0.parts.intentions.policy(self.0.local_key(&destination.into())?).await
+        self.0
+            .parts
+            .intentions
+            .policy(self.0.local_key(&destination.into())?)
+            .await
     }
 
     /// Returns whether the pair had an intention before.
-    async fn set(&self, source: &Source, destination: &Target, action: Option<Action>) -> Result<bool> {
+    async fn set(
+        &self,
+        source: &Source,
+        destination: &Target,
+        action: Option<Action>,
+    ) -> Result<bool> {
         source.check_mesh()?;
         destination.check_mesh()?;
         self.0.check_own(destination)?;
@@ -86,9 +118,21 @@ impl IntentionsHandle {
             .in_partition(&self.0.parts.partition);
         let key = key.in_namespace(destination.namespace.as_deref().unwrap_or("default"))?;
         let mut wanted = IntentionSource::new(source.name.parse().at("Source.Name")?);
-        wanted.peer = source.peer.as_deref().map(str::parse).transpose().at("Source.Peer")?;
-        wanted.partition = source.partition.as_deref().map(str::parse).transpose().at("Source.Partition")?;
-        wanted.partition.take_if(|partition| *partition == key.partition);
+        wanted.peer = source
+            .peer
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .at("Source.Peer")?;
+        wanted.partition = source
+            .partition
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .at("Source.Partition")?;
+        wanted
+            .partition
+            .take_if(|partition| *partition == key.partition);
         let namespace = source
             .namespace
             .as_deref()
@@ -99,13 +143,20 @@ impl IntentionsHandle {
         wanted.set_namespace(namespace, &key);
         let existed = AtomicBool::new(false);
         let edit = |entry: Option<&ConfigEntry>| {
-            let mut body = entry.and_then(ConfigEntry::as_intentions).cloned().unwrap_or_default();
-            let position =
-                body.sources.iter().position(|other| other.identity(&key) == wanted.identity(&key));
+            let mut body = entry
+                .and_then(ConfigEntry::as_intentions)
+                .cloned()
+                .unwrap_or_default();
+            let position = body
+                .sources
+                .iter()
+                .position(|other| other.identity(&key) == wanted.identity(&key));
             existed.store(position.is_some(), Ordering::Relaxed);
             // The old one, if any, so that its description and labels stay.
-            let mut source =
-                position.map_or_else(|| wanted.clone(), |at| Arc::unwrap_or_clone(body.sources.remove(at)));
+            let mut source = position.map_or_else(
+                || wanted.clone(),
+                |at| Arc::unwrap_or_clone(body.sources.remove(at)),
+            );
             ensure!(
                 action != Some(Action::Allow) || source.permissions.is_empty(),
                 Conflict,

@@ -22,7 +22,12 @@ pub(super) async fn warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Vec<String
     let mut warnings: Vec<String> = entries.iter().flat_map(ConfigEntry::warnings).collect();
     for partition in BTreeSet::from_iter(entries.iter().map(|entry| &entry.key().partition)) {
         let mesh = &mesh.in_partition(partition);
-        let entries = &Vec::from_iter(entries.iter().filter(|it| it.key().partition == *partition).cloned());
+        let entries = &Vec::from_iter(
+            entries
+                .iter()
+                .filter(|it| it.key().partition == *partition)
+                .cloned(),
+        );
         warnings.extend(unknown_peers(mesh, entries).await.unwrap_or_default());
         warnings.extend(miscased_exports(mesh, entries).await.unwrap_or_default());
     }
@@ -33,11 +38,18 @@ pub(super) async fn warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Vec<String
 /// registered service `v1.web`.
 pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) -> Result<()> {
     for ConfigChange { key, entry, .. } in changes {
-        let resolver = entry.as_ref().and_then(ConfigEntry::as_resolver).filter(|it| !it.subsets.is_empty());
-        let Some((resolver, service)) = resolver.zip(key.service()) else { continue };
+        let resolver = entry
+            .as_ref()
+            .and_then(ConfigEntry::as_resolver)
+            .filter(|it| !it.subsets.is_empty());
+        let Some((resolver, service)) = resolver.zip(key.service()) else {
+            continue;
+        };
         let registered = mesh.parts.catalog.services(service.scope()).await?.get();
         let check = |subset| {
-            let twin = service.sibling(format!("{subset}.{}", service.name).parse()?).folded();
+            let twin = service
+                .sibling(format!("{subset}.{}", service.name).parse()?)
+                .folded();
             ensure!(
                 registered.iter().all(|other| other.folded() != twin),
                 Conflict.at("Subsets"),
@@ -53,36 +65,75 @@ pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) ->
 async fn unknown_peers(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let mut named = BTreeSet::new();
     for entry in entries {
-        named.extend(peers_named_by(entry).into_iter().map(|peer| (entry.key(), peer)));
+        named.extend(
+            peers_named_by(entry)
+                .into_iter()
+                .map(|peer| (entry.key(), peer)),
+        );
     }
     named.first()?;
-    let peerings = clock::within(LINT_TIMEOUT, "listing peerings", mesh.peerings().list()).await.ok()?.get();
+    let peerings = clock::within(LINT_TIMEOUT, "listing peerings", mesh.peerings().list())
+        .await
+        .ok()?
+        .get();
     named.retain(|(_, peer)| peerings.iter().all(|peering| peering.name != *peer));
-    Some(named.iter().map(|(key, peer)| format!("{key}: there is no peering called {peer} yet")).collect())
+    Some(
+        named
+            .iter()
+            .map(|(key, peer)| format!("{key}: there is no peering called {peer} yet"))
+            .collect(),
+    )
 }
 
 async fn miscased_exports(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let exports = entries.iter().find_map(ConfigEntry::as_exports)?;
-    let services =
-        clock::within(LINT_TIMEOUT, "listing services", mesh.catalog().services()).await.ok()?.get();
-    let registered: HashMap<_, _> = services.iter().map(|service| (service.folded(), service)).collect();
+    let services = clock::within(LINT_TIMEOUT, "listing services", mesh.catalog().services())
+        .await
+        .ok()?
+        .get();
+    let registered: HashMap<_, _> = services
+        .iter()
+        .map(|service| (service.folded(), service))
+        .collect();
     let scope = Scope::new(mesh.parts.partition.clone(), None);
     let warnings = exports.services.iter().filter_map(|item| {
         let exported = scope.service(item.namespace.exact()?.clone(), item.name.exact()?.clone());
-        let actual = registered.get(&exported.folded()).filter(|actual| actual.name != exported.name)?;
-        Some(format!("exporting {exported} does not export {actual}: names compare with case"))
+        let actual = registered
+            .get(&exported.folded())
+            .filter(|actual| actual.name != exported.name)?;
+        Some(format!(
+            "exporting {exported} does not export {actual}: names compare with case"
+        ))
     });
     Some(warnings.collect())
 }
 
 fn peers_named_by(entry: &ConfigEntry) -> Vec<PeerName> {
-    let sources = entry.as_intentions().into_iter().flat_map(|body| &body.sources);
-    let consumers =
-        entry.as_exports().into_iter().flat_map(|body| &body.services).flat_map(|item| &item.consumers);
-    let given = sources.map(|source| &source.peer).chain(consumers.map(|consumer| &consumer.peer)).flatten();
-    let networks = entry.as_networks().into_iter().flat_map(|body| &body.networks);
-    let targets = entry.as_resolver().into_iter().flat_map(|body| body.references());
-    let members = entry.as_group().into_iter().flat_map(|body| body.members(&entry.key().partition));
+    let sources = entry
+        .as_intentions()
+        .into_iter()
+        .flat_map(|body| &body.sources);
+    let consumers = entry
+        .as_exports()
+        .into_iter()
+        .flat_map(|body| &body.services)
+        .flat_map(|item| &item.consumers);
+    let given = sources
+        .map(|source| &source.peer)
+        .chain(consumers.map(|consumer| &consumer.peer))
+        .flatten();
+    let networks = entry
+        .as_networks()
+        .into_iter()
+        .flat_map(|body| &body.networks);
+    let targets = entry
+        .as_resolver()
+        .into_iter()
+        .flat_map(|body| body.references());
+    let members = entry
+        .as_group()
+        .into_iter()
+        .flat_map(|body| body.members(&entry.key().partition));
     given
         .chain(networks.flat_map(|network| &network.peers))
         .cloned()

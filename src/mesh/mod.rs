@@ -22,8 +22,8 @@ use self::{
 use crate::{
     model::{ConfigKind, Datacenter, Partition, ServiceKey, target::Target},
     parts::{
-        catalog::Catalog, collector::Collector, config::Config, exports::Exports, identity::Identity,
-        intentions::Intentions, peering_streams::Streams, peerings::Peerings,
+        catalog::Catalog, collector::Collector, config::Config, exports::Exports,
+        identity::Identity, intentions::Intentions, peering_streams::Streams, peerings::Peerings,
     },
     runtime::{
         error::{Result, ResultExt, ensure},
@@ -66,7 +66,10 @@ pub(crate) struct Parts {
 
 impl Mesh {
     pub(crate) fn new(parts: Arc<Parts>, keep_alive: impl Any + Send + Sync) -> Self {
-        Self { parts, _keep_alive: Arc::new(keep_alive) }
+        Self {
+            parts,
+            _keep_alive: Arc::new(keep_alive),
+        }
     }
 
     /// The cluster's name for itself.
@@ -124,13 +127,23 @@ impl Mesh {
         if *partition == self.parts.partition {
             return self.clone();
         }
-        let parts = Arc::new(Parts { partition: partition.clone(), ..Parts::clone(&self.parts) });
-        Self { parts, _keep_alive: self._keep_alive.clone() }
+        let parts = Arc::new(Parts {
+            partition: partition.clone(),
+            ..Parts::clone(&self.parts)
+        });
+        Self {
+            parts,
+            _keep_alive: self._keep_alive.clone(),
+        }
     }
 
     /// The mesh of something that is marked as of `partition`, where the default means "unmarked".
     pub(crate) fn holding(&self, partition: &Partition) -> Self {
-        if partition.is_default() { self.clone() } else { self.in_partition(partition) }
+        if partition.is_default() {
+            self.clone()
+        } else {
+            self.in_partition(partition)
+        }
     }
 
     /// Refuses a service of another partition, whose own handle must be used.
@@ -160,7 +173,11 @@ impl Mesh {
 
 impl fmt::Debug for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Parts { datacenter, partition, .. } = &*self.parts;
+        let Parts {
+            datacenter,
+            partition,
+            ..
+        } = &*self.parts;
         f.debug_struct("Mesh")
             .field("datacenter", datacenter)
             .field("partition", partition)

@@ -36,7 +36,9 @@ impl PeeringsHandle {
     /// Makes a token that one other cluster can use once. It replaces any unused token for that peer,
     /// and leaves a working peering as it is.
     pub async fn generate_token(&self, request: impl Into<TokenRequest>) -> Result<Token> {
-        self.writer()?.generate_token(self.0.parts.partition.clone(), request.into()).await
+        self.writer()?
+            .generate_token(self.0.parts.partition.clone(), request.into())
+            .await
     }
 
     /// Peers with the cluster that issued `token`, which this one will call `peer`.
@@ -44,38 +46,58 @@ impl PeeringsHandle {
     /// If the token is refused, nothing changes here. Otherwise this waits up to 3 s for the two
     /// clusters to trust each other, and keeps connecting in the background from then on.
     pub async fn establish(&self, peer: &str, token: &Token) -> Result<()> {
-        self.establish_with(EstablishRequest::new(name(peer)?, token.clone())).await
+        self.establish_with(EstablishRequest::new(name(peer)?, token.clone()))
+            .await
     }
 
     /// [`establish`](Self::establish), with labels.
     pub async fn establish_with(&self, request: EstablishRequest) -> Result<()> {
-        self.writer()?.establish(self.0.parts.partition.clone(), request).await
+        self.writer()?
+            .establish(self.0.parts.partition.clone(), request)
+            .await
     }
 
     /// Ends a peering, if there is one: its imports go, its open connections close, and the peer is
     /// told if it is connected.
     pub async fn delete(&self, peer: &str) -> Result<()> {
-        self.writer()?.delete(self.0.parts.partition.clone(), name(peer)?).await
+        self.writer()?
+            .delete(self.0.parts.partition.clone(), name(peer)?)
+            .await
     }
 
     /// One peering's status, or `None` while there is none of that name.
     pub async fn get(&self, peer: &str) -> Result<Watch<Option<Peering>>> {
         let peer = name(peer)?;
-        Ok(self.list().await?.map(move |all| all.iter().find(|peering| peering.name == peer).cloned()))
+        Ok(self
+            .list()
+            .await?
+            .map(move |all| all.iter().find(|peering| peering.name == peer).cloned()))
     }
 
     /// Every peering's status.
     pub async fn list(&self) -> Result<Watch<Vec<Peering>>> {
-        self.0.parts.peerings.list(self.0.parts.partition.clone()).await
+        self.0
+            .parts
+            .peerings
+            .list(self.0.parts.partition.clone())
+            .await
     }
 
     /// The roots of each peer that has sent any.
     pub async fn bundles(&self) -> Result<Watch<Vec<PeerBundle>>> {
-        self.0.parts.peerings.bundles(self.0.parts.partition.clone()).await
+        self.0
+            .parts
+            .peerings
+            .bundles(self.0.parts.partition.clone())
+            .await
     }
 
     fn writer(&self) -> Result<&dyn PeeringWriter> {
-        self.0.parts.peerings.writer().ok_or_else(|| error!(Unsupported, "these peerings are read-only"))
+        self.0
+            .parts
+            .peerings
+            .writer()
+            .ok_or_else(|| error!(Unsupported, "these peerings are read-only"))
     }
 }
 

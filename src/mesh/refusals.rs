@@ -56,9 +56,13 @@ impl Refusals {
         let service = service.cloned().map(AffectedProxies::Service);
         let own = [Some(AffectedProxies::All), Some(partition), service];
         self.0.watch().map(move |all| {
-            let relevant =
-                all.values().filter(|(dependents, _)| own.iter().flatten().any(|it| it == dependents));
-            relevant.map(|(_, standing)| *standing).max().unwrap_or_default()
+            let relevant = all
+                .values()
+                .filter(|(dependents, _)| own.iter().flatten().any(|it| it == dependents));
+            relevant
+                .map(|(_, standing)| *standing)
+                .max()
+                .unwrap_or_default()
         })
     }
 
@@ -70,10 +74,17 @@ impl Refusals {
         let refusals = self.clone();
         timer.spawn(async move {
             tokio::time::sleep(GRACE_PERIOD).await;
-            refusals
-                .edit(|all| _ = all.entry(id).and_modify(|(_, standing)| *standing = TokenStatus::LockedOut));
+            refusals.edit(|all| {
+                _ = all
+                    .entry(id)
+                    .and_modify(|(_, standing)| *standing = TokenStatus::LockedOut)
+            });
         });
-        RefusedWatch { refusals: self.clone(), id, _timer: owner }
+        RefusedWatch {
+            refusals: self.clone(),
+            id,
+            _timer: owner,
+        }
     }
 
     fn edit(&self, edit: impl FnOnce(&mut ById)) {

@@ -49,12 +49,15 @@ impl Registration {
         let ((registered, outcome), key) = (oneshot::channel(), instance.key());
         // Not tied to the lifecycle, because its last step comes after that has stopped.
         tokio::spawn(async move {
-            let Some(registry) = catalog.registry() else { return drop(registered.send(Ok(()))) };
+            let Some(registry) = catalog.registry() else {
+                return drop(registered.send(Ok(())));
+            };
             let (holders, key) = (&mesh.parts.registrations.0, instance.key());
             {
                 let mut holders = holders.lock().await;
                 if let Err(error) =
-                    clock::within(TIMEOUT, "registering", registry.register_listener(instance)).await
+                    clock::within(TIMEOUT, "registering", registry.register_listener(instance))
+                        .await
                 {
                     return drop(registered.send(Err(error)));
                 }
@@ -65,17 +68,26 @@ impl Registration {
             let mut holders = holders.lock().await;
             match holders.remove(&key) {
                 Some(count @ 2..) => _ = holders.insert(key, count - 1),
-                _ => match clock::within(TIMEOUT, "deregistering", registry.deregister(key)).await {
-                    Err(error) if !is_own_store_stopped(&mesh, &error) => {
-                        tracing::warn!(%error, "a closed listener is still in the catalog");
+                _ => {
+                    match clock::within(TIMEOUT, "deregistering", registry.deregister(key)).await {
+                        Err(error) if !is_own_store_stopped(&mesh, &error) => {
+                            tracing::warn!(%error, "a closed listener is still in the catalog");
+                        }
+                        _ => {}
                     }
-                    _ => {}
-                },
+                }
             }
             drop(busy);
         });
-        let outcome = outcome.await.unwrap_or_else(|_| Err(error!(Unavailable, "shutting down")));
-        outcome.context("cannot register the listener").map(|()| Self { instance: key, _open: owner })
+        let outcome = outcome
+            .await
+            .unwrap_or_else(|_| Err(error!(Unavailable, "shutting down")));
+        outcome
+            .context("cannot register the listener")
+            .map(|()| Self {
+                instance: key,
+                _open: owner,
+            })
     }
 }
 

@@ -57,7 +57,8 @@ impl Credential {
     ) -> Result<Watch<Self>> {
         let mut roots = roots.clone();
         let mut issued_under = roots.wait_for(|_| true).await;
-        let publisher = Publisher::new(Self::obtain(&*identity, &id_in(issued_under.trust_domain())).await?);
+        let publisher =
+            Publisher::new(Self::obtain(&*identity, &id_in(issued_under.trust_domain())).await?);
         let current = publisher.watch();
         lifecycle.spawn(async move {
             let renew = async {
@@ -84,7 +85,10 @@ impl Credential {
             tokio::time::sleep(CLOCK_CHECK_INTERVAL).await;
             publisher.update(|held| {
                 let is_valid = held.is_valid_now();
-                (is_valid != held.is_valid).then(|| Self { is_valid, ..held.clone() })
+                (is_valid != held.is_valid).then(|| Self {
+                    is_valid,
+                    ..held.clone()
+                })
             });
         }
     }
@@ -96,7 +100,10 @@ impl Credential {
                 () = clock::sleep_until(due) => return,
                 now = roots.changed() => now,
             };
-            if Trust::new(&now, &[]).verify(&self.key.cert, Side::Server, provider::now()).is_err() {
+            if Trust::new(&now, &[])
+                .verify(&self.key.cert, Side::Server, provider::now())
+                .is_err()
+            {
                 return;
             }
             if now.roots().first() != issued_under.roots().first() {
@@ -107,8 +114,12 @@ impl Credential {
 
     /// Between 60% and 90% of the lifetime, as `luck` runs from 0 to 1, and never in a tight loop.
     fn renewal_time(&self, luck: f64) -> SystemTime {
-        let lifetime = self.not_after.duration_since(self.not_before).unwrap_or_default();
-        (self.not_before + lifetime.mul_f64(0.6 + 0.3 * luck)).max(clock::now() + Duration::from_secs(1))
+        let lifetime = self
+            .not_after
+            .duration_since(self.not_before)
+            .unwrap_or_default();
+        (self.not_before + lifetime.mul_f64(0.6 + 0.3 * luck))
+            .max(clock::now() + Duration::from_secs(1))
     }
 
     /// Asks until there is a new certificate that is valid now, or until this one has become valid again. An agent
@@ -125,7 +136,12 @@ impl Credential {
             let renewed = async { Self::obtain(identity, &id()).await?.once_valid().await }.await;
             match renewed {
                 Ok(renewed) if renewed.key.cert != self.key.cert => return renewed,
-                _ if !was_valid && self.is_valid_now() => return Self { is_valid: true, ..self.clone() },
+                _ if !was_valid && self.is_valid_now() => {
+                    return Self {
+                        is_valid: true,
+                        ..self.clone()
+                    };
+                }
                 Ok(_) => {}
                 Err(error) => {
                     publisher.mark_stale();
@@ -144,7 +160,10 @@ impl Credential {
 
     /// Waits for a certificate from an issuer whose clock is a little ahead, and refuses one from further ahead.
     async fn once_valid(self) -> Result<Self> {
-        let wait = self.not_before.duration_since(clock::now()).unwrap_or_default();
+        let wait = self
+            .not_before
+            .duration_since(clock::now())
+            .unwrap_or_default();
         ensure!(
             wait <= MAX_CLOCK_SKEW,
             Unavailable,
@@ -154,7 +173,10 @@ impl Credential {
         if !wait.is_zero() {
             tokio::time::sleep(wait).await;
         }
-        Ok(Self { is_valid: true, ..self })
+        Ok(Self {
+            is_valid: true,
+            ..self
+        })
     }
 
     /// Attempts come closer together as the expiry nears, so that an issuer which returns in time is asked in time.
@@ -170,13 +192,18 @@ impl Credential {
             let (request, own_key) = signing_request(id)?;
             let issued = identity.issue(request).await?;
             let leaf = ParsedCertificate::new(
-                issued.chain.first().ok_or_else(|| error!(Invalid, "the chain is empty"))?,
+                issued
+                    .chain
+                    .first()
+                    .ok_or_else(|| error!(Invalid, "the chain is empty"))?,
             )?;
-            let (holder, not_before, not_after) = (leaf.leaf_id()?, leaf.not_before(), leaf.not_after());
+            let (holder, not_before, not_after) =
+                (leaf.leaf_id()?, leaf.not_before(), leaf.not_after());
             ensure!(holder == *id, Invalid, "it was issued to {holder}");
             ensure!(not_after > clock::now(), Invalid, "it has already expired");
             let private_key = zeroize::Zeroizing::new(issued.key.unwrap_or(own_key));
-            let key = CertifiedKey::from_der(issued.chain, private_key.clone_key(), provider::provider());
+            let key =
+                CertifiedKey::from_der(issued.chain, private_key.clone_key(), provider::provider());
             let key = key.map_err(|cause| error!(Invalid, "its key cannot be used: {cause}"))?;
             Ok(Self {
                 key: Arc::new(key),
@@ -187,12 +214,16 @@ impl Credential {
                 id: holder,
             })
         });
-        obtained.await.context(format_args!("no certificate for {id}"))
+        obtained
+            .await
+            .context(format_args!("no certificate for {id}"))
     }
 }
 
 /// A new P-256 key, and a request that claims `id` with it.
-pub(crate) fn signing_request(id: &SpiffeId) -> Result<(CertificateRequest, PrivateKeyDer<'static>)> {
+pub(crate) fn signing_request(
+    id: &SpiffeId,
+) -> Result<(CertificateRequest, PrivateKeyDer<'static>)> {
     let failed = |cause| error!(Internal, "cannot make a signing request: {cause}");
     // Not rcgen's default: as a client, Envoy refuses a server whose key is on any other curve.
     let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(failed)?;

@@ -23,9 +23,17 @@ impl HostPort {
     pub fn new(host: &str, port: u16) -> Result<Self> {
         let is_name = || check_labels(host.strip_suffix('.').unwrap_or(host)).is_ok();
         let valid = host.parse::<IpAddr>().is_ok() || is_name();
-        ensure!(valid, Invalid, "{} is not a host name or an IP address", Quoted(host));
+        ensure!(
+            valid,
+            Invalid,
+            "{} is not a host name or an IP address",
+            Quoted(host)
+        );
         ensure!(port != 0, Invalid, "the port must be from 1 to 65535");
-        Ok(Self { host: host.into(), port })
+        Ok(Self {
+            host: host.into(),
+            port,
+        })
     }
 
     /// The host, without brackets.
@@ -48,7 +56,10 @@ impl HostPort {
 
     /// The address of a listener as others must dial it, unless it is bound to every interface.
     pub(crate) fn of_listener(bound: SocketAddr) -> Option<Self> {
-        (!bound.ip().is_unspecified()).then(|| Self { host: bound.ip().to_string(), port: bound.port() })
+        (!bound.ip().is_unspecified()).then(|| Self {
+            host: bound.ip().to_string(),
+            port: bound.port(),
+        })
     }
 }
 
@@ -56,11 +67,24 @@ impl FromStr for HostPort {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let malformed = || error!(Invalid, "{} is not host:port with a port from 1 to 65535", Quoted(text));
+        let malformed = || {
+            error!(
+                Invalid,
+                "{} is not host:port with a port from 1 to 65535",
+                Quoted(text)
+            )
+        };
         let (host, port) = text.rsplit_once(':').ok_or_else(malformed)?;
         let digits = port.bytes().all(|byte| byte.is_ascii_digit());
-        let port = port.parse().ok().filter(|port| digits && *port != 0).ok_or_else(malformed)?;
-        match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        let port = port
+            .parse()
+            .ok()
+            .filter(|port| digits && *port != 0)
+            .ok_or_else(malformed)?;
+        match host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'))
+        {
             Some(inner) => Self::new(inner, port),
             None if host.contains(':') => Err(malformed()),
             None => Self::new(host, port),
@@ -71,7 +95,11 @@ impl FromStr for HostPort {
 impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        if host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
     }
 }
 
@@ -100,7 +128,11 @@ pub(crate) enum Reach {
 
 impl Reach {
     pub(crate) fn of_peer(over_loopback: bool) -> Self {
-        if over_loopback { Self::LoopbackPeer } else { Self::Peer }
+        if over_loopback {
+            Self::LoopbackPeer
+        } else {
+            Self::Peer
+        }
     }
 
     pub(crate) fn check(self, ip: IpAddr) -> Result<()> {
@@ -119,7 +151,11 @@ impl Reach {
             IpAddr::V6(ip) => ip.is_unicast_link_local() || ip.is_unspecified(),
         };
         let forbidden = special || ip.is_multicast() || METADATA.contains(&ip);
-        ensure!(!forbidden, Untrusted, "a peer may not direct us to the special-purpose address {ip}");
+        ensure!(
+            !forbidden,
+            Untrusted,
+            "a peer may not direct us to the special-purpose address {ip}"
+        );
         let allowed = self == Self::LoopbackPeer || !ip.is_loopback();
         ensure!(
             allowed,

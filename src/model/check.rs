@@ -82,15 +82,30 @@ pub(crate) struct CheckDefinition {
 
 impl CheckDefinition {
     pub(crate) fn ttl(id: &str, ttl: Duration, status: Health) -> Self {
-        Self { id: id.into(), name: id.into(), ttl: Period(ttl), status: Some(status), ..Self::default() }
+        Self {
+            id: id.into(),
+            name: id.into(),
+            ttl: Period(ttl),
+            status: Some(status),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn tcp(name: &str, address: HostPort, interval: Duration) -> Self {
-        Self { name: name.into(), tcp: Some(address), interval: Period(interval), ..Self::default() }
+        Self {
+            name: name.into(),
+            tcp: Some(address),
+            interval: Period(interval),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn alias(name: &str, service_id: &str) -> Self {
-        Self { name: name.into(), alias_service: service_id.into(), ..Self::default() }
+        Self {
+            name: name.into(),
+            alias_service: service_id.into(),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn is_ttl(&self) -> bool {
@@ -104,24 +119,56 @@ impl CheckDefinition {
             ("http", !self.http.is_empty()),
             ("tcp", self.tcp.is_some()),
             ("grpc", !self.grpc.is_empty()),
-            ("alias", !self.alias_service.is_empty() || !self.alias_node.is_empty()),
+            (
+                "alias",
+                !self.alias_service.is_empty() || !self.alias_node.is_empty(),
+            ),
         ];
-        asked.into_iter().filter_map(|(kind, given)| given.then_some(kind))
+        asked
+            .into_iter()
+            .filter_map(|(kind, given)| given.then_some(kind))
     }
 
     pub(crate) fn http_request(&self) -> Result<(Method, Uri, HeaderMap)> {
-        let url: Option<Uri> = self.http.parse().ok().filter(|url| web_address(url).is_ok());
-        let url = url.ok_or_else(|| error!(Invalid, "must be an http:// or https:// URL").at("HTTP"))?;
-        let has_password = url.authority().is_some_and(|authority| authority.as_str().contains('@'));
-        ensure!(!has_password, Unsupported.at("HTTP"), "give a password as an Authorization header instead");
-        let method = if self.method.is_empty() { Ok(Method::GET) } else { self.method.parse() };
-        let method =
-            method.map_err(|_| error!(Invalid, "{} is not a method", Quoted(&self.method)).at("Method"))?;
+        let url: Option<Uri> = self
+            .http
+            .parse()
+            .ok()
+            .filter(|url| web_address(url).is_ok());
+        let url =
+            url.ok_or_else(|| error!(Invalid, "must be an http:// or https:// URL").at("HTTP"))?;
+        let has_password = url
+            .authority()
+            .is_some_and(|authority| authority.as_str().contains('@'));
+        ensure!(
+            !has_password,
+            Unsupported.at("HTTP"),
+            "give a password as an Authorization header instead"
+        );
+        let method = if self.method.is_empty() {
+            Ok(Method::GET)
+        } else {
+            self.method.parse()
+        };
+        let method = method.map_err(|_| {
+            error!(Invalid, "{} is not a method", Quoted(&self.method)).at("Method")
+        })?;
         let mut headers = HeaderMap::new();
-        for (name, value) in self.header.iter().flat_map(|(name, all)| all.iter().map(move |it| (name, it))) {
-            let pair = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+        for (name, value) in self
+            .header
+            .iter()
+            .flat_map(|(name, all)| all.iter().map(move |it| (name, it)))
+        {
+            let pair = HeaderName::try_from(name)
+                .ok()
+                .zip(HeaderValue::try_from(value).ok());
             let added = pair.and_then(|(name, value)| headers.try_append(name, value).ok());
-            ensure!(added.is_some(), Invalid.at("Header"), "{} cannot be sent as it is", Quoted(name));
+            ensure!(
+                added.is_some(),
+                Invalid.at("Header"),
+                "{} cannot be sent as it is",
+                Quoted(name)
+            );
         }
         Ok((method, url, headers))
     }
@@ -138,9 +185,11 @@ impl CheckDefinition {
             "running a script as a check is not supported, since whoever may register a service could then \
              run programs here; run it yourself and report to a TTL check"
         );
-        for (field, Period(given)) in
-            [("TTL", self.ttl), ("Interval", self.interval), ("Timeout", self.timeout)]
-        {
+        for (field, Period(given)) in [
+            ("TTL", self.ttl),
+            ("Interval", self.interval),
+            ("Timeout", self.timeout),
+        ] {
             let is_meant = given.is_zero() || given >= Duration::from_millis(1);
             ensure!(
                 is_meant,
@@ -150,10 +199,17 @@ impl CheckDefinition {
         }
         let mut kinds = self.kinds();
         let (Some(kind), None) = (kinds.next(), kinds.next()) else {
-            return Err(error!(Invalid, "exactly one of TTL, HTTP, TCP, GRPC and AliasService is required"));
+            return Err(error!(
+                Invalid,
+                "exactly one of TTL, HTTP, TCP, GRPC and AliasService is required"
+            ));
         };
         let fits = matches!(kind, "http" | "tcp" | "grpc") != is_default(&self.interval);
-        ensure!(fits, Invalid.at("Interval"), "is required for an HTTP, TCP or gRPC check, and for no other");
+        ensure!(
+            fits,
+            Invalid.at("Interval"),
+            "is required for an HTTP, TCP or gRPC check, and for no other"
+        );
         match kind {
             "http" => self.http_request().map(drop),
             "grpc" => self.grpc_target().map(drop),
@@ -164,11 +220,19 @@ impl CheckDefinition {
     /// The check as it starts out, under `default_id` unless it has an ID of its own.
     pub(crate) fn to_check(&self, default_id: &str, service_id: &str) -> Result<Check> {
         self.validate()?;
-        let id = if self.id.is_empty() { default_id } else { &self.id };
+        let id = if self.id.is_empty() {
+            default_id
+        } else {
+            &self.id
+        };
         super::instance::check_id(id).at("CheckID")?;
         Ok(Check {
             id: id.into(),
-            name: if self.name.is_empty() { id.into() } else { self.name.clone() },
+            name: if self.name.is_empty() {
+                id.into()
+            } else {
+                self.name.clone()
+            },
             status: self.status.unwrap_or_default(),
             notes: self.notes.clone(),
             output: String::new(),

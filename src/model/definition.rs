@@ -110,8 +110,11 @@ impl ServiceDefinition {
     /// `instance`, whose checks are given apart because an agent needs to know how to run them.
     pub(crate) fn of_instance(instance: &Instance, checks: Vec<CheckDefinition>) -> Result<Self> {
         let service = instance.service.clone();
-        let address =
-            if service.address.is_empty() { instance.node.address.clone() } else { service.address };
+        let address = if service.address.is_empty() {
+            instance.node.address.clone()
+        } else {
+            service.address
+        };
         Self(Definition {
             kind: service.kind,
             id: service.id,
@@ -126,7 +129,10 @@ impl ServiceDefinition {
             enable_tag_override: service.enable_tag_override,
             checks,
             proxy: service.proxy.map(|proxy| *proxy).unwrap_or_default(),
-            connect: ConnectDefinition { native: service.connect.native, sidecar_service: None },
+            connect: ConnectDefinition {
+                native: service.connect.native,
+                sidecar_service: None,
+            },
             namespace: service.namespace,
             partition: service.partition,
             ..Definition::default()
@@ -143,7 +149,11 @@ impl ServiceDefinition {
 
     /// Whether it has a sidecar that gives no port.
     pub(crate) fn needs_a_port(&self) -> bool {
-        self.0.connect.sidecar_service.as_ref().is_some_and(|sidecar| sidecar.port == 0)
+        self.0
+            .connect
+            .sidecar_service
+            .as_ref()
+            .is_some_and(|sidecar| sidecar.port == 0)
     }
 
     /// The service on `node`, and its sidecar if it has one. `free_port` is asked only for a sidecar
@@ -158,10 +168,18 @@ impl ServiceDefinition {
             parent.service.name.check_mesh().at("Name")?;
         }
         let sidecar = self.0.connect.sidecar_service.as_deref().map(|sidecar| {
-            let mut instance = sidecar.with_sidecar_defaults(&parent, free_port)?.instance(node)?;
-            let shared =
-                instance.checks.iter().any(|check| parent.checks.iter().any(|other| other.id == check.id));
-            ensure!(!shared, Invalid.at("Checks"), "one has the ID of a check of the service");
+            let mut instance = sidecar
+                .with_sidecar_defaults(&parent, free_port)?
+                .instance(node)?;
+            let shared = instance
+                .checks
+                .iter()
+                .any(|check| parent.checks.iter().any(|other| other.id == check.id));
+            ensure!(
+                !shared,
+                Invalid.at("Checks"),
+                "one has the ID of a check of the service"
+            );
             instance.service.made_as_sidecar = true;
             Ok(instance)
         });
@@ -180,10 +198,16 @@ impl Definition {
         refuse_if(is_set(&self.token), "Token", "a token inside a definition")?;
         refuse_if(is_set(&self.locality), "Locality", "routing by locality")?;
         let this = self.clone();
-        let name = this.name.ok_or_else(|| error!(Invalid, "is required").at("Name"))?;
+        let name = this
+            .name
+            .ok_or_else(|| error!(Invalid, "is required").at("Name"))?;
         let service = Service {
             kind: this.kind,
-            id: if this.id.is_empty() { name.to_string() } else { this.id },
+            id: if this.id.is_empty() {
+                name.to_string()
+            } else {
+                this.id
+            },
             tags: this.tags,
             address: this.address,
             port: this.port,
@@ -193,16 +217,25 @@ impl Definition {
             weights: this.weights,
             enable_tag_override: this.enable_tag_override,
             proxy: (!is_default(&this.proxy)).then(|| Box::new(this.proxy)),
-            connect: Connect { native: this.connect.native, peer_meta: None },
+            connect: Connect {
+                native: this.connect.native,
+                peer_meta: None,
+            },
             namespace: this.namespace,
             partition: this.partition,
             ..Service::new(name)
         };
         service.validate().and_then(|()| service.validate_local())?;
         let dialable = service.kind == ServiceKind::Typical || service.port != 0;
-        ensure!(dialable, Invalid.at("Port"), "is required for a proxy or gateway");
-        let instance =
-            Instance { checks: self.checks_of(&service.id)?, ..Instance::on_node(node.clone(), service) };
+        ensure!(
+            dialable,
+            Invalid.at("Port"),
+            "is required for a proxy or gateway"
+        );
+        let instance = Instance {
+            checks: self.checks_of(&service.id)?,
+            ..Instance::on_node(node.clone(), service)
+        };
         instance.validate().map(|()| instance)
     }
 
@@ -220,7 +253,10 @@ impl Definition {
             check.to_check(&id, service_id)
         };
         let first = single.map(&mut start).transpose().at("Check")?;
-        Ok(first.into_iter().chain(each("Checks", &self.checks, start)?).collect())
+        Ok(first
+            .into_iter()
+            .chain(each("Checks", &self.checks, start)?)
+            .collect())
     }
 
     fn with_sidecar_defaults(
@@ -234,7 +270,11 @@ impl Definition {
             }
         }
         let (of, mut this) = (&parent.service, self.clone());
-        ensure!(of.kind == ServiceKind::Typical, Invalid, "a proxy or gateway cannot have a sidecar");
+        ensure!(
+            of.kind == ServiceKind::Typical,
+            Invalid,
+            "a proxy or gateway cannot have a sidecar"
+        );
         ensure!(
             this.id.is_empty(),
             Invalid.at("ID"),
@@ -252,7 +292,9 @@ impl Definition {
         or_else(&mut this.address, || of.address.clone());
         or_else(&mut this.tags, || of.tags.clone());
         or_else(&mut this.meta, || of.meta.clone());
-        or_else(&mut this.proxy.destination_service_name, || Some(of.name.clone()));
+        or_else(&mut this.proxy.destination_service_name, || {
+            Some(of.name.clone())
+        });
         or_else(&mut this.proxy.destination_service_id, || of.id.clone());
         or_else(&mut this.proxy.local_service_address, || "127.0.0.1".into());
         or_else(&mut this.proxy.local_service_port, || of.port);
@@ -260,7 +302,11 @@ impl Definition {
             this.port = free_port()?;
         }
         if is_default(&this.check) && this.checks.is_empty() {
-            let host = if this.address.is_empty() { &parent.node.address } else { &this.address };
+            let host = if this.address.is_empty() {
+                &parent.node.address
+            } else {
+                &this.address
+            };
             let listening = HostPort::new(host, this.port).at("Address")?;
             this.checks = vec![
                 CheckDefinition::tcp(

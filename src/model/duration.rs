@@ -28,9 +28,21 @@ impl FromStr for Period {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parsed = if text == "0" { Some(0) } else { nanoseconds(text) };
-        let invalid = || error!(Invalid, "{} is not a duration such as \"10s\" or \"1m30s\"", Quoted(text));
-        parsed.map(|nanoseconds| Self(Duration::from_nanos(nanoseconds))).ok_or_else(invalid)
+        let parsed = if text == "0" {
+            Some(0)
+        } else {
+            nanoseconds(text)
+        };
+        let invalid = || {
+            error!(
+                Invalid,
+                "{} is not a duration such as \"10s\" or \"1m30s\"",
+                Quoted(text)
+            )
+        };
+        parsed
+            .map(|nanoseconds| Self(Duration::from_nanos(nanoseconds)))
+            .ok_or_else(invalid)
     }
 }
 

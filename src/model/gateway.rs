@@ -32,30 +32,47 @@ impl Placement {
         let tagged = &gateway.service.tagged_addresses;
         let listed = |prefix| {
             let under = tagged.iter().filter(|(tag, _)| tag.starts_with(prefix));
-            under.filter_map(|(_, to)| to.address.parse().ok()).collect()
+            under
+                .filter_map(|(_, to)| to.address.parse().ok())
+                .collect()
         };
         let bound = tagged.get(BOUND)?;
         let bound = SocketAddr::new(bound.address.parse().ok()?, bound.port);
-        Some(Self { bound, host: listed(HOST), listening: listed(LISTENER) })
+        Some(Self {
+            bound,
+            host: listed(HOST),
+            listening: listed(LISTENER),
+        })
     }
 
     pub(crate) fn record_in(&self, gateway: &mut Instance) {
-        let at = |ip: &IpAddr| ServiceAddress { address: ip.to_string(), port: self.bound.port() };
+        let at = |ip: &IpAddr| ServiceAddress {
+            address: ip.to_string(),
+            port: self.bound.port(),
+        };
         let tagged = &mut gateway.service.tagged_addresses;
         tagged.retain(|tag, _| !tag.starts_with(PREFIX));
         tagged.insert(BOUND.into(), at(&self.bound.ip()));
         for (prefix, addresses) in [(HOST, &self.host), (LISTENER, &self.listening)] {
-            tagged
-                .extend(addresses.iter().enumerate().map(|(index, ip)| (format!("{prefix}{index}"), at(ip))));
+            tagged.extend(
+                addresses
+                    .iter()
+                    .enumerate()
+                    .map(|(index, ip)| (format!("{prefix}{index}"), at(ip))),
+            );
         }
     }
 
     /// The addresses in `networks` at which it should listen.
     pub(crate) fn wanted(&self, networks: Option<&GatewayNetworks>) -> BTreeSet<IpAddr> {
-        let Some(networks) = networks else { return BTreeSet::new() };
+        let Some(networks) = networks else {
+            return BTreeSet::new();
+        };
         let bound = self.bound.ip();
         let mut wanted = networks.addresses_on(&self.host);
-        wanted.extend(Some(bound).filter(|ip| !ip.is_unspecified() && networks.containing(*ip).is_some()));
+        wanted.extend(
+            Some(bound).filter(|ip| !ip.is_unspecified() && networks.containing(*ip).is_some()),
+        );
         wanted
     }
 
@@ -76,17 +93,28 @@ pub(crate) fn as_told_to(
     let mut told = Vec::new();
     for gateway in gateways {
         let mut plain = Instance::clone(gateway);
-        plain.service.tagged_addresses.retain(|tag, _| !tag.starts_with(PREFIX));
+        plain
+            .service
+            .tagged_addresses
+            .retain(|tag, _| !tag.starts_with(PREFIX));
         let Some((networks, network)) = network else {
             told.push(Arc::new(plain));
             continue;
         };
-        let Some(placement) = Placement::of(gateway) else { continue };
-        for ip in placement.listening.iter().filter(|ip| networks.containing(**ip) == Some(network)) {
+        let Some(placement) = Placement::of(gateway) else {
+            continue;
+        };
+        for ip in placement
+            .listening
+            .iter()
+            .filter(|ip| networks.containing(**ip) == Some(network))
+        {
             let mut copy = plain.clone();
             // The WAN address is how the outside reaches the socket that the gateway was told to bind.
             let behind_nat = !network.trusted && placement.is_covered(*ip);
-            copy.service.tagged_addresses.retain(|tag, _| behind_nat && tag == "wan");
+            copy.service
+                .tagged_addresses
+                .retain(|tag, _| behind_nat && tag == "wan");
             (copy.service.address, copy.service.port) = (ip.to_string(), placement.bound.port());
             told.push(Arc::new(copy));
         }
@@ -95,11 +123,18 @@ pub(crate) fn as_told_to(
 }
 
 /// Where the cluster's own proxies and servers dial `gateway`: on a trusted network, once there are networks.
-pub(crate) fn inside_address(gateway: &Instance, networks: Option<&GatewayNetworks>) -> Option<HostPort> {
+pub(crate) fn inside_address(
+    gateway: &Instance,
+    networks: Option<&GatewayNetworks>,
+) -> Option<HostPort> {
     let (Some(networks), Some(placement)) = (networks, Placement::of(gateway)) else {
         return gateway.address().ok();
     };
-    let trusted = |ip: &&IpAddr| networks.containing(**ip).is_some_and(|network| network.trusted);
+    let trusted = |ip: &&IpAddr| {
+        networks
+            .containing(**ip)
+            .is_some_and(|network| network.trusted)
+    };
     let best = placement
         .listening
         .iter()

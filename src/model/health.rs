@@ -47,7 +47,11 @@ pub struct Check {
 
 impl Health {
     pub(crate) fn worst_of<'a>(checks: impl IntoIterator<Item = &'a Check>) -> Self {
-        checks.into_iter().map(|check| check.status).max().unwrap_or(Self::Passing)
+        checks
+            .into_iter()
+            .map(|check| check.status)
+            .max()
+            .unwrap_or(Self::Passing)
     }
 }
 
@@ -65,7 +69,13 @@ impl Check {
     /// The check `service:<service_id>`, which is the ID that Consul gives a service's only check.
     pub fn for_service(service_id: &str, status: Health) -> Self {
         let id = format!("service:{service_id}");
-        Self { name: id.clone(), id, status, service_id: service_id.into(), ..Self::default() }
+        Self {
+            name: id.clone(),
+            id,
+            status,
+            service_id: service_id.into(),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn is_maintenance(&self) -> bool {

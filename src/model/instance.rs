@@ -92,7 +92,11 @@ impl Instance {
 
     /// `service` on `node`, with no checks.
     pub fn on_node(node: impl Into<Arc<Node>>, service: Service) -> Self {
-        Self { node: node.into(), service, checks: Vec::new() }
+        Self {
+            node: node.into(),
+            service,
+            checks: Vec::new(),
+        }
     }
 
     /// Marks it as speaking the mesh's mTLS itself, as a [`Workload`](crate::Workload) does.
@@ -120,8 +124,19 @@ impl Instance {
 
     /// What to deregister it by.
     pub fn key(&self) -> InstanceKey {
-        let Service { partition, peer, namespace, id, .. } = &self.service;
-        InstanceKey::new(Scope::new(partition.clone(), peer.clone()), &self.node.name, namespace.clone(), id)
+        let Service {
+            partition,
+            peer,
+            namespace,
+            id,
+            ..
+        } = &self.service;
+        InstanceKey::new(
+            Scope::new(partition.clone(), peer.clone()),
+            &self.node.name,
+            namespace.clone(),
+            id,
+        )
     }
 
     /// The worst of its checks; passing if it has none.
@@ -131,7 +146,9 @@ impl Instance {
 
     /// Its checks without its node's.
     pub(crate) fn own_checks(&self) -> impl Iterator<Item = &Check> {
-        self.checks.iter().filter(|check| !check.service_id.is_empty())
+        self.checks
+            .iter()
+            .filter(|check| !check.service_id.is_empty())
     }
 
     /// Where its own cluster dials it: the service's address, else the node's.
@@ -141,26 +158,45 @@ impl Instance {
 
     /// Where other clusters dial it.
     pub(crate) fn wan_address(&self) -> Result<HostPort> {
-        match self.service.tagged_addresses.get("wan").filter(|wan| !wan.address.is_empty()) {
-            Some(wan) => {
-                HostPort::new(&wan.address, if wan.port == 0 { self.service.port } else { wan.port })
-            }
-            None => self.address_or(self.node.tagged_addresses.get("wan").unwrap_or(&self.node.address)),
+        match self
+            .service
+            .tagged_addresses
+            .get("wan")
+            .filter(|wan| !wan.address.is_empty())
+        {
+            Some(wan) => HostPort::new(
+                &wan.address,
+                if wan.port == 0 {
+                    self.service.port
+                } else {
+                    wan.port
+                },
+            ),
+            None => self.address_or(
+                self.node
+                    .tagged_addresses
+                    .get("wan")
+                    .unwrap_or(&self.node.address),
+            ),
         }
     }
 
     fn address_or(&self, node_address: &str) -> Result<HostPort> {
         let own = &self.service.address;
-        HostPort::new(if own.is_empty() { node_address } else { own }, self.service.port)
+        HostPort::new(
+            if own.is_empty() { node_address } else { own },
+            self.service.port,
+        )
     }
 
     /// The service for which this instance accepts mTLS, if any.
     pub(crate) fn mesh_service(&self) -> Option<ServiceKey> {
         let service = &self.service;
         match (service.kind, &service.proxy) {
-            (ServiceKind::ConnectProxy, Some(proxy)) => {
-                proxy.destination_service_name.clone().map(|name| service.key().sibling(name))
-            }
+            (ServiceKind::ConnectProxy, Some(proxy)) => proxy
+                .destination_service_name
+                .clone()
+                .map(|name| service.key().sibling(name)),
             (ServiceKind::Typical, _) if service.connect.native => Some(service.key()),
             _ => None,
         }
@@ -182,9 +218,19 @@ impl Instance {
         let mut seen = HashSet::new();
         each("Checks", &self.checks, |check| {
             check_id(&check.id).at("CheckID")?;
-            ensure!(seen.insert(&check.id), Invalid.at("CheckID"), "{} is used twice", Quoted(&check.id));
+            ensure!(
+                seen.insert(&check.id),
+                Invalid.at("CheckID"),
+                "{} is used twice",
+                Quoted(&check.id)
+            );
             let ours = check.service_id.is_empty() || check.service_id == self.service.id;
-            ensure!(ours, Invalid.at("ServiceID"), "{} is not this instance's ID", Quoted(&check.service_id));
+            ensure!(
+                ours,
+                Invalid.at("ServiceID"),
+                "{} is not this instance's ID",
+                Quoted(&check.service_id)
+            );
             Ok(())
         })?;
         Ok(())
@@ -194,14 +240,23 @@ impl Instance {
 impl InstanceKey {
     /// The instance `id` on `node`.
     pub fn new(scope: Scope, node: &str, namespace: Namespace, id: &str) -> Self {
-        Self { scope, node: node.to_ascii_lowercase(), namespace, id: id.into() }
+        Self {
+            scope,
+            node: node.to_ascii_lowercase(),
+            namespace,
+            id: id.into(),
+        }
     }
 }
 
 impl Node {
     /// A node with a name and an address.
     pub fn new(name: &str, address: &str) -> Self {
-        Self { name: name.into(), address: address.into(), ..Self::default() }
+        Self {
+            name: name.into(),
+            address: address.into(),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -219,24 +274,44 @@ impl Node {
 pub(crate) fn check_id(id: &str) -> Result<()> {
     ensure!(!id.is_empty(), Invalid, "is required");
     ensure!(id.len() <= 1024, TooLarge, "is over 1024 bytes");
-    ensure!(!id.contains(char::is_control), Invalid, "{} contains a control character", Quoted(id));
+    ensure!(
+        !id.contains(char::is_control),
+        Invalid,
+        "{} contains a control character",
+        Quoted(id)
+    );
     Ok(())
 }
 
 /// Consul's rules for the labels of services, config entries and peerings.
 pub(crate) fn check_meta(meta: &BTreeMap<String, String>) -> Result<()> {
-    ensure!(meta.len() <= 64, TooLarge, "has {} pairs, and the limit is 64", meta.len());
+    ensure!(
+        meta.len() <= 64,
+        TooLarge,
+        "has {} pairs, and the limit is 64",
+        meta.len()
+    );
     for (key, value) in meta {
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
         let well_formed = (1..=128).contains(&key.len()) && key.bytes().all(allowed);
-        ensure!(well_formed, Invalid, "the key {} must be 1 to 128 letters, digits, - or _", Quoted(key));
+        ensure!(
+            well_formed,
+            Invalid,
+            "the key {} must be 1 to 128 letters, digits, - or _",
+            Quoted(key)
+        );
         ensure!(
             !key.starts_with("consul-"),
             Invalid,
             "the key {} has the reserved prefix consul-",
             Quoted(key)
         );
-        ensure!(value.len() <= 512, TooLarge, "the value of {} is over 512 bytes", Quoted(key));
+        ensure!(
+            value.len() <= 512,
+            TooLarge,
+            "the value of {} is over 512 bytes",
+            Quoted(key)
+        );
     }
     Ok(())
 }

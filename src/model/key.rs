@@ -36,7 +36,12 @@ impl Scope {
 
     /// The key of a service in this catalog.
     pub fn service(&self, namespace: Namespace, name: ServiceName) -> ServiceKey {
-        ServiceKey { partition: self.partition.clone(), peer: self.peer.clone(), namespace, name }
+        ServiceKey {
+            partition: self.partition.clone(),
+            peer: self.peer.clone(),
+            namespace,
+            name,
+        }
     }
 }
 
@@ -53,7 +58,10 @@ impl ServiceKey {
 
     /// Another service in the same namespace.
     pub(crate) fn sibling(&self, name: ServiceName) -> Self {
-        Self { name, ..self.clone() }
+        Self {
+            name,
+            ..self.clone()
+        }
     }
 
     pub(crate) fn folded(&self) -> Self {
@@ -63,7 +71,9 @@ impl ServiceKey {
     /// Whether a peer means this service by `listed`, which is `name` or `partition/namespace/name`.
     pub(crate) fn is_listed_as(&self, listed: &str) -> bool {
         let mut parts = listed.rsplit('/');
-        parts.next().is_some_and(|name| name.eq_ignore_ascii_case(self.name.as_str()))
+        parts
+            .next()
+            .is_some_and(|name| name.eq_ignore_ascii_case(self.name.as_str()))
             && self.namespace == parts.next().unwrap_or("default")
     }
 

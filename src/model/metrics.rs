@@ -51,7 +51,10 @@ impl Metrics {
     /// # Ok(()) }
     /// ```
     pub fn edges(&self) -> Vec<Edge> {
-        self.read().traffic.map(|(edges, ..)| edges).unwrap_or_default()
+        self.read()
+            .traffic
+            .map(|(edges, ..)| edges)
+            .unwrap_or_default()
     }
 
     fn read(&self) -> Encoder {
@@ -74,13 +77,19 @@ impl Metrics {
 
 impl Encoder {
     pub(crate) fn view_age(&mut self, age: Option<Duration>) {
-        self.gauge("view_age_seconds", "How long this process has been out of touch with the servers.")
-            .is(age.unwrap_or_default());
+        self.gauge(
+            "view_age_seconds",
+            "How long this process has been out of touch with the servers.",
+        )
+        .is(age.unwrap_or_default());
     }
 
     pub(crate) fn shed(&mut self, shed: &ShedCounter) {
-        self.counter("connections_shed_total", "Connections closed to stay within max_connections.")
-            .is(shed.count());
+        self.counter(
+            "connections_shed_total",
+            "Connections closed to stay within max_connections.",
+        )
+        .is(shed.count());
     }
 
     pub(crate) fn gauge(&mut self, name: &'static str, help: &str) -> MetricFamily<'_> {
@@ -104,7 +113,10 @@ impl Encoder {
 
     fn family(&mut self, name: &'static str, kind: &str, help: &str) -> MetricFamily<'_> {
         let head = || format!("# HELP meshpact_{name} {help}\n# TYPE meshpact_{name} {kind}\n");
-        MetricFamily { name, text: self.families.entry(name).or_insert_with(head) }
+        MetricFamily {
+            name,
+            text: self.families.entry(name).or_insert_with(head),
+        }
     }
 }
 
@@ -120,7 +132,12 @@ impl MetricFamily<'_> {
     /// `counts` has one more than `bounds`, and is not cumulative.
     pub(crate) fn of(&mut self, labels: &[(&str, &str)], bounds: &[f64], counts: &[u64], sum: f64) {
         let mut total = 0.0;
-        for (bound, count) in bounds.iter().map(f64::to_string).chain(["+Inf".into()]).zip(counts) {
+        for (bound, count) in bounds
+            .iter()
+            .map(f64::to_string)
+            .chain(["+Inf".into()])
+            .zip(counts)
+        {
             total += count.value();
             self.sample("_bucket", &[labels, &[("le", &bound)]].concat(), total);
         }
@@ -131,10 +148,21 @@ impl MetricFamily<'_> {
     fn sample(&mut self, suffix: &str, labels: &[(&str, &str)], figure: f64) {
         _ = write!(self.text, "meshpact_{}{suffix}", self.name);
         for (place, (name, value)) in labels.iter().enumerate() {
-            let value = value.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-            _ = write!(self.text, "{}{name}=\"{value}\"", if place == 0 { '{' } else { ',' });
+            let value = value
+                .replace('\\', r"\\")
+                .replace('"', r#"\""#)
+                .replace('\n', r"\n");
+            _ = write!(
+                self.text,
+                "{}{name}=\"{value}\"",
+                if place == 0 { '{' } else { ',' }
+            );
         }
-        _ = writeln!(self.text, "{} {figure}", if labels.is_empty() { "" } else { "}" });
+        _ = writeln!(
+            self.text,
+            "{} {figure}",
+            if labels.is_empty() { "" } else { "}" }
+        );
     }
 }
 
@@ -160,9 +188,13 @@ impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut out = self.read();
         if let Some((edges, cluster, reported)) = out.traffic.take() {
-            edges.iter().for_each(|edge| edge.measure(&cluster, reported, &mut out));
+            edges
+                .iter()
+                .for_each(|edge| edge.measure(&cluster, reported, &mut out));
         }
-        out.families.values().try_for_each(|family| f.write_str(family))
+        out.families
+            .values()
+            .try_for_each(|family| f.write_str(family))
     }
 }
 

@@ -90,7 +90,11 @@ macro_rules! defaultable {
             }
 
             pub(crate) fn or_default(text: &str) -> Result<Self> {
-                if text.is_empty() || text == "default" { Ok(Self::default()) } else { text.parse() }
+                if text.is_empty() || text == "default" {
+                    Ok(Self::default())
+                } else {
+                    text.parse()
+                }
             }
         }
     };
@@ -137,8 +141,13 @@ defaultable!(Partition);
 impl ServiceName {
     /// Refuses a name that cannot stand in a SPIFFE ID and a TLS server name.
     pub(crate) fn check_mesh(&self) -> Result<()> {
-        check_labels(&self.0)
-            .map_err(|rule| error!(Invalid, "{} cannot be a mesh service's name: {rule}", Quoted(&self.0)))
+        check_labels(&self.0).map_err(|rule| {
+            error!(
+                Invalid,
+                "{} cannot be a mesh service's name: {rule}",
+                Quoted(&self.0)
+            )
+        })
     }
 
     /// A name of our own that stands for services which cannot be named.
@@ -201,13 +210,19 @@ impl<T: FromStr<Err = Error>> FromStr for Pattern<T> {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        if text == "*" { Ok(Self::Any) } else { text.parse().map(Self::Exact) }
+        if text == "*" {
+            Ok(Self::Any)
+        } else {
+            text.parse().map(Self::Exact)
+        }
     }
 }
 
 impl<T: fmt::Display> fmt::Display for Pattern<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.exact().map_or(&"*" as &dyn fmt::Display, |name| name).fmt(f)
+        self.exact()
+            .map_or(&"*" as &dyn fmt::Display, |name| name)
+            .fmt(f)
     }
 }
 
@@ -224,8 +239,15 @@ impl<'de, T: FromStr<Err = Error>> Deserialize<'de> for Pattern<T> {
 }
 
 /// Refuses `*/name`: a wildcard namespace covers every service or none.
-pub(crate) fn check_wildcards(namespace: &Pattern<Namespace>, name: &Pattern<ServiceName>) -> Result<()> {
-    ensure!(!namespace.is_any() || name.is_any(), Invalid.at("Name"), "must be * when Namespace is *");
+pub(crate) fn check_wildcards(
+    namespace: &Pattern<Namespace>,
+    name: &Pattern<ServiceName>,
+) -> Result<()> {
+    ensure!(
+        !namespace.is_any() || name.is_any(),
+        Invalid.at("Name"),
+        "must be * when Namespace is *"
+    );
     Ok(())
 }
 
@@ -233,7 +255,9 @@ pub(crate) fn check_wildcards(namespace: &Pattern<Namespace>, name: &Pattern<Ser
 pub(crate) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err = Error>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
-    String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    String::deserialize(deserializer)?
+        .parse()
+        .map_err(de::Error::custom)
 }
 
 /// Whether `text` is a UUID in its hyphenated form, the only one that Consul accepts.
@@ -248,18 +272,33 @@ fn require(holds: bool, rule: &'static str) -> NameCheck {
 }
 
 fn check_service(name: &str) -> NameCheck {
-    require((1..=255).contains(&name.len()), "it must be 1 to 255 bytes long")?;
+    require(
+        (1..=255).contains(&name.len()),
+        "it must be 1 to 255 bytes long",
+    )?;
     require(!name.contains(['/', '*']), "it may not contain / or *")?;
-    require(!name.contains(char::is_control), "it may not contain control characters")?;
+    require(
+        !name.contains(char::is_control),
+        "it may not contain control characters",
+    )?;
     require(name.trim() == name, "it may not start or end with a space")?;
     require(name != "." && name != "..", "it may not be . or ..")
 }
 
 fn check_label(label: &str) -> NameCheck {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
-    require((1..=63).contains(&label.len()), "a label must be 1 to 63 characters long")?;
-    require(label.bytes().all(allowed), "a label may hold only letters, digits, - and _")?;
-    require(!label.starts_with('-') && !label.ends_with('-'), "a label may not start or end with -")
+    require(
+        (1..=63).contains(&label.len()),
+        "a label must be 1 to 63 characters long",
+    )?;
+    require(
+        label.bytes().all(allowed),
+        "a label may hold only letters, digits, - and _",
+    )?;
+    require(
+        !label.starts_with('-') && !label.ends_with('-'),
+        "a label may not start or end with -",
+    )
 }
 
 pub(crate) fn check_labels(name: &str) -> NameCheck {
@@ -269,6 +308,9 @@ pub(crate) fn check_labels(name: &str) -> NameCheck {
 
 fn check_peer(name: &str) -> NameCheck {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-    require(name.bytes().all(allowed), "it may hold only lower-case letters, digits and -")?;
+    require(
+        name.bytes().all(allowed),
+        "it may hold only lower-case letters, digits and -",
+    )?;
     check_label(name)
 }

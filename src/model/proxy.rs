@@ -129,7 +129,10 @@ pub struct PeerMeta {
 impl Proxy {
     /// A proxy for `service`.
     pub fn new(service: ServiceName) -> Self {
-        Self { destination_service_name: Some(service), ..Self::default() }
+        Self {
+            destination_service_name: Some(service),
+            ..Self::default()
+        }
     }
 
     /// Where it passes connections on to, if anywhere.
@@ -147,23 +150,38 @@ impl Proxy {
     /// Where it listens, given the address and port that it is registered with.
     pub(crate) fn bind_address(&self, registered: &str, port: u16) -> Result<HostPort> {
         let invalid = |field, what| error!(Invalid, "expected {what}").at(field).at("Config");
-        let host = self
-            .config
-            .get("bind_address")
-            .map(|host| host.as_str().ok_or_else(|| invalid("bind_address", "an address")));
+        let host = self.config.get("bind_address").map(|host| {
+            host.as_str()
+                .ok_or_else(|| invalid("bind_address", "an address"))
+        });
         let number = |port: &Opaque| {
-            port.as_u64().and_then(|port| port.try_into().ok()).ok_or_else(|| invalid("bind_port", "a port"))
+            port.as_u64()
+                .and_then(|port| port.try_into().ok())
+                .ok_or_else(|| invalid("bind_port", "a port"))
         };
         let port = self.config.get("bind_port").map_or(Ok(port), number)?;
         loopback_or(host.transpose()?.unwrap_or(registered), port)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
-        let transparent = self.mode == Some(ProxyMode::Transparent) || is_set(&self.transparent_proxy);
+        let transparent =
+            self.mode == Some(ProxyMode::Transparent) || is_set(&self.transparent_proxy);
         refuse_if(transparent, "Mode", "transparent proxying")?;
-        refuse_if(!self.local_service_socket_path.is_empty(), "LocalServiceSocketPath", "a Unix socket")?;
-        refuse_if(is_set(&self.expose), "Expose", "exposing paths without mTLS")?;
-        refuse_if(is_set(&self.envoy_extensions), "EnvoyExtensions", "an Envoy extension")?;
+        refuse_if(
+            !self.local_service_socket_path.is_empty(),
+            "LocalServiceSocketPath",
+            "a Unix socket",
+        )?;
+        refuse_if(
+            is_set(&self.expose),
+            "Expose",
+            "exposing paths without mTLS",
+        )?;
+        refuse_if(
+            is_set(&self.envoy_extensions),
+            "EnvoyExtensions",
+            "an Envoy extension",
+        )?;
         self.protocol()?;
         self.local_service().and(self.bind_address("", 1))?;
         let mut addresses = HashSet::new();
@@ -202,9 +220,14 @@ impl Upstream {
     /// The service that it leads to, for a proxy in the namespace `home`.
     pub fn target(&self, home: &Namespace) -> Target {
         let name = self.destination_name.as_str();
-        let mut target =
-            self.destination_peer.as_ref().map_or(name.into(), |peer| Target::peer(peer.as_str(), name));
-        target.partition = self.destination_partition.as_ref().map(|partition| partition.as_str().into());
+        let mut target = self
+            .destination_peer
+            .as_ref()
+            .map_or(name.into(), |peer| Target::peer(peer.as_str(), name));
+        target.partition = self
+            .destination_partition
+            .as_ref()
+            .map(|partition| partition.as_str().into());
         target.hints.upstream_mode = self.mesh_gateway.mode;
         target.hints.protocol = protocol_in(self.config.get("protocol")).ok().flatten();
         target.namespace(self.destination_namespace.as_ref().unwrap_or(home).as_str())
@@ -212,7 +235,11 @@ impl Upstream {
 
     /// Where it listens.
     pub fn bind_address(&self) -> Result<HostPort> {
-        ensure!(self.local_bind_port != 0, Invalid.at("LocalBindPort"), "is required");
+        ensure!(
+            self.local_bind_port != 0,
+            Invalid.at("LocalBindPort"),
+            "is required"
+        );
         loopback_or(&self.local_bind_address, self.local_bind_port).at("LocalBindAddress")
     }
 
@@ -223,7 +250,11 @@ impl Upstream {
             "a prepared query",
         )?;
         refuse_federation(!self.datacenter.is_empty(), "Datacenter", "DestinationPeer")?;
-        refuse_if(!self.local_bind_socket_path.is_empty(), "LocalBindSocketPath", "a Unix socket")?;
+        refuse_if(
+            !self.local_bind_socket_path.is_empty(),
+            "LocalBindSocketPath",
+            "a Unix socket",
+        )?;
         protocol_in(self.config.get("protocol")).map(drop)
     }
 }

@@ -68,7 +68,11 @@ pub struct Service {
     #[serde(rename = "PeerName", default, skip_serializing_if = "is_default")]
     pub peer: Option<PeerName>,
     /// Whether an agent made it from another service's `SidecarService`, and so removes it with that one.
-    #[serde(rename = "LocallyRegisteredAsSidecar", default, skip_serializing_if = "is_default")]
+    #[serde(
+        rename = "LocallyRegisteredAsSidecar",
+        default,
+        skip_serializing_if = "is_default"
+    )]
     pub(crate) made_as_sidecar: bool,
 }
 
@@ -146,7 +150,10 @@ impl Service {
     pub(super) fn validate(&self) -> Result<()> {
         check_id(&self.id).at("ID")?;
         check_meta(&self.meta).at("Meta")?;
-        let destination = self.proxy.as_ref().and_then(|proxy| proxy.destination_service_name.as_ref());
+        let destination = self
+            .proxy
+            .as_ref()
+            .and_then(|proxy| proxy.destination_service_name.as_ref());
         let is_proxy = self.kind == ServiceKind::ConnectProxy;
         ensure!(
             is_proxy == destination.is_some(),
@@ -154,40 +161,77 @@ impl Service {
             "is required for the kind connect-proxy, and for no other"
         );
         let native_allowed = self.kind == ServiceKind::Typical || !self.connect.native;
-        ensure!(native_allowed, Invalid.at("Connect.Native"), "a proxy or gateway cannot be native");
+        ensure!(
+            native_allowed,
+            Invalid.at("Connect.Native"),
+            "a proxy or gateway cannot be native"
+        );
         Ok(())
     }
 
     /// What a local registration must keep besides. A peer's are filtered when they are dialed.
     pub(crate) fn validate_local(&self) -> Result<()> {
-        ensure!(self.peer.is_none(), Invalid.at("PeerName"), "only a peering can add a peer's services");
+        ensure!(
+            self.peer.is_none(),
+            Invalid.at("PeerName"),
+            "only a peering can add a peer's services"
+        );
         ensure!(
             self.connect.peer_meta.is_none(),
             Invalid.at("Connect.PeerMeta"),
             "only a peering can set it"
         );
-        let anywhere =
-            self.address.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
-        ensure!(!anywhere, Invalid.at("Address"), "{} cannot be dialed; give the real address", self.address);
-        ensure!(self.weights.passing > 0, Invalid.at("Weights.Passing"), "must be at least 1");
-        if let Some(destination) =
-            self.proxy.as_ref().and_then(|proxy| proxy.destination_service_name.as_ref())
+        let anywhere = self
+            .address
+            .trim_matches(['[', ']'])
+            .parse()
+            .is_ok_and(|ip: IpAddr| ip.is_unspecified());
+        ensure!(
+            !anywhere,
+            Invalid.at("Address"),
+            "{} cannot be dialed; give the real address",
+            self.address
+        );
+        ensure!(
+            self.weights.passing > 0,
+            Invalid.at("Weights.Passing"),
+            "must be at least 1"
+        );
+        if let Some(destination) = self
+            .proxy
+            .as_ref()
+            .and_then(|proxy| proxy.destination_service_name.as_ref())
         {
-            destination.check_mesh().at("Proxy.DestinationServiceName")?;
+            destination
+                .check_mesh()
+                .at("Proxy.DestinationServiceName")?;
         }
-        self.proxy.iter().try_for_each(|proxy| proxy.validate()).at("Proxy")?;
-        if self.connect.native { self.name.check_mesh().at("Service") } else { Ok(()) }
+        self.proxy
+            .iter()
+            .try_for_each(|proxy| proxy.validate())
+            .at("Proxy")?;
+        if self.connect.native {
+            self.name.check_mesh().at("Service")
+        } else {
+            Ok(())
+        }
     }
 }
 
 impl From<&HostPort> for ServiceAddress {
     fn from(address: &HostPort) -> Self {
-        Self { address: address.host().into(), port: address.port() }
+        Self {
+            address: address.host().into(),
+            port: address.port(),
+        }
     }
 }
 
 impl Default for Weights {
     fn default() -> Self {
-        Self { passing: 1, warning: 1 }
+        Self {
+            passing: 1,
+            warning: 1,
+        }
     }
 }

@@ -22,13 +22,19 @@ impl ExportedSni {
     pub(crate) fn parse(name: &str, trust_domain: &TrustDomain) -> Option<Self> {
         check_labels(name).ok()?;
         let name = name.to_ascii_lowercase();
-        let head = name.strip_suffix(trust_domain.as_str())?.strip_suffix(".external.")?;
+        let head = name
+            .strip_suffix(trust_domain.as_str())?
+            .strip_suffix(".external.")?;
         // From the right, because only the service's name can hold dots.
         let mut parts = head.rsplitn(4, '.');
         let consumer = parts.next()?.parse().ok()?;
         let scope = Scope::new(parts.next()?.parse().ok()?, None);
         let service = scope.service(parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
-        Some(Self { service, consumer, trust_domain: trust_domain.clone() })
+        Some(Self {
+            service,
+            consumer,
+            trust_domain: trust_domain.clone(),
+        })
     }
 
     /// The name as text, unless the parts do not make a DNS name.
@@ -36,15 +42,28 @@ impl ExportedSni {
         let name = self.to_string();
         match check_labels(&name) {
             Ok(()) => Ok(name),
-            Err(rule) => Err(error!(Invalid, "{} cannot be a TLS server name: {rule}", Quoted(&name))),
+            Err(rule) => Err(error!(
+                Invalid,
+                "{} cannot be a TLS server name: {rule}",
+                Quoted(&name)
+            )),
         }
     }
 }
 
 impl fmt::Display for ExportedSni {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ServiceKey { name, namespace, partition, .. } = &self.service;
-        write!(f, "{name}.{namespace}.{partition}.{}.external.{}", self.consumer, self.trust_domain)
+        let ServiceKey {
+            name,
+            namespace,
+            partition,
+            ..
+        } = &self.service;
+        write!(
+            f,
+            "{name}.{namespace}.{partition}.{}.external.{}",
+            self.consumer, self.trust_domain
+        )
     }
 }
 
@@ -54,11 +73,20 @@ pub(crate) fn internal(
     datacenter: &Datacenter,
     trust_domain: &TrustDomain,
 ) -> String {
-    let ServiceKey { name, namespace, partition, .. } = service;
-    let subset = subset.map(|subset| format!("{subset}.")).unwrap_or_default();
+    let ServiceKey {
+        name,
+        namespace,
+        partition,
+        ..
+    } = service;
+    let subset = subset
+        .map(|subset| format!("{subset}."))
+        .unwrap_or_default();
     match partition.is_default() {
         true => format!("{subset}{name}.{namespace}.{datacenter}.internal.{trust_domain}"),
-        false => format!("{subset}{name}.{namespace}.{partition}.{datacenter}.internal-v1.{trust_domain}"),
+        false => format!(
+            "{subset}{name}.{namespace}.{partition}.{datacenter}.internal-v1.{trust_domain}"
+        ),
     }
 }
 
@@ -69,7 +97,9 @@ pub(crate) fn parse_internal(
     trust_domain: &TrustDomain,
 ) -> Option<ServiceKey> {
     let name = name.to_ascii_lowercase();
-    let head = name.strip_suffix(trust_domain.as_str())?.strip_suffix('.')?;
+    let head = name
+        .strip_suffix(trust_domain.as_str())?
+        .strip_suffix('.')?;
     let (head, form) = head.rsplit_once('.')?;
     let head = head.strip_suffix(datacenter.as_str())?.strip_suffix('.')?;
     let (head, partition) = match form {
@@ -78,7 +108,10 @@ pub(crate) fn parse_internal(
         _ => return None,
     };
     let (service, namespace) = head.rsplit_once('.')?;
-    Some(Scope::new(partition.parse().ok()?, None).service(namespace.parse().ok()?, service.parse().ok()?))
+    Some(
+        Scope::new(partition.parse().ok()?, None)
+            .service(namespace.parse().ok()?, service.parse().ok()?),
+    )
 }
 
 /// The name of a cluster's peering port.

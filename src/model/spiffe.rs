@@ -37,7 +37,11 @@ impl SpiffeId {
     const MAX_LEN: usize = 2048;
 
     /// The ID of `service` in the given cluster.
-    pub fn for_service(trust_domain: &TrustDomain, datacenter: &Datacenter, service: &ServiceKey) -> Self {
+    pub fn for_service(
+        trust_domain: &TrustDomain,
+        datacenter: &Datacenter,
+        service: &ServiceKey,
+    ) -> Self {
         let holder = Holder::Service(service.namespace.clone(), service.name.clone());
         Self::new(trust_domain, &service.partition, datacenter, holder)
     }
@@ -80,11 +84,19 @@ impl SpiffeId {
     }
 
     /// The holder as the intentions of the partition `home` see it, given the peering that vouches for it.
-    pub(crate) fn caller_key(&self, peer: Option<&PeerName>, home: &Partition) -> Result<ServiceKey> {
+    pub(crate) fn caller_key(
+        &self,
+        peer: Option<&PeerName>,
+        home: &Partition,
+    ) -> Result<ServiceKey> {
         let Holder::Service(namespace, name) = &self.holder else {
             return Err(error!(Denied, "{self} is not a service"));
         };
-        let partition = if peer.is_some() { home } else { &self.partition };
+        let partition = if peer.is_some() {
+            home
+        } else {
+            &self.partition
+        };
         Ok(Scope::new(partition.clone(), peer.cloned()).service(namespace.clone(), name.clone()))
     }
 
@@ -93,10 +105,20 @@ impl SpiffeId {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        ensure!(text.len() <= Self::MAX_LEN, TooLarge, "it is over {} bytes", Self::MAX_LEN);
-        let rest =
-            text.strip_prefix("spiffe://").ok_or_else(|| error!(Invalid, "it must start with spiffe://"))?;
-        ensure!(!rest.contains(['?', '#']), Invalid, "it may not have a query or a fragment");
+        ensure!(
+            text.len() <= Self::MAX_LEN,
+            TooLarge,
+            "it is over {} bytes",
+            Self::MAX_LEN
+        );
+        let rest = text
+            .strip_prefix("spiffe://")
+            .ok_or_else(|| error!(Invalid, "it must start with spiffe://"))?;
+        ensure!(
+            !rest.contains(['?', '#']),
+            Invalid,
+            "it may not have a query or a fragment"
+        );
         let mut segments = rest.split('/');
         let trust_domain = segments.next().unwrap_or_default().parse()?;
         let segments: Vec<&str> = segments.collect();
@@ -105,21 +127,38 @@ impl SpiffeId {
             path => (None, path),
         };
         let (datacenter, holder) = match path {
-            ["ns", namespace, "dc", datacenter, "svc", name] => {
-                (datacenter, Holder::Service(decoded(namespace)?.parse()?, decoded(name)?.parse()?))
-            }
+            ["ns", namespace, "dc", datacenter, "svc", name] => (
+                datacenter,
+                Holder::Service(decoded(namespace)?.parse()?, decoded(name)?.parse()?),
+            ),
             ["gateway", "mesh", "dc", datacenter] => (datacenter, Holder::Gateway),
-            ["agent", "server", "dc", datacenter] if partition.is_none() => (datacenter, Holder::Server),
+            ["agent", "server", "dc", datacenter] if partition.is_none() => {
+                (datacenter, Holder::Server)
+            }
             ["agent", "client", "dc", datacenter, "id", node] if !node.is_empty() => {
                 let node = decoded(node)?;
                 // As for a service's name, so that the ID still fits once it is escaped.
-                ensure!(node.len() <= 255, TooLarge, "its node's name is over 255 bytes");
+                ensure!(
+                    node.len() <= 255,
+                    TooLarge,
+                    "its node's name is over 255 bytes"
+                );
                 (datacenter, Holder::Agent(node.into_owned()))
             }
-            _ => return Err(error!(Invalid, "its path names no service, gateway, server or agent")),
+            _ => {
+                return Err(error!(
+                    Invalid,
+                    "its path names no service, gateway, server or agent"
+                ));
+            }
         };
         let datacenter = decoded(datacenter)?.parse()?;
-        Ok(Self { trust_domain, partition: partition.unwrap_or_default(), datacenter, holder })
+        Ok(Self {
+            trust_domain,
+            partition: partition.unwrap_or_default(),
+            datacenter,
+            holder,
+        })
     }
 }
 
@@ -133,7 +172,11 @@ impl FromStr for SpiffeId {
 
 impl fmt::Display for SpiffeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+            .remove(b'-')
+            .remove(b'.')
+            .remove(b'_')
+            .remove(b'~');
         let datacenter = &self.datacenter;
         write!(f, "spiffe://{}", self.trust_domain)?;
         if !self.partition.is_default() {
@@ -150,7 +193,11 @@ impl fmt::Display for SpiffeId {
             Holder::Gateway => write!(f, "/gateway/mesh/dc/{datacenter}"),
             Holder::Server => write!(f, "/agent/server/dc/{datacenter}"),
             Holder::Agent(node) => {
-                write!(f, "/agent/client/dc/{datacenter}/id/{}", utf8_percent_encode(node, ESCAPED))
+                write!(
+                    f,
+                    "/agent/client/dc/{datacenter}/id/{}",
+                    utf8_percent_encode(node, ESCAPED)
+                )
             }
         }
     }
@@ -163,5 +210,7 @@ impl fmt::Debug for SpiffeId {
 }
 
 fn decoded(segment: &str) -> Result<std::borrow::Cow<'_, str>> {
-    percent_decode_str(segment).decode_utf8().map_err(|_| error!(Invalid, "a segment is not UTF-8"))
+    percent_decode_str(segment)
+        .decode_utf8()
+        .map_err(|_| error!(Invalid, "a segment is not UTF-8"))
 }

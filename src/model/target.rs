@@ -61,19 +61,28 @@ enum ConsumerName {
 impl Target {
     /// `service` as imported from the cluster that this one calls `peer`.
     pub fn peer(peer: &str, service: &str) -> Self {
-        Self { peer: Some(peer.into()), ..service.into() }
+        Self {
+            peer: Some(peer.into()),
+            ..service.into()
+        }
     }
 
     /// The same name in `namespace` instead of `default`.
     #[must_use]
     pub fn namespace(self, namespace: &str) -> Self {
-        Self { namespace: Some(namespace.into()), ..self }
+        Self {
+            namespace: Some(namespace.into()),
+            ..self
+        }
     }
 
     /// The same name in another `partition` of this cluster, which must export it to the caller's.
     #[must_use]
     pub fn partition(self, partition: &str) -> Self {
-        Self { partition: Some(partition.into()), ..self }
+        Self {
+            partition: Some(partition.into()),
+            ..self
+        }
     }
 
     /// Refuses a name, other than `*`, that no service in a mesh can have.
@@ -82,14 +91,28 @@ impl Target {
     }
 
     pub(crate) fn key(&self, home: &Partition) -> Result<ServiceKey> {
-        let partition = self.partition.as_deref().map_or(Ok(home.clone()), str::parse).at("Partition")?;
+        let partition = self
+            .partition
+            .as_deref()
+            .map_or(Ok(home.clone()), str::parse)
+            .at("Partition")?;
         ensure!(
             self.peer.is_none() || partition == *home,
             Invalid.at("Partition"),
             "a peer's service is reached through the partition that holds the peering"
         );
-        let peer = self.peer.as_deref().map(str::parse).transpose().at("Peer")?;
-        let namespace = self.namespace.as_deref().map(str::parse).transpose().at("Namespace")?;
+        let peer = self
+            .peer
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .at("Peer")?;
+        let namespace = self
+            .namespace
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .at("Namespace")?;
         let name = self.name.parse().at("Name")?;
         Ok(Scope::new(partition, peer).service(namespace.unwrap_or_default(), name))
     }
@@ -97,7 +120,13 @@ impl Target {
 
 impl From<&str> for Target {
     fn from(service: &str) -> Self {
-        Self { name: service.into(), namespace: None, peer: None, partition: None, hints: Hints::default() }
+        Self {
+            name: service.into(),
+            namespace: None,
+            peer: None,
+            partition: None,
+            hints: Hints::default(),
+        }
     }
 }
 
@@ -122,11 +151,19 @@ impl From<&ServiceName> for Target {
 /// As `[partition/][namespace/]name[@peer]`.
 impl std::fmt::Display for Target {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let partition = self.partition.as_deref().filter(|it| *it != "default" && self.peer.is_none());
+        let partition = self
+            .partition
+            .as_deref()
+            .filter(|it| *it != "default" && self.peer.is_none());
         let namespace = self.namespace.as_deref().or(partition.map(|_| "default"));
-        partition.into_iter().chain(namespace).try_for_each(|part| write!(f, "{}/", part.escape_debug()))?;
+        partition
+            .into_iter()
+            .chain(namespace)
+            .try_for_each(|part| write!(f, "{}/", part.escape_debug()))?;
         write!(f, "{}", self.name.escape_debug())?;
-        self.peer.iter().try_for_each(|peer| write!(f, "@{}", peer.escape_debug()))
+        self.peer
+            .iter()
+            .try_for_each(|peer| write!(f, "@{}", peer.escape_debug()))
     }
 }
 
@@ -188,7 +225,10 @@ impl From<&ServiceKey> for Source {
     fn from(key: &ServiceKey) -> Self {
         let target = Target::from(key);
         // A peer's service is named by its peering alone.
-        Self(Target { partition: target.partition.filter(|_| key.peer.is_none()), ..key.into() })
+        Self(Target {
+            partition: target.partition.filter(|_| key.peer.is_none()),
+            ..key.into()
+        })
     }
 }
 
@@ -219,7 +259,9 @@ impl Consumer {
         match &self.0 {
             ConsumerName::Peer(name) => parsed.peer = Some(name.parse().at("Peer")?),
             ConsumerName::Partition(name) => parsed.partition = Some(name.parse().at("Partition")?),
-            ConsumerName::Group(name) => parsed.sameness_group = Some(name.parse().at("SamenessGroup")?),
+            ConsumerName::Group(name) => {
+                parsed.sameness_group = Some(name.parse().at("SamenessGroup")?)
+            }
         }
         Ok(parsed)
     }

@@ -21,8 +21,12 @@ pub trait Catalog: Send + Sync + 'static {
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
             let instances = self.instances(service).await?;
-            Ok(instances
-                .map(|all| all.iter().filter(|instance| instance.service.connect.native).cloned().collect()))
+            Ok(instances.map(|all| {
+                all.iter()
+                    .filter(|instance| instance.service.connect.native)
+                    .cloned()
+                    .collect()
+            }))
         })
     }
 

@@ -19,7 +19,8 @@ pub trait Config: Send + Sync + 'static {
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
         Box::pin(async move {
             let entries = self.entries(key.kind(), key.partition.clone()).await?;
-            Ok(entries.map(move |entries| entries.iter().find(|entry| *entry.key() == key).cloned()))
+            Ok(entries
+                .map(move |entries| entries.iter().find(|entry| *entry.key() == key).cloned()))
         })
     }
 

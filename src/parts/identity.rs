@@ -40,7 +40,10 @@ pub trait Identity: Send + Sync + 'static {
     /// ```
     fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {
         _ = rotation;
-        ready(Err(error!(Unsupported, "this cluster's roots are the host's own, and cannot be rotated here")))
+        ready(Err(error!(
+            Unsupported,
+            "this cluster's roots are the host's own, and cannot be rotated here"
+        )))
     }
 }
 
@@ -76,7 +79,10 @@ impl IssuedCertificate {
     /// Says that the certificate is for `key` instead, as when Consul's agent makes the key.
     #[must_use]
     pub fn with_key(self, key: PrivateKeyDer<'static>) -> Self {
-        Self { key: Some(key), ..self }
+        Self {
+            key: Some(key),
+            ..self
+        }
     }
 
     /// The certificate, followed by any intermediates.
@@ -87,7 +93,9 @@ impl IssuedCertificate {
 
 impl fmt::Debug for IssuedCertificate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("IssuedCertificate").field("chain", &self.chain).finish_non_exhaustive()
+        f.debug_struct("IssuedCertificate")
+            .field("chain", &self.chain)
+            .finish_non_exhaustive()
     }
 }
 

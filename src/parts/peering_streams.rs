@@ -26,6 +26,10 @@ pub(crate) struct StreamRoute {
 
 impl StreamRoute {
     pub(crate) fn reach(&self) -> Reach {
-        if self.is_own { Reach::Local } else { Reach::of_peer(self.over_loopback) }
+        if self.is_own {
+            Reach::Local
+        } else {
+            Reach::of_peer(self.over_loopback)
+        }
     }
 }

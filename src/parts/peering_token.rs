@@ -75,8 +75,12 @@ impl Token {
 
     pub(crate) fn new(content: TokenJson) -> Result<Self> {
         content.validate()?;
-        let json = serde_json::to_vec(&content).map_err(|_| error!(Internal, "cannot encode the token"))?;
-        Ok(Self { text: Secret::new(BASE64.encode(Zeroizing::new(json))), content: Arc::new(content) })
+        let json = serde_json::to_vec(&content)
+            .map_err(|_| error!(Internal, "cannot encode the token"))?;
+        Ok(Self {
+            text: Secret::new(BASE64.encode(Zeroizing::new(json))),
+            content: Arc::new(content),
+        })
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
@@ -84,14 +88,21 @@ impl Token {
         let text = unwrapped(&text::decode(bytes)?)?;
         ensure!(!text.expose().is_empty(), Invalid, "it is empty");
         let json = BASE64.decode(text.expose()).map(Zeroizing::new);
-        let json =
-            json.map_err(|_| error!(Invalid, "it is not base64; was all of it copied, and nothing else?"))?;
+        let json = json.map_err(|_| {
+            error!(
+                Invalid,
+                "it is not base64; was all of it copied, and nothing else?"
+            )
+        })?;
         let document = Document::from_json(&json);
-        let document =
-            document.map_err(|_| error!(Invalid, "it does not decode to JSON; was all of it copied?"))?;
+        let document = document
+            .map_err(|_| error!(Invalid, "it does not decode to JSON; was all of it copied?"))?;
         let content: TokenJson = document.read(UnknownKeys::Ignore)?;
         content.validate()?;
-        Ok(Self { text, content: Arc::new(content) })
+        Ok(Self {
+            text,
+            content: Arc::new(content),
+        })
     }
 }
 
@@ -104,7 +115,9 @@ fn unwrapped(text: &str) -> Result<Secret> {
     }
     // Before the JSON is parsed, because a wrapped line breaks a JSON string too.
     let compact = Secret::new(text.split_whitespace().collect());
-    let bare = compact.expose().trim_matches(['"', '\'', '`', '“', '”', '‘', '’']);
+    let bare = compact
+        .expose()
+        .trim_matches(['"', '\'', '`', '“', '”', '‘', '’']);
     if !bare.starts_with('{') {
         return Ok(Secret::new(bare.into()));
     }
@@ -127,25 +140,46 @@ impl TokenJson {
     }
 
     fn validate(&self) -> Result<()> {
-        ensure!(!self.roots.is_empty(), Invalid.at("CA"), "is empty, which would mean peering without TLS");
+        ensure!(
+            !self.roots.is_empty(),
+            Invalid.at("CA"),
+            "is empty, which would mean peering without TLS"
+        );
         each("CA", &self.roots, |pem| {
             pem::from_pem(pem).map_err(|cause| {
-                Error::new(cause.kind(), format_args!("{cause}; was all of it copied, unchanged?"))
+                Error::new(
+                    cause.kind(),
+                    format_args!("{cause}; was all of it copied, unchanged?"),
+                )
             })
         })?;
-        let field =
-            if self.manual_server_addresses.is_empty() { "ServerAddresses" } else { "ManualServerAddresses" };
-        ensure!(!self.addresses().is_empty(), Invalid.at(field), "there is no address to dial");
+        let field = if self.manual_server_addresses.is_empty() {
+            "ServerAddresses"
+        } else {
+            "ManualServerAddresses"
+        };
+        ensure!(
+            !self.addresses().is_empty(),
+            Invalid.at(field),
+            "there is no address to dial"
+        );
         ensure!(
             self.addresses().len() <= MAX_ADDRESSES,
             TooLarge.at(field),
             "more than {MAX_ADDRESSES} addresses"
         );
-        let dialable = self.addresses().iter().map(|address| Reach::LoopbackPeer.check_literal(address));
+        let dialable = self
+            .addresses()
+            .iter()
+            .map(|address| Reach::LoopbackPeer.check_literal(address));
         dialable.reduce(Result::or).unwrap_or(Ok(())).at(field)?;
         check_labels(&self.server_name)
             .map_err(|rule| error!(Invalid, "is not a DNS name: {rule}").at("ServerName"))?;
-        ensure!(!self.peer_id.is_empty(), Invalid.at("PeerID"), "is required");
+        ensure!(
+            !self.peer_id.is_empty(),
+            Invalid.at("PeerID"),
+            "is required"
+        );
         ensure!(
             !self.establishment_secret.expose().is_empty(),
             Invalid.at("EstablishmentSecret"),
@@ -156,7 +190,9 @@ impl TokenJson {
 }
 
 fn null_if_empty<S: Serializer>(addresses: &[HostPort], serializer: S) -> Result<S::Ok, S::Error> {
-    Some(addresses).filter(|addresses| !addresses.is_empty()).serialize(serializer)
+    Some(addresses)
+        .filter(|addresses| !addresses.is_empty())
+        .serialize(serializer)
 }
 
 impl FromStr for Token {

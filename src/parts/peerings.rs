@@ -26,10 +26,18 @@ pub trait Peerings: Send + Sync + 'static {
 /// The writing half of [`Peerings`].
 pub trait PeeringWriter: Send + Sync {
     /// Makes a token that one other cluster can use once. It replaces any unused one.
-    fn generate_token(&self, partition: Partition, request: TokenRequest) -> BoxFuture<'_, Result<Token>>;
+    fn generate_token(
+        &self,
+        partition: Partition,
+        request: TokenRequest,
+    ) -> BoxFuture<'_, Result<Token>>;
 
     /// Uses another cluster's token. If that fails, nothing changes here.
-    fn establish(&self, partition: Partition, request: EstablishRequest) -> BoxFuture<'_, Result<()>>;
+    fn establish(
+        &self,
+        partition: Partition,
+        request: EstablishRequest,
+    ) -> BoxFuture<'_, Result<()>>;
 
     /// Ends a peering, if there is one, and drops what it imported.
     fn delete(&self, partition: Partition, peer: PeerName) -> BoxFuture<'_, Result<()>>;
@@ -60,7 +68,12 @@ pub struct TokenRequest {
 impl TokenRequest {
     /// A token for the cluster that this one will call `peer`.
     pub fn new(peer: &str) -> Self {
-        Self { peer: peer.into(), external_addresses: Vec::new(), expires_in: None, meta: BTreeMap::new() }
+        Self {
+            peer: peer.into(),
+            external_addresses: Vec::new(),
+            expires_in: None,
+            meta: BTreeMap::new(),
+        }
     }
 
     /// Adds an address, such as a load balancer's, at which the other cluster reaches our peering port.
@@ -73,7 +86,10 @@ impl TokenRequest {
     /// Lets the token lapse if it is not used in time. A peering made with it does not lapse.
     #[must_use]
     pub fn expires_in(self, ttl: Duration) -> Self {
-        Self { expires_in: Some(ttl), ..self }
+        Self {
+            expires_in: Some(ttl),
+            ..self
+        }
     }
 }
 
@@ -98,6 +114,10 @@ pub struct EstablishRequest {
 impl EstablishRequest {
     /// A request without labels.
     pub fn new(peer: PeerName, token: Token) -> Self {
-        Self { peer, token, meta: BTreeMap::new() }
+        Self {
+            peer,
+            token,
+            meta: BTreeMap::new(),
+        }
     }
 }

@@ -63,7 +63,10 @@ pub struct Outcome {
 impl Outcome {
     /// An outcome, for implementations of [`Store`].
     pub fn new(committed: bool, revision: u64) -> Self {
-        Self { committed, revision }
+        Self {
+            committed,
+            revision,
+        }
     }
 }
 
@@ -99,7 +102,11 @@ pub struct Commit {
 impl Commit {
     /// A commit, for implementations of [`Store`].
     pub fn new(revision: u64, written: Vec<Entry>, deleted: Vec<Bytes>) -> Self {
-        Self { revision, written, deleted }
+        Self {
+            revision,
+            written,
+            deleted,
+        }
     }
 }
 
@@ -118,7 +125,11 @@ pub struct Entry {
 impl Entry {
     /// An entry, for implementations of [`Store`].
     pub fn new(key: Bytes, value: Bytes, revision: u64) -> Self {
-        Self { key, value, revision }
+        Self {
+            key,
+            value,
+            revision,
+        }
     }
 }
 

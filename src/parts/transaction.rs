@@ -67,14 +67,26 @@ impl Transaction {
     /// Requires that `revision` last wrote `key`, or with 0 that `key` is absent.
     #[must_use]
     pub fn when(mut self, key: impl Into<Bytes>, revision: u64) -> Self {
-        self.conditions.push(Condition::WrittenAt { key: key.into(), revision });
+        self.conditions.push(Condition::WrittenAt {
+            key: key.into(),
+            revision,
+        });
         self
     }
 
     /// Sets `key`, under `lease` if one is given.
     #[must_use]
-    pub fn put(mut self, key: impl Into<Bytes>, value: impl Into<Bytes>, lease: Option<u64>) -> Self {
-        self.operations.push(Operation::Put { key: key.into(), value: value.into(), lease });
+    pub fn put(
+        mut self,
+        key: impl Into<Bytes>,
+        value: impl Into<Bytes>,
+        lease: Option<u64>,
+    ) -> Self {
+        self.operations.push(Operation::Put {
+            key: key.into(),
+            value: value.into(),
+            lease,
+        });
         self
     }
 
@@ -88,7 +100,9 @@ impl Transaction {
     /// Deletes every key that starts with `prefix`.
     #[must_use]
     pub fn delete_prefix(mut self, prefix: impl Into<Bytes>) -> Self {
-        self.operations.push(Operation::DeletePrefix { prefix: prefix.into() });
+        self.operations.push(Operation::DeletePrefix {
+            prefix: prefix.into(),
+        });
         self
     }
 
@@ -102,15 +116,23 @@ impl Transaction {
             "a transaction of {count} operations is over the limit of {}",
             Self::MAX_OPERATIONS
         );
-        let compared = self.conditions.iter().map(|Condition::WrittenAt { key, .. }| key);
+        let compared = self
+            .conditions
+            .iter()
+            .map(|Condition::WrittenAt { key, .. }| key);
         let keys = compared.chain(self.operations.iter().map(Operation::key));
-        ensure!(keys.clone().all(|key| !key.is_empty()), Invalid, "a key cannot be empty");
+        ensure!(
+            keys.clone().all(|key| !key.is_empty()),
+            Invalid,
+            "a key cannot be empty"
+        );
         let mut bytes: usize = keys.map(Bytes::len).sum();
         let mut puts = HashSet::new();
         for operation in &self.operations {
             if let Operation::Put { key, value, .. } = operation {
                 bytes += value.len();
-                let alone = puts.insert(key) && !self.operations.iter().any(|other| other.deletes(key));
+                let alone =
+                    puts.insert(key) && !self.operations.iter().any(|other| other.deletes(key));
                 ensure!(alone, Invalid, "a transaction writes the key {key:?} twice");
             }
         }
@@ -126,7 +148,8 @@ impl Transaction {
 
 impl Operation {
     pub(crate) fn key(&self) -> &Bytes {
-        let (Self::Put { key, .. } | Self::Delete { key } | Self::DeletePrefix { prefix: key }) = self;
+        let (Self::Put { key, .. } | Self::Delete { key } | Self::DeletePrefix { prefix: key }) =
+            self;
         key
     }
 

@@ -16,7 +16,12 @@ pub(crate) struct ConfigIndex(pub(crate) BTreeMap<Arc<str>, ConfigEntry>);
 
 impl FromIterator<ConfigEntry> for ConfigIndex {
     fn from_iter<I: IntoIterator<Item = ConfigEntry>>(entries: I) -> Self {
-        Self(entries.into_iter().map(|entry| (record_key(entry.key()).into(), entry)).collect())
+        Self(
+            entries
+                .into_iter()
+                .map(|entry| (record_key(entry.key()).into(), entry))
+                .collect(),
+        )
     }
 }
 
@@ -44,11 +49,20 @@ impl ConfigIndex {
         partition: &Partition,
     ) -> impl Iterator<Item = &'a ConfigEntry> + use<'a> {
         let prefix = format!("config/{partition}/{kind}/");
-        let from = self.0.range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
-        from.take_while(move |(key, _)| key.starts_with(&prefix)).map(|(_, entry)| entry)
+        let from = self
+            .0
+            .range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
+        from.take_while(move |(key, _)| key.starts_with(&prefix))
+            .map(|(_, entry)| entry)
     }
 }
 
 pub(crate) fn record_key(key: &ConfigKey) -> String {
-    format!("config/{}/{}/{}/{}", key.partition, key.kind(), key.namespace, key.name().to_ascii_lowercase())
+    format!(
+        "config/{}/{}/{}/{}",
+        key.partition,
+        key.kind(),
+        key.namespace,
+        key.name().to_ascii_lowercase()
+    )
 }

@@ -17,15 +17,26 @@ pub(crate) trait ConfigReader {
     }
 
     fn protocol(&self, service: &ServiceKey) -> Protocol {
-        let own = self.entry(&ConfigKey::for_service(ConfigKind::ServiceDefaults, service));
-        let shared =
-            || self.only(ConfigKind::ProxyDefaults, &service.partition)?.as_proxy_defaults()?.protocol();
-        own.and_then(|entry| entry.as_defaults()?.protocol).or_else(shared).unwrap_or_default()
+        let own = self.entry(&ConfigKey::for_service(
+            ConfigKind::ServiceDefaults,
+            service,
+        ));
+        let shared = || {
+            self.only(ConfigKind::ProxyDefaults, &service.partition)?
+                .as_proxy_defaults()?
+                .protocol()
+        };
+        own.and_then(|entry| entry.as_defaults()?.protocol)
+            .or_else(shared)
+            .unwrap_or_default()
     }
 
     fn default_group(&self, partition: &Partition) -> Option<ConfigEntry> {
-        let is_default =
-            |entry: &ConfigEntry| entry.as_group().is_some_and(|group| group.default_for_failover);
+        let is_default = |entry: &ConfigEntry| {
+            entry
+                .as_group()
+                .is_some_and(|group| group.default_for_failover)
+        };
         self.groups(partition).into_iter().find(is_default)
     }
 }
@@ -42,7 +53,12 @@ impl ConfigSnapshot {
 
 impl FromIterator<ConfigEntry> for ConfigSnapshot {
     fn from_iter<I: IntoIterator<Item = ConfigEntry>>(entries: I) -> Self {
-        Self(Arc::new(entries.into_iter().map(|entry| (entry.key().clone(), entry)).collect()))
+        Self(Arc::new(
+            entries
+                .into_iter()
+                .map(|entry| (entry.key().clone(), entry))
+                .collect(),
+        ))
     }
 }
 
@@ -52,8 +68,9 @@ impl ConfigReader for ConfigSnapshot {
     }
 
     fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
-        let is_group =
-            |entry: &&ConfigEntry| entry.as_group().is_some() && entry.key().partition == *partition;
+        let is_group = |entry: &&ConfigEntry| {
+            entry.as_group().is_some() && entry.key().partition == *partition
+        };
         self.entries().filter(is_group).cloned().collect()
     }
 }

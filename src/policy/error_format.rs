@@ -18,7 +18,8 @@ pub(crate) fn is_denial<B>(response: &Response<B>) -> bool {
     match response.status() {
         StatusCode::FORBIDDEN => {
             header(CONTENT_TYPE) == Some("text/plain")
-                && header(CONTENT_LENGTH).and_then(|length| length.parse().ok()) == Some(DENIAL.len())
+                && header(CONTENT_LENGTH).and_then(|length| length.parse().ok())
+                    == Some(DENIAL.len())
         }
         _ => header(GRPC_MESSAGE) == Some(DENIAL),
     }
@@ -33,9 +34,14 @@ pub(crate) enum ErrorFormat {
 
 impl ErrorFormat {
     pub(crate) fn of(request: &HeaderMap) -> Self {
-        let subtype =
-            request.get(CONTENT_TYPE).and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
-        if matches!(subtype, Some([] | [b'+' | b';', ..])) { Self::Grpc } else { Self::Http }
+        let subtype = request
+            .get(CONTENT_TYPE)
+            .and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
+        if matches!(subtype, Some([] | [b'+' | b';', ..])) {
+            Self::Grpc
+        } else {
+            Self::Http
+        }
     }
 
     pub(crate) fn reply<T, B>(self, status: StatusCode, text: T) -> Response<B>
@@ -54,9 +60,12 @@ impl ErrorFormat {
                     _ => 13,
                 };
                 const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%');
-                let message = HeaderValue::try_from(utf8_percent_encode(text.as_ref(), ESCAPED).to_string());
+                let message =
+                    HeaderValue::try_from(utf8_percent_encode(text.as_ref(), ESCAPED).to_string());
                 headers.insert(GRPC_STATUS, code.into());
-                message.into_iter().for_each(|message| _ = headers.insert(GRPC_MESSAGE, message));
+                message
+                    .into_iter()
+                    .for_each(|message| _ = headers.insert(GRPC_MESSAGE, message));
                 (StatusCode::OK, T::default(), "application/grpc")
             }
         };

@@ -24,8 +24,16 @@ pub(crate) struct ProposedConfig<'a> {
 impl<'a> ProposedConfig<'a> {
     /// Checks only what `changes` can break, so that writing an intention costs the same however many exist.
     pub(crate) fn check(current: &'a ConfigIndex, changes: &'a [ConfigChange]) -> Result<()> {
-        let mut proposal = Self { current, changed: HashMap::new() };
-        for ConfigChange { key, entry, if_index } in changes {
+        let mut proposal = Self {
+            current,
+            changed: HashMap::new(),
+        };
+        for ConfigChange {
+            key,
+            entry,
+            if_index,
+        } in changes
+        {
             ensure!(
                 proposal.changed.insert(key, entry.as_ref()).is_none(),
                 Invalid,
@@ -43,14 +51,18 @@ impl<'a> ProposedConfig<'a> {
                 "{key} has been changed meanwhile, and is now at index {index}"
             );
         }
-        changes.iter().try_for_each(|change| proposal.check_around(&change.key).context(&change.key))?;
+        changes
+            .iter()
+            .try_for_each(|change| proposal.check_around(&change.key).context(&change.key))?;
         proposal.check_chains(changes)
     }
 
     fn check_around(&self, key: &ConfigKey) -> Result<()> {
         let entry = self.get(key);
         if let Some(intentions) = entry.and_then(ConfigEntry::as_intentions) {
-            intentions.check_new_permissions(self.current.get(key).and_then(ConfigEntry::as_intentions))?;
+            intentions.check_new_permissions(
+                self.current.get(key).and_then(ConfigEntry::as_intentions),
+            )?;
         }
         for group in entry.into_iter().flat_map(groups_named_by) {
             let group_key = ConfigKey::group(&group, &key.partition);
@@ -75,9 +87,13 @@ impl<'a> ProposedConfig<'a> {
     }
 
     fn check_permissions(&self, service: &ServiceKey) -> Result<()> {
-        let intentions = self.get(&ConfigKey::for_service(ConfigKind::ServiceIntentions, service));
-        let per_request =
-            intentions.and_then(ConfigEntry::as_intentions).is_some_and(|it| it.has_permissions());
+        let intentions = self.get(&ConfigKey::for_service(
+            ConfigKind::ServiceIntentions,
+            service,
+        ));
+        let per_request = intentions
+            .and_then(ConfigEntry::as_intentions)
+            .is_some_and(|it| it.has_permissions());
         ensure!(
             !per_request || self.protocol(service).is_http_like(),
             Invalid.at("Permissions"),
@@ -91,27 +107,39 @@ impl<'a> ProposedConfig<'a> {
     fn check_chains(&self, changes: &[ConfigChange]) -> Result<()> {
         use ConfigKind::{GatewayNetworks, Mesh, ServiceIntentions};
         let keys = changes.iter().map(|change| &change.key);
-        let mut keys: Vec<_> =
-            keys.filter(|key| !matches!(key.kind(), ServiceIntentions | Mesh | GatewayNetworks)).collect();
+        let mut keys: Vec<_> = keys
+            .filter(|key| !matches!(key.kind(), ServiceIntentions | Mesh | GatewayNetworks))
+            .collect();
         keys.sort_by_key(|key| !ConfigKind::CHAIN.contains(&key.kind()));
-        let Some(&first) = keys.first() else { return Ok(()) };
-        let partitions: BTreeSet<_> =
-            self.current.partitions().chain(keys.iter().map(|key| &key.partition)).collect();
+        let Some(&first) = keys.first() else {
+            return Ok(());
+        };
+        let partitions: BTreeSet<_> = self
+            .current
+            .partitions()
+            .chain(keys.iter().map(|key| &key.partition))
+            .collect();
         let entries = partitions
             .into_iter()
             .flat_map(|partition| ConfigKind::CHAIN.map(|kind| self.all(kind, partition)));
-        let services: BTreeSet<_> = entries.flatten().filter_map(|entry| entry.key().service()).collect();
+        let services: BTreeSet<_> = entries
+            .flatten()
+            .filter_map(|entry| entry.key().service())
+            .collect();
         services.iter().try_for_each(|service| {
             self.check_chain(service).map_err(|error| {
-                let about =
-                    |key: &&&ConfigKey| key.service().is_some_and(|it| it.folded() == service.folded());
+                let about = |key: &&&ConfigKey| {
+                    key.service()
+                        .is_some_and(|it| it.folded() == service.folded())
+                };
                 error.context(keys.iter().find(about).unwrap_or(&first))
             })
         })
     }
 
     fn check_chain(&self, service: &ServiceKey) -> Result<()> {
-        let chain = DiscoveryChain::compile(self, service, TrafficOrigin::From(&service.partition))?;
+        let chain =
+            DiscoveryChain::compile(self, service, TrafficOrigin::From(&service.partition))?;
         self.check_subset_names(service)?;
         if !self.is_exported_by_name(service) {
             return Ok(());
@@ -119,12 +147,18 @@ impl<'a> ProposedConfig<'a> {
         let arriving = DiscoveryChain::compile(self, service, TrafficOrigin::Arriving);
         let arriving = arriving.context("what is exported to a peer cannot be passed on")?;
         // A peer's open connections and its view of the export both name who may answer.
-        let before = Self { current: self.current, changed: HashMap::new() };
+        let before = Self {
+            current: self.current,
+            changed: HashMap::new(),
+        };
         if !chain.protocol.is_http_like()
             && before.is_exported_by_name(service)
             && let Ok(known) = DiscoveryChain::compile(&before, service, TrafficOrigin::Arriving)
                 .map(|chain| chain.services())
-            && let Some(new) = arriving.services().iter().find(|it| *it != service && !known.contains(it))
+            && let Some(new) = arriving
+                .services()
+                .iter()
+                .find(|it| *it != service && !known.contains(it))
         {
             return Err(error!(
                 Conflict,
@@ -136,9 +170,14 @@ impl<'a> ProposedConfig<'a> {
 
     /// The subset `v1` of `web` and the service `v1.web` would have one TLS server name.
     fn check_subset_names(&self, service: &ServiceKey) -> Result<()> {
-        let resolver = self.get(&ConfigKey::for_service(ConfigKind::ServiceResolver, service));
-        let subsets =
-            resolver.and_then(ConfigEntry::as_resolver).into_iter().flat_map(|it| it.subsets.keys());
+        let resolver = self.get(&ConfigKey::for_service(
+            ConfigKind::ServiceResolver,
+            service,
+        ));
+        let subsets = resolver
+            .and_then(ConfigEntry::as_resolver)
+            .into_iter()
+            .flat_map(|it| it.subsets.keys());
         subsets.into_iter().try_for_each(|subset: &SubsetName| {
             let twin = service.sibling(format!("{subset}.{}", service.name).parse()?);
             let mut kinds = ConfigKind::CHAIN.into_iter().chain([ConfigKind::ServiceDefaults]);
@@ -152,24 +191,45 @@ impl<'a> ProposedConfig<'a> {
     }
 
     fn is_exported_by_name(&self, service: &ServiceKey) -> bool {
-        let exports = ConfigKey::exports(&service.partition).ok().and_then(|key| self.get(&key));
-        exports.and_then(ConfigEntry::as_exports).into_iter().flat_map(|body| &body.services).any(|item| {
-            item.namespace.exact() == Some(&service.namespace)
-                && item.name.exact().is_some_and(|name| name.folded() == service.name.folded())
-                && item.consumers.iter().any(|consumer| consumer.partition.is_none())
-        })
+        let exports = ConfigKey::exports(&service.partition)
+            .ok()
+            .and_then(|key| self.get(&key));
+        exports
+            .and_then(ConfigEntry::as_exports)
+            .into_iter()
+            .flat_map(|body| &body.services)
+            .any(|item| {
+                item.namespace.exact() == Some(&service.namespace)
+                    && item
+                        .name
+                        .exact()
+                        .is_some_and(|name| name.folded() == service.name.folded())
+                    && item
+                        .consumers
+                        .iter()
+                        .any(|consumer| consumer.partition.is_none())
+            })
     }
 
     fn check_members(&self, key: &ConfigKey) -> Result<()> {
         let members = |entry: &ConfigEntry| {
-            entry.as_group().into_iter().flat_map(|group| group.members(&key.partition)).collect::<Vec<_>>()
+            entry
+                .as_group()
+                .into_iter()
+                .flat_map(|group| group.members(&key.partition))
+                .collect::<Vec<_>>()
         };
         let own = self.get(key).map(members).unwrap_or_default();
         // Every group may include its own partition.
-        let shared =
-            |member: &Scope| own.contains(member) && *member != Scope::new(key.partition.clone(), None);
-        for other in self.all(ConfigKind::SamenessGroup, &key.partition).filter(|other| other.key() != key) {
-            let is_default = |entry: &ConfigEntry| entry.as_group().is_some_and(|it| it.default_for_failover);
+        let shared = |member: &Scope| {
+            own.contains(member) && *member != Scope::new(key.partition.clone(), None)
+        };
+        for other in self
+            .all(ConfigKind::SamenessGroup, &key.partition)
+            .filter(|other| other.key() != key)
+        {
+            let is_default =
+                |entry: &ConfigEntry| entry.as_group().is_some_and(|it| it.default_for_failover);
             ensure!(
                 !(is_default(other) && self.get(key).is_some_and(is_default)),
                 Invalid.at("DefaultForFailover"),
@@ -177,32 +237,55 @@ impl<'a> ProposedConfig<'a> {
                 other.key()
             );
             if let Some(member) = members(other).into_iter().find(shared) {
-                let name = member.peer.map_or(member.partition.to_string(), |peer| peer.to_string());
-                return Err(error!(Invalid, "{name} is already a member of {}", other.key()).at("Members"));
+                let name = member
+                    .peer
+                    .map_or(member.partition.to_string(), |peer| peer.to_string());
+                return Err(
+                    error!(Invalid, "{name} is already a member of {}", other.key()).at("Members"),
+                );
             }
         }
         Ok(())
     }
 
     fn check_unused(&self, group: &ConfigKey) -> Result<()> {
-        let kinds =
-            [ConfigKind::ServiceIntentions, ConfigKind::ExportedServices, ConfigKind::ServiceResolver];
-        for user in kinds.into_iter().flat_map(|kind| self.all(kind, &group.partition)) {
-            let uses = groups_named_by(user).any(|name| name.as_str().eq_ignore_ascii_case(group.name()));
+        let kinds = [
+            ConfigKind::ServiceIntentions,
+            ConfigKind::ExportedServices,
+            ConfigKind::ServiceResolver,
+        ];
+        for user in kinds
+            .into_iter()
+            .flat_map(|kind| self.all(kind, &group.partition))
+        {
+            let uses =
+                groups_named_by(user).any(|name| name.as_str().eq_ignore_ascii_case(group.name()));
             ensure!(!uses, Conflict, "it is still used by {}", user.key());
         }
         Ok(())
     }
 
     fn get(&self, key: &ConfigKey) -> Option<&'a ConfigEntry> {
-        self.changed.get(key).copied().unwrap_or_else(|| self.current.get(key))
+        self.changed
+            .get(key)
+            .copied()
+            .unwrap_or_else(|| self.current.get(key))
     }
 
-    fn all(&self, kind: ConfigKind, partition: &Partition) -> impl Iterator<Item = &'a ConfigEntry> {
-        let kept = self.current.list(kind, partition).filter(|entry| !self.changed.contains_key(entry.key()));
+    fn all(
+        &self,
+        kind: ConfigKind,
+        partition: &Partition,
+    ) -> impl Iterator<Item = &'a ConfigEntry> {
+        let kept = self
+            .current
+            .list(kind, partition)
+            .filter(|entry| !self.changed.contains_key(entry.key()));
         let written = self.changed.values().flatten().copied();
         kept.chain(
-            written.filter(move |entry| entry.key().kind() == kind && entry.key().partition == *partition),
+            written.filter(move |entry| {
+                entry.key().kind() == kind && entry.key().partition == *partition
+            }),
         )
     }
 }
@@ -213,15 +296,26 @@ impl ConfigReader for ProposedConfig<'_> {
     }
 
     fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
-        self.all(ConfigKind::SamenessGroup, partition).cloned().collect()
+        self.all(ConfigKind::SamenessGroup, partition)
+            .cloned()
+            .collect()
     }
 }
 
 fn groups_named_by(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
-    let sources = entry.as_intentions().into_iter().flat_map(|body| &body.sources);
-    let consumers =
-        entry.as_exports().into_iter().flat_map(|body| &body.services).flat_map(|item| &item.consumers);
-    let references = entry.as_resolver().into_iter().flat_map(|resolver| resolver.references());
+    let sources = entry
+        .as_intentions()
+        .into_iter()
+        .flat_map(|body| &body.sources);
+    let consumers = entry
+        .as_exports()
+        .into_iter()
+        .flat_map(|body| &body.services)
+        .flat_map(|item| &item.consumers);
+    let references = entry
+        .as_resolver()
+        .into_iter()
+        .flat_map(|resolver| resolver.references());
     sources
         .map(|source| source.sameness_group.clone())
         .chain(consumers.map(|consumer| consumer.sameness_group.clone()))

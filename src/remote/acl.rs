@@ -27,12 +27,22 @@ pub struct AclHandle(pub(super) Remote);
 impl AclHandle {
     /// Makes the first token, which may do everything. This works once.
     pub async fn bootstrap(&self) -> Result<Token> {
-        self.0.api.write(ApiRequest::put("/v1/acl/bootstrap")).await?.read()
+        self.0
+            .api
+            .write(ApiRequest::put("/v1/acl/bootstrap"))
+            .await?
+            .read()
     }
 
     /// The token that this client shows.
     pub async fn own_token(&self) -> Result<Token> {
-        self.0.api.0.client.read(&ApiRequest::get("/v1/acl/token/self")).await?.read()
+        self.0
+            .api
+            .0
+            .client
+            .read(&ApiRequest::get("/v1/acl/token/self"))
+            .await?
+            .read()
     }
 
     /// Sets the token of requests that show none, at the one server or agent that answers. It is used for DNS too,
@@ -49,13 +59,23 @@ impl AclHandle {
 
     /// All of one kind.
     pub async fn list<T: Record>(&self) -> Result<Vec<T>> {
-        self.0.api.0.client.read(&self.call(Method::GET, T::NOUN.1)).await?.read()
+        self.0
+            .api
+            .0
+            .client
+            .read(&self.call(Method::GET, T::NOUN.1))
+            .await?
+            .read()
     }
 
     /// One by its ID, or a policy or role by its name.
     pub async fn read<T: Record>(&self, id_or_name: &str) -> Result<T> {
         let call = self.call(Method::GET, T::NOUN.0);
-        let call = if is_uuid(id_or_name) { call } else { call.segment("name") };
+        let call = if is_uuid(id_or_name) {
+            call
+        } else {
+            call.segment("name")
+        };
         let reply = self.0.api.0.client.read(&call.segment(id_or_name)).await?;
         let missing = || {
             error!(
@@ -65,29 +85,46 @@ impl AclHandle {
                 T::NOUN.0
             )
         };
-        let is_unknown_id = reply.status == StatusCode::FORBIDDEN && reply.text().contains(acl::NO_SUCH);
-        if is_unknown_id { Err(missing()) } else { reply.optional()?.ok_or_else(missing)?.read() }
+        let is_unknown_id =
+            reply.status == StatusCode::FORBIDDEN && reply.text().contains(acl::NO_SUCH);
+        if is_unknown_id {
+            Err(missing())
+        } else {
+            reply.optional()?.ok_or_else(missing)?.read()
+        }
     }
 
     /// Creates `record`, or replaces it if it has an ID. Returns it as it is stored.
     pub async fn write<T: Record>(&self, record: &T) -> Result<T> {
         record.check()?;
         let call = self.call(Method::PUT, T::NOUN.0);
-        let call = if record.id().is_empty() { call } else { call.segment(record.id()) };
+        let call = if record.id().is_empty() {
+            call
+        } else {
+            call.segment(record.id())
+        };
         self.0.api.write(call.json(record)?).await?.read()
     }
 
     /// Deletes one that has been read.
     pub async fn delete<T: Record>(&self, record: &T) -> Result<()> {
-        self.0.api.write(self.call(Method::DELETE, T::NOUN.0).segment(record.id())).await.map(drop)
+        self.0
+            .api
+            .write(self.call(Method::DELETE, T::NOUN.0).segment(record.id()))
+            .await
+            .map(drop)
     }
 
     async fn set_node_token(&self, kind: &str, secret: &str) -> Result<()> {
-        let call = ApiRequest::put("/v1/agent/token").segment(kind).json(&json!({"Token": secret}))?;
+        let call = ApiRequest::put("/v1/agent/token")
+            .segment(kind)
+            .json(&json!({"Token": secret}))?;
         self.0.api.write(call).await.map(drop)
     }
 
     fn call(&self, method: Method, noun: &str) -> ApiRequest {
-        ApiRequest::new(method, "/v1/acl").segment(noun).partition(&self.0.parts.partition)
+        ApiRequest::new(method, "/v1/acl")
+            .segment(noun)
+            .partition(&self.0.parts.partition)
     }
 }

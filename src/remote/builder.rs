@@ -68,44 +68,72 @@ impl RemoteBuilder {
     /// The server, as `host:port`, `http://…` or `https://…`. Several of one cluster, separated by
     /// commas, are tried in turn.
     pub fn address(self, addresses: impl fmt::Display) -> Self {
-        Self { addresses: Some(addresses.to_string()), ..self }
+        Self {
+            addresses: Some(addresses.to_string()),
+            ..self
+        }
     }
 
     /// The ACL token.
     pub fn token(self, token: &str) -> Self {
-        Self { token: TokenSource::Token(Secret::new(token.into())), ..self }
+        Self {
+            token: TokenSource::Token(Secret::new(token.into())),
+            ..self
+        }
     }
 
     /// A file that holds the ACL token. It is read again whenever the server refuses the token, so a workload whose
     /// token has been deleted recovers once the file holds a valid one.
     pub fn token_file(self, path: impl Into<PathBuf>) -> Self {
-        Self { token: TokenSource::File(path.into()), ..self }
+        Self {
+            token: TokenSource::File(path.into()),
+            ..self
+        }
     }
 
     /// The PEM roots for HTTPS, instead of the system's. An address without a scheme then means HTTPS.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
-        Self { ca_file: Some(path.into()), ..self }
+        Self {
+            ca_file: Some(path.into()),
+            ..self
+        }
     }
 
     /// A PEM certificate and key, for a server that asks for one. Every address must then be HTTPS.
-    pub fn client_certificate(self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        Self { client_certificate: Some((certificate.into(), key.into())), ..self }
+    pub fn client_certificate(
+        self,
+        certificate: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+    ) -> Self {
+        Self {
+            client_certificate: Some((certificate.into(), key.into())),
+            ..self
+        }
     }
 
     /// The admin partition to work in, instead of `default`.
     pub fn partition(self, name: &str) -> Self {
-        Self { partition: Some(name.into()), ..self }
+        Self {
+            partition: Some(name.into()),
+            ..self
+        }
     }
 
     /// How often a read, or connecting, is tried again while no server can answer it, after a pause that
     /// grows to a second. 3 by default. A refusal is not tried again, and a watch never gives up.
     pub fn retries(self, retries: u32) -> Self {
-        Self { retries: Some(retries), ..self }
+        Self {
+            retries: Some(retries),
+            ..self
+        }
     }
 
     /// Looks up the host names of instances and gateways with `dns`. The server's own is the system's to find.
     pub fn dns(self, dns: impl Dns) -> Self {
-        Self { dialer: Some(Dialer::new(Some(Arc::new(dns)))), ..self }
+        Self {
+            dialer: Some(Dialer::new(Some(Arc::new(dns)))),
+            ..self
+        }
     }
 
     /// The limits of its workloads and gateways.
@@ -121,18 +149,34 @@ impl RemoteBuilder {
     /// Asks nothing of the servers if it is `known` that they are meshpact's, and of which datacenter.
     pub(crate) async fn connect_to(self, known: Option<Datacenter>) -> Result<Remote> {
         let servers = self.servers()?;
-        let partition =
-            self.partition.as_deref().map_or_else(|| Ok(Partition::default()), str::parse).at("partition")?;
-        if let Some(plain) = servers.iter().find(|server| server.scheme_str() == Some("http")) {
+        let partition = self
+            .partition
+            .as_deref()
+            .map_or_else(|| Ok(Partition::default()), str::parse)
+            .at("partition")?;
+        if let Some(plain) = servers
+            .iter()
+            .find(|server| server.scheme_str() == Some("http"))
+        {
             ensure!(
                 self.client_certificate.is_none(),
                 Invalid,
                 "a client certificate needs HTTPS, not {plain}"
             );
         }
-        let (tls, _files) = self.tls(servers.iter().any(|server| server.scheme_str() == Some("https")))?;
-        let client =
-            Client::new(servers, tls, self.server_name.as_deref(), self.token, self.retries, &self.limits)?;
+        let (tls, _files) = self.tls(
+            servers
+                .iter()
+                .any(|server| server.scheme_str() == Some("https")),
+        )?;
+        let client = Client::new(
+            servers,
+            tls,
+            self.server_name.as_deref(),
+            self.token,
+            self.retries,
+            &self.limits,
+        )?;
         let (datacenter, is_meshpact) = match known {
             Some(datacenter) => (datacenter, true),
             None => introduce(&client).await?,
@@ -176,14 +220,26 @@ impl RemoteBuilder {
     }
 
     fn servers(&self) -> Result<Vec<Uri>> {
-        let has_tls_settings =
-            self.ca_file.is_some() || self.client_certificate.is_some() || self.server_name.is_some();
-        let scheme = if self.https_by_default || has_tls_settings { "https" } else { "http" };
+        let has_tls_settings = self.ca_file.is_some()
+            || self.client_certificate.is_some()
+            || self.server_name.is_some();
+        let scheme = if self.https_by_default || has_tls_settings {
+            "https"
+        } else {
+            "http"
+        };
         let parse = |address: &str| {
-            let url = if address.contains("://") { address.into() } else { format!("{scheme}://{address}") };
-            let url =
-                url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-            let url = url.filter(|url| url.path() == "/" && url.query().is_none() && !address.contains('@'));
+            let url = if address.contains("://") {
+                address.into()
+            } else {
+                format!("{scheme}://{address}")
+            };
+            let url = url
+                .parse::<Uri>()
+                .ok()
+                .filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+            let url = url
+                .filter(|url| url.path() == "/" && url.query().is_none() && !address.contains('@'));
             url.ok_or_else(|| {
                 // What precedes an @ would be a password.
                 let shown = Quoted(address.rsplit('@').next().unwrap_or_default());
@@ -193,7 +249,13 @@ impl RemoteBuilder {
                 )
             })
         };
-        self.addresses.as_deref().unwrap_or("127.0.0.1:8500").split(',').map(str::trim).map(parse).collect()
+        self.addresses
+            .as_deref()
+            .unwrap_or("127.0.0.1:8500")
+            .split(',')
+            .map(str::trim)
+            .map(parse)
+            .collect()
     }
 
     fn tls(&self, needed: bool) -> Result<(ClientConfig, ClientTls)> {
@@ -215,15 +277,28 @@ impl RemoteBuilder {
 /// The server's datacenter, and whether it is meshpact.
 async fn introduce(client: &Client) -> Result<(Datacenter, bool)> {
     // The local one comes first, and reading this needs no permission.
-    let reply = client.read(&ApiRequest::get("/v1/catalog/datacenters")).await?;
-    let stranger = || error!(Invalid, "what answers at the server's address is not the HTTP API");
-    let datacenters: Vec<Datacenter> =
-        reply.optional()?.and_then(|reply| reply.read().ok()).ok_or_else(stranger)?;
+    let reply = client
+        .read(&ApiRequest::get("/v1/catalog/datacenters"))
+        .await?;
+    let stranger = || {
+        error!(
+            Invalid,
+            "what answers at the server's address is not the HTTP API"
+        )
+    };
+    let datacenters: Vec<Datacenter> = reply
+        .optional()?
+        .and_then(|reply| reply.read().ok())
+        .ok_or_else(stranger)?;
     let datacenter = datacenters
         .into_iter()
         .next()
         .ok_or_else(|| error!(Unavailable, "the server knows no datacenter yet"))?;
-    let is_meshpact = client.read(&ApiRequest::get("/v1/meshpact/version")).await?.optional()?.is_some();
+    let is_meshpact = client
+        .read(&ApiRequest::get("/v1/meshpact/version"))
+        .await?
+        .optional()?
+        .is_some();
 
     Ok((datacenter, is_meshpact))
 }

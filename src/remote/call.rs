@@ -61,22 +61,35 @@ impl ApiRequest {
 
     pub(crate) fn param(mut self, name: &str, value: impl fmt::Display) -> Self {
         let separator = if self.query.is_empty() { '?' } else { '&' };
-        _ = write!(self.query, "{separator}{name}={}", utf8_percent_encode(&value.to_string(), ESCAPED));
+        _ = write!(
+            self.query,
+            "{separator}{name}={}",
+            utf8_percent_encode(&value.to_string(), ESCAPED)
+        );
         self
     }
 
     /// Nothing for the default one, since Consul's free edition refuses the parameter.
     pub(crate) fn namespace(self, namespace: &Namespace) -> Self {
-        if namespace.is_default() { self } else { self.param("ns", namespace) }
+        if namespace.is_default() {
+            self
+        } else {
+            self.param("ns", namespace)
+        }
     }
 
     /// Likewise.
     pub(crate) fn partition(self, partition: &Partition) -> Self {
-        if partition.is_default() { self } else { self.param("partition", partition) }
+        if partition.is_default() {
+            self
+        } else {
+            self.param("partition", partition)
+        }
     }
 
     pub(crate) fn peer(self, peer: Option<&PeerName>) -> Self {
-        peer.into_iter().fold(self, |call, peer| call.param("peer", peer))
+        peer.into_iter()
+            .fold(self, |call, peer| call.param("peer", peer))
     }
 
     pub(crate) fn about(self, service: &ServiceKey) -> Self {
@@ -87,8 +100,8 @@ impl ApiRequest {
     }
 
     pub(crate) fn json(self, body: &impl Serialize) -> Result<Self> {
-        let body =
-            serde_json::to_vec(body).map_err(|cause| error!(Internal, "cannot encode a request: {cause}"))?;
+        let body = serde_json::to_vec(body)
+            .map_err(|cause| error!(Internal, "cannot encode a request: {cause}"))?;
         Ok(self.body(body.into()))
     }
 
@@ -97,12 +110,18 @@ impl ApiRequest {
     }
 
     pub(crate) fn on_behalf_of(self, bearer: Option<Secret>) -> Self {
-        Self { bearer: Some(bearer), ..self }
+        Self {
+            bearer: Some(bearer),
+            ..self
+        }
     }
 
     /// Marks it as reading something that the access decisions of `dependents` rest on.
     pub(super) fn deciding_access_for(self, dependents: AffectedProxies) -> Self {
-        Self { dependents: Some(dependents), ..self }
+        Self {
+            dependents: Some(dependents),
+            ..self
+        }
     }
 
     pub(crate) fn timeout(self, timeout: Duration) -> Self {

@@ -8,7 +8,8 @@ use super::{RemoteBackend, call::ApiRequest};
 use crate::{
     consul_api::json,
     model::{
-        Instance, Namespace, Partition, Scope, ServiceKey, ServiceKind, ServiceName, instance::Instances,
+        Instance, Namespace, Partition, Scope, ServiceKey, ServiceKind, ServiceName,
+        instance::Instances,
     },
     parts::catalog::{Catalog, Registry},
     runtime::{BoxFuture, error::Result, watch::Watch},
@@ -17,9 +18,13 @@ use crate::{
 impl Catalog for RemoteBackend {
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
         let ours = self.0.is_meshpact;
-        let call = ApiRequest::get(if ours { "/v1/meshpact/services" } else { "/v1/catalog/services" })
-            .partition(&scope.partition)
-            .peer(scope.peer.as_ref());
+        let call = ApiRequest::get(if ours {
+            "/v1/meshpact/services"
+        } else {
+            "/v1/catalog/services"
+        })
+        .partition(&scope.partition)
+        .peer(scope.peer.as_ref());
         Box::pin(async move {
             if self.lacks_peering(&scope).await? {
                 return Ok(Watch::fixed(Vec::new()));
@@ -38,7 +43,9 @@ impl Catalog for RemoteBackend {
                     .into_keys()
                     .filter_map(|name| name.parse().ok());
                 let ordinary = names.filter(|name: &ServiceName| name.sidecar_of().is_none());
-                Ok(ordinary.map(|name| scope.service(Namespace::default(), name)).collect())
+                Ok(ordinary
+                    .map(|name| scope.service(Namespace::default(), name))
+                    .collect())
             })
             .await
         })
@@ -55,10 +62,16 @@ impl Catalog for RemoteBackend {
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
             let named = self
-                .instances(Scope::new(partition, None).service(Namespace::default(), "mesh-gateway".parse()?))
+                .instances(
+                    Scope::new(partition, None)
+                        .service(Namespace::default(), "mesh-gateway".parse()?),
+                )
                 .await?;
             Ok(named.map(|all| {
-                all.iter().filter(|it| it.service.kind == ServiceKind::MeshGateway).cloned().collect()
+                all.iter()
+                    .filter(|it| it.service.kind == ServiceKind::MeshGateway)
+                    .cloned()
+                    .collect()
             }))
         })
     }
@@ -73,9 +86,15 @@ impl RemoteBackend {
         let call = ApiRequest::get(path).about(&service);
         self.watch(call, move |reply| {
             let document = reply.document()?;
-            let instances = document.items().iter().filter_map(json::read_or_skip::<Instance>);
+            let instances = document
+                .items()
+                .iter()
+                .filter_map(json::read_or_skip::<Instance>);
             // A Consul from before peering ignores `?peer=`, and answers with the local namesake.
-            Ok(instances.filter(|instance| instance.service.peer == service.peer).map(Arc::new).collect())
+            Ok(instances
+                .filter(|instance| instance.service.peer == service.peer)
+                .map(Arc::new)
+                .collect())
         })
         .await
     }
@@ -83,6 +102,13 @@ impl RemoteBackend {
     /// Whether `scope` is a peer's, on a Consul that would answer for its own services instead.
     async fn lacks_peering(&self, scope: &Scope) -> Result<bool> {
         let doubtful = scope.peer.is_some() && !self.0.is_meshpact;
-        Ok(doubtful && self.0.client.read(&ApiRequest::get("/v1/peerings")).await?.optional()?.is_none())
+        Ok(doubtful
+            && self
+                .0
+                .client
+                .read(&ApiRequest::get("/v1/peerings"))
+                .await?
+                .optional()?
+                .is_none())
     }
 }

@@ -59,7 +59,9 @@ impl Client {
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(limits.connect_timeout));
-        let mut connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+        let mut connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_or_http();
         if let Some(name) = server_name {
             let parsed = name
                 .to_owned()
@@ -116,7 +118,8 @@ impl Client {
             }
             return Ok(reply);
         };
-        self.send_with(call, bearer.as_ref().map(token_header).transpose()?).await
+        self.send_with(call, bearer.as_ref().map(token_header).transpose()?)
+            .await
     }
 
     /// Sends `call` to every server, and ignores what they answer.
@@ -139,7 +142,9 @@ impl Client {
         body: impl Fn() -> Body,
     ) -> Result<Response<Incoming>> {
         let token = self.token.lock().clone();
-        let sent = self.dispatch(call.timeout, || Some(request(call, token.clone(), body()))).await;
+        let sent = self
+            .dispatch(call.timeout, || Some(request(call, token.clone(), body())))
+            .await;
         sent.map(|(response, _)| response)
     }
 
@@ -157,10 +162,18 @@ impl Client {
             let server = self.servers[turn % self.servers.len()].to_string();
             let server = server.trim_end_matches('/');
             let is_write = !request.method().is_safe();
-            let answer =
-                clock::within(timeout, "the request", self.exchange(server, request, &mut reached)).await;
+            let answer = clock::within(
+                timeout,
+                "the request",
+                self.exchange(server, request, &mut reached),
+            )
+            .await;
             let answer = answer.map_err(|error| {
-                if is_write && reached { error.with_kind(ErrorKind::TimedOut) } else { error }
+                if is_write && reached {
+                    error.with_kind(ErrorKind::TimedOut)
+                } else {
+                    error
+                }
             });
             let turned_away = answer.as_ref().is_ok_and(is_turned_away);
             if answer.is_err() || turned_away {
@@ -168,7 +181,9 @@ impl Client {
             }
             // A server's own words say more than a refused connection.
             if answer.is_ok() || reached || outcome.is_err() {
-                outcome = answer.map(|it| (it, turn)).context(format_args!("no answer from {server}"));
+                outcome = answer
+                    .map(|it| (it, turn))
+                    .context(format_args!("no answer from {server}"));
             }
             if reached && !turned_away {
                 break;
@@ -184,19 +199,30 @@ impl Client {
                 Ok(reply) if !reply.is_worth_repeating() => return Ok(reply),
                 outcome => outcome.map_or(Duration::ZERO, |reply| reply.retry_after()),
             };
-            let pause =
-                Backoff::new(Duration::from_millis(100), Duration::from_secs(1)).delay_after(failures);
+            let pause = Backoff::new(Duration::from_millis(100), Duration::from_secs(1))
+                .delay_after(failures);
             tokio::time::sleep(pause.max(asked)).await;
         }
         self.send(call).await
     }
 
-    async fn send_with(&self, call: &ApiRequest, token: Option<HeaderValue>) -> Result<ApiResponse> {
+    async fn send_with(
+        &self,
+        call: &ApiRequest,
+        token: Option<HeaderValue>,
+    ) -> Result<ApiResponse> {
         let next = || Some(request(call, token.clone(), call.body.clone().into()));
         let (response, turn) = self.dispatch(call.timeout, next).await?;
-        let reply = clock::within(call.timeout, "reading the answer", ApiResponse::of(response, turn)).await;
+        let reply = clock::within(
+            call.timeout,
+            "reading the answer",
+            ApiResponse::of(response, turn),
+        )
+        .await;
         // A write can be answered 5xx for reasons that are not this server's, such as a peer that is down.
-        if reply.as_ref().map_or(true, |reply| reply.is_server_trouble() && call.method == Method::GET) {
+        if reply.as_ref().map_or(true, |reply| {
+            reply.is_server_trouble() && call.method == Method::GET
+        }) {
             self.move_on(turn);
         }
         reply
@@ -220,16 +246,24 @@ impl Client {
         *request.uri_mut() = url.parse().map_err(|cause| error!(Invalid, "{cause}"))?;
         self.http.request(request).await.map_err(|error| {
             *reached = !error.is_connect();
-            Error::from_chain(ErrorKind::Unavailable, std::error::Error::source(&error).unwrap_or(&error))
-                .with_source(error)
+            Error::from_chain(
+                ErrorKind::Unavailable,
+                std::error::Error::source(&error).unwrap_or(&error),
+            )
+            .with_source(error)
         })
     }
 }
 
 fn request(call: &ApiRequest, token: Option<HeaderValue>, body: Body) -> Result<Request<Body>> {
-    let request = Request::builder().method(call.method.clone()).uri(call.to_string()).body(body);
+    let request = Request::builder()
+        .method(call.method.clone())
+        .uri(call.to_string())
+        .body(body);
     let mut request = request.map_err(|cause| error!(Invalid, "{cause}"))?;
-    request.headers_mut().extend(token.map(|token| (TOKEN_HEADER, token)));
+    request
+        .headers_mut()
+        .extend(token.map(|token| (TOKEN_HEADER, token)));
     Ok(request)
 }
 
@@ -238,9 +272,9 @@ impl TokenSource {
         match self {
             Self::None => Ok(None),
             Self::Token(token) => token_header(token).map(Some),
-            Self::File(path) => {
-                token_header(&Secret::new(read_text(path)?)).map(Some).context(path.display())
-            }
+            Self::File(path) => token_header(&Secret::new(read_text(path)?))
+                .map(Some)
+                .context(path.display()),
         }
     }
 }

@@ -20,8 +20,12 @@ use crate::{
 };
 
 /// The kinds of entry, besides intentions, that say who is admitted.
-const ACCESS_KINDS: [ConfigKind; 4] =
-    [ConfigKind::ExportedServices, ConfigKind::SamenessGroup, ConfigKind::GatewayNetworks, ConfigKind::Mesh];
+const ACCESS_KINDS: [ConfigKind; 4] = [
+    ConfigKind::ExportedServices,
+    ConfigKind::SamenessGroup,
+    ConfigKind::GatewayNetworks,
+    ConfigKind::Mesh,
+];
 
 impl Config for RemoteBackend {
     fn entries(
@@ -29,14 +33,28 @@ impl Config for RemoteBackend {
         kind: ConfigKind,
         partition: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
-        let call = ApiRequest::get("/v1/config").segment(&kind.to_string()).partition(&partition);
-        let mut call = if self.0.is_meshpact { call.param("ns", "*") } else { call };
+        let call = ApiRequest::get("/v1/config")
+            .segment(&kind.to_string())
+            .partition(&partition);
+        let mut call = if self.0.is_meshpact {
+            call.param("ns", "*")
+        } else {
+            call
+        };
         if ACCESS_KINDS.contains(&kind) {
             call = call.deciding_access_for(AffectedProxies::Partition(partition));
         }
-        Box::pin(self.watch(call, move |reply| match reply.is_unknown_kind() {
-            true => Ok(Vec::new()),
-            false => reply.document()?.items().iter().cloned().map(|entry| read_entry(kind, entry)).collect(),
+        Box::pin(self.watch(call, move |reply| {
+            match reply.is_unknown_kind() {
+                true => Ok(Vec::new()),
+                false => reply
+                    .document()?
+                    .items()
+                    .iter()
+                    .cloned()
+                    .map(|entry| read_entry(kind, entry))
+                    .collect(),
+            }
         }))
     }
 
@@ -50,7 +68,10 @@ impl Config for RemoteBackend {
                     reply.read::<Option<Vec<Partition>>>()
                 })
                 .await?;
-            Ok(known.get().is_some().then(|| known.map(|all| all.clone().unwrap_or_default())))
+            Ok(known
+                .get()
+                .is_some()
+                .then(|| known.map(|all| all.clone().unwrap_or_default())))
         })
     }
 
@@ -72,9 +93,15 @@ impl ConfigWriter for RemoteBackend {
             }
             // Consul takes one at a time, so what others depend on is written first and deleted last.
             changes.sort_by_key(|change| {
-                let rank =
-                    ConfigKind::ALL.iter().position(|kind| *kind == change.key.kind()).unwrap_or_default();
-                if change.entry.is_some() { rank } else { usize::MAX - rank }
+                let rank = ConfigKind::ALL
+                    .iter()
+                    .position(|kind| *kind == change.key.kind())
+                    .unwrap_or_default();
+                if change.entry.is_some() {
+                    rank
+                } else {
+                    usize::MAX - rank
+                }
             });
             for (written, change) in changes.iter().enumerate() {
                 let outcome = self.write_one(change).await.context(&change.key);
@@ -90,39 +117,75 @@ impl ConfigWriter for RemoteBackend {
 }
 
 impl RemoteBackend {
-    async fn write_one(&self, ConfigChange { key, entry, if_index }: &ConfigChange) -> Result<()> {
+    async fn write_one(
+        &self,
+        ConfigChange {
+            key,
+            entry,
+            if_index,
+        }: &ConfigChange,
+    ) -> Result<()> {
         let call = match entry {
             Some(entry) => ApiRequest::put("/v1/config").json(entry)?,
             None => {
                 let call = ApiRequest::new(Method::DELETE, "/v1/config")
                     .segment(&key.kind().to_string())
                     .segment(key.name());
-                if key.namespace() == "default" { call } else { call.param("ns", key.namespace()) }
+                if key.namespace() == "default" {
+                    call
+                } else {
+                    call.param("ns", key.namespace())
+                }
             }
         };
         let call = call.partition(&key.partition);
-        let reply =
-            self.send_write(if_index.iter().fold(call, |call, index| call.param("cas", index))).await?;
+        let reply = self
+            .send_write(
+                if_index
+                    .iter()
+                    .fold(call, |call, index| call.param("cas", index)),
+            )
+            .await?;
         let advice = match key.kind() {
-            ConfigKind::ServiceIntentions => "; use `consul intention create`, or Consul 1.9 or later",
+            ConfigKind::ServiceIntentions => {
+                "; use `consul intention create`, or Consul 1.9 or later"
+            }
             _ => "",
         };
-        ensure!(!reply.is_unknown_kind(), Unsupported, "this Consul has no entries of that kind{advice}");
+        ensure!(
+            !reply.is_unknown_kind(),
+            Unsupported,
+            "this Consul has no entries of that kind{advice}"
+        );
         let reply = reply.ok()?;
-        ensure!(reply.text().trim() != "false", Conflict, "it has been changed meanwhile");
+        ensure!(
+            reply.text().trim() != "false",
+            Conflict,
+            "it has been changed meanwhile"
+        );
         Ok(())
     }
 }
 
 impl From<ConfigChange> for ConfigChangeJson {
-    fn from(ConfigChange { key, entry, if_index }: ConfigChange) -> Self {
+    fn from(
+        ConfigChange {
+            key,
+            entry,
+            if_index,
+        }: ConfigChange,
+    ) -> Self {
         let name = EntryName {
             kind: key.kind(),
             name: key.name().into(),
             namespace: key.namespace,
             partition: key.partition,
         };
-        Self { delete: entry.is_none().then_some(name), write: entry, if_index }
+        Self {
+            delete: entry.is_none().then_some(name),
+            write: entry,
+            if_index,
+        }
     }
 }
 

@@ -35,13 +35,20 @@ struct Root {
 
 impl Identity for RemoteBackend {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        let call = ApiRequest::get("/v1/agent/connect/ca/roots").deciding_access_for(AffectedProxies::All);
+        let call =
+            ApiRequest::get("/v1/agent/connect/ca/roots").deciding_access_for(AffectedProxies::All);
         Box::pin(self.watch(call, |reply| {
-            let Roots { trust_domain, mut roots } = reply.read()?;
-            let trust_domain =
-                trust_domain.ok_or_else(|| error!(Unavailable, "the certificate authority is not ready"))?;
+            let Roots {
+                trust_domain,
+                mut roots,
+            } = reply.read()?;
+            let trust_domain = trust_domain
+                .ok_or_else(|| error!(Unavailable, "the certificate authority is not ready"))?;
             roots.sort_by_key(|root| !root.active);
-            TrustBundle::from_pem(trust_domain, &roots.iter().map(|root| &root.root_cert).collect::<Vec<_>>())
+            TrustBundle::from_pem(
+                trust_domain,
+                &roots.iter().map(|root| &root.root_cert).collect::<Vec<_>>(),
+            )
         }))
     }
 
@@ -53,7 +60,9 @@ impl Identity for RemoteBackend {
                 "rotate Consul's root with `consul connect ca set-config`"
             );
             let call = ApiRequest::new(Method::POST, "/v1/meshpact/ca/rotate");
-            self.write(call.json(&json::RotationRequest { rotation })?).await.map(drop)
+            self.write(call.json(&json::RotationRequest { rotation })?)
+                .await
+                .map(drop)
         })
     }
 
@@ -75,7 +84,12 @@ impl Identity for RemoteBackend {
                     .segment(name.as_str())
                     .namespace(namespace)
                     .partition(id.partition()),
-                _ => return Err(error!(Unsupported, "a Consul agent issues certificates to services only")),
+                _ => {
+                    return Err(error!(
+                        Unsupported,
+                        "a Consul agent issues certificates to services only"
+                    ));
+                }
             };
             let leaf: json::Leaf = self.0.client.read(&call).await?.read()?;
             let issued = IssuedCertificate::new(pem::from_pem(&leaf.chain).at("CertPEM")?);

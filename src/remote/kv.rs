@@ -48,37 +48,66 @@ impl KvHandle {
     /// The entry at `key`, now and as it changes. If the server goes away or starts to refuse, the last
     /// one stays and is [stale](Watch::stale_for); [`get`](Self::get) then says why.
     pub async fn watch(&self, key: &str) -> Result<Watch<Option<KvEntry>>> {
-        self.0.api.watch(self.reading(key)?, |reply| Ok(entries(reply)?.pop())).await
+        self.0
+            .api
+            .watch(self.reading(key)?, |reply| Ok(entries(reply)?.pop()))
+            .await
     }
 
     /// The entries under `prefix` that the token may read, in order of key.
     pub async fn list(&self, prefix: &str) -> Result<Vec<KvEntry>> {
-        entries(self.0.api.0.client.read(&self.at(ApiRequest::get(PATH), prefix).param("recurse", "")).await?)
+        entries(
+            self.0
+                .api
+                .0
+                .client
+                .read(&self.at(ApiRequest::get(PATH), prefix).param("recurse", ""))
+                .await?,
+        )
     }
 
     /// Sets `key`. Writing the value that it has leaves its revision alone.
     pub async fn put(&self, key: &str, value: impl Into<Bytes>) -> Result<()> {
-        self.0.api.write(self.at(ApiRequest::put(PATH), key).body(value.into())).await.map(drop)
+        self.0
+            .api
+            .write(self.at(ApiRequest::put(PATH), key).body(value.into()))
+            .await
+            .map(drop)
     }
 
     /// Sets `key` if it is still at `revision`, or with 0 if it is absent. Fails as `Conflict` if not.
     pub async fn put_if(&self, key: &str, revision: u64, value: impl Into<Bytes>) -> Result<()> {
-        let call = self.at(ApiRequest::put(PATH), key).param("cas", revision).body(value.into());
+        let call = self
+            .at(ApiRequest::put(PATH), key)
+            .param("cas", revision)
+            .body(value.into());
         let written: bool = self.0.api.write(call).await?.read()?;
-        ensure!(written, Conflict, "{} is not at revision {revision}", Quoted(key));
+        ensure!(
+            written,
+            Conflict,
+            "{} is not at revision {revision}",
+            Quoted(key)
+        );
         Ok(())
     }
 
     /// Deletes `key`, if it is there.
     pub async fn delete(&self, key: &str) -> Result<()> {
-        self.0.api.write(self.at(ApiRequest::new(Method::DELETE, PATH), key)).await.map(drop)
+        self.0
+            .api
+            .write(self.at(ApiRequest::new(Method::DELETE, PATH), key))
+            .await
+            .map(drop)
     }
 
     /// Deletes every key that starts with `prefix`.
     pub async fn delete_prefix(&self, prefix: &str) -> Result<()> {
         self.0
             .api
-            .write(self.at(ApiRequest::new(Method::DELETE, PATH), prefix).param("recurse", ""))
+            .write(
+                self.at(ApiRequest::new(Method::DELETE, PATH), prefix)
+                    .param("recurse", ""),
+            )
             .await
             .map(drop)
     }
@@ -107,14 +136,26 @@ fn entries(reply: ApiResponse) -> Result<Vec<KvEntry>> {
     // A 404 without an index is from something in between, and says nothing about the key.
     let from_the_store = reply.header(INDEX_HEADER).is_some();
     let Some(reply) = reply.optional()? else {
-        ensure!(from_the_store, Unavailable, "what answered 404 is not the key-value store");
+        ensure!(
+            from_the_store,
+            Unavailable,
+            "what answered 404 is not the key-value store"
+        );
         return Ok(Vec::new());
     };
-    let entry = |Item { key, value, modify_index }| {
+    let entry = |Item {
+                     key,
+                     value,
+                     modify_index,
+                 }| {
         let value = BASE64_STANDARD
             .decode(value)
             .map_err(|_| error!(Invalid, "the server's answer is not base64"))?;
-        Ok(KvEntry { key, value: value.into(), revision: modify_index })
+        Ok(KvEntry {
+            key,
+            value: value.into(),
+            revision: modify_index,
+        })
     };
     reply.read::<Vec<Item>>()?.into_iter().map(entry).collect()
 }

@@ -104,22 +104,29 @@ impl Remote {
     /// Registers a service with the agent, which then runs its checks. Checks that an earlier
     /// registration had and this one lacks are removed.
     pub async fn register_service(&self, service: &ServiceDefinition) -> Result<()> {
-        self.api.register_definition(&service.clone().or_in_partition(&self.parts.partition)).await
+        self.api
+            .register_definition(&service.clone().or_in_partition(&self.parts.partition))
+            .await
     }
 
     /// Removes a service of the default namespace from the agent, with its sidecar. Fails if there is none.
     pub async fn deregister_service(&self, id: &str) -> Result<()> {
         check_registered(&self.agent_services().await?, id)?;
-        self.api.deregister_id(&(self.parts.partition.clone(), Namespace::default()), id).await
+        self.api
+            .deregister_id(&(self.parts.partition.clone(), Namespace::default()), id)
+            .await
     }
 
     /// The registration of the proxy for the service `id`, now and as it changes. An address that the
     /// registration leaves out is filled in with the agent's.
     pub async fn sidecar_for(&self, id: &str) -> Result<Watch<Option<Service>>> {
         let services = self.agent_services().await?;
-        let mut proxies = services
-            .iter()
-            .filter(|service| service.proxy.as_ref().is_some_and(|proxy| proxy.destination_service_id == id));
+        let mut proxies = services.iter().filter(|service| {
+            service
+                .proxy
+                .as_ref()
+                .is_some_and(|proxy| proxy.destination_service_id == id)
+        });
         let Some(proxy) = proxies.next() else {
             check_registered(&services, id)?;
             return Err(error!(
@@ -128,7 +135,12 @@ impl Remote {
                 Quoted(id)
             ));
         };
-        ensure!(proxies.next().is_none(), Conflict, "more than one proxy is registered for {}", Quoted(id));
+        ensure!(
+            proxies.next().is_none(),
+            Conflict,
+            "more than one proxy is registered for {}",
+            Quoted(id)
+        );
         let own_address = self
             .node_address_of(proxy)
             .await
@@ -139,8 +151,14 @@ impl Remote {
             .partition(&self.parts.partition);
         self.api
             .watch(call, move |reply| {
-                let mut service = reply.optional()?.map(|reply| reply.read::<Service>()).transpose()?;
-                if let Some(service) = service.as_mut().filter(|service| service.address.is_empty()) {
+                let mut service = reply
+                    .optional()?
+                    .map(|reply| reply.read::<Service>())
+                    .transpose()?;
+                if let Some(service) = service
+                    .as_mut()
+                    .filter(|service| service.address.is_empty())
+                {
                     service.address = own_address.clone()?;
                 }
                 Ok(service)
@@ -169,14 +187,30 @@ impl Remote {
 
     async fn agent_services(&self) -> Result<Vec<Service>> {
         let call = ApiRequest::get("/v1/agent/services").partition(&self.parts.partition);
-        Ok(self.api.0.client.read(&call).await?.document()?.values().filter_map(json::read_or_skip).collect())
+        Ok(self
+            .api
+            .0
+            .client
+            .read(&call)
+            .await?
+            .document()?
+            .values()
+            .filter_map(json::read_or_skip)
+            .collect())
     }
 }
 
 impl RemoteBackend {
     async fn agent_address(&self) -> Result<String> {
-        let about = self.0.client.read(&ApiRequest::get("/v1/agent/self")).await?.document()?;
-        let address = about.get("Member").and_then(|member| json::read_or_skip(member.get("Addr")?));
+        let about = self
+            .0
+            .client
+            .read(&ApiRequest::get("/v1/agent/self"))
+            .await?
+            .document()?;
+        let address = about
+            .get("Member")
+            .and_then(|member| json::read_or_skip(member.get("Addr")?));
         address.ok_or_else(|| error!(Invalid, "the agent does not say"))
     }
 
@@ -201,7 +235,11 @@ fn check_registered(services: &[Service], id: &str) -> Result<()> {
         Some(named) => format!("the service of that name has the ID {}", Quoted(&named.id)),
         None => "it is not registered, or not for this token and partition".into(),
     };
-    Err(error!(NotFound, "the agent has no service with the ID {}; {hint}", Quoted(id)))
+    Err(error!(
+        NotFound,
+        "the agent has no service with the ID {}; {hint}",
+        Quoted(id)
+    ))
 }
 
 impl Deref for Remote {
@@ -214,6 +252,8 @@ impl Deref for Remote {
 
 impl fmt::Debug for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Remote").field("datacenter", self.datacenter()).finish_non_exhaustive()
+        f.debug_struct("Remote")
+            .field("datacenter", self.datacenter())
+            .finish_non_exhaustive()
     }
 }

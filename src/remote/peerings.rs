@@ -34,7 +34,9 @@ impl Peerings for RemoteBackend {
             STATUS_INTERVAL,
             |reply| {
                 std::future::ready(
-                    reply.optional().and_then(|reply| reply.map_or(Ok(Vec::new()), |reply| reply.read())),
+                    reply
+                        .optional()
+                        .and_then(|reply| reply.map_or(Ok(Vec::new()), |reply| reply.read())),
                 )
             },
         ))
@@ -55,9 +57,10 @@ impl Peerings for RemoteBackend {
             })
         };
         let call = ApiRequest::get("/v1/meshpact/bundles").partition(&partition);
-        Box::pin(self.watch(call.deciding_access_for(AffectedProxies::Partition(partition)), move |reply| {
-            reply.read::<Vec<_>>()?.into_iter().map(bundle).collect()
-        }))
+        Box::pin(self.watch(
+            call.deciding_access_for(AffectedProxies::Partition(partition)),
+            move |reply| reply.read::<Vec<_>>()?.into_iter().map(bundle).collect(),
+        ))
     }
 
     fn writer(&self) -> Option<&dyn PeeringWriter> {
@@ -67,16 +70,26 @@ impl Peerings for RemoteBackend {
 
 impl Streams for RemoteBackend {
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
-        Box::pin(
-            self.watch(ApiRequest::get("/v1/meshpact/streams").partition(&partition), |reply| reply.read()),
-        )
+        Box::pin(self.watch(
+            ApiRequest::get("/v1/meshpact/streams").partition(&partition),
+            |reply| reply.read(),
+        ))
     }
 }
 
 impl PeeringWriter for RemoteBackend {
-    fn generate_token(&self, partition: Partition, request: TokenRequest) -> BoxFuture<'_, Result<Token>> {
+    fn generate_token(
+        &self,
+        partition: Partition,
+        request: TokenRequest,
+    ) -> BoxFuture<'_, Result<Token>> {
         Box::pin(async move {
-            let TokenRequest { peer, external_addresses, expires_in, meta } = request;
+            let TokenRequest {
+                peer,
+                external_addresses,
+                expires_in,
+                meta,
+            } = request;
             ensure!(
                 self.0.is_meshpact || expires_in.is_none(),
                 Unsupported,
@@ -89,7 +102,9 @@ impl PeeringWriter for RemoteBackend {
                 server_external_addresses: external_addresses,
                 expires_in: expires_in.map(Period),
             };
-            self.peering_call(ApiRequest::new(Method::POST, "/v1/peering/token").json(&body)?).await?.parse()
+            self.peering_call(ApiRequest::new(Method::POST, "/v1/peering/token").json(&body)?)
+                .await?
+                .parse()
         })
     }
 
@@ -114,7 +129,9 @@ impl PeeringWriter for RemoteBackend {
     fn delete(&self, partition: Partition, peer: PeerName) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             self.peering_call(
-                ApiRequest::new(Method::DELETE, "/v1/peering").segment(peer.as_str()).partition(&partition),
+                ApiRequest::new(Method::DELETE, "/v1/peering")
+                    .segment(peer.as_str())
+                    .partition(&partition),
             )
             .await
             .map(drop)
@@ -125,9 +142,10 @@ impl PeeringWriter for RemoteBackend {
 impl RemoteBackend {
     async fn peering_call(&self, call: ApiRequest) -> Result<String> {
         match self.write(call).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                Err(error!(Unsupported, "this server has no peering; Consul has it from 1.14"))
-            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Err(error!(
+                Unsupported,
+                "this server has no peering; Consul has it from 1.14"
+            )),
             reply => Ok(reply?.text().into()),
         }
     }

@@ -59,7 +59,10 @@ impl RemoteBackend {
     where
         T: PartialEq + Send + Sync + 'static,
     {
-        self.watch_with(call, USUAL_WAIT, move |reply| std::future::ready(parse(reply))).await
+        self.watch_with(call, USUAL_WAIT, move |reply| {
+            std::future::ready(parse(reply))
+        })
+        .await
     }
 
     /// [`watch`](Self::watch) that asks again at least every `wait`, and whose `parse` can ask more.
@@ -77,21 +80,30 @@ impl RemoteBackend {
         {
             // Subscribed under the lock, so that the query cannot decide meanwhile that it is unwatched.
             let polls = self.0.polls.0.lock();
-            if let Some(shared) =
-                polls.get(&url).and_then(Weak::upgrade).and_then(|any| any.downcast::<Publisher<T>>().ok())
+            if let Some(shared) = polls
+                .get(&url)
+                .and_then(Weak::upgrade)
+                .and_then(|any| any.downcast::<Publisher<T>>().ok())
             {
                 return Ok(shared.watch());
             }
         }
         let reply = self.0.client.read(&call).await?;
         let (cursor, is_stale) = (PollCursor::of(&reply), reply.is_stale());
-        let publisher =
-            Arc::new(Publisher::new(parse(reply).await.context(format_args!("cannot read {url}"))?));
+        let publisher = Arc::new(Publisher::new(
+            parse(reply)
+                .await
+                .context(format_args!("cannot read {url}"))?,
+        ));
         if is_stale {
             publisher.mark_stale();
         }
         let (api, watch) = (self.clone(), publisher.watch());
-        self.0.polls.0.lock().insert(url.clone(), Arc::downgrade(&publisher) as _);
+        self.0
+            .polls
+            .0
+            .lock()
+            .insert(url.clone(), Arc::downgrade(&publisher) as _);
         self.0.lifecycle.spawn(async move {
             let unwatched = async {
                 loop {
@@ -102,8 +114,9 @@ impl RemoteBackend {
                     ))
                     .is_some()
                     {
-                        return polls
-                            .retain(|_, other| !std::ptr::addr_eq(other.as_ptr(), Arc::as_ptr(&publisher)));
+                        return polls.retain(|_, other| {
+                            !std::ptr::addr_eq(other.as_ptr(), Arc::as_ptr(&publisher))
+                        });
                     }
                 }
             };
@@ -126,14 +139,26 @@ impl RemoteBackend {
         T: PartialEq + Send + Sync + 'static,
         F: Future<Output = Result<T>>,
     {
-        let (mut failures, mut pause) = (0_u32, if cursor.is_some() { MIN_INTERVAL } else { POLL_INTERVAL });
+        let (mut failures, mut pause) = (
+            0_u32,
+            if cursor.is_some() {
+                MIN_INTERVAL
+            } else {
+                POLL_INTERVAL
+            },
+        );
         let mut started = Instant::now();
         let mut refusal = None;
         loop {
             tokio::time::sleep_until(started + pause).await;
             started = Instant::now();
-            let query = match cursor.as_ref().filter(|cursor| cursor.turn == self.0.client.turn()) {
-                Some(PollCursor { parameter, value, .. }) => {
+            let query = match cursor
+                .as_ref()
+                .filter(|cursor| cursor.turn == self.0.client.turn())
+            {
+                Some(PollCursor {
+                    parameter, value, ..
+                }) => {
                     let blocking = call
                         .clone()
                         .param(parameter, value)
@@ -143,16 +168,24 @@ impl RemoteBackend {
                 None => call.clone(),
             };
             // What the other end last knew may be older than what we do.
-            let reply = self.0.client.send(&query).await.and_then(|reply| match reply.is_stale() {
-                true if reply.status.is_success() => {
-                    Err(error!(Unavailable, "it is out of touch with the cluster"))
-                }
-                _ => Ok(reply),
-            });
+            let reply = self
+                .0
+                .client
+                .send(&query)
+                .await
+                .and_then(|reply| match reply.is_stale() {
+                    true if reply.status.is_success() => {
+                        Err(error!(Unavailable, "it is out of touch with the cluster"))
+                    }
+                    _ => Ok(reply),
+                });
             // Whatever index came is the one to wait on next, even if it has gone backwards: the answer
             // that came with it is current.
             let next = reply.as_ref().ok().and_then(PollCursor::of);
-            let asked = reply.as_ref().map_or(Duration::ZERO, ApiResponse::retry_after).min(USUAL_WAIT);
+            let asked = reply
+                .as_ref()
+                .map_or(Duration::ZERO, ApiResponse::retry_after)
+                .min(USUAL_WAIT);
             match async { parse(reply?).await }.await {
                 Ok(value) => {
                     let in_vain = failures == 0
@@ -185,12 +218,21 @@ impl RemoteBackend {
                         && refusal.is_none()
                     {
                         tracing::error!(%error, "the token may no longer read {call}, so callers will be turned away until the token file holds a valid one");
-                        refusal = Some(self.0.refusals.record(dependents.clone(), &self.0.lifecycle));
+                        refusal = Some(
+                            self.0
+                                .refusals
+                                .record(dependents.clone(), &self.0.lifecycle),
+                        );
                     }
                     let longest =
-                        Duration::from_secs(if error.is_transient() || refusal.is_some() { 3 } else { 15 });
-                    pause =
-                        Backoff::new(Duration::from_millis(100), longest).delay_after(failures).max(asked);
+                        Duration::from_secs(if error.is_transient() || refusal.is_some() {
+                            3
+                        } else {
+                            15
+                        });
+                    pause = Backoff::new(Duration::from_millis(100), longest)
+                        .delay_after(failures)
+                        .max(asked);
                 }
             }
         }
@@ -199,10 +241,16 @@ impl RemoteBackend {
 
 impl PollCursor {
     fn of(reply: &ApiResponse) -> Option<Self> {
-        let index =
-            reply.header(INDEX_HEADER).filter(|index| index.parse::<u64>().is_ok_and(|index| index > 0));
-        let (parameter, value) =
-            index.map(|index| ("index", index)).or_else(|| Some(("hash", reply.header(HASH_HEADER)?)))?;
-        Some(Self { parameter, value: value.into(), turn: reply.turn })
+        let index = reply
+            .header(INDEX_HEADER)
+            .filter(|index| index.parse::<u64>().is_ok_and(|index| index > 0));
+        let (parameter, value) = index
+            .map(|index| ("index", index))
+            .or_else(|| Some(("hash", reply.header(HASH_HEADER)?)))?;
+        Some(Self {
+            parameter,
+            value: value.into(),
+            turn: reply.turn,
+        })
     }
 }

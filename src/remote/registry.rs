@@ -59,7 +59,15 @@ impl Registry for RemoteBackend {
         })
     }
 
-    fn deregister(&self, InstanceKey { scope, namespace, id, .. }: InstanceKey) -> BoxFuture<'_, Result<()>> {
+    fn deregister(
+        &self,
+        InstanceKey {
+            scope,
+            namespace,
+            id,
+            ..
+        }: InstanceKey,
+    ) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move { self.deregister_id(&(scope.partition, namespace), &id).await })
     }
 
@@ -80,7 +88,13 @@ impl Registry for RemoteBackend {
                 self.update_check(&tenancy, &check).await?;
             }
             // So that registering again does not bring back an earlier health.
-            let kept = self.0.heartbeats.0.lock().get(&(tenancy, instance.id)).cloned();
+            let kept = self
+                .0
+                .heartbeats
+                .0
+                .lock()
+                .get(&(tenancy, instance.id))
+                .cloned();
             if let Some(kept) = kept
                 && let Some(instance) = &mut *kept.lock().await
             {
@@ -124,23 +138,38 @@ impl RemoteBackend {
     }
 
     /// It goes on the agent's own node, at the instance's address.
-    async fn register_instance(&self, instance: &Instance, alive: Option<&CheckDefinition>) -> Result<()> {
+    async fn register_instance(
+        &self,
+        instance: &Instance,
+        alive: Option<&CheckDefinition>,
+    ) -> Result<()> {
         ensure!(
             instance.service.peer.is_none(),
             Invalid.at("Service.PeerName"),
             "only a peering can add a peer's services"
         );
-        let own = instance.checks.iter().all(|check| check.service_id == instance.service.id);
-        ensure!(own, Unsupported.at("Checks"), "the agent's node is not ours to add checks to");
-        let checks =
-            instance.checks.iter().map(|check| CheckDefinition::ttl(&check.id, FOR_EVER, check.status));
+        let own = instance
+            .checks
+            .iter()
+            .all(|check| check.service_id == instance.service.id);
+        ensure!(
+            own,
+            Unsupported.at("Checks"),
+            "the agent's node is not ours to add checks to"
+        );
+        let checks = instance
+            .checks
+            .iter()
+            .map(|check| CheckDefinition::ttl(&check.id, FOR_EVER, check.status));
         self.register_definition(&ServiceDefinition::of_instance(
             instance,
             checks.chain(alive.cloned()).collect(),
         )?)
         .await?;
         // Registering again keeps each check's old status.
-        let alive = alive.map(|alive| alive.to_check("", &instance.service.id)).transpose()?;
+        let alive = alive
+            .map(|alive| alive.to_check("", &instance.service.id))
+            .transpose()?;
         for check in instance.checks.iter().chain(&alive) {
             self.update_check(&tenancy_of(instance), check).await?;
         }
@@ -163,12 +192,20 @@ impl RemoteBackend {
 
     /// Renews the TTL, and registers again with an agent that has forgotten the instance.
     async fn keep_alive(self, kept: Kept, alive: CheckDefinition) {
-        let beat = Check { id: alive.id.clone(), status: Health::Passing, ..Check::default() };
+        let beat = Check {
+            id: alive.id.clone(),
+            status: Health::Passing,
+            ..Check::default()
+        };
         loop {
-            tokio::time::sleep(Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL).delay_after(1)).await;
+            tokio::time::sleep(Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL).delay_after(1))
+                .await;
             let held = kept.lock().await;
             let Some(instance) = &*held else { return };
-            if self.update_check(&tenancy_of(instance), &beat).await.is_err()
+            if self
+                .update_check(&tenancy_of(instance), &beat)
+                .await
+                .is_err()
                 && let Err(error) = self.register_instance(instance, Some(&alive)).await
             {
                 tracing::warn!(%error, "cannot renew the registration of {}", instance.service.name);
@@ -185,5 +222,8 @@ impl RemoteBackend {
 }
 
 fn tenancy_of(instance: &Instance) -> Tenancy {
-    (instance.service.partition.clone(), instance.service.namespace.clone())
+    (
+        instance.service.partition.clone(),
+        instance.service.namespace.clone(),
+    )
 }

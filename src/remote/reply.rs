@@ -51,10 +51,13 @@ impl ApiResponse {
             .collect();
         let kind = kind_of(self.status);
         Err(match kind {
-            _ if words.is_empty() => Error::new(kind, format_args!("the server answered {}", self.status)),
-            ErrorKind::Unavailable | ErrorKind::Internal => {
-                Error::new(kind, format_args!("the server answered {}: {words}", self.status))
+            _ if words.is_empty() => {
+                Error::new(kind, format_args!("the server answered {}", self.status))
             }
+            ErrorKind::Unavailable | ErrorKind::Internal => Error::new(
+                kind,
+                format_args!("the server answered {}: {words}", self.status),
+            ),
             _ => Error::new(kind, words),
         })
     }
@@ -80,12 +83,18 @@ impl ApiResponse {
 
     /// Zero if the server does not say.
     pub(crate) fn retry_after(&self) -> Duration {
-        Duration::from_secs(self.header(RETRY_AFTER).and_then(|seconds| seconds.parse().ok()).unwrap_or(0))
+        Duration::from_secs(
+            self.header(RETRY_AFTER)
+                .and_then(|seconds| seconds.parse().ok())
+                .unwrap_or(0),
+        )
     }
 
     /// [`ok`](Self::ok), with `None` for a 404.
     pub(crate) fn optional(self) -> Result<Option<Self>> {
-        (self.status != StatusCode::NOT_FOUND).then(|| self.ok()).transpose()
+        (self.status != StatusCode::NOT_FOUND)
+            .then(|| self.ok())
+            .transpose()
     }
 
     pub(crate) fn text(&self) -> std::borrow::Cow<'_, str> {
@@ -103,10 +112,17 @@ impl ApiResponse {
     /// For what only a meshpact server says, which needs no leniency.
     pub(crate) fn decode<T: DeserializeOwned>(self) -> Result<T> {
         let decoded = serde_json::from_slice(&self.ok()?.body);
-        decoded.map_err(|cause| Error::new(ErrorKind::Invalid, format_args!("the server's answer: {cause}")))
+        decoded.map_err(|cause| {
+            Error::new(
+                ErrorKind::Invalid,
+                format_args!("the server's answer: {cause}"),
+            )
+        })
     }
 
     pub(crate) fn read<T: DeserializeOwned>(self) -> Result<T> {
-        self.document()?.read(UnknownKeys::Ignore).context("the server's answer")
+        self.document()?
+            .read(UnknownKeys::Ignore)
+            .context("the server's answer")
     }
 }

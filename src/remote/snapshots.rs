@@ -50,19 +50,29 @@ pub struct Progress {
 
 impl SnapshotsHandle {
     pub(crate) fn new(remote: Remote) -> Self {
-        Self { remote, allows_stale: false, report: Arc::new(drop) }
+        Self {
+            remote,
+            allows_stale: false,
+            report: Arc::new(drop),
+        }
     }
 
     /// Lets [`save`](Self::save) take what a server last knew, even if it is cut off from its store.
     #[must_use]
     pub fn allow_stale(self) -> Self {
-        Self { allows_stale: true, ..self }
+        Self {
+            allows_stale: true,
+            ..self
+        }
     }
 
     /// Calls `report` for each piece that is sent or received.
     #[must_use]
     pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        Self { report: Arc::new(report), ..self }
+        Self {
+            report: Arc::new(report),
+            ..self
+        }
     }
 
     /// Replaces everything in the cluster, in one step.
@@ -72,7 +82,10 @@ impl SnapshotsHandle {
             let (bytes, report) = (archive.bytes(), self.report.clone());
             let pieces = (0..bytes.len()).step_by(PIECE_BYTES).map(move |start| {
                 let end = bytes.len().min(start + PIECE_BYTES);
-                report(Progress { bytes: end as u64, total_bytes: Some(bytes.len() as u64) });
+                report(Progress {
+                    bytes: end as u64,
+                    total_bytes: Some(bytes.len() as u64),
+                });
                 Ok::<_, Infallible>(Frame::data(bytes.slice(start..end)))
             });
             Body::wrap(StreamBody::new(stream::iter(pieces)))
@@ -82,7 +95,10 @@ impl SnapshotsHandle {
         if !matches!(trial.status.as_u16(), 400 | 500) {
             trial.ok()?;
         }
-        let response = api.client.stream(&ApiRequest::put(PATH).timeout(RESTORE_TIMEOUT), body).await;
+        let response = api
+            .client
+            .stream(&ApiRequest::put(PATH).timeout(RESTORE_TIMEOUT), body)
+            .await;
         api.polls.forget();
         ApiResponse::of(response?, 0).await?.ok().map(drop)
     }
@@ -90,7 +106,11 @@ impl SnapshotsHandle {
     /// A consistent snapshot, verified.
     pub async fn save(&self) -> Result<Archive> {
         let call = ApiRequest::get(PATH).timeout(SILENCE_TIMEOUT);
-        let call = if self.allows_stale { call.param("stale", true) } else { call };
+        let call = if self.allows_stale {
+            call.param("stale", true)
+        } else {
+            call
+        };
         let response = self.remote.api.0.client.stream(&call, Body::empty).await?;
         if !response.status().is_success() {
             ApiResponse::of(response, 0).await?.ok()?;
@@ -105,8 +125,15 @@ impl SnapshotsHandle {
         .await?
         {
             bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-            ensure!(bytes.len() <= Archive::MAX_BYTES, TooLarge, "the snapshot is over 1 GiB");
-            (self.report)(Progress { bytes: bytes.len() as u64, total_bytes });
+            ensure!(
+                bytes.len() <= Archive::MAX_BYTES,
+                TooLarge,
+                "the snapshot is over 1 GiB"
+            );
+            (self.report)(Progress {
+                bytes: bytes.len() as u64,
+                total_bytes,
+            });
         }
         off_thread(move || Archive::from_bytes(bytes)).await
     }
@@ -114,6 +141,8 @@ impl SnapshotsHandle {
 
 impl fmt::Debug for SnapshotsHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("SnapshotsHandle").field(&self.remote).finish_non_exhaustive()
+        f.debug_tuple("SnapshotsHandle")
+            .field(&self.remote)
+            .finish_non_exhaustive()
     }
 }

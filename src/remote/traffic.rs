@@ -12,8 +12,9 @@ use crate::{
 impl Collector for RemoteBackend {
     fn collect(&self, partition: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let call =
-                ApiRequest::new(Method::POST, "/v1/meshpact/traffic").partition(&partition).json(&edges)?;
+            let call = ApiRequest::new(Method::POST, "/v1/meshpact/traffic")
+                .partition(&partition)
+                .json(&edges)?;
             self.0.client.send(&call).await?.ok().map(drop)
         })
     }

@@ -72,7 +72,9 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
         let queued = || {
             let (socket, from) = socket2::SockRef::from(&self.listener).accept().ok()?;
             socket.set_nonblocking(true).ok()?;
-            TcpStream::from_std(socket.into()).ok().zip(from.as_socket())
+            TcpStream::from_std(socket.into())
+                .ok()
+                .zip(from.as_socket())
         };
         for (socket, from) in Vec::from_iter(std::iter::from_fn(queued).take(self.limit)) {
             self.begin(handshake(socket), from);
@@ -85,22 +87,30 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
 
     /// False if no handshake is in flight.
     fn drop_oldest(&mut self) -> bool {
-        let oldest = std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());
+        let oldest =
+            std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());
         oldest.inspect(AbortHandle::abort).is_some()
     }
 
     fn begin(&mut self, work: impl Future<Output = Result<T>> + Send + 'static, from: SocketAddr) {
         if self.oldest_first.len() >= self.limit {
-            self.oldest_first.retain(|handshake| !handshake.is_finished());
+            self.oldest_first
+                .retain(|handshake| !handshake.is_finished());
         }
         // Dropping the oldest, not the newest, lets honest clients through a flood of silent ones.
         if self.oldest_first.len() >= self.limit {
             self.drop_oldest();
         }
         let task = self.handshakes.spawn(async move {
-            work.await.inspect_err(|error| tracing::debug!(%from, %error, "connection refused")).ok()
+            work.await
+                .inspect_err(|error| tracing::debug!(%from, %error, "connection refused"))
+                .ok()
         });
-        while self.oldest_first.front().is_some_and(AbortHandle::is_finished) {
+        while self
+            .oldest_first
+            .front()
+            .is_some_and(AbortHandle::is_finished)
+        {
             self.oldest_first.pop_front();
         }
         self.oldest_first.push_back(task);
@@ -137,12 +147,17 @@ pub(crate) fn open_file_limit() -> usize {
 /// Binds `address` and reports where that turned out to be.
 pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, SocketAddr)> {
     // Resolved first, because that is the only way to have something to print.
-    let candidates = tokio::net::lookup_host(address).await.map_err(|cause| match cause.kind() {
-        io::ErrorKind::InvalidInput => {
-            error!(Invalid, "the address to listen on must be host:port ({cause})")
-        }
-        _ => error!(Invalid, "cannot resolve the host to listen on: {cause}"),
-    });
+    let candidates = tokio::net::lookup_host(address)
+        .await
+        .map_err(|cause| match cause.kind() {
+            io::ErrorKind::InvalidInput => {
+                error!(
+                    Invalid,
+                    "the address to listen on must be host:port ({cause})"
+                )
+            }
+            _ => error!(Invalid, "cannot resolve the host to listen on: {cause}"),
+        });
     let mut failure = error!(Invalid, "the host to listen on has no address");
     for candidate in Vec::from_iter(candidates?) {
         match TcpListener::bind(candidate).await {
@@ -165,7 +180,9 @@ pub(crate) fn cannot_listen(address: SocketAddr, cause: &io::Error) -> Error {
 }
 
 pub(crate) fn local_address(listener: &TcpListener) -> Result<SocketAddr> {
-    listener.local_addr().map_err(|cause| error!(Internal, "the listener has no address: {cause}"))
+    listener
+        .local_addr()
+        .map_err(|cause| error!(Internal, "the listener has no address: {cause}"))
 }
 
 /// Sends small writes at once, and notices a peer that vanished without closing.

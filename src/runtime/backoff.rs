@@ -15,14 +15,22 @@ impl Backoff {
     pub(crate) const NEARBY: Self = Self::new(Duration::from_millis(50), Duration::from_secs(2));
 
     pub(crate) const fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest, failures: 0 }
+        Self {
+            first,
+            longest,
+            failures: 0,
+        }
     }
 
     /// The delay after `failures` failures in a row. It doubles from `first` up to `longest`, and up to a quarter is
     /// taken off at random so that many clients do not return in step.
     pub(crate) fn delay_after(&self, failures: u32) -> Duration {
-        let doubled = self.first.saturating_mul(1 << failures.saturating_sub(1).min(20));
-        doubled.min(self.longest).mul_f64(1.0 - fastrand::f64() / 4.0)
+        let doubled = self
+            .first
+            .saturating_mul(1 << failures.saturating_sub(1).min(20));
+        doubled
+            .min(self.longest)
+            .mul_f64(1.0 - fastrand::f64() / 4.0)
     }
 
     /// Counts one more failure, and waits for the delay that follows from it.

@@ -6,5 +6,7 @@ use super::error::{Result, error};
 pub(crate) async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|cause| error!(Internal, "{cause}"))?
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|cause| error!(Internal, "{cause}"))?
 }

@@ -29,7 +29,12 @@ pub(crate) struct ShedCounter(Arc<AtomicU64>);
 impl Capacity {
     pub(crate) fn new(port: &'static str, limits: &Limits, shed: &ShedCounter) -> Self {
         let limit = limits.max_connections;
-        Self { free: Arc::new(limit.into()), limit, port, shed: shed.clone() }
+        Self {
+            free: Arc::new(limit.into()),
+            limit,
+            port,
+            shed: shed.clone(),
+        }
     }
 
     pub(crate) fn taken(&self) -> usize {
@@ -37,16 +42,29 @@ impl Capacity {
     }
 
     pub(crate) fn take(&self) -> Result<ConnectionPermit> {
-        if self.free.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1)).is_ok() {
+        if self
+            .free
+            .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1))
+            .is_ok()
+        {
             return Ok(ConnectionPermit(self.free.clone()));
         }
         self.count_shed();
-        Err(error!(Unavailable, "max_connections ({}) is reached", self.limit))
+        Err(error!(
+            Unavailable,
+            "max_connections ({}) is reached", self.limit
+        ))
     }
 
     pub(crate) fn count_shed(&self) {
         let (port, limit, shed) = (self.port, self.limit, self.shed.0.fetch_add(1, Relaxed) + 1);
-        log::limited!(warn, port, limit, shed, "connections are being closed to stay within max_connections");
+        log::limited!(
+            warn,
+            port,
+            limit,
+            shed,
+            "connections are being closed to stay within max_connections"
+        );
     }
 }
 

@@ -16,7 +16,8 @@ pub(crate) const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 pub(crate) fn now() -> SystemTime {
     let real = std::time::Instant::now();
     let tokio = tokio::time::Instant::now().into_std();
-    SystemTime::now() + tokio.saturating_duration_since(real) - real.saturating_duration_since(tokio)
+    SystemTime::now() + tokio.saturating_duration_since(real)
+        - real.saturating_duration_since(tokio)
 }
 
 /// How long ago `then` was; zero if it is still to come.
@@ -42,10 +43,15 @@ pub(crate) async fn within<T>(
 }
 
 pub(crate) fn to_rfc3339(when: SystemTime) -> String {
-    OffsetDateTime::from(when).format(&Rfc3339).unwrap_or_default()
+    OffsetDateTime::from(when)
+        .format(&Rfc3339)
+        .unwrap_or_default()
 }
 
 /// `None` also for the year 1, which is how Go writes "never".
 pub(crate) fn from_rfc3339(text: &str) -> Option<SystemTime> {
-    OffsetDateTime::parse(text, &Rfc3339).ok().filter(|when| when.unix_timestamp() > 0).map(Into::into)
+    OffsetDateTime::parse(text, &Rfc3339)
+        .ok()
+        .filter(|when| when.unix_timestamp() > 0)
+        .map(Into::into)
 }

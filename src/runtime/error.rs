@@ -115,7 +115,9 @@ impl Error {
 
     /// Keeps the error that this one describes, unless it has a source already.
     pub(crate) fn with_source(mut self, source: impl Into<BoxError>) -> Self {
-        Arc::make_mut(&mut self.0).source.get_or_insert_with(|| source.into().into());
+        Arc::make_mut(&mut self.0)
+            .source
+            .get_or_insert_with(|| source.into().into());
         self
     }
 
@@ -128,7 +130,11 @@ impl Error {
     /// Puts `parent` (a key, or an index in brackets) in front of the field's path.
     pub(crate) fn at(mut self, parent: impl fmt::Display) -> Self {
         let field = &mut Arc::make_mut(&mut self.0).field;
-        let dot = if field.is_empty() || field.starts_with('[') { "" } else { "." };
+        let dot = if field.is_empty() || field.starts_with('[') {
+            ""
+        } else {
+            "."
+        };
         *field = format!("{parent}{dot}{field}");
         self
     }
@@ -151,7 +157,9 @@ impl Error {
         let mut next = Some(error);
         while let Some(link) = next {
             // `io::Error::source` skips the error that it wraps.
-            let wrapped = link.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
+            let wrapped = link
+                .downcast_ref::<io::Error>()
+                .and_then(io::Error::get_ref);
             let link = wrapped.map_or(link, |inner| inner as _);
             if let Some(ours) = link.downcast_ref::<Self>() {
                 return ours.clone();
@@ -169,7 +177,12 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ErrorInner { context, field, cause, .. } = &*self.0;
+        let ErrorInner {
+            context,
+            field,
+            cause,
+            ..
+        } = &*self.0;
         let colon = if field.is_empty() { "" } else { ": " };
         write!(f, "{context}{field}{colon}{cause}")
     }
@@ -257,7 +270,9 @@ pub(crate) fn each<I: IntoIterator, T>(
     mut check: impl FnMut(I::Item) -> Result<T>,
 ) -> Result<Vec<T>> {
     let numbered = items.into_iter().enumerate();
-    numbered.map(|(index, item)| check(item).at(format_args!("{field}[{index}]"))).collect()
+    numbered
+        .map(|(index, item)| check(item).at(format_args!("{field}[{index}]")))
+        .collect()
 }
 
 /// Someone else's text in a message: quoted, escaped and cut short, so that it cannot forge a log

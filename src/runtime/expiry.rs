@@ -15,6 +15,9 @@ pub struct Expiry {
 impl Expiry {
     /// An expiry, for implementations of [`Store`](crate::parts::Store).
     pub fn new(name: impl Into<String>, at: SystemTime) -> Self {
-        Self { name: name.into(), at }
+        Self {
+            name: name.into(),
+            at,
+        }
     }
 }

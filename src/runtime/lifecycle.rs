@@ -52,14 +52,22 @@ impl Lifecycle {
     pub(crate) fn new(parent: Option<&Self>) -> (Self, StopOnDrop) {
         let own_phase = Publisher::new(Phase::Running);
         let phase = match parent {
-            Some(parent) => own_phase.watch().combine(parent.phase(), |own, parent| *own.max(parent)),
+            Some(parent) => own_phase
+                .watch()
+                .combine(parent.phase(), |own, parent| *own.max(parent)),
             None => own_phase.watch(),
         };
         let (work, tasks) = (TaskTracker::new(), TaskTracker::new());
         // A closed tracker still counts; closing only lets `wait` return whenever it is empty.
         work.close();
         tasks.close();
-        let this = Self(Arc::new(LifecycleInner { own_phase, phase, work, tasks, parent: parent.cloned() }));
+        let this = Self(Arc::new(LifecycleInner {
+            own_phase,
+            phase,
+            work,
+            tasks,
+            parent: parent.cloned(),
+        }));
         (this.clone(), StopOnDrop(this))
     }
 
@@ -68,7 +76,9 @@ impl Lifecycle {
     }
 
     pub(crate) fn busy(&self) -> DrainGuard {
-        DrainGuard { _tokens: self.tokens(|scope| &scope.work) }
+        DrainGuard {
+            _tokens: self.tokens(|scope| &scope.work),
+        }
     }
 
     /// Resolves once `phase` is reached. Unlike a shared signal, polling it contends with nobody.
@@ -106,7 +116,9 @@ impl Lifecycle {
     }
 
     fn enter(&self, phase: Phase) {
-        self.0.own_phase.update(|now| (*now < phase).then_some(phase));
+        self.0
+            .own_phase
+            .update(|now| (*now < phase).then_some(phase));
     }
 
     fn tokens(&self, tracker: impl Fn(&LifecycleInner) -> &TaskTracker) -> Vec<TaskTrackerToken> {

@@ -32,7 +32,11 @@ struct Window {
 
 impl RateLimit {
     pub(crate) const fn new() -> Self {
-        Self(Mutex::new(Window { began: None, written: 0, suppressed: 0 }))
+        Self(Mutex::new(Window {
+            began: None,
+            written: 0,
+            suppressed: 0,
+        }))
     }
 
     /// If a line may be written now, returns how many were dropped since the last one.

@@ -13,10 +13,17 @@ use crate::{cluster::Cluster, consul_api::archive, model::Node};
 /// A response can be read, belongs to its query, fits its transport, and is itself never answered.
 pub async fn dns(cluster: &Cluster, query: &[u8]) {
     let own_node = Arc::new(Node::new("server", "10.0.0.1"));
-    let responder =
-        Responder { source: Arc::new(ClusterSource { cluster: cluster.clone(), acls: None }), own_node };
+    let responder = Responder {
+        source: Arc::new(ClusterSource {
+            cluster: cluster.clone(),
+            acls: None,
+        }),
+        own_node,
+    };
     for (over_udp, room) in [(true, 4096), (false, 65_535)] {
-        let Some(response) = responder.respond(query, over_udp).await else { continue };
+        let Some(response) = responder.respond(query, over_udp).await else {
+            continue;
+        };
         assert!(response.len() <= room && response[..2] == query[..2]);
         assert!(Message::from_vec(&response).is_ok());
         assert_eq!(responder.respond(&response, over_udp).await, None);
@@ -25,7 +32,8 @@ pub async fn dns(cluster: &Cluster, query: &[u8]) {
 
 /// Loads `state` as a restore does before it commits, inside an archive whose checksums hold.
 pub async fn snapshot_state(state: &[u8]) {
-    if let Ok(image) = archive::pack(1 << 20, state).and_then(|archive| snapshot::state::decode(&archive))
+    if let Ok(image) =
+        archive::pack(1 << 20, state).and_then(|archive| snapshot::state::decode(&archive))
         && let Ok(datacenter) = "east".parse()
     {
         _ = snapshot::rehearse(&image, &datacenter).await;

@@ -41,7 +41,11 @@ impl TrustBundle {
 
     /// From 1 to 64 roots for `trust_domain`.
     pub fn new(trust_domain: TrustDomain, roots: Vec<CertificateDer<'static>>) -> Result<Self> {
-        ensure!(!roots.is_empty(), Invalid.at("RootPEMs"), "at least one root is required");
+        ensure!(
+            !roots.is_empty(),
+            Invalid.at("RootPEMs"),
+            "at least one root is required"
+        );
         ensure!(
             roots.len() <= Self::MAX_ROOTS,
             TooLarge.at("RootPEMs"),
@@ -50,16 +54,24 @@ impl TrustBundle {
         );
         let anchors = each("RootPEMs", &roots, |root| {
             let anchor = webpki::anchor_from_trusted_cert(root);
-            let anchor = anchor.map_err(|cause| error!(Invalid, "cannot serve as a root: {cause}"))?;
+            let anchor =
+                anchor.map_err(|cause| error!(Invalid, "cannot serve as a root: {cause}"))?;
             // webpki skips a root's dates. One that we cannot read would expire unannounced, and peers refuse it.
             certificate::ParsedCertificate::new(root).map(|_| anchor.to_owned())
         })?;
-        Ok(Self { trust_domain, roots: roots.into(), anchors: anchors.into() })
+        Ok(Self {
+            trust_domain,
+            roots: roots.into(),
+            anchors: anchors.into(),
+        })
     }
 
     /// [`new`](Self::new) from PEM texts, each of one or more certificates.
     pub fn from_pem(trust_domain: TrustDomain, roots: &[impl AsRef<str>]) -> Result<Self> {
-        Self::new(trust_domain, each("RootPEMs", roots, |pem| pem::from_pem(pem.as_ref()))?.concat())
+        Self::new(
+            trust_domain,
+            each("RootPEMs", roots, |pem| pem::from_pem(pem.as_ref()))?.concat(),
+        )
     }
 
     /// The trust domain.
@@ -80,7 +92,10 @@ impl TrustBundle {
     /// Each root's ID, as Consul's API gives it, and when it expires.
     pub fn expiries(&self) -> impl Iterator<Item = Expiry> {
         self.roots.iter().filter_map(|root| {
-            Some(Expiry::new(root_id(root), certificate::ParsedCertificate::new(root).ok()?.not_after()))
+            Some(Expiry::new(
+                root_id(root),
+                certificate::ParsedCertificate::new(root).ok()?.not_after(),
+            ))
         })
     }
 
@@ -95,14 +110,20 @@ impl TrustBundle {
 
     /// Whether whatever `earlier` vouched for is still vouched for.
     pub(super) fn keeps_all_of(&self, earlier: &Self) -> bool {
-        Arc::ptr_eq(&self.roots, &earlier.roots) || earlier.roots.iter().all(|root| self.roots.contains(root))
+        Arc::ptr_eq(&self.roots, &earlier.roots)
+            || earlier.roots.iter().all(|root| self.roots.contains(root))
     }
 }
 
 impl PeerBundle {
     /// The roots of `peer`'s default partition, on another machine.
     pub fn new(peer: PeerName, bundle: TrustBundle) -> Self {
-        Self { peer, bundle, exported_partition: Partition::default(), over_loopback: false }
+        Self {
+            peer,
+            bundle,
+            exported_partition: Partition::default(),
+            over_loopback: false,
+        }
     }
 }
 
@@ -120,5 +141,9 @@ pub(crate) fn root_id(root: &CertificateDer<'_>) -> String {
 }
 
 pub(crate) fn colon_hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":")
+    bytes
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect::<Vec<_>>()
+        .join(":")
 }

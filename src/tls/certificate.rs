@@ -29,9 +29,12 @@ impl<'a> ParsedCertificate<'a> {
     /// The holder of a leaf, which must have one URI and no power to sign.
     pub(crate) fn leaf_id(&self) -> Result<SpiffeId> {
         // webpki refuses the CA flag on a leaf, but does not look at key usage.
-        let usage =
-            self.0.key_usage().map_err(|_| error!(Invalid, "the certificate's key usage is malformed"))?;
-        let signs = usage.is_some_and(|usage| usage.value.key_cert_sign() || usage.value.crl_sign());
+        let usage = self
+            .0
+            .key_usage()
+            .map_err(|_| error!(Invalid, "the certificate's key usage is malformed"))?;
+        let signs =
+            usage.is_some_and(|usage| usage.value.key_cert_sign() || usage.value.crl_sign());
         ensure!(
             !self.0.is_ca() && !signs,
             Invalid,
@@ -53,7 +56,10 @@ impl<'a> ParsedCertificate<'a> {
 
     pub(crate) fn may_sign(&self) -> bool {
         self.0.is_ca()
-            && self.0.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()))
+            && self
+                .0
+                .key_usage()
+                .is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()))
     }
 
     pub(crate) fn public_key_info(&self) -> &[u8] {
@@ -75,12 +81,18 @@ pub(crate) fn requested_key<'a>(csr: &'a [u8], id: &SpiffeId) -> Result<&'a [u8]
     ensure!(csr.len() <= 16 << 10, TooLarge, "is over 16 KiB");
     let (_, request) = X509CertificationRequest::from_der(csr)
         .map_err(|_| error!(Invalid, "is not a PKCS #10 signing request"))?;
-    request.verify_signature().map_err(|_| error!(Invalid, "is not signed by the key that it holds"))?;
+    request
+        .verify_signature()
+        .map_err(|_| error!(Invalid, "is not signed by the key that it holds"))?;
     let names = || {
-        request.requested_extensions().into_iter().flatten().flat_map(|extension| match extension {
-            ParsedExtension::SubjectAlternativeName(san) => san.general_names.as_slice(),
-            _ => &[],
-        })
+        request
+            .requested_extensions()
+            .into_iter()
+            .flatten()
+            .flat_map(|extension| match extension {
+                ParsedExtension::SubjectAlternativeName(san) => san.general_names.as_slice(),
+                _ => &[],
+            })
     };
     ensure!(
         !names().any(|name| matches!(name, GeneralName::RFC822Name(_))),
@@ -88,7 +100,11 @@ pub(crate) fn requested_key<'a>(csr: &'a [u8], id: &SpiffeId) -> Result<&'a [u8]
         "may not have an email address"
     );
     let claimed = only_id(uris(names()))?;
-    ensure!(claimed == *id, Denied, "claims {claimed}, but the requester is {id}");
+    ensure!(
+        claimed == *id,
+        Denied,
+        "claims {claimed}, but the requester is {id}"
+    );
     Ok(request.certification_request_info.subject_pki.raw)
 }
 
@@ -97,11 +113,16 @@ pub(crate) fn to_pem(certificate: &CertificateDer<'_>) -> String {
 }
 
 pub(crate) fn pem_block(label: &str, der: &[u8]) -> String {
-    let lines: String = der.chunks(48).map(|chunk| STANDARD.encode(chunk) + "\n").collect();
+    let lines: String = der
+        .chunks(48)
+        .map(|chunk| STANDARD.encode(chunk) + "\n")
+        .collect();
     format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
 }
 
-fn uris<'a: 'b, 'b>(names: impl Iterator<Item = &'b GeneralName<'a>>) -> impl Iterator<Item = &'a str> {
+fn uris<'a: 'b, 'b>(
+    names: impl Iterator<Item = &'b GeneralName<'a>>,
+) -> impl Iterator<Item = &'a str> {
     names.filter_map(|name| match name {
         GeneralName::URI(uri) => Some(*uri),
         _ => None,
@@ -109,14 +130,22 @@ fn uris<'a: 'b, 'b>(names: impl Iterator<Item = &'b GeneralName<'a>>) -> impl It
 }
 
 fn only_id<'a>(mut uris: impl Iterator<Item = &'a str>) -> Result<SpiffeId> {
-    let first = uris.next().ok_or_else(|| error!(Invalid, "has no SPIFFE ID among its names"))?;
-    ensure!(uris.next().is_none(), Invalid, "has more than one URI among its names");
+    let first = uris
+        .next()
+        .ok_or_else(|| error!(Invalid, "has no SPIFFE ID among its names"))?;
+    ensure!(
+        uris.next().is_none(),
+        Invalid,
+        "has more than one URI among its names"
+    );
     first.parse()
 }
 
 /// The subject alternative names of a leaf for `id`.
 pub(crate) fn names_of(id: &SpiffeId) -> Result<Vec<SanType>> {
-    let mut names = vec![SanType::URI(id.to_string().try_into().map_err(signing_failed)?)];
+    let mut names = vec![SanType::URI(
+        id.to_string().try_into().map_err(signing_failed)?,
+    )];
     if *id.holder() == Holder::Server {
         let name = sni::peering(id.datacenter(), id.trust_domain());
         names.push(SanType::DnsName(name.try_into().map_err(signing_failed)?));

@@ -46,7 +46,10 @@ struct CachedVerification {
 
 impl ChainCache {
     pub(crate) fn new() -> Self {
-        Self { slots: (0..SLOTS).map(|_| ArcSwapOption::empty()).collect(), hasher: Default::default() }
+        Self {
+            slots: (0..SLOTS).map(|_| ArcSwapOption::empty()).collect(),
+            hasher: Default::default(),
+        }
     }
 
     pub(crate) fn get(
@@ -63,18 +66,25 @@ impl ChainCache {
 
     pub(crate) fn insert(&self, chain: &Arc<VerifiedChain>, at: UnixTime) {
         let certificates = &chain.certificates;
-        let expiry =
-            |der| ParsedCertificate::new(der).map_or(SystemTime::UNIX_EPOCH, |parsed| parsed.not_after());
+        let expiry = |der| {
+            ParsedCertificate::new(der).map_or(SystemTime::UNIX_EPOCH, |parsed| parsed.not_after())
+        };
         if certificates.iter().map(|der| der.len()).sum::<usize>() <= MAX_CHAIN_BYTES
             && let Some(end) = certificates.iter().map(|der| expiry(der)).min()
         {
             self.slot(certificates)
-                .store(Some(Arc::new(CachedVerification { chain: chain.clone(), holds: date(at)..end })));
+                .store(Some(Arc::new(CachedVerification {
+                    chain: chain.clone(),
+                    holds: date(at)..end,
+                })));
         }
     }
 
     fn slot(&self, certificates: &[CertificateDer<'_>]) -> &ArcSwapOption<CachedVerification> {
-        &self.slots[self.hasher.hash_one(certificates.first().map(|leaf| &**leaf)) as usize % SLOTS]
+        &self.slots[self
+            .hasher
+            .hash_one(certificates.first().map(|leaf| &**leaf)) as usize
+            % SLOTS]
     }
 }
 

@@ -28,11 +28,18 @@ pub(crate) struct ClientTls {
 impl ClientTls {
     /// `pair` is a certificate chain and its key.
     pub(crate) fn open(ca_file: Option<&Path>, pair: Option<&(PathBuf, PathBuf)>) -> Result<Self> {
-        let verifier =
-            |roots| WebPkiServerVerifier::builder_with_provider(roots, provider::provider().clone()).build();
+        let verifier = |roots| {
+            WebPkiServerVerifier::builder_with_provider(roots, provider::provider().clone()).build()
+        };
         Ok(Self {
-            roots: ca_file.map(|path| Reloading::roots(path, verifier)).transpose()?.map(Arc::new),
-            pair: pair.map(|(chain, key)| Reloading::pair(chain, key)).transpose()?.map(Arc::new),
+            roots: ca_file
+                .map(|path| Reloading::roots(path, verifier))
+                .transpose()?
+                .map(Arc::new),
+            pair: pair
+                .map(|(chain, key)| Reloading::pair(chain, key))
+                .transpose()?
+                .map(Arc::new),
         })
     }
 
@@ -40,7 +47,9 @@ impl ClientTls {
     pub(crate) fn config(&self, fallback: RootCertStore) -> Result<ClientConfig> {
         let builder = provider::client_builder(&Default::default())?;
         let builder = match &self.roots {
-            Some(roots) => builder.dangerous().with_custom_certificate_verifier(roots.clone()),
+            Some(roots) => builder
+                .dangerous()
+                .with_custom_certificate_verifier(roots.clone()),
             None => builder.with_root_certificates(fallback),
         };
         let mut config = match &self.pair {
@@ -56,7 +65,9 @@ impl ClientTls {
     #[cfg(any(feature = "etcd", feature = "server"))]
     pub(crate) fn expiries(&self) -> Vec<crate::runtime::expiry::Expiry> {
         let roots = self.roots.iter().map(|roots| roots.expiry());
-        roots.chain(self.pair.iter().map(|pair| pair.expiry())).collect()
+        roots
+            .chain(self.pair.iter().map(|pair| pair.expiry()))
+            .collect()
     }
 }
 
@@ -69,7 +80,8 @@ impl ServerCertVerifier for Reloading<WebPkiServerVerifier> {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        self.get().verify_server_cert(leaf, intermediates, name, ocsp, now)
+        self.get()
+            .verify_server_cert(leaf, intermediates, name, ocsp, now)
     }
 
     verify_signatures!();

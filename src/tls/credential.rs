@@ -29,7 +29,10 @@ impl Credential {
     }
 
     pub(crate) fn expiry(&self) -> ExpiringCertificate {
-        ExpiringCertificate::new(CertificateKind::Leaf, Expiry::new(self.id.to_string(), self.not_after))
+        ExpiringCertificate::new(
+            CertificateKind::Leaf,
+            Expiry::new(self.id.to_string(), self.not_after),
+        )
     }
 }
 
@@ -41,6 +44,8 @@ impl PartialEq for Credential {
 
 impl fmt::Debug for Credential {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Credential").field("not_after", &self.not_after).finish_non_exhaustive()
+        f.debug_struct("Credential")
+            .field("not_after", &self.not_after)
+            .finish_non_exhaustive()
     }
 }

@@ -5,8 +5,8 @@
 use std::{fmt, sync::Arc};
 
 use rustls::{
-    CertificateError, ClientConfig, CommonState, DistinguishedName, OtherError, RootCertStore, ServerConfig,
-    SignatureScheme,
+    CertificateError, ClientConfig, CommonState, DistinguishedName, OtherError, RootCertStore,
+    ServerConfig, SignatureScheme,
     client::{
         ResolvesClientCert, Resumption,
         danger::{ServerCertVerified, ServerCertVerifier},
@@ -46,9 +46,14 @@ pub(crate) fn mesh_server(
     settings: &TlsSettings,
     admit: impl Fn(Verified) -> Result<()> + Send + Sync + 'static,
 ) -> Result<ServerConfig> {
-    let verifier = Arc::new(CallerVerifier { trust: trust.clone(), admit: Box::new(admit) });
+    let verifier = Arc::new(CallerVerifier {
+        trust: trust.clone(),
+        admit: Box::new(admit),
+    });
     let builder = server_builder(settings)?.with_client_cert_verifier(verifier);
-    Ok(without_resumption(builder.with_cert_resolver(Arc::new(CertificateResolver(credential.clone())))))
+    Ok(without_resumption(builder.with_cert_resolver(Arc::new(
+        CertificateResolver(credential.clone()),
+    ))))
 }
 
 /// A template that accepts no server at all, until [`expecting`] says which.
@@ -57,9 +62,15 @@ pub(crate) fn mesh_client(
     trust: &Watch<Trust>,
     settings: &TlsSettings,
 ) -> Result<ClientConfig> {
-    let nobody = Arc::new(ServiceVerifier { trust: trust.clone(), expected: Arc::default() });
-    let builder = client_builder(settings)?.dangerous().with_custom_certificate_verifier(nobody);
-    let mut config = builder.with_client_cert_resolver(Arc::new(CertificateResolver(credential.clone())));
+    let nobody = Arc::new(ServiceVerifier {
+        trust: trust.clone(),
+        expected: Arc::default(),
+    });
+    let builder = client_builder(settings)?
+        .dangerous()
+        .with_custom_certificate_verifier(nobody);
+    let mut config =
+        builder.with_client_cert_resolver(Arc::new(CertificateResolver(credential.clone())));
     config.resumption = Resumption::disabled();
     Ok(config)
 }
@@ -70,18 +81,21 @@ pub(crate) fn expecting(
     expected: &Arc<ExpectedServer>,
 ) -> ClientConfig {
     let mut config = template.clone();
-    config.dangerous().set_certificate_verifier(Arc::new(ServiceVerifier {
-        trust: trust.clone(),
-        expected: expected.clone(),
-    }));
+    config
+        .dangerous()
+        .set_certificate_verifier(Arc::new(ServiceVerifier {
+            trust: trust.clone(),
+            expected: expected.clone(),
+        }));
     config
 }
 
 /// The peering port asks for no certificate: only the secrets authenticate a dialer.
 pub(crate) fn peering_server(credential: &Watch<Credential>) -> Result<ServerConfig> {
     let builder = server_builder(&TlsSettings::default())?.with_no_client_auth();
-    let mut config =
-        without_resumption(builder.with_cert_resolver(Arc::new(CertificateResolver(credential.clone()))));
+    let mut config = without_resumption(
+        builder.with_cert_resolver(Arc::new(CertificateResolver(credential.clone()))),
+    );
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(config)
 }
@@ -90,8 +104,9 @@ pub(crate) fn peering_server(credential: &Watch<Credential>) -> Result<ServerCon
 pub(crate) fn peering_client(roots: Vec<CertificateDer<'static>>) -> Result<ClientConfig> {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(roots);
-    let mut config =
-        client_builder(&TlsSettings::default())?.with_root_certificates(store).with_no_client_auth();
+    let mut config = client_builder(&TlsSettings::default())?
+        .with_root_certificates(store)
+        .with_no_client_auth();
     config.resumption = Resumption::disabled();
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(config)
@@ -113,9 +128,20 @@ pub(crate) fn other_end(
 
 impl ExpectedServer {
     pub(crate) fn check(&self, server: &Verified) -> Result<()> {
-        let wanted = || self.ids.first().map(ToString::to_string).unwrap_or_default();
+        let wanted = || {
+            self.ids
+                .first()
+                .map(ToString::to_string)
+                .unwrap_or_default()
+        };
         let fits = self.ids.contains(&server.id) && self.peer == server.peer;
-        ensure!(fits, Untrusted, "asked for {}, but the server is {}", wanted(), server.id);
+        ensure!(
+            fits,
+            Untrusted,
+            "asked for {}, but the server is {}",
+            wanted(),
+            server.id
+        );
         Ok(())
     }
 }
@@ -126,8 +152,10 @@ fn verify(
     side: Side,
     now: UnixTime,
 ) -> Result<Verified> {
-    let chain: Vec<_> =
-        std::iter::once(leaf).chain(intermediates).map(|der| CertificateDer::from(&**der)).collect();
+    let chain: Vec<_> = std::iter::once(leaf)
+        .chain(intermediates)
+        .map(|der| CertificateDer::from(&**der))
+        .collect();
     trust.get().verify(&chain, side, now)
 }
 
@@ -222,7 +250,8 @@ impl ServerCertVerifier for ServiceVerifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let server = verify(&self.trust, (leaf, intermediates), Side::Server, now).map_err(refusal)?;
+        let server =
+            verify(&self.trust, (leaf, intermediates), Side::Server, now).map_err(refusal)?;
         self.expected.check(&server).map_err(refusal)?;
         Ok(ServerCertVerified::assertion())
     }

@@ -16,7 +16,9 @@ pub(crate) fn from_pem(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
         CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).collect();
     let certificates = certificates.ok().filter(|found| !found.is_empty());
     let certificates = certificates.ok_or_else(|| error!(Invalid, "is not a PEM certificate"))?;
-    certificates.iter().try_for_each(|der| parse(der).map(drop))?;
+    certificates
+        .iter()
+        .try_for_each(|der| parse(der).map(drop))?;
     Ok(certificates)
 }
 

@@ -28,13 +28,23 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     let mut provider = aws_lc_rs::default_provider();
     // In this order whatever rustls features another crate turns on. AES-128-GCM is Envoy's choice too. A hello
     // has a share for the first hybrid group and the first plain one, which costs nothing if it is the other's half.
-    provider
-        .cipher_suites
-        .sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));
-    let first = [NamedGroup::X25519MLKEM768, NamedGroup::X25519, NamedGroup::secp256r1];
-    provider
-        .kx_groups
-        .sort_by_key(|group| first.iter().position(|name| *name == group.name()).unwrap_or(first.len()));
+    provider.cipher_suites.sort_by_key(|suite| {
+        !suite
+            .suite()
+            .as_str()
+            .is_some_and(|name| name.contains("AES_128"))
+    });
+    let first = [
+        NamedGroup::X25519MLKEM768,
+        NamedGroup::X25519,
+        NamedGroup::secp256r1,
+    ];
+    provider.kx_groups.sort_by_key(|group| {
+        first
+            .iter()
+            .position(|name| *name == group.name())
+            .unwrap_or(first.len())
+    });
     Arc::new(provider)
 });
 
@@ -47,12 +57,19 @@ pub(crate) fn algorithms() -> &'static WebPkiSupportedAlgorithms {
 }
 
 pub(crate) fn now() -> UnixTime {
-    UnixTime::since_unix_epoch(clock::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+    UnixTime::since_unix_epoch(
+        clock::now()
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default(),
+    )
 }
 
 /// Our verifier's own error if it was the one to refuse, or else what TLS says.
 pub(crate) fn handshake_error(error: &io::Error) -> Error {
-    match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+    match error
+        .get_ref()
+        .and_then(|inner| inner.downcast_ref::<rustls::Error>())
+    {
         Some(rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(ours)))) => {
             Error::from_chain(ErrorKind::Untrusted, &**ours)
         }
@@ -61,19 +78,29 @@ pub(crate) fn handshake_error(error: &io::Error) -> Error {
     }
 }
 
-pub(crate) fn server_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
+pub(crate) fn server_builder(
+    settings: &TlsSettings,
+) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
     let builder = ServerConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
-    builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
+    builder
+        .with_protocol_versions(&versions(settings))
+        .map_err(|cause| error!(Internal, "{cause}"))
 }
 
-pub(crate) fn client_builder(settings: &TlsSettings) -> Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
+pub(crate) fn client_builder(
+    settings: &TlsSettings,
+) -> Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
     let builder = ClientConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
-    builder.with_protocol_versions(&versions(settings)).map_err(|cause| error!(Internal, "{cause}"))
+    builder
+        .with_protocol_versions(&versions(settings))
+        .map_err(|cause| error!(Internal, "{cause}"))
 }
 
 fn versions(settings: &TlsSettings) -> Vec<&'static SupportedProtocolVersion> {
     let all = [(TlsVersion::V1_3, &TLS13), (TlsVersion::V1_2, &TLS12)];
-    all.into_iter().filter_map(|(name, version)| settings.allows(name).then_some(version)).collect()
+    all.into_iter()
+        .filter_map(|(name, version)| settings.allows(name).then_some(version))
+        .collect()
 }
 
 pub(crate) fn without_resumption(mut config: ServerConfig) -> ServerConfig {

@@ -53,14 +53,20 @@ impl Reloading<CertifiedKey> {
         let (chain_name, key_name) = (chain.display().to_string(), key.display().to_string());
         let load = move |chain, key: &Secret| {
             let key = pem::key_from_pem(key).context(&key_name)?;
-            CertifiedKey::from_der(chain, key, provider::provider()).map(Arc::new).map_err(
-                |cause| match cause {
+            CertifiedKey::from_der(chain, key, provider::provider())
+                .map(Arc::new)
+                .map_err(|cause| match cause {
                     rustls::Error::InconsistentKeys(_) => {
-                        error!(Invalid, "{key_name}: is not the key of the certificate in {chain_name}")
+                        error!(
+                            Invalid,
+                            "{key_name}: is not the key of the certificate in {chain_name}"
+                        )
                     }
-                    _ => error!(Invalid, "{chain_name}: cannot be used with {key_name}: {cause}"),
-                },
-            )
+                    _ => error!(
+                        Invalid,
+                        "{chain_name}: cannot be used with {key_name}: {cause}"
+                    ),
+                })
         };
         Self::open(chain, Some(key), Box::new(load))
     }
@@ -75,7 +81,11 @@ impl<T: ?Sized> Reloading<T> {
         let load = move |certificates, _: &Secret| {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(certificates);
-            ensure!(!roots.is_empty(), Invalid, "{name}: holds no certificate that can be a root");
+            ensure!(
+                !roots.is_empty(),
+                Invalid,
+                "{name}: holds no certificate that can be a root"
+            );
             verifier(roots.into()).map_err(|cause| error!(Invalid, "{name}: {cause}"))
         };
         Self::open(path, None, Box::new(load))
@@ -97,8 +107,18 @@ impl<T: ?Sized> Reloading<T> {
     fn open(certificates: &Path, key: Option<&Path>, load: LoadFn<T>) -> Result<Self> {
         let texts = FileContents::read(certificates, key)?;
         let (value, expires) = texts.load(certificates, &load)?;
-        let state = Mutex::new(ReloadState { value, expires, looked: Instant::now(), found: Ok(texts) });
-        Ok(Self { certificates: certificates.into(), key: key.map(Into::into), load, state })
+        let state = Mutex::new(ReloadState {
+            value,
+            expires,
+            looked: Instant::now(),
+            found: Ok(texts),
+        });
+        Ok(Self {
+            certificates: certificates.into(),
+            key: key.map(Into::into),
+            load,
+            state,
+        })
     }
 
     fn current<R>(&self, read: impl FnOnce(&ReloadState<T>) -> R) -> R {
@@ -121,7 +141,9 @@ impl<T: ?Sized> Reloading<T> {
                 (state.value, state.expires) = loaded;
                 tracing::info!(path = %self.certificates.display(), "reloaded a TLS file");
             }
-            Err(error) => tracing::warn!(%error, "cannot reload a TLS file; keeping the last good one"),
+            Err(error) => {
+                tracing::warn!(%error, "cannot reload a TLS file; keeping the last good one")
+            }
         }
         state.found = found;
     }
@@ -130,19 +152,29 @@ impl<T: ?Sized> Reloading<T> {
 impl FileContents {
     fn read(certificates: &Path, key: Option<&Path>) -> Result<Self> {
         let read = |path| read_text(path).map(Secret::new);
-        Ok(Self { certificates: read(certificates)?, key: key.map(read).transpose()?.unwrap_or_default() })
+        Ok(Self {
+            certificates: read(certificates)?,
+            key: key.map(read).transpose()?.unwrap_or_default(),
+        })
     }
 
     fn load<T: ?Sized>(&self, path: &Path, load: &LoadFn<T>) -> Result<(Arc<T>, SystemTime)> {
         let certificates = pem::from_pem(self.certificates.expose()).context(path.display())?;
         let parsed = certificates.iter().flat_map(|der| pem::parse(der));
-        let expires = parsed.map(|certificate| pem::system_time(certificate.validity().not_after)).min();
-        Ok((load(certificates, &self.key)?, expires.unwrap_or(SystemTime::UNIX_EPOCH)))
+        let expires = parsed
+            .map(|certificate| pem::system_time(certificate.validity().not_after))
+            .min();
+        Ok((
+            load(certificates, &self.key)?,
+            expires.unwrap_or(SystemTime::UNIX_EPOCH),
+        ))
     }
 }
 
 impl<T: ?Sized> fmt::Debug for Reloading<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Reloading").field(&self.certificates).finish()
+        f.debug_tuple("Reloading")
+            .field(&self.certificates)
+            .finish()
     }
 }

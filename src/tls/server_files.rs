@@ -25,11 +25,15 @@ pub(crate) struct ServerTls {
 impl ServerTls {
     /// With `client_ca`, every client must show a certificate under it.
     pub(crate) fn open(chain: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Self> {
-        let verifier =
-            |roots| WebPkiClientVerifier::builder_with_provider(roots, provider::provider().clone()).build();
+        let verifier = |roots| {
+            WebPkiClientVerifier::builder_with_provider(roots, provider::provider().clone()).build()
+        };
         Ok(Self {
             pair: Arc::new(Reloading::pair(chain, key)?),
-            client_roots: client_ca.map(|path| Reloading::roots(path, verifier)).transpose()?.map(Arc::new),
+            client_roots: client_ca
+                .map(|path| Reloading::roots(path, verifier))
+                .transpose()?
+                .map(Arc::new),
         })
     }
 
@@ -40,12 +44,18 @@ impl ServerTls {
             None => builder.with_no_client_auth(),
         };
         // A resumed session would outlive the root that vouched for it.
-        Ok(provider::without_resumption(builder.with_cert_resolver(self.pair.clone())))
+        Ok(provider::without_resumption(
+            builder.with_cert_resolver(self.pair.clone()),
+        ))
     }
 
     /// Each file of certificates in use, with the earliest expiry in it.
     pub(crate) fn expiries(&self) -> Vec<Expiry> {
-        self.client_roots.iter().map(|roots| roots.expiry()).chain([self.pair.expiry()]).collect()
+        self.client_roots
+            .iter()
+            .map(|roots| roots.expiry())
+            .chain([self.pair.expiry()])
+            .collect()
     }
 }
 

@@ -55,18 +55,38 @@ impl Trust {
     pub(crate) fn new(local: &TrustBundle, bundles: &[PeerBundle]) -> Self {
         let mut peers = HashMap::new();
         for peer in bundles {
-            let claim = (peer.bundle.trust_domain().clone(), peer.exported_partition.clone());
-            peers.entry(claim).and_modify(|taken| *taken = None).or_insert_with(|| Some(peer.clone()));
+            let claim = (
+                peer.bundle.trust_domain().clone(),
+                peer.exported_partition.clone(),
+            );
+            peers
+                .entry(claim)
+                .and_modify(|taken| *taken = None)
+                .or_insert_with(|| Some(peer.clone()));
         }
-        Self { local: local.clone(), peers, partitions: None, passed: ChainCache::new() }
+        Self {
+            local: local.clone(),
+            peers,
+            partitions: None,
+            passed: ChainCache::new(),
+        }
     }
 
     /// Of our own cluster, lets in only `home`, `siblings` and the partitions that are peers.
     pub(crate) fn within(self, home: &Partition, siblings: BTreeSet<Partition>) -> Self {
-        Self { partitions: Some((home.clone(), siblings)), passed: ChainCache::new(), ..self }
+        Self {
+            partitions: Some((home.clone(), siblings)),
+            passed: ChainCache::new(),
+            ..self
+        }
     }
 
-    pub(crate) fn verify(&self, chain: &[CertificateDer<'_>], side: Side, at: UnixTime) -> Result<Verified> {
+    pub(crate) fn verify(
+        &self,
+        chain: &[CertificateDer<'_>],
+        side: Side,
+        at: UnixTime,
+    ) -> Result<Verified> {
         if let Some(known) = self.passed.get(chain, side, at) {
             return Ok(Verified::new(known, at));
         }
@@ -83,16 +103,26 @@ impl Trust {
         side: Side,
         at: UnixTime,
     ) -> Result<Verified> {
-        Ok(Verified::new(self.passed.get(chain, side, at).map_or_else(|| self.read(chain, side), Ok)?, at))
+        Ok(Verified::new(
+            self.passed
+                .get(chain, side, at)
+                .map_or_else(|| self.read(chain, side), Ok)?,
+            at,
+        ))
     }
 
     fn read(&self, chain: &[CertificateDer<'_>], side: Side) -> Result<Arc<VerifiedChain>> {
-        let leaf = chain.first().ok_or_else(|| error!(Untrusted, "no certificate was presented"))?;
+        let leaf = chain
+            .first()
+            .ok_or_else(|| error!(Untrusted, "no certificate was presented"))?;
         let id = ParsedCertificate::new(leaf)
             .and_then(|leaf| leaf.leaf_id())
             .map_err(|error| error.with_kind(ErrorKind::Untrusted))?;
         let (peer, bundle) = self.voucher(&id)?;
-        let certificates = chain.iter().map(|certificate| certificate.clone().into_owned()).collect();
+        let certificates = chain
+            .iter()
+            .map(|certificate| certificate.clone().into_owned())
+            .collect();
         Ok(Arc::new(VerifiedChain {
             peer: peer.cloned(),
             bundle: Arc::new(bundle.clone()),
@@ -105,7 +135,12 @@ impl Trust {
     /// Whether an open connection would still be believed. Its certificate may have expired since.
     pub(crate) fn still_vouches_for(&self, verified: &Verified) -> Result<()> {
         let (peer, bundle) = self.voucher(&verified.id)?;
-        ensure!(peer == verified.peer.as_ref(), Untrusted, "{} now belongs to another peering", verified.id);
+        ensure!(
+            peer == verified.peer.as_ref(),
+            Untrusted,
+            "{} now belongs to another peering",
+            verified.id
+        );
         if !bundle.keeps_all_of(&verified.bundle.load()) {
             verified.check_against(bundle)?;
             verified.bundle.store(Arc::new(bundle.clone()));
@@ -114,22 +149,36 @@ impl Trust {
     }
 
     pub(crate) fn voucher(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
-        let peer = || self.peers.get(&(id.trust_domain().clone(), id.partition().clone()))?.as_ref();
+        let peer = || {
+            self.peers
+                .get(&(id.trust_domain().clone(), id.partition().clone()))?
+                .as_ref()
+        };
         if id.trust_domain() != self.local.trust_domain() {
-            return peer().map(|peer| (Some(&peer.peer), &peer.bundle)).ok_or_else(|| {
-                error!(
-                    Untrusted,
-                    "{id} is neither from this cluster nor from a peer that shares this service"
-                )
-            });
+            return peer()
+                .map(|peer| (Some(&peer.peer), &peer.bundle))
+                .ok_or_else(|| {
+                    error!(
+                        Untrusted,
+                        "{id} is neither from this cluster nor from a peer that shares this service"
+                    )
+                });
         }
-        let Some((_, siblings)) = self.partitions.as_ref().filter(|(home, _)| home != id.partition()) else {
+        let Some((_, siblings)) = self
+            .partitions
+            .as_ref()
+            .filter(|(home, _)| home != id.partition())
+        else {
             return Ok((None, &self.local));
         };
         // A partition that is a peer is still checked against our own roots, whatever it has sent.
         let peer = peer().map(|peer| &peer.peer);
         let admitted = peer.is_some() || siblings.contains(id.partition());
-        ensure!(admitted, Untrusted, "this service is not exported to the partition of {id}");
+        ensure!(
+            admitted,
+            Untrusted,
+            "this service is not exported to the partition of {id}"
+        );
         Ok((peer, &self.local))
     }
 }
@@ -144,7 +193,11 @@ impl Deref for Verified {
 
 impl Verified {
     fn new(chain: Arc<VerifiedChain>, at: UnixTime) -> Self {
-        Self { bundle: ArcSwap::new(chain.bundle.clone()), chain, at }
+        Self {
+            bundle: ArcSwap::new(chain.bundle.clone()),
+            chain,
+            at,
+        }
     }
 
     pub(crate) fn chain(&self) -> Arc<VerifiedChain> {
@@ -180,9 +233,17 @@ impl Verified {
                 error!(Untrusted, "the certificate of {} has expired", self.id)
             }
             webpki::Error::CertNotValidYet { .. } => {
-                error!(Untrusted, "the certificate of {} is not valid yet; check the clocks", self.id)
+                error!(
+                    Untrusted,
+                    "the certificate of {} is not valid yet; check the clocks", self.id
+                )
             }
-            _ => error!(Untrusted, "no root of {} vouches for {} ({cause})", bundle.trust_domain(), self.id),
+            _ => error!(
+                Untrusted,
+                "no root of {} vouches for {} ({cause})",
+                bundle.trust_domain(),
+                self.id
+            ),
         })
     }
 }

@@ -15,17 +15,27 @@ async fn start() -> Api {
 async fn on_keys(api: &Api, token: &str, keys: &[&str]) -> Vec<String> {
     let mut levels = Vec::new();
     for key in keys {
-        let allowed =
-            async |method| api.call_as(token, method, &format!("kv/{key}"), Value::Null).await.status != 403;
+        let allowed = async |method| {
+            api.call_as(token, method, &format!("kv/{key}"), Value::Null)
+                .await
+                .status
+                != 403
+        };
         levels.push(
-            ["r".repeat(allowed("GET").await.into()), "w".repeat(allowed("PUT").await.into())].concat(),
+            [
+                "r".repeat(allowed("GET").await.into()),
+                "w".repeat(allowed("PUT").await.into()),
+            ]
+            .concat(),
         );
     }
     levels
 }
 
 async fn registers(api: &Api, token: &str, service: Value) -> bool {
-    let reply = api.call_as(token, "PUT", "agent/service/register", service).await;
+    let reply = api
+        .call_as(token, "PUT", "agent/service/register", service)
+        .await;
     assert!([200, 403].contains(&reply.status), "{reply:?}");
     reply.status == 200
 }
@@ -37,24 +47,50 @@ async fn an_exact_rule_wins_then_the_longest_prefix_and_policies_merge_first() {
         key "a/b/c" { policy = "write" }  key "m" { policy = "write" }  key "n" { policy = "read" }"#;
     let json = r#"{"key": [{"m": [{"policy": "deny"}]}, {"n": {"policy": "write"}}],
         "key_prefix": {"a/b/d": {"policy": "list"}}}"#;
-    let token = api.token("default", &[hcl, json, "# nothing yet", ""]).await;
-    let keys = ["a/x", "a/b/x", "a/b/c", "a/b/cc", "a/b/d/e", "m", "n", "A/x", "z"];
-    assert_eq!(on_keys(&api, &token, &keys).await, ["r", "", "rw", "", "r", "", "rw", "", ""]);
+    let token = api
+        .token("default", &[hcl, json, "# nothing yet", ""])
+        .await;
+    let keys = [
+        "a/x", "a/b/x", "a/b/c", "a/b/cc", "a/b/d/e", "m", "n", "A/x", "z",
+    ];
+    assert_eq!(
+        on_keys(&api, &token, &keys).await,
+        ["r", "", "rw", "", "r", "", "rw", "", ""]
+    );
     api.put("kv/a/b/x", json!("hidden")).await;
-    assert_eq!(api.call_as(&token, "GET", "kv/a/?keys", Value::Null).await.json(), json!(["a/b/c"]));
-    assert_eq!(api.call_as(&token, "GET", "kv/a/b/x?recurse", Value::Null).await.status, 404);
+    assert_eq!(
+        api.call_as(&token, "GET", "kv/a/?keys", Value::Null)
+            .await
+            .json(),
+        json!(["a/b/c"])
+    );
+    assert_eq!(
+        api.call_as(&token, "GET", "kv/a/b/x?recurse", Value::Null)
+            .await
+            .status,
+        404
+    );
 }
 
 #[tokio::test]
 async fn deleting_a_prefix_needs_everything_under_it() {
     let api = start().await;
     let token = api
-        .token("default", &[r#"key_prefix "a" { policy = "write" }  key "a/kept" { policy = "read" }"#])
+        .token(
+            "default",
+            &[r#"key_prefix "a" { policy = "write" }  key "a/kept" { policy = "read" }"#],
+        )
         .await;
-    api.call_as(&token, "DELETE", "kv/a/?recurse", Value::Null).await.is(403, "all under");
+    api.call_as(&token, "DELETE", "kv/a/?recurse", Value::Null)
+        .await
+        .is(403, "all under");
     let tree = json!([{"KV": {"Verb": "delete-tree", "Key": "a/"}}]);
-    api.call_as(&token, "PUT", "txn", tree).await.is(409, "Permission denied");
-    api.call_as(&token, "DELETE", "kv/a/other?recurse", Value::Null).await.is(200, "true");
+    api.call_as(&token, "PUT", "txn", tree)
+        .await
+        .is(409, "Permission denied");
+    api.call_as(&token, "DELETE", "kv/a/other?recurse", Value::Null)
+        .await
+        .is(200, "true");
 }
 
 #[tokio::test]
@@ -72,38 +108,87 @@ async fn bad_records_are_refused_with_their_cause() {
         (r#"key = "read""#, "expected a block"),
         (r#"namespace "a" { acl = "write" }"#, "whole partition"),
     ] {
-        api.call("PUT", "acl/policy", json!({"Name": "p", "Rules": rules})).await.is(400, words);
+        api.call("PUT", "acl/policy", json!({"Name": "p", "Rules": rules}))
+            .await
+            .is(400, words);
     }
     let reaching = json!({"Name": "p", "Rules": r#"partition_prefix "" { acl = "write" }"#});
-    api.call("PUT", "acl/policy?partition=retail", reaching).await.is(400, "default partition");
-    api.call("PUT", "acl/policy", json!({"Name": "a b"})).await.is(400, "Name");
-    api.call("PUT", "acl/policy", json!({"Name": "Global-Management"})).await.is(409, "already exists");
-    api.call("PUT", "acl/token", json!({"Policies": [{"Name": "none"}]})).await.is(400, "no policy");
-    api.call("PUT", "acl/token", json!({"SecretID": api.admin})).await.is(409, "in use");
-    api.call("PUT", "acl/token", json!({"SecretID": "short"})).await.is(400, "UUID");
-    api.call("PUT", "acl/bootstrap", Value::Null).await.is(403, "ACL bootstrap no longer allowed");
-    for built_in in
-        ["policy/00000000-0000-0000-0000-000000000001", "token/00000000-0000-0000-0000-000000000002"]
-    {
-        api.call("DELETE", &format!("acl/{built_in}"), Value::Null).await.is(400, "built in");
+    api.call("PUT", "acl/policy?partition=retail", reaching)
+        .await
+        .is(400, "default partition");
+    api.call("PUT", "acl/policy", json!({"Name": "a b"}))
+        .await
+        .is(400, "Name");
+    api.call("PUT", "acl/policy", json!({"Name": "Global-Management"}))
+        .await
+        .is(409, "already exists");
+    api.call("PUT", "acl/token", json!({"Policies": [{"Name": "none"}]}))
+        .await
+        .is(400, "no policy");
+    api.call("PUT", "acl/token", json!({"SecretID": api.admin}))
+        .await
+        .is(409, "in use");
+    api.call("PUT", "acl/token", json!({"SecretID": "short"}))
+        .await
+        .is(400, "UUID");
+    api.call("PUT", "acl/bootstrap", Value::Null)
+        .await
+        .is(403, "ACL bootstrap no longer allowed");
+    for built_in in [
+        "policy/00000000-0000-0000-0000-000000000001",
+        "token/00000000-0000-0000-0000-000000000002",
+    ] {
+        api.call("DELETE", &format!("acl/{built_in}"), Value::Null)
+            .await
+            .is(400, "built in");
     }
-    assert_eq!(api.column("acl/policies", "/Name").await, json!(["global-management"]));
-    Api::start("west").await.get("acl/tokens").await.is(401, "ACL support disabled");
+    assert_eq!(
+        api.column("acl/policies", "/Name").await,
+        json!(["global-management"])
+    );
+    Api::start("west")
+        .await
+        .get("acl/tokens")
+        .await
+        .is(401, "ACL support disabled");
 }
 
 #[tokio::test]
 async fn secrets_are_shown_only_to_writers_and_to_their_bearers() {
     let api = start().await;
     let reader = api.token("default", &[r#"acl = "read""#]).await;
-    let admin = format!("acl/token/{}", text(&api.read("acl/token/self").await["AccessorID"]));
+    let admin = format!(
+        "acl/token/{}",
+        text(&api.read("acl/token/self").await["AccessorID"])
+    );
     assert_eq!(api.read(&admin).await["SecretID"], *api.admin);
-    assert_eq!(api.call_as(&reader, "GET", &admin, Value::Null).await.json()["SecretID"], "<hidden>");
-    assert_eq!(api.column("acl/tokens", "/SecretID").await, json!([null, null, null]));
-    api.put("agent/token/default", json!({"Token": reader})).await;
-    assert_eq!(api.call_as("", "GET", "acl/token/self", Value::Null).await.json()["SecretID"], "<hidden>");
-    api.call_as("", "GET", "acl/tokens", Value::Null).await.json();
-    api.call_as("anonymous", "GET", "acl/tokens", Value::Null).await.is(403, "acl:read");
-    api.call("PUT", "agent/token/default", json!({"Token": "typo"})).await.is(400, "not the secret");
+    assert_eq!(
+        api.call_as(&reader, "GET", &admin, Value::Null)
+            .await
+            .json()["SecretID"],
+        "<hidden>"
+    );
+    assert_eq!(
+        api.column("acl/tokens", "/SecretID").await,
+        json!([null, null, null])
+    );
+    api.put("agent/token/default", json!({"Token": reader}))
+        .await;
+    assert_eq!(
+        api.call_as("", "GET", "acl/token/self", Value::Null)
+            .await
+            .json()["SecretID"],
+        "<hidden>"
+    );
+    api.call_as("", "GET", "acl/tokens", Value::Null)
+        .await
+        .json();
+    api.call_as("anonymous", "GET", "acl/tokens", Value::Null)
+        .await
+        .is(403, "acl:read");
+    api.call("PUT", "agent/token/default", json!({"Token": "typo"}))
+        .await
+        .is(400, "not the secret");
 }
 
 #[tokio::test]
@@ -112,12 +197,21 @@ async fn a_secret_comes_from_the_query_then_the_header_then_the_bearer() {
     let (admin, bearer) = (api.admin.as_str(), format!("Bearer {}", api.admin));
     for (query, headers, status) in [
         (admin, vec![("x-consul-token", "wrong")], 200),
-        ("", vec![("x-consul-token", "wrong"), ("authorization", &bearer)], 403),
+        (
+            "",
+            vec![("x-consul-token", "wrong"), ("authorization", &bearer)],
+            403,
+        ),
         ("", vec![("authorization", &bearer)], 200),
     ] {
-        let reply =
-            exchange(api.address(), "GET", &format!("acl/tokens?token={query}"), &headers, String::new())
-                .await;
+        let reply = exchange(
+            api.address(),
+            "GET",
+            &format!("acl/tokens?token={query}"),
+            &headers,
+            String::new(),
+        )
+        .await;
         assert_eq!(reply.status, status, "{headers:?}");
     }
 }
@@ -125,15 +219,36 @@ async fn a_secret_comes_from_the_query_then_the_header_then_the_bearer() {
 #[tokio::test]
 async fn a_change_reaches_a_query_that_is_waiting() {
     let api = start().await;
-    let policy =
-        api.put("acl/policy", json!({"Name": "p", "Rules": r#"key_prefix "" { policy = "read" }"#})).await;
-    api.put("acl/role", json!({"Name": "r", "Policies": [{"Name": "p"}]})).await;
-    let token = api.token_for("default", json!({"Roles": [{"Name": "r"}]})).await;
+    let policy = api
+        .put(
+            "acl/policy",
+            json!({"Name": "p", "Rules": r#"key_prefix "" { policy = "read" }"#}),
+        )
+        .await;
+    api.put(
+        "acl/role",
+        json!({"Name": "r", "Policies": [{"Name": "p"}]}),
+    )
+    .await;
+    let token = api
+        .token_for("default", json!({"Roles": [{"Name": "r"}]}))
+        .await;
     api.put("kv/a", json!("old")).await;
-    let waiting = format!("kv/a?index={}", api.call_as(&token, "GET", "kv/a", Value::Null).await.index());
+    let waiting = format!(
+        "kv/a?index={}",
+        api.call_as(&token, "GET", "kv/a", Value::Null)
+            .await
+            .index()
+    );
     let (reply, ()) = tokio::join!(api.call_as(&token, "GET", &waiting, Value::Null), async {
         api.get(&format!("{waiting}&wait=50ms")).await;
-        api.call("DELETE", &format!("acl/policy/{}", text(&policy["ID"])), Value::Null).await.json();
+        api.call(
+            "DELETE",
+            &format!("acl/policy/{}", text(&policy["ID"])),
+            Value::Null,
+        )
+        .await
+        .json();
         api.put("kv/a", json!("new")).await;
     });
     reply.is(403, "key:read");
@@ -143,19 +258,28 @@ async fn a_change_reaches_a_query_that_is_waiting() {
 #[tokio::test]
 async fn a_token_expires() {
     let api = start().await;
-    let token = api.token_for("default", json!({"ExpirationTTL": "1h"})).await;
-    api.call_as(&token, "GET", "acl/token/self", Value::Null).await.json();
+    let token = api
+        .token_for("default", json!({"ExpirationTTL": "1h"}))
+        .await;
+    api.call_as(&token, "GET", "acl/token/self", Value::Null)
+        .await
+        .json();
     Clock::stop().advance(Duration::from_secs(3601)).await;
     tokio::time::resume();
-    api.call_as(&token, "GET", "acl/token/self", Value::Null).await.is(403, "ACL not found");
+    api.call_as(&token, "GET", "acl/token/self", Value::Null)
+        .await
+        .is(403, "ACL not found");
     assert_eq!(api.read("acl/tokens").await.as_array().unwrap().len(), 2);
 }
 
 #[tokio::test]
 async fn a_service_cannot_take_over_another() {
     let api = start().await;
-    api.register(json!({"Name": "db", "Check": {"TTL": "1h"}})).await;
-    let web = api.token("default", &[r#"service "web" { policy = "write" }"#]).await;
+    api.register(json!({"Name": "db", "Check": {"TTL": "1h"}}))
+        .await;
+    let web = api
+        .token("default", &[r#"service "web" { policy = "write" }"#])
+        .await;
     assert!(registers(&api, &web, json!({"Name": "web"})).await);
     for theft in [
         json!({"Name": "web", "ID": "db"}),
@@ -171,15 +295,26 @@ async fn a_service_cannot_take_over_another() {
     }
     let here = |rest: Value| {
         let mut body = json!({"Node": "east-server", "SkipNodeUpdate": true});
-        body.as_object_mut().unwrap().extend(rest.as_object().unwrap().clone());
+        body.as_object_mut()
+            .unwrap()
+            .extend(rest.as_object().unwrap().clone());
         body
     };
     for (path, body) in [
         ("agent/service/deregister/db", Value::Null),
         ("agent/check/pass/service:db", Value::Null),
-        ("agent/check/register", json!({"Name": "c", "TTL": "1h", "ServiceID": "db"})),
-        ("catalog/register", here(json!({"Service": {"Service": "web", "ID": "db"}}))),
-        ("catalog/register", here(json!({"Service": {"Service": "web"}, "Check": {"Name": "node-check"}}))),
+        (
+            "agent/check/register",
+            json!({"Name": "c", "TTL": "1h", "ServiceID": "db"}),
+        ),
+        (
+            "catalog/register",
+            here(json!({"Service": {"Service": "web", "ID": "db"}})),
+        ),
+        (
+            "catalog/register",
+            here(json!({"Service": {"Service": "web"}, "Check": {"Name": "node-check"}})),
+        ),
         (
             "catalog/register",
             json!({"Node": "east-server", "Address": "127.0.0.9", "Service": {"Service": "web"}}),
@@ -195,27 +330,62 @@ async fn a_service_cannot_take_over_another() {
             "config",
             json!({"Kind": "service-intentions", "Name": "web", "Sources": [{"Name": "a", "Action": "allow"}]}),
         ),
-        ("config", json!({"Kind": "service-defaults", "Name": "web", "Partition": "retail"})),
+        (
+            "config",
+            json!({"Kind": "service-defaults", "Name": "web", "Partition": "retail"}),
+        ),
     ] {
-        api.call_as(&web, "PUT", path, body).await.is(403, "Permission denied");
+        api.call_as(&web, "PUT", path, body)
+            .await
+            .is(403, "Permission denied");
     }
-    api.call_as(&web, "PUT", "catalog/register", here(json!({"Service": {"Service": "web", "ID": "web-2"}})))
-        .await
-        .json();
-    assert_eq!(api.call_as(&web, "GET", "catalog/services", Value::Null).await.json(), json!({"web": []}));
-    assert_eq!(api.call_as(&web, "GET", "health/service/web", Value::Null).await.json(), json!([]));
+    api.call_as(
+        &web,
+        "PUT",
+        "catalog/register",
+        here(json!({"Service": {"Service": "web", "ID": "web-2"}})),
+    )
+    .await
+    .json();
+    assert_eq!(
+        api.call_as(&web, "GET", "catalog/services", Value::Null)
+            .await
+            .json(),
+        json!({"web": []})
+    );
+    assert_eq!(
+        api.call_as(&web, "GET", "health/service/web", Value::Null)
+            .await
+            .json(),
+        json!([])
+    );
 }
 
 #[tokio::test]
 async fn another_case_gets_round_no_deny_and_gains_no_identity() {
     let api = start().await;
     let most = api
-        .token("default", &[r#"service_prefix "" { policy = "write" }  service "db" { policy = "deny" }"#])
+        .token(
+            "default",
+            &[r#"service_prefix "" { policy = "write" }  service "db" { policy = "deny" }"#],
+        )
         .await;
     assert!(!registers(&api, &most, json!({"Name": "DB"})).await);
-    let web = api.token_for("default", json!({"ServiceIdentities": [{"ServiceName": "web"}]})).await;
+    let web = api
+        .token_for(
+            "default",
+            json!({"ServiceIdentities": [{"ServiceName": "web"}]}),
+        )
+        .await;
     for (name, status) in [("web", 200), ("Web", 403), ("db", 403)] {
-        let reply = api.call_as(&web, "GET", &format!("agent/connect/ca/leaf/{name}"), Value::Null).await;
+        let reply = api
+            .call_as(
+                &web,
+                "GET",
+                &format!("agent/connect/ca/leaf/{name}"),
+                Value::Null,
+            )
+            .await;
         assert_eq!(reply.status, status, "{name}");
     }
 }
@@ -223,60 +393,169 @@ async fn another_case_gets_round_no_deny_and_gains_no_identity() {
 #[tokio::test]
 async fn a_wildcard_intention_needs_every_service_and_is_shown_to_all_that_it_covers() {
     let api = start().await;
-    let rules =
-        r#"service_prefix "" { policy = "read"  intentions = "write" }  service "db" { policy = "read" }"#;
-    let (most, deny) = (api.token("default", &[rules]).await, json!({"Action": "deny"}));
-    let exact = |destination| format!("connect/intentions/exact?source=*&destination={destination}");
-    api.call_as(&most, "PUT", &exact("api"), deny.clone()).await.json();
+    let rules = r#"service_prefix "" { policy = "read"  intentions = "write" }  service "db" { policy = "read" }"#;
+    let (most, deny) = (
+        api.token("default", &[rules]).await,
+        json!({"Action": "deny"}),
+    );
+    let exact =
+        |destination| format!("connect/intentions/exact?source=*&destination={destination}");
+    api.call_as(&most, "PUT", &exact("api"), deny.clone())
+        .await
+        .json();
     for destination in ["*", "db"] {
-        api.call_as(&most, "PUT", &exact(destination), deny.clone()).await.is(403, "intentions:write");
+        api.call_as(&most, "PUT", &exact(destination), deny.clone())
+            .await
+            .is(403, "intentions:write");
         api.put(&exact(destination), deny.clone()).await;
-        let by_id = format!("connect/intentions/{}", text(&api.read(&exact(destination)).await["ID"]));
-        api.call_as(&most, "DELETE", &by_id, Value::Null).await.is(403, "intentions:write");
+        let by_id = format!(
+            "connect/intentions/{}",
+            text(&api.read(&exact(destination)).await["ID"])
+        );
+        api.call_as(&most, "DELETE", &by_id, Value::Null)
+            .await
+            .is(403, "intentions:write");
     }
-    let web = api.token("default", &[r#"service "web" { policy = "write" }"#]).await;
-    let matches =
-        api.call_as(&web, "GET", "connect/intentions/match?by=destination&name=web", Value::Null).await;
+    let web = api
+        .token("default", &[r#"service "web" { policy = "write" }"#])
+        .await;
+    let matches = api
+        .call_as(
+            &web,
+            "GET",
+            "connect/intentions/match?by=destination&name=web",
+            Value::Null,
+        )
+        .await;
     assert_eq!(matches.json()["web"][0]["DestinationName"], "*");
 }
 
 #[tokio::test]
 async fn a_partitions_owner_manages_its_own_and_no_other() {
     let api = start().await;
-    let owner = api.token_for("retail", json!({"Policies": [{"Name": "global-management"}]})).await;
+    let owner = api
+        .token_for(
+            "retail",
+            json!({"Policies": [{"Name": "global-management"}]}),
+        )
+        .await;
     let call = async |method, path: &str, body| api.call_as(&owner, method, path, body).await;
-    call("POST", "peering/token", json!({"PeerName": "west", "Partition": "retail"})).await.json();
-    call("POST", "peering/token", json!({"PeerName": "west", "Partition": "bank"}))
-        .await
-        .is(403, "belongs to retail");
-    assert_eq!(call("GET", "peerings?partition=retail", Value::Null).await.json()[0]["Name"], "west");
-    call("PUT", "agent/token/default?partition=retail", json!({"Token": owner})).await.is(403, "agent:write");
-    call("PUT", "acl/token?partition=retail", json!({"Partition": "bank"})).await.is(400, "Partition");
+    call(
+        "POST",
+        "peering/token",
+        json!({"PeerName": "west", "Partition": "retail"}),
+    )
+    .await
+    .json();
+    call(
+        "POST",
+        "peering/token",
+        json!({"PeerName": "west", "Partition": "bank"}),
+    )
+    .await
+    .is(403, "belongs to retail");
+    assert_eq!(
+        call("GET", "peerings?partition=retail", Value::Null)
+            .await
+            .json()[0]["Name"],
+        "west"
+    );
+    call(
+        "PUT",
+        "agent/token/default?partition=retail",
+        json!({"Token": owner}),
+    )
+    .await
+    .is(403, "agent:write");
+    call(
+        "PUT",
+        "acl/token?partition=retail",
+        json!({"Partition": "bank"}),
+    )
+    .await
+    .is(400, "Partition");
     let admin = text(&api.read("acl/token/self").await["AccessorID"]);
-    call("GET", &format!("acl/token/{admin}?partition=retail"), Value::Null).await.is(403, "ACL not found");
-    call("DELETE", &format!("acl/token/{admin}?partition=retail"), Value::Null).await;
-    assert_eq!(api.read("acl/tokens?partition=retail").await.as_array().unwrap().len(), 1);
+    call(
+        "GET",
+        &format!("acl/token/{admin}?partition=retail"),
+        Value::Null,
+    )
+    .await
+    .is(403, "ACL not found");
+    call(
+        "DELETE",
+        &format!("acl/token/{admin}?partition=retail"),
+        Value::Null,
+    )
+    .await;
+    assert_eq!(
+        api.read("acl/tokens?partition=retail")
+            .await
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
 
     let rules = r#"partition "retail" { namespace "Team" { key_prefix "" { policy = "write" } } }"#;
     let visitor = api.token("default", &[rules]).await;
-    let keys = ["a?partition=retail&ns=team", "a?partition=retail", "a?ns=team"];
+    let keys = [
+        "a?partition=retail&ns=team",
+        "a?partition=retail",
+        "a?ns=team",
+    ];
     assert_eq!(on_keys(&api, &visitor, &keys).await, ["rw", "", ""]);
-    api.put("config?partition=retail", json!({"Kind": "service-defaults", "Name": "a"})).await;
-    assert_eq!(api.call_as(&visitor, "GET", "meshpact/partitions", Value::Null).await.json(), json!([]));
+    api.put(
+        "config?partition=retail",
+        json!({"Kind": "service-defaults", "Name": "a"}),
+    )
+    .await;
+    assert_eq!(
+        api.call_as(&visitor, "GET", "meshpact/partitions", Value::Null)
+            .await
+            .json(),
+        json!([])
+    );
     assert_eq!(api.read("meshpact/partitions").await, json!(["retail"]));
 }
 
 #[tokio::test]
 async fn a_reset_index_allows_one_more_bootstrap() {
-    let cluster = Cluster::builder("east").store(MemoryStore::new()).start().await.unwrap();
+    let cluster = Cluster::builder("east")
+        .store(MemoryStore::new())
+        .start()
+        .await
+        .unwrap();
     let bootstrap = async |server: &Server| {
-        exchange(server.local_addr(), "PUT", "acl/bootstrap", &[], String::new()).await
+        exchange(
+            server.local_addr(),
+            "PUT",
+            "acl/bootstrap",
+            &[],
+            String::new(),
+        )
+        .await
     };
-    let first = Server::builder(&cluster).acl().bind("127.0.0.1:0").await.unwrap();
+    let first = Server::builder(&cluster)
+        .acl()
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     bootstrap(&first).await.json();
-    let index =
-        bootstrap(&first).await.text.rsplit(' ').next().unwrap().trim_end_matches(')').parse().unwrap();
-    let second = Server::builder(&cluster).acl_reset(index).bind("127.0.0.1:0").await.unwrap();
+    let index = bootstrap(&first)
+        .await
+        .text
+        .rsplit(' ')
+        .next()
+        .unwrap()
+        .trim_end_matches(')')
+        .parse()
+        .unwrap();
+    let second = Server::builder(&cluster)
+        .acl_reset(index)
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     bootstrap(&second).await.json();
     bootstrap(&second).await.is(403, "no longer allowed");
 }
@@ -284,24 +563,58 @@ async fn a_reset_index_allows_one_more_bootstrap() {
 #[tokio::test]
 async fn a_cluster_with_acls_is_not_served_without_them_by_accident() {
     let api = start().await;
-    refused(Server::builder(&api.cluster).bind("127.0.0.1:0").await, meshpact::ErrorKind::Denied, "--acl");
-    let open = Server::builder(&api.cluster).insecure_without_acl().bind("127.0.0.1:0").await.unwrap();
-    exchange(open.local_addr(), "PUT", "kv/a", &[], String::new()).await.is(200, "true");
+    refused(
+        Server::builder(&api.cluster).bind("127.0.0.1:0").await,
+        meshpact::ErrorKind::Denied,
+        "--acl",
+    );
+    let open = Server::builder(&api.cluster)
+        .insecure_without_acl()
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
+    exchange(open.local_addr(), "PUT", "kv/a", &[], String::new())
+        .await
+        .is(200, "true");
 }
 
 #[tokio::test]
 async fn an_index_rises_when_earlier_rights_come_back() {
     let api = start().await;
-    let policy = format!("acl/policy/{}", text(&api.put("acl/policy", json!({"Name": "p"})).await["ID"]));
-    let (token, mut index) = (api.token_for("default", json!({"Policies": [{"Name": "p"}]})).await, 0);
-    api.put("txn", json!([{"KV": {"Verb": "set", "Key": "a"}}, {"KV": {"Verb": "set", "Key": "b"}}])).await;
+    let policy = format!(
+        "acl/policy/{}",
+        text(&api.put("acl/policy", json!({"Name": "p"})).await["ID"])
+    );
+    let (token, mut index) = (
+        api.token_for("default", json!({"Policies": [{"Name": "p"}]}))
+            .await,
+        0,
+    );
+    api.put(
+        "txn",
+        json!([{"KV": {"Verb": "set", "Key": "a"}}, {"KV": {"Verb": "set", "Key": "b"}}]),
+    )
+    .await;
     for key in ["a", "b", "a"] {
-        api.put(&policy, json!({"Name": "p", "Rules": format!(r#"key "{key}" {{ policy = "read" }}"#)}))
+        api.put(
+            &policy,
+            json!({"Name": "p", "Rules": format!(r#"key "{key}" {{ policy = "read" }}"#)}),
+        )
+        .await;
+        let reply = api
+            .call_as(
+                &token,
+                "GET",
+                &format!("kv/?keys&index={index}"),
+                Value::Null,
+            )
             .await;
-        let reply = api.call_as(&token, "GET", &format!("kv/?keys&index={index}"), Value::Null).await;
         assert_eq!(reply.json(), json!([key]));
         index = reply.index();
     }
-    let tree = api.call_as(&token, "PUT", "txn", json!([{"KV": {"Verb": "get-tree"}}])).await.json();
+    let tree = api
+        .call_as(&token, "PUT", "txn", json!([{"KV": {"Verb": "get-tree"}}]))
+        .await
+        .json();
     assert_eq!(tree["Results"].as_array().unwrap().len(), 1);
 }

@@ -15,26 +15,43 @@ async fn an_alias_does_not_follow_a_service_that_takes_its_id_later() {
         {"CheckID": "hidden-afar", "AliasService": "vault-1", "AliasNode": "far"},
         {"CheckID": "shown", "AliasService": "db-1"},
     ]);
-    api.call_as(&token, "PUT", "agent/service/register", json!({"Name": "web", "Checks": checks}))
-        .await
-        .json();
+    api.call_as(
+        &token,
+        "PUT",
+        "agent/service/register",
+        json!({"Name": "web", "Checks": checks}),
+    )
+    .await
+    .json();
 
-    api.register(json!({"ID": "vault-1", "Name": "vault"})).await;
+    api.register(json!({"ID": "vault-1", "Name": "vault"}))
+        .await;
     let vault = json!({"ID": "vault-1", "Service": "vault"});
-    api.put("catalog/register", json!({"Node": "far", "Address": "10.0.0.9", "Service": vault})).await;
+    api.put(
+        "catalog/register",
+        json!({"Node": "far", "Address": "10.0.0.9", "Service": vault}),
+    )
+    .await;
     api.register(json!({"ID": "db-1", "Name": "db"})).await;
     api.check_becomes("shown", "passing").await;
     for id in ["hidden", "hidden-afar"] {
         let check = api.read("agent/checks").await[id].take();
         assert_eq!(check["Status"], "critical");
-        assert_eq!(check["Output"], "vault-1 is not registered as an instance of vault-1");
+        assert_eq!(
+            check["Output"],
+            "vault-1 is not registered as an instance of vault-1"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_guest_sees_only_its_own_part_of_the_hosts_entries() {
     let api = Api::guarded(builder("east")).await;
-    api.put("agent/service/register?partition=retail", json!({"Name": "stock"})).await;
+    api.put(
+        "agent/service/register?partition=retail",
+        json!({"Name": "stock"}),
+    )
+    .await;
     let entries = [
         json!({"Kind": "sameness-group", "Name": "shops", "Members": [{"Partition": "guest"}, {"Peer": "acme"}]}),
         json!({"Kind": "sameness-group", "Name": "merger", "Members": [{"Partition": "lawyers"}]}),
@@ -52,7 +69,13 @@ async fn a_guest_sees_only_its_own_part_of_the_hosts_entries() {
     let guest = api.token_for("guest", identity.clone()).await;
     let resident = api.token_for("retail", identity).await;
     let read = async |token: &str, path: &str| {
-        api.call_as(token, "GET", &format!("config/{path}?partition=retail"), Value::Null).await
+        api.call_as(
+            token,
+            "GET",
+            &format!("config/{path}?partition=retail"),
+            Value::Null,
+        )
+        .await
     };
 
     let paths = [
@@ -65,41 +88,90 @@ async fn a_guest_sees_only_its_own_part_of_the_hosts_entries() {
     for path in paths {
         let seen = read(&guest, path).await.json().to_string();
         assert!(
-            ["merger", "acme", "lawyers", "192.0.2"].iter().all(|secret| !seen.contains(secret)),
+            ["merger", "acme", "lawyers", "192.0.2"]
+                .iter()
+                .all(|secret| !seen.contains(secret)),
             "{seen}"
         );
         assert!(read(&resident, path).await.text.contains("acme"), "{path}");
     }
     assert_eq!(read(&guest, "sameness-group/merger").await.status, 404);
     let exports = read(&guest, "exported-services/retail").await.json();
-    assert_eq!(exports["Services"], json!([{"Name": "stock", "Consumers": [{"Partition": "guest"}]}]));
-    assert!(read(&guest, "gateway-networks/default").await.text.contains("10.0.0.0/8"));
+    assert_eq!(
+        exports["Services"],
+        json!([{"Name": "stock", "Consumers": [{"Partition": "guest"}]}])
+    );
+    assert!(
+        read(&guest, "gateway-networks/default")
+            .await
+            .text
+            .contains("10.0.0.0/8")
+    );
 }
 
 #[tokio::test]
 async fn the_last_management_token_cannot_be_deleted_or_stripped() {
     let mut api = Api::guarded(builder("east")).await;
-    let bootstrap = format!("acl/token/{}", text(&api.read("acl/token/self").await["AccessorID"]));
+    let bootstrap = format!(
+        "acl/token/{}",
+        text(&api.read("acl/token/self").await["AccessorID"])
+    );
     let management = json!([{"Name": "global-management"}]);
     // Neither of these could take its place.
-    api.token_for("default", json!({"Policies": management, "ExpirationTTL": "1h"})).await;
-    api.token_for("retail", json!({"Policies": management})).await;
-    api.call("DELETE", &bootstrap, Value::Null).await.is(409, "another management token");
+    api.token_for(
+        "default",
+        json!({"Policies": management, "ExpirationTTL": "1h"}),
+    )
+    .await;
+    api.token_for("retail", json!({"Policies": management}))
+        .await;
+    api.call("DELETE", &bootstrap, Value::Null)
+        .await
+        .is(409, "another management token");
 
-    let policy = api.put("acl/policy", json!({"Name": "admin", "Rules": r#"acl = "write""#})).await;
-    let role = api.put("acl/role", json!({"Name": "admins", "Policies": [{"Name": "admin"}]})).await;
-    let token = api.put("acl/token", json!({"Roles": [{"Name": "admins"}]})).await;
+    let policy = api
+        .put(
+            "acl/policy",
+            json!({"Name": "admin", "Rules": r#"acl = "write""#}),
+        )
+        .await;
+    let role = api
+        .put(
+            "acl/role",
+            json!({"Name": "admins", "Policies": [{"Name": "admin"}]}),
+        )
+        .await;
+    let token = api
+        .put("acl/token", json!({"Roles": [{"Name": "admins"}]}))
+        .await;
     api.admin = text(&token["SecretID"]);
     api.call("DELETE", &bootstrap, Value::Null).await.json();
 
     let weakened = [
-        (format!("acl/token/{}", text(&token["AccessorID"])), json!({"Description": "no roles"})),
-        (format!("acl/role/{}", text(&role["ID"])), json!({"Name": "admins"})),
-        (format!("acl/policy/{}", text(&policy["ID"])), json!({"Name": "admin", "Rules": r#"acl = "read""#})),
+        (
+            format!("acl/token/{}", text(&token["AccessorID"])),
+            json!({"Description": "no roles"}),
+        ),
+        (
+            format!("acl/role/{}", text(&role["ID"])),
+            json!({"Name": "admins"}),
+        ),
+        (
+            format!("acl/policy/{}", text(&policy["ID"])),
+            json!({"Name": "admin", "Rules": r#"acl = "read""#}),
+        ),
     ];
     for (path, body) in &weakened {
-        api.call("PUT", path, body.clone()).await.is(409, "another management token");
-        api.call("DELETE", path, Value::Null).await.is(409, "another management token");
+        api.call("PUT", path, body.clone())
+            .await
+            .is(409, "another management token");
+        api.call("DELETE", path, Value::Null)
+            .await
+            .is(409, "another management token");
     }
-    api.put(&weakened[0].0, json!({"Description": "renamed", "Roles": [{"Name": "admins"}]})).await;
+    api.put(
+        &weakened[0].0,
+        json!({"Description": "renamed", "Roles": [{"Name": "admins"}]}),
+    )
+    .await;
 }

@@ -53,40 +53,128 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Write, "DELETE acl/role/{id}", "acl/role/$ROLE"),
         (Read, "GET agent/self", ""),
         (Filtered, "GET agent/members", ""),
-        (Write, "PUT agent/maintenance", "agent/maintenance?enable=true"),
+        (
+            Write,
+            "PUT agent/maintenance",
+            "agent/maintenance?enable=true",
+        ),
         (Filtered, "GET agent/services", ""),
-        (Write, "PUT agent/service/deregister/{*id}", "agent/service/deregister/marker"),
-        (Write, "PUT agent/service/maintenance/{*id}", "agent/service/maintenance/marker?enable=true"),
+        (
+            Write,
+            "PUT agent/service/deregister/{*id}",
+            "agent/service/deregister/marker",
+        ),
+        (
+            Write,
+            "PUT agent/service/maintenance/{*id}",
+            "agent/service/maintenance/marker?enable=true",
+        ),
         (Filtered, "GET agent/service/{*id}", "agent/service/marker"),
-        (Filtered, "GET agent/health/service/id/{*id}", "agent/health/service/id/marker"),
-        (Read, "GET agent/health/service/name/{*name}", "agent/health/service/name/marker"),
+        (
+            Filtered,
+            "GET agent/health/service/id/{*id}",
+            "agent/health/service/id/marker",
+        ),
+        (
+            Read,
+            "GET agent/health/service/name/{*name}",
+            "agent/health/service/name/marker",
+        ),
         (Filtered, "GET agent/checks", ""),
-        (Write, "PUT agent/check/{verb}/{*id}", "agent/check/fail/service:marker"),
-        (Write, "PUT agent/check/{verb}/{*id}", "agent/check/deregister/service:marker"),
-        (Write, "GET agent/connect/ca/leaf/{*service}", "agent/connect/ca/leaf/marker"),
+        (
+            Write,
+            "PUT agent/check/{verb}/{*id}",
+            "agent/check/fail/service:marker",
+        ),
+        (
+            Write,
+            "PUT agent/check/{verb}/{*id}",
+            "agent/check/deregister/service:marker",
+        ),
+        (
+            Write,
+            "GET agent/connect/ca/leaf/{*service}",
+            "agent/connect/ca/leaf/marker",
+        ),
         (Filtered, "GET catalog/nodes", ""),
-        (Filtered, "GET catalog/node/{*node}", "catalog/node/marker-server"),
+        (
+            Filtered,
+            "GET catalog/node/{*node}",
+            "catalog/node/marker-server",
+        ),
         (Filtered, "GET catalog/services", ""),
-        (Filtered, "GET catalog/service/{*service}", "catalog/service/marker"),
-        (Filtered, "GET catalog/connect/{*service}", "catalog/connect/marker"),
-        (Filtered, "GET health/service/{*service}", "health/service/marker"),
-        (Filtered, "GET health/connect/{*service}", "health/connect/marker"),
-        (Filtered, "GET health/checks/{*service}", "health/checks/marker"),
-        (Filtered, "GET health/node/{*node}", "health/node/marker-server"),
+        (
+            Filtered,
+            "GET catalog/service/{*service}",
+            "catalog/service/marker",
+        ),
+        (
+            Filtered,
+            "GET catalog/connect/{*service}",
+            "catalog/connect/marker",
+        ),
+        (
+            Filtered,
+            "GET health/service/{*service}",
+            "health/service/marker",
+        ),
+        (
+            Filtered,
+            "GET health/connect/{*service}",
+            "health/connect/marker",
+        ),
+        (
+            Filtered,
+            "GET health/checks/{*service}",
+            "health/checks/marker",
+        ),
+        (
+            Filtered,
+            "GET health/node/{*node}",
+            "health/node/marker-server",
+        ),
         (Filtered, "GET health/state/{state}", "health/state/any"),
         (Filtered, "GET config/{kind}", "config/service-intentions"),
         (Filtered, "GET config/{kind}", "config/exported-services"),
-        (Read, "GET config/{kind}/{name}", "config/service-intentions/marker"),
-        (Write, "DELETE config/{kind}/{name}", "config/service-intentions/marker"),
-        (Write, "DELETE config/{kind}/{name}", "config/exported-services/default"),
+        (
+            Read,
+            "GET config/{kind}/{name}",
+            "config/service-intentions/marker",
+        ),
+        (
+            Write,
+            "DELETE config/{kind}/{name}",
+            "config/service-intentions/marker",
+        ),
+        (
+            Write,
+            "DELETE config/{kind}/{name}",
+            "config/exported-services/default",
+        ),
         (Read, "GET exported-services", ""),
         (Filtered, "GET connect/intentions", ""),
-        (Read, "GET connect/intentions/match", "connect/intentions/match?by=destination&name=marker"),
-        (Read, "GET connect/intentions/check", "connect/intentions/check?source=web&destination=marker"),
+        (
+            Read,
+            "GET connect/intentions/match",
+            "connect/intentions/match?by=destination&name=marker",
+        ),
+        (
+            Read,
+            "GET connect/intentions/check",
+            "connect/intentions/check?source=web&destination=marker",
+        ),
         (Read, "GET connect/intentions/{which}", exact),
-        (Read, "GET connect/intentions/{which}", "connect/intentions/$INTENTION"),
+        (
+            Read,
+            "GET connect/intentions/{which}",
+            "connect/intentions/$INTENTION",
+        ),
         (Write, "DELETE connect/intentions/{which}", exact),
-        (Write, "DELETE connect/intentions/{which}", "connect/intentions/$INTENTION"),
+        (
+            Write,
+            "DELETE connect/intentions/{which}",
+            "connect/intentions/$INTENTION",
+        ),
         (Filtered, "GET kv/", "kv/?recurse"),
         (Filtered, "GET kv/", "kv/?keys"),
         (Write, "DELETE kv/", "kv/?recurse"),
@@ -94,10 +182,18 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Write, "PUT kv/{*key}", "kv/marker"),
         (Write, "DELETE kv/{*key}", "kv/marker"),
         (Write, "PUT session/create", ""),
-        (Write, "PUT session/destroy/{id}", "session/destroy/$SESSION"),
+        (
+            Write,
+            "PUT session/destroy/{id}",
+            "session/destroy/$SESSION",
+        ),
         (Write, "PUT session/renew/{id}", "session/renew/$SESSION"),
         (Filtered, "GET session/info/{id}", "session/info/$SESSION"),
-        (Filtered, "GET session/node/{*node}", "session/node/marker-server"),
+        (
+            Filtered,
+            "GET session/node/{*node}",
+            "session/node/marker-server",
+        ),
         (Filtered, "GET session/list", ""),
         (Read, "GET peerings", ""),
         (Read, "GET peering/{name}", "peering/west"),
@@ -111,42 +207,130 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (Open, "GET meshpact/rights", ""),
         (Filtered, "GET meshpact/view", ""),
         (Read, "GET meshpact/graph", ""),
-        (Write, "PUT meshpact/heartbeat/{node}", "meshpact/heartbeat/apart?id=1"),
-        (Write, "DELETE meshpact/node/{node}", "meshpact/node/apart?id=1"),
+        (
+            Write,
+            "PUT meshpact/heartbeat/{node}",
+            "meshpact/heartbeat/apart?id=1",
+        ),
+        (
+            Write,
+            "DELETE meshpact/node/{node}",
+            "meshpact/node/apart?id=1",
+        ),
     ];
     let with_bodies = [
         (Write, "PUT acl/token", "", json!({})),
-        (Write, "PUT acl/token/{id}", "acl/token/$TOKEN", json!({"Description": "new"})),
+        (
+            Write,
+            "PUT acl/token/{id}",
+            "acl/token/$TOKEN",
+            json!({"Description": "new"}),
+        ),
         (Write, "PUT acl/policy", "", named.clone()),
-        (Write, "PUT acl/policy/{id}", "acl/policy/$POLICY", named.clone()),
+        (
+            Write,
+            "PUT acl/policy/{id}",
+            "acl/policy/$POLICY",
+            named.clone(),
+        ),
         (Write, "PUT acl/role", "", named.clone()),
         (Write, "PUT acl/role/{id}", "acl/role/$ROLE", named.clone()),
-        (Write, "PUT agent/token/default", "", json!({"Token": "anonymous"})),
-        (Write, "PUT agent/token/dns", "", json!({"Token": "anonymous"})),
+        (
+            Write,
+            "PUT agent/token/default",
+            "",
+            json!({"Token": "anonymous"}),
+        ),
+        (
+            Write,
+            "PUT agent/token/dns",
+            "",
+            json!({"Token": "anonymous"}),
+        ),
         (Write, "PUT agent/service/register", "", named.clone()),
-        (Write, "PUT agent/check/register", "", json!({"Name": "new", "TTL": "1h"})),
+        (
+            Write,
+            "PUT agent/check/register",
+            "",
+            json!({"Name": "new", "TTL": "1h"}),
+        ),
         (
             Write,
             "POST agent/connect/authorize",
             "",
             json!({"Target": "marker", "ClientCertURI": id_in("marker", "web")}),
         ),
-        (Write, "PUT catalog/register", "", json!({"Node": "new", "Address": "127.0.0.1"})),
-        (Write, "PUT catalog/deregister", "", json!({"Node": "marker-server", "ServiceID": "marker"})),
+        (
+            Write,
+            "PUT catalog/register",
+            "",
+            json!({"Node": "new", "Address": "127.0.0.1"}),
+        ),
+        (
+            Write,
+            "PUT catalog/deregister",
+            "",
+            json!({"Node": "marker-server", "ServiceID": "marker"}),
+        ),
         (Write, "PUT config", "", defaults.clone()),
         (Write, "POST connect/intentions", "", intention),
-        (Write, "PUT connect/intentions/{which}", exact, json!({"Action": "deny"})),
-        (Filtered, "PUT txn", "", json!([{"KV": {"Verb": "get-tree"}}])),
-        (Write, "PUT txn", "", json!([{"KV": {"Verb": "set", "Key": "new"}}])),
-        (Write, "POST peering/{name}", "peering/token", json!({"PeerName": "north"})),
-        (Write, "PUT meshpact/node/{node}", "meshpact/node/new", node_state()),
+        (
+            Write,
+            "PUT connect/intentions/{which}",
+            exact,
+            json!({"Action": "deny"}),
+        ),
+        (
+            Filtered,
+            "PUT txn",
+            "",
+            json!([{"KV": {"Verb": "get-tree"}}]),
+        ),
+        (
+            Write,
+            "PUT txn",
+            "",
+            json!([{"KV": {"Verb": "set", "Key": "new"}}]),
+        ),
+        (
+            Write,
+            "POST peering/{name}",
+            "peering/token",
+            json!({"PeerName": "north"}),
+        ),
+        (
+            Write,
+            "PUT meshpact/node/{node}",
+            "meshpact/node/new",
+            node_state(),
+        ),
         (Write, "POST meshpact/traffic", "", report("source")),
         (Write, "POST meshpact/traffic", "", report("gateway")),
         (Write, "POST meshpact/traffic", "", report("destination")),
-        (Write, "POST meshpact/ca/rotate", "", json!({"Rotation": "SameKey"})),
-        (Write, "POST meshpact/config", "", json!([{"Write": defaults}])),
-        (Write, "POST meshpact/sign", "", json!({"URI": "$SERVICE", "CSR": "$FOR_SERVICE"})),
-        (Write, "POST meshpact/sign", "", json!({"URI": "$GATEWAY", "CSR": "$FOR_GATEWAY"})),
+        (
+            Write,
+            "POST meshpact/ca/rotate",
+            "",
+            json!({"Rotation": "SameKey"}),
+        ),
+        (
+            Write,
+            "POST meshpact/config",
+            "",
+            json!([{"Write": defaults}]),
+        ),
+        (
+            Write,
+            "POST meshpact/sign",
+            "",
+            json!({"URI": "$SERVICE", "CSR": "$FOR_SERVICE"}),
+        ),
+        (
+            Write,
+            "POST meshpact/sign",
+            "",
+            json!({"URI": "$GATEWAY", "CSR": "$FOR_GATEWAY"}),
+        ),
     ];
     bare.into_iter()
         .map(|(access, route, path)| (access, route, path, none.clone()))
@@ -168,18 +352,41 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
     api.put("kv/marker", json!("value")).await;
     api.put("meshpact/node/apart", node_state()).await;
     api.cluster.peerings().generate_token("west").await.unwrap();
-    api.cluster.exports().add("marker", Consumer::peer("west")).await.unwrap();
+    api.cluster
+        .exports()
+        .add("marker", Consumer::peer("west"))
+        .await
+        .unwrap();
     let intention = json!({"SourceName": "web", "DestinationName": "marker", "Action": "allow"});
     let domain = text(&api.read("connect/ca/roots").await["TrustDomain"]);
     let service = format!("spiffe://{domain}/ns/default/dc/marker/svc/marker");
     let gateway = format!("spiffe://{domain}/gateway/mesh/dc/marker");
     let in_json = |uri| signing_request(uri).replace('\r', "").replace('\n', "\\n");
     vec![
-        ("$TOKEN", text(&api.put("acl/token", json!({})).await["AccessorID"])),
-        ("$POLICY", text(&api.put("acl/policy", marker.clone()).await["ID"])),
-        ("$ROLE", text(&api.put("acl/role", marker.clone()).await["ID"])),
-        ("$SESSION", text(&api.put("session/create", marker).await["ID"])),
-        ("$INTENTION", text(&api.call("POST", "connect/intentions", intention).await.json()["ID"])),
+        (
+            "$TOKEN",
+            text(&api.put("acl/token", json!({})).await["AccessorID"]),
+        ),
+        (
+            "$POLICY",
+            text(&api.put("acl/policy", marker.clone()).await["ID"]),
+        ),
+        (
+            "$ROLE",
+            text(&api.put("acl/role", marker.clone()).await["ID"]),
+        ),
+        (
+            "$SESSION",
+            text(&api.put("session/create", marker).await["ID"]),
+        ),
+        (
+            "$INTENTION",
+            text(
+                &api.call("POST", "connect/intentions", intention)
+                    .await
+                    .json()["ID"],
+            ),
+        ),
         ("$FOR_SERVICE", in_json(&service)),
         ("$FOR_GATEWAY", in_json(&gateway)),
         ("$SERVICE", service.clone()),
@@ -189,16 +396,26 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
 
 fn signing_request(uri: &str) -> String {
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
-    naming(&[uri]).serialize_request(&key).unwrap().pem().unwrap()
+    naming(&[uri])
+        .serialize_request(&key)
+        .unwrap()
+        .pem()
+        .unwrap()
 }
 
 #[tokio::test]
 async fn a_signing_request_cannot_name_more_than_was_authorised() {
     let api = Api::guarded(builder("east")).await;
-    let token = api.token("default", &[r#"service "web" { policy = "write" }"#]).await;
+    let token = api
+        .token("default", &[r#"service "web" { policy = "write" }"#])
+        .await;
     let domain = text(&api.read("connect/ca/roots").await["TrustDomain"]);
     let id = |service| format!("spiffe://{domain}/ns/default/dc/east/svc/{service}");
-    for (asked, named, signed) in [("web", "web", true), ("web", "db", false), ("db", "db", false)] {
+    for (asked, named, signed) in [
+        ("web", "web", true),
+        ("web", "db", false),
+        ("db", "db", false),
+    ] {
         let body = json!({"URI": id(asked), "CSR": signing_request(&id(named))});
         let reply = api.call_as(&token, "POST", "meshpact/sign", body).await;
         assert_eq!(reply.status == 200, signed, "{asked} {named}: {reply:?}");
@@ -224,7 +441,11 @@ fn every_route_is_in_the_matrix() {
         "PUT snapshot",
         "PUT agent/force-leave/{node}",
     ];
-    let covered = cases().into_iter().map(|case| case.1).chain(apart).map(String::from);
+    let covered = cases()
+        .into_iter()
+        .map(|case| case.1)
+        .chain(apart)
+        .map(String::from);
     assert_eq!(BTreeSet::from_iter(table), BTreeSet::from_iter(covered));
 }
 
@@ -233,18 +454,38 @@ async fn each_route_answers_only_the_tokens_that_it_should() {
     for (access, route, path, body) in cases() {
         let api = Api::guarded(builder("marker")).await;
         let (values, (method, plain)) = (seed(&api).await, route.split_once(' ').unwrap());
-        let fill = |text: String| values.iter().fold(text, |text, (name, value)| text.replace(name, value));
+        let fill = |text: String| {
+            values
+                .iter()
+                .fold(text, |text, (name, value)| text.replace(name, value))
+        };
         let path = fill(if path.is_empty() { plain } else { path }.into());
-        let body = if body.is_null() { body } else { fill(body.to_string()).into() };
+        let body = if body.is_null() {
+            body
+        } else {
+            fill(body.to_string()).into()
+        };
         let tokens = [
             ("no", String::new(), false),
             (
                 "a foreign",
-                api.token_for("retail", json!({"Policies": [{"Name": "global-management"}]})).await,
+                api.token_for(
+                    "retail",
+                    json!({"Policies": [{"Name": "global-management"}]}),
+                )
+                .await,
                 false,
             ),
-            ("a read", api.token("default", &[&RULES.replace('L', "read")]).await, access != Write),
-            ("a write", api.token("default", &[&RULES.replace('L', "write")]).await, true),
+            (
+                "a read",
+                api.token("default", &[&RULES.replace('L', "read")]).await,
+                access != Write,
+            ),
+            (
+                "a write",
+                api.token("default", &[&RULES.replace('L', "write")]).await,
+                true,
+            ),
         ];
         // A key that has never been asked for gives the store's revision.
         let revision = async || api.get(&format!("kv/{}", fastrand::u64(..))).await.index();
@@ -260,11 +501,19 @@ async fn each_route_answers_only_the_tokens_that_it_should() {
                         && reply.text.contains("Permission denied")
                 }
             };
-            assert!(as_it_should, "{method} {path} with {whose} token: {reply:?}");
-            assert!(allowed || revision().await == before, "{method} {path} with {whose} token wrote");
+            assert!(
+                as_it_should,
+                "{method} {path} with {whose} token: {reply:?}"
+            );
+            assert!(
+                allowed || revision().await == before,
+                "{method} {path} with {whose} token wrote"
+            );
         }
         if access != Open {
-            api.call_as("unknown", method, &path, body).await.is(403, "ACL not found");
+            api.call_as("unknown", method, &path, body)
+                .await
+                .is(403, "ACL not found");
         }
     }
 }

@@ -6,38 +6,66 @@ use serde_json::{Value, json};
 use crate::{harness::*, support::*};
 
 async fn as_service(api: &Api, partition: &str, service: &str) -> Remote {
-    let token = api.token_for(partition, json!({"ServiceIdentities": [{"ServiceName": service}]})).await;
+    let token = api
+        .token_for(
+            partition,
+            json!({"ServiceIdentities": [{"ServiceName": service}]}),
+        )
+        .await;
     api.remote_as(&token, partition).await
 }
 
 async fn gateway(api: &Api, partition: &str) -> Gateway {
     let policy = json!({"Name": "gateway", "Rules": r#"mesh = "write"  peering = "read""#});
-    api.put(&format!("acl/policy?partition={partition}"), policy).await;
-    let token =
-        json!({"Policies": [{"Name": "gateway"}], "ServiceIdentities": [{"ServiceName": "mesh-gateway"}]});
-    let remote = api.remote_as(&api.token_for(partition, token).await, partition).await;
+    api.put(&format!("acl/policy?partition={partition}"), policy)
+        .await;
+    let token = json!({"Policies": [{"Name": "gateway"}], "ServiceIdentities": [{"ServiceName": "mesh-gateway"}]});
+    let remote = api
+        .remote_as(&api.token_for(partition, token).await, partition)
+        .await;
     Gateway::builder(&remote).bind("127.0.0.1:0").await.unwrap()
 }
 
 #[tokio::test]
 async fn services_call_across_peers_and_imports_are_filtered() {
-    let (east, west) = (Api::guarded(builder("east")).await, Api::guarded(builder("west")).await);
+    let (east, west) = (
+        Api::guarded(builder("east")).await,
+        Api::guarded(builder("west")).await,
+    );
     let _gateway = gateway(&east, "default").await;
     peer(&east.cluster, &west.cluster).await;
     share(&east.cluster, "api", "west").await;
-    let (api, web) = (as_service(&east, "default", "api").await, as_service(&west, "default", "web").await);
+    let (api, web) = (
+        as_service(&east, "default", "api").await,
+        as_service(&west, "default", "web").await,
+    );
     echo_service(&api, "api").await;
     let caller = workload(&web, "web").await;
     eventually(async || can_call(&caller, Target::peer("east", "api")).await).await;
-    refused(web.workload("api").await, ErrorKind::Denied, "service:write");
+    refused(
+        web.workload("api").await,
+        ErrorKind::Denied,
+        "service:write",
+    );
 
     let all = r#"service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#;
     let namesake = r#"service "api" { policy = "read" }  node_prefix "" { policy = "read" }"#;
     for (rules, sees) in [(all, true), (namesake, false), ("", false)] {
         let token = west.token("default", &[rules]).await;
-        for route in ["health/service/api", "health/connect/api", "catalog/services", "meshpact/services"] {
-            let reply = west.call_as(&token, "GET", &format!("{route}?peer=east"), Value::Null).await;
-            assert_eq!(reply.json().to_string().contains("api"), sees, "{route} under {rules}");
+        for route in [
+            "health/service/api",
+            "health/connect/api",
+            "catalog/services",
+            "meshpact/services",
+        ] {
+            let reply = west
+                .call_as(&token, "GET", &format!("{route}?peer=east"), Value::Null)
+                .await;
+            assert_eq!(
+                reply.json().to_string().contains("api"),
+                sees,
+                "{route} under {rules}"
+            );
         }
     }
 }
@@ -45,27 +73,60 @@ async fn services_call_across_peers_and_imports_are_filtered() {
 #[tokio::test]
 async fn a_workload_sees_of_another_partition_only_what_is_exported_to_its_own() {
     let api = Api::guarded(builder("east")).await;
-    let (stock, web) = (as_service(&api, "retail", "stock").await, as_service(&api, "bank", "web").await);
+    let (stock, web) = (
+        as_service(&api, "retail", "stock").await,
+        as_service(&api, "bank", "web").await,
+    );
     echo_service(&stock, "stock").await;
-    api.put("agent/service/register?partition=retail", json!({"Name": "ledger"})).await;
-    let (caller, target) = (workload(&web, "web").await, Target::from("stock").partition("retail"));
-    let mut seen = web.partition("retail").unwrap().catalog().services().await.unwrap();
+    api.put(
+        "agent/service/register?partition=retail",
+        json!({"Name": "ledger"}),
+    )
+    .await;
+    let (caller, target) = (
+        workload(&web, "web").await,
+        Target::from("stock").partition("retail"),
+    );
+    let mut seen = web
+        .partition("retail")
+        .unwrap()
+        .catalog()
+        .services()
+        .await
+        .unwrap();
     assert!(seen.get().is_empty());
 
     let retail = api.cluster.partition("retail").unwrap();
-    retail.exports().add("stock", Consumer::partition("bank")).await.unwrap();
-    retail.intentions().allow(Source::from("web").partition("bank"), "stock").await.unwrap();
+    retail
+        .exports()
+        .add("stock", Consumer::partition("bank"))
+        .await
+        .unwrap();
+    retail
+        .intentions()
+        .allow(Source::from("web").partition("bank"), "stock")
+        .await
+        .unwrap();
     eventually(async || can_call(&caller, target.clone()).await).await;
     let names = soon(seen.wait_for(|names| !names.is_empty())).await;
-    assert_eq!(Vec::from_iter(names.iter().map(|key| key.name.as_str())), ["stock"]);
+    assert_eq!(
+        Vec::from_iter(names.iter().map(|key| key.name.as_str())),
+        ["stock"]
+    );
 }
 
 #[tokio::test]
 async fn a_sidecar_finds_its_address_with_its_services_token() {
     let api = Api::guarded(builder("east")).await;
     let sidecar = json!({"Port": 1, "Check": {"TTL": "1h"}});
-    api.register(json!({"Name": "web", "Connect": {"SidecarService": sidecar}})).await;
-    let registration = as_service(&api, "default", "web").await.sidecar_for("web").await.unwrap().get();
+    api.register(json!({"Name": "web", "Connect": {"SidecarService": sidecar}}))
+        .await;
+    let registration = as_service(&api, "default", "web")
+        .await
+        .sidecar_for("web")
+        .await
+        .unwrap()
+        .get();
     assert_eq!(Option::as_ref(&registration).unwrap().address, "127.0.0.1");
 }
 
@@ -73,12 +134,26 @@ async fn a_sidecar_finds_its_address_with_its_services_token() {
 async fn a_gateway_with_its_own_token_relays_to_another_partition() {
     let api = Api::guarded(builder("east")).await;
     let (near, _far) = (gateway(&api, "bank").await, gateway(&api, "retail").await);
-    let (bank, retail) = (api.cluster.partition("bank").unwrap(), api.cluster.partition("retail").unwrap());
-    configure(&bank, [json!({"Kind": "proxy-defaults", "Name": "global", "MeshGateway": {"Mode": "local"}})])
-        .await;
+    let (bank, retail) = (
+        api.cluster.partition("bank").unwrap(),
+        api.cluster.partition("retail").unwrap(),
+    );
+    configure(
+        &bank,
+        [json!({"Kind": "proxy-defaults", "Name": "global", "MeshGateway": {"Mode": "local"}})],
+    )
+    .await;
     echo_service(&retail, "stock").await;
-    retail.exports().add("stock", Consumer::partition("bank")).await.unwrap();
-    retail.intentions().allow(Source::from("web").partition("bank"), "stock").await.unwrap();
+    retail
+        .exports()
+        .add("stock", Consumer::partition("bank"))
+        .await
+        .unwrap();
+    retail
+        .intentions()
+        .allow(Source::from("web").partition("bank"), "stock")
+        .await
+        .unwrap();
     let (caller, target) = (
         workload(&*as_service(&api, "bank", "web").await, "web").await,
         Target::from("stock").partition("retail"),

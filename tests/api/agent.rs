@@ -18,7 +18,8 @@ fn with_sidecar(id: &str) -> Value {
 #[tokio::test]
 async fn a_sidecar_takes_after_its_service_and_keeps_the_lowest_free_port() {
     let api = Api::start("east").await;
-    let port = async |id| api.read(&format!("agent/service/{id}-sidecar-proxy")).await["Port"].take();
+    let port =
+        async |id| api.read(&format!("agent/service/{id}-sidecar-proxy")).await["Port"].take();
     for id in ["a", "b"] {
         api.register(with_sidecar(id)).await;
     }
@@ -38,7 +39,10 @@ async fn a_sidecar_takes_after_its_service_and_keeps_the_lowest_free_port() {
     }
     api.put("agent/service/deregister/a", Value::Null).await;
     api.register(with_sidecar("b")).await;
-    assert_eq!(api.column("health/connect/db", "/Service/Port").await, json!([21001]));
+    assert_eq!(
+        api.column("health/connect/db", "/Service/Port").await,
+        json!([21001])
+    );
 
     join_all(["c", "d", "e"].map(|id| api.register(with_sidecar(id)))).await;
     let mut ports = join_all(["c", "d", "e"].map(&port)).await;
@@ -55,14 +59,24 @@ async fn a_sidecar_is_checked_by_its_port_and_by_its_service() {
     )
     .await;
     let (tcp, alias) = ("service:db-sidecar-proxy:1", "service:db-sidecar-proxy:2");
-    assert_eq!([api.check(tcp).await, api.check(alias).await], ["critical", "critical"]);
+    assert_eq!(
+        [api.check(tcp).await, api.check(alias).await],
+        ["critical", "critical"]
+    );
     let _listener = socket.listen(16).unwrap();
     api.check_becomes(tcp, "passing").await;
-    for (verb, status) in [("pass", "passing"), ("warn", "warning"), ("fail", "critical")] {
-        api.put(&format!("agent/check/{verb}/service:db"), Value::Null).await;
+    for (verb, status) in [
+        ("pass", "passing"),
+        ("warn", "warning"),
+        ("fail", "critical"),
+    ] {
+        api.put(&format!("agent/check/{verb}/service:db"), Value::Null)
+            .await;
         api.check_becomes(alias, status).await;
     }
-    api.call("PUT", &format!("agent/check/pass/{tcp}"), Value::Null).await.is(400, "not a TTL check");
+    api.call("PUT", &format!("agent/check/pass/{tcp}"), Value::Null)
+        .await
+        .is(400, "not a TTL check");
 }
 
 #[tokio::test]
@@ -70,24 +84,48 @@ async fn registering_again_keeps_statuses_and_unmentioned_checks() {
     let api = Api::start("east").await;
     let db = json!({"Name": "db", "Checks": [{"TTL": "1h"}]});
     api.register(db.clone()).await;
-    api.put("agent/check/register", json!({"Name": "disk", "ServiceID": "db", "TTL": "1h"})).await;
-    api.put("agent/check/update/service:db", json!({"Status": "warning", "Output": "slow"})).await;
-    api.call("PUT", "agent/check/update/disk", json!({"Status": "fine"})).await.is(400, "Status");
+    api.put(
+        "agent/check/register",
+        json!({"Name": "disk", "ServiceID": "db", "TTL": "1h"}),
+    )
+    .await;
+    api.put(
+        "agent/check/update/service:db",
+        json!({"Status": "warning", "Output": "slow"}),
+    )
+    .await;
+    api.call("PUT", "agent/check/update/disk", json!({"Status": "fine"}))
+        .await
+        .is(400, "Status");
     api.register(db.clone()).await;
-    assert_eq!([api.check("service:db").await, api.check("disk").await], ["warning", "critical"]);
+    assert_eq!(
+        [api.check("service:db").await, api.check("disk").await],
+        ["warning", "critical"]
+    );
     let other = json!({"Name": "web", "Check": {"CheckID": "disk", "TTL": "1h"}});
-    api.call("PUT", "agent/service/register", other).await.is(409, "another service");
-    api.put("agent/service/register?replace-existing-checks", db).await;
-    assert_eq!(api.column("health/checks/db", "/Output").await, json!(["slow"]));
-    api.put("agent/check/deregister/service:db", Value::Null).await;
-    api.call("PUT", "agent/check/pass/service:db", Value::Null).await.is(404, "no check");
+    api.call("PUT", "agent/service/register", other)
+        .await
+        .is(409, "another service");
+    api.put("agent/service/register?replace-existing-checks", db)
+        .await;
+    assert_eq!(
+        api.column("health/checks/db", "/Output").await,
+        json!(["slow"])
+    );
+    api.put("agent/check/deregister/service:db", Value::Null)
+        .await;
+    api.call("PUT", "agent/check/pass/service:db", Value::Null)
+        .await
+        .is(404, "no check");
 }
 
 #[tokio::test]
 async fn a_ttl_lapses_and_long_failure_deregisters() {
     let (clock, api) = (Clock::stop(), Api::start("east").await);
-    api.register(json!({"Name": "db", "Check": {"TTL": "10s", "DeregisterCriticalServiceAfter": "1s"}}))
-        .await;
+    api.register(
+        json!({"Name": "db", "Check": {"TTL": "10s", "DeregisterCriticalServiceAfter": "1s"}}),
+    )
+    .await;
     for _ in 0..10 {
         api.put("agent/check/pass/service:db", Value::Null).await;
         clock.advance(9 * SECOND).await;
@@ -96,7 +134,11 @@ async fn a_ttl_lapses_and_long_failure_deregisters() {
     clock.advance(2 * SECOND).await;
     api.check_becomes("service:db", "critical").await;
     clock.advance(58 * SECOND).await;
-    assert_eq!(api.check("service:db").await, "critical", "the floor is a minute");
+    assert_eq!(
+        api.check("service:db").await,
+        "critical",
+        "the floor is a minute"
+    );
     clock.advance(3 * SECOND).await;
     eventually(async || api.read("agent/services").await == json!({})).await;
 }
@@ -106,13 +148,21 @@ async fn a_ttl_lapses_after_its_service_has_moved_to_another_namespace() {
     let (clock, api) = (Clock::stop(), Api::start("east").await);
     for namespace in ["b", "a", "c"] {
         let check = json!({"TTL": "10s", "Status": "passing"});
-        api.register(json!({"Name": "db", "Namespace": namespace, "Check": check})).await;
-        let status = async || api.column(&format!("health/checks/db?ns={namespace}"), "/Status").await;
+        api.register(json!({"Name": "db", "Namespace": namespace, "Check": check}))
+            .await;
+        let status = async || {
+            api.column(&format!("health/checks/db?ns={namespace}"), "/Status")
+                .await
+        };
         clock.advance(9 * SECOND).await;
         assert_eq!(status().await, json!(["passing"]));
         clock.advance(2 * SECOND).await;
         eventually(async || status().await == json!(["critical"])).await;
-        api.put(&format!("agent/service/deregister/db?ns={namespace}"), Value::Null).await;
+        api.put(
+            &format!("agent/service/deregister/db?ns={namespace}"),
+            Value::Null,
+        )
+        .await;
     }
 }
 
@@ -120,7 +170,8 @@ async fn a_ttl_lapses_after_its_service_has_moved_to_another_namespace() {
 async fn a_tcp_check_changes_only_after_a_streak() {
     let (clock, api, (socket, address)) = (Clock::stop(), Api::start("east").await, closed_port());
     let listener = socket.listen(16).unwrap();
-    let check = json!({"TCP": address, "Interval": "5s", "Timeout": "1h", "SuccessBeforePassing": 3});
+    let check =
+        json!({"TCP": address, "Interval": "5s", "Timeout": "1h", "SuccessBeforePassing": 3});
     api.register(json!({"Name": "up", "Check": check})).await;
     for _ in 0..2 {
         clock.run(SECOND / 10, listener.accept()).await.unwrap();
@@ -130,9 +181,12 @@ async fn a_tcp_check_changes_only_after_a_streak() {
     api.check_becomes("service:up", "passing").await;
 
     let ((_held, closed), start) = (closed_port(), tokio::time::Instant::now());
-    let check = json!({"TCP": closed, "Interval": "5s", "Status": "passing", "FailuresBeforeCritical": 3});
+    let check =
+        json!({"TCP": closed, "Interval": "5s", "Status": "passing", "FailuresBeforeCritical": 3});
     api.register(json!({"Name": "down", "Check": check})).await;
-    clock.run(SECOND / 10, api.check_becomes("service:down", "critical")).await;
+    clock
+        .run(SECOND / 10, api.check_becomes("service:down", "critical"))
+        .await;
     assert!(start.elapsed() >= 10 * SECOND);
 }
 
@@ -141,10 +195,17 @@ async fn aliases_that_name_each_other_settle() {
     let api = Api::start("east").await;
     let alias = |id: &str, of: &str| json!({"CheckID": id, "AliasService": of});
     let own = json!({"CheckID": "own", "TTL": "1h"});
-    api.register(json!({"Name": "a", "Checks": [alias("a-b", "b"), own]})).await;
-    api.register(json!({"Name": "b", "Checks": [alias("b-a", "a")]})).await;
-    for (report, status) in [("pass", "passing"), ("fail", "critical"), ("pass", "passing")] {
-        api.put(&format!("agent/check/{report}/own"), Value::Null).await;
+    api.register(json!({"Name": "a", "Checks": [alias("a-b", "b"), own]}))
+        .await;
+    api.register(json!({"Name": "b", "Checks": [alias("b-a", "a")]}))
+        .await;
+    for (report, status) in [
+        ("pass", "passing"),
+        ("fail", "critical"),
+        ("pass", "passing"),
+    ] {
+        api.put(&format!("agent/check/{report}/own"), Value::Null)
+            .await;
         api.check_becomes("a-b", status).await;
         api.check_becomes("b-a", status).await;
     }

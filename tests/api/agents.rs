@@ -33,7 +33,11 @@ async fn agent_with(
         .node_address("10.0.0.7")
         .dns_port("127.0.0.1:0");
     let agent = soon(agent.bind("127.0.0.1:0")).await?;
-    Ok(Api { cluster: server.cluster.clone(), server: agent, admin: server.admin.clone() })
+    Ok(Api {
+        cluster: server.cluster.clone(),
+        server: agent,
+        admin: server.admin.clone(),
+    })
 }
 
 /// With the link over which it reaches `server`.
@@ -43,7 +47,10 @@ async fn agent(server: &Api, store: &MemoryStore) -> (Api, Link) {
     if !server.admin.is_empty() {
         servers = servers.token(&server.token("default", &[AGENT_RULES]).await);
     }
-    (agent_with(server, servers, store, "n1").await.unwrap(), link)
+    (
+        agent_with(server, servers, store, "n1").await.unwrap(),
+        link,
+    )
 }
 
 fn service(name: &str) -> Value {
@@ -51,7 +58,8 @@ fn service(name: &str) -> Value {
 }
 
 async fn statuses(api: &Api, service: &str) -> Value {
-    api.column(&format!("health/checks/{service}"), "/Status").await
+    api.column(&format!("health/checks/{service}"), "/Status")
+        .await
 }
 
 async fn addresses(api: &Api, name: &str) -> Vec<String> {
@@ -70,18 +78,26 @@ async fn bodies_that_it_has_no_room_to_keep_are_passed_on_as_they_come() {
     let server = Api::start("east").await;
     let ((agent, _link), mut slow) = (agent(&server, &MemoryStore::new()).await, Vec::new());
     for number in 0..140 {
-        let mut socket = tokio::net::TcpStream::connect(agent.address()).await.unwrap();
+        let mut socket = tokio::net::TcpStream::connect(agent.address())
+            .await
+            .unwrap();
         let head = format!(
             "PUT /v1/kv/{number} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-length: 2"
         );
-        socket.write_all(format!("{head}\r\n\r\nx").as_bytes()).await.unwrap();
+        socket
+            .write_all(format!("{head}\r\n\r\nx").as_bytes())
+            .await
+            .unwrap();
         slow.push(socket);
     }
     assert_eq!(agent.put("kv/quick", "xy".into()).await, true);
     for socket in slow {
         assert_eq!(raw_http(socket, "y").await.0, 200);
     }
-    assert_eq!(server.column("kv/?recurse", "/Value").await, json!(vec!["eHk="; 141]));
+    assert_eq!(
+        server.column("kv/?recurse", "/Value").await,
+        json!(vec!["eHk="; 141])
+    );
 }
 
 #[tokio::test]
@@ -89,30 +105,51 @@ async fn it_keeps_its_node_runs_its_checks_and_passes_on_the_rest() {
     let server = Api::start("east").await;
     let (agent, _link) = agent(&server, &MemoryStore::new()).await;
     agent.register(service("web")).await;
-    assert_eq!(server.column("catalog/service/web", "/Node").await, json!(["n1"]));
+    assert_eq!(
+        server.column("catalog/service/web", "/Node").await,
+        json!(["n1"])
+    );
     assert_eq!(server.read("agent/services").await, json!({}));
     agent.put("agent/check/warn/service:web", Value::Null).await;
     assert_eq!(statuses(&server, "web").await, json!(["warning"]));
 
     let (socket, address) = closed_port();
-    agent.register(json!({"Name": "db", "Check": {"TCP": address, "Interval": "1s"}})).await;
+    agent
+        .register(json!({"Name": "db", "Check": {"TCP": address, "Interval": "1s"}}))
+        .await;
     let _listener = socket.listen(1).unwrap();
     eventually(async || statuses(&server, "db").await == json!(["passing"])).await;
 
     agent.put("kv/a", json!("1")).await;
     let parked = format!("kv/a?raw&index={}", agent.get("kv/a").await.index());
-    assert_eq!(tokio::join!(agent.get(&parked), server.put("kv/a", json!("2"))).0.text, "2");
-    assert_eq!(agent.column("agent/members", "/Tags/role").await, json!(["consul", "node"]));
+    assert_eq!(
+        tokio::join!(agent.get(&parked), server.put("kv/a", json!("2")))
+            .0
+            .text,
+        "2"
+    );
+    assert_eq!(
+        agent.column("agent/members", "/Tags/role").await,
+        json!(["consul", "node"])
+    );
     assert_eq!(agent.read("agent/self").await["Config"]["Server"], false);
     assert_eq!(addresses(&agent, "web.service.consul").await, ["10.0.0.7"]);
 
     // The agent's word is final.
-    server.put("catalog/deregister", json!({"Node": "n1", "ServiceID": "web"})).await;
+    server
+        .put(
+            "catalog/deregister",
+            json!({"Node": "n1", "ServiceID": "web"}),
+        )
+        .await;
     eventually(async || statuses(&server, "web").await == json!(["warning"])).await;
     agent.put("agent/service/deregister/web", Value::Null).await;
     assert_eq!(server.read("catalog/service/web").await, json!([]));
     let alias = json!({"Name": "far", "AliasNode": "other"});
-    agent.call("PUT", "agent/check/register", alias).await.is(400, "AliasNode");
+    agent
+        .call("PUT", "agent/check/register", alias)
+        .await
+        .is(400, "AliasNode");
 }
 
 #[tokio::test]
@@ -134,19 +171,32 @@ async fn a_workload_runs_through_an_agent() {
 
 #[tokio::test]
 async fn a_killed_agents_instances_go_critical_in_the_peer_and_a_leaving_ones_go_at_once() {
-    let (server, west, store) = (Api::start("east").await, cluster("west").await, MemoryStore::new());
+    let (server, west, store) = (
+        Api::start("east").await,
+        cluster("west").await,
+        MemoryStore::new(),
+    );
     peer(&server.cluster, &west).await;
     share(&server.cluster, "web", "west").await;
     let imported = async |wanted: &[Health]| {
         let instances = west.catalog().instances(Target::peer("east", "web")).await;
-        until(instances, |all| all.iter().map(|it| it.health()).eq(wanted.iter().copied())).await;
+        until(instances, |all| {
+            all.iter().map(|it| it.health()).eq(wanted.iter().copied())
+        })
+        .await;
     };
     let (first, _link) = agent(&server, &store).await;
     first.register(service("web")).await;
     let held = session(&first, Value::Null).await;
-    assert_eq!(server.read(&format!("session/info/{held}")).await[0]["Node"], "n1");
+    assert_eq!(
+        server.read(&format!("session/info/{held}")).await[0]["Node"],
+        "n1"
+    );
     imported(&[Health::Passing]).await;
-    server.call("PUT", "agent/force-leave/n1", Value::Null).await.is(409, "is running");
+    server
+        .call("PUT", "agent/force-leave/n1", Value::Null)
+        .await
+        .is(409, "is running");
 
     let killed = Instant::now();
     drop(first);
@@ -158,46 +208,78 @@ async fn a_killed_agents_instances_go_critical_in_the_peer_and_a_leaving_ones_go
     let (second, _link) = agent(&server, &store).await;
     imported(&[Health::Passing]).await;
     second.server.shutdown(Duration::from_secs(5)).await;
-    assert_eq!(server.column("catalog/nodes", "/Node").await, json!([GATEWAY_NODE, "east-server"]));
+    assert_eq!(
+        server.column("catalog/nodes", "/Node").await,
+        json!([GATEWAY_NODE, "east-server"])
+    );
     imported(&[]).await;
 }
 
 #[tokio::test]
 async fn a_dead_node_is_removed_by_an_operator_or_after_three_days() {
     let server = Api::guarded(builder("east")).await;
-    let reader =
-        server.token("default", &[r#"operator = "read"  node_prefix "" { policy = "write" }"#]).await;
+    let reader = server
+        .token(
+            "default",
+            &[r#"operator = "read"  node_prefix "" { policy = "write" }"#],
+        )
+        .await;
     let state = json!({"AgentID": "1", "Address": "10.0.0.1", "Port": 1, "Version": "", "Checks": [], "Services": []});
     for node in ["n1", "n2"] {
-        server.put(&format!("meshpact/node/{node}"), state.clone()).await;
+        server
+            .put(&format!("meshpact/node/{node}"), state.clone())
+            .await;
     }
     let clock = Clock::stop();
     let members_become = async |step, wanted: f64| {
         let failed = eventually(async || {
-            sample(server.server.metrics(), "meshpact_members{status=\"failed\"}") == wanted
+            sample(
+                server.server.metrics(),
+                "meshpact_members{status=\"failed\"}",
+            ) == wanted
         });
         clock.run(step, failed).await;
     };
     members_become(Duration::from_secs(1), 2.0).await;
-    server.call_as(&reader, "PUT", "agent/force-leave/n1", Value::Null).await.is(403, "operator:write");
+    server
+        .call_as(&reader, "PUT", "agent/force-leave/n1", Value::Null)
+        .await
+        .is(403, "operator:write");
     server.put("agent/force-leave/n1", Value::Null).await;
-    assert_eq!(server.column("catalog/nodes", "/Node").await, json!([GATEWAY_NODE, "east-server", "n2"]));
+    assert_eq!(
+        server.column("catalog/nodes", "/Node").await,
+        json!([GATEWAY_NODE, "east-server", "n2"])
+    );
     members_become(Duration::from_secs(3600), 0.0).await;
-    assert_eq!(server.column("catalog/nodes", "/Node").await, json!([GATEWAY_NODE, "east-server"]));
+    assert_eq!(
+        server.column("catalog/nodes", "/Node").await,
+        json!([GATEWAY_NODE, "east-server"])
+    );
 }
 
 #[tokio::test]
 async fn with_every_server_down_it_answers_from_its_last_view_even_after_a_restart() {
-    let (server, west, store) = (Api::start("east").await, cluster("west").await, MemoryStore::new());
+    let (server, west, store) = (
+        Api::start("east").await,
+        cluster("west").await,
+        MemoryStore::new(),
+    );
     peer(&server.cluster, &west).await;
     west.catalog().register(instance("far", 1)).await.unwrap();
     share(&west, "far", "east").await;
     imports_become(&server.cluster, "west", &["far"]).await;
-    server.register(json!({"Name": "unasked", "Address": "10.0.0.2"})).await;
+    server
+        .register(json!({"Name": "unasked", "Address": "10.0.0.2"}))
+        .await;
     let (agent, link) = agent(&server, &store).await;
     has_stored_a_view_of("unasked", &store).await;
-    server.register(json!({"Name": "asked", "Address": "10.0.0.3"})).await;
-    assert_eq!(addresses(&agent, "asked.service.consul").await, ["10.0.0.3"]);
+    server
+        .register(json!({"Name": "asked", "Address": "10.0.0.3"}))
+        .await;
+    assert_eq!(
+        addresses(&agent, "asked.service.consul").await,
+        ["10.0.0.3"]
+    );
     link.cut();
 
     for (name, address) in [
@@ -206,25 +288,52 @@ async fn with_every_server_down_it_answers_from_its_last_view_even_after_a_resta
         ("unasked.service", "10.0.0.2"),
         ("far.service.west.peer", "10.0.0.1"),
     ] {
-        assert_eq!(addresses(&agent, &format!("{name}.consul")).await, [address]);
+        assert_eq!(
+            addresses(&agent, &format!("{name}.consul")).await,
+            [address]
+        );
     }
-    assert_eq!(ask(&agent, "absent.service.consul", A).await.metadata.response_code, ResponseCode::NXDomain);
+    assert_eq!(
+        ask(&agent, "absent.service.consul", A)
+            .await
+            .metadata
+            .response_code,
+        ResponseCode::NXDomain
+    );
     let stale = agent.get("health/service/unasked?passing").await;
     assert_eq!(
-        (&stale.json()[0]["Service"]["Address"], stale.headers["x-consul-knownleader"].as_bytes()),
+        (
+            &stale.json()[0]["Service"]["Address"],
+            stale.headers["x-consul-knownleader"].as_bytes()
+        ),
         (&json!("10.0.0.2"), &b"false"[..])
     );
     for path in ["kv/a", "health/service/unasked?consistent"] {
         agent.get(path).await.is(503, "no answer");
     }
-    assert_eq!(sample(agent.server.metrics(), "meshpact_servers_reachable"), 0.0);
+    assert_eq!(
+        sample(agent.server.metrics(), "meshpact_servers_reachable"),
+        0.0
+    );
 
     drop(agent);
-    let agent = agent_with(&server, Remote::builder().address(link.address()), &store, "n1").await.unwrap();
-    assert_eq!(addresses(&agent, "unasked.service.consul").await, ["10.0.0.2"]);
+    let agent = agent_with(
+        &server,
+        Remote::builder().address(link.address()),
+        &store,
+        "n1",
+    )
+    .await
+    .unwrap();
+    assert_eq!(
+        addresses(&agent, "unasked.service.consul").await,
+        ["10.0.0.2"]
+    );
     agent.register(service("meanwhile")).await;
-    let parked =
-        format!("health/service/meanwhile?index={}", agent.get("health/service/meanwhile").await.index());
+    let parked = format!(
+        "health/service/meanwhile?index={}",
+        agent.get("health/service/meanwhile").await.index()
+    );
     let (woken, ()) = tokio::join!(agent.get(&parked), async { link.lead_to(server.address()) });
     assert_eq!(woken.headers["x-consul-knownleader"], "true");
     eventually(async || statuses(&server, "meanwhile").await == json!(["passing"])).await;
@@ -235,11 +344,16 @@ async fn it_restores_its_registrations_to_servers_that_have_lost_them() {
     let server = Api::start("east").await;
     let (agent, link) = agent(&server, &MemoryStore::new()).await;
     agent.register(service("web")).await;
-    agent.put("agent/maintenance?enable=true", Value::Null).await;
+    agent
+        .put("agent/maintenance?enable=true", Value::Null)
+        .await;
     let fresh = Api::start("east").await;
     link.lead_to(fresh.address());
     eventually(async || statuses(&fresh, "web").await == json!(["passing"])).await;
-    assert_eq!(fresh.column("health/state/critical", "/CheckID").await, json!(["_node_maintenance"]));
+    assert_eq!(
+        fresh.column("health/state/critical", "/CheckID").await,
+        json!(["_node_maintenance"])
+    );
 }
 
 #[tokio::test]
@@ -247,44 +361,101 @@ async fn it_leaves_a_frozen_server_and_takes_its_waiting_queries_along() {
     let server = Api::start("east").await;
     let link = Link::to(server.address()).await;
     let servers = Remote::builder().address(format!("{},{}", link.address(), server.address()));
-    let agent = agent_with(&server, servers, &MemoryStore::new(), "n1").await.unwrap();
+    let agent = agent_with(&server, servers, &MemoryStore::new(), "n1")
+        .await
+        .unwrap();
     let parked = format!("kv/a?raw&index={}", agent.get("kv/a").await.index());
     link.stall();
-    assert_eq!(tokio::join!(agent.get(&parked), server.put("kv/a", json!("1"))).0.text, "1");
+    assert_eq!(
+        tokio::join!(agent.get(&parked), server.put("kv/a", json!("1")))
+            .0
+            .text,
+        "1"
+    );
     assert_eq!(server.read("health/state/critical").await, json!([]));
 }
 
 #[tokio::test]
 async fn a_request_has_the_rights_of_its_own_token_and_never_the_agents() {
     let server = Api::guarded(builder("east")).await;
-    let web = server.token_for("default", json!({"ServiceIdentities": [{"ServiceName": "web"}]})).await;
-    let unseen = server.token_for("default", json!({"ServiceIdentities": [{"ServiceName": "web"}]})).await;
+    let web = server
+        .token_for(
+            "default",
+            json!({"ServiceIdentities": [{"ServiceName": "web"}]}),
+        )
+        .await;
+    let unseen = server
+        .token_for(
+            "default",
+            json!({"ServiceIdentities": [{"ServiceName": "web"}]}),
+        )
+        .await;
     let (agent, link) = agent(&server, &MemoryStore::new()).await;
     let register = async |token: &str, name: &str| {
-        agent.call_as(token, "PUT", "agent/service/register", service(name)).await
+        agent
+            .call_as(token, "PUT", "agent/service/register", service(name))
+            .await
     };
     register("", "web").await.is(403, "service:write");
     register(&web, "db").await.is(403, "service:write");
     register("unknown", "web").await.is(403, "ACL not found");
     register(&web, "web").await.json();
     assert_eq!(statuses(&server, "web").await, json!(["passing"]));
-    let anonymous = async || agent.call_as("", "GET", "health/service/web", Value::Null).await.json();
-    assert_eq!((anonymous().await, addresses(&agent, "web.service.consul").await), (json!([]), vec![]));
-    assert_eq!(agent.column("health/service/web", "/Node/Node").await, json!(["n1"]));
+    let anonymous = async || {
+        agent
+            .call_as("", "GET", "health/service/web", Value::Null)
+            .await
+            .json()
+    };
+    assert_eq!(
+        (
+            anonymous().await,
+            addresses(&agent, "web.service.consul").await
+        ),
+        (json!([]), vec![])
+    );
+    assert_eq!(
+        agent.column("health/service/web", "/Node/Node").await,
+        json!(["n1"])
+    );
 
     link.cut();
-    agent.call_as(&web, "PUT", "agent/check/fail/service:web", Value::Null).await.json();
+    agent
+        .call_as(&web, "PUT", "agent/check/fail/service:web", Value::Null)
+        .await
+        .json();
     assert_eq!(
-        agent.call_as(&web, "GET", "health/service/web", Value::Null).await.json()[0]["Node"]["Node"],
+        agent
+            .call_as(&web, "GET", "health/service/web", Value::Null)
+            .await
+            .json()[0]["Node"]["Node"],
         "n1"
     );
-    assert_eq!((anonymous().await, addresses(&agent, "web.service.consul").await), (json!([]), vec![]));
-    register(&unseen, "web").await.is(503, "has not seen the token");
+    assert_eq!(
+        (
+            anonymous().await,
+            addresses(&agent, "web.service.consul").await
+        ),
+        (json!([]), vec![])
+    );
+    register(&unseen, "web")
+        .await
+        .is(503, "has not seen the token");
 
     // Health is the node's to report, even once the service's token has gone.
-    let accessor =
-        server.call_as(&web, "GET", "acl/token/self", Value::Null).await.json()["AccessorID"].take();
-    server.call("DELETE", &format!("acl/token/{}", text(&accessor)), Value::Null).await.json();
+    let accessor = server
+        .call_as(&web, "GET", "acl/token/self", Value::Null)
+        .await
+        .json()["AccessorID"]
+        .take();
+    server
+        .call(
+            "DELETE",
+            &format!("acl/token/{}", text(&accessor)),
+            Value::Null,
+        )
+        .await
+        .json();
     link.lead_to(server.address());
     eventually(async || statuses(&server, "web").await == json!(["critical"])).await;
     register(&web, "web").await.is(403, "ACL not found");
@@ -294,23 +465,41 @@ async fn a_request_has_the_rights_of_its_own_token_and_never_the_agents() {
 async fn a_nodes_token_alone_cannot_add_a_service_or_touch_another_node() {
     let server = Api::guarded(builder("east")).await;
     let token = server.token("default", &[AGENT_RULES]).await;
-    let services = json!([{"Service": {"ID": "db", "Service": "db"}, "Checks": [], "Token": token}]);
+    let services =
+        json!([{"Service": {"ID": "db", "Service": "db"}, "Checks": [], "Token": token}]);
     let state = json!({"AgentID": "1", "Address": "10.0.0.1", "Port": 1, "Version": "", "Checks": [], "Services": services});
-    let receipt = server.call_as(&token, "PUT", "meshpact/node/n1", state.clone()).await.json();
+    let receipt = server
+        .call_as(&token, "PUT", "meshpact/node/n1", state.clone())
+        .await
+        .json();
     assert!(text(&receipt["Refused"]["db"]).contains("service:write"));
     assert_eq!(server.read("catalog/service/db").await, json!([]));
     let checks = [
         (json!([{}]), 400, "CheckID: is required"),
         (json!([{"CheckID": "a"}, {"CheckID": "a"}]), 400, "twice"),
-        (json!([{"CheckID": "a", "Output": "x".repeat(70_000)}]), 413, "64 KiB"),
-        (Value::from_iter((0..65).map(|id| json!({"CheckID": id.to_string()}))), 413, "64 checks"),
+        (
+            json!([{"CheckID": "a", "Output": "x".repeat(70_000)}]),
+            413,
+            "64 KiB",
+        ),
+        (
+            Value::from_iter((0..65).map(|id| json!({"CheckID": id.to_string()}))),
+            413,
+            "64 checks",
+        ),
     ];
     for (checks, status, words) in checks {
         let mut state = state.clone();
         state["Checks"] = checks;
-        server.call_as(&token, "PUT", "meshpact/node/n1", state).await.is(status, words);
+        server
+            .call_as(&token, "PUT", "meshpact/node/n1", state)
+            .await
+            .is(status, words);
     }
-    server.call_as(&token, "PUT", "meshpact/node/n2", state).await.is(403, "node:write");
+    server
+        .call_as(&token, "PUT", "meshpact/node/n2", state)
+        .await
+        .is(403, "node:write");
 }
 
 #[tokio::test]
@@ -318,31 +507,83 @@ async fn a_name_or_a_store_that_is_anothers_is_refused() {
     let (server, store) = (Api::start("east").await, MemoryStore::new());
     let (_agent, _link) = agent(&server, &store).await;
     let start = async |store: &MemoryStore, node| {
-        agent_with(&server, Remote::builder().address(server.address()), store, node).await.map(drop)
+        agent_with(
+            &server,
+            Remote::builder().address(server.address()),
+            store,
+            node,
+        )
+        .await
+        .map(drop)
     };
     let unused = MemoryStore::new();
-    refused(start(&unused, "N1").await, ErrorKind::Conflict, "another agent is running");
-    refused(start(&unused, "east-server").await, ErrorKind::Conflict, "is a server");
+    refused(
+        start(&unused, "N1").await,
+        ErrorKind::Conflict,
+        "another agent is running",
+    );
+    refused(
+        start(&unused, "east-server").await,
+        ErrorKind::Conflict,
+        "is a server",
+    );
     start(&unused, "n2").await.unwrap();
-    refused(start(&store, "n3").await, ErrorKind::Conflict, "belongs to the node \"n1\"");
-    refused(builder("east").store(store).start().await, ErrorKind::Conflict, "an agent's");
+    refused(
+        start(&store, "n3").await,
+        ErrorKind::Conflict,
+        "belongs to the node \"n1\"",
+    );
+    refused(
+        builder("east").store(store).start().await,
+        ErrorKind::Conflict,
+        "an agent's",
+    );
     let servers = MemoryStore::new();
-    builder("west").store(servers.clone()).start().await.unwrap();
-    refused(start(&servers, "n4").await, ErrorKind::Conflict, "a server's");
+    builder("west")
+        .store(servers.clone())
+        .start()
+        .await
+        .unwrap();
+    refused(
+        start(&servers, "n4").await,
+        ErrorKind::Conflict,
+        "a server's",
+    );
 }
 
 #[tokio::test]
 async fn it_belongs_to_one_partition() {
     let server = Api::start("east").await;
-    let servers = Remote::builder().address(server.address()).partition("retail");
-    let agent = agent_with(&server, servers, &MemoryStore::new(), "n1").await.unwrap();
+    let servers = Remote::builder()
+        .address(server.address())
+        .partition("retail");
+    let agent = agent_with(&server, servers, &MemoryStore::new(), "n1")
+        .await
+        .unwrap();
     agent.register(service("stock")).await;
-    assert_eq!(agent.column("catalog/service/stock", "/Node").await, json!(["n1"]));
+    assert_eq!(
+        agent.column("catalog/service/stock", "/Node").await,
+        json!(["n1"])
+    );
     assert_eq!(server.read("catalog/service/stock").await, json!([]));
-    assert_eq!(server.column("catalog/service/stock?partition=retail", "/Node").await, json!(["n1"]));
-    agent.call("PUT", "agent/service/register?partition=bank", service("x")).await.is(400, "retail");
-    assert_eq!(agent.read("catalog/service/stock?partition=bank").await, json!([]));
-    assert_eq!(addresses(&agent, "east-server.node.consul").await, ["127.0.0.1"]);
+    assert_eq!(
+        server
+            .column("catalog/service/stock?partition=retail", "/Node")
+            .await,
+        json!(["n1"])
+    );
+    agent
+        .call("PUT", "agent/service/register?partition=bank", service("x"))
+        .await
+        .is(400, "retail");
+    assert_eq!(
+        agent.read("catalog/service/stock?partition=bank").await,
+        json!([])
+    );
+    assert_eq!(
+        addresses(&agent, "east-server.node.consul").await,
+        ["127.0.0.1"]
+    );
 }
 
 #[tokio::test]
@@ -355,17 +596,35 @@ async fn a_restart_does_not_make_its_view_look_young() {
     drop(agent);
     Clock::stop().advance(Duration::from_secs(86_400)).await;
     tokio::time::resume();
-    let agent = agent_with(&server, Remote::builder().address(link.address()), &store, "n1").await.unwrap();
+    let agent = agent_with(
+        &server,
+        Remote::builder().address(link.address()),
+        &store,
+        "n1",
+    )
+    .await
+    .unwrap();
     assert!(sample(agent.server.metrics(), "meshpact_view_age_seconds") >= 86_400.0);
 }
 
 #[tokio::test]
 async fn while_the_servers_are_away_it_honours_only_tokens_that_were_in_use() {
     let server = Api::guarded(builder("east")).await;
-    let web = || server.token_for("default", json!({"ServiceIdentities": [{"ServiceName": "web"}]}));
-    let ((old, recent), (agent, link)) =
-        (tokio::join!(web(), web()), agent(&server, &MemoryStore::new()).await);
-    let look_up = async |token: &str| agent.call_as(token, "GET", "health/service/web", Value::Null).await;
+    let web = || {
+        server.token_for(
+            "default",
+            json!({"ServiceIdentities": [{"ServiceName": "web"}]}),
+        )
+    };
+    let ((old, recent), (agent, link)) = (
+        tokio::join!(web(), web()),
+        agent(&server, &MemoryStore::new()).await,
+    );
+    let look_up = async |token: &str| {
+        agent
+            .call_as(token, "GET", "health/service/web", Value::Null)
+            .await
+    };
     look_up(&old).await.json();
     Clock::stop().advance(Duration::from_secs(7200)).await;
     tokio::time::resume();

@@ -12,15 +12,33 @@ use crate::{harness::*, support::*};
 async fn every_answer_has_an_index_above_zero() {
     let api = Api::start("east").await;
     for (status, paths) in [
-        (200, "health/service/a health/connect/a health/checks/a health/node/a health/state/any"),
-        (200, "catalog/services catalog/nodes catalog/node/a catalog/service/a?peer=west peerings"),
-        (200, "config/service-defaults exported-services connect/intentions connect/ca/roots"),
-        (200, "connect/intentions/match?by=source&name=a agent/connect/ca/leaf/a meshpact/bundles"),
-        (404, "config/service-defaults/a peering/a connect/intentions/exact?source=a&destination=b"),
+        (
+            200,
+            "health/service/a health/connect/a health/checks/a health/node/a health/state/any",
+        ),
+        (
+            200,
+            "catalog/services catalog/nodes catalog/node/a catalog/service/a?peer=west peerings",
+        ),
+        (
+            200,
+            "config/service-defaults exported-services connect/intentions connect/ca/roots",
+        ),
+        (
+            200,
+            "connect/intentions/match?by=source&name=a agent/connect/ca/leaf/a meshpact/bundles",
+        ),
+        (
+            404,
+            "config/service-defaults/a peering/a connect/intentions/exact?source=a&destination=b",
+        ),
     ] {
         for path in paths.split(' ') {
             let reply = api.get(path).await;
-            assert!(reply.status == status && reply.index() > 0, "{path}: {reply:?}");
+            assert!(
+                reply.status == status && reply.index() > 0,
+                "{path}: {reply:?}"
+            );
             assert_eq!(reply.headers["x-consul-knownleader"], "true");
             assert_eq!(reply.headers["x-consul-lastcontact"], "0");
         }
@@ -30,20 +48,37 @@ async fn every_answer_has_an_index_above_zero() {
 #[tokio::test]
 async fn index_and_wait_are_checked_and_a_future_index_waits() {
     let api = Api::start("east").await;
-    for (query, field) in [("index=x", "index"), ("index=-1", "index"), ("index=1&wait=5", "wait")] {
-        api.get(&format!("catalog/services?{query}")).await.is(400, field);
+    for (query, field) in [
+        ("index=x", "index"),
+        ("index=-1", "index"),
+        ("index=1&wait=5", "wait"),
+    ] {
+        api.get(&format!("catalog/services?{query}"))
+            .await
+            .is(400, field);
     }
     let index = api.get("catalog/services?wait=10m").await.index();
-    assert_eq!(api.get("catalog/services?index=0&wait=9m59.5s").await.index(), index);
+    assert_eq!(
+        api.get("catalog/services?index=0&wait=9m59.5s")
+            .await
+            .index(),
+        index
+    );
     let start = Instant::now();
-    assert_eq!(api.get("catalog/services?index=999999&wait=100ms").await.index(), index);
+    assert_eq!(
+        api.get("catalog/services?index=999999&wait=100ms")
+            .await
+            .index(),
+        index
+    );
     assert!(start.elapsed() >= Duration::from_millis(100));
 }
 
 #[tokio::test]
 async fn only_a_change_of_the_result_moves_its_index() {
     let api = Api::start("east").await;
-    api.register(json!({"Name": "db", "Check": {"TTL": "1h"}})).await;
+    api.register(json!({"Name": "db", "Check": {"TTL": "1h"}}))
+        .await;
     api.put("agent/check/pass/service:db", Value::Null).await;
     let (index, start) = (api.get("health/service/db").await.index(), Instant::now());
     let path = format!("health/service/db?index={index}&wait=300ms");
@@ -55,7 +90,10 @@ async fn only_a_change_of_the_result_moves_its_index() {
     assert_eq!(api.get("health/service/db").await.index(), index);
 
     let path = format!("health/service/db?index={index}");
-    let (reply, _) = tokio::join!(api.get(&path), api.put("agent/service/deregister/db", Value::Null));
+    let (reply, _) = tokio::join!(
+        api.get(&path),
+        api.put("agent/service/deregister/db", Value::Null)
+    );
     assert!(reply.index() > index && reply.json() == json!([]));
 }
 
@@ -64,7 +102,10 @@ async fn the_index_does_not_go_back_over_a_restart() {
     let store = MemoryStore::new();
     let api = Api::of(builder("east").store(store.clone())).await;
     for port in 1..10 {
-        api.register(json!({"Name": "db", "Port": port, "Check": {"TTL": "1h", "Status": "warning"}})).await;
+        api.register(
+            json!({"Name": "db", "Port": port, "Check": {"TTL": "1h", "Status": "warning"}}),
+        )
+        .await;
         api.get("health/service/db").await;
     }
     let before = api.get("health/service/db").await.index();
@@ -78,14 +119,21 @@ async fn the_index_does_not_go_back_over_a_restart() {
 #[tokio::test]
 async fn parked_queries_hold_up_neither_writes_nor_shutdown() {
     let api = Api::start("east").await;
-    let path = format!("health/service/db?index={}", api.get("health/service/db").await.index());
+    let path = format!(
+        "health/service/db?index={}",
+        api.get("health/service/db").await.index()
+    );
     let (replies, ()) = tokio::join!(join_all((0..100).map(|_| api.get(&path))), async {
         for port in 1..20 {
             api.register(json!({"Name": "web", "Port": port})).await;
         }
         api.register(json!({"Name": "db"})).await;
     });
-    assert!(replies.iter().all(|reply| reply.json()[0]["Service"]["ID"] == "db"));
+    assert!(
+        replies
+            .iter()
+            .all(|reply| reply.json()[0]["Service"]["ID"] == "db")
+    );
 
     let (reply, ()) = tokio::join!(api.get("health/service/none?index=999999"), async {
         api.get("health/service/none?index=999999&wait=100ms").await;
@@ -104,7 +152,12 @@ async fn a_registration_is_watched_by_its_hash() {
     let (path, start) = (format!("agent/service/db?hash={hash}"), Instant::now());
     assert_eq!(api.read(&format!("{path}&wait=100ms")).await, first.json());
     assert!(start.elapsed() >= Duration::from_millis(100));
-    let (second, ()) = tokio::join!(api.read(&path), api.register(json!({"Name": "db", "Port": 2})));
+    let (second, ()) = tokio::join!(
+        api.read(&path),
+        api.register(json!({"Name": "db", "Port": 2}))
+    );
     assert!(second["Port"] == 2 && second["ContentHash"] != hash);
-    api.get("agent/service/other?hash=1").await.is(404, "no service");
+    api.get("agent/service/other?hash=1")
+        .await
+        .is(404, "no service");
 }

@@ -15,8 +15,13 @@ fn on_node(node: &str, tags: &[&str], status: &str) -> Value {
 #[tokio::test]
 async fn health_is_selected_by_status_tag_and_node() {
     let api = Api::start("east").await;
-    assert_eq!(api.put("catalog/register", on_node("a", &["x", "y"], "passing")).await, true);
-    api.put("catalog/register", on_node("b", &["x"], "warning")).await;
+    assert_eq!(
+        api.put("catalog/register", on_node("a", &["x", "y"], "passing"))
+            .await,
+        true
+    );
+    api.put("catalog/register", on_node("b", &["x"], "warning"))
+        .await;
     for (query, nodes) in [
         ("DB", json!(["a", "b"])),
         ("db?passing", json!(["a"])),
@@ -24,14 +29,25 @@ async fn health_is_selected_by_status_tag_and_node() {
         ("db?tag=x&tag=y", json!(["a"])),
         ("db?node-meta=rack:b", json!(["b"])),
     ] {
-        assert_eq!(api.column(&format!("health/service/{query}"), "/Node/Node").await, nodes, "{query}");
+        assert_eq!(
+            api.column(&format!("health/service/{query}"), "/Node/Node")
+                .await,
+            nodes,
+            "{query}"
+        );
     }
     assert_eq!(
         api.read("catalog/services").await,
         json!({"consul": [], "db": ["x", "y"], "mesh-gateway": []})
     );
-    assert_eq!(api.column("catalog/service/db", "/ServicePort").await, json!([1, 1]));
-    assert_eq!(api.column("health/state/warning", "/Node").await, json!(["b"]));
+    assert_eq!(
+        api.column("catalog/service/db", "/ServicePort").await,
+        json!([1, 1])
+    );
+    assert_eq!(
+        api.column("health/state/warning", "/Node").await,
+        json!(["b"])
+    );
     let disk = json!({"Node": "a", "SkipNodeUpdate": true, "Check": {"Name": "disk", "Status": "critical"}});
     api.put("catalog/register", disk).await;
     assert_eq!(api.read("health/service/db?passing").await, json!([]));
@@ -41,15 +57,36 @@ async fn health_is_selected_by_status_tag_and_node() {
 async fn deregistering_removes_a_check_a_service_or_a_node() {
     let api = Api::start("east").await;
     for node in ["a", "b"] {
-        api.put("catalog/register", on_node(node, &[], "critical")).await;
+        api.put("catalog/register", on_node(node, &[], "critical"))
+            .await;
     }
-    api.put("catalog/deregister", json!({"Node": "a", "Datacenter": "", "ServiceID": "", "CheckID": "up"}))
-        .await;
-    assert_eq!(api.column("health/service/db?passing", "/Node/Node").await, json!(["a"]));
-    api.put("catalog/deregister", json!({"Node": "a", "ServiceID": "db", "CheckID": ""})).await;
+    api.put(
+        "catalog/deregister",
+        json!({"Node": "a", "Datacenter": "", "ServiceID": "", "CheckID": "up"}),
+    )
+    .await;
+    assert_eq!(
+        api.column("health/service/db?passing", "/Node/Node").await,
+        json!(["a"])
+    );
+    api.put(
+        "catalog/deregister",
+        json!({"Node": "a", "ServiceID": "db", "CheckID": ""}),
+    )
+    .await;
     assert_eq!(api.read("catalog/node/a").await["Services"], json!({}));
-    api.call("PUT", "catalog/deregister", json!({"Node": "b", "Datacenter": "west"})).await.is(400, "east");
-    api.put("catalog/deregister", json!({"Node": "b", "ServiceID": "", "CheckID": ""})).await;
+    api.call(
+        "PUT",
+        "catalog/deregister",
+        json!({"Node": "b", "Datacenter": "west"}),
+    )
+    .await
+    .is(400, "east");
+    api.put(
+        "catalog/deregister",
+        json!({"Node": "b", "ServiceID": "", "CheckID": ""}),
+    )
+    .await;
     assert_eq!(api.read("catalog/node/b").await, Value::Null);
     assert_eq!(api.read("health/service/db").await, json!([]));
 }
@@ -61,53 +98,95 @@ async fn a_go_clients_catalog_registration_is_accepted() {
         "ID": "", "Service": "db", "Tags": null, "Meta": null, "Port": 1, "Address": "", "CreateIndex": 0,
         "Weights": {"Passing": 0, "Warning": 0}, "Proxy": {"MeshGateway": {}, "Expose": {}}, "Connect": {},
     });
-    let definition = json!({"Interval": "0s", "Timeout": "0s", "HTTP": "", "Header": null, "TCP": ""});
-    let check =
-        json!({"Node": "", "CheckID": "up", "Status": "", "ServiceID": "db", "Definition": definition});
+    let definition =
+        json!({"Interval": "0s", "Timeout": "0s", "HTTP": "", "Header": null, "TCP": ""});
+    let check = json!({"Node": "", "CheckID": "up", "Status": "", "ServiceID": "db", "Definition": definition});
     let body = json!({"ID": "", "Node": "a", "Address": "127.0.0.1", "Datacenter": "", "Service": service, "Check": check, "Checks": null});
     api.put("catalog/register", body).await;
-    assert_eq!(api.column("health/service/db", "/Checks/0/Status").await, json!(["critical"]));
+    assert_eq!(
+        api.column("health/service/db", "/Checks/0/Status").await,
+        json!(["critical"])
+    );
 }
 
 #[tokio::test]
 async fn a_peering_is_made_used_and_deleted() {
     let (east, west) = (Api::start("east").await, Api::start("west").await);
-    east.call("POST", "peering/token", json!({})).await.is(400, "PeerName");
-    let token =
-        east.call("POST", "peering/token", json!({"PeerName": "west"})).await.json()["PeeringToken"].take();
+    east.call("POST", "peering/token", json!({}))
+        .await
+        .is(400, "PeerName");
+    let token = east
+        .call("POST", "peering/token", json!({"PeerName": "west"}))
+        .await
+        .json()["PeeringToken"]
+        .take();
     assert_eq!(east.read("peering/west").await["State"], "PENDING");
-    let establish =
-        |token| west.call("POST", "peering/establish", json!({"PeerName": "east", "PeeringToken": token}));
+    let establish = |token| {
+        west.call(
+            "POST",
+            "peering/establish",
+            json!({"PeerName": "east", "PeeringToken": token}),
+        )
+    };
     assert_eq!(establish(json!("nonsense")).await.status, 400);
     assert_eq!(establish(token).await.json(), json!({}));
     eventually(async || west.column("peerings", "/State").await == json!(["ACTIVE"])).await;
 
-    east.put("catalog/register", on_node("a", &["x"], "passing")).await;
+    east.put("catalog/register", on_node("a", &["x"], "passing"))
+        .await;
     let services = json!([{"Name": "*", "Consumers": [{"Peer": "west"}]}]);
-    east.put("config", json!({"Kind": "exported-services", "Name": "default", "Services": services})).await;
-    assert_eq!(east.column("exported-services", "/Service").await, json!(["db"]));
-    assert_eq!(east.column("exported-services", "/Consumers/Peers").await, json!([["west"]]));
+    east.put(
+        "config",
+        json!({"Kind": "exported-services", "Name": "default", "Services": services}),
+    )
+    .await;
+    assert_eq!(
+        east.column("exported-services", "/Service").await,
+        json!(["db"])
+    );
+    assert_eq!(
+        east.column("exported-services", "/Consumers/Peers").await,
+        json!([["west"]])
+    );
     let imported = "health/service/db?peer=east&passing&tag=x";
     eventually(async || west.column(imported, "/Service/PeerName").await == json!(["east"])).await;
     assert_eq!(west.read("health/service/db").await, json!([]));
-    assert_eq!(west.read("catalog/services?peer=east").await["db"], json!(["x"]));
+    assert_eq!(
+        west.read("catalog/services?peer=east").await["db"],
+        json!(["x"])
+    );
     west.get("catalog/nodes?peer=east").await.is(400, "peer");
-    eventually(async || west.column("meshpact/bundles", "/PeerName").await == json!(["east"])).await;
+    eventually(async || west.column("meshpact/bundles", "/PeerName").await == json!(["east"]))
+        .await;
 
     let path = format!("{imported}&index={}", west.get(imported).await.index());
-    let (gone, deleted) = tokio::join!(west.read(&path), west.call("DELETE", "peering/east", Value::Null));
+    let (gone, deleted) = tokio::join!(
+        west.read(&path),
+        west.call("DELETE", "peering/east", Value::Null)
+    );
     assert_eq!((gone, deleted.json()), (json!([]), Value::Null));
     eventually(async || west.get("peering/east").await.status == 404).await;
-    assert_eq!(west.call("DELETE", "peering/unknown", Value::Null).await.status, 200);
+    assert_eq!(
+        west.call("DELETE", "peering/unknown", Value::Null)
+            .await
+            .status,
+        200
+    );
 }
 
 #[tokio::test]
 async fn the_servers_own_entry_stays() {
     let api = Api::start("east").await;
-    let replacement =
-        json!({"Node": "East-Server", "Address": "127.0.0.1", "Service": {"Service": "a", "ID": "consul"}});
-    api.call("PUT", "catalog/register", replacement).await.is(400, "own node");
-    for body in [json!({"Node": "east-server"}), json!({"Node": "east-server", "ServiceID": "consul"})] {
-        api.call("PUT", "catalog/deregister", body).await.is(400, "own node");
+    let replacement = json!({"Node": "East-Server", "Address": "127.0.0.1", "Service": {"Service": "a", "ID": "consul"}});
+    api.call("PUT", "catalog/register", replacement)
+        .await
+        .is(400, "own node");
+    for body in [
+        json!({"Node": "east-server"}),
+        json!({"Node": "east-server", "ServiceID": "consul"}),
+    ] {
+        api.call("PUT", "catalog/deregister", body)
+            .await
+            .is(400, "own node");
     }
 }

@@ -22,7 +22,8 @@ async fn a_change_of_output_alone_is_deferred_and_a_change_of_status_is_not() {
     let api = Api::on_store(store.clone(), "a").await;
     api.register(with_ttl("db", "1h")).await;
     let report = async |verb: &str, note: &str| {
-        api.put(&format!("agent/check/{verb}/db?note={note}"), Value::Null).await
+        api.put(&format!("agent/check/{verb}/db?note={note}"), Value::Null)
+            .await
     };
     let stored_output = async || api.column("health/checks/db", "/Output").await;
     report("pass", "first").await;
@@ -53,21 +54,32 @@ async fn a_ttl_that_lapsed_while_its_server_was_down_is_critical_from_the_start(
     }
     clock.advance(Duration::from_secs(50)).await;
     for name in ["short", "long"] {
-        api.put(&format!("agent/check/pass/{name}"), Value::Null).await;
+        api.put(&format!("agent/check/pass/{name}"), Value::Null)
+            .await;
     }
     api.cluster.shutdown(Duration::ZERO).await;
     clock.advance(Duration::from_secs(70)).await;
 
     let api = Api::on_store(store.clone(), "a").await;
-    assert_eq!([api.check("short").await, api.check("long").await], ["critical", "passing"]);
+    assert_eq!(
+        [api.check("short").await, api.check("long").await],
+        ["critical", "passing"]
+    );
     // The restart has not given the other check its full time again.
     clock.advance(Duration::from_secs(31)).await;
     api.check_becomes("long", "critical").await;
 
     api.put("agent/service/deregister/short", Value::Null).await;
     api.put("agent/check/deregister/long", Value::Null).await;
-    let has_report_times =
-        async || store.snapshot().await.unwrap().entries.iter().any(|entry| entry.key.starts_with(b"ttl/"));
+    let has_report_times = async || {
+        store
+            .snapshot()
+            .await
+            .unwrap()
+            .entries
+            .iter()
+            .any(|entry| entry.key.starts_with(b"ttl/"))
+    };
     eventually(async || !has_report_times().await).await;
 }
 
@@ -83,12 +95,23 @@ async fn an_agent_never_tells_the_servers_that_a_lapsed_ttl_is_passing() {
     tokio::time::sleep_until(lapses).await;
 
     let mut has_passed = false;
-    let has_passed = server.cluster.catalog().instances("db").await.unwrap().map(move |all| {
-        has_passed |= all.iter().any(|instance| instance.health() == meshpact::model::Health::Passing);
-        has_passed
-    });
+    let has_passed = server
+        .cluster
+        .catalog()
+        .instances("db")
+        .await
+        .unwrap()
+        .map(move |all| {
+            has_passed |= all
+                .iter()
+                .any(|instance| instance.health() == meshpact::model::Health::Passing);
+            has_passed
+        });
     let _agent = server.start_agent(server.as_server(), &store, "n1").await;
-    assert_eq!(server.column("health/checks/db", "/Status").await, json!(["critical"]));
+    assert_eq!(
+        server.column("health/checks/db", "/Status").await,
+        json!(["critical"])
+    );
     assert!(!*has_passed.get());
 }
 
@@ -97,18 +120,23 @@ async fn the_checks_of_one_registration_are_spread_out() {
     const CHECKS: usize = 12;
     let probes = Arc::new(Mutex::new(Vec::new()));
     let recorded = probes.clone();
-    let address =
-        application(Router::new().fallback(async move || recorded.lock().unwrap().push(Instant::now())))
-            .await;
+    let address = application(
+        Router::new().fallback(async move || recorded.lock().unwrap().push(Instant::now())),
+    )
+    .await;
     let api = Api::start("east").await;
     let check = |number| json!({"Name": format!("c{number}"), "HTTP": format!("http://{address}/"), "Interval": "1h"});
     let registered = Instant::now();
-    api.register(json!({"Name": "api", "Checks": Vec::from_iter((0..CHECKS).map(check))})).await;
+    api.register(json!({"Name": "api", "Checks": Vec::from_iter((0..CHECKS).map(check))}))
+        .await;
     eventually(async || api.is_passing("api").await).await;
 
     let probes = probes.lock().unwrap();
     assert_eq!(probes.len(), CHECKS);
     for (number, time) in probes.iter().enumerate() {
-        assert!(*time - registered >= Duration::from_millis(30) * number as u32, "probe {number} came early");
+        assert!(
+            *time - registered >= Duration::from_millis(30) * number as u32,
+            "probe {number} came early"
+        );
     }
 }

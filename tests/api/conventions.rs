@@ -15,7 +15,12 @@ async fn what_cannot_be_answered_is_refused_in_plain_text() {
     missing.is(404, "no endpoint");
     assert_eq!(missing.headers["content-type"], "text/plain; charset=utf-8");
     assert_eq!(api.get("agent/service/register").await.status, 405);
-    assert_eq!(api.call("DELETE", "catalog/nodes", Value::Null).await.status, 405);
+    assert_eq!(
+        api.call("DELETE", "catalog/nodes", Value::Null)
+            .await
+            .status,
+        405
+    );
     for (query, words) in [
         ("dc=west", "dc"),
         ("filter=a", "filter"),
@@ -23,25 +28,53 @@ async fn what_cannot_be_answered_is_refused_in_plain_text() {
         ("passing=maybe", "passing"),
         ("partition=a/b", "not a valid partition"),
     ] {
-        api.get(&format!("health/service/db?{query}")).await.is(400, words);
+        api.get(&format!("health/service/db?{query}"))
+            .await
+            .is(400, words);
     }
-    api.call("PUT", "agent/service/register?dc=west", json!({"Name": "db"})).await.is(400, "dc");
-    assert_eq!(api.read("health/service/db?dc=east&stale&cached&other=1&passing=True").await, json!([]));
+    api.call(
+        "PUT",
+        "agent/service/register?dc=west",
+        json!({"Name": "db"}),
+    )
+    .await
+    .is(400, "dc");
+    assert_eq!(
+        api.read("health/service/db?dc=east&stale&cached&other=1&passing=True")
+            .await,
+        json!([])
+    );
     assert_eq!(api.read("catalog/datacenters").await, json!(["east"]));
-    assert_eq!(api.read("status/peers").await, json!([api.read("status/leader").await]));
-    assert!(api.read("agent/self").await.as_object().unwrap().values().all(Value::is_object));
+    assert_eq!(
+        api.read("status/peers").await,
+        json!([api.read("status/leader").await])
+    );
+    assert!(
+        api.read("agent/self")
+            .await
+            .as_object()
+            .unwrap()
+            .values()
+            .all(Value::is_object)
+    );
 }
 
 #[tokio::test]
 async fn an_id_is_the_whole_rest_of_the_path() {
     let api = Api::start("east").await;
-    api.register(json!({"Name": "pg", "ID": "scope/a:1+b", "Check": {"TTL": "1h"}})).await;
+    api.register(json!({"Name": "pg", "ID": "scope/a:1+b", "Check": {"TTL": "1h"}}))
+        .await;
     for id in ["scope/a:1+b", "scope%2Fa%3A1%2Bb"] {
-        assert_eq!(api.read(&format!("agent/service/{id}")).await["ID"], "scope/a:1+b");
+        assert_eq!(
+            api.read(&format!("agent/service/{id}")).await["ID"],
+            "scope/a:1+b"
+        );
     }
-    api.put("agent/check/pass/service:scope/a:1+b", Value::Null).await;
+    api.put("agent/check/pass/service:scope/a:1+b", Value::Null)
+        .await;
     assert_eq!(api.check("service:scope/a:1+b").await, "passing");
-    api.put("agent/service/deregister/scope/a:1+b", Value::Null).await;
+    api.put("agent/service/deregister/scope/a:1+b", Value::Null)
+        .await;
     assert_eq!(api.read("agent/services").await, json!({}));
 }
 
@@ -53,13 +86,19 @@ async fn keys_have_any_case_and_zero_values_mean_absent() {
     )
     .await;
     let a = api.read("agent/service/a").await;
-    assert_eq!((&a["Port"], &a["EnableTagOverride"]), (&json!(1), &json!(true)));
+    assert_eq!(
+        (&a["Port"], &a["EnableTagOverride"]),
+        (&json!(1), &json!(true))
+    );
     api.register(json!({
         "Kind": "", "ID": "", "Name": "b", "Tags": null, "Address": "", "Meta": null, "Weights": null,
         "Check": {}, "Checks": null, "Proxy": null, "Connect": {"Native": false, "SidecarService": null},
     }))
     .await;
-    assert_eq!(api.read("agent/service/b").await["Weights"], json!({"Passing": 1, "Warning": 1}));
+    assert_eq!(
+        api.read("agent/service/b").await["Weights"],
+        json!({"Passing": 1, "Warning": 1})
+    );
     assert_eq!(api.column("health/service/b", "/Checks").await, json!([[]]));
 }
 
@@ -74,9 +113,23 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
         ("Check", json!({"TTL": "5"})),
         ("ID", json!("consul")),
     ] {
-        api.call("PUT", "agent/service/register", json!({"Name": "a", key: value})).await.is(400, key);
+        api.call(
+            "PUT",
+            "agent/service/register",
+            json!({"Name": "a", key: value}),
+        )
+        .await
+        .is(400, key);
     }
-    exchange(api.address(), "PUT", "agent/service/register", &[], "{".into()).await.is(400, "the body");
+    exchange(
+        api.address(),
+        "PUT",
+        "agent/service/register",
+        &[],
+        "{".into(),
+    )
+    .await
+    .is(400, "the body");
     assert_eq!(api.read("agent/services").await, json!({}));
 }
 
@@ -84,11 +137,15 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
 async fn a_body_may_be_chunked_and_is_bounded() {
     let api = Api::start("east").await;
     for (rest, status) in [
-        ("Transfer-Encoding: chunked\r\n\r\nc\r\n{\"Name\":\"a\"}\r\n0\r\n\r\n", "200"),
+        (
+            "Transfer-Encoding: chunked\r\n\r\nc\r\n{\"Name\":\"a\"}\r\n0\r\n\r\n",
+            "200",
+        ),
         ("Content-Length: 16777217\r\n\r\n", "413"),
     ] {
         let (mut socket, mut line) = (TcpStream::connect(api.address()).await.unwrap(), [0; 12]);
-        let request = format!("PUT /v1/agent/service/register HTTP/1.1\r\nHost: localhost\r\n{rest}");
+        let request =
+            format!("PUT /v1/agent/service/register HTTP/1.1\r\nHost: localhost\r\n{rest}");
         socket.write_all(request.as_bytes()).await.unwrap();
         soon(socket.read_exact(&mut line)).await.unwrap();
         assert_eq!(String::from_utf8_lossy(&line[9..]), status);

@@ -17,15 +17,24 @@ use crate::{harness::*, support::*};
 
 fn question(name: &str, kind: RecordType) -> Message {
     let mut message = Message::query();
-    message.add_query(Query::query(Name::from_ascii(format!("{name}.")).unwrap(), kind));
+    message.add_query(Query::query(
+        Name::from_ascii(format!("{name}.")).unwrap(),
+        kind,
+    ));
     message
 }
 
 /// Sends each, and returns the first response.
 async fn over_udp(api: &Api, packets: &[&[u8]]) -> Vec<u8> {
-    let (socket, mut response) = (UdpSocket::bind("127.0.0.1:0").await.unwrap(), vec![0; 65535]);
+    let (socket, mut response) = (
+        UdpSocket::bind("127.0.0.1:0").await.unwrap(),
+        vec![0; 65535],
+    );
     for packet in packets {
-        socket.send_to(packet, api.server.dns_addr().unwrap()).await.unwrap();
+        socket
+            .send_to(packet, api.server.dns_addr().unwrap())
+            .await
+            .unwrap();
     }
     let length = soon(socket.recv(&mut response)).await.unwrap();
     response[..length].into()
@@ -33,10 +42,15 @@ async fn over_udp(api: &Api, packets: &[&[u8]]) -> Vec<u8> {
 
 pub async fn ask(api: &Api, name: &str, kind: RecordType) -> Message {
     let (mut stream, query) = (
-        TcpStream::connect(api.server.dns_addr().unwrap()).await.unwrap(),
+        TcpStream::connect(api.server.dns_addr().unwrap())
+            .await
+            .unwrap(),
         question(name, kind).to_vec().unwrap(),
     );
-    stream.write_all(&[&(query.len() as u16).to_be_bytes(), &query[..]].concat()).await.unwrap();
+    stream
+        .write_all(&[&(query.len() as u16).to_be_bytes(), &query[..]].concat())
+        .await
+        .unwrap();
     let mut response = vec![0; soon(stream.read_u16()).await.unwrap().into()];
     stream.read_exact(&mut response).await.unwrap();
     Message::from_vec(&response).unwrap()
@@ -66,8 +80,14 @@ async fn seeded() -> Api {
         ("outside", "db.example.org"),
         ("loop", "loop.service.consul"),
     ] {
-        add(&api, "n1", "10.0.0.1", json!({"Service": name, "ID": name, "Address": address}), "passing")
-            .await;
+        add(
+            &api,
+            "n1",
+            "10.0.0.1",
+            json!({"Service": name, "ID": name, "Address": address}),
+            "passing",
+        )
+        .await;
     }
     let stock = json!({"Service": "stock", "ID": "s", "Port": 1, "Partition": "retail", "Namespace": "team", "Connect": {"Native": true}});
     add(&api, "n2", "10.0.0.9", stock, "passing").await;
@@ -82,14 +102,26 @@ async fn names_lead_to_the_instances_that_are_not_critical() {
         ("db.service.consul", A, &["10.0.0.1", "10.0.0.2"][..]),
         ("db.service.east.consul", AAAA, &["2001:db8::1"]),
         ("PRIMARY.Db.Service.east.dc.CONSUL", A, &["10.0.0.1"]),
-        ("v1.2.db.service.consul", SRV, &["1 2 5432 0a000002.addr.east.consul."]),
+        (
+            "v1.2.db.service.consul",
+            SRV,
+            &["1 2 5432 0a000002.addr.east.consul."],
+        ),
         ("_db._primary.consul", SRV, primary),
         ("_db._primary.service.east.consul", SRV, primary),
         ("_db._tcp.east.consul", A, &["10.0.0.1", "10.0.0.2"]),
         ("n1.node.consul", TXT, &["rack=7"]),
-        ("alias.service.consul", A, &["10.0.0.1", "primary.db.service.consul."]),
+        (
+            "alias.service.consul",
+            A,
+            &["10.0.0.1", "primary.db.service.consul."],
+        ),
         ("outside.service.consul", A, &["db.example.org."]),
-        ("stock.service.team.ns.retail.ap.consul", SRV, &["1 1 1 n2.node.retail.ap.east.dc.consul."]),
+        (
+            "stock.service.team.ns.retail.ap.consul",
+            SRV,
+            &["1 1 1 n2.node.retail.ap.east.dc.consul."],
+        ),
         ("stock.connect.team.ns.retail.ap.consul", A, &["10.0.0.9"]),
     ] {
         let response = ask(&api, name, kind).await;
@@ -97,11 +129,19 @@ async fn names_lead_to_the_instances_that_are_not_critical() {
         assert!(response.metadata.authoritative && response.answers[0].ttl == 0);
         assert_eq!(response.answers[0].name.to_ascii(), format!("{name}."));
     }
-    for name in ["db.service.consul", "stock.service.team.ns.retail.ap.consul"] {
+    for name in [
+        "db.service.consul",
+        "stock.service.team.ns.retail.ap.consul",
+    ] {
         let response = ask(&api, name, SRV).await;
         assert_eq!(response.answers.len(), response.additionals.len());
         for glue in response.additionals {
-            let alone = ask(&api, glue.name.to_ascii().trim_end_matches('.'), glue.record_type()).await;
+            let alone = ask(
+                &api,
+                glue.name.to_ascii().trim_end_matches('.'),
+                glue.record_type(),
+            )
+            .await;
             assert_eq!(alone.answers, [glue]);
         }
     }
@@ -121,11 +161,20 @@ async fn absence_is_told_apart_and_never_cached() {
         ("example.org", ResponseCode::Refused),
     ] {
         let response = ask(&api, name, AAAA).await;
-        assert_eq!((response.metadata.response_code, response.answers.len()), (code, 0), "{name}");
+        assert_eq!(
+            (response.metadata.response_code, response.answers.len()),
+            (code, 0),
+            "{name}"
+        );
         let is_about_the_name = matches!(code, ResponseCode::NoError | ResponseCode::NXDomain);
-        let uncached =
-            |it: &Record| it.record_type() == SOA && it.ttl == 0 && it.data.to_string().ends_with(" 0");
-        assert_eq!(response.authorities.iter().any(uncached), is_about_the_name, "{name}");
+        let uncached = |it: &Record| {
+            it.record_type() == SOA && it.ttl == 0 && it.data.to_string().ends_with(" 0")
+        };
+        assert_eq!(
+            response.authorities.iter().any(uncached),
+            is_about_the_name,
+            "{name}"
+        );
     }
 }
 
@@ -133,18 +182,31 @@ async fn absence_is_told_apart_and_never_cached() {
 async fn each_transport_gets_what_fits() {
     let api = Api::start("east").await;
     for n in 0..200 {
-        api.register(json!({"Name": "db", "ID": format!("db{n}"), "Address": format!("10.0.0.{n}")})).await;
+        api.register(
+            json!({"Name": "db", "ID": format!("db{n}"), "Address": format!("10.0.0.{n}")}),
+        )
+        .await;
     }
     assert_eq!(ask(&api, "db.service.consul", SRV).await.answers.len(), 200);
     let mut firsts = std::collections::HashSet::new();
-    for (room, least, most) in [(None, 3, 3), (Some(512), 3, 3), (Some(1232), 10, 25), (Some(65535), 40, 100)]
-    {
+    for (room, least, most) in [
+        (None, 3, 3),
+        (Some(512), 3, 3),
+        (Some(1232), 10, 25),
+        (Some(65535), 40, 100),
+    ] {
         let mut query = question("db.service.consul", SRV);
         query.edns = room.map(|room| Edns::new().set_max_payload(room).clone());
         let bytes = over_udp(&api, &[&query.to_vec().unwrap()]).await;
         let response = Message::from_vec(&bytes).unwrap();
-        assert!((least..=most).contains(&response.answers.len()), "{} in {room:?}", response.answers.len());
-        assert!(bytes.len() <= room.unwrap_or(512).min(4096).into() && !response.metadata.truncation);
+        assert!(
+            (least..=most).contains(&response.answers.len()),
+            "{} in {room:?}",
+            response.answers.len()
+        );
+        assert!(
+            bytes.len() <= room.unwrap_or(512).min(4096).into() && !response.metadata.truncation
+        );
         assert_eq!(
             (response.additionals.len(), response.edns.is_some()),
             (response.answers.len(), room.is_some())
@@ -161,7 +223,10 @@ async fn garbage_is_answered_with_no_more_than_it_sent() {
     let answer = over_udp(&api, &[&query]).await;
     let cut = over_udp(&api, &[b"", b"short", &answer, &query[..14]]).await;
     assert_eq!(
-        (cut.len(), Message::from_vec(&cut).unwrap().metadata.response_code),
+        (
+            cut.len(),
+            Message::from_vec(&cut).unwrap().metadata.response_code
+        ),
         (12, ResponseCode::FormErr)
     );
     let mut future = question("consul", SOA);
@@ -172,25 +237,46 @@ async fn garbage_is_answered_with_no_more_than_it_sent() {
 
 #[tokio::test]
 async fn dns_reads_with_the_default_token_also_in_a_peer() {
-    let (east, west) = (Api::start("east").await, Api::guarded(builder("west")).await);
+    let (east, west) = (
+        Api::start("east").await,
+        Api::guarded(builder("west")).await,
+    );
     peer(&east.cluster, &west.cluster).await;
     share(&east.cluster, "db", "west").await;
-    east.register(json!({"Name": "db", "Address": "10.0.0.1", "Port": 1, "Tags": ["primary"]})).await;
-    west.register(json!({"Name": "db", "Address": "10.0.0.2"})).await;
+    east.register(json!({"Name": "db", "Address": "10.0.0.1", "Port": 1, "Tags": ["primary"]}))
+        .await;
+    west.register(json!({"Name": "db", "Address": "10.0.0.2"}))
+        .await;
     imports_become(&west.cluster, "east", &["db"]).await;
-    let names = ["db.service.consul", "primary.db.service.east.peer.consul", "west-server.node.consul"];
+    let names = [
+        "db.service.consul",
+        "primary.db.service.east.peer.consul",
+        "west-server.node.consul",
+    ];
     for name in names {
-        assert_eq!(ask(&west, name, A).await.metadata.response_code, ResponseCode::NXDomain, "{name}");
+        assert_eq!(
+            ask(&west, name, A).await.metadata.response_code,
+            ResponseCode::NXDomain,
+            "{name}"
+        );
     }
     let token = west
-        .token("default", &[r#"service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#])
+        .token(
+            "default",
+            &[r#"service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#],
+        )
         .await;
-    west.put("agent/token/default", json!({"Token": token})).await;
+    west.put("agent/token/default", json!({"Token": token}))
+        .await;
     for (name, address) in names.into_iter().zip(["10.0.0.2", "10.0.0.1", "127.0.0.1"]) {
         eventually(async || data(&ask(&west, name, A).await.answers) == [address]).await;
     }
     assert_eq!(
-        data(&ask(&west, "_db._tcp.service.east.peer.consul", SRV).await.answers),
+        data(
+            &ask(&west, "_db._tcp.service.east.peer.consul", SRV)
+                .await
+                .answers
+        ),
         ["1 1 1 0a000001.addr.consul."]
     );
 }

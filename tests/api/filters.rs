@@ -6,7 +6,10 @@ use serde_json::json;
 use crate::harness::*;
 
 fn filtered(route: &str, filter: &str) -> String {
-    format!("{route}?filter={}", utf8_percent_encode(filter, NON_ALPHANUMERIC))
+    format!(
+        "{route}?filter={}",
+        utf8_percent_encode(filter, NON_ALPHANUMERIC)
+    )
 }
 
 #[tokio::test]
@@ -14,41 +17,68 @@ async fn each_listing_is_filtered_by_its_own_fields() {
     let api = Api::start("east").await;
     for (id, version) in [("wanted", "2"), ("other", "1")] {
         let check = json!({"TTL": "1h", "Notes": version});
-        api.register(json!({"Name": "db", "ID": id, "Tags": [id], "Meta": {"v": version}, "Check": check}))
-            .await;
-        api.put("catalog/register", json!({"Node": id, "Address": "127.0.0.2", "NodeMeta": {"v": version}}))
-            .await;
+        api.register(
+            json!({"Name": "db", "ID": id, "Tags": [id], "Meta": {"v": version}, "Check": check}),
+        )
+        .await;
+        api.put(
+            "catalog/register",
+            json!({"Node": id, "Address": "127.0.0.2", "NodeMeta": {"v": version}}),
+        )
+        .await;
     }
     for (route, filter) in [
         ("agent/services", "Meta.v == 2"),
         ("agent/checks", "ServiceID matches `^want`"),
         ("catalog/nodes", "Meta.v == 2"),
         ("catalog/node/east-server", "wanted in Tags"),
-        ("catalog/services", "ServiceName == db and ServiceMeta.v != 1"),
-        ("catalog/service/db", "ServiceTags contains wanted and NodeMeta is empty"),
-        ("health/service/db", r#"Service.Meta.v == "2" and Checks.Type == ttl"#),
+        (
+            "catalog/services",
+            "ServiceName == db and ServiceMeta.v != 1",
+        ),
+        (
+            "catalog/service/db",
+            "ServiceTags contains wanted and NodeMeta is empty",
+        ),
+        (
+            "health/service/db",
+            r#"Service.Meta.v == "2" and Checks.Type == ttl"#,
+        ),
         ("health/checks/db", "Notes == 2"),
         ("health/node/east-server", "not (other in ServiceTags)"),
         ("health/state/any", "Notes == 2 or Node == nowhere"),
     ] {
         assert!(api.get(route).await.text.contains("other"), "{route}");
         let text = api.read(&filtered(route, filter)).await.to_string();
-        assert!(text.contains("wanted") && !text.contains("other"), "{route}: {text}");
+        assert!(
+            text.contains("wanted") && !text.contains("other"),
+            "{route}: {text}"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_filter_that_cannot_be_honoured_is_refused() {
     let api = Api::start("east").await;
-    api.get(&filtered("catalog/nodes", "Service.ID == a")).await.is(400, "no field");
-    api.get(&filtered("connect/intentions", "SourceName == a")).await.is(400, "not supported here");
-    api.get(&(filtered("catalog/nodes", "Node == a") + "&filter=b")).await.is(400, "not supported here");
-    api.get(&filtered("agent/services", &"(".repeat(40))).await.is(413, "32 deep");
+    api.get(&filtered("catalog/nodes", "Service.ID == a"))
+        .await
+        .is(400, "no field");
+    api.get(&filtered("connect/intentions", "SourceName == a"))
+        .await
+        .is(400, "not supported here");
+    api.get(&(filtered("catalog/nodes", "Node == a") + "&filter=b"))
+        .await
+        .is(400, "not supported here");
+    api.get(&filtered("agent/services", &"(".repeat(40)))
+        .await
+        .is(413, "32 deep");
 }
 
 #[tokio::test]
 async fn a_filters_regular_expressions_share_one_budget() {
     let (api, clause) = (Api::start("east").await, r"Node matches `\w{8}`");
     api.read(&filtered("catalog/nodes", clause)).await;
-    api.get(&filtered("catalog/nodes", &[clause; 16].join(" or "))).await.is(400, "too complex");
+    api.get(&filtered("catalog/nodes", &[clause; 16].join(" or ")))
+        .await
+        .is(400, "too complex");
 }

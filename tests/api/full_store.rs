@@ -30,7 +30,9 @@ async fn a_server_starts_serves_reads_and_says_so_in_its_metrics() {
         api.put("kv/color", json!("red")).await;
         assert!(is_writable(&api));
         store.set_full(true);
-        api.call("PUT", "kv/color", json!("blue")).await.is(503, "full");
+        api.call("PUT", "kv/color", json!("blue"))
+            .await
+            .is(503, "full");
         assert!(!is_writable(&api));
 
         api.cluster.shutdown(Duration::from_secs(5)).await;
@@ -39,8 +41,10 @@ async fn a_server_starts_serves_reads_and_says_so_in_its_metrics() {
         assert_eq!(api.get("snapshot").await.status, 200);
 
         store.set_full(false);
-        eventually(async || is_writable(&api) && api.cluster.is_leader() && api.is_passing("consul").await)
-            .await;
+        eventually(async || {
+            is_writable(&api) && api.cluster.is_leader() && api.is_passing("consul").await
+        })
+        .await;
         api.put("kv/color", json!("blue")).await;
     }
 }
@@ -51,8 +55,10 @@ async fn a_failing_check_is_shown_at_once_and_stored_when_there_is_room() {
     let api = Api::on_store(store.clone(), "a").await;
     let (socket, address) = closed_port();
     let listener = socket.listen(64).unwrap();
-    api.register(json!({"Name": "probed", "Check": {"TCP": address, "Interval": "1s", "Status": "passing"}}))
-        .await;
+    api.register(
+        json!({"Name": "probed", "Check": {"TCP": address, "Interval": "1s", "Status": "passing"}}),
+    )
+    .await;
     for name in ["reported", "healthy", "recovered"] {
         api.register(with_ttl(name, "1h")).await;
     }
@@ -70,8 +76,15 @@ async fn a_failing_check_is_shown_at_once_and_stored_when_there_is_room() {
     store.set_full(true);
     drop(listener);
     assert_eq!(api.read(&waiting).await, json!([]));
-    api.call("PUT", "catalog/register", external("critical")).await.is(503, "full");
-    for report in ["fail/reported", "pass/healthy", "fail/recovered", "pass/recovered"] {
+    api.call("PUT", "catalog/register", external("critical"))
+        .await
+        .is(503, "full");
+    for report in [
+        "fail/reported",
+        "pass/healthy",
+        "fail/recovered",
+        "pass/recovered",
+    ] {
         api.put(&format!("agent/check/{report}"), Value::Null).await;
     }
     eventually(async || !api.is_passing("lapsed").await).await;
@@ -100,13 +113,24 @@ async fn a_failing_check_is_shown_at_once_and_stored_when_there_is_room() {
 #[tokio::test]
 async fn a_failure_that_is_set_through_the_library_is_shown_too() {
     let store = QuotaStore::default();
-    let east = Cluster::builder("east").store(store.clone()).start().await.unwrap();
+    let east = Cluster::builder("east")
+        .store(store.clone())
+        .start()
+        .await
+        .unwrap();
     let db = instance("db", 1).with_health(Health::Passing);
     east.catalog().register(db.clone()).await.unwrap();
     store.set_full(true);
     let failed = Check::for_service(&db.service.id, Health::Critical);
-    refused(east.catalog().set_check(&db.key(), failed).await, ErrorKind::Unavailable, "full");
-    assert_eq!(east.catalog().instances("db").await.unwrap().get()[0].health(), Health::Critical);
+    refused(
+        east.catalog().set_check(&db.key(), failed).await,
+        ErrorKind::Unavailable,
+        "full",
+    );
+    assert_eq!(
+        east.catalog().instances("db").await.unwrap().get()[0].health(),
+        Health::Critical
+    );
 }
 
 #[tokio::test]
@@ -119,7 +143,13 @@ async fn a_deregistered_instance_is_critical_until_it_can_be_removed() {
 
     store.set_full(true);
     for name in ["gone", "returned"] {
-        api.call("PUT", &format!("agent/service/deregister/{name}"), Value::Null).await.is(503, "full");
+        api.call(
+            "PUT",
+            &format!("agent/service/deregister/{name}"),
+            Value::Null,
+        )
+        .await
+        .is(503, "full");
         assert!(!api.is_passing(name).await);
     }
     api.register(with_ttl("returned", "1h")).await;
@@ -135,18 +165,31 @@ async fn an_import_that_fails_or_is_withdrawn_is_shown_so_and_stored_when_there_
     let west = builder("west").store(store.clone()).start().await.unwrap();
     peer(&east, &west).await;
     for name in ["db", "api"] {
-        east.catalog().register(instance(name, 1).with_health(Health::Passing)).await.unwrap();
+        east.catalog()
+            .register(instance(name, 1).with_health(Health::Passing))
+            .await
+            .unwrap();
         share(&east, name, "west").await;
         ports_become(&west, Target::peer("east", name), &[1]).await;
     }
 
     store.set_full(true);
-    east.catalog().register(instance("db", 1).with_health(Health::Critical)).await.unwrap();
-    east.exports().remove("api", Consumer::peer("west")).await.unwrap();
+    east.catalog()
+        .register(instance("db", 1).with_health(Health::Critical))
+        .await
+        .unwrap();
+    east.exports()
+        .remove("api", Consumer::peer("west"))
+        .await
+        .unwrap();
     let shows_both_changes = async |cluster: &Cluster| {
-        until(cluster.catalog().instances(Target::peer("east", "db")).await, |all| {
-            all[0].health() == Health::Critical
-        })
+        until(
+            cluster
+                .catalog()
+                .instances(Target::peer("east", "db"))
+                .await,
+            |all| all[0].health() == Health::Critical,
+        )
         .await;
         ports_become(cluster, Target::peer("east", "api"), &[]).await;
     };
@@ -154,7 +197,13 @@ async fn an_import_that_fails_or_is_withdrawn_is_shown_so_and_stored_when_there_
 
     store.set_full(false);
     let is_stored = async || {
-        !store.snapshot().await.unwrap().entries.iter().any(|entry| entry.key.ends_with(b"east/default/api"))
+        !store
+            .snapshot()
+            .await
+            .unwrap()
+            .entries
+            .iter()
+            .any(|entry| entry.key.ends_with(b"east/default/api"))
     };
     eventually(is_stored).await;
     shows_both_changes(&west).await;
@@ -165,7 +214,9 @@ async fn a_server_that_an_agent_does_not_know_still_learns_that_something_there_
     let store = QuotaStore::shared();
     let known = Api::on_store(store.clone(), "a").await;
     let unknown = Api::on_store(store.clone(), "b").await;
-    let agent = known.start_agent(known.as_server(), &MemoryStore::new(), "n1").await;
+    let agent = known
+        .start_agent(known.as_server(), &MemoryStore::new(), "n1")
+        .await;
     agent.register(with_ttl("db", "1h")).await;
     assert!(unknown.is_passing("db").await);
     store.set_full(true);
@@ -176,9 +227,15 @@ async fn a_server_that_an_agent_does_not_know_still_learns_that_something_there_
 #[tokio::test]
 async fn every_server_shows_what_has_died_at_an_agent_or_at_another_server() {
     let store = QuotaStore::shared();
-    let servers = [Api::on_store(store.clone(), "a").await, Api::on_store(store.clone(), "b").await];
-    let addresses = Remote::builder().address(format!("{},{}", servers[0].address(), servers[1].address()));
-    let agent = servers[0].start_agent(addresses, &MemoryStore::new(), "n1").await;
+    let servers = [
+        Api::on_store(store.clone(), "a").await,
+        Api::on_store(store.clone(), "b").await,
+    ];
+    let addresses =
+        Remote::builder().address(format!("{},{}", servers[0].address(), servers[1].address()));
+    let agent = servers[0]
+        .start_agent(addresses, &MemoryStore::new(), "n1")
+        .await;
     for name in ["failing", "removed", "healthy"] {
         agent.register(with_ttl(name, "1h")).await;
     }
@@ -194,9 +251,13 @@ async fn every_server_shows_what_has_died_at_an_agent_or_at_another_server() {
     all_show("failing", false).await;
     agent.put("agent/check/pass/failing", Value::Null).await;
     all_show("failing", true).await;
-    agent.put("agent/service/deregister/removed", Value::Null).await;
+    agent
+        .put("agent/service/deregister/removed", Value::Null)
+        .await;
     all_show("removed", false).await;
-    servers[1].put("agent/check/fail/at-server", Value::Null).await;
+    servers[1]
+        .put("agent/check/fail/at-server", Value::Null)
+        .await;
     all_show("at-server", false).await;
 
     all_show("healthy", true).await;
@@ -211,7 +272,9 @@ async fn a_session_that_could_not_be_renewed_gets_its_time_again() {
     let api = Api::on_store(store.clone(), "a").await;
     let id = session(&api, json!({"TTL": "60s"})).await;
     store.set_full(true);
-    api.call("PUT", &format!("session/renew/{id}"), Value::Null).await.is(503, "full");
+    api.call("PUT", &format!("session/renew/{id}"), Value::Null)
+        .await
+        .is(503, "full");
     clock.advance(Duration::from_secs(300)).await;
 
     store.set_full(false);

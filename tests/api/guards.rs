@@ -13,14 +13,21 @@ struct Pki(TempDir);
 
 impl Pki {
     fn new() -> Self {
-        let (pki, root_key, key) =
-            (Self(TempDir::new().unwrap()), KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
+        let (pki, root_key, key) = (
+            Self(TempDir::new().unwrap()),
+            KeyPair::generate().unwrap(),
+            KeyPair::generate().unwrap(),
+        );
         let mut root = naming(&[]);
-        root.distinguished_name.push(rcgen::DnType::CommonName, "root");
+        root.distinguished_name
+            .push(rcgen::DnType::CommonName, "root");
         root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let ca = root.self_signed(&root_key).unwrap().pem();
         let leaf = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
-        let cert = leaf.signed_by(&key, &Issuer::new(root, root_key)).unwrap().pem();
+        let cert = leaf
+            .signed_by(&key, &Issuer::new(root, root_key))
+            .unwrap()
+            .pem();
         for (name, pem) in [("ca", ca), ("cert", cert), ("key", key.serialize_pem())] {
             std::fs::write(pki.file(name), pem).unwrap();
         }
@@ -35,7 +42,11 @@ impl Pki {
 #[tokio::test]
 async fn what_a_web_page_could_send_is_refused() {
     let east = cluster("east").await;
-    let server = Server::builder(&east).allow_host("mesh.test").bind("127.0.0.1:0").await.unwrap();
+    let server = Server::builder(&east)
+        .allow_host("mesh.test")
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     let own = format!("http://{}", server.local_addr());
     for (name, value, status) in [
         ("host", "localhost:1", 200),
@@ -52,7 +63,14 @@ async fn what_a_web_page_could_send_is_refused() {
         ("sec-fetch-site", "same-site", 403),
         ("sec-fetch-site", "cross-site", 403),
     ] {
-        let reply = exchange(server.local_addr(), "GET", "agent/self", &[(name, value)], String::new()).await;
+        let reply = exchange(
+            server.local_addr(),
+            "GET",
+            "agent/self",
+            &[(name, value)],
+            String::new(),
+        )
+        .await;
         assert_eq!(reply.status, status, "{name}: {value}");
     }
 }
@@ -62,21 +80,43 @@ async fn an_address_beyond_loopback_is_refused_before_it_is_bound() {
     // The port is taken, so an attempt to bind would fail, and with another error.
     let (east, pki, (socket, taken)) = (cluster("east").await, Pki::new(), closed_port());
     let _listener = socket.listen(1).unwrap();
-    for server in [Server::builder(&east), Server::builder(&east).tls(pki.file("cert"), pki.file("key"))] {
-        refused(server.bind(("0.0.0.0", taken.port())).await, ErrorKind::Denied, "insecure-allow-remote");
+    for server in [
+        Server::builder(&east),
+        Server::builder(&east).tls(pki.file("cert"), pki.file("key")),
+    ] {
+        refused(
+            server.bind(("0.0.0.0", taken.port())).await,
+            ErrorKind::Denied,
+            "insecure-allow-remote",
+        );
     }
     let plain = Server::builder(&east).client_ca(pki.file("ca"));
-    refused(plain.bind("127.0.0.1:0").await, ErrorKind::Invalid, "need HTTPS");
+    refused(
+        plain.bind("127.0.0.1:0").await,
+        ErrorKind::Invalid,
+        "need HTTPS",
+    );
 }
 
 #[tokio::test]
 async fn https_is_verified_by_the_client() {
     let (east, pki, other) = (cluster("east").await, Pki::new(), Pki::new());
-    let server =
-        Server::builder(&east).tls(pki.file("cert"), pki.file("key")).bind("127.0.0.1:0").await.unwrap();
+    let server = Server::builder(&east)
+        .tls(pki.file("cert"), pki.file("key"))
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     let client = Remote::builder().address(server.local_addr());
-    refused(client.clone().connect().await, ErrorKind::Unavailable, "no answer");
-    refused(client.clone().ca_file(other.file("ca")).connect().await, ErrorKind::Unavailable, "certificate");
+    refused(
+        client.clone().connect().await,
+        ErrorKind::Unavailable,
+        "no answer",
+    );
+    refused(
+        client.clone().ca_file(other.file("ca")).connect().await,
+        ErrorKind::Unavailable,
+        "certificate",
+    );
     let remote = client.ca_file(pki.file("ca")).connect().await.unwrap();
     remote.intentions().allow("web", "db").await.unwrap();
     echo_service(&east, "db").await;
@@ -86,11 +126,24 @@ async fn https_is_verified_by_the_client() {
 #[tokio::test]
 async fn a_client_certificate_must_be_under_the_roots_given() {
     let (east, pki, clients) = (cluster("east").await, Pki::new(), Pki::new());
-    let server = Server::builder(&east).tls(pki.file("cert"), pki.file("key")).client_ca(clients.file("ca"));
+    let server = Server::builder(&east)
+        .tls(pki.file("cert"), pki.file("key"))
+        .client_ca(clients.file("ca"));
     let server = server.bind("127.0.0.1:0").await.unwrap();
-    let client = Remote::builder().address(server.local_addr()).ca_file(pki.file("ca"));
-    let showing = |pki: &Pki| client.clone().client_certificate(pki.file("cert"), pki.file("key")).connect();
-    refused(client.clone().connect().await, ErrorKind::Unavailable, "no answer");
+    let client = Remote::builder()
+        .address(server.local_addr())
+        .ca_file(pki.file("ca"));
+    let showing = |pki: &Pki| {
+        client
+            .clone()
+            .client_certificate(pki.file("cert"), pki.file("key"))
+            .connect()
+    };
+    refused(
+        client.clone().connect().await,
+        ErrorKind::Unavailable,
+        "no answer",
+    );
     refused(showing(&pki).await, ErrorKind::Unavailable, "no answer");
     assert_eq!(showing(&clients).await.unwrap().datacenter(), "east");
     let plain = client.address(format!("http://{}", server.local_addr()));
@@ -107,12 +160,18 @@ async fn connections_beyond_the_limit_are_closed() {
     let api = Api::of(builder("east").limits(limits)).await;
     let answered = async || {
         let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
-        socket.write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
+        socket
+            .write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            .await
+            .unwrap();
         soon(socket.read_u8()).await.map(|_| socket)
     };
     let first = answered().await.unwrap();
     assert!(answered().await.is_err());
-    assert_eq!(sample(api.server.metrics(), "meshpact_connections_shed_total"), 1.0);
+    assert_eq!(
+        sample(api.server.metrics(), "meshpact_connections_shed_total"),
+        1.0
+    );
     drop(first);
     eventually(async || answered().await.is_ok()).await;
 }
@@ -121,23 +180,33 @@ async fn connections_beyond_the_limit_are_closed() {
 async fn a_stranger_who_has_to_make_room_is_counted() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let (api, mut open) =
-        (Api::of(builder("east").limits(limits(|it| it.max_connections = 16))).await, Vec::new());
+    let (api, mut open) = (
+        Api::of(builder("east").limits(limits(|it| it.max_connections = 16))).await,
+        Vec::new(),
+    );
     for _ in 0..16 {
         let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
-        socket.write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
+        socket
+            .write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            .await
+            .unwrap();
         soon(socket.read_u8()).await.unwrap();
         open.push(socket);
     }
     soon(open[0].read_to_end(&mut Vec::new())).await.unwrap();
-    assert_eq!(sample(api.server.metrics(), "meshpact_connections_shed_total"), 1.0);
+    assert_eq!(
+        sample(api.server.metrics(), "meshpact_connections_shed_total"),
+        1.0
+    );
 }
 
 #[tokio::test]
 async fn bodies_and_waiting_queries_are_held_to_their_settings() {
     let small = limits(|it| (it.max_request_bytes, it.max_waiting_queries) = (1000, 1));
     let api = Api::of(builder("east").limits(small)).await;
-    api.call("PUT", "kv/a", "x".repeat(1001).into()).await.is(413, "over 1000 bytes");
+    api.call("PUT", "kv/a", "x".repeat(1001).into())
+        .await
+        .is(413, "over 1000 bytes");
     api.put("kv/a", "x".repeat(1000).into()).await;
     let query = || api.get("kv/a?index=1000000");
     let refusal = tokio::select! { one = query() => one, other = query() => other };
@@ -147,7 +216,9 @@ async fn bodies_and_waiting_queries_are_held_to_their_settings() {
 #[tokio::test]
 async fn a_query_that_waits_pays_for_its_size() {
     let api = Api::of(builder("east").limits(limits(|it| it.max_waiting_queries = 7))).await;
-    api.get(&format!("catalog/services?{}", "&a".repeat(257))).await.is(413, "over 256 parameters");
+    api.get(&format!("catalog/services?{}", "&a".repeat(257)))
+        .await
+        .is(413, "over 256 parameters");
     let long = format!("catalog/services?index=1000000&a={}", "x".repeat(3 << 13));
     let refusal = tokio::select! { one = api.get(&long) => one, other = api.get(&long) => other };
     refusal.is(429, "max_waiting_queries (7)");
@@ -157,11 +228,22 @@ async fn a_query_that_waits_pays_for_its_size() {
 async fn strangers_who_wait_take_no_place_from_a_known_caller() {
     let api = Api::guarded(builder("east").limits(limits(|it| it.max_waiting_queries = 1))).await;
     let waiting = |token| {
-        Box::pin(api.call_as(token, "GET", "catalog/services?index=1000000", serde_json::Value::Null))
+        Box::pin(api.call_as(
+            token,
+            "GET",
+            "catalog/services?index=1000000",
+            serde_json::Value::Null,
+        ))
     };
-    let (refusal, _, _stranger) = futures_util::future::select_all([waiting(""), waiting("")]).await;
+    let (refusal, _, _stranger) =
+        futures_util::future::select_all([waiting(""), waiting("")]).await;
     refusal.is(429, "max_waiting_queries (1)");
-    assert_eq!(api.get("catalog/services?index=1000000&wait=10ms").await.status, 200);
+    assert_eq!(
+        api.get("catalog/services?index=1000000&wait=10ms")
+            .await
+            .status,
+        200
+    );
 }
 
 #[tokio::test]
@@ -170,8 +252,11 @@ async fn strangers_who_send_bodies_slowly_are_turned_away_and_a_writer_is_not() 
     for _ in 0..129 {
         let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
         slow.push(Box::pin(async move {
-            raw_http(&mut socket, "PUT /v1/kv/a HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\nx")
-                .await
+            raw_http(
+                &mut socket,
+                "PUT /v1/kv/a HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\nx",
+            )
+            .await
         }));
     }
     let ((status, _), _, _waiting) = futures_util::future::select_all(slow).await;

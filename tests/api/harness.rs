@@ -34,22 +34,47 @@ impl Api {
 
     pub async fn of(builder: ClusterBuilder) -> Self {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
-        let server = Server::builder(&cluster).dns_port("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
-        Self { server, cluster, admin: String::new() }
+        let server = Server::builder(&cluster)
+            .dns_port("127.0.0.1:0")
+            .bind("127.0.0.1:0")
+            .await
+            .unwrap();
+        Self {
+            server,
+            cluster,
+            admin: String::new(),
+        }
     }
 
     /// A server of `east` on `store`, as the node `node`.
     pub async fn on_store(store: impl Store, node: &str) -> Self {
         let cluster = Cluster::builder("east").store(store).start().await.unwrap();
-        let server = Server::builder(&cluster).node_name(node).dns_port("127.0.0.1:0");
-        Self { server: server.bind("127.0.0.1:0").await.unwrap(), cluster, admin: String::new() }
+        let server = Server::builder(&cluster)
+            .node_name(node)
+            .dns_port("127.0.0.1:0");
+        Self {
+            server: server.bind("127.0.0.1:0").await.unwrap(),
+            cluster,
+            admin: String::new(),
+        }
     }
 
     /// An agent of this server's cluster, which reaches it as `servers` says.
-    pub async fn start_agent(&self, servers: RemoteBuilder, store: &MemoryStore, node: &str) -> Self {
-        let agent = Server::agent(servers, store.clone()).node_name(node).dns_port("127.0.0.1:0");
+    pub async fn start_agent(
+        &self,
+        servers: RemoteBuilder,
+        store: &MemoryStore,
+        node: &str,
+    ) -> Self {
+        let agent = Server::agent(servers, store.clone())
+            .node_name(node)
+            .dns_port("127.0.0.1:0");
         let server = soon(agent.bind("127.0.0.1:0")).await.unwrap();
-        Self { cluster: self.cluster.clone(), server, admin: self.admin.clone() }
+        Self {
+            cluster: self.cluster.clone(),
+            server,
+            admin: self.admin.clone(),
+        }
     }
 
     pub fn as_server(&self) -> RemoteBuilder {
@@ -58,16 +83,29 @@ impl Api {
 
     /// Whether the catalog lists a passing instance of `service`.
     pub async fn is_passing(&self, service: &str) -> bool {
-        self.read(&format!("health/service/{service}?passing")).await != json!([])
+        self.read(&format!("health/service/{service}?passing"))
+            .await
+            != json!([])
     }
 
     /// With ACLs, bootstrapped.
     pub async fn guarded(builder: ClusterBuilder) -> Self {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
-        let server =
-            Server::builder(&cluster).acl().dns_port("127.0.0.1:0").bind("127.0.0.1:0").await.unwrap();
-        let api = Self { server, cluster, admin: String::new() };
-        Self { admin: text(&api.put("acl/bootstrap", Value::Null).await["SecretID"]), ..api }
+        let server = Server::builder(&cluster)
+            .acl()
+            .dns_port("127.0.0.1:0")
+            .bind("127.0.0.1:0")
+            .await
+            .unwrap();
+        let api = Self {
+            server,
+            cluster,
+            admin: String::new(),
+        };
+        Self {
+            admin: text(&api.put("acl/bootstrap", Value::Null).await["SecretID"]),
+            ..api
+        }
     }
 
     /// The secret of a new token with one policy for each of `rules`.
@@ -79,17 +117,28 @@ impl Api {
                 json!({"ID": self.put(&format!("acl/policy?partition={partition}"), policy).await["ID"]}),
             );
         }
-        self.token_for(partition, json!({"Policies": policies})).await
+        self.token_for(partition, json!({"Policies": policies}))
+            .await
     }
 
     pub async fn token_for(&self, partition: &str, token: Value) -> String {
-        text(&self.put(&format!("acl/token?partition={partition}"), token).await["SecretID"])
+        text(
+            &self
+                .put(&format!("acl/token?partition={partition}"), token)
+                .await["SecretID"],
+        )
     }
 
     pub async fn remote_as(&self, token: &str, partition: &str) -> Remote {
-        soon(Remote::builder().address(self.address()).token(token).partition(partition).connect())
-            .await
-            .unwrap()
+        soon(
+            Remote::builder()
+                .address(self.address())
+                .token(token)
+                .partition(partition)
+                .connect(),
+        )
+        .await
+        .unwrap()
     }
 
     /// Text is sent as it is, and anything else as JSON.
@@ -99,7 +148,14 @@ impl Api {
             Value::String(text) => text,
             other => other.to_string(),
         };
-        exchange(self.address(), method, path, &[("x-consul-token", token)], body).await
+        exchange(
+            self.address(),
+            method,
+            path,
+            &[("x-consul-token", token)],
+            body,
+        )
+        .await
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -143,7 +199,11 @@ impl Api {
     /// The value at `pointer` in each item of a list.
     pub async fn column(&self, path: &str, pointer: &str) -> Value {
         let list = self.read(path).await;
-        list.as_array().unwrap().iter().map(|item| json!(item.pointer(pointer))).collect()
+        list.as_array()
+            .unwrap()
+            .iter()
+            .map(|item| json!(item.pointer(pointer)))
+            .collect()
     }
 }
 
@@ -151,17 +211,28 @@ impl Reply {
     #[track_caller]
     pub fn json(&self) -> Value {
         assert_eq!(self.status, 200, "{}", self.text);
-        if self.text.is_empty() { Value::Null } else { serde_json::from_str(&self.text).unwrap() }
+        if self.text.is_empty() {
+            Value::Null
+        } else {
+            serde_json::from_str(&self.text).unwrap()
+        }
     }
 
     #[track_caller]
     pub fn index(&self) -> u64 {
-        self.headers["x-consul-index"].to_str().unwrap().parse().unwrap()
+        self.headers["x-consul-index"]
+            .to_str()
+            .unwrap()
+            .parse()
+            .unwrap()
     }
 
     #[track_caller]
     pub fn is(&self, status: u16, words: &str) {
-        assert!(self.status == status && self.text.contains(words), "wanted {status} {words:?}: {self:?}");
+        assert!(
+            self.status == status && self.text.contains(words),
+            "wanted {status} {words:?}: {self:?}"
+        );
     }
 }
 
@@ -172,7 +243,9 @@ pub async fn exchange(
     headers: &[(&'static str, &str)],
     body: String,
 ) -> Reply {
-    soon(try_exchange(address, method, path, headers, body)).await.unwrap()
+    soon(try_exchange(address, method, path, headers, body))
+        .await
+        .unwrap()
 }
 
 /// For a server that may be down. It waits for as long as one that is frozen.
@@ -184,7 +257,10 @@ pub async fn try_exchange(
     body: String,
 ) -> Result<Reply, Box<dyn std::error::Error + Send + Sync>> {
     let request = Request::builder().method(method).uri(format!("/v1/{path}"));
-    let mut request = request.header("host", address.to_string()).body(Body::from(body)).unwrap();
+    let mut request = request
+        .header("host", address.to_string())
+        .body(Body::from(body))
+        .unwrap();
     for (name, value) in headers {
         request.headers_mut().insert(*name, value.parse().unwrap());
     }
@@ -194,11 +270,17 @@ pub async fn try_exchange(
     let (head, body) = sender.send_request(request).await?.into_parts();
     let body = http_body_util::BodyExt::collect(body).await?.to_bytes();
     let text = String::from_utf8_lossy(&body).into();
-    Ok(Reply { status: head.status.as_u16(), headers: head.headers, text })
+    Ok(Reply {
+        status: head.status.as_u16(),
+        headers: head.headers,
+        text,
+    })
 }
 
 pub async fn remote_at(addresses: impl std::fmt::Display) -> Remote {
-    soon(Remote::builder().address(addresses).connect()).await.unwrap()
+    soon(Remote::builder().address(addresses).connect())
+        .await
+        .unwrap()
 }
 
 /// A port that is ours, and refuses connections until the socket listens.

@@ -13,34 +13,76 @@ fn step(verb: &str, key: &str) -> Value {
 #[tokio::test]
 async fn a_revision_moves_with_the_entry_and_guards_writes() {
     let api = Api::start("east").await;
-    assert_eq!(api.put("kv/a/b+c?cas=0&flags=18446744073709551615", json!("1")).await, true);
+    assert_eq!(
+        api.put("kv/a/b+c?cas=0&flags=18446744073709551615", json!("1"))
+            .await,
+        true
+    );
     let first = api.get("kv/a/b+c").await;
     let index = first.index();
     let expected = json!({"LockIndex": 0, "Key": "a/b+c", "Flags": u64::MAX, "Value": "MQ==", "CreateIndex": index, "ModifyIndex": index});
     assert_eq!(first.json(), json!([expected]));
     api.put("kv/other", Value::Null).await;
-    api.put("kv/a/b+c?flags=18446744073709551615", json!("1")).await;
+    api.put("kv/a/b+c?flags=18446744073709551615", json!("1"))
+        .await;
     assert_eq!(api.get("kv/a/b+c").await.index(), index);
     assert_eq!(api.read("kv/other").await[0]["Value"], Value::Null);
-    for (method, cas, outcome) in
-        [("PUT", 0, false), ("DELETE", 0, false), ("PUT", index, true), ("DELETE", index, false)]
-    {
-        assert_eq!(api.call(method, &format!("kv/a/b+c?cas={cas}"), json!("<b>")).await.json(), outcome);
+    for (method, cas, outcome) in [
+        ("PUT", 0, false),
+        ("DELETE", 0, false),
+        ("PUT", index, true),
+        ("DELETE", index, false),
+    ] {
+        assert_eq!(
+            api.call(method, &format!("kv/a/b+c?cas={cas}"), json!("<b>"))
+                .await
+                .json(),
+            outcome
+        );
     }
     let raw = api.get("kv/a/b+c?raw").await;
-    assert_eq!((raw.text.as_str(), raw.headers["content-type"].to_str().unwrap()), ("<b>", "text/plain"));
-    assert_eq!(api.call("DELETE", "kv/missing?cas=5", Value::Null).await.json(), true);
+    assert_eq!(
+        (
+            raw.text.as_str(),
+            raw.headers["content-type"].to_str().unwrap()
+        ),
+        ("<b>", "text/plain")
+    );
+    assert_eq!(
+        api.call("DELETE", "kv/missing?cas=5", Value::Null)
+            .await
+            .json(),
+        true
+    );
 }
 
 #[tokio::test]
 async fn prefixes_are_bytes_and_spaces_are_apart() {
     let api = Api::start("east").await;
-    for key in ["a", "a/", "a/b/c", "a/b/d", "a/é", "ab", "a?ns=team", "a/z?partition=retail"] {
-        api.put(&format!("kv/{}", key.replace('é', "%C3%A9")), json!("x")).await;
+    for key in [
+        "a",
+        "a/",
+        "a/b/c",
+        "a/b/d",
+        "a/é",
+        "ab",
+        "a?ns=team",
+        "a/z?partition=retail",
+    ] {
+        api.put(&format!("kv/{}", key.replace('é', "%C3%A9")), json!("x"))
+            .await;
     }
-    assert_eq!(api.read("kv/a/?keys&separator=/").await, json!(["a/", "a/b/", "a/é"]));
-    assert_eq!(api.read("kv/?keys&separator=/").await, json!(["a", "a/", "ab"]));
-    api.call("DELETE", "kv/a/?recurse", Value::Null).await.json();
+    assert_eq!(
+        api.read("kv/a/?keys&separator=/").await,
+        json!(["a/", "a/b/", "a/é"])
+    );
+    assert_eq!(
+        api.read("kv/?keys&separator=/").await,
+        json!(["a", "a/", "ab"])
+    );
+    api.call("DELETE", "kv/a/?recurse", Value::Null)
+        .await
+        .json();
     assert_eq!(api.column("kv/a?recurse", "/Key").await, json!(["a", "ab"]));
     api.call("DELETE", "kv/?recurse", Value::Null).await.json();
     assert_eq!(api.get("kv/?recurse").await.status, 404);
@@ -61,9 +103,27 @@ async fn mistakes_are_named_and_change_nothing() {
         ("PUT", "kv/a?cas=0&acquire=s", json!("x"), 400, "together"),
         ("DELETE", "kv/a?cas=1&recurse", Value::Null, 400, "together"),
         ("GET", "kv/a?filter=Key==a", Value::Null, 400, "filter"),
-        ("PUT", "txn", json!([step("set", "a"), step("sett", "b")]), 400, "Verb"),
-        ("PUT", "txn", json!([{"KV": {"Verb": "set", "Key": "a", "Value": "!"}}]), 400, "base64"),
-        ("PUT", "txn", json!([step("set", "a"), {"Node": {"Verb": "set"}}]), 400, "keys only"),
+        (
+            "PUT",
+            "txn",
+            json!([step("set", "a"), step("sett", "b")]),
+            400,
+            "Verb",
+        ),
+        (
+            "PUT",
+            "txn",
+            json!([{"KV": {"Verb": "set", "Key": "a", "Value": "!"}}]),
+            400,
+            "base64",
+        ),
+        (
+            "PUT",
+            "txn",
+            json!([step("set", "a"), {"Node": {"Verb": "set"}}]),
+            400,
+            "keys only",
+        ),
         ("PUT", "txn", vec![step("set", "a"); 65].into(), 413, "64"),
     ] {
         api.call(method, path, body).await.is(status, words);
@@ -72,8 +132,19 @@ async fn mistakes_are_named_and_change_nothing() {
     let kv = api.remote().await.kv();
     kv.put("full", vec![7; 512 << 10]).await.unwrap();
     let announced = [("content-length", "524289"), ("expect", "100-continue")];
-    exchange(api.address(), "PUT", "kv/full", &announced, "x".repeat(524_289)).await.is(413, "512 KiB");
-    assert_eq!(kv.get("full").await.unwrap().unwrap().value().len(), 512 << 10);
+    exchange(
+        api.address(),
+        "PUT",
+        "kv/full",
+        &announced,
+        "x".repeat(524_289),
+    )
+    .await
+    .is(413, "512 KiB");
+    assert_eq!(
+        kv.get("full").await.unwrap().unwrap().value().len(),
+        512 << 10
+    );
 }
 
 #[tokio::test]
@@ -83,9 +154,17 @@ async fn a_watcher_wakes_for_deletions_and_not_for_other_keys() {
         api.put("kv/dir/a", json!("x")).await;
         let index = api.get(path).await.index();
         api.put("kv/elsewhere", path.into()).await;
-        assert_eq!(api.get(&format!("{path}&index={index}&wait=20ms")).await.index(), index);
+        assert_eq!(
+            api.get(&format!("{path}&index={index}&wait=20ms"))
+                .await
+                .index(),
+            index
+        );
         let waiting = format!("{path}&index={index}");
-        let (gone, _) = tokio::join!(api.get(&waiting), api.call("DELETE", "kv/dir/a", Value::Null));
+        let (gone, _) = tokio::join!(
+            api.get(&waiting),
+            api.call("DELETE", "kv/dir/a", Value::Null)
+        );
         assert!(gone.status == 404 && gone.index() > index, "{gone:?}");
     }
     // As Patroni does: the index comes from a listing, and the key has gone again before it is watched.
@@ -95,21 +174,38 @@ async fn a_watcher_wakes_for_deletions_and_not_for_other_keys() {
     api.put("kv/leader", json!("x")).await;
     let index = api.read("kv/lead?recurse").await[0]["ModifyIndex"].clone();
     api.call("DELETE", "kv/leader", Value::Null).await;
-    assert_eq!(api.get(&format!("kv/leader?index={index}")).await.status, 404);
+    assert_eq!(
+        api.get(&format!("kv/leader?index={index}")).await.status,
+        404
+    );
 }
 
 #[tokio::test]
 async fn a_transaction_sees_itself_and_commits_whole_or_not_at_all() {
     let api = Api::start("east").await;
-    for key in (0..300).map(|n| format!("app/old/{n}")).chain(["app/a".into(), "app/ab".into(), "apq".into()])
-    {
+    for key in (0..300).map(|n| format!("app/old/{n}")).chain([
+        "app/a".into(),
+        "app/ab".into(),
+        "apq".into(),
+    ]) {
         api.put(&format!("kv/{key}"), json!("old")).await;
     }
     let failed = api
-        .call("PUT", "txn", json!([step("delete-tree", "app/"), step("get", "app/a"), step("cas", "apq")]))
+        .call(
+            "PUT",
+            "txn",
+            json!([
+                step("delete-tree", "app/"),
+                step("get", "app/a"),
+                step("cas", "apq")
+            ]),
+        )
         .await;
     let errors = serde_json::from_str::<Value>(&failed.text).unwrap()["Errors"].take();
-    assert_eq!((failed.status, &errors[0]["OpIndex"], &errors[1]["OpIndex"]), (409, &json!(1), &json!(2)));
+    assert_eq!(
+        (failed.status, &errors[0]["OpIndex"], &errors[1]["OpIndex"]),
+        (409, &json!(1), &json!(2))
+    );
     assert_eq!(api.read("kv/?keys").await.as_array().unwrap().len(), 303);
 
     let replace = json!([
@@ -125,8 +221,15 @@ async fn a_transaction_sees_itself_and_commits_whole_or_not_at_all() {
         (&results[0]["KV"]["Value"], &stored[0]["CreateIndex"]),
         (&Value::Null, &stored[1]["ModifyIndex"])
     );
-    assert_eq!(api.read("kv/?keys").await, json!(["app/ab", "app/new", "apq"]));
-    api.put("txn", Vec::from_iter((0..64).map(|n| step("set", &format!("many/{n}")))).into()).await;
+    assert_eq!(
+        api.read("kv/?keys").await,
+        json!(["app/ab", "app/new", "apq"])
+    );
+    api.put(
+        "txn",
+        Vec::from_iter((0..64).map(|n| step("set", &format!("many/{n}")))).into(),
+    )
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -135,8 +238,11 @@ async fn no_increment_is_lost_among_racing_writers() {
     let kv = api.remote().await.kv();
     let increment = async || {
         loop {
-            let (count, revision) =
-                kv.get("n").await.unwrap().map_or((0, 0), |it| (it.value()[0], it.revision()));
+            let (count, revision) = kv
+                .get("n")
+                .await
+                .unwrap()
+                .map_or((0, 0), |it| (it.value()[0], it.revision()));
             match kv.put_if("n", revision, vec![count + 1]).await {
                 Ok(()) => break,
                 Err(error) => assert_eq!(error.kind(), ErrorKind::Conflict),
@@ -151,16 +257,27 @@ async fn no_increment_is_lost_among_racing_writers() {
 async fn the_reader_tells_absent_from_denied_from_unreachable() {
     let api = Api::guarded(builder("east")).await;
     let (token, link) = (
-        api.token("default", &[r#"key_prefix "app/" { policy = "read" }"#]).await,
+        api.token("default", &[r#"key_prefix "app/" { policy = "read" }"#])
+            .await,
         Link::to(api.address()).await,
     );
-    let kv = Remote::builder().address(link.address()).token(&token).retries(2).connect().await.unwrap().kv();
+    let kv = Remote::builder()
+        .address(link.address())
+        .token(&token)
+        .retries(2)
+        .connect()
+        .await
+        .unwrap()
+        .kv();
     assert_eq!(kv.get("app/a b").await.unwrap(), None);
     refused(kv.get("other").await, ErrorKind::Denied, "key:read");
     let mut watch = kv.watch("app/a b").await.unwrap();
     api.put("kv/app/a%20b", json!("x: 1")).await;
     let entry = Option::clone(&*soon(watch.wait_for(Option::is_some)).await).unwrap();
-    assert_eq!((entry.value(), entry.revision()), (&b"x: 1"[..], api.get("kv/app/a%20b").await.index()));
+    assert_eq!(
+        (entry.value(), entry.revision()),
+        (&b"x: 1"[..], api.get("kv/app/a%20b").await.index())
+    );
     api.call("DELETE", "kv/app/a%20b", Value::Null).await;
     soon(watch.wait_for(Option::is_none)).await;
 
@@ -170,7 +287,11 @@ async fn the_reader_tells_absent_from_denied_from_unreachable() {
     for retries in [0, 2] {
         let dead = Link::to(api.address()).await;
         refused(
-            Remote::builder().address(dead.address()).retries(retries).connect().await,
+            Remote::builder()
+                .address(dead.address())
+                .retries(retries)
+                .connect()
+                .await,
             ErrorKind::Unavailable,
             "",
         );

@@ -16,29 +16,50 @@ async fn a_check_that_is_registered_again_moves_to_its_new_owner() {
     }
     for owner in ["web", "db", "", "web"] {
         let check = json!({"Name": "up", "ServiceID": owner});
-        api.put("catalog/register", json!({"Node": "a", "Address": "192.0.2.1", "Check": check})).await;
-        assert_eq!(api.column("health/node/a", "/ServiceID").await, json!([owner]));
+        api.put(
+            "catalog/register",
+            json!({"Node": "a", "Address": "192.0.2.1", "Check": check}),
+        )
+        .await;
+        assert_eq!(
+            api.column("health/node/a", "/ServiceID").await,
+            json!([owner])
+        );
     }
 }
 
 #[tokio::test]
 async fn checks_are_listed_in_order_of_id() {
     let api = Api::start("east").await;
-    for (instance, check, owner) in
-        [("one", "d", ""), ("one", "c", "one"), ("two", "b", ""), ("two", "a", "two")]
-    {
-        let (service, check) =
-            (json!({"Service": "db", "ID": instance}), json!({"Name": check, "ServiceID": owner}));
+    for (instance, check, owner) in [
+        ("one", "d", ""),
+        ("one", "c", "one"),
+        ("two", "b", ""),
+        ("two", "a", "two"),
+    ] {
+        let (service, check) = (
+            json!({"Service": "db", "ID": instance}),
+            json!({"Name": check, "ServiceID": owner}),
+        );
         api.put(
             "catalog/register",
             json!({"Node": "n", "Address": "192.0.2.1", "Service": service, "Check": check}),
         )
         .await;
     }
-    assert_eq!(api.column("health/node/n", "/CheckID").await, json!(["a", "b", "c", "d"]));
-    assert_eq!(api.column("health/checks/db", "/CheckID").await, json!(["a", "c"]));
+    assert_eq!(
+        api.column("health/node/n", "/CheckID").await,
+        json!(["a", "b", "c", "d"])
+    );
+    assert_eq!(
+        api.column("health/checks/db", "/CheckID").await,
+        json!(["a", "c"])
+    );
     // An instance has its node's checks first.
-    assert_eq!(api.column("health/service/db", "/Checks/0/CheckID").await, json!(["b", "b"]));
+    assert_eq!(
+        api.column("health/service/db", "/Checks/0/CheckID").await,
+        json!(["b", "b"])
+    );
 }
 
 #[tokio::test]
@@ -46,13 +67,22 @@ async fn a_session_has_all_of_consuls_fields() {
     let api = Api::start("east").await;
     api.put("session/create", json!({})).await;
     let listed = api.read("session/list").await;
-    let fields = "Behavior CreateIndex ID LockDelay ModifyIndex Name Node NodeChecks ServiceChecks TTL";
-    assert!(fields.split(' ').all(|field| listed[0].get(field).is_some()), "{listed}");
+    let fields =
+        "Behavior CreateIndex ID LockDelay ModifyIndex Name Node NodeChecks ServiceChecks TTL";
+    assert!(
+        fields
+            .split(' ')
+            .all(|field| listed[0].get(field).is_some()),
+        "{listed}"
+    );
 }
 
 #[tokio::test]
 async fn a_wrong_method_is_named() {
-    let reply = Api::start("east").await.call("POST", "kv/a", json!(1)).await;
+    let reply = Api::start("east")
+        .await
+        .call("POST", "kv/a", json!(1))
+        .await;
     reply.is(405, "POST");
     assert!(reply.headers["allow"].to_str().unwrap().contains("PUT"));
 }

@@ -8,10 +8,10 @@ use crate::{harness::*, support::*};
 #[tokio::test]
 async fn every_family_of_routes_keeps_partitions_apart() {
     let api = Api::start("east").await;
-    let service =
-        |name| json!({"Name": name, "Port": 80, "Connect": {"SidecarService": {"Checks": [{"TTL": "1h"}]}}});
+    let service = |name| json!({"Name": name, "Port": 80, "Connect": {"SidecarService": {"Checks": [{"TTL": "1h"}]}}});
     api.register(service("home")).await;
-    api.put("agent/service/register?partition=retail", service("shop")).await;
+    api.put("agent/service/register?partition=retail", service("shop"))
+        .await;
     api.put(
         "catalog/register",
         json!({"Node": "till", "Address": "10.0.0.1", "Partition": "retail", "Service": {"Service": "pay"}}),
@@ -27,7 +27,13 @@ async fn every_family_of_routes_keeps_partitions_apart() {
         json!({"Action": "allow"}),
     )
     .await;
-    api.call("POST", "peering/token", json!({"PeerName": "west", "Partition": "retail"})).await.json();
+    api.call(
+        "POST",
+        "peering/token",
+        json!({"PeerName": "west", "Partition": "retail"}),
+    )
+    .await
+    .json();
 
     for (path, words) in [
         ("agent/services", "shop"),
@@ -42,13 +48,22 @@ async fn every_family_of_routes_keeps_partitions_apart() {
         ("peerings", "west"),
     ] {
         assert!(!api.get(path).await.text.contains(words), "{path}");
-        api.get(&format!("{path}?partition=retail")).await.is(200, words);
-        exchange(api.address(), "GET", path, &[("x-consul-partition", "retail")], String::new())
+        api.get(&format!("{path}?partition=retail"))
             .await
             .is(200, words);
+        exchange(
+            api.address(),
+            "GET",
+            path,
+            &[("x-consul-partition", "retail")],
+            String::new(),
+        )
+        .await
+        .is(200, words);
     }
     for (source, allowed) in [("default/default/home", true), ("home", false)] {
-        let path = format!("connect/intentions/check?partition=retail&source={source}&destination=shop");
+        let path =
+            format!("connect/intentions/check?partition=retail&source={source}&destination=shop");
         assert_eq!(api.read(&path).await["Allowed"], allowed);
     }
     let port = async |path| api.read(path).await["Port"].take();
@@ -56,10 +71,18 @@ async fn every_family_of_routes_keeps_partitions_apart() {
         port("agent/service/home-sidecar-proxy").await,
         port("agent/service/shop-sidecar-proxy?partition=retail").await,
     ];
-    assert_eq!(ports, [21000, 21001].map(Value::from), "one machine has one set of ports");
-    api.call("PUT", "config?partition=retail", json!({"Kind": "mesh", "Partition": "finance"}))
-        .await
-        .is(400, "differs");
+    assert_eq!(
+        ports,
+        [21000, 21001].map(Value::from),
+        "one machine has one set of ports"
+    );
+    api.call(
+        "PUT",
+        "config?partition=retail",
+        json!({"Kind": "mesh", "Partition": "finance"}),
+    )
+    .await
+    .is(400, "differs");
 }
 
 #[tokio::test]
@@ -67,8 +90,16 @@ async fn remote_workloads_call_across_partitions_and_follow_a_resolver() {
     let api = Api::start("east").await;
     let home = api.remote().await;
     let retail = home.partition("retail").unwrap();
-    retail.exports().add("db", Consumer::partition("default")).await.unwrap();
-    retail.intentions().allow(Source::from("web").partition("default"), "db").await.unwrap();
+    retail
+        .exports()
+        .add("db", Consumer::partition("default"))
+        .await
+        .unwrap();
+    retail
+        .intentions()
+        .allow(Source::from("web").partition("default"), "db")
+        .await
+        .unwrap();
     let listener = listener(&retail, "db").await;
     let (key, _) = (listener.instance().clone(), serve_echo(listener));
     assert_eq!(
@@ -78,7 +109,13 @@ async fn remote_workloads_call_across_partitions_and_follow_a_resolver() {
     configure(&home, [json!({"Kind": "service-resolver", "Name": "stock", "Redirect": {"Service": "db", "Partition": "retail"}})]).await;
     let web = workload(&home, "web").await;
     assert!(can_call(&web, "stock").await);
-    assert!(!can_call(&workload(&home, "jobs").await, Target::from("db").partition("retail")).await);
+    assert!(
+        !can_call(
+            &workload(&home, "jobs").await,
+            Target::from("db").partition("retail")
+        )
+        .await
+    );
 
     retail.catalog().deregister(&key).await.unwrap();
     until(web.resolve("stock").await, Vec::is_empty).await;

@@ -13,46 +13,97 @@ async fn id_of(api: &Api, service: &str) -> Value {
 #[tokio::test]
 async fn cas_writes_only_over_the_index_given() {
     let (api, path) = (Api::start("east").await, "config/service-defaults/db");
-    let defaults = |protocol| json!({"kind": "service-defaults", "name": "db", "protocol": protocol});
+    let defaults =
+        |protocol| json!({"kind": "service-defaults", "name": "db", "protocol": protocol});
     assert_eq!(api.put("config?cas=0", defaults("http")).await, true);
     assert_eq!(api.put("config?cas=0", defaults("grpc")).await, false);
     let first = api.read(path).await["ModifyIndex"].take();
-    assert_eq!(api.put(&format!("config?cas={first}"), defaults("grpc")).await, true);
-    assert_eq!(api.call("DELETE", &format!("{path}?cas={first}"), Value::Null).await.json(), false);
-    assert_eq!(api.column("config/service-defaults", "/Protocol").await, json!(["grpc"]));
-    assert_eq!(api.call("DELETE", path, Value::Null).await.json(), json!({}));
+    assert_eq!(
+        api.put(&format!("config?cas={first}"), defaults("grpc"))
+            .await,
+        true
+    );
+    assert_eq!(
+        api.call("DELETE", &format!("{path}?cas={first}"), Value::Null)
+            .await
+            .json(),
+        false
+    );
+    assert_eq!(
+        api.column("config/service-defaults", "/Protocol").await,
+        json!(["grpc"])
+    );
+    assert_eq!(
+        api.call("DELETE", path, Value::Null).await.json(),
+        json!({})
+    );
     api.get(path).await.is(404, "no entry");
     api.get("config/nonsense").await.is(400, "nonsense");
-    api.call("PUT", "config", json!({"Kind": "service-defaults", "Name": "a", "Protocl": "x"}))
-        .await
-        .is(400, "Protocl");
+    api.call(
+        "PUT",
+        "config",
+        json!({"Kind": "service-defaults", "Name": "a", "Protocl": "x"}),
+    )
+    .await
+    .is(400, "Protocl");
 }
 
 #[tokio::test]
 async fn intentions_are_kept_by_id_and_by_name() {
     let api = Api::start("east").await;
-    let allowed =
-        async || api.read("connect/intentions/check?source=web&destination=db").await["Allowed"].take();
+    let allowed = async || {
+        api.read("connect/intentions/check?source=web&destination=db")
+            .await["Allowed"]
+            .take()
+    };
     let web = |action| json!({"ID": "", "SourceName": "web", "DestinationName": "db", "Action": action, "CreatedAt": "0001-01-01T00:00:00Z", "Hash": null});
-    let id = api.call("POST", "connect/intentions", web("deny")).await.json()["ID"].take();
+    let id = api
+        .call("POST", "connect/intentions", web("deny"))
+        .await
+        .json()["ID"]
+        .take();
     let path = format!("connect/intentions/{}", id.as_str().unwrap());
-    api.call("POST", "connect/intentions", web("allow")).await.is(409, "duplicate");
-    api.put("connect/intentions/exact?source=*&destination=*", json!({"Action": "allow"})).await;
+    api.call("POST", "connect/intentions", web("allow"))
+        .await
+        .is(409, "duplicate");
+    api.put(
+        "connect/intentions/exact?source=*&destination=*",
+        json!({"Action": "allow"}),
+    )
+    .await;
     assert_eq!(allowed().await, false);
-    let matches = api.read("connect/intentions/match?by=destination&name=db").await;
-    assert_eq!([&matches["db"][0]["Precedence"], &matches["db"][1]["Precedence"]], [9, 5]);
+    let matches = api
+        .read("connect/intentions/match?by=destination&name=db")
+        .await;
+    assert_eq!(
+        [
+            &matches["db"][0]["Precedence"],
+            &matches["db"][1]["Precedence"]
+        ],
+        [9, 5]
+    );
     api.put(&path, web("allow")).await;
-    assert_eq!(api.read("connect/intentions/exact?source=web&destination=db").await["ID"], id);
+    assert_eq!(
+        api.read("connect/intentions/exact?source=web&destination=db")
+            .await["ID"],
+        id
+    );
     assert_eq!(allowed().await, true);
     api.call("DELETE", &path, Value::Null).await.json();
     api.get(&path).await.is(404, "no such intention");
-    assert_eq!(api.column("connect/intentions", "/SourceName").await, json!(["*"]));
+    assert_eq!(
+        api.column("connect/intentions", "/SourceName").await,
+        json!(["*"])
+    );
 }
 
 #[tokio::test]
 async fn authorize_tells_namesakes_apart_by_trust_domain() {
-    let (east, west, stranger) =
-        (Api::start("east").await, Api::start("west").await, Api::start("east").await);
+    let (east, west, stranger) = (
+        Api::start("east").await,
+        Api::start("west").await,
+        Api::start("east").await,
+    );
     peer(&east.cluster, &west.cluster).await;
     let ask = |id| {
         east.call(
@@ -77,11 +128,21 @@ async fn authorize_tells_namesakes_apart_by_trust_domain() {
 
 #[tokio::test]
 async fn a_leaf_stays_the_same_until_it_is_renewed() {
-    let (clock, api, path) = (Clock::stop(), Api::start("east").await, "agent/connect/ca/leaf/web");
-    let (roots, first) = (api.read("agent/connect/ca/roots").await, api.get(path).await);
+    let (clock, api, path) = (
+        Clock::stop(),
+        Api::start("east").await,
+        "agent/connect/ca/leaf/web",
+    );
+    let (roots, first) = (
+        api.read("agent/connect/ca/roots").await,
+        api.get(path).await,
+    );
     assert_eq!(roots["ActiveRootID"], roots["Roots"][0]["ID"]);
     let domain = roots["TrustDomain"].as_str().unwrap();
-    assert_eq!(first.json()["ServiceURI"], format!("spiffe://{domain}/ns/default/dc/east/svc/web"));
+    assert_eq!(
+        first.json()["ServiceURI"],
+        format!("spiffe://{domain}/ns/default/dc/east/svc/web")
+    );
     clock.advance(Duration::from_secs(600)).await;
     assert_eq!(api.read(path).await, first.json());
     eventually(async || {
@@ -89,32 +150,65 @@ async fn a_leaf_stays_the_same_until_it_is_renewed() {
         api.get(path).await.index() > first.index()
     })
     .await;
-    assert_ne!(api.read(path).await["PrivateKeyPEM"], first.json()["PrivateKeyPEM"]);
+    assert_ne!(
+        api.read(path).await["PrivateKeyPEM"],
+        first.json()["PrivateKeyPEM"]
+    );
 }
 
 #[tokio::test]
 async fn only_this_clusters_services_are_signed_for() {
     let api = Api::of(builder("east").identity(TestCa::root().authority("east"))).await;
     let sign = |id: &str| {
-        let csr = naming(&[id]).serialize_request(&rcgen::KeyPair::generate().unwrap()).unwrap();
-        api.call("POST", "meshpact/sign", json!({"URI": id, "CSR": csr.pem().unwrap()}))
+        let csr = naming(&[id])
+            .serialize_request(&rcgen::KeyPair::generate().unwrap())
+            .unwrap();
+        api.call(
+            "POST",
+            "meshpact/sign",
+            json!({"URI": id, "CSR": csr.pem().unwrap()}),
+        )
     };
     let leaf = sign(&id_in("east", "web")).await.json();
     assert!(leaf["Service"] == "web" && leaf.get("PrivateKeyPEM").is_none());
-    sign("spiffe://east.test/agent/server/dc/east").await.is(403, "only a service");
-    assert!(matches!(sign(&id_in("west", "web")).await.status, 400 | 403));
-    api.call("POST", "meshpact/sign", json!({"URI": id_in("east", "web"), "CSR": "x"})).await.is(400, "CSR");
+    sign("spiffe://east.test/agent/server/dc/east")
+        .await
+        .is(403, "only a service");
+    assert!(matches!(
+        sign(&id_in("west", "web")).await.status,
+        400 | 403
+    ));
+    api.call(
+        "POST",
+        "meshpact/sign",
+        json!({"URI": id_in("east", "web"), "CSR": "x"}),
+    )
+    .await
+    .is(400, "CSR");
 }
 
 #[tokio::test]
 async fn an_intention_is_never_stored_for_another_caller_than_the_one_named() {
     let api = Api::start("east").await;
-    let misspelt =
-        json!({"SourceName": "web", "SorcePeer": "west", "DestinationName": "db", "Action": "allow"});
-    api.call("POST", "connect/intentions", misspelt).await.is(400, "SorcePeer");
+    let misspelt = json!({"SourceName": "web", "SorcePeer": "west", "DestinationName": "db", "Action": "allow"});
+    api.call("POST", "connect/intentions", misspelt)
+        .await
+        .is(400, "SorcePeer");
     let exact = "connect/intentions/exact?source=web&destination=db";
-    api.call("PUT", exact, json!({"SourcePeer": "west", "Action": "allow"})).await.is(400, "SourcePeer");
-    api.call("PUT", &format!("{exact}&ns=team"), json!({"Action": "allow"})).await.is(400, "ns");
+    api.call(
+        "PUT",
+        exact,
+        json!({"SourcePeer": "west", "Action": "allow"}),
+    )
+    .await
+    .is(400, "SourcePeer");
+    api.call(
+        "PUT",
+        &format!("{exact}&ns=team"),
+        json!({"Action": "allow"}),
+    )
+    .await
+    .is(400, "ns");
     assert_eq!(api.read("connect/intentions").await, json!([]));
 }
 
@@ -122,7 +216,10 @@ async fn an_intention_is_never_stored_for_another_caller_than_the_one_named() {
 #[tokio::test]
 async fn roots_and_leaves_are_on_p256() {
     let api = Api::start("east").await;
-    assert_eq!(api.read("connect/ca/roots").await["Roots"][0]["PrivateKeyBits"], 256);
+    assert_eq!(
+        api.read("connect/ca/roots").await["Roots"][0]["PrivateKeyBits"],
+        256
+    );
     let key = text(&api.read("agent/connect/ca/leaf/web").await["PrivateKeyPEM"]);
     assert!(key.starts_with("-----BEGIN EC PRIVATE KEY-----"));
 }

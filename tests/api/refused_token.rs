@@ -10,11 +10,17 @@ use crate::{harness::*, support::*};
 #[tokio::test]
 async fn a_workload_and_a_sidecar_turn_unready_admit_nobody_and_recover_with_a_new_token() {
     let api = Api::guarded(builder("east")).await;
-    let identities = json!({"ServiceIdentities": [{"ServiceName": "db"}, {"ServiceName": "cache"}]});
+    let identities =
+        json!({"ServiceIdentities": [{"ServiceName": "db"}, {"ServiceName": "cache"}]});
     let token = api.put("acl/token", identities.clone()).await;
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text(&token["SecretID"])).unwrap();
-    let remote = api.as_server().token_file(file.path()).connect().await.unwrap();
+    let remote = api
+        .as_server()
+        .token_file(file.path())
+        .connect()
+        .await
+        .unwrap();
 
     let db = workload(&remote, "db").await;
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
@@ -23,7 +29,9 @@ async fn a_workload_and_a_sidecar_turn_unready_admit_nobody_and_recover_with_a_n
         json!({"Name": "cache", "Port": plain_echo().await, "Connect": {"SidecarService": sidecar}}),
     )
     .await;
-    let cache = Sidecar::start(&remote, remote.sidecar_for("cache").await.unwrap()).await.unwrap();
+    let cache = Sidecar::start(&remote, remote.sidecar_for("cache").await.unwrap())
+        .await
+        .unwrap();
     let services = [("db", db.readiness()), ("cache", cache.readiness())];
     let web = workload(&api.cluster, "web").await;
     let mut connections = Vec::new();
@@ -34,11 +42,20 @@ async fn a_workload_and_a_sidecar_turn_unready_admit_nobody_and_recover_with_a_n
     }
 
     let deleted = Instant::now();
-    api.call("DELETE", &format!("acl/token/{}", text(&token["AccessorID"])), Value::Null).await.json();
+    api.call(
+        "DELETE",
+        &format!("acl/token/{}", text(&token["AccessorID"])),
+        Value::Null,
+    )
+    .await
+    .json();
     for (_, readiness) in &services {
         until(Ok(readiness.clone()), |is_ready| !is_ready).await;
     }
-    assert!(deleted.elapsed().as_secs() < 8, "turning unready took as long as closing");
+    assert!(
+        deleted.elapsed().as_secs() < 8,
+        "turning unready took as long as closing"
+    );
     for ((name, _), connection) in services.iter().zip(&mut connections) {
         eventually(async || !echoes(connection).await).await;
         assert!(!can_call(&web, *name).await);

@@ -14,8 +14,18 @@ use crate::{harness::*, sessions::*, support::*};
 async fn server(store: &MemoryStore, node: &str) -> meshpact::Result<(Api, SharedStore)> {
     let way = SharedStore::over(store);
     let cluster = Cluster::builder("east").store(way.clone()).start().await?;
-    let server = Server::builder(&cluster).node_name(node).bind("127.0.0.1:0").await?;
-    Ok((Api { cluster, server, admin: String::new() }, way))
+    let server = Server::builder(&cluster)
+        .node_name(node)
+        .bind("127.0.0.1:0")
+        .await?;
+    Ok((
+        Api {
+            cluster,
+            server,
+            admin: String::new(),
+        },
+        way,
+    ))
 }
 
 /// The first of them leads.
@@ -23,13 +33,19 @@ pub async fn three() -> ([Api; 3], [SharedStore; 3]) {
     let store = MemoryStore::new();
     let first = server(&store, "a").await.unwrap();
     eventually(async || first.0.cluster.is_leader()).await;
-    let (b, c) = (server(&store, "b").await.unwrap(), server(&store, "c").await.unwrap());
+    let (b, c) = (
+        server(&store, "b").await.unwrap(),
+        server(&store, "c").await.unwrap(),
+    );
     ([first.0, b.0, c.0], [first.1, b.1, c.1])
 }
 
 async fn leader_among(servers: &[Api]) -> usize {
     eventually(async || servers.iter().any(|it| it.cluster.is_leader())).await;
-    servers.iter().position(|it| it.cluster.is_leader()).unwrap()
+    servers
+        .iter()
+        .position(|it| it.cluster.is_leader())
+        .unwrap()
 }
 
 /// Scenario P5.
@@ -37,10 +53,23 @@ async fn leader_among(servers: &[Api]) -> usize {
 async fn a_dialer_finds_the_leader_each_time_and_keeps_its_imports_meanwhile() {
     let ((servers, ways), west) = (three().await, cluster("west").await);
     // Followers first.
-    let addresses = servers.iter().rev().map(|it| it.cluster.peering_addr().unwrap());
+    let addresses = servers
+        .iter()
+        .rev()
+        .map(|it| it.cluster.peering_addr().unwrap());
     let request = addresses.fold(TokenRequest::new("west"), TokenRequest::external_address);
-    let token = servers[1].cluster.peerings().generate_token(request).await.unwrap();
-    servers[2].cluster.catalog().register(instance("api", 1)).await.unwrap();
+    let token = servers[1]
+        .cluster
+        .peerings()
+        .generate_token(request)
+        .await
+        .unwrap();
+    servers[2]
+        .cluster
+        .catalog()
+        .register(instance("api", 1))
+        .await
+        .unwrap();
     share(&servers[2].cluster, "api", "west").await;
     west.peerings().establish("east", &token).await.unwrap();
     ports_become(&west, Target::peer("east", "api"), &[1]).await;
@@ -52,13 +81,30 @@ async fn a_dialer_finds_the_leader_each_time_and_keeps_its_imports_meanwhile() {
     });
 
     ways[0].set_up(false);
-    servers[1].cluster.catalog().register(instance("api", 2)).await.unwrap();
+    servers[1]
+        .cluster
+        .catalog()
+        .register(instance("api", 2))
+        .await
+        .unwrap();
     ports_become(&west, Target::peer("east", "api"), &[1, 2]).await;
     assert!(!servers[0].cluster.is_leader());
 
-    let (second, third) = if leader_among(&servers[1..]).await == 0 { (1, 2) } else { (2, 1) };
-    servers[second].cluster.shutdown(Duration::from_secs(5)).await;
-    servers[third].cluster.catalog().register(instance("api", 3)).await.unwrap();
+    let (second, third) = if leader_among(&servers[1..]).await == 0 {
+        (1, 2)
+    } else {
+        (2, 1)
+    };
+    servers[second]
+        .cluster
+        .shutdown(Duration::from_secs(5))
+        .await;
+    servers[third]
+        .cluster
+        .catalog()
+        .register(instance("api", 3))
+        .await
+        .unwrap();
     ports_become(&west, Target::peer("east", "api"), &[1, 2, 3]).await;
     assert!(!*ever_empty.get());
 }
@@ -67,17 +113,31 @@ async fn a_dialer_finds_the_leader_each_time_and_keeps_its_imports_meanwhile() {
 async fn only_the_leader_dials_and_every_server_shows_the_same_status() {
     let ((servers, _ways), west) = (three().await, cluster("west").await);
     let token = west.peerings().generate_token("east").await.unwrap();
-    servers[2].cluster.peerings().establish("west", &token).await.unwrap();
-    assert_eq!(status(&servers[2].cluster, "west").await.state, PeeringState::Active);
+    servers[2]
+        .cluster
+        .peerings()
+        .establish("west", &token)
+        .await
+        .unwrap();
+    assert_eq!(
+        status(&servers[2].cluster, "west").await.state,
+        PeeringState::Active
+    );
     eventually(async || {
         let shown = join_all(servers.iter().map(|it| it.read("peering/west"))).await;
-        shown[0]["StreamStatus"]["LastReceive"].is_string() && shown.iter().all(|it| *it == shown[0])
+        shown[0]["StreamStatus"]["LastReceive"].is_string()
+            && shown.iter().all(|it| *it == shown[0])
     })
     .await;
     assert_eq!(status(&west, "east").await.last_error, None);
 
     west.shutdown(Duration::ZERO).await;
-    assert!(reaches(&servers[1].cluster, "west", PeeringState::Failing).await.last_error.is_some());
+    assert!(
+        reaches(&servers[1].cluster, "west", PeeringState::Failing)
+            .await
+            .last_error
+            .is_some()
+    );
 }
 
 #[tokio::test]
@@ -86,7 +146,14 @@ async fn a_token_lists_every_server_and_the_operator_sees_them_with_their_format
     let listed = servers[0].read("operator/raft/configuration").await;
     let row = |it: &Value| json!([it["Node"], it["Leader"], it["Formats"]]);
     let rows = Vec::from_iter(listed["Servers"].as_array().unwrap().iter().map(row));
-    assert_eq!(rows, [json!(["a", true, [1]]), json!(["b", false, [1]]), json!(["c", false, [1]])]);
+    assert_eq!(
+        rows,
+        [
+            json!(["a", true, [1]]),
+            json!(["b", false, [1]]),
+            json!(["c", false, [1]])
+        ]
+    );
     assert_eq!(listed["Format"], 1);
     assert_eq!(
         servers[2].read("status/leader").await,
@@ -117,20 +184,42 @@ async fn a_server_that_is_cut_off_refuses_all_but_stale_reads_and_says_so() {
         ("POST", "meshpact/sign"),
         ("GET", "agent/connect/ca/leaf/web?stale"),
     ] {
-        cut.call(method, path, Value::Null).await.is(503, "cut off from the store's quorum");
+        cut.call(method, path, Value::Null)
+            .await
+            .is(503, "cut off from the store's quorum");
     }
-    refused(cut.cluster.catalog().register(instance("db", 1)).await, ErrorKind::Unavailable, "cut off");
+    refused(
+        cut.cluster.catalog().register(instance("db", 1)).await,
+        ErrorKind::Unavailable,
+        "cut off",
+    );
     let stale = cut.get("kv/a?stale&raw").await;
     assert_eq!(
-        (stale.text.as_str(), stale.headers["x-consul-knownleader"].to_str().unwrap()),
+        (
+            stale.text.as_str(),
+            stale.headers["x-consul-knownleader"].to_str().unwrap()
+        ),
         ("1", "false")
     );
-    assert!(stale.headers["x-consul-lastcontact"].to_str().unwrap().parse::<u64>().unwrap() >= 4000);
+    assert!(
+        stale.headers["x-consul-lastcontact"]
+            .to_str()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+            >= 4000
+    );
     assert_eq!(cut.read("status/leader").await, "");
-    assert_eq!(cut.read("agent/self").await["Stats"]["meshpact"]["in_touch"], "false");
+    assert_eq!(
+        cut.read("agent/self").await["Stats"]["meshpact"]["in_touch"],
+        "false"
+    );
     let metrics = cut.get("agent/metrics").await.text;
     assert_eq!(
-        (sample(&metrics, "meshpact_store_reachable"), sample(&metrics, "meshpact_leader")),
+        (
+            sample(&metrics, "meshpact_store_reachable"),
+            sample(&metrics, "meshpact_leader")
+        ),
         (0.0, 0.0)
     );
 
@@ -138,7 +227,10 @@ async fn a_server_that_is_cut_off_refuses_all_but_stale_reads_and_says_so() {
     ways[0].set_up(true);
     eventually(async || cut.get("kv/a?raw").await.text == "2").await;
     eventually(async || other.read("health/state/critical").await == json!([])).await;
-    assert_eq!(servers.iter().filter(|it| it.cluster.is_leader()).count(), 1);
+    assert_eq!(
+        servers.iter().filter(|it| it.cluster.is_leader()).count(),
+        1
+    );
 }
 
 #[tokio::test]
@@ -157,8 +249,9 @@ async fn a_deposed_leader_that_has_not_heard_writes_nothing() {
     // Its stream has delivered the export by the time that it finds out.
     eventually(async || {
         let stored = store.snapshot().await.unwrap().entries;
-        let is_imported =
-            stored.iter().any(|it| it.key.starts_with(b"import/") || it.value.ends_with(b"[\"db\"]"));
+        let is_imported = stored
+            .iter()
+            .any(|it| it.key.starts_with(b"import/") || it.value.ends_with(b"[\"db\"]"));
         let leads = leader.cluster.is_leader();
         assert!(!(leads && is_imported));
         !leads
@@ -192,7 +285,9 @@ async fn a_session_is_renewed_through_any_server_and_its_lock_delay_holds_on_all
     let heir = session(&servers[2], Value::Null).await;
     assert!(locks(&servers[2], "lock", &holder).await);
     pass(15).await;
-    servers[2].put(&format!("session/renew/{holder}"), Value::Null).await;
+    servers[2]
+        .put(&format!("session/renew/{holder}"), Value::Null)
+        .await;
     pass(15).await;
     assert!(is_alive(&servers[0], &holder).await);
     pass(6).await;
@@ -209,11 +304,18 @@ async fn a_transaction_on_a_tree_sees_no_key_come_between_its_read_and_its_write
     let (servers, _ways) = three().await;
     let writing = async {
         for number in 0..150 {
-            servers[0].put(&format!("kv/queue/{number}"), json!("x")).await;
+            servers[0]
+                .put(&format!("kv/queue/{number}"), json!("x"))
+                .await;
         }
     };
     let take = json!([{"KV": {"Verb": "get-tree", "Key": "queue/"}}, {"KV": {"Verb": "delete-tree", "Key": "queue/"}}]);
-    let take = async || servers[1].put("txn", take.clone()).await["Results"].as_array().unwrap().len();
+    let take = async || {
+        servers[1].put("txn", take.clone()).await["Results"]
+            .as_array()
+            .unwrap()
+            .len()
+    };
     let (mut taken, mut writing, mut is_done) = (0, std::pin::pin!(writing), false);
     while !is_done {
         let mut taking = std::pin::pin!(take());
@@ -229,6 +331,12 @@ async fn a_transaction_on_a_tree_sees_no_key_come_between_its_read_and_its_write
 async fn a_name_that_a_running_server_has_is_refused() {
     let (store, clock) = (MemoryStore::new(), Clock::stop());
     let _first = server(&store, "a").await.unwrap();
-    let second = clock.run(Duration::from_millis(500), server(&store, "A")).await;
-    refused(second.map(drop), ErrorKind::Conflict, "another server is running as the node");
+    let second = clock
+        .run(Duration::from_millis(500), server(&store, "A"))
+        .await;
+    refused(
+        second.map(drop),
+        ErrorKind::Conflict,
+        "another server is running as the node",
+    );
 }

@@ -19,7 +19,11 @@ async fn restore(api: &Api, archive: &Archive) -> meshpact::Result<()> {
 }
 
 async fn admin(api: &Api) -> Remote {
-    if api.admin.is_empty() { api.remote().await } else { api.remote_as(&api.admin, "default").await }
+    if api.admin.is_empty() {
+        api.remote().await
+    } else {
+        api.remote_as(&api.admin, "default").await
+    }
 }
 
 /// Sends any bytes, as a client that verifies nothing would.
@@ -30,14 +34,20 @@ async fn upload(api: &Api, token: &str, bytes: &[u8]) -> (u16, String) {
         "PUT /v1/snapshot HTTP/1.1\r\nhost: localhost\r\nx-consul-token: {token}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
         bytes.len()
     );
-    socket.write_all(&[head.as_bytes(), bytes].concat()).await.unwrap();
+    socket
+        .write_all(&[head.as_bytes(), bytes].concat())
+        .await
+        .unwrap();
     raw_http(socket, "").await
 }
 
 /// `archive` with its state changed, and with checksums that hold unless `keep_sums`.
 fn edited(archive: &Archive, keep_sums: bool, edit: impl Fn(&mut Vec<u8>)) -> Vec<u8> {
     let mut files = Vec::new();
-    for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive.as_bytes())).entries().unwrap() {
+    for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive.as_bytes()))
+        .entries()
+        .unwrap()
+    {
         let (mut entry, mut content) = (entry.unwrap(), Vec::new());
         entry.read_to_end(&mut content).unwrap();
         files.push((entry.path().unwrap().display().to_string(), content));
@@ -45,16 +55,23 @@ fn edited(archive: &Archive, keep_sums: bool, edit: impl Fn(&mut Vec<u8>)) -> Ve
     edit(&mut files[1].1);
     let sum = |(name, content): &(String, Vec<u8>)| {
         let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, content);
-        format!("{}  {name}\n", String::from_iter(hash.as_ref().iter().map(|byte| format!("{byte:02x}"))))
+        format!(
+            "{}  {name}\n",
+            String::from_iter(hash.as_ref().iter().map(|byte| format!("{byte:02x}")))
+        )
     };
     if !keep_sums {
         files[2].1 = String::from_iter(files[..2].iter().map(sum)).into();
     }
-    let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
+    let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(
+        Vec::new(),
+        Default::default(),
+    ));
     for (name, content) in files {
         let mut header = tar::Header::new_ustar();
         header.set_size(content.len() as u64);
-        tar.append_data(&mut header, name, content.as_slice()).unwrap();
+        tar.append_data(&mut header, name, content.as_slice())
+            .unwrap();
     }
     tar.into_inner().unwrap().finish().unwrap()
 }
@@ -67,8 +84,12 @@ fn one_terabyte_hole() -> Vec<u8> {
     gnu.set_real_size(1 << 40);
     gnu.sparse[0].set_offset(1 << 40);
     gnu.sparse[0].set_length(0);
-    let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
-    tar.append_data(&mut header, "state.bin", std::io::empty()).unwrap();
+    let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(
+        Vec::new(),
+        Default::default(),
+    ));
+    tar.append_data(&mut header, "state.bin", std::io::empty())
+        .unwrap();
     tar.into_inner().unwrap().finish().unwrap()
 }
 
@@ -79,46 +100,82 @@ async fn watchers_proxies_and_a_peer_see_an_older_snapshot_and_then_what_follows
     peer(&api.cluster, &west).await;
     share(&api.cluster, "db", "west").await;
     share(&west, "far", "east").await;
-    api.cluster.catalog().register(instance("db", 1)).await.unwrap();
+    api.cluster
+        .catalog()
+        .register(instance("db", 1))
+        .await
+        .unwrap();
     api.cluster.intentions().allow("web", "echo").await.unwrap();
     echo_service(&api.cluster, "echo").await;
     api.put("kv/a", json!("old")).await;
     let (saved, archive) = (api.read("kv/a").await, save(&api).await);
 
     let remote = api.remote().await;
-    let (web, watched) = (workload(&remote, "web").await, remote.catalog().instances("db").await.unwrap());
+    let (web, watched) = (
+        workload(&remote, "web").await,
+        remote.catalog().instances("db").await.unwrap(),
+    );
     assert!(can_call(&web, "echo").await);
     api.put("kv/a", json!("new")).await;
     api.put("kv/b", json!("new")).await;
-    api.cluster.catalog().register(instance("db", 2)).await.unwrap();
+    api.cluster
+        .catalog()
+        .register(instance("db", 2))
+        .await
+        .unwrap();
     api.cluster.intentions().deny("web", "echo").await.unwrap();
     west.catalog().register(instance("far", 9)).await.unwrap();
     let all_show = async |ports: &[u16]| {
-        until(Ok(watched.clone()), |all| all.iter().map(|it| it.service.port).eq(ports.iter().copied()))
-            .await;
+        until(Ok(watched.clone()), |all| {
+            all.iter()
+                .map(|it| it.service.port)
+                .eq(ports.iter().copied())
+        })
+        .await;
         ports_become(&west, Target::peer("east", "db"), ports).await;
         ports_become(&api.cluster, Target::peer("west", "far"), &[9]).await;
     };
     all_show(&[1, 2]).await;
     eventually(async || !can_call(&web, "echo").await).await;
 
-    let (of_key, of_service) = (api.get("kv/a").await.index(), api.get("health/service/db").await.index());
-    let parked = [format!("kv/a?index={of_key}"), format!("health/service/db?index={of_service}")];
-    let (key, service, restored) =
-        tokio::join!(api.get(&parked[0]), api.get(&parked[1]), restore(&api, &archive));
+    let (of_key, of_service) = (
+        api.get("kv/a").await.index(),
+        api.get("health/service/db").await.index(),
+    );
+    let parked = [
+        format!("kv/a?index={of_key}"),
+        format!("health/service/db?index={of_service}"),
+    ];
+    let (key, service, restored) = tokio::join!(
+        api.get(&parked[0]),
+        api.get(&parked[1]),
+        restore(&api, &archive)
+    );
     restored.unwrap();
     assert!(key.json() == saved && key.index() > of_service && service.index() > of_service);
     api.get("kv/b").await.is(404, "");
     all_show(&[1]).await;
     eventually(async || can_call(&web, "echo").await).await;
 
-    api.cluster.catalog().register(instance("db", 3)).await.unwrap();
+    api.cluster
+        .catalog()
+        .register(instance("db", 3))
+        .await
+        .unwrap();
     all_show(&[1, 3]).await;
     assert!(api.get("health/service/db").await.index() > service.index());
     // Patroni waits on a key's own index, and takes any other in the answer for a change.
     let own = &saved[0]["ModifyIndex"];
-    assert_eq!(api.get(&format!("kv/a?index={own}&wait=10ms")).await.index(), *own);
-    assert_eq!(api.put(&format!("kv/a?cas={own}"), json!("next")).await, true);
+    assert_eq!(
+        api.get(&format!("kv/a?index={own}&wait=10ms"))
+            .await
+            .index(),
+        *own
+    );
+    assert_eq!(
+        api.put(&format!("kv/a?cas={own}"), json!("next")).await,
+        true
+    );
 }
 
 #[tokio::test]
@@ -126,7 +183,10 @@ async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_
     let (old, west) = (Api::start("east").await, cluster("west").await);
     let link = peer_over_link(&old.cluster, &west).await;
     share(&old.cluster, "db", "west").await;
-    for instance in [instance("db", 1), instance("large", 1).with_tag(&"x".repeat(3 << 20))] {
+    for instance in [
+        instance("db", 1),
+        instance("large", 1).with_tag(&"x".repeat(3 << 20)),
+    ] {
         old.cluster.catalog().register(instance).await.unwrap();
     }
     for number in 0..300 {
@@ -143,16 +203,35 @@ async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_
     }
     assert_eq!(new.read("kv/?recurse").await, keys);
     new.put("kv/next", json!("x")).await;
-    assert!(new.read("kv/next").await[0]["CreateIndex"].as_u64().unwrap() > archive.index());
-    let size: usize = store.snapshot().await.unwrap().entries.iter().map(|it| it.value.len()).sum();
+    assert!(
+        new.read("kv/next").await[0]["CreateIndex"]
+            .as_u64()
+            .unwrap()
+            > archive.index()
+    );
+    let size: usize = store
+        .snapshot()
+        .await
+        .unwrap()
+        .entries
+        .iter()
+        .map(|it| it.value.len())
+        .sum();
     assert!((3 << 20..4 << 20).contains(&size), "{size}");
 
     link.lead_to(new.cluster.peering_addr().unwrap());
     reaches(&new.cluster, "west", PeeringState::Active).await;
-    new.cluster.catalog().register(instance("db", 2)).await.unwrap();
+    new.cluster
+        .catalog()
+        .register(instance("db", 2))
+        .await
+        .unwrap();
     ports_become(&west, Target::peer("east", "db"), &[1, 2]).await;
     let joined = Api::of(Cluster::builder("east").store(SharedStore::over(&store))).await;
-    assert_eq!(joined.read("kv/?recurse").await, new.read("kv/?recurse").await);
+    assert_eq!(
+        joined.read("kv/?recurse").await,
+        new.read("kv/?recurse").await
+    );
 }
 
 #[tokio::test]
@@ -169,7 +248,12 @@ async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
         }
     };
     let flipped = |at: usize| {
-        Vec::from_iter(whole.iter().enumerate().map(|(place, byte)| byte ^ u8::from(place == at)))
+        Vec::from_iter(
+            whole
+                .iter()
+                .enumerate()
+                .map(|(place, byte)| byte ^ u8::from(place == at)),
+        )
     };
     let cuts = (1..whole.len())
         .step_by(97)
@@ -177,22 +261,66 @@ async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
         .map(|end| (whole[..end].to_vec(), 400, "snapshot"));
     // A flipped bit can turn a back-reference into another one to the same bytes, which damages nothing.
     let is_damaged = |bytes: &Vec<u8>| {
-        std::io::copy(&mut flate2::read::GzDecoder::new(&**bytes), &mut std::io::sink()).is_err()
+        std::io::copy(
+            &mut flate2::read::GzDecoder::new(&**bytes),
+            &mut std::io::sink(),
+        )
+        .is_err()
     };
-    let damaged = Vec::from_iter((20..whole.len()).step_by(97).map(flipped).filter(is_damaged));
+    let damaged = Vec::from_iter(
+        (20..whole.len())
+            .step_by(97)
+            .map(flipped)
+            .filter(is_damaged),
+    );
     let flips = damaged.iter().map(|bytes| (bytes.clone(), 400, "snapshot"));
     let others = [
         (Vec::new(), 400, "empty"),
         (b"{}".to_vec(), 400, "not a snapshot"),
         (one_terabyte_hole(), 400, "no plain file"),
-        (edited(&archive, true, replace(b"web", b"wet")), 400, "checksum"),
-        (edited(&archive, false, replace(b"meshpact\x01", b"meshpact\x02")), 400, "format 2"),
-        (edited(&archive, false, replace(b"meshpact", b"\0\0\0\0\0\0\0\0")), 400, "Consul's own"),
-        (edited(&archive, false, |state| _ = state.pop()), 400, "malformed"),
-        (edited(&archive, false, replace(b"authority", b"~uthority")), 400, "no server writes"),
-        (edited(&archive, false, replace(b"\"allow\"", b"\"alloy\"")), 400, "cannot be read"),
-        (save(&Api::start("west").await).await.as_bytes().into(), 409, "datacenter west"),
-        (save(&Api::guarded(builder("east")).await).await.as_bytes().into(), 409, "--acl"),
+        (
+            edited(&archive, true, replace(b"web", b"wet")),
+            400,
+            "checksum",
+        ),
+        (
+            edited(&archive, false, replace(b"meshpact\x01", b"meshpact\x02")),
+            400,
+            "format 2",
+        ),
+        (
+            edited(&archive, false, replace(b"meshpact", b"\0\0\0\0\0\0\0\0")),
+            400,
+            "Consul's own",
+        ),
+        (
+            edited(&archive, false, |state| _ = state.pop()),
+            400,
+            "malformed",
+        ),
+        (
+            edited(&archive, false, replace(b"authority", b"~uthority")),
+            400,
+            "no server writes",
+        ),
+        (
+            edited(&archive, false, replace(b"\"allow\"", b"\"alloy\"")),
+            400,
+            "cannot be read",
+        ),
+        (
+            save(&Api::start("west").await).await.as_bytes().into(),
+            409,
+            "datacenter west",
+        ),
+        (
+            save(&Api::guarded(builder("east")).await)
+                .await
+                .as_bytes()
+                .into(),
+            409,
+            "--acl",
+        ),
     ];
     for (bytes, status, words) in cuts.chain(flips).chain(others) {
         let reply = upload(&api, "", &bytes).await;
@@ -203,57 +331,113 @@ async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
         );
     }
     assert_eq!(store.snapshot().await.unwrap().revision, revision);
-    refused(Archive::from_bytes(damaged[2].clone()), ErrorKind::Invalid, "snapshot");
+    refused(
+        Archive::from_bytes(damaged[2].clone()),
+        ErrorKind::Invalid,
+        "snapshot",
+    );
 }
 
 #[tokio::test]
 async fn a_restore_that_dies_half_way_changes_nothing_and_is_cleared_away() {
     let (store, source) = (MemoryStore::new(), Api::start("east").await);
     for number in 0..8 {
-        source.put(&format!("kv/{number}"), json!("x".repeat(400_000))).await;
+        source
+            .put(&format!("kv/{number}"), json!("x".repeat(400_000)))
+            .await;
     }
     let (archive, way) = (save(&source).await, SharedStore::over(&store));
     let api = Api::of(Cluster::builder("east").store(way.clone())).await;
     api.put("kv/kept", json!("1")).await;
     way.large_writes_left.store(2, SeqCst);
-    refused(restore(&api, &archive).await, ErrorKind::Unavailable, "the store is down");
+    refused(
+        restore(&api, &archive).await,
+        ErrorKind::Unavailable,
+        "the store is down",
+    );
     api.cluster.shutdown(Duration::from_secs(5)).await;
 
-    let size =
-        async || store.snapshot().await.unwrap().entries.iter().map(|it| it.value.len()).sum::<usize>();
+    let size = async || {
+        store
+            .snapshot()
+            .await
+            .unwrap()
+            .entries
+            .iter()
+            .map(|it| it.value.len())
+            .sum::<usize>()
+    };
     let restarted = Api::of(Cluster::builder("east").store(store.clone())).await;
     assert!(restarted.read("kv/?keys").await == json!(["kept"]) && size().await > 1 << 20);
-    Clock::stop().run(Duration::from_secs(10), eventually(async || size().await < 100_000)).await;
+    Clock::stop()
+        .run(
+            Duration::from_secs(10),
+            eventually(async || size().await < 100_000),
+        )
+        .await;
 }
 
 #[tokio::test]
 async fn only_a_management_token_restores_and_a_snapshot_without_acls_keeps_the_clusters() {
-    let (open, api) = (Api::start("east").await, Api::guarded(builder("east")).await);
+    let (open, api) = (
+        Api::start("east").await,
+        Api::guarded(builder("east")).await,
+    );
     open.put("kv/a", json!("1")).await;
     let archive = save(&open).await;
     let lesser = [
-        api.token("default", &[r#"acl = "read"  operator = "write"  key_prefix "" { policy = "write" }"#])
-            .await,
-        api.token_for("retail", json!({"Policies": [{"Name": "global-management"}]})).await,
+        api.token(
+            "default",
+            &[r#"acl = "read"  operator = "write"  key_prefix "" { policy = "write" }"#],
+        )
+        .await,
+        api.token_for(
+            "retail",
+            json!({"Policies": [{"Name": "global-management"}]}),
+        )
+        .await,
     ];
     for token in lesser {
         let remote = api.remote_as(&token, "default").await;
-        refused(remote.snapshots().restore(&archive).await, ErrorKind::Denied, "acl:write");
+        refused(
+            remote.snapshots().restore(&archive).await,
+            ErrorKind::Denied,
+            "acl:write",
+        );
     }
     restore(&api, &archive).await.unwrap();
     assert_eq!(api.get("kv/a?raw").await.text, "1");
-    api.call_as("", "PUT", "acl/bootstrap", Value::Null).await.is(403, "no longer allowed");
+    api.call_as("", "PUT", "acl/bootstrap", Value::Null)
+        .await
+        .is(403, "no longer allowed");
 }
 
 #[tokio::test]
 async fn a_snapshot_of_format_1_still_restores() {
     let api = Api::start("east").await;
-    restore(&api, &Archive::from_bytes(&include_bytes!("../data/format-1.snap")[..]).unwrap()).await.unwrap();
+    restore(
+        &api,
+        &Archive::from_bytes(&include_bytes!("../data/format-1.snap")[..]).unwrap(),
+    )
+    .await
+    .unwrap();
     assert_eq!(api.get("kv/app/greeting?raw").await.text, "hello");
-    assert_eq!(api.column("catalog/service/web", "/Node").await, json!(["n1"]));
-    assert_eq!(api.column("agent/members", "/Name").await, json!(["east-server", "n1"]));
+    assert_eq!(
+        api.column("catalog/service/web", "/Node").await,
+        json!(["n1"])
+    );
+    assert_eq!(
+        api.column("agent/members", "/Name").await,
+        json!(["east-server", "n1"])
+    );
     assert_eq!(api.column("peerings", "/Name").await, json!(["west"]));
-    assert_eq!(api.read("connect/ca/roots").await["Roots"].as_array().unwrap().len(), 2);
+    assert_eq!(
+        api.read("connect/ca/roots").await["Roots"]
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
 }
 
 #[tokio::test]
@@ -261,20 +445,29 @@ async fn restored_checks_run_in_every_partition() {
     let (old, new) = (Api::start("east").await, Api::start("east").await);
     let (socket, address) = closed_port();
     let service = json!({"Name": "db", "Check": {"TCP": address, "Interval": "1s"}});
-    old.put("agent/service/register?partition=retail", service).await;
+    old.put("agent/service/register?partition=retail", service)
+        .await;
     restore(&new, &save(&old).await).await.unwrap();
     let _listener = socket.listen(8).unwrap();
     eventually(async || {
-        new.column("health/checks/db?partition=retail", "/Status").await == json!(["passing"])
+        new.column("health/checks/db?partition=retail", "/Status")
+            .await
+            == json!(["passing"])
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_restore_that_keeps_the_acls_does_not_undo_a_change_to_them() {
-    let (way, open) = (SharedStore::over(&MemoryStore::new()), Api::start("east").await);
+    let (way, open) = (
+        SharedStore::over(&MemoryStore::new()),
+        Api::start("east").await,
+    );
     open.put("kv/large", json!("x".repeat(400_000))).await;
-    let (api, archive) = (Api::guarded(builder("east").store(way.clone())).await, save(&open).await);
+    let (api, archive) = (
+        Api::guarded(builder("east").store(way.clone())).await,
+        save(&open).await,
+    );
     way.holds_large_writes.publish(true);
     let meanwhile = async {
         eventually(async || way.large_writes_left.load(SeqCst) < usize::MAX).await;
@@ -283,15 +476,24 @@ async fn a_restore_that_keeps_the_acls_does_not_undo_a_change_to_them() {
         token
     };
     let (restored, token) = tokio::join!(restore(&api, &archive), meanwhile);
-    refused(restored, ErrorKind::Conflict, "what it was to keep has changed");
-    api.call_as(&token, "GET", "acl/token/self", Value::Null).await.json();
+    refused(
+        restored,
+        ErrorKind::Conflict,
+        "what it was to keep has changed",
+    );
+    api.call_as(&token, "GET", "acl/token/self", Value::Null)
+        .await
+        .json();
 }
 
 #[tokio::test]
 async fn progress_ends_at_the_whole_in_both_directions() {
     let (api, (tell, told)) = (Api::start("east").await, std::sync::mpsc::channel());
-    let snapshots =
-        api.remote().await.snapshots().on_progress(move |it| _ = tell.send((it.bytes, it.total_bytes)));
+    let snapshots = api
+        .remote()
+        .await
+        .snapshots()
+        .on_progress(move |it| _ = tell.send((it.bytes, it.total_bytes)));
     let archive = snapshots.save().await.unwrap();
     let size = archive.as_bytes().len() as u64;
     assert_eq!(told.try_iter().last(), Some((size, Some(size))));

@@ -15,16 +15,33 @@ async fn seeded(store: &(impl Store + Clone), destinations: &[&str]) -> (Cluster
     let directory = tempfile::tempdir().unwrap();
     for name in destinations {
         let entry = json!({"Kind": "service-intentions", "Name": name, "Sources": [{"Name": "web", "Action": "allow"}]});
-        std::fs::write(directory.path().join(format!("{name}.json")), entry.to_string()).unwrap();
+        std::fs::write(
+            directory.path().join(format!("{name}.json")),
+            entry.to_string(),
+        )
+        .unwrap();
     }
-    let cluster = Cluster::builder("east").store(store.clone()).start().await.unwrap();
+    let cluster = Cluster::builder("east")
+        .store(store.clone())
+        .start()
+        .await
+        .unwrap();
     let files = Files::open(directory.path()).unwrap();
-    let server = Server::builder(&cluster).load(files).bind("127.0.0.1:0").await.unwrap();
+    let server = Server::builder(&cluster)
+        .load(files)
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     (cluster, server)
 }
 
 async fn allows(cluster: &Cluster, destination: &str) -> bool {
-    cluster.intentions().check("web", destination).await.unwrap().is_allowed()
+    cluster
+        .intentions()
+        .check("web", destination)
+        .await
+        .unwrap()
+        .is_allowed()
 }
 
 #[tokio::test]
@@ -37,28 +54,53 @@ async fn a_restart_does_not_bring_back_an_entry_that_was_removed() {
 
     let (east, _server) = seeded(&store, &["db", "api", "added"]).await;
     assert_eq!(
-        [allows(&east, "db").await, allows(&east, "api").await, allows(&east, "added").await],
+        [
+            allows(&east, "db").await,
+            allows(&east, "api").await,
+            allows(&east, "added").await
+        ],
         [false, true, true]
     );
     east.shutdown(Duration::ZERO).await;
 
     // A store of format 1 need not say what it was seeded with.
-    store.commit(Transaction::default().delete("seeded-config")).await.unwrap();
+    store
+        .commit(Transaction::default().delete("seeded-config"))
+        .await
+        .unwrap();
     let (east, _server) = seeded(&store, &["db", "api"]).await;
-    assert_eq!([allows(&east, "db").await, allows(&east, "api").await], [false, true]);
+    assert_eq!(
+        [allows(&east, "db").await, allows(&east, "api").await],
+        [false, true]
+    );
 }
 
 #[tokio::test]
 async fn a_failed_first_start_leaves_the_store_free_and_a_later_one_leaves_it_whole() {
     let store = MemoryStore::new();
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let on_taken_port =
-        |name| Cluster::builder(name).store(store.clone()).gateway(taken.local_addr().unwrap());
+    let on_taken_port = |name| {
+        Cluster::builder(name)
+            .store(store.clone())
+            .gateway(taken.local_addr().unwrap())
+    };
     on_taken_port("eats").start().await.unwrap_err();
-    Cluster::builder("esat").store(store.clone()).start().await.unwrap().abort_start(Duration::ZERO).await;
+    Cluster::builder("esat")
+        .store(store.clone())
+        .start()
+        .await
+        .unwrap()
+        .abort_start(Duration::ZERO)
+        .await;
     assert_eq!(store.snapshot().await.unwrap().entries, []);
 
-    let start = async || Cluster::builder("east").store(store.clone()).start().await.unwrap();
+    let start = async || {
+        Cluster::builder("east")
+            .store(store.clone())
+            .start()
+            .await
+            .unwrap()
+    };
     start().await.intentions().allow("web", "db").await.unwrap();
     on_taken_port("east").start().await.unwrap_err();
     start().await.abort_start(Duration::ZERO).await;
@@ -71,11 +113,15 @@ async fn acls_beyond_loopback_need_tls() {
     // The refusal comes before the address is bound, so it need not be this machine's.
     let exposed = "192.0.2.1:8500";
     refused(
-        Server::builder(&cluster("west").await).acl().bind(exposed).await,
+        Server::builder(&cluster("west").await)
+            .acl()
+            .bind(exposed)
+            .await,
         ErrorKind::Denied,
         "in the clear",
     );
-    let agent = Server::agent(server.as_server().token(&server.admin), MemoryStore::new()).node_name("n1");
+    let agent =
+        Server::agent(server.as_server().token(&server.admin), MemoryStore::new()).node_name("n1");
     refused(agent.bind(exposed).await, ErrorKind::Denied, "in the clear");
 }
 
@@ -83,9 +129,18 @@ async fn acls_beyond_loopback_need_tls() {
 async fn an_agent_is_listed_at_the_address_from_which_it_reaches_the_servers() {
     let cluster = cluster("east").await;
     let server = Server::builder(&cluster).bind("[::1]:0").await.unwrap();
-    let server = Api { cluster, server, admin: String::new() };
-    let _agent = server.start_agent(server.as_server(), &MemoryStore::new(), "n1").await;
-    assert_eq!(server.read("catalog/node/n1").await["Node"]["Address"], "::1");
+    let server = Api {
+        cluster,
+        server,
+        admin: String::new(),
+    };
+    let _agent = server
+        .start_agent(server.as_server(), &MemoryStore::new(), "n1")
+        .await;
+    assert_eq!(
+        server.read("catalog/node/n1").await["Node"]["Address"],
+        "::1"
+    );
 }
 
 #[tokio::test]
@@ -94,10 +149,14 @@ async fn the_check_of_a_sidecar_follows_its_node_to_a_new_address() {
     let store = MemoryStore::new();
     let agent = server.start_agent(server.as_server(), &store, "n1").await;
     let port = free_port();
-    agent.register(json!({"Name": "db", "Connect": {"SidecarService": {"Port": port}}})).await;
+    agent
+        .register(json!({"Name": "db", "Connect": {"SidecarService": {"Port": port}}}))
+        .await;
     drop(agent);
 
-    let _sidecar = tokio::net::TcpListener::bind(("127.0.0.2", port)).await.unwrap();
+    let _sidecar = tokio::net::TcpListener::bind(("127.0.0.2", port))
+        .await
+        .unwrap();
     let moved = Server::agent(server.as_server(), store).node_address("127.0.0.2");
     let _agent = moved.bind("127.0.0.1:0").await.unwrap();
     eventually(async || server.is_passing("db-sidecar-proxy").await).await;
@@ -106,7 +165,11 @@ async fn the_check_of_a_sidecar_follows_its_node_to_a_new_address() {
 #[tokio::test]
 async fn an_entry_that_a_full_store_refuses_is_seeded_when_there_is_room() {
     let store = QuotaStore::default();
-    seeded(&store, &["api"]).await.0.shutdown(Duration::ZERO).await;
+    seeded(&store, &["api"])
+        .await
+        .0
+        .shutdown(Duration::ZERO)
+        .await;
     store.set_full(true);
     let (east, _server) = seeded(&store, &["db"]).await;
     store.set_full(false);

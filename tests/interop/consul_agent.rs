@@ -40,8 +40,19 @@ async fn an_exact_intention_outranks_a_wildcard() {
     host.consul("intention create -deny * *").await;
     host.consul("intention create -allow web api").await;
     let remote = host.remote().await;
-    serve_echo(remote.workload("api").await.unwrap().listen("127.0.0.1:0").await.unwrap());
-    let (web, other) = (remote.workload("web").await.unwrap(), remote.workload("other").await.unwrap());
+    serve_echo(
+        remote
+            .workload("api")
+            .await
+            .unwrap()
+            .listen("127.0.0.1:0")
+            .await
+            .unwrap(),
+    );
+    let (web, other) = (
+        remote.workload("web").await.unwrap(),
+        remote.workload("other").await.unwrap(),
+    );
     eventually(async || can_call(&web, "api").await).await;
     assert!(!can_call(&other, "api").await);
 
@@ -56,12 +67,16 @@ async fn listening_registers_and_dropping_deregisters() {
     let remote = host.remote().await;
     let api = remote.workload("api").await.unwrap();
     let listener = api.listen("127.0.0.1:0").await.unwrap();
-    let found = until(remote.catalog().instances(Query::new("api").mesh()).await, |all| {
-        all.iter().any(|it| it.health() == Health::Passing)
-    })
+    let found = until(
+        remote.catalog().instances(Query::new("api").mesh()).await,
+        |all| all.iter().any(|it| it.health() == Health::Passing),
+    )
     .await;
     let service = &found[0].service;
-    assert_eq!(format!("{}:{}", service.address, service.port), listener.local_addr().to_string());
+    assert_eq!(
+        format!("{}:{}", service.address, service.port),
+        listener.local_addr().to_string()
+    );
     assert!(service.connect.native);
     assert_eq!(host.consul("catalog services").await, "api\nconsul");
 
@@ -80,10 +95,16 @@ async fn with_acls_the_default_denies() {
         let created = host.consul(&create).await;
         let file = host.file(name, &format!("{}\n", field(&created, "SecretID")));
         let remote = host.builder().token_file(file).connect().await.unwrap();
-        refused(soon(remote.workload("db")).await, ErrorKind::Denied, "Permission denied");
+        refused(
+            soon(remote.workload("db")).await,
+            ErrorKind::Denied,
+            "Permission denied",
+        );
         workloads.push(remote.workload(name).await.unwrap());
     }
-    let [api, web] = &workloads[..] else { unreachable!() };
+    let [api, web] = &workloads[..] else {
+        unreachable!()
+    };
     serve_echo(api.listen("127.0.0.1:0").await.unwrap());
 
     // Only api's own verdict comes after a handshake, so this is not a failure to find it.
@@ -112,7 +133,15 @@ async fn with_acls_the_default_denies() {
 async fn with_acls_the_default_can_allow() {
     let host = Host::consul_agent_with_acls("allow").await;
     let remote = host.remote().await;
-    serve_echo(remote.workload("api").await.unwrap().listen("127.0.0.1:0").await.unwrap());
+    serve_echo(
+        remote
+            .workload("api")
+            .await
+            .unwrap()
+            .listen("127.0.0.1:0")
+            .await
+            .unwrap(),
+    );
     let web = remote.workload("web").await.unwrap();
     eventually(async || can_call(&web, "api").await).await;
     host.consul("intention create -deny * api").await;
@@ -124,14 +153,21 @@ async fn with_acls_the_default_can_allow() {
 async fn a_bad_or_missing_token_is_denied() {
     let host = Host::consul_agent_with_acls("deny").await;
     let file = host.file("token", "00000000-1111-2222-3333-444444444444");
-    for (builder, words) in
-        [(host.builder().token_file(file), "ACL not found"), (host.builder(), "Permission denied")]
-    {
+    for (builder, words) in [
+        (host.builder().token_file(file), "ACL not found"),
+        (host.builder(), "Permission denied"),
+    ] {
         let start = async { builder.connect().await?.workload("api").await };
         refused(soon(start).await, ErrorKind::Denied, words);
     }
-    let complaint = host.try_meshpact("services list --token-file token").await.unwrap_err();
-    assert!(complaint.contains("ACL not found") && !complaint.contains("4444"), "{complaint}");
+    let complaint = host
+        .try_meshpact("services list --token-file token")
+        .await
+        .unwrap_err();
+    assert!(
+        complaint.contains("ACL not found") && !complaint.contains("4444"),
+        "{complaint}"
+    );
 }
 
 #[tokio::test]
@@ -139,7 +175,10 @@ async fn a_bad_or_missing_token_is_denied() {
 async fn our_program_registers_lists_and_runs_a_sidecar() {
     let host = Host::consul_agent().await;
     let (web, db) = (host.app("web", "db").await, host.app("db", "web").await);
-    assert_eq!(host.meshpact("services register web.hcl db.hcl").await, "registered web\nregistered db");
+    assert_eq!(
+        host.meshpact("services register web.hcl db.hcl").await,
+        "registered web\nregistered db"
+    );
     let _proxies = (host.meshpact_sidecar("web"), host.consul_proxy("db"));
     let (mut outbound, mut inbound) = (web.call().await, db.call().await);
 
@@ -150,7 +189,14 @@ async fn our_program_registers_lists_and_runs_a_sidecar() {
             "MeshEndpoints": endpoints, "Tags": tags, "IDs": [name],
         })
     };
-    assert_eq!(listed, json!([row("consul", 0, &[]), row("db", 1, &["v1"]), row("web", 1, &["v1"])]));
+    assert_eq!(
+        listed,
+        json!([
+            row("consul", 0, &[]),
+            row("db", 1, &["v1"]),
+            row("web", 1, &["v1"])
+        ])
+    );
 
     host.consul("intention create -deny db web").await;
     closes_promptly(&mut inbound).await;
@@ -163,19 +209,31 @@ async fn our_program_registers_lists_and_runs_a_sidecar() {
     assert!(echoes(&mut outbound).await);
 
     host.meshpact("services deregister web").await;
-    eventually(async || host.consul("catalog services").await == "consul\ndb\ndb-sidecar-proxy").await;
+    eventually(async || host.consul("catalog services").await == "consul\ndb\ndb-sidecar-proxy")
+        .await;
 }
 
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
 async fn our_program_writes_config_entries() {
     let host = Host::consul_agent().await;
-    host.file("api.hcl", "kind = \"service-defaults\"\nname = \"api\"\nprotocol = \"http\"");
+    host.file(
+        "api.hcl",
+        "kind = \"service-defaults\"\nname = \"api\"\nprotocol = \"http\"",
+    );
     host.meshpact("config write api.hcl").await;
-    let read = host.consul("config read -kind service-defaults -name api").await;
-    assert_eq!(serde_json::from_str::<Value>(&read).unwrap()["Protocol"], "http");
+    let read = host
+        .consul("config read -kind service-defaults -name api")
+        .await;
+    assert_eq!(
+        serde_json::from_str::<Value>(&read).unwrap()["Protocol"],
+        "http"
+    );
     let read = host.meshpact("config read service-defaults api").await;
-    assert_eq!(serde_json::from_str::<Value>(&read).unwrap()["Protocol"], "http");
+    assert_eq!(
+        serde_json::from_str::<Value>(&read).unwrap()["Protocol"],
+        "http"
+    );
     host.meshpact("config delete service-defaults api").await;
     assert_eq!(host.consul("config list -kind service-defaults").await, "");
 
@@ -191,14 +249,38 @@ async fn our_program_writes_config_entries() {
 async fn a_peers_service_is_never_the_local_namesake() {
     let host = Host::consul_agent().await;
     let remote = host.remote().await;
-    serve_echo(remote.workload("db").await.unwrap().listen("127.0.0.1:0").await.unwrap());
+    serve_echo(
+        remote
+            .workload("db")
+            .await
+            .unwrap()
+            .listen("127.0.0.1:0")
+            .await
+            .unwrap(),
+    );
     let web = remote.workload("web").await.unwrap();
     eventually(async || can_call(&web, "db").await).await;
 
     let foreign = || Target::peer("x", "db");
     assert!(soon(web.connect(foreign())).await.is_err());
     for query in [Query::new(foreign()), Query::new(foreign()).mesh()] {
-        assert!(remote.catalog().instances(query).await.unwrap().get().is_empty());
+        assert!(
+            remote
+                .catalog()
+                .instances(query)
+                .await
+                .unwrap()
+                .get()
+                .is_empty()
+        );
     }
-    assert!(remote.catalog().imported_services("x").await.unwrap().get().is_empty());
+    assert!(
+        remote
+            .catalog()
+            .imported_services("x")
+            .await
+            .unwrap()
+            .get()
+            .is_empty()
+    );
 }

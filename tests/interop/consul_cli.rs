@@ -39,12 +39,27 @@ async fn consuls_proxy_and_our_sidecar_call_each_other() {
 async fn services_are_registered_listed_and_deregistered() {
     let host = Host::meshpact_server().await;
     let web = host.app("web", "db").await;
-    assert_eq!(host.consul("services register web.hcl").await, "Registered service: web");
-    host.consul("services register -name cache -address 127.0.0.1 -tag a -meta k=v").await;
-    assert_eq!(host.consul("catalog services").await, "cache\nconsul\nweb\nweb-sidecar-proxy");
+    assert_eq!(
+        host.consul("services register web.hcl").await,
+        "Registered service: web"
+    );
+    host.consul("services register -name cache -address 127.0.0.1 -tag a -meta k=v")
+        .await;
+    assert_eq!(
+        host.consul("catalog services").await,
+        "cache\nconsul\nweb\nweb-sidecar-proxy"
+    );
     let tagged = host.consul("catalog services -tags").await;
     assert!(
-        tagged.split_whitespace().eq(["cache", "a", "consul", "web", "v1", "web-sidecar-proxy", "v1"]),
+        tagged.split_whitespace().eq([
+            "cache",
+            "a",
+            "consul",
+            "web",
+            "v1",
+            "web-sidecar-proxy",
+            "v1"
+        ]),
         "{tagged}"
     );
     let sidecar = host.remote().await.sidecar_for("web").await.unwrap().get();
@@ -61,10 +76,16 @@ async fn services_are_registered_listed_and_deregistered() {
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
 async fn intentions_are_managed_as_on_consul() {
-    for host in [Host::consul_agent_with_acls("deny").await, Host::meshpact_server().await] {
+    for host in [
+        Host::consul_agent_with_acls("deny").await,
+        Host::meshpact_server().await,
+    ] {
         let check = async |pair| host.try_consul(&format!("intention check {pair}")).await;
         assert_eq!(check("web db").await, Err("Denied".into()));
-        assert_eq!(host.consul("intention create -meta team=a web db").await, "Created: web => db (allow)");
+        assert_eq!(
+            host.consul("intention create -meta team=a web db").await,
+            "Created: web => db (allow)"
+        );
         host.consul("intention create -deny * db").await;
         host.consul("intention create web *").await;
         assert_eq!(check("web db").await, Ok("Allowed".into()));
@@ -74,7 +95,10 @@ async fn intentions_are_managed_as_on_consul() {
             host.consul("intention match db").await,
             "web => db (allow)\n* => db (deny)\nweb => * (allow)"
         );
-        assert_eq!(host.consul("intention match -source other").await, "* => db (deny)");
+        assert_eq!(
+            host.consul("intention match -source other").await,
+            "* => db (deny)"
+        );
 
         let shown = host.consul("intention get web db").await;
         assert_eq!(
@@ -84,7 +108,10 @@ async fn intentions_are_managed_as_on_consul() {
         let by_id = format!("intention get {}", field(&shown, "ID"));
         assert_eq!(host.consul(&by_id).await, shown);
 
-        let complaint = host.try_consul("intention create -deny web db").await.unwrap_err();
+        let complaint = host
+            .try_consul("intention create -deny web db")
+            .await
+            .unwrap_err();
         assert!(complaint.contains("duplicate intention"), "{complaint}");
         host.consul("intention create -replace -deny web db").await;
         assert_eq!(check("web db").await, Err("Denied".into()));
@@ -92,19 +119,29 @@ async fn intentions_are_managed_as_on_consul() {
 
         host.consul("intention delete web db").await;
         assert!(host.try_consul(&by_id).await.is_err());
-        assert_eq!(host.consul("intention match db").await, "* => db (deny)\nweb => * (allow)");
+        assert_eq!(
+            host.consul("intention match db").await,
+            "* => db (deny)\nweb => * (allow)"
+        );
     }
 }
 
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
 async fn config_entries_are_managed_as_on_consul() {
-    let (list, which) = ("config list -kind service-defaults", "-kind service-defaults -name api");
+    let (list, which) = (
+        "config list -kind service-defaults",
+        "-kind service-defaults -name api",
+    );
     for host in Host::both().await {
-        host.file("api.hcl", "Kind = \"service-defaults\"\nName = \"api\"\nProtocol = \"http\"");
+        host.file(
+            "api.hcl",
+            "Kind = \"service-defaults\"\nName = \"api\"\nProtocol = \"http\"",
+        );
         host.consul("config write api.hcl").await;
         assert_eq!(host.consul(list).await, "api");
-        let entry: Value = serde_json::from_str(&host.consul(&format!("config read {which}")).await).unwrap();
+        let entry: Value =
+            serde_json::from_str(&host.consul(&format!("config read {which}")).await).unwrap();
         assert_eq!(entry["Protocol"], "http");
 
         let swap = |index| format!("config write -cas -modify-index {index} api.hcl");
@@ -114,7 +151,10 @@ async fn config_entries_are_managed_as_on_consul() {
 
         host.consul(&format!("config delete {which}")).await;
         assert_eq!(host.consul(list).await, "");
-        let complaint = host.try_consul(&format!("config read {which}")).await.unwrap_err();
+        let complaint = host
+            .try_consul(&format!("config read {which}"))
+            .await
+            .unwrap_err();
         assert!(complaint.contains("404"), "{complaint}");
     }
 }
@@ -123,7 +163,13 @@ async fn config_entries_are_managed_as_on_consul() {
 #[ignore = "needs Consul; run scripts/interop"]
 async fn a_field_that_we_would_not_honour_is_refused_by_name() {
     let host = Host::meshpact_server().await;
-    host.file("all.hcl", "Kind = \"service-resolver\"\nName = \"db\"\nRedirect { Datacenter = \"dc2\" }");
+    host.file(
+        "all.hcl",
+        "Kind = \"service-resolver\"\nName = \"db\"\nRedirect { Datacenter = \"dc2\" }",
+    );
     let complaint = host.try_consul("config write all.hcl").await.unwrap_err();
-    assert!(complaint.contains("Redirect.Datacenter: federation"), "{complaint}");
+    assert!(
+        complaint.contains("Redirect.Datacenter: federation"),
+        "{complaint}"
+    );
 }

@@ -25,14 +25,22 @@ impl<'a> Contender<'a> {
     async fn start(host: &'a Host, name: &'static str, limit: u32) -> Self {
         host.file(&format!("{name}.sh"), HOLD);
         let lock = format!("lock -n {limit} -name {name} -shell=false jobs sh {name}.sh {name}");
-        let contender = Self { host, name, process: host.spawn_consul(&lock) };
+        let contender = Self {
+            host,
+            name,
+            process: host.spawn_consul(&lock),
+        };
         eventually(async || contender.session().await.is_some()).await;
         contender
     }
 
     async fn session(&self) -> Option<String> {
         let sessions = self.host.request("GET", "session/list", "").await.json();
-        let own = sessions.as_array().unwrap().iter().find(|session| session["Name"] == self.name)?;
+        let own = sessions
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|session| session["Name"] == self.name)?;
         own["ID"].as_str().map(Into::into)
     }
 
@@ -52,8 +60,14 @@ impl<'a> Contender<'a> {
 
 /// One more contender, which gives up.
 async fn assert_full(host: &Host, limit: u32) {
-    let complaint = host.try_consul(&format!("lock -n {limit} -timeout 300ms jobs true")).await.unwrap_err();
-    assert!(complaint.contains("timeout during lock acquisition"), "{complaint}");
+    let complaint = host
+        .try_consul(&format!("lock -n {limit} -timeout 300ms jobs true"))
+        .await
+        .unwrap_err();
+    assert!(
+        complaint.contains("timeout during lock acquisition"),
+        "{complaint}"
+    );
 }
 
 #[tokio::test]
@@ -75,7 +89,11 @@ async fn a_lock_passes_from_one_holder_to_the_next() {
         let destroy = format!("session/destroy/{}", second.session().await.unwrap());
         host.request("PUT", &destroy, "").await.is(200, "true");
         second.process.exit().await;
-        assert!(second.process.log().contains("signal: terminated"), "{}", second.process.log());
+        assert!(
+            second.process.log().contains("signal: terminated"),
+            "{}",
+            second.process.log()
+        );
     }
 }
 
@@ -95,7 +113,10 @@ async fn a_semaphore_admits_its_number_of_holders() {
         assert_full(&host, 2).await;
         second.finish().await;
         third.finish().await;
-        assert_eq!(host.consul("lock -n 2 jobs echo admitted").await, "admitted");
+        assert_eq!(
+            host.consul("lock -n 2 jobs echo admitted").await,
+            "admitted"
+        );
     }
 }
 
@@ -108,7 +129,11 @@ struct Watcher {
 
 impl Watcher {
     fn start(host: &Host, what: &str, pointer: &'static str) -> Self {
-        Self { process: host.spawn_consul(&format!("watch -shell=false {what} cat")), pointer, seen: 0 }
+        Self {
+            process: host.spawn_consul(&format!("watch -shell=false {what} cat")),
+            pointer,
+            seen: 0,
+        }
     }
 
     /// Its very next result must have `wanted` at the pointer, or for a list in each item.
@@ -118,9 +143,13 @@ impl Watcher {
             self.process.log().matches('\n').count() > self.seen
         })
         .await;
-        let result = serde_json::from_str(self.process.log().lines().nth(self.seen).unwrap()).unwrap();
+        let result =
+            serde_json::from_str(self.process.log().lines().nth(self.seen).unwrap()).unwrap();
         let found = match &result {
-            Value::Array(items) => items.iter().map(|item| json!(item.pointer(self.pointer))).collect(),
+            Value::Array(items) => items
+                .iter()
+                .map(|item| json!(item.pointer(self.pointer)))
+                .collect(),
             one => json!(one.pointer(self.pointer)),
         };
         assert_eq!(found, wanted, "{result}");
@@ -162,7 +191,13 @@ async fn register_web(host: &Host) {
         &format!(r#"service {{ name = "web", address = "192.0.2.1", port = 80, {check} }}"#),
     );
     host.consul("services register web.hcl").await;
-    eventually(async || host.request("GET", "health/checks/web", "").await.text.contains("alive")).await;
+    eventually(async || {
+        host.request("GET", "health/checks/web", "")
+            .await
+            .text
+            .contains("alive")
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -170,20 +205,27 @@ async fn register_web(host: &Host) {
 async fn watches_report_each_change_to_health() {
     for host in Host::both().await {
         register_web(&host).await;
-        let mut service =
-            Watcher::start(&host, "-type service -service web -passingonly true", "/Service/ID");
+        let mut service = Watcher::start(
+            &host,
+            "-type service -service web -passingonly true",
+            "/Service/ID",
+        );
         let mut checks = Watcher::start(&host, "-type checks -service web", "/Status");
         let mut critical = Watcher::start(&host, "-type checks -state critical", "/CheckID");
         service.reports(json!(["web"])).await;
         checks.reports(json!(["passing"])).await;
         critical.reports(json!([])).await;
 
-        host.request("PUT", "agent/check/fail/alive", "").await.is(200, "");
+        host.request("PUT", "agent/check/fail/alive", "")
+            .await
+            .is(200, "");
         service.reports(json!([])).await;
         checks.reports(json!(["critical"])).await;
         critical.reports(json!(["alive"])).await;
 
-        host.request("PUT", "agent/check/pass/alive", "").await.is(200, "");
+        host.request("PUT", "agent/check/pass/alive", "")
+            .await
+            .is(200, "");
         service.reports(json!(["web"])).await;
         checks.reports(json!(["passing"])).await;
         critical.reports(json!([])).await;
@@ -206,15 +248,22 @@ async fn maintenance_takes_a_service_or_a_node_out_of_dns() {
             ("maint -service web", "Service: ID: web Reason: upgrade"),
             ("maint", "Node: Name: agent Reason: upgrade"),
         ] {
-            host.consul(&format!("{target} -enable -reason upgrade")).await;
-            assert_eq!(Vec::from_iter(host.consul("maint").await.split_whitespace()).join(" "), listed);
+            host.consul(&format!("{target} -enable -reason upgrade"))
+                .await;
+            assert_eq!(
+                Vec::from_iter(host.consul("maint").await.split_whitespace()).join(" "),
+                listed
+            );
             resolves_to("").await;
 
             host.consul(&format!("{target} -disable")).await;
             assert_eq!(host.consul("maint").await, "");
             resolves_to("192.0.2.1").await;
         }
-        let complaint = host.try_consul("maint -enable -service db").await.unwrap_err();
+        let complaint = host
+            .try_consul("maint -enable -service db")
+            .await
+            .unwrap_err();
         assert!(complaint.contains("404"), "{complaint}");
     }
 }
@@ -238,8 +287,16 @@ async fn keys_move_from_consul_to_us_and_back() {
     let exported = consul.consul("kv export").await;
     ours.file("keys.json", &exported);
     assert_eq!(ours.consul("kv import @keys.json").await.lines().count(), 7);
-    for read in ["kv export", "kv export app/", "kv get -keys app/", "kv get -base64 app/binary"] {
-        assert!(ours.consul(read).await == consul.consul(read).await, "{read} differs");
+    for read in [
+        "kv export",
+        "kv export app/",
+        "kv get -keys app/",
+        "kv get -base64 app/binary",
+    ] {
+        assert!(
+            ours.consul(read).await == consul.consul(read).await,
+            "{read} differs"
+        );
     }
 
     consul.consul("kv delete -recurse").await;

@@ -19,7 +19,10 @@ const SERVICES: &str = "
 /// type or forgets whether the name exists.
 const QUESTIONS: [(&str, &str); 6] = [
     (SERVICES, "A AAAA SRV"),
-    ("one.node.consul ONE.node.dc1.consul v6.node.consul down.node.consul absent.node.consul", "A AAAA TXT"),
+    (
+        "one.node.consul ONE.node.dc1.consul v6.node.consul down.node.consul absent.node.consul",
+        "A AAAA TXT",
+    ),
     ("named.service.consul", "A SRV"),
     ("_db._tcp.consul _db._replica.dc1.consul", "SRV"),
     ("c0000201.addr.dc1.consul", "A"),
@@ -45,26 +48,56 @@ async fn answers_are_consuls() {
         json!({"Service": rest})
     };
     let checked = |mut entry: Value, status: &str| {
-        entry["Check"] = json!({"Name": "up", "Status": status, "ServiceID": entry["Service"]["Service"]});
+        entry["Check"] =
+            json!({"Name": "up", "Status": status, "ServiceID": entry["Service"]["Service"]});
         entry
     };
     let weights = json!({"Passing": 10, "Warning": 2});
-    let replica = json!({"Port": 5433, "Tags": ["replica"], "Address": "192.0.2.20", "Weights": weights});
-    let proxy = json!({"Port": 9000, "Kind": "connect-proxy", "Proxy": {"DestinationServiceName": "db"}});
+    let replica =
+        json!({"Port": 5433, "Tags": ["replica"], "Address": "192.0.2.20", "Weights": weights});
+    let proxy =
+        json!({"Port": 9000, "Kind": "connect-proxy", "Proxy": {"DestinationServiceName": "db"}});
     for (node, mut entry) in [
-        ("one", service("db", json!({"Port": 5432, "Tags": ["primary", "v1.2"], "Weights": weights}))),
+        (
+            "one",
+            service(
+                "db",
+                json!({"Port": 5432, "Tags": ["primary", "v1.2"], "Weights": weights}),
+            ),
+        ),
         ("two", checked(service("db", replica), "warning")),
-        ("v6", service("db", json!({"Port": 5434, "Tags": ["replica"]}))),
-        ("one", service("six", json!({"Port": 6, "Address": "2001:db8::66"}))),
+        (
+            "v6",
+            service("db", json!({"Port": 5434, "Tags": ["replica"]})),
+        ),
+        (
+            "one",
+            service("six", json!({"Port": 6, "Address": "2001:db8::66"})),
+        ),
         ("one", service("twins", json!({"ID": "a", "Port": 1}))),
         ("one", service("twins", json!({"ID": "b", "Port": 2}))),
-        ("one", service("named", json!({"Port": 80, "Address": "two.node.consul"}))),
-        ("one", service("outside", json!({"Port": 80, "Address": "db.example"}))),
-        ("one", checked(service("failing", json!({"Port": 80})), "critical")),
+        (
+            "one",
+            service("named", json!({"Port": 80, "Address": "two.node.consul"})),
+        ),
+        (
+            "one",
+            service("outside", json!({"Port": 80, "Address": "db.example"})),
+        ),
+        (
+            "one",
+            checked(service("failing", json!({"Port": 80})), "critical"),
+        ),
         ("one", service("db-proxy", proxy)),
-        ("two", service("native", json!({"Port": 443, "Connect": {"Native": true}}))),
+        (
+            "two",
+            service("native", json!({"Port": 443, "Connect": {"Native": true}})),
+        ),
         ("down", service("stranded", json!({"Port": 80}))),
-        ("down", json!({"Check": {"Name": "power", "Status": "critical"}})),
+        (
+            "down",
+            json!({"Check": {"Name": "power", "Status": "critical"}}),
+        ),
     ] {
         entry["Node"] = node.into();
         (entry["Address"], entry["NodeMeta"]) = match node {
@@ -87,7 +120,9 @@ async fn answers_are_consuls() {
         for ((question, consul), ours) in questions.iter().zip(consul).zip(ours) {
             let consul = consul.with_our_differences();
             if consul != ours {
-                differences.push(format!("{question} {transport}\n  Consul: {consul:?}\n  ours:   {ours:?}"));
+                differences.push(format!(
+                    "{question} {transport}\n  Consul: {consul:?}\n  ours:   {ours:?}"
+                ));
             }
         }
     }
@@ -115,20 +150,33 @@ async fn a_long_answer_is_cut_to_suit_the_transport() {
         ("+tcp", 100..=100),
     ] {
         for answer in ask(&hosts, transport, &questions).await.iter().flatten() {
-            let (records, context) = (&answer.sections["ANSWER"], format!("{transport}: {answer:?}"));
-            assert!(counts.contains(&records.len()) && answer.flags == "qr aa rd", "{context}");
+            let (records, context) = (
+                &answer.sections["ANSWER"],
+                format!("{transport}: {answer:?}"),
+            );
+            assert!(
+                counts.contains(&records.len()) && answer.flags == "qr aa rd",
+                "{context}"
+            );
             // Each target that is left has its address, and no other has.
-            let targets =
-                records.iter().filter(|it| it.contains(" SRV ")).flat_map(|it| it.rsplit(' ').next());
+            let targets = records
+                .iter()
+                .filter(|it| it.contains(" SRV "))
+                .flat_map(|it| it.rsplit(' ').next());
             let additional = answer.sections.get("ADDITIONAL").into_iter().flatten();
-            assert!(targets.eq(additional.flat_map(|it| it.split(' ').next())), "{context}");
+            assert!(
+                targets.eq(additional.flat_map(|it| it.split(' ').next())),
+                "{context}"
+            );
         }
     }
 }
 
 async fn register(hosts: &[Host; 2], entry: Value) {
     for host in hosts {
-        host.request("PUT", "catalog/register", &entry).await.is(200, "true");
+        host.request("PUT", "catalog/register", &entry)
+            .await
+            .is(200, "true");
     }
 }
 
@@ -157,13 +205,24 @@ impl Answer {
         } else if !self.sections.contains_key("ANSWER") {
             // Consul leaves it out for a node.
             let soa = "consul. 0 IN SOA ns.consul. hostmaster.consul. SERIAL 3600 600 86400 0";
-            self.sections.entry("AUTHORITY".into()).or_insert(vec![soa.into()]);
+            self.sections
+                .entry("AUTHORITY".into())
+                .or_insert(vec![soa.into()]);
         }
         self
     }
 
     fn parse(printed: &str) -> Self {
-        let after = |label| printed.split_once(label).unwrap().1.split([',', ';']).next().unwrap().into();
+        let after = |label| {
+            printed
+                .split_once(label)
+                .unwrap()
+                .1
+                .split([',', ';'])
+                .next()
+                .unwrap()
+                .into()
+        };
         let mut sections = BTreeMap::new();
         for paragraph in printed.split("\n\n") {
             if let Some((name, records)) = paragraph.split_once(" SECTION:\n") {
@@ -173,7 +232,12 @@ impl Answer {
             }
         }
         let edns = printed.contains("OPT PSEUDOSECTION");
-        Self { status: after("status: "), flags: after(";; flags: "), edns, sections }
+        Self {
+            status: after("status: "),
+            flags: after(";; flags: "),
+            edns,
+            sections,
+        }
     }
 }
 

@@ -44,7 +44,8 @@ impl Host {
     /// Its command lines hold the master token.
     pub async fn consul_agent_with_acls(default_policy: &str) -> Self {
         let tokens = format!(r#"tokens {{ master = "{MASTER_TOKEN}", agent = "{MASTER_TOKEN}" }}"#);
-        let acl = format!(r#"acl {{ enabled = true, default_policy = "{default_policy}", {tokens} }}"#);
+        let acl =
+            format!(r#"acl {{ enabled = true, default_policy = "{default_policy}", {tokens} }}"#);
         Self::agent(&acl, Token::Master).await
     }
 
@@ -53,8 +54,12 @@ impl Host {
         let on = format!("http = {http}, dns = {dns}, server = {server}, serf_lan = {serf}");
         let ports = format!("ports {{ {on}, serf_wan = -1, grpc = -1, https = -1 }}");
         let mut agent = command(consul());
-        agent.args("agent -dev -node agent -bind 127.0.0.1 -client 127.0.0.1 -log-level info".split(' '));
-        agent.arg("-hcl").arg(format!("disable_update_check = true\n{ports}\n{settings}"));
+        agent.args(
+            "agent -dev -node agent -bind 127.0.0.1 -client 127.0.0.1 -log-level info".split(' '),
+        );
+        agent
+            .arg("-hcl")
+            .arg(format!("disable_update_check = true\n{ports}\n{settings}"));
         Self::start(agent, http, dns, token).await
     }
 
@@ -69,8 +74,13 @@ impl Host {
 
     async fn server(settings: &str, token: Token) -> Self {
         let (http, dns, mut server) = (free_port(), free_port(), command(MESHPACT));
-        server.args("server --dev --default-intention-policy deny --grpc-addr 127.0.0.1:0".split(' '));
-        server.args([format!("--http-addr=127.0.0.1:{http}"), format!("--dns-addr=127.0.0.1:{dns}")]);
+        server.args(
+            "server --dev --default-intention-policy deny --grpc-addr 127.0.0.1:0".split(' '),
+        );
+        server.args([
+            format!("--http-addr=127.0.0.1:{http}"),
+            format!("--dns-addr=127.0.0.1:{dns}"),
+        ]);
         server.arg("--node=agent").args(settings.split(' '));
         Self::start(server, http, dns, token).await
     }
@@ -84,13 +94,26 @@ impl Host {
     /// `consul acl bootstrap` printed.
     pub async fn both_with_acls() -> [Self; 2] {
         let acl = r#"acl { enabled = true, default_policy = "deny" }"#;
-        tokio::join!(Self::agent(acl, Token::Bootstrap), Self::server("--acl", Token::Bootstrap)).into()
+        tokio::join!(
+            Self::agent(acl, Token::Bootstrap),
+            Self::server("--acl", Token::Bootstrap)
+        )
+        .into()
     }
 
     async fn start(server: Command, http: u16, dns: u16, token: Token) -> Self {
-        let (process, address) = (Process::spawn(server), SocketAddr::from(([127, 0, 0, 1], http)));
+        let (process, address) = (
+            Process::spawn(server),
+            SocketAddr::from(([127, 0, 0, 1], http)),
+        );
         let master = matches!(token, Token::Master).then(|| MASTER_TOKEN.into());
-        let mut host = Self { process, address, dns, token: master, directory: TempDir::new().unwrap() };
+        let mut host = Self {
+            process,
+            address,
+            dns,
+            token: master,
+            directory: TempDir::new().unwrap(),
+        };
         // Consul answers before it has a certificate authority, and lists itself once it has one.
         eventually(async || {
             host.process.assert_running();
@@ -101,7 +124,9 @@ impl Host {
                 let said = host.try_consul("acl bootstrap").await;
                 host.token = said.ok().map(|said| field(&said, "SecretID").into());
             }
-            host.try_consul("catalog services").await.is_ok_and(|said| said == "consul")
+            host.try_consul("catalog services")
+                .await
+                .is_ok_and(|said| said == "consul")
         })
         .await;
         host
@@ -118,8 +143,11 @@ impl Host {
 
     pub async fn dig(&self, args: &str) -> String {
         let mut dig = command("dig");
-        dig.args(["-r", "@127.0.0.1", "-p", &self.dns.to_string()]).args(args.split(' '));
-        run(dig).await.unwrap_or_else(|error| panic!("dig {args}: {error}"))
+        dig.args(["-r", "@127.0.0.1", "-p", &self.dns.to_string()])
+            .args(args.split(' '));
+        run(dig)
+            .await
+            .unwrap_or_else(|error| panic!("dig {args}: {error}"))
     }
 
     /// Without a token.
@@ -144,7 +172,9 @@ impl Host {
     }
 
     pub async fn consul(&self, args: &str) -> String {
-        self.try_consul(args).await.unwrap_or_else(|error| panic!("consul {args}: {error}"))
+        self.try_consul(args)
+            .await
+            .unwrap_or_else(|error| panic!("consul {args}: {error}"))
     }
 
     pub async fn try_consul(&self, args: &str) -> Result<String, String> {
@@ -152,7 +182,9 @@ impl Host {
     }
 
     pub async fn meshpact(&self, args: &str) -> String {
-        self.try_meshpact(args).await.unwrap_or_else(|error| panic!("meshpact {args}: {error}"))
+        self.try_meshpact(args)
+            .await
+            .unwrap_or_else(|error| panic!("meshpact {args}: {error}"))
     }
 
     pub async fn try_meshpact(&self, args: &str) -> Result<String, String> {
@@ -168,14 +200,20 @@ impl Host {
     }
 
     pub fn meshpact_sidecar(&self, service: &str) -> Process {
-        Process::spawn(self.client(MESHPACT, &format!("sidecar --threads 1 --sidecar-for {service}")))
+        Process::spawn(self.client(
+            MESHPACT,
+            &format!("sidecar --threads 1 --sidecar-for {service}"),
+        ))
     }
 
     /// Starts the service and writes its definition, which is left for the test to register.
     pub async fn app(&self, name: &str, upstream: &str) -> App {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (port, sidecar_port, upstream_port) =
-            (listener.local_addr().unwrap().port(), free_port(), free_port());
+        let (port, sidecar_port, upstream_port) = (
+            listener.local_addr().unwrap().port(),
+            free_port(),
+            free_port(),
+        );
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 tokio::spawn(echo(stream));
@@ -211,7 +249,10 @@ impl Host {
         );
         let file = format!("{name}.hcl");
         self.file(&file, &definition);
-        App { file, upstream_port }
+        App {
+            file,
+            upstream_port,
+        }
     }
 
     /// `program`, with the environment that leads a client of Consul here.
@@ -219,7 +260,11 @@ impl Host {
         let mut client = command(program);
         client.args(args.split(' ')).current_dir(&self.directory);
         client.env("CONSUL_HTTP_ADDR", self.address.to_string());
-        client.envs(self.token.as_ref().map(|token| ("CONSUL_HTTP_TOKEN", token)));
+        client.envs(
+            self.token
+                .as_ref()
+                .map(|token| ("CONSUL_HTTP_TOKEN", token)),
+        );
         client
     }
 }
@@ -227,7 +272,9 @@ impl Host {
 impl App {
     /// A connection to its upstream, if that echoes.
     pub async fn try_call(&self) -> Option<TcpStream> {
-        let mut stream = TcpStream::connect(("127.0.0.1", self.upstream_port)).await.ok()?;
+        let mut stream = TcpStream::connect(("127.0.0.1", self.upstream_port))
+            .await
+            .ok()?;
         echoes(&mut stream).await.then_some(stream)
     }
 
@@ -247,7 +294,10 @@ impl App {
 #[track_caller]
 pub fn field<'a>(printed: &'a str, name: &str) -> &'a str {
     let value = printed.lines().find_map(|line| line.strip_prefix(name));
-    value.unwrap_or_else(|| panic!("no {name} in {printed}")).trim_start_matches(':').trim()
+    value
+        .unwrap_or_else(|| panic!("no {name} in {printed}"))
+        .trim_start_matches(':')
+        .trim()
 }
 
 fn consul() -> PathBuf {

@@ -15,7 +15,16 @@ const NOBODY: u32 = 65_534;
 
 async fn status_as(uid: u32, method: &str, address: SocketAddr, path: &str) -> String {
     let mut curl = command("curl");
-    curl.uid(uid).current_dir("/").args(["-q", "-sS", "-o", "/dev/null", "-w", "%{http_code}", "-X", method]);
+    curl.uid(uid).current_dir("/").args([
+        "-q",
+        "-sS",
+        "-o",
+        "/dev/null",
+        "-w",
+        "%{http_code}",
+        "-X",
+        method,
+    ]);
     curl.arg(format!("http://{address}/v1/{path}"));
     run(curl).await.unwrap()
 }
@@ -24,10 +33,16 @@ async fn status_as(uid: u32, method: &str, address: SocketAddr, path: &str) -> S
 #[ignore = "needs root and curl; run scripts/interop"]
 async fn another_local_user_gets_no_key_and_can_still_use_the_key_value_store() {
     let server = Api::on_store(QuotaStore::default(), "a").await;
-    let agent = server.start_agent(server.as_server(), &MemoryStore::new(), "n1").await;
+    let agent = server
+        .start_agent(server.as_server(), &MemoryStore::new(), "n1")
+        .await;
     for address in [server.address(), agent.address()] {
         for path in ["snapshot", "agent/connect/ca/leaf/db"] {
-            assert_eq!(status_as(NOBODY, "GET", address, path).await, "403", "{path}");
+            assert_eq!(
+                status_as(NOBODY, "GET", address, path).await,
+                "403",
+                "{path}"
+            );
             assert_eq!(status_as(0, "GET", address, path).await, "200", "{path}");
         }
         assert_eq!(status_as(NOBODY, "PUT", address, "kv/leader").await, "200");

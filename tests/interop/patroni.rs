@@ -35,13 +35,19 @@ struct Member {
 #[tokio::test]
 #[ignore = "needs Patroni, PostgreSQL and dig; run scripts/interop"]
 async fn dns_follows_a_failover_here_and_in_a_peer() {
-    let (east, west) = tokio::join!(Host::meshpact_server_in("east"), Host::meshpact_server_in("west"));
+    let (east, west) = tokio::join!(
+        Host::meshpact_server_in("east"),
+        Host::meshpact_server_in("west")
+    );
     west.file("token", &east.meshpact("peering token west").await);
     west.meshpact("peering establish east token").await;
     let services = json!([{"Name": "pg", "Consumers": [{"Peer": "west"}]}]);
     let exports = json!({"Kind": "exported-services", "Name": "default", "Services": services});
     east.request("PUT", "config", exports).await.is(200, "true");
-    let views = [(&east, "pg.service.consul"), (&west, "pg.service.east.peer.consul")];
+    let views = [
+        (&east, "pg.service.consul"),
+        (&west, "pg.service.east.peer.consul"),
+    ];
     let dns_shows = async |tag: &str, members: &[&Member]| {
         let start = Instant::now();
         for (host, service) in views {
@@ -58,12 +64,22 @@ async fn dns_follows_a_failover_here_and_in_a_peer() {
     dns_shows("replica", &[&two]).await;
     dns_shows("primary", &[&one]).await;
     for (host, service) in views {
-        assert_eq!(host.dig(&format!("+short primary.{service}")).await, "127.0.0.1");
+        assert_eq!(
+            host.dig(&format!("+short primary.{service}")).await,
+            "127.0.0.1"
+        );
     }
     // A replica is healthy before it has begun to follow.
-    one.sql("create table orders as select 1 as id").await.unwrap();
+    one.sql("create table orders as select 1 as id")
+        .await
+        .unwrap();
     two.has_orders("1").await;
-    assert!(two.sql("insert into orders values (2)").await.unwrap_err().contains("read-only"));
+    assert!(
+        two.sql("insert into orders values (2)")
+            .await
+            .unwrap_err()
+            .contains("read-only")
+    );
 
     // A Patroni that is told to stop gives up the leader key, which wakes the other's blocking query.
     one.patroni.as_mut().unwrap().terminate().await;
@@ -93,7 +109,10 @@ async fn tag_becomes(host: &Host, name: &str, members: &[&Member]) {
     let wanted = Vec::from_iter(members.iter().map(|member| member.port.to_string()));
     eventually(async || {
         let records = host.dig(&format!("+short {name} SRV")).await;
-        let found = records.lines().map(|record| record.split(' ').nth(2).unwrap()).eq(&wanted);
+        let found = records
+            .lines()
+            .map(|record| record.split(' ').nth(2).unwrap())
+            .eq(&wanted);
         if !found {
             // The waits are long, and dig without a pause would take a core from the databases.
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -144,7 +163,13 @@ impl Member {
                 chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
             }
         }
-        Self { patroni: None, port, password: password.into(), as_nobody, home }
+        Self {
+            patroni: None,
+            port,
+            password: password.into(),
+            as_nobody,
+            home,
+        }
     }
 
     fn start(&mut self) {
@@ -159,25 +184,46 @@ impl Member {
             patroni.kill();
         }
         let mut pg_ctl = self.command(installed("MESHPACT_POSTGRES").join("pg_ctl"));
-        _ = pg_ctl.args(["stop", "--pgdata=data", "--mode=immediate"]).output();
+        _ = pg_ctl
+            .args(["stop", "--pgdata=data", "--mode=immediate"])
+            .output();
     }
 
     async fn has_orders(&self, ids: &str) {
-        eventually(async || self.sql("select id from orders order by id").await.as_deref() == Ok(ids)).await;
+        eventually(async || {
+            self.sql("select id from orders order by id")
+                .await
+                .as_deref()
+                == Ok(ids)
+        })
+        .await;
     }
 
     async fn sql(&self, statement: &str) -> Result<String, String> {
         let mut psql = self.command(installed("MESHPACT_POSTGRES").join("psql"));
-        psql.args(["-XAt", "-h", "127.0.0.1", "-p", &self.port.to_string(), "-U", "postgres"]);
-        psql.args(["-c", statement]).env("PGPASSWORD", &self.password);
+        psql.args([
+            "-XAt",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            &self.port.to_string(),
+            "-U",
+            "postgres",
+        ]);
+        psql.args(["-c", statement])
+            .env("PGPASSWORD", &self.password);
         run(psql).await
     }
 
     /// Without the developer's `PG` and `PATRONI_` variables, which would outrank the settings.
     fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = command(program.as_ref());
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-        command.env("HOME", self.home.path()).current_dir(&self.home);
+        command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap());
+        command
+            .env("HOME", self.home.path())
+            .current_dir(&self.home);
         if self.as_nobody {
             command.uid(NOBODY).gid(NOBODY);
         }

@@ -25,11 +25,20 @@ impl Process {
         let (name, log) = (format!("{command:?}"), NamedTempFile::new().unwrap());
         let sink = || log.as_file().try_clone().unwrap();
         let child = command.stdout(sink()).stderr(sink()).spawn();
-        Self { child: child.unwrap_or_else(|error| panic!("{name}: {error}")), name, log }
+        Self {
+            child: child.unwrap_or_else(|error| panic!("{name}: {error}")),
+            name,
+            log,
+        }
     }
 
     pub fn assert_running(&mut self) {
-        assert_eq!(self.child.try_wait().unwrap(), None, "{} has exited", self.name);
+        assert_eq!(
+            self.child.try_wait().unwrap(),
+            None,
+            "{} has exited",
+            self.name
+        );
     }
 
     /// All that it has printed so far.
@@ -55,7 +64,8 @@ impl Process {
     async fn signal(&mut self, name: &str) {
         self.assert_running();
         let mut kill = command("sh");
-        kill.arg("-c").arg(format!("kill -{name} {}", self.child.id()));
+        kill.arg("-c")
+            .arg(format!("kill -{name} {}", self.child.id()));
         run(kill).await.unwrap();
     }
 
@@ -80,7 +90,9 @@ impl Drop for Process {
 
 /// The path that `scripts/interop` has put in `variable`.
 pub fn installed(variable: &str) -> PathBuf {
-    env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; run scripts/interop")).into()
+    env::var_os(variable)
+        .unwrap_or_else(|| panic!("{variable} is not set; run scripts/interop"))
+        .into()
 }
 
 /// Without the developer's own settings, which could lead it to another Consul or etcd, or through a proxy.
@@ -98,7 +110,18 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
 
 /// What it printed if it succeeded, or else that and its complaint.
 pub async fn run(command: Command) -> Result<String, String> {
-    let output = soon(tokio::process::Command::from(command).kill_on_drop(true).output()).await.unwrap();
-    let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    if output.status.success() { Ok(out.trim().into()) } else { Err((out + &error).trim().into()) }
+    let output = soon(
+        tokio::process::Command::from(command)
+            .kill_on_drop(true)
+            .output(),
+    )
+    .await
+    .unwrap();
+    let [out, error] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    if output.status.success() {
+        Ok(out.trim().into())
+    } else {
+        Err((out + &error).trim().into())
+    }
 }

@@ -13,22 +13,32 @@ async fn check(metrics: &str) -> Result<String, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, metrics).unwrap();
     let mut promtool = command(installed("MESHPACT_PROMTOOL"));
-    promtool.args(["check", "metrics"]).stdin(file.reopen().unwrap());
+    promtool
+        .args(["check", "metrics"])
+        .stdin(file.reopen().unwrap());
     run(promtool).await
 }
 
 #[tokio::test]
 #[ignore = "needs promtool; run scripts/interop"]
 async fn promtool_accepts_the_metrics() {
-    let (east, west) = (Cluster::builder("east").start().await.unwrap(), cluster("west").await);
+    let (east, west) = (
+        Cluster::builder("east").start().await.unwrap(),
+        cluster("west").await,
+    );
     let server = Server::builder(&east).bind("127.0.0.1:0").await.unwrap();
-    let agent = Server::agent(Remote::builder().address(server.local_addr()), MemoryStore::new());
+    let agent = Server::agent(
+        Remote::builder().address(server.local_addr()),
+        MemoryStore::new(),
+    );
     let agent = agent.node_name("n1").bind("127.0.0.1:0").await.unwrap();
     let gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
     peer(&east, &west).await;
     configure(&east, [speaking("http")]).await;
-    let (api, web) =
-        (Proxied::inbound(&east, "api", application(fallible()).await).await, workload(&west, "web").await);
+    let (api, web) = (
+        Proxied::inbound(&east, "api", application(fallible()).await).await,
+        workload(&west, "web").await,
+    );
     share(&east, "api", "west").await;
     call_often(&web, Target::peer("east", "api"), ("/", 200), 3).await;
     eventually(async || server.metrics().edges().len() == 2).await;
@@ -43,16 +53,29 @@ async fn promtool_accepts_the_metrics() {
             gateway.metrics(),
             "requests_total latency_seconds_bucket ready certificate_expiry_timestamp_seconds",
         ),
-        (api.sidecar.metrics(), "requests_total latency_seconds_count ready view_age_seconds"),
-        (web.metrics(), "connections_total errors_total denials_total sent_bytes_total received_bytes_total"),
+        (
+            api.sidecar.metrics(),
+            "requests_total latency_seconds_count ready view_age_seconds",
+        ),
+        (
+            web.metrics(),
+            "connections_total errors_total denials_total sent_bytes_total received_bytes_total",
+        ),
     ];
     for (metrics, names) in all {
         let text = metrics.to_string();
         assert!(
-            names.split(' ').all(|name| text.contains(&format!("\nmeshpact_{name}"))),
+            names
+                .split(' ')
+                .all(|name| text.contains(&format!("\nmeshpact_{name}"))),
             "wanted {names}:\n{text}"
         );
         assert_eq!(check(&text).await, Ok(String::new()));
-        assert!(check(&text.replace("# HELP", "# ")).await.unwrap_err().contains("no help text"));
+        assert!(
+            check(&text.replace("# HELP", "# "))
+                .await
+                .unwrap_err()
+                .contains("no help text")
+        );
     }
 }

@@ -19,21 +19,35 @@ pub struct PythonPeer {
 
 impl PythonPeer {
     pub fn start() -> Self {
-        let python = env::var_os("MESHPACT_PYTHON").expect("run these tests through scripts/interop");
+        let python =
+            env::var_os("MESHPACT_PYTHON").expect("run these tests through scripts/interop");
         let mut process = Command::new(python)
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop/peer/driver.py"))
+            .arg(concat!(
+                env!("CARGO_MANIFEST_DIR"),
+                "/tests/interop/peer/driver.py"
+            ))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)
             .spawn()
             .unwrap();
         let results = BufReader::new(process.stdout.take().unwrap()).lines();
-        Self { commands: process.stdin.take().unwrap(), results, _process: process }
+        Self {
+            commands: process.stdin.take().unwrap(),
+            results,
+            _process: process,
+        }
     }
 
     pub async fn call(&mut self, command: &str, arguments: Value) -> Value {
-        self.commands.write_all(format!("{}\n", json!([command, arguments])).as_bytes()).await.unwrap();
-        let line = timeout(PATIENCE, self.results.next_line()).await.expect("the peer hangs").unwrap();
+        self.commands
+            .write_all(format!("{}\n", json!([command, arguments])).as_bytes())
+            .await
+            .unwrap();
+        let line = timeout(PATIENCE, self.results.next_line())
+            .await
+            .expect("the peer hangs")
+            .unwrap();
         serde_json::from_str(&line.expect("the peer has crashed")).unwrap()
     }
 
@@ -47,14 +61,20 @@ impl PythonPeer {
             if condition(&view) {
                 return view;
             }
-            assert!(Instant::now() < deadline, "the peer still sees {:.4000}", view.to_string());
+            assert!(
+                Instant::now() < deadline,
+                "the peer still sees {:.4000}",
+                view.to_string()
+            );
             changed = true;
         }
     }
 
     /// Waits until all that the peer has sent is acknowledged, without an objection from either side.
     pub async fn settled(&mut self) -> Value {
-        self.sees(|view| view["state"] == "ACTIVE" && view["unanswered"] == 0 && view["bundle"].is_object())
-            .await
+        self.sees(|view| {
+            view["state"] == "ACTIVE" && view["unanswered"] == 0 && view["bundle"].is_object()
+        })
+        .await
     }
 }

@@ -45,16 +45,29 @@ async fn the_quickstart_does_what_it_says() {
             other => panic!("a block of {other} is neither run nor expected"),
         }
     }
-    assert!(!script.contains("cargo") && shown.contains("refused") && shown.contains("hello from east"));
+    assert!(
+        !script.contains("cargo") && shown.contains("refused") && shown.contains("hello from east")
+    );
 
-    let mut shell = Shell { group: None, home: TempDir::new().unwrap() };
+    let mut shell = Shell {
+        group: None,
+        home: TempDir::new().unwrap(),
+    };
     let (home, inherited) = (shell.home.path().to_owned(), env::var_os("PATH").unwrap());
-    let path = [Path::new(MESHPACT).parent().unwrap().into()].into_iter().chain(env::split_paths(&inherited));
+    let path = [Path::new(MESHPACT).parent().unwrap().into()]
+        .into_iter()
+        .chain(env::split_paths(&inherited));
     let mut bash = tokio::process::Command::from(command("bash"));
-    bash.args(["-eu", "-c", &script]).current_dir(&home).process_group(0);
-    bash.env("PATH", env::join_paths(path).unwrap()).env("TMPDIR", &home);
+    bash.args(["-eu", "-c", &script])
+        .current_dir(&home)
+        .process_group(0);
+    bash.env("PATH", env::join_paths(path).unwrap())
+        .env("TMPDIR", &home);
     bash.stdout(File::create(home.join("stdout.log")).unwrap());
-    let mut bash = bash.stderr(File::create(home.join("stderr.log")).unwrap()).spawn().unwrap();
+    let mut bash = bash
+        .stderr(File::create(home.join("stderr.log")).unwrap())
+        .spawn()
+        .unwrap();
     shell.group = bash.id();
 
     assert!(soon(bash.wait()).await.unwrap().success());
@@ -62,14 +75,26 @@ async fn the_quickstart_does_what_it_says() {
     assert_eq!(fs::read_to_string(home.join("stderr.log")).unwrap(), "");
     assert!(!shell.signal("-0"), "a process was left running");
     shell.group = None;
-    assert_eq!(fs::read_dir(&home).unwrap().count(), 2, "files were left behind");
+    assert_eq!(
+        fs::read_dir(&home).unwrap().count(),
+        2,
+        "files were left behind"
+    );
 }
 
 /// Every number of four or five digits on the page is a port.
 fn with_free_ports(page: &str) -> String {
     let mut ports = HashMap::new();
-    let free = |port: &Captures<'_>| ports.entry(port[0].to_owned()).or_insert_with(free_port).to_string();
-    Regex::new(r"\b\d{4,5}\b").unwrap().replace_all(page, free).into()
+    let free = |port: &Captures<'_>| {
+        ports
+            .entry(port[0].to_owned())
+            .or_insert_with(free_port)
+            .to_string()
+    };
+    Regex::new(r"\b\d{4,5}\b")
+        .unwrap()
+        .replace_all(page, free)
+        .into()
 }
 
 impl Shell {
@@ -77,7 +102,11 @@ impl Shell {
     fn signal(&self, signal: &str) -> bool {
         self.group.is_some_and(|group| {
             let kill = format!("kill {signal} -- -{group}");
-            command("bash").args(["-c", &kill]).stderr(Stdio::null()).status().is_ok_and(|it| it.success())
+            command("bash")
+                .args(["-c", &kill])
+                .stderr(Stdio::null())
+                .status()
+                .is_ok_and(|it| it.success())
         })
     }
 }
@@ -92,11 +121,20 @@ impl Drop for Shell {
 }
 
 fn show_logs(directory: &Path) {
-    for path in fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
+    for path in fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+    {
         if path.is_dir() {
             show_logs(&path);
         } else if path.extension().is_some_and(|extension| extension == "log") {
-            eprintln!("--- {}\n{}", path.display(), fs::read_to_string(&path).unwrap_or_default());
+            eprintln!(
+                "--- {}\n{}",
+                path.display(),
+                fs::read_to_string(&path).unwrap_or_default()
+            );
         }
     }
 }

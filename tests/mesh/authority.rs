@@ -14,7 +14,11 @@ use crate::support::*;
 const HOUR: Duration = Duration::from_secs(3600);
 
 fn authority() -> Authority {
-    Authority::builder("east").trust_domain("east.test").leaf_ttl(HOUR).build().unwrap()
+    Authority::builder("east")
+        .trust_domain("east.test")
+        .leaf_ttl(HOUR)
+        .build()
+        .unwrap()
 }
 
 async fn sign(
@@ -22,16 +26,35 @@ async fn sign(
     entitled_to: &str,
     asked: &CertificateParams,
 ) -> meshpact::Result<IssuedCertificate> {
-    let csr = asked.serialize_request(&KeyPair::generate().unwrap()).unwrap();
-    authority.issue(CertificateRequest::new(entitled_to.parse().unwrap(), csr.into())).await
+    let csr = asked
+        .serialize_request(&KeyPair::generate().unwrap())
+        .unwrap();
+    authority
+        .issue(CertificateRequest::new(
+            entitled_to.parse().unwrap(),
+            csr.into(),
+        ))
+        .await
 }
 
 #[tokio::test]
 async fn a_request_must_claim_exactly_the_identity_of_its_sender() {
     let (authority, web, db) = (authority(), &id_in("east", "web"), &id_in("east", "db"));
-    refused(sign(&authority, web, &naming(&[])).await, ErrorKind::Invalid, "CSR: has no SPIFFE ID");
-    refused(sign(&authority, web, &naming(&[web, db])).await, ErrorKind::Invalid, "more than one URI");
-    let stolen = refused(sign(&authority, web, &naming(&[db])).await, ErrorKind::Denied, db);
+    refused(
+        sign(&authority, web, &naming(&[])).await,
+        ErrorKind::Invalid,
+        "CSR: has no SPIFFE ID",
+    );
+    refused(
+        sign(&authority, web, &naming(&[web, db])).await,
+        ErrorKind::Invalid,
+        "more than one URI",
+    );
+    let stolen = refused(
+        sign(&authority, web, &naming(&[db])).await,
+        ErrorKind::Denied,
+        db,
+    );
     assert!(stolen.to_string().contains(web));
     for foreign in [id_in("west", "web"), web.replace("dc/east", "dc/west")] {
         refused(
@@ -41,16 +64,29 @@ async fn a_request_must_claim_exactly_the_identity_of_its_sender() {
         );
     }
     let mut with_email = naming(&[web]);
-    with_email.subject_alt_names.push(SanType::Rfc822Name("web@east.test".try_into().unwrap()));
-    refused(sign(&authority, web, &with_email).await, ErrorKind::Invalid, "email");
+    with_email
+        .subject_alt_names
+        .push(SanType::Rfc822Name("web@east.test".try_into().unwrap()));
+    refused(
+        sign(&authority, web, &with_email).await,
+        ErrorKind::Invalid,
+        "email",
+    );
 }
 
 #[tokio::test]
 async fn a_request_must_be_signed_by_its_own_key() {
     let web = id_in("east", "web");
-    let mut csr = naming(&[&web]).serialize_request(&KeyPair::generate().unwrap()).unwrap().der().to_vec();
+    let mut csr = naming(&[&web])
+        .serialize_request(&KeyPair::generate().unwrap())
+        .unwrap()
+        .der()
+        .to_vec();
     *csr.last_mut().unwrap() ^= 1;
-    for (csr, words) in [(csr, "not signed by the key"), (b"junk".to_vec(), "not a PKCS #10")] {
+    for (csr, words) in [
+        (csr, "not signed by the key"),
+        (b"junk".to_vec(), "not a PKCS #10"),
+    ] {
         let request = CertificateRequest::new(web.parse().unwrap(), csr.into());
         refused(authority().issue(request).await, ErrorKind::Invalid, words);
     }
@@ -61,8 +97,12 @@ async fn certificates_have_consuls_shape_whatever_the_request_asks_for() {
     let (authority, web) = (authority(), id_in("east", "web"));
     let mut greedy = naming(&[&web]);
     greedy.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    greedy.distinguished_name.push(rcgen::DnType::CommonName, "admin");
-    greedy.subject_alt_names.push(SanType::DnsName("server.east.peering.east.test".try_into().unwrap()));
+    greedy
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, "admin");
+    greedy.subject_alt_names.push(SanType::DnsName(
+        "server.east.peering.east.test".try_into().unwrap(),
+    ));
     let issued = sign(&authority, &web, &greedy).await.unwrap();
     let roots = authority.roots().await.unwrap().get();
     let (leaf, root) = (
@@ -72,16 +112,37 @@ async fn certificates_have_consuls_shape_whatever_the_request_asks_for() {
 
     leaf.verify_signature(Some(root.public_key())).unwrap();
     let names = leaf.subject_alternative_name().unwrap().unwrap();
-    assert_eq!((names.critical, &names.value.general_names), (true, &vec![GeneralName::URI(&web)]));
-    assert_eq!((leaf.subject().iter().count(), leaf.is_ca(), issued.chain().len()), (0, false, 1));
-    let usage = |certificate: &X509Certificate| certificate.key_usage().unwrap().unwrap().value.to_string();
-    assert_eq!(usage(&leaf), "Digital Signature, Key Encipherment, Data Encipherment, Key Agreement");
+    assert_eq!(
+        (names.critical, &names.value.general_names),
+        (true, &vec![GeneralName::URI(&web)])
+    );
+    assert_eq!(
+        (
+            leaf.subject().iter().count(),
+            leaf.is_ca(),
+            issued.chain().len()
+        ),
+        (0, false, 1)
+    );
+    let usage =
+        |certificate: &X509Certificate| certificate.key_usage().unwrap().unwrap().value.to_string();
+    assert_eq!(
+        usage(&leaf),
+        "Digital Signature, Key Encipherment, Data Encipherment, Key Agreement"
+    );
     let extended = leaf.extended_key_usage().unwrap().unwrap().value;
     assert!(extended.client_auth && extended.server_auth);
-    assert_eq!(leaf.validity().not_after.timestamp() - leaf.validity().not_before.timestamp(), 3600 + 60);
+    assert_eq!(
+        leaf.validity().not_after.timestamp() - leaf.validity().not_before.timestamp(),
+        3600 + 60
+    );
 
     assert_eq!(
-        root.subject_alternative_name().unwrap().unwrap().value.general_names,
+        root.subject_alternative_name()
+            .unwrap()
+            .unwrap()
+            .value
+            .general_names,
         [GeneralName::URI("spiffe://east.test")]
     );
     assert!(
@@ -95,8 +156,14 @@ async fn certificates_have_consuls_shape_whatever_the_request_asks_for() {
 #[tokio::test]
 async fn a_cluster_can_sign_under_the_hosts_intermediate() {
     let root = TestCa::root();
-    let (east, west) = (root.intermediate().cluster("east").await, cluster("west").await);
-    assert_eq!(east.identity().roots().await.unwrap().get().to_pem(), [root.chain]);
+    let (east, west) = (
+        root.intermediate().cluster("east").await,
+        cluster("west").await,
+    );
+    assert_eq!(
+        east.identity().roots().await.unwrap().get().to_pem(),
+        [root.chain]
+    );
     peer(&east, &west).await;
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
@@ -107,32 +174,73 @@ async fn a_cluster_can_sign_under_the_hosts_intermediate() {
 fn an_unusable_existing_authority_is_refused_at_once() {
     let (ca, other) = (TestCa::root(), TestCa::root());
     let build = |chain: &str, key: &str| {
-        Authority::builder("east").existing(chain, key).trust_domain("east.test").build()
+        Authority::builder("east")
+            .existing(chain, key)
+            .trust_domain("east.test")
+            .build()
     };
-    refused(build(&ca.chain, &other.key), ErrorKind::Invalid, "key: does not belong");
-    refused(build("junk", &ca.key), ErrorKind::Invalid, "chain: is not a PEM certificate");
-    refused(build(&ca.chain, "junk"), ErrorKind::Invalid, "key: is not an unencrypted PEM");
-    refused(build(&(ca.chain.clone() + &other.chain), &ca.key), ErrorKind::Invalid, "chain: no root");
+    refused(
+        build(&ca.chain, &other.key),
+        ErrorKind::Invalid,
+        "key: does not belong",
+    );
+    refused(
+        build("junk", &ca.key),
+        ErrorKind::Invalid,
+        "chain: is not a PEM certificate",
+    );
+    refused(
+        build(&ca.chain, "junk"),
+        ErrorKind::Invalid,
+        "key: is not an unencrypted PEM",
+    );
+    refused(
+        build(&(ca.chain.clone() + &other.chain), &ca.key),
+        ErrorKind::Invalid,
+        "chain: no root",
+    );
     let key = KeyPair::generate().unwrap();
     refused(
-        build(&naming(&[]).self_signed(&key).unwrap().pem(), &key.serialize_pem()),
+        build(
+            &naming(&[]).self_signed(&key).unwrap().pem(),
+            &key.serialize_pem(),
+        ),
         ErrorKind::Invalid,
         "may not sign",
     );
     refused(
-        Authority::builder("east").existing(&ca.chain, &ca.key).build(),
+        Authority::builder("east")
+            .existing(&ca.chain, &ca.key)
+            .build(),
         ErrorKind::Invalid,
         "trust_domain: is required",
     );
-    refused(Authority::builder("east").leaf_ttl(HOUR / 2).build(), ErrorKind::Invalid, "leaf_ttl");
-    build(&format!("\u{feff}{}", ca.chain.replace('\n', "\r\n")), &ca.key.replace('\n', "\r\n")).unwrap();
+    refused(
+        Authority::builder("east").leaf_ttl(HOUR / 2).build(),
+        ErrorKind::Invalid,
+        "leaf_ttl",
+    );
+    build(
+        &format!("\u{feff}{}", ca.chain.replace('\n', "\r\n")),
+        &ca.key.replace('\n', "\r\n"),
+    )
+    .unwrap();
 }
 
 #[tokio::test]
 async fn a_store_keeps_its_authority_and_belongs_to_one_datacenter() {
     let store = MemoryStore::new();
     let roots = async || {
-        builder("east").store(store.clone()).start().await.unwrap().identity().roots().await.unwrap().get()
+        builder("east")
+            .store(store.clone())
+            .start()
+            .await
+            .unwrap()
+            .identity()
+            .roots()
+            .await
+            .unwrap()
+            .get()
     };
     assert_eq!(roots().await, roots().await);
     refused(
@@ -147,7 +255,10 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
     let clock = Clock::stop();
     let east = builder("east").identity(authority()).start().await.unwrap();
     east.intentions().allow("web", "db").await.unwrap();
-    let (address, web) = (echo_service(&east, "db").await, workload(&east, "web").await);
+    let (address, web) = (
+        echo_service(&east, "db").await,
+        workload(&east, "web").await,
+    );
     let mut first = web.connect("db").await.unwrap();
 
     let mut certificates = Vec::new();
@@ -155,11 +266,16 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
         clock.advance(HOUR / 60).await;
         // Each end verifies the other's certificate against the moved clock.
         assert!(can_call(&web, "db").await);
-        let probe = tls_connect(address, "db", gullible(None, &[&rustls::version::TLS13])).await.unwrap();
+        let probe = tls_connect(address, "db", gullible(None, &[&rustls::version::TLS13]))
+            .await
+            .unwrap();
         certificates.push(probe.get_ref().1.peer_certificates().unwrap()[0].clone());
     }
     assert!(echoes(&mut first).await);
-    let mut minutes_held: Vec<usize> = certificates.chunk_by(PartialEq::eq).map(<[_]>::len).collect();
+    let mut minutes_held: Vec<usize> = certificates
+        .chunk_by(PartialEq::eq)
+        .map(<[_]>::len)
+        .collect();
     minutes_held.pop();
     assert!(
         minutes_held.len() >= 3 && minutes_held.iter().all(|held| (34..=56).contains(held)),
@@ -173,17 +289,31 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
 #[test]
 fn a_root_whose_dates_cannot_be_read_is_refused() {
     let mut params = CertificateParams::default();
-    (params.is_ca, params.not_after) =
-        (IsCa::Ca(BasicConstraints::Unconstrained), rcgen::date_time_ymd(2040, 1, 1));
-    let mut root = params.self_signed(&KeyPair::generate().unwrap()).unwrap().der().to_vec();
+    (params.is_ca, params.not_after) = (
+        IsCa::Ca(BasicConstraints::Unconstrained),
+        rcgen::date_time_ymd(2040, 1, 1),
+    );
+    let mut root = params
+        .self_signed(&KeyPair::generate().unwrap())
+        .unwrap()
+        .der()
+        .to_vec();
     let bundle = |root: &[u8]| {
         meshpact::parts::TrustBundle::new("east.test".parse().unwrap(), vec![root.to_vec().into()])
     };
     assert_eq!(bundle(&root).unwrap().expiries().count(), 1);
-    let date = root.windows(13).position(|text| text == b"400101000000Z").unwrap();
+    let date = root
+        .windows(13)
+        .position(|text| text == b"400101000000Z")
+        .unwrap();
     root[date + 2] = b'x';
     assert_eq!(
-        refused(bundle(&root), ErrorKind::Invalid, "not an X.509 certificate").field(),
+        refused(
+            bundle(&root),
+            ErrorKind::Invalid,
+            "not an X.509 certificate"
+        )
+        .field(),
         Some("RootPEMs[0]")
     );
 }

@@ -11,7 +11,11 @@ use crate::support::*;
 async fn an_address_that_cannot_be_bound_is_named_and_a_malformed_one_is_invalid() {
     let east = cluster("east").await;
     let (db, taken) = (workload(&east, "db").await, east.gateway_addr().unwrap());
-    refused(db.listen(taken).await, ErrorKind::Conflict, &taken.to_string());
+    refused(
+        db.listen(taken).await,
+        ErrorKind::Conflict,
+        &taken.to_string(),
+    );
     for malformed in ["8080", "127.0.0.1", "127.0.0.1:http"] {
         refused(db.listen(malformed).await, ErrorKind::Invalid, "host:port");
     }
@@ -19,7 +23,11 @@ async fn an_address_that_cannot_be_bound_is_named_and_a_malformed_one_is_invalid
 
 #[tokio::test]
 async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
-    let east = builder("east").limits(limits(|it| it.max_connections = 1)).start().await.unwrap();
+    let east = builder("east")
+        .limits(limits(|it| it.max_connections = 1))
+        .start()
+        .await
+        .unwrap();
     let west = cluster("west").await;
     peer(&east, &west).await;
     for service in ["db", "cache", "queue"] {
@@ -28,7 +36,11 @@ async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
     }
     east.intentions().allow("web", "queue").await.unwrap();
     let (near, far) = (workload(&east, "web").await, workload(&west, "web").await);
-    let through_gateway = (&far, Target::peer("east", "db"), Target::peer("east", "cache"));
+    let through_gateway = (
+        &far,
+        Target::peer("east", "db"),
+        Target::peer("east", "cache"),
+    );
     for (caller, first, second) in [(&near, "queue".into(), "queue".into()), through_gateway] {
         let mut open = caller.connect(&first).await.unwrap();
         assert!(echoes(&mut open).await);
@@ -40,7 +52,11 @@ async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
 
 #[tokio::test]
 async fn a_connection_beyond_the_limit_is_counted() {
-    let east = builder("east").limits(limits(|it| it.max_connections = 1)).start().await.unwrap();
+    let east = builder("east")
+        .limits(limits(|it| it.max_connections = 1))
+        .start()
+        .await
+        .unwrap();
     east.intentions().allow("web", "db").await.unwrap();
     let (db, web) = (workload(&east, "db").await, workload(&east, "web").await);
     let mut listener = db.listen("127.0.0.1:0").await.unwrap();
@@ -56,7 +72,10 @@ async fn a_connection_beyond_the_limit_is_counted() {
 
 #[tokio::test]
 async fn a_gateway_does_not_wait_for_a_caller_whose_service_has_closed() {
-    let (east, west) = (Cluster::builder("east").start().await.unwrap(), cluster("west").await);
+    let (east, west) = (
+        Cluster::builder("east").start().await.unwrap(),
+        cluster("west").await,
+    );
     let gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
     peer(&east, &west).await;
     let (mut db, web) = (listener(&east, "db").await, workload(&west, "web").await);
@@ -67,5 +86,9 @@ async fn a_gateway_does_not_wait_for_a_caller_whose_service_has_closed() {
     assert_eq!(soon(lingering.read(&mut [0])).await.unwrap(), 0);
 
     let shutdown = gateway.shutdown(Duration::from_secs(3600));
-    assert!(tokio::time::timeout(Duration::from_secs(20), shutdown).await.is_ok());
+    assert!(
+        tokio::time::timeout(Duration::from_secs(20), shutdown)
+            .await
+            .is_ok()
+    );
 }

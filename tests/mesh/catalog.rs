@@ -20,25 +20,55 @@ fn changed(change: impl FnOnce(&mut Instance)) -> Instance {
 async fn instances_are_found_by_name_tag_and_health() {
     let east = cluster("east").await;
     let catalog = east.catalog();
-    catalog.register(instance("db", 1).with_tag("primary").with_tag("v2")).await.unwrap();
-    catalog.register(instance("db", 2).with_tag("v2").with_health(Health::Warning)).await.unwrap();
-    let third =
-        catalog.register(instance("db", 3).with_tag("v2").with_health(Health::Critical)).await.unwrap();
+    catalog
+        .register(instance("db", 1).with_tag("primary").with_tag("v2"))
+        .await
+        .unwrap();
+    catalog
+        .register(
+            instance("db", 2)
+                .with_tag("v2")
+                .with_health(Health::Warning),
+        )
+        .await
+        .unwrap();
+    let third = catalog
+        .register(
+            instance("db", 3)
+                .with_tag("v2")
+                .with_health(Health::Critical),
+        )
+        .await
+        .unwrap();
     let ports = async |query: Query| {
-        catalog.instances(query).await.unwrap().get().iter().map(|it| it.service.port).collect::<Vec<_>>()
+        catalog
+            .instances(query)
+            .await
+            .unwrap()
+            .get()
+            .iter()
+            .map(|it| it.service.port)
+            .collect::<Vec<_>>()
     };
 
     assert_eq!(ports("DB".into()).await, [1, 2, 3]);
     assert_eq!(ports(Query::new("db").tag("V2").tag("primary")).await, [1]);
     assert_eq!(ports(Query::new("db").healthy()).await, [1, 2]);
-    assert!(ports(Target::from("db").namespace("other").into()).await.is_empty());
+    assert!(
+        ports(Target::from("db").namespace("other").into())
+            .await
+            .is_empty()
+    );
 
     catalog.set_health(&third, Health::Passing).await.unwrap();
     assert_eq!(ports(Query::new("db").healthy()).await, [1, 2, 3]);
     let mut node_down = Check::default();
     node_down.id = "node-up".into();
     catalog.set_check(&third, node_down).await.unwrap();
-    assert!(ports(Query::new("db").healthy()).await.is_empty(), "a node's check counts for all on it");
+    assert!(
+        ports(Query::new("db").healthy()).await.is_empty(),
+        "a node's check counts for all on it"
+    );
 }
 
 #[tokio::test]
@@ -53,20 +83,33 @@ async fn a_watch_sees_only_its_own_service_and_only_the_latest_of_many_changes()
 
     east.catalog().register(instance("cache", 9)).await.unwrap();
     east.catalog().register(instance("db", 3)).await.unwrap();
-    assert!(Arc::ptr_eq(&seen, &db.get()) && futures_util::FutureExt::now_or_never(db.changed()).is_none());
+    assert!(
+        Arc::ptr_eq(&seen, &db.get())
+            && futures_util::FutureExt::now_or_never(db.changed()).is_none()
+    );
 }
 
 #[tokio::test]
 async fn a_proxy_is_a_mesh_instance_of_its_destination_and_not_a_service() {
     let east = cluster("east").await;
     let mut proxy = instance("db-sidecar-proxy", 21000);
-    (proxy.service.kind, proxy.service.proxy) =
-        (ServiceKind::ConnectProxy, Some(Proxy::new("db".parse().unwrap()).into()));
+    (proxy.service.kind, proxy.service.proxy) = (
+        ServiceKind::ConnectProxy,
+        Some(Proxy::new("db".parse().unwrap()).into()),
+    );
     for instance in [proxy, instance("db", 1), instance("db", 2).native()] {
         east.catalog().register(instance).await.unwrap();
     }
-    let mesh = east.catalog().instances(Query::new("db").mesh()).await.unwrap().get();
-    assert_eq!(mesh.iter().map(|it| it.service.port).collect::<Vec<_>>(), [2, 21000]);
+    let mesh = east
+        .catalog()
+        .instances(Query::new("db").mesh())
+        .await
+        .unwrap()
+        .get();
+    assert_eq!(
+        mesh.iter().map(|it| it.service.port).collect::<Vec<_>>(),
+        [2, 21000]
+    );
     assert_eq!(east.catalog().services().await.unwrap().get().len(), 1);
 }
 
@@ -75,24 +118,52 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
     let east = cluster("east").await;
     let cases = [
         (changed(|it| it.service.id.clear()), "Service.ID"),
-        (changed(|it| it.service.address = "0.0.0.0".into()), "Service.Address"),
-        (changed(|it| it.service.peer = Some("west".parse().unwrap())), "Service.PeerName"),
-        (changed(|it| it.service.kind = ServiceKind::ConnectProxy), "Service.Proxy.DestinationServiceName"),
-        (changed(|it| _ = it.service.meta.insert("consul-x".into(), String::new())), "Service.Meta"),
-        (changed(|it| it.service.weights.passing = 0), "Service.Weights.Passing"),
-        (changed(|it| Arc::make_mut(&mut it.node).id = "1".into()), "Node.ID"),
-        (changed(|it| it.checks.push(Check::for_service("other", Health::Passing))), "Checks[0].ServiceID"),
+        (
+            changed(|it| it.service.address = "0.0.0.0".into()),
+            "Service.Address",
+        ),
+        (
+            changed(|it| it.service.peer = Some("west".parse().unwrap())),
+            "Service.PeerName",
+        ),
+        (
+            changed(|it| it.service.kind = ServiceKind::ConnectProxy),
+            "Service.Proxy.DestinationServiceName",
+        ),
+        (
+            changed(|it| _ = it.service.meta.insert("consul-x".into(), String::new())),
+            "Service.Meta",
+        ),
+        (
+            changed(|it| it.service.weights.passing = 0),
+            "Service.Weights.Passing",
+        ),
+        (
+            changed(|it| Arc::make_mut(&mut it.node).id = "1".into()),
+            "Node.ID",
+        ),
+        (
+            changed(|it| it.checks.push(Check::for_service("other", Health::Passing))),
+            "Checks[0].ServiceID",
+        ),
         (instance("my db", 1).native(), "Service.Service"),
     ];
     for (instance, field) in cases {
         assert_eq!(
-            refused(east.catalog().register(instance).await, ErrorKind::Invalid, field).field(),
+            refused(
+                east.catalog().register(instance).await,
+                ErrorKind::Invalid,
+                field
+            )
+            .field(),
             Some(field)
         );
     }
     assert_eq!(*east.catalog().services().await.unwrap().get(), []);
     refused(
-        east.catalog().set_health(&instance("db", 1).key(), Health::Passing).await,
+        east.catalog()
+            .set_health(&instance("db", 1).key(), Health::Passing)
+            .await,
         ErrorKind::NotFound,
         "db-10.0.0.1-1",
     );
@@ -102,9 +173,15 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
 async fn names_that_differ_only_in_case_and_nodes_that_share_an_id_are_refused() {
     let east = cluster("east").await;
     let catalog = east.catalog();
-    let (upper, lower) =
-        tokio::join!(catalog.register(instance("Web", 1)), catalog.register(instance("web", 2)));
-    refused(lower, ErrorKind::Conflict, r#""web" differs only in case from the registered "Web""#);
+    let (upper, lower) = tokio::join!(
+        catalog.register(instance("Web", 1)),
+        catalog.register(instance("web", 2))
+    );
+    refused(
+        lower,
+        ErrorKind::Conflict,
+        r#""web" differs only in case from the registered "Web""#,
+    );
     catalog.deregister(&upper.unwrap()).await.unwrap();
     catalog.register(instance("web", 2)).await.unwrap();
 
@@ -114,17 +191,24 @@ async fn names_that_differ_only_in_case_and_nodes_that_share_an_id_are_refused()
         changed(|it| it.node = node.into())
     };
     catalog.register(on("one")).await.unwrap();
-    refused(catalog.register(on("two")).await, ErrorKind::Conflict, r#"the node "one" already has this ID"#);
+    refused(
+        catalog.register(on("two")).await,
+        ErrorKind::Conflict,
+        r#"the node "one" already has this ID"#,
+    );
 }
 
 #[tokio::test]
 async fn an_id_cannot_be_spelt_so_as_to_replace_another_instance() {
     let east = cluster("east").await;
-    for (node, id) in
-        [("a", "b/service/default/c"), ("a/service/default/b", "c"), ("a", "b%2Fservice%2Fdefault%2Fc")]
-    {
-        let instance =
-            changed(|it| (it.node, it.service.id) = (Node::new(node, "10.0.0.1").into(), id.into()));
+    for (node, id) in [
+        ("a", "b/service/default/c"),
+        ("a/service/default/b", "c"),
+        ("a", "b%2Fservice%2Fdefault%2Fc"),
+    ] {
+        let instance = changed(|it| {
+            (it.node, it.service.id) = (Node::new(node, "10.0.0.1").into(), id.into())
+        });
         east.catalog().register(instance).await.unwrap();
     }
     assert_eq!(east.catalog().instances("db").await.unwrap().get().len(), 3);

@@ -41,11 +41,19 @@ fn hcl_and_json_read_alike_in_any_encoding() {
             {"Name": "*", "Action": "deny"},
         ],
     });
-    for text in [HCL.into(), format!("// a comment\n{json:#}\n"), format!("[{json}]")] {
+    for text in [
+        HCL.into(),
+        format!("// a comment\n{json:#}\n"),
+        format!("[{json}]"),
+    ] {
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-        let utf16 =
-            |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
-        let encodings = [utf16(&windows, u16::to_le_bytes), utf16(&windows, u16::to_be_bytes)];
+        let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| {
+            text.encode_utf16().flat_map(bytes).collect::<Vec<_>>()
+        };
+        let encodings = [
+            utf16(&windows, u16::to_le_bytes),
+            utf16(&windows, u16::to_be_bytes),
+        ];
         for bytes in encodings.into_iter().chain([text.into(), windows.into()]) {
             assert_eq!(read(bytes).unwrap(), [entry(json.clone())]);
         }
@@ -75,45 +83,95 @@ fn an_error_gives_the_file_the_line_and_the_field() {
             "name = “web”",
             "entry.hcl:7: expected a value, found “; use straight double quotes",
         ),
-        (r#""db""#, r#""db"#, "entry.hcl:2: a string is not closed on its line"),
-        (r#""deny" }"#, r#""deny""#, "entry.hcl:15: the { on line 14 is never closed"),
+        (
+            r#""db""#,
+            r#""db"#,
+            "entry.hcl:2: a string is not closed on its line",
+        ),
+        (
+            r#""deny" }"#,
+            r#""deny""#,
+            "entry.hcl:15: the { on line 14 is never closed",
+        ),
         ("*/", "", "entry.hcl:4: a /* comment is never closed"),
     ] {
         refused(read(HCL.replace(from, to)), ErrorKind::Invalid, expected);
     }
     refused(read(""), ErrorKind::Invalid, "the file is empty");
-    refused(read(b"Kind = \"mesh\"\n# caf\xe9"), ErrorKind::Invalid, "line 2 is not UTF-8");
+    refused(
+        read(b"Kind = \"mesh\"\n# caf\xe9"),
+        ErrorKind::Invalid,
+        "line 2 is not UTF-8",
+    );
 }
 
 #[test]
 fn size_and_nesting_are_limited() {
-    for deep in ["[".repeat(1 << 20), "a { ".repeat(1 << 18), "a ".repeat(1 << 19)] {
+    for deep in [
+        "[".repeat(1 << 20),
+        "a { ".repeat(1 << 18),
+        "a ".repeat(1 << 19),
+    ] {
         refused(read(deep), ErrorKind::TooLarge, "more than 32 levels");
     }
-    refused(read(vec![b' '; (16 << 20) + 1]), ErrorKind::TooLarge, "over 16 MiB");
+    refused(
+        read(vec![b' '; (16 << 20) + 1]),
+        ErrorKind::TooLarge,
+        "over 16 MiB",
+    );
 }
 
 #[tokio::test]
 async fn a_directory_is_loaded_whole_or_not_at_all() {
     let (config, directory) = (cluster("east").await.config(), tempfile::tempdir().unwrap());
     let write = |name: &str, text: &str| fs::write(directory.path().join(name), text).unwrap();
-    refused(config.load(directory.path()).await, ErrorKind::NotFound, "holds no .hcl or .json file");
-    refused(config.load(directory.path().join("absent")).await, ErrorKind::NotFound, "absent: no such file");
+    refused(
+        config.load(directory.path()).await,
+        ErrorKind::NotFound,
+        "holds no .hcl or .json file",
+    );
+    refused(
+        config.load(directory.path().join("absent")).await,
+        ErrorKind::NotFound,
+        "absent: no such file",
+    );
     write("a.hcl", HCL);
     write("README.md", "not config");
     write("._a.hcl", "\0");
-    refused(config.load(directory.path()).await, ErrorKind::Invalid, "must set Protocol to http");
+    refused(
+        config.load(directory.path()).await,
+        ErrorKind::Invalid,
+        "must set Protocol to http",
+    );
 
-    write("z.JSON", r#"{"Kind": "service-defaults", "Name": "db", "Protocol": "HTTP"}"#);
+    write(
+        "z.JSON",
+        r#"{"Kind": "service-defaults", "Name": "db", "Protocol": "HTTP"}"#,
+    );
     write("copy.hcl", HCL);
     refused(
         config.load(directory.path()).await,
         ErrorKind::Conflict,
         "copy.hcl: service-intentions db is already defined in",
     );
-    assert!(config.list(ConfigKind::ServiceDefaults).await.unwrap().get().is_empty());
+    assert!(
+        config
+            .list(ConfigKind::ServiceDefaults)
+            .await
+            .unwrap()
+            .get()
+            .is_empty()
+    );
 
     fs::remove_file(directory.path().join("copy.hcl")).unwrap();
     config.load(directory.path()).await.unwrap();
-    assert_eq!(config.list(ConfigKind::ServiceIntentions).await.unwrap().get().len(), 1);
+    assert_eq!(
+        config
+            .list(ConfigKind::ServiceIntentions)
+            .await
+            .unwrap()
+            .get()
+            .len(),
+        1
+    );
 }

@@ -25,7 +25,9 @@ const NEWEST: &str = "the newest value";
 
 fn files(directory: impl AsRef<Path>) -> BTreeMap<OsString, Vec<u8>> {
     let entries = fs::read_dir(directory).unwrap().map(Result::unwrap);
-    entries.map(|entry| (entry.file_name(), fs::read(entry.path()).unwrap())).collect()
+    entries
+        .map(|entry| (entry.file_name(), fs::read(entry.path()).unwrap()))
+        .collect()
 }
 
 /// A directory with two commits, as a killed process leaves it and as a closed store does.
@@ -53,37 +55,73 @@ fn refused_untouched(file: &Path, kind: ErrorKind, words: &str) {
     let directory = file.parent().unwrap();
     let before = files(directory);
     let error = refused(RedbStore::open(directory), kind, words);
-    assert!(error.to_string().contains(file.to_str().unwrap()), "{error}");
+    assert!(
+        error.to_string().contains(file.to_str().unwrap()),
+        "{error}"
+    );
     assert!(files(directory) == before, "the files changed: {error}");
 }
 
 async fn refuses_damage(name: &str, damage: impl Fn(&mut Vec<u8>)) {
     for directory in killed_and_closed().await {
-        refused_untouched(&edit(&directory, name, &damage), ErrorKind::Internal, "is damaged");
+        refused_untouched(
+            &edit(&directory, name, &damage),
+            ErrorKind::Internal,
+            "is damaged",
+        );
     }
 }
 
 #[tokio::test]
 async fn a_cluster_starts_again_with_its_catalog_and_intentions() {
     let directory = tempdir().unwrap();
-    let start = async || Cluster::builder("east").store(RedbStore::open(&directory).unwrap()).start().await;
+    let start = async || {
+        Cluster::builder("east")
+            .store(RedbStore::open(&directory).unwrap())
+            .start()
+            .await
+    };
     let east = start().await.unwrap();
-    east.catalog().register(instance("db", 1).with_tag("primary")).await.unwrap();
+    east.catalog()
+        .register(instance("db", 1).with_tag("primary"))
+        .await
+        .unwrap();
     east.intentions().allow("web", "db").await.unwrap();
     east.shutdown(Duration::ZERO).await;
     drop(east);
 
     let east = start().await.unwrap();
-    assert_eq!(east.catalog().instances("db").await.unwrap().get()[0].service.tags, ["primary"]);
-    assert!(east.intentions().check("web", "db").await.unwrap().is_allowed());
-    assert!(!east.intentions().check("api", "db").await.unwrap().is_allowed());
+    assert_eq!(
+        east.catalog().instances("db").await.unwrap().get()[0]
+            .service
+            .tags,
+        ["primary"]
+    );
+    assert!(
+        east.intentions()
+            .check("web", "db")
+            .await
+            .unwrap()
+            .is_allowed()
+    );
+    assert!(
+        !east
+            .intentions()
+            .check("api", "db")
+            .await
+            .unwrap()
+            .is_allowed()
+    );
 }
 
 #[tokio::test]
 async fn revisions_and_deletions_carry_on_after_a_kill_or_a_close() {
     for directory in killed_and_closed().await {
         let store = RedbStore::open(&directory).unwrap();
-        let outcome = store.commit(Transaction::default().when("a", 2).delete("a")).await.unwrap();
+        let outcome = store
+            .commit(Transaction::default().when("a", 2).delete("a"))
+            .await
+            .unwrap();
         assert_eq!((outcome.committed, outcome.revision), (true, 4));
         drop(store);
 
@@ -101,19 +139,35 @@ async fn concurrent_writes_each_get_a_revision_and_a_check_and_all_survive() {
     // Two writers race for each key.
     let writes = (0..600).map(|writer| {
         let key = format!("{:03}", writer / 2);
-        store.commit(Transaction::default().when(key.clone(), 0).put(key, writer.to_string(), None))
+        store.commit(
+            Transaction::default()
+                .when(key.clone(), 0)
+                .put(key, writer.to_string(), None),
+        )
     });
     let outcomes = soon(try_join_all(writes)).await.unwrap();
-    let winners = outcomes.iter().enumerate().filter(|(_, outcome)| outcome.committed);
-    let won: Vec<_> =
-        winners.map(|(writer, outcome)| (writer.to_string().into(), outcome.revision)).collect();
+    let winners = outcomes
+        .iter()
+        .enumerate()
+        .filter(|(_, outcome)| outcome.committed);
+    let won: Vec<_> = winners
+        .map(|(writer, outcome)| (writer.to_string().into(), outcome.revision))
+        .collect();
     let fed = store.changes(1).await.unwrap().unwrap();
     assert!(fed.iter().map(|commit| commit.revision).eq(2..302));
     drop(store);
 
-    let entries = RedbStore::open(&directory).unwrap().snapshot().await.unwrap().entries;
+    let entries = RedbStore::open(&directory)
+        .unwrap()
+        .snapshot()
+        .await
+        .unwrap()
+        .entries;
     assert_eq!(
-        entries.into_iter().map(|entry| (entry.value, entry.revision)).collect::<Vec<(bytes::Bytes, _)>>(),
+        entries
+            .into_iter()
+            .map(|entry| (entry.value, entry.revision))
+            .collect::<Vec<(bytes::Bytes, _)>>(),
         won
     );
 }
@@ -124,20 +178,31 @@ async fn a_lease_starts_its_time_again_after_a_restart_and_its_number_is_not_reu
     let store = RedbStore::open(&directory).unwrap();
     let held = store.grant_lease(10 * second).await.unwrap();
     let revoked = store.grant_lease(10 * second).await.unwrap();
-    store.commit(Transaction::default().put("held", "", Some(held))).await.unwrap();
+    store
+        .commit(Transaction::default().put("held", "", Some(held)))
+        .await
+        .unwrap();
     store.revoke_lease(revoked).await.unwrap();
     clock.advance(9 * second).await;
     drop(store);
 
     let store = RedbStore::open(&directory).unwrap();
-    refused(store.renew_lease(revoked).await, ErrorKind::NotFound, "has ended");
+    refused(
+        store.renew_lease(revoked).await,
+        ErrorKind::NotFound,
+        "has ended",
+    );
     assert!(store.grant_lease(second).await.unwrap() > revoked);
     clock.advance(9 * second).await;
     assert_eq!(contents(&store).await, ["held="]);
     clock.advance(second).await;
     assert!(contents(&store).await.is_empty());
     drop(store);
-    assert!(contents(&RedbStore::open(&directory).unwrap()).await.is_empty());
+    assert!(
+        contents(&RedbStore::open(&directory).unwrap())
+            .await
+            .is_empty()
+    );
 }
 
 #[cfg(unix)]
@@ -150,8 +215,11 @@ fn the_directory_is_created_private_and_made_private_again() {
     drop(RedbStore::open(&directory).unwrap());
     let files = ["acknowledged", "format", "lock", DATABASE].map(|name| directory.join(name));
     let paths = || [&directory].into_iter().chain(&files);
-    let modes =
-        || paths().map(|path| path.metadata().unwrap().permissions().mode() & 0o777).collect::<Vec<_>>();
+    let modes = || {
+        paths()
+            .map(|path| path.metadata().unwrap().permissions().mode() & 0o777)
+            .collect::<Vec<_>>()
+    };
     assert_eq!(modes(), [0o700, 0o600, 0o600, 0o600, 0o600]);
 
     paths().for_each(|path| fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap());
@@ -165,11 +233,23 @@ async fn the_directory_is_locked_until_the_last_handle_is_dropped() {
     let first = RedbStore::open(&directory).unwrap();
     let last = first.clone();
     drop(first);
-    let error = refused(RedbStore::open(&directory), ErrorKind::Conflict, "in use by another process");
-    assert!(error.to_string().contains(directory.path().to_str().unwrap()), "{error}");
+    let error = refused(
+        RedbStore::open(&directory),
+        ErrorKind::Conflict,
+        "in use by another process",
+    );
+    assert!(
+        error
+            .to_string()
+            .contains(directory.path().to_str().unwrap()),
+        "{error}"
+    );
     last.commit(put("a", "1")).await.unwrap();
     drop(last);
-    assert_eq!(contents(&RedbStore::open(&directory).unwrap()).await, ["a=1"]);
+    assert_eq!(
+        contents(&RedbStore::open(&directory).unwrap()).await,
+        ["a=1"]
+    );
 }
 
 #[tokio::test]
@@ -180,12 +260,24 @@ async fn a_creation_that_was_cut_short_is_finished() {
     for left in [
         &[("store.redb.new", &database[..100])][..],
         &[(DATABASE, &database), ("format.new", b"")],
-        &[(DATABASE, &database), ("format", b"1\n"), ("acknowledged.new", b"00")],
+        &[
+            (DATABASE, &database),
+            ("format", b"1\n"),
+            ("acknowledged.new", b"00"),
+        ],
     ] {
         let directory = tempdir().unwrap();
-        left.iter().for_each(|(name, bytes)| fs::write(directory.path().join(name), bytes).unwrap());
-        RedbStore::open(&directory).unwrap().commit(put("a", "1")).await.unwrap();
-        assert_eq!(contents(&RedbStore::open(&directory).unwrap()).await, ["a=1"]);
+        left.iter()
+            .for_each(|(name, bytes)| fs::write(directory.path().join(name), bytes).unwrap());
+        RedbStore::open(&directory)
+            .unwrap()
+            .commit(put("a", "1"))
+            .await
+            .unwrap();
+        assert_eq!(
+            contents(&RedbStore::open(&directory).unwrap()).await,
+            ["a=1"]
+        );
         assert!(files(&directory).keys().eq(files(&unused).keys()));
     }
 }
@@ -194,8 +286,13 @@ async fn a_creation_that_was_cut_short_is_finished() {
 async fn a_lost_file_is_refused() {
     for lost in [&[DATABASE][..], &["format"], &[DATABASE, "format"]] {
         let [_, directory] = killed_and_closed().await;
-        lost.iter().for_each(|name| fs::remove_file(directory.path().join(name)).unwrap());
-        refused_untouched(&directory.path().join(lost[0]), ErrorKind::Internal, "is missing");
+        lost.iter()
+            .for_each(|name| fs::remove_file(directory.path().join(name)).unwrap());
+        refused_untouched(
+            &directory.path().join(lost[0]),
+            ErrorKind::Internal,
+            "is missing",
+        );
     }
 }
 
@@ -224,7 +321,10 @@ async fn a_truncated_database_is_refused() {
 #[tokio::test]
 async fn a_flipped_byte_in_the_newest_commit_is_refused_and_not_rolled_back() {
     refuses_damage(DATABASE, |bytes| {
-        let value = bytes.windows(NEWEST.len()).position(|window| window == NEWEST.as_bytes()).unwrap();
+        let value = bytes
+            .windows(NEWEST.len())
+            .position(|window| window == NEWEST.as_bytes())
+            .unwrap();
         bytes[value] ^= 1;
     })
     .await;
@@ -241,11 +341,18 @@ async fn a_header_that_points_at_the_previous_commit_is_refused() {
 #[tokio::test]
 async fn an_older_copy_of_the_database_opens_only_once_the_mark_is_removed() {
     let [older, directory] = killed_and_closed().await;
-    RedbStore::open(&directory).unwrap().commit(put("c", "3")).await.unwrap();
+    RedbStore::open(&directory)
+        .unwrap()
+        .commit(put("c", "3"))
+        .await
+        .unwrap();
     let database = directory.path().join(DATABASE);
     fs::copy(older.path().join(DATABASE), &database).unwrap();
     refused_untouched(&database, ErrorKind::Internal, "an older copy");
 
     fs::remove_file(directory.path().join("acknowledged")).unwrap();
-    assert_eq!(contents(&RedbStore::open(&directory).unwrap()).await, ["a=1".into(), format!("b={NEWEST}")]);
+    assert_eq!(
+        contents(&RedbStore::open(&directory).unwrap()).await,
+        ["a=1".into(), format!("b={NEWEST}")]
+    );
 }

@@ -3,7 +3,9 @@
 use std::{fs, path::Path};
 
 fn sources_under(directory: &Path) -> String {
-    let paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+    let paths = fs::read_dir(directory)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     let read = |path: std::path::PathBuf| match path.extension() {
         Some(extension) if extension == "rs" => fs::read_to_string(path).unwrap(),
         _ if path.is_dir() => sources_under(&path),
@@ -15,7 +17,10 @@ fn sources_under(directory: &Path) -> String {
 #[test]
 fn each_security_claim_names_a_test_that_exists() {
     let tests = sources_under(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests"));
-    let quoted = include_str!("../../docs/security.md").split('`').skip(1).step_by(2);
+    let quoted = include_str!("../../docs/security.md")
+        .split('`')
+        .skip(1)
+        .step_by(2);
     let named = Vec::from_iter(quoted.filter(|text| text.matches('_').count() > 3));
     assert!(named.len() > 30);
     for name in named {

@@ -12,7 +12,9 @@ use crate::support::*;
 
 /// Whether a TLS handshake under `name` is answered by anyone behind the gateway.
 async fn leads_somewhere(gateway: SocketAddr, name: &str) -> bool {
-    tls_connect(gateway, name, gullible(None, &[&rustls::version::TLS13])).await.is_ok()
+    tls_connect(gateway, name, gullible(None, &[&rustls::version::TLS13]))
+        .await
+        .is_ok()
 }
 
 async fn is_closed(socket: &mut TcpStream) -> bool {
@@ -23,28 +25,51 @@ async fn is_closed(socket: &mut TcpStream) -> bool {
 async fn an_old_route_is_refused_once_its_service_is_deregistered_or_unexported() {
     let (east, west) = peered().await;
     let db = listener(&east, "db").await;
-    let (key, address, gateway) = (db.instance().clone(), serve_echo(db), east.gateway_addr().unwrap());
+    let (key, address, gateway) = (
+        db.instance().clone(),
+        serve_echo(db),
+        east.gateway_addr().unwrap(),
+    );
     share(&east, "db", "west").await;
     let web = workload(&west, "web").await;
-    let old = until(web.resolve(Target::peer("east", "db")).await, |all| all.len() == 1).await.remove(0);
-    let dial = async || web.connect_over(TcpStream::connect(gateway).await.unwrap(), &old).await;
+    let old = until(web.resolve(Target::peer("east", "db")).await, |all| {
+        all.len() == 1
+    })
+    .await
+    .remove(0);
+    let dial = async || {
+        web.connect_over(TcpStream::connect(gateway).await.unwrap(), &old)
+            .await
+    };
     let mut open = dial().await.unwrap();
 
     east.catalog().deregister(&key).await.unwrap();
     refused(dial().await, ErrorKind::Unavailable, "handshake");
-    assert!(echoes(&mut open).await, "deregistering lets open connections finish");
+    assert!(
+        echoes(&mut open).await,
+        "deregistering lets open connections finish"
+    );
 
-    east.catalog().register(Instance::new("db", address).unwrap().native()).await.unwrap();
+    east.catalog()
+        .register(Instance::new("db", address).unwrap().native())
+        .await
+        .unwrap();
     assert!(echoes(&mut dial().await.unwrap()).await);
-    east.exports().remove("db", Consumer::peer("west")).await.unwrap();
+    east.exports()
+        .remove("db", Consumer::peer("west"))
+        .await
+        .unwrap();
     refused(dial().await, ErrorKind::Unavailable, "handshake");
     until(web.resolve(Target::peer("east", "db")).await, Vec::is_empty).await;
 }
 
 #[tokio::test]
 async fn only_a_name_that_is_exported_to_a_peer_is_routed() {
-    let (east, west, north) =
-        (TestCa::root().cluster("east").await, cluster("west").await, cluster("north").await);
+    let (east, west, north) = (
+        TestCa::root().cluster("east").await,
+        cluster("west").await,
+        cluster("north").await,
+    );
     peer(&east, &west).await;
     peer(&east, &north).await;
     for service in ["Db.v1", "private"] {
@@ -75,16 +100,27 @@ async fn junk_and_endless_hellos_are_closed_at_once_and_silence_after_the_time_l
     let east = cluster("east").await;
     let endless = [&[22, 3, 1, 0x40, 0, 1, 0, 0xff, 0][..], &[0; 20_000]].concat();
     for bytes in [b"GET / HTTP/1.1\r\n\r\n".to_vec(), endless] {
-        let mut socket = TcpStream::connect(east.gateway_addr().unwrap()).await.unwrap();
+        let mut socket = TcpStream::connect(east.gateway_addr().unwrap())
+            .await
+            .unwrap();
         _ = socket.write_all(&bytes).await;
         assert!(is_closed(&mut socket).await);
     }
 
-    for address in
-        [east.gateway_addr().unwrap(), east.peering_addr().unwrap(), echo_service(&east, "db").await]
-    {
-        let (mut silent, start) = (TcpStream::connect(address).await.unwrap(), tokio::time::Instant::now());
-        assert!(clock.run(Duration::from_millis(250), is_closed(&mut silent)).await);
+    for address in [
+        east.gateway_addr().unwrap(),
+        east.peering_addr().unwrap(),
+        echo_service(&east, "db").await,
+    ] {
+        let (mut silent, start) = (
+            TcpStream::connect(address).await.unwrap(),
+            tokio::time::Instant::now(),
+        );
+        assert!(
+            clock
+                .run(Duration::from_millis(250), is_closed(&mut silent))
+                .await
+        );
         assert!(start.elapsed() >= Duration::from_secs(10));
     }
 }
@@ -93,12 +129,20 @@ async fn junk_and_endless_hellos_are_closed_at_once_and_silence_after_the_time_l
 async fn silent_clients_are_pushed_out_by_newer_ones() {
     let _no_time_outs = Clock::stop();
     let (east, west) = (
-        builder("east").limits(limits(|it| it.max_handshakes = 4)).start().await.unwrap(),
+        builder("east")
+            .limits(limits(|it| it.max_handshakes = 4))
+            .start()
+            .await
+            .unwrap(),
         cluster("west").await,
     );
     let db = echo_service(&east, "db").await;
     let mut silent = Vec::new();
-    for address in [east.peering_addr().unwrap(), east.gateway_addr().unwrap(), db] {
+    for address in [
+        east.peering_addr().unwrap(),
+        east.gateway_addr().unwrap(),
+        db,
+    ] {
         for _ in 0..8 {
             silent.push(TcpStream::connect(address).await.unwrap());
         }
@@ -107,14 +151,20 @@ async fn silent_clients_are_pushed_out_by_newer_ones() {
     peer(&east, &west).await;
     share(&east, "db", "west").await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
-    for oldest in silent.chunks_mut(8).flat_map(|to_one_port| &mut to_one_port[..4]) {
+    for oldest in silent
+        .chunks_mut(8)
+        .flat_map(|to_one_port| &mut to_one_port[..4])
+    {
         assert!(is_closed(oldest).await);
     }
 }
 
 #[tokio::test]
 async fn peers_follow_gateways_as_they_come_and_go_and_dial_their_wan_address() {
-    let (east, west) = (Cluster::builder("east").start().await.unwrap(), cluster("west").await);
+    let (east, west) = (
+        Cluster::builder("east").start().await.unwrap(),
+        cluster("west").await,
+    );
     peer(&east, &west).await;
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
@@ -122,7 +172,11 @@ async fn peers_follow_gateways_as_they_come_and_go_and_dial_their_wan_address() 
 
     let unused = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let wan = Link::to(unused.local_addr().unwrap()).await;
-    let gateway = Gateway::builder(&east).wan_address(wan.address()).bind("127.0.0.1:0").await.unwrap();
+    let gateway = Gateway::builder(&east)
+        .wan_address(wan.address())
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     wan.lead_to(gateway.local_addr());
     assert!(can_call(&web, &db).await);
     assert_eq!(wan.accepted(), 1);

@@ -25,7 +25,10 @@ async fn http_1_and_2_cross_a_peering_and_the_handler_knows_its_caller() {
     share(&east, "api", "west").await;
     let web = workload(&west, "web").await;
     for version in [Version::HTTP_11, Version::HTTP_2] {
-        let request = Request::get("/a?b").version(version).body(Body::empty()).unwrap();
+        let request = Request::get("/a?b")
+            .version(version)
+            .body(Body::empty())
+            .unwrap();
         assert_eq!(
             send(&web, Target::peer("east", "api"), request).await,
             (200, format!("web@west {version:?} /a?b"))
@@ -52,9 +55,15 @@ async fn a_services_protocol_picks_the_version() {
     let east = open_cluster().await;
     http_service(&east, "api", mirror()).await;
     let web = workload(&east, "web").await;
-    for (protocol, version) in [("grpc", "HTTP/2.0"), ("tcp", "HTTP/1.1"), ("http", "HTTP/2.0")] {
+    for (protocol, version) in [
+        ("grpc", "HTTP/2.0"),
+        ("tcp", "HTTP/1.1"),
+        ("http", "HTTP/2.0"),
+    ] {
         east.config()
-            .write(entry(json!({"Kind": "service-defaults", "Name": "api", "Protocol": protocol})))
+            .write(entry(
+                json!({"Kind": "service-defaults", "Name": "api", "Protocol": protocol}),
+            ))
             .await
             .unwrap();
         assert_eq!(get(&web, "api", "/").await.1, format!("web {version} /"));
@@ -65,16 +74,30 @@ async fn a_services_protocol_picks_the_version() {
 async fn connections_are_reused_and_replaced_when_they_close() {
     let east = open_cluster().await;
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (real, link) = (socket.local_addr().unwrap(), Link::to(socket.local_addr().unwrap()).await);
+    let (real, link) = (
+        socket.local_addr().unwrap(),
+        Link::to(socket.local_addr().unwrap()).await,
+    );
     let listener = workload(&east, "api")
         .await
-        .listen_as(socket, Instance::new("api", link.address()).unwrap().native())
+        .listen_as(
+            socket,
+            Instance::new("api", link.address()).unwrap().native(),
+        )
         .await;
     tokio::spawn(listener.unwrap().serve_http(mirror()));
     let web = workload(&east, "web").await;
 
-    let multiplexed =
-        || send(&web, "api", Request::builder().version(Version::HTTP_2).body(Body::empty()).unwrap());
+    let multiplexed = || {
+        send(
+            &web,
+            "api",
+            Request::builder()
+                .version(Version::HTTP_2)
+                .body(Body::empty())
+                .unwrap(),
+        )
+    };
     futures_util::future::join_all((0..20).map(|_| multiplexed())).await;
     assert_eq!(link.accepted(), 1);
     for _ in 0..20 {
@@ -98,7 +121,8 @@ async fn calls_are_spread_over_healthy_instances_and_pass_over_dead_ones() {
     }
     let answers = async || {
         let mut all =
-            futures_util::future::join_all((0..6).map(|_| async { get(&web, "api", "/").await.1 })).await;
+            futures_util::future::join_all((0..6).map(|_| async { get(&web, "api", "/").await.1 }))
+                .await;
         all.sort();
         all.concat()
     };
@@ -106,51 +130,96 @@ async fn calls_are_spread_over_healthy_instances_and_pass_over_dead_ones() {
 
     let dead = Link::to(east.gateway_addr().unwrap()).await;
     dead.cut();
-    let dead_key =
-        east.catalog().register(Instance::new("api", dead.address()).unwrap().native()).await.unwrap();
-    east.catalog().set_health(&keys[0], Health::Critical).await.unwrap();
+    let dead_key = east
+        .catalog()
+        .register(Instance::new("api", dead.address()).unwrap().native())
+        .await
+        .unwrap();
+    east.catalog()
+        .set_health(&keys[0], Health::Critical)
+        .await
+        .unwrap();
     assert_eq!(answers().await, "bbbbbb");
     assert!(dead.accepted() > 0);
 
     east.catalog().deregister(&dead_key).await.unwrap();
-    east.catalog().set_health(&keys[1], Health::Critical).await.unwrap();
-    refused(web.http_client().get("api", "/").await, ErrorKind::Unavailable, "api has no usable endpoint");
+    east.catalog()
+        .set_health(&keys[1], Health::Critical)
+        .await
+        .unwrap();
+    refused(
+        web.http_client().get("api", "/").await,
+        ErrorKind::Unavailable,
+        "api has no usable endpoint",
+    );
 }
 
 #[tokio::test]
 async fn large_bodies_stream_both_ways() {
     let east = open_cluster().await;
-    http_service(&east, "api", Router::new().fallback(async |request: Incoming| request.into_body())).await;
+    http_service(
+        &east,
+        "api",
+        Router::new().fallback(async |request: Incoming| request.into_body()),
+    )
+    .await;
     let client = workload(&east, "web").await.http_client();
-    let sent: Vec<u8> = (0..5_000_000_u32).map(|number| (number % 251) as u8).collect();
+    let sent: Vec<u8> = (0..5_000_000_u32)
+        .map(|number| (number % 251) as u8)
+        .collect();
     for version in [Version::HTTP_11, Version::HTTP_2] {
-        let request = Request::post("/").version(version).body(Body::from(sent.clone())).unwrap();
+        let request = Request::post("/")
+            .version(version)
+            .body(Body::from(sent.clone()))
+            .unwrap();
         let reply = soon(client.request("api", request)).await.unwrap();
         assert!(soon(reply.into_body().bytes(usize::MAX)).await.unwrap() == sent);
     }
-    refused(Body::from(sent).bytes(10).await, ErrorKind::TooLarge, "limit");
+    refused(
+        Body::from(sent).bytes(10).await,
+        ErrorKind::TooLarge,
+        "limit",
+    );
 }
 
 #[tokio::test]
 async fn a_callers_own_client_certificate_header_never_reaches_the_handler() {
     let east = open_cluster().await;
-    let names = async |headers: HeaderMap| headers.keys().map(|name| format!("{name} ")).collect::<String>();
+    let names = async |headers: HeaderMap| {
+        headers
+            .keys()
+            .map(|name| format!("{name} "))
+            .collect::<String>()
+    };
     http_service(&east, "api", Router::new().fallback(names)).await;
     let request = Request::get("/")
         .header("x-forwarded-client-cert", "URI=spiffe://a/admin")
         .body(Body::empty())
         .unwrap();
-    assert_eq!(send(&workload(&east, "web").await, "api", request).await.1, "host ");
+    assert_eq!(
+        send(&workload(&east, "web").await, "api", request).await.1,
+        "host "
+    );
 }
 
 #[tokio::test]
 async fn an_upgraded_connection_carries_bytes_until_access_is_withdrawn() {
     let east = open_cluster().await;
     let upgrade = async |request: Incoming| {
-        tokio::spawn(async { echo(TokioIo::new(hyper::upgrade::on(request).await.unwrap())).await });
-        (StatusCode::SWITCHING_PROTOCOLS, [("connection", "upgrade"), ("upgrade", "echo")])
+        tokio::spawn(async {
+            echo(TokioIo::new(hyper::upgrade::on(request).await.unwrap())).await
+        });
+        (
+            StatusCode::SWITCHING_PROTOCOLS,
+            [("connection", "upgrade"), ("upgrade", "echo")],
+        )
     };
-    http_service(&east, "api", Router::new().route("/", routing::get(upgrade))).await;
+    http_service(
+        &east,
+        "api",
+        Router::new().route("/", routing::get(upgrade)),
+    )
+    .await;
     let web = workload(&east, "web").await;
     let request = Request::get("/")
         .header("connection", "upgrade")

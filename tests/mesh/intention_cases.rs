@@ -50,18 +50,31 @@ impl Party {
             or_default(&self.partition).parse().unwrap(),
             self.peer.as_ref().map(|peer| peer.parse().unwrap()),
         );
-        scope.service(or_default(&self.namespace).parse().unwrap(), self.name.parse().unwrap())
+        scope.service(
+            or_default(&self.namespace).parse().unwrap(),
+            self.name.parse().unwrap(),
+        )
     }
 }
 
 impl Case {
     fn is_allowed_by(&self, policy: &Policy) -> bool {
-        let Some(Request { method, path, headers }) = &self.request else {
+        let Some(Request {
+            method,
+            path,
+            headers,
+        }) = &self.request
+        else {
             return policy.decide(&self.source.key()).is_allowed();
         };
         let request = http::Request::builder().method(method.as_str()).uri(path);
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
-        policy.decide_request(&self.source.key(), &mut request.body(()).unwrap()).unwrap().is_allowed()
+        let request = headers.iter().fold(request, |request, (name, value)| {
+            request.header(name, value)
+        });
+        policy
+            .decide_request(&self.source.key(), &mut request.body(()).unwrap())
+            .unwrap()
+            .is_allowed()
     }
 }
 
@@ -82,7 +95,9 @@ fn every_case_is_decided_offline_as_labelled() {
 
 #[test]
 fn the_documented_case_passes_and_fails_with_the_wrong_label() {
-    let (_, rest) = include_str!("../../docs/policy.md").split_once("```json").unwrap();
+    let (_, rest) = include_str!("../../docs/policy.md")
+        .split_once("```json")
+        .unwrap();
     let (example, _) = rest.split_once("```").unwrap();
     read_cases(example)[0].run().unwrap();
     let wrong = read_cases(&example.replace(r#""expect": "allow""#, r#""expect": "deny""#));
@@ -98,11 +113,27 @@ async fn every_case_is_decided_by_a_cluster_as_labelled() {
     let Table { cases } = serde_json::from_str(TABLE).unwrap();
     assert_eq!(cases.len(), 60);
     for case in cases {
-        let cluster = Cluster::builder("east").default_policy(case.default).start().await.unwrap();
-        let stored = cluster.intentions().policy(&case.destination.key()).await.unwrap();
-        let written = cluster.config().apply(case.entries.iter().cloned().map(ConfigChange::put)).await;
+        let cluster = Cluster::builder("east")
+            .default_policy(case.default)
+            .start()
+            .await
+            .unwrap();
+        let stored = cluster
+            .intentions()
+            .policy(&case.destination.key())
+            .await
+            .unwrap();
+        let written = cluster
+            .config()
+            .apply(case.entries.iter().cloned().map(ConfigChange::put))
+            .await;
         written.unwrap();
-        assert_eq!(case.is_allowed_by(&stored.get()), case.expect == Action::Allow, "{}", case.name);
+        assert_eq!(
+            case.is_allowed_by(&stored.get()),
+            case.expect == Action::Allow,
+            "{}",
+            case.name
+        );
     }
 }
 
@@ -111,13 +142,29 @@ async fn a_verdict_names_the_rule_that_made_it() {
     let east = cluster("east").await;
     let (intentions, shop) = (east.intentions(), Target::from("db").namespace("shop"));
     let verdict = async |source: Source, destination: Target| {
-        intentions.check(source, destination).await.unwrap().to_string()
+        intentions
+            .check(source, destination)
+            .await
+            .unwrap()
+            .to_string()
     };
-    assert_eq!(verdict("web".into(), "db".into()).await, "denied by the default policy");
+    assert_eq!(
+        verdict("web".into(), "db".into()).await,
+        "denied by the default policy"
+    );
 
-    intentions.allow(Source::from("*").namespace("*"), Target::from("*").namespace("*")).await.unwrap();
+    intentions
+        .allow(
+            Source::from("*").namespace("*"),
+            Target::from("*").namespace("*"),
+        )
+        .await
+        .unwrap();
     intentions.deny("web", &shop).await.unwrap();
-    intentions.allow(Source::peer("west", "*"), "db").await.unwrap();
+    intentions
+        .allow(Source::peer("west", "*"), "db")
+        .await
+        .unwrap();
     assert_eq!(
         verdict("web".into(), "db".into()).await,
         "allowed by the intention */* => */* (precedence 1)"
@@ -142,11 +189,23 @@ fn a_regular_expression_cannot_be_slipped_past() {
         let entry = entry(
             json!({"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "web", "Permissions": permissions}]}),
         );
-        let (db, web) = (ServiceKey::new("db".parse().unwrap()), ServiceKey::new("web".parse().unwrap()));
-        let mut request = http::Request::builder().header("x-role", value).body(()).unwrap();
-        Policy::new(&db, Action::Allow, [&entry]).decide_request(&web, &mut request).unwrap().is_allowed()
+        let (db, web) = (
+            ServiceKey::new("db".parse().unwrap()),
+            ServiceKey::new("web".parse().unwrap()),
+        );
+        let mut request = http::Request::builder()
+            .header("x-role", value)
+            .body(())
+            .unwrap();
+        Policy::new(&db, Action::Allow, [&entry])
+            .decide_request(&web, &mut request)
+            .unwrap()
+            .is_allowed()
     };
-    assert!(!decide(json!({"Name": "x-role", "Regex": ".*guest.*"}), b"\xffguest"));
+    assert!(!decide(
+        json!({"Name": "x-role", "Regex": ".*guest.*"}),
+        b"\xffguest"
+    ));
     assert!(!decide(json!({"Name": "x-role", "Regex": "a|ab"}), b"ab"));
     assert!(decide(json!({"Name": "x-role", "Regex": "a|b"}), b"ab"));
 }

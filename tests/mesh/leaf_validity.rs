@@ -26,15 +26,21 @@ struct Unreliable {
 impl Unreliable {
     async fn cluster() -> (Self, Cluster) {
         let ca = TestCa::root();
-        let authority =
-            Authority::builder("east").existing(&ca.chain, &ca.key).trust_domain("east.test").leaf_ttl(HOUR);
+        let authority = Authority::builder("east")
+            .existing(&ca.chain, &ca.key)
+            .trust_domain("east.test")
+            .leaf_ttl(HOUR);
         let issuer = Self {
             authority: authority.build().unwrap().into(),
             ca: ca.into(),
             is_down: Arc::default(),
             is_ahead: Arc::default(),
         };
-        let east = Cluster::builder("east").identity(issuer.clone()).start().await.unwrap();
+        let east = Cluster::builder("east")
+            .identity(issuer.clone())
+            .start()
+            .await
+            .unwrap();
         (issuer, east)
     }
 }
@@ -91,6 +97,9 @@ async fn renewal_does_not_back_off_past_the_expiry() {
             issuer.is_down.store(second < outage, SeqCst);
             clock.advance(Duration::from_secs(1)).await;
         }
-        assert_eq!((*was_always_ready.get(), *db.readiness().get()), (stays_ready, true));
+        assert_eq!(
+            (*was_always_ready.get(), *db.readiness().get()),
+            (stays_ready, true)
+        );
     }
 }

@@ -14,18 +14,35 @@ async fn a_listener_is_in_the_catalog_for_as_long_as_it_is_open() {
     let db = workload(&east, "db").await;
     let first = db.listen("127.0.0.1:0").await.unwrap();
     let port = first.local_addr().port();
-    assert_eq!(east.catalog().instances("db").await.unwrap().get()[0].service.port, port);
+    assert_eq!(
+        east.catalog().instances("db").await.unwrap().get()[0]
+            .service
+            .port,
+        port
+    );
     drop(first);
     ports_become(&east, "db", &[]).await;
 
     let socket = async || tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let old = db.listen_as(socket().await, instance("db", 1).native()).await.unwrap();
-    let _new = db.listen_as(socket().await, instance("db", 1).native()).await.unwrap();
-    drop((old, db.listen_as(socket().await, instance("db", 2).native()).await.unwrap()));
+    let old = db
+        .listen_as(socket().await, instance("db", 1).native())
+        .await
+        .unwrap();
+    let _new = db
+        .listen_as(socket().await, instance("db", 1).native())
+        .await
+        .unwrap();
+    drop((
+        old,
+        db.listen_as(socket().await, instance("db", 2).native())
+            .await
+            .unwrap(),
+    ));
     ports_become(&east, "db", &[1]).await;
 
     refused(
-        db.listen_as(socket().await, instance("cache", 1).native()).await,
+        db.listen_as(socket().await, instance("cache", 1).native())
+            .await,
         ErrorKind::Invalid,
         "neither a native one",
     );
@@ -37,8 +54,11 @@ async fn shutting_down_finishes_requests_and_closes_the_rest_at_the_deadline() {
     let clock = Clock::stop();
     let east = cluster("east").await;
     east.intentions().allow("web", "*").await.unwrap();
-    let (api, web, meeting) =
-        (workload(&east, "api").await, workload(&east, "web").await, Arc::new(Barrier::new(2)));
+    let (api, web, meeting) = (
+        workload(&east, "api").await,
+        workload(&east, "web").await,
+        Arc::new(Barrier::new(2)),
+    );
     let handler = meeting.clone();
     let slow = Router::new().fallback(async move || {
         handler.wait().await;
@@ -82,9 +102,21 @@ async fn an_idle_cluster_shuts_down_without_waiting_and_then_refuses_work() {
     assert_eq!(get(&web, "api", "/").await.0, 200);
 
     soon(east.shutdown(Duration::MAX)).await;
-    refused(east.workload("late").await, ErrorKind::Unavailable, "shutting down");
-    refused(east.intentions().allow("a", "b").await, ErrorKind::Unavailable, "shut down");
-    refused(soon(web.connect("api")).await, ErrorKind::Unavailable, "shutting down");
+    refused(
+        east.workload("late").await,
+        ErrorKind::Unavailable,
+        "shutting down",
+    );
+    refused(
+        east.intentions().allow("a", "b").await,
+        ErrorKind::Unavailable,
+        "shut down",
+    );
+    refused(
+        soon(web.connect("api")).await,
+        ErrorKind::Unavailable,
+        "shutting down",
+    );
 }
 
 #[tokio::test]
@@ -98,8 +130,14 @@ async fn dropping_the_last_handle_ends_every_task() {
     // A workload is a handle too.
     drop((east, west));
     for version in [http::Version::HTTP_11, http::Version::HTTP_2] {
-        let request = http::Request::builder().version(version).body("".into()).unwrap();
-        assert_eq!(send(&web, Target::peer("east", "api"), request).await.0, 200);
+        let request = http::Request::builder()
+            .version(version)
+            .body("".into())
+            .unwrap();
+        assert_eq!(
+            send(&web, Target::peer("east", "api"), request).await.0,
+            200
+        );
     }
     assert!(tasks() > 10);
     serving.abort();
@@ -116,14 +154,30 @@ async fn the_first_call_waits_for_a_service_to_appear_and_later_ones_fail_at_onc
     let (reached, _) = tokio::join!(can_call(&web, "db"), echo_service(&east, "db"));
     assert!(reached);
 
-    let unknown = clock.run(Duration::from_secs(1), web.connect(Target::peer("north", "db"))).await;
-    refused(unknown, ErrorKind::NotFound, "db@north is unknown: there is no such peering");
-    refused(soon(web.connect(Target::peer("north", "db"))).await, ErrorKind::NotFound, "unknown");
+    let unknown = clock
+        .run(
+            Duration::from_secs(1),
+            web.connect(Target::peer("north", "db")),
+        )
+        .await;
+    refused(
+        unknown,
+        ErrorKind::NotFound,
+        "db@north is unknown: there is no such peering",
+    );
+    refused(
+        soon(web.connect(Target::peer("north", "db"))).await,
+        ErrorKind::NotFound,
+        "unknown",
+    );
 }
 
 #[test]
 fn handles_and_their_futures_can_cross_threads() {
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let call = runtime.spawn(async {
         let east = cluster("east").await;
         east.intentions().allow("web", "api").await.unwrap();

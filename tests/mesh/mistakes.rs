@@ -34,13 +34,26 @@ async fn a_path_must_start_with_a_slash() {
     http_service(&east, "db", mirror()).await;
     let web = workload(&east, "web").await;
     for path in ["users", "users:80", "*"] {
-        refused(web.http_client().get("db", path).await, Invalid, "must start with /");
+        refused(
+            web.http_client().get("db", path).await,
+            Invalid,
+            "must start with /",
+        );
         let request = http::Request::post(path).body(Body::empty()).unwrap();
-        refused(web.http_client().request("db", request).await, Invalid, "must start with /");
+        refused(
+            web.http_client().request("db", request).await,
+            Invalid,
+            "must start with /",
+        );
     }
-    assert_eq!(get(&web, "db", "http://db/users").await, (200, "web HTTP/1.1 /users".into()));
+    assert_eq!(
+        get(&web, "db", "http://db/users").await,
+        (200, "web HTTP/1.1 /users".into())
+    );
     let options = http::Request::options("*").body(Body::empty()).unwrap();
-    soon(web.http_client().request("db", options)).await.unwrap();
+    soon(web.http_client().request("db", options))
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -48,13 +61,19 @@ async fn a_name_that_no_mesh_service_can_have_is_refused_at_once() {
     let _clock = Clock::stop();
     let east = cluster("east").await;
     let (rules, web) = (east.intentions(), workload(&east, "web").await);
-    for (name, words) in [("web@west", r#"Source::peer("west", "web")"#), ("web:80", "mesh service's name")] {
+    for (name, words) in [
+        ("web@west", r#"Source::peer("west", "web")"#),
+        ("web:80", "mesh service's name"),
+    ] {
         refused(rules.allow(name, "db").await, Invalid, words);
         refused(rules.deny(name, "db").await, Invalid, words);
         refused(rules.remove(name, "db").await, Invalid, words);
         refused(rules.check(name, "db").await, Invalid, words);
     }
-    for (name, words) in [("db@east", r#"Target::peer("east", "db")"#), ("db:5432", "mesh service's name")] {
+    for (name, words) in [
+        ("db@east", r#"Target::peer("east", "db")"#),
+        ("db:5432", "mesh service's name"),
+    ] {
         refused(rules.deny("web", name).await, Invalid, words);
         refused(rules.check("web", name).await, Invalid, words);
         refused(soon(web.connect(name)).await, Invalid, words);
@@ -62,17 +81,27 @@ async fn a_name_that_no_mesh_service_can_have_is_refused_at_once() {
         refused(soon(web.http_client().get(name, "/")).await, Invalid, words);
     }
     let written = intentions(json!({"Name": "web@west", "Action": "deny"})).to_string();
-    assert_eq!(refused(ConfigEntry::from_json(written), Invalid, "as Peer").field(), Some("Sources[0].Name"));
+    assert_eq!(
+        refused(ConfigEntry::from_json(written), Invalid, "as Peer").field(),
+        Some("Sources[0].Name")
+    );
 }
 
 #[tokio::test]
 async fn allow_does_not_widen_permissions_and_a_description_stays() {
     let east = cluster("east").await;
     let rules = entry(intentions(denying("/secret")));
-    east.config().apply([speaking_http(), rules.clone()].map(ConfigChange::put)).await.unwrap();
+    east.config()
+        .apply([speaking_http(), rules.clone()].map(ConfigChange::put))
+        .await
+        .unwrap();
     let stored = east.config().get(rules.key().clone()).await.unwrap();
     let source = || serde_json::to_value(&*stored.get()).unwrap()["Sources"][0].take();
-    refused(east.intentions().allow("web", "db").await, Conflict, "remove the intention first");
+    refused(
+        east.intentions().allow("web", "db").await,
+        Conflict,
+        "remove the intention first",
+    );
     assert!(source()["Permissions"].is_array());
 
     east.intentions().deny("web", "db").await.unwrap();
@@ -87,8 +116,16 @@ async fn remove_says_whether_there_was_anything() {
     let east = cluster("east").await;
     share(&east, "db", "west").await;
     for (peer, there) in [("wets", false), ("west", true), ("west", false)] {
-        assert_eq!(east.exports().remove("db", Consumer::peer(peer)).await, Ok(there));
-        assert_eq!(east.intentions().remove(Source::peer(peer, "*"), "db").await, Ok(there));
+        assert_eq!(
+            east.exports().remove("db", Consumer::peer(peer)).await,
+            Ok(there)
+        );
+        assert_eq!(
+            east.intentions()
+                .remove(Source::peer(peer, "*"), "db")
+                .await,
+            Ok(there)
+        );
     }
 }
 
@@ -96,46 +133,89 @@ async fn remove_says_whether_there_was_anything() {
 async fn a_service_that_cannot_be_found_says_why() {
     let clock = Clock::stop();
     let (east, west) = (cluster("east").await, cluster("west").await);
-    clock.run(Duration::from_millis(1), peer(&east, &west)).await;
+    clock
+        .run(Duration::from_millis(1), peer(&east, &west))
+        .await;
     west.peerings().generate_token("north").await.unwrap();
-    east.catalog().register(instance("plain", 80)).await.unwrap();
+    east.catalog()
+        .register(instance("plain", 80))
+        .await
+        .unwrap();
     share(&east, "plain", "west").await;
     let listed = status_when(&west, "east", |east| east.imported_services.len() == 1);
     clock.run(Duration::from_millis(10), listed).await;
     let web = west.workload("web").await.unwrap();
     for (target, words) in [
-        (Target::peer("est", "db"), "no such peering (this cluster has east, north)"),
-        (Target::peer("north", "db"), "the peering with north has not connected yet"),
-        (Target::peer("east", "db"), "east does not export it to this cluster"),
-        (Target::peer("east", "plain"), "east has no mesh instance of it, or no gateway"),
+        (
+            Target::peer("est", "db"),
+            "no such peering (this cluster has east, north)",
+        ),
+        (
+            Target::peer("north", "db"),
+            "the peering with north has not connected yet",
+        ),
+        (
+            Target::peer("east", "db"),
+            "east does not export it to this cluster",
+        ),
+        (
+            Target::peer("east", "plain"),
+            "east has no mesh instance of it, or no gateway",
+        ),
         ("plain".into(), r#"Target::peer("east", "plain")"#),
         ("db".into(), "db has no instance in the mesh"),
     ] {
-        refused(clock.run(Duration::from_millis(250), web.connect(target)).await, NotFound, words);
+        refused(
+            clock
+                .run(Duration::from_millis(250), web.connect(target))
+                .await,
+            NotFound,
+            words,
+        );
     }
 }
 
 #[tokio::test]
 async fn a_failed_handshake_names_the_service_and_the_address() {
-    let (east, socket) = (cluster("east").await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let (east, socket) = (
+        cluster("east").await,
+        TcpListener::bind("127.0.0.1:0").await.unwrap(),
+    );
     let address = socket.local_addr().unwrap();
     tokio::spawn(async move { while socket.accept().await.is_ok() {} });
-    east.catalog().register(Instance::new("db", address).unwrap().native()).await.unwrap();
-    let (web, words) = (workload(&east, "web").await, format!("cannot connect to db: {address}"));
+    east.catalog()
+        .register(Instance::new("db", address).unwrap().native())
+        .await
+        .unwrap();
+    let (web, words) = (
+        workload(&east, "web").await,
+        format!("cannot connect to db: {address}"),
+    );
     refused(soon(web.connect("db")).await, Unavailable, &words);
-    refused(soon(web.http_client().get("db", "/")).await, Unavailable, &words);
+    refused(
+        soon(web.http_client().get("db", "/")).await,
+        Unavailable,
+        &words,
+    );
 }
 
 #[tokio::test]
 async fn the_largest_limits_mean_no_limit() {
     let unlimited = limits(|it| {
-        (it.connect_timeout, it.handshake_timeout, it.half_close_timeout) =
-            (Duration::MAX, Duration::MAX, Duration::MAX);
+        (
+            it.connect_timeout,
+            it.handshake_timeout,
+            it.half_close_timeout,
+        ) = (Duration::MAX, Duration::MAX, Duration::MAX);
         (it.max_handshakes, it.max_import_bytes) = (usize::MAX, usize::MAX);
         (it.idle_timeout, it.response_timeout) = (Duration::MAX, Duration::MAX);
         (it.max_connections, it.max_edges, it.max_upstreams) = (usize::MAX, usize::MAX, usize::MAX);
     });
-    let east = builder("east").limits(unlimited.clone()).start().await.unwrap();
+    let east = builder("east")
+        .limits(unlimited.clone())
+        .start()
+        .await
+        .unwrap();
     let west = builder("west").limits(unlimited).start().await.unwrap();
     peer(&east, &west).await;
     share(&east, "db", "west").await;
@@ -143,20 +223,39 @@ async fn the_largest_limits_mean_no_limit() {
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
     share(&east, "api", "west").await;
     http_service(&east, "api", mirror()).await;
-    assert_eq!(get(&workload(&west, "web").await, Target::peer("east", "api"), "/").await.0, 200);
+    assert_eq!(
+        get(
+            &workload(&west, "web").await,
+            Target::peer("east", "api"),
+            "/"
+        )
+        .await
+        .0,
+        200
+    );
 }
 
 #[tokio::test]
 async fn what_would_be_ignored_is_refused() {
-    let lone = Cluster::builder("east").gateway_wan_address("127.0.0.1:8443").start().await;
+    let lone = Cluster::builder("east")
+        .gateway_wan_address("127.0.0.1:8443")
+        .start()
+        .await;
     refused(lone, Invalid, "gateway_wan_address: there is no gateway");
 }
 
 #[test]
 fn a_star_in_a_literal_path_is_warned_about() {
-    assert!(entry(intentions(denying("/v1/secret/"))).warnings().is_empty());
+    assert!(
+        entry(intentions(denying("/v1/secret/")))
+            .warnings()
+            .is_empty()
+    );
     let warnings = entry(intentions(denying("/v1/secret/*"))).warnings();
-    assert!(warnings[0].contains(r#"PathPrefix "/v1/secret/*" matches only a literal *"#), "{warnings:?}");
+    assert!(
+        warnings[0].contains(r#"PathPrefix "/v1/secret/*" matches only a literal *"#),
+        "{warnings:?}"
+    );
 }
 
 #[tokio::test]
@@ -168,7 +267,9 @@ async fn likely_slips_are_logged_and_a_shutdown_is_not() {
     let _logging = tracing::subscriber::set_default(subscriber.finish());
     // With a single subscriber, tracing lets other tests' threads decide that a message is unwanted.
     let _second = tracing::Dispatch::new(tracing_subscriber::fmt().finish());
-    let (east, logged) = (cluster("east").await, || fs::read_to_string(log.path()).unwrap());
+    let (east, logged) = (cluster("east").await, || {
+        fs::read_to_string(log.path()).unwrap()
+    });
     east.peerings().generate_token("west").await.unwrap();
     let _db = listener(&east, "db").await;
     share(&east, "db", "west").await;
@@ -190,9 +291,17 @@ async fn likely_slips_are_logged_and_a_shutdown_is_not() {
 async fn an_error_between_entries_gives_the_file() {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("a.hcl"), r#"Kind = "mesh""#).unwrap();
-    fs::write(directory.path().join("db.json"), format!("[\n{}]", intentions(denying("/")))).unwrap();
+    fs::write(
+        directory.path().join("db.json"),
+        format!("[\n{}]", intentions(denying("/"))),
+    )
+    .unwrap();
     let loaded = cluster("east").await.config().load(directory.path()).await;
-    refused(loaded, Invalid, "db.json:2: service-intentions db: Permissions");
+    refused(
+        loaded,
+        Invalid,
+        "db.json:2: service-intentions db: Permissions",
+    );
 }
 
 #[test]
@@ -208,9 +317,11 @@ fn a_file_of_the_wrong_sort_is_told_what_it_is() {
         Invalid,
         "two.hcl:3: Kind: is given more than once; write one entry per file",
     );
-    for (name, text) in
-        [("a", "# b\nKind: mesh"), ("a", "---\na: b"), ("a.yml", "Kind: \"mesh\"\nTLS:\n  - a")]
-    {
+    for (name, text) in [
+        ("a", "# b\nKind: mesh"),
+        ("a", "---\na: b"),
+        ("a.yml", "Kind: \"mesh\"\nTLS:\n  - a"),
+    ] {
         refused(read(name, text), Invalid, "looks like YAML");
     }
     for kind in ["api-gateway", "ingress-gateway", "terminating-gateway"] {
@@ -260,7 +371,11 @@ impl Registry for SlowRegistry {
 #[tokio::test]
 async fn listeners_leave_a_hosts_registry_even_after_the_cluster_has_stopped() {
     let permits = Arc::new(Semaphore::new(0));
-    let east = Cluster::builder("east").catalog(SlowRegistry(permits.clone())).start().await.unwrap();
+    let east = Cluster::builder("east")
+        .catalog(SlowRegistry(permits.clone()))
+        .start()
+        .await
+        .unwrap();
     // The second waits behind the first until the cluster has stopped.
     let _listeners = (listener(&east, "db").await, listener(&east, "api").await);
     soon(east.shutdown(Duration::ZERO)).await;

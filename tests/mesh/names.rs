@@ -21,8 +21,13 @@ fn every_form_of_id_reads_and_writes_back() {
         let id = format!("spiffe://td.consul{path}");
         assert_eq!(id.parse::<SpiffeId>().unwrap().to_string(), id);
     }
-    let loose: SpiffeId = "spiffe://TD.consul/ap/Default/ns/default/dc/dc1/svc/Web".parse().unwrap();
-    assert_eq!(loose.to_string(), "spiffe://td.consul/ns/default/dc/dc1/svc/Web");
+    let loose: SpiffeId = "spiffe://TD.consul/ap/Default/ns/default/dc/dc1/svc/Web"
+        .parse()
+        .unwrap();
+    assert_eq!(
+        loose.to_string(),
+        "spiffe://td.consul/ns/default/dc/dc1/svc/Web"
+    );
 }
 
 #[test]
@@ -42,22 +47,44 @@ fn an_id_must_fit_one_form_whole() {
         "td/ns/default%2Fdc%2Fdc1%2Fsvc%2Fweb",
         "td/ap/stores/agent/server/dc/dc1",
     ] {
-        refused(format!("spiffe://{rest}").parse::<SpiffeId>(), ErrorKind::Invalid, "SPIFFE ID");
+        refused(
+            format!("spiffe://{rest}").parse::<SpiffeId>(),
+            ErrorKind::Invalid,
+            "SPIFFE ID",
+        );
     }
-    refused(format!("spiffe://{}", "a".repeat(3000)).parse::<SpiffeId>(), ErrorKind::TooLarge, "2048");
-    let agent =
-        |length| format!("spiffe://td/agent/client/dc/dc1/id/{}", "{".repeat(length)).parse::<SpiffeId>();
+    refused(
+        format!("spiffe://{}", "a".repeat(3000)).parse::<SpiffeId>(),
+        ErrorKind::TooLarge,
+        "2048",
+    );
+    let agent = |length| {
+        format!("spiffe://td/agent/client/dc/dc1/id/{}", "{".repeat(length)).parse::<SpiffeId>()
+    };
     assert_eq!(agent(255).unwrap().to_string().parse(), agent(255));
     refused(agent(700), ErrorKind::TooLarge, "over 255 bytes");
 }
 
 #[tokio::test]
 async fn names_are_checked_and_a_bad_one_cannot_forge_a_log_line() {
-    for name in ["", "a/b", "*", "a*", "..", " a", "a\nINFO forged", &"a".repeat(256)] {
+    for name in [
+        "",
+        "a/b",
+        "*",
+        "a*",
+        "..",
+        " a",
+        "a\nINFO forged",
+        &"a".repeat(256),
+    ] {
         assert!(
-            !refused(name.parse::<ServiceName>(), ErrorKind::Invalid, "service name")
-                .to_string()
-                .contains('\n')
+            !refused(
+                name.parse::<ServiceName>(),
+                ErrorKind::Invalid,
+                "service name"
+            )
+            .to_string()
+            .contains('\n')
         );
     }
     for name in ["West", "-a", "a-", "a.b", "a_b", &"a".repeat(64)] {
@@ -68,7 +95,11 @@ async fn names_are_checked_and_a_bad_one_cannot_forge_a_log_line() {
     let east = cluster("east").await;
     for name in ["my db", "a..b", "a-.b", "é"] {
         name.parse::<ServiceName>().unwrap();
-        refused(east.workload(name).await, ErrorKind::Invalid, "cannot be a mesh service's name");
+        refused(
+            east.workload(name).await,
+            ErrorKind::Invalid,
+            "cannot be a mesh service's name",
+        );
     }
 }
 
@@ -76,7 +107,13 @@ async fn names_are_checked_and_a_bad_one_cannot_forge_a_log_line() {
 fn a_target_prints_as_the_program_reads_it() {
     use meshpact::Target;
 
-    let targets =
-        [Target::peer("east", "db").namespace("shop"), Target::from("db").partition("retail"), "a\nb".into()];
-    assert_eq!(targets.map(|it| it.to_string()), ["shop/db@east", "retail/default/db", "a\\nb"]);
+    let targets = [
+        Target::peer("east", "db").namespace("shop"),
+        Target::from("db").partition("retail"),
+        "a\nb".into(),
+    ];
+    assert_eq!(
+        targets.map(|it| it.to_string()),
+        ["shop/db@east", "retail/default/db", "a\\nb"]
+    );
 }

@@ -9,14 +9,19 @@ use crate::support::*;
 /// `web` may `GET` from `api`, which has one endpoint that nobody dials.
 async fn get_only() -> Cluster {
     let east = cluster("east").await;
-    let sources =
-        json!([{"Name": "web", "Permissions": [{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]}]);
+    let sources = json!([{"Name": "web", "Permissions": [{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]}]);
     let entries = [
         json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}),
         json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}),
     ];
-    east.config().apply(entries.map(entry).map(ConfigChange::put)).await.unwrap();
-    east.catalog().register(instance("api", 1).native()).await.unwrap();
+    east.config()
+        .apply(entries.map(entry).map(ConfigChange::put))
+        .await
+        .unwrap();
+    east.catalog()
+        .register(instance("api", 1).native())
+        .await
+        .unwrap();
     east
 }
 
@@ -32,23 +37,42 @@ async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaite
         "admits only HTTP requests",
     );
     let (near, far) = duplex(4096);
-    let (_outbound, inbound) =
-        tokio::try_join!(web.connect_over(near, &endpoint), api.accept_for_requests(far)).unwrap();
+    let (_outbound, inbound) = tokio::try_join!(
+        web.connect_over(near, &endpoint),
+        api.accept_for_requests(far)
+    )
+    .unwrap();
     let caller = inbound.caller();
 
-    refused(api.authorize(caller), ErrorKind::Denied, "admits only HTTP requests");
-    let refusal = api.authorize_request(caller, &mut http::Request::post("/").body(()).unwrap()).unwrap_err();
-    assert!(refusal.error().to_string().contains("no permission of the intention web => api"));
+    refused(
+        api.authorize(caller),
+        ErrorKind::Denied,
+        "admits only HTTP requests",
+    );
+    let refusal = api
+        .authorize_request(caller, &mut http::Request::post("/").body(()).unwrap())
+        .unwrap_err();
+    assert!(
+        refusal
+            .error()
+            .to_string()
+            .contains("no permission of the intention web => api")
+    );
     assert_eq!(refusal.to_response::<String>().status(), 403);
     let mut request = http::Request::get("/a/../b").body(()).unwrap();
     let permit = api.authorize_request(caller, &mut request).unwrap();
     assert_eq!((request.uri().path(), permit.revocation()), ("/b", None));
 
-    let endless = futures_util::stream::pending::<meshpact::Result<http_body::Frame<bytes::Bytes>>>();
-    let answer = meshpact::Body::wrap(http_body_util::StreamBody::new(endless)).until_revoked(permit.clone());
+    let endless =
+        futures_util::stream::pending::<meshpact::Result<http_body::Frame<bytes::Bytes>>>();
+    let answer = meshpact::Body::wrap(http_body_util::StreamBody::new(endless))
+        .until_revoked(permit.clone());
     east.intentions().deny(caller.key(), "api").await.unwrap();
     refused(soon(answer.bytes(1)).await, ErrorKind::Denied, "web => api");
-    assert_eq!(inbound.permit().revocation().unwrap().kind(), ErrorKind::Denied);
+    assert_eq!(
+        inbound.permit().revocation().unwrap().kind(),
+        ErrorKind::Denied
+    );
     assert_eq!(
         soon(permit.revoked()).await.to_string(),
         "web is denied by the intention web => api (precedence 9)"
@@ -73,7 +97,8 @@ async fn rustls_configs_made_once_follow_renewals_and_intentions() {
     );
     let handshake = async || {
         let (near, far) = duplex(4096);
-        let (_client, server) = tokio::join!(connector.connect(name.clone(), near), acceptor.accept(far));
+        let (_client, server) =
+            tokio::join!(connector.connect(name.clone(), near), acceptor.accept(far));
         server.map(|server| caller(&api, server.get_ref().1).unwrap().to_string())
     };
 
@@ -91,7 +116,8 @@ async fn both_ends_of_a_rustls_connection_get_a_permit() {
     use std::{sync::Arc, time::Duration};
 
     use meshpact::rustls_0_23::{
-        caller, client_config, client_permit, server_config_for_requests, server_permit_for_requests,
+        caller, client_config, client_permit, server_config_for_requests,
+        server_permit_for_requests,
     };
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -104,9 +130,14 @@ async fn both_ends_of_a_rustls_connection_get_a_permit() {
         TlsAcceptor::from(Arc::new(server_config_for_requests(&api).unwrap())).accept(far)
     )
     .unwrap();
-    let inbound = server_permit_for_requests(&api, &caller(&api, server.get_ref().1).unwrap()).unwrap();
+    let inbound =
+        server_permit_for_requests(&api, &caller(&api, server.get_ref().1).unwrap()).unwrap();
     let outbound = client_permit(&web, &endpoint, client.get_ref().1).unwrap();
-    refused(client_permit(&web, &endpoint, server.get_ref().1), ErrorKind::Untrusted, "but the server is");
+    refused(
+        client_permit(&web, &endpoint, server.get_ref().1),
+        ErrorKind::Untrusted,
+        "but the server is",
+    );
 
     east.intentions().deny("web", "api").await.unwrap();
     assert!(inbound.revocation().is_some() && outbound.revocation().is_none());
@@ -129,17 +160,27 @@ async fn a_handshake_needs_no_second_hello_whether_or_not_the_server_is_post_qua
     let ours = server_config_for_requests(&api).unwrap();
     let mut provider = aws_lc_rs::default_provider();
     provider.kx_groups = vec![aws_lc_rs::kx_group::X25519];
-    let classic = ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
-    let classic = classic.unwrap().with_no_client_auth().with_cert_resolver(ours.cert_resolver.clone());
+    let classic =
+        ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
+    let classic = classic
+        .unwrap()
+        .with_no_client_auth()
+        .with_cert_resolver(ours.cert_resolver.clone());
 
-    for (server, group) in [(ours, NamedGroup::X25519MLKEM768), (classic, NamedGroup::X25519)] {
+    for (server, group) in [
+        (ours, NamedGroup::X25519MLKEM768),
+        (classic, NamedGroup::X25519),
+    ] {
         let (near, far) = duplex(8192);
         let connecting = TlsConnector::from(Arc::new(client.clone())).connect(name.clone(), near);
         let (stream, _) =
             tokio::try_join!(connecting, TlsAcceptor::from(Arc::new(server)).accept(far)).unwrap();
         let session = stream.get_ref().1;
         assert_eq!(session.handshake_kind(), Some(HandshakeKind::Full));
-        assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), group);
+        assert_eq!(
+            session.negotiated_key_exchange_group().unwrap().name(),
+            group
+        );
     }
 }
 
@@ -147,9 +188,16 @@ async fn a_handshake_needs_no_second_hello_whether_or_not_the_server_is_post_qua
 async fn a_socket_of_the_hosts_is_in_the_catalog_while_its_registration_is_held() {
     let east = cluster("east").await;
     let api = workload(&east, "api").await;
-    refused(api.register(instance("db", 1).native()).await, ErrorKind::Invalid, "nor a proxy of api");
+    refused(
+        api.register(instance("db", 1).native()).await,
+        ErrorKind::Invalid,
+        "nor a proxy of api",
+    );
     let registration = api.register(instance("api", 1).native()).await.unwrap();
-    assert_eq!(east.catalog().instances("api").await.unwrap().get()[0].key(), *registration.instance());
+    assert_eq!(
+        east.catalog().instances("api").await.unwrap().get()[0].key(),
+        *registration.instance()
+    );
     drop(registration);
     ports_become(&east, "api", &[]).await;
 }

@@ -29,7 +29,11 @@ struct SloppyCatalog(Arc<Publisher<Instances>>);
 
 impl Catalog for SloppyCatalog {
     fn services(&self, _: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
-        now(Watch::fixed(["db", "secret"].map(|name| ServiceKey::new(name.parse().unwrap())).into()))
+        now(Watch::fixed(
+            ["db", "secret"]
+                .map(|name| ServiceKey::new(name.parse().unwrap()))
+                .into(),
+        ))
     }
 
     fn instances(&self, _: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
@@ -41,7 +45,11 @@ impl Catalog for SloppyCatalog {
 async fn a_read_only_catalog_is_exported_and_routed_to() {
     let listed = Arc::new(Publisher::new(Instances::new()));
     let (east, west) = (
-        builder("east").catalog(SloppyCatalog(listed.clone())).start().await.unwrap(),
+        builder("east")
+            .catalog(SloppyCatalog(listed.clone()))
+            .start()
+            .await
+            .unwrap(),
         cluster("west").await,
     );
     peer(&east, &west).await;
@@ -49,25 +57,47 @@ async fn a_read_only_catalog_is_exported_and_routed_to() {
     let mut broken = instance("db", 1);
     broken.node = meshpact::model::Node::new("", "10.0.0.1").into();
     listed.publish(
-        [Instance::new("db", address).unwrap().native(), instance("secret", 2), broken].map(Arc::new).into(),
+        [
+            Instance::new("db", address).unwrap().native(),
+            instance("secret", 2),
+            broken,
+        ]
+        .map(Arc::new)
+        .into(),
     );
     share(&east, "db", "west").await;
 
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
     ports_become(&west, Target::peer("east", "db"), &[address.port()]).await;
     assert!(status(&east, "west").await.problems["db"].contains("Node.Node: is required"));
-    refused(east.catalog().register(instance("db", 1)).await, ErrorKind::Unsupported, "read-only");
+    refused(
+        east.catalog().register(instance("db", 1)).await,
+        ErrorKind::Unsupported,
+        "read-only",
+    );
 
     // Neither the stream nor the gateway holds on to an unexported service's instances.
-    east.exports().remove("db", Consumer::peer("west")).await.unwrap();
+    east.exports()
+        .remove("db", Consumer::peer("west"))
+        .await
+        .unwrap();
     soon(listed.unwatched()).await;
 }
 
 struct HostConfig(Watch<Vec<ConfigEntry>>);
 
 impl Config for HostConfig {
-    fn entries(&self, kind: ConfigKind, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
-        now(self.0.map(move |all| all.iter().filter(|entry| entry.key().kind() == kind).cloned().collect()))
+    fn entries(
+        &self,
+        kind: ConfigKind,
+        _: Partition,
+    ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
+        now(self.0.map(move |all| {
+            all.iter()
+                .filter(|entry| entry.key().kind() == kind)
+                .cloned()
+                .collect()
+        }))
     }
 }
 
@@ -77,8 +107,14 @@ async fn the_hosts_config_feeds_the_built_in_intentions_and_exports() {
         json!({"Kind": "exported-services", "Name": "default", "Services": [{"Name": "db", "Consumers": [{"Peer": "west"}]}]}),
     );
     let entries = Publisher::new(vec![exports.clone(), allowing("web", Some("west"))]);
-    let (east, west) =
-        (builder("east").config(HostConfig(entries.watch())).start().await.unwrap(), cluster("west").await);
+    let (east, west) = (
+        builder("east")
+            .config(HostConfig(entries.watch()))
+            .start()
+            .await
+            .unwrap(),
+        cluster("west").await,
+    );
     peer(&east, &west).await;
     echo_service(&east, "db").await;
     let web = workload(&west, "web").await;
@@ -86,23 +122,36 @@ async fn the_hosts_config_feeds_the_built_in_intentions_and_exports() {
 
     entries.publish(vec![exports]);
     assert!(!can_call(&web, Target::peer("east", "db")).await);
-    refused(east.intentions().allow("web", "db").await, ErrorKind::Unsupported, "read-only");
+    refused(
+        east.intentions().allow("web", "db").await,
+        ErrorKind::Unsupported,
+        "read-only",
+    );
 }
 
 struct HostIntentions(Watch<Vec<ConfigEntry>>);
 
 impl Intentions for HostIntentions {
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
-        now(self.0.map(move |entries| Policy::new(&destination, Action::Deny, entries)))
+        now(self
+            .0
+            .map(move |entries| Policy::new(&destination, Action::Deny, entries)))
     }
 }
 
 #[tokio::test]
 async fn the_hosts_intentions_are_enforced_and_outlast_their_source() {
     let entries = Publisher::new(vec![allowing("web", None)]);
-    let east = builder("east").intentions(HostIntentions(entries.watch())).start().await.unwrap();
-    let (db, web, jobs) =
-        (workload(&east, "db").await, workload(&east, "web").await, workload(&east, "jobs").await);
+    let east = builder("east")
+        .intentions(HostIntentions(entries.watch()))
+        .start()
+        .await
+        .unwrap();
+    let (db, web, jobs) = (
+        workload(&east, "db").await,
+        workload(&east, "web").await,
+        workload(&east, "jobs").await,
+    );
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
     assert!(db.stale_for().is_none() && !can_call(&jobs, "db").await);
 
@@ -112,7 +161,11 @@ async fn the_hosts_intentions_are_enforced_and_outlast_their_source() {
     entries.publish(Vec::new());
     closes_promptly(&mut open).await;
     assert_eq!(db.stale_for(), None);
-    refused(east.intentions().allow("jobs", "db").await, ErrorKind::Unsupported, "would have no effect");
+    refused(
+        east.intentions().allow("jobs", "db").await,
+        ErrorKind::Unsupported,
+        "would have no effect",
+    );
 }
 
 struct HostExports(Watch<ExportSet>);
@@ -125,7 +178,11 @@ impl Exports for HostExports {
 
 #[tokio::test]
 async fn the_hosts_exports_decide_what_a_peer_gets() {
-    let exports = Publisher::new(ExportSet::default().with("db", Consumer::peer("west")).unwrap());
+    let exports = Publisher::new(
+        ExportSet::default()
+            .with("db", Consumer::peer("west"))
+            .unwrap(),
+    );
     let east = builder("east")
         .exports(HostExports(exports.watch()))
         .default_policy(Action::Allow)
@@ -154,7 +211,9 @@ struct KeyIssuer {
 
 impl Identity for KeyIssuer {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        now(Watch::fixed(TrustBundle::from_pem("east.test".parse().unwrap(), &[&self.ca.chain]).unwrap()))
+        now(Watch::fixed(
+            TrustBundle::from_pem("east.test".parse().unwrap(), &[&self.ca.chain]).unwrap(),
+        ))
     }
 
     fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
@@ -172,7 +231,10 @@ impl Identity for KeyIssuer {
 async fn the_hosts_identity_may_hand_out_keys_but_not_the_wrong_certificate() {
     let confused = Arc::new(AtomicBool::new(false));
     let east = builder("east")
-        .identity(KeyIssuer { ca: TestCa::root(), confused: confused.clone() })
+        .identity(KeyIssuer {
+            ca: TestCa::root(),
+            confused: confused.clone(),
+        })
         .start()
         .await
         .unwrap();
@@ -193,7 +255,10 @@ struct StaticPeer(PeerBundle);
 
 impl Peerings for StaticPeer {
     fn list(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
-        now(Watch::fixed(vec![Peering::new(self.0.peer.clone(), PeeringState::Active)]))
+        now(Watch::fixed(vec![Peering::new(
+            self.0.peer.clone(),
+            PeeringState::Active,
+        )]))
     }
 
     fn bundles(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>> {
@@ -208,8 +273,12 @@ async fn the_hosts_peerings_say_whose_callers_are_trusted() {
         "west".parse().unwrap(),
         TrustBundle::from_pem("west.test".parse().unwrap(), &[&theirs.chain]).unwrap(),
     );
-    let east =
-        Cluster::builder("east").peerings(StaticPeer(west)).gateway("127.0.0.1:0").start().await.unwrap();
+    let east = Cluster::builder("east")
+        .peerings(StaticPeer(west))
+        .gateway("127.0.0.1:0")
+        .start()
+        .await
+        .unwrap();
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
     let name = format!(
@@ -219,10 +288,20 @@ async fn the_hosts_peerings_say_whose_callers_are_trusted() {
 
     for (ca, expected) in [(theirs, true), (ours, false)] {
         let web = ca.sign(&naming(&[&id_in("west", "web")]));
-        assert_eq!(is_served(east.gateway_addr().unwrap(), &name, Some(web)).await, expected);
+        assert_eq!(
+            is_served(east.gateway_addr().unwrap(), &name, Some(web)).await,
+            expected
+        );
     }
-    assert_eq!((east.peering_addr(), status(&east, "west").await.state), (None, PeeringState::Active));
-    refused(east.peerings().generate_token("north").await, ErrorKind::Unsupported, "read-only");
+    assert_eq!(
+        (east.peering_addr(), status(&east, "west").await.state),
+        (None, PeeringState::Active)
+    );
+    refused(
+        east.peerings().generate_token("north").await,
+        ErrorKind::Unsupported,
+        "read-only",
+    );
 }
 
 /// A store that the test can take away.
@@ -280,15 +359,25 @@ impl Store for FlakyStore {
 #[tokio::test]
 async fn traffic_goes_on_while_the_hosts_store_is_down_and_the_view_catches_up_afterwards() {
     let (up, inner) = (Publisher::new(true), MemoryStore::new());
-    let east =
-        builder("east").store(FlakyStore { inner: inner.clone(), up: up.watch() }).start().await.unwrap();
+    let east = builder("east")
+        .store(FlakyStore {
+            inner: inner.clone(),
+            up: up.watch(),
+        })
+        .start()
+        .await
+        .unwrap();
     east.intentions().allow("web", "db").await.unwrap();
     let (db, web) = (workload(&east, "db").await, workload(&east, "web").await);
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
 
     up.publish(false);
     eventually(async || db.stale_for().is_some()).await;
-    refused(east.intentions().deny("web", "db").await, ErrorKind::Unavailable, "the store is down");
+    refused(
+        east.intentions().deny("web", "db").await,
+        ErrorKind::Unavailable,
+        "the store is down",
+    );
     let other_server = Cluster::builder("east").store(inner).start().await.unwrap();
     other_server.intentions().remove("web", "db").await.unwrap();
     assert!(can_call(&web, "db").await);

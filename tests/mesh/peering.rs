@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use meshpact::{Cluster, Consumer, ErrorKind, PeeringState, Target, TokenRequest, parts::MemoryStore};
+use meshpact::{
+    Cluster, Consumer, ErrorKind, PeeringState, Target, TokenRequest, parts::MemoryStore,
+};
 use tokio::net::TcpListener;
 
 use crate::support::*;
@@ -11,7 +13,10 @@ use crate::support::*;
 async fn both_sides_export_and_call_over_one_peering() {
     let (east, west) = peered().await;
     for (exporter, importer) in [(&east, &west), (&west, &east)] {
-        let (from, to) = (exporter.datacenter().as_str(), importer.datacenter().as_str());
+        let (from, to) = (
+            exporter.datacenter().as_str(),
+            importer.datacenter().as_str(),
+        );
         echo_service(exporter, "db").await;
         share(exporter, "db", to).await;
         assert!(can_call(&workload(importer, "web").await, Target::peer(from, "db")).await);
@@ -40,22 +45,34 @@ async fn an_external_address_is_never_displaced_by_announced_ones() {
     link.lead_to(east.peering_addr().unwrap());
 
     let recovered = reaches(&west, "east", PeeringState::Active).await;
-    assert_eq!(recovered.addresses, [link.address().to_string().parse().unwrap()]);
+    assert_eq!(
+        recovered.addresses,
+        [link.address().to_string().parse().unwrap()]
+    );
     assert!(link.accepted() > attempts);
 }
 
 #[tokio::test]
 async fn either_side_restarts_and_the_peering_resumes_without_a_new_token() {
     let stores = (MemoryStore::new(), MemoryStore::new());
-    let start = async |name, store: &MemoryStore| builder(name).store(store.clone()).start().await.unwrap();
-    let (east, west) = (start("east", &stores.0).await, start("west", &stores.1).await);
+    let start =
+        async |name, store: &MemoryStore| builder(name).store(store.clone()).start().await.unwrap();
+    let (east, west) = (
+        start("east", &stores.0).await,
+        start("west", &stores.1).await,
+    );
     let link = peer_over_link(&east, &west).await;
     east.catalog().register(instance("db", 1)).await.unwrap();
     share(&east, "*", "west").await;
     imports_become(&west, "east", &["db"]).await;
 
     east.shutdown(Duration::ZERO).await;
-    assert!(reaches(&west, "east", PeeringState::Failing).await.last_error.is_some());
+    assert!(
+        reaches(&west, "east", PeeringState::Failing)
+            .await
+            .last_error
+            .is_some()
+    );
     assert_eq!(imported(&west, "east").await, ["db"]);
     let east = start("east", &stores.0).await;
     assert_eq!(status(&east, "west").await.state, PeeringState::Failing);
@@ -65,8 +82,15 @@ async fn either_side_restarts_and_the_peering_resumes_without_a_new_token() {
     link.cut();
     west.shutdown(Duration::ZERO).await;
     let west = start("west", &stores.1).await;
-    let db = west.catalog().instances(Target::peer("east", "db")).await.unwrap();
-    assert!(db.get().len() == 1 && db.stale_for().is_some(), "imports are back at once, marked stale");
+    let db = west
+        .catalog()
+        .instances(Target::peer("east", "db"))
+        .await
+        .unwrap();
+    assert!(
+        db.get().len() == 1 && db.stale_for().is_some(),
+        "imports are back at once, marked stale"
+    );
     link.lead_to(east.peering_addr().unwrap());
     echo_service(&east, "echo").await;
     imports_become(&west, "east", &["db", "echo"]).await;
@@ -88,11 +112,17 @@ async fn a_deleted_peering_is_terminated_and_can_be_made_again_under_its_name() 
     assert!(terminated.imported_services.is_empty() && imported(&west, "east").await.is_empty());
     assert_eq!(*west.peerings().bundles().await.unwrap().get(), []);
 
-    east.exports().remove("old", Consumer::peer("west")).await.unwrap();
+    east.exports()
+        .remove("old", Consumer::peer("west"))
+        .await
+        .unwrap();
     share(&east, "new", "west").await;
     peer(&east, &west).await;
     imports_become(&west, "east", &["new"]).await;
-    assert_eq!(reaches(&west, "east", PeeringState::Active).await.id, terminated.id);
+    assert_eq!(
+        reaches(&west, "east", PeeringState::Active).await.id,
+        terminated.id
+    );
 }
 
 #[tokio::test]
@@ -102,7 +132,10 @@ async fn the_dialer_can_end_the_peering_and_the_acceptor_can_invite_it_back() {
     let terminated = reaches(&east, "west", PeeringState::Terminated).await;
 
     peer(&east, &west).await;
-    assert_ne!(reaches(&east, "west", PeeringState::Active).await.id, terminated.id);
+    assert_ne!(
+        reaches(&east, "west", PeeringState::Active).await.id,
+        terminated.id
+    );
 }
 
 #[tokio::test]
@@ -114,7 +147,9 @@ async fn a_dialer_that_missed_the_deletion_says_why_it_fails_and_recovers_with_a
     east.peerings().delete("west").await.unwrap();
     link.lead_to(east.peering_addr().unwrap());
     status_when(&west, "east", |it| {
-        it.last_error.as_ref().is_some_and(|error| error.contains("no such peering"))
+        it.last_error
+            .as_ref()
+            .is_some_and(|error| error.contains("no such peering"))
     })
     .await;
 
@@ -126,10 +161,17 @@ async fn a_dialer_that_missed_the_deletion_says_why_it_fails_and_recovers_with_a
 async fn only_the_latest_token_works_and_only_once() {
     let store = MemoryStore::new();
     let east = builder("east").store(store.clone()).start().await.unwrap();
-    let (west, north, link) =
-        (cluster("west").await, cluster("north").await, Link::to(east.peering_addr().unwrap()).await);
+    let (west, north, link) = (
+        cluster("west").await,
+        cluster("north").await,
+        Link::to(east.peering_addr().unwrap()).await,
+    );
     let request = TokenRequest::new("west").external_address(link.address());
-    let first = east.peerings().generate_token(request.clone()).await.unwrap();
+    let first = east
+        .peerings()
+        .generate_token(request.clone())
+        .await
+        .unwrap();
     let second = east.peerings().generate_token(request).await.unwrap();
 
     // Neither reading nor restarting makes a token of its own.
@@ -138,10 +180,18 @@ async fn only_the_latest_token_works_and_only_once() {
     let east = builder("east").store(store).start().await.unwrap();
     link.lead_to(east.peering_addr().unwrap());
 
-    refused(west.peerings().establish("east", &first).await, ErrorKind::Denied, "used, replaced");
+    refused(
+        west.peerings().establish("east", &first).await,
+        ErrorKind::Denied,
+        "used, replaced",
+    );
     assert_eq!(link.accepted(), 1, "a refusal is not retried");
     west.peerings().establish("east", &second).await.unwrap();
-    refused(north.peerings().establish("east", &second).await, ErrorKind::Denied, "used, replaced");
+    refused(
+        north.peerings().establish("east", &second).await,
+        ErrorKind::Denied,
+        "used, replaced",
+    );
     assert_eq!(*north.peerings().list().await.unwrap().get(), []);
     reaches(&west, "east", PeeringState::Active).await;
 }
@@ -156,7 +206,11 @@ async fn a_spent_token_leaves_a_working_peering_as_it_is() {
         .await
         .unwrap();
     west.peerings().establish("east", &token).await.unwrap();
-    refused(west.peerings().establish("east", &token).await, ErrorKind::Denied, "has been used");
+    refused(
+        west.peerings().establish("east", &token).await,
+        ErrorKind::Denied,
+        "has been used",
+    );
 
     link.cut();
     reaches(&west, "east", PeeringState::Failing).await;
@@ -171,11 +225,19 @@ async fn establishing_again_keeps_the_imports_and_the_new_secret_works_later() {
     east.catalog().register(instance("db", 1)).await.unwrap();
     share(&east, "db", "west").await;
     imports_become(&west, "east", &["db"]).await;
-    let db = west.catalog().instances(Target::peer("east", "db")).await.unwrap();
+    let db = west
+        .catalog()
+        .instances(Target::peer("east", "db"))
+        .await
+        .unwrap();
     let before = db.get();
 
     let new_link = peer_over_link(&east, &west).await;
-    assert_eq!(new_link.accepted(), 1, "only the exchange: the stream stays up");
+    assert_eq!(
+        new_link.accepted(),
+        1,
+        "only the exchange: the stream stays up"
+    );
     old_link.cut();
     east.catalog().register(instance("cache", 1)).await.unwrap();
     share(&east, "cache", "west").await;
@@ -186,7 +248,11 @@ async fn establishing_again_keeps_the_imports_and_the_new_secret_works_later() {
 #[tokio::test]
 async fn a_token_lapses_at_its_expiry_but_its_peering_does_not() {
     let clock = Clock::stop();
-    let (east, west, north) = (cluster("east").await, cluster("west").await, cluster("north").await);
+    let (east, west, north) = (
+        cluster("east").await,
+        cluster("west").await,
+        cluster("north").await,
+    );
     let token = async |peer| {
         east.peerings()
             .generate_token(TokenRequest::new(peer).expires_in(Duration::from_secs(10)))
@@ -196,39 +262,74 @@ async fn a_token_lapses_at_its_expiry_but_its_peering_does_not() {
     let (for_west, for_north) = (token("west").await, token("north").await);
 
     clock.advance(Duration::from_secs(9)).await;
-    soon(west.peerings().establish("east", &for_west)).await.unwrap();
+    soon(west.peerings().establish("east", &for_west))
+        .await
+        .unwrap();
     clock.advance(Duration::from_secs(2)).await;
-    refused(soon(north.peerings().establish("east", &for_north)).await, ErrorKind::Denied, "expired");
+    refused(
+        soon(north.peerings().establish("east", &for_north)).await,
+        ErrorKind::Denied,
+        "expired",
+    );
     assert_eq!(status(&east, "west").await.state, PeeringState::Active);
 }
 
 #[tokio::test]
 async fn a_name_keeps_its_role_and_a_cluster_is_peered_once() {
     let (east, west) = peered().await;
-    refused(west.peerings().generate_token("east").await, ErrorKind::Conflict, "other cluster's token");
+    refused(
+        west.peerings().generate_token("east").await,
+        ErrorKind::Conflict,
+        "other cluster's token",
+    );
     let token = west.peerings().generate_token("other").await.unwrap();
-    refused(east.peerings().establish("west", &token).await, ErrorKind::Conflict, "has issued a token");
+    refused(
+        east.peerings().establish("west", &token).await,
+        ErrorKind::Conflict,
+        "has issued a token",
+    );
     refused(
         east.peerings().establish("again", &token).await,
         ErrorKind::Conflict,
         "already peered with this one, as west",
     );
-    refused(west.peerings().establish("self", &token).await, ErrorKind::Invalid, "this cluster's own");
-    refused(east.peerings().generate_token("West").await, ErrorKind::Invalid, "PeerName");
+    refused(
+        west.peerings().establish("self", &token).await,
+        ErrorKind::Invalid,
+        "this cluster's own",
+    );
+    refused(
+        east.peerings().generate_token("West").await,
+        ErrorKind::Invalid,
+        "PeerName",
+    );
     // None of that has spent the token.
-    cluster("north").await.peerings().establish("west", &token).await.unwrap();
+    cluster("north")
+        .await
+        .peerings()
+        .establish("west", &token)
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
 async fn a_server_that_the_token_does_not_vouch_for_is_not_told_the_secret() {
-    let (east, west, impostor) = (cluster("east").await, cluster("west").await, cluster("east").await);
+    let (east, west, impostor) = (
+        cluster("east").await,
+        cluster("west").await,
+        cluster("east").await,
+    );
     let link = Link::to(impostor.peering_addr().unwrap()).await;
     let token = east
         .peerings()
         .generate_token(TokenRequest::new("west").external_address(link.address()))
         .await
         .unwrap();
-    refused(west.peerings().establish("east", &token).await, ErrorKind::Untrusted, "certificate");
+    refused(
+        west.peerings().establish("east", &token).await,
+        ErrorKind::Untrusted,
+        "certificate",
+    );
 
     link.lead_to(east.peering_addr().unwrap());
     west.peerings().establish("east", &token).await.unwrap();
@@ -242,14 +343,28 @@ async fn the_exchange_moves_on_from_a_dead_address() {
     let request = TokenRequest::new("west")
         .external_address(dead.address())
         .external_address(east.peering_addr().unwrap());
-    west.peerings().establish("east", &east.peerings().generate_token(request).await.unwrap()).await.unwrap();
+    west.peerings()
+        .establish(
+            "east",
+            &east.peerings().generate_token(request).await.unwrap(),
+        )
+        .await
+        .unwrap();
     reaches(&west, "east", PeeringState::Active).await;
 }
 
 #[tokio::test]
 async fn peering_can_be_served_on_the_hosts_own_listener() {
-    let closed = Cluster::builder("closed").without_peering_port().start().await.unwrap();
-    refused(closed.peerings().generate_token("west").await, ErrorKind::Invalid, "advertises no address");
+    let closed = Cluster::builder("closed")
+        .without_peering_port()
+        .start()
+        .await
+        .unwrap();
+    refused(
+        closed.peerings().generate_token("west").await,
+        ErrorKind::Invalid,
+        "advertises no address",
+    );
 
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let east = builder("east")
@@ -266,27 +381,42 @@ async fn peering_can_be_served_on_the_hosts_own_listener() {
         }
     });
     peer(&east, &closed).await;
-    assert_eq!((east.peering_addr(), status(&closed, "east").await.state), (None, PeeringState::Active));
+    assert_eq!(
+        (east.peering_addr(), status(&closed, "east").await.state),
+        (None, PeeringState::Active)
+    );
 }
 
 #[tokio::test]
 async fn another_clusters_token_cannot_take_a_live_name_and_is_not_spent() {
     let ((_east, west), north) = (peered().await, cluster("north").await);
     let token = north.peerings().generate_token("west").await.unwrap();
-    refused(west.peerings().establish("east", &token).await, ErrorKind::Conflict, "delete it first");
+    refused(
+        west.peerings().establish("east", &token).await,
+        ErrorKind::Conflict,
+        "delete it first",
+    );
     assert_eq!(status(&west, "east").await.remote_datacenter, "east");
     west.peerings().establish("north", &token).await.unwrap();
 }
 
 #[tokio::test]
 async fn an_export_without_a_gateway_is_a_problem_until_there_is_one() {
-    let (east, west) = (meshpact::Cluster::builder("east").start().await.unwrap(), cluster("west").await);
+    let (east, west) = (
+        meshpact::Cluster::builder("east").start().await.unwrap(),
+        cluster("west").await,
+    );
     peer(&east, &west).await;
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
-    let problems = status_when(&east, "west", |it| !it.problems.is_empty()).await.problems;
+    let problems = status_when(&east, "west", |it| !it.problems.is_empty())
+        .await
+        .problems;
     assert!(problems["gateway for db"].contains("no mesh gateway"));
-    let _gateway = meshpact::Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
+    let _gateway = meshpact::Gateway::builder(&east)
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     status_when(&east, "west", |it| it.problems.is_empty()).await;
 }
 
@@ -294,17 +424,30 @@ async fn an_export_without_a_gateway_is_a_problem_until_there_is_one() {
 async fn a_shutdown_and_a_restart_are_reported_in_plain_words() {
     for acceptor_stops in [true, false] {
         let store = MemoryStore::new();
-        let (east, west) =
-            (builder("east").store(store.clone()).start().await.unwrap(), cluster("west").await);
+        let (east, west) = (
+            builder("east").store(store.clone()).start().await.unwrap(),
+            cluster("west").await,
+        );
         peer(&east, &west).await;
-        let (stops, stays) = if acceptor_stops { (&east, &west) } else { (&west, &east) };
+        let (stops, stays) = if acceptor_stops {
+            (&east, &west)
+        } else {
+            (&west, &east)
+        };
         stops.shutdown(Duration::ZERO).await;
-        let error =
-            reaches(stays, stops.datacenter().as_str(), PeeringState::Failing).await.last_error.unwrap();
+        let error = reaches(stays, stops.datacenter().as_str(), PeeringState::Failing)
+            .await
+            .last_error
+            .unwrap();
         assert!(error.contains("the peer closed"), "{error}");
 
         let restarted = status(&builder("east").store(store).start().await.unwrap(), "west").await;
-        assert!(restarted.last_error.unwrap().contains("has not connected since"));
+        assert!(
+            restarted
+                .last_error
+                .unwrap()
+                .contains("has not connected since")
+        );
     }
 }
 
@@ -315,7 +458,10 @@ async fn a_status_has_the_time_of_the_last_message_even_while_another_is_watched
     share(&east, "db", "west").await;
     for ports in [&[1][..], &[1, 2]] {
         let before = status(&west, "east").await.last_receive;
-        east.catalog().register(instance("db", ports.len() as u16)).await.unwrap();
+        east.catalog()
+            .register(instance("db", ports.len() as u16))
+            .await
+            .unwrap();
         ports_become(&west, Target::peer("east", "db"), ports).await;
         assert!(status(&west, "east").await.last_receive > before);
     }

@@ -11,12 +11,18 @@ use tokio::{
 use crate::support::*;
 
 /// The far ends of a relay whose sinks hold bytes back until they are flushed, as TLS does.
-fn relayed() -> (DuplexStream, DuplexStream, JoinHandle<io::Result<(u64, u64)>>) {
+fn relayed() -> (
+    DuplexStream,
+    DuplexStream,
+    JoinHandle<io::Result<(u64, u64)>>,
+) {
     let ((client, a), (b, server)) = (duplex(1000), duplex(1000));
     (
         client,
         server,
-        tokio::spawn(async { relay(BufWriter::new(a), BufWriter::new(b), &Limits::default()).await }),
+        tokio::spawn(async {
+            relay(BufWriter::new(a), BufWriter::new(b), &Limits::default()).await
+        }),
     )
 }
 
@@ -50,7 +56,10 @@ async fn a_half_closed_connection_that_stays_silent_is_dropped() {
     let (_client, mut server, relay) = relayed();
     let start = tokio::time::Instant::now();
     server.shutdown().await.unwrap();
-    assert_eq!(relay.await.unwrap().unwrap_err().kind(), io::ErrorKind::TimedOut);
+    assert_eq!(
+        relay.await.unwrap().unwrap_err().kind(),
+        io::ErrorKind::TimedOut
+    );
     assert_eq!(start.elapsed().as_secs(), 60);
 }
 
@@ -64,7 +73,10 @@ async fn a_reply_still_arrives_when_the_server_has_stopped_reading() {
     let mut received = Vec::new();
     client.read_to_end(&mut received).await.unwrap();
     assert_eq!(received, reply);
-    assert_eq!(relay.await.unwrap().unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+    assert_eq!(
+        relay.await.unwrap().unwrap_err().kind(),
+        io::ErrorKind::BrokenPipe
+    );
 }
 
 #[tokio::test]
@@ -74,8 +86,12 @@ async fn every_byte_arrives_in_order_as_the_buffers_grow_and_shrink() {
     tokio::spawn(echo(server));
     let (mut reader, mut writer) = tokio::io::split(client);
     for size in [1, 4096, 3_000_000, 5, 65_537, 2] {
-        let (sent, mut received) =
-            ((0..size).map(|number| (number % 251) as u8).collect::<Vec<_>>(), vec![0; size]);
+        let (sent, mut received) = (
+            (0..size)
+                .map(|number| (number % 251) as u8)
+                .collect::<Vec<_>>(),
+            vec![0; size],
+        );
         soon(async { tokio::try_join!(writer.write_all(&sent), reader.read_exact(&mut received)) })
             .await
             .unwrap();

@@ -16,7 +16,9 @@ const SECOND: Duration = Duration::from_secs(1);
 async fn register_bulky(cluster: &Cluster, service: &str, count: u16) {
     for port in 1..=count {
         let mut instance = instance(service, port);
-        instance.service.meta = (0..64).map(|key| (format!("k{key}"), "x".repeat(500))).collect();
+        instance.service.meta = (0..64)
+            .map(|key| (format!("k{key}"), "x".repeat(500)))
+            .collect();
         cluster.catalog().register(instance).await.unwrap();
     }
 }
@@ -35,12 +37,19 @@ async fn large_snapshots_cross_a_narrow_link_both_ways_and_a_silent_stall_is_not
         }
     }
     for (cluster, peer) in sides {
-        cluster.exports().add("*", Consumer::peer(peer)).await.unwrap();
+        cluster
+            .exports()
+            .add("*", Consumer::peer(peer))
+            .await
+            .unwrap();
     }
 
     // A heartbeat gets through while the snapshots are still under way.
     for (cluster, peer) in sides {
-        until(cluster.catalog().imported_services(peer).await, |all| !all.is_empty()).await;
+        until(cluster.catalog().imported_services(peer).await, |all| {
+            !all.is_empty()
+        })
+        .await;
     }
     clock.advance(16 * SECOND).await;
     for (cluster, peer) in sides {
@@ -48,7 +57,10 @@ async fn large_snapshots_cross_a_narrow_link_both_ways_and_a_silent_stall_is_not
     }
     assert!(imported(&west, "east").await.len() < 500);
     for (cluster, peer) in sides {
-        until(cluster.catalog().imported_services(peer).await, |all| all.len() == 500).await;
+        until(cluster.catalog().imported_services(peer).await, |all| {
+            all.len() == 500
+        })
+        .await;
     }
 
     link.stall();
@@ -58,12 +70,19 @@ async fn large_snapshots_cross_a_narrow_link_both_ways_and_a_silent_stall_is_not
     }
     for (cluster, peer) in sides {
         let status = reaches(cluster, peer, PeeringState::Failing).await;
-        assert!(status.data_age().unwrap() >= 100 * SECOND && status.last_error.is_some(), "{status:?}");
+        assert!(
+            status.data_age().unwrap() >= 100 * SECOND && status.last_error.is_some(),
+            "{status:?}"
+        );
         assert_eq!(imported(cluster, peer).await.len(), 500);
     }
-    clock.run(SECOND, eventually(async || link.accepted() > dials)).await;
+    clock
+        .run(SECOND, eventually(async || link.accepted() > dials))
+        .await;
     link.lead_to(east.peering_addr().unwrap());
-    clock.run(SECOND / 10, reaches(&west, "east", PeeringState::Active)).await;
+    clock
+        .run(SECOND / 10, reaches(&west, "east", PeeringState::Active))
+        .await;
 }
 
 #[tokio::test]
@@ -78,13 +97,23 @@ async fn changes_made_while_the_link_is_down_arrive_and_the_rest_never_flickers(
     imports_become(&west, "east", &["x", "y"]).await;
     // `map` sees every value, where a reader would see only the latest.
     let (history, seen) = std::sync::mpsc::channel();
-    let y = west.catalog().instances(Target::peer("east", "y")).await.unwrap();
-    let _recorder =
-        y.map(move |all| history.send(all.iter().map(|it| it.service.port).collect::<Vec<_>>()).is_ok());
+    let y = west
+        .catalog()
+        .instances(Target::peer("east", "y"))
+        .await
+        .unwrap();
+    let _recorder = y.map(move |all| {
+        history
+            .send(all.iter().map(|it| it.service.port).collect::<Vec<_>>())
+            .is_ok()
+    });
 
     link.cut();
     reaches(&east, "west", PeeringState::Failing).await;
-    east.exports().remove("x", Consumer::peer("west")).await.unwrap();
+    east.exports()
+        .remove("x", Consumer::peer("west"))
+        .await
+        .unwrap();
     east.catalog().deregister(&doomed).await.unwrap();
     link.lead_to(east.peering_addr().unwrap());
 
@@ -97,9 +126,16 @@ async fn changes_made_while_the_link_is_down_arrive_and_the_rest_never_flickers(
 async fn a_service_that_left_the_mesh_while_the_link_was_down_loses_its_route() {
     let (east, west) = (cluster("east").await, cluster("west").await);
     let link = peer_over_link(&east, &west).await;
-    east.catalog().register(instance("db", 1).native()).await.unwrap();
+    east.catalog()
+        .register(instance("db", 1).native())
+        .await
+        .unwrap();
     share(&east, "db", "west").await;
-    let routes = async || west.catalog().instances(Query::new(Target::peer("east", "db")).mesh()).await;
+    let routes = async || {
+        west.catalog()
+            .instances(Query::new(Target::peer("east", "db")).mesh())
+            .await
+    };
     until(routes().await, |all| all.len() == 1).await;
 
     link.cut();
@@ -117,20 +153,46 @@ async fn an_oversized_service_is_reported_by_name_and_the_others_arrive() {
     register_bulky(&east, "large", 185).await;
     register_bulky(&east, "oversized", 270).await;
     for number in 0..10 {
-        east.catalog().register(instance(&format!("small-{number}"), 1)).await.unwrap();
+        east.catalog()
+            .register(instance(&format!("small-{number}"), 1))
+            .await
+            .unwrap();
     }
     let connections = link.accepted();
     share(&east, "*", "west").await;
 
-    until(west.catalog().imported_services("east").await, |all| all.len() == 11).await;
-    let large = west.catalog().instances(Target::peer("east", "large")).await.unwrap().get();
-    assert!(large.iter().flat_map(|it| it.service.meta.values()).map(String::len).sum::<usize>() > 5_900_000);
+    until(west.catalog().imported_services("east").await, |all| {
+        all.len() == 11
+    })
+    .await;
+    let large = west
+        .catalog()
+        .instances(Target::peer("east", "large"))
+        .await
+        .unwrap()
+        .get();
+    assert!(
+        large
+            .iter()
+            .flat_map(|it| it.service.meta.values())
+            .map(String::len)
+            .sum::<usize>()
+            > 5_900_000
+    );
     let status = status_when(&east, "west", |it| !it.problems.is_empty()).await;
     assert_eq!(status.problems.keys().collect::<Vec<_>>(), ["oversized"]);
-    assert!(status.last_error.unwrap().starts_with("oversized: not sent"));
+    assert!(
+        status
+            .last_error
+            .unwrap()
+            .starts_with("oversized: not sent")
+    );
 
     for port in 2..=270 {
-        east.catalog().deregister(&instance("oversized", port).key()).await.unwrap();
+        east.catalog()
+            .deregister(&instance("oversized", port).key())
+            .await
+            .unwrap();
     }
     ports_become(&west, Target::peer("east", "oversized"), &[1]).await;
     status_when(&east, "west", |it| it.problems.is_empty()).await;
@@ -152,11 +214,21 @@ async fn withdrawing_one_import_leaves_its_namesakes_untouched() {
         imports_become(&b, exporter.datacenter().as_str(), &["api"]).await;
     }
     let local = b.catalog().instances("api").await.unwrap();
-    let from_c = b.catalog().instances(Target::peer("c", "api")).await.unwrap();
-    let names = (b.catalog().services().await.unwrap(), b.catalog().imported_services("c").await.unwrap());
+    let from_c = b
+        .catalog()
+        .instances(Target::peer("c", "api"))
+        .await
+        .unwrap();
+    let names = (
+        b.catalog().services().await.unwrap(),
+        b.catalog().imported_services("c").await.unwrap(),
+    );
     let before = (local.get(), from_c.get(), names.0.get(), names.1.get());
 
-    a.exports().remove("api", Consumer::peer("b")).await.unwrap();
+    a.exports()
+        .remove("api", Consumer::peer("b"))
+        .await
+        .unwrap();
     ports_become(&b, Target::peer("a", "api"), &[]).await;
 
     // The very same values, so nothing was published and nobody was woken.
@@ -170,7 +242,10 @@ async fn a_wildcard_follows_the_catalog_for_its_own_peer_only() {
     let (a, b, c) = (cluster("a").await, cluster("b").await, cluster("c").await);
     peer(&a, &b).await;
     peer(&a, &c).await;
-    a.catalog().register(instance("consul", 8300)).await.unwrap();
+    a.catalog()
+        .register(instance("consul", 8300))
+        .await
+        .unwrap();
     a.catalog().register(instance("stays", 1)).await.unwrap();
     let goes = a.catalog().register(instance("goes", 1)).await.unwrap();
     share(&a, "*", "b").await;
@@ -184,10 +259,21 @@ async fn a_wildcard_follows_the_catalog_for_its_own_peer_only() {
     // Once this has arrived, so has anything that was sent to c before it.
     a.catalog().register(instance("marker", 1)).await.unwrap();
     share(&a, "marker", "c").await;
-    until(c.catalog().imported_services("a").await, |all| !all.is_empty()).await;
+    until(c.catalog().imported_services("a").await, |all| {
+        !all.is_empty()
+    })
+    .await;
     assert_eq!(imported(&c, "a").await, ["marker"]);
-    refused(a.exports().add("consul", Consumer::peer("c")).await, ErrorKind::Invalid, "consul");
-    refused(a.exports().remove("stays", Consumer::peer("b")).await, ErrorKind::Conflict, "wildcard");
+    refused(
+        a.exports().add("consul", Consumer::peer("c")).await,
+        ErrorKind::Invalid,
+        "consul",
+    );
+    refused(
+        a.exports().remove("stays", Consumer::peer("b")).await,
+        ErrorKind::Conflict,
+        "wildcard",
+    );
 }
 
 #[tokio::test]
@@ -196,7 +282,11 @@ async fn imports_go_stale_while_the_peer_is_away_and_expire_only_if_asked_to() {
     let east = cluster("east").await;
     let (keeps, expires) = (
         cluster("keeps").await,
-        builder("expires").expire_imports_after(600 * SECOND).start().await.unwrap(),
+        builder("expires")
+            .expire_imports_after(600 * SECOND)
+            .start()
+            .await
+            .unwrap(),
     );
     east.catalog().register(instance("db", 1)).await.unwrap();
     let mut links = Vec::new();
@@ -205,7 +295,11 @@ async fn imports_go_stale_while_the_peer_is_away_and_expire_only_if_asked_to() {
         links.push(peer_over_link(&east, importer).await);
         imports_become(importer, "east", &["db"]).await;
     }
-    let db = keeps.catalog().instances(Target::peer("east", "db")).await.unwrap();
+    let db = keeps
+        .catalog()
+        .instances(Target::peer("east", "db"))
+        .await
+        .unwrap();
     assert_eq!(db.stale_for(), None);
 
     links.iter().for_each(Link::cut);
@@ -219,15 +313,25 @@ async fn imports_go_stale_while_the_peer_is_away_and_expire_only_if_asked_to() {
     assert_eq!(db.get().len(), 1);
     assert!((609..=611).contains(&db.stale_for().unwrap().as_secs()));
 
-    links.iter().for_each(|link| link.lead_to(east.peering_addr().unwrap()));
-    clock.run(SECOND / 10, imports_become(&expires, "east", &["db"])).await;
-    clock.run(SECOND / 10, reaches(&keeps, "east", PeeringState::Active)).await;
+    links
+        .iter()
+        .for_each(|link| link.lead_to(east.peering_addr().unwrap()));
+    clock
+        .run(SECOND / 10, imports_become(&expires, "east", &["db"]))
+        .await;
+    clock
+        .run(SECOND / 10, reaches(&keeps, "east", PeeringState::Active))
+        .await;
     assert_eq!(db.stale_for(), None);
 }
 
 #[tokio::test]
 async fn spokes_learn_nothing_of_each_other() {
-    let (hub, one, two) = (cluster("hub").await, cluster("one").await, cluster("two").await);
+    let (hub, one, two) = (
+        cluster("hub").await,
+        cluster("one").await,
+        cluster("two").await,
+    );
     for spoke in [&one, &two] {
         let name = spoke.datacenter().as_str();
         peer(&hub, spoke).await;
@@ -247,29 +351,46 @@ async fn spokes_learn_nothing_of_each_other() {
             [&*hub.identity().roots().await.unwrap().get()]
         );
     }
-    let again = hub.exports().add(Target::peer("one", "of-one"), Consumer::peer("two")).await;
+    let again = hub
+        .exports()
+        .add(Target::peer("one", "of-one"), Consumer::peer("two"))
+        .await;
     refused(again, ErrorKind::Invalid, "cannot be exported again");
 }
 
 #[tokio::test]
 async fn health_tags_and_namespaces_cross_but_check_output_stays_home() {
     let (east, west) = peered().await;
-    let mut db =
-        Instance::new("db", "10.0.0.7:5432").unwrap().with_tag("Primary").with_health(Health::Passing);
+    let mut db = Instance::new("db", "10.0.0.7:5432")
+        .unwrap()
+        .with_tag("Primary")
+        .with_health(Health::Passing);
     db.service.namespace = "shop".parse().unwrap();
     db.checks[0].output = "password=hunter2".into();
     let key = east.catalog().register(db).await.unwrap();
-    east.exports().add(Target::from("*").namespace("shop"), Consumer::peer("west")).await.unwrap();
+    east.exports()
+        .add(Target::from("*").namespace("shop"), Consumer::peer("west"))
+        .await
+        .unwrap();
 
     let target = Target::peer("east", "db").namespace("shop");
-    let primaries = async || west.catalog().instances(Query::new(&target).tag("primary").healthy()).await;
-    let found = until(primaries().await, |all| all.len() == 1).await.remove(0);
+    let primaries = async || {
+        west.catalog()
+            .instances(Query::new(&target).tag("primary").healthy())
+            .await
+    };
+    let found = until(primaries().await, |all| all.len() == 1)
+        .await
+        .remove(0);
     assert_eq!(found.service.key().to_string(), "shop/db@east");
     assert_eq!(found.address().unwrap().to_string(), "10.0.0.7:5432");
     assert!(!format!("{found:?}").contains("hunter2"));
     ports_become(&west, Target::peer("east", "db"), &[]).await;
 
-    east.catalog().set_health(&key, Health::Critical).await.unwrap();
+    east.catalog()
+        .set_health(&key, Health::Critical)
+        .await
+        .unwrap();
     until(primaries().await, Vec::is_empty).await;
 }
 
@@ -277,11 +398,14 @@ async fn health_tags_and_namespaces_cross_but_check_output_stays_home() {
 async fn a_sameness_group_exports_to_its_peers() {
     let (east, west) = peered().await;
     east.catalog().register(instance("db", 1)).await.unwrap();
-    let group = |peer| entry(json!({"Kind": "sameness-group", "Name": "all", "Members": [{"Peer": peer}]}));
+    let group =
+        |peer| entry(json!({"Kind": "sameness-group", "Name": "all", "Members": [{"Peer": peer}]}));
     east.config().write(group("west")).await.unwrap();
     let services = json!([{"Name": "db", "Consumers": [{"SamenessGroup": "all"}]}]);
     east.config()
-        .write(entry(json!({"Kind": "exported-services", "Name": "default", "Services": services})))
+        .write(entry(
+            json!({"Kind": "exported-services", "Name": "default", "Services": services}),
+        ))
         .await
         .unwrap();
     imports_become(&west, "east", &["db"]).await;
@@ -294,10 +418,19 @@ async fn a_sameness_group_exports_to_its_peers() {
 async fn hundreds_of_services_can_be_unexported_at_once() {
     let (east, west) = peered().await;
     for number in 0..300 {
-        east.catalog().register(instance(&format!("service-{number}"), 1)).await.unwrap();
+        east.catalog()
+            .register(instance(&format!("service-{number}"), 1))
+            .await
+            .unwrap();
     }
     share(&east, "*", "west").await;
-    until(west.catalog().imported_services("east").await, |all| all.len() == 300).await;
-    east.exports().remove("*", Consumer::peer("west")).await.unwrap();
+    until(west.catalog().imported_services("east").await, |all| {
+        all.len() == 300
+    })
+    .await;
+    east.exports()
+        .remove("*", Consumer::peer("west"))
+        .await
+        .unwrap();
     imports_become(&west, "east", &[]).await;
 }

@@ -13,7 +13,10 @@ async fn guarded_by(permissions: Value) -> (Cluster, Workload) {
         json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}),
         json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": permissions}]}),
     ];
-    east.config().apply(entries.map(entry).map(ConfigChange::put)).await.unwrap();
+    east.config()
+        .apply(entries.map(entry).map(ConfigChange::put))
+        .await
+        .unwrap();
     http_service(&east, "api", mirror()).await;
     let web = workload(&east, "web").await;
     (east, web)
@@ -30,17 +33,32 @@ async fn normalize(cluster: &Cluster, settings: Value) {
 
 #[tokio::test]
 async fn a_rule_that_only_denies_widens_nothing() {
-    let (east, web) = guarded_by(json!([{"Action": "deny", "HTTP": {"PathExact": "/admin"}}])).await;
+    let (east, web) =
+        guarded_by(json!([{"Action": "deny", "HTTP": {"PathExact": "/admin"}}])).await;
     for path in ["/admin", "/other"] {
-        assert_eq!(get(&web, "api", path).await, (403, "RBAC: access denied".into()));
+        assert_eq!(
+            get(&web, "api", path).await,
+            (403, "RBAC: access denied".into())
+        );
     }
 
     let address = echo_service(&east, "api").await;
     let endpoints = web.resolve("api").await.unwrap().get();
-    let plain = endpoints.iter().find(|endpoint| endpoint.address().port() == address.port()).unwrap();
-    let mut stream =
-        web.connect_over(tokio::net::TcpStream::connect(address).await.unwrap(), plain).await.unwrap();
-    assert!(!echoes(&mut stream).await, "no request can be seen on plain TCP");
+    let plain = endpoints
+        .iter()
+        .find(|endpoint| endpoint.address().port() == address.port())
+        .unwrap();
+    let mut stream = web
+        .connect_over(
+            tokio::net::TcpStream::connect(address).await.unwrap(),
+            plain,
+        )
+        .await
+        .unwrap();
+    assert!(
+        !echoes(&mut stream).await,
+        "no request can be seen on plain TCP"
+    );
 }
 
 #[tokio::test]
@@ -64,7 +82,11 @@ async fn a_denied_path_cannot_be_reached_by_another_spelling() {
     ];
     for path in spellings {
         assert_eq!(get(&web, "api", path).await.0, 403, "{path} over HTTP/2");
-        assert_eq!(raw_get(web.connect("api").await.unwrap(), path, "").await.0, 403, "{path} over HTTP/1.1");
+        assert_eq!(
+            raw_get(web.connect("api").await.unwrap(), path, "").await.0,
+            403,
+            "{path} over HTTP/1.1"
+        );
     }
     for path in ["/a%00", "/%%361dmin", "/a%zz"] {
         assert_eq!(get(&web, "api", path).await.0, 400, "{path}");
@@ -107,15 +129,25 @@ async fn a_deny_holds_against_parameters_escapes_method_case_and_repeated_header
     ];
     for (line, headers, status) in cases {
         let request = format!("{line} HTTP/1.1\r\nhost: api\r\n{headers}connection: close\r\n\r\n");
-        assert_eq!(raw_http(web.connect("api").await.unwrap(), &request).await.0, status, "{request}");
+        assert_eq!(
+            raw_http(web.connect("api").await.unwrap(), &request)
+                .await
+                .0,
+            status,
+            "{request}"
+        );
     }
 }
 
 #[tokio::test]
 async fn an_allowed_pattern_that_provides_for_escapes_admits_them() {
     let (_east, web) =
-        guarded_by(json!([{"Action": "allow", "HTTP": {"PathRegex": "/users/[A-Za-z0-9%.]+"}}])).await;
-    for (path, status) in [("/users/a%40b.com", 200), ("/users/a%2F..%2F..%2Fadmin", 403)] {
+        guarded_by(json!([{"Action": "allow", "HTTP": {"PathRegex": "/users/[A-Za-z0-9%.]+"}}]))
+            .await;
+    for (path, status) in [
+        ("/users/a%40b.com", 200),
+        ("/users/a%2F..%2F..%2Fadmin", 403),
+    ] {
         assert_eq!(get(&web, "api", path).await.0, status, "{path}");
     }
 }
@@ -126,7 +158,11 @@ async fn a_rule_that_could_never_match_is_refused() {
     for path in ["/admin?x=1", "/a/../admin", "/a\\b", "/admin#top"] {
         let permission = json!({"Action": "deny", "HTTP": {"PathExact": path}});
         let rules = json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": [permission]}]});
-        refused(try_configure(&east, [rules]).await, ErrorKind::Invalid, "would never match");
+        refused(
+            try_configure(&east, [rules]).await,
+            ErrorKind::Invalid,
+            "would never match",
+        );
     }
 }
 
@@ -141,7 +177,10 @@ async fn the_service_gets_the_path_that_was_judged() {
         ("/.well-known/..x", "/.well-known/..x"),
     ];
     for (sent, seen) in cases {
-        assert_eq!(get(&web, "api", sent).await, (200, format!("web HTTP/2.0 {seen}")));
+        assert_eq!(
+            get(&web, "api", sent).await,
+            (200, format!("web HTTP/2.0 {seen}"))
+        );
     }
 }
 
@@ -149,19 +188,42 @@ async fn the_service_gets_the_path_that_was_judged() {
 async fn the_mesh_entry_changes_how_requests_are_normalised() {
     let (east, web) = all_but_admin().await;
     let seen = async |path| get(&web, "api", path).await.1.replace("web HTTP/2.0 ", "");
-    normalize(&east, json!({"MergeSlashes": true, "PathWithEscapedSlashesAction": "UNESCAPE_AND_FORWARD"}))
-        .await;
+    normalize(
+        &east,
+        json!({"MergeSlashes": true, "PathWithEscapedSlashesAction": "UNESCAPE_AND_FORWARD"}),
+    )
+    .await;
     assert_eq!(seen("/a//b%2fc").await, "/a/b/c");
     normalize(&east, json!({"InsecureDisablePathNormalization": true})).await;
     assert_eq!(seen("/a/../%62").await, "/a/../%62");
-    normalize(&east, json!({"PathWithEscapedSlashesAction": "REJECT_REQUEST"})).await;
-    assert_eq!((get(&web, "api", "/a%5Cb").await.0, get(&web, "api", "/a/b").await.0), (400, 200));
+    normalize(
+        &east,
+        json!({"PathWithEscapedSlashesAction": "REJECT_REQUEST"}),
+    )
+    .await;
+    assert_eq!(
+        (
+            get(&web, "api", "/a%5Cb").await.0,
+            get(&web, "api", "/a/b").await.0
+        ),
+        (400, 200)
+    );
 
-    normalize(&east, json!({"PathWithEscapedSlashesAction": "UNESCAPE_AND_REDIRECT"})).await;
-    for (sent, location) in [("/a%2Fb?q", "/a/b?q"), ("/%2Fevil.example", "/evil.example")] {
+    normalize(
+        &east,
+        json!({"PathWithEscapedSlashesAction": "UNESCAPE_AND_REDIRECT"}),
+    )
+    .await;
+    for (sent, location) in [
+        ("/a%2Fb?q", "/a/b?q"),
+        ("/%2Fevil.example", "/evil.example"),
+    ] {
         let response = web.http_client().get("api", sent).await.unwrap();
         assert_eq!(
-            (response.status().as_u16(), response.headers()["location"].to_str().unwrap()),
+            (
+                response.status().as_u16(),
+                response.headers()["location"].to_str().unwrap()
+            ),
             (307, location)
         );
     }
@@ -169,13 +231,27 @@ async fn the_mesh_entry_changes_how_requests_are_normalised() {
 
 #[tokio::test]
 async fn headers_with_underscores_can_be_dropped_or_refused() {
-    let (east, web) =
-        guarded_by(json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "x_role", "Present": true}]}}]))
-            .await;
-    for (action, status) in [("ALLOW", 200), ("DROP_HEADER", 403), ("REJECT_REQUEST", 400)] {
+    let (east, web) = guarded_by(
+        json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "x_role", "Present": true}]}}]),
+    )
+    .await;
+    for (action, status) in [
+        ("ALLOW", 200),
+        ("DROP_HEADER", 403),
+        ("REJECT_REQUEST", 400),
+    ] {
         normalize(&east, json!({"HeadersWithUnderscoresAction": action})).await;
         assert_eq!(
-            send(&web, "api", Request::get("/").header("x_role", "a").body(Body::empty()).unwrap()).await.0,
+            send(
+                &web,
+                "api",
+                Request::get("/")
+                    .header("x_role", "a")
+                    .body(Body::empty())
+                    .unwrap()
+            )
+            .await
+            .0,
             status
         );
     }
@@ -183,18 +259,36 @@ async fn headers_with_underscores_can_be_dropped_or_refused() {
 
 #[tokio::test]
 async fn a_rule_on_the_host_holds_for_both_versions() {
-    let (_east, web) =
-        guarded_by(json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "Host", "Exact": "public"}]}}]))
-            .await;
+    let (_east, web) = guarded_by(
+        json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "Host", "Exact": "public"}]}}]),
+    )
+    .await;
     let raw = async |head: String| {
-        raw_http(web.connect("api").await.unwrap(), &format!("{head}\r\nconnection: close\r\n\r\n")).await.0
+        raw_http(
+            web.connect("api").await.unwrap(),
+            &format!("{head}\r\nconnection: close\r\n\r\n"),
+        )
+        .await
+        .0
     };
     for (host, status) in [("public", 200), ("private", 403)] {
-        let request = Request::get(format!("http://{host}/")).body(Body::empty()).unwrap();
+        let request = Request::get(format!("http://{host}/"))
+            .body(Body::empty())
+            .unwrap();
         assert_eq!(send(&web, "api", request).await.0, status);
         assert_eq!(raw(format!("GET / HTTP/1.1\r\nhost: {host}")).await, status);
     }
-    assert_eq!(raw("GET / HTTP/1.1\r\nhost: public\r\nhost: private".into()).await, 400);
-    let both = Request::get("/").header("host", "public").header("host", "private").body(Body::empty());
-    refused(web.http_client().request("api", both.unwrap()).await, ErrorKind::Invalid, "two different hosts");
+    assert_eq!(
+        raw("GET / HTTP/1.1\r\nhost: public\r\nhost: private".into()).await,
+        400
+    );
+    let both = Request::get("/")
+        .header("host", "public")
+        .header("host", "private")
+        .body(Body::empty());
+    refused(
+        web.http_client().request("api", both.unwrap()).await,
+        ErrorKind::Invalid,
+        "two different hosts",
+    );
 }

@@ -9,8 +9,8 @@ use meshpact::{
     Cluster, Consumer, InboundStream, Listener, OutboundStream, Source, Target, Watch, Workload,
     model::Instance,
     parts::{
-        Authority, BoxFuture, CertificateRequest, ConfigChange, Identity, IssuedCertificate, Publisher,
-        TrustBundle,
+        Authority, BoxFuture, CertificateRequest, ConfigChange, Identity, IssuedCertificate,
+        Publisher, TrustBundle,
     },
 };
 use serde_json::json;
@@ -24,7 +24,8 @@ async fn connection(
     target: Target,
     listener: &mut Listener,
 ) -> (OutboundStream, InboundStream) {
-    let (outbound, inbound) = soon(async { tokio::join!(caller.connect(target), listener.accept()) }).await;
+    let (outbound, inbound) =
+        soon(async { tokio::join!(caller.connect(target), listener.accept()) }).await;
     (outbound.unwrap(), inbound.unwrap())
 }
 
@@ -44,10 +45,16 @@ async fn a_new_deny_closes_that_callers_connections_and_names_the_rule() {
     east.intentions().deny("web", "db").await.unwrap();
     let closed = closes_promptly(&mut web.0).await.unwrap();
     assert_eq!(closed.kind(), io::ErrorKind::ConnectionReset);
-    assert_eq!(closed.to_string(), "db closed the connection abruptly; its intentions may deny the call");
+    assert_eq!(
+        closed.to_string(),
+        "db closed the connection abruptly; its intentions may deny the call"
+    );
     let reason = closes_promptly(&mut web.1).await.unwrap();
     assert_eq!(reason.kind(), io::ErrorKind::PermissionDenied);
-    assert_eq!(reason.to_string(), "web is denied by the intention web => db (precedence 9)");
+    assert_eq!(
+        reason.to_string(),
+        "web is denied by the intention web => db (precedence 9)"
+    );
     assert!(survives(jobs).await);
 }
 
@@ -56,29 +63,55 @@ async fn a_new_deny_closes_pooled_http_connections() {
     for version in [http::Version::HTTP_11, http::Version::HTTP_2] {
         let east = cluster("east").await;
         east.intentions().allow("*", "db").await.unwrap();
-        let (db, socket) = (workload(&east, "db").await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let (db, socket) = (
+            workload(&east, "db").await,
+            TcpListener::bind("127.0.0.1:0").await.unwrap(),
+        );
         east.catalog()
-            .register(Instance::new("db", socket.local_addr().unwrap()).unwrap().native())
+            .register(
+                Instance::new("db", socket.local_addr().unwrap())
+                    .unwrap()
+                    .native(),
+            )
             .await
             .unwrap();
         let (report, mut ended) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             for number in 0.. {
-                let (db, report, io) = (db.clone(), report.clone(), socket.accept().await.unwrap().0);
-                tokio::spawn(async move { report.send((number, db.serve_http(io, mirror()).await)) });
+                let (db, report, io) =
+                    (db.clone(), report.clone(), socket.accept().await.unwrap().0);
+                tokio::spawn(
+                    async move { report.send((number, db.serve_http(io, mirror()).await)) },
+                );
             }
         });
         let (web, jobs) = (workload(&east, "web").await, workload(&east, "jobs").await);
         let call = async |caller| {
-            send(caller, "db", http::Request::builder().version(version).body("".into()).unwrap()).await.0
+            send(
+                caller,
+                "db",
+                http::Request::builder()
+                    .version(version)
+                    .body("".into())
+                    .unwrap(),
+            )
+            .await
+            .0
         };
         assert_eq!((call(&web).await, call(&jobs).await), (200, 200));
 
         east.intentions().deny("web", "db").await.unwrap();
-        let (number, outcome) =
-            tokio::time::timeout(Duration::from_secs(1), ended.recv()).await.unwrap().unwrap();
+        let (number, outcome) = tokio::time::timeout(Duration::from_secs(1), ended.recv())
+            .await
+            .unwrap()
+            .unwrap();
         assert_eq!(number, 0, "web's connection");
-        assert!(outcome.unwrap_err().to_string().contains("denied by the intention web => db"));
+        assert!(
+            outcome
+                .unwrap_err()
+                .to_string()
+                .contains("denied by the intention web => db")
+        );
         assert_eq!(call(&jobs).await, 200);
         assert!(ended.is_empty());
     }
@@ -100,18 +133,37 @@ async fn a_new_request_rule_ends_the_responses_that_it_denies() {
     };
     http_service(&east, "api", Router::new().route("/{any}", on_get(endless))).await;
     let client = workload(&east, "web").await.http_client();
-    let (mut secret, mut public) =
-        (client.get("api", "/secret").await.unwrap(), client.get("api", "/public").await.unwrap());
+    let (mut secret, mut public) = (
+        client.get("api", "/secret").await.unwrap(),
+        client.get("api", "/public").await.unwrap(),
+    );
 
     let permissions = json!([{"Action": "allow", "HTTP": {"PathExact": "/public"}}]);
     let entries = [
         json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}),
         json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": permissions}]}),
     ];
-    east.config().apply(entries.map(entry).map(ConfigChange::put)).await.unwrap();
+    east.config()
+        .apply(entries.map(entry).map(ConfigChange::put))
+        .await
+        .unwrap();
     tick.send("tick".into()).unwrap();
-    assert!(tokio::time::timeout(Duration::from_secs(1), secret.frame()).await.unwrap().unwrap().is_err());
-    assert_eq!(soon(public.frame()).await.unwrap().unwrap().into_data().unwrap(), "tick");
+    assert!(
+        tokio::time::timeout(Duration::from_secs(1), secret.frame())
+            .await
+            .unwrap()
+            .unwrap()
+            .is_err()
+    );
+    assert_eq!(
+        soon(public.frame())
+            .await
+            .unwrap()
+            .unwrap()
+            .into_data()
+            .unwrap(),
+        "tick"
+    );
 }
 
 #[tokio::test]
@@ -123,11 +175,19 @@ async fn moving_an_allow_to_another_entry_in_one_write_closes_nothing() {
         )
     };
     east.config().write(allow("*")).await.unwrap();
-    let open = connection(&workload(&east, "web").await, "db".into(), &mut listener(&east, "db").await).await;
+    let open = connection(
+        &workload(&east, "web").await,
+        "db".into(),
+        &mut listener(&east, "db").await,
+    )
+    .await;
 
     for (from, to) in [("*", "db"), ("db", "*")] {
         east.config()
-            .apply([ConfigChange::delete(allow(from).key().clone()), ConfigChange::put(allow(to))])
+            .apply([
+                ConfigChange::delete(allow(from).key().clone()),
+                ConfigChange::put(allow(to)),
+            ])
             .await
             .unwrap();
     }
@@ -139,9 +199,20 @@ async fn an_unexport_a_deny_or_a_deleted_peering_closes_a_peers_connections() {
     type Withdrawal = fn(Cluster, Cluster) -> BoxFuture<'static, meshpact::Result<()>>;
     let withdrawals: [Withdrawal; 4] = [
         |east, _| {
-            Box::pin(async move { east.exports().remove("db", Consumer::peer("west")).await.map(drop) })
+            Box::pin(async move {
+                east.exports()
+                    .remove("db", Consumer::peer("west"))
+                    .await
+                    .map(drop)
+            })
         },
-        |east, _| Box::pin(async move { east.intentions().deny(Source::peer("west", "web"), "db").await }),
+        |east, _| {
+            Box::pin(async move {
+                east.intentions()
+                    .deny(Source::peer("west", "web"), "db")
+                    .await
+            })
+        },
         |east, _| Box::pin(async move { east.peerings().delete("west").await }),
         |_, west| Box::pin(async move { west.peerings().delete("east").await }),
     ];
@@ -151,12 +222,23 @@ async fn an_unexport_a_deny_or_a_deleted_peering_closes_a_peers_connections() {
         let mut db = listener(&east, "db").await;
         share(&east, "db", "west").await;
         share(&east, "db", "north").await;
-        let mut doomed = connection(&workload(&west, "web").await, Target::peer("east", "db"), &mut db).await;
-        let bystander = connection(&workload(&north, "web").await, Target::peer("east", "db"), &mut db).await;
+        let mut doomed = connection(
+            &workload(&west, "web").await,
+            Target::peer("east", "db"),
+            &mut db,
+        )
+        .await;
+        let bystander = connection(
+            &workload(&north, "web").await,
+            Target::peer("east", "db"),
+            &mut db,
+        )
+        .await;
 
         withdraw(east.clone(), west.clone()).await.unwrap();
         assert!(
-            closes_promptly(&mut doomed.0).await.is_some() && closes_promptly(&mut doomed.1).await.is_some()
+            closes_promptly(&mut doomed.0).await.is_some()
+                && closes_promptly(&mut doomed.1).await.is_some()
         );
         assert!(survives(bystander).await);
     }
@@ -173,11 +255,16 @@ impl Identity for Rotating {
         Box::pin(async { Ok(self.roots.clone()) })
     }
 
-    fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, meshpact::Result<IssuedCertificate>> {
+    fn issue(
+        &self,
+        request: CertificateRequest,
+    ) -> BoxFuture<'_, meshpact::Result<IssuedCertificate>> {
         Box::pin(async {
             let first_signs =
                 self.authorities[0].roots().await?.get().roots()[0] == self.roots.get().roots()[0];
-            self.authorities[usize::from(!first_signs)].issue(request).await
+            self.authorities[usize::from(!first_signs)]
+                .issue(request)
+                .await
         })
     }
 }
@@ -194,16 +281,24 @@ async fn a_withdrawn_root_closes_the_connections_that_it_vouched_for() {
         .unwrap()
     };
     let roots = Publisher::new(bundle(&[&old]));
-    let identity =
-        Rotating { roots: roots.watch(), authorities: [old.authority("west"), new.authority("west")] };
-    let (east, west) = (cluster("east").await, builder("west").identity(identity).start().await.unwrap());
+    let identity = Rotating {
+        roots: roots.watch(),
+        authorities: [old.authority("west"), new.authority("west")],
+    };
+    let (east, west) = (
+        cluster("east").await,
+        builder("west").identity(identity).start().await.unwrap(),
+    );
     peer(&east, &west).await;
     let (mut db, web) = (listener(&east, "db").await, workload(&west, "web").await);
     share(&east, "db", "west").await;
     let mut under_old = connection(&web, Target::peer("east", "db"), &mut db).await;
 
     roots.publish(bundle(&[&new, &old]));
-    until(east.peerings().bundles().await, |all| all[0].bundle.roots().len() == 2).await;
+    until(east.peerings().bundles().await, |all| {
+        all[0].bundle.roots().len() == 2
+    })
+    .await;
     // Within 30 s of a new signer, every holder has a new certificate.
     for _ in 0..2 {
         let heard = status(&east, "west").await.last_heartbeat;
@@ -214,6 +309,9 @@ async fn a_withdrawn_root_closes_the_connections_that_it_vouched_for() {
 
     roots.publish(bundle(&[&new]));
     let reason = soon(closes_promptly(&mut under_old.1)).await.unwrap();
-    assert!(reason.to_string().contains("no root of west.test vouches"), "{reason}");
+    assert!(
+        reason.to_string().contains("no root of west.test vouches"),
+        "{reason}"
+    );
     assert!(survives(under_new).await);
 }

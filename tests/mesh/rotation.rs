@@ -17,7 +17,10 @@ async fn roots(cluster: &Cluster) -> TrustBundle {
 
 async fn holds_roots_of(holder: &Cluster, owner: &Cluster) {
     let wanted = roots(owner).await;
-    until(holder.peerings().bundles().await, |all| all.iter().any(|it| it.bundle == wanted)).await;
+    until(holder.peerings().bundles().await, |all| {
+        all.iter().any(|it| it.bundle == wanted)
+    })
+    .await;
 }
 
 /// Callers in each cluster of an echo service in the other, and in their own.
@@ -30,7 +33,10 @@ impl Callers {
             share(far, "echo", near.datacenter().as_str()).await;
             far.intentions().allow("web", "echo").await.unwrap();
             echo_service(far, "echo").await;
-            callers.push((workload(near, "web").await, Target::peer(far.datacenter().as_str(), "echo")));
+            callers.push((
+                workload(near, "web").await,
+                Target::peer(far.datacenter().as_str(), "echo"),
+            ));
             callers.push((workload(far, "web").await, "echo".into()));
         }
         for (caller, target) in &callers {
@@ -48,7 +54,13 @@ impl Callers {
 
     /// Calls in every half second until `work` is done and every certificate has been replaced.
     async fn during(&self, clock: &Clock, work: impl Future<Output = ()>) {
-        let expiries = || Vec::from_iter(self.0.iter().map(|(caller, _)| caller.metrics().to_string()));
+        let expiries = || {
+            Vec::from_iter(
+                self.0
+                    .iter()
+                    .map(|(caller, _)| caller.metrics().to_string()),
+            )
+        };
         let (before, mut work, mut left) = (expiries(), std::pin::pin!(work), None);
         while left != Some(0) {
             tokio::select! {
@@ -60,25 +72,46 @@ impl Callers {
             clock.advance(Duration::from_millis(500)).await;
             left = left.map(|left| left - 1);
         }
-        assert!(before.iter().zip(expiries()).all(|(before, after)| *before != after));
+        assert!(
+            before
+                .iter()
+                .zip(expiries())
+                .all(|(before, after)| *before != after)
+        );
     }
 }
 
 async fn rotate_both(east: &Cluster, west: &Cluster, rotation: Rotation) {
-    tokio::try_join!(east.identity().rotate(rotation), west.identity().rotate(rotation)).unwrap();
+    tokio::try_join!(
+        east.identity().rotate(rotation),
+        west.identity().rotate(rotation)
+    )
+    .unwrap();
 }
 
 #[tokio::test]
 async fn both_clusters_rotate_renew_and_retire_with_no_failed_call() {
     let (east, west) = peered().await;
-    let (callers, first, clock) = (Callers::between(&east, &west).await, roots(&east).await, Clock::stop());
-    let mut open = callers.0[0].0.connect(callers.0[0].1.clone()).await.unwrap();
-    callers.during(&clock, rotate_both(&east, &west, Rotation::NewKey)).await;
+    let (callers, first, clock) = (
+        Callers::between(&east, &west).await,
+        roots(&east).await,
+        Clock::stop(),
+    );
+    let mut open = callers.0[0]
+        .0
+        .connect(callers.0[0].1.clone())
+        .await
+        .unwrap();
+    callers
+        .during(&clock, rotate_both(&east, &west, Rotation::NewKey))
+        .await;
     assert!(echoes(&mut open).await);
     let second = roots(&east).await;
     assert!(second.roots().len() == 2 && second.roots()[1] == first.roots()[0]);
 
-    callers.during(&clock, rotate_both(&east, &west, Rotation::SameKey)).await;
+    callers
+        .during(&clock, rotate_both(&east, &west, Rotation::SameKey))
+        .await;
     assert!(echoes(&mut open).await);
     let ends = |bundle: &TrustBundle| bundle.expiries().next().unwrap().at;
     assert!(ends(&roots(&east).await) > ends(&second));
@@ -99,7 +132,9 @@ async fn both_rotate_twice_while_apart_with_no_failed_call_and_meet_again_weeks_
     link.cut();
     reaches(&east, "west", PeeringState::Failing).await;
     for _ in 0..2 {
-        callers.during(&clock, rotate_both(&east, &west, Rotation::NewKey)).await;
+        callers
+            .during(&clock, rotate_both(&east, &west, Rotation::NewKey))
+            .await;
     }
     for _ in 0..21 * 6 {
         clock.advance(4 * HOUR).await;
@@ -108,7 +143,9 @@ async fn both_rotate_twice_while_apart_with_no_failed_call_and_meet_again_weeks_
     callers.all_get_through().await;
 
     link.lead_to(east.peering_addr().unwrap());
-    clock.run(Duration::from_millis(100), holds_roots_of(&west, &east)).await;
+    clock
+        .run(Duration::from_millis(100), holds_roots_of(&west, &east))
+        .await;
     holds_roots_of(&east, &west).await;
     callers.all_get_through().await;
 }
@@ -116,7 +153,11 @@ async fn both_rotate_twice_while_apart_with_no_failed_call_and_meet_again_weeks_
 #[tokio::test]
 async fn a_new_root_signs_only_once_the_peer_has_it() {
     let (east, west) = (cluster("east").await, cluster("west").await);
-    let (link, first, _clock) = (peer_over_link(&east, &west).await, roots(&east).await, Clock::stop());
+    let (link, first, _clock) = (
+        peer_over_link(&east, &west).await,
+        roots(&east).await,
+        Clock::stop(),
+    );
     let at_peer = west.peerings().bundles().await.unwrap();
     let signed_too_early = east.identity().roots().await.unwrap().map({
         let mut ever = false;
@@ -125,16 +166,26 @@ async fn a_new_root_signs_only_once_the_peer_has_it() {
             ever
         }
     });
-    soon(east.identity().rotate(Rotation::NewKey)).await.unwrap();
+    soon(east.identity().rotate(Rotation::NewKey))
+        .await
+        .unwrap();
     assert!(roots(&east).await.roots()[0] != first.roots()[0] && !*signed_too_early.get());
-    refused(east.identity().rotate(Rotation::RetireOld).await, ErrorKind::Conflict, "try again in");
+    refused(
+        east.identity().rotate(Rotation::RetireOld).await,
+        ErrorKind::Conflict,
+        "try again in",
+    );
 
     link.stall();
     tokio::select! {
         _ = east.identity().rotate(Rotation::NewKey) => panic!("it did not wait for the peer"),
         _ = until(east.identity().roots().await, |own| own.roots().len() == 3) => {}
     }
-    refused(east.identity().rotate(Rotation::SameKey).await, ErrorKind::Conflict, "under way");
+    refused(
+        east.identity().rotate(Rotation::SameKey).await,
+        ErrorKind::Conflict,
+        "under way",
+    );
     assert!(!*signed_too_early.get());
 }
 
@@ -145,62 +196,101 @@ async fn after_the_overlap_a_restarted_dialer_reconnects_with_no_new_token() {
     let west = builder("west").store(store.clone()).start().await.unwrap();
     peer(&east, &west).await;
     let (callers, clock) = (Callers::between(&east, &west).await, Clock::stop());
-    callers.during(&clock, rotate_both(&east, &west, Rotation::NewKey)).await;
+    callers
+        .during(&clock, rotate_both(&east, &west, Rotation::NewKey))
+        .await;
     for _ in 0..7 * 6 {
         clock.advance(4 * HOUR).await;
         callers.all_get_through().await;
     }
     assert_eq!(roots(&east).await.roots().len(), 1);
-    clock.run(Duration::from_millis(100), holds_roots_of(&west, &east)).await;
+    clock
+        .run(Duration::from_millis(100), holds_roots_of(&west, &east))
+        .await;
     // The cross-signed certificate goes once the peer is known to have the root, and is not in the next leaf.
     let chain_length = async || {
         let id = workload(&east, "probe").await.id().clone();
-        let request =
-            naming(&[&id.to_string()]).serialize_request(&rcgen::KeyPair::generate().unwrap()).unwrap();
+        let request = naming(&[&id.to_string()])
+            .serialize_request(&rcgen::KeyPair::generate().unwrap())
+            .unwrap();
         let request = meshpact::parts::CertificateRequest::new(id, request.into());
         east.identity().issue(request).await.unwrap().chain().len()
     };
-    clock.run(Duration::from_millis(200), eventually(async || chain_length().await == 1)).await;
+    clock
+        .run(
+            Duration::from_millis(200),
+            eventually(async || chain_length().await == 1),
+        )
+        .await;
     west.shutdown(Duration::ZERO).await;
     for _ in 0..3 * 6 {
         clock.advance(4 * HOUR).await;
     }
 
     let west = builder("west").store(store).start().await.unwrap();
-    clock.run(Duration::from_millis(100), reaches(&west, "east", PeeringState::Active)).await;
+    clock
+        .run(
+            Duration::from_millis(100),
+            reaches(&west, "east", PeeringState::Active),
+        )
+        .await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "echo")).await);
 }
 
 #[tokio::test]
 async fn a_token_from_before_a_rotation_still_works_long_after_it() {
     let (east, clock) = (cluster("east").await, Clock::stop());
-    let token = east.peerings().generate_token(TokenRequest::new("west")).await.unwrap();
-    soon(east.identity().rotate(Rotation::NewKey)).await.unwrap();
+    let token = east
+        .peerings()
+        .generate_token(TokenRequest::new("west"))
+        .await
+        .unwrap();
+    soon(east.identity().rotate(Rotation::NewKey))
+        .await
+        .unwrap();
     for _ in 0..14 * 6 {
         clock.advance(4 * HOUR).await;
     }
     let west = cluster("west").await;
-    soon(west.peerings().establish("east", &token)).await.unwrap();
+    soon(west.peerings().establish("east", &token))
+        .await
+        .unwrap();
     holds_roots_of(&west, &east).await;
 }
 
 #[tokio::test]
 async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
     let ((east, west), clock) = (peered().await, Clock::stop());
-    let meshpact::parts::Expiry { name: id, at: end, .. } = roots(&east).await.expiries().next().unwrap();
-    let (root, bundle) =
-        (format!(r#"{{kind="root",name="{id}"}}"#), r#"{kind="peer_bundle",name="default/east"}"#);
-    let seconds = end.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64();
+    let meshpact::parts::Expiry {
+        name: id, at: end, ..
+    } = roots(&east).await.expiries().next().unwrap();
+    let (root, bundle) = (
+        format!(r#"{{kind="root",name="{id}"}}"#),
+        r#"{kind="peer_bundle",name="default/east"}"#,
+    );
+    let seconds = end
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap()
+        .as_secs_f64();
     assert_eq!(
-        sample(east.metrics(), &format!("meshpact_certificate_expiry_timestamp_seconds{root}")),
+        sample(
+            east.metrics(),
+            &format!("meshpact_certificate_expiry_timestamp_seconds{root}")
+        ),
         seconds
     );
     assert_eq!(
-        sample(west.metrics(), &format!("meshpact_certificate_expiry_timestamp_seconds{bundle}")),
+        sample(
+            west.metrics(),
+            &format!("meshpact_certificate_expiry_timestamp_seconds{bundle}")
+        ),
         seconds
     );
     let web = workload(&east, "web").await;
-    let leaf = format!(r#"meshpact_certificate_expiring{{kind="leaf",name="{}"}}"#, web.id());
+    let leaf = format!(
+        r#"meshpact_certificate_expiring{{kind="leaf",name="{}"}}"#,
+        web.id()
+    );
     let warnings = || {
         let expiring = "meshpact_certificate_expiring";
         [
@@ -208,7 +298,10 @@ async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
             sample(west.metrics(), &format!("{expiring}{bundle}")),
         ]
     };
-    assert_eq!((warnings(), sample(web.metrics(), &leaf)), ([0.0, 0.0], 0.0));
+    assert_eq!(
+        (warnings(), sample(web.metrics(), &leaf)),
+        ([0.0, 0.0], 0.0)
+    );
     clock.advance((3650 - 80) * 24 * HOUR).await;
     assert_eq!(warnings(), [1.0, 0.0]);
     clock.advance(30 * 24 * HOUR).await;
@@ -218,5 +311,9 @@ async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
 #[tokio::test]
 async fn a_hosts_own_root_is_not_rotated() {
     let east = TestCa::root().cluster("east").await;
-    refused(east.identity().rotate(Rotation::NewKey).await, ErrorKind::Unsupported, "the host's own");
+    refused(
+        east.identity().rotate(Rotation::NewKey).await,
+        ErrorKind::Unsupported,
+        "the host's own",
+    );
 }

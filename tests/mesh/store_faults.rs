@@ -33,12 +33,19 @@ impl Faulty {
             commits_left: Arc::new(usize::MAX.into()),
             attempts: Arc::default(),
         };
-        (store.clone(), builder(name).store(store).start().await.unwrap())
+        (
+            store.clone(),
+            builder(name).store(store).start().await.unwrap(),
+        )
     }
 
     /// Another server of `east`, which sees the store as it is.
     async fn other_server(&self) -> Cluster {
-        Cluster::builder("east").store(self.inner.clone()).start().await.unwrap()
+        Cluster::builder("east")
+            .store(self.inner.clone())
+            .start()
+            .await
+            .unwrap()
     }
 
     /// Runs `work`, and lets the feed go on once it has tried to commit.
@@ -63,9 +70,14 @@ impl Store for Faulty {
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
         self.attempts.fetch_add(1, SeqCst);
-        match self.commits_left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
+        match self
+            .commits_left
+            .fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))
+        {
             Ok(_) => self.inner.commit(transaction),
-            Err(_) => Box::pin(async { Err(Error::new(ErrorKind::Unavailable, "the store is down")) }),
+            Err(_) => {
+                Box::pin(async { Err(Error::new(ErrorKind::Unavailable, "the store is down")) })
+            }
         }
     }
 
@@ -97,14 +109,35 @@ async fn a_removal_of_what_this_server_has_not_heard_of_is_not_lost() {
 
     store.feeding.publish(false);
     other.intentions().allow("web", "db").await.unwrap();
-    store.catching_up_during(east.intentions().remove("web", "db")).await.unwrap();
+    store
+        .catching_up_during(east.intentions().remove("web", "db"))
+        .await
+        .unwrap();
     store.feeding.publish(false);
     other.catalog().register(instance("db", 1)).await.unwrap();
-    store.catching_up_during(east.catalog().deregister(&instance("db", 1).key())).await.unwrap();
+    store
+        .catching_up_during(east.catalog().deregister(&instance("db", 1).key()))
+        .await
+        .unwrap();
 
     let restarted = store.other_server().await;
-    assert!(!restarted.intentions().check("web", "db").await.unwrap().is_allowed());
-    assert!(restarted.catalog().instances("db").await.unwrap().get().is_empty());
+    assert!(
+        !restarted
+            .intentions()
+            .check("web", "db")
+            .await
+            .unwrap()
+            .is_allowed()
+    );
+    assert!(
+        restarted
+            .catalog()
+            .instances("db")
+            .await
+            .unwrap()
+            .get()
+            .is_empty()
+    );
 }
 
 fn defaults(number: usize, protocol: &str) -> ConfigEntry {
@@ -112,30 +145,54 @@ fn defaults(number: usize, protocol: &str) -> ConfigEntry {
 }
 
 async fn all_defaults(cluster: &Cluster) -> serde_json::Value {
-    json!(*cluster.config().list(ConfigKind::ServiceDefaults).await.unwrap().get())
+    json!(
+        *cluster
+            .config()
+            .list(ConfigKind::ServiceDefaults)
+            .await
+            .unwrap()
+            .get()
+    )
 }
 
 #[tokio::test]
 async fn a_large_config_set_is_whole_wherever_the_store_fails() {
     for commits in 0..7 {
         let (store, east) = Faulty::cluster("east").await;
-        east.config().apply([0, 999].map(|number| ConfigChange::put(defaults(number, "tcp")))).await.unwrap();
-        let sizes = east.config().list(ConfigKind::ServiceDefaults).await.unwrap();
+        east.config()
+            .apply([0, 999].map(|number| ConfigChange::put(defaults(number, "tcp"))))
+            .await
+            .unwrap();
+        let sizes = east
+            .config()
+            .list(ConfigKind::ServiceDefaults)
+            .await
+            .unwrap();
         let sizes = sizes.map(|all| assert!([2, 200].contains(&all.len())));
 
         store.commits_left.store(commits, SeqCst);
         let puts = (0..200).map(|number| ConfigChange::put(defaults(number, "http")));
-        let outcome =
-            east.config().apply(puts.chain([ConfigChange::delete(defaults(999, "tcp").key().clone())])).await;
+        let outcome = east
+            .config()
+            .apply(puts.chain([ConfigChange::delete(defaults(999, "tcp").key().clone())]))
+            .await;
         let seen = all_defaults(&east).await;
         assert_eq!(outcome.is_ok(), commits > 0);
-        assert_eq!(seen.as_array().unwrap().len(), if commits > 0 { 200 } else { 2 });
+        assert_eq!(
+            seen.as_array().unwrap().len(),
+            if commits > 0 { 200 } else { 2 }
+        );
 
         // The next writer finishes the work, which changes nothing for readers: not even an index.
         let other = store.other_server().await;
         assert_eq!(all_defaults(&other).await, seen);
         other.intentions().allow("web", "db").await.unwrap();
-        assert!(!crate::store::contents(&store).await.iter().any(|it| it.starts_with("config/pending")));
+        assert!(
+            !crate::store::contents(&store)
+                .await
+                .iter()
+                .any(|it| it.starts_with("config/pending"))
+        );
         assert_eq!(all_defaults(&store.other_server().await).await, seen);
         assert_eq!(sizes.stale_for(), None, "a part of the set was seen");
     }

@@ -7,7 +7,14 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 async fn fresh() -> String {
-    cluster("east").await.peerings().generate_token("west").await.unwrap().expose().into()
+    cluster("east")
+        .await
+        .peerings()
+        .generate_token("west")
+        .await
+        .unwrap()
+        .expose()
+        .into()
 }
 
 fn fields(token: &str) -> Value {
@@ -43,7 +50,11 @@ async fn a_token_has_the_keys_that_consul_writes() {
 async fn a_token_survives_copying_quoting_wrapping_and_re_encoding() {
     let token = fresh().await;
     let wrap = |text: &str, end| {
-        text.as_bytes().chunks(76).map(|line| str::from_utf8(line).unwrap()).collect::<Vec<_>>().join(end)
+        text.as_bytes()
+            .chunks(76)
+            .map(|line| str::from_utf8(line).unwrap())
+            .collect::<Vec<_>>()
+            .join(end)
     };
     let reply = json!({"PeeringToken": token});
     let texts = [
@@ -72,10 +83,18 @@ async fn a_token_survives_copying_quoting_wrapping_and_re_encoding() {
 async fn unknown_keys_nulls_and_key_case_are_tolerated() {
     let (east, west) = (cluster("east").await, cluster("west").await);
     let token = east.peerings().generate_token("west").await.unwrap();
-    let Value::Object(fields) = fields(token.expose()) else { panic!() };
-    let mut loose: Value = fields.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
+    let Value::Object(fields) = fields(token.expose()) else {
+        panic!()
+    };
+    let mut loose: Value = fields
+        .into_iter()
+        .map(|(key, value)| (key.to_lowercase(), value))
+        .collect();
     (loose["remote"], loose["Later"]) = (Value::Null, json!({"a": [1]}));
-    west.peerings().establish("east", &STANDARD.encode(loose.to_string()).parse().unwrap()).await.unwrap();
+    west.peerings()
+        .establish("east", &STANDARD.encode(loose.to_string()).parse().unwrap())
+        .await
+        .unwrap();
     assert_eq!(status(&east, "west").await.remote_datacenter, "west");
 }
 
@@ -84,34 +103,85 @@ async fn a_bad_field_is_named() {
     let token = fresh().await;
     let cases = [
         ("CA", json!([]), "CA", "without TLS"),
-        ("CA", json!(["not a certificate"]), "CA[0]", "not a PEM certificate"),
+        (
+            "CA",
+            json!(["not a certificate"]),
+            "CA[0]",
+            "not a PEM certificate",
+        ),
         ("CA", json!("text"), "CA", "expected a list"),
-        ("ServerAddresses", json!(null), "ServerAddresses", "no address"),
-        ("ServerAddresses", json!(["a:1", "host"]), "ServerAddresses[1]", "host:port"),
-        ("ServerAddresses", json!(["host:0"]), "ServerAddresses[0]", "1 to 65535"),
-        ("ServerAddresses", json!(["::1:80"]), "ServerAddresses[0]", "host:port"),
-        ("ManualServerAddresses", json!(["host:65536"]), "ManualServerAddresses[0]", "1 to 65535"),
+        (
+            "ServerAddresses",
+            json!(null),
+            "ServerAddresses",
+            "no address",
+        ),
+        (
+            "ServerAddresses",
+            json!(["a:1", "host"]),
+            "ServerAddresses[1]",
+            "host:port",
+        ),
+        (
+            "ServerAddresses",
+            json!(["host:0"]),
+            "ServerAddresses[0]",
+            "1 to 65535",
+        ),
+        (
+            "ServerAddresses",
+            json!(["::1:80"]),
+            "ServerAddresses[0]",
+            "host:port",
+        ),
+        (
+            "ManualServerAddresses",
+            json!(["host:65536"]),
+            "ManualServerAddresses[0]",
+            "1 to 65535",
+        ),
         ("ServerName", json!(""), "ServerName", "DNS name"),
         ("PeerID", json!(""), "PeerID", "required"),
-        ("EstablishmentSecret", json!(null), "EstablishmentSecret", "required"),
+        (
+            "EstablishmentSecret",
+            json!(null),
+            "EstablishmentSecret",
+            "required",
+        ),
     ];
     for (key, value, field, words) in cases {
-        assert_eq!(refused(with(&token, key, value), ErrorKind::Invalid, words).field(), Some(field));
+        assert_eq!(
+            refused(with(&token, key, value), ErrorKind::Invalid, words).field(),
+            Some(field)
+        );
     }
     refused(
         with(&token, "ServerAddresses", json!(["169.254.0.1:80"])),
         ErrorKind::Untrusted,
         "special-purpose",
     );
-    with(&token, "ServerAddresses", json!(["[::1]:8503", "mesh.example.com:1"])).unwrap();
+    with(
+        &token,
+        "ServerAddresses",
+        json!(["[::1]:8503", "mesh.example.com:1"]),
+    )
+    .unwrap();
 }
 
 #[tokio::test]
 async fn damaged_and_oversized_tokens_are_refused_with_a_cause() {
     let token = fresh().await;
     refused("".parse::<Token>(), ErrorKind::Invalid, "empty");
-    refused("not a token!".parse::<Token>(), ErrorKind::Invalid, "not base64");
-    refused(token[..400].parse::<Token>(), ErrorKind::Invalid, "was all of it copied");
+    refused(
+        "not a token!".parse::<Token>(),
+        ErrorKind::Invalid,
+        "not base64",
+    );
+    refused(
+        token[..400].parse::<Token>(),
+        ErrorKind::Invalid,
+        "was all of it copied",
+    );
     refused(
         Token::from_bytes(&STANDARD.decode(&token).unwrap()),
         ErrorKind::Invalid,
@@ -119,9 +189,21 @@ async fn damaged_and_oversized_tokens_are_refused_with_a_cause() {
     );
     let root = fields(&token)["CA"][0].as_str().unwrap().to_owned();
     let short_of_a_line = root.replace(&format!("{}\n", root.lines().nth(2).unwrap()), "");
-    refused(with(&token, "CA", json!([short_of_a_line])), ErrorKind::Invalid, "was all of it copied");
-    refused(r#"{"Error": "no"}"#.parse::<Token>(), ErrorKind::Invalid, "PeeringToken: is required");
-    refused(STANDARD.encode("[".repeat(100_000)).parse::<Token>(), ErrorKind::Invalid, "JSON");
+    refused(
+        with(&token, "CA", json!([short_of_a_line])),
+        ErrorKind::Invalid,
+        "was all of it copied",
+    );
+    refused(
+        r#"{"Error": "no"}"#.parse::<Token>(),
+        ErrorKind::Invalid,
+        "PeeringToken: is required",
+    );
+    refused(
+        STANDARD.encode("[".repeat(100_000)).parse::<Token>(),
+        ErrorKind::Invalid,
+        "JSON",
+    );
     refused(
         format!("{token}{}", " ".repeat(Token::MAX_BYTES)).parse::<Token>(),
         ErrorKind::TooLarge,

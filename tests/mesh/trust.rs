@@ -19,12 +19,17 @@ async fn a_server_with_another_services_certificate_is_sent_nothing() {
     let east = ca.cluster("east").await;
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     east.catalog()
-        .register(Instance::new("db", socket.local_addr().unwrap()).unwrap().native())
+        .register(
+            Instance::new("db", socket.local_addr().unwrap())
+                .unwrap()
+                .native(),
+        )
         .await
         .unwrap();
     let (chain, key) = ca.sign(&naming(&[&id_in("east", "cache")]));
-    let config =
-        rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let config = rustls::ServerConfig::builder_with_provider(
+        rustls::crypto::aws_lc_rs::default_provider().into(),
+    );
     let config = config
         .with_safe_default_protocol_versions()
         .unwrap()
@@ -38,26 +43,44 @@ async fn a_server_with_another_services_certificate_is_sent_nothing() {
             .map(drop)
     });
 
-    let error =
-        refused(workload(&east, "web").await.connect("db").await, ErrorKind::Untrusted, &id_in("east", "db"));
-    assert!(error.to_string().contains(&id_in("east", "cache")), "{error}");
-    assert!(soon(impostor).await.unwrap().is_err(), "the handshake never finished");
+    let error = refused(
+        workload(&east, "web").await.connect("db").await,
+        ErrorKind::Untrusted,
+        &id_in("east", "db"),
+    );
+    assert!(
+        error.to_string().contains(&id_in("east", "cache")),
+        "{error}"
+    );
+    assert!(
+        soon(impostor).await.unwrap().is_err(),
+        "the handshake never finished"
+    );
 }
 
 #[tokio::test]
 async fn a_root_vouches_only_for_its_own_trust_domain() {
     let cas = [TestCa::root(), TestCa::root(), TestCa::root()];
-    let a = builder("a").identity(cas[0].authority("a")).default_policy(Action::Allow).start().await.unwrap();
+    let a = builder("a")
+        .identity(cas[0].authority("a"))
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap();
     let (b, c) = (cas[1].cluster("b").await, cas[2].cluster("c").await);
     for other in [&b, &c] {
         peer(&a, other).await;
-        a.exports().add("db", Consumer::peer(other.datacenter().as_str())).await.unwrap();
+        a.exports()
+            .add("db", Consumer::peer(other.datacenter().as_str()))
+            .await
+            .unwrap();
     }
     let db = echo_service(&a, "db").await;
 
     for (signer, ca) in ["a", "b", "c"].into_iter().zip(&cas) {
         for claimed in ["a", "b", "c", "stranger"] {
-            let served = is_served(db, "db", Some(ca.sign(&naming(&[&id_in(claimed, "web")])))).await;
+            let served =
+                is_served(db, "db", Some(ca.sign(&naming(&[&id_in(claimed, "web")])))).await;
             assert_eq!(served, signer == claimed, "{signer} signing for {claimed}");
         }
     }
@@ -67,15 +90,32 @@ async fn a_root_vouches_only_for_its_own_trust_domain() {
 
 #[tokio::test]
 async fn a_peer_that_sends_a_bundle_for_a_domain_that_is_taken_is_refused() {
-    let (a, b) = (TestCa::root().cluster("a").await, TestCa::root().cluster("b").await);
+    let (a, b) = (
+        TestCa::root().cluster("a").await,
+        TestCa::root().cluster("b").await,
+    );
     peer(&a, &b).await;
     let honest = a.peerings().bundles().await.unwrap().get();
     let liar = TestCa::root().cluster("b").await;
-    liar.peerings().establish("a", &a.peerings().generate_token("c").await.unwrap()).await.unwrap();
+    liar.peerings()
+        .establish("a", &a.peerings().generate_token("c").await.unwrap())
+        .await
+        .unwrap();
 
     let refusal = "b.test is not this peering's to claim";
-    assert!(status_when(&a, "c", |it| !it.problems.is_empty()).await.last_error.unwrap().contains(refusal));
-    assert!(status_when(&liar, "a", |it| !it.problems.is_empty()).await.problems["roots"].contains(refusal));
+    assert!(
+        status_when(&a, "c", |it| !it.problems.is_empty())
+            .await
+            .last_error
+            .unwrap()
+            .contains(refusal)
+    );
+    assert!(
+        status_when(&liar, "a", |it| !it.problems.is_empty())
+            .await
+            .problems["roots"]
+            .contains(refusal)
+    );
     assert_eq!(a.peerings().bundles().await.unwrap().get(), honest);
     assert_eq!(status(&a, "b").await.last_error, None);
 }
@@ -83,21 +123,37 @@ async fn a_peer_that_sends_a_bundle_for_a_domain_that_is_taken_is_refused() {
 #[tokio::test]
 async fn a_peer_is_trusted_only_by_the_services_exported_to_it() {
     let ca = TestCa::root();
-    let (east, west) =
-        (builder("east").default_policy(Action::Allow).start().await.unwrap(), ca.cluster("west").await);
+    let (east, west) = (
+        builder("east")
+            .default_policy(Action::Allow)
+            .start()
+            .await
+            .unwrap(),
+        ca.cluster("west").await,
+    );
     peer(&east, &west).await;
-    east.exports().add("shared", Consumer::peer("west")).await.unwrap();
+    east.exports()
+        .add("shared", Consumer::peer("west"))
+        .await
+        .unwrap();
     for (service, expected) in [("shared", true), ("private", false)] {
         let web = ca.sign(&naming(&[&id_in("west", "web")]));
-        assert_eq!(is_served(echo_service(&east, service).await, "any", Some(web)).await, expected);
+        assert_eq!(
+            is_served(echo_service(&east, service).await, "any", Some(web)).await,
+            expected
+        );
     }
 }
 
 #[tokio::test]
 async fn only_a_well_formed_service_leaf_is_a_caller() {
     let ca = TestCa::root();
-    let east =
-        builder("east").identity(ca.authority("east")).default_policy(Action::Allow).start().await.unwrap();
+    let east = builder("east")
+        .identity(ca.authority("east"))
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap();
     let (db, web) = (echo_service(&east, "db").await, &id_in("east", "web"));
     let changed = |change: fn(&mut CertificateParams)| {
         let mut params = naming(&[web]);
@@ -111,16 +167,24 @@ async fn only_a_well_formed_service_leaf_is_a_caller() {
         naming(&["spiffe://east.test/ns/default/dc/east/svc/%2A"]),
         changed(|params| params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained)),
         changed(|params| {
-            params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign]
+            params.key_usages = vec![
+                KeyUsagePurpose::DigitalSignature,
+                KeyUsagePurpose::KeyCertSign,
+            ]
         }),
         changed(|params| {
             params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::CrlSign]
         }),
-        changed(|params| params.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth]),
+        changed(|params| {
+            params.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth]
+        }),
         changed(|params| params.not_after = rcgen::date_time_ymd(2001, 1, 1)),
     ];
     for (number, params) in bad.iter().enumerate() {
-        assert!(!is_served(db, "db", Some(ca.sign(params))).await, "case {number}");
+        assert!(
+            !is_served(db, "db", Some(ca.sign(params))).await,
+            "case {number}"
+        );
     }
     assert!(!is_served(db, "db", None).await);
 
@@ -146,11 +210,18 @@ async fn tls_1_2_any_alpn_and_no_server_name_are_fine_unless_the_mesh_entry_says
     };
     assert!(works(&TLS12).await && works(&TLS13).await);
 
-    let tls = json!({"Incoming": {"TLSMinVersion": "TLSv1_3"}, "Outgoing": {"TLSMaxVersion": "TLSv1_2"}});
+    let tls =
+        json!({"Incoming": {"TLSMinVersion": "TLSv1_3"}, "Outgoing": {"TLSMaxVersion": "TLSv1_2"}});
     let web = workload(&east, "web").await;
-    east.config().write(entry(json!({"Kind": "mesh", "TLS": tls}))).await.unwrap();
+    east.config()
+        .write(entry(json!({"Kind": "mesh", "TLS": tls})))
+        .await
+        .unwrap();
     assert!(!works(&TLS12).await && works(&TLS13).await);
-    assert!(!can_call(&web, "db").await, "our own client now offers only TLS 1.2");
+    assert!(
+        !can_call(&web, "db").await,
+        "our own client now offers only TLS 1.2"
+    );
 }
 
 #[tokio::test]
@@ -165,7 +236,10 @@ async fn a_session_is_never_resumed_because_that_would_skip_the_check() {
         for _ in 0..2 {
             let mut stream = tls_connect(db, "db", config.clone()).await.unwrap();
             assert!(echoes(&mut stream).await);
-            assert_eq!(stream.get_ref().1.handshake_kind(), Some(rustls::HandshakeKind::Full));
+            assert_eq!(
+                stream.get_ref().1.handshake_kind(),
+                Some(rustls::HandshakeKind::Full)
+            );
         }
     }
 }
@@ -183,26 +257,49 @@ async fn a_caller_is_told_apart_from_its_namesake_in_another_cluster() {
     let remote = workload(&west, "web").await;
     let _stream = remote.connect(Target::peer("east", "db")).await.unwrap();
     let accepted = soon(accepting).await.unwrap();
-    assert_eq!((accepted.caller().to_string().as_str(), accepted.caller().id()), ("web@west", remote.id()));
+    assert_eq!(
+        (
+            accepted.caller().to_string().as_str(),
+            accepted.caller().id()
+        ),
+        ("web@west", remote.id())
+    );
 }
 
 #[tokio::test]
 async fn a_certificate_that_has_passed_once_still_needs_its_key_and_still_expires() {
     use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-    let (ca, clock, hour) = (TestCa::root(), Clock::stop(), std::time::Duration::from_secs(3600));
-    let east =
-        builder("east").identity(ca.authority("east")).default_policy(Action::Allow).start().await.unwrap();
-    let (db, mut params) = (echo_service(&east, "db").await, naming(&[&id_in("east", "web")]));
+    let (ca, clock, hour) = (
+        TestCa::root(),
+        Clock::stop(),
+        std::time::Duration::from_secs(3600),
+    );
+    let east = builder("east")
+        .identity(ca.authority("east"))
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap();
+    let (db, mut params) = (
+        echo_service(&east, "db").await,
+        naming(&[&id_in("east", "web")]),
+    );
     params.not_after = time::OffsetDateTime::now_utc() + hour;
     let ((chain, key), (_, other_key)) = (ca.sign(&params), ca.sign(&params));
     let holder = || Some((chain.clone(), key.clone_key()));
     assert!(is_served(db, "db", holder()).await && is_served(db, "db", holder()).await);
 
     let mut thief = gullible(None, &[&TLS13]);
-    let other_key = thief.crypto_provider().key_provider.load_private_key(other_key).unwrap();
-    thief.client_auth_cert_resolver =
-        Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain.clone(), other_key)));
+    let other_key = thief
+        .crypto_provider()
+        .key_provider
+        .load_private_key(other_key)
+        .unwrap();
+    thief.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(CertifiedKey::new(
+        chain.clone(),
+        other_key,
+    )));
     assert!(!echoes(&mut tls_connect(db, "db", thief).await.unwrap()).await);
 
     clock.advance(2 * hour).await;

@@ -22,18 +22,25 @@ async fn connect(east: &Cluster) -> (SendRequest<Body>, JoinHandle<hyper::Result
     };
     http_service(east, "api", Router::new().fallback(tunnel)).await;
     let stream = workload(east, "web").await.connect("api").await.unwrap();
-    let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await.unwrap();
+    let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream))
+        .await
+        .unwrap();
     (sender, tokio::spawn(connection))
 }
 
 async fn allow_rooms(east: &Cluster, rooms: &[&str]) {
-    let permit = |room| json!({"Action": "allow", "HTTP": {"Header": [{"Name": "room", "Exact": room}]}});
-    let sources = json!([{"Name": "web", "Permissions": rooms.iter().map(permit).collect::<Vec<_>>()}]);
+    let permit =
+        |room| json!({"Action": "allow", "HTTP": {"Header": [{"Name": "room", "Exact": room}]}});
+    let sources =
+        json!([{"Name": "web", "Permissions": rooms.iter().map(permit).collect::<Vec<_>>()}]);
     let entries = [
         json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http2"}),
         json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}),
     ];
-    east.config().apply(entries.map(entry).map(ConfigChange::put)).await.unwrap();
+    east.config()
+        .apply(entries.map(entry).map(ConfigChange::put))
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -43,7 +50,10 @@ async fn the_first_of_two_tunnels_is_still_revoked() {
     let (mut sender, _connection) = connect(&east).await;
     let mut tunnels = Vec::new();
     for room in ["a", "b"] {
-        let request = http::Request::connect("api:1").header("room", room).body(Body::empty()).unwrap();
+        let request = http::Request::connect("api:1")
+            .header("room", room)
+            .body(Body::empty())
+            .unwrap();
         let response = soon(sender.send_request(request)).await.unwrap();
         assert_eq!(response.status(), 200);
         tunnels.push(TokioIo::new(hyper::upgrade::on(response).await.unwrap()));
@@ -59,5 +69,9 @@ async fn an_idle_connection_is_closed() {
     allow_rooms(&east, &["a"]).await;
     let ((_sender, connection), start) = (connect(&east).await, tokio::time::Instant::now());
     _ = clock.run(Duration::from_secs(5), connection).await;
-    assert!((120..=300).contains(&start.elapsed().as_secs()), "{:?}", start.elapsed());
+    assert!(
+        (120..=300).contains(&start.elapsed().as_secs()),
+        "{:?}",
+        start.elapsed()
+    );
 }

@@ -14,12 +14,22 @@ use crate::support::*;
 async fn a_panic_in_a_hosts_closure_makes_only_that_watch_stale() {
     let east = cluster("east").await;
     let db = east.catalog().instances("db").await.unwrap();
-    let fragile = db.map(|all| if all.len() == 1 { panic!("on purpose") } else { all.len() });
+    let fragile = db.map(|all| {
+        if all.len() == 1 {
+            panic!("on purpose")
+        } else {
+            all.len()
+        }
+    });
 
-    soon(east.catalog().register(instance("db", 1))).await.unwrap();
+    soon(east.catalog().register(instance("db", 1)))
+        .await
+        .unwrap();
     assert!(*fragile.get() == 0 && fragile.stale_for().is_some());
     assert!(db.get().len() == 1 && db.stale_for().is_none());
-    soon(east.catalog().register(instance("db", 2))).await.unwrap();
+    soon(east.catalog().register(instance("db", 2)))
+        .await
+        .unwrap();
     assert_eq!((*fragile.get(), fragile.stale_for()), (2, None));
 }
 
@@ -32,7 +42,11 @@ async fn a_watch_is_stale_once_nothing_keeps_it_current() {
 
     let east = cluster("east").await;
     let local = east.catalog().instances("db").await.unwrap();
-    let imported = east.catalog().instances(Target::peer("west", "db")).await.unwrap();
+    let imported = east
+        .catalog()
+        .instances(Target::peer("west", "db"))
+        .await
+        .unwrap();
     east.shutdown(Duration::ZERO).await;
     assert!(local.stale_for().is_some() && imported.stale_for().is_some());
 }
@@ -40,7 +54,10 @@ async fn a_watch_is_stale_once_nothing_keeps_it_current() {
 #[test]
 fn a_value_is_computed_once_and_after_all_of_its_inputs() {
     let source = Publisher::new(0);
-    let (near, far) = (source.watch().map(|n| *n), source.watch().map(|n| *n).map(|n| *n));
+    let (near, far) = (
+        source.watch().map(|n| *n),
+        source.watch().map(|n| *n).map(|n| *n),
+    );
     let mut seen = Vec::new();
     let history = near.combine(&far, move |near, far| {
         seen.push((*near, *far));
@@ -55,17 +72,31 @@ async fn an_export_is_never_seen_without_the_deny_that_was_written_with_it() {
     let east = cluster("east").await;
     let services = json!([{"Name": "api", "Consumers": [{"Peer": "west"}]}]);
     let sources = json!([{"Name": "web", "Peer": "west", "Action": "deny"}]);
-    let export = entry(json!({"Kind": "exported-services", "Name": "default", "Services": services}));
+    let export =
+        entry(json!({"Kind": "exported-services", "Name": "default", "Services": services}));
     let deny = entry(json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}));
-    let exported = east.exports().watch().await.unwrap().map(|set| *set != ExportSet::default());
-    let denied = east.config().get(deny.key().clone()).await.unwrap().map(Option::is_some);
+    let exported = east
+        .exports()
+        .watch()
+        .await
+        .unwrap()
+        .map(|set| *set != ExportSet::default());
+    let denied = east
+        .config()
+        .get(deny.key().clone())
+        .await
+        .unwrap()
+        .map(Option::is_some);
     let mut seen = Vec::new();
     let history = exported.combine(&denied, move |exported, denied| {
         seen.push((*exported, *denied));
         seen.clone()
     });
 
-    east.config().apply([export, deny].map(ConfigChange::put)).await.unwrap();
+    east.config()
+        .apply([export, deny].map(ConfigChange::put))
+        .await
+        .unwrap();
     assert_eq!(*history.get(), [(false, false), (true, true)]);
 }
 
@@ -80,7 +111,14 @@ fn a_function_that_publishes_to_its_own_source_fails_and_does_not_deadlock() {
         number * 2
     });
     source.publish(1);
-    assert_eq!((*source.watch().get(), *doubled.get(), doubled.stale_for().is_some()), (1, 0, true));
+    assert_eq!(
+        (
+            *source.watch().get(),
+            *doubled.get(),
+            doubled.stale_for().is_some()
+        ),
+        (1, 0, true)
+    );
     source.publish(2);
     assert_eq!((*doubled.get(), doubled.stale_for()), (4, None));
 }

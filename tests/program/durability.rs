@@ -18,7 +18,9 @@ use serde_json::{Value, json};
 use crate::{harness::*, support::*};
 
 fn defaults(name: &str, padding: usize) -> ConfigEntry {
-    let meta: Value = (0..padding / 512).map(|key| (format!("k{key}"), "x".repeat(512))).collect();
+    let meta: Value = (0..padding / 512)
+        .map(|key| (format!("k{key}"), "x".repeat(512)))
+        .collect();
     entry(json!({"Kind": "service-defaults", "Name": name, "Meta": meta}))
 }
 
@@ -36,14 +38,28 @@ async fn stored_names(mesh: &Mesh) -> BTreeSet<String> {
 #[tokio::test]
 async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peering() {
     let (east, west) = peered_servers().await;
-    let (mut servers, acknowledged) = ([east, west], [(); 2].map(|()| Arc::new(Mutex::new(BTreeSet::new()))));
-    let roots = async |server: &Server| server.remote().await.identity().roots().await.unwrap().get();
+    let (mut servers, acknowledged) = (
+        [east, west],
+        [(); 2].map(|()| Arc::new(Mutex::new(BTreeSet::new()))),
+    );
+    let roots = async |server: &Server| {
+        server
+            .remote()
+            .await
+            .identity()
+            .roots()
+            .await
+            .unwrap()
+            .get()
+    };
     let roots_before = [roots(&servers[0]).await, roots(&servers[1]).await];
 
     for round in 0..20 {
         let (server, acknowledged) = (&mut servers[round % 2], &acknowledged[round % 2]);
-        let (remote, enough) =
-            (server.remote().await, acknowledged.lock().unwrap().len() + fastrand::usize(10..80));
+        let (remote, enough) = (
+            server.remote().await,
+            acknowledged.lock().unwrap().len() + fastrand::usize(10..80),
+        );
         let writers = (0..8).map(|writer| {
             let (remote, acknowledged) = (remote.clone(), acknowledged.clone());
             tokio::spawn(async move {
@@ -57,13 +73,20 @@ async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peer
                                 .apply(pair.iter().map(|name| ConfigChange::put(defaults(name, 0))))
                                 .await
                         }
-                        _ => remote.catalog().register(instance(&pair[0], 1)).await.map(drop),
+                        _ => remote
+                            .catalog()
+                            .register(instance(&pair[0], 1))
+                            .await
+                            .map(drop),
                     };
                     match written {
                         Ok(()) => acknowledged.lock().unwrap().insert(pair[0].clone()),
                         Err(error) => {
                             return assert!(
-                                matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut),
+                                matches!(
+                                    error.kind(),
+                                    ErrorKind::Unavailable | ErrorKind::TimedOut
+                                ),
                                 "{error}"
                             );
                         }
@@ -79,18 +102,36 @@ async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peer
 
         let remote = server.remote().await;
         let mut found = stored_names(&remote).await;
-        assert!(
-            found
+        assert!(found.iter().all(|name| {
+            ["a", "b"]
                 .iter()
-                .all(|name| ["a", "b"].iter().all(|half| found.contains(&format!("{half}{}", &name[1..]))))
+                .all(|half| found.contains(&format!("{half}{}", &name[1..])))
+        }));
+        found.extend(
+            remote
+                .catalog()
+                .services()
+                .await
+                .unwrap()
+                .get()
+                .iter()
+                .map(|key| key.name.to_string()),
         );
-        found.extend(remote.catalog().services().await.unwrap().get().iter().map(|key| key.name.to_string()));
-        assert_eq!(acknowledged.lock().unwrap().difference(&found).next(), None, "lost in round {round}");
+        assert_eq!(
+            acknowledged.lock().unwrap().difference(&found).next(),
+            None,
+            "lost in round {round}"
+        );
         assert_eq!(roots(server).await, roots_before[round % 2]);
     }
 
     let [east, west] = &servers;
-    east.feed("services register -", r#"service { name = "last"  port = 7 }"#).await.ok();
+    east.feed(
+        "services register -",
+        r#"service { name = "last"  port = 7 }"#,
+    )
+    .await
+    .ok();
     east.export_all_to("west").await;
     ports_become(&*west.remote().await, Target::peer("east", "last"), &[7]).await;
 }
@@ -101,7 +142,10 @@ async fn a_full_disk_fails_writes_and_loses_nothing() {
     server.process.kill();
     // The file size limit makes writes fail as a full disk does, without needing a file system of our own.
     let mut limited = Command::new("sh");
-    limited.arg("-c").arg(format!("ulimit -f 8192 && exec {PROGRAM} {}", server.arguments));
+    limited.arg("-c").arg(format!(
+        "ulimit -f 8192 && exec {PROGRAM} {}",
+        server.arguments
+    ));
     server.process = Process::start(limited).await;
 
     let (remote, mut acknowledged) = (server.remote().await, BTreeSet::new());
@@ -121,18 +165,31 @@ async fn a_full_disk_fails_writes_and_loses_nothing() {
 
     server.restart().await;
     assert_eq!(stored_names(&*server.remote().await).await, acknowledged);
-    server.remote().await.config().write(defaults("more", 32 << 10)).await.unwrap();
+    server
+        .remote()
+        .await
+        .config()
+        .write(defaults("more", 32 << 10))
+        .await
+        .unwrap();
 }
 
 /// A directory under `tests/data`, whose README says what is in it, and a copy that can be opened.
 fn unpack(name: &str) -> (std::path::PathBuf, tempfile::TempDir) {
-    let fixture = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name);
+    let fixture = std::path::Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/data")
+        .join(name);
     let directory = tempfile::tempdir().unwrap();
     for name in ["acknowledged", "format"] {
         fs::copy(fixture.join(name), directory.path().join(name)).unwrap();
     }
-    let mut packed = flate2::read::GzDecoder::new(fs::File::open(fixture.join("store.redb.gz")).unwrap());
-    std::io::copy(&mut packed, &mut fs::File::create(directory.path().join("store.redb")).unwrap()).unwrap();
+    let mut packed =
+        flate2::read::GzDecoder::new(fs::File::open(fixture.join("store.redb.gz")).unwrap());
+    std::io::copy(
+        &mut packed,
+        &mut fs::File::create(directory.path().join("store.redb")).unwrap(),
+    )
+    .unwrap();
     (fixture, directory)
 }
 
@@ -141,21 +198,38 @@ async fn the_acls_keys_and_sessions_of_format_1_open_whole() {
     let (_, directory) = unpack("format-1-acl");
     // Its own root would expire one day.
     let east = builder("east").identity(TestCa::root().authority("east"));
-    let east = east.store(RedbStore::open(directory.path()).unwrap()).start().await.unwrap();
-    let server = meshpact::Server::builder(&east).acl().bind("127.0.0.1:0").await.unwrap();
+    let east = east
+        .store(RedbStore::open(directory.path()).unwrap())
+        .start()
+        .await
+        .unwrap();
+    let server = meshpact::Server::builder(&east)
+        .acl()
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     let admin = "token=11111111-1111-4111-8111-111111111111";
     for (path, expected) in [
         (
             format!("kv/app/lock?{admin}"),
             r#""LockIndex":1,"Key":"app/lock","Flags":7,"Value":"aGVsZA==","Session":"1cf4e3c9-"#,
         ),
-        (format!("kv/app/lock?{admin}"), r#""CreateIndex":10,"ModifyIndex":10"#),
+        (
+            format!("kv/app/lock?{admin}"),
+            r#""CreateIndex":10,"ModifyIndex":10"#,
+        ),
         // Its default token for the whole cluster opens DNS, and nothing in the API.
         ("meshpact/rights?dns".into(), r#""app/""#),
         ("kv/app/lock".into(), "Permission denied"),
         (format!("agent/checks?{admin}"), r#""Notes":"disk""#),
-        (format!("session/list?{admin}"), r#""Behavior":"delete","TTL":"24h""#),
-        (format!("kv/a?raw&partition=retail&ns=team&{admin}"), "\r\nfar"),
+        (
+            format!("session/list?{admin}"),
+            r#""Behavior":"delete","TTL":"24h""#,
+        ),
+        (
+            format!("kv/a?raw&partition=retail&ns=team&{admin}"),
+            "\r\nfar",
+        ),
     ] {
         let answer = http_get(server.local_addr(), &format!("/v1/{path}")).await;
         assert!(answer.contains(expected), "{path}: {answer}");
@@ -165,12 +239,25 @@ async fn the_acls_keys_and_sessions_of_format_1_open_whole() {
 #[tokio::test]
 async fn a_data_directory_of_format_1_opens_whole() {
     let (fixture, directory) = unpack("format-1");
-    let east =
-        Cluster::builder("east").store(RedbStore::open(directory.path()).unwrap()).start().await.unwrap();
+    let east = Cluster::builder("east")
+        .store(RedbStore::open(directory.path()).unwrap())
+        .start()
+        .await
+        .unwrap();
 
-    let token: Value = serde_json::from_slice(&fs::read(fixture.join("token.json")).unwrap()).unwrap();
-    assert_eq!(json!(east.identity().roots().await.unwrap().get().to_pem()), token["CA"]);
-    assert!(east.intentions().check(Source::peer("west", "web"), "db").await.unwrap().is_allowed());
+    let token: Value =
+        serde_json::from_slice(&fs::read(fixture.join("token.json")).unwrap()).unwrap();
+    assert_eq!(
+        json!(east.identity().roots().await.unwrap().get().to_pem()),
+        token["CA"]
+    );
+    assert!(
+        east.intentions()
+            .check(Source::peer("west", "web"), "db")
+            .await
+            .unwrap()
+            .is_allowed()
+    );
     assert!(
         east.intentions()
             .check("api", "http")
@@ -185,17 +272,31 @@ async fn a_data_directory_of_format_1_opens_whole() {
         ConfigKind::SamenessGroup,
         ConfigKind::ServiceDefaults,
     ] {
-        assert_eq!(east.config().list(kind).await.unwrap().get().len(), 1, "{kind}");
+        assert_eq!(
+            east.config().list(kind).await.unwrap().get().len(),
+            1,
+            "{kind}"
+        );
     }
-    let first = async |service: Target| east.catalog().instances(service).await.unwrap().get()[0].clone();
-    let (db, sidecar) = (first("db".into()).await, first("db-sidecar-proxy".into()).await);
+    let first =
+        async |service: Target| east.catalog().instances(service).await.unwrap().get()[0].clone();
+    let (db, sidecar) = (
+        first("db".into()).await,
+        first("db-sidecar-proxy".into()).await,
+    );
     assert_eq!(
         (db.service.port, db.health(), &db.service.tags),
         (5432, Health::Warning, &vec!["primary".into()])
     );
-    assert_eq!(sidecar.service.proxy.as_ref().unwrap().upstreams[0].destination_name, "cache");
+    assert_eq!(
+        sidecar.service.proxy.as_ref().unwrap().upstreams[0].destination_name,
+        "cache"
+    );
     assert_eq!(first("large".into()).await.service.tags[0].len(), 1_200_000);
-    assert_eq!(first(Target::peer("west", "cache")).await.service.port, 6379);
+    assert_eq!(
+        first(Target::peer("west", "cache")).await.service.port,
+        6379
+    );
 
     let states = east
         .peerings()
@@ -212,7 +313,10 @@ async fn a_data_directory_of_format_1_opens_whole() {
         ("west", PeeringState::Failing),
     ];
     assert_eq!(states, expected.map(|(name, state)| (name.into(), state)));
-    assert_eq!(east.peerings().bundles().await.unwrap().get()[0].peer, "west");
+    assert_eq!(
+        east.peerings().bundles().await.unwrap().get()[0].peer,
+        "west"
+    );
     // The token that was left unused still works, once it has this run's address.
     let mut token = token;
     token["ServerAddresses"] = json!([east.peering_addr().unwrap()]);

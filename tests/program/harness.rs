@@ -52,20 +52,33 @@ impl Finished {
 
     #[track_caller]
     pub fn fails_with(self, words: &str) {
-        assert!(self.code == Some(1) && self.errors.contains(words), "wanted {words:?}: {self:?}");
+        assert!(
+            self.code == Some(1) && self.errors.contains(words),
+            "wanted {words:?}: {self:?}"
+        );
     }
 }
 
 pub async fn finish(mut command: Command, input: impl Into<Vec<u8>>) -> Finished {
     let input = input.into();
     let output = tokio::task::spawn_blocking(move || {
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         _ = child.stdin.take().unwrap().write_all(&input);
         child.wait_with_output().unwrap()
     });
-    let (output, text) = (soon(output).await.unwrap(), |bytes| String::from_utf8(bytes).unwrap());
-    Finished { code: output.status.code(), out: text(output.stdout), errors: text(output.stderr) }
+    let (output, text) = (soon(output).await.unwrap(), |bytes| {
+        String::from_utf8(bytes).unwrap()
+    });
+    Finished {
+        code: output.status.code(),
+        out: text(output.stdout),
+        errors: text(output.stderr),
+    }
 }
 
 /// Killed when dropped.
@@ -77,7 +90,14 @@ pub struct Process {
 impl Process {
     pub fn spawn(mut command: Command) -> Self {
         let log = NamedTempFile::new().unwrap();
-        Self { child: command.stdin(Stdio::null()).stderr(log.reopen().unwrap()).spawn().unwrap(), log }
+        Self {
+            child: command
+                .stdin(Stdio::null())
+                .stderr(log.reopen().unwrap())
+                .spawn()
+                .unwrap(),
+            log,
+        }
     }
 
     pub async fn start(command: Command) -> Self {
@@ -88,9 +108,14 @@ impl Process {
 
     pub async fn logs(&mut self, words: &str) {
         eventually(async || {
-            let (exited, log) =
-                (self.child.try_wait().unwrap(), fs::read_to_string(self.log.path()).unwrap());
-            assert!(log.contains(words) || exited.is_none(), "it ended without logging {words:?}:\n{log}");
+            let (exited, log) = (
+                self.child.try_wait().unwrap(),
+                fs::read_to_string(self.log.path()).unwrap(),
+            );
+            assert!(
+                log.contains(words) || exited.is_none(),
+                "it ended without logging {words:?}:\n{log}"
+            );
             log.contains(words)
         })
         .await;
@@ -106,7 +131,14 @@ impl Process {
 
     pub fn signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.child.id());
-        assert!(Command::new("sh").arg("-c").arg(kill).status().unwrap().success());
+        assert!(
+            Command::new("sh")
+                .arg("-c")
+                .arg(kill)
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     pub fn kill(&mut self) {
@@ -124,7 +156,10 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
         if std::thread::panicking() {
-            eprintln!("{}", fs::read_to_string(self.log.path()).unwrap_or_default());
+            eprintln!(
+                "{}",
+                fs::read_to_string(self.log.path()).unwrap_or_default()
+            );
         }
     }
 }
@@ -150,7 +185,12 @@ impl Server {
             data.display(),
             free_address()
         );
-        Self { process: Process::start(program(&arguments)).await, http, arguments, directory }
+        Self {
+            process: Process::start(program(&arguments)).await,
+            http,
+            arguments,
+            directory,
+        }
     }
 
     pub async fn restart(&mut self) {
@@ -175,12 +215,19 @@ impl Server {
     }
 
     pub async fn remote(&self) -> Remote {
-        Remote::builder().address(self.http).connect().await.unwrap()
+        Remote::builder()
+            .address(self.http)
+            .connect()
+            .await
+            .unwrap()
     }
 
     /// Registers `name` at `port` with a sidecar on `mesh`, and with `upstreams` as HCL objects.
     pub async fn register(&self, name: &str, port: u16, mesh: SocketAddr, upstreams: &str) {
-        let sidecar = format!("port = {}  proxy {{ upstreams = [{upstreams}] }}", mesh.port());
+        let sidecar = format!(
+            "port = {}  proxy {{ upstreams = [{upstreams}] }}",
+            mesh.port()
+        );
         let service = format!(r#"name = "{name}"  address = "127.0.0.1"  port = {port}"#);
         self.feed(
             "services register -",
@@ -191,22 +238,32 @@ impl Server {
     }
 
     pub async fn intend(&self, destination: &str, source: &str) {
-        let entry = format!(r#"Kind = "service-intentions"  Name = "{destination}"  Sources {{ {source} }}"#);
+        let entry = format!(
+            r#"Kind = "service-intentions"  Name = "{destination}"  Sources {{ {source} }}"#
+        );
         self.feed("config write -", entry).await.ok();
     }
 
     pub async fn export_all_to(&self, peer: &str) {
         let services = format!(r#"Services {{ Name = "*"  Consumers {{ Peer = "{peer}" }} }}"#);
-        self.feed("config write -", format!(r#"Kind = "exported-services"  Name = "default"  {services}"#))
-            .await
-            .ok();
+        self.feed(
+            "config write -",
+            format!(r#"Kind = "exported-services"  Name = "default"  {services}"#),
+        )
+        .await
+        .ok();
     }
 }
 
 /// `east`, which issued the token, and `west`.
 pub async fn peered_servers() -> (Server, Server) {
     let (east, west) = tokio::join!(Server::start("east"), Server::start("west"));
-    west.feed("peering establish east -", east.run("peering token west").await.ok()).await.ok();
+    west.feed(
+        "peering establish east -",
+        east.run("peering token west").await.ok(),
+    )
+    .await
+    .ok();
     (east, west)
 }
 
@@ -220,7 +277,10 @@ pub async fn echoes_at(address: SocketAddr) -> bool {
 /// The whole answer to a `GET`, head and body.
 pub async fn http_get(address: SocketAddr, path: &str) -> String {
     let (mut socket, mut answer) = (TcpStream::connect(address).await.unwrap(), String::new());
-    socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+    socket
+        .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
     soon(socket.read_to_string(&mut answer)).await.unwrap();
     answer
 }

@@ -11,16 +11,37 @@ async fn the_commands_that_why_prints_mend_the_call() {
     let (east, west) = peered_servers().await;
     let (exporter, caller) = (east.remote().await, west.remote().await);
     echo_service(&exporter, "db").await;
-    let _gateway = Process::start(east.command(&format!("gateway --address {}", free_address()))).await;
+    let _gateway =
+        Process::start(east.command(&format!("gateway --address {}", free_address()))).await;
     for (asked, peer, step) in [(&west, "east", "export"), (&east, "west", "intention")] {
         let finished = asked.run(&format!("why web db --peer {peer}")).await;
-        let remedy = finished.out.lines().last().unwrap().split_once(": meshpact ").unwrap().1.to_owned();
+        let remedy = finished
+            .out
+            .lines()
+            .last()
+            .unwrap()
+            .split_once(": meshpact ")
+            .unwrap()
+            .1
+            .to_owned();
         finished.fails_with(&format!("the {step} step is broken"));
         east.run(&remedy).await.ok();
     }
-    assert!(can_call(&workload(&caller, "web").await, meshpact::Target::peer("east", "db")).await);
-    assert!(west.run("why web db@east").await.ok().contains("in east: meshpact why web@west db"));
-    let steps: Value = serde_json::from_str(&east.run("why web@west db --json").await.ok()).unwrap();
+    assert!(
+        can_call(
+            &workload(&caller, "web").await,
+            meshpact::Target::peer("east", "db")
+        )
+        .await
+    );
+    assert!(
+        west.run("why web db@east")
+            .await
+            .ok()
+            .contains("in east: meshpact why web@west db")
+    );
+    let steps: Value =
+        serde_json::from_str(&east.run("why web@west db --json").await.ok()).unwrap();
     assert_eq!(
         (&steps["Steps"][6]["Name"], &steps["Steps"][6]["Finding"]),
         (&json!("intention"), &json!("ok"))
@@ -28,7 +49,10 @@ async fn the_commands_that_why_prints_mend_the_call() {
 
     east.run("intention deny web@west db").await.ok();
     east.run("why web@west db").await.fails_with("intention");
-    for undoing in ["intention remove web@west db", "exports remove db --peer west"] {
+    for undoing in [
+        "intention remove web@west db",
+        "exports remove db --peer west",
+    ] {
         east.run(undoing).await.ok();
         east.run(undoing).await.fails_with("there is no such");
     }
@@ -39,7 +63,12 @@ async fn intentions_and_exports_are_listed_as_they_are_typed() {
     let (east, _west) = peered_servers().await;
     let rows = async |command| {
         let table = east.run(command).await.ok();
-        Vec::from_iter(table.lines().skip(1).map(|row| Vec::from_iter(row.split_whitespace()).join(" ")))
+        Vec::from_iter(
+            table
+                .lines()
+                .skip(1)
+                .map(|row| Vec::from_iter(row.split_whitespace()).join(" ")),
+        )
     };
     assert!(rows("intention list").await.is_empty() && rows("exports list").await.is_empty());
     for command in [
@@ -64,7 +93,10 @@ async fn intentions_and_exports_are_listed_as_they_are_typed() {
             "retail/default/till team/api deny"
         ]
     );
-    assert_eq!(rows("exports list").await, ["db peer west, partition retail", "team/* peer west"]);
+    assert_eq!(
+        rows("exports list").await,
+        ["db peer west, partition retail", "team/* peer west"]
+    );
     let entries: Value = serde_json::from_str(&east.run("exports list --json").await.ok()).unwrap();
     assert_eq!(entries[0]["Services"][0]["Name"], "db");
 }
@@ -88,8 +120,15 @@ async fn the_demo_checks_its_calls_and_shows_them() {
         states.iter().all(|state| graph.contains(state))
     })
     .await;
-    assert!(!graph().await.contains("ledger"), "a peer's own traffic is shown");
-    assert!(http_get(address, "/ui/").await.contains("content-security-policy: default-src 'none'"));
+    assert!(
+        !graph().await.contains("ledger"),
+        "a peer's own traffic is shown"
+    );
+    assert!(
+        http_get(address, "/ui/")
+            .await
+            .contains("content-security-policy: default-src 'none'")
+    );
     demo.terminate();
     assert!(demo.exit().await.success());
 }
@@ -99,11 +138,23 @@ async fn the_access_log_has_a_line_of_json_for_each_request_and_connection() {
     let server = Server::with_flags("east", "--default-intention-policy allow").await;
     let (remote, log) = (server.remote().await, server.scratch().join("access.log"));
     configure(&remote, [speaking("http")]).await;
-    server.register("api", application(fallible()).await.port(), free_address(), "").await;
-    server.run("sidecar --sidecar-for api --access-log /nowhere/log").await.fails_with("/nowhere/log");
-    let mut sidecar =
-        Process::start(server.command(&format!("sidecar --sidecar-for api --access-log {}", log.display())))
-            .await;
+    server
+        .register(
+            "api",
+            application(fallible()).await.port(),
+            free_address(),
+            "",
+        )
+        .await;
+    server
+        .run("sidecar --sidecar-for api --access-log /nowhere/log")
+        .await
+        .fails_with("/nowhere/log");
+    let mut sidecar = Process::start(server.command(&format!(
+        "sidecar --sidecar-for api --access-log {}",
+        log.display()
+    )))
+    .await;
     let web = workload(&remote, "web").await;
     eventually(async || web.resolve("api").await.unwrap().get().len() == 1).await;
     call_often(&web, "api", ("/a\"b?secret=1", 200), 1).await;
@@ -112,15 +163,27 @@ async fn the_access_log_has_a_line_of_json_for_each_request_and_connection() {
     assert!(sidecar.exit().await.success());
 
     let text = fs::read_to_string(&log).unwrap();
-    let lines = Vec::from_iter(text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+    let lines = Vec::from_iter(
+        text.lines()
+            .map(|line| serde_json::from_str::<Value>(line).unwrap()),
+    );
     let fields = |line: &Value| {
-        json!([line["message"], line["source"], line["path"], line["status"], line["outcome"]])
+        json!([
+            line["message"],
+            line["source"],
+            line["path"],
+            line["status"],
+            line["outcome"]
+        ])
     };
     let expected = [
         json!(["request", "web", "/a\"b", 200, "ok"]),
         json!(["request", "web", "/broken", 500, "error"]),
         json!(["connection", "web", null, null, "ok"]),
     ];
-    assert!(lines.iter().map(fields).eq(expected) && !text.contains("secret"), "{text}");
+    assert!(
+        lines.iter().map(fields).eq(expected) && !text.contains("secret"),
+        "{text}"
+    );
     assert!(lines[2]["bytes_sent"].as_u64() > Some(0) && lines[0]["timestamp"].is_string());
 }

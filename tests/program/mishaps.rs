@@ -23,7 +23,9 @@ async fn a_paused_server_keeps_the_sessions_and_ttl_checks_of_others() {
     )))
     .await;
     let call = async |address, method, path: &str, body: Value| {
-        exchange(address, method, path, &[], body.to_string()).await.json()
+        exchange(address, method, path, &[], body.to_string())
+            .await
+            .json()
     };
     let session = call(agent, "PUT", "session/create", json!({"TTL": "60s"})).await;
     let check = json!({"Name": "ttl", "TTL": "9s", "Status": "passing"});
@@ -33,8 +35,9 @@ async fn a_paused_server_keeps_the_sessions_and_ttl_checks_of_others() {
     server.process.signal("STOP");
     tokio::time::sleep(Duration::from_secs(10)).await;
     server.process.signal("CONT");
-    let ttl_status =
-        async || call(server.http, "GET", "agent/checks", Value::Null).await["ttl"]["Status"].take();
+    let ttl_status = async || {
+        call(server.http, "GET", "agent/checks", Value::Null).await["ttl"]["Status"].take()
+    };
     assert_eq!(ttl_status().await, "passing");
 
     // By the time that the check does lapse, the server has had a lease's time to give up on the agent.
@@ -48,7 +51,9 @@ async fn a_sidecar_whose_standard_error_is_blocked_keeps_serving() {
     let server = Server::start("east").await;
     let address = free_address();
     server.register("db", plain_echo().await, address, "").await;
-    server.intend("db", r#"Name = "web"  Action = "allow""#).await;
+    server
+        .intend("db", r#"Name = "web"  Action = "allow""#)
+        .await;
 
     // Nobody reads this socket, and it is full before the sidecar writes its first line.
     let (_unread, mut full) = std::os::unix::net::UnixStream::pair().unwrap();
@@ -56,8 +61,13 @@ async fn a_sidecar_whose_standard_error_is_blocked_keeps_serving() {
     while std::io::Write::write(&mut full, b"x").is_ok() {}
     full.set_nonblocking(false).unwrap();
     let mut command = server.command("sidecar --sidecar-for db --threads 1");
-    command.env("RUST_LOG", "debug").stderr(Stdio::from(std::os::fd::OwnedFd::from(full)));
-    let _sidecar = tokio::process::Command::from(command).kill_on_drop(true).spawn().unwrap();
+    command
+        .env("RUST_LOG", "debug")
+        .stderr(Stdio::from(std::os::fd::OwnedFd::from(full)));
+    let _sidecar = tokio::process::Command::from(command)
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap();
 
     let remote = server.remote().await;
     let web = workload(&remote, "web").await;
@@ -73,17 +83,26 @@ async fn a_sidecar_whose_standard_error_is_blocked_keeps_serving() {
 async fn a_denied_caller_cannot_flood_the_log() {
     const CALLS: usize = 100;
     let server = Server::start("east").await;
-    server.register("db", plain_echo().await, free_address(), "").await;
+    server
+        .register("db", plain_echo().await, free_address(), "")
+        .await;
     let mut sidecar = Process::start(server.command("sidecar --sidecar-for db --threads 1")).await;
     let remote = server.remote().await;
     let intruder = workload(&remote, "intruder").await;
-    until(intruder.resolve("db").await, |endpoints| !endpoints.is_empty()).await;
+    until(intruder.resolve("db").await, |endpoints| {
+        !endpoints.is_empty()
+    })
+    .await;
     for _ in 0..CALLS {
         assert!(!can_call(&intruder, "db").await);
     }
     sidecar.terminate();
     sidecar.exit().await;
-    let lines = sidecar.log().lines().filter(|line| line.contains("intruder")).count();
+    let lines = sidecar
+        .log()
+        .lines()
+        .filter(|line| line.contains("intruder"))
+        .count();
     assert!((1..CALLS).contains(&lines), "{lines} lines");
 }
 
@@ -99,16 +118,27 @@ async fn a_failed_first_start_does_not_claim_the_data_directory() {
         ))
     };
     let (_listener, taken) = taken_address();
-    finish(server("eats", taken), "").await.fails_with("the HTTP API");
-    Process::start(server("east", free_address())).await.logs("the server of east").await;
+    finish(server("eats", taken), "")
+        .await
+        .fails_with("the HTTP API");
+    Process::start(server("east", free_address()))
+        .await
+        .logs("the server of east")
+        .await;
 }
 
 #[tokio::test]
 async fn a_secret_that_is_redirected_to_a_file_is_readable_by_its_owner_alone() {
     let server = Server::with_flags("east", "--acl").await;
     let admin = server.scratch().join("0");
-    for (number, arguments) in
-        ["acl bootstrap", "acl token create", "peering token west", "snapshot save -"].into_iter().enumerate()
+    for (number, arguments) in [
+        "acl bootstrap",
+        "acl token create",
+        "peering token west",
+        "snapshot save -",
+    ]
+    .into_iter()
+    .enumerate()
     {
         let path = server.scratch().join(number.to_string());
         let file = File::create(&path).unwrap();
@@ -119,10 +149,16 @@ async fn a_secret_that_is_redirected_to_a_file_is_readable_by_its_owner_alone() 
         }
         command.stdout(file).stderr(Stdio::null());
         assert!(
-            soon(tokio::process::Command::from(command).status()).await.unwrap().success(),
+            soon(tokio::process::Command::from(command).status())
+                .await
+                .unwrap()
+                .success(),
             "{arguments}"
         );
         let metadata = fs::metadata(&path).unwrap();
-        assert!(metadata.len() > 0 && metadata.permissions().mode() & 0o777 == 0o600, "{arguments}");
+        assert!(
+            metadata.len() > 0 && metadata.permissions().mode() & 0o777 == 0o600,
+            "{arguments}"
+        );
     }
 }

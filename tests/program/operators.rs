@@ -13,7 +13,8 @@ async fn token_flag(server: &Server, name: &str, command: &str) -> String {
 }
 
 async fn put(server: &Server, path: &str) -> Value {
-    let request = format!("PUT /v1/{path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n");
+    let request =
+        format!("PUT /v1/{path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n");
     let (status, text) = raw_http(TcpStream::connect(server.http).await.unwrap(), &request).await;
     assert_eq!(status, 200, "{text}");
     serde_json::from_str(text.rsplit("\r\n").next().unwrap()).unwrap_or_default()
@@ -26,29 +27,84 @@ async fn tokens_guard_keys_and_both_survive_a_crash() {
     server.run("acl bootstrap").await.fails_with("--acl-reset");
     server.run("acl policy list").await.fails_with("acl:read");
     let write_policy = format!("acl policy write app - {admin}");
-    server.feed(&write_policy, r#"key_prefix "app/" { policy = "read" }"#).await.ok();
-    server.run(&format!("acl role write deploy --policy app {admin}")).await.ok();
-    server.run(&format!("acl role write deploy --description kept {admin}")).await.ok();
     server
-        .run(&format!("acl token create --role deploy --expires-in 0s {admin}"))
+        .feed(&write_policy, r#"key_prefix "app/" { policy = "read" }"#)
+        .await
+        .ok();
+    server
+        .run(&format!("acl role write deploy --policy app {admin}"))
+        .await
+        .ok();
+    server
+        .run(&format!("acl role write deploy --description kept {admin}"))
+        .await
+        .ok();
+    server
+        .run(&format!(
+            "acl token create --role deploy --expires-in 0s {admin}"
+        ))
         .await
         .fails_with("above 0");
-    let app = token_flag(&server, "app", &format!("acl token create --role deploy {admin}")).await;
-    server.run(&format!("kv put app/a 1 {app}")).await.fails_with("key:write");
-    server.feed(&write_policy, r#"key_prefix "app/" { policy = "write" }"#).await.ok();
-    server.feed(&format!("kv put /app/a - {app}"), "a: 1\r\n\n").await.ok();
-    server.run(&format!("kv put app/a 2 --cas 0 {app}")).await.fails_with("not at revision 0");
+    let app = token_flag(
+        &server,
+        "app",
+        &format!("acl token create --role deploy {admin}"),
+    )
+    .await;
+    server
+        .run(&format!("kv put app/a 1 {app}"))
+        .await
+        .fails_with("key:write");
+    server
+        .feed(&write_policy, r#"key_prefix "app/" { policy = "write" }"#)
+        .await
+        .ok();
+    server
+        .feed(&format!("kv put /app/a - {app}"), "a: 1\r\n\n")
+        .await
+        .ok();
+    server
+        .run(&format!("kv put app/a 2 --cas 0 {app}"))
+        .await
+        .fails_with("not at revision 0");
     let before = server.run(&format!("kv list --json {app}")).await.ok();
 
     server.restart().await;
-    assert_eq!(server.run(&format!("kv get app/a {app}")).await.ok(), "a: 1\r\n\n");
-    assert_eq!(server.run(&format!("kv list --json {app}")).await.ok(), before);
-    server.run(&format!("kv get app/b {app}")).await.fails_with("no key");
-    server.run(&format!("acl token update anonymous --policy app {admin}")).await.ok();
-    assert!(server.run(&format!("acl token list {admin}")).await.ok().contains("deploy"));
-    server.run(&format!("acl role delete deploy {admin}")).await.ok();
-    server.run(&format!("kv get app/a {app}")).await.fails_with("key:read");
-    server.run("kv delete / --recurse").await.fails_with("--all");
+    assert_eq!(
+        server.run(&format!("kv get app/a {app}")).await.ok(),
+        "a: 1\r\n\n"
+    );
+    assert_eq!(
+        server.run(&format!("kv list --json {app}")).await.ok(),
+        before
+    );
+    server
+        .run(&format!("kv get app/b {app}"))
+        .await
+        .fails_with("no key");
+    server
+        .run(&format!("acl token update anonymous --policy app {admin}"))
+        .await
+        .ok();
+    assert!(
+        server
+            .run(&format!("acl token list {admin}"))
+            .await
+            .ok()
+            .contains("deploy")
+    );
+    server
+        .run(&format!("acl role delete deploy {admin}"))
+        .await
+        .ok();
+    server
+        .run(&format!("kv get app/a {app}"))
+        .await
+        .fails_with("key:read");
+    server
+        .run("kv delete / --recurse")
+        .await
+        .fails_with("--all");
     server.feed(&write_policy, "").await.fails_with("empty");
     server.run("kv delete app/ --recurse").await.ok();
     server.run("kv get app/a").await.fails_with("no key");
@@ -57,25 +113,42 @@ async fn tokens_guard_keys_and_both_survive_a_crash() {
 #[tokio::test]
 async fn locks_and_maintenance_survive_a_crash() {
     let mut server = Server::start("east").await;
-    let (holder, other) = (put(&server, "session/create").await, put(&server, "session/create").await);
+    let (holder, other) = (
+        put(&server, "session/create").await,
+        put(&server, "session/create").await,
+    );
     let lock = |session: &Value| format!("kv/lock?acquire={}", session["ID"].as_str().unwrap());
     assert_eq!(put(&server, &lock(&holder)).await, true);
     put(&server, "agent/maintenance?enable=true").await;
     server.restart().await;
     assert_eq!(put(&server, &lock(&other)).await, false);
     assert_eq!(put(&server, &lock(&holder)).await, true);
-    assert!(http_get(server.http, "/v1/agent/checks").await.contains("_node_maintenance"));
+    assert!(
+        http_get(server.http, "/v1/agent/checks")
+            .await
+            .contains("_node_maintenance")
+    );
 }
 
 #[tokio::test]
 async fn a_partition_that_would_be_ignored_is_refused() {
     let server = Server::start("east").await;
     server.run("kv put a 1").await.ok();
-    server.run("kv delete --all --partition=").await.fails_with("partition");
+    server
+        .run("kv delete --all --partition=")
+        .await
+        .fails_with("partition");
     let file = server.scratch().join("whole.snap").display().to_string();
     server.run(&format!("snapshot save {file}")).await.ok();
-    for command in [&format!("snapshot restore {file}"), "snapshot save -", "ca rotate"] {
-        server.run(&format!("{command} --partition retail")).await.fails_with("the whole cluster");
+    for command in [
+        &format!("snapshot restore {file}"),
+        "snapshot save -",
+        "ca rotate",
+    ] {
+        server
+            .run(&format!("{command} --partition retail"))
+            .await
+            .fails_with("the whole cluster");
     }
     assert_eq!(server.run("kv get a").await.ok(), "1");
 }

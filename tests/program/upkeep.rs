@@ -10,17 +10,28 @@ use crate::{harness::*, support::*};
 async fn a_snapshot_is_saved_quietly_and_privately_and_survives_a_crash_once_restored() {
     let mut server = Server::start("east").await;
     let file = server.scratch().join("backup.snap");
-    let (save, restore) =
-        (format!("snapshot save {}", file.display()), format!("snapshot restore {}", file.display()));
+    let (save, restore) = (
+        format!("snapshot save {}", file.display()),
+        format!("snapshot restore {}", file.display()),
+    );
     server.run("kv put a 1").await.ok();
     let saved = server.run(&save).await;
-    assert_eq!((saved.code, saved.out.as_str(), saved.errors.as_str()), (Some(0), "", ""));
+    assert_eq!(
+        (saved.code, saved.out.as_str(), saved.errors.as_str()),
+        (Some(0), "", "")
+    );
     #[cfg(unix)]
-    assert_eq!(std::os::unix::fs::MetadataExt::mode(&fs::metadata(&file).unwrap()) & 0o777, 0o600);
+    assert_eq!(
+        std::os::unix::fs::MetadataExt::mode(&fs::metadata(&file).unwrap()) & 0o777,
+        0o600
+    );
 
     server.run("kv put a 2").await.ok();
     let whole = fs::read(&file).unwrap();
-    server.feed("snapshot restore -", &whole[..whole.len() - 9]).await.fails_with("cut short");
+    server
+        .feed("snapshot restore -", &whole[..whole.len() - 9])
+        .await
+        .fails_with("cut short");
     assert_eq!(server.run("kv get a").await.ok(), "2");
     assert_eq!(server.run(&restore).await.errors, "");
     server.restart().await;
@@ -29,7 +40,10 @@ async fn a_snapshot_is_saved_quietly_and_privately_and_survives_a_crash_once_res
     server.process.kill();
     server.run(&save).await.fails_with("no answer");
     assert_eq!(fs::read(&file).unwrap(), whole);
-    server.run(&format!("snapshot verify {}", file.display())).await.ok();
+    server
+        .run(&format!("snapshot verify {}", file.display()))
+        .await
+        .ok();
 }
 
 #[cfg(target_os = "linux")]
@@ -39,10 +53,17 @@ async fn a_snapshot_shows_its_progress_on_a_terminal() {
     let file = server.scratch().join("backup.snap");
     for (verb, words) in [("save", "Saved and verified"), ("restore", "Restored")] {
         let mut terminal = Command::new("script");
-        let command = format!("{PROGRAM} snapshot {verb} {} --http-addr {}", file.display(), server.http);
+        let command = format!(
+            "{PROGRAM} snapshot {verb} {} --http-addr {}",
+            file.display(),
+            server.http
+        );
         terminal.args(["-qec", &command, "/dev/null"]);
         let shown = finish(terminal, "").await.ok();
-        assert!(shown.contains("KiB, 100%") && shown.contains(words), "{shown:?}");
+        assert!(
+            shown.contains("KiB, 100%") && shown.contains(words),
+            "{shown:?}"
+        );
     }
 }
 
@@ -50,14 +71,31 @@ async fn a_snapshot_shows_its_progress_on_a_terminal() {
 async fn a_rotated_root_reaches_the_peer_and_survives_a_crash() {
     let (mut east, west) = peered_servers().await;
     let rotated = east.run("ca rotate").await.ok();
-    assert!(rotated.contains("signs") && rotated.contains("trusted"), "{rotated}");
-    assert_eq!(west.remote().await.peerings().bundles().await.unwrap().get()[0].bundle.roots().len(), 2);
+    assert!(
+        rotated.contains("signs") && rotated.contains("trusted"),
+        "{rotated}"
+    );
+    assert_eq!(
+        west.remote()
+            .await
+            .peerings()
+            .bundles()
+            .await
+            .unwrap()
+            .get()[0]
+            .bundle
+            .roots()
+            .len(),
+        2
+    );
     east.run("ca retire").await.fails_with("try again in");
     let before: Value = serde_json::from_str(&east.run("ca list --json").await.ok()).unwrap();
     east.run("ca rotate --same-key").await.ok();
     east.restart().await;
     let after: Value = serde_json::from_str(&east.run("ca list --json").await.ok()).unwrap();
-    assert!(after[0]["ID"] != before[0]["ID"] && after[0]["Active"] == true && after[1] == before[1]);
+    assert!(
+        after[0]["ID"] != before[0]["ID"] && after[0]["Active"] == true && after[1] == before[1]
+    );
     eventually(async || east.run("peering list").await.ok().contains("ACTIVE")).await;
 }
 
@@ -75,11 +113,18 @@ async fn an_agent_waits_for_its_server_leaves_on_a_signal_and_returns_with_its_s
     first.logs("waiting for the server").await;
     server.restart().await;
     first.logs("the agent is ready").await;
-    finish(program(&format!("services register - --http-addr {http}")), r#"service { name = "web" }"#)
-        .await
-        .ok();
+    finish(
+        program(&format!("services register - --http-addr {http}")),
+        r#"service { name = "web" }"#,
+    )
+    .await
+    .ok();
     assert!(server.run("services list").await.ok().contains("web"));
-    assert!(http_get(http, "/metrics").await.contains("meshpact_servers_reachable 1"));
+    assert!(
+        http_get(http, "/metrics")
+            .await
+            .contains("meshpact_servers_reachable 1")
+    );
 
     first.terminate();
     assert!(first.exit().await.success());
@@ -91,5 +136,7 @@ async fn an_agent_waits_for_its_server_leaves_on_a_signal_and_returns_with_its_s
         server.http,
         data.display()
     );
-    finish(program(&format!("{other} --http-addr {http}")), "").await.fails_with("cannot listen on");
+    finish(program(&format!("{other} --http-addr {http}")), "")
+        .await
+        .fails_with("cannot listen on");
 }

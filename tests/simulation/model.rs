@@ -30,11 +30,14 @@ impl Model {
         change(self);
         for (owner, peer, name) in self.exports.iter().copied() {
             self.names_ever.insert((owner, peer, name.into()));
-            for (port, it) in
-                self.instances.iter().filter(|(_, it)| it.owner == owner && [it.service, "*"].contains(&name))
+            for (port, it) in self
+                .instances
+                .iter()
+                .filter(|(_, it)| it.owner == owner && [it.service, "*"].contains(&name))
             {
                 self.names_ever.insert((owner, peer, it.service.into()));
-                self.instances_ever.insert(((owner, peer, it.service), *port));
+                self.instances_ever
+                    .insert(((owner, peer, it.service), *port));
             }
         }
     }
@@ -45,23 +48,37 @@ impl Model {
     }
 
     pub fn is_exported(&self, (owner, peer, service): Export) -> bool {
-        [service, "*"].iter().any(|name| self.exports.contains(&(owner, peer, name)))
+        [service, "*"]
+            .iter()
+            .any(|name| self.exports.contains(&(owner, peer, name)))
     }
 
     pub fn exported(&self, export @ (owner, _, service): Export) -> BTreeMap<u16, Health> {
-        let own = self.instances.iter().filter(|(_, it)| (it.owner, it.service) == (owner, service));
-        own.filter(|_| self.is_exported(export)).map(|(port, it)| (*port, it.health)).collect()
+        let own = self
+            .instances
+            .iter()
+            .filter(|(_, it)| (it.owner, it.service) == (owner, service));
+        own.filter(|_| self.is_exported(export))
+            .map(|(port, it)| (*port, it.health))
+            .collect()
     }
 
     pub fn saw_name(&mut self, owner: usize, peer: usize, name: &str) {
-        if !self.names_ever.contains(&(owner, peer, name.trim_end_matches("-sidecar-proxy").into())) {
-            self.breaches.push(format!("{peer} holds {name}, which {owner} never exported to it"));
+        if !self
+            .names_ever
+            .contains(&(owner, peer, name.trim_end_matches("-sidecar-proxy").into()))
+        {
+            self.breaches.push(format!(
+                "{peer} holds {name}, which {owner} never exported to it"
+            ));
         }
     }
 
     pub fn saw_instance(&mut self, export @ (owner, peer, service): Export, port: u16) {
         if !self.instances_ever.contains(&(export, port)) {
-            self.breaches.push(format!("{peer} holds {service}:{port}, which {owner} never exported to it"));
+            self.breaches.push(format!(
+                "{peer} holds {service}:{port}, which {owner} never exported to it"
+            ));
         }
     }
 }

@@ -52,14 +52,32 @@ impl Step {
         let to = (at + random.usize(1..clusters)) % clusters;
         let service = random.choice(SERVICES).unwrap();
         let exported = if random.u8(..5) == 0 { "*" } else { service };
-        let health = random.choice([Health::Passing, Health::Warning, Health::Critical]).unwrap();
-        let rotation = random.choice([Rotation::NewKey, Rotation::SameKey, Rotation::RetireOld]).unwrap();
+        let health = random
+            .choice([Health::Passing, Health::Warning, Health::Critical])
+            .unwrap();
+        let rotation = random
+            .choice([Rotation::NewKey, Rotation::SameKey, Rotation::RetireOld])
+            .unwrap();
         let weighted = [
             (6, Self::Register { at, service }),
             (2, Self::Deregister { at, nth }),
             (2, Self::SetHealth { at, nth, health }),
-            (6, Self::Export { at, to, service: exported }),
-            (4, Self::Unexport { at, to, service: exported }),
+            (
+                6,
+                Self::Export {
+                    at,
+                    to,
+                    service: exported,
+                },
+            ),
+            (
+                4,
+                Self::Unexport {
+                    at,
+                    to,
+                    service: exported,
+                },
+            ),
             (2, Self::Cut(at, to)),
             (1, Self::Stall(at, to)),
             (2, Self::Mend(at, to)),
@@ -67,9 +85,16 @@ impl Step {
             (1, Self::DeletePeering { at, with: to }),
             (2, Self::Restart(at)),
             (2, Self::Rotate(at, rotation)),
-            (2, Self::Wait { seconds: random.choice([1, 1, 12, 50, 130]).unwrap() }),
+            (
+                2,
+                Self::Wait {
+                    seconds: random.choice([1, 1, 12, 50, 130]).unwrap(),
+                },
+            ),
         ];
-        let all = weighted.into_iter().flat_map(|(weight, step)| std::iter::repeat_n(step, weight));
+        let all = weighted
+            .into_iter()
+            .flat_map(|(weight, step)| std::iter::repeat_n(step, weight));
         random.choice(Vec::from_iter(all)).unwrap()
     }
 }

@@ -25,7 +25,10 @@ pub async fn pass(time: Duration) {
 
 /// Lets time pass until `attempt` succeeds, or fails the test with its last error.
 pub async fn until<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>) -> T {
-    let (began, mut step) = ((tokio::time::Instant::now(), Instant::now()), Duration::from_millis(20));
+    let (began, mut step) = (
+        (tokio::time::Instant::now(), Instant::now()),
+        Duration::from_millis(20),
+    );
     loop {
         match attempt().await {
             Ok(value) => return value,
@@ -41,5 +44,8 @@ pub async fn until<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>) -> T 
 
 pub async fn finish<T>(work: impl Future<Output = T>) -> T {
     let never = until(async || Err::<T, _>("a call has not returned".into()));
-    futures_util::future::select(pin!(work), pin!(never)).await.factor_first().0
+    futures_util::future::select(pin!(work), pin!(never))
+        .await
+        .factor_first()
+        .0
 }

@@ -51,13 +51,33 @@ struct Pair {
 impl World {
     pub async fn new(random: &mut fastrand::Rng, flaw: Option<Flaw>) -> Self {
         let (members, pairs, model, rotations) = Default::default();
-        let mut world = Self { members, pairs, model, rotations, last_port: 0, flaw, _clock: Clock::stop() };
+        let mut world = Self {
+            members,
+            pairs,
+            model,
+            rotations,
+            last_port: 0,
+            flaw,
+            _clock: Clock::stop(),
+        };
         for at in 0..random.choice([2, 3, 3, 3, 4]).unwrap() {
-            world.members.push(Member::start(at, MemoryStore::new(), &world.model).await);
+            world
+                .members
+                .push(Member::start(at, MemoryStore::new(), &world.model).await);
             for other in 0..at {
-                let (acceptor, dialer) = if random.bool() { (at, other) } else { (other, at) };
+                let (acceptor, dialer) = if random.bool() {
+                    (at, other)
+                } else {
+                    (other, at)
+                };
                 let link = Link::to(world.cluster(acceptor).peering_addr().unwrap()).await;
-                world.pairs.push(Pair { acceptor, dialer, link, is_up: true, is_peered: false });
+                world.pairs.push(Pair {
+                    acceptor,
+                    dialer,
+                    link,
+                    is_up: true,
+                    is_peered: false,
+                });
                 world.establish(world.pairs.len() - 1).await;
             }
         }
@@ -77,11 +97,18 @@ impl World {
     pub async fn mend_and_compare(&mut self) {
         time::finish(std::mem::take(&mut self.rotations).join_all()).await;
         for pair in 0..self.pairs.len() {
-            if self.pairs[pair].is_peered { self.mend(pair) } else { self.establish(pair).await }
+            if self.pairs[pair].is_peered {
+                self.mend(pair)
+            } else {
+                self.establish(pair).await
+            }
         }
         time::until(async || {
             self.assert_no_breach();
-            for Pair { acceptor, dialer, .. } in &self.pairs {
+            for Pair {
+                acceptor, dialer, ..
+            } in &self.pairs
+            {
                 self.compare(*acceptor, *dialer).await?;
                 self.compare(*dialer, *acceptor).await?;
             }
@@ -95,8 +122,14 @@ impl World {
         match step {
             Step::Register { at, service } => {
                 self.last_port += 1;
-                let registered = Registered { owner: at, service, health: Health::Passing };
-                model.lock().change(|model| _ = model.instances.insert(self.last_port, registered));
+                let registered = Registered {
+                    owner: at,
+                    service,
+                    health: Health::Passing,
+                };
+                model
+                    .lock()
+                    .change(|model| _ = model.instances.insert(self.last_port, registered));
                 self.cluster(at)
                     .catalog()
                     .register(instance(service, self.last_port).native())
@@ -104,22 +137,44 @@ impl World {
                     .unwrap();
             }
             Step::Deregister { at, nth } => {
-                let Some((port, service)) = model.lock().nth_of(at, nth) else { return };
+                let Some((port, service)) = model.lock().nth_of(at, nth) else {
+                    return;
+                };
                 model.lock().instances.remove(&port);
                 if self.flaw != Some(Flaw::IgnoresDeregistrations) {
-                    self.cluster(at).catalog().deregister(&instance(service, port).key()).await.unwrap();
+                    self.cluster(at)
+                        .catalog()
+                        .deregister(&instance(service, port).key())
+                        .await
+                        .unwrap();
                 }
             }
             Step::SetHealth { at, nth, health } => {
-                let Some((port, service)) = model.lock().nth_of(at, nth) else { return };
-                model.lock().instances.entry(port).and_modify(|it| it.health = health);
-                self.cluster(at).catalog().set_health(&instance(service, port).key(), health).await.unwrap();
+                let Some((port, service)) = model.lock().nth_of(at, nth) else {
+                    return;
+                };
+                model
+                    .lock()
+                    .instances
+                    .entry(port)
+                    .and_modify(|it| it.health = health);
+                self.cluster(at)
+                    .catalog()
+                    .set_health(&instance(service, port).key(), health)
+                    .await
+                    .unwrap();
             }
             Step::Export { at, to, service } => {
-                model.lock().change(|model| _ = model.exports.insert((at, to, service)));
+                model
+                    .lock()
+                    .change(|model| _ = model.exports.insert((at, to, service)));
                 let leaks = self.flaw == Some(Flaw::ExportsToEveryPeer);
                 for peer in (0..self.size()).filter(|peer| leaks || *peer == to) {
-                    self.cluster(at).exports().add(service, Consumer::peer(NAMES[peer])).await.unwrap();
+                    self.cluster(at)
+                        .exports()
+                        .add(service, Consumer::peer(NAMES[peer]))
+                        .await
+                        .unwrap();
                 }
             }
             Step::Unexport { at, to, service } => {
@@ -128,7 +183,11 @@ impl World {
                 let was_exported = !is_covered && model.lock().exports.remove(&(at, to, service));
                 if was_exported {
                     assert!(
-                        self.cluster(at).exports().remove(service, Consumer::peer(NAMES[to])).await.unwrap()
+                        self.cluster(at)
+                            .exports()
+                            .remove(service, Consumer::peer(NAMES[to]))
+                            .await
+                            .unwrap()
                     );
                 }
             }
@@ -140,7 +199,15 @@ impl World {
                 let (pair, cluster) = (self.pair(at, with), self.cluster(at).clone());
                 self.pairs[pair].is_peered = false;
                 cluster.peerings().delete(NAMES[with]).await.unwrap();
-                assert_eq!(*cluster.catalog().imported_services(NAMES[with]).await.unwrap().get(), []);
+                assert_eq!(
+                    *cluster
+                        .catalog()
+                        .imported_services(NAMES[with])
+                        .await
+                        .unwrap()
+                        .get(),
+                    []
+                );
             }
             Step::Restart(at) => self.restart(at).await,
             Step::Rotate(at, rotation) => self.rotate(at, rotation),
@@ -165,7 +232,12 @@ impl World {
     }
 
     fn mend(&mut self, pair: usize) {
-        let Pair { acceptor, link, is_up, .. } = &mut self.pairs[pair];
+        let Pair {
+            acceptor,
+            link,
+            is_up,
+            ..
+        } = &mut self.pairs[pair];
         if !std::mem::replace(is_up, true) {
             link.lead_to(self.members[*acceptor].cluster.peering_addr().unwrap());
         }
@@ -173,11 +245,23 @@ impl World {
 
     async fn establish(&mut self, pair: usize) {
         self.mend(pair);
-        let Pair { acceptor, dialer, link, .. } = &self.pairs[pair];
+        let Pair {
+            acceptor,
+            dialer,
+            link,
+            ..
+        } = &self.pairs[pair];
         let request = TokenRequest::new(NAMES[*dialer]).external_address(link.address());
         let attempt = async || {
-            let token = self.cluster(*acceptor).peerings().generate_token(request.clone()).await?;
-            self.cluster(*dialer).peerings().establish(NAMES[*acceptor], &token).await
+            let token = self
+                .cluster(*acceptor)
+                .peerings()
+                .generate_token(request.clone())
+                .await?;
+            self.cluster(*dialer)
+                .peerings()
+                .establish(NAMES[*acceptor], &token)
+                .await
         };
         // Time runs far ahead of a kernel that is busy, so an exchange can time out.
         while let Err(error) = time::finish(attempt()).await {
@@ -188,13 +272,25 @@ impl World {
 
     async fn restart(&mut self, at: usize) {
         // Cut first, since another test may get the port.
-        let served = Vec::from_iter((0..self.pairs.len()).filter(|pair| self.pairs[*pair].acceptor == at));
-        let were_up = Vec::from_iter(served.iter().copied().filter(|pair| self.pairs[*pair].is_up));
-        served.into_iter().for_each(|pair| self.break_link(pair, Link::cut));
+        let served =
+            Vec::from_iter((0..self.pairs.len()).filter(|pair| self.pairs[*pair].acceptor == at));
+        let were_up = Vec::from_iter(
+            served
+                .iter()
+                .copied()
+                .filter(|pair| self.pairs[*pair].is_up),
+        );
+        served
+            .into_iter()
+            .for_each(|pair| self.break_link(pair, Link::cut));
         self.cluster(at).shutdown(Duration::ZERO).await;
-        let Member { store, new_keys, .. } = &self.members[at];
-        self.members[at] =
-            Member { new_keys: *new_keys, ..Member::start(at, store.clone(), &self.model).await };
+        let Member {
+            store, new_keys, ..
+        } = &self.members[at];
+        self.members[at] = Member {
+            new_keys: *new_keys,
+            ..Member::start(at, store.clone(), &self.model).await
+        };
         were_up.into_iter().for_each(|pair| self.mend(pair));
     }
 
@@ -208,8 +304,12 @@ impl World {
             if let Err(error) = cluster.identity().rotate(rotation).await {
                 // Another is under way, or the cluster has stopped.
                 assert!(
-                    [ErrorKind::Conflict, ErrorKind::Unavailable, ErrorKind::TimedOut]
-                        .contains(&error.kind()),
+                    [
+                        ErrorKind::Conflict,
+                        ErrorKind::Unavailable,
+                        ErrorKind::TimedOut
+                    ]
+                    .contains(&error.kind()),
                     "{error}"
                 );
             }
@@ -229,12 +329,20 @@ impl World {
         }
         let roots = exporter.identity().roots().await.unwrap().get();
         let bundles = importer.peerings().bundles().await.unwrap().get();
-        if !bundles.iter().any(|it| it.peer == NAMES[owner] && it.bundle == *roots) {
+        if !bundles
+            .iter()
+            .any(|it| it.peer == NAMES[owner] && it.bundle == *roots)
+        {
             return Err(format!("{peer} lacks the roots of {owner}"));
         }
         for service in SERVICES {
-            let (export, query) = ((owner, peer, service), Query::new(Target::peer(NAMES[owner], service)));
-            let held = async |query: Query| ports(&importer.catalog().instances(query).await.unwrap().get());
+            let (export, query) = (
+                (owner, peer, service),
+                Query::new(Target::peer(NAMES[owner], service)),
+            );
+            let held = async |query: Query| {
+                ports(&importer.catalog().instances(query).await.unwrap().get())
+            };
             let (instances, routes) = (held(query.clone()).await, held(query.mesh()).await);
             let (wanted, is_exported) = {
                 let model = self.model.lock();
@@ -259,28 +367,55 @@ impl World {
 
 impl Member {
     async fn start(at: usize, store: MemoryStore, model: &Arc<Mutex<Model>>) -> Self {
-        let (cluster, mut witnesses) =
-            (builder(NAMES[at]).store(store.clone()).start().await.unwrap(), Vec::new());
+        let (cluster, mut witnesses) = (
+            builder(NAMES[at])
+                .store(store.clone())
+                .start()
+                .await
+                .unwrap(),
+            Vec::new(),
+        );
         for owner in (0..NAMES.len()).filter(|owner| *owner != at) {
-            let (names, seen) =
-                (cluster.catalog().imported_services(NAMES[owner]).await.unwrap(), model.clone());
-            witnesses.push(
-                names.map(move |all| {
-                    all.iter().for_each(|it| seen.lock().saw_name(owner, at, it.name.as_str()))
-                }),
+            let (names, seen) = (
+                cluster
+                    .catalog()
+                    .imported_services(NAMES[owner])
+                    .await
+                    .unwrap(),
+                model.clone(),
             );
+            witnesses.push(names.map(move |all| {
+                all.iter()
+                    .for_each(|it| seen.lock().saw_name(owner, at, it.name.as_str()))
+            }));
             for service in SERVICES {
-                let (all, seen) =
-                    (cluster.catalog().instances(Target::peer(NAMES[owner], service)).await, model.clone());
+                let (all, seen) = (
+                    cluster
+                        .catalog()
+                        .instances(Target::peer(NAMES[owner], service))
+                        .await,
+                    model.clone(),
+                );
                 witnesses.push(all.unwrap().map(move |all| {
-                    all.iter().for_each(|it| seen.lock().saw_instance((owner, at, service), it.service.port));
+                    all.iter().for_each(|it| {
+                        seen.lock()
+                            .saw_instance((owner, at, service), it.service.port)
+                    });
                 }));
             }
         }
-        Self { cluster, store, new_keys: 0, _witnesses: witnesses }
+        Self {
+            cluster,
+            store,
+            new_keys: 0,
+            _witnesses: witnesses,
+        }
     }
 }
 
 fn ports(instances: &[Arc<Instance>]) -> BTreeMap<u16, Health> {
-    instances.iter().map(|it| (it.service.port, it.health())).collect()
+    instances
+        .iter()
+        .map(|it| (it.service.port, it.health()))
+        .collect()
 }

@@ -39,8 +39,15 @@ impl Link {
         let socket = small_socket();
         socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
         let listener = socket.listen(128).unwrap();
-        let state = watch::Sender::new(State { target: Some(target), stalled: false, generation: 0 });
-        let (address, accepted) = (listener.local_addr().unwrap(), Arc::new(AtomicUsize::new(0)));
+        let state = watch::Sender::new(State {
+            target: Some(target),
+            stalled: false,
+            generation: 0,
+        });
+        let (address, accepted) = (
+            listener.local_addr().unwrap(),
+            Arc::new(AtomicUsize::new(0)),
+        );
         let (states, count, mut task) = (state.subscribe(), accepted.clone(), JoinSet::new());
         task.spawn(async move {
             let mut connections = JoinSet::new();
@@ -49,7 +56,12 @@ impl Link {
                 connections.spawn(carry(near, states.clone()));
             }
         });
-        Self { address, state, accepted, _task: task }
+        Self {
+            address,
+            state,
+            accepted,
+            _task: task,
+        }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -77,8 +89,13 @@ impl Link {
     }
 
     fn reset(&self, target: Option<SocketAddr>) {
-        self.state
-            .send_modify(|state| *state = State { target, stalled: false, generation: state.generation + 1 });
+        self.state.send_modify(|state| {
+            *state = State {
+                target,
+                stalled: false,
+                generation: state.generation + 1,
+            }
+        });
     }
 }
 
@@ -90,8 +107,17 @@ fn small_socket() -> TcpSocket {
 }
 
 async fn carry(mut near: TcpStream, mut states: watch::Receiver<State>) {
-    let State { target: Some(target), generation, .. } = *states.borrow() else { return };
-    let Ok(mut far) = small_socket().connect(target).await else { return };
+    let State {
+        target: Some(target),
+        generation,
+        ..
+    } = *states.borrow()
+    else {
+        return;
+    };
+    let Ok(mut far) = small_socket().connect(target).await else {
+        return;
+    };
     _ = (near.set_nodelay(true), far.set_nodelay(true));
     let ((near_in, near_out), (far_in, far_out)) = (near.split(), far.split());
     let both = futures_util::future::join(
@@ -105,7 +131,11 @@ async fn carry(mut near: TcpStream, mut states: watch::Receiver<State>) {
     }
 }
 
-async fn pump(mut from: tcp::ReadHalf<'_>, mut to: tcp::WriteHalf<'_>, mut states: watch::Receiver<State>) {
+async fn pump(
+    mut from: tcp::ReadHalf<'_>,
+    mut to: tcp::WriteHalf<'_>,
+    mut states: watch::Receiver<State>,
+) {
     let mut buffer = [0; 1024];
     loop {
         let read = from.read(&mut buffer).await.unwrap_or(0);

@@ -15,8 +15,8 @@ use std::{fmt::Debug, time::Duration};
 pub use clock::Clock;
 pub use link::Link;
 use meshpact::{
-    Cluster, ClusterBuilder, Consumer, Error, ErrorKind, Limits, Peering, PeeringState, Source, Target,
-    TokenRequest, Watch,
+    Cluster, ClusterBuilder, Consumer, Error, ErrorKind, Limits, Peering, PeeringState, Source,
+    Target, TokenRequest, Watch,
     model::{ConfigEntry, Instance},
 };
 pub use pki::*;
@@ -60,7 +60,9 @@ pub fn eventually(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Outpu
     soon(async move {
         while !condition().await {
             // Real time, so that it works on a paused clock too.
-            tokio::task::spawn_blocking(|| std::thread::sleep(Duration::from_millis(2))).await.unwrap();
+            tokio::task::spawn_blocking(|| std::thread::sleep(Duration::from_millis(2)))
+                .await
+                .unwrap();
         }
     })
 }
@@ -117,7 +119,13 @@ pub async fn peer_over_link(acceptor: &Cluster, dialer: &Cluster) -> Link {
 
 async fn peer_with(acceptor: &Cluster, dialer: &Cluster, request: TokenRequest) {
     let token = acceptor.peerings().generate_token(request).await.unwrap();
-    soon(dialer.peerings().establish(acceptor.datacenter().as_str(), &token)).await.unwrap();
+    soon(
+        dialer
+            .peerings()
+            .establish(acceptor.datacenter().as_str(), &token),
+    )
+    .await
+    .unwrap();
     for (one, other) in [(acceptor, dialer), (dialer, acceptor)] {
         until(one.peerings().bundles().await, |all| {
             all.iter().any(|it| it.peer == other.datacenter().as_str())
@@ -135,18 +143,32 @@ pub async fn peered() -> (Cluster, Cluster) {
 
 /// Exports `service` to `peer`, and lets all of that peer's services call it.
 pub async fn share(exporter: &meshpact::Mesh, service: &str, peer: &str) {
-    exporter.exports().add(service, Consumer::peer(peer)).await.unwrap();
-    exporter.intentions().allow(Source::peer(peer, "*"), service).await.unwrap();
+    exporter
+        .exports()
+        .add(service, Consumer::peer(peer))
+        .await
+        .unwrap();
+    exporter
+        .intentions()
+        .allow(Source::peer(peer, "*"), service)
+        .await
+        .unwrap();
 }
 
 pub async fn status(cluster: &Cluster, peer: &str) -> Peering {
     status_when(cluster, peer, |_| true).await
 }
 
-pub async fn status_when(cluster: &Cluster, peer: &str, condition: impl Fn(&Peering) -> bool) -> Peering {
-    until(cluster.peerings().get(peer).await, |peering| peering.as_ref().is_some_and(&condition))
-        .await
-        .unwrap()
+pub async fn status_when(
+    cluster: &Cluster,
+    peer: &str,
+    condition: impl Fn(&Peering) -> bool,
+) -> Peering {
+    until(cluster.peerings().get(peer).await, |peering| {
+        peering.as_ref().is_some_and(&condition)
+    })
+    .await
+    .unwrap()
 }
 
 pub async fn reaches(cluster: &Cluster, peer: &str, state: PeeringState) -> Peering {
@@ -169,7 +191,9 @@ pub async fn imported(cluster: &Cluster, peer: &str) -> Vec<String> {
 /// Waits until exactly `names` are imported from `peer`.
 pub async fn imports_become(cluster: &Cluster, peer: &str, names: &[&str]) {
     until(cluster.catalog().imported_services(peer).await, |all| {
-        all.iter().map(|key| key.name.as_str()).eq(names.iter().copied())
+        all.iter()
+            .map(|key| key.name.as_str())
+            .eq(names.iter().copied())
     })
     .await;
 }
@@ -177,7 +201,9 @@ pub async fn imports_become(cluster: &Cluster, peer: &str, names: &[&str]) {
 /// Waits until the instances of `service` are on exactly these ports.
 pub async fn ports_become(mesh: &meshpact::Mesh, service: impl Into<Target>, ports: &[u16]) {
     until(mesh.catalog().instances(service.into()).await, |all| {
-        all.iter().map(|it| it.service.port).eq(ports.iter().copied())
+        all.iter()
+            .map(|it| it.service.port)
+            .eq(ports.iter().copied())
     })
     .await;
 }
@@ -186,6 +212,8 @@ pub async fn ports_become(mesh: &meshpact::Mesh, service: impl Into<Target>, por
 #[track_caller]
 pub fn sample(metrics: impl ToString, series: &str) -> f64 {
     let text = metrics.to_string();
-    let value = text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok());
+    let value = text
+        .lines()
+        .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok());
     value.unwrap_or_else(|| panic!("no {series} in:\n{text}"))
 }

@@ -3,7 +3,9 @@
 use std::{fs, io, net::SocketAddr, path::PathBuf, sync::Arc};
 
 use meshpact::{Cluster, parts::Authority};
-use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair, SanType};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair, SanType,
+};
 use rustls::{
     ClientConfig, DigitallySignedStruct, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -35,36 +37,58 @@ impl TestCa {
 
     fn new(parent: Option<&Self>) -> Self {
         let (mut params, key) = (naming(&[]), KeyPair::generate().unwrap());
-        params.distinguished_name.push(DnType::CommonName, uuid::Uuid::new_v4().to_string());
+        params
+            .distinguished_name
+            .push(DnType::CommonName, uuid::Uuid::new_v4().to_string());
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let chain = match parent {
             Some(parent) => params.signed_by(&key, &parent.issuer).unwrap().pem() + &parent.chain,
             None => params.self_signed(&key).unwrap().pem(),
         };
-        Self { chain, key: key.serialize_pem(), issuer: Issuer::new(params, key) }
+        Self {
+            chain,
+            key: key.serialize_pem(),
+            issuer: Issuer::new(params, key),
+        }
     }
 
     /// An authority for `datacenter` in the trust domain `<datacenter>.test`.
     pub fn authority(&self, datacenter: &str) -> Authority {
         let domain = format!("{datacenter}.test");
-        Authority::builder(datacenter).existing(&self.chain, &self.key).trust_domain(&domain).build().unwrap()
+        Authority::builder(datacenter)
+            .existing(&self.chain, &self.key)
+            .trust_domain(&domain)
+            .build()
+            .unwrap()
     }
 
     pub async fn cluster(&self, datacenter: &str) -> Cluster {
-        super::builder(datacenter).identity(self.authority(datacenter)).start().await.unwrap()
+        super::builder(datacenter)
+            .identity(self.authority(datacenter))
+            .start()
+            .await
+            .unwrap()
     }
 
     /// A PEM certificate for 127.0.0.1, as a server or a client, that expires as `year` begins; and its key.
     pub fn loopback_pair(&self, year: i32) -> (String, String) {
-        let (mut params, key) =
-            (CertificateParams::new(["127.0.0.1".into()]).unwrap(), KeyPair::generate().unwrap());
+        let (mut params, key) = (
+            CertificateParams::new(["127.0.0.1".into()]).unwrap(),
+            KeyPair::generate().unwrap(),
+        );
         params.not_after = rcgen::date_time_ymd(year, 1, 1);
-        (params.signed_by(&key, &self.issuer).unwrap().pem(), key.serialize_pem())
+        (
+            params.signed_by(&key, &self.issuer).unwrap().pem(),
+            key.serialize_pem(),
+        )
     }
 
     pub fn sign(&self, params: &CertificateParams) -> Keyed {
         let key = KeyPair::generate().unwrap();
-        (vec![params.signed_by(&key, &self.issuer).unwrap().into()], key.into())
+        (
+            vec![params.signed_by(&key, &self.issuer).unwrap().into()],
+            key.into(),
+        )
     }
 }
 
@@ -82,7 +106,12 @@ impl PemFiles {
         let directory = TempDir::new().unwrap();
         let [roots, certificate, key] =
             ["ca.pem", "cert.pem", "key.pem"].map(|name| directory.path().join(name));
-        let files = Self { ca: roots, certificate, key, _directory: directory };
+        let files = Self {
+            ca: roots,
+            certificate,
+            key,
+            _directory: directory,
+        };
         files.trust(ca);
         files.show(ca.loopback_pair(2100));
         files
@@ -102,7 +131,10 @@ impl PemFiles {
 pub fn naming(uris: &[&str]) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
-    params.subject_alt_names = uris.iter().map(|uri| SanType::URI((*uri).try_into().unwrap())).collect();
+    params.subject_alt_names = uris
+        .iter()
+        .map(|uri| SanType::URI((*uri).try_into().unwrap()))
+        .collect();
     params
 }
 
@@ -133,7 +165,10 @@ pub async fn tls_connect(
     name: &str,
     config: ClientConfig,
 ) -> io::Result<TlsStream<TcpStream>> {
-    let (socket, name) = (TcpStream::connect(address).await?, ServerName::try_from(name.to_owned()).unwrap());
+    let (socket, name) = (
+        TcpStream::connect(address).await?,
+        ServerName::try_from(name.to_owned()).unwrap(),
+    );
     super::soon(TlsConnector::from(Arc::new(config)).connect(name, socket)).await
 }
 
@@ -162,15 +197,27 @@ impl ServerCertVerifier for Gullible {
         Ok(ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Checked {
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Checked {
         Ok(HandshakeSignatureValid::assertion())
     }
 
-    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Checked {
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Checked {
         Ok(HandshakeSignatureValid::assertion())
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        aws_lc_rs::default_provider().signature_verification_algorithms.supported_schemes()
+        aws_lc_rs::default_provider()
+            .signature_verification_algorithms
+            .supported_schemes()
     }
 }

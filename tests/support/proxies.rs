@@ -18,8 +18,13 @@ pub async fn configure(mesh: &Mesh, entries: impl IntoIterator<Item = Value>) {
     try_configure(mesh, entries).await.unwrap();
 }
 
-pub async fn try_configure(mesh: &Mesh, entries: impl IntoIterator<Item = Value>) -> meshpact::Result<()> {
-    mesh.config().apply(entries.into_iter().map(entry).map(ConfigChange::put)).await
+pub async fn try_configure(
+    mesh: &Mesh,
+    entries: impl IntoIterator<Item = Value>,
+) -> meshpact::Result<()> {
+    mesh.config()
+        .apply(entries.into_iter().map(entry).map(ConfigChange::put))
+        .await
 }
 
 /// The entry that gives every service `protocol`.
@@ -44,8 +49,12 @@ pub struct Proxied {
 impl Proxied {
     /// The sidecar of `service`, whose application is at `application`.
     pub async fn inbound(mesh: &Mesh, service: &str, application: SocketAddr) -> Self {
-        let proxy = json!({"DestinationServiceName": service, "LocalServicePort": application.port()});
-        Self { sidecar: start(mesh, service, proxy).await, upstream: None }
+        let proxy =
+            json!({"DestinationServiceName": service, "LocalServicePort": application.port()});
+        Self {
+            sidecar: start(mesh, service, proxy).await,
+            upstream: None,
+        }
     }
 
     /// The sidecar of `service`, which offers one `upstream`.
@@ -53,12 +62,17 @@ impl Proxied {
         let port = free_port();
         upstream["LocalBindPort"] = port.into();
         let proxy = json!({"DestinationServiceName": service, "Upstreams": [upstream]});
-        Self { sidecar: start(mesh, service, proxy).await, upstream: Some(port) }
+        Self {
+            sidecar: start(mesh, service, proxy).await,
+            upstream: Some(port),
+        }
     }
 
     /// A plain connection to its upstream.
     pub async fn dial(&self) -> TcpStream {
-        TcpStream::connect(("127.0.0.1", self.upstream.unwrap())).await.unwrap()
+        TcpStream::connect(("127.0.0.1", self.upstream.unwrap()))
+            .await
+            .unwrap()
     }
 }
 
@@ -67,8 +81,16 @@ async fn start(mesh: &Mesh, service: &str, proxy: Value) -> Sidecar {
     let registration = json!({"Kind": "connect-proxy", "ID": format!("{name}-{port}"), "Service": name,
                               "Address": "127.0.0.1", "Port": port, "Proxy": proxy});
     let registration: Service = serde_json::from_value(registration).unwrap();
-    let sidecar = Sidecar::start(mesh, Watch::fixed(Some(registration.clone()))).await.unwrap();
-    mesh.catalog().register(Instance::on_node(Node::new("host", "127.0.0.1"), registration)).await.unwrap();
+    let sidecar = Sidecar::start(mesh, Watch::fixed(Some(registration.clone())))
+        .await
+        .unwrap();
+    mesh.catalog()
+        .register(Instance::on_node(
+            Node::new("host", "127.0.0.1"),
+            registration,
+        ))
+        .await
+        .unwrap();
     sidecar
 }
 

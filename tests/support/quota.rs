@@ -22,7 +22,10 @@ pub struct QuotaStore {
 impl QuotaStore {
     /// A store for several servers.
     pub fn shared() -> Self {
-        Self { is_shared: true, ..Self::default() }
+        Self {
+            is_shared: true,
+            ..Self::default()
+        }
     }
 
     pub fn set_full(&self, is_full: bool) {
@@ -45,7 +48,11 @@ impl Store for QuotaStore {
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
         let writes = !transaction.operations.is_empty();
-        if writes && self.is_full.load(SeqCst) { Self::refusal() } else { self.inner.commit(transaction) }
+        if writes && self.is_full.load(SeqCst) {
+            Self::refusal()
+        } else {
+            self.inner.commit(transaction)
+        }
     }
 
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
@@ -53,7 +60,11 @@ impl Store for QuotaStore {
     }
 
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
-        if self.is_full.load(SeqCst) { Self::refusal() } else { self.inner.grant_lease(ttl) }
+        if self.is_full.load(SeqCst) {
+            Self::refusal()
+        } else {
+            self.inner.grant_lease(ttl)
+        }
     }
 
     fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {

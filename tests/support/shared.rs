@@ -62,15 +62,24 @@ impl Store for SharedStore {
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
-        let is_large = |it: &Operation| matches!(it, Operation::Put { value, .. } if value.len() > 100_000);
+        let is_large =
+            |it: &Operation| matches!(it, Operation::Put { value, .. } if value.len() > 100_000);
         let is_large = transaction.operations.iter().any(is_large);
         if is_large
-            && self.large_writes_left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_err()
+            && self
+                .large_writes_left
+                .fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))
+                .is_err()
         {
-            return Box::pin(async { Err(Error::new(ErrorKind::Unavailable, "the store is down")) });
+            return Box::pin(async {
+                Err(Error::new(ErrorKind::Unavailable, "the store is down"))
+            });
         }
         Box::pin(async move {
-            self.holds_large_writes.watch().wait_for(|holds| !(*holds && is_large)).await;
+            self.holds_large_writes
+                .watch()
+                .wait_for(|holds| !(*holds && is_large))
+                .await;
             self.once_up(|| self.inner.commit(transaction)).await
         })
     }
@@ -78,7 +87,11 @@ impl Store for SharedStore {
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
         Box::pin(async move {
             let commits = self.inner.changes(revision).await;
-            self.is_up.watch().combine(&self.is_feeding.watch(), |a, b| *a && *b).wait_for(|it| *it).await;
+            self.is_up
+                .watch()
+                .combine(&self.is_feeding.watch(), |a, b| *a && *b)
+                .wait_for(|it| *it)
+                .await;
             commits
         })
     }

@@ -13,7 +13,11 @@ pub async fn workload(cluster: &Mesh, service: &str) -> Workload {
 }
 
 pub async fn listener(cluster: &Mesh, service: &str) -> Listener {
-    workload(cluster, service).await.listen("127.0.0.1:0").await.unwrap()
+    workload(cluster, service)
+        .await
+        .listen("127.0.0.1:0")
+        .await
+        .unwrap()
 }
 
 /// Runs a service that sends back what it gets.
@@ -58,14 +62,22 @@ pub async fn can_call(caller: &Workload, target: impl Into<Target>) -> bool {
 /// Asserts that the stream ends within the second that is promised, and returns its error if any.
 pub async fn closes_promptly(stream: &mut (impl AsyncRead + Unpin)) -> Option<std::io::Error> {
     let read = tokio::time::timeout(Duration::from_secs(1), stream.read(&mut [0])).await;
-    read.expect("still open after 1 s").inspect(|read| assert_eq!(*read, 0)).err()
+    read.expect("still open after 1 s")
+        .inspect(|read| assert_eq!(*read, 0))
+        .err()
 }
 
 /// Answers any request with "<caller> <version> <path and query>".
 pub fn mirror() -> Router {
-    Router::new().fallback(async |Extension(caller): Extension<Caller>, request: Request| {
-        format!("{caller} {:?} {}", request.version(), request.uri().path_and_query().unwrap())
-    })
+    Router::new().fallback(
+        async |Extension(caller): Extension<Caller>, request: Request| {
+            format!(
+                "{caller} {:?} {}",
+                request.version(),
+                request.uri().path_and_query().unwrap()
+            )
+        },
+    )
 }
 
 pub async fn http_service(cluster: &Mesh, service: &str, router: Router) -> SocketAddr {
@@ -76,7 +88,12 @@ pub async fn http_service(cluster: &Mesh, service: &str, router: Router) -> Sock
 }
 
 pub async fn get(caller: &Workload, target: impl Into<Target>, path: &str) -> (u16, String) {
-    send(caller, target, http::Request::get(path).body(Body::empty()).unwrap()).await
+    send(
+        caller,
+        target,
+        http::Request::get(path).body(Body::empty()).unwrap(),
+    )
+    .await
 }
 
 pub async fn send(
@@ -84,19 +101,26 @@ pub async fn send(
     target: impl Into<Target>,
     request: http::Request<Body>,
 ) -> (u16, String) {
-    let response = soon(caller.http_client().request(target, request)).await.unwrap();
+    let response = soon(caller.http_client().request(target, request))
+        .await
+        .unwrap();
     let status = response.status().as_u16();
     let body = soon(response.into_body().bytes(1 << 20)).await.unwrap();
     (status, String::from_utf8(body.into()).unwrap())
 }
 
 /// Sends `request` as it is written, and returns the first status and all that follows the first head.
-pub async fn raw_http(mut stream: impl AsyncRead + AsyncWrite + Unpin, request: &str) -> (u16, String) {
+pub async fn raw_http(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    request: &str,
+) -> (u16, String) {
     let mut answer = Vec::new();
     stream.write_all(request.as_bytes()).await.unwrap();
     _ = soon(stream.read_to_end(&mut answer)).await;
     let answer = String::from_utf8(answer).unwrap();
-    let (head, rest) = answer.split_once("\r\n\r\n").unwrap_or_else(|| panic!("no answer to {request:?}"));
+    let (head, rest) = answer
+        .split_once("\r\n\r\n")
+        .unwrap_or_else(|| panic!("no answer to {request:?}"));
     (head[9..12].parse().unwrap(), rest.into())
 }
 
@@ -106,8 +130,11 @@ pub async fn raw_get(
     path: &str,
     headers: &str,
 ) -> (u16, String) {
-    raw_http(stream, &format!("GET {path} HTTP/1.1\r\nhost: test\r\n{headers}connection: close\r\n\r\n"))
-        .await
+    raw_http(
+        stream,
+        &format!("GET {path} HTTP/1.1\r\nhost: test\r\n{headers}connection: close\r\n\r\n"),
+    )
+    .await
 }
 
 /// Answers `/broken` with a 500, `/private` with a 403 of its own, and all else with a 200.

@@ -11,13 +11,24 @@ use crate::harness::*;
 /// Each edge as `observer source>destination connections/requests/errors/denials`.
 fn counted(metrics: Metrics) -> Vec<String> {
     let line = |edge: &meshpact::Edge| {
-        let Figures { connections, requests, errors, denials, .. } = edge.figures;
+        let Figures {
+            connections,
+            requests,
+            errors,
+            denials,
+            ..
+        } = edge.figures;
         format!(
             "{:?} {}>{} {connections}/{requests}/{errors}/{denials}",
             edge.observer, edge.source, edge.destination
         )
     };
-    metrics.edges().iter().filter(|edge| edge.figures != Figures::default()).map(line).collect()
+    metrics
+        .edges()
+        .iter()
+        .filter(|edge| edge.figures != Figures::default())
+        .map(line)
+        .collect()
 }
 
 #[tokio::test]
@@ -25,22 +36,41 @@ async fn both_ends_count_requests_errors_and_denials_and_tell_their_cluster() {
     let east = cluster("east").await;
     let permissions = json!([{"Action": "deny", "HTTP": {"PathExact": "/admin"}}, {"Action": "allow", "HTTP": {"PathPrefix": "/"}}]);
     let sources = json!({"Sources": [{"Name": "web", "Permissions": permissions}]});
-    configure(&east, [speaking("http"), about("service-intentions", "api", sources)]).await;
-    let (api, web) = (serve(&east, "api", fallible(), |_| ()).await.workload, workload(&east, "web").await);
-    for (request, count) in
-        [(("/", 200), 7), (("/broken", 500), 3), (("/admin", 403), 2), (("/private", 403), 1)]
-    {
+    configure(
+        &east,
+        [
+            speaking("http"),
+            about("service-intentions", "api", sources),
+        ],
+    )
+    .await;
+    let (api, web) = (
+        serve(&east, "api", fallible(), |_| ()).await.workload,
+        workload(&east, "web").await,
+    );
+    for (request, count) in [
+        (("/", 200), 7),
+        (("/broken", 500), 3),
+        (("/admin", 403), 2),
+        (("/private", 403), 1),
+    ] {
         call_often(&web, "api", request, count).await;
     }
     let both = ["Source web>api 1/13/3/2", "Destination web>api 1/13/3/2"];
-    assert_eq!([counted(web.metrics()), counted(api.metrics())].concat(), both);
+    assert_eq!(
+        [counted(web.metrics()), counted(api.metrics())].concat(),
+        both
+    );
     eventually(async || counted(east.metrics()) == both).await;
 
     // A caller that no intention covers is turned away with its connection.
     let stranger = workload(&east, "stranger").await;
     call_often(&stranger, "api", ("/", 403), 1).await;
     assert_eq!(counted(stranger.metrics()), ["Source stranger>api 1/1/0/1"]);
-    assert_eq!(counted(api.metrics())[0], "Destination stranger>api 1/1/0/1");
+    assert_eq!(
+        counted(api.metrics())[0],
+        "Destination stranger>api 1/1/0/1"
+    );
 }
 
 #[tokio::test]
@@ -51,58 +81,113 @@ async fn connections_are_counted_with_their_bytes_while_they_are_open() {
         .await
         .unwrap();
     east.intentions().allow("web", "db").await.unwrap();
-    let (db, web, stranger) =
-        (workload(&east, "db").await, workload(&east, "web").await, workload(&east, "stranger").await);
+    let (db, web, stranger) = (
+        workload(&east, "db").await,
+        workload(&east, "web").await,
+        workload(&east, "stranger").await,
+    );
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
     let mut open = web.connect("db").await.unwrap();
     assert!(echoes(&mut open).await && echoes(&mut open).await);
     tokio::io::AsyncWriteExt::shutdown(&mut open).await.unwrap();
     for metrics in [web.metrics(), db.metrics()] {
         let figures = &metrics.edges()[0].figures;
-        assert_eq!((figures.connections, figures.bytes_sent, figures.bytes_received), (1, 8, 8));
+        assert_eq!(
+            (
+                figures.connections,
+                figures.bytes_sent,
+                figures.bytes_received
+            ),
+            (1, 8, 8)
+        );
     }
     assert!(web.metrics().edges()[0].figures.latency(0.5).is_some());
 
     let mut denied = stranger.connect("db").await.unwrap();
     assert!(closes_promptly(&mut denied).await.is_some() && !can_call(&stranger, "absent").await);
-    assert_eq!(counted(stranger.metrics()), ["Source stranger>absent 1/0/1/0", "Source stranger>db 1/0/0/1"]);
-    assert_eq!(counted(db.metrics()), ["Destination stranger>db 1/0/0/1", "Destination web>db 1/0/0/0"]);
+    assert_eq!(
+        counted(stranger.metrics()),
+        [
+            "Source stranger>absent 1/0/1/0",
+            "Source stranger>db 1/0/0/1"
+        ]
+    );
+    assert_eq!(
+        counted(db.metrics()),
+        [
+            "Destination stranger>db 1/0/0/1",
+            "Destination web>db 1/0/0/0"
+        ]
+    );
 }
 
 #[tokio::test]
 async fn a_call_is_counted_for_the_service_that_took_it() {
     let east = open("east").await;
-    configure(&east, [resolver("api", json!({"Failover": {"*": {"Service": "spare"}}}))]).await;
-    let (_spare, web) = (labelled(&east, "spare", "spare").await, workload(&east, "web").await);
+    configure(
+        &east,
+        [resolver(
+            "api",
+            json!({"Failover": {"*": {"Service": "spare"}}}),
+        )],
+    )
+    .await;
+    let (_spare, web) = (
+        labelled(&east, "spare", "spare").await,
+        workload(&east, "web").await,
+    );
     answers(&web, "api", "spare").await;
     assert_eq!(counted(web.metrics()), ["Source web>spare 1/1/0/0"]);
 }
 
 #[tokio::test]
 async fn each_cluster_counts_a_call_across_a_peering_by_its_own_names() {
-    let (east, west) = (meshpact::Cluster::builder("east").start().await.unwrap(), cluster("west").await);
+    let (east, west) = (
+        meshpact::Cluster::builder("east").start().await.unwrap(),
+        cluster("west").await,
+    );
     let gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
     peer(&east, &west).await;
-    configure(&east, [about("service-defaults", "api", json!({"Protocol": "http"}))]).await;
+    configure(
+        &east,
+        [about(
+            "service-defaults",
+            "api",
+            json!({"Protocol": "http"}),
+        )],
+    )
+    .await;
     let api = serve(&east, "api", fallible(), |_| ()).await.workload;
     echo_service(&east, "db").await;
     for service in ["api", "db"] {
         share(&east, service, "west").await;
     }
-    east.intentions().deny(Source::peer("west", "bot"), "api").await.unwrap();
+    east.intentions()
+        .deny(Source::peer("west", "bot"), "api")
+        .await
+        .unwrap();
     let (web, bot) = (workload(&west, "web").await, workload(&west, "bot").await);
     call_often(&web, Target::peer("east", "api"), ("/", 200), 3).await;
     call_often(&bot, Target::peer("east", "api"), ("/", 403), 2).await;
     assert!(can_call(&web, Target::peer("east", "db")).await);
 
     assert_eq!(counted(bot.metrics()), ["Source bot>api@east 1/2/0/2"]);
-    assert_eq!(counted(web.metrics()), ["Source web>api@east 1/3/0/0", "Source web>db@east 1/0/0/0"]);
+    assert_eq!(
+        counted(web.metrics()),
+        ["Source web>api@east 1/3/0/0", "Source web>db@east 1/0/0/0"]
+    );
     assert_eq!(
         counted(api.metrics()),
-        ["Destination bot@west>api 0/2/0/2", "Destination web@west>api 0/3/0/0"]
+        [
+            "Destination bot@west>api 0/2/0/2",
+            "Destination web@west>api 0/3/0/0"
+        ]
     );
-    let passed =
-        ["Gateway (unknown)@west>db 1/0/0/0", "Gateway bot@west>api 1/2/0/2", "Gateway web@west>api 1/3/0/0"];
+    let passed = [
+        "Gateway (unknown)@west>db 1/0/0/0",
+        "Gateway bot@west>api 1/2/0/2",
+        "Gateway web@west>api 1/3/0/0",
+    ];
     assert_eq!(counted(gateway.metrics()), passed);
     assert!(
         gateway
@@ -112,23 +197,40 @@ async fn each_cluster_counts_a_call_across_a_peering_by_its_own_names() {
             .all(|edge| edge.figures.bytes_sent > 0 && edge.figures.bytes_received > 0)
     );
     eventually(async || counted(west.metrics()).len() == 3).await;
-    assert!(west.metrics().edges().iter().all(|edge| edge.observer == Observer::Source));
+    assert!(
+        west.metrics()
+            .edges()
+            .iter()
+            .all(|edge| edge.observer == Observer::Source)
+    );
 }
 
 #[tokio::test]
 async fn a_sidecar_counts_an_application_that_is_down() {
-    let east = builder("east").default_policy(Action::Allow).start().await.unwrap();
+    let east = builder("east")
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap();
     let db = Proxied::inbound(&east, "db", ([127, 0, 0, 1], free_port()).into()).await;
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "db"})).await;
     assert!(!echoes(&mut web.dial().await).await);
-    assert_eq!(counted(db.sidecar.metrics()), ["Destination web>db 1/0/1/0"]);
+    assert_eq!(
+        counted(db.sidecar.metrics()),
+        ["Destination web>db 1/0/1/0"]
+    );
     assert_eq!(counted(web.sidecar.metrics()), ["Source web>db 1/0/1/0"]);
 }
 
 #[tokio::test]
 async fn a_connection_that_its_caller_gives_up_on_is_an_error() {
-    let (east, silent) = (open("east").await, tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let instance = meshpact::model::Instance::new("db", silent.local_addr().unwrap()).unwrap().native();
+    let (east, silent) = (
+        open("east").await,
+        tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
+    );
+    let instance = meshpact::model::Instance::new("db", silent.local_addr().unwrap())
+        .unwrap()
+        .native();
     east.catalog().register(instance).await.unwrap();
     let web = workload(&east, "web").await;
     tokio::select! {
@@ -140,12 +242,16 @@ async fn a_connection_that_its_caller_gives_up_on_is_an_error() {
 
 #[tokio::test]
 async fn latency_is_the_time_to_the_answer_and_a_cancelled_call_is_an_error() {
-    let (east, (arrived, mut arrivals)) = (open("east").await, tokio::sync::mpsc::unbounded_channel());
+    let (east, (arrived, mut arrivals)) =
+        (open("east").await, tokio::sync::mpsc::unbounded_channel());
     let slow = Router::new().fallback(async move || {
         arrived.send(()).unwrap();
         tokio::time::sleep(Duration::from_millis(700)).await;
     });
-    let (api, web) = (serve(&east, "api", slow, |_| ()).await.workload, workload(&east, "web").await);
+    let (api, web) = (
+        serve(&east, "api", slow, |_| ()).await.workload,
+        workload(&east, "web").await,
+    );
     let client = web.http_client();
     tokio::select! {
         _ = client.request("api", http::Request::new(Body::empty())) => panic!("it was answered"),
@@ -161,28 +267,53 @@ async fn latency_is_the_time_to_the_answer_and_a_cancelled_call_is_an_error() {
     };
     tokio::join!(get(&web, "api", "/"), answered);
     assert_eq!(counted(web.metrics()), ["Source web>api 1/2/1/0"]);
-    assert_eq!(web.metrics().edges()[0].figures.latency(0.5), Some(Duration::from_millis(750)));
+    assert_eq!(
+        web.metrics().edges()[0].figures.latency(0.5),
+        Some(Duration::from_millis(750))
+    );
     let text = web.metrics().to_string();
-    let bucket =
-        |bound| text.lines().find(|line| line.contains(&format!("le=\"{bound}\""))).unwrap().chars().last();
-    assert_eq!((bucket("0.5"), bucket("1"), bucket("+Inf")), (Some('0'), Some('1'), Some('1')));
+    let bucket = |bound| {
+        text.lines()
+            .find(|line| line.contains(&format!("le=\"{bound}\"")))
+            .unwrap()
+            .chars()
+            .last()
+    };
+    assert_eq!(
+        (bucket("0.5"), bucket("1"), bucket("+Inf")),
+        (Some('0'), Some('1'), Some('1'))
+    );
 }
 
 #[tokio::test]
 async fn series_are_bounded_and_a_peer_cannot_crowd_out_other_callers() {
-    let east = builder("east").default_policy(Action::Allow).limits(limits(|it| it.max_edges = 4));
+    let east = builder("east")
+        .default_policy(Action::Allow)
+        .limits(limits(|it| it.max_edges = 4));
     let (east, west) = (east.start().await.unwrap(), cluster("west").await);
     peer(&east, &west).await;
     share(&east, "db", "west").await;
     let db = workload(&east, "db").await;
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
     for number in 0..6 {
-        assert!(can_call(&workload(&west, &format!("w{number}")).await, Target::peer("east", "db")).await);
+        assert!(
+            can_call(
+                &workload(&west, &format!("w{number}")).await,
+                Target::peer("east", "db")
+            )
+            .await
+        );
     }
     for number in 0..3 {
         assert!(can_call(&workload(&east, &format!("e{number}")).await, "db").await);
     }
-    let expected = [("(other)", 2), ("e0", 1), ("(other)@west", 4), ("w0@west", 1), ("w1@west", 1)];
+    let expected = [
+        ("(other)", 2),
+        ("e0", 1),
+        ("(other)@west", 4),
+        ("w0@west", 1),
+        ("w1@west", 1),
+    ];
     assert_eq!(
         counted(db.metrics()),
         expected.map(|(from, count)| format!("Destination {from}>db {count}/0/0/0"))
@@ -191,7 +322,11 @@ async fn series_are_bounded_and_a_peer_cannot_crowd_out_other_callers() {
 
 #[tokio::test]
 async fn an_edge_is_forgotten_after_an_idle_hour_and_a_shutdown_loses_no_count() {
-    let east = builder("east").default_policy(Action::Allow).start().await.unwrap();
+    let east = builder("east")
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap();
     echo_service(&east, "db").await;
     let (web, brief) = (workload(&east, "web").await, workload(&east, "brief").await);
     assert!(can_call(&web, "db").await && can_call(&brief, "db").await);

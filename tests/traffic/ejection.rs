@@ -71,7 +71,11 @@ async fn a_silent_endpoint_is_ejected_although_no_call_waits_for_its_handshake()
         // While the handshake is overdue, and then once it has failed.
         for seconds in [2, 9] {
             clock.advance(Duration::from_secs(seconds)).await;
-            assert_eq!(tally(&web, "api", 3).await, counts([("spare", 3)]), "{impatience}");
+            assert_eq!(
+                tally(&web, "api", 3).await,
+                counts([("spare", 3)]),
+                "{impatience}"
+            );
         }
     }
 }
@@ -79,8 +83,11 @@ async fn a_silent_endpoint_is_ejected_although_no_call_waits_for_its_handshake()
 #[tokio::test]
 async fn an_impatient_caller_ejects_nothing() {
     let (_clock, east) = (Clock::stop(), with_a_spare(json!({})).await);
-    let (socket, web, api) =
-        (silent(&east).await, workload(&east, "web").await, workload(&east, "api").await);
+    let (socket, web, api) = (
+        silent(&east).await,
+        workload(&east, "web").await,
+        workload(&east, "api").await,
+    );
     let serve = move |stream| {
         let api = api.clone();
         tokio::spawn(async move { api.serve_http(stream, saying("home")).await });
@@ -99,15 +106,28 @@ async fn an_impatient_caller_ejects_nothing() {
 #[tokio::test]
 async fn a_caller_that_stalls_its_upload_ejects_nothing() {
     let (clock, east) = (Clock::stop(), with_a_spare(json!({})).await);
-    configure(&east, [router("api", json!([{"Destination": {"IdleTimeout": "1s"}}]))]).await;
+    configure(
+        &east,
+        [router(
+            "api",
+            json!([{"Destination": {"IdleTimeout": "1s"}}]),
+        )],
+    )
+    .await;
     let (arrived, mut arrivals) = mpsc::unbounded_channel();
     let waits = async move |request: Incoming| {
         arrived.send(()).unwrap();
         _ = request.into_body().collect().await;
     };
     let gives_up = async || StatusCode::INTERNAL_SERVER_ERROR;
-    http_service(&east, "api", saying("home").route("/waits", any(waits)).route("/gives-up", any(gives_up)))
-        .await;
+    http_service(
+        &east,
+        "api",
+        saying("home")
+            .route("/waits", any(waits))
+            .route("/gives-up", any(gives_up)),
+    )
+    .await;
     let web = workload(&east, "web").await;
     let client = web.http_client();
     for path in ["/waits", "/gives-up"] {
@@ -122,7 +142,11 @@ async fn a_caller_that_stalls_its_upload_ejects_nothing() {
                 soon(arrivals.recv()).await;
                 clock.advance(Duration::from_secs(2)).await;
             };
-            refused(tokio::join!(call, waiting).0, ErrorKind::TimedOut, "idle for 1s");
+            refused(
+                tokio::join!(call, waiting).0,
+                ErrorKind::TimedOut,
+                "idle for 1s",
+            );
         }
         assert_eq!(get(&web, "api", "/").await.1, "home", "{path}");
     }
@@ -135,14 +159,21 @@ async fn a_connection_that_has_died_silently_is_given_up() {
     let hidden = labelled(&east, "api", "ok").await;
     east.catalog().deregister(&hidden.key).await.unwrap();
     let link = Link::to(hidden.address).await;
-    east.catalog().register(Instance::new("api", link.address()).unwrap().native()).await.unwrap();
+    east.catalog()
+        .register(Instance::new("api", link.address()).unwrap().native())
+        .await
+        .unwrap();
     let (web, clock) = (workload(&east, "web").await, Clock::stop());
     assert_eq!(get(&web, "api", "/").await.1, "ok");
 
     link.stall();
     let (client, start) = (web.http_client(), Instant::now());
     let call = client.request("api", Request::post("/").body(Body::empty()).unwrap());
-    refused(clock.run(Duration::from_secs(1), call).await, ErrorKind::Unavailable, "the call to api failed");
+    refused(
+        clock.run(Duration::from_secs(1), call).await,
+        ErrorKind::Unavailable,
+        "the call to api failed",
+    );
     assert!(start.elapsed() < Duration::from_secs(60));
 }
 
@@ -168,9 +199,13 @@ async fn a_dead_application_behind_a_sidecar_costs_no_request() {
 
 #[tokio::test]
 async fn no_application_can_say_that_it_was_not_reached() {
-    let claiming = Router::new().fallback(async || (StatusCode::SERVICE_UNAVAILABLE, [(MARK, "1")], "acted"));
+    let claiming =
+        Router::new().fallback(async || (StatusCode::SERVICE_UNAVAILABLE, [(MARK, "1")], "acted"));
     for place in ["embedded", "behind a sidecar", "behind a relay"] {
-        let (east, behind) = (with_a_spare(json!({})).await, application(claiming.clone()).await);
+        let (east, behind) = (
+            with_a_spare(json!({})).await,
+            application(claiming.clone()).await,
+        );
         configure(&east, [speaking("http2")]).await;
         let mut _sidecar = None;
         match place {
@@ -180,13 +215,24 @@ async fn no_application_can_say_that_it_was_not_reached() {
                 let mut listener = listener(&east, "api").await;
                 tokio::spawn(async move {
                     let stream = listener.accept().await.unwrap();
-                    meshpact::relay(stream, TcpStream::connect(behind).await?, &Default::default()).await
+                    meshpact::relay(
+                        stream,
+                        TcpStream::connect(behind).await?,
+                        &Default::default(),
+                    )
+                    .await
                 });
             }
         }
-        let answer = soon(workload(&east, "web").await.http_client().get("api", "/")).await.unwrap();
+        let answer = soon(workload(&east, "web").await.http_client().get("api", "/"))
+            .await
+            .unwrap();
         assert!(!answer.headers().contains_key(MARK), "{place}");
-        assert_eq!(answer.into_body().bytes(99).await.unwrap(), "acted", "{place}");
+        assert_eq!(
+            answer.into_body().bytes(99).await.unwrap(),
+            "acted",
+            "{place}"
+        );
     }
 }
 
@@ -195,8 +241,14 @@ async fn a_gateway_does_not_pass_on_that_an_application_was_not_reached() {
     let (east, west) = (open("east").await, open("west").await);
     peer(&east, &west).await;
     let _sidecar = orphaned(&east).await;
-    east.exports().add("api", Consumer::peer("west")).await.unwrap();
+    east.exports()
+        .add("api", Consumer::peer("west"))
+        .await
+        .unwrap();
     let (web, api) = (workload(&west, "web").await, Target::peer("east", "api"));
     until(web.resolve(&api).await, |all| !all.is_empty()).await;
-    assert_eq!(get(&web, &api, "/").await, (503, "the service cannot be reached".into()));
+    assert_eq!(
+        get(&web, &api, "/").await,
+        (503, "the service cannot be reached".into())
+    );
 }

@@ -20,7 +20,10 @@ async fn mode_local_leaves_through_our_gateway_and_the_strongest_setting_wins() 
     let overrides = json!([{"Name": "api", "MeshGateway": mode("none")}, {"Name": "api", "Peer": "east", "MeshGateway": mode("local")}]);
     for (entry, first_hop) in [
         (speaking("http"), &east),
-        (json!({"Kind": "proxy-defaults", "MeshGateway": mode("local")}), &west),
+        (
+            json!({"Kind": "proxy-defaults", "MeshGateway": mode("local")}),
+            &west,
+        ),
         (defaults(json!({"MeshGateway": mode("remote")})), &east),
         (
             defaults(
@@ -36,20 +39,32 @@ async fn mode_local_leaves_through_our_gateway_and_the_strongest_setting_wins() 
         ),
     ] {
         configure(&west, [entry.clone()]).await;
-        assert_eq!(get(&web, &api, "/").await.1, "web@west HTTP/2.0 /", "{entry}");
+        assert_eq!(
+            get(&web, &api, "/").await.1,
+            "web@west HTTP/2.0 /",
+            "{entry}"
+        );
         let endpoints = web.resolve(&api).await.unwrap().get();
-        assert_eq!(endpoints[0].address().port(), first_hop.gateway_addr().unwrap().port(), "{entry}");
+        assert_eq!(
+            endpoints[0].address().port(),
+            first_hop.gateway_addr().unwrap().port(),
+            "{entry}"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_sidecars_upstream_in_mode_local_needs_a_local_gateway() {
-    let (east, west) = (cluster("east").await, Cluster::builder("west").start().await.unwrap());
+    let (east, west) = (
+        cluster("east").await,
+        Cluster::builder("west").start().await.unwrap(),
+    );
     peer(&east, &west).await;
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
     let gateway = Gateway::builder(&west).bind("127.0.0.1:0").await.unwrap();
-    let upstream = json!({"DestinationName": "db", "DestinationPeer": "east", "MeshGateway": mode("local")});
+    let upstream =
+        json!({"DestinationName": "db", "DestinationPeer": "east", "MeshGateway": mode("local")});
     let web = Proxied::outbound(&west, "web", upstream).await;
     let mut stream = web.dial().await;
     assert!(echoes(&mut stream).await);
@@ -61,16 +76,26 @@ async fn a_sidecars_upstream_in_mode_local_needs_a_local_gateway() {
 #[tokio::test]
 async fn the_peering_stream_goes_through_both_clusters_gateways() {
     let through_gateways = json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}});
-    let (east, west) =
-        (Cluster::builder("east").start().await.unwrap(), Cluster::builder("west").start().await.unwrap());
+    let (east, west) = (
+        Cluster::builder("east").start().await.unwrap(),
+        Cluster::builder("west").start().await.unwrap(),
+    );
     for cluster in [&east, &west] {
         configure(cluster, [through_gateways.clone()]).await;
     }
-    refused(east.peerings().generate_token("west").await, ErrorKind::Conflict, "no healthy gateway");
-    let start = async |cluster: &Cluster| Gateway::builder(cluster).bind("127.0.0.1:0").await.unwrap();
+    refused(
+        east.peerings().generate_token("west").await,
+        ErrorKind::Conflict,
+        "no healthy gateway",
+    );
+    let start =
+        async |cluster: &Cluster| Gateway::builder(cluster).bind("127.0.0.1:0").await.unwrap();
     let (inner, outer) = (start(&west).await, start(&east).await);
     peer(&east, &west).await;
-    assert_eq!(status(&west, "east").await.addresses[0].port(), outer.local_addr().port());
+    assert_eq!(
+        status(&west, "east").await.addresses[0].port(),
+        outer.local_addr().port()
+    );
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
@@ -86,17 +111,30 @@ async fn the_peering_stream_goes_through_both_clusters_gateways() {
         reaches(&west, "east", PeeringState::Active).await;
     }
     let port = replacements[1].local_addr().port();
-    status_when(&west, "east", |it| it.addresses.iter().map(|address| address.port()).eq([port])).await;
+    status_when(&west, "east", |it| {
+        it.addresses.iter().map(|address| address.port()).eq([port])
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_gateway_relays_to_the_peering_port_only_while_the_mesh_entry_says_so() {
     let east = TestCa::root().cluster("east").await;
     for enabled in [false, true, false] {
-        configure(&east, [json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": enabled}})]).await;
+        configure(
+            &east,
+            [json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": enabled}})],
+        )
+        .await;
         let config = gullible(None, rustls::ALL_VERSIONS);
         assert_eq!(
-            tls_connect(east.gateway_addr().unwrap(), "server.east.peering.east.test", config).await.is_ok(),
+            tls_connect(
+                east.gateway_addr().unwrap(),
+                "server.east.peering.east.test",
+                config
+            )
+            .await
+            .is_ok(),
             enabled
         );
     }

@@ -24,7 +24,11 @@ pub use crate::support::*;
 
 /// A cluster with a gateway, in which everything speaks HTTP and may call everything.
 pub async fn open(name: &str) -> Cluster {
-    let cluster = builder(name).default_policy(Action::Allow).start().await.unwrap();
+    let cluster = builder(name)
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap();
     configure(&cluster, [speaking("http")]).await;
     cluster
 }
@@ -42,14 +46,21 @@ pub async fn serve(
     router: Router,
     describe: impl FnOnce(&mut Instance),
 ) -> Running {
-    let (workload, socket) = (workload(mesh, service).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let (workload, socket) = (
+        workload(mesh, service).await,
+        TcpListener::bind("127.0.0.1:0").await.unwrap(),
+    );
     let address = socket.local_addr().unwrap();
     let mut instance = Instance::new(service, address).unwrap().native();
     describe(&mut instance);
     let listener = workload.listen_as(socket, instance).await.unwrap();
     let key = listener.instance().clone();
     tokio::spawn(listener.serve_http(router));
-    Running { workload, key, address }
+    Running {
+        workload,
+        key,
+        address,
+    }
 }
 
 pub fn saying(label: &'static str) -> Router {
@@ -64,8 +75,10 @@ pub async fn labelled(mesh: &Mesh, service: &str, label: &'static str) -> Runnin
 /// Answers with the request's version and target, and then its headers, one to a line.
 pub fn reflector() -> Router {
     Router::new().fallback(async |request: Request| {
-        let headers =
-            request.headers().iter().map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap()));
+        let headers = request
+            .headers()
+            .iter()
+            .map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap()));
         format!(
             "{:?} {}\n{}",
             request.version(),
@@ -81,7 +94,11 @@ pub fn echoing() -> Router {
 }
 
 /// How many of `count` requests got each answer.
-pub async fn tally(caller: &Workload, target: impl Into<Target>, count: usize) -> BTreeMap<String, usize> {
+pub async fn tally(
+    caller: &Workload,
+    target: impl Into<Target>,
+    count: usize,
+) -> BTreeMap<String, usize> {
     let (target, mut tally) = (target.into(), BTreeMap::new());
     for _ in 0..count {
         *tally.entry(get(caller, &target, "/").await.1).or_default() += 1;
@@ -96,10 +113,16 @@ pub fn counts<const N: usize>(counts: [(&str, usize); N]) -> BTreeMap<String, us
 /// Waits until `target` answers with `label`.
 pub async fn answers(caller: &Workload, target: impl Into<Target>, label: &str) {
     let target = target.into();
-    eventually(async || match caller.http_client().get(&target, "/").await {
-        Ok(response) => response.into_body().bytes(1024).await.is_ok_and(|text| text == label),
-        Err(_) => false,
-    })
+    eventually(
+        async || match caller.http_client().get(&target, "/").await {
+            Ok(response) => response
+                .into_body()
+                .bytes(1024)
+                .await
+                .is_ok_and(|text| text == label),
+            Err(_) => false,
+        },
+    )
     .await;
 }
 
@@ -132,15 +155,20 @@ pub fn through_gateways(enabled: bool) -> Value {
 /// A body that carries what is put into the sender, and ends when that is dropped.
 pub fn piped() -> (mpsc::Sender<Frame<Bytes>>, Body) {
     let (sender, mut frames) = mpsc::channel(1);
-    let frames =
-        stream::poll_fn(move |cx| frames.poll_recv(cx).map(|frame| frame.map(Ok::<_, std::io::Error>)));
+    let frames = stream::poll_fn(move |cx| {
+        frames
+            .poll_recv(cx)
+            .map(|frame| frame.map(Ok::<_, std::io::Error>))
+    });
     (sender, Body::wrap(StreamBody::new(frames)))
 }
 
 pub async fn http2_over(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) -> http2::SendRequest<Body> {
-    let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(io)).await.unwrap();
+    let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(io))
+        .await
+        .unwrap();
     tokio::spawn(connection);
     sender
 }

@@ -21,7 +21,10 @@ async fn exporting(protocol: &str, service: Router) -> (Cluster, Cluster, Proxie
     configure(&east, [speaking(protocol)]).await;
     let sidecar = Proxied::inbound(&east, "api", application(service).await).await;
     share(&east, "api", "west").await;
-    until(workload(&west, "probe").await.resolve(api()).await, |all| !all.is_empty()).await;
+    until(workload(&west, "probe").await.resolve(api()).await, |all| {
+        !all.is_empty()
+    })
+    .await;
     (east, west, sidecar)
 }
 
@@ -33,16 +36,30 @@ fn fields(name: &'static str, value: String) -> HeaderMap {
 async fn an_oversized_message_fails_alone_on_the_gateways_shared_connection() {
     let service = echoing().route("/big", any(async || fields("x-big", "Z".repeat(150_000))));
     let (east, west, _sidecar) = exporting("http", service).await;
-    east.intentions().deny(Source::peer("west", "jobs"), "api").await.unwrap();
+    east.intentions()
+        .deny(Source::peer("west", "jobs"), "api")
+        .await
+        .unwrap();
     let (web, jobs) = (workload(&west, "web").await, workload(&west, "jobs").await);
     let (sender, body) = piped();
     sender.send(Frame::data("first".into())).await.unwrap();
     let request = Request::post("/").body(body).unwrap();
-    let mut echo = soon(web.http_client().request(api(), request)).await.unwrap().into_body();
+    let mut echo = soon(web.http_client().request(api(), request))
+        .await
+        .unwrap()
+        .into_body();
     soon(echo.frame()).await.unwrap().unwrap();
     let mut goes_on = async || {
         sender.send(Frame::data("more".into())).await.unwrap();
-        assert_eq!(soon(echo.frame()).await.unwrap().unwrap().into_data().unwrap(), "more");
+        assert_eq!(
+            soon(echo.frame())
+                .await
+                .unwrap()
+                .unwrap()
+                .into_data()
+                .unwrap(),
+            "more"
+        );
     };
 
     for (path, value, status) in [
@@ -55,12 +72,23 @@ async fn an_oversized_message_fails_alone_on_the_gateways_shared_connection() {
         (0, "é".repeat(30_000), 431),
         (0, "Z".repeat(60_000), 403),
     ] {
-        let (path, header) = (format!("/{}", "a".repeat(path)), format!("x-big: {value}\r\n"));
-        assert_eq!(raw_get(jobs.connect(api()).await.unwrap(), &path, &header).await.0, status);
+        let (path, header) = (
+            format!("/{}", "a".repeat(path)),
+            format!("x-big: {value}\r\n"),
+        );
+        assert_eq!(
+            raw_get(jobs.connect(api()).await.unwrap(), &path, &header)
+                .await
+                .0,
+            status
+        );
         goes_on().await;
     }
 
-    assert_eq!(get(&web, api(), "/big").await, (502, "the answer's headers are over 64 KiB".into()));
+    assert_eq!(
+        get(&web, api(), "/big").await,
+        (502, "the answer's headers are over 64 KiB".into())
+    );
     goes_on().await;
 }
 
@@ -69,11 +97,21 @@ async fn a_client_refuses_to_send_oversized_headers_or_trailers() {
     let east = open("east").await;
     http_service(&east, "api", Router::new().fallback(async |_: Bytes| ())).await;
     let client = workload(&east, "web").await.http_client();
-    let request = Request::get("/").header("x-big", "Z".repeat(150_000)).body(Body::empty()).unwrap();
-    refused(client.request("api", request).await, ErrorKind::TooLarge, "headers are over 64 KiB");
+    let request = Request::get("/")
+        .header("x-big", "Z".repeat(150_000))
+        .body(Body::empty())
+        .unwrap();
+    refused(
+        client.request("api", request).await,
+        ErrorKind::TooLarge,
+        "headers are over 64 KiB",
+    );
 
     let (sender, body) = piped();
-    sender.send(Frame::trailers(fields("x-big", "Z".repeat(150_000)))).await.unwrap();
+    sender
+        .send(Frame::trailers(fields("x-big", "Z".repeat(150_000))))
+        .await
+        .unwrap();
     let outcome = soon(client.request("api", Request::post("/").body(body).unwrap())).await;
     refused(outcome, ErrorKind::TooLarge, "trailers are over 64 KiB");
 }
@@ -81,7 +119,16 @@ async fn a_client_refuses_to_send_oversized_headers_or_trailers() {
 #[tokio::test]
 async fn trailers_lose_hop_by_hop_fields_and_a_claimed_identity() {
     let listing = Router::new().fallback(async |request: Incoming| {
-        format!("{:?}", request.into_body().collect().await.unwrap().trailers().unwrap())
+        format!(
+            "{:?}",
+            request
+                .into_body()
+                .collect()
+                .await
+                .unwrap()
+                .trailers()
+                .unwrap()
+        )
     });
     let (east, west, _sidecar) = exporting("http2", listing.clone()).await;
     http_service(&east, "embedded", listing).await;
@@ -90,8 +137,15 @@ async fn trailers_lose_hop_by_hop_fields_and_a_claimed_identity() {
                    1\r\na\r\n0\r\nconnection: x-hop\r\nx-hop: 1\r\nte: gzip\r\nupgrade: h2c\r\nx-sum: 42\r\n\
                    x-forwarded-client-cert: URI=forged\r\nx_forwarded_client_cert: URI=forged\r\n\r\n";
     for (cluster, target) in [(&west, api()), (&east, "embedded".into())] {
-        let stream = workload(cluster, "web").await.connect(target).await.unwrap();
-        assert_eq!(raw_http(stream, request).await, (200, r#"{"x-sum": "42"}"#.into()));
+        let stream = workload(cluster, "web")
+            .await
+            .connect(target)
+            .await
+            .unwrap();
+        assert_eq!(
+            raw_http(stream, request).await,
+            (200, r#"{"x-sum": "42"}"#.into())
+        );
     }
 }
 
@@ -105,14 +159,23 @@ async fn a_cancelled_upload_never_reaches_the_application_as_whole() {
                 let mut body = request.into_body();
                 body.frame().await.unwrap().unwrap();
                 report.send("begun").unwrap();
-                report.send(if body.collect().await.is_ok() { "whole" } else { "cut short" }).unwrap();
+                report
+                    .send(if body.collect().await.is_ok() {
+                        "whole"
+                    } else {
+                        "cut short"
+                    })
+                    .unwrap();
             })
             .await;
         });
         let (_east, west, _sidecar) = exporting(protocol, reading).await;
-        let web =
-            Proxied::outbound(&west, "web", json!({"DestinationName": "api", "DestinationPeer": "east"}))
-                .await;
+        let web = Proxied::outbound(
+            &west,
+            "web",
+            json!({"DestinationName": "api", "DestinationPeer": "east"}),
+        )
+        .await;
         let (client, connection) = h2::client::handshake(web.dial().await).await.unwrap();
         tokio::spawn(connection);
         for reason in [h2::Reason::CANCEL, h2::Reason::NO_ERROR] {
@@ -122,7 +185,11 @@ async fn a_cancelled_upload_never_reaches_the_application_as_whole() {
             upload.send_data(Bytes::from("half"), false).unwrap();
             assert_eq!(soon(reports.recv()).await, Some("begun"));
             upload.send_reset(reason);
-            assert_eq!(soon(reports.recv()).await, Some("cut short"), "{protocol} {reason:?}");
+            assert_eq!(
+                soon(reports.recv()).await,
+                Some("cut short"),
+                "{protocol} {reason:?}"
+            );
         }
     }
 }

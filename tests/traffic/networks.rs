@@ -34,8 +34,11 @@ impl Site {
         let east = Cluster::builder("east")
             .gateway(format!("127.0.0.1:{port}"))
             .identity(TestCa::root().authority("east"));
-        let (east, near, far) =
-            (east.start().await.unwrap(), TestCa::root().cluster("near").await, cluster("far").await);
+        let (east, near, far) = (
+            east.start().await.unwrap(),
+            TestCa::root().cluster("near").await,
+            cluster("far").await,
+        );
         for (exporter, service) in [(&east, "db"), (&east, "internal"), (&near, "cache")] {
             echo_service(exporter, service).await;
         }
@@ -45,7 +48,12 @@ impl Site {
         }
         share(&near, "cache", "east").await;
         assert!(can_call(&workload(&east, "web").await, Target::peer("near", "cache")).await);
-        Self { east, near, far, port }
+        Self {
+            east,
+            near,
+            far,
+            port,
+        }
     }
 
     fn at(&self, host: &str) -> SocketAddr {
@@ -54,7 +62,10 @@ impl Site {
 
     /// Waits until `peer` knows exactly these hosts for `db`.
     async fn tells(&self, peer: &Cluster, hosts: &[&str]) {
-        let endpoints = workload(peer, "web").await.resolve(Target::peer("east", "db")).await;
+        let endpoints = workload(peer, "web")
+            .await
+            .resolve(Target::peer("east", "db"))
+            .await;
         until(endpoints, |all| {
             all.iter()
                 .map(|it| it.address().to_string())
@@ -64,14 +75,25 @@ impl Site {
     }
 
     async fn admits(&self, host: &str, name: &str) -> bool {
-        tls_connect(self.at(host), name, gullible(None, &[&rustls::version::TLS13])).await.is_ok()
+        tls_connect(
+            self.at(host),
+            name,
+            gullible(None, &[&rustls::version::TLS13]),
+        )
+        .await
+        .is_ok()
     }
 
     /// Applies `change`, and returns what the plan for it said about more than the entry.
     async fn plan_and_apply(&self, change: ConfigChange) -> Vec<String> {
         let plan = self.east.config().plan([change.clone()]).await.unwrap();
         self.east.config().apply([change]).await.unwrap();
-        plan.to_string().replace(&format!(":{}", self.port), ":P").lines().skip(1).map(Into::into).collect()
+        plan.to_string()
+            .replace(&format!(":{}", self.port), ":P")
+            .lines()
+            .skip(1)
+            .map(Into::into)
+            .collect()
     }
 }
 
@@ -80,30 +102,71 @@ async fn each_peer_gets_its_networks_addresses_and_only_a_trusted_listener_admit
     let site = Site::start().await;
     let through_gateways = json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}});
     let local = json!({"Kind": "proxy-defaults", "MeshGateway": {"Mode": "local"}});
-    configure(&site.east, [networks(json!([private(), public()])), through_gateways, local]).await;
+    configure(
+        &site.east,
+        [
+            networks(json!([private(), public()])),
+            through_gateways,
+            local,
+        ],
+    )
+    .await;
     site.tells(&site.near, &["127.0.0.2"]).await;
     site.tells(&site.far, &["127.0.0.3", "[::1]"]).await;
     for peer in [&site.near, &site.far, &site.far] {
         assert!(can_call(&workload(peer, "web").await, Target::peer("east", "db")).await);
     }
-    status_when(&site.near, "east", |it| it.addresses.iter().map(|it| it.host()).eq(["127.0.0.2"])).await;
-    let imported =
-        site.far.catalog().instances(meshpact::Query::new(Target::peer("east", "db")).mesh()).await;
-    assert!(!serde_json::to_string(&imported.unwrap().get()).unwrap().contains("127.0.0.2"));
+    status_when(&site.near, "east", |it| {
+        it.addresses.iter().map(|it| it.host()).eq(["127.0.0.2"])
+    })
+    .await;
+    let imported = site
+        .far
+        .catalog()
+        .instances(meshpact::Query::new(Target::peer("east", "db")).mesh())
+        .await;
+    assert!(
+        !serde_json::to_string(&imported.unwrap().get())
+            .unwrap()
+            .contains("127.0.0.2")
+    );
 
-    for (host, trusted) in [("127.0.0.2", true), ("127.0.0.3", false), ("[::1]", false), ("127.0.0.1", false)]
-    {
-        assert!(site.admits(host, "db.default.default.far.external.east.test").await, "{host}");
-        assert!(site.admits(host, "server.east.peering.east.test").await, "{host}");
-        assert_eq!(site.admits(host, "internal.default.east.internal.east.test").await, trusted, "{host}");
+    for (host, trusted) in [
+        ("127.0.0.2", true),
+        ("127.0.0.3", false),
+        ("[::1]", false),
+        ("127.0.0.1", false),
+    ] {
+        assert!(
+            site.admits(host, "db.default.default.far.external.east.test")
+                .await,
+            "{host}"
+        );
+        assert!(
+            site.admits(host, "server.east.peering.east.test").await,
+            "{host}"
+        );
         assert_eq!(
-            site.admits(host, "cache.default.default.east.external.near.test").await,
+            site.admits(host, "internal.default.east.internal.east.test")
+                .await,
+            trusted,
+            "{host}"
+        );
+        assert_eq!(
+            site.admits(host, "cache.default.default.east.external.near.test")
+                .await,
             trusted,
             "{host}"
         );
     }
-    let (web, cache) = (workload(&site.east, "web").await, Target::peer("near", "cache"));
-    assert_eq!(web.resolve(&cache).await.unwrap().get()[0].address().host(), "127.0.0.2");
+    let (web, cache) = (
+        workload(&site.east, "web").await,
+        Target::peer("near", "cache"),
+    );
+    assert_eq!(
+        web.resolve(&cache).await.unwrap().get()[0].address().host(),
+        "127.0.0.2"
+    );
     assert!(can_call(&web, &cache).await);
 }
 
@@ -117,10 +180,20 @@ async fn applying_does_what_the_plan_says_and_leaves_other_listeners_connections
         }
         open
     };
-    let connect = async |peer| workload(peer, "web").await.connect(Target::peer("east", "db")).await.unwrap();
+    let connect = async |peer| {
+        workload(peer, "web")
+            .await
+            .connect(Target::peer("east", "db"))
+            .await
+            .unwrap()
+    };
     let put = |list| ConfigChange::put(entry(networks(list)));
     let mut on_the_first = connect(&site.far).await;
-    site.east.config().plan([put(json!([public()]))]).await.unwrap();
+    site.east
+        .config()
+        .plan([put(json!([public()]))])
+        .await
+        .unwrap();
     assert_eq!(listening().await, ["127.0.0.1"], "a plan does nothing");
 
     assert_eq!(
@@ -133,7 +206,11 @@ async fn applying_does_what_the_plan_says_and_leaves_other_listeners_connections
         ]
     );
     site.tells(&site.near, &["127.0.0.2"]).await;
-    assert_eq!(listening().await, ["127.0.0.1", "127.0.0.2"], "no untrusted listener is opened");
+    assert_eq!(
+        listening().await,
+        ["127.0.0.1", "127.0.0.2"],
+        "no untrusted listener is opened"
+    );
     let mut on_the_private = connect(&site.near).await;
 
     assert_eq!(
@@ -163,7 +240,11 @@ async fn applying_does_what_the_plan_says_and_leaves_other_listeners_connections
 
     let key = ConfigKey::new(ConfigKind::GatewayNetworks, "default").unwrap();
     assert_eq!(
-        site.plan_and_apply(ConfigChange::delete(key)).await.iter().filter(|it| it.contains("loses")).count(),
+        site.plan_and_apply(ConfigChange::delete(key))
+            .await
+            .iter()
+            .filter(|it| it.contains("loses"))
+            .count(),
         2
     );
     site.tells(&site.far, &["127.0.0.1"]).await;
@@ -176,12 +257,16 @@ async fn a_peer_whose_network_has_no_gateway_is_not_sent_over_another() {
     let site = Site::start().await;
     configure(
         &site.east,
-        [networks(json!([{"Name": "elsewhere", "CIDRs": ["2001:db8::/32"], "Peers": ["far"]}]))],
+        [networks(
+            json!([{"Name": "elsewhere", "CIDRs": ["2001:db8::/32"], "Peers": ["far"]}]),
+        )],
     )
     .await;
     site.tells(&site.far, &[]).await;
     status_when(&site.east, "far", |it| {
-        it.problems.values().any(|why| why.contains("no mesh gateway for this peer"))
+        it.problems
+            .values()
+            .any(|why| why.contains("no mesh gateway for this peer"))
     })
     .await;
     site.tells(&site.near, &["127.0.0.1"]).await;

@@ -13,8 +13,11 @@ async fn from_the_gateway<T>(accept: impl AsyncFnOnce(Workload, TcpStream) -> T)
     let instance = meshpact::model::Instance::new("api", socket.local_addr().unwrap()).unwrap();
     east.catalog().register(instance.native()).await.unwrap();
     share(&east, "api", "west").await;
-    let (api, web, target) =
-        (workload(&east, "api").await, workload(&west, "web").await, Target::peer("east", "api"));
+    let (api, web, target) = (
+        workload(&east, "api").await,
+        workload(&west, "web").await,
+        Target::peer("east", "api"),
+    );
     until(web.resolve(&target).await, |all| !all.is_empty()).await;
     tokio::spawn(async move { web.http_client().get(target, "/").await });
     soon(accept(api, soon(socket.accept()).await.unwrap().0)).await
@@ -22,8 +25,13 @@ async fn from_the_gateway<T>(accept: impl AsyncFnOnce(Workload, TcpStream) -> T)
 
 #[tokio::test]
 async fn a_caller_says_whether_it_is_the_gateway() {
-    let caller =
-        from_the_gateway(async |api, stream| api.accept_for_requests(stream).await.unwrap().caller().clone());
+    let caller = from_the_gateway(async |api, stream| {
+        api.accept_for_requests(stream)
+            .await
+            .unwrap()
+            .caller()
+            .clone()
+    });
     assert!(caller.await.is_gateway());
 }
 
@@ -34,8 +42,15 @@ async fn only_the_rustls_config_for_requests_admits_the_gateway() {
 
     for for_requests in [false, true] {
         let admitted = from_the_gateway(async |api, stream| {
-            let config = if for_requests { server_config_for_requests(&api) } else { server_config(&api) };
-            tokio_rustls::TlsAcceptor::from(std::sync::Arc::new(config.unwrap())).accept(stream).await.is_ok()
+            let config = if for_requests {
+                server_config_for_requests(&api)
+            } else {
+                server_config(&api)
+            };
+            tokio_rustls::TlsAcceptor::from(std::sync::Arc::new(config.unwrap()))
+                .accept(stream)
+                .await
+                .is_ok()
         });
         assert_eq!(admitted.await, for_requests);
     }

@@ -29,8 +29,22 @@ async fn each_partition_has_its_own_catalog_entries_and_peerings() {
 
     retail.intentions().allow("web", "db").await.unwrap();
     retail.peerings().generate_token("west").await.unwrap();
-    assert!(retail.intentions().check("web", "db").await.unwrap().is_allowed());
-    assert!(!east.intentions().check("web", "db").await.unwrap().is_allowed());
+    assert!(
+        retail
+            .intentions()
+            .check("web", "db")
+            .await
+            .unwrap()
+            .is_allowed()
+    );
+    assert!(
+        !east
+            .intentions()
+            .check("web", "db")
+            .await
+            .unwrap()
+            .is_allowed()
+    );
     assert!(east.peerings().list().await.unwrap().get().is_empty());
 
     let key = ConfigKey::new(ConfigKind::ServiceIntentions, "db").unwrap();
@@ -41,38 +55,75 @@ async fn each_partition_has_its_own_catalog_entries_and_peerings() {
         refused(
             try_configure(&retail, [theirs]).await,
             ErrorKind::Invalid,
-            &format!("belongs to the partition {other}, and cannot be written through the partition retail"),
+            &format!(
+                "belongs to the partition {other}, and cannot be written through the partition retail"
+            ),
         );
     }
     refused(
-        retail.workload(Target::from("db").partition("finance")).await,
+        retail
+            .workload(Target::from("db").partition("finance"))
+            .await,
         ErrorKind::Invalid,
         "Mesh::partition",
     );
 }
 
 #[tokio::test]
-async fn a_sibling_needs_an_export_even_where_the_default_allows_and_loses_its_connections_with_it() {
+async fn a_sibling_needs_an_export_even_where_the_default_allows_and_loses_its_connections_with_it()
+{
     let limits = limits(|it| it.connect_timeout = Duration::from_secs(2));
-    let east = builder("east").default_policy(Action::Allow).limits(limits).start().await.unwrap();
+    let east = builder("east")
+        .default_policy(Action::Allow)
+        .limits(limits)
+        .start()
+        .await
+        .unwrap();
     let retail = east.partition("retail").unwrap();
     let address = echo_service(&retail, "db").await;
-    let (web, db) = (workload(&east, "web").await, Target::from("db").partition("retail"));
+    let (web, db) = (
+        workload(&east, "web").await,
+        Target::from("db").partition("retail"),
+    );
     refused(
         web.connect(&db).await,
         ErrorKind::NotFound,
         "the partition retail does not export db to the partition default",
     );
 
-    retail.exports().add("db", Consumer::partition("default")).await.unwrap();
-    let (mut stream, endpoints) = (web.connect(&db).await.unwrap(), web.resolve(&db).await.unwrap().get());
+    retail
+        .exports()
+        .add("db", Consumer::partition("default"))
+        .await
+        .unwrap();
+    let (mut stream, endpoints) = (
+        web.connect(&db).await.unwrap(),
+        web.resolve(&db).await.unwrap().get(),
+    );
     assert!(echoes(&mut stream).await && stream.server_id().partition() == "retail");
-    assert!(!can_call(&workload(&east.partition("finance").unwrap(), "web").await, &db).await);
+    assert!(
+        !can_call(
+            &workload(&east.partition("finance").unwrap(), "web").await,
+            &db
+        )
+        .await
+    );
 
-    assert!(retail.exports().remove("db", Consumer::partition("default")).await.unwrap());
+    assert!(
+        retail
+            .exports()
+            .remove("db", Consumer::partition("default"))
+            .await
+            .unwrap()
+    );
     closes_promptly(&mut stream).await;
-    let direct = web.connect_over(TcpStream::connect(address).await.unwrap(), &endpoints[0]).await;
-    assert!(!echoes(&mut direct.unwrap()).await, "the service itself refuses");
+    let direct = web
+        .connect_over(TcpStream::connect(address).await.unwrap(), &endpoints[0])
+        .await;
+    assert!(
+        !echoes(&mut direct.unwrap()).await,
+        "the service itself refuses"
+    );
 }
 
 #[tokio::test]
@@ -82,44 +133,94 @@ async fn a_sibling_is_reached_directly_or_through_gateways_and_is_not_taken_for_
     let address = http_service(&retail, "api", mirror()).await;
     let subsets = json!({"DefaultSubset": "all", "Subsets": {"all": {}}});
     configure(&retail, [speaking("http"), resolver("api", subsets)]).await;
-    retail.exports().add("api", Consumer::partition("default")).await.unwrap();
+    retail
+        .exports()
+        .add("api", Consumer::partition("default"))
+        .await
+        .unwrap();
     retail.intentions().allow("*", "api").await.unwrap();
-    let (web, api) = (workload(&east, "web").await, Target::from("api").partition("retail"));
+    let (web, api) = (
+        workload(&east, "web").await,
+        Target::from("api").partition("retail"),
+    );
     assert_eq!(get(&web, &api, "/").await.0, 403);
 
-    retail.intentions().allow(Source::from("web").partition("default"), "api").await.unwrap();
-    for (mode, first_hop) in
-        [("remote", gateway.local_addr()), ("local", east.gateway_addr().unwrap()), ("none", address)]
-    {
-        configure(&east, [json!({"Kind": "proxy-defaults", "MeshGateway": {"Mode": mode}})]).await;
-        assert_eq!(get(&web, &api, "/").await, (200, "web HTTP/2.0 /".into()), "{mode}");
-        assert_eq!(web.resolve(&api).await.unwrap().get()[0].address().port(), first_hop.port(), "{mode}");
+    retail
+        .intentions()
+        .allow(Source::from("web").partition("default"), "api")
+        .await
+        .unwrap();
+    for (mode, first_hop) in [
+        ("remote", gateway.local_addr()),
+        ("local", east.gateway_addr().unwrap()),
+        ("none", address),
+    ] {
+        configure(
+            &east,
+            [json!({"Kind": "proxy-defaults", "MeshGateway": {"Mode": mode}})],
+        )
+        .await;
+        assert_eq!(
+            get(&web, &api, "/").await,
+            (200, "web HTTP/2.0 /".into()),
+            "{mode}"
+        );
+        assert_eq!(
+            web.resolve(&api).await.unwrap().get()[0].address().port(),
+            first_hop.port(),
+            "{mode}"
+        );
     }
 }
 
 #[tokio::test]
 async fn two_partitions_of_one_cluster_peer_and_call_each_other() {
     let east = cluster("east").await;
-    let ((retail, _one), (finance, _other)) =
-        (partition(&east, "retail").await, partition(&east, "finance").await);
+    let ((retail, _one), (finance, _other)) = (
+        partition(&east, "retail").await,
+        partition(&east, "finance").await,
+    );
     let token = retail.peerings().generate_token("money").await.unwrap();
-    refused(retail.peerings().establish("me", &token).await, ErrorKind::Invalid, "own");
+    refused(
+        retail.peerings().establish("me", &token).await,
+        ErrorKind::Invalid,
+        "own",
+    );
     finance.peerings().establish("shops", &token).await.unwrap();
 
     configure(&retail, [speaking("http")]).await;
     http_service(&retail, "api", mirror()).await;
     echo_service(&finance, "ledger").await;
-    for (exporter, service, consumer) in [(&retail, "api", "money"), (&finance, "ledger", "shops")] {
-        exporter.exports().add(service, Consumer::peer(consumer)).await.unwrap();
-        exporter.intentions().allow(Source::peer(consumer, "web"), service).await.unwrap();
+    for (exporter, service, consumer) in [(&retail, "api", "money"), (&finance, "ledger", "shops")]
+    {
+        exporter
+            .exports()
+            .add(service, Consumer::peer(consumer))
+            .await
+            .unwrap();
+        exporter
+            .intentions()
+            .allow(Source::peer(consumer, "web"), service)
+            .await
+            .unwrap();
     }
-    let (api, ledger) = (Target::peer("shops", "api"), Target::peer("money", "ledger"));
+    let (api, ledger) = (
+        Target::peer("shops", "api"),
+        Target::peer("money", "ledger"),
+    );
     assert_eq!(
         get(&workload(&finance, "web").await, &api, "/").await.1,
         "retail/default/web@money HTTP/2.0 /"
     );
-    assert_eq!(get(&workload(&finance, "jobs").await, &api, "/").await.0, 403);
-    let mut stream = workload(&retail, "web").await.connect(&ledger).await.unwrap();
+    assert_eq!(
+        get(&workload(&finance, "jobs").await, &api, "/").await.0,
+        403
+    );
+    let mut stream = workload(&retail, "web")
+        .await
+        .connect(&ledger)
+        .await
+        .unwrap();
     assert!(echoes(&mut stream).await);
     assert!(!can_call(&workload(&retail, "jobs").await, &ledger).await);
 
@@ -139,24 +240,59 @@ async fn two_partitions_each_peer_with_the_same_other_cluster() {
             .unwrap();
         configure(&mesh, [speaking("http")]).await;
         labelled(&mesh, "api", name).await;
-        mesh.exports().add("api", Consumer::peer("west")).await.unwrap();
-        mesh.intentions().allow(Source::peer("west", "web"), "api").await.unwrap();
+        mesh.exports()
+            .add("api", Consumer::peer("west"))
+            .await
+            .unwrap();
+        mesh.intentions()
+            .allow(Source::peer("west", "web"), "api")
+            .await
+            .unwrap();
         held.push((mesh, gateway));
     }
     echo_service(&west, "db").await;
     share(&west, "db", "retail").await;
-    west.exports().add("db", Consumer::peer("finance")).await.unwrap();
+    west.exports()
+        .add("db", Consumer::peer("finance"))
+        .await
+        .unwrap();
     for ((mesh, _), (name, is_let_in)) in held.iter().zip([("retail", true), ("finance", false)]) {
-        assert_eq!(get(&workload(&west, "web").await, Target::peer(name, "api"), "/").await.1, name);
-        assert_eq!(can_call(&workload(mesh, "web").await, Target::peer("west", "db")).await, is_let_in);
+        assert_eq!(
+            get(
+                &workload(&west, "web").await,
+                Target::peer(name, "api"),
+                "/"
+            )
+            .await
+            .1,
+            name
+        );
+        assert_eq!(
+            can_call(&workload(mesh, "web").await, Target::peer("west", "db")).await,
+            is_let_in
+        );
     }
 }
 
 #[tokio::test]
 async fn a_strangers_token_cannot_pass_for_a_sibling() {
-    let (east, stranger) = (TestCa::root().cluster("east").await, TestCa::root().cluster("east").await);
-    let token = stranger.partition("retail").unwrap().peerings().generate_token("x").await.unwrap();
-    let content: Value = serde_json::from_slice(&BASE64_STANDARD.decode(token.expose()).unwrap()).unwrap();
+    let (east, stranger) = (
+        TestCa::root().cluster("east").await,
+        TestCa::root().cluster("east").await,
+    );
+    let token = stranger
+        .partition("retail")
+        .unwrap()
+        .peerings()
+        .generate_token("x")
+        .await
+        .unwrap();
+    let content: Value =
+        serde_json::from_slice(&BASE64_STANDARD.decode(token.expose()).unwrap()).unwrap();
     assert_eq!(content["ServerName"], "server.east.peering.east.test");
-    refused(east.peerings().establish("retail", &token).await, ErrorKind::Untrusted, "holds another's roots");
+    refused(
+        east.peerings().establish("retail", &token).await,
+        ErrorKind::Untrusted,
+        "holds another's roots",
+    );
 }

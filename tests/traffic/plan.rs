@@ -10,8 +10,18 @@ async fn plan_and_apply(cluster: &Cluster, entries: &[Value]) -> Vec<String> {
     let plan = cluster.config().plan(changes()).await.unwrap();
     cluster.config().apply(changes()).await.unwrap();
     let again = cluster.config().plan(changes()).await.unwrap();
-    assert!(again.effects().iter().all(|effect| effect.to_string().ends_with("stays as it is")), "{again}");
-    plan.effects().iter().filter(|effect| effect.kind() != "entry").map(ToString::to_string).collect()
+    assert!(
+        again
+            .effects()
+            .iter()
+            .all(|effect| effect.to_string().ends_with("stays as it is")),
+        "{again}"
+    );
+    plan.effects()
+        .iter()
+        .filter(|effect| effect.kind() != "entry")
+        .map(ToString::to_string)
+        .collect()
 }
 
 fn exporting(name: &str) -> Value {
@@ -33,9 +43,11 @@ async fn a_peers_caller_gains_access_only_with_both_an_export_and_an_intention()
         echo_service(&east, service).await;
     }
     let (web, db) = (workload(&west, "web").await, Target::peer("east", "db"));
-    let sources =
-        json!([{"Name": "web", "Peer": "west", "Action": "allow"}, {"Name": "jobs", "Action": "allow"}]);
-    assert_eq!(plan_and_apply(&east, &[guarding("db", sources)]).await, ["+ jobs gains access to db"]);
+    let sources = json!([{"Name": "web", "Peer": "west", "Action": "allow"}, {"Name": "jobs", "Action": "allow"}]);
+    assert_eq!(
+        plan_and_apply(&east, &[guarding("db", sources)]).await,
+        ["+ jobs gains access to db"]
+    );
 
     assert_eq!(
         plan_and_apply(&east, &[exporting("*")]).await,
@@ -50,7 +62,10 @@ async fn a_peers_caller_gains_access_only_with_both_an_export_and_an_intention()
 
     assert_eq!(
         plan_and_apply(&east, &[exporting("cache")]).await,
-        ["- the peer west loses the service db", "- web@west loses access to db"]
+        [
+            "- the peer west loses the service db",
+            "- web@west loses access to db"
+        ]
     );
     imports_become(&west, "east", &["cache"]).await;
     assert!(!can_call(&web, &db).await);
@@ -59,20 +74,48 @@ async fn a_peers_caller_gains_access_only_with_both_an_export_and_an_intention()
 #[tokio::test]
 async fn wildcards_precedence_and_permissions_show_in_what_changes() {
     let east = cluster("east").await;
-    configure(&east, [speaking("http"), guarding("db", json!([{"Name": "web", "Action": "deny"}]))]).await;
+    configure(
+        &east,
+        [
+            speaking("http"),
+            guarding("db", json!([{"Name": "web", "Action": "deny"}])),
+        ],
+    )
+    .await;
     assert_eq!(
-        plan_and_apply(&east, &[guarding("*", json!([{"Name": "*", "Action": "allow"}]))]).await,
+        plan_and_apply(
+            &east,
+            &[guarding("*", json!([{"Name": "*", "Action": "allow"}]))]
+        )
+        .await,
         ["+ * gains access to *", "+ * gains access to db"]
     );
-    assert!(!east.intentions().check("web", "db").await.unwrap().is_allowed());
+    assert!(
+        !east
+            .intentions()
+            .check("web", "db")
+            .await
+            .unwrap()
+            .is_allowed()
+    );
 
     let reads = json!([{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]);
-    let sources = json!([{"Name": "web", "Permissions": reads}, {"Name": "jobs", "Permissions": reads}]);
+    let sources =
+        json!([{"Name": "web", "Permissions": reads}, {"Name": "jobs", "Permissions": reads}]);
     assert_eq!(
         plan_and_apply(&east, &[guarding("db", sources)]).await,
-        ["- jobs keeps access to db for some requests only", "+ web gains access to db, for some requests"]
+        [
+            "- jobs keeps access to db for some requests only",
+            "+ web gains access to db, for some requests"
+        ]
     );
-    assert!(east.intentions().check(Source::from("other"), "db").await.unwrap().is_allowed());
+    assert!(
+        east.intentions()
+            .check(Source::from("other"), "db")
+            .await
+            .unwrap()
+            .is_allowed()
+    );
 }
 
 #[tokio::test]
@@ -84,19 +127,31 @@ async fn a_plan_describes_routes_serializes_and_refuses_what_a_write_would() {
             "api",
             json!([{"Match": {"HTTP": {"PathPrefix": "/v2"}}, "Destination": {"Service": "next"}}]),
         ),
-        splitter("api", json!([{"Weight": 90}, {"Weight": 10, "Service": "next"}])),
-        resolver("next", json!({"Failover": {"*": {"Targets": [{"Peer": "west"}]}}})),
+        splitter(
+            "api",
+            json!([{"Weight": 90}, {"Weight": 10, "Service": "next"}]),
+        ),
+        resolver(
+            "next",
+            json!({"Failover": {"*": {"Targets": [{"Peer": "west"}]}}}),
+        ),
     ];
     let next = "to next, failing over to next@west";
     assert_eq!(
         plan_and_apply(&east, &entries).await,
         [
-            format!("~ calls to api go as http by Routes[0] {next}; otherwise 90% to api and 10% {next}"),
+            format!(
+                "~ calls to api go as http by Routes[0] {next}; otherwise 90% to api and 10% {next}"
+            ),
             format!("~ calls to next go as http {next}"),
         ]
     );
     let plan = async |json| east.config().plan([ConfigChange::put(entry(json))]).await;
-    refused(plan(speaking("tcp")).await, ErrorKind::Invalid, "api has a service-router");
+    refused(
+        plan(speaking("tcp")).await,
+        ErrorKind::Invalid,
+        "api has a service-router",
+    );
     assert_eq!(
         serde_json::to_value(plan(exporting("api")).await.unwrap()).unwrap()[1],
         json!({"Kind": "export", "Sign": "+", "Peer": "west", "Service": "api", "Text": "the peer west gains the service api"})

@@ -9,7 +9,12 @@ use crate::harness::*;
 
 /// Asserts that exactly one line starts with `start`, or that none does.
 async fn plan_says(mesh: &Mesh, change: Value, start: &str, says: bool) {
-    let plan = mesh.config().plan([ConfigChange::put(entry(change))]).await.unwrap().to_string();
+    let plan = mesh
+        .config()
+        .plan([ConfigChange::put(entry(change))])
+        .await
+        .unwrap()
+        .to_string();
     assert_eq!(
         plan.lines().filter(|line| line.starts_with(start)).count(),
         usize::from(says),
@@ -25,12 +30,30 @@ fn network(cidr: &str, trusted: bool) -> Value {
 async fn a_plan_checks_the_partitions_that_lead_into_the_changed_one() {
     let east = cluster("east").await;
     configure(&east, [resolver("api", json!({"Subsets": {"v1": {}}}))]).await;
-    let redirect = json!({"Redirect": {"Service": "api", "Partition": "default", "ServiceSubset": "v1"}});
-    configure(&east.partition("retail").unwrap(), [resolver("alias", redirect)]).await;
-    let change = || [ConfigChange::put(entry(resolver("api", json!({"ConnectTimeout": "1s"}))))];
+    let redirect =
+        json!({"Redirect": {"Service": "api", "Partition": "default", "ServiceSubset": "v1"}});
+    configure(
+        &east.partition("retail").unwrap(),
+        [resolver("alias", redirect)],
+    )
+    .await;
+    let change = || {
+        [ConfigChange::put(entry(resolver(
+            "api",
+            json!({"ConnectTimeout": "1s"}),
+        )))]
+    };
     let words = "api has no subset v1, which service-resolver retail/default/alias needs";
-    refused(east.config().plan(change()).await, ErrorKind::Invalid, words);
-    refused(east.config().apply(change()).await, ErrorKind::Invalid, words);
+    refused(
+        east.config().plan(change()).await,
+        ErrorKind::Invalid,
+        words,
+    );
+    refused(
+        east.config().apply(change()).await,
+        ErrorKind::Invalid,
+        words,
+    );
 }
 
 #[tokio::test]
@@ -40,32 +63,69 @@ async fn a_wildcard_export_is_lost_when_its_service_is_led_out_of_the_partition(
         echo_service(&east, service).await;
     }
     share(&east, "*", "west").await;
-    east.exports().add("*", Consumer::partition("retail")).await.unwrap();
+    east.exports()
+        .add("*", Consumer::partition("retail"))
+        .await
+        .unwrap();
     imports_become(&west, "east", &["other", "shop"]).await;
-    let away = resolver("shop", json!({"Redirect": {"Service": "shop", "Peer": "north"}}));
-    plan_says(&east, away.clone(), "- the peer west loses the service shop", true).await;
+    let away = resolver(
+        "shop",
+        json!({"Redirect": {"Service": "shop", "Peer": "north"}}),
+    );
+    plan_says(
+        &east,
+        away.clone(),
+        "- the peer west loses the service shop",
+        true,
+    )
+    .await;
     plan_says(&east, away.clone(), "- *@west loses access to shop", true).await;
     plan_says(&east, away.clone(), "- the partition retail loses", false).await;
     configure(&east, [away]).await;
-    until(workload(&west, "web").await.resolve(Target::peer("east", "shop")).await, Vec::is_empty).await;
+    until(
+        workload(&west, "web")
+            .await
+            .resolve(Target::peer("east", "shop"))
+            .await,
+        Vec::is_empty,
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn a_plan_warns_of_a_peer_without_a_gateway_and_of_a_name_without_a_peering() {
     let (east, _west) = peered().await;
-    plan_says(&east, network("2001:db8::/32", false), "! the peer west is told to dial no gateway", true)
-        .await;
+    plan_says(
+        &east,
+        network("2001:db8::/32", false),
+        "! the peer west is told to dial no gateway",
+        true,
+    )
+    .await;
     for (mut change, name) in [
         (
             networks(json!([{"Name": "n", "CIDRs": ["2001:db8::/32"], "Peers": ["wets"]}])),
             "gateway-networks %default",
         ),
-        (about("sameness-group", "g", json!({"Members": [{"Peer": "wets"}]})), "sameness-group %g"),
+        (
+            about(
+                "sameness-group",
+                "g",
+                json!({"Members": [{"Peer": "wets"}]}),
+            ),
+            "sameness-group %g",
+        ),
     ] {
         let warning = format!("! {name}: there is no peering called wets yet");
         plan_says(&east, change.clone(), &warning.replace('%', ""), true).await;
         change["Partition"] = "retail".into();
-        plan_says(&east, change, &warning.replace('%', "retail/default/"), true).await;
+        plan_says(
+            &east,
+            change,
+            &warning.replace('%', "retail/default/"),
+            true,
+        )
+        .await;
     }
 }
 
@@ -74,10 +134,26 @@ async fn a_plan_warns_of_mode_local_without_a_gateway_to_leave_through() {
     let east = Cluster::builder("east").start().await.unwrap();
     let local = json!({"MeshGateway": {"Mode": "local"}});
     let shared = about("proxy-defaults", "global", local.clone());
-    let own = about("service-defaults", "web", json!({"UpstreamConfig": {"Defaults": local}}));
+    let own = about(
+        "service-defaults",
+        "web",
+        json!({"UpstreamConfig": {"Defaults": local}}),
+    );
     let warning = "! proxy-defaults global sets the gateway mode local, but no gateway";
-    plan_says(&east, shared.clone(), &format!("{warning} is running"), true).await;
-    plan_says(&east, own, "! service-defaults web sets the gateway mode local", true).await;
+    plan_says(
+        &east,
+        shared.clone(),
+        &format!("{warning} is running"),
+        true,
+    )
+    .await;
+    plan_says(
+        &east,
+        own,
+        "! service-defaults web sets the gateway mode local",
+        true,
+    )
+    .await;
 
     let _gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
     plan_says(&east, shared.clone(), "!", false).await;
@@ -91,12 +167,18 @@ async fn a_plan_warns_of_mode_local_without_a_gateway_to_leave_through() {
 #[tokio::test]
 async fn a_plan_warns_of_a_wan_address_that_leads_to_a_trusted_listener() {
     let east = Cluster::builder("east").start().await.unwrap();
-    let _gateway =
-        Gateway::builder(&east).id("edge").wan_address("127.0.0.9:8443").bind("127.0.0.1:0").await.unwrap();
+    let _gateway = Gateway::builder(&east)
+        .id("edge")
+        .wan_address("127.0.0.9:8443")
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     let warning = "! the gateway edge has the WAN address 127.0.0.9:8443 for its trusted listener";
-    for (cidr, trusted, warns) in
-        [("127.0.0.1/32", true, true), ("127.0.0.1/32", false, false), ("127.0.0.2/32", true, false)]
-    {
+    for (cidr, trusted, warns) in [
+        ("127.0.0.1/32", true, true),
+        ("127.0.0.1/32", false, false),
+        ("127.0.0.2/32", true, false),
+    ] {
         plan_says(&east, network(cidr, trusted), warning, warns).await;
     }
 }
@@ -104,26 +186,44 @@ async fn a_plan_warns_of_a_wan_address_that_leads_to_a_trusted_listener() {
 #[tokio::test]
 async fn a_plan_warns_of_a_resolver_that_ends_the_default_failover() {
     let east = cluster("east").await;
-    let group = json!({"DefaultForFailover": true, "IncludeLocal": true, "Members": [{"Peer": "west"}]});
+    let group =
+        json!({"DefaultForFailover": true, "IncludeLocal": true, "Members": [{"Peer": "west"}]});
     configure(&east, [about("sameness-group", "all", group)]).await;
     for (fields, warns) in [
         (json!({"ConnectTimeout": "1s"}), true),
         (json!({"Failover": {"*": {"SamenessGroup": "all"}}}), false),
         (json!({"Redirect": {"Service": "next"}}), false),
     ] {
-        plan_says(&east, resolver("api", fields), "! calls to api no longer fail over to api@west", warns)
-            .await;
+        plan_says(
+            &east,
+            resolver("api", fields),
+            "! calls to api no longer fail over to api@west",
+            warns,
+        )
+        .await;
     }
 }
 
 #[tokio::test]
 async fn a_plan_says_which_way_peering_streams_go_and_who_must_hear_of_it() {
     let bare = Cluster::builder("bare").start().await.unwrap();
-    plan_says(&bare, through_gateways(true), "! no gateway is running, so no peering token", true).await;
+    plan_says(
+        &bare,
+        through_gateways(true),
+        "! no gateway is running, so no peering token",
+        true,
+    )
+    .await;
 
     let (east, west) = peered().await;
     let warning = "! the peer west hears where its peering stream moves to only over that stream";
-    plan_says(&east, through_gateways(true), "~ peering streams go through the gateways", true).await;
+    plan_says(
+        &east,
+        through_gateways(true),
+        "~ peering streams go through the gateways",
+        true,
+    )
+    .await;
     plan_says(&east, through_gateways(true), "!", false).await;
     plan_says(&east, network("127.0.0.7/32", false), warning, false).await;
     for cluster in [&east, &west] {
@@ -131,8 +231,20 @@ async fn a_plan_says_which_way_peering_streams_go_and_who_must_hear_of_it() {
     }
     plan_says(&east, network("127.0.0.7/32", false), warning, true).await;
     plan_says(&east, network("127.0.0.1/32", false), warning, false).await;
-    plan_says(&east, network("2001:db8::/32", false), "! the peer west is left with no address", true).await;
-    plan_says(&east, through_gateways(false), "~ peering streams go straight to the servers", true).await;
+    plan_says(
+        &east,
+        network("2001:db8::/32", false),
+        "! the peer west is left with no address",
+        true,
+    )
+    .await;
+    plan_says(
+        &east,
+        through_gateways(false),
+        "~ peering streams go straight to the servers",
+        true,
+    )
+    .await;
     plan_says(&east, through_gateways(false), warning, true).await;
     plan_says(&west, through_gateways(false), "!", false).await;
 }
@@ -140,5 +252,9 @@ async fn a_plan_says_which_way_peering_streams_go_and_who_must_hear_of_it() {
 #[test]
 fn exports_named_after_a_partition_that_they_do_not_give_are_told_what_to_add() {
     let exports = about("exported-services", "retail", json!({"Services": []}));
-    refused(ConfigEntry::from_json(exports.to_string()), ErrorKind::Invalid, r#"set Partition = "retail""#);
+    refused(
+        ConfigEntry::from_json(exports.to_string()),
+        ErrorKind::Invalid,
+        r#"set Partition = "retail""#,
+    );
 }

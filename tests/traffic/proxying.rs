@@ -29,11 +29,25 @@ async fn path(protocol: &str, service: Router) -> Path {
     configure(&east, [speaking(protocol)]).await;
     let api = Proxied::inbound(&east, "api", application(service).await).await;
     share(&east, "api", "west").await;
-    until(workload(&west, "probe").await.resolve(Target::peer("east", "api")).await, |all| !all.is_empty())
-        .await;
-    let web =
-        Proxied::outbound(&west, "web", json!({"DestinationName": "api", "DestinationPeer": "east"})).await;
-    Path { east, web, _held: (west, api) }
+    until(
+        workload(&west, "probe")
+            .await
+            .resolve(Target::peer("east", "api"))
+            .await,
+        |all| !all.is_empty(),
+    )
+    .await;
+    let web = Proxied::outbound(
+        &west,
+        "web",
+        json!({"DestinationName": "api", "DestinationPeer": "east"}),
+    )
+    .await;
+    Path {
+        east,
+        web,
+        _held: (west, api),
+    }
 }
 
 #[tokio::test]
@@ -47,26 +61,47 @@ async fn the_application_gets_http1_without_hop_by_hop_headers_and_learns_the_re
     lines.sort();
     assert_eq!(
         (status, &lines[..2], &lines[3..]),
-        (200, &["HTTP/1.1 /b?c", "host: test"][..], &["x-kept: 1"][..])
+        (
+            200,
+            &["HTTP/1.1 /b?c", "host: test"][..],
+            &["x-kept: 1"][..]
+        )
     );
     assert!(
         lines[2].starts_with("x-forwarded-client-cert: By=spiffe://")
             && lines[2].ends_with("/dc/west/svc/web")
     );
 
-    configure(&path.east, [json!({"Kind": "mesh", "HTTP": {"SanitizeXForwardedClientCert": true}})]).await;
-    assert!(!raw_get(path.web.dial().await, "/", headers).await.1.contains("client-cert"));
+    configure(
+        &path.east,
+        [json!({"Kind": "mesh", "HTTP": {"SanitizeXForwardedClientCert": true}})],
+    )
+    .await;
+    assert!(
+        !raw_get(path.web.dial().await, "/", headers)
+            .await
+            .1
+            .contains("client-cert")
+    );
 }
 
 #[tokio::test]
 async fn an_http2_client_reaches_an_http1_application_with_its_cookies_joined() {
     let path = path("http", reflector()).await;
-    let request =
-        Request::get("http://shop/").header("cookie", "a=1").header("cookie", "b=2").body(Body::empty());
-    let response = http2_over(path.web.dial().await).await.send_request(request.unwrap()).await.unwrap();
+    let request = Request::get("http://shop/")
+        .header("cookie", "a=1")
+        .header("cookie", "b=2")
+        .body(Body::empty());
+    let response = http2_over(path.web.dial().await)
+        .await
+        .send_request(request.unwrap())
+        .await
+        .unwrap();
     let seen = String::from_utf8(response.collect().await.unwrap().to_bytes().into()).unwrap();
     assert!(
-        ["HTTP/1.1 /\n", "cookie: a=1; b=2\n", "host: shop\n"].iter().all(|line| seen.contains(line)),
+        ["HTTP/1.1 /\n", "cookie: a=1; b=2\n", "host: shop\n"]
+            .iter()
+            .all(|line| seen.contains(line)),
         "{seen}"
     );
 }
@@ -75,29 +110,60 @@ async fn an_http2_client_reaches_an_http1_application_with_its_cookies_joined() 
 async fn grpc_streams_both_ways_and_carries_trailers() {
     let path = path("grpc", echoing()).await;
     let (sender, body) = piped();
-    let request =
-        Request::post("http://api/Echo").header("content-type", "application/grpc").header("te", "trailers");
+    let request = Request::post("http://api/Echo")
+        .header("content-type", "application/grpc")
+        .header("te", "trailers");
     let mut connection = http2_over(path.web.dial().await).await;
-    let mut answer = soon(connection.send_request(request.body(body).unwrap())).await.unwrap().into_body();
+    let mut answer = soon(connection.send_request(request.body(body).unwrap()))
+        .await
+        .unwrap()
+        .into_body();
     for word in ["one", "two"] {
         sender.send(Frame::data(Bytes::from(word))).await.unwrap();
-        assert_eq!(soon(answer.frame()).await.unwrap().unwrap().into_data().unwrap(), word);
+        assert_eq!(
+            soon(answer.frame())
+                .await
+                .unwrap()
+                .unwrap()
+                .into_data()
+                .unwrap(),
+            word
+        );
     }
     let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), "5".parse().unwrap())]);
-    sender.send(Frame::trailers(trailers.clone())).await.unwrap();
-    assert_eq!(soon(answer.frame()).await.unwrap().unwrap().into_trailers().unwrap(), trailers);
+    sender
+        .send(Frame::trailers(trailers.clone()))
+        .await
+        .unwrap();
+    assert_eq!(
+        soon(answer.frame())
+            .await
+            .unwrap()
+            .unwrap()
+            .into_trailers()
+            .unwrap(),
+        trailers
+    );
 
-    path.east.intentions().deny(Source::peer("west", "*"), "api").await.unwrap();
-    let request =
-        Request::post("http://api/Echo").header("content-type", "application/grpc+proto").body(Body::empty());
+    path.east
+        .intentions()
+        .deny(Source::peer("west", "*"), "api")
+        .await
+        .unwrap();
+    let request = Request::post("http://api/Echo")
+        .header("content-type", "application/grpc+proto")
+        .body(Body::empty());
     let denied = connection.send_request(request.unwrap()).await.unwrap();
-    assert_eq!((denied.status(), denied.headers()["grpc-status"].as_bytes()), (StatusCode::OK, &b"7"[..]));
+    assert_eq!(
+        (denied.status(), denied.headers()["grpc-status"].as_bytes()),
+        (StatusCode::OK, &b"7"[..])
+    );
 }
 
 #[tokio::test]
 async fn http1_bodies_and_trailers_survive_riding_on_http2() {
-    let service =
-        Router::new().fallback(async |request: Incoming| ([("trailer", "x-sum")], request.into_body()));
+    let service = Router::new()
+        .fallback(async |request: Incoming| ([("trailer", "x-sum")], request.into_body()));
     let path = path("http", service).await;
     for method in ["POST", "GET"] {
         let request = format!(
@@ -113,7 +179,8 @@ async fn http1_bodies_and_trailers_survive_riding_on_http2() {
 
 async fn upgrade(path: &Path, protocol: &str) -> (String, TcpStream) {
     let (mut socket, mut head) = (path.web.dial().await, Vec::new());
-    let request = format!("GET / HTTP/1.1\r\nhost: a\r\nconnection: Upgrade\r\nupgrade: {protocol}\r\n\r\n");
+    let request =
+        format!("GET / HTTP/1.1\r\nhost: a\r\nconnection: Upgrade\r\nupgrade: {protocol}\r\n\r\n");
     socket.write_all(request.as_bytes()).await.unwrap();
     while !head.ends_with(b"\r\n\r\n") {
         head.push(soon(socket.read_u8()).await.unwrap());
@@ -127,21 +194,34 @@ async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
         let Some(protocol) = request.headers().get("upgrade").cloned() else {
             return Err(StatusCode::UPGRADE_REQUIRED);
         };
-        tokio::spawn(async { echo(TokioIo::new(hyper::upgrade::on(request).await.unwrap())).await });
+        tokio::spawn(async {
+            echo(TokioIo::new(hyper::upgrade::on(request).await.unwrap())).await
+        });
         Ok((
             StatusCode::SWITCHING_PROTOCOLS,
-            [("upgrade", protocol), ("connection", "upgrade".parse().unwrap())],
+            [
+                ("upgrade", protocol),
+                ("connection", "upgrade".parse().unwrap()),
+            ],
         ))
     });
     let path = path("http", switching).await;
     assert!(upgrade(&path, "h2c").await.0.starts_with("HTTP/1.1 426"));
     assert_eq!(
-        raw_http(path.web.dial().await, "CONNECT a:1 HTTP/1.1\r\nconnection: close\r\n\r\n").await.0,
+        raw_http(
+            path.web.dial().await,
+            "CONNECT a:1 HTTP/1.1\r\nconnection: close\r\n\r\n"
+        )
+        .await
+        .0,
         405
     );
 
     let (head, mut socket) = upgrade(&path, "WebSocket").await;
-    assert!(head.starts_with("HTTP/1.1 101") && head.contains("upgrade: websocket"), "{head}");
+    assert!(
+        head.starts_with("HTTP/1.1 101") && head.contains("upgrade: websocket"),
+        "{head}"
+    );
     // In a tunnel this is only data.
     let data = b"POST / HTTP/1.1\r\ncontent-length: 1\r\ntransfer-encoding: chunked\r\n\r\n";
     let mut back = [0; 66];
@@ -149,7 +229,11 @@ async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
     soon(socket.read_exact(&mut back)).await.unwrap();
     assert_eq!(back, *data);
 
-    path.east.intentions().deny(Source::peer("west", "*"), "api").await.unwrap();
+    path.east
+        .intentions()
+        .deny(Source::peer("west", "*"), "api")
+        .await
+        .unwrap();
     closes_promptly(&mut socket).await;
 }
 
@@ -157,14 +241,27 @@ async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
 async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
     let (east, west) = (open("east").await, open("west").await);
     peer(&east, &west).await;
-    http_service(&east, "api", Router::new().fallback(async |body: String| body.len().to_string())).await;
+    http_service(
+        &east,
+        "api",
+        Router::new().fallback(async |body: String| body.len().to_string()),
+    )
+    .await;
     share(&east, "api", "west").await;
     let sidecar = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
     let (near, far) = (workload(&east, "web").await, workload(&west, "web").await);
     let everywhere = async |request: &str| {
         let direct = raw_http(near.connect("api").await.unwrap(), request).await;
-        let gateway = raw_http(far.connect(Target::peer("east", "api")).await.unwrap(), request).await;
-        [direct, gateway, raw_http(sidecar.dial().await, request).await]
+        let gateway = raw_http(
+            far.connect(Target::peer("east", "api")).await.unwrap(),
+            request,
+        )
+        .await;
+        [
+            direct,
+            gateway,
+            raw_http(sidecar.dial().await, request).await,
+        ]
     };
     // Bodies that look like ambiguous heads are only bodies.
     let decoy = "content-length: 1\r\ntransfer-encoding: chunked\r\n\r\n";
@@ -185,10 +282,16 @@ async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
         "content-length: 5\r\nx: y\r\n transfer-encoding: chunked",
     ] {
         let request = format!("POST / HTTP/1.1\r\nhost: a\r\n{framing}\r\n\r\n0\r\n\r\n");
-        assert_eq!(everywhere(&request).await.map(|(status, _)| status), [400; 3], "{framing}");
+        assert_eq!(
+            everywhere(&request).await.map(|(status, _)| status),
+            [400; 3],
+            "{framing}"
+        );
         for (status, rest) in everywhere(&format!("{sound}{request}")).await {
             assert!(
-                status == 200 && rest.contains("49HTTP/1.1 200 OK") && rest.contains("49HTTP/1.1 400"),
+                status == 200
+                    && rest.contains("49HTTP/1.1 200 OK")
+                    && rest.contains("49HTTP/1.1 400"),
                 "{framing}: {rest}"
             );
         }
@@ -198,16 +301,28 @@ async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
 #[tokio::test]
 async fn a_header_named_in_connection_is_gone_before_the_rules_look() {
     let east = cluster("east").await;
-    let permissions =
-        json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "x-read-only", "Present": true}]}}]);
+    let permissions = json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "x-read-only", "Present": true}]}}]);
     let sources = json!({"Sources": [{"Name": "web", "Permissions": permissions}]});
-    configure(&east, [speaking("http"), about("service-intentions", "api", sources)]).await;
+    configure(
+        &east,
+        [
+            speaking("http"),
+            about("service-intentions", "api", sources),
+        ],
+    )
+    .await;
     let _api = Proxied::inbound(&east, "api", application(reflector()).await).await;
     let web = workload(&east, "web").await;
-    for (headers, status) in
-        [("x-read-only: 1\r\n", 200), ("x-read-only: 1\r\nconnection: x-read-only\r\n", 403)]
-    {
-        assert_eq!(raw_get(web.connect("api").await.unwrap(), "/", headers).await.0, status);
+    for (headers, status) in [
+        ("x-read-only: 1\r\n", 200),
+        ("x-read-only: 1\r\nconnection: x-read-only\r\n", 403),
+    ] {
+        assert_eq!(
+            raw_get(web.connect("api").await.unwrap(), "/", headers)
+                .await
+                .0,
+            status
+        );
     }
 }
 
@@ -217,13 +332,22 @@ async fn a_failure_is_explained_to_our_own_application_only() {
     let api = Proxied::inbound(&east, "api", ([127, 0, 0, 1], free_port()).into()).await;
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
     let direct = workload(&east, "jobs").await.connect("api").await.unwrap();
-    assert_eq!(raw_get(direct, "/", "").await, (503, "the service cannot be reached".into()));
+    assert_eq!(
+        raw_get(direct, "/", "").await,
+        (503, "the service cannot be reached".into())
+    );
     let (status, text) = raw_get(web.dial().await, "/", "").await;
-    assert!(status == 503 && text.ends_with("cannot reach its application"), "{text}");
+    assert!(
+        status == 503 && text.ends_with("cannot reach its application"),
+        "{text}"
+    );
 
     api.sidecar.shutdown(Default::default()).await;
     let (status, text) = raw_get(web.dial().await, "/", "").await;
-    assert!(status == 503 && text.starts_with("cannot connect to api: cannot reach 127.0.0.1:"), "{text}");
+    assert!(
+        status == 503 && text.starts_with("cannot connect to api: cannot reach 127.0.0.1:"),
+        "{text}"
+    );
 }
 
 #[tokio::test]
@@ -233,27 +357,54 @@ async fn http_falls_back_to_http1_with_a_proxy_that_only_passes_bytes_on() {
     tokio::spawn(async move {
         while let Ok(stream) = listener.accept().await {
             tokio::spawn(async move {
-                meshpact::relay(stream, TcpStream::connect(behind).await?, &Default::default()).await
+                meshpact::relay(
+                    stream,
+                    TcpStream::connect(behind).await?,
+                    &Default::default(),
+                )
+                .await
             });
         }
     });
     let web = workload(&east, "web").await;
     let calls = futures_util::future::join_all((0..8).map(|_| get(&web, "api", "/"))).await;
-    assert!(calls.iter().all(|(_, seen)| seen.starts_with("HTTP/1.1 /")), "{calls:?}");
+    assert!(
+        calls.iter().all(|(_, seen)| seen.starts_with("HTTP/1.1 /")),
+        "{calls:?}"
+    );
 }
 
 #[tokio::test]
 async fn an_import_that_is_gone_is_still_answered_for_in_http() {
-    let Path { east, web, _held: (west, _api) } = path("http", saying("ok")).await;
+    let Path {
+        east,
+        web,
+        _held: (west, _api),
+    } = path("http", saying("ok")).await;
     assert_eq!(raw_get(web.dial().await, "/", "").await.0, 200);
-    east.exports().remove("api", meshpact::Consumer::peer("west")).await.unwrap();
-    until(workload(&west, "probe").await.resolve(Target::peer("east", "api")).await, Vec::is_empty).await;
+    east.exports()
+        .remove("api", meshpact::Consumer::peer("west"))
+        .await
+        .unwrap();
+    until(
+        workload(&west, "probe")
+            .await
+            .resolve(Target::peer("east", "api"))
+            .await,
+        Vec::is_empty,
+    )
+    .await;
     let clock = Clock::stop();
     for idle_steps in [0, 25] {
         for _ in 0..idle_steps {
             clock.advance(Duration::from_secs(31)).await;
         }
-        let (status, text) = clock.run(Duration::from_millis(100), raw_get(web.dial().await, "/", "")).await;
+        let (status, text) = clock
+            .run(
+                Duration::from_millis(100),
+                raw_get(web.dial().await, "/", ""),
+            )
+            .await;
         assert!(status == 503 && text.starts_with("api@east is "), "{text}");
     }
 }
@@ -261,12 +412,16 @@ async fn an_import_that_is_gone_is_still_answered_for_in_http() {
 #[tokio::test]
 async fn an_import_that_has_not_come_is_answered_for_in_the_upstreams_protocol() {
     let (_east, west) = peered().await;
-    let upstream =
-        json!({"DestinationName": "api", "DestinationPeer": "east", "Config": {"protocol": "http"}});
+    let upstream = json!({"DestinationName": "api", "DestinationPeer": "east", "Config": {"protocol": "http"}});
     let web = Proxied::outbound(&west, "web", upstream).await;
     let (clock, stream) = (Clock::stop(), web.dial().await);
-    let (status, text) = clock.run(Duration::from_millis(100), raw_get(stream, "/", "")).await;
-    assert!(status == 503 && text.contains("east does not export it"), "{text}");
+    let (status, text) = clock
+        .run(Duration::from_millis(100), raw_get(stream, "/", ""))
+        .await;
+    assert!(
+        status == 503 && text.contains("east does not export it"),
+        "{text}"
+    );
 }
 
 #[tokio::test]
@@ -278,10 +433,19 @@ async fn an_idle_connection_to_the_application_is_closed() {
     let (_, mut idle) = tokio::join!(get(&web, "api", "/"), async {
         let (mut stream, _) = socket.accept().await.unwrap();
         assert!(stream.read(&mut [0; 4096]).await.unwrap() > 0);
-        stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+        stream
+            .write_all(b"HTTP/1.1 204 No Content\r\n\r\n")
+            .await
+            .unwrap();
         stream
     });
-    assert_eq!(clock.run(Duration::from_secs(5), idle.read(&mut [0])).await.unwrap(), 0);
+    assert_eq!(
+        clock
+            .run(Duration::from_secs(5), idle.read(&mut [0]))
+            .await
+            .unwrap(),
+        0
+    );
 }
 
 #[tokio::test]
@@ -290,10 +454,18 @@ async fn a_drain_sends_the_last_answer_whole_to_an_application_that_reads_slowly
     let east = cluster("east").await;
     configure(&east, [speaking("http")]).await;
     east.intentions().allow("web", "api").await.unwrap();
-    http_service(&east, "api", Router::new().fallback(async || vec![b'x'; LENGTH])).await;
+    http_service(
+        &east,
+        "api",
+        Router::new().fallback(async || vec![b'x'; LENGTH]),
+    )
+    .await;
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
     let (mut socket, mut piece) = (web.dial().await, [0; 1024]);
-    socket.write_all(b"GET / HTTP/1.1\r\nhost: api\r\n\r\n").await.unwrap();
+    socket
+        .write_all(b"GET / HTTP/1.1\r\nhost: api\r\n\r\n")
+        .await
+        .unwrap();
     socket.read_u8().await.unwrap();
     let reading = async {
         let mut received = 0;
@@ -303,7 +475,8 @@ async fn a_drain_sends_the_last_answer_whole_to_an_application_that_reads_slowly
         }
         received
     };
-    let (received, ()) = soon(async { tokio::join!(reading, web.sidecar.shutdown(Duration::MAX)) }).await;
+    let (received, ()) =
+        soon(async { tokio::join!(reading, web.sidecar.shutdown(Duration::MAX)) }).await;
     assert!(received > LENGTH, "{received}");
 }
 
@@ -317,11 +490,15 @@ async fn an_embedded_sidecar_listens_on_the_address_of_its_instance() {
 
     let east = cluster("east").await;
     let port = free_port();
-    let mut service = Instance::new("db-sidecar-proxy", format!("127.0.0.2:{port}")).unwrap().service;
+    let mut service = Instance::new("db-sidecar-proxy", format!("127.0.0.2:{port}"))
+        .unwrap()
+        .service;
     service.kind = ServiceKind::ConnectProxy;
     service.proxy = Some(Box::new(Proxy::new("db".parse().unwrap())));
     service.proxy.as_mut().unwrap().local_service_port = plain_echo().await;
-    let _sidecar = Sidecar::start(&east, Watch::fixed(Some(service))).await.unwrap();
+    let _sidecar = Sidecar::start(&east, Watch::fixed(Some(service)))
+        .await
+        .unwrap();
     assert!(TcpStream::connect(("127.0.0.2", port)).await.is_ok());
     assert!(TcpStream::connect(("127.0.0.1", port)).await.is_err());
 }

@@ -15,7 +15,11 @@ trait Stream: AsyncRead + AsyncWrite + Reset + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Reset + Unpin> Stream for T {}
 
 /// Sends a few bytes from `sender` to `receiver`, and ends the stream. Returns what the receiver's next read gives.
-async fn end(mut sender: impl Stream, mut receiver: impl Stream, aborts: bool) -> io::Result<usize> {
+async fn end(
+    mut sender: impl Stream,
+    mut receiver: impl Stream,
+    aborts: bool,
+) -> io::Result<usize> {
     sender.write_all(b"half").await.unwrap();
     sender.flush().await.unwrap();
     soon(receiver.read_exact(&mut [0; 4])).await.unwrap();
@@ -27,16 +31,24 @@ async fn end(mut sender: impl Stream, mut receiver: impl Stream, aborts: bool) -
 /// Ends a connection from `connect` in each way, from each end.
 async fn assert_endings_arrive<C: Stream, S: Stream>(mut connect: impl AsyncFnMut() -> (C, S)) {
     for aborts in [true, false] {
-        let expected = if aborts { Err(io::ErrorKind::ConnectionReset) } else { Ok(0) };
+        let expected = if aborts {
+            Err(io::ErrorKind::ConnectionReset)
+        } else {
+            Ok(0)
+        };
         let (client, server) = soon(connect()).await;
         assert_eq!(
-            end(client, server, aborts).await.map_err(|error| error.kind()),
+            end(client, server, aborts)
+                .await
+                .map_err(|error| error.kind()),
             expected,
             "from the client"
         );
         let (client, server) = soon(connect()).await;
         assert_eq!(
-            end(server, client, aborts).await.map_err(|error| error.kind()),
+            end(server, client, aborts)
+                .await
+                .map_err(|error| error.kind()),
             expected,
             "from the server"
         );
@@ -44,7 +56,11 @@ async fn assert_endings_arrive<C: Stream, S: Stream>(mut connect: impl AsyncFnMu
 }
 
 async fn allowing(name: &str) -> Cluster {
-    builder(name).default_policy(Action::Allow).start().await.unwrap()
+    builder(name)
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap()
 }
 
 #[tokio::test]
@@ -55,14 +71,23 @@ async fn through_sidecars_and_gateways() {
     let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let _db = Proxied::inbound(&east, "db", application.local_addr().unwrap()).await;
     share(&east, "db", "west").await;
-    until(workload(&west, "web").await.resolve(Target::peer("east", "db")).await, |all| !all.is_empty())
-        .await;
+    until(
+        workload(&west, "web")
+            .await
+            .resolve(Target::peer("east", "db"))
+            .await,
+        |all| !all.is_empty(),
+    )
+    .await;
 
-    let through_both =
-        json!({"DestinationName": "db", "DestinationPeer": "east", "MeshGateway": {"Mode": "local"}});
-    for (cluster, upstream) in [(&east, json!({"DestinationName": "db"})), (&west, through_both)] {
+    let through_both = json!({"DestinationName": "db", "DestinationPeer": "east", "MeshGateway": {"Mode": "local"}});
+    for (cluster, upstream) in [
+        (&east, json!({"DestinationName": "db"})),
+        (&west, through_both),
+    ] {
         let web = Proxied::outbound(cluster, "web", upstream).await;
-        assert_endings_arrive(async || (web.dial().await, application.accept().await.unwrap().0)).await;
+        assert_endings_arrive(async || (web.dial().await, application.accept().await.unwrap().0))
+            .await;
     }
 }
 
@@ -78,7 +103,9 @@ async fn between_workloads() {
 async fn through_relay() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let pair = async || {
-        let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let near = TcpStream::connect(listener.local_addr().unwrap())
+            .await
+            .unwrap();
         (near, listener.accept().await.unwrap().0)
     };
     assert_endings_arrive(async || {
@@ -116,17 +143,31 @@ async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
     let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let _api = Proxied::inbound(&east, "api", application.local_addr().unwrap()).await;
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
-    for (ending, expected) in [("", Err(io::ErrorKind::ConnectionReset)), ("0\r\n\r\n", Ok(0))] {
+    for (ending, expected) in [
+        ("", Err(io::ErrorKind::ConnectionReset)),
+        ("0\r\n\r\n", Ok(0)),
+    ] {
         let mut client = web.dial().await;
-        client.write_all(b"GET / HTTP/1.0\r\nhost: api\r\n\r\n").await.unwrap();
+        client
+            .write_all(b"GET / HTTP/1.0\r\nhost: api\r\n\r\n")
+            .await
+            .unwrap();
         let mut server = soon(application.accept()).await.unwrap().0;
         read_through(&mut server, b"\r\n\r\n").await;
         let head = "HTTP/1.1 200 OK\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\n";
-        server.write_all(format!("{head}4\r\nhalf\r\n").as_bytes()).await.unwrap();
+        server
+            .write_all(format!("{head}4\r\nhalf\r\n").as_bytes())
+            .await
+            .unwrap();
         read_through(&mut client, b"half").await;
         server.write_all(ending.as_bytes()).await.unwrap();
         drop(server);
-        assert_eq!(soon(client.read(&mut [0])).await.map_err(|error| error.kind()), expected);
+        assert_eq!(
+            soon(client.read(&mut [0]))
+                .await
+                .map_err(|error| error.kind()),
+            expected
+        );
     }
 }
 

@@ -27,9 +27,18 @@ fn failing(failures: usize, failure: (StatusCode, &'static str)) -> (Router, Arc
     let asked = Arc::new(AtomicUsize::new(0));
     let count = asked.clone();
     let router = Router::new().fallback(async move |request: Incoming| {
-        let length = request.into_body().collect().await.unwrap().to_bytes().len();
-        let (status, grpc) =
-            if count.fetch_add(1, SeqCst) < failures { failure } else { (StatusCode::OK, "0") };
+        let length = request
+            .into_body()
+            .collect()
+            .await
+            .unwrap()
+            .to_bytes()
+            .len();
+        let (status, grpc) = if count.fetch_add(1, SeqCst) < failures {
+            failure
+        } else {
+            (StatusCode::OK, "0")
+        };
         (status, [("grpc-status", grpc)], length.to_string())
     });
     (router, asked)
@@ -52,7 +61,12 @@ async fn an_answer_is_retried_only_as_the_route_says_and_with_its_whole_body() {
         (json!({}), BUSY, 10, (503, 1)),
         (json!({"NumRetries": 3}), BUSY, 10, (503, 1)),
         (json!({"RetryOn": ["5xx"]}), BUSY, 10, (503, 2)),
-        (json!({"RetryOn": ["gateway-error"], "NumRetries": 5}), BUSY, 10, (200, 3)),
+        (
+            json!({"RetryOn": ["gateway-error"], "NumRetries": 5}),
+            BUSY,
+            10,
+            (200, 3),
+        ),
         (
             json!({"RetryOn": ["gateway-error"], "NumRetries": 5}),
             (StatusCode::INTERNAL_SERVER_ERROR, "2"),
@@ -65,15 +79,34 @@ async fn an_answer_is_retried_only_as_the_route_says_and_with_its_whole_body() {
             10,
             (200, 3),
         ),
-        (json!({"RetryOn": ["retriable-4xx"], "NumRetries": 2}), (StatusCode::CONFLICT, "2"), 10, (200, 3)),
-        (json!({"RetryOn": ["unavailable"], "NumRetries": 2}), (StatusCode::OK, "14"), 10, (200, 3)),
+        (
+            json!({"RetryOn": ["retriable-4xx"], "NumRetries": 2}),
+            (StatusCode::CONFLICT, "2"),
+            10,
+            (200, 3),
+        ),
+        (
+            json!({"RetryOn": ["unavailable"], "NumRetries": 2}),
+            (StatusCode::OK, "14"),
+            10,
+            (200, 3),
+        ),
         // Too much of it has gone by to be sent again.
-        (json!({"RetryOn": ["5xx"], "NumRetries": 5}), BUSY, 100, (503, 1)),
+        (
+            json!({"RetryOn": ["5xx"], "NumRetries": 5}),
+            BUSY,
+            100,
+            (503, 1),
+        ),
     ];
     for (destination, failure, chunks, wanted) in cases {
         let (east, (service, asked)) = (open("east").await, failing(2, failure));
         http_service(&east, "api", service).await;
-        configure(&east, [router("api", json!([{"Destination": destination}]))]).await;
+        configure(
+            &east,
+            [router("api", json!([{"Destination": destination}]))],
+        )
+        .await;
         let (status, length) = send(&workload(&east, "web").await, "api", streamed(chunks)).await;
         assert_eq!(
             ((status, asked.load(SeqCst)), length),
@@ -85,7 +118,11 @@ async fn an_answer_is_retried_only_as_the_route_says_and_with_its_whole_body() {
 
 #[tokio::test]
 async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_it() {
-    let east = builder("east").default_policy(Action::Allow).start().await.unwrap();
+    let east = builder("east")
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap();
     let (mut listener, asked) = (listener(&east, "api").await, Arc::new(AtomicUsize::new(0)));
     let count = asked.clone();
     // Each connection answers one request, and hangs up on reading the next.
@@ -100,13 +137,20 @@ async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_i
     });
     let client = workload(&east, "web").await.http_client();
     let call = async |method| {
-        let request = Request::builder().method(method).uri("/").body(Body::empty()).unwrap();
+        let request = Request::builder()
+            .method(method)
+            .uri("/")
+            .body(Body::empty())
+            .unwrap();
         let outcome = soon(client.request("api", request)).await;
         // Lets the connection return to the pool.
         for _ in 0..10 {
             tokio::task::yield_now().await;
         }
-        (outcome.map(|response| response.status().as_u16()), asked.load(SeqCst))
+        (
+            outcome.map(|response| response.status().as_u16()),
+            asked.load(SeqCst),
+        )
     };
     assert_eq!(call("GET").await, (Ok(204), 1));
     assert_eq!(call("GET").await, (Ok(204), 3));
@@ -118,17 +162,34 @@ async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_i
 #[tokio::test]
 async fn a_silent_service_times_out_as_the_strongest_setting_says() {
     let (clock, east) = (Clock::stop(), open("east").await);
-    http_service(&east, "api", Router::new().fallback(std::future::pending::<()>)).await;
+    http_service(
+        &east,
+        "api",
+        Router::new().fallback(std::future::pending::<()>),
+    )
+    .await;
     let client = workload(&east, "web").await.http_client();
     for (entries, seconds) in [
         (vec![], 15),
         (vec![resolver("api", json!({"RequestTimeout": "40s"}))], 40),
-        (vec![router("api", json!([{"Destination": {"RequestTimeout": "20s"}}]))], 20),
+        (
+            vec![router(
+                "api",
+                json!([{"Destination": {"RequestTimeout": "20s"}}]),
+            )],
+            20,
+        ),
     ] {
         configure(&east, entries).await;
         let start = Instant::now();
-        let outcome = clock.run(Duration::from_millis(100), client.get("api", "/")).await;
-        refused(outcome, ErrorKind::TimedOut, &format!("did not come within {seconds}s"));
+        let outcome = clock
+            .run(Duration::from_millis(100), client.get("api", "/"))
+            .await;
+        refused(
+            outcome,
+            ErrorKind::TimedOut,
+            &format!("did not come within {seconds}s"),
+        );
         assert!(start.elapsed().as_secs() >= seconds);
     }
 }
@@ -137,7 +198,10 @@ async fn a_silent_service_times_out_as_the_strongest_setting_says() {
 async fn a_stream_outlasts_the_default_time_out_but_not_one_that_is_set() {
     for (destination, words) in [
         (json!({}), None),
-        (json!({"RequestTimeout": "30s"}), Some("did not come within 30s")),
+        (
+            json!({"RequestTimeout": "30s"}),
+            Some("did not come within 30s"),
+        ),
         (json!({"IdleTimeout": "30s"}), Some("idle for 30s")),
     ] {
         let east = open("east").await;
@@ -146,12 +210,23 @@ async fn a_stream_outlasts_the_default_time_out_but_not_one_that_is_set() {
         http_service(
             &east,
             "api",
-            Router::new()
-                .fallback(async move || axum::body::Body::new(endless.lock().unwrap().take().unwrap())),
+            Router::new().fallback(async move || {
+                axum::body::Body::new(endless.lock().unwrap().take().unwrap())
+            }),
         )
         .await;
-        configure(&east, [router("api", json!([{"Destination": destination}]))]).await;
-        let mut body = workload(&east, "web").await.http_client().get("api", "/").await.unwrap().into_body();
+        configure(
+            &east,
+            [router("api", json!([{"Destination": destination}]))],
+        )
+        .await;
+        let mut body = workload(&east, "web")
+            .await
+            .http_client()
+            .get("api", "/")
+            .await
+            .unwrap()
+            .into_body();
         let clock = Clock::stop();
         let mut after = async |seconds| {
             clock.advance(Duration::from_secs(seconds)).await;
@@ -159,7 +234,11 @@ async fn a_stream_outlasts_the_default_time_out_but_not_one_that_is_set() {
             soon(body.frame()).await.unwrap().map(drop)
         };
         after(20).await.unwrap();
-        assert_eq!(after(20).await.is_ok(), destination.get("RequestTimeout").is_none(), "{destination}");
+        assert_eq!(
+            after(20).await.is_ok(),
+            destination.get("RequestTimeout").is_none(),
+            "{destination}"
+        );
         match words {
             Some(words) => _ = refused(after(31).await, ErrorKind::TimedOut, words),
             None => after(31).await.unwrap(),
@@ -182,7 +261,11 @@ async fn a_slow_upload_does_not_count_against_the_time_out() {
         clock
     };
     assert_eq!(
-        tokio::join!(send(&web, "api", Request::post("/").body(body).unwrap()), uploading).0,
+        tokio::join!(
+            send(&web, "api", Request::post("/").body(body).unwrap()),
+            uploading
+        )
+        .0,
         (200, "5".into())
     );
 }
@@ -196,7 +279,10 @@ async fn a_connect_timeout_covers_the_handshake_and_moves_on() {
     labelled(&east, "spare", "spare").await;
     configure(
         &east,
-        [resolver("api", json!({"ConnectTimeout": "2s", "Failover": {"*": {"Service": "spare"}}}))],
+        [resolver(
+            "api",
+            json!({"ConnectTimeout": "2s", "Failover": {"*": {"Service": "spare"}}}),
+        )],
     )
     .await;
     let web = workload(&east, "web").await;
@@ -222,5 +308,9 @@ async fn an_upload_that_the_server_stops_reading_times_out() {
     let client = workload(&east, "web").await.http_client();
     let call = tokio::spawn(async move { client.request("api", streamed(4000)).await });
     let _unread = soon(arrivals.recv()).await;
-    refused(clock.run(Duration::from_millis(50), call).await.unwrap(), ErrorKind::TimedOut, "within 200ms");
+    refused(
+        clock.run(Duration::from_millis(50), call).await.unwrap(),
+        ErrorKind::TimedOut,
+        "within 200ms",
+    );
 }

@@ -11,7 +11,12 @@ use serde_json::json;
 use crate::harness::*;
 
 fn version(version: &'static str) -> impl FnOnce(&mut Instance) {
-    move |instance| _ = instance.service.meta.insert("version".into(), version.into())
+    move |instance| {
+        _ = instance
+            .service
+            .meta
+            .insert("version".into(), version.into())
+    }
 }
 
 fn versions() -> serde_json::Value {
@@ -30,14 +35,30 @@ async fn a_split_shares_requests_exactly_and_nested_weights_multiply() {
         labelled(&east, name, name).await;
     }
     let web = workload(&east, "web").await;
-    let outer =
-        json!([{"Weight": 70}, {"Weight": 10, "ServiceSubset": "v2"}, {"Weight": 20, "Service": "canary"}]);
-    let inner =
-        json!([{"Weight": 75}, {"Weight": 25, "Service": "spare"}, {"Weight": 0, "Service": "nothing"}]);
-    configure(&east, [resolver("api", versions()), splitter("api", outer), splitter("canary", inner)]).await;
-    assert_eq!(tally(&web, "api", 100).await, counts([("v1", 70), ("v2", 10), ("canary", 15), ("spare", 5)]));
+    let outer = json!([{"Weight": 70}, {"Weight": 10, "ServiceSubset": "v2"}, {"Weight": 20, "Service": "canary"}]);
+    let inner = json!([{"Weight": 75}, {"Weight": 25, "Service": "spare"}, {"Weight": 0, "Service": "nothing"}]);
+    configure(
+        &east,
+        [
+            resolver("api", versions()),
+            splitter("api", outer),
+            splitter("canary", inner),
+        ],
+    )
+    .await;
+    assert_eq!(
+        tally(&web, "api", 100).await,
+        counts([("v1", 70), ("v2", 10), ("canary", 15), ("spare", 5)])
+    );
 
-    let weights = web.resolve("api").await.unwrap().get().iter().map(|it| it.weight()).collect::<Vec<_>>();
+    let weights = web
+        .resolve("api")
+        .await
+        .unwrap()
+        .get()
+        .iter()
+        .map(|it| it.weight())
+        .collect::<Vec<_>>();
     assert_eq!(weights, [7000, 1000, 1500, 500]);
 }
 
@@ -47,11 +68,18 @@ async fn the_first_route_that_matches_takes_a_request() {
     for name in ["api", "admin", "beta", "writes", "search"] {
         labelled(&east, name, name).await;
     }
-    let route = |criteria, to: &str| json!({"Match": {"HTTP": criteria}, "Destination": {"Service": to}});
+    let route =
+        |criteria, to: &str| json!({"Match": {"HTTP": criteria}, "Destination": {"Service": to}});
     let routes = json!([
         route(json!({"PathPrefix": "/admin"}), "admin"),
-        route(json!({"Header": [{"Name": "x-beta", "Exact": "yes"}]}), "beta"),
-        route(json!({"Methods": ["POST"], "PathRegex": "/orders/[0-9]+"}), "writes"),
+        route(
+            json!({"Header": [{"Name": "x-beta", "Exact": "yes"}]}),
+            "beta"
+        ),
+        route(
+            json!({"Methods": ["POST"], "PathRegex": "/orders/[0-9]+"}),
+            "writes"
+        ),
         route(
             json!({"QueryParam": [{"Name": "q", "Regex": "[a-z]+"}, {"Name": "all", "Present": true}]}),
             "search"
@@ -60,7 +88,10 @@ async fn the_first_route_that_matches_takes_a_request() {
     configure(&east, [router("api", routes)]).await;
     let web = workload(&east, "web").await;
     for (request, wanted) in [
-        (Request::get("/admin/users").header("x-beta", "yes"), "admin"),
+        (
+            Request::get("/admin/users").header("x-beta", "yes"),
+            "admin",
+        ),
         (Request::get("/").header("x-beta", "yes"), "beta"),
         (Request::get("/").header("x-beta", "no"), "api"),
         (Request::post("/orders/7"), "writes"),
@@ -70,7 +101,12 @@ async fn the_first_route_that_matches_takes_a_request() {
         (Request::get("/?q=shoes"), "api"),
         (Request::get("/?all&q=7&q=shoes"), "api"),
     ] {
-        assert_eq!(send(&web, "api", request.body(Body::empty()).unwrap()).await.1, wanted);
+        assert_eq!(
+            send(&web, "api", request.body(Body::empty()).unwrap())
+                .await
+                .1,
+            wanted
+        );
     }
 }
 
@@ -80,18 +116,35 @@ async fn a_route_rewrites_the_path_and_edits_headers_after_its_split_has() {
     http_service(&east, "v2", reflector()).await;
     let destination = json!({"Service": "v2", "PrefixRewrite": "/", "ResponseHeaders": {"Set": {"x-served": "new"}},
         "RequestHeaders": {"Remove": ["x-secret"], "Add": {"x-list": "b"}, "Set": {"x-who": "route"}}});
-    let split = json!([{"Weight": 100, "RequestHeaders": {"Set": {"x-who": "split", "x-split": "1"}}}]);
+    let split =
+        json!([{"Weight": 100, "RequestHeaders": {"Set": {"x-who": "split", "x-split": "1"}}}]);
     let routes = json!([{"Match": {"HTTP": {"PathPrefix": "/v2/"}}, "Destination": destination}]);
     configure(&east, [router("api", routes), splitter("v2", split)]).await;
 
-    let request =
-        Request::get("/v2/books?page=2").header("x-secret", "1").header("x-list", "a").body(Body::empty());
-    let response = workload(&east, "web").await.http_client().request("api", request.unwrap()).await.unwrap();
+    let request = Request::get("/v2/books?page=2")
+        .header("x-secret", "1")
+        .header("x-list", "a")
+        .body(Body::empty());
+    let response = workload(&east, "web")
+        .await
+        .http_client()
+        .request("api", request.unwrap())
+        .await
+        .unwrap();
     assert_eq!(response.headers()["x-served"], "new");
     let seen = response.into_body().bytes(4096).await.unwrap();
     let mut lines: Vec<_> = str::from_utf8(&seen).unwrap().lines().collect();
     lines.sort();
-    assert_eq!(lines, ["HTTP/2.0 /books?page=2", "x-list: a", "x-list: b", "x-split: 1", "x-who: route"]);
+    assert_eq!(
+        lines,
+        [
+            "HTTP/2.0 /books?page=2",
+            "x-list: a",
+            "x-list: b",
+            "x-split: 1",
+            "x-who: route"
+        ]
+    );
 }
 
 #[tokio::test]
@@ -99,27 +152,46 @@ async fn a_subset_follows_its_filter_and_can_ask_for_passing_instances() {
     let east = open("east").await;
     serve(&east, "api", saying("v1"), version("v1")).await;
     let second = serve(&east, "api", saying("v2"), version("v2")).await;
-    let next = resolver("next", json!({"Redirect": {"Service": "api", "ServiceSubset": "v2"}}));
+    let next = resolver(
+        "next",
+        json!({"Redirect": {"Service": "api", "ServiceSubset": "v2"}}),
+    );
     configure(&east, [resolver("api", versions()), next]).await;
     let web = workload(&east, "web").await;
     assert_eq!(
         (tally(&web, "api", 6).await, tally(&web, "next", 6).await),
         (counts([("v1", 6)]), counts([("v2", 6)]))
     );
-    let name = web.resolve("next").await.unwrap().get()[0].server_name().unwrap().to_owned();
+    let name = web.resolve("next").await.unwrap().get()[0]
+        .server_name()
+        .unwrap()
+        .to_owned();
     assert!(name.starts_with("v2.api.default.east.internal."), "{name}");
 
     let endpoints = web.resolve("next").await;
-    east.catalog().set_health(&second.key, Health::Warning).await.unwrap();
+    east.catalog()
+        .set_health(&second.key, Health::Warning)
+        .await
+        .unwrap();
     assert!(endpoints.unwrap().get().is_empty());
 }
 
 #[tokio::test]
 async fn filters_select_as_they_read() {
     let east = open("east").await;
-    let mut first = instance("api", 1).native().with_tag("primary").with_health(Health::Warning);
-    first.service.meta.extend([("version".into(), "1.2".into()), ("a-b".into(), "x y".into())]);
-    for instance in [first, instance("api", 2).native().with_tag("replica"), instance("api", 3).native()] {
+    let mut first = instance("api", 1)
+        .native()
+        .with_tag("primary")
+        .with_health(Health::Warning);
+    first.service.meta.extend([
+        ("version".into(), "1.2".into()),
+        ("a-b".into(), "x y".into()),
+    ]);
+    for instance in [
+        first,
+        instance("api", 2).native().with_tag("replica"),
+        instance("api", 3).native(),
+    ] {
         east.catalog().register(instance).await.unwrap();
     }
     let web = workload(&east, "web").await;
@@ -135,17 +207,32 @@ async fn filters_select_as_they_read() {
         ("Checks is not empty and Checks.Status == warning", &[1]),
         (r#"Service.ID matches "-[12]$""#, &[1, 2]),
         ("Service.ID not matches `2$`", &[1, 3]),
-        ("Service.Port == 1 or Service.Port == 2 and Service.Tags is empty", &[1]),
+        (
+            "Service.Port == 1 or Service.Port == 2 and Service.Tags is empty",
+            &[1],
+        ),
         ("not (Service.Port==1 or Service.Port==2)", &[3]),
-        (r#"Service.Kind == "" and Service.Connect.Native == true and Node.Address == 10.0.0.1"#, &[1, 2, 3]),
+        (
+            r#"Service.Kind == "" and Service.Connect.Native == true and Node.Address == 10.0.0.1"#,
+            &[1, 2, 3],
+        ),
     ] {
         configure(
             &east,
-            [resolver("api", json!({"DefaultSubset": "s", "Subsets": {"s": {"Filter": filter}}}))],
+            [resolver(
+                "api",
+                json!({"DefaultSubset": "s", "Subsets": {"s": {"Filter": filter}}}),
+            )],
         )
         .await;
-        let found: Vec<_> =
-            web.resolve("api").await.unwrap().get().iter().map(|it| it.address().port()).collect();
+        let found: Vec<_> = web
+            .resolve("api")
+            .await
+            .unwrap()
+            .get()
+            .iter()
+            .map(|it| it.address().port())
+            .collect();
         assert_eq!(found, ports, "{filter}");
     }
 }
@@ -155,14 +242,34 @@ async fn a_redirect_leads_a_tcp_connection_to_another_namespace_at_once() {
     let east = cluster("east").await;
     let shop = Target::from("db").namespace("shop");
     east.intentions().allow("web", &shop).await.unwrap();
-    serve_echo(east.workload(&shop).await.unwrap().listen("127.0.0.1:0").await.unwrap());
+    serve_echo(
+        east.workload(&shop)
+            .await
+            .unwrap()
+            .listen("127.0.0.1:0")
+            .await
+            .unwrap(),
+    );
     echo_service(&east, "db").await;
     let web = workload(&east, "web").await;
     assert!(!can_call(&web, "db").await);
 
-    configure(&east, [resolver("db", json!({"Redirect": {"Service": "db", "Namespace": "shop"}}))]).await;
+    configure(
+        &east,
+        [resolver(
+            "db",
+            json!({"Redirect": {"Service": "db", "Namespace": "shop"}}),
+        )],
+    )
+    .await;
     let mut stream = web.connect("db").await.unwrap();
-    assert!(stream.server_id().to_string().ends_with("/ns/shop/dc/east/svc/db") && echoes(&mut stream).await);
+    assert!(
+        stream
+            .server_id()
+            .to_string()
+            .ends_with("/ns/shop/dc/east/svc/db")
+            && echoes(&mut stream).await
+    );
 }
 
 #[tokio::test]
@@ -180,7 +287,8 @@ async fn least_request_avoids_a_busy_endpoint_and_random_uses_all() {
         let mut stuck = Vec::new();
         for _ in 0..60 {
             stuck.extend(
-                Some(client.get("api", "/").await.unwrap()).filter(|it| it.headers().contains_key("x-busy")),
+                Some(client.get("api", "/").await.unwrap())
+                    .filter(|it| it.headers().contains_key("x-busy")),
             );
         }
         stuck.len()
@@ -188,7 +296,8 @@ async fn least_request_avoids_a_busy_endpoint_and_random_uses_all() {
     assert_eq!(stuck_of_60(json!({"Policy": "round_robin"})).await, 30);
     assert!((5..=55).contains(&stuck_of_60(json!({"Policy": "random"})).await));
     assert_eq!(
-        stuck_of_60(json!({"Policy": "least_request", "LeastRequestConfig": {"ChoiceCount": 64}})).await,
+        stuck_of_60(json!({"Policy": "least_request", "LeastRequestConfig": {"ChoiceCount": 64}}))
+            .await,
         1
     );
 }
@@ -202,7 +311,9 @@ async fn more_open_requests_than_one_connection_carries_open_another() {
         let (sender, body) = piped();
         open.push((
             sender,
-            soon(client.request("api", Request::post("/").body(body).unwrap())).await.unwrap(),
+            soon(client.request("api", Request::post("/").body(body).unwrap()))
+                .await
+                .unwrap(),
         ));
     }
     assert!(open.iter().all(|(_, response)| response.status() == 200));
@@ -210,8 +321,11 @@ async fn more_open_requests_than_one_connection_carries_open_another() {
 
 #[tokio::test]
 async fn an_empty_subset_is_named_in_the_error() {
-    let east =
-        builder("east").limits(limits(|it| it.connect_timeout = Default::default())).start().await.unwrap();
+    let east = builder("east")
+        .limits(limits(|it| it.connect_timeout = Default::default()))
+        .start()
+        .await
+        .unwrap();
     labelled(&east, "api", "plain").await;
     configure(&east, [resolver("api", versions())]).await;
     refused(

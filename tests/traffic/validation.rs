@@ -18,7 +18,8 @@ fn a_bad_entry_is_refused_by_its_field() {
     let of = |fields| resolver("api", fields);
     let filter = |filter: &str| of(json!({"Subsets": {"a": {"Filter": filter}}}));
     let route = |destination| router("api", json!([{"Destination": destination}]));
-    let networks = |list| json!({"Kind": "gateway-networks", "Metadata": {"V": 1}, "Networks": list});
+    let networks =
+        |list| json!({"Kind": "gateway-networks", "Metadata": {"V": 1}, "Networks": list});
     let network = |name, cidr| json!({"Name": name, "CIDRs": [cidr], "Peers": [name]});
     for (entry, kind, words) in [
         (
@@ -26,18 +27,42 @@ fn a_bad_entry_is_refused_by_its_field() {
             Unsupported,
             "LoadBalancer.Policy: ring_hash is not",
         ),
-        (of(json!({"LoadBalancer": {"Policy": "maglev"}})), Unsupported, "maglev is not supported"),
-        (of(json!({"LoadBalancer": {"HashPolicies": [{"SourceIP": true}]}})), Unsupported, "HashPolicies"),
+        (
+            of(json!({"LoadBalancer": {"Policy": "maglev"}})),
+            Unsupported,
+            "maglev is not supported",
+        ),
+        (
+            of(json!({"LoadBalancer": {"HashPolicies": [{"SourceIP": true}]}})),
+            Unsupported,
+            "HashPolicies",
+        ),
         (
             of(json!({"LoadBalancer": {"LeastRequestConfig": {"ChoiceCount": 3}}})),
             Invalid,
             "needs the Policy least_request",
         ),
-        (of(json!({"Redirect": {"Datacenter": "dc2"}})), Unsupported, "Redirect.Datacenter: federation"),
-        (of(json!({"Failover": {"*": {"Datacenters": ["dc2"]}}})), Unsupported, "Failover.*.Datacenters"),
-        (of(json!({"PrioritizeByLocality": {"Mode": "failover"}})), Unsupported, "locality"),
+        (
+            of(json!({"Redirect": {"Datacenter": "dc2"}})),
+            Unsupported,
+            "Redirect.Datacenter: federation",
+        ),
+        (
+            of(json!({"Failover": {"*": {"Datacenters": ["dc2"]}}})),
+            Unsupported,
+            "Failover.*.Datacenters",
+        ),
+        (
+            of(json!({"PrioritizeByLocality": {"Mode": "failover"}})),
+            Unsupported,
+            "locality",
+        ),
         (of(json!({"Redirect": {}})), Invalid, "Redirect: is empty"),
-        (of(json!({"Redirect": {"Peer": "west"}})), Invalid, "Redirect.Service: is required"),
+        (
+            of(json!({"Redirect": {"Peer": "west"}})),
+            Invalid,
+            "Redirect.Service: is required",
+        ),
         (
             of(json!({"Redirect": {"Service": "a", "Peer": "b", "Partition": "c"}})),
             Invalid,
@@ -48,48 +73,132 @@ fn a_bad_entry_is_refused_by_its_field() {
             Invalid,
             "cannot go with Failover",
         ),
-        (of(json!({"Failover": {"*": {}}})), Invalid, "Failover.*: is empty"),
-        (of(json!({"Failover": {"v9": {"Service": "a"}}})), Invalid, "v9 is not one of its Subsets"),
+        (
+            of(json!({"Failover": {"*": {}}})),
+            Invalid,
+            "Failover.*: is empty",
+        ),
+        (
+            of(json!({"Failover": {"v9": {"Service": "a"}}})),
+            Invalid,
+            "v9 is not one of its Subsets",
+        ),
         (
             of(json!({"Failover": {"*": {"Service": "a", "Targets": [{"Peer": "b"}]}}})),
             Invalid,
             "Targets: cannot go with",
         ),
-        (of(json!({"DefaultSubset": "v9"})), Invalid, "DefaultSubset: v9 is not"),
-        (of(json!({"Subsets": {"V1": {}}})), Invalid, "not a valid subset name"),
-        (of(json!({"ConnectTimeout": "-1s"})), Invalid, "ConnectTimeout"),
-        (filter("Service.Meta.version = 1"), Invalid, r#"Subsets.a.Filter: expected ==, !="#),
-        (filter("Service.Tag contains a"), Invalid, "did you mean Service.Tags?"),
-        (filter("Service.Tags == a"), Invalid, "takes in, contains or is empty"),
-        (filter("Service.Port == http"), Invalid, "takes a whole number"),
-        (filter("(Service.Port == 1"), Invalid, "expected ) at the end"),
+        (
+            of(json!({"DefaultSubset": "v9"})),
+            Invalid,
+            "DefaultSubset: v9 is not",
+        ),
+        (
+            of(json!({"Subsets": {"V1": {}}})),
+            Invalid,
+            "not a valid subset name",
+        ),
+        (
+            of(json!({"ConnectTimeout": "-1s"})),
+            Invalid,
+            "ConnectTimeout",
+        ),
+        (
+            filter("Service.Meta.version = 1"),
+            Invalid,
+            r#"Subsets.a.Filter: expected ==, !="#,
+        ),
+        (
+            filter("Service.Tag contains a"),
+            Invalid,
+            "did you mean Service.Tags?",
+        ),
+        (
+            filter("Service.Tags == a"),
+            Invalid,
+            "takes in, contains or is empty",
+        ),
+        (
+            filter("Service.Port == http"),
+            Invalid,
+            "takes a whole number",
+        ),
+        (
+            filter("(Service.Port == 1"),
+            Invalid,
+            "expected ) at the end",
+        ),
         (filter(r#"Service.ID == "a"#), Invalid, "closing quote"),
-        (filter("Service.ID matches `(`"), Invalid, "not a usable regular expression"),
-        (filter(&"(".repeat(5000)), Invalid, "nested more than 32 deep"),
+        (
+            filter("Service.ID matches `(`"),
+            Invalid,
+            "not a usable regular expression",
+        ),
+        (
+            filter(&"(".repeat(5000)),
+            Invalid,
+            "nested more than 32 deep",
+        ),
         (splitter("api", json!([])), Invalid, "at least one"),
         (
-            splitter("api", json!([{"Weight": 33.33}, {"Weight": 66.66, "Service": "b"}])),
+            splitter(
+                "api",
+                json!([{"Weight": 33.33}, {"Weight": 66.66, "Service": "b"}]),
+            ),
             Invalid,
             "add up to 99.99",
         ),
         (
-            splitter("api", json!([{"Weight": 50}, {"Weight": 50, "Service": "API"}])),
+            splitter(
+                "api",
+                json!([{"Weight": 50}, {"Weight": 50, "Service": "API"}]),
+            ),
             Invalid,
             "Splits[1]: has the same",
         ),
         (
-            splitter("api", json!([{"Weight": 150}, {"Weight": -50, "Service": "b"}])),
+            splitter(
+                "api",
+                json!([{"Weight": 150}, {"Weight": -50, "Service": "b"}]),
+            ),
             Invalid,
             "from 0 to 100",
         ),
-        (route(json!({"PrefixRewrite": "/"})), Invalid, "needs a PathExact or PathPrefix"),
-        (route(json!({"RetryOn": ["always"]})), Invalid, "Routes[0].Destination.RetryOn[0]: unknown value"),
-        (of(json!({"RequestTimeout": 15})), Invalid, "RequestTimeout: 15ns is under 1ms"),
-        (of(json!({"ConnectTimeout": "999us"})), Invalid, "ConnectTimeout: 999µs is under 1ms"),
-        (route(json!({"RequestTimeout": 15})), Invalid, r#"write a unit, as in "15s""#),
-        (route(json!({"IdleTimeout": 15})), Invalid, "Destination.IdleTimeout: 15ns"),
         (
-            router("api", json!([{"Match": {"HTTP": {"PathPrefix": "/a", "CaseInsensitive": true}}}])),
+            route(json!({"PrefixRewrite": "/"})),
+            Invalid,
+            "needs a PathExact or PathPrefix",
+        ),
+        (
+            route(json!({"RetryOn": ["always"]})),
+            Invalid,
+            "Routes[0].Destination.RetryOn[0]: unknown value",
+        ),
+        (
+            of(json!({"RequestTimeout": 15})),
+            Invalid,
+            "RequestTimeout: 15ns is under 1ms",
+        ),
+        (
+            of(json!({"ConnectTimeout": "999us"})),
+            Invalid,
+            "ConnectTimeout: 999µs is under 1ms",
+        ),
+        (
+            route(json!({"RequestTimeout": 15})),
+            Invalid,
+            r#"write a unit, as in "15s""#,
+        ),
+        (
+            route(json!({"IdleTimeout": 15})),
+            Invalid,
+            "Destination.IdleTimeout: 15ns",
+        ),
+        (
+            router(
+                "api",
+                json!([{"Match": {"HTTP": {"PathPrefix": "/a", "CaseInsensitive": true}}}]),
+            ),
             Unsupported,
             "Match.HTTP.CaseInsensitive: is not supported",
         ),
@@ -100,12 +209,36 @@ fn a_bad_entry_is_refused_by_its_field() {
             Invalid,
             "cannot be changed",
         ),
-        (route(json!({"RequestHeaders": {"Add": {"a": "b\r\nc: d"}}})), Invalid, "not a header value"),
-        (route(json!({"ResponseHeaders": {"Add": {"a": "%START_TIME%"}}})), Unsupported, "Envoy's variables"),
-        (speaking("htp"), Invalid, "Config.protocol: must be tcp, http"),
-        (about("proxy-defaults", "api", json!({})), Invalid, r#"must be "global""#),
-        (json!({"Kind": "proxy-defaults", "MutualTLSMode": "permissive"}), Unsupported, "without mTLS"),
-        (json!({"Kind": "gateway-networks", "Networks": []}), Invalid, "metadata.v: must be"),
+        (
+            route(json!({"RequestHeaders": {"Add": {"a": "b\r\nc: d"}}})),
+            Invalid,
+            "not a header value",
+        ),
+        (
+            route(json!({"ResponseHeaders": {"Add": {"a": "%START_TIME%"}}})),
+            Unsupported,
+            "Envoy's variables",
+        ),
+        (
+            speaking("htp"),
+            Invalid,
+            "Config.protocol: must be tcp, http",
+        ),
+        (
+            about("proxy-defaults", "api", json!({})),
+            Invalid,
+            r#"must be "global""#,
+        ),
+        (
+            json!({"Kind": "proxy-defaults", "MutualTLSMode": "permissive"}),
+            Unsupported,
+            "without mTLS",
+        ),
+        (
+            json!({"Kind": "gateway-networks", "Networks": []}),
+            Invalid,
+            "metadata.v: must be",
+        ),
         (
             json!({"Kind": "gateway-networks", "metadata": {"v": 2}, "Zones": []}),
             Unsupported,
@@ -116,13 +249,24 @@ fn a_bad_entry_is_refused_by_its_field() {
             Invalid,
             "Networks[0].CIDRs[0]: \"10.0.0.1\" is not a CIDR",
         ),
-        (networks(json!([network("a", "10.0.0.1/8")])), Invalid, "the network is 10.0.0.0/8"),
+        (
+            networks(json!([network("a", "10.0.0.1/8")])),
+            Invalid,
+            "the network is 10.0.0.0/8",
+        ),
         (
             networks(json!([network("a", "fd00::/8"), network("b", "fd00::/64")])),
             Invalid,
             "overlaps fd00::/8 of the network a",
         ),
-        (networks(json!([network("a", "10.0.0.0/8"), network("a", "fd00::/8")])), Invalid, "a is used twice"),
+        (
+            networks(json!([
+                network("a", "10.0.0.0/8"),
+                network("a", "fd00::/8")
+            ])),
+            Invalid,
+            "a is used twice",
+        ),
     ] {
         refused(read(&entry), kind, words);
     }
@@ -137,7 +281,10 @@ fn entries_read_back_as_they_were_written() {
             "a",
             json!([{"Match": {"HTTP": {"PathPrefix": "/x", "QueryParam": [{"Name": "q", "Exact": "1"}]}}, "Destination": destination}]),
         ),
-        splitter("a", json!([{"Weight": 99.5}, {"Weight": 0.5, "Service": "b", "Partition": "c"}])),
+        splitter(
+            "a",
+            json!([{"Weight": 99.5}, {"Weight": 0.5, "Service": "b", "Partition": "c"}]),
+        ),
         resolver(
             "a",
             json!({"Subsets": {"v1": {"Filter": "v1 in Service.Tags"}}, "Failover": {"*": {"SamenessGroup": "g"}},
@@ -150,7 +297,10 @@ fn entries_read_back_as_they_were_written() {
         ),
     ] {
         let mut stored = serde_json::to_value(read(&written).unwrap()).unwrap();
-        stored.as_object_mut().unwrap().retain(|key, _| !key.ends_with("Index"));
+        stored
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| !key.ends_with("Index"));
         assert_eq!(stored, written);
     }
 }
@@ -161,42 +311,90 @@ async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
     let redirect = |from: &str, to: &str| resolver(from, json!({"Redirect": {"Service": to}}));
     let split = |from: &str, to: &str| splitter(from, json!([{"Weight": 100, "Service": to}]));
     let tcp = |name| about("service-defaults", name, json!({"Protocol": "tcp"}));
-    let to_subset = router("front", json!([{"Destination": {"Service": "api", "ServiceSubset": "v1"}}]));
+    let to_subset = router(
+        "front",
+        json!([{"Destination": {"Service": "api", "ServiceSubset": "v1"}}]),
+    );
     for (entries, words) in [
-        (vec![redirect("a", "b"), redirect("b", "a")], "the redirects go in a circle: a -> b -> a"),
-        (vec![split("a", "b"), split("b", "a")], "the splits go in a circle"),
-        (vec![to_subset.clone()], "service-router front: api has no subset v1"),
+        (
+            vec![redirect("a", "b"), redirect("b", "a")],
+            "the redirects go in a circle: a -> b -> a",
+        ),
+        (
+            vec![split("a", "b"), split("b", "a")],
+            "the splits go in a circle",
+        ),
+        (
+            vec![to_subset.clone()],
+            "service-router front: api has no subset v1",
+        ),
         (
             vec![tcp("a"), split("a", "b")],
             "a has a service-splitter, so its service-defaults must set Protocol",
         ),
-        (vec![tcp("b"), redirect("a", "b")], "a speaks http, but leads to b, which speaks tcp"),
-        (vec![resolver("a", json!({"Redirect": {"SamenessGroup": "g"}}))], "sameness-group g does not exist"),
+        (
+            vec![tcp("b"), redirect("a", "b")],
+            "a speaks http, but leads to b, which speaks tcp",
+        ),
+        (
+            vec![resolver("a", json!({"Redirect": {"SamenessGroup": "g"}}))],
+            "sameness-group g does not exist",
+        ),
     ] {
         refused(try_configure(&east, entries).await, Invalid, words);
     }
-    assert!(east.config().list(ConfigKind::ServiceResolver).await.unwrap().get().is_empty());
+    assert!(
+        east.config()
+            .list(ConfigKind::ServiceResolver)
+            .await
+            .unwrap()
+            .get()
+            .is_empty()
+    );
 
-    configure(&east, [to_subset, resolver("api", json!({"Subsets": {"v1": {}}}))]).await;
-    let delete = async |kind, name| east.config().delete(ConfigKey::new(kind, name).unwrap()).await;
+    configure(
+        &east,
+        [to_subset, resolver("api", json!({"Subsets": {"v1": {}}}))],
+    )
+    .await;
+    let delete = async |kind, name| {
+        east.config()
+            .delete(ConfigKey::new(kind, name).unwrap())
+            .await
+    };
     refused(
         delete(ConfigKind::ServiceResolver, "api").await,
         Invalid,
         "api has no subset v1, which service-router front needs",
     );
-    refused(delete(ConfigKind::ProxyDefaults, "global").await, Invalid, "front has a service-router");
-    refused(try_configure(&east, [tcp("v1.api")]).await, Conflict, "would share a TLS server name");
+    refused(
+        delete(ConfigKind::ProxyDefaults, "global").await,
+        Invalid,
+        "front has a service-router",
+    );
+    refused(
+        try_configure(&east, [tcp("v1.api")]).await,
+        Conflict,
+        "would share a TLS server name",
+    );
 
     // Each level doubles the number of ways.
     let fan = |level: usize| {
         ["l", "r"].map(|side| {
             splitter(
                 &format!("{side}{level}"),
-                json!(["l", "r"].map(|to| json!({"Weight": 50, "Service": format!("{to}{}", level + 1)}))),
+                json!(
+                    ["l", "r"]
+                        .map(|to| json!({"Weight": 50, "Service": format!("{to}{}", level + 1)}))
+                ),
             )
         })
     };
-    refused(try_configure(&east, (0..30).flat_map(fan)).await, TooLarge, "over 1024 routes and splits");
+    refused(
+        try_configure(&east, (0..30).flat_map(fan)).await,
+        TooLarge,
+        "over 1024 routes and splits",
+    );
 }
 
 #[tokio::test]
@@ -205,12 +403,27 @@ async fn what_is_exported_by_name_cannot_be_passed_on_or_get_a_new_tcp_identity(
     let redirect = |to| resolver("db", json!({"Redirect": to}));
     configure(&east, [redirect(json!({"Service": "db", "Peer": "north"}))]).await;
     let export = async || east.exports().add("db", Consumer::peer("west")).await;
-    refused(export().await, Invalid, "cannot be passed on: db leads to db@north");
+    refused(
+        export().await,
+        Invalid,
+        "cannot be passed on: db leads to db@north",
+    );
 
-    configure(&east, [resolver("db", json!({"Failover": {"*": {"Targets": [{"Peer": "north"}]}}}))]).await;
+    configure(
+        &east,
+        [resolver(
+            "db",
+            json!({"Failover": {"*": {"Targets": [{"Peer": "north"}]}}}),
+        )],
+    )
+    .await;
     export().await.unwrap();
     refused(
-        try_configure(&east, [redirect(json!({"Service": "db", "Partition": "retail"}))]).await,
+        try_configure(
+            &east,
+            [redirect(json!({"Service": "db", "Partition": "retail"}))],
+        )
+        .await,
         Invalid,
         "outside its partition",
     );
@@ -231,7 +444,8 @@ fn the_entries_in_the_docs_are_valid() {
     ];
     let blocks = pages.iter().flat_map(|page| page.split("```"));
     let mut files = meshpact::Files::default();
-    for text in blocks.filter_map(|block| block.strip_prefix("hcl").or(block.strip_prefix("json"))) {
+    for text in blocks.filter_map(|block| block.strip_prefix("hcl").or(block.strip_prefix("json")))
+    {
         files.read("the docs", text.as_bytes()).unwrap();
     }
     assert_eq!(files.config_entries().unwrap().len(), 9);

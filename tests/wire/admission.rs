@@ -11,10 +11,26 @@ const STRANGER: &str = "99999999-9999-4999-8999-999999999999";
 async fn the_port_serves_the_tokens_name_over_tls_1_2_and_selects_h2() {
     let east = cluster().await;
     let dialer = Dialer::invited(&east, "far").await;
-    let domain = east.identity().roots().await.unwrap().get().trust_domain().clone();
-    assert_eq!(dialer.token["ServerName"], format!("server.east.peering.{domain}"));
-    assert_eq!(dialer.handshake().await.get_ref().1.alpn_protocol(), Some(&b"h2"[..]));
-    assert_eq!(dialer.call("Other", |_| {}).await.ending().await, Code::Unimplemented);
+    let domain = east
+        .identity()
+        .roots()
+        .await
+        .unwrap()
+        .get()
+        .trust_domain()
+        .clone();
+    assert_eq!(
+        dialer.token["ServerName"],
+        format!("server.east.peering.{domain}")
+    );
+    assert_eq!(
+        dialer.handshake().await.get_ref().1.alpn_protocol(),
+        Some(&b"h2"[..])
+    );
+    assert_eq!(
+        dialer.call("Other", |_| {}).await.ending().await,
+        Code::Unimplemented
+    );
 }
 
 #[tokio::test]
@@ -22,13 +38,21 @@ async fn an_acceptor_with_another_root_or_name_is_never_shown_the_secret() {
     let (east, identity) = (cluster().await, Identity::random());
     let acceptor = Acceptor::start(&identity).await;
     let other_root = json!([Identity::new(&identity.domain).root]);
-    for (key, value) in
-        [("CA", other_root), ("ServerName", json!(format!("server.other.peering.{}", identity.domain)))]
-    {
+    for (key, value) in [
+        ("CA", other_root),
+        (
+            "ServerName",
+            json!(format!("server.other.peering.{}", identity.domain)),
+        ),
+    ] {
         let mut token = acceptor.token();
         token[key] = value;
-        let refused =
-            soon(east.peerings().establish("far", &parse_token(&token).unwrap())).await.unwrap_err();
+        let refused = soon(
+            east.peerings()
+                .establish("far", &parse_token(&token).unwrap()),
+        )
+        .await
+        .unwrap_err();
         assert_eq!(refused.kind(), ErrorKind::Untrusted, "{refused}");
     }
 }
@@ -48,13 +72,28 @@ async fn an_establishment_secret_works_once_even_in_a_race() {
 async fn a_refused_exchange_spends_nothing() {
     let east = cluster().await;
     let dialer = Dialer::invited(&east, "far").await;
-    let (id, secret) = (dialer.peer_id.as_str(), dialer.establishment_secret.as_str());
-    assert_eq!(dialer.exchange_as(id, STRANGER).await, Err(Code::PermissionDenied));
-    assert_eq!(dialer.exchange_as(id, "").await, Err(Code::PermissionDenied));
-    assert_eq!(dialer.exchange_as(STRANGER, secret).await, Err(Code::PermissionDenied));
+    let (id, secret) = (
+        dialer.peer_id.as_str(),
+        dialer.establishment_secret.as_str(),
+    );
+    assert_eq!(
+        dialer.exchange_as(id, STRANGER).await,
+        Err(Code::PermissionDenied)
+    );
+    assert_eq!(
+        dialer.exchange_as(id, "").await,
+        Err(Code::PermissionDenied)
+    );
+    assert_eq!(
+        dialer.exchange_as(STRANGER, secret).await,
+        Err(Code::PermissionDenied)
+    );
     assert_eq!(dialer.exchange_as("far", secret).await, Err(Code::Internal));
     assert!(dialer.exchange().await.is_ok());
-    assert_eq!(dialer.exchange_as(id, "").await, Err(Code::PermissionDenied));
+    assert_eq!(
+        dialer.exchange_as(id, "").await,
+        Err(Code::PermissionDenied)
+    );
 }
 
 #[tokio::test]
@@ -79,9 +118,20 @@ async fn the_active_secret_works_until_a_newer_one_is_used() {
     dialer.open(&old).await.unwrap().half_close();
     reaches(&east, PeeringState::Failing).await;
 
-    let superseded = Dialer::invited(&east, "far").await.exchange().await.unwrap();
-    let new = Dialer::invited(&east, "far").await.exchange().await.unwrap();
-    assert_eq!(dialer.open(&superseded).await.err(), Some(Code::PermissionDenied));
+    let superseded = Dialer::invited(&east, "far")
+        .await
+        .exchange()
+        .await
+        .unwrap();
+    let new = Dialer::invited(&east, "far")
+        .await
+        .exchange()
+        .await
+        .unwrap();
+    assert_eq!(
+        dialer.open(&superseded).await.err(),
+        Some(Code::PermissionDenied)
+    );
     let mut evicted = dialer.open(&old).await.unwrap();
     let mut far = dialer.open(&new).await.unwrap();
     assert_eq!(evicted.ending().await, Code::PermissionDenied);
@@ -97,8 +147,13 @@ async fn the_remote_is_stored_only_when_a_secret_is_first_used() {
     let secret = dialer.exchange().await.unwrap();
     dialer.open(&secret).await.unwrap().half_close();
     reaches(&east, PeeringState::Failing).await;
-    let _far = dialer.start_with(open(&dialer.peer_id, &secret, "renamed")).await;
-    assert_eq!(reaches(&east, PeeringState::Active).await.remote_datacenter, "far-dc");
+    let _far = dialer
+        .start_with(open(&dialer.peer_id, &secret, "renamed"))
+        .await;
+    assert_eq!(
+        reaches(&east, PeeringState::Active).await.remote_datacenter,
+        "far-dc"
+    );
 }
 
 #[tokio::test]
@@ -106,7 +161,10 @@ async fn each_bad_opening_has_its_status() {
     let east = cluster().await;
     let _dialed = peer_with(&east, "dialed", Role::Dials, &Identity::random()).await;
     let dialed = east.peerings().list().await.unwrap().get()[0].id.clone();
-    let (dialer, other) = (Dialer::invited(&east, "far").await, Dialer::invited(&east, "other").await);
+    let (dialer, other) = (
+        Dialer::invited(&east, "far").await,
+        Dialer::invited(&east, "other").await,
+    );
     let (id, secret) = (&dialer.peer_id, dialer.exchange().await.unwrap());
     for (first, code) in [
         (HEARTBEAT, Code::InvalidArgument),
@@ -116,10 +174,20 @@ async fn each_bad_opening_has_its_status() {
         (open(id, "", ""), Code::PermissionDenied),
         (open(id, STRANGER, ""), Code::PermissionDenied),
         (open(&other.peer_id, &secret, ""), Code::PermissionDenied),
-        (open(&other.peer_id, &other.establishment_secret, ""), Code::PermissionDenied),
-        (open(&dialed, Acceptor::STREAM_SECRET, ""), Code::InvalidArgument),
+        (
+            open(&other.peer_id, &other.establishment_secret, ""),
+            Code::PermissionDenied,
+        ),
+        (
+            open(&dialed, Acceptor::STREAM_SECRET, ""),
+            Code::InvalidArgument,
+        ),
     ] {
-        assert_eq!(dialer.start_with(first.clone()).await.next().await, Err(code), "{first:?}");
+        assert_eq!(
+            dialer.start_with(first.clone()).await.next().await,
+            Err(code),
+            "{first:?}"
+        );
     }
     dialer.open(&secret).await.unwrap().round_trip().await;
 }
@@ -137,9 +205,16 @@ async fn of_two_streams_with_one_secret_the_new_one_is_refused() {
 #[tokio::test]
 async fn a_denied_exchange_is_not_retried_and_stores_nothing() {
     let (east, mut acceptor) = (cluster().await, Acceptor::start(&Identity::random()).await);
-    let establishing = establish_in_background(&east, "far", parse_token(&acceptor.token()).unwrap());
-    acceptor.call("ExchangeSecret").await.finish(Code::PermissionDenied, "used");
-    assert_eq!(soon(establishing).await.unwrap().unwrap_err().kind(), ErrorKind::Denied);
+    let establishing =
+        establish_in_background(&east, "far", parse_token(&acceptor.token()).unwrap());
+    acceptor
+        .call("ExchangeSecret")
+        .await
+        .finish(Code::PermissionDenied, "used");
+    assert_eq!(
+        soon(establishing).await.unwrap().unwrap_err().kind(),
+        ErrorKind::Denied
+    );
     assert_eq!(acceptor.connections(), 1);
     assert!(east.peerings().list().await.unwrap().get().is_empty());
 }
@@ -147,15 +222,24 @@ async fn a_denied_exchange_is_not_retried_and_stores_nothing() {
 #[tokio::test]
 async fn any_other_failed_exchange_moves_to_the_next_address() {
     let (east, identity) = (cluster().await, Identity::random());
-    let (mut first, mut second) = (Acceptor::start(&identity).await, Acceptor::start(&identity).await);
+    let (mut first, mut second) = (
+        Acceptor::start(&identity).await,
+        Acceptor::start(&identity).await,
+    );
     let mut token = first.token();
     token["ServerAddresses"] = json!([first.address, second.address]);
     establish_in_background(&east, "far", parse_token(&token).unwrap());
-    first.call("ExchangeSecret").await.finish(Code::Unavailable, "starting");
+    first
+        .call("ExchangeSecret")
+        .await
+        .finish(Code::Unavailable, "starting");
     second.grant_secret(Acceptor::STREAM_SECRET).await;
 
     let far = first.stream().await;
-    assert_eq!(status(&east, |_| true).await.state, PeeringState::Establishing);
+    assert_eq!(
+        status(&east, |_| true).await.state,
+        PeeringState::Establishing
+    );
     far.subscribe(&[SERVICE]);
     reaches(&east, PeeringState::Active).await;
 }

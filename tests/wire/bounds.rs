@@ -21,7 +21,10 @@ fn padded(mut message: Vec<u8>, size: usize) -> Vec<u8> {
 /// Registers 100 kB for each port, and exports it.
 async fn export_bulk(east: &Cluster, name: &str, ports: u16) {
     for port in 1..=ports {
-        east.catalog().register(local(name, port).with_tag(&"x".repeat(100_000))).await.unwrap();
+        east.catalog()
+            .register(local(name, port).with_tag(&"x".repeat(100_000)))
+            .await
+            .unwrap();
     }
     export(east, name).await;
 }
@@ -30,12 +33,19 @@ async fn export_bulk(east: &Cluster, name: &str, ports: u16) {
 async fn a_message_may_have_50_mib_and_no_more() {
     for role in ROLES {
         let (east, mut far) = peered(role).await;
-        let message = encoded(Payload::Response(upsert(SERVICE, "web", service([entry("web", "1")]))));
+        let message = encoded(Payload::Response(upsert(
+            SERVICE,
+            "web",
+            service([entry("web", "1")]),
+        )));
         far.outgoing().send(&padded(message, 50 * MIB));
         assert_eq!(far.request().await.error, None);
         far.outgoing().announce(50 * MIB + 1);
         let code = far.ending().await;
-        assert!(role == Role::Dials || code == Code::ResourceExhausted, "{code:?}");
+        assert!(
+            role == Role::Dials || code == Code::ResourceExhausted,
+            "{code:?}"
+        );
         reaches(&east, PeeringState::Failing).await;
         assert_eq!(ids(&east, imported("web")).await, ["1"]);
     }
@@ -49,7 +59,10 @@ async fn a_first_message_may_have_64_kib_and_no_more() {
         let mut call = dialer.call(method, |out| out.announce(65_537)).await;
         assert_eq!(call.ending().await, Code::ResourceExhausted);
     }
-    let first = padded(encoded(open(&dialer.peer_id, &dialer.exchange().await.unwrap(), "")), 65_536);
+    let first = padded(
+        encoded(open(&dialer.peer_id, &dialer.exchange().await.unwrap(), "")),
+        65_536,
+    );
     let mut far = dialer.call("StreamResources", |out| out.send(&first)).await;
     assert_eq!(far.request().await, subscription(SERVICE));
 }
@@ -61,7 +74,10 @@ async fn a_connection_that_opens_no_stream_is_closed_after_ten_seconds() {
     idle.read_u8().await.unwrap();
     clock.advance(Duration::from_millis(10_002)).await;
     let closed = soon(idle.read_to_end(&mut Vec::new())).await;
-    assert!(closed.is_ok() || closed.is_err_and(|error| error.kind() == std::io::ErrorKind::UnexpectedEof));
+    assert!(
+        closed.is_ok()
+            || closed.is_err_and(|error| error.kind() == std::io::ErrorKind::UnexpectedEof)
+    );
 }
 
 #[tokio::test]
@@ -74,7 +90,8 @@ async fn each_peer_has_its_own_room_for_imports() {
     let bulky = |name, id| padded(service([entry(name, id)]), 60_000);
     far.accepts(SERVICE, "web", bulky("web", "1")).await;
     far.accepts(SERVICE, "web", bulky("web", "2")).await;
-    far.refuses(SERVICE, "api", bulky("api", "1"), "size limit").await;
+    far.refuses(SERVICE, "api", bulky("api", "1"), "size limit")
+        .await;
     assert!(ids(&east, imported("api")).await.is_empty());
     other.accepts(SERVICE, "api", bulky("api", "1")).await;
     assert_eq!(ids(&east, Target::peer("other", "api")).await, ["1"]);
@@ -91,9 +108,18 @@ async fn a_service_over_8_mib_is_reported_instead_of_sent() {
     far.subscribe(&[SERVICE, LIST]);
     assert!(status(&east, |it| !it.problems.is_empty()).await.problems["huge"].contains("8 MiB"));
     for port in 1..=2 {
-        east.catalog().deregister(&local("huge", port).key()).await.unwrap();
+        east.catalog()
+            .deregister(&local("huge", port).key())
+            .await
+            .unwrap();
     }
-    assert_eq!(far.resource::<pb::ExportedService>("huge").await.instances.len(), 83);
+    assert_eq!(
+        far.resource::<pb::ExportedService>("huge")
+            .await
+            .instances
+            .len(),
+        83
+    );
     status(&east, |it| it.problems.is_empty()).await;
 }
 
@@ -109,13 +135,24 @@ async fn reading_goes_on_while_writes_are_blocked() {
         status(&east, |it| it.last_send.is_some()).await;
         for number in 1..=100 {
             let name = format!("web-{number}");
-            far.send(Payload::Response(upsert(SERVICE, &name, service([entry(&name, "1")]))));
-            until(east.catalog().imported_services("far").await.unwrap(), |all| all.len() == number).await;
+            far.send(Payload::Response(upsert(
+                SERVICE,
+                &name,
+                service([entry(&name, "1")]),
+            )));
+            until(
+                east.catalog().imported_services("far").await.unwrap(),
+                |all| all.len() == number,
+            )
+            .await;
         }
         for _ in 0..100 {
             assert_eq!(far.request().await.error, None);
         }
-        assert!(far.responses.len() < 17, "the whole snapshot got through, so no write was blocked");
+        assert!(
+            far.responses.len() < 17,
+            "the whole snapshot got through, so no write was blocked"
+        );
         for _ in 0..17 {
             far.response().await;
         }
@@ -126,7 +163,16 @@ async fn reading_goes_on_while_writes_are_blocked() {
 async fn a_peer_that_never_reads_its_replies_is_dropped() {
     let (east, far) = peered(Role::Accepts).await;
     for _ in 0..48 {
-        far.send(Payload::Response(pb::Response { nonce: "n".repeat(MIB), ..upsert(LIST, "", Vec::new()) }));
+        far.send(Payload::Response(pb::Response {
+            nonce: "n".repeat(MIB),
+            ..upsert(LIST, "", Vec::new())
+        }));
     }
-    assert!(reaches(&east, PeeringState::Failing).await.last_error.unwrap().contains("does not read"));
+    assert!(
+        reaches(&east, PeeringState::Failing)
+            .await
+            .last_error
+            .unwrap()
+            .contains("does not read")
+    );
 }

@@ -26,10 +26,16 @@ async fn the_list_is_sorted_and_comes_before_services_that_may_be_empty() {
         let (east, mut far) = peered(role).await;
         export(&east, "web").await;
         export(&east, "api").await;
-        east.exports().add("secret", Consumer::peer("other")).await.unwrap();
+        east.exports()
+            .add("secret", Consumer::peer("other"))
+            .await
+            .unwrap();
         far.round_trip().await;
         far.subscribe(&[SERVICE, LIST]);
-        assert_eq!(far.response().await, upsert(LIST, NAMES, list(&["api", "web"])));
+        assert_eq!(
+            far.response().await,
+            upsert(LIST, NAMES, list(&["api", "web"]))
+        );
         let mut sent = Vec::new();
         for _ in 0..4 {
             let response = far.response().await;
@@ -37,20 +43,32 @@ async fn the_list_is_sorted_and_comes_before_services_that_may_be_empty() {
             sent.push(response.resource_id);
         }
         sent.sort();
-        assert_eq!(sent, ["api", "api-sidecar-proxy", "web", "web-sidecar-proxy"]);
-        assert_eq!(*status(&east, |_| true).await.exported_services, ["api", "web"]);
+        assert_eq!(
+            sent,
+            ["api", "api-sidecar-proxy", "web", "web-sidecar-proxy"]
+        );
+        assert_eq!(
+            *status(&east, |_| true).await.exported_services,
+            ["api", "web"]
+        );
     }
 }
 
 #[tokio::test]
 async fn a_wildcard_leaves_out_proxies_gateways_consul_and_imports() {
     let east = builder().gateway("127.0.0.1:0").start().await.unwrap();
-    for instance in [local("web", 80), local("consul", 8300), local("odd-sidecar-proxy", 81), proxy_for_web()]
-    {
+    for instance in [
+        local("web", 80),
+        local("consul", 8300),
+        local("odd-sidecar-proxy", 81),
+        proxy_for_web(),
+    ] {
         east.catalog().register(instance).await.unwrap();
     }
     let mut other = peer_with(&east, "other", Role::Accepts, &Identity::random()).await;
-    other.accepts(SERVICE, "theirs", service([entry("theirs", "1")])).await;
+    other
+        .accepts(SERVICE, "theirs", service([entry("theirs", "1")]))
+        .await;
     export(&east, "*").await;
     let mut far = peer_with(&east, "far", Role::Accepts, &Identity::random()).await;
     far.subscribe(&[SERVICE, LIST]);
@@ -63,7 +81,11 @@ async fn a_wildcard_leaves_out_proxies_gateways_consul_and_imports() {
 #[tokio::test]
 async fn a_change_that_a_peer_cannot_see_is_not_sent() {
     let (east, mut far) = peered(Role::Dials).await;
-    let web = east.catalog().register(local("web", 80).with_health(Health::Passing)).await.unwrap();
+    let web = east
+        .catalog()
+        .register(local("web", 80).with_health(Health::Passing))
+        .await
+        .unwrap();
     export(&east, "web").await;
     far.subscribe(&[SERVICE, LIST]);
     for _ in 0..3 {
@@ -72,12 +94,21 @@ async fn a_change_that_a_peer_cannot_see_is_not_sent() {
     let mut check = Check::for_service(&web.id, Health::Passing);
     check.output = "200 OK".into();
     east.catalog().set_check(&web, check).await.unwrap();
-    east.exports().add("api", Consumer::peer("other")).await.unwrap();
+    east.exports()
+        .add("api", Consumer::peer("other"))
+        .await
+        .unwrap();
     far.round_trip().await;
     far.round_trip().await;
 
-    east.catalog().set_health(&web, Health::Critical).await.unwrap();
-    assert_eq!(instances(&mut far, "web").await[0].checks[0].status, "critical");
+    east.catalog()
+        .set_health(&web, Health::Critical)
+        .await
+        .unwrap();
+    assert_eq!(
+        instances(&mut far, "web").await[0].checks[0].status,
+        "critical"
+    );
     far.subscribe(&[BUNDLE]);
     assert_eq!(far.response().await.nonce, "00000005");
 }
@@ -99,7 +130,10 @@ async fn checks_collapse_into_the_worst_unless_one_means_maintenance() {
         (check.id, check.status) = (id.into(), health);
         east.catalog().set_check(&web, check).await.unwrap();
         let checks = instances(&mut far, "web").await.remove(0).checks;
-        let sent: Vec<_> = checks.iter().map(|check| (&*check.id, &*check.status)).collect();
+        let sent: Vec<_> = checks
+            .iter()
+            .map(|check| (&*check.id, &*check.status))
+            .collect();
         assert_eq!(sent, [("web-192.0.2.1-80:overall-check", expected)]);
     }
 }
@@ -108,7 +142,10 @@ async fn checks_collapse_into_the_worst_unless_one_means_maintenance() {
 async fn an_unexport_empties_the_stand_in_and_then_shortens_the_list() {
     for role in ROLES {
         let east = builder().gateway("127.0.0.1:0").start().await.unwrap();
-        east.catalog().register(local("web", 80).native()).await.unwrap();
+        east.catalog()
+            .register(local("web", 80).native())
+            .await
+            .unwrap();
         export(&east, "web").await;
         let mut far = peer_with(&east, "far", role, &Identity::random()).await;
         far.subscribe(&[SERVICE, LIST]);
@@ -117,10 +154,19 @@ async fn an_unexport_empties_the_stand_in_and_then_shortens_the_list() {
             for _ in 0..3 {
                 assert_ne!(far.response().await.resource.unwrap().value, "");
             }
-            east.exports().remove("web", Consumer::peer("far")).await.unwrap();
+            east.exports()
+                .remove("web", Consumer::peer("far"))
+                .await
+                .unwrap();
             for id in ["web-sidecar-proxy", NAMES] {
                 let response = far.response().await;
-                assert_eq!((&*response.resource_id, response.resource.unwrap().value.len()), (id, 0));
+                assert_eq!(
+                    (
+                        &*response.resource_id,
+                        response.resource.unwrap().value.len()
+                    ),
+                    (id, 0)
+                );
             }
             far.round_trip().await;
             assert_eq!(far.responses, []);
@@ -132,7 +178,10 @@ async fn an_unexport_empties_the_stand_in_and_then_shortens_the_list() {
 #[tokio::test]
 async fn stand_ins_follow_the_gateways_and_their_health() {
     let (east, mut far) = peered(Role::Accepts).await;
-    east.catalog().register(proxy_for_web().with_health(Health::Critical)).await.unwrap();
+    east.catalog()
+        .register(proxy_for_web().with_health(Health::Critical))
+        .await
+        .unwrap();
     export(&east, "web").await;
     far.subscribe(&[SERVICE, LIST]);
     assert_eq!(instances(&mut far, "web-sidecar-proxy").await, []);
@@ -141,9 +190,14 @@ async fn stand_ins_follow_the_gateways_and_their_health() {
         let mut gateway = local("gateway", 8443 + number).with_health(health);
         gateway.service.kind = ServiceKind::MeshGateway;
         east.catalog().register(gateway).await.unwrap();
-        expected.push((format!("web-sidecar-proxy-instance-{number}"), health.to_string()));
+        expected.push((
+            format!("web-sidecar-proxy-instance-{number}"),
+            health.to_string(),
+        ));
         let sent = instances(&mut far, "web-sidecar-proxy").await.into_iter();
-        let sent: Vec<_> = sent.map(|it| (it.service.unwrap().id, it.checks[0].status.clone())).collect();
+        let sent: Vec<_> = sent
+            .map(|it| (it.service.unwrap().id, it.checks[0].status.clone()))
+            .collect();
         assert_eq!(sent, expected);
     }
 }
@@ -156,8 +210,15 @@ async fn a_name_outside_the_default_namespace_is_qualified() {
     east.catalog().register(web).await.unwrap();
     export(&east, Target::from("web").namespace("shop")).await;
     far.subscribe(&[SERVICE, LIST]);
-    let sent = instances(&mut far, "default/shop/web").await.remove(0).service.unwrap();
-    assert_eq!((&*sent.name, &*sent.tenancy.unwrap().namespace), ("web", "shop"));
+    let sent = instances(&mut far, "default/shop/web")
+        .await
+        .remove(0)
+        .service
+        .unwrap();
+    assert_eq!(
+        (&*sent.name, &*sent.tenancy.unwrap().namespace),
+        ("web", "shop")
+    );
 }
 
 #[tokio::test]

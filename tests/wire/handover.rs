@@ -11,9 +11,11 @@ async fn handed_over(first: &Identity) -> (Cluster, Call) {
     let east = cluster().await;
     let mut far = peer_with(&east, "far", Role::Accepts, first).await;
     far.accepts(BUNDLE, "roots", first.bundle()).await;
-    far.accepts(SERVICE, "old", service([entry("old", "old-1")])).await;
+    far.accepts(SERVICE, "old", service([entry("old", "old-1")]))
+        .await;
     let mut far = peer_with(&east, "far", Role::Accepts, first).await;
-    far.accepts(SERVICE, "new", service([entry("new", "new-1")])).await;
+    far.accepts(SERVICE, "new", service([entry("new", "new-1")]))
+        .await;
     assert_eq!(held(&east).await, (1, 1, 1));
     (east, far)
 }
@@ -21,15 +23,32 @@ async fn handed_over(first: &Identity) -> (Cluster, Call) {
 /// How many bundles there are, and instances of `old` and of `new`.
 async fn held(east: &Cluster) -> (usize, usize, usize) {
     let bundles = east.peerings().bundles().await.unwrap().get().len();
-    (bundles, ids(east, imported("old")).await.len(), ids(east, imported("new")).await.len())
+    (
+        bundles,
+        ids(east, imported("old")).await.len(),
+        ids(east, imported("new")).await.len(),
+    )
 }
 
 #[tokio::test]
 async fn they_go_when_the_new_bundle_is_refused() {
     let first = Identity::random();
     let (east, mut far) = handed_over(&first).await;
-    let ours = east.identity().roots().await.unwrap().get().trust_domain().to_string();
-    far.refuses(BUNDLE, "roots", first.bundle_claiming(&ours, ""), "to claim").await;
+    let ours = east
+        .identity()
+        .roots()
+        .await
+        .unwrap()
+        .get()
+        .trust_domain()
+        .to_string();
+    far.refuses(
+        BUNDLE,
+        "roots",
+        first.bundle_claiming(&ours, ""),
+        "to claim",
+    )
+    .await;
     assert_eq!(held(&east).await, (0, 0, 1));
 }
 

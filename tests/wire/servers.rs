@@ -9,16 +9,32 @@ use crate::{raw::*, support::SharedStore};
 #[tokio::test]
 async fn a_follower_turns_a_stream_away_and_names_the_leader() {
     let store = MemoryStore::new();
-    let leader = builder().store(SharedStore::over(&store)).start().await.unwrap();
-    let follower = builder().store(SharedStore::over(&store)).start().await.unwrap();
+    let leader = builder()
+        .store(SharedStore::over(&store))
+        .start()
+        .await
+        .unwrap();
+    let follower = builder()
+        .store(SharedStore::over(&store))
+        .start()
+        .await
+        .unwrap();
     let mut dialer = Dialer::invited(&follower, "far").await;
     let secret = dialer.exchange().await.unwrap();
 
-    let mut call = dialer.start_with(open(&dialer.peer_id, &secret, "far-dc")).await;
+    let mut call = dialer
+        .start_with(open(&dialer.peer_id, &secret, "far-dc"))
+        .await;
     assert_eq!(call.ending().await, Code::FailedPrecondition);
-    let details = pb::StatusDetails::decode(call.status.unwrap().details()).unwrap().details;
+    let details = pb::StatusDetails::decode(call.status.unwrap().details())
+        .unwrap()
+        .details;
     assert!(details[0].type_url.ends_with("peerstream.LeaderAddress"));
-    dialer.address = pb::LeaderAddress::decode(details[0].value.clone()).unwrap().address.parse().unwrap();
+    dialer.address = pb::LeaderAddress::decode(details[0].value.clone())
+        .unwrap()
+        .address
+        .parse()
+        .unwrap();
     assert_eq!(Some(dialer.address), leader.peering_addr());
     dialer.open(&secret).await.unwrap();
 }
@@ -29,17 +45,29 @@ async fn only_a_peer_that_promised_a_pulse_is_dropped_after_five_silent_seconds(
     for promised in [false, true] {
         let east = cluster().await;
         let mut dialer = Dialer::invited(&east, "far").await;
-        dialer
-            .headers
-            .extend(promised.then(|| ("meshpact-pulse".parse::<http::HeaderName>().unwrap(), 1.into())));
-        let mut far = dialer.open(&dialer.exchange().await.unwrap()).await.unwrap();
+        dialer.headers.extend(promised.then(|| {
+            (
+                "meshpact-pulse".parse::<http::HeaderName>().unwrap(),
+                1.into(),
+            )
+        }));
+        let mut far = dialer
+            .open(&dialer.exchange().await.unwrap())
+            .await
+            .unwrap();
         for _ in 0..3 {
             clock.advance(Duration::from_secs(4)).await;
             far.round_trip().await;
         }
         clock.advance(Duration::from_secs(6)).await;
         if promised {
-            assert!(reaches(&east, PeeringState::Failing).await.last_error.unwrap().contains("silent"));
+            assert!(
+                reaches(&east, PeeringState::Failing)
+                    .await
+                    .last_error
+                    .unwrap()
+                    .contains("silent")
+            );
         } else {
             far.round_trip().await;
         }

@@ -23,7 +23,13 @@ async fn only_subscribed_types_are_sent_under_one_counter() {
         let payload = response.resource.clone().unwrap().value.to_vec();
         assert!(id != "server-addrs" || payload == addresses(&[&address]));
         let nonce = format!("0000000{}", number + 1);
-        assert_eq!(response, pb::Response { nonce, ..upsert(urls[0], id, payload) });
+        assert_eq!(
+            response,
+            pb::Response {
+                nonce,
+                ..upsert(urls[0], id, payload)
+            }
+        );
     }
 }
 
@@ -59,16 +65,28 @@ async fn nonces_are_lower_case_hex_and_wait_for_no_ack() {
 async fn a_bad_request_ends_the_stream() {
     let requests = [
         subscription("type.googleapis.com/unknown"),
-        pb::Request { response_nonce: "00000001".into(), ..subscription(LIST) },
-        pb::Request { error: Some(pb::Rejection::default()), ..subscription(LIST) },
+        pb::Request {
+            response_nonce: "00000001".into(),
+            ..subscription(LIST)
+        },
+        pb::Request {
+            error: Some(pb::Rejection::default()),
+            ..subscription(LIST)
+        },
     ];
     for request in requests {
         for role in ROLES {
             let (east, mut far) = peered(role).await;
             far.send(Payload::Request(request.clone()));
             let code = far.ending().await;
-            assert!(role == Role::Dials || code == Code::InvalidArgument, "{code:?}");
-            let error = reaches(&east, PeeringState::Failing).await.last_error.unwrap();
+            assert!(
+                role == Role::Dials || code == Code::InvalidArgument,
+                "{code:?}"
+            );
+            let error = reaches(&east, PeeringState::Failing)
+                .await
+                .last_error
+                .unwrap();
             assert!(error.contains("InvalidArgument"), "{error}");
         }
     }
@@ -77,10 +95,22 @@ async fn a_bad_request_ends_the_stream() {
 #[tokio::test]
 async fn a_dialer_drops_a_subscription_for_another_peering() {
     let (east, mut far) = peered(Role::Dials).await;
-    far.send(Payload::Request(pb::Request { peer_id: Acceptor::PEER_ID.into(), ..subscription(LIST) }));
+    far.send(Payload::Request(pb::Request {
+        peer_id: Acceptor::PEER_ID.into(),
+        ..subscription(LIST)
+    }));
     far.round_trip().await;
-    far.send(Payload::Request(pb::Request { peer_id: "other".into(), ..subscription(BUNDLE) }));
-    assert!(reaches(&east, PeeringState::Failing).await.last_error.unwrap().contains("PeerID"));
+    far.send(Payload::Request(pb::Request {
+        peer_id: "other".into(),
+        ..subscription(BUNDLE)
+    }));
+    assert!(
+        reaches(&east, PeeringState::Failing)
+            .await
+            .last_error
+            .unwrap()
+            .contains("PeerID")
+    );
 }
 
 #[tokio::test]
@@ -107,19 +137,32 @@ async fn repeats_and_unknown_messages_are_ignored() {
 async fn the_faults_of_a_response_are_checked_in_order() {
     for role in ROLES {
         let (_east, mut far) = peered(role).await;
-        let mut response = pb::Response { resource_id: "web".into(), operation: 2, ..Default::default() };
+        let mut response = pb::Response {
+            resource_id: "web".into(),
+            operation: 2,
+            ..Default::default()
+        };
         type Mend = fn(&mut pb::Response);
         let faults: [(i32, &str, Mend); 6] = [
             (3, "ResourceURL", |it| it.resource_url = SERVICE.into()),
             (3, "Nonce", |it| it.nonce = "1".into()),
             (3, "operation", |it| it.operation = 1),
-            (3, "Resource:", |it| it.resource = upsert(LIST, "", vec![10, 9]).resource),
-            (13, "Resource.type_url", |it| it.resource = upsert(SERVICE, "", vec![10, 9]).resource),
-            (13, "Nodes[0]", |it| it.resource = upsert(SERVICE, "", Vec::new()).resource),
+            (3, "Resource:", |it| {
+                it.resource = upsert(LIST, "", vec![10, 9]).resource
+            }),
+            (13, "Resource.type_url", |it| {
+                it.resource = upsert(SERVICE, "", vec![10, 9]).resource
+            }),
+            (13, "Nodes[0]", |it| {
+                it.resource = upsert(SERVICE, "", Vec::new()).resource
+            }),
         ];
         for (code, field, mend) in faults {
             let error = far.offer(response.clone()).await.unwrap();
-            assert!(error.code == code && error.message.starts_with(field), "{field}: {error:?}");
+            assert!(
+                error.code == code && error.message.starts_with(field),
+                "{field}: {error:?}"
+            );
             mend(&mut response);
         }
         assert_eq!(far.offer(response).await, None);
@@ -132,21 +175,50 @@ async fn a_nack_is_reported_and_not_answered_with_a_resend() {
     let web = east.catalog().register(local("web", 80)).await.unwrap();
     export(&east, "web").await;
     far.subscribe(&[SERVICE, LIST]);
-    let snapshot = [far.response().await, far.response().await, far.response().await];
-    let response_nonce = snapshot.into_iter().find(|it| it.resource_id == "web").unwrap().nonce;
-    let error = Some(pb::Rejection { code: 13, message: "disk full".into() });
-    far.send(Payload::Request(pb::Request { response_nonce, error, ..subscription(SERVICE) }));
-    assert!(status(&east, |it| !it.problems.is_empty()).await.problems["web"].contains("disk full"));
+    let snapshot = [
+        far.response().await,
+        far.response().await,
+        far.response().await,
+    ];
+    let response_nonce = snapshot
+        .into_iter()
+        .find(|it| it.resource_id == "web")
+        .unwrap()
+        .nonce;
+    let error = Some(pb::Rejection {
+        code: 13,
+        message: "disk full".into(),
+    });
+    far.send(Payload::Request(pb::Request {
+        response_nonce,
+        error,
+        ..subscription(SERVICE)
+    }));
+    assert!(
+        status(&east, |it| !it.problems.is_empty()).await.problems["web"].contains("disk full")
+    );
 
-    east.catalog().set_health(&web, Health::Warning).await.unwrap();
-    assert_eq!(far.resource::<pb::ExportedService>("web").await.instances[0].checks.len(), 1);
-    status(&east, |it| it.problems.is_empty() && it.state == PeeringState::Active).await;
+    east.catalog()
+        .set_health(&web, Health::Warning)
+        .await
+        .unwrap();
+    assert_eq!(
+        far.resource::<pb::ExportedService>("web").await.instances[0]
+            .checks
+            .len(),
+        1
+    );
+    status(&east, |it| {
+        it.problems.is_empty() && it.state == PeeringState::Active
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_half_close_without_terminated_is_an_error_and_keeps_the_imports() {
     let (east, mut far) = peered(Role::Accepts).await;
-    far.accepts(SERVICE, "web", service([entry("web", "web-1")])).await;
+    far.accepts(SERVICE, "web", service([entry("web", "web-1")]))
+        .await;
     far.half_close();
     assert_eq!(far.ending().await, Code::Unknown);
     reaches(&east, PeeringState::Failing).await;
@@ -185,6 +257,12 @@ async fn two_minutes_without_a_heartbeat_end_a_busy_stream() {
         clock.advance(Duration::from_millis(1002)).await;
         let code = far.ending().await;
         assert!(role == Role::Dials || code == Code::Unknown, "{code:?}");
-        assert!(reaches(&east, PeeringState::Failing).await.last_error.unwrap().contains("heartbeat"));
+        assert!(
+            reaches(&east, PeeringState::Failing)
+                .await
+                .last_error
+                .unwrap()
+                .contains("heartbeat")
+        );
     }
 }

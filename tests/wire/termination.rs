@@ -15,13 +15,18 @@ async fn holding_imports(role: Role) -> (Cluster, Call) {
     let (east, identity) = (cluster().await, Identity::random());
     let mut far = peer_with(&east, "far", role, &identity).await;
     far.accepts(BUNDLE, "roots", identity.bundle()).await;
-    far.accepts(SERVICE, "web", service([entry("web", "1")])).await;
+    far.accepts(SERVICE, "web", service([entry("web", "1")]))
+        .await;
     (east, far)
 }
 
 /// Sends an import that must be discarded, and closes as the raw peer's role requires.
 async fn close(east: &Cluster, mut far: Call, role: Role) {
-    far.send(Payload::Response(upsert(SERVICE, "web", service([entry("web", "late")]))));
+    far.send(Payload::Response(upsert(
+        SERVICE,
+        "web",
+        service([entry("web", "late")]),
+    )));
     if role == Role::Accepts {
         far.half_close();
     }
@@ -29,7 +34,11 @@ async fn close(east: &Cluster, mut far: Call, role: Role) {
     if role == Role::Dials {
         far.finish(Code::Ok, "");
     }
-    until(east.catalog().imported_services("far").await.unwrap(), Vec::is_empty).await;
+    until(
+        east.catalog().imported_services("far").await.unwrap(),
+        Vec::is_empty,
+    )
+    .await;
     assert!(east.peerings().bundles().await.unwrap().get().is_empty());
 }
 
@@ -53,7 +62,10 @@ async fn terminated_is_not_echoed_and_keeps_only_the_record() {
         let (east, far) = holding_imports(role).await;
         far.send(TERMINATED);
         close(&east, far, role).await;
-        assert_eq!(reaches(&east, PeeringState::Terminated).await.last_error, None);
+        assert_eq!(
+            reaches(&east, PeeringState::Terminated).await.last_error,
+            None
+        );
     }
 }
 
@@ -69,13 +81,19 @@ async fn a_peering_that_is_being_deleted_says_so_and_waits_two_seconds_at_most()
     reaches(&east, PeeringState::Deleting).await;
 
     let mut late = dialer.start_with(open(&dialer.peer_id, &secret, "")).await;
-    assert_eq!((late.next().await, late.next().await), (Ok(TERMINATED), Err(Code::Aborted)));
+    assert_eq!(
+        (late.next().await, late.next().await),
+        (Ok(TERMINATED), Err(Code::Aborted))
+    );
     assert_eq!(unused.exchange().await, Err(Code::PermissionDenied));
     assert!(east.peerings().generate_token("far").await.is_err());
 
     clock.advance(Duration::from_millis(2002)).await;
     soon(deleting).await.unwrap().unwrap();
-    assert_eq!(dialer.open(&secret).await.err(), Some(Code::InvalidArgument));
+    assert_eq!(
+        dialer.open(&secret).await.err(),
+        Some(Code::InvalidArgument)
+    );
 }
 
 #[tokio::test]
@@ -90,8 +108,16 @@ async fn a_terminated_acceptor_aborts_streams_until_a_token_starts_afresh() {
 
     let fresh = Dialer::invited(&east, "far").await;
     assert_ne!(fresh.peer_id, dialer.peer_id);
-    assert_eq!(fresh.open(&secret).await.err(), Some(Code::PermissionDenied));
-    fresh.open(&fresh.exchange().await.unwrap()).await.unwrap().round_trip().await;
+    assert_eq!(
+        fresh.open(&secret).await.err(),
+        Some(Code::PermissionDenied)
+    );
+    fresh
+        .open(&fresh.exchange().await.unwrap())
+        .await
+        .unwrap()
+        .round_trip()
+        .await;
 }
 
 #[tokio::test]

@@ -9,11 +9,19 @@ use crate::raw::*;
 
 const FAR: &str = "11111111-1111-4111-8111-111111111111.consul";
 const EAST: &str = "22222222-2222-4222-8222-222222222222.consul";
-const TYPES: [&str; 4] =
-    ["ExportedService", "ExportedServiceList", "PeeringTrustBundle", "PeeringServerAddresses"];
+const TYPES: [&str; 4] = [
+    "ExportedService",
+    "ExportedServiceList",
+    "PeeringTrustBundle",
+    "PeeringServerAddresses",
+];
 
 fn file(name: &str) -> Vec<u8> {
-    std::fs::read(format!("{}/tests/data/peer/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    std::fs::read(format!(
+        "{}/tests/data/peer/{name}",
+        env!("CARGO_MANIFEST_DIR")
+    ))
+    .unwrap()
 }
 
 fn vector(name: &str) -> Vec<u8> {
@@ -26,28 +34,41 @@ fn token_text() -> String {
 
 fn replaced(bytes: &[u8], old: impl AsRef<[u8]>, new: impl AsRef<[u8]>) -> Vec<u8> {
     let (old, new) = (old.as_ref(), new.as_ref());
-    let at = bytes.windows(old.len()).position(|window| window == old).unwrap();
+    let at = bytes
+        .windows(old.len())
+        .position(|window| window == old)
+        .unwrap();
     [&bytes[..at], new, &bytes[at + old.len()..]].concat()
 }
 
 /// Plays `far` up to the subscriptions. The clock stands still, so the recorded addresses are never dialed.
 async fn replayed_acceptor() -> (Clock, Cluster, Call) {
     let clock = Clock::stop();
-    let authority = Authority::builder("east").trust_domain(EAST).build().unwrap();
+    let authority = Authority::builder("east")
+        .trust_domain(EAST)
+        .build()
+        .unwrap();
     let east = builder().identity(authority).start().await.unwrap();
     let mut acceptor = Acceptor::start(&Identity::new(FAR)).await;
     let mut token = token_json(&token_text());
-    (token["CA"], token["ServerAddresses"]) = (json!([acceptor.identity.root]), json!([acceptor.address]));
+    (token["CA"], token["ServerAddresses"]) =
+        (json!([acceptor.identity.root]), json!([acceptor.address]));
     establish_in_background(&east, "far", parse_token(&token).unwrap());
 
     let mut exchange = acceptor.call("ExchangeSecret").await;
-    assert_eq!(exchange.next_bytes().await.unwrap(), vector("east/exchange"));
+    assert_eq!(
+        exchange.next_bytes().await.unwrap(),
+        vector("east/exchange")
+    );
     exchange.outgoing().send(&vector("far/exchange"));
     exchange.finish(Code::Ok, "");
     let mut far = acceptor.call("StreamResources").await;
     assert_eq!(far.next_bytes().await.unwrap(), vector("expected/open"));
     for kind in TYPES {
-        assert_eq!(far.next_bytes().await.unwrap(), vector(&format!("east/subscribe-{kind}")));
+        assert_eq!(
+            far.next_bytes().await.unwrap(),
+            vector(&format!("east/subscribe-{kind}"))
+        );
     }
     (clock, east, far)
 }
@@ -65,7 +86,10 @@ fn overall_check(id: &str, status: &str, notes: &str) -> Value {
 
 #[tokio::test]
 async fn our_token_has_the_peers_keys_and_we_read_the_peers() {
-    let (theirs, parsed) = (token_json(&token_text()), token_text().parse::<meshpact::Token>().unwrap());
+    let (theirs, parsed) = (
+        token_json(&token_text()),
+        token_text().parse::<meshpact::Token>().unwrap(),
+    );
     assert!(format!("{parsed:?}").contains(&format!("server.far-dc.peering.{FAR}")));
     let ours = Dialer::invited(&cluster().await, "far").await.token;
     let shape = |token: &Value| -> Vec<_> {
@@ -77,7 +101,10 @@ async fn our_token_has_the_peers_keys_and_we_read_the_peers() {
             .collect()
     };
     assert_eq!(shape(&ours), shape(&theirs));
-    assert_eq!(ours["Remote"], json!({"Partition": "", "Datacenter": "east"}));
+    assert_eq!(
+        ours["Remote"],
+        json!({"Partition": "", "Datacenter": "east"})
+    );
 }
 
 #[tokio::test]
@@ -85,9 +112,16 @@ async fn every_field_of_an_import_arrives() {
     let (_clock, east, mut far) = replayed_acceptor().await;
     far.outgoing().send(&vector("far/web-sidecar-proxy"));
     assert_eq!(far.request().await.error, None);
-    for (name, kind) in ["web", "exported-service-list", "roots", "server-addrs"].into_iter().zip(TYPES) {
+    for (name, kind) in ["web", "exported-service-list", "roots", "server-addrs"]
+        .into_iter()
+        .zip(TYPES)
+    {
         far.outgoing().send(&vector(&format!("far/{name}")));
-        assert_eq!(far.next_bytes().await.unwrap(), vector(&format!("east/ack-{kind}")), "{name}");
+        assert_eq!(
+            far.next_bytes().await.unwrap(),
+            vector(&format!("east/ack-{kind}")),
+            "{name}"
+        );
     }
 
     let web = imported_json(&east, Query::new(imported("web"))).await;
@@ -105,8 +139,14 @@ async fn every_field_of_an_import_arrives() {
         "Checks": overall_check("web-1", "warning", ""),
     });
     assert_eq!(web[0], first);
-    assert_eq!((&web[1]["Service"]["SocketPath"], &web[1]["Checks"]), (&json!("/run/web.sock"), &json!([])));
-    assert_eq!(web[2]["Checks"], overall_check("web-3", "critical", "maintenance"));
+    assert_eq!(
+        (&web[1]["Service"]["SocketPath"], &web[1]["Checks"]),
+        (&json!("/run/web.sock"), &json!([]))
+    );
+    assert_eq!(
+        web[2]["Checks"],
+        overall_check("web-3", "critical", "maintenance")
+    );
 
     let proxies = imported_json(&east, Query::new(imported("web")).mesh()).await;
     let proxy = json!({
@@ -136,16 +176,25 @@ async fn every_field_of_an_import_arrives() {
 #[tokio::test]
 async fn our_exports_are_the_peers_bytes_and_its_replies_are_understood() {
     let (_clock, east, mut far) = replayed_acceptor().await;
-    let catalog: BTreeMap<String, Vec<Instance>> = serde_json::from_slice(&file("catalog.json")).unwrap();
+    let catalog: BTreeMap<String, Vec<Instance>> =
+        serde_json::from_slice(&file("catalog.json")).unwrap();
     for instance in catalog.into_values().flatten() {
         east.catalog().register(instance).await.unwrap();
     }
     export(&east, "web").await;
     far.round_trip().await;
     for kind in &TYPES[..3] {
-        far.outgoing().send(&vector(&format!("far/subscribe-{kind}")));
+        far.outgoing()
+            .send(&vector(&format!("far/subscribe-{kind}")));
     }
-    let root = east.identity().roots().await.unwrap().get().to_pem().remove(0);
+    let root = east
+        .identity()
+        .roots()
+        .await
+        .unwrap()
+        .get()
+        .to_pem()
+        .remove(0);
     let mut prefixed_root = Vec::new();
     prost::encode_length_delimiter(root.len(), &mut prefixed_root).unwrap();
     prefixed_root.extend(root.bytes());
@@ -165,14 +214,21 @@ async fn our_exports_are_the_peers_bytes_and_its_replies_are_understood() {
         nonces.insert(response.resource_id, response.nonce);
     }
 
-    far.outgoing().send(&replaced(&vector("far/ack-ExportedService"), "00000003", &nonces["web"]));
+    far.outgoing().send(&replaced(
+        &vector("far/ack-ExportedService"),
+        "00000003",
+        &nonces["web"],
+    ));
     far.outgoing().send(&replaced(
         &vector("far/nack-ExportedService"),
         "00000001",
         &nonces["web-sidecar-proxy"],
     ));
     let problems = status(&east, |it| !it.problems.is_empty()).await.problems;
-    assert_eq!(json!(*problems), json!({"web-sidecar-proxy": "refused by the peer: \"refused on purpose\""}));
+    assert_eq!(
+        json!(*problems),
+        json!({"web-sidecar-proxy": "refused by the peer: \"refused on purpose\""})
+    );
 }
 
 #[tokio::test]
@@ -190,21 +246,47 @@ async fn heartbeats_and_terminated_are_the_peers_bytes() {
 async fn a_recorded_dialer_is_admitted() {
     let (east, recorded) = (cluster().await, token_json(&token_text()));
     let dialer = Dialer::invited(&east, "far").await;
-    let with_our_id = |name| replaced(&vector(name), recorded["PeerID"].as_str().unwrap(), &dialer.peer_id);
+    let with_our_id = |name| {
+        replaced(
+            &vector(name),
+            recorded["PeerID"].as_str().unwrap(),
+            &dialer.peer_id,
+        )
+    };
     let recorded_secret = recorded["EstablishmentSecret"].as_str().unwrap();
-    let request = replaced(&with_our_id("east/exchange"), recorded_secret, &dialer.establishment_secret);
-    let reply = dialer.call("ExchangeSecret", |out| out.send(&request)).await.next_bytes().await.unwrap();
+    let request = replaced(
+        &with_our_id("east/exchange"),
+        recorded_secret,
+        &dialer.establishment_secret,
+    );
+    let reply = dialer
+        .call("ExchangeSecret", |out| out.send(&request))
+        .await
+        .next_bytes()
+        .await
+        .unwrap();
     let recorded_reply = vector("far/exchange");
     assert_eq!(reply[..2], recorded_reply[..2]);
 
-    let first = replaced(&with_our_id("east/open"), &recorded_reply[2..38], &reply[2..]);
+    let first = replaced(
+        &with_our_id("east/open"),
+        &recorded_reply[2..38],
+        &reply[2..],
+    );
     let mut far = dialer.call("StreamResources", |out| out.send(&first)).await;
     for kind in &TYPES[..3] {
-        assert_eq!(far.next_bytes().await.unwrap(), vector(&format!("far/subscribe-{kind}")));
+        assert_eq!(
+            far.next_bytes().await.unwrap(),
+            vector(&format!("far/subscribe-{kind}"))
+        );
     }
-    assert_eq!(reaches(&east, PeeringState::Active).await.remote_datacenter, "east");
+    assert_eq!(
+        reaches(&east, PeeringState::Active).await.remote_datacenter,
+        "east"
+    );
 
-    far.outgoing().send(&with_our_id("east/subscribe-PeeringServerAddresses"));
+    far.outgoing()
+        .send(&with_our_id("east/subscribe-PeeringServerAddresses"));
     let sent: pb::ServerAddresses = far.resource("server-addrs").await;
     assert_eq!(json!(sent.addresses), dialer.token["ServerAddresses"]);
 }

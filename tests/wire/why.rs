@@ -9,8 +9,17 @@ use crate::{
     support::{echo_service, eventually, share},
 };
 
-async fn broken(east: &Cluster, source: impl Into<Source>, destination: impl Into<meshpact::Target>) -> Step {
-    east.why(source, destination).await.unwrap().broken().unwrap().clone()
+async fn broken(
+    east: &Cluster,
+    source: impl Into<Source>,
+    destination: impl Into<meshpact::Target>,
+) -> Step {
+    east.why(source, destination)
+        .await
+        .unwrap()
+        .broken()
+        .unwrap()
+        .clone()
 }
 
 #[tokio::test]
@@ -18,12 +27,15 @@ async fn a_refused_import_and_missing_or_refused_roots_are_found() {
     let (identity, east) = (Identity::random(), cluster().await);
     let mut far = peer_with(&east, "far", Role::Accepts, &identity).await;
     let step = async || broken(&east, "caller", imported("web")).await;
-    far.accepts(LIST, "exported-service-list", list(&["web"])).await;
-    far.refuses(SERVICE, "web", service([entry("other", "other-1")]), "").await;
+    far.accepts(LIST, "exported-service-list", list(&["web"]))
+        .await;
+    far.refuses(SERVICE, "web", service([entry("other", "other-1")]), "")
+        .await;
     eventually(async || step().await.name == "import").await;
     assert!(step().await.text.contains("was refused"));
 
-    far.accepts(SERVICE, "web", service([entry("web", "web-1")])).await;
+    far.accepts(SERVICE, "web", service([entry("web", "web-1")]))
+        .await;
     far.accepts(
         SERVICE,
         "web-sidecar-proxy",
@@ -32,12 +44,32 @@ async fn a_refused_import_and_missing_or_refused_roots_are_found() {
     .await;
     eventually(async || step().await.name == "trust").await;
     assert!(step().await.text.contains("holds no roots of far"));
-    let ours = east.identity().roots().await.unwrap().get().trust_domain().to_string();
-    far.refuses(BUNDLE, "roots", identity.bundle_claiming(&ours, ""), "to claim").await;
+    let ours = east
+        .identity()
+        .roots()
+        .await
+        .unwrap()
+        .get()
+        .trust_domain()
+        .to_string();
+    far.refuses(
+        BUNDLE,
+        "roots",
+        identity.bundle_claiming(&ours, ""),
+        "to claim",
+    )
+    .await;
     eventually(async || step().await.text.contains("the roots of far were refused")).await;
 
     far.accepts(BUNDLE, "roots", identity.bundle()).await;
-    eventually(async || east.why("caller", imported("web")).await.unwrap().broken().is_none()).await;
+    eventually(async || {
+        east.why("caller", imported("web"))
+            .await
+            .unwrap()
+            .broken()
+            .is_none()
+    })
+    .await;
     far.accepts(
         SERVICE,
         "web-sidecar-proxy",
@@ -60,32 +92,59 @@ async fn a_peers_refusal_of_a_service_or_of_our_roots_is_found_and_shown_as_text
         while response.resource_id != id {
             response = far.response().await;
         }
-        let error = Some(pb::Rejection { message: "no\u{1b}[2J".into(), ..Default::default() });
+        let error = Some(pb::Rejection {
+            message: "no\u{1b}[2J".into(),
+            ..Default::default()
+        });
         far.send(Payload::Request(pb::Request {
             response_nonce: response.nonce,
             error,
             ..subscription(url)
         }));
         let diagnosis = async || east.why(Source::peer("far", "web"), "db").await.unwrap();
-        eventually(async || diagnosis().await.broken().is_some_and(|step| step.name == name)).await;
+        eventually(async || {
+            diagnosis()
+                .await
+                .broken()
+                .is_some_and(|step| step.name == name)
+        })
+        .await;
         let text = diagnosis().await.to_string();
-        assert!(text.contains("refused by the peer") && !text.contains('\u{1b}'), "{text}");
+        assert!(
+            text.contains("refused by the peer") && !text.contains('\u{1b}'),
+            "{text}"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_peers_expired_roots_are_found() {
-    let (clock, identity, east) = (Clock::stop(), Identity::random(), crate::support::cluster("east").await);
+    let (clock, identity, east) = (
+        Clock::stop(),
+        Identity::random(),
+        crate::support::cluster("east").await,
+    );
     let mut far = peer_with(&east, "far", Role::Accepts, &identity).await;
     let mut root = rcgen::CertificateParams::default();
     root.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     root.not_after = (std::time::SystemTime::now() + Duration::from_secs(70)).into();
-    let root_pems = vec![root.self_signed(&rcgen::KeyPair::generate().unwrap()).unwrap().pem()];
-    let bundle = pb::TrustBundle { trust_domain: identity.domain.clone(), root_pems, ..Default::default() };
+    let root_pems = vec![
+        root.self_signed(&rcgen::KeyPair::generate().unwrap())
+            .unwrap()
+            .pem(),
+    ];
+    let bundle = pb::TrustBundle {
+        trust_domain: identity.domain.clone(),
+        root_pems,
+        ..Default::default()
+    };
     far.accepts(BUNDLE, "roots", bundle.encode_to_vec()).await;
     echo_service(&east, "db").await;
     share(&east, "db", "far").await;
     clock.advance(Duration::from_secs(80)).await;
     let step = broken(&east, Source::peer("far", "web"), "db").await;
-    assert_eq!((step.name.as_str(), step.remedies[0].command.as_str()), ("trust", "meshpact ca rotate"));
+    assert_eq!(
+        (step.name.as_str(), step.remedies[0].command.as_str()),
+        ("trust", "meshpact ca rotate")
+    );
 }

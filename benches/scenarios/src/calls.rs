@@ -44,31 +44,50 @@ async fn plain_http1(time: Duration) -> Outcome<f64> {
     }
     time_calls(time, senders, |mut sender| async {
         sender.ready().await?;
-        let request = Request::get("/").header("host", "api").body(Empty::<Bytes>::new())?;
-        check(sender.send_request(request).await?).await.map(|()| sender)
+        let request = Request::get("/")
+            .header("host", "api")
+            .body(Empty::<Bytes>::new())?;
+        check(sender.send_request(request).await?)
+            .await
+            .map(|()| sender)
     })
     .await
 }
 
 async fn plain_http2(time: Duration) -> Outcome<f64> {
     let (near, far) = sockets().await?;
-    tokio::spawn(server::http2::Builder::new(TokioExecutor::new()).serve_connection(far, service_fn(hello)));
+    tokio::spawn(
+        server::http2::Builder::new(TokioExecutor::new()).serve_connection(far, service_fn(hello)),
+    );
     let (sender, connection) = client::http2::handshake(TokioExecutor::new(), near).await?;
     tokio::spawn(connection);
     time_calls(time, vec![sender; CALLERS], |mut sender| async {
         let request = Request::get("http://api/").body(Empty::<Bytes>::new())?;
-        check(sender.send_request(request).await?).await.map(|()| sender)
+        check(sender.send_request(request).await?)
+            .await
+            .map(|()| sender)
     })
     .await
 }
 
 async fn in_the_mesh(time: Duration) -> Outcome<f64> {
     let cluster = Cluster::builder("east").start().await?;
-    let protocol =
-        ConfigEntry::from_json(r#"{"Kind": "service-defaults", "Name": "api", "Protocol": "http"}"#)?;
-    cluster.config().apply([ConfigChange::put(protocol)]).await?;
+    let protocol = ConfigEntry::from_json(
+        r#"{"Kind": "service-defaults", "Name": "api", "Protocol": "http"}"#,
+    )?;
+    cluster
+        .config()
+        .apply([ConfigChange::put(protocol)])
+        .await?;
     cluster.intentions().allow("web", "api").await?;
-    tokio::spawn(cluster.workload("api").await?.listen("127.0.0.1:0").await?.serve_http(Hello));
+    tokio::spawn(
+        cluster
+            .workload("api")
+            .await?
+            .listen("127.0.0.1:0")
+            .await?
+            .serve_http(Hello),
+    );
     let client = cluster.workload("web").await?.http_client();
     time_calls(time, vec![client; CALLERS], |client| async {
         check(client.get("api", "/").await?).await.map(|()| client)
@@ -105,7 +124,11 @@ where
     B: BodyExt<Error: std::error::Error + Send + Sync + 'static>,
 {
     let body = response.into_body().collect().await?.to_bytes();
-    if body == ANSWER { Ok(()) } else { Err(format!("a wrong answer: {body:?}").into()) }
+    if body == ANSWER {
+        Ok(())
+    } else {
+        Err(format!("a wrong answer: {body:?}").into())
+    }
 }
 
 async fn sockets() -> Outcome<(TokioIo<TcpStream>, TokioIo<TcpStream>)> {

@@ -15,13 +15,18 @@ const DECISIONS: usize = 3_000_000;
 
 pub fn measure() -> Outcome {
     let name = |number| format!("service-{number}");
-    let sources =
-        Vec::from_iter((0..INTENTIONS).map(|number| json!({"Name": name(number), "Action": "allow"})));
+    let sources = Vec::from_iter(
+        (0..INTENTIONS).map(|number| json!({"Name": name(number), "Action": "allow"})),
+    );
     let entry = json!({"Kind": "service-intentions", "Name": "db", "Sources": sources});
     let entry = ConfigEntry::from_json(entry.to_string())?;
     let policy = Policy::new(&ServiceKey::new("db".parse()?), Action::Deny, [&entry]);
     let nanoseconds = |callers: usize| -> Outcome<f64> {
-        let callers = (0..callers).map(|_| name(fastrand::usize(..INTENTIONS)).parse().map(ServiceKey::new));
+        let callers = (0..callers).map(|_| {
+            name(fastrand::usize(..INTENTIONS))
+                .parse()
+                .map(ServiceKey::new)
+        });
         let (callers, began) = (callers.collect::<Result<Vec<_>, _>>()?, Instant::now());
         let is_allowed = |caller| black_box(&policy).decide(caller).is_allowed();
         match callers.iter().cycle().take(DECISIONS).all(is_allowed) {

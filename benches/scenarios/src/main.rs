@@ -17,13 +17,17 @@ fn main() -> Outcome<()> {
     let one_thread = || Builder::new_current_thread().enable_all().build();
     let all_threads = || Builder::new_multi_thread().enable_all().build();
     let figures = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
-        ["calls", seconds] => one_thread()?.block_on(calls::measure(Duration::from_secs(seconds.parse()?))),
+        ["calls", seconds] => {
+            one_thread()?.block_on(calls::measure(Duration::from_secs(seconds.parse()?)))
+        }
         ["decisions"] => decisions::measure(),
         ["health", services, frozen] => {
             all_threads()?.block_on(peering::health(services.parse()?, frozen.parse()?))
         }
         ["hub", address] => all_threads()?.block_on(peering::hub(address)),
-        _ => Err("usage: calls SECONDS | decisions | health SERVICES FROZEN_PEERS | hub ADDRESS".into()),
+        _ => Err(
+            "usage: calls SECONDS | decisions | health SERVICES FROZEN_PEERS | hub ADDRESS".into(),
+        ),
     };
     println!("{}", figures?);
     Ok(())

@@ -24,7 +24,10 @@ const REGISTRARS: usize = 8;
 /// One exporter with this many services, and one peer that imports them all. So do `frozen` more, which then
 /// read nothing.
 pub async fn health(services: usize, frozen: usize) -> Outcome {
-    let (hub, peer) = (Cluster::builder("hub").start().await?, Cluster::builder("peer-0").start().await?);
+    let (hub, peer) = (
+        Cluster::builder("hub").start().await?,
+        Cluster::builder("peer-0").start().await?,
+    );
     for instance in instances(services) {
         hub.catalog().register(instance?).await?;
     }
@@ -45,7 +48,8 @@ pub async fn health(services: usize, frozen: usize) -> Outcome {
 pub async fn hub(address: &str) -> Outcome {
     let hub = Remote::builder().address(address).connect().await?;
     let peers =
-        try_join_all((0..HUB_PEERS).map(|peer| Cluster::builder(&format!("peer-{peer}")).start())).await?;
+        try_join_all((0..HUB_PEERS).map(|peer| Cluster::builder(&format!("peer-{peer}")).start()))
+            .await?;
     let importers = |service: usize| (service % SHARES..HUB_PEERS).step_by(SHARES);
     let fill = async |first| {
         let mut registrar = Registrar::connect(address).await?;
@@ -59,13 +63,26 @@ pub async fn hub(address: &str) -> Outcome {
 
     let began = Instant::now();
     let imports = |peer: usize| (peer % SHARES..HUB_SERVICES).step_by(SHARES);
-    try_join_all(peers.iter().enumerate().map(|(number, peer)| join(&hub, number, peer, imports(number))))
-        .await?;
+    try_join_all(
+        peers
+            .iter()
+            .enumerate()
+            .map(|(number, peer)| join(&hub, number, peer, imports(number))),
+    )
+    .await?;
     let (in_step, mut delays) = (began.elapsed().as_secs_f64(), Vec::new());
     let mut registrar = Registrar::connect(address).await?;
     for service in 0..101 {
         let register = async |instance| registrar.put(instance).await;
-        delays.push(fail_one(register, importers(service).map(|peer| &peers[peer]), service, 0).await?);
+        delays.push(
+            fail_one(
+                register,
+                importers(service).map(|peer| &peers[peer]),
+                service,
+                0,
+            )
+            .await?,
+        );
     }
     delays.sort_by(f64::total_cmp);
     Ok(json!({"in_step_s": in_step, "change_p50_ms": delays[50], "change_max_ms": delays[100]}))
@@ -74,40 +91,69 @@ pub async fn hub(address: &str) -> Outcome {
 /// Its address is only data: nothing connects to it.
 fn instance(service: usize, number: usize) -> Outcome<Instance> {
     let node = (service * INSTANCES_PER_SERVICE + number) % NODES;
-    let node = Node::new(&format!("node-{node}"), &format!("127.1.{}.{}", node / 250, node % 250 + 1));
+    let node = Node::new(
+        &format!("node-{node}"),
+        &format!("127.1.{}.{}", node / 250, node % 250 + 1),
+    );
     let mut service = Service::new(format!("svc-{service}").parse()?);
     service.port = 20_000;
-    Ok(Instance::on_node(node, service).with_tag("v1").with_health(Health::Passing))
+    Ok(Instance::on_node(node, service)
+        .with_tag("v1")
+        .with_health(Health::Passing))
 }
 
 fn instances(services: usize) -> impl Iterator<Item = Outcome<Instance>> {
-    (0..services).flat_map(|service| (0..INSTANCES_PER_SERVICE).map(move |number| instance(service, number)))
+    (0..services)
+        .flat_map(|service| (0..INSTANCES_PER_SERVICE).map(move |number| instance(service, number)))
 }
 
-async fn export(hub: &Mesh, services: usize, importers: impl Fn(usize) -> Vec<usize>) -> Outcome<()> {
+async fn export(
+    hub: &Mesh,
+    services: usize,
+    importers: impl Fn(usize) -> Vec<usize>,
+) -> Outcome<()> {
     let export = |service| {
-        let consumers = importers(service).into_iter().map(|peer| json!({"Peer": format!("peer-{peer}")}));
+        let consumers = importers(service)
+            .into_iter()
+            .map(|peer| json!({"Peer": format!("peer-{peer}")}));
         json!({"Name": format!("svc-{service}"), "Consumers": Vec::from_iter(consumers)})
     };
     let entry = json!({"Kind": "exported-services", "Name": "default", "Services": Vec::from_iter((0..services).map(export))});
-    hub.config().apply([ConfigChange::put(ConfigEntry::from_json(entry.to_string())?)]).await?;
+    hub.config()
+        .apply([ConfigChange::put(ConfigEntry::from_json(
+            entry.to_string(),
+        )?)])
+        .await?;
     Ok(())
 }
 
 /// Peers them, and waits until every instance of these services has arrived.
-async fn join(hub: &Mesh, number: usize, peer: &Mesh, services: impl Iterator<Item = usize>) -> Outcome<()> {
-    let token = hub.peerings().generate_token(format!("peer-{number}").as_str()).await?;
+async fn join(
+    hub: &Mesh,
+    number: usize,
+    peer: &Mesh,
+    services: impl Iterator<Item = usize>,
+) -> Outcome<()> {
+    let token = hub
+        .peerings()
+        .generate_token(format!("peer-{number}").as_str())
+        .await?;
     peer.peerings().establish("hub", &token).await?;
     for service in services {
         let mut instances = peer.catalog().instances(imported(service)).await?;
-        instances.wait_for(|all| all.len() == INSTANCES_PER_SERVICE).await;
+        instances
+            .wait_for(|all| all.len() == INSTANCES_PER_SERVICE)
+            .await;
     }
     Ok(())
 }
 
 /// Joins on a thread of its own, and blocks that for as long as the result is kept.
 async fn join_and_freeze(hub: &Mesh, number: usize, services: usize) -> Outcome<mpsc::Sender<()>> {
-    let (runtime, hub) = (Builder::new_current_thread().enable_all().build()?, hub.clone());
+    let (runtime, hub) = (
+        Builder::new_current_thread().enable_all().build()?,
+        hub.clone(),
+    );
     let ((joined, joining), (thaw, frozen)) = (oneshot::channel(), mpsc::channel());
     std::thread::spawn(move || {
         runtime.block_on(async {
@@ -132,9 +178,12 @@ async fn fail_one<'a>(
     }
     let began = Instant::now();
     register(failing.clone().with_health(Health::Critical)).await?;
-    let shows_it = |it: &Instance| it.node.name == failing.node.name && it.health() == Health::Critical;
+    let shows_it =
+        |it: &Instance| it.node.name == failing.node.name && it.health() == Health::Critical;
     for watch in &mut watches {
-        watch.wait_for(|all| all.iter().any(|it| shows_it(it))).await;
+        watch
+            .wait_for(|all| all.iter().any(|it| shows_it(it)))
+            .await;
     }
     Ok(began.elapsed().as_secs_f64() * 1e3)
 }

@@ -22,13 +22,29 @@ impl Registrar {
         Ok(Self(sender))
     }
 
-    pub async fn put(&mut self, Instance { node, service, checks, .. }: Instance) -> Outcome<()> {
+    pub async fn put(
+        &mut self,
+        Instance {
+            node,
+            service,
+            checks,
+            ..
+        }: Instance,
+    ) -> Outcome<()> {
         let service = json!({"Service": service.name, "Port": service.port, "Tags": service.tags});
         let body = json!({"Node": node.name, "Address": node.address, "Service": service, "Checks": checks});
         let request = Request::put("/v1/catalog/register").header("host", "localhost");
         self.0.ready().await?;
-        let (head, answer) = self.0.send_request(request.body(body.to_string().into())?).await?.into_parts();
+        let (head, answer) = self
+            .0
+            .send_request(request.body(body.to_string().into())?)
+            .await?
+            .into_parts();
         let answer = answer.collect().await?.to_bytes();
-        if head.status.is_success() { Ok(()) } else { Err(format!("registering: {answer:?}").into()) }
+        if head.status.is_success() {
+            Ok(())
+        } else {
+            Err(format!("registering: {answer:?}").into())
+        }
     }
 }

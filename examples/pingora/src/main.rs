@@ -23,19 +23,31 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 #[tokio::main]
 async fn main() -> Result {
-    let east = Cluster::builder("east").gateway("127.0.0.1:0").start().await?;
+    let east = Cluster::builder("east")
+        .gateway("127.0.0.1:0")
+        .start()
+        .await?;
     let west = Cluster::builder("west").start().await?;
-    west.peerings().establish("east", &east.peerings().generate_token("west").await?).await?;
+    west.peerings()
+        .establish("east", &east.peerings().generate_token("west").await?)
+        .await?;
     for service in ["api", "billing"] {
         east.exports().add(service, Consumer::peer("west")).await?;
-        east.intentions().allow(Source::peer("west", "web"), service).await?;
+        east.intentions()
+            .allow(Source::peer("west", "web"), service)
+            .await?;
         let greet = get(async move |caller: Caller| format!("{service} greets {caller}"));
         let listener = east.workload(service).await?.listen("127.0.0.1:0").await?;
         tokio::spawn(listener.serve_http(Router::new().route("/", greet)));
     }
 
     let workload = west.workload("web").await?;
-    let proxy = listen(MeshProxy { workload, peer: "east", pool_keys: Default::default() }).await?;
+    let proxy = listen(MeshProxy {
+        workload,
+        peer: "east",
+        pool_keys: Default::default(),
+    })
+    .await?;
 
     // Both are behind one gateway, so a pool keyed by address would have `api` answer for `billing`.
     expect(proxy, "api", "200 OK: api greets web@west").await?;
@@ -43,7 +55,9 @@ async fn main() -> Result {
     expect(proxy, "api", "200 OK: api greets web@west").await?;
 
     // This also closes the connection that waits in the pool.
-    east.intentions().deny(Source::peer("west", "web"), "api").await?;
+    east.intentions()
+        .deny(Source::peer("west", "web"), "api")
+        .await?;
     expect(proxy, "api", "403 Forbidden: RBAC: access denied").await
 }
 
@@ -56,7 +70,10 @@ async fn listen(proxy: MeshProxy) -> Result<SocketAddr> {
         let (_running, shutdown) = watch::channel(false);
         while let Ok((socket, _)) = listener.accept().await {
             let (app, shutdown) = (app.clone(), shutdown.clone());
-            tokio::spawn(async move { app.process_new(Box::new(Stream::from(socket)), &shutdown).await });
+            tokio::spawn(async move {
+                app.process_new(Box::new(Stream::from(socket)), &shutdown)
+                    .await
+            });
         }
     });
     Ok(address)
@@ -68,9 +85,19 @@ async fn expect(proxy: SocketAddr, service: &str, expected: &str) -> Result {
     let (mut client, mut response) = (TcpStream::connect(proxy).await?, String::new());
     client.write_all(request.as_bytes()).await?;
     client.read_to_string(&mut response).await?;
-    let (head, body) = response.split_once("\r\n\r\n").ok_or("the proxy did not answer")?;
-    let status = head.lines().next().unwrap_or_default().trim_start_matches("HTTP/1.1 ");
+    let (head, body) = response
+        .split_once("\r\n\r\n")
+        .ok_or("the proxy did not answer")?;
+    let status = head
+        .lines()
+        .next()
+        .unwrap_or_default()
+        .trim_start_matches("HTTP/1.1 ");
     let reply = format!("{status}: {body}");
     println!("client: called {service}, got {reply}");
-    if reply == expected { Ok(()) } else { Err(format!("expected {expected}").into()) }
+    if reply == expected {
+        Ok(())
+    } else {
+        Err(format!("expected {expected}").into())
+    }
 }

@@ -39,9 +39,15 @@ impl ProxyHttp for MeshProxy {
     fn new_ctx(&self) {}
 
     async fn upstream_peer(&self, session: &mut Session, _: &mut ()) -> Result<Box<HttpPeer>> {
-        let host = session.get_header("host").and_then(|host| host.to_str().ok());
+        let host = session
+            .get_header("host")
+            .and_then(|host| host.to_str().ok());
         let target = Target::peer(self.peer, host.or_err(HTTPStatus(400), "no host")?);
-        let mut endpoints = self.workload.resolve(target).await.or_err(HTTPStatus(400), "bad host")?;
+        let mut endpoints = self
+            .workload
+            .resolve(target)
+            .await
+            .or_err(HTTPStatus(400), "bad host")?;
         let discovery = timeout(PATIENCE, endpoints.wait_for(|all| !all.is_empty()));
         let healthy = discovery.await.or_err(HTTPStatus(503), "no endpoint")?;
         let endpoint = healthy[fastrand::usize(..healthy.len())].clone();
@@ -50,7 +56,10 @@ impl ProxyHttp for MeshProxy {
         let mut upstream = HttpPeer::new((Ipv4Addr::UNSPECIFIED, 0), false, String::new());
         // Many services share a gateway's address. An endpoint's hash covers its identity too.
         upstream.group_key = self.pool_keys.hash_one(&endpoint);
-        upstream.options.custom_l4 = Some(Arc::new(Dialer { workload: self.workload.clone(), endpoint }));
+        upstream.options.custom_l4 = Some(Arc::new(Dialer {
+            workload: self.workload.clone(),
+            endpoint,
+        }));
         Ok(Box::new(upstream))
     }
 }
@@ -66,12 +75,27 @@ struct Dialer {
 impl L4Connect for Dialer {
     async fn connect(&self, _: &SocketAddr) -> Result<Stream> {
         let Self { workload, endpoint } = self;
-        let addresses = endpoint.socket_addrs().await.or_err(ConnectError, "resolving")?;
+        let addresses = endpoint
+            .socket_addrs()
+            .await
+            .or_err(ConnectError, "resolving")?;
         let dial = timeout(PATIENCE, TcpStream::connect(addresses.as_slice()));
-        let socket = dial.await.or_err(ConnectError, "no answer")?.or_err(ConnectError, "dialing")?;
-        socket.set_nodelay(true).or_err(SocketError, "setting TCP_NODELAY")?;
-        let mut tls = workload.connect_over(socket, endpoint).await.or_err(TLSHandshakeFailure, "mTLS")?;
-        println!("proxy: reached {} through {}", tls.server_id(), endpoint.address());
+        let socket = dial
+            .await
+            .or_err(ConnectError, "no answer")?
+            .or_err(ConnectError, "dialing")?;
+        socket
+            .set_nodelay(true)
+            .or_err(SocketError, "setting TCP_NODELAY")?;
+        let mut tls = workload
+            .connect_over(socket, endpoint)
+            .await
+            .or_err(TLSHandshakeFailure, "mTLS")?;
+        println!(
+            "proxy: reached {} through {}",
+            tls.server_id(),
+            endpoint.address()
+        );
 
         // A `VirtualSocket` would save this copy, but pingora reuses only what has a file descriptor.
         let (theirs, mut ours) = UnixStream::pair().or_err(SocketError, "making a socket pair")?;

@@ -77,17 +77,39 @@ pub async fn intention(command: Intention, client: &Client) -> Result<()> {
     match command {
         Intention::Test { file } => config::test_intentions(file),
         Intention::List(format) => grants::intentions(format, client).await,
-        Intention::Allow(Pair { source, destination }) => {
-            intentions().await?.allow(source.clone(), destination.clone()).await?;
-            output::line(format_args!("allowed {} => {}", source.typed, destination.typed))
+        Intention::Allow(Pair {
+            source,
+            destination,
+        }) => {
+            intentions()
+                .await?
+                .allow(source.clone(), destination.clone())
+                .await?;
+            output::line(format_args!(
+                "allowed {} => {}",
+                source.typed, destination.typed
+            ))
         }
-        Intention::Deny(Pair { source, destination }) => {
-            intentions().await?.deny(source.clone(), destination.clone()).await?;
-            output::line(format_args!("denied {} => {}", source.typed, destination.typed))
+        Intention::Deny(Pair {
+            source,
+            destination,
+        }) => {
+            intentions()
+                .await?
+                .deny(source.clone(), destination.clone())
+                .await?;
+            output::line(format_args!(
+                "denied {} => {}",
+                source.typed, destination.typed
+            ))
         }
-        Intention::Remove(pair) => {
-            removed(intentions().await?.remove(pair.source, pair.destination).await?, "intention")
-        }
+        Intention::Remove(pair) => removed(
+            intentions()
+                .await?
+                .remove(pair.source, pair.destination)
+                .await?,
+            "intention",
+        ),
     }
 }
 
@@ -100,17 +122,31 @@ pub async fn exports(command: Exports, client: &Client) -> Result<()> {
     match command {
         Exports::List(format) => grants::exports(format, client).await,
         Exports::Add(it) => {
-            exports().await?.add(it.service.clone(), consumer(&it)).await?;
+            exports()
+                .await?
+                .add(it.service.clone(), consumer(&it))
+                .await?;
             output::line("exported")
         }
-        Exports::Remove(it) => {
-            removed(exports().await?.remove(it.service.clone(), consumer(&it)).await?, "export")
-        }
+        Exports::Remove(it) => removed(
+            exports()
+                .await?
+                .remove(it.service.clone(), consumer(&it))
+                .await?,
+            "export",
+        ),
     }
 }
 
 pub async fn why(
-    Why { pair: Pair { source, destination }, peer, format }: Why,
+    Why {
+        pair: Pair {
+            source,
+            destination,
+        },
+        peer,
+        format,
+    }: Why,
     client: &Client,
 ) -> Result<()> {
     let remote = client.connect().await?;
@@ -120,18 +156,36 @@ pub async fn why(
         None => remote.why(source, destination).await?,
     };
     if is_a_guess {
-        let theirs = if diagnosis.source().peer.is_some() { "caller" } else { "destination" };
+        let theirs = if diagnosis.source().peer.is_some() {
+            "caller"
+        } else {
+            "destination"
+        };
         tracing::info!("taking the {theirs} to live in the peer; to choose, write NAME@PEER");
     }
-    if format.json { output::json(&diagnosis) } else { output::line(&diagnosis) }?;
-    let failure = |name| Error::new(ErrorKind::Unavailable, format_args!("the {name} step is broken"));
-    diagnosis.broken().map_or(Ok(()), |step| Err(failure(&step.name)))
+    if format.json {
+        output::json(&diagnosis)
+    } else {
+        output::line(&diagnosis)
+    }?;
+    let failure = |name| {
+        Error::new(
+            ErrorKind::Unavailable,
+            format_args!("the {name} step is broken"),
+        )
+    };
+    diagnosis
+        .broken()
+        .map_or(Ok(()), |step| Err(failure(&step.name)))
 }
 
 fn removed(was_there: bool, what: &str) -> Result<()> {
     match was_there {
         true => output::line("removed"),
-        false => Err(Error::new(ErrorKind::NotFound, format_args!("there is no such {what}"))),
+        false => Err(Error::new(
+            ErrorKind::NotFound,
+            format_args!("there is no such {what}"),
+        )),
     }
 }
 
@@ -139,12 +193,20 @@ impl FromStr for Name {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (path, peer) =
-            text.rsplit_once('@').map_or((text, None), |(path, peer)| (path, Some(peer.into())));
+        let (path, peer) = text
+            .rsplit_once('@')
+            .map_or((text, None), |(path, peer)| (path, Some(peer.into())));
         let mut parts = path.rsplit('/').map(String::from);
-        let (name, namespace, partition) = (parts.next().unwrap_or_default(), parts.next(), parts.next());
+        let (name, namespace, partition) =
+            (parts.next().unwrap_or_default(), parts.next(), parts.next());
         match parts.next() {
-            None => Ok(Self { typed: text.into(), partition, namespace, name, peer }),
+            None => Ok(Self {
+                typed: text.into(),
+                partition,
+                namespace,
+                name,
+                peer,
+            }),
             Some(_) => Err("it has more parts than PARTITION/NAMESPACE/NAME"),
         }
     }

@@ -147,20 +147,28 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
     match command {
         Command::Bootstrap(format) => {
             let token = acl.bootstrap().await.map_err(|error| match error.kind() {
-                ErrorKind::Denied => {
-                    advise(&error, "if the token is lost, restart the server with --acl-reset INDEX")
-                }
+                ErrorKind::Denied => advise(
+                    &error,
+                    "if the token is lost, restart the server with --acl-reset INDEX",
+                ),
                 _ => error,
             });
             print_new(&token?, &format)
         }
         Command::DefaultToken { file } => {
-            set_node_token("default", &file, async |secret| acl.set_default_token(secret).await).await
+            set_node_token("default", &file, async |secret| {
+                acl.set_default_token(secret).await
+            })
+            .await
         }
         Command::DnsToken { file } => {
             set_node_token("DNS", &file, async |secret| acl.set_dns_token(secret).await).await
         }
-        Command::Policy(PolicyCommand::Write { name, file, description }) => {
+        Command::Policy(PolicyCommand::Write {
+            name,
+            file,
+            description,
+        }) => {
             let mut policy: Policy = or_new(acl.read(&name).await)?;
             (policy.name, policy.rules) = (name, read_text(&file, MAX_FILE_BYTES)?);
             if policy.rules.trim().is_empty() {
@@ -171,7 +179,10 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
                 ));
             }
             policy.description = description.unwrap_or(policy.description);
-            output::line(format_args!("wrote the policy {}", acl.write(&policy).await?.name))
+            output::line(format_args!(
+                "wrote the policy {}",
+                acl.write(&policy).await?.name
+            ))
         }
         Command::Role(RoleCommand::Write { name, grants }) => {
             let mut role: Role = or_new(acl.read(&name).await)?;
@@ -181,15 +192,24 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
                     (all(&grants.policy), all(&grants.service_identity));
             }
             role.description = grants.description.unwrap_or(role.description);
-            output::line(format_args!("wrote the role {}", acl.write(&role).await?.name))
+            output::line(format_args!(
+                "wrote the role {}",
+                acl.write(&role).await?.name
+            ))
         }
-        Command::Token(TokenCommand::Create { grants, expires_in, format }) => {
+        Command::Token(TokenCommand::Create {
+            grants,
+            expires_in,
+            format,
+        }) => {
             let mut token = grants.given_to(Token::default());
             token.expires_in = expires_in;
             print_new(&acl.write(&token).await?, &format)
         }
         Command::Token(TokenCommand::Update { id, grants }) => {
-            let token = acl.write(&grants.given_to(acl.read(full_id(&id)).await?)).await?;
+            let token = acl
+                .write(&grants.given_to(acl.read(full_id(&id)).await?))
+                .await?;
             output::line(format_args!("updated the token {}", token.accessor_id))
         }
         Command::Token(TokenCommand::Own { .. }) => {
@@ -201,29 +221,51 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
             common(&acl, command, ["NAME", "ID", "DESCRIPTION"], row).await
         }
         Command::Role(RoleCommand::Common(command)) => {
-            let row =
-                |it: Role| [it.name, names(&it.policies), services(&it.service_identities), it.description];
-            common(&acl, command, ["NAME", "POLICIES", "SERVICES", "DESCRIPTION"], row).await
-        }
-        Command::Token(TokenCommand::Common(command)) => {
-            if matches!(command, Common::Read { .. }) {
-                output::make_private();
-            }
-            let row = |it: Token| {
-                let left = it.expires_at().and_then(|end| end.duration_since(SystemTime::now()).ok());
+            let row = |it: Role| {
                 [
-                    it.accessor_id,
+                    it.name,
                     names(&it.policies),
-                    names(&it.roles),
                     services(&it.service_identities),
-                    left.map(|left| format!("in {}m", left.as_secs() / 60)).unwrap_or_default(),
                     it.description,
                 ]
             };
             common(
                 &acl,
                 command,
-                ["ACCESSOR", "POLICIES", "ROLES", "SERVICES", "EXPIRES", "DESCRIPTION"],
+                ["NAME", "POLICIES", "SERVICES", "DESCRIPTION"],
+                row,
+            )
+            .await
+        }
+        Command::Token(TokenCommand::Common(command)) => {
+            if matches!(command, Common::Read { .. }) {
+                output::make_private();
+            }
+            let row = |it: Token| {
+                let left = it
+                    .expires_at()
+                    .and_then(|end| end.duration_since(SystemTime::now()).ok());
+                [
+                    it.accessor_id,
+                    names(&it.policies),
+                    names(&it.roles),
+                    services(&it.service_identities),
+                    left.map(|left| format!("in {}m", left.as_secs() / 60))
+                        .unwrap_or_default(),
+                    it.description,
+                ]
+            };
+            common(
+                &acl,
+                command,
+                [
+                    "ACCESSOR",
+                    "POLICIES",
+                    "ROLES",
+                    "SERVICES",
+                    "EXPIRES",
+                    "DESCRIPTION",
+                ],
                 row,
             )
             .await
@@ -231,7 +273,11 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
     }
 }
 
-async fn set_node_token(kind: &str, file: &Path, set: impl AsyncFnOnce(&str) -> Result<()>) -> Result<()> {
+async fn set_node_token(
+    kind: &str,
+    file: &Path,
+    set: impl AsyncFnOnce(&str) -> Result<()>,
+) -> Result<()> {
     let text = read_text(file, MAX_FILE_BYTES)?;
     let secret = text.trim().trim_matches('"');
     set(secret).await?;
@@ -247,9 +293,11 @@ async fn common<T: Record, const N: usize>(
 ) -> Result<()> {
     match command {
         Common::List(Format { json: true }) => output::json(&acl.list::<T>().await?),
-        Common::List(_) => {
-            output::listing(headings, acl.list().await?.into_iter().map(row).collect(), "There are none.")
-        }
+        Common::List(_) => output::listing(
+            headings,
+            acl.list().await?.into_iter().map(row).collect(),
+            "There are none.",
+        ),
         Common::Read { id, .. } => output::json(&acl.read::<T>(full_id(&id)).await?),
         Common::Delete { id } => {
             acl.delete(&acl.read::<T>(full_id(&id)).await?).await?;
@@ -289,11 +337,21 @@ fn print_new(token: &Token, format: &Format) -> Result<()> {
 }
 
 fn or_new<T: Default>(found: Result<T>) -> Result<T> {
-    found.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
+    found.or_else(|error| {
+        if error.kind() == ErrorKind::NotFound {
+            Ok(T::default())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 fn full_id(id: &str) -> &str {
-    if id == "anonymous" { "00000000-0000-0000-0000-000000000002" } else { id }
+    if id == "anonymous" {
+        "00000000-0000-0000-0000-000000000002"
+    } else {
+        id
+    }
 }
 
 fn all<'a, T: From<&'a str>>(names: &'a [String]) -> Vec<T> {

@@ -346,15 +346,22 @@ pub struct Format {
 impl Cli {
     /// As `parse`, but Consul's `-http-addr` must not pass for `-h` and succeed.
     pub fn read() -> Self {
-        let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
-        let mut flags =
-            words.take_while(|word| word != "--").filter_map(|word| Some(word.strip_prefix('-')?.to_owned()));
-        if let Some(flag) = flags.find(|flag| flag.len() > 1 && flag.starts_with(char::is_alphabetic)) {
+        let words = std::env::args_os()
+            .skip(1)
+            .map(|word| word.to_string_lossy().into_owned());
+        let mut flags = words
+            .take_while(|word| word != "--")
+            .filter_map(|word| Some(word.strip_prefix('-')?.to_owned()));
+        if let Some(flag) =
+            flags.find(|flag| flag.len() > 1 && flag.starts_with(char::is_alphabetic))
+        {
             let name = flag.split('=').next().unwrap_or_default();
             let message = format!(
                 "flags take two dashes here, as in --{name}, and some of Consul's are arguments; see --help"
             );
-            Self::command().error(clap::error::ErrorKind::UnknownArgument, message).exit();
+            Self::command()
+                .error(clap::error::ErrorKind::UnknownArgument, message)
+                .exit();
         }
         let cli = Self::parse();
         let checked = match &cli.command {
@@ -366,7 +373,9 @@ impl Cli {
             _ => Ok(()),
         };
         checked.unwrap_or_else(|error| {
-            Self::command().error(clap::error::ErrorKind::InvalidValue, error).exit()
+            Self::command()
+                .error(clap::error::ErrorKind::InvalidValue, error)
+                .exit()
         });
         cli
     }

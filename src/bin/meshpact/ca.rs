@@ -34,11 +34,20 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
     let remote = client.connect_to_whole_cluster().await?;
     remote.identity().rotate(rotation).await?;
     // The token may not be one that reads peerings.
-    let peerings = remote.peerings().list().await.map(|all| all.get()).unwrap_or_default();
-    for away in
-        peerings.iter().filter(|it| matches!(it.state, PeeringState::Failing | PeeringState::Establishing))
+    let peerings = remote
+        .peerings()
+        .list()
+        .await
+        .map(|all| all.get())
+        .unwrap_or_default();
+    for away in peerings
+        .iter()
+        .filter(|it| matches!(it.state, PeeringState::Failing | PeeringState::Establishing))
     {
-        output::note(format_args!("The peer {} is away, and gets these roots when it returns.", away.name));
+        output::note(format_args!(
+            "The peer {} is away, and gets these roots when it returns.",
+            away.name
+        ));
     }
     list(&remote, false).await
 }
@@ -46,7 +55,13 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
 async fn list(remote: &Remote, as_json: bool) -> Result<()> {
     let bundle = remote.identity().roots().await?.get();
     let roots = bundle.expiries().enumerate().map(|(place, root)| {
-        (root.name, place == 0, OffsetDateTime::from(root.at).format(&Rfc3339).unwrap_or_default())
+        (
+            root.name,
+            place == 0,
+            OffsetDateTime::from(root.at)
+                .format(&Rfc3339)
+                .unwrap_or_default(),
+        )
     });
     if as_json {
         let item = |(id, signs, expiry)| json!({"ID": id, "Active": signs, "NotAfter": expiry});

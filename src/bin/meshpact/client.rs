@@ -33,11 +33,19 @@ impl Client {
     pub fn builder(&self) -> RemoteBuilder {
         let mut builder = Remote::builder().env();
         builder = self.http_addr.iter().fold(builder, RemoteBuilder::address);
-        builder = self.partition.iter().fold(builder, |builder, name| builder.partition(name));
-        builder = self.token_file.iter().fold(builder, RemoteBuilder::token_file);
+        builder = self
+            .partition
+            .iter()
+            .fold(builder, |builder, name| builder.partition(name));
+        builder = self
+            .token_file
+            .iter()
+            .fold(builder, RemoteBuilder::token_file);
         builder = self.ca_file.iter().fold(builder, RemoteBuilder::ca_file);
         let pair = self.client_cert.iter().zip(&self.client_key);
-        pair.fold(builder, |builder, (certificate, key)| builder.client_certificate(certificate, key))
+        pair.fold(builder, |builder, (certificate, key)| {
+            builder.client_certificate(certificate, key)
+        })
     }
 
     pub async fn connect(&self) -> Result<Remote> {
@@ -56,9 +64,10 @@ impl Client {
     pub async fn connect_to_whole_cluster(&self) -> Result<Remote> {
         match self.partition.as_deref() {
             None | Some("default") => self.connect().await,
-            Some(_) => {
-                Err(Error::new(ErrorKind::Invalid, "--partition: this command acts on the whole cluster"))
-            }
+            Some(_) => Err(Error::new(
+                ErrorKind::Invalid,
+                "--partition: this command acts on the whole cluster",
+            )),
         }
     }
 
@@ -95,7 +104,13 @@ pub fn tls_advice(error: &Error) -> Option<&'static str> {
             "invalid HTTP version",
             "it speaks TLS, or is a gRPC port; give the HTTP API as https://, with --ca-file",
         ),
-        ("the connection broke", "if etcd speaks TLS, write https:// and give --etcd-ca-file"),
+        (
+            "the connection broke",
+            "if etcd speaks TLS, write https:// and give --etcd-ca-file",
+        ),
     ];
-    causes.into_iter().find(|(words, _)| error.to_string().contains(words)).map(|(_, advice)| advice)
+    causes
+        .into_iter()
+        .find(|(words, _)| error.to_string().contains(words))
+        .map(|(_, advice)| advice)
 }

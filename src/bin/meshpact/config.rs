@@ -19,28 +19,53 @@ pub async fn run(command: args::Config, client: &Client) -> Result<()> {
         args::Config::Write { files } => {
             let files = read_files(&files)?;
             let entries = files.config_entries()?;
-            client.connect().await?.config().apply(entries.iter().cloned().map(ConfigChange::put)).await?;
-            entries.iter().try_for_each(|entry| output::line(format_args!("wrote {}", entry.key())))
+            client
+                .connect()
+                .await?
+                .config()
+                .apply(entries.iter().cloned().map(ConfigChange::put))
+                .await?;
+            entries
+                .iter()
+                .try_for_each(|entry| output::line(format_args!("wrote {}", entry.key())))
         }
         args::Config::Plan { files, format } => {
             let entries = read_files(&files)?.config_entries()?;
-            let plan =
-                client.connect().await?.config().plan(entries.into_iter().map(ConfigChange::put)).await?;
-            if format.json { output::json(&plan) } else { plan.effects().iter().try_for_each(output::line) }
+            let plan = client
+                .connect()
+                .await?
+                .config()
+                .plan(entries.into_iter().map(ConfigChange::put))
+                .await?;
+            if format.json {
+                output::json(&plan)
+            } else {
+                plan.effects().iter().try_for_each(output::line)
+            }
         }
-        args::Config::Read { entry, .. } => output::json(&find(&client.connect().await?, &entry).await?),
+        args::Config::Read { entry, .. } => {
+            output::json(&find(&client.connect().await?, &entry).await?)
+        }
         args::Config::List { kind, format } => {
             let entries = client.connect().await?.config().list(kind).await?.get();
             if format.json {
                 return output::json(&entries);
             }
             let row = |entry: &ConfigEntry| {
-                [entry.key().name().into(), entry.key().namespace().into(), entry.modify_index().to_string()]
+                [
+                    entry.key().name().into(),
+                    entry.key().namespace().into(),
+                    entry.modify_index().to_string(),
+                ]
             };
             let if_empty = format!(
                 "No {kind} entries, or none that this token may read. Write some with `meshpact config write FILE`."
             );
-            output::listing(["NAME", "NAMESPACE", "INDEX"], entries.iter().map(row).collect(), &if_empty)
+            output::listing(
+                ["NAME", "NAMESPACE", "INDEX"],
+                entries.iter().map(row).collect(),
+                &if_empty,
+            )
         }
         args::Config::Delete(entry) => {
             let remote = client.connect().await?;
@@ -76,6 +101,9 @@ pub fn test_intentions(file: PathBuf) -> Result<()> {
     if failed == 0 {
         Ok(())
     } else {
-        Err(Error::new(ErrorKind::Conflict, format_args!("{failed} of {} cases failed", cases.len())))
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format_args!("{failed} of {} cases failed", cases.len()),
+        ))
     }
 }

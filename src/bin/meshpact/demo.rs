@@ -75,7 +75,11 @@ pub async fn run(once: bool, client: &Client) -> Result<()> {
     let mut signals = Signals::listen()?;
     let clusters = peered_clusters().await?;
     let calls = start_services(&clusters).await?;
-    let addresses = [client.http_addr.as_deref().unwrap_or(ANY_PORT), ANY_PORT, ANY_PORT];
+    let addresses = [
+        client.http_addr.as_deref().unwrap_or(ANY_PORT),
+        ANY_PORT,
+        ANY_PORT,
+    ];
     let mut servers = Vec::new();
     for (name, address) in CLUSTERS.iter().zip(addresses) {
         servers.push(Server::builder(&clusters[name]).bind(address).await?);
@@ -96,7 +100,9 @@ pub async fn run(once: bool, client: &Client) -> Result<()> {
          Try: meshpact --http-addr {west} why analytics/crawler@north shop/api\n\
          Ctrl-C stops it."
     ));
-    signals.unless_stopped(join_all(calls.iter().map(Call::repeat))).await;
+    signals
+        .unless_stopped(join_all(calls.iter().map(Call::repeat)))
+        .await;
     Ok(())
 }
 
@@ -104,10 +110,17 @@ async fn peered_clusters() -> Result<BTreeMap<&'static str, Cluster>> {
     let mut clusters = BTreeMap::<_, Cluster>::new();
     for name in CLUSTERS {
         let cluster = Cluster::builder(name).gateway(ANY_PORT).start().await?;
-        let speaks_http = r#"{"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "http"}}"#;
-        cluster.config().write(ConfigEntry::from_json(speaks_http)?).await?;
+        let speaks_http =
+            r#"{"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "http"}}"#;
+        cluster
+            .config()
+            .write(ConfigEntry::from_json(speaks_http)?)
+            .await?;
         if let Some(home) = clusters.get(CLUSTERS[0]) {
-            cluster.peerings().establish(CLUSTERS[0], &home.peerings().generate_token(name).await?).await?;
+            cluster
+                .peerings()
+                .establish(CLUSTERS[0], &home.peerings().generate_token(name).await?)
+                .await?;
         }
         clusters.insert(name, cluster);
     }
@@ -124,26 +137,48 @@ async fn start_services(clusters: &BTreeMap<&str, Cluster>) -> Result<Vec<Call>>
     }
     let mut calls = Vec::new();
     for (from, to, rate, fate) in CALLS {
-        let (mut source, mut target, theirs) = (Source::from(from.2), Target::from(to.2), &clusters[to.0]);
+        let (mut source, mut target, theirs) =
+            (Source::from(from.2), Target::from(to.2), &clusters[to.0]);
         if from.0 != to.0 {
             (source, target) = (Source::peer(from.0, from.2), Target::peer(to.0, to.2));
-            theirs.exports().add(local(to), Consumer::peer(from.0)).await?;
+            theirs
+                .exports()
+                .add(local(to), Consumer::peer(from.0))
+                .await?;
         }
         match fate {
-            Fate::Denied => theirs.intentions().deny(source.namespace(from.1), local(to)).await?,
+            Fate::Denied => {
+                theirs
+                    .intentions()
+                    .deny(source.namespace(from.1), local(to))
+                    .await?
+            }
             Fate::Works | Fate::Fails => {
-                theirs.intentions().allow(source.namespace(from.1), local(to)).await?
+                theirs
+                    .intentions()
+                    .allow(source.namespace(from.1), local(to))
+                    .await?
             }
         }
         let name = format!("{}@{} -> {}@{}", from.2, from.0, to.2, to.0);
-        calls.push(Call { client: clients[&from].clone(), target: target.namespace(to.1), name, rate, fate });
+        calls.push(Call {
+            client: clients[&from].clone(),
+            target: target.namespace(to.1),
+            name,
+            rate,
+            fate,
+        });
     }
     Ok(calls)
 }
 
 impl Call {
     async fn make(&self, number: u64) -> Result<StatusCode> {
-        let path = if self.fate == Fate::Fails && number.is_multiple_of(4) { "/broken" } else { "/" };
+        let path = if self.fate == Fate::Fails && number.is_multiple_of(4) {
+            "/broken"
+        } else {
+            "/"
+        };
         let (head, body) = self.client.get(&self.target, path).await?.into_parts();
         body.bytes(1 << 20).await.map(|_| head.status)
     }
@@ -152,7 +187,10 @@ impl Call {
         let failure = |cause: &dyn std::fmt::Display| {
             Error::new(ErrorKind::Internal, format_args!("{}: {cause}", self.name))
         };
-        match (self.fate, self.make(0).await.map_err(|error| failure(&error))?) {
+        match (
+            self.fate,
+            self.make(0).await.map_err(|error| failure(&error))?,
+        ) {
             (Fate::Works, StatusCode::OK) => Ok("answered"),
             (Fate::Fails, StatusCode::INTERNAL_SERVER_ERROR) => Ok("failed, as it is made to"),
             (Fate::Denied, StatusCode::FORBIDDEN) => Ok("denied, as its intention says"),

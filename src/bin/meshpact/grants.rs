@@ -15,7 +15,11 @@ pub async fn intentions(format: Format, client: &Client) -> Result<()> {
         items(&entry["Sources"]).map(row)
     });
     let if_empty = "No intentions, or none that this token may read. Add one with `meshpact intention allow SOURCE DESTINATION`.";
-    output::listing(["SOURCE", "DESTINATION", "ACTION"], rows.collect(), if_empty)
+    output::listing(
+        ["SOURCE", "DESTINATION", "ACTION"],
+        rows.collect(),
+        if_empty,
+    )
 }
 
 pub async fn exports(format: Format, client: &Client) -> Result<()> {
@@ -24,18 +28,31 @@ pub async fn exports(format: Format, client: &Client) -> Result<()> {
         return output::json(&entries);
     }
     let consumer = |it: &Value| {
-        let kinds = [("Peer", "peer"), ("Partition", "partition"), ("SamenessGroup", "sameness group")];
-        kinds.iter().find_map(|(field, kind)| Some(format!("{kind} {}", it[field].as_str()?)))
+        let kinds = [
+            ("Peer", "peer"),
+            ("Partition", "partition"),
+            ("SamenessGroup", "sameness group"),
+        ];
+        kinds
+            .iter()
+            .find_map(|(field, kind)| Some(format!("{kind} {}", it[field].as_str()?)))
     };
     let rows = items(&entries)
         .flat_map(|entry| items(&entry["Services"]))
-        .map(|service| [name(service), output::joined(items(&service["Consumers"]).filter_map(consumer))]);
+        .map(|service| {
+            [
+                name(service),
+                output::joined(items(&service["Consumers"]).filter_map(consumer)),
+            ]
+        });
     let if_empty = "No exports, or none that this token may read. Add one with `meshpact exports add SERVICE --peer NAME`.";
     output::listing(["SERVICE", "TO"], rows.collect(), if_empty)
 }
 
 async fn entries(kind: ConfigKind, client: &Client) -> Result<Value> {
-    Ok(json!(client.connect().await?.config().list(kind).await?.get()))
+    Ok(json!(
+        client.connect().await?.config().list(kind).await?.get()
+    ))
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -44,7 +61,10 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 /// As the other commands take it. A source in this cluster is in its entry's namespace, if that is exact.
 fn source(source: &Value, entry: &Value) -> String {
-    let home = entry["Namespace"].as_str().filter(|namespace| *namespace != "*").unwrap_or("default");
+    let home = entry["Namespace"]
+        .as_str()
+        .filter(|namespace| *namespace != "*")
+        .unwrap_or("default");
     match ["Peer", "SamenessGroup", "Partition"].map(|field| source[field].as_str()) {
         [Some(peer), ..] => format!("{}@{peer}", name(source)),
         [_, Some(group), _] => format!("{} in sameness group {group}", name(source)),

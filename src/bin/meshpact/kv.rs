@@ -40,7 +40,11 @@ pub enum Command {
     },
     /// Delete a key, if it is there
     Delete {
-        #[arg(required_unless_present = "all", default_value = "", hide_default_value = true)]
+        #[arg(
+            required_unless_present = "all",
+            default_value = "",
+            hide_default_value = true
+        )]
         key: String,
         /// Delete every key that starts with KEY
         #[arg(long)]
@@ -57,7 +61,8 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
     let plain = |key: &str| key.strip_prefix('/').unwrap_or(key).to_owned();
     match command {
         Command::Get { key, format } => {
-            let absent = || Error::new(ErrorKind::NotFound, format_args!("there is no key {key:?}"));
+            let absent =
+                || Error::new(ErrorKind::NotFound, format_args!("there is no key {key:?}"));
             let entry = kv.get(&plain(&key)).await?.ok_or_else(absent)?;
             if format.json {
                 return output::json(&as_json(&entry));
@@ -85,17 +90,25 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
             if format.json {
                 return output::json(&Vec::from_iter(entries.iter().map(as_json)));
             }
-            let row =
-                |it: &KvEntry| [it.key().into(), it.revision().to_string(), it.value().len().to_string()];
+            let row = |it: &KvEntry| {
+                [
+                    it.key().into(),
+                    it.revision().to_string(),
+                    it.value().len().to_string(),
+                ]
+            };
             output::listing(
                 ["KEY", "REVISION", "BYTES"],
                 entries.iter().map(row).collect(),
                 "No keys, or none that this token may read.",
             )
         }
-        Command::Delete { key, all: false, .. } if plain(&key).is_empty() => {
-            Err(Error::new(ErrorKind::Invalid, "the key is empty; to delete every key, use --all"))
-        }
+        Command::Delete {
+            key, all: false, ..
+        } if plain(&key).is_empty() => Err(Error::new(
+            ErrorKind::Invalid,
+            "the key is empty; to delete every key, use --all",
+        )),
         Command::Delete { key, recurse, all } if recurse || all => {
             kv.delete_prefix(&plain(&key)).await?;
             output::line(format_args!("deleted all under {key:?}"))

@@ -55,11 +55,19 @@ impl Settings {
     pub fn limits(&self, role: Role) -> Result<Limits> {
         let (mut limits, usual) = (Limits::default(), Limits::default());
         // Many systems start a process with 1,024. A connection takes up to two, and there are several ports.
-        let files = rlimit::increase_nofile_limit(u64::MAX).ok().filter(|_| cfg!(unix));
-        let files = files.and_then(|files| files.try_into().ok()).unwrap_or(usize::MAX);
+        let files = rlimit::increase_nofile_limit(u64::MAX)
+            .ok()
+            .filter(|_| cfg!(unix));
+        let files = files
+            .and_then(|files| files.try_into().ok())
+            .unwrap_or(usize::MAX);
         limits.max_connections = limits.max_connections.min(files / 4);
         self.apply(role, &mut limits)?;
-        let Limits { max_connections, max_handshakes, .. } = limits;
+        let Limits {
+            max_connections,
+            max_handshakes,
+            ..
+        } = limits;
         if max_connections > files / 2 {
             tracing::warn!(
                 max_connections,
@@ -68,7 +76,12 @@ impl Settings {
             );
         } else if max_connections < usual.max_connections || max_handshakes > files / 8 {
             let max_handshakes = max_handshakes.min(files / 8);
-            tracing::info!(max_connections, max_handshakes, files, "these limits are in force");
+            tracing::info!(
+                max_connections,
+                max_handshakes,
+                files,
+                "these limits are in force"
+            );
         }
         Ok(limits)
     }
@@ -79,38 +92,56 @@ impl Settings {
 
     fn apply(&self, role: Role, limits: &mut Limits) -> Result<()> {
         self.limit.iter().try_for_each(|text| {
-            apply(text, role, limits).map_err(|error| invalid(format_args!("--limit {text:?}: {error}")))
+            apply(text, role, limits)
+                .map_err(|error| invalid(format_args!("--limit {text:?}: {error}")))
         })
     }
 }
 
 fn apply(text: &str, role: Role, limits: &mut Limits) -> Result<()> {
-    let (name, value) = text.split_once('=').ok_or_else(|| invalid("it must be NAME=VALUE"))?;
+    let (name, value) = text
+        .split_once('=')
+        .ok_or_else(|| invalid("it must be NAME=VALUE"))?;
     let own = || SETTINGS.iter().filter(|it| it.roles.contains(&role));
-    let setting = own().find(|it| it.name == name.replace('-', "_")).ok_or_else(|| {
-        invalid(format_args!(
-            "this command's limits are {}",
-            Vec::from_iter(own().map(|it| it.name)).join(", ")
-        ))
-    })?;
+    let setting = own()
+        .find(|it| it.name == name.replace('-', "_"))
+        .ok_or_else(|| {
+            invalid(format_args!(
+                "this command's limits are {}",
+                Vec::from_iter(own().map(|it| it.name)).join(", ")
+            ))
+        })?;
     (setting.set)(limits, value)
 }
 
 fn duration(text: &str) -> Result<std::time::Duration> {
     let duration = std::time::Duration::from(text.parse::<Period>()?);
-    if duration.is_zero() { Err(invalid("it must be above 0")) } else { Ok(duration) }
+    if duration.is_zero() {
+        Err(invalid("it must be above 0"))
+    } else {
+        Ok(duration)
+    }
 }
 
 fn count(text: &str) -> Result<usize> {
-    text.parse().ok().filter(|count| *count > 0).ok_or_else(|| invalid("it must be a whole number above 0"))
+    text.parse()
+        .ok()
+        .filter(|count| *count > 0)
+        .ok_or_else(|| invalid("it must be a whole number above 0"))
 }
 
 fn size(text: &str) -> Result<usize> {
     let units = [("KiB", 1 << 10), ("MiB", 1 << 20), ("GiB", 1 << 30)];
-    let in_units = units.into_iter().find_map(|(unit, bytes)| Some((text.strip_suffix(unit)?, bytes)));
+    let in_units = units
+        .into_iter()
+        .find_map(|(unit, bytes)| Some((text.strip_suffix(unit)?, bytes)));
     let (number, unit) = in_units.unwrap_or((text, 1));
-    let bytes = count(number).ok().and_then(|number| number.checked_mul(unit));
-    bytes.ok_or_else(|| invalid("it must be a whole number above 0, of bytes or followed by KiB, MiB or GiB"))
+    let bytes = count(number)
+        .ok()
+        .and_then(|number| number.checked_mul(unit));
+    bytes.ok_or_else(|| {
+        invalid("it must be a whole number above 0, of bytes or followed by KiB, MiB or GiB")
+    })
 }
 
 fn invalid(cause: impl std::fmt::Display) -> Error {

@@ -29,7 +29,10 @@ pub fn start(level: &str, access_log: Option<&Path>) -> Result<Flush> {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
     let queue = |lines| NonBlockingBuilder::default().buffered_lines_limit(lines);
     let (stderr, log_guard) = queue(MAX_WAITING_LOG_LINES).finish(io::stderr());
-    let log = fmt::layer().with_target(false).with_writer(stderr).log_internal_errors(false);
+    let log = fmt::layer()
+        .with_target(false)
+        .with_writer(stderr)
+        .log_internal_errors(false);
     let Some(path) = access_log else {
         tracing_subscriber::registry().with(log).with(filter).init();
         return Ok(Flush(vec![log_guard]));
@@ -38,13 +41,27 @@ pub fn start(level: &str, access_log: Option<&Path>) -> Result<Flush> {
         queue(MAX_WAITING_ACCESS_LINES).finish(io::stdout())
     } else {
         let file = OpenOptions::new().append(true).create(true).open(path);
-        let file = file
-            .map_err(|cause| Error::new(ErrorKind::Invalid, format_args!("{}: {cause}", path.display())))?;
+        let file = file.map_err(|cause| {
+            Error::new(
+                ErrorKind::Invalid,
+                format_args!("{}: {cause}", path.display()),
+            )
+        })?;
         queue(MAX_WAITING_ACCESS_LINES).finish(file)
     };
-    let json = fmt::layer().json().flatten_event(true).with_current_span(false).with_span_list(false);
-    let access = json.with_level(false).with_target(false).with_writer(writer).log_internal_errors(false);
-    let the_rest = Targets::new().with_default(LevelFilter::TRACE).with_target(ACCESS, LevelFilter::OFF);
+    let json = fmt::layer()
+        .json()
+        .flatten_event(true)
+        .with_current_span(false)
+        .with_span_list(false);
+    let access = json
+        .with_level(false)
+        .with_target(false)
+        .with_writer(writer)
+        .log_internal_errors(false);
+    let the_rest = Targets::new()
+        .with_default(LevelFilter::TRACE)
+        .with_target(ACCESS, LevelFilter::OFF);
     tracing_subscriber::registry()
         .with(log.with_filter(filter.and(the_rest)))
         .with(access.with_filter(Targets::new().with_target(ACCESS, LevelFilter::DEBUG)))

@@ -38,9 +38,11 @@ fn main() -> ExitCode {
     let (level, threads, access_log) = match &command {
         Command::Server(_) | Command::Agent(_) => ("info", None, None),
         Command::Gateway(gateway) => ("info", None, gateway.proxy.access_log.clone()),
-        Command::Sidecar(sidecar) => {
-            ("info", sidecar.threads.map(Into::into), sidecar.proxy.access_log.clone())
-        }
+        Command::Sidecar(sidecar) => (
+            "info",
+            sidecar.threads.map(Into::into),
+            sidecar.proxy.access_log.clone(),
+        ),
         _ => ("warn", Some(1), None),
     };
     let outcome = logging::start(level, access_log.as_deref()).and_then(|_flushes_last| {
@@ -93,15 +95,20 @@ fn runtime(threads: Option<usize>) -> Result<tokio::runtime::Runtime> {
 fn read_files(paths: &[PathBuf]) -> Result<Files> {
     let mut files = Files::default();
     for path in paths {
-        if path.as_os_str() == "-" { files.read("standard input", io::stdin()) } else { files.add(path) }?;
+        if path.as_os_str() == "-" {
+            files.read("standard input", io::stdin())
+        } else {
+            files.add(path)
+        }?;
     }
     Ok(files)
 }
 
 /// A whole file, or for `-` standard input. One of over `limit` bytes is refused.
 fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
-    let failure =
-        |kind, cause: &dyn std::fmt::Display| Error::new(kind, format_args!("{}: {cause}", path.display()));
+    let failure = |kind, cause: &dyn std::fmt::Display| {
+        Error::new(kind, format_args!("{}: {cause}", path.display()))
+    };
     let input: io::Result<Box<dyn Read>> = if path.as_os_str() == "-" {
         Ok(Box::new(io::stdin()))
     } else {
@@ -110,9 +117,10 @@ fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = input.and_then(|input| input.take(limit as u64 + 1).read_to_end(&mut bytes));
     match read.map_err(|cause| failure(ErrorKind::Invalid, &cause))? {
-        length if length > limit => {
-            Err(failure(ErrorKind::TooLarge, &format_args!("is over {} KiB", limit >> 10)))
-        }
+        length if length > limit => Err(failure(
+            ErrorKind::TooLarge,
+            &format_args!("is over {} KiB", limit >> 10),
+        )),
         _ => Ok(bytes),
     }
 }

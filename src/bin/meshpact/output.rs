@@ -15,10 +15,14 @@ pub fn line(text: impl Display) -> Result<()> {
 
 /// A reader that has gone, such as `head`, is no failure.
 pub fn bytes(bytes: &[u8]) -> Result<()> {
-    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::new(ErrorKind::Internal, format_args!("cannot print: {cause}")))
-        }
+    match io::stdout()
+        .write_all(bytes)
+        .and_then(|()| io::stdout().flush())
+    {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::new(
+            ErrorKind::Internal,
+            format_args!("cannot print: {cause}"),
+        )),
         _ => Ok(()),
     }
 }
@@ -66,7 +70,9 @@ pub fn fail(error: &Error) -> ExitCode {
 /// Translates a setting that a library error names into this program's flags.
 fn flags_for(setting: &str) -> Option<&'static str> {
     match setting {
-        "acl" => Some("start it with --acl, or let everyone do everything with --insecure-without-acl"),
+        "acl" => {
+            Some("start it with --acl, or let everyone do everything with --insecure-without-acl")
+        }
         "ca_file" => Some("give --etcd-ca-file"),
         "datacenter" => Some("check --datacenter"),
         "insecure_allow_remote" => Some("--insecure-allow-remote allows it all the same"),
@@ -78,7 +84,10 @@ fn flags_for(setting: &str) -> Option<&'static str> {
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {
-    line(serde_json::to_string_pretty(value).map_err(|cause| Error::new(ErrorKind::Internal, cause))?)
+    line(
+        serde_json::to_string_pretty(value)
+            .map_err(|cause| Error::new(ErrorKind::Internal, cause))?,
+    )
 }
 
 /// Prints rows in columns. Cells can hold a peer's words, so none may steer the terminal.
@@ -87,21 +96,38 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Res
         true => "-".into(),
         false => cell
             .chars()
-            .map(|letter| if letter.is_control() { '\u{fffd}' } else { letter })
+            .map(|letter| {
+                if letter.is_control() {
+                    '\u{fffd}'
+                } else {
+                    letter
+                }
+            })
             .collect::<String>(),
     };
     let rows: Vec<[String; N]> = rows.into_iter().map(|row| row.map(plain)).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    });
     rows.iter().try_for_each(|row| {
-        let padded: String =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:<0$}  ", width.min(60))).collect();
+        let padded: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:<0$}  ", width.min(60)))
+            .collect();
         line(padded.trim_end())
     })
 }
 
 /// [`table`] under headings, or `if_empty` as a note.
-pub fn listing<const N: usize>(headings: [&str; N], rows: Vec<[String; N]>, if_empty: &str) -> Result<()> {
+pub fn listing<const N: usize>(
+    headings: [&str; N],
+    rows: Vec<[String; N]>,
+    if_empty: &str,
+) -> Result<()> {
     if rows.is_empty() {
         note(if_empty);
         return Ok(());
@@ -110,5 +136,9 @@ pub fn listing<const N: usize>(headings: [&str; N], rows: Vec<[String; N]>, if_e
 }
 
 pub fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ")
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use meshpact::{
-    Admin, Cluster, Error, ErrorKind, Gateway, Limits, Metrics, Result, Server, ServerBuilder, Sidecar,
-    Watch,
+    Admin, Cluster, Error, ErrorKind, Gateway, Limits, Metrics, Result, Server, ServerBuilder,
+    Sidecar, Watch,
     model::{Action, HostPort},
     parts::{EtcdBuilder, EtcdStore, RedbStore},
 };
@@ -36,7 +36,11 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
         .limits(args.front.settings.limits(Role::Server)?);
     if let Some(host) = &args.front.advertise {
         let invalid = |flag, error| Error::new(ErrorKind::Invalid, format_args!("{flag}: {error}"));
-        let port = args.grpc_addr.parse::<HostPort>().map_err(|error| invalid("--grpc-addr", error))?.port();
+        let port = args
+            .grpc_addr
+            .parse::<HostPort>()
+            .map_err(|error| invalid("--grpc-addr", error))?
+            .port();
         cluster = cluster.advertise(
             HostPort::new(host, port)
                 .map_err(|error| invalid("--advertise takes a host without a port", error))?,
@@ -47,7 +51,10 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
     }
     if let Some(endpoints) = &args.etcd.etcd {
         let connect = async || etcd(endpoints, &args.etcd).connect().await;
-        let Some(store) = signals.unless_stopped(once_reachable("etcd", connect)).await else {
+        let Some(store) = signals
+            .unless_stopped(once_reachable("etcd", connect))
+            .await
+        else {
             return Ok(());
         };
         cluster = cluster.store(store?);
@@ -59,9 +66,14 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
         Some(_) => args.node,
         None => Some(node_name(&cluster, args.node.as_deref()).await?),
     };
-    server = node.iter().fold(server, |server, name| server.node_name(name));
+    server = node
+        .iter()
+        .fold(server, |server, name| server.node_name(name));
     if args.acl {
-        server = args.acl_reset.into_iter().fold(server.acl(), ServerBuilder::acl_reset);
+        server = args
+            .acl_reset
+            .into_iter()
+            .fold(server.acl(), ServerBuilder::acl_reset);
     } else if args.insecure_without_acl {
         server = server.insecure_without_acl();
     }
@@ -74,7 +86,10 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
         }
     };
     let dns = server.dns_addr().map(tracing::field::display);
-    let peering = cluster.peering_addr().map(|address| address.to_string()).unwrap_or_default();
+    let peering = cluster
+        .peering_addr()
+        .map(|address| address.to_string())
+        .unwrap_or_default();
     tracing::info!(http = %server.local_addr(), grpc = %peering, dns, default_policy = %policy, "the server of {} is ready", args.datacenter);
 
     signals.next().await;
@@ -85,15 +100,29 @@ pub async fn server(args: args::Server, client: &Client) -> Result<()> {
 
 pub async fn agent(args: args::Agent, client: &Client) -> Result<()> {
     let (mut signals, store) = (Signals::listen()?, RedbStore::open(&args.data_dir)?);
-    let (files, limits) = (read_files(&args.config)?, args.front.settings.limits(Role::Agent)?);
+    let (files, limits) = (
+        read_files(&args.config)?,
+        args.front.settings.limits(Role::Agent)?,
+    );
     let start = async || {
-        let servers = client.builder().address(&args.server).limits(limits.clone());
+        let servers = client
+            .builder()
+            .address(&args.server)
+            .limits(limits.clone());
         let agent = Server::agent(servers, store.clone()).load(files.clone());
-        let agent =
-            args.node.iter().fold(with_front(agent, &args.front), |agent, name| agent.node_name(name));
+        let agent = args
+            .node
+            .iter()
+            .fold(with_front(agent, &args.front), |agent, name| {
+                agent.node_name(name)
+            });
         agent.bind(client.listen_address()).await
     };
-    let Some(agent) = signals.unless_stopped(once_reachable("the server", start)).await.transpose()? else {
+    let Some(agent) = signals
+        .unless_stopped(once_reachable("the server", start))
+        .await
+        .transpose()?
+    else {
         return Ok(());
     };
     let dns = agent.dns_addr().map(tracing::field::display);
@@ -105,26 +134,54 @@ pub async fn agent(args: args::Agent, client: &Client) -> Result<()> {
 }
 
 fn with_front(mut server: ServerBuilder, args: &args::Front) -> ServerBuilder {
-    server = args.allow_host.iter().fold(server, |server, host| server.allow_host(host));
-    server = args.advertise.iter().fold(server, |server, host| server.node_address(host));
+    server = args
+        .allow_host
+        .iter()
+        .fold(server, |server, host| server.allow_host(host));
+    server = args
+        .advertise
+        .iter()
+        .fold(server, |server, host| server.node_address(host));
     let pair = args.tls_cert.iter().zip(&args.tls_key);
-    server = pair.fold(server, |server, (certificate, key)| server.tls(certificate, key));
-    server = args.tls_client_ca.iter().fold(server, ServerBuilder::client_ca);
-    server =
-        args.dns_addr.clone().or_else(usual_dns_address).into_iter().fold(server, ServerBuilder::dns_port);
-    if args.insecure_allow_remote { server.insecure_allow_remote() } else { server }
+    server = pair.fold(server, |server, (certificate, key)| {
+        server.tls(certificate, key)
+    });
+    server = args
+        .tls_client_ca
+        .iter()
+        .fold(server, ServerBuilder::client_ca);
+    server = args
+        .dns_addr
+        .clone()
+        .or_else(usual_dns_address)
+        .into_iter()
+        .fold(server, ServerBuilder::dns_port);
+    if args.insecure_allow_remote {
+        server.insecure_allow_remote()
+    } else {
+        server
+    }
 }
 
 fn etcd(endpoints: &str, args: &args::Etcd) -> EtcdBuilder {
-    let mut etcd =
-        args.etcd_prefix.iter().fold(EtcdStore::builder(endpoints), |etcd, prefix| etcd.prefix(prefix));
+    let mut etcd = args
+        .etcd_prefix
+        .iter()
+        .fold(EtcdStore::builder(endpoints), |etcd, prefix| {
+            etcd.prefix(prefix)
+        });
     if args.etcd_no_compaction {
         etcd = etcd.without_compaction();
     }
     etcd = args.etcd_ca_file.iter().fold(etcd, EtcdBuilder::ca_file);
     let pair = args.etcd_cert.iter().zip(&args.etcd_key);
-    etcd = pair.fold(etcd, |etcd, (certificate, key)| etcd.client_certificate(certificate, key));
-    args.etcd_user.iter().zip(&args.etcd_password_file).fold(etcd, |etcd, (name, file)| etcd.user(name, file))
+    etcd = pair.fold(etcd, |etcd, (certificate, key)| {
+        etcd.client_certificate(certificate, key)
+    });
+    args.etcd_user
+        .iter()
+        .zip(&args.etcd_password_file)
+        .fold(etcd, |etcd, (name, file)| etcd.user(name, file))
 }
 
 /// A second server on one machine should not fail over a port that nobody asked for.
@@ -140,17 +197,22 @@ fn usual_dns_address() -> Option<String> {
 /// run their checks.
 async fn node_name(cluster: &Cluster, given: Option<&str>) -> Result<String> {
     let servers = cluster.catalog().instances("consul").await?.get();
-    let stored: Vec<&str> = servers.iter().map(|server| server.node.name.as_str()).collect();
+    let stored: Vec<&str> = servers
+        .iter()
+        .map(|server| server.node.name.as_str())
+        .collect();
     let usual = format!("{}-server", cluster.datacenter());
     let wanted = given.unwrap_or(&usual);
     match stored.first() {
-        Some(first) if !stored.iter().any(|name| name.eq_ignore_ascii_case(wanted)) => match given {
-            None => Ok((*first).into()),
-            Some(_) => Err(Error::new(
-                ErrorKind::Conflict,
-                format_args!("--node: the data directory belongs to the node {first:?}"),
-            )),
-        },
+        Some(first) if !stored.iter().any(|name| name.eq_ignore_ascii_case(wanted)) => {
+            match given {
+                None => Ok((*first).into()),
+                Some(_) => Err(Error::new(
+                    ErrorKind::Conflict,
+                    format_args!("--node: the data directory belongs to the node {first:?}"),
+                )),
+            }
+        }
         _ => Ok(wanted.into()),
     }
 }
@@ -162,16 +224,22 @@ pub async fn sidecar(args: args::Sidecar, client: &Client) -> Result<()> {
         let registration = remote.sidecar_for(&args.sidecar_for).await?;
         Ok((remote, registration))
     };
-    let Some((remote, registration)) =
-        signals.unless_stopped(once_reachable("the server", start)).await.transpose()?
+    let Some((remote, registration)) = signals
+        .unless_stopped(once_reachable("the server", start))
+        .await
+        .transpose()?
     else {
         return Ok(());
     };
     let sidecar = Sidecar::start(&remote, registration).await?;
     let name = format!("the sidecar of {}", args.sidecar_for);
-    serve(&name, (&args.proxy, &limits), (sidecar.readiness(), sidecar.metrics()), &mut signals, |deadline| {
-        sidecar.shutdown(deadline)
-    })
+    serve(
+        &name,
+        (&args.proxy, &limits),
+        (sidecar.readiness(), sidecar.metrics()),
+        &mut signals,
+        |deadline| sidecar.shutdown(deadline),
+    )
     .await
 }
 
@@ -189,12 +257,23 @@ pub async fn gateway(args: args::Gateway, client: &Client) -> Result<()> {
     let gateway = args
         .wan_address
         .iter()
-        .fold(Gateway::builder(&remote), |gateway, address| gateway.wan_address(address));
-    let gateway = args.id.iter().fold(gateway, |gateway, id| gateway.id(id)).bind(&args.address).await?;
+        .fold(Gateway::builder(&remote), |gateway, address| {
+            gateway.wan_address(address)
+        });
+    let gateway = args
+        .id
+        .iter()
+        .fold(gateway, |gateway, id| gateway.id(id))
+        .bind(&args.address)
+        .await?;
     let name = format!("the gateway on {}", gateway.local_addr());
-    serve(&name, (&args.proxy, &limits), (gateway.readiness(), gateway.metrics()), &mut signals, |deadline| {
-        gateway.shutdown(deadline)
-    })
+    serve(
+        &name,
+        (&args.proxy, &limits),
+        (gateway.readiness(), gateway.metrics()),
+        &mut signals,
+        |deadline| gateway.shutdown(deadline),
+    )
     .await
 }
 
@@ -207,17 +286,23 @@ async fn serve<F: Future<Output = ()>>(
     shutdown: impl Fn(Duration) -> F,
 ) -> Result<()> {
     let admin = match &args.admin_addr {
-        Some(address) => Admin::bind(address, readiness, metrics, limits).await.map(Some),
+        Some(address) => Admin::bind(address, readiness, metrics, limits)
+            .await
+            .map(Some),
         None => Ok(None),
     };
     if let Ok(admin) = &admin {
-        let admin = admin.as_ref().map(|admin| tracing::field::display(admin.local_addr()));
+        let admin = admin
+            .as_ref()
+            .map(|admin| tracing::field::display(admin.local_addr()));
         tracing::info!(admin, "{name} is ready");
         signals.next().await;
         tracing::info!("draining for up to {}", args.drain_timeout);
     }
     // Also after a failure, so that a gateway leaves no registration behind.
-    signals.unless_stopped(shutdown(args.drain_timeout.into())).await;
+    signals
+        .unless_stopped(shutdown(args.drain_timeout.into()))
+        .await;
     admin.map(drop)
 }
 
@@ -252,12 +337,20 @@ impl Signals {
         const SIGXFSZ: i32 = 25;
         let listen = |kind| {
             signal(kind).map_err(|cause| {
-                Error::new(ErrorKind::Internal, format_args!("cannot catch signals: {cause}"))
+                Error::new(
+                    ErrorKind::Internal,
+                    format_args!("cannot catch signals: {cause}"),
+                )
             })
         };
         // Caught and never read: a write past the file size limit then fails instead of killing us.
         drop(listen(SignalKind::from_raw(SIGXFSZ))?);
-        Ok(Self { streams: [listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?] })
+        Ok(Self {
+            streams: [
+                listen(SignalKind::terminate())?,
+                listen(SignalKind::interrupt())?,
+            ],
+        })
     }
 
     #[cfg(unix)]

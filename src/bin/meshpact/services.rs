@@ -48,7 +48,10 @@ pub async fn run(command: args::Services, client: &Client) -> Result<()> {
             let remote = client.connect().await?;
             let keys = match &peer {
                 Some(peer) if remote.peerings().get(peer).await?.get().is_none() => {
-                    let missing = Error::new(ErrorKind::NotFound, format_args!("there is no peering {peer}"));
+                    let missing = Error::new(
+                        ErrorKind::NotFound,
+                        format_args!("there is no peering {peer}"),
+                    );
                     return Err(advise(&missing, "see `meshpact peering list`"));
                 }
                 Some(peer) => remote.catalog().imported_services(peer).await?.get(),
@@ -63,8 +66,11 @@ pub async fn run(command: args::Services, client: &Client) -> Result<()> {
                 return output::json(&summaries);
             }
             let row = |it: Summary| {
-                let name =
-                    if it.namespace == "default" { it.name } else { format!("{}/{}", it.namespace, it.name) };
+                let name = if it.namespace == "default" {
+                    it.name
+                } else {
+                    format!("{}/{}", it.namespace, it.name)
+                };
                 [
                     name,
                     format!("{}/{}", it.healthy, it.instances),
@@ -85,20 +91,40 @@ pub async fn run(command: args::Services, client: &Client) -> Result<()> {
 
 async fn summarize(remote: &Remote, key: &ServiceKey) -> Result<Summary> {
     let healthy = |instances: &Instances| {
-        instances.iter().filter(|instance| instance.health() != Health::Critical).count()
+        instances
+            .iter()
+            .filter(|instance| instance.health() != Health::Critical)
+            .count()
     };
     let instances = remote.catalog().instances(key).await?.get();
     Ok(Summary {
         name: key.name.to_string(),
         namespace: key.namespace.to_string(),
-        ids: instances.iter().map(|instance| instance.service.id.clone()).collect(),
+        ids: instances
+            .iter()
+            .map(|instance| instance.service.id.clone())
+            .collect(),
         instances: instances.len(),
         healthy: healthy(&instances),
-        mesh_endpoints: healthy(&remote.catalog().instances(Query::new(key).mesh()).await?.get()),
-        tags: instances.iter().flat_map(|instance| instance.service.tags.clone()).collect(),
+        mesh_endpoints: healthy(
+            &remote
+                .catalog()
+                .instances(Query::new(key).mesh())
+                .await?
+                .get(),
+        ),
+        tags: instances
+            .iter()
+            .flat_map(|instance| instance.service.tags.clone())
+            .collect(),
     })
 }
 
 fn first_few(ids: &[String]) -> String {
-    output::joined(ids.iter().map(String::as_str).take(3).chain((ids.len() > 3).then_some("…")))
+    output::joined(
+        ids.iter()
+            .map(String::as_str)
+            .take(3)
+            .chain((ids.len() > 3).then_some("…")),
+    )
 }

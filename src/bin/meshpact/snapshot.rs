@@ -34,7 +34,11 @@ pub async fn run(command: Command, client: &Client) -> Result<()> {
             read(&file).map(|archive| format!("Verified, at index {}.", archive.index()))
         }
     };
-    show(&outcome.as_ref().map_or(String::new(), |words| format!("{words}\n")));
+    show(
+        &outcome
+            .as_ref()
+            .map_or(String::new(), |words| format!("{words}\n")),
+    );
     outcome.map(drop)
 }
 
@@ -46,18 +50,35 @@ async fn save(file: &Path, stale: bool, client: &Client) -> Result<String> {
             "a snapshot is not for a terminal; name a file, or use a pipe",
         ));
     }
-    let snapshots = client.connect_to_whole_cluster().await?.snapshots().on_progress(progress("Saving"));
+    let snapshots = client
+        .connect_to_whole_cluster()
+        .await?
+        .snapshots()
+        .on_progress(progress("Saving"));
     show("Saving");
-    let archive = if stale { snapshots.allow_stale() } else { snapshots }.save().await?;
+    let archive = if stale {
+        snapshots.allow_stale()
+    } else {
+        snapshots
+    }
+    .save()
+    .await?;
     match is_piped {
         // Unlike text, half of it is of no use to the reader.
         true => {
             crate::output::make_private();
-            io::stdout().write_all(archive.as_bytes()).and_then(|()| io::stdout().flush())
+            io::stdout()
+                .write_all(archive.as_bytes())
+                .and_then(|()| io::stdout().flush())
         }
         false => replace(file, archive.as_bytes()),
     }
-    .map_err(|cause| Error::new(ErrorKind::Internal, format_args!("{}: {cause}", file.display())))?;
+    .map_err(|cause| {
+        Error::new(
+            ErrorKind::Internal,
+            format_args!("{}: {cause}", file.display()),
+        )
+    })?;
     Ok(format!("Saved and verified, at index {}.", archive.index()))
 }
 
@@ -93,14 +114,22 @@ fn replace(file: &Path, bytes: &[u8]) -> io::Result<()> {
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     let mut out = options.write(true).create_new(true).open(&partial)?;
-    let written =
-        out.write_all(bytes).and_then(|()| out.sync_all()).and_then(|()| fs::rename(&partial, file));
+    let written = out
+        .write_all(bytes)
+        .and_then(|()| out.sync_all())
+        .and_then(|()| fs::rename(&partial, file));
     written.inspect_err(|_| _ = fs::remove_file(&partial))
 }
 
 fn progress(doing: &'static str) -> impl Fn(Progress) + Send + Sync {
-    move |Progress { bytes: done, total_bytes: total, .. }| {
-        let share = total.map(|total| format!(", {}%", 100 * done / total.max(1))).unwrap_or_default();
+    move |Progress {
+              bytes: done,
+              total_bytes: total,
+              ..
+          }| {
+        let share = total
+            .map(|total| format!(", {}%", 100 * done / total.max(1)))
+            .unwrap_or_default();
         show(&format!("{doing}: {} KiB{share}", done.div_ceil(1024)));
     }
 }

@@ -8,8 +8,8 @@ use std::{
 
 use aws_lc_rs::digest;
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, SanType, SubjectPublicKeyInfo,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, SanType, SubjectPublicKeyInfo,
 };
 use rustls_pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
@@ -103,7 +103,11 @@ impl Authority {
         bridges: Vec<CertificateDer<'static>>,
     ) -> Result<Self> {
         let existing = Some(material.clone());
-        let mut signer = AuthorityBuilder { existing, ..Self::builder(datacenter.as_str()) }.signer()?;
+        let mut signer = AuthorityBuilder {
+            existing,
+            ..Self::builder(datacenter.as_str())
+        }
+        .signer()?;
         signer.intermediates.extend(bridges);
         Ok(Self(Arc::new(signer)))
     }
@@ -116,13 +120,22 @@ impl Authority {
     pub(super) fn cross_sign(&self, other: &Material) -> Result<String> {
         let (mut params, key) = other.root_params(self.own_root().trust_domain())?;
         params.not_after = params.not_after.min(self.0.not_after.into());
-        Ok(certificate::to_pem(params.signed_by(&key, &self.0.issuer).map_err(signing_failed)?.der()))
+        Ok(certificate::to_pem(
+            params
+                .signed_by(&key, &self.0.issuer)
+                .map_err(signing_failed)?
+                .der(),
+        ))
     }
 
-    pub(crate) fn sign(&self, request: &CertificateRequest) -> Result<Vec<CertificateDer<'static>>> {
+    pub(crate) fn sign(
+        &self,
+        request: &CertificateRequest,
+    ) -> Result<Vec<CertificateDer<'static>>> {
         let (signer, id, now) = (&*self.0, &request.id, clock::now());
         let roots = signer.roots.get();
-        let ours = id.trust_domain() == roots.trust_domain() && *id.datacenter() == signer.datacenter;
+        let ours =
+            id.trust_domain() == roots.trust_domain() && *id.datacenter() == signer.datacenter;
         ensure!(
             ours,
             Denied,
@@ -131,7 +144,11 @@ impl Authority {
             roots.trust_domain()
         );
         id.service().map_or(Ok(()), |name| name.check_mesh())?;
-        ensure!(now < signer.not_after, Internal, "the certificate authority has expired");
+        ensure!(
+            now < signer.not_after,
+            Internal,
+            "the certificate authority has expired"
+        );
         let key = certificate::requested_key(&request.csr, id).at("CSR")?;
         let key = SubjectPublicKeyInfo::from_der(key)
             .map_err(|cause| error!(Invalid, "has an unusable key: {cause}").at("CSR"))?;
@@ -146,19 +163,29 @@ impl Authority {
             KeyUsagePurpose::DataEncipherment,
             KeyUsagePurpose::KeyAgreement,
         ];
-        params.extended_key_usages =
-            vec![ExtendedKeyUsagePurpose::ClientAuth, ExtendedKeyUsagePurpose::ServerAuth];
-        let leaf = params.signed_by(&key, &signer.issuer).map_err(signing_failed)?;
+        params.extended_key_usages = vec![
+            ExtendedKeyUsagePurpose::ClientAuth,
+            ExtendedKeyUsagePurpose::ServerAuth,
+        ];
+        let leaf = params
+            .signed_by(&key, &signer.issuer)
+            .map_err(signing_failed)?;
         Ok([&[leaf.into()], signer.intermediates.as_slice()].concat())
     }
 
     /// Issues a leaf and verifies it, so that a wrong chain or key fails now and not at a handshake.
     fn try_out(&self) -> Result<()> {
         let roots = self.0.roots.get();
-        let id =
-            SpiffeId::new(roots.trust_domain(), &Partition::default(), &self.0.datacenter, Holder::Gateway);
+        let id = SpiffeId::new(
+            roots.trust_domain(),
+            &Partition::default(),
+            &self.0.datacenter,
+            Holder::Gateway,
+        );
         let chain = self.sign(&signing_request(&id)?.0)?;
-        Trust::new(&roots, &[]).verify(&chain, Side::Server, provider::now()).map(drop)
+        Trust::new(&roots, &[])
+            .verify(&chain, Side::Server, provider::now())
+            .map(drop)
     }
 }
 
@@ -179,7 +206,10 @@ impl AuthorityBuilder {
     /// workloads and peers trust, so whoever can sign under that one can speak for this cluster.
     /// `key` is the first certificate's PEM key: PKCS #8, SEC1 or PKCS #1.
     pub fn existing(mut self, chain: &str, key: &str) -> Self {
-        self.existing = Some(Material { chain: Secret::new(chain.into()), key: Secret::new(key.into()) });
+        self.existing = Some(Material {
+            chain: Secret::new(chain.into()),
+            key: Secret::new(key.into()),
+        });
         self
     }
 
@@ -199,26 +229,39 @@ impl AuthorityBuilder {
     /// Checks the settings, and that a certificate issued with them verifies.
     pub fn build(self) -> Result<Authority> {
         let authority = Authority(Arc::new(self.signer()?));
-        authority.try_out().map_err(|error| error.with_kind(ErrorKind::Invalid).at("chain"))?;
+        authority
+            .try_out()
+            .map_err(|error| error.with_kind(ErrorKind::Invalid).at("chain"))?;
         Ok(authority)
     }
 
     fn signer(self) -> Result<Signer> {
-        let Self { datacenter, trust_domain, existing, leaf_ttl } = self;
+        let Self {
+            datacenter,
+            trust_domain,
+            existing,
+            leaf_ttl,
+        } = self;
         ensure!(
             (HOUR..=8760 * HOUR).contains(&leaf_ttl),
             Invalid.at("leaf_ttl"),
             "must be from 1 hour to 1 year"
         );
         let datacenter = datacenter.parse().at("datacenter")?;
-        let trust_domain =
-            trust_domain.as_deref().map(str::parse::<TrustDomain>).transpose().at("trust_domain")?;
+        let trust_domain = trust_domain
+            .as_deref()
+            .map(str::parse::<TrustDomain>)
+            .transpose()
+            .at("trust_domain")?;
         let material = match existing {
             Some(material) => material,
             None => Material::new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
         };
         let chain = pem::from_pem(material.chain.expose()).at("chain")?;
-        let parsed = chain.iter().map(|der| ParsedCertificate::new(der)).collect::<Result<Vec<_>>>()?;
+        let parsed = chain
+            .iter()
+            .map(|der| ParsedCertificate::new(der))
+            .collect::<Result<Vec<_>>>()?;
         ensure!(
             parsed.iter().all(ParsedCertificate::may_sign),
             Invalid.at("chain"),
@@ -231,19 +274,38 @@ impl AuthorityBuilder {
                 .find_map(|uri| uri.strip_prefix("spiffe://")?.parse().ok())
         };
         let trust_domain = trust_domain.or_else(named).ok_or_else(|| {
-            error!(Invalid, "is required, because the chain has no spiffe:// name").at("trust_domain")
+            error!(
+                Invalid,
+                "is required, because the chain has no spiffe:// name"
+            )
+            .at("trust_domain")
         })?;
         let key = private_key(&material.key).at("key")?;
-        let matches =
-            parsed.first().is_some_and(|first| first.public_key_info() == key.subject_public_key_info());
-        ensure!(matches, Invalid.at("key"), "does not belong to the first certificate of the chain");
-        let not_after =
-            parsed.iter().map(ParsedCertificate::not_after).min().unwrap_or(SystemTime::UNIX_EPOCH);
+        let matches = parsed
+            .first()
+            .is_some_and(|first| first.public_key_info() == key.subject_public_key_info());
+        ensure!(
+            matches,
+            Invalid.at("key"),
+            "does not belong to the first certificate of the chain"
+        );
+        let not_after = parsed
+            .iter()
+            .map(ParsedCertificate::not_after)
+            .min()
+            .unwrap_or(SystemTime::UNIX_EPOCH);
         let issuer = Issuer::from_ca_cert_der(&chain[0], key)
             .map_err(|cause| error!(Invalid, "{cause}").at("chain"))?;
         let (intermediates, root) = chain.split_at(chain.len() - 1);
         let roots = Watch::fixed(TrustBundle::new(trust_domain, root.to_vec())?);
-        Ok(Signer { datacenter, roots, issuer, intermediates: intermediates.to_vec(), not_after, leaf_ttl })
+        Ok(Signer {
+            datacenter,
+            roots,
+            issuer,
+            intermediates: intermediates.to_vec(),
+            not_after,
+            leaf_ttl,
+        })
     }
 }
 
@@ -264,7 +326,11 @@ impl Material {
     fn root_params(&self, trust_domain: &TrustDomain) -> Result<(CertificateParams, KeyPair)> {
         let (chain, key) = (pem::from_pem(self.chain.expose())?, private_key(&self.key)?);
         let root = ParsedCertificate::new(&chain[0])?;
-        let name = root.0.subject().iter_common_name().find_map(|name| name.as_str().ok());
+        let name = root
+            .0
+            .subject()
+            .iter_common_name()
+            .find_map(|name| name.as_str().ok());
         let name = name.ok_or_else(|| error!(Internal, "the root has no name"))?;
         Ok((root_params(trust_domain, name, &key)?, key))
     }
@@ -283,15 +349,25 @@ fn root_params(trust_domain: &TrustDomain, name: &str, key: &KeyPair) -> Result<
     let mut params = common_params(key, now, now + ROOT_TTL);
     params.distinguished_name.push(DnType::CommonName, name);
     // No name constraint: webpki rejects even matching leaves under a URI constraint.
-    params.subject_alt_names =
-        vec![SanType::URI(format!("spiffe://{trust_domain}").try_into().map_err(signing_failed)?)];
+    params.subject_alt_names = vec![SanType::URI(
+        format!("spiffe://{trust_domain}")
+            .try_into()
+            .map_err(signing_failed)?,
+    )];
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    params.key_usages =
-        vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    params.key_usages = vec![
+        KeyUsagePurpose::DigitalSignature,
+        KeyUsagePurpose::KeyCertSign,
+        KeyUsagePurpose::CrlSign,
+    ];
     Ok(params)
 }
 
-fn common_params(key: &impl PublicKeyData, now: SystemTime, not_after: SystemTime) -> CertificateParams {
+fn common_params(
+    key: &impl PublicKeyData,
+    now: SystemTime,
+    not_after: SystemTime,
+) -> CertificateParams {
     let key_id = digest::digest(&digest::SHA256, &key.subject_public_key_info());
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();

@@ -50,24 +50,46 @@ pub(super) struct CaState {
 
 impl CaState {
     pub(crate) fn new(datacenter: &Datacenter) -> Result<Self> {
-        let (datacenter, signer) = (datacenter.clone(), Material::new_root(&TrustDomain::random())?);
-        Ok(Self { datacenter, signer, next: None, retired: Vec::new(), bridges: Vec::new() })
+        let (datacenter, signer) = (
+            datacenter.clone(),
+            Material::new_root(&TrustDomain::random())?,
+        );
+        Ok(Self {
+            datacenter,
+            signer,
+            next: None,
+            retired: Vec::new(),
+            bridges: Vec::new(),
+        })
     }
 
     /// What signs, and what is trusted.
     pub(super) fn open(&self) -> Result<(Authority, TrustBundle)> {
-        let bridges = self.bridges.iter().map(|pem| pem::from_pem(pem)).collect::<Result<Vec<_>>>()?;
+        let bridges = self
+            .bridges
+            .iter()
+            .map(|pem| pem::from_pem(pem))
+            .collect::<Result<Vec<_>>>()?;
         let authority = Authority::bridged(&self.datacenter, &self.signer, bridges.concat())?;
-        let keyed = [&self.signer].into_iter().chain(self.next.as_ref().map(|(next, _)| next));
-        let roots =
-            keyed.map(|it| it.chain.expose()).chain(self.retired.iter().map(|(root, _)| root.as_str()));
-        let bundle =
-            TrustBundle::from_pem(authority.own_root().trust_domain().clone(), &Vec::from_iter(roots))?;
+        let keyed = [&self.signer]
+            .into_iter()
+            .chain(self.next.as_ref().map(|(next, _)| next));
+        let roots = keyed
+            .map(|it| it.chain.expose())
+            .chain(self.retired.iter().map(|(root, _)| root.as_str()));
+        let bundle = TrustBundle::from_pem(
+            authority.own_root().trust_domain().clone(),
+            &Vec::from_iter(roots),
+        )?;
         Ok((authority, bundle))
     }
 
     pub(super) fn begin(&mut self, rotation: Rotation, now: SystemTime) -> Result<()> {
-        ensure!(self.next.is_none(), Conflict, "a rotation is under way; try again in a few seconds");
+        ensure!(
+            self.next.is_none(),
+            Conflict,
+            "a rotation is under way; try again in a few seconds"
+        );
         let domain = self.open()?.1.trust_domain().clone();
         match rotation {
             Rotation::NewKey => {
@@ -80,8 +102,13 @@ impl CaState {
             }
             Rotation::SameKey => self.signer = self.signer.renewed(&domain)?,
             Rotation::RetireOld => {
-                let renewed_by = self.retired.first().map(|(_, since)| *since + ROTATION_SPREAD.mul_f64(1.5));
-                let left = renewed_by.and_then(|time| time.duration_since(now).ok()).unwrap_or_default();
+                let renewed_by = self
+                    .retired
+                    .first()
+                    .map(|(_, since)| *since + ROTATION_SPREAD.mul_f64(1.5));
+                let left = renewed_by
+                    .and_then(|time| time.duration_since(now).ok())
+                    .unwrap_or_default();
                 ensure!(
                     left.is_zero(),
                     Conflict,
@@ -111,13 +138,16 @@ impl CaState {
         if self.retired.is_empty() && uptake == RootAck::Everyone {
             self.bridges.clear();
         }
-        self.retired.retain(|(_, since)| now < *since + 2 * LEAF_TTL);
+        self.retired
+            .retain(|(_, since)| now < *since + 2 * LEAF_TTL);
         Ok(before != self.retired.len() + self.bridges.len())
     }
 
     /// When a root that is waiting for peers will sign regardless.
     pub(super) fn signs_by(&self) -> Option<SystemTime> {
-        self.next.as_ref().map(|(_, since)| *since + PEER_ACK_TIMEOUT)
+        self.next
+            .as_ref()
+            .map(|(_, since)| *since + PEER_ACK_TIMEOUT)
     }
 
     pub(super) fn is_settled(&self) -> bool {

@@ -60,7 +60,10 @@ impl StoredAuthority {
             None => CaState::new(datacenter).and_then(|new| writer.put(KEY, &new).map(|()| new)),
         });
         let current = ActiveAuthority::of(lineage.await?, 0, datacenter)?;
-        let authority = Arc::new(Self { replica: replica.clone(), current: Publisher::new(current) });
+        let authority = Arc::new(Self {
+            replica: replica.clone(),
+            current: Publisher::new(current),
+        });
         replica.attach(authority.clone())?;
         Ok(authority)
     }
@@ -74,12 +77,22 @@ impl StoredAuthority {
         let (mut current, idle) = (self.current.watch(), watch::Sender::new(()));
         loop {
             let held = current.wait_for(|it| !it.lineage.is_settled()).await;
-            let mut news = audience.as_ref().map_or_else(|| idle.subscribe(), |audience| audience.news());
+            let mut news = audience
+                .as_ref()
+                .map_or_else(|| idle.subscribe(), |audience| audience.news());
             let step = |writer: &mut Writer<'_>| {
-                let Some(mut lineage) = writer.get::<CaState>(KEY)? else { return Ok(()) };
+                let Some(mut lineage) = writer.get::<CaState>(KEY)? else {
+                    return Ok(());
+                };
                 let roots = lineage.open()?.1;
-                let uptake = audience.as_ref().map_or(RootAck::Everyone, |audience| audience.uptake(&roots));
-                if lineage.advance(uptake, clock::now())? { writer.put(KEY, &lineage) } else { Ok(()) }
+                let uptake = audience
+                    .as_ref()
+                    .map_or(RootAck::Everyone, |audience| audience.uptake(&roots));
+                if lineage.advance(uptake, clock::now())? {
+                    writer.put(KEY, &lineage)
+                } else {
+                    Ok(())
+                }
             };
             if let Err(error) = servers.write(step).await {
                 tracing::warn!(%error, "cannot go on with the rotation of the root");
@@ -105,7 +118,12 @@ impl ActiveAuthority {
             "the store belongs to the datacenter {owner}, not to {datacenter}"
         );
         let (signer, roots) = lineage.open()?;
-        Ok(Self { lineage, signer, roots, index })
+        Ok(Self {
+            lineage,
+            signer,
+            roots,
+            index,
+        })
     }
 }
 
@@ -122,9 +140,13 @@ impl Table for StoredAuthority {
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
         let datacenter = self.current.watch().get().lineage.datacenter.clone();
-        let parse = |record: &Record| ActiveAuthority::of(record.json()?, record.modify_index, &datacenter);
+        let parse =
+            |record: &Record| ActiveAuthority::of(record.json()?, record.modify_index, &datacenter);
         for update in updates.iter().filter(|update| *update.key == *KEY) {
-            update.parse(parse)?.into_iter().for_each(|current| self.current.publish_in(current, batch));
+            update
+                .parse(parse)?
+                .into_iter()
+                .for_each(|current| self.current.publish_in(current, batch));
         }
         Ok(())
     }
@@ -132,27 +154,44 @@ impl Table for StoredAuthority {
 
 impl Identity for StoredAuthority {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        ready(Ok(self.current.watch().map(|current| current.roots.clone())))
+        ready(Ok(self
+            .current
+            .watch()
+            .map(|current| current.roots.clone())))
     }
 
     fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
-        ready(self.current.watch().get().signer.sign(&request).map(IssuedCertificate::new))
+        ready(
+            self.current
+                .watch()
+                .get()
+                .signer
+                .sign(&request)
+                .map(IssuedCertificate::new),
+        )
     }
 
     fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             let begin = |writer: &mut Writer<'_>| {
                 let lineage = writer.get::<CaState>(KEY)?;
-                let mut lineage = lineage.ok_or_else(|| error!(Internal, "the store holds no authority"))?;
+                let mut lineage =
+                    lineage.ok_or_else(|| error!(Internal, "the store holds no authority"))?;
                 lineage.begin(rotation, clock::now())?;
                 writer.put(KEY, &lineage)
             };
             self.replica.write(begin).await?;
             let mut current = self.current.watch();
             let signing = current.wait_for(|it| it.lineage.signs_by().is_none());
-            tokio::time::timeout(ROTATION_TIMEOUT, signing).await.map(drop).map_err(|_| {
-                error!(TimedOut, "the new root is listed, and will sign once the servers have a leader")
-            })
+            tokio::time::timeout(ROTATION_TIMEOUT, signing)
+                .await
+                .map(drop)
+                .map_err(|_| {
+                    error!(
+                        TimedOut,
+                        "the new root is listed, and will sign once the servers have a leader"
+                    )
+                })
         })
     }
 }

@@ -46,8 +46,15 @@ impl NodeChanges {
 impl ByNode {
     /// To begin with, the node and all that is `present` count as changed.
     pub(super) fn follow(&mut self, prefix: &str, present: &[Arc<Instance>]) -> Arc<NodeChanges> {
-        let owners = present.iter().map(|instance| owner_of(instance)).chain([None]).collect();
-        let changes = Arc::new(NodeChanges { owners: Mutex::new(owners), news: Notify::new() });
+        let owners = present
+            .iter()
+            .map(|instance| owner_of(instance))
+            .chain([None])
+            .collect();
+        let changes = Arc::new(NodeChanges {
+            owners: Mutex::new(owners),
+            news: Notify::new(),
+        });
         let followers = self.followers.entry(prefix.into()).or_default();
         followers.retain(|follower| follower.strong_count() > 0);
         followers.push(Arc::downgrade(&changes));
@@ -68,7 +75,11 @@ impl ByNode {
         for (instance, is_new) in [(old, false), (new, true)] {
             for check in instance.into_iter().flat_map(Instance::own_checks) {
                 let entry = (self.hasher.hash_one((prefix, &*check.id)), key.clone());
-                _ = if is_new { self.checks.insert(entry) } else { self.checks.remove(&entry) };
+                _ = if is_new {
+                    self.checks.insert(entry)
+                } else {
+                    self.checks.remove(&entry)
+                };
             }
         }
         self.tell(prefix, || new.or(old).and_then(owner_of));
@@ -78,11 +89,18 @@ impl ByNode {
     pub(super) fn may_have_check(&self, prefix: &str, id: &str) -> impl Iterator<Item = &Arc<str>> {
         let hash = self.hasher.hash_one((prefix, id));
         let from = self.checks.range((hash, Arc::default())..);
-        from.take_while(move |(other, _)| *other == hash).map(|(_, key)| key)
+        from.take_while(move |(other, _)| *other == hash)
+            .map(|(_, key)| key)
     }
 
     fn tell(&self, prefix: &str, owner: impl Fn() -> OwnerId) {
-        for follower in self.followers.get(prefix).into_iter().flatten().filter_map(Weak::upgrade) {
+        for follower in self
+            .followers
+            .get(prefix)
+            .into_iter()
+            .flatten()
+            .filter_map(Weak::upgrade)
+        {
             follower.owners.lock().insert(owner());
             follower.news.notify_one();
         }
@@ -90,5 +108,8 @@ impl ByNode {
 }
 
 fn owner_of(instance: &Instance) -> OwnerId {
-    Some((instance.service.namespace.clone(), instance.service.id.clone()))
+    Some((
+        instance.service.namespace.clone(),
+        instance.service.id.clone(),
+    ))
 }

@@ -17,7 +17,11 @@ pub(crate) struct LayeredCatalog {
 
 impl LayeredCatalog {
     fn source(&self, peer: Option<&PeerName>) -> &dyn Catalog {
-        if peer.is_some() { &*self.imports } else { &*self.local }
+        if peer.is_some() {
+            &*self.imports
+        } else {
+            &*self.local
+        }
     }
 }
 
@@ -37,9 +41,14 @@ impl Catalog for LayeredCatalog {
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
             let listed = self.local.gateways(partition.clone()).await?;
-            let Some(own) = &self.own_gateways else { return Ok(listed) };
-            Ok(listed
-                .combine(&own.gateways(partition).await?, |listed, own| [listed.as_slice(), own].concat()))
+            let Some(own) = &self.own_gateways else {
+                return Ok(listed);
+            };
+            Ok(
+                listed.combine(&own.gateways(partition).await?, |listed, own| {
+                    [listed.as_slice(), own].concat()
+                }),
+            )
         })
     }
 

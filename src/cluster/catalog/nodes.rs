@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     cluster::store::writer::Writer,
-    model::{Check, Health, Instance, InstanceKey, Namespace, Node, Partition, Service, instance::Instances},
+    model::{
+        Check, Health, Instance, InstanceKey, Namespace, Node, Partition, Service,
+        instance::Instances,
+    },
     runtime::{error::Result, watch::Watch},
 };
 
@@ -32,15 +35,21 @@ pub(crate) struct LiveNode<'a> {
 impl LiveNode<'_> {
     /// `None` if it is not registered.
     pub(crate) fn get(&self) -> Option<Arc<Node>> {
-        self.table.node_record(&self.prefix).map(|record| record.node)
+        self.table
+            .node_record(&self.prefix)
+            .map(|record| record.node)
     }
 
     pub(crate) fn node_checks(&self) -> Vec<Check> {
-        self.table.node_record(&self.prefix).map(|record| record.checks).unwrap_or_default()
+        self.table
+            .node_record(&self.prefix)
+            .map(|record| record.checks)
+            .unwrap_or_default()
     }
 
     pub(crate) fn instance(&self, namespace: &Namespace, id: &str) -> Option<Arc<Instance>> {
-        self.table.instance(&records::service_key_under(&self.prefix, namespace, id))
+        self.table
+            .instance(&records::service_key_under(&self.prefix, namespace, id))
     }
 
     /// A check, with its instance unless it is the node's own.
@@ -59,14 +68,19 @@ impl LiveNode<'_> {
 
     /// Empty while there is no such instance.
     pub(crate) fn watch_instance(&self, namespace: &Namespace, id: &str) -> Watch<Instances> {
-        self.table
-            .watch_group(InstanceGroup::One(records::service_key_under(&self.prefix, namespace, id).into()))
+        self.table.watch_group(InstanceGroup::One(
+            records::service_key_under(&self.prefix, namespace, id).into(),
+        ))
     }
 
     /// The worst of the node's own checks, or `None` while the node is not registered.
     pub(crate) fn watch_health(&self) -> Watch<Option<Health>> {
         let record = self.table.watch_node_record(&self.prefix);
-        record.map(|record| record.as_ref().map(|record| Health::worst_of(&record.checks)))
+        record.map(|record| {
+            record
+                .as_ref()
+                .map(|record| Health::worst_of(&record.checks))
+        })
     }
 
     pub(crate) fn changes(&self) -> Arc<NodeChanges> {
@@ -76,28 +90,45 @@ impl LiveNode<'_> {
 
 impl NodeView {
     pub(crate) fn new(record: &NodeRecord, instances: Instances) -> Self {
-        Self { node: record.node.clone(), node_checks: record.checks.clone(), instances }
+        Self {
+            node: record.node.clone(),
+            node_checks: record.checks.clone(),
+            instances,
+        }
     }
 
     /// Every check once, with its instance unless it is the node's own.
     pub(crate) fn checks(&self) -> impl Iterator<Item = (&Check, Option<&Instance>)> {
-        let of_services =
-            self.instances.iter().flat_map(|it| it.own_checks().map(move |check| (check, Some(&**it))));
-        self.node_checks.iter().map(|check| (check, None)).chain(of_services)
+        let of_services = self
+            .instances
+            .iter()
+            .flat_map(|it| it.own_checks().map(move |check| (check, Some(&**it))));
+        self.node_checks
+            .iter()
+            .map(|check| (check, None))
+            .chain(of_services)
     }
 }
 
 impl StoredCatalog {
     pub(crate) fn node(&self, partition: &Partition, name: &str) -> LiveNode<'_> {
-        LiveNode { table: &self.table, prefix: records::node_prefix(partition, name) }
+        LiveNode {
+            table: &self.table,
+            prefix: records::node_prefix(partition, name),
+        }
     }
 
     pub(crate) fn watch_node(&self, partition: &Partition, name: &str) -> Watch<Option<NodeView>> {
         let prefix = records::node_prefix(partition, name);
         let record = self.table.watch_node_record(&prefix);
-        record.combine(&self.table.watch_group(InstanceGroup::Node(prefix)), |record, instances| {
-            record.as_ref().map(|record| NodeView::new(record, instances.clone()))
-        })
+        record.combine(
+            &self.table.watch_group(InstanceGroup::Node(prefix)),
+            |record, instances| {
+                record
+                    .as_ref()
+                    .map(|record| NodeView::new(record, instances.clone()))
+            },
+        )
     }
 
     pub(crate) fn get_node(
@@ -106,7 +137,9 @@ impl StoredCatalog {
         partition: &Partition,
         name: &str,
     ) -> Result<Option<Arc<Node>>> {
-        Ok(writer.get::<NodeRecord>(&records::node_key(partition, name))?.map(|record| record.node))
+        Ok(writer
+            .get::<NodeRecord>(&records::node_key(partition, name))?
+            .map(|record| record.node))
     }
 
     /// Changes the checks of the instance `owner`, or with `None` those of the node itself. `None` if
@@ -120,11 +153,15 @@ impl StoredCatalog {
     ) -> Result<Option<()>> {
         let Some(owner) = owner else {
             let key = records::node_key(partition, node);
-            let Some(mut record) = writer.get::<NodeRecord>(&key)? else { return Ok(None) };
+            let Some(mut record) = writer.get::<NodeRecord>(&key)? else {
+                return Ok(None);
+            };
             edit(&mut record.checks);
             return writer.put(&key, &record).map(Some);
         };
-        let Some(mut instance) = self.get_instance(writer, owner)? else { return Ok(None) };
+        let Some(mut instance) = self.get_instance(writer, owner)? else {
+            return Ok(None);
+        };
         instance.checks.retain(|check| !check.service_id.is_empty());
         edit(&mut instance.checks);
         self.put_instance(writer, &instance).map(Some)
@@ -133,7 +170,10 @@ impl StoredCatalog {
     /// The stored services that `writer` changes, and whether it changes the checks of a stored node.
     pub(crate) fn overwritten(&self, writer: &Writer<'_>) -> Result<(Vec<Service>, bool)> {
         let (mut services, mut node_checks) = (Vec::new(), false);
-        for (key, old, new) in writer.replaced().filter(|(key, ..)| key.starts_with(records::PREFIX)) {
+        for (key, old, new) in writer
+            .replaced()
+            .filter(|(key, ..)| key.starts_with(records::PREFIX))
+        {
             if records::split_key(key).1 == "node" {
                 let new = new.and_then(|new| serde_json::from_slice::<NodeRecord>(new).ok());
                 node_checks |= Some(old.json::<NodeRecord>()?.checks) != new.map(|new| new.checks);
@@ -154,7 +194,10 @@ impl StoredCatalog {
     ) -> Result<()> {
         writer.put(
             &records::node_key(partition, &node.name),
-            &NodeRecord { node: node.clone(), checks: checks.into() },
+            &NodeRecord {
+                node: node.clone(),
+                checks: checks.into(),
+            },
         )
     }
 

@@ -32,18 +32,28 @@ pub(super) struct ServiceRecord {
 
 impl NodeRecord {
     pub(super) fn join(&self, ServiceRecord { service, checks }: ServiceRecord) -> Instance {
-        Instance { node: self.node.clone(), service, checks: [self.checks.as_slice(), &checks].concat() }
+        Instance {
+            node: self.node.clone(),
+            service,
+            checks: [self.checks.as_slice(), &checks].concat(),
+        }
     }
 }
 
 impl ServiceRecord {
     pub(super) fn of(instance: &Instance) -> Self {
-        Self { service: instance.service.clone(), checks: instance.own_checks().cloned().collect() }
+        Self {
+            service: instance.service.clone(),
+            checks: instance.own_checks().cloned().collect(),
+        }
     }
 }
 
 pub(super) fn node_prefix(partition: &Partition, node: &str) -> String {
-    format!("{PREFIX}{partition}/{}/", key_segment(&node.to_ascii_lowercase()))
+    format!(
+        "{PREFIX}{partition}/{}/",
+        key_segment(&node.to_ascii_lowercase())
+    )
 }
 
 pub(super) fn node_key(partition: &Partition, node: &str) -> String {
@@ -51,7 +61,12 @@ pub(super) fn node_key(partition: &Partition, node: &str) -> String {
 }
 
 pub(super) fn service_key(instance: &InstanceKey) -> String {
-    let InstanceKey { scope, node, namespace, id } = instance;
+    let InstanceKey {
+        scope,
+        node,
+        namespace,
+        id,
+    } = instance;
     service_key_under(&node_prefix(&scope.partition, node), namespace, id)
 }
 
@@ -61,5 +76,9 @@ pub(super) fn service_key_under(node_prefix: &str, namespace: &Namespace, id: &s
 
 /// Splits a record's key into its node's prefix and the rest.
 pub(super) fn split_key(key: &str) -> (&str, &str) {
-    key.split_at(key.match_indices('/').nth(2).map_or(key.len(), |(at, _)| at + 1))
+    key.split_at(
+        key.match_indices('/')
+            .nth(2)
+            .map_or(key.len(), |(at, _)| at + 1),
+    )
 }

@@ -13,7 +13,8 @@ use super::{
 use crate::{
     cluster::store::{replica::Replica, writer::Writer},
     model::{
-        Check, Instance, InstanceKey, Node, Partition, Scope, ServiceKey, health::upsert, instance::Instances,
+        Check, Instance, InstanceKey, Node, Partition, Scope, ServiceKey, health::upsert,
+        instance::Instances,
     },
     parts::catalog::{Catalog, Registry},
     runtime::{
@@ -38,15 +39,21 @@ impl Catalog for StoredCatalog {
     }
 
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        ready(Ok(self.table.watch_group(InstanceGroup::Named(service.folded()))))
+        ready(Ok(self
+            .table
+            .watch_group(InstanceGroup::Named(service.folded()))))
     }
 
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        ready(Ok(self.table.watch_group(InstanceGroup::Mesh(service.folded()))))
+        ready(Ok(self
+            .table
+            .watch_group(InstanceGroup::Mesh(service.folded()))))
     }
 
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        ready(Ok(self.table.watch_group(InstanceGroup::Gateways(partition))))
+        ready(Ok(self
+            .table
+            .watch_group(InstanceGroup::Gateways(partition))))
     }
 
     fn registry(&self) -> Option<&dyn Registry> {
@@ -58,7 +65,10 @@ impl Registry for StoredCatalog {
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             self.cancel_removal(&instance.key());
-            let outcome = self.replica.write(|writer| self.put_instance(writer, &instance)).await;
+            let outcome = self
+                .replica
+                .write(|writer| self.put_instance(writer, &instance))
+                .await;
             for check in &instance.checks {
                 self.track_check_write(&CheckOwner::of(check, &instance.key()), check, &outcome);
             }
@@ -68,7 +78,10 @@ impl Registry for StoredCatalog {
 
     fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let outcome = self.replica.write(|writer| self.delete_instance(writer, &instance)).await;
+            let outcome = self
+                .replica
+                .write(|writer| self.delete_instance(writer, &instance))
+                .await;
             if instance.scope.peer.is_none() {
                 self.track_removal(&instance, &outcome);
             }
@@ -98,8 +111,16 @@ impl Registry for StoredCatalog {
 }
 
 impl StoredCatalog {
-    pub(crate) fn start(table: Arc<CatalogTable>, replica: Arc<Replica>, lifecycle: &Lifecycle) -> Arc<Self> {
-        let catalog = Arc::new(Self { table, replica, failure_added: Notify::new() });
+    pub(crate) fn start(
+        table: Arc<CatalogTable>,
+        replica: Arc<Replica>,
+        lifecycle: &Lifecycle,
+    ) -> Arc<Self> {
+        let catalog = Arc::new(Self {
+            table,
+            replica,
+            failure_added: Notify::new(),
+        });
         lifecycle.spawn(catalog.clone().retry_unstored_failures());
         catalog
     }
@@ -122,11 +143,23 @@ impl StoredCatalog {
         instance.validate()?;
         instance.service.validate_local().at("Service")?;
         let key = records::service_key(&instance.key());
-        for service in [Some(instance.service.key()), instance.mesh_service()].into_iter().flatten() {
-            self.claim_spelling(writer, &service, &key).at("Service.Service")?;
+        for service in [Some(instance.service.key()), instance.mesh_service()]
+            .into_iter()
+            .flatten()
+        {
+            self.claim_spelling(writer, &service, &key)
+                .at("Service.Service")?;
         }
-        let node_checks = instance.checks.iter().filter(|check| check.service_id.is_empty());
-        self.put_node(writer, &instance.service.partition, &instance.node, node_checks)?;
+        let node_checks = instance
+            .checks
+            .iter()
+            .filter(|check| check.service_id.is_empty());
+        self.put_node(
+            writer,
+            &instance.service.partition,
+            &instance.node,
+            node_checks,
+        )?;
         writer.put(&key, &ServiceRecord::of(instance))
     }
 
@@ -143,9 +176,13 @@ impl StoredCatalog {
         // A Consul peer takes two nodes with one ID for a rename, and deletes the first.
         if !node.id.is_empty() && old.as_ref().is_none_or(|old| old.node.id != node.id) {
             writer.exclusive(&guard_for(&node.id));
-            if let Some(holder) = self.table.other_node_with_id(&node.id, records::split_key(&key).0) {
+            if let Some(holder) = self
+                .table
+                .other_node_with_id(&node.id, records::split_key(&key).0)
+            {
                 return Err(
-                    error!(Conflict, "the node {} already has this ID", Quoted(&holder)).at("Node.ID")
+                    error!(Conflict, "the node {} already has this ID", Quoted(&holder))
+                        .at("Node.ID"),
                 );
             }
         }
@@ -156,11 +193,22 @@ impl StoredCatalog {
                 false => checks.retain(|own| own.id != check.id),
             }
         }
-        writer.put(&key, &NodeRecord { node: node.clone(), checks })
+        writer.put(
+            &key,
+            &NodeRecord {
+                node: node.clone(),
+                checks,
+            },
+        )
     }
 
     /// TLS server names fold case, so `Web` and `web` could not be told apart at a gateway.
-    fn claim_spelling(&self, writer: &mut Writer<'_>, service: &ServiceKey, record: &str) -> Result<()> {
+    fn claim_spelling(
+        &self,
+        writer: &mut Writer<'_>,
+        service: &ServiceKey,
+        record: &str,
+    ) -> Result<()> {
         match self.table.spelling(service, record) {
             Some(other) => {
                 ensure!(
@@ -170,7 +218,9 @@ impl StoredCatalog {
                     service.name
                 );
             }
-            None if writer.record(record).is_none() => writer.exclusive(&guard_for(service.name.as_str())),
+            None if writer.record(record).is_none() => {
+                writer.exclusive(&guard_for(service.name.as_str()))
+            }
             None => {}
         }
         Ok(())
@@ -179,8 +229,10 @@ impl StoredCatalog {
 
 /// One of 256 guards, the same for every spelling of `name`, so that unrelated writes rarely collide.
 fn guard_for(name: &str) -> String {
-    let hash =
-        name.bytes().fold(0_u8, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.to_ascii_lowercase()));
+    let hash = name.bytes().fold(0_u8, |hash, byte| {
+        hash.wrapping_mul(31)
+            .wrapping_add(byte.to_ascii_lowercase())
+    });
     format!("catalog/{hash:02x}")
 }
 

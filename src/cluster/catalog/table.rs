@@ -20,7 +20,9 @@ use crate::{
         record::Record,
         replica::{Table, Update},
     },
-    model::{Instance, Partition, Scope, ServiceKey, ServiceKind, ServiceName, instance::Instances},
+    model::{
+        Instance, Partition, Scope, ServiceKey, ServiceKind, ServiceName, instance::Instances,
+    },
     runtime::{
         error::Result,
         watch::{Batch, Freshness, Topics, Watch},
@@ -80,7 +82,10 @@ struct ChangedKeys {
 
 impl CatalogTable {
     pub(crate) fn new(freshness: &Arc<Freshness>) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), freshness: freshness.clone() })
+        Arc::new(Self {
+            state: Mutex::default(),
+            freshness: freshness.clone(),
+        })
     }
 
     pub(super) fn watch_group(&self, group: InstanceGroup) -> Watch<Instances> {
@@ -100,23 +105,43 @@ impl CatalogTable {
     /// How instances other than the one at `except` spell the name of `service`.
     pub(super) fn spelling(&self, service: &ServiceKey, except: &str) -> Option<ServiceName> {
         let state = self.state.lock();
-        let other =
-            |group| Some(state.index.groups.get(&group)?.iter().find(|(key, _)| ***key != *except)?.1);
-        let named =
-            other(InstanceGroup::Named(service.folded())).map(|instance| instance.service.name.clone());
-        named.or_else(|| Some(other(InstanceGroup::Mesh(service.folded()))?.mesh_service()?.name))
+        let other = |group| {
+            Some(
+                state
+                    .index
+                    .groups
+                    .get(&group)?
+                    .iter()
+                    .find(|(key, _)| ***key != *except)?
+                    .1,
+            )
+        };
+        let named = other(InstanceGroup::Named(service.folded()))
+            .map(|instance| instance.service.name.clone());
+        named.or_else(|| {
+            Some(
+                other(InstanceGroup::Mesh(service.folded()))?
+                    .mesh_service()?
+                    .name,
+            )
+        })
     }
 
     /// The name of the node that has `id`, unless it is the one at `except`.
     pub(super) fn other_node_with_id(&self, id: &str, except: &str) -> Option<String> {
         let index = &self.state.lock().index;
-        let prefix = index.node_ids.get(&id.to_ascii_lowercase()).filter(|prefix| *prefix != except)?;
+        let prefix = index
+            .node_ids
+            .get(&id.to_ascii_lowercase())
+            .filter(|prefix| *prefix != except)?;
         Some(index.nodes.get(prefix)?.node.name.clone())
     }
 
     pub(super) fn watch_node_record(&self, prefix: &str) -> Watch<Option<NodeRecord>> {
         let CatalogState { index, nodes, .. } = &mut *self.state.lock();
-        nodes.watch(prefix.into(), &self.freshness, || index.nodes.get(prefix).cloned())
+        nodes.watch(prefix.into(), &self.freshness, || {
+            index.nodes.get(prefix).cloned()
+        })
     }
 
     pub(super) fn node_record(&self, prefix: &str) -> Option<NodeRecord> {
@@ -130,9 +155,15 @@ impl CatalogTable {
     /// The instances on a node that have a check called `id`.
     pub(super) fn with_check(&self, prefix: &str, id: &str) -> Instances {
         let index = &self.state.lock().index;
-        let keys = index.by_node.may_have_check(prefix, id).filter(|key| key.starts_with(prefix));
+        let keys = index
+            .by_node
+            .may_have_check(prefix, id)
+            .filter(|key| key.starts_with(prefix));
         let instances = keys.filter_map(|key| index.rows.get(key));
-        instances.filter(|it| it.own_checks().any(|check| check.id == id)).cloned().collect()
+        instances
+            .filter(|it| it.own_checks().any(|check| check.id == id))
+            .cloned()
+            .collect()
     }
 
     pub(super) fn follow_node(&self, prefix: &str) -> Arc<NodeChanges> {
@@ -151,20 +182,34 @@ impl CatalogTable {
     pub(crate) fn nodes(&self, partition: &Partition) -> Vec<NodeView> {
         let index = &self.state.lock().index;
         let own = format!("{}{partition}/", records::PREFIX);
-        let sorted: BTreeMap<_, _> =
-            index.nodes.iter().filter(|(prefix, _)| prefix.starts_with(&own)).collect();
+        let sorted: BTreeMap<_, _> = index
+            .nodes
+            .iter()
+            .filter(|(prefix, _)| prefix.starts_with(&own))
+            .collect();
         sorted
             .into_iter()
-            .map(|(prefix, node)| NodeView::new(node, index.members(&InstanceGroup::Node(prefix.clone()))))
+            .map(|(prefix, node)| {
+                NodeView::new(node, index.members(&InstanceGroup::Node(prefix.clone())))
+            })
             .collect()
     }
 
     /// The partitions that have a node called `name`.
     pub(crate) fn partitions_with_node(&self, name: &str) -> Vec<Partition> {
         let nodes = &self.state.lock().index.nodes;
-        let named = nodes.iter().filter(|(_, record)| record.node.name.eq_ignore_ascii_case(name));
+        let named = nodes
+            .iter()
+            .filter(|(_, record)| record.node.name.eq_ignore_ascii_case(name));
         named
-            .filter_map(|(prefix, _)| prefix.strip_prefix(records::PREFIX)?.split('/').next()?.parse().ok())
+            .filter_map(|(prefix, _)| {
+                prefix
+                    .strip_prefix(records::PREFIX)?
+                    .split('/')
+                    .next()?
+                    .parse()
+                    .ok()
+            })
             .collect()
     }
 }
@@ -178,12 +223,22 @@ impl Table for CatalogTable {
         let (mut nodes, mut services) = (Vec::new(), Vec::new());
         for update in updates {
             match records::split_key(&update.key) {
-                (prefix, "node") => nodes.push((prefix, update, update.parse(Record::json::<NodeRecord>)?)),
-                (prefix, _) => services.push((prefix, update, update.parse(Record::json::<ServiceRecord>)?)),
+                (prefix, "node") => {
+                    nodes.push((prefix, update, update.parse(Record::json::<NodeRecord>)?))
+                }
+                (prefix, _) => {
+                    services.push((prefix, update, update.parse(Record::json::<ServiceRecord>)?))
+                }
             }
         }
-        let CatalogState { index, groups, names, nodes: node_topics, changes, unstored } =
-            &mut *self.state.lock();
+        let CatalogState {
+            index,
+            groups,
+            names,
+            nodes: node_topics,
+            changes,
+            unstored,
+        } = &mut *self.state.lock();
         let mut touched = ChangedKeys::default();
         for (prefix, update, mut node) in nodes {
             unstored.overlay(update, node.as_mut().map(|node| &mut node.checks));
@@ -211,7 +266,13 @@ impl Index {
     fn members(&self, group: &InstanceGroup) -> Instances {
         match group {
             InstanceGroup::One(key) => self.rows.get(key).into_iter().cloned().collect(),
-            _ => self.groups.get(group).into_iter().flat_map(InstanceRows::values).cloned().collect(),
+            _ => self
+                .groups
+                .get(group)
+                .into_iter()
+                .flat_map(InstanceRows::values)
+                .cloned()
+                .collect(),
         }
     }
 
@@ -228,11 +289,17 @@ impl Index {
         if let Some(old) = self.nodes.remove(prefix) {
             self.node_ids.remove(&old.node.id.to_ascii_lowercase());
         }
-        let from = self.rows.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        let from = self
+            .rows
+            .range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
         let rejoined: Vec<_> = from
             .take_while(|(key, _)| key.starts_with(prefix))
             .map(|(key, instance)| {
-                (key.clone(), node.as_ref().map(|node| node.join(ServiceRecord::of(instance))))
+                (
+                    key.clone(),
+                    node.as_ref()
+                        .map(|node| node.join(ServiceRecord::of(instance))),
+                )
             })
             .collect();
         for (key, instance) in rejoined {
@@ -240,7 +307,8 @@ impl Index {
         }
         if let Some(record) = node {
             if !record.node.id.is_empty() {
-                self.node_ids.insert(record.node.id.to_ascii_lowercase(), prefix.into());
+                self.node_ids
+                    .insert(record.node.id.to_ascii_lowercase(), prefix.into());
             }
             self.nodes.insert(prefix.into(), record);
         }
@@ -249,7 +317,8 @@ impl Index {
     fn set_instance(&mut self, key: &Arc<str>, new: Option<Instance>, touched: &mut ChangedKeys) {
         let new = new.map(Arc::new);
         let old = self.rows.remove(key);
-        self.by_node.instance_changed(key, old.as_deref(), new.as_deref());
+        self.by_node
+            .instance_changed(key, old.as_deref(), new.as_deref());
         touched.groups.insert(InstanceGroup::One(key.clone()));
         for group in old.iter().flat_map(|old| groups_of(old)) {
             if let Some(rows) = self.groups.get_mut(&group) {
@@ -263,13 +332,17 @@ impl Index {
         if let Some(new) = &new {
             self.rows.insert(key.clone(), new.clone());
             for group in groups_of(new) {
-                self.groups.entry(group.clone()).or_default().insert(key.clone(), new.clone());
+                self.groups
+                    .entry(group.clone())
+                    .or_default()
+                    .insert(key.clone(), new.clone());
                 touched.groups.insert(group);
             }
         }
         // Counted up before down, so that replacing an instance does not touch the list of names.
         for (instance, step) in [(new, 1), (old, -1)] {
-            if let Some(instance) = instance.filter(|instance| instance.service.kind == ServiceKind::Typical)
+            if let Some(instance) =
+                instance.filter(|instance| instance.service.kind == ServiceKind::Typical)
             {
                 self.count(instance.service.key(), step, touched);
             }
@@ -280,10 +353,12 @@ impl Index {
         let scope = service.scope();
         match self.names.entry(service) {
             btree_map::Entry::Vacant(entry) => _ = entry.insert(1),
-            btree_map::Entry::Occupied(mut entry) => match entry.get().saturating_add_signed(step) {
-                0 => _ = entry.remove(),
-                count => return *entry.get_mut() = count,
-            },
+            btree_map::Entry::Occupied(mut entry) => {
+                match entry.get().saturating_add_signed(step) {
+                    0 => _ = entry.remove(),
+                    count => return *entry.get_mut() = count,
+                }
+            }
         }
         touched.scopes.insert(scope);
     }
@@ -291,9 +366,21 @@ impl Index {
 
 fn groups_of(instance: &Instance) -> impl Iterator<Item = InstanceGroup> + use<> {
     let service = &instance.service;
-    let mesh = instance.mesh_service().map(|service| InstanceGroup::Mesh(service.folded()));
+    let mesh = instance
+        .mesh_service()
+        .map(|service| InstanceGroup::Mesh(service.folded()));
     let gateway = (service.kind == ServiceKind::MeshGateway)
         .then(|| InstanceGroup::Gateways(service.partition.clone()));
-    let node = InstanceGroup::Node(records::node_prefix(&service.partition, &instance.node.name));
-    [Some(InstanceGroup::Named(service.key().folded())), Some(node), mesh, gateway].into_iter().flatten()
+    let node = InstanceGroup::Node(records::node_prefix(
+        &service.partition,
+        &instance.node.name,
+    ));
+    [
+        Some(InstanceGroup::Named(service.key().folded())),
+        Some(node),
+        mesh,
+        gateway,
+    ]
+    .into_iter()
+    .flatten()
 }

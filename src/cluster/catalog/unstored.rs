@@ -77,7 +77,8 @@ impl CheckOwner {
 
 impl UnstoredFailure {
     fn applies_to(&self, record: &Record, stored: &[Check]) -> bool {
-        self.deletes.is_none_or(|index| index == record.modify_index)
+        self.deletes
+            .is_none_or(|index| index == record.modify_index)
             && stored.iter().find(|check| check.id == self.check.id) == self.replaces.as_ref()
     }
 }
@@ -85,8 +86,14 @@ impl UnstoredFailure {
 impl UnstoredFailures {
     /// Puts the failures of an updated record into its `stored` checks, and forgets those that are superseded.
     /// `None` means that the record was deleted.
-    pub(super) fn overlay(&mut self, Update { key, record }: &Update, stored: Option<&mut Vec<Check>>) {
-        let Some(failures) = self.0.get_mut(key) else { return };
+    pub(super) fn overlay(
+        &mut self,
+        Update { key, record }: &Update,
+        stored: Option<&mut Vec<Check>>,
+    ) {
+        let Some(failures) = self.0.get_mut(key) else {
+            return;
+        };
         match record.as_ref().zip(stored) {
             Some((record, checks)) => {
                 failures.retain(|_, failure| failure.applies_to(record, checks));
@@ -110,7 +117,10 @@ impl UnstoredFailures {
                 let has_room = failures.len() < MAX_FAILURES_PER_OWNER || failures.contains_key(id);
                 has_room && failures.insert(id.into(), failure.clone()) != Some(failure)
             }
-            None => self.0.get_mut(&owner.0).is_some_and(|failures| failures.remove(id).is_some()),
+            None => self
+                .0
+                .get_mut(&owner.0)
+                .is_some_and(|failures| failures.remove(id).is_some()),
         }
     }
 }
@@ -118,7 +128,12 @@ impl UnstoredFailures {
 impl StoredCatalog {
     /// Takes note of an attempt to write `check`. If the store refused it, and it is worse than the stored result,
     /// the catalog shows it all the same.
-    pub(crate) fn track_check_write<T>(&self, owner: &CheckOwner, check: &Check, outcome: &Result<T>) {
+    pub(crate) fn track_check_write<T>(
+        &self,
+        owner: &CheckOwner,
+        check: &Check,
+        outcome: &Result<T>,
+    ) {
         let failure = match outcome {
             Ok(_) => None,
             Err(error) if error.is_store_failure() => self.unstored_failure(owner, check),
@@ -138,11 +153,17 @@ impl StoredCatalog {
                 id: DEREGISTERED_CHECK.into(),
                 name: "Deregistered".into(),
                 status: Health::Critical,
-                output: "The instance has been deregistered, and the store does not take the change".into(),
+                output:
+                    "The instance has been deregistered, and the store does not take the change"
+                        .into(),
                 service_id: instance.id.clone(),
                 ..Check::default()
             };
-            let failure = UnstoredFailure { check, replaces: None, deletes: Some(record.modify_index) };
+            let failure = UnstoredFailure {
+                check,
+                replaces: None,
+                deletes: Some(record.modify_index),
+            };
             self.set_failure(&owner, DEREGISTERED_CHECK, Some(failure));
         }
     }
@@ -153,7 +174,10 @@ impl StoredCatalog {
     }
 
     fn set_failure(&self, owner: &CheckOwner, id: &str, failure: Option<UnstoredFailure>) {
-        if self.table.with_unstored(|failures| failures.set(owner, id, failure)) {
+        if self
+            .table
+            .with_unstored(|failures| failures.set(owner, id, failure))
+        {
             self.show_again(&owner.0);
             self.failure_added.notify_one();
         }
@@ -162,15 +186,19 @@ impl StoredCatalog {
     /// Whether the catalog shows a result for the node, or for a service on it, that is not stored.
     pub(crate) fn has_unstored_failures(&self, partition: &Partition, node: &str) -> bool {
         let prefix = records::node_prefix(partition, node);
-        self.table.with_unstored(|failures| failures.0.keys().any(|key| key.starts_with(&prefix)))
+        self.table
+            .with_unstored(|failures| failures.0.keys().any(|key| key.starts_with(&prefix)))
     }
 
     /// Goes back to showing the node as it is stored.
     pub(crate) fn forget_unstored_failures(&self, partition: &Partition, node: &str) {
         let prefix = records::node_prefix(partition, node);
-        let forgotten: Vec<_> = self
-            .table
-            .with_unstored(|failures| failures.0.extract_if(|key, _| key.starts_with(&prefix)).collect());
+        let forgotten: Vec<_> = self.table.with_unstored(|failures| {
+            failures
+                .0
+                .extract_if(|key, _| key.starts_with(&prefix))
+                .collect()
+        });
         for (key, _) in forgotten {
             self.show_again(&key);
         }
@@ -183,11 +211,19 @@ impl StoredCatalog {
                 self.failure_added.notified().await;
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
-            for key in self.table.with_unstored(|failures| Vec::from_iter(failures.0.keys().cloned())) {
+            for key in self
+                .table
+                .with_unstored(|failures| Vec::from_iter(failures.0.keys().cloned()))
+            {
                 let owner = CheckOwner(key);
-                let failures = self.table.with_unstored(|failures| failures.0.get(&owner.0).cloned());
+                let failures = self
+                    .table
+                    .with_unstored(|failures| failures.0.get(&owner.0).cloned());
                 let failures = failures.unwrap_or_default();
-                let written = self.replica.write(|writer| store_failures(writer, &owner, &failures)).await;
+                let written = self
+                    .replica
+                    .write(|writer| store_failures(writer, &owner, &failures))
+                    .await;
                 if written.is_err_and(|error| error.is_store_failure()) {
                     break;
                 }
@@ -199,12 +235,18 @@ impl StoredCatalog {
     fn unstored_failure(&self, owner: &CheckOwner, check: &Check) -> Option<UnstoredFailure> {
         let stored = owner.checks_in(&self.replica.record(&owner.0)?).ok()?;
         let replaces = stored.into_iter().find(|stored| stored.id == check.id);
-        let stored_status = replaces.as_ref().map_or(Health::Passing, |stored| stored.status);
+        let stored_status = replaces
+            .as_ref()
+            .map_or(Health::Passing, |stored| stored.status);
         let mut check = check.clone();
         for text in [&mut check.name, &mut check.notes, &mut check.output] {
             text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
         }
-        (check.status > stored_status).then_some(UnstoredFailure { check, replaces, deletes: None })
+        (check.status > stored_status).then_some(UnstoredFailure {
+            check,
+            replaces,
+            deletes: None,
+        })
     }
 
     fn show_again(&self, key: &str) {
@@ -218,7 +260,9 @@ fn store_failures(
     owner: &CheckOwner,
     failures: &BTreeMap<String, UnstoredFailure>,
 ) -> Result<()> {
-    let Some(stored) = writer.record(&owner.0) else { return Ok(()) };
+    let Some(stored) = writer.record(&owner.0) else {
+        return Ok(());
+    };
     let mut checks = owner.checks_in(stored)?;
     for failure in failures.values() {
         if !failure.applies_to(stored, &checks) {
@@ -230,8 +274,20 @@ fn store_failures(
         upsert(&mut checks, &failure.check);
     }
     if owner.is_node() {
-        writer.put(&owner.0, &NodeRecord { checks, ..stored.json()? })
+        writer.put(
+            &owner.0,
+            &NodeRecord {
+                checks,
+                ..stored.json()?
+            },
+        )
     } else {
-        writer.put(&owner.0, &ServiceRecord { checks, ..stored.json()? })
+        writer.put(
+            &owner.0,
+            &ServiceRecord {
+                checks,
+                ..stored.json()?
+            },
+        )
     }
 }

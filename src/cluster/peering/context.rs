@@ -62,14 +62,17 @@ impl PeeringContext {
         partition: &Partition,
         claimer: &PeeringKey,
     ) -> Option<Claimant> {
-        if self.local.roots.get().trust_domain() == trust_domain && *partition == claimer.partition {
+        if self.local.roots.get().trust_domain() == trust_domain && *partition == claimer.partition
+        {
             return Some(Claimant::ThisPartition);
         }
         let holds = |peer: &PeerBundle| {
             peer.bundle.trust_domain() == trust_domain && peer.exported_partition == *partition
         };
         let other = self.table.find(|key, row| {
-            key != claimer && key.partition == claimer.partition && row.bundle.as_ref().is_some_and(holds)
+            key != claimer
+                && key.partition == claimer.partition
+                && row.bundle.as_ref().is_some_and(holds)
         });
         other.map(|key| Claimant::Peering(key.name))
     }
@@ -93,7 +96,8 @@ impl PeeringContext {
     }
 
     pub(crate) fn is_own_name(&self, server_name: &str) -> bool {
-        sni::peering_trust_domain(server_name).as_ref() == Some(self.local.roots.get().trust_domain())
+        sni::peering_trust_domain(server_name).as_ref()
+            == Some(self.local.roots.get().trust_domain())
     }
 }
 

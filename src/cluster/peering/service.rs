@@ -11,7 +11,8 @@ use super::{
         feeds::ServiceFeeds,
         import_table::ImportTable,
         record::{
-            AcceptorSecrets, DialerConfig, Invitation, PeeringKey, PeeringRecord, PeeringRole, PeeringStage,
+            AcceptorSecrets, DialerConfig, Invitation, PeeringKey, PeeringRecord, PeeringRole,
+            PeeringStage,
         },
         table::PeeringTable,
     },
@@ -69,9 +70,16 @@ impl Peerings for StoredPeerings {
 }
 
 impl PeeringWriter for StoredPeerings {
-    fn generate_token(&self, partition: Partition, request: TokenRequest) -> BoxFuture<'_, Result<Token>> {
+    fn generate_token(
+        &self,
+        partition: Partition,
+        request: TokenRequest,
+    ) -> BoxFuture<'_, Result<Token>> {
         Box::pin(async move {
-            let key = PeeringKey { partition, name: request.peer.parse().at("PeerName")? };
+            let key = PeeringKey {
+                partition,
+                name: request.peer.parse().at("PeerName")?,
+            };
             self.0
                 .generate_token(&key, &request)
                 .await
@@ -79,14 +87,23 @@ impl PeeringWriter for StoredPeerings {
         })
     }
 
-    fn establish(&self, partition: Partition, request: EstablishRequest) -> BoxFuture<'_, Result<()>> {
+    fn establish(
+        &self,
+        partition: Partition,
+        request: EstablishRequest,
+    ) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             let (engine, (done, outcome)) = (self.0.clone(), oneshot::channel());
             // In a task, because a caller who stops waiting must not lose the secret that a token bought.
             self.0.lifecycle.spawn(async move {
-                let key = PeeringKey { partition, name: request.peer.clone() };
+                let key = PeeringKey {
+                    partition,
+                    name: request.peer.clone(),
+                };
                 let established = engine.establish(&key, &request).await;
-                _ = done.send(established.context(format_args!("cannot establish the peering {}", key.name)));
+                _ = done.send(
+                    established.context(format_args!("cannot establish the peering {}", key.name)),
+                );
             });
             outcome.await.unwrap_or_else(|_| Err(Error::shutdown()))
         })
@@ -115,16 +132,25 @@ impl PeeringContext {
             lifecycle: lifecycle.clone(),
         });
         let supervised = engine.clone();
-        engine.servers.lead(lifecycle, move |term| supervise(supervised.clone(), term));
+        engine
+            .servers
+            .lead(lifecycle, move |term| supervise(supervised.clone(), term));
         engine
     }
 
     async fn generate_token(&self, key: &PeeringKey, request: &TokenRequest) -> Result<Token> {
         check_meta(&request.meta).at("Meta")?;
-        let manual: Vec<HostPort> =
-            each("ServerExternalAddresses", &request.external_addresses, |address| address.parse())?;
+        let manual: Vec<HostPort> = each(
+            "ServerExternalAddresses",
+            &request.external_addresses,
+            |address| address.parse(),
+        )?;
         let (announced, are_gateways) = &*self.addresses_for(key).await?.get();
-        let dialed = if manual.is_empty() { announced } else { &manual };
+        let dialed = if manual.is_empty() {
+            announced
+        } else {
+            &manual
+        };
         ensure!(
             !dialed.is_empty() || !are_gateways,
             Conflict,
@@ -138,7 +164,9 @@ impl PeeringContext {
         let (roots, secret) = (self.local.roots.get(), Secret::random());
         let invitation = Invitation {
             digest: secret.digest(),
-            expires: request.expires_in.and_then(|ttl| clock::now().checked_add(ttl)),
+            expires: request
+                .expires_in
+                .and_then(|ttl| clock::now().checked_add(ttl)),
             over_loopback: dialed.iter().all(HostPort::is_loopback),
         };
         let stored = key.stored("record");
@@ -148,9 +176,15 @@ impl PeeringContext {
             // A peering that the other side has ended starts afresh, under a new ID.
             let live = old.filter(|old| old.stage == PeeringStage::Live);
             let mut record = live.unwrap_or_else(|| {
-                PeeringRecord::new(PeeringRole::Acceptor(AcceptorSecrets::default()), &request.meta)
+                PeeringRecord::new(
+                    PeeringRole::Acceptor(AcceptorSecrets::default()),
+                    &request.meta,
+                )
             });
-            record.slots().into_iter().for_each(|slots| slots.invite(invitation.clone()));
+            record
+                .slots()
+                .into_iter()
+                .for_each(|slots| slots.invite(invitation.clone()));
             writer.put(&stored, &record)?;
             Token::new(TokenJson {
                 roots: roots.to_pem(),
@@ -171,16 +205,24 @@ impl PeeringContext {
     /// Stores nothing until the exchange has succeeded, so that a bad token cannot harm a good peering.
     async fn establish(&self, key: &PeeringKey, request: &EstablishRequest) -> Result<()> {
         check_meta(&request.meta).at("Meta")?;
-        let (mut contact, remote) = (DialerConfig::from_token(&request.token), &request.token.content.remote);
+        let (mut contact, remote) = (
+            DialerConfig::from_token(&request.token),
+            &request.token.content.remote,
+        );
         // What can be refused is refused now, before the token is spent.
-        self.table.read(key, |row| row.record.check_reusable(true)).transpose()?;
+        self.table
+            .read(key, |row| row.record.check_reusable(true))
+            .transpose()?;
         let partition = Partition::or_default(&remote.partition).at("Remote.Partition")?;
         match sni::peering_trust_domain(&contact.server_name)
             .and_then(|domain| self.claimant(&domain, &partition, key))
         {
             Some(Claimant::ThisPartition) => {
-                return Err(error!(Invalid, "the token is this cluster's own; use it on the other one")
-                    .at("ServerName"));
+                return Err(error!(
+                    Invalid,
+                    "the token is this cluster's own; use it on the other one"
+                )
+                .at("ServerName"));
             }
             Some(Claimant::Peering(name)) => {
                 return Err(error!(
@@ -191,12 +233,20 @@ impl PeeringContext {
             None => {}
         }
         if self.is_own_name(&contact.server_name) {
-            let (own, given) =
-                (self.local.roots.get(), each("CA", &contact.roots, |pem| pem::from_pem(pem))?);
+            let (own, given) = (
+                self.local.roots.get(),
+                each("CA", &contact.roots, |pem| pem::from_pem(pem))?,
+            );
             let genuine = given.concat().iter().all(|root| own.roots().contains(root));
-            ensure!(genuine, Untrusted.at("CA"), "the token names this cluster, but holds another's roots");
+            ensure!(
+                genuine,
+                Untrusted.at("CA"),
+                "the token names this cluster, but holds another's roots"
+            );
         }
-        self.table.read(key, |row| row.record.check_same_cluster(&contact)).transpose()?;
+        self.table
+            .read(key, |row| row.record.check_same_cluster(&contact))
+            .transpose()?;
         self.keep_roots_of_name_holder(key, &mut contact)?;
         let _relayed = self.begin_exchange(key, &contact);
         let (secret, over_loopback) = dialer::exchange(self, &key.partition, &contact).await?;
@@ -204,8 +254,9 @@ impl PeeringContext {
         let stored = key.stored("record");
         let plan = |writer: &mut Writer<'_>| {
             let old = writer.get::<PeeringRecord>(&stored)?;
-            let mut record = old
-                .unwrap_or_else(|| PeeringRecord::new(PeeringRole::Dialer(contact.clone()), &request.meta));
+            let mut record = old.unwrap_or_else(|| {
+                PeeringRecord::new(PeeringRole::Dialer(contact.clone()), &request.meta)
+            });
             record.check_reusable(true)?;
             record.check_same_cluster(&contact)?;
             if !record.reestablish(contact.clone()) {
@@ -221,17 +272,29 @@ impl PeeringContext {
         self.servers.replica.write(plan).await?;
         let settled = |peering: &Peering| peering.name == key.name && peering.roots_exchanged;
         let mut statuses = self.table.watch_statuses(&key.partition);
-        _ = tokio::time::timeout(SETTLE_TIMEOUT, statuses.wait_for(|all| all.iter().any(settled))).await;
+        _ = tokio::time::timeout(
+            SETTLE_TIMEOUT,
+            statuses.wait_for(|all| all.iter().any(settled)),
+        )
+        .await;
         Ok(())
     }
 
     /// A gateway routes peering streams by their TLS server name. If another peering dials the token's name already,
     /// the token must lead to that same cluster, so only the roots that both hold may vouch for it.
-    fn keep_roots_of_name_holder(&self, key: &PeeringKey, contact: &mut DialerConfig) -> Result<()> {
+    fn keep_roots_of_name_holder(
+        &self,
+        key: &PeeringKey,
+        contact: &mut DialerConfig,
+    ) -> Result<()> {
         let holders = self.table.collect_all(|other, row| {
-            let is_other =
-                other != key && other.partition == key.partition && row.record.stage == PeeringStage::Live;
-            let theirs = row.record.contact().filter(|it| is_other && it.has_name(&contact.server_name))?;
+            let is_other = other != key
+                && other.partition == key.partition
+                && row.record.stage == PeeringStage::Live;
+            let theirs = row
+                .record
+                .contact()
+                .filter(|it| is_other && it.has_name(&contact.server_name))?;
             Some((other.name.clone(), theirs.roots.clone()))
         });
         for (holder, roots) in holders {
@@ -253,12 +316,16 @@ impl PeeringContext {
     async fn delete(&self, key: &PeeringKey) -> Result<()> {
         let stored = key.stored("record");
         let plan = |writer: &mut Writer<'_>| {
-            let Some(mut record) = writer.get::<PeeringRecord>(&stored)? else { return Ok(None) };
+            let Some(mut record) = writer.get::<PeeringRecord>(&stored)? else {
+                return Ok(None);
+            };
             record.end(PeeringStage::Deleting);
             clear_imports(writer, key)?;
             writer.put(&stored, &record).map(|()| Some(record.id))
         };
-        let Some(id) = self.servers.replica.write(plan).await? else { return Ok(()) };
+        let Some(id) = self.servers.replica.write(plan).await? else {
+            return Ok(());
+        };
         let mut record = self.table.watch_record(key);
         let gone = record.wait_for(|record| record.as_ref().is_none_or(|record| record.id != id));
         _ = tokio::time::timeout(2 * SETTLE_TIMEOUT, gone).await;
@@ -288,42 +355,57 @@ impl RootSubscribers for PeeringContext {
 impl Streams for StoredPeerings {
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
         Box::pin(async move {
-            let PeeringContext { local, table, exchanging, .. } = &*self.0;
+            let PeeringContext {
+                local,
+                table,
+                exchanging,
+                ..
+            } = &*self.0;
             let (datacenter, loopback) = (local.datacenter.clone(), local.loopback.clone());
-            let own = local.roots.combine(&local.addresses, move |roots, addresses| StreamRoute {
-                server_name: sni::peering(&datacenter, roots.trust_domain()),
-                addresses: if addresses.is_empty() {
-                    Vec::from_iter(loopback.clone())
-                } else {
-                    addresses.clone()
-                },
-                is_own: true,
-                over_loopback: false,
-            });
-            let (enabled, exchanging) = (self.0.uses_gateways(&partition).await?, exchanging.watch());
+            let own = local
+                .roots
+                .combine(&local.addresses, move |roots, addresses| StreamRoute {
+                    server_name: sni::peering(&datacenter, roots.trust_domain()),
+                    addresses: if addresses.is_empty() {
+                        Vec::from_iter(loopback.clone())
+                    } else {
+                        addresses.clone()
+                    },
+                    is_own: true,
+                    over_loopback: false,
+                });
+            let (enabled, exchanging) =
+                (self.0.uses_gateways(&partition).await?, exchanging.watch());
             // The statuses change whenever a peering's record does.
             let inputs = (own, enabled, exchanging, table.watch_statuses(&partition));
             let table = table.clone();
-            Ok(Watch::derive(inputs, move |(own, enabled, exchanging, _)| {
-                if !*enabled {
-                    return Vec::new();
-                }
-                let mut stored = table.collect_all(|key, row| {
-                    let is_dialed =
-                        key.partition == partition && row.record.stage != PeeringStage::Terminated;
-                    let contact = row.record.contact().filter(|_| is_dialed)?;
-                    let route = StreamRoute::to(contact, row.record.over_loopback)?;
-                    let seniority = (row.record.stage != PeeringStage::Live, row.create_index());
-                    Some((seniority, key.clone(), route))
-                });
-                stored.sort_by_key(|(seniority, ..)| *seniority);
-                let stored = stored.into_iter().map(|(_, key, route)| (key, route));
+            Ok(Watch::derive(
+                inputs,
+                move |(own, enabled, exchanging, _)| {
+                    if !*enabled {
+                        return Vec::new();
+                    }
+                    let mut stored = table.collect_all(|key, row| {
+                        let is_dialed = key.partition == partition
+                            && row.record.stage != PeeringStage::Terminated;
+                        let contact = row.record.contact().filter(|_| is_dialed)?;
+                        let route = StreamRoute::to(contact, row.record.over_loopback)?;
+                        let seniority =
+                            (row.record.stage != PeeringStage::Live, row.create_index());
+                        Some((seniority, key.clone(), route))
+                    });
+                    stored.sort_by_key(|(seniority, ..)| *seniority);
+                    let stored = stored.into_iter().map(|(_, key, route)| (key, route));
 
-                let pending = exchanging.iter().filter(|(key, _)| key.partition == partition).cloned();
-                let mut routes = vec![StreamRoute::clone(&own)];
-                routes.extend(of_first_holders(stored.chain(pending)));
-                routes
-            }))
+                    let pending = exchanging
+                        .iter()
+                        .filter(|(key, _)| key.partition == partition)
+                        .cloned();
+                    let mut routes = vec![StreamRoute::clone(&own)];
+                    routes.extend(of_first_holders(stored.chain(pending)));
+                    routes
+                },
+            ))
         })
     }
 }
@@ -335,7 +417,9 @@ fn of_first_holders(
 ) -> impl Iterator<Item = StreamRoute> {
     let mut holders = HashMap::new();
     claims.filter_map(move |(key, route)| {
-        let holder = holders.entry(route.server_name.to_ascii_lowercase()).or_insert_with(|| key.clone());
+        let holder = holders
+            .entry(route.server_name.to_ascii_lowercase())
+            .or_insert_with(|| key.clone());
         (*holder == key).then_some(route)
     })
 }

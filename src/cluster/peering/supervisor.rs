@@ -51,15 +51,21 @@ pub(super) async fn supervise(engine: Arc<PeeringContext>, term: Lifecycle) {
 /// completes after a restart.
 async fn see_out(engine: &PeeringContext, key: &PeeringKey, id: &str) {
     let mut records = engine.table.watch_record(key);
-    let stays = |record: &Arc<PeeringRecord>| record.id == id && record.stage != PeeringStage::Deleting;
-    records.wait_for(|record| !record.as_ref().is_some_and(stays)).await;
+    let stays =
+        |record: &Arc<PeeringRecord>| record.id == id && record.stage != PeeringStage::Deleting;
+    records
+        .wait_for(|record| !record.as_ref().is_some_and(stays))
+        .await;
     // The stream gives up its seat once it has told the peer.
     if let Some(seat) = engine.table.read(key, |row| row.seat.clone()) {
         _ = tokio::time::timeout(GOODBYE_TIMEOUT, seat.lock()).await;
     }
     let remove = || {
         engine.servers.write(|writer| {
-            if writer.get::<PeeringRecord>(&key.stored("record"))?.is_some_and(|record| record.id == id) {
+            if writer
+                .get::<PeeringRecord>(&key.stored("record"))?
+                .is_some_and(|record| record.id == id)
+            {
                 writer.clear(&key.stored(""));
                 writer.clear(&key.import_prefix());
             }
@@ -76,12 +82,17 @@ async fn see_out(engine: &PeeringContext, key: &PeeringKey, id: &str) {
 async fn limit_handovers(engine: &Arc<PeeringContext>, key: &PeeringKey) {
     let mut records = engine.table.watch_record(key);
     let inherits = |record: &Option<Arc<PeeringRecord>>| {
-        record.as_ref().is_some_and(|it| it.inherited_bundle().is_some())
+        record
+            .as_ref()
+            .is_some_and(|it| it.inherited_bundle().is_some())
     };
     loop {
         records.wait_for(inherits).await;
         let mut patience = HANDOVER_TIMEOUT;
-        while tokio::time::timeout(patience, records.wait_for(|record| !inherits(record))).await.is_err() {
+        while tokio::time::timeout(patience, records.wait_for(|record| !inherits(record)))
+            .await
+            .is_err()
+        {
             patience = RETRY;
             if let Some(record) = &*records.get()
                 && let Err(error) = Importer::new(engine, key, record).disinherit().await
@@ -94,13 +105,25 @@ async fn limit_handovers(engine: &Arc<PeeringContext>, key: &PeeringKey) {
 
 /// Drops the imports of a peer that has been away for longer than the host allows. Never returns.
 async fn expire_imports(engine: &PeeringContext, key: &PeeringKey) {
-    let Some(limit) = engine.local.import_expiry else { return std::future::pending().await };
+    let Some(limit) = engine.local.import_expiry else {
+        return std::future::pending().await;
+    };
     loop {
-        let row = engine.table.read(key, |row| (row.activity.last_receive, row.seat.clone()));
-        let age = row.as_ref().and_then(|(heard, _)| heard.map(clock::since)).unwrap_or_default();
+        let row = engine
+            .table
+            .read(key, |row| (row.activity.last_receive, row.seat.clone()));
+        let age = row
+            .as_ref()
+            .and_then(|(heard, _)| heard.map(clock::since))
+            .unwrap_or_default();
         // Holding the seat keeps a new stream from skipping, as unchanged, what is about to go.
-        if let Some(_seat) = row.filter(|_| age >= limit).and_then(|(_, seat)| seat.try_lock_owned().ok())
-            && let Err(error) = engine.servers.write(|writer| clear_imports(writer, key)).await
+        if let Some(_seat) = row
+            .filter(|_| age >= limit)
+            .and_then(|(_, seat)| seat.try_lock_owned().ok())
+            && let Err(error) = engine
+                .servers
+                .write(|writer| clear_imports(writer, key))
+                .await
         {
             tracing::warn!(peer = %key.name, %error, "cannot expire the imports");
         }
@@ -118,9 +141,18 @@ pub(super) async fn share(engine: &PeeringContext) {
             times_due = Instant::now() + TIMES_INTERVAL;
         }
         let outdated = engine.table.collect_all(|key, row| {
-            let (live, stored) =
-                (Activity { roots_sent: Bytes::new(), ..row.activity.clone() }, row.shared.as_ref()?);
-            let differs = if with_times { live != *stored } else { live.timeless() != stored.timeless() };
+            let (live, stored) = (
+                Activity {
+                    roots_sent: Bytes::new(),
+                    ..row.activity.clone()
+                },
+                row.shared.as_ref()?,
+            );
+            let differs = if with_times {
+                live != *stored
+            } else {
+                live.timeless() != stored.timeless()
+            };
             differs.then(|| (key.clone(), row.record.id.clone(), live))
         });
         let stored = join_all(Vec::from_iter(outdated.iter().map(|it| store(engine, it)))).await;

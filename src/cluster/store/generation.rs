@@ -25,7 +25,16 @@ impl Generation {
     /// Where the record, chunk or prefix `key` stands in the store.
     pub(super) fn stored(&self, key: impl AsRef<[u8]>) -> Bytes {
         let key = key.as_ref();
-        [if is_transient(key) { b"" } else { self.prefix.as_bytes() }, key].concat().into()
+        [
+            if is_transient(key) {
+                b""
+            } else {
+                self.prefix.as_bytes()
+            },
+            key,
+        ]
+        .concat()
+        .into()
     }
 
     /// The reverse. `None` for a key of another generation.
@@ -33,7 +42,9 @@ impl Generation {
         if is_transient(key) {
             return Some(key.clone());
         }
-        let rest = key.strip_prefix(self.prefix.as_bytes()).filter(|rest| !rest.starts_with(b"@"))?;
+        let rest = key
+            .strip_prefix(self.prefix.as_bytes())
+            .filter(|rest| !rest.starts_with(b"@"))?;
         Some(key.slice_ref(rest))
     }
 }

@@ -42,7 +42,12 @@ pub(crate) struct CutOff {
 
 impl Default for StoreHealth {
     fn default() -> Self {
-        Self { lost: Publisher::new(None), begun: 0.into(), passed: Mutex::new(0), rewound: OnceLock::new() }
+        Self {
+            lost: Publisher::new(None),
+            begun: 0.into(),
+            passed: Mutex::new(0),
+            rewound: OnceLock::new(),
+        }
     }
 }
 
@@ -76,7 +81,12 @@ impl Replica {
 
     /// [`sync`](Self::sync) that tries even while cut off, which is how that ends.
     pub(crate) async fn probe(&self) -> Result<()> {
-        let StoreHealth { lost, begun, passed, rewound } = &self.contact;
+        let StoreHealth {
+            lost,
+            begun,
+            passed,
+            rewound,
+        } = &self.contact;
         rewound.get().cloned().map_or(Ok(()), Err)?;
         let arrived = begun.load(Ordering::SeqCst);
         let mut passed = passed.lock().await;
@@ -104,12 +114,19 @@ impl Replica {
             }
             return Ok(());
         }
-        let error = error!(Unavailable, "this server is cut off from the store's quorum: {cause}");
-        self.freshness.set(self.freshness.stale_since().or(Some(since)));
+        let error = error!(
+            Unavailable,
+            "this server is cut off from the store's quorum: {cause}"
+        );
+        self.freshness
+            .set(self.freshness.stale_since().or(Some(since)));
         lost.update(|lost| {
             lost.is_none().then(|| {
                 tracing::warn!(%error, "refusing writes, and serving only stale reads");
-                Some(CutOff { since, error: error.clone() })
+                Some(CutOff {
+                    since,
+                    error: error.clone(),
+                })
             })
         });
         Err(error)
@@ -126,7 +143,9 @@ impl Replica {
     /// A store that has lost its disk, or been restored, can come back with the same ID and an earlier `revision`.
     pub(super) fn check_not_rewound(&self, applied: u64, revision: u64) -> Result<()> {
         if revision < applied {
-            self.note_rollback(&format!("it was at revision {applied}, and is at {revision}"));
+            self.note_rollback(&format!(
+                "it was at revision {applied}, and is at {revision}"
+            ));
         }
         self.contact.rewound.get().cloned().map_or(Ok(()), Err)
     }
@@ -139,7 +158,10 @@ impl Replica {
             tracing::error!(%error, "refusing writes, and serving only stale reads");
             let since = self.freshness.stale_since().unwrap_or_else(clock::now);
             self.freshness.set(Some(since));
-            lost.publish(Some(CutOff { since, error: error.clone() }));
+            lost.publish(Some(CutOff {
+                since,
+                error: error.clone(),
+            }));
         }
     }
 }

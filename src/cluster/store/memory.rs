@@ -32,7 +32,12 @@ impl Store for MemoryStore {
     }
 
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
-        Box::pin(async move { Ok(self.0.snapshot(|| ready(self.0.execute(Request::Sweep))).await) })
+        Box::pin(async move {
+            Ok(self
+                .0
+                .snapshot(|| ready(self.0.execute(Request::Sweep)))
+                .await)
+        })
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
@@ -40,11 +45,20 @@ impl Store for MemoryStore {
     }
 
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
-        Box::pin(async move { Ok(self.0.changes(revision, || ready(self.0.execute(Request::Sweep))).await) })
+        Box::pin(async move {
+            Ok(self
+                .0
+                .changes(revision, || ready(self.0.execute(Request::Sweep)))
+                .await)
+        })
     }
 
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
-        ready(self.0.execute(Request::GrantLease(ttl)).map(|receipt| receipt.last_lease))
+        ready(
+            self.0
+                .execute(Request::GrantLease(ttl))
+                .map(|receipt| receipt.last_lease),
+        )
     }
 
     fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {

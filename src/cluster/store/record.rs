@@ -77,8 +77,13 @@ impl Envelope {
             Unsupported,
             "it has format {format}, and this version of meshpact reads format {FORMAT}"
         );
-        let mut index = || value.try_get_u64().map(|index| if index == 0 { own_index } else { index });
-        let (create_index, modify_index) = (index().map_err(cut_short)?, index().map_err(cut_short)?);
+        let mut index = || {
+            value
+                .try_get_u64()
+                .map(|index| if index == 0 { own_index } else { index })
+        };
+        let (create_index, modify_index) =
+            (index().map_err(cut_short)?, index().map_err(cut_short)?);
         let content = match value.try_get_u8().map_err(cut_short)? {
             0 => StoredPayload::Inline(value),
             1 => StoredPayload::Staged {
@@ -87,7 +92,11 @@ impl Envelope {
             },
             other => return Err(error!(Internal, "it has the unknown layout {other}")),
         };
-        Ok(Self { create_index, modify_index, content })
+        Ok(Self {
+            create_index,
+            modify_index,
+            content,
+        })
     }
 }
 

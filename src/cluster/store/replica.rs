@@ -85,7 +85,11 @@ pub(crate) struct ReplicaContents {
 impl Update {
     /// Parses the record, if there is one, naming its key in any error.
     pub(crate) fn parse<T>(&self, parse: impl FnOnce(&Record) -> Result<T>) -> Result<Option<T>> {
-        self.record.as_ref().map(parse).transpose().map_err(|error| unreadable(&self.key, error))
+        self.record
+            .as_ref()
+            .map(parse)
+            .transpose()
+            .map_err(|error| unreadable(&self.key, error))
     }
 }
 
@@ -113,7 +117,10 @@ impl Replica {
             lifecycle: lifecycle.clone(),
         });
         replica.reload().await.context("cannot open the store")?;
-        replica.was_empty.store(replica.contents.read().records.is_empty(), Ordering::Relaxed);
+        replica.was_empty.store(
+            replica.contents.read().records.is_empty(),
+            Ordering::Relaxed,
+        );
         lifecycle.spawn(replica.clone().follow(LivenessGuard(freshness)));
         lifecycle.spawn(replica.clone().await_recovery());
         Ok(replica)
@@ -121,7 +128,10 @@ impl Replica {
 
     /// Commits what `plan` writes, provided that nothing it read has changed; if something has,
     /// runs it again. Returns when the tables show the write.
-    pub(crate) async fn write<T>(&self, plan: impl FnMut(&mut Writer<'_>) -> Result<T>) -> Result<T> {
+    pub(crate) async fn write<T>(
+        &self,
+        plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
+    ) -> Result<T> {
         Ok(self.write_numbered(plan).await?.0)
     }
 
@@ -139,7 +149,8 @@ impl Replica {
                 let planned = {
                     let contents = self.contents.read();
                     let mut writer = Writer::new(&contents);
-                    plan(&mut writer).map(|value| (value, writer.finish(), contents.generation.offset))
+                    plan(&mut writer)
+                        .map(|value| (value, writer.finish(), contents.generation.offset))
                 };
                 // What it missed may have been written through another server a moment ago.
                 if planned.is_err() && std::mem::take(&mut may_be_behind) {
@@ -147,7 +158,9 @@ impl Replica {
                     continue;
                 }
                 let (value, changes, offset) = planned?;
-                let Some(changes) = changes else { return Ok((value, 0)) };
+                let Some(changes) = changes else {
+                    return Ok((value, 0));
+                };
                 let is_write = !changes.only_reads();
                 let outcome = tokio::select! {
                     biased;
@@ -187,9 +200,14 @@ impl Replica {
         }
         let clear = async {
             let entries = self.store.snapshot().await?.entries;
-            let first_bytes: HashSet<Bytes> = entries.iter().map(|entry| entry.key.slice(..1)).collect();
+            let first_bytes: HashSet<Bytes> =
+                entries.iter().map(|entry| entry.key.slice(..1)).collect();
             self.store
-                .commit(first_bytes.into_iter().fold(Transaction::default(), Transaction::delete_prefix))
+                .commit(
+                    first_bytes
+                        .into_iter()
+                        .fold(Transaction::default(), Transaction::delete_prefix),
+                )
                 .await
         };
         if let Err(error) = clock::within(WRITE_TIMEOUT, "clearing the store", clear).await {
@@ -203,16 +221,21 @@ impl Replica {
     }
 
     pub(crate) async fn reached(&self, revision: u64) {
-        _ = self.applied.subscribe().wait_for(|applied| *applied >= revision).await;
+        _ = self
+            .applied
+            .subscribe()
+            .wait_for(|applied| *applied >= revision)
+            .await;
     }
 
     /// Loads one more table, and keeps it current until it is dropped.
     pub(crate) fn attach(&self, table: Arc<dyn Table>) -> Result<()> {
         let (_applying, contents) = (self.applying.lock(), self.contents.read());
         let stored = contents.under(table.prefix());
-        let updates = Vec::from_iter(
-            stored.map(|(key, record)| Update { key: key.clone(), record: Some(record.clone()) }),
-        );
+        let updates = Vec::from_iter(stored.map(|(key, record)| Update {
+            key: key.clone(),
+            record: Some(record.clone()),
+        }));
         table.apply(&Vec::from_iter(&updates), &mut Batch::default())?;
         self.attached.lock().push(Arc::downgrade(&table));
         Ok(())
@@ -220,7 +243,11 @@ impl Replica {
 
     /// The record at `key`, as far as this replica has followed the store.
     pub(crate) fn record(&self, key: &str) -> Option<Record> {
-        self.contents.read().records.get(key).map(|(record, _)| record.clone())
+        self.contents
+            .read()
+            .records
+            .get(key)
+            .map(|(record, _)| record.clone())
     }
 
     /// Gives `table` the record at `key` again, for a table that shows more than is stored.
@@ -237,8 +264,16 @@ impl Replica {
         edit: impl FnOnce(Record) -> Option<Record>,
     ) -> Result<()> {
         let _applying = self.applying.lock();
-        let Some(stored) = self.record(key) else { return Ok(()) };
-        table.apply(&[&Update { key: key.into(), record: edit(stored) }], &mut Batch::default())
+        let Some(stored) = self.record(key) else {
+            return Ok(());
+        };
+        table.apply(
+            &[&Update {
+                key: key.into(),
+                record: edit(stored),
+            }],
+            &mut Batch::default(),
+        )
     }
 
     /// Runs `read` at a moment when every watch shows exactly the index that it is given.
@@ -257,7 +292,11 @@ impl Replica {
         let mut backoff = Backoff::NEARBY;
         let mut is_following = true;
         while self.contact.rewound.get().is_none() {
-            let step = if is_following { self.catch_up().await } else { self.reload().await };
+            let step = if is_following {
+                self.catch_up().await
+            } else {
+                self.reload().await
+            };
             match step {
                 Ok(()) if is_following => {}
                 Ok(()) => {
@@ -296,24 +335,34 @@ impl Replica {
         let applied = *self.applied.borrow();
         let Snapshot { revision, entries } = self.store.snapshot().await?;
         self.check_not_rewound(applied, revision)?;
-        let pointer = entries.iter().find(|entry| entry.key == POINTER).map(|entry| {
-            ReplicaContents::default()
-                .assemble(POINTER, entry.value.clone(), entry.revision)?
-                .json::<Generation>()
-        });
-        let generation = pointer.transpose().map_err(|error| unreadable(POINTER, error))?.unwrap_or_default();
+        let pointer = entries
+            .iter()
+            .find(|entry| entry.key == POINTER)
+            .map(|entry| {
+                ReplicaContents::default()
+                    .assemble(POINTER, entry.value.clone(), entry.revision)?
+                    .json::<Generation>()
+            });
+        let generation = pointer
+            .transpose()
+            .map_err(|error| unreadable(POINTER, error))?
+            .unwrap_or_default();
         let mut commit = within(&generation, Commit::new(revision, entries, Vec::new()));
         {
             let contents = self.contents.read();
             let present: HashSet<&[u8]> = commit.written.iter().map(|entry| &*entry.key).collect();
             let records = contents.records.keys().map(|key| key.as_bytes());
-            let gone =
-                records.chain(contents.chunks.keys().map(|key| &**key)).filter(|key| !present.contains(key));
+            let gone = records
+                .chain(contents.chunks.keys().map(|key| &**key))
+                .filter(|key| !present.contains(key));
             commit.deleted = gone.map(Bytes::copy_from_slice).collect();
             let known = |key: &[u8]| Some(contents.records.get(str::from_utf8(key).ok()?)?.1);
-            commit.written.retain(|entry| known(&entry.key) != Some(entry.revision));
+            commit
+                .written
+                .retain(|entry| known(&entry.key) != Some(entry.revision));
             // Every record that is as old as the tables must be in them, or the store's history is not theirs.
-            let is_old_record = |entry: &Entry| entry.revision <= applied && !entry.key.contains(&CHUNK_MARK);
+            let is_old_record =
+                |entry: &Entry| entry.revision <= applied && !entry.key.contains(&CHUNK_MARK);
             if generation == contents.generation && commit.written.iter().any(is_old_record) {
                 self.note_rollback("it holds a record that had been replaced or deleted");
             }
@@ -329,7 +378,10 @@ impl Replica {
             let contents = &mut *self.contents.write();
             self.apply_to(contents, commit, generation.offset, &mut batch)?;
             contents.generation = generation;
-            let pointer = contents.records.get(POINTER).map_or(0, |(record, _)| record.modify_index);
+            let pointer = contents
+                .records
+                .get(POINTER)
+                .map_or(0, |(record, _)| record.modify_index);
             self.restored_at.publish_in(pointer, &mut batch);
         }
         drop(batch);
@@ -344,13 +396,23 @@ impl Replica {
         offset: u64,
         batch: &mut Batch,
     ) -> Result<()> {
-        let (chunks, records): (Vec<_>, Vec<_>) =
-            commit.written.into_iter().partition(|entry| entry.key.contains(&CHUNK_MARK));
-        contents.chunks.extend(chunks.into_iter().map(|entry| (entry.key, entry.value)));
+        let (chunks, records): (Vec<_>, Vec<_>) = commit
+            .written
+            .into_iter()
+            .partition(|entry| entry.key.contains(&CHUNK_MARK));
+        contents
+            .chunks
+            .extend(chunks.into_iter().map(|entry| (entry.key, entry.value)));
         let mut updates = Vec::new();
         for key in commit.deleted {
             match str::from_utf8(&key) {
-                Ok(key) => updates.push((Update { key: key.into(), record: None }, 0)),
+                Ok(key) => updates.push((
+                    Update {
+                        key: key.into(),
+                        record: None,
+                    },
+                    0,
+                )),
                 Err(_) => _ = contents.chunks.remove(&key),
             }
         }
@@ -359,12 +421,20 @@ impl Replica {
             let record = contents
                 .assemble(&key, entry.value, entry.revision + offset)
                 .map_err(|error| unreadable(&key, error))?;
-            updates.push((Update { key, record: Some(record) }, entry.revision));
+            updates.push((
+                Update {
+                    key,
+                    record: Some(record),
+                },
+                entry.revision,
+            ));
         }
         let attached = Vec::from_iter(self.attached.lock().iter().filter_map(Weak::upgrade));
         for table in self.tables.iter().chain(&attached) {
             let all = updates.iter().map(|(update, _)| update);
-            let own: Vec<&Update> = all.filter(|update| update.key.starts_with(table.prefix())).collect();
+            let own: Vec<&Update> = all
+                .filter(|update| update.key.starts_with(table.prefix()))
+                .collect();
             if !own.is_empty() {
                 table.apply(&own, batch)?;
             }
@@ -380,23 +450,43 @@ impl Replica {
 }
 
 impl ReplicaContents {
-    pub(super) fn under<'a>(&'a self, prefix: &str) -> impl Iterator<Item = (&'a Arc<str>, &'a Record)> {
-        let from = self.records.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
-        from.take_while(move |(key, _)| key.starts_with(prefix)).map(|(key, (record, _))| (key, record))
+    pub(super) fn under<'a>(
+        &'a self,
+        prefix: &str,
+    ) -> impl Iterator<Item = (&'a Arc<str>, &'a Record)> {
+        let from = self
+            .records
+            .range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        from.take_while(move |(key, _)| key.starts_with(prefix))
+            .map(|(key, (record, _))| (key, record))
     }
 
     fn assemble(&self, key: &str, value: Bytes, index: u64) -> Result<Record> {
-        let Envelope { create_index, modify_index, content } = Envelope::decode(value, index)?;
+        let Envelope {
+            create_index,
+            modify_index,
+            content,
+        } = Envelope::decode(value, index)?;
         let payload = match content {
             StoredPayload::Inline(payload) => payload,
             StoredPayload::Staged { set, chunks } => {
-                let pieces = (0..chunks)
-                    .map(|number| self.chunks.get(&chunk_key(key, set, number)).map(|piece| &**piece));
+                let pieces = (0..chunks).map(|number| {
+                    self.chunks
+                        .get(&chunk_key(key, set, number))
+                        .map(|piece| &**piece)
+                });
                 let pieces: Option<Vec<&[u8]>> = pieces.collect();
-                pieces.ok_or_else(|| error!(Internal, "a part of it is missing"))?.concat().into()
+                pieces
+                    .ok_or_else(|| error!(Internal, "a part of it is missing"))?
+                    .concat()
+                    .into()
             }
         };
-        Ok(Record { payload, create_index, modify_index })
+        Ok(Record {
+            payload,
+            create_index,
+            modify_index,
+        })
     }
 }
 
@@ -409,5 +499,8 @@ fn within(generation: &Generation, mut commit: Commit) -> Commit {
 }
 
 pub(super) fn unreadable(key: &str, error: Error) -> Error {
-    error.context(format_args!("the stored record {} cannot be read", Quoted(key)))
+    error.context(format_args!(
+        "the stored record {} cannot be read",
+        Quoted(key)
+    ))
 }

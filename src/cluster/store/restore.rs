@@ -46,8 +46,15 @@ pub(crate) struct Pin(Bytes, u64);
 
 impl Image {
     pub(crate) fn new(index: u64) -> Result<Self> {
-        ensure!(index < 1 << 53, Invalid, "it has an index that no server writes");
-        Ok(Self { index, records: Vec::new() })
+        ensure!(
+            index < 1 << 53,
+            Invalid,
+            "it has an index that no server writes"
+        );
+        Ok(Self {
+            index,
+            records: Vec::new(),
+        })
     }
 
     pub(crate) fn push(&mut self, key: Arc<str>, record: Record) -> Result<()> {
@@ -67,14 +74,27 @@ impl Replica {
     pub(crate) fn image(&self) -> Image {
         self.settled(|index| {
             let contents = self.contents.read();
-            let kept = contents.under("").filter(|(key, _)| !is_transient(key.as_bytes()));
-            Image { index, records: kept.map(|(key, record)| (key.clone(), record.clone())).collect() }
+            let kept = contents
+                .under("")
+                .filter(|(key, _)| !is_transient(key.as_bytes()));
+            Image {
+                index,
+                records: kept
+                    .map(|(key, record)| (key.clone(), record.clone()))
+                    .collect(),
+            }
         })
     }
 
     pub(crate) fn pin(&self, key: &str) -> Pin {
         let contents = self.contents.read();
-        Pin(contents.generation.stored(key), contents.records.get(key).map_or(0, |(_, revision)| *revision))
+        Pin(
+            contents.generation.stored(key),
+            contents
+                .records
+                .get(key)
+                .map_or(0, |(_, revision)| *revision),
+        )
     }
 
     /// Until its last write nothing has changed, however it fails.
@@ -82,14 +102,18 @@ impl Replica {
         let prefix = format!("@{:016x}/", uuid::Uuid::new_v4().as_u64_pair().1);
         let begin = |writer: &mut Writer<'_>| {
             let earlier = writer.get::<String>(STAGING)?;
-            earlier.into_iter().for_each(|prefix| writer.clear_generation(prefix));
+            earlier
+                .into_iter()
+                .for_each(|prefix| writer.clear_generation(prefix));
             writer.put(STAGING, &prefix)
         };
         let ((), index) = self.write_numbered(begin).await?;
         let current = self.contents.read().generation.clone();
         let revision = index.saturating_sub(current.offset);
-        let generation =
-            Generation { prefix, offset: current.offset.max(image.index.saturating_sub(revision)) };
+        let generation = Generation {
+            prefix,
+            offset: current.offset.max(image.index.saturating_sub(revision)),
+        };
         let mut staging = Staging {
             replica: self,
             generation,
@@ -103,27 +127,51 @@ impl Replica {
         staging.flush().await?;
 
         let replaced: Vec<Bytes> = match current.prefix.is_empty() {
-            true => (b'a'..=b'z').map(|first_letter| vec![first_letter].into()).collect(),
+            true => (b'a'..=b'z')
+                .map(|first_letter| vec![first_letter].into())
+                .collect(),
             false => vec![current.prefix.into()],
         };
-        let publish = replaced.into_iter().fold(Transaction::default(), Transaction::delete_prefix);
-        let publish = publish.delete(STAGING).put(POINTER, encode(&staging.generation)?, None);
-        staging.commit(pins.into_iter().fold(publish, |publish, Pin(key, at)| publish.when(key, at))).await?;
-        clock::within(STEP_TIMEOUT, "the snapshot is in force, but loading it", async {
-            self.reached(staging.revision).await;
-            Ok(())
-        })
+        let publish = replaced
+            .into_iter()
+            .fold(Transaction::default(), Transaction::delete_prefix);
+        let publish = publish
+            .delete(STAGING)
+            .put(POINTER, encode(&staging.generation)?, None);
+        staging
+            .commit(
+                pins.into_iter()
+                    .fold(publish, |publish, Pin(key, at)| publish.when(key, at)),
+            )
+            .await?;
+        clock::within(
+            STEP_TIMEOUT,
+            "the snapshot is in force, but loading it",
+            async {
+                self.reached(staging.revision).await;
+                Ok(())
+            },
+        )
         .await
     }
 
     /// Deletes what a restore left when its server died. Never returns.
     pub(crate) async fn clear_abandoned_restores(self: Arc<Self>) {
-        let step = || self.contents.read().records.get(STAGING).map(|(record, _)| record.modify_index);
+        let step = || {
+            self.contents
+                .read()
+                .records
+                .get(STAGING)
+                .map(|(record, _)| record.modify_index)
+        };
         loop {
             let before = step();
             tokio::time::sleep(ABANDONED_AFTER).await;
             let clear = |writer: &mut Writer<'_>| {
-                if let Some(record) = writer.record(STAGING).filter(|it| Some(it.modify_index) == before) {
+                if let Some(record) = writer
+                    .record(STAGING)
+                    .filter(|it| Some(it.modify_index) == before)
+                {
                     writer.clear_generation(record.json()?);
                     writer.delete(STAGING)?;
                 }
@@ -140,18 +188,32 @@ impl Replica {
 
 impl Staging<'_> {
     async fn add_record(&mut self, key: &str, record: &Record) -> Result<()> {
-        let Record { payload, create_index, modify_index } = record.clone();
+        let Record {
+            payload,
+            create_index,
+            modify_index,
+        } = record.clone();
         let content = if payload.len() <= CHUNK_BYTES {
             StoredPayload::Inline(payload)
         } else {
             let mut chunks = 0;
             for piece in payload.chunks(CHUNK_BYTES) {
-                self.add(&chunk_key(key, 0, chunks), Bytes::copy_from_slice(piece)).await?;
+                self.add(&chunk_key(key, 0, chunks), Bytes::copy_from_slice(piece))
+                    .await?;
                 chunks += 1;
             }
             StoredPayload::Staged { set: 0, chunks }
         };
-        self.add(key.as_bytes(), Envelope { create_index, modify_index, content }.encode()).await
+        self.add(
+            key.as_bytes(),
+            Envelope {
+                create_index,
+                modify_index,
+                content,
+            }
+            .encode(),
+        )
+        .await
     }
 
     async fn add(&mut self, key: &[u8], value: Bytes) -> Result<()> {
@@ -161,13 +223,15 @@ impl Staging<'_> {
         {
             self.flush().await?;
         }
-        self.waiting = std::mem::take(&mut self.waiting).put(self.generation.stored(key), value, None);
+        self.waiting =
+            std::mem::take(&mut self.waiting).put(self.generation.stored(key), value, None);
         self.waiting_bytes += size;
         Ok(())
     }
 
     async fn flush(&mut self) -> Result<()> {
-        let step = std::mem::take(&mut self.waiting).put(STAGING, encode(&self.generation.prefix)?, None);
+        let step =
+            std::mem::take(&mut self.waiting).put(STAGING, encode(&self.generation.prefix)?, None);
         self.waiting_bytes = 0;
         self.commit(step).await
     }
@@ -186,6 +250,10 @@ impl Staging<'_> {
 }
 
 fn encode(value: &impl serde::Serialize) -> Result<Bytes> {
-    Ok(Envelope { create_index: 0, modify_index: 0, content: StoredPayload::Inline(to_json(value)?) }
-        .encode())
+    Ok(Envelope {
+        create_index: 0,
+        modify_index: 0,
+        content: StoredPayload::Inline(to_json(value)?),
+    }
+    .encode())
 }

@@ -38,14 +38,19 @@ impl Replica {
 
     /// Grants a lease. That is a write, which a full store refuses.
     pub(crate) async fn grant_lease(&self, ttl: Duration) -> Result<u64> {
-        self.store.grant_lease(ttl).await.inspect_err(|error| self.note_failed_write(error))
+        self.store
+            .grant_lease(ttl)
+            .await
+            .inspect_err(|error| self.note_failed_write(error))
     }
 
     /// Passes the outcome of a write on, unless it failed only because the store refuses writes. For what a server
     /// writes as it starts, and writes again later.
     pub(crate) fn unless_read_only(&self, outcome: Result<()>) -> Result<()> {
         match outcome {
-            Err(error) if error.is_store_failure() && self.write_failure().get().is_some() => Ok(()),
+            Err(error) if error.is_store_failure() && self.write_failure().get().is_some() => {
+                Ok(())
+            }
             outcome => outcome,
         }
     }

@@ -69,7 +69,10 @@ impl<'a> Writer<'a> {
     }
 
     pub(crate) fn get<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
-        self.record(key).map(Record::json).transpose().map_err(|error| unreadable(key, error))
+        self.record(key)
+            .map(Record::json)
+            .transpose()
+            .map_err(|error| unreadable(key, error))
     }
 
     /// The records under `prefix`. They are not guarded.
@@ -90,7 +93,8 @@ impl<'a> Writer<'a> {
     /// conflicting with other writes that do the same. Call it last.
     pub(crate) fn disturb(&mut self, subject: &str) {
         if !self.writes.is_empty() || !self.cleared.is_empty() {
-            self.writes.insert(format!("guard/{subject}"), Some(Bytes::new()));
+            self.writes
+                .insert(format!("guard/{subject}"), Some(Bytes::new()));
         }
     }
 
@@ -99,7 +103,12 @@ impl<'a> Writer<'a> {
     }
 
     /// Writes a small record that ends with `lease`, even if it is already so.
-    pub(crate) fn put_leased(&mut self, key: &str, value: &impl Serialize, lease: u64) -> Result<()> {
+    pub(crate) fn put_leased(
+        &mut self,
+        key: &str,
+        value: &impl Serialize,
+        lease: u64,
+    ) -> Result<()> {
         self.leases.insert(key.into(), lease);
         to_json(value).map(|json| self.rewrite(key, json, 0))
     }
@@ -111,7 +120,12 @@ impl<'a> Writer<'a> {
     /// Writes, or with `None` deletes. What is already so changes nothing, not even the index.
     pub(crate) fn set(&mut self, key: &str, payload: Option<Bytes>) -> Result<()> {
         let size = payload.as_ref().map_or(0, Bytes::len);
-        ensure!(size <= MAX_RECORD_BYTES, TooLarge, "a record is over {} MiB", MAX_RECORD_BYTES >> 20);
+        ensure!(
+            size <= MAX_RECORD_BYTES,
+            TooLarge,
+            "a record is over {} MiB",
+            MAX_RECORD_BYTES >> 20
+        );
         match self.record(key).map(|record| &record.payload) == payload.as_ref() {
             true => self.writes.remove(key),
             false => self.writes.insert(key.into(), payload),
@@ -121,7 +135,8 @@ impl<'a> Writer<'a> {
 
     /// Writes a record whose indexes readers have already seen.
     pub(crate) fn set_indexed(&mut self, key: &str, record: Record) -> Result<()> {
-        self.indexes.insert(key.into(), (record.create_index, record.modify_index));
+        self.indexes
+            .insert(key.into(), (record.create_index, record.modify_index));
         self.set(key, Some(record.payload))
     }
 
@@ -135,7 +150,11 @@ impl<'a> Writer<'a> {
     /// The stored records that this write replaces or deletes one by one, each with what it becomes.
     pub(crate) fn replaced(&self) -> impl Iterator<Item = (&str, &Record, Option<&Bytes>)> {
         self.writes.iter().filter_map(|(key, new)| {
-            Some((key.as_str(), &self.contents.records.get(key.as_str())?.0, new.as_ref()))
+            Some((
+                key.as_str(),
+                &self.contents.records.get(key.as_str())?.0,
+                new.as_ref(),
+            ))
         })
     }
 
@@ -152,7 +171,15 @@ impl<'a> Writer<'a> {
     /// `None` if nothing was read or written. A write that seems to change nothing still has its
     /// conditions, because only the store can tell whether the replica is behind.
     pub(crate) fn finish(self) -> Option<PreparedWrite> {
-        let Self { contents, mut guarded, exclusive, mut writes, indexes, leases, cleared } = self;
+        let Self {
+            contents,
+            mut guarded,
+            exclusive,
+            mut writes,
+            indexes,
+            leases,
+            cleared,
+        } = self;
         let generation = contents.generation.clone();
         let only_reads = writes.is_empty() && cleared.is_empty();
         if only_reads && guarded.is_empty() && exclusive.is_empty() {
@@ -160,36 +187,65 @@ impl<'a> Writer<'a> {
         }
         // Or a write planned before a restore could land in the generation that it has replaced.
         guarded.insert(POINTER.into());
-        let mut transaction = cleared.into_iter().fold(Transaction::default(), Transaction::delete_prefix);
+        let mut transaction = cleared
+            .into_iter()
+            .fold(Transaction::default(), Transaction::delete_prefix);
         for key in guarded.iter().chain(&exclusive) {
-            let revision = contents.records.get(key.as_str()).map_or(0, |(_, revision)| *revision);
+            let revision = contents
+                .records
+                .get(key.as_str())
+                .map_or(0, |(_, revision)| *revision);
             transaction = transaction.when(generation.stored(key), revision);
         }
         if only_reads {
-            return Some(PreparedWrite { transaction, puts: Vec::new(), generation });
+            return Some(PreparedWrite {
+                transaction,
+                puts: Vec::new(),
+                generation,
+            });
         }
         writes.extend(exclusive.into_iter().map(|key| (key, Some(Bytes::new()))));
         let mut puts = Vec::new();
         for (key, payload) in writes {
             // The chunks of the old value, and any that an interrupted write left behind.
             let prefix = Bytes::from(chunk_prefix(&key));
-            let chunks =
-                contents.chunks.range(prefix.clone()..).take_while(|(chunk, _)| chunk.starts_with(&prefix));
-            let sets: BTreeSet<Bytes> =
-                chunks.map(|(chunk, _)| generation.stored(set_prefix(chunk))).collect();
-            transaction = sets.into_iter().fold(transaction, Transaction::delete_prefix);
-            let create_index =
-                contents.records.get(key.as_str()).map_or(0, |(record, _)| record.create_index);
-            let (create_index, modify_index) = indexes.get(&key).copied().unwrap_or((create_index, 0));
+            let chunks = contents
+                .chunks
+                .range(prefix.clone()..)
+                .take_while(|(chunk, _)| chunk.starts_with(&prefix));
+            let sets: BTreeSet<Bytes> = chunks
+                .map(|(chunk, _)| generation.stored(set_prefix(chunk)))
+                .collect();
+            transaction = sets
+                .into_iter()
+                .fold(transaction, Transaction::delete_prefix);
+            let create_index = contents
+                .records
+                .get(key.as_str())
+                .map_or(0, |(record, _)| record.create_index);
+            let (create_index, modify_index) =
+                indexes.get(&key).copied().unwrap_or((create_index, 0));
             match payload {
                 Some(payload) => {
                     let lease = leases.get(&key).copied();
-                    puts.push((key, Record { payload, create_index, modify_index }, lease));
+                    puts.push((
+                        key,
+                        Record {
+                            payload,
+                            create_index,
+                            modify_index,
+                        },
+                        lease,
+                    ));
                 }
                 None => transaction = transaction.delete(generation.stored(key)),
             }
         }
-        Some(PreparedWrite { transaction, puts, generation })
+        Some(PreparedWrite {
+            transaction,
+            puts,
+            generation,
+        })
     }
 }
 
@@ -199,9 +255,22 @@ impl PreparedWrite {
     }
 
     pub(crate) async fn commit(self, store: &dyn Store) -> Result<Outcome> {
-        let Self { mut transaction, puts, generation } = self;
+        let Self {
+            mut transaction,
+            puts,
+            generation,
+        } = self;
         let mut room = CHUNK_BYTES;
-        for (key, Record { payload, create_index, modify_index }, lease) in puts {
+        for (
+            key,
+            Record {
+                payload,
+                create_index,
+                modify_index,
+            },
+            lease,
+        ) in puts
+        {
             let content = if payload.len() <= room {
                 room -= payload.len();
                 StoredPayload::Inline(payload)
@@ -211,7 +280,9 @@ impl PreparedWrite {
                     let chunk = generation.stored(chunk_key(&key, set, chunks));
                     // A slice would keep the whole of the caller's buffer alive in the store.
                     let piece = Bytes::copy_from_slice(piece);
-                    let staged = store.commit(Transaction::default().put(chunk.clone(), piece, None)).await?;
+                    let staged = store
+                        .commit(Transaction::default().put(chunk.clone(), piece, None))
+                        .await?;
                     // Another writer may take the set for a leftover, and deletes it from the start.
                     if chunks == 0 {
                         transaction = transaction.when(chunk, staged.revision);
@@ -220,7 +291,12 @@ impl PreparedWrite {
                 }
                 StoredPayload::Staged { set, chunks }
             };
-            let value = Envelope { create_index, modify_index, content }.encode();
+            let value = Envelope {
+                create_index,
+                modify_index,
+                content,
+            }
+            .encode();
             transaction = transaction.put(generation.stored(key), value, lease);
         }
         store.commit(transaction).await
@@ -229,5 +305,6 @@ impl PreparedWrite {
 
 pub(super) fn to_json(value: &impl Serialize) -> Result<Bytes> {
     let json = serde_json::to_vec(value);
-    json.map(Bytes::from).map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))
+    json.map(Bytes::from)
+        .map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))
 }

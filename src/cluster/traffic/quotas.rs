@@ -26,8 +26,11 @@ impl Quotas {
     }
 
     pub(super) fn admit(&mut self, series: &Series, max_edges: usize) -> bool {
-        let has_room =
-            |payer| self.0.get(&payer).is_none_or(|used| *used < max_edges.saturating_mul(payer.quota()));
+        let has_room = |payer| {
+            self.0
+                .get(&payer)
+                .is_none_or(|used| *used < max_edges.saturating_mul(payer.quota()))
+        };
         let fits = Payer::of(series).all(has_room);
         if fits {
             self.charge(series);
@@ -46,8 +49,12 @@ impl Payer {
         let partition =
             (!reporter.partition.is_default()).then(|| Self::Partition(reporter.partition.clone()));
         let peer = series.source.peer.is_some().then(|| series.source.scope());
-        let of_peer =
-            peer.map(|peer| [Self::PeerAtReporter(peer.clone(), reporter.clone()), Self::Peer(peer)]);
+        let of_peer = peer.map(|peer| {
+            [
+                Self::PeerAtReporter(peer.clone(), reporter.clone()),
+                Self::Peer(peer),
+            ]
+        });
         [Self::Cluster, Self::Reporter(reporter)]
             .into_iter()
             .chain(partition)

@@ -52,7 +52,11 @@ struct History {
 
 impl TrafficStore {
     pub(crate) fn new(max_edges: usize) -> Self {
-        Self { began: Instant::now(), max_edges, state: Mutex::default() }
+        Self {
+            began: Instant::now(),
+            max_edges,
+            state: Mutex::default(),
+        }
     }
 
     /// Never returns. Reports and reads sweep too, but a quiet cluster has neither.
@@ -67,24 +71,40 @@ impl TrafficStore {
     pub(crate) fn record(&self, edges: Vec<Edge>, is_new: bool) {
         let (now, state) = (self.began.elapsed().as_secs(), &mut *self.state.lock());
         state.sweep(now);
-        for (series, figures) in edges.into_iter().map(Edge::split).filter(|(_, figures)| !figures.is_empty())
+        for (series, figures) in edges
+            .into_iter()
+            .map(Edge::split)
+            .filter(|(_, figures)| !figures.is_empty())
         {
-            if !state.histories.contains_key(&series) && !state.quotas.admit(&series, self.max_edges) {
+            if !state.histories.contains_key(&series)
+                && !state.quotas.admit(&series, self.max_edges)
+            {
                 state.dropped += 1;
                 continue;
             }
             if let Some(unshared) = state.unshared.as_mut().filter(|_| is_new) {
-                unshared.entry(series.clone()).or_insert((now, Figures::default())).1.add(&figures);
+                unshared
+                    .entry(series.clone())
+                    .or_insert((now, Figures::default()))
+                    .1
+                    .add(&figures);
             }
-            state.histories.entry(series).or_default().add(now, &figures);
+            state
+                .histories
+                .entry(series)
+                .or_default()
+                .add(now, &figures);
         }
     }
 
     pub(crate) fn measure(&self, cluster: &Datacenter, out: &mut Encoder) {
         let (edges, dropped) = self.read(|_, history| Some(history.total.clone()));
         out.traffic(cluster, edges, true);
-        out.counter("reported_edges_dropped_total", "Reports of an edge for which there was no room.")
-            .is(dropped);
+        out.counter(
+            "reported_edges_dropped_total",
+            "Reports of an edge for which there was no room.",
+        )
+        .is(dropped);
     }
 
     /// The edges whose ends are `wanted`, with the figures of at least the last `window`, and how long a time they
@@ -94,12 +114,17 @@ impl TrafficStore {
         window: Duration,
         wanted: impl Fn([&crate::model::ServiceKey; 2]) -> bool,
     ) -> (Vec<Edge>, Duration) {
-        let (age, scale) = (self.began.elapsed(), usize::from(window.as_secs() > SCALES[0].1));
+        let (age, scale) = (
+            self.began.elapsed(),
+            usize::from(window.as_secs() > SCALES[0].1),
+        );
         let from = age.saturating_sub(window).as_secs() / SCALES[scale].0 * SCALES[scale].0;
         let (edges, _) = self.read(|series, history| {
             wanted([&series.source, &series.destination]).then(|| {
                 let mut sum = Figures::default();
-                let recent = history.slots[scale].iter().filter(|(began, _)| *began >= from);
+                let recent = history.slots[scale]
+                    .iter()
+                    .filter(|(began, _)| *began >= from);
                 recent.for_each(|(_, slot)| sum.add(slot));
                 sum
             })
@@ -111,21 +136,41 @@ impl TrafficStore {
     /// none can hold up the rest.
     pub(crate) fn take_unshared(&self, limit: usize) -> Vec<Edge> {
         let mut state = self.state.lock();
-        let (unshared, mut turns) = (state.unshared.get_or_insert_default(), HashMap::<_, usize>::new());
-        let mut waiting = Vec::from_iter(unshared.iter().map(|(series, (since, _))| (0, *since, series)));
+        let (unshared, mut turns) = (
+            state.unshared.get_or_insert_default(),
+            HashMap::<_, usize>::new(),
+        );
+        let mut waiting = Vec::from_iter(
+            unshared
+                .iter()
+                .map(|(series, (since, _))| (0, *since, series)),
+        );
         waiting.sort_by_key(|(_, since, _)| *since);
         for (turn, _, series) in &mut waiting {
-            *turn = *turns.entry(series.reporter()).and_modify(|turn| *turn += 1).or_default();
+            *turn = *turns
+                .entry(series.reporter())
+                .and_modify(|turn| *turn += 1)
+                .or_default();
         }
         waiting.sort_by_key(|(turn, ..)| *turn);
-        let next = Vec::from_iter(waiting.into_iter().take(limit).map(|(.., series)| series.clone()));
-        next.iter().filter_map(|series| Some(series.with(unshared.remove(series)?.1))).collect()
+        let next = Vec::from_iter(
+            waiting
+                .into_iter()
+                .take(limit)
+                .map(|(.., series)| series.clone()),
+        );
+        next.iter()
+            .filter_map(|series| Some(series.with(unshared.remove(series)?.1)))
+            .collect()
     }
 
     fn read(&self, figures: impl Fn(&Series, &History) -> Option<Figures>) -> (Vec<Edge>, u64) {
         let state = &mut *self.state.lock();
         state.sweep(self.began.elapsed().as_secs());
-        let edges = state.histories.iter().filter_map(|(series, it)| Some(series.with(figures(series, it)?)));
+        let edges = state
+            .histories
+            .iter()
+            .filter_map(|(series, it)| Some(series.with(figures(series, it)?)));
         (edges.collect(), state.dropped)
     }
 }
@@ -147,7 +192,9 @@ impl TrafficState {
             !history.slots[1].is_empty()
         });
         self.histories.shrink_to(2 * self.histories.len());
-        self.unshared.iter_mut().for_each(|all| all.retain(|series, _| self.histories.contains_key(series)));
+        self.unshared
+            .iter_mut()
+            .for_each(|all| all.retain(|series, _| self.histories.contains_key(series)));
         self.quotas = Quotas::used_by(self.histories.keys());
         self.swept_at = now;
     }

@@ -26,18 +26,29 @@ pub(crate) fn check_path(Parts { method, uri, .. }: &Parts) -> Result<()> {
 /// Puts the host where the version expects it: in the URI for HTTP/2, in a header for HTTP/1.1.
 pub(crate) fn address(request: &mut Request<Body>, default_host: &str, http2: bool) -> Result<()> {
     let invalid = || error!(Invalid, "the request has no valid host");
-    *request.version_mut() = if http2 { Version::HTTP_2 } else { Version::HTTP_11 };
+    *request.version_mut() = if http2 {
+        Version::HTTP_2
+    } else {
+        Version::HTTP_11
+    };
     if !http2 {
         join_cookies(request.headers_mut());
         // Unless told, hyper takes a GET of unknown length to have no body.
-        let is_open_ended = !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
+        let is_open_ended =
+            !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
         if is_open_ended && !request.headers().contains_key(CONTENT_LENGTH) {
-            request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            request
+                .headers_mut()
+                .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
     }
     let mut hosts = request.headers().get_all(HOST).into_iter();
     let first = hosts.next();
-    ensure!(hosts.all(|other| Some(other) == first), Invalid, "the request names two different hosts");
+    ensure!(
+        hosts.all(|other| Some(other) == first),
+        Invalid,
+        "the request names two different hosts"
+    );
     let in_uri = request.uri().authority().cloned();
     let in_place = if http2 {
         in_uri.is_some() && !request.headers().contains_key(HOST)
@@ -52,7 +63,11 @@ pub(crate) fn address(request: &mut Request<Body>, default_host: &str, http2: bo
         (None, Some(authority)) => authority,
         (None, None) => default_host.parse().map_err(|_| invalid())?,
     };
-    let path = request.uri().path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
+    let path = request
+        .uri()
+        .path_and_query()
+        .cloned()
+        .unwrap_or(PathAndQuery::from_static("/"));
     *request.uri_mut() = if http2 {
         Uri::builder()
             .scheme(Scheme::HTTP)
@@ -61,7 +76,10 @@ pub(crate) fn address(request: &mut Request<Body>, default_host: &str, http2: bo
             .build()
             .map_err(|_| invalid())?
     } else {
-        request.headers_mut().insert(HOST, HeaderValue::from_str(host.as_str()).map_err(|_| invalid())?);
+        request.headers_mut().insert(
+            HOST,
+            HeaderValue::from_str(host.as_str()).map_err(|_| invalid())?,
+        );
         path.into()
     };
     Ok(())
@@ -70,9 +88,16 @@ pub(crate) fn address(request: &mut Request<Body>, default_host: &str, http2: bo
 /// Puts `replacement` in place of the `prefix` of the path.
 pub(crate) fn rewrite_prefix(uri: &mut Uri, prefix: &str, replacement: &str) -> Result<()> {
     let invalid = || error!(Invalid, "the rewritten path is not valid");
-    let rest = uri.path_and_query().and_then(|path| path.as_str().strip_prefix(prefix)).unwrap_or_default();
+    let rest = uri
+        .path_and_query()
+        .and_then(|path| path.as_str().strip_prefix(prefix))
+        .unwrap_or_default();
     let mut parts = uri.clone().into_parts();
-    parts.path_and_query = Some(format!("{replacement}{rest}").try_into().map_err(|_| invalid())?);
+    parts.path_and_query = Some(
+        format!("{replacement}{rest}")
+            .try_into()
+            .map_err(|_| invalid())?,
+    );
     *uri = Uri::from_parts(parts).map_err(|_| invalid())?;
     Ok(())
 }
@@ -80,7 +105,11 @@ pub(crate) fn rewrite_prefix(uri: &mut Uri, prefix: &str, replacement: &str) -> 
 /// HTTP/2 may carry each cookie as a header of its own, and HTTP/1.1 allows only one.
 fn join_cookies(headers: &mut HeaderMap) {
     if headers.get_all(COOKIE).iter().nth(1).is_some() {
-        let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        let cookies: Vec<_> = headers
+            .get_all(COOKIE)
+            .iter()
+            .map(HeaderValue::as_bytes)
+            .collect();
         if let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..])) {
             headers.insert(COOKIE, joined);
         }

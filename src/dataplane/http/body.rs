@@ -73,11 +73,17 @@ impl Body {
         if let Some(ours) = any.downcast_mut::<Option<Self>>().and_then(Option::take) {
             return ours;
         }
-        let content = match any.downcast_mut::<Option<Incoming>>().and_then(Option::take) {
+        let content = match any
+            .downcast_mut::<Option<Incoming>>()
+            .and_then(Option::take)
+        {
             Some(incoming) => Some(BodyKind::Incoming(incoming)),
             None => slot.map(|body| BodyKind::Other(body.map_err(Into::into).boxed_unsync())),
         };
-        Self { content: content.unwrap_or_default(), ..Self::default() }
+        Self {
+            content: content.unwrap_or_default(),
+            ..Self::default()
+        }
     }
 
     /// Reads all of it, unless it is longer than `limit` bytes.
@@ -89,11 +95,25 @@ impl Body {
     }
 
     pub(crate) fn under(self, permit: Permit) -> Self {
-        Self { permit: Some(permit), ..if self.permit.is_some() { self.boxed() } else { self } }
+        Self {
+            permit: Some(permit),
+            ..if self.permit.is_some() {
+                self.boxed()
+            } else {
+                self
+            }
+        }
     }
 
     pub(crate) fn holding(self, ongoing: InFlightRequest) -> Self {
-        Self { ongoing: Some(ongoing), ..if self.ongoing.is_some() { self.boxed() } else { self } }
+        Self {
+            ongoing: Some(ongoing),
+            ..if self.ongoing.is_some() {
+                self.boxed()
+            } else {
+                self
+            }
+        }
     }
 
     /// The same body, which fails once `permit` is revoked.
@@ -110,7 +130,10 @@ impl Body {
     ) -> Self {
         match http_body::Body::is_end_stream(&self) {
             true => self,
-            false => Self::wrap(CutShort { running: Ok((self, Box::pin(end))), on_frame }),
+            false => Self::wrap(CutShort {
+                running: Ok((self, Box::pin(end))),
+                on_frame,
+            }),
         }
     }
 
@@ -124,7 +147,10 @@ impl Body {
     }
 
     fn boxed(self) -> Self {
-        Self { content: BodyKind::Other(self.map_err(Into::into).boxed_unsync()), ..Self::default() }
+        Self {
+            content: BodyKind::Other(self.map_err(Into::into).boxed_unsync()),
+            ..Self::default()
+        }
     }
 }
 
@@ -132,7 +158,10 @@ impl<F: Fn() + Unpin> http_body::Body for CutShort<F> {
     type Data = Bytes;
     type Error = Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>>>> {
         let Self { running, on_frame } = self.get_mut();
         if let Ok((_, end)) = running
             && let Poll::Ready(error) = end.as_mut().poll(cx)
@@ -140,15 +169,22 @@ impl<F: Fn() + Unpin> http_body::Body for CutShort<F> {
             *running = Err(error);
         }
         let (body, _) = running.as_mut().map_err(|error| error.clone())?;
-        Pin::new(body).poll_frame(cx).map(|frame| frame.inspect(|_| on_frame()))
+        Pin::new(body)
+            .poll_frame(cx)
+            .map(|frame| frame.inspect(|_| on_frame()))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.running.as_ref().is_ok_and(|(body, _)| body.is_end_stream())
+        self.running
+            .as_ref()
+            .is_ok_and(|(body, _)| body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.running.as_ref().map(|(body, _)| body.size_hint()).unwrap_or_default()
+        self.running
+            .as_ref()
+            .map(|(body, _)| body.size_hint())
+            .unwrap_or_default()
     }
 }
 
@@ -156,7 +192,10 @@ impl http_body::Body for Body {
     type Data = Bytes;
     type Error = Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>>>> {
         let mut poll = match &mut self.content {
             BodyKind::Whole(bytes) => {
                 Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))

@@ -52,7 +52,9 @@ struct ConnectionUsage {
 impl ConnectionUsage {
     fn note(&self, method: &Method) {
         self.asked.store(true, Relaxed);
-        if method == Method::CONNECT && self.tunnels.fetch_add(1, Relaxed) + 1 == TUNNELS_PER_CONNECTION {
+        if method == Method::CONNECT
+            && self.tunnels.fetch_add(1, Relaxed) + 1 == TUNNELS_PER_CONNECTION
+        {
             self.spent.notify_one();
         }
     }
@@ -78,7 +80,10 @@ pub(crate) async fn serve(
 ) -> Result<()> {
     let idle_timeout = limits.idle_timeout.min(clock::FOR_EVER);
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(idle_timeout);
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(idle_timeout);
     // Pings end the connection of a caller who does not even answer being told to go.
     builder
         .http2()
@@ -95,10 +100,14 @@ pub(crate) async fn serve(
     let service = service_fn(move |request: Request<Incoming>| {
         noted.note(request.method());
         let (is_connect, tunnelled) = (request.method() == Method::CONNECT, tunnelled.clone());
-        let (is_http2, dialect) = (request.version() == Version::HTTP_2, ErrorFormat::of(request.headers()));
+        let (is_http2, dialect) = (
+            request.version() == Version::HTTP_2,
+            ErrorFormat::of(request.headers()),
+        );
         handle(request.map(Body::wrap)).map(move |mut response| {
             NotDelivered::write(&mut response);
-            if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[]) {
+            if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[])
+            {
                 log::limited!(warn, %error, "an answer cannot be sent");
                 response = dialect.reply(StatusCode::BAD_GATEWAY, error.to_string());
             }
@@ -113,7 +122,8 @@ pub(crate) async fn serve(
             () = usage.spent.notified() => {}
         }
     };
-    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    let mut connection =
+        pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     let served = tokio::select! {
         biased;
         served = &mut connection => served,
@@ -132,9 +142,16 @@ pub(crate) async fn serve_plain(
     closing: BoxFuture<'_, ()>,
     limits: &Limits,
 ) -> Result<()> {
-    let handle =
-        move |request| -> ResponseFuture { Box::pin(service.clone().respond(request).map(or_failure)) };
-    serve(reset_unless_shut_down(socket), closing, Box::new(handle), limits).await
+    let handle = move |request| -> ResponseFuture {
+        Box::pin(service.clone().respond(request).map(or_failure))
+    };
+    serve(
+        reset_unless_shut_down(socket),
+        closing,
+        Box::new(handle),
+        limits,
+    )
+    .await
 }
 
 pub(crate) fn or_failure(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {
@@ -148,5 +165,6 @@ pub(crate) fn or_failure(outcome: Result<Response<Body>, BoxError>) -> Response<
 
 /// Whether `response` turns its request into a tunnel.
 pub(crate) fn opens_a_tunnel(was_connect: bool, response: &Response<Body>) -> bool {
-    response.status() == StatusCode::SWITCHING_PROTOCOLS || (was_connect && response.status().is_success())
+    response.status() == StatusCode::SWITCHING_PROTOCOLS
+        || (was_connect && response.status().is_success())
 }

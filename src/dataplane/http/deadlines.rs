@@ -32,7 +32,10 @@ pub(crate) struct Deadlines {
 }
 
 impl Deadlines {
-    pub(crate) fn new(RouteTarget { route, leg, .. }: &RouteTarget<Pool>, payload: &ReplayBody) -> Self {
+    pub(crate) fn new(
+        RouteTarget { route, leg, .. }: &RouteTarget<Pool>,
+        payload: &ReplayBody,
+    ) -> Self {
         let set = |limit: Duration| Some(limit).filter(|limit| !limit.is_zero());
         Self {
             started: Instant::now(),
@@ -62,7 +65,11 @@ impl Deadlines {
         }
         let timed = Arc::new(self);
         let noted = timed.clone();
-        let note = move || noted.heard.store(noted.started.elapsed().as_millis() as u64, Relaxed);
+        let note = move || {
+            noted
+                .heard
+                .store(noted.started.elapsed().as_millis() as u64, Relaxed)
+        };
         note();
         body.cut_short_by(async move { timed.passed(None).await }, note)
     }
@@ -74,7 +81,13 @@ impl Deadlines {
         };
         loop {
             let (now, upload) = (Instant::now(), self.payload.progress());
-            let sent = upload.map_or(since, |upload| if upload.paused { now } else { upload.at.max(since) });
+            let sent = upload.map_or(since, |upload| {
+                if upload.paused {
+                    now
+                } else {
+                    upload.at.max(since)
+                }
+            });
             let heard = self.started + Duration::from_millis(self.heard.load(Relaxed));
             let active = upload.map_or(heard, |upload| upload.at.max(heard));
             let limits = [
@@ -85,7 +98,9 @@ impl Deadlines {
                 .into_iter()
                 .filter_map(|(limit, from, what)| Some((from + limit?.min(LONGEST), limit?, what)));
             match due.min() {
-                Some((at, limit, what)) if at <= now => return error!(TimedOut, "{what} {limit:?}"),
+                Some((at, limit, what)) if at <= now => {
+                    return error!(TimedOut, "{what} {limit:?}");
+                }
                 Some((at, ..)) => tokio::time::sleep_until(at).await,
                 None => std::future::pending().await,
             }

@@ -33,11 +33,19 @@ const LONGEST_CODE: usize = 4;
 
 pub(crate) fn remove_hop_by_hop(fields: &mut HeaderMap) {
     // Looking is cheaper than hashing names that are seldom there.
-    let bit = |name| HOP_BY_HOP.iter().position(|other| other == name).map_or(0, |at| 1 << at);
+    let bit = |name| {
+        HOP_BY_HOP
+            .iter()
+            .position(|other| other == name)
+            .map_or(0, |at| 1 << at)
+    };
     let present: u8 = fields.keys().map(bit).sum();
     if present != 0 {
         remove_nominated(fields);
-        let names = HOP_BY_HOP.iter().enumerate().filter(|(at, _)| present & (1 << at) != 0);
+        let names = HOP_BY_HOP
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| present & (1 << at) != 0);
         names.for_each(|(_, name)| _ = fields.remove(name));
     }
 }
@@ -50,10 +58,17 @@ pub(super) fn clean_trailers(trailers: &mut HeaderMap) -> Result<()> {
 }
 
 pub(crate) fn check_request_size(
-    Parts { method, uri, headers, .. }: &Parts,
+    Parts {
+        method,
+        uri,
+        headers,
+        ..
+    }: &Parts,
     default_host: &str,
 ) -> Result<()> {
-    let host = uri.authority().map_or(default_host, |authority| authority.as_str());
+    let host = uri
+        .authority()
+        .map_or(default_host, |authority| authority.as_str());
     let path = uri.path_and_query().map_or("", |path| path.as_str());
     check_size("request's headers", headers, &[method.as_str(), host, path])
 }
@@ -61,8 +76,13 @@ pub(crate) fn check_request_size(
 /// `line` is what HTTP/1.1 has in front of the fields.
 pub(super) fn check_size(what: &str, fields: &HeaderMap, line: &[&str]) -> Result<()> {
     let fits = |size: fn(&[u8]) -> usize| {
-        let texts = fields.iter().flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
-        let text: usize = texts.chain(line.iter().map(|part| part.as_bytes())).map(size).sum();
+        let texts = fields
+            .iter()
+            .flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
+        let text: usize = texts
+            .chain(line.iter().map(|part| part.as_bytes()))
+            .map(size)
+            .sum();
         text + fields.len() * FIELD_BYTES + RESERVED_BYTES < MAX_HEADER_BYTES as usize
     };
     ensure!(

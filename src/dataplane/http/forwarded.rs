@@ -2,13 +2,17 @@
 
 use http::{HeaderMap, HeaderName};
 
-pub(crate) const FORWARDED_CLIENT_CERT: HeaderName = HeaderName::from_static("x-forwarded-client-cert");
+pub(crate) const FORWARDED_CLIENT_CERT: HeaderName =
+    HeaderName::from_static("x-forwarded-client-cert");
 
 /// Removes the header, also as it would be spelt for an application that reads `_` as `-`.
 pub(crate) fn remove_forwarded_identity(headers: &mut HeaderMap) {
     let wanted = FORWARDED_CLIENT_CERT;
     let passes_for_it = |name: &&HeaderName| {
-        name.as_str().bytes().map(|byte| if byte == b'_' { b'-' } else { byte }).eq(wanted.as_str().bytes())
+        name.as_str()
+            .bytes()
+            .map(|byte| if byte == b'_' { b'-' } else { byte })
+            .eq(wanted.as_str().bytes())
     };
     while let Some(name) = headers.keys().find(passes_for_it).cloned() {
         headers.remove(name);

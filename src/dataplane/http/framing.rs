@@ -52,9 +52,17 @@ enum Framing {
 
 impl<T> FramingGuard<T> {
     pub(crate) fn new(io: T, tunnelled: Arc<AtomicBool>) -> Self {
-        let scanner =
-            Scanner { expecting: Expecting::RequestLine, skip: 0, line: [0; LINE_BYTES], filled: 0 };
-        Self { io, scanner, tunnelled }
+        let scanner = Scanner {
+            expecting: Expecting::RequestLine,
+            skip: 0,
+            line: [0; LINE_BYTES],
+            filled: 0,
+        };
+        Self {
+            io,
+            scanner,
+            tunnelled,
+        }
     }
 }
 
@@ -70,10 +78,12 @@ impl Scanner {
             self.filled += kept;
             let Some(end) = end else { return };
             let (line, filled) = (self.line, std::mem::take(&mut self.filled));
-            self.expecting = self.after(line[..filled].trim_ascii_end()).unwrap_or_else(|| {
-                bytes[end] = 0;
-                Expecting::Nothing
-            });
+            self.expecting = self
+                .after(line[..filled].trim_ascii_end())
+                .unwrap_or_else(|| {
+                    bytes[end] = 0;
+                    Expecting::Nothing
+                });
             bytes = &mut bytes[end + 1..];
         }
     }
@@ -81,21 +91,33 @@ impl Scanner {
     /// `None` if `line` makes the request ambiguous.
     fn after(&mut self, line: &[u8]) -> Option<Expecting> {
         Some(match (self.expecting, line) {
-            (Expecting::RequestLine, b"PRI * HTTP/2.0") | (Expecting::Nothing, _) => Expecting::Nothing,
-            (Expecting::RequestLine | Expecting::Trailer | Expecting::Header(Framing::Unstated), []) => {
-                Expecting::RequestLine
+            (Expecting::RequestLine, b"PRI * HTTP/2.0") | (Expecting::Nothing, _) => {
+                Expecting::Nothing
             }
+            (
+                Expecting::RequestLine | Expecting::Trailer | Expecting::Header(Framing::Unstated),
+                [],
+            ) => Expecting::RequestLine,
             (Expecting::RequestLine, _) => Expecting::Header(Framing::Unstated),
-            (Expecting::Header(Framing::Chunked), []) | (Expecting::ChunkSize, []) => Expecting::ChunkSize,
+            (Expecting::Header(Framing::Chunked), []) | (Expecting::ChunkSize, []) => {
+                Expecting::ChunkSize
+            }
             (Expecting::Header(Framing::Length(length)), []) => {
                 self.skip = length;
                 Expecting::RequestLine
             }
             (Expecting::Header(framing), _) => Expecting::Header(framing.with(line)?),
             (Expecting::ChunkSize, _) => {
-                let digits = line.split(|byte| !byte.is_ascii_hexdigit()).next().unwrap_or_default();
+                let digits = line
+                    .split(|byte| !byte.is_ascii_hexdigit())
+                    .next()
+                    .unwrap_or_default();
                 self.skip = number(digits, 16).filter(|_| digits.len() < LINE_BYTES)?;
-                if self.skip == 0 { Expecting::Trailer } else { Expecting::ChunkSize }
+                if self.skip == 0 {
+                    Expecting::Trailer
+                } else {
+                    Expecting::ChunkSize
+                }
             }
             (Expecting::Trailer, _) => Expecting::Trailer,
         })
@@ -108,12 +130,14 @@ impl Framing {
             let (start, value) = header.split_at_checked(name.len())?;
             start.eq_ignore_ascii_case(name).then(|| value.trim_ascii())
         };
-        let stated = match (value_of(b"content-length:"), value_of(b"transfer-encoding:")) {
+        let stated = match (
+            value_of(b"content-length:"),
+            value_of(b"transfer-encoding:"),
+        ) {
             (Some(length), _) => Self::Length(number(length, 10)?),
             // Any other coding would be lost when the body is framed anew.
-            (_, Some(coding)) => {
-                (coding.eq_ignore_ascii_case(b"chunked") && self != Self::Chunked).then_some(Self::Chunked)?
-            }
+            (_, Some(coding)) => (coding.eq_ignore_ascii_case(b"chunked") && self != Self::Chunked)
+                .then_some(Self::Chunked)?,
             _ => return Some(self),
         };
         (header.len() < LINE_BYTES && (self == Self::Unstated || self == stated)).then_some(stated)

@@ -20,8 +20,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    CONNECTION_WINDOW, MAX_HEADER_BYTES, MULTIPLEXED, STREAM_WINDOW, body::Body, retry::AttemptError,
-    transport::Transport,
+    CONNECTION_WINDOW, MAX_HEADER_BYTES, MULTIPLEXED, STREAM_WINDOW, body::Body,
+    retry::AttemptError, transport::Transport,
 };
 use crate::{
     model::HostPort,
@@ -102,11 +102,12 @@ impl HttpVersion {
 
 impl Pool {
     pub(crate) fn reuse(&self, wire: HttpVersion) -> Option<PooledConnection> {
-        let http1 =
-            wire == HttpVersion::Http1 || (wire == HttpVersion::Negotiated && self.declined.load(Relaxed));
+        let http1 = wire == HttpVersion::Http1
+            || (wire == HttpVersion::Negotiated && self.declined.load(Relaxed));
         let sender = if http1 {
             let mut idle = self.idle.lock();
-            let (connection, _) = std::iter::from_fn(|| idle.pop()).find(|(it, _)| it.sender.is_ready())?;
+            let (connection, _) =
+                std::iter::from_fn(|| idle.pop()).find(|(it, _)| it.sender.is_ready())?;
             RequestSender::Http1(connection, Arc::downgrade(&self.idle))
         } else {
             let has_room = |slot: &&Http2Connection| {
@@ -118,7 +119,10 @@ impl Pool {
             }
             RequestSender::Http2(slot)
         };
-        Some(PooledConnection { sender, reused: true })
+        Some(PooledConnection {
+            sender,
+            reused: true,
+        })
     }
 
     /// `dial` also says whether the other end is one of ours, and so takes HTTP/2.
@@ -130,55 +134,94 @@ impl Pool {
         tasks: &Lifecycle,
     ) -> Result<PooledConnection> {
         let may_share = || {
-            wire == HttpVersion::Http2 || (wire == HttpVersion::Negotiated && !self.declined.load(Relaxed))
+            wire == HttpVersion::Http2
+                || (wire == HttpVersion::Negotiated && !self.declined.load(Relaxed))
         };
         // Bounded, or a dead endpoint would make every waiter sit out all the attempts before it.
-        let turn =
-            if may_share() { tokio::time::timeout(timeout, self.dialing.lock()).await.ok() } else { None };
+        let turn = if may_share() {
+            tokio::time::timeout(timeout, self.dialing.lock())
+                .await
+                .ok()
+        } else {
+            None
+        };
         if let Some(lease) = self.reuse(wire) {
             return Ok(lease);
         }
         let _turn = turn.filter(|_| may_share());
         let ((io, agreed), opened) = (dial.await?, Instant::now());
-        let (io, failed) =
-            (TokioIo::new(io), |error: hyper::Error| Error::from_source(ErrorKind::Unavailable, error));
+        let (io, failed) = (TokioIo::new(io), |error: hyper::Error| {
+            Error::from_source(ErrorKind::Unavailable, error)
+        });
         if wire == HttpVersion::Negotiated {
             self.declined.store(!agreed, Relaxed);
         }
         if wire != HttpVersion::Http2 && !agreed {
             let (sender, connection) = http1::handshake(io).await.map_err(failed)?;
             tasks.spawn(async move { _ = connection.with_upgrades().await });
-            let sender = RequestSender::Http1(Http1Connection { sender, opened }, Arc::downgrade(&self.idle));
-            return Ok(PooledConnection { sender, reused: false });
+            let sender = RequestSender::Http1(
+                Http1Connection { sender, opened },
+                Arc::downgrade(&self.idle),
+            );
+            return Ok(PooledConnection {
+                sender,
+                reused: false,
+            });
         }
         let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.timer(TokioTimer::new()).max_header_list_size(MAX_HEADER_BYTES);
-        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
-        builder.keep_alive_interval(if agreed { PING_TIMEOUT } else { FOREIGN_PING_INTERVAL });
+        builder
+            .timer(TokioTimer::new())
+            .max_header_list_size(MAX_HEADER_BYTES);
+        builder
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
+        builder.keep_alive_interval(if agreed {
+            PING_TIMEOUT
+        } else {
+            FOREIGN_PING_INTERVAL
+        });
         builder.keep_alive_timeout(PING_TIMEOUT);
         let (sender, connection) = builder.handshake(io).await.map_err(failed)?;
         tasks.spawn(async move { _ = connection.await });
-        let slot = Arc::new(Http2Shared { sender, opened, is_ours: agreed, used: true.into() });
-        self.multiplexed.rcu(|slots| {
-            Vec::from_iter(slots.iter().chain([&slot]).filter(|it| !it.sender.is_closed()).cloned())
+        let slot = Arc::new(Http2Shared {
+            sender,
+            opened,
+            is_ours: agreed,
+            used: true.into(),
         });
-        Ok(PooledConnection { sender: RequestSender::Http2(slot), reused: false })
+        self.multiplexed.rcu(|slots| {
+            Vec::from_iter(
+                slots
+                    .iter()
+                    .chain([&slot])
+                    .filter(|it| !it.sender.is_closed())
+                    .cloned(),
+            )
+        });
+        Ok(PooledConnection {
+            sender: RequestSender::Http2(slot),
+            reused: false,
+        })
     }
 
     /// Lets go of what has been idle. Those to a host name go in any case, so that it is looked up again.
     pub(crate) fn close_old(&self, address: &HostPort) {
         let is_young = |opened: Instant| opened.elapsed() < IDLE_TIMEOUT;
         let is_current = |opened| address.ip().is_some() || is_young(opened);
-        self.idle
-            .lock()
-            .retain(|(it, used)| !it.sender.is_closed() && is_young(*used) && is_current(it.opened));
+        self.idle.lock().retain(|(it, used)| {
+            !it.sender.is_closed() && is_young(*used) && is_current(it.opened)
+        });
         let is_wanted =
             |slot: &Http2Connection| slot.used.swap(false, Relaxed) || Arc::strong_count(slot) > 1;
         let slots = self.multiplexed.load_full();
-        let old: Vec<_> = slots.iter().filter(|slot| !(is_wanted(slot) && is_current(slot.opened))).collect();
+        let old: Vec<_> = slots
+            .iter()
+            .filter(|slot| !(is_wanted(slot) && is_current(slot.opened)))
+            .collect();
         if !old.is_empty() {
             let stays = |slot: &&Http2Connection| old.iter().all(|old| !Arc::ptr_eq(old, slot));
-            self.multiplexed.rcu(|slots| Vec::from_iter(slots.iter().filter(stays).cloned()));
+            self.multiplexed
+                .rcu(|slots| Vec::from_iter(slots.iter().filter(stays).cloned()));
         }
     }
 
@@ -213,12 +256,17 @@ impl PooledConnection {
     ) -> impl Future<Output = Result<Response<Incoming>, AttemptError>> {
         let failed = move |error| AttemptError::new(&error, self.reused);
         match self.sender {
-            RequestSender::Http2(slot) => {
-                slot.sender.clone().try_send_request(request).map_err(failed).left_future()
-            }
+            RequestSender::Http2(slot) => slot
+                .sender
+                .clone()
+                .try_send_request(request)
+                .map_err(failed)
+                .left_future(),
             RequestSender::Http1(mut connection, idle) => {
                 let sending = connection.sender.try_send_request(request).map_err(failed);
-                sending.inspect_ok(|_| connection.put_back_when_ready(idle)).right_future()
+                sending
+                    .inspect_ok(|_| connection.put_back_when_ready(idle))
+                    .right_future()
             }
         }
     }

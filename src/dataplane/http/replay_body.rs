@@ -73,7 +73,10 @@ impl ReplayBody {
             finished: false,
             starved: false,
             broken: None,
-            progress: UploadProgress { at: Instant::now(), paused: false },
+            progress: UploadProgress {
+                at: Instant::now(),
+                paused: false,
+            },
         })))
     }
 
@@ -85,8 +88,17 @@ impl ReplayBody {
         };
         let upload = &mut *shared.lock();
         upload.end_attempt();
-        let attempt = if upload.room.is_some() { upload.attempt } else { 0 };
-        Body::wrap(AttemptBody { upload: shared.clone(), attempt, frames: 0, bytes: 0 })
+        let attempt = if upload.room.is_some() {
+            upload.attempt
+        } else {
+            0
+        };
+        Body::wrap(AttemptBody {
+            upload: shared.clone(),
+            attempt,
+            frames: 0,
+            bytes: 0,
+        })
     }
 
     pub(crate) fn can_replay(&self) -> bool {
@@ -95,7 +107,14 @@ impl ReplayBody {
 
     /// If it can be sent again, takes it from the attempt that has it, so that it stays that way.
     pub(crate) fn recall(&self) -> bool {
-        self.upload(|upload| upload.room.is_some().then(|| upload.end_attempt()).is_some()).unwrap_or(true)
+        self.upload(|upload| {
+            upload
+                .room
+                .is_some()
+                .then(|| upload.end_attempt())
+                .is_some()
+        })
+        .unwrap_or(true)
     }
 
     /// How the body's own source has failed.
@@ -105,7 +124,8 @@ impl ReplayBody {
 
     /// Whether its source has failed or is keeping the server waiting, which may be why the attempt has failed.
     pub(crate) fn is_at_fault(&self) -> bool {
-        self.upload(|upload| upload.starved || upload.broken.is_some()).unwrap_or(false)
+        self.upload(|upload| upload.starved || upload.broken.is_some())
+            .unwrap_or(false)
     }
 
     /// `None` for a body that was whole from the start.
@@ -135,7 +155,10 @@ impl SharedUpload {
 
     fn resume(&mut self) {
         if self.progress.paused {
-            self.progress = UploadProgress { at: Instant::now(), paused: false };
+            self.progress = UploadProgress {
+                at: Instant::now(),
+                paused: false,
+            };
         }
     }
 
@@ -143,16 +166,23 @@ impl SharedUpload {
         if self.finished {
             return Poll::Ready(None);
         }
-        self.reader.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+        self.reader
+            .get_or_insert_with(|| cx.waker().clone())
+            .clone_from(cx.waker());
         let next = Pin::new(&mut self.source).poll_frame(cx);
         (self.starved, self.progress.paused) = (next.is_pending(), next.is_pending());
         let next = ready!(next);
         let frame = next.as_ref().and_then(|frame| frame.as_ref().ok());
         self.finished = frame.is_none_or(Frame::is_trailers) || self.source.is_end_stream();
-        self.broken = next.as_ref().and_then(|frame| frame.as_ref().err().cloned());
+        self.broken = next
+            .as_ref()
+            .and_then(|frame| frame.as_ref().err().cloned());
         self.progress.at = Instant::now();
         let size = FRAME_BYTES + frame.and_then(Frame::data_ref).map_or(0, Bytes::len);
-        self.room = self.room.filter(|_| self.broken.is_none()).and_then(|room| room.checked_sub(size));
+        self.room = self
+            .room
+            .filter(|_| self.broken.is_none())
+            .and_then(|room| room.checked_sub(size));
         match self.room {
             Some(_) => self.kept.extend(frame.map(copy)),
             None => self.kept = Vec::new(),
@@ -165,11 +195,22 @@ impl http_body::Body for AttemptBody {
     type Data = Bytes;
     type Error = Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
-        let Self { upload, attempt, frames, bytes } = self.get_mut();
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>>>> {
+        let Self {
+            upload,
+            attempt,
+            frames,
+            bytes,
+        } = self.get_mut();
         let upload = &mut *upload.lock();
         if *attempt != upload.attempt {
-            return Poll::Ready(Some(Err(error!(Unavailable, "the body has gone to another attempt"))));
+            return Poll::Ready(Some(Err(error!(
+                Unavailable,
+                "the body has gone to another attempt"
+            ))));
         }
         let next = match upload.kept.get(*frames) {
             Some(frame) => Some(Ok(copy(frame))),
@@ -190,8 +231,9 @@ impl http_body::Body for AttemptBody {
 
     fn size_hint(&self) -> SizeHint {
         let length = self.upload.lock().length;
-        length
-            .map_or_else(SizeHint::default, |length| SizeHint::with_exact(length.saturating_sub(self.bytes)))
+        length.map_or_else(SizeHint::default, |length| {
+            SizeHint::with_exact(length.saturating_sub(self.bytes))
+        })
     }
 }
 

@@ -45,7 +45,10 @@ pub(crate) struct Retries<'a> {
 
 impl AttemptError {
     pub(crate) fn new(failed: &TrySendError<Request<Body>>, reused: bool) -> Self {
-        let http2 = failed.error().source().and_then(|source| source.downcast_ref::<h2::Error>());
+        let http2 = failed
+            .error()
+            .source()
+            .and_then(|source| source.downcast_ref::<h2::Error>());
         let is_refused = |error: &h2::Error| {
             error.is_remote()
                 && match error.reason() {
@@ -54,11 +57,16 @@ impl AttemptError {
                 }
         };
         let stage = match reused {
-            _ if failed.message().is_some() || http2.is_some_and(is_refused) => AttemptStage::Untouched,
+            _ if failed.message().is_some() || http2.is_some_and(is_refused) => {
+                AttemptStage::Untouched
+            }
             true => AttemptStage::Stale,
             false => AttemptStage::Lost,
         };
-        Self { error: Error::from_chain(ErrorKind::Unavailable, failed.error()), stage }
+        Self {
+            error: Error::from_chain(ErrorKind::Unavailable, failed.error()),
+            stage,
+        }
     }
 
     pub(crate) fn is_the_servers(&self) -> bool {
@@ -68,11 +76,20 @@ impl AttemptError {
 
 impl<'a> Retries<'a> {
     pub(crate) fn new(route: &'a RouteDestination, method: &Method) -> Self {
-        Self { route, is_safe: method.is_safe(), resends: 0, repeats: 0, configured: 0 }
+        Self {
+            route,
+            is_safe: method.is_safe(),
+            resends: 0,
+            repeats: 0,
+            configured: 0,
+        }
     }
 
     /// How long to wait before the next attempt, if there is to be one.
-    pub(crate) fn after(&mut self, outcome: &Result<Response<Incoming>, AttemptError>) -> Option<Duration> {
+    pub(crate) fn after(
+        &mut self,
+        outcome: &Result<Response<Incoming>, AttemptError>,
+    ) -> Option<Duration> {
         use RetryOn::{GatewayError, RefusedStream, Reset, ServerError};
         let within = |count: &mut u32, limit| {
             *count += 1;
@@ -86,7 +103,9 @@ impl<'a> Retries<'a> {
             Err(AttemptStage::Stale) if self.is_safe && within(&mut self.repeats, MAX_REPEATS) => {
                 return Some(Duration::ZERO);
             }
-            Err(AttemptStage::Untouched) => self.names(&[ServerError, GatewayError, Reset, RefusedStream]),
+            Err(AttemptStage::Untouched) => {
+                self.names(&[ServerError, GatewayError, Reset, RefusedStream])
+            }
             Err(_) => self.names(&[ServerError, GatewayError, Reset]),
         };
         self.spend(wanted)
@@ -119,13 +138,17 @@ impl<'a> Retries<'a> {
     }
 
     fn names(&self, conditions: &[RetryOn]) -> bool {
-        self.route.retry_on.iter().any(|condition| conditions.contains(condition))
+        self.route
+            .retry_on
+            .iter()
+            .any(|condition| conditions.contains(condition))
     }
 
     fn spend(&mut self, wanted: bool) -> Option<Duration> {
         (wanted && self.configured < self.route.num_retries.max(1)).then(|| {
             self.configured += 1;
-            Backoff::new(Duration::from_millis(25), Duration::from_millis(250)).delay_after(self.configured)
+            Backoff::new(Duration::from_millis(25), Duration::from_millis(250))
+                .delay_after(self.configured)
         })
     }
 }
@@ -137,5 +160,8 @@ pub(crate) fn is_server_error(response: &Response<Incoming>) -> bool {
 
 /// Only a status that comes without a message is in the head, and only that can still be retried.
 fn has_grpc_status(response: &Response<Incoming>, code: &str) -> bool {
-    response.headers().get(GRPC_STATUS).is_some_and(|status| status == code)
+    response
+        .headers()
+        .get(GRPC_STATUS)
+        .is_some_and(|status| status == code)
 }

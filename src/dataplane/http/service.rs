@@ -17,8 +17,10 @@ pub trait HttpService: Respond {}
 #[expect(unnameable_types, reason = "it seals `HttpService`")]
 pub trait Respond: Clone + Send + 'static {
     #[doc(hidden)]
-    fn respond(self, request: Request<Body>)
-    -> impl Future<Output = Result<Response<Body>, BoxError>> + Send;
+    fn respond(
+        self,
+        request: Request<Body>,
+    ) -> impl Future<Output = Result<Response<Body>, BoxError>> + Send;
 }
 
 impl<S: Respond> HttpService for S {}
@@ -33,6 +35,10 @@ where
 {
     async fn respond(mut self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
         std::future::poll_fn(|cx| self.poll_ready(cx).map_err(Into::into)).await?;
-        Ok(self.call(request).await.map_err(Into::into)?.map(Body::wrap))
+        Ok(self
+            .call(request)
+            .await
+            .map_err(Into::into)?
+            .map(Body::wrap))
     }
 }

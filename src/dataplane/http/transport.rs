@@ -27,14 +27,20 @@ struct Socket {
 }
 
 pub(crate) fn transport(socket: TcpStream) -> Box<dyn Transport> {
-    Box::new(Socket { stream: socket, resets_until_shutdown: false })
+    Box::new(Socket {
+        stream: socket,
+        resets_until_shutdown: false,
+    })
 }
 
 /// A transport that is reset if it is dropped without having been shut down. hyper shuts a connection down only after
 /// its last message is complete, and an HTTP/1.0 client would take a plain close for the end of the body.
 pub(super) fn reset_unless_shut_down(mut socket: TcpStream) -> Box<dyn Transport> {
     socket.set_reset_on_drop(true);
-    Box::new(Socket { stream: socket, resets_until_shutdown: true })
+    Box::new(Socket {
+        stream: socket,
+        resets_until_shutdown: true,
+    })
 }
 
 impl AsyncRead for Socket {
@@ -48,7 +54,11 @@ impl AsyncRead for Socket {
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(cx, buf)
     }
 

@@ -22,7 +22,9 @@ impl NotDelivered {
     pub(super) fn write<B>(response: &mut Response<B>) {
         response.headers_mut().remove(HEADER);
         if response.extensions().get::<Self>().is_some() {
-            response.headers_mut().insert(HEADER, HeaderValue::from_static("1"));
+            response
+                .headers_mut()
+                .insert(HEADER, HeaderValue::from_static("1"));
         }
     }
 
@@ -34,6 +36,9 @@ impl NotDelivered {
 
 impl From<Error> for ForwardError {
     fn from(error: Error) -> Self {
-        Self { error, unreached: None }
+        Self {
+            error,
+            unreached: None,
+        }
     }
 }

@@ -55,7 +55,10 @@ impl Admin {
                     .await;
             }
         });
-        Ok(Self { address, _owner: owner })
+        Ok(Self {
+            address,
+            _owner: owner,
+        })
     }
 
     /// The address that it is bound to.
@@ -66,14 +69,19 @@ impl Admin {
 
 pub(super) fn with_readiness(metrics: Metrics, readiness: Watch<bool>) -> Metrics {
     metrics.and(move |out| {
-        out.gauge("ready", "Whether the proxy is accepting connections.").is(*readiness.get());
+        out.gauge("ready", "Whether the proxy is accepting connections.")
+            .is(*readiness.get());
         out.view_age(readiness.stale_for());
     })
 }
 
 async fn serve(socket: TcpStream, readiness: Watch<bool>, metrics: Metrics) -> Result<()> {
     let service = service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &readiness, &metrics)))
+        std::future::ready(Ok::<_, Infallible>(answer(
+            request.uri().path(),
+            &readiness,
+            &metrics,
+        )))
     });
     _ = http1::Builder::new()
         .keep_alive(false)
@@ -92,8 +100,9 @@ fn answer(path: &str, readiness: &Watch<bool>, metrics: &Metrics) -> Response<St
     };
     let mut response = Response::new(text);
     *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static(METRICS_CONTENT_TYPE));
+    response.headers_mut().insert(
+        http::header::CONTENT_TYPE,
+        http::HeaderValue::from_static(METRICS_CONTENT_TYPE),
+    );
     response
 }

@@ -22,8 +22,14 @@ pub(super) struct Buffer {
 
 impl BufferSize {
     pub(super) fn take(self) -> Buffer {
-        let spare = SPARE.try_with(|spare| spare.borrow_mut()[self.0].pop()).ok().flatten();
-        Buffer { bytes: spare.unwrap_or_else(|| vec![0; SIZES[self.0]].into()), tier: self }
+        let spare = SPARE
+            .try_with(|spare| spare.borrow_mut()[self.0].pop())
+            .ok()
+            .flatten();
+        Buffer {
+            bytes: spare.unwrap_or_else(|| vec![0; SIZES[self.0]].into()),
+            tier: self,
+        }
     }
 
     /// Up after a read that filled the buffer, and down after one that hardly used it.

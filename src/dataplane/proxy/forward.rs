@@ -53,13 +53,17 @@ pub(super) struct LocalApp {
 }
 
 impl Respond for Forwarder {
-    fn respond(self, mut request: Request<Body>) -> impl Future<Output = Result<Response<Body>, BoxError>> {
+    fn respond(
+        self,
+        mut request: Request<Body>,
+    ) -> impl Future<Output = Result<Response<Body>, BoxError>> {
         // Any other protocol, h2c above all, would carry requests past the intentions.
-        let is_websocket =
-            request.version() == Version::HTTP_11 && has_token(request.headers(), UPGRADE, "websocket");
+        let is_websocket = request.version() == Version::HTTP_11
+            && has_token(request.headers(), UPGRADE, "websocket");
         let near = is_websocket.then(|| hyper::upgrade::on(&mut request));
         // The head stays here and is lent, since each `async fn` that took it would hold two more copies.
-        let (dialect, (mut head, body)) = (ErrorFormat::of(request.headers()), request.into_parts());
+        let (dialect, (mut head, body)) =
+            (ErrorFormat::of(request.headers()), request.into_parts());
         async move {
             let outcome = self.forward(&mut head, body, near).await;
             Ok(outcome.unwrap_or_else(|unanswered| self.apologise(unanswered, dialect)))
@@ -69,7 +73,10 @@ impl Respond for Forwarder {
 
 impl Forwarder {
     pub(super) fn new(workload: Workload, next: NextHop) -> Self {
-        Self { workload, next: Arc::new(next) }
+        Self {
+            workload,
+            next: Arc::new(next),
+        }
     }
 
     fn apologise(
@@ -80,13 +87,29 @@ impl Forwarder {
         tracing::debug!(service = %self.workload.service(), %error, "a request could not be passed on");
         let (status, summary) = match error.kind() {
             ErrorKind::Invalid => (StatusCode::BAD_REQUEST, "malformed request"),
-            ErrorKind::TooLarge => (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the headers are too large"),
-            ErrorKind::TimedOut => (StatusCode::GATEWAY_TIMEOUT, "the service did not answer in time"),
-            _ => (StatusCode::SERVICE_UNAVAILABLE, "the service cannot be reached"),
+            ErrorKind::TooLarge => (
+                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+                "the headers are too large",
+            ),
+            ErrorKind::TimedOut => (
+                StatusCode::GATEWAY_TIMEOUT,
+                "the service did not answer in time",
+            ),
+            _ => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the service cannot be reached",
+            ),
         };
         // Only our own application is told about our addresses and configuration.
         let is_ours = matches!(*self.next, NextHop::Upstream(..));
-        let mut response = dialect.reply(status, if is_ours { error.to_string() } else { summary.into() });
+        let mut response = dialect.reply(
+            status,
+            if is_ours {
+                error.to_string()
+            } else {
+                summary.into()
+            },
+        );
         if let Some(unreached) = unreached {
             response.extensions_mut().insert::<NotDelivered>(unreached);
         }
@@ -101,12 +124,15 @@ impl Forwarder {
         near: Option<OnUpgrade>,
     ) -> Result<Response<Body>, ForwardError> {
         if head.method == Method::CONNECT {
-            return Ok(ErrorFormat::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on"));
+            return Ok(
+                ErrorFormat::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on")
+            );
         }
         let takes_trailers = has_token(&head.headers, TE, "trailers");
         end_hop(&mut head.headers, near.is_some());
         if takes_trailers {
-            head.headers.insert(TE, HeaderValue::from_static("trailers"));
+            head.headers
+                .insert(TE, HeaderValue::from_static("trailers"));
         }
         let caller = std::mem::take(&mut head.extensions).remove::<Caller>();
         head.version = Version::HTTP_11;
@@ -115,8 +141,8 @@ impl Forwarder {
         let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if switches {
             let near = near.filter(|_| has_token(response.headers(), UPGRADE, "websocket"));
-            let near =
-                near.ok_or_else(|| error!(Unavailable, "the service switched to a protocol unasked"))?;
+            let near = near
+                .ok_or_else(|| error!(Unavailable, "the service switched to a protocol unasked"))?;
             self.join(near, hyper::upgrade::on(&mut response));
         }
         end_hop(response.headers_mut(), switches);
@@ -134,10 +160,11 @@ impl Forwarder {
         let (target, passing_on) = match &*self.next {
             NextHop::Application(behind) => {
                 let behind = behind.get();
-                let behind =
-                    Option::as_ref(&behind).ok_or_else(|| error!(Unavailable, "this service has no port"))?;
+                let behind = Option::as_ref(&behind)
+                    .ok_or_else(|| error!(Unavailable, "this service has no port"))?;
                 if let Some(caller) = caller.as_ref().filter(|_| behind.learns_callers) {
-                    head.headers.insert(FORWARDED_CLIENT_CERT, caller.introduced_by(workload.id())?);
+                    head.headers
+                        .insert(FORWARDED_CLIENT_CERT, caller.introduced_by(workload.id())?);
                 }
                 return behind.application.send(workload, head, body).await;
             }
@@ -153,7 +180,10 @@ impl Forwarder {
                 (target, caller.as_ref().map(Caller::key))
             }
         };
-        Ok(workload.http_client().send(passing_on, target, head, body).await?)
+        Ok(workload
+            .http_client()
+            .send(passing_on, target, head, body)
+            .await?)
     }
 
     fn join(&self, near: OnUpgrade, far: OnUpgrade) {
@@ -185,7 +215,9 @@ fn end_hop(headers: &mut HeaderMap, is_websocket: bool) {
 }
 
 fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
-    let mut tokens =
-        headers.get_all(name).into_iter().flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
+    let mut tokens = headers
+        .get_all(name)
+        .into_iter()
+        .flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
     tokens.any(|other| other.trim_ascii().eq_ignore_ascii_case(token.as_bytes()))
 }

@@ -76,8 +76,8 @@ pub async fn relay(
             );
         }
         if forth.is_closing() || back.is_closing() {
-            let silence =
-                silence.get_or_insert_with(|| Box::pin(tokio::time::sleep(limits.half_close_timeout)));
+            let silence = silence
+                .get_or_insert_with(|| Box::pin(tokio::time::sleep(limits.half_close_timeout)));
             if moved != (forth.total, back.total)
                 && let Some(deadline) = Instant::now().checked_add(limits.half_close_timeout)
             {
@@ -117,7 +117,9 @@ impl Flow {
     }
 
     fn sink_was_reset(&self) -> bool {
-        self.write_error.as_ref().is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
+        self.write_error
+            .as_ref()
+            .is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
     }
 
     /// Fails if the source does, after passing on what it sent before that.

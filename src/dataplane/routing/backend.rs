@@ -72,7 +72,11 @@ impl<P> Backend<P> {
     }
 
     pub(crate) fn eject(&self) {
-        if self.ejected_until.compare_exchange(0, self.after(FIRST_EJECTION), Relaxed, Relaxed).is_ok() {
+        if self
+            .ejected_until
+            .compare_exchange(0, self.after(FIRST_EJECTION), Relaxed, Relaxed)
+            .is_ok()
+        {
             log::limited!(info, address = %self.endpoint.address(), "ejecting an endpoint that is failing");
         }
     }
@@ -88,9 +92,13 @@ impl<P> Backend<P> {
             return until == 0;
         }
         let next = self.after(
-            Backoff::new(2 * FIRST_EJECTION, LONGEST_EJECTION).delay_after(self.trials.load(Relaxed) + 1),
+            Backoff::new(2 * FIRST_EJECTION, LONGEST_EJECTION)
+                .delay_after(self.trials.load(Relaxed) + 1),
         );
-        let won = self.ejected_until.compare_exchange(until, next, Relaxed, Relaxed).is_ok();
+        let won = self
+            .ejected_until
+            .compare_exchange(until, next, Relaxed, Relaxed)
+            .is_ok();
         self.trials.fetch_add(won.into(), Relaxed);
         won
     }

@@ -19,7 +19,11 @@ impl<T> Balancer<T> {
             total += weight(item) / unit;
             total
         };
-        Self { bounds: items.iter().map(running).collect(), items, turn: fastrand::u32(..1 << 16).into() }
+        Self {
+            bounds: items.iter().map(running).collect(),
+            items,
+            turn: fastrand::u32(..1 << 16).into(),
+        }
     }
 
     pub(crate) fn items(&self) -> &[T] {
@@ -42,10 +46,15 @@ impl<T> Balancer<T> {
 
     fn at(&self, position: u64) -> Option<&T> {
         let position = position % self.bounds.last()?;
-        self.items.get(self.bounds.partition_point(|bound| *bound <= position))
+        self.items
+            .get(self.bounds.partition_point(|bound| *bound <= position))
     }
 }
 
 fn greatest_common_divisor(first: u64, second: u64) -> u64 {
-    if second == 0 { first } else { greatest_common_divisor(second, first % second) }
+    if second == 0 {
+        first
+    } else {
+        greatest_common_divisor(second, first % second)
+    }
 }

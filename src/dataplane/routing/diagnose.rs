@@ -34,17 +34,27 @@ pub(crate) fn why_absent(service: &ServiceKey, peers: &[PeerFacts<'_>]) -> Optio
     };
     let Some(facts) = peers.iter().find(|facts| *peer == facts.name) else {
         let names: Vec<_> = peers.iter().map(|peer| peer.name).collect();
-        let names = if names.is_empty() { "none".into() } else { names.join(", ") };
+        let names = if names.is_empty() {
+            "none".into()
+        } else {
+            names.join(", ")
+        };
         return Some(error!(
             NotFound,
             "{service} is unknown: there is no such peering (this cluster has {names})"
         ));
     };
     let why = match (facts.link, facts.offers(service)) {
-        (PeeringCondition::NotYet, _) => format!("is unknown: the peering with {peer} has not connected yet"),
-        (PeeringCondition::Ended, _) => format!("is unknown: the peering with {peer} has been deleted"),
+        (PeeringCondition::NotYet, _) => {
+            format!("is unknown: the peering with {peer} has not connected yet")
+        }
+        (PeeringCondition::Ended, _) => {
+            format!("is unknown: the peering with {peer} has been deleted")
+        }
         (PeeringCondition::Down, _) => format!("is unknown, and the peering with {peer} is down"),
-        (PeeringCondition::Up, false) => format!("is unknown: {peer} does not export it to this cluster"),
+        (PeeringCondition::Up, false) => {
+            format!("is unknown: {peer} does not export it to this cluster")
+        }
         (PeeringCondition::Up, true) => format!(
             "is exported, but cannot be reached through the mesh: {peer} has no mesh instance of it, or no gateway"
         ),
@@ -54,6 +64,8 @@ pub(crate) fn why_absent(service: &ServiceKey, peers: &[PeerFacts<'_>]) -> Optio
 
 impl PeerFacts<'_> {
     fn offers(&self, service: &ServiceKey) -> bool {
-        self.exports.iter().any(|listed| service.is_listed_as(listed))
+        self.exports
+            .iter()
+            .any(|listed| service.is_listed_as(listed))
     }
 }

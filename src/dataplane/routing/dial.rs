@@ -31,7 +31,12 @@ impl<P: Send + Sync + 'static> Backend<P> {
         dial: BoxFuture<'static, Result<T>>,
         tasks: &Lifecycle,
     ) -> Result<T> {
-        let mut guard = Dial { backend: self, tasks, started: Instant::now(), running: None };
+        let mut guard = Dial {
+            backend: self,
+            tasks,
+            started: Instant::now(),
+            running: None,
+        };
         let outcome = guard.running.insert(dial).await;
         guard.running = None;
         outcome
@@ -40,7 +45,9 @@ impl<P: Send + Sync + 'static> Backend<P> {
 
 impl<P: Send + Sync + 'static, T: 'static> Drop for Dial<'_, P, T> {
     fn drop(&mut self) {
-        let Some(dial) = self.running.take() else { return };
+        let Some(dial) = self.running.take() else {
+            return;
+        };
         // One for each endpoint tells as much as many would.
         if Handle::try_current().is_err() || self.backend.has_abandoned_dial.swap(true, Relaxed) {
             return;

@@ -110,7 +110,11 @@ impl<T: Send + Sync + 'static> Followed<T> {
         let progress = Watch::unwired(move || {
             let Held { open, failure } = &*shared.lock();
             let mut compile_by = |rules| {
-                let reads = Reads { open, asked: RefCell::default(), rules: RefCell::new(rules) };
+                let reads = Reads {
+                    open,
+                    asked: RefCell::default(),
+                    rules: RefCell::new(rules),
+                };
                 let (compiled, asked) = (compile(&reads, value.as_deref()), reads.asked.take());
                 let complete = asked.iter().all(|source| open.contains_key(source));
                 if complete {
@@ -125,17 +129,29 @@ impl<T: Send + Sync + 'static> Followed<T> {
                 compile_by(rules.clone());
             }
             let settled = complete && asked.len() == open.len();
-            LoadProgress { value: value.clone(), asked, complete, settled, failure: failure.clone() }
+            LoadProgress {
+                value: value.clone(),
+                asked,
+                complete,
+                settled,
+                failure: failure.clone(),
+            }
         });
-        let ((keep, dropped), wiring) =
-            (oneshot::channel(), keep_wired(origins.clone(), progress.clone(), held));
+        let ((keep, dropped), wiring) = (
+            oneshot::channel(),
+            keep_wired(origins.clone(), progress.clone(), held),
+        );
         origins.lifecycle.spawn(async move {
             tokio::select! {
                 _ = dropped => {}
                 () = wiring => {}
             }
         });
-        Self { progress, lifecycle: origins.lifecycle.clone(), _task_ends_with_this: keep }
+        Self {
+            progress,
+            lifecycle: origins.lifecycle.clone(),
+            _task_ends_with_this: keep,
+        }
     }
 
     /// Reads the value, once it reflects what has been written so far.
@@ -144,7 +160,12 @@ impl<T: Send + Sync + 'static> Followed<T> {
             Box::pin(self.catch_up()).await;
         }
         let progress = self.progress.peek();
-        let failure = || progress.failure.clone().unwrap_or_else(|| error!(Unavailable, "shutting down"));
+        let failure = || {
+            progress
+                .failure
+                .clone()
+                .unwrap_or_else(|| error!(Unavailable, "shutting down"))
+        };
         progress.value.as_deref().map(read).ok_or_else(failure)
     }
 
@@ -168,12 +189,21 @@ async fn keep_wired<T: Send + Sync + 'static>(
     loop {
         let progress = watch.wait_for(|progress| !progress.settled).await;
         let mut open = held.lock().open.clone();
-        let missing: Vec<_> = progress.asked.iter().filter(|source| !open.contains_key(source)).collect();
+        let missing: Vec<_> = progress
+            .asked
+            .iter()
+            .filter(|source| !open.contains_key(source))
+            .collect();
         let opened = try_join_all(missing.iter().map(|source| source.open(&origins))).await;
         let added: Vec<_> = opened.iter().flatten().map(Opened::input).collect();
         let failure = opened.as_ref().err().cloned();
         failures = if failure.is_some() { failures + 1 } else { 0 };
-        open.extend(missing.into_iter().cloned().zip(opened.into_iter().flatten()));
+        open.extend(
+            missing
+                .into_iter()
+                .cloned()
+                .zip(opened.into_iter().flatten()),
+        );
         if progress.complete {
             open.retain(|source, _| progress.asked.contains(source));
         }
@@ -189,7 +219,13 @@ async fn keep_wired<T: Send + Sync + 'static>(
 impl WatchKey {
     async fn open(
         &self,
-        RoutingSources { catalog, config, exports, bundles, .. }: &RoutingSources,
+        RoutingSources {
+            catalog,
+            config,
+            exports,
+            bundles,
+            ..
+        }: &RoutingSources,
     ) -> Result<Opened> {
         Ok(match self.clone() {
             Self::Entry(key) => Opened::Entry(config.entry(key).await?),
@@ -197,11 +233,13 @@ impl WatchKey {
                 Opened::Entries(config.entries(ConfigKind::SamenessGroup, partition).await?)
             }
             Self::Instances(service) => Opened::Instances(catalog.instances(service).await?),
-            Self::MeshInstances(service) => Opened::Instances(catalog.mesh_instances(service).await?),
-            Self::Gateways(partition) => Opened::Instances(catalog.gateways(partition).await?),
-            Self::Exports(partition) => {
-                Opened::Exports(configured::effective_exports(&**exports, &**config, &partition).await?)
+            Self::MeshInstances(service) => {
+                Opened::Instances(catalog.mesh_instances(service).await?)
             }
+            Self::Gateways(partition) => Opened::Instances(catalog.gateways(partition).await?),
+            Self::Exports(partition) => Opened::Exports(
+                configured::effective_exports(&**exports, &**config, &partition).await?,
+            ),
             Self::Bundles => Opened::Bundles(bundles.clone()),
         })
     }
@@ -256,18 +294,33 @@ impl Reads<'_> {
 impl ConfigReader for Reads<'_> {
     fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
         let current = || Arc::unwrap_or_clone(read!(self, WatchKey::Entry(key.clone()), Entry));
-        self.rules.borrow_mut().entries.entry(key.clone()).or_insert_with(current).clone()
+        self.rules
+            .borrow_mut()
+            .entries
+            .entry(key.clone())
+            .or_insert_with(current)
+            .clone()
     }
 
     fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
-        let current = || Arc::unwrap_or_clone(read!(self, WatchKey::Groups(partition.clone()), Entries));
-        self.rules.borrow_mut().groups.entry(partition.clone()).or_insert_with(current).clone()
+        let current =
+            || Arc::unwrap_or_clone(read!(self, WatchKey::Groups(partition.clone()), Entries));
+        self.rules
+            .borrow_mut()
+            .groups
+            .entry(partition.clone())
+            .or_insert_with(current)
+            .clone()
     }
 }
 
 impl Parts {
     /// What routes are compiled from.
-    pub(crate) fn origins(&self, bundles: &Watch<Vec<PeerBundle>>, lifecycle: &Lifecycle) -> RoutingSources {
+    pub(crate) fn origins(
+        &self,
+        bundles: &Watch<Vec<PeerBundle>>,
+        lifecycle: &Lifecycle,
+    ) -> RoutingSources {
         RoutingSources {
             catalog: self.catalog.clone(),
             config: self.config.clone(),

@@ -68,31 +68,57 @@ impl<P: Default> RouteTable<P> {
         earlier: Option<&Self>,
     ) -> Self {
         let kept = earlier.into_iter().flat_map(Self::backends);
-        let backends = kept.map(|backend| (backend.endpoint.clone(), backend.clone())).collect();
+        let backends = kept
+            .map(|backend| (backend.endpoint.clone(), backend.clone()))
+            .collect();
         let preferences = match vantage {
             CallerKind::Service(caller) => Preferences::of(reads, caller, service, hints),
             CallerKind::Arrival | CallerKind::Relay => Preferences::default(),
         };
-        let mut builder = Builder { reads, home, vantage, preferences, backends };
+        let mut builder = Builder {
+            reads,
+            home,
+            vantage,
+            preferences,
+            backends,
+        };
         let own = match service.peer {
             Some(_) => reads
                 .mesh_instances(service)
                 .iter()
                 .find_map(|it| Some(it.service.connect.peer_meta.as_ref()?.protocol)),
-            None => Some(builder.preferences.protocol.unwrap_or_else(|| reads.protocol(service))),
+            None => Some(
+                builder
+                    .preferences
+                    .protocol
+                    .unwrap_or_else(|| reads.protocol(service)),
+            ),
         };
         let routes = match builder.chain(service, hints) {
-            Ok(chain) => {
-                chain.routes.into_iter().map(|(route, legs)| builder.splits(service, &route, legs)).collect()
-            }
+            Ok(chain) => chain
+                .routes
+                .into_iter()
+                .map(|(route, legs)| builder.splits(service, &route, legs))
+                .collect(),
             Err(error) => {
                 let branch = builder.branch(service, &Arc::default(), ChainSplit::default());
-                vec![Balancer::new(vec![Arc::new(RouteTarget { why_empty: Some(error), ..branch })], |_| 1)]
+                vec![Balancer::new(
+                    vec![Arc::new(RouteTarget {
+                        why_empty: Some(error),
+                        ..branch
+                    })],
+                    |_| 1,
+                )]
             }
         };
         let last_protocol = own.or(earlier.and_then(|earlier| earlier.last_protocol));
         let presumed_protocol = last_protocol.or(builder.preferences.protocol);
-        Self { protocol: own, presumed_protocol, last_protocol, routes }
+        Self {
+            protocol: own,
+            presumed_protocol,
+            last_protocol,
+            routes,
+        }
     }
 }
 
@@ -101,8 +127,13 @@ impl<P> RouteTable<P> {
     pub(crate) fn pick(&self, request: Option<RequestHead<'_>>) -> Option<&Arc<RouteTarget<P>>> {
         let (rest, conditional) = self.routes.split_last()?;
         let takes = |splits: &&Balancer<Arc<RouteTarget<P>>>| {
-            let criteria = splits.items().first().map(|branch| &branch.route.criteria.http);
-            criteria.zip(request).is_some_and(|(criteria, request)| criteria.matches(request))
+            let criteria = splits
+                .items()
+                .first()
+                .map(|branch| &branch.route.criteria.http);
+            criteria
+                .zip(request)
+                .is_some_and(|(criteria, request)| criteria.matches(request))
         };
         conditional.iter().find(takes).unwrap_or(rest).next()
     }
@@ -113,10 +144,18 @@ impl<P> RouteTable<P> {
         let mut endpoints = Vec::new();
         for branch in branches {
             let tier = branch.tiers.first().map_or(&[][..], Balancer::items);
-            let total: f64 = tier.iter().map(|backend| f64::from(backend.endpoint.weight())).sum();
-            let scale = if branches.len() > 1 { branch.leg.share * 10_000.0 / total } else { 1.0 };
-            let weighted =
-                |it: &Endpoint| it.with_weight((f64::from(it.weight()) * scale).round().max(1.0) as u16);
+            let total: f64 = tier
+                .iter()
+                .map(|backend| f64::from(backend.endpoint.weight()))
+                .sum();
+            let scale = if branches.len() > 1 {
+                branch.leg.share * 10_000.0 / total
+            } else {
+                1.0
+            };
+            let weighted = |it: &Endpoint| {
+                it.with_weight((f64::from(it.weight()) * scale).round().max(1.0) as u16)
+            };
             endpoints.extend(tier.iter().map(|backend| weighted(&backend.endpoint)));
         }
         endpoints
@@ -148,13 +187,20 @@ impl<P: Default> Builder<'_, P> {
             CallerKind::Relay => hints.subset.clone(),
         };
         let subset = subset.map(|name| {
-            let resolver = self.reads.entry(&ConfigKey::for_service(ConfigKind::ServiceResolver, service));
-            let subset = resolver.and_then(|entry| entry.as_resolver()?.subsets.get(&name).cloned());
+            let resolver = self.reads.entry(&ConfigKey::for_service(
+                ConfigKind::ServiceResolver,
+                service,
+            ));
+            let subset =
+                resolver.and_then(|entry| entry.as_resolver()?.subsets.get(&name).cloned());
             subset
                 .map(|subset| (name.clone(), subset))
                 .ok_or_else(|| error!(NotFound, "{service} has no subset {name}"))
         });
-        Ok(DiscoveryChain::straight_to(Destination { service: service.clone(), subset: subset.transpose()? }))
+        Ok(DiscoveryChain::straight_to(Destination {
+            service: service.clone(),
+            subset: subset.transpose()?,
+        }))
     }
 
     fn splits(
@@ -164,21 +210,33 @@ impl<P: Default> Builder<'_, P> {
         legs: Vec<ChainSplit>,
     ) -> Balancer<Arc<RouteTarget<P>>> {
         let used = legs.into_iter().filter(|leg| leg.share > 0.0);
-        let branches = used.map(|leg| Arc::new(self.branch(service, route, leg))).collect();
+        let branches = used
+            .map(|leg| Arc::new(self.branch(service, route, leg)))
+            .collect();
         Balancer::new(branches, |branch| (branch.leg.share * 1e8).round() as u32)
     }
 
-    fn branch(&mut self, service: &ServiceKey, route: &Arc<Route>, leg: ChainSplit) -> RouteTarget<P> {
+    fn branch(
+        &mut self,
+        service: &ServiceKey,
+        route: &Arc<Route>,
+        leg: ChainSplit,
+    ) -> RouteTarget<P> {
         let (mut tiers, mut doubtful, mut reasons) = (Vec::new(), Vec::new(), Vec::new());
         for target in &leg.targets {
             // A peer's gateway can be well while the service behind it is not.
             let has_a_choice = leg.targets.len() > 1 && target.service.peer.is_some();
             let behind = has_a_choice.then(|| self.reads.instances(&target.service));
-            let best = behind.as_ref().map(|behind| behind.iter().map(|instance| instance.health()).min());
+            let best = behind
+                .as_ref()
+                .map(|behind| behind.iter().map(|instance| instance.health()).min());
             match (self.tier(target), best) {
                 (Err(error), _) => reasons.push(error),
                 (Ok(_), Some(Some(Health::Critical))) => {
-                    reasons.push(error!(Unavailable, "{} has no healthy instance", target.service));
+                    reasons.push(error!(
+                        Unavailable,
+                        "{} has no healthy instance", target.service
+                    ));
                 }
                 // It may be a name that the peer routes elsewhere.
                 (Ok(tier), Some(None)) => doubtful.push(tier),
@@ -191,7 +249,11 @@ impl<P: Default> Builder<'_, P> {
             .filter(|_| tiers.is_empty())
             .reduce(|earlier, later| error!(Unavailable, "{earlier}; and {later}"));
         RouteTarget {
-            service: leg.targets.first().map_or(service, |target| &target.service).clone(),
+            service: leg
+                .targets
+                .first()
+                .map_or(service, |target| &target.service)
+                .clone(),
             route: route.clone(),
             leg: ChainSplit {
                 connect_timeout: self.preferences.connect_timeout.or(leg.connect_timeout),
@@ -208,15 +270,21 @@ impl<P: Default> Builder<'_, P> {
             CallerKind::Relay if *partition != self.home.partition => {
                 self.home.gateways(self.reads, partition)
             }
-            _ => self.home.endpoints(self.reads, target, self.preferences.mode),
+            _ => self
+                .home
+                .endpoints(self.reads, target, self.preferences.mode),
         }?;
         let backend = |endpoint: Endpoint| {
             let new = |endpoint: &Endpoint| Arc::new(Backend::new(endpoint.clone(), P::default()));
-            self.backends.entry(endpoint).or_insert_with_key(new).clone()
+            self.backends
+                .entry(endpoint)
+                .or_insert_with_key(new)
+                .clone()
         };
-        Ok(Balancer::new(endpoints.into_iter().map(backend).collect(), |backend| {
-            backend.endpoint.weight().into()
-        }))
+        Ok(Balancer::new(
+            endpoints.into_iter().map(backend).collect(),
+            |backend| backend.endpoint.weight().into(),
+        ))
     }
 }
 
@@ -237,11 +305,16 @@ impl Preferences {
             shared.and_then(|entry| entry.as_proxy_defaults()?.mesh_gateway.mode),
         ];
         let settings = || specific.into_iter().chain(general);
-        let milliseconds = settings().map(|it| it.connect_timeout_ms).find(|milliseconds| *milliseconds > 0);
+        let milliseconds = settings()
+            .map(|it| it.connect_timeout_ms)
+            .find(|milliseconds| *milliseconds > 0);
         Self {
             mode: modes.into_iter().flatten().next(),
-            protocol: hints.protocol.or_else(|| settings().find_map(|it| it.protocol)),
-            connect_timeout: milliseconds.map(|milliseconds| Duration::from_millis(milliseconds.into())),
+            protocol: hints
+                .protocol
+                .or_else(|| settings().find_map(|it| it.protocol)),
+            connect_timeout: milliseconds
+                .map(|milliseconds| Duration::from_millis(milliseconds.into())),
         }
     }
 }

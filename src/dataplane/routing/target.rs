@@ -32,8 +32,17 @@ pub(crate) struct RouteTarget<P> {
 impl<P> RouteTarget<P> {
     /// Leads to `endpoint` alone.
     pub(crate) fn to(service: ServiceKey, endpoint: Endpoint, pool: P, leg: ChainSplit) -> Self {
-        let tiers = vec![Balancer::new(vec![Arc::new(Backend::new(endpoint, pool))], |_| 1)];
-        Self { service, route: Arc::default(), leg, tiers, why_empty: None }
+        let tiers = vec![Balancer::new(
+            vec![Arc::new(Backend::new(endpoint, pool))],
+            |_| 1,
+        )];
+        Self {
+            service,
+            route: Arc::default(),
+            leg,
+            tiers,
+            why_empty: None,
+        }
     }
 
     /// Runs `connect` on one endpoint after another until it succeeds, and ejects those on which it fails.
@@ -44,8 +53,9 @@ impl<P> RouteTarget<P> {
         connect: impl Fn(&'a Arc<Backend<P>>) -> F,
     ) -> Result<(T, &'a Arc<Backend<P>>)> {
         let (mut tried, mut passed_over, mut failure) = (Vec::new(), Vec::new(), None);
-        let is_among =
-            |list: &[&Arc<Backend<P>>], backend| list.iter().any(|other| Arc::ptr_eq(other, backend));
+        let is_among = |list: &[&Arc<Backend<P>>], backend| {
+            list.iter().any(|other| Arc::ptr_eq(other, backend))
+        };
         for tier in &self.tiers {
             let (mut candidates, limit) = (self.candidates(tier), tried.len() + MAX_ATTEMPTS);
             while tried.len() < limit
@@ -74,7 +84,10 @@ impl<P> RouteTarget<P> {
         }
         Err(match failure {
             Some(error) => error.context(format_args!("cannot connect to {}", self.service)),
-            None => self.why_empty.clone().unwrap_or_else(|| error!(Unavailable, "there is no endpoint")),
+            None => self
+                .why_empty
+                .clone()
+                .unwrap_or_else(|| error!(Unavailable, "there is no endpoint")),
         })
     }
 
@@ -96,10 +109,12 @@ impl<P> RouteTarget<P> {
         let choose = move || match balancing {
             Balancing::RoundRobin => tier.next(),
             Balancing::Random => tier.random(),
-            Balancing::LeastRequest(choices) => {
-                (0..choices).filter_map(|_| tier.random()).min_by_key(|backend| backend.load().count())
-            }
+            Balancing::LeastRequest(choices) => (0..choices)
+                .filter_map(|_| tier.random())
+                .min_by_key(|backend| backend.load().count()),
         };
-        std::iter::from_fn(choose).take(MAX_ATTEMPTS).chain(tier.items())
+        std::iter::from_fn(choose)
+            .take(MAX_ATTEMPTS)
+            .chain(tier.items())
     }
 }

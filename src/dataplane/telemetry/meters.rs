@@ -76,8 +76,15 @@ impl Meters {
         lifecycle: &Lifecycle,
     ) -> Arc<Self> {
         let (known, hasher, reported, shed) = Default::default();
-        let meters =
-            Arc::new(Self { known, hasher, limit, partition: partition.clone(), collector, reported, shed });
+        let meters = Arc::new(Self {
+            known,
+            hasher,
+            limit,
+            partition: partition.clone(),
+            collector,
+            reported,
+            shed,
+        });
         let (this, stopped) = (meters.clone(), lifecycle.reached(Phase::Stopped));
         // Not tied to the lifecycle, because its last step comes after that has stopped.
         tokio::spawn(async move {
@@ -95,29 +102,56 @@ impl Meters {
         meters
     }
 
-    pub(crate) fn of(&self, observer: Observer, source: &ServiceKey, destination: &ServiceKey) -> Arc<Meter> {
-        let (id, known) = (self.hasher.hash_one((observer, source, destination)), self.known.load());
-        let is_it =
-            |meter: &&Arc<Meter>| meter.series.source == *source && meter.series.destination == *destination;
+    pub(crate) fn of(
+        &self,
+        observer: Observer,
+        source: &ServiceKey,
+        destination: &ServiceKey,
+    ) -> Arc<Meter> {
+        let (id, known) = (
+            self.hasher.hash_one((observer, source, destination)),
+            self.known.load(),
+        );
+        let is_it = |meter: &&Arc<Meter>| {
+            meter.series.source == *source && meter.series.destination == *destination
+        };
         if let Some(meter) = known.get(&id).filter(is_it) {
             return meter.clone();
         }
         // A peer can make up callers without end, and must not crowd out everyone else.
-        let of_this_peer = || known.values().filter(|meter| meter.series.source.peer == source.peer).count();
-        let has_room = known.len() < self.limit && (source.peer.is_none() || of_this_peer() < self.limit / 2);
+        let of_this_peer = || {
+            known
+                .values()
+                .filter(|meter| meter.series.source.peer == source.peer)
+                .count()
+        };
+        let has_room =
+            known.len() < self.limit && (source.peer.is_none() || of_this_peer() < self.limit / 2);
         let end = |service: &ServiceKey, own: Observer| match has_room || observer == own {
             true => service.clone(),
             false => others_in(&service.scope()),
         };
-        let (source, destination) = (end(source, Observer::Source), end(destination, Observer::Destination));
-        self.add(Series { observer, source, destination })
+        let (source, destination) = (
+            end(source, Observer::Source),
+            end(destination, Observer::Destination),
+        );
+        self.add(Series {
+            observer,
+            source,
+            destination,
+        })
     }
 
     /// `rest` with these added. Holding it keeps nothing running.
     pub(crate) fn beside(self: &Arc<Self>, rest: Metrics, cluster: &Datacenter) -> Metrics {
         let (this, cluster) = (self.clone(), cluster.clone());
         rest.and(move |out| {
-            let edges = this.known.load().values().map(|it| it.series.with(it.counts.read())).collect();
+            let edges = this
+                .known
+                .load()
+                .values()
+                .map(|it| it.series.with(it.counts.read()))
+                .collect();
             out.traffic(&cluster, edges, false);
             out.shed(&this.shed);
         })
@@ -129,11 +163,16 @@ impl Meters {
     }
 
     fn add(&self, series: Series) -> Arc<Meter> {
-        let id = self.hasher.hash_one((series.observer, &series.source, &series.destination));
+        let id = self
+            .hasher
+            .hash_one((series.observer, &series.source, &series.destination));
         if let Some(meter) = self.known.load().get(&id) {
             return meter.clone();
         }
-        let mut meter = Arc::new(Meter { series, counts: Counts::default() });
+        let mut meter = Arc::new(Meter {
+            series,
+            counts: Counts::default(),
+        });
         self.known.rcu(|known| {
             let mut known = HashMap::clone(known);
             meter = known.entry(id).or_insert_with(|| meter.clone()).clone();
@@ -144,10 +183,13 @@ impl Meters {
 
     /// A report that fails is not repeated: it may have arrived, and a gap misleads less than a spike.
     async fn report(&self) {
-        let (mut reported, mut news, mut idle) = (self.reported.lock().await, Vec::new(), Vec::new());
+        let (mut reported, mut news, mut idle) =
+            (self.reported.lock().await, Vec::new(), Vec::new());
         for (id, meter) in self.known.load().iter() {
             let (figures, now) = (meter.counts.read(), Instant::now());
-            let (last, changed) = reported.entry(*id).or_insert_with(|| (Figures::default(), now));
+            let (last, changed) = reported
+                .entry(*id)
+                .or_insert_with(|| (Figures::default(), now));
             if figures != *last {
                 news.push(meter.series.with(figures.since(last)));
                 (*last, *changed) = (figures, now);
@@ -198,6 +240,11 @@ impl Counts {
 
 impl Parts {
     pub(crate) fn meters(&self, lifecycle: &Lifecycle) -> Arc<Meters> {
-        Meters::start(&self.partition, self.limits.max_edges, self.collector.clone(), lifecycle)
+        Meters::start(
+            &self.partition,
+            self.limits.max_edges,
+            self.collector.clone(),
+            lifecycle,
+        )
     }
 }

@@ -62,7 +62,11 @@ struct Logged {
 
 impl ConnectionOutcome {
     fn of(error: &Error) -> Self {
-        if error.kind() == ErrorKind::Denied { Self::Denied } else { Self::Error }
+        if error.kind() == ErrorKind::Denied {
+            Self::Denied
+        } else {
+            Self::Error
+        }
     }
 
     fn count(self, meter: &Meter) {
@@ -120,9 +124,14 @@ impl ConnectionRecorder {
 
     /// A server that hangs up first, having said nothing, is how a sidecar's dead application looks from afar.
     pub(crate) fn finished_reading(&mut self) {
-        if self.meter.series.observer == Observer::Source && self.received == 0 && !self.has_finished_writing
+        if self.meter.series.observer == Observer::Source
+            && self.received == 0
+            && !self.has_finished_writing
         {
-            self.fail(&Error::new(ErrorKind::Unavailable, "it was closed without an answer"));
+            self.fail(&Error::new(
+                ErrorKind::Unavailable,
+                "it was closed without an answer",
+            ));
         }
     }
 
@@ -174,7 +183,10 @@ impl Drop for ConnectionRecorder {
 
 impl AttemptRecorder {
     pub(crate) fn new(meter: Arc<Meter>) -> Self {
-        Self { meter: Some(meter), began: Instant::now() }
+        Self {
+            meter: Some(meter),
+            began: Instant::now(),
+        }
     }
 
     pub(crate) fn turn_to(&mut self, meter: Arc<Meter>) {
@@ -206,9 +218,19 @@ impl Drop for AttemptRecorder {
 impl RequestRecorder {
     pub(crate) fn new(meter: Arc<Meter>, method: &Method, uri: &Uri) -> Self {
         let logged = tracing::enabled!(target: ACCESS, Level::DEBUG).then(|| {
-            Box::new(Logged { method: method.clone(), uri: uri.clone(), status: None, error: None })
+            Box::new(Logged {
+                method: method.clone(),
+                uri: uri.clone(),
+                status: None,
+                error: None,
+            })
         });
-        Self { meter, began: Instant::now(), outcome: ConnectionOutcome::Cancelled, logged }
+        Self {
+            meter,
+            began: Instant::now(),
+            outcome: ConnectionOutcome::Cancelled,
+            logged,
+        }
     }
 
     pub(crate) fn span(&self, method: &Method, uri: &Uri) -> Span {
@@ -230,15 +252,21 @@ impl RequestRecorder {
     pub(crate) fn answered<B>(mut self, response: &Response<B>) {
         let grpc_status = response.headers().get(GRPC_STATUS);
         self.outcome = match self.meter.series.observer {
-            Observer::Source | Observer::Gateway if is_denial(response) => ConnectionOutcome::Denied,
+            Observer::Source | Observer::Gateway if is_denial(response) => {
+                ConnectionOutcome::Denied
+            }
             _ if response.status().is_server_error() => ConnectionOutcome::Error,
-            _ if grpc_status.is_some_and(|status| GRPC_ERRORS.iter().any(|code| status == code)) => {
+            _ if grpc_status
+                .is_some_and(|status| GRPC_ERRORS.iter().any(|code| status == code)) =>
+            {
                 ConnectionOutcome::Error
             }
             _ => ConnectionOutcome::Ok,
         };
         self.meter.counts.time(self.began.elapsed());
-        self.logged.iter_mut().for_each(|logged| logged.status = Some(response.status()));
+        self.logged
+            .iter_mut()
+            .for_each(|logged| logged.status = Some(response.status()));
     }
 
     /// For one whose answer is the host's to give.
@@ -248,7 +276,9 @@ impl RequestRecorder {
 
     pub(crate) fn fail(mut self, error: &Error) {
         self.outcome = ConnectionOutcome::of(error);
-        self.logged.iter_mut().for_each(|logged| logged.error = Some(error.clone()));
+        self.logged
+            .iter_mut()
+            .for_each(|logged| logged.error = Some(error.clone()));
     }
 }
 
@@ -256,7 +286,9 @@ impl Drop for RequestRecorder {
     fn drop(&mut self) {
         self.meter.counts.requests.fetch_add(1, Relaxed);
         self.outcome.count(&self.meter);
-        let (Some(logged), series) = (&self.logged, &self.meter.series) else { return };
+        let (Some(logged), series) = (&self.logged, &self.meter.series) else {
+            return;
+        };
         tracing::debug!(
             target: ACCESS,
             observer = series.observer.as_str(),

@@ -8,7 +8,9 @@ use std::{
 use http::HeaderValue;
 
 use crate::{
-    model::{Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName, SpiffeId, spiffe::Holder},
+    model::{
+        Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName, SpiffeId, spiffe::Holder,
+    },
     runtime::error::{Result, ensure, error},
     tls::trust::{Trust, Verified},
 };
@@ -43,7 +45,8 @@ impl Caller {
         let (id, peer) = (&verified.id, &verified.peer);
         let key = match id.holder() {
             Holder::Gateway if peer.is_none() && id.partition() == home => {
-                Scope::new(home.clone(), None).service(Namespace::default(), "mesh-gateway".parse()?)
+                Scope::new(home.clone(), None)
+                    .service(Namespace::default(), "mesh-gateway".parse()?)
             }
             _ => id.caller_key(peer.as_ref(), home)?,
         };
@@ -51,7 +54,11 @@ impl Caller {
     }
 
     fn proved(key: ServiceKey, proof: Proof) -> Self {
-        Self(Arc::new(CallerInner { key, proof, introduction: OnceLock::new() }))
+        Self(Arc::new(CallerInner {
+            key,
+            proof,
+            introduction: OnceLock::new(),
+        }))
     }
 
     pub(super) fn introduction(&self) -> &OnceLock<HeaderValue> {
@@ -61,10 +68,20 @@ impl Caller {
     /// The peer's service `id`, on the word of this caller, which must be the gateway.
     pub(super) fn speaking_for(&self, id: SpiffeId, trust: &Trust) -> Result<Self> {
         let peer = trust.voucher(&id)?.0.filter(|_| self.is_gateway());
-        let peer = peer
-            .ok_or_else(|| error!(Denied, "a gateway speaks only for peers' services, and not for {id}"))?;
+        let peer = peer.ok_or_else(|| {
+            error!(
+                Denied,
+                "a gateway speaks only for peers' services, and not for {id}"
+            )
+        })?;
         let key = id.caller_key(Some(peer), &self.key().partition)?;
-        Ok(Self::proved(key, Proof::Forwarded { id, gateway: self.clone() }))
+        Ok(Self::proved(
+            key,
+            Proof::Forwarded {
+                id,
+                gateway: self.clone(),
+            },
+        ))
     }
 
     /// The service's name. Another cluster may have one of the same name: see [`peer`](Self::peer).
@@ -129,7 +146,10 @@ impl fmt::Display for Caller {
 
 impl fmt::Debug for Caller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Caller").field("id", self.id()).field("peer", &self.peer()).finish()
+        f.debug_struct("Caller")
+            .field("id", self.id())
+            .field("peer", &self.peer())
+            .finish()
     }
 }
 
@@ -137,11 +157,13 @@ impl fmt::Debug for Caller {
 impl<S: Sync> axum_core::extract::FromRequestParts<S> for Caller {
     type Rejection = (http::StatusCode, &'static str);
 
-    async fn from_request_parts(parts: &mut http::request::Parts, _: &S) -> Result<Self, Self::Rejection> {
-        parts
-            .extensions
-            .get()
-            .cloned()
-            .ok_or((http::StatusCode::FORBIDDEN, "the request did not come through the mesh"))
+    async fn from_request_parts(
+        parts: &mut http::request::Parts,
+        _: &S,
+    ) -> Result<Self, Self::Rejection> {
+        parts.extensions.get().cloned().ok_or((
+            http::StatusCode::FORBIDDEN,
+            "the request did not come through the mesh",
+        ))
     }
 }

@@ -41,7 +41,8 @@ impl Caller {
 }
 
 fn header(text: String) -> Result<HeaderValue> {
-    text.try_into().map_err(|_| error!(Internal, "an identity cannot be put in a header"))
+    text.try_into()
+        .map_err(|_| error!(Internal, "an identity cannot be put in a header"))
 }
 
 /// The identity that a gateway's header names.
@@ -50,11 +51,21 @@ fn header(text: String) -> Result<HeaderValue> {
 /// could be read as a second caller is refused.
 pub(super) fn named_in(headers: &HeaderMap) -> Result<SpiffeId> {
     let mut values = headers.get_all(FORWARDED_CLIENT_CERT).into_iter();
-    let text = values.next().filter(|_| values.next().is_none()).and_then(|value| value.to_str().ok());
+    let text = values
+        .next()
+        .filter(|_| values.next().is_none())
+        .and_then(|value| value.to_str().ok());
     let text = text.ok_or_else(|| error!(Denied, "the gateway did not name one caller"))?;
-    let mut uris = text.split([';', ',']).filter_map(|field| field.strip_prefix("URI="));
+    let mut uris = text
+        .split([';', ','])
+        .filter_map(|field| field.strip_prefix("URI="));
     let uri = uris.next().filter(|_| uris.next().is_none());
     let uri = uri.ok_or_else(|| error!(Denied, "the gateway did not name one caller"))?;
-    ensure!(!text.contains(",By="), Denied, "the gateway passed on another proxy's word");
-    uri.parse().map_err(|error: Error| error.with_kind(ErrorKind::Denied))
+    ensure!(
+        !text.contains(",By="),
+        Denied,
+        "the gateway passed on another proxy's word"
+    );
+    uri.parse()
+        .map_err(|error: Error| error.with_kind(ErrorKind::Denied))
 }

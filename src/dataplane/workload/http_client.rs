@@ -58,25 +58,42 @@ impl Workload {
 impl HttpClient {
     /// `GET`s `path`, which starts with `/`, from `target`.
     pub async fn get(&self, target: impl Into<Target>, path: &str) -> Result<Response<Body>> {
-        ensure!(path.starts_with('/'), Invalid, "the path {} must start with /", Quoted(path));
+        ensure!(
+            path.starts_with('/'),
+            Invalid,
+            "the path {} must start with /",
+            Quoted(path)
+        );
         let request = Request::get(path).body(Body::empty());
-        self.request(target, request.map_err(|_| error!(Invalid, "{} is not a path", Quoted(path)))?).await
+        self.request(
+            target,
+            request.map_err(|_| error!(Invalid, "{} is not a path", Quoted(path)))?,
+        )
+        .await
     }
 
     /// Sends `request` to `target`. The target alone says where it goes: a host in the URI is only
     /// passed on. A call that the intentions deny is answered with a 403.
-    pub async fn request<B>(&self, target: impl Into<Target>, request: Request<B>) -> Result<Response<Body>>
+    pub async fn request<B>(
+        &self,
+        target: impl Into<Target>,
+        request: Request<B>,
+    ) -> Result<Response<Body>>
     where
         B: http_body::Body<Data = Bytes> + Send + 'static,
         B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
         let (mut head, body) = request.into_parts();
-        self.send(None, &target.into(), &mut head, Body::wrap(body)).await
+        self.send(None, &target.into(), &mut head, Body::wrap(body))
+            .await
     }
 
     /// A tower service that sends every request to `target`.
     pub fn channel(&self, target: impl Into<Target>) -> Channel {
-        Channel { client: self.clone(), target: target.into() }
+        Channel {
+            client: self.clone(),
+            target: target.into(),
+        }
     }
 
     /// A gateway says whose call it is `passing_on`.
@@ -90,19 +107,29 @@ impl HttpClient {
         check_path(head)?;
         let (workload, hold) = (&self.0, self.0.hold());
         let upstream = workload.0.outbound.upstreams.get(target)?;
-        let (observer, source) =
-            passing_on.map_or((Observer::Source, workload.service()), |it| (Observer::Gateway, it));
+        let (observer, source) = passing_on.map_or((Observer::Source, workload.service()), |it| {
+            (Observer::Gateway, it)
+        });
         let meter = |destination: &ServiceKey| workload.0.meters.of(observer, source, destination);
         let mut tally = RequestRecorder::new(meter(&upstream.service), &head.method, &head.uri);
         let span = tally.span(&head.method, &head.uri);
         let calling = async {
-            let routed = RequestHead { method: &head.method, uri: &head.uri, headers: &head.headers };
+            let routed = RequestHead {
+                method: &head.method,
+                uri: &head.uri,
+                headers: &head.headers,
+            };
             let branch = upstream.branch(Some(routed)).await?;
             if branch.service != upstream.service {
                 *tally.meter_mut() = meter(&branch.service);
             }
             let (call, mut taker) = (
-                OutboundRequest { workload, branch: &branch, default_host: &target.name, plain: false },
+                OutboundRequest {
+                    workload,
+                    branch: &branch,
+                    default_host: &target.name,
+                    plain: false,
+                },
                 None,
             );
             let outcome = call.make(head, body, hold, &mut taker).await;

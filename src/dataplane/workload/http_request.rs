@@ -50,13 +50,23 @@ impl<'a> OutboundRequest<'a> {
         hold: WorkGuard,
         taker: &mut Option<&'a ServiceKey>,
     ) -> Result<Response<Body>, ForwardError> {
-        let RouteTarget { route, leg, service, .. } = self.branch;
-        if let Some((prefix, replacement)) =
-            route.criteria.http.matched_prefix().zip(route.destination.prefix_rewrite.as_ref())
+        let RouteTarget {
+            route,
+            leg,
+            service,
+            ..
+        } = self.branch;
+        if let Some((prefix, replacement)) = route
+            .criteria
+            .http
+            .matched_prefix()
+            .zip(route.destination.prefix_rewrite.as_ref())
         {
             rewrite_prefix(&mut head.uri, prefix, replacement)?;
         }
-        leg.request_headers.iter().try_for_each(|edit| edit.apply(&mut head.headers))?;
+        leg.request_headers
+            .iter()
+            .try_for_each(|edit| edit.apply(&mut head.headers))?;
         check_request_size(head, self.default_host)?;
         let payload = ReplayBody::new(body);
         let deadlines = Deadlines::new(self.branch, &payload);
@@ -64,35 +74,51 @@ impl<'a> OutboundRequest<'a> {
         loop {
             let attempt = |backend| self.attempt(backend, head, &payload, &deadlines);
             let turn = self.branch.first_success(avoid, attempt).await;
-            *taker = turn.as_ref().ok().and_then(|(_, backend)| backend.endpoint.service.as_deref());
+            *taker = turn
+                .as_ref()
+                .ok()
+                .and_then(|(_, backend)| backend.endpoint.service.as_deref());
             let pause = match turn {
                 Ok((AttemptOutcome::Final(error), _)) => return Err(error.context(service).into()),
                 Ok((AttemptOutcome::Sent(outcome, ongoing), backend)) => {
                     avoid = Some(backend);
-                    let pause = payload.can_replay().then(|| retries.after(&outcome)).flatten();
+                    let pause = payload
+                        .can_replay()
+                        .then(|| retries.after(&outcome))
+                        .flatten();
                     match (pause.filter(|_| payload.recall()), outcome) {
                         (Some(pause), _) => pause,
                         (None, Err(failure)) => {
                             let error = payload.failure().unwrap_or(failure.error);
-                            return Err(error.context(format_args!("the call to {service} failed")).into());
+                            return Err(error
+                                .context(format_args!("the call to {service} failed"))
+                                .into());
                         }
                         (None, Ok(mut response)) => {
                             payload.stop_keeping();
                             leg.response_headers
                                 .iter()
                                 .try_for_each(|edit| edit.apply(response.headers_mut()))?;
-                            let ongoing = InFlightRequest { _hold: Some(hold), ..ongoing };
-                            return Ok(response
-                                .map(|body| deadlines.during_answer(Body::wrap(body)).holding(ongoing)));
+                            let ongoing = InFlightRequest {
+                                _hold: Some(hold),
+                                ..ongoing
+                            };
+                            return Ok(response.map(|body| {
+                                deadlines.during_answer(Body::wrap(body)).holding(ongoing)
+                            }));
                         }
                     }
                 }
-                Err(error) => {
-                    retries.after_connecting().ok_or(ForwardError { error, unreached: Some(NotDelivered) })?
-                }
+                Err(error) => retries.after_connecting().ok_or(ForwardError {
+                    error,
+                    unreached: Some(NotDelivered),
+                })?,
             };
             if !pause.is_zero() {
-                deadlines.before_answer(None, Box::pin(tokio::time::sleep(pause))).await.context(service)?;
+                deadlines
+                    .before_answer(None, Box::pin(tokio::time::sleep(pause)))
+                    .await
+                    .context(service)?;
             }
         }
     }
@@ -109,13 +135,19 @@ impl<'a> OutboundRequest<'a> {
         let wire = self.wire(backend, head);
         let lease = match backend.pool.reuse(wire) {
             Some(lease) => lease,
-            None => match deadlines.before_answer(None, Box::pin(self.open(backend, wire))).await {
+            None => match deadlines
+                .before_answer(None, Box::pin(self.open(backend, wire)))
+                .await
+            {
                 Ok(lease) => lease?,
                 Err(late) => return Ok(AttemptOutcome::Final(late)),
             },
         };
-        let ongoing =
-            InFlightRequest { _hold: None, _slot: lease.slot(), _load: self.branch.load_on(backend) };
+        let ongoing = InFlightRequest {
+            _hold: None,
+            _slot: lease.slot(),
+            _load: self.branch.load_on(backend),
+        };
         let is_ours = lease.is_ours();
         let sending = pin!({
             let mut request = Request::from_parts(head.clone(), payload.body());
@@ -124,7 +156,10 @@ impl<'a> OutboundRequest<'a> {
             }
             lease.send(request)
         });
-        let mut outcome = match deadlines.before_answer(self.patience(backend), sending).await {
+        let mut outcome = match deadlines
+            .before_answer(self.patience(backend), sending)
+            .await
+        {
             Ok(outcome) => outcome,
             Err(late) => {
                 if !payload.is_at_fault() {
@@ -137,9 +172,16 @@ impl<'a> OutboundRequest<'a> {
         };
         if outcome.as_mut().is_ok_and(NotDelivered::take) && is_ours {
             let address = backend.endpoint.address();
-            let error = error!(Unavailable, "the sidecar at {address} cannot reach its application");
+            let error = error!(
+                Unavailable,
+                "the sidecar at {address} cannot reach its application"
+            );
             backend.eject();
-            return if payload.recall() { Err(error) } else { Ok(AttemptOutcome::Final(error)) };
+            return if payload.recall() {
+                Err(error)
+            } else {
+                Ok(AttemptOutcome::Final(error))
+            };
         }
         match &outcome {
             Ok(response) if !is_server_error(response) => backend.succeeded(),
@@ -153,7 +195,11 @@ impl<'a> OutboundRequest<'a> {
 
     /// gRPC has deadlines of its own, and a stream's answer may begin at any time.
     fn patience(&self, backend: &Backend<Pool>) -> Option<Duration> {
-        let applies = !self.plain && matches!(backend.endpoint.protocol(), Protocol::Http | Protocol::Http2);
+        let applies = !self.plain
+            && matches!(
+                backend.endpoint.protocol(),
+                Protocol::Http | Protocol::Http2
+            );
         applies.then(|| self.workload.limits().response_timeout)
     }
 
@@ -162,12 +208,18 @@ impl<'a> OutboundRequest<'a> {
             _ if head.headers.contains_key(UPGRADE) => HttpVersion::Http1,
             Protocol::Http2 | Protocol::Grpc => HttpVersion::Http2,
             _ if head.version == Version::HTTP_2 => HttpVersion::Http2,
-            Protocol::Http if !self.plain && head.uri.path().starts_with('/') => HttpVersion::Negotiated,
+            Protocol::Http if !self.plain && head.uri.path().starts_with('/') => {
+                HttpVersion::Negotiated
+            }
             Protocol::Http | Protocol::Tcp => HttpVersion::Http1,
         }
     }
 
-    async fn open(&self, backend: &Arc<Backend<Pool>>, wire: HttpVersion) -> Result<PooledConnection> {
+    async fn open(
+        &self,
+        backend: &Arc<Backend<Pool>>,
+        wire: HttpVersion,
+    ) -> Result<PooledConnection> {
         let (workload, timeout) = (self.workload, self.branch.leg.connect_timeout);
         let usual = timeout.unwrap_or(workload.limits().connect_timeout);
         let dial = async {
@@ -178,6 +230,9 @@ impl<'a> OutboundRequest<'a> {
             let multiplexes = stream.multiplexes;
             Ok((Box::new(stream) as _, multiplexes))
         };
-        backend.pool.open(wire, dial, usual, workload.lifecycle()).await
+        backend
+            .pool
+            .open(wire, dial, usual, workload.lifecycle())
+            .await
     }
 }

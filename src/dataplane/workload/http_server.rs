@@ -40,7 +40,12 @@ impl Workload {
         service: impl HttpService,
     ) -> Result<()> {
         let connection = self.authenticate(Box::new(io), true).await?;
-        self.serve_authenticated(connection, service, self.0.lifecycle.reached(Phase::Draining)).await
+        self.serve_authenticated(
+            connection,
+            service,
+            self.0.lifecycle.reached(Phase::Draining),
+        )
+        .await
     }
 
     /// After `closing`, requests in progress finish and no more are taken.
@@ -69,8 +74,15 @@ impl Workload {
             Err(denial) => return Box::pin(self.refuse(connection, denial)).await,
         };
         let (workload, caller, closer) = (self.clone(), stream.caller.clone(), stream.io.closer());
-        let handle = move |request| workload.handle(&caller, closer.clone(), service.clone(), request);
-        serve(Box::new(stream), Box::pin(closing), Box::new(handle), self.limits()).await
+        let handle =
+            move |request| workload.handle(&caller, closer.clone(), service.clone(), request);
+        serve(
+            Box::new(stream),
+            Box::pin(closing),
+            Box::new(handle),
+            self.limits(),
+        )
+        .await
     }
 
     /// Answers one request with a 403, which tells a client more than a closed connection does.
@@ -80,23 +92,35 @@ impl Workload {
         let (refusal, asked) = (Refusal::from(denial.clone()), Arc::new(Notify::new()));
         let (answered, workload, caller) = (asked.clone(), self.clone(), connection.caller.clone());
         let mut stream = self.open(connection, permit);
-        stream.io.tally.iter_mut().for_each(|tally| tally.turn_away(&denial));
+        stream
+            .io
+            .tally
+            .iter_mut()
+            .for_each(|tally| tally.turn_away(&denial));
         let handle = move |request: Request<Body>| {
             asked.notify_one();
             workload
                 .request_from(&caller, &request)
                 .into_iter()
                 .for_each(|tally| tally.fail(refusal.error()));
-            let mut response = refusal.clone().in_dialect(ErrorFormat::of(request.headers())).to_response();
+            let mut response = refusal
+                .clone()
+                .in_dialect(ErrorFormat::of(request.headers()))
+                .to_response();
             if request.version() != Version::HTTP_2 {
-                response
-                    .headers_mut()
-                    .insert(http::header::CONNECTION, http::HeaderValue::from_static("close"));
+                response.headers_mut().insert(
+                    http::header::CONNECTION,
+                    http::HeaderValue::from_static("close"),
+                );
             }
             ready(response)
         };
-        let answering =
-            serve(Box::new(stream), Box::pin(answered.notified()), Box::new(handle), self.limits());
+        let answering = serve(
+            Box::new(stream),
+            Box::pin(answered.notified()),
+            Box::new(handle),
+            self.limits(),
+        );
         _ = clock::within(self.limits().handshake_timeout, "refusing", answering).await;
         Err(denial)
     }
@@ -115,8 +139,9 @@ impl Workload {
                 return ready(refusal.to_response());
             }
         };
-        let span =
-            tally.as_ref().map_or_else(Span::none, |tally| tally.span(request.method(), request.uri()));
+        let span = tally.as_ref().map_or_else(Span::none, |tally| {
+            tally.span(request.method(), request.uri())
+        });
         let is_connect = request.method() == Method::CONNECT;
         let is_shared = caller.is_gateway() && request.version() == Version::HTTP_2 && !is_connect;
         let answering = async move {
@@ -130,7 +155,9 @@ impl Workload {
                 }
                 response.map(|body| body.under(permit))
             };
-            tally.into_iter().for_each(|tally| tally.answered(&response));
+            tally
+                .into_iter()
+                .for_each(|tally| tally.answered(&response));
             response
         };
         Box::pin(answering.instrument(span))

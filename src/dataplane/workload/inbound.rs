@@ -101,11 +101,18 @@ impl Inbound {
                 Some(settings) => policy.with_normalization(settings.normalization()),
                 None => Policy::clone(&policy),
             };
-            InboundView { phase: *phase, standing: *standing, trust, policy }
+            InboundView {
+                phase: *phase,
+                standing: *standing,
+                trust,
+                policy,
+            }
         });
-        let settings = sources
-            .settings
-            .map(|mesh| mesh.as_ref().map(|mesh| mesh.tls.incoming.clone()).unwrap_or_default());
+        let settings = sources.settings.map(|mesh| {
+            mesh.as_ref()
+                .map(|mesh| mesh.tls.incoming.clone())
+                .unwrap_or_default()
+        });
         // The configuration reads these two at each handshake, so it need not be rebuilt when they change.
         let credential = sources.credential.clone();
         let trusted = trust.clone();
@@ -168,10 +175,15 @@ impl InboundView {
 
     /// Normalises `request`, and returns who is making it.
     fn receive<B>(&self, sender: &Caller, request: &mut Request<B>) -> Result<Caller, Refusal> {
-        let forwarded = sender.is_gateway().then(|| forwarded::named_in(request.headers()));
+        let forwarded = sender
+            .is_gateway()
+            .then(|| forwarded::named_in(request.headers()));
         remove_forwarded_identity(request.headers_mut());
         self.policy.normalize(request)?;
-        Ok(forwarded.map_or_else(|| Ok(sender.clone()), |id| sender.speaking_for(id?, &self.trust))?)
+        Ok(forwarded.map_or_else(
+            || Ok(sender.clone()),
+            |id| sender.speaking_for(id?, &self.trust),
+        )?)
     }
 }
 
@@ -183,7 +195,10 @@ impl Workload {
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
-        self.admit(self.authenticate(Box::new(io), false).await?, Purpose::Bytes)
+        self.admit(
+            self.authenticate(Box::new(io), false).await?,
+            Purpose::Bytes,
+        )
     }
 
     /// [`accept`](Self::accept) for a proxy with its own HTTP stack. It also admits a caller whose
@@ -193,7 +208,10 @@ impl Workload {
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
-        self.admit(self.authenticate(Box::new(io), false).await?, Purpose::Requests)
+        self.admit(
+            self.authenticate(Box::new(io), false).await?,
+            Purpose::Requests,
+        )
     }
 
     /// Decides whether `caller` may have a connection, and counts one. It takes no lock and does not wait.
@@ -211,7 +229,11 @@ impl Workload {
     ///
     /// The stream closes by itself only when its sender may make no request at all. To end this one if a later rule
     /// denies it, await the permit, and pass it to [`Body::until_revoked`](crate::Body::until_revoked) with the answer.
-    pub fn authorize_request<B>(&self, caller: &Caller, request: &mut Request<B>) -> Result<Permit, Refusal> {
+    pub fn authorize_request<B>(
+        &self,
+        caller: &Caller,
+        request: &mut Request<B>,
+    ) -> Result<Permit, Refusal> {
         let (permit, tally) = self.decide(caller, request)?;
         tally.into_iter().for_each(RequestRecorder::admitted);
         Ok(permit)
@@ -225,55 +247,91 @@ impl Workload {
     ) -> Result<(Permit, Option<RequestRecorder>), Refusal> {
         let (view, mut source) = (&self.0.inbound.view, None);
         let permit = view.peek().receive(caller, request).and_then(|caller| {
-            request.extensions_mut().insert(source.insert(caller.clone()).clone());
+            request
+                .extensions_mut()
+                .insert(source.insert(caller.clone()).clone());
             // Kept so that a rule which arrives while the request is running can be tried on it.
-            let (method, uri, headers) =
-                (request.method().clone(), request.uri().clone(), request.headers().clone());
+            let (method, uri, headers) = (
+                request.method().clone(),
+                request.uri().clone(),
+                request.headers().clone(),
+            );
             Ok(view.permit(move |view| {
                 view.vouch(&caller)?;
-                let head = RequestHead { method: &method, uri: &uri, headers: &headers };
-                view.policy.decide_normalized(caller.key(), head).into_result(caller.key())
+                let head = RequestHead {
+                    method: &method,
+                    uri: &uri,
+                    headers: &headers,
+                };
+                view.policy
+                    .decide_normalized(caller.key(), head)
+                    .into_result(caller.key())
             })?)
         });
         let tally = self.request_from(source.as_ref().unwrap_or(caller), request);
         match permit {
             Ok(permit) => Ok((permit, tally)),
             Err(refusal) => {
-                tally.into_iter().for_each(|tally| tally.fail(refusal.error()));
+                tally
+                    .into_iter()
+                    .for_each(|tally| tally.fail(refusal.error()));
                 Err(refusal.in_dialect(ErrorFormat::of(request.headers())))
             }
         }
     }
 
-    pub(super) fn request_from<B>(&self, caller: &Caller, request: &Request<B>) -> Option<RequestRecorder> {
-        let meter = self.own_meters()?.of(Observer::Destination, caller.key(), &self.0.service);
+    pub(super) fn request_from<B>(
+        &self,
+        caller: &Caller,
+        request: &Request<B>,
+    ) -> Option<RequestRecorder> {
+        let meter = self
+            .own_meters()?
+            .of(Observer::Destination, caller.key(), &self.0.service);
         Some(RequestRecorder::new(meter, request.method(), request.uri()))
     }
 
     /// The gateway's connections carry many callers' requests, so it is the one to count them.
     pub(super) fn connection_from(&self, caller: &Caller) -> Option<ConnectionRecorder> {
         let meters = self.own_meters().filter(|_| !caller.is_gateway())?;
-        Some(ConnectionRecorder::new(meters.of(Observer::Destination, caller.key(), &self.0.service)))
+        Some(ConnectionRecorder::new(meters.of(
+            Observer::Destination,
+            caller.key(),
+            &self.0.service,
+        )))
     }
 
-    pub(crate) async fn authenticate(&self, io: Box<dyn Transport>, for_http: bool) -> Result<Authenticated> {
+    pub(crate) async fn authenticate(
+        &self,
+        io: Box<dyn Transport>,
+        for_http: bool,
+    ) -> Result<Authenticated> {
         let inbound = &self.0.inbound;
         // Before the handshake, so that the caller moves on to another instance.
         inbound.view.peek().standing.check_admits()?;
-        let ([plain, http], trusted) = (Result::clone(&inbound.configs.peek())?, inbound.trust.get());
+        let ([plain, http], trusted) =
+            (Result::clone(&inbound.configs.peek())?, inbound.trust.get());
         let handshake = Box::pin(async {
             let accepting = async {
                 let started = LazyConfigAcceptor::new(Acceptor::default(), io).await?;
                 // rustls fails a handshake in which both ends name protocols and share none.
                 let mut offered = started.client_hello().alpn().into_iter().flatten();
-                let agrees = for_http && offered.any(|protocol| SERVED_PROTOCOLS.contains(&protocol));
+                let agrees =
+                    for_http && offered.any(|protocol| SERVED_PROTOCOLS.contains(&protocol));
                 drop(offered);
                 started.into_stream(if agrees { http } else { plain }).await
             };
-            accepting.await.map_err(|error| provider::handshake_error(&error))
+            accepting
+                .await
+                .map_err(|error| provider::handshake_error(&error))
         });
         let tls = Box::new(Tls::from(
-            clock::within(self.limits().handshake_timeout, "the TLS handshake", handshake).await?,
+            clock::within(
+                self.limits().handshake_timeout,
+                "the TLS handshake",
+                handshake,
+            )
+            .await?,
         ));
         let verified = mutual::other_end(tls.get_ref().1, Side::Client, &inbound.trust, &trusted)?;
         // Only now, so that a stranger cannot take a place.
@@ -289,7 +347,11 @@ impl Workload {
         })
     }
 
-    pub(super) fn admit(&self, mut connection: Authenticated, purpose: Purpose) -> Result<InboundStream> {
+    pub(super) fn admit(
+        &self,
+        mut connection: Authenticated,
+        purpose: Purpose,
+    ) -> Result<InboundStream> {
         let permit = self.counted_permit(&connection.caller, purpose, &mut connection.tally)?;
         Ok(self.open(connection, permit))
     }
@@ -300,17 +362,28 @@ impl Workload {
         purpose: Purpose,
         tally: &mut Option<ConnectionRecorder>,
     ) -> Result<Permit> {
-        self.permit(caller, purpose).inspect_err(|error| tally.iter_mut().for_each(|tally| tally.fail(error)))
+        self.permit(caller, purpose)
+            .inspect_err(|error| tally.iter_mut().for_each(|tally| tally.fail(error)))
     }
 
     pub(crate) fn permit(&self, caller: &Caller, purpose: Purpose) -> Result<Permit> {
         let caller = caller.clone();
-        self.0.inbound.view.permit(move |view| view.admit(&caller, purpose))
+        self.0
+            .inbound
+            .view
+            .permit(move |view| view.admit(&caller, purpose))
     }
 
     pub(crate) fn open(
         &self,
-        Authenticated { tls, caller, condition, tally, place, .. }: Authenticated,
+        Authenticated {
+            tls,
+            caller,
+            condition,
+            tally,
+            place,
+            ..
+        }: Authenticated,
         permit: Permit,
     ) -> InboundStream {
         let mut io = RevocableStream::new(tls, permit);
@@ -319,6 +392,10 @@ impl Workload {
             io.closer().close_on_revocation(&condition);
             io.closer().keep(condition);
         }
-        InboundStream { io, caller, _place: place }
+        InboundStream {
+            io,
+            caller,
+            _place: place,
+        }
     }
 }

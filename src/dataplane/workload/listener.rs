@@ -45,7 +45,11 @@ impl Workload {
                 "others cannot dial {bound}; listen on one address, or say where with `listen_as`"
             )
         })?;
-        self.listen_as(socket, Instance::new(self.0.service.name.as_str(), advertised)?.native()).await
+        self.listen_as(
+            socket,
+            Instance::new(self.0.service.name.as_str(), advertised)?.native(),
+        )
+        .await
     }
 
     /// Listens on your `socket`, and registers `instance` for it: with another address, say, or with
@@ -73,7 +77,11 @@ impl Workload {
     }
 
     /// For an `instance` that someone else has registered.
-    pub(crate) fn listen_unregistered(&self, socket: TcpListener, instance: InstanceKey) -> Result<Listener> {
+    pub(crate) fn listen_unregistered(
+        &self,
+        socket: TcpListener,
+        instance: InstanceKey,
+    ) -> Result<Listener> {
         self.0.lifecycle.phase().get().before(Phase::Draining)?;
         let (open, owner) = Lifecycle::new(Some(&self.0.lifecycle));
         Ok(Listener {
@@ -123,11 +131,15 @@ impl Listener {
     /// Opens `connection` for bytes, if the intentions allow it.
     pub(crate) fn admit(&self, connection: Authenticated) -> Option<InboundStream> {
         let denied = |error: &Error| log::limited!(info, service = %self.workload.0.service, %error, "connection denied");
-        self.workload.admit(connection, Purpose::Bytes).inspect_err(denied).ok()
+        self.workload
+            .admit(connection, Purpose::Bytes)
+            .inspect_err(denied)
+            .ok()
     }
 
     pub(crate) fn spawn_http(&self, connection: Authenticated, service: impl HttpService) {
-        self.workload.spawn_http(connection, service, self.open.reached(Phase::Draining));
+        self.workload
+            .spawn_http(connection, service, self.open.reached(Phase::Draining));
     }
 
     /// `for_http` is asked as each handshake begins.

@@ -27,8 +27,17 @@ impl LocalAppClient {
     ) -> Self {
         let [connect_timeout, request_timeout] = timeouts;
         let endpoint = Endpoint::plain(address, protocol, &workload.0.mesh.parts.dialer);
-        let leg = ChainSplit { connect_timeout, request_timeout, ..ChainSplit::default() };
-        Self(RouteTarget::to(workload.0.service.clone(), endpoint, Pool::default(), leg))
+        let leg = ChainSplit {
+            connect_timeout,
+            request_timeout,
+            ..ChainSplit::default()
+        };
+        Self(RouteTarget::to(
+            workload.0.service.clone(),
+            endpoint,
+            Pool::default(),
+            leg,
+        ))
     }
 
     pub(crate) async fn send(
@@ -37,12 +46,19 @@ impl LocalAppClient {
         head: &mut Parts,
         body: Body,
     ) -> Result<Response<Body>, ForwardError> {
-        OutboundRequest { workload, branch: &self.0, default_host: self.0.service.name.as_str(), plain: true }
-            .make(head, body, workload.hold(), &mut None)
-            .await
+        OutboundRequest {
+            workload,
+            branch: &self.0,
+            default_host: self.0.service.name.as_str(),
+            plain: true,
+        }
+        .make(head, body, workload.hold(), &mut None)
+        .await
     }
 
     pub(crate) fn close_old_connections(&self) {
-        self.0.backends().for_each(|backend| backend.pool.close_old(backend.endpoint.address()));
+        self.0
+            .backends()
+            .for_each(|backend| backend.pool.close_old(backend.endpoint.address()));
     }
 }

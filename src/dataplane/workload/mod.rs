@@ -21,8 +21,8 @@ use super::{http::body::WorkGuard, routing::table::CallerKind, telemetry::meters
 use crate::{
     mesh::{Mesh, refusals::TokenStatus},
     model::{
-        Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, metrics::Metrics, spiffe::Holder,
-        target::Target,
+        Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, metrics::Metrics,
+        spiffe::Holder, target::Target,
     },
     policy::intentions::policy::Policy,
     runtime::{
@@ -102,8 +102,10 @@ impl Mesh {
     pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
         let service = self.local_key(&service.into())?;
         service.name.check_mesh().at("Name")?;
-        let (policy, exports) =
-            (self.parts.intentions.policy(service.clone()).await?, self.exports().watch().await?);
+        let (policy, exports) = (
+            self.parts.intentions.policy(service.clone()).await?,
+            self.exports().watch().await?,
+        );
         let key = service.clone();
         let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
             Watch::derive(
@@ -113,7 +115,14 @@ impl Mesh {
         };
         let holder = Holder::Service(service.namespace.clone(), service.name.clone());
         let vantage = CallerKind::Service(service.clone());
-        self.join((service, holder, vantage), &policy, trust, None, &self.parts.lifecycle).await
+        self.join(
+            (service, holder, vantage),
+            &policy,
+            trust,
+            None,
+            &self.parts.lifecycle,
+        )
+        .await
     }
 
     /// The gateway's own identity, with which it ends peers' HTTP connections and passes their requests on.
@@ -123,15 +132,24 @@ impl Mesh {
         meters: &Arc<Meters>,
         lifecycle: &Lifecycle,
     ) -> Result<Workload> {
-        let (service, home) = (self.local_key(&"mesh-gateway".into())?, self.parts.partition.clone());
+        let (service, home) = (
+            self.local_key(&"mesh-gateway".into())?,
+            self.parts.partition.clone(),
+        );
         let policy = Watch::fixed(Policy::new(&service, Action::Allow, []));
         let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
             roots.combine(bundles, move |roots, bundles| {
                 Trust::new(roots, bundles).within(&home, Default::default())
             })
         };
-        self.join((service, Holder::Gateway, CallerKind::Arrival), &policy, trust, Some(meters), lifecycle)
-            .await
+        self.join(
+            (service, Holder::Gateway, CallerKind::Arrival),
+            &policy,
+            trust,
+            Some(meters),
+            lifecycle,
+        )
+        .await
     }
 
     async fn join(
@@ -145,8 +163,16 @@ impl Mesh {
         let (parts, (lifecycle, owner)) = (&self.parts, Lifecycle::new(Some(parent)));
         lifecycle.phase().get().before(Phase::Draining)?;
         let roots = parts.identity.roots().await?;
-        let id = SpiffeId::new(roots.get().trust_domain(), &parts.partition, &parts.datacenter, holder);
-        let settings = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
+        let id = SpiffeId::new(
+            roots.get().trust_domain(),
+            &parts.partition,
+            &parts.datacenter,
+            holder,
+        );
+        let settings = parts
+            .config
+            .entry(ConfigKey::mesh(&parts.partition)?)
+            .await?;
         let own = id.clone();
         let sources = TrustSources {
             phase: lifecycle.phase().clone(),
@@ -175,7 +201,12 @@ impl Mesh {
         let meters = meters.cloned().unwrap_or_else(|| parts.meters(&lifecycle));
         let capacity = Capacity::new("inbound", &parts.limits, &meters.shed);
         let inbound = Inbound::new(&sources, trust(&sources), policy, capacity);
-        let upstreams = Upstreams::new(self, (id.trust_domain(), &sources.bundles), vantage, &lifecycle);
+        let upstreams = Upstreams::new(
+            self,
+            (id.trust_domain(), &sources.bundles),
+            vantage,
+            &lifecycle,
+        );
         let outbound = Arc::new(Outbound::new(&sources, upstreams, &parts.limits));
         Ok(Workload(Arc::new(WorkloadInner {
             mesh: self.clone(),
@@ -234,9 +265,15 @@ impl Workload {
             .inbound
             .view
             .map(|view| view.phase == Phase::Running && view.standing == TokenStatus::Good);
-        let has_identity =
-            self.0.credential.combine(&self.0.belongs, |credential, belongs| credential.is_valid && *belongs);
-        is_admitting.combine(&has_identity, |is_admitting, has_identity| *is_admitting && *has_identity)
+        let has_identity = self
+            .0
+            .credential
+            .combine(&self.0.belongs, |credential, belongs| {
+                credential.is_valid && *belongs
+            });
+        is_admitting.combine(&has_identity, |is_admitting, has_identity| {
+            *is_admitting && *has_identity
+        })
     }
 
     pub(crate) fn standing(&self) -> Watch<TokenStatus> {
@@ -266,7 +303,10 @@ impl Workload {
     }
 
     fn hold(&self) -> WorkGuard {
-        WorkGuard { _workload: self.0.clone(), _busy: self.0.lifecycle.busy() }
+        WorkGuard {
+            _workload: self.0.clone(),
+            _busy: self.0.lifecycle.busy(),
+        }
     }
 }
 

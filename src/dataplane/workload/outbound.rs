@@ -51,16 +51,28 @@ pub(super) struct Outbound {
 
 impl Outbound {
     pub(crate) fn new(sources: &TrustSources, upstreams: Arc<Upstreams>, limits: &Limits) -> Self {
-        let trust = sources.roots.combine(&sources.bundles, |roots, bundles| Trust::new(roots, bundles));
-        let view = Watch::compile((sources.phase.clone(), trust.clone()), |(phase, trust)| (*phase, trust));
+        let trust = sources.roots.combine(&sources.bundles, |roots, bundles| {
+            Trust::new(roots, bundles)
+        });
+        let view = Watch::compile((sources.phase.clone(), trust.clone()), |(phase, trust)| {
+            (*phase, trust)
+        });
         // The configuration reads these two at each handshake, so it need not be rebuilt when they change.
         let credential = sources.credential.clone();
         let trusted = trust.clone();
         let template = Watch::compile(sources.settings.clone(), move |mesh| {
-            let settings = Option::as_ref(&mesh).map(|mesh| mesh.tls.outgoing.clone()).unwrap_or_default();
+            let settings = Option::as_ref(&mesh)
+                .map(|mesh| mesh.tls.outgoing.clone())
+                .unwrap_or_default();
             mutual::mesh_client(&credential, &trusted, &settings)
         });
-        Self { trust, view, template, upstreams, handshake_timeout: limits.handshake_timeout }
+        Self {
+            trust,
+            view,
+            template,
+            upstreams,
+            handshake_timeout: limits.handshake_timeout,
+        }
     }
 
     /// Holds for as long as `server`, which must be whom `endpoint` is for, is trusted.
@@ -96,12 +108,21 @@ impl Outbound {
                 .await
                 .map_err(|error| provider::handshake_error(&error))
         });
-        let tls =
-            Box::new(Tls::from(clock::within(self.handshake_timeout, "the TLS handshake", handshake).await?));
+        let tls = Box::new(Tls::from(
+            clock::within(self.handshake_timeout, "the TLS handshake", handshake).await?,
+        ));
         let verified = mutual::other_end(tls.get_ref().1, Side::Server, &self.trust, &trusted)?;
-        let (server, multiplexes) = (verified.chain(), tls.get_ref().1.alpn_protocol() == Some(MULTIPLEXED));
+        let (server, multiplexes) = (
+            verified.chain(),
+            tls.get_ref().1.alpn_protocol() == Some(MULTIPLEXED),
+        );
         let permit = self.permit(endpoint, verified)?;
-        Ok(OutboundStream { io: RevocableStream::new(tls, permit), server, multiplexes, _load: None })
+        Ok(OutboundStream {
+            io: RevocableStream::new(tls, permit),
+            server,
+            multiplexes,
+            _load: None,
+        })
     }
 }
 
@@ -112,31 +133,48 @@ impl Workload {
     /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout) for
     /// it to be discovered. After that, a service without endpoints fails at once.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
-        let (upstream, began) = (self.0.outbound.upstreams.get(&target.into())?, Instant::now());
+        let (upstream, began) = (
+            self.0.outbound.upstreams.get(&target.into())?,
+            Instant::now(),
+        );
         let mut attempt = self.own_meters().map(|meters| {
             AttemptRecorder::new(meters.of(Observer::Source, &self.0.service, &upstream.service))
         });
         let branch = upstream.branch(None).await;
-        let branch = branch.inspect_err(|error| attempt.take().into_iter().for_each(|it| it.fail(error)))?;
+        let branch =
+            branch.inspect_err(|error| attempt.take().into_iter().for_each(|it| it.fail(error)))?;
         if let (Some(attempt), Some(meters)) = (&mut attempt, self.own_meters()) {
             attempt.turn_to(meters.of(Observer::Source, &self.0.service, &branch.service));
         }
-        let dialing =
-            branch.first_success(None, |backend| self.dial(backend, &[], branch.leg.connect_timeout));
+        let dialing = branch.first_success(None, |backend| {
+            self.dial(backend, &[], branch.leg.connect_timeout)
+        });
         let span = tracing::debug_span!("connect", source = %self.0.service, destination = %branch.service);
         let dialed = dialing.instrument(span).await;
         let (stream, backend) =
             dialed.inspect_err(|error| attempt.take().into_iter().for_each(|it| it.fail(error)))?;
         attempt.into_iter().for_each(AttemptRecorder::succeed);
         backend.succeeded();
-        stream.io.tally.iter().for_each(|tally| tally.opened_in(began.elapsed()));
-        Ok(self.held(OutboundStream { _load: branch.load_on(backend), ..stream }))
+        stream
+            .io
+            .tally
+            .iter()
+            .for_each(|tally| tally.opened_in(began.elapsed()));
+        Ok(self.held(OutboundStream {
+            _load: branch.load_on(backend),
+            ..stream
+        }))
     }
 
     /// The healthy endpoints of `target`, now and as they change, for a proxy that does its own dialing.
     /// Redirects, subsets and failover have been applied, and splits are in the weights.
     pub async fn resolve(&self, target: impl Into<Target>) -> Result<Watch<Vec<Endpoint>>> {
-        self.0.outbound.upstreams.get(&target.into())?.endpoints().await
+        self.0
+            .outbound
+            .upstreams
+            .get(&target.into())?
+            .endpoints()
+            .await
     }
 
     /// What `target` speaks; tcp if that cannot be found out.
@@ -174,11 +212,19 @@ impl Workload {
             let endpoint = &dialed.endpoint;
             let dialing = async {
                 let socket = endpoint.dial(connect_timeout).await?;
-                outbound.handshake(transport(socket), endpoint, offered).await.context(endpoint.address())
+                outbound
+                    .handshake(transport(socket), endpoint, offered)
+                    .await
+                    .context(endpoint.address())
             };
             match timeout {
                 Some(timeout) => {
-                    clock::within(timeout, &format!("connecting to {}", endpoint.address()), dialing).await
+                    clock::within(
+                        timeout,
+                        &format!("connecting to {}", endpoint.address()),
+                        dialing,
+                    )
+                    .await
                 }
                 None => dialing.await,
             }
@@ -189,7 +235,11 @@ impl Workload {
     }
 
     pub(super) fn connection_to(&self, service: Option<&ServiceKey>) -> Option<ConnectionRecorder> {
-        Some(ConnectionRecorder::new(self.own_meters()?.of(Observer::Source, &self.0.service, service?)))
+        Some(ConnectionRecorder::new(self.own_meters()?.of(
+            Observer::Source,
+            &self.0.service,
+            service?,
+        )))
     }
 
     fn held(&self, mut stream: OutboundStream) -> OutboundStream {
@@ -200,6 +250,8 @@ impl Workload {
 
 /// With an IP address as the name, rustls sends none.
 pub(super) fn server_name(endpoint: &Endpoint) -> ServerName<'static> {
-    let named = endpoint.server_name().and_then(|name| ServerName::try_from(name.to_owned()).ok());
+    let named = endpoint
+        .server_name()
+        .and_then(|name| ServerName::try_from(name.to_owned()).ok());
     named.unwrap_or(Ipv4Addr::UNSPECIFIED.into())
 }

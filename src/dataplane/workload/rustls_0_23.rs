@@ -28,13 +28,17 @@ pub fn server_config_for_requests(workload: &Workload) -> Result<ServerConfig> {
 }
 
 fn admitting(workload: &Workload, purpose: Purpose) -> Result<ServerConfig> {
-    let (view, service, meters) =
-        (workload.0.inbound.view.clone(), workload.0.service.clone(), workload.0.meters.clone());
+    let (view, service, meters) = (
+        workload.0.inbound.view.clone(),
+        workload.0.service.clone(),
+        workload.0.meters.clone(),
+    );
     workload.0.inbound.config_with(move |verified| {
         let caller = Caller::new(verified, &service.partition)?;
         // One that is let in is counted when its permit is taken.
         let count = |error: &_| {
-            ConnectionRecorder::new(meters.of(Observer::Destination, caller.key(), &service)).fail(error)
+            ConnectionRecorder::new(meters.of(Observer::Destination, caller.key(), &service))
+                .fail(error)
         };
         view.get().admit(&caller, purpose).inspect_err(count)
     })
@@ -43,7 +47,11 @@ fn admitting(workload: &Workload, purpose: Purpose) -> Result<ServerConfig> {
 /// The caller of a connection whose handshake with either server configuration has finished.
 pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
     Caller::new(
-        workload.0.inbound.trust.get().verify(proven_chain(connection), Side::Client, provider::now())?,
+        workload.0.inbound.trust.get().verify(
+            proven_chain(connection),
+            Side::Client,
+            provider::now(),
+        )?,
         &workload.0.service.partition,
     )
 }
@@ -52,7 +60,11 @@ pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
 /// whose intention depends on the request, and the gateway, so **every request must then pass
 /// [`Workload::authorize_request`]**.
 pub fn server_permit_for_requests(workload: &Workload, caller: &Caller) -> Result<Permit> {
-    workload.counted_permit(caller, Purpose::Requests, &mut workload.connection_from(caller))
+    workload.counted_permit(
+        caller,
+        Purpose::Requests,
+        &mut workload.connection_from(caller),
+    )
 }
 
 /// Connects to `endpoint` as `workload`, and accepts only the service that it is for. The second
@@ -61,19 +73,33 @@ pub fn client_config(
     workload: &Workload,
     endpoint: &Endpoint,
 ) -> Result<(ClientConfig, ServerName<'static>)> {
-    Ok((workload.0.outbound.config_for(endpoint)?, outbound::server_name(endpoint)))
+    Ok((
+        workload.0.outbound.config_for(endpoint)?,
+        outbound::server_name(endpoint),
+    ))
 }
 
 /// The permit for a connection to `endpoint` whose handshake with [`client_config`] has finished. It is
 /// revoked when the server is no longer trusted, or the workload has shut down.
-pub fn client_permit(workload: &Workload, endpoint: &Endpoint, connection: &CommonState) -> Result<Permit> {
+pub fn client_permit(
+    workload: &Workload,
+    endpoint: &Endpoint,
+    connection: &CommonState,
+) -> Result<Permit> {
     let outbound = &workload.0.outbound;
-    let server = outbound.trust.get().verify(proven_chain(connection), Side::Server, provider::now())?;
+    let server =
+        outbound
+            .trust
+            .get()
+            .verify(proven_chain(connection), Side::Server, provider::now())?;
     drop(workload.connection_to(endpoint.service.as_deref()));
     outbound.permit(endpoint, server)
 }
 
 /// Until the handshake ends, a chain may have come without the proof that its sender holds the key.
 fn proven_chain(connection: &CommonState) -> &[CertificateDer<'static>] {
-    connection.peer_certificates().filter(|_| !connection.is_handshaking()).unwrap_or_default()
+    connection
+        .peer_certificates()
+        .filter(|_| !connection.is_handshaking())
+        .unwrap_or_default()
 }

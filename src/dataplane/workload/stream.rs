@@ -117,18 +117,29 @@ impl OutboundStream {
 
     fn explain(&mut self, error: io::Error) -> io::Error {
         let id = self.server_id();
-        let server = id.service().map_or_else(|| id.to_string(), |name| name.to_string());
+        let server = id
+            .service()
+            .map_or_else(|| id.to_string(), |name| name.to_string());
         // A server that denies a call says nothing, and TLS reports only that its `close_notify` is missing.
         let may_be_denied = is_cut(&error);
         let error = if may_be_denied {
-            reset(format!("{server} closed the connection abruptly; its intentions may deny the call"))
+            reset(format!(
+                "{server} closed the connection abruptly; its intentions may deny the call"
+            ))
         } else if is_abort(&error) {
             reset(format!("{server} aborted the connection"))
         } else {
             error
         };
         if let Some(tally) = &mut self.io.tally {
-            tally.broke(if may_be_denied { ErrorKind::Denied } else { ErrorKind::Unavailable }, &error);
+            tally.broke(
+                if may_be_denied {
+                    ErrorKind::Denied
+                } else {
+                    ErrorKind::Unavailable
+                },
+                &error,
+            );
         }
         error
     }
@@ -136,14 +147,20 @@ impl OutboundStream {
 
 /// Whether the connection has ended without TLS's `close_notify`.
 fn is_cut(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
+    matches!(
+        error.kind(),
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset
+    )
 }
 
 /// Whether the other end has sent [`ABORT_RECORD`].
 fn is_abort(error: &io::Error) -> bool {
     matches!(
         error.get_ref().and_then(|inner| inner.downcast_ref()),
-        Some(rustls::Error::DecryptError | rustls::Error::AlertReceived(AlertDescription::InternalError))
+        Some(
+            rustls::Error::DecryptError
+                | rustls::Error::AlertReceived(AlertDescription::InternalError)
+        )
     )
 }
 
@@ -156,7 +173,10 @@ impl StreamState {
         if self.tls.is_ok() {
             log::limited!(info, %reason, "closing a connection");
             self.tls = Err(reason.clone());
-            [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+            [self.reader.take(), self.writer.take()]
+                .into_iter()
+                .flatten()
+                .for_each(Waker::wake);
         }
     }
 }
@@ -187,7 +207,11 @@ impl RevocableStream {
 
     fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
-        ready!(self.poll(cx, |state| &mut state.reader, |tls, cx| tls.poll_read(cx, buf)))?;
+        ready!(self.poll(
+            cx,
+            |state| &mut state.reader,
+            |tls, cx| tls.poll_read(cx, buf)
+        ))?;
         match (&mut self.tally, buf.filled().len() - before) {
             (Some(tally), 0) if buf.remaining() > 0 => tally.finished_reading(),
             (Some(tally), read) => tally.read(read),
@@ -196,9 +220,16 @@ impl RevocableStream {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_write(&mut self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
-        let written =
-            ready!(self.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_write_vectored(cx, bufs)))?;
+    fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let written = ready!(self.poll(
+            cx,
+            |state| &mut state.writer,
+            |tls, cx| tls.poll_write_vectored(cx, bufs)
+        ))?;
         self.has_written |= written > 0;
         self.tally.iter_mut().for_each(|tally| tally.wrote(written));
         Poll::Ready(Ok(written))
@@ -211,9 +242,14 @@ impl RevocableStream {
         operation: impl FnOnce(Pin<&mut Tls>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         let mut state = self.state.lock();
-        let poll = operation(Pin::new(state.tls.as_mut().map_err(|reason| reason.clone())?), cx);
+        let poll = operation(
+            Pin::new(state.tls.as_mut().map_err(|reason| reason.clone())?),
+            cx,
+        );
         if poll.is_pending() {
-            waker(&mut state).get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+            waker(&mut state)
+                .get_or_insert_with(|| cx.waker().clone())
+                .clone_from(cx.waker());
         }
         poll
     }
@@ -223,7 +259,9 @@ impl RevocableStream {
 /// the absence of `close_notify`.
 impl Drop for RevocableStream {
     fn drop(&mut self) {
-        let Ok(tls) = &mut self.state.lock().tls else { return };
+        let Ok(tls) = &mut self.state.lock().tls else {
+            return;
+        };
         if !self.resets_on_drop && !std::thread::panicking() {
             try_without_waiting(tls.shutdown());
         } else if !self.has_written {
@@ -251,13 +289,16 @@ impl Closer {
 
     /// Keeps `permit` in force for the rest of the connection's life.
     pub(crate) fn keep(&self, permit: Permit) {
-        let Some(state) = self.0.upgrade() else { return };
+        let Some(state) = self.0.upgrade() else {
+            return;
+        };
         let mut state = state.lock();
         match state.tunnels.len() < 2 * TUNNELS_PER_CONNECTION {
             true => state.tunnels.push(permit),
-            false => {
-                state.close(&error!(TooLarge, "the caller keeps opening tunnels after being told to stop"))
-            }
+            false => state.close(&error!(
+                TooLarge,
+                "the caller keeps opening tunnels after being told to stop"
+            )),
         }
     }
 }
@@ -270,7 +311,9 @@ macro_rules! stream {
                 cx: &mut Context<'_>,
                 buf: &mut ReadBuf<'_>,
             ) -> Poll<io::Result<()>> {
-                self.io.poll_read(cx, buf).map_err(|error| self.explain(error))
+                self.io
+                    .poll_read(cx, buf)
+                    .map_err(|error| self.explain(error))
             }
         }
 
@@ -296,12 +339,23 @@ macro_rules! stream {
             }
 
             fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_flush(cx))
+                self.io
+                    .poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_flush(cx))
             }
 
-            fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-                self.io.tally.iter_mut().for_each(ConnectionRecorder::finished_writing);
-                self.io.poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_shutdown(cx))
+            fn poll_shutdown(
+                mut self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+            ) -> Poll<io::Result<()>> {
+                self.io
+                    .tally
+                    .iter_mut()
+                    .for_each(ConnectionRecorder::finished_writing);
+                self.io.poll(
+                    cx,
+                    |state| &mut state.writer,
+                    |tls, cx| tls.poll_shutdown(cx),
+                )
             }
         }
 
@@ -313,7 +367,9 @@ macro_rules! stream {
 
         impl fmt::Debug for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_tuple(stringify!($name)).field(self.$other_end()).finish()
+                f.debug_tuple(stringify!($name))
+                    .field(self.$other_end())
+                    .finish()
             }
         }
     };

@@ -103,18 +103,28 @@ impl Upstreams {
     pub(crate) async fn dial(&self, target: &Target) -> Result<(TcpStream, Option<LoadGuard>)> {
         let branch = self.get(target)?.branch(None).await?;
         let timeout = branch.leg.connect_timeout.unwrap_or(self.connect_timeout);
-        let (socket, backend) = branch.first_success(None, |backend| backend.endpoint.dial(timeout)).await?;
+        let (socket, backend) = branch
+            .first_success(None, |backend| backend.endpoint.dial(timeout))
+            .await?;
         backend.succeeded();
         Ok((socket, branch.load_on(backend)))
     }
 
     /// Forgets the instances of, and the idle connections to, every service but those that are `wanted`.
     pub(crate) fn retain(&self, wanted: impl Fn(&ServiceKey) -> bool) {
-        self.keep_if(|target, _| target.key(&self.home.partition).is_ok_and(|service| wanted(&service)));
+        self.keep_if(|target, _| {
+            target
+                .key(&self.home.partition)
+                .is_ok_and(|service| wanted(&service))
+        });
     }
 
     pub(crate) fn get(&self, target: &Target) -> Result<Arc<CompiledUpstream>> {
-        self.origins.lifecycle.phase().peek().before(Phase::Stopped)?;
+        self.origins
+            .lifecycle
+            .phase()
+            .peek()
+            .before(Phase::Stopped)?;
         if let Some(known) = self.known.load().get(target) {
             // Read first, so that the usual call does not write to memory that every thread shares.
             if known.idle_sweeps.load(Ordering::Relaxed) > 0 {
@@ -126,8 +136,11 @@ impl Upstreams {
         let (service, hints) = (target.key(&self.home.partition)?, target.hints.clone());
         let (home, vantage) = (self.home.clone(), self.vantage.clone());
         // A gateway's caller has done the discovering, and has other gateways to try.
-        let discovery =
-            if matches!(vantage, CallerKind::Service(_)) { self.connect_timeout } else { Duration::ZERO };
+        let discovery = if matches!(vantage, CallerKind::Service(_)) {
+            self.connect_timeout
+        } else {
+            Duration::ZERO
+        };
         let upstream = CompiledUpstream {
             service: service.clone(),
             table: Box::new(Followed::new(&self.origins, move |reads, earlier| {
@@ -148,11 +161,17 @@ impl Upstreams {
         self.known.rcu(|known| {
             let mut known = foldhash::HashMap::clone(known);
             if known.len() >= self.max_known {
-                let idlest =
-                    known.iter().max_by_key(|(_, upstream)| upstream.idle_sweeps.load(Ordering::Relaxed));
-                idlest.map(|(target, _)| target.clone()).and_then(|target| known.remove(&target));
+                let idlest = known
+                    .iter()
+                    .max_by_key(|(_, upstream)| upstream.idle_sweeps.load(Ordering::Relaxed));
+                idlest
+                    .map(|(target, _)| target.clone())
+                    .and_then(|target| known.remove(&target));
             }
-            winner = known.entry(target.clone()).or_insert_with(|| upstream.clone()).clone();
+            winner = known
+                .entry(target.clone())
+                .or_insert_with(|| upstream.clone())
+                .clone();
             known
         });
         winner
@@ -163,7 +182,14 @@ impl Upstreams {
             if !upstream.is_kept.load(Ordering::Relaxed) {
                 upstream.idle_sweeps.fetch_add(1, Ordering::Relaxed);
             }
-            for backend in upstream.table().progress.get().value.iter().flat_map(|table| table.backends()) {
+            for backend in upstream
+                .table()
+                .progress
+                .get()
+                .value
+                .iter()
+                .flat_map(|table| table.backends())
+            {
                 backend.pool.close_old(backend.endpoint.address());
             }
         }
@@ -182,15 +208,21 @@ impl Upstreams {
 
 impl CompiledUpstream {
     /// Where one call goes. Fails if there is no endpoint there.
-    pub(super) async fn branch(&self, request: Option<RequestHead<'_>>) -> Result<Arc<RouteTarget<Pool>>> {
+    pub(super) async fn branch(
+        &self,
+        request: Option<RequestHead<'_>>,
+    ) -> Result<Arc<RouteTarget<Pool>>> {
         let pick = |table: &RouteTable<Pool>| table.pick(request).cloned();
-        let branch =
-            self.discover(pick, |branch| branch.as_ref().is_some_and(|it| it.why_empty.is_none())).await?;
+        let branch = self
+            .discover(pick, |branch| {
+                branch.as_ref().is_some_and(|it| it.why_empty.is_none())
+            })
+            .await?;
         let branch = branch.ok_or_else(|| error!(Internal, "the discovery chain is empty"))?;
         match &branch.why_empty {
-            Some(error) => {
-                Err(Box::pin(self.diagnose(&branch.service, error)).await.unwrap_or_else(|| error.clone()))
-            }
+            Some(error) => Err(Box::pin(self.diagnose(&branch.service, error))
+                .await
+                .unwrap_or_else(|| error.clone())),
             None => Ok(branch),
         }
     }
@@ -208,7 +240,11 @@ impl CompiledUpstream {
         self.table().read(|_| ()).await?;
         Ok(self.table().progress.clone().map(move |progress| {
             let _followed_while_watched = &self;
-            progress.value.as_deref().map(RouteTable::endpoints).unwrap_or_default()
+            progress
+                .value
+                .as_deref()
+                .map(RouteTable::endpoints)
+                .unwrap_or_default()
         }))
     }
 
@@ -229,7 +265,11 @@ impl CompiledUpstream {
         // A clone starts with every earlier change unseen, so none can be missed.
         let mut changes = self.table().progress.clone();
         while !wanted(&value) && Instant::now() < self.discovering_until {
-            _ = Box::pin(tokio::time::timeout_at(self.discovering_until, changes.changed())).await;
+            _ = Box::pin(tokio::time::timeout_at(
+                self.discovering_until,
+                changes.changed(),
+            ))
+            .await;
             value = self.table().read(&read).await?;
         }
         Ok(value)
@@ -239,9 +279,13 @@ impl CompiledUpstream {
     async fn diagnose(&self, service: &ServiceKey, error: &Error) -> Option<Error> {
         (error.kind() == ErrorKind::NotFound && service.partition == self.home).then_some(())?;
         let list = || async {
-            clock::within(MAX_DIAGNOSIS, "listing peerings", self.peerings.list(service.partition.clone()))
-                .await
-                .ok()
+            clock::within(
+                MAX_DIAGNOSIS,
+                "listing peerings",
+                self.peerings.list(service.partition.clone()),
+            )
+            .await
+            .ok()
         };
         let peerings = self.peering_status.get_or_init(list).await.as_ref()?.get();
         why_absent(service, &peerings.iter().map(facts).collect::<Vec<_>>())
@@ -255,5 +299,9 @@ fn facts(peering: &Peering) -> PeerFacts<'_> {
         PeeringState::Failing => PeeringCondition::Down,
         PeeringState::Deleting | PeeringState::Terminated => PeeringCondition::Ended,
     };
-    PeerFacts { name: peering.name.as_str(), link, exports: &peering.imported_services }
+    PeerFacts {
+        name: peering.name.as_str(),
+        link,
+        exports: &peering.imported_services,
+    }
 }

@@ -17,17 +17,28 @@ pub struct ConfigChange {
 impl ConfigChange {
     /// Creates or replaces `entry`.
     pub fn put(entry: ConfigEntry) -> Self {
-        Self { key: entry.key().clone(), entry: Some(entry), if_index: None }
+        Self {
+            key: entry.key().clone(),
+            entry: Some(entry),
+            if_index: None,
+        }
     }
 
     /// Deletes the entry at `key`, if there is one.
     pub fn delete(key: ConfigKey) -> Self {
-        Self { key, entry: None, if_index: None }
+        Self {
+            key,
+            entry: None,
+            if_index: None,
+        }
     }
 
     /// Makes the change only if the entry's modify index is `index`; 0 if it must not exist.
     #[must_use]
     pub fn if_index(self, index: u64) -> Self {
-        Self { if_index: Some(index), ..self }
+        Self {
+            if_index: Some(index),
+            ..self
+        }
     }
 }

@@ -38,7 +38,9 @@ impl Protocol {
     /// As Consul reads it from others: whatever is not http-like is proxied as tcp.
     pub(crate) fn lenient(text: &str) -> Self {
         let mut http_like = [Self::Http, Self::Http2, Self::Grpc].into_iter();
-        http_like.find(|protocol| protocol.to_string().eq_ignore_ascii_case(text)).unwrap_or_default()
+        http_like
+            .find(|protocol| protocol.to_string().eq_ignore_ascii_case(text))
+            .unwrap_or_default()
     }
 }
 
@@ -174,28 +176,56 @@ pub(crate) struct ProxyDefaults {
 impl ServiceDefaults {
     /// Every mode that it sets, for all upstreams or for one.
     pub(crate) fn gateway_modes(&self) -> impl Iterator<Item = GatewayMode> {
-        let UpstreamConfig { defaults, overrides } = &self.upstream_config;
-        let upstreams = overrides.iter().chain([defaults]).filter_map(|it| it.mesh_gateway.mode);
+        let UpstreamConfig {
+            defaults,
+            overrides,
+        } = &self.upstream_config;
+        let upstreams = overrides
+            .iter()
+            .chain([defaults])
+            .filter_map(|it| it.mesh_gateway.mode);
         upstreams.chain(self.mesh_gateway.mode)
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        refuse_bypasses(self.mode, self.mutual_tls_mode, &self.expose, &self.envoy_extensions)?;
-        refuse_if(!self.external_sni.is_empty(), "ExternalSNI", "replacing the TLS server name")?;
-        refuse_if(is_set(&self.destination), "Destination", "a terminating gateway")?;
+        refuse_bypasses(
+            self.mode,
+            self.mutual_tls_mode,
+            &self.expose,
+            &self.envoy_extensions,
+        )?;
+        refuse_if(
+            !self.external_sni.is_empty(),
+            "ExternalSNI",
+            "replacing the TLS server name",
+        )?;
+        refuse_if(
+            is_set(&self.destination),
+            "Destination",
+            "a terminating gateway",
+        )?;
         refuse_if(is_set(&self.rate_limits), "RateLimits", "rate limiting")?;
         self.upstream_config.validate().at("UpstreamConfig")
     }
 
     pub(super) fn inert_fields(&self) -> Vec<&'static str> {
-        let UpstreamConfig { defaults, overrides } = &self.upstream_config;
+        let UpstreamConfig {
+            defaults,
+            overrides,
+        } = &self.upstream_config;
         let any = |set: fn(&UpstreamSettings) -> bool| overrides.iter().chain([defaults]).any(set);
         flagged([
             ("MaxInboundConnections", self.max_inbound_connections != 0),
-            ("BalanceInboundConnections", !self.balance_inbound_connections.is_empty()),
+            (
+                "BalanceInboundConnections",
+                !self.balance_inbound_connections.is_empty(),
+            ),
             ("TransparentProxy", is_set(&self.transparent_proxy)),
             ("Limits in UpstreamConfig", any(|it| is_set(&it.limits))),
-            ("PassiveHealthCheck in UpstreamConfig", any(|it| is_set(&it.passive_health_check))),
+            (
+                "PassiveHealthCheck in UpstreamConfig",
+                any(|it| is_set(&it.passive_health_check)),
+            ),
             (
                 "BalanceOutboundConnections in UpstreamConfig",
                 any(|it| !it.balance_outbound_connections.is_empty()),
@@ -212,7 +242,9 @@ impl UpstreamConfig {
         service: &ServiceKey,
     ) -> Option<&UpstreamSettings> {
         self.overrides.iter().find(|it| {
-            it.name.as_ref().is_some_and(|name| name.folded() == service.name.folded())
+            it.name
+                .as_ref()
+                .is_some_and(|name| name.folded() == service.name.folded())
                 && *it.namespace.as_ref().unwrap_or(&caller.namespace) == service.namespace
                 && *it.partition.as_ref().unwrap_or(&caller.partition) == service.partition
                 && it.peer == service.peer
@@ -220,11 +252,24 @@ impl UpstreamConfig {
     }
 
     fn validate(&self) -> Result<()> {
-        let UpstreamSettings { name, namespace, partition, peer, .. } = &self.defaults;
+        let UpstreamSettings {
+            name,
+            namespace,
+            partition,
+            peer,
+            ..
+        } = &self.defaults;
         let named = name.is_some() || namespace.is_some() || partition.is_some() || peer.is_some();
-        ensure!(!named, Invalid.at("Defaults"), "is for every upstream; name one in Overrides");
+        ensure!(
+            !named,
+            Invalid.at("Defaults"),
+            "is for every upstream; name one in Overrides"
+        );
         let checked = each("Overrides", &self.overrides, |it| {
-            it.name.as_ref().map(drop).ok_or_else(|| error!(Invalid, "is required").at("Name"))
+            it.name
+                .as_ref()
+                .map(drop)
+                .ok_or_else(|| error!(Invalid, "is required").at("Name"))
         });
         checked.map(drop)
     }
@@ -236,15 +281,25 @@ impl ProxyDefaults {
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        refuse_bypasses(self.mode, self.mutual_tls_mode, &self.expose, &self.envoy_extensions)?;
+        refuse_bypasses(
+            self.mode,
+            self.mutual_tls_mode,
+            &self.expose,
+            &self.envoy_extensions,
+        )?;
         self.failover_policy.validate().at("FailoverPolicy")?;
-        self.prioritize_by_locality.validate().at("PrioritizeByLocality")?;
+        self.prioritize_by_locality
+            .validate()
+            .at("PrioritizeByLocality")?;
         protocol_in(self.config.get("protocol")).map(drop)
     }
 
     pub(super) fn inert_fields(&self) -> Vec<&'static str> {
         flagged([
-            ("Config, but for protocol,", self.config.keys().any(|key| key != "protocol")),
+            (
+                "Config, but for protocol,",
+                self.config.keys().any(|key| key != "protocol"),
+            ),
             ("TransparentProxy", is_set(&self.transparent_proxy)),
             ("AccessLogs", is_set(&self.access_logs)),
         ])
@@ -255,11 +310,20 @@ impl ProxyDefaults {
 pub(crate) fn protocol_in(setting: Option<&Opaque>) -> Result<Option<Protocol>> {
     let read = |setting: &Opaque| {
         let protocol = Protocol::lenient(setting.as_str().unwrap_or_default());
-        let known = setting.as_str().is_some_and(|text| text.eq_ignore_ascii_case(&protocol.to_string()));
-        ensure!(known, Invalid.at("Config.protocol"), "must be tcp, http, http2 or grpc");
+        let known = setting
+            .as_str()
+            .is_some_and(|text| text.eq_ignore_ascii_case(&protocol.to_string()));
+        ensure!(
+            known,
+            Invalid.at("Config.protocol"),
+            "must be tcp, http, http2 or grpc"
+        );
         Ok(protocol)
     };
-    setting.filter(|setting| is_set(setting)).map(read).transpose()
+    setting
+        .filter(|setting| is_set(setting))
+        .map(read)
+        .transpose()
 }
 
 fn refuse_bypasses(
@@ -268,9 +332,17 @@ fn refuse_bypasses(
     expose: &Opaque,
     extensions: &Opaque,
 ) -> Result<()> {
-    refuse_if(mode == Some(ProxyMode::Transparent), "Mode", "transparent proxying")?;
+    refuse_if(
+        mode == Some(ProxyMode::Transparent),
+        "Mode",
+        "transparent proxying",
+    )?;
     let permissive = mutual_tls == Some(MutualTlsMode::Permissive);
-    refuse_if(permissive, "MutualTLSMode", "accepting connections without mTLS")?;
+    refuse_if(
+        permissive,
+        "MutualTLSMode",
+        "accepting connections without mTLS",
+    )?;
     refuse_if(is_set(expose), "Expose", "exposing paths without mTLS")?;
     refuse_if(is_set(extensions), "EnvoyExtensions", "an Envoy extension")
 }

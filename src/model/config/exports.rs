@@ -7,7 +7,9 @@ use crate::{
     model::{
         is_default,
         key::Scope,
-        name::{Namespace, Partition, Pattern, PeerName, SIDECAR_SUFFIX, ServiceName, check_wildcards},
+        name::{
+            Namespace, Partition, Pattern, PeerName, SIDECAR_SUFFIX, ServiceName, check_wildcards,
+        },
     },
     runtime::error::{Result, each, ensure},
 };
@@ -50,7 +52,11 @@ impl ExportedServices {
                     "neither consul nor a name ending in {SIDECAR_SUFFIX} can be exported"
                 );
             }
-            ensure!(!service.consumers.is_empty(), Invalid.at("Consumers"), "at least one is required");
+            ensure!(
+                !service.consumers.is_empty(),
+                Invalid.at("Consumers"),
+                "at least one is required"
+            );
             each("Consumers", &service.consumers, ExportConsumer::validate)
         })?;
         Ok(())
@@ -61,16 +67,33 @@ impl ExportConsumer {
     /// The peers and partitions that it stands for, in an entry of `home`.
     pub(crate) fn audiences(&self, home: &Partition, groups: &[ConfigEntry]) -> Vec<Scope> {
         let Some(name) = &self.sameness_group else {
-            return vec![Scope::new(self.partition.as_ref().unwrap_or(home).clone(), self.peer.clone())];
+            return vec![Scope::new(
+                self.partition.as_ref().unwrap_or(home).clone(),
+                self.peer.clone(),
+            )];
         };
         let key = ConfigKey::group(name, home);
-        let group = groups.iter().find(|group| *group.key() == key).and_then(ConfigEntry::as_group);
-        group.into_iter().flat_map(|group| group.members(home)).collect()
+        let group = groups
+            .iter()
+            .find(|group| *group.key() == key)
+            .and_then(ConfigEntry::as_group);
+        group
+            .into_iter()
+            .flat_map(|group| group.members(home))
+            .collect()
     }
 
     fn validate(&self) -> Result<()> {
-        let given = [self.peer.is_some(), self.partition.is_some(), self.sameness_group.is_some()];
-        ensure!(count(given) == 1, Invalid, "exactly one of Peer, Partition and SamenessGroup is required");
+        let given = [
+            self.peer.is_some(),
+            self.partition.is_some(),
+            self.sameness_group.is_some(),
+        ];
+        ensure!(
+            count(given) == 1,
+            Invalid,
+            "exactly one of Peer, Partition and SamenessGroup is required"
+        );
         Ok(())
     }
 }

@@ -17,7 +17,9 @@ impl ConfigEntry {
     pub(crate) fn for_guest(&self, guest: &Partition, groups: &[Self]) -> Option<Self> {
         let host = self.key().partition();
         let body = match self.body() {
-            EntryBody::Exports(exports) => EntryBody::Exports(exports_to(guest, exports, host, groups)),
+            EntryBody::Exports(exports) => {
+                EntryBody::Exports(exports_to(guest, exports, host, groups))
+            }
             EntryBody::Group(group) => EntryBody::Group(group.only_partitions(&[host, guest])),
             EntryBody::Networks(networks) => EntryBody::Networks(networks.only_trusted()),
             _ => return Some(self.clone()),
@@ -36,13 +38,22 @@ fn exports_to(
 ) -> ExportedServices {
     let audience = Scope::new(guest.clone(), None);
     let reaches_guest = |service: &&ExportedService| {
-        service.consumers.iter().any(|consumer| consumer.audiences(host, groups).contains(&audience))
+        service
+            .consumers
+            .iter()
+            .any(|consumer| consumer.audiences(host, groups).contains(&audience))
     };
-    let consumers = vec![ExportConsumer { partition: Some(guest.clone()), ..ExportConsumer::default() }];
+    let consumers = vec![ExportConsumer {
+        partition: Some(guest.clone()),
+        ..ExportConsumer::default()
+    }];
     let services = exports.services.iter().filter(reaches_guest);
     ExportedServices {
         services: services
-            .map(|service| ExportedService { consumers: consumers.clone(), ..service.clone() })
+            .map(|service| ExportedService {
+                consumers: consumers.clone(),
+                ..service.clone()
+            })
             .collect(),
     }
 }

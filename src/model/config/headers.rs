@@ -44,12 +44,20 @@ pub(crate) enum HeaderEdit {
 impl HeaderEdits {
     /// In the order in which they are made.
     pub(crate) fn parse(&self) -> Result<Vec<HeaderEdit>> {
-        let mut edits = each("Remove", &self.remove, |name| header_name(name).map(HeaderEdit::Remove))?;
+        let mut edits = each("Remove", &self.remove, |name| {
+            header_name(name).map(HeaderEdit::Remove)
+        })?;
         for (name, value) in &self.add {
-            edits.push(HeaderEdit::Add(header_name(name).at("Add")?, header_value(value).at("Add")?));
+            edits.push(HeaderEdit::Add(
+                header_name(name).at("Add")?,
+                header_value(value).at("Add")?,
+            ));
         }
         for (name, value) in &self.set {
-            edits.push(HeaderEdit::Set(header_name(name).at("Set")?, header_value(value).at("Set")?));
+            edits.push(HeaderEdit::Set(
+                header_name(name).at("Set")?,
+                header_value(value).at("Set")?,
+            ));
         }
         Ok(edits)
     }
@@ -68,18 +76,28 @@ impl HeaderEdit {
 }
 
 fn header_name(written: &str) -> Result<HeaderName> {
-    let name: HeaderName =
-        written.parse().map_err(|_| error!(Invalid, "{} is not a header name", Quoted(written)))?;
-    ensure!(!RESERVED.contains(&name.as_str()), Invalid, "the header {name} cannot be changed");
+    let name: HeaderName = written
+        .parse()
+        .map_err(|_| error!(Invalid, "{} is not a header name", Quoted(written)))?;
+    ensure!(
+        !RESERVED.contains(&name.as_str()),
+        Invalid,
+        "the header {name} cannot be changed"
+    );
     Ok(name)
 }
 
 fn header_value(written: &str) -> Result<HeaderValue, Error> {
-    let mut between_percents =
-        written.split('%').skip(1).take(written.matches('%').count().saturating_sub(1));
+    let mut between_percents = written
+        .split('%')
+        .skip(1)
+        .take(written.matches('%').count().saturating_sub(1));
     let is_variable = |part: &str| {
         let name = part.split('(').next().unwrap_or_default();
-        name.len() > 2 && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
+        name.len() > 2
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_uppercase() || byte == b'_')
     };
     ensure!(
         !between_percents.any(is_variable),
@@ -87,5 +105,7 @@ fn header_value(written: &str) -> Result<HeaderValue, Error> {
         "{} holds one of Envoy's variables, and those are not supported",
         Quoted(written)
     );
-    written.parse().map_err(|_| error!(Invalid, "{} is not a header value", Quoted(written)))
+    written
+        .parse()
+        .map_err(|_| error!(Invalid, "{} is not a header value", Quoted(written)))
 }

@@ -91,11 +91,21 @@ impl HttpMatch {
     pub(crate) fn matches(&self, request: RequestHead<'_>) -> bool {
         let path = request.uri.path();
         self.path_exact.as_ref().is_none_or(|exact| path == exact)
-            && self.path_prefix.as_ref().is_none_or(|prefix| path.starts_with(prefix))
-            && self.path_regex.as_ref().is_none_or(|regex| regex.compiled.is_match(path.as_bytes()))
-            && (self.methods.is_empty() || self.methods.iter().any(|method| method.0 == request.method))
+            && self
+                .path_prefix
+                .as_ref()
+                .is_none_or(|prefix| path.starts_with(prefix))
+            && self
+                .path_regex
+                .as_ref()
+                .is_none_or(|regex| regex.compiled.is_match(path.as_bytes()))
+            && (self.methods.is_empty()
+                || self.methods.iter().any(|method| method.0 == request.method))
             && self.header.iter().all(|header| header.matches(request))
-            && self.query_param.iter().all(|parameter| parameter.matches(request.uri))
+            && self
+                .query_param
+                .iter()
+                .all(|parameter| parameter.matches(request.uri))
     }
 
     pub(crate) fn path_regex(&self) -> Option<&Regex> {
@@ -108,8 +118,14 @@ impl HttpMatch {
 
     /// Refuses a `PathExact` or `PathPrefix` that no normalised request has. A deny of one would protect nothing.
     pub(crate) fn check_path_can_match(&self) -> Result<()> {
-        let Some(path) = self.matched_prefix() else { return Ok(()) };
-        let field = if self.path_exact.is_some() { "PathExact" } else { "PathPrefix" };
+        let Some(path) = self.matched_prefix() else {
+            return Ok(());
+        };
+        let field = if self.path_exact.is_some() {
+            "PathExact"
+        } else {
+            "PathPrefix"
+        };
         ensure!(
             !path.contains(['?', '#']),
             Invalid.at(field),
@@ -118,7 +134,9 @@ impl HttpMatch {
         );
         let unescaped = path.to_ascii_uppercase().replace("%2E", ".");
         // The last segment of a prefix can go on, as `/.` does in `/.git`.
-        let mut whole_segments = unescaped.rsplit('/').skip(usize::from(self.path_exact.is_none()));
+        let mut whole_segments = unescaped
+            .rsplit('/')
+            .skip(usize::from(self.path_exact.is_none()));
         let has_dots = whole_segments.any(|segment| segment == "." || segment == "..");
         ensure!(
             !has_dots && !path.contains('\\'),
@@ -136,7 +154,10 @@ impl HttpMatch {
 
     /// A deny that was meant as a pattern would let everything through.
     pub(super) fn warning(&self) -> Option<String> {
-        let paths = [("PathExact", &self.path_exact), ("PathPrefix", &self.path_prefix)];
+        let paths = [
+            ("PathExact", &self.path_exact),
+            ("PathPrefix", &self.path_prefix),
+        ];
         paths.into_iter().find_map(|(field, path)| {
             let path = Quoted(path.as_ref().filter(|path| path.contains('*'))?);
             Some(format!(
@@ -151,23 +172,39 @@ impl HttpMatch {
             Unsupported.at("CaseInsensitive"),
             "is not supported; use a PathRegex that starts with (?i)"
         );
-        let paths = [self.path_exact.is_some(), self.path_prefix.is_some(), self.path_regex.is_some()];
+        let paths = [
+            self.path_exact.is_some(),
+            self.path_prefix.is_some(),
+            self.path_regex.is_some(),
+        ];
         ensure!(
             count(paths) <= 1,
             Invalid,
             "at most one of PathExact, PathPrefix and PathRegex may be given"
         );
-        for (field, path) in [("PathExact", &self.path_exact), ("PathPrefix", &self.path_prefix)] {
+        for (field, path) in [
+            ("PathExact", &self.path_exact),
+            ("PathPrefix", &self.path_prefix),
+        ] {
             ensure!(
                 path.as_ref().is_none_or(|path| path.starts_with('/')),
                 Invalid.at(field),
                 "must start with /"
             );
         }
-        each("Methods", self.methods.iter().enumerate(), |(index, method)| {
-            ensure!(!self.methods[..index].contains(method), Invalid, "{} is listed twice", method.0);
-            Ok(())
-        })?;
+        each(
+            "Methods",
+            self.methods.iter().enumerate(),
+            |(index, method)| {
+                ensure!(
+                    !self.methods[..index].contains(method),
+                    Invalid,
+                    "{} is listed twice",
+                    method.0
+                );
+                Ok(())
+            },
+        )?;
         each("Header", &self.header, HeaderMatch::validate)?;
         each("QueryParam", &self.query_param, QueryMatch::validate)?;
         Ok(())
@@ -177,17 +214,29 @@ impl HttpMatch {
 impl QueryMatch {
     /// The first parameter of that name decides, as it was sent.
     fn matches(&self, uri: &Uri) -> bool {
-        let mut pairs =
-            uri.query().unwrap_or_default().split('&').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-        pairs.find(|(name, _)| *name == self.name).is_some_and(|(_, value)| {
-            self.exact.as_ref().is_none_or(|exact| exact == value)
-                && self.regex.as_ref().is_none_or(|regex| regex.compiled.is_match(value.as_bytes()))
-        })
+        let mut pairs = uri
+            .query()
+            .unwrap_or_default()
+            .split('&')
+            .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        pairs
+            .find(|(name, _)| *name == self.name)
+            .is_some_and(|(_, value)| {
+                self.exact.as_ref().is_none_or(|exact| exact == value)
+                    && self
+                        .regex
+                        .as_ref()
+                        .is_none_or(|regex| regex.compiled.is_match(value.as_bytes()))
+            })
     }
 
     fn validate(&self) -> Result<()> {
         let matchers = count([self.present, self.exact.is_some(), self.regex.is_some()]);
-        ensure!(matchers == 1, Invalid, "exactly one of Present, Exact and Regex is required");
+        ensure!(
+            matchers == 1,
+            Invalid,
+            "exactly one of Present, Exact and Regex is required"
+        );
         Ok(())
     }
 }
@@ -212,30 +261,48 @@ impl HeaderMatch {
     /// Whether `value` meets the criterion before `Invert` is applied.
     pub(crate) fn accepts(&self, value: &[u8], ignore_case: bool) -> bool {
         let same = |part: &[u8], wanted: &String| {
-            if ignore_case { part.eq_ignore_ascii_case(wanted.as_bytes()) } else { part == wanted.as_bytes() }
+            if ignore_case {
+                part.eq_ignore_ascii_case(wanted.as_bytes())
+            } else {
+                part == wanted.as_bytes()
+            }
         };
         if let Some(exact) = &self.exact {
             same(value, exact)
         } else if let Some(prefix) = &self.prefix {
-            value.get(..prefix.len()).is_some_and(|head| same(head, prefix))
+            value
+                .get(..prefix.len())
+                .is_some_and(|head| same(head, prefix))
         } else if let Some(suffix) = &self.suffix {
-            value.len().checked_sub(suffix.len()).is_some_and(|start| same(&value[start..], suffix))
+            value
+                .len()
+                .checked_sub(suffix.len())
+                .is_some_and(|start| same(&value[start..], suffix))
         } else if let Some(part) = &self.contains {
-            value.windows(part.len().max(1)).any(|window| same(window, part))
+            value
+                .windows(part.len().max(1))
+                .any(|window| same(window, part))
         } else {
-            self.regex.as_ref().map_or(self.present, |regex| regex.compiled.is_match(value))
+            self.regex
+                .as_ref()
+                .map_or(self.present, |regex| regex.compiled.is_match(value))
         }
     }
 
     fn validate(&self) -> Result<()> {
-        let texts = count([&self.exact, &self.prefix, &self.suffix, &self.contains].map(Option::is_some));
+        let texts =
+            count([&self.exact, &self.prefix, &self.suffix, &self.contains].map(Option::is_some));
         let matchers = texts + count([self.present, self.regex.is_some()]);
         ensure!(
             matchers == 1,
             Invalid,
             "exactly one of Present, Exact, Prefix, Suffix, Contains and Regex is required"
         );
-        ensure!(!self.ignore_case || texts == 1, Invalid.at("IgnoreCase"), "cannot go with Present or Regex");
+        ensure!(
+            !self.ignore_case || texts == 1,
+            Invalid.at("IgnoreCase"),
+            "cannot go with Present or Regex"
+        );
         Ok(())
     }
 }
@@ -274,15 +341,30 @@ impl FromStr for WholeRegex {
     fn from_str(written: &str) -> Result<Self> {
         // On bytes, so that a byte that is not UTF-8 cannot slip past `.*` in a deny rule.
         let compile = |pattern: &str| {
-            RegexBuilder::new(pattern).unicode(false).size_limit(1 << 20).build().map_err(|cause| {
-                let cause = cause.to_string();
-                let summary = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
-                error!(Invalid, "{} is not a usable regular expression: {summary}", Quoted(written))
-            })
+            RegexBuilder::new(pattern)
+                .unicode(false)
+                .size_limit(1 << 20)
+                .build()
+                .map_err(|cause| {
+                    let cause = cause.to_string();
+                    let summary = cause
+                        .lines()
+                        .last()
+                        .unwrap_or_default()
+                        .trim_start_matches("error: ");
+                    error!(
+                        Invalid,
+                        "{} is not a usable regular expression: {summary}",
+                        Quoted(written)
+                    )
+                })
         };
         // Alone first, or `a)|(b` would escape the anchors.
         compile(written)?;
-        Ok(Self { written: written.into(), compiled: compile(&format!(r"\A(?:{written})\z"))? })
+        Ok(Self {
+            written: written.into(),
+            compiled: compile(&format!(r"\A(?:{written})\z"))?,
+        })
     }
 }
 
@@ -296,9 +378,17 @@ impl FromStr for FieldName {
     type Err = Error;
 
     fn from_str(written: &str) -> Result<Self> {
-        let parsed = if written == ":authority" { Ok(HOST) } else { written.parse() };
-        let parsed = parsed.map_err(|_| error!(Invalid, "{} is not a header name", Quoted(written)))?;
-        Ok(Self { written: written.into(), parsed })
+        let parsed = if written == ":authority" {
+            Ok(HOST)
+        } else {
+            written.parse()
+        };
+        let parsed =
+            parsed.map_err(|_| error!(Invalid, "{} is not a header name", Quoted(written)))?;
+        Ok(Self {
+            written: written.into(),
+            parsed,
+        })
     }
 }
 
@@ -309,10 +399,17 @@ impl FromStr for KnownMethod {
     type Err = Error;
 
     fn from_str(written: &str) -> Result<Self> {
-        let method = KNOWN_METHODS.iter().find(|known| known.as_str().eq_ignore_ascii_case(written));
+        let method = KNOWN_METHODS
+            .iter()
+            .find(|known| known.as_str().eq_ignore_ascii_case(written));
         method.cloned().map(Self).ok_or_else(|| {
             let known = KNOWN_METHODS.each_ref().map(Method::as_str);
-            error!(Invalid, "{} is not one of {}", Quoted(written), known.join(", "))
+            error!(
+                Invalid,
+                "{} is not one of {}",
+                Quoted(written),
+                known.join(", ")
+            )
         })
     }
 }

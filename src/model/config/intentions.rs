@@ -89,31 +89,48 @@ pub(crate) struct Permission {
 
 /// Which callers a source covers. No two sources of an entry agree in this, and ties in precedence
 /// sort by it.
-pub(crate) type SourceIdentity =
-    (Option<ServiceName>, Option<PeerName>, Partition, Pattern<Namespace>, Pattern<ServiceName>);
+pub(crate) type SourceIdentity = (
+    Option<ServiceName>,
+    Option<PeerName>,
+    Partition,
+    Pattern<Namespace>,
+    Pattern<ServiceName>,
+);
 
 impl ServiceIntentions {
     pub(crate) fn new(sources: Vec<Arc<IntentionSource>>) -> Self {
-        Self { sources, jwt: Opaque::Null }
+        Self {
+            sources,
+            jwt: Opaque::Null,
+        }
     }
 
     pub(crate) fn has_permissions(&self) -> bool {
-        self.sources.iter().any(|source| !source.permissions.is_empty())
+        self.sources
+            .iter()
+            .any(|source| !source.permissions.is_empty())
     }
 
     /// Refuses the permissions that could never match, other than those which the `stored` entry has already.
     /// An entry that holds one must stay open to changes, such as a new deny.
     pub(crate) fn check_new_permissions(&self, stored: Option<&Self>) -> Result<()> {
         let is_stored = |permission| {
-            stored.is_some_and(|stored| stored.sources.iter().any(|it| it.permissions.contains(permission)))
+            stored.is_some_and(|stored| {
+                stored
+                    .sources
+                    .iter()
+                    .any(|it| it.permissions.contains(permission))
+            })
         };
         for source in &self.sources {
-            let checked = each("Permissions", &source.permissions, |permission| {
-                match permission.http.check_path_can_match() {
+            let checked = each(
+                "Permissions",
+                &source.permissions,
+                |permission| match permission.http.check_path_can_match() {
                     Err(_) if is_stored(permission) => Ok(()),
                     outcome => outcome.at("HTTP"),
-                }
-            });
+                },
+            );
             checked.context(format_args!("the source {}", source.name))?;
         }
         Ok(())
@@ -122,13 +139,19 @@ impl ServiceIntentions {
     /// What is valid, but is unlikely to do what its writer meant.
     pub(super) fn warnings(&self) -> Vec<String> {
         let permissions = self.sources.iter().flat_map(|source| &source.permissions);
-        permissions.filter_map(|permission| permission.http.warning()).collect()
+        permissions
+            .filter_map(|permission| permission.http.warning())
+            .collect()
     }
 
     /// Validates the sources, works out their precedence and sorts them by it.
     pub(super) fn normalize(&mut self, key: &ConfigKey) -> Result<()> {
         refuse_if(is_set(&self.jwt), "JWT", "checking JSON web tokens")?;
-        ensure!(!self.sources.is_empty(), Invalid.at("Sources"), "at least one is required");
+        ensure!(
+            !self.sources.is_empty(),
+            Invalid.at("Sources"),
+            "at least one is required"
+        );
         let mut seen = HashSet::with_capacity(self.sources.len());
         each("Sources", &mut self.sources, |source| {
             source.validate(key)?;
@@ -145,7 +168,8 @@ impl ServiceIntentions {
             }
             Ok(())
         })?;
-        self.sources.sort_by_cached_key(|source| (Reverse(source.precedence), source.identity(key)));
+        self.sources
+            .sort_by_cached_key(|source| (Reverse(source.precedence), source.identity(key)));
         Ok(())
     }
 }
@@ -171,7 +195,8 @@ impl IntentionSource {
 
     /// The callers' namespace, in the entry `key`.
     pub(crate) fn namespace_in(&self, key: &ConfigKey) -> Pattern<Namespace> {
-        let inherits = self.peer.is_none() && self.sameness_group.is_none() && !key.namespace.is_any();
+        let inherits =
+            self.peer.is_none() && self.sameness_group.is_none() && !key.namespace.is_any();
         match &self.namespace {
             Some(namespace) => namespace.clone(),
             None if inherits => key.namespace.clone(),
@@ -188,19 +213,35 @@ impl IntentionSource {
     pub(crate) fn identity(&self, key: &ConfigKey) -> SourceIdentity {
         let partition = self.partition.as_ref().unwrap_or(&key.partition).clone();
         let group = self.sameness_group.as_ref().map(ServiceName::folded);
-        (group, self.peer.clone(), partition, self.namespace_in(key), self.name.clone())
+        (
+            group,
+            self.peer.clone(),
+            partition,
+            self.namespace_in(key),
+            self.name.clone(),
+        )
     }
 
     fn validate(&self, key: &ConfigKey) -> Result<()> {
         check_wildcards(&self.namespace_in(key), &self.name)?;
         ensure!(
-            self.name.exact().is_none_or(|name| !name.as_str().contains('@')),
+            self.name
+                .exact()
+                .is_none_or(|name| !name.as_str().contains('@')),
             Invalid.at("Name"),
             "no caller has @ in its name; give the service as Name and its cluster as Peer"
         );
-        let origins = [self.partition.is_some(), self.peer.is_some(), self.sameness_group.is_some()];
+        let origins = [
+            self.partition.is_some(),
+            self.peer.is_some(),
+            self.sameness_group.is_some(),
+        ];
         let origins = origins.into_iter().filter(|given| *given).count();
-        ensure!(origins <= 1, Invalid, "at most one of Partition, Peer and SamenessGroup may be given");
+        ensure!(
+            origins <= 1,
+            Invalid,
+            "at most one of Partition, Peer and SamenessGroup may be given"
+        );
         let per_request = !self.permissions.is_empty();
         ensure!(
             self.action.is_some() != per_request,
@@ -212,11 +253,19 @@ impl IntentionSource {
             Invalid.at("Permissions"),
             "are not allowed when the destination is *"
         );
-        ensure!(self.description.len() <= 512, TooLarge.at("Description"), "is over 512 bytes");
+        ensure!(
+            self.description.len() <= 512,
+            TooLarge.at("Description"),
+            "is over 512 bytes"
+        );
         check_meta(&self.legacy_meta).at("LegacyMeta")?;
         each("Permissions", &self.permissions, |permission| {
             refuse_if(is_set(&permission.jwt), "JWT", "checking JSON web tokens")?;
-            ensure!(!is_default(&permission.http), Invalid.at("HTTP"), "at least one criterion is required");
+            ensure!(
+                !is_default(&permission.http),
+                Invalid.at("HTTP"),
+                "at least one criterion is required"
+            );
             let on_query = !permission.http.query_param.is_empty();
             ensure!(
                 !on_query,

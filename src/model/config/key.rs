@@ -43,7 +43,11 @@ pub enum ConfigKind {
 
 impl ConfigKind {
     /// The kinds that lead a service's calls elsewhere.
-    pub(crate) const CHAIN: [Self; 3] = [Self::ServiceResolver, Self::ServiceSplitter, Self::ServiceRouter];
+    pub(crate) const CHAIN: [Self; 3] = [
+        Self::ServiceResolver,
+        Self::ServiceSplitter,
+        Self::ServiceRouter,
+    ];
 
     /// Every kind, each after those that it can depend on.
     pub(crate) const ALL: [Self; 10] = [
@@ -83,12 +87,20 @@ impl ConfigKey {
     /// The entry of `kind` called `name`, in the default partition and namespace.
     pub fn new(kind: ConfigKind, name: &str) -> Result<Self> {
         let name = name.parse().at("Name")?;
-        Ok(Self { kind, partition: Partition::default(), namespace: Pattern::default(), name })
+        Ok(Self {
+            kind,
+            partition: Partition::default(),
+            namespace: Pattern::default(),
+            name,
+        })
     }
 
     /// The same entry in `namespace`, which may be `*` for intentions.
     pub fn in_namespace(self, namespace: &str) -> Result<Self> {
-        Ok(Self { namespace: namespace.parse().at("Namespace")?, ..self })
+        Ok(Self {
+            namespace: namespace.parse().at("Namespace")?,
+            ..self
+        })
     }
 
     /// The entry's kind.
@@ -112,7 +124,10 @@ impl ConfigKey {
     }
 
     pub(crate) fn in_partition(self, partition: &Partition) -> Self {
-        Self { partition: partition.clone(), ..self }
+        Self {
+            partition: partition.clone(),
+            ..self
+        }
     }
 
     pub(crate) fn for_service(kind: ConfigKind, service: &ServiceKey) -> Self {
@@ -140,7 +155,10 @@ impl ConfigKey {
 
     pub(crate) fn group(name: &ServiceName, partition: &Partition) -> Self {
         let scope = Scope::new(partition.clone(), None);
-        Self::for_service(ConfigKind::SamenessGroup, &scope.service(Namespace::default(), name.clone()))
+        Self::for_service(
+            ConfigKind::SamenessGroup,
+            &scope.service(Namespace::default(), name.clone()),
+        )
     }
 
     /// The service that the entry is about, unless its key has a wildcard.
@@ -154,8 +172,13 @@ impl ConfigKey {
         if kind == ConfigKind::ServiceIntentions {
             return check_wildcards(&self.namespace, &self.name);
         }
-        ensure!(!self.name.is_any(), Invalid.at("Name"), "a {kind} entry cannot be named *");
-        let about_a_service = kind == ConfigKind::ServiceDefaults || ConfigKind::CHAIN.contains(&kind);
+        ensure!(
+            !self.name.is_any(),
+            Invalid.at("Name"),
+            "a {kind} entry cannot be named *"
+        );
+        let about_a_service =
+            kind == ConfigKind::ServiceDefaults || ConfigKind::CHAIN.contains(&kind);
         let namespaced = about_a_service && !self.namespace.is_any();
         let fits = namespaced || is_default(&self.namespace);
         ensure!(
@@ -182,8 +205,20 @@ impl ConfigKey {
         Ok(())
     }
 
-    fn identity(&self) -> (ConfigKind, &Partition, &Pattern<Namespace>, Option<ServiceName>) {
-        (self.kind, &self.partition, &self.namespace, self.name.exact().map(ServiceName::folded))
+    fn identity(
+        &self,
+    ) -> (
+        ConfigKind,
+        &Partition,
+        &Pattern<Namespace>,
+        Option<ServiceName>,
+    ) {
+        (
+            self.kind,
+            &self.partition,
+            &self.namespace,
+            self.name.exact().map(ServiceName::folded),
+        )
     }
 }
 
@@ -230,7 +265,12 @@ impl FromStr for ConfigKind {
 
     fn from_str(text: &str) -> Result<Self> {
         refuse_missing_kind(text)?;
-        Document { line: 0, value: Value::Text(text.into()) }.read(UnknownKeys::Refuse).at("Kind")
+        Document {
+            line: 0,
+            value: Value::Text(text.into()),
+        }
+        .read(UnknownKeys::Refuse)
+        .at("Kind")
     }
 }
 
@@ -255,6 +295,10 @@ pub(super) fn refuse_missing_kind(kind: &str) -> Result<()> {
         "terminating-gateway",
     ];
     let kind = kind.to_ascii_lowercase();
-    ensure!(!MISSING.contains(&kind.as_str()), Unsupported.at("Kind"), "{kind} entries are not supported");
+    ensure!(
+        !MISSING.contains(&kind.as_str()),
+        Unsupported.at("Kind"),
+        "{kind} entries are not supported"
+    );
     Ok(())
 }

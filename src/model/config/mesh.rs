@@ -13,7 +13,10 @@ use crate::{
 pub(crate) struct MeshConfig {
     #[serde(skip_serializing_if = "is_default")]
     transparent_proxy: Opaque,
-    #[serde(rename = "AllowEnablingPermissiveMutualTLS", skip_serializing_if = "is_default")]
+    #[serde(
+        rename = "AllowEnablingPermissiveMutualTLS",
+        skip_serializing_if = "is_default"
+    )]
     allow_permissive: bool,
     #[serde(skip_serializing_if = "is_default")]
     validate_clusters: bool,
@@ -148,9 +151,17 @@ impl TlsSettings {
     }
 
     fn validate(&self) -> Result<()> {
-        refuse_if(!self.cipher_suites.is_empty(), "CipherSuites", "choosing cipher suites")?;
+        refuse_if(
+            !self.cipher_suites.is_empty(),
+            "CipherSuites",
+            "choosing cipher suites",
+        )?;
         let usable = self.allows(TlsVersion::V1_2) || self.allows(TlsVersion::V1_3);
-        ensure!(usable, Invalid.at("TLSMaxVersion"), "must be TLSv1_2 or later, and not below TLSMinVersion");
+        ensure!(
+            usable,
+            Invalid.at("TLSMaxVersion"),
+            "must be TLSv1_2 or later, and not below TLSMinVersion"
+        );
         Ok(())
     }
 }

@@ -133,7 +133,10 @@ impl ConfigEntry {
     /// that is matched literally.
     pub fn warnings(&self) -> Vec<String> {
         let inert = |fields: Vec<&str>| {
-            fields.iter().map(|field| format!("{field} is stored but has no effect")).collect()
+            fields
+                .iter()
+                .map(|field| format!("{field} is stored but has no effect"))
+                .collect()
         };
         let warnings: Vec<String> = match self.body() {
             EntryBody::Defaults(defaults) => inert(defaults.inert_fields()),
@@ -144,12 +147,23 @@ impl ConfigEntry {
             EntryBody::Group(group) => Vec::from_iter(group.warning(&self.key().partition)),
             _ => Vec::new(),
         };
-        warnings.iter().map(|warning| format!("{}: {warning}", self.key())).collect()
+        warnings
+            .iter()
+            .map(|warning| format!("{}: {warning}", self.key()))
+            .collect()
     }
 
     pub(crate) fn from_document(document: &Document) -> Result<Self> {
-        const HEADER: &[&str] =
-            &["Kind", "Name", "Namespace", "Partition", "Meta", "CreateIndex", "ModifyIndex", "Hash"];
+        const HEADER: &[&str] = &[
+            "Kind",
+            "Name",
+            "Namespace",
+            "Partition",
+            "Meta",
+            "CreateIndex",
+            "ModifyIndex",
+            "Hash",
+        ];
         Self::read(document, UnknownKeys::RefuseBut(HEADER))
     }
 
@@ -178,18 +192,41 @@ impl ConfigEntry {
 
     /// Stands in for the entry in `document`, which could not be read.
     pub(crate) fn unsupported(document: &Document, why: String) -> Result<Self> {
-        Self::under(document.read(UnknownKeys::Ignore)?, EntryBody::Unsupported { why })
+        Self::under(
+            document.read(UnknownKeys::Ignore)?,
+            EntryBody::Unsupported { why },
+        )
     }
 
     fn under(header: EntryHeader, body: EntryBody) -> Result<Self> {
-        let EntryHeader { kind, name, namespace, partition, meta, create_index, modify_index } = header;
+        let EntryHeader {
+            kind,
+            name,
+            namespace,
+            partition,
+            meta,
+            create_index,
+            modify_index,
+        } = header;
         let name = match (name, kind.only_name()) {
             (Some(name), _) => name,
-            (None, only) => only.ok_or_else(|| error!(Invalid, "is required").at("Name"))?.parse()?,
+            (None, only) => only
+                .ok_or_else(|| error!(Invalid, "is required").at("Name"))?
+                .parse()?,
         };
         let unplaced = partition.is_none();
-        let key = ConfigKey { kind, partition: partition.unwrap_or_default(), namespace, name };
-        Ok(Self { create_index, modify_index, unplaced, ..Self::new(key, meta, body)? })
+        let key = ConfigKey {
+            kind,
+            partition: partition.unwrap_or_default(),
+            namespace,
+            name,
+        };
+        Ok(Self {
+            create_index,
+            modify_index,
+            unplaced,
+            ..Self::new(key, meta, body)?
+        })
     }
 
     /// The same entry in `partition`, unless it has been given one.
@@ -205,7 +242,11 @@ impl ConfigEntry {
     }
 
     /// Validates the parts, which must agree in kind.
-    pub(crate) fn new(key: ConfigKey, meta: BTreeMap<String, String>, mut body: EntryBody) -> Result<Self> {
+    pub(crate) fn new(
+        key: ConfigKey,
+        meta: BTreeMap<String, String>,
+        mut body: EntryBody,
+    ) -> Result<Self> {
         key.validate()?;
         check_meta(&meta).at("Meta")?;
         match &mut body {
@@ -222,11 +263,21 @@ impl ConfigEntry {
             EntryBody::Unsupported { .. } => {}
         }
         let content = Arc::new(EntryContent { key, meta, body });
-        Ok(Self { content, create_index: 0, modify_index: 0, unplaced: false })
+        Ok(Self {
+            content,
+            create_index: 0,
+            modify_index: 0,
+            unplaced: false,
+        })
     }
 
     pub(crate) fn with_indexes(self, create_index: u64, modify_index: u64) -> Self {
-        Self { create_index, modify_index, unplaced: false, ..self }
+        Self {
+            create_index,
+            modify_index,
+            unplaced: false,
+            ..self
+        }
     }
 
     /// Fails for a stand-in, with the reason.
@@ -288,7 +339,12 @@ impl Serialize for ConfigEntry {
             #[serde(flatten)]
             body: &'a EntryBody,
         }
-        let ConfigKey { kind, partition, namespace, name } = self.key().clone();
+        let ConfigKey {
+            kind,
+            partition,
+            namespace,
+            name,
+        } = self.key().clone();
         let header = EntryHeader {
             kind,
             name: Some(name),
@@ -298,7 +354,11 @@ impl Serialize for ConfigEntry {
             create_index: self.create_index,
             modify_index: self.modify_index,
         };
-        Whole { header, body: self.body() }.serialize(serializer)
+        Whole {
+            header,
+            body: self.body(),
+        }
+        .serialize(serializer)
     }
 }
 
@@ -325,7 +385,11 @@ pub(crate) fn is_set(value: &Opaque) -> bool {
 
 /// Refuses a field that would change routing or access, rather than accept and ignore it.
 pub(crate) fn refuse_if(set: bool, field: &str, missing: &str) -> Result<()> {
-    ensure!(!set, Unsupported.at(field), "{missing} is not supported; remove the field");
+    ensure!(
+        !set,
+        Unsupported.at(field),
+        "{missing} is not supported; remove the field"
+    );
     Ok(())
 }
 
@@ -341,5 +405,8 @@ pub(crate) fn refuse_federation(set: bool, field: &str, instead: &str) -> Result
 
 /// The names whose flag is set.
 pub(crate) fn flagged<const N: usize>(fields: [(&'static str, bool); N]) -> Vec<&'static str> {
-    fields.into_iter().filter_map(|(name, set)| set.then_some(name)).collect()
+    fields
+        .into_iter()
+        .filter_map(|(name, set)| set.then_some(name))
+        .collect()
 }

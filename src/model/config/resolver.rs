@@ -144,17 +144,26 @@ impl ServiceResolver {
 
     /// Every other service that it names.
     pub(crate) fn references(&self) -> impl Iterator<Item = Reference> + '_ {
-        self.redirect.clone().into_iter().chain(self.failover.values().flat_map(Failover::targets))
+        self.redirect
+            .clone()
+            .into_iter()
+            .chain(self.failover.values().flat_map(Failover::targets))
     }
 
     pub(super) fn validate(&self, key: &ConfigKey) -> Result<()> {
-        let own = |subset: Option<&SubsetName>| match subset.filter(|name| !self.subsets.contains_key(name)) {
+        let own = |subset: Option<&SubsetName>| match subset
+            .filter(|name| !self.subsets.contains_key(name))
+        {
             Some(name) => Err(error!(Invalid, "{name} is not one of its Subsets")),
             None => Ok(()),
         };
         own(self.default_subset.as_ref()).at("DefaultSubset")?;
         if let Some(redirect) = &self.redirect {
-            ensure!(self.failover.is_empty(), Invalid.at("Redirect"), "cannot go with Failover");
+            ensure!(
+                self.failover.is_empty(),
+                Invalid.at("Redirect"),
+                "cannot go with Failover"
+            );
             redirect.validate().at("Redirect")?;
             let placed = redirect.service_subset.is_some()
                 || redirect.namespace.is_some()
@@ -168,11 +177,16 @@ impl ServiceResolver {
             );
         }
         for (subset, failover) in &self.failover {
-            own(subset.exact()).and(failover.validate()).at(subset).at("Failover")?;
+            own(subset.exact())
+                .and(failover.validate())
+                .at(subset)
+                .at("Failover")?;
         }
         self.connect_timeout.check_timeout().at("ConnectTimeout")?;
         self.request_timeout.check_timeout().at("RequestTimeout")?;
-        self.prioritize_by_locality.validate().at("PrioritizeByLocality")?;
+        self.prioritize_by_locality
+            .validate()
+            .at("PrioritizeByLocality")?;
         self.load_balancer.validate().at("LoadBalancer")
     }
 }
@@ -205,19 +219,37 @@ impl Failover {
             namespace: target.namespace.clone().or(self.namespace.clone()),
             ..target.clone()
         };
-        if self.targets.is_empty() { vec![single] } else { self.targets.iter().map(listed).collect() }
+        if self.targets.is_empty() {
+            vec![single]
+        } else {
+            self.targets.iter().map(listed).collect()
+        }
     }
 
     fn validate(&self) -> Result<()> {
-        refuse_federation(!self.datacenters.is_empty(), "Datacenters", "the Peer of one of Targets")?;
+        refuse_federation(
+            !self.datacenters.is_empty(),
+            "Datacenters",
+            "the Peer of one of Targets",
+        )?;
         self.policy.validate().at("Policy")?;
         if self.targets.is_empty() {
             return self.targets().iter().try_for_each(Reference::validate);
         }
-        let others = self.service.is_some() || self.service_subset.is_some() || self.sameness_group.is_some();
-        ensure!(!others, Invalid.at("Targets"), "cannot go with Service, ServiceSubset or SamenessGroup");
+        let others = self.service.is_some()
+            || self.service_subset.is_some()
+            || self.sameness_group.is_some();
+        ensure!(
+            !others,
+            Invalid.at("Targets"),
+            "cannot go with Service, ServiceSubset or SamenessGroup"
+        );
         let checked = each("Targets", &self.targets, |target| {
-            ensure!(target.sameness_group.is_none(), Invalid.at("SamenessGroup"), "goes in place of Targets");
+            ensure!(
+                target.sameness_group.is_none(),
+                Invalid.at("SamenessGroup"),
+                "goes in place of Targets"
+            );
             target.validate()
         });
         checked.map(drop)
@@ -226,24 +258,45 @@ impl Failover {
 
 impl Locality {
     pub(super) fn validate(&self) -> Result<()> {
-        let plain = ["", "none", "sequential"].contains(&self.mode.as_str()) && self.regions.is_empty();
-        refuse_if(!plain, "Mode", &format!("routing by locality ({})", Quoted(&self.mode)))
+        let plain =
+            ["", "none", "sequential"].contains(&self.mode.as_str()) && self.regions.is_empty();
+        refuse_if(
+            !plain,
+            "Mode",
+            &format!("routing by locality ({})", Quoted(&self.mode)),
+        )
     }
 }
 
 impl LoadBalancer {
     fn validate(&self) -> Result<()> {
-        for (policy, name) in [(PolicyName::RingHash, "ring_hash"), (PolicyName::Maglev, "maglev")] {
+        for (policy, name) in [
+            (PolicyName::RingHash, "ring_hash"),
+            (PolicyName::Maglev, "maglev"),
+        ] {
             ensure!(
                 self.policy != policy,
                 Unsupported.at("Policy"),
                 "{name} is not supported; use round_robin, random or least_request"
             );
         }
-        refuse_if(is_set(&self.hash_policies), "HashPolicies", "balancing by a hash")?;
-        refuse_if(is_set(&self.ring_hash_config), "RingHashConfig", "balancing by a hash")?;
-        let fits = self.policy == PolicyName::LeastRequest || is_default(&self.least_request_config);
-        ensure!(fits, Invalid.at("LeastRequestConfig"), "needs the Policy least_request");
+        refuse_if(
+            is_set(&self.hash_policies),
+            "HashPolicies",
+            "balancing by a hash",
+        )?;
+        refuse_if(
+            is_set(&self.ring_hash_config),
+            "RingHashConfig",
+            "balancing by a hash",
+        )?;
+        let fits =
+            self.policy == PolicyName::LeastRequest || is_default(&self.least_request_config);
+        ensure!(
+            fits,
+            Invalid.at("LeastRequestConfig"),
+            "needs the Policy least_request"
+        );
         Ok(())
     }
 }

@@ -89,34 +89,61 @@ pub(crate) enum RetryOn {
 
 impl ServiceRouter {
     pub(super) fn validate(&self) -> Result<()> {
-        let checked = each("Routes", &self.routes, |Route { criteria, destination }| {
-            criteria.http.validate().at("Match.HTTP")?;
-            destination.validate(&criteria.http).at("Destination")
-        });
+        let checked = each(
+            "Routes",
+            &self.routes,
+            |Route {
+                 criteria,
+                 destination,
+             }| {
+                criteria.http.validate().at("Match.HTTP")?;
+                destination.validate(&criteria.http).at("Destination")
+            },
+        );
         checked.map(drop)
     }
 
     pub(super) fn warnings(&self) -> Vec<String> {
-        let of_route = |(index, Route { criteria, destination }): (usize, &Route)| {
+        let of_route = |(
+            index,
+            Route {
+                criteria,
+                destination,
+            },
+        ): (usize, &Route)| {
             let idle = destination.num_retries > 0 && !destination.says_when_to_retry();
-            let idle =
-                idle.then(|| format!("Routes[{index}] has NumRetries, but does not say what to retry on"));
+            let idle = idle.then(|| {
+                format!("Routes[{index}] has NumRetries, but does not say what to retry on")
+            });
             [criteria.http.warning(), idle]
         };
-        self.routes.iter().enumerate().flat_map(of_route).flatten().collect()
+        self.routes
+            .iter()
+            .enumerate()
+            .flat_map(of_route)
+            .flatten()
+            .collect()
     }
 }
 
 impl RouteDestination {
     pub(crate) fn says_when_to_retry(&self) -> bool {
-        self.retry_on_connect_failure || !self.retry_on.is_empty() || !self.retry_on_status_codes.is_empty()
+        self.retry_on_connect_failure
+            || !self.retry_on.is_empty()
+            || !self.retry_on_status_codes.is_empty()
     }
 
     fn validate(&self, criteria: &HttpMatch) -> Result<()> {
         if let Some(prefix) = &self.prefix_rewrite {
             let matched = criteria.matched_prefix().is_some();
-            ensure!(matched, Invalid.at("PrefixRewrite"), "needs a PathExact or PathPrefix to replace");
-            let is_path = prefix.parse::<PathAndQuery>().is_ok_and(|parsed| parsed.path() == prefix);
+            ensure!(
+                matched,
+                Invalid.at("PrefixRewrite"),
+                "needs a PathExact or PathPrefix to replace"
+            );
+            let is_path = prefix
+                .parse::<PathAndQuery>()
+                .is_ok_and(|parsed| parsed.path() == prefix);
             ensure!(
                 is_path && prefix.starts_with('/'),
                 Invalid.at("PrefixRewrite"),
@@ -125,12 +152,27 @@ impl RouteDestination {
         }
         self.request_timeout.check_timeout().at("RequestTimeout")?;
         self.idle_timeout.check_timeout().at("IdleTimeout")?;
-        ensure!(self.num_retries <= MAX_RETRIES, TooLarge.at("NumRetries"), "is over {MAX_RETRIES}");
-        each("RetryOnStatusCodes", &self.retry_on_status_codes, |status| {
-            ensure!((200..600).contains(status), Invalid, "{status} is not a final HTTP status");
-            Ok(())
-        })?;
+        ensure!(
+            self.num_retries <= MAX_RETRIES,
+            TooLarge.at("NumRetries"),
+            "is over {MAX_RETRIES}"
+        );
+        each(
+            "RetryOnStatusCodes",
+            &self.retry_on_status_codes,
+            |status| {
+                ensure!(
+                    (200..600).contains(status),
+                    Invalid,
+                    "{status} is not a final HTTP status"
+                );
+                Ok(())
+            },
+        )?;
         self.request_headers.parse().at("RequestHeaders")?;
-        self.response_headers.parse().at("ResponseHeaders").map(drop)
+        self.response_headers
+            .parse()
+            .at("ResponseHeaders")
+            .map(drop)
     }
 }

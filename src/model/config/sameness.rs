@@ -45,13 +45,21 @@ impl SamenessGroup {
     /// The group without its peers, and without the partitions that are not among `kept`.
     pub(super) fn only_partitions(&self, kept: &[&Partition]) -> Self {
         let is_kept = |member: &&GroupMember| {
-            member.partition.as_ref().is_some_and(|partition| kept.contains(&partition))
+            member
+                .partition
+                .as_ref()
+                .is_some_and(|partition| kept.contains(&partition))
         };
-        Self { members: self.members.iter().filter(is_kept).cloned().collect(), ..self.clone() }
+        Self {
+            members: self.members.iter().filter(is_kept).cloned().collect(),
+            ..self.clone()
+        }
     }
 
     pub(super) fn warning(&self, home: &Partition) -> Option<String> {
-        let has_local = self.members(home).any(|member| member.peer.is_none() && member.partition == *home);
+        let has_local = self
+            .members(home)
+            .any(|member| member.peer.is_none() && member.partition == *home);
         (self.default_for_failover && !has_local).then(|| {
             "with DefaultForFailover and without IncludeLocal, calls never stay in this partition".into()
         })
@@ -66,7 +74,11 @@ impl SamenessGroup {
         let mut seen = HashSet::new();
         each("Members", &self.members, |member| {
             let one = member.partition.is_some() != member.peer.is_some();
-            ensure!(one, Invalid, "exactly one of Partition and Peer is required");
+            ensure!(
+                one,
+                Invalid,
+                "exactly one of Partition and Peer is required"
+            );
             ensure!(seen.insert(member), Invalid, "is listed twice");
             Ok(())
         })?;

@@ -50,18 +50,34 @@ impl Split {
 impl ServiceSplitter {
     /// Validates the splits, and rounds their weights.
     pub(super) fn normalize(&mut self, key: &ConfigKey) -> Result<()> {
-        ensure!(!self.splits.is_empty(), Invalid.at("Splits"), "at least one is required");
+        ensure!(
+            !self.splits.is_empty(),
+            Invalid.at("Splits"),
+            "at least one is required"
+        );
         let mut seen = HashSet::new();
         let shares = each("Splits", &mut self.splits, |split| {
-            ensure!((0.0..=100.0).contains(&split.weight), Invalid.at("Weight"), "must be from 0 to 100");
+            ensure!(
+                (0.0..=100.0).contains(&split.weight),
+                Invalid.at("Weight"),
+                "must be from 0 to 100"
+            );
             split.weight = f64::from(split.share()) / 100.0;
             let destination = (
-                split.service.as_ref().or(key.name.exact()).map(ServiceName::folded),
+                split
+                    .service
+                    .as_ref()
+                    .or(key.name.exact())
+                    .map(ServiceName::folded),
                 split.service_subset.clone(),
                 split.namespace.as_ref().or(key.namespace.exact()).cloned(),
                 split.partition.as_ref().unwrap_or(&key.partition).clone(),
             );
-            ensure!(seen.insert(destination), Invalid, "has the same destination as an earlier split");
+            ensure!(
+                seen.insert(destination),
+                Invalid,
+                "has the same destination as an earlier split"
+            );
             split.request_headers.parse().at("RequestHeaders")?;
             split.response_headers.parse().at("ResponseHeaders")?;
             Ok(u64::from(split.share()))

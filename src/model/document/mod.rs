@@ -47,14 +47,20 @@ impl Document {
     /// Gives the document a type, with Consul's leniency: keys ignore case and underscores, `null`
     /// and `""` mean absent, and one block stands for a list of one.
     pub(crate) fn read<T: DeserializeOwned>(&self, unknown: UnknownKeys) -> Result<T> {
-        T::deserialize(Reader { document: self, unknown }).map_err(|failure| failure.0)
+        T::deserialize(Reader {
+            document: self,
+            unknown,
+        })
+        .map_err(|failure| failure.0)
     }
 
     /// The line of the field at `path` (such as `Sources[1].Action`), or of its nearest parent.
     pub(crate) fn line_of(&self, path: &str) -> u32 {
         let mut at = self;
         for step in path.split(['.', '[']) {
-            let index = step.strip_suffix(']').and_then(|index| index.parse::<usize>().ok());
+            let index = step
+                .strip_suffix(']')
+                .and_then(|index| index.parse::<usize>().ok());
             let next = match (&at.value, index) {
                 (Value::List(items), Some(index)) => items.get(index),
                 (Value::Map(_), Some(0)) => Some(at),
@@ -70,15 +76,22 @@ impl Document {
     /// Removes the field at `path`, and says whether it was there.
     pub(crate) fn remove(&mut self, path: &str) -> bool {
         let (step, rest) = path.split_once(['.', '[']).unwrap_or((path, ""));
-        let index = step.strip_suffix(']').and_then(|index| index.parse::<usize>().ok());
+        let index = step
+            .strip_suffix(']')
+            .and_then(|index| index.parse::<usize>().ok());
         match (&mut self.value, index) {
-            (Value::List(items), Some(index)) => items.get_mut(index).is_some_and(|item| item.remove(rest)),
+            (Value::List(items), Some(index)) => {
+                items.get_mut(index).is_some_and(|item| item.remove(rest))
+            }
             (Value::Map(entries), _) if rest.is_empty() => {
-                entries.extract_if(.., |(key, _)| same_key(key, step)).count() > 0
+                entries
+                    .extract_if(.., |(key, _)| same_key(key, step))
+                    .count()
+                    > 0
             }
-            (Value::Map(entries), _) => {
-                entries.iter_mut().any(|(key, value)| same_key(key, step) && value.remove(rest))
-            }
+            (Value::Map(entries), _) => entries
+                .iter_mut()
+                .any(|(key, value)| same_key(key, step) && value.remove(rest)),
             _ => false,
         }
     }
@@ -96,7 +109,10 @@ impl Document {
         self.get_all(key).next()
     }
 
-    pub(crate) fn get_all<'a, 'k>(&'a self, key: &'k str) -> impl Iterator<Item = &'a Self> + use<'a, 'k> {
+    pub(crate) fn get_all<'a, 'k>(
+        &'a self,
+        key: &'k str,
+    ) -> impl Iterator<Item = &'a Self> + use<'a, 'k> {
         self.entries()
             .into_iter()
             .flatten()
@@ -113,7 +129,9 @@ impl Document {
         match &self.value {
             Value::Map(entries) => Some(entries.iter().collect()),
             Value::List(blocks) => blocks.iter().try_fold(Vec::new(), |mut all, block| {
-                let Value::Map(entries) = &block.value else { return None };
+                let Value::Map(entries) = &block.value else {
+                    return None;
+                };
                 all.extend(entries);
                 Some(all)
             }),
@@ -123,7 +141,9 @@ impl Document {
 }
 
 fn key_letters(key: &str) -> impl Iterator<Item = char> + '_ {
-    key.chars().filter(|letter| *letter != '_').map(|letter| letter.to_ascii_lowercase())
+    key.chars()
+        .filter(|letter| *letter != '_')
+        .map(|letter| letter.to_ascii_lowercase())
 }
 
 pub(crate) fn same_key(first: &str, second: &str) -> bool {
@@ -131,14 +151,23 @@ pub(crate) fn same_key(first: &str, second: &str) -> bool {
 }
 
 /// "; did you mean …?" for a near miss, or else the whole choice.
-pub(crate) fn suggestion<'a>(written: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+pub(crate) fn suggestion<'a>(
+    written: &str,
+    known: impl Iterator<Item = &'a str> + Clone,
+) -> String {
     let written: String = key_letters(written).take(64).collect();
-    let distance = |name: &str| strsim::damerau_levenshtein(&written, &key_letters(name).collect::<String>());
+    let distance =
+        |name: &str| strsim::damerau_levenshtein(&written, &key_letters(name).collect::<String>());
     match known.clone().map(|name| (distance(name), name)).min() {
-        Some((distance, name)) if distance <= 1 + written.len() / 4 => format!("; did you mean {name}?"),
+        Some((distance, name)) if distance <= 1 + written.len() / 4 => {
+            format!("; did you mean {name}?")
+        }
         Some(_) => format!(
             "; expected one of {}",
-            known.filter(|name| !name.is_empty()).collect::<Vec<_>>().join(", ")
+            known
+                .filter(|name| !name.is_empty())
+                .collect::<Vec<_>>()
+                .join(", ")
         ),
         None => String::new(),
     }
@@ -146,7 +175,9 @@ pub(crate) fn suggestion<'a>(written: &str, known: impl Iterator<Item = &'a str>
 
 impl<'de> Deserialize<'de> for Document {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(AnyValue).map(|value| Self { line: 0, value })
+        deserializer
+            .deserialize_any(AnyValue)
+            .map(|value| Self { line: 0, value })
     }
 }
 
@@ -184,10 +215,14 @@ impl<'de> Visitor<'de> for AnyValue {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Value::List)
+        std::iter::from_fn(|| items.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(Value::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
-        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Value::Map)
+        std::iter::from_fn(|| entries.next_entry().transpose())
+            .collect::<Result<_, _>>()
+            .map(Value::Map)
     }
 }

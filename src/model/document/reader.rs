@@ -33,7 +33,9 @@ impl<'a> Reader<'a> {
     }
 
     fn entries(self) -> Result<Vec<&'a (String, Document)>> {
-        self.document.entries().ok_or_else(|| ReadError(error!(Invalid, "expected an object with keys")))
+        self.document
+            .entries()
+            .ok_or_else(|| ReadError(error!(Invalid, "expected an object with keys")))
     }
 
     /// Matches written keys to `fields`, and drops those that hold nothing.
@@ -52,7 +54,9 @@ impl<'a> Reader<'a> {
                 None if others.iter().any(|other| same_key(other, key)) => {}
                 None => {
                     let hint = suggestion(key, others.iter().chain(fields).copied());
-                    return Err(ReadError(error!(Invalid, "unknown key{hint}").at(PathKey(key))));
+                    return Err(ReadError(
+                        error!(Invalid, "unknown key{hint}").at(PathKey(key)),
+                    ));
                 }
             }
         }
@@ -66,13 +70,26 @@ impl<'a> Reader<'a> {
     ) -> Result<V::Value> {
         let mut seen = HashSet::new();
         if let Some((key, _)) = entries.iter().find(|(key, _)| !seen.insert(*key)) {
-            return Err(ReadError(error!(Invalid, "is given more than once").at(PathKey(key))));
+            return Err(ReadError(
+                error!(Invalid, "is given more than once").at(PathKey(key)),
+            ));
         }
-        visitor.visit_map(MapEntries { parent: self, rest: entries.into_iter(), current: None })
+        visitor.visit_map(MapEntries {
+            parent: self,
+            rest: entries.into_iter(),
+            current: None,
+        })
     }
 
-    fn visit_items<'de, V: Visitor<'de>>(self, items: &'a [Document], visitor: V) -> Result<V::Value> {
-        visitor.visit_seq(Items { parent: self, rest: items.iter().enumerate() })
+    fn visit_items<'de, V: Visitor<'de>>(
+        self,
+        items: &'a [Document],
+        visitor: V,
+    ) -> Result<V::Value> {
+        visitor.visit_seq(Items {
+            parent: self,
+            rest: items.iter().enumerate(),
+        })
     }
 }
 
@@ -110,7 +127,10 @@ impl<'de> Deserializer<'de> for Reader<'_> {
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        let entries = self.entries()?.into_iter().map(|(key, value)| (key.as_str(), value));
+        let entries = self
+            .entries()?
+            .into_iter()
+            .map(|(key, value)| (key.as_str(), value));
         self.visit_entries(entries.collect(), visitor)
     }
 
@@ -138,9 +158,16 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         visitor: V,
     ) -> Result<V::Value> {
         let Value::Text(text) = &self.document.value else {
-            return Err(ReadError(error!(Invalid, "expected one of {}", variants.join(", "))));
+            return Err(ReadError(error!(
+                Invalid,
+                "expected one of {}",
+                variants.join(", ")
+            )));
         };
-        match variants.iter().find(|variant| variant.eq_ignore_ascii_case(text)) {
+        match variants
+            .iter()
+            .find(|variant| variant.eq_ignore_ascii_case(text))
+        {
             Some(variant) => visitor.visit_enum(variant.into_deserializer()),
             None => Err(de::Error::unknown_variant(text, variants)),
         }
@@ -167,13 +194,18 @@ impl<'de> de::MapAccess<'de> for MapEntries<'_> {
 
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>> {
         self.current = self.rest.next();
-        self.current.map(|(key, _)| seed.deserialize(key.into_deserializer())).transpose()
+        self.current
+            .map(|(key, _)| seed.deserialize(key.into_deserializer()))
+            .transpose()
     }
 
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value> {
-        let (key, value) =
-            self.current.take().ok_or_else(|| ReadError(error!(Internal, "a value without a key")))?;
-        seed.deserialize(self.parent.child(value)).map_err(|failure| ReadError(failure.0.at(PathKey(key))))
+        let (key, value) = self
+            .current
+            .take()
+            .ok_or_else(|| ReadError(error!(Internal, "a value without a key")))?;
+        seed.deserialize(self.parent.child(value))
+            .map_err(|failure| ReadError(failure.0.at(PathKey(key))))
     }
 }
 
@@ -186,9 +218,12 @@ impl<'de> de::SeqAccess<'de> for Items<'_> {
     type Error = ReadError;
 
     fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>> {
-        let Some((index, item)) = self.rest.next() else { return Ok(None) };
+        let Some((index, item)) = self.rest.next() else {
+            return Ok(None);
+        };
         let read = seed.deserialize(self.parent.child(item));
-        read.map(Some).map_err(|failure| ReadError(failure.0.at(format_args!("[{index}]"))))
+        read.map(Some)
+            .map_err(|failure| ReadError(failure.0.at(format_args!("[{index}]"))))
     }
 }
 
@@ -221,11 +256,19 @@ impl de::Error for ReadError {
             Unexpected::Map => "an object",
             _ => "nothing",
         };
-        Self(error!(Invalid, "expected {}, found {found}", in_plain_words(expected)))
+        Self(error!(
+            Invalid,
+            "expected {}, found {found}",
+            in_plain_words(expected)
+        ))
     }
 
     fn invalid_value(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
-        Self(error!(Invalid, "expected {}, found {found}", in_plain_words(expected)))
+        Self(error!(
+            Invalid,
+            "expected {}, found {found}",
+            in_plain_words(expected)
+        ))
     }
 
     fn missing_field(field: &'static str) -> Self {
@@ -233,7 +276,12 @@ impl de::Error for ReadError {
     }
 
     fn unknown_variant(text: &str, variants: &'static [&'static str]) -> Self {
-        Self(error!(Invalid, "unknown value {}{}", Quoted(text), suggestion(text, variants.iter().copied())))
+        Self(error!(
+            Invalid,
+            "unknown value {}{}",
+            Quoted(text),
+            suggestion(text, variants.iter().copied())
+        ))
     }
 }
 

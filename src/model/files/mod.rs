@@ -51,7 +51,12 @@ impl Files {
             true => definition_files(path).map_err(|cause| unreadable(path, &cause))?,
             false => vec![path.to_owned()],
         };
-        ensure!(!paths.is_empty(), NotFound, "{}: holds no .hcl or .json file", path.display());
+        ensure!(
+            !paths.is_empty(),
+            NotFound,
+            "{}: holds no .hcl or .json file",
+            path.display()
+        );
         paths.iter().try_for_each(|path| {
             let file = fs::File::open(path).map_err(|cause| unreadable(path, &cause))?;
             self.read(&path.display().to_string(), file)
@@ -65,19 +70,35 @@ impl Files {
             .take(MAX_FILE_BYTES as u64 + 1)
             .read_to_end(&mut bytes)
             .map_err(|cause| unreadable(name.as_ref(), &cause))?;
-        ensure!(bytes.len() <= MAX_FILE_BYTES, TooLarge, "{name}: is over {} MiB", MAX_FILE_BYTES >> 20);
+        ensure!(
+            bytes.len() <= MAX_FILE_BYTES,
+            TooLarge,
+            "{name}: is over {} MiB",
+            MAX_FILE_BYTES >> 20
+        );
         let text = decode(&bytes).context(name)?;
-        let document = parser::parse(&text).map_err(|(line, error)| match is_yaml(name, &text) {
-            true => error!(Invalid, "{name}: this looks like YAML, and only HCL and JSON are read"),
-            false => error.context(format_args!("{name}:{line}")),
-        })?;
-        self.0.push(SourceFile { name: name.into(), document });
+        let document =
+            parser::parse(&text).map_err(|(line, error)| match is_yaml(name, &text) {
+                true => error!(
+                    Invalid,
+                    "{name}: this looks like YAML, and only HCL and JSON are read"
+                ),
+                false => error.context(format_args!("{name}:{line}")),
+            })?;
+        self.0.push(SourceFile {
+            name: name.into(),
+            document,
+        });
         Ok(())
     }
 
     /// The config entries: one in each file, or a list of them. No two may have the same kind and name.
     pub fn config_entries(&self) -> Result<Vec<ConfigEntry>> {
-        Ok(self.placed_config_entries()?.into_iter().map(|(entry, _)| entry).collect())
+        Ok(self
+            .placed_config_entries()?
+            .into_iter()
+            .map(|(entry, _)| entry)
+            .collect())
     }
 
     /// [`config_entries`](Self::config_entries), each with its `file:line`.
@@ -85,7 +106,8 @@ impl Files {
         let mut defined_in = HashMap::new();
         let mut entries = Vec::new();
         for file in &self.0 {
-            let misplaced = !file.document.items().is_empty() && services::defines_services(&file.document);
+            let misplaced =
+                !file.document.items().is_empty() && services::defines_services(&file.document);
             ensure!(
                 !misplaced,
                 Invalid,
@@ -121,8 +143,10 @@ impl Files {
 
     /// The files that define services, and the others.
     pub(crate) fn split_off_services(self) -> (Self, Self) {
-        let (services, others) =
-            self.0.into_iter().partition(|file| services::defines_services(&file.document));
+        let (services, others) = self
+            .0
+            .into_iter()
+            .partition(|file| services::defines_services(&file.document));
         (Self(services), Self(others))
     }
 }
@@ -153,18 +177,27 @@ fn one_config_entry(item: &Document) -> Result<ConfigEntry> {
 
 /// A guess, for a file that has failed to parse: by its name, or a first line of `---` or `key: word`.
 fn is_yaml(name: &str, text: &str) -> bool {
-    let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+    let first = text
+        .lines()
+        .map(str::trim)
+        .find(|line| !line.is_empty() && !line.starts_with('#'));
     let first = first.unwrap_or_default();
-    let bare_pair = first.trim_start_matches("- ").split_once(':').is_some_and(|(key, value)| {
-        key.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
-            && !value.contains(['"', '{', '['])
-    });
+    let bare_pair = first
+        .trim_start_matches("- ")
+        .split_once(':')
+        .is_some_and(|(key, value)| {
+            key.chars()
+                .all(|letter| letter.is_alphanumeric() || letter == '_')
+                && !value.contains(['"', '{', '['])
+        });
     name.ends_with(".yaml") || name.ends_with(".yml") || first == "---" || bare_pair
 }
 
 pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Error {
     match cause.kind() {
-        io::ErrorKind::NotFound => error!(NotFound, "{}: no such file or directory", path.display()),
+        io::ErrorKind::NotFound => {
+            error!(NotFound, "{}: no such file or directory", path.display())
+        }
         _ => error!(Invalid, "{}: cannot be read: {cause}", path.display()),
     }
 }
@@ -178,18 +211,26 @@ pub(crate) fn parse_text(text: &str) -> Result<Document> {
 /// A small text file, such as a certificate or a token.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
-    let read = fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES as u64).read_to_end(&mut bytes));
+    let read = fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64).read_to_end(&mut bytes));
     read.map_err(|cause| unreadable(path, &cause))?;
     decode(&bytes).map(String::from).context(path.display())
 }
 
 fn definition_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut paths =
-        fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    let mut paths = fs::read_dir(directory)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<io::Result<Vec<_>>>()?;
     paths.retain(|path| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+        let name = path
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .to_ascii_lowercase();
         // Editors and macOS leave hidden companions that end the same way.
-        !name.starts_with('.') && (name.ends_with(".hcl") || name.ends_with(".json")) && !path.is_dir()
+        !name.starts_with('.')
+            && (name.ends_with(".hcl") || name.ends_with(".json"))
+            && !path.is_dir()
     });
     paths.sort();
     Ok(paths)
@@ -197,6 +238,8 @@ fn definition_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
 
 impl fmt::Debug for Files {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|file| &file.name)).finish()
+        f.debug_list()
+            .entries(self.0.iter().map(|file| &file.name))
+            .finish()
     }
 }

@@ -14,7 +14,11 @@ const MAX_DEPTH: usize = 32;
 
 /// Parses a whole file. An error comes with its line.
 pub(crate) fn parse(text: &str) -> Result<Document, (u32, Error)> {
-    let mut parser = Parser { rest: text, line: 1, depth: 0 };
+    let mut parser = Parser {
+        rest: text,
+        line: 1,
+        depth: 0,
+    };
     parser.file().map_err(|error| (parser.line, error))
 }
 
@@ -29,7 +33,10 @@ impl<'a> Parser<'a> {
         let document = match self.peek()? {
             None => return Err(error!(Invalid, "the file is empty")),
             Some('{' | '[') => self.value()?,
-            Some(_) => Document { line: self.line, value: self.entries(None)? },
+            Some(_) => Document {
+                line: self.line,
+                value: self.entries(None)?,
+            },
         };
         ensure!(
             self.peek()?.is_none(),
@@ -59,7 +66,11 @@ impl<'a> Parser<'a> {
     }
 
     fn deeper<T>(&mut self, inside: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        ensure!(self.depth < MAX_DEPTH, TooLarge, "nested more than {MAX_DEPTH} levels deep");
+        ensure!(
+            self.depth < MAX_DEPTH,
+            TooLarge,
+            "nested more than {MAX_DEPTH} levels deep"
+        );
         self.depth += 1;
         let value = inside(self)?;
         self.depth -= 1;
@@ -73,7 +84,9 @@ impl<'a> Parser<'a> {
         loop {
             match (self.peek()?, opened) {
                 (None, None) => break,
-                (None, Some(line)) => return Err(error!(Invalid, "the {{ on line {line} is never closed")),
+                (None, Some(line)) => {
+                    return Err(error!(Invalid, "the {{ on line {line} is never closed"));
+                }
                 (Some('}'), Some(_)) => {
                     self.advance(1);
                     break;
@@ -106,7 +119,10 @@ impl<'a> Parser<'a> {
             Some(first) if self.line == line && (first == '"' || first.is_alphabetic()) => {
                 let label = self.key()?;
                 let inner = self.deeper(|parser| parser.block(key))?;
-                Ok(Document { line, value: Value::Map(vec![(label, inner)]) })
+                Ok(Document {
+                    line,
+                    value: Value::Map(vec![(label, inner)]),
+                })
             }
             _ => {
                 self.line = line;
@@ -118,7 +134,11 @@ impl<'a> Parser<'a> {
     fn items(&mut self, opened: u32) -> Result<Value> {
         let mut items = Vec::new();
         while !self.eat(']')? {
-            ensure!(!self.rest.is_empty(), Invalid, "the [ on line {opened} is never closed");
+            ensure!(
+                !self.rest.is_empty(),
+                Invalid,
+                "the [ on line {opened} is never closed"
+            );
             items.push(self.value()?);
             let separated = self.eat(',')? || matches!(self.peek()?, None | Some(']'));
             ensure!(
@@ -136,7 +156,12 @@ impl<'a> Parser<'a> {
             return self.string();
         }
         let word = self.word();
-        ensure!(!word.is_empty(), Invalid, "expected a key, found {}", self.found());
+        ensure!(
+            !word.is_empty(),
+            Invalid,
+            "expected a key, found {}",
+            self.found()
+        );
         Ok(word.into())
     }
 
@@ -147,14 +172,22 @@ impl<'a> Parser<'a> {
             "false" => Value::Bool(false),
             "null" => Value::Null,
             word => Value::Number(word.parse().map_err(|_| {
-                error!(Invalid, "{} is not a number, true or false; text needs double quotes", Quoted(word))
+                error!(
+                    Invalid,
+                    "{} is not a number, true or false; text needs double quotes",
+                    Quoted(word)
+                )
             })?),
         })
     }
 
     fn word(&mut self) -> &'a str {
         let in_word = |letter: char| letter.is_alphanumeric() || "_-.+".contains(letter);
-        self.advance(self.rest.find(|letter| !in_word(letter)).unwrap_or(self.rest.len()))
+        self.advance(
+            self.rest
+                .find(|letter| !in_word(letter))
+                .unwrap_or(self.rest.len()),
+        )
     }
 
     fn string(&mut self) -> Result<String> {
@@ -168,7 +201,10 @@ impl<'a> Parser<'a> {
         let end = end.ok_or_else(|| error!(Invalid, "a string is not closed on its line"))?;
         // HCL's escapes are JSON's, and HCL allows a bare tab.
         serde_json::from_str(&self.advance(end + 2).replace('\t', r"\t")).map_err(|_| {
-            error!(Invalid, r"a string holds a control character or a bad escape; write \\ for a backslash")
+            error!(
+                Invalid,
+                r"a string holds a control character or a bad escape; write \\ for a backslash"
+            )
         })
     }
 
@@ -177,8 +213,15 @@ impl<'a> Parser<'a> {
         let mut lines = self.rest.split_inclusive('\n');
         let opening = lines.next().unwrap_or_default();
         let marker = opening.trim_start_matches(['<', '-']).trim();
-        ensure!(!marker.is_empty(), Invalid, "<< must be followed by the word that ends the text");
-        let body: Vec<&str> = lines.clone().take_while(|line| line.trim() != marker).collect();
+        ensure!(
+            !marker.is_empty(),
+            Invalid,
+            "<< must be followed by the word that ends the text"
+        );
+        let body: Vec<&str> = lines
+            .clone()
+            .take_while(|line| line.trim() != marker)
+            .collect();
         let closing = lines
             .nth(body.len())
             .ok_or_else(|| error!(Invalid, "no line {} ends this text", Quoted(marker)))?;
@@ -187,9 +230,16 @@ impl<'a> Parser<'a> {
         } else {
             ""
         };
-        self.advance(opening.len() + body.iter().map(|line| line.len()).sum::<usize>() + closing.len());
+        self.advance(
+            opening.len() + body.iter().map(|line| line.len()).sum::<usize>() + closing.len(),
+        );
         let unindent = |line: &&str| {
-            format!("{}\n", line.strip_prefix(indent).unwrap_or(line).trim_end_matches(['\r', '\n']))
+            format!(
+                "{}\n",
+                line.strip_prefix(indent)
+                    .unwrap_or(line)
+                    .trim_end_matches(['\r', '\n'])
+            )
         };
         Ok(body.iter().map(unindent).collect())
     }
@@ -201,8 +251,9 @@ impl<'a> Parser<'a> {
             if self.rest.starts_with('#') || self.rest.starts_with("//") {
                 self.advance(self.rest.find(['\n', '\r']).unwrap_or(self.rest.len()));
             } else if let Some(comment) = self.rest.strip_prefix("/*") {
-                let end =
-                    comment.find("*/").ok_or_else(|| error!(Invalid, "a /* comment is never closed"))?;
+                let end = comment
+                    .find("*/")
+                    .ok_or_else(|| error!(Invalid, "a /* comment is never closed"))?;
                 self.advance(end + 4);
             } else {
                 return Ok(self.rest.chars().next());
@@ -224,7 +275,11 @@ impl<'a> Parser<'a> {
 
     fn advance(&mut self, bytes: usize) -> &'a str {
         let (taken, rest) = self.rest.split_at(bytes);
-        self.line += taken.bytes().filter(|byte| *byte == b'\n').map(|_| 1).sum::<u32>();
+        self.line += taken
+            .bytes()
+            .filter(|byte| *byte == b'\n')
+            .map(|_| 1)
+            .sum::<u32>();
         self.rest = rest;
         taken
     }
@@ -245,7 +300,10 @@ fn add_block(earlier: &mut Document, block: Document) {
     match &mut earlier.value {
         Value::List(blocks) => blocks.push(block),
         value => {
-            let first = Document { line: earlier.line, value: std::mem::replace(value, Value::Null) };
+            let first = Document {
+                line: earlier.line,
+                value: std::mem::replace(value, Value::Null),
+            };
             *value = Value::List(vec![first, block]);
         }
     }

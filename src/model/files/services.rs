@@ -22,9 +22,10 @@ impl Files {
         let (mut services, mut defined_in) = (Vec::new(), HashMap::new());
         for file in &self.0 {
             for service in file.read_each(services_in)?.into_iter().flatten() {
-                if let Some(first) =
-                    defined_in.insert((service.namespace().clone(), service.id().to_owned()), &file.name)
-                {
+                if let Some(first) = defined_in.insert(
+                    (service.namespace().clone(), service.id().to_owned()),
+                    &file.name,
+                ) {
                     let id = Quoted(service.id());
                     return Err(error!(
                         Conflict,
@@ -34,8 +35,10 @@ impl Files {
                 services.push(service);
             }
         }
-        for (file, item) in
-            self.0.iter().flat_map(|file| file.document.items().iter().map(move |item| (file, item)))
+        for (file, item) in self
+            .0
+            .iter()
+            .flat_map(|file| file.document.items().iter().map(move |item| (file, item)))
         {
             attach_checks(item, &mut services).map_err(|error| file.locate(item, error))?;
         }
@@ -58,15 +61,24 @@ fn services_in(document: &Document) -> Result<Vec<ServiceDefinition>> {
     #[derive(serde::Deserialize)]
     struct NothingElse {}
 
-    let is_entry =
-        document.get("Kind").is_some_and(|kind| kind.read::<ConfigKind>(UnknownKeys::Refuse).is_ok());
-    ensure!(!is_entry, Invalid, "this is a config entry, which `meshpact config write` takes");
+    let is_entry = document
+        .get("Kind")
+        .is_some_and(|kind| kind.read::<ConfigKind>(UnknownKeys::Refuse).is_ok());
+    ensure!(
+        !is_entry,
+        Invalid,
+        "this is a config entry, which `meshpact config write` takes"
+    );
     if is_bare_service(document) {
         return ServiceDefinition::from_document(document).map(|service| vec![service]);
     }
     document.read::<NothingElse>(UnknownKeys::RefuseBut(&BLOCKS))?;
     ensure!(defines_services(document), Invalid, "defines no service");
-    blocks(document, ["service", "services"], ServiceDefinition::from_document)
+    blocks(
+        document,
+        ["service", "services"],
+        ServiceDefinition::from_document,
+    )
 }
 
 fn attach_checks(document: &Document, services: &mut [ServiceDefinition]) -> Result<()> {
@@ -76,7 +88,9 @@ fn attach_checks(document: &Document, services: &mut [ServiceDefinition]) -> Res
     let attached = blocks(document, ["check", "checks"], |block| {
         let check: CheckDefinition = block.read(UnknownKeys::Refuse)?;
         check.validate()?;
-        let service = services.iter_mut().find(|service| service.id() == check.service_id);
+        let service = services
+            .iter_mut()
+            .find(|service| service.id() == check.service_id);
         service
             .ok_or_else(|| error!(Invalid, "must name a service in these files").at("ServiceID"))?
             .add_check(check)
@@ -91,7 +105,9 @@ fn blocks<T>(
     mut read: impl FnMut(&Document) -> Result<T>,
 ) -> Result<Vec<T>> {
     let mut all = Vec::new();
-    for (key, value) in keys.into_iter().flat_map(|key| document.get_all(key).map(move |value| (key, value)))
+    for (key, value) in keys
+        .into_iter()
+        .flat_map(|key| document.get_all(key).map(move |value| (key, value)))
     {
         match value.items() {
             [only] => all.push(read(only).at(key)?),

@@ -26,9 +26,13 @@ pub(crate) enum Listing {
 impl Listing {
     pub(crate) fn filter(self, written: &str) -> Result<Filter> {
         let all = FIELDS.iter().chain(&CHECK_FIELDS);
-        let named = Vec::from_iter(all.filter_map(|(field, shape)| Some((self.name_of(field)?, *shape))));
+        let named =
+            Vec::from_iter(all.filter_map(|(field, shape)| Some((self.name_of(field)?, *shape))));
         let fields = Vec::from_iter(named.iter().map(|(name, shape)| (name.as_str(), *shape)));
-        Ok(Filter { expression: parser::parse(written, &fields)?, written: written.into() })
+        Ok(Filter {
+            expression: parser::parse(written, &fields)?,
+            written: written.into(),
+        })
     }
 
     /// What this listing calls a field of the health listing, if it has it.
@@ -37,7 +41,9 @@ impl Listing {
             (Self::Health, _) => Some(field.into()),
             (Self::Catalog, Some(("Service", "Service"))) => Some("ServiceName".into()),
             (Self::Catalog, Some(("Service", rest))) => Some(format!("Service{rest}")),
-            (Self::Catalog, Some(("Node", rest))) if rest.starts_with("Meta") => Some(format!("Node{rest}")),
+            (Self::Catalog, Some(("Node", rest))) if rest.starts_with("Meta") => {
+                Some(format!("Node{rest}"))
+            }
             (Self::Catalog | Self::Nodes, Some(("Node", rest)))
             | (Self::Services, Some(("Service", rest)))
             | (Self::Checks, Some(("Checks", rest))) => Some(rest.into()),

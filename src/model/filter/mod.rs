@@ -61,7 +61,11 @@ enum Expression {
     Any(Vec<Expression>),
     All(Vec<Expression>),
     Not(Box<Expression>),
-    Holds { path: Vec<String>, shape: FieldShape, test: Test },
+    Holds {
+        path: Vec<String>,
+        shape: FieldShape,
+        test: Test,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -96,20 +100,31 @@ impl Expression {
         let written = path.join(".");
         let fits = |field: &str| {
             field.split('.').count() == path.len()
-                && field.split('.').zip(&path).all(|(known, step)| known == "*" || known == step)
+                && field
+                    .split('.')
+                    .zip(&path)
+                    .all(|(known, step)| known == "*" || known == step)
         };
-        let &(_, shape) = fields.iter().find(|(field, _)| fits(field)).ok_or_else(|| {
-            let hint = suggestion(&written, fields.iter().map(|(field, _)| *field));
-            error!(Invalid, "there is no field {}{hint}", Quoted(&written))
-        })?;
+        let &(_, shape) = fields
+            .iter()
+            .find(|(field, _)| fits(field))
+            .ok_or_else(|| {
+                let hint = suggestion(&written, fields.iter().map(|(field, _)| *field));
+                error!(Invalid, "there is no field {}{hint}", Quoted(&written))
+            })?;
         let (applies, takes) = match (shape, &test) {
             (FieldShape::Text | FieldShape::Entry, _) => (true, ""),
-            (FieldShape::Number, Test::Equals(value)) => (value.parse::<u64>().is_ok(), "a whole number"),
-            (FieldShape::Flag, Test::Equals(value)) => (value.parse::<bool>().is_ok(), "true or false"),
-            (FieldShape::Number | FieldShape::Flag, _) => (false, "== or !="),
-            (FieldShape::Collection, _) => {
-                (matches!(test, Test::Contains(_) | Test::IsEmpty), "in, contains or is empty")
+            (FieldShape::Number, Test::Equals(value)) => {
+                (value.parse::<u64>().is_ok(), "a whole number")
             }
+            (FieldShape::Flag, Test::Equals(value)) => {
+                (value.parse::<bool>().is_ok(), "true or false")
+            }
+            (FieldShape::Number | FieldShape::Flag, _) => (false, "== or !="),
+            (FieldShape::Collection, _) => (
+                matches!(test, Test::Contains(_) | Test::IsEmpty),
+                "in, contains or is empty",
+            ),
             (FieldShape::Records, _) => (matches!(test, Test::IsEmpty), "is empty"),
         };
         ensure!(applies, Invalid, "{} takes {takes}", Quoted(&written));
@@ -121,7 +136,9 @@ impl Expression {
             Self::Any(parts) => parts.iter().any(|part| part.holds(item)),
             Self::All(parts) => parts.iter().all(|part| part.holds(item)),
             Self::Not(inner) => !inner.holds(item),
-            Self::Holds { path, shape, test } => any_at(item, path, &|value| test.passes(value, *shape)),
+            Self::Holds { path, shape, test } => {
+                any_at(item, path, &|value| test.passes(value, *shape))
+            }
         }
     }
 }
@@ -143,10 +160,14 @@ impl Test {
             (_, Value::Null, FieldShape::Number) => self.passes(&0.into(), shape),
             (_, Value::Null, FieldShape::Flag) => self.passes(&false.into(), shape),
             (Self::Equals(wanted), Value::String(text), _) => text == wanted,
-            (Self::Equals(wanted), Value::Number(number), _) => wanted.parse().ok() == number.as_u64(),
+            (Self::Equals(wanted), Value::Number(number), _) => {
+                wanted.parse().ok() == number.as_u64()
+            }
             (Self::Equals(wanted), Value::Bool(flag), _) => wanted.parse() == Ok(*flag),
             (Self::Contains(part), Value::String(text), _) => text.contains(part),
-            (Self::Contains(item), Value::Array(items), _) => items.iter().any(|other| other == item),
+            (Self::Contains(item), Value::Array(items), _) => {
+                items.iter().any(|other| other == item)
+            }
             (Self::Contains(key), Value::Object(map), _) => map.contains_key(key),
             (Self::Matches(regex), Value::String(text), _) => regex.is_match(text),
             (Self::IsEmpty, Value::String(text), _) => text.is_empty(),
@@ -162,7 +183,10 @@ impl FromStr for Filter {
     type Err = Error;
 
     fn from_str(written: &str) -> Result<Self> {
-        Ok(Self { expression: parser::parse(written, FIELDS)?, written: written.into() })
+        Ok(Self {
+            expression: parser::parse(written, FIELDS)?,
+            written: written.into(),
+        })
     }
 }
 

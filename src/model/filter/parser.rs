@@ -19,11 +19,24 @@ struct FilterParser<'a> {
 }
 
 pub(super) fn parse(text: &str, fields: &[(&str, FieldShape)]) -> Result<Expression> {
-    ensure!(text.len() <= MAX_BYTES, TooLarge, "the filter is over {MAX_BYTES} bytes");
+    ensure!(
+        text.len() <= MAX_BYTES,
+        TooLarge,
+        "the filter is over {MAX_BYTES} bytes"
+    );
     let bytes_for_each = REGEX_BYTES / text.matches("matches").count().clamp(1, MAX_REGEXES);
-    let mut parser = FilterParser { rest: text, fields, regexes: 0, bytes_for_each };
+    let mut parser = FilterParser {
+        rest: text,
+        fields,
+        regexes: 0,
+        bytes_for_each,
+    };
     let expression = parser.alternatives(0)?;
-    if parser.rest.trim().is_empty() { Ok(expression) } else { Err(parser.expected("and, or, or the end")) }
+    if parser.rest.trim().is_empty() {
+        Ok(expression)
+    } else {
+        Err(parser.expected("and, or, or the end"))
+    }
 }
 
 impl<'a> FilterParser<'a> {
@@ -40,7 +53,11 @@ impl<'a> FilterParser<'a> {
     }
 
     fn term(&mut self, depth: usize) -> Result<Expression> {
-        ensure!(depth < MAX_DEPTH, TooLarge, "the filter is nested more than {MAX_DEPTH} deep");
+        ensure!(
+            depth < MAX_DEPTH,
+            TooLarge,
+            "the filter is nested more than {MAX_DEPTH} deep"
+        );
         if self.keywords("not") {
             return Ok(negated(self.term(depth + 1)?, true));
         }
@@ -48,7 +65,11 @@ impl<'a> FilterParser<'a> {
             return self.comparison();
         }
         let inner = self.alternatives(depth + 1)?;
-        if self.symbol(")") { Ok(inner) } else { Err(self.expected(")")) }
+        if self.symbol(")") {
+            Ok(inner)
+        } else {
+            Err(self.expected(")"))
+        }
     }
 
     fn comparison(&mut self) -> Result<Expression> {
@@ -74,7 +95,10 @@ impl<'a> FilterParser<'a> {
             let inverted = self.keywords("not");
             (self.text_test()?, inverted)
         };
-        Ok(negated(Expression::testing(self.fields, path, test)?, inverted))
+        Ok(negated(
+            Expression::testing(self.fields, path, test)?,
+            inverted,
+        ))
     }
 
     fn text_test(&mut self) -> Result<Test> {
@@ -96,7 +120,11 @@ impl<'a> FilterParser<'a> {
             .dfa_size_limit(self.bytes_for_each)
             .build();
         regex.map(Test::Matches).map_err(|_| {
-            error!(Invalid, "{} is not a usable regular expression, or is too complex", Quoted(&pattern))
+            error!(
+                Invalid,
+                "{} is not a usable regular expression, or is too complex",
+                Quoted(&pattern)
+            )
         })
     }
 
@@ -105,8 +133,14 @@ impl<'a> FilterParser<'a> {
         let mut path = Vec::new();
         loop {
             let word = self.word();
-            let word = if path.is_empty() { Some(word) } else { word.strip_prefix('.') };
-            let word = word.filter(|word| !word.is_empty()).ok_or_else(|| self.expected("a field"))?;
+            let word = if path.is_empty() {
+                Some(word)
+            } else {
+                word.strip_prefix('.')
+            };
+            let word = word
+                .filter(|word| !word.is_empty())
+                .ok_or_else(|| self.expected("a field"))?;
             path.extend(word.split('.').map(String::from));
             while self.symbol("[") {
                 path.push(self.value()?);
@@ -123,14 +157,18 @@ impl<'a> FilterParser<'a> {
     /// In double quotes with JSON's escapes, in backticks as it stands, or a bare word.
     fn value(&mut self) -> Result<String> {
         if self.symbol("`") {
-            let (text, rest) = self.rest.split_once('`').ok_or_else(|| self.expected("a closing `"))?;
+            let (text, rest) = self
+                .rest
+                .split_once('`')
+                .ok_or_else(|| self.expected("a closing `"))?;
             self.rest = rest;
             return Ok(text.into());
         }
         if self.rest.starts_with('"') {
             let mut texts = serde_json::Deserializer::from_str(self.rest).into_iter::<String>();
             let text = texts.next().and_then(|text| text.ok());
-            let text = text.ok_or_else(|| self.expected("text with a closing quote and valid escapes"))?;
+            let text =
+                text.ok_or_else(|| self.expected("text with a closing quote and valid escapes"))?;
             self.rest = &self.rest[texts.byte_offset()..];
             return Ok(text);
         }
@@ -158,7 +196,10 @@ impl<'a> FilterParser<'a> {
 
     fn symbol(&mut self, symbol: &str) -> bool {
         self.rest = self.rest.trim_start();
-        self.rest.strip_prefix(symbol).map(|rest| self.rest = rest).is_some()
+        self.rest
+            .strip_prefix(symbol)
+            .map(|rest| self.rest = rest)
+            .is_some()
     }
 
     fn expected(&self, what: &str) -> Error {
@@ -170,5 +211,9 @@ impl<'a> FilterParser<'a> {
 }
 
 fn negated(expression: Expression, inverted: bool) -> Expression {
-    if inverted { Expression::Not(Box::new(expression)) } else { expression }
+    if inverted {
+        Expression::Not(Box::new(expression))
+    } else {
+        expression
+    }
 }

@@ -101,7 +101,9 @@ impl Serialize for Peering {
 impl<'de> Deserialize<'de> for Peering {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let whole = PeeringJson::deserialize(deserializer)?;
-        let (stream, time) = (whole.stream_status, |text: Option<String>| clock::from_rfc3339(&text?));
+        let (stream, time) = (whole.stream_status, |text: Option<String>| {
+            clock::from_rfc3339(&text?)
+        });
         Ok(Self {
             id: whole.id,
             meta: whole.meta,

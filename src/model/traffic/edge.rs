@@ -95,8 +95,17 @@ impl Observer {
 
 impl Series {
     pub(crate) fn with(&self, figures: Figures) -> Edge {
-        let Self { observer, source, destination } = self.clone();
-        Edge { observer, source, destination, figures }
+        let Self {
+            observer,
+            source,
+            destination,
+        } = self.clone();
+        Edge {
+            observer,
+            source,
+            destination,
+            figures,
+        }
     }
 
     /// The service that counts it, or for a gateway a stand-in.
@@ -111,8 +120,20 @@ impl Series {
 
 impl Edge {
     pub(crate) fn split(self) -> (Series, Figures) {
-        let Self { observer, source, destination, figures } = self;
-        (Series { observer, source, destination }, figures)
+        let Self {
+            observer,
+            source,
+            destination,
+            figures,
+        } = self;
+        (
+            Series {
+                observer,
+                source,
+                destination,
+            },
+            figures,
+        )
     }
 
     /// What others have `reported` goes by other names, so that scraping both does not count it twice.
@@ -124,18 +145,44 @@ impl Edge {
             ("source", from.name.as_str()),
             ("source_namespace", from.namespace.as_str()),
             ("source_partition", from.partition.as_str()),
-            ("source_peer", from.peer.as_ref().map_or("", PeerName::as_str)),
+            (
+                "source_peer",
+                from.peer.as_ref().map_or("", PeerName::as_str),
+            ),
             ("destination", to.name.as_str()),
             ("destination_namespace", to.namespace.as_str()),
             ("destination_partition", to.partition.as_str()),
-            ("destination_peer", to.peer.as_ref().map_or("", PeerName::as_str)),
+            (
+                "destination_peer",
+                to.peer.as_ref().map_or("", PeerName::as_str),
+            ),
         ];
         let counters = [
-            ("reported_connections_total", "Connections from one service to another.", figures.connections),
-            ("reported_requests_total", "HTTP requests from one service to another.", figures.requests),
-            ("reported_errors_total", "Connections and requests that failed.", figures.errors),
-            ("reported_denials_total", "Connections and requests that were denied.", figures.denials),
-            ("reported_sent_bytes_total", "Bytes from the source to the destination.", figures.bytes_sent),
+            (
+                "reported_connections_total",
+                "Connections from one service to another.",
+                figures.connections,
+            ),
+            (
+                "reported_requests_total",
+                "HTTP requests from one service to another.",
+                figures.requests,
+            ),
+            (
+                "reported_errors_total",
+                "Connections and requests that failed.",
+                figures.errors,
+            ),
+            (
+                "reported_denials_total",
+                "Connections and requests that were denied.",
+                figures.denials,
+            ),
+            (
+                "reported_sent_bytes_total",
+                "Bytes from the source to the destination.",
+                figures.bytes_sent,
+            ),
             (
                 "reported_received_bytes_total",
                 "Bytes from the destination to the source.",
@@ -143,12 +190,20 @@ impl Edge {
             ),
         ];
         for (name, help, count) in counters {
-            let name = if reported { name } else { name.trim_start_matches("reported_") };
+            let name = if reported {
+                name
+            } else {
+                name.trim_start_matches("reported_")
+            };
             out.counter(name, help).with(&labels, count);
         }
         if !reported && !is_default(&figures.latency_buckets) {
             let bounds = BOUNDS.map(|micros| micros as f64 / 1e6);
-            out.histogram("latency_seconds", "The time until an answer begins, or a connection is open.").of(
+            out.histogram(
+                "latency_seconds",
+                "The time until an answer begins, or a connection is open.",
+            )
+            .of(
                 &labels,
                 &bounds,
                 &figures.latency_buckets,

@@ -8,8 +8,8 @@ use crate::model::is_default;
 
 /// The upper bounds of the latency histogram, in microseconds. One more bucket takes the rest.
 pub(crate) const BOUNDS: [u64; 16] = [
-    100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
-    2_500_000, 5_000_000, 10_000_000,
+    100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
+    1_000_000, 2_500_000, 5_000_000, 10_000_000,
 ];
 
 /// The counts of one [`Edge`](crate::Edge).
@@ -44,7 +44,9 @@ impl Figures {
         for (count, upper) in self.latency_buckets.into_iter().zip(BOUNDS) {
             let (count, upper) = (count as f64, upper as f64);
             if count > 0.0 && rank <= count {
-                return Some(Duration::from_micros((lower + (upper - lower) * rank / count) as u64));
+                return Some(Duration::from_micros(
+                    (lower + (upper - lower) * rank / count) as u64,
+                ));
             }
             (rank, lower) = (rank - count, upper);
         }
@@ -65,9 +67,20 @@ impl Figures {
 
     /// Two observers' counts of the same traffic. Each can miss some, and latency is the `nearer`'s to the source.
     pub(crate) fn reconciled(nearer: &Self, farther: &Self) -> Self {
-        let Self { latency_micros, latency_buckets, .. } =
-            *if is_default(&nearer.latency_buckets) { farther } else { nearer };
-        Self { latency_micros, latency_buckets, ..nearer.zip(farther, u64::max) }
+        let Self {
+            latency_micros,
+            latency_buckets,
+            ..
+        } = *if is_default(&nearer.latency_buckets) {
+            farther
+        } else {
+            nearer
+        };
+        Self {
+            latency_micros,
+            latency_buckets,
+            ..nearer.zip(farther, u64::max)
+        }
     }
 
     fn zip(&self, other: &Self, join: fn(u64, u64) -> u64) -> Self {
@@ -79,7 +92,9 @@ impl Figures {
             bytes_sent: join(self.bytes_sent, other.bytes_sent),
             bytes_received: join(self.bytes_received, other.bytes_received),
             latency_micros: join(self.latency_micros, other.latency_micros),
-            latency_buckets: array::from_fn(|at| join(self.latency_buckets[at], other.latency_buckets[at])),
+            latency_buckets: array::from_fn(|at| {
+                join(self.latency_buckets[at], other.latency_buckets[at])
+            }),
         }
     }
 }

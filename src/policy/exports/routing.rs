@@ -22,14 +22,26 @@ pub(crate) struct Routing {
 
 impl Routing {
     pub(crate) fn new(rules: &ConfigSnapshot) -> Self {
-        let mut routing = Self { rules: rules.clone(), ..Self::default() };
-        let keys =
-            rules.entries().map(|entry| entry.key()).filter(|key| ConfigKind::CHAIN.contains(&key.kind()));
-        for service in keys.filter_map(|key| key.service()).collect::<BTreeSet<_>>() {
+        let mut routing = Self {
+            rules: rules.clone(),
+            ..Self::default()
+        };
+        let keys = rules
+            .entries()
+            .map(|entry| entry.key())
+            .filter(|key| ConfigKind::CHAIN.contains(&key.kind()));
+        for service in keys
+            .filter_map(|key| key.service())
+            .collect::<BTreeSet<_>>()
+        {
             let ends = DiscoveryChain::compile(rules, &service, TrafficOrigin::Arriving)
                 .map(|chain| chain.services());
             for end in ends.iter().flatten().filter(|end| **end != service) {
-                routing.fronts.entry(end.folded()).or_default().push(service.clone());
+                routing
+                    .fronts
+                    .entry(end.folded())
+                    .or_default()
+                    .push(service.clone());
             }
             routing.chains.insert(service.folded(), (service, ends));
         }
@@ -42,15 +54,26 @@ impl Routing {
     }
 
     /// `service`, and the names whose calls can end at it.
-    pub(super) fn ways_to<'a>(&'a self, service: &'a ServiceKey) -> impl Iterator<Item = &'a ServiceKey> {
-        [service].into_iter().chain(self.fronts.get(&service.folded()).into_iter().flatten())
+    pub(super) fn ways_to<'a>(
+        &'a self,
+        service: &'a ServiceKey,
+    ) -> impl Iterator<Item = &'a ServiceKey> {
+        [service]
+            .into_iter()
+            .chain(self.fronts.get(&service.folded()).into_iter().flatten())
     }
 
     /// The names that can be called although nothing is `registered` under them.
     pub(super) fn virtual_names(&self, registered: &[ServiceKey]) -> Vec<ServiceKey> {
-        let real: BTreeSet<_> =
-            registered.iter().take_while(|_| !self.chains.is_empty()).map(ServiceKey::folded).collect();
-        let usable = self.chains.iter().filter(|(folded, (_, ends))| ends.is_ok() && !real.contains(folded));
+        let real: BTreeSet<_> = registered
+            .iter()
+            .take_while(|_| !self.chains.is_empty())
+            .map(ServiceKey::folded)
+            .collect();
+        let usable = self
+            .chains
+            .iter()
+            .filter(|(folded, (_, ends))| ends.is_ok() && !real.contains(folded));
         usable.map(|(_, (name, _))| name.clone()).collect()
     }
 }

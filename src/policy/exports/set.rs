@@ -50,18 +50,24 @@ impl ExportSet {
             Invalid.at("SamenessGroup"),
             "add each of its members instead"
         );
-        self.insert(Scope::new(consumer.partition.unwrap_or_default(), consumer.peer), &item);
+        self.insert(
+            Scope::new(consumer.partition.unwrap_or_default(), consumer.peer),
+            &item,
+        );
         Ok(self)
     }
 
     /// Whether `service` is exported to `peer`. An import never is.
     pub fn covers(&self, service: &ServiceKey, peer: &PeerName) -> bool {
-        self.peers.get(peer).is_some_and(|selection| selection.has(service))
+        self.peers
+            .get(peer)
+            .is_some_and(|selection| selection.has(service))
     }
 
     /// Whether `service` is exported to `audience`: a peer, or else another partition.
     pub(crate) fn reaches(&self, service: &ServiceKey, audience: &Scope) -> bool {
-        self.selection(audience).is_some_and(|selection| selection.has(service))
+        self.selection(audience)
+            .is_some_and(|selection| selection.has(service))
     }
 
     /// Whether calls from `audience` may end at `service`. A peer's may also come under a name that our gateway
@@ -79,12 +85,17 @@ impl ExportSet {
         service: &'a ServiceKey,
         audience: &'a Scope,
     ) -> impl Iterator<Item = &'a ServiceKey> {
-        self.routing.ways_to(service).filter(move |name| self.reaches(name, audience))
+        self.routing
+            .ways_to(service)
+            .filter(move |name| self.reaches(name, audience))
     }
 
     /// [`reaches`](Self::reaches) for a name that has lost its case, as a TLS server name has.
     pub(crate) fn reaches_folded(&self, folded: &ServiceKey, audience: &Scope) -> bool {
-        let patterns = self.selection(audience).into_iter().flat_map(|selection| &selection.0);
+        let patterns = self
+            .selection(audience)
+            .into_iter()
+            .flat_map(|selection| &selection.0);
         let spellings = patterns.filter_map(|(_, name)| name.exact());
         spellings
             .filter(|name| name.as_str().eq_ignore_ascii_case(folded.name.as_str()))
@@ -100,28 +111,55 @@ impl ExportSet {
         bundles: &[PeerBundle],
     ) -> Trust {
         let home = &service.partition;
-        let admitted =
-            |partition: &Partition, peer| self.admits(service, &Scope::new(partition.clone(), peer));
-        let peers: Vec<_> =
-            bundles.iter().filter(|it| admitted(home, Some(it.peer.clone()))).cloned().collect();
-        let siblings = self.partitions.keys().filter(|partition| admitted(partition, None));
+        let admitted = |partition: &Partition, peer| {
+            self.admits(service, &Scope::new(partition.clone(), peer))
+        };
+        let peers: Vec<_> = bundles
+            .iter()
+            .filter(|it| admitted(home, Some(it.peer.clone())))
+            .cloned()
+            .collect();
+        let siblings = self
+            .partitions
+            .keys()
+            .filter(|partition| admitted(partition, None));
         Trust::new(roots, &peers).within(home, siblings.cloned().collect())
     }
 
     /// The item of an `exported-services` entry that exports `service` to `consumer`.
     pub(crate) fn item(service: &Target, consumer: &Consumer) -> Result<ExportedService> {
-        ensure!(service.peer.is_none(), Invalid.at("Peer"), "an imported service cannot be exported again");
-        let namespace =
-            service.namespace.as_deref().map(str::parse).transpose().at("Namespace")?.unwrap_or_default();
+        ensure!(
+            service.peer.is_none(),
+            Invalid.at("Peer"),
+            "an imported service cannot be exported again"
+        );
+        let namespace = service
+            .namespace
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .at("Namespace")?
+            .unwrap_or_default();
         let name = service.name.parse().at("Name")?;
         check_wildcards(&namespace, &name)?;
-        Ok(ExportedService { name, namespace, consumers: vec![consumer.parse()?] })
+        Ok(ExportedService {
+            name,
+            namespace,
+            consumers: vec![consumer.parse()?],
+        })
     }
 
     pub(crate) fn from_entry(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Self {
         let (home, mut set) = (&entry.key().partition, Self::default());
-        for item in entry.as_exports().into_iter().flat_map(|body| &body.services) {
-            let audiences = item.consumers.iter().flat_map(|consumer| consumer.audiences(home, groups));
+        for item in entry
+            .as_exports()
+            .into_iter()
+            .flat_map(|body| &body.services)
+        {
+            let audiences = item
+                .consumers
+                .iter()
+                .flat_map(|consumer| consumer.audiences(home, groups));
             for audience in
                 audiences.filter(|audience| audience.peer.is_some() || audience.partition != *home)
             {
@@ -132,7 +170,10 @@ impl ExportSet {
     }
 
     pub(crate) fn routed_by(&self, routing: &Arc<Routing>) -> Self {
-        Self { routing: routing.clone(), ..self.clone() }
+        Self {
+            routing: routing.clone(),
+            ..self.clone()
+        }
     }
 
     /// What the partition `home` exports to `audience`: the names given, with or without instances, and
@@ -143,14 +184,21 @@ impl ExportSet {
         home: &Partition,
         registered: &[ServiceKey],
     ) -> BTreeSet<ServiceKey> {
-        let Some(selection) = self.selection(audience) else { return BTreeSet::new() };
+        let Some(selection) = self.selection(audience) else {
+            return BTreeSet::new();
+        };
         let scope = Scope::new(home.clone(), None);
         let named = selection.0.iter().filter_map(|(namespace, name)| {
             Some(scope.service(namespace.exact()?.clone(), name.exact()?.clone()))
         });
         let mut selected: BTreeSet<_> = named.collect();
         if selection.0.iter().any(|(_, name)| name.is_any()) {
-            selected.extend(registered.iter().cloned().chain(self.routing.virtual_names(registered)));
+            selected.extend(
+                registered
+                    .iter()
+                    .cloned()
+                    .chain(self.routing.virtual_names(registered)),
+            );
         }
         selected.retain(|service| service.partition == *home && selection.has(service));
         selected
@@ -158,23 +206,34 @@ impl ExportSet {
 
     /// The peers of `home`, and the other partitions, that get anything.
     pub(crate) fn audiences(&self, home: &Partition) -> impl Iterator<Item = Scope> {
-        let peers = self.peers.keys().map(|peer| Scope::new(home.clone(), Some(peer.clone())));
-        peers.chain(self.partitions.keys().map(|partition| Scope::new(partition.clone(), None)))
+        let peers = self
+            .peers
+            .keys()
+            .map(|peer| Scope::new(home.clone(), Some(peer.clone())));
+        peers.chain(
+            self.partitions
+                .keys()
+                .map(|partition| Scope::new(partition.clone(), None)),
+        )
     }
 
     fn selection(&self, audience: &Scope) -> Option<&ExportedNames> {
-        audience
-            .peer
-            .as_ref()
-            .map_or_else(|| self.partitions.get(&audience.partition), |peer| self.peers.get(peer))
+        audience.peer.as_ref().map_or_else(
+            || self.partitions.get(&audience.partition),
+            |peer| self.peers.get(peer),
+        )
     }
 
     fn insert(&mut self, audience: Scope, item: &ExportedService) {
         let selection = match audience.peer {
             Some(peer) => Arc::make_mut(&mut self.peers).entry(peer).or_default(),
-            None => Arc::make_mut(&mut self.partitions).entry(audience.partition).or_default(),
+            None => Arc::make_mut(&mut self.partitions)
+                .entry(audience.partition)
+                .or_default(),
         };
-        selection.0.insert((item.namespace.clone(), item.name.clone()));
+        selection
+            .0
+            .insert((item.namespace.clone(), item.name.clone()));
     }
 }
 

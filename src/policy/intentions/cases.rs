@@ -60,9 +60,16 @@ impl Files {
 
         let cases = self.read_each(|document| {
             document.read::<NothingElse>(UnknownKeys::RefuseBut(&["cases", "note"]))?;
-            let cases =
-                each("cases", document.get_all("cases").flat_map(Document::items), IntentionCase::read)?;
-            ensure!(!cases.is_empty(), Invalid.at("cases"), "at least one is required");
+            let cases = each(
+                "cases",
+                document.get_all("cases").flat_map(Document::items),
+                IntentionCase::read,
+            )?;
+            ensure!(
+                !cases.is_empty(),
+                Invalid.at("cases"),
+                "at least one is required"
+            );
             Ok(cases)
         });
         Ok(cases?.concat())
@@ -77,7 +84,13 @@ impl IntentionCase {
 
     /// Decides the call. If that is not as expected, the error names the rule that decided.
     pub fn run(&self) -> Result<()> {
-        let CaseJson { default, source, destination, expect, .. } = &self.written;
+        let CaseJson {
+            default,
+            source,
+            destination,
+            expect,
+            ..
+        } = &self.written;
         validation::check_together(&self.entries)?;
         let policy = Policy::new(&destination.key(), *default, &self.entries);
         let decision = match self.request.clone() {
@@ -88,7 +101,11 @@ impl IntentionCase {
             Ok(decision) => (decision.is_allowed(), format!("it is {decision}")),
             Err(refusal) => (false, refusal.to_string()),
         };
-        ensure!(allowed == (*expect == Action::Allow), Conflict, "expected {expect}, but {reason}");
+        ensure!(
+            allowed == (*expect == Action::Allow),
+            Conflict,
+            "expected {expect}, but {reason}"
+        );
         Ok(())
     }
 
@@ -109,8 +126,17 @@ impl IntentionCase {
             document.get_all("entries").flat_map(Document::items),
             ConfigEntry::from_document,
         )?;
-        let request = written.request.as_ref().map(RequestJson::build).transpose().at("request")?;
-        Ok(Self { written, entries, request })
+        let request = written
+            .request
+            .as_ref()
+            .map(RequestJson::build)
+            .transpose()
+            .at("request")?;
+        Ok(Self {
+            written,
+            entries,
+            request,
+        })
     }
 }
 
@@ -126,7 +152,9 @@ impl RequestJson {
         let request = Request::builder()
             .method(self.method.as_deref().unwrap_or("GET"))
             .uri(self.path.as_deref().unwrap_or("/"));
-        let request = self.headers.iter().fold(request, |request, (name, value)| request.header(name, value));
+        let request = self.headers.iter().fold(request, |request, (name, value)| {
+            request.header(name, value)
+        });
         request.body(()).map_err(|cause| error!(Invalid, "{cause}"))
     }
 }

@@ -71,7 +71,10 @@ impl<'a> Decision<'a> {
     pub(crate) fn in_general(&self) -> String {
         match self.ground {
             Reason::NeedsRequest(key, source) => {
-                format!("decided for each request by the Permissions of {}", Named(key, source))
+                format!(
+                    "decided for each request by the Permissions of {}",
+                    Named(key, source)
+                )
             }
             _ => self.to_string(),
         }
@@ -85,7 +88,11 @@ impl<'a> Decision<'a> {
 
 impl fmt::Display for Decision<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.is_allowed() { "allowed by " } else { "denied by " })?;
+        f.write_str(if self.is_allowed() {
+            "allowed by "
+        } else {
+            "denied by "
+        })?;
         match self.ground {
             Reason::Default => f.write_str("the default policy"),
             Reason::Intention(key, source) => Named(key, source).fmt(f),
@@ -96,10 +103,18 @@ impl fmt::Display for Decision<'_> {
                 write!(f, "{}, which admits only HTTP requests", Named(key, source))
             }
             Reason::Ambiguous(key, source) => {
-                write!(f, "{}, as servers could read the path in too many ways", Named(key, source))
+                write!(
+                    f,
+                    "{}, as servers could read the path in too many ways",
+                    Named(key, source)
+                )
             }
             Reason::NoPermission(key, source) => {
-                write!(f, "the default policy, as no permission of {} matches", Named(key, source))
+                write!(
+                    f,
+                    "the default policy, as no permission of {} matches",
+                    Named(key, source)
+                )
             }
         }
     }
@@ -118,8 +133,14 @@ impl fmt::Display for Named<'_> {
             None => {}
         }
         source.name.fmt(f)?;
-        source.peer.iter().try_for_each(|peer| write!(f, "@{peer}"))?;
-        source.sameness_group.iter().try_for_each(|group| write!(f, " in the group {group}"))?;
+        source
+            .peer
+            .iter()
+            .try_for_each(|peer| write!(f, "@{peer}"))?;
+        source
+            .sameness_group
+            .iter()
+            .try_for_each(|group| write!(f, " in the group {group}"))?;
         f.write_str(" => ")?;
         if !is_default(&key.namespace) {
             write!(f, "{}/", key.namespace)?;

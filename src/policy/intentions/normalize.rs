@@ -36,13 +36,16 @@ impl Refusal {
         let (status, text) = match (self.error.kind(), &self.redirect) {
             (_, Some(_)) => (StatusCode::TEMPORARY_REDIRECT, ""),
             (ErrorKind::Invalid, _) => (StatusCode::BAD_REQUEST, "malformed request"),
-            (ErrorKind::Unavailable, _) => {
-                (StatusCode::SERVICE_UNAVAILABLE, "the service is not admitting callers")
-            }
+            (ErrorKind::Unavailable, _) => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the service is not admitting callers",
+            ),
             _ => (StatusCode::FORBIDDEN, DENIAL),
         };
         let mut response = self.dialect.reply(status, text);
-        response.headers_mut().extend(self.redirect.clone().map(|location| (LOCATION, location)));
+        response
+            .headers_mut()
+            .extend(self.redirect.clone().map(|location| (LOCATION, location)));
         response
     }
 
@@ -53,7 +56,11 @@ impl Refusal {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        Self { error, redirect: None, dialect: ErrorFormat::Http }
+        Self {
+            error,
+            redirect: None,
+            dialect: ErrorFormat::Http,
+        }
     }
 }
 
@@ -65,7 +72,10 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
-pub(super) fn normalize<B>(settings: Normalization, request: &mut Request<B>) -> Result<(), Refusal> {
+pub(super) fn normalize<B>(
+    settings: Normalization,
+    request: &mut Request<B>,
+) -> Result<(), Refusal> {
     normalize_headers(settings.headers_with_underscores_action, request)?;
     let sent = request.uri().path();
     // `OPTIONS *` and `CONNECT host:port` have no path.
@@ -73,13 +83,19 @@ pub(super) fn normalize<B>(settings: Normalization, request: &mut Request<B>) ->
         return Ok(());
     }
     let slashes = settings.path_with_escaped_slashes_action;
-    let keeps =
-        matches!(slashes, EscapedSlashes::ImplementationSpecificDefault | EscapedSlashes::KeepUnchanged);
+    let keeps = matches!(
+        slashes,
+        EscapedSlashes::ImplementationSpecificDefault | EscapedSlashes::KeepUnchanged
+    );
     let unescapes = !keeps && path::has_escaped_slash(sent);
     if unescapes && slashes == EscapedSlashes::RejectRequest {
         return Err(malformed("its path has an escaped slash"));
     }
-    let mut rewritten = if unescapes { path::unescape_slashes(sent) } else { sent.into() };
+    let mut rewritten = if unescapes {
+        path::unescape_slashes(sent)
+    } else {
+        sent.into()
+    };
     if !settings.insecure_disable_path_normalization {
         if !path::escapes_are_sound(sent) {
             return Err(malformed("its path has %00 or a broken escape"));
@@ -92,16 +108,28 @@ pub(super) fn normalize<B>(settings: Normalization, request: &mut Request<B>) ->
     if rewritten == sent {
         return Ok(());
     }
-    let target =
-        request.uri().query().map_or_else(|| rewritten.to_string(), |query| format!("{rewritten}?{query}"));
+    let target = request.uri().query().map_or_else(
+        || rewritten.to_string(),
+        |query| format!("{rewritten}?{query}"),
+    );
     if unescapes && slashes == EscapedSlashes::UnescapeAndRedirect {
         // One leading slash only, or `//host` would send the client to another site.
-        let location = format!("/{}", target.trim_start_matches(['/', '\\'])).parse().ok();
-        return Err(Refusal { redirect: location, ..malformed("its path has an escaped slash") });
+        let location = format!("/{}", target.trim_start_matches(['/', '\\']))
+            .parse()
+            .ok();
+        return Err(Refusal {
+            redirect: location,
+            ..malformed("its path has an escaped slash")
+        });
     }
     let mut parts = request.uri().clone().into_parts();
-    parts.path_and_query = Some(target.parse().map_err(|_| malformed("its path cannot be normalised"))?);
-    *request.uri_mut() = Uri::from_parts(parts).map_err(|_| malformed("its path cannot be normalised"))?;
+    parts.path_and_query = Some(
+        target
+            .parse()
+            .map_err(|_| malformed("its path cannot be normalised"))?,
+    );
+    *request.uri_mut() =
+        Uri::from_parts(parts).map_err(|_| malformed("its path cannot be normalised"))?;
     Ok(())
 }
 
@@ -109,15 +137,26 @@ fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> R
     // A later hop would drop them, and the application would then see less than the rules did.
     remove_nominated(request.headers_mut());
     // A rule and the application must agree on the host, whichever of these each reads.
-    let mut hosts = request.headers().get_all(HOST).into_iter().map(HeaderValue::as_bytes);
-    let first =
-        request.uri().authority().map(|authority| authority.as_str().as_bytes()).or_else(|| hosts.next());
+    let mut hosts = request
+        .headers()
+        .get_all(HOST)
+        .into_iter()
+        .map(HeaderValue::as_bytes);
+    let first = request
+        .uri()
+        .authority()
+        .map(|authority| authority.as_str().as_bytes())
+        .or_else(|| hosts.next());
     if first.is_some_and(|first| hosts.any(|other| !other.eq_ignore_ascii_case(first))) {
         return Err(malformed("it names two different hosts"));
     }
     if underscores != Underscores::Allow {
-        let names: Vec<HeaderName> =
-            request.headers().keys().filter(|name| name.as_str().contains('_')).cloned().collect();
+        let names: Vec<HeaderName> = request
+            .headers()
+            .keys()
+            .filter(|name| name.as_str().contains('_'))
+            .cloned()
+            .collect();
         for name in names {
             if underscores == Underscores::RejectRequest {
                 return Err(malformed("a header's name has an underscore"));
@@ -130,12 +169,26 @@ fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> R
 
 /// Removes the headers that `Connection` names, but for those that frame or address the message.
 pub(crate) fn remove_nominated(headers: &mut HeaderMap) {
-    let listed =
-        headers.get_all(CONNECTION).into_iter().flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
-    let names = listed.map(<[u8]>::trim_ascii).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
+    let listed = headers
+        .get_all(CONNECTION)
+        .into_iter()
+        .flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
+    let names = listed
+        .map(<[u8]>::trim_ascii)
+        .filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
     let names = names.filter_map(|name| HeaderName::from_bytes(name).ok());
-    let kept = [CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING, UPGRADE];
-    for name in names.filter(|name| !kept.contains(name)).collect::<Vec<_>>() {
+    let kept = [
+        CONNECTION,
+        CONTENT_LENGTH,
+        HOST,
+        TE,
+        TRANSFER_ENCODING,
+        UPGRADE,
+    ];
+    for name in names
+        .filter(|name| !kept.contains(name))
+        .collect::<Vec<_>>()
+    {
         headers.remove(name);
     }
 }

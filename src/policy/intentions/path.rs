@@ -3,7 +3,9 @@
 use std::{borrow::Cow, fmt::Write};
 
 pub(super) fn has_escaped_slash(path: &str) -> bool {
-    path.split('%').skip(1).any(|rest| escaped_byte(rest).is_some_and(is_slash))
+    path.split('%')
+        .skip(1)
+        .any(|rest| escaped_byte(rest).is_some_and(is_slash))
 }
 
 /// Decodes `%2F` and `%5C`.
@@ -33,7 +35,11 @@ pub(super) fn merge_slashes(path: &str) -> Cow<'_, str> {
 
 /// Resolves the segments `.` and `..`.
 pub(super) fn resolve_dots(path: &str) -> Cow<'_, str> {
-    if path.contains("/.") { resolve_segments(path, |segment| segment).into() } else { path.into() }
+    if path.contains("/.") {
+        resolve_segments(path, |segment| segment).into()
+    } else {
+        path.into()
+    }
 }
 
 /// Removes `;parameters` from each segment, as servlet containers do.
@@ -41,7 +47,9 @@ pub(super) fn drop_parameters(path: &str) -> Cow<'_, str> {
     if !path.contains(';') {
         return path.into();
     }
-    Vec::from_iter(path.split('/').map(without_parameters)).join("/").into()
+    Vec::from_iter(path.split('/').map(without_parameters))
+        .join("/")
+        .into()
 }
 
 /// The text before the first `;`.
@@ -63,7 +71,9 @@ pub(super) fn fewest_escapes(path: &str) -> Cow<'_, str> {
 /// Whether every `%` starts an escape other than `%00`. A stray one could join what is decoded
 /// after it into a new escape, as in `%%361`.
 pub(super) fn escapes_are_sound(path: &str) -> bool {
-    path.split('%').skip(1).all(|rest| escaped_byte(rest).is_some_and(|byte| byte != 0))
+    path.split('%')
+        .skip(1)
+        .all(|rest| escaped_byte(rest).is_some_and(|byte| byte != 0))
 }
 
 /// Decodes the escapes of the bytes that `decodes` accepts, writes the other escapes in upper case, and escapes
@@ -76,7 +86,11 @@ fn respell(path: &str, decodes: fn(u8) -> bool) -> Cow<'_, str> {
     let mut spelt = String::with_capacity(path.len());
     let mut position = 0;
     while let Some(&first) = path.as_bytes().get(position) {
-        let escaped = if first == b'%' { escaped_byte(&path[position + 1..]) } else { None };
+        let escaped = if first == b'%' {
+            escaped_byte(&path[position + 1..])
+        } else {
+            None
+        };
         let byte = escaped.unwrap_or(first);
         if escaped.map_or(is_allowed(first), decodes) {
             spelt.push(byte.into());
@@ -106,11 +120,14 @@ fn resolve_segments(path: &str, name: fn(&str) -> &str) -> String {
 
 /// Decodes, once, the escapes of the ASCII bytes that are `wanted`.
 fn unescape(path: &str, wanted: fn(u8) -> bool) -> Cow<'_, str> {
-    let Some((head, tail)) = path.split_once('%') else { return path.into() };
+    let Some((head, tail)) = path.split_once('%') else {
+        return path.into();
+    };
     let mut plain = head.to_owned();
     for rest in tail.split('%') {
-        let (first, skipped) =
-            escaped_byte(rest).filter(|byte| wanted(*byte)).map_or(('%', 0), |byte| (byte.into(), 2));
+        let (first, skipped) = escaped_byte(rest)
+            .filter(|byte| wanted(*byte))
+            .map_or(('%', 0), |byte| (byte.into(), 2));
         plain.push(first);
         plain.push_str(&rest[skipped..]);
     }
@@ -119,7 +136,9 @@ fn unescape(path: &str, wanted: fn(u8) -> bool) -> Cow<'_, str> {
 
 /// The byte that the two hex digits at the start of `text` stand for.
 fn escaped_byte(text: &str) -> Option<u8> {
-    let digits = text.get(..2).filter(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+    let digits = text
+        .get(..2)
+        .filter(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
     u8::from_str_radix(digits, 16).ok()
 }
 

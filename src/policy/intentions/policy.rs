@@ -82,8 +82,15 @@ impl Policy {
         default: Action,
         entries: impl IntoIterator<Item = &'a ConfigEntry>,
     ) -> Self {
-        let empty = Self { tiers: Arc::default(), default, normalization: Normalization::default() };
-        empty.recompiled(destination, &entries.into_iter().cloned().collect::<Vec<_>>())
+        let empty = Self {
+            tiers: Arc::default(),
+            default,
+            normalization: Normalization::default(),
+        };
+        empty.recompiled(
+            destination,
+            &entries.into_iter().cloned().collect::<Vec<_>>(),
+        )
     }
 
     /// Decides on a connection whose requests will not be seen. An intention with permissions denies it.
@@ -102,7 +109,11 @@ impl Policy {
         self.normalize(request)?;
         Ok(self.decide_normalized(
             caller,
-            RequestHead { method: request.method(), uri: request.uri(), headers: request.headers() },
+            RequestHead {
+                method: request.method(),
+                uri: request.uri(),
+                headers: request.headers(),
+            },
         ))
     }
 
@@ -110,20 +121,29 @@ impl Policy {
         normalize(self.normalization, request)
     }
 
-    pub(crate) fn decide_normalized(&self, caller: &ServiceKey, request: RequestHead<'_>) -> Decision<'_> {
+    pub(crate) fn decide_normalized(
+        &self,
+        caller: &ServiceKey,
+        request: RequestHead<'_>,
+    ) -> Decision<'_> {
         let found = self.rule_for(caller);
         let connection = self.decide_by(found);
-        let (Reason::NeedsRequest(key, source), Some((tier, rule))) = (connection.ground, found) else {
+        let (Reason::NeedsRequest(key, source), Some((tier, rule))) = (connection.ground, found)
+        else {
             return connection;
         };
         let permissions = &tier.permissions[rule.source as usize];
         let sent = request.uri.path();
         let judge = |method: &Method, decoded: Option<&str>| {
             let path = PathReading { sent, decoded };
-            match permissions.iter().position(|permission| permission.matches(request, method, path)) {
-                Some(index) => {
-                    Decision::new(permissions[index].action, Reason::Permission(key, source, index))
-                }
+            match permissions
+                .iter()
+                .position(|permission| permission.matches(request, method, path))
+            {
+                Some(index) => Decision::new(
+                    permissions[index].action,
+                    Reason::Permission(key, source, index),
+                ),
                 None => Decision::new(self.default, Reason::NoPermission(key, source)),
             }
         };
@@ -136,19 +156,33 @@ impl Policy {
         };
         let overrides = readings::method_overrides(request);
         let denial = |decoded: Option<&str>| {
-            let methods = [request.method].into_iter().chain(overrides.iter().copied());
-            methods.map(|method| judge(method, decoded)).find(|decision| !decision.is_allowed())
+            let methods = [request.method]
+                .into_iter()
+                .chain(overrides.iter().copied());
+            methods
+                .map(|method| judge(method, decoded))
+                .find(|decision| !decision.is_allowed())
         };
-        let undecoded = if overrides.is_empty() { None } else { denial(None) };
-        undecoded.or_else(|| paths.into_iter().find_map(|path| denial(Some(&path)))).unwrap_or(as_sent)
+        let undecoded = if overrides.is_empty() {
+            None
+        } else {
+            denial(None)
+        };
+        undecoded
+            .or_else(|| paths.into_iter().find_map(|path| denial(Some(&path))))
+            .unwrap_or(as_sent)
     }
 
     fn rule_for(&self, caller: &ServiceKey) -> Option<(&CompiledEntry, &SourceRule)> {
-        self.tiers.iter().find_map(|tier| Some((&**tier, tier.rule_for(caller)?)))
+        self.tiers
+            .iter()
+            .find_map(|tier| Some((&**tier, tier.rule_for(caller)?)))
     }
 
     fn decide_by<'a>(&self, found: Option<(&'a CompiledEntry, &SourceRule)>) -> Decision<'a> {
-        let Some((tier, rule)) = found else { return Decision::new(self.default, Reason::Default) };
+        let Some((tier, rule)) = found else {
+            return Decision::new(self.default, Reason::Default);
+        };
         let (key, source) = (tier.entry.key(), &tier.sources[rule.source as usize]);
         match rule.action {
             Some(action) => Decision::new(action, Reason::Intention(key, source)),
@@ -162,32 +196,61 @@ impl Policy {
     }
 
     pub(crate) fn with_normalization(&self, normalization: Normalization) -> Self {
-        Self { normalization, ..self.clone() }
+        Self {
+            normalization,
+            ..self.clone()
+        }
     }
 
     /// The policy for `entries`, which shares with this one whatever has not changed.
     pub(crate) fn recompiled(&self, destination: &ServiceKey, entries: &[ConfigEntry]) -> Self {
-        let own = || entries.iter().filter(|entry| entry.key().partition == destination.partition);
-        let groups: Vec<ConfigEntry> = own().filter(|entry| entry.as_group().is_some()).cloned().collect();
-        let covering =
-            covering_keys(destination).into_iter().filter_map(|key| own().rfind(|entry| *entry.key() == key));
+        let own = || {
+            entries
+                .iter()
+                .filter(|entry| entry.key().partition == destination.partition)
+        };
+        let groups: Vec<ConfigEntry> = own()
+            .filter(|entry| entry.as_group().is_some())
+            .cloned()
+            .collect();
+        let covering = covering_keys(destination)
+            .into_iter()
+            .filter_map(|key| own().rfind(|entry| *entry.key() == key));
         let tiers = covering.map(|entry| {
-            match self.tiers.iter().find(|tier| tier.entry == *entry && tier.groups == groups) {
+            match self
+                .tiers
+                .iter()
+                .find(|tier| tier.entry == *entry && tier.groups == groups)
+            {
                 Some(unchanged) => unchanged.clone(),
                 None => Arc::new(CompiledEntry::compile(entry, &groups)),
             }
         });
-        let normalization =
-            own().find_map(ConfigEntry::as_mesh).map(|mesh| mesh.normalization()).unwrap_or_default();
-        Self { tiers: tiers.collect(), default: self.default, normalization }
+        let normalization = own()
+            .find_map(ConfigEntry::as_mesh)
+            .map(|mesh| mesh.normalization())
+            .unwrap_or_default();
+        Self {
+            tiers: tiers.collect(),
+            default: self.default,
+            normalization,
+        }
     }
 }
 
 impl CompiledEntry {
     fn compile(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Self {
-        let sources = entry.as_intentions().map(|body| body.sources.clone()).unwrap_or_default();
-        let permissions =
-            sources.iter().map(|source| source.permissions.iter().map(CompiledPermission::new).collect());
+        let sources = entry
+            .as_intentions()
+            .map(|body| body.sources.clone())
+            .unwrap_or_default();
+        let permissions = sources.iter().map(|source| {
+            source
+                .permissions
+                .iter()
+                .map(CompiledPermission::new)
+                .collect()
+        });
         let mut tier = Self {
             entry: entry.clone(),
             groups: groups.to_vec(),
@@ -204,12 +267,18 @@ impl CompiledEntry {
                     Some(peer) => tier.peers.entry(peer).or_default(),
                     None => tier.partitions.entry(partition).or_default(),
                 };
-                let rule = SourceRule { action: source.action, source: place };
+                let rule = SourceRule {
+                    action: source.action,
+                    source: place,
+                };
                 match (source.namespace_in(key), &source.name) {
                     (Pattern::Any, _) => callers.any.get_or_insert(rule),
-                    (Pattern::Exact(namespace), Pattern::Any) => {
-                        callers.namespaces.entry(namespace).or_default().any.get_or_insert(rule)
-                    }
+                    (Pattern::Exact(namespace), Pattern::Any) => callers
+                        .namespaces
+                        .entry(namespace)
+                        .or_default()
+                        .any
+                        .get_or_insert(rule),
                     (Pattern::Exact(namespace), Pattern::Exact(name)) => callers
                         .namespaces
                         .entry(namespace)
@@ -229,19 +298,27 @@ impl CompiledEntry {
             None => self.partitions.get(&caller.partition)?,
         };
         let names = callers.namespaces.get(&caller.namespace);
-        names.and_then(|names| names.exact.get(&caller.name).or(names.any.as_ref())).or(callers.any.as_ref())
+        names
+            .and_then(|names| names.exact.get(&caller.name).or(names.any.as_ref()))
+            .or(callers.any.as_ref())
     }
 }
 
 /// The partitions and peers whose callers `source` covers.
-pub(crate) fn origins(source: &IntentionSource, key: &ConfigKey, groups: &[ConfigEntry]) -> Vec<Scope> {
+pub(crate) fn origins(
+    source: &IntentionSource,
+    key: &ConfigKey,
+    groups: &[ConfigEntry],
+) -> Vec<Scope> {
     let Some(name) = &source.sameness_group else {
         return vec![Scope::new(
             source.partition.as_ref().unwrap_or(&key.partition).clone(),
             source.peer.clone(),
         )];
     };
-    let group = groups.iter().find(|group| group.key().name().eq_ignore_ascii_case(name.as_str()));
+    let group = groups
+        .iter()
+        .find(|group| group.key().name().eq_ignore_ascii_case(name.as_str()));
     group
         .and_then(ConfigEntry::as_group)
         .into_iter()
@@ -262,7 +339,11 @@ pub(crate) fn covering_keys(destination: &ServiceKey) -> [ConfigKey; 3] {
 impl PartialEq for Policy {
     fn eq(&self, other: &Self) -> bool {
         let sources = |policy: &'_ Self| {
-            policy.tiers.iter().map(|tier| (tier.entry.clone(), tier.groups.clone())).collect::<Vec<_>>()
+            policy
+                .tiers
+                .iter()
+                .map(|tier| (tier.entry.clone(), tier.groups.clone()))
+                .collect::<Vec<_>>()
         };
         (self.default, self.normalization) == (other.default, other.normalization)
             && sources(self) == sources(other)
@@ -271,7 +352,11 @@ impl PartialEq for Policy {
 
 impl fmt::Debug for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let entries: Vec<_> = self.tiers.iter().map(|tier| tier.entry.key().to_string()).collect();
+        let entries: Vec<_> = self
+            .tiers
+            .iter()
+            .map(|tier| tier.entry.key().to_string())
+            .collect();
         f.debug_struct("Policy")
             .field("entries", &entries)
             .field("default", &self.default)

@@ -14,7 +14,11 @@ use crate::model::config::http_match::{KNOWN_METHODS, RequestHead};
 const MAX_PATH_READINGS: usize = 48;
 
 /// The headers with which Rails, Symfony, grpc-gateway and others let a `POST` stand for another method.
-const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+const METHOD_OVERRIDES: [&str; 3] = [
+    "x-http-method-override",
+    "x-http-method",
+    "x-method-override",
+];
 
 type Rewrite = fn(&str) -> Cow<'_, str>;
 
@@ -33,7 +37,8 @@ const REWRITES: [Rewrite; 6] = [
 /// escapes](path::fewest_escapes). Returns `None` if there are too many.
 pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
     let decoded = path::fewest_escapes(sent);
-    let is_plain = !decoded.contains(['%', ';']) && !decoded.contains("//") && !decoded.contains("/.");
+    let is_plain =
+        !decoded.contains(['%', ';']) && !decoded.contains("//") && !decoded.contains("/.");
     if is_plain {
         return Some(Some(decoded).into_iter().chain(Vec::new()));
     }
@@ -41,7 +46,10 @@ pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
     let stripped = path::drop_parameters(sent);
     let undecoded = [&stripped, path::without_parameters(sent)];
     let mut readings = vec![decoded];
-    add_new(&mut readings, undecoded.map(|path| path::fewest_escapes(path).into_owned()));
+    add_new(
+        &mut readings,
+        undecoded.map(|path| path::fewest_escapes(path).into_owned()),
+    );
     for rewrite in REWRITES {
         let rewritten = Vec::from_iter(readings.iter().map(|path| rewrite(path).into_owned()));
         add_new(&mut readings, rewritten);
@@ -57,10 +65,21 @@ pub(super) fn method_overrides(request: RequestHead<'_>) -> Vec<&'static Method>
     if !request.method.as_str().eq_ignore_ascii_case("POST") {
         return Vec::new();
     }
-    let is_override = |name: &str| METHOD_OVERRIDES.iter().any(|known| is_same_header(name, known));
-    let headers = request.headers.iter().filter(|(name, _)| is_override(name.as_str()));
+    let is_override = |name: &str| {
+        METHOD_OVERRIDES
+            .iter()
+            .any(|known| is_same_header(name, known))
+    };
+    let headers = request
+        .headers
+        .iter()
+        .filter(|(name, _)| is_override(name.as_str()));
     let listed = headers.flat_map(|(_, list)| list.as_bytes().split(|byte| *byte == b','));
-    let parameters = request.uri.query().into_iter().flat_map(|query| query.split('&'));
+    let parameters = request
+        .uri
+        .query()
+        .into_iter()
+        .flat_map(|query| query.split('&'));
     let in_query = parameters.filter_map(|parameter| {
         let (name, value) = parameter.split_once('=')?;
         // PHP turns a dot in a parameter's name into an underscore.
@@ -69,7 +88,10 @@ pub(super) fn method_overrides(request: RequestHead<'_>) -> Vec<&'static Method>
     });
     let named = Vec::from_iter(listed.map(Cow::Borrowed).chain(in_query));
     let is_named = |method: &&Method| {
-        named.iter().any(|name| name.trim_ascii().eq_ignore_ascii_case(method.as_str().as_bytes()))
+        named.iter().any(|name| {
+            name.trim_ascii()
+                .eq_ignore_ascii_case(method.as_str().as_bytes())
+        })
     };
     KNOWN_METHODS.iter().filter(is_named).collect()
 }
@@ -78,7 +100,10 @@ pub(super) fn method_overrides(request: RequestHead<'_>) -> Vec<&'static Method>
 pub(super) fn is_same_header(one: &str, other: &str) -> bool {
     let is_separator = |byte| matches!(byte, b'-' | b'_' | b'.');
     one.len() == other.len()
-        && one.bytes().zip(other.bytes()).all(|(a, b)| a == b || (is_separator(a) && is_separator(b)))
+        && one
+            .bytes()
+            .zip(other.bytes())
+            .all(|(a, b)| a == b || (is_separator(a) && is_separator(b)))
 }
 
 fn add_new(readings: &mut Vec<Cow<'_, str>>, candidates: impl IntoIterator<Item = String>) {

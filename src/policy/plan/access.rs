@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{Effect, PlanInputs, Sign};
 use crate::{
     model::{
-        ConfigEntry, ConfigKey, Namespace, Scope, ServiceKey, ServiceName, config::intentions::Permission,
-        name::Pattern,
+        ConfigEntry, ConfigKey, Namespace, Scope, ServiceKey, ServiceName,
+        config::intentions::Permission, name::Pattern,
     },
     policy::{
         config_snapshot::{ConfigReader, ConfigSnapshot},
@@ -36,10 +36,16 @@ enum Access {
 pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
     let states = rules.map(|rules| PartitionEntries::new(rules, place));
     let home = Scope::new(place.partition.clone(), None);
-    let audiences: BTreeSet<_> =
-        states.iter().flat_map(|state| state.exports.audiences(&place.partition)).collect();
-    let mut destinations: BTreeSet<_> =
-        place.services.iter().filter(|service| service.name != "consul").cloned().collect();
+    let audiences: BTreeSet<_> = states
+        .iter()
+        .flat_map(|state| state.exports.audiences(&place.partition))
+        .collect();
+    let mut destinations: BTreeSet<_> = place
+        .services
+        .iter()
+        .filter(|service| service.name != "consul")
+        .cloned()
+        .collect();
     let mut effects = Vec::new();
     for audience in &audiences {
         let [old, new] = states.each_ref().map(|state| state.offered(audience));
@@ -49,19 +55,31 @@ pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Ef
         );
         destinations.extend(old.into_iter().chain(new));
     }
-    let keys = rules.iter().flat_map(|rules| rules.entries()).filter(|entry| entry.as_intentions().is_some());
-    let keys = keys.map(ConfigEntry::key).filter(|key| key.partition == place.partition);
+    let keys = rules
+        .iter()
+        .flat_map(|rules| rules.entries())
+        .filter(|entry| entry.as_intentions().is_some());
+    let keys = keys
+        .map(ConfigEntry::key)
+        .filter(|key| key.partition == place.partition);
     destinations.extend(keys.filter_map(|key| example(&home, &key.namespace, &key.name)));
 
     for destination in &destinations {
-        let mut callers: BTreeSet<_> =
-            states.iter().flat_map(|state| state.callers_named(destination)).collect();
+        let mut callers: BTreeSet<_> = states
+            .iter()
+            .flat_map(|state| state.callers_named(destination))
+            .collect();
         let strangers = audiences.iter().chain([&home]);
-        callers.extend(strangers.filter_map(|scope| example(scope, &Pattern::default(), &Pattern::Any)));
-        let judges = states.each_ref().map(|state| (state, state.policy(destination)));
+        callers.extend(
+            strangers.filter_map(|scope| example(scope, &Pattern::default(), &Pattern::Any)),
+        );
+        let judges = states
+            .each_ref()
+            .map(|state| (state, state.policy(destination)));
         for caller in &callers {
-            let [old, new] =
-                judges.each_ref().map(|(state, policy)| state.access(caller, destination, policy));
+            let [old, new] = judges
+                .each_ref()
+                .map(|(state, policy)| state.access(caller, destination, policy));
             effects.extend((old != new).then(|| access_effect(caller, destination, &old, &new)));
         }
     }
@@ -71,9 +89,18 @@ pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Ef
 impl<'a> PartitionEntries<'a> {
     fn new(rules: &'a ConfigSnapshot, place: &'a PlanInputs) -> Self {
         let groups = rules.groups(&place.partition);
-        let entry = ConfigKey::exports(&place.partition).ok().and_then(|key| rules.entry(&key));
-        let exports = entry.map(|entry| ExportSet::from_entry(&entry, &groups)).unwrap_or_default();
-        Self { rules, exports: exports.routed_by(&Arc::new(Routing::new(rules))), groups, place }
+        let entry = ConfigKey::exports(&place.partition)
+            .ok()
+            .and_then(|key| rules.entry(&key));
+        let exports = entry
+            .map(|entry| ExportSet::from_entry(&entry, &groups))
+            .unwrap_or_default();
+        Self {
+            rules,
+            exports: exports.routed_by(&Arc::new(Routing::new(rules))),
+            groups,
+            place,
+        }
     }
 
     /// A peer does not get a name whose calls would leave the partition.
@@ -82,31 +109,53 @@ impl<'a> PartitionEntries<'a> {
     }
 
     fn offered(&self, audience: &Scope) -> BTreeSet<ServiceKey> {
-        let mut selected = self.exports.selected(audience, &self.place.partition, &self.place.services);
+        let mut selected =
+            self.exports
+                .selected(audience, &self.place.partition, &self.place.services);
         selected.retain(|name| self.can_serve(name, audience));
         selected
     }
 
     fn is_open_to(&self, destination: &ServiceKey, audience: &Scope) -> bool {
         self.exports.admits(destination, audience)
-            && self.exports.exported_ways_to(destination, audience).any(|name| self.can_serve(name, audience))
+            && self
+                .exports
+                .exported_ways_to(destination, audience)
+                .any(|name| self.can_serve(name, audience))
     }
 
     fn covering(&self, destination: &ServiceKey) -> Vec<ConfigEntry> {
-        covering_keys(destination).iter().filter_map(|key| self.rules.entry(key)).collect()
+        covering_keys(destination)
+            .iter()
+            .filter_map(|key| self.rules.entry(key))
+            .collect()
     }
 
     fn policy(&self, destination: &ServiceKey) -> Policy {
-        Policy::new(destination, self.place.default, self.covering(destination).iter().chain(&self.groups))
+        Policy::new(
+            destination,
+            self.place.default,
+            self.covering(destination).iter().chain(&self.groups),
+        )
     }
 
     fn callers_named(&self, destination: &ServiceKey) -> Vec<ServiceKey> {
         let mut callers = Vec::new();
         for entry in self.covering(destination) {
-            for source in entry.as_intentions().into_iter().flat_map(|body| &body.sources) {
-                let (namespace, scopes) =
-                    (source.namespace_in(entry.key()), origins(source, entry.key(), &self.groups));
-                callers.extend(scopes.iter().filter_map(|scope| example(scope, &namespace, &source.name)));
+            for source in entry
+                .as_intentions()
+                .into_iter()
+                .flat_map(|body| &body.sources)
+            {
+                let (namespace, scopes) = (
+                    source.namespace_in(entry.key()),
+                    origins(source, entry.key(), &self.groups),
+                );
+                callers.extend(
+                    scopes
+                        .iter()
+                        .filter_map(|scope| example(scope, &namespace, &source.name)),
+                );
             }
         }
         callers
@@ -125,9 +174,16 @@ impl<'a> PartitionEntries<'a> {
 }
 
 /// A service that the patterns cover, and no narrower ones do.
-fn example(scope: &Scope, namespace: &Pattern<Namespace>, name: &Pattern<ServiceName>) -> Option<ServiceKey> {
+fn example(
+    scope: &Scope,
+    namespace: &Pattern<Namespace>,
+    name: &Pattern<ServiceName>,
+) -> Option<ServiceKey> {
     let namespace = namespace.exact().cloned().or_else(|| OTHER.parse().ok())?;
-    Some(scope.service(namespace, name.exact().cloned().or_else(|| OTHER.parse().ok())?))
+    Some(scope.service(
+        namespace,
+        name.exact().cloned().or_else(|| OTHER.parse().ok())?,
+    ))
 }
 
 fn export_effect(audience: &Scope, service: &ServiceKey, gained: bool) -> Effect {
@@ -136,23 +192,49 @@ fn export_effect(audience: &Scope, service: &ServiceKey, gained: bool) -> Effect
         None => ("Partition", "partition", audience.partition.as_str()),
     };
     let (sign, verb) = Sign::of(gained);
-    let effect = Effect::new("export", sign, format!("the {noun} {name} {verb} the service {service}"));
+    let effect = Effect::new(
+        "export",
+        sign,
+        format!("the {noun} {name} {verb} the service {service}"),
+    );
     effect.about(role, name).about("Service", service)
 }
 
-fn access_effect(caller: &ServiceKey, destination: &ServiceKey, old: &Access, new: &Access) -> Effect {
-    let [caller, destination] = [caller, destination].map(|service| service.to_string().replace(OTHER, "*"));
+fn access_effect(
+    caller: &ServiceKey,
+    destination: &ServiceKey,
+    old: &Access,
+    new: &Access,
+) -> Effect {
+    let [caller, destination] =
+        [caller, destination].map(|service| service.to_string().replace(OTHER, "*"));
     let (sign, text) = match (old, new) {
-        (_, Access::None) => (Sign::Loss, format!("{caller} loses access to {destination}")),
-        (Access::None, Access::All) => (Sign::Gain, format!("{caller} gains access to {destination}")),
-        (Access::None, _) => {
-            (Sign::Gain, format!("{caller} gains access to {destination}, for some requests"))
-        }
-        (_, Access::All) => (Sign::Gain, format!("{caller} gains access to {destination} for all requests")),
-        (Access::All, _) => {
-            (Sign::Loss, format!("{caller} keeps access to {destination} for some requests only"))
-        }
-        _ => (Sign::Change, format!("{caller} has access to {destination} for other requests than before")),
+        (_, Access::None) => (
+            Sign::Loss,
+            format!("{caller} loses access to {destination}"),
+        ),
+        (Access::None, Access::All) => (
+            Sign::Gain,
+            format!("{caller} gains access to {destination}"),
+        ),
+        (Access::None, _) => (
+            Sign::Gain,
+            format!("{caller} gains access to {destination}, for some requests"),
+        ),
+        (_, Access::All) => (
+            Sign::Gain,
+            format!("{caller} gains access to {destination} for all requests"),
+        ),
+        (Access::All, _) => (
+            Sign::Loss,
+            format!("{caller} keeps access to {destination} for some requests only"),
+        ),
+        _ => (
+            Sign::Change,
+            format!("{caller} has access to {destination} for other requests than before"),
+        ),
     };
-    Effect::new("access", sign, text).about("Caller", caller).about("Service", destination)
+    Effect::new("access", sign, text)
+        .about("Caller", caller)
+        .about("Service", destination)
 }

@@ -24,12 +24,30 @@ pub(super) struct GatewayLayout {
 
 impl GatewayLayout {
     pub(super) fn both(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> [Self; 2] {
-        let [before, after] = rules
-            .map(|rules| rules.only(ConfigKind::GatewayNetworks, &place.partition)?.as_networks().cloned());
-        let settle =
-            |it: &Arc<Instance>| if before == after { it.clone() } else { settled(it, after.as_ref()) };
+        let [before, after] = rules.map(|rules| {
+            rules
+                .only(ConfigKind::GatewayNetworks, &place.partition)?
+                .as_networks()
+                .cloned()
+        });
+        let settle = |it: &Arc<Instance>| {
+            if before == after {
+                it.clone()
+            } else {
+                settled(it, after.as_ref())
+            }
+        };
         let gateways = place.gateways.iter().map(settle).collect();
-        [Self { networks: before, gateways: place.gateways.to_vec() }, Self { networks: after, gateways }]
+        [
+            Self {
+                networks: before,
+                gateways: place.gateways.to_vec(),
+            },
+            Self {
+                networks: after,
+                gateways,
+            },
+        ]
     }
 
     pub(super) fn healthy(&self) -> impl Iterator<Item = &Arc<Instance>> {
@@ -38,8 +56,14 @@ impl GatewayLayout {
 
     /// The addresses at which `peer` finds a healthy gateway.
     pub(super) fn told(&self, peer: &PeerName) -> Vec<String> {
-        let told = as_told_to(peer, &Vec::from_iter(self.healthy().cloned()), self.networks.as_ref());
-        told.iter().filter_map(|gateway| Some(gateway.wan_address().ok()?.to_string())).collect()
+        let told = as_told_to(
+            peer,
+            &Vec::from_iter(self.healthy().cloned()),
+            self.networks.as_ref(),
+        );
+        told.iter()
+            .filter_map(|gateway| Some(gateway.wan_address().ok()?.to_string()))
+            .collect()
     }
 
     /// Why our own proxies have no gateway to leave through, if they have none.
@@ -47,8 +71,9 @@ impl GatewayLayout {
         if self.healthy().next().is_none() {
             return Some("no gateway is running");
         }
-        let has_exit =
-            self.healthy().any(|gateway| inside_address(gateway, self.networks.as_ref()).is_some());
+        let has_exit = self
+            .healthy()
+            .any(|gateway| inside_address(gateway, self.networks.as_ref()).is_some());
         (!has_exit).then_some("no gateway listens on a trusted network")
     }
 }
@@ -73,12 +98,22 @@ fn stranded<'a>(
     place: &PlanInputs,
 ) -> BTreeMap<&'a ConfigKey, &'static str> {
     let sets_local = |entry: &&ConfigEntry| {
-        let own = entry.as_defaults().into_iter().flat_map(|it| it.gateway_modes());
-        let shared = entry.as_proxy_defaults().and_then(|it| it.mesh_gateway.mode);
-        entry.key().partition == place.partition && own.chain(shared).any(|mode| mode == GatewayMode::Local)
+        let own = entry
+            .as_defaults()
+            .into_iter()
+            .flat_map(|it| it.gateway_modes());
+        let shared = entry
+            .as_proxy_defaults()
+            .and_then(|it| it.mesh_gateway.mode);
+        entry.key().partition == place.partition
+            && own.chain(shared).any(|mode| mode == GatewayMode::Local)
     };
     let why = layout.why_no_exit();
-    rules.entries().filter(sets_local).filter_map(|entry| Some((entry.key(), why?))).collect()
+    rules
+        .entries()
+        .filter(sets_local)
+        .filter_map(|entry| Some((entry.key(), why?)))
+        .collect()
 }
 
 fn network_effects(layouts: &[GatewayLayout; 2], place: &PlanInputs) -> Vec<Effect> {
@@ -88,31 +123,56 @@ fn network_effects(layouts: &[GatewayLayout; 2], place: &PlanInputs) -> Vec<Effe
         return effects;
     }
     for (old, new) in layouts[0].gateways.iter().zip(&layouts[1].gateways) {
-        effects.extend(listener_effects(&old.service.id, listeners(old, before), listeners(new, after)));
+        effects.extend(listener_effects(
+            &old.service.id,
+            listeners(old, before),
+            listeners(new, after),
+        ));
         effects.extend(after.and_then(|networks| exposure(new, networks)));
     }
     for peer in place.peerings.iter().map(|peering| &peering.name) {
         let [old, new] = layouts.each_ref().map(|layout| layout.told(peer));
         if old != new {
             let (sign, addresses) = match new.is_empty() {
-                true => (Sign::Warning, "no gateway, and so reaches none of our services".into()),
+                true => (
+                    Sign::Warning,
+                    "no gateway, and so reaches none of our services".into(),
+                ),
                 false => (Sign::Change, new.join(", ")),
             };
-            let effect = Effect::new("address", sign, format!("the peer {peer} is told to dial {addresses}"));
+            let effect = Effect::new(
+                "address",
+                sign,
+                format!("the peer {peer} is told to dial {addresses}"),
+            );
             effects.push(effect.about("Peer", peer).about("Addresses", new.join(",")));
         }
     }
-    for (networks, network) in after.iter().flat_map(|all| all.networks.iter().map(move |it| (all, it))) {
+    for (networks, network) in after
+        .iter()
+        .flat_map(|all| all.networks.iter().map(move |it| (all, it)))
+    {
         let is_on_it = |placement: &Placement| {
-            placement.listening.iter().any(|ip| networks.containing(*ip) == Some(network))
+            placement
+                .listening
+                .iter()
+                .any(|ip| networks.containing(*ip) == Some(network))
         };
         let healthy = layouts[1].healthy();
-        let (has, wants) =
-            (healthy.filter_map(|it| Placement::of(it)).filter(is_on_it).count(), network.gateways);
+        let (has, wants) = (
+            healthy
+                .filter_map(|it| Placement::of(it))
+                .filter(is_on_it)
+                .count(),
+            network.gateways,
+        );
         if has < wants.into() {
-            let text =
-                format!("the network {} is short of gateways: it has {has} and wants {wants}", network.name);
-            let effect = Effect::new("network", Sign::Warning, text).about("Network", &network.name);
+            let text = format!(
+                "the network {} is short of gateways: it has {has} and wants {wants}",
+                network.name
+            );
+            let effect =
+                Effect::new("network", Sign::Warning, text).about("Network", &network.name);
             effects.push(effect.about("Has", has).about("Wants", wants));
         }
     }
@@ -122,19 +182,37 @@ fn network_effects(layouts: &[GatewayLayout; 2], place: &PlanInputs) -> Vec<Effe
 /// A WAN address leads to the socket that the gateway was told to bind.
 fn exposure(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
     gateway.service.tagged_addresses.get("wan")?;
-    let (placement, wan, id) = (Placement::of(gateway)?, gateway.wan_address().ok()?, &gateway.service.id);
-    let is_trusted = |ip: &&IpAddr| networks.containing(**ip).is_some_and(|network| network.trusted);
-    let ip = placement.listening.iter().filter(is_trusted).find(|ip| placement.is_covered(**ip))?;
+    let (placement, wan, id) = (
+        Placement::of(gateway)?,
+        gateway.wan_address().ok()?,
+        &gateway.service.id,
+    );
+    let is_trusted = |ip: &&IpAddr| {
+        networks
+            .containing(**ip)
+            .is_some_and(|network| network.trusted)
+    };
+    let ip = placement
+        .listening
+        .iter()
+        .filter(is_trusted)
+        .find(|ip| placement.is_covered(**ip))?;
     let address = SocketAddr::new(*ip, placement.bound.port());
     let text = format!(
         "the gateway {id} has the WAN address {wan} for its trusted listener {address}: whatever forwards it must keep callers' source addresses, or strangers are trusted"
     );
-    Some(Effect::warning(text).about("Gateway", id).about("Address", address))
+    Some(
+        Effect::warning(text)
+            .about("Gateway", id)
+            .about("Address", address),
+    )
 }
 
 /// `gateway` as it will register itself under `networks`.
 fn settled(gateway: &Arc<Instance>, networks: Option<&GatewayNetworks>) -> Arc<Instance> {
-    let Some(mut placement) = Placement::of(gateway) else { return gateway.clone() };
+    let Some(mut placement) = Placement::of(gateway) else {
+        return gateway.clone();
+    };
     placement.listening = placement.wanted(networks);
     let mut settled = Instance::clone(gateway);
     placement.record_in(&mut settled);
@@ -143,29 +221,60 @@ fn settled(gateway: &Arc<Instance>, networks: Option<&GatewayNetworks>) -> Arc<I
 
 /// Each with what it is for.
 fn listeners(gateway: &Instance, networks: Option<&GatewayNetworks>) -> Vec<(SocketAddr, String)> {
-    let Some(Placement { bound, listening, .. }) = Placement::of(gateway) else { return Vec::new() };
-    let role = |ip| match networks.map(|networks| networks.containing(ip).filter(|_| !ip.is_unspecified())) {
+    let Some(Placement {
+        bound, listening, ..
+    }) = Placement::of(gateway)
+    else {
+        return Vec::new();
+    };
+    let role = |ip| match networks
+        .map(|networks| networks.containing(ip).filter(|_| !ip.is_unspecified()))
+    {
         Some(Some(network)) => {
-            format!("the {} network {}", if network.trusted { "trusted" } else { "untrusted" }, network.name)
+            format!(
+                "the {} network {}",
+                if network.trusted {
+                    "trusted"
+                } else {
+                    "untrusted"
+                },
+                network.name
+            )
         }
         Some(None) => "no network, and so admits only exports and peering streams".into(),
         None => "no network".into(),
     };
     let addresses: BTreeSet<_> = listening.into_iter().chain([bound.ip()]).collect();
-    addresses.into_iter().map(|ip| (SocketAddr::new(ip, bound.port()), role(ip))).collect()
+    addresses
+        .into_iter()
+        .map(|ip| (SocketAddr::new(ip, bound.port()), role(ip)))
+        .collect()
 }
 
-fn listener_effects(id: &str, old: Vec<(SocketAddr, String)>, new: Vec<(SocketAddr, String)>) -> Vec<Effect> {
-    let has = |list: &[(SocketAddr, String)], address| list.iter().any(|(other, _)| other == address);
+fn listener_effects(
+    id: &str,
+    old: Vec<(SocketAddr, String)>,
+    new: Vec<(SocketAddr, String)>,
+) -> Vec<Effect> {
+    let has =
+        |list: &[(SocketAddr, String)], address| list.iter().any(|(other, _)| other == address);
     let effect = |sign, address, text| {
-        Effect::new("listener", sign, text).about("Gateway", id).about("Address", address)
+        Effect::new("listener", sign, text)
+            .about("Gateway", id)
+            .about("Address", address)
     };
     let lost = old.iter().filter(|(address, _)| !has(&new, address));
     let lost = lost.map(|(address, role)| {
-        effect(Sign::Loss, address, format!("the gateway {id} loses the listener {address} on {role}"))
+        effect(
+            Sign::Loss,
+            address,
+            format!("the gateway {id} loses the listener {address} on {role}"),
+        )
     });
-    let others = new.iter().filter(|listener| !old.contains(listener)).map(|(address, role)| {
-        match has(&old, address) {
+    let others = new
+        .iter()
+        .filter(|listener| !old.contains(listener))
+        .map(|(address, role)| match has(&old, address) {
             true => effect(
                 Sign::Change,
                 address,
@@ -176,7 +285,6 @@ fn listener_effects(id: &str, old: Vec<(SocketAddr, String)>, new: Vec<(SocketAd
                 address,
                 format!("the gateway {id} gains the listener {address} on {role}"),
             ),
-        }
-    });
+        });
     lost.chain(others).collect()
 }

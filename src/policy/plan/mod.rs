@@ -64,9 +64,17 @@ impl Plan {
         surroundings: &[PlanInputs],
         warnings: Vec<String>,
     ) -> Self {
-        let kept = before.entries().filter(|entry| changes.iter().all(|change| change.key != *entry.key()));
-        let after = kept.chain(changes.iter().filter_map(|change| change.entry.as_ref())).cloned().collect();
-        let mut effects: Vec<_> = changes.iter().map(|change| entry_effect(before, change)).collect();
+        let kept = before
+            .entries()
+            .filter(|entry| changes.iter().all(|change| change.key != *entry.key()));
+        let after = kept
+            .chain(changes.iter().filter_map(|change| change.entry.as_ref()))
+            .cloned()
+            .collect();
+        let mut effects: Vec<_> = changes
+            .iter()
+            .map(|change| entry_effect(before, change))
+            .collect();
         for place in surroundings {
             effects.extend(gateways::effects([before, &after], place));
             effects.extend(streams::effects([before, &after], place));
@@ -85,7 +93,10 @@ impl Plan {
 
 fn entry_effect(before: &ConfigSnapshot, ConfigChange { key, entry, .. }: &ConfigChange) -> Effect {
     let content = |entry: &ConfigEntry| entry.clone().with_indexes(0, 0);
-    let (sign, fate) = match (before.entry(key).as_ref().map(content), entry.as_ref().map(content)) {
+    let (sign, fate) = match (
+        before.entry(key).as_ref().map(content),
+        entry.as_ref().map(content),
+    ) {
         (old, new) if old == new => (Sign::Same, "stays as it is"),
         (None, _) => (Sign::Gain, "is created"),
         (_, None) => (Sign::Loss, "is deleted"),
@@ -96,7 +107,12 @@ fn entry_effect(before: &ConfigSnapshot, ConfigChange { key, entry, .. }: &Confi
 
 impl Effect {
     fn new(kind: &'static str, sign: Sign, text: String) -> Self {
-        Self { kind, sign, subjects: BTreeMap::new(), text }
+        Self {
+            kind,
+            sign,
+            subjects: BTreeMap::new(),
+            text,
+        }
     }
 
     fn warning(text: String) -> Self {
@@ -117,7 +133,11 @@ impl Effect {
 
 impl Sign {
     fn of(gained: bool) -> (Self, &'static str) {
-        if gained { (Self::Gain, "gains") } else { (Self::Loss, "loses") }
+        if gained {
+            (Self::Gain, "gains")
+        } else {
+            (Self::Loss, "loses")
+        }
     }
 }
 

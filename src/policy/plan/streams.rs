@@ -12,7 +12,10 @@ use crate::{
 pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
     let through_gateways = rules.map(|rules| {
         let entry = rules.only(ConfigKind::Mesh, &place.partition);
-        entry.as_ref().and_then(ConfigEntry::as_mesh).is_some_and(|it| it.peers_through_gateways())
+        entry
+            .as_ref()
+            .and_then(ConfigEntry::as_mesh)
+            .is_some_and(|it| it.peers_through_gateways())
     });
     let (layouts, mut effects) = (GatewayLayout::both(rules, place), Vec::new());
     if through_gateways[0] != through_gateways[1] {
@@ -26,13 +29,18 @@ pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Ef
         };
         effects.push(Effect::new("stream", Sign::Change, text.into()));
         if through_gateways[1] && layouts[1].healthy().next().is_none() {
-            effects.push(Effect::warning("no gateway is running, so no peering token can be issued".into()));
+            effects.push(Effect::warning(
+                "no gateway is running, so no peering token can be issued".into(),
+            ));
         }
     }
     for Peering { name: peer, .. } in place.peerings.iter().filter(|peering| dials_us(peering)) {
         // The servers' own port stays open, so only an address at a gateway can be lost.
-        let [old, new] = [0, 1].map(|when| through_gateways[when].then(|| layouts[when].told(peer)));
-        let Some(old) = old.filter(|old| !old.is_empty()) else { continue };
+        let [old, new] =
+            [0, 1].map(|when| through_gateways[when].then(|| layouts[when].told(peer)));
+        let Some(old) = old.filter(|old| !old.is_empty()) else {
+            continue;
+        };
         let text = match new {
             Some(new) if new.iter().any(|address| old.contains(address)) => continue,
             Some(new) if new.is_empty() => {
@@ -49,5 +57,8 @@ pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Ef
 
 fn dials_us(peering: &Peering) -> bool {
     peering.addresses.is_empty()
-        && !matches!(peering.state, PeeringState::Deleting | PeeringState::Terminated)
+        && !matches!(
+            peering.state,
+            PeeringState::Deleting | PeeringState::Terminated
+        )
 }

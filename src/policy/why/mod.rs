@@ -11,7 +11,9 @@ use serde::{Serialize, Serializer};
 
 use super::{exports::set::ExportSet, intentions::policy::Policy};
 use crate::{
-    model::{Datacenter, Partition, PeerName, ServiceKey, instance::Instances, peering::status::Peering},
+    model::{
+        Datacenter, Partition, PeerName, ServiceKey, instance::Instances, peering::status::Peering,
+    },
     runtime::error::Error,
     tls::bundle::PeerBundle,
 };
@@ -112,9 +114,18 @@ impl Diagnosis {
         callers: Option<&Instances>,
     ) -> Self {
         let (mut steps, is_a_share) = (Vec::new(), branches.len() > 1);
-        for Branching { target, fails_over, dead_end } in branches {
+        for Branching {
+            target,
+            fails_over,
+            dead_end,
+        } in branches
+        {
             let Some(target) = target else {
-                steps.extend(dead_end.as_ref().map(|error| steps::unroutable(&called, error)));
+                steps.extend(
+                    dead_end
+                        .as_ref()
+                        .map(|error| steps::unroutable(&called, error)),
+                );
                 continue;
             };
             if target.destination != called || is_a_share {
@@ -123,8 +134,17 @@ impl Diagnosis {
             steps.extend(target.walk(dead_end.as_ref()));
         }
         steps.extend(callers.map(|callers| caller::step(&source, &called, callers)));
-        steps.truncate(steps.iter().position(Step::is_broken).map_or(steps.len(), |at| at + 1));
-        Self { source, destination: called, steps }
+        steps.truncate(
+            steps
+                .iter()
+                .position(Step::is_broken)
+                .map_or(steps.len(), |at| at + 1),
+        );
+        Self {
+            source,
+            destination: called,
+            steps,
+        }
     }
 
     /// The caller.
@@ -150,11 +170,19 @@ impl Diagnosis {
 
 impl Step {
     fn new(name: &str, finding: Finding, text: impl Into<String>) -> Self {
-        Self { name: name.into(), finding, text: text.into(), remedies: Vec::new() }
+        Self {
+            name: name.into(),
+            finding,
+            text: text.into(),
+            remedies: Vec::new(),
+        }
     }
 
     fn with(self, remedies: impl IntoIterator<Item = Remedy>) -> Self {
-        Self { remedies: remedies.into_iter().collect(), ..self }
+        Self {
+            remedies: remedies.into_iter().collect(),
+            ..self
+        }
     }
 
     fn is_broken(&self) -> bool {
@@ -165,16 +193,28 @@ impl Step {
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "From {} to {}:", self.source, self.destination)?;
-        for Step { name, finding, text, remedies } in &self.steps {
+        for Step {
+            name,
+            finding,
+            text,
+            remedies,
+        } in &self.steps
+        {
             let mark = match finding {
                 Finding::Ok => "ok",
                 Finding::Broken => "BROKEN",
                 Finding::Unknown => "unknown",
             };
             // Some of it is a peer's words, which must not steer a terminal.
-            write!(f, "\n{mark:<8} {name:<10} {}", text.replace(char::is_control, "\u{fffd}"))?;
+            write!(
+                f,
+                "\n{mark:<8} {name:<10} {}",
+                text.replace(char::is_control, "\u{fffd}")
+            )?;
             for Remedy { peer, command } in remedies {
-                let place = peer.as_ref().map_or("here".into(), |peer| format!("in {peer}"));
+                let place = peer
+                    .as_ref()
+                    .map_or("here".into(), |peer| format!("in {peer}"));
                 write!(f, "\n{:<19} {place}: {command}", "")?;
             }
         }

@@ -21,14 +21,21 @@ impl DiagnosisInputs {
             None if self.peers.is_empty() => format!("there is no peering called {peer}"),
             None => {
                 let names = Vec::from_iter(self.peers.iter().map(PeerName::as_str));
-                format!("there is no peering called {peer}, only {}", names.join(", "))
+                format!(
+                    "there is no peering called {peer}, only {}",
+                    names.join(", ")
+                )
             }
             // Calls need no stream.
-            Some((PeeringState::Establishing | PeeringState::Failing, peering)) if self.bundle.is_some() => {
+            Some((PeeringState::Establishing | PeeringState::Failing, peering))
+                if self.bundle.is_some() =>
+            {
                 return Step::new("peering", Unknown, down(peering)).with(self.peer_again(peer));
             }
             Some((PeeringState::Pending, _)) => format!("{peer} has not used its token yet"),
-            Some((PeeringState::Deleting, _)) => format!("the peering with {peer} is being deleted"),
+            Some((PeeringState::Deleting, _)) => {
+                format!("the peering with {peer} is being deleted")
+            }
             Some((PeeringState::Terminated, _)) => format!("{peer} has deleted the peering"),
             Some((PeeringState::Establishing | PeeringState::Failing, peering)) => down(peering),
         };
@@ -36,23 +43,45 @@ impl DiagnosisInputs {
     }
 
     pub(super) fn their_export(&self, peer: &PeerName) -> Step {
-        let mut listed = self.peering.iter().flat_map(|it| it.imported_services.iter());
+        let mut listed = self
+            .peering
+            .iter()
+            .flat_map(|it| it.imported_services.iter());
         let name = short(&self.destination);
         match listed.any(|listed| self.destination.is_listed_as(listed)) {
-            true => Step::new("export", Ok, format!("{peer} exports {name} to this cluster")),
-            false => Step::new("export", Broken, format!("{peer} does not export {name} to this cluster"))
-                .with([self.there(peer, &format!("exports add {name} --peer {}", self.datacenter))]),
+            true => Step::new(
+                "export",
+                Ok,
+                format!("{peer} exports {name} to this cluster"),
+            ),
+            false => Step::new(
+                "export",
+                Broken,
+                format!("{peer} does not export {name} to this cluster"),
+            )
+            .with([self.there(
+                peer,
+                &format!("exports add {name} --peer {}", self.datacenter),
+            )]),
         }
     }
 
     pub(super) fn our_import(&self, peer: &PeerName) -> Step {
         let name = short(&self.destination);
-        match self.problem(|subject| imported(subject).is_some_and(|it| is_about(it, &self.destination))) {
-            None => Step::new("import", Ok, format!("this cluster has taken what {peer} sent of {name}")),
-            Some(problem) => {
-                Step::new("import", Broken, format!("what {peer} sent of {name} was refused: {problem}"))
-                    .with([self.there(peer, "services register MENDED_FILE")])
-            }
+        match self
+            .problem(|subject| imported(subject).is_some_and(|it| is_about(it, &self.destination)))
+        {
+            None => Step::new(
+                "import",
+                Ok,
+                format!("this cluster has taken what {peer} sent of {name}"),
+            ),
+            Some(problem) => Step::new(
+                "import",
+                Broken,
+                format!("what {peer} sent of {name} was refused: {problem}"),
+            )
+            .with([self.there(peer, "services register MENDED_FILE")]),
         }
     }
 
@@ -65,17 +94,21 @@ impl DiagnosisInputs {
                 format!("{peer} has not refused {name}; only it knows what it holds"),
             )
             .with([self.ask(peer)]),
-            Some(problem) => {
-                Step::new("import", Broken, format!("{name} is not getting to {peer}: {problem}"))
-                    .with([self.here("services register MENDED_FILE")])
-            }
+            Some(problem) => Step::new(
+                "import",
+                Broken,
+                format!("{name} is not getting to {peer}: {problem}"),
+            )
+            .with([self.here("services register MENDED_FILE")]),
         }
     }
 
     pub(super) fn trust(&self, peer: &PeerName) -> Step {
         let last_expiry = self.bundle.as_ref().and_then(|it| it.bundle.last_expiry());
-        let refusals =
-            (self.problem(|subject| imported(subject) == Some(ROOTS)), self.problem(|it| it == ROOTS));
+        let refusals = (
+            self.problem(|subject| imported(subject) == Some(ROOTS)),
+            self.problem(|it| it == ROOTS),
+        );
         let text = match (refusals, last_expiry) {
             ((Some(problem), _), _) => format!("the roots of {peer} were refused: {problem}"),
             ((_, Some(problem)), _) => format!("our roots are not getting to {peer}: {problem}"),
@@ -84,20 +117,36 @@ impl DiagnosisInputs {
                 let text = format!("the roots of {peer} expired at {}", clock::to_rfc3339(at));
                 return Step::new("trust", Broken, text).with([self.there(peer, "ca rotate")]);
             }
-            _ => return Step::new("trust", Ok, format!("this cluster holds the roots of {peer}")),
+            _ => {
+                return Step::new(
+                    "trust",
+                    Ok,
+                    format!("this cluster holds the roots of {peer}"),
+                );
+            }
         };
         Step::new("trust", Broken, text).with(self.peer_again(peer))
     }
 
     fn problem(&self, is_it: impl Fn(&str) -> bool) -> Option<&String> {
-        self.peering.as_ref()?.problems.iter().find(|(subject, _)| is_it(subject)).map(|(_, problem)| problem)
+        self.peering
+            .as_ref()?
+            .problems
+            .iter()
+            .find(|(subject, _)| is_it(subject))
+            .map(|(_, problem)| problem)
     }
 }
 
 fn down(peering: &Peering) -> String {
-    let cause =
-        peering.last_error.as_deref().map(|error| format!(" ({})", Quoted(error))).unwrap_or_default();
-    let age = peering.data_age().map(|age| format!(", and calls go by what it said {} s ago", age.as_secs()));
+    let cause = peering
+        .last_error
+        .as_deref()
+        .map(|error| format!(" ({})", Quoted(error)))
+        .unwrap_or_default();
+    let age = peering
+        .data_age()
+        .map(|age| format!(", and calls go by what it said {} s ago", age.as_secs()));
     format!(
         "the stream with {} is down{cause}{}. It returns by itself once the peer can be reached; only if either side has moved \
          or lost its data, peer again",
@@ -113,5 +162,8 @@ fn imported(subject: &str) -> Option<&str> {
 
 /// A service crosses as two resources.
 fn is_about(resource: &str, service: &ServiceKey) -> bool {
-    service.is_listed_as(resource) || service.sibling(service.name.sidecar()).is_listed_as(resource)
+    service.is_listed_as(resource)
+        || service
+            .sibling(service.name.sidecar())
+            .is_listed_as(resource)
 }

@@ -20,7 +20,9 @@ pub(crate) struct Batch {
 
 impl Batch {
     pub(super) fn schedule(&mut self, dependent: Arc<dyn Dependent>) {
-        self.due.entry((dependent.rank(), Arc::as_ptr(&dependent).addr())).or_insert(dependent);
+        self.due
+            .entry((dependent.rank(), Arc::as_ptr(&dependent).addr()))
+            .or_insert(dependent);
     }
 
     pub(super) fn afterwards(&mut self, action: impl FnOnce() + Send + 'static) {

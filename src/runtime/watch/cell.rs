@@ -70,7 +70,13 @@ impl<T: Send + Sync + 'static> Cell<T> {
         freshness: Arc<Freshness>,
         held: impl Send + Sync + 'static,
     ) -> Arc<Self> {
-        Self::new(value, Origin::Source { freshness, _held: Box::new(held) })
+        Self::new(
+            value,
+            Origin::Source {
+                freshness,
+                _held: Box::new(held),
+            },
+        )
     }
 
     pub(super) fn derived(
@@ -78,7 +84,11 @@ impl<T: Send + Sync + 'static> Cell<T> {
         mut compute: impl FnMut() -> T + Send + 'static,
         same: fn(&T, &T) -> bool,
     ) -> Arc<Self> {
-        let versions = || inputs.iter().fold(0_usize, |sum, input| sum.wrapping_add(input.version()));
+        let versions = || {
+            inputs
+                .iter()
+                .fold(0_usize, |sum, input| sum.wrapping_add(input.version()))
+        };
         let before = versions();
         let first = compute();
         let held = inputs.iter().map(|input| input.boxed()).collect();
@@ -86,7 +96,16 @@ impl<T: Send + Sync + 'static> Cell<T> {
         let rank = 1 + inputs.iter().map(|input| input.rank()).max().unwrap_or(0);
         let computed = Freshness::default();
         let inputs_held = Mutex::new(held);
-        let cell = Self::new(first, Origin::Derived { inputs: inputs_held, compute, same, rank, computed });
+        let cell = Self::new(
+            first,
+            Origin::Derived {
+                inputs: inputs_held,
+                compute,
+                same,
+                rank,
+                computed,
+            },
+        );
         for input in inputs {
             input.subscribe(Arc::downgrade(&cell) as _);
         }
@@ -111,9 +130,13 @@ impl<T: Send + Sync + 'static> Cell<T> {
 
     /// Makes `all` the inputs, of which `added` are new, and computes the value again.
     pub(super) fn rewire(self: &Arc<Self>, all: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
-        let Origin::Derived { inputs, .. } = &self.origin else { return };
+        let Origin::Derived { inputs, .. } = &self.origin else {
+            return;
+        };
         *inputs.lock() = all;
-        added.iter().for_each(|input| input.subscribe(Arc::downgrade(self) as _));
+        added
+            .iter()
+            .for_each(|input| input.subscribe(Arc::downgrade(self) as _));
         self.clone().refresh(&mut Batch::default());
     }
 
@@ -152,7 +175,9 @@ impl<T: Send + Sync + 'static> Cell<T> {
     pub(super) fn stale_since(&self) -> Option<SystemTime> {
         match &self.origin {
             Origin::Source { freshness, .. } => freshness.stale_since(),
-            Origin::Derived { inputs, computed, .. } => inputs
+            Origin::Derived {
+                inputs, computed, ..
+            } => inputs
                 .lock()
                 .iter()
                 .filter_map(|input| input.stale_since())
@@ -171,7 +196,15 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
     }
 
     fn refresh(self: Arc<Self>, batch: &mut Batch) {
-        let Origin::Derived { compute, same, computed, .. } = &self.origin else { return };
+        let Origin::Derived {
+            compute,
+            same,
+            computed,
+            ..
+        } = &self.origin
+        else {
+            return;
+        };
         let _writing = self.writing.lock();
         // This may be the host's code, and the thread may be the one that follows the store.
         let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -200,7 +233,10 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
 impl<T> Drop for Cell<T> {
     fn drop(&mut self) {
         if let Origin::Derived { inputs, .. } = &mut self.origin {
-            inputs.get_mut().iter().for_each(|input| input.lose_dependent());
+            inputs
+                .get_mut()
+                .iter()
+                .for_each(|input| input.lose_dependent());
         }
     }
 }

@@ -21,7 +21,10 @@ impl Dependents {
     const MIN_SWEEP: usize = 64;
 
     pub(super) fn new() -> Self {
-        Self(Mutex::new(Subscribers { members: Vec::new(), until_sweep: Self::MIN_SWEEP }))
+        Self(Mutex::new(Subscribers {
+            members: Vec::new(),
+            until_sweep: Self::MIN_SWEEP,
+        }))
     }
 
     pub(super) fn add(&self, dependent: Weak<dyn Dependent>) {
@@ -40,7 +43,11 @@ impl Dependents {
         let live: Vec<Arc<dyn Dependent>> = {
             let mut subscribers = self.0.lock();
             subscribers.sweep();
-            subscribers.members.iter().filter_map(Weak::upgrade).collect()
+            subscribers
+                .members
+                .iter()
+                .filter_map(Weak::upgrade)
+                .collect()
         };
         // The lock is free by now, because dropping the last reference to a subscriber takes it.
         for dependent in live {

@@ -116,11 +116,16 @@ impl<T: Send + Sync + 'static> Watch<T> {
         U: Send + Sync + 'static,
         V: PartialEq + Send + Sync + 'static,
     {
-        Watch::derive((self.clone(), other.clone()), move |(first, second)| compute(&first, &second))
+        Watch::derive((self.clone(), other.clone()), move |(first, second)| {
+            compute(&first, &second)
+        })
     }
 
     /// Runs `compute` now and whenever one of `inputs` changes. Equal results wake nobody.
-    pub(crate) fn derive<I: Inputs>(inputs: I, compute: impl FnMut(I::Values) -> T + Send + 'static) -> Self
+    pub(crate) fn derive<I: Inputs>(
+        inputs: I,
+        compute: impl FnMut(I::Values) -> T + Send + 'static,
+    ) -> Self
     where
         T: PartialEq,
     {
@@ -162,7 +167,10 @@ impl<T: Send + Sync + 'static> Watch<T> {
     }
 
     fn of(cell: Arc<Cell<T>>) -> Self {
-        Self { seen: cell.changed.subscribe(), cell }
+        Self {
+            seen: cell.changed.subscribe(),
+            cell,
+        }
     }
 }
 
@@ -170,7 +178,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     /// Starts from `value`.
     pub fn new(value: T) -> Self {
         let freshness = Arc::<Freshness>::default();
-        Self { cell: Cell::source(value, freshness.clone()), upkeep: LivenessGuard(freshness) }
+        Self {
+            cell: Cell::source(value, freshness.clone()),
+            upkeep: LivenessGuard(freshness),
+        }
     }
 
     /// A new reader.
@@ -216,7 +227,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 impl Freshness {
     /// One that is also stale whenever `carrier` is.
     pub(crate) fn through(carrier: &Arc<Self>) -> Self {
-        Self { carrier: Some(carrier.clone()), ..Self::default() }
+        Self {
+            carrier: Some(carrier.clone()),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn set(&self, stale_since: Option<SystemTime>) {
@@ -229,7 +243,9 @@ impl Freshness {
 
     pub(crate) fn stale_since(&self) -> Option<SystemTime> {
         let own = *self.stale_since.lock();
-        own.into_iter().chain(self.carrier.as_deref().and_then(Self::stale_since)).min()
+        own.into_iter()
+            .chain(self.carrier.as_deref().and_then(Self::stale_since))
+            .min()
     }
 }
 
@@ -241,18 +257,25 @@ impl Drop for LivenessGuard {
 
 impl<T> Clone for Watch<T> {
     fn clone(&self) -> Self {
-        Self { cell: self.cell.clone(), seen: self.seen.clone() }
+        Self {
+            cell: self.cell.clone(),
+            seen: self.seen.clone(),
+        }
     }
 }
 
 impl<T: fmt::Debug> fmt::Debug for Watch<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Watch").field(&**self.cell.value.load()).finish()
+        f.debug_tuple("Watch")
+            .field(&**self.cell.value.load())
+            .finish()
     }
 }
 
 impl<T: fmt::Debug> fmt::Debug for Publisher<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Publisher").field(&**self.cell.value.load()).finish()
+        f.debug_tuple("Publisher")
+            .field(&**self.cell.value.load())
+            .finish()
     }
 }

@@ -37,7 +37,10 @@ struct CheckedCell<T>(Arc<Cell<T>>);
 
 impl<T: Send + Sync + 'static> Watch<T> {
     /// A permit that holds for as long as `check` passes on this value.
-    pub(crate) fn permit(&self, check: impl Fn(&T) -> Result<()> + Send + Sync + 'static) -> Result<Permit> {
+    pub(crate) fn permit(
+        &self,
+        check: impl Fn(&T) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Permit> {
         let subject = CheckedCell(self.cell.clone());
         let grant = Arc::new(PermitInner {
             check: Box::new(move || subject.put_to(&check)),
@@ -78,7 +81,9 @@ impl Permit {
 
 impl PermitInner {
     fn run_hook(&self) {
-        let Some(reason) = self.revocation.get() else { return };
+        let Some(reason) = self.revocation.get() else {
+            return;
+        };
         let hook = self.hook.lock().take();
         if let Some(hook) = hook {
             hook(reason);
@@ -117,6 +122,8 @@ impl Dependent for PermitInner {
 
 impl fmt::Debug for Permit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Permit").field("revocation", &self.revocation()).finish()
+        f.debug_struct("Permit")
+            .field("revocation", &self.revocation())
+            .finish()
     }
 }

@@ -19,7 +19,9 @@ type Cells<K, T> = Mutex<HashMap<K, Weak<Cell<T>>>>;
 /// Takes a key off the list when its cell goes.
 struct TopicEntry<K: Hash + Eq, T>(K, Weak<Cells<K, T>>);
 
-impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 'static> Topics<K, T> {
+impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 'static>
+    Topics<K, T>
+{
     pub(crate) fn watch(
         &mut self,
         key: K,
@@ -35,7 +37,9 @@ impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 
     }
 
     pub(crate) fn refresh(&self, key: &K, batch: &mut Batch, current: impl FnOnce() -> T) {
-        let Some(cell) = self.watched(key) else { return };
+        let Some(cell) = self.watched(key) else {
+            return;
+        };
         let value = current();
         if **cell.value.load() != value {
             cell.store(value, batch);
@@ -55,10 +59,15 @@ impl<K, T> Default for Topics<K, T> {
 
 impl<K: Hash + Eq, T> Drop for TopicEntry<K, T> {
     fn drop(&mut self) {
-        let Some(cells) = self.1.upgrade() else { return };
+        let Some(cells) = self.1.upgrade() else {
+            return;
+        };
         let mut cells = cells.lock();
         // A newer cell may have the key by now.
-        if cells.get(&self.0).is_some_and(|cell| cell.strong_count() == 0) {
+        if cells
+            .get(&self.0)
+            .is_some_and(|cell| cell.strong_count() == 0)
+        {
             cells.remove(&self.0);
             let room = 64.max(4 * cells.len());
             cells.shrink_to(room);

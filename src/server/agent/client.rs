@@ -79,7 +79,11 @@ impl ServerLink {
     /// How old its view may be, while the servers are away.
     pub(crate) fn view_age(&self) -> Option<Duration> {
         let away = (*self.away_since().get())?;
-        Some(clock::since(self.view.confirmed().map_or(away, |confirmed| confirmed.min(away))))
+        Some(clock::since(
+            self.view
+                .confirmed()
+                .map_or(away, |confirmed| confirmed.min(away)),
+        ))
     }
 
     /// The next heartbeat that is answered ends it.
@@ -94,18 +98,27 @@ impl ServerLink {
 
     pub(crate) fn measure(&self, out: &mut Encoder) {
         let (away, progress) = (self.view_age(), self.progress.watch().get());
-        out.gauge("servers_reachable", "Whether this agent can reach a server.").is(away.is_none());
+        out.gauge(
+            "servers_reachable",
+            "Whether this agent can reach a server.",
+        )
+        .is(away.is_none());
         out.view_age(away);
-        out.gauge("store_writable", "Whether the store takes this agent's writes.").is(self
-            .catalog
-            .replica
-            .write_failure()
-            .get()
-            .is_none());
-        out.gauge("node_mirrored", "Whether the servers took this node's last change.")
-            .is(progress.fingerprint.is_some());
-        out.gauge("services_refused", "This node's services that the servers will not list.")
-            .is(progress.refused.len());
+        out.gauge(
+            "store_writable",
+            "Whether the store takes this agent's writes.",
+        )
+        .is(self.catalog.replica.write_failure().get().is_none());
+        out.gauge(
+            "node_mirrored",
+            "Whether the servers took this node's last change.",
+        )
+        .is(progress.fingerprint.is_some());
+        out.gauge(
+            "services_refused",
+            "This node's services that the servers will not list.",
+        )
+        .is(progress.refused.len());
     }
 
     pub(crate) fn is_away(&self) -> bool {
@@ -113,8 +126,11 @@ impl ServerLink {
     }
 
     pub(crate) fn note_presence(&self) {
-        self.away_since
-            .update(|since| since.inspect(|_| tracing::info!("the servers answer again")).map(|_| None));
+        self.away_since.update(|since| {
+            since
+                .inspect(|_| tracing::info!("the servers answer again"))
+                .map(|_| None)
+        });
     }
 
     /// For a call that may be made twice. Gives each server a short time.

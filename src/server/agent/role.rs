@@ -36,11 +36,18 @@ impl NodeRole for ServerLink {
         self.remote.parts.partition.clone()
     }
 
-    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Authorizer>> {
+    fn rights_of<'a>(
+        &'a self,
+        bearer: &'a Bearer,
+        is_open_route: bool,
+    ) -> BoxFuture<'a, Result<Authorizer>> {
         if is_open_route {
             return ready(Ok(Authorizer::none()));
         }
-        Box::pin(self.rights(TokenHolder::of_request(bearer.shown.as_ref()), Duration::ZERO))
+        Box::pin(self.rights(
+            TokenHolder::of_request(bearer.shown.as_ref()),
+            Duration::ZERO,
+        ))
     }
 
     /// An agent is not told when rights change, so after a query has waited it asks the servers again.
@@ -73,11 +80,17 @@ impl NodeRole for ServerLink {
         })
     }
 
-    fn set_node_token(&self, token_use: TokenUse, secret: Option<Secret>) -> BoxFuture<'_, Result<()>> {
+    fn set_node_token(
+        &self,
+        token_use: TokenUse,
+        secret: Option<Secret>,
+    ) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             // A mistyped secret would make every request without a token fail.
             if let Some(secret) = &secret {
-                self.rights(TokenHolder::Token(secret), Duration::ZERO).await.map_err(unknown_secret)?;
+                self.rights(TokenHolder::Token(secret), Duration::ZERO)
+                    .await
+                    .map_err(unknown_secret)?;
             }
             self.store_node_token(token_use, secret).await
         })

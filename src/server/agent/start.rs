@@ -70,17 +70,33 @@ async fn start(
     let catalog = StoredTables::open(store, &lifecycle).await?.catalog;
     let (memory, remote) =
         AgentState::recall(&catalog.replica, servers, settings.node_name.as_deref()).await?;
-    let stored_host = || Some(catalog.node(&remote.parts.partition, &memory.node).get()?.address.clone());
+    let stored_host = || {
+        Some(
+            catalog
+                .node(&remote.parts.partition, &memory.node)
+                .get()?
+                .address
+                .clone(),
+        )
+    };
     let host = match &settings.node_address {
         Some(host) => Some(host.clone()),
-        None => toward(remote.client().servers()).await.map(|ip| ip.to_string()).or_else(stored_host),
+        None => toward(remote.client().servers())
+            .await
+            .map(|ip| ip.to_string())
+            .or_else(stored_host),
     };
     let host = &host.ok_or_else(|| {
-        error!(Invalid, "cannot tell this node's address from a route to a server")
-            .resolved_by("node_address")
+        error!(
+            Invalid,
+            "cannot tell this node's address from a route to a server"
+        )
+        .resolved_by("node_address")
     })?;
-    let node =
-        Arc::new(Node { datacenter: remote.datacenter().to_string(), ..Node::new(&memory.node, host) });
+    let node = Arc::new(Node {
+        datacenter: remote.datacenter().to_string(),
+        ..Node::new(&memory.node, host)
+    });
     node.validate()?;
     let mut front = Listeners::bind(&settings, addresses, host, memory.has_acls()).await?;
     front.files.1 = Some(remote.tls_files.clone());
@@ -103,15 +119,30 @@ async fn start(
     uplink.join().await?;
     let replica = &catalog.replica;
     memory.store(replica).await?;
-    let put_node = replica.write(|writer| catalog.put_node(writer, partition, &node, [].into_iter())).await;
+    let put_node = replica
+        .write(|writer| catalog.put_node(writer, partition, &node, [].into_iter()))
+        .await;
     replica.unless_read_only(put_node)?;
     seed::services(&agents, replica, partition, &services).await?;
     uplink.start(&lifecycle).await;
 
     let measured = uplink.clone();
     let metrics = Metrics::new(move |out| measured.measure(out));
-    let host = NodeContext { catalog, agents, role: uplink.clone(), port, metrics, lifecycle };
-    Ok(front.serve(&mesh, host, uplink.clone(), |api| routes::of_agent(api, uplink), owner))
+    let host = NodeContext {
+        catalog,
+        agents,
+        role: uplink.clone(),
+        port,
+        metrics,
+        lifecycle,
+    };
+    Ok(front.serve(
+        &mesh,
+        host,
+        uplink.clone(),
+        |api| routes::of_agent(api, uplink),
+        owner,
+    ))
 }
 
 impl Server {
@@ -128,15 +159,22 @@ impl Server {
     /// # Ok(()) }
     /// ```
     pub fn agent(servers: RemoteBuilder, store: impl Store) -> ServerBuilder {
-        ServerBuilder::new(AgentStart { servers, store: Arc::new(store) })
+        ServerBuilder::new(AgentStart {
+            servers,
+            store: Arc::new(store),
+        })
     }
 }
 
 /// For an agent: the source address of its connections to the first of `servers` that there is a route to.
 pub(super) async fn toward(servers: &[Uri]) -> Option<IpAddr> {
     for server in servers.iter().filter_map(|url| web_address(url).ok()) {
-        let mut addresses =
-            Vec::from_iter(lookup_host((server.host(), server.port())).await.into_iter().flatten());
+        let mut addresses = Vec::from_iter(
+            lookup_host((server.host(), server.port()))
+                .await
+                .into_iter()
+                .flatten(),
+        );
         // `localhost` is often `::1` first, while most services listen on IPv4 alone.
         addresses.sort_by_key(SocketAddr::is_ipv6);
         for address in addresses {
@@ -150,8 +188,11 @@ pub(super) async fn toward(servers: &[Uri]) -> Option<IpAddr> {
 
 /// Connecting a UDP socket has the kernel choose a route, and sends nothing.
 async fn source_address(destination: SocketAddr) -> std::io::Result<IpAddr> {
-    let any: IpAddr =
-        if destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any: IpAddr = if destination.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
     let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(destination).await?;
     Ok(socket.local_addr()?.ip())

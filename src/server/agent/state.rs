@@ -19,7 +19,9 @@ use crate::{
         error::{Quoted, Result, ensure},
         secret::Secret,
     },
-    server::node::auth::{anonymous_secret, node_tokens::NodeTokens, resolved_token::ResolvedToken},
+    server::node::auth::{
+        anonymous_secret, node_tokens::NodeTokens, resolved_token::ResolvedToken,
+    },
 };
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -48,7 +50,11 @@ impl AgentState {
     ) -> Result<(Self, Remote)> {
         let read = |writer: &mut Writer<'_>| {
             let is_a_clusters = writer.record("authority").is_some() || replica.store.is_shared();
-            ensure!(!is_a_clusters, Conflict, "the store is a server's; give the agent one of its own");
+            ensure!(
+                !is_a_clusters,
+                Conflict,
+                "the store is a server's; give the agent one of its own"
+            );
             writer.get::<Self>(AGENT_KEY)
         };
         if let Some(known) = replica.write(read).await? {
@@ -63,7 +69,11 @@ impl AgentState {
             );
             return Ok((known, remote));
         }
-        ensure!(node.is_some(), Invalid.resolved_by("node_name"), "a new agent needs a name for its node");
+        ensure!(
+            node.is_some(),
+            Invalid.resolved_by("node_name"),
+            "a new agent needs a name for its node"
+        );
         let remote = servers.connect().await?;
         let reply = remote.client().read(&rights_call(None)).await?;
         ensure!(
@@ -86,7 +96,10 @@ impl AgentState {
     }
 
     pub(crate) fn has_acls(&self) -> bool {
-        !self.default_warrant.as_ref().is_some_and(ResolvedToken::is_unlimited)
+        !self
+            .default_warrant
+            .as_ref()
+            .is_some_and(ResolvedToken::is_unlimited)
     }
 
     /// Stores the memory of a new agent.
@@ -100,7 +113,9 @@ impl AgentState {
     /// Changes the stored memory, if it has been stored yet.
     pub(super) async fn edit(replica: &Replica, edit: impl Fn(&mut Self)) -> Result<()> {
         let plan = |writer: &mut Writer<'_>| {
-            let Some(mut memory) = writer.get::<Self>(AGENT_KEY)? else { return Ok(()) };
+            let Some(mut memory) = writer.get::<Self>(AGENT_KEY)? else {
+                return Ok(());
+            };
             edit(&mut memory);
             writer.put(AGENT_KEY, &memory)
         };
@@ -110,5 +125,6 @@ impl AgentState {
 
 /// Asks for the rights of `token`, or else of the anonymous token and not of the server's default one.
 pub(super) fn rights_call(token: Option<&Secret>) -> ApiRequest {
-    ApiRequest::get("/v1/meshpact/rights").on_behalf_of(Some(token.cloned().unwrap_or_else(anonymous_secret)))
+    ApiRequest::get("/v1/meshpact/rights")
+        .on_behalf_of(Some(token.cloned().unwrap_or_else(anonymous_secret)))
 }

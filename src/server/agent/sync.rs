@@ -38,9 +38,16 @@ pub(crate) struct SyncProgress {
 impl ServerLink {
     /// Waits until the servers show the changes made here so far, if they are there to.
     pub(crate) async fn flush(&self) {
-        let (wanted, mut progress) = (*self.catalog.table.watch_everything().get(), self.progress.watch());
+        let (wanted, mut progress) = (
+            *self.catalog.table.watch_everything().get(),
+            self.progress.watch(),
+        );
         if !self.is_away() {
-            _ = tokio::time::timeout(FLUSH_TIMEOUT, progress.wait_for(|it| it.attempted >= wanted)).await;
+            _ = tokio::time::timeout(
+                FLUSH_TIMEOUT,
+                progress.wait_for(|it| it.attempted >= wanted),
+            )
+            .await;
         }
     }
 
@@ -64,7 +71,12 @@ impl ServerLink {
         let _busy = lifecycle.busy();
         let beating = async {
             loop {
-                tokio::time::sleep(if self.is_away() { HEARTBEAT / 4 } else { HEARTBEAT }).await;
+                tokio::time::sleep(if self.is_away() {
+                    HEARTBEAT / 4
+                } else {
+                    HEARTBEAT
+                })
+                .await;
                 _ = self.beat().await;
             }
         };
@@ -73,7 +85,12 @@ impl ServerLink {
             () = beating => {}
             () = self.send_changes() => {}
         }
-        let left = self.ask(self.call(Method::DELETE, "node").param("id", &self.agent_id)).await;
+        let left = self
+            .ask(
+                self.call(Method::DELETE, "node")
+                    .param("id", &self.agent_id),
+            )
+            .await;
         if let Err(error) = left.and_then(|reply| reply.optional()) {
             tracing::warn!(%error, "cannot leave the cluster; this node will turn critical instead");
         }
@@ -81,14 +98,29 @@ impl ServerLink {
 
     async fn beat(&self) -> Result<()> {
         let known = self.progress.watch().get().fingerprint.clone();
-        let reply = self.ask(self.call(Method::PUT, "heartbeat").param("id", &self.agent_id)).await;
+        let reply = self
+            .ask(
+                self.call(Method::PUT, "heartbeat")
+                    .param("id", &self.agent_id),
+            )
+            .await;
         let reply = reply.inspect_err(|_| self.note_absence())?;
         self.note_presence();
-        let receipt =
-            reply.optional().and_then(|reply| reply.map(|it| it.decode::<SyncResponse>()).transpose());
-        if receipt.as_ref().ok().and_then(Option::as_ref).map(|it| &it.fingerprint) != known.as_ref() {
+        let receipt = reply
+            .optional()
+            .and_then(|reply| reply.map(|it| it.decode::<SyncResponse>()).transpose());
+        if receipt
+            .as_ref()
+            .ok()
+            .and_then(Option::as_ref)
+            .map(|it| &it.fingerprint)
+            != known.as_ref()
+        {
             self.progress.update(|now| {
-                (now.fingerprint == known).then(|| SyncProgress { fingerprint: None, ..now.clone() })
+                (now.fingerprint == known).then(|| SyncProgress {
+                    fingerprint: None,
+                    ..now.clone()
+                })
             });
         }
         receipt.map(drop)
@@ -96,8 +128,11 @@ impl ServerLink {
 
     /// Never returns.
     async fn send_changes(&self) {
-        let (mut changes, mut progress, mut failures) =
-            (self.catalog.table.watch_everything(), self.progress.watch(), 0_u32);
+        let (mut changes, mut progress, mut failures) = (
+            self.catalog.table.watch_everything(),
+            self.progress.watch(),
+            0_u32,
+        );
         loop {
             let attempted = progress.get().attempted;
             tokio::select! {
@@ -132,46 +167,86 @@ impl ServerLink {
         let before = self.progress.watch().get();
         let mut is_unstored = before.is_unstored;
         let sent = async {
-            let state = self.catalog.replica.write(|writer| self.state(writer)).await?;
+            let state = self
+                .catalog
+                .replica
+                .write(|writer| self.state(writer))
+                .await?;
             let call = self.call(Method::PUT, "node").json(&state)?;
             let reply = self.client().send(&call).await?;
             is_unstored = reply.status.is_server_error();
             // The other servers cannot learn this state from the store, so each is told: for as long as that lasts,
             // and once more to withdraw the failures that they show from memory.
             if (is_unstored || before.is_unstored) && self.client().server_count() > 1 {
-                self.client().broadcast(&call.timeout(ATTEMPT_TIMEOUT)).await;
+                self.client()
+                    .broadcast(&call.timeout(ATTEMPT_TIMEOUT))
+                    .await;
             }
             reply.decode::<SyncResponse>()
         };
         let sent = sent.await;
-        let refused = sent.as_ref().map_or(&before.refused, |receipt| &receipt.refused).clone();
-        for (id, why) in refused.iter().filter(|(id, why)| before.refused.get(*id) != Some(why)) {
-            tracing::warn!("the servers will not list the service {}: {}", Quoted(id), Quoted(why));
+        let refused = sent
+            .as_ref()
+            .map_or(&before.refused, |receipt| &receipt.refused)
+            .clone();
+        for (id, why) in refused
+            .iter()
+            .filter(|(id, why)| before.refused.get(*id) != Some(why))
+        {
+            tracing::warn!(
+                "the servers will not list the service {}: {}",
+                Quoted(id),
+                Quoted(why)
+            );
         }
-        let fingerprint = sent.as_ref().ok().map(|receipt| receipt.fingerprint.clone());
-        self.progress.publish(SyncProgress { attempted, fingerprint, refused, is_unstored });
+        let fingerprint = sent
+            .as_ref()
+            .ok()
+            .map(|receipt| receipt.fingerprint.clone());
+        self.progress.publish(SyncProgress {
+            attempted,
+            fingerprint,
+            refused,
+            is_unstored,
+        });
         sent.map(drop)
     }
 
     fn state(&self, writer: &Writer<'_>) -> Result<NodeState> {
-        let view = self.catalog.watch_node(&self.remote.parts.partition, &self.node.name).get();
+        let view = self
+            .catalog
+            .watch_node(&self.remote.parts.partition, &self.node.name)
+            .get();
         let mut services = Vec::new();
         for instance in view.iter().flat_map(|view| &view.instances) {
             let service = instance.service.clone();
-            let owner = service.id.strip_suffix(SIDECAR_SUFFIX).filter(|_| service.made_as_sidecar);
+            let owner = service
+                .id
+                .strip_suffix(SIDECAR_SUFFIX)
+                .filter(|_| service.made_as_sidecar);
             let key = token_key(&service.namespace, owner.unwrap_or(&service.id));
             // Not guarded, since there can be more of them than a write has conditions.
-            let token = writer.scan(&key).next().filter(|(found, _)| ***found == *key);
+            let token = writer
+                .scan(&key)
+                .next()
+                .filter(|(found, _)| ***found == *key);
             let token = token.map(|(_, record)| record.json()).transpose()?;
             let token = token.or_else(|| self.node_tokens().get().default.clone());
-            services.push(RegisteredService { service, checks: instance.checks.clone(), token });
+            services.push(RegisteredService {
+                service,
+                checks: instance.checks.clone(),
+                token,
+            });
         }
         Ok(NodeState {
             agent_id: self.agent_id.clone(),
             address: self.node.address.clone(),
             port: self.port,
             version: VERSION.into(),
-            checks: view.iter().flat_map(|view| view.node_checks.clone()).collect(),
+            checks: view
+                .iter()
+                .flat_map(|view| view.node_checks.clone())
+                .collect(),
             services,
             known_servers: self.client().server_count(),
         })
@@ -179,7 +254,10 @@ impl ServerLink {
 
     /// The datacenter is named, so that an agent that is pointed at another cluster is refused.
     fn call(&self, method: Method, route: &str) -> ApiRequest {
-        let call = ApiRequest::new(method, "/v1/meshpact").segment(route).segment(&self.node.name);
-        call.partition(&self.remote.parts.partition).param("dc", self.remote.datacenter())
+        let call = ApiRequest::new(method, "/v1/meshpact")
+            .segment(route)
+            .segment(&self.node.name);
+        call.partition(&self.remote.parts.partition)
+            .param("dc", self.remote.datacenter())
     }
 }

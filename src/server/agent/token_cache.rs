@@ -75,9 +75,16 @@ impl TokenCache {
     pub(super) fn new(memory: &AgentState) -> Self {
         let default = memory.default_warrant.clone();
         let dns_has_default_token = memory.tokens.for_dns() == memory.tokens.default.as_ref();
-        let dns = memory.dns_warrant.clone().or(default.clone().filter(|_| dns_has_default_token));
+        let dns = memory
+            .dns_warrant
+            .clone()
+            .or(default.clone().filter(|_| dns_has_default_token));
         let stored = [(DEFAULT_KEY, default), (DNS_KEY, dns)].into_iter();
-        Self(Mutex::new(stored.filter_map(|(key, warrant)| Some((key.into(), (warrant?, None)))).collect()))
+        Self(Mutex::new(
+            stored
+                .filter_map(|(key, warrant)| Some((key.into(), (warrant?, None))))
+                .collect(),
+        ))
     }
 
     /// Without ACLs, any token is as good as none.
@@ -86,8 +93,14 @@ impl TokenCache {
         let is_recent = |(_, confirmed): &&(ResolvedToken, Option<Instant>)| {
             is_the_nodes(key) || confirmed.is_some_and(|at| at.elapsed() < away_for + MAX_DISUSE)
         };
-        let without_acls = known.get(DEFAULT_KEY).filter(|(warrant, _)| warrant.is_unlimited());
-        known.get(key).filter(is_recent).or(without_acls).map(|(warrant, _)| warrant.clone())
+        let without_acls = known
+            .get(DEFAULT_KEY)
+            .filter(|(warrant, _)| warrant.is_unlimited());
+        known
+            .get(key)
+            .filter(is_recent)
+            .or(without_acls)
+            .map(|(warrant, _)| warrant.clone())
     }
 
     /// Returns what it replaces.
@@ -98,9 +111,13 @@ impl TokenCache {
         // The cluster may have turned ACLs on since.
         known.retain(|_, (other, _)| !(is_limited && other.is_unlimited()));
         if known.len() >= MAX_KNOWN {
-            let oldest =
-                known.iter().filter(|it| !is_the_nodes(it.0)).min_by_key(|(_, (_, confirmed))| *confirmed);
-            oldest.map(|(digest, _)| digest.clone()).and_then(|digest| known.remove(&digest));
+            let oldest = known
+                .iter()
+                .filter(|it| !is_the_nodes(it.0))
+                .min_by_key(|(_, (_, confirmed))| *confirmed);
+            oldest
+                .map(|(digest, _)| digest.clone())
+                .and_then(|digest| known.remove(&digest));
         }
         known.extend(warrant.map(|warrant| (digest, (warrant, Some(Instant::now())))));
         old.map(|(warrant, _)| warrant)
@@ -113,7 +130,11 @@ impl ServerLink {
     }
 
     /// Sets or unsets one of this agent's tokens, and forgets the rights of the one that it replaces.
-    pub(crate) async fn store_node_token(&self, token_use: TokenUse, secret: Option<Secret>) -> Result<()> {
+    pub(crate) async fn store_node_token(
+        &self,
+        token_use: TokenUse,
+        secret: Option<Secret>,
+    ) -> Result<()> {
         let storing = self.storing_tokens.lock().await;
         let tokens = NodeTokens::clone(&self.node_tokens().get()).with(token_use, secret);
         let edit = |memory: &mut AgentState| {
@@ -132,16 +153,36 @@ impl ServerLink {
     }
 
     /// The servers are not asked again about a token that they confirmed within `max_age`.
-    pub(crate) async fn rights(&self, subject: TokenHolder<'_>, max_age: Duration) -> Result<Authorizer> {
+    pub(crate) async fn rights(
+        &self,
+        subject: TokenHolder<'_>,
+        max_age: Duration,
+    ) -> Result<Authorizer> {
         let key = subject.key();
-        let confirmed = self.warrants.0.lock().get(&key).and_then(|(_, confirmed)| *confirmed);
+        let confirmed = self
+            .warrants
+            .0
+            .lock()
+            .get(&key)
+            .and_then(|(_, confirmed)| *confirmed);
         let is_fresh = confirmed.is_some_and(|confirmed| confirmed.elapsed() < max_age);
-        let last = || self.warrants.last(&key, self.away_since().get().map(clock::since).unwrap_or_default());
+        let last = || {
+            self.warrants.last(
+                &key,
+                self.away_since()
+                    .get()
+                    .map(clock::since)
+                    .unwrap_or_default(),
+            )
+        };
         if let Some(last) = last().filter(|_| is_fresh || self.is_away()) {
             return last.rights();
         }
         let tokens = self.node_tokens().get();
-        let answer = self.ask(subject.call(&tokens)).await.and_then(|reply| reply.decode::<ResolvedToken>());
+        let answer = self
+            .ask(subject.call(&tokens))
+            .await
+            .and_then(|reply| reply.decode::<ResolvedToken>());
         if let Err(error) = &answer
             && error.is_transient()
         {
@@ -164,14 +205,25 @@ impl ServerLink {
     }
 
     /// Remembers the rights that `tokens` give, across restarts too, unless the tokens have been changed meanwhile.
-    async fn keep_node_rights(&self, key: String, warrant: Option<ResolvedToken>, tokens: &NodeTokens) {
+    async fn keep_node_rights(
+        &self,
+        key: String,
+        warrant: Option<ResolvedToken>,
+        tokens: &NodeTokens,
+    ) {
         let _storing = self.storing_tokens.lock().await;
         let is_dns = key == DNS_KEY;
-        if *self.node_tokens().get() != *tokens || self.warrants.set(key, warrant.clone()) == warrant {
+        if *self.node_tokens().get() != *tokens
+            || self.warrants.set(key, warrant.clone()) == warrant
+        {
             return;
         }
         let edit = |memory: &mut AgentState| {
-            let stored = if is_dns { &mut memory.dns_warrant } else { &mut memory.default_warrant };
+            let stored = if is_dns {
+                &mut memory.dns_warrant
+            } else {
+                &mut memory.default_warrant
+            };
             stored.clone_from(&warrant);
         };
         if let Err(error) = AgentState::edit(&self.catalog.replica, edit).await {

@@ -53,8 +53,15 @@ struct CacheState {
 
 impl CatalogCache {
     pub(super) async fn load(replica: &Replica, partition: &Partition) -> Result<Self> {
-        let view = Self { partition: partition.clone(), state: Mutex::default() };
-        replica.write(|writer| writer.get(KEY)).await?.into_iter().for_each(|whole| view.replace(whole));
+        let view = Self {
+            partition: partition.clone(),
+            state: Mutex::default(),
+        };
+        replica
+            .write(|writer| writer.get(KEY))
+            .await?
+            .into_iter()
+            .for_each(|whole| view.replace(whole));
         view.state.lock().confirmed = replica.write(|writer| writer.get(TIME_KEY)).await?;
         Ok(view)
     }
@@ -64,8 +71,18 @@ impl CatalogCache {
     }
 
     pub(crate) fn whole(&self, partition: &Partition) -> Result<Arc<CatalogSnapshot>> {
-        let whole = self.state.lock().whole.clone().filter(|_| *partition == self.partition);
-        whole.ok_or_else(|| error!(Unavailable, "no server answers, and this agent has no view of that"))
+        let whole = self
+            .state
+            .lock()
+            .whole
+            .clone()
+            .filter(|_| *partition == self.partition);
+        whole.ok_or_else(|| {
+            error!(
+                Unavailable,
+                "no server answers, and this agent has no view of that"
+            )
+        })
     }
 
     /// With the index as of which it is known.
@@ -74,7 +91,10 @@ impl CatalogCache {
         let state = self.state.lock();
         match state.looked_up.get(&question) {
             Some(newer) => Ok(newer.clone()),
-            None => Ok((state.by_service.get(&question).cloned().unwrap_or_default(), whole?.index)),
+            None => Ok((
+                state.by_service.get(&question).cloned().unwrap_or_default(),
+                whole?.index,
+            )),
         }
     }
 
@@ -86,14 +106,22 @@ impl CatalogCache {
                 Some(_) => key.name.sidecar_of().map(|name| key.sibling(name)),
                 None => instance.mesh_service(),
             };
-            for question in [(key.folded(), false)].into_iter().chain(behind.map(|key| (key.folded(), true)))
+            for question in [(key.folded(), false)]
+                .into_iter()
+                .chain(behind.map(|key| (key.folded(), true)))
             {
-                by_service.entry(question).or_default().push(instance.clone());
+                by_service
+                    .entry(question)
+                    .or_default()
+                    .push(instance.clone());
             }
         }
         let state = &mut *self.state.lock();
         // An index that goes back is another cluster's, or a store that has been rewound.
-        let is_continued = state.whole.as_ref().is_none_or(|old| old.index <= whole.index);
+        let is_continued = state
+            .whole
+            .as_ref()
+            .is_none_or(|old| old.index <= whole.index);
         state.looked_up.retain(|(key, _), (_, index)| {
             is_continued && (*index > whole.index || key.partition != self.partition)
         });
@@ -101,7 +129,9 @@ impl CatalogCache {
     }
 
     fn is_behind(&self, service: &ServiceKey, mesh: bool, index: u64) -> bool {
-        !self.last_known(service, mesh).is_ok_and(|(_, known)| known >= index)
+        !self
+            .last_known(service, mesh)
+            .is_ok_and(|(_, known)| known >= index)
     }
 
     fn note(&self, service: &ServiceKey, mesh: bool, instances: Instances, index: u64) {
@@ -128,19 +158,36 @@ impl ServerLink {
     }
 
     /// [`look_up`](Self::look_up) for a node.
-    pub(crate) async fn look_up_node(&self, partition: &Partition, name: &str) -> Result<Option<Arc<Node>>> {
+    pub(crate) async fn look_up_node(
+        &self,
+        partition: &Partition,
+        name: &str,
+    ) -> Result<Option<Arc<Node>>> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct Found {
             node: Arc<Node>,
         }
         if !self.is_away() {
-            match self.ask(ApiRequest::get("/v1/catalog/node").segment(name).partition(partition)).await {
+            match self
+                .ask(
+                    ApiRequest::get("/v1/catalog/node")
+                        .segment(name)
+                        .partition(partition),
+                )
+                .await
+            {
                 Err(error) if error.is_transient() => self.note_absence(),
                 reply => return Ok(reply?.decode::<Option<Found>>()?.map(|found| found.node)),
             }
         }
-        Ok(self.view.whole(partition)?.nodes.iter().find(|it| it.name.eq_ignore_ascii_case(name)).cloned())
+        Ok(self
+            .view
+            .whole(partition)?
+            .nodes
+            .iter()
+            .find(|it| it.name.eq_ignore_ascii_case(name))
+            .cloned())
     }
 
     /// Called before an answer with this `index` is passed on.
@@ -151,11 +198,22 @@ impl ServerLink {
     }
 
     async fn fetch(&self, service: &ServiceKey, mesh: bool) -> Result<Instances> {
-        let call =
-            ApiRequest::get(if mesh { "/v1/health/connect" } else { "/v1/health/service" }).about(service);
+        let call = ApiRequest::get(if mesh {
+            "/v1/health/connect"
+        } else {
+            "/v1/health/service"
+        })
+        .about(service);
         let reply = self.ask(call).await?;
-        let index = reply.header(INDEX_HEADER).and_then(|index| index.parse().ok()).unwrap_or(0);
-        let instances: Instances = reply.read::<Vec<Instance>>()?.into_iter().map(Arc::new).collect();
+        let index = reply
+            .header(INDEX_HEADER)
+            .and_then(|index| index.parse().ok())
+            .unwrap_or(0);
+        let instances: Instances = reply
+            .read::<Vec<Instance>>()?
+            .into_iter()
+            .map(Arc::new)
+            .collect();
         self.view.note(service, mesh, instances.clone(), index);
         Ok(instances)
     }
@@ -174,28 +232,37 @@ impl ServerLink {
                 fetched = self.fetch_whole(&mut version) => fetched.inspect_err(|error| tracing::debug!(%error, "no view")),
                 () = moved_on => Ok(0),
             };
-            let pause =
-                size.map_or(4 * MIN_PAUSE, |size| Duration::from_secs_f64(size as f64 / BYTES_PER_SECOND));
+            let pause = size.map_or(4 * MIN_PAUSE, |size| {
+                Duration::from_secs_f64(size as f64 / BYTES_PER_SECOND)
+            });
             tokio::time::sleep(pause.max(MIN_PAUSE)).await;
         }
     }
 
     /// Returns how many bytes that took.
     async fn fetch_whole(&self, version: &mut String) -> Result<usize> {
-        let call =
-            ApiRequest::get("/v1/meshpact/view").partition(&self.view.partition).param("hash", &version);
-        let call = call.param("wait", format_args!("{}s", WAIT.as_secs())).timeout(3 * WAIT);
+        let call = ApiRequest::get("/v1/meshpact/view")
+            .partition(&self.view.partition)
+            .param("hash", &version);
+        let call = call
+            .param("wait", format_args!("{}s", WAIT.as_secs()))
+            .timeout(3 * WAIT);
         let (reply, now) = (self.client().send(&call).await?, clock::now());
         if reply.status == StatusCode::NOT_MODIFIED {
             self.view.state.lock().confirmed = Some(now);
             return Ok(0);
         }
-        let (next, bytes): (String, Bytes) =
-            (reply.header(HASH_HEADER).unwrap_or_default().into(), reply.body.clone());
+        let (next, bytes): (String, Bytes) = (
+            reply.header(HASH_HEADER).unwrap_or_default().into(),
+            reply.body.clone(),
+        );
         self.view.replace(reply.decode()?);
         (*version, self.view.state.lock().confirmed) = (next, Some(now));
-        let store =
-            |writer: &mut Writer<'_>| writer.set(KEY, Some(bytes.clone())).and(writer.put(TIME_KEY, &now));
+        let store = |writer: &mut Writer<'_>| {
+            writer
+                .set(KEY, Some(bytes.clone()))
+                .and(writer.put(TIME_KEY, &now))
+        };
         if let Err(error) = self.catalog.replica.write(store).await {
             tracing::warn!(%error, "cannot store the view of the catalog");
         }

@@ -21,7 +21,11 @@ impl DnsSource for ClusterSource {
     }
 
     fn dns_rights(&self) -> BoxFuture<'_, Result<Authorizer>> {
-        ready(self.acls.as_ref().map_or(Ok(Authorizer::UNLIMITED), |acls| acls.dns_rights()))
+        ready(
+            self.acls
+                .as_ref()
+                .map_or(Ok(Authorizer::UNLIMITED), |acls| acls.dns_rights()),
+        )
     }
 
     fn node<'a>(
@@ -29,12 +33,22 @@ impl DnsSource for ClusterSource {
         partition: &'a Partition,
         name: &'a str,
     ) -> BoxFuture<'a, Result<Option<Arc<Node>>>> {
-        ready(Ok(self.cluster.inside.stored.catalog.node(partition, name).get()))
+        ready(Ok(self
+            .cluster
+            .inside
+            .stored
+            .catalog
+            .node(partition, name)
+            .get()))
     }
 
     fn instances(&self, service: ServiceKey, mesh: bool) -> BoxFuture<'_, Result<Arc<Instances>>> {
         let catalog = &self.cluster.parts.catalog;
-        let watch = if mesh { catalog.mesh_instances(service) } else { catalog.instances(service) };
+        let watch = if mesh {
+            catalog.mesh_instances(service)
+        } else {
+            catalog.instances(service)
+        };
         Box::pin(async move { Ok(watch.await?.get()) })
     }
 }

@@ -49,12 +49,19 @@ pub(crate) struct ControlPlane {
 impl ControlPlane {
     /// The secret that a request acts with now, or `None` for the anonymous token.
     pub(crate) fn secret_of(&self, bearer: &Bearer) -> Option<Secret> {
-        bearer.sent_secret().or_else(|| self.acls.as_ref()?.node_tokens().default)
+        bearer
+            .sent_secret()
+            .or_else(|| self.acls.as_ref()?.node_tokens().default)
     }
 
     /// Starts a waiting query again whenever its rights change, so that it never outlives them.
     async fn read_with_current_rights(&self, acls: &Acls, request: &PendingRequest) -> Reply {
-        let RequestContext { api, bearer, params, .. } = &request.admitted;
+        let RequestContext {
+            api,
+            bearer,
+            params,
+            ..
+        } = &request.admitted;
         loop {
             let mut changes = acls.watch();
             let (rights, expiry) = acls
@@ -66,11 +73,17 @@ impl ControlPlane {
                 Some(lent) => rights.with_lent(lent.get()),
                 None => rights,
             };
-            let mut api = Api { rights, ..api.clone() };
+            let mut api = Api {
+                rights,
+                ..api.clone()
+            };
             // Requests without a token are one viewer for each node, whichever default token that node has.
-            let viewer =
-                bearer.shown.as_ref().map_or_else(|| Secret::new(params.node.clone()), Secret::digest);
-            api.rights_since = api.viewing_since(format!("{} {}", api.partition(), viewer.digest().expose()));
+            let viewer = bearer
+                .shown
+                .as_ref()
+                .map_or_else(|| Secret::new(params.node.clone()), Secret::digest);
+            api.rights_since =
+                api.viewing_since(format!("{} {}", api.partition(), viewer.digest().expose()));
             let rights_changed = async {
                 loop {
                     changes.changed().await;
@@ -91,7 +104,10 @@ impl ControlPlane {
     }
 
     /// The rights of `secret`, or with `None` of the anonymous token, and when they expire.
-    pub(crate) fn rights(&self, secret: Option<&Secret>) -> Result<(Authorizer, Option<SystemTime>)> {
+    pub(crate) fn rights(
+        &self,
+        secret: Option<&Secret>,
+    ) -> Result<(Authorizer, Option<SystemTime>)> {
         match &self.acls {
             Some(acls) => acls.rights(secret),
             None if self.is_owner_only => Ok((Authorizer::OWNER_ONLY, None)),
@@ -119,7 +135,11 @@ impl NodeRole for ControlPlane {
         Partition::default()
     }
 
-    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Authorizer>> {
+    fn rights_of<'a>(
+        &'a self,
+        bearer: &'a Bearer,
+        is_open_route: bool,
+    ) -> BoxFuture<'a, Result<Authorizer>> {
         Box::pin(async move {
             if is_open_route && self.acls.is_some() {
                 return Ok(Authorizer::none());
@@ -134,7 +154,9 @@ impl NodeRole for ControlPlane {
 
     fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         match &self.acls {
-            Some(acls) if request.rule.is_some() => Box::pin(self.read_with_current_rights(acls, request)),
+            Some(acls) if request.rule.is_some() => {
+                Box::pin(self.read_with_current_rights(acls, request))
+            }
             _ => Box::pin(request.handle(request.admitted.api.clone())),
         }
     }
@@ -145,7 +167,12 @@ impl NodeRole for ControlPlane {
             let rights = request.current_rights().await?;
             let catalog = self.cluster.stored.catalog.table.watch_everything();
             let before = catalog.get();
-            let response = request.handle(Api { rights, ..request.admitted.api.clone() }).await?;
+            let response = request
+                .handle(Api {
+                    rights,
+                    ..request.admitted.api.clone()
+                })
+                .await?;
             // A lock must be free by the time that the change which ends its session is acknowledged.
             if catalog.get() != before {
                 _ = self.kv.end_failed_sessions().await;
@@ -154,9 +181,16 @@ impl NodeRole for ControlPlane {
         })
     }
 
-    fn set_node_token(&self, token_use: TokenUse, secret: Option<Secret>) -> BoxFuture<'_, Result<()>> {
+    fn set_node_token(
+        &self,
+        token_use: TokenUse,
+        secret: Option<Secret>,
+    ) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let acls = self.acls.as_ref().ok_or_else(|| error!(Unsupported, "this cluster has no ACLs"))?;
+            let acls = self
+                .acls
+                .as_ref()
+                .ok_or_else(|| error!(Unsupported, "this cluster has no ACLs"))?;
             // A mistyped secret would make every request without a token fail.
             acls.rights(secret.as_ref()).map_err(unknown_secret)?;
             acls.set_node_token(token_use, secret).await
@@ -177,10 +211,22 @@ pub(crate) async fn lent_services(
     api: &Api,
     rights: &Authorizer,
 ) -> Result<Option<Watch<BTreeSet<ServiceKey>>>> {
-    let Some(home) = rights.guest_from(api.partition()) else { return Ok(None) };
+    let Some(home) = rights.guest_from(api.partition()) else {
+        return Ok(None);
+    };
     let (audience, here) = (Scope::new(home.clone(), None), api.partition().clone());
-    let (exports, registered) = (api.mesh.exports().watch().await?, api.mesh.catalog().services().await?);
-    Ok(Some(exports.combine(&registered, move |exports, registered| {
-        exports.selected(&audience, &here, registered).iter().map(ServiceKey::folded).collect()
-    })))
+    let (exports, registered) = (
+        api.mesh.exports().watch().await?,
+        api.mesh.catalog().services().await?,
+    );
+    Ok(Some(exports.combine(
+        &registered,
+        move |exports, registered| {
+            exports
+                .selected(&audience, &here, registered)
+                .iter()
+                .map(ServiceKey::folded)
+                .collect()
+        },
+    )))
 }

@@ -33,7 +33,9 @@ pub(crate) async fn config(
         return outcome;
     }
     replica.unless_read_only(outcome)?;
-    tracing::error!("the store takes no writes, so new config entries from files are not in force yet");
+    tracing::error!(
+        "the store takes no writes, so new config entries from files are not in force yet"
+    );
     let cluster = cluster.clone();
     lifecycle.spawn(async move {
         loop {
@@ -52,7 +54,9 @@ pub(crate) async fn config(
 
 async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: bool) -> Result<()> {
     let replica = &cluster.inside.stored.replica;
-    let seeded = replica.write(|writer| writer.get::<BTreeSet<String>>(SEEDED_KEY)).await?;
+    let seeded = replica
+        .write(|writer| writer.get::<BTreeSet<String>>(SEEDED_KEY))
+        .await?;
     let was_seeded = |entry: &ConfigEntry| match &seeded {
         Some(seeded) => seeded.contains(&seed_id(entry.key())),
         // A store that has been served without this record may have been seeded with any of the entries, so only
@@ -77,7 +81,9 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
     }
     write_absent(cluster, &absent).await?;
     let remember = |writer: &mut Writer<'_>| {
-        let mut seeded = writer.get::<BTreeSet<String>>(SEEDED_KEY)?.unwrap_or_default();
+        let mut seeded = writer
+            .get::<BTreeSet<String>>(SEEDED_KEY)?
+            .unwrap_or_default();
         seeded.extend(entries.iter().map(|entry| seed_id(entry.key())));
         writer.put(SEEDED_KEY, &seeded)
     };
@@ -85,9 +91,11 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
 }
 
 fn only_denies(entry: &ConfigEntry) -> bool {
-    entry
-        .as_intentions()
-        .is_some_and(|it| it.sources.iter().all(|source| source.action == Some(Action::Deny)))
+    entry.as_intentions().is_some_and(|it| {
+        it.sources
+            .iter()
+            .all(|source| source.action == Some(Action::Deny))
+    })
 }
 
 async fn write_absent(cluster: &Cluster, absent: &[ConfigChange]) -> Result<()> {
@@ -97,7 +105,9 @@ async fn write_absent(cluster: &Cluster, absent: &[ConfigChange]) -> Result<()> 
     let config = cluster.config();
     match config.apply(absent.to_vec()).await {
         // Servers that start together are given the same files.
-        Err(error) if error.kind() == ErrorKind::Conflict && cluster.inside.servers.are_several() => {
+        Err(error)
+            if error.kind() == ErrorKind::Conflict && cluster.inside.servers.are_several() =>
+        {
             for change in absent {
                 if config.get(change.key.clone()).await?.get().is_none() {
                     return Err(error);
@@ -110,5 +120,12 @@ async fn write_absent(cluster: &Cluster, absent: &[ConfigChange]) -> Result<()> 
 }
 
 fn seed_id(key: &ConfigKey) -> String {
-    format!("{}/{}/{}/{}", key.kind(), key.partition(), key.namespace(), key.name()).to_ascii_lowercase()
+    format!(
+        "{}/{}/{}/{}",
+        key.kind(),
+        key.partition(),
+        key.namespace(),
+        key.name()
+    )
+    .to_ascii_lowercase()
 }

@@ -43,10 +43,17 @@ impl Start for ServerStart {
     }
 }
 
-async fn start(cluster: Cluster, mut settings: ServerSettings, addresses: &[SocketAddr]) -> Result<Server> {
+async fn start(
+    cluster: Cluster,
+    mut settings: ServerSettings,
+    addresses: &[SocketAddr],
+) -> Result<Server> {
     let (services, entries) = std::mem::take(&mut settings.files).split_off_services();
-    let (services, entries, inside) =
-        (services.services()?, entries.config_entries()?, cluster.inside.clone());
+    let (services, entries, inside) = (
+        services.services()?,
+        entries.config_entries()?,
+        cluster.inside.clone(),
+    );
     let host = &settings
         .node_address
         .clone()
@@ -56,22 +63,36 @@ async fn start(cluster: Cluster, mut settings: ServerSettings, addresses: &[Sock
         .node_name
         .clone()
         .unwrap_or_else(|| default_name(&cluster, settings.node_address.as_deref()));
-    let node = Arc::new(Node { datacenter: cluster.datacenter().to_string(), ..Node::new(&name, host) });
+    let node = Arc::new(Node {
+        datacenter: cluster.datacenter().to_string(),
+        ..Node::new(&name, host)
+    });
     node.validate()?;
     let acls = open_acls(&cluster, &name, settings.acl, settings.acl_reset).await?;
     // This can wait for a predecessor's lease, and meanwhile clients should find the port closed.
     inside.servers.take_name(&name).await?;
     let replica = inside.stored.replica.clone();
-    let is_owner_only = settings.acl.is_none() && !settings.allow_remote && replica.store.is_durable();
+    let is_owner_only =
+        settings.acl.is_none() && !settings.allow_remote && replica.store.is_durable();
     let mut front = Listeners::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
     front.guard.identifies_users &= is_owner_only;
 
     let (lifecycle, owner) = Lifecycle::new(Some(&cluster.parts.lifecycle));
     seed::config(&cluster, entries, &lifecycle).await?;
-    let (catalog, port) =
-        (inside.stored.catalog.clone(), cluster.peering_addr().unwrap_or(front.address).port());
+    let (catalog, port) = (
+        inside.stored.catalog.clone(),
+        cluster.peering_addr().unwrap_or(front.address).port(),
+    );
     let (partition, address, version) = (Partition::default(), host.into(), VERSION.into());
-    let own = Member { name, partition, address, port, version, agent_id: None, failed_since: None };
+    let own = Member {
+        name,
+        partition,
+        address,
+        port,
+        version,
+        agent_id: None,
+        failed_since: None,
+    };
     let clock = RunningClock::start(&lifecycle);
     let members = Members::start(&inside, own, &node, &clock, &lifecycle).await?;
     let listed = cluster.catalog().instances(OWN_SERVICE).await?.get();
@@ -80,17 +101,32 @@ async fn start(cluster: Cluster, mut settings: ServerSettings, addresses: &[Sock
         Unsupported,
         "a server needs the cluster's built-in catalog"
     );
-    let agents =
-        LocalRegistries::start(&catalog, &node, None, &cluster.parts.dialer, &clock, &lifecycle).await?;
+    let agents = LocalRegistries::start(
+        &catalog,
+        &node,
+        None,
+        &cluster.parts.dialer,
+        &clock,
+        &lifecycle,
+    )
+    .await?;
     registry::seed::services(&agents, &replica, &Partition::default(), &services).await?;
 
-    inside.servers.lead(&lifecycle, move |_| replica.clone().clear_abandoned_restores());
+    inside.servers.lead(&lifecycle, move |_| {
+        replica.clone().clear_abandoned_restores()
+    });
     if inside.servers.are_several() {
         traffic_sharing::share(&inside, &lifecycle)?;
     }
-    let (kv, counted) = (Kv::start(&inside, &members, &clock, &lifecycle)?, members.clone());
+    let (kv, counted) = (
+        Kv::start(&inside, &members, &clock, &lifecycle)?,
+        members.clone(),
+    );
     let metrics = cluster.metrics().and(move |out| counted.measure(out));
-    let source = Arc::new(ClusterSource { cluster: cluster.clone(), acls: acls.clone() });
+    let source = Arc::new(ClusterSource {
+        cluster: cluster.clone(),
+        acls: acls.clone(),
+    });
     let server = Arc::new(ControlPlane {
         cluster: inside,
         members,
@@ -100,19 +136,41 @@ async fn start(cluster: Cluster, mut settings: ServerSettings, addresses: &[Sock
         is_owner_only,
         layouts: Layouts::default(),
     });
-    let host = NodeContext { catalog, agents, role: server.clone(), port, metrics, lifecycle };
-    Ok(front.serve(&cluster, host, source, |api| routes::of_server(api, server), owner))
+    let host = NodeContext {
+        catalog,
+        agents,
+        role: server.clone(),
+        port,
+        metrics,
+        lifecycle,
+    };
+    Ok(front.serve(
+        &cluster,
+        host,
+        source,
+        |api| routes::of_server(api, server),
+        owner,
+    ))
 }
 
 /// One of several servers is told from the others by its peering address.
 fn default_name(cluster: &Cluster, node_address: Option<&str>) -> String {
     let datacenter = cluster.datacenter();
-    let Some(peering) = cluster.peering_addr().filter(|_| cluster.inside.servers.are_several()) else {
+    let Some(peering) = cluster
+        .peering_addr()
+        .filter(|_| cluster.inside.servers.are_several())
+    else {
         return format!("{datacenter}-server");
     };
     let listener = HostPort::of_listener(peering);
-    let host = node_address.or(listener.as_ref().map(HostPort::host)).unwrap_or("127.0.0.1");
-    format!("{datacenter}-server-{}-{}", host.replace(['.', ':'], "-"), peering.port())
+    let host = node_address
+        .or(listener.as_ref().map(HostPort::host))
+        .unwrap_or("127.0.0.1");
+    format!(
+        "{datacenter}-server-{}-{}",
+        host.replace(['.', ':'], "-"),
+        peering.port()
+    )
 }
 
 async fn open_acls(
@@ -132,9 +190,13 @@ async fn open_acls(
     if enabled && (bootstrapped.is_none() || bootstrapped == reset) {
         tracing::warn!("the next caller of `meshpact acl bootstrap` will control this cluster");
     } else if reset.is_some() {
-        tracing::warn!("--acl-reset has no effect: it is not the index that a refused bootstrap names");
+        tracing::warn!(
+            "--acl-reset has no effect: it is not the index that a refused bootstrap names"
+        );
     }
-    enabled.then(|| Acls::open(replica, cluster.datacenter(), node, reset).map(Arc::new)).transpose()
+    enabled
+        .then(|| Acls::open(replica, cluster.datacenter(), node, reset).map(Arc::new))
+        .transpose()
 }
 
 impl Server {

@@ -55,10 +55,21 @@ struct Sharing {
 }
 
 pub(crate) fn share(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()> {
-    let ((unread, mut notices), ledger) =
-        (mpsc::channel::<String>(MAX_UNREAD_NOTICES), cluster.ledger.clone());
-    let sharing = Sharing { ledger, servers: cluster.servers.clone(), heard: Mutex::default(), unread };
-    let (sharing, draining, busy) = (Arc::new(sharing), lifecycle.reached(Phase::Draining), lifecycle.busy());
+    let ((unread, mut notices), ledger) = (
+        mpsc::channel::<String>(MAX_UNREAD_NOTICES),
+        cluster.ledger.clone(),
+    );
+    let sharing = Sharing {
+        ledger,
+        servers: cluster.servers.clone(),
+        heard: Mutex::default(),
+        unread,
+    };
+    let (sharing, draining, busy) = (
+        Arc::new(sharing),
+        lifecycle.reached(Phase::Draining),
+        lifecycle.busy(),
+    );
     cluster.stored.replica.attach(sharing.clone())?;
     lifecycle.spawn(async move {
         let mut number = 0;
@@ -69,7 +80,9 @@ pub(crate) fn share(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()>
         };
         let reading = async {
             while let Some(edges) = notices.recv().await {
-                sharing.ledger.record(unpack(&edges).unwrap_or_default(), false);
+                sharing
+                    .ledger
+                    .record(unpack(&edges).unwrap_or_default(), false);
             }
         };
         tokio::select! {
@@ -94,13 +107,25 @@ impl Sharing {
         let posting = async {
             let edges = pack(&edges).map_err(|cause| error!(Internal, "{cause}"))?;
             bytes = edges.len();
-            self.servers.post(PREFIX, &Notice { number: *number, edges }).await
+            self.servers
+                .post(
+                    PREFIX,
+                    &Notice {
+                        number: *number,
+                        edges,
+                    },
+                )
+                .await
         };
         if let Err(error) = posting.await {
             tracing::debug!(%error, "the other servers miss some traffic");
         }
         let pause = Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
-        if edges.len() == EDGES_PER_NOTICE { pause } else { pause.max(MIN_PAUSE) }
+        if edges.len() == EDGES_PER_NOTICE {
+            pause
+        } else {
+            pause.max(MIN_PAUSE)
+        }
     }
 }
 
@@ -113,9 +138,13 @@ impl Table for Sharing {
     fn apply(&self, updates: &[&Update], _: &mut Batch) -> Result<()> {
         let mut heard = self.heard.lock();
         let (are_news, heard) = (heard.is_some(), heard.get_or_insert_default());
-        for Update { key, record } in updates.iter().filter(|update| !update.key.ends_with(self.servers.id()))
+        for Update { key, record } in updates
+            .iter()
+            .filter(|update| !update.key.ends_with(self.servers.id()))
         {
-            let Some(Notice { number, edges }) = record.as_ref().and_then(|record| record.json().ok()) else {
+            let Some(Notice { number, edges }) =
+                record.as_ref().and_then(|record| record.json().ok())
+            else {
                 heard.remove(&**key);
                 continue;
             };

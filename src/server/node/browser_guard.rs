@@ -26,11 +26,19 @@ impl BrowserGuard {
     /// `local` is the address at which the request arrived.
     pub(crate) fn check<B>(&self, request: &Request<B>, local: IpAddr) -> Result<()> {
         let headers = request.headers();
-        let written = headers.get_all(HOST).into_iter().map(|host| Authority::try_from(host.as_bytes()).ok());
-        let hosts: Option<Vec<Authority>> =
-            written.chain(request.uri().authority().cloned().map(Some)).collect();
+        let written = headers
+            .get_all(HOST)
+            .into_iter()
+            .map(|host| Authority::try_from(host.as_bytes()).ok());
+        let hosts: Option<Vec<Authority>> = written
+            .chain(request.uri().authority().cloned().map(Some))
+            .collect();
         let hosts = hosts.ok_or_else(|| error!(Invalid, "the Host header is malformed"))?;
-        for host in hosts.iter().map(Authority::host).filter(|_| self.checks_host) {
+        for host in hosts
+            .iter()
+            .map(Authority::host)
+            .filter(|_| self.checks_host)
+        {
             let known = self.is_own(host.trim_matches(['[', ']']), local);
             ensure!(
                 known,
@@ -40,24 +48,42 @@ impl BrowserGuard {
             );
         }
         for origin in headers.get_all(ORIGIN) {
-            let site = origin.to_str().ok().and_then(|origin| origin.split_once("://")).map(|(_, site)| site);
+            let site = origin
+                .to_str()
+                .ok()
+                .and_then(|origin| origin.split_once("://"))
+                .map(|(_, site)| site);
             let same = site.is_some_and(|site| hosts.iter().any(|host| host == site));
-            ensure!(same, Denied, "requests from another site's pages are refused");
+            ensure!(
+                same,
+                Denied,
+                "requests from another site's pages are refused"
+            );
         }
         if ui::is_page(request.uri().path()) {
             return Ok(());
         }
         // A browser sends no Origin with an image or a link, but does send this.
-        let foreign =
-            headers.get_all("sec-fetch-site").into_iter().any(|site| site != "same-origin" && site != "none");
-        ensure!(!foreign, Denied, "requests from another site's pages are refused");
+        let foreign = headers
+            .get_all("sec-fetch-site")
+            .into_iter()
+            .any(|site| site != "same-origin" && site != "none");
+        ensure!(
+            !foreign,
+            Denied,
+            "requests from another site's pages are refused"
+        );
         Ok(())
     }
 
     fn is_own(&self, host: &str, local: IpAddr) -> bool {
         // Not 0.0.0.0: browsers reach loopback by it, and then send no Sec-Fetch-Site.
         let own_address = |ip: IpAddr| ip.is_loopback() || ip == local.to_canonical();
-        let mut names = self.allowed_hosts.iter().map(String::as_str).chain(["localhost"]);
+        let mut names = self
+            .allowed_hosts
+            .iter()
+            .map(String::as_str)
+            .chain(["localhost"]);
         host.parse().is_ok_and(own_address) || names.any(|name| name.eq_ignore_ascii_case(host))
     }
 }

@@ -33,9 +33,15 @@ struct SlotInner {
 
 impl ConnectionLimiter {
     pub(crate) fn new(port: &'static str, limits: &Limits, shed: &ShedCounter) -> Arc<Self> {
-        let (capacity, room) =
-            (Capacity::new(port, limits, shed), limits.max_connections.min(open_file_limit() / 4));
-        Arc::new(Self { capacity, comfortable: room - room / 8, oldest_first: Notify::new() })
+        let (capacity, room) = (
+            Capacity::new(port, limits, shed),
+            limits.max_connections.min(open_file_limit() / 4),
+        );
+        Arc::new(Self {
+            capacity,
+            comfortable: room - room / 8,
+            oldest_first: Notify::new(),
+        })
     }
 
     pub(super) fn seat(self: &Arc<Self>) -> Option<ConnectionSlot> {

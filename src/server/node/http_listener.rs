@@ -66,14 +66,27 @@ pub(crate) fn serve(
     (limits, shed, lingers): (&Limits, &ShedCounter, bool),
     lifecycle: &Lifecycle,
 ) {
-    let (mut admission, timeout, tasks) =
-        (HandshakeAcceptor::new(socket, limits), limits.handshake_timeout, lifecycle.clone());
-    let (crowd, linger, busy) =
-        (ConnectionLimiter::new("api", limits, shed), lingers.then_some(LINGER), lifecycle.busy());
+    let (mut admission, timeout, tasks) = (
+        HandshakeAcceptor::new(socket, limits),
+        limits.handshake_timeout,
+        lifecycle.clone(),
+    );
+    let (crowd, linger, busy) = (
+        ConnectionLimiter::new("api", limits, shed),
+        lingers.then_some(LINGER),
+        lifecycle.busy(),
+    );
     let idle_timeout = limits.idle_timeout.min(clock::FOR_EVER);
-    let front = Arc::new(HttpContext { guard, router, idle_timeout, linger, lifecycle: lifecycle.clone() });
+    let front = Arc::new(HttpContext {
+        guard,
+        router,
+        idle_timeout,
+        linger,
+        lifecycle: lifecycle.clone(),
+    });
     lifecycle.spawn(async move {
-        let handshake = |socket| clock::within(timeout, "the first request", open(socket, tls.clone()));
+        let handshake =
+            |socket| clock::within(timeout, "the first request", open(socket, tls.clone()));
         let welcome = |(stream, addresses)| {
             let Some(seat) = crowd.seat() else { return };
             let (front, busy) = (front.clone(), tasks.busy());
@@ -99,15 +112,30 @@ pub(crate) fn serve(
 }
 
 async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(ApiStream, Addresses)> {
-    let addresses = socket.local_addr().and_then(|local| Ok(Addresses { local, peer: socket.peer_addr()? }));
+    let addresses = socket.local_addr().and_then(|local| {
+        Ok(Addresses {
+            local,
+            peer: socket.peer_addr()?,
+        })
+    });
     let addresses = addresses.map_err(|cause| error!(Unavailable, "{cause}"))?;
     let mut io = match acceptor {
         Some(acceptor) => Either::Right(Box::new(
-            acceptor.accept(socket).await.map_err(|error| provider::handshake_error(&error))?,
+            acceptor
+                .accept(socket)
+                .await
+                .map_err(|error| provider::handshake_error(&error))?,
         )),
         None => Either::Left(socket),
     };
-    Ok((PrefixedIo { seen: first_head(&mut io).await?.into(), io, _held: () }, addresses))
+    Ok((
+        PrefixedIo {
+            seen: first_head(&mut io).await?.into(),
+            io,
+            _held: (),
+        },
+        addresses,
+    ))
 }
 
 /// Reads until hyper has enough to answer, so that a slow client is bounded as a handshake is.
@@ -115,12 +143,21 @@ async fn first_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
     let mut seen = Vec::with_capacity(512);
     loop {
         let start = seen.len().saturating_sub(2);
-        let read = io.read_buf(&mut seen).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
+        let read = io
+            .read_buf(&mut seen)
+            .await
+            .map_err(|cause| error!(Unavailable, "{cause}"))?;
         ensure!(read > 0, Unavailable, "closed before a request");
         // Empty lines may precede a request, and end nothing.
-        seen.drain(..seen.iter().take_while(|byte| b"\r\n".contains(byte)).count());
-        let has_ended =
-            [&b"\n\r\n"[..], b"\n\n"].iter().any(|end| memchr::memmem::find(&seen[start..], end).is_some());
+        seen.drain(
+            ..seen
+                .iter()
+                .take_while(|byte| b"\r\n".contains(byte))
+                .count(),
+        );
+        let has_ended = [&b"\n\r\n"[..], b"\n\n"]
+            .iter()
+            .any(|end| memchr::memmem::find(&seen[start..], end).is_some());
         if has_ended || seen.first() == Some(&TLS_HANDSHAKE) || seen.len() >= MAX_HEAD_BYTES {
             return Ok(seen);
         }
@@ -133,27 +170,47 @@ async fn converse(
     Addresses { local, peer }: Addresses,
     seat: ConnectionSlot,
 ) {
-    let HttpContext { guard, router, idle_timeout, linger, lifecycle } = front;
+    let HttpContext {
+        guard,
+        router,
+        idle_timeout,
+        linger,
+        lifecycle,
+    } = front;
     let phase = lifecycle.phase();
-    let user = if guard.identifies_users { LocalUser::of_connection(local, peer) } else { LocalUser::Owner };
+    let user = if guard.identifies_users {
+        LocalUser::of_connection(local, peer)
+    } else {
+        LocalUser::Owner
+    };
     let service = service_fn(|mut request: http::Request<_>| {
         let is_unprivileged = request.headers().contains_key(UNPRIVILEGED_HEADER);
-        request.extensions_mut().insert(if is_unprivileged { LocalUser::Other } else { user });
+        request.extensions_mut().insert(if is_unprivileged {
+            LocalUser::Other
+        } else {
+            user
+        });
         request.extensions_mut().insert(seat.clone());
-        let (admitted, mut router, seat) = (guard.check(&request, local.ip()), router.clone(), &seat);
+        let (admitted, mut router, seat) =
+            (guard.check(&request, local.ip()), router.clone(), &seat);
         async move {
             let mut response = match admitted {
                 Ok(()) => router.call(request).await?,
                 Err(error) => ErrorResponse::from(error).into_response(),
             };
             if **phase.peek() != Phase::Running || seat.is_leaving() {
-                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                response
+                    .headers_mut()
+                    .insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
         }
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(*idle_timeout).max_buf_size(MAX_HEAD_BYTES);
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(*idle_timeout)
+        .max_buf_size(MAX_HEAD_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     let draining = async {
         lifecycle.reached(Phase::Draining).await;

@@ -49,9 +49,15 @@ impl Listeners {
         has_acls: bool,
     ) -> Result<Self> {
         let (files, authenticates) = (settings.tls.open()?, settings.tls.client_roots.is_some());
-        let tls = files.as_ref().map(ServerTls::config).transpose()?.map(|config| Arc::new(config).into());
+        let tls = files
+            .as_ref()
+            .map(ServerTls::config)
+            .transpose()?
+            .map(|config| Arc::new(config).into());
         // Before binding, so that the port is never open at all.
-        let exposed = addresses.iter().find(|address| !address.ip().to_canonical().is_loopback());
+        let exposed = addresses
+            .iter()
+            .find(|address| !address.ip().to_canonical().is_loopback());
         if let Some(address) = exposed.filter(|_| !settings.allow_remote) {
             ensure!(
                 authenticates || has_acls,
@@ -94,16 +100,36 @@ impl Listeners {
         routes: impl FnOnce(&Api) -> Router,
         owner: StopOnDrop,
     ) -> Server {
-        let Self { socket, address, dns, tls, files: (served, shown), guard } = self;
-        let (limits, lifecycle, dns_address) =
-            (&mesh.parts.limits, host.lifecycle.clone(), dns.as_ref().map(|it| it.address));
+        let Self {
+            socket,
+            address,
+            dns,
+            tls,
+            files: (served, shown),
+            guard,
+        } = self;
+        let (limits, lifecycle, dns_address) = (
+            &mesh.parts.limits,
+            host.lifecycle.clone(),
+            dns.as_ref().map(|it| it.address),
+        );
         let shed = ShedCounter::default();
         if let Some(dns) = dns {
-            dns.serve(Responder { source, own_node: host.agents.node.clone() }, limits, &shed, &lifecycle);
+            dns.serve(
+                Responder {
+                    source,
+                    own_node: host.agents.node.clone(),
+                },
+                limits,
+                &shed,
+                &lifecycle,
+            );
         }
         let files = move || {
-            let all =
-                served.iter().flat_map(ServerTls::expiries).chain(shown.iter().flat_map(ClientTls::expiries));
+            let all = served
+                .iter()
+                .flat_map(ServerTls::expiries)
+                .chain(shown.iter().flat_map(ClientTls::expiries));
             Vec::from_iter(all.map(ExpiringCertificate::file))
         };
         lifecycle.spawn(warn_daily(files.clone()));
@@ -121,6 +147,12 @@ impl Listeners {
             (limits, &shed, lingers),
             &lifecycle,
         );
-        Server { address, dns_address, lifecycle, metrics, _held: (owner, mesh.clone()) }
+        Server {
+            address,
+            dns_address,
+            lifecycle,
+            metrics,
+            _held: (owner, mesh.clone()),
+        }
     }
 }

@@ -9,7 +9,8 @@ use http::HeaderName;
 
 /// Marks a request that this process sends for someone who may not be its own user: one that an agent passes on for
 /// another user, or a health check, which anyone can register. It only ever takes rights away.
-pub(crate) const UNPRIVILEGED_HEADER: HeaderName = HeaderName::from_static("x-meshpact-unprivileged");
+pub(crate) const UNPRIVILEGED_HEADER: HeaderName =
+    HeaderName::from_static("x-meshpact-unprivileged");
 
 /// Who made a connection to the HTTP API.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,8 +25,8 @@ impl LocalUser {
     pub(super) fn of_connection(local: SocketAddr, peer: SocketAddr) -> Self {
         const ROOT: u32 = 0;
         // This process owns the accepted end of the connection.
-        let is_owner =
-            socket_owner(peer, local).and_then(|uid| Ok(uid == ROOT || uid == socket_owner(local, peer)?));
+        let is_owner = socket_owner(peer, local)
+            .and_then(|uid| Ok(uid == ROOT || uid == socket_owner(local, peer)?));
         match is_owner {
             Ok(true) => Self::Owner,
             Ok(false) => Self::Other,
@@ -62,7 +63,11 @@ fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<u32> {
     request.put_u16_ne(SOCK_DIAG_BY_FAMILY);
     request.put_u16_ne(NLM_F_REQUEST);
     request.put_bytes(0, 8); // The sequence number and the sender.
-    request.put_u8(if local.ip().to_canonical().is_ipv4() { AF_INET } else { AF_INET6 });
+    request.put_u8(if local.ip().to_canonical().is_ipv4() {
+        AF_INET
+    } else {
+        AF_INET6
+    });
     request.put_u8(IPPROTO_TCP);
     request.put_bytes(0, 2); // No extensions, and padding.
     request.put_u32_ne(u32::MAX); // Any TCP state.
@@ -70,7 +75,9 @@ fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<u32> {
     request.put_u16(remote.port());
     for address in [local, remote] {
         match address.ip().to_canonical() {
-            IpAddr::V4(ip) => request.put_slice([ip.octets(), [0; 4], [0; 4], [0; 4]].as_flattened()),
+            IpAddr::V4(ip) => {
+                request.put_slice([ip.octets(), [0; 4], [0; 4], [0; 4]].as_flattened())
+            }
             IpAddr::V6(ip) => request.put_slice(&ip.octets()),
         }
     }

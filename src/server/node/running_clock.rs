@@ -29,8 +29,11 @@ struct Reading {
 
 impl RunningClock {
     pub(crate) fn start(lifecycle: &Lifecycle) -> Self {
-        let reading =
-            Reading { uptime: Uptime::ZERO, taken: Instant::now(), really_taken: std::time::Instant::now() };
+        let reading = Reading {
+            uptime: Uptime::ZERO,
+            taken: Instant::now(),
+            really_taken: std::time::Instant::now(),
+        };
         let clock = Self(Arc::new(Mutex::new(reading)));
         let ticking = clock.clone();
         lifecycle.spawn(async move {
@@ -47,13 +50,22 @@ impl RunningClock {
         let taken = Instant::now();
         let really_taken = std::time::Instant::now();
         let gap = taken - last.taken;
-        let pause = gap.min(really_taken - last.really_taken).saturating_sub(MAX_GAP);
-        *last = Reading { uptime: last.uptime + gap - pause, taken, really_taken };
+        let pause = gap
+            .min(really_taken - last.really_taken)
+            .saturating_sub(MAX_GAP);
+        *last = Reading {
+            uptime: last.uptime + gap - pause,
+            taken,
+            really_taken,
+        };
         last.uptime
     }
 
     pub(crate) async fn sleep_until(&self, deadline: Uptime) {
-        while let Some(left) = deadline.checked_sub(self.now()).filter(|left| !left.is_zero()) {
+        while let Some(left) = deadline
+            .checked_sub(self.now())
+            .filter(|left| !left.is_zero())
+        {
             tokio::time::sleep(left).await;
         }
     }

@@ -95,7 +95,10 @@ impl Server {
 
 impl ServerBuilder {
     pub(crate) fn new(starter: impl Start + 'static) -> Self {
-        Self { starter: Box::new(starter), settings: ServerSettings::default() }
+        Self {
+            starter: Box::new(starter),
+            settings: ServerSettings::default(),
+        }
     }
 
     /// The node that services registered through the agent API are on. By default it is
@@ -178,8 +181,9 @@ impl ServerBuilder {
     /// Listens on `address`. An agent's first start fails as `Unavailable` until a server answers.
     pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Server> {
         let addresses = tokio::net::lookup_host(address).await.map(Vec::from_iter);
-        let addresses = addresses
-            .map_err(|cause| error!(Invalid, "the HTTP API's address must be host:port: {cause}"))?;
+        let addresses = addresses.map_err(|cause| {
+            error!(Invalid, "the HTTP API's address must be host:port: {cause}")
+        })?;
         self.starter.start(self.settings, addresses).await
     }
 }

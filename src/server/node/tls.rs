@@ -21,8 +21,9 @@ impl TlsFiles {
             Invalid,
             "client certificates need HTTPS; give the server a certificate and key"
         );
-        let open =
-            |(chain, key): &(PathBuf, PathBuf)| ServerTls::open(chain, key, self.client_roots.as_deref());
+        let open = |(chain, key): &(PathBuf, PathBuf)| {
+            ServerTls::open(chain, key, self.client_roots.as_deref())
+        };
         self.pair.as_ref().map(open).transpose()
     }
 }

@@ -112,9 +112,20 @@ struct NameTable {
 }
 
 /// The IDs of a service's cluster, of its namespace, and its own. No name has a `/`.
-fn ids(ServiceKey { partition, peer, namespace, name }: &ServiceKey) -> [String; 3] {
+fn ids(
+    ServiceKey {
+        partition,
+        peer,
+        namespace,
+        name,
+    }: &ServiceKey,
+) -> [String; 3] {
     let namespace = format!("{}/{partition}/{namespace}", cluster_id(peer.as_ref()));
-    [cluster_id(peer.as_ref()), namespace.clone(), format!("{namespace}/{name}")]
+    [
+        cluster_id(peer.as_ref()),
+        namespace.clone(),
+        format!("{namespace}/{name}"),
+    ]
 }
 
 fn cluster_id(peer: Option<&PeerName>) -> String {
@@ -124,32 +135,52 @@ fn cluster_id(peer: Option<&PeerName>) -> String {
 impl Graph {
     pub(crate) fn new(survey: GraphInput) -> Self {
         let mut groups = BTreeMap::new();
-        let peers =
-            survey.peerings.iter().map(|it| &it.name).chain(survey.services.keys().flat_map(|it| &it.peer));
-        let peers = BTreeMap::from_iter(peers.map(Some).chain([None]).map(|peer| (cluster_id(peer), peer)));
+        let peers = survey
+            .peerings
+            .iter()
+            .map(|it| &it.name)
+            .chain(survey.services.keys().flat_map(|it| &it.peer));
+        let peers = BTreeMap::from_iter(
+            peers
+                .map(Some)
+                .chain([None])
+                .map(|peer| (cluster_id(peer), peer)),
+        );
         let mut add = |id: &String, name: &str, parent: Option<&String>| {
-            groups.entry(id.clone()).or_insert_with(|| GraphItem::new(id, name, parent));
+            groups
+                .entry(id.clone())
+                .or_insert_with(|| GraphItem::new(id, name, parent));
         };
-        peers.iter().for_each(|(id, peer)| add(id, survey.cluster_name(*peer), None));
+        peers
+            .iter()
+            .for_each(|(id, peer)| add(id, survey.cluster_name(*peer), None));
         for service in survey.services.keys() {
             let [cluster, namespace, own] = ids(service);
             add(&namespace, &survey.namespace_name(service), Some(&cluster));
             add(&own, service.name.as_str(), Some(&namespace));
         }
-        let edges = Vec::from_iter(survey.traffic.iter().map(|((source, destination), figures)| {
-            let (from, to, traffic) =
-                (ids(source), ids(destination), Summary::of(figures.clone(), survey.time));
-            from.iter().zip(&to).for_each(|(from, to)| count(&mut groups, from, to, &traffic));
-            let ([.., from], [.., to], intention) = (from, to, survey.ruling(source, destination));
-            GraphEdge {
-                id: format!("{from}*{to}"),
-                source: from,
-                destination: to,
-                state: traffic.state(),
-                traffic,
-                intention,
-            }
-        }));
+        let edges = Vec::from_iter(survey.traffic.iter().map(
+            |((source, destination), figures)| {
+                let (from, to, traffic) = (
+                    ids(source),
+                    ids(destination),
+                    Summary::of(figures.clone(), survey.time),
+                );
+                from.iter()
+                    .zip(&to)
+                    .for_each(|(from, to)| count(&mut groups, from, to, &traffic));
+                let ([.., from], [.., to], intention) =
+                    (from, to, survey.ruling(source, destination));
+                GraphEdge {
+                    id: format!("{from}*{to}"),
+                    source: from,
+                    destination: to,
+                    state: traffic.state(),
+                    traffic,
+                    intention,
+                }
+            },
+        ));
         let nodes = Vec::from_iter(survey.services.iter().filter_map(|(service, instances)| {
             Some(GraphNode {
                 group: groups.remove(&ids(service)[2])?,
@@ -158,11 +189,17 @@ impl Graph {
                 partition: service.partition.clone(),
                 namespace: service.namespace.clone(),
                 instances: instances.len(),
-                healthy: instances.iter().filter(|instance| instance.weight() > 0).count(),
+                healthy: instances
+                    .iter()
+                    .filter(|instance| instance.weight() > 0)
+                    .count(),
             })
         }));
         let clusters = Vec::from_iter(peers.iter().filter_map(|(id, peer)| {
-            let peering = survey.peerings.iter().find(|peering| Some(&peering.name) == *peer);
+            let peering = survey
+                .peerings
+                .iter()
+                .find(|peering| Some(&peering.name) == *peer);
             Some(GraphCluster {
                 group: groups.remove(id)?,
                 home: peer.is_none(),
@@ -184,8 +221,9 @@ impl Graph {
 }
 
 fn count(groups: &mut BTreeMap<String, GraphItem>, from: &str, to: &str, traffic: &Summary) {
-    let mut add =
-        |id, which: fn(&mut GraphItem) -> &mut Summary| groups.get_mut(id).map(|it| which(it).add(traffic));
+    let mut add = |id, which: fn(&mut GraphItem) -> &mut Summary| {
+        groups.get_mut(id).map(|it| which(it).add(traffic))
+    };
     if from == to {
         add(from, |group| &mut group.within);
     } else {
@@ -199,12 +237,26 @@ impl GraphInput {
         peer.map_or(self.datacenter.as_str(), PeerName::as_str)
     }
 
-    fn namespace_name(&self, ServiceKey { partition, namespace, .. }: &ServiceKey) -> String {
-        if *partition == self.partition { namespace.to_string() } else { format!("{partition}/{namespace}") }
+    fn namespace_name(
+        &self,
+        ServiceKey {
+            partition,
+            namespace,
+            ..
+        }: &ServiceKey,
+    ) -> String {
+        if *partition == self.partition {
+            namespace.to_string()
+        } else {
+            format!("{partition}/{namespace}")
+        }
     }
 
     fn place(&self, service: &ServiceKey) -> String {
-        match (self.cluster_name(service.peer.as_ref()), self.namespace_name(service).as_str()) {
+        match (
+            self.cluster_name(service.peer.as_ref()),
+            self.namespace_name(service).as_str(),
+        ) {
             (cluster, "default") => cluster.into(),
             (cluster, namespace) => format!("{cluster} · {namespace}"),
         }
@@ -220,17 +272,30 @@ impl GraphInput {
             (None, Some(policy)) => {
                 let decision = policy.decide(source);
                 let allowed = (!decision.depends_on_request()).then(|| decision.is_allowed());
-                return Ruling { allowed, text: decision.in_general() };
+                return Ruling {
+                    allowed,
+                    text: decision.in_general(),
+                };
             }
         };
-        Ruling { allowed: None, text }
+        Ruling {
+            allowed: None,
+            text,
+        }
     }
 }
 
 impl GraphItem {
     fn new(id: &str, name: &str, parent: Option<&String>) -> Self {
         let (inbound, outbound, within) = Default::default();
-        Self { id: id.into(), name: name.into(), parent: parent.cloned(), inbound, outbound, within }
+        Self {
+            id: id.into(),
+            name: name.into(),
+            parent: parent.cloned(),
+            inbound,
+            outbound,
+            within,
+        }
     }
 }
 

@@ -49,18 +49,32 @@ impl GraphInput {
         listed: BTreeSet<ServiceKey>,
     ) -> Self {
         let edges = by_rank(reconciled(edges), &listed);
-        let ends = edges.iter().flat_map(|((source, destination), _)| [source, destination]);
+        let ends = edges
+            .iter()
+            .flat_map(|((source, destination), _)| [source, destination]);
         let counts = (BTreeSet::from_iter(ends.chain(&listed)).len(), edges.len());
-        let ours = listed.iter().filter(|service| service.peer.is_none()).take(MAX_SERVICES / 2);
-        let (mut services, mut traffic) = (BTreeSet::from_iter(ours.cloned()), TrafficByPair::new());
+        let ours = listed
+            .iter()
+            .filter(|service| service.peer.is_none())
+            .take(MAX_SERVICES / 2);
+        let (mut services, mut traffic) =
+            (BTreeSet::from_iter(ours.cloned()), TrafficByPair::new());
         for (ends, figures) in edges {
-            let new = [&ends.0, &ends.1].into_iter().filter(|end| !services.contains(*end)).count();
+            let new = [&ends.0, &ends.1]
+                .into_iter()
+                .filter(|end| !services.contains(*end))
+                .count();
             if traffic.len() < MAX_EDGES && services.len() + new <= MAX_SERVICES {
                 services.extend(<[_; 2]>::from(ends.clone()));
                 traffic.insert(ends, figures);
             }
         }
-        let rest = Vec::from_iter(listed.difference(&services).take(MAX_SERVICES - services.len()).cloned());
+        let rest = Vec::from_iter(
+            listed
+                .difference(&services)
+                .take(MAX_SERVICES - services.len())
+                .cloned(),
+        );
         services.extend(rest);
         Self {
             datacenter: mesh.datacenter().clone(),
@@ -68,7 +82,10 @@ impl GraphInput {
             time,
             omitted: (counts.0 - services.len(), counts.1 - traffic.len()),
             traffic,
-            services: services.into_iter().map(|service| (service, Instances::new())).collect(),
+            services: services
+                .into_iter()
+                .map(|service| (service, Instances::new()))
+                .collect(),
             peerings: Vec::new(),
             policies: BTreeMap::new(),
         }
@@ -81,9 +98,17 @@ fn by_rank(
     traffic: TrafficByPair,
     listed: &BTreeSet<ServiceKey>,
 ) -> Vec<((ServiceKey, ServiceKey), Figures)> {
-    let (mut edges, mut turns) = (Vec::from_iter(traffic), BTreeMap::<ServiceKey, usize>::new());
+    let (mut edges, mut turns) = (
+        Vec::from_iter(traffic),
+        BTreeMap::<ServiceKey, usize>::new(),
+    );
     edges.sort_by_key(|(_, figures)| Reverse(figures.requests.max(figures.connections)));
-    let mut turn = |author| *turns.entry(author).and_modify(|turn| *turn += 1).or_insert(1);
+    let mut turn = |author| {
+        *turns
+            .entry(author)
+            .and_modify(|turn| *turn += 1)
+            .or_insert(1)
+    };
     let mut rank = |(source, destination): &(ServiceKey, ServiceKey)| match &source.peer {
         _ if listed.contains(source) && listed.contains(destination) => 0,
         Some(_) => turn(unknown_in(&source.scope())),
@@ -97,7 +122,13 @@ fn by_rank(
 fn reconciled(mut edges: Vec<Edge>) -> TrafficByPair {
     let mut traffic = TrafficByPair::new();
     edges.sort_by_key(|edge| edge.observer);
-    for Edge { observer, source, destination, mut figures } in edges {
+    for Edge {
+        observer,
+        source,
+        destination,
+        mut figures,
+    } in edges
+    {
         // What a gateway passes through unseen, its ends count under their names. Only a peer's failures are news.
         if observer == Observer::Gateway && is_placeholder(&source) {
             let errors = figures.errors;

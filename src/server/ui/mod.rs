@@ -22,7 +22,11 @@ macro_rules! files {
 
 /// It holds no data, and so is for anyone.
 pub(super) fn page() -> Router {
-    let index = ("/ui/", "text/html; charset=utf-8", include_str!("page/index.html"));
+    let index = (
+        "/ui/",
+        "text/html; charset=utf-8",
+        include_str!("page/index.html"),
+    );
     let others = files! {
         "text/css; charset=utf-8": "page.css" "graph.css";
         "text/javascript; charset=utf-8":

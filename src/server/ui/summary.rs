@@ -47,7 +47,11 @@ struct Shown {
 impl Summary {
     pub(super) fn of(figures: Figures, time: Duration) -> Self {
         Self {
-            calls: if figures.requests > 0 { figures.requests } else { figures.connections },
+            calls: if figures.requests > 0 {
+                figures.requests
+            } else {
+                figures.connections
+            },
             figures,
             time,
         }
@@ -59,7 +63,9 @@ impl Summary {
     }
 
     pub(super) fn state(&self) -> TrafficStatus {
-        let Figures { errors, denials, .. } = self.figures;
+        let Figures {
+            errors, denials, ..
+        } = self.figures;
         match errors.max(denials) as f64 {
             _ if self.figures.is_empty() => TrafficStatus::Idle,
             worst if worst == 0.0 || worst < NOTABLE * self.calls as f64 => TrafficStatus::Healthy,
@@ -71,10 +77,21 @@ impl Summary {
 
 impl Serialize for Summary {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Figures { connections, requests, errors, denials, bytes_sent, bytes_received, .. } = self.figures;
+        let Figures {
+            connections,
+            requests,
+            errors,
+            denials,
+            bytes_sent,
+            bytes_received,
+            ..
+        } = self.figures;
         let [median, slow] =
             [0.5, 0.99].map(|share| self.figures.latency(share).map(|time| time.as_secs_f64()));
-        let (calls, rate) = (self.calls, self.calls as f64 / self.time.as_secs_f64().max(1.0));
+        let (calls, rate) = (
+            self.calls,
+            self.calls as f64 / self.time.as_secs_f64().max(1.0),
+        );
         Shown {
             calls,
             rate,

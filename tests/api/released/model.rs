@@ -1,6 +1,8 @@
 //! `meshpact::model`.
 
-use std::{collections::BTreeMap, fmt::Display, hash::Hash, str::FromStr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap, fmt::Display, hash::Hash, str::FromStr, sync::Arc, time::Duration,
+};
 
 use meshpact::{Error, Result, Target, model::*};
 use serde::{Serialize, de::DeserializeOwned};
@@ -27,11 +29,35 @@ implements!([Ord] Health);
 fn variants() {
     use ConfigKind::*;
 
-    _ = [ExportedServices, GatewayNetworks, Mesh, ProxyDefaults, SamenessGroup, ServiceDefaults];
-    _ = [ServiceIntentions, ServiceResolver, ServiceRouter, ServiceSplitter];
-    _ = ([Action::Allow, Action::Deny], [Health::Passing, Health::Warning, Health::Critical]);
-    _ = [Protocol::Tcp, Protocol::Http, Protocol::Http2, Protocol::Grpc];
-    _ = [ServiceKind::Typical, ServiceKind::ConnectProxy, ServiceKind::MeshGateway];
+    _ = [
+        ExportedServices,
+        GatewayNetworks,
+        Mesh,
+        ProxyDefaults,
+        SamenessGroup,
+        ServiceDefaults,
+    ];
+    _ = [
+        ServiceIntentions,
+        ServiceResolver,
+        ServiceRouter,
+        ServiceSplitter,
+    ];
+    _ = (
+        [Action::Allow, Action::Deny],
+        [Health::Passing, Health::Warning, Health::Critical],
+    );
+    _ = [
+        Protocol::Tcp,
+        Protocol::Http,
+        Protocol::Http2,
+        Protocol::Grpc,
+    ];
+    _ = [
+        ServiceKind::Typical,
+        ServiceKind::ConnectProxy,
+        ServiceKind::MeshGateway,
+    ];
 }
 
 fn names(
@@ -56,36 +82,88 @@ fn names(
     let _: ServiceKey = scope.service(namespace.clone(), name.clone());
     let _: (&Partition, &Option<PeerName>) = (&scope.partition, &scope.peer);
     let key: ServiceKey = ServiceKey::new(name);
-    let _: (Scope, &Partition, &Option<PeerName>, &Namespace, &ServiceName) =
-        (key.scope(), &key.partition, &key.peer, &key.namespace, &key.name);
+    let _: (
+        Scope,
+        &Partition,
+        &Option<PeerName>,
+        &Namespace,
+        &ServiceName,
+    ) = (
+        key.scope(),
+        &key.partition,
+        &key.peer,
+        &key.namespace,
+        &key.name,
+    );
     let id: SpiffeId = SpiffeId::for_service(&domain, &datacenter, &key);
-    let _: (&TrustDomain, &Partition, &Datacenter, Option<&ServiceName>) =
-        (id.trust_domain(), id.partition(), id.datacenter(), id.service());
+    let _: (&TrustDomain, &Partition, &Datacenter, Option<&ServiceName>) = (
+        id.trust_domain(),
+        id.partition(),
+        id.datacenter(),
+        id.service(),
+    );
     let key: InstanceKey = InstanceKey::new(scope, "node", namespace, "id");
     let _: (Scope, String, Namespace, String) = (key.scope, key.node, key.namespace, key.id);
     Ok(())
 }
 
 fn instances(name: ServiceName) -> Result<()> {
-    let _: Instance = Instance::new("db", "host:1")?.native().with_tag("tag").with_health(Health::Passing);
-    let instance: Instance = Instance::on_node(Node::new("node", "host"), Service::new(name.clone()));
-    let _: (InstanceKey, Health, HostPort) = (instance.key(), instance.health(), instance.address()?);
-    let (node, it, _): (Arc<Node>, Service, Vec<Check>) = (instance.node, instance.service, instance.checks);
-    let _: ([&String; 4], [&Labels; 2]) =
-        ([&node.id, &node.name, &node.address, &node.datacenter], [&node.tagged_addresses, &node.meta]);
-    let _: (ServiceKey, ServiceKind, ServiceName, Vec<String>, Labels, bool) =
-        (it.key(), it.kind, it.name, it.tags, it.meta, it.enable_tag_override);
-    let _: ([String; 3], [u16; 3]) =
-        ([it.id, it.address, it.socket_path], [it.port, it.weights.passing, it.weights.warning]);
-    let _: (Namespace, Partition, Option<PeerName>, Option<Box<Proxy>>, bool) =
-        (it.namespace, it.partition, it.peer, it.proxy, it.connect.native);
+    let _: Instance = Instance::new("db", "host:1")?
+        .native()
+        .with_tag("tag")
+        .with_health(Health::Passing);
+    let instance: Instance =
+        Instance::on_node(Node::new("node", "host"), Service::new(name.clone()));
+    let _: (InstanceKey, Health, HostPort) =
+        (instance.key(), instance.health(), instance.address()?);
+    let (node, it, _): (Arc<Node>, Service, Vec<Check>) =
+        (instance.node, instance.service, instance.checks);
+    let _: ([&String; 4], [&Labels; 2]) = (
+        [&node.id, &node.name, &node.address, &node.datacenter],
+        [&node.tagged_addresses, &node.meta],
+    );
+    let _: (
+        ServiceKey,
+        ServiceKind,
+        ServiceName,
+        Vec<String>,
+        Labels,
+        bool,
+    ) = (
+        it.key(),
+        it.kind,
+        it.name,
+        it.tags,
+        it.meta,
+        it.enable_tag_override,
+    );
+    let _: ([String; 3], [u16; 3]) = (
+        [it.id, it.address, it.socket_path],
+        [it.port, it.weights.passing, it.weights.warning],
+    );
+    let _: (
+        Namespace,
+        Partition,
+        Option<PeerName>,
+        Option<Box<Proxy>>,
+        bool,
+    ) = (
+        it.namespace,
+        it.partition,
+        it.peer,
+        it.proxy,
+        it.connect.native,
+    );
     let tagged: BTreeMap<String, ServiceAddress> = it.tagged_addresses;
     let _: (&String, u16) = (&tagged["wan"].address, tagged["wan"].port);
     let meta: Box<PeerMeta> = it.connect.peer_meta.unwrap();
     let _: ([Vec<String>; 2], Protocol) = ([meta.sni, meta.spiffe_ids], meta.protocol);
 
     let it: Check = Check::for_service("id", Health::Passing);
-    let _: ([String; 5], Health) = ([it.id, it.name, it.notes, it.output, it.service_id], it.status);
+    let _: ([String; 5], Health) = (
+        [it.id, it.name, it.notes, it.output, it.service_id],
+        it.status,
+    );
     let it: Proxy = Proxy::new(name.clone());
     let _: (Option<ServiceName>, [String; 2], u16) = (
         it.destination_service_name,
@@ -94,19 +172,40 @@ fn instances(name: ServiceName) -> Result<()> {
     );
     let _: (Vec<Upstream>, BTreeMap<String, serde_json::Value>) = (it.upstreams, it.config);
     let it: Upstream = Upstream::new(name, 1u16);
-    let _: (Target, HostPort, String, u16) =
-        (it.target(&Namespace::default()), it.bind_address()?, it.local_bind_address, it.local_bind_port);
-    let _: (ServiceName, Option<Namespace>, Option<Partition>, Option<PeerName>) =
-        (it.destination_name, it.destination_namespace, it.destination_partition, it.destination_peer);
+    let _: (Target, HostPort, String, u16) = (
+        it.target(&Namespace::default()),
+        it.bind_address()?,
+        it.local_bind_address,
+        it.local_bind_port,
+    );
+    let _: (
+        ServiceName,
+        Option<Namespace>,
+        Option<Partition>,
+        Option<PeerName>,
+    ) = (
+        it.destination_name,
+        it.destination_namespace,
+        it.destination_partition,
+        it.destination_peer,
+    );
     Ok(())
 }
 
 fn config(definition: ServiceDefinition) -> Result<()> {
     let _: (&str, &Namespace) = (definition.id(), definition.namespace());
     let key: ConfigKey = ConfigKey::new(ConfigKind::Mesh, "mesh")?.in_namespace("team")?;
-    let _: (ConfigKind, &Partition, &str, &str) = (key.kind(), key.partition(), key.namespace(), key.name());
-    let [entry, _]: [ConfigEntry; 2] = [ConfigEntry::from_json("{}")?, ConfigEntry::from_json(b"{}")?];
-    let _: (&ConfigKey, u64, u64, Vec<String>) =
-        (entry.key(), entry.create_index(), entry.modify_index(), entry.warnings());
+    let _: (ConfigKind, &Partition, &str, &str) =
+        (key.kind(), key.partition(), key.namespace(), key.name());
+    let [entry, _]: [ConfigEntry; 2] = [
+        ConfigEntry::from_json("{}")?,
+        ConfigEntry::from_json(b"{}")?,
+    ];
+    let _: (&ConfigKey, u64, u64, Vec<String>) = (
+        entry.key(),
+        entry.create_index(),
+        entry.modify_index(),
+        entry.warnings(),
+    );
     Ok(())
 }

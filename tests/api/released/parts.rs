@@ -50,7 +50,11 @@ impl Registry for Host {
 }
 
 impl Config for Host {
-    fn entries(&self, _: ConfigKind, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
+    fn entries(
+        &self,
+        _: ConfigKind,
+        _: Partition,
+    ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
         refuse()
     }
 }
@@ -156,15 +160,24 @@ fn replacing(it: ClusterBuilder) -> ClusterBuilder {
 
 fn methods_with_defaults(service: ServiceKey, instance: Instance, key: ConfigKey) {
     spawnable(async move {
-        let (catalog, config, peerings, store): (&dyn Catalog, &dyn Config, &dyn Peerings, &dyn Store) =
-            (&Host, &Host, &Host, &Host);
+        let (catalog, config, peerings, store): (
+            &dyn Catalog,
+            &dyn Config,
+            &dyn Peerings,
+            &dyn Store,
+        ) = (&Host, &Host, &Host, &Host);
         let _: (&dyn Exports, &dyn Intentions, &dyn Dns) = (&Host, &Host, &Host);
-        let _: [Watch<Instances>; 2] =
-            [catalog.mesh_instances(service).await?, catalog.gateways(Partition::default()).await?];
+        let _: [Watch<Instances>; 2] = [
+            catalog.mesh_instances(service).await?,
+            catalog.gateways(Partition::default()).await?,
+        ];
         let _: (Watch<Option<ConfigEntry>>, Option<Watch<Vec<Partition>>>) =
             (config.entry(key).await?, config.partitions().await?);
-        let _: (Option<&dyn Registry>, Option<&dyn ConfigWriter>, Option<&dyn PeeringWriter>) =
-            (catalog.registry(), config.writer(), peerings.writer());
+        let _: (
+            Option<&dyn Registry>,
+            Option<&dyn ConfigWriter>,
+            Option<&dyn PeeringWriter>,
+        ) = (catalog.registry(), config.writer(), peerings.writer());
         let _: (bool, Vec<Expiry>) = (store.is_shared(), store.certificate_expiries());
         let _: bool = store.is_durable();
         Host.register_listener(instance).await?;
@@ -175,19 +188,29 @@ fn methods_with_defaults(service: ServiceKey, instance: Instance, key: ConfigKey
 fn publishing() {
     spawnable(async {
         let it: Publisher<u8> = Publisher::new(0);
-        let _: (Watch<u8>, [(); 3]) = (it.watch(), [it.publish(1), it.mark_stale(), it.unwatched().await]);
+        let _: (Watch<u8>, [(); 3]) = (
+            it.watch(),
+            [it.publish(1), it.mark_stale(), it.unwatched().await],
+        );
         Ok(())
     });
 }
 
 fn policy(service: ServiceKey, peer: PeerName, entry: ConfigEntry) -> Result<()> {
-    let _: bool = ExportSet::default().with("db", Consumer::peer("west"))?.covers(&service, &peer);
+    let _: bool = ExportSet::default()
+        .with("db", Consumer::peer("west"))?
+        .covers(&service, &peer);
     let it: Policy = Policy::new(&service, Action::Deny, [&entry]);
     let _: Result<Decision<'_>, Refusal> = it.decide_request(&service, &mut http::Request::new(()));
-    let _: (bool, Option<&ConfigKey>, Action) =
-        (it.decide(&service).is_allowed(), it.decide(&service).entry(), it.default_action());
-    let [it, _]: [ConfigChange; 2] =
-        [ConfigChange::delete(entry.key().clone()).if_index(1u64), ConfigChange::put(entry)];
+    let _: (bool, Option<&ConfigKey>, Action) = (
+        it.decide(&service).is_allowed(),
+        it.decide(&service).entry(),
+        it.default_action(),
+    );
+    let [it, _]: [ConfigChange; 2] = [
+        ConfigChange::delete(entry.key().clone()).if_index(1u64),
+        ConfigChange::put(entry),
+    ];
     let _: (ConfigKey, Option<ConfigEntry>, Option<u64>) = (it.key, it.entry, it.if_index);
     Ok(())
 }
@@ -199,14 +222,21 @@ fn identity(
     csr: CertificateSigningRequestDer<'static>,
     key: PrivateKeyDer<'static>,
 ) -> Result<()> {
-    let it: AuthorityBuilder =
-        Authority::builder("east").existing("chain", "key").trust_domain("a").leaf_ttl(Duration::ZERO);
+    let it: AuthorityBuilder = Authority::builder("east")
+        .existing("chain", "key")
+        .trust_domain("a")
+        .leaf_ttl(Duration::ZERO);
     let (_, domain): (Authority, _) = (it.build()?, id.trust_domain());
-    let [it, _]: [TrustBundle; 2] =
-        [TrustBundle::new(domain.clone(), chain.clone())?, TrustBundle::from_pem(domain.clone(), &["pem"])?];
+    let [it, _]: [TrustBundle; 2] = [
+        TrustBundle::new(domain.clone(), chain.clone())?,
+        TrustBundle::from_pem(domain.clone(), &["pem"])?,
+    ];
     let _: (&TrustDomain, &[CertificateDer<'static>], Vec<String>) =
         (it.trust_domain(), it.roots(), it.to_pem());
-    let [expiry, _]: [Expiry; 2] = [it.expiries().next().unwrap(), Expiry::new("name", SystemTime::now())];
+    let [expiry, _]: [Expiry; 2] = [
+        it.expiries().next().unwrap(),
+        Expiry::new("name", SystemTime::now()),
+    ];
     let _: (String, SystemTime) = (expiry.name, expiry.at);
     let it: PeerBundle = PeerBundle::new(peer, it);
     let _: (PeerName, TrustBundle, Partition, bool) =
@@ -219,33 +249,59 @@ fn identity(
 
 fn stores() {
     spawnable(async {
-        let it: EtcdBuilder =
-            EtcdStore::builder("url").prefix("a").ca_file("a").client_certificate("a", "b").user("a", "file");
-        let _: (EtcdStore, RedbStore, MemoryStore) =
-            (it.connect().await?, RedbStore::open("path")?, MemoryStore::new());
-        let it: Transaction =
-            Transaction::default().when("a", 1u64).put("a", "b", Some(1u64)).delete("a").delete_prefix("a");
-        let _: ((), &Vec<Condition>, [usize; 2]) =
-            (it.check()?, &it.conditions, [Transaction::MAX_OPERATIONS, Transaction::MAX_BYTES]);
+        let it: EtcdBuilder = EtcdStore::builder("url")
+            .prefix("a")
+            .ca_file("a")
+            .client_certificate("a", "b")
+            .user("a", "file");
+        let _: (EtcdStore, RedbStore, MemoryStore) = (
+            it.connect().await?,
+            RedbStore::open("path")?,
+            MemoryStore::new(),
+        );
+        let it: Transaction = Transaction::default()
+            .when("a", 1u64)
+            .put("a", "b", Some(1u64))
+            .delete("a")
+            .delete_prefix("a");
+        let _: ((), &Vec<Condition>, [usize; 2]) = (
+            it.check()?,
+            &it.conditions,
+            [Transaction::MAX_OPERATIONS, Transaction::MAX_BYTES],
+        );
         let _: Option<(&Bytes, u64)> = match &it.conditions[0] {
             Condition::WrittenAt { key, revision, .. } => Some((key, *revision)),
             _ => None,
         };
         let _: Option<(&Bytes, Option<&Bytes>, Option<u64>)> = match &it.operations[0] {
-            Operation::Put { key, value, lease, .. } => Some((key, Some(value), *lease)),
+            Operation::Put {
+                key, value, lease, ..
+            } => Some((key, Some(value), *lease)),
             Operation::Delete { key, .. } | Operation::DeletePrefix { prefix: key, .. } => {
                 Some((key, None, None))
             }
             _ => None,
         };
-        let (outcome, entry) = (Outcome::new(true, 1u64), Entry::new(Bytes::new(), Bytes::new(), 1u64));
+        let (outcome, entry) = (
+            Outcome::new(true, 1u64),
+            Entry::new(Bytes::new(), Bytes::new(), 1u64),
+        );
         let (snapshot, commit) = (
             Snapshot::new(1u64, vec![entry.clone()]),
             Commit::new(1u64, vec![entry.clone()], vec![Bytes::new()]),
         );
-        let _: [u64; 4] = [outcome.revision, entry.revision, snapshot.revision, commit.revision];
-        let _: (bool, [Bytes; 2], [Vec<Entry>; 2], Vec<Bytes>) =
-            (outcome.committed, [entry.key, entry.value], [snapshot.entries, commit.written], commit.deleted);
+        let _: [u64; 4] = [
+            outcome.revision,
+            entry.revision,
+            snapshot.revision,
+            commit.revision,
+        ];
+        let _: (bool, [Bytes; 2], [Vec<Entry>; 2], Vec<Bytes>) = (
+            outcome.committed,
+            [entry.key, entry.value],
+            [snapshot.entries, commit.written],
+            commit.deleted,
+        );
         Ok(())
     });
 }

@@ -57,7 +57,10 @@ impl Pair {
             self.hosts[0].request(method, path, body),
             self.hosts[1].request(method, &our_path, our_body)
         );
-        self.history.push(format!("step {}: {method} {path} {body} => {}", self.step, consul.status));
+        self.history.push(format!(
+            "step {}: {method} {path} {body} => {}",
+            self.step, consul.status
+        ));
         let agreed = self.agree(path, &consul, &ours).and_then(|answer| {
             if consul.headers.contains_key("x-consul-index") {
                 self.check_index(path, &answer, &ours)?;
@@ -66,9 +69,12 @@ impl Pair {
         });
         agreed.unwrap_or_else(|difference| {
             let recent = self.history[self.history.len().saturating_sub(20)..].join("\n");
-            let [consul, ours] = [consul, ours].map(|reply| format!("{} {}", reply.status, parse(&reply)));
+            let [consul, ours] =
+                [consul, ours].map(|reply| format!("{} {}", reply.status, parse(&reply)));
             let (seed, step) = (self.seed, self.step);
-            panic!("seed {seed}, step {step}: {difference}\n{recent}\nConsul: {consul}\nours:   {ours}")
+            panic!(
+                "seed {seed}, step {step}: {difference}\n{recent}\nConsul: {consul}\nours:   {ours}"
+            )
         })
     }
 
@@ -76,28 +82,49 @@ impl Pair {
         let ours = |found: &Captures| match found.get(2) {
             Some(index) => {
                 let index = index.as_str().parse().unwrap();
-                format!("{}{}", &found[1], self.indexes.get(&index).unwrap_or(&index))
+                format!(
+                    "{}{}",
+                    &found[1],
+                    self.indexes.get(&index).unwrap_or(&index)
+                )
             }
-            None => self.sessions.get(&found[0]).map_or(&found[0], |id| id).into(),
+            None => self
+                .sessions
+                .get(&found[0])
+                .map_or(&found[0], |id| id)
+                .into(),
         };
         self.session_or_index.replace_all(text, ours).into()
     }
 
     fn agree(&mut self, path: &str, consul: &Reply, ours: &Reply) -> Result<Value, String> {
-        if let Some(text) = PATRONI_TEXTS.iter().find(|text| consul.text.starts_with(**text)) {
-            require(ours.status == 500 && ours.text.starts_with(text), "Patroni would not understand")?;
+        if let Some(text) = PATRONI_TEXTS
+            .iter()
+            .find(|text| consul.text.starts_with(**text))
+        {
+            require(
+                ours.status == 500 && ours.text.starts_with(text),
+                "Patroni would not understand",
+            )?;
         }
         // This Consul answers many of a client's mistakes with 500.
         let blames_client = consul.status == 500 && (400..500).contains(&ours.status);
-        require(consul.status == ours.status || blames_client, "the statuses differ")?;
+        require(
+            consul.status == ours.status || blames_client,
+            "the statuses differ",
+        )?;
         if !matches!(consul.status, 200 | 409) {
-            require(consul.text.is_empty() == ours.text.is_empty(), "only one says what is wrong")?;
+            require(
+                consul.text.is_empty() == ours.text.is_empty(),
+                "only one says what is wrong",
+            )?;
             return Ok(Value::Null);
         }
 
         let [mut consul, mut ours] = [consul, ours].map(parse);
         if path == "session/create" {
-            let [consul, ours] = [&consul, &ours].map(|created| created["ID"].as_str().unwrap().into());
+            let [consul, ours] =
+                [&consul, &ours].map(|created| created["ID"].as_str().unwrap().into());
             self.sessions.insert(consul, ours);
         }
         if path == "txn" {
@@ -114,10 +141,17 @@ impl Pair {
     /// For a write that changes nothing, or that the same transaction undoes, Consul reports an index that
     /// the key never has. So these count only once a read shows them.
     fn set_indexes_aside(&mut self, consul: &mut Value, ours: &mut Value) {
-        let [consul, ours] = [consul, ours].map(|it| it["Results"].as_array_mut().into_iter().flatten());
-        for (consul, ours) in consul.zip(ours).map(|(consul, ours)| (&mut consul["KV"], &mut ours["KV"])) {
+        let [consul, ours] =
+            [consul, ours].map(|it| it["Results"].as_array_mut().into_iter().flatten());
+        for (consul, ours) in consul
+            .zip(ours)
+            .map(|(consul, ours)| (&mut consul["KV"], &mut ours["KV"]))
+        {
             for field in INDEXES {
-                self.reported.insert((consul["Key"].clone(), consul[field].take()), ours[field].take());
+                self.reported.insert(
+                    (consul["Key"].clone(), consul[field].take()),
+                    ours[field].take(),
+                );
             }
         }
     }
@@ -126,7 +160,10 @@ impl Pair {
         let agree = match (consul, ours) {
             (Value::Object(consul), Value::Object(ours)) => {
                 for name in ours.keys().filter(|name| !consul.contains_key(*name)) {
-                    require(NEWER_FIELDS.contains(&&**name), &format!("only we have {at}/{name}"))?;
+                    require(
+                        NEWER_FIELDS.contains(&&**name),
+                        &format!("only we have {at}/{name}"),
+                    )?;
                 }
                 for (name, value) in consul {
                     let ours = ours.get(name).ok_or(format!("we lack {at}/{name}"))?;
@@ -148,7 +185,9 @@ impl Pair {
                 }
                 true
             }
-            (Value::Number(consul), Value::Number(ours)) if INDEXES.iter().any(|name| at.ends_with(name)) => {
+            (Value::Number(consul), Value::Number(ours))
+                if INDEXES.iter().any(|name| at.ends_with(name)) =>
+            {
                 self.same_index(consul.as_u64().unwrap(), ours.as_u64().unwrap())
             }
             (Value::String(_), Value::String(ours)) if at.ends_with("/What") => !ours.is_empty(),
@@ -157,23 +196,40 @@ impl Pair {
             }
             _ => consul == ours,
         };
-        require(agree, &format!("at {at:?} Consul has {consul} and we have {ours}"))
+        require(
+            agree,
+            &format!("at {at:?} Consul has {consul} and we have {ours}"),
+        )
     }
 
     /// Whether the two compare alike with every index that has been seen.
     fn same_index(&mut self, consul: u64, ours: u64) -> bool {
         *self.indexes.entry(consul).or_insert(ours) == ours
             && (consul == 0) == (ours == 0)
-            && self.indexes.range(..consul).next_back().is_none_or(|(_, before)| *before < ours)
-            && self.indexes.range(consul + 1..).next().is_none_or(|(_, after)| *after > ours)
+            && self
+                .indexes
+                .range(..consul)
+                .next_back()
+                .is_none_or(|(_, before)| *before < ours)
+            && self
+                .indexes
+                .range(consul + 1..)
+                .next()
+                .is_none_or(|(_, after)| *after > ours)
     }
 
     /// Consul's header often moves with a whole table, so ours is held to what a watcher needs instead.
     fn check_index(&mut self, path: &str, answer: &Value, ours: &Reply) -> Result<(), String> {
-        require(ours.headers.contains_key("x-consul-index") && ours.index() > 0, "we give no index")?;
+        require(
+            ours.headers.contains_key("x-consul-index") && ours.index() > 0,
+            "we give no index",
+        )?;
         let index = ours.index();
         if path.starts_with("kv/") && !path.contains('?') && ours.status == 200 {
-            require(ours.json()[0]["ModifyIndex"] == index, "our index is not the key's")?;
+            require(
+                ours.json()[0]["ModifyIndex"] == index,
+                "our index is not the key's",
+            )?;
         }
         match self.reads.insert(path.into(), (answer.clone(), index)) {
             Some((earlier, before)) => require(
@@ -186,7 +242,11 @@ impl Pair {
 }
 
 fn require(condition: bool, otherwise: &str) -> Result<(), String> {
-    if condition { Ok(()) } else { Err(otherwise.into()) }
+    if condition {
+        Ok(())
+    } else {
+        Err(otherwise.into())
+    }
 }
 
 fn parse(reply: &Reply) -> Value {
@@ -222,9 +282,16 @@ fn tidy_transactions(consul: &mut Value, ours: &mut Value) {
         consul.as_object_mut().unwrap().remove(field);
     }
     // If it meets a lock delay, it looks for no other kind of failure.
-    let is_delay = |error: &Value| error["What"].as_str().is_some_and(|what| what.ends_with("lock delay"));
+    let is_delay = |error: &Value| {
+        error["What"]
+            .as_str()
+            .is_some_and(|what| what.ends_with("lock delay"))
+    };
     if is_delay(&consul["Errors"][0]) {
-        ours["Errors"].as_array_mut().into_iter().for_each(|errors| errors.retain(is_delay));
+        ours["Errors"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|errors| errors.retain(is_delay));
     }
 }
 

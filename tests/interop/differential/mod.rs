@@ -35,6 +35,9 @@ async fn random_requests_get_consuls_answers() {
     }
     println!("{requests} requests got the same answers: {outcomes:?}");
     for outcome in OUTCOMES.split(',').map(str::trim) {
-        assert!(outcomes.contains_key(outcome), "no step came to {outcome:?}");
+        assert!(
+            outcomes.contains_key(outcome),
+            "no step came to {outcome:?}"
+        );
     }
 }

@@ -67,18 +67,36 @@ impl<'a> Sequence<'a> {
     async fn write_key(&mut self) {
         let (key, flags, value) = (self.key(), self.pick(&FLAGS), self.pick(&VALUES));
         let (index, session) = (self.index(&key), self.session(&key));
-        let acquire = if self.delayed.contains(&key) { "acquire-delayed" } else { "acquire" };
+        let acquire = if self.delayed.contains(&key) {
+            "acquire-delayed"
+        } else {
+            "acquire"
+        };
         let (name, method, path) = match self.rng.u32(..20) {
             0..4 => ("put", "PUT", format!("{key}?flags={flags}")),
             4 => ("put", "PUT", key),
             5..8 => ("put-cas", "PUT", format!("{key}?cas={index}&flags={flags}")),
-            8..14 => (acquire, "PUT", format!("{key}?acquire={session}&flags={flags}")),
+            8..14 => (
+                acquire,
+                "PUT",
+                format!("{key}?acquire={session}&flags={flags}"),
+            ),
             14..16 => ("release", "PUT", format!("{key}?release={session}")),
             16 => ("delete", "DELETE", key),
             17..19 => ("delete-cas", "DELETE", format!("{key}?cas={index}")),
-            _ => ("delete-tree", "DELETE", format!("{}?recurse", self.prefix())),
+            _ => (
+                "delete-tree",
+                "DELETE",
+                format!("{}?recurse", self.prefix()),
+            ),
         };
-        self.send(name, method, &format!("kv/{path}"), if method == "PUT" { value } else { "" }).await;
+        self.send(
+            name,
+            method,
+            &format!("kv/{path}"),
+            if method == "PUT" { value } else { "" },
+        )
+        .await;
         self.read_back().await;
     }
 
@@ -86,7 +104,12 @@ impl<'a> Sequence<'a> {
         let (name, path) = if self.rng.bool() {
             ("get", self.key() + self.pick(&["", "", "?raw", "?stale"]))
         } else {
-            let how = self.pick(&["?recurse", "?keys", "?keys&separator=/", "?keys=True&separator=b"]);
+            let how = self.pick(&[
+                "?recurse",
+                "?keys",
+                "?keys&separator=/",
+                "?keys=True&separator=b",
+            ]);
             ("list", self.prefix() + how)
         };
         self.send(name, "GET", &format!("kv/{path}"), "").await;
@@ -98,7 +121,11 @@ impl<'a> Sequence<'a> {
         let (verbs, mut operations) = (Vec::from_iter(verbs.split(' ')), Vec::new());
         for _ in 0..self.rng.u32(1..=4) {
             let verb = self.pick(&verbs);
-            let key = if verb.ends_with("tree") { self.prefix() } else { self.key() };
+            let key = if verb.ends_with("tree") {
+                self.prefix()
+            } else {
+                self.key()
+            };
             let mut operation = json!({"Verb": verb, "Key": key});
             if matches!(verb, "set" | "cas" | "lock" | "unlock") {
                 operation["Value"] = BASE64_STANDARD.encode(self.pick(&VALUES)).into();
@@ -112,7 +139,9 @@ impl<'a> Sequence<'a> {
             }
             operations.push(json!({"KV": operation}));
         }
-        let answer = self.send("txn", "PUT", "txn", &json!(operations).to_string()).await;
+        let answer = self
+            .send("txn", "PUT", "txn", &json!(operations).to_string())
+            .await;
         if answer["Errors"].is_null() {
             for operation in &operations {
                 self.count(format!("txn-{}", text(&operation["KV"]["Verb"])));
@@ -128,22 +157,42 @@ impl<'a> Sequence<'a> {
         let (session, node) = (self.session(&key), self.pick(&NODES));
         match self.rng.u32(..10) {
             0..6 if self.sessions.len() < 6 => {
-                let mut body =
-                    json!({"Name": self.pick(&VALUES), "LockDelay": self.pick(&["0s", "0s", "60s"])});
-                self.maybe(&mut body, "Behavior", json!(["release", "delete", "delete"]));
+                let mut body = json!({"Name": self.pick(&VALUES), "LockDelay": self.pick(&["0s", "0s", "60s"])});
+                self.maybe(
+                    &mut body,
+                    "Behavior",
+                    json!(["release", "delete", "delete"]),
+                );
                 self.maybe(&mut body, "TTL", json!(["600s", "1h", "24h", "", "9s"]));
                 if self.rng.u32(..3) > 0 {
                     // Consul adds `serfHealth` to a `Checks` with anything in it, and we take it as it is.
                     let checks = self.some(&CHECKS[..2]);
                     body["Node"] = node.into();
-                    body[if checks.is_empty() { "Checks" } else { "NodeChecks" }] = json!(checks);
+                    body[if checks.is_empty() {
+                        "Checks"
+                    } else {
+                        "NodeChecks"
+                    }] = json!(checks);
                 }
-                self.send("create", "PUT", "session/create", &body.to_string()).await
+                self.send("create", "PUT", "session/create", &body.to_string())
+                    .await
             }
-            0..7 => self.send("destroy", "PUT", &format!("session/destroy/{session}"), "").await,
-            7 => self.send("renew", "PUT", &format!("session/renew/{session}"), "").await,
-            8 => self.send("info", "GET", &format!("session/info/{session}"), "").await,
-            _ => self.send("info", "GET", &format!("session/node/{node}"), "").await,
+            0..7 => {
+                self.send("destroy", "PUT", &format!("session/destroy/{session}"), "")
+                    .await
+            }
+            7 => {
+                self.send("renew", "PUT", &format!("session/renew/{session}"), "")
+                    .await
+            }
+            8 => {
+                self.send("info", "GET", &format!("session/info/{session}"), "")
+                    .await
+            }
+            _ => {
+                self.send("info", "GET", &format!("session/node/{node}"), "")
+                    .await
+            }
         };
         self.read_back().await;
     }
@@ -160,20 +209,31 @@ impl<'a> Sequence<'a> {
             "deregister"
         } else {
             body["Address"] = self.pick(&["192.0.2.1", "192.0.2.1", "2001:db8::1"]).into();
-            self.maybe(&mut body, "NodeMeta", json!([{"rack": "r1"}, {"rack": "r2"}]));
+            self.maybe(
+                &mut body,
+                "NodeMeta",
+                json!([{"rack": "r1"}, {"rack": "r2"}]),
+            );
             self.maybe(&mut body, "SkipNodeUpdate", json!([true, false]));
             let mut checks = Vec::new();
             if self.rng.bool() {
                 body["Service"] = self.service();
                 checks = self.outdated_checks(node, &body["Service"]).await;
             }
-            checks.extend(self.some(&CHECKS).into_iter().map(|id| self.check(node, id)));
+            checks.extend(
+                self.some(&CHECKS)
+                    .into_iter()
+                    .map(|id| self.check(node, id)),
+            );
             body["Checks"] = checks.into();
             "register"
         };
-        self.send(verb, "PUT", &format!("catalog/{verb}"), &body.to_string()).await;
+        self.send(verb, "PUT", &format!("catalog/{verb}"), &body.to_string())
+            .await;
         for view in ["catalog", "health"] {
-            self.pair.ask("GET", &format!("{view}/node/{node}"), "").await;
+            self.pair
+                .ask("GET", &format!("{view}/node/{node}"), "")
+                .await;
         }
         self.renumber_keys_released_together().await;
         self.read_back().await;
@@ -186,13 +246,27 @@ impl<'a> Sequence<'a> {
     /// each session. Writing those keys again brings the two back into step.
     async fn renumber_keys_released_together(&mut self) {
         let (_, live) = self.pair.ask("GET", "session/list", "").await;
-        let ended = |holder: &Value| live.as_array().unwrap().iter().all(|session| session["ID"] != *holder);
+        let ended = |holder: &Value| {
+            live.as_array()
+                .unwrap()
+                .iter()
+                .all(|session| session["ID"] != *holder)
+        };
         let mut lost = self.entries.clone();
         lost.retain(|entry| entry.get("Session").is_some_and(ended));
-        if lost.iter().any(|entry| entry["Session"] != lost[0]["Session"]) {
+        if lost
+            .iter()
+            .any(|entry| entry["Session"] != lost[0]["Session"])
+        {
             for entry in lost {
                 let value = format!("step {}", self.pair.step);
-                self.send("renumber", "PUT", &format!("kv/{}", text(&entry["Key"])), &value).await;
+                self.send(
+                    "renumber",
+                    "PUT",
+                    &format!("kv/{}", text(&entry["Key"])),
+                    &value,
+                )
+                .await;
             }
         }
     }
@@ -200,27 +274,49 @@ impl<'a> Sequence<'a> {
     fn service(&mut self) -> Value {
         let mut service = json!({"Service": self.pick(&SERVICES), "Port": self.pick(&[80, 81])});
         self.maybe(&mut service, "ID", json!(INSTANCES));
-        self.maybe(&mut service, "Tags", json!([["primary"], ["replica", "v1"], ["v1", "primary"]]));
+        self.maybe(
+            &mut service,
+            "Tags",
+            json!([["primary"], ["replica", "v1"], ["v1", "primary"]]),
+        );
         self.maybe(&mut service, "Address", json!(["192.0.2.9"]));
         self.maybe(&mut service, "Meta", json!([{"v": "1"}, {"v": "2"}]));
-        self.maybe(&mut service, "Weights", json!([{"Passing": 5, "Warning": 2}]));
+        self.maybe(
+            &mut service,
+            "Weights",
+            json!([{"Passing": 5, "Warning": 2}]),
+        );
         service
     }
 
     /// Consul copies a service's name and tags into each check when that is written, and we give the
     /// present ones. The two agree if, like an agent, a client sends these again with the service.
     async fn outdated_checks(&mut self, node: &str, service: &Value) -> Vec<Value> {
-        let (_, checks) = self.pair.ask("GET", &format!("health/node/{node}"), "").await;
-        let (name, tags) = (&service["Service"], service.get("Tags").cloned().unwrap_or(json!([])));
+        let (_, checks) = self
+            .pair
+            .ask("GET", &format!("health/node/{node}"), "")
+            .await;
+        let (name, tags) = (
+            &service["Service"],
+            service.get("Tags").cloned().unwrap_or(json!([])),
+        );
         let outdated = |check: &&Value| {
             check["ServiceID"] == *service.get("ID").unwrap_or(name)
                 && (check["ServiceName"] != *name || check["ServiceTags"] != tags)
         };
-        checks.as_array().unwrap().iter().filter(outdated).cloned().collect()
+        checks
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(outdated)
+            .cloned()
+            .collect()
     }
 
     fn check(&mut self, node: &str, id: &str) -> Value {
-        let status = self.pick(&["passing", "passing", "passing", "passing", "warning", "critical", ""]);
+        let status = self.pick(&[
+            "passing", "passing", "passing", "passing", "warning", "critical", "",
+        ]);
         let mut check = json!({"Node": node, "CheckID": id, "Name": id, "Status": status});
         self.maybe(&mut check, "Output", json!(VALUES));
         self.maybe(&mut check, "ServiceID", json!(["", "", "web", "db"]));
@@ -229,14 +325,29 @@ impl<'a> Sequence<'a> {
 
     async fn read_catalog(&mut self) {
         let service = self.pick(&["web", "db", "DB"]);
-        let narrowed = self.pick(&["", "", "tag=primary", "tag=V1&tag=primary", "node-meta=rack:r1"]);
+        let narrowed = self.pick(&[
+            "",
+            "",
+            "tag=primary",
+            "tag=V1&tag=primary",
+            "node-meta=rack:r1",
+        ]);
         let state = self.pick(&["any", "passing", "warning", "critical"]);
         for path in [
             format!("catalog/services?{}", self.pick(&["", "node-meta=rack:r1"])),
-            format!("catalog/nodes?{}", self.pick(&["", "node-meta=rack:r2", "filter=Meta.rack==r1"])),
+            format!(
+                "catalog/nodes?{}",
+                self.pick(&["", "node-meta=rack:r2", "filter=Meta.rack==r1"])
+            ),
             format!("catalog/service/{service}?{narrowed}"),
-            format!("health/service/{service}?{narrowed}{}", self.pick(&["", "&passing"])),
-            format!("health/checks/{service}?{}", self.pick(&["", "filter=Status!=passing"])),
+            format!(
+                "health/service/{service}?{narrowed}{}",
+                self.pick(&["", "&passing"])
+            ),
+            format!(
+                "health/checks/{service}?{}",
+                self.pick(&["", "filter=Status!=passing"])
+            ),
             format!("health/state/{state}"),
         ] {
             self.send("catalog", "GET", &path, "").await;
@@ -252,16 +363,28 @@ impl<'a> Sequence<'a> {
             ("PUT", format!("kv/{key}?flags=-1"), "x"),
             ("PUT", format!("kv/{key}?cas=x"), "x"),
             ("PUT", format!("kv/{key}?cas=0&acquire={session}"), "x"),
-            ("PUT", format!("kv/{key}?acquire={session}&release={session}"), "x"),
+            (
+                "PUT",
+                format!("kv/{key}?acquire={session}&release={session}"),
+                "x",
+            ),
             ("DELETE", format!("kv/{key}?cas=0&recurse"), ""),
             ("GET", format!("kv/{key}?stale&consistent"), ""),
             ("POST", format!("kv/{key}"), "x"),
             ("PUT", "txn".into(), "{"),
-            ("PUT", "txn".into(), r#"[{"KV": {"Verb": "set", "Key": "k", "Value": "?"}}]"#),
+            (
+                "PUT",
+                "txn".into(),
+                r#"[{"KV": {"Verb": "set", "Key": "k", "Value": "?"}}]"#,
+            ),
             ("PUT", "session/create".into(), r#"{"Behavior": "linger"}"#),
             ("PUT", "session/create".into(), r#"{"TTL": "soon"}"#),
             ("PUT", "session/create".into(), r#"{"TTL": "25h"}"#),
-            ("PUT", "catalog/register".into(), r#"{"Address": "192.0.2.1"}"#),
+            (
+                "PUT",
+                "catalog/register".into(),
+                r#"{"Address": "192.0.2.1"}"#,
+            ),
             ("PUT", "catalog/register".into(), r#"{"Node": "n9"}"#),
             ("PUT", "catalog/deregister".into(), "{}"),
         ]);
@@ -271,8 +394,18 @@ impl<'a> Sequence<'a> {
 
     /// Counts the outcome under `name`.
     async fn send(&mut self, name: &str, method: &str, path: &str, body: &str) -> Value {
-        let (status, answer) = self.pair.ask(method, &path.replace('é', "%C3%A9"), body).await;
-        self.count(format!("{name} {}", if answer.is_boolean() { answer.clone() } else { status.into() }));
+        let (status, answer) = self
+            .pair
+            .ask(method, &path.replace('é', "%C3%A9"), body)
+            .await;
+        self.count(format!(
+            "{name} {}",
+            if answer.is_boolean() {
+                answer.clone()
+            } else {
+                status.into()
+            }
+        ));
         answer
     }
 
@@ -283,7 +416,11 @@ impl<'a> Sequence<'a> {
     /// Compares the keys and the sessions, so that a difference shows at the step that caused it.
     async fn read_back(&mut self) {
         let list = |(_, answer): (u16, Value)| answer.as_array().cloned().unwrap_or_default();
-        let entries = list(self.pair.ask("GET", &format!("kv/{}?recurse", self.folder), "").await);
+        let entries = list(
+            self.pair
+                .ask("GET", &format!("kv/{}?recurse", self.folder), "")
+                .await,
+        );
         let sessions = list(self.pair.ask("GET", "session/list", "").await);
         let before = std::mem::replace(&mut self.entries, entries);
         for ended in std::mem::replace(&mut self.sessions, sessions) {
@@ -291,7 +428,10 @@ impl<'a> Sequence<'a> {
                 continue;
             }
             self.old_sessions.push(text(&ended["ID"]));
-            for entry in before.iter().filter(|entry| entry["Session"] == ended["ID"]) {
+            for entry in before
+                .iter()
+                .filter(|entry| entry["Session"] == ended["ID"])
+            {
                 self.count("ended-holding-keys".into());
                 if ended["LockDelay"] != 0 {
                     self.delayed.insert(text(&entry["Key"]));
@@ -299,13 +439,17 @@ impl<'a> Sequence<'a> {
             }
         }
         let replaced = before.iter().filter(|entry| !self.entries.contains(entry));
-        self.old_indexes.extend(replaced.flat_map(|entry| entry["ModifyIndex"].as_u64()));
+        self.old_indexes
+            .extend(replaced.flat_map(|entry| entry["ModifyIndex"].as_u64()));
     }
 
     /// Often one that is held, or has been lost.
     fn key(&mut self) -> String {
-        let held =
-            self.entries.iter().filter(|entry| entry["Session"].is_string()).map(|it| text(&it["Key"]));
+        let held = self
+            .entries
+            .iter()
+            .filter(|entry| entry["Session"].is_string())
+            .map(|it| text(&it["Key"]));
         let mut contested = Vec::from_iter(held.chain(self.delayed.iter().cloned()));
         contested.retain(|key| key.starts_with(&self.folder));
         match self.rng.choice(contested) {
@@ -319,7 +463,10 @@ impl<'a> Sequence<'a> {
     }
 
     fn entry(&self, key: &str) -> &Value {
-        self.entries.iter().find(|entry| entry["Key"] == key).unwrap_or(&Value::Null)
+        self.entries
+            .iter()
+            .find(|entry| entry["Key"] == key)
+            .unwrap_or(&Value::Null)
     }
 
     /// Mostly the key's own.
@@ -336,7 +483,9 @@ impl<'a> Sequence<'a> {
         let holder = self.entry(key)["Session"].clone();
         match self.rng.u32(..10) {
             0..6 if holder.is_string() => text(&holder),
-            0..9 if !self.sessions.is_empty() => text(&self.rng.choice(&self.sessions).unwrap()["ID"]),
+            0..9 if !self.sessions.is_empty() => {
+                text(&self.rng.choice(&self.sessions).unwrap()["ID"])
+            }
             _ => self.rng.choice(&self.old_sessions).unwrap().clone(),
         }
     }
@@ -346,7 +495,11 @@ impl<'a> Sequence<'a> {
     }
 
     fn some<T: Clone>(&mut self, choices: &[T]) -> Vec<T> {
-        choices.iter().filter(|_| self.rng.u32(..5) < 2).cloned().collect()
+        choices
+            .iter()
+            .filter(|_| self.rng.u32(..5) < 2)
+            .cloned()
+            .collect()
     }
 
     /// Half the time, sets the field to one of `choices`.

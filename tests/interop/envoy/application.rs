@@ -61,7 +61,10 @@ impl Application {
 
     /// Listens without TLS, for a sidecar.
     pub async fn listen(&self) -> u16 {
-        let (listener, router) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), self.router());
+        let (listener, router) = (
+            TcpListener::bind("127.0.0.1:0").await.unwrap(),
+            self.router(),
+        );
         let port = listener.local_addr().unwrap().port();
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
@@ -85,7 +88,13 @@ impl Application {
 
     fn answer(&self, request: Request) -> Response {
         let values = |name| {
-            Vec::from_iter(request.headers().get_all(name).iter().map(|it| it.to_str().unwrap().to_owned()))
+            Vec::from_iter(
+                request
+                    .headers()
+                    .get_all(name)
+                    .iter()
+                    .map(|it| it.to_str().unwrap().to_owned()),
+            )
         };
         self.0.lock().unwrap().push(Visit {
             caller: request.extensions().get::<Caller>().map(Caller::to_string),
@@ -102,12 +111,16 @@ impl Application {
         let trailers = [("grpc-status", "0"), FAREWELL];
         let trailers =
             HeaderMap::from_iter(trailers.map(|it| (it.0.parse().unwrap(), it.1.parse().unwrap())));
-        let body = request.into_body().with_trailers(async { Some(Ok(trailers)) });
+        let body = request
+            .into_body()
+            .with_trailers(async { Some(Ok(trailers)) });
         ([(CONTENT_TYPE, "application/grpc")], Body::new(body)).into_response()
     }
 }
 
 async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, router: Router) {
     let service = service_fn(move |request: Request<Incoming>| router.clone().call(request));
-    _ = auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await;
+    _ = auto::Builder::new(TokioExecutor::new())
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
 }

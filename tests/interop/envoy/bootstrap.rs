@@ -28,22 +28,33 @@ impl Envoy {
     pub async fn start(mut listener: Value, next_hop: Value) -> Self {
         let (port, directory) = (free_port(), TempDir::new().unwrap());
         listener["address"] = loopback(port);
-        let bootstrap = json!({"static_resources": {"listeners": [listener], "clusters": [next_hop]}});
+        let bootstrap =
+            json!({"static_resources": {"listeners": [listener], "clusters": [next_hop]}});
         // Envoy goes by the extension.
         let file = directory.path().join("bootstrap.json");
         fs::write(&file, bootstrap.to_string()).unwrap();
 
-        let program = env::var_os("MESHPACT_ENVOY").expect("MESHPACT_ENVOY is not set; run scripts/interop");
+        let program =
+            env::var_os("MESHPACT_ENVOY").expect("MESHPACT_ENVOY is not set; run scripts/interop");
         let mut envoy = command(program);
-        envoy.args("--concurrency 1 --disable-hot-restart --log-level warn --component-log-level".split(' '));
-        envoy.arg("connection:debug,rbac:debug").arg("--config-path").arg(&file);
+        envoy.args(
+            "--concurrency 1 --disable-hot-restart --log-level warn --component-log-level"
+                .split(' '),
+        );
+        envoy
+            .arg("connection:debug,rbac:debug")
+            .arg("--config-path")
+            .arg(&file);
         let mut process = Process::spawn(envoy);
         eventually(async || {
             process.assert_running();
             TcpStream::connect(("127.0.0.1", port)).await.is_ok()
         })
         .await;
-        Self { port, _process: process }
+        Self {
+            port,
+            _process: process,
+        }
     }
 }
 
@@ -81,7 +92,11 @@ pub fn next_hop(port: u16, protocol: Protocol, tls: Option<Value>) -> Value {
 
 pub fn tcp_proxy() -> Value {
     let settings = json!({"stat_prefix": "tcp", "cluster": "next"});
-    extension("envoy.filters.network.tcp_proxy", "filters.network.tcp_proxy.v3.TcpProxy", settings)
+    extension(
+        "envoy.filters.network.tcp_proxy",
+        "filters.network.tcp_proxy.v3.TcpProxy",
+        settings,
+    )
 }
 
 /// Each Envoy adds the HTTP version in which a request reached it. Consul has no such header, but Envoy
@@ -90,7 +105,11 @@ pub const ARRIVED_AS: &str = "x-arrived-as";
 
 /// An HTTP connection manager with these `settings`, which runs `filter` before it routes.
 pub fn http_proxy(mut settings: Value, filter: Option<Value>) -> Value {
-    let router = extension("envoy.filters.http.router", "filters.http.router.v3.Router", json!({}));
+    let router = extension(
+        "envoy.filters.http.router",
+        "filters.http.router.v3.Router",
+        json!({}),
+    );
     settings["stat_prefix"] = "http".into();
     settings["http_filters"] = filter.into_iter().chain([router]).collect();
     settings["route_config"] = json!({
@@ -127,8 +146,7 @@ impl Leaf {
 
     /// Requires a client certificate, and checks it against the bundle of its own trust domain only.
     pub fn accepting(&self, bundles: &[TrustBundle], alpn: &[&str]) -> Value {
-        let domain =
-            |it: &TrustBundle| json!({"name": it.trust_domain().as_str(), "trust_bundle": roots(it)});
+        let domain = |it: &TrustBundle| json!({"name": it.trust_domain().as_str(), "trust_bundle": roots(it)});
         let validator = extension(
             "envoy.tls.cert_validator.spiffe",
             "transport_sockets.tls.v3.SPIFFECertValidatorConfig",
@@ -142,7 +160,11 @@ impl Leaf {
                 "validation_context": {"custom_validator_config": validator},
             },
         });
-        extension("tls", "transport_sockets.tls.v3.DownstreamTlsContext", context)
+        extension(
+            "tls",
+            "transport_sockets.tls.v3.DownstreamTlsContext",
+            context,
+        )
     }
 
     /// Accepts a server that has one of `ids` from `bundle`.
@@ -158,7 +180,11 @@ impl Leaf {
                 },
             },
         });
-        extension("tls", "transport_sockets.tls.v3.UpstreamTlsContext", context)
+        extension(
+            "tls",
+            "transport_sockets.tls.v3.UpstreamTlsContext",
+            context,
+        )
     }
 }
 
@@ -167,6 +193,9 @@ fn roots(bundle: &TrustBundle) -> Value {
 }
 
 fn pem(certificate: &[u8]) -> String {
-    let lines: String = certificate.chunks(48).map(|line| STANDARD.encode(line) + "\n").collect();
+    let lines: String = certificate
+        .chunks(48)
+        .map(|line| STANDARD.encode(line) + "\n")
+        .collect();
     format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }

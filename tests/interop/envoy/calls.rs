@@ -53,8 +53,15 @@ impl Way {
         let (scene, allowed, denied) = self.set_up(Protocol::Tcp).await;
         assert_eq!(allowed.tcp().await, Outcome::Served);
         let visit = scene.application.only_visit();
-        assert_eq!(visit.caller.as_deref(), (self.service == Member::Embedded).then_some("web@west"));
-        assert_eq!((visit.client_cert_header, visit.versions_at_envoys), (None, vec![]), "a hop has read it");
+        assert_eq!(
+            visit.caller.as_deref(),
+            (self.service == Member::Embedded).then_some("web@west")
+        );
+        assert_eq!(
+            (visit.client_cert_header, visit.versions_at_envoys),
+            (None, vec![]),
+            "a hop has read it"
+        );
 
         assert_eq!(denied.tcp().await, Outcome::Closed);
         assert!(scene.application.visits().is_empty());
@@ -79,7 +86,10 @@ impl Way {
 
     async fn grpc(self) {
         let (scene, allowed, denied) = self.set_up(Protocol::Grpc).await;
-        for (method, notes) in [("One", &["only"][..]), ("Each", &["first", "second", "third"])] {
+        for (method, notes) in [
+            ("One", &["only"][..]),
+            ("Each", &["first", "second", "third"]),
+        ] {
             assert_eq!(allowed.grpc(method, notes).await, Outcome::Served);
             let visit = scene.application.only_visit();
             self.assert_caller_is_known(&scene, &visit).await;
@@ -94,22 +104,35 @@ impl Way {
 
     async fn set_up(self, protocol: Protocol) -> (Scene, Client, Client) {
         let scene = Scene::new(protocol, self.gateway, self.service).await;
-        let (allowed, denied) =
-            tokio::join!(scene.client(ALLOWED, self.caller), scene.client(DENIED, self.caller));
+        let (allowed, denied) = tokio::join!(
+            scene.client(ALLOWED, self.caller),
+            scene.client(DENIED, self.caller)
+        );
         (scene, allowed, denied)
     }
 
     fn envoys(self) -> usize {
-        let sidecars = [self.caller, self.service].into_iter().filter(|it| *it == Member::EnvoySidecar);
+        let sidecars = [self.caller, self.service]
+            .into_iter()
+            .filter(|it| *it == Member::EnvoySidecar);
         sidecars.count() + usize::from(self.gateway == Gateway::Envoy)
     }
 
     /// The application is told of the caller, and not of the gateway that its connection came from.
     async fn assert_caller_is_known(self, scene: &Scene, visit: &Visit) {
         if self.service == Member::Embedded {
-            assert_eq!((visit.caller.as_deref(), &visit.client_cert_header), (Some("web@west"), &None));
+            assert_eq!(
+                (visit.caller.as_deref(), &visit.client_cert_header),
+                (Some("web@west"), &None)
+            );
         } else {
-            let first = visit.client_cert_header.as_ref().unwrap().split(',').next().unwrap();
+            let first = visit
+                .client_cert_header
+                .as_ref()
+                .unwrap()
+                .split(',')
+                .next()
+                .unwrap();
             let id = ControlPlane::of(&scene.west).await.service_id(ALLOWED);
             assert!(first.ends_with(&format!(";URI={id}")), "{first}");
         }

@@ -40,9 +40,14 @@ pub enum Outcome {
 impl Client {
     /// One request on a connection of its own, which the mesh takes for bytes.
     pub async fn tcp(&self) -> Outcome {
-        let Self::Embedded(workload) = self else { return self.http("/").await };
-        let (mut stream, mut answer) = (soon(workload.connect(api())).await.unwrap(), String::new());
-        _ = stream.write_all(b"GET / HTTP/1.1\r\nhost: api\r\nconnection: close\r\n\r\n").await;
+        let Self::Embedded(workload) = self else {
+            return self.http("/").await;
+        };
+        let (mut stream, mut answer) =
+            (soon(workload.connect(api())).await.unwrap(), String::new());
+        _ = stream
+            .write_all(b"GET / HTTP/1.1\r\nhost: api\r\nconnection: close\r\n\r\n")
+            .await;
         _ = soon(stream.read_to_string(&mut answer)).await;
         match answer.split_once("\r\n\r\n") {
             Some((head, body)) => outcome(&head[9..12], body),
@@ -88,24 +93,42 @@ async fn curl(port: u16, path: &str) -> Outcome {
             outcome(status, body)
         }
         // An empty reply, and a reset while sending or receiving.
-        Err(said) if ["(52)", "(55)", "(56)"].iter().any(|code| said.contains(code)) => Outcome::Closed,
+        Err(said)
+            if ["(52)", "(55)", "(56)"]
+                .iter()
+                .any(|code| said.contains(code)) =>
+        {
+            Outcome::Closed
+        }
         Err(said) => panic!("{said}"),
     }
 }
 
 async fn grpcurl(port: u16, method: &str, notes: &[&str]) -> Outcome {
-    let program = env::var_os("MESHPACT_GRPCURL").expect("MESHPACT_GRPCURL is not set; run scripts/interop");
+    let program =
+        env::var_os("MESHPACT_GRPCURL").expect("MESHPACT_GRPCURL is not set; run scripts/interop");
     let fields = Vec::from_iter(notes.iter().map(|note| format!(r#""text": "{note}""#)));
     let mut grpcurl = command(program);
     grpcurl.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data"));
-    grpcurl.args("-v -plaintext -proto echo.proto -d".split(' ')).arg(format!("{{{}}}", fields.join("} {")));
-    grpcurl.args([format!("127.0.0.1:{port}"), format!("interop.Echo/{method}")]);
+    grpcurl
+        .args("-v -plaintext -proto echo.proto -d".split(' '))
+        .arg(format!("{{{}}}", fields.join("} {")));
+    grpcurl.args([
+        format!("127.0.0.1:{port}"),
+        format!("interop.Echo/{method}"),
+    ]);
     match run(grpcurl).await {
         Ok(said) => {
             let (answer, trailers) = said.split_once("Response trailers received:").unwrap();
-            let echoed = answer.lines().map(str::trim).filter(|line| line.starts_with(r#""text""#));
+            let echoed = answer
+                .lines()
+                .map(str::trim)
+                .filter(|line| line.starts_with(r#""text""#));
             assert_eq!(Vec::from_iter(echoed), fields, "{said}");
-            assert!(trailers.contains(&format!("{}: {}", FAREWELL.0, FAREWELL.1)), "{said}");
+            assert!(
+                trailers.contains(&format!("{}: {}", FAREWELL.0, FAREWELL.1)),
+                "{said}"
+            );
             Outcome::Served
         }
         Err(said) if said.contains("Code: PermissionDenied") => Outcome::Denied,
@@ -120,10 +143,16 @@ async fn converse(workload: &Workload, method: &str, notes: &[&str]) -> Outcome 
     let request = Request::post(format!("/interop.Echo/{method}"))
         .header("content-type", "application/grpc")
         .header("te", "trailers")
-        .body(StreamBody::new(stream::poll_fn(move |context| queue.poll_recv(context))));
+        .body(StreamBody::new(stream::poll_fn(move |context| {
+            queue.poll_recv(context)
+        })));
     send(notes[0]);
-    let (head, mut body) =
-        workload.http_client().request(api(), request.unwrap()).await.unwrap().into_parts();
+    let (head, mut body) = workload
+        .http_client()
+        .request(api(), request.unwrap())
+        .await
+        .unwrap()
+        .into_parts();
     assert_eq!(head.status, 200);
     if let Some(status) = head.headers.get("grpc-status") {
         assert_eq!(status, "7", "{head:?}");
@@ -142,7 +171,10 @@ async fn converse(workload: &Workload, method: &str, notes: &[&str]) -> Outcome 
     drop(sender);
     let rest = body.collect().await.unwrap();
     let trailers = rest.trailers().expect("no trailers");
-    assert_eq!([&trailers["grpc-status"], &trailers[FAREWELL.0]], ["0", FAREWELL.1]);
+    assert_eq!(
+        [&trailers["grpc-status"], &trailers[FAREWELL.0]],
+        ["0", FAREWELL.1]
+    );
     Outcome::Served
 }
 

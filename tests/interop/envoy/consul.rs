@@ -25,26 +25,42 @@ pub struct ControlPlane<'a> {
 impl<'a> ControlPlane<'a> {
     pub async fn of(cluster: &'a Cluster) -> Self {
         let own = TrustBundle::clone(&cluster.identity().roots().await.unwrap().get());
-        let peer = cluster.peerings().bundles().await.unwrap().get()[0].bundle.clone();
+        let peer = cluster.peerings().bundles().await.unwrap().get()[0]
+            .bundle
+            .clone();
         Self { cluster, own, peer }
     }
 
     pub fn service_id(&self, name: &str) -> String {
-        format!("spiffe://{}/ns/default/dc/{}/svc/{name}", self.own.trust_domain(), self.cluster.datacenter())
+        format!(
+            "spiffe://{}/ns/default/dc/{}/svc/{name}",
+            self.own.trust_domain(),
+            self.cluster.datacenter()
+        )
     }
 
     pub fn gateway_id(&self) -> String {
-        format!("spiffe://{}/gateway/mesh/dc/{}", self.own.trust_domain(), self.cluster.datacenter())
+        format!(
+            "spiffe://{}/gateway/mesh/dc/{}",
+            self.own.trust_domain(),
+            self.cluster.datacenter()
+        )
     }
 
     pub fn exported_name(&self) -> String {
-        format!("api.default.default.west.external.{}", self.own.trust_domain())
+        format!(
+            "api.default.default.west.external.{}",
+            self.own.trust_domain()
+        )
     }
 
     /// The exporter's gateway, in front of the mTLS port of `api`.
     pub async fn gateway(&self, protocol: Protocol, port: u16) -> Envoy {
         let (mut chain, next) = if protocol == Protocol::Tcp {
-            (json!({"filters": [tcp_proxy()]}), next_hop(port, protocol, None))
+            (
+                json!({"filters": [tcp_proxy()]}),
+                next_hop(port, protocol, None),
+            )
         } else {
             let leaf = Leaf::issue(self.cluster, &self.gateway_id()).await;
             let internal_name = format!("api.default.east.internal.{}", self.own.trust_domain());
@@ -62,7 +78,11 @@ impl<'a> ControlPlane<'a> {
             "filters.listener.tls_inspector.v3.TlsInspector",
             json!({}),
         );
-        Envoy::start(json!({"listener_filters": [inspector], "filter_chains": [chain]}), next).await
+        Envoy::start(
+            json!({"listener_filters": [inspector], "filter_chains": [chain]}),
+            next,
+        )
+        .await
     }
 
     /// The public listener of the sidecar of `api`, whose application is on `port`.
@@ -70,17 +90,33 @@ impl<'a> ControlPlane<'a> {
         let rules = self.rules(protocol);
         let (filters, alpn): (_, &[_]) = if protocol == Protocol::Tcp {
             let settings = json!({"stat_prefix": "connect_authz", "rules": rules});
-            let rbac = extension("envoy.filters.network.rbac", "filters.network.rbac.v3.RBAC", settings);
+            let rbac = extension(
+                "envoy.filters.network.rbac",
+                "filters.network.rbac.v3.RBAC",
+                settings,
+            );
             (json!([rbac, tcp_proxy()]), &[])
         } else {
-            let rbac =
-                extension("envoy.filters.http.rbac", "filters.http.rbac.v3.RBAC", json!({"rules": rules}));
+            let rbac = extension(
+                "envoy.filters.http.rbac",
+                "filters.http.rbac.v3.RBAC",
+                json!({"rules": rules}),
+            );
             let mut settings = naming_callers("APPEND_FORWARD");
             settings["normalize_path"] = true.into();
             let filters = json!([http_proxy(settings, Some(rbac))]);
-            (filters, if speaks_http2(protocol) { &["h2", "http/1.1"] } else { &["http/1.1"] })
+            (
+                filters,
+                if speaks_http2(protocol) {
+                    &["h2", "http/1.1"]
+                } else {
+                    &["http/1.1"]
+                },
+            )
         };
-        let tls = Leaf::issue(self.cluster, &self.service_id("api")).await.accepting(&self.bundles(), alpn);
+        let tls = Leaf::issue(self.cluster, &self.service_id("api"))
+            .await
+            .accepting(&self.bundles(), alpn);
         let listener = json!({"filter_chains": [{"transport_socket": tls, "filters": filters}]});
         Envoy::start(listener, next_hop(port, protocol, None)).await
     }
@@ -89,10 +125,20 @@ impl<'a> ControlPlane<'a> {
     pub async fn outbound_sidecar(&self, caller: &str, imported: &Service) -> Envoy {
         let meta = &json!(imported)["Connect"]["PeerMeta"];
         let protocol = serde_json::from_value(meta["Protocol"].clone()).unwrap();
-        let ids = Vec::from_iter(meta["SpiffeID"].as_array().unwrap().iter().map(|id| id.as_str().unwrap()));
+        let ids = Vec::from_iter(
+            meta["SpiffeID"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|id| id.as_str().unwrap()),
+        );
         let leaf = Leaf::issue(self.cluster, &self.service_id(caller)).await;
         let tls = leaf.dialing(meta["SNI"][0].as_str().unwrap(), &self.peer, &ids);
-        let filter = if protocol == Protocol::Tcp { tcp_proxy() } else { http_proxy(json!({}), None) };
+        let filter = if protocol == Protocol::Tcp {
+            tcp_proxy()
+        } else {
+            http_proxy(json!({}), None)
+        };
         let listener = json!({"filter_chains": [{"filters": [filter]}]});
         Envoy::start(listener, next_hop(imported.port, protocol, Some(tls))).await
     }
@@ -104,13 +150,20 @@ impl<'a> ControlPlane<'a> {
     /// The scene's intentions under default deny.
     fn rules(&self, protocol: Protocol) -> Value {
         let regex = |pattern: String| json!({"safe_regex": {"regex": pattern}});
-        let holder = |id: &str| json!({"authenticated": {"principal_name": regex(format!("^{id}$"))}});
-        let source = format!("spiffe://{}/ns/default/dc/[^/]+/svc/{ALLOWED}", self.peer.trust_domain());
+        let holder =
+            |id: &str| json!({"authenticated": {"principal_name": regex(format!("^{id}$"))}});
+        let source = format!(
+            "spiffe://{}/ns/default/dc/[^/]+/svc/{ALLOWED}",
+            self.peer.trust_domain()
+        );
         let Some(forbidden) = forbidden_path(protocol) else {
             let policy = json!({"principals": [holder(&source)], "permissions": [{"any": true}]});
             return json!({"action": "ALLOW", "policies": {"consul-intentions-layer4": policy}});
         };
-        let gateway = holder(&format!("spiffe://{}/gateway/mesh/dc/[^/]+", self.own.trust_domain()));
+        let gateway = holder(&format!(
+            "spiffe://{}/gateway/mesh/dc/[^/]+",
+            self.own.trust_domain()
+        ));
         let named_first = json!({"header": {
             "name": "x-forwarded-client-cert",
             "string_match": regex(format!("^[^,]+;URI={source}(?:,.*)?$")),

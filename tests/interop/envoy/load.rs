@@ -10,15 +10,24 @@ use crate::process::{command, run};
 
 const REQUESTS: usize = 2000;
 
-async fn every_request_succeeds(protocol: Protocol, caller: Member, gateway: Gateway, service: Member) {
+async fn every_request_succeeds(
+    protocol: Protocol,
+    caller: Member,
+    gateway: Gateway,
+    service: Member,
+) {
     let scene = Scene::new(protocol, gateway, service).await;
     let client = scene.client(ALLOWED, caller).await;
-    let Client::Proxied { port, .. } = &client else { panic!("h2load needs a sidecar") };
+    let Client::Proxied { port, .. } = &client else {
+        panic!("h2load needs a sidecar")
+    };
     // The second has more under way than we put on one connection.
     for (wire, clients, streams) in [("http/1.1", 16, 1), ("h2c", 4, 32)] {
         let mut h2load = command("h2load");
         let options = format!("--no-tls-proto={wire} -n{REQUESTS} -c{clients} -m{streams}");
-        h2load.args(options.split(' ')).arg(format!("http://127.0.0.1:{port}/"));
+        h2load
+            .args(options.split(' '))
+            .arg(format!("http://127.0.0.1:{port}/"));
         // It exits with 0 whatever became of the requests.
         let report = run(h2load).await.unwrap();
         for line in [
@@ -36,7 +45,13 @@ async fn every_request_succeeds(protocol: Protocol, caller: Member, gateway: Gat
 #[ignore = "needs h2load; run scripts/interop"]
 async fn every_request_succeeds_between_our_sidecars() {
     for protocol in [Protocol::Tcp, Protocol::Http] {
-        every_request_succeeds(protocol, Member::OurSidecar, Gateway::Ours, Member::OurSidecar).await;
+        every_request_succeeds(
+            protocol,
+            Member::OurSidecar,
+            Gateway::Ours,
+            Member::OurSidecar,
+        )
+        .await;
     }
 }
 
@@ -44,7 +59,13 @@ async fn every_request_succeeds_between_our_sidecars() {
 #[ignore = "needs Envoy and h2load; run scripts/interop"]
 async fn every_request_succeeds_from_our_sidecar_to_envoy() {
     for protocol in [Protocol::Http, Protocol::Http2] {
-        every_request_succeeds(protocol, Member::OurSidecar, Gateway::Envoy, Member::EnvoySidecar).await;
+        every_request_succeeds(
+            protocol,
+            Member::OurSidecar,
+            Gateway::Envoy,
+            Member::EnvoySidecar,
+        )
+        .await;
     }
 }
 
@@ -52,6 +73,12 @@ async fn every_request_succeeds_from_our_sidecar_to_envoy() {
 #[ignore = "needs Envoy and h2load; run scripts/interop"]
 async fn every_request_succeeds_from_envoy_to_our_sidecar() {
     for protocol in [Protocol::Http, Protocol::Http2] {
-        every_request_succeeds(protocol, Member::EnvoySidecar, Gateway::Ours, Member::OurSidecar).await;
+        every_request_succeeds(
+            protocol,
+            Member::EnvoySidecar,
+            Gateway::Ours,
+            Member::OurSidecar,
+        )
+        .await;
     }
 }

@@ -54,12 +54,27 @@ pub struct Scene {
 
 impl Scene {
     pub async fn new(protocol: Protocol, gateway: Gateway, service: Member) -> Self {
-        Self::with_west(Cluster::builder("west").start().await.unwrap(), protocol, gateway, service).await
+        Self::with_west(
+            Cluster::builder("west").start().await.unwrap(),
+            protocol,
+            gateway,
+            service,
+        )
+        .await
     }
 
-    pub async fn with_west(west: Cluster, protocol: Protocol, gateway: Gateway, service: Member) -> Self {
+    pub async fn with_west(
+        west: Cluster,
+        protocol: Protocol,
+        gateway: Gateway,
+        service: Member,
+    ) -> Self {
         let east = Cluster::builder("east");
-        let east = if gateway == Gateway::Ours { east.gateway("127.0.0.1:0") } else { east };
+        let east = if gateway == Gateway::Ours {
+            east.gateway("127.0.0.1:0")
+        } else {
+            east
+        };
         let (east, application) = (east.start().await.unwrap(), Application::default());
         peer(&east, &west).await;
         write_policy(&east, protocol).await;
@@ -74,10 +89,22 @@ impl Scene {
             proxies.push(Box::new(envoy));
         }
 
-        east.exports().add("api", Consumer::peer("west")).await.unwrap();
-        let imported = until(west.catalog().instances(Query::new(api()).mesh()).await, |all| all.len() == 1);
+        east.exports()
+            .add("api", Consumer::peer("west"))
+            .await
+            .unwrap();
+        let imported = until(
+            west.catalog().instances(Query::new(api()).mesh()).await,
+            |all| all.len() == 1,
+        );
         let imported = imported.await[0].service.clone();
-        Self { east, west, application, imported, _proxies: proxies }
+        Self {
+            east,
+            west,
+            application,
+            imported,
+            _proxies: proxies,
+        }
     }
 
     /// Starts `name` in `west`, with `api` as its upstream.
@@ -88,12 +115,22 @@ impl Scene {
                 let port = free_port();
                 let mut upstream = Upstream::new("api".parse().unwrap(), port);
                 upstream.destination_peer = Some("east".parse().unwrap());
-                let instance = sidecar_of(name, free_port(), |proxy| proxy.upstreams.push(upstream));
-                Client::Proxied { port, _sidecar: start_sidecar(&self.west, &instance).await }
+                let instance =
+                    sidecar_of(name, free_port(), |proxy| proxy.upstreams.push(upstream));
+                Client::Proxied {
+                    port,
+                    _sidecar: start_sidecar(&self.west, &instance).await,
+                }
             }
             Member::EnvoySidecar => {
-                let envoy = ControlPlane::of(&self.west).await.outbound_sidecar(name, &self.imported).await;
-                Client::Proxied { port: envoy.port, _sidecar: Box::new(envoy) }
+                let envoy = ControlPlane::of(&self.west)
+                    .await
+                    .outbound_sidecar(name, &self.imported)
+                    .await;
+                Client::Proxied {
+                    port: envoy.port,
+                    _sidecar: Box::new(envoy),
+                }
             }
         }
     }
@@ -135,9 +172,13 @@ async fn start_api(
         return (port, None);
     }
     let local_port = application.listen().await;
-    let registration = |port| sidecar_of("api", port, |proxy| proxy.local_service_port = local_port);
+    let registration =
+        |port| sidecar_of("api", port, |proxy| proxy.local_service_port = local_port);
     let (port, sidecar): (_, Box<dyn Any>) = if member == Member::EnvoySidecar {
-        let envoy = ControlPlane::of(east).await.inbound_sidecar(protocol, local_port).await;
+        let envoy = ControlPlane::of(east)
+            .await
+            .inbound_sidecar(protocol, local_port)
+            .await;
         (envoy.port, Box::new(envoy))
     } else {
         let port = free_port();
@@ -150,18 +191,27 @@ async fn start_api(
 }
 
 async fn start_sidecar(cluster: &Cluster, instance: &Instance) -> Box<Sidecar> {
-    Box::new(Sidecar::start(cluster, Watch::fixed(Some(instance.service.clone()))).await.unwrap())
+    Box::new(
+        Sidecar::start(cluster, Watch::fixed(Some(instance.service.clone())))
+            .await
+            .unwrap(),
+    )
 }
 
 fn sidecar_of(service: &str, port: u16, change: impl FnOnce(&mut Proxy)) -> Instance {
     let mut proxy = Proxy::new(service.parse().unwrap());
-    proxy.config.insert("bind_address".into(), "127.0.0.1".into());
+    proxy
+        .config
+        .insert("bind_address".into(), "127.0.0.1".into());
     change(&mut proxy);
     let mut instance = on_loopback(&format!("{service}-sidecar-proxy"), port);
-    (instance.service.kind, instance.service.proxy) = (ServiceKind::ConnectProxy, Some(proxy.into()));
+    (instance.service.kind, instance.service.proxy) =
+        (ServiceKind::ConnectProxy, Some(proxy.into()));
     instance
 }
 
 fn on_loopback(service: &str, port: u16) -> Instance {
-    Instance::new(service, format!("127.0.0.1:{port}")).unwrap().with_health(Health::Passing)
+    Instance::new(service, format!("127.0.0.1:{port}"))
+        .unwrap()
+        .with_health(Health::Passing)
 }

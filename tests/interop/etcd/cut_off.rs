@@ -18,9 +18,13 @@ async fn a_leader_that_is_cut_off_serves_only_stale_reads_until_it_is_back() {
         sever(&scene, leader);
         other.put("kv/color", "green").await;
         // Also before it has noticed.
-        let (read, written) =
-            tokio::join!(alone.request("GET", "kv/color", ""), alone.request("PUT", "kv/color", "blue"));
-        [read, written].iter().for_each(|reply| reply.is(503, "cut off"));
+        let (read, written) = tokio::join!(
+            alone.request("GET", "kv/color", ""),
+            alone.request("PUT", "kv/color", "blue")
+        );
+        [read, written]
+            .iter()
+            .for_each(|reply| reply.is(503, "cut off"));
         assert_cut_off(alone, "red").await;
         scene.leader_without(leader).await;
         assert_in_touch(other).await;
@@ -29,7 +33,10 @@ async fn a_leader_that_is_cut_off_serves_only_stale_reads_until_it_is_back() {
         scene.leader().await;
         assert_in_touch(alone).await;
         assert_eq!(alone.value("color").await.unwrap(), "green");
-        assert_eq!(alone.read("status/leader").await, other.read("status/leader").await);
+        assert_eq!(
+            alone.read("status/leader").await,
+            other.read("status/leader").await
+        );
         alone.put("kv/color", "white").await;
         assert_eq!(other.value("color").await.unwrap(), "white");
     }
@@ -50,8 +57,20 @@ async fn a_stale_snapshot_can_be_saved_without_a_quorum() {
         assert_cut_off(server, "red").await;
     }
     let server = &scene.servers[0];
-    assert!(server.try_meshpact("snapshot save ours.snap").await.unwrap_err().contains("cut off"));
-    assert!(server.try_consul("snapshot save theirs.snap").await.unwrap_err().contains("cut off"));
+    assert!(
+        server
+            .try_meshpact("snapshot save ours.snap")
+            .await
+            .unwrap_err()
+            .contains("cut off")
+    );
+    assert!(
+        server
+            .try_consul("snapshot save theirs.snap")
+            .await
+            .unwrap_err()
+            .contains("cut off")
+    );
     server.meshpact("snapshot save --stale ours.snap").await;
     server.consul("snapshot save -stale theirs.snap").await;
 
@@ -72,8 +91,13 @@ async fn servers_keep_what_they_know_when_etcd_comes_back_empty() {
     assert_eq!(scene.servers[1].value("color").await.unwrap(), "red");
     scene.etcd.wipe(0);
     scene.etcd.healthy().await;
-    let is_refusing =
-        async || scene.servers[1].request("GET", "kv/color", "").await.text.contains("gone back");
+    let is_refusing = async || {
+        scene.servers[1]
+            .request("GET", "kv/color", "")
+            .await
+            .text
+            .contains("gone back")
+    };
     patiently(is_refusing).await;
 
     // Also once etcd has got further than it was.
@@ -82,9 +106,14 @@ async fn servers_keep_what_they_know_when_etcd_comes_back_empty() {
         scene.servers[0].put("kv/other", number).await;
     }
     let survivor = &scene.servers[1];
-    survivor.request("PUT", "kv/color", "blue").await.is(503, "gone back");
+    survivor
+        .request("PUT", "kv/color", "blue")
+        .await
+        .is(503, "gone back");
     survivor.meshpact("snapshot save --stale last.snap").await;
-    scene.servers[0].meshpact(&format!("snapshot restore {}", survivor.file("last.snap"))).await;
+    scene.servers[0]
+        .meshpact(&format!("snapshot restore {}", survivor.file("last.snap")))
+        .await;
     assert_eq!(scene.servers[0].value("color").await.unwrap(), "red");
 }
 
@@ -103,8 +132,15 @@ async fn assert_cut_off(server: &Daemon, last_color: &str) {
     let stale = server.request("GET", "kv/color?stale&raw", "").await;
     assert_eq!((stale.status, stale.text.as_str()), (200, last_color));
     assert_eq!(stale.headers["x-consul-knownleader"], "false");
-    let age: u64 = stale.headers["x-consul-lastcontact"].to_str().unwrap().parse().unwrap();
-    assert!((1_000..60_000).contains(&age), "the last contact was {age} ms ago");
+    let age: u64 = stale.headers["x-consul-lastcontact"]
+        .to_str()
+        .unwrap()
+        .parse()
+        .unwrap();
+    assert!(
+        (1_000..60_000).contains(&age),
+        "the last contact was {age} ms ago"
+    );
     assert_eq!(server.read("status/leader").await, "");
     assert_eq!(store_reachable(server).await, "0");
 }
@@ -118,7 +154,10 @@ async fn assert_in_touch(server: &Daemon) {
 }
 
 async fn store_reachable(server: &Daemon) -> String {
-    let request = format!("GET /metrics HTTP/1.1\r\nhost: {}\r\nconnection: close\r\n\r\n", server.http);
+    let request = format!(
+        "GET /metrics HTTP/1.1\r\nhost: {}\r\nconnection: close\r\n\r\n",
+        server.http
+    );
     let (_, metrics) = raw_http(TcpStream::connect(server.http).await.unwrap(), &request).await;
     crate::host::field(&metrics, "meshpact_store_reachable").into()
 }

@@ -29,21 +29,37 @@ async fn connect(endpoints: String) -> EtcdStore {
 /// give up on a call long before the store would.
 async fn rides_out(store: &EtcdStore, limit: Duration, fault: impl Future<Output = ()>) {
     let lease = store.grant_lease(LEASE).await.unwrap();
-    let start = store.commit(Transaction::default().put("held", "", Some(lease))).await.unwrap().revision;
+    let start = store
+        .commit(Transaction::default().put("held", "", Some(lease)))
+        .await
+        .unwrap()
+        .revision;
     feed(store, start - 1, start).await;
     fault.await;
     let (began, patience) = (Instant::now(), Duration::from_millis(500));
-    let renewing = eventually(async || timeout(patience, store.renew_lease(lease)).await == Ok(Ok(())));
+    let renewing =
+        eventually(async || timeout(patience, store.renew_lease(lease)).await == Ok(Ok(())));
     let writing = async {
         let mut written = None;
         eventually(async || {
-            written = timeout(patience, store.commit(put("a", "1"))).await.ok().and_then(Result::ok);
+            written = timeout(patience, store.commit(put("a", "1")))
+                .await
+                .ok()
+                .and_then(Result::ok);
             written.is_some()
         })
         .await;
         let end = written.unwrap().revision;
-        let revisions = Vec::from_iter(feed(store, start, end).await.iter().map(|commit| commit.revision));
-        assert!(revisions.starts_with(&Vec::from_iter(start + 1..=end)), "{revisions:?}");
+        let revisions = Vec::from_iter(
+            feed(store, start, end)
+                .await
+                .iter()
+                .map(|commit| commit.revision),
+        );
+        assert!(
+            revisions.starts_with(&Vec::from_iter(start + 1..=end)),
+            "{revisions:?}"
+        );
     };
     tokio::join!(renewing, writing);
     assert!(began.elapsed() < limit, "took {:?}", began.elapsed());
@@ -53,16 +69,35 @@ async fn rides_out(store: &EtcdStore, limit: Duration, fault: impl Future<Output
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_follower_that_is_paused_killed_or_cut_off_is_left() {
-    let mut etcd = Etcd::start_with(3, Options { peer_links: true, ..Options::default() }).await;
+    let mut etcd = Etcd::start_with(
+        3,
+        Options {
+            peer_links: true,
+            ..Options::default()
+        },
+    )
+    .await;
     let follower = (etcd.leader().await + 1) % 3;
-    rides_out(&connect(etcd.endpoints_from(follower)).await, FAIL_OVER, etcd.pause(follower)).await;
+    rides_out(
+        &connect(etcd.endpoints_from(follower)).await,
+        FAIL_OVER,
+        etcd.pause(follower),
+    )
+    .await;
     // Nor does it hold up a new store.
-    timeout(FAIL_OVER, connect(etcd.endpoints_from(follower))).await.unwrap();
+    timeout(FAIL_OVER, connect(etcd.endpoints_from(follower)))
+        .await
+        .unwrap();
     etcd.resume(follower).await;
     etcd.healthy().await;
 
     let follower = (etcd.leader().await + 1) % 3;
-    rides_out(&connect(etcd.endpoints_from(follower)).await, FAIL_OVER, async { etcd.kill(follower) }).await;
+    rides_out(
+        &connect(etcd.endpoints_from(follower)).await,
+        FAIL_OVER,
+        async { etcd.kill(follower) },
+    )
+    .await;
     etcd.restart(follower);
     etcd.healthy().await;
 
@@ -71,7 +106,11 @@ async fn a_follower_that_is_paused_killed_or_cut_off_is_left() {
     let cut_off = connect(etcd.endpoint(follower)).await;
     rides_out(&store, FAIL_OVER, async { etcd.isolate(follower) }).await;
     // It would answer a barrier at once, from its own copy, if it were allowed to.
-    let barrier = timeout(Duration::from_millis(200), cut_off.commit(Transaction::default())).await;
+    let barrier = timeout(
+        Duration::from_millis(200),
+        cut_off.commit(Transaction::default()),
+    )
+    .await;
     assert!(!matches!(barrier, Ok(Ok(_))), "{barrier:?}");
 }
 
@@ -81,30 +120,54 @@ async fn a_lease_outlasts_the_loss_of_etcds_leader() {
     let mut etcd = Etcd::start(3).await;
     // These wait for an election too, which can take more than one round.
     let leader = etcd.leader().await;
-    rides_out(&connect(etcd.endpoints_from(leader)).await, 2 * LEASE, etcd.pause(leader)).await;
+    rides_out(
+        &connect(etcd.endpoints_from(leader)).await,
+        2 * LEASE,
+        etcd.pause(leader),
+    )
+    .await;
     etcd.resume(leader).await;
     etcd.healthy().await;
     let leader = etcd.leader().await;
-    rides_out(&connect(etcd.endpoints_from(leader)).await, 2 * LEASE, async { etcd.kill(leader) }).await;
+    rides_out(
+        &connect(etcd.endpoints_from(leader)).await,
+        2 * LEASE,
+        async { etcd.kill(leader) },
+    )
+    .await;
 }
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_stalled_link_is_left_and_the_write_in_it_is_not_sent_again() {
     let etcd = Etcd::start(1).await;
-    let (first, second) = (Link::to(etcd.address(0)).await, Link::to(etcd.address(0)).await);
-    let store = connect(format!("{},{},{}", first.address(), second.address(), etcd.address(0))).await;
+    let (first, second) = (
+        Link::to(etcd.address(0)).await,
+        Link::to(etcd.address(0)).await,
+    );
+    let store = connect(format!(
+        "{},{},{}",
+        first.address(),
+        second.address(),
+        etcd.address(0)
+    ))
+    .await;
     first.stall();
     second.stall();
-    let (write, read) = tokio::join!(store.commit(put("lost", "")), timeout(FAIL_OVER, store.snapshot()));
+    let (write, read) = tokio::join!(
+        store.commit(put("lost", "")),
+        timeout(FAIL_OVER, store.snapshot())
+    );
     refused(write, ErrorKind::TimedOut, "may or may not take effect");
     read.unwrap().unwrap();
     assert!(contents(&store).await.is_empty());
 
     let link = Link::to(etcd.address(0)).await;
-    rides_out(&connect(format!("{},{}", link.address(), etcd.address(0))).await, FAIL_OVER, async {
-        link.stall()
-    })
+    rides_out(
+        &connect(format!("{},{}", link.address(), etcd.address(0))).await,
+        FAIL_OVER,
+        async { link.stall() },
+    )
     .await;
 }
 
@@ -132,25 +195,44 @@ async fn without_a_quorum_every_call_fails_until_it_is_back() {
         late
     );
     assert!(began.elapsed() < 2 * LEASE);
-    for result in
-        [barrier.map(drop), snapshot.map(drop), fed.map(drop), connected.map(drop), write.map(drop), renewed]
-    {
-        let error =
-            refused(result, ErrorKind::Unavailable, &format!("{}: it has no leader", etcd.address(0)));
-        assert!(error.to_string().contains(&format!("cannot reach {}", etcd.address(2))), "{error}");
+    for result in [
+        barrier.map(drop),
+        snapshot.map(drop),
+        fed.map(drop),
+        connected.map(drop),
+        write.map(drop),
+        renewed,
+    ] {
+        let error = refused(
+            result,
+            ErrorKind::Unavailable,
+            &format!("{}: it has no leader", etcd.address(0)),
+        );
+        assert!(
+            error
+                .to_string()
+                .contains(&format!("cannot reach {}", etcd.address(2))),
+            "{error}"
+        );
     }
 
     etcd.restart(1);
     eventually(async || store.commit(Transaction::default()).await.is_ok()).await;
     let end = store.commit(put("c", "1")).await.unwrap().revision;
-    assert_eq!(feed(&store, start, end).await.last().unwrap().written[0].key, "c");
+    assert_eq!(
+        feed(&store, start, end).await.last().unwrap().written[0].key,
+        "c"
+    );
     store.renew_lease(lease).await.unwrap();
 }
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_member_of_another_cluster_is_never_used() {
-    let ((mut ours, other), brief) = (tokio::join!(Etcd::start(1), Etcd::start(1)), Duration::from_secs(1));
+    let ((mut ours, other), brief) = (
+        tokio::join!(Etcd::start(1), Etcd::start(1)),
+        Duration::from_secs(1),
+    );
     let link = Link::to(other.address(0)).await;
     link.cut();
     let store = connect(format!("{},{}", ours.address(0), link.address())).await;
@@ -166,9 +248,16 @@ async fn a_member_of_another_cluster_is_never_used() {
 #[ignore = "needs etcd; run scripts/interop"]
 async fn dropping_the_last_handle_ends_every_task() {
     let etcd = Etcd::start(1).await;
-    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let tasks = || {
+        tokio::runtime::Handle::current()
+            .metrics()
+            .num_alive_tasks()
+    };
     let (before, store) = (tasks(), etcd.store().await);
-    let (clone, revision) = (store.clone(), store.commit(put("a", "1")).await.unwrap().revision);
+    let (clone, revision) = (
+        store.clone(),
+        store.commit(put("a", "1")).await.unwrap().revision,
+    );
     drop(store);
     feed(&clone, revision - 1, revision).await;
     drop(clone);

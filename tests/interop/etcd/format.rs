@@ -14,17 +14,31 @@ use crate::{api::exchange, support::*};
 #[ignore = "needs etcd; run scripts/interop"]
 async fn the_records_of_format_1_open_whole() {
     let etcd = Etcd::start(1).await;
-    let (store, dump) = (etcd.store().await, include_str!("../../data/format-1-etcd/records.json"));
+    let (store, dump) = (
+        etcd.store().await,
+        include_str!("../../data/format-1-etcd/records.json"),
+    );
     let mut keys = Vec::new();
     for record in serde_json::from_str::<Vec<Value>>(dump).unwrap() {
-        let (key, value) =
-            (record["key"].as_str().unwrap(), BASE64_STANDARD.decode(record["value"].as_str().unwrap()));
+        let (key, value) = (
+            record["key"].as_str().unwrap(),
+            BASE64_STANDARD.decode(record["value"].as_str().unwrap()),
+        );
         let own_key = key.strip_prefix("meshpact/").unwrap().to_owned();
-        store.commit(Transaction::default().put(own_key, value.unwrap(), None)).await.unwrap();
+        store
+            .commit(Transaction::default().put(own_key, value.unwrap(), None))
+            .await
+            .unwrap();
         keys.push(key.to_owned());
     }
-    let listed = etcd.ctl(&["get", "--prefix", "--keys-only", "meshpact/"]).await;
-    assert!(keys.iter().all(|key| listed.lines().any(|line| line == key)), "{listed}");
+    let listed = etcd
+        .ctl(&["get", "--prefix", "--keys-only", "meshpact/"])
+        .await;
+    assert!(
+        keys.iter()
+            .all(|key| listed.lines().any(|line| line == key)),
+        "{listed}"
+    );
 
     // Its own root would expire one day.
     let east = Cluster::builder("east")
@@ -33,17 +47,42 @@ async fn the_records_of_format_1_open_whole() {
         .start()
         .await
         .unwrap();
-    assert!(east.intentions().check(Source::peer("west", "web"), "db").await.unwrap().is_allowed());
+    assert!(
+        east.intentions()
+            .check(Source::peer("west", "web"), "db")
+            .await
+            .unwrap()
+            .is_allowed()
+    );
     ports_become(&east, "db", &[5432]).await;
     ports_become(&east, Target::peer("west", "cache"), &[6379]).await;
-    assert_eq!(reaches(&east, "west", PeeringState::Failing).await.remote_datacenter, "west");
+    assert_eq!(
+        reaches(&east, "west", PeeringState::Failing)
+            .await
+            .remote_datacenter,
+        "west"
+    );
     assert_eq!(status(&east, "north").await.state, PeeringState::Pending);
-    assert_eq!(east.peerings().bundles().await.unwrap().get()[0].peer, "west");
+    assert_eq!(
+        east.peerings().bundles().await.unwrap().get()[0].peer,
+        "west"
+    );
 
-    let server = Server::builder(&east).acl().bind("127.0.0.1:0").await.unwrap();
+    let server = Server::builder(&east)
+        .acl()
+        .bind("127.0.0.1:0")
+        .await
+        .unwrap();
     let admin = [("x-consul-token", "11111111-1111-4111-8111-111111111111")];
     let read = async |headers| {
-        exchange(server.local_addr(), "GET", "kv/app/color?raw", headers, String::new()).await
+        exchange(
+            server.local_addr(),
+            "GET",
+            "kv/app/color?raw",
+            headers,
+            String::new(),
+        )
+        .await
     };
     read(&admin).await.is(200, "red");
     read(&[]).await.is(403, "Permission denied");

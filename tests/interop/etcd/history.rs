@@ -25,18 +25,29 @@ async fn the_feed_reaches_a_revision_that_another_prefix_took() {
     let (east, other) = (under("east").await, under("east-2").await);
     let start = east.commit(put("a", "east")).await.unwrap().revision;
     let taken = other.commit(put("a", "other")).await.unwrap().revision;
-    assert_eq!(east.commit(Transaction::default()).await.unwrap().revision, taken);
+    assert_eq!(
+        east.commit(Transaction::default()).await.unwrap().revision,
+        taken
+    );
 
     let commits = feed(&east, start, taken).await;
     assert!(
         matches!(&commits[..], [nudge] if nudge.written.is_empty() && nudge.deleted.is_empty()),
         "{commits:?}"
     );
-    assert_eq!([contents(&east).await, contents(&other).await], [["a=east"], ["a=other"]]);
+    assert_eq!(
+        [contents(&east).await, contents(&other).await],
+        [["a=east"], ["a=other"]]
+    );
     // One nudge is enough.
     let nudged = commits[0].revision;
-    assert_eq!(east.commit(Transaction::default()).await.unwrap().revision, nudged);
-    tokio::time::timeout(Duration::from_millis(200), east.changes(nudged)).await.unwrap_err();
+    assert_eq!(
+        east.commit(Transaction::default()).await.unwrap().revision,
+        nudged
+    );
+    tokio::time::timeout(Duration::from_millis(200), east.changes(nudged))
+        .await
+        .unwrap_err();
 }
 
 #[tokio::test]
@@ -45,13 +56,21 @@ async fn clusters_share_a_prefix_or_keep_apart() {
     let etcd = Etcd::start(1).await;
     let start = async |name| {
         let store = etcd.builder().prefix(name).connect().await.unwrap();
-        soon(Cluster::builder(name).store(store).start()).await.unwrap()
+        soon(Cluster::builder(name).store(store).start())
+            .await
+            .unwrap()
     };
-    let (east, east_too, west) = (start("east").await, start("east").await, start("west").await);
+    let (east, east_too, west) = (
+        start("east").await,
+        start("east").await,
+        start("west").await,
+    );
     east.catalog().register(instance("db", 1)).await.unwrap();
     west.catalog().register(instance("db", 2)).await.unwrap();
     // This changes nothing, so its outcome is at the revision of the other cluster's write.
-    soon(east.catalog().register(instance("db", 1))).await.unwrap();
+    soon(east.catalog().register(instance("db", 1)))
+        .await
+        .unwrap();
     ports_become(&east_too, "db", &[1]).await;
     ports_become(&west, "db", &[2]).await;
 }
@@ -62,7 +81,11 @@ async fn a_deletion_is_fed_or_the_reader_is_told_to_start_again() {
     let etcd = Etcd::start(1).await;
     let store = etcd.store().await;
     let written = store.commit(put("a", "1")).await.unwrap().revision;
-    let deleted = store.commit(Transaction::default().delete("a")).await.unwrap().revision;
+    let deleted = store
+        .commit(Transaction::default().delete("a"))
+        .await
+        .unwrap()
+        .revision;
     let last = store.commit(put("b", "1")).await.unwrap().revision;
     etcd.compact(deleted).await;
     assert!(soon(store.changes(written)).await.unwrap().is_none());
@@ -78,16 +101,25 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
     let etcd = Etcd::start(1).await;
     let store = etcd.store().await;
     let small = (0..KEYS).step_by(125).map(|first| {
-        (first..first + 125)
-            .fold(Transaction::default(), |all, key| all.put(format!("small/{key:040}"), "", None))
+        (first..first + 125).fold(Transaction::default(), |all, key| {
+            all.put(format!("small/{key:040}"), "", None)
+        })
     });
     // They follow the small ones, so the page that first meets them is too large.
-    let large = (0..20).map(|key| Transaction::default().put(format!("vast/{key}"), vec![1; 1 << 20], None));
+    let large = (0..20)
+        .map(|key| Transaction::default().put(format!("vast/{key}"), vec![1; 1 << 20], None));
     let fill = async |transaction| _ = store.commit(transaction).await.unwrap();
-    stream::iter(small.chain(large)).for_each_concurrent(4, fill).await;
+    stream::iter(small.chain(large))
+        .for_each_concurrent(4, fill)
+        .await;
 
-    let rewriting =
-        eventually(async || !store.commit(put("a", "").put("z", "", None)).await.unwrap().committed);
+    let rewriting = eventually(async || {
+        !store
+            .commit(put("a", "").put("z", "", None))
+            .await
+            .unwrap()
+            .committed
+    });
     store.commit(put("a", "").put("z", "", None)).await.unwrap();
     let snapshot = tokio::select! {
         snapshot = store.snapshot() => snapshot.unwrap(),
@@ -95,11 +127,20 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
     };
     let entries = &snapshot.entries;
     assert!(entries.len() == KEYS + 22 && entries.is_sorted_by(|one, next| one.key < next.key));
-    assert_eq!([entries[0].revision, entries[KEYS + 21].revision], [snapshot.revision; 2]);
+    assert_eq!(
+        [entries[0].revision, entries[KEYS + 21].revision],
+        [snapshot.revision; 2]
+    );
 
     // On a busy machine etcd stalls over this for longer than a write is waited for.
-    if let Err(error) = store.commit(Transaction::default().delete_prefix("small/")).await {
-        assert!(error.to_string().contains("may or may not take effect"), "{error}");
+    if let Err(error) = store
+        .commit(Transaction::default().delete_prefix("small/"))
+        .await
+    {
+        assert!(
+            error.to_string().contains("may or may not take effect"),
+            "{error}"
+        );
     }
     let mut end = None;
     eventually(async || {
@@ -108,17 +149,33 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
     })
     .await;
     let commits = feed(&store, snapshot.revision, end.unwrap().revision).await;
-    assert!(commits.iter().map(|commit| commit.deleted.len()).filter(|count| *count > 0).eq([KEYS]));
+    assert!(
+        commits
+            .iter()
+            .map(|commit| commit.deleted.len())
+            .filter(|count| *count > 0)
+            .eq([KEYS])
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_full_etcd_says_so_and_can_still_be_read() {
-    let etcd =
-        Etcd::start_with(1, Options { flags: &["--quota-backend-bytes=500000"], ..Options::default() }).await;
+    let etcd = Etcd::start_with(
+        1,
+        Options {
+            flags: &["--quota-backend-bytes=500000"],
+            ..Options::default()
+        },
+    )
+    .await;
     let store = etcd.store().await;
     store.commit(put("a", "1")).await.unwrap();
     let large = Transaction::default().put("b", vec![0; 1 << 20], None);
-    refused(store.commit(large).await, ErrorKind::Unavailable, "space quota");
+    refused(
+        store.commit(large).await,
+        ErrorKind::Unavailable,
+        "space quota",
+    );
     assert_eq!(contents(&etcd.store().await).await, ["a=1"]);
 }

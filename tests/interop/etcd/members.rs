@@ -47,10 +47,25 @@ impl Etcd {
         let mut members = Vec::new();
         for _ in 0..count {
             let [client, peer] = [(); 2].map(|()| SocketAddr::from(([127, 0, 0, 1], free_port())));
-            let link = if options.peer_links { Some(Link::to(peer).await) } else { None };
-            members.push(Member { process: None, paused: false, client, peer, link });
+            let link = if options.peer_links {
+                Some(Link::to(peer).await)
+            } else {
+                None
+            };
+            members.push(Member {
+                process: None,
+                paused: false,
+                client,
+                peer,
+                link,
+            });
         }
-        let mut etcd = Self { members, options, has_users: false, directory: TempDir::new().unwrap() };
+        let mut etcd = Self {
+            members,
+            options,
+            has_users: false,
+            directory: TempDir::new().unwrap(),
+        };
         (0..count).for_each(|member| etcd.restart(member));
         etcd.healthy().await;
         etcd
@@ -61,7 +76,15 @@ impl Etcd {
     }
 
     pub fn endpoint(&self, member: usize) -> String {
-        format!("{}://{}", if self.options.tls.is_some() { "https" } else { "http" }, self.address(member))
+        format!(
+            "{}://{}",
+            if self.options.tls.is_some() {
+                "https"
+            } else {
+                "http"
+            },
+            self.address(member)
+        )
     }
 
     pub fn endpoints(&self) -> String {
@@ -106,7 +129,12 @@ impl Etcd {
     }
 
     pub async fn back_up(&self) {
-        self.ctl(&["snapshot", "save", self.directory.path().join("backup").to_str().unwrap()]).await;
+        self.ctl(&[
+            "snapshot",
+            "save",
+            self.directory.path().join("backup").to_str().unwrap(),
+        ])
+        .await;
     }
 
     /// Puts the [backup](Self::back_up) in place of the only member's data, as etcd's guide advises: with a
@@ -117,7 +145,11 @@ impl Etcd {
         std::fs::remove_dir_all(&data).unwrap();
         let etcdutl = installed("MESHPACT_ETCDCTL").with_file_name("etcdutl");
         let can_bump = etcdutl.exists();
-        let mut restore = command(if can_bump { etcdutl } else { installed("MESHPACT_ETCDCTL") });
+        let mut restore = command(if can_bump {
+            etcdutl
+        } else {
+            installed("MESHPACT_ETCDCTL")
+        });
         let peer = format!("http://{}", self.members[0].peer);
         restore
             .args(["snapshot", "restore"])
@@ -140,7 +172,11 @@ impl Etcd {
             let neighbour = self.builder().prefix("neighbour").connect().await.unwrap();
             let mut revision = 0;
             while revision < 500 {
-                revision = neighbour.commit(crate::store_contract::put("a", "")).await.unwrap().revision;
+                revision = neighbour
+                    .commit(crate::store_contract::put("a", ""))
+                    .await
+                    .unwrap()
+                    .revision;
             }
             self.compact(revision).await;
         }
@@ -152,7 +188,12 @@ impl Etcd {
     }
 
     pub async fn resume(&mut self, member: usize) {
-        self.members[member].process.as_mut().unwrap().resume().await;
+        self.members[member]
+            .process
+            .as_mut()
+            .unwrap()
+            .resume()
+            .await;
         self.members[member].paused = false;
     }
 
@@ -165,9 +206,15 @@ impl Etcd {
     pub async fn healthy(&mut self) {
         for member in self.running() {
             eventually(async || {
-                self.members[member].process.as_mut().unwrap().assert_running();
+                self.members[member]
+                    .process
+                    .as_mut()
+                    .unwrap()
+                    .assert_running();
                 // etcdctl would wait a second before it tried a closed port again.
-                tokio::net::TcpStream::connect(self.address(member)).await.is_ok()
+                tokio::net::TcpStream::connect(self.address(member))
+                    .await
+                    .is_ok()
                     && self.ctl_at(member, &["get", "health"]).await.is_ok()
             })
             .await;
@@ -180,7 +227,9 @@ impl Etcd {
             loop {
                 for member in self.running() {
                     let status = self.status(member).await;
-                    if status.is_some_and(|status| status["leader"] == status["header"]["member_id"]) {
+                    if status
+                        .is_some_and(|status| status["leader"] == status["header"]["member_id"])
+                    {
                         return member;
                     }
                 }
@@ -191,19 +240,34 @@ impl Etcd {
 
     /// Waits until `member` knows that it has no leader.
     pub async fn leaderless(&self, member: usize) {
-        eventually(async || self.status(member).await.is_some_and(|status| status["leader"].is_null())).await;
+        eventually(async || {
+            self.status(member)
+                .await
+                .is_some_and(|status| status["leader"].is_null())
+        })
+        .await;
     }
 
     /// Forgets the history before `revision`.
     pub async fn compact(&self, revision: u64) {
-        self.ctl(&["compact", "--physical", &revision.to_string()]).await;
+        self.ctl(&["compact", "--physical", &revision.to_string()])
+            .await;
     }
 
     /// Adds a user with `permission` (`read` or `readwrite`) on `prefix`. Returns the file of its password.
     pub async fn add_user(&self, name: &str, permission: &str, prefix: &str) -> PathBuf {
-        self.ctl(&["user", "add", &format!("{name}:{name}-password")]).await;
+        self.ctl(&["user", "add", &format!("{name}:{name}-password")])
+            .await;
         self.ctl(&["role", "add", name]).await;
-        self.ctl(&["role", "grant-permission", name, "--prefix", permission, prefix]).await;
+        self.ctl(&[
+            "role",
+            "grant-permission",
+            name,
+            "--prefix",
+            permission,
+            prefix,
+        ])
+        .await;
         self.ctl(&["user", "grant-role", name, name]).await;
         let file = self.directory.path().join(format!("{name}.password"));
         std::fs::write(&file, format!("{name}-password\n")).unwrap();
@@ -223,7 +287,10 @@ impl Etcd {
     }
 
     async fn status(&self, member: usize) -> Option<Value> {
-        let json = self.ctl_at(member, &["endpoint", "status", "-w=json"]).await.ok()?;
+        let json = self
+            .ctl_at(member, &["endpoint", "status", "-w=json"])
+            .await
+            .ok()?;
         Some(serde_json::from_str::<Value>(&json).unwrap()[0]["Status"].take())
     }
 
@@ -231,8 +298,19 @@ impl Etcd {
         let mut ctl = command(installed("MESHPACT_ETCDCTL"));
         ctl.args(["--endpoints", &self.endpoint(member)])
             .args(self.has_users.then_some("--user=root:root-password"));
-        if let Some(PemFiles { ca, certificate, key, .. }) = &self.options.tls {
-            ctl.arg("--cacert").arg(ca).arg("--cert").arg(certificate).arg("--key").arg(key);
+        if let Some(PemFiles {
+            ca,
+            certificate,
+            key,
+            ..
+        }) = &self.options.tls
+        {
+            ctl.arg("--cacert")
+                .arg(ca)
+                .arg("--cert")
+                .arg(certificate)
+                .arg("--key")
+                .arg(key);
         }
         ctl.args(arguments);
         run(ctl).await
@@ -240,29 +318,63 @@ impl Etcd {
 
     fn running(&self) -> Vec<usize> {
         let runs = |member: &Member| member.process.is_some() && !member.paused;
-        (0..self.members.len()).filter(|member| runs(&self.members[*member])).collect()
+        (0..self.members.len())
+            .filter(|member| runs(&self.members[*member]))
+            .collect()
     }
 
     fn command(&self, member: usize) -> Command {
-        let advertised =
-            |member: &Member| format!("http://{}", member.link.as_ref().map_or(member.peer, Link::address));
-        let all = self.members.iter().enumerate().map(|(index, it)| format!("m{index}={}", advertised(it)));
-        let (name, client, own) = (format!("m{member}"), self.endpoint(member), &self.members[member]);
+        let advertised = |member: &Member| {
+            format!(
+                "http://{}",
+                member.link.as_ref().map_or(member.peer, Link::address)
+            )
+        };
+        let all = self
+            .members
+            .iter()
+            .enumerate()
+            .map(|(index, it)| format!("m{index}={}", advertised(it)));
+        let (name, client, own) = (
+            format!("m{member}"),
+            self.endpoint(member),
+            &self.members[member],
+        );
         let mut etcd = command(installed("MESHPACT_ETCD"));
-        etcd.args(["--name", &name, "--data-dir"]).arg(self.directory.path().join(&name));
-        etcd.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
+        etcd.args(["--name", &name, "--data-dir"])
+            .arg(self.directory.path().join(&name));
+        etcd.args([
+            "--listen-client-urls",
+            &client,
+            "--advertise-client-urls",
+            &client,
+        ]);
         etcd.args(["--listen-peer-urls", &format!("http://{}", own.peer)]);
         etcd.args(["--initial-advertise-peer-urls", &advertised(own)]);
         etcd.args(["--initial-cluster", &Vec::from_iter(all).join(",")]);
-        etcd.args(["--logger=zap", "--bcrypt-cost=4", "--enable-grpc-gateway=false"])
-            .args(self.options.flags);
+        etcd.args([
+            "--logger=zap",
+            "--bcrypt-cost=4",
+            "--enable-grpc-gateway=false",
+        ])
+        .args(self.options.flags);
         if self.members.len() == 1 {
             // It has nobody to wait for. Several keep etcd's own timing, which fail-over has to meet.
             etcd.args(["--heartbeat-interval=10", "--election-timeout=100"]);
         }
-        if let Some(PemFiles { ca, certificate, key, .. }) = &self.options.tls {
-            etcd.arg("--cert-file").arg(certificate).arg("--key-file").arg(key);
-            etcd.args(["--client-cert-auth", "--trusted-ca-file"]).arg(ca);
+        if let Some(PemFiles {
+            ca,
+            certificate,
+            key,
+            ..
+        }) = &self.options.tls
+        {
+            etcd.arg("--cert-file")
+                .arg(certificate)
+                .arg("--key-file")
+                .arg(key);
+            etcd.args(["--client-cert-auth", "--trusted-ca-file"])
+                .arg(ca);
         }
         etcd
     }

@@ -33,7 +33,8 @@ impl Setting for Etcd {
     }
 
     async fn forget_history(&self, store: &impl Store) {
-        self.compact(store.commit(put("a", "")).await.unwrap().revision).await;
+        self.compact(store.commit(put("a", "")).await.unwrap().revision)
+            .await;
     }
 }
 

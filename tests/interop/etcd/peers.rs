@@ -19,15 +19,31 @@ pub struct Peers {
 impl Peers {
     /// Peers both with the cluster of `east`, and waits for the streams.
     pub async fn of(east: &Daemon) -> Self {
-        let north = builder("north").peering_port("127.0.0.1:0").start().await.unwrap();
-        let (peers, remote) = (Self { west: cluster("west").await, north }, remote_at(east.http).await);
+        let north = builder("north")
+            .peering_port("127.0.0.1:0")
+            .start()
+            .await
+            .unwrap();
+        let (peers, remote) = (
+            Self {
+                west: cluster("west").await,
+                north,
+            },
+            remote_at(east.http).await,
+        );
         let pairs: [((&Mesh, _), (&Mesh, _)); 2] = [
             ((&remote, DATACENTER), (&peers.west, "west")),
             ((&peers.north, "north"), (&remote, DATACENTER)),
         ];
         for ((acceptor, acceptor_name), (dialer, dialer_name)) in pairs {
-            let token = acceptor.peerings().generate_token(dialer_name).await.unwrap();
-            soon(dialer.peerings().establish(acceptor_name, &token)).await.unwrap();
+            let token = acceptor
+                .peerings()
+                .generate_token(dialer_name)
+                .await
+                .unwrap();
+            soon(dialer.peerings().establish(acceptor_name, &token))
+                .await
+                .unwrap();
         }
         peers.are_active_at(east).await;
         peers
@@ -41,7 +57,12 @@ impl Peers {
     pub async fn are_active_at(&self, east: &Daemon) {
         for (name, peer) in self.both() {
             let path = format!("peering/{name}");
-            patiently(async || east.try_read(&path).await.is_some_and(|it| it["State"] == "ACTIVE")).await;
+            patiently(async || {
+                east.try_read(&path)
+                    .await
+                    .is_some_and(|it| it["State"] == "ACTIVE")
+            })
+            .await;
             reaches(peer, DATACENTER, PeeringState::Active).await;
         }
     }
@@ -50,7 +71,11 @@ impl Peers {
     pub async fn share_beacons(&self, east: &Daemon) {
         let remote = remote_at(east.http).await;
         for (name, peer) in self.both() {
-            remote.exports().add("beacon", Consumer::peer(name)).await.unwrap();
+            remote
+                .exports()
+                .add("beacon", Consumer::peer(name))
+                .await
+                .unwrap();
             share(peer, "beacon", DATACENTER).await;
         }
     }
@@ -72,8 +97,12 @@ impl Peers {
                 let beacon = Instance::new("beacon", format!("127.0.0.1:{port}")).unwrap();
                 peer.catalog().register(beacon).await.unwrap();
             }
-            let has_moved =
-                |all: Value| all.as_array().unwrap().iter().any(|it| it["Service"]["Port"] == port);
+            let has_moved = |all: Value| {
+                all.as_array()
+                    .unwrap()
+                    .iter()
+                    .any(|it| it["Service"]["Port"] == port)
+            };
             for (name, _) in self.both() {
                 let path = format!("health/service/beacon?peer={name}");
                 patiently(async || east.try_read(&path).await.is_some_and(has_moved)).await;

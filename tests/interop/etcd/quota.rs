@@ -16,7 +16,11 @@ async fn history_is_compacted_on_an_etcd_with_default_flags() {
     let etcd = Etcd::start(1).await;
     let store = etcd.store().await;
     let write = async || {
-        store.commit(Transaction::default().put("a", vec![0; 1 << 20], None)).await.unwrap().revision
+        store
+            .commit(Transaction::default().put("a", vec![0; 1 << 20], None))
+            .await
+            .unwrap()
+            .revision
     };
     let first = write().await;
     for _ in 0..40 {
@@ -35,23 +39,43 @@ async fn history_is_compacted_on_an_etcd_with_default_flags() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_server_on_a_full_etcd_serves_reads_shows_failures_and_restarts() {
-    let etcd =
-        Etcd::start_with(1, Options { flags: &["--quota-backend-bytes=2000000"], ..Options::default() })
-            .await;
-    let mut server = Daemon::server("a", free_address(), &format!("--etcd {}", etcd.endpoints())).await;
+    let etcd = Etcd::start_with(
+        1,
+        Options {
+            flags: &["--quota-backend-bytes=2000000"],
+            ..Options::default()
+        },
+    )
+    .await;
+    let mut server =
+        Daemon::server("a", free_address(), &format!("--etcd {}", etcd.endpoints())).await;
     server.put("kv/color", "red").await;
     let check = json!({"CheckID": "db", "TTL": "1h", "Status": "passing"});
-    server.put("agent/service/register", json!({"Name": "db", "Check": check})).await;
+    server
+        .put(
+            "agent/service/register",
+            json!({"Name": "db", "Check": check}),
+        )
+        .await;
 
     let neighbour = etcd.builder().prefix("neighbour").connect().await.unwrap();
     patiently(async || {
-        neighbour.commit(Transaction::default().put("a", vec![0; 500_000], None)).await.is_err()
+        neighbour
+            .commit(Transaction::default().put("a", vec![0; 500_000], None))
+            .await
+            .is_err()
     })
     .await;
-    server.request("PUT", "kv/color", "blue").await.is(503, "space quota");
+    server
+        .request("PUT", "kv/color", "blue")
+        .await
+        .is(503, "space quota");
     server.put("agent/check/fail/db", "").await;
     assert_eq!(server.read("health/service/db?passing").await, json!([]));
-    server.request("GET", "agent/metrics", "").await.is(200, "\nmeshpact_store_writable 0\n");
+    server
+        .request("GET", "agent/metrics", "")
+        .await
+        .is(200, "\nmeshpact_store_writable 0\n");
 
     server.stop().await;
     server.restart().await;

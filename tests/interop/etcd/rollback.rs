@@ -11,7 +11,8 @@ use super::{
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_server_refuses_an_etcd_that_went_back_although_its_revision_is_ahead() {
     let mut etcd = Etcd::start(1).await;
-    let mut server = Daemon::server("a", free_address(), &format!("--etcd {}", etcd.endpoints())).await;
+    let mut server =
+        Daemon::server("a", free_address(), &format!("--etcd {}", etcd.endpoints())).await;
     let intention = |action| json!({"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "web", "Action": action}]});
     server.put("config", intention("allow")).await;
     etcd.back_up().await;
@@ -29,5 +30,8 @@ async fn a_server_refuses_an_etcd_that_went_back_although_its_revision_is_ahead(
     })
     .await;
     server.request("PUT", "kv/a", "").await.is(503, "gone back");
-    assert_eq!(server.read(&format!("{check}&stale")).await["Allowed"], false);
+    assert_eq!(
+        server.read(&format!("{check}&stale")).await["Allowed"],
+        false
+    );
 }

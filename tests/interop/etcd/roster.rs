@@ -14,11 +14,22 @@ async fn consul_lists_the_servers_and_their_leader() {
     let mut scene = Scene::start(1).await;
     let (agent, first) = (scene.agent("worker").await, scene.leader().await);
     let expected = |present: &[usize], leader: usize| {
-        let state = |server| if server == leader { "leader" } else { "follower" };
-        Vec::from_iter(present.iter().map(|server| format!("server-{server} {} true", state(*server))))
+        let state = |server| {
+            if server == leader {
+                "leader"
+            } else {
+                "follower"
+            }
+        };
+        Vec::from_iter(
+            present
+                .iter()
+                .map(|server| format!("server-{server} {} true", state(*server))),
+        )
     };
-    let listed =
-        async |daemon: &Daemon| columns(&daemon.consul("operator raft list-peers").await, &[0, 3, 4]);
+    let listed = async |daemon: &Daemon| {
+        columns(&daemon.consul("operator raft list-peers").await, &[0, 3, 4])
+    };
     for daemon in scene.servers.iter().chain([&agent]) {
         assert_eq!(listed(daemon).await, expected(&[0, 1, 2], first));
         let addresses = columns(&daemon.consul("operator raft list-peers").await, &[2]);
@@ -39,21 +50,43 @@ async fn consul_lists_the_servers_and_their_leader() {
 async fn consul_lists_members_and_removes_those_that_have_failed() {
     let mut scene = Scene::start(1).await;
     let (mut doomed, mut worker) = tokio::join!(scene.agent("doomed"), scene.agent("worker"));
-    doomed.put("agent/service/register", json!({"Name": "web"})).await;
-    let servers = ["server-0 alive server", "server-1 alive server", "server-2 alive server"];
-    let all = [&["doomed alive client"][..], &servers, &["worker alive client"]].concat();
+    doomed
+        .put("agent/service/register", json!({"Name": "web"}))
+        .await;
+    let servers = [
+        "server-0 alive server",
+        "server-1 alive server",
+        "server-2 alive server",
+    ];
+    let all = [
+        &["doomed alive client"][..],
+        &servers,
+        &["worker alive client"],
+    ]
+    .concat();
     for daemon in scene.servers.iter().chain([&worker]) {
         members_become(daemon, &all).await;
     }
-    assert!(worker.try_consul("force-leave doomed").await.unwrap_err().contains("is running"));
+    assert!(
+        worker
+            .try_consul("force-leave doomed")
+            .await
+            .unwrap_err()
+            .contains("is running")
+    );
 
     doomed.process.kill();
     let follower = (scene.leader().await + 1) % 3;
     let mut dead = scene.servers.remove(follower);
     dead.process.kill();
     let is_dead = |row: &&str| row.starts_with("doomed") || row.starts_with(&dead.name);
-    let marked =
-        all.iter().map(|row| if is_dead(row) { row.replace("alive", "failed") } else { (*row).into() });
+    let marked = all.iter().map(|row| {
+        if is_dead(row) {
+            row.replace("alive", "failed")
+        } else {
+            (*row).into()
+        }
+    });
     members_become(&worker, &Vec::from_iter(marked)).await;
     assert_eq!(worker.read("health/service/web?passing").await, json!([]));
 
@@ -80,7 +113,11 @@ async fn every_server_gives_the_same_status_of_a_peering() {
     all_say(&scene.servers, "ACTIVE").await;
     for peering in follower.read("peerings").await.as_array().unwrap() {
         for list in ["ImportedServices", "ExportedServices"] {
-            assert_eq!(peering["StreamStatus"][list].as_array().unwrap().len(), 1, "{peering}");
+            assert_eq!(
+                peering["StreamStatus"][list].as_array().unwrap().len(),
+                1,
+                "{peering}"
+            );
         }
     }
 
@@ -94,7 +131,11 @@ async fn every_server_gives_the_same_status_of_a_peering() {
 async fn all_say(servers: &[Daemon], state: &str) {
     patiently(async || {
         let answers = join_all(servers.iter().map(|server| server.read("peerings"))).await;
-        let states = answers[0].as_array().unwrap().iter().map(|peering| &peering["State"]);
+        let states = answers[0]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|peering| &peering["State"]);
         states.eq(&[state; 2]) && answers.iter().all(|answer| *answer == answers[0])
     })
     .await;

@@ -38,7 +38,11 @@ pub struct Scene {
 impl Daemon {
     /// `storage` is `--etcd URL` or `--data-dir DIR`.
     pub async fn server(name: &str, grpc: SocketAddr, storage: &str) -> Self {
-        Self::start(name, &format!("server --datacenter {DATACENTER} --grpc-addr {grpc} {storage}")).await
+        Self::start(
+            name,
+            &format!("server --datacenter {DATACENTER} --grpc-addr {grpc} {storage}"),
+        )
+        .await
     }
 
     pub async fn agent(name: &str, servers: &str) -> Self {
@@ -50,7 +54,14 @@ impl Daemon {
         let line = format!("{role} --node {name} --http-addr {http} --dns-addr {dns}");
         let arguments = Vec::from_iter(line.split(' ').map(String::from));
         let process = spawn(&arguments, &directory);
-        let mut daemon = Self { name: name.into(), http, process, arguments, past: Vec::new(), directory };
+        let mut daemon = Self {
+            name: name.into(),
+            http,
+            process,
+            arguments,
+            past: Vec::new(),
+            directory,
+        };
         daemon.serves().await;
         daemon
     }
@@ -58,14 +69,21 @@ impl Daemon {
     /// Kills it if it runs, and returns when it serves again.
     pub async fn restart(&mut self) {
         self.process.kill();
-        self.past.push(std::mem::replace(&mut self.process, spawn(&self.arguments, &self.directory)));
+        self.past.push(std::mem::replace(
+            &mut self.process,
+            spawn(&self.arguments, &self.directory),
+        ));
         self.serves().await;
     }
 
     /// With SIGTERM.
     pub async fn stop(&mut self) {
         self.process.terminate().await;
-        assert!(self.process.exit().await.success(), "{} did not stop cleanly", self.name);
+        assert!(
+            self.process.exit().await.success(),
+            "{} did not stop cleanly",
+            self.name
+        );
     }
 
     pub async fn serves(&mut self) {
@@ -87,7 +105,10 @@ impl Daemon {
 
     /// `None` unless it succeeds promptly.
     pub async fn try_read(&self, path: &str) -> Option<Value> {
-        attempt(self.http, "GET", path, "", Duration::from_secs(2)).await.ok().map(|reply| reply.json())
+        attempt(self.http, "GET", path, "", Duration::from_secs(2))
+            .await
+            .ok()
+            .map(|reply| reply.json())
     }
 
     pub async fn put(&self, path: &str, body: impl ToString) -> Value {
@@ -102,7 +123,9 @@ impl Daemon {
     }
 
     pub async fn consul(&self, args: &str) -> String {
-        self.try_consul(args).await.unwrap_or_else(|error| panic!("consul {args}: {error}"))
+        self.try_consul(args)
+            .await
+            .unwrap_or_else(|error| panic!("consul {args}: {error}"))
     }
 
     pub async fn try_consul(&self, args: &str) -> Result<String, String> {
@@ -110,7 +133,9 @@ impl Daemon {
     }
 
     pub async fn meshpact(&self, args: &str) -> String {
-        self.try_meshpact(args).await.unwrap_or_else(|error| panic!("meshpact {args}: {error}"))
+        self.try_meshpact(args)
+            .await
+            .unwrap_or_else(|error| panic!("meshpact {args}: {error}"))
     }
 
     pub async fn try_meshpact(&self, args: &str) -> Result<String, String> {
@@ -143,11 +168,21 @@ impl Scene {
         }
         let server = async |(number, links): (usize, &Vec<Link>)| {
             let urls = links.iter().cycle().skip(number).take(members);
-            let urls = Vec::from_iter(urls.map(|link| format!("http://{}", link.address()))).join(",");
-            Daemon::server(&format!("server-{number}"), free_address(), &format!("--etcd {urls}")).await
+            let urls =
+                Vec::from_iter(urls.map(|link| format!("http://{}", link.address()))).join(",");
+            Daemon::server(
+                &format!("server-{number}"),
+                free_address(),
+                &format!("--etcd {urls}"),
+            )
+            .await
         };
         let servers = join_all(links.iter().enumerate().map(server)).await;
-        let scene = Self { servers, links, etcd };
+        let scene = Self {
+            servers,
+            links,
+            etcd,
+        };
         scene.leader().await;
         scene
     }
@@ -168,16 +203,27 @@ impl Scene {
 
     /// Waits until the other two have given up on `absent`, and agree on who leads.
     pub async fn leader_without(&self, absent: usize) -> usize {
-        self.leader_among(&Vec::from_iter((0..3).filter(|server| *server != absent))).await
+        self.leader_among(&Vec::from_iter((0..3).filter(|server| *server != absent)))
+            .await
     }
 
     async fn leader_among(&self, present: &[usize]) -> usize {
-        let names = Vec::from_iter(present.iter().map(|server| self.servers[*server].name.as_str()));
+        let names = Vec::from_iter(
+            present
+                .iter()
+                .map(|server| self.servers[*server].name.as_str()),
+        );
         let opinion = async |server: &usize| {
-            let roster = self.servers[*server].try_read("operator/raft/configuration").await?;
+            let roster = self.servers[*server]
+                .try_read("operator/raft/configuration")
+                .await?;
             let listed = roster["Servers"].as_array()?;
             let leader = listed.iter().position(|it| it["Leader"] == true)?;
-            listed.iter().map(|it| &it["Node"]).eq(&names).then(|| present[leader])
+            listed
+                .iter()
+                .map(|it| &it["Node"])
+                .eq(&names)
+                .then(|| present[leader])
         };
         let mut leader = None;
         patiently(async || {
@@ -214,7 +260,12 @@ pub async fn attempt(
     body: impl ToString,
     patience: Duration,
 ) -> Result<Reply, String> {
-    match tokio::time::timeout(patience, try_exchange(address, method, path, &[], body.to_string())).await {
+    match tokio::time::timeout(
+        patience,
+        try_exchange(address, method, path, &[], body.to_string()),
+    )
+    .await
+    {
         Ok(Ok(reply)) if reply.status == 200 => Ok(reply),
         Ok(Ok(reply)) => Err(format!("{} {}", reply.status, reply.text)),
         Ok(Err(error)) => Err(error.to_string()),

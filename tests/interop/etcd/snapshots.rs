@@ -24,7 +24,8 @@ async fn consul_saves_inspects_and_restores() {
     let agent = scene.agent("worker").await;
     let follower = &scene.servers[(scene.leader().await + 1) % 3];
     // More than an agent keeps of a request.
-    let noise = || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(400 << 10));
+    let noise =
+        || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(400 << 10));
     for number in 0..4 {
         agent.put(&format!("kv/large/{number}"), noise()).await;
     }
@@ -33,16 +34,31 @@ async fn consul_saves_inspects_and_restores() {
         let before = keys(daemon).await;
         let saved = daemon.consul("snapshot save backup.snap").await;
         let index = field(&saved, "Saved and verified snapshot to index");
-        assert_eq!(field(&daemon.consul("snapshot inspect backup.snap").await, "Index"), index);
+        assert_eq!(
+            field(
+                &daemon.consul("snapshot inspect backup.snap").await,
+                "Index"
+            ),
+            index
+        );
         daemon.meshpact("snapshot verify backup.snap").await;
 
         daemon.consul("kv put color green").await;
         daemon.consul("kv put later yes").await;
         daemon.consul("kv delete large/0").await;
-        agent.put("agent/service/register", json!({"Name": daemon.name})).await;
-        assert_eq!(daemon.consul("snapshot restore backup.snap").await, "Restored snapshot");
+        agent
+            .put("agent/service/register", json!({"Name": daemon.name}))
+            .await;
+        assert_eq!(
+            daemon.consul("snapshot restore backup.snap").await,
+            "Restored snapshot"
+        );
         for server in &scene.servers {
-            assert!(keys(server).await == before, "{} has other keys than were saved", server.name);
+            assert!(
+                keys(server).await == before,
+                "{} has other keys than were saved",
+                server.name
+            );
         }
         // What is running now is the agent's to say, and not the snapshot's.
         let path = format!("health/service/{}?passing", daemon.name);
@@ -64,13 +80,24 @@ async fn a_peered_cluster_moves_to_etcd_and_back() {
     }
     let identity = async |server: &Daemon| {
         let peerings = server.read("peerings").await;
-        let ids = Vec::from_iter(peerings.as_array().unwrap().iter().map(|it| it["ID"].clone()));
-        (ids, server.read("connect/ca/roots").await["ActiveRootID"].take())
+        let ids = Vec::from_iter(
+            peerings
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|it| it["ID"].clone()),
+        );
+        (
+            ids,
+            server.read("connect/ca/roots").await["ActiveRootID"].take(),
+        )
     };
     let original = identity(&server).await;
 
     for storage in [&format!("--etcd {}", etcd.endpoints()), ON_DISK] {
-        server.put(&format!("kv/{}", fastrand::u64(..)), storage).await;
+        server
+            .put(&format!("kv/{}", fastrand::u64(..)), storage)
+            .await;
         let before = keys(&server).await;
         server.meshpact("snapshot save move.snap").await;
         server.stop().await;
@@ -78,15 +105,22 @@ async fn a_peered_cluster_moves_to_etcd_and_back() {
         let next = Daemon::server("first", grpc, storage).await;
         // The peer that dials finds a stranger meanwhile.
         assert_eq!(next.read("peerings").await, json!([]));
-        next.meshpact(&format!("snapshot restore {}", server.file("move.snap"))).await;
+        next.meshpact(&format!("snapshot restore {}", server.file("move.snap")))
+            .await;
         server = next;
-        assert_eq!((keys(&server).await, &identity(&server).await), (before, &original));
+        assert_eq!(
+            (keys(&server).await, &identity(&server).await),
+            (before, &original)
+        );
         let times = peers.exchange_news(&server).await;
         println!("with {storage}, changes crossed the peerings in {times:.1?}");
         peers.are_active_at(&server).await;
         let web = workload(&*remote_at(server.http).await, "web").await;
         for (name, _) in peers.both() {
-            assert!(can_call(&web, Target::peer(name, "db")).await, "{name} does not take our certificate");
+            assert!(
+                can_call(&web, Target::peer(name, "db")).await,
+                "{name} does not take our certificate"
+            );
         }
     }
 }
@@ -116,7 +150,9 @@ async fn crash_in_mid_restore(storage: &str) {
     server.meshpact("snapshot save old.snap").await;
 
     let index = async |server: &Daemon| {
-        server.read("operator/raft/configuration?stale").await["Index"].as_u64().unwrap()
+        server.read("operator/raft/configuration?stale").await["Index"]
+            .as_u64()
+            .unwrap()
     };
     let mut interrupted = 0;
     for steps in [2, STEPS / 2, STEPS + 2] {
@@ -143,9 +179,14 @@ async fn crash_in_mid_restore(storage: &str) {
 }
 
 /// Returns all keys.
-async fn fill(server: &Daemon, numbers: std::ops::Range<usize>, word: &str) -> BTreeMap<String, Vec<u8>> {
+async fn fill(
+    server: &Daemon,
+    numbers: std::ops::Range<usize>,
+    word: &str,
+) -> BTreeMap<String, Vec<u8>> {
     let value = BASE64_STANDARD.encode(word.repeat(100));
-    let set = |number| json!({"KV": {"Verb": "set", "Key": format!("bulk/{number}"), "Value": value}});
+    let set =
+        |number| json!({"KV": {"Verb": "set", "Key": format!("bulk/{number}"), "Value": value}});
     for part in Vec::from_iter(numbers.map(set)).chunks(50) {
         server.put("txn", Value::from(part)).await;
     }
@@ -154,5 +195,8 @@ async fn fill(server: &Daemon, numbers: std::ops::Range<usize>, word: &str) -> B
 
 async fn keys(daemon: &Daemon) -> BTreeMap<String, Vec<u8>> {
     let entries = remote_at(daemon.http).await.kv().list("").await.unwrap();
-    entries.iter().map(|entry| (entry.key().into(), entry.value().into())).collect()
+    entries
+        .iter()
+        .map(|entry| (entry.key().into(), entry.value().into()))
+        .collect()
 }

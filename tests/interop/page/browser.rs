@@ -30,34 +30,57 @@ pub struct Browser {
 
 impl Browser {
     pub async fn open(server: SocketAddr, query: &str) -> Self {
-        let (address, profile) = (SocketAddr::from(([127, 0, 0, 1], free_port())), TempDir::new().unwrap());
+        let (address, profile) = (
+            SocketAddr::from(([127, 0, 0, 1], free_port())),
+            TempDir::new().unwrap(),
+        );
         let mut driver = command(installed("MESHPACT_CHROMEDRIVER"));
         driver.args([format!("--port={}", address.port()), "--url-base=v1".into()]);
         let driver = Process::spawn(driver);
-        eventually(async || try_exchange(address, "GET", "status", &[], String::new()).await.is_ok()).await;
+        eventually(async || {
+            try_exchange(address, "GET", "status", &[], String::new())
+                .await
+                .is_ok()
+        })
+        .await;
         let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
             --disable-component-update --disable-sync --disable-dev-shm-usage --hide-scrollbars";
         let mut flags = Vec::from_iter(flags.split(' ').map(String::from));
         flags.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
         flags.push(format!("--user-data-dir={}", profile.path().display()));
         // Chromium's sandbox does not start as root.
-        flags.extend((profile.path().metadata().unwrap().uid() == 0).then(|| "--no-sandbox".into()));
+        flags
+            .extend((profile.path().metadata().unwrap().uid() == 0).then(|| "--no-sandbox".into()));
         let options = json!({"binary": installed("MESHPACT_CHROMIUM"), "args": flags});
-        let wanted =
-            json!({"alwaysMatch": {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}}});
-        let started =
-            exchange(address, "POST", "session", &[], json!({"capabilities": wanted}).to_string()).await;
-        let browser =
-            Self { address, session: text(&started.json()["value"]["sessionId"]), _held: (driver, profile) };
+        let wanted = json!({"alwaysMatch": {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}}});
+        let started = exchange(
+            address,
+            "POST",
+            "session",
+            &[],
+            json!({"capabilities": wanted}).to_string(),
+        )
+        .await;
+        let browser = Self {
+            address,
+            session: text(&started.json()["value"]["sessionId"]),
+            _held: (driver, profile),
+        };
         browser.resize(1600, 1000).await;
-        browser.post("url", json!({"url": format!("http://{server}/ui/{query}")})).await;
+        browser
+            .post("url", json!({"url": format!("http://{server}/ui/{query}")}))
+            .await;
         browser
     }
 
     pub async fn resize(&self, width: u32, height: u32) {
-        let size = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
-        self.post("goog/cdp/execute", json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": size}))
-            .await;
+        let size =
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.post(
+            "goog/cdp/execute",
+            json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": size}),
+        )
+        .await;
     }
 
     /// The value of `expression`, in which `all(selector)` lists elements.
@@ -65,7 +88,8 @@ impl Browser {
         let script = format!(
             "const all = (selector) => [...document.querySelectorAll(selector)]; return {expression};"
         );
-        self.post("execute/sync", json!({"script": script, "args": []})).await
+        self.post("execute/sync", json!({"script": script, "args": []}))
+            .await
     }
 
     pub async fn until(&self, expression: &str, wanted: impl Into<Value>) {
@@ -83,8 +107,17 @@ impl Browser {
 
     /// With the mouse, on the middle of the element.
     pub async fn click(&self, selector: &str) {
-        let element = self.post("element", json!({"using": "css selector", "value": selector})).await;
-        self.mouse(json!([{"type": "pointerMove", "origin": element, "x": 0, "y": 0}]), json!([])).await;
+        let element = self
+            .post(
+                "element",
+                json!({"using": "css selector", "value": selector}),
+            )
+            .await;
+        self.mouse(
+            json!([{"type": "pointerMove", "origin": element, "x": 0, "y": 0}]),
+            json!([]),
+        )
+        .await;
     }
 
     /// Across the window.
@@ -95,8 +128,9 @@ impl Browser {
 
     /// Into whatever has the focus.
     pub async fn press(&self, keys: &str) {
-        let strokes =
-            keys.chars().flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
+        let strokes = keys
+            .chars()
+            .flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
         self.post(
             "actions",
             json!({"actions": [{"type": "key", "id": "keys", "actions": Value::from_iter(strokes)}]}),
@@ -117,23 +151,45 @@ impl Browser {
 
     /// As `target/tmp/NAME.png`.
     pub async fn screenshot(&self, name: &str) {
-        let picture =
-            self.post("goog/cdp/execute", json!({"cmd": "Page.captureScreenshot", "params": {}})).await;
-        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name).with_extension("png");
-        std::fs::write(path, BASE64_STANDARD.decode(text(&picture["data"])).unwrap()).unwrap();
+        let picture = self
+            .post(
+                "goog/cdp/execute",
+                json!({"cmd": "Page.captureScreenshot", "params": {}}),
+            )
+            .await;
+        let path = Path::new(env!("CARGO_TARGET_TMPDIR"))
+            .join(name)
+            .with_extension("png");
+        std::fs::write(
+            path,
+            BASE64_STANDARD.decode(text(&picture["data"])).unwrap(),
+        )
+        .unwrap();
     }
 
     async fn mouse(&self, before: Value, while_down: Value) {
-        let [down, up] = ["pointerDown", "pointerUp"].map(|kind| json!([{"type": kind, "button": 0}]));
-        let actions = [before, down, while_down, up].map(|steps| steps.as_array().unwrap().clone()).concat();
-        self.post("actions", json!({"actions": [{"type": "pointer", "id": "mouse", "actions": actions}]}))
-            .await;
+        let [down, up] =
+            ["pointerDown", "pointerUp"].map(|kind| json!([{"type": kind, "button": 0}]));
+        let actions = [before, down, while_down, up]
+            .map(|steps| steps.as_array().unwrap().clone())
+            .concat();
+        self.post(
+            "actions",
+            json!({"actions": [{"type": "pointer", "id": "mouse", "actions": actions}]}),
+        )
+        .await;
     }
 
     async fn post(&self, path: &str, body: Value) -> Value {
-        exchange(self.address, "POST", &format!("session/{}/{path}", self.session), &[], body.to_string())
-            .await
-            .json()["value"]
+        exchange(
+            self.address,
+            "POST",
+            &format!("session/{}/{path}", self.session),
+            &[],
+            body.to_string(),
+        )
+        .await
+        .json()["value"]
             .take()
     }
 }
@@ -142,8 +198,10 @@ impl Browser {
 impl Drop for Browser {
     fn drop(&mut self) {
         if let Ok(mut socket) = TcpStream::connect(self.address) {
-            let request =
-                format!("DELETE /v1/session/{} HTTP/1.1\r\nhost: {}\r\n\r\n", self.session, self.address);
+            let request = format!(
+                "DELETE /v1/session/{} HTTP/1.1\r\nhost: {}\r\n\r\n",
+                self.session, self.address
+            );
             _ = socket.write_all(request.as_bytes());
             _ = socket.read(&mut [0]);
         }

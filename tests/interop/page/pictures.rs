@@ -14,11 +14,13 @@ use crate::{
 
 /// In pixels on the screen, once the whole graph is fitted.
 const NAME_SIZE: &str = "13 * all('#scene')[0].transform.baseVal[1].matrix.a";
-const TEAMS: [&str; 10] =
-    ["shop", "cart", "search", "billing", "accounts", "media", "shipping", "support", "ads", "platform"];
+const TEAMS: [&str; 10] = [
+    "shop", "cart", "search", "billing", "accounts", "media", "shipping", "support", "ads",
+    "platform",
+];
 const ROLES: [&str; 20] = [
-    "web", "api", "admin", "auth", "rules", "feed", "worker", "sync", "mailer", "export", "index", "queue",
-    "rank", "audit", "cron", "cache", "store", "files", "events", "db",
+    "web", "api", "admin", "auth", "rules", "feed", "worker", "sync", "mailer", "export", "index",
+    "queue", "rank", "audit", "cron", "cache", "store", "files", "events", "db",
 ];
 
 #[tokio::test(flavor = "multi_thread")]
@@ -30,8 +32,15 @@ async fn the_demo_is_readable() {
     let demo = Process::spawn(demo);
     eventually(async || demo.log().contains(&format!("http://{address}/ui/\n"))).await;
     let browser = Browser::open(address, "?boxes=clusters,namespaces").await;
-    browser.until("[all('.node').length, all('#edges .edge').length]", [10, 9]).await;
-    browser.until("[all('.label.failing').length, all('.label.denied').length]", [1, 1]).await;
+    browser
+        .until("[all('.node').length, all('#edges .edge').length]", [10, 9])
+        .await;
+    browser
+        .until(
+            "[all('.label.failing').length, all('.label.denied').length]",
+            [1, 1],
+        )
+        .await;
     assert!(browser.value(NAME_SIZE).await.as_f64() > Some(10.0));
     browser.screenshot("10-services").await;
     browser.click("#theme").await;
@@ -46,15 +55,30 @@ async fn the_demo_is_readable() {
 #[ignore = "needs Chromium; run scripts/interop"]
 async fn two_hundred_services_are_readable() {
     let open = |name| builder(name).default_policy(Action::Allow);
-    let (home, east, north) =
-        (Api::of(open("west")).await, open("east").start().await, open("north").start().await);
+    let (home, east, north) = (
+        Api::of(open("west")).await,
+        open("east").start().await,
+        open("north").start().await,
+    );
     let clusters = [home.cluster.clone(), east.unwrap(), north.unwrap()];
     let calls = call_about(&clusters).await;
-    eventually(async || home.read("meshpact/graph").await["Edges"].as_array().unwrap().len() == calls).await;
+    eventually(async || {
+        home.read("meshpact/graph").await["Edges"]
+            .as_array()
+            .unwrap()
+            .len()
+            == calls
+    })
+    .await;
 
     let browser = Browser::open(home.address(), "?window=1h&boxes=clusters,namespaces").await;
     browser.resize(1920, 1200).await;
-    browser.until("[all('.node').length, all('#edges .edge').length]", [200, calls]).await;
+    browser
+        .until(
+            "[all('.node').length, all('#edges .edge').length]",
+            [200, calls],
+        )
+        .await;
     browser.until(&format!("{NAME_SIZE} > 9"), true).await;
     browser.screenshot("200-services").await;
     browser.press(&format!("/billing-api{ENTER}")).await;
@@ -75,7 +99,11 @@ async fn call_about(clusters: &[Cluster; 3]) -> usize {
     }
     for other in &clusters[1..] {
         peer(&clusters[0], other).await;
-        other.exports().add(&everything, Consumer::peer("west")).await.unwrap();
+        other
+            .exports()
+            .add(&everything, Consumer::peer("west"))
+            .await
+            .unwrap();
     }
     let name = |(team, role): (usize, usize)| format!("{}-{}", TEAMS[team], ROLES[role]);
     let owner = |team: usize| &clusters[team.saturating_sub(7)];
@@ -83,18 +111,35 @@ async fn call_about(clusters: &[Cluster; 3]) -> usize {
     for service @ (team, _) in
         (0..TEAMS.len()).flat_map(|team| (0..ROLES.len()).map(move |role| (team, role)))
     {
-        let workload =
-            owner(team).workload(Target::from(&name(service)).namespace(TEAMS[team])).await.unwrap();
-        tokio::spawn(workload.listen("127.0.0.1:0").await.unwrap().serve_http(fallible()));
+        let workload = owner(team)
+            .workload(Target::from(&name(service)).namespace(TEAMS[team]))
+            .await
+            .unwrap();
+        tokio::spawn(
+            workload
+                .listen("127.0.0.1:0")
+                .await
+                .unwrap()
+                .serve_http(fallible()),
+        );
         workloads.push(workload);
     }
-    let (mut random, mut pairs) = (fastrand::Rng::with_seed(7), std::collections::BTreeSet::new());
+    let (mut random, mut pairs) = (
+        fastrand::Rng::with_seed(7),
+        std::collections::BTreeSet::new(),
+    );
     for team in 0..8 {
-        pairs.extend(
-            (1..ROLES.len()).map(|role| ((team, random.usize(role.saturating_sub(7)..role)), (team, role))),
-        );
+        pairs.extend((1..ROLES.len()).map(|role| {
+            (
+                (team, random.usize(role.saturating_sub(7)..role)),
+                (team, role),
+            )
+        }));
         pairs.extend((0..7).map(|_| {
-            ((team, random.usize(..10)), (random.usize(team + 1..TEAMS.len()), random.usize(1..6)))
+            (
+                (team, random.usize(..10)),
+                (random.usize(team + 1..TEAMS.len()), random.usize(1..6)),
+            )
         }));
     }
     for (from, to) in pairs.iter().copied() {
@@ -106,13 +151,23 @@ async fn call_about(clusters: &[Cluster; 3]) -> usize {
         let request = match fate {
             0 if to.0 < 8 => {
                 let source = Source::from(name(from).as_str()).namespace(TEAMS[from.0]);
-                clusters[0].intentions().deny(source, &target).await.unwrap();
+                clusters[0]
+                    .intentions()
+                    .deny(source, &target)
+                    .await
+                    .unwrap();
                 ("/", 403)
             }
             1 => ("/broken", 500),
             _ => ("/", 200),
         };
-        call_often(&workloads[from.0 * ROLES.len() + from.1], target, request, random.usize(1..5)).await;
+        call_often(
+            &workloads[from.0 * ROLES.len() + from.1],
+            target,
+            request,
+            random.usize(1..5),
+        )
+        .await;
     }
     pairs.len()
 }

@@ -8,9 +8,16 @@ use crate::{
 #[tokio::test]
 #[ignore = "needs Consul and py-consul; run scripts/interop"]
 async fn py_consul_works_as_on_consul() {
-    for (host, name) in Host::both_with_acls().await.iter().zip(["Consul", "our server"]) {
+    for (host, name) in Host::both_with_acls()
+        .await
+        .iter()
+        .zip(["Consul", "our server"])
+    {
         host.file("tour.py", include_str!("tour.py"));
         let said = run(host.client(installed("MESHPACT_PY_CONSUL"), "-E tour.py")).await;
-        assert_eq!(said.unwrap_or_else(|error| panic!("on {name}: {error}")), "done");
+        assert_eq!(
+            said.unwrap_or_else(|error| panic!("on {name}: {error}")),
+            "done"
+        );
     }
 }

@@ -49,12 +49,17 @@ struct Call {
 }
 
 /// Each destination's sources.
-type Intentions = std::collections::BTreeMap<Name, std::collections::BTreeMap<(Origin, Name), Effect>>;
+type Intentions =
+    std::collections::BTreeMap<Name, std::collections::BTreeMap<(Origin, Name), Effect>>;
 
 const SERVICES: &[Name] = &[("default", "api"), ("default", "web"), ("team", "api")];
 const WILDCARDS: &[Name] = &[("default", "*"), ("team", "*"), ("*", "*")];
-const ORIGINS: &[Origin] =
-    &[Origin::Partition("default"), Origin::Partition("west"), Origin::Peer("west"), Origin::Peer("north")];
+const ORIGINS: &[Origin] = &[
+    Origin::Partition("default"),
+    Origin::Partition("west"),
+    Origin::Peer("west"),
+    Origin::Peer("north"),
+];
 const IN_GROUP: &[Origin] = &[Origin::Partition("west"), Origin::Peer("north")];
 const PATHS: &[&str] = &["/", "/a", "/a/b", "/b"];
 const METHODS: &[&str] = &["GET", "PUT"];
@@ -68,15 +73,27 @@ fn intentions() -> impl Strategy<Value = Intentions> {
         option::of(select(METHODS)),
         option::of((select(VALUES), any::<bool>())),
     )
-        .prop_map(|(allows, prefix, method, header)| Permission { allows, prefix, method, header });
+        .prop_map(|(allows, prefix, method, header)| Permission {
+            allows,
+            prefix,
+            method,
+            header,
+        });
     let effect = prop_oneof![
         any::<bool>().prop_map(Effect::Action),
         vec(permission, 1..4).prop_map(Effect::Permissions)
     ];
-    let sources = btree_map((select([ORIGINS, &[Origin::Group]].concat()), name()), effect, 1..10);
+    let sources = btree_map(
+        (select([ORIGINS, &[Origin::Group]].concat()), name()),
+        effect,
+        1..10,
+    );
     btree_map(name(), sources, 0..5).prop_map(|mut all| {
         // Only a service has a protocol, and so permissions.
-        for effect in all.iter_mut().filter(|((_, name), _)| *name == "*").flat_map(|(_, it)| it.values_mut())
+        for effect in all
+            .iter_mut()
+            .filter(|((_, name), _)| *name == "*")
+            .flat_map(|(_, it)| it.values_mut())
         {
             if let Effect::Permissions(permissions) = effect {
                 *effect = Effect::Action(permissions[0].allows);
@@ -87,14 +104,24 @@ fn intentions() -> impl Strategy<Value = Intentions> {
 }
 
 fn call() -> impl Strategy<Value = Call> {
-    let request = option::weighted(0.8, (select(METHODS), select(PATHS), option::of(select(VALUES))));
-    (select(ORIGINS), select(SERVICES), select(SERVICES), request)
-        .prop_map(|(origin, caller, destination, request)| Call { origin, caller, destination, request })
+    let request = option::weighted(
+        0.8,
+        (select(METHODS), select(PATHS), option::of(select(VALUES))),
+    );
+    (select(ORIGINS), select(SERVICES), select(SERVICES), request).prop_map(
+        |(origin, caller, destination, request)| Call {
+            origin,
+            caller,
+            destination,
+            request,
+        },
+    )
 }
 
 fn reference(intentions: &Intentions, default: bool, call: &Call) -> bool {
-    let covers =
-        |pattern: Name, name: Name| [name.0, "*"].contains(&pattern.0) && [name.1, "*"].contains(&pattern.1);
+    let covers = |pattern: Name, name: Name| {
+        [name.0, "*"].contains(&pattern.0) && [name.1, "*"].contains(&pattern.1)
+    };
     let exactness = |(namespace, name): Name| u8::from(namespace != "*") + u8::from(name != "*");
     let mut covering = Vec::new();
     for (destination, sources) in intentions {
@@ -104,11 +131,20 @@ fn reference(intentions: &Intentions, default: bool, call: &Call) -> bool {
                 && covers(*source, call.caller)
                 && (*origin == call.origin || is_member)
             {
-                covering.push(((exactness(*destination), exactness(*source), !is_member), effect));
+                covering.push((
+                    (exactness(*destination), exactness(*source), !is_member),
+                    effect,
+                ));
             }
         }
     }
-    match (covering.into_iter().max_by_key(|(rank, _)| *rank).map(|(_, effect)| effect), call.request) {
+    match (
+        covering
+            .into_iter()
+            .max_by_key(|(rank, _)| *rank)
+            .map(|(_, effect)| effect),
+        call.request,
+    ) {
         (None, _) => default,
         (Some(Effect::Action(allows)), _) => *allows,
         (Some(Effect::Permissions(_)), None) => false,
@@ -120,7 +156,10 @@ fn reference(intentions: &Intentions, default: bool, call: &Call) -> bool {
                         header.is_some_and(|sent| (sent == wanted) != inverted)
                     })
             };
-            permissions.iter().find(matches).map_or(default, |it| it.allows)
+            permissions
+                .iter()
+                .find(matches)
+                .map_or(default, |it| it.allows)
         }
     }
 }
@@ -150,8 +189,9 @@ impl Origin {
 
 fn written_source(((origin, (namespace, name)), effect): (&(Origin, Name), &Effect)) -> Value {
     let permission = |it: &Permission| {
-        let header =
-            it.header.map(|(value, invert)| json!([{"Name": "x-a", "Exact": value, "Invert": invert}]));
+        let header = it
+            .header
+            .map(|(value, invert)| json!([{"Name": "x-a", "Exact": value, "Invert": invert}]));
         json!({"Action": action(it.allows), "HTTP": {"PathPrefix": it.prefix, "Methods": it.method.map(|it| [it]), "Header": header}})
     };
     let mut source = origin.written();
@@ -169,7 +209,9 @@ fn written(intentions: &Intentions) -> Vec<Value> {
         json!({"Kind": "service-intentions", "Namespace": namespace, "Name": name, "Sources": sources})
     });
     let members = Value::from_iter(IN_GROUP.iter().map(|it| it.written()));
-    entries.chain([json!({"Kind": "sameness-group", "Name": "group", "Members": members})]).collect()
+    entries
+        .chain([json!({"Kind": "sameness-group", "Name": "group", "Members": members})])
+        .collect()
 }
 
 proptest! {

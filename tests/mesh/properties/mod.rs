@@ -7,5 +7,9 @@ mod round_trips;
 use proptest::test_runner::Config;
 
 fn cases(cases: u32) -> Config {
-    Config { cases, failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

@@ -19,13 +19,34 @@ struct Model {
 }
 
 const MODELS: [Model; 8] = [
-    Model { name: "axum", steps: &[] },
-    Model { name: "Go", steps: &[decode, merge_slashes, resolve_dots] },
-    Model { name: "Flask", steps: &[decode, merge_slashes] },
-    Model { name: "Express", steps: &[str::to_ascii_lowercase, drop_final_slash] },
-    Model { name: "Fastify", steps: &[end_at_semicolon, decode] },
-    Model { name: "Tomcat", steps: &[drop_parameters, decode, merge_slashes, resolve_dots] },
-    Model { name: "Jetty", steps: &[drop_parameters, decode, resolve_dots] },
+    Model {
+        name: "axum",
+        steps: &[],
+    },
+    Model {
+        name: "Go",
+        steps: &[decode, merge_slashes, resolve_dots],
+    },
+    Model {
+        name: "Flask",
+        steps: &[decode, merge_slashes],
+    },
+    Model {
+        name: "Express",
+        steps: &[str::to_ascii_lowercase, drop_final_slash],
+    },
+    Model {
+        name: "Fastify",
+        steps: &[end_at_semicolon, decode],
+    },
+    Model {
+        name: "Tomcat",
+        steps: &[drop_parameters, decode, merge_slashes, resolve_dots],
+    },
+    Model {
+        name: "Jetty",
+        steps: &[drop_parameters, decode, resolve_dots],
+    },
     Model {
         name: "IIS",
         steps: &[
@@ -84,7 +105,11 @@ fn drop_final_slash(path: &str) -> String {
 }
 
 fn merge_slashes(path: &str) -> String {
-    if path.contains("//") { merge_slashes(&path.replace("//", "/")) } else { path.into() }
+    if path.contains("//") {
+        merge_slashes(&path.replace("//", "/"))
+    } else {
+        path.into()
+    }
 }
 
 fn resolve_dots(path: &str) -> String {
@@ -107,13 +132,19 @@ fn let_through(mut request: Request<()>) -> Option<Request<()>> {
         json!({"Methods": ["DELETE"]}),
         json!({"Header": [{"Name": "x-debug", "Exact": "on"}]}),
     ];
-    let mut permissions =
-        Vec::from_iter(paths.iter().chain(&others).map(|http| json!({"Action": "deny", "HTTP": http})));
+    let mut permissions = Vec::from_iter(
+        paths
+            .iter()
+            .chain(&others)
+            .map(|http| json!({"Action": "deny", "HTTP": http})),
+    );
     permissions.push(json!({"Action": "allow", "HTTP": {"PathPrefix": "/"}}));
     let rules = json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": permissions}]});
     let [web, api] = ["web", "api"].map(|name| ServiceKey::new(name.parse().unwrap()));
     let policy = Policy::new(&api, Action::Deny, [&entry(rules)]);
-    let is_allowed = policy.decide_request(&web, &mut request).is_ok_and(|decision| decision.is_allowed());
+    let is_allowed = policy
+        .decide_request(&web, &mut request)
+        .is_ok_and(|decision| decision.is_allowed());
     is_allowed.then_some(request)
 }
 
@@ -121,7 +152,11 @@ fn paths(
     segments: &'static [&'static str],
     separators: &'static [&'static str],
 ) -> impl Strategy<Value = String> {
-    vec((select(separators), select(segments), select(PARAMETERS)), 1..5).prop_map(|parts| {
+    vec(
+        (select(separators), select(segments), select(PARAMETERS)),
+        1..5,
+    )
+    .prop_map(|parts| {
         let mut path = String::new();
         for (separator, segment, parameters) in parts {
             let separator = if path.is_empty() { "/" } else { separator };

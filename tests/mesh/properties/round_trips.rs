@@ -16,13 +16,19 @@ const NAME: &str = "[a-z][a-z0-9]{0,6}";
 const TEXT: &str = "[ -~\\n\\té√😀]{1,12}";
 
 fn address() -> impl Strategy<Value = String> {
-    let host =
-        prop_oneof!["10(\\.[1-9][0-9]?){3}", "\\[fd01::[1-9a-f]{1,4}\\]", "[a-z]{1,8}\\.example\\.com"];
+    let host = prop_oneof![
+        "10(\\.[1-9][0-9]?){3}",
+        "\\[fd01::[1-9a-f]{1,4}\\]",
+        "[a-z]{1,8}\\.example\\.com"
+    ];
     (host, 1..=u16::MAX).prop_map(|(host, port)| format!("{host}:{port}"))
 }
 
 fn http_match() -> impl Strategy<Value = Value> {
-    let path = (select(&["PathExact", "PathPrefix", "PathRegex"]), "/[a-z/]{0,6}");
+    let path = (
+        select(&["PathExact", "PathPrefix", "PathRegex"]),
+        "/[a-z/]{0,6}",
+    );
     let header = ("x-[a-z]{1,4}", select(&["Exact", "Prefix", "Suffix", "Contains"]), TEXT, any::<[bool; 2]>()).prop_map(
         |(name, test, text, [invert, ignore_case])| json!({"Name": name, test: text, "Invert": invert, "IgnoreCase": ignore_case}),
     );
@@ -32,13 +38,24 @@ fn http_match() -> impl Strategy<Value = Value> {
 }
 
 fn config_entry() -> impl Strategy<Value = Value> {
-    let (action, protocol) = (|| select(&["allow", "deny"]), || select(&["http", "http2", "grpc"]));
-    let (timeout, mode) =
-        (|| select(&["0.25s", "1s", "1.5s", "59s"]), || select(&["local", "remote", "none"]));
+    let (action, protocol) = (
+        || select(&["allow", "deny"]),
+        || select(&["http", "http2", "grpc"]),
+    );
+    let (timeout, mode) = (
+        || select(&["0.25s", "1s", "1.5s", "59s"]),
+        || select(&["local", "remote", "none"]),
+    );
     let permission =
         (action(), http_match()).prop_map(|(action, http)| json!({"Action": action, "HTTP": http}));
     let source = (action(), vec(permission, 0..3), option::of(NAME), TEXT);
-    let route = (http_match(), NAME, timeout(), 0..5u32, btree_map("x-[a-z]{1,4}", NAME, 0..3));
+    let route = (
+        http_match(),
+        NAME,
+        timeout(),
+        0..5u32,
+        btree_map("x-[a-z]{1,4}", NAME, 0..3),
+    );
     let kinds = prop_oneof![
         btree_map(NAME, source, 1..4).prop_map(|sources| {
             let sources = sources.into_iter().map(|(name, (action, permissions, peer, text))| {
@@ -87,7 +104,11 @@ fn config_entry() -> impl Strategy<Value = Value> {
         }),
     ];
     (kinds, NAME, btree_map(NAME, TEXT, 0..3)).prop_map(|(mut entry, name, meta)| {
-        entry.as_object_mut().unwrap().entry("Name").or_insert(name.into());
+        entry
+            .as_object_mut()
+            .unwrap()
+            .entry("Name")
+            .or_insert(name.into());
         entry["Meta"] = json!(meta);
         entry
     })
@@ -97,16 +118,25 @@ fn config_entry() -> impl Strategy<Value = Value> {
 fn keeps(written: &Value, read: &Value) -> bool {
     match written {
         Value::Null => true,
-        Value::Object(fields) => fields.iter().all(|(key, value)| match (key.as_str(), value, &read[key]) {
-            ("Sources", Value::Array(sources), Value::Array(sorted)) => {
-                sources.len() == sorted.len()
-                    && sources.iter().all(|source| sorted.iter().any(|it| keeps(source, it)))
-            }
-            (_, value, read) => keeps(value, read),
-        }),
+        Value::Object(fields) => {
+            fields
+                .iter()
+                .all(|(key, value)| match (key.as_str(), value, &read[key]) {
+                    ("Sources", Value::Array(sources), Value::Array(sorted)) => {
+                        sources.len() == sorted.len()
+                            && sources
+                                .iter()
+                                .all(|source| sorted.iter().any(|it| keeps(source, it)))
+                    }
+                    (_, value, read) => keeps(value, read),
+                })
+        }
         Value::Array(items) => {
             items.len() == read.as_array().map_or(0, Vec::len)
-                && items.iter().enumerate().all(|(at, it)| keeps(it, &read[at]))
+                && items
+                    .iter()
+                    .enumerate()
+                    .all(|(at, it)| keeps(it, &read[at]))
         }
         Value::Number(number) => number.as_f64() == Some(read.as_f64().unwrap_or_default()),
         _ => written == read || (*written == false && read.is_null()),
@@ -118,9 +148,10 @@ fn as_hcl(object: &Value) -> String {
     let field = |(key, value): (&String, &Value)| match value {
         Value::Null => String::new(),
         Value::Object(_) => format!("{key:?} {{\n{}}}\n", as_hcl(value)),
-        Value::Array(items) if items.iter().all(Value::is_object) => {
-            items.iter().map(|item| format!("{key} {{\n{}}}\n", as_hcl(item))).collect()
-        }
+        Value::Array(items) if items.iter().all(Value::is_object) => items
+            .iter()
+            .map(|item| format!("{key} {{\n{}}}\n", as_hcl(item)))
+            .collect(),
         _ => format!("{key:?} = {value}\n"),
     };
     object.as_object().unwrap().iter().map(field).collect()

@@ -27,8 +27,10 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 
 fn tls_hello(name: String) -> Vec<u8> {
     let config = Arc::new(gullible(None, rustls::ALL_VERSIONS));
-    let (mut client, mut hello) =
-        (rustls::ClientConnection::new(config, name.try_into().unwrap()).unwrap(), Vec::new());
+    let (mut client, mut hello) = (
+        rustls::ClientConnection::new(config, name.try_into().unwrap()).unwrap(),
+        Vec::new(),
+    );
     client.write_tls(&mut hello).unwrap();
     hello
 }
@@ -44,18 +46,40 @@ async fn greeting(scene: &Scene, port: Port) -> Vec<u8> {
 
 /// A stream to each port that speaks HTTP/2, past its TLS.
 async fn http2_streams(scene: &Scene) -> [Box<dyn Stream>; 4] {
-    let peering =
-        tls_connect(scene.address(Port::Peering), "any", gullible(None, rustls::ALL_VERSIONS)).await;
+    let peering = tls_connect(
+        scene.address(Port::Peering),
+        "any",
+        gullible(None, rustls::ALL_VERSIONS),
+    )
+    .await;
     [
         Box::new(peering.unwrap()),
-        Box::new(workload(&scene.west, "web").await.connect(Target::peer("east", "api")).await.unwrap()),
-        Box::new(workload(&scene.east, "web").await.connect("api").await.unwrap()),
+        Box::new(
+            workload(&scene.west, "web")
+                .await
+                .connect(Target::peer("east", "api"))
+                .await
+                .unwrap(),
+        ),
+        Box::new(
+            workload(&scene.east, "web")
+                .await
+                .connect("api")
+                .await
+                .unwrap(),
+        ),
         Box::new(scene.dial(Port::Upstream).await),
     ]
 }
 
 fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+    [
+        &(payload.len() as u32).to_be_bytes()[1..],
+        &[kind, flags],
+        &stream.to_be_bytes(),
+        payload,
+    ]
+    .concat()
 }
 
 async fn closed(mut stream: impl AsyncRead + Unpin) {
@@ -97,7 +121,9 @@ async fn crowds_are_thinned_out(part: fn(&[u8]) -> &[u8]) {
         if port == Port::Api {
             makes_room(&scene, port).await;
         }
-        scene.serves(&PORTS[..PORTS.len() - usize::from(port == Port::Upstream)]).await;
+        scene
+            .serves(&PORTS[..PORTS.len() - usize::from(port == Port::Upstream)])
+            .await;
     }
     makes_room(&scene, Port::Upstream).await;
 }
@@ -201,10 +227,18 @@ async fn a_flood_of_http2_resets_ends_its_connection() {
     let resets = |batch: u32| {
         let streams = (batch * 500..(batch + 1) * 500).map(|number| 2 * number + 1);
         streams
-            .flat_map(|id| [frame(HEADERS, 5, id, H2_REQUEST), frame(RESET, 0, id, &[0, 0, 0, 8])].concat())
+            .flat_map(|id| {
+                [
+                    frame(HEADERS, 5, id, H2_REQUEST),
+                    frame(RESET, 0, id, &[0, 0, 0, 8]),
+                ]
+                .concat()
+            })
             .collect()
     };
-    let floods = http2_streams(&scene).await.map(|stream| is_cut_off(stream, H2_PREFACE, resets));
+    let floods = http2_streams(&scene)
+        .await
+        .map(|stream| is_cut_off(stream, H2_PREFACE, resets));
     tokio::join!(join_all(floods), scene.serves(&PORTS));
     scene.serves(&PORTS).await;
 }
@@ -219,14 +253,22 @@ async fn a_message_without_end_is_cut_off() {
     }
     for port in TLS_PORTS {
         let record = |_| [&b"\x16\x03\x01\x40\0"[..], &filler(0)].concat();
-        is_cut_off(scene.dial(port).await, b"\x16\x03\x01\0\x04\x01\xff\xff\xff", record).await;
+        is_cut_off(
+            scene.dial(port).await,
+            b"\x16\x03\x01\0\x04\x01\xff\xff\xff",
+            record,
+        )
+        .await;
     }
     for stream in http2_streams(&scene).await {
         is_cut_off(stream, head, filler).await;
     }
     for stream in http2_streams(&scene).await {
         let start = [H2_PREFACE, &frame(1, 0, 1, H2_REQUEST)].concat();
-        is_cut_off(stream, &start, |_| frame(CONTINUATION, 0, 1, &b"\0\x01a\x01b".repeat(3000))).await;
+        is_cut_off(stream, &start, |_| {
+            frame(CONTINUATION, 0, 1, &b"\0\x01a\x01b".repeat(3000))
+        })
+        .await;
     }
     let upload =
         b"PUT /v1/config HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\nffffffff\r\n";
@@ -259,12 +301,19 @@ async fn hellos_for_a_tcp_service_cannot_fill_the_gateway() {
     )
     .await;
     share(&scene.east, "db", "west").await;
-    let hasty =
-        Remote::builder().address(scene.address(Port::Api)).limits(limits(|it| it.max_handshakes = 4));
+    let hasty = Remote::builder()
+        .address(scene.address(Port::Api))
+        .limits(limits(|it| it.max_handshakes = 4));
     echo_service(&hasty.connect().await.unwrap(), "db").await;
-    let (web, db) = (workload(&scene.west, "web").await, Target::peer("east", "db"));
+    let (web, db) = (
+        workload(&scene.west, "web").await,
+        Target::peer("east", "db"),
+    );
     eventually(async || can_call(&web, &db).await).await;
-    let (hello, mut crowd) = (tls_hello(scene.server_name().await.replacen("api", "db", 1)), Vec::new());
+    let (hello, mut crowd) = (
+        tls_hello(scene.server_name().await.replacen("api", "db", 1)),
+        Vec::new(),
+    );
     for _ in 0..2 * PLACES {
         let mut socket = scene.dial(Port::Gateway).await;
         socket.write_all(&hello).await.unwrap();
@@ -277,7 +326,10 @@ async fn hellos_for_a_tcp_service_cannot_fill_the_gateway() {
 async fn hostile_peer(scene: &Scene) -> raw::Call {
     let token = scene.east.peerings().generate_token("far").await.unwrap();
     let dialer = raw::Dialer::with_token(&token, scene.address(Port::Peering));
-    dialer.open(&dialer.exchange().await.unwrap()).await.unwrap()
+    dialer
+        .open(&dialer.exchange().await.unwrap())
+        .await
+        .unwrap()
 }
 
 #[tokio::test]
@@ -287,10 +339,17 @@ async fn a_peer_that_exports_without_end_is_refused() {
     // More than the server has memory for.
     for name in (0..300).map(|number| format!("bulk-{number}")) {
         let mut instance = raw::entry(&name, "1");
-        raw::service_of(&mut instance).tags.push("x".repeat(1_000_000));
-        refusals.extend(far.offer(raw::upsert(raw::SERVICE, &name, raw::service([instance]))).await);
+        raw::service_of(&mut instance)
+            .tags
+            .push("x".repeat(1_000_000));
+        refusals.extend(
+            far.offer(raw::upsert(raw::SERVICE, &name, raw::service([instance])))
+                .await,
+        );
     }
-    assert!(refusals.len() >= 300 - 16 && refusals.iter().all(|it| it.message.contains("size limit")));
+    assert!(
+        refusals.len() >= 300 - 16 && refusals.iter().all(|it| it.message.contains("size limit"))
+    );
     scene.serves(&PORTS).await;
 }
 
@@ -304,9 +363,21 @@ async fn a_peer_that_never_reads_is_dropped_and_holds_up_no_other() {
     }
     for version in 0..20 {
         let tag = format!("{version}{}", "x".repeat(100_000));
-        scene.east.catalog().register(instance("db", 1).with_tag(&tag)).await.unwrap();
-        let imported = scene.west.catalog().instances(Target::peer("east", "db")).await;
-        until(imported, |all| all.iter().any(|it| it.service.tags == [tag.as_str()])).await;
+        scene
+            .east
+            .catalog()
+            .register(instance("db", 1).with_tag(&tag))
+            .await
+            .unwrap();
+        let imported = scene
+            .west
+            .catalog()
+            .instances(Target::peer("east", "db"))
+            .await;
+        until(imported, |all| {
+            all.iter().any(|it| it.service.tags == [tag.as_str()])
+        })
+        .await;
     }
     for _ in 0..48 {
         let nonce = "n".repeat(1 << 20);
@@ -315,8 +386,10 @@ async fn a_peer_that_never_reads_is_dropped_and_holds_up_no_other() {
             ..raw::upsert(raw::LIST, "", Vec::new())
         }));
     }
-    until(scene.east.peerings().get("far").await, |it| it.as_ref().unwrap().state == PeeringState::Failing)
-        .await;
+    until(scene.east.peerings().get("far").await, |it| {
+        it.as_ref().unwrap().state == PeeringState::Failing
+    })
+    .await;
     scene.serves(&PORTS).await;
 }
 
@@ -329,12 +402,30 @@ async fn a_limit_that_cannot_be_set_is_refused_with_the_reason() {
         ("max_connections=0", "above 0"),
         ("idle_timeout=5", "not a duration"),
     ] {
-        let finished =
-            finish(program(&format!("gateway --http-addr {} --limit {setting}", free_address())), "").await;
-        assert!(finished.code == Some(2) && finished.errors.contains(words), "{finished:?}");
+        let finished = finish(
+            program(&format!(
+                "gateway --http-addr {} --limit {setting}",
+                free_address()
+            )),
+            "",
+        )
+        .await;
+        assert!(
+            finished.code == Some(2) && finished.errors.contains(words),
+            "{finished:?}"
+        );
     }
-    let server =
-        format!("server --dev --http-addr {} --grpc-addr 127.0.0.1:0 --dns-addr 127.0.0.1:0", free_address());
-    let finished = finish(program(&format!("{server} --limit max_import_bytes=1GB")), "").await;
-    assert!(finished.code == Some(2) && finished.errors.contains("KiB, MiB or GiB"), "{finished:?}");
+    let server = format!(
+        "server --dev --http-addr {} --grpc-addr 127.0.0.1:0 --dns-addr 127.0.0.1:0",
+        free_address()
+    );
+    let finished = finish(
+        program(&format!("{server} --limit max_import_bytes=1GB")),
+        "",
+    )
+    .await;
+    assert!(
+        finished.code == Some(2) && finished.errors.contains("KiB, MiB or GiB"),
+        "{finished:?}"
+    );
 }

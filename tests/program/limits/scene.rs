@@ -18,7 +18,8 @@ use crate::{harness::*, support::*};
 const MEMORY_KIB: usize = 256 << 10;
 pub const DESCRIPTORS: usize = 256;
 /// For `api.service.consul`, with its length for TCP.
-pub const DNS_QUERY: &[u8] = b"\0\x24id\0\0\0\x01\0\0\0\0\0\0\x03api\x07service\x06consul\0\0\x01\0\x01";
+pub const DNS_QUERY: &[u8] =
+    b"\0\x24id\0\0\0\x01\0\0\0\0\0\0\x03api\x07service\x06consul\0\0\x01\0\x01";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Port {
@@ -32,8 +33,15 @@ pub enum Port {
     Upstream,
 }
 
-pub const PORTS: [Port; 7] =
-    [Port::Api, Port::Dns, Port::Peering, Port::Gateway, Port::Inbound, Port::Admin, Port::Upstream];
+pub const PORTS: [Port; 7] = [
+    Port::Api,
+    Port::Dns,
+    Port::Peering,
+    Port::Gateway,
+    Port::Inbound,
+    Port::Admin,
+    Port::Upstream,
+];
 
 pub struct Scene {
     addresses: [SocketAddr; PORTS.len()],
@@ -45,9 +53,13 @@ pub struct Scene {
 
 fn capped(arguments: String) -> Command {
     let mut command = Command::new("/bin/sh");
-    let script = format!(r#"ulimit -d {MEMORY_KIB} && ulimit -n {DESCRIPTORS} && exec "$0" {arguments}"#);
+    let script =
+        format!(r#"ulimit -d {MEMORY_KIB} && ulimit -n {DESCRIPTORS} && exec "$0" {arguments}"#);
     // Or the stacks of a large machine's threads would take up the memory.
-    command.env_clear().env("TOKIO_WORKER_THREADS", "2").args(["-c", &script, PROGRAM]);
+    command
+        .env_clear()
+        .env("TOKIO_WORKER_THREADS", "2")
+        .args(["-c", &script, PROGRAM]);
     command
 }
 
@@ -66,30 +78,56 @@ impl Scene {
         };
         let server =
             run(format!("server --dev --datacenter east --grpc-addr {peering} --dns-addr {dns} --limit max_import_bytes=16MiB")).await;
-        let (east, west) = (Remote::builder().address(api).connect().await.unwrap(), cluster("west").await);
+        let (east, west) = (
+            Remote::builder().address(api).connect().await.unwrap(),
+            cluster("west").await,
+        );
         configure(&east, [speaking("http")]).await;
         let service = format!(
             r#"service {{ name = "api"  address = "127.0.0.1"  port = {}  connect {{ sidecar_service {{ port = {}
                proxy {{ upstreams {{ destination_name = "api"  local_bind_port = {} }} }} }} }} }}"#,
-            application(Router::new().fallback(async || "fine")).await.port(),
+            application(Router::new().fallback(async || "fine"))
+                .await
+                .port(),
             inbound.port(),
             upstream.port(),
         );
-        finish(program(&format!("services register - --http-addr {api}")), service).await.ok();
+        finish(
+            program(&format!("services register - --http-addr {api}")),
+            service,
+        )
+        .await
+        .ok();
         let (gateway, sidecar) = tokio::join!(
-            run(format!("gateway --address {gateway} --limit half_close_timeout=1h")),
+            run(format!(
+                "gateway --address {gateway} --limit half_close_timeout=1h"
+            )),
             run(format!("sidecar --sidecar-for api --admin-addr {admin}"))
         );
         share(&east, "api", "west").await;
         west.peerings()
-            .establish("east", &east.peerings().generate_token("west").await.unwrap())
+            .establish(
+                "east",
+                &east.peerings().generate_token("west").await.unwrap(),
+            )
             .await
             .unwrap();
         let (web, target) = (workload(&west, "web").await, Target::peer("east", "api"));
-        eventually(async || web.http_client().get(&target, "/").await.is_ok_and(|it| it.status() == 200))
-            .await;
+        eventually(async || {
+            web.http_client()
+                .get(&target, "/")
+                .await
+                .is_ok_and(|it| it.status() == 200)
+        })
+        .await;
         eventually(async || http_get(upstream, "/").await.ends_with("fine")).await;
-        Self { addresses, east, west, processes: [server, gateway, sidecar], guests: 0.into() }
+        Self {
+            addresses,
+            east,
+            west,
+            processes: [server, gateway, sidecar],
+            guests: 0.into(),
+        }
     }
 
     pub fn address(&self, port: Port) -> SocketAddr {
@@ -114,7 +152,13 @@ impl Scene {
     pub async fn server_name(&self) -> String {
         format!(
             "api.default.default.west.external.{}",
-            self.east.identity().roots().await.unwrap().get().trust_domain()
+            self.east
+                .identity()
+                .roots()
+                .await
+                .unwrap()
+                .get()
+                .trust_domain()
         )
     }
 
@@ -131,14 +175,27 @@ impl Scene {
                 Port::Admin => answers("/ready", " 200 ").await,
                 Port::Upstream => answers("/", "fine").await,
                 Port::Dns => self.resolves().await,
-                Port::Inbound => assert_eq!(get(&workload(&self.east, "web").await, "api", "/").await, fine),
+                Port::Inbound => assert_eq!(
+                    get(&workload(&self.east, "web").await, "api", "/").await,
+                    fine
+                ),
                 Port::Gateway => assert_eq!(
-                    get(&workload(&self.west, "web").await, Target::peer("east", "api"), "/").await,
+                    get(
+                        &workload(&self.west, "web").await,
+                        Target::peer("east", "api"),
+                        "/"
+                    )
+                    .await,
                     fine
                 ),
                 Port::Peering => {
                     let name = format!("guest-{}", self.guests.fetch_add(1, Relaxed));
-                    let token = self.east.peerings().generate_token(name.as_str()).await.unwrap();
+                    let token = self
+                        .east
+                        .peerings()
+                        .generate_token(name.as_str())
+                        .await
+                        .unwrap();
                     soon(crate::raw::Dialer::with_token(&token, self.address(port)).exchange())
                         .await
                         .unwrap();
@@ -148,13 +205,18 @@ impl Scene {
     }
 
     async fn resolves(&self) {
-        let (mut tcp, udp) = (self.dial(Port::Dns).await, UdpSocket::bind("127.0.0.1:0").await.unwrap());
+        let (mut tcp, udp) = (
+            self.dial(Port::Dns).await,
+            UdpSocket::bind("127.0.0.1:0").await.unwrap(),
+        );
         tcp.write_all(DNS_QUERY).await.unwrap();
         let mut answer = vec![0; soon(tcp.read_u16()).await.unwrap().into()];
         tcp.read_exact(&mut answer).await.unwrap();
         assert!(answer.ends_with(&[127, 0, 0, 1]));
         answer.fill(0);
-        udp.send_to(&DNS_QUERY[2..], self.address(Port::Dns)).await.unwrap();
+        udp.send_to(&DNS_QUERY[2..], self.address(Port::Dns))
+            .await
+            .unwrap();
         soon(udp.recv(&mut answer)).await.unwrap();
         assert!(answer.ends_with(&[127, 0, 0, 1]));
     }

@@ -31,31 +31,49 @@ impl Acceptor {
     pub async fn start(identity: &Identity) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let (tls, (arrived, calls)) = (TlsAcceptor::from(identity.server.clone()), mpsc::unbounded_channel());
+        let (tls, (arrived, calls)) = (
+            TlsAcceptor::from(identity.server.clone()),
+            mpsc::unbounded_channel(),
+        );
         let connections = Arc::new(AtomicUsize::new(0));
         let counter = connections.clone();
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
                 counter.fetch_add(1, Ordering::Relaxed);
                 _ = socket.set_nodelay(true);
-                let Ok(io) = tls.accept(socket).await else { continue };
+                let Ok(io) = tls.accept(socket).await else {
+                    continue;
+                };
                 let (arrived, task) = (arrived.clone(), Arc::new(OnceLock::<AbortHandle>::new()));
                 let own_task = task.clone();
                 let service = service_fn(move |request: http::Request<Incoming>| {
-                    let ((outgoing, body), (head, incoming)) = (Outgoing::new(), request.into_parts());
-                    let call =
-                        Call::new(Some(outgoing), &head.headers, incoming, own_task.get().unwrap().clone());
+                    let ((outgoing, body), (head, incoming)) =
+                        (Outgoing::new(), request.into_parts());
+                    let call = Call::new(
+                        Some(outgoing),
+                        &head.headers,
+                        incoming,
+                        own_task.get().unwrap().clone(),
+                    );
                     _ = arrived.send((head.uri.path().to_owned(), call));
-                    let response = http::Response::builder().header("content-type", "application/grpc");
+                    let response =
+                        http::Response::builder().header("content-type", "application/grpc");
                     std::future::ready(Ok::<_, Infallible>(response.body(body).unwrap()))
                 });
                 let mut builder = http2::Builder::new(TokioExecutor::new());
                 builder.initial_stream_window_size(65_535);
-                _ = task
-                    .set(tokio::spawn(builder.serve_connection(TokioIo::new(io), service)).abort_handle());
+                _ = task.set(
+                    tokio::spawn(builder.serve_connection(TokioIo::new(io), service))
+                        .abort_handle(),
+                );
             }
         });
-        Self { address, identity: identity.clone(), calls, connections }
+        Self {
+            address,
+            identity: identity.clone(),
+            calls,
+            connections,
+        }
     }
 
     pub fn token(&self) -> Value {
@@ -87,18 +105,29 @@ impl Acceptor {
     pub async fn grant_secret(&mut self, secret: &str) {
         let mut call = self.call("ExchangeSecret").await;
         call.next_bytes().await.unwrap();
-        call.outgoing().send(&pb::ExchangeSecretResponse { stream_secret: secret.into() }.encode_to_vec());
+        call.outgoing().send(
+            &pb::ExchangeSecretResponse {
+                stream_secret: secret.into(),
+            }
+            .encode_to_vec(),
+        );
         call.finish(Code::Ok, "");
     }
 
     /// Takes the next stream, and reads its `Open` and the cluster's subscriptions.
     pub async fn stream(&mut self) -> Call {
         let mut call = self.call("StreamResources").await;
-        assert_eq!(call.next().await, Ok(open(Self::PEER_ID, Self::STREAM_SECRET, "east")));
+        assert_eq!(
+            call.next().await,
+            Ok(open(Self::PEER_ID, Self::STREAM_SECRET, "east"))
+        );
         for url in [SERVICE, LIST, BUNDLE, ADDRESSES] {
             assert_eq!(
                 call.request().await,
-                pb::Request { peer_id: Self::PEER_ID.into(), ..subscription(url) }
+                pb::Request {
+                    peer_id: Self::PEER_ID.into(),
+                    ..subscription(url)
+                }
             );
         }
         call

@@ -30,7 +30,9 @@ pub struct Call {
 impl Outgoing {
     pub fn new() -> (Self, BoxBody<Bytes, Infallible>) {
         let (sender, mut frames) = mpsc::unbounded_channel();
-        let frames = futures_util::stream::poll_fn(move |cx| frames.poll_recv(cx).map(|frame| frame.map(Ok)));
+        let frames = futures_util::stream::poll_fn(move |cx| {
+            frames.poll_recv(cx).map(|frame| frame.map(Ok))
+        });
         (Self(sender), StreamBody::new(frames).boxed())
     }
 
@@ -55,7 +57,16 @@ impl Call {
     ) -> Self {
         let (buffer, last_nonce, responses, heartbeats) = Default::default();
         let status = Status::from_header_map(head);
-        Self { outgoing, incoming, buffer, status, connection, last_nonce, responses, heartbeats }
+        Self {
+            outgoing,
+            incoming,
+            buffer,
+            status,
+            connection,
+            last_nonce,
+            responses,
+            heartbeats,
+        }
     }
 
     pub fn outgoing(&self) -> &Outgoing {
@@ -67,7 +78,8 @@ impl Call {
     }
 
     pub fn subscribe(&self, urls: &[&str]) {
-        urls.iter().for_each(|url| self.send(Payload::Request(subscription(url))));
+        urls.iter()
+            .for_each(|url| self.send(Payload::Request(subscription(url))));
     }
 
     pub fn half_close(&mut self) {
@@ -77,8 +89,15 @@ impl Call {
     /// Ends the call as its server.
     pub fn finish(&mut self, code: Code, message: &str) {
         let mut trailers = HeaderMap::new();
-        Status::new(code, message).add_header(&mut trailers).unwrap();
-        _ = self.outgoing.take().unwrap().0.send(Frame::trailers(trailers));
+        Status::new(code, message)
+            .add_header(&mut trailers)
+            .unwrap();
+        _ = self
+            .outgoing
+            .take()
+            .unwrap()
+            .0
+            .send(Frame::trailers(trailers));
     }
 
     /// Drops the connection without a word.
@@ -99,7 +118,10 @@ impl Call {
             if let Some(status) = &self.status {
                 return Err(status.code());
             }
-            match soon(self.incoming.frame()).await.map(|frame| frame.map(Frame::into_data)) {
+            match soon(self.incoming.frame())
+                .await
+                .map(|frame| frame.map(Frame::into_data))
+            {
                 Some(Ok(Ok(data))) => self.buffer.extend_from_slice(&data),
                 Some(Ok(Err(trailers))) => {
                     self.status = Status::from_header_map(trailers.trailers_ref().unwrap())
@@ -111,7 +133,10 @@ impl Call {
     }
 
     pub async fn next(&mut self) -> Result<Payload, Code> {
-        Ok(pb::ReplicationMessage::decode(self.next_bytes().await?).unwrap().payload.unwrap())
+        Ok(pb::ReplicationMessage::decode(self.next_bytes().await?)
+            .unwrap()
+            .payload
+            .unwrap())
     }
 
     /// Reads to the end.
@@ -150,8 +175,10 @@ impl Call {
 
     /// Sends a response, and returns the error in its reply.
     pub async fn offer(&mut self, response: pb::Response) -> Option<pb::Rejection> {
-        let echo =
-            pb::Request { response_nonce: response.nonce.clone(), ..subscription(&response.resource_url) };
+        let echo = pb::Request {
+            response_nonce: response.nonce.clone(),
+            ..subscription(&response.resource_url)
+        };
         self.send(Payload::Response(response));
         let mut reply = self.request().await;
         let error = reply.error.take();
@@ -167,8 +194,15 @@ impl Call {
     /// Expects a NACK whose message has `words` in it.
     pub async fn refuses(&mut self, url: &str, id: &str, payload: Vec<u8>, words: &str) {
         let response = self.numbered(url, id, payload);
-        let error = self.offer(response).await.unwrap_or_else(|| panic!("no NACK with {words:?}"));
-        assert!(error.message.contains(words), "{words:?} is not in {:?}", error.message);
+        let error = self
+            .offer(response)
+            .await
+            .unwrap_or_else(|| panic!("no NACK with {words:?}"));
+        assert!(
+            error.message.contains(words),
+            "{words:?} is not in {:?}",
+            error.message
+        );
         assert_eq!(error.code, 13);
     }
 
@@ -179,11 +213,17 @@ impl Call {
 
     fn numbered(&mut self, url: &str, id: &str, payload: Vec<u8>) -> pb::Response {
         self.last_nonce += 1;
-        pb::Response { nonce: format!("opaque {}", self.last_nonce), ..upsert(url, id, payload) }
+        pb::Response {
+            nonce: format!("opaque {}", self.last_nonce),
+            ..upsert(url, id, payload)
+        }
     }
 
     async fn read_one(&mut self) -> Option<pb::Request> {
-        match self.next().await.unwrap_or_else(|code| panic!("the stream ended: {code:?}, {:?}", self.status))
+        match self
+            .next()
+            .await
+            .unwrap_or_else(|code| panic!("the stream ended: {code:?}, {:?}", self.status))
         {
             Payload::Request(request) => return Some(request),
             Payload::Response(response) => self.responses.push_back(response),

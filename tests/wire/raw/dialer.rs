@@ -34,53 +34,87 @@ impl Dialer {
         let token = token_json(token.expose());
         let text = |key: &str| token[key].as_str().unwrap().to_owned();
         let (peer_id, establishment_secret) = (text("PeerID"), text("EstablishmentSecret"));
-        Self { token, peer_id, establishment_secret, address, headers: Default::default() }
+        Self {
+            token,
+            peer_id,
+            establishment_secret,
+            address,
+            headers: Default::default(),
+        }
     }
 
     pub async fn handshake(&self) -> TlsStream<TcpStream> {
         let mut roots = RootCertStore::empty();
         roots
-            .add(CertificateDer::from_pem_slice(self.token["CA"][0].as_str().unwrap().as_bytes()).unwrap())
+            .add(
+                CertificateDer::from_pem_slice(self.token["CA"][0].as_str().unwrap().as_bytes())
+                    .unwrap(),
+            )
             .unwrap();
         let builder = ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
-        let builder = builder.with_protocol_versions(&[&rustls::version::TLS12]).unwrap();
+        let builder = builder
+            .with_protocol_versions(&[&rustls::version::TLS12])
+            .unwrap();
         let mut config = builder.with_root_certificates(roots).with_no_client_auth();
         config.alpn_protocols = vec![b"h2".to_vec()];
-        let name = self.token["ServerName"].as_str().unwrap().to_owned().try_into().unwrap();
+        let name = self.token["ServerName"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+            .try_into()
+            .unwrap();
         let socket = TcpStream::connect(self.address).await.unwrap();
         socket.set_nodelay(true).unwrap();
-        soon(TlsConnector::from(Arc::new(config)).connect(name, socket)).await.unwrap()
+        soon(TlsConnector::from(Arc::new(config)).connect(name, socket))
+            .await
+            .unwrap()
     }
 
     /// Calls `method` on a new connection. `start` sends what must come before any answer.
     pub async fn call(&self, method: &str, start: impl FnOnce(&Outgoing)) -> Call {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.initial_stream_window_size(65_535);
-        let (mut sender, connection) = builder.handshake(TokioIo::new(self.handshake().await)).await.unwrap();
+        let (mut sender, connection) = builder
+            .handshake(TokioIo::new(self.handshake().await))
+            .await
+            .unwrap();
         let connection = tokio::spawn(connection).abort_handle();
         let (outgoing, body) = Outgoing::new();
         start(&outgoing);
         let outgoing = (method == "StreamResources").then_some(outgoing);
         let request = http::Request::post(format!("https://east{RPC_PREFIX}{method}"));
-        let mut request = request.header("content-type", "application/grpc").header("te", "trailers");
+        let mut request = request
+            .header("content-type", "application/grpc")
+            .header("te", "trailers");
         request.headers_mut().unwrap().extend(self.headers.clone());
-        let (head, body) = soon(sender.send_request(request.body(body).unwrap())).await.unwrap().into_parts();
+        let (head, body) = soon(sender.send_request(request.body(body).unwrap()))
+            .await
+            .unwrap()
+            .into_parts();
         Call::new(outgoing, &head.headers, body, connection)
     }
 
     pub async fn exchange(&self) -> Result<String, Code> {
-        self.exchange_as(&self.peer_id, &self.establishment_secret).await
+        self.exchange_as(&self.peer_id, &self.establishment_secret)
+            .await
     }
 
     pub async fn exchange_as(&self, peer_id: &str, secret: &str) -> Result<String, Code> {
-        let request =
-            pb::ExchangeSecretRequest { peer_id: peer_id.into(), establishment_secret: secret.into() };
-        let mut call = self.call("ExchangeSecret", |out| out.send(&request.encode_to_vec())).await;
-        Ok(pb::ExchangeSecretResponse::decode(call.next_bytes().await?).unwrap().stream_secret)
+        let request = pb::ExchangeSecretRequest {
+            peer_id: peer_id.into(),
+            establishment_secret: secret.into(),
+        };
+        let mut call = self
+            .call("ExchangeSecret", |out| out.send(&request.encode_to_vec()))
+            .await;
+        Ok(pb::ExchangeSecretResponse::decode(call.next_bytes().await?)
+            .unwrap()
+            .stream_secret)
     }
 
     pub async fn start_with(&self, first: Payload) -> Call {
-        self.call("StreamResources", |out| out.send(&encoded(first))).await
+        self.call("StreamResources", |out| out.send(&encoded(first)))
+            .await
     }
 
     /// Opens a stream, and reads the cluster's subscriptions.

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use meshpact::Token;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, IsCa, KeyPair,
+};
 use rustls::{ServerConfig, crypto::aws_lc_rs};
 use serde_json::Value;
 
@@ -32,9 +34,18 @@ impl Identity {
         let key = KeyPair::generate().unwrap();
         let chain = vec![leaf.signed_by(&key, &root).unwrap().der().clone()];
         let builder = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
-        let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-        let server = builder.with_single_cert(chain, key.serialize_der().try_into().unwrap()).unwrap();
-        Self { domain: domain.into(), root: root.pem(), server: Arc::new(server) }
+        let builder = builder
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth();
+        let server = builder
+            .with_single_cert(chain, key.serialize_der().try_into().unwrap())
+            .unwrap();
+        Self {
+            domain: domain.into(),
+            root: root.pem(),
+            server: Arc::new(server),
+        }
     }
 
     pub fn bundle(&self) -> Vec<u8> {
@@ -43,8 +54,12 @@ impl Identity {
 
     pub fn bundle_claiming(&self, domain: &str, partition: &str) -> Vec<u8> {
         let root_pems = vec![self.root.clone()];
-        pb::TrustBundle { trust_domain: domain.into(), root_pems, exported_partition: partition.into() }
-            .encode_to_vec()
+        pb::TrustBundle {
+            trust_domain: domain.into(),
+            root_pems,
+            exported_partition: partition.into(),
+        }
+        .encode_to_vec()
     }
 }
 
@@ -57,19 +72,32 @@ pub fn parse_token(json: &Value) -> meshpact::Result<Token> {
 }
 
 pub fn encoded(payload: Payload) -> Vec<u8> {
-    pb::ReplicationMessage { payload: Some(payload) }.encode_to_vec()
+    pb::ReplicationMessage {
+        payload: Some(payload),
+    }
+    .encode_to_vec()
 }
 
 pub const HEARTBEAT: Payload = Payload::Heartbeat(pb::Heartbeat {});
 pub const TERMINATED: Payload = Payload::Terminated(pb::Terminated {});
 
 pub fn open(peer_id: &str, secret: &str, datacenter: &str) -> Payload {
-    let remote = Some(pb::RemoteInfo { partition: String::new(), datacenter: datacenter.into() });
-    Payload::Open(pb::Open { peer_id: peer_id.into(), stream_secret: secret.into(), remote })
+    let remote = Some(pb::RemoteInfo {
+        partition: String::new(),
+        datacenter: datacenter.into(),
+    });
+    Payload::Open(pb::Open {
+        peer_id: peer_id.into(),
+        stream_secret: secret.into(),
+        remote,
+    })
 }
 
 pub fn subscription(url: &str) -> pb::Request {
-    pb::Request { resource_url: url.into(), ..Default::default() }
+    pb::Request {
+        resource_url: url.into(),
+        ..Default::default()
+    }
 }
 
 pub fn upsert(url: &str, id: &str, payload: Vec<u8>) -> pb::Response {
@@ -77,7 +105,10 @@ pub fn upsert(url: &str, id: &str, payload: Vec<u8>) -> pb::Response {
         nonce: "00000001".into(),
         resource_url: url.into(),
         resource_id: id.into(),
-        resource: Some(pb::Resource { type_url: url.into(), value: payload.into() }),
+        resource: Some(pb::Resource {
+            type_url: url.into(),
+            value: payload.into(),
+        }),
         operation: 1,
     }
 }
@@ -92,8 +123,17 @@ pub fn entry(service: &str, id: &str) -> pb::Instance {
         ..Default::default()
     };
     pb::Instance {
-        node: Some(pb::Node { name: "node".into(), address: "192.0.2.1".into(), ..Default::default() }),
-        service: Some(pb::Service { id: id.into(), name: service.into(), port: 80, ..Default::default() }),
+        node: Some(pb::Node {
+            name: "node".into(),
+            address: "192.0.2.1".into(),
+            ..Default::default()
+        }),
+        service: Some(pb::Service {
+            id: id.into(),
+            name: service.into(),
+            port: 80,
+            ..Default::default()
+        }),
         checks: vec![check],
     }
 }
@@ -108,7 +148,9 @@ pub fn stand_in(address: &str, sni_domain: &str, id_domain: &str) -> pb::Instanc
         spiffe_ids: vec![format!("spiffe://{id_domain}/ns/default/dc/far-dc/svc/web")],
         protocol: String::new(),
     };
-    service.connect = Some(pb::Connect { peer_meta: Some(meta) });
+    service.connect = Some(pb::Connect {
+        peer_meta: Some(meta),
+    });
     instance
 }
 
@@ -117,13 +159,22 @@ pub fn service_of(instance: &mut pb::Instance) -> &mut pb::Service {
 }
 
 pub fn service(instances: impl IntoIterator<Item = pb::Instance>) -> Vec<u8> {
-    pb::ExportedService { instances: instances.into_iter().collect() }.encode_to_vec()
+    pb::ExportedService {
+        instances: instances.into_iter().collect(),
+    }
+    .encode_to_vec()
 }
 
 pub fn list(names: &[&str]) -> Vec<u8> {
-    pb::ExportedServiceList { services: names.iter().map(|name| name.to_string()).collect() }.encode_to_vec()
+    pb::ExportedServiceList {
+        services: names.iter().map(|name| name.to_string()).collect(),
+    }
+    .encode_to_vec()
 }
 
 pub fn addresses(addresses: &[&str]) -> Vec<u8> {
-    pb::ServerAddresses { addresses: addresses.iter().map(|it| it.to_string()).collect() }.encode_to_vec()
+    pb::ServerAddresses {
+        addresses: addresses.iter().map(|it| it.to_string()).collect(),
+    }
+    .encode_to_vec()
 }

@@ -30,10 +30,13 @@ pub use self::{
 };
 pub use crate::support::{Clock, soon};
 
-pub const SERVICE: &str = "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedService";
-pub const LIST: &str = "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedServiceList";
+pub const SERVICE: &str =
+    "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedService";
+pub const LIST: &str =
+    "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedServiceList";
 pub const BUNDLE: &str = "type.googleapis.com/hashicorp.consul.internal.peering.PeeringTrustBundle";
-pub const ADDRESSES: &str = "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses";
+pub const ADDRESSES: &str =
+    "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses";
 const RPC_PREFIX: &str = "/hashicorp.consul.internal.peerstream.PeerStreamService/";
 
 pub async fn until<T: Send + Sync + 'static>(

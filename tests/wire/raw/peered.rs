@@ -28,11 +28,19 @@ pub async fn peered(role: Role) -> (Cluster, Call) {
 }
 
 /// Makes a peering. The cluster has subscribed, and the raw peer has not.
-pub async fn peer_with(east: &Cluster, name: &'static str, role: Role, identity: &Identity) -> Call {
+pub async fn peer_with(
+    east: &Cluster,
+    name: &'static str,
+    role: Role,
+    identity: &Identity,
+) -> Call {
     match role {
         Role::Accepts => {
             let dialer = Dialer::invited(east, name).await;
-            dialer.open(&dialer.exchange().await.unwrap()).await.unwrap()
+            dialer
+                .open(&dialer.exchange().await.unwrap())
+                .await
+                .unwrap()
         }
         Role::Dials => {
             let mut acceptor = Acceptor::start(identity).await;
@@ -53,7 +61,14 @@ pub async fn reaches(east: &Cluster, state: PeeringState) -> Peering {
 
 /// The IDs of a service's instances.
 pub async fn ids(east: &Cluster, target: Target) -> Vec<String> {
-    east.catalog().instances(target).await.unwrap().get().iter().map(|it| it.service.id.clone()).collect()
+    east.catalog()
+        .instances(target)
+        .await
+        .unwrap()
+        .get()
+        .iter()
+        .map(|it| it.service.id.clone())
+        .collect()
 }
 
 pub fn imported(service: &str) -> Target {
@@ -65,5 +80,8 @@ pub fn local(service: &str, port: u16) -> Instance {
 }
 
 pub async fn export(east: &Cluster, service: impl Into<Target>) {
-    east.exports().add(service, Consumer::peer("far")).await.unwrap();
+    east.exports()
+        .add(service, Consumer::peer("far"))
+        .await
+        .unwrap();
 }

@@ -36,7 +36,10 @@ struct Run {
 /// The first byte picks our role. Then each step is a kind, an argument and, for a message, that many bytes.
 pub fn stream(script: &[u8]) {
     let (mut script, now) = (Bytes::copy_from_slice(script), Instant::now());
-    let dialed_as = script.try_get_u8().is_ok_and(|role| role % 2 == 1).then(|| "id".into());
+    let dialed_as = script
+        .try_get_u8()
+        .is_ok_and(|role| role % 2 == 1)
+        .then(|| "id".into());
     let mut run = Run {
         session: Session::new(dialed_as, HEARTBEAT_INTERVAL, now),
         now,
@@ -55,7 +58,9 @@ pub fn stream(script: &[u8]) {
     run.send(usize::MAX);
     if run.wants_services && !run.session.is_ending() {
         assert!(
-            run.offered.iter().all(|(name, bytes)| run.sent.get(name) == Some(bytes)),
+            run.offered
+                .iter()
+                .all(|(name, bytes)| run.sent.get(name) == Some(bytes)),
             "an offer was lost"
         );
     }
@@ -72,7 +77,10 @@ impl Run {
                 self.offered.insert(name.clone(), bytes.clone());
                 self.session.offer(
                     ResourceId::service(name.clone()),
-                    Offer::new(|| Encoded { bytes, problem: None }),
+                    Offer::new(|| Encoded {
+                        bytes,
+                        problem: None,
+                    }),
                 );
             }
             4 => {
@@ -92,7 +100,9 @@ impl Run {
     }
 
     fn receive(&mut self, bytes: Bytes) -> Result<(), tonic::Status> {
-        let Ok(message) = pb::ReplicationMessage::decode(bytes) else { return Ok(()) };
+        let Ok(message) = pb::ReplicationMessage::decode(bytes) else {
+            return Ok(());
+        };
         self.wants_services |= matches!(&message.payload, Some(Message::Request(it)) if it.resource_url == ResourceType::Service.url());
         if let Some(SessionAction::Import(import)) = self.session.receive(message, self.now)? {
             let outcome = self.import(&import);
@@ -107,25 +117,44 @@ impl Run {
             ResourceType::Bundle => _ = decode::bundle(payload)?,
             ResourceType::Addresses => _ = decode::addresses(payload)?,
             ResourceType::List => {
-                assert!(decode::list(&self.scope, payload)?.iter().all(|it| it.scope() == self.scope))
+                assert!(
+                    decode::list(&self.scope, payload)?
+                        .iter()
+                        .all(|it| it.scope() == self.scope)
+                )
             }
             ResourceType::Service => {
                 let key = decode::service_key(&self.scope, &id.name)?;
                 let earlier = self.imports.entry(id.name.clone()).or_default();
                 let [afresh, by_difference] = [&Imported::default(), earlier]
                     .map(|earlier| decode::service_instances(&key, payload.clone(), ROOM, earlier));
-                assert_eq!(afresh.map(|it| it.instances), by_difference.clone().map(|it| it.instances));
+                assert_eq!(
+                    afresh.map(|it| it.instances),
+                    by_difference.clone().map(|it| it.instances)
+                );
                 *earlier = by_difference?;
-                assert!(earlier.instances.iter().all(|it| it.service.key().scope() == self.scope));
+                assert!(
+                    earlier
+                        .instances
+                        .iter()
+                        .all(|it| it.service.key().scope() == self.scope)
+                );
             }
         }
         Ok(())
     }
 
     fn send(&mut self, room: usize) {
-        for message in Vec::from_iter(std::iter::from_fn(|| self.session.next_message()).take(room)) {
-            let Message::Response(response) = message else { continue };
-            assert!(self.wants_services && !self.session.is_ending() && response.nonce > self.last_nonce);
+        for message in Vec::from_iter(std::iter::from_fn(|| self.session.next_message()).take(room))
+        {
+            let Message::Response(response) = message else {
+                continue;
+            };
+            assert!(
+                self.wants_services
+                    && !self.session.is_ending()
+                    && response.nonce > self.last_nonce
+            );
             let bytes = response.resource.unwrap_or_default().value;
             assert!(
                 bytes.is_empty() || self.offered.get(&response.resource_id) == Some(&bytes),

@@ -42,7 +42,13 @@ impl Offer {
 
 impl Outbox {
     pub(crate) fn offer(&mut self, id: ResourceId, offer: Offer) {
-        let waiting = self.slots.entry(id.clone()).or_default().unsent.replace(offer).is_some();
+        let waiting = self
+            .slots
+            .entry(id.clone())
+            .or_default()
+            .unsent
+            .replace(offer)
+            .is_some();
         if !waiting && id.kind == ResourceType::Service {
             self.services.push_back(id);
         }
@@ -51,20 +57,30 @@ impl Outbox {
     /// Forgets a service. The list that follows deletes it at the peer.
     pub(crate) fn withdraw(&mut self, plain: &ResourceId, sidecar: &ResourceId) {
         self.slots.remove(plain);
-        if self.slots.remove(sidecar).and_then(|slot| slot.sent).is_some_and(|sent| !sent.is_empty()) {
+        if self
+            .slots
+            .remove(sidecar)
+            .and_then(|slot| slot.sent)
+            .is_some_and(|sent| !sent.is_empty())
+        {
             self.retractions.push_back(sidecar.clone());
         }
         if self.services.len() > 2 * self.slots.len() + 64 {
             let mut listed = std::collections::HashSet::new();
-            self.services.retain(|id| self.slots.contains_key(id) && listed.insert(id.clone()));
+            self.services
+                .retain(|id| self.slots.contains_key(id) && listed.insert(id.clone()));
         }
     }
 
     /// The next resource to consider, among the types that are `wanted`. The list always precedes the
     /// services that it names.
-    pub(crate) fn next(&mut self, wanted: impl Fn(ResourceType) -> bool) -> Option<(ResourceId, Offer)> {
-        let mut singletons =
-            [ResourceType::Bundle, ResourceType::Addresses].into_iter().filter(|kind| wanted(*kind));
+    pub(crate) fn next(
+        &mut self,
+        wanted: impl Fn(ResourceType) -> bool,
+    ) -> Option<(ResourceId, Offer)> {
+        let mut singletons = [ResourceType::Bundle, ResourceType::Addresses]
+            .into_iter()
+            .filter(|kind| wanted(*kind));
         if let Some(next) = singletons.find_map(|kind| self.take(kind.into())) {
             return Some(next);
         }
@@ -89,7 +105,9 @@ impl Outbox {
 
     /// Records that `bytes` are being sent, unless they are what was sent last.
     pub(super) fn mark_sent(&mut self, id: &ResourceId, bytes: &Bytes) -> bool {
-        self.slots.get_mut(id).is_none_or(|slot| slot.sent.replace(bytes.clone()).as_ref() != Some(bytes))
+        self.slots
+            .get_mut(id)
+            .is_none_or(|slot| slot.sent.replace(bytes.clone()).as_ref() != Some(bytes))
     }
 
     fn take(&mut self, id: ResourceId) -> Option<(ResourceId, Offer)> {

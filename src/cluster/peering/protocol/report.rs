@@ -48,7 +48,8 @@ impl Report {
         let subject = format!("import {}", Quoted(&id.name));
         self.set(&subject, problem);
         if id.kind == ResourceType::Service && self.problems.contains_key(&subject) {
-            self.refused.insert(subject, id.name.chars().take(MAX_NAME_CHARS).collect());
+            self.refused
+                .insert(subject, id.name.chars().take(MAX_NAME_CHARS).collect());
         } else {
             self.refused.remove(&subject);
         }
@@ -56,7 +57,11 @@ impl Report {
 
     /// Clears the refusals of services that are no longer `exported`, since no mended one will follow.
     pub(crate) fn keep_refusals(&mut self, exported: impl Fn(&str) -> bool) {
-        for (subject, _) in self.refused.extract_if(|_, name| !exported(name)).collect::<Vec<_>>() {
+        for (subject, _) in self
+            .refused
+            .extract_if(|_, name| !exported(name))
+            .collect::<Vec<_>>()
+        {
             self.set(&subject, None);
         }
     }

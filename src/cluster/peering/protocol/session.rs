@@ -13,7 +13,9 @@ use tonic::{Code, Status};
 use super::{
     outbox::{Offer, Outbox},
     report::Report,
-    wire::{MAX_SEND_BYTES, ResourceId, ResourceType, pb, pb::replication_message::Payload as Message},
+    wire::{
+        MAX_SEND_BYTES, ResourceId, ResourceType, pb, pb::replication_message::Payload as Message,
+    },
 };
 use crate::runtime::error::{Error, Quoted};
 
@@ -66,7 +68,11 @@ struct PendingNonces {
 
 impl Session {
     /// A session whose `Open` has been sent or accepted.
-    pub(crate) fn new(dialed_as: Option<String>, heartbeat_interval: Duration, now: Instant) -> Self {
+    pub(crate) fn new(
+        dialed_as: Option<String>,
+        heartbeat_interval: Duration,
+        now: Instant,
+    ) -> Self {
         let types = ResourceType::ALL
             .into_iter()
             .filter(|kind| dialed_as.is_some() || *kind != ResourceType::Addresses);
@@ -104,11 +110,15 @@ impl Session {
             return Ok(None);
         }
         if self.backlog_bytes > MAX_BACKLOG_BYTES {
-            return Err(Status::resource_exhausted("the peer keeps sending but does not read our replies"));
+            return Err(Status::resource_exhausted(
+                "the peer keeps sending but does not read our replies",
+            ));
         }
         Ok(match message.payload {
             Some(Message::Request(request)) => self.on_request(request).map(|()| None)?,
-            Some(Message::Response(response)) => self.on_response(response).map(SessionAction::Import),
+            Some(Message::Response(response)) => {
+                self.on_response(response).map(SessionAction::Import)
+            }
             Some(Message::Heartbeat(_)) => {
                 self.last_heard = now;
                 Some(SessionAction::NoteHeartbeat)
@@ -123,10 +133,16 @@ impl Session {
 
     /// Acknowledges an import, or refuses it.
     pub(crate) fn reply(&mut self, import: Import, outcome: Result<(), &Error>) {
-        let rejection = outcome
-            .err()
-            .map(|error| pb::Rejection { code: Code::Internal.into(), message: error.to_string() });
-        self.answer(import.id.kind.url().into(), import.nonce, &import.id.name, rejection);
+        let rejection = outcome.err().map(|error| pb::Rejection {
+            code: Code::Internal.into(),
+            message: error.to_string(),
+        });
+        self.answer(
+            import.id.kind.url().into(),
+            import.nonce,
+            &import.id.name,
+            rejection,
+        );
     }
 
     pub(crate) fn offer(&mut self, id: ResourceId, offer: Offer) {
@@ -145,7 +161,8 @@ impl Session {
     pub(crate) fn terminate(&mut self, now: Instant) {
         if !self.is_ending() {
             self.begin_goodbye(now);
-            self.control.push_back(Message::Terminated(pb::Terminated {}));
+            self.control
+                .push_back(Message::Terminated(pb::Terminated {}));
         }
     }
 
@@ -160,12 +177,17 @@ impl Session {
 
     /// When [`tick`](Self::tick) is next due.
     pub(crate) fn deadline(&self) -> Instant {
-        self.goodbye_by.unwrap_or(self.next_heartbeat.min(self.last_heard + HEARTBEAT_TIMEOUT))
+        self.goodbye_by
+            .unwrap_or(self.next_heartbeat.min(self.last_heard + HEARTBEAT_TIMEOUT))
     }
 
     pub(crate) fn tick(&mut self, now: Instant) -> Result<(), Status> {
         if let Some(deadline) = self.goodbye_by {
-            return if now < deadline { Ok(()) } else { Err(Status::aborted("the peering has ended")) };
+            return if now < deadline {
+                Ok(())
+            } else {
+                Err(Status::aborted("the peering has ended"))
+            };
         }
         // Only heartbeats count: other messages could be a backlog from a peer that has since died.
         if now >= self.last_heard + HEARTBEAT_TIMEOUT {
@@ -200,7 +222,10 @@ impl Session {
             nonce: nonce.clone(),
             resource_url: url.into(),
             resource_id: id.name.clone(),
-            resource: Some(pb::Resource { type_url: url.into(), value: encoded.bytes.clone() }),
+            resource: Some(pb::Resource {
+                type_url: url.into(),
+                value: encoded.bytes.clone(),
+            }),
             operation: pb::Operation::Upsert.into(),
         });
         // Sending it would end the stream, and so would every stream after it.
@@ -211,7 +236,12 @@ impl Session {
         }
         let too_large =
             || format!("not sent, because its {size} bytes are over the limit of 8 MiB a message");
-        self.report.set(&id.name, oversized.then(too_large).or_else(|| encoded.problem.clone()));
+        self.report.set(
+            &id.name,
+            oversized
+                .then(too_large)
+                .or_else(|| encoded.problem.clone()),
+        );
         self.unanswered.forget(&id);
         if oversized {
             return None;
@@ -225,7 +255,8 @@ impl Session {
     fn on_request(&mut self, request: pb::Request) -> Result<(), Status> {
         let url = Quoted(&request.resource_url);
         let kind = ResourceType::from_url(&request.resource_url);
-        let kind = kind.ok_or_else(|| Status::invalid_argument(format!("ResourceURL: {url} is unknown")))?;
+        let kind =
+            kind.ok_or_else(|| Status::invalid_argument(format!("ResourceURL: {url} is unknown")))?;
         if self.subscribed.insert(kind) {
             if !request.response_nonce.is_empty() || request.error.is_some() {
                 return Err(Status::invalid_argument(format!(
@@ -237,13 +268,16 @@ impl Session {
                 .as_ref()
                 .is_some_and(|own| !request.peer_id.is_empty() && request.peer_id != *own)
             {
-                return Err(Status::invalid_argument("PeerID: the subscription is for another peering"));
+                return Err(Status::invalid_argument(
+                    "PeerID: the subscription is for another peering",
+                ));
             }
         } else if let Some(id) = self.unanswered.answer(&request.response_nonce) {
             match request.error {
-                Some(error) => self
-                    .report
-                    .set(&id.name, Some(format!("refused by the peer: {}", Quoted(&error.message)))),
+                Some(error) => self.report.set(
+                    &id.name,
+                    Some(format!("refused by the peer: {}", Quoted(&error.message))),
+                ),
                 None if id.kind == ResourceType::Bundle => {
                     (self.report.roots_acknowledged, self.report.changed) = (true, true)
                 }
@@ -254,7 +288,13 @@ impl Session {
     }
 
     fn on_response(&mut self, response: pb::Response) -> Option<Import> {
-        let pb::Response { nonce, resource_url, resource_id, resource, operation } = response;
+        let pb::Response {
+            nonce,
+            resource_url,
+            resource_id,
+            resource,
+            operation,
+        } = response;
         let (code, message) = match (ResourceType::from_url(&resource_url), resource) {
             (None, _) => (Code::InvalidArgument, "ResourceURL: is unknown"),
             _ if nonce.is_empty() => (Code::InvalidArgument, "Nonce: is required"),
@@ -262,18 +302,26 @@ impl Session {
                 (Code::InvalidArgument, "operation: must be upsert")
             }
             (_, None) => (Code::InvalidArgument, "Resource: is required"),
-            (_, Some(any)) if any.type_url != resource_url => {
-                (Code::Internal, "Resource.type_url: differs from ResourceURL")
-            }
+            (_, Some(any)) if any.type_url != resource_url => (
+                Code::Internal,
+                "Resource.type_url: differs from ResourceURL",
+            ),
             (Some(kind), Some(any)) => {
-                return Some(Import { id: ResourceId::new(kind, &resource_id), payload: any.value, nonce });
+                return Some(Import {
+                    id: ResourceId::new(kind, &resource_id),
+                    payload: any.value,
+                    nonce,
+                });
             }
         };
         self.answer(
             resource_url,
             nonce,
             &resource_id,
-            Some(pb::Rejection { code: code.into(), message: message.into() }),
+            Some(pb::Rejection {
+                code: code.into(),
+                message: message.into(),
+            }),
         );
         None
     }
@@ -286,8 +334,10 @@ impl Session {
         error: Option<pb::Rejection>,
     ) {
         let kind = ResourceType::from_url(&resource_url).unwrap_or(ResourceType::Service);
-        self.report
-            .set_refusal(ResourceId::new(kind, name), error.as_ref().map(|error| error.message.clone()));
+        self.report.set_refusal(
+            ResourceId::new(kind, name),
+            error.as_ref().map(|error| error.message.clone()),
+        );
         self.enqueue(Message::Request(pb::Request {
             peer_id: String::new(),
             response_nonce,
@@ -324,6 +374,8 @@ impl PendingNonces {
     }
 
     fn answer(&mut self, nonce: &str) -> Option<ResourceId> {
-        self.resources.remove(nonce).inspect(|id| _ = self.nonces.remove(id))
+        self.resources
+            .remove(nonce)
+            .inspect(|id| _ = self.nonces.remove(id))
     }
 }

@@ -29,7 +29,10 @@ impl ServiceFeeds {
             return Ok(feed);
         }
         let datacenter = datacenter.clone();
-        let in_mesh = catalog.mesh_instances(service.clone()).await?.map(|instances| !instances.is_empty());
+        let in_mesh = catalog
+            .mesh_instances(service.clone())
+            .await?
+            .map(|instances| !instances.is_empty());
         let instances = catalog.instances(service.clone()).await?;
         let key = service.clone();
         let plain = Watch::compile(instances, move |instances| {
@@ -42,7 +45,9 @@ impl ServiceFeeds {
             feeds.retain(|_, feed| feed.strong_count() > 0);
         }
         let entry = feeds.entry(service.clone()).or_default();
-        let feed = entry.upgrade().unwrap_or_else(|| Arc::new(ServiceFeed { plain, in_mesh }));
+        let feed = entry
+            .upgrade()
+            .unwrap_or_else(|| Arc::new(ServiceFeed { plain, in_mesh }));
         *entry = Arc::downgrade(&feed);
         Ok(feed)
     }

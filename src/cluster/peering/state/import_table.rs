@@ -57,7 +57,12 @@ pub(crate) struct ValidatedImport<'a> {
 
 impl ImportTable {
     pub(crate) fn record_key(peering: &PeeringKey, service: &ServiceKey) -> String {
-        format!("{}{}/{}", peering.import_prefix(), service.namespace, service.name.folded())
+        format!(
+            "{}{}/{}",
+            peering.import_prefix(),
+            service.namespace,
+            service.name.folded()
+        )
     }
 
     /// Makes the imports stale whenever the store that they are read from is.
@@ -74,7 +79,9 @@ impl ImportTable {
     pub(crate) fn watch_all(&self, scope: Scope) -> Watch<Instances> {
         let state = &mut *self.0.lock();
         let (freshness, imports) = (state.freshness(&scope), state.peers.get(&scope));
-        state.everything.watch(scope, &freshness, || all_instances(imports))
+        state
+            .everything
+            .watch(scope, &freshness, || all_instances(imports))
     }
 
     /// Changes whenever any import does.
@@ -85,7 +92,10 @@ impl ImportTable {
 
     /// Whether `service` is shown as `payload` describes it.
     pub(crate) fn shows(&self, service: &ServiceKey, payload: &Bytes) -> bool {
-        self.0.lock().current(&service.folded()).is_some_and(|shown| shown.payload == payload)
+        self.0
+            .lock()
+            .current(&service.folded())
+            .is_some_and(|shown| shown.payload == payload)
     }
 
     /// Fails if `payload` is invalid, or would take the peer's imports over `max_bytes` or their number.
@@ -109,19 +119,32 @@ impl ImportTable {
         let fits = is_empty || !is_new || count < 2 * decode::MAX_SERVICES;
         ensure!(fits, TooLarge, "this peer exports too many services");
         self.0.lock().arriving.insert(service.clone(), imported);
-        Ok(ValidatedImport { table: self, service, is_empty })
+        Ok(ValidatedImport {
+            table: self,
+            service,
+            is_empty,
+        })
     }
 
     fn decoded(&self, service: &ServiceKey, payload: &Bytes) -> Result<Imported> {
         let (arriving, earlier) = {
             let state = self.0.lock();
-            (state.arriving.get(service).cloned(), state.current(service).cloned())
+            (
+                state.arriving.get(service).cloned(),
+                state.current(service).cloned(),
+            )
         };
         match arriving.filter(|it| it.payload == payload) {
-            Some(it) => Ok(Imported { payload: payload.clone(), ..it }),
-            None => {
-                decode::service_instances(service, payload.clone(), usize::MAX, &earlier.unwrap_or_default())
-            }
+            Some(it) => Ok(Imported {
+                payload: payload.clone(),
+                ..it
+            }),
+            None => decode::service_instances(
+                service,
+                payload.clone(),
+                usize::MAX,
+                &earlier.unwrap_or_default(),
+            ),
         }
     }
 }
@@ -143,8 +166,13 @@ impl Catalog for ImportTable {
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
         let (state, scope, service) = (&mut *self.0.lock(), service.scope(), service.folded());
         let freshness = state.freshness(&scope);
-        let imported = state.peers.get(&scope).and_then(|imports| imports.services.get(&service));
-        ready(Ok(state.instances.watch(service, &freshness, || instances_of(imported))))
+        let imported = state
+            .peers
+            .get(&scope)
+            .and_then(|imports| imports.services.get(&service));
+        ready(Ok(state
+            .instances
+            .watch(service, &freshness, || instances_of(imported))))
     }
 
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
@@ -169,14 +197,16 @@ impl Table for ImportTable {
         let mut renamed = HashSet::new();
         let touched: HashSet<Scope> = parsed.iter().map(|(service, _)| service.scope()).collect();
         for (service, new) in parsed {
-            state.instances.refresh(&service, batch, || instances_of(new.as_ref()));
+            state
+                .instances
+                .refresh(&service, batch, || instances_of(new.as_ref()));
             let imports = state.peers.entry(service.scope()).or_default();
             let old = imports.services.remove(&service);
             if old.as_ref().and_then(name) != new.as_ref().and_then(name) {
                 renamed.insert(service.scope());
             }
-            imports.weight =
-                imports.weight + new.as_ref().map_or(0, |new| new.weight) - old.map_or(0, |old| old.weight);
+            imports.weight = imports.weight + new.as_ref().map_or(0, |new| new.weight)
+                - old.map_or(0, |old| old.weight);
             match new {
                 Some(new) => _ = imports.services.insert(service, new),
                 None if imports.services.is_empty() => _ = state.peers.remove(&service.scope()),
@@ -184,12 +214,16 @@ impl Table for ImportTable {
             }
         }
         for scope in touched {
-            state.everything.refresh(&scope, batch, || all_instances(state.peers.get(&scope)));
+            state
+                .everything
+                .refresh(&scope, batch, || all_instances(state.peers.get(&scope)));
         }
         state.changes.0 += 1;
         state.changes.1.refresh(&(), batch, || state.changes.0);
         for scope in renamed {
-            state.names.refresh(&scope, batch, || names(state.peers.get(&scope)));
+            state
+                .names
+                .refresh(&scope, batch, || names(state.peers.get(&scope)));
         }
         Ok(())
     }
@@ -201,12 +235,16 @@ impl ImportState {
     }
 
     fn freshness(&mut self, scope: &Scope) -> Arc<Freshness> {
-        self.freshness.get(scope).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let freshness = Arc::new(Freshness::through(&self.store_freshness));
-            self.freshness.retain(|_, other| other.strong_count() > 0);
-            self.freshness.insert(scope.clone(), Arc::downgrade(&freshness));
-            freshness
-        })
+        self.freshness
+            .get(scope)
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| {
+                let freshness = Arc::new(Freshness::through(&self.store_freshness));
+                self.freshness.retain(|_, other| other.strong_count() > 0);
+                self.freshness
+                    .insert(scope.clone(), Arc::downgrade(&freshness));
+                freshness
+            })
     }
 }
 
@@ -224,8 +262,11 @@ fn all_instances(imports: Option<&Imports>) -> Instances {
 }
 
 fn names(imports: Option<&Imports>) -> Vec<ServiceKey> {
-    let mut names: Vec<_> =
-        imports.into_iter().flat_map(|imports| imports.services.values()).filter_map(name).collect();
+    let mut names: Vec<_> = imports
+        .into_iter()
+        .flat_map(|imports| imports.services.values())
+        .filter_map(name)
+        .collect();
     names.sort();
     names
 }

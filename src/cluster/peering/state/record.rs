@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{
-        HostPort, Partition, PeerName, Scope, TrustDomain, address::Reach, peering::remote::RemoteCluster,
-        sni,
+        HostPort, Partition, PeerName, Scope, TrustDomain, address::Reach,
+        peering::remote::RemoteCluster, sni,
     },
     parts::peering_token::Token,
     runtime::{
@@ -113,8 +113,18 @@ impl PeeringKey {
     /// Splits `<table>/<partition>/<name>/<rest>`.
     pub(crate) fn parse(key: &str) -> Result<(Self, &str)> {
         let mut parts = key.splitn(4, '/').skip(1);
-        let mut next = || parts.next().ok_or_else(|| error!(Internal, "the stored key {key:?} is malformed"));
-        Ok((Self { partition: next()?.parse()?, name: next()?.parse()? }, next()?))
+        let mut next = || {
+            parts
+                .next()
+                .ok_or_else(|| error!(Internal, "the stored key {key:?} is malformed"))
+        };
+        Ok((
+            Self {
+                partition: next()?.parse()?,
+                name: next()?.parse()?,
+            },
+            next()?,
+        ))
     }
 }
 
@@ -134,7 +144,11 @@ impl PeeringRecord {
 
     /// Refuses to reuse a name that is being deleted or that has the other role.
     pub(crate) fn check_reusable(&self, as_dialer: bool) -> Result<()> {
-        ensure!(self.stage != PeeringStage::Deleting, Conflict, "it is being deleted; try again in a moment");
+        ensure!(
+            self.stage != PeeringStage::Deleting,
+            Conflict,
+            "it is being deleted; try again in a moment"
+        );
         match (self.contact().is_some(), as_dialer) {
             (true, false) => Err(error!(
                 Conflict,
@@ -152,7 +166,8 @@ impl PeeringRecord {
     pub(crate) fn check_same_cluster(&self, new: &DialerConfig) -> Result<()> {
         let domain = |contact: &DialerConfig| sni::peering_trust_domain(&contact.server_name);
         ensure!(
-            self.stage != PeeringStage::Live || self.contact().is_none_or(|old| domain(old) == domain(new)),
+            self.stage != PeeringStage::Live
+                || self.contact().is_none_or(|old| domain(old) == domain(new)),
             Conflict,
             "the token is from another cluster than this peering is with; delete it first, or use another name"
         );
@@ -161,7 +176,9 @@ impl PeeringRecord {
 
     /// The roots of whoever held this acceptor's last token, until the new holder has sent its own.
     pub(crate) fn inherited_bundle(&self) -> Option<&StoredBundle> {
-        self.bundle.as_ref().filter(|bundle| !bundle.pinned && self.contact().is_none())
+        self.bundle
+            .as_ref()
+            .filter(|bundle| !bundle.pinned && self.contact().is_none())
     }
 
     pub(crate) fn contact(&self) -> Option<&DialerConfig> {
@@ -186,13 +203,18 @@ impl PeeringRecord {
     /// Checks the secret of a stream. The first use of a pending one retires the one before it.
     pub(crate) fn open(&mut self, secret: &Secret, remote: &RemoteCluster) -> Result<()> {
         let digest = secret.digest();
-        let slots = self.slots().ok_or_else(|| error!(Invalid, "that peering is dialed from this side"))?;
+        let slots = self
+            .slots()
+            .ok_or_else(|| error!(Invalid, "that peering is dialed from this side"))?;
         if slots.active.as_ref() == Some(&digest) {
             return Ok(());
         }
         let pending = slots.pending.take_if(|pending| pending.digest == digest);
         let pending = pending.ok_or_else(|| {
-            error!(Denied, "the stream secret is not valid; establish again with a new token")
+            error!(
+                Denied,
+                "the stream secret is not valid; establish again with a new token"
+            )
         })?;
         slots.active = Some(digest);
         self.epoch += 1;
@@ -205,9 +227,9 @@ impl PeeringRecord {
     /// Takes on a token that has been exchanged. Returns whether the acceptor is the one from before.
     pub(crate) fn reestablish(&mut self, contact: DialerConfig) -> bool {
         let same = self.stage == PeeringStage::Live
-            && self
-                .contact()
-                .is_some_and(|old| old.peer_id == contact.peer_id && old.server_name == contact.server_name);
+            && self.contact().is_some_and(|old| {
+                old.peer_id == contact.peer_id && old.server_name == contact.server_name
+            });
         if !same {
             self.epoch += 1;
             self.bundle = None;
@@ -239,7 +261,8 @@ impl PeeringRecord {
             );
         }
         if let PeeringRole::Dialer(contact) = &mut self.role {
-            let expected = sni::peering_trust_domain(&contact.server_name).unwrap_or_else(|| claimed.clone());
+            let expected =
+                sni::peering_trust_domain(&contact.server_name).unwrap_or_else(|| claimed.clone());
             ensure!(
                 *claimed == expected,
                 Untrusted.at("TrustDomain"),
@@ -248,7 +271,12 @@ impl PeeringRecord {
             contact.roots = bundle.to_pem();
         }
         let (trust_domain, partition) = (claimed.clone(), partition.clone());
-        self.bundle = Some(StoredBundle { trust_domain, partition, roots: bundle.to_pem(), pinned: true });
+        self.bundle = Some(StoredBundle {
+            trust_domain,
+            partition,
+            roots: bundle.to_pem(),
+            pinned: true,
+        });
         Ok(())
     }
 
@@ -282,7 +310,9 @@ impl PeeringRecord {
     }
 
     pub(super) fn peer_bundle(&self, name: &PeerName) -> Result<Option<PeerBundle>> {
-        let Some(stored) = &self.bundle else { return Ok(None) };
+        let Some(stored) = &self.bundle else {
+            return Ok(None);
+        };
         Ok(Some(PeerBundle {
             peer: name.clone(),
             bundle: TrustBundle::from_pem(stored.trust_domain.clone(), &stored.roots)?,
@@ -292,7 +322,9 @@ impl PeeringRecord {
     }
 
     fn unpin(&mut self) {
-        self.bundle.iter_mut().for_each(|bundle| bundle.pinned = false);
+        self.bundle
+            .iter_mut()
+            .for_each(|bundle| bundle.pinned = false);
     }
 }
 
@@ -310,18 +342,31 @@ impl AcceptorSecrets {
     /// Trades the token's secret for a stream secret, once.
     pub(crate) fn exchange(&mut self, secret: &Secret, now: SystemTime) -> Result<Secret> {
         let digest = secret.digest();
-        let invitation = self.establishment.take_if(|invitation| invitation.digest == digest);
+        let invitation = self
+            .establishment
+            .take_if(|invitation| invitation.digest == digest);
         let invitation = invitation.ok_or_else(refused_token)?;
-        ensure!(invitation.expires.is_none_or(|expiry| now < expiry), Denied, "the token has expired");
+        ensure!(
+            invitation.expires.is_none_or(|expiry| now < expiry),
+            Denied,
+            "the token has expired"
+        );
         let stream_secret = Secret::random();
-        self.pending = Some(Invitation { digest: stream_secret.digest(), expires: None, ..invitation });
+        self.pending = Some(Invitation {
+            digest: stream_secret.digest(),
+            expires: None,
+            ..invitation
+        });
         Ok(stream_secret)
     }
 }
 
 /// The same words for every cause, so that a stranger learns nothing about which peerings exist.
 pub(crate) fn refused_token() -> Error {
-    error!(Denied, "the token has been used, replaced by a newer one, or withdrawn")
+    error!(
+        Denied,
+        "the token has been used, replaced by a newer one, or withdrawn"
+    )
 }
 
 impl DialerConfig {

@@ -12,7 +12,10 @@ pub(crate) struct Renewed {
 impl Renewed {
     pub(crate) fn of(&mut self, epoch: u64) -> &mut HashSet<String> {
         if self.epoch != epoch {
-            *self = Self { epoch, keys: HashSet::new() };
+            *self = Self {
+                epoch,
+                keys: HashSet::new(),
+            };
         }
         &mut self.keys
     }

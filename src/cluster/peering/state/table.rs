@@ -78,7 +78,11 @@ enum Part {
 }
 
 impl PeeringTable {
-    pub(crate) fn new(imports: &Arc<ImportTable>, freshness: &Arc<Freshness>, is_shared: bool) -> Arc<Self> {
+    pub(crate) fn new(
+        imports: &Arc<ImportTable>,
+        freshness: &Arc<Freshness>,
+        is_shared: bool,
+    ) -> Arc<Self> {
         imports.read_through(freshness);
         Arc::new(Self {
             state: Mutex::default(),
@@ -99,7 +103,10 @@ impl PeeringTable {
         for row in self.state.lock().rows.0.values_mut() {
             if let Some(shared) = &row.shared {
                 let last_receive = shared.last_receive.or(row.activity.last_receive);
-                row.activity = Activity { last_receive, ..shared.clone() };
+                row.activity = Activity {
+                    last_receive,
+                    ..shared.clone()
+                };
                 row.activity.disconnect();
             }
         }
@@ -117,7 +124,9 @@ impl PeeringTable {
 
     pub(crate) fn watch_bundles(&self, partition: &Partition) -> Watch<Vec<PeerBundle>> {
         let PeeringTableState { rows, bundles, .. } = &mut *self.state.lock();
-        bundles.watch(partition.clone(), &self.freshness, || rows.bundles(partition))
+        bundles.watch(partition.clone(), &self.freshness, || {
+            rows.bundles(partition)
+        })
     }
 
     pub(crate) fn watch_statuses(&self, partition: &Partition) -> Watch<Vec<Peering>> {
@@ -125,19 +134,43 @@ impl PeeringTable {
         let PeeringTableState { rows, statuses, .. } = &mut *self.state.lock();
         // Times may have moved since the other watchers were last told.
         statuses.refresh(partition, &mut batch, || rows.statuses(partition));
-        statuses.watch(partition.clone(), &self.freshness, || rows.statuses(partition))
+        statuses.watch(partition.clone(), &self.freshness, || {
+            rows.statuses(partition)
+        })
     }
 
-    pub(crate) fn read<T>(&self, key: &PeeringKey, read: impl FnOnce(&PeeringRow) -> T) -> Option<T> {
+    pub(crate) fn read<T>(
+        &self,
+        key: &PeeringKey,
+        read: impl FnOnce(&PeeringRow) -> T,
+    ) -> Option<T> {
         self.state.lock().rows.0.get(key).map(read)
     }
 
-    pub(crate) fn find(&self, wanted: impl Fn(&PeeringKey, &PeeringRow) -> bool) -> Option<PeeringKey> {
-        self.state.lock().rows.0.iter().find(|(key, row)| wanted(key, row)).map(|(key, _)| key.clone())
+    pub(crate) fn find(
+        &self,
+        wanted: impl Fn(&PeeringKey, &PeeringRow) -> bool,
+    ) -> Option<PeeringKey> {
+        self.state
+            .lock()
+            .rows
+            .0
+            .iter()
+            .find(|(key, row)| wanted(key, row))
+            .map(|(key, _)| key.clone())
     }
 
-    pub(crate) fn collect_all<T>(&self, read: impl Fn(&PeeringKey, &PeeringRow) -> Option<T>) -> Vec<T> {
-        self.state.lock().rows.0.iter().filter_map(|(key, row)| read(key, row)).collect()
+    pub(crate) fn collect_all<T>(
+        &self,
+        read: impl Fn(&PeeringKey, &PeeringRow) -> Option<T>,
+    ) -> Vec<T> {
+        self.state
+            .lock()
+            .rows
+            .0
+            .iter()
+            .filter_map(|(key, row)| read(key, row))
+            .collect()
     }
 
     pub(crate) fn everywhere(&self) -> Vec<(Partition, Peering)> {
@@ -184,14 +217,25 @@ impl Table for PeeringTable {
     }
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
-        let mut parts = updates.iter().map(|update| Part::parse(update)).collect::<Result<Vec<_>>>()?;
+        let mut parts = updates
+            .iter()
+            .map(|update| Part::parse(update))
+            .collect::<Result<Vec<_>>>()?;
         parts.sort_by_key(|(_, part)| !matches!(part, Part::Record(_)));
-        let PeeringTableState { rows, records, ids, bundles, statuses } = &mut *self.state.lock();
+        let PeeringTableState {
+            rows,
+            records,
+            ids,
+            bundles,
+            statuses,
+        } = &mut *self.state.lock();
         let mut partitions = BTreeSet::new();
         for (key, part) in parts {
             match (part, rows.0.get_mut(&key)) {
                 (Part::Record(None), _) => {
-                    rows.0.remove(&key).inspect(|row| row.import_freshness.set(None));
+                    rows.0
+                        .remove(&key)
+                        .inspect(|row| row.import_freshness.set(None));
                 }
                 (Part::Record(Some((record, bundle, particulars))), Some(row))
                     if row.record.id == record.id =>
@@ -247,11 +291,21 @@ impl Part {
             "record" => Self::Record(update.parse(|stored| {
                 let record: PeeringRecord = stored.json()?;
                 let bundle = record.peer_bundle(&key.name)?;
-                let (contact, roots) = (record.contact(), record.bundle.as_ref().map(|bundle| &bundle.roots));
+                let (contact, roots) = (
+                    record.contact(),
+                    record.bundle.as_ref().map(|bundle| &bundle.roots),
+                );
                 let particulars = PeeringDetails {
-                    peer_id: contact.map(|contact| contact.peer_id.clone()).unwrap_or_default(),
-                    server_name: contact.map(|contact| contact.server_name.clone()).unwrap_or_default(),
-                    roots: roots.or(contact.map(|contact| &contact.roots)).cloned().unwrap_or_default(),
+                    peer_id: contact
+                        .map(|contact| contact.peer_id.clone())
+                        .unwrap_or_default(),
+                    server_name: contact
+                        .map(|contact| contact.server_name.clone())
+                        .unwrap_or_default(),
+                    roots: roots
+                        .or(contact.map(|contact| &contact.roots))
+                        .cloned()
+                        .unwrap_or_default(),
                     remote_partition: record.remote.partition.clone(),
                     create_index: stored.create_index,
                     modify_index: stored.modify_index,
@@ -272,7 +326,10 @@ impl PeeringRows {
     }
 
     fn ids(&self) -> BTreeSet<(PeeringKey, String)> {
-        self.0.iter().map(|(key, row)| (key.clone(), row.record.id.clone())).collect()
+        self.0
+            .iter()
+            .map(|(key, row)| (key.clone(), row.record.id.clone()))
+            .collect()
     }
 
     fn bundles(&self, partition: &Partition) -> Vec<PeerBundle> {
@@ -303,7 +360,8 @@ impl PeeringRow {
 
     fn update_freshness(&self) {
         let out_of_touch = !self.shown().connected && self.record.stage == PeeringStage::Live;
-        self.import_freshness.set(self.shown().last_receive.filter(|_| out_of_touch));
+        self.import_freshness
+            .set(self.shown().last_receive.filter(|_| out_of_touch));
     }
 
     fn status(&self, key: &PeeringKey) -> Peering {
@@ -313,7 +371,9 @@ impl PeeringRow {
             PeeringStage::Terminated => PeeringState::Terminated,
             PeeringStage::Live if activity.connected => PeeringState::Active,
             // An acceptor that has restarted has lost its stream as surely as one that saw it break.
-            PeeringStage::Live if activity.failed || record.has_been_opened() => PeeringState::Failing,
+            PeeringStage::Live if activity.failed || record.has_been_opened() => {
+                PeeringState::Failing
+            }
             PeeringStage::Live if record.contact().is_some() => PeeringState::Establishing,
             PeeringStage::Live => PeeringState::Pending,
         };
@@ -323,7 +383,10 @@ impl PeeringRow {
             state,
             meta: record.meta.clone(),
             remote_datacenter: record.remote.datacenter.clone(),
-            addresses: record.contact().map(|contact| contact.addresses.clone()).unwrap_or_default(),
+            addresses: record
+                .contact()
+                .map(|contact| contact.addresses.clone())
+                .unwrap_or_default(),
             imported_services: self.imported.clone(),
             exported_services: if record.stage == PeeringStage::Live {
                 activity.exported

@@ -83,8 +83,10 @@ impl PeeringPort {
     }
 
     pub(crate) fn listen(&self, listener: TcpListener) {
-        let (port, mut admission) =
-            (self.clone(), HandshakeAcceptor::new(listener, &self.engine.local.limits));
+        let (port, mut admission) = (
+            self.clone(),
+            HandshakeAcceptor::new(listener, &self.engine.local.limits),
+        );
         self.engine.lifecycle.spawn(async move {
             loop {
                 let connection = admission.next(|socket| port.clone().admit(socket)).await;
@@ -101,12 +103,22 @@ impl PeeringPort {
     ) -> Result<BoxFuture<'static, ()>> {
         let timeout = self.engine.local.limits.handshake_timeout;
         let (tasks, owner) = Lifecycle::new(Some(&self.engine.lifecycle));
-        let rpcs = Rpcs { engine: self.engine, open_streams: Arc::new(Publisher::new(0)) };
+        let rpcs = Rpcs {
+            engine: self.engine,
+            open_streams: Arc::new(Publisher::new(0)),
+        };
         let mut open_streams = rpcs.open_streams.watch();
         let opening = async {
-            let io = self.tls.accept(io).await.map_err(|error| provider::handshake_error(&error))?;
+            let io = self
+                .tls
+                .accept(io)
+                .await
+                .map_err(|error| provider::handshake_error(&error))?;
             let mut builder = http2::Builder::new(tasks);
-            builder.timer(TokioTimer::new()).keep_alive_interval(PING_AFTER).keep_alive_timeout(PING_TIMEOUT);
+            builder
+                .timer(TokioTimer::new())
+                .keep_alive_interval(PING_AFTER)
+                .keep_alive_timeout(PING_TIMEOUT);
             builder.max_concurrent_streams(8);
             let service = hyper::service::service_fn(move |request| rpcs.clone().route(request));
             let mut connection = Box::pin(builder.serve_connection(TokioIo::new(io), service));
@@ -120,7 +132,10 @@ impl PeeringPort {
             let idle = async {
                 loop {
                     open_streams.wait_for(|open| *open == 0).await;
-                    if tokio::time::timeout(timeout, open_streams.changed()).await.is_err() {
+                    if tokio::time::timeout(timeout, open_streams.changed())
+                        .await
+                        .is_err()
+                    {
                         break;
                     }
                 }
@@ -140,9 +155,16 @@ impl Rpcs {
         request: http::Request<Incoming>,
     ) -> Result<http::Response<tonic::body::Body>, std::convert::Infallible> {
         let streams = request.uri().path().ends_with("/StreamResources");
-        let limit = if streams { MAX_RECEIVE_BYTES } else { MAX_FIRST_MESSAGE_BYTES };
+        let limit = if streams {
+            MAX_RECEIVE_BYTES
+        } else {
+            MAX_FIRST_MESSAGE_BYTES
+        };
         let ((head, body), has_pulse) = (request.into_parts(), self.engine.servers.are_several());
-        let body = SmallFirstMessage { body: Heartbeat::new(body, &head.headers), prefix: Vec::new() };
+        let body = SmallFirstMessage {
+            body: Heartbeat::new(body, &head.headers),
+            prefix: Vec::new(),
+        };
         let mut server = PeerStreamServiceServer::new(self).max_decoding_message_size(limit);
         let mut response = server.call(http::Request::from_parts(head, body)).await?;
         if has_pulse {
@@ -155,8 +177,13 @@ impl Rpcs {
     fn not_leading(&self) -> Status {
         const WORDS: &str = "this server is not the leader";
         let roster = self.engine.servers.roster().get();
-        let address = roster.leading().and_then(|it| it.addresses.first()).map(ToString::to_string);
-        let hint = pb::LeaderAddress { address: address.unwrap_or_default() };
+        let address = roster
+            .leading()
+            .and_then(|it| it.addresses.first())
+            .map(ToString::to_string);
+        let hint = pb::LeaderAddress {
+            address: address.unwrap_or_default(),
+        };
         let details = pb::StatusDetails {
             code: Code::FailedPrecondition.into(),
             message: WORDS.into(),
@@ -165,11 +192,17 @@ impl Rpcs {
                 value: hint.encode_to_vec().into(),
             }],
         };
-        Status::with_details(Code::FailedPrecondition, WORDS, details.encode_to_vec().into())
+        Status::with_details(
+            Code::FailedPrecondition,
+            WORDS,
+            details.encode_to_vec().into(),
+        )
     }
 
     fn find(&self, peer_id: &str) -> Option<PeeringKey> {
-        self.engine.table.find(|_, row| row.record.id.eq_ignore_ascii_case(peer_id))
+        self.engine
+            .table
+            .find(|_, row| row.record.id.eq_ignore_ascii_case(peer_id))
     }
 
     /// Changes the record of the peering `peer_id`. `None` if there is no such peering.
@@ -184,17 +217,23 @@ impl Rpcs {
         // The token may have come from another server a moment ago.
         let replica = &self.engine.servers.replica;
         replica.sync().await.map_err(|error| status_of(&error))?;
-        let Some(key) = self.find(peer_id) else { return Ok(None) };
+        let Some(key) = self.find(peer_id) else {
+            return Ok(None);
+        };
         let stored = key.stored("record");
         let changed = replica.write(|writer| {
             let record = writer.get::<PeeringRecord>(&stored)?;
-            let Some(mut record) = record.filter(|record| record.id.eq_ignore_ascii_case(peer_id)) else {
+            let Some(mut record) = record.filter(|record| record.id.eq_ignore_ascii_case(peer_id))
+            else {
                 return Ok(None);
             };
             let value = change(&mut record)?;
             writer.put(&stored, &record).map(|()| Some(value))
         });
-        Ok(changed.await.map_err(|error| status_of(&error))?.map(|value| (key, value)))
+        Ok(changed
+            .await
+            .map_err(|error| status_of(&error))?
+            .map(|value| (key, value)))
     }
 
     /// Checks an `Open`. `None` means that the peering is being deleted.
@@ -211,12 +250,15 @@ impl Rpcs {
             }
             Ok((record.clone(), record.epoch != epoch))
         });
-        let unknown =
-            || Status::invalid_argument("PeerID: there is no such peering; it may have been deleted");
+        let unknown = || {
+            Status::invalid_argument("PeerID: there is no such peering; it may have been deleted")
+        };
         let (key, (record, new_token)) = opened.await?.ok_or_else(unknown)?;
         match record.stage {
             PeeringStage::Deleting => return Ok(None),
-            PeeringStage::Terminated => return Err(Status::aborted("the peering has been terminated")),
+            PeeringStage::Terminated => {
+                return Err(Status::aborted("the peering has been terminated"));
+            }
             PeeringStage::Live => {}
         }
         // A stream under the old secret has just lost its right to the seat, and is on its way out.
@@ -229,8 +271,14 @@ impl Rpcs {
         if connected && !new_token {
             return Err(taken());
         }
-        let seat = tokio::time::timeout(GOODBYE_TIMEOUT, seat.lock_owned()).await.map_err(|_| taken())?;
-        Ok(Some(PeeringStream::new(Importer::new(&self.engine, &key, &record), None, seat)))
+        let seat = tokio::time::timeout(GOODBYE_TIMEOUT, seat.lock_owned())
+            .await
+            .map_err(|_| taken())?;
+        Ok(Some(PeeringStream::new(
+            Importer::new(&self.engine, &key, &record),
+            None,
+            seat,
+        )))
     }
 }
 
@@ -242,25 +290,47 @@ impl PeerStreamService for Rpcs {
         &self,
         request: Request<pb::ExchangeSecretRequest>,
     ) -> Result<Response<pb::ExchangeSecretResponse>, Status> {
-        let pb::ExchangeSecretRequest { peer_id, establishment_secret } = request.into_inner();
+        let pb::ExchangeSecretRequest {
+            peer_id,
+            establishment_secret,
+        } = request.into_inner();
         let secret = Secret::new(establishment_secret);
         let exchange = |record: &mut PeeringRecord| {
-            record.slots().ok_or_else(refused_token)?.exchange(&secret, clock::now())
+            record
+                .slots()
+                .ok_or_else(refused_token)?
+                .exchange(&secret, clock::now())
         };
-        let (_, secret) =
-            self.change(&peer_id, exchange).await?.ok_or_else(|| status_of(&refused_token()))?;
-        Ok(Response::new(pb::ExchangeSecretResponse { stream_secret: secret.expose().into() }))
+        let (_, secret) = self
+            .change(&peer_id, exchange)
+            .await?
+            .ok_or_else(|| status_of(&refused_token()))?;
+        Ok(Response::new(pb::ExchangeSecretResponse {
+            stream_secret: secret.expose().into(),
+        }))
     }
 
     async fn stream_resources(
         &self,
         request: Request<Streaming<pb::ReplicationMessage>>,
     ) -> Result<Response<Self::StreamResourcesStream>, Status> {
-        let term = self.engine.servers.term().ok_or_else(|| self.not_leading())?;
+        let term = self
+            .engine
+            .servers
+            .term()
+            .ok_or_else(|| self.not_leading())?;
         let mut incoming = request.into_inner();
-        let open = match incoming.message().await?.and_then(|message| message.payload) {
+        let open = match incoming
+            .message()
+            .await?
+            .and_then(|message| message.payload)
+        {
             Some(Message::Open(open)) if !open.peer_id.is_empty() => open,
-            _ => return Err(Status::invalid_argument("the first message must be an Open with a PeerID")),
+            _ => {
+                return Err(Status::invalid_argument(
+                    "the first message must be an Open with a PeerID",
+                ));
+            }
         };
         let link = tokio::select! {
             biased;
@@ -319,13 +389,20 @@ impl Body for SmallFirstMessage {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if let Some(data) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
+        if let Some(data) = frame
+            .as_ref()
+            .and_then(|frame| frame.as_ref().ok()?.data_ref())
+        {
             let missing = 5 - self.prefix.len();
             self.prefix.extend(data.iter().take(missing));
         }
         Poll::Ready(match self.prefix[..] {
-            [_, a, b, c, d] if u32::from_be_bytes([a, b, c, d]) as usize > MAX_FIRST_MESSAGE_BYTES => {
-                Some(Err(Status::resource_exhausted("the first message is over 64 KiB")))
+            [_, a, b, c, d]
+                if u32::from_be_bytes([a, b, c, d]) as usize > MAX_FIRST_MESSAGE_BYTES =>
+            {
+                Some(Err(Status::resource_exhausted(
+                    "the first message is over 64 KiB",
+                )))
             }
             _ => frame,
         })

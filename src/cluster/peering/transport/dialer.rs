@@ -26,7 +26,8 @@ use crate::{
         protocol::wire::{
             MAX_RECEIVE_BYTES, encode, pb,
             pb::{
-                peer_stream_service_client::PeerStreamServiceClient, replication_message::Payload as Message,
+                peer_stream_service_client::PeerStreamServiceClient,
+                replication_message::Payload as Message,
             },
         },
         state::record::{DialerConfig, PeeringKey, PeeringRecord, PeeringStage},
@@ -65,9 +66,13 @@ pub(crate) async fn exchange(
     if !gateways.is_empty() {
         match exchange_among(engine, contact, &gateways, Reach::Local).await {
             // Our own gateway being on loopback says nothing of where the peer is.
-            Ok((secret, _)) => return Ok((secret, contact.addresses.iter().all(HostPort::is_loopback))),
+            Ok((secret, _)) => {
+                return Ok((secret, contact.addresses.iter().all(HostPort::is_loopback)));
+            }
             Err(error) if error.kind() == ErrorKind::Denied => return Err(error),
-            Err(error) => tracing::warn!(%error, "no gateway reaches the peer; dialing it directly"),
+            Err(error) => {
+                tracing::warn!(%error, "no gateway reaches the peer; dialing it directly")
+            }
         }
     }
     exchange_among(engine, contact, &contact.addresses, Reach::LoopbackPeer).await
@@ -112,13 +117,25 @@ async fn exchange_at(
         peer_id: contact.peer_id.clone(),
         establishment_secret: contact.secret.expose().into(),
     };
-    let call = connection.client.exchange_secret(request).map_err(|status| match status.code() {
-        Code::PermissionDenied => {
-            error!(Denied, "{address} refused the token: {}; ask for a new one", Quoted(status.message()))
-        }
-        _ => error!(Unavailable, "{address} answered {}", describe(&status)),
-    });
-    let reply = clock::within(engine.local.limits.handshake_timeout, "the secret exchange", call).await?;
+    let call = connection
+        .client
+        .exchange_secret(request)
+        .map_err(|status| match status.code() {
+            Code::PermissionDenied => {
+                error!(
+                    Denied,
+                    "{address} refused the token: {}; ask for a new one",
+                    Quoted(status.message())
+                )
+            }
+            _ => error!(Unavailable, "{address} answered {}", describe(&status)),
+        });
+    let reply = clock::within(
+        engine.local.limits.handshake_timeout,
+        "the secret exchange",
+        call,
+    )
+    .await?;
     let secret = Secret::new(reply.into_inner().stream_secret);
     ensure!(
         (1..=1024).contains(&secret.expose().len()),
@@ -136,22 +153,36 @@ pub(crate) async fn keep_dialing(engine: &Arc<PeeringContext>, key: &PeeringKey,
     };
     let (mut turn, mut failures, mut since_follower) = (0_usize, 0_u32, usize::MAX);
     loop {
-        let current = records.wait_for(|record| record.as_ref().is_some_and(dialable)).await;
-        let Some((record, contact)) = current.as_deref().and_then(|record| Some((record, record.contact()?)))
+        let current = records
+            .wait_for(|record| record.as_ref().is_some_and(dialable))
+            .await;
+        let Some((record, contact)) = current
+            .as_deref()
+            .and_then(|record| Some((record, record.contact()?)))
         else {
             continue;
         };
         let gateways = engine.first_hops(&key.partition).await;
-        let direct = contact.addresses.iter().map(|address| (address, Reach::of_peer(record.over_loopback)));
-        let ways: Vec<_> = gateways.iter().map(|gateway| (gateway, Reach::Local)).chain(direct).collect();
+        let direct = contact
+            .addresses
+            .iter()
+            .map(|address| (address, Reach::of_peer(record.over_loopback)));
+        let ways: Vec<_> = gateways
+            .iter()
+            .map(|gateway| (gateway, Reach::Local))
+            .chain(direct)
+            .collect();
         if ways.is_empty() {
             return;
         }
         // A new token is a reason to try at once.
         let mut reestablished = async || {
-            let secret =
-                |record: &Option<Arc<PeeringRecord>>| Some(record.as_ref()?.contact()?.secret.clone());
-            records.wait_for(|now| secret(now).as_ref() != Some(&contact.secret)).await;
+            let secret = |record: &Option<Arc<PeeringRecord>>| {
+                Some(record.as_ref()?.contact()?.secret.clone())
+            };
+            records
+                .wait_for(|now| secret(now).as_ref() != Some(&contact.secret))
+                .await;
         };
         let connection = tokio::select! {
             connection = connect_in_turn(engine, contact, &ways, &mut turn) => connection,
@@ -159,7 +190,9 @@ pub(crate) async fn keep_dialing(engine: &Arc<PeeringContext>, key: &PeeringKey,
         };
         let started = Instant::now();
         let (code, answered) = match connection {
-            Ok(connection) => replicate(connection, Importer::new(engine, key, record), contact).await,
+            Ok(connection) => {
+                replicate(connection, Importer::new(engine, key, record), contact).await
+            }
             Err(error) => {
                 tracing::warn!(peer = %key.name, %error, "cannot open the peering stream");
                 engine.table.note(key, id, |activity| {
@@ -172,8 +205,16 @@ pub(crate) async fn keep_dialing(engine: &Arc<PeeringContext>, key: &PeeringKey,
             turn = fastrand::usize(..gateways.len());
         }
         // A stream that breaks as soon as it opens is no success.
-        failures = if answered && started.elapsed() >= Duration::from_secs(10) { 1 } else { failures + 1 };
-        since_follower = if code == Code::FailedPrecondition { 0 } else { since_follower.saturating_add(1) };
+        failures = if answered && started.elapsed() >= Duration::from_secs(10) {
+            1
+        } else {
+            failures + 1
+        };
+        since_follower = if code == Code::FailedPrecondition {
+            0
+        } else {
+            since_follower.saturating_add(1)
+        };
         let delay = redial_delay(code, failures.div_ceil(ways.len() as u32));
         let is_electing = since_follower < ways.len() && ways.len() > 1;
         tokio::select! {
@@ -191,7 +232,12 @@ async fn connect_in_turn(
     turn: &mut usize,
 ) -> Result<AcceptorConnection> {
     let mut attempts = FuturesUnordered::new();
-    for (address, reach) in ways.iter().cycle().skip(*turn % ways.len()).take(ways.len()) {
+    for (address, reach) in ways
+        .iter()
+        .cycle()
+        .skip(*turn % ways.len())
+        .take(ways.len())
+    {
         *turn = turn.wrapping_add(1);
         attempts.push(connect(engine, contact, address, *reach));
         if let Ok(Some(outcome)) = tokio::time::timeout(HEAD_START, attempts.next()).await
@@ -217,7 +263,9 @@ async fn replicate(
     contact: &DialerConfig,
 ) -> (Code, bool) {
     let Importer { engine, key, .. } = &importer;
-    let Some(seat) = engine.table.read(key, |row| row.seat.clone()) else { return (Code::Aborted, false) };
+    let Some(seat) = engine.table.read(key, |row| row.seat.clone()) else {
+        return (Code::Aborted, false);
+    };
     let remote = pb::RemoteInfo {
         partition: encode::partition_name(&key.partition),
         datacenter: engine.local.datacenter.to_string(),
@@ -229,12 +277,21 @@ async fn replicate(
     };
     let (outgoing, mut messages) = mpsc::channel(1);
     _ = outgoing.try_send(Message::Open(open).into());
-    let call = connection.client.stream_resources(stream::poll_fn(move |cx| messages.poll_recv(cx)));
+    let call = connection
+        .client
+        .stream_resources(stream::poll_fn(move |cx| messages.poll_recv(cx)));
     // The reply's headers are awaited as part of reading, so that the subscriptions need not wait.
     let incoming = call.map_ok(Response::into_inner).try_flatten_stream();
-    let mut link = PeeringStream::new(importer, Some(contact.peer_id.clone()), seat.lock_owned().await);
+    let mut link = PeeringStream::new(
+        importer,
+        Some(contact.peer_id.clone()),
+        seat.lock_owned().await,
+    );
     let ended = link.run(incoming, outgoing).await;
-    (ended.err().map_or(Code::Ok, |status| status.code()), link.answered)
+    (
+        ended.err().map_or(Code::Ok, |status| status.code()),
+        link.answered,
+    )
 }
 
 /// Consul's waits where the acceptor has answered. Where the network has failed ours start shorter,
@@ -261,29 +318,56 @@ async fn connect(
     reach: Reach,
 ) -> Result<AcceptorConnection> {
     let limits = &engine.local.limits;
-    let roots = contact.roots.iter().map(|pem| pem::from_pem(pem)).collect::<Result<Vec<_>>>()?.concat();
+    let roots = contact
+        .roots
+        .iter()
+        .map(|pem| pem::from_pem(pem))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     let connector = TlsConnector::from(Arc::new(mutual::peering_client(roots)?));
     let name = ServerName::try_from(contact.server_name.clone())
         .map_err(|_| error!(Invalid, "is not a DNS name").at("ServerName"))?;
     let origin = format!("https://{}", contact.server_name)
         .parse()
         .map_err(|_| error!(Invalid, "is not a host").at("ServerName"))?;
-    let socket = engine.local.dialer.dial(address, reach, limits.connect_timeout).await?;
-    let over_loopback = socket.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
+    let socket = engine
+        .local
+        .dialer
+        .dial(address, reach, limits.connect_timeout)
+        .await?;
+    let over_loopback = socket
+        .peer_addr()
+        .is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
     let (tasks, owner) = Lifecycle::new(Some(&engine.lifecycle));
     let handshake = clock::within(limits.handshake_timeout, "the TLS handshake", async {
         // HTTP/2 whatever ALPN says: a Consul acceptor may select nothing.
-        let io = connector.connect(name, socket).await.map_err(|error| provider::handshake_error(&error))?;
+        let io = connector
+            .connect(name, socket)
+            .await
+            .map_err(|error| provider::handshake_error(&error))?;
         let mut builder = http2::Builder::new(tasks.clone());
-        builder.timer(TokioTimer::new()).keep_alive_interval(PING_AFTER).keep_alive_timeout(PING_TIMEOUT);
-        builder.handshake(TokioIo::new(io)).await.map_err(|cause| error!(Unavailable, "{cause}"))
+        builder
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PING_AFTER)
+            .keep_alive_timeout(PING_TIMEOUT);
+        builder
+            .handshake(TokioIo::new(io))
+            .await
+            .map_err(|cause| error!(Unavailable, "{cause}"))
     });
     let (sender, connection) = handshake.await.context(address)?;
     tasks.spawn(async move { _ = connection.await });
-    let sender = Sender { sender, has_pulse: engine.servers.are_several() };
-    let client =
-        PeerStreamServiceClient::with_origin(sender, origin).max_decoding_message_size(MAX_RECEIVE_BYTES);
-    Ok(AcceptorConnection { client, over_loopback, _tasks: owner })
+    let sender = Sender {
+        sender,
+        has_pulse: engine.servers.are_several(),
+    };
+    let client = PeerStreamServiceClient::with_origin(sender, origin)
+        .max_decoding_message_size(MAX_RECEIVE_BYTES);
+    Ok(AcceptorConnection {
+        client,
+        over_loopback,
+        _tasks: owner,
+    })
 }
 
 /// hyper's sender as the service that tonic calls.

@@ -63,18 +63,33 @@ type ExportPlan = BTreeMap<ServiceKey, Result<Offering>>;
 
 impl Exporter {
     /// Only the side that is dialed `announces` its addresses.
-    pub(crate) async fn new(engine: &Arc<PeeringContext>, key: &PeeringKey, announces: bool) -> Result<Self> {
+    pub(crate) async fn new(
+        engine: &Arc<PeeringContext>,
+        key: &PeeringKey,
+        announces: bool,
+    ) -> Result<Self> {
         let (local, audience, partition) = (&engine.local, key.scope(), key.partition.clone());
-        let rules = configured::effective_exports(&*local.exports, &*local.config, &partition).await?;
-        let registered = local.catalog.services(Scope::new(partition.clone(), None)).await?;
-        let (gateways, addresses) = (engine.gateways_for(key).await?, engine.addresses_for(key).await?);
+        let rules =
+            configured::effective_exports(&*local.exports, &*local.config, &partition).await?;
+        let registered = local
+            .catalog
+            .services(Scope::new(partition.clone(), None))
+            .await?;
+        let (gateways, addresses) = (
+            engine.gateways_for(key).await?,
+            engine.addresses_for(key).await?,
+        );
         let selection = rules.combine(&registered, move |exports, registered| {
             let with_offering = |service: ServiceKey| {
                 let protocol = exports.routing.rules.protocol(&service);
                 let ends = exports.routing.ends_of(&service).cloned().transpose();
                 (service, ends.map(|ends| Offering { protocol, ends }))
             };
-            exports.selected(&audience, &partition, registered).into_iter().map(with_offering).collect()
+            exports
+                .selected(&audience, &partition, registered)
+                .into_iter()
+                .map(with_offering)
+                .collect()
         });
         let addresses = values(addresses).take(if announces { usize::MAX } else { 0 });
         let trust_domain = local.roots.get().trust_domain().clone();
@@ -89,7 +104,9 @@ impl Exporter {
             gateways: gateways.get(),
             events: stream::select_all([
                 values(local.roots.clone()).map(Event::Roots).boxed(),
-                addresses.map(|addresses| Event::Addresses(addresses.0.clone())).boxed(),
+                addresses
+                    .map(|addresses| Event::Addresses(addresses.0.clone()))
+                    .boxed(),
                 values(gateways).map(Event::Gateways).boxed(),
                 values(selection).map(Event::Selection).boxed(),
             ]),
@@ -114,31 +131,39 @@ impl Exporter {
             }
             Event::Gateways(gateways) => {
                 self.gateways = gateways;
-                self.services.keys().for_each(|service| self.offer_sidecar(service, session));
+                self.services
+                    .keys()
+                    .for_each(|service| self.offer_sidecar(service, session));
             }
             // An empty list would leave the dialer with nowhere to go.
             Event::Addresses(addresses) if addresses.is_empty() => {}
             Event::Addresses(addresses) => {
-                session
-                    .offer(ResourceType::Addresses.into(), Offer::new(move || encode::addresses(&addresses)));
+                session.offer(
+                    ResourceType::Addresses.into(),
+                    Offer::new(move || encode::addresses(&addresses)),
+                );
             }
             Event::Selection(selection) => self.select(&selection, session),
             Event::Plain(service, offer) if self.services.contains_key(&service) => {
                 session.offer(plain_id(&service), offer)
             }
             Event::InMesh(service, in_mesh) => {
-                self.services.entry(service.clone()).and_modify(|exported| exported.in_mesh = Some(in_mesh));
+                self.services
+                    .entry(service.clone())
+                    .and_modify(|exported| exported.in_mesh = Some(in_mesh));
                 self.offer_sidecar(&service, session);
             }
-            Event::CatalogFailed(service, error) => {
-                session.report.set(&service.qualified_name(), Some(error.to_string()))
-            }
+            Event::CatalogFailed(service, error) => session
+                .report
+                .set(&service.qualified_name(), Some(error.to_string())),
             Event::Plain(..) => {}
         }
     }
 
     fn select(&mut self, selection: &ExportPlan, session: &mut Session) {
-        for (service, exported) in self.services.extract_if(.., |service, _| !selection.contains_key(service))
+        for (service, exported) in self
+            .services
+            .extract_if(.., |service, _| !selection.contains_key(service))
         {
             exported.feed.abort();
             session.withdraw(&plain_id(&service), &sidecar_id(&service));
@@ -146,37 +171,59 @@ impl Exporter {
         }
         for (service, offering) in selection {
             let exported = self.services.entry(service.clone()).or_insert_with(|| {
-                let (events, feed) = stream::abortable(follow(self.engine.clone(), service.clone()));
+                let (events, feed) =
+                    stream::abortable(follow(self.engine.clone(), service.clone()));
                 self.events.push(events.boxed());
-                Exported { feed, in_mesh: None, offering: offering.clone() }
+                Exported {
+                    feed,
+                    in_mesh: None,
+                    offering: offering.clone(),
+                }
             });
             if exported.offering != *offering {
                 exported.offering = offering.clone();
                 self.offer_sidecar(service, session);
             }
         }
-        let mut names: Vec<String> = self.services.keys().map(ServiceKey::qualified_name).collect();
+        let mut names: Vec<String> = self
+            .services
+            .keys()
+            .map(ServiceKey::qualified_name)
+            .collect();
         names.sort();
         self.names = names.into();
         let names = self.names.clone();
-        session.offer(ResourceType::List.into(), Offer::new(move || encode::list(&names)));
+        session.offer(
+            ResourceType::List.into(),
+            Offer::new(move || encode::list(&names)),
+        );
     }
 
     /// Empty if the service is not in the mesh. That is sent too, because the peer may hold an entry
     /// from an earlier stream, and the list would not remove it.
     fn offer_sidecar(&self, service: &ServiceKey, session: &mut Session) {
-        let Some(Exported { in_mesh: Some(in_mesh), offering, .. }) = self.services.get(service) else {
+        let Some(Exported {
+            in_mesh: Some(in_mesh),
+            offering,
+            ..
+        }) = self.services.get(service)
+        else {
             return;
         };
-        let callable = offering.clone().ok().filter(|offering| *in_mesh || offering.ends.is_some());
+        let callable = offering
+            .clone()
+            .ok()
+            .filter(|offering| *in_mesh || offering.ends.is_some());
         let problem = match offering {
             Err(error) => Some(format!("peers cannot call it: {error}")),
             Ok(_) => (callable.is_some() && self.gateways.is_empty()).then(|| {
-                "peers cannot call it, because this cluster has no mesh gateway for this peer".into()
+                "peers cannot call it, because this cluster has no mesh gateway for this peer"
+                    .into()
             }),
         };
         session.report.set(&gateway_subject(service), problem);
-        let (key, gateways, parties) = (service.clone(), self.gateways.clone(), self.parties.clone());
+        let (key, gateways, parties) =
+            (service.clone(), self.gateways.clone(), self.parties.clone());
         let encode = move || {
             callable.map_or_else(Encoded::default, |offering| {
                 encode::synthetic(&key, &offering, &gateways, &parties)
@@ -187,24 +234,31 @@ impl Exporter {
 }
 
 /// The events of one service. If the catalog cannot answer, that is reported and it is asked again.
-fn follow(engine: Arc<PeeringContext>, service: ServiceKey) -> impl futures_util::Stream<Item = Event> {
+fn follow(
+    engine: Arc<PeeringContext>,
+    service: ServiceKey,
+) -> impl futures_util::Stream<Item = Event> {
     let attempts = stream::iter(0..u32::MAX).then(move |failures| {
         let (engine, service) = (engine.clone(), service.clone());
         async move {
             if failures > 0 {
                 tokio::time::sleep(
-                    Backoff::new(Duration::from_millis(100), Duration::from_secs(10)).delay_after(failures),
+                    Backoff::new(Duration::from_millis(100), Duration::from_secs(10))
+                        .delay_after(failures),
                 )
                 .await;
             }
-            let feed =
-                match engine.feeds.get(&*engine.local.catalog, &engine.local.datacenter, &service).await {
-                    Ok(feed) => feed,
-                    Err(error) => return stream::iter([Event::CatalogFailed(service, error)]).boxed(),
-                };
+            let feed = match engine
+                .feeds
+                .get(&*engine.local.catalog, &engine.local.datacenter, &service)
+                .await
+            {
+                Ok(feed) => feed,
+                Err(error) => return stream::iter([Event::CatalogFailed(service, error)]).boxed(),
+            };
             let key = service.clone();
-            let plain =
-                values(feed.plain.clone()).map(move |offer| Event::Plain(key.clone(), Offer::clone(&offer)));
+            let plain = values(feed.plain.clone())
+                .map(move |offer| Event::Plain(key.clone(), Offer::clone(&offer)));
             // Holds the feed, which keeps it shared.
             let in_mesh = values(feed.in_mesh.clone())
                 .map(move |_| Event::InMesh(service.clone(), *feed.in_mesh.get()));
@@ -217,7 +271,11 @@ fn follow(engine: Arc<PeeringContext>, service: ServiceKey) -> impl futures_util
 /// The current value, then each change.
 fn values<T: Send + Sync + 'static>(watch: Watch<T>) -> impl futures_util::Stream<Item = Arc<T>> {
     stream::unfold((watch, true), async |(mut watch, first)| {
-        let value = if first { watch.wait_for(|_| true).await } else { watch.changed().await };
+        let value = if first {
+            watch.wait_for(|_| true).await
+        } else {
+            watch.changed().await
+        };
         Some((value, (watch, false)))
     })
 }

@@ -33,7 +33,12 @@ pub(super) fn promise(headers: &mut HeaderMap) {
 
 impl Heartbeat {
     pub(crate) fn new(body: Incoming, headers: &HeaderMap) -> Self {
-        Self { body, silence: headers.contains_key(HEADER).then(|| Box::pin(tokio::time::sleep(TIMEOUT))) }
+        Self {
+            body,
+            silence: headers
+                .contains_key(HEADER)
+                .then(|| Box::pin(tokio::time::sleep(TIMEOUT))),
+        }
     }
 }
 
@@ -47,12 +52,18 @@ impl Body for Heartbeat {
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         match (Pin::new(&mut self.body).poll_frame(cx), &mut self.silence) {
             (Poll::Ready(frame), silence) => {
-                silence.iter_mut().for_each(|silence| silence.as_mut().reset(Instant::now() + TIMEOUT));
-                Poll::Ready(frame.map(|frame| frame.map_err(|error| Status::from_error(error.into()))))
+                silence
+                    .iter_mut()
+                    .for_each(|silence| silence.as_mut().reset(Instant::now() + TIMEOUT));
+                Poll::Ready(
+                    frame.map(|frame| frame.map_err(|error| Status::from_error(error.into()))),
+                )
             }
             (Poll::Pending, Some(silence)) => {
                 ready!(silence.as_mut().poll(cx));
-                Poll::Ready(Some(Err(Status::unavailable("the peer's server has been silent for 5 s"))))
+                Poll::Ready(Some(Err(Status::unavailable(
+                    "the peer's server has been silent for 5 s",
+                ))))
             }
             (Poll::Pending, None) => Poll::Pending,
         }

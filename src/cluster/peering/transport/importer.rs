@@ -52,7 +52,11 @@ pub(super) fn is_ours(error: &Error) -> bool {
 }
 
 impl Importer {
-    pub(crate) fn new(engine: &Arc<PeeringContext>, key: &PeeringKey, record: &PeeringRecord) -> Self {
+    pub(crate) fn new(
+        engine: &Arc<PeeringContext>,
+        key: &PeeringKey,
+        record: &PeeringRecord,
+    ) -> Self {
         Self {
             engine: engine.clone(),
             key: key.clone(),
@@ -74,7 +78,8 @@ impl Importer {
             ResourceType::Bundle => self.store_bundle(payload).await,
             ResourceType::Addresses => {
                 let addresses = decode::addresses(payload)?;
-                self.write(|_, record| record.set_addresses(&addresses)).await
+                self.write(|_, record| record.set_addresses(&addresses))
+                    .await
             }
         }
     }
@@ -88,8 +93,11 @@ impl Importer {
             clear_imports(writer, &self.key)
         };
         let mut failures = 0;
-        while let Some(error) =
-            self.write(end).await.err().filter(|error| error.kind() != ErrorKind::Conflict)
+        while let Some(error) = self
+            .write(end)
+            .await
+            .err()
+            .filter(|error| error.kind() != ErrorKind::Conflict)
         {
             tracing::warn!(peer = %self.key.name, %error, "cannot record that the peer has ended the peering");
             failures += 1;
@@ -100,7 +108,9 @@ impl Importer {
     /// Drops the roots and imports that the holder of an earlier token left, if any. What the new holder
     /// has sent stays, since it would not be sent again.
     pub(crate) async fn disinherit(&self) -> Result<()> {
-        let Some(renewed) = self.renewed() else { return Ok(()) };
+        let Some(renewed) = self.renewed() else {
+            return Ok(());
+        };
         let mut renewed = renewed.lock().await;
         if self.renewed().is_none() {
             return Ok(());
@@ -114,7 +124,11 @@ impl Importer {
             if kept.is_empty() {
                 writer.clear(&self.key.import_prefix());
             }
-            if kept.contains(&list) { Ok(()) } else { writer.delete(&list) }
+            if kept.contains(&list) {
+                Ok(())
+            } else {
+                writer.delete(&list)
+            }
         })
         .await?;
         *renewed = Renewed::default();
@@ -123,19 +137,28 @@ impl Importer {
 
     /// Records that the peer was heard from just now, so that the data's age survives a restart.
     pub(super) async fn note_contact(&self) -> Result<()> {
-        self.write(|writer, _| writer.put(&self.key.stored("contact"), &clock::now())).await
+        self.write(|writer, _| writer.put(&self.key.stored("contact"), &clock::now()))
+            .await
     }
 
     /// Whether the peer's latest list covers the resource `name`.
     pub(super) fn is_listed(&self, name: &str) -> bool {
-        let Ok(service) = decode::service_key(&self.key.scope(), name) else { return false };
+        let Ok(service) = decode::service_key(&self.key.scope(), name) else {
+            return false;
+        };
         let name = service
             .name
             .sidecar_of()
             .map_or(service.clone(), |owner| service.sibling(owner))
             .qualified_name();
-        let listed = self.engine.table.read(&self.key, |row| row.imported.clone()).unwrap_or_default();
-        listed.iter().any(|listed| listed.eq_ignore_ascii_case(&name))
+        let listed = self
+            .engine
+            .table
+            .read(&self.key, |row| row.imported.clone())
+            .unwrap_or_default();
+        listed
+            .iter()
+            .any(|listed| listed.eq_ignore_ascii_case(&name))
     }
 
     async fn store_service(&self, name: &str, payload: Bytes) -> Result<()> {
@@ -150,11 +173,18 @@ impl Importer {
         let is_empty = checked.is_empty;
         let key = ImportTable::record_key(&self.key, &service);
         let new = (!is_empty).then(|| payload.clone());
-        let written = self.renewing(&key, self.write(|writer, _| writer.set(&key, new.clone()))).await;
+        let written = self
+            .renewing(&key, self.write(|writer, _| writer.set(&key, new.clone())))
+            .await;
         let imports = &*self.engine.imports;
         let replica = &self.engine.servers.replica;
         if !self.was_stored(written)? {
-            replica.apply_unstored(imports, &key, |stored| Some(Record { payload: new?, ..stored }))
+            replica.apply_unstored(imports, &key, |stored| {
+                Some(Record {
+                    payload: new?,
+                    ..stored
+                })
+            })
         } else if !imports.shows(&service, &payload) {
             // The store held this already, while an unstored version was shown in its place.
             replica.reapply(imports, &key)
@@ -177,36 +207,56 @@ impl Importer {
         if !self.has_unstored.load(Ordering::Relaxed) {
             std::future::pending::<()>().await;
         }
-        self.engine.servers.replica.write_failure().wait_for(Option::is_none).await;
+        self.engine
+            .servers
+            .replica
+            .write_failure()
+            .wait_for(Option::is_none)
+            .await;
     }
 
     /// Deletes whatever is not listed. That is how we learn of what was unexported while we were away.
     async fn store_list(&self, payload: Bytes) -> Result<()> {
         let listed = decode::list(&self.key.scope(), payload)?;
-        let with_sidecars =
-            listed.iter().flat_map(|service| [service.clone(), service.sibling(service.name.sidecar())]);
-        let kept: HashSet<String> =
-            with_sidecars.map(|service| ImportTable::record_key(&self.key, &service)).collect();
+        let with_sidecars = listed
+            .iter()
+            .flat_map(|service| [service.clone(), service.sibling(service.name.sidecar())]);
+        let kept: HashSet<String> = with_sidecars
+            .map(|service| ImportTable::record_key(&self.key, &service))
+            .collect();
         let names: Vec<String> = listed.iter().map(ServiceKey::qualified_name).collect();
         let key = self.key.stored("list");
         if !self.was_stored(self.remove_imports_except(&kept).await)? {
             let replica = &self.engine.servers.replica;
-            for key in replica.write(|writer| Ok(self.imports_except(writer, &kept))).await? {
+            for key in replica
+                .write(|writer| Ok(self.imports_except(writer, &kept)))
+                .await?
+            {
                 replica.apply_unstored(&*self.engine.imports, &key, |_| None)?;
             }
         }
-        self.was_stored(self.renewing(&key, self.write(|writer, _| writer.put(&key, &names))).await).map(drop)
+        self.was_stored(
+            self.renewing(&key, self.write(|writer, _| writer.put(&key, &names)))
+                .await,
+        )
+        .map(drop)
     }
 
     fn imports_except(&self, writer: &Writer<'_>, kept: &HashSet<String>) -> Vec<Arc<str>> {
         let prefix = self.key.import_prefix();
-        writer.scan(&prefix).map(|(key, _)| key).filter(|key| !kept.contains(&***key)).cloned().collect()
+        writer
+            .scan(&prefix)
+            .map(|(key, _)| key)
+            .filter(|key| !kept.contains(&***key))
+            .cloned()
+            .collect()
     }
 
     async fn remove_imports_except(&self, kept: &HashSet<String>) -> Result<()> {
         let others = self.write(|writer, _| Ok(self.imports_except(writer, kept)));
         for part in others.await?.chunks(Writer::MAX_RECORDS) {
-            self.write(|writer, _| part.iter().try_for_each(|key| writer.delete(key))).await?;
+            self.write(|writer, _| part.iter().try_for_each(|key| writer.delete(key)))
+                .await?;
         }
         Ok(())
     }
@@ -222,9 +272,13 @@ impl Importer {
 
     /// Runs `write`, and remembers that `key` is not a predecessor's.
     async fn renewing(&self, key: &str, write: impl Future<Output = Result<()>>) -> Result<()> {
-        let Some(renewed) = self.renewed() else { return write.await };
+        let Some(renewed) = self.renewed() else {
+            return write.await;
+        };
         let mut renewed = renewed.lock().await;
-        write.await.inspect(|()| _ = renewed.of(self.epoch).insert(key.into()))
+        write
+            .await
+            .inspect(|()| _ = renewed.of(self.epoch).insert(key.into()))
     }
 
     async fn store_bundle(&self, payload: Bytes) -> Result<()> {
@@ -239,9 +293,13 @@ impl Importer {
             if is_newcomer == Some(true) {
                 self.disinherit().await?;
             }
-            let Some(renewed) = self.renewed() else { return self.set_bundle(&bundle, &partition).await };
+            let Some(renewed) = self.renewed() else {
+                return self.set_bundle(&bundle, &partition).await;
+            };
             let mut renewed = renewed.lock().await;
-            self.set_bundle(&bundle, &partition).await.inspect(|()| *renewed = Renewed::default())
+            self.set_bundle(&bundle, &partition)
+                .await
+                .inspect(|()| *renewed = Renewed::default())
         };
         match stored.await {
             Err(refusal) if !is_ours(&refusal) => self.disinherit().await.and(Err(refusal)),
@@ -255,7 +313,10 @@ impl Importer {
             writer.exclusive("trust-domains");
             // Without the other peering's name, because this goes back to the peer.
             let claims_ours = bundle.trust_domain() == self.engine.local.roots.get().trust_domain();
-            let taken = self.engine.claimant(bundle.trust_domain(), partition, &self.key).is_some()
+            let taken = self
+                .engine
+                .claimant(bundle.trust_domain(), partition, &self.key)
+                .is_some()
                 || (claims_ours && !self.engine.is_with_own(record, partition));
             ensure!(
                 !taken,
@@ -269,10 +330,15 @@ impl Importer {
     }
 
     /// Runs `change` on the peering's record, if this stream still speaks for it.
-    async fn write<T>(&self, change: impl Fn(&mut Writer<'_>, &mut PeeringRecord) -> Result<T>) -> Result<T> {
+    async fn write<T>(
+        &self,
+        change: impl Fn(&mut Writer<'_>, &mut PeeringRecord) -> Result<T>,
+    ) -> Result<T> {
         let key = self.key.stored("record");
         let plan = |writer: &mut Writer<'_>| {
-            let record = writer.get::<PeeringRecord>(&key)?.filter(|record| self.speaks_for(record));
+            let record = writer
+                .get::<PeeringRecord>(&key)?
+                .filter(|record| self.speaks_for(record));
             let mut record =
                 record.ok_or_else(|| error!(Conflict, "the peering has ended or changed hands"))?;
             let value = change(writer, &mut record)?;

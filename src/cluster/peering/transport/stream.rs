@@ -50,10 +50,17 @@ pub(super) struct PeeringStream {
 }
 
 impl PeeringStream {
-    pub(crate) fn new(importer: Importer, dialed_as: Option<String>, seat: OwnedMutexGuard<()>) -> Self {
+    pub(crate) fn new(
+        importer: Importer,
+        dialed_as: Option<String>,
+        seat: OwnedMutexGuard<()>,
+    ) -> Self {
         let (dials, now) = (dialed_as.is_some(), Instant::now());
-        let interval =
-            if importer.engine.servers.are_several() { heartbeat::INTERVAL } else { HEARTBEAT_INTERVAL };
+        let interval = if importer.engine.servers.are_several() {
+            heartbeat::INTERVAL
+        } else {
+            HEARTBEAT_INTERVAL
+        };
         let link = Self {
             importer,
             session: Session::new(dialed_as, interval, now),
@@ -148,7 +155,11 @@ impl PeeringStream {
         self.note_routine(|activity| {
             let is_news = heartbeat || !activity.connected || activity.failed;
             (activity.connected, activity.failed, activity.last_receive) = (true, false, wall);
-            activity.last_heartbeat = if heartbeat { wall } else { activity.last_heartbeat };
+            activity.last_heartbeat = if heartbeat {
+                wall
+            } else {
+                activity.last_heartbeat
+            };
             is_news
         });
         match action {
@@ -159,7 +170,9 @@ impl PeeringStream {
                 }
                 outcome => {
                     if outcome.is_ok() && import.id.kind == ResourceType::List {
-                        self.session.report.keep_refusals(|service| self.importer.is_listed(service));
+                        self.session
+                            .report
+                            .keep_refusals(|service| self.importer.is_listed(service));
                     }
                     self.session.reply(import, outcome.as_ref().copied());
                 }
@@ -185,8 +198,12 @@ impl PeeringStream {
                 if response.resource_url == ResourceType::List.url() {
                     activity.exported = names.clone();
                 } else if response.resource_url == ResourceType::Bundle.url() {
-                    let sent = response.resource.as_ref().map(|resource| resource.value.clone());
-                    (activity.roots_sent, activity.roots_acknowledged) = (sent.unwrap_or_default(), false);
+                    let sent = response
+                        .resource
+                        .as_ref()
+                        .map(|resource| resource.value.clone());
+                    (activity.roots_sent, activity.roots_acknowledged) =
+                        (sent.unwrap_or_default(), false);
                 }
                 is_first || response.resource_url != ResourceType::Service.url()
             });
@@ -195,10 +212,16 @@ impl PeeringStream {
     }
 
     fn on_record(&mut self, record: &Option<Arc<PeeringRecord>>) -> Result<(), Status> {
-        match record.as_deref().filter(|record| record.id == self.importer.id) {
+        match record
+            .as_deref()
+            .filter(|record| record.id == self.importer.id)
+        {
             Some(record) if record.epoch != self.importer.epoch => {
-                let what =
-                    if self.dials { "was established anew" } else { "has been opened with a newer token" };
+                let what = if self.dials {
+                    "was established anew"
+                } else {
+                    "has been opened with a newer token"
+                };
                 return Err(Status::permission_denied(format!("the peering {what}")));
             }
             Some(record) if record.stage == PeeringStage::Live => {}
@@ -212,8 +235,11 @@ impl PeeringStream {
         if !std::mem::take(&mut report.changed) {
             return;
         }
-        let (news, problems, acknowledged) =
-            (report.news.take(), report.problems.clone(), report.roots_acknowledged);
+        let (news, problems, acknowledged) = (
+            report.news.take(),
+            report.problems.clone(),
+            report.roots_acknowledged,
+        );
         if let Some(news) = &news {
             log::limited!(warn, peer = %self.importer.key.name, "{news}");
         }
@@ -224,11 +250,17 @@ impl PeeringStream {
     }
 
     fn note(&self, change: impl FnOnce(&mut Activity)) {
-        self.importer.engine.table.note(&self.importer.key, &self.importer.id, change);
+        self.importer
+            .engine
+            .table
+            .note(&self.importer.key, &self.importer.id, change);
     }
 
     fn note_routine(&self, change: impl FnOnce(&mut Activity) -> bool) {
-        self.importer.engine.table.note_routine(&self.importer.key, &self.importer.id, change);
+        self.importer
+            .engine
+            .table
+            .note_routine(&self.importer.key, &self.importer.id, change);
     }
 }
 
@@ -247,8 +279,8 @@ pub(super) fn unavailable(error: &Error) -> Status {
 
 /// A status may be the peer's own words.
 pub(super) fn describe(status: &Status) -> String {
-    let broken =
-        std::error::Error::source(status).map(|source| Error::from_chain(ErrorKind::Unavailable, source));
+    let broken = std::error::Error::source(status)
+        .map(|source| Error::from_chain(ErrorKind::Unavailable, source));
     match broken.map(|cause| cause.to_string()) {
         // h2 keeps only the text of the error with which rustls reports a closed socket.
         Some(cause) if cause.contains("close_notify") => {

@@ -51,7 +51,11 @@ struct Address {
 impl EtcdBuilder {
     pub(super) fn new(endpoints: String) -> Self {
         Self {
-            addresses: endpoints.split(',').map(str::trim).map(Address::parse).collect(),
+            addresses: endpoints
+                .split(',')
+                .map(str::trim)
+                .map(Address::parse)
+                .collect(),
             prefix: "meshpact/".into(),
             ca_file: None,
             client_certificate: None,
@@ -63,24 +67,43 @@ impl EtcdBuilder {
     /// What every key starts with; `meshpact/` by default. A `/` is added unless it ends with one. Nothing
     /// else may be stored under it, so one cluster's prefix must not start with another's.
     pub fn prefix(self, prefix: &str) -> Self {
-        Self { prefix: prefix.into(), ..self }
+        Self {
+            prefix: prefix.into(),
+            ..self
+        }
     }
 
     /// The PEM roots of etcd's certificates, which HTTPS requires. Every endpoint must then be HTTPS, and one
     /// without a scheme is.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
-        Self { ca_file: Some(path.into()), ..self }
+        Self {
+            ca_file: Some(path.into()),
+            ..self
+        }
     }
 
     /// A PEM certificate and key, for an etcd that asks for one. Needs a [CA file](Self::ca_file).
-    pub fn client_certificate(self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        Self { client_certificate: Some((certificate.into(), key.into())), ..self }
+    pub fn client_certificate(
+        self,
+        certificate: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+    ) -> Self {
+        Self {
+            client_certificate: Some((certificate.into(), key.into())),
+            ..self
+        }
     }
 
     /// The etcd user, who must be allowed to read and write the whole prefix. The file is read at each
     /// authentication, and a line end after the password is ignored.
     pub fn user(self, name: &str, password_file: impl Into<PathBuf>) -> Self {
-        Self { login: Some(Login { name: name.into(), password_file: password_file.into() }), ..self }
+        Self {
+            login: Some(Login {
+                name: name.into(),
+                password_file: password_file.into(),
+            }),
+            ..self
+        }
     }
 
     /// Leaves it to etcd's operator to compact its history.
@@ -89,19 +112,35 @@ impl EtcdBuilder {
     /// minutes, or the last ten seconds once it has written 32 MiB. A compaction applies to all of etcd's users, so
     /// call this if another of them needs older revisions.
     pub fn without_compaction(self) -> Self {
-        Self { compacts: false, ..self }
+        Self {
+            compacts: false,
+            ..self
+        }
     }
 
     /// Reaches a member that has a quorum. Fails as `Unavailable` if none answers within 5 s, as `Denied` if
     /// the user or its permissions are refused, and as `Invalid` if a setting or a file is bad.
     pub async fn connect(self) -> Result<EtcdStore> {
         let keys = Keys::new(&self.prefix)?;
-        let (endpoints, tls) = self.endpoints().map_err(|error| error.with_kind(ErrorKind::Invalid))?;
+        let (endpoints, tls) = self
+            .endpoints()
+            .map_err(|error| error.with_kind(ErrorKind::Invalid))?;
         let (lifecycle, owner) = Lifecycle::new(None);
-        let members = Arc::new(EtcdMembers::new(endpoints.iter().map(|it| it.address.to_string()).collect()));
+        let members = Arc::new(EtcdMembers::new(
+            endpoints.iter().map(|it| it.address.to_string()).collect(),
+        ));
         for (index, endpoint) in endpoints.into_iter().enumerate() {
             let (members, keys, tasks) = (members.clone(), keys.clone(), lifecycle.clone());
-            lifecycle.spawn(Monitor { index, endpoint, members, keys, tasks }.run());
+            lifecycle.spawn(
+                Monitor {
+                    index,
+                    endpoint,
+                    members,
+                    keys,
+                    tasks,
+                }
+                .run(),
+            );
         }
         let check_permission = |channel: Channel| async {
             match channel.txn(keys.permission_check()).await {
@@ -111,14 +150,31 @@ impl EtcdBuilder {
             }
         };
         let allowed = members.repeatable(check_permission).await;
-        allowed.context(format_args!("cannot use the etcd prefix {}", Quoted(&self.prefix)))?;
+        allowed.context(format_args!(
+            "cannot use the etcd prefix {}",
+            Quoted(&self.prefix)
+        ))?;
         let guard = Arc::new(RollbackGuard::new(members.clone(), keys.clone()));
         let compactor = Arc::new(Compactor::default());
         if self.compacts {
             lifecycle.spawn(compactor.clone().run(members.clone()));
         }
-        let feed = Feed::new(members.clone(), keys.clone(), guard.clone(), compactor.clone(), lifecycle);
-        Ok(EtcdStore(Arc::new(EtcdInner { members, keys, feed, guard, compactor, tls, _tasks: owner })))
+        let feed = Feed::new(
+            members.clone(),
+            keys.clone(),
+            guard.clone(),
+            compactor.clone(),
+            lifecycle,
+        );
+        Ok(EtcdStore(Arc::new(EtcdInner {
+            members,
+            keys,
+            feed,
+            guard,
+            compactor,
+            tls,
+            _tasks: owner,
+        })))
     }
 
     fn endpoints(&self) -> Result<(Vec<EtcdEndpoint>, ClientTls)> {
@@ -142,26 +198,45 @@ impl EtcdBuilder {
             );
         }
         if let Some(login) = &self.login {
-            ensure!(!login.name.is_empty(), Invalid, "the etcd user's name is empty");
+            ensure!(
+                !login.name.is_empty(),
+                Invalid,
+                "the etcd user's name is empty"
+            );
             login.password()?;
         }
         let tls = ClientTls::open(self.ca_file.as_deref(), self.client_certificate.as_ref())?;
         let mut config = tls.config(RootCertStore::empty())?;
         config.alpn_protocols = vec![b"h2".to_vec()];
         let (config, dialer) = (Arc::new(config), Dialer::new(None));
-        let endpoint = |Address { host_port: address, .. }| {
-            let unusable = || error!(Invalid, "the etcd endpoint {address} has no usable host name");
+        let endpoint = |Address {
+                            host_port: address, ..
+                        }| {
+            let unusable = || {
+                error!(
+                    Invalid,
+                    "the etcd endpoint {address} has no usable host name"
+                )
+            };
             let name = || ServerName::try_from(address.host().to_owned()).map_err(|_| unusable());
             let scheme = if secure { "https" } else { "http" };
             Ok(EtcdEndpoint {
-                origin: format!("{scheme}://{address}").parse().map_err(|_| unusable())?,
-                tls: secure.then(name).transpose()?.map(|name| (config.clone().into(), name)),
+                origin: format!("{scheme}://{address}")
+                    .parse()
+                    .map_err(|_| unusable())?,
+                tls: secure
+                    .then(name)
+                    .transpose()?
+                    .map(|name| (config.clone().into(), name)),
                 login: self.login.clone(),
                 dialer: dialer.clone(),
                 address,
             })
         };
-        Ok((addresses.into_iter().map(endpoint).collect::<Result<_>>()?, tls))
+        Ok((
+            addresses.into_iter().map(endpoint).collect::<Result<_>>()?,
+            tls,
+        ))
     }
 }
 
@@ -173,11 +248,19 @@ impl Address {
             _ => (None, text),
         };
         // What precedes an @ would be a password, and is not shown.
-        ensure!(!text.contains('@'), Invalid, "an etcd endpoint cannot hold a user or a password");
-        let host_port = rest.strip_suffix('/').unwrap_or(rest).parse().map_err(|_| {
-            let forms = "host:port, http://host:port or https://host:port";
-            error!(Invalid, "the etcd endpoint {} is not {forms}", Quoted(text))
-        })?;
+        ensure!(
+            !text.contains('@'),
+            Invalid,
+            "an etcd endpoint cannot hold a user or a password"
+        );
+        let host_port = rest
+            .strip_suffix('/')
+            .unwrap_or(rest)
+            .parse()
+            .map_err(|_| {
+                let forms = "host:port, http://host:port or https://host:port";
+                error!(Invalid, "the etcd endpoint {} is not {forms}", Quoted(text))
+            })?;
         Ok(Self { https, host_port })
     }
 }

@@ -55,16 +55,24 @@ impl EtcdInner {
         if sets_marker {
             request.success.extend(self.keys.nudge().success);
         }
-        let reply = self.members.once(|channel: Channel| channel.txn(request.clone())).await?;
+        let reply = self
+            .members
+            .once(|channel: Channel| channel.txn(request.clone()))
+            .await?;
         let outcome = Outcome::new(reply.succeeded, revision_in(reply.header));
         if outcome.committed {
-            self.compactor.count(outcome.revision, request.encoded_len());
+            self.compactor
+                .count(outcome.revision, request.encoded_len());
         } else {
             // It may be the guard's condition that failed.
             self.guard.check().await?;
         }
-        let puts = transaction.operations.iter().any(|it| matches!(it, Operation::Put { .. }));
-        self.feed.must_reach(outcome.revision, outcome.committed && (sets_marker || puts));
+        let puts = transaction
+            .operations
+            .iter()
+            .any(|it| matches!(it, Operation::Put { .. }));
+        self.feed
+            .must_reach(outcome.revision, outcome.committed && (sets_marker || puts));
         if outcome.committed && !sets_marker {
             _ = self.feed.nudge().await;
         }
@@ -85,7 +93,13 @@ async fn compare_by_reading(
             revision: revision.cast_signed(),
             ..Default::default()
         };
-        let written_at = channel.clone().range(read).await?.kvs.first().map_or(0, |it| it.mod_revision);
+        let written_at = channel
+            .clone()
+            .range(read)
+            .await?
+            .kvs
+            .first()
+            .map_or(0, |it| it.mod_revision);
         if condition.mod_revision != Some(written_at) {
             return Ok(Outcome::new(false, revision));
         }

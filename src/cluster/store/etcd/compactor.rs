@@ -13,8 +13,10 @@ use crate::runtime::{error::ErrorKind, log};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
 /// History is compacted once it is this old, if it holds this many bytes of ours.
-const THRESHOLDS: [(Duration, usize); 2] =
-    [(Duration::from_secs(300), 1 << 20), (Duration::from_secs(10), 32 << 20)];
+const THRESHOLDS: [(Duration, usize); 2] = [
+    (Duration::from_secs(300), 1 << 20),
+    (Duration::from_secs(10), 32 << 20),
+];
 
 #[derive(Default)]
 pub(super) struct Compactor(Mutex<WriteProgress>);
@@ -45,16 +47,26 @@ impl Compactor {
                 checkpoints.push_back((Instant::now(), progress));
             }
             // Of the checkpoints that are past every threshold's age, only the newest can still be chosen.
-            while checkpoints.get(1).is_some_and(|(taken, _)| taken.elapsed() >= THRESHOLDS[0].0) {
+            while checkpoints
+                .get(1)
+                .is_some_and(|(taken, _)| taken.elapsed() >= THRESHOLDS[0].0)
+            {
                 checkpoints.pop_front();
             }
             let is_due = |(taken, progress): &(Instant, WriteProgress)| {
                 let bytes = progress.bytes.wrapping_sub(compacted.bytes);
-                THRESHOLDS.iter().any(|(age, size)| taken.elapsed() >= *age && bytes >= *size)
+                THRESHOLDS
+                    .iter()
+                    .any(|(age, size)| taken.elapsed() >= *age && bytes >= *size)
             };
-            let Some(position) = checkpoints.iter().rposition(is_due) else { continue };
+            let Some(position) = checkpoints.iter().rposition(is_due) else {
+                continue;
+            };
             let target = checkpoints[position].1;
-            match members.repeatable(|channel| channel.compact(target.revision)).await {
+            match members
+                .repeatable(|channel| channel.compact(target.revision))
+                .await
+            {
                 // A conflict means that another server, or etcd itself, has compacted further already.
                 Err(error) if error.kind() != ErrorKind::Conflict => {
                     log::limited!(warn, %error, "cannot compact etcd's history");

@@ -21,7 +21,8 @@ use super::{
     failure::{EtcdFailure, UNSENT, wants_new_token},
     pb,
     pb::{
-        auth_client::AuthClient, kv_client::KvClient, lease_client::LeaseClient, watch_client::WatchClient,
+        auth_client::AuthClient, kv_client::KvClient, lease_client::LeaseClient,
+        watch_client::WatchClient,
     },
 };
 use crate::{
@@ -84,23 +85,39 @@ pub(super) trait EtcdCall<T>: Fn(Channel) -> Self::Reply + Sync {
     type Reply: Future<Output = Result<T, Status>> + Send;
 }
 
-impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync> EtcdCall<T> for F {
+impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync> EtcdCall<T>
+    for F
+{
     type Reply = R;
 }
 
 impl Login {
     pub(super) fn password(&self) -> Result<Secret> {
         let text = Secret::new(read_text(&self.password_file)?);
-        let (password, file) = (text.expose().trim_end_matches(['\r', '\n']), self.password_file.display());
-        ensure!(!password.is_empty(), Invalid, "{file}: the password is empty");
-        ensure!(!password.contains('\n'), Invalid, "{file}: the password is more than one line");
+        let (password, file) = (
+            text.expose().trim_end_matches(['\r', '\n']),
+            self.password_file.display(),
+        );
+        ensure!(
+            !password.is_empty(),
+            Invalid,
+            "{file}: the password is empty"
+        );
+        ensure!(
+            !password.contains('\n'),
+            Invalid,
+            "{file}: the password is more than one line"
+        );
         Ok(Secret::new(password.into()))
     }
 }
 
 impl EtcdConnection {
     pub(super) async fn open(endpoint: &EtcdEndpoint, parent: &Lifecycle) -> Result<Self> {
-        let socket = endpoint.dialer.dial(&endpoint.address, Reach::Local, DIAL_TIMEOUT).await?;
+        let socket = endpoint
+            .dialer
+            .dial(&endpoint.address, Reach::Local, DIAL_TIMEOUT)
+            .await?;
         let io = match &endpoint.tls {
             Some((connector, name)) => Either::Right(
                 handshake(connector, name, socket)
@@ -112,9 +129,13 @@ impl EtcdConnection {
         let (tasks, owner) = Lifecycle::new(Some(parent));
         // No pings: etcd hangs up on a client that sends them often enough to be of use.
         let mut builder = http2::Builder::new(tasks.clone());
-        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
-        let (sender, driver) =
-            builder.handshake(TokioIo::new(io)).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
+        builder
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
+        let (sender, driver) = builder
+            .handshake(TokioIo::new(io))
+            .await
+            .map_err(|cause| error!(Unavailable, "{cause}"))?;
         let broken = CancellationToken::new();
         let breaks = broken.clone().drop_guard();
         tasks.spawn(async move {
@@ -122,13 +143,20 @@ impl EtcdConnection {
             drop(breaks);
         });
         let connection = Self {
-            channel: Mutex::new(Channel { sender, origin: endpoint.origin.clone(), token: None }),
+            channel: Mutex::new(Channel {
+                sender,
+                origin: endpoint.origin.clone(),
+                token: None,
+            }),
             login: endpoint.login.clone(),
             authenticating: tokio::sync::Mutex::new(()),
             broken,
             _tasks: owner,
         };
-        connection.authenticate(None).await.map_err(EtcdFailure::into_error)?;
+        connection
+            .authenticate(None)
+            .await
+            .map_err(EtcdFailure::into_error)?;
         Ok(connection)
     }
 
@@ -141,7 +169,9 @@ impl EtcdConnection {
             reply => return reply.map_err(|status| self.judge(status)),
         }
         self.authenticate(token).await?;
-        call(self.channel()).await.map_err(|status| self.judge(status))
+        call(self.channel())
+            .await
+            .map_err(|status| self.judge(status))
     }
 
     /// Resolves once it is of no more use.
@@ -155,21 +185,31 @@ impl EtcdConnection {
 
     /// Replaces the token, unless another call has already replaced `stale`.
     async fn authenticate(&self, stale: Option<HeaderValue>) -> Result<(), EtcdFailure> {
-        let Some(login) = &self.login else { return Ok(()) };
+        let Some(login) = &self.login else {
+            return Ok(());
+        };
         let _turn = self.authenticating.lock().await;
         let mut channel = self.channel();
         if channel.token.take() != stale {
             return Ok(());
         }
-        let password =
-            login.password().map_err(|error| EtcdFailure::Refused(error.with_kind(ErrorKind::Denied)))?;
-        let request =
-            pb::AuthenticateRequest { name: login.name.clone(), password: password.expose().into() };
+        let password = login
+            .password()
+            .map_err(|error| EtcdFailure::Refused(error.with_kind(ErrorKind::Denied)))?;
+        let request = pb::AuthenticateRequest {
+            name: login.name.clone(),
+            password: password.expose().into(),
+        };
         let origin = channel.origin.clone();
-        let token = match AuthClient::with_origin(channel, origin).authenticate(request).await {
+        let token = match AuthClient::with_origin(channel, origin)
+            .authenticate(request)
+            .await
+        {
             Ok(reply) => {
-                let malformed = |_| EtcdFailure::NotTaken(error!(Unavailable, "it gave a malformed token"));
-                let mut token = HeaderValue::try_from(reply.into_inner().token).map_err(malformed)?;
+                let malformed =
+                    |_| EtcdFailure::NotTaken(error!(Unavailable, "it gave a malformed token"));
+                let mut token =
+                    HeaderValue::try_from(reply.into_inner().token).map_err(malformed)?;
                 token.set_sensitive(true);
                 Some(token)
             }
@@ -199,7 +239,10 @@ impl EtcdConnection {
 }
 
 impl Channel {
-    pub(super) async fn range(self, request: pb::RangeRequest) -> Result<pb::RangeResponse, Status> {
+    pub(super) async fn range(
+        self,
+        request: pb::RangeRequest,
+    ) -> Result<pb::RangeResponse, Status> {
         Ok(self.kv().range(request).await?.into_inner())
     }
 
@@ -208,7 +251,12 @@ impl Channel {
     }
 
     pub(super) async fn compact(self, revision: u64) -> Result<(), Status> {
-        self.kv().compact(pb::CompactionRequest { revision: revision.cast_signed() }).await.map(drop)
+        self.kv()
+            .compact(pb::CompactionRequest {
+                revision: revision.cast_signed(),
+            })
+            .await
+            .map(drop)
     }
 
     pub(super) fn leases(&self) -> LeaseClient<Self> {
@@ -221,7 +269,8 @@ impl Channel {
     }
 
     fn kv(&self) -> KvClient<Self> {
-        KvClient::with_origin(self.clone(), self.origin.clone()).max_decoding_message_size(MAX_PAGE_BYTES)
+        KvClient::with_origin(self.clone(), self.origin.clone())
+            .max_decoding_message_size(MAX_PAGE_BYTES)
     }
 }
 
@@ -236,16 +285,20 @@ impl tower_service::Service<http::Request<Body>> for Channel {
 
     fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
         // A member without a leader then refuses at once, where it would otherwise wait for one.
-        request.headers_mut().insert("hasleader", HeaderValue::from_static("true"));
+        request
+            .headers_mut()
+            .insert("hasleader", HeaderValue::from_static("true"));
         if let Some(token) = &self.token {
             request.headers_mut().insert("token", token.clone());
         }
         let sending = self.sender.try_send_request(request);
         Box::pin(async {
-            sending.await.map_err(|mut error| match error.take_message() {
-                Some(_) => Status::unavailable(UNSENT).into(),
-                None => error.into_error().into(),
-            })
+            sending
+                .await
+                .map_err(|mut error| match error.take_message() {
+                    Some(_) => Status::unavailable(UNSENT).into(),
+                    None => error.into_error().into(),
+                })
         })
     }
 }

@@ -30,15 +30,21 @@ impl From<Status> for EtcdFailure {
             let cause = Error::from_chain(ErrorKind::Unavailable, cause);
             return Self::Unknown(error!(Unavailable, "the connection broke: {cause}"));
         }
-        let (said, has) = (Quoted(status.message()), |words| status.message().contains(words));
+        let (said, has) = (Quoted(status.message()), |words| {
+            status.message().contains(words)
+        });
         Self::Refused(match status.code() {
             _ if has(UNSENT) => return Self::NotTaken(error!(Unavailable, "{UNSENT}")),
             _ if has("etcdserver: no leader") || has("raft proposal dropped") => {
                 return Self::NotTaken(error!(Unavailable, "it has no leader"));
             }
-            _ if has("too many requests") => return Self::NotTaken(error!(Unavailable, "it is overloaded")),
+            _ if has("too many requests") => {
+                return Self::NotTaken(error!(Unavailable, "it is overloaded"));
+            }
             _ if has(NO_LEASE) => error!(NotFound, "the lease has ended"),
-            _ if has("has been compacted") => error!(Conflict, "etcd has compacted the revision being read"),
+            _ if has("has been compacted") => {
+                error!(Conflict, "etcd has compacted the revision being read")
+            }
             _ if is_over_quota(&status) => error!(
                 Unavailable,
                 "etcd is over its space quota; compact and defragment it, then run `etcdctl alarm disarm`"
@@ -46,11 +52,16 @@ impl From<Status> for EtcdFailure {
             _ if has("too large") || has("larger than max") || has("too many operations") => {
                 error!(TooLarge, "over a limit of etcd's: {said}")
             }
-            _ if has("authentication failed") => error!(Denied, "etcd refused the user's name or password"),
+            _ if has("authentication failed") => {
+                error!(Denied, "etcd refused the user's name or password")
+            }
             _ if has("user name is empty") => error!(Denied, "etcd requires a user and a password"),
             _ if wants_new_token(&status) => error!(Denied, "etcd refused a new token: {said}"),
             Code::PermissionDenied => {
-                error!(Denied, "etcd denied permission; the user needs `readwrite` on the whole prefix")
+                error!(
+                    Denied,
+                    "etcd denied permission; the user needs `readwrite` on the whole prefix"
+                )
             }
             Code::InvalidArgument => error!(Invalid, "etcd refused the request: {said}"),
             code => return Self::Unknown(error!(Unavailable, "it answered {said} ({code:?})")),
@@ -70,5 +81,6 @@ pub(super) fn wants_new_token(status: &Status) -> bool {
         "revision in header is old",
         "revision of auth store is old",
     ];
-    status.code() == Code::Unauthenticated || causes.iter().any(|words| status.message().contains(words))
+    status.code() == Code::Unauthenticated
+        || causes.iter().any(|words| status.message().contains(words))
 }

@@ -83,23 +83,33 @@ impl Feed {
     /// Notes the revision of an outcome, and whether it is certain to have an event.
     pub(super) fn must_reach(&self, revision: u64, has_event: bool) {
         self.goal.send_if_modified(|goal| {
-            let highest = if has_event { &mut goal.assured } else { &mut goal.wanted };
+            let highest = if has_event {
+                &mut goal.assured
+            } else {
+                &mut goal.wanted
+            };
             *highest = revision.max(*highest);
             !has_event
         });
     }
 
     pub(super) async fn changes(&self, revision: u64) -> Changes {
-        let mut loan = Loan { feed: self, cursor: None };
+        let mut loan = Loan {
+            feed: self,
+            cursor: None,
+        };
         let cursor = loan.cursor.insert(self.cursor_at(revision));
         let changes = tokio::select! {
             biased;
             changes = cursor.changes.recv() => changes,
             () = self.keep_nudging(revision) => Some(Ok(None)),
         };
-        let changes = changes.unwrap_or_else(|| Err(error!(Unavailable, "the watch on etcd has ended")));
+        let changes =
+            changes.unwrap_or_else(|| Err(error!(Unavailable, "the watch on etcd has ended")));
         match &changes {
-            Ok(Some(commits)) => cursor.position = commits.last().map_or(revision, |last| last.revision),
+            Ok(Some(commits)) => {
+                cursor.position = commits.last().map_or(revision, |last| last.revision)
+            }
             Ok(None) => {
                 // etcd may have gone back in time, and then what was assured never comes.
                 self.goal.send_modify(|goal| goal.assured = 0);
@@ -113,25 +123,30 @@ impl Feed {
     fn cursor_at(&self, position: u64) -> FeedCursor {
         let mut idle = self.idle.lock();
         let found = idle.iter().position(|cursor| cursor.position == position);
-        found.and_then(|index| idle.remove(index)).unwrap_or_else(|| {
-            let (reader, changes) = mpsc::channel(1);
-            let watcher = Watcher {
-                members: self.members.clone(),
-                keys: self.keys.clone(),
-                guard: self.guard.clone(),
-                position,
-                reader,
-            };
-            self.tasks.spawn(watcher.run());
-            FeedCursor { position, changes }
-        })
+        found
+            .and_then(|index| idle.remove(index))
+            .unwrap_or_else(|| {
+                let (reader, changes) = mpsc::channel(1);
+                let watcher = Watcher {
+                    members: self.members.clone(),
+                    keys: self.keys.clone(),
+                    guard: self.guard.clone(),
+                    position,
+                    reader,
+                };
+                self.tasks.spawn(watcher.run());
+                FeedCursor { position, changes }
+            })
     }
 
     /// Sets the marker, so that the feed has an event at etcd's present revision.
     pub(super) async fn nudge(&self) -> Result<()> {
         let mut request = self.keys.nudge();
         request.compare.push(self.guard.condition());
-        let reply = self.members.repeatable(|channel| channel.txn(request.clone())).await?;
+        let reply = self
+            .members
+            .repeatable(|channel| channel.txn(request.clone()))
+            .await?;
         ensure!(reply.succeeded, Unavailable, "etcd has gone back in time");
         let revision = revision_in(reply.header);
         self.compactor.count(revision, request.encoded_len());
@@ -150,7 +165,9 @@ impl Feed {
             if !is_stuck(&goal.borrow()) {
                 continue;
             }
-            let Err(error) = self.nudge().await else { continue };
+            let Err(error) = self.nudge().await else {
+                continue;
+            };
             tracing::debug!(%error, "cannot bring the feed up to etcd's revision");
             sleep(NUDGE_RETRY).await;
             if self.guard.check().await.is_ok() || self.guard.verdict().is_err() {

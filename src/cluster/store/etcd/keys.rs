@@ -23,7 +23,9 @@ impl Keys {
         ensure!(!prefix.is_empty(), Invalid, "the etcd prefix is empty");
         // Or else `east` would take in the keys of `east-2`.
         let slash = if prefix.ends_with('/') { "" } else { "/" };
-        Ok(Self { prefix: format!("{prefix}{slash}").into() })
+        Ok(Self {
+            prefix: format!("{prefix}{slash}").into(),
+        })
     }
 
     pub(super) fn prefix(&self) -> &Bytes {
@@ -37,12 +39,21 @@ impl Keys {
 
     /// Reads the marker. It is also the cheapest read that only a member with a quorum can answer.
     pub(super) fn probe(&self) -> pb::RangeRequest {
-        pb::RangeRequest { key: self.prefix.clone(), ..Default::default() }
+        pb::RangeRequest {
+            key: self.prefix.clone(),
+            ..Default::default()
+        }
     }
 
     /// A transaction that sets the marker and nothing else.
     pub(super) fn nudge(&self) -> pb::TxnRequest {
-        txn(Vec::new(), [Request::Put(pb::PutRequest { key: self.prefix.clone(), ..Default::default() })])
+        txn(
+            Vec::new(),
+            [Request::Put(pb::PutRequest {
+                key: self.prefix.clone(),
+                ..Default::default()
+            })],
+        )
     }
 
     /// Holds if the marker has been set at least `version` times.
@@ -58,23 +69,47 @@ impl Keys {
 
     /// Does nothing, since its condition cannot hold. etcd checks the right to its operations all the same.
     pub(super) fn permission_check(&self) -> pb::TxnRequest {
-        let read = pb::RangeRequest { range_end: self.end(), count_only: true, ..self.probe() };
-        let write = pb::DeleteRangeRequest { key: self.prefix.clone(), range_end: Bytes::new() };
-        txn(vec![written_at(self.prefix.clone(), -1)], [Request::Range(read), Request::DeleteRange(write)])
+        let read = pb::RangeRequest {
+            range_end: self.end(),
+            count_only: true,
+            ..self.probe()
+        };
+        let write = pb::DeleteRangeRequest {
+            key: self.prefix.clone(),
+            range_end: Bytes::new(),
+        };
+        txn(
+            vec![written_at(self.prefix.clone(), -1)],
+            [Request::Range(read), Request::DeleteRange(write)],
+        )
     }
 
     pub(super) fn transaction(&self, transaction: &Transaction) -> pb::TxnRequest {
         let conditions = transaction.conditions.iter();
-        let compare = conditions
-            .map(|Condition::WrittenAt { key, revision }| written_at(self.full(key), revision.cast_signed()));
+        let compare = conditions.map(|Condition::WrittenAt { key, revision }| {
+            written_at(self.full(key), revision.cast_signed())
+        });
         // With no operation at all, a member would answer from its own copy, however stale.
-        let read = transaction.operations.is_empty().then(|| Request::Range(self.probe()));
-        txn(compare.collect(), transaction.operations.iter().map(|it| self.operation(it)).chain(read))
+        let read = transaction
+            .operations
+            .is_empty()
+            .then(|| Request::Range(self.probe()));
+        txn(
+            compare.collect(),
+            transaction
+                .operations
+                .iter()
+                .map(|it| self.operation(it))
+                .chain(read),
+        )
     }
 
     /// `None` for the marker.
     pub(super) fn entry(&self, stored: pb::KeyValue) -> Option<Entry> {
-        let key = stored.key.strip_prefix(&*self.prefix).filter(|key| !key.is_empty())?;
+        let key = stored
+            .key
+            .strip_prefix(&*self.prefix)
+            .filter(|key| !key.is_empty())?;
         // Copied, since a slice would keep the whole of a large message alive.
         let [key, value] = [key, &stored.value].map(Bytes::copy_from_slice);
         Some(Entry::new(key, value, stored.mod_revision.cast_unsigned()))
@@ -84,14 +119,18 @@ impl Keys {
     pub(super) fn commits(&self, events: Vec<pb::Event>, after: u64) -> Vec<Commit> {
         let mut commits: Vec<Commit> = Vec::new();
         for event in events {
-            let (kind, Some(stored)) = (event.kind(), event.kv) else { continue };
+            let (kind, Some(stored)) = (event.kind(), event.kv) else {
+                continue;
+            };
             let revision = stored.mod_revision.cast_unsigned();
             if revision > commits.last().map_or(after, |last| last.revision) {
                 commits.push(Commit::new(revision, Vec::new(), Vec::new()));
             }
             match (commits.last_mut(), self.entry(stored), kind) {
                 (Some(commit), Some(entry), pb::event::Kind::Put) => commit.written.push(entry),
-                (Some(commit), Some(entry), pb::event::Kind::Delete) => commit.deleted.push(entry.key),
+                (Some(commit), Some(entry), pb::event::Kind::Delete) => {
+                    commit.deleted.push(entry.key)
+                }
                 _ => {}
             }
         }
@@ -103,15 +142,22 @@ impl Keys {
         match operation {
             Operation::Put { value, lease, .. } => {
                 // To etcd 0 means no lease, so ours becomes another that it never grants.
-                let lease = lease.map_or(0, |lease| if lease == 0 { -1 } else { lease.cast_signed() });
-                Request::Put(pb::PutRequest { key, value: value.clone(), lease })
+                let lease =
+                    lease.map_or(0, |lease| if lease == 0 { -1 } else { lease.cast_signed() });
+                Request::Put(pb::PutRequest {
+                    key,
+                    value: value.clone(),
+                    lease,
+                })
             }
-            Operation::Delete { .. } => {
-                Request::DeleteRange(pb::DeleteRangeRequest { key, range_end: Bytes::new() })
-            }
-            Operation::DeletePrefix { .. } => {
-                Request::DeleteRange(pb::DeleteRangeRequest { range_end: end_of(&key), key })
-            }
+            Operation::Delete { .. } => Request::DeleteRange(pb::DeleteRangeRequest {
+                key,
+                range_end: Bytes::new(),
+            }),
+            Operation::DeletePrefix { .. } => Request::DeleteRange(pb::DeleteRangeRequest {
+                range_end: end_of(&key),
+                key,
+            }),
         }
     }
 
@@ -140,6 +186,11 @@ fn written_at(key: Bytes, revision: i64) -> pb::Compare {
 }
 
 fn txn(compare: Vec<pb::Compare>, requests: impl IntoIterator<Item = Request>) -> pb::TxnRequest {
-    let success = requests.into_iter().map(|request| pb::RequestOp { request: Some(request) });
-    pb::TxnRequest { compare, success: success.collect() }
+    let success = requests.into_iter().map(|request| pb::RequestOp {
+        request: Some(request),
+    });
+    pb::TxnRequest {
+        compare,
+        success: success.collect(),
+    }
 }

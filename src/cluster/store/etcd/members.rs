@@ -54,8 +54,17 @@ pub(super) struct ActiveMember {
 impl EtcdMembers {
     pub(super) fn new(names: Vec<String>) -> Self {
         let members = vec![EtcdMember::default(); names.len()];
-        let roster = watch::Sender::new(MemberStates { members, serving: None, turns: 0, cluster_id: None });
-        Self { names, roster, vacancy: Notify::new() }
+        let roster = watch::Sender::new(MemberStates {
+            members,
+            serving: None,
+            turns: 0,
+            cluster_id: None,
+        });
+        Self {
+            names,
+            roster,
+            vacancy: Notify::new(),
+        }
     }
 
     pub(super) fn names(&self) -> &[String] {
@@ -89,7 +98,8 @@ impl EtcdMembers {
     pub(super) async fn moved_from(&self, turn: &ActiveMember) -> Result<()> {
         let mut number = turn.number;
         loop {
-            self.when(|roster| (!roster.is_turn(number)).then_some(())).await;
+            self.when(|roster| (!roster.is_turn(number)).then_some(()))
+                .await;
             let next = self.serving(Instant::now() + CALL_TIMEOUT, None).await?;
             if !Arc::ptr_eq(&next.connection, &turn.connection) {
                 return Ok(());
@@ -104,7 +114,12 @@ impl EtcdMembers {
     }
 
     /// Takes in what a probe found: the ID of the member's cluster, or its fault.
-    pub(super) fn report(&self, index: usize, connection: Option<&Arc<EtcdConnection>>, health: Result<u64>) {
+    pub(super) fn report(
+        &self,
+        index: usize,
+        connection: Option<&Arc<EtcdConnection>>,
+        health: Result<u64>,
+    ) {
         self.roster.send_modify(|roster| {
             let foreign = health.as_ref().is_ok_and(|id| id != roster.cluster_id.get_or_insert(*id));
             let fault = match health {
@@ -131,12 +146,17 @@ impl EtcdMembers {
         });
     }
 
-    async fn call<T>(&self, call: &impl EtcdCall<T>, repeatable: bool) -> Result<(T, ActiveMember)> {
+    async fn call<T>(
+        &self,
+        call: &impl EtcdCall<T>,
+        repeatable: bool,
+    ) -> Result<(T, ActiveMember)> {
         let (deadline, mut last) = (Instant::now() + CALL_TIMEOUT, None);
         loop {
             let turn = self.serving(deadline, last.as_ref()).await?;
             let replaced = async {
-                self.when(|roster| (roster.turns != turn.number).then_some(())).await;
+                self.when(|roster| (roster.turns != turn.number).then_some(()))
+                    .await;
                 sleep(if repeatable { Duration::ZERO } else { GRACE }).await;
             };
             let failure = tokio::select! {
@@ -147,7 +167,10 @@ impl EtcdMembers {
                 },
                 _ = timeout_at(deadline, replaced) => EtcdFailure::Unknown(error!(Unavailable, "it did not answer")),
             };
-            let (endpoint, unknown) = (&self.names[turn.index], matches!(failure, EtcdFailure::Unknown(_)));
+            let (endpoint, unknown) = (
+                &self.names[turn.index],
+                matches!(failure, EtcdFailure::Unknown(_)),
+            );
             let (EtcdFailure::NotTaken(error) | EtcdFailure::Unknown(error)) = failure else {
                 return Err(failure.into_error());
             };
@@ -169,14 +192,22 @@ impl EtcdMembers {
 
     /// Asks one member until it gives an answer that can be relied on.
     async fn insist<T>(&self, index: usize, call: &impl EtcdCall<T>) -> Result<T> {
-        let serves = || self.roster.borrow().serving.as_ref().is_some_and(|turn| turn.index == index);
+        let serves = || {
+            self.roster
+                .borrow()
+                .serving
+                .as_ref()
+                .is_some_and(|turn| turn.index == index)
+        };
         if !serves() {
             sleep(HEDGE_AFTER).await;
         }
         // Short at first, since a member goes on waiting for a leader that has been replaced.
         let mut limit = 2 * HEDGE_AFTER;
         loop {
-            let connection = self.when(|roster| roster.members[index].connection.clone()).await;
+            let connection = self
+                .when(|roster| roster.members[index].connection.clone())
+                .await;
             match timeout(limit, connection.send(call)).await {
                 Ok(Ok(value)) => return Ok(value),
                 // One that is not serving may be behind.
@@ -188,8 +219,18 @@ impl EtcdMembers {
     }
 
     /// `last` is how the caller's previous attempt failed, and at which member.
-    async fn serving(&self, deadline: Instant, last: Option<&(usize, Error)>) -> Result<ActiveMember> {
-        let found = self.when(|roster| roster.serving.clone().map(Ok).or_else(|| roster.denial().map(Err)));
+    async fn serving(
+        &self,
+        deadline: Instant,
+        last: Option<&(usize, Error)>,
+    ) -> Result<ActiveMember> {
+        let found = self.when(|roster| {
+            roster
+                .serving
+                .clone()
+                .map(Ok)
+                .or_else(|| roster.denial().map(Err))
+        });
         match timeout_at(deadline, found).await {
             // A write that is sent with no time left could only end unknown.
             Ok(found) if Instant::now() + RETRY_PAUSE < deadline => found,
@@ -215,23 +256,49 @@ impl EtcdMembers {
 
     fn unavailable(&self, last: Option<&(usize, Error)>) -> Error {
         let roster = self.roster.borrow();
-        let causes = self.names.iter().zip(&roster.members).enumerate().map(|(index, (name, member))| {
-            let own = last.filter(|(at, _)| *at == index).map(|(_, error)| error);
-            let cause = member.fault.as_ref().or(own).map_or("no answer".into(), Error::to_string);
-            if cause.contains(name) { cause } else { format!("{name}: {cause}") }
-        });
-        error!(Unavailable, "no etcd member can serve: {}", Vec::from_iter(causes).join("; "))
+        let causes =
+            self.names
+                .iter()
+                .zip(&roster.members)
+                .enumerate()
+                .map(|(index, (name, member))| {
+                    let own = last.filter(|(at, _)| *at == index).map(|(_, error)| error);
+                    let cause = member
+                        .fault
+                        .as_ref()
+                        .or(own)
+                        .map_or("no answer".into(), Error::to_string);
+                    if cause.contains(name) {
+                        cause
+                    } else {
+                        format!("{name}: {cause}")
+                    }
+                });
+        error!(
+            Unavailable,
+            "no etcd member can serve: {}",
+            Vec::from_iter(causes).join("; ")
+        )
     }
 }
 
 impl MemberStates {
     fn is_turn(&self, number: u64) -> bool {
-        self.serving.as_ref().is_some_and(|turn| turn.number == number)
+        self.serving
+            .as_ref()
+            .is_some_and(|turn| turn.number == number)
     }
 
     /// A refusal of our credentials, once there is no member left to hope for.
     fn denial(&self) -> Option<Error> {
-        let faults: Option<Vec<&Error>> = self.members.iter().map(|member| member.fault.as_ref()).collect();
-        faults?.into_iter().find(|fault| fault.kind() == ErrorKind::Denied).cloned()
+        let faults: Option<Vec<&Error>> = self
+            .members
+            .iter()
+            .map(|member| member.fault.as_ref())
+            .collect();
+        faults?
+            .into_iter()
+            .find(|fault| fault.kind() == ErrorKind::Denied)
+            .cloned()
     }
 }

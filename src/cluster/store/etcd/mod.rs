@@ -38,7 +38,13 @@ use crate::{
 };
 
 /// Made from `proto/etcd.proto` by the test `generated_code`.
-#[allow(clippy::all, dead_code, missing_debug_implementations, unnameable_types, unreachable_pub)]
+#[allow(
+    clippy::all,
+    dead_code,
+    missing_debug_implementations,
+    unnameable_types,
+    unreachable_pub
+)]
 mod pb {
     include!("generated.rs");
 }
@@ -105,7 +111,11 @@ impl Store for EtcdStore {
 
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
         // etcd counts whole seconds, and a lease must not end early.
-        let ttl = ttl.as_nanos().div_ceil(1_000_000_000).try_into().unwrap_or(i64::MAX);
+        let ttl = ttl
+            .as_nanos()
+            .div_ceil(1_000_000_000)
+            .try_into()
+            .unwrap_or(i64::MAX);
         // A grant whose answer was lost leaves an empty lease, which lapses.
         Box::pin(self.0.members.repeatable(move |channel| async move {
             Ok(channel
@@ -120,8 +130,17 @@ impl Store for EtcdStore {
 
     fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
         let renew = move |channel: Channel| async move {
-            let request = stream::iter([pb::LeaseKeepAliveRequest { id: lease.cast_signed() }]);
-            match channel.leases().lease_keep_alive(request).await?.into_inner().message().await? {
+            let request = stream::iter([pb::LeaseKeepAliveRequest {
+                id: lease.cast_signed(),
+            }]);
+            match channel
+                .leases()
+                .lease_keep_alive(request)
+                .await?
+                .into_inner()
+                .message()
+                .await?
+            {
                 Some(reply) if reply.ttl > 0 => Ok(()),
                 Some(_) => Err(Status::not_found(failure::NO_LEASE)),
                 None => Err(Status::unavailable("the renewal got no answer")),
@@ -129,14 +148,25 @@ impl Store for EtcdStore {
         };
         Box::pin(async move {
             let renewed = self.0.members.hedged(renew).await;
-            renewed
-                .map_err(|error| if error.kind() == ErrorKind::NotFound { lease_ended(lease) } else { error })
+            renewed.map_err(|error| {
+                if error.kind() == ErrorKind::NotFound {
+                    lease_ended(lease)
+                } else {
+                    error
+                }
+            })
         })
     }
 
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
         Box::pin(self.0.members.repeatable(move |channel| async move {
-            match channel.leases().lease_revoke(pb::LeaseRevokeRequest { id: lease.cast_signed() }).await {
+            match channel
+                .leases()
+                .lease_revoke(pb::LeaseRevokeRequest {
+                    id: lease.cast_signed(),
+                })
+                .await
+            {
                 Err(status) if !status.message().contains(failure::NO_LEASE) => Err(status),
                 _ => Ok(()),
             }
@@ -158,5 +188,7 @@ impl fmt::Debug for EtcdStore {
 }
 
 fn revision_in(header: Option<pb::ResponseHeader>) -> u64 {
-    header.and_then(|header| header.revision.try_into().ok()).unwrap_or(0)
+    header
+        .and_then(|header| header.revision.try_into().ok())
+        .unwrap_or(0)
 }

@@ -66,7 +66,9 @@ impl Monitor {
                     probe.await
                 }
             };
-            let Ok(answer) = answer else { return silence(REDIAL_AFTER) };
+            let Ok(answer) = answer else {
+                return silence(REDIAL_AFTER);
+            };
             let health = answer
                 .map(|reply| reply.header.map_or(0, |it| it.cluster_id))
                 .map_err(EtcdFailure::into_error);
@@ -92,5 +94,8 @@ impl Monitor {
 
 async fn back_off(failures: &mut u32) {
     *failures = failures.saturating_add(1);
-    sleep(Backoff::new(Duration::from_millis(50), Duration::from_millis(500)).delay_after(*failures)).await;
+    sleep(
+        Backoff::new(Duration::from_millis(50), Duration::from_millis(500)).delay_after(*failures),
+    )
+    .await;
 }

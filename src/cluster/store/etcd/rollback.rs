@@ -30,7 +30,12 @@ struct Marker {
 
 impl RollbackGuard {
     pub(super) fn new(members: Arc<EtcdMembers>, keys: Keys) -> Self {
-        Self { members, keys, newest: Mutex::default(), verdict: OnceLock::new() }
+        Self {
+            members,
+            keys,
+            newest: Mutex::default(),
+            verdict: OnceLock::new(),
+        }
     }
 
     /// Fails if a rollback has been found.
@@ -46,7 +51,9 @@ impl RollbackGuard {
     /// Looks for the marker among the events of a watch. It is deleted only when someone wipes the prefix.
     pub(super) fn observe(&self, events: &[pb::Event]) -> Result<()> {
         for event in events {
-            let Some(stored) = event.kv.as_ref().filter(|it| it.key == self.keys.prefix()) else { continue };
+            let Some(stored) = event.kv.as_ref().filter(|it| it.key == self.keys.prefix()) else {
+                continue;
+            };
             match event.kind() {
                 pb::event::Kind::Put => self.remember(Marker::of(Some(stored))),
                 pb::event::Kind::Delete => return Err(self.condemn("its keys have been deleted")),
@@ -59,11 +66,16 @@ impl RollbackGuard {
     pub(super) async fn check(&self) -> Result<u64> {
         self.verdict()?;
         let seen = *self.newest.lock();
-        let reply = self.members.repeatable(|channel| channel.range(self.keys.probe())).await?;
+        let reply = self
+            .members
+            .repeatable(|channel| channel.range(self.keys.probe()))
+            .await?;
         let current = Marker::of(reply.kvs.first());
         if current.version < seen.version {
             let lost = seen.version - current.version;
-            return Err(self.condemn(&format!("it lacks at least {lost} of this cluster's writes")));
+            return Err(self.condemn(&format!(
+                "it lacks at least {lost} of this cluster's writes"
+            )));
         }
         self.remember(current);
         Ok(revision_in(reply.header))
@@ -76,15 +88,26 @@ impl RollbackGuard {
         if seen == Marker::default() {
             return Ok(());
         }
-        let request = pb::RangeRequest { revision: seen.revision, ..self.keys.probe() };
+        let request = pb::RangeRequest {
+            revision: seen.revision,
+            ..self.keys.probe()
+        };
         let is_same_history = revision.cast_signed() >= seen.revision
-            && match self.members.repeatable(|channel| channel.range(request.clone())).await {
+            && match self
+                .members
+                .repeatable(|channel| channel.range(request.clone()))
+                .await
+            {
                 Ok(reply) => Marker::of(reply.kvs.first()) == seen,
                 // That revision is compacted. The reader has to reload, and compares the contents then.
                 Err(error) if error.kind() == ErrorKind::Conflict => true,
                 Err(error) => return Err(error),
             };
-        if is_same_history { Ok(()) } else { Err(self.condemn("its history is not the one that it had")) }
+        if is_same_history {
+            Ok(())
+        } else {
+            Err(self.condemn("its history is not the one that it had"))
+        }
     }
 
     fn remember(&self, marker: Marker) {
@@ -99,6 +122,9 @@ impl RollbackGuard {
 
 impl Marker {
     fn of(stored: Option<&pb::KeyValue>) -> Self {
-        stored.map_or_else(Self::default, |it| Self { version: it.version, revision: it.mod_revision })
+        stored.map_or_else(Self::default, |it| Self {
+            version: it.version,
+            revision: it.mod_revision,
+        })
     }
 }

@@ -26,8 +26,11 @@ pub(super) async fn take(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot>
 }
 
 async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
-    let (mut snapshot, mut from, mut limit) =
-        (Snapshot::new(0, Vec::new()), keys.prefix().clone(), FIRST_PAGE_KEYS);
+    let (mut snapshot, mut from, mut limit) = (
+        Snapshot::new(0, Vec::new()),
+        keys.prefix().clone(),
+        FIRST_PAGE_KEYS,
+    );
     loop {
         let request = pb::RangeRequest {
             key: from.clone(),
@@ -36,7 +39,10 @@ async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
             revision: snapshot.revision.cast_signed(),
             count_only: false,
         };
-        let page = match members.repeatable(|channel| channel.range(request.clone())).await {
+        let page = match members
+            .repeatable(|channel| channel.range(request.clone()))
+            .await
+        {
             Err(error) if error.kind() == ErrorKind::TooLarge && limit > 1 => {
                 limit = limit.div_ceil(16);
                 continue;
@@ -46,9 +52,16 @@ async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
         if snapshot.revision == 0 {
             snapshot.revision = revision_in(page.header);
         }
-        limit = (limit * PAGE_BYTES / page.encoded_len().max(1)).clamp(1, MAX_PAGE_KEYS.min(4 * limit));
-        let next = page.kvs.last().filter(|_| page.more).map(|last| [&last.key[..], &[0]].concat());
-        snapshot.entries.extend(page.kvs.into_iter().filter_map(|stored| keys.entry(stored)));
+        limit =
+            (limit * PAGE_BYTES / page.encoded_len().max(1)).clamp(1, MAX_PAGE_KEYS.min(4 * limit));
+        let next = page
+            .kvs
+            .last()
+            .filter(|_| page.more)
+            .map(|last| [&last.key[..], &[0]].concat());
+        snapshot
+            .entries
+            .extend(page.kvs.into_iter().filter_map(|stored| keys.entry(stored)));
         match next {
             Some(next) => from = next.into(),
             None => return Ok(snapshot),

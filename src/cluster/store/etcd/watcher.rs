@@ -42,7 +42,9 @@ impl Watcher {
         let members = self.members.clone();
         loop {
             let (opened, turn) = members.open_stream(|channel| self.open(channel)).await?;
-            let Some(mut replies) = opened else { return Ok(()) };
+            let Some(mut replies) = opened else {
+                return Ok(());
+            };
             // A restored etcd would continue the watch with a history that does not follow from ours.
             self.guard.check_history().await?;
             let mut moved = pin!(members.moved_from(&turn));
@@ -73,7 +75,9 @@ impl Watcher {
             // has forgotten that revision's deletions.
             start_revision: self.position.max(1).cast_signed(),
         };
-        let request = stream::iter([pb::WatchRequest { create_request: Some(create) }]);
+        let request = stream::iter([pb::WatchRequest {
+            create_request: Some(create),
+        }]);
         let mut replies = channel.watches().watch(request).await?.into_inner();
         match replies.message().await? {
             Some(first) if first.compact_revision > 0 => Ok(None),

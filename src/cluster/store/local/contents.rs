@@ -59,7 +59,13 @@ pub(crate) struct StoreChange {
 
 impl Contents {
     pub(crate) fn snapshot(&self) -> Snapshot {
-        Snapshot::new(self.revision, self.slots.iter().map(|(key, slot)| slot.entry(key)).collect())
+        Snapshot::new(
+            self.revision,
+            self.slots
+                .iter()
+                .map(|(key, slot)| slot.entry(key))
+                .collect(),
+        )
     }
 
     /// Carries out `request`, or fails and changes nothing.
@@ -73,7 +79,10 @@ impl Contents {
             Request::Commit(_) => committed = false,
             Request::GrantLease(ttl) => change.granted = Some((self.last_lease + 1, ttl)),
             Request::EndLease(lease) if self.leases.contains_key(&lease) => {
-                let held = self.slots.iter().filter(|(_, slot)| slot.lease == Some(lease));
+                let held = self
+                    .slots
+                    .iter()
+                    .filter(|(_, slot)| slot.lease == Some(lease));
                 change.deleted = held.map(|(key, _)| key.clone()).collect();
                 change.ended = Some(lease);
             }
@@ -82,7 +91,10 @@ impl Contents {
         change.revision = self.revision + u64::from(change.touches_keys());
         self.apply(&change);
         Ok((
-            StoreReply { outcome: Outcome::new(committed, self.revision), last_lease: self.last_lease },
+            StoreReply {
+                outcome: Outcome::new(committed, self.revision),
+                last_lease: self.last_lease,
+            },
             change,
         ))
     }
@@ -103,9 +115,11 @@ impl Contents {
     }
 
     fn meets(&self, conditions: &[Condition]) -> bool {
-        conditions.iter().all(|Condition::WrittenAt { key, revision }| {
-            self.slots.get(key).map_or(0, |slot| slot.revision) == *revision
-        })
+        conditions
+            .iter()
+            .all(|Condition::WrittenAt { key, revision }| {
+                self.slots.get(key).map_or(0, |slot| slot.revision) == *revision
+            })
     }
 
     /// No put overlaps another operation, so each can be judged against the contents as they are.
@@ -113,18 +127,29 @@ impl Contents {
         let mut change = StoreChange::default();
         for operation in operations {
             match operation {
-                Operation::Put { lease: Some(lease), .. } if !self.leases.contains_key(&lease) => {
+                Operation::Put {
+                    lease: Some(lease), ..
+                } if !self.leases.contains_key(&lease) => {
                     return Err(lease_ended(lease));
                 }
                 Operation::Put { key, value, lease } => {
-                    change.written.push((key, StoredValue { value, revision: self.revision + 1, lease }));
+                    change.written.push((
+                        key,
+                        StoredValue {
+                            value,
+                            revision: self.revision + 1,
+                            lease,
+                        },
+                    ));
                 }
-                Operation::Delete { key } => {
-                    change.deleted.extend(self.slots.contains_key(&key).then_some(key))
-                }
+                Operation::Delete { key } => change
+                    .deleted
+                    .extend(self.slots.contains_key(&key).then_some(key)),
                 Operation::DeletePrefix { prefix } => {
                     let keys = self.slots.range(prefix.clone()..).map(|(key, _)| key);
-                    change.deleted.extend(keys.take_while(|key| key.starts_with(&prefix)).cloned());
+                    change
+                        .deleted
+                        .extend(keys.take_while(|key| key.starts_with(&prefix)).cloned());
                 }
             }
         }
@@ -135,7 +160,12 @@ impl Contents {
 impl Default for Contents {
     fn default() -> Self {
         // As in etcd, an empty store is at revision 1, which leaves 0 to mean "absent".
-        Self { revision: 1, slots: BTreeMap::new(), leases: BTreeMap::new(), last_lease: 0 }
+        Self {
+            revision: 1,
+            slots: BTreeMap::new(),
+            leases: BTreeMap::new(),
+            last_lease: 0,
+        }
     }
 }
 
@@ -159,8 +189,13 @@ impl StoreChange {
 
     /// What the feed shows of it.
     pub(super) fn into_commit(self) -> Option<Commit> {
-        let written = self.written.iter().map(|(key, slot)| slot.entry(key)).collect();
-        self.touches_keys().then(|| Commit::new(self.revision, written, Vec::from_iter(self.deleted)))
+        let written = self
+            .written
+            .iter()
+            .map(|(key, slot)| slot.entry(key))
+            .collect();
+        self.touches_keys()
+            .then(|| Commit::new(self.revision, written, Vec::from_iter(self.deleted)))
     }
 }
 

@@ -17,7 +17,11 @@ impl Log {
     const MAX_BYTES: usize = 16 << 20;
 
     pub(super) fn starting_after(revision: u64) -> Self {
-        Self { commits: VecDeque::new(), bytes: 0, forgotten: revision }
+        Self {
+            commits: VecDeque::new(),
+            bytes: 0,
+            forgotten: revision,
+        }
     }
 
     pub(crate) fn push(&mut self, commit: Commit) {
@@ -33,12 +37,19 @@ impl Log {
 
     /// The commits after `revision`, or `None` if some of them are forgotten.
     pub(crate) fn after(&self, revision: u64) -> Option<Vec<Commit>> {
-        let start = self.commits.partition_point(|commit| commit.revision <= revision);
+        let start = self
+            .commits
+            .partition_point(|commit| commit.revision <= revision);
         (revision >= self.forgotten).then(|| self.commits.range(start..).cloned().collect())
     }
 }
 
 fn size(commit: &Commit) -> usize {
-    let written = commit.written.iter().map(|entry| entry.key.len() + entry.value.len());
-    written.chain(commit.deleted.iter().map(|key| key.len())).sum()
+    let written = commit
+        .written
+        .iter()
+        .map(|entry| entry.key.len() + entry.value.len());
+    written
+        .chain(commit.deleted.iter().map(|key| key.len()))
+        .sum()
 }

@@ -39,9 +39,20 @@ impl LocalStore {
     /// Every lease in `contents` starts its time now.
     pub(crate) fn new(contents: Contents) -> Self {
         let renewed = Instant::now();
-        let timers = contents.leases.iter().map(|(&lease, &ttl)| (lease, Timer { ttl, renewed })).collect();
+        let timers = contents
+            .leases
+            .iter()
+            .map(|(&lease, &ttl)| (lease, Timer { ttl, renewed }))
+            .collect();
         let log = Log::starting_after(contents.revision);
-        Self { state: Mutex::new(LocalState { contents, timers, log }), changed: Notify::new() }
+        Self {
+            state: Mutex::new(LocalState {
+                contents,
+                timers,
+                log,
+            }),
+            changed: Notify::new(),
+        }
     }
 
     pub(crate) async fn snapshot<F: Future<Output = Result<StoreReply>>>(
@@ -64,7 +75,11 @@ impl LocalStore {
             if !commits.is_empty() {
                 return Some(commits);
             }
-            match if swept { self.next_lapse() } else { Some(SWEEP_RETRY) } {
+            match if swept {
+                self.next_lapse()
+            } else {
+                Some(SWEEP_RETRY)
+            } {
                 Some(left) => _ = tokio::time::timeout(left, changed).await,
                 None => changed.await,
             }
@@ -75,7 +90,10 @@ impl LocalStore {
         let mut state = self.state.lock();
         // Read under the lock, so that a lease that a writer has found lapsed is lapsed here too.
         let now = Instant::now();
-        let running = state.timers.get_mut(&lease).filter(|timer| !timer.left(now).is_zero());
+        let running = state
+            .timers
+            .get_mut(&lease)
+            .filter(|timer| !timer.left(now).is_zero());
         running.ok_or_else(|| lease_ended(lease))?.renewed = now;
         Ok(())
     }
@@ -98,13 +116,21 @@ impl LocalStore {
     }
 
     /// False if a lapsed lease could not be ended. Reads go on regardless, as on a full disk.
-    async fn sweep_if_due<F: Future<Output = Result<StoreReply>>>(&self, sweep: impl FnOnce() -> F) -> bool {
+    async fn sweep_if_due<F: Future<Output = Result<StoreReply>>>(
+        &self,
+        sweep: impl FnOnce() -> F,
+    ) -> bool {
         self.next_lapse() != Some(Duration::ZERO) || sweep().await.is_ok()
     }
 
     fn next_lapse(&self) -> Option<Duration> {
         let now = Instant::now();
-        self.state.lock().timers.values().map(|timer| timer.left(now)).min()
+        self.state
+            .lock()
+            .timers
+            .values()
+            .map(|timer| timer.left(now))
+            .min()
     }
 }
 
@@ -138,7 +164,10 @@ impl Default for LocalStore {
 impl LocalState {
     /// The requests that end the leases whose time is up.
     fn lapsed(&self, now: Instant) -> Vec<Request> {
-        let lapsed = self.timers.iter().filter(|(_, timer)| timer.left(now).is_zero());
+        let lapsed = self
+            .timers
+            .iter()
+            .filter(|(_, timer)| timer.left(now).is_zero());
         lapsed.map(|(&lease, _)| Request::EndLease(lease)).collect()
     }
 
@@ -157,6 +186,7 @@ impl LocalState {
 
 impl Timer {
     fn left(&self, now: Instant) -> Duration {
-        self.ttl.saturating_sub(now.saturating_duration_since(self.renewed))
+        self.ttl
+            .saturating_sub(now.saturating_duration_since(self.renewed))
     }
 }

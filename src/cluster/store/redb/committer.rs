@@ -47,19 +47,30 @@ struct Worker {
 impl Committer {
     pub(super) fn start(disk: Disk, view: Arc<LocalStore>) -> Result<Self> {
         let (queue, jobs) = mpsc::channel(MAX_BATCH);
-        let worker = Worker { disk, draft: view.contents(), view };
+        let worker = Worker {
+            disk,
+            draft: view.contents(),
+            view,
+        };
         let thread = thread::Builder::new()
             .name("meshpact-store".into())
             .spawn(move || worker.run(jobs))
             .map_err(|cause| error!(Unavailable, "cannot start the store's thread: {cause}"))?;
-        Ok(Self { queue, _thread: JoinOnDrop(Some(thread)) })
+        Ok(Self {
+            queue,
+            _thread: JoinOnDrop(Some(thread)),
+        })
     }
 
     pub(super) async fn submit(&self, request: Request) -> Result<StoreReply> {
         let stopped = || error!(Internal, "the store's thread has stopped");
         let (reply, receipt) = oneshot::channel();
         let place = self.queue.reserve().await.map_err(|_| stopped())?;
-        place.send(Job { request, submitted: Instant::now(), reply });
+        place.send(Job {
+            request,
+            submitted: Instant::now(),
+            reply,
+        });
         receipt.await.map_err(|_| stopped())?
     }
 }
@@ -97,7 +108,10 @@ impl Worker {
         for ending in self.view.lapsed(now) {
             _ = execute(ending);
         }
-        let answers: Vec<_> = batch.into_iter().map(|job| (job.reply, execute(job.request))).collect();
+        let answers: Vec<_> = batch
+            .into_iter()
+            .map(|job| (job.reply, execute(job.request)))
+            .collect();
 
         let saved = self.disk.save(&self.draft, DirtyRows::by(&changes));
         match &saved {

@@ -46,9 +46,10 @@ impl Directory {
         let lock = private_file().open(&path).map_err(io_failure(&path))?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { root, lock }),
-            Err(TryLockError::WouldBlock) => {
-                Err(error!(Conflict, "it is locked: in use by another process, or already open in this one"))
-            }
+            Err(TryLockError::WouldBlock) => Err(error!(
+                Conflict,
+                "it is locked: in use by another process, or already open in this one"
+            )),
             Err(TryLockError::Error(cause)) => Err(io_failure(&path)(cause)),
         }
     }
@@ -78,7 +79,11 @@ impl Directory {
     /// A commit that the database is known to have reached.
     pub(super) fn acknowledged(&self) -> Result<Option<u64>> {
         self.read(ACKNOWLEDGED, |text| {
-            text.split_once(' ')?.0.parse().ok().filter(|&commit| text == mark(commit))
+            text.split_once(' ')?
+                .0
+                .parse()
+                .ok()
+                .filter(|&commit| text == mark(commit))
         })
     }
 
@@ -86,9 +91,14 @@ impl Directory {
     /// is never ahead of the database.
     pub(super) fn acknowledge(&self, commit: u64) -> Result<()> {
         let (path, text) = (self.path(ACKNOWLEDGED), mark(commit));
-        match OpenOptions::new().write(true).open(&path).and_then(|mut file| file.write_all(text.as_bytes()))
+        match OpenOptions::new()
+            .write(true)
+            .open(&path)
+            .and_then(|mut file| file.write_all(text.as_bytes()))
         {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => self.install_text(ACKNOWLEDGED, &text),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                self.install_text(ACKNOWLEDGED, &text)
+            }
             written => written.map_err(io_failure(&path)),
         }
     }
@@ -96,7 +106,10 @@ impl Directory {
     /// Creates the file `name` so that a crash leaves it whole or absent.
     pub(super) fn install(&self, name: &str, fill: impl FnOnce(File) -> Result<()>) -> Result<()> {
         let (draft, path) = (self.path(&format!("{name}.new")), self.path(name));
-        let file = private_file().truncate(true).open(&draft).map_err(io_failure(&draft))?;
+        let file = private_file()
+            .truncate(true)
+            .open(&draft)
+            .map_err(io_failure(&draft))?;
         fill(file.try_clone().map_err(io_failure(&draft))?)?;
         file.sync_all()
             .and_then(|()| fs::rename(&draft, &path))
@@ -107,11 +120,17 @@ impl Directory {
     pub(super) fn make_private(&self) -> Result<()> {
         #[cfg(unix)]
         {
-            let files = [ACKNOWLEDGED, DATABASE, FORMAT, LOCK].map(|name| (self.path(name), FILE_MODE));
-            for (path, mode) in [(self.root.clone(), DIRECTORY_MODE)].into_iter().chain(files) {
-                if fs::metadata(&path).is_ok_and(|found| found.permissions().mode() & 0o777 != mode) {
-                    fs::set_permissions(&path, PermissionsExt::from_mode(mode))
-                        .map_err(|cause| io_failure(&path)(cause).context("cannot make it private"))?;
+            let files =
+                [ACKNOWLEDGED, DATABASE, FORMAT, LOCK].map(|name| (self.path(name), FILE_MODE));
+            for (path, mode) in [(self.root.clone(), DIRECTORY_MODE)]
+                .into_iter()
+                .chain(files)
+            {
+                if fs::metadata(&path).is_ok_and(|found| found.permissions().mode() & 0o777 != mode)
+                {
+                    fs::set_permissions(&path, PermissionsExt::from_mode(mode)).map_err(
+                        |cause| io_failure(&path)(cause).context("cannot make it private"),
+                    )?;
                 }
             }
         }
@@ -119,7 +138,10 @@ impl Directory {
     }
 
     fn install_text(&self, name: &str, text: &str) -> Result<()> {
-        self.install(name, |mut file| file.write_all(text.as_bytes()).map_err(io_failure(&self.path(name))))
+        self.install(name, |mut file| {
+            file.write_all(text.as_bytes())
+                .map_err(io_failure(&self.path(name)))
+        })
     }
 
     fn read(&self, name: &str, parse: impl FnOnce(&str) -> Option<u64>) -> Result<Option<u64>> {
@@ -129,7 +151,12 @@ impl Directory {
             read => read.map_err(io_failure(&path))?,
         };
         let number = parse(&String::from_utf8_lossy(&bytes));
-        ensure!(number.is_some(), Internal, "{} is damaged: it holds no valid number", path.display());
+        ensure!(
+            number.is_some(),
+            Internal,
+            "{} is damaged: it holds no valid number",
+            path.display()
+        );
         Ok(number)
     }
 }
@@ -159,31 +186,46 @@ fn private_file() -> OpenOptions {
 }
 
 fn create_durably(root: &Path) -> io::Result<()> {
-    let missing = root.ancestors().take_while(|ancestor| !ancestor.exists()).count();
+    let missing = root
+        .ancestors()
+        .take_while(|ancestor| !ancestor.exists())
+        .count();
     let mut builder = DirBuilder::new();
     #[cfg(unix)]
     builder.mode(DIRECTORY_MODE);
     builder.recursive(true).create(root)?;
-    root.ancestors().skip(1).take(missing).try_for_each(sync_directory)
+    root.ancestors()
+        .skip(1)
+        .take(missing)
+        .try_for_each(sync_directory)
 }
 
 fn sync_directory(path: &Path) -> io::Result<()> {
     // Elsewhere a directory cannot be opened as a file.
-    if cfg!(unix) { File::open(path)?.sync_all() } else { Ok(()) }
+    if cfg!(unix) {
+        File::open(path)?.sync_all()
+    } else {
+        Ok(())
+    }
 }
 
 /// Making `/var/lib` or `/tmp` private, on a slip of the hand, would break the machine.
 #[cfg(unix)]
 fn refuse_if_shared(root: &Path) -> Result<()> {
-    let is_private = fs::metadata(root).map_err(io_failure(root))?.permissions().mode() & 0o077 == 0;
+    let is_private = fs::metadata(root)
+        .map_err(io_failure(root))?
+        .permissions()
+        .mode()
+        & 0o077
+        == 0;
     if is_private || root.join(FORMAT).exists() {
         return Ok(());
     }
     for entry in fs::read_dir(root).map_err(io_failure(root))? {
         let name = entry.map_err(io_failure(root))?.file_name();
         let name = name.to_string_lossy();
-        let ours =
-            [ACKNOWLEDGED, DATABASE, FORMAT, LOCK, "lost+found"].contains(&name.trim_end_matches(".new"));
+        let ours = [ACKNOWLEDGED, DATABASE, FORMAT, LOCK, "lost+found"]
+            .contains(&name.trim_end_matches(".new"));
         ensure!(
             ours,
             Invalid,

@@ -40,13 +40,23 @@ impl Disk {
         let acknowledged = directory.acknowledged()?;
         let file = directory.path(DATABASE);
         if !file.try_exists().map_err(io_failure(&file))? {
-            ensure!(!formatted && acknowledged.is_none(), Internal, "{} is missing", file.display());
+            ensure!(
+                !formatted && acknowledged.is_none(),
+                Internal,
+                "{} is missing",
+                file.display()
+            );
             create(&directory)?;
         }
 
         let (contents, commits) = inspect(&file)?;
         // The format file is the last step of creation, so only an unused database can be without it.
-        ensure!(formatted || commits == 0, Internal, "{} is missing", directory.path(FORMAT).display());
+        ensure!(
+            formatted || commits == 0,
+            Internal,
+            "{} is missing",
+            directory.path(FORMAT).display()
+        );
         // The bit by which redb picks the newer of its two commits has no checksum.
         let acknowledged = acknowledged.unwrap_or(0);
         ensure!(
@@ -63,7 +73,15 @@ impl Disk {
         }
         let database = guarded(&file, || Ok(builder().open(&file)?))?;
         directory.acknowledge(commits)?;
-        Ok((Self { database: Some(database), commits, in_doubt: DirtyRows::default(), directory }, contents))
+        Ok((
+            Self {
+                database: Some(database),
+                commits,
+                in_doubt: DirtyRows::default(),
+                directory,
+            },
+            contents,
+        ))
     }
 
     /// Makes what `contents` has for `touched` durable. After a failure, call [`Self::recover`].
@@ -71,7 +89,8 @@ impl Disk {
         if touched.is_empty() {
             return Ok(());
         }
-        self.commit(contents, touched).context("cannot write to the store")
+        self.commit(contents, touched)
+            .context("cannot write to the store")
     }
 
     /// Takes a failed commit back out of the file, so that a restart does not bring it to life. If that
@@ -93,8 +112,9 @@ impl Disk {
             self.database = Some(database);
             return Ok(());
         }
-        let write =
-            || tables::write(&database, contents, &self.in_doubt, self.commits + 1).map(|()| database);
+        let write = || {
+            tables::write(&database, contents, &self.in_doubt, self.commits + 1).map(|()| database)
+        };
         self.database = Some(guarded(&file, write)?);
         self.in_doubt = DirtyRows::default();
         self.commits += 1;
@@ -110,7 +130,12 @@ impl Disk {
             let database = builder().open(file)?;
             Ok((tables::commits(&database)?, database))
         })?;
-        ensure!(commits >= self.commits, Internal, "{} is damaged: it has lost commits", file.display());
+        ensure!(
+            commits >= self.commits,
+            Internal,
+            "{} is damaged: it has lost commits",
+            file.display()
+        );
         if commits == self.commits {
             self.in_doubt = DirtyRows::default();
         }
@@ -135,14 +160,23 @@ fn inspect(path: &Path) -> Result<(Contents, u64)> {
     let file = File::open(path).map_err(io_failure(path))?;
     let length = file.metadata().map_err(io_failure(path))?.len();
     // redb would take an empty file for a new database.
-    ensure!(length > 0, Internal, "{} is damaged: it is empty", path.display());
-    guarded(path, || tables::read(&builder().create_with_backend(Overlay::new(file, length))?))
+    ensure!(
+        length > 0,
+        Internal,
+        "{} is damaged: it is empty",
+        path.display()
+    );
+    guarded(path, || {
+        tables::read(&builder().create_with_backend(Overlay::new(file, length))?)
+    })
 }
 
 fn builder() -> Builder {
     let mut builder = Builder::new();
     // Unless asked, redb trusts a file that was closed cleanly, and can panic on it later.
-    builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+    builder
+        .set_cache_size(CACHE_BYTES)
+        .set_check_integrity_on_open(true);
     builder
 }
 
@@ -161,6 +195,9 @@ fn guarded<T>(path: &Path, work: impl FnOnce() -> Result<T, redb::Error>) -> Res
             Err(error!(Conflict, "{name} is locked by another process"))
         }
         Ok(Err(cause)) => Err(error!(Internal, "{name} is damaged: {cause}")),
-        Err(_) => Err(error!(Internal, "{name} is damaged: its structure is inconsistent")),
+        Err(_) => Err(error!(
+            Internal,
+            "{name} is damaged: its structure is inconsistent"
+        )),
     }
 }

@@ -44,10 +44,15 @@ impl RedbStore {
     /// `Internal` if it is damaged, and `Unavailable` on an I/O error. The first three change no file.
     pub fn open(directory: impl AsRef<Path>) -> Result<Self> {
         let directory = directory.as_ref();
-        let (disk, contents) = Disk::open(directory)
-            .context(format_args!("cannot open the data directory {}", directory.display()))?;
+        let (disk, contents) = Disk::open(directory).context(format_args!(
+            "cannot open the data directory {}",
+            directory.display()
+        ))?;
         let view = Arc::new(LocalStore::new(contents));
-        Ok(Self { committer: Arc::new(Committer::start(disk, view.clone())?), view })
+        Ok(Self {
+            committer: Arc::new(Committer::start(disk, view.clone())?),
+            view,
+        })
     }
 }
 
@@ -57,21 +62,41 @@ impl Store for RedbStore {
     }
 
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
-        Box::pin(async move { Ok(self.view.snapshot(|| self.committer.submit(Request::Sweep)).await) })
+        Box::pin(async move {
+            Ok(self
+                .view
+                .snapshot(|| self.committer.submit(Request::Sweep))
+                .await)
+        })
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
-        Box::pin(async move { Ok(self.committer.submit(Request::commit(transaction)?).await?.outcome) })
+        Box::pin(async move {
+            Ok(self
+                .committer
+                .submit(Request::commit(transaction)?)
+                .await?
+                .outcome)
+        })
     }
 
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
-        Box::pin(
-            async move { Ok(self.view.changes(revision, || self.committer.submit(Request::Sweep)).await) },
-        )
+        Box::pin(async move {
+            Ok(self
+                .view
+                .changes(revision, || self.committer.submit(Request::Sweep))
+                .await)
+        })
     }
 
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
-        Box::pin(async move { Ok(self.committer.submit(Request::GrantLease(ttl)).await?.last_lease) })
+        Box::pin(async move {
+            Ok(self
+                .committer
+                .submit(Request::GrantLease(ttl))
+                .await?
+                .last_lease)
+        })
     }
 
     fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
@@ -79,7 +104,12 @@ impl Store for RedbStore {
     }
 
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move { self.committer.submit(Request::EndLease(lease)).await.map(drop) })
+        Box::pin(async move {
+            self.committer
+                .submit(Request::EndLease(lease))
+                .await
+                .map(drop)
+        })
     }
 }
 

@@ -23,7 +23,12 @@ struct OverlayState {
 
 impl Overlay {
     pub(super) fn new(file: File, length: u64) -> Self {
-        Self(Mutex::new(OverlayState { file, length, intact: length, writes: Vec::new() }))
+        Self(Mutex::new(OverlayState {
+            file,
+            length,
+            intact: length,
+            writes: Vec::new(),
+        }))
     }
 }
 

@@ -30,8 +30,21 @@ impl DirtyRows {
     pub(super) fn by(changes: &[StoreChange]) -> Self {
         let mut touched = Self::default();
         for change in changes {
-            touched.keys.extend(change.written.iter().map(|(key, _)| key).chain(&change.deleted).cloned());
-            touched.leases.extend(change.granted.map(|(lease, _)| lease).into_iter().chain(change.ended));
+            touched.keys.extend(
+                change
+                    .written
+                    .iter()
+                    .map(|(key, _)| key)
+                    .chain(&change.deleted)
+                    .cloned(),
+            );
+            touched.leases.extend(
+                change
+                    .granted
+                    .map(|(lease, _)| lease)
+                    .into_iter()
+                    .chain(change.ended),
+            );
         }
         touched
     }
@@ -57,12 +70,20 @@ pub(super) fn read(database: &Database) -> Result<(Contents, u64), Error> {
     for row in transaction.open_table(KEYS)?.iter()? {
         let (key, row) = row?;
         let (revision, lease, value) = row.value();
-        let slot = StoredValue { value: Bytes::copy_from_slice(value), revision, lease };
-        contents.slots.insert(Bytes::copy_from_slice(key.value()), slot);
+        let slot = StoredValue {
+            value: Bytes::copy_from_slice(value),
+            revision,
+            lease,
+        };
+        contents
+            .slots
+            .insert(Bytes::copy_from_slice(key.value()), slot);
     }
     for row in transaction.open_table(LEASES)?.iter()? {
         let (lease, ttl) = row?;
-        contents.leases.insert(lease.value(), Duration::from_millis(ttl.value()));
+        contents
+            .leases
+            .insert(lease.value(), Duration::from_millis(ttl.value()));
     }
     Ok((contents, commits(database)?))
 }
@@ -85,14 +106,18 @@ pub(super) fn write(
         let mut keys = transaction.open_table(KEYS)?;
         for key in &touched.keys {
             match contents.slots.get(key) {
-                Some(slot) => keys.insert(&key[..], (slot.revision, slot.lease, &slot.value[..]))?,
+                Some(slot) => {
+                    keys.insert(&key[..], (slot.revision, slot.lease, &slot.value[..]))?
+                }
                 None => keys.remove(&key[..])?,
             };
         }
         let mut leases = transaction.open_table(LEASES)?;
         for lease in &touched.leases {
             match contents.leases.get(lease) {
-                Some(ttl) => leases.insert(lease, u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX))?,
+                Some(ttl) => {
+                    leases.insert(lease, u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX))?
+                }
                 None => leases.remove(lease)?,
             };
         }

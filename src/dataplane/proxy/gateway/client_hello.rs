@@ -9,25 +9,39 @@ use crate::runtime::error::{Result, ensure, error};
 const MAX_BYTES: usize = 16 << 10;
 
 /// The name, and every byte that was read to find it, which the real server must be sent first.
-pub(crate) async fn read_server_name(io: &mut (impl AsyncRead + Unpin)) -> Result<(String, Vec<u8>)> {
+pub(crate) async fn read_server_name(
+    io: &mut (impl AsyncRead + Unpin),
+) -> Result<(String, Vec<u8>)> {
     let mut acceptor = Acceptor::default();
     let mut seen = Vec::with_capacity(2048);
     loop {
         let (start, room) = (seen.len(), MAX_BYTES - seen.len());
-        ensure!(room > 0, TooLarge, "the TLS hello is over {MAX_BYTES} bytes");
-        let read =
-            io.take(room as u64).read_buf(&mut seen).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
+        ensure!(
+            room > 0,
+            TooLarge,
+            "the TLS hello is over {MAX_BYTES} bytes"
+        );
+        let read = io
+            .take(room as u64)
+            .read_buf(&mut seen)
+            .await
+            .map_err(|cause| error!(Unavailable, "{cause}"))?;
         ensure!(read > 0, Unavailable, "closed before a TLS hello");
         let mut fresh = &seen[start..];
         while !fresh.is_empty() {
-            let taken =
-                acceptor.read_tls(&mut fresh).map_err(|cause| error!(Invalid, "not a TLS hello: {cause}"))?;
+            let taken = acceptor
+                .read_tls(&mut fresh)
+                .map_err(|cause| error!(Invalid, "not a TLS hello: {cause}"))?;
             ensure!(taken > 0, Invalid, "not a TLS hello");
-            if let Some(accepted) =
-                acceptor.accept().map_err(|(cause, _)| error!(Invalid, "not a TLS hello: {cause}"))?
+            if let Some(accepted) = acceptor
+                .accept()
+                .map_err(|(cause, _)| error!(Invalid, "not a TLS hello: {cause}"))?
             {
                 let name = accepted.client_hello().server_name().map(str::to_owned);
-                return Ok((name.ok_or_else(|| error!(Invalid, "the TLS hello has no server name"))?, seen));
+                return Ok((
+                    name.ok_or_else(|| error!(Invalid, "the TLS hello has no server name"))?,
+                    seen,
+                ));
             }
         }
     }

@@ -88,8 +88,12 @@ impl Dispatcher {
         meters: &Arc<Meters>,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
-        let (roots, bundles) = (mesh.identity().roots().await?.get(), mesh.peerings().bundles().await?);
-        let upstreams = |vantage| Upstreams::new(mesh, (roots.trust_domain(), &bundles), vantage, lifecycle);
+        let (roots, bundles) = (
+            mesh.identity().roots().await?.get(),
+            mesh.peerings().bundles().await?,
+        );
+        let upstreams =
+            |vantage| Upstreams::new(mesh, (roots.trust_domain(), &bundles), vantage, lifecycle);
         let workload = match mesh.gateway_workload(meters, lifecycle).await {
             Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
             workload => workload,
@@ -110,19 +114,31 @@ impl Dispatcher {
         let tidied = this.clone();
         lifecycle.spawn(async move {
             let terminated = tidied.workload.iter().map(Workload::upstreams);
-            tidied.routes.tidy(&Vec::from_iter(terminated.chain([&tidied.arrivals]).map(Arc::as_ref))).await;
+            tidied
+                .routes
+                .tidy(&Vec::from_iter(
+                    terminated.chain([&tidied.arrivals]).map(Arc::as_ref),
+                ))
+                .await;
         });
         Ok(this)
     }
 
     pub(super) fn readiness(&self) -> Watch<bool> {
-        let identity = self.workload.as_ref().map_or_else(|_| Watch::fixed(true), Workload::readiness);
-        self.routes.readiness().combine(&identity, |routes, identity| *routes && *identity)
+        let identity = self
+            .workload
+            .as_ref()
+            .map_or_else(|_| Watch::fixed(true), Workload::readiness);
+        self.routes
+            .readiness()
+            .combine(&identity, |routes, identity| *routes && *identity)
     }
 
     pub(super) fn metrics(&self, mesh: &Mesh) -> Metrics {
         let without_identity = |_| self.meters.beside(Metrics::new(|_| {}), mesh.datacenter());
-        self.workload.as_ref().map_or_else(without_identity, Workload::metrics)
+        self.workload
+            .as_ref()
+            .map_or_else(without_identity, Workload::metrics)
     }
 
     /// Accepts on `listener` until the gateway drains.
@@ -130,11 +146,16 @@ impl Dispatcher {
         let mut admission = HandshakeAcceptor::new(listener, &self.limits);
         let accepting = async {
             loop {
-                let admitted = admission.next(|socket| self.clone().admit(socket, is_main)).await;
+                let admitted = admission
+                    .next(|socket| self.clone().admit(socket, is_main))
+                    .await;
                 let draining = self.lifecycle.reached(Phase::Draining);
                 match admitted {
                     AcceptedConnection::Requests(connection, forwarder) => {
-                        forwarder.workload.clone().spawn_http(connection, forwarder, draining);
+                        forwarder
+                            .workload
+                            .clone()
+                            .spawn_http(connection, forwarder, draining);
                     }
                     AcceptedConnection::Bytes(relayed) => {
                         let (this, busy) = (self.clone(), self.lifecycle.busy());
@@ -156,23 +177,39 @@ impl Dispatcher {
         }
     }
 
-    async fn admit(self: Arc<Self>, mut caller: TcpStream, is_main: bool) -> Result<AcceptedConnection> {
-        let [address, source] = [caller.local_addr(), caller.peer_addr()]
-            .map(|end| end.map(|end| end.ip()).map_err(|cause| error!(Unavailable, "{cause}")));
-        let door = ConnectionInfo { address: address?, source: source?, is_main };
+    async fn admit(
+        self: Arc<Self>,
+        mut caller: TcpStream,
+        is_main: bool,
+    ) -> Result<AcceptedConnection> {
+        let [address, source] = [caller.local_addr(), caller.peer_addr()].map(|end| {
+            end.map(|end| end.ip())
+                .map_err(|cause| error!(Unavailable, "{cause}"))
+        });
+        let door = ConnectionInfo {
+            address: address?,
+            source: source?,
+            is_main,
+        };
         let finding = async {
             let (name, hello) = read_server_name(&mut caller).await?;
             Ok((self.routes.find(&name, door).await?, hello))
         };
         let (clearance, hello) =
             clock::within(self.limits.handshake_timeout, "the TLS hello", finding).await?;
-        if let GatewayRoute::Export { service, consumer, protocol } = &clearance.passage
+        if let GatewayRoute::Export {
+            service,
+            consumer,
+            protocol,
+        } = &clearance.passage
             && protocol.is_http_like()
         {
-            return Box::pin(self.terminate((caller, hello), service, consumer, clearance.permit)).await;
+            return Box::pin(self.terminate((caller, hello), service, consumer, clearance.permit))
+                .await;
         }
         let flight = self.in_flight.enter(&hello);
-        let flight = flight.inspect_err(|error| log::limited!(info, %error, "the gateway has cut a loop"))?;
+        let flight = flight
+            .inspect_err(|error| log::limited!(info, %error, "the gateway has cut a loop"))?;
         let place = self.capacity.take()?;
         let dialed = Box::pin(self.dial(&clearance.passage)).await;
         let mut tally = self.connection_through(&clearance.passage);
@@ -182,7 +219,9 @@ impl Dispatcher {
             tally.iter_mut().for_each(|tally| tally.fail(error));
         })?;
         // It fits in a new socket's buffer, so this does not wait.
-        next.write_all(&hello).await.map_err(|cause| error!(Unavailable, "{cause}"))?;
+        next.write_all(&hello)
+            .await
+            .map_err(|cause| error!(Unavailable, "{cause}"))?;
         Ok(AcceptedConnection::Bytes(Relayed {
             caller,
             next,
@@ -195,14 +234,20 @@ impl Dispatcher {
     /// Who is calling is inside the TLS that passes through.
     fn connection_through(&self, passage: &GatewayRoute) -> Option<ConnectionRecorder> {
         let (peer, destination) = match passage {
-            GatewayRoute::Export { service, consumer, .. } => (Some(consumer.clone()), service),
+            GatewayRoute::Export {
+                service, consumer, ..
+            } => (Some(consumer.clone()), service),
             GatewayRoute::Internal { service, .. }
             | GatewayRoute::Import(service)
             | GatewayRoute::Sibling(service) => (None, service),
             GatewayRoute::Stream(_) => return None,
         };
         let source = unknown_in(&Scope::new(self.partition.clone(), peer));
-        Some(ConnectionRecorder::new(self.meters.of(Observer::Gateway, &source, destination)))
+        Some(ConnectionRecorder::new(self.meters.of(
+            Observer::Gateway,
+            &source,
+            destination,
+        )))
     }
 
     async fn terminate(
@@ -215,7 +260,11 @@ impl Dispatcher {
         let workload = self.workload.clone()?;
         // Filled once the caller has proved who it is.
         let place = Arc::new(OnceLock::new());
-        let io = PrefixedIo { seen: hello.into(), io: socket, _held: place.clone() };
+        let io = PrefixedIo {
+            seen: hello.into(),
+            io: socket,
+            _held: place.clone(),
+        };
         let mut connection = workload.authenticate(Box::new(io), true).await?;
         let caller = &connection.caller;
         ensure!(
@@ -225,10 +274,16 @@ impl Dispatcher {
         );
         _ = place.set(self.capacity.take()?);
         let next = NextHop::Export(service.into(), caller.forwarded_by(workload.id())?);
-        connection.tally =
-            Some(ConnectionRecorder::new(self.meters.of(Observer::Gateway, caller.key(), service)));
+        connection.tally = Some(ConnectionRecorder::new(self.meters.of(
+            Observer::Gateway,
+            caller.key(),
+            service,
+        )));
         connection.condition = Some(permit);
-        Ok(AcceptedConnection::Requests(connection, Forwarder::new(workload, next)))
+        Ok(AcceptedConnection::Requests(
+            connection,
+            Forwarder::new(workload, next),
+        ))
     }
 
     async fn dial(&self, passage: &GatewayRoute) -> Result<(TcpStream, Option<LoadGuard>)> {
@@ -241,7 +296,9 @@ impl Dispatcher {
                 self.relays.dial(&target).await
             }
             GatewayRoute::Sibling(ServiceKey { partition, .. }) => {
-                self.relays.dial(&Target::from("mesh-gateway").partition(partition.as_str())).await
+                self.relays
+                    .dial(&Target::from("mesh-gateway").partition(partition.as_str()))
+                    .await
             }
             GatewayRoute::Stream(routes) => Ok((self.dial_peering_port(routes).await?, None)),
         }
@@ -251,12 +308,21 @@ impl Dispatcher {
     async fn dial_peering_port(&self, routes: &[StreamRoute]) -> Result<TcpStream> {
         let mut choices: Vec<_> = routes
             .iter()
-            .flat_map(|route| route.addresses.iter().map(move |address| (address, route.reach())))
+            .flat_map(|route| {
+                route
+                    .addresses
+                    .iter()
+                    .map(move |address| (address, route.reach()))
+            })
             .collect();
         fastrand::shuffle(&mut choices);
         let mut failure = error!(Unavailable, "the peering port has no address");
         for (address, reach) in choices.into_iter().take(4) {
-            match self.dialer.dial(address, reach, self.limits.connect_timeout).await {
+            match self
+                .dialer
+                .dial(address, reach, self.limits.connect_timeout)
+                .await
+            {
                 Ok(socket) => return Ok(socket),
                 Err(error) => failure = error,
             }
@@ -272,7 +338,11 @@ impl Relayed {
             draining.await;
             tap.finished().await;
         };
-        let AuthorizedRoute { passage, permit, export } = &self.clearance;
+        let AuthorizedRoute {
+            passage,
+            permit,
+            export,
+        } = &self.clearance;
         let lapsed = async {
             let reason = tokio::select! {
                 reason = permit.revoked() => reason,

@@ -46,12 +46,17 @@ impl GatewayListeners {
 
     /// A listener that is still wanted is left alone.
     pub(super) async fn reconcile(&mut self) -> Result<()> {
-        let mut placement =
-            Placement { bound: self.bound, host: host_addresses(), listening: BTreeSet::new() };
-        let wanted =
-            placement.wanted(Option::as_ref(&self.networks.get()).and_then(ConfigEntry::as_networks));
-        for (address, task) in
-            self.open.extract_if(.., |address, _| !wanted.contains(address)).collect::<Vec<_>>()
+        let mut placement = Placement {
+            bound: self.bound,
+            host: host_addresses(),
+            listening: BTreeSet::new(),
+        };
+        let wanted = placement
+            .wanted(Option::as_ref(&self.networks.get()).and_then(ConfigEntry::as_networks));
+        for (address, task) in self
+            .open
+            .extract_if(.., |address, _| !wanted.contains(address))
+            .collect::<Vec<_>>()
         {
             if let Some(mut task) = task {
                 task.shutdown().await;
@@ -63,7 +68,11 @@ impl GatewayListeners {
                 placement.listening.insert(address);
             }
         }
-        if self.registered.as_ref().is_none_or(|(registered, _)| *registered != placement) {
+        if self
+            .registered
+            .as_ref()
+            .is_none_or(|(registered, _)| *registered != placement)
+        {
             let mut instance = self.instance.clone();
             placement.record_in(&mut instance);
             let registration =
@@ -74,8 +83,10 @@ impl GatewayListeners {
     }
 
     async fn listen(&mut self, ip: IpAddr) -> bool {
-        let (address, known) =
-            (SocketAddr::new(ip, self.bound.port()), self.open.get(&ip).map(Option::is_some));
+        let (address, known) = (
+            SocketAddr::new(ip, self.bound.port()),
+            self.open.get(&ip).map(Option::is_some),
+        );
         if known == Some(true) {
             return true;
         }
@@ -94,6 +105,11 @@ impl GatewayListeners {
 
 fn host_addresses() -> BTreeSet<IpAddr> {
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let usable = interfaces.iter().filter(|interface| !interface.is_link_local());
-    usable.map(if_addrs::Interface::ip).take(MAX_HOST_ADDRESSES).collect()
+    let usable = interfaces
+        .iter()
+        .filter(|interface| !interface.is_link_local());
+    usable
+        .map(if_addrs::Interface::ip)
+        .take(MAX_HOST_ADDRESSES)
+        .collect()
 }

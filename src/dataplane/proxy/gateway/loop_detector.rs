@@ -31,11 +31,16 @@ pub(super) struct RelayedHello(Shard, u64);
 
 impl LoopDetector {
     pub(super) fn new() -> Self {
-        Self { hasher: RandomState::new(), shards: std::array::from_fn(|_| Shard::default()) }
+        Self {
+            hasher: RandomState::new(),
+            shards: std::array::from_fn(|_| Shard::default()),
+        }
     }
 
     pub(super) fn enter(&self, hello: &[u8]) -> Result<RelayedHello> {
-        let hash = self.hasher.hash_one(hello.get(..TELLING_BYTES).unwrap_or(hello));
+        let hash = self
+            .hasher
+            .hash_one(hello.get(..TELLING_BYTES).unwrap_or(hello));
         let shard = &self.shards[hash as usize % SHARDS];
         let is_new = shard.lock().insert(hash);
         ensure!(

@@ -49,13 +49,19 @@ impl AsyncRead for MeteredStream<'_> {
         let before = buf.filled().len();
         Pin::new(&mut self.0).poll_read(cx, buf).map_ok(|()| {
             self.1.heard.store(true, Relaxed);
-            self.2.iter_mut().for_each(|tally| tally.read(buf.filled().len() - before));
+            self.2
+                .iter_mut()
+                .for_each(|tally| tally.read(buf.filled().len() - before));
         })
     }
 }
 
 impl AsyncWrite for MeteredStream<'_> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(cx, buf).map_ok(|written| {
             self.2.iter_mut().for_each(|tally| tally.wrote(written));
             written

@@ -99,12 +99,18 @@ impl Gateway {
 impl GatewayBuilder {
     /// Its ID in the catalog. By default that is made from its address.
     pub fn id(self, id: &str) -> Self {
-        Self { id: Some(id.into()), ..self }
+        Self {
+            id: Some(id.into()),
+            ..self
+        }
     }
 
     /// The `host:port` that peers are told to dial, if that is not the address that it listens on.
     pub fn wan_address(self, address: impl fmt::Display) -> Self {
-        Self { wan_address: Some(address.to_string()), ..self }
+        Self {
+            wan_address: Some(address.to_string()),
+            ..self
+        }
     }
 
     pub(crate) fn registered_in(self, catalog: Arc<dyn Catalog>) -> Self {
@@ -146,18 +152,37 @@ impl GatewayBuilder {
                 () = listeners.follow() => {}
             }
         });
-        Ok(Gateway { address, lifecycle, ready, metrics, meters, _held: (owner, mesh) })
+        Ok(Gateway {
+            address,
+            lifecycle,
+            ready,
+            metrics,
+            meters,
+            _held: (owner, mesh),
+        })
     }
 
     fn instance(&self, bound: SocketAddr) -> Result<Instance> {
-        let wan = self.wan_address.as_deref().map(str::parse::<HostPort>).transpose().at("wan_address")?;
+        let wan = self
+            .wan_address
+            .as_deref()
+            .map(str::parse::<HostPort>)
+            .transpose()
+            .at("wan_address")?;
         let address = HostPort::of_listener(bound).or_else(|| wan.clone());
-        let address = address
-            .ok_or_else(|| error!(Invalid, "peers cannot dial {bound}; give the gateway a WAN address"))?;
+        let address = address.ok_or_else(|| {
+            error!(
+                Invalid,
+                "peers cannot dial {bound}; give the gateway a WAN address"
+            )
+        })?;
         let mut instance = Instance::new("mesh-gateway", address)?;
         let service = &mut instance.service;
-        (service.kind, service.partition) = (ServiceKind::MeshGateway, self.mesh.parts.partition.clone());
-        service.tagged_addresses.extend(wan.map(|wan| ("wan".into(), (&wan).into())));
+        (service.kind, service.partition) =
+            (ServiceKind::MeshGateway, self.mesh.parts.partition.clone());
+        service
+            .tagged_addresses
+            .extend(wan.map(|wan| ("wan".into(), (&wan).into())));
         self.id.iter().for_each(|id| service.id.clone_from(id));
         Ok(instance.with_health(Health::Passing))
     }
@@ -165,7 +190,9 @@ impl GatewayBuilder {
 
 impl fmt::Debug for Gateway {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Gateway").field("address", &self.address).finish_non_exhaustive()
+        f.debug_struct("Gateway")
+            .field("address", &self.address)
+            .finish_non_exhaustive()
     }
 }
 

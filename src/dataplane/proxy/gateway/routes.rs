@@ -12,8 +12,8 @@ use crate::{
     dataplane::workload::upstream::Upstreams,
     mesh::{Mesh, refusals::TokenStatus},
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Datacenter, Partition, PeerName, Protocol, Scope, ServiceKey,
-        TrustDomain, name::SubsetName, peering::status::Peering, sni, sni::ExportedSni,
+        ConfigEntry, ConfigKey, ConfigKind, Datacenter, Partition, PeerName, Protocol, Scope,
+        ServiceKey, TrustDomain, name::SubsetName, peering::status::Peering, sni, sni::ExportedSni,
     },
     parts::peering_streams::StreamRoute,
     policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
@@ -106,31 +106,40 @@ impl Routes {
             partition: partition.clone(),
             lists_siblings: siblings.are_listed(),
         };
-        let (exports, peers) = (mesh.exports().watch().await?, mesh.peerings().bundles().await?);
+        let (exports, peers) = (
+            mesh.exports().watch().await?,
+            mesh.peerings().bundles().await?,
+        );
         let streams = match &mesh.parts.streams {
             Some(streams) => streams.routes(partition.clone()).await?,
             None => Watch::fixed(Vec::new()),
         };
-        let (home, lists) = (partition.clone(), mesh.peerings().list().await?.map(|all| imported_names(all)));
+        let (home, lists) = (
+            partition.clone(),
+            mesh.peerings().list().await?.map(|all| imported_names(all)),
+        );
         let imports = lists.map(move |lists| import_keys(&home, lists));
         let standing = mesh.parts.refusals.standing_of(&partition, None);
-        let services = exports.combine(&mesh.catalog().services().await?, move |exports, registered| {
-            by_folded_name(exports, &partition, registered)
-        });
+        let services = exports.combine(
+            &mesh.catalog().services().await?,
+            move |exports, registered| by_folded_name(exports, &partition, registered),
+        );
         let access = (phase.clone(), standing, exports, peers, networks.clone());
         let destinations = (streams, imports, services);
         let view = Watch::compile(
             (access, destinations),
-            move |((phase, standing, exports, peers, networks), (streams, imports, services))| RoutesView {
-                place: place.clone(),
-                phase: *phase,
-                standing: *standing,
-                exports,
-                peers,
-                networks,
-                streams,
-                imports,
-                services,
+            move |((phase, standing, exports, peers, networks), (streams, imports, services))| {
+                RoutesView {
+                    place: place.clone(),
+                    phase: *phase,
+                    standing: *standing,
+                    exports,
+                    peers,
+                    networks,
+                    streams,
+                    imports,
+                    services,
+                }
             },
         );
         Ok(Self { view, siblings })
@@ -138,7 +147,8 @@ impl Routes {
 
     /// It reports the age of the routes too.
     pub(super) fn readiness(&self) -> Watch<bool> {
-        self.view.map(|view| view.phase == Phase::Running && view.standing == TokenStatus::Good)
+        self.view
+            .map(|view| view.phase == Phase::Running && view.standing == TokenStatus::Good)
     }
 
     /// Never returns. Has `arrivals` forget each service once it is unexported.
@@ -146,22 +156,30 @@ impl Routes {
         let mut changes = self.view.clone();
         loop {
             let view = changes.changed().await;
-            let is_exported =
-                |service: &ServiceKey| view.peers.iter().any(|it| view.exports.covers(service, &it.peer));
-            arrivals.iter().for_each(|upstreams| upstreams.retain(is_exported));
+            let is_exported = |service: &ServiceKey| {
+                view.peers
+                    .iter()
+                    .any(|it| view.exports.covers(service, &it.peer))
+            };
+            arrivals
+                .iter()
+                .for_each(|upstreams| upstreams.retain(is_exported));
         }
     }
 
     /// Where a connection for the TLS server name `name` may go, and for how long.
     pub(super) async fn find(&self, name: &str, door: ConnectionInfo) -> Result<AuthorizedRoute> {
         let passage = self.view.peek().passage(name);
-        let passage = passage.ok_or_else(|| error!(NotFound, "nothing is reached as {}", Quoted(name)))?;
+        let passage =
+            passage.ok_or_else(|| error!(NotFound, "nothing is reached as {}", Quoted(name)))?;
         if let GatewayRoute::Import(service) = &passage
             && self.view.peek().check_inside(door).is_ok()
         {
             _ = tokio::time::timeout(
                 IMPORT_LAG,
-                self.view.clone().wait_for(|view| view.imports.contains(service)),
+                self.view
+                    .clone()
+                    .wait_for(|view| view.imports.contains(service)),
             )
             .await;
         }
@@ -171,7 +189,11 @@ impl Routes {
             GatewayRoute::Sibling(named) => Some(Box::pin(self.siblings.permit(named)).await?),
             _ => None,
         };
-        Ok(AuthorizedRoute { passage, permit, export })
+        Ok(AuthorizedRoute {
+            passage,
+            permit,
+            export,
+        })
     }
 }
 
@@ -183,8 +205,15 @@ impl GatewayRoute {
 
 impl RoutesView {
     fn passage(&self, name: &str) -> Option<GatewayRoute> {
-        let RouteScope { trust_domain, datacenter, partition, .. } = &self.place;
-        if let Some(ExportedSni { service, consumer, .. }) =
+        let RouteScope {
+            trust_domain,
+            datacenter,
+            partition,
+            ..
+        } = &self.place;
+        if let Some(ExportedSni {
+            service, consumer, ..
+        }) =
             ExportedSni::parse(name, trust_domain).filter(|sni| sni.service.partition == *partition)
         {
             let service = self.services.get(&service)?.clone()?;
@@ -202,12 +231,15 @@ impl RoutesView {
             };
         }
         // Nothing that a peer says can come before our own port, nor a token's name before an import.
-        self.stream(name, true).or_else(|| self.import(name)).or_else(|| self.stream(name, false))
+        self.stream(name, true)
+            .or_else(|| self.import(name))
+            .or_else(|| self.stream(name, false))
     }
 
     fn stream(&self, name: &str, is_own: bool) -> Option<GatewayRoute> {
-        let fits =
-            |route: &&StreamRoute| route.is_own == is_own && route.server_name.eq_ignore_ascii_case(name);
+        let fits = |route: &&StreamRoute| {
+            route.is_own == is_own && route.server_name.eq_ignore_ascii_case(name)
+        };
         let routes: Vec<_> = self.streams.iter().filter(fits).cloned().collect();
         (!routes.is_empty()).then_some(GatewayRoute::Stream(routes))
     }
@@ -234,11 +266,18 @@ impl RoutesView {
         self.phase.before(Phase::Stopped)?;
         self.standing.check_admits()?;
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
-        let is_open =
-            door.is_main || networks.is_some_and(|networks| networks.containing(door.address).is_some());
-        ensure!(is_open, Denied, "{} is no longer in a network", door.address);
+        let is_open = door.is_main
+            || networks.is_some_and(|networks| networks.containing(door.address).is_some());
+        ensure!(
+            is_open,
+            Denied,
+            "{} is no longer in a network",
+            door.address
+        );
         match passage {
-            GatewayRoute::Export { service, consumer, .. } => {
+            GatewayRoute::Export {
+                service, consumer, ..
+            } => {
                 let exported = self.peers.iter().any(|it| it.peer == *consumer)
                     && self.exports.covers(service, consumer);
                 ensure!(exported, Denied, "{service} is not exported to {consumer}");
@@ -246,15 +285,25 @@ impl RoutesView {
             GatewayRoute::Internal { service, .. } => {
                 self.check_inside(door)?;
                 // Without networks anyone may be at the door, so it opens only for what has been exported.
-                let mut siblings =
-                    self.exports.audiences(&self.place.partition).filter(|it| it.peer.is_none());
-                let is_shared =
-                    networks.is_some() || siblings.any(|sibling| self.exports.admits(service, &sibling));
-                ensure!(is_shared, Denied, "{service} is not exported to another partition");
+                let mut siblings = self
+                    .exports
+                    .audiences(&self.place.partition)
+                    .filter(|it| it.peer.is_none());
+                let is_shared = networks.is_some()
+                    || siblings.any(|sibling| self.exports.admits(service, &sibling));
+                ensure!(
+                    is_shared,
+                    Denied,
+                    "{service} is not exported to another partition"
+                );
             }
             GatewayRoute::Import(service) => {
                 self.check_inside(door)?;
-                ensure!(self.imports.contains(service), Denied, "{service} is not imported");
+                ensure!(
+                    self.imports.contains(service),
+                    Denied,
+                    "{service} is not imported"
+                );
             }
             GatewayRoute::Sibling(_) => {
                 self.check_inside(door)?;
@@ -267,9 +316,16 @@ impl RoutesView {
                 );
             }
             GatewayRoute::Stream(routes) => {
-                let stands =
-                    |route: &StreamRoute| self.streams.iter().any(|it| it.server_name == route.server_name);
-                ensure!(routes.iter().any(stands), Denied, "that peering does not go through gateways");
+                let stands = |route: &StreamRoute| {
+                    self.streams
+                        .iter()
+                        .any(|it| it.server_name == route.server_name)
+                };
+                ensure!(
+                    routes.iter().any(stands),
+                    Denied,
+                    "that peering does not go through gateways"
+                );
                 if !passage.is_own_peering_port() {
                     self.check_inside(door)?;
                 }
@@ -278,10 +334,19 @@ impl RoutesView {
         Ok(())
     }
 
-    fn check_inside(&self, ConnectionInfo { address, source, .. }: ConnectionInfo) -> Result<()> {
+    fn check_inside(
+        &self,
+        ConnectionInfo {
+            address, source, ..
+        }: ConnectionInfo,
+    ) -> Result<()> {
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
         let is_trusted = |ip| {
-            networks.is_none_or(|networks| networks.containing(ip).is_some_and(|network| network.trusted))
+            networks.is_none_or(|networks| {
+                networks
+                    .containing(ip)
+                    .is_some_and(|network| network.trusted)
+            })
         };
         ensure!(
             is_trusted(address),
@@ -308,10 +373,19 @@ pub(super) fn as_subset(
     known: impl Fn(&ServiceKey) -> Option<ServiceKey>,
 ) -> Option<(ServiceKey, SubsetName)> {
     let (subset, name) = named.name.as_str().split_once('.')?;
-    let (subset, service) = (subset.parse().ok()?, known(&named.sibling(name.parse().ok()?))?);
-    let resolver =
-        exports.routing.rules.entry(&ConfigKey::for_service(ConfigKind::ServiceResolver, &service))?;
-    resolver.as_resolver()?.subsets.contains_key(&subset).then_some((service, subset))
+    let (subset, service) = (
+        subset.parse().ok()?,
+        known(&named.sibling(name.parse().ok()?))?,
+    );
+    let resolver = exports.routing.rules.entry(&ConfigKey::for_service(
+        ConfigKind::ServiceResolver,
+        &service,
+    ))?;
+    resolver
+        .as_resolver()?
+        .subsets
+        .contains_key(&subset)
+        .then_some((service, subset))
 }
 
 /// The exported names, and the other services where they are in nobody's way.
@@ -320,28 +394,47 @@ fn by_folded_name(
     home: &Partition,
     registered: &[ServiceKey],
 ) -> HashMap<ServiceKey, Option<ServiceKey>> {
-    let exported: BTreeSet<_> =
-        exports.audiences(home).flat_map(|audience| exports.selected(&audience, home, registered)).collect();
-    let mut services: HashMap<_, _> =
-        registered.iter().map(|service| (service.folded(), Some(service.clone()))).collect();
+    let exported: BTreeSet<_> = exports
+        .audiences(home)
+        .flat_map(|audience| exports.selected(&audience, home, registered))
+        .collect();
+    let mut services: HashMap<_, _> = registered
+        .iter()
+        .map(|service| (service.folded(), Some(service.clone())))
+        .collect();
     let mut seen = HashSet::new();
     for service in exported {
-        services.insert(service.folded(), seen.insert(service.folded()).then_some(service));
+        services.insert(
+            service.folded(),
+            seen.insert(service.folded()).then_some(service),
+        );
     }
     services
 }
 
 /// Apart from the rest of the status, which changes with every message.
 fn imported_names(peerings: &[Peering]) -> Vec<(PeerName, Arc<[String]>)> {
-    peerings.iter().map(|peering| (peering.name.clone(), peering.imported_services.clone())).collect()
+    peerings
+        .iter()
+        .map(|peering| (peering.name.clone(), peering.imported_services.clone()))
+        .collect()
 }
 
 fn import_keys(home: &Partition, lists: &[(PeerName, Arc<[String]>)]) -> HashSet<ServiceKey> {
     let key = |peer: &PeerName, listed: &String| {
         let mut parts = listed.rsplit('/');
-        let (name, namespace) =
-            (parts.next()?.parse().ok()?, parts.next().unwrap_or("default").parse().ok()?);
-        Some(Scope::new(home.clone(), Some(peer.clone())).service(namespace, name).folded())
+        let (name, namespace) = (
+            parts.next()?.parse().ok()?,
+            parts.next().unwrap_or("default").parse().ok()?,
+        );
+        Some(
+            Scope::new(home.clone(), Some(peer.clone()))
+                .service(namespace, name)
+                .folded(),
+        )
     };
-    lists.iter().flat_map(|(peer, names)| names.iter().filter_map(move |listed| key(peer, listed))).collect()
+    lists
+        .iter()
+        .flat_map(|(peer, names)| names.iter().filter_map(move |listed| key(peer, listed)))
+        .collect()
 }

@@ -50,11 +50,16 @@ impl Siblings {
 
     /// Holds while the service or subset that a TLS server name has `named` is exported to our partition.
     pub(super) async fn permit(&self, named: &ServiceKey) -> Result<Permit> {
-        let exports = self.exports_of(&named.partition).await?.ok_or_else(|| not_exported(named))?;
+        let exports = self
+            .exports_of(&named.partition)
+            .await?
+            .ok_or_else(|| not_exported(named))?;
         let (named, home) = (named.clone(), self.home.clone());
         exports.permit(move |exports| {
-            let exported = |name: &ServiceKey| exports.reaches_folded(name, &home).then(|| name.clone());
-            let found = exported(&named).is_some() || as_subset(&named, exports, exported).is_some();
+            let exported =
+                |name: &ServiceKey| exports.reaches_folded(name, &home).then(|| name.clone());
+            let found =
+                exported(&named).is_some() || as_subset(&named, exports, exported).is_some();
             found.then_some(()).ok_or_else(|| not_exported(&named))
         })
     }
@@ -62,15 +67,24 @@ impl Siblings {
     /// `None` if it exports nothing to ours.
     async fn exports_of(&self, partition: &Partition) -> Result<Option<Watch<ExportSet>>> {
         let known = || self.known.load().get(partition).cloned();
-        let is_invented = || self.listed.as_ref().is_some_and(|listed| !listed.peek().contains(partition));
+        let is_invented = || {
+            self.listed
+                .as_ref()
+                .is_some_and(|listed| !listed.peek().contains(partition))
+        };
         if known().is_some() || is_invented() {
             return Ok(known());
         }
         let _turn = self.turn.lock().await;
         if known().is_none() {
             let plain = self.exports.exports(partition.clone()).await?;
-            if plain.get().audiences(partition).any(|audience| audience == self.home) {
-                let exports = configured::effective_exports(&*self.exports, &*self.config, partition).await?;
+            if plain
+                .get()
+                .audiences(partition)
+                .any(|audience| audience == self.home)
+            {
+                let exports =
+                    configured::effective_exports(&*self.exports, &*self.config, partition).await?;
                 let mut all = HashMap::clone(&self.known.load());
                 all.insert(partition.clone(), exports);
                 self.known.store(Arc::new(all));

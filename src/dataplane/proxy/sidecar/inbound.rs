@@ -42,34 +42,63 @@ struct InboundSettings {
 }
 
 impl InboundProxy {
-    pub(super) async fn new(mesh: &Mesh, workload: &Workload, plan: &Watch<SidecarConfig>) -> Result<Self> {
+    pub(super) async fn new(
+        mesh: &Mesh,
+        workload: &Workload,
+        plan: &Watch<SidecarConfig>,
+    ) -> Result<Self> {
         let (parts, service) = (&mesh.parts, workload.service().clone());
         let rules = ConfigSnapshot::watch(&*parts.config, &parts.partition).await?;
-        let hides = parts.config.entry(ConfigKey::mesh(&parts.partition)?).await?;
-        let hides = hides
-            .map(|entry| entry.as_ref().and_then(ConfigEntry::as_mesh).is_some_and(|it| it.hides_callers()));
-        let settings = Watch::derive((plan.clone(), rules, hides), move |(plan, rules, hides_callers)| {
-            let defaults = rules.entry(&ConfigKey::for_service(ConfigKind::ServiceDefaults, &service));
-            let defaults = defaults.as_ref().and_then(ConfigEntry::as_defaults);
-            let timeout =
-                |milliseconds: u32| (milliseconds > 0).then(|| Duration::from_millis(milliseconds.into()));
-            InboundSettings {
-                address: plan.local_service.clone(),
-                protocol: plan.protocol.unwrap_or_else(|| rules.protocol(&service)),
-                connect_timeout: defaults.and_then(|it| timeout(it.local_connect_timeout_ms)),
-                request_timeout: defaults.and_then(|it| timeout(it.local_request_timeout_ms)),
-                hides_callers: *hides_callers,
-            }
+        let hides = parts
+            .config
+            .entry(ConfigKey::mesh(&parts.partition)?)
+            .await?;
+        let hides = hides.map(|entry| {
+            entry
+                .as_ref()
+                .and_then(ConfigEntry::as_mesh)
+                .is_some_and(|it| it.hides_callers())
         });
+        let settings = Watch::derive(
+            (plan.clone(), rules, hides),
+            move |(plan, rules, hides_callers)| {
+                let defaults = rules.entry(&ConfigKey::for_service(
+                    ConfigKind::ServiceDefaults,
+                    &service,
+                ));
+                let defaults = defaults.as_ref().and_then(ConfigEntry::as_defaults);
+                let timeout = |milliseconds: u32| {
+                    (milliseconds > 0).then(|| Duration::from_millis(milliseconds.into()))
+                };
+                InboundSettings {
+                    address: plan.local_service.clone(),
+                    protocol: plan.protocol.unwrap_or_else(|| rules.protocol(&service)),
+                    connect_timeout: defaults.and_then(|it| timeout(it.local_connect_timeout_ms)),
+                    request_timeout: defaults.and_then(|it| timeout(it.local_request_timeout_ms)),
+                    hides_callers: *hides_callers,
+                }
+            },
+        );
         let owner = workload.clone();
         let behind = Watch::compile(settings.clone(), move |settings| {
             let timeouts = [settings.connect_timeout, settings.request_timeout];
-            let application =
-                LocalAppClient::new(&owner, settings.address.clone()?, settings.protocol, timeouts);
-            Some(LocalApp { application, learns_callers: !settings.hides_callers })
+            let application = LocalAppClient::new(
+                &owner,
+                settings.address.clone()?,
+                settings.protocol,
+                timeouts,
+            );
+            Some(LocalApp {
+                application,
+                learns_callers: !settings.hides_callers,
+            })
         });
         let forwarder = Forwarder::new(workload.clone(), NextHop::Application(behind));
-        Ok(Self { settings, forwarder, dialer: parts.dialer.clone() })
+        Ok(Self {
+            settings,
+            forwarder,
+            dialer: parts.dialer.clone(),
+        })
     }
 
     pub(super) async fn serve(self, listener: Listener) {
@@ -91,7 +120,10 @@ impl InboundProxy {
     }
 
     async fn accept(&self, mut listener: Listener) {
-        while let Ok(connection) = listener.next(|| self.settings.peek().protocol.is_http_like()).await {
+        while let Ok(connection) = listener
+            .next(|| self.settings.peek().protocol.is_http_like())
+            .await
+        {
             if connection.for_http {
                 listener.spawn_http(connection, self.forwarder.clone());
             } else if let Some(stream) = listener.admit(connection) {
@@ -101,14 +133,22 @@ impl InboundProxy {
     }
 
     fn relay(&self, mut stream: InboundStream) {
-        let (workload, settings, dialer) =
-            (self.forwarder.workload.clone(), self.settings.get(), self.dialer.clone());
+        let (workload, settings, dialer) = (
+            self.forwarder.workload.clone(),
+            self.settings.get(),
+            self.dialer.clone(),
+        );
         stream.set_reset_on_drop(true);
         self.forwarder.workload.lifecycle().spawn(async move {
-            let timeout = settings.connect_timeout.unwrap_or(workload.limits().connect_timeout);
+            let timeout = settings
+                .connect_timeout
+                .unwrap_or(workload.limits().connect_timeout);
             let dialed = match &settings.address {
                 Some(address) => Box::pin(dialer.dial(address, Reach::Local, timeout)).await,
-                None => Err(error!(Unavailable, "it has no port to pass a connection on to")),
+                None => Err(error!(
+                    Unavailable,
+                    "it has no port to pass a connection on to"
+                )),
             };
             match dialed {
                 Ok(mut local) => _ = relay(&mut stream, &mut local, workload.limits()).await,

@@ -12,7 +12,9 @@ use super::admin::with_readiness;
 use crate::{
     dataplane::workload::Workload,
     mesh::{Mesh, refusals::TokenStatus},
-    model::{HostPort, Instance, Node, Protocol, Service, ServiceKey, metrics::Metrics, target::Target},
+    model::{
+        HostPort, Instance, Node, Protocol, Service, ServiceKey, metrics::Metrics, target::Target,
+    },
     runtime::{
         accept,
         error::{Quoted, Result, ResultExt, ensure, error},
@@ -90,7 +92,12 @@ impl Sidecar {
     pub async fn start(mesh: &Mesh, mut registration: Watch<Option<Service>>) -> Result<Self> {
         let plan = SidecarConfig::of(&*registration.wait_for(|_| true).await)?;
         let mesh = mesh.holding(&plan.service.partition);
-        let workload = mesh.workload(Target { partition: None, ..Target::from(&plan.service) }).await?;
+        let workload = mesh
+            .workload(Target {
+                partition: None,
+                ..Target::from(&plan.service)
+            })
+            .await?;
         let plan = Publisher::new(plan);
         let inbound = InboundProxy::new(&mesh, &workload, &plan.watch()).await?;
         let (callers, owner) = Lifecycle::new(None);
@@ -104,7 +111,9 @@ impl Sidecar {
         };
         listeners.reconcile().await?;
         let bound = Publisher::new(true);
-        let ready = workload.readiness().combine(&bound.watch(), |running, bound| *running && *bound);
+        let ready = workload
+            .readiness()
+            .combine(&bound.watch(), |running, bound| *running && *bound);
         let mut follower = JoinSet::new();
         follower.spawn(async move {
             tokio::select! {
@@ -112,7 +121,12 @@ impl Sidecar {
                 () = listeners.follow(registration, &bound) => {}
             }
         });
-        Ok(Self { workload, ready, callers, _held: (follower, owner) })
+        Ok(Self {
+            workload,
+            ready,
+            callers,
+            _held: (follower, owner),
+        })
     }
 
     /// Whether every port is open and its workload is [ready](Workload::readiness), for an [`Admin`](crate::Admin) port.
@@ -130,28 +144,50 @@ impl Sidecar {
     pub async fn shutdown(&self, deadline: Duration) {
         let began = tokio::time::Instant::now();
         self.workload.shutdown(deadline).await;
-        self.callers.shutdown(deadline.saturating_sub(began.elapsed())).await;
+        self.callers
+            .shutdown(deadline.saturating_sub(began.elapsed()))
+            .await;
     }
 }
 
 impl SidecarConfig {
     fn of(registration: &Option<Service>) -> Result<Self> {
-        let service =
-            registration.as_ref().ok_or_else(|| error!(NotFound, "the sidecar is not registered"))?;
+        let service = registration
+            .as_ref()
+            .ok_or_else(|| error!(NotFound, "the sidecar is not registered"))?;
         let not_a_proxy = || error!(Invalid, "{} is not a connect-proxy", Quoted(&service.id));
         let proxy = service.proxy.as_deref().ok_or_else(not_a_proxy)?;
         proxy.validate().at("Proxy")?;
-        let mut ports =
-            HashMap::from([(proxy.bind_address(&service.address, service.port).at("Proxy")?, Port::Inbound)]);
+        let mut ports = HashMap::from([(
+            proxy
+                .bind_address(&service.address, service.port)
+                .at("Proxy")?,
+            Port::Inbound,
+        )]);
         for upstream in &proxy.upstreams {
-            let (address, mut target) = (upstream.bind_address()?, upstream.target(&service.namespace));
+            let (address, mut target) = (
+                upstream.bind_address()?,
+                upstream.target(&service.namespace),
+            );
             target.hints.proxy_mode = proxy.mesh_gateway.mode;
             let clash = ports.insert(address.clone(), Port::Upstream(target));
-            ensure!(clash.is_none(), Invalid.at("Proxy.Upstreams"), "{address} is the sidecar's own address");
+            ensure!(
+                clash.is_none(),
+                Invalid.at("Proxy.Upstreams"),
+                "{address} is the sidecar's own address"
+            );
         }
-        let name = proxy.destination_service_name.clone().ok_or_else(not_a_proxy)?;
+        let name = proxy
+            .destination_service_name
+            .clone()
+            .ok_or_else(not_a_proxy)?;
         let (local_service, protocol) = (proxy.local_service()?, proxy.protocol()?);
-        Ok(Self { service: service.key().sibling(name), local_service, protocol, ports })
+        Ok(Self {
+            service: service.key().sibling(name),
+            local_service,
+            protocol,
+            ports,
+        })
     }
 }
 
@@ -194,10 +230,19 @@ impl SidecarListeners {
         let plan = self.plan.watch().get();
         // A sidecar that admits nobody closes its mesh port, which fails its TCP check and sends callers elsewhere.
         let admits = self.standing.get().check_admits().is_ok();
-        let ports = plan.ports.iter().map(|(address, port)| (address.clone(), *port == Port::Inbound));
-        let wanted: Vec<_> = ports.filter(|(_, is_inbound)| admits || !is_inbound).collect();
+        let ports = plan
+            .ports
+            .iter()
+            .map(|(address, port)| (address.clone(), *port == Port::Inbound));
+        let wanted: Vec<_> = ports
+            .filter(|(_, is_inbound)| admits || !is_inbound)
+            .collect();
         // Closed first and waited for, because a new listener may want the same port.
-        for (_, mut task) in self.open.extract_if(|key, _| !wanted.contains(key)).collect::<Vec<_>>() {
+        for (_, mut task) in self
+            .open
+            .extract_if(|key, _| !wanted.contains(key))
+            .collect::<Vec<_>>()
+        {
             task.shutdown().await;
         }
         let mut outcome = Ok(());
@@ -216,11 +261,24 @@ impl SidecarListeners {
         let (socket, _) = accept::bind((address.host(), address.port())).await?;
         let (workload, plan, mut task) = (self.workload.clone(), self.plan.watch(), JoinSet::new());
         if inbound {
-            let instance =
-                Instance::on_node(Node::default(), Service::new(plan.get().service.name.clone())).key();
-            task.spawn(self.inbound.clone().serve(workload.listen_unregistered(socket, instance)?));
+            let instance = Instance::on_node(
+                Node::default(),
+                Service::new(plan.get().service.name.clone()),
+            )
+            .key();
+            task.spawn(
+                self.inbound
+                    .clone()
+                    .serve(workload.listen_unregistered(socket, instance)?),
+            );
         } else {
-            task.spawn(upstream::serve(socket, address.clone(), workload, self.callers.clone(), plan));
+            task.spawn(upstream::serve(
+                socket,
+                address.clone(),
+                workload,
+                self.callers.clone(),
+                plan,
+            ));
         }
         tracing::info!(%address, "listening for {}", if inbound { "the mesh" } else { "an upstream" });
         Ok(task)

@@ -41,7 +41,9 @@ pub(super) async fn serve(
         // A connection that is not served must not read as an empty answer.
         client.set_reset_on_drop(true);
         let Ok(place) = capacity.take() else { continue };
-        let Some(Port::Upstream(target)) = plan.peek().ports.get(&address).cloned() else { continue };
+        let Some(Port::Upstream(target)) = plan.peek().ports.get(&address).cloned() else {
+            continue;
+        };
         let (caller, callers) = (workload.clone(), callers.clone());
         workload.lifecycle().spawn(async move {
             // Tasks of their own follow, which hold only what an open connection needs.
@@ -49,14 +51,17 @@ pub(super) async fn serve(
                 Ok(UpstreamMode::Requests(forwarder)) => {
                     let (closing, busy) = (callers.reached(Phase::Draining), callers.busy());
                     callers.spawn(async move {
-                        _ = serve_plain(client, forwarder, Box::pin(closing), caller.limits()).await;
+                        _ = serve_plain(client, forwarder, Box::pin(closing), caller.limits())
+                            .await;
                         drop((place, busy));
                     });
                 }
-                Ok(UpstreamMode::Bytes(mut stream)) => caller.lifecycle().clone().spawn(async move {
-                    _ = relay(&mut client, &mut stream, caller.limits()).await;
-                    drop(place);
-                }),
+                Ok(UpstreamMode::Bytes(mut stream)) => {
+                    caller.lifecycle().clone().spawn(async move {
+                        _ = relay(&mut client, &mut stream, caller.limits()).await;
+                        drop(place);
+                    })
+                }
                 Err(error) => log::limited!(warn, %error, "an upstream cannot be reached"),
             }
         });

@@ -14,7 +14,9 @@ use crate::{
 
 /// A deny matches if `rule` holds for any server, and an allow only if it holds for all.
 pub(super) fn matches(rule: &HeaderMatch, action: Action, request: RequestHead<'_>) -> bool {
-    let mut outcomes = other_values(rule, request).into_iter().map(|value| rule.matches_value(&value));
+    let mut outcomes = other_values(rule, request)
+        .into_iter()
+        .map(|value| rule.matches_value(&value));
     match action {
         Action::Allow => {
             rule.matches(request)
@@ -32,7 +34,12 @@ pub(super) fn matches(rule: &HeaderMatch, action: Action, request: RequestHead<'
 /// What a server could read instead of the header's values joined with commas. Empty for a header that is sent once.
 fn other_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<Cow<'a, [u8]>> {
     let name = rule.name();
-    let sent = || request.headers.iter().filter(|(other, _)| is_same_header(other.as_str(), name.as_str()));
+    let sent = || {
+        request
+            .headers
+            .iter()
+            .filter(|(other, _)| is_same_header(other.as_str(), name.as_str()))
+    };
     if sent().nth(1).is_none() && sent().all(|(other, _)| other == name) {
         return Vec::new();
     }
@@ -43,7 +50,11 @@ fn other_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<Cow<'a,
     }
     // Go and servlet containers give the first value, others the last, and WSGI and Node.js join them.
     let joined = [",", ", "].map(|separator| values.join(separator.as_bytes()).into());
-    values.into_iter().map(Cow::Borrowed).chain(joined).collect()
+    values
+        .into_iter()
+        .map(Cow::Borrowed)
+        .chain(joined)
+        .collect()
 }
 
 /// Whether `rule` accepts a part of the header that a server may look at alone. Disregards `Invert`.
@@ -53,8 +64,13 @@ fn accepts_a_part(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
 
 /// HTTP makes `a, b` on one line equal to two lines, and a server that is given them joined splits them again.
 fn accepts_a_list_item(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
-    let sent = request.headers.iter().filter(|(name, _)| is_same_header(name.as_str(), rule.name().as_str()));
-    let lists = sent.map(|(_, value)| value.as_bytes()).filter(|value| value.contains(&b','));
+    let sent = request
+        .headers
+        .iter()
+        .filter(|(name, _)| is_same_header(name.as_str(), rule.name().as_str()));
+    let lists = sent
+        .map(|(_, value)| value.as_bytes())
+        .filter(|value| value.contains(&b','));
     lists
         .flat_map(|list| list.split(|byte| *byte == b','))
         .any(|item| rule.accepts(item.trim_ascii(), rule.ignore_case))
@@ -66,10 +82,18 @@ fn names_host(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
     if rule.name() != HOST {
         return false;
     }
-    let Some(authority) = request.joined_header(&HOST) else { return false };
+    let Some(authority) = request.joined_header(&HOST) else {
+        return false;
+    };
     let authority = String::from_utf8_lossy(&authority).to_ascii_lowercase();
     let authority = authority.rsplit('@').next().unwrap_or_default();
-    let port = authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']'));
-    let host = port.map_or(authority, |(host, _)| host).trim_end_matches('.');
-    [authority, host].iter().any(|name| rule.accepts(name.as_bytes(), true))
+    let port = authority
+        .rsplit_once(':')
+        .filter(|(_, port)| !port.ends_with(']'));
+    let host = port
+        .map_or(authority, |(host, _)| host)
+        .trim_end_matches('.');
+    [authority, host]
+        .iter()
+        .any(|name| rule.accepts(name.as_bytes(), true))
 }

@@ -35,16 +35,25 @@ impl CompiledPermission {
     }
 
     /// Whether it covers `request`, read as having this `method` and `path`.
-    pub(super) fn matches(&self, request: RequestHead<'_>, method: &Method, path: PathReading<'_>) -> bool {
+    pub(super) fn matches(
+        &self,
+        request: RequestHead<'_>,
+        method: &Method,
+        path: PathReading<'_>,
+    ) -> bool {
         self.matches_method(method)
             && self.path.as_ref().is_none_or(|rule| rule.matches(path))
-            && self.headers.iter().all(|rule| header::matches(rule, self.action, request))
+            && self
+                .headers
+                .iter()
+                .all(|rule| header::matches(rule, self.action, request))
     }
 
     fn matches_method(&self, method: &Method) -> bool {
         // Flask upper-cases the method, and most frameworks answer a HEAD by running the GET handler.
         let is = |name: &str| method.as_str().eq_ignore_ascii_case(name);
-        let could_be = |listed: &Method| is(listed.as_str()) || (listed == Method::GET && is("HEAD"));
+        let could_be =
+            |listed: &Method| is(listed.as_str()) || (listed == Method::GET && is("HEAD"));
         self.methods.is_empty()
             || match self.action {
                 Action::Allow => self.methods.contains(method),

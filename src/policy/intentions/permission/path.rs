@@ -57,7 +57,10 @@ impl PathRule {
             PathPattern::Prefix(Spellings::of(path))
         } else {
             let written = criteria.path_regex()?.clone();
-            PathPattern::Regex { decoded: for_decoded_paths(&written, action), written }
+            PathPattern::Regex {
+                decoded: for_decoded_paths(&written, action),
+                written,
+            }
         };
         Some(Self { action, pattern })
     }
@@ -87,8 +90,12 @@ impl PathRule {
             PathPattern::Prefix(rule) => rule.all_decoded().any(|prefix| path.starts_with(prefix)),
             PathPattern::Regex { written, decoded } => {
                 // A pattern that provides for escapes, as `[a-z%0-9]+` does, allows what they decode to.
-                let allows_escapes = || written.as_str().contains('%') && path == fewest_escapes(sent);
-                [written].into_iter().chain(decoded).any(|regex| regex.is_match(path.as_bytes()))
+                let allows_escapes =
+                    || written.as_str().contains('%') && path == fewest_escapes(sent);
+                [written]
+                    .into_iter()
+                    .chain(decoded)
+                    .any(|regex| regex.is_match(path.as_bytes()))
                     || (allows_escapes() && self.matches_as_sent(sent))
             }
         }
@@ -98,15 +105,21 @@ impl PathRule {
     fn denies(&self, path: &str) -> bool {
         let bare = without_ending(path);
         match &self.pattern {
-            PathPattern::Exact(rule) => {
-                rule.all_decoded().any(|exact| bare.eq_ignore_ascii_case(without_ending(exact)))
-            }
+            PathPattern::Exact(rule) => rule
+                .all_decoded()
+                .any(|exact| bare.eq_ignore_ascii_case(without_ending(exact))),
             PathPattern::Prefix(rule) => rule.all_decoded().any(|prefix| {
-                path.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
-                    || prefix.strip_suffix('/').is_some_and(|directory| bare.eq_ignore_ascii_case(directory))
+                path.get(..prefix.len())
+                    .is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+                    || prefix
+                        .strip_suffix('/')
+                        .is_some_and(|directory| bare.eq_ignore_ascii_case(directory))
             }),
             PathPattern::Regex { decoded: None, .. } => true,
-            PathPattern::Regex { written, decoded: Some(decoded) } => [path, bare].into_iter().any(|path| {
+            PathPattern::Regex {
+                written,
+                decoded: Some(decoded),
+            } => [path, bare].into_iter().any(|path| {
                 decoded.is_match(path.as_bytes())
                     || decoded.is_match(path.to_ascii_lowercase().as_bytes())
                     || written.is_match(&Cow::from(percent_decode_str(path)))
@@ -134,26 +147,48 @@ impl Spellings {
 /// `path` without a final slash or newline. Python's routers ignore the newline, because `$` matches before one.
 fn without_ending(path: &str) -> &str {
     let path = path.strip_suffix("%0A").unwrap_or(path);
-    path.strip_suffix('/').filter(|rest| !rest.is_empty()).unwrap_or(path)
+    path.strip_suffix('/')
+        .filter(|rest| !rest.is_empty())
+        .unwrap_or(path)
 }
 
 /// `regex` with its literal text spelt with the fewest escapes. For a deny, that text also matches in any case.
 ///
 /// Character classes stay as they are, or a deny of `.*[A-Z].*` would cover every path.
 fn for_decoded_paths(regex: &Regex, action: Action) -> Option<Regex> {
-    let parsed = ParserBuilder::new().unicode(false).utf8(false).build().parse(regex.as_str()).ok()?;
+    let parsed = ParserBuilder::new()
+        .unicode(false)
+        .utf8(false)
+        .build()
+        .parse(regex.as_str())
+        .ok()?;
     let respelt = respell_literals(parsed, action).to_string();
-    RegexBuilder::new(&respelt).unicode(false).nest_limit(1000).build().ok()
+    RegexBuilder::new(&respelt)
+        .unicode(false)
+        .nest_limit(1000)
+        .build()
+        .ok()
 }
 
 fn respell_literals(expression: Hir, action: Action) -> Hir {
-    let each = |parts: Vec<Hir>| parts.into_iter().map(|part| respell_literals(part, action)).collect();
+    let each = |parts: Vec<Hir>| {
+        parts
+            .into_iter()
+            .map(|part| respell_literals(part, action))
+            .collect()
+    };
     match expression.kind().clone() {
         HirKind::Literal(Literal(bytes)) => {
             // A rule about escaped dots must not become one about every dot.
-            let text = str::from_utf8(&bytes).ok().filter(|text| !text.to_ascii_uppercase().contains("%2E"));
+            let text = str::from_utf8(&bytes)
+                .ok()
+                .filter(|text| !text.to_ascii_uppercase().contains("%2E"));
             let Some(text) = text else { return expression };
-            let letters = Vec::from_iter(fewest_escapes(text).bytes().map(|byte| letter(byte, action)));
+            let letters = Vec::from_iter(
+                fewest_escapes(text)
+                    .bytes()
+                    .map(|byte| letter(byte, action)),
+            );
             Hir::concat(letters)
         }
         HirKind::Repetition(repetition) => Hir::repetition(Repetition {

@@ -65,10 +65,14 @@ pub(super) async fn pass_on(api: AgentApi, mut discovery: Router, request: Reque
     let params = Params::of(&head, &api)?;
     remove_hop_by_hop(&mut head.headers);
     // They have passed this agent's guard, and are not the server's name.
-    [HOST, ORIGIN, EXPECT].into_iter().for_each(|name| _ = head.headers.remove(name));
-    head.headers.insert(NODE_HEADER, escaped(&api.agents.node.name)?);
+    [HOST, ORIGIN, EXPECT]
+        .into_iter()
+        .for_each(|name| _ = head.headers.remove(name));
+    head.headers
+        .insert(NODE_HEADER, escaped(&api.agents.node.name)?);
     if head.extensions.get() != Some(&LocalUser::Owner) {
-        head.headers.insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
+        head.headers
+            .insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
     }
     if head.method != Method::GET {
         return write(&api, &head, body).await;
@@ -76,11 +80,19 @@ pub(super) async fn pass_on(api: AgentApi, mut discovery: Router, request: Reque
     if params.has("consistent") {
         return Ok(read(&api, &head, &params).await.unwrap_or_else(turned_away));
     }
-    let (uplink, until, known) = (&api.uplink, Instant::now() + params.wait()?, params.number("index"));
+    let (uplink, until, known) = (
+        &api.uplink,
+        Instant::now() + params.wait()?,
+        params.number("index"),
+    );
     let (mut away, known) = (uplink.away_since(), known.ok().flatten());
     loop {
         let was_away = away.get().is_some();
-        let mut stale = if was_away { last_view(&mut discovery, &head).await } else { None };
+        let mut stale = if was_away {
+            last_view(&mut discovery, &head).await
+        } else {
+            None
+        };
         if stale.is_none() {
             let outcome = tokio::select! {
                 outcome = read(&api, &head, &params) => outcome,
@@ -94,7 +106,10 @@ pub(super) async fn pass_on(api: AgentApi, mut discovery: Router, request: Reque
             stale = last_view(&mut discovery, &head).await.or(Some(response));
         }
         let Some(stale) = stale else { continue };
-        if known.zip(index_of(&stale)).is_none_or(|(known, index)| index > known) {
+        if known
+            .zip(index_of(&stale))
+            .is_none_or(|(known, index)| index > known)
+        {
             return Ok(stale);
         }
         tokio::select! {
@@ -109,7 +124,11 @@ pub(super) async fn pass_on(api: AgentApi, mut discovery: Router, request: Reque
 async fn last_view(discovery: &mut Router, head: &Parts) -> Option<Response> {
     let mut request = Request::new(axum::body::Body::empty());
     (*request.uri_mut(), *request.headers_mut()) = (head.uri.clone(), head.headers.clone());
-    discovery.call(request).await.ok().filter(|response| response.status() != StatusCode::NOT_FOUND)
+    discovery
+        .call(request)
+        .await
+        .ok()
+        .filter(|response| response.status() != StatusCode::NOT_FOUND)
 }
 
 async fn read(api: &AgentApi, head: &Parts, params: &Params) -> Result<Response> {
@@ -118,7 +137,9 @@ async fn read(api: &AgentApi, head: &Parts, params: &Params) -> Result<Response>
     loop {
         let moved_on = client.moved_on();
         let mut node_tokens = uplink.node_tokens();
-        let sent = client.dispatch(MAX_WAIT + WRITE_TIMEOUT, || Some(request(api, head, Body::empty())));
+        let sent = client.dispatch(MAX_WAIT + WRITE_TIMEOUT, || {
+            Some(request(api, head, Body::empty()))
+        });
         // A frozen server would hold the query for its whole wait. `dispatch` itself moves on too, and is then
         // left to finish.
         let frozen = async {
@@ -140,7 +161,10 @@ async fn read(api: &AgentApi, head: &Parts, params: &Params) -> Result<Response>
                     uplink.catch_up(&params.service(&name)?, mesh, index).await;
                     // So that this caller is known if the servers go away.
                     _ = uplink
-                        .rights(TokenHolder::of_request(Bearer::of(head, params).shown.as_ref()), RIGHTS_AGE)
+                        .rights(
+                            TokenHolder::of_request(Bearer::of(head, params).shown.as_ref()),
+                            RIGHTS_AGE,
+                        )
                         .await;
                 }
                 return Ok(response);
@@ -155,30 +179,56 @@ async fn write(api: &AgentApi, head: &Parts, body: axum::body::Body) -> Reply {
     let client = api.uplink.client();
     // Nobody has looked at the token yet, so only so many are kept at once.
     let place = api.room_for_a_body();
-    let room = if place.is_some() { MAX_KEPT_BYTES as u64 } else { 0 };
+    let room = if place.is_some() {
+        MAX_KEPT_BYTES as u64
+    } else {
+        0
+    };
     let sent = if body.size_hint().upper().is_some_and(|size| size <= room) {
         let kept = body::read(body, MAX_KEPT_BYTES, BODY_TIMEOUT).await?;
-        client.dispatch(WRITE_TIMEOUT, || Some(request(api, head, kept.clone().into()))).await
+        client
+            .dispatch(WRITE_TIMEOUT, || {
+                Some(request(api, head, kept.clone().into()))
+            })
+            .await
     } else {
         let mut once = Some(Body::wrap(body));
-        client.dispatch(UPLOAD_TIMEOUT, || Some(request(api, head, once.take()?))).await
+        client
+            .dispatch(UPLOAD_TIMEOUT, || Some(request(api, head, once.take()?)))
+            .await
     };
     Ok(passed_back(sent?.0))
 }
 
 fn request(api: &AgentApi, head: &Parts, body: Body) -> Result<http::Request<Body>> {
-    let target = head.uri.path_and_query().filter(|target| target.path().starts_with('/'));
+    let target = head
+        .uri
+        .path_and_query()
+        .filter(|target| target.path().starts_with('/'));
     let mut request = http::Request::new(body);
-    *request.uri_mut() = target.ok_or_else(|| error!(Invalid, "the request has no path"))?.clone().into();
+    *request.uri_mut() = target
+        .ok_or_else(|| error!(Invalid, "the request has no path"))?
+        .clone()
+        .into();
     (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), head.headers.clone());
-    let default_token = api.uplink.node_tokens().get().default.clone().unwrap_or_else(anonymous_secret);
-    request.headers_mut().insert(DEFAULT_TOKEN_HEADER, token_header(&default_token)?);
+    let default_token = api
+        .uplink
+        .node_tokens()
+        .get()
+        .default
+        .clone()
+        .unwrap_or_else(anonymous_secret);
+    request
+        .headers_mut()
+        .insert(DEFAULT_TOKEN_HEADER, token_header(&default_token)?);
     Ok(request)
 }
 
 fn escaped(text: &str) -> Result<HeaderValue> {
     let escaped = utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
-    escaped.try_into().map_err(|cause| error!(Internal, "{cause}"))
+    escaped
+        .try_into()
+        .map_err(|cause| error!(Internal, "{cause}"))
 }
 
 fn passed_back(mut response: http::Response<hyper::body::Incoming>) -> Response {
@@ -187,14 +237,24 @@ fn passed_back(mut response: http::Response<hyper::body::Incoming>) -> Response 
 }
 
 fn index_of(response: &Response) -> Option<u64> {
-    response.headers().get(INDEX_HEADER)?.to_str().ok()?.parse().ok()
+    response
+        .headers()
+        .get(INDEX_HEADER)?
+        .to_str()
+        .ok()?
+        .parse()
+        .ok()
 }
 
 /// The service that a request is about, and whether it asks for those that accept mTLS.
 fn looked_up(head: &Parts) -> Option<(String, bool)> {
     let path = head.uri.path();
-    let (kind, name) =
-        path.strip_prefix("/v1/health/").or(path.strip_prefix("/v1/catalog/"))?.split_once('/')?;
+    let (kind, name) = path
+        .strip_prefix("/v1/health/")
+        .or(path.strip_prefix("/v1/catalog/"))?
+        .split_once('/')?;
     let name = percent_decode_str(name).decode_utf8().ok()?.into_owned();
-    ["service", "checks", "connect"].contains(&kind).then_some((name, kind == "connect"))
+    ["service", "checks", "connect"]
+        .contains(&kind)
+        .then_some((name, kind == "connect"))
 }

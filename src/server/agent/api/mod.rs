@@ -22,8 +22,14 @@ pub(crate) struct AgentApi {
 impl FromRequestParts<Arc<ServerLink>> for AgentApi {
     type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, uplink: &Arc<ServerLink>) -> Result<Self, ErrorResponse> {
-        Ok(Self { api: Api::from_request_parts(parts, uplink).await?, uplink: uplink.clone() })
+    async fn from_request_parts(
+        parts: &mut Parts,
+        uplink: &Arc<ServerLink>,
+    ) -> Result<Self, ErrorResponse> {
+        Ok(Self {
+            api: Api::from_request_parts(parts, uplink).await?,
+            uplink: uplink.clone(),
+        })
     }
 }
 

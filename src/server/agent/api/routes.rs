@@ -18,10 +18,16 @@ use crate::server::{
 /// What is not its own goes to the servers, which apply the rules.
 pub(crate) fn of_agent(api: &Api, uplink: Arc<ServerLink>) -> Router {
     let discovery = while_away(api).with_state(uplink.clone());
-    let servers = AgentApi { api: api.clone(), uplink };
+    let servers = AgentApi {
+        api: api.clone(),
+        uplink,
+    };
     with_wrong_methods(own_node(api))
         .fallback(move |request| forward::pass_on(servers.clone(), discovery.clone(), request))
-        .layer(map_request_with_state(api.clone(), forward::into_own_partition))
+        .layer(map_request_with_state(
+            api.clone(),
+            forward::into_own_partition,
+        ))
 }
 
 /// What an agent answers from its last view while the servers are away.

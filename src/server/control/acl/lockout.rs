@@ -24,18 +24,36 @@ struct Preview<'a> {
 
 /// Fails if `writer` takes away the last token that may write ACLs and does not expire, whether it changes the
 /// token itself or one of its roles or policies.
-pub(super) fn keep_a_manager(writer: &Writer<'_>, state: &AclState, datacenter: &Datacenter) -> Result<()> {
+pub(super) fn keep_a_manager(
+    writer: &Writer<'_>,
+    state: &AclState,
+    datacenter: &Datacenter,
+) -> Result<()> {
     let mut changes = HashMap::new();
     for (key, old, new) in writer.replaced() {
-        let record = new.map(|payload| Record { payload: payload.clone(), ..old.clone() });
-        let update = Update { key: key.into(), record };
+        let record = new.map(|payload| Record {
+            payload: payload.clone(),
+            ..old.clone()
+        });
+        let update = Update {
+            key: key.into(),
+            record,
+        };
         changes.extend(AclChange::parse(&update)?.map(|(id, change)| (id.to_owned(), change)));
     }
     if changes.is_empty() {
         return Ok(());
     }
-    let before = Preview { state, datacenter, changes: HashMap::new() };
-    let after = Preview { state, datacenter, changes };
+    let before = Preview {
+        state,
+        datacenter,
+        changes: HashMap::new(),
+    };
+    let after = Preview {
+        state,
+        datacenter,
+        changes,
+    };
     ensure!(
         after.has_manager() || !before.has_manager(),
         Conflict,
@@ -54,10 +72,16 @@ impl Preview<'_> {
 
     fn manages(&self, token: &Token) -> bool {
         let roles = token.roles.iter().filter_map(|link| self.role(&link.id));
-        let policies = token.policies.iter().chain(roles.flat_map(|role| &role.policies));
+        let policies = token
+            .policies
+            .iter()
+            .chain(roles.flat_map(|role| &role.policies));
         let rules = policies.filter_map(|link| self.rules(&link.id)).flatten();
-        let acl_rules =
-            Vec::from_iter(rules.filter(|(subject, _)| subject.resource == Resource::Acl).cloned());
+        let acl_rules = Vec::from_iter(
+            rules
+                .filter(|(subject, _)| subject.resource == Resource::Acl)
+                .cloned(),
+        );
         !acl_rules.is_empty()
             && Authorizer::of(Grants::new(&token.partition, acl_rules).into())
                 .allow(Level::Write, Resource::Acl.of(&Partition::default()))
@@ -82,11 +106,16 @@ impl Preview<'_> {
     /// Those of the policy `id`, if it applies in this datacenter.
     fn rules(&self, id: &str) -> Option<&[AclRule]> {
         let ((policy, _), rules) = match self.changes.get(id) {
-            Some(AclChange::Policy(changed)) => changed.as_ref().map(|(policy, rules)| (policy, rules))?,
+            Some(AclChange::Policy(changed)) => {
+                changed.as_ref().map(|(policy, rules)| (policy, rules))?
+            }
             _ => (self.state.policies.get(id)?, self.state.rules.get(id)?),
         };
         let applies = policy.datacenters.is_empty()
-            || policy.datacenters.iter().any(|name| *self.datacenter == name.as_str());
+            || policy
+                .datacenters
+                .iter()
+                .any(|name| *self.datacenter == name.as_str());
         applies.then_some(rules)
     }
 }

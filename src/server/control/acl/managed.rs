@@ -75,7 +75,11 @@ impl Managed for Policy {
         );
         rules::parse(&self.rules, partition).context("the rules")?;
         check_description(&self.description)?;
-        Ok(Self { id: identify(&self, old, partition, state)?, partition: partition.clone(), ..self })
+        Ok(Self {
+            id: identify(&self, old, partition, state)?,
+            partition: partition.clone(),
+            ..self
+        })
     }
 }
 
@@ -107,7 +111,10 @@ impl Managed for Role {
     }
 
     fn shown(self, state: &AclState) -> Self {
-        Self { policies: current::<Policy>(&self.policies, state), ..self }
+        Self {
+            policies: current::<Policy>(&self.policies, state),
+            ..self
+        }
     }
 }
 
@@ -150,31 +157,50 @@ impl Managed for Token {
     }
 
     fn links(&self, id: &str) -> bool {
-        self.policies.iter().chain(&self.roles).any(|link| link.id == id)
+        self.policies
+            .iter()
+            .chain(&self.roles)
+            .any(|link| link.id == id)
     }
 
     fn concealed(self, substitute: Option<&str>) -> Self {
-        Self { secret: substitute.map(|text| Secret::new(text.into())), ..self }
+        Self {
+            secret: substitute.map(|text| Secret::new(text.into())),
+            ..self
+        }
     }
 }
 
 impl Token {
     /// The parts of a new token that never change.
     fn begun(&self, state: &AclState) -> Result<Self> {
-        let accessor_id = Some(self.accessor_id.clone()).filter(|id| !id.is_empty()).unwrap_or_else(new_id);
+        let accessor_id = Some(self.accessor_id.clone())
+            .filter(|id| !id.is_empty())
+            .unwrap_or_else(new_id);
         let secret = self.secret.clone().unwrap_or_else(Secret::random);
         // Accessors are shown to every reader, so none may be a secret too.
-        for (field, id) in [("AccessorID", accessor_id.as_str()), ("SecretID", secret.expose())] {
+        for (field, id) in [
+            ("AccessorID", accessor_id.as_str()),
+            ("SecretID", secret.expose()),
+        ] {
             ensure!(
                 is_uuid(id) && !id.starts_with(&ANONYMOUS_ID[..24]),
                 Invalid.at(field),
                 "must be a random UUID"
             );
-            let used = state.tokens.contains_key(id) || state.token_with(&Secret::new(id.into())).is_some();
-            ensure!(!used && accessor_id != secret.expose(), Conflict.at(field), "is in use");
+            let used = state.tokens.contains_key(id)
+                || state.token_with(&Secret::new(id.into())).is_some();
+            ensure!(
+                !used && accessor_id != secret.expose(),
+                Conflict.at(field),
+                "is in use"
+            );
         }
         let now = clock::now();
-        let expiry = match (self.expires_in.filter(|ttl| !is_default(ttl)), self.expiration_time.as_str()) {
+        let expiry = match (
+            self.expires_in.filter(|ttl| !is_default(ttl)),
+            self.expiration_time.as_str(),
+        ) {
             (ttl, "") => ttl.map(|ttl| now + ttl.0),
             (None, time) => {
                 let time = clock::from_rfc3339(time).filter(|time| now < *time);
@@ -182,7 +208,11 @@ impl Token {
                     error!(Invalid, "must be a time to come, in RFC 3339").at("ExpirationTime")
                 })?)
             }
-            _ => return Err(error!(Invalid, "cannot be given with ExpirationTime").at("ExpirationTTL")),
+            _ => {
+                return Err(
+                    error!(Invalid, "cannot be given with ExpirationTime").at("ExpirationTTL")
+                );
+            }
         };
         let expiration_time = expiry.map(clock::to_rfc3339).unwrap_or_default();
         ensure!(
@@ -191,14 +221,26 @@ impl Token {
             "is too far off"
         );
         let (secret, create_time) = (Some(secret), clock::to_rfc3339(now));
-        Ok(Self { accessor_id, secret, expiration_time, create_time, local: self.local, ..Self::default() })
+        Ok(Self {
+            accessor_id,
+            secret,
+            expiration_time,
+            create_time,
+            local: self.local,
+            ..Self::default()
+        })
     }
 
     fn continuing(&self, old: &Self) -> Result<Self> {
         let same_expiry = self.expires_in.is_none_or(|ttl| is_default(&ttl))
             && (self.expiration_time.is_empty()
-                || clock::from_rfc3339(&self.expiration_time) == clock::from_rfc3339(&old.expiration_time));
-        ensure!(same_expiry, Invalid.at("ExpirationTime"), "cannot be changed; make a new token");
+                || clock::from_rfc3339(&self.expiration_time)
+                    == clock::from_rfc3339(&old.expiration_time));
+        ensure!(
+            same_expiry,
+            Invalid.at("ExpirationTime"),
+            "cannot be changed; make a new token"
+        );
         ensure!(
             self.secret.is_none() || self.secret == old.secret,
             Invalid.at("SecretID"),
@@ -215,23 +257,43 @@ pub(crate) fn named<'a, T: Managed>(
     partition: &Partition,
     state: &'a AclState,
 ) -> Option<&'a Indexed<T>> {
-    T::all(state)
-        .values()
-        .find(|(it, _)| it.is_in(partition) && it.name().is_some_and(|own| own.eq_ignore_ascii_case(name)))
+    T::all(state).values().find(|(it, _)| {
+        it.is_in(partition) && it.name().is_some_and(|own| own.eq_ignore_ascii_case(name))
+    })
 }
 
 /// The ID of a policy or role, whose name must be free.
-fn identify<T: Managed>(new: &T, old: Option<&T>, partition: &Partition, state: &AclState) -> Result<String> {
-    let (name, id) = (new.name().unwrap_or_default(), old.map_or_else(new_id, |old| old.id().into()));
-    ensure!(new.id().is_empty() || new.id() == id, Invalid.at("ID"), "is the server's to choose");
-    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+fn identify<T: Managed>(
+    new: &T,
+    old: Option<&T>,
+    partition: &Partition,
+    state: &AclState,
+) -> Result<String> {
+    let (name, id) = (
+        new.name().unwrap_or_default(),
+        old.map_or_else(new_id, |old| old.id().into()),
+    );
+    ensure!(
+        new.id().is_empty() || new.id() == id,
+        Invalid.at("ID"),
+        "is the server's to choose"
+    );
+    let plain = name
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
     ensure!(
         plain && (1..=MAX_NAME_BYTES).contains(&name.len()),
         Invalid.at("Name"),
         "must be 1 to {MAX_NAME_BYTES} letters, digits, - and _"
     );
     let free = named::<T>(name, partition, state).is_none_or(|(other, _)| other.id() == id);
-    ensure!(free, Conflict.at("Name"), "a {} called {} already exists", T::NOUN.0, Quoted(name));
+    ensure!(
+        free,
+        Conflict.at("Name"),
+        "a {} called {} already exists",
+        T::NOUN.0,
+        Quoted(name)
+    );
     Ok(id)
 }
 
@@ -241,32 +303,55 @@ fn resolve<T: Managed>(
     partition: &Partition,
     state: &AclState,
 ) -> Result<Vec<Link>> {
-    ensure!(links.len() <= MAX_LINKS, TooLarge.at(field), "are more than {MAX_LINKS}");
+    ensure!(
+        links.len() <= MAX_LINKS,
+        TooLarge.at(field),
+        "are more than {MAX_LINKS}"
+    );
     let ids = each(field, links, |Link { id, name }| {
         let (found, given) = match id.is_empty() {
             true => (named::<T>(name, partition, state), name),
-            false => (T::all(state).get(id).filter(|(it, _)| it.is_in(partition)), id),
+            false => (
+                T::all(state).get(id).filter(|(it, _)| it.is_in(partition)),
+                id,
+            ),
         };
-        Ok(found.ok_or_else(|| error!(Invalid, "there is no {} {}", T::NOUN.0, Quoted(given)))?.0.id())
+        Ok(found
+            .ok_or_else(|| error!(Invalid, "there is no {} {}", T::NOUN.0, Quoted(given)))?
+            .0
+            .id())
     });
     let mut seen = BTreeSet::new();
     Ok(ids?
         .into_iter()
         .filter(|id| seen.insert(*id))
-        .map(|id| Link { id: id.into(), ..Link::default() })
+        .map(|id| Link {
+            id: id.into(),
+            ..Link::default()
+        })
         .collect())
 }
 
 fn current<T: Managed>(links: &[Link], state: &AclState) -> Vec<Link> {
-    let link =
-        |Link { id, .. }: &Link| Some(Link { id: id.clone(), name: T::all(state).get(id)?.0.name()?.into() });
+    let link = |Link { id, .. }: &Link| {
+        Some(Link {
+            id: id.clone(),
+            name: T::all(state).get(id)?.0.name()?.into(),
+        })
+    };
     links.iter().filter_map(link).collect()
 }
 
 fn check_identities(identities: &[ServiceIdentity]) -> Result<()> {
-    ensure!(identities.len() <= MAX_LINKS, TooLarge.at("ServiceIdentities"), "are more than {MAX_LINKS}");
-    each("ServiceIdentities", identities, |it| it.service_name.parse::<ServiceName>().at("ServiceName"))
-        .map(drop)
+    ensure!(
+        identities.len() <= MAX_LINKS,
+        TooLarge.at("ServiceIdentities"),
+        "are more than {MAX_LINKS}"
+    );
+    each("ServiceIdentities", identities, |it| {
+        it.service_name.parse::<ServiceName>().at("ServiceName")
+    })
+    .map(drop)
 }
 
 fn check_description(text: &str) -> Result<()> {

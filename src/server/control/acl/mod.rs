@@ -8,7 +8,10 @@ use std::{sync::Arc, time::SystemTime};
 
 use self::{
     managed::Managed,
-    table::{ANONYMOUS_ID, AclState, AclTable, BOOTSTRAP_KEY, CLUSTER_DNS_TOKEN_KEY, Indexed, MANAGEMENT_ID},
+    table::{
+        ANONYMOUS_ID, AclState, AclTable, BOOTSTRAP_KEY, CLUSTER_DNS_TOKEN_KEY, Indexed,
+        MANAGEMENT_ID,
+    },
 };
 use crate::{
     cluster::store::{record::key_segment, replica::Replica, writer::Writer},
@@ -50,11 +53,24 @@ impl Acls {
         let table = Arc::new(AclTable::new()?);
         replica.attach(table.clone())?;
         let node = key_segment(&node.to_ascii_lowercase()).to_string();
-        Ok(Self { table, replica: replica.clone(), datacenter: datacenter.clone(), node, reset_index })
+        Ok(Self {
+            table,
+            replica: replica.clone(),
+            datacenter: datacenter.clone(),
+            node,
+            reset_index,
+        })
     }
 
     pub(super) async fn bootstrap_index(replica: &Replica) -> Result<Option<u64>> {
-        replica.write(|writer| Ok(writer.scan(BOOTSTRAP_KEY).next().map(|(_, done)| done.modify_index))).await
+        replica
+            .write(|writer| {
+                Ok(writer
+                    .scan(BOOTSTRAP_KEY)
+                    .next()
+                    .map(|(_, done)| done.modify_index))
+            })
+            .await
     }
 
     /// Changes whenever anyone's rights may have.
@@ -63,11 +79,17 @@ impl Acls {
     }
 
     /// Those of `secret`, or else of the anonymous token; and when they expire.
-    pub(crate) fn rights(&self, secret: Option<&Secret>) -> Result<(Authorizer, Option<SystemTime>)> {
+    pub(crate) fn rights(
+        &self,
+        secret: Option<&Secret>,
+    ) -> Result<(Authorizer, Option<SystemTime>)> {
         let state = &mut *self.table.state();
         let (token, _) = bearer(state, secret)?;
         let (accessor, expiry) = (token.accessor_id.clone(), token.expires_at());
-        Ok((Authorizer::of(state.grants_of(&accessor, &self.datacenter)?), expiry))
+        Ok((
+            Authorizer::of(state.grants_of(&accessor, &self.datacenter)?),
+            expiry,
+        ))
     }
 
     pub(super) fn own_token(&self, secret: Option<&Secret>) -> Result<Indexed<Token>> {
@@ -77,7 +99,11 @@ impl Acls {
 
     pub(crate) fn list<T: Managed>(&self, partition: &Partition) -> Vec<Indexed<T>> {
         let state = self.table.state();
-        T::all(&state).values().filter(|(it, _)| it.is_in(partition)).map(|it| shown(it, &state)).collect()
+        T::all(&state)
+            .values()
+            .filter(|(it, _)| it.is_in(partition))
+            .map(|it| shown(it, &state))
+            .collect()
     }
 
     pub(crate) fn read<T: Managed>(&self, partition: &Partition, id: &str) -> Result<Indexed<T>> {
@@ -85,7 +111,11 @@ impl Acls {
         find(&state, partition, id).map(|found| shown(found, &state))
     }
 
-    pub(super) fn read_named<T: Managed>(&self, partition: &Partition, name: &str) -> Option<Indexed<T>> {
+    pub(super) fn read_named<T: Managed>(
+        &self,
+        partition: &Partition,
+        name: &str,
+    ) -> Option<Indexed<T>> {
         let state = self.table.state();
         managed::named(name, partition, &state).map(|found| shown(found, &state))
     }
@@ -99,13 +129,22 @@ impl Acls {
     ) -> Result<Indexed<T>> {
         let written = self.change(|writer, state| {
             let old = id.map(|id| find::<T>(state, partition, id)).transpose()?;
-            put(writer, &given.clone().prepared(old.map(|old| &old.0), partition, state)?)
+            put(
+                writer,
+                &given
+                    .clone()
+                    .prepared(old.map(|old| &old.0), partition, state)?,
+            )
         });
         self.read(partition, &written.await?)
     }
 
     pub(crate) async fn delete<T: Managed>(&self, partition: &Partition, id: &str) -> Result<()> {
-        ensure!(![MANAGEMENT_ID, ANONYMOUS_ID].contains(&id), Invalid, "what is built in cannot be deleted");
+        ensure!(
+            ![MANAGEMENT_ID, ANONYMOUS_ID].contains(&id),
+            Invalid,
+            "what is built in cannot be deleted"
+        );
         self.change(|writer, state| match find::<T>(state, partition, id) {
             Ok(_) => writer.delete(&key::<T>(id)),
             Err(_) => Ok(()),
@@ -114,8 +153,16 @@ impl Acls {
     }
 
     pub(super) async fn bootstrap(&self, secret: Option<Secret>) -> Result<Indexed<Token>> {
-        let policies = vec![Link { id: MANAGEMENT_ID.into(), ..Link::default() }];
-        let token = Token { secret, description: "The bootstrap token".into(), policies, ..Token::default() };
+        let policies = vec![Link {
+            id: MANAGEMENT_ID.into(),
+            ..Link::default()
+        }];
+        let token = Token {
+            secret,
+            description: "The bootstrap token".into(),
+            policies,
+            ..Token::default()
+        };
         let written = self.change(|writer, state| {
             if let Some(index) = writer.record(BOOTSTRAP_KEY).map(|done| done.modify_index) {
                 let again = self.reset_index == Some(index);
@@ -125,7 +172,10 @@ impl Acls {
                     "Permission denied: ACL bootstrap no longer allowed (reset index: {index})"
                 );
             }
-            let accessor = put(writer, &token.clone().prepared(None, &Partition::default(), state)?)?;
+            let accessor = put(
+                writer,
+                &token.clone().prepared(None, &Partition::default(), state)?,
+            )?;
             writer.put(BOOTSTRAP_KEY, &accessor).map(|()| accessor)
         });
         self.read(&Partition::default(), &written.await?)
@@ -133,23 +183,39 @@ impl Acls {
 
     /// This server's default and DNS tokens.
     pub(crate) fn node_tokens(&self) -> NodeTokens {
-        self.table.state().node_tokens.get(&self.node).cloned().unwrap_or_default()
+        self.table
+            .state()
+            .node_tokens
+            .get(&self.node)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// The token of DNS on a node that has neither a DNS nor a default token, if there is a valid one.
     pub(super) fn cluster_dns_token(&self) -> Option<Secret> {
         let state = self.table.state();
-        state.cluster_dns_token.clone().filter(|secret| bearer(&state, Some(secret)).is_ok())
+        state
+            .cluster_dns_token
+            .clone()
+            .filter(|secret| bearer(&state, Some(secret)).is_ok())
     }
 
     /// The rights with which this server answers DNS queries.
     pub(crate) fn dns_rights(&self) -> Result<Authorizer> {
-        let secret = self.node_tokens().for_dns().cloned().or_else(|| self.cluster_dns_token());
+        let secret = self
+            .node_tokens()
+            .for_dns()
+            .cloned()
+            .or_else(|| self.cluster_dns_token());
         Ok(self.rights(secret.as_ref())?.0)
     }
 
     /// Sets or unsets one of this server's tokens. Unsetting that of DNS also ends the one for the whole cluster.
-    pub(crate) async fn set_node_token(&self, token_use: TokenUse, secret: Option<Secret>) -> Result<()> {
+    pub(crate) async fn set_node_token(
+        &self,
+        token_use: TokenUse,
+        secret: Option<Secret>,
+    ) -> Result<()> {
         let key = format!("acl/node/{}", self.node);
         self.change(|writer, _| {
             if token_use == TokenUse::Dns && secret.is_none() {
@@ -166,8 +232,11 @@ impl Acls {
         let plan = |writer: &mut Writer<'_>| {
             let state = self.table.state();
             writer.exclusive("acl");
-            let mut expired =
-                state.tokens.iter().filter(|(_, (it, _))| table::has_expired(it)).take(SWEPT_AT_ONCE);
+            let mut expired = state
+                .tokens
+                .iter()
+                .filter(|(_, (it, _))| table::has_expired(it))
+                .take(SWEPT_AT_ONCE);
             expired.try_for_each(|(id, _)| writer.delete(&key::<Token>(id)))?;
             let value = plan(writer, &state)?;
             lockout::keep_a_manager(writer, &state, &self.datacenter)?;
@@ -189,9 +258,15 @@ pub(crate) fn find<'a, T: Managed>(
     partition: &Partition,
     id: &str,
 ) -> Result<&'a Indexed<T>> {
-    T::all(state).get(id).filter(|(it, _)| it.is_in(partition)).ok_or_else(|| {
-        not_found(format_args!("{NO_SUCH} {} with that ID in the partition {partition}", T::NOUN.0))
-    })
+    T::all(state)
+        .get(id)
+        .filter(|(it, _)| it.is_in(partition))
+        .ok_or_else(|| {
+            not_found(format_args!(
+                "{NO_SUCH} {} with that ID in the partition {partition}",
+                T::NOUN.0
+            ))
+        })
 }
 
 fn shown<T: Managed>((record, indexes): &Indexed<T>, state: &AclState) -> Indexed<T> {
@@ -199,7 +274,9 @@ fn shown<T: Managed>((record, indexes): &Indexed<T>, state: &AclState) -> Indexe
 }
 
 fn put<T: Managed>(writer: &mut Writer<'_>, record: &T) -> Result<String> {
-    writer.put(&key::<T>(record.id()), record).map(|()| record.id().into())
+    writer
+        .put(&key::<T>(record.id()), record)
+        .map(|()| record.id().into())
 }
 
 pub(crate) fn key<T: Managed>(id: &str) -> String {

@@ -26,7 +26,9 @@ use crate::{
         secret::Secret,
         watch::{Batch, Topics, Watch},
     },
-    server::node::auth::{ANONYMOUS_SECRET, grants::Grants, node_tokens::NodeTokens, rules, rules::AclRule},
+    server::node::auth::{
+        ANONYMOUS_SECRET, grants::Grants, node_tokens::NodeTokens, rules, rules::AclRule,
+    },
 };
 
 pub(super) const MANAGEMENT_ID: &str = "00000000-0000-0000-0000-000000000001";
@@ -97,7 +99,9 @@ impl AclChange {
             "acl/role" => Self::Role(update.parse(indexed)?),
             "acl/token" => Self::Token(update.parse(indexed)?),
             "acl/node" => Self::NodeTokens(update.parse(Record::json)?),
-            _ if *update.key == *CLUSTER_DNS_TOKEN_KEY => Self::ClusterDnsToken(update.parse(Record::json)?),
+            _ if *update.key == *CLUSTER_DNS_TOKEN_KEY => {
+                Self::ClusterDnsToken(update.parse(Record::json)?)
+            }
             _ => return Ok(None),
         };
         Ok(Some((id, change)))
@@ -123,7 +127,10 @@ impl AclTable {
         let mut state = AclState::default();
         state.apply(
             MANAGEMENT_ID,
-            AclChange::Policy(Some(((policy, [1, 1]), rules::parse(EVERYTHING, &Partition::default())?))),
+            AclChange::Policy(Some((
+                (policy, [1, 1]),
+                rules::parse(EVERYTHING, &Partition::default())?,
+            ))),
         );
         state.apply(ANONYMOUS_ID, AclChange::Token(Some((token, [1, 1]))));
         Ok(Self(Mutex::new(state)))
@@ -150,7 +157,9 @@ impl Table for AclTable {
             changes.extend(AclChange::parse(update)?);
         }
         let state = &mut *self.0.lock();
-        changes.into_iter().for_each(|(id, change)| state.apply(id, change));
+        changes
+            .into_iter()
+            .for_each(|(id, change)| state.apply(id, change));
         state.changes.0 += 1;
         state.changes.1.refresh(&(), batch, || state.changes.0);
         Ok(())
@@ -160,31 +169,59 @@ impl Table for AclTable {
 impl AclState {
     /// Expired ones too.
     pub(super) fn token_with(&self, secret: &Secret) -> Option<&Indexed<Token>> {
-        let found = self.tokens.get(self.accessors.get(secret.digest().expose())?);
+        let found = self
+            .tokens
+            .get(self.accessors.get(secret.digest().expose())?);
         found.filter(|(token, _)| token.secret.as_ref() == Some(secret))
     }
 
-    pub(super) fn grants_of(&mut self, accessor: &str, datacenter: &Datacenter) -> Result<Arc<Grants>> {
+    pub(super) fn grants_of(
+        &mut self,
+        accessor: &str,
+        datacenter: &Datacenter,
+    ) -> Result<Arc<Grants>> {
         if let Some(grants) = self.compiled.get(accessor) {
             return Ok(grants.clone());
         }
-        let Some((token, _)) = self.tokens.get(accessor) else { return Ok(Arc::default()) };
-        let holds_here =
-            |only: &[String]| only.is_empty() || only.iter().any(|name| *datacenter == name.as_str());
-        let roles = token.roles.iter().filter_map(|link| Some(&self.roles.get(&link.id)?.0));
-        let links = token.policies.iter().chain(roles.clone().flat_map(|role| &role.policies));
-        let links =
-            links.filter(|link| self.policies.get(&link.id).is_some_and(|it| holds_here(&it.0.datacenters)));
-        let identities =
-            token.service_identities.iter().chain(roles.flat_map(|role| &role.service_identities));
+        let Some((token, _)) = self.tokens.get(accessor) else {
+            return Ok(Arc::default());
+        };
+        let holds_here = |only: &[String]| {
+            only.is_empty() || only.iter().any(|name| *datacenter == name.as_str())
+        };
+        let roles = token
+            .roles
+            .iter()
+            .filter_map(|link| Some(&self.roles.get(&link.id)?.0));
+        let links = token
+            .policies
+            .iter()
+            .chain(roles.clone().flat_map(|role| &role.policies));
+        let links = links.filter(|link| {
+            self.policies
+                .get(&link.id)
+                .is_some_and(|it| holds_here(&it.0.datacenters))
+        });
+        let identities = token
+            .service_identities
+            .iter()
+            .chain(roles.flat_map(|role| &role.service_identities));
         let identities = identities.filter(|identity| holds_here(&identity.datacenters));
-        let implied =
-            identities.flat_map(|identity| rules::of_identity(&identity.service_name, &token.partition));
+        let implied = identities
+            .flat_map(|identity| rules::of_identity(&identity.service_name, &token.partition));
         let ids = BTreeSet::from_iter(links.map(|link| &link.id));
-        let linked = ids.into_iter().filter_map(|id| self.rules.get(id)).flatten().cloned();
+        let linked = ids
+            .into_iter()
+            .filter_map(|id| self.rules.get(id))
+            .flatten()
+            .cloned();
         // Everyone waits while this is compiled.
         let all = Vec::from_iter(linked.chain(implied).take(MAX_RULES + 1));
-        ensure!(all.len() <= MAX_RULES, Denied, "Permission denied: the token has over {MAX_RULES} rules");
+        ensure!(
+            all.len() <= MAX_RULES,
+            Denied,
+            "Permission denied: the token has over {MAX_RULES} rules"
+        );
         let grants = Arc::new(Grants::new(&token.partition, all));
         self.compiled.insert(accessor.into(), grants.clone());
         Ok(grants)
@@ -197,7 +234,8 @@ impl AclState {
                 None => map.remove(id),
             }
         }
-        let digest = |(token, _): &Indexed<Token>| Some(token.secret.as_ref()?.digest().expose().to_owned());
+        let digest =
+            |(token, _): &Indexed<Token>| Some(token.secret.as_ref()?.digest().expose().to_owned());
         match change {
             AclChange::Policy(new) => {
                 let (policy, rules) = new.unzip();
@@ -215,7 +253,8 @@ impl AclState {
                 if let Some(old) = set(&mut self.tokens, id, new).as_ref().and_then(digest) {
                     self.accessors.remove(&old);
                 }
-                self.accessors.extend(added.map(|digest| (digest, id.into())));
+                self.accessors
+                    .extend(added.map(|digest| (digest, id.into())));
                 self.compiled.remove(id);
             }
             AclChange::NodeTokens(new) => _ = set(&mut self.node_tokens, id, new),

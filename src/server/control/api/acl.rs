@@ -55,26 +55,44 @@ pub(super) async fn own_token(api: ServerApi, bearer: Bearer) -> Reply {
     let acls = enabled(&api)?;
     let own = acls.own_token(api.server.secret_of(&bearer).as_ref())?;
     // Whoever shows no token acts with the default one, but is not to carry it away.
-    let own = if bearer.shown.is_some() { own } else { (own.0.concealed(Some(HIDDEN)), own.1) };
+    let own = if bearer.shown.is_some() {
+        own
+    } else {
+        (own.0.concealed(Some(HIDDEN)), own.1)
+    };
     let index = own.1[1];
     Ok(indexed(RenderedResponse::json(&item(own)), index))
 }
 
 pub(crate) async fn list<T: Managed>(api: ServerApi, params: Params) -> Reply {
     let (acls, partition) = (enabled(&api)?, api.partition().clone());
-    let wanted =
-        Vec::from_iter(params.text("policy").into_iter().chain(params.text("role")).map(String::from));
+    let wanted = Vec::from_iter(
+        params
+            .text("policy")
+            .into_iter()
+            .chain(params.text("role"))
+            .map(String::from),
+    );
     let changes = acls.watch();
     api.block(&params, async { Ok(changes) }, move |_| {
-        let all =
-            acls.list::<T>(&partition).into_iter().filter(|(it, _)| wanted.iter().all(|id| it.links(id)));
+        let all = acls
+            .list::<T>(&partition)
+            .into_iter()
+            .filter(|(it, _)| wanted.iter().all(|id| it.links(id)));
         RenderedResponse::list(all.map(|(record, indexes)| item((record.concealed(None), indexes))))
     })
     .await
 }
 
-pub(crate) async fn read<T: Managed>(api: ServerApi, Path(id): Path<String>, params: Params) -> Reply {
-    one::<T>(&api, &params, move |acls, partition| acls.read(partition, &id)).await
+pub(crate) async fn read<T: Managed>(
+    api: ServerApi,
+    Path(id): Path<String>,
+    params: Params,
+) -> Reply {
+    one::<T>(&api, &params, move |acls, partition| {
+        acls.read(partition, &id)
+    })
+    .await
 }
 
 pub(super) async fn read_named<T: Managed>(
@@ -89,19 +107,39 @@ pub(super) async fn read_named<T: Managed>(
     .await
 }
 
-pub(crate) async fn write<T: Managed>(api: ServerApi, id: Option<Path<String>>, body: JsonBody) -> Reply {
+pub(crate) async fn write<T: Managed>(
+    api: ServerApi,
+    id: Option<Path<String>>,
+    body: JsonBody,
+) -> Reply {
     let (acls, given): (_, T) = (enabled(&api)?, body.strict_but(ECHOED)?);
-    json(&item(store(&api, &acls, id.as_ref().map(|id| id.as_str()), given).await?))
+    json(&item(
+        store(&api, &acls, id.as_ref().map(|id| id.as_str()), given).await?,
+    ))
 }
 
 pub(super) async fn clone_token(api: ServerApi, Path(id): Path<String>, content: RawBody) -> Reply {
     let acls = enabled(&api)?;
     let (old, _) = acls.read::<Token>(api.partition(), &id)?;
     let given = content.json_or_nothing()?.lenient::<Token>()?.description;
-    let description = if given.is_empty() { old.description.clone() } else { given };
+    let description = if given.is_empty() {
+        old.description.clone()
+    } else {
+        given
+    };
     json(&item(
-        store(&api, &acls, None, Token { accessor_id: String::new(), secret: None, description, ..old })
-            .await?,
+        store(
+            &api,
+            &acls,
+            None,
+            Token {
+                accessor_id: String::new(),
+                secret: None,
+                description,
+                ..old
+            },
+        )
+        .await?,
     ))
 }
 
@@ -111,9 +149,18 @@ pub(super) async fn delete<T: Managed>(api: ServerApi, Path(id): Path<String>) -
 }
 
 /// The rule has looked at the query's partition, so the body may name no other.
-async fn store<T: Managed>(api: &ServerApi, acls: &Acls, id: Option<&str>, given: T) -> Result<Indexed<T>> {
+async fn store<T: Managed>(
+    api: &ServerApi,
+    acls: &Acls,
+    id: Option<&str>,
+    given: T,
+) -> Result<Indexed<T>> {
     let here = given.partition().is_default() || given.partition() == api.partition();
-    ensure!(here, Invalid.at("Partition"), "must be given as ?partition= too");
+    ensure!(
+        here,
+        Invalid.at("Partition"),
+        "must be given as ?partition= too"
+    );
     acls.write(api.partition(), id, given).await
 }
 
@@ -123,18 +170,28 @@ async fn one<T: Managed>(
     find: impl Fn(&Acls, &Partition) -> Result<Indexed<T>> + Send + Sync + 'static,
 ) -> Reply {
     let (acls, partition) = (enabled(api)?, api.partition().clone());
-    let (changes, sees_secrets) =
-        (acls.watch(), api.rights.allow(Level::Write, Resource::Acl.of(&partition)));
-    api.block(params, async { Ok(changes) }, move |_| match find(&acls, &partition) {
-        Ok(found) if sees_secrets => RenderedResponse::json(&item(found)),
-        Ok((record, indexes)) => RenderedResponse::json(&item((record.concealed(Some(HIDDEN)), indexes))),
-        Err(error) => error.into(),
+    let (changes, sees_secrets) = (
+        acls.watch(),
+        api.rights.allow(Level::Write, Resource::Acl.of(&partition)),
+    );
+    api.block(params, async { Ok(changes) }, move |_| {
+        match find(&acls, &partition) {
+            Ok(found) if sees_secrets => RenderedResponse::json(&item(found)),
+            Ok((record, indexes)) => {
+                RenderedResponse::json(&item((record.concealed(Some(HIDDEN)), indexes)))
+            }
+            Err(error) => error.into(),
+        }
     })
     .await
 }
 
 fn item<T>((record, [create_index, modify_index]): Indexed<T>) -> AclItem<T> {
-    AclItem { record, create_index, modify_index }
+    AclItem {
+        record,
+        create_index,
+        modify_index,
+    }
 }
 
 pub(crate) fn enabled(api: &ServerApi) -> Result<Arc<Acls>, ErrorResponse> {

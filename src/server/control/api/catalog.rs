@@ -20,12 +20,28 @@ use crate::{
     },
 };
 
-pub(crate) async fn instances(api: &Api, params: &Params, name: &str, mesh: bool, listing: Listing) -> Reply {
-    let (service, selection, catalog) =
-        (params.service(name)?, InstanceFilter::of(api, params, listing)?, &api.mesh.parts.catalog);
-    let open =
-        async { if mesh { catalog.mesh_instances(service) } else { catalog.instances(service) }.await };
-    api.block(params, open, move |all| selection.instances(all, listing)).await
+pub(crate) async fn instances(
+    api: &Api,
+    params: &Params,
+    name: &str,
+    mesh: bool,
+    listing: Listing,
+) -> Reply {
+    let (service, selection, catalog) = (
+        params.service(name)?,
+        InstanceFilter::of(api, params, listing)?,
+        &api.mesh.parts.catalog,
+    );
+    let open = async {
+        if mesh {
+            catalog.mesh_instances(service)
+        } else {
+            catalog.instances(service)
+        }
+        .await
+    };
+    api.block(params, open, move |all| selection.instances(all, listing))
+        .await
 }
 
 by_service!(Api);
@@ -37,8 +53,11 @@ async fn everywhere(
     listing: Listing,
     render: impl Fn(&InstanceFilter, Vec<NodeView>) -> RenderedResponse + Send + Sync + 'static,
 ) -> Reply {
-    let (table, selection, partition) =
-        (api.catalog.table.clone(), InstanceFilter::of(api, params, listing)?, api.partition().clone());
+    let (table, selection, partition) = (
+        api.catalog.table.clone(),
+        InstanceFilter::of(api, params, listing)?,
+        api.partition().clone(),
+    );
     api.block(params, ready(Ok(table.watch_everything())), move |_| {
         let mut nodes = table.nodes(&partition);
         nodes.retain(|view| selection.has_node(&view.node));
@@ -60,12 +79,20 @@ pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params:
         .into_iter()
         .find(|health| health.to_string() == state);
     if wanted.is_none() && state != "any" {
-        return Err(error!(Invalid, "{} is not any, passing, warning or critical", Quoted(&state)).into());
+        return Err(error!(
+            Invalid,
+            "{} is not any, passing, warning or critical",
+            Quoted(&state)
+        )
+        .into());
     }
     let partition = api.partition().clone();
     everywhere(&api, &params, Listing::Checks, move |selection, nodes| {
-        let nodes =
-            Vec::from_iter(nodes.into_iter().filter_map(|view| selection.rights.visible(&partition, view)));
+        let nodes = Vec::from_iter(
+            nodes
+                .into_iter()
+                .filter_map(|view| selection.rights.visible(&partition, view)),
+        );
         let checks = nodes.iter().flat_map(CheckItem::all_on);
         selection.list(checks.filter(|check| wanted.is_none_or(|wanted| check.status == wanted)))
     })
@@ -82,17 +109,30 @@ pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
     }
     let selection = InstanceFilter::of(&api, &params, Listing::Catalog)?;
     let open = async { Ok(api.server.cluster.stored.imports.watch_all(scope)) };
-    api.block(&params, open, move |all: &Instances| selection.names(&namespace, all.iter())).await
+    api.block(&params, open, move |all: &Instances| {
+        selection.names(&namespace, all.iter())
+    })
+    .await
 }
 
 /// The ordinary services of every namespace.
 pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
-    let listing =
-        |key: &ServiceKey| ServiceListing { namespace: key.namespace.clone(), name: key.name.clone() };
+    let listing = |key: &ServiceKey| ServiceListing {
+        namespace: key.namespace.clone(),
+        name: key.name.clone(),
+    };
     let rights = api.rights.clone();
-    api.block(&params, api.mesh.parts.catalog.services(params.scope()?), move |keys| {
-        RenderedResponse::list(keys.iter().filter(|key| rights.see_service(key)).map(listing))
-    })
+    api.block(
+        &params,
+        api.mesh.parts.catalog.services(params.scope()?),
+        move |keys| {
+            RenderedResponse::list(
+                keys.iter()
+                    .filter(|key| rights.see_service(key))
+                    .map(listing),
+            )
+        },
+    )
     .await
 }
 
@@ -122,9 +162,20 @@ async fn on_node(
     listing: Listing,
     render: impl Fn(&InstanceFilter, Option<NodeView>) -> RenderedResponse + Send + Sync + 'static,
 ) -> Reply {
-    let (selection, partition) = (InstanceFilter::of(api, params, listing)?, api.partition().clone());
-    api.block(params, async { Ok(api.catalog.watch_node(api.partition(), name)) }, move |view| {
-        render(&selection, view.clone().and_then(|view| selection.rights.visible(&partition, view)))
-    })
+    let (selection, partition) = (
+        InstanceFilter::of(api, params, listing)?,
+        api.partition().clone(),
+    );
+    api.block(
+        params,
+        async { Ok(api.catalog.watch_node(api.partition(), name)) },
+        move |view| {
+            render(
+                &selection,
+                view.clone()
+                    .and_then(|view| selection.rights.visible(&partition, view)),
+            )
+        },
+    )
     .await
 }

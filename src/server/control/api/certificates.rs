@@ -6,7 +6,9 @@ use aws_lc_rs::{
     signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair},
 };
 use axum::extract::Path;
-use rustls_pki_types::{CertificateDer, CertificateSigningRequestDer, PrivateKeyDer, pem::PemObject};
+use rustls_pki_types::{
+    CertificateDer, CertificateSigningRequestDer, PrivateKeyDer, pem::PemObject,
+};
 use serde_json::json;
 use x509_parser::public_key::PublicKey;
 
@@ -42,7 +44,12 @@ pub(super) async fn roots(api: Api, params: Params) -> Reply {
 }
 
 pub(super) async fn rotate(api: Api, body: JsonBody) -> Reply {
-    done(api.mesh.identity().rotate(body.strict::<RotationRequest>()?.rotation).await)
+    done(
+        api.mesh
+            .identity()
+            .rotate(body.strict::<RotationRequest>()?.rotation)
+            .await,
+    )
 }
 
 pub(super) async fn bundles(api: Api, params: Params) -> Reply {
@@ -53,15 +60,20 @@ pub(super) async fn bundles(api: Api, params: Params) -> Reply {
         roots: peer.bundle.to_pem(),
         over_loopback: peer.over_loopback,
     };
-    api.block(&params, api.mesh.peerings().bundles(), move |all| RenderedResponse::list(all.iter().map(item)))
-        .await
+    api.block(&params, api.mesh.peerings().bundles(), move |all| {
+        RenderedResponse::list(all.iter().map(item))
+    })
+    .await
 }
 
 /// The same key and certificate until they are renewed, which goes on for as long as they are asked for.
 pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let open = async {
-        let (service, parts, roots) =
-            (params.service(&name)?, &api.mesh.parts, api.mesh.identity().roots().await?);
+        let (service, parts, roots) = (
+            params.service(&name)?,
+            &api.mesh.parts,
+            api.mesh.identity().roots().await?,
+        );
         let datacenter = parts.datacenter.clone();
         let id = move |domain: &_| SpiffeId::for_service(domain, &datacenter, &service);
         let (renewal, owner) = Lifecycle::new(Some(&api.lifecycle));
@@ -83,7 +95,14 @@ pub(super) async fn sign(api: Api, body: JsonBody) -> Reply {
     let (id, csr) = signing_request(&body)?;
     let csr = CertificateSigningRequestDer::from_pem_slice(csr.as_bytes());
     let csr = csr.map_err(|_| error!(Invalid, "is not a PEM certificate request").at("CSR"))?;
-    json(&render_leaf(api.mesh.identity().issue(CertificateRequest::new(id, csr)).await?.chain(), None)?)
+    json(&render_leaf(
+        api.mesh
+            .identity()
+            .issue(CertificateRequest::new(id, csr))
+            .await?
+            .chain(),
+        None,
+    )?)
 }
 
 pub(super) fn signing_request(body: &JsonBody) -> Result<(SpiffeId, String)> {
@@ -124,7 +143,12 @@ fn render_roots(bundle: &TrustBundle) -> Result<RenderedResponse> {
             "PrivateKeyBits": bits,
         }))
     };
-    let roots = bundle.roots().iter().enumerate().map(item).collect::<Result<Vec<_>>>()?;
+    let roots = bundle
+        .roots()
+        .iter()
+        .enumerate()
+        .map(item)
+        .collect::<Result<Vec<_>>>()?;
     Ok(RenderedResponse::json(
         &json!({"ActiveRootID": bundle.roots().first().map(root_id), "TrustDomain": domain, "Roots": roots}),
     ))
@@ -132,7 +156,9 @@ fn render_roots(bundle: &TrustBundle) -> Result<RenderedResponse> {
 
 fn render_leaf(chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf> {
     let parsed = ParsedCertificate::new(
-        chain.first().ok_or_else(|| error!(Internal, "the certificate authority issued nothing"))?,
+        chain
+            .first()
+            .ok_or_else(|| error!(Internal, "the certificate authority issued nothing"))?,
     )?;
     let id = parsed.leaf_id()?;
     Ok(Leaf {
@@ -149,12 +175,17 @@ fn render_leaf(chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf
 /// SEC1 for a P-256 key, as Consul gives it.
 fn key_pem(key: &PrivateKeyDer<'_>) -> Secret {
     let pair = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, key.secret_der()).ok();
-    let sec1: Option<EcPrivateKeyRfc5915Der<'_>> =
-        pair.as_ref().and_then(|pair| pair.private_key().as_der().ok());
+    let sec1: Option<EcPrivateKeyRfc5915Der<'_>> = pair
+        .as_ref()
+        .and_then(|pair| pair.private_key().as_der().ok());
     Secret::new(match (sec1, key) {
         (Some(sec1), _) => certificate::pem_block("EC PRIVATE KEY", sec1.as_ref()),
-        (None, PrivateKeyDer::Sec1(_)) => certificate::pem_block("EC PRIVATE KEY", key.secret_der()),
-        (None, PrivateKeyDer::Pkcs1(_)) => certificate::pem_block("RSA PRIVATE KEY", key.secret_der()),
+        (None, PrivateKeyDer::Sec1(_)) => {
+            certificate::pem_block("EC PRIVATE KEY", key.secret_der())
+        }
+        (None, PrivateKeyDer::Pkcs1(_)) => {
+            certificate::pem_block("RSA PRIVATE KEY", key.secret_der())
+        }
         (None, _) => certificate::pem_block("PRIVATE KEY", key.secret_der()),
     })
 }

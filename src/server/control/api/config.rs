@@ -7,7 +7,9 @@ use serde_json::json;
 
 use crate::{
     consul_api::json::{ConfigChangeJson, EntryName},
-    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange,
+    },
     runtime::{
         error::{ErrorKind, Result, each, error},
         watch::Watch,
@@ -26,26 +28,44 @@ use crate::{
 };
 
 pub(crate) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> Reply {
-    let (config, kind, namespace) =
-        (api.mesh.config(), kind.parse()?, params.text("ns").unwrap_or("default").to_ascii_lowercase());
+    let (config, kind, namespace) = (
+        api.mesh.config(),
+        kind.parse()?,
+        params.text("ns").unwrap_or("default").to_ascii_lowercase(),
+    );
     let rights = api.rights.clone();
-    api.block(&params, with_groups(&api, config.list(kind)), move |(entries, groups)| {
-        let wanted = entries.iter().filter(|entry| namespace == "*" || entry.key().namespace() == namespace);
-        RenderedResponse::list(wanted.filter_map(|entry| visible_part(&rights, entry, groups)))
-    })
+    api.block(
+        &params,
+        with_groups(&api, config.list(kind)),
+        move |(entries, groups)| {
+            let wanted = entries
+                .iter()
+                .filter(|entry| namespace == "*" || entry.key().namespace() == namespace);
+            RenderedResponse::list(wanted.filter_map(|entry| visible_part(&rights, entry, groups)))
+        },
+    )
     .await
 }
 
-pub(crate) async fn read(api: Api, Path((kind, name)): Path<(String, String)>, params: Params) -> Reply {
+pub(crate) async fn read(
+    api: Api,
+    Path((kind, name)): Path<(String, String)>,
+    params: Params,
+) -> Reply {
     let config = api.mesh.config();
     let key = key(&kind, &name, &params)?;
     let rights = api.rights.clone();
-    api.block(&params, with_groups(&api, config.get(key.clone())), move |(entry, groups)| {
-        match entry.as_ref().and_then(|entry| visible_part(&rights, entry, groups)) {
+    api.block(
+        &params,
+        with_groups(&api, config.get(key.clone())),
+        move |(entry, groups)| match entry
+            .as_ref()
+            .and_then(|entry| visible_part(&rights, entry, groups))
+        {
             Some(entry) => RenderedResponse::json(&entry),
             None => error!(NotFound, "there is no entry {key}").into(),
-        }
-    })
+        },
+    )
     .await
 }
 
@@ -60,10 +80,16 @@ async fn with_groups<T: Clone + Send + Sync + 'static>(
     };
     let watch = open.await?;
     // `combine` would pass over a write that changes only an entry's index.
-    Ok(Watch::compile((watch, groups), |(value, groups)| (T::clone(&value), Vec::clone(&groups))))
+    Ok(Watch::compile((watch, groups), |(value, groups)| {
+        (T::clone(&value), Vec::clone(&groups))
+    }))
 }
 
-fn visible_part(rights: &Authorizer, entry: &ConfigEntry, groups: &[ConfigEntry]) -> Option<ConfigEntry> {
+fn visible_part(
+    rights: &Authorizer,
+    entry: &ConfigEntry,
+    groups: &[ConfigEntry],
+) -> Option<ConfigEntry> {
     if !rights.see_entry(entry.key()) {
         return None;
     }
@@ -80,9 +106,22 @@ pub(crate) async fn write(api: Api, params: Params, JsonBody(body): JsonBody) ->
     json(&change(&api, ConfigChange::put(entry), &params).await?)
 }
 
-pub(super) async fn delete(api: Api, Path((kind, name)): Path<(String, String)>, params: Params) -> Reply {
-    let made = change(&api, ConfigChange::delete(key(&kind, &name, &params)?), &params).await?;
-    if params.has("cas") { json(&made) } else { json(&json!({})) }
+pub(super) async fn delete(
+    api: Api,
+    Path((kind, name)): Path<(String, String)>,
+    params: Params,
+) -> Reply {
+    let made = change(
+        &api,
+        ConfigChange::delete(key(&kind, &name, &params)?),
+        &params,
+    )
+    .await?;
+    if params.has("cas") {
+        json(&made)
+    } else {
+        json(&json!({}))
+    }
 }
 
 /// Several changes, all or none.
@@ -92,30 +131,61 @@ pub(crate) async fn apply(api: Api, body: JsonBody) -> Reply {
 }
 
 pub(crate) fn changes(body: &JsonBody) -> Result<Vec<ConfigChange>> {
-    each("", body.strict::<Vec<ConfigChangeJson>>()?, |ConfigChangeJson { write, delete, if_index }| {
-        let change = match (write, delete) {
-            (Some(entry), None) => ConfigChange::put(entry),
-            (None, Some(EntryName { kind, namespace, partition, name })) => ConfigChange::delete(
-                ConfigKey::new(kind, &name)?.in_namespace(&namespace.to_string())?.in_partition(&partition),
-            ),
-            _ => return Err(error!(Invalid, "exactly one of Write and Delete is required")),
-        };
-        Ok(ConfigChange { if_index, ..change })
-    })
+    each(
+        "",
+        body.strict::<Vec<ConfigChangeJson>>()?,
+        |ConfigChangeJson {
+             write,
+             delete,
+             if_index,
+         }| {
+            let change = match (write, delete) {
+                (Some(entry), None) => ConfigChange::put(entry),
+                (
+                    None,
+                    Some(EntryName {
+                        kind,
+                        namespace,
+                        partition,
+                        name,
+                    }),
+                ) => ConfigChange::delete(
+                    ConfigKey::new(kind, &name)?
+                        .in_namespace(&namespace.to_string())?
+                        .in_partition(&partition),
+                ),
+                _ => {
+                    return Err(error!(
+                        Invalid,
+                        "exactly one of Write and Delete is required"
+                    ));
+                }
+            };
+            Ok(ConfigChange { if_index, ..change })
+        },
+    )
 }
 
 /// Those that have entries, or `null` if the host's config cannot list them.
 pub(super) async fn partitions(api: Api, params: Params) -> Reply {
     let open = async {
         let known = api.mesh.parts.config.partitions().await?;
-        Ok(known.map_or_else(|| Watch::fixed(None), |known| known.map(|all| Some(all.clone()))))
+        Ok(known.map_or_else(
+            || Watch::fixed(None),
+            |known| known.map(|all| Some(all.clone())),
+        ))
     };
     let (rights, sees_all) = (api.rights.clone(), api.rights.is_workload_at_home());
     api.block(&params, open, move |known| {
         // A gateway must know where to look for what is exported to its partition.
-        let seen =
-            |partition: &&Partition| sees_all || rights.allow(Level::Read, Resource::Mesh.of(partition));
-        RenderedResponse::json(&known.as_ref().map(|all| Vec::from_iter(all.iter().filter(seen))))
+        let seen = |partition: &&Partition| {
+            sees_all || rights.allow(Level::Read, Resource::Mesh.of(partition))
+        };
+        RenderedResponse::json(
+            &known
+                .as_ref()
+                .map(|all| Vec::from_iter(all.iter().filter(seen))),
+        )
     })
     .await
 }
@@ -123,8 +193,13 @@ pub(super) async fn partitions(api: Api, params: Params) -> Reply {
 /// With wildcards and groups expanded.
 pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
     let open = async {
-        let (exports, registered) = (api.mesh.exports().watch().await?, api.mesh.catalog().services().await?);
-        Ok(exports.combine(&registered, |exports, registered| (exports.clone(), registered.clone())))
+        let (exports, registered) = (
+            api.mesh.exports().watch().await?,
+            api.mesh.catalog().services().await?,
+        );
+        Ok(exports.combine(&registered, |exports, registered| {
+            (exports.clone(), registered.clone())
+        }))
     };
     let home = api.partition().clone();
     api.block(&params, open, move |(exports, registered)| {
@@ -135,12 +210,24 @@ pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
                 None => ("Partitions", audience.partition.as_str()),
             };
             for service in exports.selected(&audience, &home, registered) {
-                consumers.entry(service).or_default().entry(list).or_default().push(name.into());
+                consumers
+                    .entry(service)
+                    .or_default()
+                    .entry(list)
+                    .or_default()
+                    .push(name.into());
             }
         }
-        RenderedResponse::list(consumers.into_iter().map(|(ServiceKey { name, namespace, .. }, consumers)| {
-            json!({"Service": name, "Namespace": namespace, "Consumers": consumers})
-        }))
+        RenderedResponse::list(consumers.into_iter().map(
+            |(
+                ServiceKey {
+                    name, namespace, ..
+                },
+                consumers,
+            )| {
+                json!({"Service": name, "Namespace": namespace, "Consumers": consumers})
+            },
+        ))
     })
     .await
 }
@@ -148,7 +235,9 @@ pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
 /// `false` if `?cas=` lost its race.
 async fn change(api: &Api, change: ConfigChange, params: &Params) -> Result<bool> {
     let (config, key, if_index) = (api.mesh.config(), change.key.clone(), params.number("cas")?);
-    let Err(error) = config.apply([ConfigChange { if_index, ..change }]).await else { return Ok(true) };
+    let Err(error) = config.apply([ConfigChange { if_index, ..change }]).await else {
+        return Ok(true);
+    };
     let index = Option::as_ref(&config.get(key).await?.get()).map_or(0, ConfigEntry::modify_index);
     if error.kind() == ErrorKind::Conflict && if_index.is_some_and(|expected| expected != index) {
         Ok(false)

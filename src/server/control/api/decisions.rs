@@ -16,9 +16,19 @@ use crate::{
 };
 
 pub(crate) async fn check(api: Api, params: Params) -> Reply {
-    let key = |name| ServiceSelector::of(&params, name)?.key(api.partition()).at(name);
+    let key = |name| {
+        ServiceSelector::of(&params, name)?
+            .key(api.partition())
+            .at(name)
+    };
     let (source, destination) = (key("source")?, key("destination")?);
-    let policy = api.mesh.in_partition(&destination.partition).intentions().policy(&destination).await?.get();
+    let policy = api
+        .mesh
+        .in_partition(&destination.partition)
+        .intentions()
+        .policy(&destination)
+        .await?
+        .get();
     json(&json!({"Allowed": policy.decide(&source).is_allowed()}))
 }
 
@@ -27,17 +37,22 @@ pub(crate) async fn check(api: Api, params: Params) -> Reply {
 pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply {
     let (destination, uri) = question(&params, &body)?;
     let id: SpiffeId = uri.parse().at("ClientCertURI")?;
-    id.service().ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
-    let (trust, policy) =
-        (trust_of(&api, &destination).await?, api.mesh.intentions().policy(&destination).await?.get());
-    let (authorized, reason) =
-        match trust.voucher(&id).and_then(|(peer, _)| id.caller_key(peer, &destination.partition)) {
-            Ok(caller) => {
-                let decision = policy.decide(&caller);
-                (decision.is_allowed(), format!("{caller} is {decision}"))
-            }
-            Err(error) => (false, error.to_string()),
-        };
+    id.service()
+        .ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
+    let (trust, policy) = (
+        trust_of(&api, &destination).await?,
+        api.mesh.intentions().policy(&destination).await?.get(),
+    );
+    let (authorized, reason) = match trust
+        .voucher(&id)
+        .and_then(|(peer, _)| id.caller_key(peer, &destination.partition))
+    {
+        Ok(caller) => {
+            let decision = policy.decide(&caller);
+            (decision.is_allowed(), format!("{caller} is {decision}"))
+        }
+        Err(error) => (false, error.to_string()),
+    };
     json(&json!({"Authorized": authorized, "Reason": reason}))
 }
 
@@ -51,12 +66,23 @@ pub(super) fn question(params: &Params, body: &JsonBody) -> Result<(ServiceKey, 
         #[serde(rename = "ClientCertURI")]
         uri: String,
     }
-    let Question { target, namespace, uri } = body.lenient()?;
-    Ok((params.scope()?.service(namespace.map_or(params.namespace(), Ok)?, target), uri))
+    let Question {
+        target,
+        namespace,
+        uri,
+    } = body.lenient()?;
+    Ok((
+        params
+            .scope()?
+            .service(namespace.map_or(params.namespace(), Ok)?, target),
+        uri,
+    ))
 }
 
 async fn trust_of(api: &Api, service: &ServiceKey) -> Result<Trust> {
-    let (exports, bundles) =
-        (api.mesh.exports().watch().await?.get(), api.mesh.peerings().bundles().await?.get());
+    let (exports, bundles) = (
+        api.mesh.exports().watch().await?.get(),
+        api.mesh.peerings().bundles().await?.get(),
+    );
     Ok(exports.trust_of(service, &api.mesh.identity().roots().await?.get(), &bundles))
 }

@@ -45,45 +45,99 @@ enum Which {
 
 pub(crate) async fn list(api: Api, params: Params) -> Reply {
     let (config, rights) = (api.mesh.config(), api.rights.clone());
-    api.block(&params, config.list(ConfigKind::ServiceIntentions), move |entries| {
-        RenderedResponse::json(&in_order(readable(entries, &rights)))
-    })
+    api.block(
+        &params,
+        config.list(ConfigKind::ServiceIntentions),
+        move |entries| RenderedResponse::json(&in_order(readable(entries, &rights))),
+    )
     .await
 }
 
 pub(crate) async fn read(api: Api, Path(which): Path<String>, params: Params) -> Reply {
-    let (which, config) = (Which::parse(&which, &params, api.partition())?, api.mesh.config());
+    let (which, config) = (
+        Which::parse(&which, &params, api.partition())?,
+        api.mesh.config(),
+    );
     let rights = api.rights.clone();
     let render = move |entries: &Vec<ConfigEntry>| {
         which
             .find(entries, &rights)
-            .map_or_else(RenderedResponse::from, |found| RenderedResponse::json(&found))
+            .map_or_else(RenderedResponse::from, |found| {
+                RenderedResponse::json(&found)
+            })
     };
-    api.block(&params, config.list(ConfigKind::ServiceIntentions), render).await
+    api.block(&params, config.list(ConfigKind::ServiceIntentions), render)
+        .await
 }
 
 pub(super) async fn create(api: Api, params: Params, body: JsonBody) -> Reply {
     let id = uuid::Uuid::new_v4().to_string();
-    replace(&api, None, Some(Intention { id: id.clone(), ..read_body(&params, &body)? })).await?;
+    replace(
+        &api,
+        None,
+        Some(Intention {
+            id: id.clone(),
+            ..read_body(&params, &body)?
+        }),
+    )
+    .await?;
     json(&json!({"ID": id}))
 }
 
-pub(crate) async fn update(api: Api, Path(which): Path<String>, params: Params, body: JsonBody) -> Reply {
-    let (which, given) = (Which::parse(&which, &params, api.partition())?, read_body(&params, &body)?);
-    let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get(), &api.rights);
+pub(crate) async fn update(
+    api: Api,
+    Path(which): Path<String>,
+    params: Params,
+    body: JsonBody,
+) -> Reply {
+    let (which, given) = (
+        Which::parse(&which, &params, api.partition())?,
+        read_body(&params, &body)?,
+    );
+    let found = which.find(
+        &api.mesh
+            .config()
+            .list(ConfigKind::ServiceIntentions)
+            .await?
+            .get(),
+        &api.rights,
+    );
     match which {
         Which::Id(id) => {
-            replace(&api, Some(found?), Some(Intention { id: id.clone(), ..given })).await?;
+            replace(
+                &api,
+                Some(found?),
+                Some(Intention {
+                    id: id.clone(),
+                    ..given
+                }),
+            )
+            .await?;
             json(&json!({"ID": id}))
         }
         Which::Ends(ends, home) => {
             check_ends_agree(&given, &ends, &home)?;
-            let Intention { description, action, permissions, meta, jwt, .. } = given;
+            let Intention {
+                description,
+                action,
+                permissions,
+                meta,
+                jwt,
+                ..
+            } = given;
             let id = found.as_ref().map(|old| old.id.clone()).unwrap_or_default();
             replace(
                 &api,
                 found.ok(),
-                Some(Intention { id, description, action, permissions, meta, jwt, ..*ends }),
+                Some(Intention {
+                    id,
+                    description,
+                    action,
+                    permissions,
+                    meta,
+                    jwt,
+                    ..*ends
+                }),
             )
             .await?;
             json(&true)
@@ -93,7 +147,14 @@ pub(crate) async fn update(api: Api, Path(which): Path<String>, params: Params, 
 
 pub(super) async fn delete(api: Api, Path(which): Path<String>, params: Params) -> Reply {
     let which = Which::parse(&which, &params, api.partition())?;
-    let found = which.find(&api.mesh.config().list(ConfigKind::ServiceIntentions).await?.get(), &api.rights);
+    let found = which.find(
+        &api.mesh
+            .config()
+            .list(ConfigKind::ServiceIntentions)
+            .await?
+            .get(),
+        &api.rights,
+    );
     if found.is_ok() || matches!(which, Which::Id(_)) {
         replace(&api, Some(found?), None).await?;
     }
@@ -106,7 +167,11 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         "source" => true,
         "destination" => false,
         other => {
-            return Err(error!(Invalid, "{} is not source or destination", Quoted(other)).at("by").into());
+            return Err(
+                error!(Invalid, "{} is not source or destination", Quoted(other))
+                    .at("by")
+                    .into(),
+            );
         }
     };
     params.required("name")?;
@@ -115,21 +180,42 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         .map(|name| Ok((name.to_owned(), ServiceSelector::parse(name).at("name")?)))
         .collect::<Result<Vec<_>>>()?;
     let home = api.partition().clone();
-    let destinations = names.iter().map(|(_, party)| party.key(&home).ok().filter(|_| !by_source)).collect();
+    let destinations = names
+        .iter()
+        .map(|(_, party)| party.key(&home).ok().filter(|_| !by_source))
+        .collect();
     let rights = api.rights.clone();
     let render = move |(entries, groups): &(Vec<ConfigEntry>, Vec<ConfigEntry>)| {
-        let seen = entries.iter().filter(|entry| !by_source || rights.see_entry(entry.key()));
+        let seen = entries
+            .iter()
+            .filter(|entry| !by_source || rights.see_entry(entry.key()));
         let all = in_order(seen.flat_map(|entry| expanded(entry, groups)));
         let matches = names.iter().map(|(name, party)| {
-            (name, all.iter().filter(|it| party.is_covered_by(it, by_source, &home)).collect::<Vec<_>>())
+            (
+                name,
+                all.iter()
+                    .filter(|it| party.is_covered_by(it, by_source, &home))
+                    .collect::<Vec<_>>(),
+            )
         });
         RenderedResponse::json(&matches.collect::<BTreeMap<_, _>>())
     };
-    let mut response = api.block(&params, relevant_entries(&api, destinations), render).await?;
-    let default = api.mesh.intentions().policy("consul").await?.get().default_action().to_string();
-    response
-        .headers_mut()
-        .extend(HeaderValue::try_from(default).ok().map(|default| (DEFAULT_POLICY_HEADER, default)));
+    let mut response = api
+        .block(&params, relevant_entries(&api, destinations), render)
+        .await?;
+    let default = api
+        .mesh
+        .intentions()
+        .policy("consul")
+        .await?
+        .get()
+        .default_action()
+        .to_string();
+    response.headers_mut().extend(
+        HeaderValue::try_from(default)
+            .ok()
+            .map(|default| (DEFAULT_POLICY_HEADER, default)),
+    );
     Ok(response)
 }
 
@@ -146,20 +232,36 @@ async fn relevant_entries(
             .await?
             .combine(&groups, |all, groups| (all.clone(), groups.clone())));
     };
-    let (keys, mut entries) =
-        (destinations.iter().flat_map(covering_keys).collect::<BTreeSet<_>>(), Vec::new());
+    let (keys, mut entries) = (
+        destinations
+            .iter()
+            .flat_map(covering_keys)
+            .collect::<BTreeSet<_>>(),
+        Vec::new(),
+    );
     for key in keys {
         entries.push(config.get(key).await?);
     }
     Ok(Watch::derive((entries, groups), |(entries, groups)| {
-        (entries.iter().filter_map(|entry| Option::clone(entry)).collect(), Vec::clone(&groups))
+        (
+            entries
+                .iter()
+                .filter_map(|entry| Option::clone(entry))
+                .collect(),
+            Vec::clone(&groups),
+        )
     }))
 }
 
 /// A misspelt `SourcePeer` would grant to the local service of that name, so unknown keys are refused.
 pub(crate) fn read_body(params: &Params, body: &JsonBody) -> Result<Intention> {
-    let given: Intention =
-        body.strict_but(&["Hash", "CreatedAt", "UpdatedAt", "DefaultAddr", "DefaultPort"])?;
+    let given: Intention = body.strict_but(&[
+        "Hash",
+        "CreatedAt",
+        "UpdatedAt",
+        "DefaultAddr",
+        "DefaultPort",
+    ])?;
     params.expect_namespace(&given.destination_namespace.to_string())?;
     Ok(given)
 }
@@ -167,7 +269,11 @@ pub(crate) fn read_body(params: &Params, body: &JsonBody) -> Result<Intention> {
 /// A body may leave out what the query says, but may not say anything else.
 fn check_ends_agree(body: &Intention, query: &Intention, home: &Partition) -> Result<()> {
     fn agrees<T: Default + PartialEq>(field: &str, in_body: &T, in_query: &T) -> Result<()> {
-        ensure!(is_default(in_body) || in_body == in_query, Invalid.at(field), "differs from the query");
+        ensure!(
+            is_default(in_body) || in_body == in_query,
+            Invalid.at(field),
+            "differs from the query"
+        );
         Ok(())
     }
     agrees("SourceName", &body.source_name, &query.source_name)?;
@@ -179,8 +285,16 @@ fn check_ends_agree(body: &Intention, query: &Intention, home: &Partition) -> Re
         &query.source_partition,
     )?;
     agrees("SourceSamenessGroup", &body.source_sameness_group, &None)?;
-    agrees("DestinationName", &body.destination_name, &query.destination_name)?;
-    agrees("DestinationNS", &body.destination_namespace, &query.destination_namespace)
+    agrees(
+        "DestinationName",
+        &body.destination_name,
+        &query.destination_name,
+    )?;
+    agrees(
+        "DestinationNS",
+        &body.destination_namespace,
+        &query.destination_namespace,
+    )
 }
 
 /// Takes `old` out of its entry and puts `new` in, in one write.
@@ -188,7 +302,9 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
     new.iter().try_for_each(Intention::check_supported)?;
     let split = |intention: Intention| intention.split(api.partition());
     let (old, new) = (old.map(split).transpose()?, new.map(split).transpose()?);
-    let Some((key, _)) = old.as_ref().or(new.as_ref()) else { return Ok(()) };
+    let Some((key, _)) = old.as_ref().or(new.as_ref()) else {
+        return Ok(());
+    };
     api.rights.need(Level::Write, Object::entry(key))?;
     ensure!(
         new.as_ref().is_none_or(|new| new.0 == *key),
@@ -196,11 +312,19 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
         "cannot be changed; make a new intention"
     );
     let edit = |entry: Option<&ConfigEntry>| {
-        let mut body = entry.and_then(ConfigEntry::as_intentions).cloned().unwrap_or_default();
-        body.sources
-            .retain(|source| old.as_ref().is_none_or(|(_, old)| old.identity(key) != source.identity(key)));
+        let mut body = entry
+            .and_then(ConfigEntry::as_intentions)
+            .cloned()
+            .unwrap_or_default();
+        body.sources.retain(|source| {
+            old.as_ref()
+                .is_none_or(|(_, old)| old.identity(key) != source.identity(key))
+        });
         if let Some((_, new)) = &new {
-            let duplicate = body.sources.iter().any(|source| source.identity(key) == new.identity(key));
+            let duplicate = body
+                .sources
+                .iter()
+                .any(|source| source.identity(key) == new.identity(key));
             ensure!(
                 !duplicate,
                 Conflict,
@@ -222,22 +346,35 @@ fn in_order(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
 }
 
 fn readable(entries: &[ConfigEntry], rights: &Authorizer) -> impl Iterator<Item = Intention> {
-    entries.iter().filter(|entry| rights.see_entry(entry.key())).flat_map(flatten)
+    entries
+        .iter()
+        .filter(|entry| rights.see_entry(entry.key()))
+        .flat_map(flatten)
 }
 
 fn flatten(entry: &ConfigEntry) -> impl Iterator<Item = Intention> {
-    entry.as_intentions().into_iter().flat_map(|body| &body.sources).map(|source| single(entry, source))
+    entry
+        .as_intentions()
+        .into_iter()
+        .flat_map(|body| &body.sources)
+        .map(|source| single(entry, source))
 }
 
 fn expanded(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<Intention> {
-    let sources = entry.as_intentions().into_iter().flat_map(|body| &body.sources);
+    let sources = entry
+        .as_intentions()
+        .into_iter()
+        .flat_map(|body| &body.sources);
     let per_origin = sources.flat_map(|source| {
-        origins(source, entry.key(), groups).into_iter().map(|Scope { partition, peer }| Intention {
-            source_partition: Some(partition).filter(|partition| partition != entry.key().partition()),
-            source_peer: peer,
-            source_sameness_group: None,
-            ..single(entry, source)
-        })
+        origins(source, entry.key(), groups)
+            .into_iter()
+            .map(|Scope { partition, peer }| Intention {
+                source_partition: Some(partition)
+                    .filter(|partition| partition != entry.key().partition()),
+                source_peer: peer,
+                source_sameness_group: None,
+                ..single(entry, source)
+            })
     });
     per_origin.collect()
 }
@@ -245,7 +382,11 @@ fn expanded(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<Intention> {
 fn single(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
     let key = entry.key();
     Intention {
-        id: if source.legacy_id.is_empty() { derived_id(key, source) } else { source.legacy_id.clone() },
+        id: if source.legacy_id.is_empty() {
+            derived_id(key, source)
+        } else {
+            source.legacy_id.clone()
+        },
         description: source.description.clone(),
         source_namespace: source.namespace_in(key),
         source_name: Some(source.name.clone()),
@@ -282,8 +423,10 @@ impl Which {
             Invalid.at("ns"),
             "write it in the names, as namespace/name"
         );
-        let (source, destination) =
-            (ServiceSelector::of(params, "source")?, ServiceSelector::of(params, "destination")?);
+        let (source, destination) = (
+            ServiceSelector::of(params, "source")?,
+            ServiceSelector::of(params, "destination")?,
+        );
         ensure!(
             destination.peer.is_none() && destination.elsewhere(home).is_none(),
             Invalid.at("destination"),
@@ -305,12 +448,17 @@ impl Which {
 
     fn find(&self, entries: &[ConfigEntry], rights: &Authorizer) -> Result<Intention> {
         let ends = |intention: &Intention, home| {
-            intention.clone().split(home).ok().map(|(key, source)| (source.identity(&key), key))
+            intention
+                .clone()
+                .split(home)
+                .ok()
+                .map(|(key, source)| (source.identity(&key), key))
         };
         let found = readable(entries, rights).find(|intention| match self {
             Self::Id(id) => intention.id == *id,
             Self::Ends(wanted, home) => {
-                intention.source_name == wanted.source_name && ends(intention, home) == ends(wanted, home)
+                intention.source_name == wanted.source_name
+                    && ends(intention, home) == ends(wanted, home)
             }
         });
         found.ok_or_else(|| error!(NotFound, "there is no such intention"))

@@ -83,13 +83,19 @@ pub(crate) async fn read(api: ServerApi, key: Option<Path<String>>, params: Para
     let (key, space) = (key.map(|key| key.0).unwrap_or_default(), params.space()?);
     let is_listing = params.has("recurse") || params.has("keys");
     check_key(&key, is_listing)?;
-    if is_listing { list(&api, space, key, &params).await } else { read_one(&api, space, key, &params).await }
+    if is_listing {
+        list(&api, space, key, &params).await
+    } else {
+        read_one(&api, space, key, &params).await
+    }
 }
 
 async fn read_one(api: &ServerApi, space: KvScope, key: String, params: &Params) -> Reply {
     let (table, raw, name) = (api.server.kv.table.clone(), params.has("raw"), key.clone());
     let open = async {
-        Ok(table.watch_entry(&space, &key).map(move |change| table.entry(&space, &key).ok_or(*change)))
+        Ok(table
+            .watch_entry(&space, &key)
+            .map(move |change| table.entry(&space, &key).ok_or(*change)))
     };
     let render = move |found: &Result<KvRecord, u64>| match found {
         Ok(entry) if raw => RenderedResponse {
@@ -101,16 +107,25 @@ async fn read_one(api: &ServerApi, space: KvScope, key: String, params: &Params)
             ..RenderedResponse::list([KvItem::new(&name, entry)])
         },
         // It may have come and gone since it was last asked for, and a listing may have shown it.
-        Err(change) => RenderedResponse { age: ResponseVersion::Change(*change), ..nothing() },
+        Err(change) => RenderedResponse {
+            age: ResponseVersion::Change(*change),
+            ..nothing()
+        },
     };
     let response = api.block(params, open, render).await?;
-    let as_text = [(CONTENT_TYPE, "text/plain"), (CONTENT_SECURITY_POLICY, "sandbox")];
+    let as_text = [
+        (CONTENT_TYPE, "text/plain"),
+        (CONTENT_SECURITY_POLICY, "sandbox"),
+    ];
     Ok((raw.then_some(as_text), response).into_response())
 }
 
 async fn list(api: &ServerApi, space: KvScope, prefix: String, params: &Params) -> Reply {
     let (table, rights) = (api.server.kv.table.clone(), api.rights.clone());
-    let (only_keys, separator) = (params.has("keys"), params.text("separator").map(String::from));
+    let (only_keys, separator) = (
+        params.has("keys"),
+        params.text("separator").map(String::from),
+    );
     let changes = table.watch_entries(&space, &prefix);
     let render = move |_: &u64| {
         let mut entries = table.entries(&space, &prefix);
@@ -119,12 +134,20 @@ async fn list(api: &ServerApi, space: KvScope, prefix: String, params: &Params) 
             return nothing();
         }
         if !only_keys {
-            return RenderedResponse::list(entries.iter().map(|(key, entry)| KvItem::new(key, entry)));
+            return RenderedResponse::list(
+                entries.iter().map(|(key, entry)| KvItem::new(key, entry)),
+            );
         }
         let end = |key: &str| {
-            separator.as_ref().and_then(|it| Some(prefix.len() + key[prefix.len()..].find(it)? + it.len()))
+            separator
+                .as_ref()
+                .and_then(|it| Some(prefix.len() + key[prefix.len()..].find(it)? + it.len()))
         };
-        let mut keys = Vec::from_iter(entries.iter().map(|(key, _)| &key[..end(key).unwrap_or(key.len())]));
+        let mut keys = Vec::from_iter(
+            entries
+                .iter()
+                .map(|(key, _)| &key[..end(key).unwrap_or(key.len())]),
+        );
         keys.dedup();
         RenderedResponse::json(&keys)
     };
@@ -137,52 +160,101 @@ pub(crate) async fn write(
     params: Params,
     RawBody(value): RawBody,
 ) -> Reply {
-    let asked = [("cas", Verb::Cas), ("acquire", Verb::Lock), ("release", Verb::Unlock)];
+    let asked = [
+        ("cas", Verb::Cas),
+        ("acquire", Verb::Lock),
+        ("release", Verb::Unlock),
+    ];
     let verb = one_verb(&params, &asked)?.unwrap_or(Verb::Set);
-    let session = params.text("acquire").or(params.text("release")).unwrap_or_default().into();
+    let session = params
+        .text("acquire")
+        .or(params.text("release"))
+        .unwrap_or_default()
+        .into();
     let flags = params.number("flags")?.unwrap_or(0);
-    change(&api, &params, KvOperation { value, flags, session, ..operation(verb, key, &params)? }).await
+    change(
+        &api,
+        &params,
+        KvOperation {
+            value,
+            flags,
+            session,
+            ..operation(verb, key, &params)?
+        },
+    )
+    .await
 }
 
 pub(super) async fn delete(api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
-    let verb = one_verb(&params, &[("cas", Verb::DeleteCas), ("recurse", Verb::DeleteTree)])?;
-    change(&api, &params, operation(verb.unwrap_or(Verb::Delete), key, &params)?).await
+    let verb = one_verb(
+        &params,
+        &[("cas", Verb::DeleteCas), ("recurse", Verb::DeleteTree)],
+    )?;
+    change(
+        &api,
+        &params,
+        operation(verb.unwrap_or(Verb::Delete), key, &params)?,
+    )
+    .await
 }
 
 pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> Reply {
     let space = params.space()?;
-    let operations = each("", body.lenient::<Vec<TxnOperation>>()?, |step| step.operation(&space))?;
+    let operations = each("", body.lenient::<Vec<TxnOperation>>()?, |step| {
+        step.operation(&space)
+    })?;
     let visible = |key: &str| api.rights.allow(Level::Read, keys(&space).named(key));
     match api
         .server
         .kv
-        .transact(&space, &operations, |operation| check_operation(&api, &space, operation), visible)
+        .transact(
+            &space,
+            &operations,
+            |operation| check_operation(&api, &space, operation),
+            visible,
+        )
         .await?
     {
         Ok(entries) => {
-            let results =
-                Vec::from_iter(entries.iter().map(|(key, entry)| json!({"KV": KvItem::new(key, entry)})));
+            let results = Vec::from_iter(
+                entries
+                    .iter()
+                    .map(|(key, entry)| json!({"KV": KvItem::new(key, entry)})),
+            );
             json(&json!({"Results": results, "Errors": null}))
         }
         Err(failures) => {
             let errors = failures
                 .iter()
                 .map(|(position, error)| json!({"OpIndex": position, "What": error.to_string()}));
-            json_with(StatusCode::CONFLICT, &json!({"Results": null, "Errors": Vec::from_iter(errors)}))
+            json_with(
+                StatusCode::CONFLICT,
+                &json!({"Results": null, "Errors": Vec::from_iter(errors)}),
+            )
         }
     }
 }
 
 /// The route's rule has allowed it.
 async fn change(api: &ServerApi, params: &Params, operation: KvOperation) -> Reply {
-    let failures = api.server.kv.transact(&params.space()?, &[operation], |_| Ok(()), |_| false).await?.err();
-    match failures.into_iter().flatten().next().map(|(_, error)| error) {
+    let failures = api
+        .server
+        .kv
+        .transact(&params.space()?, &[operation], |_| Ok(()), |_| false)
+        .await?
+        .err();
+    match failures
+        .into_iter()
+        .flatten()
+        .next()
+        .map(|(_, error)| error)
+    {
         None => json(&true),
         Some(error) if error.kind() == ErrorKind::Conflict => json(&false),
         // Patroni knows a lost session by this status and the first words.
-        Some(error) if error.kind() == ErrorKind::NotFound => {
-            Err(ErrorResponse(RenderedResponse::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())))
-        }
+        Some(error) if error.kind() == ErrorKind::NotFound => Err(ErrorResponse(
+            RenderedResponse::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+        )),
         Some(error) => Err(error.into()),
     }
 }
@@ -190,16 +262,27 @@ async fn change(api: &ServerApi, params: &Params, operation: KvOperation) -> Rep
 fn one_verb(params: &Params, choices: &[(&str, Verb)]) -> Result<Option<Verb>> {
     let mut given = choices.iter().filter(|(name, _)| params.has(name));
     match (given.next(), given.next()) {
-        (Some((first, _)), Some((second, _))) => {
-            Err(error!(Invalid, "{first} and {second} cannot be used together"))
-        }
+        (Some((first, _)), Some((second, _))) => Err(error!(
+            Invalid,
+            "{first} and {second} cannot be used together"
+        )),
         (only, _) => Ok(only.map(|(_, verb)| *verb)),
     }
 }
 
 fn operation(verb: Verb, key: Option<Path<String>>, params: &Params) -> Result<KvOperation> {
-    let (key, index) = (key.map(|key| key.0).unwrap_or_default(), params.number("cas")?.unwrap_or(0));
-    Ok(KvOperation { verb, key, index, value: Default::default(), flags: 0, session: String::new() })
+    let (key, index) = (
+        key.map(|key| key.0).unwrap_or_default(),
+        params.number("cas")?.unwrap_or(0),
+    );
+    Ok(KvOperation {
+        verb,
+        key,
+        index,
+        value: Default::default(),
+        flags: 0,
+        session: String::new(),
+    })
 }
 
 fn nothing() -> RenderedResponse {
@@ -208,29 +291,72 @@ fn nothing() -> RenderedResponse {
 
 impl TxnOperation {
     fn operation(self, space: &KvScope) -> Result<KvOperation> {
-        ensure!(!is_set(&self.node), Unsupported, "a transaction can change keys only, and not the catalog");
-        let TxnKvOperation { verb, key, value, flags, index, session, namespace, partition } =
-            self.kv.ok_or_else(|| error!(Invalid, "is required").at("KV"))?;
+        ensure!(
+            !is_set(&self.node),
+            Unsupported,
+            "a transaction can change keys only, and not the catalog"
+        );
+        let TxnKvOperation {
+            verb,
+            key,
+            value,
+            flags,
+            index,
+            session,
+            namespace,
+            partition,
+        } = self
+            .kv
+            .ok_or_else(|| error!(Invalid, "is required").at("KV"))?;
         let here = namespace.is_none_or(|it| it == space.namespace)
             && partition.is_none_or(|it| it == space.partition);
-        ensure!(here, Invalid.at("KV"), "must be in the namespace and partition of the query");
-        let value =
-            BASE64_STANDARD.decode(value).map_err(|_| error!(Invalid, "is not base64").at("KV.Value"))?;
-        Ok(KvOperation { verb, key, value: value.into(), flags, index, session })
+        ensure!(
+            here,
+            Invalid.at("KV"),
+            "must be in the namespace and partition of the query"
+        );
+        let value = BASE64_STANDARD
+            .decode(value)
+            .map_err(|_| error!(Invalid, "is not base64").at("KV.Value"))?;
+        Ok(KvOperation {
+            verb,
+            key,
+            value: value.into(),
+            flags,
+            index,
+            session,
+        })
     }
 }
 
 impl<'a> KvItem<'a> {
     fn new(key: &'a str, entry: &'a KvRecord) -> Self {
-        let KvRecord { lock_index, flags, create_index, modify_index, .. } = *entry;
+        let KvRecord {
+            lock_index,
+            flags,
+            create_index,
+            modify_index,
+            ..
+        } = *entry;
         let value = (!entry.value.is_empty()).then(|| BASE64_STANDARD.encode(&entry.value));
-        Self { lock_index, key, flags, value, session: &entry.session, create_index, modify_index }
+        Self {
+            lock_index,
+            key,
+            flags,
+            value,
+            session: &entry.session,
+            create_index,
+            modify_index,
+        }
     }
 }
 
 impl Params {
     pub(super) fn space(&self) -> Result<KvScope> {
-        Ok(KvScope { partition: self.partition.clone(), namespace: self.namespace()? })
+        Ok(KvScope {
+            partition: self.partition.clone(),
+            namespace: self.namespace()?,
+        })
     }
 }
 
@@ -242,14 +368,19 @@ pub(super) fn check_operation(
 ) -> Result<()> {
     match verb {
         Verb::GetTree => api.rights.need_some(Read, keys(space)),
-        Verb::Get | Verb::CheckIndex | Verb::CheckSession => api.rights.need(Read, keys(space).named(key)),
-        Verb::DeleteTree => {
-            api.rights.need(Write, keys(space).named(key)).and(api.rights.need(Write, keys(space).under(key)))
+        Verb::Get | Verb::CheckIndex | Verb::CheckSession => {
+            api.rights.need(Read, keys(space).named(key))
         }
+        Verb::DeleteTree => api
+            .rights
+            .need(Write, keys(space).named(key))
+            .and(api.rights.need(Write, keys(space).under(key))),
         _ => api.rights.need(Write, keys(space).named(key)),
     }
 }
 
 pub(crate) fn keys(space: &KvScope) -> Object<'_> {
-    Resource::Key.of(&space.partition).within(space.namespace.as_str())
+    Resource::Key
+        .of(&space.partition)
+        .within(space.namespace.as_str())
 }

@@ -39,7 +39,10 @@ impl FromRequestParts<Arc<ControlPlane>> for ServerApi {
         parts: &mut Parts,
         server: &Arc<ControlPlane>,
     ) -> Result<Self, ErrorResponse> {
-        Ok(Self { api: Api::from_request_parts(parts, server).await?, server: server.clone() })
+        Ok(Self {
+            api: Api::from_request_parts(parts, server).await?,
+            server: server.clone(),
+        })
     }
 }
 

@@ -41,18 +41,40 @@ pub(crate) async fn heartbeat(api: ServerApi, Path(name): Path<String>, params: 
     }
 }
 
-pub(super) async fn mirror(api: ServerApi, Path(name): Path<String>, RawBody(body): RawBody) -> Reply {
+pub(super) async fn mirror(
+    api: ServerApi,
+    Path(name): Path<String>,
+    RawBody(body): RawBody,
+) -> Reply {
     // serde's own words could quote a token.
-    let state: NodeState = serde_json::from_slice(&body)
-        .map_err(|cause| error!(Invalid, "the body is not a node's state, at byte {}", cause.column()))?;
+    let state: NodeState = serde_json::from_slice(&body).map_err(|cause| {
+        error!(
+            Invalid,
+            "the body is not a node's state, at byte {}",
+            cause.column()
+        )
+    })?;
     let (server, datacenter) = (&api.server, api.mesh.datacenter().to_string());
-    let node = Node { datacenter, ..Node::new(&name, &state.address) };
+    let node = Node {
+        datacenter,
+        ..Node::new(&name, &state.address)
+    };
     let rights_of = |token: Option<&Secret>| Ok(server.rights(token)?.0);
-    json(&server.members.mirror((api.partition(), node), state, &api.rights, rights_of).await?)
+    json(
+        &server
+            .members
+            .mirror((api.partition(), node), state, &api.rights, rights_of)
+            .await?,
+    )
 }
 
 pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
-    done(api.server.members.remove(api.partition(), &name, Some(params.required("id")?)).await)
+    done(
+        api.server
+            .members
+            .remove(api.partition(), &name, Some(params.required("id")?))
+            .await,
+    )
 }
 
 /// Every node and instance that the token may see, imports included. It is rendered for each caller and not
@@ -64,7 +86,14 @@ pub(crate) async fn view(api: ServerApi, params: Params) -> Reply {
         .table
         .watch_everything()
         .combine(&cluster.stored.imports.watch_changes(), |a, b| (*a, *b));
-    let version = || format!("{}-{:?}-{}", cluster.servers.id(), changes.get(), api.rights.fingerprint());
+    let version = || {
+        format!(
+            "{}-{:?}-{}",
+            cluster.servers.id(),
+            changes.get(),
+            api.rights.fingerprint()
+        )
+    };
     let is_news = |version: &String| Some(version.as_str()) != params.text("hash");
     let current = api.park(&params, changes.clone(), version, is_news).await?;
     if !is_news(&current) {
@@ -74,15 +103,38 @@ pub(crate) async fn view(api: ServerApi, params: Params) -> Reply {
     let mut overview = api.catalog.replica.settled(|index| {
         // Copying holds up the replica, which a stranger must not be able to do.
         if api.rights.are_none() {
-            return CatalogSnapshot { index, nodes: Vec::new(), instances: Vec::new() };
+            return CatalogSnapshot {
+                index,
+                nodes: Vec::new(),
+                instances: Vec::new(),
+            };
         }
         let nodes = api.catalog.table.nodes(partition);
-        let scopes = peerings.iter().map(|it| Scope::new(partition.clone(), Some(it.name.clone())));
-        let imports = scopes.flat_map(|scope| Vec::clone(&cluster.stored.imports.watch_all(scope).get()));
-        let instances = nodes.iter().flat_map(|view| view.instances.clone()).chain(imports).collect();
-        CatalogSnapshot { index, nodes: nodes.into_iter().map(|view| view.node).collect(), instances }
+        let scopes = peerings
+            .iter()
+            .map(|it| Scope::new(partition.clone(), Some(it.name.clone())));
+        let imports =
+            scopes.flat_map(|scope| Vec::clone(&cluster.stored.imports.watch_all(scope).get()));
+        let instances = nodes
+            .iter()
+            .flat_map(|view| view.instances.clone())
+            .chain(imports)
+            .collect();
+        CatalogSnapshot {
+            index,
+            nodes: nodes.into_iter().map(|view| view.node).collect(),
+            instances,
+        }
     });
-    overview.nodes.retain(|node| api.rights.see_node(partition, &node.name));
-    overview.instances.retain(|instance| api.rights.see_instance(instance));
-    Ok(([(HASH_HEADER, current)], RenderedResponse::json(&overview.without_definitions())).into_response())
+    overview
+        .nodes
+        .retain(|node| api.rights.see_node(partition, &node.name));
+    overview
+        .instances
+        .retain(|instance| api.rights.see_instance(instance));
+    Ok((
+        [(HASH_HEADER, current)],
+        RenderedResponse::json(&overview.without_definitions()),
+    )
+        .into_response())
 }

@@ -29,12 +29,21 @@ const UPLOAD_TIMEOUT: Duration = Duration::from_secs(1800);
 pub(crate) async fn leader(api: ServerApi) -> Reply {
     let roster = api.server.cluster.servers.roster().get();
     let leader = roster.leading().filter(|_| api.role.stale_for().is_none());
-    json(&leader.map(|leader| address(&api, leader)).transpose()?.unwrap_or_default())
+    json(
+        &leader
+            .map(|leader| address(&api, leader))
+            .transpose()?
+            .unwrap_or_default(),
+    )
 }
 
 pub(super) async fn peers(api: ServerApi) -> Reply {
     let roster = api.server.cluster.servers.roster().get();
-    let mut addresses = roster.members.values().map(|it| address(&api, it)).collect::<Result<Vec<_>>>()?;
+    let mut addresses = roster
+        .members
+        .values()
+        .map(|it| address(&api, it))
+        .collect::<Result<Vec<_>>>()?;
     addresses.sort();
     json(&addresses)
 }
@@ -57,19 +66,29 @@ pub(crate) async fn servers(api: ServerApi) -> Reply {
         }))
     };
     let servers = servers.into_iter().map(item).collect::<Result<Vec<_>>>()?;
-    json(&json!({"Servers": servers, "Index": api.catalog.replica.index(), "Format": roster.common_format()}))
+    json(
+        &json!({"Servers": servers, "Index": api.catalog.replica.index(), "Format": roster.common_format()}),
+    )
 }
 
 pub(crate) async fn members(api: ServerApi) -> Reply {
     let mut all = api.server.members.roll.all();
     all.retain(|it| {
-        (it.is_server() || it.partition == *api.partition()) && api.rights.see_node(api.partition(), &it.name)
+        (it.is_server() || it.partition == *api.partition())
+            && api.rights.see_node(api.partition(), &it.name)
     });
-    json(&Vec::from_iter(all.iter().map(|member| member_item(&api, member))))
+    json(&Vec::from_iter(
+        all.iter().map(|member| member_item(&api, member)),
+    ))
 }
 
 pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Reply {
-    done(api.server.members.remove(api.partition(), &node, None).await)
+    done(
+        api.server
+            .members
+            .remove(api.partition(), &node, None)
+            .await,
+    )
 }
 
 pub(super) async fn save(api: ServerApi) -> Reply {
@@ -79,15 +98,32 @@ pub(super) async fn save(api: ServerApi) -> Reply {
 }
 
 pub(super) async fn restore(api: ServerApi, upload: Upload) -> Reply {
-    let (server, archive) = (&api.server, upload.read(Archive::MAX_BYTES, UPLOAD_TIMEOUT).await?);
-    snapshot::restore(&api.catalog.replica, archive, api.mesh.datacenter(), server.heeds_acls).await?;
+    let (server, archive) = (
+        &api.server,
+        upload.read(Archive::MAX_BYTES, UPLOAD_TIMEOUT).await?,
+    );
+    snapshot::restore(
+        &api.catalog.replica,
+        archive,
+        api.mesh.datacenter(),
+        server.heeds_acls,
+    )
+    .await?;
     // It is tried again in the background if it fails.
     _ = server.members.attend(&api.agents.node).await;
     done(Ok(()))
 }
 
 pub(crate) fn address(api: &ServerApi, server: &ServerRecord) -> Result<String> {
-    let member = api.server.members.roll.member(&Partition::default(), &server.node);
+    let member = api
+        .server
+        .members
+        .roll
+        .member(&Partition::default(), &server.node);
     let own = member.and_then(|member| HostPort::new(&member.address, member.port).ok());
-    Ok(own.as_ref().or(server.addresses.first()).map(ToString::to_string).unwrap_or_default())
+    Ok(own
+        .as_ref()
+        .or(server.addresses.first())
+        .map(ToString::to_string)
+        .unwrap_or_default())
 }

@@ -42,11 +42,22 @@ async fn statuses(
     let wanted = move |peering: &Peering| only.as_ref().is_none_or(|name| peering.name == **name);
     let (all, selected) = (api.mesh.peerings().list().await?, wanted.clone());
     let indexes = move |all: &Vec<Peering>| {
-        all.iter().filter(|it| selected(it)).map(|it| it.particulars.modify_index).collect::<Vec<_>>()
+        all.iter()
+            .filter(|it| selected(it))
+            .map(|it| it.particulars.modify_index)
+            .collect::<Vec<_>>()
     };
-    let (_, index) =
-        api.wait_for_index(params, async { Ok(all.map(indexes)) }, RenderedResponse::json).await?;
-    Ok(indexed(render(all.get().iter().filter(|it| wanted(it)).collect()), index))
+    let (_, index) = api
+        .wait_for_index(
+            params,
+            async { Ok(all.map(indexes)) },
+            RenderedResponse::json,
+        )
+        .await?;
+    Ok(indexed(
+        render(all.get().iter().filter(|it| wanted(it)).collect()),
+        index,
+    ))
 }
 
 pub(super) async fn act(api: Api, Path(action): Path<String>, body: JsonBody) -> Reply {
@@ -73,7 +84,11 @@ pub(super) async fn act(api: Api, Path(action): Path<String>, body: JsonBody) ->
             api.mesh.peerings().establish_with(request).await?;
             json(&json!({}))
         }
-        _ => Err(error!(NotFound, "a POST goes to /v1/peering/token or /v1/peering/establish").into()),
+        _ => Err(error!(
+            NotFound,
+            "a POST goes to /v1/peering/token or /v1/peering/establish"
+        )
+        .into()),
     }
 }
 

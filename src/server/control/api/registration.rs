@@ -58,13 +58,18 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
     let namespace = request.namespace(&params)?;
     if let Some(service) = &request.service {
         api.rights.need_to_register(service)?;
-        api.catalog.cancel_removal(&key(&api, &request.node, &namespace, &service.id));
+        api.catalog
+            .cancel_removal(&key(&api, &request.node, &namespace, &service.id));
     }
     let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace);
-    let outcome = api.rights.write_on_node(&api.catalog, (api.partition(), &request.node), plan).await;
+    let outcome = api
+        .rights
+        .write_on_node(&api.catalog, (api.partition(), &request.node), plan)
+        .await;
     for check in request.all_checks().map(as_stored) {
         let instance = key(&api, &request.node, &namespace, &check.service_id);
-        api.catalog.track_check_write(&CheckOwner::of(&check, &instance), &check, &outcome);
+        api.catalog
+            .track_check_write(&CheckOwner::of(&check, &instance), &check, &outcome);
     }
     outcome?;
     json(&true)
@@ -82,9 +87,12 @@ impl CatalogRegistration {
             if service.id.is_empty() {
                 service.id = service.name.to_string();
             }
-            api.agents.check_spared(api.partition(), &request.node, Some(&service.id))?;
+            api.agents
+                .check_spared(api.partition(), &request.node, Some(&service.id))?;
             // Go clients send an empty proxy and zero weights for "none".
-            service.proxy.take_if(|proxy| proxy.destination_service_name.is_none());
+            service
+                .proxy
+                .take_if(|proxy| proxy.destination_service_name.is_none());
             if service.weights.passing == 0 && service.weights.warning == 0 {
                 service.weights = Weights::default();
             }
@@ -93,11 +101,16 @@ impl CatalogRegistration {
     }
 
     pub(crate) fn namespace(&self, params: &Params) -> Result<Namespace> {
-        self.service.as_ref().map_or(params.namespace(), |service| Ok(service.namespace.clone()))
+        self.service
+            .as_ref()
+            .map_or(params.namespace(), |service| Ok(service.namespace.clone()))
     }
 
     pub(super) fn all_checks(&self) -> impl Iterator<Item = &Check> {
-        Some(&self.check).filter(|check| !is_default(*check)).into_iter().chain(&self.checks)
+        Some(&self.check)
+            .filter(|check| !is_default(*check))
+            .into_iter()
+            .chain(&self.checks)
     }
 
     pub(super) fn leaves_alone(&self, api: &Api, stored: &Node) -> bool {
@@ -106,21 +119,36 @@ impl CatalogRegistration {
 
     fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
         let (catalog, partition) = (&api.catalog, api.partition().clone());
-        let kept = catalog.get_node(writer, &partition, &self.node)?.filter(|_| self.skip_node_update);
+        let kept = catalog
+            .get_node(writer, &partition, &self.node)?
+            .filter(|_| self.skip_node_update);
         let node = kept.map_or_else(|| self.node(api), Ok)?;
         let mut given = BTreeMap::new();
         for check in self.all_checks().map(as_stored) {
-            ensure!(!check.id.is_empty(), Invalid.at("Check.CheckID"), "is required");
+            ensure!(
+                !check.id.is_empty(),
+                Invalid.at("Check.CheckID"),
+                "is required"
+            );
             given.insert(check.id.clone(), check);
         }
         // A node has one check by each ID, so a service loses the one that is now given to another.
         let live = catalog.node(&partition, &self.node);
         let mut losing = Vec::from_iter(given.keys().flat_map(|id| live.with_check(id)));
         losing.retain(|it| it.service.namespace == *namespace);
-        let owners = losing.iter().map(|it| &it.service.id).chain(given.values().map(|it| &it.service_id));
-        let services: BTreeSet<_> =
-            owners.filter(|id| !id.is_empty()).chain(self.service.iter().map(|it| &it.id)).collect();
-        ensure!(services.len() < Writer::MAX_RECORDS, TooLarge.at("Checks"), "are for too many services");
+        let owners = losing
+            .iter()
+            .map(|it| &it.service.id)
+            .chain(given.values().map(|it| &it.service_id));
+        let services: BTreeSet<_> = owners
+            .filter(|id| !id.is_empty())
+            .chain(self.service.iter().map(|it| &it.id))
+            .collect();
+        ensure!(
+            services.len() < Writer::MAX_RECORDS,
+            TooLarge.at("Checks"),
+            "are for too many services"
+        );
         for id in services {
             let old = catalog.get_instance(writer, &key(api, &self.node, namespace, id))?;
             let service = self
@@ -129,21 +157,37 @@ impl CatalogRegistration {
                 .filter(|service| service.id == *id)
                 .or(old.as_ref().map(|old| &old.service));
             let service = service.ok_or_else(|| {
-                error!(Invalid, "there is no service {} on this node", Quoted(id)).at("Check.ServiceID")
+                error!(Invalid, "there is no service {} on this node", Quoted(id))
+                    .at("Check.ServiceID")
             })?;
             let unmentioned = |check: &&Check| !given.contains_key(&check.id);
             let own = given.values().filter(|check| check.service_id == *id);
-            let mut checks: Vec<_> =
-                old.iter().flat_map(Instance::own_checks).filter(unmentioned).chain(own).cloned().collect();
+            let mut checks: Vec<_> = old
+                .iter()
+                .flat_map(Instance::own_checks)
+                .filter(unmentioned)
+                .chain(own)
+                .cloned()
+                .collect();
             checks.sort_by(|a, b| a.id.cmp(&b.id));
-            catalog
-                .put_instance(writer, &Instance { node: node.clone(), service: service.clone(), checks })?;
+            catalog.put_instance(
+                writer,
+                &Instance {
+                    node: node.clone(),
+                    service: service.clone(),
+                    checks,
+                },
+            )?;
         }
         catalog.put_node(writer, &partition, &node, given.values())
     }
 
     fn node(&self, api: &Api) -> Result<Arc<Node>> {
-        ensure!(!self.address.is_empty(), Invalid.at("Address"), "is required");
+        ensure!(
+            !self.address.is_empty(),
+            Invalid.at("Address"),
+            "is required"
+        );
         let node = Node {
             id: self.id.clone(),
             datacenter: api.mesh.datacenter().to_string(),
@@ -168,14 +212,27 @@ impl CatalogDeregistration {
 
 pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Reply {
     let (api, request) = CatalogDeregistration::read(api, &body)?;
-    let (catalog, partition, namespace) =
-        (&api.catalog, api.partition().clone(), request.namespace(&params)?);
-    let CatalogDeregistration { node, service_id, check_id, .. } = request;
+    let (catalog, partition, namespace) = (
+        &api.catalog,
+        api.partition().clone(),
+        request.namespace(&params)?,
+    );
+    let CatalogDeregistration {
+        node,
+        service_id,
+        check_id,
+        ..
+    } = request;
     if service_id.is_some() || check_id.is_none() {
-        api.agents.check_spared(&partition, &node, service_id.as_deref())?;
+        api.agents
+            .check_spared(&partition, &node, service_id.as_deref())?;
     }
     let removed: Instances = match (&service_id, &check_id) {
-        (Some(id), _) => catalog.node(&partition, &node).instance(&namespace, id).into_iter().collect(),
+        (Some(id), _) => catalog
+            .node(&partition, &node)
+            .instance(&namespace, id)
+            .into_iter()
+            .collect(),
         (None, Some(_)) => Vec::new(),
         (None, None) => catalog
             .watch_node(&partition, &node)
@@ -190,16 +247,24 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
     let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
         (Some(id), _) => catalog.delete_instance(writer, &key(&api, &node, &namespace, id)),
         (None, Some(id)) => {
-            let owner = catalog.node(&partition, &node).check(id).and_then(|(_, owner)| Some(owner?.key()));
+            let owner = catalog
+                .node(&partition, &node)
+                .check(id)
+                .and_then(|(_, owner)| Some(owner?.key()));
             let remove = |checks: &mut Vec<Check>| checks.retain(|check| check.id != *id);
-            catalog.edit_checks(writer, (&partition, &node), owner.as_ref(), remove).map(drop)
+            catalog
+                .edit_checks(writer, (&partition, &node), owner.as_ref(), remove)
+                .map(drop)
         }
         (None, None) => {
             catalog.delete_node(writer, &partition, &node);
             Ok(())
         }
     };
-    let outcome = api.rights.write_on_node(catalog, (&partition, &node), plan).await;
+    let outcome = api
+        .rights
+        .write_on_node(catalog, (&partition, &node), plan)
+        .await;
     for instance in &removed {
         catalog.track_removal(&instance.key(), &outcome);
     }
@@ -209,12 +274,25 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
 
 /// A check without an ID is known by its name, and nothing registered this way is run.
 fn as_stored(check: &Check) -> Check {
-    let id = if check.id.is_empty() { &check.name } else { &check.id };
-    Check { id: id.clone(), definition: None, ..check.clone() }
+    let id = if check.id.is_empty() {
+        &check.name
+    } else {
+        &check.id
+    };
+    Check {
+        id: id.clone(),
+        definition: None,
+        ..check.clone()
+    }
 }
 
 fn key(api: &Api, node: &str, namespace: &Namespace, id: &str) -> InstanceKey {
-    InstanceKey::new(Scope::new(api.partition().clone(), None), node, namespace.clone(), id)
+    InstanceKey::new(
+        Scope::new(api.partition().clone(), None),
+        node,
+        namespace.clone(),
+        id,
+    )
 }
 
 /// Unknown keys are ignored here, as Consul does, but not those that would aim the write elsewhere.
@@ -226,12 +304,23 @@ fn placed(api: Api, body: &JsonBody) -> Result<Api> {
         partition: Option<Partition>,
         peer_name: Option<String>,
     }
-    let (Place { datacenter, partition, peer_name }, own) = (body.lenient()?, api.mesh.datacenter());
+    let (
+        Place {
+            datacenter,
+            partition,
+            peer_name,
+        },
+        own,
+    ) = (body.lenient()?, api.mesh.datacenter());
     ensure!(
         datacenter.is_none_or(|name| name.eq_ignore_ascii_case(own.as_str())),
         Invalid.at("Datacenter"),
         "this is {own}"
     );
-    ensure!(peer_name.is_none(), Invalid.at("PeerName"), "only a peering can change a peer's services");
+    ensure!(
+        peer_name.is_none(),
+        Invalid.at("PeerName"),
+        "only a peering can change a peer's services"
+    );
     api.narrowed(&partition.unwrap_or_default())
 }

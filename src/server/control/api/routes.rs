@@ -5,8 +5,8 @@ use std::sync::Arc;
 use axum::Router;
 
 use super::{
-    acl, catalog, certificates, config, decisions, intentions, kv, nodes, operator, peering, registration,
-    rules::*, sessions, traffic,
+    acl, catalog, certificates, config, decisions, intentions, kv, nodes, operator, peering,
+    registration, rules::*, sessions, traffic,
 };
 use crate::{
     consul_api::acl::{Policy, Role, Token},
@@ -24,7 +24,10 @@ use crate::{
 };
 
 pub(crate) fn of_server(api: &Api, server: Arc<ControlPlane>) -> Router {
-    let router = own_node(api).merge(from_memory(api)).merge(from_the_store(api)).with_state(server);
+    let router = own_node(api)
+        .merge(from_memory(api))
+        .merge(from_the_store(api))
+        .with_state(server);
     with_wrong_methods(router).fallback(async |uri: http::Uri| -> Reply {
         Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
     })

@@ -22,15 +22,27 @@ impl ServiceSelector {
     }
 
     pub(crate) fn parse(text: &str) -> Result<Self> {
-        let (peer, text) = match text.strip_prefix("peer:").and_then(|rest| rest.split_once('/')) {
+        let (peer, text) = match text
+            .strip_prefix("peer:")
+            .and_then(|rest| rest.split_once('/'))
+        {
             Some((peer, rest)) => (Some(peer.parse()?), rest),
             None => (None, text),
         };
         let mut parts = text.rsplitn(3, '/');
         let name = parts.next().unwrap_or_default().parse()?;
-        let namespace = parts.next().map(str::parse).transpose()?.unwrap_or_default();
+        let namespace = parts
+            .next()
+            .map(str::parse)
+            .transpose()?
+            .unwrap_or_default();
         let partition = parts.next().map(Partition::or_default).transpose()?;
-        Ok(Self { partition, peer, namespace, name })
+        Ok(Self {
+            partition,
+            peer,
+            namespace,
+            name,
+        })
     }
 
     /// Fails for a wildcard.
@@ -40,8 +52,11 @@ impl ServiceSelector {
             .exact()
             .zip(self.name.exact())
             .ok_or_else(|| error!(Invalid, "* names no one service"))?;
-        Ok(Scope::new(self.partition.as_ref().unwrap_or(home).clone(), self.peer.clone())
-            .service(namespace.clone(), name.clone()))
+        Ok(Scope::new(
+            self.partition.as_ref().unwrap_or(home).clone(),
+            self.peer.clone(),
+        )
+        .service(namespace.clone(), name.clone()))
     }
 
     /// The partition that it names, if that is not `home`.
@@ -56,10 +71,18 @@ impl ServiceSelector {
             (&it.destination_namespace, &it.destination_name)
         };
         let fold = |name: &Pattern<ServiceName>| {
-            name.exact().map(|name| if as_source { name.clone() } else { name.folded() })
+            name.exact().map(|name| {
+                if as_source {
+                    name.clone()
+                } else {
+                    name.folded()
+                }
+            })
         };
         (namespace.is_any() || *namespace == self.namespace)
-            && name.as_ref().is_some_and(|name| name.is_any() || fold(name) == fold(&self.name))
+            && name
+                .as_ref()
+                .is_some_and(|name| name.is_any() || fold(name) == fold(&self.name))
             && if as_source {
                 it.source_peer == self.peer && it.source_partition == self.elsewhere(home)
             } else {

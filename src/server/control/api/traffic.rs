@@ -39,9 +39,18 @@ pub(super) async fn report(api: ServerApi, content: RawBody) -> Reply {
 
 pub(super) fn edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
     let edges: Vec<Edge> = serde_json::from_slice(body).map_err(|cause| {
-        error!(Invalid, "the body is not a list of edges: {}", Quoted(&cause.to_string()))
+        error!(
+            Invalid,
+            "the body is not a list of edges: {}",
+            Quoted(&cause.to_string())
+        )
     })?;
-    let check = |Edge { observer, source, destination, .. }: &Edge| {
+    let check = |Edge {
+                     observer,
+                     source,
+                     destination,
+                     ..
+                 }: &Edge| {
         let is_ours = match observer {
             Observer::Source => source.peer.is_none(),
             Observer::Destination => destination.peer.is_none(),
@@ -61,11 +70,19 @@ pub(super) fn edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
 }
 
 pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
-    let window = params.parsed::<Period>("window")?.map_or(USUAL_WINDOW, Duration::from);
-    let wanted =
-        params.all("layout").next().map(str::parse::<Boxes>).transpose().map_err(|it| it.at("layout"))?;
+    let window = params
+        .parsed::<Period>("window")?
+        .map_or(USUAL_WINDOW, Duration::from);
+    let wanted = params
+        .all("layout")
+        .next()
+        .map(str::parse::<Boxes>)
+        .transpose()
+        .map_err(|it| it.at("layout"))?;
     if window.is_zero() || window > RETENTION {
-        return Err(error!(Invalid, "must be more than 0 and at most 1h").at("window").into());
+        return Err(error!(Invalid, "must be more than 0 and at most 1h")
+            .at("window")
+            .into());
     }
     let mut graph = Graph::new(survey(&api, window).await?);
     if let Some(boxes) = wanted {
@@ -78,27 +95,52 @@ pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
 async fn survey(api: &ServerApi, window: Duration) -> Result<GraphInput> {
     let (parts, home, rights) = (&api.mesh.parts, api.partition(), &api.rights);
     let (edges, time) = api.server.cluster.ledger.window(window, |ends| {
-        ends.iter().any(|end| end.partition == *home) && ends.iter().all(|end| rights.see_service(end))
+        ends.iter().any(|end| end.partition == *home)
+            && ends.iter().all(|end| rights.see_service(end))
     });
     let peerings = api.mesh.peerings().list().await?.get();
     let mut listed = BTreeSet::new();
-    for peer in peerings.iter().map(|peering| Some(peering.name.clone())).chain([None]) {
-        let all = parts.catalog.services(Scope::new(home.clone(), peer)).await?.get();
-        let is_shown =
-            |it: &&ServiceKey| rights.see_service(it) && (it.peer.is_some() || it.name != OWN_SERVICE);
+    for peer in peerings
+        .iter()
+        .map(|peering| Some(peering.name.clone()))
+        .chain([None])
+    {
+        let all = parts
+            .catalog
+            .services(Scope::new(home.clone(), peer))
+            .await?
+            .get();
+        let is_shown = |it: &&ServiceKey| {
+            rights.see_service(it) && (it.peer.is_some() || it.name != OWN_SERVICE)
+        };
         listed.extend(all.iter().filter(is_shown).cloned());
     }
     let sees_peerings = rights.allow(Level::Read, Resource::Peering.of(home));
     let mut survey = GraphInput::new(&api.mesh, (edges, time), listed);
-    survey.peerings.extend(peerings.iter().filter(|_| sees_peerings).cloned());
+    survey
+        .peerings
+        .extend(peerings.iter().filter(|_| sees_peerings).cloned());
     for (service, instances) in &mut survey.services {
-        let mut all = parts.catalog.instances(service.clone()).await?.get().to_vec();
+        let mut all = parts
+            .catalog
+            .instances(service.clone())
+            .await?
+            .get()
+            .to_vec();
         all.retain(|instance| rights.see_instance(instance));
         *instances = all;
     }
-    for (_, destination) in survey.traffic.keys().filter(|(_, destination)| destination.peer.is_none()) {
-        let may_read = rights.see_entry(&ConfigKey::for_service(ConfigKind::ServiceIntentions, destination));
-        if let (Entry::Vacant(place), true) = (survey.policies.entry(destination.clone()), may_read) {
+    for (_, destination) in survey
+        .traffic
+        .keys()
+        .filter(|(_, destination)| destination.peer.is_none())
+    {
+        let may_read = rights.see_entry(&ConfigKey::for_service(
+            ConfigKind::ServiceIntentions,
+            destination,
+        ));
+        if let (Entry::Vacant(place), true) = (survey.policies.entry(destination.clone()), may_read)
+        {
             place.insert(parts.intentions.policy(destination.clone()).await?.get());
         }
     }

@@ -17,7 +17,9 @@ use self::{
 };
 use super::members::Members;
 use crate::{
-    cluster::{ClusterInner, catalog::stored::StoredCatalog, election::Election, store::writer::Writer},
+    cluster::{
+        ClusterInner, catalog::stored::StoredCatalog, election::Election, store::writer::Writer,
+    },
     runtime::{
         error::{Error, Quoted, Result, ensure, error},
         lifecycle::Lifecycle,
@@ -86,7 +88,8 @@ impl Kv {
         });
         kv.catalog.replica.attach(kv.table.clone())?;
         let tended = kv.clone();
-        kv.servers.lead(lifecycle, move |_| tended.clone().tend_sessions());
+        kv.servers
+            .lead(lifecycle, move |_| tended.clone().tend_sessions());
         Ok(kv)
     }
 
@@ -105,14 +108,22 @@ impl Kv {
             TooLarge,
             "{count} operations are over the limit of {MAX_OPERATIONS}"
         );
-        operations.iter().try_for_each(|operation| check_key(&operation.key, operation.verb.is_on_tree()))?;
-        let allowed =
-            operations.iter().filter(|operation| allow(operation).is_ok()).map(|operation| operation.verb);
+        operations
+            .iter()
+            .try_for_each(|operation| check_key(&operation.key, operation.verb.is_on_tree()))?;
+        let allowed = operations
+            .iter()
+            .filter(|operation| allow(operation).is_ok())
+            .map(|operation| operation.verb);
         let verbs = Vec::from_iter(allowed);
         let writes = verbs.iter().any(|verb| {
             !matches!(
                 verb,
-                Verb::Get | Verb::GetTree | Verb::CheckIndex | Verb::CheckSession | Verb::CheckNotExists
+                Verb::Get
+                    | Verb::GetTree
+                    | Verb::CheckIndex
+                    | Verb::CheckSession
+                    | Verb::CheckNotExists
             )
         });
         let is_on_trees = writes && verbs.iter().any(|verb| verb.is_on_tree());
@@ -121,14 +132,19 @@ impl Kv {
             false => (None, Some(self.trees.read().await)),
         };
         let plan = |writer: &mut Writer<'_>| {
-            let (mut draft, mut results, mut failures) = (KvTransaction::new(writer), Vec::new(), Vec::new());
+            let (mut draft, mut results, mut failures) =
+                (KvTransaction::new(writer), Vec::new(), Vec::new());
             for (position, operation) in operations.iter().enumerate() {
                 match allow(operation).and_then(|()| self.carry_out(&mut draft, space, operation)) {
-                    Ok(entries) => results.extend(entries.into_iter().filter(|(key, _)| visible(key))),
+                    Ok(entries) => {
+                        results.extend(entries.into_iter().filter(|(key, _)| visible(key)))
+                    }
                     Err(error) => failures.push((position, error)),
                 }
-                let size: usize =
-                    results.iter().map(|(key, entry)| 128 + key.len() + entry.value.len()).sum();
+                let size: usize = results
+                    .iter()
+                    .map(|(key, entry)| 128 + key.len() + entry.value.len())
+                    .sum();
                 ensure!(
                     size <= MAX_RESULT_BYTES,
                     TooLarge,
@@ -144,10 +160,13 @@ impl Kv {
             self.order(writer, is_on_trees && verbs.len() > 1);
             Ok(Ok(results))
         };
-        let (mut outcome, revision): (TxnOutcome, _) = self.catalog.replica.write_numbered(plan).await?;
+        let (mut outcome, revision): (TxnOutcome, _) =
+            self.catalog.replica.write_numbered(plan).await?;
         let entries = outcome.iter_mut().flatten().map(|(_, entry)| entry);
         let indexes = entries.flat_map(|entry| [&mut entry.create_index, &mut entry.modify_index]);
-        indexes.filter(|index| **index == PENDING).for_each(|index| *index = revision);
+        indexes
+            .filter(|index| **index == PENDING)
+            .for_each(|index| *index = revision);
         Ok(outcome)
     }
 
@@ -166,13 +185,31 @@ impl Kv {
         space: &KvScope,
         operation: &KvOperation,
     ) -> Result<Vec<(String, KvRecord)>> {
-        let KvOperation { verb, key: name, value, flags, index, session } = operation;
+        let KvOperation {
+            verb,
+            key: name,
+            value,
+            flags,
+            index,
+            session,
+        } = operation;
         let (key, shown) = (space.entry_key(name), Quoted(name));
-        let old = if verb.is_on_tree() { None } else { draft.get(&key)? };
-        let holder = old.as_ref().map(|old| old.session.clone()).unwrap_or_default();
+        let old = if verb.is_on_tree() {
+            None
+        } else {
+            draft.get(&key)?
+        };
+        let holder = old
+            .as_ref()
+            .map(|old| old.session.clone())
+            .unwrap_or_default();
         let lock_index = old.as_ref().map_or(0, |old| old.lock_index);
-        let is_at_index = *index != PENDING && old.as_ref().map_or(0, |old| old.modify_index) == *index;
-        let existing = || old.clone().ok_or_else(|| error!(Conflict, "key {shown} doesn't exist"));
+        let is_at_index =
+            *index != PENDING && old.as_ref().map_or(0, |old| old.modify_index) == *index;
+        let existing = || {
+            old.clone()
+                .ok_or_else(|| error!(Conflict, "key {shown} doesn't exist"))
+        };
         let new = |session, lock_index| KvRecord {
             value: value.clone(),
             flags: *flags,
@@ -196,15 +233,20 @@ impl Kv {
                     Conflict,
                     "failed to lock key {shown} due to lock delay"
                 );
-                let alive =
-                    draft.writer.get::<Session>(&space.session_key(session))?.is_some_and(|it| !it.ended);
+                let alive = draft
+                    .writer
+                    .get::<Session>(&space.session_key(session))?
+                    .is_some_and(|it| !it.ended);
                 ensure!(alive, NotFound, "invalid session {}", Quoted(session));
                 ensure!(
                     holder.is_empty() || holder == *session,
                     Conflict,
                     "failed to lock key {shown}, lock is already held"
                 );
-                draft.put(&key, new(session.clone(), lock_index + u64::from(holder.is_empty())))?
+                draft.put(
+                    &key,
+                    new(session.clone(), lock_index + u64::from(holder.is_empty())),
+                )?
             }
             Verb::Unlock => {
                 let holds = !holder.is_empty() && holder == *session;
@@ -230,7 +272,11 @@ impl Kv {
             }
             Verb::CheckSession => {
                 let entry = existing()?;
-                ensure!(holder == *session, Conflict, "failed session check for key {shown}");
+                ensure!(
+                    holder == *session,
+                    Conflict,
+                    "failed session check for key {shown}"
+                );
                 entry
             }
             Verb::CheckNotExists => {
@@ -239,7 +285,11 @@ impl Kv {
             }
             Verb::Delete | Verb::DeleteCas => {
                 let may = *verb == Verb::Delete || old.is_none() || is_at_index;
-                ensure!(may, Conflict, "failed to delete key {shown}, index is stale");
+                ensure!(
+                    may,
+                    Conflict,
+                    "failed to delete key {shown}, index is stale"
+                );
                 draft.delete(&key);
                 return Ok(Vec::new());
             }
@@ -248,7 +298,13 @@ impl Kv {
                 return Ok(Vec::new());
             }
         };
-        Ok(vec![(name.clone(), KvRecord { value: Bytes::new(), ..entry })])
+        Ok(vec![(
+            name.clone(),
+            KvRecord {
+                value: Bytes::new(),
+                ..entry
+            },
+        )])
     }
 }
 
@@ -260,6 +316,10 @@ impl Verb {
 
 pub(super) fn check_key(key: &str, is_prefix: bool) -> Result<()> {
     ensure!(is_prefix || !key.is_empty(), Invalid, "the key is missing");
-    ensure!(key.len() <= MAX_KEY_BYTES, TooLarge, "the key is over {MAX_KEY_BYTES} bytes");
+    ensure!(
+        key.len() <= MAX_KEY_BYTES,
+        TooLarge,
+        "the key is over {MAX_KEY_BYTES} bytes"
+    );
     Ok(())
 }

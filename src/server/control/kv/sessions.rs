@@ -57,21 +57,35 @@ pub(crate) enum Behavior {
 
 impl Session {
     pub(super) fn decode(record: &Record) -> Result<Self> {
-        Ok(Self { create_index: record.create_index, modify_index: record.create_index, ..record.json()? })
+        Ok(Self {
+            create_index: record.create_index,
+            modify_index: record.create_index,
+            ..record.json()?
+        })
     }
 
     /// Twice the TTL, which Consul's clients count on.
     fn patience(&self) -> Option<Duration> {
-        self.ttl.parse::<Period>().ok().map(|ttl| 2 * ttl.0).filter(|patience| !patience.is_zero())
+        self.ttl
+            .parse::<Period>()
+            .ok()
+            .map(|ttl| 2 * ttl.0)
+            .filter(|patience| !patience.is_zero())
     }
 }
 
 impl Kv {
     pub(crate) async fn create_session(&self, space: &KvScope, session: Session) -> Result<String> {
-        let session =
-            Session { id: uuid::Uuid::new_v4().to_string(), partition: space.partition.clone(), ..session };
+        let session = Session {
+            id: uuid::Uuid::new_v4().to_string(),
+            partition: space.partition.clone(),
+            ..session
+        };
         self.check_ties(&session)?;
-        self.catalog.replica.write(|writer| writer.put(&space.session_key(&session.id), &session)).await?;
+        self.catalog
+            .replica
+            .write(|writer| writer.put(&space.session_key(&session.id), &session))
+            .await?;
         Ok(session.id)
     }
 
@@ -79,9 +93,15 @@ impl Kv {
     /// just renewed.
     pub(crate) async fn renew_session(&self, space: &KvScope, id: &str) -> Result<Option<Session>> {
         let renew = |writer: &mut Writer<'_>| {
-            let session = writer.record(&space.session_key(id)).map(Session::decode).transpose()?;
+            let session = writer
+                .record(&space.session_key(id))
+                .map(Session::decode)
+                .transpose()?;
             let session = session.filter(|session| !session.ended);
-            if session.as_ref().is_some_and(|session| session.patience().is_some()) {
+            if session
+                .as_ref()
+                .is_some_and(|session| session.patience().is_some())
+            {
                 writer.rewrite(&format!("{RENEWALS}{id}"), Default::default(), 0);
             }
             Ok(session)
@@ -97,10 +117,12 @@ impl Kv {
     pub(crate) async fn end_failed_sessions(&self) -> Result<()> {
         let mut failed = self.table.sessions_under(SESSIONS);
         failed.retain(|(_, session)| session.ended || self.check_ties(session).is_err());
-        join_all(Vec::from_iter(failed.iter().map(|(key, _)| self.end(key, |_, _| Ok(true)))))
-            .await
-            .into_iter()
-            .collect()
+        join_all(Vec::from_iter(
+            failed.iter().map(|(key, _)| self.end(key, |_, _| Ok(true))),
+        ))
+        .await
+        .into_iter()
+        .collect()
     }
 
     /// The leader's task. Every session has its full time again from the start of the term, and from the end of a
@@ -112,7 +134,9 @@ impl Kv {
             .table
             .watch_sessions()
             .combine(&self.catalog.table.watch_everything(), |a, b| (*a, *b))
-            .combine(&write_failure, |counts, failure| (*counts, failure.is_some()));
+            .combine(&write_failure, |counts, failure| {
+                (*counts, failure.is_some())
+            });
         let mut renewable_since = clock.now();
         loop {
             if write_failure.get().is_some() {
@@ -134,7 +158,8 @@ impl Kv {
         let deadline = |session: &Session| {
             Some(self.table.heard(&session.id)?.max(renewable_since) + session.patience()?)
         };
-        let has_lapsed = |session: &Session| deadline(session).is_some_and(|it| it <= self.table.clock.now());
+        let has_lapsed =
+            |session: &Session| deadline(session).is_some_and(|it| it <= self.table.clock.now());
         let is_due = |writer: &mut Writer<'_>, session: &Session| {
             self.servers.fence(writer)?;
             writer.record(&format!("{RENEWALS}{}", session.id));
@@ -144,31 +169,54 @@ impl Kv {
         let lapsed = all.iter().filter(|(_, session)| has_lapsed(session));
         let outcomes = join_all(Vec::from_iter(lapsed.map(|(key, _)| self.end(key, is_due)))).await;
         outcomes.into_iter().collect::<Result<()>>()?;
-        Ok(all.iter().filter_map(|(_, session)| deadline(session)).min())
+        Ok(all
+            .iter()
+            .filter_map(|(_, session)| deadline(session))
+            .min())
     }
 
     fn check_ties(&self, session: &Session) -> Result<()> {
         let is_server = self.members.is_live_server(&session.node);
-        let mut ties = session.node_checks.iter().filter(|id| !is_server || *id != LIVENESS_CHECK).peekable();
+        let mut ties = session
+            .node_checks
+            .iter()
+            .filter(|id| !is_server || *id != LIVENESS_CHECK)
+            .peekable();
         if is_server && ties.peek().is_none() {
             return Ok(());
         }
         let node = self.catalog.node(&session.partition, &session.node);
-        ensure!(node.get().is_some(), Invalid.at("Node"), "there is no node {}", Quoted(&session.node));
+        ensure!(
+            node.get().is_some(),
+            Invalid.at("Node"),
+            "there is no node {}",
+            Quoted(&session.node)
+        );
         ties.try_for_each(|id| {
-            let (check, _) = node
-                .check(id)
-                .ok_or_else(|| error!(Invalid, "the node has no check {}", Quoted(id)).at("Checks"))?;
-            ensure!(check.status != Health::Critical, Invalid.at("Checks"), "{} is critical", Quoted(id));
+            let (check, _) = node.check(id).ok_or_else(|| {
+                error!(Invalid, "the node has no check {}", Quoted(id)).at("Checks")
+            })?;
+            ensure!(
+                check.status != Health::Critical,
+                Invalid.at("Checks"),
+                "{} is critical",
+                Quoted(id)
+            );
             Ok(())
         })
     }
 
     /// A session can hold more keys than one write can change. So it is first marked as ended, which
     /// stops it from taking more, and is deleted only once it holds none.
-    async fn end(&self, key: &str, is_due: impl Fn(&mut Writer<'_>, &Session) -> Result<bool>) -> Result<()> {
+    async fn end(
+        &self,
+        key: &str,
+        is_due: impl Fn(&mut Writer<'_>, &Session) -> Result<bool>,
+    ) -> Result<()> {
         let step = |writer: &mut Writer<'_>| {
-            let Some(session) = writer.get::<Session>(key)? else { return Ok(false) };
+            let Some(session) = writer.get::<Session>(key)? else {
+                return Ok(false);
+            };
             if !session.ended && !is_due(writer, &session)? {
                 return Ok(false);
             }
@@ -178,15 +226,30 @@ impl Kv {
                 return writer.delete(key).map(|()| false);
             }
             for key in held {
-                let Some(entry) = writer.record(&key).map(KvRecord::decode).transpose()? else { continue };
+                let Some(entry) = writer.record(&key).map(KvRecord::decode).transpose()? else {
+                    continue;
+                };
                 match session.behavior {
-                    Behavior::Release => {
-                        writer.set(&key, Some(KvRecord { session: String::new(), ..entry }.encode()))?
-                    }
+                    Behavior::Release => writer.set(
+                        &key,
+                        Some(
+                            KvRecord {
+                                session: String::new(),
+                                ..entry
+                            }
+                            .encode(),
+                        ),
+                    )?,
                     Behavior::Delete => writer.delete(&key)?,
                 }
             }
-            writer.put(key, &Session { ended: true, ..session })?;
+            writer.put(
+                key,
+                &Session {
+                    ended: true,
+                    ..session
+                },
+            )?;
             self.order(writer, false);
             Ok(true)
         };

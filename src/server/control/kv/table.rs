@@ -104,39 +104,68 @@ impl KvRecord {
     }
 
     pub(super) fn decode(record: &Record) -> Result<Self> {
-        let (mut value, cut_short) = (record.payload.clone(), |_| error!(Internal, "it is cut short"));
+        let (mut value, cut_short) = (record.payload.clone(), |_| {
+            error!(Internal, "it is cut short")
+        });
         let flags = value.try_get_u64().map_err(cut_short)?;
         let lock_index = value.try_get_u64().map_err(cut_short)?;
         let length = value.try_get_u8().map_err(cut_short)?.into();
         ensure!(length <= value.len(), Internal, "it is cut short");
         let session = String::from_utf8_lossy(&value.split_to(length)).into();
-        let Record { create_index, modify_index, .. } = *record;
-        Ok(Self { value, flags, lock_index, session, create_index, modify_index })
+        let Record {
+            create_index,
+            modify_index,
+            ..
+        } = *record;
+        Ok(Self {
+            value,
+            flags,
+            lock_index,
+            session,
+            create_index,
+            modify_index,
+        })
     }
 }
 
 impl KvTable {
     pub(crate) fn new(clock: &RunningClock) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), clock: clock.clone() })
+        Arc::new(Self {
+            state: Mutex::default(),
+            clock: clock.clone(),
+        })
     }
 
     pub(crate) fn entry(&self, space: &KvScope, key: &str) -> Option<KvRecord> {
-        self.state.lock().entries.get(space.entry_key(key).as_str()).cloned()
+        self.state
+            .lock()
+            .entries
+            .get(space.entry_key(key).as_str())
+            .cloned()
     }
 
     /// In order of key.
     pub(crate) fn entries(&self, space: &KvScope, prefix: &str) -> Vec<(String, KvRecord)> {
         let (state, prefix) = (self.state.lock(), space.entry_key(prefix));
-        under(&state.entries, &prefix).map(|(key, entry)| (user_key(key).into(), entry.clone())).collect()
+        under(&state.entries, &prefix)
+            .map(|(key, entry)| (user_key(key).into(), entry.clone()))
+            .collect()
     }
 
     pub(crate) fn session(&self, space: &KvScope, id: &str) -> Option<Arc<Session>> {
-        self.state.lock().sessions.get(space.session_key(id).as_str()).filter(|it| !it.ended).cloned()
+        self.state
+            .lock()
+            .sessions
+            .get(space.session_key(id).as_str())
+            .filter(|it| !it.ended)
+            .cloned()
     }
 
     pub(crate) fn sessions(&self, space: &KvScope) -> Vec<Arc<Session>> {
         let all = self.sessions_under(&space.session_key("")).into_iter();
-        all.map(|(_, session)| session).filter(|session| !session.ended).collect()
+        all.map(|(_, session)| session)
+            .filter(|session| !session.ended)
+            .collect()
     }
 
     pub(crate) fn watch_entry(&self, space: &KvScope, key: &str) -> Watch<u64> {
@@ -155,7 +184,9 @@ impl KvTable {
 
     /// Ended ones too.
     pub(super) fn sessions_under(&self, prefix: &str) -> Vec<(Arc<str>, Arc<Session>)> {
-        under(&self.state.lock().sessions, prefix).map(|(key, it)| (key.clone(), it.clone())).collect()
+        under(&self.state.lock().sessions, prefix)
+            .map(|(key, it)| (key.clone(), it.clone()))
+            .collect()
     }
 
     pub(super) fn heard(&self, session: &str) -> Option<Uptime> {
@@ -163,15 +194,32 @@ impl KvTable {
     }
 
     pub(super) fn is_delayed(&self, key: &str) -> bool {
-        self.state.lock().delays.get(key).is_some_and(|end| Instant::now() < *end)
+        self.state
+            .lock()
+            .delays
+            .get(key)
+            .is_some_and(|end| Instant::now() < *end)
     }
 
     pub(super) fn held_by(&self, session: &str, at_most: usize) -> Vec<Arc<str>> {
-        self.state.lock().held.get(session).into_iter().flatten().take(at_most).cloned().collect()
+        self.state
+            .lock()
+            .held
+            .get(session)
+            .into_iter()
+            .flatten()
+            .take(at_most)
+            .cloned()
+            .collect()
     }
 
     fn watch(&self, prefix: String) -> Watch<u64> {
-        let KvState { changes, prefixes, watched_lengths, .. } = &mut *self.state.lock();
+        let KvState {
+            changes,
+            prefixes,
+            watched_lengths,
+            ..
+        } = &mut *self.state.lock();
         watched_lengths.insert(prefix.len());
         prefixes.watch(prefix, &Arc::default(), || *changes)
     }
@@ -202,13 +250,23 @@ impl Table for KvTable {
             state.set_entry(key, entry);
         }
         for id in renewed {
-            state.heard.get_mut(id).into_iter().for_each(|heard| *heard = now);
+            state
+                .heard
+                .get_mut(id)
+                .into_iter()
+                .for_each(|heard| *heard = now);
         }
         state.changes += 1;
         for Update { key, .. } in updates {
             state.keys.refresh(key, batch, || state.changes);
-            for prefix in state.watched_lengths.range(..=key.len()).filter_map(|length| key.get(..*length)) {
-                state.prefixes.refresh(&prefix.into(), batch, || state.changes);
+            for prefix in state
+                .watched_lengths
+                .range(..=key.len())
+                .filter_map(|length| key.get(..*length))
+            {
+                state
+                    .prefixes
+                    .refresh(&prefix.into(), batch, || state.changes);
             }
         }
         Ok(())
@@ -220,14 +278,24 @@ impl KvState {
     fn set_session(&mut self, key: &Arc<str>, session: Option<Session>, uptime: Uptime) {
         let now = Instant::now();
         let old = self.sessions.remove(key);
-        if let Some(old) = old.as_ref().filter(|_| session.as_ref().is_none_or(|new| new.ended)) {
+        if let Some(old) = old
+            .as_ref()
+            .filter(|_| session.as_ref().is_none_or(|new| new.ended))
+        {
             let end = now + Duration::from_nanos(old.lock_delay).min(MAX_LOCK_DELAY);
             self.delays.retain(|_, end| now < *end);
-            self.delays.extend(self.held.get(&old.id).into_iter().flatten().map(|key| (key.clone(), end)));
+            self.delays.extend(
+                self.held
+                    .get(&old.id)
+                    .into_iter()
+                    .flatten()
+                    .map(|key| (key.clone(), end)),
+            );
             self.heard.remove(&old.id);
         }
         if let Some(session) = session {
-            self.heard.extend((!session.ended).then(|| (session.id.clone(), uptime)));
+            self.heard
+                .extend((!session.ended).then(|| (session.id.clone(), uptime)));
             self.sessions.insert(key.clone(), Arc::new(session));
         }
     }
@@ -242,13 +310,19 @@ impl KvState {
         }
         let Some(entry) = entry else { return };
         if !entry.session.is_empty() {
-            self.held.entry(entry.session.clone()).or_default().insert(key.clone());
+            self.held
+                .entry(entry.session.clone())
+                .or_default()
+                .insert(key.clone());
         }
         self.entries.insert(key.clone(), entry);
     }
 }
 
-fn under<'a, T>(map: &'a BTreeMap<Arc<str>, T>, prefix: &str) -> impl Iterator<Item = (&'a Arc<str>, &'a T)> {
+fn under<'a, T>(
+    map: &'a BTreeMap<Arc<str>, T>,
+    prefix: &str,
+) -> impl Iterator<Item = (&'a Arc<str>, &'a T)> {
     let from = map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
     from.take_while(move |(key, _)| key.starts_with(prefix))
 }

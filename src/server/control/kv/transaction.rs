@@ -17,7 +17,11 @@ pub(super) struct KvTransaction<'w, 'a> {
 
 impl<'w, 'a> KvTransaction<'w, 'a> {
     pub(super) fn new(writer: &'w mut Writer<'a>) -> Self {
-        Self { writer, changes: BTreeMap::new(), cleared: BTreeSet::new() }
+        Self {
+            writer,
+            changes: BTreeMap::new(),
+            cleared: BTreeSet::new(),
+        }
     }
 
     pub(super) fn get(&mut self, key: &str) -> Result<Option<KvRecord>> {
@@ -32,15 +36,26 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
         let untouched = |key: &str| !self.changes.contains_key(key) && !self.is_cleared(key);
         let stored = self.writer.scan(prefix).filter(|(key, _)| untouched(key));
         let stored = stored.map(|(key, record)| Ok((key.to_string(), KvRecord::decode(record)?)));
-        let changed = self.changes.iter().filter(|(key, _)| key.starts_with(prefix));
-        stored.chain(changed.filter_map(|(key, entry)| Some(Ok((key.clone(), entry.clone()?))))).collect()
+        let changed = self
+            .changes
+            .iter()
+            .filter(|(key, _)| key.starts_with(prefix));
+        stored
+            .chain(changed.filter_map(|(key, entry)| Some(Ok((key.clone(), entry.clone()?)))))
+            .collect()
     }
 
     /// Returns `entry` with its indexes, which stay as they are if nothing else differs.
     pub(super) fn put(&mut self, key: &str, entry: KvRecord) -> Result<KvRecord> {
         let old = self.get(key)?;
-        let indexes = old.as_ref().map_or((PENDING, PENDING), |old| (old.create_index, old.modify_index));
-        let mut entry = KvRecord { create_index: indexes.0, modify_index: indexes.1, ..entry };
+        let indexes = old.as_ref().map_or((PENDING, PENDING), |old| {
+            (old.create_index, old.modify_index)
+        });
+        let mut entry = KvRecord {
+            create_index: indexes.0,
+            modify_index: indexes.1,
+            ..entry
+        };
         if old.as_ref() != Some(&entry) {
             entry.modify_index = PENDING;
             self.changes.insert(key.into(), Some(entry.clone()));
@@ -58,14 +73,29 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
     }
 
     pub(super) fn finish(self) -> Result<()> {
-        let Self { writer, changes, cleared } = self;
-        let kept = Vec::from_iter(changes.iter().filter(|(_, new)| new.is_some()).map(|(key, _)| key));
+        let Self {
+            writer,
+            changes,
+            cleared,
+        } = self;
+        let kept = Vec::from_iter(
+            changes
+                .iter()
+                .filter(|(_, new)| new.is_some())
+                .map(|(key, _)| key),
+        );
         let spares_kept = |prefix: &&str| !kept.iter().any(|key| key.starts_with(prefix));
         // A store cannot put a key and delete a prefix of it at once, so delete around those that are put.
         let mut branches = BTreeSet::new();
         for prefix in &cleared {
-            for (key, _) in writer.scan(prefix).filter(|(key, _)| !changes.contains_key(&***key)) {
-                match (prefix.len()..=key.len()).filter_map(|end| key.get(..end)).find(spares_kept) {
+            for (key, _) in writer
+                .scan(prefix)
+                .filter(|(key, _)| !changes.contains_key(&***key))
+            {
+                match (prefix.len()..=key.len())
+                    .filter_map(|end| key.get(..end))
+                    .find(spares_kept)
+                {
                     Some(branch) => _ = branches.insert(branch),
                     None => writer.delete(key)?,
                 }
@@ -74,7 +104,9 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
         branches.into_iter().for_each(|branch| writer.clear(branch));
         for (key, change) in &changes {
             match change {
-                Some(entry) if entry.create_index == PENDING => writer.rewrite(key, entry.encode(), 0),
+                Some(entry) if entry.create_index == PENDING => {
+                    writer.rewrite(key, entry.encode(), 0)
+                }
                 Some(entry) => writer.rewrite(key, entry.encode(), entry.create_index),
                 None => writer.delete(key)?,
             }

@@ -18,12 +18,19 @@ const FORGET_CHECK_INTERVAL: Duration = Duration::from_secs(3600);
 
 impl Members {
     pub(super) fn hear_from(&self, member: &Member) {
-        self.last_heard.lock().insert(member.key(), self.clock.now());
+        self.last_heard
+            .lock()
+            .insert(member.key(), self.clock.now());
     }
 
     /// Whether `member` has not called this server for `period` of the time in which the server was running.
     fn is_silent(&self, member: &Member, period: Duration) -> bool {
-        let heard = self.last_heard.lock().get(&member.key()).copied().unwrap_or_default();
+        let heard = self
+            .last_heard
+            .lock()
+            .get(&member.key())
+            .copied()
+            .unwrap_or_default();
         member.key() != self.own.key() && self.clock.now() >= heard + period
     }
 
@@ -39,14 +46,21 @@ impl Members {
             let mut lapsed = self.roll.without_lease();
             lapsed.retain(|member| {
                 member.key() != self.own.key()
-                    && member.failed_since.is_none_or(|since| clock::since(since) >= FORGET_AFTER)
+                    && member
+                        .failed_since
+                        .is_none_or(|since| clock::since(since) >= FORGET_AFTER)
             });
             let due = lapsed.iter().filter(|member| self.is_silent(member, LEASE));
-            let outcomes = join_all(Vec::from_iter(due.map(|member| self.give_up_on(member)))).await;
+            let outcomes =
+                join_all(Vec::from_iter(due.map(|member| self.give_up_on(member)))).await;
             if let Some(error) = outcomes.into_iter().find_map(Result::err) {
                 log::limited!(warn, %error, "cannot record that a node has failed");
             }
-            let interval = if lapsed.is_empty() { FORGET_CHECK_INTERVAL } else { HEARTBEAT / 4 };
+            let interval = if lapsed.is_empty() {
+                FORGET_CHECK_INTERVAL
+            } else {
+                HEARTBEAT / 4
+            };
             _ = tokio::time::timeout(interval, changes.changed()).await;
         }
     }
@@ -71,10 +85,14 @@ impl Members {
                 continue;
             }
             let outcome = self.catalog.replica.probe_writes().await;
-            for member in members.iter().filter(|member| outcome.is_err() && self.is_silent(member, LEASE)) {
+            for member in members
+                .iter()
+                .filter(|member| outcome.is_err() && self.is_silent(member, LEASE))
+            {
                 for partition in self.partitions_of(member) {
                     let node = CheckOwner::node(&partition, &member.name);
-                    self.catalog.track_check_write(&node, &liveness(Health::Critical), &outcome);
+                    self.catalog
+                        .track_check_write(&node, &liveness(Health::Critical), &outcome);
                 }
             }
         }
@@ -88,21 +106,30 @@ impl Members {
         for partition in self.partitions_of(member) {
             let mark = |writer: &mut Writer<'_>| {
                 if is_still_gone(writer)? {
-                    let fail = |checks: &mut Vec<Check>| upsert(checks, &liveness(Health::Critical));
-                    self.catalog.edit_checks(writer, (&partition, &member.name), None, fail)?;
+                    let fail =
+                        |checks: &mut Vec<Check>| upsert(checks, &liveness(Health::Critical));
+                    self.catalog
+                        .edit_checks(writer, (&partition, &member.name), None, fail)?;
                 }
                 Ok(())
             };
             self.servers.write(mark).await?;
         }
         if member.failed_since.is_none() {
-            tracing::warn!(node = member.name, "a node has stopped renewing its lease, and is critical");
+            tracing::warn!(
+                node = member.name,
+                "a node has stopped renewing its lease, and is critical"
+            );
         }
         let close = |writer: &mut Writer<'_>| match (is_still_gone(writer)?, member.failed_since) {
             (false, _) => Ok(()),
-            (true, None) => {
-                writer.put(&member.key(), &Member { failed_since: Some(clock::now()), ..member.clone() })
-            }
+            (true, None) => writer.put(
+                &member.key(),
+                &Member {
+                    failed_since: Some(clock::now()),
+                    ..member.clone()
+                },
+            ),
             (true, Some(_)) => self.forget(writer, member),
         };
         self.servers.write(close).await

@@ -32,12 +32,24 @@ impl Members {
     pub(crate) async fn mirror(
         &self,
         (partition, node): (&Partition, Node),
-        NodeState { agent_id, port, version, mut checks, services, known_servers, .. }: NodeState,
+        NodeState {
+            agent_id,
+            port,
+            version,
+            mut checks,
+            services,
+            known_servers,
+            ..
+        }: NodeState,
         by: &Authorizer,
         rights_of: impl Fn(Option<&Secret>) -> Result<Authorizer>,
     ) -> Result<SyncResponse> {
         node.validate()?;
-        ensure!(services.len() <= MAX_SERVICES, TooLarge, "a node has over {MAX_SERVICES} services");
+        ensure!(
+            services.len() <= MAX_SERVICES,
+            TooLarge,
+            "a node has over {MAX_SERVICES} services"
+        );
         check_id(&agent_id).at("AgentID")?;
         ensure!(
             version.len() + node.address.len() <= 1024,
@@ -63,13 +75,19 @@ impl Members {
         };
         checks.retain(|check| check.service_id.is_empty() && check.id != LIVENESS_CHECK);
         checks.push(liveness(Health::Passing));
-        let outcome = self.store_state(&member, Arc::new(node), &checks, &services, by, rights_of).await;
-        let is_known =
-            self.roll.member(partition, &member.name).is_some_and(|known| known.agent_id == member.agent_id);
+        let outcome = self
+            .store_state(&member, Arc::new(node), &checks, &services, by, rights_of)
+            .await;
+        let is_known = self
+            .roll
+            .member(partition, &member.name)
+            .is_some_and(|known| known.agent_id == member.agent_id);
         if is_known {
             self.hear_from(&member);
             match &outcome {
-                Ok(_) => self.catalog.forget_unstored_failures(partition, &member.name),
+                Ok(_) => self
+                    .catalog
+                    .forget_unstored_failures(partition, &member.name),
                 Err(_) => self.show_unstored_state(&member, &checks, &services, &outcome),
             }
         }
@@ -84,7 +102,10 @@ impl Members {
         {
             self.catalog.replica.store.revoke_lease(lease).await?;
         }
-        Ok(SyncResponse { refused: outcome?, fingerprint: self.fingerprint(&member) })
+        Ok(SyncResponse {
+            refused: outcome?,
+            fingerprint: self.fingerprint(&member),
+        })
     }
 
     /// Writes what differs from the catalog. Returns why each service that was refused was refused, by its ID.
@@ -100,17 +121,42 @@ impl Members {
         let partition = &member.partition;
         let view_is_stored = !self.catalog.has_unstored_failures(partition, &member.name);
         let view = self.catalog.watch_node(partition, &member.name).get();
-        let stored = Option::as_ref(&view).map(|view| view.instances.as_slice()).unwrap_or_default();
+        let stored = Option::as_ref(&view)
+            .map(|view| view.instances.as_slice())
+            .unwrap_or_default();
 
         // A node that is returning stays critical until its services are as they now are.
-        let is_returning =
-            self.roll.member(partition, &member.name).is_some_and(|it| it.failed_since.is_some());
-        let set_node = |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, checks);
-        self.admit(member, |writer| if is_returning { Ok(()) } else { set_node(writer) }).await?;
+        let is_returning = self
+            .roll
+            .member(partition, &member.name)
+            .is_some_and(|it| it.failed_since.is_some());
+        let set_node =
+            |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, checks);
+        self.admit(member, |writer| {
+            if is_returning {
+                Ok(())
+            } else {
+                set_node(writer)
+            }
+        })
+        .await?;
         let (mut refused, mut kept) = (BTreeMap::new(), HashSet::new());
-        for RegisteredService { service, checks, token } in services {
-            let checks = checks.iter().filter(|check| !check.service_id.is_empty()).cloned().collect();
-            let instance = Instance { node: node.clone(), service: service.clone(), checks };
+        for RegisteredService {
+            service,
+            checks,
+            token,
+        } in services
+        {
+            let checks = checks
+                .iter()
+                .filter(|check| !check.service_id.is_empty())
+                .cloned()
+                .collect();
+            let instance = Instance {
+                node: node.clone(),
+                service: service.clone(),
+                checks,
+            };
             let old = stored.iter().find(|old| old.key() == instance.key());
             let has_checks = |old: &Instance| old.own_checks().eq(&instance.checks);
             let is_defined = old.is_some_and(|old| old.service == instance.service);
@@ -127,7 +173,10 @@ impl Members {
                 if view_is_stored && is_defined && old.is_some_and(|old| has_checks(old)) {
                     return Ok(());
                 }
-                self.write_as(member, |writer| self.catalog.put_instance(writer, &instance)).await
+                self.write_as(member, |writer| {
+                    self.catalog.put_instance(writer, &instance)
+                })
+                .await
             };
             match put.await {
                 Ok(()) => _ = kept.insert(instance.key()),
@@ -137,10 +186,16 @@ impl Members {
                 Err(error) => _ = refused.insert(instance.service.id, error.to_string()),
             }
         }
-        let gone = Vec::from_iter(stored.iter().map(|old| old.key()).filter(|key| !kept.contains(key)));
+        let gone = Vec::from_iter(
+            stored
+                .iter()
+                .map(|old| old.key())
+                .filter(|key| !kept.contains(key)),
+        );
         for part in gone.chunks(Writer::MAX_RECORDS) {
             let delete = |writer: &mut Writer<'_>| {
-                part.iter().try_for_each(|key| self.catalog.delete_instance(writer, key))
+                part.iter()
+                    .try_for_each(|key| self.catalog.delete_instance(writer, key))
             };
             self.write_as(member, delete).await?;
         }
@@ -163,17 +218,24 @@ impl Members {
         for check in node_checks {
             self.catalog.track_check_write(&node, check, outcome);
         }
-        let reported: HashMap<_, _> =
-            services.iter().map(|it| ((&it.service.namespace, &it.service.id), it)).collect();
-        let view = self.catalog.watch_node(&member.partition, &member.name).get();
+        let reported: HashMap<_, _> = services
+            .iter()
+            .map(|it| ((&it.service.namespace, &it.service.id), it))
+            .collect();
+        let view = self
+            .catalog
+            .watch_node(&member.partition, &member.name)
+            .get();
         for instance in view.iter().flat_map(|view| &view.instances) {
             let listed = &instance.service;
             let owner = CheckOwner::instance(&instance.key());
-            let current = reported
-                .get(&(&listed.namespace, &listed.id))
-                .filter(|it| it.service.address == listed.address && it.service.port == listed.port);
-            for check in
-                current.iter().flat_map(|it| &it.checks).filter(|check| check.service_id == listed.id)
+            let current = reported.get(&(&listed.namespace, &listed.id)).filter(|it| {
+                it.service.address == listed.address && it.service.port == listed.port
+            });
+            for check in current
+                .iter()
+                .flat_map(|it| &it.checks)
+                .filter(|check| check.service_id == listed.id)
             {
                 self.catalog.track_check_write(&owner, check, outcome);
             }
@@ -191,43 +253,75 @@ impl Members {
         name: &str,
         agent_id: &str,
     ) -> Result<SyncResponse> {
-        let member = self.roll.member(partition, name).filter(|it| it.agent_id.as_deref() == Some(agent_id));
+        let member = self
+            .roll
+            .member(partition, name)
+            .filter(|it| it.agent_id.as_deref() == Some(agent_id));
         if let Some(member) = &member {
             self.hear_from(member);
         }
         match member.filter(|it| it.failed_since.is_none()) {
-            Some(member) if self.renew(&member).await? => {
-                Ok(SyncResponse { fingerprint: self.fingerprint(&member), ..SyncResponse::default() })
-            }
+            Some(member) if self.renew(&member).await? => Ok(SyncResponse {
+                fingerprint: self.fingerprint(&member),
+                ..SyncResponse::default()
+            }),
             _ => Err(error!(NotFound, "the node {} has no lease", Quoted(name))),
         }
     }
 
     /// Fails if `member` has meanwhile left or failed, which a late write must not undo.
-    async fn write_as(&self, member: &Member, plan: impl Fn(&mut Writer<'_>) -> Result<()>) -> Result<()> {
+    async fn write_as(
+        &self,
+        member: &Member,
+        plan: impl Fn(&mut Writer<'_>) -> Result<()>,
+    ) -> Result<()> {
         let guarded = |writer: &mut Writer<'_>| {
             let is_member = writer.get::<Member>(&member.key())?.as_ref() == Some(member);
-            ensure!(is_member, Unavailable, "the node has left or failed meanwhile");
+            ensure!(
+                is_member,
+                Unavailable,
+                "the node has left or failed meanwhile"
+            );
             plan(writer)
         };
         self.catalog.replica.write(guarded).await
     }
 
     fn fingerprint(&self, member: &Member) -> String {
-        let view = self.catalog.watch_node(&member.partition, &member.name).get();
-        let shown = Option::as_ref(&view).map(|view| (&view.node, &view.node_checks, &view.instances));
-        Secret::new(serde_json::to_string(&shown).unwrap_or_default()).digest().expose().into()
+        let view = self
+            .catalog
+            .watch_node(&member.partition, &member.name)
+            .get();
+        let shown =
+            Option::as_ref(&view).map(|view| (&view.node, &view.node_checks, &view.instances));
+        Secret::new(serde_json::to_string(&shown).unwrap_or_default())
+            .digest()
+            .expose()
+            .into()
     }
 }
 
 fn validate_node_checks(checks: &[Check]) -> Result<()> {
-    ensure!(checks.len() <= MAX_NODE_CHECKS, TooLarge, "a node has over {MAX_NODE_CHECKS} checks of its own");
+    ensure!(
+        checks.len() <= MAX_NODE_CHECKS,
+        TooLarge,
+        "a node has over {MAX_NODE_CHECKS} checks of its own"
+    );
     let mut seen = HashSet::new();
     let validate = |check: &Check| {
         check_id(&check.id).at("CheckID")?;
-        ensure!(seen.insert(check.id.clone()), Invalid.at("CheckID"), "is given twice");
+        ensure!(
+            seen.insert(check.id.clone()),
+            Invalid.at("CheckID"),
+            "is given twice"
+        );
         let size = serde_json::to_vec(check).map_or(0, |json| json.len());
-        ensure!(size <= MAX_CHECK_BYTES, TooLarge, "is over {} KiB", MAX_CHECK_BYTES >> 10);
+        ensure!(
+            size <= MAX_CHECK_BYTES,
+            TooLarge,
+            "is over {} KiB",
+            MAX_CHECK_BYTES >> 10
+        );
         Ok(())
     };
     each("Checks", checks, validate).map(drop)

@@ -11,7 +11,9 @@ use parking_lot::Mutex;
 
 use self::table::MemberTable;
 use crate::{
-    cluster::{ClusterInner, catalog::stored::StoredCatalog, election::Election, store::writer::Writer},
+    cluster::{
+        ClusterInner, catalog::stored::StoredCatalog, election::Election, store::writer::Writer,
+    },
     model::{Check, Health, Node, Partition, metrics::Encoder},
     runtime::{
         error::{ErrorKind, Quoted, Result, ensure, error},
@@ -63,7 +65,9 @@ impl Members {
         lifecycle.spawn(members.clone().keep_attending(node.clone(), is_registered));
         lifecycle.spawn(members.clone().show_failures_while_read_only());
         let leader = members.clone();
-        members.servers.lead(lifecycle, move |_| leader.clone().record_failures());
+        members
+            .servers
+            .lead(lifecycle, move |_| leader.clone().record_failures());
         Ok(members)
     }
 
@@ -76,7 +80,10 @@ impl Members {
 
     pub(crate) fn measure(&self, out: &mut Encoder) {
         let all = self.roll.all();
-        let failed = all.iter().filter(|member| member.failed_since.is_some()).count();
+        let failed = all
+            .iter()
+            .filter(|member| member.failed_since.is_some())
+            .count();
         let mut members = out.gauge("members", "The nodes that run a server or an agent.");
         members.with(&[("status", "alive")], all.len() - failed);
         members.with(&[("status", "failed")], failed);
@@ -90,12 +97,20 @@ impl Members {
         agent_id: Option<&str>,
     ) -> Result<()> {
         let member = self.roll.member(partition, name);
-        let member = member.ok_or_else(|| error!(NotFound, "there is no member {}", Quoted(name)))?;
+        let member =
+            member.ok_or_else(|| error!(NotFound, "there is no member {}", Quoted(name)))?;
         let plan = |writer: &mut Writer<'_>| {
-            let Some(stored) = writer.get::<Member>(&member.key())? else { return Ok(()) };
+            let Some(stored) = writer.get::<Member>(&member.key())? else {
+                return Ok(());
+            };
             let is_running = writer.record(&stored.lease_key()).is_some() || stored == self.own;
             let may = agent_id.map_or(!is_running, |id| stored.agent_id.as_deref() == Some(id));
-            ensure!(may, Conflict, "the node {} is running; stop it instead", Quoted(name));
+            ensure!(
+                may,
+                Conflict,
+                "the node {} is running; stop it instead",
+                Quoted(name)
+            );
             self.forget(writer, &stored)
         };
         self.catalog.replica.write(plan).await
@@ -103,7 +118,9 @@ impl Members {
 
     /// False if there is no lease to renew.
     async fn renew(&self, member: &Member) -> Result<bool> {
-        let Some(lease) = self.roll.lease(member) else { return Ok(false) };
+        let Some(lease) = self.roll.lease(member) else {
+            return Ok(false);
+        };
         match self.catalog.replica.store.renew_lease(lease).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
             outcome => outcome.map(|()| true),
@@ -111,7 +128,11 @@ impl Members {
     }
 
     /// Records `member` as alive together with what `plan` writes, unless its name is another's.
-    async fn admit(&self, member: &Member, plan: impl Fn(&mut Writer<'_>) -> Result<()>) -> Result<()> {
+    async fn admit(
+        &self,
+        member: &Member,
+        plan: impl Fn(&mut Writer<'_>) -> Result<()>,
+    ) -> Result<()> {
         let is_alone = *member == self.own && !self.servers.are_several();
         let is_known = self
             .roll
@@ -123,15 +144,26 @@ impl Members {
         };
         let admit = |writer: &mut Writer<'_>| {
             let is_running = writer.record(&member.lease_key()).is_some();
-            if let Some(holder) =
-                writer.get::<Member>(&member.key())?.filter(|it| it.agent_id != member.agent_id)
+            if let Some(holder) = writer
+                .get::<Member>(&member.key())?
+                .filter(|it| it.agent_id != member.agent_id)
             {
                 let name = Quoted(&member.name);
-                ensure!(!holder.is_server(), Conflict, "the node {name} is a server; choose another name");
-                ensure!(!is_running, Conflict, "another agent is running as the node {name}");
+                ensure!(
+                    !holder.is_server(),
+                    Conflict,
+                    "the node {name} is a server; choose another name"
+                );
+                ensure!(
+                    !is_running,
+                    Conflict,
+                    "another agent is running as the node {name}"
+                );
             }
             writer.put(&member.key(), member)?;
-            lease.map_or(Ok(()), |lease| writer.put_leased(&member.lease_key(), &lease, lease))?;
+            lease.map_or(Ok(()), |lease| {
+                writer.put_leased(&member.lease_key(), &lease, lease)
+            })?;
             plan(writer)
         };
         self.catalog.replica.write(admit).await

@@ -19,18 +19,28 @@ impl Members {
     pub(crate) async fn attend(&self, node: &Arc<Node>) -> Result<()> {
         let (own, are_several) = (&self.own, self.servers.are_several());
         let here = self.catalog.node(&own.partition, &own.name);
-        let is_listed = here.instance(&Default::default(), OWN_SERVICE).is_some_and(|it| it.node == *node)
-            && here.check(LIVENESS_CHECK).map_or(!are_several, |(it, _)| it.status == Health::Passing);
+        let is_listed = here
+            .instance(&Default::default(), OWN_SERVICE)
+            .is_some_and(|it| it.node == *node)
+            && here
+                .check(LIVENESS_CHECK)
+                .map_or(!are_several, |(it, _)| it.status == Health::Passing);
         let is_member = self.roll.member(&own.partition, &own.name).as_ref() == Some(own);
         if is_listed && is_member && (!are_several || self.renew(own).await?) {
             return Ok(());
         }
         let mut entry = Instance::on_node(
             Node::clone(node),
-            Service { port: own.port, ..Service::new(OWN_SERVICE.parse()?) },
+            Service {
+                port: own.port,
+                ..Service::new(OWN_SERVICE.parse()?)
+            },
         );
-        entry.checks.extend(are_several.then(|| liveness(Health::Passing)));
-        self.admit(own, |writer| self.catalog.put_instance(writer, &entry)).await?;
+        entry
+            .checks
+            .extend(are_several.then(|| liveness(Health::Passing)));
+        self.admit(own, |writer| self.catalog.put_instance(writer, &entry))
+            .await?;
         for partition in self.partitions_of(own) {
             let revive = |checks: &mut Vec<Check>| {
                 if checks.iter().any(|check| check.id == LIVENESS_CHECK) {
@@ -38,7 +48,8 @@ impl Members {
                 }
             };
             let plan = |writer: &mut Writer<'_>| {
-                self.catalog.edit_checks(writer, (&partition, &own.name), None, revive)
+                self.catalog
+                    .edit_checks(writer, (&partition, &own.name), None, revive)
             };
             self.catalog.replica.write(plan).await?;
         }
@@ -56,15 +67,19 @@ impl Members {
                 Ok(()) => self.attend(&node).await,
                 withdrawn => withdrawn,
             };
-            is_settled =
-                attended.inspect_err(|error| tracing::debug!(%error, "cannot renew this node")).is_ok();
+            is_settled = attended
+                .inspect_err(|error| tracing::debug!(%error, "cannot renew this node"))
+                .is_ok();
         }
     }
 
     /// Fails, and gives up the node's lease, while a check on this node is failing and the store cannot take that.
     /// The other servers learn of this node only from the store, and would go on showing the check as passing.
     async fn withdraw_if_failures_are_unstored(&self) -> Result<()> {
-        let has_failures = |partition| self.catalog.has_unstored_failures(partition, &self.own.name);
+        let has_failures = |partition| {
+            self.catalog
+                .has_unstored_failures(partition, &self.own.name)
+        };
         if !self.servers.are_several() || !self.partitions_of(&self.own).iter().any(has_failures) {
             return Ok(());
         }

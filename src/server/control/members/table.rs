@@ -51,15 +51,27 @@ impl Member {
 impl MemberTable {
     pub(crate) fn open(replica: &Replica) -> Result<Self> {
         let news = watch::Sender::new(());
-        let members = Arc::new(MemberRows { prefix: MEMBERS, rows: Mutex::default(), news: news.clone() });
-        let leases = Arc::new(MemberRows { prefix: LEASES, rows: Mutex::default(), news });
+        let members = Arc::new(MemberRows {
+            prefix: MEMBERS,
+            rows: Mutex::default(),
+            news: news.clone(),
+        });
+        let leases = Arc::new(MemberRows {
+            prefix: LEASES,
+            rows: Mutex::default(),
+            news,
+        });
         replica.attach(members.clone())?;
         replica.attach(leases.clone())?;
         Ok(Self { members, leases })
     }
 
     pub(crate) fn member(&self, partition: &Partition, name: &str) -> Option<Member> {
-        self.members.rows.lock().get(&place(partition, name)).cloned()
+        self.members
+            .rows
+            .lock()
+            .get(&place(partition, name))
+            .cloned()
     }
 
     pub(crate) fn all(&self) -> Vec<Member> {
@@ -67,12 +79,20 @@ impl MemberTable {
     }
 
     pub(super) fn lease(&self, member: &Member) -> Option<u64> {
-        self.leases.rows.lock().get(&place(&member.partition, &member.name)).copied()
+        self.leases
+            .rows
+            .lock()
+            .get(&place(&member.partition, &member.name))
+            .copied()
     }
 
     pub(super) fn without_lease(&self) -> Vec<Member> {
         let (members, leases) = (self.members.rows.lock(), self.leases.rows.lock());
-        members.iter().filter(|(place, _)| !leases.contains_key(*place)).map(|(_, it)| it.clone()).collect()
+        members
+            .iter()
+            .filter(|(place, _)| !leases.contains_key(*place))
+            .map(|(_, it)| it.clone())
+            .collect()
     }
 
     pub(super) fn news(&self) -> watch::Receiver<()> {
@@ -86,9 +106,16 @@ impl<T: serde::de::DeserializeOwned + Send> Table for MemberRows<T> {
     }
 
     fn apply(&self, updates: &[&Update], _: &mut Batch) -> Result<()> {
-        let parse =
-            |update: &&Update| Ok((update.key[self.prefix.len()..].to_owned(), update.parse(Record::json)?));
-        let parsed = updates.iter().map(parse).collect::<Result<HashMap<_, Option<T>>>>()?;
+        let parse = |update: &&Update| {
+            Ok((
+                update.key[self.prefix.len()..].to_owned(),
+                update.parse(Record::json)?,
+            ))
+        };
+        let parsed = updates
+            .iter()
+            .map(parse)
+            .collect::<Result<HashMap<_, Option<T>>>>()?;
         let mut rows = self.rows.lock();
         for (place, row) in parsed {
             match row {

@@ -44,22 +44,30 @@ pub(super) async fn restore(
     );
     // A snapshot without ACLs must not throw the cluster open to whoever bootstraps first.
     let mut pins = Vec::new();
-    for (sign, prefix, guard) in
-        [("acl/bootstrap", "acl/", "guard/acl"), ("authority", "authority", "authority")]
-    {
+    for (sign, prefix, guard) in [
+        ("acl/bootstrap", "acl/", "guard/acl"),
+        ("authority", "authority", "authority"),
+    ] {
         if !has(&image, sign) {
             pins.push(replica.pin(guard));
             let current = replica.image();
             image.records.retain(|(key, _)| !key.starts_with(prefix));
-            image.records.extend(current.records.into_iter().filter(|(key, _)| key.starts_with(prefix)));
+            image.records.extend(
+                current
+                    .records
+                    .into_iter()
+                    .filter(|(key, _)| key.starts_with(prefix)),
+            );
             image.records.sort_by(|a, b| a.0.cmp(&b.0));
             image.index = image.index.max(current.index);
         }
     }
-    rehearse(&image, datacenter).await.map_err(|error| match error.kind() {
-        ErrorKind::Internal => error.with_kind(ErrorKind::Invalid),
-        _ => error,
-    })?;
+    rehearse(&image, datacenter)
+        .await
+        .map_err(|error| match error.kind() {
+            ErrorKind::Internal => error.with_kind(ErrorKind::Invalid),
+            _ => error,
+        })?;
     replica.restore(&image, pins).await?;
     tracing::info!(index = image.index, "a snapshot has been restored");
     Ok(())

@@ -49,12 +49,19 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Image> {
     let record = |state: &mut Bytes| {
         let key = str::from_utf8(&field(state)?).ok()?.into();
         let (create_index, modify_index) = (state.try_get_u64().ok()?, state.try_get_u64().ok()?);
-        Some((key, Record { create_index, modify_index, payload: field(state)? }))
+        Some((
+            key,
+            Record {
+                create_index,
+                modify_index,
+                payload: field(state)?,
+            },
+        ))
     };
     let mut image = Image::new(index).context("the snapshot")?;
     while !state.is_empty() {
-        let (key, record) =
-            record(&mut state).ok_or_else(|| error!(Invalid, "the snapshot holds a malformed record"))?;
+        let (key, record) = record(&mut state)
+            .ok_or_else(|| error!(Invalid, "the snapshot holds a malformed record"))?;
         image.push(key, record).context("the snapshot")?;
     }
     Ok(image)

@@ -59,7 +59,11 @@ pub(super) async fn about(api: Api) -> Reply {
 }
 
 pub(super) async fn metrics(api: Api) -> Reply {
-    Ok(([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], api.metrics.to_string()).into_response())
+    Ok((
+        [(CONTENT_TYPE, METRICS_CONTENT_TYPE)],
+        api.metrics.to_string(),
+    )
+        .into_response())
 }
 
 /// Whether it has been registered here, and the token may read it.
@@ -70,7 +74,10 @@ fn is_shown(api: &Api, Instance { service, .. }: &Instance) -> bool {
 fn registered(api: &Api, namespace: &Namespace) -> Vec<Arc<Instance>> {
     let view = api.all_on_own_node();
     let instances = view.iter().flat_map(|view| &view.instances);
-    instances.filter(|it| it.service.namespace == *namespace && is_shown(api, it)).cloned().collect()
+    instances
+        .filter(|it| it.service.namespace == *namespace && is_shown(api, it))
+        .cloned()
+        .collect()
 }
 
 /// `instance` with the latest output of its checks, which the catalog may not have yet.
@@ -93,9 +100,17 @@ fn no_service(id: &str) -> Error {
 }
 
 pub(crate) async fn services(api: Api, params: Params) -> Reply {
-    let (instances, sieve) = (registered(&api, &params.namespace()?), params.filter(Listing::Services)?);
-    let services = instances.iter().map(|instance| &instance.service).filter(|service| sieve.passes(service));
-    json(&BTreeMap::from_iter(services.map(|service| (&service.id, service))))
+    let (instances, sieve) = (
+        registered(&api, &params.namespace()?),
+        params.filter(Listing::Services)?,
+    );
+    let services = instances
+        .iter()
+        .map(|instance| &instance.service)
+        .filter(|service| sieve.passes(service));
+    json(&BTreeMap::from_iter(
+        services.map(|service| (&service.id, service)),
+    ))
 }
 
 /// Blocks on a hash of the registration, not on an index.
@@ -109,30 +124,64 @@ pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
     }
     let watch = api.own_node().watch_instance(&params.namespace()?, &id);
     let current = || {
-        let service = watch.get().iter().find(|it| is_shown(&api, it))?.service.clone();
+        let service = watch
+            .get()
+            .iter()
+            .find(|it| is_shown(&api, it))?
+            .service
+            .clone();
         let hash = digest::digest(&digest::SHA256, &RenderedResponse::json(&service).body);
         Some(Hashed {
             service,
-            hash: hash.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect(),
+            hash: hash
+                .as_ref()
+                .iter()
+                .take(8)
+                .map(|byte| format!("{byte:02x}"))
+                .collect(),
         })
     };
-    let changed =
-        |found: &Option<Hashed>| found.as_ref().is_none_or(|found| Some(&*found.hash) != params.text("hash"));
+    let changed = |found: &Option<Hashed>| {
+        found
+            .as_ref()
+            .is_none_or(|found| Some(&*found.hash) != params.text("hash"))
+    };
     let found = api.park(&params, watch.clone(), current, changed).await?;
     let found = found.ok_or_else(|| no_service(&id))?;
-    Ok(([(HASH_HEADER, found.hash.clone())], RenderedResponse::json(&found)).into_response())
+    Ok((
+        [(HASH_HEADER, found.hash.clone())],
+        RenderedResponse::json(&found),
+    )
+        .into_response())
 }
 
-pub(crate) async fn register(api: Api, params: Params, bearer: Bearer, JsonBody(body): JsonBody) -> Reply {
+pub(crate) async fn register(
+    api: Api,
+    params: Params,
+    bearer: Bearer,
+    JsonBody(body): JsonBody,
+) -> Reply {
     let definition = ServiceDefinition::from_document(&body)?;
     params.expect_namespace(definition.namespace().as_str())?;
     let api = api.narrowed(definition.partition())?;
     let replace_checks = params.boolean("replace-existing-checks")?;
-    done(api.agent()?.register((&api.rights, bearer.shown.as_ref()), &definition, replace_checks).await)
+    done(
+        api.agent()?
+            .register(
+                (&api.rights, bearer.shown.as_ref()),
+                &definition,
+                replace_checks,
+            )
+            .await,
+    )
 }
 
 pub(crate) async fn deregister(api: Api, Path(id): Path<String>, params: Params) -> Reply {
-    done(api.agent()?.deregister(&api.rights, &params.namespace()?, &id).await)
+    done(
+        api.agent()?
+            .deregister(&api.rights, &params.namespace()?, &id)
+            .await,
+    )
 }
 
 /// Of the service `id`, or else of the node.
@@ -140,18 +189,28 @@ pub(crate) async fn maintain(api: Api, id: Option<Path<String>>, params: Params)
     if !params.has("enable") {
         return Err(error!(Invalid, "is required").at("enable").into());
     }
-    let (namespace, reason) =
-        (params.namespace()?, params.boolean("enable")?.then(|| params.text("reason").unwrap_or_default()));
+    let (namespace, reason) = (
+        params.namespace()?,
+        params
+            .boolean("enable")?
+            .then(|| params.text("reason").unwrap_or_default()),
+    );
     done(
         api.agent()?
-            .set_maintenance(&api.rights, id.as_ref().map(|id| (&namespace, id.as_str())), reason)
+            .set_maintenance(
+                &api.rights,
+                id.as_ref().map(|id| (&namespace, id.as_str())),
+                reason,
+            )
             .await,
     )
 }
 
 pub(super) async fn health_by_id(api: Api, Path(id): Path<String>, params: Params) -> Reply {
     let instance = api.own_node().instance(&params.namespace()?, &id);
-    let instance = instance.filter(|it| is_shown(&api, it)).ok_or_else(|| no_service(&id))?;
+    let instance = instance
+        .filter(|it| is_shown(&api, it))
+        .ok_or_else(|| no_service(&id))?;
     health(&params, instance.health(), &with_status(&api, &instance))
 }
 
@@ -160,14 +219,21 @@ pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: P
     instances.retain(|it| it.service.name.as_str().eq_ignore_ascii_case(&name));
     let worst = instances.iter().map(|instance| instance.health()).max();
     let worst = worst.ok_or_else(|| error!(NotFound, "there is no service {}", Quoted(&name)))?;
-    health(&params, worst, &Vec::from_iter(instances.iter().map(|instance| with_status(&api, instance))))
+    health(
+        &params,
+        worst,
+        &Vec::from_iter(instances.iter().map(|instance| with_status(&api, instance))),
+    )
 }
 
 fn with_status(api: &Api, instance: &Instance) -> serde_json::Value {
     let instance = with_latest_output(api, instance);
     let Instance { node, service, .. } = &*instance;
-    let checks =
-        Vec::from_iter(instance.own_checks().map(|check| CheckItem::new(node, check, Some(service))));
+    let checks = Vec::from_iter(
+        instance
+            .own_checks()
+            .map(|check| CheckItem::new(node, check, Some(service))),
+    );
     json!({"AggregatedStatus": instance.health(), "Service": service, "Checks": checks})
 }
 
@@ -196,16 +262,26 @@ pub(crate) async fn checks(api: Api, params: Params) -> Reply {
     let checks = view.iter().flat_map(|view| {
         let sees_node = api.rights.see_node(api.partition(), &view.node.name);
         let rights = &api.rights;
-        let seen = view
-            .checks()
-            .filter(move |(_, owner)| owner.map_or(sees_node, |it| rights.see_service(&it.service.key())));
-        seen.map(|(check, owner)| CheckItem::new(&view.node, check, owner.map(|owner| &owner.service)))
+        let seen = view.checks().filter(move |(_, owner)| {
+            owner.map_or(sees_node, |it| rights.see_service(&it.service.key()))
+        });
+        seen.map(|(check, owner)| {
+            CheckItem::new(&view.node, check, owner.map(|owner| &owner.service))
+        })
     });
-    json(&BTreeMap::from_iter(checks.filter(|check| sieve.passes(check)).map(|check| (check.id, check))))
+    json(&BTreeMap::from_iter(
+        checks
+            .filter(|check| sieve.passes(check))
+            .map(|check| (check.id, check)),
+    ))
 }
 
 pub(super) async fn register_check(api: Api, params: Params, body: JsonBody) -> Reply {
-    done(api.agent()?.register_check(&api.rights, &params.namespace()?, &body.strict()?).await)
+    done(
+        api.agent()?
+            .register_check(&api.rights, &params.namespace()?, &body.strict()?)
+            .await,
+    )
 }
 
 pub(super) async fn change_check(
@@ -221,7 +297,10 @@ pub(super) async fn change_check(
         #[serde(default)]
         output: String,
     }
-    let noted = |status| Update { status, output: params.text("note").unwrap_or_default().into() };
+    let noted = |status| Update {
+        status,
+        output: params.text("note").unwrap_or_default().into(),
+    };
     let update = match verb.as_str() {
         "deregister" => return done(api.agent()?.deregister_check(&api.rights, &id).await),
         "pass" => noted(Health::Passing),
@@ -230,7 +309,11 @@ pub(super) async fn change_check(
         "update" => content.json()?.lenient()?,
         other => return Err(error!(NotFound, "a check has no action {}", Quoted(other)).into()),
     };
-    done(api.agent()?.update_ttl(&api.rights, &id, update.status, &update.output).await)
+    done(
+        api.agent()?
+            .update_ttl(&api.rights, &id, update.status, &update.output)
+            .await,
+    )
 }
 
 pub(crate) fn member_item(api: &Api, member: &Member) -> Value {

@@ -13,7 +13,8 @@ use crate::{
 };
 
 /// The default token of the agent that has passed a request on. The server uses it instead of its own.
-pub(crate) const DEFAULT_TOKEN_HEADER: HeaderName = HeaderName::from_static("x-meshpact-default-token");
+pub(crate) const DEFAULT_TOKEN_HEADER: HeaderName =
+    HeaderName::from_static("x-meshpact-default-token");
 
 #[derive(Clone)]
 pub(crate) struct Bearer {
@@ -24,11 +25,14 @@ pub(crate) struct Bearer {
 
 impl Bearer {
     pub(crate) fn of(parts: &Parts, params: &Params) -> Self {
-        let header = |name| Some(String::from_utf8_lossy(parts.headers.get(name)?.as_bytes()).into_owned());
+        let header =
+            |name| Some(String::from_utf8_lossy(parts.headers.get(name)?.as_bytes()).into_owned());
         let authorization = || {
             let value = header(AUTHORIZATION)?;
             let (scheme, secret) = value.split_once(' ')?;
-            scheme.eq_ignore_ascii_case("bearer").then(|| secret.trim().to_owned())
+            scheme
+                .eq_ignore_ascii_case("bearer")
+                .then(|| secret.trim().to_owned())
         };
         let shown = params
             .text("token")
@@ -36,9 +40,13 @@ impl Bearer {
             .or_else(|| header(TOKEN_HEADER).filter(|secret| !secret.is_empty()))
             .or_else(authorization);
         // An agent that asks for the rights of its DNS has no default token, and must not depend on the server's.
-        let agent_default =
-            header(DEFAULT_TOKEN_HEADER).map(Secret::new).or(params.has("dns").then(anonymous_secret));
-        Self { shown: shown.map(Secret::new), agent_default }
+        let agent_default = header(DEFAULT_TOKEN_HEADER)
+            .map(Secret::new)
+            .or(params.has("dns").then(anonymous_secret));
+        Self {
+            shown: shown.map(Secret::new),
+            agent_default,
+        }
     }
 
     /// The secret that the client has shown, or else the default token of the agent that has forwarded the request.
@@ -49,7 +57,10 @@ impl Bearer {
     /// Rewords the refusal of a secret, if that was the default token and not the client's.
     pub(crate) fn explain_unknown(&self, refusal: Error) -> Error {
         if self.shown.is_none() && refusal.kind() == ErrorKind::Denied {
-            return error!(Denied, "{refusal}; no token was shown, and this is about the default token");
+            return error!(
+                Denied,
+                "{refusal}; no token was shown, and this is about the default token"
+            );
         }
         refusal
     }

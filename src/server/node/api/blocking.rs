@@ -80,12 +80,19 @@ impl Api {
         open: impl Future<Output = Result<Watch<T>>>,
         render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
     ) -> Result<(RenderedResponse, u64), ErrorResponse> {
-        let known = if params.text("index").is_some() { params.number("index")? } else { None };
+        let known = if params.text("index").is_some() {
+            params.number("index")?
+        } else {
+            None
+        };
         let identity = format!("{} {}", self.rights.fingerprint(), params.identity());
         let remembered = self.shared.answers.queries.lock().get(&identity).cloned();
         let query = match remembered {
             Some(query) => query,
-            None => self.shared.answers.remember(identity, CachedQuery::new(open.await?, render, params)),
+            None => self
+                .shared
+                .answers
+                .remember(identity, CachedQuery::new(open.await?, render, params)),
         };
         let restored_at = self.catalog.replica.restored_at();
         self.park(
@@ -94,14 +101,20 @@ impl Api {
             || match self.current(&query) {
                 // A restore brings back old indexes, and must still be news. Whoever asks with a record's own
                 // index has seen it as it is.
-                (answer @ RenderedResponse { age: ResponseVersion::Index(_), .. }, own)
-                    if known == Some(own) =>
-                {
-                    (answer, own)
-                }
-                (answer @ RenderedResponse { age: ResponseVersion::Index(_), .. }, own) => {
-                    (answer, own.max(*restored_at.get()))
-                }
+                (
+                    answer @ RenderedResponse {
+                        age: ResponseVersion::Index(_),
+                        ..
+                    },
+                    own,
+                ) if known == Some(own) => (answer, own),
+                (
+                    answer @ RenderedResponse {
+                        age: ResponseVersion::Index(_),
+                        ..
+                    },
+                    own,
+                ) => (answer, own.max(*restored_at.get())),
                 (answer, index) => (answer, index.max(self.rights_since)),
             },
             |(_, index)| *index > known.unwrap_or(0),
@@ -124,8 +137,8 @@ impl Api {
             return Ok(value);
         }
         let limit = self.mesh.parts.limits.max_waiting_queries;
-        let places =
-            params.head_bytes / HEAD_BYTES_PER_PLACE + if has_regex(params) { REGEX_PLACES } else { 1 };
+        let places = params.head_bytes / HEAD_BYTES_PER_PLACE
+            + if has_regex(params) { REGEX_PLACES } else { 1 };
         let _place = self.shared.answers.parking[usize::from(self.is_stranger)]
             .try_acquire_many(limit.clamp(1, places) as u32)
             .map_err(|_| {
@@ -153,8 +166,13 @@ impl Api {
     /// it may have been given a higher one, and would then wait for a change that has come already.
     pub(crate) fn viewing_since(&self, viewer: String) -> u64 {
         let fingerprint = self.rights.fingerprint();
-        if let Some((_, since)) =
-            self.shared.answers.viewers.lock().get(&viewer).filter(|it| it.0 == fingerprint)
+        if let Some((_, since)) = self
+            .shared
+            .answers
+            .viewers
+            .lock()
+            .get(&viewer)
+            .filter(|it| it.0 == fingerprint)
         {
             return *since;
         }
@@ -170,13 +188,23 @@ impl Api {
     fn current(&self, query: &CachedQuery) -> (RenderedResponse, u64) {
         let mut last = query.last.lock();
         last.asked = Instant::now();
-        if let Some(unchanged) = last.rendering.as_ref().filter(|held| Arc::ptr_eq(held, &query.watch.peek()))
+        if let Some(unchanged) = last
+            .rendering
+            .as_ref()
+            .filter(|held| Arc::ptr_eq(held, &query.watch.peek()))
         {
             return (RenderedResponse::clone(unchanged), last.index);
         }
-        let (rendering, revision) = self.catalog.replica.settled(|revision| (query.watch.get(), revision));
+        let (rendering, revision) = self
+            .catalog
+            .replica
+            .settled(|revision| (query.watch.get(), revision));
         let answer = RenderedResponse::clone(&rendering);
-        if last.rendering.replace(rendering).is_none_or(|held| **held != answer) {
+        if last
+            .rendering
+            .replace(rendering)
+            .is_none_or(|held| **held != answer)
+        {
             last.index = match answer.age {
                 ResponseVersion::Index(own) => own,
                 // A renewed certificate is a change without a write.
@@ -201,7 +229,11 @@ impl CachedQuery {
         Self {
             watch,
             extra_bytes: if has_regex(params) { REGEX_BYTES } else { 0 },
-            last: Mutex::new(LastResult { rendering: None, index: 0, asked: Instant::now() }),
+            last: Mutex::new(LastResult {
+                rendering: None,
+                index: 0,
+                asked: Instant::now(),
+            }),
         }
     }
 }
@@ -221,7 +253,8 @@ impl QueryCache {
             tokio::time::sleep(MAX_IDLE).await;
             let revision = replica.settled(|revision| revision);
             // Unless the store has moved on, starting afresh could hide a change that took no write.
-            let can_go = |last: &LastResult| last.asked.elapsed() >= MAX_IDLE && last.index < revision;
+            let can_go =
+                |last: &LastResult| last.asked.elapsed() >= MAX_IDLE && last.index < revision;
             let mut queries = self.queries.lock();
             queries.retain(|_, query| Arc::strong_count(query) > 1 || !can_go(&query.last.lock()));
             queries.shrink_to_fit();
@@ -233,24 +266,35 @@ impl QueryCache {
         if queries.len() % 16 == 15 {
             forget_oldest(&mut queries);
         }
-        queries.entry(identity).or_insert_with(|| Arc::new(query)).clone()
+        queries
+            .entry(identity)
+            .or_insert_with(|| Arc::new(query))
+            .clone()
     }
 }
 
 fn has_regex(params: &Params) -> bool {
-    params.text("filter").is_some_and(|filter| filter.contains("matches"))
+    params
+        .text("filter")
+        .is_some_and(|filter| filter.contains("matches"))
 }
 
 fn forget_oldest(queries: &mut HashMap<String, Arc<CachedQuery>>) {
-    let idle = queries.iter().filter(|(_, query)| Arc::strong_count(query) == 1).map(|(identity, query)| {
-        let last = query.last.lock();
-        (
-            last.asked,
-            identity.len()
-                + query.extra_bytes
-                + last.rendering.as_ref().map_or(0, |rendering| rendering.body.len()),
-        )
-    });
+    let idle = queries
+        .iter()
+        .filter(|(_, query)| Arc::strong_count(query) == 1)
+        .map(|(identity, query)| {
+            let last = query.last.lock();
+            (
+                last.asked,
+                identity.len()
+                    + query.extra_bytes
+                    + last
+                        .rendering
+                        .as_ref()
+                        .map_or(0, |rendering| rendering.body.len()),
+            )
+        });
     let (mut idle, mut bytes): (Vec<_>, _) = (idle.collect(), 0);
     idle.sort_unstable_by(|a, b| b.cmp(a));
     let first_over = idle.iter().enumerate().find(|(count, (_, size))| {
@@ -258,7 +302,8 @@ fn forget_oldest(queries: &mut HashMap<String, Arc<CachedQuery>>) {
         *count >= MAX_REMEMBERED || bytes > MAX_REMEMBERED_BYTES
     });
     if let Some((_, (cutoff, _))) = first_over {
-        queries.retain(|_, query| Arc::strong_count(query) > 1 || query.last.lock().asked > *cutoff);
+        queries
+            .retain(|_, query| Arc::strong_count(query) > 1 || query.last.lock().asked > *cutoff);
     }
 }
 

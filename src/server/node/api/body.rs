@@ -32,20 +32,41 @@ pub(crate) struct Upload(Arc<Mutex<axum::body::Body>>);
 impl Api {
     /// A place to hold a body in memory for a caller who may write nothing.
     pub(crate) fn room_for_a_body(&self) -> Option<SemaphorePermit<'_>> {
-        self.shared.readers.0[usize::from(self.is_stranger)].try_acquire().ok()
+        self.shared.readers.0[usize::from(self.is_stranger)]
+            .try_acquire()
+            .ok()
     }
 
-    pub(crate) async fn read_body(&self, body: axum::body::Body, path: &str) -> Result<Bytes, ErrorResponse> {
+    pub(crate) async fn read_body(
+        &self,
+        body: axum::body::Body,
+        path: &str,
+    ) -> Result<Bytes, ErrorResponse> {
         let is_writer = self.rights.write_anything();
-        let is_about_keys = ["/v1/kv/", "/v1/txn"].iter().any(|route| path.starts_with(route));
-        let limit = if is_writer && !is_about_keys { usize::MAX } else { MAX_VALUE_BYTES };
+        let is_about_keys = ["/v1/kv/", "/v1/txn"]
+            .iter()
+            .any(|route| path.starts_with(route));
+        let limit = if is_writer && !is_about_keys {
+            usize::MAX
+        } else {
+            MAX_VALUE_BYTES
+        };
         let needs_place = !is_writer && !http_body::Body::is_end_stream(&body);
         let place = needs_place.then(|| self.room_for_a_body());
         if matches!(place, Some(None)) {
-            let words = format!("{MAX_READERS} callers who may not write are sending bodies already");
-            return Err(ErrorResponse(RenderedResponse::new(StatusCode::TOO_MANY_REQUESTS, words)));
+            let words =
+                format!("{MAX_READERS} callers who may not write are sending bodies already");
+            return Err(ErrorResponse(RenderedResponse::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                words,
+            )));
         }
-        Ok(read(body, limit.min(self.mesh.parts.limits.max_request_bytes), BODY_TIMEOUT).await?)
+        Ok(read(
+            body,
+            limit.min(self.mesh.parts.limits.max_request_bytes),
+            BODY_TIMEOUT,
+        )
+        .await?)
     }
 }
 
@@ -76,7 +97,13 @@ pub(crate) async fn read(body: axum::body::Body, limit: usize, timeout: Duration
         return Err(too_large());
     }
     let bytes = clock::within(timeout, "reading the body", Body::wrap(body).bytes(limit)).await;
-    bytes.map_err(|error| if error.kind() == ErrorKind::TooLarge { too_large() } else { error })
+    bytes.map_err(|error| {
+        if error.kind() == ErrorKind::TooLarge {
+            too_large()
+        } else {
+            error
+        }
+    })
 }
 
 pub(super) const MAX_VALUE_BYTES: usize = 512 << 10;

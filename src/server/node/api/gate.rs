@@ -17,7 +17,9 @@ use super::{
 };
 use crate::{
     runtime::error::{Result, error},
-    server::node::{auth::authorizer::Authorizer, connection_limiter::ConnectionSlot, local_user::LocalUser},
+    server::node::{
+        auth::authorizer::Authorizer, connection_limiter::ConnectionSlot, local_user::LocalUser,
+    },
 };
 
 /// What a route needs of the store.
@@ -53,7 +55,10 @@ pub(crate) async fn authorize(
 ) -> Reply {
     let (mut parts, body) = request.into_parts();
     let params = Params::of(&parts, &api)?;
-    let (api, bearer) = (api.narrowed(&params.partition)?, Bearer::of(&parts, &params));
+    let (api, bearer) = (
+        api.narrowed(&params.partition)?,
+        Bearer::of(&parts, &params),
+    );
     let path = RawPathParams::from_request_parts(&mut parts, &()).await;
     let path = path.map_err(|_| error!(Invalid, "the path is not UTF-8 once it is decoded"))?;
     let only_reads = parts.method.is_safe();
@@ -78,19 +83,40 @@ pub(crate) async fn authorize(
         rights.need_owner()?;
     }
     let is_stranger = !rights.are_unlimited() && (bearer.shown.is_none() || rights.are_none());
-    if let Some(seat) = parts.extensions.remove::<ConnectionSlot>().filter(|_| rule.is_some() && !is_stranger)
+    if let Some(seat) = parts
+        .extensions
+        .remove::<ConnectionSlot>()
+        .filter(|_| rule.is_some() && !is_stranger)
     {
         seat.mark_known();
     }
-    let own = Api { rights, is_stranger, ..api.clone() };
+    let own = Api {
+        rights,
+        is_stranger,
+        ..api.clone()
+    };
     let (mut content, mut upload) = (RawBody::default(), Upload::default());
     if kind == StoreAccess::Upload {
         upload = Upload::new(body);
     } else if !only_reads {
         content = RawBody(own.read_body(body, parts.uri.path()).await?);
     }
-    let admitted = RequestContext { api: own, params, content, bearer, upload };
-    let pending = PendingRequest { parts, path, admitted, rule, kind, user, next };
+    let admitted = RequestContext {
+        api: own,
+        params,
+        content,
+        bearer,
+        upload,
+    };
+    let pending = PendingRequest {
+        parts,
+        path,
+        admitted,
+        rule,
+        kind,
+        user,
+        next,
+    };
     let mut response = if only_reads {
         tokio::select! {
             response = api.role.read(&pending) => response?,
@@ -100,32 +126,63 @@ pub(crate) async fn authorize(
     } else {
         api.role.write(&pending).await?
     };
-    if let Some(age) = api.role.stale_for().filter(|_| !needs_store && kind != StoreAccess::OwnNode) {
+    if let Some(age) = api
+        .role
+        .stale_for()
+        .filter(|_| !needs_store && kind != StoreAccess::OwnNode)
+    {
         mark_stale(response.headers_mut(), age);
     }
     Ok(response)
 }
 
-async fn rights_of(api: &Api, rule: RouteRule, bearer: &Bearer, user: LocalUser) -> Result<Authorizer> {
+async fn rights_of(
+    api: &Api,
+    rule: RouteRule,
+    bearer: &Bearer,
+    user: LocalUser,
+) -> Result<Authorizer> {
     let rights = api.role.rights_of(bearer, rule.is_none()).await;
-    Ok(rights.map_err(|error| bearer.explain_unknown(error))?.used_by(user))
+    Ok(rights
+        .map_err(|error| bearer.explain_unknown(error))?
+        .used_by(user))
 }
 
 impl PendingRequest {
     /// The rights that the request's token has now, which may differ from those that it was admitted with.
     pub(crate) async fn current_rights(&self) -> Result<Authorizer> {
-        rights_of(&self.admitted.api, self.rule, &self.admitted.bearer, self.user).await
+        rights_of(
+            &self.admitted.api,
+            self.rule,
+            &self.admitted.bearer,
+            self.user,
+        )
+        .await
     }
 
     /// Applies the route's rule with the rights in `api`, and runs the handler.
     pub(crate) async fn handle(&self, api: Api) -> Reply {
-        let RequestContext { params, content, bearer, .. } = &self.admitted;
+        let RequestContext {
+            params,
+            content,
+            bearer,
+            ..
+        } = &self.admitted;
         if let Some(rule) = self.rule.filter(|_| !api.rights.are_unlimited()) {
             let path = self.path.iter().map(|(_, value)| value).collect();
-            rule(&RuleInput { api: &api, params, path, content }).map_err(|error| bearer.explain(error))?;
+            rule(&RuleInput {
+                api: &api,
+                params,
+                path,
+                content,
+            })
+            .map_err(|error| bearer.explain(error))?;
         }
         let mut request = Request::from_parts(self.parts.clone(), Default::default());
-        request.extensions_mut().insert(RequestContext { api, ..self.admitted.clone() });
+        request.extensions_mut().insert(RequestContext {
+            api,
+            ..self.admitted.clone()
+        });
         Ok(self.next.clone().run(request).await)
     }
 }

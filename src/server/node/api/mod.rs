@@ -69,21 +69,40 @@ impl Api {
     /// The context from which each request's own is derived. It has no rights.
     pub(crate) fn new(mesh: &Mesh, node: NodeContext) -> Self {
         let answers = QueryCache::new(mesh.parts.limits.max_waiting_queries);
-        let shared = Arc::new(ApiShared { node, answers, readers: Readers::default() });
+        let shared = Arc::new(ApiShared {
+            node,
+            answers,
+            readers: Readers::default(),
+        });
         let background = shared.clone();
-        shared
-            .node
-            .lifecycle
-            .spawn(async move { background.answers.keep_tidy(&background.node.catalog.replica).await });
-        Self { mesh: mesh.clone(), rights: Authorizer::none(), rights_since: 0, is_stranger: true, shared }
+        shared.node.lifecycle.spawn(async move {
+            background
+                .answers
+                .keep_tidy(&background.node.catalog.replica)
+                .await
+        });
+        Self {
+            mesh: mesh.clone(),
+            rights: Authorizer::none(),
+            rights_since: 0,
+            is_stranger: true,
+            shared,
+        }
     }
 
     /// For the partition that a body names, if it names one.
     pub(crate) fn narrowed(self, named: &Partition) -> Result<Self> {
         let own = &self.mesh.parts.partition;
         let agrees = own.is_default() || named.is_default() || own == named;
-        ensure!(agrees, Invalid.at("Partition"), "differs from the query's {own}");
-        Ok(Self { mesh: self.mesh.holding(named), ..self })
+        ensure!(
+            agrees,
+            Invalid.at("Partition"),
+            "differs from the query's {own}"
+        );
+        Ok(Self {
+            mesh: self.mesh.holding(named),
+            ..self
+        })
     }
 
     pub(crate) fn partition(&self) -> &Partition {
@@ -96,7 +115,9 @@ impl Api {
     }
 
     fn all_on_own_node(&self) -> Arc<Option<NodeView>> {
-        self.catalog.watch_node(self.partition(), &self.agents.node.name).get()
+        self.catalog
+            .watch_node(self.partition(), &self.agents.node.name)
+            .get()
     }
 
     fn agent(&self) -> Result<Arc<LocalRegistry>> {

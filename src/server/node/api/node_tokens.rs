@@ -33,7 +33,11 @@ async fn set(api: &Api, token_use: TokenUse, body: &JsonBody) -> Reply {
     if api.rights.are_unlimited() {
         return Err(disabled());
     }
-    done(api.role.set_node_token(token_use, body.strict::<Wanted>()?.token).await)
+    done(
+        api.role
+            .set_node_token(token_use, body.strict::<Wanted>()?.token)
+            .await,
+    )
 }
 
 /// Turns the refusal of a new default or DNS token into an error about the request's body.

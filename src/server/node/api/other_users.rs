@@ -30,5 +30,9 @@ const OPEN_WRITES: [&str; 13] = [
 /// `path` must be as the router matched it, without decoding.
 pub(super) fn may_call(method: &Method, path: &str) -> bool {
     let is_listed = |prefixes: &[&str]| prefixes.iter().any(|prefix| path.starts_with(prefix));
-    if method.is_safe() { !is_listed(&CLOSED_READS) } else { is_listed(&OPEN_WRITES) }
+    if method.is_safe() {
+        !is_listed(&CLOSED_READS)
+    } else {
+        is_listed(&OPEN_WRITES)
+    }
 }

@@ -7,8 +7,8 @@ use serde::Serialize;
 use crate::{
     cluster::catalog::nodes::NodeView,
     model::{
-        Check, Connect, Health, Instance, Node, PeerName, Proxy, Service, ServiceAddress, ServiceKind,
-        ServiceName, Weights,
+        Check, Connect, Health, Instance, Node, PeerName, Proxy, Service, ServiceAddress,
+        ServiceKind, ServiceName, Weights,
     },
 };
 
@@ -79,11 +79,27 @@ pub(super) struct CatalogItem<'a> {
 }
 
 impl<'a> HealthItem<'a> {
-    pub(crate) fn new(Instance { node, service, checks }: &'a Instance) -> Self {
-        let mut checks =
-            Vec::from_iter(checks.iter().map(|check| CheckItem::new(node, check, Some(service))));
+    pub(crate) fn new(
+        Instance {
+            node,
+            service,
+            checks,
+        }: &'a Instance,
+    ) -> Self {
+        let mut checks = Vec::from_iter(
+            checks
+                .iter()
+                .map(|check| CheckItem::new(node, check, Some(service))),
+        );
         checks.sort_by_key(|check| (!check.service_id.is_empty(), check.id));
-        Self { node: NodeItem { node, peer_name: service.peer.as_ref() }, service, checks }
+        Self {
+            node: NodeItem {
+                node,
+                peer_name: service.peer.as_ref(),
+            },
+            service,
+            checks,
+        }
     }
 }
 
@@ -111,7 +127,8 @@ impl<'a> CheckItem<'a> {
 
     pub(crate) fn all_on(view: &'a NodeView) -> impl Iterator<Item = Self> {
         Self::in_order(
-            view.checks().map(|(check, owner)| Self::new(&view.node, check, owner.map(|it| &it.service))),
+            view.checks()
+                .map(|(check, owner)| Self::new(&view.node, check, owner.map(|it| &it.service))),
         )
     }
 

@@ -43,7 +43,11 @@ pub(crate) struct ErrorResponse(pub(crate) RenderedResponse);
 
 impl RenderedResponse {
     pub(crate) fn new(status: StatusCode, body: impl Into<Bytes>) -> Self {
-        Self { status, body: body.into(), age: ResponseVersion::Unknown }
+        Self {
+            status,
+            body: body.into(),
+            age: ResponseVersion::Unknown,
+        }
     }
 
     pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Self {
@@ -79,7 +83,10 @@ pub(crate) fn turned_away(error: Error) -> Response {
 
 pub(super) fn mark_stale(headers: &mut HeaderMap, age: Duration) {
     headers.insert(IN_TOUCH_HEADER, HeaderValue::from_static("false"));
-    headers.insert(AGE_HEADER, u64::try_from(age.as_millis()).unwrap_or(u64::MAX).into());
+    headers.insert(
+        AGE_HEADER,
+        u64::try_from(age.as_millis()).unwrap_or(u64::MAX).into(),
+    );
 }
 
 impl From<Error> for RenderedResponse {
@@ -100,9 +107,18 @@ impl From<Error> for ErrorResponse {
 
 impl IntoResponse for RenderedResponse {
     fn into_response(self) -> Response {
-        let kind = if self.status.is_success() { "application/json" } else { "text/plain; charset=utf-8" };
+        let kind = if self.status.is_success() {
+            "application/json"
+        } else {
+            "text/plain; charset=utf-8"
+        };
         // An error can quote the request, and a browser must not take that for a page.
-        (self.status, [(CONTENT_TYPE, kind), (X_CONTENT_TYPE_OPTIONS, "nosniff")], self.body).into_response()
+        (
+            self.status,
+            [(CONTENT_TYPE, kind), (X_CONTENT_TYPE_OPTIONS, "nosniff")],
+            self.body,
+        )
+            .into_response()
     }
 }
 

@@ -50,24 +50,49 @@ impl Params {
     pub(crate) fn of(parts: &Parts, api: &Api) -> Result<Self> {
         let query = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
         let pairs: Arc<[_]> = query.into_owned().take(MAX_PARAMS + 1).collect();
-        ensure!(pairs.len() <= MAX_PARAMS, TooLarge, "the query string has over {MAX_PARAMS} parameters");
-        let headers = parts.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
+        ensure!(
+            pairs.len() <= MAX_PARAMS,
+            TooLarge,
+            "the query string has over {MAX_PARAMS} parameters"
+        );
+        let headers = parts
+            .headers
+            .iter()
+            .map(|(name, value)| name.as_str().len() + value.len());
         let head_bytes =
             parts.uri.path_and_query().map_or(0, |it| it.as_str().len()) + headers.sum::<usize>();
         // Consul's clients may send a header instead.
-        let header = || Some(String::from_utf8_lossy(parts.headers.get(PARTITION_HEADER)?.as_bytes()));
-        let named =
-            pairs.iter().find(|(name, _)| name == "partition").map(|(_, value)| value.into()).or_else(header);
+        let header = || {
+            Some(String::from_utf8_lossy(
+                parts.headers.get(PARTITION_HEADER)?.as_bytes(),
+            ))
+        };
+        let named = pairs
+            .iter()
+            .find(|(name, _)| name == "partition")
+            .map(|(_, value)| value.into())
+            .or_else(header);
         let partition = Partition::or_default(&named.unwrap_or_default()).at("partition")?;
-        let node =
-            parts.headers.get(NODE_HEADER).map(|name| percent_decode(name.as_bytes()).decode_utf8_lossy());
+        let node = parts
+            .headers
+            .get(NODE_HEADER)
+            .map(|name| percent_decode(name.as_bytes()).decode_utf8_lossy());
         let node = node.map_or_else(|| api.agents.node.name.clone(), Into::into);
-        let params = Self { path: parts.uri.path().into(), pairs, head_bytes, partition, node };
+        let params = Self {
+            path: parts.uri.path().into(),
+            pairs,
+            head_bytes,
+            partition,
+            node,
+        };
         params.validate(api).map(|()| params)
     }
 
     pub(crate) fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
-        self.pairs.iter().filter(move |pair| pair.0 == name).map(|pair| pair.1.as_str())
+        self.pairs
+            .iter()
+            .filter(move |pair| pair.0 == name)
+            .map(|pair| pair.1.as_str())
     }
 
     /// A flag counts by being there, whatever its value.
@@ -80,7 +105,8 @@ impl Params {
     }
 
     pub(crate) fn required<'a>(&'a self, name: &'a str) -> Result<&'a str> {
-        self.text(name).ok_or_else(|| error!(Invalid, "is required").at(name))
+        self.text(name)
+            .ok_or_else(|| error!(Invalid, "is required").at(name))
     }
 
     pub(crate) fn parsed<T: FromStr<Err = Error>>(&self, name: &str) -> Result<Option<T>> {
@@ -89,14 +115,20 @@ impl Params {
 
     pub(crate) fn number(&self, name: &str) -> Result<Option<u64>> {
         let parse = |text: &str| {
-            text.parse().map_err(|_| error!(Invalid, "{} is not a whole number", Quoted(text)).at(name))
+            text.parse()
+                .map_err(|_| error!(Invalid, "{} is not a whole number", Quoted(text)).at(name))
         };
         self.all(name).next().map(parse).transpose()
     }
 
     /// True when bare, and false when absent.
     pub(super) fn boolean(&self, name: &str) -> Result<bool> {
-        match self.all(name).next().map(str::to_ascii_lowercase).as_deref() {
+        match self
+            .all(name)
+            .next()
+            .map(str::to_ascii_lowercase)
+            .as_deref()
+        {
             Some("" | "1" | "t" | "true") => Ok(true),
             None | Some("0" | "f" | "false") => Ok(false),
             Some(other) => Err(error!(Invalid, "{} is not true or false", Quoted(other)).at(name)),
@@ -105,7 +137,10 @@ impl Params {
 
     /// How long a blocking query may wait.
     pub(crate) fn wait(&self) -> Result<Duration> {
-        let wait = self.parsed::<Period>("wait")?.map(Duration::from).filter(|wait| !wait.is_zero());
+        let wait = self
+            .parsed::<Period>("wait")?
+            .map(Duration::from)
+            .filter(|wait| !wait.is_zero());
         Ok(wait.unwrap_or(USUAL_WAIT).min(MAX_WAIT))
     }
 
@@ -133,7 +168,11 @@ impl Params {
     }
 
     pub(crate) fn filter(&self, listing: Listing) -> Result<RequestFilter> {
-        self.text("filter").map(|text| listing.filter(text)).transpose().map(RequestFilter).at("filter")
+        self.text("filter")
+            .map(|text| listing.filter(text))
+            .transpose()
+            .map(RequestFilter)
+            .at("filter")
     }
 
     pub(crate) fn service(&self, name: &str) -> Result<ServiceKey> {
@@ -160,12 +199,17 @@ impl Params {
             "policy",
             "role",
         ];
-        let selectors = self.pairs.iter().filter(|pair| SELECTORS.contains(&pair.0.as_str()));
+        let selectors = self
+            .pairs
+            .iter()
+            .filter(|pair| SELECTORS.contains(&pair.0.as_str()));
         format!(
             "{}{}?{}",
             self.partition,
             self.path,
-            form_urlencoded::Serializer::new(String::new()).extend_pairs(selectors).finish()
+            form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(selectors)
+                .finish()
         )
     }
 
@@ -187,8 +231,9 @@ impl Params {
             "/v1/health/",
         ];
         let own = api.mesh.datacenter();
-        if let Some(other) =
-            self.all("dc").find(|dc| !dc.is_empty() && !dc.eq_ignore_ascii_case(own.as_str()))
+        if let Some(other) = self
+            .all("dc")
+            .find(|dc| !dc.is_empty() && !dc.eq_ignore_ascii_case(own.as_str()))
         {
             return Err(error!(
                 Invalid,
@@ -197,9 +242,15 @@ impl Params {
             )
             .at("dc"));
         }
-        let peer_fits =
-            self.text("peer").is_none() || ABOUT_IMPORTS.iter().any(|route| self.path.starts_with(route));
-        ensure!(peer_fits, Unsupported.at("peer"), "only services can be looked up in a peer");
+        let peer_fits = self.text("peer").is_none()
+            || ABOUT_IMPORTS
+                .iter()
+                .any(|route| self.path.starts_with(route));
+        ensure!(
+            peer_fits,
+            Unsupported.at("peer"),
+            "only services can be looked up in a peer"
+        );
         let filtered = FILTERED.iter().any(|route| self.path.starts_with(route));
         for (name, allowed) in [("filter", usize::from(filtered)), ("sameness-group", 0)] {
             let honoured = self.all(name).skip(allowed).all(str::is_empty);
@@ -227,12 +278,18 @@ impl RequestFilter {
 impl RawBody {
     pub(crate) fn json(&self) -> Result<JsonBody> {
         let text = str::from_utf8(&self.0).map_err(|_| error!(Invalid, "the body is not UTF-8"))?;
-        Document::from_json(text.as_bytes()).map(JsonBody).context("the body")
+        Document::from_json(text.as_bytes())
+            .map(JsonBody)
+            .context("the body")
     }
 
     /// For a route whose body may be left out.
     pub(crate) fn json_or_nothing(&self) -> Result<JsonBody> {
-        if self.0.trim_ascii().is_empty() { Document::from_json(b"{}").map(JsonBody) } else { self.json() }
+        if self.0.trim_ascii().is_empty() {
+            Document::from_json(b"{}").map(JsonBody)
+        } else {
+            self.json()
+        }
     }
 }
 
@@ -243,7 +300,10 @@ impl JsonBody {
     }
 
     /// Refuses unknown keys other than `ignored`.
-    pub(crate) fn strict_but<T: DeserializeOwned>(&self, ignored: &'static [&'static str]) -> Result<T> {
+    pub(crate) fn strict_but<T: DeserializeOwned>(
+        &self,
+        ignored: &'static [&'static str],
+    ) -> Result<T> {
         self.0.read(UnknownKeys::RefuseBut(ignored))
     }
 

@@ -21,7 +21,11 @@ pub(crate) trait NodeRole: Send + Sync {
     fn home_partition(&self) -> Partition;
 
     /// The rights that a request acts with. With ACLs, a request for a route that is open to anyone gets none.
-    fn rights_of<'a>(&'a self, bearer: &'a Bearer, is_open_route: bool) -> BoxFuture<'a, Result<Authorizer>>;
+    fn rights_of<'a>(
+        &'a self,
+        bearer: &'a Bearer,
+        is_open_route: bool,
+    ) -> BoxFuture<'a, Result<Authorizer>>;
 
     /// Answers a read. A query that waits must not be answered with rights that it has lost meanwhile.
     fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply>;
@@ -30,5 +34,9 @@ pub(crate) trait NodeRole: Send + Sync {
     fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply>;
 
     /// Sets or unsets this node's default or DNS token.
-    fn set_node_token(&self, token_use: TokenUse, secret: Option<Secret>) -> BoxFuture<'_, Result<()>>;
+    fn set_node_token(
+        &self,
+        token_use: TokenUse,
+        secret: Option<Secret>,
+    ) -> BoxFuture<'_, Result<()>>;
 }

@@ -44,7 +44,11 @@ pub(crate) fn own_node<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S>
 
 pub(crate) fn with_wrong_methods(router: Router) -> Router {
     router.method_not_allowed_fallback(async |method: http::Method, uri: http::Uri| {
-        let words = format!("{} does not take {}", Quoted(uri.path()), Quoted(method.as_str()));
+        let words = format!(
+            "{} does not take {}",
+            Quoted(uri.path()),
+            Quoted(method.as_str())
+        );
         (http::StatusCode::METHOD_NOT_ALLOWED, words)
     })
 }

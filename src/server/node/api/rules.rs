@@ -61,23 +61,44 @@ impl RuleInput<'_> {
             .map_err(|_| denied("the token may not write that service"))
     }
 
-    pub(crate) fn need_for_check(&self, owner: Option<Arc<Instance>>, node: Object<'_>) -> Result<()> {
-        owner.map_or_else(|| self.need(Write, node), |owner| self.need_to_change(&owner.service))
+    pub(crate) fn need_for_check(
+        &self,
+        owner: Option<Arc<Instance>>,
+        node: Object<'_>,
+    ) -> Result<()> {
+        owner.map_or_else(
+            || self.need(Write, node),
+            |owner| self.need_to_change(&owner.service),
+        )
     }
 
     /// An alias shows the health of what it follows. `beside` is any service of its partition and namespace.
     fn need_to_follow(&self, beside: &ServiceKey, check: &CheckDefinition) -> Result<()> {
-        let CheckDefinition { alias_node, alias_service: id, .. } = check;
+        let CheckDefinition {
+            alias_node,
+            alias_service: id,
+            ..
+        } = check;
         if !alias_node.is_empty() {
             self.need(Read, Resource::Node.of(&beside.partition).named(alias_node))?;
         }
         if id.is_empty() {
             return Ok(());
         }
-        let node = if alias_node.is_empty() { &self.api.agents.node.name } else { alias_node };
-        let instance = self.api.catalog.node(&beside.partition, node).instance(&beside.namespace, id);
+        let node = if alias_node.is_empty() {
+            &self.api.agents.node.name
+        } else {
+            alias_node
+        };
+        let instance = self
+            .api
+            .catalog
+            .node(&beside.partition, node)
+            .instance(&beside.namespace, id);
         // Until it is registered, its ID stands in for its name.
-        let name = instance.as_ref().map_or(id.as_str(), |instance| instance.service.name.as_str());
+        let name = instance
+            .as_ref()
+            .map_or(id.as_str(), |instance| instance.service.name.as_str());
         let followed = self.need(Read, Object::service(beside).named(name));
         followed.map_err(|_| denied("the token may not read the service that the alias follows"))
     }
@@ -98,7 +119,12 @@ pub(super) fn agent_write(asked: &RuleInput<'_>) -> Result<()> {
 /// A server's metrics and settings concern every partition, and an agent's concern its own.
 fn need_for_process(asked: &RuleInput<'_>, level: Level) -> Result<()> {
     let partition = &asked.api.role.home_partition();
-    asked.need(level, Resource::Agent.of(partition).named(&asked.api.agents.node.name))
+    asked.need(
+        level,
+        Resource::Agent
+            .of(partition)
+            .named(&asked.api.agents.node.name),
+    )
 }
 
 pub(super) fn own_node_write(asked: &RuleInput<'_>) -> Result<()> {
@@ -112,24 +138,40 @@ pub(super) fn service_read(asked: &RuleInput<'_>) -> Result<()> {
 pub(super) fn register_service(asked: &RuleInput<'_>) -> Result<()> {
     let definition = ServiceDefinition::from_document(&asked.content.json()?.0)?;
     let api = asked.api.clone().narrowed(definition.partition())?;
-    let (service, sidecar) =
-        definition.or_in_partition(api.partition()).instances(&api.agents.node, || Ok(1))?;
+    let (service, sidecar) = definition
+        .or_in_partition(api.partition())
+        .instances(&api.agents.node, || Ok(1))?;
     let (here, own_id) = (api.own_node(), service.service.id.clone());
-    for Instance { service, checks, .. } in [Some(service), sidecar].iter().flatten() {
+    for Instance {
+        service, checks, ..
+    } in [Some(service), sidecar].iter().flatten()
+    {
         api.rights.need_to_register(service)?;
-        let definitions = checks.iter().filter_map(|check| check.definition.as_deref());
-        let mut of_others = definitions.filter(|it| it.alias_service != own_id || !it.alias_node.is_empty());
+        let definitions = checks
+            .iter()
+            .filter_map(|check| check.definition.as_deref());
+        let mut of_others =
+            definitions.filter(|it| it.alias_service != own_id || !it.alias_node.is_empty());
         of_others.try_for_each(|check| asked.need_to_follow(&service.key(), check))?;
         let replaced = here.instance(&service.namespace, &service.id);
-        replaced.iter().try_for_each(|old| asked.need_to_change(&old.service))?;
+        replaced
+            .iter()
+            .try_for_each(|old| asked.need_to_change(&old.service))?;
     }
     Ok(())
 }
 
 pub(super) fn own_service_write(asked: &RuleInput<'_>) -> Result<()> {
-    match asked.api.own_node().instance(&asked.params.namespace()?, asked.last()) {
+    match asked
+        .api
+        .own_node()
+        .instance(&asked.params.namespace()?, asked.last())
+    {
         Some(instance) => asked.need_to_change(&instance.service),
-        None => asked.api.rights.need_some(Write, asked.whole(Resource::Service)),
+        None => asked
+            .api
+            .rights
+            .need_some(Write, asked.whole(Resource::Service)),
     }
 }
 
@@ -140,7 +182,10 @@ pub(super) fn register_check(asked: &RuleInput<'_>) -> Result<()> {
     match asked.api.own_node().instance(&namespace, &check.service_id) {
         Some(instance) => asked.need_to_change(&instance.service),
         None if check.service_id.is_empty() => own_node_write(asked),
-        None => asked.api.rights.need_some(Write, asked.whole(Resource::Service)),
+        None => asked
+            .api
+            .rights
+            .need_some(Write, asked.whole(Resource::Service)),
     }
 }
 

@@ -14,7 +14,10 @@ use super::{
     request::{Params, RequestFilter},
 };
 use crate::{
-    model::{Health, Instance, Namespace, Node, Partition, filter::listings::Listing, instance::Instances},
+    model::{
+        Health, Instance, Namespace, Node, Partition, filter::listings::Listing,
+        instance::Instances,
+    },
     runtime::error::Result,
     server::node::auth::authorizer::Authorizer,
 };
@@ -32,9 +35,15 @@ impl InstanceFilter {
     pub(crate) fn of(api: &Api, params: &Params, listing: Listing) -> Result<Self> {
         let pair = |text: &str| {
             text.split_once(':')
-                .map_or((text.into(), String::new()), |(key, value)| (key.into(), value.into()))
+                .map_or((text.into(), String::new()), |(key, value)| {
+                    (key.into(), value.into())
+                })
         };
-        let tags = params.all("tag").filter(|tag| !tag.is_empty()).map(Into::into).collect();
+        let tags = params
+            .all("tag")
+            .filter(|tag| !tag.is_empty())
+            .map(Into::into)
+            .collect();
         Ok(Self {
             rights: api.rights.clone(),
             sieve: params.filter(listing)?,
@@ -45,7 +54,9 @@ impl InstanceFilter {
     }
 
     pub(crate) fn has_node(&self, node: &Node) -> bool {
-        self.node_meta.iter().all(|(key, value)| node.meta.get(key) == Some(value))
+        self.node_meta
+            .iter()
+            .all(|(key, value)| node.meta.get(key) == Some(value))
     }
 
     fn apply<'a>(&'a self, instances: &'a Instances) -> impl Iterator<Item = &'a Instance> {
@@ -71,7 +82,9 @@ impl InstanceFilter {
         partition: &Partition,
         all: impl Iterator<Item = &'a Arc<Node>>,
     ) -> RenderedResponse {
-        self.list(all.filter(|node| self.has_node(node) && self.rights.see_node(partition, &node.name)))
+        self.list(
+            all.filter(|node| self.has_node(node) && self.rights.see_node(partition, &node.name)),
+        )
     }
 
     /// Each name with the tags of all its instances.
@@ -81,11 +94,15 @@ impl InstanceFilter {
         all: impl Iterator<Item = &'a Arc<Instance>>,
     ) -> RenderedResponse {
         let mut tags = BTreeMap::<_, BTreeSet<_>>::new();
-        for instance in all.filter(|it| it.service.namespace == *namespace && self.has_node(&it.node)) {
+        for instance in
+            all.filter(|it| it.service.namespace == *namespace && self.has_node(&it.node))
+        {
             if self.rights.see_service(&instance.service.key())
                 && self.sieve.passes(&CatalogItem::new(instance))
             {
-                tags.entry(&instance.service.name).or_default().extend(&instance.service.tags);
+                tags.entry(&instance.service.name)
+                    .or_default()
+                    .extend(&instance.service.tags);
             }
         }
         RenderedResponse::json(&tags)
@@ -97,7 +114,9 @@ impl InstanceFilter {
 }
 
 fn own_checks(instance: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
-    instance.own_checks().map(|check| CheckItem::new(&instance.node, check, Some(&instance.service)))
+    instance
+        .own_checks()
+        .map(|check| CheckItem::new(&instance.node, check, Some(&instance.service)))
 }
 
 /// The handlers that answer about one service, each through the `instances` of the module that they are in.

@@ -45,26 +45,51 @@ pub(crate) struct Object<'a> {
 impl Resource {
     /// The resource as a whole. [`Object::named`] narrows it.
     pub(crate) fn of(self, partition: &Partition) -> Object<'_> {
-        let area = Area { resource: self, partition: partition.as_str(), namespace: "*" };
-        Object { area, name: "", is_prefix: true }
+        let area = Area {
+            resource: self,
+            partition: partition.as_str(),
+            namespace: "*",
+        };
+        Object {
+            area,
+            name: "",
+            is_prefix: true,
+        }
     }
 }
 
 impl<'a> Object<'a> {
     pub(crate) fn within(self, namespace: &'a str) -> Self {
-        Self { area: Area { namespace, ..self.area }, ..self }
+        Self {
+            area: Area {
+                namespace,
+                ..self.area
+            },
+            ..self
+        }
     }
 
     pub(crate) fn named(self, name: &'a str) -> Self {
-        Self { name, is_prefix: false, ..self }
+        Self {
+            name,
+            is_prefix: false,
+            ..self
+        }
     }
 
     pub(crate) fn under(self, prefix: &'a str) -> Self {
-        Self { name: prefix, is_prefix: true, ..self }
+        Self {
+            name: prefix,
+            is_prefix: true,
+            ..self
+        }
     }
 
     pub(crate) fn service(key: &'a ServiceKey) -> Self {
-        Resource::Service.of(&key.partition).within(key.namespace.as_str()).named(key.name.as_str())
+        Resource::Service
+            .of(&key.partition)
+            .within(key.namespace.as_str())
+            .named(key.name.as_str())
     }
 
     /// What guards a config entry.
@@ -78,18 +103,33 @@ impl<'a> Object<'a> {
             _ => return Resource::Mesh.of(key.partition()),
         };
         let all = resource.of(key.partition()).within(key.namespace());
-        if key.name() == "*" { all } else { all.named(key.name()) }
+        if key.name() == "*" {
+            all
+        } else {
+            all.named(key.name())
+        }
     }
 }
 
 impl Authorizer {
-    pub(crate) const UNLIMITED: Self = Self { grants: None, lent: None, local_user: None };
+    pub(crate) const UNLIMITED: Self = Self {
+        grants: None,
+        lent: None,
+        local_user: None,
+    };
 
     /// The rights in a durable cluster without ACLs, until [`used_by`](Self::used_by) says who is asking.
-    pub(crate) const OWNER_ONLY: Self = Self { grants: None, lent: None, local_user: Some(LocalUser::Other) };
+    pub(crate) const OWNER_ONLY: Self = Self {
+        grants: None,
+        lent: None,
+        local_user: Some(LocalUser::Other),
+    };
 
     pub(crate) fn of(grants: Arc<Grants>) -> Self {
-        Self { grants: Some(grants), ..Self::UNLIMITED }
+        Self {
+            grants: Some(grants),
+            ..Self::UNLIMITED
+        }
     }
 
     pub(crate) fn none() -> Self {
@@ -97,7 +137,10 @@ impl Authorizer {
     }
 
     pub(crate) fn used_by(self, user: LocalUser) -> Self {
-        Self { local_user: self.local_user.map(|_| user), ..self }
+        Self {
+            local_user: self.local_user.map(|_| user),
+            ..self
+        }
     }
 
     /// Guards what hands out keys or changes who has access, where no ACLs do.
@@ -131,23 +174,53 @@ impl Authorizer {
     }
 
     pub(crate) fn with_lent(self, services: Arc<BTreeSet<ServiceKey>>) -> Self {
-        Self { lent: Some(services).filter(|services| !services.is_empty()), ..self }
+        Self {
+            lent: Some(services).filter(|services| !services.is_empty()),
+            ..self
+        }
     }
 
     /// The same for all who may do and see the same.
     pub(crate) fn fingerprint(&self) -> String {
-        let lent =
-            self.lent.as_ref().map(|lent| Secret::new(format!("{lent:?}")).digest()).unwrap_or_default();
-        format!("{}{}", self.grants.as_ref().map_or("", |grants| &grants.fingerprint), lent.expose())
+        let lent = self
+            .lent
+            .as_ref()
+            .map(|lent| Secret::new(format!("{lent:?}")).digest())
+            .unwrap_or_default();
+        format!(
+            "{}{}",
+            self.grants
+                .as_ref()
+                .map_or("", |grants| &grants.fingerprint),
+            lent.expose()
+        )
     }
 
     pub(crate) fn allow(&self, level: Level, object: Object<'_>) -> bool {
-        let Some(grants) = &self.grants else { return true };
-        let Object { area, name, is_prefix } = object;
+        let Some(grants) = &self.grants else {
+            return true;
+        };
+        let Object {
+            area,
+            name,
+            is_prefix,
+        } = object;
         match area.resource {
             Resource::Mesh | Resource::Peering => {
-                let as_operator = || grants.decide(Area { resource: Resource::Operator, ..area }, "", level);
-                grants.decide(area, "", level).or_else(as_operator).unwrap_or(false)
+                let as_operator = || {
+                    grants.decide(
+                        Area {
+                            resource: Resource::Operator,
+                            ..area
+                        },
+                        "",
+                        level,
+                    )
+                };
+                grants
+                    .decide(area, "", level)
+                    .or_else(as_operator)
+                    .unwrap_or(false)
             }
             Resource::Acl | Resource::Operator => grants.decide(area, "", level).unwrap_or(false),
             _ if is_prefix => grants.all(area, name, level),
@@ -157,16 +230,31 @@ impl Authorizer {
 
     /// Whether `level` is allowed on some part of `object`.
     pub(super) fn allow_some(&self, level: Level, object: Object<'_>) -> bool {
-        self.grants.as_ref().is_none_or(|grants| grants.any(object.area, level))
+        self.grants
+            .as_ref()
+            .is_none_or(|grants| grants.any(object.area, level))
     }
 
     pub(crate) fn need(&self, level: Level, object: Object<'_>) -> Result<()> {
-        if self.allow(level, object) { Ok(()) } else { Err(self.refusal(level, object)) }
+        if self.allow(level, object) {
+            Ok(())
+        } else {
+            Err(self.refusal(level, object))
+        }
     }
 
     pub(crate) fn need_some(&self, level: Level, object: Object<'_>) -> Result<()> {
-        let lacking = || denied(format_args!("the token has {}:{level} on nothing", object.area.resource));
-        if self.allow_some(level, object) { Ok(()) } else { Err(lacking()) }
+        let lacking = || {
+            denied(format_args!(
+                "the token has {}:{level} on nothing",
+                object.area.resource
+            ))
+        };
+        if self.allow_some(level, object) {
+            Ok(())
+        } else {
+            Err(lacking())
+        }
     }
 
     pub(crate) fn are_unlimited(&self) -> bool {
@@ -178,7 +266,9 @@ impl Authorizer {
     }
 
     pub(crate) fn write_anything(&self) -> bool {
-        self.grants.as_ref().is_none_or(|grants| grants.writes_anything())
+        self.grants
+            .as_ref()
+            .is_none_or(|grants| grants.writes_anything())
     }
 
     /// Whether it may run as some service of `partition`.
@@ -187,7 +277,9 @@ impl Authorizer {
     }
 
     pub(crate) fn is_workload_at_home(&self) -> bool {
-        self.grants.as_ref().is_none_or(|grants| self.is_workload(&grants.home))
+        self.grants
+            .as_ref()
+            .is_none_or(|grants| self.is_workload(&grants.home))
     }
 
     /// A proxy takes the calls of its destination, and a gateway those of everyone.
@@ -195,7 +287,11 @@ impl Authorizer {
         self.need_owner_for(service)?;
         let key = service.key();
         self.need(Write, Object::service(&key))?;
-        if let Some(destination) = service.proxy.as_ref().and_then(|it| it.destination_service_name.clone()) {
+        if let Some(destination) = service
+            .proxy
+            .as_ref()
+            .and_then(|it| it.destination_service_name.clone())
+        {
             self.need(Write, Object::service(&key.sibling(destination)))?;
         }
         match service.kind {
@@ -216,12 +312,26 @@ impl Authorizer {
         let checked = |writer: &mut Writer<'_>| {
             let value = plan(writer)?;
             if self.need_owner().is_err() {
-                catalog.overwritten(writer)?.0.iter().try_for_each(|service| self.need_owner_for(service))?;
+                catalog
+                    .overwritten(writer)?
+                    .0
+                    .iter()
+                    .try_for_each(|service| self.need_owner_for(service))?;
             }
-            let (services, node_checks) =
-                if owns_node { Default::default() } else { catalog.overwritten(writer)? };
-            let own = !node_checks && services.iter().all(|it| self.allow(Write, Object::service(&it.key())));
-            if own { Ok(value) } else { Err(denied("this would change another's registration")) }
+            let (services, node_checks) = if owns_node {
+                Default::default()
+            } else {
+                catalog.overwritten(writer)?
+            };
+            let own = !node_checks
+                && services
+                    .iter()
+                    .all(|it| self.allow(Write, Object::service(&it.key())));
+            if own {
+                Ok(value)
+            } else {
+                Err(denied("this would change another's registration"))
+            }
         };
         catalog.replica.write(checked).await
     }
@@ -248,7 +358,8 @@ impl Authorizer {
         let key = instance.service.key();
         let sees_node = match key.peer {
             Some(_) => {
-                self.is_workload(&key.partition) || self.allow(Read, Resource::Node.of(&key.partition))
+                self.is_workload(&key.partition)
+                    || self.allow(Read, Resource::Node.of(&key.partition))
             }
             None => self.see_node(&key.partition, &instance.node.name),
         };
@@ -261,7 +372,8 @@ impl Authorizer {
 
     /// `view` without what may not be seen of it.
     pub(crate) fn visible(&self, partition: &Partition, mut view: NodeView) -> Option<NodeView> {
-        view.instances.retain(|instance| self.see_instance(instance));
+        view.instances
+            .retain(|instance| self.see_instance(instance));
         self.see_node(partition, &view.node.name).then_some(view)
     }
 
@@ -288,18 +400,39 @@ impl Authorizer {
     }
 
     fn is_lent(&self, key: &ServiceKey) -> bool {
-        self.lent.as_ref().is_some_and(|lent| lent.contains(&key.folded()))
+        self.lent
+            .as_ref()
+            .is_some_and(|lent| lent.contains(&key.folded()))
     }
 
-    fn refusal(&self, level: Level, Object { area, name, is_prefix }: Object<'_>) -> Error {
+    fn refusal(
+        &self,
+        level: Level,
+        Object {
+            area,
+            name,
+            is_prefix,
+        }: Object<'_>,
+    ) -> Error {
         let what = match area.resource {
-            Resource::Acl | Resource::Mesh | Resource::Operator | Resource::Peering => String::new(),
+            Resource::Acl | Resource::Mesh | Resource::Operator | Resource::Peering => {
+                String::new()
+            }
             _ if is_prefix => format!(" on all under {}", Quoted(name)),
             _ => format!(" on {}", Quoted(name)),
         };
-        let home = self.grants.as_ref().map(|grants| &grants.home).filter(|home| **home != area.partition);
-        let place = home.map(|home| format!(" in the partition {}; it belongs to {home}", area.partition));
-        denied(format_args!("the token lacks {}:{level}{what}{}", area.resource, place.unwrap_or_default()))
+        let home = self
+            .grants
+            .as_ref()
+            .map(|grants| &grants.home)
+            .filter(|home| **home != area.partition);
+        let place =
+            home.map(|home| format!(" in the partition {}; it belongs to {home}", area.partition));
+        denied(format_args!(
+            "the token lacks {}:{level}{what}{}",
+            area.resource,
+            place.unwrap_or_default()
+        ))
     }
 }
 

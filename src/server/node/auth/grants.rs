@@ -30,10 +30,20 @@ impl Grants {
             if !home.is_default() {
                 subject.partition = Selector::exactly(home.as_str());
             }
-            merged.entry(subject).and_modify(|other| *other = level.max(*other)).or_insert(level);
+            merged
+                .entry(subject)
+                .and_modify(|other| *other = level.max(*other))
+                .or_insert(level);
         }
-        let fingerprint = Secret::new(format!("{home} {merged:?}")).digest().expose().into();
-        Self { rules: merged.into_iter().collect(), home: home.clone(), fingerprint }
+        let fingerprint = Secret::new(format!("{home} {merged:?}"))
+            .digest()
+            .expose()
+            .into();
+        Self {
+            rules: merged.into_iter().collect(),
+            home: home.clone(),
+            fingerprint,
+        }
     }
 
     /// `None` if no rule covers `name`.
@@ -41,25 +51,36 @@ impl Grants {
         let as_written = self.level(area, |rule| rule.covers(name))?.grants(wanted);
         // The catalog takes `DB` for `db`, so a deny of one must hold for the other. A certificate does not,
         // so an allow must not.
-        let in_any_case =
-            || self.level(area, |rule| rule.covers_in_any_case(name)).is_some_and(|it| it.grants(wanted));
+        let in_any_case = || {
+            self.level(area, |rule| rule.covers_in_any_case(name))
+                .is_some_and(|it| it.grants(wanted))
+        };
         Some(as_written && (area.resource == Resource::Key || in_any_case()))
     }
 
     /// Whether every name that starts with `prefix` is granted.
     pub(crate) fn all(&self, area: Area<'_>, prefix: &str, wanted: Level) -> bool {
         let above = self.level(area, |rule| !rule.exact && rule.covers(prefix));
-        let mut beneath = self.reaching(area).filter(|(it, _)| it.name.text.starts_with(prefix));
-        above.is_some_and(|level| level.grants(wanted)) && beneath.all(|(_, level)| level.grants(wanted))
+        let mut beneath = self
+            .reaching(area)
+            .filter(|(it, _)| it.name.text.starts_with(prefix));
+        above.is_some_and(|level| level.grants(wanted))
+            && beneath.all(|(_, level)| level.grants(wanted))
     }
 
     /// Whether some name is granted.
     pub(crate) fn any(&self, area: Area<'_>, wanted: Level) -> bool {
-        self.reaching(area).filter(|(_, level)| level.grants(wanted)).any(|(subject, _)| {
-            let namespace = if area.namespace == "*" { &subject.namespace.text } else { area.namespace };
-            let own = self.level(Area { namespace, ..area }, |rule| *rule == subject.name);
-            own.is_some_and(|level| level.grants(wanted))
-        })
+        self.reaching(area)
+            .filter(|(_, level)| level.grants(wanted))
+            .any(|(subject, _)| {
+                let namespace = if area.namespace == "*" {
+                    &subject.namespace.text
+                } else {
+                    area.namespace
+                };
+                let own = self.level(Area { namespace, ..area }, |rule| *rule == subject.name);
+                own.is_some_and(|level| level.grants(wanted))
+            })
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -72,8 +93,12 @@ impl Grants {
 
     /// The rules that bear on `area`, which for a namespace of `*` are those of every namespace.
     fn reaching(&self, area: Area<'_>) -> impl Iterator<Item = &AclRule> {
-        let first = self.rules.partition_point(|(it, _)| it.resource < area.resource);
-        let own = self.rules[first..].iter().take_while(move |(it, _)| it.resource == area.resource);
+        let first = self
+            .rules
+            .partition_point(|(it, _)| it.resource < area.resource);
+        let own = self.rules[first..]
+            .iter()
+            .take_while(move |(it, _)| it.resource == area.resource);
         own.filter(move |(it, _)| {
             it.partition.covers(area.partition)
                 && (area.namespace == "*" || it.namespace.covers(area.namespace))
@@ -81,10 +106,17 @@ impl Grants {
     }
 
     fn level(&self, area: Area<'_>, applies: impl Fn(&Selector) -> bool) -> Option<Level> {
-        let found =
-            self.reaching(area).filter(|(it, _)| it.namespace.covers(area.namespace) && applies(&it.name));
-        let ranked =
-            found.map(|(it, level)| (it.partition.rank(), it.namespace.rank(), it.name.rank(), *level));
+        let found = self
+            .reaching(area)
+            .filter(|(it, _)| it.namespace.covers(area.namespace) && applies(&it.name));
+        let ranked = found.map(|(it, level)| {
+            (
+                it.partition.rank(),
+                it.namespace.rank(),
+                it.name.rank(),
+                *level,
+            )
+        });
         ranked.max().map(|(.., level)| level)
     }
 }

@@ -25,8 +25,14 @@ impl NodeTokens {
 
     pub(crate) fn with(self, token_use: TokenUse, secret: Option<Secret>) -> Self {
         match token_use {
-            TokenUse::Default => Self { default: secret, ..self },
-            TokenUse::Dns => Self { dns: secret, ..self },
+            TokenUse::Default => Self {
+                default: secret,
+                ..self
+            },
+            TokenUse::Dns => Self {
+                dns: secret,
+                ..self
+            },
         }
     }
 }

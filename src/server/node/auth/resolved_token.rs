@@ -24,7 +24,10 @@ pub(crate) struct ResolvedToken {
 impl ResolvedToken {
     pub(crate) fn of(rights: &Authorizer, expires: Option<SystemTime>) -> Self {
         Self {
-            grants: rights.grants.as_ref().map(|it| (it.home.clone(), it.rules.as_slice().into())),
+            grants: rights
+                .grants
+                .as_ref()
+                .map(|it| (it.home.clone(), it.rules.as_slice().into())),
             expires,
             owner_only: rights.local_user.is_some(),
         }
@@ -39,7 +42,10 @@ impl ResolvedToken {
             _ if self.expires.is_some_and(|expiry| expiry <= clock::now()) => {
                 Err(not_found("the token has expired"))
             }
-            Some((home, rules)) => Ok(Authorizer::of(Arc::new(Grants::new(home, rules.iter().cloned())))),
+            Some((home, rules)) => Ok(Authorizer::of(Arc::new(Grants::new(
+                home,
+                rules.iter().cloned(),
+            )))),
             None if self.owner_only => Ok(Authorizer::OWNER_ONLY),
             None => Ok(Authorizer::UNLIMITED),
         }

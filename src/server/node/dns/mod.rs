@@ -41,7 +41,11 @@ pub(super) struct Sockets {
 
 impl Sockets {
     pub(crate) async fn bind(wanted: &str) -> Result<Self> {
-        let mut attempts = if wanted.ends_with(":0") { BIND_ATTEMPTS } else { 1 };
+        let mut attempts = if wanted.ends_with(":0") {
+            BIND_ATTEMPTS
+        } else {
+            1
+        };
         loop {
             let (tcp, address) = accept::bind(wanted).await?;
             match UdpSocket::bind(address).await {
@@ -61,14 +65,18 @@ impl Sockets {
         shed: &ShedCounter,
         lifecycle: &Lifecycle,
     ) {
-        let (responder, tasks, crowd) =
-            (Arc::new(responder), lifecycle.clone(), ConnectionLimiter::new("dns", limits, shed));
+        let (responder, tasks, crowd) = (
+            Arc::new(responder),
+            lifecycle.clone(),
+            ConnectionLimiter::new("dns", limits, shed),
+        );
         lifecycle.spawn(serve_udp(self.udp, responder.clone()));
         let mut admission = HandshakeAcceptor::new(self.tcp, limits);
         lifecycle.spawn(async move {
             loop {
-                let first_query =
-                    |mut stream| async move { read_query(&mut stream).await.map(|query| (stream, query)) };
+                let first_query = |mut stream| async move {
+                    read_query(&mut stream).await.map(|query| (stream, query))
+                };
                 let (stream, query) = admission.next(first_query).await;
                 if let Some(seat) = crowd.seat() {
                     tasks.spawn(serve_tcp(stream, query, responder.clone(), seat));
@@ -120,7 +128,11 @@ async fn read_query(stream: &mut TcpStream) -> Result<Vec<u8>> {
     let broken = |cause| error!(Unavailable, "{cause}");
     let reading = async {
         let length = stream.read_u16().await.map_err(broken)?;
-        ensure!(length <= MAX_UDP_BYTES, TooLarge, "the query is over {MAX_UDP_BYTES} bytes");
+        ensure!(
+            length <= MAX_UDP_BYTES,
+            TooLarge,
+            "the query is over {MAX_UDP_BYTES} bytes"
+        );
         let mut query = vec![0; length.into()];
         stream.read_exact(&mut query).await.map_err(broken)?;
         Ok(query)
@@ -130,5 +142,8 @@ async fn read_query(stream: &mut TcpStream) -> Result<Vec<u8>> {
 
 async fn answer(stream: &mut TcpStream, query: &[u8], responder: &Responder) -> Option<()> {
     let response = responder.respond(query, false).await?;
-    stream.write_all(&[&(response.len() as u16).to_be_bytes(), response.as_slice()].concat()).await.ok()
+    stream
+        .write_all(&[&(response.len() as u16).to_be_bytes(), response.as_slice()].concat())
+        .await
+        .ok()
 }

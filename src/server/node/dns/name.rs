@@ -30,13 +30,21 @@ pub(super) enum LookupError {
 const KINDS: [&str; 6] = ["service", "connect", "node", "addr", "virtual", "query"];
 
 pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<DnsQuestion, LookupError> {
-    let owned = Vec::from_iter(name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()));
+    let owned = Vec::from_iter(
+        name.iter()
+            .map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()),
+    );
     let labels = Vec::from_iter(owned.iter().map(String::as_str));
-    let [labels @ .., DOMAIN] = labels.as_slice() else { return Err(LookupError::OutsideTheDomain) };
+    let [labels @ .., DOMAIN] = labels.as_slice() else {
+        return Err(LookupError::OutsideTheDomain);
+    };
     if labels.is_empty() {
         return Ok(DnsQuestion::Apex);
     }
-    let (mut labels, mut given) = (labels, [("ns", None), ("ap", None), ("peer", None), ("dc", None)]);
+    let (mut labels, mut given) = (
+        labels,
+        [("ns", None), ("ap", None), ("peer", None), ("dc", None)],
+    );
     while let [rest @ .., value, keyword] = labels
         && rest.len() >= 2
         && let Some((_, slot @ None)) = given.iter_mut().find(|(known, _)| known == keyword)
@@ -74,15 +82,23 @@ pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<DnsQuestion, Lookup
             _ => return None,
         };
         let scope = Scope::new(partition, peer.map(str::parse).transpose().ok()?);
-        let key =
-            scope.service(Namespace::or_default(namespace.unwrap_or_default()).ok()?, name.parse().ok()?);
-        Some(DnsQuestion::Service { key, tag, mesh: kind == "connect" })
+        let key = scope.service(
+            Namespace::or_default(namespace.unwrap_or_default()).ok()?,
+            name.parse().ok()?,
+        );
+        Some(DnsQuestion::Service {
+            key,
+            tag,
+            mesh: kind == "connect",
+        })
     };
     understood().ok_or(LookupError::NoSuchName)
 }
 
 fn address(digits: &str) -> Option<IpAddr> {
-    let number = u128::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))?;
+    let number = u128::from_str_radix(digits, 16)
+        .ok()
+        .filter(|_| !digits.starts_with('+'))?;
     match digits.len() {
         8 => Some(Ipv4Addr::from_bits(number.try_into().ok()?).into()),
         32 => Some(Ipv6Addr::from_bits(number).into()),
@@ -100,5 +116,11 @@ pub(super) fn address_label(ip: IpAddr) -> String {
 
 /// `None` if `text` does not fit in a name.
 pub(super) fn absolute(text: &str) -> Option<Name> {
-    Name::from_labels(text.strip_suffix('.').unwrap_or(text).split('.').map(str::as_bytes)).ok()
+    Name::from_labels(
+        text.strip_suffix('.')
+            .unwrap_or(text)
+            .split('.')
+            .map(str::as_bytes),
+    )
+    .ok()
 }

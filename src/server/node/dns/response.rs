@@ -28,9 +28,14 @@ pub(crate) struct Responder {
 impl Responder {
     /// `None` for what is not a query, since answering a response could start an endless exchange.
     pub(crate) async fn respond(&self, bytes: &[u8], over_udp: bool) -> Option<Vec<u8>> {
-        let header = bytes.first_chunk::<HEADER_BYTES>().filter(|header| header[2] & 0x80 == 0)?;
+        let header = bytes
+            .first_chunk::<HEADER_BYTES>()
+            .filter(|header| header[2] & 0x80 == 0)?;
         let query = match Message::from_vec(bytes) {
-            Ok(query) if query.metadata.message_type == MessageType::Query && query.queries.len() == 1 => {
+            Ok(query)
+                if query.metadata.message_type == MessageType::Query
+                    && query.queries.len() == 1 =>
+            {
                 query
             }
             _ => {
@@ -47,25 +52,40 @@ impl Responder {
         response.metadata = Metadata::response_from_request(&query.metadata);
         response.queries.clone_from(&query.queries);
         if query.edns.is_some() {
-            response.edns.insert(Edns::new()).set_max_payload(MAX_UDP_BYTES);
+            response
+                .edns
+                .insert(Edns::new())
+                .set_max_payload(MAX_UDP_BYTES);
         }
-        let room =
-            if over_udp { query.max_payload().clamp(PLAIN_UDP_BYTES, MAX_UDP_BYTES) } else { u16::MAX };
+        let room = if over_udp {
+            query.max_payload().clamp(PLAIN_UDP_BYTES, MAX_UDP_BYTES)
+        } else {
+            u16::MAX
+        };
         // No record is shorter than a header.
-        let most = if room == PLAIN_UDP_BYTES { PLAIN_UDP_ANSWERS } else { usize::from(room) / HEADER_BYTES };
-        let (code, groups) = self
-            .look_up(&query, most)
-            .await
-            .map_or_else(|code| (code, Vec::new()), |all| (ResponseCode::NoError, all));
+        let most = if room == PLAIN_UDP_BYTES {
+            PLAIN_UDP_ANSWERS
+        } else {
+            usize::from(room) / HEADER_BYTES
+        };
+        let (code, groups) = self.look_up(&query, most).await.map_or_else(
+            |code| (code, Vec::new()),
+            |all| (ResponseCode::NoError, all),
+        );
         response.metadata.response_code = code;
-        response.metadata.authoritative = matches!(code, ResponseCode::NoError | ResponseCode::NXDomain);
+        response.metadata.authoritative =
+            matches!(code, ResponseCode::NoError | ResponseCode::NXDomain);
         if response.metadata.authoritative && groups.is_empty() {
             response.authorities.extend(start_of_authority());
         }
         fitted(response, &groups, room.into())
     }
 
-    async fn look_up(&self, query: &Message, most: usize) -> Result<Vec<RecordGroup>, ResponseCode> {
+    async fn look_up(
+        &self,
+        query: &Message,
+        most: usize,
+    ) -> Result<Vec<RecordGroup>, ResponseCode> {
         let question = query.queries.first().ok_or(ResponseCode::FormErr)?;
         if query.version() != 0 {
             return Err(ResponseCode::BADVERS);
@@ -82,12 +102,20 @@ impl Responder {
             log::limited!(warn, %error, "cannot answer DNS queries with this node's DNS token");
             ResponseCode::ServFail
         })?;
-        let lookup = DnsLookup { source: &*self.source, own_node: &self.own_node, rights, most };
-        lookup.groups(&question.name, question.query_type, 0).await.map_err(|reason| match reason {
-            LookupError::NoSuchName => ResponseCode::NXDomain,
-            LookupError::OutsideTheDomain => ResponseCode::Refused,
-            LookupError::OtherDatacenter | LookupError::CatalogAway => ResponseCode::ServFail,
-        })
+        let lookup = DnsLookup {
+            source: &*self.source,
+            own_node: &self.own_node,
+            rights,
+            most,
+        };
+        lookup
+            .groups(&question.name, question.query_type, 0)
+            .await
+            .map_err(|reason| match reason {
+                LookupError::NoSuchName => ResponseCode::NXDomain,
+                LookupError::OutsideTheDomain => ResponseCode::Refused,
+                LookupError::OtherDatacenter | LookupError::CatalogAway => ResponseCode::ServFail,
+            })
     }
 }
 
@@ -95,10 +123,16 @@ impl Responder {
 fn fitted(mut response: Message, groups: &[RecordGroup], room: usize) -> Option<Vec<u8>> {
     let encode = |count: usize| {
         let mut response = response.clone();
-        response.answers.extend(groups[..count].iter().flat_map(|group| group.answers.iter().cloned()));
-        response
-            .additionals
-            .extend(groups[..count].iter().flat_map(|group| group.additionals.iter().cloned()));
+        response.answers.extend(
+            groups[..count]
+                .iter()
+                .flat_map(|group| group.answers.iter().cloned()),
+        );
+        response.additionals.extend(
+            groups[..count]
+                .iter()
+                .flat_map(|group| group.additionals.iter().cloned()),
+        );
         // The encoder itself cuts what is over 64 KiB, and sets that flag.
         response
             .to_vec()

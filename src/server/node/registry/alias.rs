@@ -14,7 +14,10 @@ use crate::{
 };
 
 impl LocalRegistry {
-    pub(super) fn follows_another_node(&self, CheckDefinition { alias_node, .. }: &CheckDefinition) -> bool {
+    pub(super) fn follows_another_node(
+        &self,
+        CheckDefinition { alias_node, .. }: &CheckDefinition,
+    ) -> bool {
         !alias_node.is_empty() && !alias_node.eq_ignore_ascii_case(&self.node.name)
     }
 
@@ -29,16 +32,27 @@ impl LocalRegistry {
         check: &mut Check,
         registering: Option<&Service>,
     ) -> Result<()> {
-        let Some(definition) = &mut check.definition else { return Ok(()) };
+        let Some(definition) = &mut check.definition else {
+            return Ok(());
+        };
         definition.alias_pinned_names.clear();
-        let services = Resource::Service.of(&self.partition).within(namespace.as_str());
+        let services = Resource::Service
+            .of(&self.partition)
+            .within(namespace.as_str());
         let id = &definition.alias_service;
         if id.is_empty() || by.allow(Level::Read, services) {
             return Ok(());
         }
         let is_elsewhere = self.follows_another_node(definition);
-        let node = if is_elsewhere { &definition.alias_node } else { &self.node.name };
-        let registered = self.catalog.node(&self.partition, node).instance(namespace, id);
+        let node = if is_elsewhere {
+            &definition.alias_node
+        } else {
+            &self.node.name
+        };
+        let registered = self
+            .catalog
+            .node(&self.partition, node)
+            .instance(namespace, id);
         let followed = registering
             .filter(|service| !is_elsewhere && service.id == *id)
             .or(registered.as_ref().map(|instance| &instance.service));
@@ -48,7 +62,9 @@ impl LocalRegistry {
         };
         names.retain(|name| by.allow(Level::Read, services.named(name)));
         if names.is_empty() {
-            return Err(denied("the token may not read the service that the alias follows"));
+            return Err(denied(
+                "the token may not read the service that the alias follows",
+            ));
         }
         definition.alias_pinned_names = names.into_iter().map(String::from).collect();
         Ok(())
@@ -67,20 +83,30 @@ impl LocalRegistry {
     ) -> Option<Health> {
         if alias.alias_service.is_empty() {
             consulted.insert(None);
-            let is_own = |check: &&Check| check.definition.as_ref().is_none_or(|it| it.alias_node.is_empty());
-            return Some(Health::worst_of(self.here().node_checks().iter().filter(is_own)));
+            let is_own = |check: &&Check| {
+                check
+                    .definition
+                    .as_ref()
+                    .is_none_or(|it| it.alias_node.is_empty())
+            };
+            return Some(Health::worst_of(
+                self.here().node_checks().iter().filter(is_own),
+            ));
         }
         let mut find = |alias: &CheckDefinition| {
             consulted.insert(Some((namespace.clone(), alias.alias_service.clone())));
-            self.here().instance(namespace, &alias.alias_service).filter(|found| may_follow(alias, found))
+            self.here()
+                .instance(namespace, &alias.alias_service)
+                .filter(|found| may_follow(alias, found))
         };
         let mut pending = vec![find(alias)?];
         let mut seen = BTreeSet::from([alias.alias_service.clone()]);
         let mut worst = Health::Passing;
         while let Some(instance) = pending.pop() {
             for check in &instance.checks {
-                let is_local_alias =
-                    |it: &&CheckDefinition| !it.alias_service.is_empty() && !self.follows_another_node(it);
+                let is_local_alias = |it: &&CheckDefinition| {
+                    !it.alias_service.is_empty() && !self.follows_another_node(it)
+                };
                 match check.definition.as_deref().filter(is_local_alias) {
                     None => worst = worst.max(check.status),
                     Some(next) if !seen.insert(next.alias_service.clone()) => {}
@@ -98,18 +124,30 @@ impl LocalRegistry {
 /// The names that the service of an instance which is not registered yet is likely to have, such as `web` for `web-1`.
 fn likely_names(id: &str) -> impl Iterator<Item = &str> {
     const MAX_PREFIXES: usize = 8;
-    let boundaries = id.match_indices(|letter: char| !letter.is_ascii_alphabetic()).take(MAX_PREFIXES);
-    boundaries.map(|(end, _)| &id[..end]).filter(|prefix| prefix.ends_with(char::is_alphanumeric)).chain([id])
+    let boundaries = id
+        .match_indices(|letter: char| !letter.is_ascii_alphabetic())
+        .take(MAX_PREFIXES);
+    boundaries
+        .map(|(end, _)| &id[..end])
+        .filter(|prefix| prefix.ends_with(char::is_alphanumeric))
+        .chain([id])
 }
 
 pub(super) fn may_follow(alias: &CheckDefinition, instance: &Instance) -> bool {
     let names = &alias.alias_pinned_names;
-    names.is_empty() || names.iter().any(|name| instance.service.name == name.as_str())
+    names.is_empty()
+        || names
+            .iter()
+            .any(|name| instance.service.name == name.as_str())
 }
 
 /// What an alias reports, given the health of its target if that is registered.
 pub(super) fn finding(alias: &CheckDefinition, health: Option<Health>) -> CheckResult {
-    let target = if alias.alias_service.is_empty() { &alias.alias_node } else { &alias.alias_service };
+    let target = if alias.alias_service.is_empty() {
+        &alias.alias_node
+    } else {
+        &alias.alias_service
+    };
     match health {
         Some(health) => (health, format!("{target} is {health}")),
         None if alias.alias_pinned_names.is_empty() => {
@@ -117,7 +155,10 @@ pub(super) fn finding(alias: &CheckDefinition, health: Option<Health>) -> CheckR
         }
         None => {
             let names = alias.alias_pinned_names.join(" or ");
-            (Health::Critical, format!("{target} is not registered as an instance of {names}"))
+            (
+                Health::Critical,
+                format!("{target} is not registered as an instance of {names}"),
+            )
         }
     }
 }

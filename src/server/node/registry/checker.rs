@@ -54,7 +54,12 @@ struct PendingWrites {
 pub(super) async fn run(agent: Arc<LocalRegistry>) {
     let changes = agent.here().changes();
     let (tended, deadlines, aliases) = Default::default();
-    let mut checker = Checker { agent: agent.clone(), tended, deadlines, aliases };
+    let mut checker = Checker {
+        agent: agent.clone(),
+        tended,
+        deadlines,
+        aliases,
+    };
     loop {
         let mut due = checker.due(changes.take());
         due.retain(|owner| checker.needs_writing(owner));
@@ -73,30 +78,55 @@ impl Checker {
     fn due(&self, changed: BTreeSet<OwnerId>) -> BTreeSet<OwnerId> {
         let followers = changed.iter().flat_map(|owner| {
             let from = self.aliases.range((owner.clone(), None)..);
-            from.take_while(move |(followed, _)| followed == owner).map(|(_, follower)| follower)
+            from.take_while(move |(followed, _)| followed == owner)
+                .map(|(_, follower)| follower)
         });
         let now = self.agent.clock.now();
-        let timed_out = self.deadlines.iter().take_while(|(at, _)| *at <= now).map(|(_, owner)| owner);
-        changed.iter().chain(followers).chain(timed_out).cloned().collect()
+        let timed_out = self
+            .deadlines
+            .iter()
+            .take_while(|(at, _)| *at <= now)
+            .map(|(_, owner)| owner);
+        changed
+            .iter()
+            .chain(followers)
+            .chain(timed_out)
+            .cloned()
+            .collect()
     }
 
     fn needs_writing(&mut self, owner: &OwnerId) -> bool {
         let mut findings = PendingWrites::default();
         self.visit(owner, &mut findings);
-        !findings.statuses.is_empty() || !findings.abandoned.is_empty() || !findings.stale_reports.is_empty()
+        !findings.statuses.is_empty()
+            || !findings.abandoned.is_empty()
+            || !findings.stale_reports.is_empty()
     }
 
     /// Decides again, since news may have come meanwhile, and writes what it finds.
     async fn settle(&mut self, owners: BTreeSet<OwnerId>) {
-        let (mut findings, agent, by) =
-            (PendingWrites::default(), self.agent.clone(), &Authorizer::UNLIMITED);
-        owners.iter().for_each(|owner| self.visit(owner, &mut findings));
-        let statuses = findings.statuses.iter().map(|(check, owner, (status, output))| {
-            agent.set_status(by, check, owner.as_ref(), *status, output)
-        });
-        let removals = findings.abandoned.iter().map(|key| agent.deregister(by, &key.namespace, &key.id));
-        let cleanups =
-            findings.stale_reports.iter().map(|key| agent.write(by, move |writer| writer.delete(key)));
+        let (mut findings, agent, by) = (
+            PendingWrites::default(),
+            self.agent.clone(),
+            &Authorizer::UNLIMITED,
+        );
+        owners
+            .iter()
+            .for_each(|owner| self.visit(owner, &mut findings));
+        let statuses = findings
+            .statuses
+            .iter()
+            .map(|(check, owner, (status, output))| {
+                agent.set_status(by, check, owner.as_ref(), *status, output)
+            });
+        let removals = findings
+            .abandoned
+            .iter()
+            .map(|key| agent.deregister(by, &key.namespace, &key.id));
+        let cleanups = findings
+            .stale_reports
+            .iter()
+            .map(|key| agent.write(by, move |writer| writer.delete(key)));
         let mut outcomes = join_all(Vec::from_iter(statuses)).await;
         outcomes.extend(join_all(Vec::from_iter(removals)).await);
         outcomes.extend(join_all(Vec::from_iter(cleanups)).await);
@@ -112,20 +142,41 @@ impl Checker {
 
     fn visit(&mut self, owner: &OwnerId, findings: &mut PendingWrites) {
         let (mut old, mut new, agent) = (self.take(owner), OwnerChecks::default(), &self.agent);
-        let instance = owner.as_ref().and_then(|(namespace, id)| agent.here().instance(namespace, id));
-        let node_checks = if owner.is_none() { agent.here().node_checks() } else { Vec::new() };
-        let key = owner.as_ref().map(|(namespace, id)| agent.key(namespace, id));
+        let instance = owner
+            .as_ref()
+            .and_then(|(namespace, id)| agent.here().instance(namespace, id));
+        let node_checks = if owner.is_none() {
+            agent.here().node_checks()
+        } else {
+            Vec::new()
+        };
+        let key = owner
+            .as_ref()
+            .map(|(namespace, id)| agent.key(namespace, id));
         let now = agent.clock.now();
         let mut has_ttl_check = false;
-        for check in instance.iter().flat_map(|instance| instance.own_checks()).chain(&node_checks) {
-            let Some(definition) = check.definition.as_deref() else { continue };
+        for check in instance
+            .iter()
+            .flat_map(|instance| instance.own_checks())
+            .chain(&node_checks)
+        {
+            let Some(definition) = check.definition.as_deref() else {
+                continue;
+            };
             agent.states.track(check, |_| ());
             new.tracked.insert(check.id.clone());
             let mut result = None;
             if !is_default(&definition.interval) || agent.follows_another_node(definition) {
-                let start = || JoinSet::from_iter([probe::run(agent.clone(), check.clone(), key.clone())]);
-                let running = old.probes.remove(&check.id).filter(|(running, _)| running == definition);
-                new.probes.insert(check.id.clone(), running.unwrap_or_else(|| (definition.clone(), start())));
+                let start =
+                    || JoinSet::from_iter([probe::run(agent.clone(), check.clone(), key.clone())]);
+                let running = old
+                    .probes
+                    .remove(&check.id)
+                    .filter(|(running, _)| running == definition);
+                new.probes.insert(
+                    check.id.clone(),
+                    running.unwrap_or_else(|| (definition.clone(), start())),
+                );
             } else if definition.is_ttl() {
                 has_ttl_check = true;
                 match agent.ttl_expiry(check, key.as_ref(), definition.ttl.0) {
@@ -134,14 +185,21 @@ impl Checker {
                     _ => result = Some((Health::Critical, "TTL expired".into())),
                 }
             } else {
-                let namespace = key.as_ref().map(|key| key.namespace.clone()).unwrap_or_default();
+                let namespace = key
+                    .as_ref()
+                    .map(|key| key.namespace.clone())
+                    .unwrap_or_default();
                 let health = agent.aliased_health(&namespace, definition, &mut new.follows);
                 result = Some(alias::finding(definition, health));
             }
             result.take_if(|(status, output)| (*status, &*output) == (check.status, &check.output));
-            findings.statuses.extend(result.map(|finding| (check.clone(), key.clone(), finding)));
+            findings
+                .statuses
+                .extend(result.map(|finding| (check.clone(), key.clone(), finding)));
             let patience = definition.deregister_critical_service_after;
-            if let (Health::Critical, Some(key), false) = (check.status, &key, is_default(&patience)) {
+            if let (Health::Critical, Some(key), false) =
+                (check.status, &key, is_default(&patience))
+            {
                 let since = old.critical_since.remove(&check.id).unwrap_or(now);
                 new.critical_since.insert(check.id.clone(), since);
                 match since + patience.0.max(MIN_DEREGISTER_AFTER) {
@@ -153,11 +211,9 @@ impl Checker {
         let service_id = key.as_ref().map_or("", |key| &key.id);
         for gone in old.tracked.difference(&new.tracked) {
             // The check may have moved to a service with the same ID in another namespace.
-            if agent
-                .here()
-                .check(gone)
-                .is_none_or(|(check, _)| check.service_id != service_id || check.definition.is_none())
-            {
+            if agent.here().check(gone).is_none_or(|(check, _)| {
+                check.service_id != service_id || check.definition.is_none()
+            }) {
                 agent.states.remove(service_id, gone);
             }
         }
@@ -170,14 +226,26 @@ impl Checker {
 
     fn take(&mut self, owner: &OwnerId) -> OwnerChecks {
         let tended = self.tended.remove(owner).unwrap_or_default();
-        tended.deadline.iter().for_each(|at| _ = self.deadlines.remove(&(*at, owner.clone())));
-        tended.follows.iter().for_each(|other| _ = self.aliases.remove(&(other.clone(), owner.clone())));
+        tended
+            .deadline
+            .iter()
+            .for_each(|at| _ = self.deadlines.remove(&(*at, owner.clone())));
+        tended
+            .follows
+            .iter()
+            .for_each(|other| _ = self.aliases.remove(&(other.clone(), owner.clone())));
         tended
     }
 
     fn keep(&mut self, owner: OwnerId, tended: OwnerChecks) {
-        self.deadlines.extend(tended.deadline.map(|at| (at, owner.clone())));
-        self.aliases.extend(tended.follows.iter().map(|other| (other.clone(), owner.clone())));
+        self.deadlines
+            .extend(tended.deadline.map(|at| (at, owner.clone())));
+        self.aliases.extend(
+            tended
+                .follows
+                .iter()
+                .map(|other| (other.clone(), owner.clone())),
+        );
         if !tended.tracked.is_empty() || tended.deadline.is_some() {
             self.tended.insert(owner, tended);
         }
@@ -186,6 +254,9 @@ impl Checker {
 
 impl OwnerChecks {
     fn wake_by(&mut self, deadline: Uptime) {
-        self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
+        self.deadline = Some(
+            self.deadline
+                .map_or(deadline, |earlier| earlier.min(deadline)),
+        );
     }
 }

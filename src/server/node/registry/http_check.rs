@@ -53,40 +53,60 @@ struct HealthAnswer {
 
 pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
     let (mut method, mut url, mut headers) = check.http_request()?;
-    let (shown, mut body) =
-        (format!("HTTP {method} {}", without_secrets(&url)), Bytes::from(check.body.clone()));
+    let (shown, mut body) = (
+        format!("HTTP {method} {}", without_secrets(&url)),
+        Bytes::from(check.body.clone()),
+    );
     let (tasks, _ends_them) = Lifecycle::new(None);
     for _ in 0..=MAX_REDIRECTS {
         let address = web_address(&url)?;
-        let stream =
-            connect(dialer, check, &address, (url.scheme_str() == Some("https")).then_some("http/1.1"))
-                .await?;
+        let stream = connect(
+            dialer,
+            check,
+            &address,
+            (url.scheme_str() == Some("https")).then_some("http/1.1"),
+        )
+        .await?;
         let (mut sender, connection) = http1::handshake(stream).await.map_err(broken)?;
         tasks.spawn(async { _ = connection.await });
-        let response = sender.send_request(request(&method, &url, &headers, &body)?).await.map_err(broken)?;
+        let response = sender
+            .send_request(request(&method, &url, &headers, &body)?)
+            .await
+            .map_err(broken)?;
         let status = response.status();
-        let next =
-            response.headers().get(LOCATION).filter(|_| status.is_redirection() && !check.disable_redirects);
+        let next = response
+            .headers()
+            .get(LOCATION)
+            .filter(|_| status.is_redirection() && !check.disable_redirects);
         let Some(next) = next else {
             let health = match status {
                 StatusCode::TOO_MANY_REQUESTS => Health::Warning,
                 _ if status.is_success() => Health::Passing,
                 _ => Health::Critical,
             };
-            return Ok((health, format!("{shown}: {status} Output: {}", start_of(response).await)));
+            return Ok((
+                health,
+                format!("{shown}: {status} Output: {}", start_of(response).await),
+            ));
         };
-        let next =
-            follow(&url, next).ok_or_else(|| error!(Invalid, "{shown}: redirected to what is not a URL"))?;
+        let next = follow(&url, next)
+            .ok_or_else(|| error!(Invalid, "{shown}: redirected to what is not a URL"))?;
         if (next.scheme(), next.authority()) != (url.scheme(), url.authority()) {
             // They may hold a password that is meant for the first server alone.
             headers.clear();
         }
-        if !matches!(status, StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT) {
+        if !matches!(
+            status,
+            StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
+        ) {
             (method, body) = (Method::GET, Bytes::new());
         }
         url = next;
     }
-    Err(error!(Unavailable, "{shown}: redirected more than {MAX_REDIRECTS} times"))
+    Err(error!(
+        Unavailable,
+        "{shown}: redirected more than {MAX_REDIRECTS} times"
+    ))
 }
 
 pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
@@ -94,28 +114,62 @@ pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
     let (address, service) = check.grpc_target()?;
     let stream = connect(dialer, check, &address, check.grpc_use_tls.then_some("h2")).await?;
     let (tasks, _ends_them) = Lifecycle::new(None);
-    let (mut sender, connection) = http2::handshake(tasks.clone(), stream).await.map_err(broken)?;
+    let (mut sender, connection) = http2::handshake(tasks.clone(), stream)
+        .await
+        .map_err(broken)?;
     tasks.spawn(async { _ = connection.await });
 
-    let question = HealthQuestion { service: service.into() }.encode_to_vec();
+    let question = HealthQuestion {
+        service: service.into(),
+    }
+    .encode_to_vec();
     let frame = [&[0][..], &(question.len() as u32).to_be_bytes(), &question].concat();
     let scheme = if check.grpc_use_tls { "https" } else { "http" };
     let request = Request::post(format!("{scheme}://{address}/grpc.health.v1.Health/Check"));
-    let request = request.header(CONTENT_TYPE, "application/grpc").header(TE, "trailers");
-    let response = sender.send_request(request.body(Full::new(Bytes::from(frame))).map_err(broken)?);
+    let request = request
+        .header(CONTENT_TYPE, "application/grpc")
+        .header(TE, "trailers");
+    let response = sender.send_request(
+        request
+            .body(Full::new(Bytes::from(frame)))
+            .map_err(broken)?,
+    );
     let (head, body) = response.await.map_err(broken)?.into_parts();
     let body = Limited::new(body, MAX_OUTPUT_BYTES).collect().await;
     let body = body.map_err(|cause| Error::from_source(ErrorKind::Unavailable, cause))?;
 
     let shown = format!("gRPC check {}", check.grpc);
-    let code =
-        body.trailers().unwrap_or(&head.headers).get("grpc-status").and_then(|code| code.to_str().ok());
-    let code = code.ok_or_else(|| error!(Invalid, "{shown}: the answer is {} and not gRPC", head.status))?;
-    ensure!(code == "0", Unavailable, "{shown}: failed with the status {}", Quoted(code));
-    let answer = body.to_bytes().get(5..).and_then(|message| HealthAnswer::decode(message).ok());
+    let code = body
+        .trailers()
+        .unwrap_or(&head.headers)
+        .get("grpc-status")
+        .and_then(|code| code.to_str().ok());
+    let code = code.ok_or_else(|| {
+        error!(
+            Invalid,
+            "{shown}: the answer is {} and not gRPC", head.status
+        )
+    })?;
+    ensure!(
+        code == "0",
+        Unavailable,
+        "{shown}: failed with the status {}",
+        Quoted(code)
+    );
+    let answer = body
+        .to_bytes()
+        .get(5..)
+        .and_then(|message| HealthAnswer::decode(message).ok());
     let state = answer.and_then(|answer| STATES.get(usize::try_from(answer.status).ok()?).copied());
-    let health = if state == Some("SERVING") { Health::Passing } else { Health::Critical };
-    Ok((health, format!("{shown}: {}", state.unwrap_or("the answer cannot be read"))))
+    let health = if state == Some("SERVING") {
+        Health::Passing
+    } else {
+        Health::Critical
+    };
+    Ok((
+        health,
+        format!("{shown}: {}", state.unwrap_or("the answer cannot be read")),
+    ))
 }
 
 /// With TLS if there is a `protocol` to offer.
@@ -131,7 +185,10 @@ async fn connect(
         roots.into()
     });
     let reaching = format!("cannot reach {address}");
-    let mut found = dialer.resolve(address, Reach::Local).await.context(&reaching)?;
+    let mut found = dialer
+        .resolve(address, Reach::Local)
+        .await
+        .context(&reaching)?;
     // The answer becomes the check's output, and a cloud's metadata service would answer with keys.
     found.retain(|found| Reach::of_peer(true).check(found.ip()).is_ok());
     ensure!(
@@ -139,8 +196,13 @@ async fn connect(
         Denied,
         "{reaching}: a check may not call a link-local or special-purpose address"
     );
-    let socket = TcpStream::connect(found.as_slice()).await.map_err(broken).context(&reaching)?;
-    let Some(protocol) = protocol else { return Ok(TokioIo::new(Either::Left(socket))) };
+    let socket = TcpStream::connect(found.as_slice())
+        .await
+        .map_err(broken)
+        .context(&reaching)?;
+    let Some(protocol) = protocol else {
+        return Ok(TokioIo::new(Either::Left(socket)));
+    };
 
     let builder = provider::client_builder(&Default::default())?;
     let mut config = match check.tls_skip_verify {
@@ -148,19 +210,34 @@ async fn connect(
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(mutual::AnyServer))
             .with_no_client_auth(),
-        false => builder.with_root_certificates(SYSTEM_ROOTS.clone()).with_no_client_auth(),
+        false => builder
+            .with_root_certificates(SYSTEM_ROOTS.clone())
+            .with_no_client_auth(),
     };
     config.alpn_protocols = vec![protocol.into()];
-    let name = if check.tls_server_name.is_empty() { address.host() } else { &check.tls_server_name };
+    let name = if check.tls_server_name.is_empty() {
+        address.host()
+    } else {
+        &check.tls_server_name
+    };
     let name = name
         .to_owned()
         .try_into()
         .map_err(|_| error!(Invalid, "{} is not a TLS server name", Quoted(name)))?;
-    let stream = TlsConnector::from(Arc::new(config)).connect(name, socket).await;
-    Ok(TokioIo::new(Either::Right(Box::new(stream.map_err(broken).context(&reaching)?))))
+    let stream = TlsConnector::from(Arc::new(config))
+        .connect(name, socket)
+        .await;
+    Ok(TokioIo::new(Either::Right(Box::new(
+        stream.map_err(broken).context(&reaching)?,
+    ))))
 }
 
-fn request(method: &Method, url: &Uri, headers: &HeaderMap, body: &Bytes) -> Result<Request<Full<Bytes>>> {
+fn request(
+    method: &Method,
+    url: &Uri,
+    headers: &HeaderMap,
+    body: &Bytes,
+) -> Result<Request<Full<Bytes>>> {
     let usual = Request::builder()
         .method(method)
         .uri(url.path_and_query().map_or("/", |target| target.as_str()))
@@ -170,7 +247,9 @@ fn request(method: &Method, url: &Uri, headers: &HeaderMap, body: &Bytes) -> Res
     let mut request = usual.body(Full::new(body.clone())).map_err(broken)?;
     request.headers_mut().extend(headers.clone());
     // Whoever registered the check could otherwise call this machine's HTTP API as the user that runs the agent.
-    request.headers_mut().insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
+    request
+        .headers_mut()
+        .insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
     Ok(request)
 }
 
@@ -193,7 +272,13 @@ async fn start_of(mut response: Response<Incoming>) -> String {
     while start.len() < MAX_OUTPUT_BYTES
         && let Some(Ok(frame)) = response.frame().await
     {
-        start.extend(frame.into_data().unwrap_or_default().iter().take(MAX_OUTPUT_BYTES));
+        start.extend(
+            frame
+                .into_data()
+                .unwrap_or_default()
+                .iter()
+                .take(MAX_OUTPUT_BYTES),
+        );
     }
     String::from_utf8_lossy(&start).into()
 }
@@ -204,7 +289,12 @@ fn host_of(url: &Uri) -> &str {
 
 /// A check's output is for every reader of the service, and a query can hold a key.
 fn without_secrets(url: &Uri) -> String {
-    format!("{}://{}{}", url.scheme_str().unwrap_or_default(), host_of(url), url.path())
+    format!(
+        "{}://{}{}",
+        url.scheme_str().unwrap_or_default(),
+        host_of(url),
+        url.path()
+    )
 }
 
 fn broken(cause: impl std::error::Error + Send + Sync + 'static) -> Error {

@@ -23,7 +23,8 @@ use crate::{
     },
     mesh::dialer::Dialer,
     model::{
-        Check, HostPort, Instance, InstanceKey, Namespace, Node, Partition, Scope, ServiceDefinition,
+        Check, HostPort, Instance, InstanceKey, Namespace, Node, Partition, Scope,
+        ServiceDefinition,
         check::{CheckDefinition, SIDECAR_LISTENING_CHECK},
         name::SIDECAR_SUFFIX,
     },
@@ -73,18 +74,29 @@ impl LocalRegistry {
         definition: &ServiceDefinition,
         replace_checks: bool,
     ) -> Result<()> {
-        ensure!(definition.id() != OWN_SERVICE, Invalid.at("ID"), "{OWN_SERVICE} is the server's own");
+        ensure!(
+            definition.id() != OWN_SERVICE,
+            Invalid.at("ID"),
+            "{OWN_SERVICE} is the server's own"
+        );
         let definition = &definition.clone().or_in_partition(&self.partition);
         let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
-        let _turn = if definition.needs_a_port() { Some(self.choosing_port.lock().await) } else { None };
+        let _turn = if definition.needs_a_port() {
+            Some(self.choosing_port.lock().await)
+        } else {
+            None
+        };
         let _news = self.news.read().await;
         let plan = |writer: &mut Writer<'_>| {
             let old_sidecar = self.catalog.get_instance(writer, &sidecar_key)?;
             self.keep_token(writer, (definition.namespace(), definition.id()), token)?;
-            let kept_port =
-                old_sidecar.as_ref().map(|old| old.service.port).filter(|port| SIDECAR_PORTS.contains(port));
-            let (service, sidecar) =
-                definition.instances(&self.node, || kept_port.map_or_else(|| self.free_port(), Ok))?;
+            let kept_port = old_sidecar
+                .as_ref()
+                .map(|old| old.service.port)
+                .filter(|port| SIDECAR_PORTS.contains(port));
+            let (service, sidecar) = definition.instances(&self.node, || {
+                kept_port.map_or_else(|| self.free_port(), Ok)
+            })?;
             if sidecar.is_none()
                 && replace_checks
                 && old_sidecar.is_some_and(|old| old.service.made_as_sidecar)
@@ -101,14 +113,24 @@ impl LocalRegistry {
             }
             Ok(())
         };
-        self.catalog.cancel_removal(&self.key(definition.namespace(), definition.id()));
+        self.catalog
+            .cancel_removal(&self.key(definition.namespace(), definition.id()));
         self.catalog.cancel_removal(&sidecar_key);
         self.write(by, plan).await
     }
 
     /// Removes a service with the sidecar that was made for it, if they are there.
-    pub(crate) async fn deregister(&self, by: &Authorizer, namespace: &Namespace, id: &str) -> Result<()> {
-        ensure!(id != OWN_SERVICE, Invalid, "{OWN_SERVICE} is the server's own");
+    pub(crate) async fn deregister(
+        &self,
+        by: &Authorizer,
+        namespace: &Namespace,
+        id: &str,
+    ) -> Result<()> {
+        ensure!(
+            id != OWN_SERVICE,
+            Invalid,
+            "{OWN_SERVICE} is the server's own"
+        );
         let (key, sidecar_key) = (self.key(namespace, id), self.sidecar_key(namespace, id));
         let plan = |writer: &mut Writer<'_>| {
             if self
@@ -140,7 +162,11 @@ impl LocalRegistry {
         namespace: &Namespace,
         definition: &CheckDefinition,
     ) -> Result<()> {
-        ensure!(!definition.name.is_empty(), Invalid.at("Name"), "is required");
+        ensure!(
+            !definition.name.is_empty(),
+            Invalid.at("Name"),
+            "is required"
+        );
         let mut check = definition.to_check(&definition.name, &definition.service_id)?;
         self.pin_alias(by, namespace, &mut check, None)?;
         let owner = (!check.service_id.is_empty()).then(|| self.key(namespace, &check.service_id));
@@ -148,10 +174,15 @@ impl LocalRegistry {
         self.claim(&check, owner.as_ref())?;
         let added = self.write(by, |writer| {
             self.record_ttl_reports(writer, owner.as_ref(), [&check])?;
-            self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner.as_ref(), |checks| {
-                let check = resumed(&check, checks);
-                checks.push(check);
-            })
+            self.catalog.edit_checks(
+                writer,
+                (&self.partition, &self.node.name),
+                owner.as_ref(),
+                |checks| {
+                    let check = resumed(&check, checks);
+                    checks.push(check);
+                },
+            )
         });
         added.await?.ok_or_else(|| {
             error!(Invalid, "there is no service {}", Quoted(&check.service_id)).at("ServiceID")
@@ -159,8 +190,14 @@ impl LocalRegistry {
     }
 
     pub(super) async fn deregister_check(&self, by: &Authorizer, id: &str) -> Result<()> {
-        let Ok((_, owner)) = self.find_check(id) else { return Ok(()) };
-        self.edit_checks(by, owner.as_ref(), |checks| checks.retain(|check| check.id != id)).await.map(drop)
+        let Ok((_, owner)) = self.find_check(id) else {
+            return Ok(());
+        };
+        self.edit_checks(by, owner.as_ref(), |checks| {
+            checks.retain(|check| check.id != id)
+        })
+        .await
+        .map(drop)
     }
 
     /// Takes the node, or one service, out of use for `reason`; or with `None` puts it back.
@@ -171,12 +208,24 @@ impl LocalRegistry {
         reason: Option<&str>,
     ) -> Result<()> {
         let owner = service.map(|(namespace, id)| self.key(namespace, id));
-        let service_id = owner.as_ref().map(|owner| owner.id.clone()).unwrap_or_default();
+        let service_id = owner
+            .as_ref()
+            .map(|owner| owner.id.clone())
+            .unwrap_or_default();
         let (id, name) = match &owner {
-            Some(_) => (format!("{SERVICE_MAINTENANCE}{service_id}"), "Service Maintenance Mode"),
+            Some(_) => (
+                format!("{SERVICE_MAINTENANCE}{service_id}"),
+                "Service Maintenance Mode",
+            ),
             None => (NODE_MAINTENANCE.into(), "Node Maintenance Mode"),
         };
-        let notes = reason.map(|reason| if reason.is_empty() { "No reason was given" } else { cut(reason) });
+        let notes = reason.map(|reason| {
+            if reason.is_empty() {
+                "No reason was given"
+            } else {
+                cut(reason)
+            }
+        });
         let check = notes.map(|notes| Check {
             id: id.clone(),
             name: name.into(),
@@ -187,7 +236,8 @@ impl LocalRegistry {
         if let (None, Some(check)) = (&owner, &check) {
             return self
                 .write(by, |writer| {
-                    self.catalog.put_node(writer, &self.partition, &self.node, [check].into_iter())
+                    self.catalog
+                        .put_node(writer, &self.partition, &self.node, [check].into_iter())
                 })
                 .await;
         }
@@ -196,9 +246,11 @@ impl LocalRegistry {
             checks.extend(check.clone());
         });
         match (edited.await?, owner) {
-            (None, Some(owner)) => {
-                Err(error!(NotFound, "there is no service with the ID {}", Quoted(&owner.id)))
-            }
+            (None, Some(owner)) => Err(error!(
+                NotFound,
+                "there is no service with the ID {}",
+                Quoted(&owner.id)
+            )),
             _ => Ok(()),
         }
     }
@@ -207,15 +259,25 @@ impl LocalRegistry {
     /// was made for its port moves along.
     async fn follow_node_address(&self) -> Result<()> {
         let by = &Authorizer::UNLIMITED;
-        if self.here().get().is_some_and(|stored| stored.address != self.node.address) {
+        if self
+            .here()
+            .get()
+            .is_some_and(|stored| stored.address != self.node.address)
+        {
             self.write(by, |writer| {
-                self.catalog.put_node(writer, &self.partition, &self.node, [].into_iter())
+                self.catalog
+                    .put_node(writer, &self.partition, &self.node, [].into_iter())
             })
             .await?;
         }
-        let view = self.catalog.watch_node(&self.partition, &self.node.name).get();
+        let view = self
+            .catalog
+            .watch_node(&self.partition, &self.node.name)
+            .get();
         let instances = view.iter().flat_map(|view| &view.instances);
-        for sidecar in instances.filter(|it| it.service.made_as_sidecar && it.service.address.is_empty()) {
+        for sidecar in
+            instances.filter(|it| it.service.made_as_sidecar && it.service.address.is_empty())
+        {
             let listening = HostPort::new(&self.node.address, sidecar.service.port)?;
             let is_outdated = |definition: &CheckDefinition| {
                 definition.name == SIDECAR_LISTENING_CHECK
@@ -224,11 +286,18 @@ impl LocalRegistry {
                         .as_ref()
                         .is_some_and(|old| old.port() == listening.port() && *old != listening)
             };
-            if !sidecar.own_checks().filter_map(|check| check.definition.as_deref()).any(is_outdated) {
+            if !sidecar
+                .own_checks()
+                .filter_map(|check| check.definition.as_deref())
+                .any(is_outdated)
+            {
                 continue;
             }
             let edit = |checks: &mut Vec<Check>| {
-                for definition in checks.iter_mut().filter_map(|check| check.definition.as_deref_mut()) {
+                for definition in checks
+                    .iter_mut()
+                    .filter_map(|check| check.definition.as_deref_mut())
+                {
                     if is_outdated(definition) {
                         definition.tcp = Some(listening.clone());
                     }
@@ -253,9 +322,18 @@ impl LocalRegistry {
         }
     }
 
-    fn put(&self, writer: &mut Writer<'_>, mut instance: Instance, replace_checks: bool) -> Result<()> {
+    fn put(
+        &self,
+        writer: &mut Writer<'_>,
+        mut instance: Instance,
+        replace_checks: bool,
+    ) -> Result<()> {
         let key = instance.key();
-        let mut old = self.catalog.get_instance(writer, &key)?.map(|old| old.checks).unwrap_or_default();
+        let mut old = self
+            .catalog
+            .get_instance(writer, &key)?
+            .map(|old| old.checks)
+            .unwrap_or_default();
         old.retain(|check| !check.service_id.is_empty());
         for check in &mut instance.checks {
             self.claim(check, Some(&key)).at("Checks")?;
@@ -270,20 +348,35 @@ impl LocalRegistry {
     /// Check IDs are unique on a node, because a report names nothing else. Starts the check's TTL.
     fn claim(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
         let reserved = check.id == NODE_MAINTENANCE || check.id.starts_with(SERVICE_MAINTENANCE);
-        ensure!(!reserved, Invalid, "the check ID {} is kept for maintenance", Quoted(&check.id));
+        ensure!(
+            !reserved,
+            Invalid,
+            "the check ID {} is kept for maintenance",
+            Quoted(&check.id)
+        );
         ensure!(
             check.id != LIVENESS_CHECK,
             Invalid,
             "the check ID {LIVENESS_CHECK} is kept for the node's liveness"
         );
-        let looks_beyond = check.definition.as_ref().is_some_and(|it| self.follows_another_node(it));
+        let looks_beyond = check
+            .definition
+            .as_ref()
+            .is_some_and(|it| self.follows_another_node(it));
         ensure!(
             !(self.is_apart && looks_beyond),
             Unsupported.at("AliasNode"),
             "only a server's checks can follow another node"
         );
-        let taken = self.find_check(&check.id).is_ok_and(|(_, holder)| holder.as_ref() != owner);
-        ensure!(!taken, Conflict, "the check ID {} belongs to another service", Quoted(&check.id));
+        let taken = self
+            .find_check(&check.id)
+            .is_ok_and(|(_, holder)| holder.as_ref() != owner);
+        ensure!(
+            !taken,
+            Conflict,
+            "the check ID {} belongs to another service",
+            Quoted(&check.id)
+        );
         self.restart_ttl(check);
         Ok(())
     }
@@ -295,13 +388,19 @@ impl LocalRegistry {
         edit: impl Fn(&mut Vec<Check>),
     ) -> Result<Option<()>> {
         self.write(by, |writer| {
-            self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner, &edit)
+            self.catalog
+                .edit_checks(writer, (&self.partition, &self.node.name), owner, &edit)
         })
         .await
     }
 
-    async fn write<T>(&self, by: &Authorizer, plan: impl Fn(&mut Writer<'_>) -> Result<T>) -> Result<T> {
-        by.write_on_node(&self.catalog, (&self.partition, &self.node.name), plan).await
+    async fn write<T>(
+        &self,
+        by: &Authorizer,
+        plan: impl Fn(&mut Writer<'_>) -> Result<T>,
+    ) -> Result<T> {
+        by.write_on_node(&self.catalog, (&self.partition, &self.node.name), plan)
+            .await
     }
 
     fn here(&self) -> LiveNode<'_> {
@@ -310,22 +409,40 @@ impl LocalRegistry {
 
     fn find_check(&self, id: &str) -> Result<(Check, Option<InstanceKey>)> {
         let found = self.here().check(id);
-        let (check, owner) = found.ok_or_else(|| error!(NotFound, "there is no check {}", Quoted(id)))?;
+        let (check, owner) =
+            found.ok_or_else(|| error!(NotFound, "there is no check {}", Quoted(id)))?;
         Ok((check, owner.as_deref().map(Instance::key)))
     }
 
     fn free_port(&self) -> Result<u16> {
         let partitions = self.catalog.table.partitions_with_node(&self.node.name);
-        let views =
-            Vec::from_iter(partitions.iter().map(|it| self.catalog.watch_node(it, &self.node.name).get()));
-        let instances = views.iter().flat_map(|view| view.iter()).flat_map(|view| &view.instances);
+        let views = Vec::from_iter(
+            partitions
+                .iter()
+                .map(|it| self.catalog.watch_node(it, &self.node.name).get()),
+        );
+        let instances = views
+            .iter()
+            .flat_map(|view| view.iter())
+            .flat_map(|view| &view.instances);
         let taken: Vec<u16> = instances.map(|instance| instance.service.port).collect();
         let free = SIDECAR_PORTS.into_iter().find(|port| !taken.contains(port));
-        free.ok_or_else(|| error!(Conflict, "every port in {SIDECAR_PORTS:?} is taken; give one").at("Port"))
+        free.ok_or_else(|| {
+            error!(
+                Conflict,
+                "every port in {SIDECAR_PORTS:?} is taken; give one"
+            )
+            .at("Port")
+        })
     }
 
     fn key(&self, namespace: &Namespace, id: &str) -> InstanceKey {
-        InstanceKey::new(Scope::new(self.partition.clone(), None), &self.node.name, namespace.clone(), id)
+        InstanceKey::new(
+            Scope::new(self.partition.clone(), None),
+            &self.node.name,
+            namespace.clone(),
+            id,
+        )
     }
 
     fn sidecar_key(&self, namespace: &Namespace, id: &str) -> InstanceKey {
@@ -340,7 +457,11 @@ pub(crate) fn token_key(namespace: &Namespace, id: &str) -> String {
 /// `check`, with the status of its earlier self, which is taken out of `earlier`.
 fn resumed(check: &Check, earlier: &mut Vec<Check>) -> Check {
     match earlier.extract_if(.., |old| old.id == check.id).last() {
-        Some(Check { status, output, .. }) => Check { status, output, ..check.clone() },
+        Some(Check { status, output, .. }) => Check {
+            status,
+            output,
+            ..check.clone()
+        },
         None => check.clone(),
     }
 }

@@ -41,8 +41,12 @@ impl LocalRegistries {
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let mut restores = catalog.replica.restored_at();
-        let (catalog, node, dialer, lifecycle) =
-            (catalog.clone(), node.clone(), dialer.clone(), lifecycle.clone());
+        let (catalog, node, dialer, lifecycle) = (
+            catalog.clone(),
+            node.clone(),
+            dialer.clone(),
+            lifecycle.clone(),
+        );
         let agents = Arc::new(Self {
             catalog,
             node,
@@ -53,7 +57,10 @@ impl LocalRegistries {
             lifecycle,
         });
         for agent in agents.run_stored_checks()? {
-            agents.catalog.replica.unless_read_only(agent.follow_node_address().await)?;
+            agents
+                .catalog
+                .replica
+                .unless_read_only(agent.follow_node_address().await)?;
             agent.has_checked_all.watch().wait_for(|done| *done).await;
         }
         let restored = agents.clone();
@@ -68,7 +75,10 @@ impl LocalRegistries {
 
     fn run_stored_checks(&self) -> Result<Vec<Arc<LocalRegistry>>> {
         let partitions = self.catalog.table.partitions_with_node(&self.node.name);
-        partitions.iter().map(|partition| self.within(partition, usize::MAX)).collect()
+        partitions
+            .iter()
+            .map(|partition| self.within(partition, usize::MAX))
+            .collect()
     }
 
     /// The agent of `partition`, if one is running.
@@ -78,14 +88,23 @@ impl LocalRegistries {
 
     pub(crate) fn of(&self, partition: &Partition) -> Result<Arc<LocalRegistry>> {
         if let Some(own) = &self.only {
-            ensure!(own == partition, Invalid.at("Partition"), "this agent belongs to the partition {own}");
+            ensure!(
+                own == partition,
+                Invalid.at("Partition"),
+                "this agent belongs to the partition {own}"
+            );
         }
         self.within(partition, MAX_PARTITIONS)
     }
 
     /// Refuses a change to the server's own entry, or with `None` to its whole node. If the name were
     /// free for another spelling, the server could not register again when it next starts.
-    pub(crate) fn check_spared(&self, partition: &Partition, node: &str, id: Option<&str>) -> Result<()> {
+    pub(crate) fn check_spared(
+        &self,
+        partition: &Partition,
+        node: &str,
+        id: Option<&str>,
+    ) -> Result<()> {
         let is_own = partition.is_default()
             && node.eq_ignore_ascii_case(&self.node.name)
             && id.is_none_or(|id| id == OWN_SERVICE);
@@ -102,7 +121,11 @@ impl LocalRegistries {
         if let Some(agent) = running.get(partition) {
             return Ok(agent.clone());
         }
-        ensure!(running.len() < limit, TooLarge, "this node is used in {MAX_PARTITIONS} partitions already");
+        ensure!(
+            running.len() < limit,
+            TooLarge,
+            "this node is used in {MAX_PARTITIONS} partitions already"
+        );
         let agent = Arc::new(LocalRegistry {
             catalog: self.catalog.clone(),
             node: self.node.clone(),

@@ -48,8 +48,14 @@ impl Stagger {
 }
 
 pub(super) async fn run(agent: Arc<LocalRegistry>, check: Check, owner: Option<InstanceKey>) {
-    let Some(definition) = check.definition.clone() else { return };
-    let probe = Probe { agent, check, owner };
+    let Some(definition) = check.definition.clone() else {
+        return;
+    };
+    let probe = Probe {
+        agent,
+        check,
+        owner,
+    };
     if definition.alias_node.is_empty() {
         probe.repeat(&definition).await
     } else {
@@ -65,27 +71,46 @@ impl Probe {
         loop {
             let (found, output) = self.attempt(definition).await;
             let worked = found != Health::Critical;
-            streak = if worked == last_worked { streak.saturating_add(1) } else { 1 };
+            streak = if worked == last_worked {
+                streak.saturating_add(1)
+            } else {
+                1
+            };
             (last_worked, ever_worked) = (worked, ever_worked || worked);
-            let needed =
-                if worked { definition.success_before_passing } else { definition.failures_before_critical };
+            let needed = if worked {
+                definition.success_before_passing
+            } else {
+                definition.failures_before_critical
+            };
             let warns = !worked
                 && status != Health::Critical
                 && (1..=streak).contains(&definition.failures_before_warning);
             if streak >= needed || warns {
-                status = if streak >= needed { found } else { Health::Warning };
+                status = if streak >= needed {
+                    found
+                } else {
+                    Health::Warning
+                };
                 self.record((status, output)).await;
             }
             // A service is usually registered just before it starts, so for a minute look again soon.
             // Not while it still counts as healthy, since that would hurry `failures_before_critical`.
             let starting = !ever_worked && status == Health::Critical && streak < 60;
-            tokio::time::sleep(if starting { MIN_INTERVAL } else { definition.interval.0.max(MIN_INTERVAL) })
-                .await;
+            tokio::time::sleep(if starting {
+                MIN_INTERVAL
+            } else {
+                definition.interval.0.max(MIN_INTERVAL)
+            })
+            .await;
         }
     }
 
     async fn attempt(&self, definition: &CheckDefinition) -> CheckResult {
-        let timeout = if is_default(&definition.timeout) { DEFAULT_TIMEOUT } else { definition.timeout.0 };
+        let timeout = if is_default(&definition.timeout) {
+            DEFAULT_TIMEOUT
+        } else {
+            definition.timeout.0
+        };
         let dialer = &self.agent.dialer;
         let outcome = match &definition.tcp {
             Some(address) => {
@@ -101,21 +126,32 @@ impl Probe {
     }
 
     async fn follow(&self, definition: &CheckDefinition) {
-        let namespace = self.owner.as_ref().map(|owner| owner.namespace.clone()).unwrap_or_default();
-        let node = self.agent.catalog.node(&self.agent.partition, &definition.alias_node);
+        let namespace = self
+            .owner
+            .as_ref()
+            .map(|owner| owner.namespace.clone())
+            .unwrap_or_default();
+        let node = self
+            .agent
+            .catalog
+            .node(&self.agent.partition, &definition.alias_node);
         let mut health = if definition.alias_service.is_empty() {
             node.watch_health()
         } else {
             let alias = definition.clone();
-            node.watch_instance(&namespace, &definition.alias_service).map(move |found| {
-                found
-                    .iter()
-                    .find(|instance| alias::may_follow(&alias, instance))
-                    .map(|instance| instance.health())
-            })
+            node.watch_instance(&namespace, &definition.alias_service)
+                .map(move |found| {
+                    found
+                        .iter()
+                        .find(|instance| alias::may_follow(&alias, instance))
+                        .map(|instance| instance.health())
+                })
         };
         loop {
-            if self.record(alias::finding(definition, *health.wait_for(|_| true).await)).await {
+            if self
+                .record(alias::finding(definition, *health.wait_for(|_| true).await))
+                .await
+            {
                 health.changed().await;
             } else {
                 tokio::time::sleep(MIN_INTERVAL).await;
@@ -126,7 +162,13 @@ impl Probe {
     async fn record(&self, (status, output): CheckResult) -> bool {
         let written = self
             .agent
-            .set_status(&Authorizer::UNLIMITED, &self.check, self.owner.as_ref(), status, &output)
+            .set_status(
+                &Authorizer::UNLIMITED,
+                &self.check,
+                self.owner.as_ref(),
+                status,
+                &output,
+            )
             .await;
         written
             .inspect_err(|error| log::limited!(warn, %error, "cannot record the result of a check"))

@@ -18,10 +18,19 @@ pub(crate) async fn services(
     for service in services {
         let agent = agents.of(service.clone().or_in_partition(home).partition())?;
         if agent.has(service.namespace(), service.id()) {
-            tracing::info!("the service {} is registered already, and is left as it is", service.id());
-        } else if let Err(error) = agent.register((&Authorizer::UNLIMITED, None), service, true).await {
+            tracing::info!(
+                "the service {} is registered already, and is left as it is",
+                service.id()
+            );
+        } else if let Err(error) = agent
+            .register((&Authorizer::UNLIMITED, None), service, true)
+            .await
+        {
             replica.unless_read_only(Err(error))?;
-            tracing::error!("the store takes no writes, so the service {} is not registered", service.id());
+            tracing::error!(
+                "the store takes no writes, so the service {} is not registered",
+                service.id()
+            );
         }
     }
     Ok(())

@@ -40,7 +40,11 @@ impl CheckStates {
     }
 
     /// Gives `access` the state of `check`, if the checker has added one.
-    pub(super) fn update<T>(&self, check: &Check, access: impl FnOnce(&mut CheckState) -> T) -> Option<T> {
+    pub(super) fn update<T>(
+        &self,
+        check: &Check,
+        access: impl FnOnce(&mut CheckState) -> T,
+    ) -> Option<T> {
         self.0.lock().get_mut(&id_of(check)).map(access)
     }
 
@@ -68,7 +72,10 @@ impl CheckState {
 impl LocalRegistry {
     /// Gives `check` its latest output, which the catalog may not have yet.
     pub(crate) fn refresh_output(&self, check: &mut Check) {
-        let deferred = self.states.update(check, |state| state.deferred.clone()).flatten();
+        let deferred = self
+            .states
+            .update(check, |state| state.deferred.clone())
+            .flatten();
         if let Some((_, output)) = deferred.filter(|(status, _)| *status == check.status) {
             check.output = output;
         }
@@ -83,13 +90,19 @@ impl LocalRegistry {
         status: Health,
         output: &str,
     ) -> Result<()> {
-        let Some(shown) = self.shown(check, owner) else { return Ok(()) };
+        let Some(shown) = self.shown(check, owner) else {
+            return Ok(());
+        };
         let output = cut(output);
         let now = self.clock.now();
-        let defers_output =
-            self.states.update(check, |state| state.defers(&shown, status, output, now)) == Some(true);
+        let defers_output = self
+            .states
+            .update(check, |state| state.defers(&shown, status, output, now))
+            == Some(true);
         let edit = |checks: &mut Vec<Check>| {
-            if let Some(stored) = checks.iter_mut().find(|stored| is_same_check(stored, check))
+            if let Some(stored) = checks
+                .iter_mut()
+                .find(|stored| is_same_check(stored, check))
                 && (stored.status != status || !defers_output)
             {
                 stored.status = status;
@@ -98,15 +111,31 @@ impl LocalRegistry {
         };
         let plan = |writer: &mut Writer<'_>| {
             self.record_ttl_reports(writer, owner, [check])?;
-            self.catalog.edit_checks(writer, (&self.partition, &self.node.name), owner, edit).map(drop)
+            self.catalog
+                .edit_checks(writer, (&self.partition, &self.node.name), owner, edit)
+                .map(drop)
         };
         let outcome = self.write(by, plan).await;
 
         // A failure that is already shown from memory keeps its output, like a stored one.
-        let output = if defers_output { shown.output.clone() } else { output.into() };
-        let record =
-            owner.map_or_else(|| CheckOwner::node(&self.partition, &self.node.name), CheckOwner::instance);
-        self.catalog.track_check_write(&record, &Check { status, output, ..shown }, &outcome);
+        let output = if defers_output {
+            shown.output.clone()
+        } else {
+            output.into()
+        };
+        let record = owner.map_or_else(
+            || CheckOwner::node(&self.partition, &self.node.name),
+            CheckOwner::instance,
+        );
+        self.catalog.track_check_write(
+            &record,
+            &Check {
+                status,
+                output,
+                ..shown
+            },
+            &outcome,
+        );
         outcome
     }
 
@@ -114,9 +143,12 @@ impl LocalRegistry {
     pub(super) fn shown(&self, check: &Check, owner: Option<&InstanceKey>) -> Option<Check> {
         let is_it = |other: &&Check| is_same_check(other, check);
         match owner {
-            Some(owner) => {
-                self.here().instance(&owner.namespace, &owner.id)?.own_checks().find(is_it).cloned()
-            }
+            Some(owner) => self
+                .here()
+                .instance(&owner.namespace, &owner.id)?
+                .own_checks()
+                .find(is_it)
+                .cloned(),
             None => self.here().node_checks().iter().find(is_it).cloned(),
         }
     }

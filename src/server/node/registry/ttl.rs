@@ -41,10 +41,20 @@ impl LocalRegistry {
     ) -> Result<()> {
         let _news = self.news.read().await;
         let (check, owner) = self.find_check(id)?;
-        ensure!(ttl_of(&check).is_some(), Invalid, "{} is not a TTL check", Quoted(id));
+        ensure!(
+            ttl_of(&check).is_some(),
+            Invalid,
+            "{} is not a TTL check",
+            Quoted(id)
+        );
         self.restart_ttl(&check);
-        let outcome = self.set_status(by, &check, owner.as_ref(), status, output).await;
-        let is_shown = || self.shown(&check, owner.as_ref()).is_some_and(|shown| shown.status == status);
+        let outcome = self
+            .set_status(by, &check, owner.as_ref(), status, output)
+            .await;
+        let is_shown = || {
+            self.shown(&check, owner.as_ref())
+                .is_some_and(|shown| shown.status == status)
+        };
         match outcome {
             // The report has had its effect, although the store did not take its time or its output.
             Err(error) if error.is_store_failure() && is_shown() => Ok(()),
@@ -59,15 +69,22 @@ impl LocalRegistry {
 
     /// When a TTL check lapses. If it has not been heard from since the agent started, that follows from the stored
     /// time of its last report; without one it gets its full TTL.
-    pub(super) fn ttl_expiry(&self, check: &Check, owner: Option<&InstanceKey>, ttl: Duration) -> Uptime {
+    pub(super) fn ttl_expiry(
+        &self,
+        check: &Check,
+        owner: Option<&InstanceKey>,
+        ttl: Duration,
+    ) -> Uptime {
         if let Some(expiry) = self.states.track(check, |state| state.ttl_expiry) {
             return expiry;
         }
         let stored = self.catalog.replica.record(&self.reports_key(owner));
-        let reported = stored.and_then(|record| record.json::<ReportTimes>().ok()?.remove(&check.id));
+        let reported =
+            stored.and_then(|record| record.json::<ReportTimes>().ok()?.remove(&check.id));
         let left = ttl.saturating_sub(reported.map(clock::since).unwrap_or_default());
         let expiry = self.clock.now().saturating_add(left);
-        self.states.track(check, |state| *state.ttl_expiry.get_or_insert(expiry))
+        self.states
+            .track(check, |state| *state.ttl_expiry.get_or_insert(expiry))
     }
 
     /// Stores that the TTL checks among `checks` have been heard from now.
@@ -77,8 +94,10 @@ impl LocalRegistry {
         owner: Option<&InstanceKey>,
         checks: impl IntoIterator<Item = &'a Check>,
     ) -> Result<()> {
-        let reported: Vec<_> =
-            checks.into_iter().filter_map(|check| Some((&check.id, ttl_of(check)?))).collect();
+        let reported: Vec<_> = checks
+            .into_iter()
+            .filter_map(|check| Some((&check.id, ttl_of(check)?)))
+            .collect();
         if reported.is_empty() {
             return Ok(());
         }
@@ -87,8 +106,10 @@ impl LocalRegistry {
         let now = clock::now();
         let is_recent = |(id, ttl): &(&String, Duration)| {
             // A time that is far ahead is replaced too, since the clock has been set back.
-            let age =
-                times.get(*id).map(|time| now.duration_since(*time).unwrap_or_else(|ahead| ahead.duration()));
+            let age = times.get(*id).map(|time| {
+                now.duration_since(*time)
+                    .unwrap_or_else(|ahead| ahead.duration())
+            });
             age.is_some_and(|age| age < *ttl / WRITES_PER_TTL)
         };
         if reported.iter().all(is_recent) {
@@ -102,7 +123,11 @@ impl LocalRegistry {
     pub(super) fn reports_key(&self, owner: Option<&InstanceKey>) -> String {
         let prefix = reports_prefix(&self.partition, &self.node.name);
         match owner {
-            Some(owner) => format!("{prefix}service/{}/{}", owner.namespace, key_segment(&owner.id)),
+            Some(owner) => format!(
+                "{prefix}service/{}/{}",
+                owner.namespace,
+                key_segment(&owner.id)
+            ),
             None => format!("{prefix}node"),
         }
     }
@@ -110,9 +135,16 @@ impl LocalRegistry {
 
 /// What the keys of all of a node's report times start with.
 pub(crate) fn reports_prefix(partition: &Partition, node: &str) -> String {
-    format!("ttl/{partition}/{}/", key_segment(&node.to_ascii_lowercase()))
+    format!(
+        "ttl/{partition}/{}/",
+        key_segment(&node.to_ascii_lowercase())
+    )
 }
 
 fn ttl_of(check: &Check) -> Option<Duration> {
-    check.definition.as_ref().filter(|definition| definition.is_ttl()).map(|definition| definition.ttl.0)
+    check
+        .definition
+        .as_ref()
+        .filter(|definition| definition.is_ttl())
+        .map(|definition| definition.ttl.0)
 }

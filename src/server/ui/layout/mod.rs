@@ -86,21 +86,29 @@ type Known = (GraphShape, Arc<Layout>);
 
 impl Layouts {
     pub(crate) async fn of(&self, graph: &Graph, boxes: Boxes) -> Result<Arc<Layout>> {
-        let (shape, mut known) = (GraphShape::of(graph, boxes), self.0.clone().lock_owned().await);
+        let (shape, mut known) = (
+            GraphShape::of(graph, boxes),
+            self.0.clone().lock_owned().await,
+        );
         if let Some((_, layout)) = known.iter().find(|(other, _)| *other == shape) {
             return Ok(layout.clone());
         }
         let (done, layout) = oneshot::channel();
         let work = move || {
-            let layout = Arc::new(routed::arrange(&shape).unwrap_or_else(|| packed::arrange(&shape)));
+            let layout =
+                Arc::new(routed::arrange(&shape).unwrap_or_else(|| packed::arrange(&shape)));
             known.truncate(MAX_REMEMBERED - 1);
             known.push_front((shape, layout.clone()));
             _ = done.send(layout);
         };
-        let thread =
-            std::thread::Builder::new().name("meshpact-layout".into()).stack_size(STACK_BYTES).spawn(work);
+        let thread = std::thread::Builder::new()
+            .name("meshpact-layout".into())
+            .stack_size(STACK_BYTES)
+            .spawn(work);
         thread.map_err(|cause| error!(Unavailable, "cannot lay out the graph: {cause}"))?;
-        layout.await.map_err(|_| error!(Internal, "cannot lay out the graph"))
+        layout
+            .await
+            .map_err(|_| error!(Internal, "cannot lay out the graph"))
     }
 }
 
@@ -108,26 +116,60 @@ impl GraphShape {
     fn of(graph: &Graph, boxes: Boxes) -> Self {
         let parent = |group: &GraphItem| group.parent.clone().unwrap_or_default();
         let clusters = BTreeMap::from_iter(graph.namespaces.iter().map(|it| (&it.id, parent(it))));
-        let nodes = Vec::from_iter(graph.nodes.iter().map(|node| LayoutItem {
-            id: node.group.id.clone(),
-            is_home: node.peer.is_none(),
-            parents: [clusters.get(&parent(&node.group)).cloned().unwrap_or_default(), parent(&node.group)],
-            letters: (node.group.name.chars().count(), node.place.chars().count()),
+        let nodes = Vec::from_iter(graph.nodes.iter().map(|node| {
+            LayoutItem {
+                id: node.group.id.clone(),
+                is_home: node.peer.is_none(),
+                parents: [
+                    clusters
+                        .get(&parent(&node.group))
+                        .cloned()
+                        .unwrap_or_default(),
+                    parent(&node.group),
+                ],
+                letters: (node.group.name.chars().count(), node.place.chars().count()),
+            }
         }));
-        let numbers = BTreeMap::from_iter(nodes.iter().enumerate().map(|(number, node)| (&node.id, number)));
-        let links = graph.edges.iter().filter(|edge| edge.source != edge.destination).filter_map(|edge| {
-            Some((edge.id.clone(), *numbers.get(&edge.source)?, *numbers.get(&edge.destination)?))
-        });
-        Self { boxes, links: links.collect(), nodes }
+        let numbers = BTreeMap::from_iter(
+            nodes
+                .iter()
+                .enumerate()
+                .map(|(number, node)| (&node.id, number)),
+        );
+        let links = graph
+            .edges
+            .iter()
+            .filter(|edge| edge.source != edge.destination)
+            .filter_map(|edge| {
+                Some((
+                    edge.id.clone(),
+                    *numbers.get(&edge.source)?,
+                    *numbers.get(&edge.destination)?,
+                ))
+            });
+        Self {
+            boxes,
+            links: links.collect(),
+            nodes,
+        }
     }
 }
 
 impl LayoutItem {
     fn size(&self, captions: bool) -> (f64, f64) {
-        let (name, place) =
-            (self.letters.0 as f64 * LETTER_WIDTHS.0, self.letters.1 as f64 * LETTER_WIDTHS.1);
-        let (text, height) = if captions { (name.max(place), 44.0) } else { (name, 28.0) };
-        ((text + 38.0).clamp(NODE_WIDTHS.0, NODE_WIDTHS.1).round(), height)
+        let (name, place) = (
+            self.letters.0 as f64 * LETTER_WIDTHS.0,
+            self.letters.1 as f64 * LETTER_WIDTHS.1,
+        );
+        let (text, height) = if captions {
+            (name.max(place), 44.0)
+        } else {
+            (name, 28.0)
+        };
+        (
+            (text + 38.0).clamp(NODE_WIDTHS.0, NODE_WIDTHS.1).round(),
+            height,
+        )
     }
 }
 
@@ -135,15 +177,22 @@ impl FromStr for Boxes {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        text.split(',').try_fold(Self::default(), |boxes, word| match word {
-            "" => Ok(boxes),
-            "clusters" => Ok(Self { clusters: true, ..boxes }),
-            "namespaces" => Ok(Self { namespaces: true, ..boxes }),
-            _ => Err(error!(
-                Invalid,
-                "{} is no kind of box; give clusters, namespaces, both or nothing",
-                Quoted(word)
-            )),
-        })
+        text.split(',')
+            .try_fold(Self::default(), |boxes, word| match word {
+                "" => Ok(boxes),
+                "clusters" => Ok(Self {
+                    clusters: true,
+                    ..boxes
+                }),
+                "namespaces" => Ok(Self {
+                    namespaces: true,
+                    ..boxes
+                }),
+                _ => Err(error!(
+                    Invalid,
+                    "{} is no kind of box; give clusters, namespaces, both or nothing",
+                    Quoted(word)
+                )),
+            })
     }
 }

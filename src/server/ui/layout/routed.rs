@@ -11,7 +11,13 @@ const MAX_UNLINKED: usize = 8;
 const LABEL: (f64, f64) = (64.0, 18.0);
 
 /// `None` for a graph that is too large.
-pub(super) fn arrange(shape @ GraphShape { boxes, nodes, links }: &GraphShape) -> Option<Layout> {
+pub(super) fn arrange(
+    shape @ GraphShape {
+        boxes,
+        nodes,
+        links,
+    }: &GraphShape,
+) -> Option<Layout> {
     let linked = BTreeSet::from_iter(links.iter().flat_map(|(_, from, to)| [from, to])).len();
     if nodes.is_empty()
         || nodes.len() > MAX_NODES
@@ -23,8 +29,11 @@ pub(super) fn arrange(shape @ GraphShape { boxes, nodes, links }: &GraphShape) -
     let (mut layers, mut numbers) = (Layers::new(), BTreeMap::new());
     for (number, node) in nodes.iter().enumerate() {
         let mut parent = None;
-        for (id, _) in
-            node.parents.iter().zip([boxes.clusters, boxes.namespaces]).filter(|(_, is_drawn)| *is_drawn)
+        for (id, _) in node
+            .parents
+            .iter()
+            .zip([boxes.clusters, boxes.namespaces])
+            .filter(|(_, is_drawn)| *is_drawn)
         {
             let next = nodes.len() + numbers.len();
             let add = || (layers.add(next, (0.0, 0.0), parent), next).1;
@@ -40,21 +49,30 @@ pub(super) fn arrange(shape @ GraphShape { boxes, nodes, links }: &GraphShape) -
             && !links.iter().any(|link| (link.1, link.2) == (to, from))
     };
     for (_, from, to) in links {
-        let (first, second) = if is_backwards(*from, *to) { (*to, *from) } else { (*from, *to) };
+        let (first, second) = if is_backwards(*from, *to) {
+            (*to, *from)
+        } else {
+            (*from, *to)
+        };
         let is_across = nodes[first].is_home != nodes[second].is_home;
         layers.link(
             first,
             second,
-            if is_across { columns[first].abs_diff(columns[second]) } else { 1 },
+            if is_across {
+                columns[first].abs_diff(columns[second])
+            } else {
+                1
+            },
             LABEL,
         );
     }
     let layers = layers.arranged()?;
     let place = |id: &String, number| Some((id.clone(), layers.place(number)?));
     let route = |from: usize, to: usize| match is_backwards(from, to) {
-        true => layers
-            .route(to, from)
-            .map(|route| EdgeRoute { points: route.points.into_iter().rev().collect(), ..route }),
+        true => layers.route(to, from).map(|route| EdgeRoute {
+            points: route.points.into_iter().rev().collect(),
+            ..route
+        }),
         false => layers.route(from, to),
     };
     Some(Layout {
@@ -64,8 +82,14 @@ pub(super) fn arrange(shape @ GraphShape { boxes, nodes, links }: &GraphShape) -
             .enumerate()
             .map(|(number, node)| place(&node.id, number))
             .collect::<Option<_>>()?,
-        boxes: numbers.into_iter().map(|(id, number)| place(id, number)).collect::<Option<_>>()?,
-        edges: links.iter().filter_map(|(id, from, to)| Some((id.clone(), route(*from, *to)?))).collect(),
+        boxes: numbers
+            .into_iter()
+            .map(|(id, number)| place(id, number))
+            .collect::<Option<_>>()?,
+        edges: links
+            .iter()
+            .filter_map(|(id, from, to)| Some((id.clone(), route(*from, *to)?)))
+            .collect(),
     })
 }
 
@@ -82,8 +106,9 @@ fn columns(GraphShape { nodes, links, .. }: &GraphShape) -> Option<Vec<usize>> {
         }
     }
     let home = home.arranged()?;
-    let offsets: Vec<_> =
-        (0..nodes.len()).map(|number| Some(home.place(number)?.x as i64)).collect::<Option<_>>()?;
+    let offsets: Vec<_> = (0..nodes.len())
+        .map(|number| Some(home.place(number)?.x as i64))
+        .collect::<Option<_>>()?;
     let distinct = BTreeSet::from_iter(offsets.iter().copied());
     let column = |(node, offset): (&LayoutItem, &i64)| match calls_in.get(&node.parents[0]) {
         _ if node.is_home => 1 + distinct.range(..offset).count(),

@@ -46,14 +46,24 @@ pub async fn start(agent: &Daemon, peers: &Peers, load: &mut Load) -> [Process; 
         let address = free_address();
         upstreams.push(upstream("db", name, address));
         outwards.push((format!("to {name}"), address));
-        callers.push((format!("from {name}"), Caller::Peer(workload(peer, "web").await)));
+        callers.push((
+            format!("from {name}"),
+            Caller::Peer(workload(peer, "web").await),
+        ));
     }
     let gateway = agent.spawn_meshpact(&format!("gateway --address {}", free_address()));
-    let proxies = [gateway, service(agent, "api", Vec::new()).await, service(agent, "web", upstreams).await];
+    let proxies = [
+        gateway,
+        service(agent, "api", Vec::new()).await,
+        service(agent, "web", upstreams).await,
+    ];
     for (route, address) in outwards {
         patiently(async || Caller::Upstream(address).step().await.is_ok()).await;
         let lasting = Caller::Lasting(TcpStream::connect(address).await.unwrap());
-        callers.extend([(format!("{route} on one connection"), lasting), (route, Caller::Upstream(address))]);
+        callers.extend([
+            (format!("{route} on one connection"), lasting),
+            (route, Caller::Upstream(address)),
+        ]);
     }
     for (route, mut caller) in callers {
         patiently(async || caller.step().await.is_ok()).await;
@@ -74,7 +84,9 @@ impl Client for Caller {
                 }
             }
         };
-        let outcome = tokio::time::timeout(PATIENCE, call).await.map_err(|_| "no answer")?;
+        let outcome = tokio::time::timeout(PATIENCE, call)
+            .await
+            .map_err(|_| "no answer")?;
         outcome.map(|()| true).map_err(|error| error.to_string())
     }
 }
@@ -106,8 +118,7 @@ async fn service(agent: &Daemon, name: &str, upstreams: Vec<Value>) -> Process {
             "Upstreams": upstreams,
         },
     });
-    let service =
-        json!({"Name": name, "Address": "127.0.0.1", "Port": port, "Connect": {"SidecarService": sidecar}});
+    let service = json!({"Name": name, "Address": "127.0.0.1", "Port": port, "Connect": {"SidecarService": sidecar}});
     agent.put("agent/service/register", service).await;
     agent.spawn_meshpact(&format!("sidecar --threads 1 --sidecar-for {name}"))
 }

@@ -37,15 +37,23 @@ struct Tally {
 impl Load {
     /// Clients of one `kind` are tallied together.
     pub fn add(&mut self, kind: &str, mut client: impl Client) {
-        let (kind, tallies, stopping) = (kind.to_owned(), self.tallies.clone(), self.stopping.subscribe());
+        let (kind, tallies, stopping) = (
+            kind.to_owned(),
+            self.tallies.clone(),
+            self.stopping.subscribe(),
+        );
         tallies.lock().unwrap().entry(kind.clone()).or_default();
         self.clients.spawn(async move {
             while !*stopping.borrow() {
                 let (began, outcome) = (Instant::now(), client.step().await);
-                tallies.lock().unwrap().entry(kind.clone()).and_modify(|tally| match outcome {
-                    Ok(achieved) => tally.successes.extend(achieved.then_some(began)),
-                    Err(error) => tally.failures.push((began, error)),
-                });
+                tallies
+                    .lock()
+                    .unwrap()
+                    .entry(kind.clone())
+                    .and_modify(|tally| match outcome {
+                        Ok(achieved) => tally.successes.extend(achieved.then_some(began)),
+                        Err(error) => tally.failures.push((began, error)),
+                    });
                 tokio::time::sleep(PACE).await;
             }
         });
@@ -60,14 +68,30 @@ impl Load {
             }
             let is_stuck = |(kind, tally): &(&String, &Tally)| {
                 !excused.contains(&kind.as_str())
-                    && tally.successes.iter().filter(|began| **began > since).count() < PROGRESS
+                    && tally
+                        .successes
+                        .iter()
+                        .filter(|began| **began > since)
+                        .count()
+                        < PROGRESS
             };
-            let describe = |(kind, tally): (&String, &Tally)| format!("{kind}: {:?}", tally.failures.last());
-            let stuck = Vec::from_iter(self.tallies.lock().unwrap().iter().filter(is_stuck).map(describe));
+            let describe =
+                |(kind, tally): (&String, &Tally)| format!("{kind}: {:?}", tally.failures.last());
+            let stuck = Vec::from_iter(
+                self.tallies
+                    .lock()
+                    .unwrap()
+                    .iter()
+                    .filter(is_stuck)
+                    .map(describe),
+            );
             if stuck.is_empty() {
                 return;
             }
-            assert!(since.elapsed() < Duration::from_secs(30), "no progress: {stuck:#?}");
+            assert!(
+                since.elapsed() < Duration::from_secs(30),
+                "no progress: {stuck:#?}"
+            );
             tokio::time::sleep(PACE).await;
         }
     }
@@ -76,7 +100,12 @@ impl Load {
     #[track_caller]
     pub fn assert_no_failure(&self, prefix: &str, since: Instant) {
         let mut found = Vec::new();
-        for (kind, tally) in self.tallies.lock().unwrap().iter().filter(|(kind, _)| kind.starts_with(prefix))
+        for (kind, tally) in self
+            .tallies
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|(kind, _)| kind.starts_with(prefix))
         {
             for (began, error) in tally.failures.iter().filter(|(began, _)| *began >= since) {
                 found.push(format!("{kind}, {:.1?} ago: {error}", began.elapsed()));
@@ -89,8 +118,19 @@ impl Load {
     pub async fn stop(&mut self) {
         self.stopping.send_replace(true);
         soon(std::mem::take(&mut self.clients).join_all()).await;
-        for (kind, Tally { successes, failures }) in &*self.tallies.lock().unwrap() {
-            println!("{kind}: {} succeeded, {} failed", successes.len(), failures.len());
+        for (
+            kind,
+            Tally {
+                successes,
+                failures,
+            },
+        ) in &*self.tallies.lock().unwrap()
+        {
+            println!(
+                "{kind}: {} succeeded, {} failed",
+                successes.len(),
+                failures.len()
+            );
         }
     }
 }

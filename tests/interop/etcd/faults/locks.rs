@@ -47,11 +47,18 @@ struct Contender {
 impl Lock {
     pub async fn new(daemons: &[&Daemon]) -> Arc<Self> {
         daemons[0].put("kv/counter", 0).await;
-        Arc::new(Self { addresses: daemons.iter().map(|it| it.http).collect(), holds: Mutex::default() })
+        Arc::new(Self {
+            addresses: daemons.iter().map(|it| it.http).collect(),
+            holds: Mutex::default(),
+        })
     }
 
     pub fn client(self: &Arc<Self>, home: SocketAddr) -> impl Client + use<> {
-        Contender { lock: self.clone(), home, session: None }
+        Contender {
+            lock: self.clone(),
+            home,
+            session: None,
+        }
     }
 
     pub async fn assert_never_shared(&self, server: &Daemon) {
@@ -59,14 +66,23 @@ impl Lock {
         let mut holds = self.holds.lock().unwrap();
         holds.sort_by_key(|hold| hold.from);
         for pair in holds.windows(2) {
-            assert!(pair[0].until < pair[1].from, "two clients held the lock at once: {pair:?}");
+            assert!(
+                pair[0].until < pair[1].from,
+                "two clients held the lock at once: {pair:?}"
+            );
         }
         let counts = Vec::from_iter(holds.iter().filter_map(|hold| hold.count));
         for pair in counts.windows(2) {
-            assert!(pair[0] < pair[1], "a holder did not see its predecessor's write: {pair:?}");
+            assert!(
+                pair[0] < pair[1],
+                "a holder did not see its predecessor's write: {pair:?}"
+            );
         }
         // Only a write that got no answer can have raised it unseen.
-        assert!((counts.len()..=holds.len()).contains(&(last as usize)), "the counter is at {last}");
+        assert!(
+            (counts.len()..=holds.len()).contains(&(last as usize)),
+            "the counter is at {last}"
+        );
     }
 }
 
@@ -91,21 +107,44 @@ impl Client for Contender {
 
 impl Contender {
     async fn take_turn(&self, session: &str) -> Result<bool, String> {
-        self.ask("PUT", &format!("session/renew/{session}"), "").await?;
-        if self.ask("PUT", &format!("kv/lock?acquire={session}"), "").await?.json() == false {
+        self.ask("PUT", &format!("session/renew/{session}"), "")
+            .await?;
+        if self
+            .ask("PUT", &format!("kv/lock?acquire={session}"), "")
+            .await?
+            .json()
+            == false
+        {
             return Ok(false);
         }
         let (from, count) = (Instant::now(), self.count(session).await);
-        self.lock.holds.lock().unwrap().push(Hold { from, until: Instant::now(), count: count.clone().ok() });
-        count
-            .inspect_err(|error| assert!(!error.starts_with("409"), "a holder has lost the lock: {error}"))?;
-        let released = self.ask("PUT", &format!("kv/lock?release={session}"), "").await?.json();
+        self.lock.holds.lock().unwrap().push(Hold {
+            from,
+            until: Instant::now(),
+            count: count.clone().ok(),
+        });
+        count.inspect_err(|error| {
+            assert!(
+                !error.starts_with("409"),
+                "a holder has lost the lock: {error}"
+            )
+        })?;
+        let released = self
+            .ask("PUT", &format!("kv/lock?release={session}"), "")
+            .await?
+            .json();
         assert_eq!(released, true, "a holder has lost the lock");
         Ok(true)
     }
 
     async fn count(&self, session: &str) -> Result<u64, String> {
-        let next = self.ask("GET", "kv/counter?raw", "").await?.text.parse::<u64>().unwrap() + 1;
+        let next = self
+            .ask("GET", "kv/counter?raw", "")
+            .await?
+            .text
+            .parse::<u64>()
+            .unwrap()
+            + 1;
         let operations = json!([
             {"KV": {"Verb": "check-session", "Key": "lock", "Session": session}},
             {"KV": {"Verb": "set", "Key": "counter", "Value": BASE64_STANDARD.encode(next.to_string())}},
@@ -115,7 +154,13 @@ impl Contender {
 
     async fn destroy(&self, session: &str) {
         let path = format!("session/destroy/{session}");
-        for address in self.lock.addresses.iter().cycle().filter(|address| **address != self.home) {
+        for address in self
+            .lock
+            .addresses
+            .iter()
+            .cycle()
+            .filter(|address| **address != self.home)
+        {
             if attempt(*address, "PUT", &path, "", PATIENCE).await.is_ok() {
                 return;
             }

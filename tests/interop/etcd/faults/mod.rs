@@ -81,9 +81,21 @@ impl Trial {
             load.add(TURNS, lock.client(server.http));
         }
         load.add(THROUGH_AGENT, writes.client(Way::Http(agent.http)));
-        load.add(THROUGH_REMOTE, writes.client(Way::Remote(remote_at(scene.addresses()).await)));
+        load.add(
+            THROUGH_REMOTE,
+            writes.client(Way::Remote(remote_at(scene.addresses()).await)),
+        );
         load.add(TURNS_THROUGH_AGENT, lock.client(agent.http));
-        let mut trial = Self { load, writes, lock, began, _proxies: proxies, agent, peers, scene };
+        let mut trial = Self {
+            load,
+            writes,
+            lock,
+            began,
+            _proxies: proxies,
+            agent,
+            peers,
+            scene,
+        };
         trial.goes_on("no fault").await;
         trial
     }
@@ -100,7 +112,8 @@ impl Trial {
             let victim = (self.scene.leader().await + distance) % 3;
             self.scene.servers[victim].process.pause().await;
             // A `Remote` gives a write a minute.
-            self.goes_on_but(&format!("{role} is paused"), &[THROUGH_REMOTE]).await;
+            self.goes_on_but(&format!("{role} is paused"), &[THROUGH_REMOTE])
+                .await;
             self.scene.leader_without(victim).await;
             self.scene.servers[victim].process.resume().await;
             self.recovers().await;
@@ -108,7 +121,8 @@ impl Trial {
     }
 
     async fn lose_members(&mut self) {
-        for (role, distance, pause) in [("leader", 0, LONG_PAUSE), ("follower", 1, Duration::ZERO)] {
+        for (role, distance, pause) in [("leader", 0, LONG_PAUSE), ("follower", 1, Duration::ZERO)]
+        {
             let victim = (self.scene.etcd.leader().await + distance) % 3;
             self.scene.etcd.kill(victim);
             self.goes_on(&format!("etcd's {role} is killed")).await;
@@ -130,9 +144,16 @@ impl Trial {
         self.scene.cut(victim);
         self.goes_on("the leader's links are cut").await;
         self.scene.leader_without(victim).await;
-        let written = self.scene.etcd.ctl(&["put", "elsewhere", "", "-w=json"]).await;
+        let written = self
+            .scene
+            .etcd
+            .ctl(&["put", "elsewhere", "", "-w=json"])
+            .await;
         let written: Value = serde_json::from_str(&written).unwrap();
-        self.scene.etcd.compact(written["header"]["revision"].as_u64().unwrap()).await;
+        self.scene
+            .etcd
+            .compact(written["header"]["revision"].as_u64().unwrap())
+            .await;
         self.goes_on("etcd is compacted meanwhile").await;
         self.scene.mend(victim);
         self.recovers().await;
@@ -152,7 +173,13 @@ impl Trial {
         for server in &self.scene.servers {
             patiently(async || server.read("status/leader").await == "").await;
         }
-        let control = [TO_SERVERS, THROUGH_AGENT, THROUGH_REMOTE, TURNS, TURNS_THROUGH_AGENT];
+        let control = [
+            TO_SERVERS,
+            THROUGH_AGENT,
+            THROUGH_REMOTE,
+            TURNS,
+            TURNS_THROUGH_AGENT,
+        ];
         self.load.progresses(&control).await;
         (0..2).for_each(|member| self.scene.etcd.restart(member));
         self.recovers().await;
@@ -179,8 +206,13 @@ impl Trial {
     async fn goes_on_but(&mut self, fault: &str, excused: &[&str]) {
         print!("{:5.1?} {fault}: ", self.began.elapsed());
         let [outwards, inwards] = self.peers.exchange_news(&self.agent).await;
-        println!("a change reached the peers in {outwards:.1?}, and theirs reached us in {inwards:.1?}");
-        assert!(outwards.max(inwards) < REPLICATION, "replication was slow to resume after {fault}");
+        println!(
+            "a change reached the peers in {outwards:.1?}, and theirs reached us in {inwards:.1?}"
+        );
+        assert!(
+            outwards.max(inwards) < REPLICATION,
+            "replication was slow to resume after {fault}"
+        );
         self.load.progresses(excused).await;
         self.load.assert_no_failure(CALLS, self.began);
     }

@@ -38,7 +38,12 @@ impl Writes {
     }
 
     pub async fn assert_kept_by(&self, server: &Daemon) {
-        let stored = remote_at(server.http).await.kv().list("written/").await.unwrap();
+        let stored = remote_at(server.http)
+            .await
+            .kv()
+            .list("written/")
+            .await
+            .unwrap();
         let stored = BTreeMap::from_iter(stored.iter().map(|entry| (entry.key(), entry.value())));
         let mut lost = self.acknowledged.lock().unwrap().clone();
         lost.retain(|key| stored.get(key.as_str()) != Some(&key.as_bytes()));
@@ -52,7 +57,11 @@ impl Client for (Arc<Writes>, Way) {
         let key = format!("written/{}", writes.begun.fetch_add(1, Ordering::Relaxed));
         way.put(&key).await?;
         writes.acknowledged.lock().unwrap().push(key.clone());
-        assert_eq!(way.get(&key).await?.as_ref(), Some(&key), "a read has missed an acknowledged write");
+        assert_eq!(
+            way.get(&key).await?.as_ref(),
+            Some(&key),
+            "a read has missed an acknowledged write"
+        );
         Ok(true)
     }
 }
@@ -61,10 +70,19 @@ impl Way {
     async fn put(&self, key: &str) -> Result<(), String> {
         match self {
             Self::Http(address) => {
-                assert_eq!(attempt(*address, "PUT", &format!("kv/{key}"), key, PATIENCE).await?.json(), true);
+                assert_eq!(
+                    attempt(*address, "PUT", &format!("kv/{key}"), key, PATIENCE)
+                        .await?
+                        .json(),
+                    true
+                );
                 Ok(())
             }
-            Self::Remote(remote) => remote.kv().put(key, key.to_owned()).await.map_err(|it| it.to_string()),
+            Self::Remote(remote) => remote
+                .kv()
+                .put(key, key.to_owned())
+                .await
+                .map_err(|it| it.to_string()),
         }
     }
 

@@ -12,8 +12,9 @@ use prost::{
 use super::pb;
 use crate::{
     model::{
-        Check, Connect, Health, HostPort, Instance, Namespace, Node, Partition, PeerMeta, Protocol, Proxy,
-        Scope, Service, ServiceAddress, ServiceKey, ServiceKind, Weights, instance::Instances,
+        Check, Connect, Health, HostPort, Instance, Namespace, Node, Partition, PeerMeta, Protocol,
+        Proxy, Scope, Service, ServiceAddress, ServiceKey, ServiceKind, Weights,
+        instance::Instances,
     },
     parts::peering_token::MAX_ADDRESSES,
     runtime::error::{Error, Quoted, Result, ResultExt, each, ensure, error},
@@ -39,8 +40,16 @@ pub(crate) fn service_key(scope: &Scope, name: &str) -> Result<ServiceKey> {
 pub(crate) fn list(scope: &Scope, payload: Bytes) -> Result<Vec<ServiceKey>> {
     let mut services = Vec::new();
     for (count, name) in repeated_first_field(payload).enumerate() {
-        ensure!(count < MAX_SERVICES, TooLarge.at("Services"), "more than {MAX_SERVICES} names");
-        services.extend(str::from_utf8(&name?).ok().and_then(|name| service_key(scope, name).ok()));
+        ensure!(
+            count < MAX_SERVICES,
+            TooLarge.at("Services"),
+            "more than {MAX_SERVICES} names"
+        );
+        services.extend(
+            str::from_utf8(&name?)
+                .ok()
+                .and_then(|name| service_key(scope, name).ok()),
+        );
     }
     Ok(services)
 }
@@ -49,7 +58,13 @@ pub(crate) fn list(scope: &Scope, payload: Bytes) -> Result<Vec<ServiceKey>> {
 pub(crate) fn bundle(payload: Bytes) -> Result<(TrustBundle, Partition)> {
     let bundle: pb::TrustBundle = piece(payload)?;
     let partition = Partition::or_default(&bundle.exported_partition).at("ExportedPartition")?;
-    Ok((TrustBundle::from_pem(bundle.trust_domain.parse().at("TrustDomain")?, &bundle.root_pems)?, partition))
+    Ok((
+        TrustBundle::from_pem(
+            bundle.trust_domain.parse().at("TrustDomain")?,
+            &bundle.root_pems,
+        )?,
+        partition,
+    ))
 }
 
 pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
@@ -80,7 +95,8 @@ pub(crate) fn service_instances(
     earlier: &Imported,
 ) -> Result<Imported> {
     let pieces = repeated_first_field(earlier.payload.clone()).flatten();
-    let (known, mut weight): (HashMap<_, _>, _) = (pieces.zip(&*earlier.instances).collect(), payload.len());
+    let (known, mut weight): (HashMap<_, _>, _) =
+        (pieces.zip(&*earlier.instances).collect(), payload.len());
     let instances = each("Nodes", repeated_first_field(payload.clone()), |bytes| {
         let bytes = bytes?;
         let instance = match known.get(&bytes) {
@@ -88,22 +104,49 @@ pub(crate) fn service_instances(
             None => Arc::new(instance(service, piece(bytes)?)?),
         };
         weight += overhead(&instance);
-        ensure!(weight <= room, TooLarge, "this peer's imports would exceed their size limit");
+        ensure!(
+            weight <= room,
+            TooLarge,
+            "this peer's imports would exceed their size limit"
+        );
         Ok(instance)
     })?;
     let mut seen = HashSet::with_capacity(instances.len());
     each("Nodes", &instances, |instance| {
-        let is_new = seen.insert((instance.node.name.to_ascii_lowercase(), &instance.service.id));
-        ensure!(is_new, Invalid.at("Service.ID"), "is used twice on one node");
+        let is_new = seen.insert((
+            instance.node.name.to_ascii_lowercase(),
+            &instance.service.id,
+        ));
+        ensure!(
+            is_new,
+            Invalid.at("Service.ID"),
+            "is used twice on one node"
+        );
         Ok(())
     })?;
-    Ok(Imported { payload, instances: Arc::new(instances), weight })
+    Ok(Imported {
+        payload,
+        instances: Arc::new(instances),
+        weight,
+    })
 }
 
-fn overhead(Instance { node, service, checks }: &Instance) -> usize {
-    let meta = service.connect.peer_meta.as_ref().map_or(0, |meta| meta.sni.len() + meta.spiffe_ids.len());
-    let pairs =
-        node.meta.len() + node.tagged_addresses.len() + service.meta.len() + service.tagged_addresses.len();
+fn overhead(
+    Instance {
+        node,
+        service,
+        checks,
+    }: &Instance,
+) -> usize {
+    let meta = service
+        .connect
+        .peer_meta
+        .as_ref()
+        .map_or(0, |meta| meta.sni.len() + meta.spiffe_ids.len());
+    let pairs = node.meta.len()
+        + node.tagged_addresses.len()
+        + service.meta.len()
+        + service.tagged_addresses.len();
     size_of::<Instance>()
         + size_of::<Node>()
         + checks.len() * size_of::<Check>()
@@ -111,10 +154,18 @@ fn overhead(Instance { node, service, checks }: &Instance) -> usize {
 }
 
 fn instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
-    let node = entry.node.ok_or_else(|| error!(Invalid, "is required").at("Node"))?;
-    let service = entry.service.ok_or_else(|| error!(Invalid, "is required").at("Service"))?;
+    let node = entry
+        .node
+        .ok_or_else(|| error!(Invalid, "is required").at("Node"))?;
+    let service = entry
+        .service
+        .ok_or_else(|| error!(Invalid, "is required").at("Service"))?;
     let checks = each("Checks", entry.checks, |check| {
-        ensure!(check.node.eq_ignore_ascii_case(&node.name), Invalid.at("Node"), "names another node");
+        ensure!(
+            check.node.eq_ignore_ascii_case(&node.name),
+            Invalid.at("Node"),
+            "names another node"
+        );
         let (status, notes) = match check.status.as_str() {
             "passing" => (Health::Passing, ""),
             "warning" => (Health::Warning, ""),
@@ -130,9 +181,27 @@ fn instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
             ..Check::default()
         })
     })?;
-    let pb::Node { id, name, address, datacenter, tagged_addresses, meta } = node;
-    let node = Arc::new(Node { id, name, address, datacenter, tagged_addresses, meta });
-    let instance = Instance { node, service: self::service(key, service).at("Service")?, checks };
+    let pb::Node {
+        id,
+        name,
+        address,
+        datacenter,
+        tagged_addresses,
+        meta,
+    } = node;
+    let node = Arc::new(Node {
+        id,
+        name,
+        address,
+        datacenter,
+        tagged_addresses,
+        meta,
+    });
+    let instance = Instance {
+        node,
+        service: self::service(key, service).at("Service")?,
+        checks,
+    };
     instance.validate()?;
     Ok(instance)
 }
@@ -140,14 +209,26 @@ fn instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
 /// Partition and peer are ours to say, whatever the entry claims.
 fn service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
     let named_right = entry.name.eq_ignore_ascii_case(key.name.as_str());
-    ensure!(named_right, Invalid.at("Service"), "{} is not the name of this resource", Quoted(&entry.name));
+    ensure!(
+        named_right,
+        Invalid.at("Service"),
+        "{} is not the name of this resource",
+        Quoted(&entry.name)
+    );
     let weight = |weight: i32| weight.clamp(0, u16::MAX.into()) as u16;
-    let weights =
-        entry.weights.map(|given| Weights { passing: weight(given.passing), warning: weight(given.warning) });
-    let tagged = entry
-        .tagged_addresses
-        .into_iter()
-        .map(|(tag, to)| Ok((tag, ServiceAddress { address: to.address, port: port(to.port)? })));
+    let weights = entry.weights.map(|given| Weights {
+        passing: weight(given.passing),
+        warning: weight(given.warning),
+    });
+    let tagged = entry.tagged_addresses.into_iter().map(|(tag, to)| {
+        Ok((
+            tag,
+            ServiceAddress {
+                address: to.address,
+                port: port(to.port)?,
+            },
+        ))
+    });
     let mut service = Service {
         id: entry.id,
         tags: entry.tags,
@@ -156,7 +237,9 @@ fn service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
         socket_path: entry.socket_path,
         tagged_addresses: tagged.collect::<Result<_>>().at("TaggedAddresses")?,
         meta: entry.meta,
-        weights: weights.filter(|weights| weights.passing > 0).unwrap_or_default(),
+        weights: weights
+            .filter(|weights| weights.passing > 0)
+            .unwrap_or_default(),
         enable_tag_override: entry.enable_tag_override,
         namespace: key.namespace.clone(),
         partition: key.partition.clone(),
@@ -167,11 +250,12 @@ fn service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
         "" => {}
         "connect-proxy" => {
             let destination = service.name.sidecar_of();
-            let destination = destination
-                .ok_or_else(|| error!(Invalid, "a proxy's name must end in -sidecar-proxy").at("Service"))?;
+            let destination = destination.ok_or_else(|| {
+                error!(Invalid, "a proxy's name must end in -sidecar-proxy").at("Service")
+            })?;
             let meta = entry.connect.and_then(|connect| connect.peer_meta);
-            let meta =
-                meta.ok_or_else(|| error!(Invalid, "is required for a proxy").at("Connect.PeerMeta"))?;
+            let meta = meta
+                .ok_or_else(|| error!(Invalid, "is required for a proxy").at("Connect.PeerMeta"))?;
             let meta = PeerMeta {
                 sni: meta.sni,
                 spiffe_ids: meta.spiffe_ids,
@@ -179,8 +263,14 @@ fn service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
             };
             let destination_service_id = entry.proxy.unwrap_or_default().destination_service_id;
             service.kind = ServiceKind::ConnectProxy;
-            service.proxy = Some(Box::new(Proxy { destination_service_id, ..Proxy::new(destination) }));
-            service.connect = Connect { native: false, peer_meta: Some(Box::new(meta)) };
+            service.proxy = Some(Box::new(Proxy {
+                destination_service_id,
+                ..Proxy::new(destination)
+            }));
+            service.connect = Connect {
+                native: false,
+                peer_meta: Some(Box::new(meta)),
+            };
         }
         other => return Err(error!(Invalid, "{} cannot be exported", Quoted(other)).at("Kind")),
     }
@@ -188,7 +278,8 @@ fn service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
 }
 
 fn port(port: i32) -> Result<u16> {
-    port.try_into().map_err(|_| error!(Invalid, "{port} is not a port").at("Port"))
+    port.try_into()
+        .map_err(|_| error!(Invalid, "{port} is not a port").at("Port"))
 }
 
 fn piece<M: Message + Default>(bytes: Bytes) -> Result<M> {

@@ -8,8 +8,8 @@ use prost::Message;
 use super::pb;
 use crate::{
     model::{
-        Check, Datacenter, HostPort, Instance, Partition, PeerName, Protocol, ServiceKey, ServiceKind,
-        SpiffeId, TrustDomain, sni::ExportedSni, spiffe::Holder,
+        Check, Datacenter, HostPort, Instance, Partition, PeerName, Protocol, ServiceKey,
+        ServiceKind, SpiffeId, TrustDomain, sni::ExportedSni, spiffe::Holder,
     },
     runtime::error::{Quoted, Result, ResultExt},
     tls::bundle::TrustBundle,
@@ -39,7 +39,9 @@ pub(crate) struct Offering {
 }
 
 pub(crate) fn list(names: &[String]) -> Encoded {
-    whole(&pb::ExportedServiceList { services: names.to_vec() })
+    whole(&pb::ExportedServiceList {
+        services: names.to_vec(),
+    })
 }
 
 pub(crate) fn bundle(bundle: &TrustBundle, partition: &Partition) -> Encoded {
@@ -51,11 +53,17 @@ pub(crate) fn bundle(bundle: &TrustBundle, partition: &Partition) -> Encoded {
 }
 
 pub(crate) fn addresses(addresses: &[HostPort]) -> Encoded {
-    whole(&pb::ServerAddresses { addresses: addresses.iter().map(ToString::to_string).collect() })
+    whole(&pb::ServerAddresses {
+        addresses: addresses.iter().map(ToString::to_string).collect(),
+    })
 }
 
 /// The service's own instances. A host's catalog may hand us others, and those are dropped.
-pub(crate) fn plain(service: &ServiceKey, instances: &[Arc<Instance>], datacenter: &Datacenter) -> Encoded {
+pub(crate) fn plain(
+    service: &ServiceKey,
+    instances: &[Arc<Instance>],
+    datacenter: &Datacenter,
+) -> Encoded {
     let own = instances.iter().filter(|instance| {
         instance.service.kind == ServiceKind::Typical && instance.service.key() == *service
     });
@@ -79,7 +87,11 @@ pub(crate) fn synthetic(
     gateways: &[Arc<Instance>],
     parties: &Parties,
 ) -> Encoded {
-    let Parties { trust_domain, datacenter, consumer } = parties;
+    let Parties {
+        trust_domain,
+        datacenter,
+        consumer,
+    } = parties;
     let sni = ExportedSni {
         service: service.clone(),
         consumer: consumer.clone(),
@@ -87,17 +99,38 @@ pub(crate) fn synthetic(
     };
     let sni = match sni.to_name() {
         Ok(sni) => sni,
-        Err(error) => return Encoded { problem: Some(error.to_string()), ..Encoded::default() },
+        Err(error) => {
+            return Encoded {
+                problem: Some(error.to_string()),
+                ..Encoded::default()
+            };
+        }
     };
     let ids = [
         SpiffeId::for_service(trust_domain, datacenter, service),
-        SpiffeId::new(trust_domain, &service.partition, datacenter, Holder::Gateway),
+        SpiffeId::new(
+            trust_domain,
+            &service.partition,
+            datacenter,
+            Holder::Gateway,
+        ),
     ];
     // Only over tcp does a peer's TLS reach them.
-    let others = ends.iter().flatten().filter(|end| !protocol.is_http_like() && *end != service);
+    let others = ends
+        .iter()
+        .flatten()
+        .filter(|end| !protocol.is_http_like() && *end != service);
     let others = others.map(|end| SpiffeId::for_service(trust_domain, datacenter, end));
-    let spiffe_ids = ids.into_iter().chain(others).map(|id| id.to_string()).collect();
-    let peer_meta = pb::PeerMeta { sni: vec![sni], spiffe_ids, protocol: protocol.to_string() };
+    let spiffe_ids = ids
+        .into_iter()
+        .chain(others)
+        .map(|id| id.to_string())
+        .collect();
+    let peer_meta = pb::PeerMeta {
+        sni: vec![sni],
+        spiffe_ids,
+        protocol: protocol.to_string(),
+    };
     let sidecar = service.sibling(service.name.sidecar());
     exported(gateways.iter().enumerate().map(|(number, gateway)| {
         let entry = pb::Service {
@@ -107,7 +140,9 @@ pub(crate) fn synthetic(
                 destination_service_name: service.name.to_string(),
                 destination_service_id: format!("{}-instance-{number}", service.name),
             }),
-            connect: Some(pb::Connect { peer_meta: Some(peer_meta.clone()) }),
+            connect: Some(pb::Connect {
+                peer_meta: Some(peer_meta.clone()),
+            }),
             ..addressed(&sidecar, gateway)
         };
         with_node_and_check(gateway, entry, datacenter)
@@ -116,30 +151,57 @@ pub(crate) fn synthetic(
 
 /// As Consul's free edition writes it.
 pub(crate) fn partition_name(partition: &Partition) -> String {
-    if partition.is_default() { String::new() } else { partition.to_string() }
+    if partition.is_default() {
+        String::new()
+    } else {
+        partition.to_string()
+    }
 }
 
 fn whole(message: &impl Message) -> Encoded {
-    Encoded { bytes: message.encode_to_vec().into(), problem: None }
+    Encoded {
+        bytes: message.encode_to_vec().into(),
+        problem: None,
+    }
 }
 
 /// Leaves out, and reports, the instances that Consul would refuse or crash on.
 fn exported(instances: impl Iterator<Item = Result<pb::Instance>>) -> Encoded {
     let mut problem = None;
     let instances = instances
-        .filter_map(|instance| instance.map_err(|error| problem = Some(error.to_string())).ok())
+        .filter_map(|instance| {
+            instance
+                .map_err(|error| problem = Some(error.to_string()))
+                .ok()
+        })
         .collect();
-    Encoded { problem, ..whole(&pb::ExportedService { instances }) }
+    Encoded {
+        problem,
+        ..whole(&pb::ExportedService { instances })
+    }
 }
 
 /// An entry named `key` with the addresses and weights of `instance`.
 fn addressed(key: &ServiceKey, instance: &Instance) -> pb::Service {
     let source = &instance.service;
-    let tagged = source.tagged_addresses.iter().filter(|(tag, _)| *tag != "consul-virtual");
+    let tagged = source
+        .tagged_addresses
+        .iter()
+        .filter(|(tag, _)| *tag != "consul-virtual");
     let tagged = tagged.map(|(tag, to)| {
-        (tag.clone(), pb::ServiceAddress { address: to.address.clone(), port: to.port.into() })
+        (
+            tag.clone(),
+            pb::ServiceAddress {
+                address: to.address.clone(),
+                port: to.port.into(),
+            },
+        )
     });
-    let namespace = if key.namespace.is_default() { String::new() } else { key.namespace.to_string() };
+    let namespace = if key.namespace.is_default() {
+        String::new()
+    } else {
+        key.namespace.to_string()
+    };
     pb::Service {
         name: key.name.to_string(),
         address: source.address.clone(),
@@ -150,7 +212,10 @@ fn addressed(key: &ServiceKey, instance: &Instance) -> pb::Service {
             passing: source.weights.passing.into(),
             warning: source.weights.warning.into(),
         }),
-        tenancy: Some(pb::Tenancy { namespace, partition: partition_name(&key.partition) }),
+        tenancy: Some(pb::Tenancy {
+            namespace,
+            partition: partition_name(&key.partition),
+        }),
         ..pb::Service::default()
     }
 }
@@ -161,14 +226,21 @@ fn with_node_and_check(
     service: pb::Service,
     datacenter: &Datacenter,
 ) -> Result<pb::Instance> {
-    instance.validate().context(format_args!("the instance {} is left out", Quoted(&instance.service.id)))?;
+    instance.validate().context(format_args!(
+        "the instance {} is left out",
+        Quoted(&instance.service.id)
+    ))?;
     let node = &instance.node;
     let maintenance = instance.checks.iter().any(Check::is_maintenance);
     let check = (!instance.checks.is_empty()).then(|| pb::Check {
         node: node.name.clone(),
         id: format!("{}:overall-check", service.id),
         name: "overall-check".into(),
-        status: if maintenance { "maintenance".into() } else { instance.health().to_string() },
+        status: if maintenance {
+            "maintenance".into()
+        } else {
+            instance.health().to_string()
+        },
         service_id: service.id.clone(),
         service_name: service.name.clone(),
         tenancy: service.tenancy.clone(),
@@ -181,5 +253,9 @@ fn with_node_and_check(
         tagged_addresses: node.tagged_addresses.clone(),
         meta: node.meta.clone(),
     };
-    Ok(pb::Instance { node: Some(node), service: Some(service), checks: check.into_iter().collect() })
+    Ok(pb::Instance {
+        node: Some(node),
+        service: Some(service),
+        checks: check.into_iter().collect(),
+    })
 }

@@ -8,7 +8,13 @@ use std::fmt;
 use self::pb::replication_message::Payload as Message;
 
 /// Made from `proto/` by the test `generated_code`.
-#[allow(clippy::all, dead_code, missing_debug_implementations, unnameable_types, unreachable_pub)]
+#[allow(
+    clippy::all,
+    dead_code,
+    missing_debug_implementations,
+    unnameable_types,
+    unreachable_pub
+)]
 pub(crate) mod pb {
     include!("generated.rs");
 }
@@ -35,10 +41,18 @@ impl ResourceType {
 
     pub(crate) fn url(self) -> &'static str {
         match self {
-            Self::Service => "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedService",
-            Self::List => "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedServiceList",
-            Self::Bundle => "type.googleapis.com/hashicorp.consul.internal.peering.PeeringTrustBundle",
-            Self::Addresses => "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses",
+            Self::Service => {
+                "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedService"
+            }
+            Self::List => {
+                "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedServiceList"
+            }
+            Self::Bundle => {
+                "type.googleapis.com/hashicorp.consul.internal.peering.PeeringTrustBundle"
+            }
+            Self::Addresses => {
+                "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses"
+            }
         }
     }
 
@@ -56,7 +70,10 @@ pub(crate) struct ResourceId {
 
 impl ResourceId {
     pub(crate) fn service(name: String) -> Self {
-        Self { kind: ResourceType::Service, name }
+        Self {
+            kind: ResourceType::Service,
+            name,
+        }
     }
 
     /// A resource of `kind`. Only a service takes its name from `service`; the others have fixed ones.
@@ -67,7 +84,10 @@ impl ResourceId {
             ResourceType::Bundle => "roots",
             ResourceType::Addresses => "server-addrs",
         };
-        Self { kind, name: name.into() }
+        Self {
+            kind,
+            name: name.into(),
+        }
     }
 }
 
@@ -79,7 +99,9 @@ impl From<ResourceType> for ResourceId {
 
 impl From<Message> for pb::ReplicationMessage {
     fn from(payload: Message) -> Self {
-        Self { payload: Some(payload) }
+        Self {
+            payload: Some(payload),
+        }
     }
 }
 
