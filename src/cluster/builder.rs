@@ -20,7 +20,7 @@ use super::{
 use crate::{
     dataplane::proxy::gateway::Gateway,
     mesh::{
-        Mesh, Parts,
+        Environment, Mesh, Parts,
         configured::{ConfiguredExports, ConfiguredIntentions},
         dialer::Dialer,
     },
@@ -332,12 +332,9 @@ impl ClusterBuilder {
             });
         }
 
-        let (partition, registrations) = (Partition::default(), Arc::default());
         let ledger = Arc::new(TrafficStore::new(limits.max_edges));
         lifecycle.spawn(ledger.clone().keep_tidy());
-        let parts = Arc::new(Parts {
-            datacenter,
-            partition,
+        let parts = Parts {
             catalog,
             config,
             identity,
@@ -346,15 +343,18 @@ impl ClusterBuilder {
             peerings,
             streams,
             collector: Some(ledger.clone()),
-            dialer,
             unread_kinds,
+        };
+        let environment = Environment {
+            dialer,
             limits,
             lifecycle,
-            registrations,
             refusals: Default::default(),
-        });
+        };
+        // The cluster's own gateway gets a mesh that owns nothing, or the cluster would keep itself alive.
+        let mesh = Mesh::new(datacenter, Partition::default(), parts, environment);
         let gateway = network
-            .start_gateway(&parts, stored.catalog.clone(), &servers)
+            .start_gateway(&mesh, stored.catalog.clone(), &servers)
             .await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);
         let inside = Arc::new(ClusterInner {
@@ -364,11 +364,10 @@ impl ClusterBuilder {
             port,
             roots,
         });
-        parts
-            .lifecycle
+        mesh.lifecycle()
             .spawn(metrics::warn_of_expiry(inside.clone()));
         Ok(Cluster {
-            mesh: Mesh::new(parts, (owner, gateway)),
+            mesh: mesh.owning((owner, gateway)),
             inside,
             peering_address: bound,
             gateway_address,
@@ -379,16 +378,16 @@ impl ClusterBuilder {
 impl NetworkSettings {
     async fn start_gateway(
         &self,
-        parts: &Arc<Parts>,
+        mesh: &Mesh,
         catalog: Arc<StoredCatalog>,
         servers: &Election,
     ) -> Result<Option<Gateway>> {
         let Some(address) = &self.gateway else {
             return Ok(None);
         };
-        // A mesh that keeps nothing alive, or the cluster would hold itself. The fixed ID replaces what
-        // an earlier run left in the store, but would replace another server's gateway too.
-        let mut builder = Gateway::builder(&Mesh::new(parts.clone(), ())).registered_in(catalog);
+        let mut builder = Gateway::builder(mesh).registered_in(catalog);
+        // A fixed ID replaces the registration that an earlier run left in the store. With several servers, it would
+        // replace another server's gateway too.
         if !servers.are_several() {
             builder = builder.id("mesh-gateway");
         }

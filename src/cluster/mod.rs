@@ -5,6 +5,7 @@ pub(crate) mod ca;
 pub(crate) mod catalog;
 pub(crate) mod config;
 pub(crate) mod election;
+mod grpc;
 mod metrics;
 pub(crate) mod peering;
 pub(crate) mod store;
@@ -114,7 +115,7 @@ impl Cluster {
     /// Drains the cluster's gateways and workloads for up to `deadline`, then ends every task. Its
     /// peerings stay in the store, and peers keep what they have imported.
     pub async fn shutdown(&self, deadline: Duration) {
-        self.mesh.parts.lifecycle.shutdown(deadline).await;
+        self.mesh.lifecycle().shutdown(deadline).await;
     }
 
     /// [`shutdown`](Self::shutdown) for a program whose start-up has failed. If the cluster was started on an empty

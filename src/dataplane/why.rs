@@ -1,7 +1,8 @@
 //! Reads what a [`Diagnosis`] is worked out from.
 
 use super::routing::{
-    follow::Followed,
+    endpoint::LocalCluster,
+    follow::{Followed, RoutingSources},
     table::{CallerKind, RouteTable},
 };
 use crate::{
@@ -68,8 +69,7 @@ impl Mesh {
         let callers = match source.peer {
             Some(_) => None,
             None => Some(
-                mesh.parts
-                    .catalog
+                mesh.catalog_part()
                     .mesh_instances(source.clone())
                     .await?
                     .get(),
@@ -115,7 +115,7 @@ impl Mesh {
     fn ends(&self, source: &Source, destination: &Target) -> Result<(ServiceKey, ServiceKey)> {
         source.check_mesh()?;
         destination.check_mesh()?;
-        let home = &self.parts.partition;
+        let home = self.partition_name();
         Ok((
             source.0.key(home).at("Source")?,
             destination.key(home).at("Destination")?,
@@ -137,7 +137,7 @@ impl Mesh {
             peer: Some(peer.clone()),
             ..source.clone()
         };
-        let policy = self.parts.intentions.policy(called.clone()).await?.get();
+        let policy = self.intentions_part().policy(called.clone()).await?.get();
         let is_meant = self.exports().watch().await?.get().covers(called, peer)
             || policy.decide(&theirs).entry().is_some();
         let services = self.catalog().services().await?.get();
@@ -145,14 +145,15 @@ impl Mesh {
     }
 
     async fn choices(&self, source: &ServiceKey, called: &ServiceKey) -> Result<Vec<Choice>> {
-        let (parts, called) = (&self.parts, called.clone());
-        let home = parts.home(self.identity().roots().await?.get().trust_domain());
+        let called = called.clone();
+        let home = LocalCluster::new(self, self.identity().roots().await?.get().trust_domain());
         let vantage = if source.peer.is_some() {
             CallerKind::Arrival
         } else {
             CallerKind::Service(source.clone())
         };
-        let origins = parts.origins(&self.peerings().bundles().await?, &parts.lifecycle);
+        let origins =
+            RoutingSources::new(self, &self.peerings().bundles().await?, self.lifecycle());
         let table = Followed::new(&origins, move |reads, _| {
             RouteTable::<()>::compile(reads, (&home, &vantage), (&called, &Hints::default()), None)
         });
@@ -190,8 +191,7 @@ impl Mesh {
         );
         for peer in [None].into_iter().chain(peers.iter().cloned().map(Some)) {
             let all = self
-                .parts
-                .catalog
+                .catalog_part()
                 .services(Scope::new(absent.partition.clone(), peer))
                 .await?
                 .get();
@@ -211,19 +211,20 @@ impl Mesh {
         called: &ServiceKey,
         destination: ServiceKey,
     ) -> Result<DiagnosisInputs> {
-        let (parts, peer) = (
-            &self.parts,
-            source.peer.as_ref().or(destination.peer.as_ref()),
-        );
+        let peer = source.peer.as_ref().or(destination.peer.as_ref());
         let peering = match peer {
             Some(peer) => Option::clone(&self.peerings().get(peer.as_str()).await?.get()),
             None => None,
         };
         let gateways = match &source.peer {
             Some(peer) => {
-                let networks = ConfigKey::only(ConfigKind::GatewayNetworks, &parts.partition)?;
-                let networks = parts.config.entry(networks).await?.get();
-                let all = parts.catalog.gateways(parts.partition.clone()).await?.get();
+                let networks = ConfigKey::only(ConfigKind::GatewayNetworks, self.partition_name())?;
+                let networks = self.config_part().entry(networks).await?.get();
+                let all = self
+                    .catalog_part()
+                    .gateways(self.partition_name().clone())
+                    .await?
+                    .get();
                 as_told_to(
                     peer,
                     &all,
@@ -234,11 +235,20 @@ impl Mesh {
         };
         let policy = match destination.peer {
             Some(_) => None,
-            None => Some(parts.intentions.policy(destination.clone()).await?.get()),
+            None => Some(
+                self.intentions_part()
+                    .policy(destination.clone())
+                    .await?
+                    .get(),
+            ),
         };
-        let instances = parts.catalog.instances(destination.clone()).await?.get();
-        let mesh_instances = parts
-            .catalog
+        let instances = self
+            .catalog_part()
+            .instances(destination.clone())
+            .await?
+            .get();
+        let mesh_instances = self
+            .catalog_part()
             .mesh_instances(destination.clone())
             .await?
             .get();
@@ -249,8 +259,8 @@ impl Mesh {
             Default::default()
         };
         Ok(DiagnosisInputs {
-            datacenter: parts.datacenter.clone(),
-            home: parts.partition.clone(),
+            datacenter: self.datacenter().clone(),
+            home: self.partition_name().clone(),
             source: source.clone(),
             called: called.clone(),
             bundle: self
@@ -262,8 +272,8 @@ impl Mesh {
                 .find(|it| Some(&it.peer) == peer)
                 .cloned(),
             exports: configured::effective_exports(
-                &*parts.exports,
-                &*parts.config,
+                &**self.exports_part(),
+                &**self.config_part(),
                 &destination.partition,
             )
             .await?

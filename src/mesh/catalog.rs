@@ -44,7 +44,6 @@ impl CatalogHandle {
         instance.service.partition = self
             .0
             .holding(&instance.service.partition)
-            .parts
             .partition
             .clone();
         let key = instance.key();
@@ -70,8 +69,9 @@ impl CatalogHandle {
 
     /// The instances that match, now and as they change. Names and tags compare without case.
     pub async fn instances(&self, query: impl Into<Query>) -> Result<Watch<Instances>> {
-        let (query, parts) = (query.into(), &self.0.parts);
-        let key = query.service.key(&parts.partition)?;
+        let query = query.into();
+        let parts = &self.0.parts;
+        let key = query.service.key(&self.0.partition)?;
         let all = if query.mesh {
             parts.catalog.mesh_instances(key)
         } else {
@@ -94,16 +94,13 @@ impl CatalogHandle {
         self.0
             .parts
             .catalog
-            .services(Scope::new(self.0.parts.partition.clone(), None))
+            .services(Scope::new(self.0.partition.clone(), None))
             .await
     }
 
     /// The services imported from `peer` that have instances.
     pub async fn imported_services(&self, peer: &str) -> Result<Watch<Vec<ServiceKey>>> {
-        let scope = Scope::new(
-            self.0.parts.partition.clone(),
-            Some(peer.parse().at("Peer")?),
-        );
+        let scope = Scope::new(self.0.partition.clone(), Some(peer.parse().at("Peer")?));
         self.0.parts.catalog.services(scope).await
     }
 

@@ -90,7 +90,7 @@ impl ConfigHandle {
         self.0
             .parts
             .config
-            .entries(kind, self.0.parts.partition.clone())
+            .entries(kind, self.0.partition.clone())
             .await
     }
 
@@ -118,7 +118,7 @@ impl ConfigHandle {
 
     /// `changes`, each in the partition that it is meant for.
     fn placed(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<Vec<ConfigChange>> {
-        let (parts, home) = (&self.0.parts, &self.0.parts.partition);
+        let home = &self.0.partition;
         let place = |ConfigChange {
                          key,
                          entry,
@@ -139,7 +139,7 @@ impl ConfigHandle {
                 "{key} belongs to the partition {0}, and cannot be written through the partition {home}; write it through {0}",
                 key.partition
             );
-            let is_read = !parts.unread_kinds.contains(&key.kind());
+            let is_read = self.0.reads_entries_of(key.kind());
             ensure!(
                 is_read,
                 Unsupported,
@@ -156,7 +156,7 @@ impl ConfigHandle {
 
     fn placed_key(&self, key: ConfigKey) -> ConfigKey {
         if key.partition.is_default() {
-            key.in_partition(&self.0.parts.partition)
+            key.in_partition(&self.0.partition)
         } else {
             key
         }

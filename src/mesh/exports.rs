@@ -54,7 +54,7 @@ impl ExportsHandle {
         };
         self.0
             .config()
-            .edit(ConfigKey::exports(&self.0.parts.partition)?, edit)
+            .edit(ConfigKey::exports(&self.0.partition)?, edit)
             .await
     }
 
@@ -62,7 +62,7 @@ impl ExportsHandle {
     ///
     /// Returns whether there was such an export. Fails if a wildcard or a sameness group would go on exporting it.
     pub async fn remove(&self, service: impl Into<Target>, consumer: Consumer) -> Result<bool> {
-        let (service, key) = (service.into(), ConfigKey::exports(&self.0.parts.partition)?);
+        let (service, key) = (service.into(), ConfigKey::exports(&self.0.partition)?);
         let item = ExportSet::item(&service, &consumer)?;
         self.0.check_own(&service)?;
         let (exact, consumer) = (self.0.local_key(&service).ok(), consumer.parse()?);
@@ -118,7 +118,7 @@ impl ExportsHandle {
     /// The exports in effect, now and as they change.
     pub async fn watch(&self) -> Result<Watch<ExportSet>> {
         let parts = &self.0.parts;
-        configured::effective_exports(&*parts.exports, &*parts.config, &parts.partition).await
+        configured::effective_exports(&*parts.exports, &*parts.config, &self.0.partition).await
     }
 }
 

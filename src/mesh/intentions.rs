@@ -80,7 +80,7 @@ impl IntentionsHandle {
         let (source, destination) = (source.into(), destination.into());
         source.check_mesh()?;
         destination.check_mesh()?;
-        let caller = source.0.key(&self.0.parts.partition).at("Source")?;
+        let caller = source.0.key(&self.0.partition).at("Source")?;
         let policy = self.policy(destination).await?.get();
         let decision = policy.decide(&caller);
         Ok(Verdict {
@@ -115,7 +115,7 @@ impl IntentionsHandle {
             "intentions for a peer's service are set in that peer"
         );
         let key = ConfigKey::new(ConfigKind::ServiceIntentions, &destination.name)?
-            .in_partition(&self.0.parts.partition);
+            .in_partition(&self.0.partition);
         let key = key.in_namespace(destination.namespace.as_deref().unwrap_or("default"))?;
         let mut wanted = IntentionSource::new(source.name.parse().at("Source.Name")?);
         wanted.peer = source

@@ -95,7 +95,7 @@ async fn miscased_exports(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<St
         .iter()
         .map(|service| (service.folded(), service))
         .collect();
-    let scope = Scope::new(mesh.parts.partition.clone(), None);
+    let scope = Scope::new(mesh.partition.clone(), None);
     let warnings = exports.services.iter().filter_map(|item| {
         let exported = scope.service(item.namespace.exact()?.clone(), item.name.exact()?.clone());
         let actual = registered

@@ -1,5 +1,6 @@
 //! The traits put together, with a handle on each for everyday use.
 
+mod accessors;
 pub(crate) mod catalog;
 pub(crate) mod config;
 pub(crate) mod configured;
@@ -17,7 +18,8 @@ use std::{any::Any, fmt, ops::Deref, sync::Arc};
 
 use self::{
     catalog::CatalogHandle, config::ConfigHandle, dialer::Dialer, exports::ExportsHandle,
-    intentions::IntentionsHandle, peerings::PeeringsHandle, registration::Registrations,
+    intentions::IntentionsHandle, peerings::PeeringsHandle, refusals::Refusals,
+    registration::Registrations,
 };
 use crate::{
     model::{ConfigKind, Datacenter, Partition, ServiceKey, target::Target},
@@ -37,15 +39,17 @@ use crate::{
 /// A [`Cluster`](crate::Cluster) is one. Clones are cheap, and keep it running.
 #[derive(Clone)]
 pub struct Mesh {
-    pub(crate) parts: Arc<Parts>,
-    /// Whatever must live for as long as a handle does.
+    datacenter: Datacenter,
+    partition: Partition,
+    parts: Arc<Parts>,
+    environment: Arc<Environment>,
+    registrations: Arc<Registrations>,
+    /// Keeps the backend's tasks running for as long as any clone of this mesh exists.
     _keep_alive: Arc<dyn Any + Send + Sync>,
 }
 
-#[derive(Clone)]
+/// The implementations of the traits, which a backend hands to [`Mesh::new`].
 pub(crate) struct Parts {
-    pub(crate) datacenter: Datacenter,
-    pub(crate) partition: Partition,
     pub(crate) catalog: Arc<dyn Catalog>,
     pub(crate) config: Arc<dyn Config>,
     pub(crate) identity: Arc<dyn Identity>,
@@ -53,28 +57,49 @@ pub(crate) struct Parts {
     pub(crate) exports: Arc<dyn Exports>,
     pub(crate) peerings: Arc<dyn Peerings>,
     pub(crate) streams: Option<Arc<dyn Streams>>,
-    /// `None` with a Consul agent, which takes no reports of traffic.
+    /// `None` with a Consul agent, which accepts no traffic reports.
     pub(crate) collector: Option<Arc<dyn Collector>>,
-    pub(crate) dialer: Dialer,
-    /// The kinds of entry that nothing reads, because the host has replaced the part that would.
+    /// The kinds of config entry that nothing reads, because the host has replaced the part that would.
     pub(crate) unread_kinds: Vec<ConfigKind>,
+}
+
+/// What the tasks and connections of a mesh run under, whichever backend supplies its parts.
+pub(crate) struct Environment {
+    pub(crate) dialer: Dialer,
     pub(crate) limits: Limits,
     pub(crate) lifecycle: Lifecycle,
-    pub(crate) registrations: Arc<Registrations>,
-    pub(crate) refusals: refusals::Refusals,
+    pub(crate) refusals: Refusals,
 }
 
 impl Mesh {
-    pub(crate) fn new(parts: Arc<Parts>, keep_alive: impl Any + Send + Sync) -> Self {
+    /// Assembles a mesh that keeps nothing alive. See [`owning`](Self::owning).
+    pub(crate) fn new(
+        datacenter: Datacenter,
+        partition: Partition,
+        parts: Parts,
+        environment: Environment,
+    ) -> Self {
         Self {
-            parts,
-            _keep_alive: Arc::new(keep_alive),
+            datacenter,
+            partition,
+            parts: Arc::new(parts),
+            environment: Arc::new(environment),
+            registrations: Arc::default(),
+            _keep_alive: Arc::new(()),
+        }
+    }
+
+    /// Returns the same mesh, which now holds `owner` until its last clone is dropped.
+    pub(crate) fn owning(self, owner: impl Any + Send + Sync) -> Self {
+        Self {
+            _keep_alive: Arc::new(owner),
+            ..self
         }
     }
 
     /// The cluster's name for itself.
     pub fn datacenter(&self) -> &Datacenter {
-        &self.parts.datacenter
+        &self.datacenter
     }
 
     /// The same cluster as its admin partition `name` sees it, with a catalog, config entries, intentions,
@@ -124,16 +149,9 @@ impl Mesh {
     }
 
     pub(crate) fn in_partition(&self, partition: &Partition) -> Self {
-        if *partition == self.parts.partition {
-            return self.clone();
-        }
-        let parts = Arc::new(Parts {
-            partition: partition.clone(),
-            ..Parts::clone(&self.parts)
-        });
         Self {
-            parts,
-            _keep_alive: self._keep_alive.clone(),
+            partition: partition.clone(),
+            ..self.clone()
         }
     }
 
@@ -148,7 +166,7 @@ impl Mesh {
 
     /// Refuses a service of another partition, whose own handle must be used.
     pub(crate) fn check_own(&self, service: &Target) -> Result<()> {
-        let (own, given) = (&self.parts.partition, service.partition.as_deref());
+        let (own, given) = (&self.partition, service.partition.as_deref());
         let is_own = given.is_none_or(|given| given.eq_ignore_ascii_case(own.as_str()));
         ensure!(
             is_own,
@@ -161,7 +179,7 @@ impl Mesh {
     /// The key of a service that must be this partition's own.
     pub(crate) fn local_key(&self, service: &Target) -> Result<ServiceKey> {
         self.check_own(service)?;
-        let key = service.key(&self.parts.partition)?;
+        let key = service.key(&self.partition)?;
         ensure!(
             key.peer.is_none(),
             Invalid.at("Peer"),
@@ -173,14 +191,9 @@ impl Mesh {
 
 impl fmt::Debug for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Parts {
-            datacenter,
-            partition,
-            ..
-        } = &*self.parts;
         f.debug_struct("Mesh")
-            .field("datacenter", datacenter)
-            .field("partition", partition)
+            .field("datacenter", &self.datacenter)
+            .field("partition", &self.partition)
             .finish_non_exhaustive()
     }
 }

@@ -37,7 +37,7 @@ impl PeeringsHandle {
     /// and leaves a working peering as it is.
     pub async fn generate_token(&self, request: impl Into<TokenRequest>) -> Result<Token> {
         self.writer()?
-            .generate_token(self.0.parts.partition.clone(), request.into())
+            .generate_token(self.0.partition.clone(), request.into())
             .await
     }
 
@@ -53,7 +53,7 @@ impl PeeringsHandle {
     /// [`establish`](Self::establish), with labels.
     pub async fn establish_with(&self, request: EstablishRequest) -> Result<()> {
         self.writer()?
-            .establish(self.0.parts.partition.clone(), request)
+            .establish(self.0.partition.clone(), request)
             .await
     }
 
@@ -61,7 +61,7 @@ impl PeeringsHandle {
     /// told if it is connected.
     pub async fn delete(&self, peer: &str) -> Result<()> {
         self.writer()?
-            .delete(self.0.parts.partition.clone(), name(peer)?)
+            .delete(self.0.partition.clone(), name(peer)?)
             .await
     }
 
@@ -76,11 +76,7 @@ impl PeeringsHandle {
 
     /// Every peering's status.
     pub async fn list(&self) -> Result<Watch<Vec<Peering>>> {
-        self.0
-            .parts
-            .peerings
-            .list(self.0.parts.partition.clone())
-            .await
+        self.0.parts.peerings.list(self.0.partition.clone()).await
     }
 
     /// The roots of each peer that has sent any.
@@ -88,7 +84,7 @@ impl PeeringsHandle {
         self.0
             .parts
             .peerings
-            .bundles(self.0.parts.partition.clone())
+            .bundles(self.0.partition.clone())
             .await
     }
 

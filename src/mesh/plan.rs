@@ -25,12 +25,7 @@ pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> 
         .filter_map(|change| change.entry.as_ref())
         .flat_map(partitions_named_by)
         .collect();
-    due.extend(
-        changed
-            .iter()
-            .cloned()
-            .chain([mesh.parts.partition.clone()]),
-    );
+    due.extend(changed.iter().cloned().chain([mesh.partition.clone()]));
     // Any partition's chains can lead into the changed ones, and a write checks them all.
     due.extend(
         mesh.parts

@@ -52,7 +52,7 @@ impl Registration {
             let Some(registry) = catalog.registry() else {
                 return drop(registered.send(Ok(())));
             };
-            let (holders, key) = (&mesh.parts.registrations.0, instance.key());
+            let (holders, key) = (&mesh.registrations.0, instance.key());
             {
                 let mut holders = holders.lock().await;
                 if let Err(error) =
@@ -93,5 +93,5 @@ impl Registration {
 
 /// The built-in catalog stops with its cluster. A host's or a remote one lives on, and its failures matter.
 fn is_own_store_stopped(mesh: &Mesh, error: &Error) -> bool {
-    *mesh.parts.lifecycle.phase().get() == Phase::Stopped && error.is_shutdown()
+    *mesh.lifecycle().phase().get() == Phase::Stopped && error.is_shutdown()
 }

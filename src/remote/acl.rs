@@ -81,7 +81,7 @@ impl AclHandle {
             error!(
                 NotFound,
                 "the partition {} has no {} of that ID or name",
-                self.0.parts.partition,
+                *self.0.partition_name(),
                 T::NOUN.0
             )
         };
@@ -125,6 +125,6 @@ impl AclHandle {
     fn call(&self, method: Method, noun: &str) -> ApiRequest {
         ApiRequest::new(method, "/v1/acl")
             .segment(noun)
-            .partition(&self.0.parts.partition)
+            .partition(self.0.partition_name())
     }
 }

@@ -11,7 +11,9 @@ use super::{
     client::{Client, TokenSource},
 };
 use crate::{
-    mesh::{Mesh, Parts, configured::ConfiguredExports, dialer::Dialer, refusals::Refusals},
+    mesh::{
+        Environment, Mesh, Parts, configured::ConfiguredExports, dialer::Dialer, refusals::Refusals,
+    },
     model::{Datacenter, Partition},
     parts::dns::Dns,
     runtime::{
@@ -195,8 +197,6 @@ impl RemoteBuilder {
         };
         let api = Arc::new(RemoteBackend(Arc::new(shared)));
         let parts = Parts {
-            datacenter,
-            partition,
             catalog: api.clone(),
             config: api.clone(),
             identity: api.clone(),
@@ -205,15 +205,16 @@ impl RemoteBuilder {
             peerings: api.clone(),
             streams: is_meshpact.then(|| api.clone() as _),
             collector: is_meshpact.then(|| api.clone() as _),
-            dialer: self.dialer.unwrap_or_else(|| Dialer::new(None)),
             unread_kinds: Vec::new(),
+        };
+        let environment = Environment {
+            dialer: self.dialer.unwrap_or_else(|| Dialer::new(None)),
             limits: self.limits,
             lifecycle,
-            registrations: Arc::default(),
             refusals,
         };
         Ok(Remote {
-            mesh: Mesh::new(Arc::new(parts), owner),
+            mesh: Mesh::new(datacenter, partition, parts, environment).owning(owner),
             api: RemoteBackend::clone(&api),
             tls_files: _files,
         })

@@ -118,7 +118,7 @@ impl KvHandle {
     }
 
     fn at(&self, call: ApiRequest, key: &str) -> ApiRequest {
-        call.segment(key).partition(&self.0.parts.partition)
+        call.segment(key).partition(self.0.partition_name())
     }
 }
 

@@ -105,7 +105,7 @@ impl Remote {
     /// registration had and this one lacks are removed.
     pub async fn register_service(&self, service: &ServiceDefinition) -> Result<()> {
         self.api
-            .register_definition(&service.clone().or_in_partition(&self.parts.partition))
+            .register_definition(&service.clone().or_in_partition(self.partition_name()))
             .await
     }
 
@@ -113,7 +113,7 @@ impl Remote {
     pub async fn deregister_service(&self, id: &str) -> Result<()> {
         check_registered(&self.agent_services().await?, id)?;
         self.api
-            .deregister_id(&(self.parts.partition.clone(), Namespace::default()), id)
+            .deregister_id(&(self.partition_name().clone(), Namespace::default()), id)
             .await
     }
 
@@ -148,7 +148,7 @@ impl Remote {
         let call = ApiRequest::get("/v1/agent/service")
             .segment(&proxy.id)
             .namespace(&proxy.namespace)
-            .partition(&self.parts.partition);
+            .partition(self.partition_name());
         self.api
             .watch(call, move |reply| {
                 let mut service = reply
@@ -176,7 +176,7 @@ impl Remote {
             Err(error) if error.kind() == ErrorKind::Denied => error,
             outcome => return outcome,
         };
-        let instances = self.parts.catalog.instances(service.key()).await?.get();
+        let instances = self.catalog_part().instances(service.key()).await?.get();
         let mut namesakes = instances.iter().filter(|it| it.service.id == service.id);
         namesakes
             .next()
@@ -186,7 +186,7 @@ impl Remote {
     }
 
     async fn agent_services(&self) -> Result<Vec<Service>> {
-        let call = ApiRequest::get("/v1/agent/services").partition(&self.parts.partition);
+        let call = ApiRequest::get("/v1/agent/services").partition(self.partition_name());
         Ok(self
             .api
             .0

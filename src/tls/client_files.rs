@@ -62,7 +62,6 @@ impl ClientTls {
     }
 
     /// Each file of certificates in use, with the earliest expiry in it.
-    #[cfg(any(feature = "etcd", feature = "server"))]
     pub(crate) fn expiries(&self) -> Vec<crate::runtime::expiry::Expiry> {
         let roots = self.roots.iter().map(|roots| roots.expiry());
         roots

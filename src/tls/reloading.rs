@@ -96,7 +96,6 @@ impl<T: ?Sized> Reloading<T> {
     }
 
     /// When the first of the certificates in use expires.
-    #[cfg(any(feature = "etcd", feature = "server"))]
     pub(super) fn expiry(&self) -> crate::runtime::expiry::Expiry {
         crate::runtime::expiry::Expiry::new(
             self.certificates.to_string_lossy(),

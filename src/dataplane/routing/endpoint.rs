@@ -6,7 +6,7 @@ use tokio::net::TcpStream;
 
 use super::follow::Reads;
 use crate::{
-    mesh::{Parts, dialer::Dialer},
+    mesh::{Mesh, dialer::Dialer},
     model::{
         ConfigEntry, ConfigKind, Datacenter, Health, HostPort, Instance, Partition, PeerMeta,
         Protocol, Scope, ServiceKey, SpiffeId, TrustDomain,
@@ -355,13 +355,13 @@ fn usable(
     }
 }
 
-impl Parts {
-    pub(crate) fn home(&self, trust_domain: &TrustDomain) -> LocalCluster {
-        LocalCluster {
+impl LocalCluster {
+    pub(crate) fn new(mesh: &Mesh, trust_domain: &TrustDomain) -> Self {
+        Self {
             trust_domain: trust_domain.clone(),
-            datacenter: self.datacenter.clone(),
-            partition: self.partition.clone(),
-            dialer: self.dialer.clone(),
+            datacenter: mesh.datacenter().clone(),
+            partition: mesh.partition_name().clone(),
+            dialer: mesh.dialer().clone(),
         }
     }
 }

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
-    mesh::{Parts, configured},
+    mesh::{Mesh, configured},
     model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, instance::Instances},
     parts::{catalog::Catalog, config::Config, exports::Exports},
     policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
@@ -314,17 +314,16 @@ impl ConfigReader for Reads<'_> {
     }
 }
 
-impl Parts {
-    /// What routes are compiled from.
-    pub(crate) fn origins(
-        &self,
+impl RoutingSources {
+    pub(crate) fn new(
+        mesh: &Mesh,
         bundles: &Watch<Vec<PeerBundle>>,
         lifecycle: &Lifecycle,
-    ) -> RoutingSources {
-        RoutingSources {
-            catalog: self.catalog.clone(),
-            config: self.config.clone(),
-            exports: self.exports.clone(),
+    ) -> Self {
+        Self {
+            catalog: mesh.catalog_part().clone(),
+            config: mesh.config_part().clone(),
+            exports: mesh.exports_part().clone(),
             bundles: bundles.clone(),
             lifecycle: lifecycle.clone(),
         }

@@ -15,7 +15,7 @@ use foldhash::{HashMap, quality::RandomState};
 use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
-    mesh::Parts,
+    mesh::Mesh,
     model::{
         Datacenter, Partition, ServiceKey,
         metrics::Metrics,
@@ -69,12 +69,10 @@ pub(crate) struct Counts {
 
 impl Meters {
     /// They are reported until `lifecycle` stops, and once more then.
-    pub(crate) fn start(
-        partition: &Partition,
-        limit: usize,
-        collector: Option<Arc<dyn Collector>>,
-        lifecycle: &Lifecycle,
-    ) -> Arc<Self> {
+    pub(crate) fn start(mesh: &Mesh, lifecycle: &Lifecycle) -> Arc<Self> {
+        let partition = mesh.partition_name();
+        let limit = mesh.limits().max_edges;
+        let collector = mesh.collector_part().cloned();
         let (known, hasher, reported, shed) = Default::default();
         let meters = Arc::new(Self {
             known,
@@ -238,13 +236,3 @@ impl Counts {
     }
 }
 
-impl Parts {
-    pub(crate) fn meters(&self, lifecycle: &Lifecycle) -> Arc<Meters> {
-        Meters::start(
-            &self.partition,
-            self.limits.max_edges,
-            self.collector.clone(),
-            lifecycle,
-        )
-    }
-}

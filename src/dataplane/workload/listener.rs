@@ -73,7 +73,7 @@ impl Workload {
             Invalid,
             "the instance is neither a native one nor a proxy of {service}"
         );
-        Registration::new(mesh, &mesh.parts.catalog, &self.0.lifecycle, instance).await
+        Registration::new(mesh, mesh.catalog_part(), &self.0.lifecycle, instance).await
     }
 
     /// For an `instance` that someone else has registered.

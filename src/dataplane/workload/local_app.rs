@@ -26,7 +26,7 @@ impl LocalAppClient {
         timeouts: [Option<Duration>; 2],
     ) -> Self {
         let [connect_timeout, request_timeout] = timeouts;
-        let endpoint = Endpoint::plain(address, protocol, &workload.0.mesh.parts.dialer);
+        let endpoint = Endpoint::plain(address, protocol, workload.0.mesh.dialer());
         let leg = ChainSplit {
             connect_timeout,
             request_timeout,

@@ -103,7 +103,7 @@ impl Mesh {
         let service = self.local_key(&service.into())?;
         service.name.check_mesh().at("Name")?;
         let (policy, exports) = (
-            self.parts.intentions.policy(service.clone()).await?,
+            self.intentions_part().policy(service.clone()).await?,
             self.exports().watch().await?,
         );
         let key = service.clone();
@@ -120,7 +120,7 @@ impl Mesh {
             &policy,
             trust,
             None,
-            &self.parts.lifecycle,
+            self.lifecycle(),
         )
         .await
     }
@@ -134,7 +134,7 @@ impl Mesh {
     ) -> Result<Workload> {
         let (service, home) = (
             self.local_key(&"mesh-gateway".into())?,
-            self.parts.partition.clone(),
+            self.partition_name().clone(),
         );
         let policy = Watch::fixed(Policy::new(&service, Action::Allow, []));
         let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
@@ -160,27 +160,29 @@ impl Mesh {
         meters: Option<&Arc<Meters>>,
         parent: &Lifecycle,
     ) -> Result<Workload> {
-        let (parts, (lifecycle, owner)) = (&self.parts, Lifecycle::new(Some(parent)));
+        let (lifecycle, owner) = Lifecycle::new(Some(parent));
         lifecycle.phase().get().before(Phase::Draining)?;
-        let roots = parts.identity.roots().await?;
+        let roots = self.identity_part().roots().await?;
         let id = SpiffeId::new(
             roots.get().trust_domain(),
-            &parts.partition,
-            &parts.datacenter,
+            self.partition_name(),
+            self.datacenter(),
             holder,
         );
-        let settings = parts
-            .config
-            .entry(ConfigKey::mesh(&parts.partition)?)
+        let settings = self
+            .config_part()
+            .entry(ConfigKey::mesh(self.partition_name())?)
             .await?;
         let own = id.clone();
         let sources = TrustSources {
             phase: lifecycle.phase().clone(),
-            standing: parts.refusals.standing_of(&parts.partition, Some(&service)),
+            standing: self
+                .refusals()
+                .standing_of(self.partition_name(), Some(&service)),
             bundles: self.peerings().bundles().await?,
             settings: settings.map(|entry| entry.as_ref()?.as_mesh().cloned()),
             credential: Credential::maintain(
-                parts.identity.clone(),
+                self.identity_part().clone(),
                 move |_| own.clone(),
                 &roots,
                 &lifecycle,
@@ -198,8 +200,10 @@ impl Mesh {
             }
             *domain == joined
         });
-        let meters = meters.cloned().unwrap_or_else(|| parts.meters(&lifecycle));
-        let capacity = Capacity::new("inbound", &parts.limits, &meters.shed);
+        let meters = meters
+            .cloned()
+            .unwrap_or_else(|| Meters::start(self, &lifecycle));
+        let capacity = Capacity::new("inbound", self.limits(), &meters.shed);
         let inbound = Inbound::new(&sources, trust(&sources), policy, capacity);
         let upstreams = Upstreams::new(
             self,
@@ -207,7 +211,7 @@ impl Mesh {
             vantage,
             &lifecycle,
         );
-        let outbound = Arc::new(Outbound::new(&sources, upstreams, &parts.limits));
+        let outbound = Arc::new(Outbound::new(&sources, upstreams, self.limits()));
         Ok(Workload(Arc::new(WorkloadInner {
             mesh: self.clone(),
             service,
@@ -231,7 +235,7 @@ impl Workload {
 
     /// The limits that it runs under.
     pub fn limits(&self) -> &Limits {
-        &self.0.mesh.parts.limits
+        self.0.mesh.limits()
     }
 
     /// How long its intentions, roots or certificate have gone without word from their source, or

@@ -79,15 +79,14 @@ impl Upstreams {
         vantage: CallerKind,
         lifecycle: &Lifecycle,
     ) -> Arc<Self> {
-        let parts = &mesh.parts;
         let upstreams = Arc::new(Self {
             known: ArcSwap::default(),
-            origins: parts.origins(bundles, lifecycle),
-            home: parts.home(trust_domain),
+            origins: RoutingSources::new(mesh, bundles, lifecycle),
+            home: LocalCluster::new(mesh, trust_domain),
             vantage,
-            peerings: parts.peerings.clone(),
-            connect_timeout: parts.limits.connect_timeout,
-            max_known: parts.limits.max_upstreams,
+            peerings: mesh.peerings_part().clone(),
+            connect_timeout: mesh.limits().connect_timeout,
+            max_known: mesh.limits().max_upstreams,
         });
         let swept = upstreams.clone();
         lifecycle.spawn(async move {

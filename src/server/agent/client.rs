@@ -47,7 +47,7 @@ impl ServerLink {
         (node, port): (&Arc<Node>, u16),
     ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            view: CatalogCache::load(&catalog.replica, &remote.parts.partition).await?,
+            view: CatalogCache::load(&catalog.replica, remote.partition_name()).await?,
             warrants: TokenCache::new(&memory),
             node_tokens: Publisher::new(memory.tokens),
             storing_tokens: Default::default(),

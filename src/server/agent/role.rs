@@ -33,7 +33,7 @@ impl NodeRole for ServerLink {
     }
 
     fn home_partition(&self) -> Partition {
-        self.remote.parts.partition.clone()
+        self.remote.partition_name().clone()
     }
 
     fn rights_of<'a>(

@@ -73,7 +73,7 @@ async fn start(
     let stored_host = || {
         Some(
             catalog
-                .node(&remote.parts.partition, &memory.node)
+                .node(remote.partition_name(), &memory.node)
                 .get()?
                 .address
                 .clone(),
@@ -102,7 +102,7 @@ async fn start(
     front.files.1 = Some(remote.tls_files.clone());
 
     let (mesh, port) = (Mesh::clone(&remote), front.address.port());
-    let partition = &mesh.parts.partition;
+    let partition = mesh.partition_name();
     let uplink = ServerLink::open(remote, memory.clone(), &catalog, (&node, port)).await?;
     // Before the servers hear of this node, so that they never get a lapsed TTL check as passing.
     let clock = RunningClock::start(&lifecycle);
@@ -110,7 +110,7 @@ async fn start(
         &catalog,
         &node,
         Some(partition.clone()),
-        &mesh.parts.dialer,
+        mesh.dialer(),
         &clock,
         &lifecycle,
     )

@@ -61,7 +61,7 @@ impl AgentState {
             let remote = servers.connect_to(Some(known.datacenter.clone())).await?;
             ensure!(
                 node.is_none_or(|node| node.eq_ignore_ascii_case(&known.node))
-                    && remote.parts.partition == known.partition,
+                    && *remote.partition_name() == known.partition,
                 Conflict,
                 "the data directory belongs to the node {} of the partition {}",
                 Quoted(&known.node),
@@ -85,7 +85,7 @@ impl AgentState {
             id: uuid::Uuid::new_v4().to_string(),
             node: node.unwrap_or_default().into(),
             datacenter: remote.datacenter().clone(),
-            partition: remote.parts.partition.clone(),
+            partition: remote.partition_name().clone(),
             default_warrant: (reply.status != http::StatusCode::FORBIDDEN)
                 .then(|| reply.decode())
                 .transpose()?,

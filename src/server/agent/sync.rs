@@ -215,7 +215,7 @@ impl ServerLink {
     fn state(&self, writer: &Writer<'_>) -> Result<NodeState> {
         let view = self
             .catalog
-            .watch_node(&self.remote.parts.partition, &self.node.name)
+            .watch_node(self.remote.partition_name(), &self.node.name)
             .get();
         let mut services = Vec::new();
         for instance in view.iter().flat_map(|view| &view.instances) {
@@ -257,7 +257,7 @@ impl ServerLink {
         let call = ApiRequest::new(method, "/v1/meshpact")
             .segment(route)
             .segment(&self.node.name);
-        call.partition(&self.remote.parts.partition)
+        call.partition(self.remote.partition_name())
             .param("dc", self.remote.datacenter())
     }
 }

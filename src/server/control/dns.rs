@@ -43,7 +43,7 @@ impl DnsSource for ClusterSource {
     }
 
     fn instances(&self, service: ServiceKey, mesh: bool) -> BoxFuture<'_, Result<Arc<Instances>>> {
-        let catalog = &self.cluster.parts.catalog;
+        let catalog = self.cluster.catalog_part();
         let watch = if mesh {
             catalog.mesh_instances(service)
         } else {

@@ -77,7 +77,7 @@ async fn start(
     let mut front = Listeners::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
     front.guard.identifies_users &= is_owner_only;
 
-    let (lifecycle, owner) = Lifecycle::new(Some(&cluster.parts.lifecycle));
+    let (lifecycle, owner) = Lifecycle::new(Some(cluster.lifecycle()));
     seed::config(&cluster, entries, &lifecycle).await?;
     let (catalog, port) = (
         inside.stored.catalog.clone(),
@@ -101,15 +101,8 @@ async fn start(
         Unsupported,
         "a server needs the cluster's built-in catalog"
     );
-    let agents = LocalRegistries::start(
-        &catalog,
-        &node,
-        None,
-        &cluster.parts.dialer,
-        &clock,
-        &lifecycle,
-    )
-    .await?;
+    let agents =
+        LocalRegistries::start(&catalog, &node, None, cluster.dialer(), &clock, &lifecycle).await?;
     registry::seed::services(&agents, &replica, &Partition::default(), &services).await?;
 
     inside.servers.lead(&lifecycle, move |_| {

@@ -109,7 +109,7 @@ impl Listeners {
             guard,
         } = self;
         let (limits, lifecycle, dns_address) = (
-            &mesh.parts.limits,
+            mesh.limits(),
             host.lifecycle.clone(),
             dns.as_ref().map(|it| it.address),
         );

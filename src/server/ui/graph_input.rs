@@ -78,7 +78,7 @@ impl GraphInput {
         services.extend(rest);
         Self {
             datacenter: mesh.datacenter().clone(),
-            partition: mesh.parts.partition.clone(),
+            partition: mesh.partition_name().clone(),
             time,
             omitted: (counts.0 - services.len(), counts.1 - traffic.len()),
             traffic,

@@ -1,18 +1,15 @@
 //! The side that used the token: the secret exchange, and dialing for as long as the peering lasts.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryFutureExt, stream, stream::FuturesUnordered};
+use http::HeaderMap;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustls_pki_types::ServerName;
 use tokio::{sync::mpsc, time::Instant};
 use tokio_rustls::TlsConnector;
-use tonic::{Code, Response, body::Body};
+use tonic::{Code, Response};
 
 use super::{
     heartbeat,
@@ -21,20 +18,22 @@ use super::{
     stream::{PING_AFTER, PING_TIMEOUT, PeeringStream, describe},
 };
 use crate::{
-    cluster::peering::{
-        context::PeeringContext,
-        protocol::wire::{
-            MAX_RECEIVE_BYTES, encode, pb,
-            pb::{
-                peer_stream_service_client::PeerStreamServiceClient,
-                replication_message::Payload as Message,
+    cluster::{
+        grpc::GrpcChannel,
+        peering::{
+            context::PeeringContext,
+            protocol::wire::{
+                MAX_RECEIVE_BYTES, encode, pb,
+                pb::{
+                    peer_stream_service_client::PeerStreamServiceClient,
+                    replication_message::Payload as Message,
+                },
             },
+            state::record::{DialerConfig, PeeringKey, PeeringRecord, PeeringStage},
         },
-        state::record::{DialerConfig, PeeringKey, PeeringRecord, PeeringStage},
     },
     model::{HostPort, Partition, address::Reach},
     runtime::{
-        BoxFuture,
         backoff::Backoff,
         clock,
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
@@ -51,7 +50,7 @@ const ELECTION_PAUSE: Duration = Duration::from_millis(400);
 
 /// One HTTP/2 connection to an acceptor. Dropping it closes it.
 struct AcceptorConnection {
-    client: PeerStreamServiceClient<Sender>,
+    client: PeerStreamServiceClient<GrpcChannel<Heartbeat>>,
     over_loopback: bool,
     _tasks: StopOnDrop,
 }
@@ -357,42 +356,16 @@ async fn connect(
     });
     let (sender, connection) = handshake.await.context(address)?;
     tasks.spawn(async move { _ = connection.await });
-    let sender = Sender {
-        sender,
-        has_pulse: engine.servers.are_several(),
-    };
-    let client = PeerStreamServiceClient::with_origin(sender, origin)
+    let mut headers = HeaderMap::new();
+    if engine.servers.are_several() {
+        heartbeat::promise(&mut headers);
+    }
+    let channel = GrpcChannel::new(sender, headers, Heartbeat::new);
+    let client = PeerStreamServiceClient::with_origin(channel, origin)
         .max_decoding_message_size(MAX_RECEIVE_BYTES);
     Ok(AcceptorConnection {
         client,
         over_loopback,
         _tasks: owner,
     })
-}
-
-/// hyper's sender as the service that tonic calls.
-struct Sender {
-    sender: http2::SendRequest<Body>,
-    has_pulse: bool,
-}
-
-impl tower_service::Service<http::Request<Body>> for Sender {
-    type Response = http::Response<Heartbeat>;
-    type Error = hyper::Error;
-    type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<hyper::Result<()>> {
-        self.sender.poll_ready(cx)
-    }
-
-    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
-        if self.has_pulse {
-            heartbeat::promise(request.headers_mut());
-        }
-        Box::pin(self.sender.send_request(request).map_ok(|response| {
-            let (head, body) = response.into_parts();
-            let body = Heartbeat::new(body, &head.headers);
-            http::Response::from_parts(head, body)
-        }))
-    }
 }

@@ -1,14 +1,9 @@
 //! One HTTP/2 connection to one member, and the token that goes with it.
 
-use std::{
-    io,
-    path::PathBuf,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{io, path::PathBuf, time::Duration};
 
-use http::{HeaderValue, Uri};
-use hyper::{body::Incoming, client::conn::http2};
+use http::{HeaderMap, HeaderValue, Uri};
+use hyper::client::conn::http2;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustls_pki_types::ServerName;
@@ -18,7 +13,7 @@ use tokio_util::{either::Either, sync::CancellationToken};
 use tonic::{Status, body::Body};
 
 use super::{
-    failure::{EtcdFailure, UNSENT, wants_new_token},
+    failure::{EtcdFailure, wants_new_token},
     pb,
     pb::{
         auth_client::AuthClient, kv_client::KvClient, lease_client::LeaseClient,
@@ -26,10 +21,10 @@ use super::{
     },
 };
 use crate::{
+    cluster::grpc::GrpcChannel,
     mesh::dialer::Dialer,
     model::{HostPort, address::Reach, files::read_text},
     runtime::{
-        BoxError, BoxFuture,
         error::{ErrorKind, Result, ensure, error},
         lifecycle::{Lifecycle, StopOnDrop},
         secret::Secret,
@@ -72,7 +67,7 @@ pub(super) struct EtcdConnection {
     _tasks: StopOnDrop,
 }
 
-/// hyper's sender as the service that tonic calls.
+/// The connection and its current token, from which the clients of etcd's gRPC services are made.
 #[derive(Clone)]
 pub(super) struct Channel {
     sender: http2::SendRequest<Body>,
@@ -200,8 +195,7 @@ impl EtcdConnection {
             name: login.name.clone(),
             password: password.expose().into(),
         };
-        let origin = channel.origin.clone();
-        let token = match AuthClient::with_origin(channel, origin)
+        let token = match AuthClient::with_origin(channel.grpc(), channel.origin)
             .authenticate(request)
             .await
         {
@@ -231,7 +225,7 @@ impl EtcdConnection {
     }
 
     fn judge(&self, status: Status) -> EtcdFailure {
-        if std::error::Error::source(&status).is_some() || status.message() == UNSENT {
+        if std::error::Error::source(&status).is_some() {
             self.broken.cancel();
         }
         status.into()
@@ -259,47 +253,28 @@ impl Channel {
             .map(drop)
     }
 
-    pub(super) fn leases(&self) -> LeaseClient<Self> {
-        LeaseClient::with_origin(self.clone(), self.origin.clone())
+    pub(super) fn leases(&self) -> LeaseClient<GrpcChannel> {
+        LeaseClient::with_origin(self.grpc(), self.origin.clone())
     }
 
-    pub(super) fn watches(&self) -> WatchClient<Self> {
-        WatchClient::with_origin(self.clone(), self.origin.clone())
+    pub(super) fn watches(&self) -> WatchClient<GrpcChannel> {
+        WatchClient::with_origin(self.grpc(), self.origin.clone())
             .max_decoding_message_size(MAX_EVENTS_BYTES)
     }
 
-    fn kv(&self) -> KvClient<Self> {
-        KvClient::with_origin(self.clone(), self.origin.clone())
+    fn kv(&self) -> KvClient<GrpcChannel> {
+        KvClient::with_origin(self.grpc(), self.origin.clone())
             .max_decoding_message_size(MAX_PAGE_BYTES)
     }
-}
 
-impl tower_service::Service<http::Request<Body>> for Channel {
-    type Response = http::Response<Incoming>;
-    type Error = BoxError;
-    type Future = BoxFuture<'static, Result<Self::Response, BoxError>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
-        // A member without a leader then refuses at once, where it would otherwise wait for one.
-        request
-            .headers_mut()
-            .insert("hasleader", HeaderValue::from_static("true"));
+    fn grpc(&self) -> GrpcChannel {
+        let mut headers = HeaderMap::new();
+        // With this header, a member that has no leader refuses at once rather than waiting for one.
+        headers.insert("hasleader", HeaderValue::from_static("true"));
         if let Some(token) = &self.token {
-            request.headers_mut().insert("token", token.clone());
+            headers.insert("token", token.clone());
         }
-        let sending = self.sender.try_send_request(request);
-        Box::pin(async {
-            sending
-                .await
-                .map_err(|mut error| match error.take_message() {
-                    Some(_) => Status::unavailable(UNSENT).into(),
-                    None => error.into_error().into(),
-                })
-        })
+        GrpcChannel::new(self.sender.clone(), headers, |body, _| body)
     }
 }
 

@@ -2,11 +2,12 @@
 
 use tonic::{Code, Status};
 
-use crate::runtime::error::{Error, ErrorKind, Quoted, error};
+use crate::{
+    cluster::grpc::NotSent,
+    runtime::error::{Error, ErrorKind, Quoted, error},
+};
 
 pub(super) const NO_LEASE: &str = "requested lease not found";
-/// Ours, for a request that never left this process.
-pub(super) const UNSENT: &str = "the connection has closed";
 
 pub(super) enum EtcdFailure {
     /// etcd's answer, which any other member would give too.
@@ -27,6 +28,9 @@ impl EtcdFailure {
 impl From<Status> for EtcdFailure {
     fn from(status: Status) -> Self {
         if let Some(cause) = std::error::Error::source(&status) {
+            if cause.is::<NotSent>() {
+                return Self::NotTaken(error!(Unavailable, "{cause}"));
+            }
             let cause = Error::from_chain(ErrorKind::Unavailable, cause);
             return Self::Unknown(error!(Unavailable, "the connection broke: {cause}"));
         }
@@ -34,7 +38,6 @@ impl From<Status> for EtcdFailure {
             status.message().contains(words)
         });
         Self::Refused(match status.code() {
-            _ if has(UNSENT) => return Self::NotTaken(error!(Unavailable, "{UNSENT}")),
             _ if has("etcdserver: no leader") || has("raft proposal dropped") => {
                 return Self::NotTaken(error!(Unavailable, "it has no leader"));
             }

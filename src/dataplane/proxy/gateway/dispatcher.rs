@@ -104,11 +104,11 @@ impl Dispatcher {
             relays: upstreams(CallerKind::Relay),
             workload,
             meters: meters.clone(),
-            partition: mesh.parts.partition.clone(),
-            dialer: mesh.parts.dialer.clone(),
-            capacity: Capacity::new("gateway", &mesh.parts.limits, &meters.shed),
+            partition: mesh.partition_name().clone(),
+            dialer: mesh.dialer().clone(),
+            capacity: Capacity::new("gateway", mesh.limits(), &meters.shed),
             in_flight: LoopDetector::new(),
-            limits: mesh.parts.limits.clone(),
+            limits: mesh.limits().clone(),
             lifecycle: lifecycle.clone(),
         });
         let tidied = this.clone();

@@ -67,7 +67,7 @@ impl Gateway {
     pub fn builder(mesh: &Mesh) -> GatewayBuilder {
         GatewayBuilder {
             mesh: mesh.clone(),
-            catalog: mesh.parts.catalog.clone(),
+            catalog: mesh.catalog_part().clone(),
             id: None,
             wan_address: None,
         }
@@ -122,12 +122,12 @@ impl GatewayBuilder {
         let (listener, address) = accept::bind(address).await.context("the gateway")?;
         let instance = self.instance(address)?;
         let Self { mesh, catalog, .. } = self;
-        let (lifecycle, owner) = Lifecycle::new(Some(&mesh.parts.lifecycle));
-        let networks = ConfigKey::only(ConfigKind::GatewayNetworks, &mesh.parts.partition)?;
-        let networks = mesh.parts.config.entry(networks).await?;
+        let (lifecycle, owner) = Lifecycle::new(Some(mesh.lifecycle()));
+        let networks = ConfigKey::only(ConfigKind::GatewayNetworks, mesh.partition_name())?;
+        let networks = mesh.config_part().entry(networks).await?;
         let routes = Routes::new(&mesh, lifecycle.phase(), &networks).await?;
 
-        let meters = mesh.parts.meters(&lifecycle);
+        let meters = Meters::start(&mesh, &lifecycle);
         let switchboard = Dispatcher::new(&mesh, routes, &meters, &lifecycle).await?;
         let ready = switchboard.readiness();
         let metrics = switchboard.metrics(&mesh);
@@ -179,7 +179,7 @@ impl GatewayBuilder {
         let mut instance = Instance::new("mesh-gateway", address)?;
         let service = &mut instance.service;
         (service.kind, service.partition) =
-            (ServiceKind::MeshGateway, self.mesh.parts.partition.clone());
+            (ServiceKind::MeshGateway, self.mesh.partition_name().clone());
         service
             .tagged_addresses
             .extend(wan.map(|wan| ("wan".into(), (&wan).into())));

@@ -98,7 +98,7 @@ impl Routes {
         networks: &Watch<Option<ConfigEntry>>,
     ) -> Result<Self> {
         let trust_domain = mesh.identity().roots().await?.get().trust_domain().clone();
-        let partition = mesh.parts.partition.clone();
+        let partition = mesh.partition_name().clone();
         let siblings = Siblings::new(mesh).await?;
         let place = RouteScope {
             trust_domain,
@@ -110,7 +110,7 @@ impl Routes {
             mesh.exports().watch().await?,
             mesh.peerings().bundles().await?,
         );
-        let streams = match &mesh.parts.streams {
+        let streams = match mesh.streams_part() {
             Some(streams) => streams.routes(partition.clone()).await?,
             None => Watch::fixed(Vec::new()),
         };
@@ -119,7 +119,7 @@ impl Routes {
             mesh.peerings().list().await?.map(|all| imported_names(all)),
         );
         let imports = lists.map(move |lists| import_keys(&home, lists));
-        let standing = mesh.parts.refusals.standing_of(&partition, None);
+        let standing = mesh.refusals().standing_of(&partition, None);
         let services = exports.combine(
             &mesh.catalog().services().await?,
             move |exports, registered| by_folded_name(exports, &partition, registered),

@@ -31,13 +31,16 @@ pub(super) struct Siblings {
 
 impl Siblings {
     pub(super) async fn new(mesh: &Mesh) -> Result<Self> {
-        let parts = &mesh.parts;
-        let are_entries = !parts.unread_kinds.contains(&ConfigKind::ExportedServices);
+        let are_entries = mesh.reads_entries_of(ConfigKind::ExportedServices);
         Ok(Self {
-            exports: parts.exports.clone(),
-            config: parts.config.clone(),
-            home: Scope::new(parts.partition.clone(), None),
-            listed: parts.config.partitions().await?.filter(|_| are_entries),
+            exports: mesh.exports_part().clone(),
+            config: mesh.config_part().clone(),
+            home: Scope::new(mesh.partition_name().clone(), None),
+            listed: mesh
+                .config_part()
+                .partitions()
+                .await?
+                .filter(|_| are_entries),
             known: ArcSwap::default(),
             turn: tokio::sync::Mutex::default(),
         })

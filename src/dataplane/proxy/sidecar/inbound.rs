@@ -47,11 +47,11 @@ impl InboundProxy {
         workload: &Workload,
         plan: &Watch<SidecarConfig>,
     ) -> Result<Self> {
-        let (parts, service) = (&mesh.parts, workload.service().clone());
-        let rules = ConfigSnapshot::watch(&*parts.config, &parts.partition).await?;
-        let hides = parts
-            .config
-            .entry(ConfigKey::mesh(&parts.partition)?)
+        let service = workload.service().clone();
+        let rules = ConfigSnapshot::watch(&**mesh.config_part(), mesh.partition_name()).await?;
+        let hides = mesh
+            .config_part()
+            .entry(ConfigKey::mesh(mesh.partition_name())?)
             .await?;
         let hides = hides.map(|entry| {
             entry
@@ -97,7 +97,7 @@ impl InboundProxy {
         Ok(Self {
             settings,
             forwarder,
-            dialer: parts.dialer.clone(),
+            dialer: mesh.dialer().clone(),
         })
     }
 

@@ -30,7 +30,7 @@ pub(crate) async fn instances(
     let (service, selection, catalog) = (
         params.service(name)?,
         InstanceFilter::of(api, params, listing)?,
-        &api.mesh.parts.catalog,
+        api.mesh.catalog_part(),
     );
     let open = async {
         if mesh {
@@ -124,7 +124,7 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
     let rights = api.rights.clone();
     api.block(
         &params,
-        api.mesh.parts.catalog.services(params.scope()?),
+        api.mesh.catalog_part().services(params.scope()?),
         move |keys| {
             RenderedResponse::list(
                 keys.iter()

@@ -69,15 +69,13 @@ pub(super) async fn bundles(api: Api, params: Params) -> Reply {
 /// The same key and certificate until they are renewed, which goes on for as long as they are asked for.
 pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let open = async {
-        let (service, parts, roots) = (
-            params.service(&name)?,
-            &api.mesh.parts,
-            api.mesh.identity().roots().await?,
-        );
-        let datacenter = parts.datacenter.clone();
+        let service = params.service(&name)?;
+        let roots = api.mesh.identity().roots().await?;
+        let datacenter = api.mesh.datacenter().clone();
         let id = move |domain: &_| SpiffeId::for_service(domain, &datacenter, &service);
         let (renewal, owner) = Lifecycle::new(Some(&api.lifecycle));
-        let credential = Credential::maintain(parts.identity.clone(), id, &roots, &renewal).await?;
+        let credential =
+            Credential::maintain(api.mesh.identity_part().clone(), id, &roots, &renewal).await?;
         Ok(Watch::compile(credential, move |credential| {
             let _renews_while_watched = &owner;
             credential

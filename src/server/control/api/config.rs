@@ -169,7 +169,7 @@ pub(crate) fn changes(body: &JsonBody) -> Result<Vec<ConfigChange>> {
 /// Those that have entries, or `null` if the host's config cannot list them.
 pub(super) async fn partitions(api: Api, params: Params) -> Reply {
     let open = async {
-        let known = api.mesh.parts.config.partitions().await?;
+        let known = api.mesh.config_part().partitions().await?;
         Ok(known.map_or_else(
             || Watch::fixed(None),
             |known| known.map(|all| Some(all.clone())),

@@ -110,7 +110,7 @@ pub(super) async fn delete(api: Api, Path(name): Path<String>) -> Reply {
 /// The peering ports that the partition's gateways relay to.
 pub(super) async fn streams(api: Api, params: Params) -> Reply {
     let open = async {
-        match &api.mesh.parts.streams {
+        match api.mesh.streams_part() {
             Some(streams) => streams.routes(api.partition().clone()).await,
             None => Ok(Watch::fixed(Vec::new())),
         }

@@ -93,7 +93,8 @@ pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
 
 /// All that the token may see, and nothing else.
 async fn survey(api: &ServerApi, window: Duration) -> Result<GraphInput> {
-    let (parts, home, rights) = (&api.mesh.parts, api.partition(), &api.rights);
+    let home = api.partition();
+    let rights = &api.rights;
     let (edges, time) = api.server.cluster.ledger.window(window, |ends| {
         ends.iter().any(|end| end.partition == *home)
             && ends.iter().all(|end| rights.see_service(end))
@@ -105,8 +106,9 @@ async fn survey(api: &ServerApi, window: Duration) -> Result<GraphInput> {
         .map(|peering| Some(peering.name.clone()))
         .chain([None])
     {
-        let all = parts
-            .catalog
+        let all = api
+            .mesh
+            .catalog_part()
             .services(Scope::new(home.clone(), peer))
             .await?
             .get();
@@ -121,8 +123,9 @@ async fn survey(api: &ServerApi, window: Duration) -> Result<GraphInput> {
         .peerings
         .extend(peerings.iter().filter(|_| sees_peerings).cloned());
     for (service, instances) in &mut survey.services {
-        let mut all = parts
-            .catalog
+        let mut all = api
+            .mesh
+            .catalog_part()
             .instances(service.clone())
             .await?
             .get()
@@ -141,7 +144,13 @@ async fn survey(api: &ServerApi, window: Duration) -> Result<GraphInput> {
         ));
         if let (Entry::Vacant(place), true) = (survey.policies.entry(destination.clone()), may_read)
         {
-            place.insert(parts.intentions.policy(destination.clone()).await?.get());
+            place.insert(
+                api.mesh
+                    .intentions_part()
+                    .policy(destination.clone())
+                    .await?
+                    .get(),
+            );
         }
     }
     Ok(survey)

@@ -136,7 +136,7 @@ impl Api {
         if let Some(value) = Some(current()).filter(&news) {
             return Ok(value);
         }
-        let limit = self.mesh.parts.limits.max_waiting_queries;
+        let limit = self.mesh.limits().max_waiting_queries;
         let places = params.head_bytes / HEAD_BYTES_PER_PLACE
             + if has_regex(params) { REGEX_PLACES } else { 1 };
         let _place = self.shared.answers.parking[usize::from(self.is_stranger)]

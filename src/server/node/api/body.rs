@@ -63,7 +63,7 @@ impl Api {
         }
         Ok(read(
             body,
-            limit.min(self.mesh.parts.limits.max_request_bytes),
+            limit.min(self.mesh.limits().max_request_bytes),
             BODY_TIMEOUT,
         )
         .await?)

@@ -68,7 +68,7 @@ pub(crate) struct NodeContext {
 impl Api {
     /// The context from which each request's own is derived. It has no rights.
     pub(crate) fn new(mesh: &Mesh, node: NodeContext) -> Self {
-        let answers = QueryCache::new(mesh.parts.limits.max_waiting_queries);
+        let answers = QueryCache::new(mesh.limits().max_waiting_queries);
         let shared = Arc::new(ApiShared {
             node,
             answers,
@@ -92,7 +92,7 @@ impl Api {
 
     /// For the partition that a body names, if it names one.
     pub(crate) fn narrowed(self, named: &Partition) -> Result<Self> {
-        let own = &self.mesh.parts.partition;
+        let own = self.mesh.partition_name();
         let agrees = own.is_default() || named.is_default() || own == named;
         ensure!(
             agrees,
@@ -106,7 +106,7 @@ impl Api {
     }
 
     pub(crate) fn partition(&self) -> &Partition {
-        &self.mesh.parts.partition
+        self.mesh.partition_name()
     }
 
     /// This node. Reading it starts no agent for the partition.

@@ -1,0 +1,80 @@
+//! What the data plane and the server may take from a [`Mesh`].
+//!
+//! Each user takes the single parts that it needs when it is built, and keeps only those. A `…_part` method returns
+//! the trait object itself, which takes the partition as an argument, whereas the public handle of the same name is
+//! bound to this mesh's partition.
+
+use std::sync::Arc;
+
+use super::{Mesh, dialer::Dialer, refusals::Refusals};
+use crate::{
+    model::{ConfigKind, Partition},
+    parts::{
+        catalog::Catalog, collector::Collector, config::Config, exports::Exports,
+        identity::Identity, intentions::Intentions, peering_streams::Streams, peerings::Peerings,
+    },
+    runtime::{lifecycle::Lifecycle, limits::Limits},
+};
+
+impl Mesh {
+    /// The partition that this mesh stands for.
+    pub(crate) fn partition_name(&self) -> &Partition {
+        &self.partition
+    }
+
+    pub(crate) fn dialer(&self) -> &Dialer {
+        &self.environment.dialer
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.environment.limits
+    }
+
+    /// The lifecycle of the backend, under which workloads and proxies run.
+    pub(crate) fn lifecycle(&self) -> &Lifecycle {
+        &self.environment.lifecycle
+    }
+
+    /// The control plane's refusals of this process's ACL token.
+    pub(crate) fn refusals(&self) -> &Refusals {
+        &self.environment.refusals
+    }
+
+    pub(crate) fn catalog_part(&self) -> &Arc<dyn Catalog> {
+        &self.parts.catalog
+    }
+
+    pub(crate) fn config_part(&self) -> &Arc<dyn Config> {
+        &self.parts.config
+    }
+
+    pub(crate) fn identity_part(&self) -> &Arc<dyn Identity> {
+        &self.parts.identity
+    }
+
+    pub(crate) fn intentions_part(&self) -> &Arc<dyn Intentions> {
+        &self.parts.intentions
+    }
+
+    pub(crate) fn exports_part(&self) -> &Arc<dyn Exports> {
+        &self.parts.exports
+    }
+
+    pub(crate) fn peerings_part(&self) -> &Arc<dyn Peerings> {
+        &self.parts.peerings
+    }
+
+    pub(crate) fn streams_part(&self) -> Option<&Arc<dyn Streams>> {
+        self.parts.streams.as_ref()
+    }
+
+    pub(crate) fn collector_part(&self) -> Option<&Arc<dyn Collector>> {
+        self.parts.collector.as_ref()
+    }
+
+    /// Returns whether config entries of `kind` take effect. They do not if the host has replaced the part that
+    /// would read them.
+    pub(crate) fn reads_entries_of(&self, kind: ConfigKind) -> bool {
+        !self.parts.unread_kinds.contains(&kind)
+    }
+}
