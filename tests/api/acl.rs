@@ -563,11 +563,12 @@ async fn a_reset_index_allows_one_more_bootstrap() {
 #[tokio::test]
 async fn a_cluster_with_acls_is_not_served_without_them_by_accident() {
     let api = start().await;
-    refused(
+    let error = refused(
         Server::builder(&api.cluster).bind("127.0.0.1:0").await,
         meshpact::ErrorKind::Denied,
-        "--acl",
+        "this cluster has ACLs",
     );
+    assert_eq!(error.setting(), Some("acl"));
     let open = Server::builder(&api.cluster)
         .insecure_without_acl()
         .bind("127.0.0.1:0")

@@ -84,11 +84,12 @@ async fn an_address_beyond_loopback_is_refused_before_it_is_bound() {
         Server::builder(&east),
         Server::builder(&east).tls(pki.file("cert"), pki.file("key")),
     ] {
-        refused(
+        let error = refused(
             server.bind(("0.0.0.0", taken.port())).await,
             ErrorKind::Denied,
-            "insecure-allow-remote",
+            "would control the cluster",
         );
+        assert_eq!(error.setting(), Some("insecure_allow_remote"));
     }
     let plain = Server::builder(&east).client_ca(pki.file("ca"));
     refused(

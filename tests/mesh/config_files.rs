@@ -101,7 +101,7 @@ fn an_error_gives_the_file_the_line_and_the_field() {
     refused(
         read(b"Kind = \"mesh\"\n# caf\xe9"),
         ErrorKind::Invalid,
-        "line 2 is not UTF-8",
+        "entry.hcl: is not UTF-8",
     );
 }
 

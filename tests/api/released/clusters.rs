@@ -74,6 +74,7 @@ fn values(it: Limits, mut files: Files) -> Result<()> {
     ];
     let error: Error = Error::new(ErrorKind::Invalid, format_args!("cause"));
     let _: (ErrorKind, Option<&str>) = (error.kind(), error.field());
+    let _: Option<&'static str> = error.setting();
     let _: Target = Target::peer("east", "db")
         .namespace("team")
         .partition("retail");

@@ -253,6 +253,7 @@ fn stores() {
             .prefix("a")
             .ca_file("a")
             .client_certificate("a", "b")
+            .without_compaction()
             .user("a", "file");
         let _: (EtcdStore, RedbStore, MemoryStore) = (
             it.connect().await?,
