@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-fn parsed(text: String) -> Value {
+fn parse_json(text: String) -> Value {
     serde_json::from_str(&text).unwrap()
 }
 
@@ -14,11 +14,14 @@ fn parsed(text: String) -> Value {
 async fn peerings_are_made_listed_and_ended() {
     let (east, west) = tokio::join!(Server::start("east"), Server::start("west"));
     assert_eq!(
-        parsed(east.run("peering list --json").await.ok()),
+        parse_json(east.run("peering list --json").await.success_stdout()),
         json!([])
     );
-    let token = east.run("peering token west --expires-in 1h").await.ok();
-    let file = west.scratch().join("token");
+    let token = east
+        .run("peering token west --expires-in 1h")
+        .await
+        .success_stdout();
+    let file = west.temp_dir().join("token");
     // As PowerShell's `>` would save it.
     fs::write(
         &file,
@@ -31,42 +34,42 @@ async fn peerings_are_made_listed_and_ended() {
     assert_eq!(
         west.run(&format!("peering establish east {}", file.display()))
             .await
-            .ok(),
+            .success_stdout(),
         "east: ACTIVE\n"
     );
-    west.feed("peering establish east -", token.clone())
+    west.run_with_stdin("peering establish east -", token.clone())
         .await
         .fails_with("ask for a new one");
     let pasted = west.run(&format!("peering establish east {token}")).await;
-    assert!(!pasted.errors.contains(&token[..40]));
+    assert!(!pasted.stderr.contains(&token[..40]));
     pasted.fails_with("give the name of a file");
 
-    let table = west.run("peering list").await.ok();
+    let table = west.run("peering list").await.success_stdout();
     assert!(
         table.starts_with("NAME  STATE   IMPORTS") && table.contains("\neast  ACTIVE  0"),
         "{table}"
     );
     assert_eq!(
-        parsed(east.run("peering read west --json").await.ok())["Remote"]["Datacenter"],
+        parse_json(east.run("peering read west --json").await.success_stdout())["Remote"]["Datacenter"],
         "west"
     );
     east.run("peering delete wset")
         .await
         .fails_with("there is no peering wset\nhint: see `meshpact peering list`");
-    east.run("peering delete west").await.ok();
+    east.run("peering delete west").await.success_stdout();
     eventually(async || {
         west.run("peering read east")
             .await
-            .ok()
+            .success_stdout()
             .contains("TERMINATED")
     })
     .await;
 }
 
 #[tokio::test]
-async fn config_files_are_written_all_or_none() {
+async fn config_files_are_written_atomically() {
     let server = Server::start("east").await;
-    let directory = server.scratch().join("config");
+    let directory = server.temp_dir().join("config");
     fs::create_dir(&directory).unwrap();
     fs::write(
         directory.join("a.hcl"),
@@ -84,7 +87,12 @@ async fn config_files_are_written_all_or_none() {
         .await
         .fails_with("b.json:4: Protocl: unknown key; did you mean Protocol?");
     assert_eq!(
-        parsed(server.run("config list service-defaults --json").await.ok()),
+        parse_json(
+            server
+                .run("config list service-defaults --json")
+                .await
+                .success_stdout()
+        ),
         json!([])
     );
 
@@ -94,22 +102,33 @@ async fn config_files_are_written_all_or_none() {
         .await
         .fails_with("is a config entry");
     server
-        .feed("config write -", r#"service { name = "db" }"#)
+        .run_with_stdin("config write -", r#"service { name = "db" }"#)
         .await
         .fails_with("defines services");
-    assert_eq!(server.run(&write).await.ok(), "wrote service-defaults db\n");
     assert_eq!(
-        parsed(server.run("config read service-defaults db").await.ok())["Protocol"],
+        server.run(&write).await.success_stdout(),
+        "wrote service-defaults db\n"
+    );
+    assert_eq!(
+        parse_json(
+            server
+                .run("config read service-defaults db")
+                .await
+                .success_stdout()
+        )["Protocol"],
         "http"
     );
     assert!(
         server
             .run("config list service-defaults")
             .await
-            .ok()
+            .success_stdout()
             .contains("\ndb ")
     );
-    server.run("config delete service-defaults db").await.ok();
+    server
+        .run("config delete service-defaults db")
+        .await
+        .success_stdout();
     server
         .run("config read service-defaults db")
         .await
@@ -123,34 +142,57 @@ async fn services_are_registered_listed_and_seen_from_a_peer() {
         services { name = "db"  id = "scope/db-1"  tags = ["primary"]  port = 1 }
         services { name = "db"  id = "db-2"  port = 2 }
         check { service_id = "db-2"  name = "alive"  ttl = "1h" }"#;
-    east.feed(
+    east.run_with_stdin(
         "services register -",
         format!("{good}\nservice {{ name = \"x\"  prot = 1 }}"),
     )
     .await
     .fails_with("input:5: service.prot: unknown key; did you mean Port?");
-    assert!(!east.run("services list").await.ok().contains("db"));
+    assert!(
+        !east
+            .run("services list")
+            .await
+            .success_stdout()
+            .contains("db")
+    );
     assert_eq!(
-        east.feed("services register -", good).await.ok(),
+        east.run_with_stdin("services register -", good)
+            .await
+            .success_stdout(),
         "registered scope/db-1\nregistered db-2\n"
     );
 
     east.export_all_to("west").await;
-    let db = json!([{"Name": "db", "Namespace": "default", 
-        "IDs": ["db-2", "scope/db-1"], "Instances": 2, "Healthy": 1, "MeshEndpoints": 0, "Tags": ["primary"]}]);
-    eventually(async || parsed(west.run("services list --peer east --json").await.ok()) == db)
-        .await;
+    let db = json!([{
+        "Name": "db",
+        "Namespace": "default",
+        "IDs": ["db-2", "scope/db-1"],
+        "Instances": 2,
+        "Healthy": 1,
+        "MeshEndpoints": 0,
+        "Tags": ["primary"],
+    }]);
+    eventually(async || {
+        parse_json(
+            west.run("services list --peer east --json")
+                .await
+                .success_stdout(),
+        ) == db
+    })
+    .await;
     assert!(
         east.run("services list")
             .await
-            .ok()
+            .success_stdout()
             .contains("\ndb      1/2")
     );
     west.run("services list --peer eats")
         .await
         .fails_with("there is no peering eats");
 
-    east.run("services deregister scope/db-1").await.ok();
+    east.run("services deregister scope/db-1")
+        .await
+        .success_stdout();
     east.run("services deregister scope/db-1")
         .await
         .fails_with("no service with the ID");
@@ -159,21 +201,23 @@ async fn services_are_registered_listed_and_seen_from_a_peer() {
 #[tokio::test]
 async fn intention_test_needs_no_server_and_fails_on_a_wrong_expectation() {
     let cases = include_str!("../data/intention-cases.json");
-    let out = finish(program("intention test -"), cases).await.ok();
+    let stdout = run_to_end(program("intention test -"), cases)
+        .await
+        .success_stdout();
     assert_eq!(
         (
-            out.lines().count(),
-            out.lines().all(|line| line.starts_with("ok "))
+            stdout.lines().count(),
+            stdout.lines().all(|line| line.starts_with("ok "))
         ),
         (60, true)
     );
 
-    let wrong = finish(
+    let wrong = run_to_end(
         program("intention test -"),
         cases.replacen(r#""expect": "allow""#, r#""expect": "deny""#, 1),
     )
     .await;
-    assert!(wrong.out.starts_with(
+    assert!(wrong.stdout.starts_with(
         "FAIL default-allow: expected deny, but it is allowed by the default policy\nok "
     ));
     wrong.fails_with("1 of 60 cases failed");
@@ -181,25 +225,38 @@ async fn intention_test_needs_no_server_and_fails_on_a_wrong_expectation() {
 
 #[tokio::test]
 async fn the_server_is_found_through_the_environment_or_the_user_is_told_how() {
-    let (server, nowhere) = (Server::start("east").await, free_address());
+    let server = Server::start("east").await;
+    let unused_address = free_address();
     let mut from_environment = program("services list");
     from_environment.env(
         "CONSUL_HTTP_ADDR",
-        format!("{nowhere},http://{}", server.http),
+        format!("{unused_address},http://{}", server.http),
     );
-    assert!(finish(from_environment, "").await.ok().contains("consul"));
-    finish(program(&format!("services list --http-addr {nowhere}")), "")
-        .await
-        .fails_with("hint: start `meshpact server`");
-    let consul_style = finish(program(&format!("-http-addr={nowhere} services list")), "").await;
     assert!(
-        consul_style.code == Some(2) && consul_style.errors.contains("--http-addr"),
+        run_to_end(from_environment, "")
+            .await
+            .success_stdout()
+            .contains("consul")
+    );
+    run_to_end(
+        program(&format!("services list --http-addr {unused_address}")),
+        "",
+    )
+    .await
+    .fails_with("hint: start `meshpact server`");
+    let consul_style = run_to_end(
+        program(&format!("-http-addr={unused_address} services list")),
+        "",
+    )
+    .await;
+    assert!(
+        consul_style.code == Some(2) && consul_style.stderr.contains("--http-addr"),
         "{consul_style:?}"
     );
     assert!(
-        finish(program("completions bash"), "")
+        run_to_end(program("completions bash"), "")
             .await
-            .ok()
+            .success_stdout()
             .contains("establish")
     );
 }
@@ -215,7 +272,8 @@ async fn only_a_dev_server_allows_by_default() {
         ("--dev --default-intention-policy deny", false),
         (&durable, false),
     ] {
-        let (http, config) = (free_address(), config.display());
+        let http = free_address();
+        let config = config.display();
         let mut server = Process::start(program(&format!(
             "server {flags} --http-addr {http} --grpc-addr 127.0.0.1:0 --config {config}"
         )))
@@ -237,49 +295,49 @@ async fn only_a_dev_server_allows_by_default() {
         );
         ports_become(&remote, "db", &[0]).await;
         server.terminate();
-        assert!(server.exit().await.success());
+        assert!(server.wait_for_exit().await.success());
     }
 }
 
 #[tokio::test]
 async fn a_server_that_cannot_start_says_why() {
-    let (first, (_held, taken)) = (Server::start("east").await, taken_address());
-    let refuses = async |flags: &str, words| {
-        finish(
+    let first = Server::start("east").await;
+    let (_listener, taken) = taken_address();
+    let assert_start_fails = async |flags: &str, fragment| {
+        run_to_end(
             program(&format!("server {flags} --grpc-addr 127.0.0.1:0")),
             "",
         )
         .await
-        .fails_with(words)
+        .fails_with(fragment)
     };
-    refuses(
+    assert_start_fails(
         "--dev --http-addr 192.0.2.1:8500",
         "--insecure-allow-remote",
     )
     .await;
-    refuses(&format!("--dev --http-addr {taken}"), "in use").await;
-    let shared = first.scratch().join("shared");
+    assert_start_fails(&format!("--dev --http-addr {taken}"), "in use").await;
+    let shared = first.temp_dir().join("shared");
     fs::create_dir_all(shared.join("theirs")).unwrap();
     fs::set_permissions(&shared, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
-    refuses(
+    assert_start_fails(
         &format!("--data-dir {} --http-addr 127.0.0.1:0", shared.display()),
         "a directory of its own",
     )
     .await;
     let same_directory = format!(
         "--datacenter east --data-dir {} --http-addr 127.0.0.1:0",
-        first.scratch().join("data").display()
+        first.temp_dir().join("data").display()
     );
-    refuses(&same_directory, "another process").await;
+    assert_start_fails(&same_directory, "another process").await;
 }
 
 #[tokio::test]
-async fn a_restart_keeps_the_node_and_undoes_no_change() {
-    let (directory, http) = (tempfile::tempdir().unwrap(), free_address());
-    let (data, config) = (
-        directory.path().join("data"),
-        directory.path().join("config"),
-    );
+async fn a_restart_keeps_the_node_name_and_config_files_do_not_overwrite_later_changes() {
+    let directory = tempfile::tempdir().unwrap();
+    let http = free_address();
+    let data = directory.path().join("data");
+    let config = directory.path().join("config");
     fs::create_dir(&config).unwrap();
     fs::write(
         config.join("db.hcl"),
@@ -290,13 +348,13 @@ async fn a_restart_keeps_the_node_and_undoes_no_change() {
         r#"Kind = "service-intentions"  Name = "db"  Sources { Name = "web"  Action = "allow" }"#;
     fs::write(config.join("allow.hcl"), allow).unwrap();
     let server = |flags: &str| {
-        let places = format!(
+        let path_flags = format!(
             "--data-dir {} --config {}",
             data.display(),
             config.display()
         );
         program(&format!(
-            "server {places} --http-addr {http} --grpc-addr 127.0.0.1:0 {flags}"
+            "server {path_flags} --http-addr {http} --grpc-addr 127.0.0.1:0 {flags}"
         ))
     };
     let remote = async || {
@@ -310,12 +368,12 @@ async fn a_restart_keeps_the_node_and_undoes_no_change() {
     let mut first = Process::start(server("--node one")).await;
     remote().await.intentions().deny("web", "db").await.unwrap();
     let register = program(&format!("services register - --http-addr {http}"));
-    finish(register, r#"service { name = "db"  port = 2 }"#)
+    run_to_end(register, r#"service { name = "db"  port = 2 }"#)
         .await
-        .ok();
+        .success_stdout();
     first.kill();
 
-    finish(server("--node two"), "")
+    run_to_end(server("--node two"), "")
         .await
         .fails_with(r#"belongs to the node "one""#);
     let _second = Process::start(server("")).await;
@@ -330,7 +388,10 @@ async fn a_restart_keeps_the_node_and_undoes_no_change() {
     );
     let instances = remote.catalog().instances("db").await.unwrap().get();
     assert_eq!(
-        Vec::from_iter(instances.iter().map(|it| (&*it.node.name, it.service.port))),
+        instances
+            .iter()
+            .map(|instance| (&*instance.node.name, instance.service.port))
+            .collect::<Vec<_>>(),
         [("one", 2)]
     );
 }

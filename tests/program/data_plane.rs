@@ -9,61 +9,72 @@ use tokio::net::TcpStream;
 
 use crate::{harness::*, support::*};
 
-async fn gateway(server: &Server, more: &str) -> (Process, SocketAddr) {
+async fn start_gateway(server: &Server, flags: &str) -> (Process, SocketAddr) {
     let address = free_address();
-    (
-        Process::start(server.command(&format!("gateway --id edge --address {address} {more}")))
-            .await,
-        address,
-    )
+    let command = server.command(&format!("gateway --id edge --address {address} {flags}"));
+    (Process::start(command).await, address)
 }
 
 #[tokio::test]
 async fn a_partitions_http_service_is_called_across_a_peering_that_runs_through_gateways() {
     const RETAIL: &str = "--partition retail";
     let (mut east, west) = tokio::join!(Server::start("east"), Server::start("west"));
-    let shared = r#"[{"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}},
+    let common_entries = r#"[{"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}},
                      {"Kind": "proxy-defaults", "Config": {"protocol": "http"}, "MeshGateway": {"Mode": "local"}}]"#;
-    east.feed(&format!("config write - {RETAIL}"), shared)
+    east.run_with_stdin(&format!("config write - {RETAIL}"), common_entries)
         .await
-        .ok();
-    west.feed("config write -", shared).await.ok();
-    let ((_outer, outer), (mut inner, _)) =
-        (gateway(&east, RETAIL).await, gateway(&west, "").await);
-    west.feed(
+        .success_stdout();
+    west.run_with_stdin("config write -", common_entries)
+        .await
+        .success_stdout();
+    let (_east_gateway, east_gateway_address) = start_gateway(&east, RETAIL).await;
+    let (mut west_gateway, _) = start_gateway(&west, "").await;
+    west.run_with_stdin(
         "peering establish shops -",
-        east.run(&format!("peering token west {RETAIL}")).await.ok(),
+        east.run(&format!("peering token west {RETAIL}"))
+            .await
+            .success_stdout(),
     )
     .await
-    .ok();
+    .success_stdout();
     assert!(
         west.run("peering read shops")
             .await
-            .ok()
-            .contains(&outer.to_string())
+            .success_stdout()
+            .contains(&east_gateway_address.to_string())
     );
-    assert_eq!(east.run("peering list --json").await.ok().trim(), "[]");
+    assert_eq!(
+        east.run("peering list --json")
+            .await
+            .success_stdout()
+            .trim(),
+        "[]"
+    );
 
-    let (api, upstream) = (
-        application(Router::new().fallback(async || "in stock")).await,
-        free_address(),
-    );
+    let api = application(Router::new().fallback(async || "in stock")).await;
+    let upstream = free_address();
     let service = format!(
         r#"service {{ name = "api"  port = {}  connect {{ sidecar_service {{ port = {} }} }} }}"#,
         api.port(),
         free_port()
     );
-    east.feed(&format!("services register - {RETAIL}"), service)
+    east.run_with_stdin(&format!("services register - {RETAIL}"), service)
         .await
-        .ok();
+        .success_stdout();
     let policy = r#"[{"Kind": "exported-services", "Name": "retail", "Partition": "retail",
                       "Services": [{"Name": "api", "Consumers": [{"Peer": "west"}]}]},
                      {"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Peer": "west",
                       "Permissions": [{"Action": "allow", "HTTP": {"PathPrefix": "/stock"}}]}]}]"#;
-    east.feed(&format!("config write - {RETAIL}"), policy)
+    east.run_with_stdin(&format!("config write - {RETAIL}"), policy)
         .await
-        .ok();
-    assert!(!east.run("services list").await.ok().contains("api"));
+        .success_stdout();
+    assert!(
+        !east
+            .run("services list")
+            .await
+            .success_stdout()
+            .contains("api")
+    );
     // The agent of a partition is there again after a restart, and runs its checks.
     east.restart().await;
     let _api = Process::start(east.command(&format!("sidecar --sidecar-for api {RETAIL}"))).await;
@@ -80,34 +91,38 @@ async fn a_partitions_http_service_is_called_across_a_peering_that_runs_through_
             .ends_with("RBAC: access denied")
     );
 
-    inner.kill();
+    west_gateway.kill();
     assert!(
         http_get(upstream, "/stock").await.contains(" 503 "),
-        "it was leaving through the local gateway"
+        "requests must fail once the local gateway is gone"
     );
 }
 
 #[tokio::test]
 async fn a_plan_is_printed_and_a_write_then_does_what_it_said() {
     let (east, west) = peered_servers().await;
-    let (_gateway, address) = gateway(&east, "").await;
+    let (_gateway, address) = start_gateway(&east, "").await;
     let remote = east.remote().await;
     echo_service(&remote, "db").await;
     east.export_all_to("west").await;
-    until(west.remote().await.peerings().get("east").await, |it| {
-        it.as_ref().unwrap().state == PeeringState::Active
-    })
+    until(
+        west.remote().await.peerings().get("east").await,
+        |peering| peering.as_ref().unwrap().state == PeeringState::Active,
+    )
     .await;
     let networks = r#"
         Kind = "gateway-networks"
         metadata { v = 1 }
         Networks = [{ Name = "six", CIDRs = ["::1/128"], Peers = ["west"], Gateways = 3 }]"#;
-    let wanted = format!("[::1]:{}", address.port());
+    let new_listener = format!("[::1]:{}", address.port());
 
-    let plan = east.feed("config plan -", networks).await.ok();
+    let plan = east
+        .run_with_stdin("config plan -", networks)
+        .await
+        .success_stdout();
     assert!(
         plan.contains(&format!(
-            "+ the gateway edge gains the listener {wanted} on the untrusted network six\n"
+            "+ the gateway edge gains the listener {new_listener} on the untrusted network six\n"
         )),
         "{plan}"
     );
@@ -115,33 +130,41 @@ async fn a_plan_is_printed_and_a_write_then_does_what_it_said() {
         plan.ends_with("! the network six is short of gateways: it has 1 and wants 3\n"),
         "{plan}"
     );
-    let json: Value =
-        serde_json::from_str(&east.feed("config plan - --json", networks).await.ok()).unwrap();
+    let json: Value = serde_json::from_str(
+        &east
+            .run_with_stdin("config plan - --json", networks)
+            .await
+            .success_stdout(),
+    )
+    .unwrap();
     assert_eq!(
         (&json[2]["Gateway"], &json[2]["Address"]),
-        (&"edge".into(), &wanted.as_str().into())
+        (&"edge".into(), &new_listener.as_str().into())
     );
-    assert!(TcpStream::connect(&wanted).await.is_err());
-    east.feed("config plan -", networks.replace("v = 1", "v = 2"))
+    assert!(TcpStream::connect(&new_listener).await.is_err());
+    east.run_with_stdin("config plan -", networks.replace("v = 1", "v = 2"))
         .await
         .fails_with("standard input:3: metadata.v: version 2");
 
-    east.feed("config write -", networks).await.ok();
+    east.run_with_stdin("config write -", networks)
+        .await
+        .success_stdout();
     let endpoints = workload(&*west.remote().await, "web")
         .await
         .resolve(Target::peer("east", "db"))
         .await;
-    until(endpoints, |all| {
-        all.iter()
-            .map(|it| it.address().to_string())
-            .eq([wanted.clone()])
+    until(endpoints, |endpoints| {
+        endpoints
+            .iter()
+            .map(|endpoint| endpoint.address().to_string())
+            .eq([new_listener.clone()])
     })
     .await;
-    TcpStream::connect(&wanted).await.unwrap();
+    TcpStream::connect(&new_listener).await.unwrap();
     assert_eq!(
-        east.feed("config plan -", networks)
+        east.run_with_stdin("config plan -", networks)
             .await
-            .ok()
+            .success_stdout()
             .lines()
             .next(),
         Some("= gateway-networks default stays as it is")

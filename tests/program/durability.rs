@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-fn defaults(name: &str, padding: usize) -> ConfigEntry {
+fn service_defaults(name: &str, padding: usize) -> ConfigEntry {
     let meta: Value = (0..padding / 512)
         .map(|key| (format!("k{key}"), "x".repeat(512)))
         .collect();
@@ -36,12 +36,10 @@ async fn stored_names(mesh: &Mesh) -> BTreeSet<String> {
 }
 
 #[tokio::test]
-async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peering() {
+async fn kill_9_loses_no_acknowledged_write_ca_root_or_peering() {
     let (east, west) = peered_servers().await;
-    let (mut servers, acknowledged) = (
-        [east, west],
-        [(); 2].map(|()| Arc::new(Mutex::new(BTreeSet::new()))),
-    );
+    let mut servers = [east, west];
+    let acknowledged = [(); 2].map(|()| Arc::new(Mutex::new(BTreeSet::new())));
     let roots = async |server: &Server| {
         server
             .remote()
@@ -55,13 +53,13 @@ async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peer
     let roots_before = [roots(&servers[0]).await, roots(&servers[1]).await];
 
     for round in 0..20 {
-        let (server, acknowledged) = (&mut servers[round % 2], &acknowledged[round % 2]);
-        let (remote, enough) = (
-            server.remote().await,
-            acknowledged.lock().unwrap().len() + fastrand::usize(10..80),
-        );
+        let server = &mut servers[round % 2];
+        let acknowledged = &acknowledged[round % 2];
+        let remote = server.remote().await;
+        let kill_threshold = acknowledged.lock().unwrap().len() + fastrand::usize(10..80);
         let writers = (0..8).map(|writer| {
-            let (remote, acknowledged) = (remote.clone(), acknowledged.clone());
+            let remote = remote.clone();
+            let acknowledged = acknowledged.clone();
             tokio::spawn(async move {
                 for number in 0.. {
                     // A pair in one write, of which half must never be found alone.
@@ -70,7 +68,10 @@ async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peer
                         0 => {
                             remote
                                 .config()
-                                .apply(pair.iter().map(|name| ConfigChange::put(defaults(name, 0))))
+                                .apply(
+                                    pair.iter()
+                                        .map(|name| ConfigChange::put(service_defaults(name, 0))),
+                                )
                                 .await
                         }
                         _ => remote
@@ -95,7 +96,7 @@ async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peer
             })
         });
         let writers = futures_util::future::try_join_all(writers);
-        eventually(async || acknowledged.lock().unwrap().len() >= enough).await;
+        eventually(async || acknowledged.lock().unwrap().len() >= kill_threshold).await;
         server.process.kill();
         soon(writers).await.unwrap();
         server.restart().await;
@@ -126,12 +127,12 @@ async fn kill_9_loses_no_acknowledged_write_and_neither_the_authority_nor_a_peer
     }
 
     let [east, west] = &servers;
-    east.feed(
+    east.run_with_stdin(
         "services register -",
         r#"service { name = "last"  port = 7 }"#,
     )
     .await
-    .ok();
+    .success_stdout();
     east.export_all_to("west").await;
     ports_become(&*west.remote().await, Target::peer("east", "last"), &[7]).await;
 }
@@ -148,10 +149,15 @@ async fn a_full_disk_fails_writes_and_loses_nothing() {
     ));
     server.process = Process::start(limited).await;
 
-    let (remote, mut acknowledged) = (server.remote().await, BTreeSet::new());
+    let remote = server.remote().await;
+    let mut acknowledged = BTreeSet::new();
     let error = loop {
         let name = format!("s{}", acknowledged.len());
-        match remote.config().write(defaults(&name, 32 << 10)).await {
+        match remote
+            .config()
+            .write(service_defaults(&name, 32 << 10))
+            .await
+        {
             Ok(()) => assert!(acknowledged.insert(name) && acknowledged.len() < 1000),
             Err(error) => break error,
         }
@@ -169,13 +175,13 @@ async fn a_full_disk_fails_writes_and_loses_nothing() {
         .remote()
         .await
         .config()
-        .write(defaults("more", 32 << 10))
+        .write(service_defaults("more", 32 << 10))
         .await
         .unwrap();
 }
 
 /// A directory under `tests/data`, whose README says what is in it, and a copy that can be opened.
-fn unpack(name: &str) -> (std::path::PathBuf, tempfile::TempDir) {
+fn unpack_fixture(name: &str) -> (std::path::PathBuf, tempfile::TempDir) {
     let fixture = std::path::Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/data")
         .join(name);
@@ -194,8 +200,8 @@ fn unpack(name: &str) -> (std::path::PathBuf, tempfile::TempDir) {
 }
 
 #[tokio::test]
-async fn the_acls_keys_and_sessions_of_format_1_open_whole() {
-    let (_, directory) = unpack("format-1-acl");
+async fn the_acls_keys_and_sessions_of_format_1_are_read_intact() {
+    let (_, directory) = unpack_fixture("format-1-acl");
     // Its own root would expire one day.
     let east = builder("east").identity(TestCa::root().authority("east"));
     let east = east
@@ -231,14 +237,14 @@ async fn the_acls_keys_and_sessions_of_format_1_open_whole() {
             "\r\nfar",
         ),
     ] {
-        let answer = http_get(server.local_addr(), &format!("/v1/{path}")).await;
-        assert!(answer.contains(expected), "{path}: {answer}");
+        let response = http_get(server.local_addr(), &format!("/v1/{path}")).await;
+        assert!(response.contains(expected), "{path}: {response}");
     }
 }
 
 #[tokio::test]
-async fn a_data_directory_of_format_1_opens_whole() {
-    let (fixture, directory) = unpack("format-1");
+async fn a_data_directory_of_format_1_is_read_intact() {
+    let (fixture, directory) = unpack_fixture("format-1");
     let east = Cluster::builder("east")
         .store(RedbStore::open(directory.path()).unwrap())
         .start()
@@ -280,10 +286,8 @@ async fn a_data_directory_of_format_1_opens_whole() {
     }
     let first =
         async |service: Target| east.catalog().instances(service).await.unwrap().get()[0].clone();
-    let (db, sidecar) = (
-        first("db".into()).await,
-        first("db-sidecar-proxy".into()).await,
-    );
+    let db = first("db".into()).await;
+    let sidecar = first("db-sidecar-proxy".into()).await;
     assert_eq!(
         (db.service.port, db.health(), &db.service.tags),
         (5432, Health::Warning, &vec!["primary".into()])
@@ -305,7 +309,7 @@ async fn a_data_directory_of_format_1_opens_whole() {
         .unwrap()
         .get()
         .iter()
-        .map(|it| (it.name.to_string(), it.state))
+        .map(|peering| (peering.name.to_string(), peering.state))
         .collect::<Vec<_>>();
     let expected = [
         ("north", PeeringState::Pending),

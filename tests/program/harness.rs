@@ -37,29 +37,29 @@ pub fn program(arguments: &str) -> Command {
 }
 
 #[derive(Debug)]
-pub struct Finished {
+pub struct CommandOutput {
     pub code: Option<i32>,
-    pub out: String,
-    pub errors: String,
+    pub stdout: String,
+    pub stderr: String,
 }
 
-impl Finished {
+impl CommandOutput {
     #[track_caller]
-    pub fn ok(self) -> String {
+    pub fn success_stdout(self) -> String {
         assert_eq!(self.code, Some(0), "{self:?}");
-        self.out
+        self.stdout
     }
 
     #[track_caller]
-    pub fn fails_with(self, words: &str) {
+    pub fn fails_with(self, fragment: &str) {
         assert!(
-            self.code == Some(1) && self.errors.contains(words),
-            "wanted {words:?}: {self:?}"
+            self.code == Some(1) && self.stderr.contains(fragment),
+            "wanted {fragment:?}: {self:?}"
         );
     }
 }
 
-pub async fn finish(mut command: Command, input: impl Into<Vec<u8>>) -> Finished {
+pub async fn run_to_end(mut command: Command, input: impl Into<Vec<u8>>) -> CommandOutput {
     let input = input.into();
     let output = tokio::task::spawn_blocking(move || {
         let mut child = command
@@ -71,13 +71,12 @@ pub async fn finish(mut command: Command, input: impl Into<Vec<u8>>) -> Finished
         _ = child.stdin.take().unwrap().write_all(&input);
         child.wait_with_output().unwrap()
     });
-    let (output, text) = (soon(output).await.unwrap(), |bytes| {
-        String::from_utf8(bytes).unwrap()
-    });
-    Finished {
+    let output = soon(output).await.unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    CommandOutput {
         code: output.status.code(),
-        out: text(output.stdout),
-        errors: text(output.stderr),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
     }
 }
 
@@ -102,21 +101,19 @@ impl Process {
 
     pub async fn start(command: Command) -> Self {
         let mut process = Self::spawn(command);
-        process.logs(" is ready").await;
+        process.wait_for_log(" is ready").await;
         process
     }
 
-    pub async fn logs(&mut self, words: &str) {
+    pub async fn wait_for_log(&mut self, fragment: &str) {
         eventually(async || {
-            let (exited, log) = (
-                self.child.try_wait().unwrap(),
-                fs::read_to_string(self.log.path()).unwrap(),
-            );
+            let exited = self.child.try_wait().unwrap();
+            let log = fs::read_to_string(self.log.path()).unwrap();
             assert!(
-                log.contains(words) || exited.is_none(),
-                "it ended without logging {words:?}:\n{log}"
+                log.contains(fragment) || exited.is_none(),
+                "the process exited without logging {fragment:?}:\n{log}"
             );
-            log.contains(words)
+            log.contains(fragment)
         })
         .await;
     }
@@ -146,7 +143,7 @@ impl Process {
         self.child.wait().unwrap();
     }
 
-    pub async fn exit(&mut self) -> ExitStatus {
+    pub async fn wait_for_exit(&mut self) -> ExitStatus {
         eventually(async || self.child.try_wait().unwrap().is_some()).await;
         self.child.wait().unwrap()
     }
@@ -178,10 +175,12 @@ impl Server {
     }
 
     pub async fn with_flags(datacenter: &str, flags: &str) -> Self {
-        let (directory, http) = (tempfile::tempdir().unwrap(), free_address());
+        let directory = tempfile::tempdir().unwrap();
+        let http = free_address();
         let data = directory.path().join("data");
         let arguments = format!(
-            "server --datacenter {datacenter} --data-dir {} --http-addr {http} --grpc-addr {} --dns-addr 127.0.0.1:0 {flags}",
+            "server --datacenter {datacenter} --data-dir {} --http-addr {http} \
+             --grpc-addr {} --dns-addr 127.0.0.1:0 {flags}",
             data.display(),
             free_address()
         );
@@ -198,7 +197,7 @@ impl Server {
         self.process = Process::start(program(&self.arguments)).await;
     }
 
-    pub fn scratch(&self) -> &Path {
+    pub fn temp_dir(&self) -> &Path {
         self.directory.path()
     }
 
@@ -206,12 +205,16 @@ impl Server {
         program(&format!("{arguments} --http-addr {}", self.http))
     }
 
-    pub async fn run(&self, arguments: &str) -> Finished {
-        self.feed(arguments, "").await
+    pub async fn run(&self, arguments: &str) -> CommandOutput {
+        self.run_with_stdin(arguments, "").await
     }
 
-    pub async fn feed(&self, arguments: &str, input: impl Into<Vec<u8>>) -> Finished {
-        finish(self.command(arguments), input).await
+    pub async fn run_with_stdin(
+        &self,
+        arguments: &str,
+        input: impl Into<Vec<u8>>,
+    ) -> CommandOutput {
+        run_to_end(self.command(arguments), input).await
     }
 
     pub async fn remote(&self) -> Remote {
@@ -223,47 +226,55 @@ impl Server {
     }
 
     /// Registers `name` at `port` with a sidecar on `mesh`, and with `upstreams` as HCL objects.
-    pub async fn register(&self, name: &str, port: u16, mesh: SocketAddr, upstreams: &str) {
+    pub async fn register(
+        &self,
+        name: &str,
+        port: u16,
+        sidecar_address: SocketAddr,
+        upstreams: &str,
+    ) {
         let sidecar = format!(
             "port = {}  proxy {{ upstreams = [{upstreams}] }}",
-            mesh.port()
+            sidecar_address.port()
         );
         let service = format!(r#"name = "{name}"  address = "127.0.0.1"  port = {port}"#);
-        self.feed(
+        self.run_with_stdin(
             "services register -",
             format!("service {{ {service}  connect {{ sidecar_service {{ {sidecar} }} }} }}"),
         )
         .await
-        .ok();
+        .success_stdout();
     }
 
-    pub async fn intend(&self, destination: &str, source: &str) {
+    pub async fn write_intention(&self, destination: &str, source: &str) {
         let entry = format!(
             r#"Kind = "service-intentions"  Name = "{destination}"  Sources {{ {source} }}"#
         );
-        self.feed("config write -", entry).await.ok();
+        self.run_with_stdin("config write -", entry)
+            .await
+            .success_stdout();
     }
 
     pub async fn export_all_to(&self, peer: &str) {
         let services = format!(r#"Services {{ Name = "*"  Consumers {{ Peer = "{peer}" }} }}"#);
-        self.feed(
+        self.run_with_stdin(
             "config write -",
             format!(r#"Kind = "exported-services"  Name = "default"  {services}"#),
         )
         .await
-        .ok();
+        .success_stdout();
     }
 }
 
 /// `east`, which issued the token, and `west`.
 pub async fn peered_servers() -> (Server, Server) {
     let (east, west) = tokio::join!(Server::start("east"), Server::start("west"));
-    west.feed(
+    west.run_with_stdin(
         "peering establish east -",
-        east.run("peering token west").await.ok(),
+        east.run("peering token west").await.success_stdout(),
     )
     .await
-    .ok();
+    .success_stdout();
     (east, west)
 }
 
@@ -276,11 +287,12 @@ pub async fn echoes_at(address: SocketAddr) -> bool {
 
 /// The whole answer to a `GET`, head and body.
 pub async fn http_get(address: SocketAddr, path: &str) -> String {
-    let (mut socket, mut answer) = (TcpStream::connect(address).await.unwrap(), String::new());
+    let mut socket = TcpStream::connect(address).await.unwrap();
+    let mut response = String::new();
     socket
         .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
         .await
         .unwrap();
-    soon(socket.read_to_string(&mut answer)).await.unwrap();
-    answer
+    soon(socket.read_to_string(&mut response)).await.unwrap();
+    response
 }

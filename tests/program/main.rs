@@ -10,14 +10,14 @@ mod raw;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod acl_and_kv;
 mod commands;
 mod data_plane;
+mod diagnostics;
 mod durability;
+mod faults;
 mod harness;
-mod insight;
 #[cfg(target_os = "linux")]
 mod limits;
-mod mishaps;
-mod operators;
 mod sidecar;
-mod upkeep;
+mod snapshot_ca_agent;

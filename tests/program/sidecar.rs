@@ -10,14 +10,14 @@ use tokio::{
 
 use crate::{harness::*, support::*};
 
-fn upstream(name: &str, address: SocketAddr) -> String {
+fn upstream_hcl(name: &str, address: SocketAddr) -> String {
     format!(
         r#"{{ destination_name = "{name}", local_bind_port = {} }}"#,
         address.port()
     )
 }
 
-async fn sidecar(server: &Server, service: &str, flags: &str) -> Process {
+async fn start_sidecar(server: &Server, service: &str, flags: &str) -> Process {
     Process::start(server.command(&format!(
         "sidecar --sidecar-for {service} --threads 1 {flags}"
     )))
@@ -25,42 +25,51 @@ async fn sidecar(server: &Server, service: &str, flags: &str) -> Process {
 }
 
 /// `web` may call the echo service `db`. Returns the address of `web`'s upstream and of `db`'s sidecar.
-async fn web_and_db(server: &Server) -> (SocketAddr, SocketAddr) {
-    let (local, mesh) = (free_address(), free_address());
-    server.register("db", plain_echo().await, mesh, "").await;
+async fn register_web_and_db(server: &Server) -> (SocketAddr, SocketAddr) {
+    let upstream_address = free_address();
+    let db_sidecar_address = free_address();
     server
-        .register("web", 0, free_address(), &upstream("db", local))
+        .register("db", plain_echo().await, db_sidecar_address, "")
         .await;
     server
-        .intend("db", r#"Name = "web"  Action = "allow""#)
+        .register(
+            "web",
+            0,
+            free_address(),
+            &upstream_hcl("db", upstream_address),
+        )
         .await;
-    (local, mesh)
+    server
+        .write_intention("db", r#"Name = "web"  Action = "allow""#)
+        .await;
+    (upstream_address, db_sidecar_address)
 }
 
 #[tokio::test]
 async fn traffic_crosses_a_peering_throughout_a_restart_of_both_servers() {
-    let ((mut east, mut west), local, admin) =
-        (peered_servers().await, free_address(), free_address());
+    let (mut east, mut west) = peered_servers().await;
+    let upstream_address = free_address();
+    let admin = free_address();
     east.register("db", plain_echo().await, free_address(), "")
         .await;
     west.register(
         "web",
         0,
         free_address(),
-        &upstream("db", local).replace('}', r#", destination_peer = "east" }"#),
+        &upstream_hcl("db", upstream_address).replace('}', r#", destination_peer = "east" }"#),
     )
     .await;
     east.export_all_to("west").await;
-    east.intend("db", r#"Name = "web"  Peer = "west"  Action = "allow""#)
+    east.write_intention("db", r#"Name = "web"  Peer = "west"  Action = "allow""#)
         .await;
     let mut gateway =
         Process::start(east.command(&format!("gateway --address {}", free_address()))).await;
     let _sidecars = (
-        sidecar(&east, "db", &format!("--admin-addr {admin}")).await,
-        sidecar(&west, "web", "").await,
+        start_sidecar(&east, "db", &format!("--admin-addr {admin}")).await,
+        start_sidecar(&west, "web", "").await,
     );
-    eventually(async || echoes_at(local).await).await;
-    let mut open = TcpStream::connect(local).await.unwrap();
+    eventually(async || echoes_at(upstream_address).await).await;
+    let mut connection = TcpStream::connect(upstream_address).await.unwrap();
     let is_current = async || {
         http_get(admin, "/metrics")
             .await
@@ -71,7 +80,7 @@ async fn traffic_crosses_a_peering_throughout_a_restart_of_both_servers() {
     let calling = async {
         loop {
             assert!(
-                echoes_at(local).await && echoes(&mut open).await,
+                echoes_at(upstream_address).await && echoes(&mut connection).await,
                 "after {calls} calls"
             );
             calls += 1;
@@ -84,7 +93,12 @@ async fn traffic_crosses_a_peering_throughout_a_restart_of_both_servers() {
         assert!(http_get(admin, "/ready").await.contains(" 200 "));
         tokio::join!(east.restart(), west.restart());
         eventually(async || {
-            is_current().await && west.run("peering list").await.ok().contains("ACTIVE")
+            is_current().await
+                && west
+                    .run("peering list")
+                    .await
+                    .success_stdout()
+                    .contains("ACTIVE")
         })
         .await;
     };
@@ -95,71 +109,67 @@ async fn traffic_crosses_a_peering_throughout_a_restart_of_both_servers() {
     assert!(calls > 0);
 
     // The proxies are following the servers again.
-    let mut open = TcpStream::connect(local).await.unwrap();
-    assert!(echoes(&mut open).await);
-    east.intend("db", r#"Name = "web"  Peer = "west"  Action = "deny""#)
+    let mut connection = TcpStream::connect(upstream_address).await.unwrap();
+    assert!(echoes(&mut connection).await);
+    east.write_intention("db", r#"Name = "web"  Peer = "west"  Action = "deny""#)
         .await;
-    closes_promptly(&mut open).await;
+    closes_promptly(&mut connection).await;
     gateway.terminate();
-    assert!(gateway.exit().await.success());
+    assert!(gateway.wait_for_exit().await.success());
     ports_become(&*east.remote().await, "mesh-gateway", &[]).await;
 }
 
 #[tokio::test]
 async fn a_sidecar_follows_its_registration_and_leaves_open_connections_alone() {
     let server = Server::start("east").await;
-    let (first, _) = web_and_db(&server).await;
-    let (_db, mut web) = (
-        sidecar(&server, "db", "").await,
-        sidecar(&server, "web", "").await,
-    );
+    let (first, _) = register_web_and_db(&server).await;
+    let _db = start_sidecar(&server, "db", "").await;
+    let mut web = start_sidecar(&server, "web", "").await;
     eventually(async || echoes_at(first).await).await;
-    let mut open = TcpStream::connect(first).await.unwrap();
-    assert!(echoes(&mut open).await);
+    let mut connection = TcpStream::connect(first).await.unwrap();
+    assert!(echoes(&mut connection).await);
 
-    let (second, (held, taken)) = (free_address(), taken_address());
+    let second = free_address();
+    let (blocking_listener, taken) = taken_address();
     server
         .register(
             "web",
             0,
             free_address(),
-            &[upstream("db", second), upstream("db", taken)].join(","),
+            &[upstream_hcl("db", second), upstream_hcl("db", taken)].join(","),
         )
         .await;
     eventually(async || echoes_at(second).await).await;
-    assert!(TcpStream::connect(first).await.is_err() && echoes(&mut open).await);
+    assert!(TcpStream::connect(first).await.is_err() && echoes(&mut connection).await);
 
-    web.logs("a port is not open").await;
-    drop(held);
+    web.wait_for_log("a port is not open").await;
+    drop(blocking_listener);
     eventually(async || echoes_at(taken).await).await;
 
     server
         .register("db", plain_echo().await, free_address(), "")
         .await;
-    server.run("services deregister web").await.ok();
-    web.logs("going on with the earlier registration").await;
+    server.run("services deregister web").await.success_stdout();
+    web.wait_for_log("going on with the earlier registration")
+        .await;
     eventually(async || echoes_at(second).await).await;
 }
 
 #[tokio::test]
-async fn a_stopping_sidecar_turns_unready_finishes_a_request_and_cuts_an_endless_stream_at_the_deadline()
- {
-    let (server, admin) = (Server::start("east").await, free_address());
-    let (local, mesh) = web_and_db(&server).await;
-    let (mut db, _web) = (
-        sidecar(
-            &server,
-            "db",
-            &format!("--admin-addr {admin} --drain-timeout 5s"),
-        )
-        .await,
-        sidecar(&server, "web", "").await,
-    );
-    eventually(async || echoes_at(local).await).await;
-    let (mut short, mut endless) = (
-        TcpStream::connect(local).await.unwrap(),
-        TcpStream::connect(local).await.unwrap(),
-    );
+async fn a_draining_sidecar_turns_unready_finishes_requests_and_cuts_streams_at_the_deadline() {
+    let server = Server::start("east").await;
+    let admin = free_address();
+    let (upstream_address, db_sidecar_address) = register_web_and_db(&server).await;
+    let mut db = start_sidecar(
+        &server,
+        "db",
+        &format!("--admin-addr {admin} --drain-timeout 5s"),
+    )
+    .await;
+    let _web = start_sidecar(&server, "web", "").await;
+    eventually(async || echoes_at(upstream_address).await).await;
+    let mut short = TcpStream::connect(upstream_address).await.unwrap();
+    let mut endless = TcpStream::connect(upstream_address).await.unwrap();
     assert!(
         echoes(&mut short).await
             && echoes(&mut endless).await
@@ -168,7 +178,7 @@ async fn a_stopping_sidecar_turns_unready_finishes_a_request_and_cuts_an_endless
 
     let signalled = std::time::Instant::now();
     db.terminate();
-    eventually(async || TcpStream::connect(mesh).await.is_err()).await;
+    eventually(async || TcpStream::connect(db_sidecar_address).await.is_err()).await;
     assert!(http_get(admin, "/ready").await.contains(" 503 "));
     let mut reply = String::new();
     short.write_all(b"the last request").await.unwrap();
@@ -181,17 +191,17 @@ async fn a_stopping_sidecar_turns_unready_finishes_a_request_and_cuts_an_endless
         signalled.elapsed().as_secs() >= 5,
         "cut before the deadline"
     );
-    assert!(db.exit().await.success());
+    assert!(db.wait_for_exit().await.success());
 }
 
 #[tokio::test]
 async fn a_sidecar_waits_for_its_server_and_refuses_what_is_not_registered() {
     let mut server = Server::start("east").await;
-    web_and_db(&server).await;
+    register_web_and_db(&server).await;
     server
-        .feed("services register -", r#"service { name = "plain" }"#)
+        .run_with_stdin("services register -", r#"service { name = "plain" }"#)
         .await
-        .ok();
+        .success_stdout();
     server
         .run("sidecar --sidecar-for absent")
         .await
@@ -203,9 +213,9 @@ async fn a_sidecar_waits_for_its_server_and_refuses_what_is_not_registered() {
 
     server.process.kill();
     let mut db = Process::spawn(server.command("sidecar --sidecar-for db"));
-    db.logs("waiting for the server").await;
+    db.wait_for_log("waiting for the server").await;
     server.restart().await;
-    db.logs("is ready").await;
+    db.wait_for_log("is ready").await;
     until(
         server
             .remote()
@@ -213,7 +223,7 @@ async fn a_sidecar_waits_for_its_server_and_refuses_what_is_not_registered() {
             .catalog()
             .instances(Query::new("db").mesh().healthy())
             .await,
-        |all| all.len() == 1,
+        |instances| instances.len() == 1,
     )
     .await;
 }
@@ -221,7 +231,7 @@ async fn a_sidecar_waits_for_its_server_and_refuses_what_is_not_registered() {
 #[tokio::test]
 async fn the_example_sidecar_works_at_both_ends() {
     let server = Server::start("east").await;
-    let (local, _) = web_and_db(&server).await;
+    let (upstream_address, _) = register_web_and_db(&server).await;
     let _sidecars = ["db", "web"].map(|service| {
         let mut command = std::process::Command::new(
             std::path::Path::new(PROGRAM).with_file_name("examples/sidecar"),
@@ -232,21 +242,22 @@ async fn the_example_sidecar_works_at_both_ends() {
             .arg(service);
         Process::spawn(command)
     });
-    eventually(async || echoes_at(local).await).await;
+    eventually(async || echoes_at(upstream_address).await).await;
     server
-        .intend("db", r#"Name = "web"  Action = "deny""#)
+        .write_intention("db", r#"Name = "web"  Action = "deny""#)
         .await;
-    eventually(async || !echoes_at(local).await).await;
+    eventually(async || !echoes_at(upstream_address).await).await;
 }
 
 #[tokio::test]
-async fn a_sidecar_whose_cluster_has_been_made_anew_says_so_and_turns_unready() {
-    let (mut server, admin) = (Server::start("east").await, free_address());
-    web_and_db(&server).await;
-    let mut db = sidecar(&server, "db", &format!("--admin-addr {admin}")).await;
+async fn a_sidecar_whose_cluster_was_recreated_logs_that_and_turns_unready() {
+    let mut server = Server::start("east").await;
+    let admin = free_address();
+    register_web_and_db(&server).await;
+    let mut db = start_sidecar(&server, "db", &format!("--admin-addr {admin}")).await;
     server.process.kill();
-    std::fs::remove_dir_all(server.scratch().join("data")).unwrap();
+    std::fs::remove_dir_all(server.temp_dir().join("data")).unwrap();
     server.restart().await;
-    db.logs("restart this workload").await;
+    db.wait_for_log("restart this workload").await;
     eventually(async || http_get(admin, "/ready").await.contains(" 503 ")).await;
 }

@@ -18,13 +18,13 @@ use serde_json::json;
 
 use crate::harness::*;
 
-const DENIED: &str = "RBAC: access denied";
+const DENIED_BODY: &str = "RBAC: access denied";
 
 fn api() -> Target {
     Target::peer("east", "api")
 }
 
-async fn exporting_http(east: Cluster) -> (Cluster, Cluster) {
+async fn export_http_api_to_west(east: Cluster) -> (Cluster, Cluster) {
     let west = cluster("west").await;
     peer(&east, &west).await;
     configure(&east, [speaking("http")]).await;
@@ -36,36 +36,44 @@ async fn exporting_http(east: Cluster) -> (Cluster, Cluster) {
 }
 
 #[tokio::test]
-async fn a_denied_path_stays_denied_in_process_and_at_a_sidecar_directly_and_through_the_gateway() {
+async fn a_denied_path_is_denied_in_every_spelling_and_on_every_route() {
     for behind_a_sidecar in [false, true] {
-        let (east, west) = exporting_http(cluster("east").await).await;
-        let permissions = json!([{"Action": "deny", "HTTP": {"PathPrefix": "/admin"}}, {"Action": "allow", "HTTP": {"PathPrefix": "/"}}]);
-        let sources = json!([{"Name": "web", "Permissions": permissions}, {"Name": "web", "Peer": "west", "Permissions": permissions}]);
+        let (east, west) = export_http_api_to_west(cluster("east").await).await;
+        let permissions = json!([
+            {"Action": "deny", "HTTP": {"PathPrefix": "/admin"}},
+            {"Action": "allow", "HTTP": {"PathPrefix": "/"}},
+        ]);
+        let sources = json!([
+            {"Name": "web", "Permissions": permissions},
+            {"Name": "web", "Peer": "west", "Permissions": permissions},
+        ]);
         configure(
             &east,
-            [about(
+            [entry_json(
                 "service-intentions",
                 "api",
                 json!({"Sources": sources}),
             )],
         )
         .await;
-        let _sidecar = match behind_a_sidecar {
-            true => Some(Proxied::inbound(&east, "api", application(saying("in")).await).await),
-            false => Some(labelled(&east, "api", "in").await).and(None),
+        let _sidecar = if behind_a_sidecar {
+            Some(Proxied::inbound(&east, "api", application(responding_with("in")).await).await)
+        } else {
+            serve_label(&east, "api", "in").await;
+            None
         };
         for (cluster, target) in [(&east, "api".into()), (&west, api())] {
             let web = workload(cluster, "web").await;
             for path in ["/admin", "//admin", "/x/../admin", "/%61dmin", "/books"] {
-                let wanted = if path == "/books" {
+                let expected = if path == "/books" {
                     (200, "in".into())
                 } else {
-                    (403, DENIED.into())
+                    (403, DENIED_BODY.into())
                 };
-                assert_eq!(get(&web, &target, path).await, wanted, "{path}");
+                assert_eq!(get(&web, &target, path).await, expected, "{path}");
                 assert_eq!(
                     raw_get(web.connect(&target).await.unwrap(), path, "").await,
-                    wanted,
+                    expected,
                     "{path}"
                 );
             }
@@ -74,9 +82,9 @@ async fn a_denied_path_stays_denied_in_process_and_at_a_sidecar_directly_and_thr
 }
 
 #[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
+struct LogBuffer(Arc<Mutex<Vec<u8>>>);
 
-impl std::io::Write for Log {
+impl std::io::Write for LogBuffer {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         self.0.lock().unwrap().write(bytes)
     }
@@ -88,16 +96,14 @@ impl std::io::Write for Log {
 
 #[tokio::test]
 async fn policy_handlers_and_logs_see_the_real_caller_and_not_the_gateway() {
-    let log = Log::default();
+    let log = LogBuffer::default();
     let sink = log.clone();
     // For the whole process, since one for a thread can miss what another thread has logged first.
     tracing_subscriber::fmt()
         .with_writer(move || sink.clone())
         .init();
-    let ((east, west), north) = (
-        exporting_http(cluster("east").await).await,
-        cluster("north").await,
-    );
+    let (east, west) = export_http_api_to_west(cluster("east").await).await;
+    let north = cluster("north").await;
     peer(&east, &north).await;
     east.exports()
         .add("api", Consumer::peer("north"))
@@ -123,7 +129,7 @@ async fn policy_handlers_and_logs_see_the_real_caller_and_not_the_gateway() {
         eventually(async || {
             assert_eq!(
                 get(&workload(cluster, service).await, api(), "/").await,
-                (403, DENIED.into())
+                (403, DENIED_BODY.into())
             );
             String::from_utf8_lossy(&log.0.lock().unwrap())
                 .contains(&format!("{logged} is denied by the default policy"))
@@ -133,23 +139,22 @@ async fn policy_handlers_and_logs_see_the_real_caller_and_not_the_gateway() {
 }
 
 #[tokio::test]
-async fn a_forged_header_gains_nothing() {
+async fn a_forged_client_cert_header_grants_no_access() {
     let ca = TestCa::root();
-    let ((east, west), north) = (
-        exporting_http(ca.cluster("east").await).await,
-        cluster("north").await,
-    );
+    let (east, west) = export_http_api_to_west(ca.cluster("east").await).await;
+    let north = cluster("north").await;
     peer(&east, &north).await;
     let address = http_service(&east, "api", mirror()).await;
     east.intentions()
         .allow(Source::peer("west", "web"), "api")
         .await
         .unwrap();
-    let (web, gateway) = (
-        workload(&west, "web").await,
-        "spiffe://east.test/gateway/mesh/dc/east",
+    let web = workload(&west, "web").await;
+    let gateway_id = "spiffe://east.test/gateway/mesh/dc/east";
+    let header_naming_web = format!(
+        "x-forwarded-client-cert: By={gateway_id};URI={}\r\n",
+        web.id()
     );
-    let naming_web = format!("x-forwarded-client-cert: By={gateway};URI={}\r\n", web.id());
 
     for (cluster, target) in [(&east, "api".into()), (&west, api())] {
         let jobs = workload(cluster, "jobs")
@@ -157,18 +162,16 @@ async fn a_forged_header_gains_nothing() {
             .connect(target)
             .await
             .unwrap();
-        assert_eq!(raw_get(jobs, "/", &naming_web).await.0, 403);
+        assert_eq!(raw_get_status(jobs, "/", &header_naming_web).await, 403);
     }
-    let claiming_admin = naming_web.replace("svc/web", "svc/admin");
+    let header_naming_admin = header_naming_web.replace("svc/web", "svc/admin");
     assert_eq!(
-        raw_get(web.connect(api()).await.unwrap(), "/", &claiming_admin)
-            .await
-            .1,
+        raw_get_body(web.connect(api()).await.unwrap(), "/", &header_naming_admin).await,
         "web@west HTTP/2.0 /"
     );
 
     // Even the gateway is believed only about one caller, of a peer that gets this service.
-    let ask = async |id: &str, headers: &str| {
+    let get_as = async |id: &str, headers: &str| {
         let config = gullible(Some(ca.sign(&naming(&[id]))), rustls::ALL_VERSIONS);
         raw_get(
             tls_connect(address, "api", config).await.unwrap(),
@@ -177,58 +180,56 @@ async fn a_forged_header_gains_nothing() {
         )
         .await
     };
-    assert_eq!(ask(gateway, &naming_web).await.1, "web@west HTTP/1.1 /");
+    let (_, body) = get_as(gateway_id, &header_naming_web).await;
+    assert_eq!(body, "web@west HTTP/1.1 /");
     east.intentions().allow("web", "api").await.unwrap();
     east.intentions()
         .allow(Source::peer("north", "web"), "api")
         .await
         .unwrap();
-    let (web, jobs) = (
-        web.id().to_string(),
-        workload(&west, "jobs").await.id().to_string(),
-    );
-    let (local, unexported) = (
-        id_in("east", "web"),
-        workload(&north, "web").await.id().to_string(),
-    );
+    let web_id = web.id().to_string();
+    let jobs_id = workload(&west, "jobs").await.id().to_string();
+    let local_id = id_in("east", "web");
+    let unexported_id = workload(&north, "web").await.id().to_string();
     for forged in [
-        format!("By={gateway};URI={jobs};DNS=x;URI={web}"),
-        format!("By={gateway};Subject=\"a;URI={web};\";URI={jobs}"),
-        format!("By={gateway};URI={web},By=x;URI={jobs}"),
-        format!("By={gateway};URI={web}\r\nx-forwarded-client-cert: URI={jobs}"),
-        format!("By={gateway};URI={local}"),
-        format!("By={gateway};URI={unexported}"),
-        format!("By={gateway};URI={gateway}"),
-        format!("By={gateway}"),
+        format!("By={gateway_id};URI={jobs_id};DNS=x;URI={web_id}"),
+        format!("By={gateway_id};Subject=\"a;URI={web_id};\";URI={jobs_id}"),
+        format!("By={gateway_id};URI={web_id},By=x;URI={jobs_id}"),
+        format!("By={gateway_id};URI={web_id}\r\nx-forwarded-client-cert: URI={jobs_id}"),
+        format!("By={gateway_id};URI={local_id}"),
+        format!("By={gateway_id};URI={unexported_id}"),
+        format!("By={gateway_id};URI={gateway_id}"),
+        format!("By={gateway_id}"),
     ] {
-        assert_eq!(
-            ask(gateway, &format!("x-forwarded-client-cert: {forged}\r\n"))
-                .await
-                .0,
-            403,
-            "{forged}"
-        );
+        let header = format!("x-forwarded-client-cert: {forged}\r\n");
+        let (status, _) = get_as(gateway_id, &header).await;
+        assert_eq!(status, 403, "{forged}");
     }
-    assert_eq!(ask(gateway, "").await.0, 403);
+    let (status, _) = get_as(gateway_id, "").await;
+    assert_eq!(status, 403);
 
     // No other partition's gateway is, and none gets a connection for bytes.
     east.exports()
         .add("*", Consumer::partition("retail"))
         .await
         .unwrap();
-    let theirs = Some(ca.sign(&naming(&[
+    let retail_gateway_cert = Some(ca.sign(&naming(&[
         "spiffe://east.test/ap/retail/gateway/mesh/dc/east",
     ])));
-    let mut stream = tls_connect(address, "api", gullible(theirs, rustls::ALL_VERSIONS))
-        .await
-        .unwrap();
+    let mut stream = tls_connect(
+        address,
+        "api",
+        gullible(retail_gateway_cert, rustls::ALL_VERSIONS),
+    )
+    .await
+    .unwrap();
     closes_promptly(&mut stream).await;
     east.intentions().allow("*", "db").await.unwrap();
     assert!(
         !is_served(
             echo_service(&east, "db").await,
             "db",
-            Some(ca.sign(&naming(&[gateway])))
+            Some(ca.sign(&naming(&[gateway_id])))
         )
         .await
     );
@@ -236,17 +237,15 @@ async fn a_forged_header_gains_nothing() {
 
 #[tokio::test]
 async fn one_peer_cannot_use_the_name_that_is_exported_to_another() {
-    let (theirs, east) = (
-        TestCa::root(),
-        exporting_http(TestCa::root().cluster("east").await).await,
-    );
-    let (east, _west, north) = (east.0, east.1, theirs.cluster("north").await);
+    let north_ca = TestCa::root();
+    let (east, _west) = export_http_api_to_west(TestCa::root().cluster("east").await).await;
+    let north = north_ca.cluster("north").await;
     peer(&east, &north).await;
     http_service(&east, "api", mirror()).await;
     share(&east, "api", "north").await;
     let dial = async |consumer: &str| {
         let config = gullible(
-            Some(theirs.sign(&naming(&[&id_in("north", "web")]))),
+            Some(north_ca.sign(&naming(&[&id_in("north", "web")]))),
             rustls::ALL_VERSIONS,
         );
         let name = format!("api.default.default.{consumer}.external.east.test");
@@ -254,64 +253,72 @@ async fn one_peer_cannot_use_the_name_that_is_exported_to_another() {
             .await
             .unwrap()
     };
-    assert_eq!(raw_get(dial("north").await, "/", "").await.0, 200);
+    assert_eq!(raw_get_status(dial("north").await, "/", "").await, 200);
     closes_promptly(&mut dial("west").await).await;
 }
 
-struct Conversation(tokio::sync::mpsc::Sender<Frame<Bytes>>, Body);
+struct StreamingRequest {
+    request_body: tokio::sync::mpsc::Sender<Frame<Bytes>>,
+    response_body: Body,
+}
 
-impl Conversation {
+impl StreamingRequest {
     async fn open(caller: &Workload) -> Self {
-        let (sender, body) = piped();
+        let (sender, body) = channel_body();
         let response = soon(
             caller
                 .http_client()
                 .request(api(), Request::post("/").body(body).unwrap()),
         )
         .await;
-        Self(sender, response.unwrap().into_body())
+        Self {
+            request_body: sender,
+            response_body: response.unwrap().into_body(),
+        }
     }
 
-    async fn goes_on(&mut self) -> bool {
-        _ = self.0.send(Frame::data(Bytes::from("ping"))).await;
-        soon(self.1.frame())
+    async fn still_echoes(&mut self) -> bool {
+        _ = self
+            .request_body
+            .send(Frame::data(Bytes::from("ping")))
+            .await;
+        soon(self.response_body.frame())
             .await
             .is_some_and(|frame| frame.is_ok())
     }
 }
 
 #[tokio::test]
-async fn a_deny_ends_one_callers_requests_on_the_gateways_connection_and_an_unexport_ends_the_rest()
-{
-    let (east, west) = exporting_http(cluster("east").await).await;
-    http_service(&east, "api", echoing()).await;
+async fn a_deny_ends_only_that_callers_requests_and_an_unexport_ends_the_rest() {
+    let (east, west) = export_http_api_to_west(cluster("east").await).await;
+    http_service(&east, "api", echo_body()).await;
     share(&east, "api", "west").await;
-    let mut web = Conversation::open(&workload(&west, "web").await).await;
-    let mut jobs = Conversation::open(&workload(&west, "jobs").await).await;
-    assert!(web.goes_on().await && jobs.goes_on().await);
+    let mut web = StreamingRequest::open(&workload(&west, "web").await).await;
+    let mut jobs = StreamingRequest::open(&workload(&west, "jobs").await).await;
+    assert!(web.still_echoes().await && jobs.still_echoes().await);
 
     east.intentions()
         .deny(Source::peer("west", "web"), "api")
         .await
         .unwrap();
     assert!(
-        soon(web.1.frame()).await.unwrap().is_err(),
-        "it ends although nothing more is sent"
+        soon(web.response_body.frame()).await.unwrap().is_err(),
+        "the denied request must end even though it is idle"
     );
-    assert!(jobs.goes_on().await);
+    assert!(jobs.still_echoes().await);
 
     east.exports()
         .remove("api", Consumer::peer("west"))
         .await
         .unwrap();
-    assert!(!jobs.goes_on().await);
+    assert!(!jobs.still_echoes().await);
 }
 
 #[tokio::test]
-async fn the_gateway_runs_the_exported_chain_and_its_targets_decide_for_themselves() {
-    let (east, west) = exporting_http(cluster("east").await).await;
+async fn the_gateway_runs_the_exported_chain_and_each_target_checks_its_own_intentions() {
+    let (east, west) = export_http_api_to_west(cluster("east").await).await;
     for name in ["blue", "green", "admin"] {
-        labelled(&east, name, name).await;
+        serve_label(&east, name, name).await;
     }
     let routes =
         json!([{"Match": {"HTTP": {"PathPrefix": "/admin"}}, "Destination": {"Service": "admin"}}]);
@@ -325,10 +332,10 @@ async fn the_gateway_runs_the_exported_chain_and_its_targets_decide_for_themselv
     }
     let web = workload(&west, "web").await;
     assert_eq!(
-        tally(&web, api(), 8).await,
+        count_responses(&web, api(), 8).await,
         counts([("blue", 6), ("green", 2)])
     );
-    assert_eq!(get(&web, api(), "/admin").await.0, 403);
+    assert_eq!(get_status(&web, api(), "/admin").await, 403);
     assert_eq!(*status(&west, "east").await.imported_services, ["api"]);
 }
 
@@ -359,7 +366,8 @@ async fn an_exported_tcp_name_can_redirect_to_another_service() {
 
 #[tokio::test]
 async fn a_wildcard_does_not_export_a_name_that_redirects_to_a_peer() {
-    let ((east, west), north) = (peered().await, cluster("north").await);
+    let (east, west) = peered().await;
+    let north = cluster("north").await;
     peer(&east, &north).await;
     echo_service(&east, "own").await;
     let redirects = [
@@ -372,75 +380,76 @@ async fn a_wildcard_does_not_export_a_name_that_redirects_to_a_peer() {
     )
     .await;
     share(&east, "*", "west").await;
-    status_when(&west, "east", |it| {
-        *it.imported_services == ["alias", "own"]
+    status_when(&west, "east", |peering| {
+        *peering.imported_services == ["alias", "own"]
     })
     .await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "alias")).await);
 }
 
 #[derive(Clone, Default)]
-struct Zone(Arc<Mutex<HashMap<&'static str, IpAddr>>>);
+struct FakeDns(Arc<Mutex<HashMap<&'static str, IpAddr>>>);
 
-impl Dns for Zone {
+impl Dns for FakeDns {
     fn look_up(&self, host: String) -> BoxFuture<'_, meshpact::Result<Vec<IpAddr>>> {
         Box::pin(async move {
-            Ok(Vec::from_iter(
-                self.0.lock().unwrap().get(host.as_str()).copied(),
-            ))
+            let address = self.0.lock().unwrap().get(host.as_str()).copied();
+            Ok(address.into_iter().collect())
         })
     }
 }
 
 #[tokio::test]
-async fn gateways_known_by_name_are_both_used_after_a_restart_and_followed_when_one_moves() {
-    let (zone, store) = (Zone::default(), meshpact::parts::MemoryStore::new());
+async fn gateways_with_dns_names_are_all_used_after_a_restart_and_followed_when_they_move() {
+    let dns = FakeDns::default();
+    let store = meshpact::parts::MemoryStore::new();
     let east = Cluster::builder("east").start().await.unwrap();
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
     let port = free_port();
-    let start = async |name, ip: [u8; 4]| {
-        zone.0.lock().unwrap().insert(name, ip.into());
+    let start_gateway = async |name, ip: [u8; 4]| {
+        dns.0.lock().unwrap().insert(name, ip.into());
         Gateway::builder(&east)
             .wan_address(format!("{name}:{port}"))
             .bind((IpAddr::from(ip), port))
             .await
             .unwrap()
     };
-    let (first, second) = (
-        start("one.east.test", [127, 0, 0, 1]).await,
-        start("two.east.test", [127, 0, 0, 2]).await,
-    );
-    let west = async || {
+    let first = start_gateway("one.east.test", [127, 0, 0, 1]).await;
+    let second = start_gateway("two.east.test", [127, 0, 0, 2]).await;
+    let start_west = async || {
         Cluster::builder("west")
             .store(store.clone())
-            .dns(zone.clone())
+            .dns(dns.clone())
             .start()
             .await
             .unwrap()
     };
-    let (before, db) = (west().await, Target::peer("east", "db"));
-    peer(&east, &before).await;
-    until(workload(&before, "web").await.resolve(&db).await, |all| {
-        all.len() == 2
-    })
+    let west_before_restart = start_west().await;
+    let db = Target::peer("east", "db");
+    peer(&east, &west_before_restart).await;
+    until(
+        workload(&west_before_restart, "web")
+            .await
+            .resolve(&db)
+            .await,
+        |endpoints| endpoints.len() == 2,
+    )
     .await;
-    before.shutdown(Default::default()).await;
+    west_before_restart.shutdown(Default::default()).await;
 
-    let web = workload(&*west().await, "web").await;
-    let (mut one, mut other) = (
-        web.connect(&db).await.unwrap(),
-        web.connect(&db).await.unwrap(),
-    );
+    let web = workload(&*start_west().await, "web").await;
+    let mut one = web.connect(&db).await.unwrap();
+    let mut other = web.connect(&db).await.unwrap();
     let endpoints = web.resolve(&db).await.unwrap().get();
     assert!(echoes(&mut one).await && echoes(&mut other).await);
     second.shutdown(Default::default()).await;
     assert!(
         echoes(&mut one).await != echoes(&mut other).await,
-        "each went through another gateway"
+        "the two connections must use different gateways"
     );
 
-    let _moved = start("two.east.test", [127, 0, 0, 3]).await;
+    let _moved = start_gateway("two.east.test", [127, 0, 0, 3]).await;
     assert_eq!(
         endpoints[1].socket_addrs().await.unwrap(),
         [([127, 0, 0, 3], port).into()]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use axum::{Router, extract::Request as Incoming, routing::any};
+use axum::{Router, extract::Request as ServerRequest, routing::any};
 use http::{Request, StatusCode};
 use http_body::Frame;
 use http_body_util::BodyExt;
@@ -16,19 +16,19 @@ use tokio::{
 
 use crate::harness::*;
 
-const MARK: &str = "x-meshpact-unreached";
+const UNREACHED_HEADER: &str = "x-meshpact-unreached";
 
 /// A cluster whose `api` has the resolver `fields`, and fails over to a service that answers "spare".
-async fn with_a_spare(mut fields: Value) -> Cluster {
-    let east = open("east").await;
-    labelled(&east, "spare", "spare").await;
-    fields["Failover"] = json!({"*": {"Service": "spare"}});
-    configure(&east, [resolver("api", fields)]).await;
+async fn cluster_with_failover(mut resolver_fields: Value) -> Cluster {
+    let east = permissive_http_cluster("east").await;
+    serve_label(&east, "spare", "spare").await;
+    resolver_fields["Failover"] = json!({"*": {"Service": "spare"}});
+    configure(&east, [resolver("api", resolver_fields)]).await;
     east
 }
 
 /// An instance of `api` that says nothing unless the test makes it.
-async fn silent(cluster: &Cluster) -> TcpListener {
+async fn silent_instance(cluster: &Cluster) -> TcpListener {
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let instance = Instance::new("api", socket.local_addr().unwrap()).unwrap();
     cluster.catalog().register(instance.native()).await.unwrap();
@@ -44,53 +44,53 @@ async fn abandon<T>(call: impl Future<Output = T>, socket: &TcpListener) -> TcpS
 }
 
 /// The sidecar of an `api` whose application is not running.
-async fn orphaned(cluster: &Cluster) -> Proxied {
+async fn sidecar_without_app(cluster: &Cluster) -> Proxied {
     Proxied::inbound(cluster, "api", ([127, 0, 0, 1], free_port()).into()).await
 }
 
 #[tokio::test]
 async fn a_silent_endpoint_is_ejected_although_no_call_waits_for_its_handshake() {
     let clock = Clock::stop();
-    for impatience in ["RequestTimeout", "request", "connection"] {
-        let east = with_a_spare(json!({"RequestTimeout": "200ms"})).await;
-        let (socket, web) = (silent(&east).await, workload(&east, "web").await);
+    for cancellation in ["RequestTimeout", "request", "connection"] {
+        let east = cluster_with_failover(json!({"RequestTimeout": "200ms"})).await;
+        let socket = silent_instance(&east).await;
+        let web = workload(&east, "web").await;
         let client = web.http_client();
-        let _held = match impatience {
+        let _accepted = match cancellation {
             "request" => abandon(client.get("api", "/"), &socket).await,
             "connection" => abandon(web.connect("api"), &socket).await,
             _ => {
-                let (outcome, held) = tokio::join!(soon(client.get("api", "/")), async {
-                    let (held, _) = socket.accept().await.unwrap();
+                let (outcome, accepted) = tokio::join!(soon(client.get("api", "/")), async {
+                    let (accepted, _) = socket.accept().await.unwrap();
                     clock.advance(Duration::from_millis(210)).await;
-                    held
+                    accepted
                 });
                 refused(outcome, ErrorKind::TimedOut, "within 200ms");
-                held
+                accepted
             }
         };
         // While the handshake is overdue, and then once it has failed.
         for seconds in [2, 9] {
             clock.advance(Duration::from_secs(seconds)).await;
             assert_eq!(
-                tally(&web, "api", 3).await,
+                count_responses(&web, "api", 3).await,
                 counts([("spare", 3)]),
-                "{impatience}"
+                "{cancellation}"
             );
         }
     }
 }
 
 #[tokio::test]
-async fn an_impatient_caller_ejects_nothing() {
-    let (_clock, east) = (Clock::stop(), with_a_spare(json!({})).await);
-    let (socket, web, api) = (
-        silent(&east).await,
-        workload(&east, "web").await,
-        workload(&east, "api").await,
-    );
+async fn a_caller_that_cancels_its_requests_ejects_nothing() {
+    let _clock = Clock::stop();
+    let east = cluster_with_failover(json!({})).await;
+    let socket = silent_instance(&east).await;
+    let web = workload(&east, "web").await;
+    let api = workload(&east, "api").await;
     let serve = move |stream| {
         let api = api.clone();
-        tokio::spawn(async move { api.serve_http(stream, saying("home")).await });
+        tokio::spawn(async move { api.serve_http(stream, responding_with("home")).await });
     };
     for _ in 0..10 {
         serve(abandon(web.http_client().get("api", "/"), &socket).await);
@@ -100,12 +100,13 @@ async fn an_impatient_caller_ejects_nothing() {
             serve(stream);
         }
     });
-    assert_eq!(tally(&web, "api", 3).await, counts([("home", 3)]));
+    assert_eq!(count_responses(&web, "api", 3).await, counts([("home", 3)]));
 }
 
 #[tokio::test]
 async fn a_caller_that_stalls_its_upload_ejects_nothing() {
-    let (clock, east) = (Clock::stop(), with_a_spare(json!({})).await);
+    let clock = Clock::stop();
+    let east = cluster_with_failover(json!({})).await;
     configure(
         &east,
         [router(
@@ -115,24 +116,24 @@ async fn a_caller_that_stalls_its_upload_ejects_nothing() {
     )
     .await;
     let (arrived, mut arrivals) = mpsc::unbounded_channel();
-    let waits = async move |request: Incoming| {
+    let reads_body = async move |request: ServerRequest| {
         arrived.send(()).unwrap();
         _ = request.into_body().collect().await;
     };
-    let gives_up = async || StatusCode::INTERNAL_SERVER_ERROR;
+    let fails_early = async || StatusCode::INTERNAL_SERVER_ERROR;
     http_service(
         &east,
         "api",
-        saying("home")
-            .route("/waits", any(waits))
-            .route("/gives-up", any(gives_up)),
+        responding_with("home")
+            .route("/waits", any(reads_body))
+            .route("/gives-up", any(fails_early)),
     )
     .await;
     let web = workload(&east, "web").await;
     let client = web.http_client();
     for path in ["/waits", "/gives-up"] {
         for _ in 0..5 {
-            let (_sender, body) = piped();
+            let (_sender, body) = channel_body();
             let call = soon(client.request("api", Request::post(path).body(body).unwrap()));
             if path == "/gives-up" {
                 assert_eq!(call.await.unwrap().status(), 500);
@@ -142,32 +143,31 @@ async fn a_caller_that_stalls_its_upload_ejects_nothing() {
                 soon(arrivals.recv()).await;
                 clock.advance(Duration::from_secs(2)).await;
             };
-            refused(
-                tokio::join!(call, waiting).0,
-                ErrorKind::TimedOut,
-                "idle for 1s",
-            );
+            let (outcome, ()) = tokio::join!(call, waiting);
+            refused(outcome, ErrorKind::TimedOut, "idle for 1s");
         }
-        assert_eq!(get(&web, "api", "/").await.1, "home", "{path}");
+        assert_eq!(get_body(&web, "api", "/").await, "home", "{path}");
     }
 }
 
 #[tokio::test]
-async fn a_connection_that_has_died_silently_is_given_up() {
-    let east = open("east").await;
+async fn a_connection_that_has_died_silently_is_detected_within_a_minute() {
+    let east = permissive_http_cluster("east").await;
     configure(&east, [speaking("grpc")]).await;
-    let hidden = labelled(&east, "api", "ok").await;
-    east.catalog().deregister(&hidden.key).await.unwrap();
-    let link = Link::to(hidden.address).await;
+    let backend = serve_label(&east, "api", "ok").await;
+    east.catalog().deregister(&backend.key).await.unwrap();
+    let link = Link::to(backend.address).await;
     east.catalog()
         .register(Instance::new("api", link.address()).unwrap().native())
         .await
         .unwrap();
-    let (web, clock) = (workload(&east, "web").await, Clock::stop());
-    assert_eq!(get(&web, "api", "/").await.1, "ok");
+    let web = workload(&east, "web").await;
+    let clock = Clock::stop();
+    assert_eq!(get_body(&web, "api", "/").await, "ok");
 
     link.stall();
-    let (client, start) = (web.http_client(), Instant::now());
+    let client = web.http_client();
+    let start = Instant::now();
     let call = client.request("api", Request::post("/").body(Body::empty()).unwrap());
     refused(
         clock.run(Duration::from_secs(1), call).await,
@@ -178,15 +178,16 @@ async fn a_connection_that_has_died_silently_is_given_up() {
 }
 
 #[tokio::test]
-async fn a_dead_application_behind_a_sidecar_costs_no_request() {
+async fn requests_fail_over_when_the_application_behind_a_sidecar_is_down() {
     for protocol in ["http", "grpc"] {
-        let east = open("east").await;
+        let east = permissive_http_cluster("east").await;
         let failover = resolver("api", json!({"Failover": {"*": {"Service": "spare"}}}));
         configure(&east, [speaking(protocol), failover]).await;
-        http_service(&east, "spare", echoing()).await;
-        let (_sidecar, web) = (orphaned(&east).await, workload(&east, "web").await);
+        http_service(&east, "spare", echo_body()).await;
+        let _sidecar = sidecar_without_app(&east).await;
+        let web = workload(&east, "web").await;
         for _ in 0..10 {
-            let (sender, body) = piped();
+            let (sender, body) = channel_body();
             sender.send(Frame::data("order".into())).await.unwrap();
             drop(sender);
             assert_eq!(
@@ -198,55 +199,65 @@ async fn a_dead_application_behind_a_sidecar_costs_no_request() {
 }
 
 #[tokio::test]
-async fn no_application_can_say_that_it_was_not_reached() {
-    let claiming =
-        Router::new().fallback(async || (StatusCode::SERVICE_UNAVAILABLE, [(MARK, "1")], "acted"));
-    for place in ["embedded", "behind a sidecar", "behind a relay"] {
-        let (east, behind) = (
-            with_a_spare(json!({})).await,
-            application(claiming.clone()).await,
-        );
+async fn an_application_cannot_forge_the_unreached_header() {
+    let forging_app = Router::new().fallback(async || {
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            [(UNREACHED_HEADER, "1")],
+            "acted",
+        )
+    });
+    for deployment in ["embedded", "behind a sidecar", "behind a relay"] {
+        let east = cluster_with_failover(json!({})).await;
+        let app_address = application(forging_app.clone()).await;
         configure(&east, [speaking("http2")]).await;
         let mut _sidecar = None;
-        match place {
-            "embedded" => _ = http_service(&east, "api", claiming.clone()).await,
-            "behind a sidecar" => _sidecar = Some(Proxied::inbound(&east, "api", behind).await),
+        match deployment {
+            "embedded" => _ = http_service(&east, "api", forging_app.clone()).await,
+            "behind a sidecar" => {
+                _sidecar = Some(Proxied::inbound(&east, "api", app_address).await)
+            }
             _ => {
                 let mut listener = listener(&east, "api").await;
                 tokio::spawn(async move {
                     let stream = listener.accept().await.unwrap();
                     meshpact::relay(
                         stream,
-                        TcpStream::connect(behind).await?,
+                        TcpStream::connect(app_address).await?,
                         &Default::default(),
                     )
                     .await
                 });
             }
         }
-        let answer = soon(workload(&east, "web").await.http_client().get("api", "/"))
+        let response = soon(workload(&east, "web").await.http_client().get("api", "/"))
             .await
             .unwrap();
-        assert!(!answer.headers().contains_key(MARK), "{place}");
+        assert!(
+            !response.headers().contains_key(UNREACHED_HEADER),
+            "{deployment}"
+        );
         assert_eq!(
-            answer.into_body().bytes(99).await.unwrap(),
+            response.into_body().bytes(99).await.unwrap(),
             "acted",
-            "{place}"
+            "{deployment}"
         );
     }
 }
 
 #[tokio::test]
-async fn a_gateway_does_not_pass_on_that_an_application_was_not_reached() {
-    let (east, west) = (open("east").await, open("west").await);
+async fn a_gateway_does_not_forward_the_unreached_header_to_a_peer() {
+    let east = permissive_http_cluster("east").await;
+    let west = permissive_http_cluster("west").await;
     peer(&east, &west).await;
-    let _sidecar = orphaned(&east).await;
+    let _sidecar = sidecar_without_app(&east).await;
     east.exports()
         .add("api", Consumer::peer("west"))
         .await
         .unwrap();
-    let (web, api) = (workload(&west, "web").await, Target::peer("east", "api"));
-    until(web.resolve(&api).await, |all| !all.is_empty()).await;
+    let web = workload(&west, "web").await;
+    let api = Target::peer("east", "api");
+    until(web.resolve(&api).await, |endpoints| !endpoints.is_empty()).await;
     assert_eq!(
         get(&web, &api, "/").await,
         (503, "the service cannot be reached".into())

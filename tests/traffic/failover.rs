@@ -20,16 +20,16 @@ use serde_json::json;
 use crate::harness::*;
 
 /// A peer of `home` whose `api` answers with its name, and has been seen to.
-async fn standby(home: &Cluster, name: &'static str) -> (Cluster, Running) {
-    let standby = open(name).await;
+async fn standby_peer(home: &Cluster, name: &'static str) -> (Cluster, RunningInstance) {
+    let standby = permissive_http_cluster(name).await;
     peer(&standby, home).await;
-    let running = labelled(&standby, "api", name).await;
+    let running = serve_label(&standby, "api", name).await;
     standby
         .exports()
         .add("api", Consumer::peer("home"))
         .await
         .unwrap();
-    answers(
+    wait_for_body(
         &workload(home, "probe").await,
         Target::peer(name, "api"),
         name,
@@ -39,7 +39,7 @@ async fn standby(home: &Cluster, name: &'static str) -> (Cluster, Running) {
     (standby, running)
 }
 
-async fn falls_ill(home: &Cluster, peer: &Cluster, running: &Running) {
+async fn mark_critical(home: &Cluster, peer: &Cluster, running: &RunningInstance) {
     peer.catalog()
         .set_health(&running.key, Health::Critical)
         .await
@@ -48,15 +48,18 @@ async fn falls_ill(home: &Cluster, peer: &Cluster, running: &Running) {
         .catalog()
         .instances(Target::peer(peer.datacenter().as_str(), "api"))
         .await;
-    until(imported, |all| all[0].health() == Health::Critical).await;
+    until(imported, |instances| {
+        instances[0].health() == Health::Critical
+    })
+    .await;
 }
 
 #[tokio::test]
-async fn failover_skips_a_peer_whose_instances_are_down_and_comes_home() {
-    let home = open("home").await;
-    let ((near, near_api), (far, far_api)) =
-        (standby(&home, "near").await, standby(&home, "far").await);
-    let local = labelled(&home, "api", "home").await;
+async fn failover_skips_a_peer_whose_instances_are_down_and_fails_back() {
+    let home = permissive_http_cluster("home").await;
+    let (near, near_api) = standby_peer(&home, "near").await;
+    let (far, far_api) = standby_peer(&home, "far").await;
+    let local = serve_label(&home, "api", "home").await;
     configure(
         &home,
         [resolver(
@@ -66,15 +69,15 @@ async fn failover_skips_a_peer_whose_instances_are_down_and_comes_home() {
     )
     .await;
     let web = workload(&home, "web").await;
-    assert_eq!(tally(&web, "api", 4).await, counts([("home", 4)]));
+    assert_eq!(count_responses(&web, "api", 4).await, counts([("home", 4)]));
 
     home.catalog()
         .set_health(&local.key, Health::Critical)
         .await
         .unwrap();
-    assert_eq!(tally(&web, "api", 4).await, counts([("near", 4)]));
+    assert_eq!(count_responses(&web, "api", 4).await, counts([("near", 4)]));
 
-    falls_ill(&home, &near, &near_api).await;
+    mark_critical(&home, &near, &near_api).await;
     assert_eq!(
         web.resolve(Target::peer("near", "api"))
             .await
@@ -82,17 +85,17 @@ async fn failover_skips_a_peer_whose_instances_are_down_and_comes_home() {
             .get()
             .len(),
         1,
-        "its gateway is well"
+        "the peer's gateway is still healthy"
     );
-    assert_eq!(tally(&web, "api", 4).await, counts([("far", 4)]));
+    assert_eq!(count_responses(&web, "api", 4).await, counts([("far", 4)]));
 
-    falls_ill(&home, &far, &far_api).await;
+    mark_critical(&home, &far, &far_api).await;
     let clock = Clock::stop();
-    let nowhere = clock
+    let outcome = clock
         .run(Duration::from_secs(1), web.http_client().get("api", "/"))
         .await;
     refused(
-        nowhere,
+        outcome,
         ErrorKind::Unavailable,
         "and api@near has no healthy instance; and api@far has no",
     );
@@ -101,16 +104,16 @@ async fn failover_skips_a_peer_whose_instances_are_down_and_comes_home() {
         .set_health(&local.key, Health::Passing)
         .await
         .unwrap();
-    assert_eq!(tally(&web, "api", 4).await, counts([("home", 4)]));
+    assert_eq!(count_responses(&web, "api", 4).await, counts([("home", 4)]));
 }
 
 #[tokio::test]
-async fn a_dead_instance_that_is_still_listed_costs_no_request_and_is_tried_again() {
-    let home = open("home").await;
-    let _near = standby(&home, "near").await;
-    let hidden = labelled(&home, "api", "home").await;
-    home.catalog().deregister(&hidden.key).await.unwrap();
-    let link = Link::to(hidden.address).await;
+async fn a_dead_instance_still_in_the_catalog_fails_no_request_and_is_probed_again() {
+    let home = permissive_http_cluster("home").await;
+    let _near = standby_peer(&home, "near").await;
+    let backend = serve_label(&home, "api", "home").await;
+    home.catalog().deregister(&backend.key).await.unwrap();
+    let link = Link::to(backend.address).await;
     home.catalog()
         .register(Instance::new("api", link.address()).unwrap().native())
         .await
@@ -123,79 +126,97 @@ async fn a_dead_instance_that_is_still_listed_costs_no_request_and_is_tried_agai
         )],
     )
     .await;
-    let (web, clock) = (workload(&home, "web").await, Clock::stop());
-    assert_eq!(get(&web, "api", "/").await.1, "home");
+    let web = workload(&home, "web").await;
+    let clock = Clock::stop();
+    assert_eq!(get_body(&web, "api", "/").await, "home");
 
     link.cut();
-    assert_eq!(tally(&web, "api", 20).await, counts([("near", 20)]));
+    assert_eq!(
+        count_responses(&web, "api", 20).await,
+        counts([("near", 20)])
+    );
     assert_eq!(link.accepted(), 2, "one failed connection ejects it");
     clock.advance(Duration::from_secs(1)).await;
-    assert_eq!(tally(&web, "api", 20).await, counts([("near", 20)]));
-    assert_eq!(link.accepted(), 3, "one call is the trial");
+    assert_eq!(
+        count_responses(&web, "api", 20).await,
+        counts([("near", 20)])
+    );
+    assert_eq!(
+        link.accepted(),
+        3,
+        "one request probes the ejected endpoint"
+    );
 
-    link.lead_to(hidden.address);
+    link.lead_to(backend.address);
     clock.advance(Duration::from_secs(2)).await;
-    assert_eq!(tally(&web, "api", 20).await, counts([("home", 20)]));
+    assert_eq!(
+        count_responses(&web, "api", 20).await,
+        counts([("home", 20)])
+    );
 }
 
 #[tokio::test]
 async fn an_endpoint_that_keeps_failing_requests_is_ejected_but_the_last_one_is_still_used() {
-    let (clock, east) = (Clock::stop(), open("east").await);
-    let (broken, asked) = (
-        Arc::new(AtomicBool::new(true)),
-        Arc::new(AtomicUsize::new(0)),
-    );
-    let state = (broken.clone(), asked.clone());
+    let clock = Clock::stop();
+    let east = permissive_http_cluster("east").await;
+    let broken = Arc::new(AtomicBool::new(true));
+    let requests = Arc::new(AtomicUsize::new(0));
+    let handler_broken = broken.clone();
+    let handler_requests = requests.clone();
     let flaky = Router::new().fallback(async move || {
-        state.1.fetch_add(1, SeqCst);
-        if state.0.load(SeqCst) {
+        handler_requests.fetch_add(1, SeqCst);
+        if handler_broken.load(SeqCst) {
             (StatusCode::BAD_GATEWAY, "broken")
         } else {
             (StatusCode::OK, "mended")
         }
     });
-    serve(&east, "api", flaky, |_| ()).await;
-    let (sound, web) = (
-        labelled(&east, "api", "sound").await,
-        workload(&east, "web").await,
-    );
+    serve_instance(&east, "api", flaky, |_| ()).await;
+    let healthy = serve_label(&east, "api", "sound").await;
+    let web = workload(&east, "web").await;
     assert_eq!(
-        tally(&web, "api", 40).await,
+        count_responses(&web, "api", 40).await,
         counts([("broken", 5), ("sound", 35)])
     );
 
     east.catalog()
-        .set_health(&sound.key, Health::Critical)
+        .set_health(&healthy.key, Health::Critical)
         .await
         .unwrap();
-    assert_eq!(tally(&web, "api", 3).await, counts([("broken", 3)]));
+    assert_eq!(
+        count_responses(&web, "api", 3).await,
+        counts([("broken", 3)])
+    );
 
     east.catalog()
-        .set_health(&sound.key, Health::Passing)
+        .set_health(&healthy.key, Health::Passing)
         .await
         .unwrap();
     broken.store(false, SeqCst);
     clock.advance(Duration::from_secs(1)).await;
     assert_eq!(
-        tally(&web, "api", 10).await,
+        count_responses(&web, "api", 10).await,
         counts([("mended", 5), ("sound", 5)])
     );
-    assert_eq!(asked.load(SeqCst), 13);
+    assert_eq!(requests.load(SeqCst), 13);
 }
 
 #[tokio::test]
 async fn a_subset_fails_over_to_another_subset() {
-    let east = open("east").await;
-    let blue = serve(&east, "api", saying("blue"), |it| {
-        it.service.tags.push("blue".into())
+    let east = permissive_http_cluster("east").await;
+    let blue = serve_instance(&east, "api", responding_with("blue"), |instance| {
+        instance.service.tags.push("blue".into())
     })
     .await;
-    serve(&east, "api", saying("green"), |it| {
-        it.service.tags.push("green".into())
+    serve_instance(&east, "api", responding_with("green"), |instance| {
+        instance.service.tags.push("green".into())
     })
     .await;
-    labelled(&east, "fallback", "fallback").await;
-    let subsets = json!({"blue": {"Filter": "blue in Service.Tags"}, "green": {"Filter": "green in Service.Tags"}});
+    serve_label(&east, "fallback", "fallback").await;
+    let subsets = json!({
+        "blue": {"Filter": "blue in Service.Tags"},
+        "green": {"Filter": "green in Service.Tags"},
+    });
     let failover = json!({"blue": {"ServiceSubset": "green"}, "*": {"Service": "fallback"}});
     configure(
         &east,
@@ -206,18 +227,19 @@ async fn a_subset_fails_over_to_another_subset() {
     )
     .await;
     let web = workload(&east, "web").await;
-    assert_eq!(get(&web, "api", "/").await.1, "blue");
+    assert_eq!(get_body(&web, "api", "/").await, "blue");
     blue.workload.shutdown(Duration::from_secs(5)).await;
-    assert_eq!(get(&web, "api", "/").await.1, "green");
+    assert_eq!(get_body(&web, "api", "/").await, "green");
 }
 
 #[tokio::test]
-async fn a_sameness_group_with_a_wildcard_export_puts_every_service_everywhere() {
-    let (east, west) = (open("east").await, open("west").await);
+async fn a_sameness_group_with_a_wildcard_export_fails_over_to_each_member_in_order() {
+    let east = permissive_http_cluster("east").await;
+    let west = permissive_http_cluster("west").await;
     peer(&east, &west).await;
     let retail = east.partition("retail").unwrap();
     let group = |members| {
-        about(
+        entry_json(
             "sameness-group",
             "all",
             json!({"DefaultForFailover": true, "IncludeLocal": true, "Members": members}),
@@ -240,33 +262,34 @@ async fn a_sameness_group_with_a_wildcard_export_puts_every_service_everywhere()
             .add("*", Consumer::sameness_group("all"))
             .await
             .unwrap();
-        instances.push(labelled(mesh, "api", label).await);
+        instances.push(serve_label(mesh, "api", label).await);
     }
-    labelled(&east, "only-east", "east").await;
+    serve_label(&east, "only-east", "east").await;
     let web = workload(&east, "web").await;
-    answers(&workload(&west, "web").await, "only-east", "east").await;
-    answers(&web, Target::peer("west", "api"), "west").await;
+    wait_for_body(&workload(&west, "web").await, "only-east", "east").await;
+    wait_for_body(&web, Target::peer("west", "api"), "west").await;
 
     for (instance, next) in instances.iter().zip(["retail", "west"]) {
         east.catalog()
             .set_health(&instance.key, Health::Critical)
             .await
             .unwrap();
-        assert_eq!(tally(&web, "api", 3).await, counts([(next, 3)]));
+        assert_eq!(count_responses(&web, "api", 3).await, counts([(next, 3)]));
     }
     east.catalog()
         .set_health(&instances[0].key, Health::Passing)
         .await
         .unwrap();
-    assert_eq!(get(&web, "api", "/").await.1, "east");
+    assert_eq!(get_body(&web, "api", "/").await, "east");
 }
 
 #[tokio::test]
 async fn a_gateway_does_not_fail_a_peers_call_over_to_a_third_cluster() {
-    let (home, caller) = (open("home").await, open("caller").await);
-    let _near = standby(&home, "near").await;
+    let home = permissive_http_cluster("home").await;
+    let caller = permissive_http_cluster("caller").await;
+    let _near = standby_peer(&home, "near").await;
     peer(&home, &caller).await;
-    let local = labelled(&home, "api", "home").await;
+    let local = serve_label(&home, "api", "home").await;
     configure(
         &home,
         [resolver(
@@ -279,15 +302,16 @@ async fn a_gateway_does_not_fail_a_peers_call_over_to_a_third_cluster() {
         .add("api", Consumer::peer("caller"))
         .await
         .unwrap();
-    let (web, api) = (workload(&caller, "web").await, Target::peer("home", "api"));
-    answers(&web, &api, "home").await;
+    let web = workload(&caller, "web").await;
+    let api = Target::peer("home", "api");
+    wait_for_body(&web, &api, "home").await;
 
     home.catalog()
         .set_health(&local.key, Health::Critical)
         .await
         .unwrap();
     assert_eq!(
-        get(&workload(&home, "web").await, "api", "/").await.1,
+        get_body(&workload(&home, "web").await, "api", "/").await,
         "near"
     );
     assert_eq!(
@@ -297,9 +321,9 @@ async fn a_gateway_does_not_fail_a_peers_call_over_to_a_third_cluster() {
 }
 
 /// Has instances of `api`, and cannot look up `spare`.
-struct PatchyCatalog(Watch<Instances>);
+struct ApiOnlyCatalog(Watch<Instances>);
 
-impl Catalog for PatchyCatalog {
+impl Catalog for ApiOnlyCatalog {
     fn services(&self, _: Scope) -> BoxFuture<'_, meshpact::Result<Watch<Vec<ServiceKey>>>> {
         Box::pin(async { Ok(Watch::fixed(Vec::new())) })
     }
@@ -315,17 +339,17 @@ impl Catalog for PatchyCatalog {
 }
 
 #[tokio::test]
-async fn instances_are_still_followed_while_a_new_target_cannot_be_looked_up() {
-    let on = |port| {
+async fn instance_changes_still_apply_while_a_new_failover_target_cannot_be_looked_up() {
+    let instances_on = |port| {
         vec![Arc::new(
             Instance::new("api", format!("127.0.0.1:{port}"))
                 .unwrap()
                 .native(),
         )]
     };
-    let listed = Publisher::new(on(1));
+    let publisher = Publisher::new(instances_on(1));
     let east = Cluster::builder("east")
-        .catalog(PatchyCatalog(listed.watch()))
+        .catalog(ApiOnlyCatalog(publisher.watch()))
         .start()
         .await
         .unwrap();
@@ -339,9 +363,12 @@ async fn instances_are_still_followed_while_a_new_target_cannot_be_looked_up() {
         )],
     )
     .await;
-    listed.publish(on(2));
-    until(endpoints, |all| {
-        all.iter().map(|it| it.address().port()).eq([2])
+    publisher.publish(instances_on(2));
+    until(endpoints, |endpoints| {
+        endpoints
+            .iter()
+            .map(|endpoint| endpoint.address().port())
+            .eq([2])
     })
     .await;
 }

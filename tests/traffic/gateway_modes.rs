@@ -10,14 +10,19 @@ fn mode(mode: &str) -> Value {
 }
 
 #[tokio::test]
-async fn mode_local_leaves_through_our_gateway_and_the_strongest_setting_wins() {
-    let (east, west) = (open("east").await, open("west").await);
+async fn mode_local_leaves_through_our_gateway_and_the_most_specific_setting_wins() {
+    let east = permissive_http_cluster("east").await;
+    let west = permissive_http_cluster("west").await;
     peer(&east, &west).await;
     http_service(&east, "api", mirror()).await;
     share(&east, "api", "west").await;
-    let (web, api) = (workload(&west, "web").await, Target::peer("east", "api"));
-    let defaults = |fields| about("service-defaults", "web", fields);
-    let overrides = json!([{"Name": "api", "MeshGateway": mode("none")}, {"Name": "api", "Peer": "east", "MeshGateway": mode("local")}]);
+    let web = workload(&west, "web").await;
+    let api = Target::peer("east", "api");
+    let defaults = |fields| entry_json("service-defaults", "web", fields);
+    let overrides = json!([
+        {"Name": "api", "MeshGateway": mode("none")},
+        {"Name": "api", "Peer": "east", "MeshGateway": mode("local")},
+    ]);
     for (entry, first_hop) in [
         (speaking("http"), &east),
         (
@@ -26,21 +31,25 @@ async fn mode_local_leaves_through_our_gateway_and_the_strongest_setting_wins() 
         ),
         (defaults(json!({"MeshGateway": mode("remote")})), &east),
         (
-            defaults(
-                json!({"MeshGateway": mode("remote"), "UpstreamConfig": {"Defaults": {"MeshGateway": mode("local")}}}),
-            ),
+            defaults(json!({
+                "MeshGateway": mode("remote"),
+                "UpstreamConfig": {"Defaults": {"MeshGateway": mode("local")}},
+            })),
             &west,
         ),
         (
-            defaults(
-                json!({"UpstreamConfig": {"Defaults": {"MeshGateway": mode("remote")}, "Overrides": overrides}}),
-            ),
+            defaults(json!({
+                "UpstreamConfig": {
+                    "Defaults": {"MeshGateway": mode("remote")},
+                    "Overrides": overrides,
+                },
+            })),
             &west,
         ),
     ] {
         configure(&west, [entry.clone()]).await;
         assert_eq!(
-            get(&web, &api, "/").await.1,
+            get_body(&web, &api, "/").await,
             "web@west HTTP/2.0 /",
             "{entry}"
         );
@@ -55,10 +64,8 @@ async fn mode_local_leaves_through_our_gateway_and_the_strongest_setting_wins() 
 
 #[tokio::test]
 async fn a_sidecars_upstream_in_mode_local_needs_a_local_gateway() {
-    let (east, west) = (
-        cluster("east").await,
-        Cluster::builder("west").start().await.unwrap(),
-    );
+    let east = cluster("east").await;
+    let west = Cluster::builder("west").start().await.unwrap();
     peer(&east, &west).await;
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
@@ -76,10 +83,8 @@ async fn a_sidecars_upstream_in_mode_local_needs_a_local_gateway() {
 #[tokio::test]
 async fn the_peering_stream_goes_through_both_clusters_gateways() {
     let through_gateways = json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}});
-    let (east, west) = (
-        Cluster::builder("east").start().await.unwrap(),
-        Cluster::builder("west").start().await.unwrap(),
-    );
+    let east = Cluster::builder("east").start().await.unwrap();
+    let west = Cluster::builder("west").start().await.unwrap();
     for cluster in [&east, &west] {
         configure(cluster, [through_gateways.clone()]).await;
     }
@@ -88,13 +93,14 @@ async fn the_peering_stream_goes_through_both_clusters_gateways() {
         ErrorKind::Conflict,
         "no healthy gateway",
     );
-    let start =
+    let start_gateway =
         async |cluster: &Cluster| Gateway::builder(cluster).bind("127.0.0.1:0").await.unwrap();
-    let (inner, outer) = (start(&west).await, start(&east).await);
+    let west_gateway = start_gateway(&west).await;
+    let east_gateway = start_gateway(&east).await;
     peer(&east, &west).await;
     assert_eq!(
         status(&west, "east").await.addresses[0].port(),
-        outer.local_addr().port()
+        east_gateway.local_addr().port()
     );
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
@@ -102,17 +108,24 @@ async fn the_peering_stream_goes_through_both_clusters_gateways() {
 
     // The stream breaks with either gateway, so it was running through both.
     let mut replacements = Vec::new();
-    for (cluster, gateway) in [(&west, inner), (&east, outer)] {
-        replacements.push(start(cluster).await);
+    for (cluster, gateway) in [(&west, west_gateway), (&east, east_gateway)] {
+        replacements.push(start_gateway(cluster).await);
         let announced = 1 + usize::from(cluster.datacenter() == "east");
-        status_when(&west, "east", |it| it.addresses.len() == announced).await;
+        status_when(&west, "east", |peering| {
+            peering.addresses.len() == announced
+        })
+        .await;
         gateway.shutdown(Default::default()).await;
         reaches(&west, "east", PeeringState::Failing).await;
         reaches(&west, "east", PeeringState::Active).await;
     }
     let port = replacements[1].local_addr().port();
-    status_when(&west, "east", |it| {
-        it.addresses.iter().map(|address| address.port()).eq([port])
+    status_when(&west, "east", |peering| {
+        peering
+            .addresses
+            .iter()
+            .map(|address| address.port())
+            .eq([port])
     })
     .await;
 }

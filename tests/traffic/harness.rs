@@ -23,7 +23,7 @@ use tokio::{
 pub use crate::support::*;
 
 /// A cluster with a gateway, in which everything speaks HTTP and may call everything.
-pub async fn open(name: &str) -> Cluster {
+pub async fn permissive_http_cluster(name: &str) -> Cluster {
     let cluster = builder(name)
         .default_policy(Action::Allow)
         .start()
@@ -33,47 +33,45 @@ pub async fn open(name: &str) -> Cluster {
     cluster
 }
 
-pub struct Running {
+pub struct RunningInstance {
     pub workload: Workload,
     pub key: InstanceKey,
     pub address: SocketAddr,
 }
 
 /// An instance of `service` that is registered as `describe` leaves it.
-pub async fn serve(
+pub async fn serve_instance(
     mesh: &Mesh,
     service: &str,
     router: Router,
-    describe: impl FnOnce(&mut Instance),
-) -> Running {
-    let (workload, socket) = (
-        workload(mesh, service).await,
-        TcpListener::bind("127.0.0.1:0").await.unwrap(),
-    );
+    customize: impl FnOnce(&mut Instance),
+) -> RunningInstance {
+    let workload = workload(mesh, service).await;
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = socket.local_addr().unwrap();
     let mut instance = Instance::new(service, address).unwrap().native();
-    describe(&mut instance);
+    customize(&mut instance);
     let listener = workload.listen_as(socket, instance).await.unwrap();
     let key = listener.instance().clone();
     tokio::spawn(listener.serve_http(router));
-    Running {
+    RunningInstance {
         workload,
         key,
         address,
     }
 }
 
-pub fn saying(label: &'static str) -> Router {
+pub fn responding_with(label: &'static str) -> Router {
     Router::new().fallback(async move || label)
 }
 
 /// An instance of `service` that answers every request with `label`.
-pub async fn labelled(mesh: &Mesh, service: &str, label: &'static str) -> Running {
-    serve(mesh, service, saying(label), |_| ()).await
+pub async fn serve_label(mesh: &Mesh, service: &str, label: &'static str) -> RunningInstance {
+    serve_instance(mesh, service, responding_with(label), |_| ()).await
 }
 
 /// Answers with the request's version and target, and then its headers, one to a line.
-pub fn reflector() -> Router {
+pub fn echo_head() -> Router {
     Router::new().fallback(async |request: Request| {
         let headers = request
             .headers()
@@ -83,27 +81,62 @@ pub fn reflector() -> Router {
             "{:?} {}\n{}",
             request.version(),
             request.uri().path_and_query().unwrap(),
-            String::from_iter(headers)
+            headers.collect::<String>()
         )
     })
 }
 
 /// Sends each frame of the request's body straight back, trailers too.
-pub fn echoing() -> Router {
+pub fn echo_body() -> Router {
     Router::new().fallback(async |request: Request| request.into_body())
 }
 
+/// Like [`get`], but returns only the response's status.
+pub async fn get_status(caller: &Workload, target: impl Into<Target>, path: &str) -> u16 {
+    let (status, _) = get(caller, target, path).await;
+    status
+}
+
+/// Like [`get`], but returns only the response's body.
+pub async fn get_body(caller: &Workload, target: impl Into<Target>, path: &str) -> String {
+    let (_, body) = get(caller, target, path).await;
+    body
+}
+
+/// Like [`raw_get`], but returns only the response's status.
+pub async fn raw_get_status(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    path: &str,
+    headers: &str,
+) -> u16 {
+    let (status, _) = raw_get(stream, path, headers).await;
+    status
+}
+
+/// Like [`raw_get`], but returns only the response's body.
+pub async fn raw_get_body(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    path: &str,
+    headers: &str,
+) -> String {
+    let (_, body) = raw_get(stream, path, headers).await;
+    body
+}
+
 /// How many of `count` requests got each answer.
-pub async fn tally(
+pub async fn count_responses(
     caller: &Workload,
     target: impl Into<Target>,
     count: usize,
 ) -> BTreeMap<String, usize> {
-    let (target, mut tally) = (target.into(), BTreeMap::new());
+    let target = target.into();
+    let mut counts = BTreeMap::new();
     for _ in 0..count {
-        *tally.entry(get(caller, &target, "/").await.1).or_default() += 1;
+        *counts
+            .entry(get_body(caller, &target, "/").await)
+            .or_default() += 1;
     }
-    tally
+    counts
 }
 
 pub fn counts<const N: usize>(counts: [(&str, usize); N]) -> BTreeMap<String, usize> {
@@ -111,7 +144,7 @@ pub fn counts<const N: usize>(counts: [(&str, usize); N]) -> BTreeMap<String, us
 }
 
 /// Waits until `target` answers with `label`.
-pub async fn answers(caller: &Workload, target: impl Into<Target>, label: &str) {
+pub async fn wait_for_body(caller: &Workload, target: impl Into<Target>, label: &str) {
     let target = target.into();
     eventually(
         async || match caller.http_client().get(&target, "/").await {
@@ -127,33 +160,34 @@ pub async fn answers(caller: &Workload, target: impl Into<Target>, label: &str) 
 }
 
 /// An entry of `kind` for `name`, with `fields`.
-pub fn about(kind: &str, name: &str, mut fields: Value) -> Value {
-    (fields["Kind"], fields["Name"]) = (kind.into(), name.into());
+pub fn entry_json(kind: &str, name: &str, mut fields: Value) -> Value {
+    fields["Kind"] = kind.into();
+    fields["Name"] = name.into();
     fields
 }
 
 pub fn resolver(name: &str, fields: Value) -> Value {
-    about("service-resolver", name, fields)
+    entry_json("service-resolver", name, fields)
 }
 
 pub fn router(name: &str, routes: Value) -> Value {
-    about("service-router", name, json!({"Routes": routes}))
+    entry_json("service-router", name, json!({"Routes": routes}))
 }
 
 pub fn splitter(name: &str, splits: Value) -> Value {
-    about("service-splitter", name, json!({"Splits": splits}))
+    entry_json("service-splitter", name, json!({"Splits": splits}))
 }
 
-pub fn networks(networks: Value) -> Value {
+pub fn gateway_networks(networks: Value) -> Value {
     json!({"Kind": "gateway-networks", "metadata": {"v": 1}, "Networks": networks})
 }
 
-pub fn through_gateways(enabled: bool) -> Value {
+pub fn peer_through_gateways(enabled: bool) -> Value {
     json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": enabled}})
 }
 
 /// A body that carries what is put into the sender, and ends when that is dropped.
-pub fn piped() -> (mpsc::Sender<Frame<Bytes>>, Body) {
+pub fn channel_body() -> (mpsc::Sender<Frame<Bytes>>, Body) {
     let (sender, mut frames) = mpsc::channel(1);
     let frames = stream::poll_fn(move |cx| {
         frames
@@ -163,7 +197,7 @@ pub fn piped() -> (mpsc::Sender<Frame<Bytes>>, Body) {
     (sender, Body::wrap(StreamBody::new(frames)))
 }
 
-pub async fn http2_over(
+pub async fn http2_handshake(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) -> http2::SendRequest<Body> {
     let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(io))

@@ -4,15 +4,15 @@
 mod support;
 
 mod across_peers;
-mod counting;
+mod custom_accept;
 mod ejection;
 mod failover;
-mod gateway_guards;
+mod gateway_access;
 mod gateway_modes;
 mod harness;
 mod messages;
+mod metrics;
 mod networks;
-mod own_tls;
 mod partitions;
 mod plan;
 mod plan_warnings;

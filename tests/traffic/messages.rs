@@ -1,6 +1,6 @@
 //! Heads, trailers and bodies that must not be passed on as they are.
 
-use axum::{Router, extract::Request as Incoming, routing::any};
+use axum::{Router, extract::Request as ServerRequest, routing::any};
 use bytes::Bytes;
 use http::{HeaderMap, Request};
 use http_body::Frame;
@@ -16,32 +16,37 @@ fn api() -> Target {
 }
 
 /// East exports `api`, which is `service` behind a sidecar, to west.
-async fn exporting(protocol: &str, service: Router) -> (Cluster, Cluster, Proxied) {
+async fn export_api_behind_sidecar(protocol: &str, service: Router) -> (Cluster, Cluster, Proxied) {
     let (east, west) = peered().await;
     configure(&east, [speaking(protocol)]).await;
     let sidecar = Proxied::inbound(&east, "api", application(service).await).await;
     share(&east, "api", "west").await;
-    until(workload(&west, "probe").await.resolve(api()).await, |all| {
-        !all.is_empty()
-    })
+    until(
+        workload(&west, "probe").await.resolve(api()).await,
+        |endpoints| !endpoints.is_empty(),
+    )
     .await;
     (east, west, sidecar)
 }
 
-fn fields(name: &'static str, value: String) -> HeaderMap {
+fn header_map(name: &'static str, value: String) -> HeaderMap {
     HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())])
 }
 
 #[tokio::test]
 async fn an_oversized_message_fails_alone_on_the_gateways_shared_connection() {
-    let service = echoing().route("/big", any(async || fields("x-big", "Z".repeat(150_000))));
-    let (east, west, _sidecar) = exporting("http", service).await;
+    let service = echo_body().route(
+        "/big",
+        any(async || header_map("x-big", "Z".repeat(150_000))),
+    );
+    let (east, west, _sidecar) = export_api_behind_sidecar("http", service).await;
     east.intentions()
         .deny(Source::peer("west", "jobs"), "api")
         .await
         .unwrap();
-    let (web, jobs) = (workload(&west, "web").await, workload(&west, "jobs").await);
-    let (sender, body) = piped();
+    let web = workload(&west, "web").await;
+    let jobs = workload(&west, "jobs").await;
+    let (sender, body) = channel_body();
     sender.send(Frame::data("first".into())).await.unwrap();
     let request = Request::post("/").body(body).unwrap();
     let mut echo = soon(web.http_client().request(api(), request))
@@ -49,7 +54,7 @@ async fn an_oversized_message_fails_alone_on_the_gateways_shared_connection() {
         .unwrap()
         .into_body();
     soon(echo.frame()).await.unwrap().unwrap();
-    let mut goes_on = async || {
+    let mut assert_still_echoes = async || {
         sender.send(Frame::data("more".into())).await.unwrap();
         assert_eq!(
             soon(echo.frame())
@@ -62,7 +67,7 @@ async fn an_oversized_message_fails_alone_on_the_gateways_shared_connection() {
         );
     };
 
-    for (path, value, status) in [
+    for (path_length, value, status) in [
         (0, "Z".repeat(150_000), 431),
         // Too much only with the header that the gateway adds.
         (0, "Z".repeat(65_000), 431),
@@ -72,29 +77,25 @@ async fn an_oversized_message_fails_alone_on_the_gateways_shared_connection() {
         (0, "é".repeat(30_000), 431),
         (0, "Z".repeat(60_000), 403),
     ] {
-        let (path, header) = (
-            format!("/{}", "a".repeat(path)),
-            format!("x-big: {value}\r\n"),
-        );
+        let path = format!("/{}", "a".repeat(path_length));
+        let header = format!("x-big: {value}\r\n");
         assert_eq!(
-            raw_get(jobs.connect(api()).await.unwrap(), &path, &header)
-                .await
-                .0,
+            raw_get_status(jobs.connect(api()).await.unwrap(), &path, &header).await,
             status
         );
-        goes_on().await;
+        assert_still_echoes().await;
     }
 
     assert_eq!(
         get(&web, api(), "/big").await,
         (502, "the answer's headers are over 64 KiB".into())
     );
-    goes_on().await;
+    assert_still_echoes().await;
 }
 
 #[tokio::test]
 async fn a_client_refuses_to_send_oversized_headers_or_trailers() {
-    let east = open("east").await;
+    let east = permissive_http_cluster("east").await;
     http_service(&east, "api", Router::new().fallback(async |_: Bytes| ())).await;
     let client = workload(&east, "web").await.http_client();
     let request = Request::get("/")
@@ -107,9 +108,9 @@ async fn a_client_refuses_to_send_oversized_headers_or_trailers() {
         "headers are over 64 KiB",
     );
 
-    let (sender, body) = piped();
+    let (sender, body) = channel_body();
     sender
-        .send(Frame::trailers(fields("x-big", "Z".repeat(150_000))))
+        .send(Frame::trailers(header_map("x-big", "Z".repeat(150_000))))
         .await
         .unwrap();
     let outcome = soon(client.request("api", Request::post("/").body(body).unwrap())).await;
@@ -118,7 +119,7 @@ async fn a_client_refuses_to_send_oversized_headers_or_trailers() {
 
 #[tokio::test]
 async fn trailers_lose_hop_by_hop_fields_and_a_claimed_identity() {
-    let listing = Router::new().fallback(async |request: Incoming| {
+    let echo_trailers = Router::new().fallback(async |request: ServerRequest| {
         format!(
             "{:?}",
             request
@@ -130,8 +131,8 @@ async fn trailers_lose_hop_by_hop_fields_and_a_claimed_identity() {
                 .unwrap()
         )
     });
-    let (east, west, _sidecar) = exporting("http2", listing.clone()).await;
-    http_service(&east, "embedded", listing).await;
+    let (east, west, _sidecar) = export_api_behind_sidecar("http2", echo_trailers.clone()).await;
+    http_service(&east, "embedded", echo_trailers).await;
     east.intentions().allow("web", "embedded").await.unwrap();
     let request = "POST / HTTP/1.1\r\nhost: a\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\n\
                    1\r\na\r\n0\r\nconnection: x-hop\r\nx-hop: 1\r\nte: gzip\r\nupgrade: h2c\r\nx-sum: 42\r\n\
@@ -150,10 +151,10 @@ async fn trailers_lose_hop_by_hop_fields_and_a_claimed_identity() {
 }
 
 #[tokio::test]
-async fn a_cancelled_upload_never_reaches_the_application_as_whole() {
+async fn a_cancelled_upload_never_looks_complete_to_the_application() {
     for protocol in ["http", "http2"] {
         let (report, mut reports) = mpsc::unbounded_channel();
-        let reading = Router::new().fallback(async move |request: Incoming| {
+        let reporting_app = Router::new().fallback(async move |request: ServerRequest| {
             // In a task, since the handler is dropped with its request.
             _ = tokio::spawn(async move {
                 let mut body = request.into_body();
@@ -169,7 +170,7 @@ async fn a_cancelled_upload_never_reaches_the_application_as_whole() {
             })
             .await;
         });
-        let (_east, west, _sidecar) = exporting(protocol, reading).await;
+        let (_east, west, _sidecar) = export_api_behind_sidecar(protocol, reporting_app).await;
         let web = Proxied::outbound(
             &west,
             "web",
@@ -181,7 +182,7 @@ async fn a_cancelled_upload_never_reaches_the_application_as_whole() {
         for reason in [h2::Reason::CANCEL, h2::Reason::NO_ERROR] {
             let request = Request::post("http://api/").body(()).unwrap();
             let mut client = client.clone().ready().await.unwrap();
-            let (_answer, mut upload) = client.send_request(request, false).unwrap();
+            let (_response, mut upload) = client.send_request(request, false).unwrap();
             upload.send_data(Bytes::from("half"), false).unwrap();
             assert_eq!(soon(reports.recv()).await, Some("begun"));
             upload.send_reset(reason);

@@ -13,7 +13,13 @@ use tokio::net::TcpStream;
 use crate::harness::*;
 
 fn private() -> Value {
-    json!({"Name": "private", "CIDRs": ["127.0.0.2/32"], "Trusted": true, "Peers": ["near"], "Gateways": 2})
+    json!({
+        "Name": "private",
+        "CIDRs": ["127.0.0.2/32"],
+        "Trusted": true,
+        "Peers": ["near"],
+        "Gateways": 2,
+    })
 }
 
 fn public() -> Value {
@@ -21,24 +27,22 @@ fn public() -> Value {
 }
 
 /// `east` exports `db` to `near` and `far`, and imports `cache` from `near`.
-struct Site {
+struct Clusters {
     east: Cluster,
     near: Cluster,
     far: Cluster,
     port: u16,
 }
 
-impl Site {
+impl Clusters {
     async fn start() -> Self {
         let port = free_port();
         let east = Cluster::builder("east")
             .gateway(format!("127.0.0.1:{port}"))
             .identity(TestCa::root().authority("east"));
-        let (east, near, far) = (
-            east.start().await.unwrap(),
-            TestCa::root().cluster("near").await,
-            cluster("far").await,
-        );
+        let east = east.start().await.unwrap();
+        let near = TestCa::root().cluster("near").await;
+        let far = cluster("far").await;
         for (exporter, service) in [(&east, "db"), (&east, "internal"), (&near, "cache")] {
             echo_service(exporter, service).await;
         }
@@ -56,27 +60,28 @@ impl Site {
         }
     }
 
-    fn at(&self, host: &str) -> SocketAddr {
+    fn address_on(&self, host: &str) -> SocketAddr {
         format!("{host}:{}", self.port).parse().unwrap()
     }
 
     /// Waits until `peer` knows exactly these hosts for `db`.
-    async fn tells(&self, peer: &Cluster, hosts: &[&str]) {
+    async fn wait_for_announced_hosts(&self, peer: &Cluster, hosts: &[&str]) {
         let endpoints = workload(peer, "web")
             .await
             .resolve(Target::peer("east", "db"))
             .await;
-        until(endpoints, |all| {
-            all.iter()
-                .map(|it| it.address().to_string())
-                .eq(hosts.iter().map(|host| self.at(host).to_string()))
+        until(endpoints, |endpoints| {
+            endpoints
+                .iter()
+                .map(|endpoint| endpoint.address().to_string())
+                .eq(hosts.iter().map(|host| self.address_on(host).to_string()))
         })
         .await;
     }
 
     async fn admits(&self, host: &str, name: &str) -> bool {
         tls_connect(
-            self.at(host),
+            self.address_on(host),
             name,
             gullible(None, &[&rustls::version::TLS13]),
         )
@@ -98,29 +103,37 @@ impl Site {
 }
 
 #[tokio::test]
-async fn each_peer_gets_its_networks_addresses_and_only_a_trusted_listener_admits_the_rest() {
-    let site = Site::start().await;
+async fn each_peer_gets_its_networks_addresses_and_only_a_trusted_listener_admits_internal_names() {
+    let clusters = Clusters::start().await;
     let through_gateways = json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}});
     let local = json!({"Kind": "proxy-defaults", "MeshGateway": {"Mode": "local"}});
     configure(
-        &site.east,
+        &clusters.east,
         [
-            networks(json!([private(), public()])),
+            gateway_networks(json!([private(), public()])),
             through_gateways,
             local,
         ],
     )
     .await;
-    site.tells(&site.near, &["127.0.0.2"]).await;
-    site.tells(&site.far, &["127.0.0.3", "[::1]"]).await;
-    for peer in [&site.near, &site.far, &site.far] {
+    clusters
+        .wait_for_announced_hosts(&clusters.near, &["127.0.0.2"])
+        .await;
+    clusters
+        .wait_for_announced_hosts(&clusters.far, &["127.0.0.3", "[::1]"])
+        .await;
+    for peer in [&clusters.near, &clusters.far, &clusters.far] {
         assert!(can_call(&workload(peer, "web").await, Target::peer("east", "db")).await);
     }
-    status_when(&site.near, "east", |it| {
-        it.addresses.iter().map(|it| it.host()).eq(["127.0.0.2"])
+    status_when(&clusters.near, "east", |peering| {
+        peering
+            .addresses
+            .iter()
+            .map(|address| address.host())
+            .eq(["127.0.0.2"])
     })
     .await;
-    let imported = site
+    let imported = clusters
         .far
         .catalog()
         .instances(meshpact::Query::new(Target::peer("east", "db")).mesh())
@@ -138,31 +151,32 @@ async fn each_peer_gets_its_networks_addresses_and_only_a_trusted_listener_admit
         ("127.0.0.1", false),
     ] {
         assert!(
-            site.admits(host, "db.default.default.far.external.east.test")
+            clusters
+                .admits(host, "db.default.default.far.external.east.test")
                 .await,
             "{host}"
         );
         assert!(
-            site.admits(host, "server.east.peering.east.test").await,
+            clusters.admits(host, "server.east.peering.east.test").await,
             "{host}"
         );
         assert_eq!(
-            site.admits(host, "internal.default.east.internal.east.test")
+            clusters
+                .admits(host, "internal.default.east.internal.east.test")
                 .await,
             trusted,
             "{host}"
         );
         assert_eq!(
-            site.admits(host, "cache.default.default.east.external.near.test")
+            clusters
+                .admits(host, "cache.default.default.east.external.near.test")
                 .await,
             trusted,
             "{host}"
         );
     }
-    let (web, cache) = (
-        workload(&site.east, "web").await,
-        Target::peer("near", "cache"),
-    );
+    let web = workload(&clusters.east, "web").await;
+    let cache = Target::peer("near", "cache");
     assert_eq!(
         web.resolve(&cache).await.unwrap().get()[0].address().host(),
         "127.0.0.2"
@@ -172,11 +186,16 @@ async fn each_peer_gets_its_networks_addresses_and_only_a_trusted_listener_admit
 
 #[tokio::test]
 async fn applying_does_what_the_plan_says_and_leaves_other_listeners_connections_alone() {
-    let site = Site::start().await;
-    let listening = async || {
+    let clusters = Clusters::start().await;
+    let listening_hosts = async || {
         let mut open = Vec::new();
         for host in ["127.0.0.1", "127.0.0.2", "127.0.0.3", "[::1]"] {
-            open.extend(TcpStream::connect(site.at(host)).await.ok().map(|_| host));
+            open.extend(
+                TcpStream::connect(clusters.address_on(host))
+                    .await
+                    .ok()
+                    .map(|_| host),
+            );
         }
         open
     };
@@ -187,17 +206,22 @@ async fn applying_does_what_the_plan_says_and_leaves_other_listeners_connections
             .await
             .unwrap()
     };
-    let put = |list| ConfigChange::put(entry(networks(list)));
-    let mut on_the_first = connect(&site.far).await;
-    site.east
+    let put = |list| ConfigChange::put(entry(gateway_networks(list)));
+    let mut original_stream = connect(&clusters.far).await;
+    clusters
+        .east
         .config()
         .plan([put(json!([public()]))])
         .await
         .unwrap();
-    assert_eq!(listening().await, ["127.0.0.1"], "a plan does nothing");
+    assert_eq!(
+        listening_hosts().await,
+        ["127.0.0.1"],
+        "a plan does nothing"
+    );
 
     assert_eq!(
-        site.plan_and_apply(put(json!([private()]))).await,
+        clusters.plan_and_apply(put(json!([private()]))).await,
         [
             "~ the gateway mesh-gateway keeps the listener 127.0.0.1:P, which is now on no network, and so admits only exports and peering streams",
             "+ the gateway mesh-gateway gains the listener 127.0.0.2:P on the trusted network private",
@@ -205,95 +229,119 @@ async fn applying_does_what_the_plan_says_and_leaves_other_listeners_connections
             "! the network private is short of gateways: it has 1 and wants 2",
         ]
     );
-    site.tells(&site.near, &["127.0.0.2"]).await;
+    clusters
+        .wait_for_announced_hosts(&clusters.near, &["127.0.0.2"])
+        .await;
     assert_eq!(
-        listening().await,
+        listening_hosts().await,
         ["127.0.0.1", "127.0.0.2"],
         "no untrusted listener is opened"
     );
-    let mut on_the_private = connect(&site.near).await;
+    let mut private_stream = connect(&clusters.near).await;
 
     assert_eq!(
-        site.plan_and_apply(put(json!([private(), public()]))).await[..3],
+        clusters
+            .plan_and_apply(put(json!([private(), public()])))
+            .await[..3],
         [
             "+ the gateway mesh-gateway gains the listener 127.0.0.3:P on the untrusted network public",
             "+ the gateway mesh-gateway gains the listener [::1]:P on the untrusted network public",
             "~ the peer far is told to dial 127.0.0.3:P, [::1]:P",
         ]
     );
-    site.tells(&site.far, &["127.0.0.3", "[::1]"]).await;
-    assert_eq!(listening().await.len(), 4);
-    let mut on_the_public = connect(&site.far).await;
-    assert!(echoes(&mut on_the_private).await);
+    clusters
+        .wait_for_announced_hosts(&clusters.far, &["127.0.0.3", "[::1]"])
+        .await;
+    assert_eq!(listening_hosts().await.len(), 4);
+    let mut public_stream = connect(&clusters.far).await;
+    assert!(echoes(&mut private_stream).await);
 
     assert_eq!(
-        site.plan_and_apply(put(json!([public()]))).await,
+        clusters.plan_and_apply(put(json!([public()]))).await,
         [
             "- the gateway mesh-gateway loses the listener 127.0.0.2:P on the trusted network private",
             "~ the peer near is told to dial 127.0.0.1:P",
         ]
     );
-    closes_promptly(&mut on_the_private).await;
-    site.tells(&site.near, &["127.0.0.1"]).await;
-    assert_eq!(listening().await, ["127.0.0.1", "127.0.0.3", "[::1]"]);
-    assert!(echoes(&mut on_the_public).await);
+    closes_promptly(&mut private_stream).await;
+    clusters
+        .wait_for_announced_hosts(&clusters.near, &["127.0.0.1"])
+        .await;
+    assert_eq!(listening_hosts().await, ["127.0.0.1", "127.0.0.3", "[::1]"]);
+    assert!(echoes(&mut public_stream).await);
 
     let key = ConfigKey::new(ConfigKind::GatewayNetworks, "default").unwrap();
     assert_eq!(
-        site.plan_and_apply(ConfigChange::delete(key))
+        clusters
+            .plan_and_apply(ConfigChange::delete(key))
             .await
             .iter()
-            .filter(|it| it.contains("loses"))
+            .filter(|line| line.contains("loses"))
             .count(),
         2
     );
-    site.tells(&site.far, &["127.0.0.1"]).await;
-    assert_eq!(listening().await, ["127.0.0.1"]);
-    assert!(echoes(&mut on_the_first).await);
+    clusters
+        .wait_for_announced_hosts(&clusters.far, &["127.0.0.1"])
+        .await;
+    assert_eq!(listening_hosts().await, ["127.0.0.1"]);
+    assert!(echoes(&mut original_stream).await);
 }
 
 #[tokio::test]
 async fn a_peer_whose_network_has_no_gateway_is_not_sent_over_another() {
-    let site = Site::start().await;
+    let clusters = Clusters::start().await;
     configure(
-        &site.east,
-        [networks(
+        &clusters.east,
+        [gateway_networks(
             json!([{"Name": "elsewhere", "CIDRs": ["2001:db8::/32"], "Peers": ["far"]}]),
         )],
     )
     .await;
-    site.tells(&site.far, &[]).await;
-    status_when(&site.east, "far", |it| {
-        it.problems
+    clusters.wait_for_announced_hosts(&clusters.far, &[]).await;
+    status_when(&clusters.east, "far", |peering| {
+        peering
+            .problems
             .values()
-            .any(|why| why.contains("no mesh gateway for this peer"))
+            .any(|problem| problem.contains("no mesh gateway for this peer"))
     })
     .await;
-    site.tells(&site.near, &["127.0.0.1"]).await;
+    clusters
+        .wait_for_announced_hosts(&clusters.near, &["127.0.0.1"])
+        .await;
 }
 
 #[tokio::test]
 async fn an_address_that_is_taken_is_not_announced_until_it_has_been_bound() {
-    let site = Site::start().await;
-    let squatter = std::net::TcpListener::bind(site.at("127.0.0.3")).unwrap();
-    configure(&site.east, [networks(json!([public()]))]).await;
-    site.tells(&site.far, &["[::1]"]).await;
-    drop(squatter);
-    site.tells(&site.far, &["127.0.0.3", "[::1]"]).await;
+    let clusters = Clusters::start().await;
+    let blocking_listener = std::net::TcpListener::bind(clusters.address_on("127.0.0.3")).unwrap();
+    configure(&clusters.east, [gateway_networks(json!([public()]))]).await;
+    clusters
+        .wait_for_announced_hosts(&clusters.far, &["[::1]"])
+        .await;
+    drop(blocking_listener);
+    clusters
+        .wait_for_announced_hosts(&clusters.far, &["127.0.0.3", "[::1]"])
+        .await;
 }
 
 #[tokio::test]
-async fn a_name_that_is_both_a_subset_and_a_service_leads_nowhere() {
-    let site = Site::start().await;
+async fn a_server_name_that_matches_both_a_subset_and_a_service_is_not_routed() {
+    let clusters = Clusters::start().await;
     let subset = resolver("internal", json!({"Subsets": {"v1": {}}}));
-    configure(&site.east, [networks(json!([private()])), subset.clone()]).await;
-    site.tells(&site.near, &["127.0.0.2"]).await;
+    configure(
+        &clusters.east,
+        [gateway_networks(json!([private()])), subset.clone()],
+    )
+    .await;
+    clusters
+        .wait_for_announced_hosts(&clusters.near, &["127.0.0.2"])
+        .await;
     let name = "v1.internal.default.east.internal.east.test";
-    assert!(site.admits("127.0.0.2", name).await);
-    echo_service(&site.east, "v1.internal").await;
-    assert!(!site.admits("127.0.0.2", name).await);
+    assert!(clusters.admits("127.0.0.2", name).await);
+    echo_service(&clusters.east, "v1.internal").await;
+    assert!(!clusters.admits("127.0.0.2", name).await);
     refused(
-        try_configure(&site.east, [subset]).await,
+        try_configure(&clusters.east, [subset]).await,
         meshpact::ErrorKind::Conflict,
         "would share a TLS server name",
     );

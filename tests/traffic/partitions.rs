@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 
 use crate::harness::*;
 
-async fn partition(cluster: &Cluster, name: &str) -> (Mesh, Gateway) {
+async fn partition_with_gateway(cluster: &Cluster, name: &str) -> (Mesh, Gateway) {
     let mesh = cluster.partition(name).unwrap();
     let gateway = Gateway::builder(&mesh).bind("127.0.0.1:0").await.unwrap();
     (mesh, gateway)
@@ -51,9 +51,9 @@ async fn each_partition_has_its_own_catalog_entries_and_peerings() {
     east.config().delete(key.clone()).await.unwrap();
     assert!(retail.config().get(key).await.unwrap().get().is_some());
     for other in ["default", "finance"] {
-        let theirs = json!({"Kind": "mesh", "Partition": other});
+        let foreign_entry = json!({"Kind": "mesh", "Partition": other});
         refused(
-            try_configure(&retail, [theirs]).await,
+            try_configure(&retail, [foreign_entry]).await,
             ErrorKind::Invalid,
             &format!(
                 "belongs to the partition {other}, and cannot be written through the partition retail"
@@ -70,9 +70,8 @@ async fn each_partition_has_its_own_catalog_entries_and_peerings() {
 }
 
 #[tokio::test]
-async fn a_sibling_needs_an_export_even_where_the_default_allows_and_loses_its_connections_with_it()
-{
-    let limits = limits(|it| it.connect_timeout = Duration::from_secs(2));
+async fn another_partition_needs_an_export_despite_default_allow_and_an_unexport_disconnects_it() {
+    let limits = limits(|limits| limits.connect_timeout = Duration::from_secs(2));
     let east = builder("east")
         .default_policy(Action::Allow)
         .limits(limits)
@@ -81,10 +80,8 @@ async fn a_sibling_needs_an_export_even_where_the_default_allows_and_loses_its_c
         .unwrap();
     let retail = east.partition("retail").unwrap();
     let address = echo_service(&retail, "db").await;
-    let (web, db) = (
-        workload(&east, "web").await,
-        Target::from("db").partition("retail"),
-    );
+    let web = workload(&east, "web").await;
+    let db = Target::from("db").partition("retail");
     refused(
         web.connect(&db).await,
         ErrorKind::NotFound,
@@ -96,10 +93,8 @@ async fn a_sibling_needs_an_export_even_where_the_default_allows_and_loses_its_c
         .add("db", Consumer::partition("default"))
         .await
         .unwrap();
-    let (mut stream, endpoints) = (
-        web.connect(&db).await.unwrap(),
-        web.resolve(&db).await.unwrap().get(),
-    );
+    let mut stream = web.connect(&db).await.unwrap();
+    let endpoints = web.resolve(&db).await.unwrap().get();
     assert!(echoes(&mut stream).await && stream.server_id().partition() == "retail");
     assert!(
         !can_call(
@@ -127,9 +122,9 @@ async fn a_sibling_needs_an_export_even_where_the_default_allows_and_loses_its_c
 }
 
 #[tokio::test]
-async fn a_sibling_is_reached_directly_or_through_gateways_and_is_not_taken_for_a_local_service() {
+async fn another_partition_is_reached_in_each_gateway_mode_and_needs_its_own_intention() {
     let east = cluster("east").await;
-    let (retail, gateway) = partition(&east, "retail").await;
+    let (retail, gateway) = partition_with_gateway(&east, "retail").await;
     let address = http_service(&retail, "api", mirror()).await;
     let subsets = json!({"DefaultSubset": "all", "Subsets": {"all": {}}});
     configure(&retail, [speaking("http"), resolver("api", subsets)]).await;
@@ -139,11 +134,9 @@ async fn a_sibling_is_reached_directly_or_through_gateways_and_is_not_taken_for_
         .await
         .unwrap();
     retail.intentions().allow("*", "api").await.unwrap();
-    let (web, api) = (
-        workload(&east, "web").await,
-        Target::from("api").partition("retail"),
-    );
-    assert_eq!(get(&web, &api, "/").await.0, 403);
+    let web = workload(&east, "web").await;
+    let api = Target::from("api").partition("retail");
+    assert_eq!(get_status(&web, &api, "/").await, 403);
 
     retail
         .intentions()
@@ -176,10 +169,8 @@ async fn a_sibling_is_reached_directly_or_through_gateways_and_is_not_taken_for_
 #[tokio::test]
 async fn two_partitions_of_one_cluster_peer_and_call_each_other() {
     let east = cluster("east").await;
-    let ((retail, _one), (finance, _other)) = (
-        partition(&east, "retail").await,
-        partition(&east, "finance").await,
-    );
+    let (retail, _retail_gateway) = partition_with_gateway(&east, "retail").await;
+    let (finance, _finance_gateway) = partition_with_gateway(&east, "finance").await;
     let token = retail.peerings().generate_token("money").await.unwrap();
     refused(
         retail.peerings().establish("me", &token).await,
@@ -204,16 +195,14 @@ async fn two_partitions_of_one_cluster_peer_and_call_each_other() {
             .await
             .unwrap();
     }
-    let (api, ledger) = (
-        Target::peer("shops", "api"),
-        Target::peer("money", "ledger"),
-    );
+    let api = Target::peer("shops", "api");
+    let ledger = Target::peer("money", "ledger");
     assert_eq!(
-        get(&workload(&finance, "web").await, &api, "/").await.1,
+        get_body(&workload(&finance, "web").await, &api, "/").await,
         "retail/default/web@money HTTP/2.0 /"
     );
     assert_eq!(
-        get(&workload(&finance, "jobs").await, &api, "/").await.0,
+        get_status(&workload(&finance, "jobs").await, &api, "/").await,
         403
     );
     let mut stream = workload(&retail, "web")
@@ -230,16 +219,17 @@ async fn two_partitions_of_one_cluster_peer_and_call_each_other() {
 
 #[tokio::test]
 async fn two_partitions_each_peer_with_the_same_other_cluster() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
-    let mut held = Vec::new();
+    let east = cluster("east").await;
+    let west = cluster("west").await;
+    let mut partitions = Vec::new();
     for name in ["retail", "finance"] {
-        let (mesh, gateway) = partition(&east, name).await;
+        let (mesh, gateway) = partition_with_gateway(&east, name).await;
         west.peerings()
             .establish(name, &mesh.peerings().generate_token("west").await.unwrap())
             .await
             .unwrap();
         configure(&mesh, [speaking("http")]).await;
-        labelled(&mesh, "api", name).await;
+        serve_label(&mesh, "api", name).await;
         mesh.exports()
             .add("api", Consumer::peer("west"))
             .await
@@ -248,7 +238,7 @@ async fn two_partitions_each_peer_with_the_same_other_cluster() {
             .allow(Source::peer("west", "web"), "api")
             .await
             .unwrap();
-        held.push((mesh, gateway));
+        partitions.push((mesh, gateway));
     }
     echo_service(&west, "db").await;
     share(&west, "db", "retail").await;
@@ -256,31 +246,31 @@ async fn two_partitions_each_peer_with_the_same_other_cluster() {
         .add("db", Consumer::peer("finance"))
         .await
         .unwrap();
-    for ((mesh, _), (name, is_let_in)) in held.iter().zip([("retail", true), ("finance", false)]) {
+    for ((mesh, _), (name, is_allowed)) in partitions
+        .iter()
+        .zip([("retail", true), ("finance", false)])
+    {
         assert_eq!(
-            get(
+            get_body(
                 &workload(&west, "web").await,
                 Target::peer(name, "api"),
                 "/"
             )
-            .await
-            .1,
+            .await,
             name
         );
         assert_eq!(
             can_call(&workload(mesh, "web").await, Target::peer("west", "db")).await,
-            is_let_in
+            is_allowed
         );
     }
 }
 
 #[tokio::test]
-async fn a_strangers_token_cannot_pass_for_a_sibling() {
-    let (east, stranger) = (
-        TestCa::root().cluster("east").await,
-        TestCa::root().cluster("east").await,
-    );
-    let token = stranger
+async fn a_token_from_a_cluster_with_our_name_cannot_pass_for_one_of_our_partitions() {
+    let east = TestCa::root().cluster("east").await;
+    let impostor = TestCa::root().cluster("east").await;
+    let token = impostor
         .partition("retail")
         .unwrap()
         .peerings()

@@ -9,13 +9,13 @@ async fn plan_and_apply(cluster: &Cluster, entries: &[Value]) -> Vec<String> {
     let changes = || entries.iter().cloned().map(entry).map(ConfigChange::put);
     let plan = cluster.config().plan(changes()).await.unwrap();
     cluster.config().apply(changes()).await.unwrap();
-    let again = cluster.config().plan(changes()).await.unwrap();
+    let second_plan = cluster.config().plan(changes()).await.unwrap();
     assert!(
-        again
+        second_plan
             .effects()
             .iter()
             .all(|effect| effect.to_string().ends_with("stays as it is")),
-        "{again}"
+        "{second_plan}"
     );
     plan.effects()
         .iter()
@@ -24,16 +24,16 @@ async fn plan_and_apply(cluster: &Cluster, entries: &[Value]) -> Vec<String> {
         .collect()
 }
 
-fn exporting(name: &str) -> Value {
-    about(
+fn export_to_west(name: &str) -> Value {
+    entry_json(
         "exported-services",
         "default",
         json!({"Services": [{"Name": name, "Consumers": [{"Peer": "west"}]}]}),
     )
 }
 
-fn guarding(name: &str, sources: Value) -> Value {
-    about("service-intentions", name, json!({"Sources": sources}))
+fn intentions_for(name: &str, sources: Value) -> Value {
+    entry_json("service-intentions", name, json!({"Sources": sources}))
 }
 
 #[tokio::test]
@@ -42,15 +42,19 @@ async fn a_peers_caller_gains_access_only_with_both_an_export_and_an_intention()
     for service in ["db", "cache"] {
         echo_service(&east, service).await;
     }
-    let (web, db) = (workload(&west, "web").await, Target::peer("east", "db"));
-    let sources = json!([{"Name": "web", "Peer": "west", "Action": "allow"}, {"Name": "jobs", "Action": "allow"}]);
+    let web = workload(&west, "web").await;
+    let db = Target::peer("east", "db");
+    let sources = json!([
+        {"Name": "web", "Peer": "west", "Action": "allow"},
+        {"Name": "jobs", "Action": "allow"},
+    ]);
     assert_eq!(
-        plan_and_apply(&east, &[guarding("db", sources)]).await,
+        plan_and_apply(&east, &[intentions_for("db", sources)]).await,
         ["+ jobs gains access to db"]
     );
 
     assert_eq!(
-        plan_and_apply(&east, &[exporting("*")]).await,
+        plan_and_apply(&east, &[export_to_west("*")]).await,
         [
             "+ the peer west gains the service cache",
             "+ the peer west gains the service db",
@@ -61,7 +65,7 @@ async fn a_peers_caller_gains_access_only_with_both_an_export_and_an_intention()
     assert!(can_call(&web, &db).await);
 
     assert_eq!(
-        plan_and_apply(&east, &[exporting("cache")]).await,
+        plan_and_apply(&east, &[export_to_west("cache")]).await,
         [
             "- the peer west loses the service db",
             "- web@west loses access to db"
@@ -78,14 +82,17 @@ async fn wildcards_precedence_and_permissions_show_in_what_changes() {
         &east,
         [
             speaking("http"),
-            guarding("db", json!([{"Name": "web", "Action": "deny"}])),
+            intentions_for("db", json!([{"Name": "web", "Action": "deny"}])),
         ],
     )
     .await;
     assert_eq!(
         plan_and_apply(
             &east,
-            &[guarding("*", json!([{"Name": "*", "Action": "allow"}]))]
+            &[intentions_for(
+                "*",
+                json!([{"Name": "*", "Action": "allow"}])
+            )]
         )
         .await,
         ["+ * gains access to *", "+ * gains access to db"]
@@ -99,11 +106,13 @@ async fn wildcards_precedence_and_permissions_show_in_what_changes() {
             .is_allowed()
     );
 
-    let reads = json!([{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]);
-    let sources =
-        json!([{"Name": "web", "Permissions": reads}, {"Name": "jobs", "Permissions": reads}]);
+    let allow_get = json!([{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]);
+    let sources = json!([
+        {"Name": "web", "Permissions": allow_get},
+        {"Name": "jobs", "Permissions": allow_get},
+    ]);
     assert_eq!(
-        plan_and_apply(&east, &[guarding("db", sources)]).await,
+        plan_and_apply(&east, &[intentions_for("db", sources)]).await,
         [
             "- jobs keeps access to db for some requests only",
             "+ web gains access to db, for some requests"
@@ -120,7 +129,8 @@ async fn wildcards_precedence_and_permissions_show_in_what_changes() {
 
 #[tokio::test]
 async fn a_plan_describes_routes_serializes_and_refuses_what_a_write_would() {
-    let (east, west) = (open("east").await, cluster("west").await);
+    let east = permissive_http_cluster("east").await;
+    let west = cluster("west").await;
     peer(&east, &west).await;
     let entries = [
         router(
@@ -153,7 +163,13 @@ async fn a_plan_describes_routes_serializes_and_refuses_what_a_write_would() {
         "api has a service-router",
     );
     assert_eq!(
-        serde_json::to_value(plan(exporting("api")).await.unwrap()).unwrap()[1],
-        json!({"Kind": "export", "Sign": "+", "Peer": "west", "Service": "api", "Text": "the peer west gains the service api"})
+        serde_json::to_value(plan(export_to_west("api")).await.unwrap()).unwrap()[1],
+        json!({
+            "Kind": "export",
+            "Sign": "+",
+            "Peer": "west",
+            "Service": "api",
+            "Text": "the peer west gains the service api",
+        })
     );
 }

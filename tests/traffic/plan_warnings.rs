@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 /// Asserts that exactly one line starts with `start`, or that none does.
-async fn plan_says(mesh: &Mesh, change: Value, start: &str, says: bool) {
+async fn assert_plan_line(mesh: &Mesh, change: Value, prefix: &str, is_expected: bool) {
     let plan = mesh
         .config()
         .plan([ConfigChange::put(entry(change))])
@@ -16,18 +16,20 @@ async fn plan_says(mesh: &Mesh, change: Value, start: &str, says: bool) {
         .unwrap()
         .to_string();
     assert_eq!(
-        plan.lines().filter(|line| line.starts_with(start)).count(),
-        usize::from(says),
-        "{start}\n{plan}"
+        plan.lines().filter(|line| line.starts_with(prefix)).count(),
+        usize::from(is_expected),
+        "{prefix}\n{plan}"
     );
 }
 
-fn network(cidr: &str, trusted: bool) -> Value {
-    networks(json!([{"Name": "only", "CIDRs": [cidr], "Trusted": trusted, "Peers": ["west"]}]))
+fn single_network(cidr: &str, trusted: bool) -> Value {
+    gateway_networks(
+        json!([{"Name": "only", "CIDRs": [cidr], "Trusted": trusted, "Peers": ["west"]}]),
+    )
 }
 
 #[tokio::test]
-async fn a_plan_checks_the_partitions_that_lead_into_the_changed_one() {
+async fn a_plan_checks_other_partitions_that_redirect_into_the_changed_one() {
     let east = cluster("east").await;
     configure(&east, [resolver("api", json!({"Subsets": {"v1": {}}}))]).await;
     let redirect =
@@ -43,21 +45,21 @@ async fn a_plan_checks_the_partitions_that_lead_into_the_changed_one() {
             json!({"ConnectTimeout": "1s"}),
         )))]
     };
-    let words = "api has no subset v1, which service-resolver retail/default/alias needs";
+    let message = "api has no subset v1, which service-resolver retail/default/alias needs";
     refused(
         east.config().plan(change()).await,
         ErrorKind::Invalid,
-        words,
+        message,
     );
     refused(
         east.config().apply(change()).await,
         ErrorKind::Invalid,
-        words,
+        message,
     );
 }
 
 #[tokio::test]
-async fn a_wildcard_export_is_lost_when_its_service_is_led_out_of_the_partition() {
+async fn a_wildcard_export_is_lost_when_its_service_is_redirected_to_a_peer() {
     let (east, west) = peered().await;
     for service in ["shop", "other"] {
         echo_service(&east, service).await;
@@ -68,20 +70,32 @@ async fn a_wildcard_export_is_lost_when_its_service_is_led_out_of_the_partition(
         .await
         .unwrap();
     imports_become(&west, "east", &["other", "shop"]).await;
-    let away = resolver(
+    let redirect_to_peer = resolver(
         "shop",
         json!({"Redirect": {"Service": "shop", "Peer": "north"}}),
     );
-    plan_says(
+    assert_plan_line(
         &east,
-        away.clone(),
+        redirect_to_peer.clone(),
         "- the peer west loses the service shop",
         true,
     )
     .await;
-    plan_says(&east, away.clone(), "- *@west loses access to shop", true).await;
-    plan_says(&east, away.clone(), "- the partition retail loses", false).await;
-    configure(&east, [away]).await;
+    assert_plan_line(
+        &east,
+        redirect_to_peer.clone(),
+        "- *@west loses access to shop",
+        true,
+    )
+    .await;
+    assert_plan_line(
+        &east,
+        redirect_to_peer.clone(),
+        "- the partition retail loses",
+        false,
+    )
+    .await;
+    configure(&east, [redirect_to_peer]).await;
     until(
         workload(&west, "web")
             .await
@@ -95,20 +109,20 @@ async fn a_wildcard_export_is_lost_when_its_service_is_led_out_of_the_partition(
 #[tokio::test]
 async fn a_plan_warns_of_a_peer_without_a_gateway_and_of_a_name_without_a_peering() {
     let (east, _west) = peered().await;
-    plan_says(
+    assert_plan_line(
         &east,
-        network("2001:db8::/32", false),
+        single_network("2001:db8::/32", false),
         "! the peer west is told to dial no gateway",
         true,
     )
     .await;
     for (mut change, name) in [
         (
-            networks(json!([{"Name": "n", "CIDRs": ["2001:db8::/32"], "Peers": ["wets"]}])),
+            gateway_networks(json!([{"Name": "n", "CIDRs": ["2001:db8::/32"], "Peers": ["wets"]}])),
             "gateway-networks %default",
         ),
         (
-            about(
+            entry_json(
                 "sameness-group",
                 "g",
                 json!({"Members": [{"Peer": "wets"}]}),
@@ -117,9 +131,9 @@ async fn a_plan_warns_of_a_peer_without_a_gateway_and_of_a_name_without_a_peerin
         ),
     ] {
         let warning = format!("! {name}: there is no peering called wets yet");
-        plan_says(&east, change.clone(), &warning.replace('%', ""), true).await;
+        assert_plan_line(&east, change.clone(), &warning.replace('%', ""), true).await;
         change["Partition"] = "retail".into();
-        plan_says(
+        assert_plan_line(
             &east,
             change,
             &warning.replace('%', "retail/default/"),
@@ -133,34 +147,40 @@ async fn a_plan_warns_of_a_peer_without_a_gateway_and_of_a_name_without_a_peerin
 async fn a_plan_warns_of_mode_local_without_a_gateway_to_leave_through() {
     let east = Cluster::builder("east").start().await.unwrap();
     let local = json!({"MeshGateway": {"Mode": "local"}});
-    let shared = about("proxy-defaults", "global", local.clone());
-    let own = about(
+    let proxy_defaults = entry_json("proxy-defaults", "global", local.clone());
+    let service_defaults = entry_json(
         "service-defaults",
         "web",
         json!({"UpstreamConfig": {"Defaults": local}}),
     );
     let warning = "! proxy-defaults global sets the gateway mode local, but no gateway";
-    plan_says(
+    assert_plan_line(
         &east,
-        shared.clone(),
+        proxy_defaults.clone(),
         &format!("{warning} is running"),
         true,
     )
     .await;
-    plan_says(
+    assert_plan_line(
         &east,
-        own,
+        service_defaults,
         "! service-defaults web sets the gateway mode local",
         true,
     )
     .await;
 
     let _gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
-    plan_says(&east, shared.clone(), "!", false).await;
-    configure(&east, [shared]).await;
+    assert_plan_line(&east, proxy_defaults.clone(), "!", false).await;
+    configure(&east, [proxy_defaults]).await;
     for trusted in [false, true] {
         let warning = format!("{warning} listens on a trusted network");
-        plan_says(&east, network("127.0.0.1/32", trusted), &warning, !trusted).await;
+        assert_plan_line(
+            &east,
+            single_network("127.0.0.1/32", trusted),
+            &warning,
+            !trusted,
+        )
+        .await;
     }
 }
 
@@ -179,7 +199,7 @@ async fn a_plan_warns_of_a_wan_address_that_leads_to_a_trusted_listener() {
         ("127.0.0.1/32", false, false),
         ("127.0.0.2/32", true, false),
     ] {
-        plan_says(&east, network(cidr, trusted), warning, warns).await;
+        assert_plan_line(&east, single_network(cidr, trusted), warning, warns).await;
     }
 }
 
@@ -188,13 +208,13 @@ async fn a_plan_warns_of_a_resolver_that_ends_the_default_failover() {
     let east = cluster("east").await;
     let group =
         json!({"DefaultForFailover": true, "IncludeLocal": true, "Members": [{"Peer": "west"}]});
-    configure(&east, [about("sameness-group", "all", group)]).await;
+    configure(&east, [entry_json("sameness-group", "all", group)]).await;
     for (fields, warns) in [
         (json!({"ConnectTimeout": "1s"}), true),
         (json!({"Failover": {"*": {"SamenessGroup": "all"}}}), false),
         (json!({"Redirect": {"Service": "next"}}), false),
     ] {
-        plan_says(
+        assert_plan_line(
             &east,
             resolver("api", fields),
             "! calls to api no longer fail over to api@west",
@@ -205,11 +225,11 @@ async fn a_plan_warns_of_a_resolver_that_ends_the_default_failover() {
 }
 
 #[tokio::test]
-async fn a_plan_says_which_way_peering_streams_go_and_who_must_hear_of_it() {
+async fn a_plan_reports_changes_to_the_route_of_peering_streams_and_the_peers_affected() {
     let bare = Cluster::builder("bare").start().await.unwrap();
-    plan_says(
+    assert_plan_line(
         &bare,
-        through_gateways(true),
+        peer_through_gateways(true),
         "! no gateway is running, so no peering token",
         true,
     )
@@ -217,41 +237,41 @@ async fn a_plan_says_which_way_peering_streams_go_and_who_must_hear_of_it() {
 
     let (east, west) = peered().await;
     let warning = "! the peer west hears where its peering stream moves to only over that stream";
-    plan_says(
+    assert_plan_line(
         &east,
-        through_gateways(true),
+        peer_through_gateways(true),
         "~ peering streams go through the gateways",
         true,
     )
     .await;
-    plan_says(&east, through_gateways(true), "!", false).await;
-    plan_says(&east, network("127.0.0.7/32", false), warning, false).await;
+    assert_plan_line(&east, peer_through_gateways(true), "!", false).await;
+    assert_plan_line(&east, single_network("127.0.0.7/32", false), warning, false).await;
     for cluster in [&east, &west] {
-        configure(cluster, [through_gateways(true)]).await;
+        configure(cluster, [peer_through_gateways(true)]).await;
     }
-    plan_says(&east, network("127.0.0.7/32", false), warning, true).await;
-    plan_says(&east, network("127.0.0.1/32", false), warning, false).await;
-    plan_says(
+    assert_plan_line(&east, single_network("127.0.0.7/32", false), warning, true).await;
+    assert_plan_line(&east, single_network("127.0.0.1/32", false), warning, false).await;
+    assert_plan_line(
         &east,
-        network("2001:db8::/32", false),
+        single_network("2001:db8::/32", false),
         "! the peer west is left with no address",
         true,
     )
     .await;
-    plan_says(
+    assert_plan_line(
         &east,
-        through_gateways(false),
+        peer_through_gateways(false),
         "~ peering streams go straight to the servers",
         true,
     )
     .await;
-    plan_says(&east, through_gateways(false), warning, true).await;
-    plan_says(&west, through_gateways(false), "!", false).await;
+    assert_plan_line(&east, peer_through_gateways(false), warning, true).await;
+    assert_plan_line(&west, peer_through_gateways(false), "!", false).await;
 }
 
 #[test]
-fn exports_named_after_a_partition_that_they_do_not_give_are_told_what_to_add() {
-    let exports = about("exported-services", "retail", json!({"Services": []}));
+fn exports_named_after_a_partition_without_setting_it_are_refused_with_a_hint() {
+    let exports = entry_json("exported-services", "retail", json!({"Services": []}));
     refused(
         ConfigEntry::from_json(exports.to_string()),
         ErrorKind::Invalid,

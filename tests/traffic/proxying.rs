@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use axum::{Router, extract::Request as Incoming};
+use axum::{Router, extract::Request as ServerRequest};
 use bytes::Bytes;
 use http::{HeaderMap, Request, StatusCode};
 use http_body::Frame;
@@ -17,14 +17,14 @@ use tokio::{
 
 use crate::harness::*;
 
-struct Path {
+struct ProxyChain {
     east: Cluster,
     web: Proxied,
-    _held: (Cluster, Proxied),
+    _keep_alive: (Cluster, Proxied),
 }
 
 /// West's `web` calls east's `api`, which is `service`.
-async fn path(protocol: &str, service: Router) -> Path {
+async fn start_chain(protocol: &str, service: Router) -> ProxyChain {
     let (east, west) = peered().await;
     configure(&east, [speaking(protocol)]).await;
     let api = Proxied::inbound(&east, "api", application(service).await).await;
@@ -34,7 +34,7 @@ async fn path(protocol: &str, service: Router) -> Path {
             .await
             .resolve(Target::peer("east", "api"))
             .await,
-        |all| !all.is_empty(),
+        |endpoints| !endpoints.is_empty(),
     )
     .await;
     let web = Proxied::outbound(
@@ -43,21 +43,21 @@ async fn path(protocol: &str, service: Router) -> Path {
         json!({"DestinationName": "api", "DestinationPeer": "east"}),
     )
     .await;
-    Path {
+    ProxyChain {
         east,
         web,
-        _held: (west, api),
+        _keep_alive: (west, api),
     }
 }
 
 #[tokio::test]
 async fn the_application_gets_http1_without_hop_by_hop_headers_and_learns_the_real_caller() {
-    let path = path("http", reflector()).await;
+    let chain = start_chain("http", echo_head()).await;
     let headers = "connection: x-hop, keep-alive\r\nx-hop: 1\r\nkeep-alive: 5\r\nproxy-authorization: secret\r\n\
                    te: gzip\r\nupgrade: h2c\r\nx-kept: 1\r\nx-forwarded-client-cert: URI=forged\r\n\
                    x_forwarded_client-cert: URI=forged\r\n";
-    let (status, seen) = raw_get(path.web.dial().await, "/a/../b?c", headers).await;
-    let mut lines: Vec<_> = seen.lines().collect();
+    let (status, received_head) = raw_get(chain.web.dial().await, "/a/../b?c", headers).await;
+    let mut lines: Vec<_> = received_head.lines().collect();
     lines.sort();
     assert_eq!(
         (status, &lines[..2], &lines[3..]),
@@ -73,55 +73,55 @@ async fn the_application_gets_http1_without_hop_by_hop_headers_and_learns_the_re
     );
 
     configure(
-        &path.east,
+        &chain.east,
         [json!({"Kind": "mesh", "HTTP": {"SanitizeXForwardedClientCert": true}})],
     )
     .await;
     assert!(
-        !raw_get(path.web.dial().await, "/", headers)
+        !raw_get_body(chain.web.dial().await, "/", headers)
             .await
-            .1
             .contains("client-cert")
     );
 }
 
 #[tokio::test]
 async fn an_http2_client_reaches_an_http1_application_with_its_cookies_joined() {
-    let path = path("http", reflector()).await;
+    let chain = start_chain("http", echo_head()).await;
     let request = Request::get("http://shop/")
         .header("cookie", "a=1")
         .header("cookie", "b=2")
         .body(Body::empty());
-    let response = http2_over(path.web.dial().await)
+    let response = http2_handshake(chain.web.dial().await)
         .await
         .send_request(request.unwrap())
         .await
         .unwrap();
-    let seen = String::from_utf8(response.collect().await.unwrap().to_bytes().into()).unwrap();
+    let received_head =
+        String::from_utf8(response.collect().await.unwrap().to_bytes().into()).unwrap();
     assert!(
         ["HTTP/1.1 /\n", "cookie: a=1; b=2\n", "host: shop\n"]
             .iter()
-            .all(|line| seen.contains(line)),
-        "{seen}"
+            .all(|line| received_head.contains(line)),
+        "{received_head}"
     );
 }
 
 #[tokio::test]
 async fn grpc_streams_both_ways_and_carries_trailers() {
-    let path = path("grpc", echoing()).await;
-    let (sender, body) = piped();
+    let chain = start_chain("grpc", echo_body()).await;
+    let (sender, body) = channel_body();
     let request = Request::post("http://api/Echo")
         .header("content-type", "application/grpc")
         .header("te", "trailers");
-    let mut connection = http2_over(path.web.dial().await).await;
-    let mut answer = soon(connection.send_request(request.body(body).unwrap()))
+    let mut connection = http2_handshake(chain.web.dial().await).await;
+    let mut response_body = soon(connection.send_request(request.body(body).unwrap()))
         .await
         .unwrap()
         .into_body();
     for word in ["one", "two"] {
         sender.send(Frame::data(Bytes::from(word))).await.unwrap();
         assert_eq!(
-            soon(answer.frame())
+            soon(response_body.frame())
                 .await
                 .unwrap()
                 .unwrap()
@@ -136,7 +136,7 @@ async fn grpc_streams_both_ways_and_carries_trailers() {
         .await
         .unwrap();
     assert_eq!(
-        soon(answer.frame())
+        soon(response_body.frame())
             .await
             .unwrap()
             .unwrap()
@@ -145,7 +145,8 @@ async fn grpc_streams_both_ways_and_carries_trailers() {
         trailers
     );
 
-    path.east
+    chain
+        .east
         .intentions()
         .deny(Source::peer("west", "*"), "api")
         .await
@@ -161,24 +162,25 @@ async fn grpc_streams_both_ways_and_carries_trailers() {
 }
 
 #[tokio::test]
-async fn http1_bodies_and_trailers_survive_riding_on_http2() {
+async fn http1_bodies_and_trailers_survive_an_http2_hop() {
     let service = Router::new()
-        .fallback(async |request: Incoming| ([("trailer", "x-sum")], request.into_body()));
-    let path = path("http", service).await;
+        .fallback(async |request: ServerRequest| ([("trailer", "x-sum")], request.into_body()));
+    let chain = start_chain("http", service).await;
     for method in ["POST", "GET"] {
         let request = format!(
             "{method} / HTTP/1.1\r\nhost: a\r\nte: trailers\r\ntrailer: x-sum\r\ntransfer-encoding: chunked\r\n\
              connection: close\r\n\r\n5\r\nhello\r\n0\r\nx-sum: 42\r\n\r\n"
         );
         assert_eq!(
-            raw_http(path.web.dial().await, &request).await,
+            raw_http(chain.web.dial().await, &request).await,
             (200, "5\r\nhello\r\n0\r\nx-sum: 42\r\n\r\n".into())
         );
     }
 }
 
-async fn upgrade(path: &Path, protocol: &str) -> (String, TcpStream) {
-    let (mut socket, mut head) = (path.web.dial().await, Vec::new());
+async fn upgrade(chain: &ProxyChain, protocol: &str) -> (String, TcpStream) {
+    let mut socket = chain.web.dial().await;
+    let mut head = Vec::new();
     let request =
         format!("GET / HTTP/1.1\r\nhost: a\r\nconnection: Upgrade\r\nupgrade: {protocol}\r\n\r\n");
     socket.write_all(request.as_bytes()).await.unwrap();
@@ -190,7 +192,7 @@ async fn upgrade(path: &Path, protocol: &str) -> (String, TcpStream) {
 
 #[tokio::test]
 async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
-    let switching = Router::new().fallback(async |request: Incoming| {
+    let switching = Router::new().fallback(async |request: ServerRequest| {
         let Some(protocol) = request.headers().get("upgrade").cloned() else {
             return Err(StatusCode::UPGRADE_REQUIRED);
         };
@@ -205,31 +207,26 @@ async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
             ],
         ))
     });
-    let path = path("http", switching).await;
-    assert!(upgrade(&path, "h2c").await.0.starts_with("HTTP/1.1 426"));
-    assert_eq!(
-        raw_http(
-            path.web.dial().await,
-            "CONNECT a:1 HTTP/1.1\r\nconnection: close\r\n\r\n"
-        )
-        .await
-        .0,
-        405
-    );
+    let chain = start_chain("http", switching).await;
+    assert!(upgrade(&chain, "h2c").await.0.starts_with("HTTP/1.1 426"));
+    let connect = "CONNECT a:1 HTTP/1.1\r\nconnection: close\r\n\r\n";
+    let (status, _) = raw_http(chain.web.dial().await, connect).await;
+    assert_eq!(status, 405);
 
-    let (head, mut socket) = upgrade(&path, "WebSocket").await;
+    let (head, mut socket) = upgrade(&chain, "WebSocket").await;
     assert!(
         head.starts_with("HTTP/1.1 101") && head.contains("upgrade: websocket"),
         "{head}"
     );
     // In a tunnel this is only data.
     let data = b"POST / HTTP/1.1\r\ncontent-length: 1\r\ntransfer-encoding: chunked\r\n\r\n";
-    let mut back = [0; 66];
+    let mut echoed = [0; 66];
     socket.write_all(data).await.unwrap();
-    soon(socket.read_exact(&mut back)).await.unwrap();
-    assert_eq!(back, *data);
+    soon(socket.read_exact(&mut echoed)).await.unwrap();
+    assert_eq!(echoed, *data);
 
-    path.east
+    chain
+        .east
         .intentions()
         .deny(Source::peer("west", "*"), "api")
         .await
@@ -239,7 +236,8 @@ async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
 
 #[tokio::test]
 async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
-    let (east, west) = (open("east").await, open("west").await);
+    let east = permissive_http_cluster("east").await;
+    let west = permissive_http_cluster("west").await;
     peer(&east, &west).await;
     http_service(
         &east,
@@ -249,11 +247,15 @@ async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
     .await;
     share(&east, "api", "west").await;
     let sidecar = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
-    let (near, far) = (workload(&east, "web").await, workload(&west, "web").await);
-    let everywhere = async |request: &str| {
-        let direct = raw_http(near.connect("api").await.unwrap(), request).await;
+    let local_caller = workload(&east, "web").await;
+    let peer_caller = workload(&west, "web").await;
+    let send_via_each_proxy = async |request: &str| {
+        let direct = raw_http(local_caller.connect("api").await.unwrap(), request).await;
         let gateway = raw_http(
-            far.connect(Target::peer("east", "api")).await.unwrap(),
+            peer_caller
+                .connect(Target::peer("east", "api"))
+                .await
+                .unwrap(),
             request,
         )
         .await;
@@ -265,7 +267,7 @@ async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
     };
     // Bodies that look like ambiguous heads are only bodies.
     let decoy = "content-length: 1\r\ntransfer-encoding: chunked\r\n\r\n";
-    let sound = format!(
+    let valid_requests = format!(
         "POST / HTTP/1.1\r\nhost: a\r\ncontent-length: {0}\r\n\r\n{decoy}\
          POST / HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n{0:x};x=y\r\n{decoy}\r\n0\r\n\r\n",
         decoy.len()
@@ -283,11 +285,13 @@ async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
     ] {
         let request = format!("POST / HTTP/1.1\r\nhost: a\r\n{framing}\r\n\r\n0\r\n\r\n");
         assert_eq!(
-            everywhere(&request).await.map(|(status, _)| status),
+            send_via_each_proxy(&request)
+                .await
+                .map(|(status, _)| status),
             [400; 3],
             "{framing}"
         );
-        for (status, rest) in everywhere(&format!("{sound}{request}")).await {
+        for (status, rest) in send_via_each_proxy(&format!("{valid_requests}{request}")).await {
             assert!(
                 status == 200
                     && rest.contains("49HTTP/1.1 200 OK")
@@ -299,28 +303,29 @@ async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
 }
 
 #[tokio::test]
-async fn a_header_named_in_connection_is_gone_before_the_rules_look() {
+async fn a_header_named_in_connection_is_removed_before_intentions_are_checked() {
     let east = cluster("east").await;
-    let permissions = json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "x-read-only", "Present": true}]}}]);
+    let permissions = json!([{
+        "Action": "allow",
+        "HTTP": {"Header": [{"Name": "x-read-only", "Present": true}]},
+    }]);
     let sources = json!({"Sources": [{"Name": "web", "Permissions": permissions}]});
     configure(
         &east,
         [
             speaking("http"),
-            about("service-intentions", "api", sources),
+            entry_json("service-intentions", "api", sources),
         ],
     )
     .await;
-    let _api = Proxied::inbound(&east, "api", application(reflector()).await).await;
+    let _api = Proxied::inbound(&east, "api", application(echo_head()).await).await;
     let web = workload(&east, "web").await;
     for (headers, status) in [
         ("x-read-only: 1\r\n", 200),
         ("x-read-only: 1\r\nconnection: x-read-only\r\n", 403),
     ] {
         assert_eq!(
-            raw_get(web.connect("api").await.unwrap(), "/", headers)
-                .await
-                .0,
+            raw_get_status(web.connect("api").await.unwrap(), "/", headers).await,
             status
         );
     }
@@ -328,7 +333,7 @@ async fn a_header_named_in_connection_is_gone_before_the_rules_look() {
 
 #[tokio::test]
 async fn a_failure_is_explained_to_our_own_application_only() {
-    let east = open("east").await;
+    let east = permissive_http_cluster("east").await;
     let api = Proxied::inbound(&east, "api", ([127, 0, 0, 1], free_port()).into()).await;
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
     let direct = workload(&east, "jobs").await.connect("api").await.unwrap();
@@ -352,14 +357,15 @@ async fn a_failure_is_explained_to_our_own_application_only() {
 
 #[tokio::test]
 async fn http_falls_back_to_http1_with_a_proxy_that_only_passes_bytes_on() {
-    let east = open("east").await;
-    let (mut listener, behind) = (listener(&east, "api").await, application(reflector()).await);
+    let east = permissive_http_cluster("east").await;
+    let mut listener = listener(&east, "api").await;
+    let app_address = application(echo_head()).await;
     tokio::spawn(async move {
         while let Ok(stream) = listener.accept().await {
             tokio::spawn(async move {
                 meshpact::relay(
                     stream,
-                    TcpStream::connect(behind).await?,
+                    TcpStream::connect(app_address).await?,
                     &Default::default(),
                 )
                 .await
@@ -369,19 +375,21 @@ async fn http_falls_back_to_http1_with_a_proxy_that_only_passes_bytes_on() {
     let web = workload(&east, "web").await;
     let calls = futures_util::future::join_all((0..8).map(|_| get(&web, "api", "/"))).await;
     assert!(
-        calls.iter().all(|(_, seen)| seen.starts_with("HTTP/1.1 /")),
+        calls
+            .iter()
+            .all(|(_, received_head)| received_head.starts_with("HTTP/1.1 /")),
         "{calls:?}"
     );
 }
 
 #[tokio::test]
-async fn an_import_that_is_gone_is_still_answered_for_in_http() {
-    let Path {
+async fn an_upstream_whose_import_was_removed_still_gets_an_http_error() {
+    let ProxyChain {
         east,
         web,
-        _held: (west, _api),
-    } = path("http", saying("ok")).await;
-    assert_eq!(raw_get(web.dial().await, "/", "").await.0, 200);
+        _keep_alive: (west, _api),
+    } = start_chain("http", responding_with("ok")).await;
+    assert_eq!(raw_get_status(web.dial().await, "/", "").await, 200);
     east.exports()
         .remove("api", meshpact::Consumer::peer("west"))
         .await
@@ -410,11 +418,16 @@ async fn an_import_that_is_gone_is_still_answered_for_in_http() {
 }
 
 #[tokio::test]
-async fn an_import_that_has_not_come_is_answered_for_in_the_upstreams_protocol() {
+async fn an_upstream_that_was_never_imported_gets_an_error_in_its_configured_protocol() {
     let (_east, west) = peered().await;
-    let upstream = json!({"DestinationName": "api", "DestinationPeer": "east", "Config": {"protocol": "http"}});
+    let upstream = json!({
+        "DestinationName": "api",
+        "DestinationPeer": "east",
+        "Config": {"protocol": "http"},
+    });
     let web = Proxied::outbound(&west, "web", upstream).await;
-    let (clock, stream) = (Clock::stop(), web.dial().await);
+    let clock = Clock::stop();
+    let stream = web.dial().await;
     let (status, text) = clock
         .run(Duration::from_millis(100), raw_get(stream, "/", ""))
         .await;
@@ -426,7 +439,8 @@ async fn an_import_that_has_not_come_is_answered_for_in_the_upstreams_protocol()
 
 #[tokio::test]
 async fn an_idle_connection_to_the_application_is_closed() {
-    let (clock, east) = (Clock::stop(), open("east").await);
+    let clock = Clock::stop();
+    let east = permissive_http_cluster("east").await;
     let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let _api = Proxied::inbound(&east, "api", socket.local_addr().unwrap()).await;
     let web = workload(&east, "web").await;
@@ -449,7 +463,7 @@ async fn an_idle_connection_to_the_application_is_closed() {
 }
 
 #[tokio::test]
-async fn a_drain_sends_the_last_answer_whole_to_an_application_that_reads_slowly() {
+async fn a_drain_delivers_the_whole_last_response_to_an_application_that_reads_slowly() {
     const LENGTH: usize = 8 << 20;
     let east = cluster("east").await;
     configure(&east, [speaking("http")]).await;
@@ -461,7 +475,8 @@ async fn a_drain_sends_the_last_answer_whole_to_an_application_that_reads_slowly
     )
     .await;
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
-    let (mut socket, mut piece) = (web.dial().await, [0; 1024]);
+    let mut socket = web.dial().await;
+    let mut buffer = [0; 1024];
     socket
         .write_all(b"GET / HTTP/1.1\r\nhost: api\r\n\r\n")
         .await
@@ -469,7 +484,7 @@ async fn a_drain_sends_the_last_answer_whole_to_an_application_that_reads_slowly
     socket.read_u8().await.unwrap();
     let reading = async {
         let mut received = 0;
-        while let Ok(read @ 1..) = socket.read(&mut piece).await {
+        while let Ok(read @ 1..) = socket.read(&mut buffer).await {
             received += read;
             tokio::task::yield_now().await;
         }

@@ -15,7 +15,7 @@ trait Stream: AsyncRead + AsyncWrite + Reset + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Reset + Unpin> Stream for T {}
 
 /// Sends a few bytes from `sender` to `receiver`, and ends the stream. Returns what the receiver's next read gives.
-async fn end(
+async fn end_stream(
     mut sender: impl Stream,
     mut receiver: impl Stream,
     aborts: bool,
@@ -29,7 +29,9 @@ async fn end(
 }
 
 /// Ends a connection from `connect` in each way, from each end.
-async fn assert_endings_arrive<C: Stream, S: Stream>(mut connect: impl AsyncFnMut() -> (C, S)) {
+async fn assert_resets_and_closes_propagate<C: Stream, S: Stream>(
+    mut connect: impl AsyncFnMut() -> (C, S),
+) {
     for aborts in [true, false] {
         let expected = if aborts {
             Err(io::ErrorKind::ConnectionReset)
@@ -38,7 +40,7 @@ async fn assert_endings_arrive<C: Stream, S: Stream>(mut connect: impl AsyncFnMu
         };
         let (client, server) = soon(connect()).await;
         assert_eq!(
-            end(client, server, aborts)
+            end_stream(client, server, aborts)
                 .await
                 .map_err(|error| error.kind()),
             expected,
@@ -46,7 +48,7 @@ async fn assert_endings_arrive<C: Stream, S: Stream>(mut connect: impl AsyncFnMu
         );
         let (client, server) = soon(connect()).await;
         assert_eq!(
-            end(server, client, aborts)
+            end_stream(server, client, aborts)
                 .await
                 .map_err(|error| error.kind()),
             expected,
@@ -55,7 +57,7 @@ async fn assert_endings_arrive<C: Stream, S: Stream>(mut connect: impl AsyncFnMu
     }
 }
 
-async fn allowing(name: &str) -> Cluster {
+async fn allow_all_cluster(name: &str) -> Cluster {
     builder(name)
         .default_policy(Action::Allow)
         .start()
@@ -64,9 +66,9 @@ async fn allowing(name: &str) -> Cluster {
 }
 
 #[tokio::test]
-async fn through_sidecars_and_gateways() {
-    let east = allowing("east").await;
-    let west = allowing("west").await;
+async fn resets_and_closes_propagate_through_sidecars_and_gateways() {
+    let east = allow_all_cluster("east").await;
+    let west = allow_all_cluster("west").await;
     peer(&east, &west).await;
     let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let _db = Proxied::inbound(&east, "db", application.local_addr().unwrap()).await;
@@ -76,39 +78,48 @@ async fn through_sidecars_and_gateways() {
             .await
             .resolve(Target::peer("east", "db"))
             .await,
-        |all| !all.is_empty(),
+        |endpoints| !endpoints.is_empty(),
     )
     .await;
 
-    let through_both = json!({"DestinationName": "db", "DestinationPeer": "east", "MeshGateway": {"Mode": "local"}});
+    let via_both_gateways = json!({
+        "DestinationName": "db",
+        "DestinationPeer": "east",
+        "MeshGateway": {"Mode": "local"},
+    });
     for (cluster, upstream) in [
         (&east, json!({"DestinationName": "db"})),
-        (&west, through_both),
+        (&west, via_both_gateways),
     ] {
         let web = Proxied::outbound(cluster, "web", upstream).await;
-        assert_endings_arrive(async || (web.dial().await, application.accept().await.unwrap().0))
-            .await;
+        assert_resets_and_closes_propagate(async || {
+            (web.dial().await, application.accept().await.unwrap().0)
+        })
+        .await;
     }
 }
 
 #[tokio::test]
-async fn between_workloads() {
-    let east = allowing("east").await;
+async fn resets_and_closes_propagate_between_workloads() {
+    let east = allow_all_cluster("east").await;
     let mut db = listener(&east, "db").await;
     let web = workload(&east, "web").await;
-    assert_endings_arrive(async || tokio::try_join!(web.connect("db"), db.accept()).unwrap()).await;
+    assert_resets_and_closes_propagate(async || {
+        tokio::try_join!(web.connect("db"), db.accept()).unwrap()
+    })
+    .await;
 }
 
 #[tokio::test]
-async fn through_relay() {
+async fn resets_and_closes_propagate_through_relay() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let pair = async || {
-        let near = TcpStream::connect(listener.local_addr().unwrap())
+        let client = TcpStream::connect(listener.local_addr().unwrap())
             .await
             .unwrap();
-        (near, listener.accept().await.unwrap().0)
+        (client, listener.accept().await.unwrap().0)
     };
-    assert_endings_arrive(async || {
+    assert_resets_and_closes_propagate(async || {
         let (client, downstream) = pair().await;
         let (upstream, server) = pair().await;
         tokio::spawn(async move { relay(downstream, upstream, &Limits::default()).await });
@@ -119,12 +130,12 @@ async fn through_relay() {
 
 #[tokio::test]
 async fn a_stream_that_a_deny_cuts_short_is_reset_at_both_applications() {
-    let east = allowing("east").await;
+    let east = allow_all_cluster("east").await;
     let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let _db = Proxied::inbound(&east, "db", application.local_addr().unwrap()).await;
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "db"})).await;
     let mut client = web.dial().await;
-    let mut server = soon(application.accept()).await.unwrap().0;
+    let (mut server, _) = soon(application.accept()).await.unwrap();
     server.write_all(b"half").await.unwrap();
     soon(client.read_exact(&mut [0; 4])).await.unwrap();
 
@@ -139,7 +150,7 @@ async fn a_stream_that_a_deny_cuts_short_is_reset_at_both_applications() {
 
 #[tokio::test]
 async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
-    let east = open("east").await;
+    let east = permissive_http_cluster("east").await;
     let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let _api = Proxied::inbound(&east, "api", application.local_addr().unwrap()).await;
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
@@ -152,14 +163,14 @@ async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
             .write_all(b"GET / HTTP/1.0\r\nhost: api\r\n\r\n")
             .await
             .unwrap();
-        let mut server = soon(application.accept()).await.unwrap().0;
-        read_through(&mut server, b"\r\n\r\n").await;
+        let (mut server, _) = soon(application.accept()).await.unwrap();
+        read_past(&mut server, b"\r\n\r\n").await;
         let head = "HTTP/1.1 200 OK\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\n";
         server
             .write_all(format!("{head}4\r\nhalf\r\n").as_bytes())
             .await
             .unwrap();
-        read_through(&mut client, b"half").await;
+        read_past(&mut client, b"half").await;
         server.write_all(ending.as_bytes()).await.unwrap();
         drop(server);
         assert_eq!(
@@ -171,7 +182,7 @@ async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
     }
 }
 
-async fn read_through(stream: &mut TcpStream, end: &[u8]) {
+async fn read_past(stream: &mut TcpStream, end: &[u8]) {
     let mut seen = Vec::new();
     while !seen.ends_with(end) {
         seen.push(soon(stream.read_u8()).await.unwrap());

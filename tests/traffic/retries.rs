@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use axum::{Router, extract::Request as Incoming};
+use axum::{Router, extract::Request as ServerRequest};
 use bytes::Bytes;
 use http::{Request, StatusCode};
 use http_body::Frame;
@@ -23,10 +23,13 @@ use tokio::{
 use crate::harness::*;
 
 /// Reads each body, fails the first `failures` requests with `failure`, and then answers with the body's length.
-fn failing(failures: usize, failure: (StatusCode, &'static str)) -> (Router, Arc<AtomicUsize>) {
-    let asked = Arc::new(AtomicUsize::new(0));
-    let count = asked.clone();
-    let router = Router::new().fallback(async move |request: Incoming| {
+fn failing_service(
+    failures: usize,
+    failure: (StatusCode, &'static str),
+) -> (Router, Arc<AtomicUsize>) {
+    let requests = Arc::new(AtomicUsize::new(0));
+    let count = requests.clone();
+    let router = Router::new().fallback(async move |request: ServerRequest| {
         let length = request
             .into_body()
             .collect()
@@ -41,11 +44,11 @@ fn failing(failures: usize, failure: (StatusCode, &'static str)) -> (Router, Arc
         };
         (status, [("grpc-status", grpc)], length.to_string())
     });
-    (router, asked)
+    (router, requests)
 }
 
-fn streamed(chunks: usize) -> Request<Body> {
-    let (sender, body) = piped();
+fn streamed_request(chunks: usize) -> Request<Body> {
+    let (sender, body) = channel_body();
     tokio::spawn(async move {
         for _ in 0..chunks {
             _ = sender.send(Frame::data(vec![7; 1000].into())).await;
@@ -55,7 +58,7 @@ fn streamed(chunks: usize) -> Request<Body> {
 }
 
 #[tokio::test]
-async fn an_answer_is_retried_only_as_the_route_says_and_with_its_whole_body() {
+async fn a_request_is_retried_only_as_the_route_says_and_with_its_whole_body() {
     const BUSY: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "2");
     let cases: [(Value, _, usize, (u16, usize)); 9] = [
         (json!({}), BUSY, 10, (503, 1)),
@@ -99,18 +102,24 @@ async fn an_answer_is_retried_only_as_the_route_says_and_with_its_whole_body() {
             (503, 1),
         ),
     ];
-    for (destination, failure, chunks, wanted) in cases {
-        let (east, (service, asked)) = (open("east").await, failing(2, failure));
+    for (destination, failure, chunks, expected) in cases {
+        let east = permissive_http_cluster("east").await;
+        let (service, requests) = failing_service(2, failure);
         http_service(&east, "api", service).await;
         configure(
             &east,
             [router("api", json!([{"Destination": destination}]))],
         )
         .await;
-        let (status, length) = send(&workload(&east, "web").await, "api", streamed(chunks)).await;
+        let (status, length) = send(
+            &workload(&east, "web").await,
+            "api",
+            streamed_request(chunks),
+        )
+        .await;
         assert_eq!(
-            ((status, asked.load(SeqCst)), length),
-            (wanted, (chunks * 1000).to_string()),
+            ((status, requests.load(SeqCst)), length),
+            (expected, (chunks * 1000).to_string()),
             "{destination}"
         );
     }
@@ -123,15 +132,16 @@ async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_i
         .start()
         .await
         .unwrap();
-    let (mut listener, asked) = (listener(&east, "api").await, Arc::new(AtomicUsize::new(0)));
-    let count = asked.clone();
+    let mut listener = listener(&east, "api").await;
+    let requests = Arc::new(AtomicUsize::new(0));
+    let count = requests.clone();
     // Each connection answers one request, and hangs up on reading the next.
     tokio::spawn(async move {
         while let Ok(mut stream) = listener.accept().await {
-            for answer in ["HTTP/1.1 204 No Content\r\n\r\n", ""] {
+            for response in ["HTTP/1.1 204 No Content\r\n\r\n", ""] {
                 assert!(stream.read(&mut [0; 1024]).await.unwrap() > 0);
                 count.fetch_add(1, SeqCst);
-                stream.write_all(answer.as_bytes()).await.unwrap();
+                stream.write_all(response.as_bytes()).await.unwrap();
             }
         }
     });
@@ -149,19 +159,20 @@ async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_i
         }
         (
             outcome.map(|response| response.status().as_u16()),
-            asked.load(SeqCst),
+            requests.load(SeqCst),
         )
     };
     assert_eq!(call("GET").await, (Ok(204), 1));
     assert_eq!(call("GET").await, (Ok(204), 3));
-    let (outcome, asked) = call("POST").await;
+    let (outcome, requests) = call("POST").await;
     refused(outcome, ErrorKind::Unavailable, "the call to api failed");
-    assert_eq!(asked, 4);
+    assert_eq!(requests, 4);
 }
 
 #[tokio::test]
-async fn a_silent_service_times_out_as_the_strongest_setting_says() {
-    let (clock, east) = (Clock::stop(), open("east").await);
+async fn a_silent_service_times_out_as_the_most_specific_setting_says() {
+    let clock = Clock::stop();
+    let east = permissive_http_cluster("east").await;
     http_service(
         &east,
         "api",
@@ -195,8 +206,8 @@ async fn a_silent_service_times_out_as_the_strongest_setting_says() {
 }
 
 #[tokio::test]
-async fn a_stream_outlasts_the_default_time_out_but_not_one_that_is_set() {
-    for (destination, words) in [
+async fn a_streaming_response_outlasts_the_default_timeout_but_not_a_configured_one() {
+    for (destination, message) in [
         (json!({}), None),
         (
             json!({"RequestTimeout": "30s"}),
@@ -204,8 +215,8 @@ async fn a_stream_outlasts_the_default_time_out_but_not_one_that_is_set() {
         ),
         (json!({"IdleTimeout": "30s"}), Some("idle for 30s")),
     ] {
-        let east = open("east").await;
-        let (ticks, endless) = piped();
+        let east = permissive_http_cluster("east").await;
+        let (ticks, endless) = channel_body();
         let endless = Arc::new(std::sync::Mutex::new(Some(endless)));
         http_service(
             &east,
@@ -228,30 +239,33 @@ async fn a_stream_outlasts_the_default_time_out_but_not_one_that_is_set() {
             .unwrap()
             .into_body();
         let clock = Clock::stop();
-        let mut after = async |seconds| {
+        let mut tick_after = async |seconds| {
             clock.advance(Duration::from_secs(seconds)).await;
             _ = ticks.send(Frame::data(Bytes::from("tick"))).await;
             soon(body.frame()).await.unwrap().map(drop)
         };
-        after(20).await.unwrap();
+        tick_after(20).await.unwrap();
         assert_eq!(
-            after(20).await.is_ok(),
+            tick_after(20).await.is_ok(),
             destination.get("RequestTimeout").is_none(),
             "{destination}"
         );
-        match words {
-            Some(words) => _ = refused(after(31).await, ErrorKind::TimedOut, words),
-            None => after(31).await.unwrap(),
+        match message {
+            Some(message) => _ = refused(tick_after(31).await, ErrorKind::TimedOut, message),
+            None => tick_after(31).await.unwrap(),
         }
         tokio::time::resume();
     }
 }
 
 #[tokio::test]
-async fn a_slow_upload_does_not_count_against_the_time_out() {
-    let (clock, east) = (Clock::stop(), open("east").await);
-    http_service(&east, "api", failing(0, (StatusCode::OK, "0")).0).await;
-    let (web, (sender, body)) = (workload(&east, "web").await, piped());
+async fn a_slow_upload_does_not_count_against_the_timeout() {
+    let clock = Clock::stop();
+    let east = permissive_http_cluster("east").await;
+    let (service, _) = failing_service(0, (StatusCode::OK, "0"));
+    http_service(&east, "api", service).await;
+    let web = workload(&east, "web").await;
+    let (sender, body) = channel_body();
     let uploading = async move {
         for _ in 0..5 {
             sender.send(Frame::data(Bytes::from("x"))).await.unwrap();
@@ -260,23 +274,19 @@ async fn a_slow_upload_does_not_count_against_the_time_out() {
         }
         clock
     };
-    assert_eq!(
-        tokio::join!(
-            send(&web, "api", Request::post("/").body(body).unwrap()),
-            uploading
-        )
-        .0,
-        (200, "5".into())
-    );
+    let request = Request::post("/").body(body).unwrap();
+    let (response, _clock) = tokio::join!(send(&web, "api", request), uploading);
+    assert_eq!(response, (200, "5".into()));
 }
 
 #[tokio::test]
-async fn a_connect_timeout_covers_the_handshake_and_moves_on() {
-    let (clock, east) = (Clock::stop(), open("east").await);
+async fn the_connect_timeout_covers_the_tls_handshake_and_triggers_failover() {
+    let clock = Clock::stop();
+    let east = permissive_http_cluster("east").await;
     let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let instance = meshpact::model::Instance::new("api", silent.local_addr().unwrap()).unwrap();
     east.catalog().register(instance.native()).await.unwrap();
-    labelled(&east, "spare", "spare").await;
+    serve_label(&east, "spare", "spare").await;
     configure(
         &east,
         [resolver(
@@ -292,21 +302,23 @@ async fn a_connect_timeout_covers_the_handshake_and_moves_on() {
         clock.advance(Duration::from_millis(10)).await;
         accepted
     };
-    assert_eq!(tokio::join!(get(&web, "api", "/"), waiting).0.1, "spare");
+    let ((_, body), _accepted) = tokio::join!(get(&web, "api", "/"), waiting);
+    assert_eq!(body, "spare");
 }
 
 #[tokio::test]
 async fn an_upload_that_the_server_stops_reading_times_out() {
-    let (clock, east) = (Clock::stop(), open("east").await);
+    let clock = Clock::stop();
+    let east = permissive_http_cluster("east").await;
     let (arrived, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
-    let holding = async move |request: Incoming| {
+    let never_reads = async move |request: ServerRequest| {
         _ = arrived.send(request);
         std::future::pending::<()>().await;
     };
-    http_service(&east, "api", Router::new().fallback(holding)).await;
+    http_service(&east, "api", Router::new().fallback(never_reads)).await;
     configure(&east, [resolver("api", json!({"RequestTimeout": "200ms"}))]).await;
     let client = workload(&east, "web").await.http_client();
-    let call = tokio::spawn(async move { client.request("api", streamed(4000)).await });
+    let call = tokio::spawn(async move { client.request("api", streamed_request(4000)).await });
     let _unread = soon(arrivals.recv()).await;
     refused(
         clock.run(Duration::from_millis(50), call).await.unwrap(),

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::harness::*;
 
-fn version(version: &'static str) -> impl FnOnce(&mut Instance) {
+fn set_version(version: &'static str) -> impl FnOnce(&mut Instance) {
     move |instance| {
         _ = instance
             .service
@@ -19,35 +19,47 @@ fn version(version: &'static str) -> impl FnOnce(&mut Instance) {
     }
 }
 
-fn versions() -> serde_json::Value {
-    json!({"DefaultSubset": "v1", "Subsets": {
-        "v1": {"Filter": "Service.Meta.version == v1"}, "v2": {"Filter": "Service.Meta.version == \"v2\"", "OnlyPassing": true},
-    }})
+fn version_subsets() -> serde_json::Value {
+    json!({
+        "DefaultSubset": "v1",
+        "Subsets": {
+            "v1": {"Filter": "Service.Meta.version == v1"},
+            "v2": {"Filter": "Service.Meta.version == \"v2\"", "OnlyPassing": true},
+        },
+    })
 }
 
 #[tokio::test]
 async fn a_split_shares_requests_exactly_and_nested_weights_multiply() {
-    let east = open("east").await;
+    let east = permissive_http_cluster("east").await;
     for name in ["v1", "v2"] {
-        serve(&east, "api", saying(name), version(name)).await;
+        serve_instance(&east, "api", responding_with(name), set_version(name)).await;
     }
     for name in ["canary", "spare"] {
-        labelled(&east, name, name).await;
+        serve_label(&east, name, name).await;
     }
     let web = workload(&east, "web").await;
-    let outer = json!([{"Weight": 70}, {"Weight": 10, "ServiceSubset": "v2"}, {"Weight": 20, "Service": "canary"}]);
-    let inner = json!([{"Weight": 75}, {"Weight": 25, "Service": "spare"}, {"Weight": 0, "Service": "nothing"}]);
+    let outer = json!([
+        {"Weight": 70},
+        {"Weight": 10, "ServiceSubset": "v2"},
+        {"Weight": 20, "Service": "canary"},
+    ]);
+    let inner = json!([
+        {"Weight": 75},
+        {"Weight": 25, "Service": "spare"},
+        {"Weight": 0, "Service": "nothing"},
+    ]);
     configure(
         &east,
         [
-            resolver("api", versions()),
+            resolver("api", version_subsets()),
             splitter("api", outer),
             splitter("canary", inner),
         ],
     )
     .await;
     assert_eq!(
-        tally(&web, "api", 100).await,
+        count_responses(&web, "api", 100).await,
         counts([("v1", 70), ("v2", 10), ("canary", 15), ("spare", 5)])
     );
 
@@ -57,16 +69,16 @@ async fn a_split_shares_requests_exactly_and_nested_weights_multiply() {
         .unwrap()
         .get()
         .iter()
-        .map(|it| it.weight())
+        .map(|endpoint| endpoint.weight())
         .collect::<Vec<_>>();
     assert_eq!(weights, [7000, 1000, 1500, 500]);
 }
 
 #[tokio::test]
 async fn the_first_route_that_matches_takes_a_request() {
-    let east = open("east").await;
+    let east = permissive_http_cluster("east").await;
     for name in ["api", "admin", "beta", "writes", "search"] {
-        labelled(&east, name, name).await;
+        serve_label(&east, name, name).await;
     }
     let route =
         |criteria, to: &str| json!({"Match": {"HTTP": criteria}, "Destination": {"Service": to}});
@@ -81,13 +93,15 @@ async fn the_first_route_that_matches_takes_a_request() {
             "writes"
         ),
         route(
-            json!({"QueryParam": [{"Name": "q", "Regex": "[a-z]+"}, {"Name": "all", "Present": true}]}),
+            json!({
+                "QueryParam": [{"Name": "q", "Regex": "[a-z]+"}, {"Name": "all", "Present": true}],
+            }),
             "search"
         ),
     ]);
     configure(&east, [router("api", routes)]).await;
     let web = workload(&east, "web").await;
-    for (request, wanted) in [
+    for (request, expected) in [
         (
             Request::get("/admin/users").header("x-beta", "yes"),
             "admin",
@@ -101,21 +115,25 @@ async fn the_first_route_that_matches_takes_a_request() {
         (Request::get("/?q=shoes"), "api"),
         (Request::get("/?all&q=7&q=shoes"), "api"),
     ] {
-        assert_eq!(
-            send(&web, "api", request.body(Body::empty()).unwrap())
-                .await
-                .1,
-            wanted
-        );
+        let (_, body) = send(&web, "api", request.body(Body::empty()).unwrap()).await;
+        assert_eq!(body, expected);
     }
 }
 
 #[tokio::test]
-async fn a_route_rewrites_the_path_and_edits_headers_after_its_split_has() {
-    let east = open("east").await;
-    http_service(&east, "v2", reflector()).await;
-    let destination = json!({"Service": "v2", "PrefixRewrite": "/", "ResponseHeaders": {"Set": {"x-served": "new"}},
-        "RequestHeaders": {"Remove": ["x-secret"], "Add": {"x-list": "b"}, "Set": {"x-who": "route"}}});
+async fn a_route_rewrites_the_path_and_its_header_edits_override_the_splits() {
+    let east = permissive_http_cluster("east").await;
+    http_service(&east, "v2", echo_head()).await;
+    let destination = json!({
+        "Service": "v2",
+        "PrefixRewrite": "/",
+        "ResponseHeaders": {"Set": {"x-served": "new"}},
+        "RequestHeaders": {
+            "Remove": ["x-secret"],
+            "Add": {"x-list": "b"},
+            "Set": {"x-who": "route"},
+        },
+    });
     let split =
         json!([{"Weight": 100, "RequestHeaders": {"Set": {"x-who": "split", "x-split": "1"}}}]);
     let routes = json!([{"Match": {"HTTP": {"PathPrefix": "/v2/"}}, "Destination": destination}]);
@@ -149,17 +167,20 @@ async fn a_route_rewrites_the_path_and_edits_headers_after_its_split_has() {
 
 #[tokio::test]
 async fn a_subset_follows_its_filter_and_can_ask_for_passing_instances() {
-    let east = open("east").await;
-    serve(&east, "api", saying("v1"), version("v1")).await;
-    let second = serve(&east, "api", saying("v2"), version("v2")).await;
+    let east = permissive_http_cluster("east").await;
+    serve_instance(&east, "api", responding_with("v1"), set_version("v1")).await;
+    let second = serve_instance(&east, "api", responding_with("v2"), set_version("v2")).await;
     let next = resolver(
         "next",
         json!({"Redirect": {"Service": "api", "ServiceSubset": "v2"}}),
     );
-    configure(&east, [resolver("api", versions()), next]).await;
+    configure(&east, [resolver("api", version_subsets()), next]).await;
     let web = workload(&east, "web").await;
     assert_eq!(
-        (tally(&web, "api", 6).await, tally(&web, "next", 6).await),
+        (
+            count_responses(&web, "api", 6).await,
+            count_responses(&web, "next", 6).await
+        ),
         (counts([("v1", 6)]), counts([("v2", 6)]))
     );
     let name = web.resolve("next").await.unwrap().get()[0]
@@ -177,8 +198,8 @@ async fn a_subset_follows_its_filter_and_can_ask_for_passing_instances() {
 }
 
 #[tokio::test]
-async fn filters_select_as_they_read() {
-    let east = open("east").await;
+async fn each_filter_operator_selects_the_matching_instances() {
+    let east = permissive_http_cluster("east").await;
     let mut first = instance("api", 1)
         .native()
         .with_tag("primary")
@@ -231,7 +252,7 @@ async fn filters_select_as_they_read() {
             .unwrap()
             .get()
             .iter()
-            .map(|it| it.address().port())
+            .map(|endpoint| endpoint.address().port())
             .collect();
         assert_eq!(found, ports, "{filter}");
     }
@@ -274,22 +295,22 @@ async fn a_redirect_leads_a_tcp_connection_to_another_namespace_at_once() {
 
 #[tokio::test]
 async fn least_request_avoids_a_busy_endpoint_and_random_uses_all() {
-    let east = open("east").await;
+    let east = permissive_http_cluster("east").await;
     let endless = Router::new().fallback(async || {
         let never = futures_util::stream::pending::<Result<String, std::io::Error>>();
         ([("x-busy", "1")], axum::body::Body::from_stream(never))
     });
-    serve(&east, "api", endless, |_| ()).await;
-    labelled(&east, "api", "quick").await;
+    serve_instance(&east, "api", endless, |_| ()).await;
+    serve_label(&east, "api", "quick").await;
     let client = workload(&east, "web").await.http_client();
     let stuck_of_60 = async |balancer| {
         configure(&east, [resolver("api", json!({"LoadBalancer": balancer}))]).await;
         let mut stuck = Vec::new();
         for _ in 0..60 {
-            stuck.extend(
-                Some(client.get("api", "/").await.unwrap())
-                    .filter(|it| it.headers().contains_key("x-busy")),
-            );
+            let response = client.get("api", "/").await.unwrap();
+            if response.headers().contains_key("x-busy") {
+                stuck.push(response);
+            }
         }
         stuck.len()
     };
@@ -303,12 +324,13 @@ async fn least_request_avoids_a_busy_endpoint_and_random_uses_all() {
 }
 
 #[tokio::test]
-async fn more_open_requests_than_one_connection_carries_open_another() {
-    let east = open("east").await;
-    http_service(&east, "api", echoing()).await;
-    let (client, mut open) = (workload(&east, "web").await.http_client(), Vec::new());
+async fn requests_beyond_one_connections_stream_limit_open_another_connection() {
+    let east = permissive_http_cluster("east").await;
+    http_service(&east, "api", echo_body()).await;
+    let client = workload(&east, "web").await.http_client();
+    let mut open = Vec::new();
     for _ in 0..300 {
-        let (sender, body) = piped();
+        let (sender, body) = channel_body();
         open.push((
             sender,
             soon(client.request("api", Request::post("/").body(body).unwrap()))
@@ -322,12 +344,12 @@ async fn more_open_requests_than_one_connection_carries_open_another() {
 #[tokio::test]
 async fn an_empty_subset_is_named_in_the_error() {
     let east = builder("east")
-        .limits(limits(|it| it.connect_timeout = Default::default()))
+        .limits(limits(|limits| limits.connect_timeout = Default::default()))
         .start()
         .await
         .unwrap();
-    labelled(&east, "api", "plain").await;
-    configure(&east, [resolver("api", versions())]).await;
+    serve_label(&east, "api", "plain").await;
+    configure(&east, [resolver("api", version_subsets())]).await;
     refused(
         workload(&east, "web").await.connect("api").await,
         ErrorKind::Unavailable,

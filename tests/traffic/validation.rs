@@ -9,97 +9,103 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-fn read(json: &Value) -> meshpact::Result<ConfigEntry> {
+fn parse_entry(json: &Value) -> meshpact::Result<ConfigEntry> {
     ConfigEntry::from_json(json.to_string())
 }
 
 #[test]
-fn a_bad_entry_is_refused_by_its_field() {
-    let of = |fields| resolver("api", fields);
-    let filter = |filter: &str| of(json!({"Subsets": {"a": {"Filter": filter}}}));
+fn a_bad_entry_is_refused_with_an_error_that_names_the_field() {
+    let api_resolver = |fields| resolver("api", fields);
+    let filter = |filter: &str| api_resolver(json!({"Subsets": {"a": {"Filter": filter}}}));
     let route = |destination| router("api", json!([{"Destination": destination}]));
     let networks =
         |list| json!({"Kind": "gateway-networks", "Metadata": {"V": 1}, "Networks": list});
     let network = |name, cidr| json!({"Name": name, "CIDRs": [cidr], "Peers": [name]});
-    for (entry, kind, words) in [
+    for (entry, kind, message) in [
         (
-            of(json!({"LoadBalancer": {"Policy": "ring_hash"}})),
+            api_resolver(json!({"LoadBalancer": {"Policy": "ring_hash"}})),
             Unsupported,
             "LoadBalancer.Policy: ring_hash is not",
         ),
         (
-            of(json!({"LoadBalancer": {"Policy": "maglev"}})),
+            api_resolver(json!({"LoadBalancer": {"Policy": "maglev"}})),
             Unsupported,
             "maglev is not supported",
         ),
         (
-            of(json!({"LoadBalancer": {"HashPolicies": [{"SourceIP": true}]}})),
+            api_resolver(json!({"LoadBalancer": {"HashPolicies": [{"SourceIP": true}]}})),
             Unsupported,
             "HashPolicies",
         ),
         (
-            of(json!({"LoadBalancer": {"LeastRequestConfig": {"ChoiceCount": 3}}})),
+            api_resolver(json!({"LoadBalancer": {"LeastRequestConfig": {"ChoiceCount": 3}}})),
             Invalid,
             "needs the Policy least_request",
         ),
         (
-            of(json!({"Redirect": {"Datacenter": "dc2"}})),
+            api_resolver(json!({"Redirect": {"Datacenter": "dc2"}})),
             Unsupported,
             "Redirect.Datacenter: federation",
         ),
         (
-            of(json!({"Failover": {"*": {"Datacenters": ["dc2"]}}})),
+            api_resolver(json!({"Failover": {"*": {"Datacenters": ["dc2"]}}})),
             Unsupported,
             "Failover.*.Datacenters",
         ),
         (
-            of(json!({"PrioritizeByLocality": {"Mode": "failover"}})),
+            api_resolver(json!({"PrioritizeByLocality": {"Mode": "failover"}})),
             Unsupported,
             "locality",
         ),
-        (of(json!({"Redirect": {}})), Invalid, "Redirect: is empty"),
         (
-            of(json!({"Redirect": {"Peer": "west"}})),
+            api_resolver(json!({"Redirect": {}})),
+            Invalid,
+            "Redirect: is empty",
+        ),
+        (
+            api_resolver(json!({"Redirect": {"Peer": "west"}})),
             Invalid,
             "Redirect.Service: is required",
         ),
         (
-            of(json!({"Redirect": {"Service": "a", "Peer": "b", "Partition": "c"}})),
+            api_resolver(json!({"Redirect": {"Service": "a", "Peer": "b", "Partition": "c"}})),
             Invalid,
             "give only one of these: Peer; SamenessGroup;",
         ),
         (
-            of(json!({"Redirect": {"Service": "a"}, "Failover": {"*": {"Service": "b"}}})),
+            api_resolver(
+                json!({"Redirect": {"Service": "a"}, "Failover": {"*": {"Service": "b"}}}),
+            ),
             Invalid,
             "cannot go with Failover",
         ),
         (
-            of(json!({"Failover": {"*": {}}})),
+            api_resolver(json!({"Failover": {"*": {}}})),
             Invalid,
             "Failover.*: is empty",
         ),
         (
-            of(json!({"Failover": {"v9": {"Service": "a"}}})),
+            api_resolver(json!({"Failover": {"v9": {"Service": "a"}}})),
             Invalid,
             "v9 is not one of its Subsets",
         ),
         (
-            of(json!({"Failover": {"*": {"Service": "a", "Targets": [{"Peer": "b"}]}}})),
+            api_resolver(json!({"Failover": {"*": {"Service": "a", "Targets": [{"Peer": "b"}]}}})),
             Invalid,
             "Targets: cannot go with",
         ),
         (
-            of(json!({"DefaultSubset": "v9"})),
+            api_resolver(json!({"DefaultSubset": "v9"})),
             Invalid,
             "DefaultSubset: v9 is not",
         ),
         (
-            of(json!({"Subsets": {"V1": {}}})),
+            api_resolver(json!({"Subsets": {"V1": {}}})),
             Invalid,
             "not a valid subset name",
         ),
         (
-            of(json!({"ConnectTimeout": "-1s"})),
+            api_resolver(json!({"ConnectTimeout": "-1s"})),
             Invalid,
             "ConnectTimeout",
         ),
@@ -175,12 +181,12 @@ fn a_bad_entry_is_refused_by_its_field() {
             "Routes[0].Destination.RetryOn[0]: unknown value",
         ),
         (
-            of(json!({"RequestTimeout": 15})),
+            api_resolver(json!({"RequestTimeout": 15})),
             Invalid,
             "RequestTimeout: 15ns is under 1ms",
         ),
         (
-            of(json!({"ConnectTimeout": "999us"})),
+            api_resolver(json!({"ConnectTimeout": "999us"})),
             Invalid,
             "ConnectTimeout: 999µs is under 1ms",
         ),
@@ -225,7 +231,7 @@ fn a_bad_entry_is_refused_by_its_field() {
             "Config.protocol: must be tcp, http",
         ),
         (
-            about("proxy-defaults", "api", json!({})),
+            entry_json("proxy-defaults", "api", json!({})),
             Invalid,
             r#"must be "global""#,
         ),
@@ -268,18 +274,28 @@ fn a_bad_entry_is_refused_by_its_field() {
             "a is used twice",
         ),
     ] {
-        refused(read(&entry), kind, words);
+        refused(parse_entry(&entry), kind, message);
     }
 }
 
 #[test]
 fn entries_read_back_as_they_were_written() {
-    let destination = json!({"Service": "b", "PrefixRewrite": "/", "RequestTimeout": "2s", "RetryOn": ["5xx", "retriable-4xx"],
-                             "RequestHeaders": {"Set": {"a": "100%"}, "Remove": ["b"]}});
+    let destination = json!({
+        "Service": "b",
+        "PrefixRewrite": "/",
+        "RequestTimeout": "2s",
+        "RetryOn": ["5xx", "retriable-4xx"],
+        "RequestHeaders": {"Set": {"a": "100%"}, "Remove": ["b"]},
+    });
     for written in [
         router(
             "a",
-            json!([{"Match": {"HTTP": {"PathPrefix": "/x", "QueryParam": [{"Name": "q", "Exact": "1"}]}}, "Destination": destination}]),
+            json!([{
+                "Match": {
+                    "HTTP": {"PathPrefix": "/x", "QueryParam": [{"Name": "q", "Exact": "1"}]},
+                },
+                "Destination": destination,
+            }]),
         ),
         splitter(
             "a",
@@ -287,16 +303,25 @@ fn entries_read_back_as_they_were_written() {
         ),
         resolver(
             "a",
-            json!({"Subsets": {"v1": {"Filter": "v1 in Service.Tags"}}, "Failover": {"*": {"SamenessGroup": "g"}},
-                             "LoadBalancer": {"Policy": "least_request", "LeastRequestConfig": {"ChoiceCount": 3}}}),
+            json!({
+                "Subsets": {"v1": {"Filter": "v1 in Service.Tags"}},
+                "Failover": {"*": {"SamenessGroup": "g"}},
+                "LoadBalancer": {
+                    "Policy": "least_request",
+                    "LeastRequestConfig": {"ChoiceCount": 3},
+                },
+            }),
         ),
-        about(
+        entry_json(
             "gateway-networks",
             "default",
-            json!({"metadata": {"v": 1}, "Networks": [{"Name": "a", "CIDRs": ["fd00::/8"], "Trusted": false}]}),
+            json!({
+                "metadata": {"v": 1},
+                "Networks": [{"Name": "a", "CIDRs": ["fd00::/8"], "Trusted": false}],
+            }),
         ),
     ] {
-        let mut stored = serde_json::to_value(read(&written).unwrap()).unwrap();
+        let mut stored = serde_json::to_value(parse_entry(&written).unwrap()).unwrap();
         stored
             .as_object_mut()
             .unwrap()
@@ -307,15 +332,15 @@ fn entries_read_back_as_they_were_written() {
 
 #[tokio::test]
 async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
-    let east = open("east").await;
+    let east = permissive_http_cluster("east").await;
     let redirect = |from: &str, to: &str| resolver(from, json!({"Redirect": {"Service": to}}));
     let split = |from: &str, to: &str| splitter(from, json!([{"Weight": 100, "Service": to}]));
-    let tcp = |name| about("service-defaults", name, json!({"Protocol": "tcp"}));
+    let tcp = |name| entry_json("service-defaults", name, json!({"Protocol": "tcp"}));
     let to_subset = router(
         "front",
         json!([{"Destination": {"Service": "api", "ServiceSubset": "v1"}}]),
     );
-    for (entries, words) in [
+    for (entries, message) in [
         (
             vec![redirect("a", "b"), redirect("b", "a")],
             "the redirects go in a circle: a -> b -> a",
@@ -341,7 +366,7 @@ async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
             "sameness-group g does not exist",
         ),
     ] {
-        refused(try_configure(&east, entries).await, Invalid, words);
+        refused(try_configure(&east, entries).await, Invalid, message);
     }
     assert!(
         east.config()
@@ -379,7 +404,7 @@ async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
     );
 
     // Each level doubles the number of ways.
-    let fan = |level: usize| {
+    let splitters_at = |level: usize| {
         ["l", "r"].map(|side| {
             splitter(
                 &format!("{side}{level}"),
@@ -391,14 +416,14 @@ async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
         })
     };
     refused(
-        try_configure(&east, (0..30).flat_map(fan)).await,
+        try_configure(&east, (0..30).flat_map(splitters_at)).await,
         TooLarge,
         "over 1024 routes and splits",
     );
 }
 
 #[tokio::test]
-async fn what_is_exported_by_name_cannot_be_passed_on_or_get_a_new_tcp_identity() {
+async fn a_service_exported_by_name_cannot_leave_its_partition_or_change_its_tcp_identity() {
     let east = cluster("east").await;
     let redirect = |to| resolver("db", json!({"Redirect": to}));
     configure(&east, [redirect(json!({"Service": "db", "Peer": "north"}))]).await;

@@ -9,13 +9,15 @@ use serde_json::json;
 use crate::harness::*;
 
 /// Waits until the diagnosis has these steps, with `!` after one that is broken and `?` after one that is unknown.
-async fn says(
+async fn wait_for_steps(
     mesh: &Mesh,
     source: impl Into<Source>,
     destination: impl Into<Target>,
     steps: &str,
 ) -> Diagnosis {
-    let (source, destination, mut last) = (source.into(), destination.into(), None);
+    let source = source.into();
+    let destination = destination.into();
+    let mut last = None;
     eventually(async || {
         let diagnosis = mesh.why(source.clone(), &destination).await.unwrap();
         let found = outline(&diagnosis) == steps;
@@ -38,46 +40,45 @@ fn outline(diagnosis: &Diagnosis) -> String {
         Finding::Unknown => "?",
         _ => "",
     };
-    Vec::from_iter(
-        diagnosis
-            .steps()
-            .iter()
-            .map(|step| format!("{}{}", step.name, mark(step.finding))),
-    )
-    .join(" ")
+    diagnosis
+        .steps()
+        .iter()
+        .map(|step| format!("{}{}", step.name, mark(step.finding)))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[track_caller]
-fn advises(diagnosis: Diagnosis, words: &str) {
+fn assert_mentions(diagnosis: Diagnosis, fragment: &str) {
     assert!(
-        diagnosis.to_string().contains(words),
-        "wanted {words:?} in:\n{diagnosis}"
+        diagnosis.to_string().contains(fragment),
+        "wanted {fragment:?} in:\n{diagnosis}"
     );
 }
 
 #[tokio::test]
-async fn it_leads_two_clusters_from_nothing_to_a_call() {
-    let (east, west) = (
-        meshpact::Cluster::builder("east").start().await.unwrap(),
-        cluster("west").await,
-    );
-    let caller = async |steps| says(&west, "web", Target::peer("east", "api"), steps).await;
-    let exporter = async |steps| says(&east, Source::peer("west", "web"), "api", steps).await;
+async fn why_guides_two_clusters_from_no_peering_to_a_working_call() {
+    let east = meshpact::Cluster::builder("east").start().await.unwrap();
+    let west = cluster("west").await;
+    let caller =
+        async |steps| wait_for_steps(&west, "web", Target::peer("east", "api"), steps).await;
+    let exporter =
+        async |steps| wait_for_steps(&east, Source::peer("west", "web"), "api", steps).await;
 
-    advises(caller("peering!").await, "there is no peering called east");
-    advises(
+    assert_mentions(caller("peering!").await, "there is no peering called east");
+    assert_mentions(
         exporter("peering!").await,
         "in west: meshpact peering establish east TOKEN_FILE",
     );
     east.peerings().generate_token("west").await.unwrap();
-    advises(exporter("peering!").await, "west has not used its token");
+    assert_mentions(exporter("peering!").await, "west has not used its token");
     peer(&east, &west).await;
 
-    advises(
+    assert_mentions(
         caller("peering export!").await,
         "in east: meshpact exports add api --peer west",
     );
-    advises(
+    assert_mentions(
         exporter("peering export!").await,
         "here: meshpact exports add api --peer west",
     );
@@ -86,29 +87,29 @@ async fn it_leads_two_clusters_from_nothing_to_a_call() {
         .await
         .unwrap();
 
-    advises(
+    assert_mentions(
         caller("peering export import instances!").await,
         "in east: meshpact services register FILE",
     );
-    advises(
+    assert_mentions(
         exporter("peering export import? instances!").await,
         "api has no instance",
     );
-    let outside = east.catalog().register(instance("api", 1)).await.unwrap();
-    advises(
+    let non_mesh_instance = east.catalog().register(instance("api", 1)).await.unwrap();
+    assert_mentions(
         exporter("peering export import? instances!").await,
         "is not in the mesh",
     );
-    east.catalog().deregister(&outside).await.unwrap();
+    east.catalog().deregister(&non_mesh_instance).await.unwrap();
     let api = listener(&east, "api").await;
     let key = api.instance().clone();
     serve_echo(api);
 
-    advises(
+    assert_mentions(
         caller("peering export import instances gateway!").await,
         "in east: meshpact why web@west api",
     );
-    advises(
+    assert_mentions(
         exporter("peering export import? instances gateway!").await,
         "here: meshpact gateway --address",
     );
@@ -116,7 +117,7 @@ async fn it_leads_two_clusters_from_nothing_to_a_call() {
 
     let unknown = caller("peering export import instances gateway trust intention? caller?").await;
     assert!(unknown.broken().is_none());
-    advises(unknown, "only east knows");
+    assert_mentions(unknown, "only east knows");
     let denied = exporter("peering export import? instances gateway trust intention!").await;
     assert_eq!(
         denied.broken().unwrap().remedies[0].command,
@@ -135,26 +136,27 @@ async fn it_leads_two_clusters_from_nothing_to_a_call() {
         .set_health(&key, Health::Critical)
         .await
         .unwrap();
-    advises(
+    assert_mentions(
         caller("peering export import instances!").await,
         "none of the 1 in east is healthy",
     );
-    advises(
+    assert_mentions(
         exporter("peering export import? instances!").await,
         "fails the check",
     );
     east.peerings().delete("west").await.unwrap();
     reaches(&west, "east", PeeringState::Terminated).await;
-    advises(caller("peering!").await, "east has deleted the peering");
+    assert_mentions(caller("peering!").await, "east has deleted the peering");
 }
 
 #[tokio::test]
 async fn a_stream_that_is_down_is_named_with_its_cause() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     peer_over_link(&east, &west).await.cut();
-    let diagnosis = says(&west, "web", Target::peer("east", "api"), "peering!").await;
-    advises(diagnosis.clone(), "the stream with east is down");
-    advises(
+    let diagnosis = wait_for_steps(&west, "web", Target::peer("east", "api"), "peering!").await;
+    assert_mentions(diagnosis.clone(), "the stream with east is down");
+    assert_mentions(
         diagnosis,
         "in east: meshpact peering token west > TOKEN_FILE",
     );
@@ -162,10 +164,8 @@ async fn a_stream_that_is_down_is_named_with_its_cause() {
 
 #[tokio::test]
 async fn a_missing_local_gateway_is_found() {
-    let (east, west) = (
-        cluster("east").await,
-        meshpact::Cluster::builder("west").start().await.unwrap(),
-    );
+    let east = cluster("east").await;
+    let west = meshpact::Cluster::builder("west").start().await.unwrap();
     peer(&east, &west).await;
     echo_service(&east, "api").await;
     share(&east, "api", "west").await;
@@ -174,16 +174,16 @@ async fn a_missing_local_gateway_is_found() {
         [json!({"Kind": "proxy-defaults", "MeshGateway": {"Mode": "local"}})],
     )
     .await;
-    let finds_it = async || {
+    let reports_missing_gateway = async || {
         west.why("web", Target::peer("east", "api"))
             .await
             .unwrap()
             .to_string()
             .contains("to go through")
     };
-    eventually(finds_it).await;
-    advises(
-        says(
+    eventually(reports_missing_gateway).await;
+    assert_mentions(
+        wait_for_steps(
             &west,
             "web",
             Target::peer("east", "api"),
@@ -195,16 +195,16 @@ async fn a_missing_local_gateway_is_found() {
 }
 
 #[tokio::test]
-async fn it_follows_redirects_splits_subsets_and_failover() {
-    let east = open("east").await;
-    let _running = labelled(&east, "spare", "spare").await;
+async fn why_follows_redirects_splits_subsets_and_failover() {
+    let east = permissive_http_cluster("east").await;
+    let _running = serve_label(&east, "spare", "spare").await;
     configure(
         &east,
         [resolver("old", json!({"Redirect": {"Service": "spare"}}))],
     )
     .await;
-    advises(
-        says(&east, "web", "old", "route instances intention caller?").await,
+    assert_mentions(
+        wait_for_steps(&east, "web", "old", "route instances intention caller?").await,
         "calls to old go to spare",
     );
     configure(
@@ -215,14 +215,14 @@ async fn it_follows_redirects_splits_subsets_and_failover() {
         )],
     )
     .await;
-    advises(
-        says(&east, "web", "api", "route instances intention caller?").await,
+    assert_mentions(
+        wait_for_steps(&east, "web", "api", "route instances intention caller?").await,
         "calls to api fail over to spare",
     );
     let splits = json!([{"Weight": 90, "Service": "spare"}, {"Weight": 10, "Service": "canary"}]);
     configure(&east, [splitter("shop", splits)]).await;
-    advises(
-        says(
+    assert_mentions(
+        wait_for_steps(
             &east,
             "web",
             "shop",
@@ -234,37 +234,40 @@ async fn it_follows_redirects_splits_subsets_and_failover() {
     let subsets =
         json!({"DefaultSubset": "v2", "Subsets": {"v2": {"Filter": "Service.Meta.v == \"2\""}}});
     configure(&east, [resolver("spare", subsets)]).await;
-    advises(
-        says(&east, "web", "spare", "instances!").await,
+    assert_mentions(
+        wait_for_steps(&east, "web", "spare", "instances!").await,
         "no instance in the subset v2",
     );
 }
 
 #[tokio::test]
-async fn it_names_the_intention_and_says_when_that_depends_on_the_request() {
-    let east = open("east").await;
-    let _running = labelled(&east, "api", "api").await;
-    advises(
-        says(&east, "web", "api", "instances intention caller?").await,
+async fn why_names_the_intention_and_says_when_the_decision_depends_on_the_request() {
+    let east = permissive_http_cluster("east").await;
+    let _running = serve_label(&east, "api", "api").await;
+    assert_mentions(
+        wait_for_steps(&east, "web", "api", "instances intention caller?").await,
         "allowed by the default policy",
     );
     east.intentions().deny("*", "api").await.unwrap();
-    advises(
-        says(&east, "web", "api", "instances intention!").await,
+    assert_mentions(
+        wait_for_steps(&east, "web", "api", "instances intention!").await,
         "denied by the intention * => api",
     );
-    let sources = json!([{"Name": "web", "Permissions": [{"Action": "allow", "HTTP": {"PathPrefix": "/v1"}}]}]);
+    let sources = json!([{
+        "Name": "web",
+        "Permissions": [{"Action": "allow", "HTTP": {"PathPrefix": "/v1"}}],
+    }]);
     configure(
         &east,
-        [about(
+        [entry_json(
             "service-intentions",
             "api",
             json!({"Sources": sources}),
         )],
     )
     .await;
-    advises(
-        says(&east, "web", "api", "instances intention? caller?").await,
+    assert_mentions(
+        wait_for_steps(&east, "web", "api", "instances intention? caller?").await,
         "decided for each request",
     );
 }
@@ -272,13 +275,11 @@ async fn it_names_the_intention_and_says_when_that_depends_on_the_request() {
 #[tokio::test]
 async fn a_call_into_another_partition_needs_its_export() {
     let east = cluster("east").await;
-    let (retail, stock) = (
-        east.partition("retail").unwrap(),
-        Target::from("stock").partition("retail"),
-    );
+    let retail = east.partition("retail").unwrap();
+    let stock = Target::from("stock").partition("retail");
     echo_service(&retail, "stock").await;
-    advises(
-        says(&east, "web", &stock, "export!").await,
+    assert_mentions(
+        wait_for_steps(&east, "web", &stock, "export!").await,
         "meshpact --partition retail exports add stock --to-partition default",
     );
     retail
@@ -286,15 +287,15 @@ async fn a_call_into_another_partition_needs_its_export() {
         .add("stock", Consumer::partition("default"))
         .await
         .unwrap();
-    let denied = says(&east, "web", &stock, "export instances intention!").await;
-    advises(
+    let denied = wait_for_steps(&east, "web", &stock, "export instances intention!").await;
+    assert_mentions(
         denied,
         "meshpact --partition retail intention allow default/default/web stock",
     );
 }
 
 #[tokio::test]
-async fn it_works_out_which_end_lives_in_the_peer() {
+async fn why_across_works_out_which_end_is_in_the_peer() {
     let (east, west) = peered().await;
     echo_service(&east, "api").await;
     let heading = async |mesh: &Mesh, peer| {
@@ -345,13 +346,14 @@ async fn it_works_out_which_end_lives_in_the_peer() {
 }
 
 #[tokio::test]
-async fn a_stream_that_is_down_breaks_nothing_while_calls_go_on() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+async fn a_stream_that_is_down_is_not_reported_as_broken_while_calls_still_work() {
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     echo_service(&east, "api").await;
     share(&east, "api", "west").await;
     let api = Target::peer("east", "api");
-    says(
+    wait_for_steps(
         &west,
         "web",
         &api,
@@ -359,7 +361,7 @@ async fn a_stream_that_is_down_breaks_nothing_while_calls_go_on() {
     )
     .await;
     link.cut();
-    says(
+    wait_for_steps(
         &west,
         "web",
         &api,
@@ -371,7 +373,7 @@ async fn a_stream_that_is_down_breaks_nothing_while_calls_go_on() {
         .deny(Source::peer("west", "web"), "api")
         .await
         .unwrap();
-    says(
+    wait_for_steps(
         &east,
         Source::peer("west", "web"),
         "api",
@@ -381,11 +383,11 @@ async fn a_stream_that_is_down_breaks_nothing_while_calls_go_on() {
 }
 
 #[tokio::test]
-async fn it_takes_the_failover_that_the_router_takes() {
-    let east = open("east").await;
+async fn why_picks_the_same_failover_target_as_the_data_plane() {
+    let east = permissive_http_cluster("east").await;
     let _running = (
-        labelled(&east, "api", "api").await,
-        labelled(&east, "spare", "spare").await,
+        serve_label(&east, "api", "api").await,
+        serve_label(&east, "spare", "spare").await,
     );
     let fields = json!({
         "DefaultSubset": "v2",
@@ -394,32 +396,30 @@ async fn it_takes_the_failover_that_the_router_takes() {
     });
     configure(&east, [resolver("api", fields)]).await;
     east.intentions().deny("web", "spare").await.unwrap();
-    advises(
-        says(&east, "web", "api", "route instances intention!").await,
+    assert_mentions(
+        wait_for_steps(&east, "web", "api", "route instances intention!").await,
         "fail over to spare",
     );
 }
 
 #[tokio::test]
-async fn it_finds_a_sidecar_without_the_upstream_and_a_name_that_was_meant() {
+async fn why_finds_a_sidecar_without_the_upstream_and_suggests_similar_names() {
     let (east, west) = peered().await;
     echo_service(&east, "api").await;
     share(&east, "api", "west").await;
-    let (api, so_far) = (
-        Target::peer("east", "api"),
-        "peering export import instances gateway trust intention?",
-    );
+    let api = Target::peer("east", "api");
+    let earlier_steps = "peering export import instances gateway trust intention?";
     let _web = Proxied::outbound(&west, "web", json!({"DestinationName": "api"})).await;
-    advises(
-        says(&west, "web", &api, &format!("{so_far} caller!")).await,
+    assert_mentions(
+        wait_for_steps(&west, "web", &api, &format!("{earlier_steps} caller!")).await,
         "destination_peer = \"east\"",
     );
-    advises(
-        says(&west, "web", "api", "instances!").await,
+    assert_mentions(
+        wait_for_steps(&west, "web", "api", "instances!").await,
         "Did you mean api@east?",
     );
-    advises(
-        says(&west, "web", Target::peer("eats", "api"), "peering!").await,
+    assert_mentions(
+        wait_for_steps(&west, "web", Target::peer("eats", "api"), "peering!").await,
         "called eats, only east",
     );
     let _shop = Proxied::outbound(
@@ -428,8 +428,8 @@ async fn it_finds_a_sidecar_without_the_upstream_and_a_name_that_was_meant() {
         json!({"DestinationName": "api", "DestinationPeer": "east"}),
     )
     .await;
-    advises(
-        says(&west, "shop", &api, &format!("{so_far} caller")).await,
+    assert_mentions(
+        wait_for_steps(&west, "shop", &api, &format!("{earlier_steps} caller")).await,
         "takes these calls at 127.0.0.1:",
     );
 }

@@ -5,12 +5,12 @@ use serde_json::json;
 
 use crate::raw::*;
 
-const STRANGER: &str = "99999999-9999-4999-8999-999999999999";
+const UNKNOWN_UUID: &str = "99999999-9999-4999-8999-999999999999";
 
 #[tokio::test]
 async fn the_port_serves_the_tokens_name_over_tls_1_2_and_selects_h2() {
     let east = cluster().await;
-    let dialer = Dialer::invited(&east, "far").await;
+    let dialer = Dialer::with_new_token(&east, "far").await;
     let domain = east
         .identity()
         .roots()
@@ -28,14 +28,15 @@ async fn the_port_serves_the_tokens_name_over_tls_1_2_and_selects_h2() {
         Some(&b"h2"[..])
     );
     assert_eq!(
-        dialer.call("Other", |_| {}).await.ending().await,
+        dialer.call("Other", |_| {}).await.final_status().await,
         Code::Unimplemented
     );
 }
 
 #[tokio::test]
 async fn an_acceptor_with_another_root_or_name_is_never_shown_the_secret() {
-    let (east, identity) = (cluster().await, Identity::random());
+    let east = cluster().await;
+    let identity = Identity::random();
     let acceptor = Acceptor::start(&identity).await;
     let other_root = json!([Identity::new(&identity.domain).root]);
     for (key, value) in [
@@ -47,51 +48,52 @@ async fn an_acceptor_with_another_root_or_name_is_never_shown_the_secret() {
     ] {
         let mut token = acceptor.token();
         token[key] = value;
-        let refused = soon(
+        let error = soon(
             east.peerings()
                 .establish("far", &parse_token(&token).unwrap()),
         )
         .await
         .unwrap_err();
-        assert_eq!(refused.kind(), ErrorKind::Untrusted, "{refused}");
+        assert_eq!(error.kind(), ErrorKind::Untrusted, "{error}");
     }
 }
 
 #[tokio::test]
 async fn an_establishment_secret_works_once_even_in_a_race() {
     let east = cluster().await;
-    let dialer = Dialer::invited(&east, "far").await;
-    let outcomes = futures_util::future::join_all((0..8).map(|_| dialer.exchange())).await;
+    let dialer = Dialer::with_new_token(&east, "far").await;
+    let outcomes = futures_util::future::join_all((0..8).map(|_| dialer.exchange_secret())).await;
     let (won, lost): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(Result::is_ok);
     assert_eq!(lost, vec![Err(Code::PermissionDenied); 7]);
     assert!(uuid::Uuid::try_parse(won[0].as_ref().unwrap()).is_ok());
-    reaches(&east, PeeringState::Pending).await;
+    wait_for_state(&east, PeeringState::Pending).await;
 }
 
 #[tokio::test]
-async fn a_refused_exchange_spends_nothing() {
+async fn a_refused_exchange_does_not_use_up_the_establishment_secret() {
     let east = cluster().await;
-    let dialer = Dialer::invited(&east, "far").await;
-    let (id, secret) = (
-        dialer.peer_id.as_str(),
-        dialer.establishment_secret.as_str(),
-    );
+    let dialer = Dialer::with_new_token(&east, "far").await;
+    let id = dialer.peer_id.as_str();
+    let secret = dialer.establishment_secret.as_str();
     assert_eq!(
-        dialer.exchange_as(id, STRANGER).await,
+        dialer.exchange_secret_with(id, UNKNOWN_UUID).await,
         Err(Code::PermissionDenied)
     );
     assert_eq!(
-        dialer.exchange_as(id, "").await,
+        dialer.exchange_secret_with(id, "").await,
         Err(Code::PermissionDenied)
     );
     assert_eq!(
-        dialer.exchange_as(STRANGER, secret).await,
+        dialer.exchange_secret_with(UNKNOWN_UUID, secret).await,
         Err(Code::PermissionDenied)
     );
-    assert_eq!(dialer.exchange_as("far", secret).await, Err(Code::Internal));
-    assert!(dialer.exchange().await.is_ok());
     assert_eq!(
-        dialer.exchange_as(id, "").await,
+        dialer.exchange_secret_with("far", secret).await,
+        Err(Code::Internal)
+    );
+    assert!(dialer.exchange_secret().await.is_ok());
+    assert_eq!(
+        dialer.exchange_secret_with(id, "").await,
         Err(Code::PermissionDenied)
     );
 }
@@ -99,33 +101,33 @@ async fn a_refused_exchange_spends_nothing() {
 #[tokio::test]
 async fn a_new_token_replaces_only_the_establishment_secret() {
     let east = cluster().await;
-    let first = Dialer::invited(&east, "far").await;
-    let pending = first.exchange().await.unwrap();
-    let second = Dialer::invited(&east, "far").await;
+    let first = Dialer::with_new_token(&east, "far").await;
+    let pending = first.exchange_secret().await.unwrap();
+    let second = Dialer::with_new_token(&east, "far").await;
     let mut far = first.open(&pending).await.unwrap();
-    let third = Dialer::invited(&east, "far").await;
+    let third = Dialer::with_new_token(&east, "far").await;
     assert_eq!(third.peer_id, first.peer_id);
-    assert_eq!(second.exchange().await, Err(Code::PermissionDenied));
-    assert!(third.exchange().await.is_ok());
+    assert_eq!(second.exchange_secret().await, Err(Code::PermissionDenied));
+    assert!(third.exchange_secret().await.is_ok());
     far.round_trip().await;
 }
 
 #[tokio::test]
 async fn the_active_secret_works_until_a_newer_one_is_used() {
     let east = cluster().await;
-    let dialer = Dialer::invited(&east, "far").await;
-    let old = dialer.exchange().await.unwrap();
+    let dialer = Dialer::with_new_token(&east, "far").await;
+    let old = dialer.exchange_secret().await.unwrap();
     dialer.open(&old).await.unwrap().half_close();
-    reaches(&east, PeeringState::Failing).await;
+    wait_for_state(&east, PeeringState::Failing).await;
 
-    let superseded = Dialer::invited(&east, "far")
+    let superseded = Dialer::with_new_token(&east, "far")
         .await
-        .exchange()
+        .exchange_secret()
         .await
         .unwrap();
-    let new = Dialer::invited(&east, "far")
+    let new = Dialer::with_new_token(&east, "far")
         .await
-        .exchange()
+        .exchange_secret()
         .await
         .unwrap();
     assert_eq!(
@@ -134,57 +136,64 @@ async fn the_active_secret_works_until_a_newer_one_is_used() {
     );
     let mut evicted = dialer.open(&old).await.unwrap();
     let mut far = dialer.open(&new).await.unwrap();
-    assert_eq!(evicted.ending().await, Code::PermissionDenied);
+    assert_eq!(evicted.final_status().await, Code::PermissionDenied);
     assert_eq!(dialer.open(&old).await.err(), Some(Code::PermissionDenied));
     far.round_trip().await;
-    reaches(&east, PeeringState::Active).await;
+    wait_for_state(&east, PeeringState::Active).await;
 }
 
 #[tokio::test]
-async fn the_remote_is_stored_only_when_a_secret_is_first_used() {
+async fn the_remote_datacenter_is_stored_only_when_a_secret_is_first_used() {
     let east = cluster().await;
-    let dialer = Dialer::invited(&east, "far").await;
-    let secret = dialer.exchange().await.unwrap();
+    let dialer = Dialer::with_new_token(&east, "far").await;
+    let secret = dialer.exchange_secret().await.unwrap();
     dialer.open(&secret).await.unwrap().half_close();
-    reaches(&east, PeeringState::Failing).await;
+    wait_for_state(&east, PeeringState::Failing).await;
     let _far = dialer
-        .start_with(open(&dialer.peer_id, &secret, "renamed"))
+        .start_stream(open_message(&dialer.peer_id, &secret, "renamed"))
         .await;
     assert_eq!(
-        reaches(&east, PeeringState::Active).await.remote_datacenter,
+        wait_for_state(&east, PeeringState::Active)
+            .await
+            .remote_datacenter,
         "far-dc"
     );
 }
 
 #[tokio::test]
-async fn each_bad_opening_has_its_status() {
+async fn each_invalid_first_message_gets_the_right_status() {
     let east = cluster().await;
-    let _dialed = peer_with(&east, "dialed", Role::Dials, &Identity::random()).await;
+    let _dialed = peer_with(&east, "dialed", Role::Dialer, &Identity::random()).await;
     let dialed = east.peerings().list().await.unwrap().get()[0].id.clone();
-    let (dialer, other) = (
-        Dialer::invited(&east, "far").await,
-        Dialer::invited(&east, "other").await,
-    );
-    let (id, secret) = (&dialer.peer_id, dialer.exchange().await.unwrap());
+    let dialer = Dialer::with_new_token(&east, "far").await;
+    let other = Dialer::with_new_token(&east, "other").await;
+    let id = &dialer.peer_id;
+    let secret = dialer.exchange_secret().await.unwrap();
     for (first, code) in [
         (HEARTBEAT, Code::InvalidArgument),
-        (open("", &secret, ""), Code::InvalidArgument),
-        (open(STRANGER, &secret, ""), Code::InvalidArgument),
-        (open("far", &secret, ""), Code::Internal),
-        (open(id, "", ""), Code::PermissionDenied),
-        (open(id, STRANGER, ""), Code::PermissionDenied),
-        (open(&other.peer_id, &secret, ""), Code::PermissionDenied),
+        (open_message("", &secret, ""), Code::InvalidArgument),
         (
-            open(&other.peer_id, &other.establishment_secret, ""),
+            open_message(UNKNOWN_UUID, &secret, ""),
+            Code::InvalidArgument,
+        ),
+        (open_message("far", &secret, ""), Code::Internal),
+        (open_message(id, "", ""), Code::PermissionDenied),
+        (open_message(id, UNKNOWN_UUID, ""), Code::PermissionDenied),
+        (
+            open_message(&other.peer_id, &secret, ""),
             Code::PermissionDenied,
         ),
         (
-            open(&dialed, Acceptor::STREAM_SECRET, ""),
+            open_message(&other.peer_id, &other.establishment_secret, ""),
+            Code::PermissionDenied,
+        ),
+        (
+            open_message(&dialed, Acceptor::STREAM_SECRET, ""),
             Code::InvalidArgument,
         ),
     ] {
         assert_eq!(
-            dialer.start_with(first.clone()).await.next().await,
+            dialer.start_stream(first.clone()).await.next().await,
             Err(code),
             "{first:?}"
         );
@@ -193,10 +202,10 @@ async fn each_bad_opening_has_its_status() {
 }
 
 #[tokio::test]
-async fn of_two_streams_with_one_secret_the_new_one_is_refused() {
+async fn a_second_stream_with_the_same_secret_is_refused() {
     let east = cluster().await;
-    let dialer = Dialer::invited(&east, "far").await;
-    let secret = dialer.exchange().await.unwrap();
+    let dialer = Dialer::with_new_token(&east, "far").await;
+    let secret = dialer.exchange_secret().await.unwrap();
     let mut far = dialer.open(&secret).await.unwrap();
     assert_eq!(dialer.open(&secret).await.err(), Some(Code::Unknown));
     far.round_trip().await;
@@ -204,7 +213,8 @@ async fn of_two_streams_with_one_secret_the_new_one_is_refused() {
 
 #[tokio::test]
 async fn a_denied_exchange_is_not_retried_and_stores_nothing() {
-    let (east, mut acceptor) = (cluster().await, Acceptor::start(&Identity::random()).await);
+    let east = cluster().await;
+    let mut acceptor = Acceptor::start(&Identity::random()).await;
     let establishing =
         establish_in_background(&east, "far", parse_token(&acceptor.token()).unwrap());
     acceptor
@@ -221,11 +231,10 @@ async fn a_denied_exchange_is_not_retried_and_stores_nothing() {
 
 #[tokio::test]
 async fn any_other_failed_exchange_moves_to_the_next_address() {
-    let (east, identity) = (cluster().await, Identity::random());
-    let (mut first, mut second) = (
-        Acceptor::start(&identity).await,
-        Acceptor::start(&identity).await,
-    );
+    let east = cluster().await;
+    let identity = Identity::random();
+    let mut first = Acceptor::start(&identity).await;
+    let mut second = Acceptor::start(&identity).await;
     let mut token = first.token();
     token["ServerAddresses"] = json!([first.address, second.address]);
     establish_in_background(&east, "far", parse_token(&token).unwrap());
@@ -235,11 +244,11 @@ async fn any_other_failed_exchange_moves_to_the_next_address() {
         .finish(Code::Unavailable, "starting");
     second.grant_secret(Acceptor::STREAM_SECRET).await;
 
-    let far = first.stream().await;
+    let far = first.accept_stream().await;
     assert_eq!(
-        status(&east, |_| true).await.state,
+        wait_for_peering(&east, |_| true).await.state,
         PeeringState::Establishing
     );
-    far.subscribe(&[SERVICE]);
-    reaches(&east, PeeringState::Active).await;
+    far.subscribe(&[SERVICE_URL]);
+    wait_for_state(&east, PeeringState::Active).await;
 }

@@ -11,7 +11,7 @@ async fn trusted_domains(east: &Cluster) -> Vec<String> {
         .unwrap()
         .get()
         .iter()
-        .map(|it| it.bundle.trust_domain().to_string())
+        .map(|peer| peer.bundle.trust_domain().to_string())
         .collect()
 }
 
@@ -30,38 +30,48 @@ async fn yields_endpoint(
     east: &Cluster,
     far: &mut Call,
     domain: &str,
-    entry: pb::Instance,
+    instance: pb::Instance,
 ) -> bool {
     let endpoints = east
         .workload("client")
         .await
         .unwrap()
-        .resolve(imported("web"))
+        .resolve(imported_target("web"))
         .await
         .unwrap();
-    far.accepts(SERVICE, "web-sidecar-proxy", Vec::new()).await;
-    until(endpoints.clone(), Vec::is_empty).await;
-    let mut sound = stand_in("192.0.2.200", domain, domain);
-    service_of(&mut sound).id = "sound".into();
-    sound.checks.clear();
-    far.accepts(SERVICE, "web-sidecar-proxy", service([entry, sound]))
+    far.expect_ack(SERVICE_URL, "web-sidecar-proxy", Vec::new())
         .await;
-    until(endpoints, |all| !all.is_empty()).await.len() == 2
+    until(endpoints.clone(), Vec::is_empty).await;
+    let mut valid = synthetic_proxy("192.0.2.200", domain, domain);
+    service_mut(&mut valid).id = "sound".into();
+    valid.checks.clear();
+    far.expect_ack(
+        SERVICE_URL,
+        "web-sidecar-proxy",
+        encode_service([instance, valid]),
+    )
+    .await;
+    until(endpoints, |endpoints| !endpoints.is_empty())
+        .await
+        .len()
+        == 2
 }
 
 #[tokio::test]
 async fn a_bundle_may_claim_neither_our_domain_nor_another_peerings() {
     for role in ROLES {
-        let (east, honest, liar) = (cluster().await, Identity::random(), Identity::random());
+        let east = cluster().await;
+        let honest = Identity::random();
+        let liar = Identity::random();
         let mut other = peer_with(&east, "other", role, &honest).await;
-        other.accepts(BUNDLE, "roots", honest.bundle()).await;
+        other.expect_ack(BUNDLE_URL, "roots", honest.bundle()).await;
         let mut far = peer_with(&east, "far", role, &liar).await;
-        let ours = own_domain(&east).await;
-        for domain in [&ours, &honest.domain] {
+        let our_domain = own_domain(&east).await;
+        for domain in [&our_domain, &honest.domain] {
             for spelling in [domain.clone(), domain.to_uppercase(), format!("{domain}.")] {
                 for partition in ["", "default"] {
-                    far.refuses(
-                        BUNDLE,
+                    far.expect_nack(
+                        BUNDLE_URL,
                         "roots",
                         liar.bundle_claiming(&spelling, partition),
                         "TrustDomain",
@@ -70,36 +80,42 @@ async fn a_bundle_may_claim_neither_our_domain_nor_another_peerings() {
                 }
             }
         }
-        far.refuses(
-            BUNDLE,
+        far.expect_nack(
+            BUNDLE_URL,
             "roots",
-            liar.bundle_claiming(&ours, "retail"),
+            liar.bundle_claiming(&our_domain, "retail"),
             "TrustDomain",
         )
         .await;
         assert_eq!(trusted_domains(&east).await, [honest.domain]);
-        far.accepts(BUNDLE, "roots", liar.bundle()).await;
+        far.expect_ack(BUNDLE_URL, "roots", liar.bundle()).await;
     }
 }
 
 #[tokio::test]
 async fn the_first_bundle_pins_domain_and_partition_but_not_roots() {
     for role in ROLES {
-        let (east, first) = (cluster().await, Identity::random());
+        let east = cluster().await;
+        let first = Identity::random();
         let mut far = peer_with(&east, "far", role, &first).await;
-        far.accepts(BUNDLE, "roots", first.bundle()).await;
-        far.refuses(BUNDLE, "roots", Identity::random().bundle(), "new token")
-            .await;
-        far.refuses(
-            BUNDLE,
+        far.expect_ack(BUNDLE_URL, "roots", first.bundle()).await;
+        far.expect_nack(
+            BUNDLE_URL,
+            "roots",
+            Identity::random().bundle(),
+            "new token",
+        )
+        .await;
+        far.expect_nack(
+            BUNDLE_URL,
             "roots",
             first.bundle_claiming(&first.domain, "retail"),
             "new token",
         )
         .await;
         let rotated = Identity::new(&first.domain);
-        far.accepts(
-            BUNDLE,
+        far.expect_ack(
+            BUNDLE_URL,
             "roots",
             rotated.bundle_claiming(&first.domain, "default"),
         )
@@ -115,55 +131,59 @@ async fn the_first_bundle_pins_domain_and_partition_but_not_roots() {
 
 #[tokio::test]
 async fn only_the_use_of_a_new_token_lifts_the_pin_and_only_once() {
-    let (east, first, second) = (cluster().await, Identity::random(), Identity::random());
-    let dialer = Dialer::invited(&east, "far").await;
-    let old = dialer.exchange().await.unwrap();
+    let east = cluster().await;
+    let first = Identity::random();
+    let second = Identity::random();
+    let dialer = Dialer::with_new_token(&east, "far").await;
+    let old = dialer.exchange_secret().await.unwrap();
     let mut far = dialer.open(&old).await.unwrap();
-    far.accepts(BUNDLE, "roots", first.bundle()).await;
+    far.expect_ack(BUNDLE_URL, "roots", first.bundle()).await;
     far.half_close();
-    far.ending().await;
+    far.final_status().await;
 
-    let new = Dialer::invited(&east, "far")
+    let new = Dialer::with_new_token(&east, "far")
         .await
-        .exchange()
+        .exchange_secret()
         .await
         .unwrap();
     let mut far = dialer.open(&old).await.unwrap();
-    far.refuses(BUNDLE, "roots", second.bundle(), "new token")
+    far.expect_nack(BUNDLE_URL, "roots", second.bundle(), "new token")
         .await;
     let mut far = dialer.open(&new).await.unwrap();
-    far.accepts(BUNDLE, "roots", second.bundle()).await;
-    far.refuses(BUNDLE, "roots", first.bundle(), "new token")
+    far.expect_ack(BUNDLE_URL, "roots", second.bundle()).await;
+    far.expect_nack(BUNDLE_URL, "roots", first.bundle(), "new token")
         .await;
     assert_eq!(trusted_domains(&east).await, [second.domain]);
 }
 
 #[tokio::test]
 async fn names_and_identities_outside_the_peerings_domain_yield_no_endpoint() {
-    let ((east, mut far), identity) = (peered(Role::Accepts).await, Identity::random());
-    far.accepts(BUNDLE, "roots", identity.bundle()).await;
-    let (theirs, ours) = (&identity.domain, own_domain(&east).await);
+    let (east, mut far) = peered(Role::Acceptor).await;
+    let identity = Identity::random();
+    far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
+    let peer_domain = &identity.domain;
+    let our_domain = own_domain(&east).await;
     assert!(
         yields_endpoint(
             &east,
             &mut far,
-            theirs,
-            stand_in("192.0.2.1", theirs, theirs)
+            peer_domain,
+            synthetic_proxy("192.0.2.1", peer_domain, peer_domain)
         )
         .await
     );
     for foreign in [
-        ours.clone(),
-        format!("{theirs}.{ours}"),
-        format!("x{theirs}"),
-        format!("{theirs}/ap/retail"),
+        our_domain.clone(),
+        format!("{peer_domain}.{our_domain}"),
+        format!("x{peer_domain}"),
+        format!("{peer_domain}/ap/retail"),
     ] {
-        for entry in [
-            stand_in("192.0.2.1", &foreign, theirs),
-            stand_in("192.0.2.1", theirs, &foreign),
+        for instance in [
+            synthetic_proxy("192.0.2.1", &foreign, peer_domain),
+            synthetic_proxy("192.0.2.1", peer_domain, &foreign),
         ] {
             assert!(
-                !yields_endpoint(&east, &mut far, theirs, entry).await,
+                !yields_endpoint(&east, &mut far, peer_domain, instance).await,
                 "{foreign}"
             );
         }
@@ -172,8 +192,9 @@ async fn names_and_identities_outside_the_peerings_domain_yield_no_endpoint() {
 
 #[tokio::test]
 async fn link_local_addresses_and_socket_paths_yield_no_endpoint() {
-    let ((east, mut far), identity) = (peered(Role::Accepts).await, Identity::random());
-    far.accepts(BUNDLE, "roots", identity.bundle()).await;
+    let (east, mut far) = peered(Role::Acceptor).await;
+    let identity = Identity::random();
+    far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
     let domain = &identity.domain;
     // They are only resolved here, and never dialed.
     let metadata = ["100.100.100.200", "168.63.129.16", "fd00:ec2::254"];
@@ -188,28 +209,26 @@ async fn link_local_addresses_and_socket_paths_yield_no_endpoint() {
     .into_iter()
     .chain(metadata)
     {
-        let mut by_tag = stand_in("192.0.2.1", domain, domain);
+        let mut by_tag = synthetic_proxy("192.0.2.1", domain, domain);
         let wan = pb::ServiceAddress {
             address: address.into(),
             port: 443,
         };
-        service_of(&mut by_tag)
+        service_mut(&mut by_tag)
             .tagged_addresses
             .insert("wan".into(), wan);
-        let mut by_node = stand_in("", domain, domain);
+        let mut by_node = synthetic_proxy("", domain, domain);
         by_node.node.as_mut().unwrap().address = address.into();
-        for entry in [stand_in(address, domain, domain), by_tag, by_node] {
+        for instance in [synthetic_proxy(address, domain, domain), by_tag, by_node] {
             assert!(
-                !yields_endpoint(&east, &mut far, domain, entry).await,
+                !yields_endpoint(&east, &mut far, domain, instance).await,
                 "{address}"
             );
         }
     }
-    let mut socket = stand_in("", domain, domain);
-    (
-        service_of(&mut socket).socket_path,
-        service_of(&mut socket).port,
-    ) = ("/run/web.sock".into(), 0);
+    let mut socket = synthetic_proxy("", domain, domain);
+    service_mut(&mut socket).socket_path = "/run/web.sock".into();
+    service_mut(&mut socket).port = 0;
     assert!(!yields_endpoint(&east, &mut far, domain, socket).await);
 }
 
@@ -217,17 +236,18 @@ async fn link_local_addresses_and_socket_paths_yield_no_endpoint() {
 async fn loopback_yields_an_endpoint_only_if_the_peering_runs_over_loopback() {
     let elsewhere = TokenRequest::new("far").external_address("192.0.2.1:8503");
     for (request, allowed) in [(TokenRequest::new("far"), true), (elsewhere, false)] {
-        let (east, identity) = (cluster().await, Identity::random());
-        let dialer = Dialer::invited(&east, request).await;
+        let east = cluster().await;
+        let identity = Identity::random();
+        let dialer = Dialer::with_new_token(&east, request).await;
         let mut far = dialer
-            .open(&dialer.exchange().await.unwrap())
+            .open(&dialer.exchange_secret().await.unwrap())
             .await
             .unwrap();
-        far.accepts(BUNDLE, "roots", identity.bundle()).await;
+        far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
         for address in ["127.0.0.1", "::1", "::ffff:127.0.0.1"] {
-            let entry = stand_in(address, &identity.domain, &identity.domain);
+            let instance = synthetic_proxy(address, &identity.domain, &identity.domain);
             assert_eq!(
-                yields_endpoint(&east, &mut far, &identity.domain, entry).await,
+                yields_endpoint(&east, &mut far, &identity.domain, instance).await,
                 allowed,
                 "{address}"
             );
@@ -248,26 +268,28 @@ async fn a_host_name_is_checked_once_it_is_resolved() {
         }
     }
 
-    let (east, identity) = (
-        builder().dns(LinkLocal).start().await.unwrap(),
-        Identity::random(),
-    );
-    let mut far = peer_with(&east, "far", Role::Accepts, &identity).await;
-    far.accepts(BUNDLE, "roots", identity.bundle()).await;
-    far.accepts(
-        SERVICE,
+    let east = builder().dns(LinkLocal).start().await.unwrap();
+    let identity = Identity::random();
+    let mut far = peer_with(&east, "far", Role::Acceptor, &identity).await;
+    far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
+    far.expect_ack(
+        SERVICE_URL,
         "web-sidecar-proxy",
-        service([stand_in("far.test", &identity.domain, &identity.domain)]),
+        encode_service([synthetic_proxy(
+            "far.test",
+            &identity.domain,
+            &identity.domain,
+        )]),
     )
     .await;
     let endpoints = east
         .workload("client")
         .await
         .unwrap()
-        .resolve(imported("web"))
+        .resolve(imported_target("web"))
         .await
         .unwrap();
-    let refusal = until(endpoints, |all| !all.is_empty()).await[0]
+    let refusal = until(endpoints, |endpoints| !endpoints.is_empty()).await[0]
         .socket_addrs()
         .await
         .unwrap_err();
@@ -280,7 +302,7 @@ async fn a_second_token_cannot_take_the_server_name_of_the_first() {
     let first = Identity::random();
     let mut far = Acceptor::start(&first).await;
     far.establish(&east, "far", &far.token()).await;
-    let _stream = far.stream().await;
+    let _stream = far.accept_stream().await;
 
     // It has a certificate for the same name under a root of its own, and may list the genuine root too.
     let impostor = Acceptor::start(&Identity::new(&first.domain)).await;

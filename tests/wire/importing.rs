@@ -17,30 +17,36 @@ use meshpact::{
 use crate::raw::*;
 
 #[tokio::test]
-async fn a_service_replaces_all_its_instances_and_no_local_one() {
+async fn an_imported_service_replaces_all_its_instances_and_leaves_local_ones_alone() {
     for role in ROLES {
         let (east, mut far) = peered(role).await;
-        east.catalog().register(local("web", 80)).await.unwrap();
+        east.catalog()
+            .register(local_instance("web", 80))
+            .await
+            .unwrap();
         for sent in [&["a", "b"][..], &["b", "c"], &[]] {
-            far.accepts(
-                SERVICE,
+            far.expect_ack(
+                SERVICE_URL,
                 "web",
-                service(sent.iter().map(|id| entry("web", id))),
+                encode_service(sent.iter().map(|id| wire_instance("web", id))),
             )
             .await;
-            assert_eq!(ids(&east, imported("web")).await, sent);
-            assert_eq!(ids(&east, "web".into()).await, ["web-192.0.2.1-80"]);
+            assert_eq!(instance_ids(&east, imported_target("web")).await, sent);
+            assert_eq!(
+                instance_ids(&east, "web".into()).await,
+                ["web-192.0.2.1-80"]
+            );
         }
     }
 }
 
 #[tokio::test]
-async fn the_list_deletes_what_it_does_not_name_and_creates_nothing() {
-    let (east, mut far) = peered(Role::Dials).await;
-    far.accepts(
-        SERVICE,
+async fn the_service_list_deletes_services_that_it_omits_and_creates_none() {
+    let (east, mut far) = peered(Role::Dialer).await;
+    far.expect_ack(
+        SERVICE_URL,
         "web-sidecar-proxy",
-        service([stand_in("192.0.2.1", "a", "a")]),
+        encode_service([synthetic_proxy("192.0.2.1", "a", "a")]),
     )
     .await;
     // More than one store transaction can delete.
@@ -48,58 +54,93 @@ async fn the_list_deletes_what_it_does_not_name_and_creates_nothing() {
         .map(|number| format!("old-{number}"))
         .chain(["web".into()])
     {
-        far.accepts(SERVICE, &name, service([entry(&name, "1")]))
-            .await;
+        far.expect_ack(
+            SERVICE_URL,
+            &name,
+            encode_service([wire_instance(&name, "1")]),
+        )
+        .await;
     }
-    far.accepts(LIST, "", list(&["absent", "web"])).await;
+    far.expect_ack(
+        SERVICE_LIST_URL,
+        "",
+        encode_service_list(&["absent", "web"]),
+    )
+    .await;
     let names = east.catalog().imported_services("far").await.unwrap().get();
     assert_eq!(
         names.iter().map(ToString::to_string).collect::<Vec<_>>(),
         ["web@far"]
     );
-    assert_eq!(ids(&east, imported("web-sidecar-proxy")).await.len(), 1);
     assert_eq!(
-        *status(&east, |_| true).await.imported_services,
+        instance_ids(&east, imported_target("web-sidecar-proxy"))
+            .await
+            .len(),
+        1
+    );
+    assert_eq!(
+        *wait_for_peering(&east, |_| true).await.imported_services,
         ["absent", "web"]
     );
 
-    far.accepts(LIST, "", Vec::new()).await;
-    assert!(ids(&east, imported("web")).await.is_empty());
-    assert!(ids(&east, imported("web-sidecar-proxy")).await.is_empty());
+    far.expect_ack(SERVICE_LIST_URL, "", Vec::new()).await;
+    assert!(instance_ids(&east, imported_target("web")).await.is_empty());
+    assert!(
+        instance_ids(&east, imported_target("web-sidecar-proxy"))
+            .await
+            .is_empty()
+    );
 }
 
 #[tokio::test]
 async fn bare_and_qualified_names_reach_the_same_service() {
-    let (east, mut far) = peered(Role::Accepts).await;
-    far.accepts(SERVICE, "web", service([entry("web", "bare")]))
-        .await;
-    far.accepts(
-        SERVICE,
-        "default/default/web",
-        service([entry("web", "qualified")]),
+    let (east, mut far) = peered(Role::Acceptor).await;
+    far.expect_ack(
+        SERVICE_URL,
+        "web",
+        encode_service([wire_instance("web", "bare")]),
     )
     .await;
-    far.accepts(SERVICE, "retail/shop/web", service([entry("web", "shop")]))
-        .await;
-    assert_eq!(ids(&east, imported("web")).await, ["qualified"]);
-    far.accepts(LIST, "", list(&["retail/shop/web"])).await;
-    assert!(ids(&east, imported("web")).await.is_empty());
+    far.expect_ack(
+        SERVICE_URL,
+        "default/default/web",
+        encode_service([wire_instance("web", "qualified")]),
+    )
+    .await;
+    far.expect_ack(
+        SERVICE_URL,
+        "retail/shop/web",
+        encode_service([wire_instance("web", "shop")]),
+    )
+    .await;
     assert_eq!(
-        ids(&east, imported("web").namespace("shop")).await,
+        instance_ids(&east, imported_target("web")).await,
+        ["qualified"]
+    );
+    far.expect_ack(
+        SERVICE_LIST_URL,
+        "",
+        encode_service_list(&["retail/shop/web"]),
+    )
+    .await;
+    assert!(instance_ids(&east, imported_target("web")).await.is_empty());
+    assert_eq!(
+        instance_ids(&east, imported_target("web").namespace("shop")).await,
         ["shop"]
     );
 }
 
 #[tokio::test]
 async fn maintenance_and_unknown_statuses_are_unhealthy() {
-    let (east, mut far) = peered(Role::Accepts).await;
+    let (east, mut far) = peered(Role::Acceptor).await;
     for status in ["maintenance", "", "fine"] {
-        let mut instance = entry("web", "1");
+        let mut instance = wire_instance("web", "1");
         instance.checks[0].status = status.into();
-        far.accepts(SERVICE, "web", service([instance])).await;
+        far.expect_ack(SERVICE_URL, "web", encode_service([instance]))
+            .await;
         assert_eq!(
             east.catalog()
-                .instances(imported("web"))
+                .instances(imported_target("web"))
                 .await
                 .unwrap()
                 .get()[0]
@@ -110,86 +151,113 @@ async fn maintenance_and_unknown_statuses_are_unhealthy() {
 }
 
 #[tokio::test]
-async fn a_malformed_entry_is_refused_by_field_and_changes_nothing() {
-    type Spoil = fn(&mut pb::Instance);
-    let faults: [(&str, Spoil); 16] = [
-        ("Node", |it| it.node = None),
-        ("Service", |it| it.service = None),
-        ("Node.Node", |it| {
-            it.checks.clear();
-            it.node.as_mut().unwrap().name.clear();
+async fn a_malformed_instance_is_refused_with_its_field_named_and_changes_nothing() {
+    type Corrupt = fn(&mut pb::Instance);
+    let faults: [(&str, Corrupt); 16] = [
+        ("Node", |instance| instance.node = None),
+        ("Service", |instance| instance.service = None),
+        ("Node.Node", |instance| {
+            instance.checks.clear();
+            instance.node.as_mut().unwrap().name.clear();
         }),
-        ("Node.ID", |it| it.node.as_mut().unwrap().id = "7".into()),
-        ("Service.ID", |it| service_of(it).id.clear()),
-        ("Service.ID", |it| *it = entry("web", "good")),
-        ("Service.Service", |it| {
-            service_of(it).name = "billing".into()
+        ("Node.ID", |instance| {
+            instance.node.as_mut().unwrap().id = "7".into()
         }),
-        ("Service.Kind", |it| {
-            service_of(it).kind = "mesh-gateway".into()
+        ("Service.ID", |instance| service_mut(instance).id.clear()),
+        ("Service.ID", |instance| {
+            *instance = wire_instance("web", "good")
         }),
-        ("Service.Port", |it| service_of(it).port = 65_536),
-        ("Service.Meta", |it| {
-            service_of(it).meta = [("consul-x".into(), String::new())].into()
+        ("Service.Service", |instance| {
+            service_mut(instance).name = "billing".into()
         }),
-        ("Service.Meta", |it| {
-            service_of(it).meta = [("a b".into(), String::new())].into()
+        ("Service.Kind", |instance| {
+            service_mut(instance).kind = "mesh-gateway".into()
         }),
-        ("Service.Meta", |it| {
-            service_of(it).meta = [("a".into(), "x".repeat(513))].into()
+        ("Service.Port", |instance| {
+            service_mut(instance).port = 65_536
         }),
-        ("Service.Meta", |it| {
-            service_of(it).meta = (0..65).map(|n| (n.to_string(), String::new())).collect()
+        ("Service.Meta", |instance| {
+            service_mut(instance).meta = [("consul-x".into(), String::new())].into()
         }),
-        ("Checks[0].CheckID", |it| it.checks[0].id.clear()),
-        ("Checks[0].Node", |it| it.checks[0].node = "other".into()),
-        ("Checks[0].ServiceID", |it| {
-            it.checks[0].service_id = "other".into()
+        ("Service.Meta", |instance| {
+            service_mut(instance).meta = [("a b".into(), String::new())].into()
+        }),
+        ("Service.Meta", |instance| {
+            service_mut(instance).meta = [("a".into(), "x".repeat(513))].into()
+        }),
+        ("Service.Meta", |instance| {
+            service_mut(instance).meta = (0..65).map(|n| (n.to_string(), String::new())).collect()
+        }),
+        ("Checks[0].CheckID", |instance| {
+            instance.checks[0].id.clear()
+        }),
+        ("Checks[0].Node", |instance| {
+            instance.checks[0].node = "other".into()
+        }),
+        ("Checks[0].ServiceID", |instance| {
+            instance.checks[0].service_id = "other".into()
         }),
     ];
     for role in ROLES {
         let (east, mut far) = peered(role).await;
         let mut other = peer_with(&east, "other", role, &Identity::random()).await;
         other
-            .accepts(SERVICE, "web", service([entry("web", "other")]))
-            .await;
-        far.accepts(SERVICE, "web", service([entry("web", "old")]))
-            .await;
-        for (field, spoil) in faults {
-            let mut bad = entry("web", "bad");
-            spoil(&mut bad);
-            far.refuses(
-                SERVICE,
+            .expect_ack(
+                SERVICE_URL,
                 "web",
-                service([entry("web", "good"), bad]),
+                encode_service([wire_instance("web", "other")]),
+            )
+            .await;
+        far.expect_ack(
+            SERVICE_URL,
+            "web",
+            encode_service([wire_instance("web", "old")]),
+        )
+        .await;
+        for (field, corrupt) in faults {
+            let mut bad = wire_instance("web", "bad");
+            corrupt(&mut bad);
+            far.expect_nack(
+                SERVICE_URL,
+                "web",
+                encode_service([wire_instance("web", "good"), bad]),
                 &format!("Nodes[1].{field}:"),
             )
             .await;
-            assert_eq!(ids(&east, imported("web")).await, ["old"]);
+            assert_eq!(instance_ids(&east, imported_target("web")).await, ["old"]);
         }
-        let mut proxy = stand_in("192.0.2.1", "a", "a");
-        service_of(&mut proxy).connect = None;
-        far.refuses(
-            SERVICE,
+        let mut proxy = synthetic_proxy("192.0.2.1", "a", "a");
+        service_mut(&mut proxy).connect = None;
+        far.expect_nack(
+            SERVICE_URL,
             "web-sidecar-proxy",
-            service([proxy]),
+            encode_service([proxy]),
             "Service.Connect.PeerMeta:",
         )
         .await;
         for name in ["", "../other/default/web", "a/b/c/web"] {
-            far.refuses(SERVICE, name, Vec::new(), "ResourceID:").await;
+            far.expect_nack(SERVICE_URL, name, Vec::new(), "ResourceID:")
+                .await;
         }
-        far.refuses(LIST, "", [list(&["api"]), vec![10, 9]].concat(), "decode")
-            .await;
-        assert_eq!(ids(&east, imported("web")).await, ["old"]);
-        assert_eq!(ids(&east, Target::peer("other", "web")).await, ["other"]);
+        far.expect_nack(
+            SERVICE_LIST_URL,
+            "",
+            [encode_service_list(&["api"]), vec![10, 9]].concat(),
+            "decode",
+        )
+        .await;
+        assert_eq!(instance_ids(&east, imported_target("web")).await, ["old"]);
+        assert_eq!(
+            instance_ids(&east, Target::peer("other", "web")).await,
+            ["other"]
+        );
         other.round_trip().await;
     }
 }
 
 #[tokio::test]
-async fn a_refusal_is_reported_until_the_service_is_mended_or_unexported() {
-    let (east, mut far) = peered(Role::Accepts).await;
+async fn a_refusal_is_reported_until_the_service_is_fixed_or_unexported() {
+    let (east, mut far) = peered(Role::Acceptor).await;
     for name in [
         "mended",
         "kept",
@@ -197,13 +265,22 @@ async fn a_refusal_is_reported_until_the_service_is_mended_or_unexported() {
         "dropped",
         "dropped-sidecar-proxy",
     ] {
-        far.refuses(SERVICE, name, service([pb::Instance::default()]), "Node")
-            .await;
-    }
-    far.accepts(SERVICE, "mended", Vec::new()).await;
-    far.accepts(LIST, "", list(&["mended", "default/default/kept"]))
+        far.expect_nack(
+            SERVICE_URL,
+            name,
+            encode_service([pb::Instance::default()]),
+            "Node",
+        )
         .await;
-    let problems = status(&east, |_| true).await.problems;
+    }
+    far.expect_ack(SERVICE_URL, "mended", Vec::new()).await;
+    far.expect_ack(
+        SERVICE_LIST_URL,
+        "",
+        encode_service_list(&["mended", "default/default/kept"]),
+    )
+    .await;
+    let problems = wait_for_peering(&east, |_| true).await.problems;
     assert_eq!(
         problems.keys().collect::<Vec<_>>(),
         [r#"import "kept""#, r#"import "kept-sidecar-proxy""#]
@@ -212,26 +289,27 @@ async fn a_refusal_is_reported_until_the_service_is_mended_or_unexported() {
 
 #[tokio::test]
 async fn a_malformed_bundle_leaves_the_roots_as_they_were() {
-    let ((east, mut far), identity) = (peered(Role::Accepts).await, Identity::random());
-    far.accepts(BUNDLE, "roots", identity.bundle()).await;
+    let (east, mut far) = peered(Role::Acceptor).await;
+    let identity = Identity::random();
+    far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
     for root_pems in [vec![], vec![identity.root.clone(), "junk".into()]] {
         let bundle = pb::TrustBundle {
             trust_domain: identity.domain.clone(),
             root_pems,
             ..Default::default()
         };
-        far.refuses(BUNDLE, "roots", bundle.encode_to_vec(), "RootPEMs")
+        far.expect_nack(BUNDLE_URL, "roots", bundle.encode_to_vec(), "RootPEMs")
             .await;
     }
-    far.refuses(
-        BUNDLE,
+    far.expect_nack(
+        BUNDLE_URL,
         "roots",
         identity.bundle_claiming("", ""),
         "TrustDomain",
     )
     .await;
-    far.refuses(
-        BUNDLE,
+    far.expect_nack(
+        BUNDLE_URL,
         "roots",
         identity.bundle_claiming(&identity.domain, "a/b"),
         "ExportedPartition",
@@ -247,36 +325,57 @@ async fn a_malformed_bundle_leaves_the_roots_as_they_were() {
 
 #[tokio::test]
 async fn addresses_cannot_change_a_peerings_role() {
-    let (_east, mut far) = peered(Role::Accepts).await;
-    far.refuses(ADDRESSES, "", addresses(&["127.0.0.1:1"]), "Addresses")
-        .await;
+    let (_east, mut far) = peered(Role::Acceptor).await;
+    far.expect_nack(
+        ADDRESSES_URL,
+        "",
+        encode_addresses(&["127.0.0.1:1"]),
+        "Addresses",
+    )
+    .await;
 
-    let (east, mut far) = peered(Role::Dials).await;
-    let before = status(&east, |_| true).await.addresses;
-    far.refuses(ADDRESSES, "", Vec::new(), "Addresses").await;
-    far.refuses(ADDRESSES, "", addresses(&["127.0.0.1"]), "Addresses[0]")
+    let (east, mut far) = peered(Role::Dialer).await;
+    let before = wait_for_peering(&east, |_| true).await.addresses;
+    far.expect_nack(ADDRESSES_URL, "", Vec::new(), "Addresses")
         .await;
-    assert_eq!(status(&east, |_| true).await.addresses, before);
+    far.expect_nack(
+        ADDRESSES_URL,
+        "",
+        encode_addresses(&["127.0.0.1"]),
+        "Addresses[0]",
+    )
+    .await;
+    assert_eq!(wait_for_peering(&east, |_| true).await.addresses, before);
 }
 
 #[tokio::test]
 async fn after_a_store_outage_the_stream_ends_so_that_the_peer_sends_again() {
     let down = Arc::new(AtomicBool::new(false));
     let east = builder()
-        .store(FailingStore(MemoryStore::new(), down.clone()))
+        .store(FailingStore {
+            inner: MemoryStore::new(),
+            is_down: down.clone(),
+        })
         .start()
         .await
         .unwrap();
-    let mut far = peer_with(&east, "far", Role::Accepts, &Identity::random()).await;
+    let mut far = peer_with(&east, "far", Role::Acceptor, &Identity::random()).await;
     down.store(true, Ordering::Relaxed);
-    far.accepts(SERVICE, "web", service([entry("web", "1")]))
-        .await;
+    far.expect_ack(
+        SERVICE_URL,
+        "web",
+        encode_service([wire_instance("web", "1")]),
+    )
+    .await;
     down.store(false, Ordering::Relaxed);
     assert_eq!(far.next().await, Err(Code::Unavailable));
-    reaches(&east, PeeringState::Failing).await;
+    wait_for_state(&east, PeeringState::Failing).await;
 }
 
-struct FailingStore(MemoryStore, Arc<AtomicBool>);
+struct FailingStore {
+    inner: MemoryStore,
+    is_down: Arc<AtomicBool>,
+}
 
 impl Store for FailingStore {
     fn is_shared(&self) -> bool {
@@ -284,31 +383,30 @@ impl Store for FailingStore {
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
-        match self.1.load(Ordering::Relaxed) {
-            true => {
-                Box::pin(async { Err(Error::new(ErrorKind::Unavailable, "the store is down")) })
-            }
-            false => self.0.commit(transaction),
+        if self.is_down.load(Ordering::Relaxed) {
+            Box::pin(async { Err(Error::new(ErrorKind::Unavailable, "the store is down")) })
+        } else {
+            self.inner.commit(transaction)
         }
     }
 
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
-        self.0.snapshot()
+        self.inner.snapshot()
     }
 
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
-        self.0.changes(revision)
+        self.inner.changes(revision)
     }
 
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
-        self.0.grant_lease(ttl)
+        self.inner.grant_lease(ttl)
     }
 
     fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
-        self.0.renew_lease(lease)
+        self.inner.renew_lease(lease)
     }
 
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
-        self.0.revoke_lease(lease)
+        self.inner.revoke_lease(lease)
     }
 }

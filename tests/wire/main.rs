@@ -4,14 +4,14 @@
 mod support;
 
 mod admission;
-mod bounds;
 mod exporting;
 mod handover;
 mod hostile;
 mod importing;
+mod limits;
+mod multi_server;
 mod raw;
 mod redialing;
-mod servers;
 mod stream;
 mod termination;
 mod vectors;

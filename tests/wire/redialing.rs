@@ -7,39 +7,42 @@ use serde_json::json;
 
 use crate::raw::*;
 
-async fn dialing() -> (Cluster, Acceptor) {
-    let (east, mut acceptor) = (cluster().await, Acceptor::start(&Identity::random()).await);
+async fn dialing_cluster() -> (Cluster, Acceptor) {
+    let east = cluster().await;
+    let mut acceptor = Acceptor::start(&Identity::random()).await;
     acceptor.establish(&east, "far", &acceptor.token()).await;
     (east, acceptor)
 }
 
 /// Ends the stream, and returns once the cluster has begun to wait.
-async fn fail(east: &Cluster, mut far: Call, code: Code) {
-    let mark = uuid::Uuid::new_v4().to_string();
-    far.finish(code, &mark);
-    status(east, |it| {
-        it.last_error
+async fn fail_stream(east: &Cluster, mut far: Call, code: Code) {
+    let marker = uuid::Uuid::new_v4().to_string();
+    far.finish(code, &marker);
+    wait_for_peering(east, |peering| {
+        peering
+            .last_error
             .as_ref()
-            .is_some_and(|error| error.contains(&mark))
+            .is_some_and(|error| error.contains(&marker))
     })
     .await;
 }
 
 /// Jitter takes up to a quarter off a wait.
-async fn redials_after(clock: &Clock, acceptor: &mut Acceptor, millis: u64) -> Call {
-    let (before, early) = (acceptor.connections(), millis * 3 / 4 - 1);
+async fn expect_redial_after(clock: &Clock, acceptor: &mut Acceptor, millis: u64) -> Call {
+    let before = acceptor.connections();
+    let early = millis * 3 / 4 - 1;
     clock.advance(Duration::from_millis(early)).await;
-    assert_eq!(acceptor.connections(), before, "back before {early} ms");
+    assert_eq!(acceptor.connections(), before, "redialed before {early} ms");
     clock
         .advance(Duration::from_millis(millis - early + 2))
         .await;
-    acceptor.stream().await
+    acceptor.accept_stream().await
 }
 
 #[tokio::test]
-async fn the_wait_depends_on_how_the_stream_ended() {
+async fn the_backoff_depends_on_how_the_stream_ended() {
     let clock = Clock::stop();
-    for (code, waits) in [
+    for (code, backoffs) in [
         (
             Code::FailedPrecondition,
             &[
@@ -57,91 +60,104 @@ async fn the_wait_depends_on_how_the_stream_ended() {
             &[250, 500, 1000, 2000, 4000, 8000, 8192, 8192],
         ),
     ] {
-        let (east, mut acceptor) = dialing().await;
-        let mut far = acceptor.stream().await;
-        for wait in waits {
-            fail(&east, far, code).await;
-            far = redials_after(&clock, &mut acceptor, *wait).await;
+        let (east, mut acceptor) = dialing_cluster().await;
+        let mut far = acceptor.accept_stream().await;
+        for backoff in backoffs {
+            fail_stream(&east, far, code).await;
+            far = expect_redial_after(&clock, &mut acceptor, *backoff).await;
         }
     }
 }
 
 #[tokio::test]
-async fn a_stream_that_lasted_resets_the_wait_and_its_imports_outlive_it() {
-    let (clock, (east, mut acceptor)) = (Clock::stop(), dialing().await);
-    let mut far = acceptor.stream().await;
-    for wait in [250, 500, 1000] {
+async fn a_long_lived_stream_resets_the_backoff_and_its_imports_outlive_it() {
+    let clock = Clock::stop();
+    let (east, mut acceptor) = dialing_cluster().await;
+    let mut far = acceptor.accept_stream().await;
+    for backoff in [250, 500, 1000] {
         far.round_trip().await;
-        fail(&east, far, Code::Unavailable).await;
-        far = redials_after(&clock, &mut acceptor, wait).await;
+        fail_stream(&east, far, Code::Unavailable).await;
+        far = expect_redial_after(&clock, &mut acceptor, backoff).await;
     }
-    far.accepts(SERVICE, "web", service([entry("web", "1")]))
-        .await;
+    far.expect_ack(
+        SERVICE_URL,
+        "web",
+        encode_service([wire_instance("web", "1")]),
+    )
+    .await;
     clock.advance(Duration::from_secs(11)).await;
-    far.cut();
-    reaches(&east, PeeringState::Failing).await;
-    redials_after(&clock, &mut acceptor, 250).await;
-    assert_eq!(ids(&east, imported("web")).await, ["1"]);
+    far.drop_connection();
+    wait_for_state(&east, PeeringState::Failing).await;
+    expect_redial_after(&clock, &mut acceptor, 250).await;
+    assert_eq!(instance_ids(&east, imported_target("web")).await, ["1"]);
 }
 
 #[tokio::test]
-async fn announced_addresses_replace_the_tokens_and_take_turns() {
-    let (clock, (east, mut original)) = (Clock::stop(), dialing().await);
+async fn announced_addresses_replace_those_in_the_token_and_are_dialed_in_turn() {
+    let clock = Clock::stop();
+    let (east, mut original) = dialing_cluster().await;
     let mut servers = [
         Acceptor::start(&original.identity).await,
         Acceptor::start(&original.identity).await,
     ];
-    let mut far = original.stream().await;
-    far.accepts(
-        ADDRESSES,
+    let mut far = original.accept_stream().await;
+    far.expect_ack(
+        ADDRESSES_URL,
         "",
-        addresses(&[&servers[0].address, &servers[1].address]),
+        encode_addresses(&[&servers[0].address, &servers[1].address]),
     )
     .await;
     for turn in [1, 0, 1, 0] {
-        fail(&east, far, Code::FailedPrecondition).await;
-        far = redials_after(&clock, &mut servers[turn], 8).await;
+        fail_stream(&east, far, Code::FailedPrecondition).await;
+        far = expect_redial_after(&clock, &mut servers[turn], 8).await;
     }
     assert_eq!(original.connections(), 2);
 }
 
 #[tokio::test]
 async fn manual_addresses_are_the_only_ones_dialed() {
-    let (clock, east, identity) = (Clock::stop(), cluster().await, Identity::random());
-    let (mut manual, announced) = (
-        Acceptor::start(&identity).await,
-        Acceptor::start(&identity).await,
-    );
+    let clock = Clock::stop();
+    let east = cluster().await;
+    let identity = Identity::random();
+    let mut manual = Acceptor::start(&identity).await;
+    let announced = Acceptor::start(&identity).await;
     let mut token = announced.token();
     token["ManualServerAddresses"] = json!([manual.address]);
     manual.establish(&east, "far", &token).await;
-    let mut far = manual.stream().await;
-    for sent in [addresses(&[&announced.address]), Vec::new()] {
-        far.accepts(ADDRESSES, "", sent).await;
-        fail(&east, far, Code::FailedPrecondition).await;
-        far = redials_after(&clock, &mut manual, 8).await;
+    let mut far = manual.accept_stream().await;
+    for sent in [encode_addresses(&[&announced.address]), Vec::new()] {
+        far.expect_ack(ADDRESSES_URL, "", sent).await;
+        fail_stream(&east, far, Code::FailedPrecondition).await;
+        far = expect_redial_after(&clock, &mut manual, 8).await;
     }
     assert_eq!(announced.connections(), 0);
 }
 
 #[tokio::test]
 async fn the_latest_bundle_replaces_the_tokens_roots() {
-    let (clock, (east, mut old)) = (Clock::stop(), dialing().await);
+    let clock = Clock::stop();
+    let (east, mut old) = dialing_cluster().await;
     let mut new = Acceptor::start(&Identity::new(&old.identity.domain)).await;
-    let mut far = old.stream().await;
-    far.accepts(BUNDLE, "roots", new.identity.bundle()).await;
-    far.accepts(ADDRESSES, "", addresses(&[&new.address, &old.address]))
+    let mut far = old.accept_stream().await;
+    far.expect_ack(BUNDLE_URL, "roots", new.identity.bundle())
         .await;
-    fail(&east, far, Code::FailedPrecondition).await;
+    far.expect_ack(
+        ADDRESSES_URL,
+        "",
+        encode_addresses(&[&new.address, &old.address]),
+    )
+    .await;
+    fail_stream(&east, far, Code::FailedPrecondition).await;
     clock.advance(Duration::from_millis(10)).await;
-    status(&east, |it| {
-        it.last_error
+    wait_for_peering(&east, |peering| {
+        peering
+            .last_error
             .as_ref()
             .is_some_and(|error| error.contains(&old.address))
     })
     .await;
     // The wait grows with each round of the addresses, and this is the first.
-    redials_after(&clock, &mut new, 250)
+    expect_redial_after(&clock, &mut new, 250)
         .await
         .round_trip()
         .await;
@@ -149,22 +165,23 @@ async fn the_latest_bundle_replaces_the_tokens_roots() {
 
 #[tokio::test]
 async fn establishing_again_keeps_the_stream_and_the_next_one_has_the_new_secret() {
-    let (_clock, (east, mut acceptor)) = (Clock::stop(), dialing().await);
-    let mut far = acceptor.stream().await;
-    let id = status(&east, |_| true).await.id;
+    let _clock = Clock::stop();
+    let (east, mut acceptor) = dialing_cluster().await;
+    let mut far = acceptor.accept_stream().await;
+    let id = wait_for_peering(&east, |_| true).await.id;
     let mut token = acceptor.token();
     token["Remote"] = json!({"Datacenter": "renamed"});
     establish_in_background(&east, "far", parse_token(&token).unwrap());
     acceptor.grant_secret("newer").await;
     assert_eq!(
-        status(&east, |it| it.remote_datacenter == "renamed")
+        wait_for_peering(&east, |peering| peering.remote_datacenter == "renamed")
             .await
             .id,
         id
     );
     far.round_trip().await;
 
-    fail(&east, far, Code::PermissionDenied).await;
+    fail_stream(&east, far, Code::PermissionDenied).await;
     let first = acceptor.call("StreamResources").await.next().await;
-    assert_eq!(first, Ok(open(Acceptor::PEER_ID, "newer", "east")));
+    assert_eq!(first, Ok(open_message(Acceptor::PEER_ID, "newer", "east")));
 }

@@ -7,21 +7,21 @@ use meshpact::{PeeringState, model::Health};
 use crate::raw::*;
 
 #[tokio::test]
-async fn only_subscribed_types_are_sent_under_one_counter() {
-    let (east, mut far) = peered(Role::Accepts).await;
+async fn only_subscribed_types_are_sent_and_they_share_one_nonce_counter() {
+    let (east, mut far) = peered(Role::Acceptor).await;
     let address = east.peering_addr().unwrap().to_string();
     let steps = [
-        (&[ADDRESSES][..], "server-addrs"),
-        (&[BUNDLE], "roots"),
-        (&[LIST, SERVICE], "exported-service-list"),
+        (&[ADDRESSES_URL][..], "server-addrs"),
+        (&[BUNDLE_URL], "roots"),
+        (&[SERVICE_LIST_URL, SERVICE_URL], "exported-service-list"),
     ];
     for (number, (urls, id)) in steps.into_iter().enumerate() {
         far.round_trip().await;
         assert_eq!(far.responses, []);
         far.subscribe(urls);
-        let response = far.response().await;
+        let response = far.next_response().await;
         let payload = response.resource.clone().unwrap().value.to_vec();
-        assert!(id != "server-addrs" || payload == addresses(&[&address]));
+        assert!(id != "server-addrs" || payload == encode_addresses(&[&address]));
         let nonce = format!("0000000{}", number + 1);
         assert_eq!(
             response,
@@ -34,17 +34,17 @@ async fn only_subscribed_types_are_sent_under_one_counter() {
 }
 
 #[tokio::test]
-async fn it_is_the_subscription_to_services_that_starts_the_list() {
-    let (_east, mut far) = peered(Role::Accepts).await;
-    far.subscribe(&[LIST, BUNDLE]);
-    assert_eq!(far.response().await.resource_url, BUNDLE);
+async fn the_service_list_is_sent_on_a_subscription_to_services_and_not_to_the_list() {
+    let (_east, mut far) = peered(Role::Acceptor).await;
+    far.subscribe(&[SERVICE_LIST_URL, BUNDLE_URL]);
+    assert_eq!(far.next_response().await.resource_url, BUNDLE_URL);
     far.round_trip().await;
     assert_eq!(far.responses, []);
 
-    let (east, mut far) = peered(Role::Accepts).await;
-    export(&east, "web").await;
-    far.subscribe(&[SERVICE]);
-    assert_eq!(far.response().await.resource_url, LIST);
+    let (east, mut far) = peered(Role::Acceptor).await;
+    export_to_far(&east, "web").await;
+    far.subscribe(&[SERVICE_URL]);
+    assert_eq!(far.next_response().await.resource_url, SERVICE_LIST_URL);
 }
 
 #[tokio::test]
@@ -52,11 +52,11 @@ async fn nonces_are_lower_case_hex_and_wait_for_no_ack() {
     for role in ROLES {
         let (east, mut far) = peered(role).await;
         for number in 0..8 {
-            export(&east, &format!("service-{number}")).await;
+            export_to_far(&east, &format!("service-{number}")).await;
         }
-        far.subscribe(&[SERVICE, LIST]);
+        far.subscribe(&[SERVICE_URL, SERVICE_LIST_URL]);
         for number in 1..=17 {
-            assert_eq!(far.response().await.nonce, format!("{number:08x}"));
+            assert_eq!(far.next_response().await.nonce, format!("{number:08x}"));
         }
     }
 }
@@ -67,23 +67,23 @@ async fn a_bad_request_ends_the_stream() {
         subscription("type.googleapis.com/unknown"),
         pb::Request {
             response_nonce: "00000001".into(),
-            ..subscription(LIST)
+            ..subscription(SERVICE_LIST_URL)
         },
         pb::Request {
             error: Some(pb::Rejection::default()),
-            ..subscription(LIST)
+            ..subscription(SERVICE_LIST_URL)
         },
     ];
     for request in requests {
         for role in ROLES {
             let (east, mut far) = peered(role).await;
             far.send(Payload::Request(request.clone()));
-            let code = far.ending().await;
+            let code = far.final_status().await;
             assert!(
-                role == Role::Dials || code == Code::InvalidArgument,
+                role == Role::Dialer || code == Code::InvalidArgument,
                 "{code:?}"
             );
-            let error = reaches(&east, PeeringState::Failing)
+            let error = wait_for_state(&east, PeeringState::Failing)
                 .await
                 .last_error
                 .unwrap();
@@ -94,18 +94,18 @@ async fn a_bad_request_ends_the_stream() {
 
 #[tokio::test]
 async fn a_dialer_drops_a_subscription_for_another_peering() {
-    let (east, mut far) = peered(Role::Dials).await;
+    let (east, mut far) = peered(Role::Dialer).await;
     far.send(Payload::Request(pb::Request {
         peer_id: Acceptor::PEER_ID.into(),
-        ..subscription(LIST)
+        ..subscription(SERVICE_LIST_URL)
     }));
     far.round_trip().await;
     far.send(Payload::Request(pb::Request {
         peer_id: "other".into(),
-        ..subscription(BUNDLE)
+        ..subscription(BUNDLE_URL)
     }));
     assert!(
-        reaches(&east, PeeringState::Failing)
+        wait_for_state(&east, PeeringState::Failing)
             .await
             .last_error
             .unwrap()
@@ -117,19 +117,19 @@ async fn a_dialer_drops_a_subscription_for_another_peering() {
 async fn repeats_and_unknown_messages_are_ignored() {
     for role in ROLES {
         let (_east, mut far) = peered(role).await;
-        far.subscribe(&[BUNDLE]);
-        far.response().await;
-        far.subscribe(&[BUNDLE]);
-        far.send(open("other", "other", "other"));
+        far.subscribe(&[BUNDLE_URL]);
+        far.next_response().await;
+        far.subscribe(&[BUNDLE_URL]);
+        far.send(open_message("other", "other", "other"));
         far.send(Payload::Request(pb::Request {
             response_nonce: "never sent".into(),
-            ..subscription(BUNDLE)
+            ..subscription(BUNDLE_URL)
         }));
         far.outgoing().send(&[]);
         far.outgoing().send(&[9 << 3 | 2, 0]);
         far.round_trip().await;
-        far.subscribe(&[SERVICE, LIST]);
-        assert_eq!(far.response().await.resource_url, LIST);
+        far.subscribe(&[SERVICE_URL, SERVICE_LIST_URL]);
+        assert_eq!(far.next_response().await.resource_url, SERVICE_LIST_URL);
     }
 }
 
@@ -142,47 +142,53 @@ async fn the_faults_of_a_response_are_checked_in_order() {
             operation: 2,
             ..Default::default()
         };
-        type Mend = fn(&mut pb::Response);
-        let faults: [(i32, &str, Mend); 6] = [
-            (3, "ResourceURL", |it| it.resource_url = SERVICE.into()),
-            (3, "Nonce", |it| it.nonce = "1".into()),
-            (3, "operation", |it| it.operation = 1),
-            (3, "Resource:", |it| {
-                it.resource = upsert(LIST, "", vec![10, 9]).resource
+        type Fix = fn(&mut pb::Response);
+        let faults: [(i32, &str, Fix); 6] = [
+            (3, "ResourceURL", |response| {
+                response.resource_url = SERVICE_URL.into()
             }),
-            (13, "Resource.type_url", |it| {
-                it.resource = upsert(SERVICE, "", vec![10, 9]).resource
+            (3, "Nonce", |response| response.nonce = "1".into()),
+            (3, "operation", |response| response.operation = 1),
+            (3, "Resource:", |response| {
+                response.resource = upsert(SERVICE_LIST_URL, "", vec![10, 9]).resource
             }),
-            (13, "Nodes[0]", |it| {
-                it.resource = upsert(SERVICE, "", Vec::new()).resource
+            (13, "Resource.type_url", |response| {
+                response.resource = upsert(SERVICE_URL, "", vec![10, 9]).resource
+            }),
+            (13, "Nodes[0]", |response| {
+                response.resource = upsert(SERVICE_URL, "", Vec::new()).resource
             }),
         ];
-        for (code, field, mend) in faults {
-            let error = far.offer(response.clone()).await.unwrap();
+        for (code, field, fix) in faults {
+            let error = far.send_response(response.clone()).await.unwrap();
             assert!(
                 error.code == code && error.message.starts_with(field),
                 "{field}: {error:?}"
             );
-            mend(&mut response);
+            fix(&mut response);
         }
-        assert_eq!(far.offer(response).await, None);
+        assert_eq!(far.send_response(response).await, None);
     }
 }
 
 #[tokio::test]
 async fn a_nack_is_reported_and_not_answered_with_a_resend() {
-    let (east, mut far) = peered(Role::Accepts).await;
-    let web = east.catalog().register(local("web", 80)).await.unwrap();
-    export(&east, "web").await;
-    far.subscribe(&[SERVICE, LIST]);
+    let (east, mut far) = peered(Role::Acceptor).await;
+    let web = east
+        .catalog()
+        .register(local_instance("web", 80))
+        .await
+        .unwrap();
+    export_to_far(&east, "web").await;
+    far.subscribe(&[SERVICE_URL, SERVICE_LIST_URL]);
     let snapshot = [
-        far.response().await,
-        far.response().await,
-        far.response().await,
+        far.next_response().await,
+        far.next_response().await,
+        far.next_response().await,
     ];
     let response_nonce = snapshot
         .into_iter()
-        .find(|it| it.resource_id == "web")
+        .find(|response| response.resource_id == "web")
         .unwrap()
         .nonce;
     let error = Some(pb::Rejection {
@@ -192,10 +198,13 @@ async fn a_nack_is_reported_and_not_answered_with_a_resend() {
     far.send(Payload::Request(pb::Request {
         response_nonce,
         error,
-        ..subscription(SERVICE)
+        ..subscription(SERVICE_URL)
     }));
     assert!(
-        status(&east, |it| !it.problems.is_empty()).await.problems["web"].contains("disk full")
+        wait_for_peering(&east, |peering| !peering.problems.is_empty())
+            .await
+            .problems["web"]
+            .contains("disk full")
     );
 
     east.catalog()
@@ -203,26 +212,32 @@ async fn a_nack_is_reported_and_not_answered_with_a_resend() {
         .await
         .unwrap();
     assert_eq!(
-        far.resource::<pb::ExportedService>("web").await.instances[0]
+        far.next_resource::<pb::ExportedService>("web")
+            .await
+            .instances[0]
             .checks
             .len(),
         1
     );
-    status(&east, |it| {
-        it.problems.is_empty() && it.state == PeeringState::Active
+    wait_for_peering(&east, |peering| {
+        peering.problems.is_empty() && peering.state == PeeringState::Active
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_half_close_without_terminated_is_an_error_and_keeps_the_imports() {
-    let (east, mut far) = peered(Role::Accepts).await;
-    far.accepts(SERVICE, "web", service([entry("web", "web-1")]))
-        .await;
+    let (east, mut far) = peered(Role::Acceptor).await;
+    far.expect_ack(
+        SERVICE_URL,
+        "web",
+        encode_service([wire_instance("web", "web-1")]),
+    )
+    .await;
     far.half_close();
-    assert_eq!(far.ending().await, Code::Unknown);
-    reaches(&east, PeeringState::Failing).await;
-    assert_eq!(ids(&east, imported("web")).await, ["web-1"]);
+    assert_eq!(far.final_status().await, Code::Unknown);
+    wait_for_state(&east, PeeringState::Failing).await;
+    assert_eq!(instance_ids(&east, imported_target("web")).await, ["web-1"]);
 }
 
 #[tokio::test]
@@ -255,10 +270,10 @@ async fn two_minutes_without_a_heartbeat_end_a_busy_stream() {
             far.round_trip().await;
         }
         clock.advance(Duration::from_millis(1002)).await;
-        let code = far.ending().await;
-        assert!(role == Role::Dials || code == Code::Unknown, "{code:?}");
+        let code = far.final_status().await;
+        assert!(role == Role::Dialer || code == Code::Unknown, "{code:?}");
         assert!(
-            reaches(&east, PeeringState::Failing)
+            wait_for_state(&east, PeeringState::Failing)
                 .await
                 .last_error
                 .unwrap()

@@ -11,27 +11,32 @@ fn delete_in_background(east: &Cluster) -> tokio::task::JoinHandle<meshpact::Res
     tokio::spawn(async move { peerings.delete("far").await })
 }
 
-async fn holding_imports(role: Role) -> (Cluster, Call) {
-    let (east, identity) = (cluster().await, Identity::random());
+async fn peered_with_imports(role: Role) -> (Cluster, Call) {
+    let east = cluster().await;
+    let identity = Identity::random();
     let mut far = peer_with(&east, "far", role, &identity).await;
-    far.accepts(BUNDLE, "roots", identity.bundle()).await;
-    far.accepts(SERVICE, "web", service([entry("web", "1")]))
-        .await;
+    far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
+    far.expect_ack(
+        SERVICE_URL,
+        "web",
+        encode_service([wire_instance("web", "1")]),
+    )
+    .await;
     (east, far)
 }
 
 /// Sends an import that must be discarded, and closes as the raw peer's role requires.
-async fn close(east: &Cluster, mut far: Call, role: Role) {
+async fn close_and_expect_no_imports(east: &Cluster, mut far: Call, role: Role) {
     far.send(Payload::Response(upsert(
-        SERVICE,
+        SERVICE_URL,
         "web",
-        service([entry("web", "late")]),
+        encode_service([wire_instance("web", "late")]),
     )));
-    if role == Role::Accepts {
+    if role == Role::Acceptor {
         far.half_close();
     }
     assert_eq!(far.next().await, Err(Code::Ok));
-    if role == Role::Dials {
+    if role == Role::Dialer {
         far.finish(Code::Ok, "");
     }
     until(
@@ -46,10 +51,10 @@ async fn close(east: &Cluster, mut far: Call, role: Role) {
 async fn deleting_sends_terminated_and_removes_the_record() {
     let _clock = Clock::stop();
     for role in ROLES {
-        let (east, mut far) = holding_imports(role).await;
+        let (east, mut far) = peered_with_imports(role).await;
         let deleting = delete_in_background(&east);
         assert_eq!(far.next().await, Ok(TERMINATED));
-        close(&east, far, role).await;
+        close_and_expect_no_imports(&east, far, role).await;
         soon(deleting).await.unwrap().unwrap();
         assert!(east.peerings().list().await.unwrap().get().is_empty());
     }
@@ -59,11 +64,13 @@ async fn deleting_sends_terminated_and_removes_the_record() {
 async fn terminated_is_not_echoed_and_keeps_only_the_record() {
     let _clock = Clock::stop();
     for role in ROLES {
-        let (east, far) = holding_imports(role).await;
+        let (east, far) = peered_with_imports(role).await;
         far.send(TERMINATED);
-        close(&east, far, role).await;
+        close_and_expect_no_imports(&east, far, role).await;
         assert_eq!(
-            reaches(&east, PeeringState::Terminated).await.last_error,
+            wait_for_state(&east, PeeringState::Terminated)
+                .await
+                .last_error,
             None
         );
     }
@@ -71,21 +78,24 @@ async fn terminated_is_not_echoed_and_keeps_only_the_record() {
 
 #[tokio::test]
 async fn a_peering_that_is_being_deleted_says_so_and_waits_two_seconds_at_most() {
-    let (clock, east) = (Clock::stop(), cluster().await);
-    let dialer = Dialer::invited(&east, "far").await;
-    let secret = dialer.exchange().await.unwrap();
+    let clock = Clock::stop();
+    let east = cluster().await;
+    let dialer = Dialer::with_new_token(&east, "far").await;
+    let secret = dialer.exchange_secret().await.unwrap();
     let mut silent = dialer.open(&secret).await.unwrap();
-    let unused = Dialer::invited(&east, "far").await;
+    let unused = Dialer::with_new_token(&east, "far").await;
     let deleting = delete_in_background(&east);
     assert_eq!(silent.next().await, Ok(TERMINATED));
-    reaches(&east, PeeringState::Deleting).await;
+    wait_for_state(&east, PeeringState::Deleting).await;
 
-    let mut late = dialer.start_with(open(&dialer.peer_id, &secret, "")).await;
+    let mut late = dialer
+        .start_stream(open_message(&dialer.peer_id, &secret, ""))
+        .await;
     assert_eq!(
         (late.next().await, late.next().await),
         (Ok(TERMINATED), Err(Code::Aborted))
     );
-    assert_eq!(unused.exchange().await, Err(Code::PermissionDenied));
+    assert_eq!(unused.exchange_secret().await, Err(Code::PermissionDenied));
     assert!(east.peerings().generate_token("far").await.is_err());
 
     clock.advance(Duration::from_millis(2002)).await;
@@ -99,21 +109,21 @@ async fn a_peering_that_is_being_deleted_says_so_and_waits_two_seconds_at_most()
 #[tokio::test]
 async fn a_terminated_acceptor_aborts_streams_until_a_token_starts_afresh() {
     let east = cluster().await;
-    let dialer = Dialer::invited(&east, "far").await;
-    let secret = dialer.exchange().await.unwrap();
+    let dialer = Dialer::with_new_token(&east, "far").await;
+    let secret = dialer.exchange_secret().await.unwrap();
     let far = dialer.open(&secret).await.unwrap();
     far.send(TERMINATED);
-    reaches(&east, PeeringState::Terminated).await;
+    wait_for_state(&east, PeeringState::Terminated).await;
     assert_eq!(dialer.open(&secret).await.err(), Some(Code::Aborted));
 
-    let fresh = Dialer::invited(&east, "far").await;
+    let fresh = Dialer::with_new_token(&east, "far").await;
     assert_ne!(fresh.peer_id, dialer.peer_id);
     assert_eq!(
         fresh.open(&secret).await.err(),
         Some(Code::PermissionDenied)
     );
     fresh
-        .open(&fresh.exchange().await.unwrap())
+        .open(&fresh.exchange_secret().await.unwrap())
         .await
         .unwrap()
         .round_trip()
@@ -122,17 +132,18 @@ async fn a_terminated_acceptor_aborts_streams_until_a_token_starts_afresh() {
 
 #[tokio::test]
 async fn a_terminated_dialer_stops_until_it_is_established_again() {
-    let (clock, east) = (Clock::stop(), cluster().await);
+    let clock = Clock::stop();
+    let east = cluster().await;
     let mut acceptor = Acceptor::start(&Identity::random()).await;
     acceptor.establish(&east, "far", &acceptor.token()).await;
-    let far = acceptor.stream().await;
+    let far = acceptor.accept_stream().await;
     far.send(TERMINATED);
-    close(&east, far, Role::Dials).await;
+    close_and_expect_no_imports(&east, far, Role::Dialer).await;
     for _ in 0..3 {
         clock.advance(Duration::from_secs(100)).await;
     }
     assert_eq!(acceptor.connections(), 2);
 
     acceptor.establish(&east, "far", &acceptor.token()).await;
-    acceptor.stream().await.round_trip().await;
+    acceptor.accept_stream().await.round_trip().await;
 }

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::raw::*;
 
-const FAR: &str = "11111111-1111-4111-8111-111111111111.consul";
-const EAST: &str = "22222222-2222-4222-8222-222222222222.consul";
+const FAR_DOMAIN: &str = "11111111-1111-4111-8111-111111111111.consul";
+const EAST_DOMAIN: &str = "22222222-2222-4222-8222-222222222222.consul";
 const TYPES: [&str; 4] = [
     "ExportedService",
     "ExportedServiceList",
@@ -16,7 +16,7 @@ const TYPES: [&str; 4] = [
     "PeeringServerAddresses",
 ];
 
-fn file(name: &str) -> Vec<u8> {
+fn data_file(name: &str) -> Vec<u8> {
     std::fs::read(format!(
         "{}/tests/data/peer/{name}",
         env!("CARGO_MANIFEST_DIR")
@@ -25,34 +25,35 @@ fn file(name: &str) -> Vec<u8> {
 }
 
 fn vector(name: &str) -> Vec<u8> {
-    file(&format!("{name}.bin"))
+    data_file(&format!("{name}.bin"))
 }
 
 fn token_text() -> String {
-    String::from_utf8(file("far/token.txt")).unwrap()
+    String::from_utf8(data_file("far/token.txt")).unwrap()
 }
 
 fn replaced(bytes: &[u8], old: impl AsRef<[u8]>, new: impl AsRef<[u8]>) -> Vec<u8> {
-    let (old, new) = (old.as_ref(), new.as_ref());
-    let at = bytes
+    let old = old.as_ref();
+    let new = new.as_ref();
+    let position = bytes
         .windows(old.len())
         .position(|window| window == old)
         .unwrap();
-    [&bytes[..at], new, &bytes[at + old.len()..]].concat()
+    [&bytes[..position], new, &bytes[position + old.len()..]].concat()
 }
 
 /// Plays `far` up to the subscriptions. The clock stands still, so the recorded addresses are never dialed.
 async fn replayed_acceptor() -> (Clock, Cluster, Call) {
     let clock = Clock::stop();
     let authority = Authority::builder("east")
-        .trust_domain(EAST)
+        .trust_domain(EAST_DOMAIN)
         .build()
         .unwrap();
     let east = builder().identity(authority).start().await.unwrap();
-    let mut acceptor = Acceptor::start(&Identity::new(FAR)).await;
+    let mut acceptor = Acceptor::start(&Identity::new(FAR_DOMAIN)).await;
     let mut token = token_json(&token_text());
-    (token["CA"], token["ServerAddresses"]) =
-        (json!([acceptor.identity.root]), json!([acceptor.address]));
+    token["CA"] = json!([acceptor.identity.root]);
+    token["ServerAddresses"] = json!([acceptor.address]);
     establish_in_background(&east, "far", parse_token(&token).unwrap());
 
     let mut exchange = acceptor.call("ExchangeSecret").await;
@@ -85,13 +86,11 @@ fn overall_check(id: &str, status: &str, notes: &str) -> Value {
 }
 
 #[tokio::test]
-async fn our_token_has_the_peers_keys_and_we_read_the_peers() {
-    let (theirs, parsed) = (
-        token_json(&token_text()),
-        token_text().parse::<meshpact::Token>().unwrap(),
-    );
-    assert!(format!("{parsed:?}").contains(&format!("server.far-dc.peering.{FAR}")));
-    let ours = Dialer::invited(&cluster().await, "far").await.token;
+async fn our_token_has_the_same_json_keys_as_the_recorded_token_which_we_can_parse() {
+    let recorded_token = token_json(&token_text());
+    let parsed = token_text().parse::<meshpact::Token>().unwrap();
+    assert!(format!("{parsed:?}").contains(&format!("server.far-dc.peering.{FAR_DOMAIN}")));
+    let our_token = Dialer::with_new_token(&cluster().await, "far").await.token;
     let shape = |token: &Value| -> Vec<_> {
         token
             .as_object()
@@ -100,9 +99,9 @@ async fn our_token_has_the_peers_keys_and_we_read_the_peers() {
             .map(|(key, value)| (key.clone(), std::mem::discriminant(value)))
             .collect()
     };
-    assert_eq!(shape(&ours), shape(&theirs));
+    assert_eq!(shape(&our_token), shape(&recorded_token));
     assert_eq!(
-        ours["Remote"],
+        our_token["Remote"],
         json!({"Partition": "", "Datacenter": "east"})
     );
 }
@@ -111,7 +110,7 @@ async fn our_token_has_the_peers_keys_and_we_read_the_peers() {
 async fn every_field_of_an_import_arrives() {
     let (_clock, east, mut far) = replayed_acceptor().await;
     far.outgoing().send(&vector("far/web-sidecar-proxy"));
-    assert_eq!(far.request().await.error, None);
+    assert_eq!(far.next_request().await.error, None);
     for (name, kind) in ["web", "exported-service-list", "roots", "server-addrs"]
         .into_iter()
         .zip(TYPES)
@@ -124,17 +123,28 @@ async fn every_field_of_an_import_arrives() {
         );
     }
 
-    let web = imported_json(&east, Query::new(imported("web"))).await;
+    let web = imported_json(&east, Query::new(imported_target("web"))).await;
     let first = json!({
         "Node": {
-            "ID": "aaaaaaaa-aaaa-4aaa-8aaa-aaaaaaaaaaaa", "Node": "node-1", "Address": "192.0.2.1",
-            "Datacenter": "far-dc", "TaggedAddresses": {"lan": "192.0.2.1", "wan": "198.51.100.1"},
+            "ID": "aaaaaaaa-aaaa-4aaa-8aaa-aaaaaaaaaaaa",
+            "Node": "node-1",
+            "Address": "192.0.2.1",
+            "Datacenter": "far-dc",
+            "TaggedAddresses": {"lan": "192.0.2.1", "wan": "198.51.100.1"},
             "Meta": {"consul-network-segment": "", "rack": "r7"},
         },
         "Service": {
-            "ID": "web-1", "Service": "web", "Tags": ["v1", "blue"], "Address": "192.0.2.11", "Port": 8080,
-            "TaggedAddresses": {"wan": {"Address": "198.51.100.11", "Port": 18080}}, "Meta": {"owner": "zoë"},
-            "Weights": {"Passing": 7, "Warning": 3}, "EnableTagOverride": true, "Connect": {}, "PeerName": "far",
+            "ID": "web-1",
+            "Service": "web",
+            "Tags": ["v1", "blue"],
+            "Address": "192.0.2.11",
+            "Port": 8080,
+            "TaggedAddresses": {"wan": {"Address": "198.51.100.11", "Port": 18080}},
+            "Meta": {"owner": "zoë"},
+            "Weights": {"Passing": 7, "Warning": 3},
+            "EnableTagOverride": true,
+            "Connect": {},
+            "PeerName": "far",
         },
         "Checks": overall_check("web-1", "warning", ""),
     });
@@ -148,40 +158,51 @@ async fn every_field_of_an_import_arrives() {
         overall_check("web-3", "critical", "maintenance")
     );
 
-    let proxies = imported_json(&east, Query::new(imported("web")).mesh()).await;
+    let proxies = imported_json(&east, Query::new(imported_target("web")).mesh()).await;
     let proxy = json!({
-        "Kind": "connect-proxy", "ID": "web-sidecar-proxy-instance-0", "Service": "web-sidecar-proxy",
-        "Tags": [], "Meta": {}, "Address": "192.0.2.19", "Port": 8443, "Weights": {"Passing": 5, "Warning": 2},
-        "TaggedAddresses": {"wan": {"Address": "198.51.100.19", "Port": 443}}, "EnableTagOverride": false,
-        "Proxy": {"DestinationServiceName": "web", "DestinationServiceID": "web-instance-0"}, "PeerName": "far",
-        "Connect": {"PeerMeta": {
-            "SNI": [format!("web.default.default.east.external.{FAR}")],
-            "SpiffeID": [
-                format!("spiffe://{FAR}/ns/default/dc/far-dc/svc/web"),
-                format!("spiffe://{FAR}/gateway/mesh/dc/far-dc"),
-            ],
-            "Protocol": "tcp",
-        }},
+        "Kind": "connect-proxy",
+        "ID": "web-sidecar-proxy-instance-0",
+        "Service": "web-sidecar-proxy",
+        "Tags": [],
+        "Meta": {},
+        "Address": "192.0.2.19",
+        "Port": 8443,
+        "Weights": {"Passing": 5, "Warning": 2},
+        "TaggedAddresses": {"wan": {"Address": "198.51.100.19", "Port": 443}},
+        "EnableTagOverride": false,
+        "Proxy": {"DestinationServiceName": "web", "DestinationServiceID": "web-instance-0"},
+        "PeerName": "far",
+        "Connect": {
+            "PeerMeta": {
+                "SNI": [format!("web.default.default.east.external.{FAR_DOMAIN}")],
+                "SpiffeID": [
+                    format!("spiffe://{FAR_DOMAIN}/ns/default/dc/far-dc/svc/web"),
+                    format!("spiffe://{FAR_DOMAIN}/gateway/mesh/dc/far-dc"),
+                ],
+                "Protocol": "tcp",
+            },
+        },
     });
     assert_eq!(proxies[0]["Service"], proxy);
 
-    let (token, peering) = (token_json(&token_text()), status(&east, |_| true).await);
+    let token = token_json(&token_text());
+    let peering = wait_for_peering(&east, |_| true).await;
     assert_eq!(json!(peering.addresses), token["ServerAddresses"]);
     assert_eq!(*peering.imported_services, ["web"]);
     let bundles = east.peerings().bundles().await.unwrap().get();
-    assert_eq!(bundles[0].bundle.trust_domain().as_str(), FAR);
+    assert_eq!(bundles[0].bundle.trust_domain().as_str(), FAR_DOMAIN);
     assert_eq!(json!(bundles[0].bundle.to_pem()), token["CA"]);
 }
 
 #[tokio::test]
-async fn our_exports_are_the_peers_bytes_and_its_replies_are_understood() {
+async fn our_exports_match_the_expected_bytes_and_recorded_replies_are_understood() {
     let (_clock, east, mut far) = replayed_acceptor().await;
     let catalog: BTreeMap<String, Vec<Instance>> =
-        serde_json::from_slice(&file("catalog.json")).unwrap();
+        serde_json::from_slice(&data_file("catalog.json")).unwrap();
     for instance in catalog.into_values().flatten() {
         east.catalog().register(instance).await.unwrap();
     }
-    export(&east, "web").await;
+    export_to_far(&east, "web").await;
     far.round_trip().await;
     for kind in &TYPES[..3] {
         far.outgoing()
@@ -200,7 +221,7 @@ async fn our_exports_are_the_peers_bytes_and_its_replies_are_understood() {
     prefixed_root.extend(root.bytes());
     let mut nonces = BTreeMap::new();
     while nonces.len() < 4 {
-        let response = far.response().await;
+        let response = far.next_response().await;
         let mut expected = vector(&format!("expected/{}", response.resource_id));
         if response.resource_id == "roots" {
             expected = replaced(&expected, b"\x04ROOT", &prefixed_root);
@@ -224,7 +245,9 @@ async fn our_exports_are_the_peers_bytes_and_its_replies_are_understood() {
         "00000001",
         &nonces["web-sidecar-proxy"],
     ));
-    let problems = status(&east, |it| !it.problems.is_empty()).await.problems;
+    let problems = wait_for_peering(&east, |peering| !peering.problems.is_empty())
+        .await
+        .problems;
     assert_eq!(
         json!(*problems),
         json!({"web-sidecar-proxy": "refused by the peer: \"refused on purpose\""})
@@ -232,20 +255,21 @@ async fn our_exports_are_the_peers_bytes_and_its_replies_are_understood() {
 }
 
 #[tokio::test]
-async fn heartbeats_and_terminated_are_the_peers_bytes() {
+async fn heartbeats_and_terminated_match_the_recorded_bytes() {
     let (clock, east, mut far) = replayed_acceptor().await;
     far.outgoing().send(&vector("far/heartbeat"));
-    status(&east, |it| it.last_heartbeat.is_some()).await;
+    wait_for_peering(&east, |peering| peering.last_heartbeat.is_some()).await;
     clock.advance(Duration::from_millis(15_002)).await;
     assert_eq!(far.next_bytes().await.unwrap(), vector("far/heartbeat"));
     far.outgoing().send(&vector("far/terminated"));
-    reaches(&east, PeeringState::Terminated).await;
+    wait_for_state(&east, PeeringState::Terminated).await;
 }
 
 #[tokio::test]
 async fn a_recorded_dialer_is_admitted() {
-    let (east, recorded) = (cluster().await, token_json(&token_text()));
-    let dialer = Dialer::invited(&east, "far").await;
+    let east = cluster().await;
+    let recorded = token_json(&token_text());
+    let dialer = Dialer::with_new_token(&east, "far").await;
     let with_our_id = |name| {
         replaced(
             &vector(name),
@@ -260,7 +284,7 @@ async fn a_recorded_dialer_is_admitted() {
         &dialer.establishment_secret,
     );
     let reply = dialer
-        .call("ExchangeSecret", |out| out.send(&request))
+        .call("ExchangeSecret", |outgoing| outgoing.send(&request))
         .await
         .next_bytes()
         .await
@@ -273,7 +297,9 @@ async fn a_recorded_dialer_is_admitted() {
         &recorded_reply[2..38],
         &reply[2..],
     );
-    let mut far = dialer.call("StreamResources", |out| out.send(&first)).await;
+    let mut far = dialer
+        .call("StreamResources", |outgoing| outgoing.send(&first))
+        .await;
     for kind in &TYPES[..3] {
         assert_eq!(
             far.next_bytes().await.unwrap(),
@@ -281,12 +307,14 @@ async fn a_recorded_dialer_is_admitted() {
         );
     }
     assert_eq!(
-        reaches(&east, PeeringState::Active).await.remote_datacenter,
+        wait_for_state(&east, PeeringState::Active)
+            .await
+            .remote_datacenter,
         "east"
     );
 
     far.outgoing()
         .send(&with_our_id("east/subscribe-PeeringServerAddresses"));
-    let sent: pb::ServerAddresses = far.resource("server-addrs").await;
+    let sent: pb::ServerAddresses = far.next_resource("server-addrs").await;
     assert_eq!(json!(sent.addresses), dialer.token["ServerAddresses"]);
 }

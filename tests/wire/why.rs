@@ -9,7 +9,7 @@ use crate::{
     support::{echo_service, eventually, share},
 };
 
-async fn broken(
+async fn broken_step(
     east: &Cluster,
     source: impl Into<Source>,
     destination: impl Into<meshpact::Target>,
@@ -24,27 +24,45 @@ async fn broken(
 
 #[tokio::test]
 async fn a_refused_import_and_missing_or_refused_roots_are_found() {
-    let (identity, east) = (Identity::random(), cluster().await);
-    let mut far = peer_with(&east, "far", Role::Accepts, &identity).await;
-    let step = async || broken(&east, "caller", imported("web")).await;
-    far.accepts(LIST, "exported-service-list", list(&["web"]))
-        .await;
-    far.refuses(SERVICE, "web", service([entry("other", "other-1")]), "")
-        .await;
+    let identity = Identity::random();
+    let east = cluster().await;
+    let mut far = peer_with(&east, "far", Role::Acceptor, &identity).await;
+    let step = async || broken_step(&east, "caller", imported_target("web")).await;
+    far.expect_ack(
+        SERVICE_LIST_URL,
+        "exported-service-list",
+        encode_service_list(&["web"]),
+    )
+    .await;
+    far.expect_nack(
+        SERVICE_URL,
+        "web",
+        encode_service([wire_instance("other", "other-1")]),
+        "",
+    )
+    .await;
     eventually(async || step().await.name == "import").await;
     assert!(step().await.text.contains("was refused"));
 
-    far.accepts(SERVICE, "web", service([entry("web", "web-1")]))
-        .await;
-    far.accepts(
-        SERVICE,
+    far.expect_ack(
+        SERVICE_URL,
+        "web",
+        encode_service([wire_instance("web", "web-1")]),
+    )
+    .await;
+    far.expect_ack(
+        SERVICE_URL,
         "web-sidecar-proxy",
-        service([stand_in("192.0.2.1", &identity.domain, &identity.domain)]),
+        encode_service([synthetic_proxy(
+            "192.0.2.1",
+            &identity.domain,
+            &identity.domain,
+        )]),
     )
     .await;
     eventually(async || step().await.name == "trust").await;
     assert!(step().await.text.contains("holds no roots of far"));
-    let ours = east
+    let own_domain = east
         .identity()
         .roots()
         .await
@@ -52,28 +70,32 @@ async fn a_refused_import_and_missing_or_refused_roots_are_found() {
         .get()
         .trust_domain()
         .to_string();
-    far.refuses(
-        BUNDLE,
+    far.expect_nack(
+        BUNDLE_URL,
         "roots",
-        identity.bundle_claiming(&ours, ""),
+        identity.bundle_claiming(&own_domain, ""),
         "to claim",
     )
     .await;
     eventually(async || step().await.text.contains("the roots of far were refused")).await;
 
-    far.accepts(BUNDLE, "roots", identity.bundle()).await;
+    far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
     eventually(async || {
-        east.why("caller", imported("web"))
+        east.why("caller", imported_target("web"))
             .await
             .unwrap()
             .broken()
             .is_none()
     })
     .await;
-    far.accepts(
-        SERVICE,
+    far.expect_ack(
+        SERVICE_URL,
         "web-sidecar-proxy",
-        service([stand_in("169.254.1.1", &identity.domain, &identity.domain)]),
+        encode_service([synthetic_proxy(
+            "169.254.1.1",
+            &identity.domain,
+            &identity.domain,
+        )]),
     )
     .await;
     assert_eq!(step().await.name, "gateway");
@@ -81,16 +103,20 @@ async fn a_refused_import_and_missing_or_refused_roots_are_found() {
 
 #[tokio::test]
 async fn a_peers_refusal_of_a_service_or_of_our_roots_is_found_and_shown_as_text() {
-    for (url, id, name) in [(SERVICE, "db", "import"), (BUNDLE, "roots", "trust")] {
-        let (identity, east) = (Identity::random(), crate::support::cluster("east").await);
-        let mut far = peer_with(&east, "far", Role::Accepts, &identity).await;
-        far.accepts(BUNDLE, "roots", identity.bundle()).await;
+    for (url, id, name) in [
+        (SERVICE_URL, "db", "import"),
+        (BUNDLE_URL, "roots", "trust"),
+    ] {
+        let identity = Identity::random();
+        let east = crate::support::cluster("east").await;
+        let mut far = peer_with(&east, "far", Role::Acceptor, &identity).await;
+        far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
         echo_service(&east, "db").await;
         share(&east, "db", "far").await;
         far.subscribe(&[url]);
-        let mut response = far.response().await;
+        let mut response = far.next_response().await;
         while response.resource_id != id {
-            response = far.response().await;
+            response = far.next_response().await;
         }
         let error = Some(pb::Rejection {
             message: "no\u{1b}[2J".into(),
@@ -119,12 +145,10 @@ async fn a_peers_refusal_of_a_service_or_of_our_roots_is_found_and_shown_as_text
 
 #[tokio::test]
 async fn a_peers_expired_roots_are_found() {
-    let (clock, identity, east) = (
-        Clock::stop(),
-        Identity::random(),
-        crate::support::cluster("east").await,
-    );
-    let mut far = peer_with(&east, "far", Role::Accepts, &identity).await;
+    let clock = Clock::stop();
+    let identity = Identity::random();
+    let east = crate::support::cluster("east").await;
+    let mut far = peer_with(&east, "far", Role::Acceptor, &identity).await;
     let mut root = rcgen::CertificateParams::default();
     root.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     root.not_after = (std::time::SystemTime::now() + Duration::from_secs(70)).into();
@@ -138,11 +162,12 @@ async fn a_peers_expired_roots_are_found() {
         root_pems,
         ..Default::default()
     };
-    far.accepts(BUNDLE, "roots", bundle.encode_to_vec()).await;
+    far.expect_ack(BUNDLE_URL, "roots", bundle.encode_to_vec())
+        .await;
     echo_service(&east, "db").await;
     share(&east, "db", "far").await;
     clock.advance(Duration::from_secs(80)).await;
-    let step = broken(&east, Source::peer("far", "web"), "db").await;
+    let step = broken_step(&east, Source::peer("far", "web"), "db").await;
     assert_eq!(
         (step.name.as_str(), step.remedies[0].command.as_str()),
         ("trust", "meshpact ca rotate")

@@ -1,6 +1,6 @@
 //! Every port under abuse, while good traffic goes on.
 
-mod scene;
+mod deployment;
 
 use std::sync::Arc;
 
@@ -8,13 +8,13 @@ use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use meshpact::{PeeringState, Remote, Target};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use self::scene::*;
+use self::deployment::*;
 use crate::{harness::*, raw, support::*};
 
 /// More than a process has descriptors for.
-const CROWD: usize = DESCRIPTORS + 50;
+const FLOOD_SIZE: usize = MAX_FILE_DESCRIPTORS + 50;
 /// What `max_connections` comes to.
-const PLACES: usize = DESCRIPTORS / 4;
+const MAX_CONNECTIONS: usize = MAX_FILE_DESCRIPTORS / 4;
 const TLS_PORTS: [Port; 3] = [Port::Peering, Port::Gateway, Port::Inbound];
 const H2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 /// `GET http://api/` in HPACK.
@@ -27,27 +27,25 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 
 fn tls_hello(name: String) -> Vec<u8> {
     let config = Arc::new(gullible(None, rustls::ALL_VERSIONS));
-    let (mut client, mut hello) = (
-        rustls::ClientConnection::new(config, name.try_into().unwrap()).unwrap(),
-        Vec::new(),
-    );
+    let mut client = rustls::ClientConnection::new(config, name.try_into().unwrap()).unwrap();
+    let mut hello = Vec::new();
     client.write_tls(&mut hello).unwrap();
     hello
 }
 
 /// The most that a stranger can send to `port` and be answered.
-async fn greeting(scene: &Scene, port: Port) -> Vec<u8> {
+async fn first_message(deployment: &Deployment, port: Port) -> Vec<u8> {
     match port {
-        Port::Peering | Port::Gateway | Port::Inbound => tls_hello(scene.server_name().await),
+        Port::Peering | Port::Gateway | Port::Inbound => tls_hello(deployment.server_name().await),
         Port::Api | Port::Admin | Port::Upstream => REQUEST.into(),
         Port::Dns => DNS_QUERY.into(),
     }
 }
 
 /// A stream to each port that speaks HTTP/2, past its TLS.
-async fn http2_streams(scene: &Scene) -> [Box<dyn Stream>; 4] {
+async fn http2_streams(deployment: &Deployment) -> [Box<dyn Stream>; 4] {
     let peering = tls_connect(
-        scene.address(Port::Peering),
+        deployment.address(Port::Peering),
         "any",
         gullible(None, rustls::ALL_VERSIONS),
     )
@@ -55,24 +53,24 @@ async fn http2_streams(scene: &Scene) -> [Box<dyn Stream>; 4] {
     [
         Box::new(peering.unwrap()),
         Box::new(
-            workload(&scene.west, "web")
+            workload(&deployment.west, "web")
                 .await
                 .connect(Target::peer("east", "api"))
                 .await
                 .unwrap(),
         ),
         Box::new(
-            workload(&scene.east, "web")
+            workload(&deployment.east, "web")
                 .await
                 .connect("api")
                 .await
                 .unwrap(),
         ),
-        Box::new(scene.dial(Port::Upstream).await),
+        Box::new(deployment.dial(Port::Upstream).await),
     ]
 }
 
-fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+fn h2_frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     [
         &(payload.len() as u32).to_be_bytes()[1..],
         &[kind, flags],
@@ -82,67 +80,70 @@ fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-async fn closed(mut stream: impl AsyncRead + Unpin) {
+async fn wait_for_close(mut stream: impl AsyncRead + Unpin) {
     _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
 }
 
 /// Sends `start`, and then one piece after another. The other end must hang up before it has been sent more than
 /// the kernel could have been holding.
-async fn is_cut_off(stream: impl Stream, start: &[u8], piece: impl Fn(u32) -> Vec<u8>) {
+async fn assert_cut_off(stream: impl Stream, start: &[u8], chunk: impl Fn(u32) -> Vec<u8>) {
     let (reader, mut writer) = tokio::io::split(stream);
     let sending = async {
-        let (mut next, mut sent) = (start.to_vec(), 0);
+        let mut next = start.to_vec();
+        let mut sent = 0;
         for number in 0.. {
             if writer.write_all(&next).await.is_err() {
                 break;
             }
-            (sent, next) = (sent + next.len(), piece(number));
-            assert!(sent < 48 << 20, "it is still reading after {start:?}");
+            sent += next.len();
+            next = chunk(number);
+            assert!(sent < 48 << 20, "the port is still reading after {start:?}");
         }
     };
-    soon(futures_util::future::join(sending, closed(reader))).await;
+    soon(futures_util::future::join(sending, wait_for_close(reader))).await;
 }
 
 /// Each client sends `part` of its greeting, and then nothing.
-async fn crowds_are_thinned_out(part: fn(&[u8]) -> &[u8]) {
-    let scene = Scene::patient().await;
+async fn assert_stalled_clients_are_evicted(part: fn(&[u8]) -> &[u8]) {
+    let deployment = Deployment::with_long_timeouts().await;
     for port in PORTS {
-        let (greeting, mut crowd) = (greeting(&scene, port).await, FuturesUnordered::new());
-        for _ in 0..CROWD {
-            let mut socket = scene.dial(port).await;
-            _ = socket.write_all(part(&greeting)).await;
-            if part(&greeting) == greeting {
+        let first_message = first_message(&deployment, port).await;
+        let mut clients = FuturesUnordered::new();
+        for _ in 0..FLOOD_SIZE {
+            let mut socket = deployment.dial(port).await;
+            _ = socket.write_all(part(&first_message)).await;
+            if part(&first_message) == first_message {
                 _ = soon(socket.read_u8()).await;
             }
-            crowd.push(closed(socket));
+            clients.push(wait_for_close(socket));
         }
-        soon(crowd.by_ref().take(CROWD - PLACES).count()).await;
+        soon(clients.by_ref().take(FLOOD_SIZE - MAX_CONNECTIONS).count()).await;
         // Those who are told to make room there get a moment to finish.
         if port == Port::Api {
-            makes_room(&scene, port).await;
+            wait_for_free_slots(&deployment, port).await;
         }
-        scene
-            .serves(&PORTS[..PORTS.len() - usize::from(port == Port::Upstream)])
+        deployment
+            .assert_serves(&PORTS[..PORTS.len() - usize::from(port == Port::Upstream)])
             .await;
     }
-    makes_room(&scene, Port::Upstream).await;
+    wait_for_free_slots(&deployment, Port::Upstream).await;
 }
 
 /// Waits until `port` answers many newcomers at once, and has let go of them. A single one could have found the
 /// only free place, and still hold it when the next call comes.
-async fn makes_room(scene: &Scene, port: Port) {
+async fn wait_for_free_slots(deployment: &Deployment, port: Port) {
     eventually(async || {
-        let mut newcomers = Vec::new();
-        for _ in 0..PLACES / 4 {
-            let mut socket = scene.dial(port).await;
+        let mut new_clients = Vec::new();
+        for _ in 0..MAX_CONNECTIONS / 4 {
+            let mut socket = deployment.dial(port).await;
             if socket.write_all(REQUEST).await.is_err() || socket.read_u8().await.is_err() {
                 return false;
             }
-            newcomers.push(socket);
+            new_clients.push(socket);
         }
-        for mut socket in newcomers {
+        for mut socket in new_clients {
             _ = socket.shutdown().await;
-            closed(socket).await;
+            wait_for_close(socket).await;
         }
         true
     })
@@ -151,69 +152,77 @@ async fn makes_room(scene: &Scene, port: Port) {
 
 #[tokio::test]
 async fn silent_clients_cannot_use_up_the_descriptors() {
-    crowds_are_thinned_out(|_| &[]).await;
+    assert_stalled_clients_are_evicted(|_| &[]).await;
 }
 
 #[tokio::test]
 async fn clients_that_stop_half_way_cannot_use_up_the_descriptors() {
-    crowds_are_thinned_out(|greeting| &greeting[..greeting.len() / 2]).await;
+    assert_stalled_clients_are_evicted(|first_message| &first_message[..first_message.len() / 2])
+        .await;
 }
 
 #[tokio::test]
-async fn clients_that_stop_once_answered_cannot_use_up_the_descriptors() {
-    crowds_are_thinned_out(|greeting| greeting).await;
+async fn clients_that_stall_after_a_response_cannot_use_up_the_descriptors() {
+    assert_stalled_clients_are_evicted(|first_message| first_message).await;
 }
 
 #[tokio::test]
 async fn a_process_that_is_out_of_descriptors_keeps_its_connections_and_recovers() {
-    let mut scene = Scene::start("--limit max_connections=100000").await;
-    let (web, mut crowd) = (workload(&scene.east, "web").await, Vec::new());
+    let mut deployment = Deployment::start("--limit max_connections=100000").await;
+    let web = workload(&deployment.east, "web").await;
+    let mut clients = Vec::new();
     assert_eq!(get(&web, "api", "/").await.0, 200);
-    for _ in 0..CROWD {
-        crowd.push(scene.dial(Port::Upstream).await);
+    for _ in 0..FLOOD_SIZE {
+        clients.push(deployment.dial(Port::Upstream).await);
     }
-    scene.sidecar().logs("Too many open files").await;
+    deployment
+        .sidecar()
+        .wait_for_log("Too many open files")
+        .await;
     assert_eq!(get(&web, "api", "/").await.0, 200);
-    drop(crowd);
-    makes_room(&scene, Port::Upstream).await;
-    scene.serves(&PORTS).await;
+    drop(clients);
+    wait_for_free_slots(&deployment, Port::Upstream).await;
+    deployment.assert_serves(&PORTS).await;
 }
 
 #[tokio::test]
-async fn a_client_that_sends_slowly_and_never_stops_runs_out_of_time() {
-    let scene = Scene::start("--limit handshake_timeout=3s --limit idle_timeout=3s").await;
-    let dribbles = PORTS.map(async |port| {
+async fn a_client_that_sends_slowly_and_never_stops_times_out() {
+    let deployment =
+        Deployment::start("--limit handshake_timeout=3s --limit idle_timeout=3s").await;
+    let slow_clients = PORTS.map(async |port| {
         let start: &[u8] = match port {
             Port::Peering | Port::Gateway | Port::Inbound => b"\x16\x03\x01\x3f\0",
             Port::Api | Port::Admin | Port::Upstream => b"GET / HTTP/1.1\r\nname: ",
             Port::Dns => b"\x0f\xff",
         };
-        let mut socket = scene.dial(port).await;
+        let mut socket = deployment.dial(port).await;
         socket.write_all(start).await.unwrap();
         let mut pace = tokio::time::interval(std::time::Duration::from_millis(100));
         while socket.write_all(b"a").await.is_ok() {
             pace.tick().await;
         }
     });
-    soon(join_all(dribbles)).await;
+    soon(join_all(slow_clients)).await;
 }
 
 #[tokio::test]
 async fn good_calls_go_on_beside_a_stream_of_abandoned_handshakes() {
-    let scene = Scene::patient().await;
-    let hello = tls_hello(scene.server_name().await);
+    let deployment = Deployment::with_long_timeouts().await;
+    let hello = tls_hello(deployment.server_name().await);
     let flood = TLS_PORTS.repeat(4).into_iter().map(async |port| {
         let udp = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
         for _ in 0..100 {
-            let mut socket = scene.dial(port).await;
+            let mut socket = deployment.dial(port).await;
             socket.write_all(&hello).await.unwrap();
-            udp.send_to(&hello, scene.address(Port::Dns)).await.unwrap();
+            udp.send_to(&hello, deployment.address(Port::Dns))
+                .await
+                .unwrap();
             soon(socket.read_u8()).await.unwrap();
         }
     });
     let good = async {
         for _ in 0..3 {
-            scene.serves(&PORTS).await;
+            deployment.assert_serves(&PORTS).await;
         }
     };
     tokio::join!(join_all(flood), good);
@@ -223,159 +232,172 @@ async fn good_calls_go_on_beside_a_stream_of_abandoned_handshakes() {
 async fn a_flood_of_http2_resets_ends_its_connection() {
     const HEADERS: u8 = 1;
     const RESET: u8 = 3;
-    let scene = Scene::patient().await;
+    let deployment = Deployment::with_long_timeouts().await;
     let resets = |batch: u32| {
         let streams = (batch * 500..(batch + 1) * 500).map(|number| 2 * number + 1);
         streams
             .flat_map(|id| {
                 [
-                    frame(HEADERS, 5, id, H2_REQUEST),
-                    frame(RESET, 0, id, &[0, 0, 0, 8]),
+                    h2_frame(HEADERS, 5, id, H2_REQUEST),
+                    h2_frame(RESET, 0, id, &[0, 0, 0, 8]),
                 ]
                 .concat()
             })
             .collect()
     };
-    let floods = http2_streams(&scene)
+    let floods = http2_streams(&deployment)
         .await
-        .map(|stream| is_cut_off(stream, H2_PREFACE, resets));
-    tokio::join!(join_all(floods), scene.serves(&PORTS));
-    scene.serves(&PORTS).await;
+        .map(|stream| assert_cut_off(stream, H2_PREFACE, resets));
+    tokio::join!(join_all(floods), deployment.assert_serves(&PORTS));
+    deployment.assert_serves(&PORTS).await;
 }
 
 #[tokio::test]
 async fn a_message_without_end_is_cut_off() {
     const CONTINUATION: u8 = 9;
-    let (scene, filler) = (Scene::patient().await, |_| vec![b'a'; 16 << 10]);
+    let deployment = Deployment::with_long_timeouts().await;
+    let filler = |_| vec![b'a'; 16 << 10];
     let head = b"GET / HTTP/1.1\r\nname: ";
     for port in [Port::Api, Port::Admin, Port::Upstream, Port::Dns] {
-        is_cut_off(scene.dial(port).await, head, filler).await;
+        assert_cut_off(deployment.dial(port).await, head, filler).await;
     }
     for port in TLS_PORTS {
         let record = |_| [&b"\x16\x03\x01\x40\0"[..], &filler(0)].concat();
-        is_cut_off(
-            scene.dial(port).await,
+        assert_cut_off(
+            deployment.dial(port).await,
             b"\x16\x03\x01\0\x04\x01\xff\xff\xff",
             record,
         )
         .await;
     }
-    for stream in http2_streams(&scene).await {
-        is_cut_off(stream, head, filler).await;
+    for stream in http2_streams(&deployment).await {
+        assert_cut_off(stream, head, filler).await;
     }
-    for stream in http2_streams(&scene).await {
-        let start = [H2_PREFACE, &frame(1, 0, 1, H2_REQUEST)].concat();
-        is_cut_off(stream, &start, |_| {
-            frame(CONTINUATION, 0, 1, &b"\0\x01a\x01b".repeat(3000))
+    for stream in http2_streams(&deployment).await {
+        let start = [H2_PREFACE, &h2_frame(1, 0, 1, H2_REQUEST)].concat();
+        assert_cut_off(stream, &start, |_| {
+            h2_frame(CONTINUATION, 0, 1, &b"\0\x01a\x01b".repeat(3000))
         })
         .await;
     }
     let upload =
         b"PUT /v1/config HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\nffffffff\r\n";
-    is_cut_off(scene.dial(Port::Api).await, upload, filler).await;
-    scene.serves(&PORTS).await;
+    assert_cut_off(deployment.dial(Port::Api).await, upload, filler).await;
+    deployment.assert_serves(&PORTS).await;
 }
 
 #[tokio::test]
-async fn strangers_who_never_read_or_never_begin_are_pushed_off_the_api() {
-    let scene = Scene::patient().await;
+async fn unauthenticated_clients_that_never_read_or_never_send_a_request_are_evicted_from_the_api()
+{
+    let deployment = Deployment::with_long_timeouts().await;
     let pages = b"GET /ui/ HTTP/1.1\r\nhost: localhost\r\n\r\n".repeat(2000);
     for opening in [&b"\r\n\r\n"[..], &pages] {
-        let mut crowd = Vec::new();
-        for _ in 0..2 * PLACES {
+        let mut clients = Vec::new();
+        for _ in 0..2 * MAX_CONNECTIONS {
             let socket = tokio::net::TcpSocket::new_v4().unwrap();
             socket.set_recv_buffer_size(4096).unwrap();
-            crowd.push(socket.connect(scene.address(Port::Api)).await.unwrap());
-            _ = crowd.last().unwrap().try_write(opening);
+            clients.push(socket.connect(deployment.address(Port::Api)).await.unwrap());
+            _ = clients.last().unwrap().try_write(opening);
         }
-        makes_room(&scene, Port::Api).await;
+        wait_for_free_slots(&deployment, Port::Api).await;
     }
 }
 
 #[tokio::test]
-async fn hellos_for_a_tcp_service_cannot_fill_the_gateway() {
-    let scene = Scene::patient().await;
+async fn client_hellos_for_a_tcp_service_cannot_fill_the_gateway() {
+    let deployment = Deployment::with_long_timeouts().await;
     configure(
-        &scene.east,
+        &deployment.east,
         [serde_json::json!({"Kind": "service-defaults", "Name": "db", "Protocol": "tcp"})],
     )
     .await;
-    share(&scene.east, "db", "west").await;
-    let hasty = Remote::builder()
-        .address(scene.address(Port::Api))
-        .limits(limits(|it| it.max_handshakes = 4));
-    echo_service(&hasty.connect().await.unwrap(), "db").await;
-    let (web, db) = (
-        workload(&scene.west, "web").await,
-        Target::peer("east", "db"),
-    );
+    share(&deployment.east, "db", "west").await;
+    let few_handshakes = Remote::builder()
+        .address(deployment.address(Port::Api))
+        .limits(limits(|limits| limits.max_handshakes = 4));
+    echo_service(&few_handshakes.connect().await.unwrap(), "db").await;
+    let web = workload(&deployment.west, "web").await;
+    let db = Target::peer("east", "db");
     eventually(async || can_call(&web, &db).await).await;
-    let (hello, mut crowd) = (
-        tls_hello(scene.server_name().await.replacen("api", "db", 1)),
-        Vec::new(),
-    );
-    for _ in 0..2 * PLACES {
-        let mut socket = scene.dial(Port::Gateway).await;
+    let hello = tls_hello(deployment.server_name().await.replacen("api", "db", 1));
+    let mut clients = Vec::new();
+    for _ in 0..2 * MAX_CONNECTIONS {
+        let mut socket = deployment.dial(Port::Gateway).await;
         socket.write_all(&hello).await.unwrap();
         _ = soon(socket.read_u8()).await;
-        crowd.push(socket);
+        clients.push(socket);
     }
     eventually(async || can_call(&web, &db).await).await;
 }
 
-async fn hostile_peer(scene: &Scene) -> raw::Call {
-    let token = scene.east.peerings().generate_token("far").await.unwrap();
-    let dialer = raw::Dialer::with_token(&token, scene.address(Port::Peering));
+async fn hostile_peer(deployment: &Deployment) -> raw::Call {
+    let token = deployment
+        .east
+        .peerings()
+        .generate_token("far")
+        .await
+        .unwrap();
+    let dialer = raw::Dialer::with_token(&token, deployment.address(Port::Peering));
     dialer
-        .open(&dialer.exchange().await.unwrap())
+        .open(&dialer.exchange_secret().await.unwrap())
         .await
         .unwrap()
 }
 
 #[tokio::test]
 async fn a_peer_that_exports_without_end_is_refused() {
-    let scene = Scene::patient().await;
-    let (mut far, mut refusals) = (hostile_peer(&scene).await, Vec::new());
+    let deployment = Deployment::with_long_timeouts().await;
+    let mut far = hostile_peer(&deployment).await;
+    let mut refusals = Vec::new();
     // More than the server has memory for.
     for name in (0..300).map(|number| format!("bulk-{number}")) {
-        let mut instance = raw::entry(&name, "1");
-        raw::service_of(&mut instance)
+        let mut instance = raw::wire_instance(&name, "1");
+        raw::service_mut(&mut instance)
             .tags
             .push("x".repeat(1_000_000));
         refusals.extend(
-            far.offer(raw::upsert(raw::SERVICE, &name, raw::service([instance])))
-                .await,
+            far.send_response(raw::upsert(
+                raw::SERVICE_URL,
+                &name,
+                raw::encode_service([instance]),
+            ))
+            .await,
         );
     }
     assert!(
-        refusals.len() >= 300 - 16 && refusals.iter().all(|it| it.message.contains("size limit"))
+        refusals.len() >= 300 - 16
+            && refusals
+                .iter()
+                .all(|refusal| refusal.message.contains("size limit"))
     );
-    scene.serves(&PORTS).await;
+    deployment.assert_serves(&PORTS).await;
 }
 
 #[tokio::test]
 async fn a_peer_that_never_reads_is_dropped_and_holds_up_no_other() {
-    let scene = Scene::patient().await;
-    let far = hostile_peer(&scene).await;
-    far.subscribe(&[raw::SERVICE, raw::LIST]);
+    let deployment = Deployment::with_long_timeouts().await;
+    let far = hostile_peer(&deployment).await;
+    far.subscribe(&[raw::SERVICE_URL, raw::SERVICE_LIST_URL]);
     for peer in ["far", "west"] {
-        share(&scene.east, "db", peer).await;
+        share(&deployment.east, "db", peer).await;
     }
     for version in 0..20 {
         let tag = format!("{version}{}", "x".repeat(100_000));
-        scene
+        deployment
             .east
             .catalog()
             .register(instance("db", 1).with_tag(&tag))
             .await
             .unwrap();
-        let imported = scene
+        let imported = deployment
             .west
             .catalog()
             .instances(Target::peer("east", "db"))
             .await;
-        until(imported, |all| {
-            all.iter().any(|it| it.service.tags == [tag.as_str()])
+        until(imported, |instances| {
+            instances
+                .iter()
+                .any(|instance| instance.service.tags == [tag.as_str()])
         })
         .await;
     }
@@ -383,26 +405,26 @@ async fn a_peer_that_never_reads_is_dropped_and_holds_up_no_other() {
         let nonce = "n".repeat(1 << 20);
         far.send(raw::Payload::Response(raw::pb::Response {
             nonce,
-            ..raw::upsert(raw::LIST, "", Vec::new())
+            ..raw::upsert(raw::SERVICE_LIST_URL, "", Vec::new())
         }));
     }
-    until(scene.east.peerings().get("far").await, |it| {
-        it.as_ref().unwrap().state == PeeringState::Failing
+    until(deployment.east.peerings().get("far").await, |peering| {
+        peering.as_ref().unwrap().state == PeeringState::Failing
     })
     .await;
-    scene.serves(&PORTS).await;
+    deployment.assert_serves(&PORTS).await;
 }
 
 #[tokio::test]
 async fn a_limit_that_cannot_be_set_is_refused_with_the_reason() {
-    for (setting, words) in [
+    for (setting, fragment) in [
         ("max_conections=1", "limits are connect_timeout, "),
         ("max_import_bytes=1", "this command's limits are"),
         ("max_connections", "NAME=VALUE"),
         ("max_connections=0", "above 0"),
         ("idle_timeout=5", "not a duration"),
     ] {
-        let finished = finish(
+        let output = run_to_end(
             program(&format!(
                 "gateway --http-addr {} --limit {setting}",
                 free_address()
@@ -411,21 +433,21 @@ async fn a_limit_that_cannot_be_set_is_refused_with_the_reason() {
         )
         .await;
         assert!(
-            finished.code == Some(2) && finished.errors.contains(words),
-            "{finished:?}"
+            output.code == Some(2) && output.stderr.contains(fragment),
+            "{output:?}"
         );
     }
     let server = format!(
         "server --dev --http-addr {} --grpc-addr 127.0.0.1:0 --dns-addr 127.0.0.1:0",
         free_address()
     );
-    let finished = finish(
+    let output = run_to_end(
         program(&format!("{server} --limit max_import_bytes=1GB")),
         "",
     )
     .await;
     assert!(
-        finished.code == Some(2) && finished.errors.contains("KiB, MiB or GiB"),
-        "{finished:?}"
+        output.code == Some(2) && output.stderr.contains("KiB, MiB or GiB"),
+        "{output:?}"
     );
 }

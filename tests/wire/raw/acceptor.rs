@@ -31,10 +31,8 @@ impl Acceptor {
     pub async fn start(identity: &Identity) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let (tls, (arrived, calls)) = (
-            TlsAcceptor::from(identity.server.clone()),
-            mpsc::unbounded_channel(),
-        );
+        let tls = TlsAcceptor::from(identity.server.clone());
+        let (call_sender, calls) = mpsc::unbounded_channel();
         let connections = Arc::new(AtomicUsize::new(0));
         let counter = connections.clone();
         tokio::spawn(async move {
@@ -44,18 +42,19 @@ impl Acceptor {
                 let Ok(io) = tls.accept(socket).await else {
                     continue;
                 };
-                let (arrived, task) = (arrived.clone(), Arc::new(OnceLock::<AbortHandle>::new()));
-                let own_task = task.clone();
+                let call_sender = call_sender.clone();
+                let task = Arc::new(OnceLock::<AbortHandle>::new());
+                let service_task = task.clone();
                 let service = service_fn(move |request: http::Request<Incoming>| {
-                    let ((outgoing, body), (head, incoming)) =
-                        (Outgoing::new(), request.into_parts());
+                    let (outgoing, body) = Outgoing::new();
+                    let (head, incoming) = request.into_parts();
                     let call = Call::new(
                         Some(outgoing),
                         &head.headers,
                         incoming,
-                        own_task.get().unwrap().clone(),
+                        service_task.get().unwrap().clone(),
                     );
-                    _ = arrived.send((head.uri.path().to_owned(), call));
+                    _ = call_sender.send((head.uri.path().to_owned(), call));
                     let response =
                         http::Response::builder().header("content-type", "application/grpc");
                     std::future::ready(Ok::<_, Infallible>(response.body(body).unwrap()))
@@ -115,15 +114,15 @@ impl Acceptor {
     }
 
     /// Takes the next stream, and reads its `Open` and the cluster's subscriptions.
-    pub async fn stream(&mut self) -> Call {
+    pub async fn accept_stream(&mut self) -> Call {
         let mut call = self.call("StreamResources").await;
         assert_eq!(
             call.next().await,
-            Ok(open(Self::PEER_ID, Self::STREAM_SECRET, "east"))
+            Ok(open_message(Self::PEER_ID, Self::STREAM_SECRET, "east"))
         );
-        for url in [SERVICE, LIST, BUNDLE, ADDRESSES] {
+        for url in [SERVICE_URL, SERVICE_LIST_URL, BUNDLE_URL, ADDRESSES_URL] {
             assert_eq!(
-                call.request().await,
+                call.next_request().await,
                 pb::Request {
                     peer_id: Self::PEER_ID.into(),
                     ..subscription(url)

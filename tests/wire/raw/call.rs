@@ -37,12 +37,12 @@ impl Outgoing {
     }
 
     pub fn send(&self, message: &[u8]) {
-        self.announce(message.len());
+        self.send_length_prefix(message.len());
         _ = self.0.send(Frame::data(Bytes::copy_from_slice(message)));
     }
 
     /// Sends only the prefix that gives a message's length.
-    pub fn announce(&self, length: usize) {
+    pub fn send_length_prefix(&self, length: usize) {
         let prefix = [&[0][..], &u32::try_from(length).unwrap().to_be_bytes()].concat();
         _ = self.0.send(Frame::data(prefix.into()));
     }
@@ -55,17 +55,16 @@ impl Call {
         incoming: Incoming,
         connection: AbortHandle,
     ) -> Self {
-        let (buffer, last_nonce, responses, heartbeats) = Default::default();
         let status = Status::from_header_map(head);
         Self {
             outgoing,
             incoming,
-            buffer,
+            buffer: BytesMut::new(),
             status,
             connection,
-            last_nonce,
-            responses,
-            heartbeats,
+            last_nonce: 0,
+            responses: VecDeque::new(),
+            heartbeats: 0,
         }
     }
 
@@ -74,12 +73,13 @@ impl Call {
     }
 
     pub fn send(&self, payload: Payload) {
-        self.outgoing().send(&encoded(payload));
+        self.outgoing().send(&encode_message(payload));
     }
 
     pub fn subscribe(&self, urls: &[&str]) {
-        urls.iter()
-            .for_each(|url| self.send(Payload::Request(subscription(url))));
+        for url in urls {
+            self.send(Payload::Request(subscription(url)));
+        }
     }
 
     pub fn half_close(&mut self) {
@@ -92,16 +92,12 @@ impl Call {
         Status::new(code, message)
             .add_header(&mut trailers)
             .unwrap();
-        _ = self
-            .outgoing
-            .take()
-            .unwrap()
-            .0
-            .send(Frame::trailers(trailers));
+        let Outgoing(frames) = self.outgoing.take().unwrap();
+        _ = frames.send(Frame::trailers(trailers));
     }
 
     /// Drops the connection without a word.
-    pub fn cut(&self) {
+    pub fn drop_connection(&self) {
         self.connection.abort();
     }
 
@@ -140,7 +136,7 @@ impl Call {
     }
 
     /// Reads to the end.
-    pub async fn ending(&mut self) -> Code {
+    pub async fn final_status(&mut self) -> Code {
         loop {
             if let Err(code) = self.next_bytes().await {
                 return code;
@@ -148,7 +144,7 @@ impl Call {
         }
     }
 
-    pub async fn request(&mut self) -> pb::Request {
+    pub async fn next_request(&mut self) -> pb::Request {
         loop {
             if let Some(request) = self.read_one().await {
                 return request;
@@ -156,7 +152,7 @@ impl Call {
         }
     }
 
-    pub async fn response(&mut self) -> pb::Response {
+    pub async fn next_response(&mut self) -> pb::Response {
         while self.responses.is_empty() {
             assert_eq!(self.read_one().await, None);
         }
@@ -164,9 +160,9 @@ impl Call {
     }
 
     /// Skips to the next response for `id`, and decodes it.
-    pub async fn resource<M: prost::Message + Default>(&mut self, id: &str) -> M {
+    pub async fn next_resource<M: prost::Message + Default>(&mut self, id: &str) -> M {
         loop {
-            let response = self.response().await;
+            let response = self.next_response().await;
             if response.resource_id == id {
                 return M::decode(response.resource.unwrap().value).unwrap();
             }
@@ -174,33 +170,33 @@ impl Call {
     }
 
     /// Sends a response, and returns the error in its reply.
-    pub async fn offer(&mut self, response: pb::Response) -> Option<pb::Rejection> {
-        let echo = pb::Request {
+    pub async fn send_response(&mut self, response: pb::Response) -> Option<pb::Rejection> {
+        let expected_reply = pb::Request {
             response_nonce: response.nonce.clone(),
             ..subscription(&response.resource_url)
         };
         self.send(Payload::Response(response));
-        let mut reply = self.request().await;
+        let mut reply = self.next_request().await;
         let error = reply.error.take();
-        assert_eq!(reply, echo);
+        assert_eq!(reply, expected_reply);
         error
     }
 
-    pub async fn accepts(&mut self, url: &str, id: &str, payload: Vec<u8>) {
-        let response = self.numbered(url, id, payload);
-        assert_eq!(self.offer(response).await, None);
+    pub async fn expect_ack(&mut self, url: &str, id: &str, payload: Vec<u8>) {
+        let response = self.upsert_with_next_nonce(url, id, payload);
+        assert_eq!(self.send_response(response).await, None);
     }
 
     /// Expects a NACK whose message has `words` in it.
-    pub async fn refuses(&mut self, url: &str, id: &str, payload: Vec<u8>, words: &str) {
-        let response = self.numbered(url, id, payload);
+    pub async fn expect_nack(&mut self, url: &str, id: &str, payload: Vec<u8>, fragment: &str) {
+        let response = self.upsert_with_next_nonce(url, id, payload);
         let error = self
-            .offer(response)
+            .send_response(response)
             .await
-            .unwrap_or_else(|| panic!("no NACK with {words:?}"));
+            .unwrap_or_else(|| panic!("no NACK with {fragment:?}"));
         assert!(
-            error.message.contains(words),
-            "{words:?} is not in {:?}",
+            error.message.contains(fragment),
+            "{fragment:?} is not in {:?}",
             error.message
         );
         assert_eq!(error.code, 13);
@@ -208,10 +204,10 @@ impl Call {
 
     /// Returns once the cluster has dealt with all that was sent before. Proves that the stream is up.
     pub async fn round_trip(&mut self) {
-        self.accepts(SERVICE, "nothing", Vec::new()).await;
+        self.expect_ack(SERVICE_URL, "nothing", Vec::new()).await;
     }
 
-    fn numbered(&mut self, url: &str, id: &str, payload: Vec<u8>) -> pb::Response {
+    fn upsert_with_next_nonce(&mut self, url: &str, id: &str, payload: Vec<u8>) -> pb::Response {
         self.last_nonce += 1;
         pb::Response {
             nonce: format!("opaque {}", self.last_nonce),

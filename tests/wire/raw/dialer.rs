@@ -23,7 +23,7 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub async fn invited(cluster: &Cluster, request: impl Into<TokenRequest>) -> Self {
+    pub async fn with_new_token(cluster: &Cluster, request: impl Into<TokenRequest>) -> Self {
         Self::with_token(
             &cluster.peerings().generate_token(request).await.unwrap(),
             cluster.peering_addr().unwrap(),
@@ -33,7 +33,8 @@ impl Dialer {
     pub fn with_token(token: &meshpact::Token, address: std::net::SocketAddr) -> Self {
         let token = token_json(token.expose());
         let text = |key: &str| token[key].as_str().unwrap().to_owned();
-        let (peer_id, establishment_secret) = (text("PeerID"), text("EstablishmentSecret"));
+        let peer_id = text("PeerID");
+        let establishment_secret = text("EstablishmentSecret");
         Self {
             token,
             peer_id,
@@ -71,7 +72,7 @@ impl Dialer {
     }
 
     /// Calls `method` on a new connection. `start` sends what must come before any answer.
-    pub async fn call(&self, method: &str, start: impl FnOnce(&Outgoing)) -> Call {
+    pub async fn call(&self, method: &str, send_first: impl FnOnce(&Outgoing)) -> Call {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.initial_stream_window_size(65_535);
         let (mut sender, connection) = builder
@@ -80,7 +81,7 @@ impl Dialer {
             .unwrap();
         let connection = tokio::spawn(connection).abort_handle();
         let (outgoing, body) = Outgoing::new();
-        start(&outgoing);
+        send_first(&outgoing);
         let outgoing = (method == "StreamResources").then_some(outgoing);
         let request = http::Request::post(format!("https://east{RPC_PREFIX}{method}"));
         let mut request = request
@@ -94,33 +95,39 @@ impl Dialer {
         Call::new(outgoing, &head.headers, body, connection)
     }
 
-    pub async fn exchange(&self) -> Result<String, Code> {
-        self.exchange_as(&self.peer_id, &self.establishment_secret)
+    pub async fn exchange_secret(&self) -> Result<String, Code> {
+        self.exchange_secret_with(&self.peer_id, &self.establishment_secret)
             .await
     }
 
-    pub async fn exchange_as(&self, peer_id: &str, secret: &str) -> Result<String, Code> {
+    pub async fn exchange_secret_with(&self, peer_id: &str, secret: &str) -> Result<String, Code> {
         let request = pb::ExchangeSecretRequest {
             peer_id: peer_id.into(),
             establishment_secret: secret.into(),
         };
         let mut call = self
-            .call("ExchangeSecret", |out| out.send(&request.encode_to_vec()))
+            .call("ExchangeSecret", |outgoing| {
+                outgoing.send(&request.encode_to_vec())
+            })
             .await;
         Ok(pb::ExchangeSecretResponse::decode(call.next_bytes().await?)
             .unwrap()
             .stream_secret)
     }
 
-    pub async fn start_with(&self, first: Payload) -> Call {
-        self.call("StreamResources", |out| out.send(&encoded(first)))
-            .await
+    pub async fn start_stream(&self, first_message: Payload) -> Call {
+        self.call("StreamResources", |outgoing| {
+            outgoing.send(&encode_message(first_message))
+        })
+        .await
     }
 
     /// Opens a stream, and reads the cluster's subscriptions.
     pub async fn open(&self, secret: &str) -> Result<Call, Code> {
-        let mut call = self.start_with(open(&self.peer_id, secret, "far-dc")).await;
-        for url in [SERVICE, LIST, BUNDLE] {
+        let mut call = self
+            .start_stream(open_message(&self.peer_id, secret, "far-dc"))
+            .await;
+        for url in [SERVICE_URL, SERVICE_LIST_URL, BUNDLE_URL] {
             assert_eq!(call.next().await?, Payload::Request(subscription(url)));
         }
         Ok(call)

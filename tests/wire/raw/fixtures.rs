@@ -71,7 +71,7 @@ pub fn parse_token(json: &Value) -> meshpact::Result<Token> {
     BASE64_STANDARD.encode(json.to_string()).parse()
 }
 
-pub fn encoded(payload: Payload) -> Vec<u8> {
+pub fn encode_message(payload: Payload) -> Vec<u8> {
     pb::ReplicationMessage {
         payload: Some(payload),
     }
@@ -81,7 +81,7 @@ pub fn encoded(payload: Payload) -> Vec<u8> {
 pub const HEARTBEAT: Payload = Payload::Heartbeat(pb::Heartbeat {});
 pub const TERMINATED: Payload = Payload::Terminated(pb::Terminated {});
 
-pub fn open(peer_id: &str, secret: &str, datacenter: &str) -> Payload {
+pub fn open_message(peer_id: &str, secret: &str, datacenter: &str) -> Payload {
     let remote = Some(pb::RemoteInfo {
         partition: String::new(),
         datacenter: datacenter.into(),
@@ -114,7 +114,7 @@ pub fn upsert(url: &str, id: &str, payload: Vec<u8>) -> pb::Response {
 }
 
 /// A passing instance on the node `node`.
-pub fn entry(service: &str, id: &str) -> pb::Instance {
+pub fn wire_instance(service: &str, id: &str) -> pb::Instance {
     let check = pb::Check {
         node: "node".into(),
         id: format!("{id}:overall-check"),
@@ -139,10 +139,11 @@ pub fn entry(service: &str, id: &str) -> pb::Instance {
 }
 
 /// A gateway's stand-in for `web`, with a server name in one domain and an identity in another.
-pub fn stand_in(address: &str, sni_domain: &str, id_domain: &str) -> pb::Instance {
-    let mut instance = entry("web-sidecar-proxy", "web-sidecar-proxy-instance-0");
-    let service = service_of(&mut instance);
-    (service.kind, service.address) = ("connect-proxy".into(), address.into());
+pub fn synthetic_proxy(address: &str, sni_domain: &str, id_domain: &str) -> pb::Instance {
+    let mut instance = wire_instance("web-sidecar-proxy", "web-sidecar-proxy-instance-0");
+    let service = service_mut(&mut instance);
+    service.kind = "connect-proxy".into();
+    service.address = address.into();
     let meta = pb::PeerMeta {
         sni: vec![format!("web.default.default.east.external.{sni_domain}")],
         spiffe_ids: vec![format!("spiffe://{id_domain}/ns/default/dc/far-dc/svc/web")],
@@ -154,27 +155,30 @@ pub fn stand_in(address: &str, sni_domain: &str, id_domain: &str) -> pb::Instanc
     instance
 }
 
-pub fn service_of(instance: &mut pb::Instance) -> &mut pb::Service {
+pub fn service_mut(instance: &mut pb::Instance) -> &mut pb::Service {
     instance.service.as_mut().unwrap()
 }
 
-pub fn service(instances: impl IntoIterator<Item = pb::Instance>) -> Vec<u8> {
+pub fn encode_service(instances: impl IntoIterator<Item = pb::Instance>) -> Vec<u8> {
     pb::ExportedService {
         instances: instances.into_iter().collect(),
     }
     .encode_to_vec()
 }
 
-pub fn list(names: &[&str]) -> Vec<u8> {
+pub fn encode_service_list(names: &[&str]) -> Vec<u8> {
     pb::ExportedServiceList {
         services: names.iter().map(|name| name.to_string()).collect(),
     }
     .encode_to_vec()
 }
 
-pub fn addresses(addresses: &[&str]) -> Vec<u8> {
+pub fn encode_addresses(addresses: &[&str]) -> Vec<u8> {
     pb::ServerAddresses {
-        addresses: addresses.iter().map(|it| it.to_string()).collect(),
+        addresses: addresses
+            .iter()
+            .map(|address| address.to_string())
+            .collect(),
     }
     .encode_to_vec()
 }

@@ -30,12 +30,13 @@ pub use self::{
 };
 pub use crate::support::{Clock, soon};
 
-pub const SERVICE: &str =
+pub const SERVICE_URL: &str =
     "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedService";
-pub const LIST: &str =
+pub const SERVICE_LIST_URL: &str =
     "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedServiceList";
-pub const BUNDLE: &str = "type.googleapis.com/hashicorp.consul.internal.peering.PeeringTrustBundle";
-pub const ADDRESSES: &str =
+pub const BUNDLE_URL: &str =
+    "type.googleapis.com/hashicorp.consul.internal.peering.PeeringTrustBundle";
+pub const ADDRESSES_URL: &str =
     "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses";
 const RPC_PREFIX: &str = "/hashicorp.consul.internal.peerstream.PeerStreamService/";
 

@@ -7,11 +7,11 @@ use super::*;
 /// The cluster's part in a peering.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    Accepts,
-    Dials,
+    Acceptor,
+    Dialer,
 }
 
-pub const ROLES: [Role; 2] = [Role::Accepts, Role::Dials];
+pub const ROLES: [Role; 2] = [Role::Acceptor, Role::Dialer];
 
 pub fn builder() -> ClusterBuilder {
     Cluster::builder("east").peering_port("127.0.0.1:0")
@@ -35,51 +35,51 @@ pub async fn peer_with(
     identity: &Identity,
 ) -> Call {
     match role {
-        Role::Accepts => {
-            let dialer = Dialer::invited(east, name).await;
+        Role::Acceptor => {
+            let dialer = Dialer::with_new_token(east, name).await;
             dialer
-                .open(&dialer.exchange().await.unwrap())
+                .open(&dialer.exchange_secret().await.unwrap())
                 .await
                 .unwrap()
         }
-        Role::Dials => {
+        Role::Dialer => {
             let mut acceptor = Acceptor::start(identity).await;
             acceptor.establish(east, name, &acceptor.token()).await;
-            acceptor.stream().await
+            acceptor.accept_stream().await
         }
     }
 }
 
-pub async fn status(east: &Cluster, condition: impl Fn(&Peering) -> bool) -> Peering {
+pub async fn wait_for_peering(east: &Cluster, condition: impl Fn(&Peering) -> bool) -> Peering {
     let watch = east.peerings().get("far").await.unwrap();
     Option::clone(&*until(watch, |peering| peering.as_ref().is_some_and(&condition)).await).unwrap()
 }
 
-pub async fn reaches(east: &Cluster, state: PeeringState) -> Peering {
-    status(east, |peering| peering.state == state).await
+pub async fn wait_for_state(east: &Cluster, state: PeeringState) -> Peering {
+    wait_for_peering(east, |peering| peering.state == state).await
 }
 
 /// The IDs of a service's instances.
-pub async fn ids(east: &Cluster, target: Target) -> Vec<String> {
+pub async fn instance_ids(east: &Cluster, target: Target) -> Vec<String> {
     east.catalog()
         .instances(target)
         .await
         .unwrap()
         .get()
         .iter()
-        .map(|it| it.service.id.clone())
+        .map(|instance| instance.service.id.clone())
         .collect()
 }
 
-pub fn imported(service: &str) -> Target {
+pub fn imported_target(service: &str) -> Target {
     Target::peer("far", service)
 }
 
-pub fn local(service: &str, port: u16) -> Instance {
+pub fn local_instance(service: &str, port: u16) -> Instance {
     Instance::new(service, format!("192.0.2.1:{port}")).unwrap()
 }
 
-pub async fn export(east: &Cluster, service: impl Into<Target>) {
+pub async fn export_to_far(east: &Cluster, service: impl Into<Target>) {
     east.exports()
         .add(service, Consumer::peer("far"))
         .await

@@ -19,13 +19,13 @@ async fn a_follower_turns_a_stream_away_and_names_the_leader() {
         .start()
         .await
         .unwrap();
-    let mut dialer = Dialer::invited(&follower, "far").await;
-    let secret = dialer.exchange().await.unwrap();
+    let mut dialer = Dialer::with_new_token(&follower, "far").await;
+    let secret = dialer.exchange_secret().await.unwrap();
 
     let mut call = dialer
-        .start_with(open(&dialer.peer_id, &secret, "far-dc"))
+        .start_stream(open_message(&dialer.peer_id, &secret, "far-dc"))
         .await;
-    assert_eq!(call.ending().await, Code::FailedPrecondition);
+    assert_eq!(call.final_status().await, Code::FailedPrecondition);
     let details = pb::StatusDetails::decode(call.status.unwrap().details())
         .unwrap()
         .details;
@@ -40,11 +40,11 @@ async fn a_follower_turns_a_stream_away_and_names_the_leader() {
 }
 
 #[tokio::test]
-async fn only_a_peer_that_promised_a_pulse_is_dropped_after_five_silent_seconds() {
+async fn only_a_peer_that_sent_the_pulse_header_is_dropped_after_five_silent_seconds() {
     let clock = Clock::stop();
     for promised in [false, true] {
         let east = cluster().await;
-        let mut dialer = Dialer::invited(&east, "far").await;
+        let mut dialer = Dialer::with_new_token(&east, "far").await;
         dialer.headers.extend(promised.then(|| {
             (
                 "meshpact-pulse".parse::<http::HeaderName>().unwrap(),
@@ -52,7 +52,7 @@ async fn only_a_peer_that_promised_a_pulse_is_dropped_after_five_silent_seconds(
             )
         }));
         let mut far = dialer
-            .open(&dialer.exchange().await.unwrap())
+            .open(&dialer.exchange_secret().await.unwrap())
             .await
             .unwrap();
         for _ in 0..3 {
@@ -62,7 +62,7 @@ async fn only_a_peer_that_promised_a_pulse_is_dropped_after_five_silent_seconds(
         clock.advance(Duration::from_secs(6)).await;
         if promised {
             assert!(
-                reaches(&east, PeeringState::Failing)
+                wait_for_state(&east, PeeringState::Failing)
                     .await
                     .last_error
                     .unwrap()

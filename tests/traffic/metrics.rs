@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::harness::*;
 
 /// Each edge as `observer source>destination connections/requests/errors/denials`.
-fn counted(metrics: Metrics) -> Vec<String> {
+fn edge_summaries(metrics: Metrics) -> Vec<String> {
     let line = |edge: &meshpact::Edge| {
         let Figures {
             connections,
@@ -32,22 +32,25 @@ fn counted(metrics: Metrics) -> Vec<String> {
 }
 
 #[tokio::test]
-async fn both_ends_count_requests_errors_and_denials_and_tell_their_cluster() {
+async fn both_ends_count_requests_errors_and_denials_and_report_them_to_their_cluster() {
     let east = cluster("east").await;
-    let permissions = json!([{"Action": "deny", "HTTP": {"PathExact": "/admin"}}, {"Action": "allow", "HTTP": {"PathPrefix": "/"}}]);
+    let permissions = json!([
+        {"Action": "deny", "HTTP": {"PathExact": "/admin"}},
+        {"Action": "allow", "HTTP": {"PathPrefix": "/"}},
+    ]);
     let sources = json!({"Sources": [{"Name": "web", "Permissions": permissions}]});
     configure(
         &east,
         [
             speaking("http"),
-            about("service-intentions", "api", sources),
+            entry_json("service-intentions", "api", sources),
         ],
     )
     .await;
-    let (api, web) = (
-        serve(&east, "api", fallible(), |_| ()).await.workload,
-        workload(&east, "web").await,
-    );
+    let api = serve_instance(&east, "api", fallible(), |_| ())
+        .await
+        .workload;
+    let web = workload(&east, "web").await;
     for (request, count) in [
         (("/", 200), 7),
         (("/broken", 500), 3),
@@ -56,19 +59,22 @@ async fn both_ends_count_requests_errors_and_denials_and_tell_their_cluster() {
     ] {
         call_often(&web, "api", request, count).await;
     }
-    let both = ["Source web>api 1/13/3/2", "Destination web>api 1/13/3/2"];
+    let expected = ["Source web>api 1/13/3/2", "Destination web>api 1/13/3/2"];
     assert_eq!(
-        [counted(web.metrics()), counted(api.metrics())].concat(),
-        both
+        [edge_summaries(web.metrics()), edge_summaries(api.metrics())].concat(),
+        expected
     );
-    eventually(async || counted(east.metrics()) == both).await;
+    eventually(async || edge_summaries(east.metrics()) == expected).await;
 
     // A caller that no intention covers is turned away with its connection.
-    let stranger = workload(&east, "stranger").await;
-    call_often(&stranger, "api", ("/", 403), 1).await;
-    assert_eq!(counted(stranger.metrics()), ["Source stranger>api 1/1/0/1"]);
+    let unlisted = workload(&east, "stranger").await;
+    call_often(&unlisted, "api", ("/", 403), 1).await;
     assert_eq!(
-        counted(api.metrics())[0],
+        edge_summaries(unlisted.metrics()),
+        ["Source stranger>api 1/1/0/1"]
+    );
+    assert_eq!(
+        edge_summaries(api.metrics())[0],
         "Destination stranger>api 1/1/0/1"
     );
 }
@@ -76,16 +82,16 @@ async fn both_ends_count_requests_errors_and_denials_and_tell_their_cluster() {
 #[tokio::test]
 async fn connections_are_counted_with_their_bytes_while_they_are_open() {
     let east = builder("east")
-        .limits(limits(|it| it.connect_timeout = Duration::from_millis(300)))
+        .limits(limits(|limits| {
+            limits.connect_timeout = Duration::from_millis(300)
+        }))
         .start()
         .await
         .unwrap();
     east.intentions().allow("web", "db").await.unwrap();
-    let (db, web, stranger) = (
-        workload(&east, "db").await,
-        workload(&east, "web").await,
-        workload(&east, "stranger").await,
-    );
+    let db = workload(&east, "db").await;
+    let web = workload(&east, "web").await;
+    let unlisted = workload(&east, "stranger").await;
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
     let mut open = web.connect("db").await.unwrap();
     assert!(echoes(&mut open).await && echoes(&mut open).await);
@@ -103,17 +109,17 @@ async fn connections_are_counted_with_their_bytes_while_they_are_open() {
     }
     assert!(web.metrics().edges()[0].figures.latency(0.5).is_some());
 
-    let mut denied = stranger.connect("db").await.unwrap();
-    assert!(closes_promptly(&mut denied).await.is_some() && !can_call(&stranger, "absent").await);
+    let mut denied = unlisted.connect("db").await.unwrap();
+    assert!(closes_promptly(&mut denied).await.is_some() && !can_call(&unlisted, "absent").await);
     assert_eq!(
-        counted(stranger.metrics()),
+        edge_summaries(unlisted.metrics()),
         [
             "Source stranger>absent 1/0/1/0",
             "Source stranger>db 1/0/0/1"
         ]
     );
     assert_eq!(
-        counted(db.metrics()),
+        edge_summaries(db.metrics()),
         [
             "Destination stranger>db 1/0/0/1",
             "Destination web>db 1/0/0/0"
@@ -122,8 +128,8 @@ async fn connections_are_counted_with_their_bytes_while_they_are_open() {
 }
 
 #[tokio::test]
-async fn a_call_is_counted_for_the_service_that_took_it() {
-    let east = open("east").await;
+async fn a_failed_over_request_is_counted_for_the_service_that_served_it() {
+    let east = permissive_http_cluster("east").await;
     configure(
         &east,
         [resolver(
@@ -132,32 +138,30 @@ async fn a_call_is_counted_for_the_service_that_took_it() {
         )],
     )
     .await;
-    let (_spare, web) = (
-        labelled(&east, "spare", "spare").await,
-        workload(&east, "web").await,
-    );
-    answers(&web, "api", "spare").await;
-    assert_eq!(counted(web.metrics()), ["Source web>spare 1/1/0/0"]);
+    let _spare = serve_label(&east, "spare", "spare").await;
+    let web = workload(&east, "web").await;
+    wait_for_body(&web, "api", "spare").await;
+    assert_eq!(edge_summaries(web.metrics()), ["Source web>spare 1/1/0/0"]);
 }
 
 #[tokio::test]
 async fn each_cluster_counts_a_call_across_a_peering_by_its_own_names() {
-    let (east, west) = (
-        meshpact::Cluster::builder("east").start().await.unwrap(),
-        cluster("west").await,
-    );
+    let east = meshpact::Cluster::builder("east").start().await.unwrap();
+    let west = cluster("west").await;
     let gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
     peer(&east, &west).await;
     configure(
         &east,
-        [about(
+        [entry_json(
             "service-defaults",
             "api",
             json!({"Protocol": "http"}),
         )],
     )
     .await;
-    let api = serve(&east, "api", fallible(), |_| ()).await.workload;
+    let api = serve_instance(&east, "api", fallible(), |_| ())
+        .await
+        .workload;
     echo_service(&east, "db").await;
     for service in ["api", "db"] {
         share(&east, service, "west").await;
@@ -166,29 +170,33 @@ async fn each_cluster_counts_a_call_across_a_peering_by_its_own_names() {
         .deny(Source::peer("west", "bot"), "api")
         .await
         .unwrap();
-    let (web, bot) = (workload(&west, "web").await, workload(&west, "bot").await);
+    let web = workload(&west, "web").await;
+    let bot = workload(&west, "bot").await;
     call_often(&web, Target::peer("east", "api"), ("/", 200), 3).await;
     call_often(&bot, Target::peer("east", "api"), ("/", 403), 2).await;
     assert!(can_call(&web, Target::peer("east", "db")).await);
 
-    assert_eq!(counted(bot.metrics()), ["Source bot>api@east 1/2/0/2"]);
     assert_eq!(
-        counted(web.metrics()),
+        edge_summaries(bot.metrics()),
+        ["Source bot>api@east 1/2/0/2"]
+    );
+    assert_eq!(
+        edge_summaries(web.metrics()),
         ["Source web>api@east 1/3/0/0", "Source web>db@east 1/0/0/0"]
     );
     assert_eq!(
-        counted(api.metrics()),
+        edge_summaries(api.metrics()),
         [
             "Destination bot@west>api 0/2/0/2",
             "Destination web@west>api 0/3/0/0"
         ]
     );
-    let passed = [
+    let gateway_edges = [
         "Gateway (unknown)@west>db 1/0/0/0",
         "Gateway bot@west>api 1/2/0/2",
         "Gateway web@west>api 1/3/0/0",
     ];
-    assert_eq!(counted(gateway.metrics()), passed);
+    assert_eq!(edge_summaries(gateway.metrics()), gateway_edges);
     assert!(
         gateway
             .metrics()
@@ -196,7 +204,7 @@ async fn each_cluster_counts_a_call_across_a_peering_by_its_own_names() {
             .iter()
             .all(|edge| edge.figures.bytes_sent > 0 && edge.figures.bytes_received > 0)
     );
-    eventually(async || counted(west.metrics()).len() == 3).await;
+    eventually(async || edge_summaries(west.metrics()).len() == 3).await;
     assert!(
         west.metrics()
             .edges()
@@ -216,57 +224,57 @@ async fn a_sidecar_counts_an_application_that_is_down() {
     let web = Proxied::outbound(&east, "web", json!({"DestinationName": "db"})).await;
     assert!(!echoes(&mut web.dial().await).await);
     assert_eq!(
-        counted(db.sidecar.metrics()),
+        edge_summaries(db.sidecar.metrics()),
         ["Destination web>db 1/0/1/0"]
     );
-    assert_eq!(counted(web.sidecar.metrics()), ["Source web>db 1/0/1/0"]);
+    assert_eq!(
+        edge_summaries(web.sidecar.metrics()),
+        ["Source web>db 1/0/1/0"]
+    );
 }
 
 #[tokio::test]
 async fn a_connection_that_its_caller_gives_up_on_is_an_error() {
-    let (east, silent) = (
-        open("east").await,
-        tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
-    );
+    let east = permissive_http_cluster("east").await;
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let instance = meshpact::model::Instance::new("db", silent.local_addr().unwrap())
         .unwrap()
         .native();
     east.catalog().register(instance).await.unwrap();
     let web = workload(&east, "web").await;
     tokio::select! {
-        _ = web.connect("db") => panic!("it was answered"),
+        _ = web.connect("db") => panic!("the call finished before it could be cancelled"),
         _ = silent.accept() => {}
     }
-    assert_eq!(counted(web.metrics()), ["Source web>db 1/0/1/0"]);
+    assert_eq!(edge_summaries(web.metrics()), ["Source web>db 1/0/1/0"]);
 }
 
 #[tokio::test]
-async fn latency_is_the_time_to_the_answer_and_a_cancelled_call_is_an_error() {
-    let (east, (arrived, mut arrivals)) =
-        (open("east").await, tokio::sync::mpsc::unbounded_channel());
+async fn latency_is_the_time_to_the_response_and_a_cancelled_request_is_an_error() {
+    let east = permissive_http_cluster("east").await;
+    let (arrived, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
     let slow = Router::new().fallback(async move || {
         arrived.send(()).unwrap();
         tokio::time::sleep(Duration::from_millis(700)).await;
     });
-    let (api, web) = (
-        serve(&east, "api", slow, |_| ()).await.workload,
-        workload(&east, "web").await,
-    );
+    let api = serve_instance(&east, "api", slow, |_| ()).await.workload;
+    let web = workload(&east, "web").await;
     let client = web.http_client();
+    let request = http::Request::new(Body::empty());
     tokio::select! {
-        _ = client.request("api", http::Request::new(Body::empty())) => panic!("it was answered"),
+        _ = client.request("api", request) => panic!("the call finished before it could be cancelled"),
         _ = arrivals.recv() => {}
     }
-    eventually(async || counted(api.metrics()) == ["Destination web>api 1/1/1/0"]).await;
+    eventually(async || edge_summaries(api.metrics()) == ["Destination web>api 1/1/1/0"]).await;
     assert_eq!(web.metrics().edges()[0].figures.latency(0.5), None);
 
     let clock = Clock::stop();
-    let answered = async {
+    let finish_handler = async {
         arrivals.recv().await;
         clock.advance(Duration::from_millis(701)).await;
     };
-    tokio::join!(get(&web, "api", "/"), answered);
-    assert_eq!(counted(web.metrics()), ["Source web>api 1/2/1/0"]);
+    tokio::join!(get(&web, "api", "/"), finish_handler);
+    assert_eq!(edge_summaries(web.metrics()), ["Source web>api 1/2/1/0"]);
     assert_eq!(
         web.metrics().edges()[0].figures.latency(0.5),
         Some(Duration::from_millis(750))
@@ -289,8 +297,9 @@ async fn latency_is_the_time_to_the_answer_and_a_cancelled_call_is_an_error() {
 async fn series_are_bounded_and_a_peer_cannot_crowd_out_other_callers() {
     let east = builder("east")
         .default_policy(Action::Allow)
-        .limits(limits(|it| it.max_edges = 4));
-    let (east, west) = (east.start().await.unwrap(), cluster("west").await);
+        .limits(limits(|limits| limits.max_edges = 4));
+    let east = east.start().await.unwrap();
+    let west = cluster("west").await;
     peer(&east, &west).await;
     share(&east, "db", "west").await;
     let db = workload(&east, "db").await;
@@ -315,7 +324,7 @@ async fn series_are_bounded_and_a_peer_cannot_crowd_out_other_callers() {
         ("w1@west", 1),
     ];
     assert_eq!(
-        counted(db.metrics()),
+        edge_summaries(db.metrics()),
         expected.map(|(from, count)| format!("Destination {from}>db {count}/0/0/0"))
     );
 }
@@ -328,10 +337,11 @@ async fn an_edge_is_forgotten_after_an_idle_hour_and_a_shutdown_loses_no_count()
         .await
         .unwrap();
     echo_service(&east, "db").await;
-    let (web, brief) = (workload(&east, "web").await, workload(&east, "brief").await);
-    assert!(can_call(&web, "db").await && can_call(&brief, "db").await);
-    brief.shutdown(Duration::ZERO).await;
-    assert!(counted(east.metrics()).contains(&"Source brief>db 1/0/0/0".into()));
+    let web = workload(&east, "web").await;
+    let short_lived = workload(&east, "brief").await;
+    assert!(can_call(&web, "db").await && can_call(&short_lived, "db").await);
+    short_lived.shutdown(Duration::ZERO).await;
+    assert!(edge_summaries(east.metrics()).contains(&"Source brief>db 1/0/0/0".into()));
     let forgotten =
         eventually(async || web.metrics().edges().is_empty() && east.metrics().edges().is_empty());
     Clock::stop().run(Duration::from_secs(600), forgotten).await;

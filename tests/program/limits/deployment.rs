@@ -16,7 +16,7 @@ use tokio::{
 use crate::{harness::*, support::*};
 
 const MEMORY_KIB: usize = 256 << 10;
-pub const DESCRIPTORS: usize = 256;
+pub const MAX_FILE_DESCRIPTORS: usize = 256;
 /// For `api.service.consul`, with its length for TCP.
 pub const DNS_QUERY: &[u8] =
     b"\0\x24id\0\0\0\x01\0\0\0\0\0\0\x03api\x07service\x06consul\0\0\x01\0\x01";
@@ -43,18 +43,19 @@ pub const PORTS: [Port; 7] = [
     Port::Upstream,
 ];
 
-pub struct Scene {
+pub struct Deployment {
     addresses: [SocketAddr; PORTS.len()],
     pub east: Remote,
     pub west: Cluster,
     processes: [Process; 3],
-    guests: AtomicUsize,
+    next_peer_number: AtomicUsize,
 }
 
-fn capped(arguments: String) -> Command {
+fn command_with_ulimits(arguments: String) -> Command {
     let mut command = Command::new("/bin/sh");
-    let script =
-        format!(r#"ulimit -d {MEMORY_KIB} && ulimit -n {DESCRIPTORS} && exec "$0" {arguments}"#);
+    let script = format!(
+        r#"ulimit -d {MEMORY_KIB} && ulimit -n {MAX_FILE_DESCRIPTORS} && exec "$0" {arguments}"#
+    );
     // Or the stacks of a large machine's threads would take up the memory.
     command
         .env_clear()
@@ -63,9 +64,9 @@ fn capped(arguments: String) -> Command {
     command
 }
 
-impl Scene {
+impl Deployment {
     /// With time-outs so long that whatever is closed has been refused.
-    pub async fn patient() -> Self {
+    pub async fn with_long_timeouts() -> Self {
         Self::start("--limit handshake_timeout=1h --limit idle_timeout=1h").await
     }
 
@@ -74,14 +75,18 @@ impl Scene {
         let addresses = PORTS.map(|_| free_address());
         let [api, dns, peering, gateway, inbound, admin, upstream] = addresses;
         let run = async |command: String| {
-            Process::start(capped(format!("{command} --http-addr {api} {flags}"))).await
+            Process::start(command_with_ulimits(format!(
+                "{command} --http-addr {api} {flags}"
+            )))
+            .await
         };
-        let server =
-            run(format!("server --dev --datacenter east --grpc-addr {peering} --dns-addr {dns} --limit max_import_bytes=16MiB")).await;
-        let (east, west) = (
-            Remote::builder().address(api).connect().await.unwrap(),
-            cluster("west").await,
-        );
+        let server = run(format!(
+            "server --dev --datacenter east --grpc-addr {peering} --dns-addr {dns} \
+             --limit max_import_bytes=16MiB"
+        ))
+        .await;
+        let east = Remote::builder().address(api).connect().await.unwrap();
+        let west = cluster("west").await;
         configure(&east, [speaking("http")]).await;
         let service = format!(
             r#"service {{ name = "api"  address = "127.0.0.1"  port = {}  connect {{ sidecar_service {{ port = {}
@@ -92,12 +97,12 @@ impl Scene {
             inbound.port(),
             upstream.port(),
         );
-        finish(
+        run_to_end(
             program(&format!("services register - --http-addr {api}")),
             service,
         )
         .await
-        .ok();
+        .success_stdout();
         let (gateway, sidecar) = tokio::join!(
             run(format!(
                 "gateway --address {gateway} --limit half_close_timeout=1h"
@@ -112,12 +117,13 @@ impl Scene {
             )
             .await
             .unwrap();
-        let (web, target) = (workload(&west, "web").await, Target::peer("east", "api"));
+        let web = workload(&west, "web").await;
+        let target = Target::peer("east", "api");
         eventually(async || {
             web.http_client()
                 .get(&target, "/")
                 .await
-                .is_ok_and(|it| it.status() == 200)
+                .is_ok_and(|response| response.status() == 200)
         })
         .await;
         eventually(async || http_get(upstream, "/").await.ends_with("fine")).await;
@@ -126,7 +132,7 @@ impl Scene {
             east,
             west,
             processes: [server, gateway, sidecar],
-            guests: 0.into(),
+            next_peer_number: 0.into(),
         }
     }
 
@@ -163,21 +169,24 @@ impl Scene {
     }
 
     /// Makes a good call to each of `ports`, on a new connection and with no second try.
-    pub async fn serves(&self, ports: &[Port]) {
-        let fine = (200, "fine".to_owned());
+    pub async fn assert_serves(&self, ports: &[Port]) {
+        let expected = (200, "fine".to_owned());
         for port in ports.iter().copied() {
-            let answers = async |path, words| {
-                let answer = http_get(self.address(port), path).await;
-                assert!(answer.contains(words), "{port:?} answered {answer:?}");
+            let assert_responds = async |path, fragment| {
+                let response = http_get(self.address(port), path).await;
+                assert!(
+                    response.contains(fragment),
+                    "{port:?} answered {response:?}"
+                );
             };
             match port {
-                Port::Api => answers("/v1/catalog/services", r#""api""#).await,
-                Port::Admin => answers("/ready", " 200 ").await,
-                Port::Upstream => answers("/", "fine").await,
-                Port::Dns => self.resolves().await,
+                Port::Api => assert_responds("/v1/catalog/services", r#""api""#).await,
+                Port::Admin => assert_responds("/ready", " 200 ").await,
+                Port::Upstream => assert_responds("/", "fine").await,
+                Port::Dns => self.assert_dns_resolves().await,
                 Port::Inbound => assert_eq!(
                     get(&workload(&self.east, "web").await, "api", "/").await,
-                    fine
+                    expected
                 ),
                 Port::Gateway => assert_eq!(
                     get(
@@ -186,38 +195,39 @@ impl Scene {
                         "/"
                     )
                     .await,
-                    fine
+                    expected
                 ),
                 Port::Peering => {
-                    let name = format!("guest-{}", self.guests.fetch_add(1, Relaxed));
+                    let name = format!("guest-{}", self.next_peer_number.fetch_add(1, Relaxed));
                     let token = self
                         .east
                         .peerings()
                         .generate_token(name.as_str())
                         .await
                         .unwrap();
-                    soon(crate::raw::Dialer::with_token(&token, self.address(port)).exchange())
-                        .await
-                        .unwrap();
+                    soon(
+                        crate::raw::Dialer::with_token(&token, self.address(port))
+                            .exchange_secret(),
+                    )
+                    .await
+                    .unwrap();
                 }
             }
         }
     }
 
-    async fn resolves(&self) {
-        let (mut tcp, udp) = (
-            self.dial(Port::Dns).await,
-            UdpSocket::bind("127.0.0.1:0").await.unwrap(),
-        );
+    async fn assert_dns_resolves(&self) {
+        let mut tcp = self.dial(Port::Dns).await;
+        let udp = UdpSocket::bind("127.0.0.1:0").await.unwrap();
         tcp.write_all(DNS_QUERY).await.unwrap();
-        let mut answer = vec![0; soon(tcp.read_u16()).await.unwrap().into()];
-        tcp.read_exact(&mut answer).await.unwrap();
-        assert!(answer.ends_with(&[127, 0, 0, 1]));
-        answer.fill(0);
+        let mut response = vec![0; soon(tcp.read_u16()).await.unwrap().into()];
+        tcp.read_exact(&mut response).await.unwrap();
+        assert!(response.ends_with(&[127, 0, 0, 1]));
+        response.fill(0);
         udp.send_to(&DNS_QUERY[2..], self.address(Port::Dns))
             .await
             .unwrap();
-        soon(udp.recv(&mut answer)).await.unwrap();
-        assert!(answer.ends_with(&[127, 0, 0, 1]));
+        soon(udp.recv(&mut response)).await.unwrap();
+        assert!(response.ends_with(&[127, 0, 0, 1]));
     }
 }

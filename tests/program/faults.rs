@@ -15,7 +15,7 @@ use crate::{api::exchange, harness::*, support::*};
 async fn a_paused_server_keeps_the_sessions_and_ttl_checks_of_others() {
     let server = Server::start("east").await;
     let agent = free_address();
-    let data = server.scratch().join("agent");
+    let data = server.temp_dir().join("agent");
     let _agent = Process::start(program(&format!(
         "agent --server {} --node n1 --data-dir {} --http-addr {agent} --dns-addr 127.0.0.1:0",
         server.http,
@@ -52,7 +52,7 @@ async fn a_sidecar_whose_standard_error_is_blocked_keeps_serving() {
     let address = free_address();
     server.register("db", plain_echo().await, address, "").await;
     server
-        .intend("db", r#"Name = "web"  Action = "allow""#)
+        .write_intention("db", r#"Name = "web"  Action = "allow""#)
         .await;
 
     // Nobody reads this socket, and it is full before the sidecar writes its first line.
@@ -97,7 +97,7 @@ async fn a_denied_caller_cannot_flood_the_log() {
         assert!(!can_call(&intruder, "db").await);
     }
     sidecar.terminate();
-    sidecar.exit().await;
+    sidecar.wait_for_exit().await;
     let lines = sidecar
         .log()
         .lines()
@@ -112,25 +112,26 @@ async fn a_failed_first_start_does_not_claim_the_data_directory() {
     let server = |datacenter: &str, http| {
         let data = directory.path().join("data");
         program(&format!(
-            "server --datacenter {datacenter} --data-dir {} --http-addr {http} --grpc-addr {} --dns-addr 127.0.0.1:0",
+            "server --datacenter {datacenter} --data-dir {} --http-addr {http} \
+             --grpc-addr {} --dns-addr 127.0.0.1:0",
             data.display(),
             free_address()
         ))
     };
     let (_listener, taken) = taken_address();
-    finish(server("eats", taken), "")
+    run_to_end(server("eats", taken), "")
         .await
         .fails_with("the HTTP API");
     Process::start(server("east", free_address()))
         .await
-        .logs("the server of east")
+        .wait_for_log("the server of east")
         .await;
 }
 
 #[tokio::test]
 async fn a_secret_that_is_redirected_to_a_file_is_readable_by_its_owner_alone() {
     let server = Server::with_flags("east", "--acl").await;
-    let admin = server.scratch().join("0");
+    let admin = server.temp_dir().join("0");
     for (number, arguments) in [
         "acl bootstrap",
         "acl token create",
@@ -140,7 +141,7 @@ async fn a_secret_that_is_redirected_to_a_file_is_readable_by_its_owner_alone() 
     .into_iter()
     .enumerate()
     {
-        let path = server.scratch().join(number.to_string());
+        let path = server.temp_dir().join(number.to_string());
         let file = File::create(&path).unwrap();
         file.set_permissions(Permissions::from_mode(0o644)).unwrap();
         let mut command = server.command(arguments);

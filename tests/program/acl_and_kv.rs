@@ -7,8 +7,8 @@ use crate::{harness::*, support::*};
 
 /// Runs a command that prints a secret, and returns the flag that uses it.
 async fn token_flag(server: &Server, name: &str, command: &str) -> String {
-    let file = server.scratch().join(name);
-    std::fs::write(&file, server.run(command).await.ok()).unwrap();
+    let file = server.temp_dir().join(name);
+    std::fs::write(&file, server.run(command).await.success_stdout()).unwrap();
     format!("--token-file {}", file.display())
 }
 
@@ -21,24 +21,24 @@ async fn put(server: &Server, path: &str) -> Value {
 }
 
 #[tokio::test]
-async fn tokens_guard_keys_and_both_survive_a_crash() {
+async fn acl_tokens_protect_kv_keys_and_both_survive_a_crash() {
     let mut server = Server::with_flags("east", "--acl").await;
     let admin = token_flag(&server, "admin", "acl bootstrap").await;
     server.run("acl bootstrap").await.fails_with("--acl-reset");
     server.run("acl policy list").await.fails_with("acl:read");
     let write_policy = format!("acl policy write app - {admin}");
     server
-        .feed(&write_policy, r#"key_prefix "app/" { policy = "read" }"#)
+        .run_with_stdin(&write_policy, r#"key_prefix "app/" { policy = "read" }"#)
         .await
-        .ok();
+        .success_stdout();
     server
         .run(&format!("acl role write deploy --policy app {admin}"))
         .await
-        .ok();
+        .success_stdout();
     server
         .run(&format!("acl role write deploy --description kept {admin}"))
         .await
-        .ok();
+        .success_stdout();
     server
         .run(&format!(
             "acl token create --role deploy --expires-in 0s {admin}"
@@ -56,26 +56,35 @@ async fn tokens_guard_keys_and_both_survive_a_crash() {
         .await
         .fails_with("key:write");
     server
-        .feed(&write_policy, r#"key_prefix "app/" { policy = "write" }"#)
+        .run_with_stdin(&write_policy, r#"key_prefix "app/" { policy = "write" }"#)
         .await
-        .ok();
+        .success_stdout();
     server
-        .feed(&format!("kv put /app/a - {app}"), "a: 1\r\n\n")
+        .run_with_stdin(&format!("kv put /app/a - {app}"), "a: 1\r\n\n")
         .await
-        .ok();
+        .success_stdout();
     server
         .run(&format!("kv put app/a 2 --cas 0 {app}"))
         .await
         .fails_with("not at revision 0");
-    let before = server.run(&format!("kv list --json {app}")).await.ok();
+    let before = server
+        .run(&format!("kv list --json {app}"))
+        .await
+        .success_stdout();
 
     server.restart().await;
     assert_eq!(
-        server.run(&format!("kv get app/a {app}")).await.ok(),
+        server
+            .run(&format!("kv get app/a {app}"))
+            .await
+            .success_stdout(),
         "a: 1\r\n\n"
     );
     assert_eq!(
-        server.run(&format!("kv list --json {app}")).await.ok(),
+        server
+            .run(&format!("kv list --json {app}"))
+            .await
+            .success_stdout(),
         before
     );
     server
@@ -85,18 +94,18 @@ async fn tokens_guard_keys_and_both_survive_a_crash() {
     server
         .run(&format!("acl token update anonymous --policy app {admin}"))
         .await
-        .ok();
+        .success_stdout();
     assert!(
         server
             .run(&format!("acl token list {admin}"))
             .await
-            .ok()
+            .success_stdout()
             .contains("deploy")
     );
     server
         .run(&format!("acl role delete deploy {admin}"))
         .await
-        .ok();
+        .success_stdout();
     server
         .run(&format!("kv get app/a {app}"))
         .await
@@ -105,18 +114,22 @@ async fn tokens_guard_keys_and_both_survive_a_crash() {
         .run("kv delete / --recurse")
         .await
         .fails_with("--all");
-    server.feed(&write_policy, "").await.fails_with("empty");
-    server.run("kv delete app/ --recurse").await.ok();
+    server
+        .run_with_stdin(&write_policy, "")
+        .await
+        .fails_with("empty");
+    server
+        .run("kv delete app/ --recurse")
+        .await
+        .success_stdout();
     server.run("kv get app/a").await.fails_with("no key");
 }
 
 #[tokio::test]
 async fn locks_and_maintenance_survive_a_crash() {
     let mut server = Server::start("east").await;
-    let (holder, other) = (
-        put(&server, "session/create").await,
-        put(&server, "session/create").await,
-    );
+    let holder = put(&server, "session/create").await;
+    let other = put(&server, "session/create").await;
     let lock = |session: &Value| format!("kv/lock?acquire={}", session["ID"].as_str().unwrap());
     assert_eq!(put(&server, &lock(&holder)).await, true);
     put(&server, "agent/maintenance?enable=true").await;
@@ -133,13 +146,16 @@ async fn locks_and_maintenance_survive_a_crash() {
 #[tokio::test]
 async fn a_partition_that_would_be_ignored_is_refused() {
     let server = Server::start("east").await;
-    server.run("kv put a 1").await.ok();
+    server.run("kv put a 1").await.success_stdout();
     server
         .run("kv delete --all --partition=")
         .await
         .fails_with("partition");
-    let file = server.scratch().join("whole.snap").display().to_string();
-    server.run(&format!("snapshot save {file}")).await.ok();
+    let file = server.temp_dir().join("whole.snap").display().to_string();
+    server
+        .run(&format!("snapshot save {file}"))
+        .await
+        .success_stdout();
     for command in [
         &format!("snapshot restore {file}"),
         "snapshot save -",
@@ -150,5 +166,5 @@ async fn a_partition_that_would_be_ignored_is_refused() {
             .await
             .fails_with("the whole cluster");
     }
-    assert_eq!(server.run("kv get a").await.ok(), "1");
+    assert_eq!(server.run("kv get a").await.success_stdout(), "1");
 }

@@ -7,25 +7,20 @@ use serde_json::{Value, json};
 use crate::{harness::*, support::*};
 
 #[tokio::test]
-async fn the_commands_that_why_prints_mend_the_call() {
+async fn the_commands_that_why_prints_fix_the_call() {
     let (east, west) = peered_servers().await;
-    let (exporter, caller) = (east.remote().await, west.remote().await);
+    let exporter = east.remote().await;
+    let caller = west.remote().await;
     echo_service(&exporter, "db").await;
     let _gateway =
         Process::start(east.command(&format!("gateway --address {}", free_address()))).await;
-    for (asked, peer, step) in [(&west, "east", "export"), (&east, "west", "intention")] {
-        let finished = asked.run(&format!("why web db --peer {peer}")).await;
-        let remedy = finished
-            .out
-            .lines()
-            .last()
-            .unwrap()
-            .split_once(": meshpact ")
-            .unwrap()
-            .1
-            .to_owned();
-        finished.fails_with(&format!("the {step} step is broken"));
-        east.run(&remedy).await.ok();
+    for (server, peer, step) in [(&west, "east", "export"), (&east, "west", "intention")] {
+        let output = server.run(&format!("why web db --peer {peer}")).await;
+        let last_line = output.stdout.lines().last().unwrap();
+        let (_, remedy) = last_line.split_once(": meshpact ").unwrap();
+        let remedy = remedy.to_owned();
+        output.fails_with(&format!("the {step} step is broken"));
+        east.run(&remedy).await.success_stdout();
     }
     assert!(
         can_call(
@@ -37,38 +32,41 @@ async fn the_commands_that_why_prints_mend_the_call() {
     assert!(
         west.run("why web db@east")
             .await
-            .ok()
+            .success_stdout()
             .contains("in east: meshpact why web@west db")
     );
     let steps: Value =
-        serde_json::from_str(&east.run("why web@west db --json").await.ok()).unwrap();
+        serde_json::from_str(&east.run("why web@west db --json").await.success_stdout()).unwrap();
     assert_eq!(
         (&steps["Steps"][6]["Name"], &steps["Steps"][6]["Finding"]),
         (&json!("intention"), &json!("ok"))
     );
 
-    east.run("intention deny web@west db").await.ok();
+    east.run("intention deny web@west db")
+        .await
+        .success_stdout();
     east.run("why web@west db").await.fails_with("intention");
-    for undoing in [
+    for remove_command in [
         "intention remove web@west db",
         "exports remove db --peer west",
     ] {
-        east.run(undoing).await.ok();
-        east.run(undoing).await.fails_with("there is no such");
+        east.run(remove_command).await.success_stdout();
+        east.run(remove_command)
+            .await
+            .fails_with("there is no such");
     }
 }
 
 #[tokio::test]
-async fn intentions_and_exports_are_listed_as_they_are_typed() {
+async fn intentions_and_exports_are_listed_in_the_syntax_of_the_commands() {
     let (east, _west) = peered_servers().await;
     let rows = async |command| {
-        let table = east.run(command).await.ok();
-        Vec::from_iter(
-            table
-                .lines()
-                .skip(1)
-                .map(|row| Vec::from_iter(row.split_whitespace()).join(" ")),
-        )
+        let table = east.run(command).await.success_stdout();
+        table
+            .lines()
+            .skip(1)
+            .map(|row| row.split_whitespace().collect::<Vec<_>>().join(" "))
+            .collect::<Vec<_>>()
     };
     assert!(rows("intention list").await.is_empty() && rows("exports list").await.is_empty());
     for command in [
@@ -81,7 +79,7 @@ async fn intentions_and_exports_are_listed_as_they_are_typed() {
         "exports add db --to-partition retail",
         "exports add team/* --peer west",
     ] {
-        east.run(command).await.ok();
+        east.run(command).await.success_stdout();
     }
     assert_eq!(
         rows("intention list").await,
@@ -97,22 +95,25 @@ async fn intentions_and_exports_are_listed_as_they_are_typed() {
         rows("exports list").await,
         ["db peer west, partition retail", "team/* peer west"]
     );
-    let entries: Value = serde_json::from_str(&east.run("exports list --json").await.ok()).unwrap();
+    let entries: Value =
+        serde_json::from_str(&east.run("exports list --json").await.success_stdout()).unwrap();
     assert_eq!(entries[0]["Services"][0]["Name"], "db");
 }
 
 #[tokio::test]
 async fn the_demo_checks_its_calls_and_shows_them() {
-    let round = finish(program("demo --once"), "").await.ok();
+    let report = run_to_end(program("demo --once"), "")
+        .await
+        .success_stdout();
     assert!(
-        round.lines().all(|line| line.starts_with("ok "))
-            && round.contains("denied")
-            && round.contains("failed")
+        report.lines().all(|line| line.starts_with("ok "))
+            && report.contains("denied")
+            && report.contains("failed")
     );
 
     let address = free_address();
     let mut demo = Process::spawn(program(&format!("demo --http-addr {address}")));
-    demo.logs("That is the page of west").await;
+    demo.wait_for_log("That is the page of west").await;
     let states = ["healthy", "failing", "denied"].map(|state| format!("\"State\":\"{state}\""));
     let graph = async || http_get(address, "/v1/meshpact/graph").await;
     eventually(async || {
@@ -122,7 +123,7 @@ async fn the_demo_checks_its_calls_and_shows_them() {
     .await;
     assert!(
         !graph().await.contains("ledger"),
-        "a peer's own traffic is shown"
+        "the graph must not show a peer's internal traffic"
     );
     assert!(
         http_get(address, "/ui/")
@@ -130,13 +131,14 @@ async fn the_demo_checks_its_calls_and_shows_them() {
             .contains("content-security-policy: default-src 'none'")
     );
     demo.terminate();
-    assert!(demo.exit().await.success());
+    assert!(demo.wait_for_exit().await.success());
 }
 
 #[tokio::test]
 async fn the_access_log_has_a_line_of_json_for_each_request_and_connection() {
     let server = Server::with_flags("east", "--default-intention-policy allow").await;
-    let (remote, log) = (server.remote().await, server.scratch().join("access.log"));
+    let remote = server.remote().await;
+    let log = server.temp_dir().join("access.log");
     configure(&remote, [speaking("http")]).await;
     server
         .register(
@@ -160,13 +162,13 @@ async fn the_access_log_has_a_line_of_json_for_each_request_and_connection() {
     call_often(&web, "api", ("/a\"b?secret=1", 200), 1).await;
     call_often(&web, "api", ("/broken", 500), 1).await;
     sidecar.terminate();
-    assert!(sidecar.exit().await.success());
+    assert!(sidecar.wait_for_exit().await.success());
 
     let text = fs::read_to_string(&log).unwrap();
-    let lines = Vec::from_iter(
-        text.lines()
-            .map(|line| serde_json::from_str::<Value>(line).unwrap()),
-    );
+    let lines: Vec<Value> = text
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
     let fields = |line: &Value| {
         json!([
             line["message"],

@@ -9,15 +9,13 @@ use crate::{harness::*, support::*};
 #[tokio::test]
 async fn a_snapshot_is_saved_quietly_and_privately_and_survives_a_crash_once_restored() {
     let mut server = Server::start("east").await;
-    let file = server.scratch().join("backup.snap");
-    let (save, restore) = (
-        format!("snapshot save {}", file.display()),
-        format!("snapshot restore {}", file.display()),
-    );
-    server.run("kv put a 1").await.ok();
+    let file = server.temp_dir().join("backup.snap");
+    let save = format!("snapshot save {}", file.display());
+    let restore = format!("snapshot restore {}", file.display());
+    server.run("kv put a 1").await.success_stdout();
     let saved = server.run(&save).await;
     assert_eq!(
-        (saved.code, saved.out.as_str(), saved.errors.as_str()),
+        (saved.code, saved.stdout.as_str(), saved.stderr.as_str()),
         (Some(0), "", "")
     );
     #[cfg(unix)]
@@ -26,32 +24,32 @@ async fn a_snapshot_is_saved_quietly_and_privately_and_survives_a_crash_once_res
         0o600
     );
 
-    server.run("kv put a 2").await.ok();
-    let whole = fs::read(&file).unwrap();
+    server.run("kv put a 2").await.success_stdout();
+    let snapshot = fs::read(&file).unwrap();
     server
-        .feed("snapshot restore -", &whole[..whole.len() - 9])
+        .run_with_stdin("snapshot restore -", &snapshot[..snapshot.len() - 9])
         .await
         .fails_with("cut short");
-    assert_eq!(server.run("kv get a").await.ok(), "2");
-    assert_eq!(server.run(&restore).await.errors, "");
+    assert_eq!(server.run("kv get a").await.success_stdout(), "2");
+    assert_eq!(server.run(&restore).await.stderr, "");
     server.restart().await;
-    assert_eq!(server.run("kv get a").await.ok(), "1");
+    assert_eq!(server.run("kv get a").await.success_stdout(), "1");
 
     server.process.kill();
     server.run(&save).await.fails_with("no answer");
-    assert_eq!(fs::read(&file).unwrap(), whole);
+    assert_eq!(fs::read(&file).unwrap(), snapshot);
     server
         .run(&format!("snapshot verify {}", file.display()))
         .await
-        .ok();
+        .success_stdout();
 }
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_snapshot_shows_its_progress_on_a_terminal() {
     let server = Server::start("east").await;
-    let file = server.scratch().join("backup.snap");
-    for (verb, words) in [("save", "Saved and verified"), ("restore", "Restored")] {
+    let file = server.temp_dir().join("backup.snap");
+    for (verb, fragment) in [("save", "Saved and verified"), ("restore", "Restored")] {
         let mut terminal = Command::new("script");
         let command = format!(
             "{PROGRAM} snapshot {verb} {} --http-addr {}",
@@ -59,9 +57,9 @@ async fn a_snapshot_shows_its_progress_on_a_terminal() {
             server.http
         );
         terminal.args(["-qec", &command, "/dev/null"]);
-        let shown = finish(terminal, "").await.ok();
+        let shown = run_to_end(terminal, "").await.success_stdout();
         assert!(
-            shown.contains("KiB, 100%") && shown.contains(words),
+            shown.contains("KiB, 100%") && shown.contains(fragment),
             "{shown:?}"
         );
     }
@@ -70,7 +68,7 @@ async fn a_snapshot_shows_its_progress_on_a_terminal() {
 #[tokio::test]
 async fn a_rotated_root_reaches_the_peer_and_survives_a_crash() {
     let (mut east, west) = peered_servers().await;
-    let rotated = east.run("ca rotate").await.ok();
+    let rotated = east.run("ca rotate").await.success_stdout();
     assert!(
         rotated.contains("signs") && rotated.contains("trusted"),
         "{rotated}"
@@ -89,37 +87,52 @@ async fn a_rotated_root_reaches_the_peer_and_survives_a_crash() {
         2
     );
     east.run("ca retire").await.fails_with("try again in");
-    let before: Value = serde_json::from_str(&east.run("ca list --json").await.ok()).unwrap();
-    east.run("ca rotate --same-key").await.ok();
+    let before: Value =
+        serde_json::from_str(&east.run("ca list --json").await.success_stdout()).unwrap();
+    east.run("ca rotate --same-key").await.success_stdout();
     east.restart().await;
-    let after: Value = serde_json::from_str(&east.run("ca list --json").await.ok()).unwrap();
+    let after: Value =
+        serde_json::from_str(&east.run("ca list --json").await.success_stdout()).unwrap();
     assert!(
         after[0]["ID"] != before[0]["ID"] && after[0]["Active"] == true && after[1] == before[1]
     );
-    eventually(async || east.run("peering list").await.ok().contains("ACTIVE")).await;
+    eventually(async || {
+        east.run("peering list")
+            .await
+            .success_stdout()
+            .contains("ACTIVE")
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn an_agent_waits_for_its_server_leaves_on_a_signal_and_returns_with_its_services() {
     let mut server = Server::start("east").await;
     server.process.kill();
-    let (http, data) = (free_address(), server.scratch().join("agent"));
+    let http = free_address();
+    let data = server.temp_dir().join("agent");
     let agent = format!(
         "agent --server {} --data-dir {} --http-addr {http} --dns-addr 127.0.0.1:0",
         server.http,
         data.display()
     );
     let mut first = Process::spawn(program(&format!("{agent} --node n1")));
-    first.logs("waiting for the server").await;
+    first.wait_for_log("waiting for the server").await;
     server.restart().await;
-    first.logs("the agent is ready").await;
-    finish(
+    first.wait_for_log("the agent is ready").await;
+    run_to_end(
         program(&format!("services register - --http-addr {http}")),
         r#"service { name = "web" }"#,
     )
     .await
-    .ok();
-    assert!(server.run("services list").await.ok().contains("web"));
+    .success_stdout();
+    assert!(
+        server
+            .run("services list")
+            .await
+            .success_stdout()
+            .contains("web")
+    );
     assert!(
         http_get(http, "/metrics")
             .await
@@ -127,16 +140,28 @@ async fn an_agent_waits_for_its_server_leaves_on_a_signal_and_returns_with_its_s
     );
 
     first.terminate();
-    assert!(first.exit().await.success());
-    assert!(!server.run("services list").await.ok().contains("web"));
+    assert!(first.wait_for_exit().await.success());
+    assert!(
+        !server
+            .run("services list")
+            .await
+            .success_stdout()
+            .contains("web")
+    );
     let _second = Process::start(program(&agent)).await;
-    assert!(server.run("services list").await.ok().contains("web"));
+    assert!(
+        server
+            .run("services list")
+            .await
+            .success_stdout()
+            .contains("web")
+    );
     let other = format!(
         "agent --server {} --data-dir {}2 --node n2 --dns-addr 127.0.0.1:0",
         server.http,
         data.display()
     );
-    finish(program(&format!("{other} --http-addr {http}")), "")
+    run_to_end(program(&format!("{other} --http-addr {http}")), "")
         .await
         .fails_with("cannot listen on");
 }
