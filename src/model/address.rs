@@ -75,17 +75,17 @@ impl FromStr for HostPort {
             )
         };
         let (host, port) = text.rsplit_once(':').ok_or_else(malformed)?;
-        let digits = port.bytes().all(|byte| byte.is_ascii_digit());
+        let all_digits = port.bytes().all(|byte| byte.is_ascii_digit());
         let port = port
             .parse()
             .ok()
-            .filter(|port| digits && *port != 0)
+            .filter(|port| all_digits && *port != 0)
             .ok_or_else(malformed)?;
         match host
             .strip_prefix('[')
             .and_then(|host| host.strip_suffix(']'))
         {
-            Some(inner) => Self::new(inner, port),
+            Some(unbracketed) => Self::new(unbracketed, port),
             None if host.contains(':') => Err(malformed()),
             None => Self::new(host, port),
         }
@@ -137,7 +137,7 @@ impl Reach {
 
     pub(crate) fn check(self, ip: IpAddr) -> Result<()> {
         /// Cloud metadata services that sit outside the link-local ranges.
-        const METADATA: [IpAddr; 3] = [
+        const METADATA_SERVICES: [IpAddr; 3] = [
             IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)),
             IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
             IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
@@ -150,7 +150,7 @@ impl Reach {
             IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast() || ip.octets()[0] == 0,
             IpAddr::V6(ip) => ip.is_unicast_link_local() || ip.is_unspecified(),
         };
-        let forbidden = special || ip.is_multicast() || METADATA.contains(&ip);
+        let forbidden = special || ip.is_multicast() || METADATA_SERVICES.contains(&ip);
         ensure!(
             !forbidden,
             Untrusted,

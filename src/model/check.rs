@@ -114,7 +114,7 @@ impl CheckDefinition {
 
     /// Consul's name for each way of checking that it asks for. A valid one has exactly one.
     pub(crate) fn kinds(&self) -> impl Iterator<Item = &'static str> + use<> {
-        let asked = [
+        let kinds = [
             ("ttl", self.is_ttl()),
             ("http", !self.http.is_empty()),
             ("tcp", self.tcp.is_some()),
@@ -124,9 +124,9 @@ impl CheckDefinition {
                 !self.alias_service.is_empty() || !self.alias_node.is_empty(),
             ),
         ];
-        asked
+        kinds
             .into_iter()
-            .filter_map(|(kind, given)| given.then_some(kind))
+            .filter_map(|(kind, is_configured)| is_configured.then_some(kind))
     }
 
     pub(crate) fn http_request(&self) -> Result<(Method, Uri, HeaderMap)> {
@@ -154,21 +154,19 @@ impl CheckDefinition {
             error!(Invalid, "{} is not a method", Quoted(&self.method)).at("Method")
         })?;
         let mut headers = HeaderMap::new();
-        for (name, value) in self
-            .header
-            .iter()
-            .flat_map(|(name, all)| all.iter().map(move |it| (name, it)))
-        {
-            let pair = HeaderName::try_from(name)
-                .ok()
-                .zip(HeaderValue::try_from(value).ok());
-            let added = pair.and_then(|(name, value)| headers.try_append(name, value).ok());
-            ensure!(
-                added.is_some(),
-                Invalid.at("Header"),
-                "{} cannot be sent as it is",
-                Quoted(name)
-            );
+        for (name, values) in &self.header {
+            for value in values {
+                let parsed = HeaderName::try_from(name)
+                    .ok()
+                    .zip(HeaderValue::try_from(value).ok());
+                let added = parsed.and_then(|(name, value)| headers.try_append(name, value).ok());
+                ensure!(
+                    added.is_some(),
+                    Invalid.at("Header"),
+                    "{} cannot be sent as it is",
+                    Quoted(name)
+                );
+            }
         }
         Ok((method, url, headers))
     }
@@ -185,16 +183,16 @@ impl CheckDefinition {
             "running a script as a check is not supported, since whoever may register a service could then \
              run programs here; run it yourself and report to a TTL check"
         );
-        for (field, Period(given)) in [
+        for (field, Period(duration)) in [
             ("TTL", self.ttl),
             ("Interval", self.interval),
             ("Timeout", self.timeout),
         ] {
-            let is_meant = given.is_zero() || given >= Duration::from_millis(1);
+            let is_plausible = duration.is_zero() || duration >= Duration::from_millis(1);
             ensure!(
-                is_meant,
+                is_plausible,
                 Invalid.at(field),
-                "is {given:?}; a bare number is nanoseconds, so write \"5s\""
+                "is {duration:?}; a bare number is nanoseconds, so write \"5s\""
             );
         }
         let mut kinds = self.kinds();
@@ -204,9 +202,10 @@ impl CheckDefinition {
                 "exactly one of TTL, HTTP, TCP, GRPC and AliasService is required"
             ));
         };
-        let fits = matches!(kind, "http" | "tcp" | "grpc") != is_default(&self.interval);
+        let interval_matches_kind =
+            matches!(kind, "http" | "tcp" | "grpc") != is_default(&self.interval);
         ensure!(
-            fits,
+            interval_matches_kind,
             Invalid.at("Interval"),
             "is required for an HTTP, TCP or gRPC check, and for no other"
         );
@@ -244,13 +243,13 @@ impl CheckDefinition {
 
 /// Where an `http` or `https` URL leads.
 pub(crate) fn web_address(url: &Uri) -> Result<HostPort> {
-    let usual_port = match url.scheme_str() {
+    let default_port = match url.scheme_str() {
         Some("http") => 80,
         Some("https") => 443,
         _ => return Err(error!(Invalid, "only http and https URLs are followed")),
     };
     HostPort::new(
         url.host().unwrap_or_default().trim_matches(['[', ']']),
-        url.port_u16().unwrap_or(usual_port),
+        url.port_u16().unwrap_or(default_port),
     )
 }

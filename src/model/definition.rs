@@ -171,12 +171,12 @@ impl ServiceDefinition {
             let mut instance = sidecar
                 .with_sidecar_defaults(&parent, free_port)?
                 .instance(node)?;
-            let shared = instance
+            let reuses_check_id = instance
                 .checks
                 .iter()
                 .any(|check| parent.checks.iter().any(|other| other.id == check.id));
             ensure!(
-                !shared,
+                !reuses_check_id,
                 Invalid.at("Checks"),
                 "one has the ID of a check of the service"
             );
@@ -197,65 +197,68 @@ impl Definition {
     fn instance(&self, node: &Node) -> Result<Instance> {
         refuse_if(is_set(&self.token), "Token", "a token inside a definition")?;
         refuse_if(is_set(&self.locality), "Locality", "routing by locality")?;
-        let this = self.clone();
-        let name = this
+        let definition = self.clone();
+        let name = definition
             .name
             .ok_or_else(|| error!(Invalid, "is required").at("Name"))?;
         let service = Service {
-            kind: this.kind,
-            id: if this.id.is_empty() {
+            kind: definition.kind,
+            id: if definition.id.is_empty() {
                 name.to_string()
             } else {
-                this.id
+                definition.id
             },
-            tags: this.tags,
-            address: this.address,
-            port: this.port,
-            socket_path: this.socket_path,
-            tagged_addresses: this.tagged_addresses,
-            meta: this.meta,
-            weights: this.weights,
-            enable_tag_override: this.enable_tag_override,
-            proxy: (!is_default(&this.proxy)).then(|| Box::new(this.proxy)),
+            tags: definition.tags,
+            address: definition.address,
+            port: definition.port,
+            socket_path: definition.socket_path,
+            tagged_addresses: definition.tagged_addresses,
+            meta: definition.meta,
+            weights: definition.weights,
+            enable_tag_override: definition.enable_tag_override,
+            proxy: (!is_default(&definition.proxy)).then(|| Box::new(definition.proxy)),
             connect: Connect {
-                native: this.connect.native,
+                native: definition.connect.native,
                 peer_meta: None,
             },
-            namespace: this.namespace,
-            partition: this.partition,
+            namespace: definition.namespace,
+            partition: definition.partition,
             ..Service::new(name)
         };
-        service.validate().and_then(|()| service.validate_local())?;
-        let dialable = service.kind == ServiceKind::Typical || service.port != 0;
+        service.validate()?;
+        service.validate_local()?;
+        let has_required_port = service.kind == ServiceKind::Typical || service.port != 0;
         ensure!(
-            dialable,
+            has_required_port,
             Invalid.at("Port"),
             "is required for a proxy or gateway"
         );
         let instance = Instance {
-            checks: self.checks_of(&service.id)?,
+            checks: self.initial_checks(&service.id)?,
             ..Instance::on_node(node.clone(), service)
         };
-        instance.validate().map(|()| instance)
+        instance.validate()?;
+        Ok(instance)
     }
 
     /// One check is called `service:<ID>`; several are numbered from 1.
-    fn checks_of(&self, service_id: &str) -> Result<Vec<Check>> {
+    fn initial_checks(&self, service_id: &str) -> Result<Vec<Check>> {
         let single = Some(&self.check).filter(|check| !is_default(*check));
-        let (several, mut number) = (single.iter().count() + self.checks.len() > 1, 0);
-        let mut start = |check: &CheckDefinition| {
+        let is_numbered = usize::from(single.is_some()) + self.checks.len() > 1;
+        let mut number = 0;
+        let mut to_check = |check: &CheckDefinition| {
             number += 1;
-            let id = if several {
+            let id = if is_numbered {
                 format!("service:{service_id}:{number}")
             } else {
                 format!("service:{service_id}")
             };
             check.to_check(&id, service_id)
         };
-        let first = single.map(&mut start).transpose().at("Check")?;
+        let first = single.map(&mut to_check).transpose().at("Check")?;
         Ok(first
             .into_iter()
-            .chain(each("Checks", &self.checks, start)?)
+            .chain(each("Checks", &self.checks, to_check)?)
             .collect())
     }
 
@@ -264,59 +267,68 @@ impl Definition {
         parent: &Instance,
         free_port: impl FnOnce() -> Result<u16>,
     ) -> Result<Self> {
-        fn or_else<T: Default + PartialEq>(value: &mut T, fallback: impl FnOnce() -> T) {
+        fn fill_if_unset<T: Default + PartialEq>(value: &mut T, fallback: impl FnOnce() -> T) {
             if is_default(value) {
                 *value = fallback();
             }
         }
-        let (of, mut this) = (&parent.service, self.clone());
+        let service = &parent.service;
+        let mut sidecar = self.clone();
         ensure!(
-            of.kind == ServiceKind::Typical,
+            service.kind == ServiceKind::Typical,
             Invalid,
             "a proxy or gateway cannot have a sidecar"
         );
         ensure!(
-            this.id.is_empty(),
+            sidecar.id.is_empty(),
             Invalid.at("ID"),
             "cannot be chosen: it is the service's ID followed by {SIDECAR_SUFFIX}"
         );
         ensure!(
-            this.connect.sidecar_service.is_none(),
+            sidecar.connect.sidecar_service.is_none(),
             Invalid.at("Connect.SidecarService"),
             "a sidecar cannot have a sidecar"
         );
-        (this.id, this.namespace) = (format!("{}{SIDECAR_SUFFIX}", of.id), of.namespace.clone());
-        this.partition = of.partition.clone();
-        or_else(&mut this.kind, || ServiceKind::ConnectProxy);
-        or_else(&mut this.name, || Some(of.name.sidecar()));
-        or_else(&mut this.address, || of.address.clone());
-        or_else(&mut this.tags, || of.tags.clone());
-        or_else(&mut this.meta, || of.meta.clone());
-        or_else(&mut this.proxy.destination_service_name, || {
-            Some(of.name.clone())
+        sidecar.id = format!("{}{SIDECAR_SUFFIX}", service.id);
+        sidecar.namespace = service.namespace.clone();
+        sidecar.partition = service.partition.clone();
+        fill_if_unset(&mut sidecar.kind, || ServiceKind::ConnectProxy);
+        fill_if_unset(&mut sidecar.name, || Some(service.name.sidecar()));
+        fill_if_unset(&mut sidecar.address, || service.address.clone());
+        fill_if_unset(&mut sidecar.tags, || service.tags.clone());
+        fill_if_unset(&mut sidecar.meta, || service.meta.clone());
+        fill_if_unset(&mut sidecar.proxy.destination_service_name, || {
+            Some(service.name.clone())
         });
-        or_else(&mut this.proxy.destination_service_id, || of.id.clone());
-        or_else(&mut this.proxy.local_service_address, || "127.0.0.1".into());
-        or_else(&mut this.proxy.local_service_port, || of.port);
-        if this.port == 0 {
-            this.port = free_port()?;
+        fill_if_unset(&mut sidecar.proxy.destination_service_id, || {
+            service.id.clone()
+        });
+        fill_if_unset(&mut sidecar.proxy.local_service_address, || {
+            "127.0.0.1".into()
+        });
+        fill_if_unset(&mut sidecar.proxy.local_service_port, || service.port);
+        if sidecar.port == 0 {
+            sidecar.port = free_port()?;
         }
-        if is_default(&this.check) && this.checks.is_empty() {
-            let host = if this.address.is_empty() {
+        if is_default(&sidecar.check) && sidecar.checks.is_empty() {
+            let host = if sidecar.address.is_empty() {
                 &parent.node.address
             } else {
-                &this.address
+                &sidecar.address
             };
-            let listening = HostPort::new(host, this.port).at("Address")?;
-            this.checks = vec![
+            let listen_address = HostPort::new(host, sidecar.port).at("Address")?;
+            sidecar.checks = vec![
                 CheckDefinition::tcp(
                     super::check::SIDECAR_LISTENING_CHECK,
-                    listening,
+                    listen_address,
                     Duration::from_secs(10),
                 ),
-                CheckDefinition::alias(&format!("Connect Sidecar Aliasing {}", of.id), &of.id),
+                CheckDefinition::alias(
+                    &format!("Connect Sidecar Aliasing {}", service.id),
+                    &service.id,
+                ),
             ];
         }
-        Ok(this)
+        Ok(sidecar)
     }
 }

@@ -31,7 +31,7 @@ impl FromStr for Period {
         let parsed = if text == "0" {
             Some(0)
         } else {
-            nanoseconds(text)
+            parse_nanoseconds(text)
         };
         let invalid = || {
             error!(
@@ -47,12 +47,12 @@ impl FromStr for Period {
 }
 
 /// At most what fits Go's own type, about 292 years, so that adding one to a time cannot overflow.
-fn nanoseconds(mut rest: &str) -> Option<u64> {
-    let in_number = |letter: char| letter.is_ascii_digit() || letter == '.';
+fn parse_nanoseconds(mut rest: &str) -> Option<u64> {
+    let is_number_char = |ch: char| ch.is_ascii_digit() || ch == '.';
     let mut total = 0.0;
     loop {
-        let (number, tail) = rest.split_at(rest.find(|letter| !in_number(letter))?);
-        let (unit, tail) = tail.split_at(tail.find(in_number).unwrap_or(tail.len()));
+        let (number, tail) = rest.split_at(rest.find(|ch| !is_number_char(ch))?);
+        let (unit, tail) = tail.split_at(tail.find(is_number_char).unwrap_or(tail.len()));
         let scale = match unit {
             "ns" => 1.0,
             "us" | "µs" | "μs" => 1e3,

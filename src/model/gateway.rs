@@ -11,10 +11,10 @@ use super::{
     service::ServiceAddress,
 };
 
-const PREFIX: &str = "meshpact-";
-const BOUND: &str = "meshpact-bound";
-const HOST: &str = "meshpact-host-";
-const LISTENER: &str = "meshpact-listener-";
+const TAG_PREFIX: &str = "meshpact-";
+const BOUND_TAG: &str = "meshpact-bound";
+const HOST_TAG_PREFIX: &str = "meshpact-host-";
+const LISTENER_TAG_PREFIX: &str = "meshpact-listener-";
 
 /// Where one gateway can listen, and where it does.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,35 +30,38 @@ impl Placement {
     /// `None` for a gateway that knows nothing of networks.
     pub(crate) fn of(gateway: &Instance) -> Option<Self> {
         let tagged = &gateway.service.tagged_addresses;
-        let listed = |prefix| {
-            let under = tagged.iter().filter(|(tag, _)| tag.starts_with(prefix));
-            under
-                .filter_map(|(_, to)| to.address.parse().ok())
+        let addresses_with_prefix = |prefix| {
+            let matching = tagged.iter().filter(|(tag, _)| tag.starts_with(prefix));
+            matching
+                .filter_map(|(_, entry)| entry.address.parse().ok())
                 .collect()
         };
-        let bound = tagged.get(BOUND)?;
+        let bound = tagged.get(BOUND_TAG)?;
         let bound = SocketAddr::new(bound.address.parse().ok()?, bound.port);
         Some(Self {
             bound,
-            host: listed(HOST),
-            listening: listed(LISTENER),
+            host: addresses_with_prefix(HOST_TAG_PREFIX),
+            listening: addresses_with_prefix(LISTENER_TAG_PREFIX),
         })
     }
 
     pub(crate) fn record_in(&self, gateway: &mut Instance) {
-        let at = |ip: &IpAddr| ServiceAddress {
+        let with_port = |ip: &IpAddr| ServiceAddress {
             address: ip.to_string(),
             port: self.bound.port(),
         };
         let tagged = &mut gateway.service.tagged_addresses;
-        tagged.retain(|tag, _| !tag.starts_with(PREFIX));
-        tagged.insert(BOUND.into(), at(&self.bound.ip()));
-        for (prefix, addresses) in [(HOST, &self.host), (LISTENER, &self.listening)] {
+        tagged.retain(|tag, _| !tag.starts_with(TAG_PREFIX));
+        tagged.insert(BOUND_TAG.into(), with_port(&self.bound.ip()));
+        for (prefix, addresses) in [
+            (HOST_TAG_PREFIX, &self.host),
+            (LISTENER_TAG_PREFIX, &self.listening),
+        ] {
             tagged.extend(
                 addresses
                     .iter()
                     .enumerate()
-                    .map(|(index, ip)| (format!("{prefix}{index}"), at(ip))),
+                    .map(|(index, ip)| (format!("{prefix}{index}"), with_port(ip))),
             );
         }
     }
@@ -70,9 +73,9 @@ impl Placement {
         };
         let bound = self.bound.ip();
         let mut wanted = networks.addresses_on(&self.host);
-        wanted.extend(
-            Some(bound).filter(|ip| !ip.is_unspecified() && networks.containing(*ip).is_some()),
-        );
+        if !bound.is_unspecified() && networks.containing(bound).is_some() {
+            wanted.insert(bound);
+        }
         wanted
     }
 
@@ -89,16 +92,16 @@ pub(crate) fn as_told_to(
     gateways: &[Arc<Instance>],
     networks: Option<&GatewayNetworks>,
 ) -> Vec<Arc<Instance>> {
-    let network = networks.and_then(|networks| Some((networks, networks.of_peer(peer)?)));
-    let mut told = Vec::new();
+    let peer_network = networks.and_then(|networks| Some((networks, networks.of_peer(peer)?)));
+    let mut advertised = Vec::new();
     for gateway in gateways {
-        let mut plain = Instance::clone(gateway);
-        plain
+        let mut untagged = Instance::clone(gateway);
+        untagged
             .service
             .tagged_addresses
-            .retain(|tag, _| !tag.starts_with(PREFIX));
-        let Some((networks, network)) = network else {
-            told.push(Arc::new(plain));
+            .retain(|tag, _| !tag.starts_with(TAG_PREFIX));
+        let Some((networks, network)) = peer_network else {
+            advertised.push(Arc::new(untagged));
             continue;
         };
         let Some(placement) = Placement::of(gateway) else {
@@ -109,17 +112,19 @@ pub(crate) fn as_told_to(
             .iter()
             .filter(|ip| networks.containing(**ip) == Some(network))
         {
-            let mut copy = plain.clone();
+            let mut listener = untagged.clone();
             // The WAN address is how the outside reaches the socket that the gateway was told to bind.
             let behind_nat = !network.trusted && placement.is_covered(*ip);
-            copy.service
+            listener
+                .service
                 .tagged_addresses
                 .retain(|tag, _| behind_nat && tag == "wan");
-            (copy.service.address, copy.service.port) = (ip.to_string(), placement.bound.port());
-            told.push(Arc::new(copy));
+            listener.service.address = ip.to_string();
+            listener.service.port = placement.bound.port();
+            advertised.push(Arc::new(listener));
         }
     }
-    told
+    advertised
 }
 
 /// Where the cluster's own proxies and servers dial `gateway`: on a trusted network, once there are networks.
@@ -130,7 +135,7 @@ pub(crate) fn inside_address(
     let (Some(networks), Some(placement)) = (networks, Placement::of(gateway)) else {
         return gateway.address().ok();
     };
-    let trusted = |ip: &&IpAddr| {
+    let is_trusted = |ip: &&IpAddr| {
         networks
             .containing(**ip)
             .is_some_and(|network| network.trusted)
@@ -138,7 +143,7 @@ pub(crate) fn inside_address(
     let best = placement
         .listening
         .iter()
-        .filter(trusted)
+        .filter(is_trusted)
         .min_by_key(|ip| (**ip != placement.bound.ip(), ip.is_loopback()));
     HostPort::of_listener(SocketAddr::new(*best?, placement.bound.port()))
 }

@@ -85,8 +85,8 @@ impl Check {
 
 /// Replaces the check with the same ID, or appends it.
 pub(crate) fn upsert(checks: &mut Vec<Check>, check: &Check) {
-    match checks.iter_mut().find(|other| other.id == check.id) {
-        Some(other) => *other = check.clone(),
+    match checks.iter_mut().find(|existing| existing.id == check.id) {
+        Some(existing) => *existing = check.clone(),
         None => checks.push(check.clone()),
     }
 }

@@ -153,40 +153,31 @@ impl Instance {
 
     /// Where its own cluster dials it: the service's address, else the node's.
     pub fn address(&self) -> Result<HostPort> {
-        self.address_or(&self.node.address)
+        self.service_address_or(&self.node.address)
     }
 
     /// Where other clusters dial it.
     pub(crate) fn wan_address(&self) -> Result<HostPort> {
-        match self
-            .service
-            .tagged_addresses
-            .get("wan")
-            .filter(|wan| !wan.address.is_empty())
-        {
-            Some(wan) => HostPort::new(
-                &wan.address,
-                if wan.port == 0 {
-                    self.service.port
-                } else {
-                    wan.port
-                },
-            ),
-            None => self.address_or(
-                self.node
-                    .tagged_addresses
-                    .get("wan")
-                    .unwrap_or(&self.node.address),
-            ),
+        let service_wan = self.service.tagged_addresses.get("wan");
+        if let Some(wan) = service_wan.filter(|wan| !wan.address.is_empty()) {
+            let port = if wan.port == 0 {
+                self.service.port
+            } else {
+                wan.port
+            };
+            return HostPort::new(&wan.address, port);
         }
+        let node_wan = self.node.tagged_addresses.get("wan");
+        self.service_address_or(node_wan.unwrap_or(&self.node.address))
     }
 
-    fn address_or(&self, node_address: &str) -> Result<HostPort> {
-        let own = &self.service.address;
-        HostPort::new(
-            if own.is_empty() { node_address } else { own },
-            self.service.port,
-        )
+    fn service_address_or(&self, node_address: &str) -> Result<HostPort> {
+        let host = if self.service.address.is_empty() {
+            node_address
+        } else {
+            &self.service.address
+        };
+        HostPort::new(host, self.service.port)
     }
 
     /// The service for which this instance accepts mTLS, if any.
@@ -224,9 +215,10 @@ impl Instance {
                 "{} is used twice",
                 Quoted(&check.id)
             );
-            let ours = check.service_id.is_empty() || check.service_id == self.service.id;
+            let belongs_to_instance =
+                check.service_id.is_empty() || check.service_id == self.service.id;
             ensure!(
-                ours,
+                belongs_to_instance,
                 Invalid.at("ServiceID"),
                 "{} is not this instance's ID",
                 Quoted(&check.service_id)

@@ -79,9 +79,10 @@ impl ServiceKey {
 
     /// As Consul spells it: the bare name, or `partition/namespace/name` outside the default namespace.
     pub(crate) fn qualified_name(&self) -> String {
-        match self.namespace.is_default() {
-            true => self.name.to_string(),
-            false => format!("{}/{}/{}", self.partition, self.namespace, self.name),
+        if self.namespace.is_default() {
+            self.name.to_string()
+        } else {
+            format!("{}/{}/{}", self.partition, self.namespace, self.name)
         }
     }
 }
@@ -95,6 +96,9 @@ impl fmt::Display for ServiceKey {
             write!(f, "{}/", self.namespace)?;
         }
         write!(f, "{}", self.name)?;
-        self.peer.iter().try_for_each(|peer| write!(f, "@{peer}"))
+        if let Some(peer) = &self.peer {
+            write!(f, "@{peer}")?;
+        }
+        Ok(())
     }
 }

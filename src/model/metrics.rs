@@ -24,7 +24,13 @@ pub(crate) struct Encoder {
     /// By name, since the format wants the samples of each together.
     families: BTreeMap<&'static str, String>,
     /// With their cluster, and whether others have reported them.
-    traffic: Option<(Vec<Edge>, Datacenter, bool)>,
+    traffic: Option<Traffic>,
+}
+
+struct Traffic {
+    edges: Vec<Edge>,
+    cluster: Datacenter,
+    reported: bool,
 }
 
 pub(crate) struct MetricFamily<'a> {
@@ -33,7 +39,7 @@ pub(crate) struct MetricFamily<'a> {
 }
 
 pub(crate) trait SampleValue {
-    fn value(self) -> f64;
+    fn to_f64(self) -> f64;
 }
 
 impl Metrics {
@@ -51,26 +57,26 @@ impl Metrics {
     /// # Ok(()) }
     /// ```
     pub fn edges(&self) -> Vec<Edge> {
-        self.read()
+        self.collect()
             .traffic
-            .map(|(edges, ..)| edges)
+            .map(|traffic| traffic.edges)
             .unwrap_or_default()
     }
 
-    fn read(&self) -> Encoder {
-        let mut out = Encoder::default();
-        self.0(&mut out);
-        out
+    fn collect(&self) -> Encoder {
+        let mut encoder = Encoder::default();
+        self.0(&mut encoder);
+        encoder
     }
 
-    pub(crate) fn new(measure: impl Fn(&mut Encoder) + Send + Sync + 'static) -> Self {
-        Self(Arc::new(measure))
+    pub(crate) fn new(collect: impl Fn(&mut Encoder) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(collect))
     }
 
-    pub(crate) fn and(self, more: impl Fn(&mut Encoder) + Send + Sync + 'static) -> Self {
-        Self::new(move |out| {
-            self.0(out);
-            more(out);
+    pub(crate) fn and(self, collect_more: impl Fn(&mut Encoder) + Send + Sync + 'static) -> Self {
+        Self::new(move |encoder| {
+            self.0(encoder);
+            collect_more(encoder);
         })
     }
 }
@@ -108,25 +114,29 @@ impl Encoder {
         edges.sort_by(|a, b| {
             (&a.source, &a.destination, a.observer).cmp(&(&b.source, &b.destination, b.observer))
         });
-        self.traffic = Some((edges, cluster.clone(), reported));
+        self.traffic = Some(Traffic {
+            edges,
+            cluster: cluster.clone(),
+            reported,
+        });
     }
 
     fn family(&mut self, name: &'static str, kind: &str, help: &str) -> MetricFamily<'_> {
-        let head = || format!("# HELP meshpact_{name} {help}\n# TYPE meshpact_{name} {kind}\n");
+        let header = || format!("# HELP meshpact_{name} {help}\n# TYPE meshpact_{name} {kind}\n");
         MetricFamily {
             name,
-            text: self.families.entry(name).or_insert_with(head),
+            text: self.families.entry(name).or_insert_with(header),
         }
     }
 }
 
 impl MetricFamily<'_> {
-    pub(crate) fn is(&mut self, figure: impl SampleValue) {
-        self.with(&[], figure);
+    pub(crate) fn is(&mut self, value: impl SampleValue) {
+        self.with(&[], value);
     }
 
-    pub(crate) fn with(&mut self, labels: &[(&str, &str)], figure: impl SampleValue) {
-        self.sample("", labels, figure.value());
+    pub(crate) fn with(&mut self, labels: &[(&str, &str)], value: impl SampleValue) {
+        self.write_sample("", labels, value.to_f64());
     }
 
     /// `counts` has one more than `bounds`, and is not cumulative.
@@ -138,61 +148,65 @@ impl MetricFamily<'_> {
             .chain(["+Inf".into()])
             .zip(counts)
         {
-            total += count.value();
-            self.sample("_bucket", &[labels, &[("le", &bound)]].concat(), total);
+            total += count.to_f64();
+            self.write_sample("_bucket", &[labels, &[("le", &bound)]].concat(), total);
         }
-        self.sample("_sum", labels, sum);
-        self.sample("_count", labels, total);
+        self.write_sample("_sum", labels, sum);
+        self.write_sample("_count", labels, total);
     }
 
-    fn sample(&mut self, suffix: &str, labels: &[(&str, &str)], figure: f64) {
+    fn write_sample(&mut self, suffix: &str, labels: &[(&str, &str)], value: f64) {
         _ = write!(self.text, "meshpact_{}{suffix}", self.name);
-        for (place, (name, value)) in labels.iter().enumerate() {
-            let value = value
+        for (index, (name, text)) in labels.iter().enumerate() {
+            let escaped = text
                 .replace('\\', r"\\")
                 .replace('"', r#"\""#)
                 .replace('\n', r"\n");
-            _ = write!(
-                self.text,
-                "{}{name}=\"{value}\"",
-                if place == 0 { '{' } else { ',' }
-            );
+            let separator = if index == 0 { '{' } else { ',' };
+            _ = write!(self.text, "{separator}{name}=\"{escaped}\"");
         }
         _ = writeln!(
             self.text,
-            "{} {figure}",
+            "{} {value}",
             if labels.is_empty() { "" } else { "}" }
         );
     }
 }
 
-macro_rules! figures {
-    ($($kind:ty: $value:expr;)+) => {$(
-        impl SampleValue for $kind {
-            fn value(self) -> f64 {
-                let value: fn(Self) -> f64 = $value;
-                value(self)
-            }
-        }
-    )+};
+impl SampleValue for bool {
+    fn to_f64(self) -> f64 {
+        f64::from(self)
+    }
 }
 
-figures! {
-    bool: f64::from;
-    u64: |count| count as f64;
-    usize: |count| count as f64;
-    Duration: |time| time.as_secs_f64();
+impl SampleValue for u64 {
+    fn to_f64(self) -> f64 {
+        self as f64
+    }
+}
+
+impl SampleValue for usize {
+    fn to_f64(self) -> f64 {
+        self as f64
+    }
+}
+
+impl SampleValue for Duration {
+    fn to_f64(self) -> f64 {
+        self.as_secs_f64()
+    }
 }
 
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut out = self.read();
-        if let Some((edges, cluster, reported)) = out.traffic.take() {
-            edges
-                .iter()
-                .for_each(|edge| edge.measure(&cluster, reported, &mut out));
+        let mut encoder = self.collect();
+        if let Some(traffic) = encoder.traffic.take() {
+            for edge in &traffic.edges {
+                edge.measure(&traffic.cluster, traffic.reported, &mut encoder);
+            }
         }
-        out.families
+        encoder
+            .families
             .values()
             .try_for_each(|family| f.write_str(family))
     }

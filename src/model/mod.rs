@@ -49,7 +49,7 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// Compares, writes and reads a parsed value as the text in one of its fields.
-macro_rules! as_text {
+macro_rules! impl_traits_via_text {
     ($($name:ident.$field:tt),+) => {$(
         impl PartialEq for $name {
             fn eq(&self, other: &Self) -> bool {
@@ -71,4 +71,4 @@ macro_rules! as_text {
     )+};
 }
 
-use as_text;
+use impl_traits_via_text;

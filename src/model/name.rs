@@ -12,7 +12,13 @@ use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 pub(crate) const SIDECAR_SUFFIX: &str = "-sidecar-proxy";
 
 macro_rules! name {
-    ($(#[$doc:meta])* $visibility:vis $name:ident, $what:literal, $check:expr, fold = $fold:literal) => {
+    (
+        $(#[$doc:meta])*
+        $visibility:vis $name:ident,
+        $description:literal,
+        $check:expr,
+        lowercase = $lowercase:literal
+    ) => {
         $(#[$doc])*
         #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
         $visibility struct $name(SmolStr);
@@ -29,10 +35,19 @@ macro_rules! name {
             type Err = Error;
 
             fn from_str(text: &str) -> Result<Self> {
-                let name = if $fold { text.to_ascii_lowercase_smolstr() } else { text.into() };
+                let name = if $lowercase {
+                    text.to_ascii_lowercase_smolstr()
+                } else {
+                    text.into()
+                };
                 match $check(&name) {
                     Ok(()) => Ok(Self(name)),
-                    Err(rule) => Err(error!(Invalid, "{} is not a valid {}: {rule}", Quoted(text), $what)),
+                    Err(rule) => Err(error!(
+                        Invalid,
+                        "{} is not a valid {}: {rule}",
+                        Quoted(text),
+                        $description
+                    )),
                 }
             }
         }
@@ -76,7 +91,7 @@ macro_rules! name {
 }
 
 /// For the names that Consul writes as `""` or `default` alike.
-macro_rules! defaultable {
+macro_rules! impl_default_name {
     ($name:ident) => {
         impl Default for $name {
             fn default() -> Self {
@@ -105,38 +120,38 @@ name! {
     ///
     /// Any such name can be discovered. One that takes part in mTLS also goes into certificates and
     /// TLS server names, so it must be dot-separated labels of letters, digits, `-` and `_`.
-    pub ServiceName, "service name", check_service, fold = false
+    pub ServiceName, "service name", check_service, lowercase = false
 }
 name! {
     /// A namespace: one DNS label, folded to lower case.
-    pub Namespace, "namespace", check_label, fold = true
+    pub Namespace, "namespace", check_label, lowercase = true
 }
 name! {
     /// An admin partition: one DNS label, folded to lower case.
-    pub Partition, "partition", check_label, fold = true
+    pub Partition, "partition", check_label, lowercase = true
 }
 name! {
     /// This cluster's name for another one: up to 63 lower-case letters, digits and inner hyphens.
-    pub PeerName, "peer name", check_peer, fold = false
+    pub PeerName, "peer name", check_lowercase_label, lowercase = false
 }
 name! {
     /// A cluster's name for itself: one DNS label, folded to lower case.
-    pub Datacenter, "datacenter", check_label, fold = true
+    pub Datacenter, "datacenter", check_label, lowercase = true
 }
 name! {
     /// The authority part of a cluster's SPIFFE IDs, usually `<uuid>.consul`.
-    pub TrustDomain, "trust domain", check_labels, fold = true
+    pub TrustDomain, "trust domain", check_labels, lowercase = true
 }
 name! {
     /// A resolver's name for some of a service's instances.
-    pub(crate) SubsetName, "subset name", check_peer, fold = false
+    pub(crate) SubsetName, "subset name", check_lowercase_label, lowercase = false
 }
 name! {
     /// A network of the `gateway-networks` entry.
-    pub(crate) NetworkName, "network name", check_peer, fold = false
+    pub(crate) NetworkName, "network name", check_lowercase_label, lowercase = false
 }
-defaultable!(Namespace);
-defaultable!(Partition);
+impl_default_name!(Namespace);
+impl_default_name!(Partition);
 
 impl ServiceName {
     /// Refuses a name that cannot stand in a SPIFFE ID and a TLS server name.
@@ -157,9 +172,10 @@ impl ServiceName {
 
     /// The spelling under which catalogs and TLS server names compare.
     pub(crate) fn folded(&self) -> Self {
-        match self.0.bytes().any(|byte| byte.is_ascii_uppercase()) {
-            true => Self(self.0.to_ascii_lowercase_smolstr()),
-            false => self.clone(),
+        if self.0.bytes().any(|byte| byte.is_ascii_uppercase()) {
+            Self(self.0.to_ascii_lowercase_smolstr())
+        } else {
+            self.clone()
         }
     }
 
@@ -267,8 +283,8 @@ pub(crate) fn is_uuid(text: &str) -> bool {
 
 type NameCheck = std::result::Result<(), &'static str>;
 
-fn require(holds: bool, rule: &'static str) -> NameCheck {
-    if holds { Ok(()) } else { Err(rule) }
+fn require(condition: bool, rule: &'static str) -> NameCheck {
+    if condition { Ok(()) } else { Err(rule) }
 }
 
 fn check_service(name: &str) -> NameCheck {
@@ -306,7 +322,7 @@ pub(crate) fn check_labels(name: &str) -> NameCheck {
     name.split('.').try_for_each(check_label)
 }
 
-fn check_peer(name: &str) -> NameCheck {
+fn check_lowercase_label(name: &str) -> NameCheck {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
     require(
         name.bytes().all(allowed),

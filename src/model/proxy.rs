@@ -8,7 +8,7 @@ use super::{
     address::HostPort,
     config::{
         Opaque,
-        defaults::{GatewayConfig, Protocol, ProxyMode, protocol_in},
+        defaults::{GatewayConfig, Protocol, ProxyMode, parse_protocol_setting},
         is_set, refuse_federation, refuse_if,
     },
     is_default,
@@ -138,29 +138,33 @@ impl Proxy {
     /// Where it passes connections on to, if anywhere.
     pub(crate) fn local_service(&self) -> Result<Option<HostPort>> {
         let address = (self.local_service_port != 0)
-            .then(|| loopback_or(&self.local_service_address, self.local_service_port));
+            .then(|| host_or_loopback(&self.local_service_address, self.local_service_port));
         address.transpose().at("LocalServiceAddress")
     }
 
     /// The service's protocol, if this proxy is to differ from the config entries.
     pub(crate) fn protocol(&self) -> Result<Option<Protocol>> {
-        protocol_in(self.config.get("protocol"))
+        parse_protocol_setting(self.config.get("protocol"))
     }
 
     /// Where it listens, given the address and port that it is registered with.
-    pub(crate) fn bind_address(&self, registered: &str, port: u16) -> Result<HostPort> {
-        let invalid = |field, what| error!(Invalid, "expected {what}").at(field).at("Config");
+    pub(crate) fn bind_address(&self, registered_host: &str, port: u16) -> Result<HostPort> {
+        let invalid = |field, expected| {
+            error!(Invalid, "expected {expected}")
+                .at(field)
+                .at("Config")
+        };
         let host = self.config.get("bind_address").map(|host| {
             host.as_str()
                 .ok_or_else(|| invalid("bind_address", "an address"))
         });
-        let number = |port: &Opaque| {
+        let parse_port = |port: &Opaque| {
             port.as_u64()
                 .and_then(|port| port.try_into().ok())
                 .ok_or_else(|| invalid("bind_port", "a port"))
         };
-        let port = self.config.get("bind_port").map_or(Ok(port), number)?;
-        loopback_or(host.transpose()?.unwrap_or(registered), port)
+        let port = self.config.get("bind_port").map_or(Ok(port), parse_port)?;
+        host_or_loopback(host.transpose()?.unwrap_or(registered_host), port)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -183,7 +187,9 @@ impl Proxy {
             "an Envoy extension",
         )?;
         self.protocol()?;
-        self.local_service().and(self.bind_address("", 1))?;
+        self.local_service()?;
+        // The placeholder address leaves only the overrides in `config` to be checked.
+        self.bind_address("", 1)?;
         let mut addresses = HashSet::new();
         each("Upstreams", &self.upstreams, |upstream| {
             upstream.validate()?;
@@ -218,7 +224,7 @@ impl Upstream {
     }
 
     /// The service that it leads to, for a proxy in the namespace `home`.
-    pub fn target(&self, home: &Namespace) -> Target {
+    pub fn target(&self, proxy_namespace: &Namespace) -> Target {
         let name = self.destination_name.as_str();
         let mut target = self
             .destination_peer
@@ -229,8 +235,15 @@ impl Upstream {
             .as_ref()
             .map(|partition| partition.as_str().into());
         target.hints.upstream_mode = self.mesh_gateway.mode;
-        target.hints.protocol = protocol_in(self.config.get("protocol")).ok().flatten();
-        target.namespace(self.destination_namespace.as_ref().unwrap_or(home).as_str())
+        target.hints.protocol = parse_protocol_setting(self.config.get("protocol"))
+            .ok()
+            .flatten();
+        target.namespace(
+            self.destination_namespace
+                .as_ref()
+                .unwrap_or(proxy_namespace)
+                .as_str(),
+        )
     }
 
     /// Where it listens.
@@ -240,7 +253,7 @@ impl Upstream {
             Invalid.at("LocalBindPort"),
             "is required"
         );
-        loopback_or(&self.local_bind_address, self.local_bind_port).at("LocalBindAddress")
+        host_or_loopback(&self.local_bind_address, self.local_bind_port).at("LocalBindAddress")
     }
 
     fn validate(&self) -> Result<()> {
@@ -255,10 +268,10 @@ impl Upstream {
             "LocalBindSocketPath",
             "a Unix socket",
         )?;
-        protocol_in(self.config.get("protocol")).map(drop)
+        parse_protocol_setting(self.config.get("protocol")).map(drop)
     }
 }
 
-fn loopback_or(host: &str, port: u16) -> Result<HostPort> {
+fn host_or_loopback(host: &str, port: u16) -> Result<HostPort> {
     HostPort::new(if host.is_empty() { "127.0.0.1" } else { host }, port)
 }

@@ -181,13 +181,13 @@ impl Service {
             Invalid.at("Connect.PeerMeta"),
             "only a peering can set it"
         );
-        let anywhere = self
+        let is_unspecified_ip = self
             .address
             .trim_matches(['[', ']'])
             .parse()
             .is_ok_and(|ip: IpAddr| ip.is_unspecified());
         ensure!(
-            !anywhere,
+            !is_unspecified_ip,
             Invalid.at("Address"),
             "{} cannot be dialed; give the real address",
             self.address
@@ -206,10 +206,9 @@ impl Service {
                 .check_mesh()
                 .at("Proxy.DestinationServiceName")?;
         }
-        self.proxy
-            .iter()
-            .try_for_each(|proxy| proxy.validate())
-            .at("Proxy")?;
+        if let Some(proxy) = &self.proxy {
+            proxy.validate().at("Proxy")?;
+        }
         if self.connect.native {
             self.name.check_mesh().at("Service")
         } else {

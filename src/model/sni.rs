@@ -82,11 +82,10 @@ pub(crate) fn internal(
     let subset = subset
         .map(|subset| format!("{subset}."))
         .unwrap_or_default();
-    match partition.is_default() {
-        true => format!("{subset}{name}.{namespace}.{datacenter}.internal.{trust_domain}"),
-        false => format!(
-            "{subset}{name}.{namespace}.{partition}.{datacenter}.internal-v1.{trust_domain}"
-        ),
+    if partition.is_default() {
+        format!("{subset}{name}.{namespace}.{datacenter}.internal.{trust_domain}")
+    } else {
+        format!("{subset}{name}.{namespace}.{partition}.{datacenter}.internal-v1.{trust_domain}")
     }
 }
 
@@ -100,9 +99,9 @@ pub(crate) fn parse_internal(
     let head = name
         .strip_suffix(trust_domain.as_str())?
         .strip_suffix('.')?;
-    let (head, form) = head.rsplit_once('.')?;
+    let (head, scheme) = head.rsplit_once('.')?;
     let head = head.strip_suffix(datacenter.as_str())?.strip_suffix('.')?;
-    let (head, partition) = match form {
+    let (head, partition) = match scheme {
         "internal" => (head, "default"),
         "internal-v1" => head.rsplit_once('.')?,
         _ => return None,

@@ -87,13 +87,13 @@ impl SpiffeId {
     pub(crate) fn caller_key(
         &self,
         peer: Option<&PeerName>,
-        home: &Partition,
+        local_partition: &Partition,
     ) -> Result<ServiceKey> {
         let Holder::Service(namespace, name) = &self.holder else {
             return Err(error!(Denied, "{self} is not a service"));
         };
         let partition = if peer.is_some() {
-            home
+            local_partition
         } else {
             &self.partition
         };
@@ -123,20 +123,23 @@ impl SpiffeId {
         let trust_domain = segments.next().unwrap_or_default().parse()?;
         let segments: Vec<&str> = segments.collect();
         let (partition, path) = match segments.as_slice() {
-            ["ap", partition, path @ ..] => (Some(decoded(partition)?.parse()?), path),
+            ["ap", partition, path @ ..] => (Some(percent_decode(partition)?.parse()?), path),
             path => (None, path),
         };
         let (datacenter, holder) = match path {
             ["ns", namespace, "dc", datacenter, "svc", name] => (
                 datacenter,
-                Holder::Service(decoded(namespace)?.parse()?, decoded(name)?.parse()?),
+                Holder::Service(
+                    percent_decode(namespace)?.parse()?,
+                    percent_decode(name)?.parse()?,
+                ),
             ),
             ["gateway", "mesh", "dc", datacenter] => (datacenter, Holder::Gateway),
             ["agent", "server", "dc", datacenter] if partition.is_none() => {
                 (datacenter, Holder::Server)
             }
             ["agent", "client", "dc", datacenter, "id", node] if !node.is_empty() => {
-                let node = decoded(node)?;
+                let node = percent_decode(node)?;
                 // As for a service's name, so that the ID still fits once it is escaped.
                 ensure!(
                     node.len() <= 255,
@@ -152,7 +155,7 @@ impl SpiffeId {
                 ));
             }
         };
-        let datacenter = decoded(datacenter)?.parse()?;
+        let datacenter = percent_decode(datacenter)?.parse()?;
         Ok(Self {
             trust_domain,
             partition: partition.unwrap_or_default(),
@@ -209,7 +212,7 @@ impl fmt::Debug for SpiffeId {
     }
 }
 
-fn decoded(segment: &str) -> Result<std::borrow::Cow<'_, str>> {
+fn percent_decode(segment: &str) -> Result<std::borrow::Cow<'_, str>> {
     percent_decode_str(segment)
         .decode_utf8()
         .map_err(|_| error!(Invalid, "a segment is not UTF-8"))

@@ -55,7 +55,7 @@ pub struct Consumer(ConsumerName);
 enum ConsumerName {
     Peer(String),
     Partition(String),
-    Group(String),
+    SamenessGroup(String),
 }
 
 impl Target {
@@ -90,14 +90,14 @@ impl Target {
         check_mesh_name(&self.name, "Target").at("Name")
     }
 
-    pub(crate) fn key(&self, home: &Partition) -> Result<ServiceKey> {
+    pub(crate) fn key(&self, local_partition: &Partition) -> Result<ServiceKey> {
         let partition = self
             .partition
             .as_deref()
-            .map_or(Ok(home.clone()), str::parse)
+            .map_or(Ok(local_partition.clone()), str::parse)
             .at("Partition")?;
         ensure!(
-            self.peer.is_none() || partition == *home,
+            self.peer.is_none() || partition == *local_partition,
             Invalid.at("Partition"),
             "a peer's service is reached through the partition that holds the peering"
         );
@@ -154,16 +154,16 @@ impl std::fmt::Display for Target {
         let partition = self
             .partition
             .as_deref()
-            .filter(|it| *it != "default" && self.peer.is_none());
+            .filter(|partition| *partition != "default" && self.peer.is_none());
         let namespace = self.namespace.as_deref().or(partition.map(|_| "default"));
-        partition
-            .into_iter()
-            .chain(namespace)
-            .try_for_each(|part| write!(f, "{}/", part.escape_debug()))?;
+        for part in partition.into_iter().chain(namespace) {
+            write!(f, "{}/", part.escape_debug())?;
+        }
         write!(f, "{}", self.name.escape_debug())?;
-        self.peer
-            .iter()
-            .try_for_each(|peer| write!(f, "@{}", peer.escape_debug()))
+        if let Some(peer) = &self.peer {
+            write!(f, "@{}", peer.escape_debug())?;
+        }
+        Ok(())
     }
 }
 
@@ -209,7 +209,7 @@ impl Source {
     }
 }
 
-macro_rules! source_from {
+macro_rules! impl_source_from {
     ($($name:ty),+) => {$(
         impl From<$name> for Source {
             fn from(service: $name) -> Self {
@@ -219,7 +219,7 @@ macro_rules! source_from {
     )+};
 }
 
-source_from!(&str, String, &String, &ServiceName);
+impl_source_from!(&str, String, &String, &ServiceName);
 
 impl From<&ServiceKey> for Source {
     fn from(key: &ServiceKey) -> Self {
@@ -251,7 +251,7 @@ impl Consumer {
 
     /// Every member of a `sameness-group` entry, which must exist.
     pub fn sameness_group(name: &str) -> Self {
-        Self(ConsumerName::Group(name.into()))
+        Self(ConsumerName::SamenessGroup(name.into()))
     }
 
     pub(crate) fn parse(&self) -> Result<ExportConsumer> {
@@ -259,7 +259,7 @@ impl Consumer {
         match &self.0 {
             ConsumerName::Peer(name) => parsed.peer = Some(name.parse().at("Peer")?),
             ConsumerName::Partition(name) => parsed.partition = Some(name.parse().at("Partition")?),
-            ConsumerName::Group(name) => {
+            ConsumerName::SamenessGroup(name) => {
                 parsed.sameness_group = Some(name.parse().at("SamenessGroup")?)
             }
         }

@@ -4,14 +4,14 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Opaque, flagged, is_set, refuse_if, resolver::Locality};
+use super::{Opaque, is_set, refuse_if, resolver::LocalityPolicy, set_field_names};
 use crate::{
     model::{
         is_default,
         key::ServiceKey,
         name::{Namespace, Partition, PeerName, ServiceName},
     },
-    runtime::error::{Result, ResultExt, each, ensure, error},
+    runtime::error::{Result, ResultExt, each, ensure},
 };
 
 /// What a service speaks.
@@ -168,9 +168,9 @@ pub(crate) struct ProxyDefaults {
     #[serde(skip_serializing)]
     envoy_extensions: Opaque,
     #[serde(skip_serializing)]
-    failover_policy: Locality,
+    failover_policy: LocalityPolicy,
     #[serde(skip_serializing)]
-    prioritize_by_locality: Locality,
+    prioritize_by_locality: LocalityPolicy,
 }
 
 impl ServiceDefaults {
@@ -183,12 +183,12 @@ impl ServiceDefaults {
         let upstreams = overrides
             .iter()
             .chain([defaults])
-            .filter_map(|it| it.mesh_gateway.mode);
+            .filter_map(|upstream| upstream.mesh_gateway.mode);
         upstreams.chain(self.mesh_gateway.mode)
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        refuse_bypasses(
+        refuse_unsupported_proxy_settings(
             self.mode,
             self.mutual_tls_mode,
             &self.expose,
@@ -208,27 +208,32 @@ impl ServiceDefaults {
         self.upstream_config.validate().at("UpstreamConfig")
     }
 
-    pub(super) fn inert_fields(&self) -> Vec<&'static str> {
+    pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
         let UpstreamConfig {
             defaults,
             overrides,
         } = &self.upstream_config;
-        let any = |set: fn(&UpstreamSettings) -> bool| overrides.iter().chain([defaults]).any(set);
-        flagged([
+        let any_upstream = |predicate: fn(&UpstreamSettings) -> bool| {
+            overrides.iter().chain([defaults]).any(predicate)
+        };
+        set_field_names([
             ("MaxInboundConnections", self.max_inbound_connections != 0),
             (
                 "BalanceInboundConnections",
                 !self.balance_inbound_connections.is_empty(),
             ),
             ("TransparentProxy", is_set(&self.transparent_proxy)),
-            ("Limits in UpstreamConfig", any(|it| is_set(&it.limits))),
+            (
+                "Limits in UpstreamConfig",
+                any_upstream(|upstream| is_set(&upstream.limits)),
+            ),
             (
                 "PassiveHealthCheck in UpstreamConfig",
-                any(|it| is_set(&it.passive_health_check)),
+                any_upstream(|upstream| is_set(&upstream.passive_health_check)),
             ),
             (
                 "BalanceOutboundConnections in UpstreamConfig",
-                any(|it| !it.balance_outbound_connections.is_empty()),
+                any_upstream(|upstream| !upstream.balance_outbound_connections.is_empty()),
             ),
         ])
     }
@@ -241,13 +246,14 @@ impl UpstreamConfig {
         caller: &ServiceKey,
         service: &ServiceKey,
     ) -> Option<&UpstreamSettings> {
-        self.overrides.iter().find(|it| {
-            it.name
+        self.overrides.iter().find(|upstream| {
+            upstream
+                .name
                 .as_ref()
                 .is_some_and(|name| name.folded() == service.name.folded())
-                && *it.namespace.as_ref().unwrap_or(&caller.namespace) == service.namespace
-                && *it.partition.as_ref().unwrap_or(&caller.partition) == service.partition
-                && it.peer == service.peer
+                && *upstream.namespace.as_ref().unwrap_or(&caller.namespace) == service.namespace
+                && *upstream.partition.as_ref().unwrap_or(&caller.partition) == service.partition
+                && upstream.peer == service.peer
         })
     }
 
@@ -259,29 +265,30 @@ impl UpstreamConfig {
             peer,
             ..
         } = &self.defaults;
-        let named = name.is_some() || namespace.is_some() || partition.is_some() || peer.is_some();
+        let names_an_upstream =
+            name.is_some() || namespace.is_some() || partition.is_some() || peer.is_some();
         ensure!(
-            !named,
+            !names_an_upstream,
             Invalid.at("Defaults"),
             "is for every upstream; name one in Overrides"
         );
-        let checked = each("Overrides", &self.overrides, |it| {
-            it.name
-                .as_ref()
-                .map(drop)
-                .ok_or_else(|| error!(Invalid, "is required").at("Name"))
-        });
-        checked.map(drop)
+        each("Overrides", &self.overrides, |upstream| {
+            ensure!(upstream.name.is_some(), Invalid.at("Name"), "is required");
+            Ok(())
+        })?;
+        Ok(())
     }
 }
 
 impl ProxyDefaults {
     pub(crate) fn protocol(&self) -> Option<Protocol> {
-        protocol_in(self.config.get("protocol")).ok().flatten()
+        parse_protocol_setting(self.config.get("protocol"))
+            .ok()
+            .flatten()
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        refuse_bypasses(
+        refuse_unsupported_proxy_settings(
             self.mode,
             self.mutual_tls_mode,
             &self.expose,
@@ -291,11 +298,11 @@ impl ProxyDefaults {
         self.prioritize_by_locality
             .validate()
             .at("PrioritizeByLocality")?;
-        protocol_in(self.config.get("protocol")).map(drop)
+        parse_protocol_setting(self.config.get("protocol")).map(drop)
     }
 
-    pub(super) fn inert_fields(&self) -> Vec<&'static str> {
-        flagged([
+    pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
+        set_field_names([
             (
                 "Config, but for protocol,",
                 self.config.keys().any(|key| key != "protocol"),
@@ -307,14 +314,14 @@ impl ProxyDefaults {
 }
 
 /// Reads the `protocol` of a proxy's free-form `Config`.
-pub(crate) fn protocol_in(setting: Option<&Opaque>) -> Result<Option<Protocol>> {
-    let read = |setting: &Opaque| {
+pub(crate) fn parse_protocol_setting(setting: Option<&Opaque>) -> Result<Option<Protocol>> {
+    let parse = |setting: &Opaque| {
         let protocol = Protocol::lenient(setting.as_str().unwrap_or_default());
-        let known = setting
+        let is_recognized = setting
             .as_str()
             .is_some_and(|text| text.eq_ignore_ascii_case(&protocol.to_string()));
         ensure!(
-            known,
+            is_recognized,
             Invalid.at("Config.protocol"),
             "must be tcp, http, http2 or grpc"
         );
@@ -322,11 +329,11 @@ pub(crate) fn protocol_in(setting: Option<&Opaque>) -> Result<Option<Protocol>> 
     };
     setting
         .filter(|setting| is_set(setting))
-        .map(read)
+        .map(parse)
         .transpose()
 }
 
-fn refuse_bypasses(
+fn refuse_unsupported_proxy_settings(
     mode: Option<ProxyMode>,
     mutual_tls: Option<MutualTlsMode>,
     expose: &Opaque,

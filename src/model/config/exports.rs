@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigEntry, http_match::count, key::ConfigKey};
+use super::{ConfigEntry, http_match::count_true, key::ConfigKey};
 use crate::{
     model::{
         is_default,
@@ -65,32 +65,36 @@ impl ExportedServices {
 
 impl ExportConsumer {
     /// The peers and partitions that it stands for, in an entry of `home`.
-    pub(crate) fn audiences(&self, home: &Partition, groups: &[ConfigEntry]) -> Vec<Scope> {
+    pub(crate) fn audiences(
+        &self,
+        entry_partition: &Partition,
+        groups: &[ConfigEntry],
+    ) -> Vec<Scope> {
         let Some(name) = &self.sameness_group else {
             return vec![Scope::new(
-                self.partition.as_ref().unwrap_or(home).clone(),
+                self.partition.as_ref().unwrap_or(entry_partition).clone(),
                 self.peer.clone(),
             )];
         };
-        let key = ConfigKey::group(name, home);
+        let key = ConfigKey::group(name, entry_partition);
         let group = groups
             .iter()
             .find(|group| *group.key() == key)
             .and_then(ConfigEntry::as_group);
         group
             .into_iter()
-            .flat_map(|group| group.members(home))
+            .flat_map(|group| group.members(entry_partition))
             .collect()
     }
 
     fn validate(&self) -> Result<()> {
-        let given = [
+        let fields_set = [
             self.peer.is_some(),
             self.partition.is_some(),
             self.sameness_group.is_some(),
         ];
         ensure!(
-            count(given) == 1,
+            count_true(fields_set) == 1,
             Invalid,
             "exactly one of Peer, Partition and SamenessGroup is required"
         );

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Headers that frame a message, or say whose it is.
-const RESERVED: [&str; 8] = [
+const RESERVED_HEADERS: [&str; 8] = [
     "connection",
     "content-length",
     "host",
@@ -45,18 +45,18 @@ impl HeaderEdits {
     /// In the order in which they are made.
     pub(crate) fn parse(&self) -> Result<Vec<HeaderEdit>> {
         let mut edits = each("Remove", &self.remove, |name| {
-            header_name(name).map(HeaderEdit::Remove)
+            parse_header_name(name).map(HeaderEdit::Remove)
         })?;
         for (name, value) in &self.add {
             edits.push(HeaderEdit::Add(
-                header_name(name).at("Add")?,
-                header_value(value).at("Add")?,
+                parse_header_name(name).at("Add")?,
+                parse_header_value(value).at("Add")?,
             ));
         }
         for (name, value) in &self.set {
             edits.push(HeaderEdit::Set(
-                header_name(name).at("Set")?,
-                header_value(value).at("Set")?,
+                parse_header_name(name).at("Set")?,
+                parse_header_value(value).at("Set")?,
             ));
         }
         Ok(edits)
@@ -65,33 +65,41 @@ impl HeaderEdits {
 
 impl HeaderEdit {
     pub(crate) fn apply(&self, headers: &mut HeaderMap) -> Result<()> {
-        let full = |_| error!(TooLarge, "the message has too many headers");
+        let too_many_headers = |_| error!(TooLarge, "the message has too many headers");
         match self {
             Self::Remove(name) => _ = headers.remove(name),
-            Self::Add(name, value) => _ = headers.try_append(name, value.clone()).map_err(full)?,
-            Self::Set(name, value) => _ = headers.try_insert(name, value.clone()).map_err(full)?,
+            Self::Add(name, value) => {
+                _ = headers
+                    .try_append(name, value.clone())
+                    .map_err(too_many_headers)?
+            }
+            Self::Set(name, value) => {
+                _ = headers
+                    .try_insert(name, value.clone())
+                    .map_err(too_many_headers)?
+            }
         }
         Ok(())
     }
 }
 
-fn header_name(written: &str) -> Result<HeaderName> {
-    let name: HeaderName = written
+fn parse_header_name(text: &str) -> Result<HeaderName> {
+    let name: HeaderName = text
         .parse()
-        .map_err(|_| error!(Invalid, "{} is not a header name", Quoted(written)))?;
+        .map_err(|_| error!(Invalid, "{} is not a header name", Quoted(text)))?;
     ensure!(
-        !RESERVED.contains(&name.as_str()),
+        !RESERVED_HEADERS.contains(&name.as_str()),
         Invalid,
         "the header {name} cannot be changed"
     );
     Ok(name)
 }
 
-fn header_value(written: &str) -> Result<HeaderValue, Error> {
-    let mut between_percents = written
+fn parse_header_value(text: &str) -> Result<HeaderValue, Error> {
+    let mut between_percents = text
         .split('%')
         .skip(1)
-        .take(written.matches('%').count().saturating_sub(1));
+        .take(text.matches('%').count().saturating_sub(1));
     let is_variable = |part: &str| {
         let name = part.split('(').next().unwrap_or_default();
         name.len() > 2
@@ -103,9 +111,8 @@ fn header_value(written: &str) -> Result<HeaderValue, Error> {
         !between_percents.any(is_variable),
         Unsupported,
         "{} holds one of Envoy's variables, and those are not supported",
-        Quoted(written)
+        Quoted(text)
     );
-    written
-        .parse()
-        .map_err(|_| error!(Invalid, "{} is not a header value", Quoted(written)))
+    text.parse()
+        .map_err(|_| error!(Invalid, "{} is not a header value", Quoted(text)))
 }

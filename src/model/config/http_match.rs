@@ -7,7 +7,7 @@ use regex::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{as_text, is_default},
+    model::{impl_traits_via_text, is_default},
     runtime::error::{Error, Quoted, Result, each, ensure, error},
 };
 
@@ -40,7 +40,7 @@ pub(crate) struct HttpMatch {
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) path_prefix: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    path_regex: Option<WholeRegex>,
+    path_regex: Option<AnchoredRegex>,
     #[serde(skip_serializing_if = "is_default")]
     methods: Vec<KnownMethod>,
     #[serde(skip_serializing_if = "is_default")]
@@ -61,13 +61,13 @@ pub(super) struct QueryMatch {
     #[serde(default, skip_serializing_if = "is_default")]
     exact: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
-    regex: Option<WholeRegex>,
+    regex: Option<AnchoredRegex>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct HeaderMatch {
-    name: FieldName,
+    name: ParsedHeaderName,
     #[serde(default, skip_serializing_if = "is_default")]
     present: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -79,7 +79,7 @@ pub(crate) struct HeaderMatch {
     #[serde(default, skip_serializing_if = "is_default")]
     contains: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
-    regex: Option<WholeRegex>,
+    regex: Option<AnchoredRegex>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) invert: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -134,12 +134,12 @@ impl HttpMatch {
         );
         let unescaped = path.to_ascii_uppercase().replace("%2E", ".");
         // The last segment of a prefix can go on, as `/.` does in `/.git`.
-        let mut whole_segments = unescaped
+        let mut complete_segments = unescaped
             .rsplit('/')
             .skip(usize::from(self.path_exact.is_none()));
-        let has_dots = whole_segments.any(|segment| segment == "." || segment == "..");
+        let has_dot_segment = complete_segments.any(|segment| segment == "." || segment == "..");
         ensure!(
-            !has_dots && !path.contains('\\'),
+            !has_dot_segment && !path.contains('\\'),
             Invalid.at(field),
             "{} would never match, because normalisation removes \\ and the segments . and ..; write the path that it leads to",
             Quoted(path)
@@ -178,7 +178,7 @@ impl HttpMatch {
             self.path_regex.is_some(),
         ];
         ensure!(
-            count(paths) <= 1,
+            count_true(paths) <= 1,
             Invalid,
             "at most one of PathExact, PathPrefix and PathRegex may be given"
         );
@@ -231,7 +231,7 @@ impl QueryMatch {
     }
 
     fn validate(&self) -> Result<()> {
-        let matchers = count([self.present, self.exact.is_some(), self.regex.is_some()]);
+        let matchers = count_true([self.present, self.exact.is_some(), self.regex.is_some()]);
         ensure!(
             matchers == 1,
             Invalid,
@@ -260,28 +260,28 @@ impl HeaderMatch {
 
     /// Whether `value` meets the criterion before `Invert` is applied.
     pub(crate) fn accepts(&self, value: &[u8], ignore_case: bool) -> bool {
-        let same = |part: &[u8], wanted: &String| {
+        let equals = |part: &[u8], expected: &String| {
             if ignore_case {
-                part.eq_ignore_ascii_case(wanted.as_bytes())
+                part.eq_ignore_ascii_case(expected.as_bytes())
             } else {
-                part == wanted.as_bytes()
+                part == expected.as_bytes()
             }
         };
         if let Some(exact) = &self.exact {
-            same(value, exact)
+            equals(value, exact)
         } else if let Some(prefix) = &self.prefix {
             value
                 .get(..prefix.len())
-                .is_some_and(|head| same(head, prefix))
+                .is_some_and(|head| equals(head, prefix))
         } else if let Some(suffix) = &self.suffix {
             value
                 .len()
                 .checked_sub(suffix.len())
-                .is_some_and(|start| same(&value[start..], suffix))
+                .is_some_and(|start| equals(&value[start..], suffix))
         } else if let Some(part) = &self.contains {
             value
                 .windows(part.len().max(1))
-                .any(|window| same(window, part))
+                .any(|window| equals(window, part))
         } else {
             self.regex
                 .as_ref()
@@ -290,16 +290,17 @@ impl HeaderMatch {
     }
 
     fn validate(&self) -> Result<()> {
-        let texts =
-            count([&self.exact, &self.prefix, &self.suffix, &self.contains].map(Option::is_some));
-        let matchers = texts + count([self.present, self.regex.is_some()]);
+        let text_matchers = count_true(
+            [&self.exact, &self.prefix, &self.suffix, &self.contains].map(Option::is_some),
+        );
+        let matchers = text_matchers + count_true([self.present, self.regex.is_some()]);
         ensure!(
             matchers == 1,
             Invalid,
             "exactly one of Present, Exact, Prefix, Suffix, Contains and Regex is required"
         );
         ensure!(
-            !self.ignore_case || texts == 1,
+            !self.ignore_case || text_matchers == 1,
             Invalid.at("IgnoreCase"),
             "cannot go with Present or Regex"
         );
@@ -324,21 +325,21 @@ impl<'a> RequestHead<'a> {
     }
 }
 
-pub(super) fn count<const N: usize>(flags: [bool; N]) -> usize {
+pub(super) fn count_true<const N: usize>(flags: [bool; N]) -> usize {
     flags.into_iter().filter(|flag| *flag).count()
 }
 
 /// A regular expression that must match a whole value.
 #[derive(Clone, Debug)]
-struct WholeRegex {
-    written: String,
+struct AnchoredRegex {
+    source: String,
     compiled: Regex,
 }
 
-impl FromStr for WholeRegex {
+impl FromStr for AnchoredRegex {
     type Err = Error;
 
-    fn from_str(written: &str) -> Result<Self> {
+    fn from_str(source: &str) -> Result<Self> {
         // On bytes, so that a byte that is not UTF-8 cannot slip past `.*` in a deny rule.
         let compile = |pattern: &str| {
             RegexBuilder::new(pattern)
@@ -355,38 +356,38 @@ impl FromStr for WholeRegex {
                     error!(
                         Invalid,
                         "{} is not a usable regular expression: {summary}",
-                        Quoted(written)
+                        Quoted(source)
                     )
                 })
         };
         // Alone first, or `a)|(b` would escape the anchors.
-        compile(written)?;
+        compile(source)?;
         Ok(Self {
-            written: written.into(),
-            compiled: compile(&format!(r"\A(?:{written})\z"))?,
+            source: source.into(),
+            compiled: compile(&format!(r"\A(?:{source})\z"))?,
         })
     }
 }
 
 #[derive(Clone, Debug)]
-struct FieldName {
-    written: String,
+struct ParsedHeaderName {
+    source: String,
     parsed: HeaderName,
 }
 
-impl FromStr for FieldName {
+impl FromStr for ParsedHeaderName {
     type Err = Error;
 
-    fn from_str(written: &str) -> Result<Self> {
-        let parsed = if written == ":authority" {
+    fn from_str(source: &str) -> Result<Self> {
+        let parsed = if source == ":authority" {
             Ok(HOST)
         } else {
-            written.parse()
+            source.parse()
         };
         let parsed =
-            parsed.map_err(|_| error!(Invalid, "{} is not a header name", Quoted(written)))?;
+            parsed.map_err(|_| error!(Invalid, "{} is not a header name", Quoted(source)))?;
         Ok(Self {
-            written: written.into(),
+            source: source.into(),
             parsed,
         })
     }
@@ -398,20 +399,20 @@ struct KnownMethod(Method);
 impl FromStr for KnownMethod {
     type Err = Error;
 
-    fn from_str(written: &str) -> Result<Self> {
+    fn from_str(source: &str) -> Result<Self> {
         let method = KNOWN_METHODS
             .iter()
-            .find(|known| known.as_str().eq_ignore_ascii_case(written));
+            .find(|method| method.as_str().eq_ignore_ascii_case(source));
         method.cloned().map(Self).ok_or_else(|| {
-            let known = KNOWN_METHODS.each_ref().map(Method::as_str);
+            let names = KNOWN_METHODS.each_ref().map(Method::as_str);
             error!(
                 Invalid,
                 "{} is not one of {}",
-                Quoted(written),
-                known.join(", ")
+                Quoted(source),
+                names.join(", ")
             )
         })
     }
 }
 
-as_text!(WholeRegex.written, FieldName.written, KnownMethod.0);
+impl_traits_via_text!(AnchoredRegex.source, ParsedHeaderName.source, KnownMethod.0);

@@ -119,11 +119,11 @@ impl ServiceIntentions {
                 stored
                     .sources
                     .iter()
-                    .any(|it| it.permissions.contains(permission))
+                    .any(|source| source.permissions.contains(permission))
             })
         };
         for source in &self.sources {
-            let checked = each(
+            let result = each(
                 "Permissions",
                 &source.permissions,
                 |permission| match permission.http.check_path_can_match() {
@@ -131,7 +131,7 @@ impl ServiceIntentions {
                     outcome => outcome.at("HTTP"),
                 },
             );
-            checked.context(format_args!("the source {}", source.name))?;
+            result.context(format_args!("the source {}", source.name))?;
         }
         Ok(())
     }
@@ -236,7 +236,7 @@ impl IntentionSource {
             self.peer.is_some(),
             self.sameness_group.is_some(),
         ];
-        let origins = origins.into_iter().filter(|given| *given).count();
+        let origins = origins.into_iter().filter(|present| *present).count();
         ensure!(
             origins <= 1,
             Invalid,
@@ -266,9 +266,9 @@ impl IntentionSource {
                 Invalid.at("HTTP"),
                 "at least one criterion is required"
             );
-            let on_query = !permission.http.query_param.is_empty();
+            let matches_query = !permission.http.query_param.is_empty();
             ensure!(
-                !on_query,
+                !matches_query,
                 Invalid.at("HTTP.QueryParam"),
                 "is for routes; an intention cannot look at the query"
             );

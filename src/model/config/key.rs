@@ -64,7 +64,7 @@ impl ConfigKind {
     ];
 
     /// The name of a kind of which a partition has one entry.
-    pub(super) fn only_name(self) -> Option<&'static str> {
+    pub(super) fn singleton_name(self) -> Option<&'static str> {
         match self {
             Self::Mesh => Some("mesh"),
             Self::ProxyDefaults => Some("global"),
@@ -150,7 +150,7 @@ impl ConfigKey {
 
     /// The entry of a kind of which `partition` has one.
     pub(crate) fn only(kind: ConfigKind, partition: &Partition) -> Result<Self> {
-        Ok(Self::new(kind, kind.only_name().unwrap_or_default())?.in_partition(partition))
+        Ok(Self::new(kind, kind.singleton_name().unwrap_or_default())?.in_partition(partition))
     }
 
     pub(crate) fn group(name: &ServiceName, partition: &Partition) -> Self {
@@ -177,17 +177,17 @@ impl ConfigKey {
             Invalid.at("Name"),
             "a {kind} entry cannot be named *"
         );
-        let about_a_service =
+        let is_per_service =
             kind == ConfigKind::ServiceDefaults || ConfigKind::CHAIN.contains(&kind);
-        let namespaced = about_a_service && !self.namespace.is_any();
-        let fits = namespaced || is_default(&self.namespace);
+        let namespaced = is_per_service && !self.namespace.is_any();
+        let namespace_is_allowed = namespaced || is_default(&self.namespace);
         ensure!(
-            fits,
+            namespace_is_allowed,
             Invalid.at("Namespace"),
             "a {kind} entry cannot be in the namespace {}",
             self.namespace
         );
-        let (required, why) = match kind {
+        let (required, hint) = match kind {
             ConfigKind::ExportedServices => (
                 self.partition.as_str(),
                 format!(
@@ -195,17 +195,17 @@ impl ConfigKey {
                     self.name()
                 ),
             ),
-            _ => (kind.only_name().unwrap_or(self.name()), String::new()),
+            _ => (kind.singleton_name().unwrap_or(self.name()), String::new()),
         };
         ensure!(
             self.name() == required,
             Invalid.at("Name"),
-            "must be {required:?} for this {kind} entry{why}"
+            "must be {required:?} for this {kind} entry{hint}"
         );
         Ok(())
     }
 
-    fn identity(
+    fn comparison_key(
         &self,
     ) -> (
         ConfigKind,
@@ -224,7 +224,7 @@ impl ConfigKey {
 
 impl PartialEq for ConfigKey {
     fn eq(&self, other: &Self) -> bool {
-        self.identity() == other.identity()
+        self.comparison_key() == other.comparison_key()
     }
 }
 
@@ -238,13 +238,13 @@ impl PartialOrd for ConfigKey {
 
 impl Ord for ConfigKey {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        self.identity().cmp(&other.identity())
+        self.comparison_key().cmp(&other.comparison_key())
     }
 }
 
 impl std::hash::Hash for ConfigKey {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.identity().hash(state);
+        self.comparison_key().hash(state);
     }
 }
 
@@ -264,7 +264,7 @@ impl FromStr for ConfigKind {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        refuse_missing_kind(text)?;
+        refuse_unsupported_kind(text)?;
         Document {
             line: 0,
             value: Value::Text(text.into()),
@@ -281,8 +281,8 @@ impl fmt::Display for ConfigKind {
 }
 
 /// Tells a kind of Consul's that we lack from a misspelt one.
-pub(super) fn refuse_missing_kind(kind: &str) -> Result<()> {
-    const MISSING: &[&str] = &[
+pub(super) fn refuse_unsupported_kind(kind: &str) -> Result<()> {
+    const UNSUPPORTED_KINDS: &[&str] = &[
         "api-gateway",
         "bound-api-gateway",
         "control-plane-request-limit",
@@ -296,7 +296,7 @@ pub(super) fn refuse_missing_kind(kind: &str) -> Result<()> {
     ];
     let kind = kind.to_ascii_lowercase();
     ensure!(
-        !MISSING.contains(&kind.as_str()),
+        !UNSUPPORTED_KINDS.contains(&kind.as_str()),
         Unsupported.at("Kind"),
         "{kind} entries are not supported"
     );

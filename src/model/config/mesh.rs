@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Opaque, flagged, is_set, refuse_if};
+use super::{Opaque, is_set, refuse_if, set_field_names};
 use crate::{
     model::is_default,
     runtime::error::{Result, ResultExt, ensure},
@@ -23,7 +23,7 @@ pub(crate) struct MeshConfig {
     #[serde(rename = "TLS", skip_serializing_if = "is_default")]
     pub(crate) tls: TlsDirections,
     #[serde(rename = "HTTP", skip_serializing_if = "is_default")]
-    http: Http,
+    http: HttpSettings,
     #[serde(skip_serializing_if = "is_default")]
     peering: PeeringSettings,
 }
@@ -65,17 +65,17 @@ pub(crate) enum TlsVersion {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Http {
+struct HttpSettings {
     /// Keeps a sidecar from naming the caller to its application.
     #[serde(skip_serializing_if = "is_default")]
     sanitize_x_forwarded_client_cert: bool,
     #[serde(skip_serializing_if = "is_default")]
-    incoming: Incoming,
+    incoming: IncomingHttpSettings,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Incoming {
+struct IncomingHttpSettings {
     request_normalization: Normalization,
 }
 
@@ -136,8 +136,8 @@ impl MeshConfig {
         self.tls.outgoing.validate().at("TLS.Outgoing")
     }
 
-    pub(super) fn inert_fields(&self) -> Vec<&'static str> {
-        flagged([
+    pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
+        set_field_names([
             ("TransparentProxy", is_set(&self.transparent_proxy)),
             ("AllowEnablingPermissiveMutualTLS", self.allow_permissive),
             ("ValidateClusters", self.validate_clusters),
@@ -156,9 +156,10 @@ impl TlsSettings {
             "CipherSuites",
             "choosing cipher suites",
         )?;
-        let usable = self.allows(TlsVersion::V1_2) || self.allows(TlsVersion::V1_3);
+        let allows_supported_version =
+            self.allows(TlsVersion::V1_2) || self.allows(TlsVersion::V1_3);
         ensure!(
-            usable,
+            allows_supported_version,
             Invalid.at("TLSMaxVersion"),
             "must be TLSv1_2 or later, and not below TLSMinVersion"
         );

@@ -23,7 +23,7 @@ use self::{
     defaults::{ProxyDefaults, ServiceDefaults},
     exports::ExportedServices,
     intentions::ServiceIntentions,
-    key::{ConfigKey, ConfigKind, refuse_missing_kind},
+    key::{ConfigKey, ConfigKind, refuse_unsupported_kind},
     mesh::MeshConfig,
     networks::GatewayNetworks,
     resolver::ServiceResolver,
@@ -60,7 +60,7 @@ pub struct ConfigEntry {
     create_index: u64,
     modify_index: u64,
     /// Whether it was read without a `Partition`, and so goes into the one that it is written through.
-    unplaced: bool,
+    partition_omitted: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -86,7 +86,7 @@ pub(crate) enum EntryBody {
     /// A Consul's entry that we cannot follow. It fails the calls that depend on it, and no others.
     Unsupported {
         #[serde(rename = "Unsupported")]
-        why: String,
+        reason: String,
     },
 }
 
@@ -132,19 +132,19 @@ impl ConfigEntry {
     /// What is stored but may not do what was meant: fields that only tune Envoy, and a `*` in a path
     /// that is matched literally.
     pub fn warnings(&self) -> Vec<String> {
-        let inert = |fields: Vec<&str>| {
+        let no_effect = |fields: Vec<&str>| {
             fields
                 .iter()
                 .map(|field| format!("{field} is stored but has no effect"))
                 .collect()
         };
         let warnings: Vec<String> = match self.body() {
-            EntryBody::Defaults(defaults) => inert(defaults.inert_fields()),
-            EntryBody::Mesh(mesh) => inert(mesh.inert_fields()),
+            EntryBody::Defaults(defaults) => no_effect(defaults.ignored_fields()),
+            EntryBody::Mesh(mesh) => no_effect(mesh.ignored_fields()),
             EntryBody::Intentions(intentions) => intentions.warnings(),
-            EntryBody::ProxyDefaults(defaults) => inert(defaults.inert_fields()),
+            EntryBody::ProxyDefaults(defaults) => no_effect(defaults.ignored_fields()),
             EntryBody::Router(router) => router.warnings(),
-            EntryBody::Group(group) => Vec::from_iter(group.warning(&self.key().partition)),
+            EntryBody::Group(group) => group.warning(&self.key().partition).into_iter().collect(),
             _ => Vec::new(),
         };
         warnings
@@ -154,7 +154,7 @@ impl ConfigEntry {
     }
 
     pub(crate) fn from_document(document: &Document) -> Result<Self> {
-        const HEADER: &[&str] = &[
+        const HEADER_KEYS: &[&str] = &[
             "Kind",
             "Name",
             "Namespace",
@@ -164,41 +164,41 @@ impl ConfigEntry {
             "ModifyIndex",
             "Hash",
         ];
-        Self::read(document, UnknownKeys::RefuseBut(HEADER))
+        Self::read(document, UnknownKeys::RefuseBut(HEADER_KEYS))
     }
 
-    pub(crate) fn read(document: &Document, unknown: UnknownKeys) -> Result<Self> {
+    pub(crate) fn read(document: &Document, unknown_keys: UnknownKeys) -> Result<Self> {
         if let Some(Value::Text(kind)) = document.get("Kind").map(|kind| &kind.value) {
-            refuse_missing_kind(kind)?;
+            refuse_unsupported_kind(kind)?;
         }
         let header: EntryHeader = document.read(UnknownKeys::Ignore)?;
         let body = match header.kind {
-            ConfigKind::ExportedServices => EntryBody::Exports(document.read(unknown)?),
-            ConfigKind::Mesh => EntryBody::Mesh(document.read(unknown)?),
-            ConfigKind::SamenessGroup => EntryBody::Group(document.read(unknown)?),
-            ConfigKind::ServiceDefaults => EntryBody::Defaults(document.read(unknown)?),
-            ConfigKind::ServiceIntentions => EntryBody::Intentions(document.read(unknown)?),
-            ConfigKind::ProxyDefaults => EntryBody::ProxyDefaults(document.read(unknown)?),
-            ConfigKind::ServiceResolver => EntryBody::Resolver(document.read(unknown)?),
-            ConfigKind::ServiceRouter => EntryBody::Router(document.read(unknown)?),
-            ConfigKind::ServiceSplitter => EntryBody::Splitter(document.read(unknown)?),
+            ConfigKind::ExportedServices => EntryBody::Exports(document.read(unknown_keys)?),
+            ConfigKind::Mesh => EntryBody::Mesh(document.read(unknown_keys)?),
+            ConfigKind::SamenessGroup => EntryBody::Group(document.read(unknown_keys)?),
+            ConfigKind::ServiceDefaults => EntryBody::Defaults(document.read(unknown_keys)?),
+            ConfigKind::ServiceIntentions => EntryBody::Intentions(document.read(unknown_keys)?),
+            ConfigKind::ProxyDefaults => EntryBody::ProxyDefaults(document.read(unknown_keys)?),
+            ConfigKind::ServiceResolver => EntryBody::Resolver(document.read(unknown_keys)?),
+            ConfigKind::ServiceRouter => EntryBody::Router(document.read(unknown_keys)?),
+            ConfigKind::ServiceSplitter => EntryBody::Splitter(document.read(unknown_keys)?),
             ConfigKind::GatewayNetworks => {
                 GatewayNetworks::check_version(document)?;
-                EntryBody::Networks(document.read(unknown)?)
+                EntryBody::Networks(document.read(unknown_keys)?)
             }
         };
-        Self::under(header, body)
+        Self::from_parts(header, body)
     }
 
     /// Stands in for the entry in `document`, which could not be read.
-    pub(crate) fn unsupported(document: &Document, why: String) -> Result<Self> {
-        Self::under(
+    pub(crate) fn unsupported(document: &Document, reason: String) -> Result<Self> {
+        Self::from_parts(
             document.read(UnknownKeys::Ignore)?,
-            EntryBody::Unsupported { why },
+            EntryBody::Unsupported { reason },
         )
     }
 
-    fn under(header: EntryHeader, body: EntryBody) -> Result<Self> {
+    fn from_parts(header: EntryHeader, body: EntryBody) -> Result<Self> {
         let EntryHeader {
             kind,
             name,
@@ -208,13 +208,13 @@ impl ConfigEntry {
             create_index,
             modify_index,
         } = header;
-        let name = match (name, kind.only_name()) {
+        let name = match (name, kind.singleton_name()) {
             (Some(name), _) => name,
-            (None, only) => only
+            (None, singleton_name) => singleton_name
                 .ok_or_else(|| error!(Invalid, "is required").at("Name"))?
                 .parse()?,
         };
-        let unplaced = partition.is_none();
+        let partition_omitted = partition.is_none();
         let key = ConfigKey {
             kind,
             partition: partition.unwrap_or_default(),
@@ -224,14 +224,14 @@ impl ConfigEntry {
         Ok(Self {
             create_index,
             modify_index,
-            unplaced,
+            partition_omitted,
             ..Self::new(key, meta, body)?
         })
     }
 
     /// The same entry in `partition`, unless it has been given one.
     pub(crate) fn or_in_partition(self, partition: &Partition) -> Result<Self> {
-        if !self.unplaced || self.key().partition == *partition {
+        if !self.partition_omitted || self.key().partition == *partition {
             return Ok(self);
         }
         let key = match self.key().kind {
@@ -267,7 +267,7 @@ impl ConfigEntry {
             content,
             create_index: 0,
             modify_index: 0,
-            unplaced: false,
+            partition_omitted: false,
         })
     }
 
@@ -275,15 +275,15 @@ impl ConfigEntry {
         Self {
             create_index,
             modify_index,
-            unplaced: false,
+            partition_omitted: false,
             ..self
         }
     }
 
     /// Fails for a stand-in, with the reason.
     pub(crate) fn usable(self) -> Result<Self> {
-        if let EntryBody::Unsupported { why } = self.body() {
-            return Err(error!(Unsupported, "{why}").context(self.key()));
+        if let EntryBody::Unsupported { reason } = self.body() {
+            return Err(error!(Unsupported, "{reason}").context(self.key()));
         }
         Ok(self)
     }
@@ -333,7 +333,7 @@ impl PartialEq for ConfigEntry {
 impl Serialize for ConfigEntry {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         #[derive(Serialize)]
-        struct Whole<'a> {
+        struct EntryJson<'a> {
             #[serde(flatten)]
             header: EntryHeader,
             #[serde(flatten)]
@@ -354,7 +354,7 @@ impl Serialize for ConfigEntry {
             create_index: self.create_index,
             modify_index: self.modify_index,
         };
-        Whole {
+        EntryJson {
             header,
             body: self.body(),
         }
@@ -384,29 +384,35 @@ pub(crate) fn is_set(value: &Opaque) -> bool {
 }
 
 /// Refuses a field that would change routing or access, rather than accept and ignore it.
-pub(crate) fn refuse_if(set: bool, field: &str, missing: &str) -> Result<()> {
+pub(crate) fn refuse_if(is_present: bool, field: &str, feature: &str) -> Result<()> {
     ensure!(
-        !set,
+        !is_present,
         Unsupported.at(field),
-        "{missing} is not supported; remove the field"
+        "{feature} is not supported; remove the field"
     );
     Ok(())
 }
 
 /// Refuses a field that names another datacenter, and says what takes its place.
-pub(crate) fn refuse_federation(set: bool, field: &str, instead: &str) -> Result<()> {
+pub(crate) fn refuse_federation(
+    is_present: bool,
+    field: &str,
+    replacement_field: &str,
+) -> Result<()> {
     ensure!(
-        !set,
+        !is_present,
         Unsupported.at(field),
-        "federation is not supported; peer with that cluster, and name it in {instead}"
+        "federation is not supported; peer with that cluster, and name it in {replacement_field}"
     );
     Ok(())
 }
 
 /// The names whose flag is set.
-pub(crate) fn flagged<const N: usize>(fields: [(&'static str, bool); N]) -> Vec<&'static str> {
+pub(crate) fn set_field_names<const N: usize>(
+    fields: [(&'static str, bool); N],
+) -> Vec<&'static str> {
     fields
         .into_iter()
-        .filter_map(|(name, set)| set.then_some(name))
+        .filter_map(|(name, is_present)| is_present.then_some(name))
         .collect()
 }

@@ -11,15 +11,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{
-        as_text,
         document::{Document, Value},
-        is_default,
+        impl_traits_via_text, is_default,
         name::{NetworkName, PeerName},
     },
     runtime::error::{Error, Quoted, Result, each, ensure, error},
 };
 
-const VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 1;
 const MAX_CIDRS: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -52,7 +51,7 @@ pub(crate) struct Network {
 
 #[derive(Clone, Debug)]
 struct Cidr {
-    written: String,
+    source: String,
     range: IpNet,
 }
 
@@ -63,16 +62,16 @@ impl GatewayNetworks {
             .get("metadata")
             .and_then(|metadata| metadata.get("v"));
         let error = match version.map(|version| &version.value) {
-            Some(Value::Number(number)) if number.as_u64() == Some(VERSION) => return Ok(()),
+            Some(Value::Number(number)) if number.as_u64() == Some(FORMAT_VERSION) => return Ok(()),
             Some(Value::Number(number)) => {
                 error!(
                     Unsupported,
-                    "version {number} is unknown; this program reads {VERSION}"
+                    "version {number} is unknown; this program reads {FORMAT_VERSION}"
                 )
             }
             _ => error!(
                 Invalid,
-                "must be the number of the entry's format, which is {VERSION}"
+                "must be the number of the entry's format, which is {FORMAT_VERSION}"
             ),
         };
         Err(error.at("metadata.v"))
@@ -96,22 +95,24 @@ impl GatewayNetworks {
 
     /// Those of a `host`'s addresses that fall in a network. All of 127.0.0.0/8 is a host's own although
     /// no interface lists it, so an address there counts when a CIDR names it alone.
-    pub(crate) fn addresses_on(&self, host: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
+    pub(crate) fn addresses_on(&self, host_addresses: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
         let ranges = self
             .networks
             .iter()
             .flat_map(|network| &network.cidrs)
             .map(|cidr| cidr.range);
-        let aliases = ranges.filter(|range| {
+        let loopback_aliases = ranges.filter(|range| {
             range.prefix_len() == 32
                 && range.addr().is_loopback()
-                && host.contains(&Ipv4Addr::LOCALHOST.into())
+                && host_addresses.contains(&Ipv4Addr::LOCALHOST.into())
         });
-        let listed = host
+        let interface_addresses = host_addresses
             .iter()
             .copied()
             .filter(|address| self.containing(*address).is_some());
-        listed.chain(aliases.map(|range| range.addr())).collect()
+        interface_addresses
+            .chain(loopback_aliases.map(|range| range.addr()))
+            .collect()
     }
 
     /// The ranges of the trusted networks, without their names and their peers.
@@ -153,61 +154,56 @@ impl GatewayNetworks {
             TooLarge.at("Networks"),
             "have more than {MAX_CIDRS} CIDRs"
         );
-        let (mut names, mut peers, mut taken) = (HashSet::new(), HashSet::new(), Vec::new());
-        let checked = each(
-            "Networks",
-            &self.networks,
-            |Network {
-                 name,
-                 cidrs,
-                 peers: users,
-                 ..
-             }| {
-                ensure!(
-                    names.insert(name),
-                    Invalid.at("Name"),
-                    "{name} is used twice"
-                );
-                ensure!(
-                    !cidrs.is_empty(),
-                    Invalid.at("CIDRs"),
-                    "at least one is required"
-                );
-                each("CIDRs", cidrs, |Cidr { range, .. }| {
-                    let overlaps =
-                        |(_, other): &&(_, IpNet)| other.contains(range) || range.contains(other);
-                    match taken.iter().find(overlaps) {
-                        Some((owner, other)) => Err(error!(
-                            Invalid,
-                            "{range} overlaps {other} of the network {owner}"
-                        )),
-                        None => Ok(()),
-                    }
-                })?;
-                taken.extend(cidrs.iter().map(|cidr| (name, cidr.range)));
-                each("Peers", users, |peer| {
-                    ensure!(
-                        peers.insert(peer),
+        let mut seen_names = HashSet::new();
+        let mut seen_peers = HashSet::new();
+        let mut seen_ranges: Vec<(&NetworkName, IpNet)> = Vec::new();
+        each("Networks", &self.networks, |network| {
+            let name = &network.name;
+            ensure!(
+                seen_names.insert(name),
+                Invalid.at("Name"),
+                "{name} is used twice"
+            );
+            ensure!(
+                !network.cidrs.is_empty(),
+                Invalid.at("CIDRs"),
+                "at least one is required"
+            );
+            each("CIDRs", &network.cidrs, |Cidr { range, .. }| {
+                let overlapping = seen_ranges
+                    .iter()
+                    .find(|(_, other)| other.contains(range) || range.contains(other));
+                match overlapping {
+                    Some((owner, other)) => Err(error!(
                         Invalid,
-                        "{peer} has been given a network already"
-                    );
-                    Ok(())
-                })
-            },
-        );
-        checked.map(drop)
+                        "{range} overlaps {other} of the network {owner}"
+                    )),
+                    None => Ok(()),
+                }
+            })?;
+            seen_ranges.extend(network.cidrs.iter().map(|cidr| (name, cidr.range)));
+            each("Peers", &network.peers, |peer| {
+                ensure!(
+                    seen_peers.insert(peer),
+                    Invalid,
+                    "{peer} has been given a network already"
+                );
+                Ok(())
+            })
+        })?;
+        Ok(())
     }
 }
 
 impl FromStr for Cidr {
     type Err = Error;
 
-    fn from_str(written: &str) -> Result<Self> {
-        let range: IpNet = written.parse().map_err(|_| {
+    fn from_str(source: &str) -> Result<Self> {
+        let range: IpNet = source.parse().map_err(|_| {
             error!(
                 Invalid,
                 "{} is not a CIDR such as 10.0.0.0/8 or fd00::/64",
-                Quoted(written)
+                Quoted(source)
             )
         })?;
         ensure!(
@@ -222,10 +218,10 @@ impl FromStr for Cidr {
             "{range} is IPv4; write it as such"
         );
         Ok(Self {
-            written: written.into(),
+            source: source.into(),
             range,
         })
     }
 }
 
-as_text!(Cidr.written);
+impl_traits_via_text!(Cidr.source);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Opaque, http_match::count, is_set, key::ConfigKey, refuse_federation, refuse_if};
+use super::{Opaque, http_match::count_true, is_set, key::ConfigKey, refuse_federation, refuse_if};
 use crate::{
     model::{
         duration::Period,
@@ -33,7 +33,7 @@ pub(crate) struct ServiceResolver {
     #[serde(skip_serializing_if = "is_default")]
     load_balancer: LoadBalancer,
     #[serde(skip_serializing)]
-    prioritize_by_locality: Locality,
+    prioritize_by_locality: LocalityPolicy,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -81,13 +81,13 @@ pub(crate) struct Failover {
     #[serde(skip_serializing)]
     datacenters: Vec<String>,
     #[serde(skip_serializing)]
-    policy: Locality,
+    policy: LocalityPolicy,
 }
 
 /// `PrioritizeByLocality` or a failover policy, of which only the defaults are supported.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub(super) struct Locality {
+pub(super) struct LocalityPolicy {
     mode: String,
     regions: Vec<String>,
 }
@@ -151,13 +151,13 @@ impl ServiceResolver {
     }
 
     pub(super) fn validate(&self, key: &ConfigKey) -> Result<()> {
-        let own = |subset: Option<&SubsetName>| match subset
+        let check_subset_exists = |subset: Option<&SubsetName>| match subset
             .filter(|name| !self.subsets.contains_key(name))
         {
             Some(name) => Err(error!(Invalid, "{name} is not one of its Subsets")),
             None => Ok(()),
         };
-        own(self.default_subset.as_ref()).at("DefaultSubset")?;
+        check_subset_exists(self.default_subset.as_ref()).at("DefaultSubset")?;
         if let Some(redirect) = &self.redirect {
             ensure!(
                 self.failover.is_empty(),
@@ -165,20 +165,20 @@ impl ServiceResolver {
                 "cannot go with Failover"
             );
             redirect.validate().at("Redirect")?;
-            let placed = redirect.service_subset.is_some()
+            let has_qualifier = redirect.service_subset.is_some()
                 || redirect.namespace.is_some()
                 || redirect.partition.is_some()
                 || redirect.peer.is_some();
             ensure!(
-                redirect.service.is_some() || !placed,
+                redirect.service.is_some() || !has_qualifier,
                 Invalid.at("Redirect.Service"),
                 "is required with ServiceSubset, Namespace, Partition or Peer; it may be {}",
                 key.name
             );
         }
         for (subset, failover) in &self.failover {
-            own(subset.exact())
-                .and(failover.validate())
+            check_subset_exists(subset.exact())
+                .and_then(|()| failover.validate())
                 .at(subset)
                 .at("Failover")?;
         }
@@ -195,9 +195,13 @@ impl Reference {
     fn validate(&self) -> Result<()> {
         refuse_federation(!self.datacenter.is_empty(), "Datacenter", "Peer")?;
         ensure!(!is_default(self), Invalid, "is empty");
-        let within = self.service_subset.is_some() || self.partition.is_some();
+        let has_subset_or_partition = self.service_subset.is_some() || self.partition.is_some();
         ensure!(
-            count([self.peer.is_some(), self.sameness_group.is_some(), within]) <= 1,
+            count_true([
+                self.peer.is_some(),
+                self.sameness_group.is_some(),
+                has_subset_or_partition
+            ]) <= 1,
             Invalid,
             "give only one of these: Peer; SamenessGroup; ServiceSubset and/or Partition"
         );
@@ -215,14 +219,14 @@ impl Failover {
             sameness_group: self.sameness_group.clone(),
             ..Reference::default()
         };
-        let listed = |target: &Reference| Reference {
+        let with_default_namespace = |target: &Reference| Reference {
             namespace: target.namespace.clone().or(self.namespace.clone()),
             ..target.clone()
         };
         if self.targets.is_empty() {
             vec![single]
         } else {
-            self.targets.iter().map(listed).collect()
+            self.targets.iter().map(with_default_namespace).collect()
         }
     }
 
@@ -236,32 +240,32 @@ impl Failover {
         if self.targets.is_empty() {
             return self.targets().iter().try_for_each(Reference::validate);
         }
-        let others = self.service.is_some()
+        let has_single_target = self.service.is_some()
             || self.service_subset.is_some()
             || self.sameness_group.is_some();
         ensure!(
-            !others,
+            !has_single_target,
             Invalid.at("Targets"),
             "cannot go with Service, ServiceSubset or SamenessGroup"
         );
-        let checked = each("Targets", &self.targets, |target| {
+        each("Targets", &self.targets, |target| {
             ensure!(
                 target.sameness_group.is_none(),
                 Invalid.at("SamenessGroup"),
                 "goes in place of Targets"
             );
             target.validate()
-        });
-        checked.map(drop)
+        })?;
+        Ok(())
     }
 }
 
-impl Locality {
+impl LocalityPolicy {
     pub(super) fn validate(&self) -> Result<()> {
-        let plain =
+        let is_default_policy =
             ["", "none", "sequential"].contains(&self.mode.as_str()) && self.regions.is_empty();
         refuse_if(
-            !plain,
+            !is_default_policy,
             "Mode",
             &format!("routing by locality ({})", Quoted(&self.mode)),
         )
@@ -290,10 +294,10 @@ impl LoadBalancer {
             "RingHashConfig",
             "balancing by a hash",
         )?;
-        let fits =
+        let config_matches_policy =
             self.policy == PolicyName::LeastRequest || is_default(&self.least_request_config);
         ensure!(
-            fits,
+            config_matches_policy,
             Invalid.at("LeastRequestConfig"),
             "needs the Policy least_request"
         );

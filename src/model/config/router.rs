@@ -89,45 +89,30 @@ pub(crate) enum RetryOn {
 
 impl ServiceRouter {
     pub(super) fn validate(&self) -> Result<()> {
-        let checked = each(
-            "Routes",
-            &self.routes,
-            |Route {
-                 criteria,
-                 destination,
-             }| {
-                criteria.http.validate().at("Match.HTTP")?;
-                destination.validate(&criteria.http).at("Destination")
-            },
-        );
-        checked.map(drop)
+        each("Routes", &self.routes, |route| {
+            let criteria = &route.criteria.http;
+            criteria.validate().at("Match.HTTP")?;
+            route.destination.validate(criteria).at("Destination")
+        })?;
+        Ok(())
     }
 
     pub(super) fn warnings(&self) -> Vec<String> {
-        let of_route = |(
-            index,
-            Route {
-                criteria,
-                destination,
-            },
-        ): (usize, &Route)| {
-            let idle = destination.num_retries > 0 && !destination.says_when_to_retry();
-            let idle = idle.then(|| {
-                format!("Routes[{index}] has NumRetries, but does not say what to retry on")
-            });
-            [criteria.http.warning(), idle]
-        };
-        self.routes
-            .iter()
-            .enumerate()
-            .flat_map(of_route)
-            .flatten()
-            .collect()
+        let mut warnings = Vec::new();
+        for (index, route) in self.routes.iter().enumerate() {
+            warnings.extend(route.criteria.http.warning());
+            if route.destination.num_retries > 0 && !route.destination.has_retry_condition() {
+                warnings.push(format!(
+                    "Routes[{index}] has NumRetries, but does not say what to retry on"
+                ));
+            }
+        }
+        warnings
     }
 }
 
 impl RouteDestination {
-    pub(crate) fn says_when_to_retry(&self) -> bool {
+    pub(crate) fn has_retry_condition(&self) -> bool {
         self.retry_on_connect_failure
             || !self.retry_on.is_empty()
             || !self.retry_on_status_codes.is_empty()
@@ -135,9 +120,9 @@ impl RouteDestination {
 
     fn validate(&self, criteria: &HttpMatch) -> Result<()> {
         if let Some(prefix) = &self.prefix_rewrite {
-            let matched = criteria.matched_prefix().is_some();
+            let has_prefix_to_replace = criteria.matched_prefix().is_some();
             ensure!(
-                matched,
+                has_prefix_to_replace,
                 Invalid.at("PrefixRewrite"),
                 "needs a PathExact or PathPrefix to replace"
             );

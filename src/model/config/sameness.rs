@@ -34,10 +34,18 @@ struct GroupMember {
 
 impl SamenessGroup {
     /// The members in order, for a group that is defined in `home`.
-    pub(crate) fn members<'a>(&'a self, home: &'a Partition) -> impl Iterator<Item = Scope> + 'a {
-        let local = self.include_local.then(|| Scope::new(home.clone(), None));
+    pub(crate) fn members<'a>(
+        &'a self,
+        entry_partition: &'a Partition,
+    ) -> impl Iterator<Item = Scope> + 'a {
+        let local = self
+            .include_local
+            .then(|| Scope::new(entry_partition.clone(), None));
         let listed = self.members.iter().map(|GroupMember { partition, peer }| {
-            Scope::new(partition.as_ref().unwrap_or(home).clone(), peer.clone())
+            Scope::new(
+                partition.as_ref().unwrap_or(entry_partition).clone(),
+                peer.clone(),
+            )
         });
         local.into_iter().chain(listed)
     }
@@ -56,10 +64,10 @@ impl SamenessGroup {
         }
     }
 
-    pub(super) fn warning(&self, home: &Partition) -> Option<String> {
+    pub(super) fn warning(&self, entry_partition: &Partition) -> Option<String> {
         let has_local = self
-            .members(home)
-            .any(|member| member.peer.is_none() && member.partition == *home);
+            .members(entry_partition)
+            .any(|member| member.peer.is_none() && member.partition == *entry_partition);
         (self.default_for_failover && !has_local).then(|| {
             "with DefaultForFailover and without IncludeLocal, calls never stay in this partition".into()
         })
@@ -73,9 +81,9 @@ impl SamenessGroup {
         );
         let mut seen = HashSet::new();
         each("Members", &self.members, |member| {
-            let one = member.partition.is_some() != member.peer.is_some();
+            let has_exactly_one_field = member.partition.is_some() != member.peer.is_some();
             ensure!(
-                one,
+                has_exactly_one_field,
                 Invalid,
                 "exactly one of Partition and Peer is required"
             );

@@ -51,32 +51,32 @@ impl Document {
             document: self,
             unknown,
         })
-        .map_err(|failure| failure.0)
+        .map_err(|read_error| read_error.0)
     }
 
     /// The line of the field at `path` (such as `Sources[1].Action`), or of its nearest parent.
     pub(crate) fn line_of(&self, path: &str) -> u32 {
-        let mut at = self;
-        for step in path.split(['.', '[']) {
-            let index = step
+        let mut current = self;
+        for segment in path.split(['.', '[']) {
+            let index = segment
                 .strip_suffix(']')
                 .and_then(|index| index.parse::<usize>().ok());
-            let next = match (&at.value, index) {
+            let next = match (&current.value, index) {
                 (Value::List(items), Some(index)) => items.get(index),
-                (Value::Map(_), Some(0)) => Some(at),
+                (Value::Map(_), Some(0)) => Some(current),
                 // Of a repeated key, it is the second that is at fault.
-                _ => at.get_all(step).take(2).last(),
+                _ => current.get_all(segment).take(2).last(),
             };
             let Some(next) = next else { break };
-            at = next;
+            current = next;
         }
-        at.line
+        current.line
     }
 
     /// Removes the field at `path`, and says whether it was there.
     pub(crate) fn remove(&mut self, path: &str) -> bool {
-        let (step, rest) = path.split_once(['.', '[']).unwrap_or((path, ""));
-        let index = step
+        let (segment, rest) = path.split_once(['.', '[']).unwrap_or((path, ""));
+        let index = segment
             .strip_suffix(']')
             .and_then(|index| index.parse::<usize>().ok());
         match (&mut self.value, index) {
@@ -85,13 +85,13 @@ impl Document {
             }
             (Value::Map(entries), _) if rest.is_empty() => {
                 entries
-                    .extract_if(.., |(key, _)| same_key(key, step))
+                    .extract_if(.., |(key, _)| same_key(key, segment))
                     .count()
                     > 0
             }
             (Value::Map(entries), _) => entries
                 .iter_mut()
-                .any(|(key, value)| same_key(key, step) && value.remove(rest)),
+                .any(|(key, value)| same_key(key, segment) && value.remove(rest)),
             _ => false,
         }
     }
@@ -128,43 +128,44 @@ impl Document {
     pub(crate) fn entries(&self) -> Option<Vec<&(String, Self)>> {
         match &self.value {
             Value::Map(entries) => Some(entries.iter().collect()),
-            Value::List(blocks) => blocks.iter().try_fold(Vec::new(), |mut all, block| {
+            Value::List(blocks) => blocks.iter().try_fold(Vec::new(), |mut merged, block| {
                 let Value::Map(entries) = &block.value else {
                     return None;
                 };
-                all.extend(entries);
-                Some(all)
+                merged.extend(entries);
+                Some(merged)
             }),
             _ => None,
         }
     }
 }
 
-fn key_letters(key: &str) -> impl Iterator<Item = char> + '_ {
+fn normalized_key_chars(key: &str) -> impl Iterator<Item = char> + '_ {
     key.chars()
-        .filter(|letter| *letter != '_')
-        .map(|letter| letter.to_ascii_lowercase())
+        .filter(|ch| *ch != '_')
+        .map(|ch| ch.to_ascii_lowercase())
 }
 
 pub(crate) fn same_key(first: &str, second: &str) -> bool {
-    key_letters(first).eq(key_letters(second))
+    normalized_key_chars(first).eq(normalized_key_chars(second))
 }
 
 /// "; did you mean …?" for a near miss, or else the whole choice.
 pub(crate) fn suggestion<'a>(
-    written: &str,
-    known: impl Iterator<Item = &'a str> + Clone,
+    input: &str,
+    candidates: impl Iterator<Item = &'a str> + Clone,
 ) -> String {
-    let written: String = key_letters(written).take(64).collect();
-    let distance =
-        |name: &str| strsim::damerau_levenshtein(&written, &key_letters(name).collect::<String>());
-    match known.clone().map(|name| (distance(name), name)).min() {
-        Some((distance, name)) if distance <= 1 + written.len() / 4 => {
+    let input: String = normalized_key_chars(input).take(64).collect();
+    let distance = |name: &str| {
+        strsim::damerau_levenshtein(&input, &normalized_key_chars(name).collect::<String>())
+    };
+    match candidates.clone().map(|name| (distance(name), name)).min() {
+        Some((distance, name)) if distance <= 1 + input.len() / 4 => {
             format!("; did you mean {name}?")
         }
         Some(_) => format!(
             "; expected one of {}",
-            known
+            candidates
                 .filter(|name| !name.is_empty())
                 .collect::<Vec<_>>()
                 .join(", ")
@@ -176,14 +177,14 @@ pub(crate) fn suggestion<'a>(
 impl<'de> Deserialize<'de> for Document {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer
-            .deserialize_any(AnyValue)
+            .deserialize_any(ValueVisitor)
             .map(|value| Self { line: 0, value })
     }
 }
 
-struct AnyValue;
+struct ValueVisitor;
 
-impl<'de> Visitor<'de> for AnyValue {
+impl<'de> Visitor<'de> for ValueVisitor {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -40,8 +40,8 @@ impl<'a> Reader<'a> {
 
     /// Matches written keys to `fields`, and drops those that hold nothing.
     fn fields(self, fields: &'static [&'static str]) -> Result<Vec<(&'a str, &'a Document)>> {
-        let others = match self.unknown {
-            UnknownKeys::RefuseBut(others) => others,
+        let allowed_extra_keys = match self.unknown {
+            UnknownKeys::RefuseBut(allowed_extra_keys) => allowed_extra_keys,
             _ => &[],
         };
         let mut found = Vec::new();
@@ -51,9 +51,9 @@ impl<'a> Reader<'a> {
                 Some(_) if matches!(&document.value, Value::Text(text) if text.is_empty()) => {}
                 Some(field) => found.push((*field, document)),
                 None if matches!(self.unknown, UnknownKeys::Ignore) => {}
-                None if others.iter().any(|other| same_key(other, key)) => {}
+                None if allowed_extra_keys.iter().any(|other| same_key(other, key)) => {}
                 None => {
-                    let hint = suggestion(key, others.iter().chain(fields).copied());
+                    let hint = suggestion(key, allowed_extra_keys.iter().chain(fields).copied());
                     return Err(ReadError(
                         error!(Invalid, "unknown key{hint}").at(PathKey(key)),
                     ));
@@ -86,7 +86,7 @@ impl<'a> Reader<'a> {
         items: &'a [Document],
         visitor: V,
     ) -> Result<V::Value> {
-        visitor.visit_seq(Items {
+        visitor.visit_seq(ListItems {
             parent: self,
             rest: items.iter().enumerate(),
         })
@@ -205,25 +205,26 @@ impl<'de> de::MapAccess<'de> for MapEntries<'_> {
             .take()
             .ok_or_else(|| ReadError(error!(Internal, "a value without a key")))?;
         seed.deserialize(self.parent.child(value))
-            .map_err(|failure| ReadError(failure.0.at(PathKey(key))))
+            .map_err(|read_error| ReadError(read_error.0.at(PathKey(key))))
     }
 }
 
-struct Items<'a> {
+struct ListItems<'a> {
     parent: Reader<'a>,
     rest: std::iter::Enumerate<std::slice::Iter<'a, Document>>,
 }
 
-impl<'de> de::SeqAccess<'de> for Items<'_> {
+impl<'de> de::SeqAccess<'de> for ListItems<'_> {
     type Error = ReadError;
 
     fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>> {
         let Some((index, item)) = self.rest.next() else {
             return Ok(None);
         };
-        let read = seed.deserialize(self.parent.child(item));
-        read.map(Some)
-            .map_err(|failure| ReadError(failure.0.at(format_args!("[{index}]"))))
+        let result = seed.deserialize(self.parent.child(item));
+        result
+            .map(Some)
+            .map_err(|read_error| ReadError(read_error.0.at(format_args!("[{index}]"))))
     }
 }
 
@@ -232,10 +233,11 @@ struct PathKey<'a>(&'a str);
 
 impl fmt::Display for PathKey<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
-        match (1..=64).contains(&self.0.len()) && self.0.bytes().all(plain) {
-            true => f.write_str(self.0),
-            false => Quoted(self.0).fmt(f),
+        let is_word_byte = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
+        if (1..=64).contains(&self.0.len()) && self.0.bytes().all(is_word_byte) {
+            f.write_str(self.0)
+        } else {
+            Quoted(self.0).fmt(f)
         }
     }
 }
@@ -259,7 +261,7 @@ impl de::Error for ReadError {
         Self(error!(
             Invalid,
             "expected {}, found {found}",
-            in_plain_words(expected)
+            describe_expected(expected)
         ))
     }
 
@@ -267,7 +269,7 @@ impl de::Error for ReadError {
         Self(error!(
             Invalid,
             "expected {}, found {found}",
-            in_plain_words(expected)
+            describe_expected(expected)
         ))
     }
 
@@ -285,7 +287,7 @@ impl de::Error for ReadError {
     }
 }
 
-fn in_plain_words(expected: &dyn Expected) -> String {
+fn describe_expected(expected: &dyn Expected) -> String {
     let text = expected.to_string();
     match text.as_str() {
         "u16" => "a number from 0 to 65535".into(),

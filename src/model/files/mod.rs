@@ -41,15 +41,17 @@ impl Files {
     /// The file at `path`, or the `.hcl` and `.json` files directly in it, in order of name.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let mut files = Self::default();
-        files.add(path).map(|()| files)
+        files.add(path)?;
+        Ok(files)
     }
 
     /// Adds what [`open`](Self::open) would read.
     pub fn add(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let paths = match path.is_dir() {
-            true => definition_files(path).map_err(|cause| unreadable(path, &cause))?,
-            false => vec![path.to_owned()],
+        let paths = if path.is_dir() {
+            definition_files(path).map_err(|cause| unreadable(path, &cause))?
+        } else {
+            vec![path.to_owned()]
         };
         ensure!(
             !paths.is_empty(),
@@ -77,14 +79,16 @@ impl Files {
             MAX_FILE_BYTES >> 20
         );
         let text = decode(&bytes).context(name)?;
-        let document =
-            parser::parse(&text).map_err(|(line, error)| match is_yaml(name, &text) {
-                true => error!(
+        let document = parser::parse(&text).map_err(|(line, error)| {
+            if looks_like_yaml(name, &text) {
+                error!(
                     Invalid,
                     "{name}: this looks like YAML, and only HCL and JSON are read"
-                ),
-                false => error.context(format_args!("{name}:{line}")),
-            })?;
+                )
+            } else {
+                error.context(format_args!("{name}:{line}"))
+            }
+        })?;
         self.0.push(SourceFile {
             name: name.into(),
             document,
@@ -106,15 +110,15 @@ impl Files {
         let mut defined_in = HashMap::new();
         let mut entries = Vec::new();
         for file in &self.0 {
-            let misplaced =
+            let defines_services =
                 !file.document.items().is_empty() && services::defines_services(&file.document);
             ensure!(
-                !misplaced,
+                !defines_services,
                 Invalid,
                 "{}: defines services, which `meshpact services register` takes",
                 file.name
             );
-            for (entry, line) in file.read_each(|item| Ok((one_config_entry(item)?, item.line)))? {
+            for (entry, line) in file.read_each(|item| Ok((read_config_entry(item)?, item.line)))? {
                 if let Some(first) = defined_in.insert(entry.key().clone(), &file.name) {
                     return Err(error!(
                         Conflict,
@@ -131,14 +135,11 @@ impl Files {
 
     /// Reads each file, or each item of one that is a list.
     pub(crate) fn read_each<T>(&self, read: impl Fn(&Document) -> Result<T>) -> Result<Vec<T>> {
-        Ok(self
-            .0
-            .iter()
-            .map(|file| file.read_each(&read))
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-            .collect())
+        let mut items = Vec::new();
+        for file in &self.0 {
+            items.extend(file.read_each(&read)?);
+        }
+        Ok(items)
     }
 
     /// The files that define services, and the others.
@@ -156,17 +157,17 @@ impl SourceFile {
         self.document
             .items()
             .iter()
-            .map(|item| read(item).map_err(|error| self.locate(item, error)))
+            .map(|item| read(item).map_err(|error| self.add_location(item, error)))
             .collect()
     }
 
-    fn locate(&self, item: &Document, error: Error) -> Error {
+    fn add_location(&self, item: &Document, error: Error) -> Error {
         let line = item.line_of(error.field().unwrap_or_default());
         error.context(format_args!("{}:{line}", self.name))
     }
 }
 
-fn one_config_entry(item: &Document) -> Result<ConfigEntry> {
+fn read_config_entry(item: &Document) -> Result<ConfigEntry> {
     ensure!(
         item.get_all("Kind").count() <= 1,
         Invalid.at("Kind"),
@@ -176,21 +177,20 @@ fn one_config_entry(item: &Document) -> Result<ConfigEntry> {
 }
 
 /// A guess, for a file that has failed to parse: by its name, or a first line of `---` or `key: word`.
-fn is_yaml(name: &str, text: &str) -> bool {
-    let first = text
+fn looks_like_yaml(name: &str, text: &str) -> bool {
+    let first_line = text
         .lines()
         .map(str::trim)
-        .find(|line| !line.is_empty() && !line.starts_with('#'));
-    let first = first.unwrap_or_default();
-    let bare_pair = first
+        .find(|line| !line.is_empty() && !line.starts_with('#'))
+        .unwrap_or_default();
+    let is_unquoted_pair = first_line
         .trim_start_matches("- ")
         .split_once(':')
         .is_some_and(|(key, value)| {
-            key.chars()
-                .all(|letter| letter.is_alphanumeric() || letter == '_')
+            key.chars().all(|ch| ch.is_alphanumeric() || ch == '_')
                 && !value.contains(['"', '{', '['])
         });
-    name.ends_with(".yaml") || name.ends_with(".yml") || first == "---" || bare_pair
+    name.ends_with(".yaml") || name.ends_with(".yml") || first_line == "---" || is_unquoted_pair
 }
 
 pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Error {
@@ -211,9 +211,9 @@ pub(crate) fn parse_text(text: &str) -> Result<Document> {
 /// A small text file, such as a certificate or a token.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
-    let read = fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES as u64).read_to_end(&mut bytes));
-    read.map_err(|cause| unreadable(path, &cause))?;
+    fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64).read_to_end(&mut bytes))
+        .map_err(|cause| unreadable(path, &cause))?;
     decode(&bytes).map(String::from).context(path.display())
 }
 

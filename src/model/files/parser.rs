@@ -50,8 +50,8 @@ impl<'a> Parser<'a> {
         let first = self.peek()?;
         let line = self.line;
         let value = match first {
-            Some('{') => self.nested(|parser| parser.entries(Some(line)))?,
-            Some('[') => self.nested(|parser| parser.items(line))?,
+            Some('{') => self.bracketed(|parser| parser.entries(Some(line)))?,
+            Some('[') => self.bracketed(|parser| parser.items(line))?,
             Some('"') => Value::Text(self.string()?),
             Some('<') if self.rest.starts_with("<<") => Value::Text(self.heredoc()?),
             _ => self.scalar()?,
@@ -60,29 +60,29 @@ impl<'a> Parser<'a> {
     }
 
     /// Steps over an opening bracket and parses what is inside.
-    fn nested(&mut self, inside: impl FnOnce(&mut Self) -> Result<Value>) -> Result<Value> {
+    fn bracketed(&mut self, parse_inner: impl FnOnce(&mut Self) -> Result<Value>) -> Result<Value> {
         self.advance(1);
-        self.deeper(inside)
+        self.descend(parse_inner)
     }
 
-    fn deeper<T>(&mut self, inside: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    fn descend<T>(&mut self, parse_inner: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         ensure!(
             self.depth < MAX_DEPTH,
             TooLarge,
             "nested more than {MAX_DEPTH} levels deep"
         );
         self.depth += 1;
-        let value = inside(self)?;
+        let value = parse_inner(self)?;
         self.depth -= 1;
         Ok(value)
     }
 
     /// Attributes and blocks, up to the brace that closes the one on line `opened`, or to the end.
-    fn entries(&mut self, opened: Option<u32>) -> Result<Value> {
+    fn entries(&mut self, opening_line: Option<u32>) -> Result<Value> {
         let mut entries: Vec<(String, Document)> = Vec::new();
-        let mut blocks: HashMap<String, usize> = HashMap::new();
+        let mut block_indexes: HashMap<String, usize> = HashMap::new();
         loop {
-            match (self.peek()?, opened) {
+            match (self.peek()?, opening_line) {
                 (None, None) => break,
                 (None, Some(line)) => {
                     return Err(error!(Invalid, "the {{ on line {line} is never closed"));
@@ -98,10 +98,13 @@ impl<'a> Parser<'a> {
                 entries.push((key, self.value()?));
             } else {
                 let block = self.block(&key)?;
-                match blocks.get(&key) {
-                    Some(index) => add_block(&mut entries[*index].1, block),
+                match block_indexes.get(&key) {
+                    Some(&index) => {
+                        let (_, earlier) = &mut entries[index];
+                        add_block(earlier, block);
+                    }
                     None => {
-                        blocks.insert(key.clone(), entries.len());
+                        block_indexes.insert(key.clone(), entries.len());
                         entries.push((key, block));
                     }
                 }
@@ -118,7 +121,7 @@ impl<'a> Parser<'a> {
             Some('{') => self.value(),
             Some(first) if self.line == line && (first == '"' || first.is_alphabetic()) => {
                 let label = self.key()?;
-                let inner = self.deeper(|parser| parser.block(key))?;
+                let inner = self.descend(|parser| parser.block(key))?;
                 Ok(Document {
                     line,
                     value: Value::Map(vec![(label, inner)]),
@@ -131,21 +134,21 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn items(&mut self, opened: u32) -> Result<Value> {
+    fn items(&mut self, opening_line: u32) -> Result<Value> {
         let mut items = Vec::new();
         while !self.eat(']')? {
             ensure!(
                 !self.rest.is_empty(),
                 Invalid,
-                "the [ on line {opened} is never closed"
+                "the [ on line {opening_line} is never closed"
             );
             items.push(self.value()?);
             let separated = self.eat(',')? || matches!(self.peek()?, None | Some(']'));
             ensure!(
                 separated,
                 Invalid,
-                "expected , or ] in the list from line {opened}, found {}",
-                self.found()
+                "expected , or ] in the list from line {opening_line}, found {}",
+                self.describe_next()
             );
         }
         Ok(Value::List(items))
@@ -160,14 +163,20 @@ impl<'a> Parser<'a> {
             !word.is_empty(),
             Invalid,
             "expected a key, found {}",
-            self.found()
+            self.describe_next()
         );
         Ok(word.into())
     }
 
     fn scalar(&mut self) -> Result<Value> {
         Ok(match self.word() {
-            "" => return Err(error!(Invalid, "expected a value, found {}", self.found())),
+            "" => {
+                return Err(error!(
+                    Invalid,
+                    "expected a value, found {}",
+                    self.describe_next()
+                ));
+            }
             "true" => Value::Bool(true),
             "false" => Value::Bool(false),
             "null" => Value::Null,
@@ -182,10 +191,10 @@ impl<'a> Parser<'a> {
     }
 
     fn word(&mut self) -> &'a str {
-        let in_word = |letter: char| letter.is_alphanumeric() || "_-.+".contains(letter);
+        let is_word_char = |ch: char| ch.is_alphanumeric() || "_-.+".contains(ch);
         self.advance(
             self.rest
-                .find(|letter| !in_word(letter))
+                .find(|ch| !is_word_char(ch))
                 .unwrap_or(self.rest.len()),
         )
     }
@@ -261,14 +270,16 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn eat(&mut self, wanted: char) -> Result<bool> {
-        let (rest, line) = (self.rest, self.line);
-        let found = self.peek()? == Some(wanted);
+    fn eat(&mut self, expected: char) -> Result<bool> {
+        let rest = self.rest;
+        let line = self.line;
+        let found = self.peek()? == Some(expected);
         if found {
             self.advance(1);
-        } else if wanted != ']' {
+        } else if expected != ']' {
             // Stay put, so that an error is reported on the line of what came before.
-            (self.rest, self.line) = (rest, line);
+            self.rest = rest;
+            self.line = line;
         }
         Ok(found)
     }
@@ -284,7 +295,7 @@ impl<'a> Parser<'a> {
         taken
     }
 
-    fn found(&self) -> String {
+    fn describe_next(&self) -> String {
         match self.rest.chars().next() {
             None => "the end of the file".into(),
             Some(quote @ ('\'' | '“' | '”' | '‘' | '’')) => {

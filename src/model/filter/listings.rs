@@ -1,14 +1,14 @@
 //! The fields that a filter can select in each of the HTTP API's listings.
 
-use super::{FIELDS, FieldShape, Filter, parser};
+use super::{FIELDS, FieldType, Filter, parser};
 use crate::runtime::error::Result;
 
 /// What the API adds to a check from its node and service.
-const CHECK_FIELDS: [(&str, FieldShape); 4] = [
-    ("Checks.Node", FieldShape::Text),
-    ("Checks.ServiceName", FieldShape::Text),
-    ("Checks.ServiceTags", FieldShape::Collection),
-    ("Checks.Type", FieldShape::Text),
+const CHECK_FIELDS: [(&str, FieldType); 4] = [
+    ("Checks.Node", FieldType::Text),
+    ("Checks.ServiceName", FieldType::Text),
+    ("Checks.ServiceTags", FieldType::Collection),
+    ("Checks.Type", FieldType::Text),
 ];
 
 /// What a listing's items are.
@@ -24,19 +24,24 @@ pub(crate) enum Listing {
 }
 
 impl Listing {
-    pub(crate) fn filter(self, written: &str) -> Result<Filter> {
-        let all = FIELDS.iter().chain(&CHECK_FIELDS);
-        let named =
-            Vec::from_iter(all.filter_map(|(field, shape)| Some((self.name_of(field)?, *shape))));
-        let fields = Vec::from_iter(named.iter().map(|(name, shape)| (name.as_str(), *shape)));
+    pub(crate) fn filter(self, source: &str) -> Result<Filter> {
+        let renamed: Vec<_> = FIELDS
+            .iter()
+            .chain(&CHECK_FIELDS)
+            .filter_map(|(field, field_type)| Some((self.field_name(field)?, *field_type)))
+            .collect();
+        let fields: Vec<_> = renamed
+            .iter()
+            .map(|(name, field_type)| (name.as_str(), *field_type))
+            .collect();
         Ok(Filter {
-            expression: parser::parse(written, &fields)?,
-            written: written.into(),
+            expression: parser::parse(source, &fields)?,
+            source: source.into(),
         })
     }
 
     /// What this listing calls a field of the health listing, if it has it.
-    fn name_of(self, field: &str) -> Option<String> {
+    fn field_name(self, field: &str) -> Option<String> {
         match (self, field.split_once('.')) {
             (Self::Health, _) => Some(field.into()),
             (Self::Catalog, Some(("Service", "Service"))) => Some("ServiceName".into()),

@@ -9,50 +9,50 @@ use regex::Regex;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{as_text, document::suggestion};
+use super::{document::suggestion, impl_traits_via_text};
 use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 /// What can be selected of an instance. A `*` stands for a key of the user's own.
-const FIELDS: &[(&str, FieldShape)] = &[
-    ("Checks", FieldShape::Records),
-    ("Checks.CheckID", FieldShape::Text),
-    ("Checks.Name", FieldShape::Text),
-    ("Checks.Notes", FieldShape::Text),
-    ("Checks.Output", FieldShape::Text),
-    ("Checks.ServiceID", FieldShape::Text),
-    ("Checks.Status", FieldShape::Text),
-    ("Node.Address", FieldShape::Text),
-    ("Node.Datacenter", FieldShape::Text),
-    ("Node.ID", FieldShape::Text),
-    ("Node.Meta", FieldShape::Collection),
-    ("Node.Meta.*", FieldShape::Entry),
-    ("Node.Node", FieldShape::Text),
-    ("Node.TaggedAddresses", FieldShape::Collection),
-    ("Node.TaggedAddresses.*", FieldShape::Entry),
-    ("Service.Address", FieldShape::Text),
-    ("Service.Connect.Native", FieldShape::Flag),
-    ("Service.EnableTagOverride", FieldShape::Flag),
-    ("Service.ID", FieldShape::Text),
-    ("Service.Kind", FieldShape::Text),
-    ("Service.Meta", FieldShape::Collection),
-    ("Service.Meta.*", FieldShape::Entry),
-    ("Service.Port", FieldShape::Number),
-    ("Service.Proxy.DestinationServiceID", FieldShape::Text),
-    ("Service.Proxy.DestinationServiceName", FieldShape::Text),
-    ("Service.Proxy.LocalServiceAddress", FieldShape::Text),
-    ("Service.Proxy.LocalServicePort", FieldShape::Number),
-    ("Service.Service", FieldShape::Text),
-    ("Service.TaggedAddresses", FieldShape::Collection),
-    ("Service.TaggedAddresses.*.Address", FieldShape::Entry),
-    ("Service.TaggedAddresses.*.Port", FieldShape::Number),
-    ("Service.Tags", FieldShape::Collection),
-    ("Service.Weights.Passing", FieldShape::Number),
-    ("Service.Weights.Warning", FieldShape::Number),
+const FIELDS: &[(&str, FieldType)] = &[
+    ("Checks", FieldType::Records),
+    ("Checks.CheckID", FieldType::Text),
+    ("Checks.Name", FieldType::Text),
+    ("Checks.Notes", FieldType::Text),
+    ("Checks.Output", FieldType::Text),
+    ("Checks.ServiceID", FieldType::Text),
+    ("Checks.Status", FieldType::Text),
+    ("Node.Address", FieldType::Text),
+    ("Node.Datacenter", FieldType::Text),
+    ("Node.ID", FieldType::Text),
+    ("Node.Meta", FieldType::Collection),
+    ("Node.Meta.*", FieldType::MapValue),
+    ("Node.Node", FieldType::Text),
+    ("Node.TaggedAddresses", FieldType::Collection),
+    ("Node.TaggedAddresses.*", FieldType::MapValue),
+    ("Service.Address", FieldType::Text),
+    ("Service.Connect.Native", FieldType::Bool),
+    ("Service.EnableTagOverride", FieldType::Bool),
+    ("Service.ID", FieldType::Text),
+    ("Service.Kind", FieldType::Text),
+    ("Service.Meta", FieldType::Collection),
+    ("Service.Meta.*", FieldType::MapValue),
+    ("Service.Port", FieldType::Number),
+    ("Service.Proxy.DestinationServiceID", FieldType::Text),
+    ("Service.Proxy.DestinationServiceName", FieldType::Text),
+    ("Service.Proxy.LocalServiceAddress", FieldType::Text),
+    ("Service.Proxy.LocalServicePort", FieldType::Number),
+    ("Service.Service", FieldType::Text),
+    ("Service.TaggedAddresses", FieldType::Collection),
+    ("Service.TaggedAddresses.*.Address", FieldType::MapValue),
+    ("Service.TaggedAddresses.*.Port", FieldType::Number),
+    ("Service.Tags", FieldType::Collection),
+    ("Service.Weights.Passing", FieldType::Number),
+    ("Service.Weights.Warning", FieldType::Number),
 ];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Filter {
-    written: String,
+    source: String,
     expression: Expression,
 }
 
@@ -61,15 +61,15 @@ enum Expression {
     Any(Vec<Expression>),
     All(Vec<Expression>),
     Not(Box<Expression>),
-    Holds {
+    Comparison {
         path: Vec<String>,
-        shape: FieldShape,
-        test: Test,
+        field_type: FieldType,
+        operator: Operator,
     },
 }
 
 #[derive(Clone, Debug)]
-enum Test {
+enum Operator {
     Equals(String),
     Contains(String),
     Matches(Regex),
@@ -77,12 +77,12 @@ enum Test {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum FieldShape {
+enum FieldType {
     Text,
     /// Text under a key that may be absent.
-    Entry,
+    MapValue,
     Number,
-    Flag,
+    Bool,
     /// A list of text, or the keys of a map.
     Collection,
     Records,
@@ -90,80 +90,97 @@ enum FieldShape {
 
 impl Filter {
     pub(crate) fn accepts(&self, item: &impl Serialize) -> bool {
-        serde_json::to_value(item).is_ok_and(|item| self.expression.holds(&item))
+        serde_json::to_value(item).is_ok_and(|item| self.expression.evaluate(&item))
     }
 }
 
 impl Expression {
     /// Refuses a field that does not exist, and a test that cannot apply to it.
-    fn testing(fields: &[(&str, FieldShape)], path: Vec<String>, test: Test) -> Result<Self> {
-        let written = path.join(".");
-        let fits = |field: &str| {
+    fn comparison(
+        fields: &[(&str, FieldType)],
+        path: Vec<String>,
+        operator: Operator,
+    ) -> Result<Self> {
+        let selector = path.join(".");
+        let matches_path = |field: &str| {
             field.split('.').count() == path.len()
                 && field
                     .split('.')
                     .zip(&path)
-                    .all(|(known, step)| known == "*" || known == step)
+                    .all(|(pattern, segment)| pattern == "*" || pattern == segment)
         };
-        let &(_, shape) = fields
+        let &(_, field_type) = fields
             .iter()
-            .find(|(field, _)| fits(field))
+            .find(|(field, _)| matches_path(field))
             .ok_or_else(|| {
-                let hint = suggestion(&written, fields.iter().map(|(field, _)| *field));
-                error!(Invalid, "there is no field {}{hint}", Quoted(&written))
+                let hint = suggestion(&selector, fields.iter().map(|(field, _)| *field));
+                error!(Invalid, "there is no field {}{hint}", Quoted(&selector))
             })?;
-        let (applies, takes) = match (shape, &test) {
-            (FieldShape::Text | FieldShape::Entry, _) => (true, ""),
-            (FieldShape::Number, Test::Equals(value)) => {
+        let (is_applicable, expected) = match (field_type, &operator) {
+            (FieldType::Text | FieldType::MapValue, _) => (true, ""),
+            (FieldType::Number, Operator::Equals(value)) => {
                 (value.parse::<u64>().is_ok(), "a whole number")
             }
-            (FieldShape::Flag, Test::Equals(value)) => {
+            (FieldType::Bool, Operator::Equals(value)) => {
                 (value.parse::<bool>().is_ok(), "true or false")
             }
-            (FieldShape::Number | FieldShape::Flag, _) => (false, "== or !="),
-            (FieldShape::Collection, _) => (
-                matches!(test, Test::Contains(_) | Test::IsEmpty),
+            (FieldType::Number | FieldType::Bool, _) => (false, "== or !="),
+            (FieldType::Collection, _) => (
+                matches!(operator, Operator::Contains(_) | Operator::IsEmpty),
                 "in, contains or is empty",
             ),
-            (FieldShape::Records, _) => (matches!(test, Test::IsEmpty), "is empty"),
+            (FieldType::Records, _) => (matches!(operator, Operator::IsEmpty), "is empty"),
         };
-        ensure!(applies, Invalid, "{} takes {takes}", Quoted(&written));
-        Ok(Self::Holds { path, shape, test })
+        ensure!(
+            is_applicable,
+            Invalid,
+            "{} takes {expected}",
+            Quoted(&selector)
+        );
+        Ok(Self::Comparison {
+            path,
+            field_type,
+            operator,
+        })
     }
 
-    fn holds(&self, item: &Value) -> bool {
+    fn evaluate(&self, item: &Value) -> bool {
         match self {
-            Self::Any(parts) => parts.iter().any(|part| part.holds(item)),
-            Self::All(parts) => parts.iter().all(|part| part.holds(item)),
-            Self::Not(inner) => !inner.holds(item),
-            Self::Holds { path, shape, test } => {
-                any_at(item, path, &|value| test.passes(value, *shape))
-            }
+            Self::Any(parts) => parts.iter().any(|part| part.evaluate(item)),
+            Self::All(parts) => parts.iter().all(|part| part.evaluate(item)),
+            Self::Not(inner) => !inner.evaluate(item),
+            Self::Comparison {
+                path,
+                field_type,
+                operator,
+            } => any_at_path(item, path, &|value| operator.matches(value, *field_type)),
         }
     }
 }
 
 /// A path through a list holds if it does for any item.
-fn any_at(value: &Value, path: &[String], passes: &impl Fn(&Value) -> bool) -> bool {
+fn any_at_path(value: &Value, path: &[String], predicate: &impl Fn(&Value) -> bool) -> bool {
     match (path.split_first(), value) {
-        (None, _) => passes(value),
-        (Some(_), Value::Array(items)) => items.iter().any(|item| any_at(item, path, passes)),
-        (Some((step, rest)), _) => any_at(&value[step], rest, passes),
+        (None, _) => predicate(value),
+        (Some(_), Value::Array(items)) => {
+            items.iter().any(|item| any_at_path(item, path, predicate))
+        }
+        (Some((segment, rest)), _) => any_at_path(&value[segment], rest, predicate),
     }
 }
 
-impl Test {
-    fn passes(&self, value: &Value, shape: FieldShape) -> bool {
-        match (self, value, shape) {
+impl Operator {
+    fn matches(&self, value: &Value, field_type: FieldType) -> bool {
+        match (self, value, field_type) {
             // Zero values are left out of the JSON.
-            (_, Value::Null, FieldShape::Text) => self.passes(&"".into(), shape),
-            (_, Value::Null, FieldShape::Number) => self.passes(&0.into(), shape),
-            (_, Value::Null, FieldShape::Flag) => self.passes(&false.into(), shape),
-            (Self::Equals(wanted), Value::String(text), _) => text == wanted,
-            (Self::Equals(wanted), Value::Number(number), _) => {
-                wanted.parse().ok() == number.as_u64()
+            (_, Value::Null, FieldType::Text) => self.matches(&"".into(), field_type),
+            (_, Value::Null, FieldType::Number) => self.matches(&0.into(), field_type),
+            (_, Value::Null, FieldType::Bool) => self.matches(&false.into(), field_type),
+            (Self::Equals(expected), Value::String(text), _) => text == expected,
+            (Self::Equals(expected), Value::Number(number), _) => {
+                expected.parse().ok() == number.as_u64()
             }
-            (Self::Equals(wanted), Value::Bool(flag), _) => wanted.parse() == Ok(*flag),
+            (Self::Equals(expected), Value::Bool(flag), _) => expected.parse() == Ok(*flag),
             (Self::Contains(part), Value::String(text), _) => text.contains(part),
             (Self::Contains(item), Value::Array(items), _) => {
                 items.iter().any(|other| other == item)
@@ -182,12 +199,12 @@ impl Test {
 impl FromStr for Filter {
     type Err = Error;
 
-    fn from_str(written: &str) -> Result<Self> {
+    fn from_str(source: &str) -> Result<Self> {
         Ok(Self {
-            expression: parser::parse(written, FIELDS)?,
-            written: written.into(),
+            expression: parser::parse(source, FIELDS)?,
+            source: source.into(),
         })
     }
 }
 
-as_text!(Filter.written);
+impl_traits_via_text!(Filter.source);

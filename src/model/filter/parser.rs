@@ -2,36 +2,37 @@
 
 use regex::RegexBuilder;
 
-use super::{Expression, FieldShape, Test};
+use super::{Expression, FieldType, Operator};
 use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 const MAX_BYTES: usize = 8 << 10;
 const MAX_DEPTH: usize = 32;
 const MAX_REGEXES: usize = 16;
 /// For all of a filter's regular expressions together, and as much again for their caches.
-const REGEX_BYTES: usize = 1 << 20;
+const REGEX_MEMORY_BUDGET: usize = 1 << 20;
 
 struct FilterParser<'a> {
     rest: &'a str,
-    fields: &'a [(&'a str, FieldShape)],
-    regexes: usize,
-    bytes_for_each: usize,
+    fields: &'a [(&'a str, FieldType)],
+    regex_count: usize,
+    bytes_per_regex: usize,
 }
 
-pub(super) fn parse(text: &str, fields: &[(&str, FieldShape)]) -> Result<Expression> {
+pub(super) fn parse(text: &str, fields: &[(&str, FieldType)]) -> Result<Expression> {
     ensure!(
         text.len() <= MAX_BYTES,
         TooLarge,
         "the filter is over {MAX_BYTES} bytes"
     );
-    let bytes_for_each = REGEX_BYTES / text.matches("matches").count().clamp(1, MAX_REGEXES);
+    let bytes_per_regex =
+        REGEX_MEMORY_BUDGET / text.matches("matches").count().clamp(1, MAX_REGEXES);
     let mut parser = FilterParser {
         rest: text,
         fields,
-        regexes: 0,
-        bytes_for_each,
+        regex_count: 0,
+        bytes_per_regex,
     };
-    let expression = parser.alternatives(0)?;
+    let expression = parser.or_expression(0)?;
     if parser.rest.trim().is_empty() {
         Ok(expression)
     } else {
@@ -40,11 +41,11 @@ pub(super) fn parse(text: &str, fields: &[(&str, FieldShape)]) -> Result<Express
 }
 
 impl<'a> FilterParser<'a> {
-    fn alternatives(&mut self, depth: usize) -> Result<Expression> {
+    fn or_expression(&mut self, depth: usize) -> Result<Expression> {
         let mut any = Vec::new();
-        while any.is_empty() || self.keywords("or") {
+        while any.is_empty() || self.eat_keywords("or") {
             let mut all = vec![self.term(depth)?];
-            while self.keywords("and") {
+            while self.eat_keywords("and") {
                 all.push(self.term(depth)?);
             }
             any.push(Expression::All(all));
@@ -58,14 +59,14 @@ impl<'a> FilterParser<'a> {
             TooLarge,
             "the filter is nested more than {MAX_DEPTH} deep"
         );
-        if self.keywords("not") {
-            return Ok(negated(self.term(depth + 1)?, true));
+        if self.eat_keywords("not") {
+            return Ok(negate_if(self.term(depth + 1)?, true));
         }
-        if !self.symbol("(") {
+        if !self.eat_symbol("(") {
             return self.comparison();
         }
-        let inner = self.alternatives(depth + 1)?;
-        if self.symbol(")") {
+        let inner = self.or_expression(depth + 1)?;
+        if self.eat_symbol(")") {
             Ok(inner)
         } else {
             Err(self.expected(")"))
@@ -75,51 +76,51 @@ impl<'a> FilterParser<'a> {
     fn comparison(&mut self) -> Result<Expression> {
         let start = self.rest;
         let value = self.value()?;
-        let outside = self.keywords("not in");
-        if outside || self.keywords("in") {
-            return Ok(negated(
-                Expression::testing(self.fields, self.selector()?, Test::Contains(value))?,
-                outside,
+        let is_not_in = self.eat_keywords("not in");
+        if is_not_in || self.eat_keywords("in") {
+            return Ok(negate_if(
+                Expression::comparison(self.fields, self.selector()?, Operator::Contains(value))?,
+                is_not_in,
             ));
         }
         self.rest = start;
         let path = self.selector()?;
-        let differs = self.symbol("!=");
-        let (test, inverted) = if differs || self.symbol("==") {
-            (Test::Equals(self.value()?), differs)
-        } else if self.keywords("is empty") {
-            (Test::IsEmpty, false)
-        } else if self.keywords("is not empty") {
-            (Test::IsEmpty, true)
+        let is_not_equal = self.eat_symbol("!=");
+        let (operator, inverted) = if is_not_equal || self.eat_symbol("==") {
+            (Operator::Equals(self.value()?), is_not_equal)
+        } else if self.eat_keywords("is empty") {
+            (Operator::IsEmpty, false)
+        } else if self.eat_keywords("is not empty") {
+            (Operator::IsEmpty, true)
         } else {
-            let inverted = self.keywords("not");
-            (self.text_test()?, inverted)
+            let inverted = self.eat_keywords("not");
+            (self.text_operator()?, inverted)
         };
-        Ok(negated(
-            Expression::testing(self.fields, path, test)?,
+        Ok(negate_if(
+            Expression::comparison(self.fields, path, operator)?,
             inverted,
         ))
     }
 
-    fn text_test(&mut self) -> Result<Test> {
-        if self.keywords("contains") {
-            return self.value().map(Test::Contains);
+    fn text_operator(&mut self) -> Result<Operator> {
+        if self.eat_keywords("contains") {
+            return self.value().map(Operator::Contains);
         }
-        if !self.keywords("matches") {
+        if !self.eat_keywords("matches") {
             return Err(self.expected("==, !=, in, contains, matches or is empty"));
         }
-        self.regexes += 1;
+        self.regex_count += 1;
         ensure!(
-            self.regexes <= MAX_REGEXES,
+            self.regex_count <= MAX_REGEXES,
             TooLarge,
             "the filter has over {MAX_REGEXES} regular expressions"
         );
         let pattern = self.value()?;
         let regex = RegexBuilder::new(&pattern)
-            .size_limit(self.bytes_for_each)
-            .dfa_size_limit(self.bytes_for_each)
+            .size_limit(self.bytes_per_regex)
+            .dfa_size_limit(self.bytes_per_regex)
             .build();
-        regex.map(Test::Matches).map_err(|_| {
+        regex.map(Operator::Matches).map_err(|_| {
             error!(
                 Invalid,
                 "{} is not a usable regular expression, or is too complex",
@@ -142,9 +143,9 @@ impl<'a> FilterParser<'a> {
                 .filter(|word| !word.is_empty())
                 .ok_or_else(|| self.expected("a field"))?;
             path.extend(word.split('.').map(String::from));
-            while self.symbol("[") {
+            while self.eat_symbol("[") {
                 path.push(self.value()?);
-                if !self.symbol("]") {
+                if !self.eat_symbol("]") {
                     return Err(self.expected("]"));
                 }
             }
@@ -156,7 +157,7 @@ impl<'a> FilterParser<'a> {
 
     /// In double quotes with JSON's escapes, in backticks as it stands, or a bare word.
     fn value(&mut self) -> Result<String> {
-        if self.symbol("`") {
+        if self.eat_symbol("`") {
             let (text, rest) = self
                 .rest
                 .split_once('`')
@@ -165,11 +166,11 @@ impl<'a> FilterParser<'a> {
             return Ok(text.into());
         }
         if self.rest.starts_with('"') {
-            let mut texts = serde_json::Deserializer::from_str(self.rest).into_iter::<String>();
-            let text = texts.next().and_then(|text| text.ok());
+            let mut strings = serde_json::Deserializer::from_str(self.rest).into_iter::<String>();
+            let text = strings.next().and_then(|text| text.ok());
             let text =
                 text.ok_or_else(|| self.expected("text with a closing quote and valid escapes"))?;
-            self.rest = &self.rest[texts.byte_offset()..];
+            self.rest = &self.rest[strings.byte_offset()..];
             return Ok(text);
         }
         Some(self.word())
@@ -179,27 +180,30 @@ impl<'a> FilterParser<'a> {
     }
 
     fn word(&mut self) -> &'a str {
-        let ends = |letter: char| !letter.is_alphanumeric() && !"_-./".contains(letter);
+        let ends_word = |ch: char| !ch.is_alphanumeric() && !"_-./".contains(ch);
         let text = self.rest.trim_start();
-        let (word, rest) = text.split_at(text.find(ends).unwrap_or(text.len()));
+        let (word, rest) = text.split_at(text.find(ends_word).unwrap_or(text.len()));
         self.rest = rest;
         word
     }
 
     /// Takes all of `words`, or nothing.
-    fn keywords(&mut self, words: &str) -> bool {
+    fn eat_keywords(&mut self, words: &str) -> bool {
         let start = self.rest;
         let found = words.split(' ').all(|word| self.word() == word);
-        self.rest = if found { self.rest } else { start };
+        if !found {
+            self.rest = start;
+        }
         found
     }
 
-    fn symbol(&mut self, symbol: &str) -> bool {
+    fn eat_symbol(&mut self, symbol: &str) -> bool {
         self.rest = self.rest.trim_start();
-        self.rest
-            .strip_prefix(symbol)
-            .map(|rest| self.rest = rest)
-            .is_some()
+        let Some(rest) = self.rest.strip_prefix(symbol) else {
+            return false;
+        };
+        self.rest = rest;
+        true
     }
 
     fn expected(&self, what: &str) -> Error {
@@ -210,7 +214,7 @@ impl<'a> FilterParser<'a> {
     }
 }
 
-fn negated(expression: Expression, inverted: bool) -> Expression {
+fn negate_if(expression: Expression, inverted: bool) -> Expression {
     if inverted {
         Expression::Not(Box::new(expression))
     } else {

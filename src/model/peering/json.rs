@@ -67,64 +67,64 @@ struct StreamStatus {
 
 impl Serialize for Peering {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (this, particulars) = (self.clone(), PeeringDetails::clone(&self.particulars));
-        let time = |time: Option<SystemTime>| time.map(clock::to_rfc3339);
-        let whole = PeeringJson {
-            id: this.id,
-            name: this.name,
-            state: this.state,
-            meta: this.meta,
-            peer_id: particulars.peer_id,
-            roots: particulars.roots,
-            peer_server_name: particulars.server_name,
-            peer_server_addresses: this.addresses,
+        let peering = self.clone();
+        let details = PeeringDetails::clone(&self.particulars);
+        let format_time = |time: Option<SystemTime>| time.map(clock::to_rfc3339);
+        let json = PeeringJson {
+            id: peering.id,
+            name: peering.name,
+            state: peering.state,
+            meta: peering.meta,
+            peer_id: details.peer_id,
+            roots: details.roots,
+            peer_server_name: details.server_name,
+            peer_server_addresses: peering.addresses,
             stream_status: StreamStatus {
-                imported_services: this.imported_services,
-                exported_services: this.exported_services,
-                last_heartbeat: time(this.last_heartbeat),
-                last_receive: time(this.last_receive),
-                last_send: time(this.last_send),
-                last_error: this.last_error,
-                problems: this.problems,
+                imported_services: peering.imported_services,
+                exported_services: peering.exported_services,
+                last_heartbeat: format_time(peering.last_heartbeat),
+                last_receive: format_time(peering.last_receive),
+                last_send: format_time(peering.last_send),
+                last_error: peering.last_error,
+                problems: peering.problems,
             },
             remote: RemoteCluster {
-                partition: particulars.remote_partition,
-                datacenter: this.remote_datacenter,
+                partition: details.remote_partition,
+                datacenter: peering.remote_datacenter,
             },
-            create_index: particulars.create_index,
-            modify_index: particulars.modify_index,
+            create_index: details.create_index,
+            modify_index: details.modify_index,
         };
-        whole.serialize(serializer)
+        json.serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Peering {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let whole = PeeringJson::deserialize(deserializer)?;
-        let (stream, time) = (whole.stream_status, |text: Option<String>| {
-            clock::from_rfc3339(&text?)
-        });
+        let json = PeeringJson::deserialize(deserializer)?;
+        let stream = json.stream_status;
+        let parse_time = |text: Option<String>| clock::from_rfc3339(&text?);
         Ok(Self {
-            id: whole.id,
-            meta: whole.meta,
-            remote_datacenter: whole.remote.datacenter,
-            addresses: whole.peer_server_addresses,
+            id: json.id,
+            meta: json.meta,
+            remote_datacenter: json.remote.datacenter,
+            addresses: json.peer_server_addresses,
             imported_services: stream.imported_services,
             exported_services: stream.exported_services,
             problems: stream.problems,
             last_error: stream.last_error,
-            last_receive: time(stream.last_receive),
-            last_heartbeat: time(stream.last_heartbeat),
-            last_send: time(stream.last_send),
+            last_receive: parse_time(stream.last_receive),
+            last_heartbeat: parse_time(stream.last_heartbeat),
+            last_send: parse_time(stream.last_send),
             particulars: Arc::new(PeeringDetails {
-                peer_id: whole.peer_id,
-                server_name: whole.peer_server_name,
-                roots: whole.roots,
-                remote_partition: whole.remote.partition,
-                create_index: whole.create_index,
-                modify_index: whole.modify_index,
+                peer_id: json.peer_id,
+                server_name: json.peer_server_name,
+                roots: json.roots,
+                remote_partition: json.remote.partition,
+                create_index: json.create_index,
+                modify_index: json.modify_index,
             }),
-            ..Self::new(whole.name, whole.state)
+            ..Self::new(json.name, json.state)
         })
     }
 }

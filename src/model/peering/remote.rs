@@ -12,15 +12,15 @@ pub(crate) struct RemoteCluster {
 impl RemoteCluster {
     /// Whatever a peer calls itself, cut down to what is safe to store and show.
     pub(crate) fn sanitized(partition: &str, datacenter: &str) -> Self {
-        let clean = |text: &str| {
+        let sanitize = |text: &str| {
             text.chars()
-                .filter(|letter| !letter.is_control())
+                .filter(|ch| !ch.is_control())
                 .take(128)
                 .collect()
         };
         Self {
-            partition: clean(partition),
-            datacenter: clean(datacenter),
+            partition: sanitize(partition),
+            datacenter: sanitize(datacenter),
         }
     }
 }

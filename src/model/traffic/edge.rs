@@ -28,10 +28,10 @@ pub struct Edge {
     /// Who has counted. Several can count one call, so add up those of one kind only.
     pub observer: Observer,
     /// The caller.
-    #[serde(with = "End")]
+    #[serde(with = "ServiceKeyJson")]
     pub source: ServiceKey,
     /// The service that took the calls, after routing and failover.
-    #[serde(with = "End")]
+    #[serde(with = "ServiceKeyJson")]
     pub destination: ServiceKey,
     /// The counts.
     #[serde(flatten)]
@@ -61,7 +61,7 @@ pub(crate) struct Series {
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ServiceKey", rename_all = "PascalCase")]
-struct End {
+struct ServiceKeyJson {
     #[serde(default, skip_serializing_if = "is_default")]
     partition: Partition,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -137,24 +137,29 @@ impl Edge {
     }
 
     /// What others have `reported` goes by other names, so that scraping both does not count it twice.
-    pub(crate) fn measure(&self, cluster: &Datacenter, reported: bool, out: &mut Encoder) {
-        let (from, to, figures) = (&self.source, &self.destination, &self.figures);
+    pub(crate) fn measure(&self, cluster: &Datacenter, reported: bool, encoder: &mut Encoder) {
+        let Self {
+            source,
+            destination,
+            figures,
+            ..
+        } = self;
         let labels = [
             ("cluster", cluster.as_str()),
             ("observer", self.observer.as_str()),
-            ("source", from.name.as_str()),
-            ("source_namespace", from.namespace.as_str()),
-            ("source_partition", from.partition.as_str()),
+            ("source", source.name.as_str()),
+            ("source_namespace", source.namespace.as_str()),
+            ("source_partition", source.partition.as_str()),
             (
                 "source_peer",
-                from.peer.as_ref().map_or("", PeerName::as_str),
+                source.peer.as_ref().map_or("", PeerName::as_str),
             ),
-            ("destination", to.name.as_str()),
-            ("destination_namespace", to.namespace.as_str()),
-            ("destination_partition", to.partition.as_str()),
+            ("destination", destination.name.as_str()),
+            ("destination_namespace", destination.namespace.as_str()),
+            ("destination_partition", destination.partition.as_str()),
             (
                 "destination_peer",
-                to.peer.as_ref().map_or("", PeerName::as_str),
+                destination.peer.as_ref().map_or("", PeerName::as_str),
             ),
         ];
         let counters = [
@@ -195,20 +200,21 @@ impl Edge {
             } else {
                 name.trim_start_matches("reported_")
             };
-            out.counter(name, help).with(&labels, count);
+            encoder.counter(name, help).with(&labels, count);
         }
         if !reported && !is_default(&figures.latency_buckets) {
             let bounds = BOUNDS.map(|micros| micros as f64 / 1e6);
-            out.histogram(
-                "latency_seconds",
-                "The time until an answer begins, or a connection is open.",
-            )
-            .of(
-                &labels,
-                &bounds,
-                &figures.latency_buckets,
-                figures.latency_micros as f64 / 1e6,
-            );
+            encoder
+                .histogram(
+                    "latency_seconds",
+                    "The time until an answer begins, or a connection is open.",
+                )
+                .of(
+                    &labels,
+                    &bounds,
+                    &figures.latency_buckets,
+                    figures.latency_micros as f64 / 1e6,
+                );
         }
     }
 }

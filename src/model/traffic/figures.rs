@@ -38,27 +38,30 @@ pub struct Figures {
 impl Figures {
     /// The time within which this `share`, from 0 to 1, of the answers began, or of the connections opened if
     /// they carry no HTTP. It is estimated from a histogram that ends at 10 s.
-    pub fn latency(&self, share: f64) -> Option<Duration> {
+    pub fn latency(&self, quantile: f64) -> Option<Duration> {
         let total: f64 = self.latency_buckets.iter().map(|count| *count as f64).sum();
-        let (mut rank, mut lower) = (share.clamp(0.0, 1.0) * total, 0.0);
+        let mut rank = quantile.clamp(0.0, 1.0) * total;
+        let mut lower = 0.0;
         for (count, upper) in self.latency_buckets.into_iter().zip(BOUNDS) {
-            let (count, upper) = (count as f64, upper as f64);
+            let count = count as f64;
+            let upper = upper as f64;
             if count > 0.0 && rank <= count {
                 return Some(Duration::from_micros(
                     (lower + (upper - lower) * rank / count) as u64,
                 ));
             }
-            (rank, lower) = (rank - count, upper);
+            rank -= count;
+            lower = upper;
         }
         (total > 0.0).then(|| Duration::from_micros(lower as u64))
     }
 
-    pub(crate) fn add(&mut self, more: &Self) {
-        *self = self.zip(more, u64::saturating_add);
+    pub(crate) fn add(&mut self, other: &Self) {
+        *self = self.combine(other, u64::saturating_add);
     }
 
     pub(crate) fn since(&self, earlier: &Self) -> Self {
-        self.zip(earlier, u64::saturating_sub)
+        self.combine(earlier, u64::saturating_sub)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -67,33 +70,29 @@ impl Figures {
 
     /// Two observers' counts of the same traffic. Each can miss some, and latency is the `nearer`'s to the source.
     pub(crate) fn reconciled(nearer: &Self, farther: &Self) -> Self {
-        let Self {
-            latency_micros,
-            latency_buckets,
-            ..
-        } = *if is_default(&nearer.latency_buckets) {
+        let latency_source = if is_default(&nearer.latency_buckets) {
             farther
         } else {
             nearer
         };
         Self {
-            latency_micros,
-            latency_buckets,
-            ..nearer.zip(farther, u64::max)
+            latency_micros: latency_source.latency_micros,
+            latency_buckets: latency_source.latency_buckets,
+            ..nearer.combine(farther, u64::max)
         }
     }
 
-    fn zip(&self, other: &Self, join: fn(u64, u64) -> u64) -> Self {
+    fn combine(&self, other: &Self, operation: fn(u64, u64) -> u64) -> Self {
         Self {
-            connections: join(self.connections, other.connections),
-            requests: join(self.requests, other.requests),
-            errors: join(self.errors, other.errors),
-            denials: join(self.denials, other.denials),
-            bytes_sent: join(self.bytes_sent, other.bytes_sent),
-            bytes_received: join(self.bytes_received, other.bytes_received),
-            latency_micros: join(self.latency_micros, other.latency_micros),
-            latency_buckets: array::from_fn(|at| {
-                join(self.latency_buckets[at], other.latency_buckets[at])
+            connections: operation(self.connections, other.connections),
+            requests: operation(self.requests, other.requests),
+            errors: operation(self.errors, other.errors),
+            denials: operation(self.denials, other.denials),
+            bytes_sent: operation(self.bytes_sent, other.bytes_sent),
+            bytes_received: operation(self.bytes_received, other.bytes_received),
+            latency_micros: operation(self.latency_micros, other.latency_micros),
+            latency_buckets: array::from_fn(|bucket| {
+                operation(self.latency_buckets[bucket], other.latency_buckets[bucket])
             }),
         }
     }
