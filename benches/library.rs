@@ -23,26 +23,26 @@ fn main() {
     divan::main();
 }
 
-fn key(name: &str) -> ServiceKey {
+fn service_key(name: &str) -> ServiceKey {
     ServiceKey::new(name.parse().unwrap())
 }
 
 /// The hard case: every intention protects the same destination.
-fn policy_of(intentions: usize) -> Policy {
+fn policy_with(intentions: usize) -> Policy {
     let sources: Vec<_> = (0..intentions)
         .map(|number| json!({"Name": format!("service-{number}"), "Action": "allow"}))
         .collect();
     let entry = ConfigEntry::from_json(
         json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}).to_string(),
     );
-    Policy::new(&key("db"), Action::Deny, [&entry.unwrap()])
+    Policy::new(&service_key("db"), Action::Deny, [&entry.unwrap()])
 }
 
 /// Decides for `callers` callers in turn, picked at random from those that have an intention.
 fn decide(bencher: Bencher, intentions: usize, callers: usize) {
-    let policy = policy_of(intentions);
+    let policy = policy_with(intentions);
     let callers: Vec<_> = (0..callers)
-        .map(|_| key(&format!("service-{}", fastrand::usize(..intentions))))
+        .map(|_| service_key(&format!("service-{}", fastrand::usize(..intentions))))
         .collect();
     let mut callers = callers.iter().cycle();
     bencher.bench_local(|| {
@@ -85,9 +85,11 @@ fn handshake(bencher: Bencher) {
     let runtime = runtime();
     let (web, db, endpoint) = runtime.block_on(workloads()).unwrap();
     bencher.bench_local(|| {
-        let (near, far) = tokio::io::duplex(8192);
+        let (client, server) = tokio::io::duplex(8192);
         runtime
-            .block_on(async { tokio::try_join!(web.connect_over(near, &endpoint), db.accept(far)) })
+            .block_on(async {
+                tokio::try_join!(web.connect_over(client, &endpoint), db.accept(server))
+            })
             .unwrap()
     });
 }
@@ -96,52 +98,48 @@ fn handshake(bencher: Bencher) {
 #[divan::bench(sample_count = 30)]
 fn relay_plain(bencher: Bencher) {
     let runtime = runtime();
-    let ends = runtime.block_on(async {
-        let ((sender, a), (b, receiver)) = (socket_pair().await, socket_pair().await);
-        tokio::spawn(async { relay(a, b, &Limits::default()).await });
+    let (sender, receiver) = runtime.block_on(async {
+        let (sender, from_sender) = socket_pair().await;
+        let (to_receiver, receiver) = socket_pair().await;
+        tokio::spawn(async { relay(from_sender, to_receiver, &Limits::default()).await });
         (sender, receiver)
     });
-    transfer(bencher, &runtime, ends);
+    transfer(bencher, &runtime, sender, receiver);
 }
 
 /// The same through two relays with mTLS between them, as with a pair of sidecars.
 #[divan::bench(sample_count = 30)]
 fn relay_mtls(bencher: Bencher) {
     let runtime = runtime();
-    let ends = runtime.block_on(async {
+    let (sender, receiver) = runtime.block_on(async {
         let (web, db, endpoint) = workloads().await.unwrap();
-        let ((sender, a), (near, far), (b, receiver)) = (
-            socket_pair().await,
-            socket_pair().await,
-            socket_pair().await,
-        );
+        let (sender, from_sender) = socket_pair().await;
+        let (client, server) = socket_pair().await;
+        let (to_receiver, receiver) = socket_pair().await;
         let (outbound, inbound) =
-            tokio::try_join!(web.connect_over(near, &endpoint), db.accept(far)).unwrap();
-        tokio::spawn(async move { relay(a, outbound, web.limits()).await });
-        tokio::spawn(async move { relay(inbound, b, db.limits()).await });
+            tokio::try_join!(web.connect_over(client, &endpoint), db.accept(server)).unwrap();
+        tokio::spawn(async move { relay(from_sender, outbound, web.limits()).await });
+        tokio::spawn(async move { relay(inbound, to_receiver, db.limits()).await });
         (sender, receiver)
     });
-    transfer(bencher, &runtime, ends);
+    transfer(bencher, &runtime, sender, receiver);
 }
 
-fn transfer(
-    bencher: Bencher,
-    runtime: &Runtime,
-    (mut sender, mut receiver): (TcpStream, TcpStream),
-) {
-    const BLOCK: usize = 256 << 10;
-    const BLOCKS: usize = 256;
-    let (sent, mut received) = (vec![7; BLOCK], vec![0; BLOCK]);
+fn transfer(bencher: Bencher, runtime: &Runtime, mut sender: TcpStream, mut receiver: TcpStream) {
+    const BLOCK_SIZE: usize = 256 << 10;
+    const BLOCK_COUNT: usize = 256;
+    let sent = vec![7; BLOCK_SIZE];
+    let mut received = vec![0; BLOCK_SIZE];
     bencher
-        .counter(BytesCount::new(BLOCK * BLOCKS))
+        .counter(BytesCount::new(BLOCK_SIZE * BLOCK_COUNT))
         .bench_local(|| {
             let sending = async {
-                for _ in 0..BLOCKS {
+                for _ in 0..BLOCK_COUNT {
                     sender.write_all(&sent).await.unwrap();
                 }
             };
             let receiving = async {
-                for _ in 0..BLOCKS {
+                for _ in 0..BLOCK_COUNT {
                     receiver.read_exact(&mut received).await.unwrap();
                 }
             };
@@ -161,20 +159,21 @@ async fn workloads() -> meshpact::Result<(Workload, Workload, Endpoint)> {
         .catalog()
         .register(Instance::new("db", "127.0.0.1:1")?.native())
         .await?;
-    let (web, db) = (
-        cluster.workload("web").await?,
-        cluster.workload("db").await?,
-    );
+    let web = cluster.workload("web").await?;
+    let db = cluster.workload("db").await?;
     let endpoint = web.resolve("db").await?.get()[0].clone();
     Ok((web, db, endpoint))
 }
 
 async fn socket_pair() -> (TcpStream, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let near = TcpStream::connect(listener.local_addr().unwrap())
+    let client = TcpStream::connect(listener.local_addr().unwrap())
         .await
         .unwrap();
-    let (far, _) = listener.accept().await.unwrap();
-    near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
-    (near, far)
+    let (server, _) = listener.accept().await.unwrap();
+    client
+        .set_nodelay(true)
+        .and(server.set_nodelay(true))
+        .unwrap();
+    (client, server)
 }

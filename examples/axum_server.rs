@@ -26,13 +26,9 @@ async fn main() -> meshpact::Result<()> {
             get(async |caller: Caller| format!("the basket of {caller}")),
         )
         .route("/admin", get(async || "the keys to the shop"));
-    tokio::spawn(
-        mesh.workload("shop")
-            .await?
-            .listen("127.0.0.1:0")
-            .await?
-            .serve_http(app),
-    );
+    let shop = mesh.workload("shop").await?;
+    let listener = shop.listen("127.0.0.1:0").await?;
+    tokio::spawn(listener.serve_http(app));
 
     let client = mesh.workload("web").await?.http_client();
     for path in ["/basket", "/basket/../admin"] {

@@ -53,16 +53,16 @@ async fn main() -> Result<()> {
     east.exports().add("*", Consumer::peer("west")).await?;
 
     let mut db = west.catalog().instances(Target::peer("east", "db")).await?;
-    show(&db.wait_for(|instances| instances.len() == 1).await)?;
+    print_addresses(&db.wait_for(|instances| instances.len() == 1).await)?;
 
     inventory.publish(Inventory::from([(
         "db",
         vec!["10.0.0.7:5432", "10.0.0.8:5432"],
     )]));
-    show(&db.wait_for(|instances| instances.len() == 2).await)
+    print_addresses(&db.wait_for(|instances| instances.len() == 2).await)
 }
 
-fn show(instances: &[Arc<Instance>]) -> Result<()> {
+fn print_addresses(instances: &[Arc<Instance>]) -> Result<()> {
     let addresses: Result<Vec<_>> = instances
         .iter()
         .map(|instance| Ok(instance.address()?.to_string()))

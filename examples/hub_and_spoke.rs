@@ -10,40 +10,41 @@ use tokio::{sync::watch, task::JoinHandle};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const HTTP: &str =
+const HTTP_DEFAULTS: &str =
     r#"{"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "http"}}"#;
-const FAILOVER: &str = r#"{"Kind": "service-resolver", "Name": "api", "Failover": {"*": {"Targets": [{"Peer": "hub"}]}}}"#;
+const FAILOVER_TO_HUB: &str = r#"{"Kind": "service-resolver", "Name": "api",
+    "Failover": {"*": {"Targets": [{"Peer": "hub"}]}}}"#;
 
 #[derive(Default)]
-struct Tally {
-    answered_by: String,
+struct Stats {
+    served_by: String,
     /// How many answers in a row have come from there.
     streak: usize,
     requests: usize,
     failures: usize,
 }
 
-async fn cluster(name: &str) -> Result<Cluster> {
+async fn start_cluster(name: &str) -> Result<Cluster> {
     let cluster = Cluster::builder(name)
         .gateway("127.0.0.1:0")
         .start()
         .await?;
     cluster
         .config()
-        .write(ConfigEntry::from_json(HTTP)?)
+        .write(ConfigEntry::from_json(HTTP_DEFAULTS)?)
         .await?;
     Ok(cluster)
 }
 
-async fn spoke(name: &str, hub: &Cluster) -> Result<Cluster> {
-    let spoke = cluster(name).await?;
+async fn start_spoke(name: &str, hub: &Cluster) -> Result<Cluster> {
+    let spoke = start_cluster(name).await?;
     spoke
         .peerings()
         .establish("hub", &hub.peerings().generate_token(name).await?)
         .await?;
     spoke
         .config()
-        .write(ConfigEntry::from_json(FAILOVER)?)
+        .write(ConfigEntry::from_json(FAILOVER_TO_HUB)?)
         .await?;
     spoke.intentions().allow("web", "api").await?;
     // All that the spoke has goes to the hub, and all that the hub has to the spoke.
@@ -57,16 +58,11 @@ async fn spoke(name: &str, hub: &Cluster) -> Result<Cluster> {
 
 /// An instance that answers with its cluster's name.
 async fn serve(cluster: &Cluster, service: &str) -> Result<Workload> {
-    let (workload, name) = (
-        cluster.workload(service).await?,
-        cluster.datacenter().to_string(),
-    );
-    tokio::spawn(
-        workload
-            .listen("127.0.0.1:0")
-            .await?
-            .serve_http(Router::new().fallback(async move || name)),
-    );
+    let workload = cluster.workload(service).await?;
+    let name = cluster.datacenter().to_string();
+    let app = Router::new().fallback(async move || name);
+    let listener = workload.listen("127.0.0.1:0").await?;
+    tokio::spawn(listener.serve_http(app));
     Ok(workload)
 }
 
@@ -80,16 +76,19 @@ async fn call(web: &Workload, target: Target) -> Result<String> {
     }
 }
 
-fn call_steadily(web: Workload, tally: watch::Sender<Tally>) -> JoinHandle<()> {
+fn spawn_client(web: Workload, stats: watch::Sender<Stats>) -> JoinHandle<()> {
     tokio::spawn(async move {
         loop {
-            let answer = call(&web, "api".into()).await;
-            tally.send_modify(|tally| {
-                tally.requests += 1;
-                match answer {
-                    Ok(name) if name == tally.answered_by => tally.streak += 1,
-                    Ok(name) => (tally.answered_by, tally.streak) = (name, 1),
-                    Err(_) => tally.failures += 1,
+            let response = call(&web, "api".into()).await;
+            stats.send_modify(|stats| {
+                stats.requests += 1;
+                match response {
+                    Ok(name) if name == stats.served_by => stats.streak += 1,
+                    Ok(name) => {
+                        stats.served_by = name;
+                        stats.streak = 1;
+                    }
+                    Err(_) => stats.failures += 1,
                 }
             });
             tokio::time::sleep(Duration::from_millis(5)).await;
@@ -99,55 +98,56 @@ fn call_steadily(web: Workload, tally: watch::Sender<Tally>) -> JoinHandle<()> {
 
 #[tokio::main]
 async fn main() -> Result {
-    let hub = cluster("hub").await?;
-    let (north, south) = (spoke("north", &hub).await?, spoke("south", &hub).await?);
+    let hub = start_cluster("hub").await?;
+    let north = start_spoke("north", &hub).await?;
+    let south = start_spoke("south", &hub).await?;
     serve(&hub, "api").await?;
     serve(&south, "ledger").await?;
     let instances = [serve(&north, "api").await?, serve(&north, "api").await?];
     let web = north.workload("web").await?;
     call(&web, Target::peer("hub", "api")).await?;
 
-    let (sender, mut tally) = watch::channel(Tally::default());
-    let calls = call_steadily(web.clone(), sender);
-    tally
-        .wait_for(|tally| tally.streak >= 50 && tally.answered_by == "north")
+    let (sender, mut stats) = watch::channel(Stats::default());
+    let client = spawn_client(web.clone(), sender);
+    stats
+        .wait_for(|stats| stats.streak >= 50 && stats.served_by == "north")
         .await?;
-    println!("north's api answers");
+    println!("north's api serves the requests");
 
     let stopped = Instant::now();
     for instance in instances {
         instance.shutdown(Duration::ZERO).await;
     }
-    tally.wait_for(|tally| tally.answered_by == "hub").await?;
+    stats.wait_for(|stats| stats.served_by == "hub").await?;
     println!(
-        "it stops, and the hub's answers after {} ms",
+        "north's api stops, and requests fail over to the hub after {} ms",
         stopped.elapsed().as_millis()
     );
-    tally.wait_for(|tally| tally.streak >= 50).await?;
+    stats.wait_for(|stats| stats.streak >= 50).await?;
 
     let started = Instant::now();
     serve(&north, "api").await?;
-    tally.wait_for(|tally| tally.answered_by == "north").await?;
+    stats.wait_for(|stats| stats.served_by == "north").await?;
     println!(
-        "it starts again, and traffic is home after {} ms",
+        "north's api starts again, and requests return to it after {} ms",
         started.elapsed().as_millis()
     );
-    tally.wait_for(|tally| tally.streak >= 50).await?;
-    calls.abort();
+    stats.wait_for(|stats| stats.streak >= 50).await?;
+    client.abort();
     println!(
         "{} of {} requests failed",
-        tally.borrow().failures,
-        tally.borrow().requests
+        stats.borrow().failures,
+        stats.borrow().requests
     );
 
     // The hub imports south's `ledger`, and does not pass it on.
     hub.catalog()
         .imported_services("south")
         .await?
-        .wait_for(|all| !all.is_empty())
+        .wait_for(|services| !services.is_empty())
         .await;
-    let ways = ["south", "hub"].map(|peer| call(&web, Target::peer(peer, "ledger")));
-    for outcome in futures_util::future::join_all(ways).await {
+    let attempts = ["south", "hub"].map(|peer| call(&web, Target::peer(peer, "ledger")));
+    for outcome in futures_util::future::join_all(attempts).await {
         println!(
             "north calls south's ledger: {}",
             outcome.err().ok_or("a spoke has reached another")?

@@ -12,13 +12,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mesh = Cluster::builder("east").start().await?;
     mesh.intentions().allow("web", "shout").await?;
     let app = Router::new().route("/", post(async |text: String| text.to_uppercase()));
-    tokio::spawn(
-        mesh.workload("shout")
-            .await?
-            .listen("127.0.0.1:0")
-            .await?
-            .serve_http(app),
-    );
+    let shout = mesh.workload("shout").await?;
+    let listener = shout.listen("127.0.0.1:0").await?;
+    tokio::spawn(listener.serve_http(app));
 
     let web = mesh.workload("web").await?;
     let request = |text| {

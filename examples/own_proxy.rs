@@ -20,7 +20,7 @@ async fn outbound(workload: Workload, target: Target, mut client: TcpStream) -> 
     let endpoints = workload
         .resolve(target)
         .await?
-        .wait_for(|all| !all.is_empty())
+        .wait_for(|endpoints| !endpoints.is_empty())
         .await;
     let endpoint = &endpoints[0];
     let socket = TcpStream::connect(endpoint.socket_addrs().await?.as_slice()).await?;
@@ -83,18 +83,20 @@ async fn main() -> Result {
         .allow(Source::peer("west", "web"), "echo")
         .await?;
 
-    let (app, server) = (listen(echo).await?, east.workload("echo").await?);
-    let accepting = server.clone();
-    let front = listen(move |socket| inbound(accepting.clone(), app, socket)).await?;
-    let _registered = server
-        .register(Instance::new("echo", front)?.native())
+    let app = listen(echo).await?;
+    let server = east.workload("echo").await?;
+    let acceptor = server.clone();
+    let inbound_addr = listen(move |socket| inbound(acceptor.clone(), app, socket)).await?;
+    let _registration = server
+        .register(Instance::new("echo", inbound_addr)?.native())
         .await?;
 
     let web = west.workload("web").await?;
-    let local =
+    let outbound_addr =
         listen(move |socket| outbound(web.clone(), Target::peer("east", "echo"), socket)).await?;
 
-    let (mut client, mut reply) = (TcpStream::connect(local).await?, String::new());
+    let mut client = TcpStream::connect(outbound_addr).await?;
+    let mut reply = String::new();
     client.write_all(b"ping").await?;
     client.shutdown().await?;
     client.read_to_string(&mut reply).await?;

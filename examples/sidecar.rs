@@ -15,24 +15,21 @@ async fn main() -> Result {
     let registration =
         Option::clone(&mesh.sidecar_for(&id).await?.get()).ok_or("not registered")?;
     let proxy = registration.proxy.ok_or("not a proxy")?;
-    let workload = mesh
-        .workload(
-            proxy
-                .destination_service_name
-                .ok_or("no destination")?
-                .as_str(),
-        )
-        .await?;
+    let service = proxy.destination_service_name.ok_or("no destination")?;
+    let workload = mesh.workload(service.as_str()).await?;
 
     // Plain TCP from the application, mTLS to each upstream.
     for upstream in &proxy.upstreams {
         let listener = TcpListener::bind(upstream.bind_address()?.to_string()).await?;
-        let (workload, target) = (workload.clone(), upstream.target(&registration.namespace));
+        let workload = workload.clone();
+        let target = upstream.target(&registration.namespace);
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                let (workload, target) = (workload.clone(), target.clone());
-                spawn(async move {
-                    Ok(relay(client, workload.connect(target).await?, workload.limits()).await?)
+                let workload = workload.clone();
+                let target = target.clone();
+                spawn_relay(async move {
+                    let upstream = workload.connect(target).await?;
+                    Ok(relay(client, upstream, workload.limits()).await?)
                 });
             }
         });
@@ -41,23 +38,20 @@ async fn main() -> Result {
     // mTLS from the mesh, plain TCP to the application. `accept` enforces the intentions.
     let listener = TcpListener::bind((registration.address, registration.port)).await?;
     loop {
-        let ((socket, _), workload) = (listener.accept().await?, workload.clone());
+        let (socket, _) = listener.accept().await?;
+        let workload = workload.clone();
         let application = (
             proxy.local_service_address.clone(),
             proxy.local_service_port,
         );
-        spawn(async move {
+        spawn_relay(async move {
             let caller = workload.accept(socket).await?;
-            Ok(relay(
-                caller,
-                TcpStream::connect(application).await?,
-                workload.limits(),
-            )
-            .await?)
+            let local = TcpStream::connect(application).await?;
+            Ok(relay(caller, local, workload.limits()).await?)
         });
     }
 }
 
-fn spawn(connection: impl Future<Output = Result<(u64, u64)>> + Send + 'static) {
+fn spawn_relay(connection: impl Future<Output = Result<(u64, u64)>> + Send + 'static) {
     tokio::spawn(async { connection.await.inspect_err(|error| eprintln!("{error}")) });
 }

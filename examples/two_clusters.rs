@@ -3,7 +3,7 @@
 use axum::{Extension, Router, routing::get};
 use meshpact::{Caller, Cluster, Source, Target};
 
-const CONFIG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/config");
+const CONFIG_DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/config");
 
 #[tokio::main]
 async fn main() -> meshpact::Result<()> {
@@ -17,7 +17,7 @@ async fn main() -> meshpact::Result<()> {
     west.peerings().establish("east", &token).await?;
 
     // East exports `api` to west and lets west's `web` call it. It keeps `billing` to itself.
-    east.config().load(CONFIG).await?;
+    east.config().load(CONFIG_DIR).await?;
     let app = Router::new().route("/", get(hello));
     for service in ["billing", "api"] {
         let listener = east.workload(service).await?.listen("127.0.0.1:0").await?;
@@ -26,29 +26,32 @@ async fn main() -> meshpact::Result<()> {
 
     for service in ["web", "jobs"] {
         let client = west.workload(service).await?.http_client();
-        let reply = client.get(Target::peer("east", "api"), "/").await?;
-        let status = reply.status();
-        let body = reply.into_body().bytes(4096).await?;
-        let rule = east
+        let response = client.get(Target::peer("east", "api"), "/").await?;
+        let status = response.status();
+        let body = response.into_body().bytes(4096).await?;
+        let verdict = east
             .intentions()
             .check(Source::peer("west", service), "api")
             .await?;
         println!(
-            "{service} calls api: {status}: {}\n  {rule}",
+            "{service} calls api: {status}: {}\n  {verdict}",
             String::from_utf8_lossy(&body)
         );
     }
 
-    let own = east.catalog().services().await?.get();
+    let local = east.catalog().services().await?.get();
     let imported = west
         .catalog()
         .imported_services("east")
         .await?
-        .wait_for(|all| !all.is_empty())
+        .wait_for(|services| !services.is_empty())
         .await;
     println!(
         "east runs {:?}",
-        own.iter().map(|service| &service.name).collect::<Vec<_>>()
+        local
+            .iter()
+            .map(|service| &service.name)
+            .collect::<Vec<_>>()
     );
     println!(
         "west sees {:?}",

@@ -14,17 +14,17 @@ use self::pb::{
     greeter_server::{Greeter, GreeterServer},
 };
 
-struct Host;
+struct GreeterService;
 
 #[tonic::async_trait]
-impl Greeter for Host {
+impl Greeter for GreeterService {
     type ChatStream = BoxStream<'static, Result<Greeting, Status>>;
 
     async fn greet(&self, request: Request<Greeting>) -> Result<Response<Greeting>, Status> {
         let caller = request
             .extensions()
             .get::<Caller>()
-            .ok_or_else(|| Status::unauthenticated("who?"))?;
+            .ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
         Ok(Response::new(Greeting {
             text: format!("{} to you too, {caller}", request.get_ref().text),
         }))
@@ -37,8 +37,8 @@ impl Greeter for Host {
         Ok(Response::new(
             request
                 .into_inner()
-                .map_ok(|said| Greeting {
-                    text: said.text.to_uppercase(),
+                .map_ok(|greeting| Greeting {
+                    text: greeting.text.to_uppercase(),
                 })
                 .boxed(),
         ))
@@ -72,7 +72,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .await?
         .listen("127.0.0.1:0")
         .await?;
-    tokio::spawn(listener.serve_http(GreeterServer::new(Host)));
+    tokio::spawn(listener.serve_http(GreeterServer::new(GreeterService)));
 
     // The client.
     let channel = west
@@ -82,10 +82,13 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .channel(Target::peer("east", "greeter"));
     let mut client = GreeterClient::new(channel);
 
-    let say = |text: &str| Greeting { text: text.into() };
-    println!("{}", client.greet(say("hello")).await?.into_inner().text);
+    let greeting = |text: &str| Greeting { text: text.into() };
+    println!(
+        "{}",
+        client.greet(greeting("hello")).await?.into_inner().text
+    );
     let mut replies = client
-        .chat(futures_util::stream::iter(["one", "two"].map(say)))
+        .chat(futures_util::stream::iter(["one", "two"].map(greeting)))
         .await?
         .into_inner();
     while let Some(reply) = replies.message().await? {
@@ -98,7 +101,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!(
         "after a deny: {:?}",
         client
-            .greet(say("hello"))
+            .greet(greeting("hello"))
             .await
             .map(drop)
             .map_err(|status| status.code())

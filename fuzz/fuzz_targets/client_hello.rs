@@ -2,7 +2,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let [hello @ .., piece] = bytes {
-        meshpact::fuzzing::client_hello(hello, (*piece).into());
+    if let [hello @ .., read_size] = bytes {
+        meshpact::fuzzing::client_hello(hello, (*read_size).into());
     }
 });

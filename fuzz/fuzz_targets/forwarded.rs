@@ -17,8 +17,8 @@ const HEADER: &str = "x-forwarded-client-cert";
 
 static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_current_thread().enable_all().build().unwrap());
-static SCENE: LazyLock<(Workload, Caller)> =
-    LazyLock::new(|| RUNTIME.block_on(gateway_at_a_service()).unwrap());
+static FIXTURE: LazyLock<(Workload, Caller)> =
+    LazyLock::new(|| RUNTIME.block_on(api_and_gateway_caller()).unwrap());
 
 async fn cluster(name: &str) -> meshpact::Result<Cluster> {
     let authority = Authority::builder(name)
@@ -31,7 +31,7 @@ async fn cluster(name: &str) -> meshpact::Result<Cluster> {
         .await
 }
 
-async fn gateway_at_a_service() -> Result<(Workload, Caller), Box<dyn std::error::Error>> {
+async fn api_and_gateway_caller() -> Result<(Workload, Caller), Box<dyn std::error::Error>> {
     let (east, west, socket) = (
         cluster("east").await?,
         cluster("west").await?,
@@ -56,7 +56,7 @@ async fn gateway_at_a_service() -> Result<(Workload, Caller), Box<dyn std::error
     east.peerings()
         .bundles()
         .await?
-        .wait_for(|all| !all.is_empty())
+        .wait_for(|bundles| !bundles.is_empty())
         .await;
     let (api, web) = (east.workload("api").await?, west.workload("web").await?);
     tokio::spawn(async move {
@@ -78,7 +78,7 @@ libfuzzer_sys::fuzz_target!(|lines: &str| {
         .fold(http::Request::get("/"), |request, line| {
             request.header(HEADER, line)
         });
-    let (Ok(mut request), (api, gateway)) = (request.body(()), &*SCENE) else {
+    let (Ok(mut request), (api, gateway)) = (request.body(()), &*FIXTURE) else {
         return;
     };
     if api.authorize_request(gateway, &mut request).is_ok() {

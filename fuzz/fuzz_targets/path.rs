@@ -32,18 +32,18 @@ fn service(name: &str) -> ServiceKey {
 
 /// The first segment, to an application that decodes once, merges slashes and resolves dots.
 fn first_segment(path: &str) -> String {
-    let (decoded, mut kept) = (
+    let (decoded, mut segments) = (
         percent_encoding::percent_decode_str(path).decode_utf8_lossy(),
         Vec::new(),
     );
     for segment in decoded.split(['/', '\\']) {
         match segment {
             "" | "." => {}
-            ".." => _ = kept.pop(),
-            _ => kept.push(segment),
+            ".." => _ = segments.pop(),
+            _ => segments.push(segment),
         }
     }
-    kept.first().copied().unwrap_or_default().into()
+    segments.first().copied().unwrap_or_default().into()
 }
 
 libfuzzer_sys::fuzz_target!(|target: &[u8]| {
@@ -53,19 +53,19 @@ libfuzzer_sys::fuzz_target!(|target: &[u8]| {
         };
         if policy
             .decide_request(&service("web"), &mut request)
-            .is_ok_and(|it| it.is_allowed())
+            .is_ok_and(|decision| decision.is_allowed())
         {
-            let passed = request.uri().clone();
+            let normalized = request.uri().clone();
             assert!(
-                !first_segment(passed.path()).starts_with("admin"),
-                "{passed}"
+                !first_segment(normalized.path()).starts_with("admin"),
+                "{normalized}"
             );
             assert!(
                 policy
                     .decide_request(&service("web"), &mut request)
-                    .is_ok_and(|it| it.is_allowed())
+                    .is_ok_and(|decision| decision.is_allowed())
             );
-            assert_eq!(*request.uri(), passed);
+            assert_eq!(*request.uri(), normalized);
         }
     }
 });

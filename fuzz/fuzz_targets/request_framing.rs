@@ -2,7 +2,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let [requests @ .., piece] = bytes {
-        meshpact::fuzzing::request_framing(requests, (*piece).into());
+    if let [requests @ .., read_size] = bytes {
+        meshpact::fuzzing::request_framing(requests, (*read_size).into());
     }
 });

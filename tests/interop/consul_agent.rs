@@ -4,7 +4,7 @@ use meshpact::{ErrorKind, Query, Source, Target, model::Health};
 use serde_json::{Value, json};
 
 use crate::{
-    host::{Host, field},
+    host::{Host, output_field},
     support::{can_call, closes_promptly, echoes, eventually, refused, serve_echo, soon, until},
 };
 
@@ -12,25 +12,26 @@ use crate::{
 #[ignore = "needs Consul; run scripts/interop"]
 async fn a_workload_calls_and_is_called_by_consuls_proxy() {
     let host = Host::consul_agent().await;
-    let db = host.app("db", "api").await;
+    let db = host.start_app("db", "api").await;
     host.consul(&format!("services register {}", db.file)).await;
-    let (_proxy, remote) = (host.consul_proxy("db"), host.remote().await);
+    let _proxy = host.consul_proxy("db");
+    let remote = host.remote().await;
     let api = remote.workload("api").await.unwrap();
     serve_echo(api.listen("127.0.0.1:0").await.unwrap());
 
     // With ACLs off, what no intention covers is allowed.
     eventually(async || can_call(&api, "db").await).await;
-    let mut open = db.call().await;
+    let mut connection = db.connect_upstream().await;
 
     host.consul("intention create -deny db api").await;
-    closes_promptly(&mut open).await;
-    assert!(db.try_call().await.is_none());
+    closes_promptly(&mut connection).await;
+    assert!(db.try_connect_upstream().await.is_none());
     assert!(can_call(&api, "db").await);
 
     host.consul("intention create -deny api db").await;
     eventually(async || !can_call(&api, "db").await).await;
     host.consul("intention delete db api").await;
-    db.call().await;
+    db.connect_upstream().await;
 }
 
 #[tokio::test]
@@ -49,10 +50,8 @@ async fn an_exact_intention_outranks_a_wildcard() {
             .await
             .unwrap(),
     );
-    let (web, other) = (
-        remote.workload("web").await.unwrap(),
-        remote.workload("other").await.unwrap(),
-    );
+    let web = remote.workload("web").await.unwrap();
+    let other = remote.workload("other").await.unwrap();
     eventually(async || can_call(&web, "api").await).await;
     assert!(!can_call(&other, "api").await);
 
@@ -69,7 +68,11 @@ async fn listening_registers_and_dropping_deregisters() {
     let listener = api.listen("127.0.0.1:0").await.unwrap();
     let found = until(
         remote.catalog().instances(Query::new("api").mesh()).await,
-        |all| all.iter().any(|it| it.health() == Health::Passing),
+        |instances| {
+            instances
+                .iter()
+                .any(|instance| instance.health() == Health::Passing)
+        },
     )
     .await;
     let service = &found[0].service;
@@ -93,8 +96,13 @@ async fn with_acls_the_default_denies() {
         // The least that Consul asks of a Connect-native service.
         let create = format!("acl token create -service-identity {name}");
         let created = host.consul(&create).await;
-        let file = host.file(name, &format!("{}\n", field(&created, "SecretID")));
-        let remote = host.builder().token_file(file).connect().await.unwrap();
+        let file = host.write_file(name, &format!("{}\n", output_field(&created, "SecretID")));
+        let remote = host
+            .remote_builder()
+            .token_file(file)
+            .connect()
+            .await
+            .unwrap();
         refused(
             soon(remote.workload("db")).await,
             ErrorKind::Denied,
@@ -113,19 +121,19 @@ async fn with_acls_the_default_denies() {
 
     host.consul("intention create -allow web api").await;
     eventually(async || can_call(web, "api").await).await;
-    let mut open = web.connect("api").await.unwrap();
-    assert!(echoes(&mut open).await);
+    let mut connection = web.connect("api").await.unwrap();
+    assert!(echoes(&mut connection).await);
     host.consul("intention delete web api").await;
-    closes_promptly(&mut open).await;
+    closes_promptly(&mut connection).await;
     assert!(!can_call(web, "api").await);
 
     // A token for one service must still see the intentions that name every service.
     host.consul("intention create -allow web *").await;
     eventually(async || can_call(web, "api").await).await;
-    let mut open = web.connect("api").await.unwrap();
-    assert!(echoes(&mut open).await);
+    let mut connection = web.connect("api").await.unwrap();
+    assert!(echoes(&mut connection).await);
     host.consul("intention create -replace -deny web *").await;
-    closes_promptly(&mut open).await;
+    closes_promptly(&mut connection).await;
 }
 
 #[tokio::test]
@@ -152,21 +160,21 @@ async fn with_acls_the_default_can_allow() {
 #[ignore = "needs Consul; run scripts/interop"]
 async fn a_bad_or_missing_token_is_denied() {
     let host = Host::consul_agent_with_acls("deny").await;
-    let file = host.file("token", "00000000-1111-2222-3333-444444444444");
-    for (builder, words) in [
-        (host.builder().token_file(file), "ACL not found"),
-        (host.builder(), "Permission denied"),
+    let file = host.write_file("token", "00000000-1111-2222-3333-444444444444");
+    for (builder, message) in [
+        (host.remote_builder().token_file(file), "ACL not found"),
+        (host.remote_builder(), "Permission denied"),
     ] {
         let start = async { builder.connect().await?.workload("api").await };
-        refused(soon(start).await, ErrorKind::Denied, words);
+        refused(soon(start).await, ErrorKind::Denied, message);
     }
-    let complaint = host
+    let error = host
         .try_meshpact("services list --token-file token")
         .await
         .unwrap_err();
     assert!(
-        complaint.contains("ACL not found") && !complaint.contains("4444"),
-        "{complaint}"
+        error.contains("ACL not found") && !error.contains("4444"),
+        "{error}"
     );
 }
 
@@ -174,13 +182,15 @@ async fn a_bad_or_missing_token_is_denied() {
 #[ignore = "needs Consul; run scripts/interop"]
 async fn our_program_registers_lists_and_runs_a_sidecar() {
     let host = Host::consul_agent().await;
-    let (web, db) = (host.app("web", "db").await, host.app("db", "web").await);
+    let web = host.start_app("web", "db").await;
+    let db = host.start_app("db", "web").await;
     assert_eq!(
         host.meshpact("services register web.hcl db.hcl").await,
         "registered web\nregistered db"
     );
     let _proxies = (host.meshpact_sidecar("web"), host.consul_proxy("db"));
-    let (mut outbound, mut inbound) = (web.call().await, db.call().await);
+    let mut outbound = web.connect_upstream().await;
+    let mut inbound = db.connect_upstream().await;
 
     let listed: Value = serde_json::from_str(&host.meshpact("services list --json").await).unwrap();
     let row = |name, endpoints, tags: &[&str]| {
@@ -200,12 +210,12 @@ async fn our_program_registers_lists_and_runs_a_sidecar() {
 
     host.consul("intention create -deny db web").await;
     closes_promptly(&mut inbound).await;
-    assert!(db.try_call().await.is_none());
+    assert!(db.try_connect_upstream().await.is_none());
 
     // The sidecar follows its registration, here to other ports.
-    let moved = host.app("web", "db").await;
+    let moved = host.start_app("web", "db").await;
     host.meshpact("services register web.hcl").await;
-    moved.call().await;
+    moved.connect_upstream().await;
     assert!(echoes(&mut outbound).await);
 
     host.meshpact("services deregister web").await;
@@ -217,7 +227,7 @@ async fn our_program_registers_lists_and_runs_a_sidecar() {
 #[ignore = "needs Consul; run scripts/interop"]
 async fn our_program_writes_config_entries() {
     let host = Host::consul_agent().await;
-    host.file(
+    host.write_file(
         "api.hcl",
         "kind = \"service-defaults\"\nname = \"api\"\nprotocol = \"http\"",
     );
@@ -246,7 +256,7 @@ async fn our_program_writes_config_entries() {
 /// This Consul ignores `?peer=`, and answers for its own service of that name.
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
-async fn a_peers_service_is_never_the_local_namesake() {
+async fn a_peers_service_never_resolves_to_the_local_service_of_that_name() {
     let host = Host::consul_agent().await;
     let remote = host.remote().await;
     serve_echo(
@@ -261,9 +271,9 @@ async fn a_peers_service_is_never_the_local_namesake() {
     let web = remote.workload("web").await.unwrap();
     eventually(async || can_call(&web, "db").await).await;
 
-    let foreign = || Target::peer("x", "db");
-    assert!(soon(web.connect(foreign())).await.is_err());
-    for query in [Query::new(foreign()), Query::new(foreign()).mesh()] {
+    let peer_db = || Target::peer("x", "db");
+    assert!(soon(web.connect(peer_db())).await.is_err());
+    for query in [Query::new(peer_db()), Query::new(peer_db()).mesh()] {
         assert!(
             remote
                 .catalog()

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::{
-    host::{Host, field},
+    host::{Host, output_field},
     support::{closes_promptly, eventually},
 };
 
@@ -11,34 +11,35 @@ use crate::{
 #[ignore = "needs Consul; run scripts/interop"]
 async fn consuls_proxy_and_our_sidecar_call_each_other() {
     let host = Host::meshpact_server().await;
-    let (web, db) = (host.app("web", "db").await, host.app("db", "web").await);
+    let web = host.start_app("web", "db").await;
+    let db = host.start_app("db", "web").await;
     host.consul("services register web.hcl db.hcl").await;
     let _proxies = (host.meshpact_sidecar("web"), host.consul_proxy("db"));
     host.consul("intention create web db").await;
     host.consul("intention create db web").await;
-    web.call().await;
-    let mut open = db.call().await;
+    web.connect_upstream().await;
+    let mut connection = db.connect_upstream().await;
 
     // Consul's proxy asks the server about each connection; here the default decides.
     host.consul("intention delete web db").await;
-    assert!(web.try_call().await.is_none());
-    assert!(db.try_call().await.is_some());
+    assert!(web.try_connect_upstream().await.is_none());
+    assert!(db.try_connect_upstream().await.is_some());
 
     host.consul("intention create -replace -deny db web").await;
-    closes_promptly(&mut open).await;
-    assert!(db.try_call().await.is_none());
+    closes_promptly(&mut connection).await;
+    assert!(db.try_connect_upstream().await.is_none());
 
     host.consul("intention create * db").await;
-    eventually(async || web.try_call().await.is_some()).await;
+    eventually(async || web.try_connect_upstream().await.is_some()).await;
     host.consul("intention create -deny web db").await;
-    assert!(web.try_call().await.is_none());
+    assert!(web.try_connect_upstream().await.is_none());
 }
 
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
 async fn services_are_registered_listed_and_deregistered() {
     let host = Host::meshpact_server().await;
-    let web = host.app("web", "db").await;
+    let web = host.start_app("web", "db").await;
     assert_eq!(
         host.consul("services register web.hcl").await,
         "Registered service: web"
@@ -100,19 +101,20 @@ async fn intentions_are_managed_as_on_consul() {
             "* => db (deny)"
         );
 
-        let shown = host.consul("intention get web db").await;
+        let output = host.consul("intention get web db").await;
         assert_eq!(
-            ["Source", "Destination", "Action", "Meta[team]"].map(|name| field(&shown, name)),
+            ["Source", "Destination", "Action", "Meta[team]"]
+                .map(|name| output_field(&output, name)),
             ["web", "db", "allow", "a"]
         );
-        let by_id = format!("intention get {}", field(&shown, "ID"));
-        assert_eq!(host.consul(&by_id).await, shown);
+        let by_id = format!("intention get {}", output_field(&output, "ID"));
+        assert_eq!(host.consul(&by_id).await, output);
 
-        let complaint = host
+        let error = host
             .try_consul("intention create -deny web db")
             .await
             .unwrap_err();
-        assert!(complaint.contains("duplicate intention"), "{complaint}");
+        assert!(error.contains("duplicate intention"), "{error}");
         host.consul("intention create -replace -deny web db").await;
         assert_eq!(check("web db").await, Err("Denied".into()));
         assert!(host.consul(&by_id).await.contains("deny"));
@@ -129,33 +131,31 @@ async fn intentions_are_managed_as_on_consul() {
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
 async fn config_entries_are_managed_as_on_consul() {
-    let (list, which) = (
-        "config list -kind service-defaults",
-        "-kind service-defaults -name api",
-    );
+    let list = "config list -kind service-defaults";
+    let selector = "-kind service-defaults -name api";
     for host in Host::both().await {
-        host.file(
+        host.write_file(
             "api.hcl",
             "Kind = \"service-defaults\"\nName = \"api\"\nProtocol = \"http\"",
         );
         host.consul("config write api.hcl").await;
         assert_eq!(host.consul(list).await, "api");
         let entry: Value =
-            serde_json::from_str(&host.consul(&format!("config read {which}")).await).unwrap();
+            serde_json::from_str(&host.consul(&format!("config read {selector}")).await).unwrap();
         assert_eq!(entry["Protocol"], "http");
 
-        let swap = |index| format!("config write -cas -modify-index {index} api.hcl");
+        let cas_write = |index| format!("config write -cas -modify-index {index} api.hcl");
         let index = entry["ModifyIndex"].as_u64().unwrap();
-        assert!(host.try_consul(&swap(index + 1)).await.is_err());
-        host.consul(&swap(index)).await;
+        assert!(host.try_consul(&cas_write(index + 1)).await.is_err());
+        host.consul(&cas_write(index)).await;
 
-        host.consul(&format!("config delete {which}")).await;
+        host.consul(&format!("config delete {selector}")).await;
         assert_eq!(host.consul(list).await, "");
-        let complaint = host
-            .try_consul(&format!("config read {which}"))
+        let error = host
+            .try_consul(&format!("config read {selector}"))
             .await
             .unwrap_err();
-        assert!(complaint.contains("404"), "{complaint}");
+        assert!(error.contains("404"), "{error}");
     }
 }
 
@@ -163,13 +163,10 @@ async fn config_entries_are_managed_as_on_consul() {
 #[ignore = "needs Consul; run scripts/interop"]
 async fn a_field_that_we_would_not_honour_is_refused_by_name() {
     let host = Host::meshpact_server().await;
-    host.file(
+    host.write_file(
         "all.hcl",
         "Kind = \"service-resolver\"\nName = \"db\"\nRedirect { Datacenter = \"dc2\" }",
     );
-    let complaint = host.try_consul("config write all.hcl").await.unwrap_err();
-    assert!(
-        complaint.contains("Redirect.Datacenter: federation"),
-        "{complaint}"
-    );
+    let error = host.try_consul("config write all.hcl").await.unwrap_err();
+    assert!(error.contains("Redirect.Datacenter: federation"), "{error}");
 }

@@ -5,13 +5,13 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::{
-    host::{Host, field},
+    host::{Host, output_field},
     process::Process,
     support::eventually,
 };
 
 /// Holds a lock for as long as the file that it makes is there.
-const HOLD: &str = r#"touch "$1.held"; while [ -e "$1.held" ]; do sleep 0.05; done"#;
+const HOLD_SCRIPT: &str = r#"touch "$1.held"; while [ -e "$1.held" ]; do sleep 0.05; done"#;
 
 /// A `consul lock` in the background.
 struct Contender<'a> {
@@ -23,7 +23,7 @@ struct Contender<'a> {
 impl<'a> Contender<'a> {
     /// Returns once it has a session.
     async fn start(host: &'a Host, name: &'static str, limit: u32) -> Self {
-        host.file(&format!("{name}.sh"), HOLD);
+        host.write_file(&format!("{name}.sh"), HOLD_SCRIPT);
         let lock = format!("lock -n {limit} -name {name} -shell=false jobs sh {name}.sh {name}");
         let contender = Self {
             host,
@@ -36,23 +36,23 @@ impl<'a> Contender<'a> {
 
     async fn session(&self) -> Option<String> {
         let sessions = self.host.request("GET", "session/list", "").await.json();
-        let own = sessions
+        let session = sessions
             .as_array()
             .unwrap()
             .iter()
             .find(|session| session["Name"] == self.name)?;
-        own["ID"].as_str().map(Into::into)
+        session["ID"].as_str().map(Into::into)
     }
 
-    fn holds(&self) -> bool {
+    fn holds_lock(&self) -> bool {
         self.host.path(&format!("{}.held", self.name)).exists()
     }
 
-    async fn gets_it(&self) {
-        eventually(async || self.holds()).await;
+    async fn wait_for_lock(&self) {
+        eventually(async || self.holds_lock()).await;
     }
 
-    async fn finish(mut self) {
+    async fn release(mut self) {
         fs::remove_file(self.host.path(&format!("{}.held", self.name))).unwrap();
         assert!(self.process.exit().await.success());
     }
@@ -60,14 +60,11 @@ impl<'a> Contender<'a> {
 
 /// One more contender, which gives up.
 async fn assert_full(host: &Host, limit: u32) {
-    let complaint = host
+    let error = host
         .try_consul(&format!("lock -n {limit} -timeout 300ms jobs true"))
         .await
         .unwrap_err();
-    assert!(
-        complaint.contains("timeout during lock acquisition"),
-        "{complaint}"
-    );
+    assert!(error.contains("timeout during lock acquisition"), "{error}");
 }
 
 #[tokio::test]
@@ -75,15 +72,18 @@ async fn assert_full(host: &Host, limit: u32) {
 async fn a_lock_passes_from_one_holder_to_the_next() {
     for host in Host::both().await {
         let first = Contender::start(&host, "first", 1).await;
-        first.gets_it().await;
+        first.wait_for_lock().await;
         let mut second = Contender::start(&host, "second", 1).await;
         assert_full(&host, 1).await;
         let lock = host.consul("kv get -detailed jobs/.lock").await;
-        assert_eq!(field(&lock, "Session"), first.session().await.unwrap());
-        assert!(!second.holds());
+        assert_eq!(
+            output_field(&lock, "Session"),
+            first.session().await.unwrap()
+        );
+        assert!(!second.holds_lock());
 
-        first.finish().await;
-        second.gets_it().await;
+        first.release().await;
+        second.wait_for_lock().await;
 
         // A holder whose session ends stops its child.
         let destroy = format!("session/destroy/{}", second.session().await.unwrap());
@@ -103,16 +103,16 @@ async fn a_semaphore_admits_its_number_of_holders() {
     for host in Host::both().await {
         let first = Contender::start(&host, "first", 2).await;
         let second = Contender::start(&host, "second", 2).await;
-        tokio::join!(first.gets_it(), second.gets_it());
+        tokio::join!(first.wait_for_lock(), second.wait_for_lock());
         let third = Contender::start(&host, "third", 2).await;
         assert_full(&host, 2).await;
-        assert!(!third.holds());
+        assert!(!third.holds_lock());
 
-        first.finish().await;
-        third.gets_it().await;
+        first.release().await;
+        third.wait_for_lock().await;
         assert_full(&host, 2).await;
-        second.finish().await;
-        third.finish().await;
+        second.release().await;
+        third.release().await;
         assert_eq!(
             host.consul("lock -n 2 jobs echo admitted").await,
             "admitted"
@@ -128,16 +128,16 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn start(host: &Host, what: &str, pointer: &'static str) -> Self {
+    fn start(host: &Host, args: &str, pointer: &'static str) -> Self {
         Self {
-            process: host.spawn_consul(&format!("watch -shell=false {what} cat")),
+            process: host.spawn_consul(&format!("watch -shell=false {args} cat")),
             pointer,
             seen: 0,
         }
     }
 
     /// Its very next result must have `wanted` at the pointer, or for a list in each item.
-    async fn reports(&mut self, wanted: Value) {
+    async fn expect_next(&mut self, expected: Value) {
         eventually(async || {
             self.process.assert_running();
             self.process.log().matches('\n').count() > self.seen
@@ -150,9 +150,9 @@ impl Watcher {
                 .iter()
                 .map(|item| json!(item.pointer(self.pointer)))
                 .collect(),
-            one => json!(one.pointer(self.pointer)),
+            single => json!(single.pointer(self.pointer)),
         };
-        assert_eq!(found, wanted, "{result}");
+        assert_eq!(found, expected, "{result}");
         self.seen += 1;
     }
 }
@@ -164,29 +164,29 @@ async fn watches_report_each_change_to_keys() {
         host.consul("kv put app/b 0").await;
         let mut key = Watcher::start(&host, "-type key -key app/a", "/Value");
         let mut prefix = Watcher::start(&host, "-type keyprefix -prefix app/", "/Key");
-        key.reports(Value::Null).await;
-        prefix.reports(json!(["app/b"])).await;
+        key.expect_next(Value::Null).await;
+        prefix.expect_next(json!(["app/b"])).await;
 
         host.consul("kv put app/a one").await;
-        key.reports(json!("b25l")).await;
-        prefix.reports(json!(["app/a", "app/b"])).await;
+        key.expect_next(json!("b25l")).await;
+        prefix.expect_next(json!(["app/a", "app/b"])).await;
 
         // The first two are no change to either, and the third none to the key.
         host.consul("kv put app/a one").await;
         host.consul("kv put other 1").await;
         host.consul("kv delete app/b").await;
-        prefix.reports(json!(["app/a"])).await;
+        prefix.expect_next(json!(["app/a"])).await;
 
         host.consul("kv delete -recurse app/").await;
-        key.reports(Value::Null).await;
-        prefix.reports(Value::Null).await;
+        key.expect_next(Value::Null).await;
+        prefix.expect_next(Value::Null).await;
     }
 }
 
 /// Registers `web` with one passing check, and waits until it is in the catalog.
 async fn register_web(host: &Host) {
     let check = r#"check { id = "alive", ttl = "10m", status = "passing" }"#;
-    host.file(
+    host.write_file(
         "web.hcl",
         &format!(r#"service {{ name = "web", address = "192.0.2.1", port = 80, {check} }}"#),
     );
@@ -212,27 +212,27 @@ async fn watches_report_each_change_to_health() {
         );
         let mut checks = Watcher::start(&host, "-type checks -service web", "/Status");
         let mut critical = Watcher::start(&host, "-type checks -state critical", "/CheckID");
-        service.reports(json!(["web"])).await;
-        checks.reports(json!(["passing"])).await;
-        critical.reports(json!([])).await;
+        service.expect_next(json!(["web"])).await;
+        checks.expect_next(json!(["passing"])).await;
+        critical.expect_next(json!([])).await;
 
         host.request("PUT", "agent/check/fail/alive", "")
             .await
             .is(200, "");
-        service.reports(json!([])).await;
-        checks.reports(json!(["critical"])).await;
-        critical.reports(json!(["alive"])).await;
+        service.expect_next(json!([])).await;
+        checks.expect_next(json!(["critical"])).await;
+        critical.expect_next(json!(["alive"])).await;
 
         host.request("PUT", "agent/check/pass/alive", "")
             .await
             .is(200, "");
-        service.reports(json!(["web"])).await;
-        checks.reports(json!(["passing"])).await;
-        critical.reports(json!([])).await;
+        service.expect_next(json!(["web"])).await;
+        checks.expect_next(json!(["passing"])).await;
+        critical.expect_next(json!([])).await;
 
         host.consul("services deregister web.hcl").await;
-        service.reports(json!([])).await;
-        checks.reports(json!([])).await;
+        service.expect_next(json!([])).await;
+        checks.expect_next(json!([])).await;
     }
 }
 
@@ -251,7 +251,11 @@ async fn maintenance_takes_a_service_or_a_node_out_of_dns() {
             host.consul(&format!("{target} -enable -reason upgrade"))
                 .await;
             assert_eq!(
-                Vec::from_iter(host.consul("maint").await.split_whitespace()).join(" "),
+                host.consul("maint")
+                    .await
+                    .split_whitespace()
+                    .collect::<Vec<_>>()
+                    .join(" "),
                 listed
             );
             resolves_to("").await;
@@ -260,19 +264,19 @@ async fn maintenance_takes_a_service_or_a_node_out_of_dns() {
             assert_eq!(host.consul("maint").await, "");
             resolves_to("192.0.2.1").await;
         }
-        let complaint = host
+        let error = host
             .try_consul("maint -enable -service db")
             .await
             .unwrap_err();
-        assert!(complaint.contains("404"), "{complaint}");
+        assert!(error.contains("404"), "{error}");
     }
 }
 
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
-async fn keys_move_from_consul_to_us_and_back() {
+async fn kv_export_and_import_round_trip_between_consul_and_our_server() {
     let [consul, ours] = Host::both().await;
-    consul.file("largest", &"x".repeat(512 * 1024));
+    consul.write_file("largest", &"x".repeat(512 * 1024));
     for put in [
         "app/largest @largest",
         "-flags 18446744073709551615 app/flags all",
@@ -285,7 +289,7 @@ async fn keys_move_from_consul_to_us_and_back() {
         consul.consul(&format!("kv put {put}")).await;
     }
     let exported = consul.consul("kv export").await;
-    ours.file("keys.json", &exported);
+    ours.write_file("keys.json", &exported);
     assert_eq!(ours.consul("kv import @keys.json").await.lines().count(), 7);
     for read in [
         "kv export",
@@ -300,7 +304,7 @@ async fn keys_move_from_consul_to_us_and_back() {
     }
 
     consul.consul("kv delete -recurse").await;
-    consul.file("keys.json", &ours.consul("kv export").await);
+    consul.write_file("keys.json", &ours.consul("kv export").await);
     consul.consul("kv import @keys.json").await;
     assert!(consul.consul("kv export").await == exported);
 }

@@ -3,7 +3,7 @@
 use meshpact::ErrorKind;
 
 use crate::{
-    host::{Host, field},
+    host::{Host, output_field},
     support::{eventually, refused},
 };
 
@@ -14,10 +14,10 @@ const RELEASE: &str =
 #[ignore = "needs Consul; run scripts/interop"]
 async fn a_pipeline_writes_under_its_prefix_and_a_reader_sees_each_revision() {
     for host in Host::both_with_acls().await {
-        let again = host.try_consul("acl bootstrap").await.unwrap_err();
+        let error = host.try_consul("acl bootstrap").await.unwrap_err();
         assert!(
-            again.contains("403") && again.contains("ACL bootstrap no longer allowed"),
-            "{again}"
+            error.contains("403") && error.contains("ACL bootstrap no longer allowed"),
+            "{error}"
         );
         create_policy(
             &host,
@@ -42,8 +42,8 @@ async fn a_pipeline_writes_under_its_prefix_and_a_reader_sees_each_revision() {
                 .await
         };
         let remote = host
-            .builder()
-            .token_file(host.file("token", &reader.secret))
+            .remote_builder()
+            .token_file(host.write_file("token", &reader.secret))
             .connect()
             .await
             .unwrap();
@@ -58,11 +58,11 @@ async fn a_pipeline_writes_under_its_prefix_and_a_reader_sees_each_revision() {
 
         let mut revisions = Vec::new();
         for release in [RELEASE, RELEASE, &RELEASE.replace("1.4.2", "1.4.3")] {
-            host.file("release.yaml", release);
+            host.write_file("release.yaml", release);
             kv(&writer, "put", "deploy/web/release.yaml @release.yaml")
                 .await
                 .unwrap();
-            let shown = kv(&reader, "get", "-detailed deploy/web/release.yaml")
+            let details = kv(&reader, "get", "-detailed deploy/web/release.yaml")
                 .await
                 .unwrap();
             let entry = remote
@@ -72,29 +72,32 @@ async fn a_pipeline_writes_under_its_prefix_and_a_reader_sees_each_revision() {
                 .unwrap()
                 .unwrap();
             assert_eq!(entry.value(), release.as_bytes());
-            assert_eq!(entry.revision().to_string(), field(&shown, "ModifyIndex"));
+            assert_eq!(
+                entry.revision().to_string(),
+                output_field(&details, "ModifyIndex")
+            );
             revisions.push(entry.revision());
         }
         assert!(
             revisions[0] == revisions[1] && revisions[1] < revisions[2],
             "{revisions:?}"
         );
-        let swap =
+        let cas_args =
             |revision| format!("-cas -modify-index {revision} deploy/web/release.yaml rollback");
         assert!(
-            kv(&writer, "put", &swap(revisions[0]))
+            kv(&writer, "put", &cas_args(revisions[0]))
                 .await
                 .unwrap_err()
                 .contains("CAS failed")
         );
-        kv(&writer, "put", &swap(revisions[2])).await.unwrap();
+        kv(&writer, "put", &cas_args(revisions[2])).await.unwrap();
 
         host.consul("kv put deploy/db/release.yaml db").await;
         host.consul("kv put secrets/key hidden").await;
-        denied(kv(&writer, "put", "deploy/db/release.yaml @release.yaml").await);
-        denied(kv(&writer, "put", "deploy/website @release.yaml").await);
-        denied(kv(&writer, "delete", "-recurse deploy/").await);
-        denied(kv(&reader, "put", "deploy/web/release.yaml @release.yaml").await);
+        assert_denied(kv(&writer, "put", "deploy/db/release.yaml @release.yaml").await);
+        assert_denied(kv(&writer, "put", "deploy/website @release.yaml").await);
+        assert_denied(kv(&writer, "delete", "-recurse deploy/").await);
+        assert_denied(kv(&reader, "put", "deploy/web/release.yaml @release.yaml").await);
         assert!(
             kv(&reader, "get", "secrets/key")
                 .await
@@ -113,17 +116,17 @@ async fn a_pipeline_writes_under_its_prefix_and_a_reader_sees_each_revision() {
         );
 
         // Changes to policies, roles and tokens apply to the next request.
-        host.file("rules", r#"key_prefix "deploy/db/" { policy = "write" }"#);
+        host.write_file("rules", r#"key_prefix "deploy/db/" { policy = "write" }"#);
         let policy = host.consul("acl policy read -name write-web").await;
         host.consul(&format!(
             "acl policy update -id {} -rules @rules",
-            field(&policy, "ID")
+            output_field(&policy, "ID")
         ))
         .await;
         kv(&writer, "put", "deploy/db/release.yaml moved")
             .await
             .unwrap();
-        denied(kv(&writer, "put", "deploy/web/release.yaml moved").await);
+        assert_denied(kv(&writer, "put", "deploy/web/release.yaml moved").await);
         host.consul("acl role delete -name pipeline").await;
         assert!(
             kv(&writer, "get", "deploy/db/release.yaml")
@@ -158,13 +161,13 @@ async fn a_pipeline_writes_under_its_prefix_and_a_reader_sees_each_revision() {
 
 #[tokio::test]
 #[ignore = "needs Consul and dig; run scripts/interop"]
-async fn a_service_identity_registers_and_the_default_token_opens_dns() {
+async fn a_service_identity_can_register_and_dns_uses_the_default_token() {
     for host in Host::both_with_acls().await {
         let web = create_token(&host, "-service-identity web").await;
-        let own = host
+        let self_info = host
             .consul(&format!("acl token read -self -token {}", web.secret))
             .await;
-        assert_eq!(field(&own, "AccessorID"), web.accessor);
+        assert_eq!(output_field(&self_info, "AccessorID"), web.accessor);
         let register = async |name| {
             let args = format!(
                 "-token {} -name {name} -address 192.0.2.1 -port 80",
@@ -173,7 +176,7 @@ async fn a_service_identity_registers_and_the_default_token_opens_dns() {
             host.try_consul(&format!("services register {args}")).await
         };
         register("web").await.unwrap();
-        denied(register("db").await);
+        assert_denied(register("db").await);
         eventually(async || host.consul("catalog services").await == "consul\nweb").await;
         assert!(
             host.dig("web.service.consul")
@@ -186,7 +189,7 @@ async fn a_service_identity_registers_and_the_default_token_opens_dns() {
             node_prefix "" { policy = "read" }"#;
         create_policy(&host, "dns", rules).await;
         let dns = create_token(&host, "-policy-name dns").await;
-        denied(
+        assert_denied(
             host.try_consul(&format!(
                 "acl set-agent-token -token {0} default {0}",
                 dns.secret
@@ -210,7 +213,7 @@ struct Token {
 }
 
 async fn create_policy(host: &Host, name: &str, rules: &str) {
-    host.file("rules", rules);
+    host.write_file("rules", rules);
     let created = host
         .consul(&format!("acl policy create -name {name} -rules @rules"))
         .await;
@@ -220,16 +223,16 @@ async fn create_policy(host: &Host, name: &str, rules: &str) {
 async fn create_token(host: &Host, grants: &str) -> Token {
     let created = host.consul(&format!("acl token create {grants}")).await;
     Token {
-        accessor: field(&created, "AccessorID").into(),
-        secret: field(&created, "SecretID").into(),
+        accessor: output_field(&created, "AccessorID").into(),
+        secret: output_field(&created, "SecretID").into(),
     }
 }
 
 #[track_caller]
-fn denied(result: Result<String, String>) {
-    let complaint = result.unwrap_err();
+fn assert_denied(result: Result<String, String>) {
+    let error = result.unwrap_err();
     assert!(
-        complaint.contains("403") && complaint.contains("Permission denied"),
-        "{complaint}"
+        error.contains("403") && error.contains("Permission denied"),
+        "{error}"
     );
 }

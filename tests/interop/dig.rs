@@ -31,7 +31,7 @@ const QUESTIONS: [(&str, &str); 6] = [
 
 /// What dig printed, less what is meant to vary.
 #[derive(Debug, PartialEq)]
-struct Answer {
+struct DnsResponse {
     status: String,
     flags: String,
     edns: bool,
@@ -41,13 +41,13 @@ struct Answer {
 
 #[tokio::test]
 #[ignore = "needs Consul and dig; run scripts/interop"]
-async fn answers_are_consuls() {
+async fn responses_match_consuls() {
     let hosts = Host::both().await;
-    let service = |name: &str, mut rest: Value| {
-        rest["Service"] = name.into();
-        json!({"Service": rest})
+    let service = |name: &str, mut fields: Value| {
+        fields["Service"] = name.into();
+        json!({"Service": fields})
     };
-    let checked = |mut entry: Value, status: &str| {
+    let with_check = |mut entry: Value, status: &str| {
         entry["Check"] =
             json!({"Name": "up", "Status": status, "ServiceID": entry["Service"]["Service"]});
         entry
@@ -65,7 +65,7 @@ async fn answers_are_consuls() {
                 json!({"Port": 5432, "Tags": ["primary", "v1.2"], "Weights": weights}),
             ),
         ),
-        ("two", checked(service("db", replica), "warning")),
+        ("two", with_check(service("db", replica), "warning")),
         (
             "v6",
             service("db", json!({"Port": 5434, "Tags": ["replica"]})),
@@ -86,7 +86,7 @@ async fn answers_are_consuls() {
         ),
         (
             "one",
-            checked(service("failing", json!({"Port": 80})), "critical"),
+            with_check(service("failing", json!({"Port": 80})), "critical"),
         ),
         ("one", service("db-proxy", proxy)),
         (
@@ -100,23 +100,30 @@ async fn answers_are_consuls() {
         ),
     ] {
         entry["Node"] = node.into();
-        (entry["Address"], entry["NodeMeta"]) = match node {
+        let (address, meta) = match node {
             "one" => (json!("192.0.2.1"), json!({"rack": "r1", "zone": "a b"})),
             "two" => (json!("192.0.2.2"), json!({})),
             "down" => (json!("192.0.2.3"), json!({})),
             _ => (json!("2001:db8::6"), json!({})),
         };
+        entry["Address"] = address;
+        entry["NodeMeta"] = meta;
         register(&hosts, entry).await;
     }
 
-    let (mut questions, mut differences) = (Vec::new(), Vec::new());
-    for (names, kinds) in QUESTIONS {
+    let mut questions = Vec::new();
+    let mut differences = Vec::new();
+    for (names, record_types) in QUESTIONS {
         for name in names.split_whitespace() {
-            questions.extend(kinds.split(' ').map(|kind| format!("{name} {kind}")));
+            questions.extend(
+                record_types
+                    .split(' ')
+                    .map(|record_type| format!("{name} {record_type}")),
+            );
         }
     }
     for transport in ["+noedns", "+bufsize=1232", "+tcp"] {
-        let [consul, ours] = ask(&hosts, transport, &questions).await;
+        let [consul, ours] = query_both(&hosts, transport, &questions).await;
         for ((question, consul), ours) in questions.iter().zip(consul).zip(ours) {
             let consul = consul.with_our_differences();
             if consul != ours {
@@ -131,17 +138,18 @@ async fn answers_are_consuls() {
 
 #[tokio::test]
 #[ignore = "needs Consul and dig; run scripts/interop"]
-async fn a_long_answer_is_cut_to_suit_the_transport() {
+async fn a_long_response_is_truncated_to_fit_the_transport() {
     let hosts = Host::both().await;
     for n in 1..=100 {
-        let (node, address) = (format!("n{n}"), format!("192.0.2.{n}"));
+        let node = format!("n{n}");
+        let address = format!("192.0.2.{n}");
         register(
             &hosts,
             json!({"Node": node, "Address": address, "Service": {"Service": "web", "Port": 80}}),
         )
         .await;
     }
-    let questions = ["A", "SRV"].map(|kind| format!("web.service.consul {kind}"));
+    let questions = ["A", "SRV"].map(|record_type| format!("web.service.consul {record_type}"));
     for (transport, counts) in [
         ("+noedns", 3..=3),
         ("+bufsize=512", 3..=3),
@@ -149,23 +157,25 @@ async fn a_long_answer_is_cut_to_suit_the_transport() {
         ("+bufsize=4096", 50..=100),
         ("+tcp", 100..=100),
     ] {
-        for answer in ask(&hosts, transport, &questions).await.iter().flatten() {
-            let (records, context) = (
-                &answer.sections["ANSWER"],
-                format!("{transport}: {answer:?}"),
-            );
+        for response in query_both(&hosts, transport, &questions)
+            .await
+            .iter()
+            .flatten()
+        {
+            let records = &response.sections["ANSWER"];
+            let context = format!("{transport}: {response:?}");
             assert!(
-                counts.contains(&records.len()) && answer.flags == "qr aa rd",
+                counts.contains(&records.len()) && response.flags == "qr aa rd",
                 "{context}"
             );
             // Each target that is left has its address, and no other has.
             let targets = records
                 .iter()
-                .filter(|it| it.contains(" SRV "))
-                .flat_map(|it| it.rsplit(' ').next());
-            let additional = answer.sections.get("ADDITIONAL").into_iter().flatten();
+                .filter(|record| record.contains(" SRV "))
+                .flat_map(|record| record.rsplit(' ').next());
+            let additional = response.sections.get("ADDITIONAL").into_iter().flatten();
             assert!(
-                targets.eq(additional.flat_map(|it| it.split(' ').next())),
+                targets.eq(additional.flat_map(|record| record.split(' ').next())),
                 "{context}"
             );
         }
@@ -181,17 +191,25 @@ async fn register(hosts: &[Host; 2], entry: Value) {
 }
 
 /// One run of dig for each host. It does not turn to TCP when an answer is truncated.
-async fn ask(hosts: &[Host; 2], transport: &str, questions: &[String]) -> [Vec<Answer>; 2] {
+async fn query_both(
+    hosts: &[Host; 2],
+    transport: &str,
+    questions: &[String],
+) -> [Vec<DnsResponse>; 2] {
     let args = format!("+ignore {transport} {}", questions.join(" "));
-    let printed: [_; 2] = tokio::join!(hosts[0].dig(&args), hosts[1].dig(&args)).into();
-    printed.map(|printed| {
-        let answers = Vec::from_iter(printed.split(";; Got answer:").skip(1).map(Answer::parse));
-        assert_eq!(answers.len(), questions.len(), "{printed}");
-        answers
+    let output: [_; 2] = tokio::join!(hosts[0].dig(&args), hosts[1].dig(&args)).into();
+    output.map(|output| {
+        let responses: Vec<_> = output
+            .split(";; Got answer:")
+            .skip(1)
+            .map(DnsResponse::parse)
+            .collect();
+        assert_eq!(responses.len(), questions.len(), "{output}");
+        responses
     })
 }
 
-impl Answer {
+impl DnsResponse {
     /// What we answer where Consul answers this.
     fn with_our_differences(mut self) -> Self {
         // We add a node's metadata only when asked for it, and no record twice.
@@ -212,9 +230,9 @@ impl Answer {
         self
     }
 
-    fn parse(printed: &str) -> Self {
-        let after = |label| {
-            printed
+    fn parse(output: &str) -> Self {
+        let value_after = |label| {
+            output
                 .split_once(label)
                 .unwrap()
                 .1
@@ -224,25 +242,25 @@ impl Answer {
                 .into()
         };
         let mut sections = BTreeMap::new();
-        for paragraph in printed.split("\n\n") {
+        for paragraph in output.split("\n\n") {
             if let Some((name, records)) = paragraph.split_once(" SECTION:\n") {
-                let mut records = Vec::from_iter(records.lines().map(record));
+                let mut records: Vec<_> = records.lines().map(normalize_record).collect();
                 records.sort();
                 sections.insert(name.rsplit(' ').next().unwrap().into(), records);
             }
         }
-        let edns = printed.contains("OPT PSEUDOSECTION");
+        let edns = output.contains("OPT PSEUDOSECTION");
         Self {
-            status: after("status: "),
-            flags: after(";; flags: "),
+            status: value_after("status: "),
+            flags: value_after(";; flags: "),
             edns,
             sections,
         }
     }
 }
 
-fn record(line: &str) -> String {
-    let mut words = Vec::from_iter(line.split_whitespace());
+fn normalize_record(line: &str) -> String {
+    let mut words: Vec<_> = line.split_whitespace().collect();
     if words.get(3) == Some(&"SOA") {
         words[6] = "SERIAL";
     }

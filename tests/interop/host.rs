@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::{
     api::{Reply, exchange},
-    process::{Process, command, installed, run},
+    process::{Process, command, installed_path, run},
     support::{echo, echoes, eventually, free_port},
 };
 
@@ -24,13 +24,13 @@ pub struct Host {
 }
 
 /// A plain echo service that is registered with a sidecar, which offers one upstream.
-pub struct App {
+pub struct EchoApp {
     pub file: String,
     pub upstream_port: u16,
 }
 
 /// Where the token that a host's command lines hold comes from.
-enum Token {
+enum TokenSource {
     None,
     Master,
     Bootstrap,
@@ -38,7 +38,7 @@ enum Token {
 
 impl Host {
     pub async fn consul_agent() -> Self {
-        Self::agent("", Token::None).await
+        Self::agent("", TokenSource::None).await
     }
 
     /// Its command lines hold the master token.
@@ -46,13 +46,14 @@ impl Host {
         let tokens = format!(r#"tokens {{ master = "{MASTER_TOKEN}", agent = "{MASTER_TOKEN}" }}"#);
         let acl =
             format!(r#"acl {{ enabled = true, default_policy = "{default_policy}", {tokens} }}"#);
-        Self::agent(&acl, Token::Master).await
+        Self::agent(&acl, TokenSource::Master).await
     }
 
-    async fn agent(settings: &str, token: Token) -> Self {
+    async fn agent(settings: &str, token: TokenSource) -> Self {
         let [http, dns, server, serf] = [(); 4].map(|()| free_port());
-        let on = format!("http = {http}, dns = {dns}, server = {server}, serf_lan = {serf}");
-        let ports = format!("ports {{ {on}, serf_wan = -1, grpc = -1, https = -1 }}");
+        let enabled_ports =
+            format!("http = {http}, dns = {dns}, server = {server}, serf_lan = {serf}");
+        let ports = format!("ports {{ {enabled_ports}, serf_wan = -1, grpc = -1, https = -1 }}");
         let mut agent = command(consul());
         agent.args(
             "agent -dev -node agent -bind 127.0.0.1 -client 127.0.0.1 -log-level info".split(' '),
@@ -69,11 +70,13 @@ impl Host {
     }
 
     pub async fn meshpact_server_in(datacenter: &str) -> Self {
-        Self::server(&format!("--datacenter {datacenter}"), Token::None).await
+        Self::server(&format!("--datacenter {datacenter}"), TokenSource::None).await
     }
 
-    async fn server(settings: &str, token: Token) -> Self {
-        let (http, dns, mut server) = (free_port(), free_port(), command(MESHPACT));
+    async fn server(settings: &str, token: TokenSource) -> Self {
+        let http = free_port();
+        let dns = free_port();
+        let mut server = command(MESHPACT);
         server.args(
             "server --dev --default-intention-policy deny --grpc-addr 127.0.0.1:0".split(' '),
         );
@@ -95,18 +98,16 @@ impl Host {
     pub async fn both_with_acls() -> [Self; 2] {
         let acl = r#"acl { enabled = true, default_policy = "deny" }"#;
         tokio::join!(
-            Self::agent(acl, Token::Bootstrap),
-            Self::server("--acl", Token::Bootstrap)
+            Self::agent(acl, TokenSource::Bootstrap),
+            Self::server("--acl", TokenSource::Bootstrap)
         )
         .into()
     }
 
-    async fn start(server: Command, http: u16, dns: u16, token: Token) -> Self {
-        let (process, address) = (
-            Process::spawn(server),
-            SocketAddr::from(([127, 0, 0, 1], http)),
-        );
-        let master = matches!(token, Token::Master).then(|| MASTER_TOKEN.into());
+    async fn start(server: Command, http: u16, dns: u16, token: TokenSource) -> Self {
+        let process = Process::spawn(server);
+        let address = SocketAddr::from(([127, 0, 0, 1], http));
+        let master = matches!(token, TokenSource::Master).then(|| MASTER_TOKEN.into());
         let mut host = Self {
             process,
             address,
@@ -120,13 +121,15 @@ impl Host {
             if TcpStream::connect(host.address).await.is_err() {
                 return false;
             }
-            if matches!(token, Token::Bootstrap) && host.token.is_none() {
-                let said = host.try_consul("acl bootstrap").await;
-                host.token = said.ok().map(|said| field(&said, "SecretID").into());
+            if matches!(token, TokenSource::Bootstrap) && host.token.is_none() {
+                let output = host.try_consul("acl bootstrap").await;
+                host.token = output
+                    .ok()
+                    .map(|output| output_field(&output, "SecretID").into());
             }
             host.try_consul("catalog services")
                 .await
-                .is_ok_and(|said| said == "consul")
+                .is_ok_and(|output| output == "consul")
         })
         .await;
         host
@@ -151,12 +154,12 @@ impl Host {
     }
 
     /// Without a token.
-    pub fn builder(&self) -> RemoteBuilder {
+    pub fn remote_builder(&self) -> RemoteBuilder {
         Remote::builder().address(self.address)
     }
 
     pub async fn remote(&self) -> Remote {
-        self.builder().connect().await.unwrap()
+        self.remote_builder().connect().await.unwrap()
     }
 
     /// A path in the directory in which commands run.
@@ -165,7 +168,7 @@ impl Host {
     }
 
     /// Writes a file there.
-    pub fn file(&self, name: &str, text: &str) -> PathBuf {
+    pub fn write_file(&self, name: &str, text: &str) -> PathBuf {
         let path = self.path(name);
         fs::write(&path, text).unwrap();
         path
@@ -207,13 +210,11 @@ impl Host {
     }
 
     /// Starts the service and writes its definition, which is left for the test to register.
-    pub async fn app(&self, name: &str, upstream: &str) -> App {
+    pub async fn start_app(&self, name: &str, upstream: &str) -> EchoApp {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (port, sidecar_port, upstream_port) = (
-            listener.local_addr().unwrap().port(),
-            free_port(),
-            free_port(),
-        );
+        let port = listener.local_addr().unwrap().port();
+        let sidecar_port = free_port();
+        let upstream_port = free_port();
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 tokio::spawn(echo(stream));
@@ -248,8 +249,8 @@ impl Host {
             }}"#
         );
         let file = format!("{name}.hcl");
-        self.file(&file, &definition);
-        App {
+        self.write_file(&file, &definition);
+        EchoApp {
             file,
             upstream_port,
         }
@@ -269,9 +270,9 @@ impl Host {
     }
 }
 
-impl App {
+impl EchoApp {
     /// A connection to its upstream, if that echoes.
-    pub async fn try_call(&self) -> Option<TcpStream> {
+    pub async fn try_connect_upstream(&self) -> Option<TcpStream> {
         let mut stream = TcpStream::connect(("127.0.0.1", self.upstream_port))
             .await
             .ok()?;
@@ -279,10 +280,10 @@ impl App {
     }
 
     /// Waits until its upstream echoes.
-    pub async fn call(&self) -> TcpStream {
+    pub async fn connect_upstream(&self) -> TcpStream {
         let mut stream = None;
         eventually(async || {
-            stream = self.try_call().await;
+            stream = self.try_connect_upstream().await;
             stream.is_some()
         })
         .await;
@@ -292,14 +293,14 @@ impl App {
 
 /// The value on the line that starts with `name`, as Consul's commands print them.
 #[track_caller]
-pub fn field<'a>(printed: &'a str, name: &str) -> &'a str {
-    let value = printed.lines().find_map(|line| line.strip_prefix(name));
+pub fn output_field<'a>(output: &'a str, name: &str) -> &'a str {
+    let value = output.lines().find_map(|line| line.strip_prefix(name));
     value
-        .unwrap_or_else(|| panic!("no {name} in {printed}"))
+        .unwrap_or_else(|| panic!("no {name} in {output}"))
         .trim_start_matches(':')
         .trim()
 }
 
 fn consul() -> PathBuf {
-    installed("MESHPACT_CONSUL")
+    installed_path("MESHPACT_CONSUL")
 }

@@ -31,7 +31,7 @@ async fn status_as(uid: u32, method: &str, address: SocketAddr, path: &str) -> S
 
 #[tokio::test]
 #[ignore = "needs root and curl; run scripts/interop"]
-async fn another_local_user_gets_no_key_and_can_still_use_the_key_value_store() {
+async fn another_local_user_gets_no_private_key_but_can_use_the_kv_store() {
     let server = Api::on_store(QuotaStore::default(), "a").await;
     let agent = server
         .start_agent(server.as_server(), &MemoryStore::new(), "n1")

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::{
     host::Host,
-    process::{Process, command, installed, run},
+    process::{Process, command, installed_path, run},
     support::{eventually, free_port},
 };
 
@@ -34,24 +34,24 @@ struct Member {
 
 #[tokio::test]
 #[ignore = "needs Patroni, PostgreSQL and dig; run scripts/interop"]
-async fn dns_follows_a_failover_here_and_in_a_peer() {
+async fn dns_follows_a_failover_locally_and_in_a_peer() {
     let (east, west) = tokio::join!(
         Host::meshpact_server_in("east"),
         Host::meshpact_server_in("west")
     );
-    west.file("token", &east.meshpact("peering token west").await);
+    west.write_file("token", &east.meshpact("peering token west").await);
     west.meshpact("peering establish east token").await;
     let services = json!([{"Name": "pg", "Consumers": [{"Peer": "west"}]}]);
     let exports = json!({"Kind": "exported-services", "Name": "default", "Services": services});
     east.request("PUT", "config", exports).await.is(200, "true");
-    let views = [
+    let dns_names = [
         (&east, "pg.service.consul"),
         (&west, "pg.service.east.peer.consul"),
     ];
-    let dns_shows = async |tag: &str, members: &[&Member]| {
+    let wait_for_dns = async |tag: &str, members: &[&Member]| {
         let start = Instant::now();
-        for (host, service) in views {
-            tag_becomes(host, &format!("{tag}.{service}"), members).await;
+        for (host, service) in dns_names {
+            wait_for_srv_records(host, &format!("{tag}.{service}"), members).await;
         }
         start.elapsed()
     };
@@ -59,11 +59,11 @@ async fn dns_follows_a_failover_here_and_in_a_peer() {
     let password = format!("{:032x}", fastrand::u128(..));
     let [mut one, mut two] = ["one", "two"].map(|name| Member::new(name, &east, &password));
     one.start();
-    dns_shows("primary", &[&one]).await;
+    wait_for_dns("primary", &[&one]).await;
     two.start();
-    dns_shows("replica", &[&two]).await;
-    dns_shows("primary", &[&one]).await;
-    for (host, service) in views {
+    wait_for_dns("replica", &[&two]).await;
+    wait_for_dns("primary", &[&one]).await;
+    for (host, service) in dns_names {
         assert_eq!(
             host.dig(&format!("+short primary.{service}")).await,
             "127.0.0.1"
@@ -73,7 +73,7 @@ async fn dns_follows_a_failover_here_and_in_a_peer() {
     one.sql("create table orders as select 1 as id")
         .await
         .unwrap();
-    two.has_orders("1").await;
+    two.wait_for_orders("1").await;
     assert!(
         two.sql("insert into orders values (2)")
             .await
@@ -83,36 +83,39 @@ async fn dns_follows_a_failover_here_and_in_a_peer() {
 
     // A Patroni that is told to stop gives up the leader key, which wakes the other's blocking query.
     one.patroni.as_mut().unwrap().terminate().await;
-    let took = dns_shows("primary", &[&two]).await;
+    let took = wait_for_dns("primary", &[&two]).await;
     println!("after the primary was stopped, DNS in both clusters named the new one in {took:.1?}");
-    dns_shows("replica", &[]).await;
+    wait_for_dns("replica", &[]).await;
     two.sql("insert into orders values (2)").await.unwrap();
 
     assert!(one.patroni.as_mut().unwrap().exit().await.success());
     one.start();
-    dns_shows("replica", &[&one]).await;
-    one.has_orders("1\n2").await;
+    wait_for_dns("replica", &[&one]).await;
+    one.wait_for_orders("1\n2").await;
 
     // One that dies is dropped by its health check, but holds the key until its session expires.
     two.crash();
-    let dropped = dns_shows("primary", &[]).await;
-    let took = dropped + dns_shows("primary", &[&one]).await;
+    let dropped = wait_for_dns("primary", &[]).await;
+    let took = dropped + wait_for_dns("primary", &[&one]).await;
     println!(
         "after the primary crashed, DNS dropped it in {dropped:.1?} and named the new one in {took:.1?}"
     );
-    dns_shows("replica", &[]).await;
+    wait_for_dns("replica", &[]).await;
     one.sql("insert into orders values (3)").await.unwrap();
 }
 
 /// Waits until the SRV records of `name` are those of `members`.
-async fn tag_becomes(host: &Host, name: &str, members: &[&Member]) {
-    let wanted = Vec::from_iter(members.iter().map(|member| member.port.to_string()));
+async fn wait_for_srv_records(host: &Host, name: &str, members: &[&Member]) {
+    let expected: Vec<_> = members
+        .iter()
+        .map(|member| member.port.to_string())
+        .collect();
     eventually(async || {
         let records = host.dig(&format!("+short {name} SRV")).await;
         let found = records
             .lines()
             .map(|record| record.split(' ').nth(2).unwrap())
-            .eq(&wanted);
+            .eq(&expected);
         if !found {
             // The waits are long, and dig without a pause would take a core from the databases.
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -124,12 +127,17 @@ async fn tag_becomes(host: &Host, name: &str, members: &[&Member]) {
 
 impl Member {
     fn new(name: &str, host: &Host, password: &str) -> Self {
-        let (home, port) = (TempDir::new().unwrap(), free_port());
+        let home = TempDir::new().unwrap();
+        let port = free_port();
         let [postgres, api] = [port, free_port()].map(|port| format!("127.0.0.1:{port}"));
         let settings = json!({
             "scope": "pg",
             "name": name,
-            "consul": {"host": host.address(), "register_service": true, "service_check_interval": "1s"},
+            "consul": {
+                "host": host.address(),
+                "register_service": true,
+                "service_check_interval": "1s",
+            },
             "restapi": {
                 "listen": api,
                 "connect_address": api,
@@ -138,13 +146,18 @@ impl Member {
             "watchdog": {"mode": "off"},
             "bootstrap": {
                 // The least that it can be: Patroni halves `ttl` for its session, whose floor is 10 s.
-                "dcs": {"ttl": 20, "loop_wait": 1, "retry_timeout": 9, "postgresql": {"use_slots": false}},
+                "dcs": {
+                    "ttl": 20,
+                    "loop_wait": 1,
+                    "retry_timeout": 9,
+                    "postgresql": {"use_slots": false},
+                },
                 "initdb": ["no-sync", {"auth": "scram-sha-256"}],
             },
             "postgresql": {
                 "listen": postgres,
                 "connect_address": postgres,
-                "bin_dir": installed("MESHPACT_POSTGRES"),
+                "bin_dir": installed_path("MESHPACT_POSTGRES"),
                 "data_dir": home.path().join("data"),
                 "pgpass": home.path().join("pgpass"),
                 "authentication": {
@@ -152,7 +165,11 @@ impl Member {
                     "replication": {"username": "replicator", "password": password},
                 },
                 "basebackup": ["no-sync", {"checkpoint": "fast"}],
-                "parameters": {"unix_socket_directories": home.path(), "fsync": "off", "shared_buffers": "8MB"},
+                "parameters": {
+                    "unix_socket_directories": home.path(),
+                    "fsync": "off",
+                    "shared_buffers": "8MB",
+                },
             },
         });
         let file = home.path().join("patroni.yml");
@@ -183,13 +200,13 @@ impl Member {
         if let Some(patroni) = &mut self.patroni {
             patroni.kill();
         }
-        let mut pg_ctl = self.command(installed("MESHPACT_POSTGRES").join("pg_ctl"));
+        let mut pg_ctl = self.command(installed_path("MESHPACT_POSTGRES").join("pg_ctl"));
         _ = pg_ctl
             .args(["stop", "--pgdata=data", "--mode=immediate"])
             .output();
     }
 
-    async fn has_orders(&self, ids: &str) {
+    async fn wait_for_orders(&self, ids: &str) {
         eventually(async || {
             self.sql("select id from orders order by id")
                 .await
@@ -200,7 +217,7 @@ impl Member {
     }
 
     async fn sql(&self, statement: &str) -> Result<String, String> {
-        let mut psql = self.command(installed("MESHPACT_POSTGRES").join("psql"));
+        let mut psql = self.command(installed_path("MESHPACT_POSTGRES").join("psql"));
         psql.args([
             "-XAt",
             "-h",

@@ -22,7 +22,8 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(mut command: Command) -> Self {
-        let (name, log) = (format!("{command:?}"), NamedTempFile::new().unwrap());
+        let name = format!("{command:?}");
+        let log = NamedTempFile::new().unwrap();
         let sink = || log.as_file().try_clone().unwrap();
         let child = command.stdout(sink()).stderr(sink()).spawn();
         Self {
@@ -89,7 +90,7 @@ impl Drop for Process {
 }
 
 /// The path that `scripts/interop` has put in `variable`.
-pub fn installed(variable: &str) -> PathBuf {
+pub fn installed_path(variable: &str) -> PathBuf {
     env::var_os(variable)
         .unwrap_or_else(|| panic!("{variable} is not set; run scripts/interop"))
         .into()
@@ -117,11 +118,11 @@ pub async fn run(command: Command) -> Result<String, String> {
     )
     .await
     .unwrap();
-    let [out, error] =
+    let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     if output.status.success() {
-        Ok(out.trim().into())
+        Ok(stdout.trim().into())
     } else {
-        Err((out + &error).trim().into())
+        Err((stdout + &stderr).trim().into())
     }
 }

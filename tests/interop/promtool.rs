@@ -5,14 +5,14 @@ use std::fs;
 use meshpact::{Cluster, Gateway, Remote, Server, Target, parts::MemoryStore};
 
 use crate::{
-    process::{command, installed, run},
+    process::{command, installed_path, run},
     support::*,
 };
 
-async fn check(metrics: &str) -> Result<String, String> {
+async fn lint(metrics: &str) -> Result<String, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, metrics).unwrap();
-    let mut promtool = command(installed("MESHPACT_PROMTOOL"));
+    let mut promtool = command(installed_path("MESHPACT_PROMTOOL"));
     promtool
         .args(["check", "metrics"])
         .stdin(file.reopen().unwrap());
@@ -22,10 +22,8 @@ async fn check(metrics: &str) -> Result<String, String> {
 #[tokio::test]
 #[ignore = "needs promtool; run scripts/interop"]
 async fn promtool_accepts_the_metrics() {
-    let (east, west) = (
-        Cluster::builder("east").start().await.unwrap(),
-        cluster("west").await,
-    );
+    let east = Cluster::builder("east").start().await.unwrap();
+    let west = cluster("west").await;
     let server = Server::builder(&east).bind("127.0.0.1:0").await.unwrap();
     let agent = Server::agent(
         Remote::builder().address(server.local_addr()),
@@ -35,15 +33,13 @@ async fn promtool_accepts_the_metrics() {
     let gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
     peer(&east, &west).await;
     configure(&east, [speaking("http")]).await;
-    let (api, web) = (
-        Proxied::inbound(&east, "api", application(fallible()).await).await,
-        workload(&west, "web").await,
-    );
+    let api = Proxied::inbound(&east, "api", application(fallible()).await).await;
+    let web = workload(&west, "web").await;
     share(&east, "api", "west").await;
     call_often(&web, Target::peer("east", "api"), ("/", 200), 3).await;
     eventually(async || server.metrics().edges().len() == 2).await;
 
-    let all = [
+    let expected_metrics = [
         (
             server.metrics(),
             "reported_requests_total peering_active peering_data_age_seconds store_reachable certificate_expiring",
@@ -62,7 +58,7 @@ async fn promtool_accepts_the_metrics() {
             "connections_total errors_total denials_total sent_bytes_total received_bytes_total",
         ),
     ];
-    for (metrics, names) in all {
+    for (metrics, names) in expected_metrics {
         let text = metrics.to_string();
         assert!(
             names
@@ -70,9 +66,9 @@ async fn promtool_accepts_the_metrics() {
                 .all(|name| text.contains(&format!("\nmeshpact_{name}"))),
             "wanted {names}:\n{text}"
         );
-        assert_eq!(check(&text).await, Ok(String::new()));
+        assert_eq!(lint(&text).await, Ok(String::new()));
         assert!(
-            check(&text.replace("# HELP", "# "))
+            lint(&text.replace("# HELP", "# "))
                 .await
                 .unwrap_err()
                 .contains("no help text")

@@ -9,7 +9,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct PythonPeer {
     commands: ChildStdin,
@@ -44,7 +44,7 @@ impl PythonPeer {
             .write_all(format!("{}\n", json!([command, arguments])).as_bytes())
             .await
             .unwrap();
-        let line = timeout(PATIENCE, self.results.next_line())
+        let line = timeout(WAIT_TIMEOUT, self.results.next_line())
             .await
             .expect("the peer hangs")
             .unwrap();
@@ -52,8 +52,9 @@ impl PythonPeer {
     }
 
     /// Waits until what the peer knows meets `condition`. Fails as soon as either side has objected.
-    pub async fn sees(&mut self, condition: impl Fn(&Value) -> bool) -> Value {
-        let (deadline, mut changed) = (Instant::now() + PATIENCE, false);
+    pub async fn wait_for(&mut self, condition: impl Fn(&Value) -> bool) -> Value {
+        let deadline = Instant::now() + WAIT_TIMEOUT;
+        let mut changed = false;
         loop {
             let view = self.call("view", json!({"changed": changed})).await;
             assert_eq!(view["violations"], json!([]));
@@ -71,8 +72,8 @@ impl PythonPeer {
     }
 
     /// Waits until all that the peer has sent is acknowledged, without an objection from either side.
-    pub async fn settled(&mut self) -> Value {
-        self.sees(|view| {
+    pub async fn wait_until_synced(&mut self) -> Value {
+        self.wait_for(|view| {
             view["state"] == "ACTIVE" && view["unanswered"] == 0 && view["bundle"].is_object()
         })
         .await

@@ -8,7 +8,7 @@ use meshpact::{
 };
 use serde_json::{Value, json};
 
-use crate::python_driver::{PATIENCE, PythonPeer};
+use crate::python_driver::{PythonPeer, WAIT_TIMEOUT};
 
 /// Makes a test of each role out of each scenario.
 macro_rules! in_both_roles {
@@ -17,14 +17,14 @@ macro_rules! in_both_roles {
             #[tokio::test]
             #[ignore = "needs Python; run scripts/interop"]
             async fn as_dialer() {
-                let (east, far) = super::dialing(serde_json::json!({})).await;
+                let (east, far) = super::peer_as_dialer(serde_json::json!({})).await;
                 super::$scenario(east, far).await;
             }
 
             #[tokio::test]
             #[ignore = "needs Python; run scripts/interop"]
             async fn as_acceptor() {
-                let (east, far) = super::accepting().await;
+                let (east, far) = super::peer_as_acceptor().await;
                 super::$scenario(east, far).await;
             }
         }
@@ -32,23 +32,23 @@ macro_rules! in_both_roles {
 }
 
 in_both_roles!(
-    roots_arrive_both_ways,
+    trust_bundles_are_exchanged,
     imports_follow_the_peer,
     exports_follow_the_catalog,
     a_six_megabyte_service_passes_both_ways,
-    deleting_here_terminates_the_peer,
-    deleting_at_the_peer_terminates_here,
+    deleting_our_peering_terminates_the_peers,
+    deleting_the_peers_peering_terminates_ours,
 );
 
-async fn roots_arrive_both_ways(east: Cluster, mut far: PythonPeer) {
-    let view = far.settled().await;
+async fn trust_bundles_are_exchanged(east: Cluster, mut far: PythonPeer) {
+    let view = far.wait_until_synced().await;
     let ours = east.identity().roots().await.unwrap().get();
     assert_eq!(view["bundle"]["TrustDomain"], ours.trust_domain().as_str());
     assert_eq!(view["bundle"]["RootPEMs"], json!(ours.to_pem()));
     assert_eq!(view["bundle"]["ExportedPartition"], "");
 
-    let theirs = until(east.peerings().bundles().await.unwrap(), |all| {
-        !all.is_empty()
+    let theirs = until(east.peerings().bundles().await.unwrap(), |bundles| {
+        !bundles.is_empty()
     })
     .await;
     assert_eq!(
@@ -56,7 +56,10 @@ async fn roots_arrive_both_ways(east: Cluster, mut far: PythonPeer) {
         theirs[0].bundle.trust_domain().as_str()
     );
     assert_eq!(view["roots"], json!(theirs[0].bundle.to_pem()));
-    assert_eq!(status(&east, |_| true).await.remote_datacenter, "far-dc");
+    assert_eq!(
+        wait_for_status(&east, |_| true).await.remote_datacenter,
+        "far-dc"
+    );
 }
 
 async fn imports_follow_the_peer(east: Cluster, mut far: PythonPeer) {
@@ -70,10 +73,10 @@ async fn imports_follow_the_peer(east: Cluster, mut far: PythonPeer) {
     .await;
     let web = Query::new(Target::peer("far", "web"));
     let plain = east.catalog().instances(web.clone()).await.unwrap();
-    let imported = until(plain.clone(), |all| !all.is_empty()).await;
+    let imported = until(plain.clone(), |instances| !instances.is_empty()).await;
     let health: Vec<_> = imported
         .iter()
-        .map(|it| (it.service.id.as_str(), it.health()))
+        .map(|instance| (instance.service.id.as_str(), instance.health()))
         .collect();
     assert_eq!(
         health,
@@ -91,8 +94,8 @@ async fn imports_follow_the_peer(east: Cluster, mut far: PythonPeer) {
         .resolve(Target::peer("far", "web"))
         .await
         .unwrap();
-    let gateways = until(endpoints.clone(), |all| !all.is_empty()).await;
-    let domain = far.settled().await["trust_domain"]
+    let gateways = until(endpoints.clone(), |instances| !instances.is_empty()).await;
+    let domain = far.wait_until_synced().await["trust_domain"]
         .as_str()
         .unwrap()
         .to_owned();
@@ -108,12 +111,15 @@ async fn imports_follow_the_peer(east: Cluster, mut far: PythonPeer) {
         json!({"name": "web", "instances": catalog["web"], "mesh": true}),
     )
     .await;
-    until(plain.clone(), |all| all[0].health() == Health::Critical).await;
+    until(plain.clone(), |instances| {
+        instances[0].health() == Health::Critical
+    })
+    .await;
 
     far.call("unexport", json!({"name": "web"})).await;
     until(plain, Vec::is_empty).await;
     until(endpoints, Vec::is_empty).await;
-    far.settled().await;
+    far.wait_until_synced().await;
 }
 
 async fn exports_follow_the_catalog(east: Cluster, mut far: PythonPeer) {
@@ -127,13 +133,11 @@ async fn exports_follow_the_catalog(east: Cluster, mut far: PythonPeer) {
         .await
         .unwrap();
     let view = far
-        .sees(|view| view["services"].as_object().unwrap().len() == 2)
+        .wait_for(|view| view["services"].as_object().unwrap().len() == 2)
         .await;
     assert_eq!(view["list"], json!(["web"]));
-    let (plain, proxy) = (
-        &view["services"]["web"][0],
-        &view["services"]["web-sidecar-proxy"][0]["Service"],
-    );
+    let plain = &view["services"]["web"][0];
+    let proxy = &view["services"]["web-sidecar-proxy"][0]["Service"];
     assert_eq!(
         (&plain["Node"]["Address"], &plain["Service"]["Port"]),
         (&json!("192.0.2.1"), &json!(8080))
@@ -163,14 +167,14 @@ async fn exports_follow_the_catalog(east: Cluster, mut far: PythonPeer) {
         .set_health(&web, Health::Critical)
         .await
         .unwrap();
-    far.sees(|view| view["services"]["web"][0]["Checks"][0]["Status"] == "critical")
+    far.wait_for(|view| view["services"]["web"][0]["Checks"][0]["Status"] == "critical")
         .await;
 
     east.exports()
         .remove("web", Consumer::peer("far"))
         .await
         .unwrap();
-    far.sees(|view| view["services"] == json!({}) && view["list"] == json!([]))
+    far.wait_for(|view| view["services"] == json!({}) && view["list"] == json!([]))
         .await;
 }
 
@@ -201,31 +205,31 @@ async fn a_six_megabyte_service_passes_both_ways(east: Cluster, mut far: PythonP
         .instances(Target::peer("far", "bulk"))
         .await
         .unwrap();
-    let imported = until(imported, |all| !all.is_empty()).await;
+    let imported = until(imported, |instances| !instances.is_empty()).await;
     assert_eq!(
         imported
             .iter()
-            .filter(|it| it.service.tags == [&*tag])
+            .filter(|instance| instance.service.tags == [&*tag])
             .count(),
         usize::from(COUNT)
     );
     let view = far
-        .sees(|view| view["services"]["bulk"].is_array() && view["unanswered"] == 0)
+        .wait_for(|view| view["services"]["bulk"].is_array() && view["unanswered"] == 0)
         .await;
     let exported = view["services"]["bulk"].as_array().unwrap();
     assert_eq!(
         exported
             .iter()
-            .filter(|it| it["Service"]["Tags"][0] == tag)
+            .filter(|instance| instance["Service"]["Tags"][0] == tag)
             .count(),
         usize::from(COUNT)
     );
     assert_eq!(view["endings"], json!([]));
 }
 
-async fn deleting_here_terminates_the_peer(east: Cluster, mut far: PythonPeer) {
+async fn deleting_our_peering_terminates_the_peers(east: Cluster, mut far: PythonPeer) {
     east.peerings().delete("far").await.unwrap();
-    let view = far.sees(|view| view["endings"] != json!([])).await;
+    let view = far.wait_for(|view| view["endings"] != json!([])).await;
     assert_eq!(
         (&view["state"], &view["endings"]),
         (&json!("TERMINATED"), &json!(["OK"]))
@@ -233,21 +237,21 @@ async fn deleting_here_terminates_the_peer(east: Cluster, mut far: PythonPeer) {
     assert!(east.peerings().list().await.unwrap().get().is_empty());
 }
 
-async fn deleting_at_the_peer_terminates_here(east: Cluster, mut far: PythonPeer) {
+async fn deleting_the_peers_peering_terminates_ours(east: Cluster, mut far: PythonPeer) {
     far.call(
         "export",
         json!({"name": "web", "instances": catalog()["web"], "mesh": false}),
     )
     .await;
     let imported = east.catalog().imported_services("far").await.unwrap();
-    until(imported.clone(), |all| !all.is_empty()).await;
+    until(imported.clone(), |instances| !instances.is_empty()).await;
 
     far.call("terminate", json!({})).await;
-    status(&east, |peering| peering.state == PeeringState::Terminated).await;
+    wait_for_status(&east, |peering| peering.state == PeeringState::Terminated).await;
     until(imported, Vec::is_empty).await;
     assert!(east.peerings().bundles().await.unwrap().get().is_empty());
     assert_eq!(
-        far.sees(|view| view["endings"] != json!([])).await["endings"],
+        far.wait_for(|view| view["endings"] != json!([])).await["endings"],
         json!(["OK"])
     );
 }
@@ -255,8 +259,8 @@ async fn deleting_at_the_peer_terminates_here(east: Cluster, mut far: PythonPeer
 #[tokio::test]
 #[ignore = "needs Python; run scripts/interop"]
 async fn a_dialing_peer_learns_our_server_addresses() {
-    let (east, mut far) = accepting().await;
-    let view = far.sees(|view| view["addresses"].is_array()).await;
+    let (east, mut far) = peer_as_acceptor().await;
+    let view = far.wait_for(|view| view["addresses"].is_array()).await;
     assert_eq!(
         view["addresses"],
         json!([east.peering_addr().unwrap().to_string()])
@@ -266,54 +270,55 @@ async fn a_dialing_peer_learns_our_server_addresses() {
 #[tokio::test]
 #[ignore = "needs Python; run scripts/interop"]
 async fn we_learn_an_accepting_peers_server_addresses() {
-    let (east, mut far) = dialing(json!({})).await;
-    let address = far.settled().await["advertised"][0]
+    let (east, mut far) = peer_as_dialer(json!({})).await;
+    let address = far.wait_until_synced().await["advertised"][0]
         .as_str()
         .unwrap()
         .to_owned();
     let by_name = address.replace("127.0.0.1", "localhost");
     far.call("publish", json!({"advertised": [address, by_name]}))
         .await;
-    let peering = status(&east, |peering| peering.addresses.len() == 2).await;
+    let peering = wait_for_status(&east, |peering| peering.addresses.len() == 2).await;
     assert_eq!(json!(peering.addresses), json!([address, by_name]));
 }
 
 #[tokio::test]
 #[ignore = "needs Python; run scripts/interop"]
 async fn an_acceptor_may_select_no_alpn_protocol() {
-    let (east, far) = dialing(json!({"alpn": false})).await;
+    let (east, far) = peer_as_dialer(json!({"alpn": false})).await;
     imports_follow_the_peer(east, far).await;
 }
 
 #[tokio::test]
 #[ignore = "needs Python; run scripts/interop"]
 async fn an_acceptor_may_be_signed_by_an_intermediate() {
-    let (east, far) = dialing(json!({"intermediate": true})).await;
+    let (east, far) = peer_as_dialer(json!({"intermediate": true})).await;
     imports_follow_the_peer(east, far).await;
 }
 
 #[tokio::test]
 #[ignore = "needs Python; run scripts/interop"]
 async fn a_followers_refusal_is_retried() {
-    let (_east, mut far) = dialing(json!({"follower": 3})).await;
+    let (_east, mut far) = peer_as_dialer(json!({"follower": 3})).await;
     assert_eq!(
-        far.settled().await["endings"],
+        far.wait_until_synced().await["endings"],
         json!(vec!["FAILED_PRECONDITION"; 3])
     );
 }
 
 #[tokio::test]
 #[ignore = "needs Python; run scripts/interop"]
-async fn a_cut_connection_is_dialed_again() {
-    let (east, mut far) = dialing(json!({})).await;
+async fn a_dropped_connection_is_redialed() {
+    let (east, mut far) = peer_as_dialer(json!({})).await;
     far.call("cut", json!({})).await;
-    far.sees(|view| view["endings"] != json!([]) && view["state"] == "ACTIVE")
+    far.wait_for(|view| view["endings"] != json!([]) && view["state"] == "ACTIVE")
         .await;
     imports_follow_the_peer(east, far).await;
 }
 
-async fn dialing(options: Value) -> (Cluster, PythonPeer) {
-    let (east, mut far) = (cluster().await, PythonPeer::start());
+async fn peer_as_dialer(options: Value) -> (Cluster, PythonPeer) {
+    let east = cluster().await;
+    let mut far = PythonPeer::start();
     let token = far
         .call("accept", options)
         .await
@@ -322,15 +327,16 @@ async fn dialing(options: Value) -> (Cluster, PythonPeer) {
         .parse()
         .unwrap();
     east.peerings().establish("far", &token).await.unwrap();
-    far.settled().await;
+    far.wait_until_synced().await;
     (east, far)
 }
 
-async fn accepting() -> (Cluster, PythonPeer) {
-    let (east, mut far) = (cluster().await, PythonPeer::start());
+async fn peer_as_acceptor() -> (Cluster, PythonPeer) {
+    let east = cluster().await;
+    let mut far = PythonPeer::start();
     let token = east.peerings().generate_token("far").await.unwrap();
     far.call("dial", json!({"token": token.expose()})).await;
-    far.settled().await;
+    far.wait_until_synced().await;
     (east, far)
 }
 
@@ -347,7 +353,7 @@ fn catalog() -> Value {
     serde_json::from_str(include_str!("../data/peer/catalog.json")).unwrap()
 }
 
-async fn status(east: &Cluster, condition: impl Fn(&Peering) -> bool) -> Peering {
+async fn wait_for_status(east: &Cluster, condition: impl Fn(&Peering) -> bool) -> Peering {
     let watch = east.peerings().get("far").await.unwrap();
     Option::clone(&*until(watch, |peering| peering.as_ref().is_some_and(&condition)).await).unwrap()
 }
@@ -356,7 +362,7 @@ async fn until<T: Send + Sync + 'static>(
     mut watch: Watch<T>,
     condition: impl Fn(&T) -> bool,
 ) -> Arc<T> {
-    tokio::time::timeout(PATIENCE, watch.wait_for(condition))
+    tokio::time::timeout(WAIT_TIMEOUT, watch.wait_for(condition))
         .await
-        .expect("the cluster never got there")
+        .expect("the watch never met the condition")
 }

@@ -32,31 +32,35 @@ struct Shell {
 #[ignore = "needs curl and Python; run scripts/interop"]
 async fn the_quickstart_does_what_it_says() {
     let page = with_free_ports(PAGE);
-    let (mut script, mut shown) = (String::new(), String::new());
+    let mut script = String::new();
+    let mut expected_output = String::new();
     let blocks = Regex::new(r"(?s)```(\w+)\n(.*?)```").unwrap();
     for (_, [language, text]) in blocks.captures_iter(&page).map(|block| block.extract()) {
         match language {
             "sh" if text == INSTALL => {}
             "sh" => {
                 script += &format!("echo {NEXT_BLOCK}\n{text}");
-                shown += &format!("{NEXT_BLOCK}\n");
+                expected_output += &format!("{NEXT_BLOCK}\n");
             }
-            "text" => shown += text,
+            "text" => expected_output += text,
             other => panic!("a block of {other} is neither run nor expected"),
         }
     }
     assert!(
-        !script.contains("cargo") && shown.contains("refused") && shown.contains("hello from east")
+        !script.contains("cargo")
+            && expected_output.contains("refused")
+            && expected_output.contains("hello from east")
     );
 
     let mut shell = Shell {
         group: None,
         home: TempDir::new().unwrap(),
     };
-    let (home, inherited) = (shell.home.path().to_owned(), env::var_os("PATH").unwrap());
+    let home = shell.home.path().to_owned();
+    let inherited_path = env::var_os("PATH").unwrap();
     let path = [Path::new(MESHPACT).parent().unwrap().into()]
         .into_iter()
-        .chain(env::split_paths(&inherited));
+        .chain(env::split_paths(&inherited_path));
     let mut bash = tokio::process::Command::from(command("bash"));
     bash.args(["-eu", "-c", &script])
         .current_dir(&home)
@@ -71,7 +75,10 @@ async fn the_quickstart_does_what_it_says() {
     shell.group = bash.id();
 
     assert!(soon(bash.wait()).await.unwrap().success());
-    assert_eq!(fs::read_to_string(home.join("stdout.log")).unwrap(), shown);
+    assert_eq!(
+        fs::read_to_string(home.join("stdout.log")).unwrap(),
+        expected_output
+    );
     assert_eq!(fs::read_to_string(home.join("stderr.log")).unwrap(), "");
     assert!(!shell.signal("-0"), "a process was left running");
     shell.group = None;
@@ -106,7 +113,7 @@ impl Shell {
                 .args(["-c", &kill])
                 .stderr(Stdio::null())
                 .status()
-                .is_ok_and(|it| it.success())
+                .is_ok_and(|status| status.success())
         })
     }
 }

@@ -20,57 +20,61 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::Outcome;
 
 const CALLERS: usize = 32;
-const ANSWER: &[u8] = b"hello, mesh\n";
+const RESPONSE_BODY: &[u8] = b"hello, mesh\n";
 
 #[derive(Clone)]
 struct Hello;
 
-pub async fn measure(time: Duration) -> Outcome {
-    let (http1, http2) = (plain_http1(time).await?, plain_http2(time).await?);
-    let mesh = in_the_mesh(time).await?;
+pub async fn measure(duration: Duration) -> Outcome {
+    let (http1, http2) = (plain_http1(duration).await?, plain_http2(duration).await?);
+    let mesh = through_mesh(duration).await?;
     Ok(
         json!({"hyper_http1_us": http1, "hyper_http2_us": http2, "mesh_us": mesh, "added_us": mesh - http1.min(http2)}),
     )
 }
 
-async fn plain_http1(time: Duration) -> Outcome<f64> {
+async fn plain_http1(duration: Duration) -> Outcome<f64> {
     let mut senders = Vec::new();
     for _ in 0..CALLERS {
-        let (near, far) = sockets().await?;
-        tokio::spawn(server::http1::Builder::new().serve_connection(far, service_fn(hello)));
-        let (sender, connection) = client::http1::handshake(near).await?;
+        let (client_socket, server_socket) = socket_pair().await?;
+        tokio::spawn(
+            server::http1::Builder::new().serve_connection(server_socket, service_fn(hello)),
+        );
+        let (sender, connection) = client::http1::handshake(client_socket).await?;
         tokio::spawn(connection);
         senders.push(sender);
     }
-    time_calls(time, senders, |mut sender| async {
+    time_calls(duration, senders, |mut sender| async {
         sender.ready().await?;
         let request = Request::get("/")
             .header("host", "api")
             .body(Empty::<Bytes>::new())?;
-        check(sender.send_request(request).await?)
+        check_response(sender.send_request(request).await?)
             .await
             .map(|()| sender)
     })
     .await
 }
 
-async fn plain_http2(time: Duration) -> Outcome<f64> {
-    let (near, far) = sockets().await?;
+async fn plain_http2(duration: Duration) -> Outcome<f64> {
+    let (client_socket, server_socket) = socket_pair().await?;
     tokio::spawn(
-        server::http2::Builder::new(TokioExecutor::new()).serve_connection(far, service_fn(hello)),
+        server::http2::Builder::new(TokioExecutor::new())
+            .serve_connection(server_socket, service_fn(hello)),
     );
-    let (sender, connection) = client::http2::handshake(TokioExecutor::new(), near).await?;
+    let (sender, connection) =
+        client::http2::handshake(TokioExecutor::new(), client_socket).await?;
     tokio::spawn(connection);
-    time_calls(time, vec![sender; CALLERS], |mut sender| async {
+    time_calls(duration, vec![sender; CALLERS], |mut sender| async {
         let request = Request::get("http://api/").body(Empty::<Bytes>::new())?;
-        check(sender.send_request(request).await?)
+        check_response(sender.send_request(request).await?)
             .await
             .map(|()| sender)
     })
     .await
 }
 
-async fn in_the_mesh(time: Duration) -> Outcome<f64> {
+async fn through_mesh(duration: Duration) -> Outcome<f64> {
     let cluster = Cluster::builder("east").start().await?;
     let protocol = ConfigEntry::from_json(
         r#"{"Kind": "service-defaults", "Name": "api", "Protocol": "http"}"#,
@@ -89,58 +93,63 @@ async fn in_the_mesh(time: Duration) -> Outcome<f64> {
             .serve_http(Hello),
     );
     let client = cluster.workload("web").await?.http_client();
-    time_calls(time, vec![client; CALLERS], |client| async {
-        check(client.get("api", "/").await?).await.map(|()| client)
+    time_calls(duration, vec![client; CALLERS], |client| async {
+        check_response(client.get("api", "/").await?)
+            .await
+            .map(|()| client)
     })
     .await
 }
 
 /// Microseconds for each call, after a warm-up. Each caller is a task, and makes one call after another.
-async fn time_calls<C, F>(time: Duration, mut callers: Vec<C>, call: fn(C) -> F) -> Outcome<f64>
+async fn time_calls<C, F>(duration: Duration, mut callers: Vec<C>, call: fn(C) -> F) -> Outcome<f64>
 where
     C: Send + 'static,
     F: Future<Output = Outcome<C>> + Send + 'static,
 {
-    let mut each = 0.0;
-    for time in [time / 4, time] {
-        let began = Instant::now();
+    let mut micros_per_call = 0.0;
+    for duration in [duration / 4, duration] {
+        let started = Instant::now();
         let keep_calling = move |mut caller| async move {
             let mut count = 0_u32;
-            while began.elapsed() < time {
+            while started.elapsed() < duration {
                 (caller, count) = (call(caller).await?, count + 1);
             }
             Outcome::Ok((caller, count))
         };
-        let ended = try_join_all(callers.into_iter().map(keep_calling).map(tokio::spawn)).await?;
+        let results = try_join_all(callers.into_iter().map(keep_calling).map(tokio::spawn)).await?;
         let counts: Vec<u32>;
-        (callers, counts) = ended.into_iter().collect::<Outcome<_>>()?;
-        each = began.elapsed().as_secs_f64() * 1e6 / f64::from(counts.iter().sum::<u32>());
+        (callers, counts) = results.into_iter().collect::<Outcome<_>>()?;
+        micros_per_call =
+            started.elapsed().as_secs_f64() * 1e6 / f64::from(counts.iter().sum::<u32>());
     }
-    Ok(each)
+    Ok(micros_per_call)
 }
 
-async fn check<B>(response: Response<B>) -> Outcome<()>
+async fn check_response<B>(response: Response<B>) -> Outcome<()>
 where
     B: BodyExt<Error: std::error::Error + Send + Sync + 'static>,
 {
     let body = response.into_body().collect().await?.to_bytes();
-    if body == ANSWER {
+    if body == RESPONSE_BODY {
         Ok(())
     } else {
         Err(format!("a wrong answer: {body:?}").into())
     }
 }
 
-async fn sockets() -> Outcome<(TokioIo<TcpStream>, TokioIo<TcpStream>)> {
+async fn socket_pair() -> Outcome<(TokioIo<TcpStream>, TokioIo<TcpStream>)> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let near = TcpStream::connect(listener.local_addr()?).await?;
-    let (far, _) = listener.accept().await?;
-    near.set_nodelay(true).and(far.set_nodelay(true))?;
-    Ok((TokioIo::new(near), TokioIo::new(far)))
+    let client_socket = TcpStream::connect(listener.local_addr()?).await?;
+    let (server_socket, _) = listener.accept().await?;
+    client_socket
+        .set_nodelay(true)
+        .and(server_socket.set_nodelay(true))?;
+    Ok((TokioIo::new(client_socket), TokioIo::new(server_socket)))
 }
 
 fn hello<B>(_: Request<B>) -> Ready<Result<Response<Full<Bytes>>, Infallible>> {
-    ready(Ok(Response::new(Full::from(ANSWER))))
+    ready(Ok(Response::new(Full::from(RESPONSE_BODY))))
 }
 
 impl<B> tower_service::Service<Request<B>> for Hello {

@@ -21,18 +21,20 @@ pub fn measure() -> Outcome {
     let entry = json!({"Kind": "service-intentions", "Name": "db", "Sources": sources});
     let entry = ConfigEntry::from_json(entry.to_string())?;
     let policy = Policy::new(&ServiceKey::new("db".parse()?), Action::Deny, [&entry]);
-    let nanoseconds = |callers: usize| -> Outcome<f64> {
+    let nanos_per_decision = |callers: usize| -> Outcome<f64> {
         let callers = (0..callers).map(|_| {
             name(fastrand::usize(..INTENTIONS))
                 .parse()
                 .map(ServiceKey::new)
         });
-        let (callers, began) = (callers.collect::<Result<Vec<_>, _>>()?, Instant::now());
+        let (callers, started) = (callers.collect::<Result<Vec<_>, _>>()?, Instant::now());
         let is_allowed = |caller| black_box(&policy).decide(caller).is_allowed();
         match callers.iter().cycle().take(DECISIONS).all(is_allowed) {
-            true => Ok(began.elapsed().as_nanos() as f64 / DECISIONS as f64),
+            true => Ok(started.elapsed().as_nanos() as f64 / DECISIONS as f64),
             false => Err("a caller was denied".into()),
         }
     };
-    Ok(json!({"few_callers_ns": nanoseconds(100)?, "all_callers_ns": nanoseconds(INTENTIONS)?}))
+    Ok(
+        json!({"few_callers_ns": nanos_per_decision(100)?, "all_callers_ns": nanos_per_decision(INTENTIONS)?}),
+    )
 }

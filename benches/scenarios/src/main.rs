@@ -16,7 +16,7 @@ fn main() -> Outcome<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let one_thread = || Builder::new_current_thread().enable_all().build();
     let all_threads = || Builder::new_multi_thread().enable_all().build();
-    let figures = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+    let results = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["calls", seconds] => {
             one_thread()?.block_on(calls::measure(Duration::from_secs(seconds.parse()?)))
         }
@@ -29,6 +29,6 @@ fn main() -> Outcome<()> {
             "usage: calls SECONDS | decisions | health SERVICES FROZEN_PEERS | hub ADDRESS".into(),
         ),
     };
-    println!("{}", figures?);
+    println!("{}", results?);
     Ok(())
 }

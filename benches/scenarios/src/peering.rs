@@ -18,7 +18,7 @@ const NODES: usize = 1000;
 const HUB_SERVICES: usize = 1000;
 const HUB_PEERS: usize = 100;
 /// A peer of the hub imports one service in this many.
-const SHARES: usize = 10;
+const SERVICE_GROUPS: usize = 10;
 const REGISTRARS: usize = 8;
 
 /// One exporter with this many services, and one peer that imports them all. So do `frozen` more, which then
@@ -33,12 +33,14 @@ pub async fn health(services: usize, frozen: usize) -> Outcome {
     }
     export(&hub, services, |_| (0..=frozen).collect()).await?;
     join(&hub, 0, &peer, 0..services).await?;
-    let _until_dropped =
+    let _frozen_peers =
         try_join_all((1..=frozen).map(|number| join_and_freeze(&hub, number, services))).await?;
     let mut delays = Vec::new();
     for change in 0..1000 {
         let register = async |instance| Ok(hub.catalog().register(instance).await.map(drop)?);
-        delays.push(fail_one(register, [&peer], change % services, change / services).await?);
+        delays.push(
+            time_health_change(register, [&peer], change % services, change / services).await?,
+        );
     }
     delays.sort_by(f64::total_cmp);
     Ok(json!({"p50_ms": delays[500], "p99_ms": delays[990]}))
@@ -50,19 +52,19 @@ pub async fn hub(address: &str) -> Outcome {
     let peers =
         try_join_all((0..HUB_PEERS).map(|peer| Cluster::builder(&format!("peer-{peer}")).start()))
             .await?;
-    let importers = |service: usize| (service % SHARES..HUB_PEERS).step_by(SHARES);
-    let fill = async |first| {
+    let importers = |service: usize| (service % SERVICE_GROUPS..HUB_PEERS).step_by(SERVICE_GROUPS);
+    let register_share = async |first| {
         let mut registrar = Registrar::connect(address).await?;
         for instance in instances(HUB_SERVICES).skip(first).step_by(REGISTRARS) {
             registrar.put(instance?).await?;
         }
         Outcome::Ok(())
     };
-    try_join_all((0..REGISTRARS).map(fill)).await?;
+    try_join_all((0..REGISTRARS).map(register_share)).await?;
     export(&hub, HUB_SERVICES, |service| importers(service).collect()).await?;
 
-    let began = Instant::now();
-    let imports = |peer: usize| (peer % SHARES..HUB_SERVICES).step_by(SHARES);
+    let started = Instant::now();
+    let imports = |peer: usize| (peer % SERVICE_GROUPS..HUB_SERVICES).step_by(SERVICE_GROUPS);
     try_join_all(
         peers
             .iter()
@@ -70,12 +72,12 @@ pub async fn hub(address: &str) -> Outcome {
             .map(|(number, peer)| join(&hub, number, peer, imports(number))),
     )
     .await?;
-    let (in_step, mut delays) = (began.elapsed().as_secs_f64(), Vec::new());
+    let (sync_seconds, mut delays) = (started.elapsed().as_secs_f64(), Vec::new());
     let mut registrar = Registrar::connect(address).await?;
     for service in 0..101 {
         let register = async |instance| registrar.put(instance).await;
         delays.push(
-            fail_one(
+            time_health_change(
                 register,
                 importers(service).map(|peer| &peers[peer]),
                 service,
@@ -85,7 +87,9 @@ pub async fn hub(address: &str) -> Outcome {
         );
     }
     delays.sort_by(f64::total_cmp);
-    Ok(json!({"in_step_s": in_step, "change_p50_ms": delays[50], "change_max_ms": delays[100]}))
+    Ok(
+        json!({"in_step_s": sync_seconds, "change_p50_ms": delays[50], "change_max_ms": delays[100]}),
+    )
 }
 
 /// Its address is only data: nothing connects to it.
@@ -142,7 +146,7 @@ async fn join(
     for service in services {
         let mut instances = peer.catalog().instances(imported(service)).await?;
         instances
-            .wait_for(|all| all.len() == INSTANCES_PER_SERVICE)
+            .wait_for(|instances| instances.len() == INSTANCES_PER_SERVICE)
             .await;
     }
     Ok(())
@@ -166,7 +170,7 @@ async fn join_and_freeze(hub: &Mesh, number: usize, services: usize) -> Outcome<
 }
 
 /// Milliseconds from registering an instance as critical until all `importers` show it so.
-async fn fail_one<'a>(
+async fn time_health_change<'a>(
     register: impl AsyncFnOnce(Instance) -> Outcome<()>,
     importers: impl IntoIterator<Item = &'a Cluster>,
     service: usize,
@@ -176,16 +180,17 @@ async fn fail_one<'a>(
     for peer in importers {
         watches.push(peer.catalog().instances(imported(service)).await?);
     }
-    let began = Instant::now();
+    let started = Instant::now();
     register(failing.clone().with_health(Health::Critical)).await?;
-    let shows_it =
-        |it: &Instance| it.node.name == failing.node.name && it.health() == Health::Critical;
+    let is_failing = |instance: &Instance| {
+        instance.node.name == failing.node.name && instance.health() == Health::Critical
+    };
     for watch in &mut watches {
         watch
-            .wait_for(|all| all.iter().any(|it| shows_it(it)))
+            .wait_for(|instances| instances.iter().any(|instance| is_failing(instance)))
             .await;
     }
-    Ok(began.elapsed().as_secs_f64() * 1e3)
+    Ok(started.elapsed().as_secs_f64() * 1e3)
 }
 
 fn imported(service: usize) -> Target {

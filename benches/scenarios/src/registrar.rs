@@ -35,16 +35,16 @@ impl Registrar {
         let body = json!({"Node": node.name, "Address": node.address, "Service": service, "Checks": checks});
         let request = Request::put("/v1/catalog/register").header("host", "localhost");
         self.0.ready().await?;
-        let (head, answer) = self
+        let (head, response_body) = self
             .0
             .send_request(request.body(body.to_string().into())?)
             .await?
             .into_parts();
-        let answer = answer.collect().await?.to_bytes();
+        let response_body = response_body.collect().await?.to_bytes();
         if head.status.is_success() {
             Ok(())
         } else {
-            Err(format!("registering: {answer:?}").into())
+            Err(format!("registering: {response_body:?}").into())
         }
     }
 }

@@ -50,15 +50,15 @@ async fn main() -> Result {
     .await?;
 
     // Both are behind one gateway, so a pool keyed by address would have `api` answer for `billing`.
-    expect(proxy, "api", "200 OK: api greets web@west").await?;
-    expect(proxy, "billing", "200 OK: billing greets web@west").await?;
-    expect(proxy, "api", "200 OK: api greets web@west").await?;
+    expect_response(proxy, "api", "200 OK: api greets web@west").await?;
+    expect_response(proxy, "billing", "200 OK: billing greets web@west").await?;
+    expect_response(proxy, "api", "200 OK: api greets web@west").await?;
 
     // This also closes the connection that waits in the pool.
     east.intentions()
         .deny(Source::peer("west", "web"), "api")
         .await?;
-    expect(proxy, "api", "403 Forbidden: RBAC: access denied").await
+    expect_response(proxy, "api", "403 Forbidden: RBAC: access denied").await
 }
 
 /// Serves on a free port. Pingora's own `Server` would take over the runtime and the signals.
@@ -67,7 +67,7 @@ async fn listen(proxy: MeshProxy) -> Result<SocketAddr> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr()?;
     tokio::spawn(async move {
-        let (_running, shutdown) = watch::channel(false);
+        let (_shutdown_sender, shutdown) = watch::channel(false);
         while let Ok((socket, _)) = listener.accept().await {
             let (app, shutdown) = (app.clone(), shutdown.clone());
             tokio::spawn(async move {
@@ -80,7 +80,7 @@ async fn listen(proxy: MeshProxy) -> Result<SocketAddr> {
 }
 
 /// Calls `service` as a client that knows nothing of the mesh.
-async fn expect(proxy: SocketAddr, service: &str, expected: &str) -> Result {
+async fn expect_response(proxy: SocketAddr, service: &str, expected: &str) -> Result {
     let request = format!("GET / HTTP/1.1\r\nHost: {service}\r\nConnection: close\r\n\r\n");
     let (mut client, mut response) = (TcpStream::connect(proxy).await?, String::new());
     client.write_all(request.as_bytes()).await?;

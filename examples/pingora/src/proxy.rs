@@ -23,7 +23,7 @@ use tokio::{
     time::timeout,
 };
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Sends each request, as `workload`, to the service of `peer` that its `Host` names.
 pub struct MeshProxy {
@@ -48,7 +48,10 @@ impl ProxyHttp for MeshProxy {
             .resolve(target)
             .await
             .or_err(HTTPStatus(400), "bad host")?;
-        let discovery = timeout(PATIENCE, endpoints.wait_for(|all| !all.is_empty()));
+        let discovery = timeout(
+            UPSTREAM_TIMEOUT,
+            endpoints.wait_for(|endpoints| !endpoints.is_empty()),
+        );
         let healthy = discovery.await.or_err(HTTPStatus(503), "no endpoint")?;
         let endpoint = healthy[fastrand::usize(..healthy.len())].clone();
 
@@ -79,7 +82,7 @@ impl L4Connect for Dialer {
             .socket_addrs()
             .await
             .or_err(ConnectError, "resolving")?;
-        let dial = timeout(PATIENCE, TcpStream::connect(addresses.as_slice()));
+        let dial = timeout(UPSTREAM_TIMEOUT, TcpStream::connect(addresses.as_slice()));
         let socket = dial
             .await
             .or_err(ConnectError, "no answer")?
@@ -98,8 +101,9 @@ impl L4Connect for Dialer {
         );
 
         // A `VirtualSocket` would save this copy, but pingora reuses only what has a file descriptor.
-        let (theirs, mut ours) = UnixStream::pair().or_err(SocketError, "making a socket pair")?;
-        tokio::spawn(async move { io::copy_bidirectional(&mut ours, &mut tls).await });
-        Ok(theirs.into())
+        let (pingora_end, mut mesh_end) =
+            UnixStream::pair().or_err(SocketError, "making a socket pair")?;
+        tokio::spawn(async move { io::copy_bidirectional(&mut mesh_end, &mut tls).await });
+        Ok(pingora_end.into())
     }
 }

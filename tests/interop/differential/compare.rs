@@ -8,15 +8,15 @@ use serde_json::{Value, json};
 use crate::{api::Reply, host::Host};
 
 /// Patroni looks for these at the start of a 500.
-const PATRONI_TEXTS: [&str; 2] = ["Invalid Session TTL", "invalid session"];
+const PATRONI_ERROR_PREFIXES: [&str; 2] = ["Invalid Session TTL", "invalid session"];
 
 /// Fields that Consul gained after 1.7.3.
 const NEWER_FIELDS: [&str; 2] = ["Namespace", "Partition"];
 
-const INDEXES: [&str; 2] = ["CreateIndex", "ModifyIndex"];
+const INDEX_FIELDS: [&str; 2] = ["CreateIndex", "ModifyIndex"];
 
 /// Consul and our server. Requests and answers are in Consul's terms: its session IDs and its indexes.
-pub struct Pair {
+pub struct ServerPair {
     hosts: [Host; 2],
     seed: u64,
     pub step: usize,
@@ -25,13 +25,13 @@ pub struct Pair {
     indexes: BTreeMap<u64, u64>,
     sessions: HashMap<String, String>,
     /// Like `indexes`, by key, for what transactions have reported and no read has yet confirmed.
-    reported: HashMap<(Value, Value), Value>,
+    unconfirmed_indexes: HashMap<(Value, Value), Value>,
     /// What each path last gave us, and at which index.
-    reads: HashMap<String, (Value, u64)>,
+    last_reads: HashMap<String, (Value, u64)>,
     session_or_index: Regex,
 }
 
-impl Pair {
+impl ServerPair {
     pub async fn start(seed: u64) -> Self {
         Self {
             hosts: Host::both().await,
@@ -40,19 +40,20 @@ impl Pair {
             history: Vec::new(),
             indexes: BTreeMap::new(),
             sessions: HashMap::new(),
-            reported: HashMap::new(),
-            reads: HashMap::new(),
+            unconfirmed_indexes: HashMap::new(),
+            last_reads: HashMap::new(),
             session_or_index: Regex::new(r#"[0-9a-f-]{36}|(cas=|"Index":)(\d+)"#).unwrap(),
         }
     }
 
-    pub fn requests(&self) -> usize {
+    pub fn request_count(&self) -> usize {
         self.history.len()
     }
 
     /// Consul's status and body, if ours agree.
-    pub async fn ask(&mut self, method: &str, path: &str, body: &str) -> (u16, Value) {
-        let (our_path, our_body) = (self.translate(path), self.translate(body));
+    pub async fn request(&mut self, method: &str, path: &str, body: &str) -> (u16, Value) {
+        let our_path = self.translate(path);
+        let our_body = self.translate(body);
         let (consul, ours) = tokio::join!(
             self.hosts[0].request(method, path, body),
             self.hosts[1].request(method, &our_path, our_body)
@@ -61,17 +62,20 @@ impl Pair {
             "step {}: {method} {path} {body} => {}",
             self.step, consul.status
         ));
-        let agreed = self.agree(path, &consul, &ours).and_then(|answer| {
-            if consul.headers.contains_key("x-consul-index") {
-                self.check_index(path, &answer, &ours)?;
-            }
-            Ok((consul.status, answer))
-        });
-        agreed.unwrap_or_else(|difference| {
+        let compared = self
+            .compare_responses(path, &consul, &ours)
+            .and_then(|response| {
+                if consul.headers.contains_key("x-consul-index") {
+                    self.check_index_header(path, &response, &ours)?;
+                }
+                Ok((consul.status, response))
+            });
+        compared.unwrap_or_else(|difference| {
             let recent = self.history[self.history.len().saturating_sub(20)..].join("\n");
             let [consul, ours] =
                 [consul, ours].map(|reply| format!("{} {}", reply.status, parse(&reply)));
-            let (seed, step) = (self.seed, self.step);
+            let seed = self.seed;
+            let step = self.step;
             panic!(
                 "seed {seed}, step {step}: {difference}\n{recent}\nConsul: {consul}\nours:   {ours}"
             )
@@ -97,8 +101,13 @@ impl Pair {
         self.session_or_index.replace_all(text, ours).into()
     }
 
-    fn agree(&mut self, path: &str, consul: &Reply, ours: &Reply) -> Result<Value, String> {
-        if let Some(text) = PATRONI_TEXTS
+    fn compare_responses(
+        &mut self,
+        path: &str,
+        consul: &Reply,
+        ours: &Reply,
+    ) -> Result<Value, String> {
+        if let Some(text) = PATRONI_ERROR_PREFIXES
             .iter()
             .find(|text| consul.text.starts_with(**text))
         {
@@ -108,9 +117,9 @@ impl Pair {
             )?;
         }
         // This Consul answers many of a client's mistakes with 500.
-        let blames_client = consul.status == 500 && (400..500).contains(&ours.status);
+        let is_client_error = consul.status == 500 && (400..500).contains(&ours.status);
         require(
-            consul.status == ours.status || blames_client,
+            consul.status == ours.status || is_client_error,
             "the statuses differ",
         )?;
         if !matches!(consul.status, 200 | 409) {
@@ -128,27 +137,27 @@ impl Pair {
             self.sessions.insert(consul, ours);
         }
         if path == "txn" {
-            tidy_transactions(&mut consul, &mut ours);
-            self.set_indexes_aside(&mut consul, &mut ours);
+            normalize_transactions(&mut consul, &mut ours);
+            self.defer_index_checks(&mut consul, &mut ours);
         }
-        for answer in [&mut consul, &mut ours] {
-            tidy(path, answer);
+        for response in [&mut consul, &mut ours] {
+            normalize(path, response);
         }
-        self.same("", &consul, &ours)?;
+        self.compare_values("", &consul, &ours)?;
         Ok(consul)
     }
 
     /// For a write that changes nothing, or that the same transaction undoes, Consul reports an index that
     /// the key never has. So these count only once a read shows them.
-    fn set_indexes_aside(&mut self, consul: &mut Value, ours: &mut Value) {
+    fn defer_index_checks(&mut self, consul: &mut Value, ours: &mut Value) {
         let [consul, ours] =
-            [consul, ours].map(|it| it["Results"].as_array_mut().into_iter().flatten());
+            [consul, ours].map(|response| response["Results"].as_array_mut().into_iter().flatten());
         for (consul, ours) in consul
             .zip(ours)
             .map(|(consul, ours)| (&mut consul["KV"], &mut ours["KV"]))
         {
-            for field in INDEXES {
-                self.reported.insert(
+            for field in INDEX_FIELDS {
+                self.unconfirmed_indexes.insert(
                     (consul["Key"].clone(), consul[field].take()),
                     ours[field].take(),
                 );
@@ -156,54 +165,65 @@ impl Pair {
         }
     }
 
-    fn same(&mut self, at: &str, consul: &Value, ours: &Value) -> Result<(), String> {
-        let agree = match (consul, ours) {
+    fn compare_values(
+        &mut self,
+        pointer: &str,
+        consul: &Value,
+        ours: &Value,
+    ) -> Result<(), String> {
+        let equal = match (consul, ours) {
             (Value::Object(consul), Value::Object(ours)) => {
                 for name in ours.keys().filter(|name| !consul.contains_key(*name)) {
                     require(
                         NEWER_FIELDS.contains(&&**name),
-                        &format!("only we have {at}/{name}"),
+                        &format!("only we have {pointer}/{name}"),
                     )?;
                 }
                 for (name, value) in consul {
-                    let ours = ours.get(name).ok_or(format!("we lack {at}/{name}"))?;
-                    if let Some(key) = consul.get("Key").filter(|_| INDEXES.contains(&&**name))
-                        && let Some(reported) = self.reported.remove(&(key.clone(), value.clone()))
+                    let ours = ours.get(name).ok_or(format!("we lack {pointer}/{name}"))?;
+                    if let Some(key) = consul
+                        .get("Key")
+                        .filter(|_| INDEX_FIELDS.contains(&&**name))
+                        && let Some(reported) = self
+                            .unconfirmed_indexes
+                            .remove(&(key.clone(), value.clone()))
                     {
                         require(
                             reported == *ours,
-                            &format!("our transaction gave {reported} for {at}/{name}"),
+                            &format!("our transaction gave {reported} for {pointer}/{name}"),
                         )?;
                     }
-                    self.same(&format!("{at}/{name}"), value, ours)?;
+                    self.compare_values(&format!("{pointer}/{name}"), value, ours)?;
                 }
                 true
             }
             (Value::Array(consul), Value::Array(ours)) if consul.len() == ours.len() => {
                 for (position, (consul, ours)) in consul.iter().zip(ours).enumerate() {
-                    self.same(&format!("{at}/{position}"), consul, ours)?;
+                    self.compare_values(&format!("{pointer}/{position}"), consul, ours)?;
                 }
                 true
             }
             (Value::Number(consul), Value::Number(ours))
-                if INDEXES.iter().any(|name| at.ends_with(name)) =>
+                if INDEX_FIELDS.iter().any(|name| pointer.ends_with(name)) =>
             {
-                self.same_index(consul.as_u64().unwrap(), ours.as_u64().unwrap())
+                self.indexes_correspond(consul.as_u64().unwrap(), ours.as_u64().unwrap())
             }
-            (Value::String(_), Value::String(ours)) if at.ends_with("/What") => !ours.is_empty(),
+            (Value::String(_), Value::String(ours)) if pointer.ends_with("/What") => {
+                !ours.is_empty()
+            }
             (Value::String(consul), Value::String(ours)) => {
                 self.sessions.get(consul).unwrap_or(consul) == ours
             }
             _ => consul == ours,
         };
         require(
-            agree,
-            &format!("at {at:?} Consul has {consul} and we have {ours}"),
+            equal,
+            &format!("at {pointer:?} Consul has {consul} and we have {ours}"),
         )
     }
 
     /// Whether the two compare alike with every index that has been seen.
-    fn same_index(&mut self, consul: u64, ours: u64) -> bool {
+    fn indexes_correspond(&mut self, consul: u64, ours: u64) -> bool {
         *self.indexes.entry(consul).or_insert(ours) == ours
             && (consul == 0) == (ours == 0)
             && self
@@ -219,7 +239,12 @@ impl Pair {
     }
 
     /// Consul's header often moves with a whole table, so ours is held to what a watcher needs instead.
-    fn check_index(&mut self, path: &str, answer: &Value, ours: &Reply) -> Result<(), String> {
+    fn check_index_header(
+        &mut self,
+        path: &str,
+        response: &Value,
+        ours: &Reply,
+    ) -> Result<(), String> {
         require(
             ours.headers.contains_key("x-consul-index") && ours.index() > 0,
             "we give no index",
@@ -231,9 +256,12 @@ impl Pair {
                 "our index is not the key's",
             )?;
         }
-        match self.reads.insert(path.into(), (answer.clone(), index)) {
+        match self
+            .last_reads
+            .insert(path.into(), (response.clone(), index))
+        {
             Some((earlier, before)) => require(
-                index > before || index == before && earlier == *answer,
+                index > before || index == before && earlier == *response,
                 &format!("our index went from {before} to {index} since the answer {earlier}"),
             ),
             None => Ok(()),
@@ -241,11 +269,11 @@ impl Pair {
     }
 }
 
-fn require(condition: bool, otherwise: &str) -> Result<(), String> {
+fn require(condition: bool, message: &str) -> Result<(), String> {
     if condition {
         Ok(())
     } else {
-        Err(otherwise.into())
+        Err(message.into())
     }
 }
 
@@ -254,13 +282,15 @@ fn parse(reply: &Reply) -> Value {
 }
 
 /// Leaves out the server's own node and service, and sorts what Consul gives in no set order.
-fn tidy(path: &str, answer: &mut Value) {
-    match answer {
+fn normalize(path: &str, response: &mut Value) {
+    match response {
         Value::Array(sessions) if path.starts_with("session/") => {
             sessions.sort_by_key(|session| session["CreateIndex"].as_u64());
         }
         Value::Array(instances) if path.ends_with("&passing") => {
-            instances.sort_by_key(|it| format!("{} {}", it["Node"]["Node"], it["Service"]["ID"]));
+            instances.sort_by_key(|instance| {
+                format!("{} {}", instance["Node"]["Node"], instance["Service"]["ID"])
+            });
         }
         Value::Array(items) => items.retain(|item| item["Node"] != "agent"),
         Value::Object(services) if path.starts_with("catalog/services") => {
@@ -272,11 +302,11 @@ fn tidy(path: &str, answer: &mut Value) {
         _ => {}
     }
     if path.starts_with("catalog/") || path.starts_with("health/") {
-        tidy_records(answer);
+        normalize_records(response);
     }
 }
 
-fn tidy_transactions(consul: &mut Value, ours: &mut Value) {
+fn normalize_transactions(consul: &mut Value, ours: &mut Value) {
     // When nothing is written, Consul repeats in the body what its headers say.
     for field in ["ConsistencyLevel", "Index", "KnownLeader", "LastContact"] {
         consul.as_object_mut().unwrap().remove(field);
@@ -287,22 +317,21 @@ fn tidy_transactions(consul: &mut Value, ours: &mut Value) {
             .as_str()
             .is_some_and(|what| what.ends_with("lock delay"))
     };
-    if is_delay(&consul["Errors"][0]) {
-        ours["Errors"]
-            .as_array_mut()
-            .into_iter()
-            .for_each(|errors| errors.retain(is_delay));
+    if is_delay(&consul["Errors"][0])
+        && let Some(errors) = ours["Errors"].as_array_mut()
+    {
+        errors.retain(is_delay);
     }
 }
 
 /// Our catalog's records differ in two known ways. They carry no indexes of their own, and an object
 /// with nothing in it may be `{}`, `null` or absent.
-fn tidy_records(value: &mut Value) {
+fn normalize_records(value: &mut Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(tidy_records),
+        Value::Array(items) => items.iter_mut().for_each(normalize_records),
         Value::Object(fields) => fields.retain(|name, value| {
-            tidy_records(value);
-            !INDEXES.contains(&&**name) && !value.is_null() && *value != json!({})
+            normalize_records(value);
+            !INDEX_FIELDS.contains(&&**name) && !value.is_null() && *value != json!({})
         }),
         _ => {}
     }

@@ -7,12 +7,12 @@ mod requests;
 
 use std::{collections::BTreeMap, env};
 
-use self::{compare::Pair, requests::Sequence};
+use self::{compare::ServerPair, requests::RequestGenerator};
 
 const STEPS: usize = 1000;
 
 /// What the sequences must have come across, or they prove little.
-const OUTCOMES: &str = "
+const REQUIRED_OUTCOMES: &str = "
     put true, put-cas true, put-cas false, acquire true, acquire false, acquire 500, acquire-delayed false,
     release true, release false, delete true, delete-cas true, delete-cas false, delete-tree true,
     get 200, get 404, list 200, list 404, mistake 400,
@@ -23,21 +23,23 @@ const OUTCOMES: &str = "
 
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
-async fn random_requests_get_consuls_answers() {
+async fn random_requests_get_the_same_responses_as_from_consul() {
     let seeds = env::var("MESHPACT_SEEDS").unwrap_or("1,2,3".into());
-    let (mut outcomes, mut requests) = (BTreeMap::new(), 0);
+    let mut outcomes = BTreeMap::new();
+    let mut requests = 0;
     for seed in seeds.split(',').map(|seed| seed.parse().unwrap()) {
-        let mut sequence = Sequence::new(Pair::start(seed).await, seed, &mut outcomes);
+        let mut generator =
+            RequestGenerator::new(ServerPair::start(seed).await, seed, &mut outcomes);
         for step in 0..STEPS {
-            sequence.step(step).await;
+            generator.step(step).await;
         }
-        requests += sequence.pair.requests();
+        requests += generator.servers.request_count();
     }
     println!("{requests} requests got the same answers: {outcomes:?}");
-    for outcome in OUTCOMES.split(',').map(str::trim) {
+    for outcome in REQUIRED_OUTCOMES.split(',').map(str::trim) {
         assert!(
             outcomes.contains_key(outcome),
-            "no step came to {outcome:?}"
+            "no step had the outcome {outcome:?}"
         );
     }
 }

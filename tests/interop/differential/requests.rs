@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::compare::Pair;
+use super::compare::ServerPair;
 
 const KEYS: [&str; 8] = ["a", "ab", "a/", "a/b", "a/b/c", "a/c", "b:1", "b+é"];
 const PREFIXES: [&str; 6] = ["", "a", "a/", "a/b", "b", "none"];
@@ -16,42 +16,42 @@ const NODES: [&str; 3] = ["n1", "n2", "n3"];
 const SERVICES: [&str; 2] = ["web", "db"];
 const INSTANCES: [&str; 3] = ["web", "db", "pg/one"];
 const CHECKS: [&str; 3] = ["disk", "up", "load"];
-const NO_SESSION: &str = "00000000-1111-2222-3333-444444444444";
+const UNKNOWN_SESSION: &str = "00000000-1111-2222-3333-444444444444";
 
 /// Keys move to another folder after this many steps. So a lock delay of a minute outlasts its key on
 /// both servers, and time decides nothing.
 const STEPS_PER_FOLDER: usize = 100;
 
-pub struct Sequence<'a> {
-    pub pair: Pair,
+pub struct RequestGenerator<'a> {
+    pub servers: ServerPair,
     rng: Rng,
     outcomes: &'a mut BTreeMap<String, usize>,
     folder: String,
     /// The folder's entries and the live sessions, as they were after the last step.
     entries: Vec<Value>,
     sessions: Vec<Value>,
-    old_indexes: Vec<u64>,
-    old_sessions: Vec<String>,
-    delayed: BTreeSet<String>,
+    stale_indexes: Vec<u64>,
+    ended_sessions: Vec<String>,
+    lock_delayed_keys: BTreeSet<String>,
 }
 
-impl<'a> Sequence<'a> {
-    pub fn new(pair: Pair, seed: u64, outcomes: &'a mut BTreeMap<String, usize>) -> Self {
+impl<'a> RequestGenerator<'a> {
+    pub fn new(servers: ServerPair, seed: u64, outcomes: &'a mut BTreeMap<String, usize>) -> Self {
         Self {
-            pair,
+            servers,
             rng: Rng::with_seed(seed),
             outcomes,
             folder: String::new(),
             entries: Vec::new(),
             sessions: Vec::new(),
-            old_indexes: vec![u64::MAX],
-            old_sessions: vec![NO_SESSION.into()],
-            delayed: BTreeSet::new(),
+            stale_indexes: vec![u64::MAX],
+            ended_sessions: vec![UNKNOWN_SESSION.into()],
+            lock_delayed_keys: BTreeSet::new(),
         }
     }
 
     pub async fn step(&mut self, step: usize) {
-        self.pair.step = step;
+        self.servers.step = step;
         self.folder = format!("f{}/", step / STEPS_PER_FOLDER);
         match self.rng.u32(..100) {
             0..25 => self.write_key().await,
@@ -60,14 +60,17 @@ impl<'a> Sequence<'a> {
             55..70 => self.manage_session().await,
             70..88 => self.write_catalog().await,
             88..98 => self.read_catalog().await,
-            _ => self.make_mistake().await,
+            _ => self.send_invalid_request().await,
         }
     }
 
     async fn write_key(&mut self) {
-        let (key, flags, value) = (self.key(), self.pick(&FLAGS), self.pick(&VALUES));
-        let (index, session) = (self.index(&key), self.session(&key));
-        let acquire = if self.delayed.contains(&key) {
+        let key = self.pick_key();
+        let flags = self.pick(&FLAGS);
+        let value = self.pick(&VALUES);
+        let index = self.pick_index(&key);
+        let session = self.pick_session(&key);
+        let acquire = if self.lock_delayed_keys.contains(&key) {
             "acquire-delayed"
         } else {
             "acquire"
@@ -87,7 +90,7 @@ impl<'a> Sequence<'a> {
             _ => (
                 "delete-tree",
                 "DELETE",
-                format!("{}?recurse", self.prefix()),
+                format!("{}?recurse", self.pick_prefix()),
             ),
         };
         self.send(
@@ -102,15 +105,18 @@ impl<'a> Sequence<'a> {
 
     async fn read_keys(&mut self) {
         let (name, path) = if self.rng.bool() {
-            ("get", self.key() + self.pick(&["", "", "?raw", "?stale"]))
+            (
+                "get",
+                self.pick_key() + self.pick(&["", "", "?raw", "?stale"]),
+            )
         } else {
-            let how = self.pick(&[
+            let query = self.pick(&[
                 "?recurse",
                 "?keys",
                 "?keys&separator=/",
                 "?keys=True&separator=b",
             ]);
-            ("list", self.prefix() + how)
+            ("list", self.pick_prefix() + query)
         };
         self.send(name, "GET", &format!("kv/{path}"), "").await;
     }
@@ -118,13 +124,14 @@ impl<'a> Sequence<'a> {
     async fn transact(&mut self) {
         let verbs = "set set set cas lock lock unlock get get-tree check-index check-session check-not-exists \
                      delete delete-tree delete-cas";
-        let (verbs, mut operations) = (Vec::from_iter(verbs.split(' ')), Vec::new());
+        let verbs: Vec<_> = verbs.split(' ').collect();
+        let mut operations = Vec::new();
         for _ in 0..self.rng.u32(1..=4) {
             let verb = self.pick(&verbs);
             let key = if verb.ends_with("tree") {
-                self.prefix()
+                self.pick_prefix()
             } else {
-                self.key()
+                self.pick_key()
             };
             let mut operation = json!({"Verb": verb, "Key": key});
             if matches!(verb, "set" | "cas" | "lock" | "unlock") {
@@ -132,17 +139,17 @@ impl<'a> Sequence<'a> {
                 operation["Flags"] = self.pick(&FLAGS).into();
             }
             if matches!(verb, "cas" | "check-index" | "delete-cas") {
-                operation["Index"] = self.index(&key).into();
+                operation["Index"] = self.pick_index(&key).into();
             }
             if matches!(verb, "lock" | "unlock" | "check-session") {
-                operation["Session"] = self.session(&key).into();
+                operation["Session"] = self.pick_session(&key).into();
             }
             operations.push(json!({"KV": operation}));
         }
-        let answer = self
+        let response = self
             .send("txn", "PUT", "txn", &json!(operations).to_string())
             .await;
-        if answer["Errors"].is_null() {
+        if response["Errors"].is_null() {
             for operation in &operations {
                 self.count(format!("txn-{}", text(&operation["KV"]["Verb"])));
             }
@@ -153,26 +160,31 @@ impl<'a> Sequence<'a> {
     }
 
     async fn manage_session(&mut self) {
-        let key = self.key();
-        let (session, node) = (self.session(&key), self.pick(&NODES));
+        let key = self.pick_key();
+        let session = self.pick_session(&key);
+        let node = self.pick(&NODES);
         match self.rng.u32(..10) {
             0..6 if self.sessions.len() < 6 => {
-                let mut body = json!({"Name": self.pick(&VALUES), "LockDelay": self.pick(&["0s", "0s", "60s"])});
-                self.maybe(
+                let mut body = json!({
+                    "Name": self.pick(&VALUES),
+                    "LockDelay": self.pick(&["0s", "0s", "60s"]),
+                });
+                self.maybe_set(
                     &mut body,
                     "Behavior",
                     json!(["release", "delete", "delete"]),
                 );
-                self.maybe(&mut body, "TTL", json!(["600s", "1h", "24h", "", "9s"]));
+                self.maybe_set(&mut body, "TTL", json!(["600s", "1h", "24h", "", "9s"]));
                 if self.rng.u32(..3) > 0 {
                     // Consul adds `serfHealth` to a `Checks` with anything in it, and we take it as it is.
-                    let checks = self.some(&CHECKS[..2]);
+                    let checks = self.pick_subset(&CHECKS[..2]);
                     body["Node"] = node.into();
-                    body[if checks.is_empty() {
+                    let field = if checks.is_empty() {
                         "Checks"
                     } else {
                         "NodeChecks"
-                    }] = json!(checks);
+                    };
+                    body[field] = json!(checks);
                 }
                 self.send("create", "PUT", "session/create", &body.to_string())
                     .await
@@ -198,7 +210,8 @@ impl<'a> Sequence<'a> {
     }
 
     async fn write_catalog(&mut self) {
-        let (node, before) = (self.pick(&NODES), self.sessions.len());
+        let node = self.pick(&NODES);
+        let sessions_before = self.sessions.len();
         let mut body = json!({"Node": node});
         let verb = if self.rng.u32(..5) == 0 {
             match self.rng.u32(..5) {
@@ -209,21 +222,21 @@ impl<'a> Sequence<'a> {
             "deregister"
         } else {
             body["Address"] = self.pick(&["192.0.2.1", "192.0.2.1", "2001:db8::1"]).into();
-            self.maybe(
+            self.maybe_set(
                 &mut body,
                 "NodeMeta",
                 json!([{"rack": "r1"}, {"rack": "r2"}]),
             );
-            self.maybe(&mut body, "SkipNodeUpdate", json!([true, false]));
+            self.maybe_set(&mut body, "SkipNodeUpdate", json!([true, false]));
             let mut checks = Vec::new();
             if self.rng.bool() {
-                body["Service"] = self.service();
+                body["Service"] = self.random_service();
                 checks = self.outdated_checks(node, &body["Service"]).await;
             }
             checks.extend(
-                self.some(&CHECKS)
+                self.pick_subset(&CHECKS)
                     .into_iter()
-                    .map(|id| self.check(node, id)),
+                    .map(|id| self.random_check(node, id)),
             );
             body["Checks"] = checks.into();
             "register"
@@ -231,13 +244,13 @@ impl<'a> Sequence<'a> {
         self.send(verb, "PUT", &format!("catalog/{verb}"), &body.to_string())
             .await;
         for view in ["catalog", "health"] {
-            self.pair
-                .ask("GET", &format!("{view}/node/{node}"), "")
+            self.servers
+                .request("GET", &format!("{view}/node/{node}"), "")
                 .await;
         }
         self.renumber_keys_released_together().await;
         self.read_back().await;
-        if self.sessions.len() < before {
+        if self.sessions.len() < sessions_before {
             self.count("ended-by-catalog".into());
         }
     }
@@ -245,21 +258,21 @@ impl<'a> Sequence<'a> {
     /// When one write ends several sessions, Consul releases their keys at one index, and we take one for
     /// each session. Writing those keys again brings the two back into step.
     async fn renumber_keys_released_together(&mut self) {
-        let (_, live) = self.pair.ask("GET", "session/list", "").await;
+        let (_, live) = self.servers.request("GET", "session/list", "").await;
         let ended = |holder: &Value| {
             live.as_array()
                 .unwrap()
                 .iter()
                 .all(|session| session["ID"] != *holder)
         };
-        let mut lost = self.entries.clone();
-        lost.retain(|entry| entry.get("Session").is_some_and(ended));
-        if lost
+        let mut released = self.entries.clone();
+        released.retain(|entry| entry.get("Session").is_some_and(ended));
+        if released
             .iter()
-            .any(|entry| entry["Session"] != lost[0]["Session"])
+            .any(|entry| entry["Session"] != released[0]["Session"])
         {
-            for entry in lost {
-                let value = format!("step {}", self.pair.step);
+            for entry in released {
+                let value = format!("step {}", self.servers.step);
                 self.send(
                     "renumber",
                     "PUT",
@@ -271,17 +284,17 @@ impl<'a> Sequence<'a> {
         }
     }
 
-    fn service(&mut self) -> Value {
+    fn random_service(&mut self) -> Value {
         let mut service = json!({"Service": self.pick(&SERVICES), "Port": self.pick(&[80, 81])});
-        self.maybe(&mut service, "ID", json!(INSTANCES));
-        self.maybe(
+        self.maybe_set(&mut service, "ID", json!(INSTANCES));
+        self.maybe_set(
             &mut service,
             "Tags",
             json!([["primary"], ["replica", "v1"], ["v1", "primary"]]),
         );
-        self.maybe(&mut service, "Address", json!(["192.0.2.9"]));
-        self.maybe(&mut service, "Meta", json!([{"v": "1"}, {"v": "2"}]));
-        self.maybe(
+        self.maybe_set(&mut service, "Address", json!(["192.0.2.9"]));
+        self.maybe_set(&mut service, "Meta", json!([{"v": "1"}, {"v": "2"}]));
+        self.maybe_set(
             &mut service,
             "Weights",
             json!([{"Passing": 5, "Warning": 2}]),
@@ -293,13 +306,11 @@ impl<'a> Sequence<'a> {
     /// present ones. The two agree if, like an agent, a client sends these again with the service.
     async fn outdated_checks(&mut self, node: &str, service: &Value) -> Vec<Value> {
         let (_, checks) = self
-            .pair
-            .ask("GET", &format!("health/node/{node}"), "")
+            .servers
+            .request("GET", &format!("health/node/{node}"), "")
             .await;
-        let (name, tags) = (
-            &service["Service"],
-            service.get("Tags").cloned().unwrap_or(json!([])),
-        );
+        let name = &service["Service"];
+        let tags = service.get("Tags").cloned().unwrap_or(json!([]));
         let outdated = |check: &&Value| {
             check["ServiceID"] == *service.get("ID").unwrap_or(name)
                 && (check["ServiceName"] != *name || check["ServiceTags"] != tags)
@@ -313,19 +324,19 @@ impl<'a> Sequence<'a> {
             .collect()
     }
 
-    fn check(&mut self, node: &str, id: &str) -> Value {
+    fn random_check(&mut self, node: &str, id: &str) -> Value {
         let status = self.pick(&[
             "passing", "passing", "passing", "passing", "warning", "critical", "",
         ]);
         let mut check = json!({"Node": node, "CheckID": id, "Name": id, "Status": status});
-        self.maybe(&mut check, "Output", json!(VALUES));
-        self.maybe(&mut check, "ServiceID", json!(["", "", "web", "db"]));
+        self.maybe_set(&mut check, "Output", json!(VALUES));
+        self.maybe_set(&mut check, "ServiceID", json!(["", "", "web", "db"]));
         check
     }
 
     async fn read_catalog(&mut self) {
         let service = self.pick(&["web", "db", "DB"]);
-        let narrowed = self.pick(&[
+        let filter = self.pick(&[
             "",
             "",
             "tag=primary",
@@ -339,9 +350,9 @@ impl<'a> Sequence<'a> {
                 "catalog/nodes?{}",
                 self.pick(&["", "node-meta=rack:r2", "filter=Meta.rack==r1"])
             ),
-            format!("catalog/service/{service}?{narrowed}"),
+            format!("catalog/service/{service}?{filter}"),
             format!(
-                "health/service/{service}?{narrowed}{}",
+                "health/service/{service}?{filter}{}",
                 self.pick(&["", "&passing"])
             ),
             format!(
@@ -354,8 +365,9 @@ impl<'a> Sequence<'a> {
         }
     }
 
-    async fn make_mistake(&mut self) {
-        let (key, session) = (self.key(), NO_SESSION);
+    async fn send_invalid_request(&mut self) {
+        let key = self.pick_key();
+        let session = UNKNOWN_SESSION;
         let (method, path, body) = self.pick(&[
             ("PUT", "kv/".into(), "x"),
             ("GET", "kv/".into(), ""),
@@ -394,19 +406,17 @@ impl<'a> Sequence<'a> {
 
     /// Counts the outcome under `name`.
     async fn send(&mut self, name: &str, method: &str, path: &str, body: &str) -> Value {
-        let (status, answer) = self
-            .pair
-            .ask(method, &path.replace('é', "%C3%A9"), body)
+        let (status, response) = self
+            .servers
+            .request(method, &path.replace('é', "%C3%A9"), body)
             .await;
-        self.count(format!(
-            "{name} {}",
-            if answer.is_boolean() {
-                answer.clone()
-            } else {
-                status.into()
-            }
-        ));
-        answer
+        let outcome = if response.is_boolean() {
+            response.clone()
+        } else {
+            status.into()
+        };
+        self.count(format!("{name} {outcome}"));
+        response
     }
 
     fn count(&mut self, outcome: String) {
@@ -415,42 +425,44 @@ impl<'a> Sequence<'a> {
 
     /// Compares the keys and the sessions, so that a difference shows at the step that caused it.
     async fn read_back(&mut self) {
-        let list = |(_, answer): (u16, Value)| answer.as_array().cloned().unwrap_or_default();
+        let list = |(_, response): (u16, Value)| response.as_array().cloned().unwrap_or_default();
         let entries = list(
-            self.pair
-                .ask("GET", &format!("kv/{}?recurse", self.folder), "")
+            self.servers
+                .request("GET", &format!("kv/{}?recurse", self.folder), "")
                 .await,
         );
-        let sessions = list(self.pair.ask("GET", "session/list", "").await);
+        let sessions = list(self.servers.request("GET", "session/list", "").await);
         let before = std::mem::replace(&mut self.entries, entries);
         for ended in std::mem::replace(&mut self.sessions, sessions) {
             if self.sessions.contains(&ended) {
                 continue;
             }
-            self.old_sessions.push(text(&ended["ID"]));
+            self.ended_sessions.push(text(&ended["ID"]));
             for entry in before
                 .iter()
                 .filter(|entry| entry["Session"] == ended["ID"])
             {
                 self.count("ended-holding-keys".into());
                 if ended["LockDelay"] != 0 {
-                    self.delayed.insert(text(&entry["Key"]));
+                    self.lock_delayed_keys.insert(text(&entry["Key"]));
                 }
             }
         }
         let replaced = before.iter().filter(|entry| !self.entries.contains(entry));
-        self.old_indexes
+        self.stale_indexes
             .extend(replaced.flat_map(|entry| entry["ModifyIndex"].as_u64()));
     }
 
     /// Often one that is held, or has been lost.
-    fn key(&mut self) -> String {
-        let held = self
+    fn pick_key(&mut self) -> String {
+        let locked = self
             .entries
             .iter()
             .filter(|entry| entry["Session"].is_string())
-            .map(|it| text(&it["Key"]));
-        let mut contested = Vec::from_iter(held.chain(self.delayed.iter().cloned()));
+            .map(|entry| text(&entry["Key"]));
+        let mut contested: Vec<_> = locked
+            .chain(self.lock_delayed_keys.iter().cloned())
+            .collect();
         contested.retain(|key| key.starts_with(&self.folder));
         match self.rng.choice(contested) {
             Some(key) if self.rng.u32(..5) < 2 => key,
@@ -458,7 +470,7 @@ impl<'a> Sequence<'a> {
         }
     }
 
-    fn prefix(&mut self) -> String {
+    fn pick_prefix(&mut self) -> String {
         self.folder.clone() + self.pick(&PREFIXES)
     }
 
@@ -470,23 +482,23 @@ impl<'a> Sequence<'a> {
     }
 
     /// Mostly the key's own.
-    fn index(&mut self, key: &str) -> u64 {
+    fn pick_index(&mut self, key: &str) -> u64 {
         match self.rng.u32(..6) {
             0 => 0,
-            1 => *self.rng.choice(&self.old_indexes).unwrap(),
+            1 => *self.rng.choice(&self.stale_indexes).unwrap(),
             _ => self.entry(key)["ModifyIndex"].as_u64().unwrap_or(0),
         }
     }
 
     /// Often the key's holder, and seldom one that has ended.
-    fn session(&mut self, key: &str) -> String {
+    fn pick_session(&mut self, key: &str) -> String {
         let holder = self.entry(key)["Session"].clone();
         match self.rng.u32(..10) {
             0..6 if holder.is_string() => text(&holder),
             0..9 if !self.sessions.is_empty() => {
                 text(&self.rng.choice(&self.sessions).unwrap()["ID"])
             }
-            _ => self.rng.choice(&self.old_sessions).unwrap().clone(),
+            _ => self.rng.choice(&self.ended_sessions).unwrap().clone(),
         }
     }
 
@@ -494,7 +506,7 @@ impl<'a> Sequence<'a> {
         self.rng.choice(choices).unwrap().clone()
     }
 
-    fn some<T: Clone>(&mut self, choices: &[T]) -> Vec<T> {
+    fn pick_subset<T: Clone>(&mut self, choices: &[T]) -> Vec<T> {
         choices
             .iter()
             .filter(|_| self.rng.u32(..5) < 2)
@@ -503,7 +515,7 @@ impl<'a> Sequence<'a> {
     }
 
     /// Half the time, sets the field to one of `choices`.
-    fn maybe(&mut self, object: &mut Value, field: &str, choices: Value) {
+    fn maybe_set(&mut self, object: &mut Value, field: &str, choices: Value) {
         if self.rng.bool() {
             object[field] = self.pick(choices.as_array().unwrap());
         }

@@ -22,18 +22,18 @@ use tokio::{
 };
 use tower_service::Service;
 
-use super::bootstrap::ARRIVED_AS;
+use super::bootstrap::HTTP_VERSION_HEADER;
 
 pub const GREETING: &str = "hello";
 /// A trailer of every gRPC answer.
-pub const FAREWELL: (&str, &str) = ("x-farewell", "goodbye");
+pub const TRAILER: (&str, &str) = ("x-farewell", "goodbye");
 
 #[derive(Clone, Default)]
-pub struct Application(Arc<Mutex<Vec<Visit>>>);
+pub struct Application(Arc<Mutex<Vec<ReceivedRequest>>>);
 
 /// A request that was let through.
 #[derive(Debug)]
-pub struct Visit {
+pub struct ReceivedRequest {
     /// Known only to an application that embeds the mesh.
     pub caller: Option<String>,
     pub client_cert_header: Option<String>,
@@ -44,27 +44,25 @@ pub struct Visit {
 
 impl Application {
     /// Those since the last time of asking.
-    pub fn visits(&self) -> Vec<Visit> {
+    pub fn take_requests(&self) -> Vec<ReceivedRequest> {
         std::mem::take(&mut self.0.lock().unwrap())
     }
 
     #[track_caller]
-    pub fn only_visit(&self) -> Visit {
-        let [visit] = self.visits().try_into().unwrap();
-        visit
+    pub fn take_only_request(&self) -> ReceivedRequest {
+        let [received] = self.take_requests().try_into().unwrap();
+        received
     }
 
     pub fn router(&self) -> Router {
-        let this = self.clone();
-        Router::new().fallback(async move |request: Request| this.answer(request))
+        let application = self.clone();
+        Router::new().fallback(async move |request: Request| application.respond(request))
     }
 
     /// Listens without TLS, for a sidecar.
     pub async fn listen(&self) -> u16 {
-        let (listener, router) = (
-            TcpListener::bind("127.0.0.1:0").await.unwrap(),
-            self.router(),
-        );
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let router = self.router();
         let port = listener.local_addr().unwrap().port();
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
@@ -86,31 +84,31 @@ impl Application {
         });
     }
 
-    fn answer(&self, request: Request) -> Response {
-        let values = |name| {
-            Vec::from_iter(
-                request
-                    .headers()
-                    .get_all(name)
-                    .iter()
-                    .map(|it| it.to_str().unwrap().to_owned()),
-            )
+    fn respond(&self, request: Request) -> Response {
+        let header_values = |name| {
+            request
+                .headers()
+                .get_all(name)
+                .iter()
+                .map(|value| value.to_str().unwrap().to_owned())
+                .collect::<Vec<_>>()
         };
-        self.0.lock().unwrap().push(Visit {
+        self.0.lock().unwrap().push(ReceivedRequest {
             caller: request.extensions().get::<Caller>().map(Caller::to_string),
-            client_cert_header: values("x-forwarded-client-cert")
+            client_cert_header: header_values("x-forwarded-client-cert")
                 .into_iter()
-                .reduce(|all, it| all + "," + &it),
+                .reduce(|joined, value| joined + "," + &value),
             version: request.version(),
-            versions_at_envoys: values(ARRIVED_AS),
+            versions_at_envoys: header_values(HTTP_VERSION_HEADER),
         });
         if !request.uri().path().starts_with("/interop.Echo/") {
             return GREETING.into_response();
         }
         // Both directions carry the same message, so the request's frames are the answer's.
-        let trailers = [("grpc-status", "0"), FAREWELL];
-        let trailers =
-            HeaderMap::from_iter(trailers.map(|it| (it.0.parse().unwrap(), it.1.parse().unwrap())));
+        let trailers = [("grpc-status", "0"), TRAILER];
+        let trailers = HeaderMap::from_iter(
+            trailers.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())),
+        );
         let body = request
             .into_body()
             .with_trailers(async { Some(Ok(trailers)) });

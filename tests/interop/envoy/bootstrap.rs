@@ -25,11 +25,12 @@ pub struct Envoy {
 }
 
 impl Envoy {
-    pub async fn start(mut listener: Value, next_hop: Value) -> Self {
-        let (port, directory) = (free_port(), TempDir::new().unwrap());
+    pub async fn start(mut listener: Value, upstream_cluster: Value) -> Self {
+        let port = free_port();
+        let directory = TempDir::new().unwrap();
         listener["address"] = loopback(port);
         let bootstrap =
-            json!({"static_resources": {"listeners": [listener], "clusters": [next_hop]}});
+            json!({"static_resources": {"listeners": [listener], "clusters": [upstream_cluster]}});
         // Envoy goes by the extension.
         let file = directory.path().join("bootstrap.json");
         fs::write(&file, bootstrap.to_string()).unwrap();
@@ -73,7 +74,7 @@ pub fn speaks_http2(protocol: Protocol) -> bool {
 }
 
 /// The cluster that the filters here send to.
-pub fn next_hop(port: u16, protocol: Protocol, tls: Option<Value>) -> Value {
+pub fn upstream_cluster(port: u16, protocol: Protocol, tls: Option<Value>) -> Value {
     let endpoints = json!([{"lb_endpoints": [{"endpoint": {"address": loopback(port)}}]}]);
     let mut cluster = json!({
         "name": "next",
@@ -101,7 +102,7 @@ pub fn tcp_proxy() -> Value {
 
 /// Each Envoy adds the HTTP version in which a request reached it. Consul has no such header, but Envoy
 /// takes either version, so nothing else would show which one we sent.
-pub const ARRIVED_AS: &str = "x-arrived-as";
+pub const HTTP_VERSION_HEADER: &str = "x-arrived-as";
 
 /// An HTTP connection manager with these `settings`, which runs `filter` before it routes.
 pub fn http_proxy(mut settings: Value, filter: Option<Value>) -> Value {
@@ -113,7 +114,7 @@ pub fn http_proxy(mut settings: Value, filter: Option<Value>) -> Value {
     settings["stat_prefix"] = "http".into();
     settings["http_filters"] = filter.into_iter().chain([router]).collect();
     settings["route_config"] = json!({
-        "request_headers_to_add": [{"header": {"key": ARRIVED_AS, "value": "%PROTOCOL%"}}],
+        "request_headers_to_add": [{"header": {"key": HTTP_VERSION_HEADER, "value": "%PROTOCOL%"}}],
         "virtual_hosts": [{
             "name": "any",
             "domains": ["*"],
@@ -145,12 +146,17 @@ impl Leaf {
     }
 
     /// Requires a client certificate, and checks it against the bundle of its own trust domain only.
-    pub fn accepting(&self, bundles: &[TrustBundle], alpn: &[&str]) -> Value {
-        let domain = |it: &TrustBundle| json!({"name": it.trust_domain().as_str(), "trust_bundle": roots(it)});
+    pub fn downstream_tls(&self, bundles: &[TrustBundle], alpn: &[&str]) -> Value {
+        let domain = |bundle: &TrustBundle| {
+            json!({
+                "name": bundle.trust_domain().as_str(),
+                "trust_bundle": roots(bundle),
+            })
+        };
         let validator = extension(
             "envoy.tls.cert_validator.spiffe",
             "transport_sockets.tls.v3.SPIFFECertValidatorConfig",
-            json!({"trust_domains": Vec::from_iter(bundles.iter().map(domain))}),
+            json!({"trust_domains": bundles.iter().map(domain).collect::<Vec<_>>()}),
         );
         let context = json!({
             "require_client_certificate": true,
@@ -168,15 +174,16 @@ impl Leaf {
     }
 
     /// Accepts a server that has one of `ids` from `bundle`.
-    pub fn dialing(&self, server_name: &str, bundle: &TrustBundle, ids: &[&str]) -> Value {
-        let exactly = |id| json!({"san_type": "URI", "matcher": {"exact": id}});
+    pub fn upstream_tls(&self, server_name: &str, bundle: &TrustBundle, ids: &[&str]) -> Value {
+        let san_matcher = |id| json!({"san_type": "URI", "matcher": {"exact": id}});
+        let san_matchers: Vec<_> = ids.iter().map(san_matcher).collect();
         let context = json!({
             "sni": server_name,
             "common_tls_context": {
                 "tls_certificates": [self.0],
                 "validation_context": {
                     "trusted_ca": roots(bundle),
-                    "match_typed_subject_alt_names": Vec::from_iter(ids.iter().map(exactly)),
+                    "match_typed_subject_alt_names": san_matchers,
                 },
             },
         });

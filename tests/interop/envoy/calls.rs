@@ -4,136 +4,145 @@ use http::Version;
 use meshpact::model::Protocol;
 
 use super::{
-    application::Visit,
+    application::ReceivedRequest,
     client::{Client, Outcome},
     consul::ControlPlane,
-    scene::{ALLOWED, DENIED, Gateway, Member, Scene},
+    fixture::{ALLOWED, Attachment, DENIED, Fixture, Gateway},
 };
 
 #[derive(Clone, Copy)]
-struct Way {
-    caller: Member,
+struct Topology {
+    caller: Attachment,
     gateway: Gateway,
-    service: Member,
+    service: Attachment,
 }
 
-macro_rules! ways {
+macro_rules! topologies {
     ($($name:ident: $caller:ident, $gateway:ident, $service:ident;)+) => {$(
         mod $name {
             use super::*;
 
-            const WAY: Way =
-                Way { caller: Member::$caller, gateway: Gateway::$gateway, service: Member::$service };
+            const TOPOLOGY: Topology = Topology {
+                caller: Attachment::$caller,
+                gateway: Gateway::$gateway,
+                service: Attachment::$service,
+            };
 
-            ways!(@tests tcp, http, grpc);
+            topologies!(@tests tcp, http, grpc);
         }
     )+};
     (@tests $($protocol:ident),+) => {$(
         #[tokio::test]
         #[ignore = "needs Envoy and grpcurl; run scripts/interop"]
         async fn $protocol() {
-            WAY.$protocol().await;
+            TOPOLOGY.$protocol().await;
         }
     )+};
 }
 
-ways! {
+topologies! {
     our_workload_calls_an_envoy_mesh: Embedded, Envoy, EnvoySidecar;
     our_sidecar_calls_an_envoy_mesh: OurSidecar, Envoy, EnvoySidecar;
     envoy_calls_our_workload: EnvoySidecar, Ours, Embedded;
     envoy_calls_our_sidecar: EnvoySidecar, Ours, OurSidecar;
     envoy_is_the_gateway_to_our_workload: Embedded, Envoy, Embedded;
     envoy_is_the_gateway_to_our_sidecar: OurSidecar, Envoy, OurSidecar;
-    ours_is_the_gateway_to_an_envoy_sidecar: Embedded, Ours, EnvoySidecar;
+    our_gateway_fronts_an_envoy_sidecar: Embedded, Ours, EnvoySidecar;
     our_sidecar_calls_our_sidecar: OurSidecar, Ours, OurSidecar;
 }
 
-impl Way {
+impl Topology {
     async fn tcp(self) {
-        let (scene, allowed, denied) = self.set_up(Protocol::Tcp).await;
+        let (fixture, allowed, denied) = self.set_up(Protocol::Tcp).await;
         assert_eq!(allowed.tcp().await, Outcome::Served);
-        let visit = scene.application.only_visit();
+        let received = fixture.application.take_only_request();
         assert_eq!(
-            visit.caller.as_deref(),
-            (self.service == Member::Embedded).then_some("web@west")
+            received.caller.as_deref(),
+            (self.service == Attachment::Embedded).then_some("web@west")
         );
         assert_eq!(
-            (visit.client_cert_header, visit.versions_at_envoys),
+            (received.client_cert_header, received.versions_at_envoys),
             (None, vec![]),
-            "a hop has read it"
+            "a proxy parsed the TCP stream as HTTP"
         );
 
         assert_eq!(denied.tcp().await, Outcome::Closed);
-        assert!(scene.application.visits().is_empty());
+        assert!(fixture.application.take_requests().is_empty());
     }
 
     async fn http(self) {
-        let (scene, allowed, denied) = self.set_up(Protocol::Http).await;
+        let (fixture, allowed, denied) = self.set_up(Protocol::Http).await;
         // The second goes over the connections that the first has left open.
         for path in ["/", "/orders?page=2"] {
             assert_eq!(allowed.http(path).await, Outcome::Served);
-            let visit = scene.application.only_visit();
-            self.assert_caller_is_known(&scene, &visit).await;
-            assert_eq!(visit.versions_at_envoys, vec!["HTTP/1.1"; self.envoys()]);
+            let received = fixture.application.take_only_request();
+            self.assert_caller_is_known(&fixture, &received).await;
+            assert_eq!(
+                received.versions_at_envoys,
+                vec!["HTTP/1.1"; self.envoy_count()]
+            );
         }
 
         for path in ["/admin", "/orders/../admin", "/%61dmin/users"] {
             assert_eq!(allowed.http(path).await, Outcome::Denied, "{path}");
         }
         assert_eq!(denied.http("/").await, Outcome::Denied);
-        assert!(scene.application.visits().is_empty());
+        assert!(fixture.application.take_requests().is_empty());
     }
 
     async fn grpc(self) {
-        let (scene, allowed, denied) = self.set_up(Protocol::Grpc).await;
+        let (fixture, allowed, denied) = self.set_up(Protocol::Grpc).await;
         for (method, notes) in [
             ("One", &["only"][..]),
             ("Each", &["first", "second", "third"]),
         ] {
             assert_eq!(allowed.grpc(method, notes).await, Outcome::Served);
-            let visit = scene.application.only_visit();
-            self.assert_caller_is_known(&scene, &visit).await;
-            assert_eq!(visit.version, Version::HTTP_2);
-            assert_eq!(visit.versions_at_envoys, vec!["HTTP/2"; self.envoys()]);
+            let received = fixture.application.take_only_request();
+            self.assert_caller_is_known(&fixture, &received).await;
+            assert_eq!(received.version, Version::HTTP_2);
+            assert_eq!(
+                received.versions_at_envoys,
+                vec!["HTTP/2"; self.envoy_count()]
+            );
         }
 
         assert_eq!(allowed.grpc("Admin", &["only"]).await, Outcome::Denied);
         assert_eq!(denied.grpc("One", &["only"]).await, Outcome::Denied);
-        assert!(scene.application.visits().is_empty());
+        assert!(fixture.application.take_requests().is_empty());
     }
 
-    async fn set_up(self, protocol: Protocol) -> (Scene, Client, Client) {
-        let scene = Scene::new(protocol, self.gateway, self.service).await;
+    async fn set_up(self, protocol: Protocol) -> (Fixture, Client, Client) {
+        let fixture = Fixture::new(protocol, self.gateway, self.service).await;
         let (allowed, denied) = tokio::join!(
-            scene.client(ALLOWED, self.caller),
-            scene.client(DENIED, self.caller)
+            fixture.client(ALLOWED, self.caller),
+            fixture.client(DENIED, self.caller)
         );
-        (scene, allowed, denied)
+        (fixture, allowed, denied)
     }
 
-    fn envoys(self) -> usize {
+    fn envoy_count(self) -> usize {
         let sidecars = [self.caller, self.service]
             .into_iter()
-            .filter(|it| *it == Member::EnvoySidecar);
+            .filter(|attachment| *attachment == Attachment::EnvoySidecar);
         sidecars.count() + usize::from(self.gateway == Gateway::Envoy)
     }
 
     /// The application is told of the caller, and not of the gateway that its connection came from.
-    async fn assert_caller_is_known(self, scene: &Scene, visit: &Visit) {
-        if self.service == Member::Embedded {
+    async fn assert_caller_is_known(self, fixture: &Fixture, received: &ReceivedRequest) {
+        if self.service == Attachment::Embedded {
             assert_eq!(
-                (visit.caller.as_deref(), &visit.client_cert_header),
+                (received.caller.as_deref(), &received.client_cert_header),
                 (Some("web@west"), &None)
             );
         } else {
-            let first = visit
+            let first = received
                 .client_cert_header
                 .as_ref()
                 .unwrap()
                 .split(',')
                 .next()
                 .unwrap();
-            let id = ControlPlane::of(&scene.west).await.service_id(ALLOWED);
+            let id = ControlPlane::new(&fixture.west).await.service_id(ALLOWED);
             assert!(first.ends_with(&format!(";URI={id}")), "{first}");
         }
     }

@@ -14,8 +14,8 @@ use tokio::{
 };
 
 use super::{
-    application::{FAREWELL, GREETING},
-    scene::api,
+    application::{GREETING, TRAILER},
+    fixture::api,
 };
 use crate::{
     process::{command, run},
@@ -43,16 +43,16 @@ impl Client {
         let Self::Embedded(workload) = self else {
             return self.http("/").await;
         };
-        let (mut stream, mut answer) =
-            (soon(workload.connect(api())).await.unwrap(), String::new());
+        let mut stream = soon(workload.connect(api())).await.unwrap();
+        let mut response = String::new();
         _ = stream
             .write_all(b"GET / HTTP/1.1\r\nhost: api\r\nconnection: close\r\n\r\n")
             .await;
-        _ = soon(stream.read_to_string(&mut answer)).await;
-        match answer.split_once("\r\n\r\n") {
+        _ = soon(stream.read_to_string(&mut response)).await;
+        match response.split_once("\r\n\r\n") {
             Some((head, body)) => outcome(&head[9..12], body),
-            None if answer.is_empty() => Outcome::Closed,
-            None => panic!("half an answer: {answer:?}"),
+            None if response.is_empty() => Outcome::Closed,
+            None => panic!("incomplete response: {response:?}"),
         }
     }
 
@@ -69,7 +69,7 @@ impl Client {
     /// Sends `notes` to a method of `interop.Echo`. To be served is to get them back, and the trailers.
     pub async fn grpc(&self, method: &str, notes: &[&str]) -> Outcome {
         match self {
-            Self::Embedded(workload) => soon(converse(workload, method, notes)).await,
+            Self::Embedded(workload) => soon(embedded_grpc(workload, method, notes)).await,
             Self::Proxied { port, .. } => grpcurl(*port, method, notes).await,
         }
     }
@@ -88,26 +88,29 @@ async fn curl(port: u16, path: &str) -> Outcome {
     curl.args("--disable --silent --show-error --path-as-is --write-out %{http_code}".split(' '));
     curl.arg(format!("http://127.0.0.1:{port}{path}"));
     match run(curl).await {
-        Ok(said) => {
-            let (body, status) = said.split_at(said.len() - 3);
+        Ok(output) => {
+            let (body, status) = output.split_at(output.len() - 3);
             outcome(status, body)
         }
         // An empty reply, and a reset while sending or receiving.
-        Err(said)
+        Err(output)
             if ["(52)", "(55)", "(56)"]
                 .iter()
-                .any(|code| said.contains(code)) =>
+                .any(|code| output.contains(code)) =>
         {
             Outcome::Closed
         }
-        Err(said) => panic!("{said}"),
+        Err(output) => panic!("{output}"),
     }
 }
 
 async fn grpcurl(port: u16, method: &str, notes: &[&str]) -> Outcome {
     let program =
         env::var_os("MESHPACT_GRPCURL").expect("MESHPACT_GRPCURL is not set; run scripts/interop");
-    let fields = Vec::from_iter(notes.iter().map(|note| format!(r#""text": "{note}""#)));
+    let fields: Vec<_> = notes
+        .iter()
+        .map(|note| format!(r#""text": "{note}""#))
+        .collect();
     let mut grpcurl = command(program);
     grpcurl.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data"));
     grpcurl
@@ -118,28 +121,26 @@ async fn grpcurl(port: u16, method: &str, notes: &[&str]) -> Outcome {
         format!("interop.Echo/{method}"),
     ]);
     match run(grpcurl).await {
-        Ok(said) => {
-            let (answer, trailers) = said.split_once("Response trailers received:").unwrap();
-            let echoed = answer
+        Ok(output) => {
+            let (response, trailers) = output.split_once("Response trailers received:").unwrap();
+            let echoed = response
                 .lines()
                 .map(str::trim)
                 .filter(|line| line.starts_with(r#""text""#));
-            assert_eq!(Vec::from_iter(echoed), fields, "{said}");
-            assert!(
-                trailers.contains(&format!("{}: {}", FAREWELL.0, FAREWELL.1)),
-                "{said}"
-            );
+            assert_eq!(echoed.collect::<Vec<_>>(), fields, "{output}");
+            let (name, value) = TRAILER;
+            assert!(trailers.contains(&format!("{name}: {value}")), "{output}");
             Outcome::Served
         }
-        Err(said) if said.contains("Code: PermissionDenied") => Outcome::Denied,
-        Err(said) => panic!("{said}"),
+        Err(output) if output.contains("Code: PermissionDenied") => Outcome::Denied,
+        Err(output) => panic!("{output}"),
     }
 }
 
 /// Sends each note only when the last has come back, so a hop that waits for the whole body stalls it.
-async fn converse(workload: &Workload, method: &str, notes: &[&str]) -> Outcome {
+async fn embedded_grpc(workload: &Workload, method: &str, notes: &[&str]) -> Outcome {
     let (sender, mut queue) = mpsc::unbounded_channel::<Result<Frame<Bytes>, Infallible>>();
-    let send = |note: &str| _ = sender.send(Ok(Frame::data(framed(note).into())));
+    let send = |note: &str| _ = sender.send(Ok(Frame::data(grpc_frame(note).into())));
     let request = Request::post(format!("/interop.Echo/{method}"))
         .header("content-type", "application/grpc")
         .header("te", "trailers")
@@ -159,7 +160,8 @@ async fn converse(workload: &Workload, method: &str, notes: &[&str]) -> Outcome 
         return Outcome::Denied;
     }
     for (index, note) in notes.iter().enumerate() {
-        let (sent, mut echoed) = (framed(note), Vec::new());
+        let sent = grpc_frame(note);
+        let mut echoed = Vec::new();
         while echoed.len() < sent.len() {
             echoed.extend(body.frame().await.unwrap().unwrap().into_data().unwrap());
         }
@@ -171,15 +173,13 @@ async fn converse(workload: &Workload, method: &str, notes: &[&str]) -> Outcome 
     drop(sender);
     let rest = body.collect().await.unwrap();
     let trailers = rest.trailers().expect("no trailers");
-    assert_eq!(
-        [&trailers["grpc-status"], &trailers[FAREWELL.0]],
-        ["0", FAREWELL.1]
-    );
+    let (name, value) = TRAILER;
+    assert_eq!([&trailers["grpc-status"], &trailers[name]], ["0", value]);
     Outcome::Served
 }
 
 /// A short `Note` as a gRPC message.
-fn framed(note: &str) -> Vec<u8> {
+fn grpc_frame(note: &str) -> Vec<u8> {
     let length = u8::try_from(note.len()).unwrap();
     [&[0, 0, 0, 0, length + 2, 0x0a, length], note.as_bytes()].concat()
 }

@@ -10,31 +10,35 @@ use meshpact::{
 use serde_json::{Value, json};
 
 use super::{
-    bootstrap::{Envoy, Leaf, extension, http_proxy, next_hop, speaks_http2, tcp_proxy},
-    scene::{ALLOWED, forbidden_path},
+    bootstrap::{Envoy, Leaf, extension, http_proxy, speaks_http2, tcp_proxy, upstream_cluster},
+    fixture::{ALLOWED, forbidden_path},
 };
 
 /// What one cluster's servers tell its proxies.
 pub struct ControlPlane<'a> {
     cluster: &'a Cluster,
-    own: TrustBundle,
+    local_bundle: TrustBundle,
     /// As it came over the peering.
-    peer: TrustBundle,
+    peer_bundle: TrustBundle,
 }
 
 impl<'a> ControlPlane<'a> {
-    pub async fn of(cluster: &'a Cluster) -> Self {
-        let own = TrustBundle::clone(&cluster.identity().roots().await.unwrap().get());
-        let peer = cluster.peerings().bundles().await.unwrap().get()[0]
+    pub async fn new(cluster: &'a Cluster) -> Self {
+        let local_bundle = TrustBundle::clone(&cluster.identity().roots().await.unwrap().get());
+        let peer_bundle = cluster.peerings().bundles().await.unwrap().get()[0]
             .bundle
             .clone();
-        Self { cluster, own, peer }
+        Self {
+            cluster,
+            local_bundle,
+            peer_bundle,
+        }
     }
 
     pub fn service_id(&self, name: &str) -> String {
         format!(
             "spiffe://{}/ns/default/dc/{}/svc/{name}",
-            self.own.trust_domain(),
+            self.local_bundle.trust_domain(),
             self.cluster.datacenter()
         )
     }
@@ -42,37 +46,44 @@ impl<'a> ControlPlane<'a> {
     pub fn gateway_id(&self) -> String {
         format!(
             "spiffe://{}/gateway/mesh/dc/{}",
-            self.own.trust_domain(),
+            self.local_bundle.trust_domain(),
             self.cluster.datacenter()
         )
     }
 
-    pub fn exported_name(&self) -> String {
+    pub fn exported_sni(&self) -> String {
         format!(
             "api.default.default.west.external.{}",
-            self.own.trust_domain()
+            self.local_bundle.trust_domain()
         )
     }
 
     /// The exporter's gateway, in front of the mTLS port of `api`.
     pub async fn gateway(&self, protocol: Protocol, port: u16) -> Envoy {
-        let (mut chain, next) = if protocol == Protocol::Tcp {
+        let (mut chain, cluster) = if protocol == Protocol::Tcp {
             (
                 json!({"filters": [tcp_proxy()]}),
-                next_hop(port, protocol, None),
+                upstream_cluster(port, protocol, None),
             )
         } else {
             let leaf = Leaf::issue(self.cluster, &self.gateway_id()).await;
-            let internal_name = format!("api.default.east.internal.{}", self.own.trust_domain());
-            let onward = leaf.dialing(&internal_name, &self.own, &[&self.service_id("api")]);
+            let internal_name = format!(
+                "api.default.east.internal.{}",
+                self.local_bundle.trust_domain()
+            );
+            let tls = leaf.upstream_tls(
+                &internal_name,
+                &self.local_bundle,
+                &[&self.service_id("api")],
+            );
             // Its ALPN follows the gateway's own protocol, which is tcp.
             let chain = json!({
-                "transport_socket": leaf.accepting(&self.bundles(), &[]),
-                "filters": [http_proxy(naming_callers("SANITIZE_SET"), None)],
+                "transport_socket": leaf.downstream_tls(&self.bundles(), &[]),
+                "filters": [http_proxy(xfcc_settings("SANITIZE_SET"), None)],
             });
-            (chain, next_hop(port, protocol, Some(onward)))
+            (chain, upstream_cluster(port, protocol, Some(tls)))
         };
-        chain["filter_chain_match"] = json!({"server_names": [self.exported_name()]});
+        chain["filter_chain_match"] = json!({"server_names": [self.exported_sni()]});
         let inspector = extension(
             "envoy.filters.listener.tls_inspector",
             "filters.listener.tls_inspector.v3.TlsInspector",
@@ -80,7 +91,7 @@ impl<'a> ControlPlane<'a> {
         );
         Envoy::start(
             json!({"listener_filters": [inspector], "filter_chains": [chain]}),
-            next,
+            cluster,
         )
         .await
     }
@@ -102,7 +113,7 @@ impl<'a> ControlPlane<'a> {
                 "filters.http.rbac.v3.RBAC",
                 json!({"rules": rules}),
             );
-            let mut settings = naming_callers("APPEND_FORWARD");
+            let mut settings = xfcc_settings("APPEND_FORWARD");
             settings["normalize_path"] = true.into();
             let filters = json!([http_proxy(settings, Some(rbac))]);
             (
@@ -116,68 +127,73 @@ impl<'a> ControlPlane<'a> {
         };
         let tls = Leaf::issue(self.cluster, &self.service_id("api"))
             .await
-            .accepting(&self.bundles(), alpn);
+            .downstream_tls(&self.bundles(), alpn);
         let listener = json!({"filter_chains": [{"transport_socket": tls, "filters": filters}]});
-        Envoy::start(listener, next_hop(port, protocol, None)).await
+        Envoy::start(listener, upstream_cluster(port, protocol, None)).await
     }
 
     /// The upstream listener of the sidecar of `caller`. All that it knows of `api` is what was `imported`.
     pub async fn outbound_sidecar(&self, caller: &str, imported: &Service) -> Envoy {
         let meta = &json!(imported)["Connect"]["PeerMeta"];
         let protocol = serde_json::from_value(meta["Protocol"].clone()).unwrap();
-        let ids = Vec::from_iter(
-            meta["SpiffeID"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|id| id.as_str().unwrap()),
-        );
+        let ids: Vec<_> = meta["SpiffeID"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|id| id.as_str().unwrap())
+            .collect();
         let leaf = Leaf::issue(self.cluster, &self.service_id(caller)).await;
-        let tls = leaf.dialing(meta["SNI"][0].as_str().unwrap(), &self.peer, &ids);
+        let tls = leaf.upstream_tls(meta["SNI"][0].as_str().unwrap(), &self.peer_bundle, &ids);
         let filter = if protocol == Protocol::Tcp {
             tcp_proxy()
         } else {
             http_proxy(json!({}), None)
         };
         let listener = json!({"filter_chains": [{"filters": [filter]}]});
-        Envoy::start(listener, next_hop(imported.port, protocol, Some(tls))).await
+        Envoy::start(
+            listener,
+            upstream_cluster(imported.port, protocol, Some(tls)),
+        )
+        .await
     }
 
     fn bundles(&self) -> [TrustBundle; 2] {
-        [self.own.clone(), self.peer.clone()]
+        [self.local_bundle.clone(), self.peer_bundle.clone()]
     }
 
     /// The scene's intentions under default deny.
     fn rules(&self, protocol: Protocol) -> Value {
         let regex = |pattern: String| json!({"safe_regex": {"regex": pattern}});
-        let holder =
+        let principal =
             |id: &str| json!({"authenticated": {"principal_name": regex(format!("^{id}$"))}});
         let source = format!(
             "spiffe://{}/ns/default/dc/[^/]+/svc/{ALLOWED}",
-            self.peer.trust_domain()
+            self.peer_bundle.trust_domain()
         );
         let Some(forbidden) = forbidden_path(protocol) else {
-            let policy = json!({"principals": [holder(&source)], "permissions": [{"any": true}]});
+            let policy =
+                json!({"principals": [principal(&source)], "permissions": [{"any": true}]});
             return json!({"action": "ALLOW", "policies": {"consul-intentions-layer4": policy}});
         };
-        let gateway = holder(&format!(
+        let gateway = principal(&format!(
             "spiffe://{}/gateway/mesh/dc/[^/]+",
-            self.own.trust_domain()
+            self.local_bundle.trust_domain()
         ));
-        let named_first = json!({"header": {
+        let first_xfcc_element = json!({"header": {
             "name": "x-forwarded-client-cert",
             "string_match": regex(format!("^[^,]+;URI={source}(?:,.*)?$")),
         }});
-        let under = |prefix| json!({"url_path": {"path": {"prefix": prefix}}});
+        let path_prefix = |prefix| json!({"url_path": {"path": {"prefix": prefix}}});
+        let path_rules = json!([path_prefix("/"), {"not_rule": path_prefix(forbidden)}]);
         let policy = json!({
-            "principals": [{"and_ids": {"ids": [gateway, named_first]}}],
-            "permissions": [{"and_rules": {"rules": [under("/"), {"not_rule": under(forbidden)}]}}],
+            "principals": [{"and_ids": {"ids": [gateway, first_xfcc_element]}}],
+            "permissions": [{"and_rules": {"rules": path_rules}}],
         });
         json!({"action": "ALLOW", "policies": {"consul-intentions-layer7-0": policy}})
     }
 }
 
-fn naming_callers(mode: &str) -> Value {
+fn xfcc_settings(mode: &str) -> Value {
     json!({
         "forward_client_cert_details": mode,
         "set_current_client_cert_details": {

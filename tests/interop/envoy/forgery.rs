@@ -5,22 +5,21 @@ use rcgen::{CertificateParams, DnType, KeyUsagePurpose, SanType};
 
 use super::{
     consul::ControlPlane,
-    scene::{ALLOWED, DENIED, Gateway, Member, Scene, api},
+    fixture::{ALLOWED, Attachment, DENIED, Fixture, Gateway, api},
 };
 use crate::support::{TestCa, gullible, id_in, naming, raw_get, soon, tls_connect, workload};
 
-async fn a_forged_header_gains_nothing(gateway: Gateway, service: Member) {
-    let scene = Scene::new(Protocol::Http, gateway, service).await;
-    let (east, west) = (
-        ControlPlane::of(&scene.east).await,
-        ControlPlane::of(&scene.west).await,
-    );
+async fn a_forged_header_gains_nothing(gateway: Gateway, service: Attachment) {
+    let fixture = Fixture::new(Protocol::Http, gateway, service).await;
+    let east = ControlPlane::new(&fixture.east).await;
+    let west = ControlPlane::new(&fixture.west).await;
     // Written to the connection, so that no client of ours can drop it first.
-    let claim = async |caller, claimed| {
-        let stream = soon(workload(&scene.west, caller).await.connect(api()))
+    let status_when_claiming = async |caller, claimed| {
+        let stream = soon(workload(&fixture.west, caller).await.connect(api()))
             .await
             .unwrap();
-        let (by, id) = (east.gateway_id(), west.service_id(claimed));
+        let by = east.gateway_id();
+        let id = west.service_id(claimed);
         raw_get(
             stream,
             "/",
@@ -30,53 +29,57 @@ async fn a_forged_header_gains_nothing(gateway: Gateway, service: Member) {
         .0
     };
 
-    assert_eq!(claim(DENIED, ALLOWED).await, 403);
-    assert_eq!(claim(ALLOWED, "treasurer").await, 200);
-    let visit = scene.application.only_visit();
-    let told = visit
+    assert_eq!(status_when_claiming(DENIED, ALLOWED).await, 403);
+    assert_eq!(status_when_claiming(ALLOWED, "treasurer").await, 200);
+    let received = fixture.application.take_only_request();
+    let reported_identity = received
         .caller
         .into_iter()
-        .chain(visit.client_cert_header)
+        .chain(received.client_cert_header)
         .collect::<String>();
     assert!(
-        told.contains(ALLOWED) && !told.contains("treasurer"),
-        "{told}"
+        reported_identity.contains(ALLOWED) && !reported_identity.contains("treasurer"),
+        "{reported_identity}"
     );
 }
 
 #[tokio::test]
 #[ignore = "needs Envoy; run scripts/interop"]
 async fn a_forged_header_gains_nothing_from_our_workload_behind_envoy() {
-    a_forged_header_gains_nothing(Gateway::Envoy, Member::Embedded).await;
+    a_forged_header_gains_nothing(Gateway::Envoy, Attachment::Embedded).await;
 }
 
 #[tokio::test]
 #[ignore = "needs Envoy; run scripts/interop"]
 async fn a_forged_header_gains_nothing_from_our_sidecar_behind_envoy() {
-    a_forged_header_gains_nothing(Gateway::Envoy, Member::OurSidecar).await;
+    a_forged_header_gains_nothing(Gateway::Envoy, Attachment::OurSidecar).await;
 }
 
 #[tokio::test]
 #[ignore = "needs Envoy; run scripts/interop"]
 async fn a_forged_header_gains_nothing_from_envoy_behind_our_gateway() {
-    a_forged_header_gains_nothing(Gateway::Ours, Member::EnvoySidecar).await;
+    a_forged_header_gains_nothing(Gateway::Ours, Attachment::EnvoySidecar).await;
 }
 
 /// A peer chooses its certificates' subjects and DNS names, and Envoy copies those into the header.
-async fn a_certificates_other_names_count_for_nothing(gateway: Gateway, service: Member) {
+async fn subject_and_dns_names_cannot_forge_the_caller(gateway: Gateway, service: Attachment) {
     let ca = TestCa::root();
     let west = Cluster::builder("west")
         .identity(ca.authority("west"))
         .start()
         .await
         .unwrap();
-    let scene = Scene::with_west(west, Protocol::Http, gateway, service).await;
-    let name = ControlPlane::of(&scene.east).await.exported_name();
+    let fixture = Fixture::with_west(west, Protocol::Http, gateway, service).await;
+    let name = ControlPlane::new(&fixture.east).await.exported_sni();
     let status = async |params: CertificateParams| {
         let config = gullible(Some(ca.sign(&params)), rustls::ALL_VERSIONS);
-        let stream = tls_connect(([127, 0, 0, 1], scene.imported.port).into(), &name, config)
-            .await
-            .unwrap();
+        let stream = tls_connect(
+            ([127, 0, 0, 1], fixture.imported.port).into(),
+            &name,
+            config,
+        )
+        .await
+        .unwrap();
         raw_get(stream, "/", "").await.0
     };
     let certificate = |service, subject: &str, dns_name: &str| {
@@ -97,28 +100,38 @@ async fn a_certificates_other_names_count_for_nothing(gateway: Gateway, service:
         status(certificate(ALLOWED, "web", "web.example")).await,
         200
     );
-    scene.application.only_visit();
+    fixture.application.take_only_request();
 
-    let field = format!(";URI={}", id_in("west", ALLOWED));
+    let forged_field = format!(";URI={}", id_in("west", ALLOWED));
     assert_eq!(
-        status(certificate(DENIED, &format!("x\"{field},"), "web.example")).await,
+        status(certificate(
+            DENIED,
+            &format!("x\"{forged_field},"),
+            "web.example"
+        ))
+        .await,
         403
     );
     assert_eq!(
-        status(certificate(DENIED, "web", &format!("web.example{field};"))).await,
+        status(certificate(
+            DENIED,
+            "web",
+            &format!("web.example{forged_field};")
+        ))
+        .await,
         403
     );
-    assert!(scene.application.visits().is_empty());
+    assert!(fixture.application.take_requests().is_empty());
 }
 
 #[tokio::test]
 #[ignore = "needs Envoy; run scripts/interop"]
-async fn a_certificates_other_names_count_for_nothing_with_our_workload_behind_envoy() {
-    a_certificates_other_names_count_for_nothing(Gateway::Envoy, Member::Embedded).await;
+async fn subject_and_dns_names_cannot_fool_our_workload_behind_envoy() {
+    subject_and_dns_names_cannot_forge_the_caller(Gateway::Envoy, Attachment::Embedded).await;
 }
 
 #[tokio::test]
 #[ignore = "needs Envoy; run scripts/interop"]
-async fn a_certificates_other_names_count_for_nothing_with_envoy_behind_our_gateway() {
-    a_certificates_other_names_count_for_nothing(Gateway::Ours, Member::EnvoySidecar).await;
+async fn subject_and_dns_names_cannot_fool_envoy_behind_our_gateway() {
+    subject_and_dns_names_cannot_forge_the_caller(Gateway::Ours, Attachment::EnvoySidecar).await;
 }

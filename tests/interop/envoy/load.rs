@@ -4,7 +4,7 @@ use meshpact::model::Protocol;
 
 use super::{
     client::Client,
-    scene::{ALLOWED, Gateway, Member, Scene},
+    fixture::{ALLOWED, Attachment, Fixture, Gateway},
 };
 use crate::process::{command, run};
 
@@ -12,32 +12,32 @@ const REQUESTS: usize = 2000;
 
 async fn every_request_succeeds(
     protocol: Protocol,
-    caller: Member,
+    caller: Attachment,
     gateway: Gateway,
-    service: Member,
+    service: Attachment,
 ) {
-    let scene = Scene::new(protocol, gateway, service).await;
-    let client = scene.client(ALLOWED, caller).await;
+    let fixture = Fixture::new(protocol, gateway, service).await;
+    let client = fixture.client(ALLOWED, caller).await;
     let Client::Proxied { port, .. } = &client else {
         panic!("h2load needs a sidecar")
     };
     // The second has more under way than we put on one connection.
-    for (wire, clients, streams) in [("http/1.1", 16, 1), ("h2c", 4, 32)] {
+    for (version, clients, streams) in [("http/1.1", 16, 1), ("h2c", 4, 32)] {
         let mut h2load = command("h2load");
-        let options = format!("--no-tls-proto={wire} -n{REQUESTS} -c{clients} -m{streams}");
+        let options = format!("--no-tls-proto={version} -n{REQUESTS} -c{clients} -m{streams}");
         h2load
             .args(options.split(' '))
             .arg(format!("http://127.0.0.1:{port}/"));
         // It exits with 0 whatever became of the requests.
         let report = run(h2load).await.unwrap();
         for line in [
-            format!("Application protocol: {wire}"),
+            format!("Application protocol: {version}"),
             format!(" {REQUESTS} succeeded, 0 failed, 0 errored"),
             format!("status codes: {REQUESTS} 2xx"),
         ] {
             assert!(report.contains(&line), "no {line:?} in:\n{report}");
         }
-        assert_eq!(scene.application.visits().len(), REQUESTS);
+        assert_eq!(fixture.application.take_requests().len(), REQUESTS);
     }
 }
 
@@ -47,9 +47,9 @@ async fn every_request_succeeds_between_our_sidecars() {
     for protocol in [Protocol::Tcp, Protocol::Http] {
         every_request_succeeds(
             protocol,
-            Member::OurSidecar,
+            Attachment::OurSidecar,
             Gateway::Ours,
-            Member::OurSidecar,
+            Attachment::OurSidecar,
         )
         .await;
     }
@@ -61,9 +61,9 @@ async fn every_request_succeeds_from_our_sidecar_to_envoy() {
     for protocol in [Protocol::Http, Protocol::Http2] {
         every_request_succeeds(
             protocol,
-            Member::OurSidecar,
+            Attachment::OurSidecar,
             Gateway::Envoy,
-            Member::EnvoySidecar,
+            Attachment::EnvoySidecar,
         )
         .await;
     }
@@ -75,9 +75,9 @@ async fn every_request_succeeds_from_envoy_to_our_sidecar() {
     for protocol in [Protocol::Http, Protocol::Http2] {
         every_request_succeeds(
             protocol,
-            Member::EnvoySidecar,
+            Attachment::EnvoySidecar,
             Gateway::Ours,
-            Member::OurSidecar,
+            Attachment::OurSidecar,
         )
         .await;
     }

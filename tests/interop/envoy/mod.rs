@@ -6,6 +6,6 @@ mod bootstrap;
 mod calls;
 mod client;
 mod consul;
+mod fixture;
 mod forgery;
 mod load;
-mod scene;

@@ -11,8 +11,8 @@ use meshpact::{
 };
 
 use super::{
-    feed,
     members::{Etcd, Options},
+    read_changes,
 };
 use crate::{
     api::closed_port,
@@ -22,36 +22,39 @@ use crate::{
 
 #[tokio::test]
 async fn bad_settings_are_refused_before_anything_is_dialed() {
-    let ((_socket, address), files) = (closed_port(), PemFiles::under(&TestCa::root()));
-    let (at, missing) = (
-        |scheme| EtcdStore::builder(format!("{scheme}{address}")),
-        files.ca.with_file_name("missing"),
-    );
-    for (builder, words) in [
+    let (_socket, address) = closed_port();
+    let files = PemFiles::under(&TestCa::root());
+    let builder_for = |scheme| EtcdStore::builder(format!("{scheme}{address}"));
+    let missing = files.ca.with_file_name("missing");
+    for (builder, message) in [
         (EtcdStore::builder(""), "is not host:port"),
-        (at("unix://"), "is not host:port"),
-        (at("http://name:hunter2@"), "cannot hold a user"),
-        (at("https://"), "needs a CA file"),
-        (at("http://").ca_file(&files.ca), "needs HTTPS"),
+        (builder_for("unix://"), "is not host:port"),
+        (builder_for("http://name:hunter2@"), "cannot hold a user"),
+        (builder_for("https://"), "needs a CA file"),
+        (builder_for("http://").ca_file(&files.ca), "needs HTTPS"),
         (
-            at("").client_certificate(&files.certificate, &files.key),
+            builder_for("").client_certificate(&files.certificate, &files.key),
             "needs a CA file",
         ),
-        (at("").ca_file(&missing), "missing"),
-        (at("").user("name", &missing), "missing"),
-        (at("").user("name", &files.ca), "more than one line"),
-        (at("").prefix(""), "prefix is empty"),
+        (builder_for("").ca_file(&missing), "missing"),
+        (builder_for("").user("name", &missing), "missing"),
+        (
+            builder_for("").user("name", &files.ca),
+            "more than one line",
+        ),
+        (builder_for("").prefix(""), "prefix is empty"),
     ] {
-        let shown = format!("{builder:?}");
-        let error = refused(builder.connect().await, ErrorKind::Invalid, words);
-        assert!(!format!("{shown}{error}").contains("hunter2"));
+        let debug_output = format!("{builder:?}");
+        let error = refused(builder.connect().await, ErrorKind::Invalid, message);
+        assert!(!format!("{debug_output}{error}").contains("hunter2"));
     }
 }
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn both_ends_are_verified_and_replaced_files_are_used() {
-    let (old, new) = (TestCa::root(), TestCa::root());
+    let old = TestCa::root();
+    let new = TestCa::root();
     let mut etcd = Etcd::start_with(
         1,
         Options {
@@ -60,20 +63,28 @@ async fn both_ends_are_verified_and_replaced_files_are_used() {
         },
     )
     .await;
-    let (files, stranger) = (PemFiles::under(&old), PemFiles::under(&new));
-    let connect = |roots: &PemFiles, own: &PemFiles| {
+    let files = PemFiles::under(&old);
+    let other_ca_files = PemFiles::under(&new);
+    let connect = |roots: &PemFiles, identity: &PemFiles| {
         let builder = EtcdStore::builder(etcd.address(0)).ca_file(&roots.ca);
         builder
-            .client_certificate(&own.certificate, &own.key)
+            .client_certificate(&identity.certificate, &identity.key)
             .connect()
     };
     let store = connect(&files, &files).await.unwrap();
     store.commit(put("a", "1")).await.unwrap();
-    let (distrustful, distrusted) =
-        tokio::join!(connect(&stranger, &files), connect(&files, &stranger));
-    refused(distrustful, ErrorKind::Unavailable, "peer certificate");
+    let (server_rejected, client_rejected) = tokio::join!(
+        connect(&other_ca_files, &files),
+        connect(&files, &other_ca_files)
+    );
+    refused(server_rejected, ErrorKind::Unavailable, "peer certificate");
     // The alert depends on the version of Go that etcd was built with.
-    let alert = refused(distrusted, ErrorKind::Unavailable, "received fatal alert").to_string();
+    let alert = refused(
+        client_rejected,
+        ErrorKind::Unavailable,
+        "received fatal alert",
+    )
+    .to_string();
     assert!(
         alert.contains("BadCertificate") || alert.contains("UnknownCA"),
         "{alert}"
@@ -101,17 +112,17 @@ async fn a_user_needs_its_password_and_the_whole_prefix() {
     let mut etcd = Etcd::start(1).await;
     let writer = etcd.add_user("writer", "readwrite", "meshpact/").await;
     let reader = etcd.add_user("reader", "read", "meshpact/").await;
-    let early = etcd
+    let connected_before_auth = etcd
         .builder()
         .user("writer", &writer)
         .connect()
         .await
         .unwrap();
-    etcd.require_users().await;
-    early.commit(put("a", "1")).await.unwrap();
-    assert!(!format!("{early:?}").contains("password"));
+    etcd.enable_auth().await;
+    connected_before_auth.commit(put("a", "1")).await.unwrap();
+    assert!(!format!("{connected_before_auth:?}").contains("password"));
 
-    for (builder, words) in [
+    for (builder, message) in [
         (etcd.builder(), "requires a user"),
         (etcd.builder().user("writer", &reader), "name or password"),
         (etcd.builder().user("reader", &reader), "readwrite"),
@@ -120,16 +131,16 @@ async fn a_user_needs_its_password_and_the_whole_prefix() {
             "readwrite",
         ),
     ] {
-        refused(builder.connect().await, ErrorKind::Denied, words);
+        refused(builder.connect().await, ErrorKind::Denied, message);
     }
 }
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn a_token_that_has_ended_is_replaced_with_the_password_now_in_the_file() {
+async fn an_invalidated_auth_token_is_renewed_with_the_current_password_file() {
     let mut etcd = Etcd::start(1).await;
     let password = etcd.add_user("mesh", "readwrite", "meshpact/").await;
-    etcd.require_users().await;
+    etcd.enable_auth().await;
     let store = etcd
         .builder()
         .user("mesh", &password)
@@ -137,16 +148,16 @@ async fn a_token_that_has_ended_is_replaced_with_the_password_now_in_the_file() 
         .await
         .unwrap();
     let mut position = store.snapshot().await.unwrap().revision;
-    let mut writes_and_is_fed = async || {
+    let mut assert_write_reaches_feed = async || {
         let end = store.commit(put("a", "1")).await.unwrap().revision;
-        assert_eq!(feed(&store, position, end).await.len(), 1);
+        assert_eq!(read_changes(&store, position, end).await.len(), 1);
         position = end;
     };
 
     // This ends the user's tokens. The role keeps its rights.
-    etcd.ctl(&["user", "delete", "mesh"]).await;
-    etcd.ctl(&["user", "add", "mesh:another"]).await;
-    etcd.ctl(&["user", "grant-role", "mesh", "mesh"]).await;
+    etcd.etcdctl(&["user", "delete", "mesh"]).await;
+    etcd.etcdctl(&["user", "add", "mesh:another"]).await;
+    etcd.etcdctl(&["user", "grant-role", "mesh", "mesh"]).await;
     refused(
         store.snapshot().await,
         ErrorKind::Denied,
@@ -154,10 +165,10 @@ async fn a_token_that_has_ended_is_replaced_with_the_password_now_in_the_file() 
     );
     fs::write(&password, "another").unwrap();
     eventually(async || store.snapshot().await.is_ok()).await;
-    writes_and_is_fed().await;
+    assert_write_reaches_feed().await;
 
     // So does this, and the watch too.
     etcd.restart(0);
-    etcd.healthy().await;
-    writes_and_is_fed().await;
+    etcd.wait_until_healthy().await;
+    assert_write_reaches_feed().await;
 }

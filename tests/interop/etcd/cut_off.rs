@@ -2,42 +2,42 @@
 
 use tokio::net::TcpStream;
 
-use super::scene::{Daemon, Scene, patiently};
+use super::deployment::{Daemon, Deployment, poll_until};
 use crate::support::raw_http;
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_leader_that_is_cut_off_serves_only_stale_reads_until_it_is_back() {
-    let scene = Scene::start(1).await;
-    for sever in [Scene::cut, Scene::stall] {
-        let leader = scene.leader().await;
-        let (alone, other) = (&scene.servers[leader], &scene.servers[(leader + 1) % 3]);
-        alone.put("kv/color", "red").await;
-        assert_in_touch(alone).await;
+    let deployment = Deployment::start(1).await;
+    for disconnect in [Deployment::cut, Deployment::stall] {
+        let leader = deployment.leader().await;
+        let isolated = &deployment.servers[leader];
+        let other = &deployment.servers[(leader + 1) % 3];
+        isolated.put("kv/color", "red").await;
+        assert_connected(isolated).await;
 
-        sever(&scene, leader);
+        disconnect(&deployment, leader);
         other.put("kv/color", "green").await;
         // Also before it has noticed.
         let (read, written) = tokio::join!(
-            alone.request("GET", "kv/color", ""),
-            alone.request("PUT", "kv/color", "blue")
+            isolated.request("GET", "kv/color", ""),
+            isolated.request("PUT", "kv/color", "blue")
         );
-        [read, written]
-            .iter()
-            .for_each(|reply| reply.is(503, "cut off"));
-        assert_cut_off(alone, "red").await;
-        scene.leader_without(leader).await;
-        assert_in_touch(other).await;
+        read.is(503, "cut off");
+        written.is(503, "cut off");
+        assert_cut_off(isolated, "red").await;
+        deployment.leader_without(leader).await;
+        assert_connected(other).await;
 
-        scene.mend(leader);
-        scene.leader().await;
-        assert_in_touch(alone).await;
-        assert_eq!(alone.value("color").await.unwrap(), "green");
+        deployment.restore_links(leader);
+        deployment.leader().await;
+        assert_connected(isolated).await;
+        assert_eq!(isolated.value("color").await.unwrap(), "green");
         assert_eq!(
-            alone.read("status/leader").await,
+            isolated.read("status/leader").await,
             other.read("status/leader").await
         );
-        alone.put("kv/color", "white").await;
+        isolated.put("kv/color", "white").await;
         assert_eq!(other.value("color").await.unwrap(), "white");
     }
 }
@@ -45,18 +45,20 @@ async fn a_leader_that_is_cut_off_serves_only_stale_reads_until_it_is_back() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd and Consul; run scripts/interop"]
 async fn a_stale_snapshot_can_be_saved_without_a_quorum() {
-    let mut scene = Scene::start(3).await;
-    scene.servers[0].put("kv/color", "red").await;
-    for server in &scene.servers {
+    let mut deployment = Deployment::start(3).await;
+    deployment.servers[0].put("kv/color", "red").await;
+    for server in &deployment.servers {
         assert_eq!(server.value("color").await.unwrap(), "red");
     }
 
-    (0..2).for_each(|member| scene.etcd.kill(member));
-    for server in &scene.servers {
-        patiently(async || server.read("status/leader").await == "").await;
+    for member in 0..2 {
+        deployment.etcd.kill(member);
+    }
+    for server in &deployment.servers {
+        poll_until(async || server.read("status/leader").await == "").await;
         assert_cut_off(server, "red").await;
     }
-    let server = &scene.servers[0];
+    let server = &deployment.servers[0];
     assert!(
         server
             .try_meshpact("snapshot save ours.snap")
@@ -74,47 +76,49 @@ async fn a_stale_snapshot_can_be_saved_without_a_quorum() {
     server.meshpact("snapshot save --stale ours.snap").await;
     server.consul("snapshot save -stale theirs.snap").await;
 
-    (0..2).for_each(|member| scene.etcd.restart(member));
+    for member in 0..2 {
+        deployment.etcd.restart(member);
+    }
     for file in ["ours.snap", "theirs.snap"] {
-        scene.leader().await;
+        deployment.leader().await;
         server.put("kv/color", "green").await;
         server.meshpact(&format!("snapshot restore {file}")).await;
-        assert_eq!(scene.servers[1].value("color").await.unwrap(), "red");
+        assert_eq!(deployment.servers[1].value("color").await.unwrap(), "red");
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn servers_keep_what_they_know_when_etcd_comes_back_empty() {
-    let mut scene = Scene::start(1).await;
-    scene.servers[0].put("kv/color", "red").await;
-    assert_eq!(scene.servers[1].value("color").await.unwrap(), "red");
-    scene.etcd.wipe(0);
-    scene.etcd.healthy().await;
+async fn servers_keep_their_state_when_etcd_comes_back_empty() {
+    let mut deployment = Deployment::start(1).await;
+    deployment.servers[0].put("kv/color", "red").await;
+    assert_eq!(deployment.servers[1].value("color").await.unwrap(), "red");
+    deployment.etcd.wipe(0);
+    deployment.etcd.wait_until_healthy().await;
     let is_refusing = async || {
-        scene.servers[1]
+        deployment.servers[1]
             .request("GET", "kv/color", "")
             .await
             .text
             .contains("gone back")
     };
-    patiently(is_refusing).await;
+    poll_until(is_refusing).await;
 
     // Also once etcd has got further than it was.
-    scene.servers[0].restart().await;
+    deployment.servers[0].restart().await;
     for number in 0..100 {
-        scene.servers[0].put("kv/other", number).await;
+        deployment.servers[0].put("kv/other", number).await;
     }
-    let survivor = &scene.servers[1];
+    let survivor = &deployment.servers[1];
     survivor
         .request("PUT", "kv/color", "blue")
         .await
         .is(503, "gone back");
     survivor.meshpact("snapshot save --stale last.snap").await;
-    scene.servers[0]
+    deployment.servers[0]
         .meshpact(&format!("snapshot restore {}", survivor.file("last.snap")))
         .await;
-    assert_eq!(scene.servers[0].value("color").await.unwrap(), "red");
+    assert_eq!(deployment.servers[0].value("color").await.unwrap(), "red");
 }
 
 async fn assert_cut_off(server: &Daemon, last_color: &str) {
@@ -145,7 +149,7 @@ async fn assert_cut_off(server: &Daemon, last_color: &str) {
     assert_eq!(store_reachable(server).await, "0");
 }
 
-async fn assert_in_touch(server: &Daemon) {
+async fn assert_connected(server: &Daemon) {
     let stale = server.request("GET", "kv/color?stale", "").await;
     assert_eq!(stale.headers["x-consul-knownleader"], "true");
     assert_eq!(stale.headers["x-consul-lastcontact"], "0");
@@ -159,5 +163,5 @@ async fn store_reachable(server: &Daemon) -> String {
         server.http
     );
     let (_, metrics) = raw_http(TcpStream::connect(server.http).await.unwrap(), &request).await;
-    crate::host::field(&metrics, "meshpact_store_reachable").into()
+    crate::host::output_field(&metrics, "meshpact_store_reachable").into()
 }

@@ -9,8 +9,8 @@ use meshpact::{
 use tokio::time::timeout;
 
 use super::{
-    feed,
     members::{Etcd, Options},
+    read_changes,
 };
 use crate::{
     store_contract::{contents, put},
@@ -18,8 +18,8 @@ use crate::{
 };
 
 /// 2 s, and some for a busy machine.
-const FAIL_OVER: Duration = Duration::from_secs(3);
-const LEASE: Duration = Duration::from_secs(5);
+const FAILOVER_LIMIT: Duration = Duration::from_secs(3);
+const LEASE_TTL: Duration = Duration::from_secs(5);
 
 async fn connect(endpoints: String) -> EtcdStore {
     EtcdStore::builder(endpoints).connect().await.unwrap()
@@ -27,22 +27,23 @@ async fn connect(endpoints: String) -> EtcdStore {
 
 /// Checks that commits, renewals and the feed all work again within `limit` of `fault`, for callers who
 /// give up on a call long before the store would.
-async fn rides_out(store: &EtcdStore, limit: Duration, fault: impl Future<Output = ()>) {
-    let lease = store.grant_lease(LEASE).await.unwrap();
+async fn assert_recovers(store: &EtcdStore, limit: Duration, fault: impl Future<Output = ()>) {
+    let lease = store.grant_lease(LEASE_TTL).await.unwrap();
     let start = store
         .commit(Transaction::default().put("held", "", Some(lease)))
         .await
         .unwrap()
         .revision;
-    feed(store, start - 1, start).await;
+    read_changes(store, start - 1, start).await;
     fault.await;
-    let (began, patience) = (Instant::now(), Duration::from_millis(500));
+    let started = Instant::now();
+    let attempt_timeout = Duration::from_millis(500);
     let renewing =
-        eventually(async || timeout(patience, store.renew_lease(lease)).await == Ok(Ok(())));
+        eventually(async || timeout(attempt_timeout, store.renew_lease(lease)).await == Ok(Ok(())));
     let writing = async {
         let mut written = None;
         eventually(async || {
-            written = timeout(patience, store.commit(put("a", "1")))
+            written = timeout(attempt_timeout, store.commit(put("a", "1")))
                 .await
                 .ok()
                 .and_then(Result::ok);
@@ -50,25 +51,24 @@ async fn rides_out(store: &EtcdStore, limit: Duration, fault: impl Future<Output
         })
         .await;
         let end = written.unwrap().revision;
-        let revisions = Vec::from_iter(
-            feed(store, start, end)
-                .await
-                .iter()
-                .map(|commit| commit.revision),
-        );
+        let revisions: Vec<_> = read_changes(store, start, end)
+            .await
+            .iter()
+            .map(|commit| commit.revision)
+            .collect();
         assert!(
             revisions.starts_with(&Vec::from_iter(start + 1..=end)),
             "{revisions:?}"
         );
     };
     tokio::join!(renewing, writing);
-    assert!(began.elapsed() < limit, "took {:?}", began.elapsed());
+    assert!(started.elapsed() < limit, "took {:?}", started.elapsed());
     assert_eq!(contents(store).await, ["a=1", "held="]);
 }
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn a_follower_that_is_paused_killed_or_cut_off_is_left() {
+async fn the_store_fails_over_from_a_paused_killed_or_isolated_follower() {
     let mut etcd = Etcd::start_with(
         3,
         Options {
@@ -78,37 +78,37 @@ async fn a_follower_that_is_paused_killed_or_cut_off_is_left() {
     )
     .await;
     let follower = (etcd.leader().await + 1) % 3;
-    rides_out(
+    assert_recovers(
         &connect(etcd.endpoints_from(follower)).await,
-        FAIL_OVER,
+        FAILOVER_LIMIT,
         etcd.pause(follower),
     )
     .await;
     // Nor does it hold up a new store.
-    timeout(FAIL_OVER, connect(etcd.endpoints_from(follower)))
+    timeout(FAILOVER_LIMIT, connect(etcd.endpoints_from(follower)))
         .await
         .unwrap();
     etcd.resume(follower).await;
-    etcd.healthy().await;
+    etcd.wait_until_healthy().await;
 
     let follower = (etcd.leader().await + 1) % 3;
-    rides_out(
+    assert_recovers(
         &connect(etcd.endpoints_from(follower)).await,
-        FAIL_OVER,
+        FAILOVER_LIMIT,
         async { etcd.kill(follower) },
     )
     .await;
     etcd.restart(follower);
-    etcd.healthy().await;
+    etcd.wait_until_healthy().await;
 
     let follower = (etcd.leader().await + 1) % 3;
     let store = connect(etcd.endpoints_from(follower)).await;
-    let cut_off = connect(etcd.endpoint(follower)).await;
-    rides_out(&store, FAIL_OVER, async { etcd.isolate(follower) }).await;
+    let isolated_store = connect(etcd.endpoint(follower)).await;
+    assert_recovers(&store, FAILOVER_LIMIT, async { etcd.isolate(follower) }).await;
     // It would answer a barrier at once, from its own copy, if it were allowed to.
     let barrier = timeout(
         Duration::from_millis(200),
-        cut_off.commit(Transaction::default()),
+        isolated_store.commit(Transaction::default()),
     )
     .await;
     assert!(!matches!(barrier, Ok(Ok(_))), "{barrier:?}");
@@ -120,18 +120,18 @@ async fn a_lease_outlasts_the_loss_of_etcds_leader() {
     let mut etcd = Etcd::start(3).await;
     // These wait for an election too, which can take more than one round.
     let leader = etcd.leader().await;
-    rides_out(
+    assert_recovers(
         &connect(etcd.endpoints_from(leader)).await,
-        2 * LEASE,
+        2 * LEASE_TTL,
         etcd.pause(leader),
     )
     .await;
     etcd.resume(leader).await;
-    etcd.healthy().await;
+    etcd.wait_until_healthy().await;
     let leader = etcd.leader().await;
-    rides_out(
+    assert_recovers(
         &connect(etcd.endpoints_from(leader)).await,
-        2 * LEASE,
+        2 * LEASE_TTL,
         async { etcd.kill(leader) },
     )
     .await;
@@ -139,12 +139,10 @@ async fn a_lease_outlasts_the_loss_of_etcds_leader() {
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn a_stalled_link_is_left_and_the_write_in_it_is_not_sent_again() {
+async fn the_store_fails_over_from_a_stalled_link_without_resending_the_write() {
     let etcd = Etcd::start(1).await;
-    let (first, second) = (
-        Link::to(etcd.address(0)).await,
-        Link::to(etcd.address(0)).await,
-    );
+    let first = Link::to(etcd.address(0)).await;
+    let second = Link::to(etcd.address(0)).await;
     let store = connect(format!(
         "{},{},{}",
         first.address(),
@@ -156,16 +154,16 @@ async fn a_stalled_link_is_left_and_the_write_in_it_is_not_sent_again() {
     second.stall();
     let (write, read) = tokio::join!(
         store.commit(put("lost", "")),
-        timeout(FAIL_OVER, store.snapshot())
+        timeout(FAILOVER_LIMIT, store.snapshot())
     );
     refused(write, ErrorKind::TimedOut, "may or may not take effect");
     read.unwrap().unwrap();
     assert!(contents(&store).await.is_empty());
 
     let link = Link::to(etcd.address(0)).await;
-    rides_out(
+    assert_recovers(
         &connect(format!("{},{}", link.address(), etcd.address(0))).await,
-        FAIL_OVER,
+        FAILOVER_LIMIT,
         async { link.stall() },
     )
     .await;
@@ -176,29 +174,29 @@ async fn a_stalled_link_is_left_and_the_write_in_it_is_not_sent_again() {
 async fn without_a_quorum_every_call_fails_until_it_is_back() {
     let mut etcd = Etcd::start(3).await;
     let store = etcd.store().await;
-    let lease = store.grant_lease(60 * LEASE).await.unwrap();
+    let lease = store.grant_lease(60 * LEASE_TTL).await.unwrap();
     let start = store.commit(put("a", "1")).await.unwrap().revision;
     // The one that is left is in use, and has a whole copy from which it could answer.
     etcd.kill(1);
     etcd.kill(2);
-    let began = Instant::now();
-    let late = async {
+    let started = Instant::now();
+    let once_leaderless = async {
         // Until then a leader goes on renewing leases, and a write has an unknown outcome.
-        etcd.leaderless(0).await;
+        etcd.wait_until_leaderless(0).await;
         tokio::join!(store.commit(put("b", "1")), store.renew_lease(lease))
     };
-    let (barrier, snapshot, fed, connected, (write, renewed)) = tokio::join!(
+    let (barrier, snapshot, changes, connected, (write, renewed)) = tokio::join!(
         store.commit(Transaction::default()),
         store.snapshot(),
         store.changes(start),
         etcd.builder().connect(),
-        late
+        once_leaderless
     );
-    assert!(began.elapsed() < 2 * LEASE);
+    assert!(started.elapsed() < 2 * LEASE_TTL);
     for result in [
         barrier.map(drop),
         snapshot.map(drop),
-        fed.map(drop),
+        changes.map(drop),
         connected.map(drop),
         write.map(drop),
         renewed,
@@ -220,7 +218,12 @@ async fn without_a_quorum_every_call_fails_until_it_is_back() {
     eventually(async || store.commit(Transaction::default()).await.is_ok()).await;
     let end = store.commit(put("c", "1")).await.unwrap().revision;
     assert_eq!(
-        feed(&store, start, end).await.last().unwrap().written[0].key,
+        read_changes(&store, start, end)
+            .await
+            .last()
+            .unwrap()
+            .written[0]
+            .key,
         "c"
     );
     store.renew_lease(lease).await.unwrap();
@@ -229,17 +232,15 @@ async fn without_a_quorum_every_call_fails_until_it_is_back() {
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_member_of_another_cluster_is_never_used() {
-    let ((mut ours, other), brief) = (
-        tokio::join!(Etcd::start(1), Etcd::start(1)),
-        Duration::from_secs(1),
-    );
+    let (mut ours, other) = tokio::join!(Etcd::start(1), Etcd::start(1));
+    let short_timeout = Duration::from_secs(1);
     let link = Link::to(other.address(0)).await;
     link.cut();
     let store = connect(format!("{},{}", ours.address(0), link.address())).await;
     store.commit(put("a", "1")).await.unwrap();
     link.lead_to(other.address(0));
     ours.kill(0);
-    timeout(brief, store.snapshot()).await.unwrap_err();
+    timeout(short_timeout, store.snapshot()).await.unwrap_err();
     ours.restart(0);
     assert_eq!(contents(&store).await, ["a=1"]);
 }
@@ -253,13 +254,12 @@ async fn dropping_the_last_handle_ends_every_task() {
             .metrics()
             .num_alive_tasks()
     };
-    let (before, store) = (tasks(), etcd.store().await);
-    let (clone, revision) = (
-        store.clone(),
-        store.commit(put("a", "1")).await.unwrap().revision,
-    );
+    let before = tasks();
+    let store = etcd.store().await;
+    let clone = store.clone();
+    let revision = store.commit(put("a", "1")).await.unwrap().revision;
     drop(store);
-    feed(&clone, revision - 1, revision).await;
+    read_changes(&clone, revision - 1, revision).await;
     drop(clone);
     eventually(async || tasks() == before).await;
 }

@@ -12,27 +12,23 @@ use crate::{api::exchange, support::*};
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn the_records_of_format_1_open_whole() {
+async fn all_records_in_format_1_can_be_read() {
     let etcd = Etcd::start(1).await;
-    let (store, dump) = (
-        etcd.store().await,
-        include_str!("../../data/format-1-etcd/records.json"),
-    );
+    let store = etcd.store().await;
+    let dump = include_str!("../../data/format-1-etcd/records.json");
     let mut keys = Vec::new();
     for record in serde_json::from_str::<Vec<Value>>(dump).unwrap() {
-        let (key, value) = (
-            record["key"].as_str().unwrap(),
-            BASE64_STANDARD.decode(record["value"].as_str().unwrap()),
-        );
-        let own_key = key.strip_prefix("meshpact/").unwrap().to_owned();
+        let key = record["key"].as_str().unwrap();
+        let value = BASE64_STANDARD.decode(record["value"].as_str().unwrap());
+        let relative_key = key.strip_prefix("meshpact/").unwrap().to_owned();
         store
-            .commit(Transaction::default().put(own_key, value.unwrap(), None))
+            .commit(Transaction::default().put(relative_key, value.unwrap(), None))
             .await
             .unwrap();
         keys.push(key.to_owned());
     }
     let listed = etcd
-        .ctl(&["get", "--prefix", "--keys-only", "meshpact/"])
+        .etcdctl(&["get", "--prefix", "--keys-only", "meshpact/"])
         .await;
     assert!(
         keys.iter()

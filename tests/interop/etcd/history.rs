@@ -9,8 +9,8 @@ use meshpact::{
 };
 
 use super::{
-    feed,
     members::{Etcd, Options},
+    read_changes,
 };
 use crate::{
     store_contract::{contents, put},
@@ -19,20 +19,21 @@ use crate::{
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn the_feed_reaches_a_revision_that_another_prefix_took() {
+async fn the_feed_advances_past_a_write_under_another_prefix() {
     let etcd = Etcd::start(1).await;
-    let under = async |prefix| etcd.builder().prefix(prefix).connect().await.unwrap();
-    let (east, other) = (under("east").await, under("east-2").await);
+    let store_with_prefix = async |prefix| etcd.builder().prefix(prefix).connect().await.unwrap();
+    let east = store_with_prefix("east").await;
+    let other = store_with_prefix("east-2").await;
     let start = east.commit(put("a", "east")).await.unwrap().revision;
-    let taken = other.commit(put("a", "other")).await.unwrap().revision;
+    let other_revision = other.commit(put("a", "other")).await.unwrap().revision;
     assert_eq!(
         east.commit(Transaction::default()).await.unwrap().revision,
-        taken
+        other_revision
     );
 
-    let commits = feed(&east, start, taken).await;
+    let commits = read_changes(&east, start, other_revision).await;
     assert!(
-        matches!(&commits[..], [nudge] if nudge.written.is_empty() && nudge.deleted.is_empty()),
+        matches!(&commits[..], [empty] if empty.written.is_empty() && empty.deleted.is_empty()),
         "{commits:?}"
     );
     assert_eq!(
@@ -40,19 +41,19 @@ async fn the_feed_reaches_a_revision_that_another_prefix_took() {
         [["a=east"], ["a=other"]]
     );
     // One nudge is enough.
-    let nudged = commits[0].revision;
+    let empty_revision = commits[0].revision;
     assert_eq!(
         east.commit(Transaction::default()).await.unwrap().revision,
-        nudged
+        empty_revision
     );
-    tokio::time::timeout(Duration::from_millis(200), east.changes(nudged))
+    tokio::time::timeout(Duration::from_millis(200), east.changes(empty_revision))
         .await
         .unwrap_err();
 }
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn clusters_share_a_prefix_or_keep_apart() {
+async fn clusters_share_state_only_under_the_same_prefix() {
     let etcd = Etcd::start(1).await;
     let start = async |name| {
         let store = etcd.builder().prefix(name).connect().await.unwrap();
@@ -60,24 +61,22 @@ async fn clusters_share_a_prefix_or_keep_apart() {
             .await
             .unwrap()
     };
-    let (east, east_too, west) = (
-        start("east").await,
-        start("east").await,
-        start("west").await,
-    );
+    let east = start("east").await;
+    let second_east = start("east").await;
+    let west = start("west").await;
     east.catalog().register(instance("db", 1)).await.unwrap();
     west.catalog().register(instance("db", 2)).await.unwrap();
     // This changes nothing, so its outcome is at the revision of the other cluster's write.
     soon(east.catalog().register(instance("db", 1)))
         .await
         .unwrap();
-    ports_become(&east_too, "db", &[1]).await;
+    ports_become(&second_east, "db", &[1]).await;
     ports_become(&west, "db", &[2]).await;
 }
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn a_deletion_is_fed_or_the_reader_is_told_to_start_again() {
+async fn a_reader_that_would_miss_a_compacted_deletion_must_resync() {
     let etcd = Etcd::start(1).await;
     let store = etcd.store().await;
     let written = store.commit(put("a", "1")).await.unwrap().revision;
@@ -89,7 +88,10 @@ async fn a_deletion_is_fed_or_the_reader_is_told_to_start_again() {
     let last = store.commit(put("b", "1")).await.unwrap().revision;
     etcd.compact(deleted).await;
     assert!(soon(store.changes(written)).await.unwrap().is_none());
-    assert_eq!(feed(&store, deleted, last).await[0].written[0].key, "b");
+    assert_eq!(
+        read_changes(&store, deleted, last).await[0].written[0].key,
+        "b"
+    );
     // As after etcd has been restored from a backup.
     assert!(soon(store.changes(last + 1)).await.unwrap().is_none());
 }
@@ -101,8 +103,8 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
     let etcd = Etcd::start(1).await;
     let store = etcd.store().await;
     let small = (0..KEYS).step_by(125).map(|first| {
-        (first..first + 125).fold(Transaction::default(), |all, key| {
-            all.put(format!("small/{key:040}"), "", None)
+        (first..first + 125).fold(Transaction::default(), |transaction, key| {
+            transaction.put(format!("small/{key:040}"), "", None)
         })
     });
     // They follow the small ones, so the page that first meets them is too large.
@@ -126,7 +128,7 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
         () = rewriting => unreachable!(),
     };
     let entries = &snapshot.entries;
-    assert!(entries.len() == KEYS + 22 && entries.is_sorted_by(|one, next| one.key < next.key));
+    assert!(entries.len() == KEYS + 22 && entries.is_sorted_by(|entry, next| entry.key < next.key));
     assert_eq!(
         [entries[0].revision, entries[KEYS + 21].revision],
         [snapshot.revision; 2]
@@ -148,7 +150,7 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
         end.is_some()
     })
     .await;
-    let commits = feed(&store, snapshot.revision, end.unwrap().revision).await;
+    let commits = read_changes(&store, snapshot.revision, end.unwrap().revision).await;
     assert!(
         commits
             .iter()
@@ -160,7 +162,7 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
 
 #[tokio::test]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn a_full_etcd_says_so_and_can_still_be_read() {
+async fn a_full_etcd_refuses_writes_and_can_still_be_read() {
     let etcd = Etcd::start_with(
         1,
         Options {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::{
-    process::{Process, command, installed, run},
+    process::{Process, command, installed_path, run},
     support::*,
 };
 
@@ -15,7 +15,7 @@ pub struct Etcd {
     members: Vec<Member>,
     options: Options,
     /// Whether [`require_users`](Self::require_users) has been called.
-    has_users: bool,
+    auth_enabled: bool,
     directory: TempDir,
 }
 
@@ -63,11 +63,13 @@ impl Etcd {
         let mut etcd = Self {
             members,
             options,
-            has_users: false,
+            auth_enabled: false,
             directory: TempDir::new().unwrap(),
         };
-        (0..count).for_each(|member| etcd.restart(member));
-        etcd.healthy().await;
+        for member in 0..count {
+            etcd.restart(member);
+        }
+        etcd.wait_until_healthy().await;
         etcd
     }
 
@@ -76,15 +78,12 @@ impl Etcd {
     }
 
     pub fn endpoint(&self, member: usize) -> String {
-        format!(
-            "{}://{}",
-            if self.options.tls.is_some() {
-                "https"
-            } else {
-                "http"
-            },
-            self.address(member)
-        )
+        let scheme = if self.options.tls.is_some() {
+            "https"
+        } else {
+            "http"
+        };
+        format!("{scheme}://{}", self.address(member))
     }
 
     pub fn endpoints(&self) -> String {
@@ -94,7 +93,10 @@ impl Etcd {
     /// All of them, with `first`, which a store starts with, in front.
     pub fn endpoints_from(&self, first: usize) -> String {
         let count = self.members.len();
-        Vec::from_iter((first..first + count).map(|member| self.endpoint(member % count))).join(",")
+        (first..first + count)
+            .map(|member| self.endpoint(member % count))
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     pub fn builder(&self) -> EtcdBuilder {
@@ -117,8 +119,8 @@ impl Etcd {
     /// Kills it if it runs, and starts it on the same data. Does not wait for it to be [healthy](Self::healthy).
     pub fn restart(&mut self, member: usize) {
         self.kill(member);
-        let process = Some(Process::spawn(self.command(member)));
-        (self.members[member].process, self.members[member].paused) = (process, false);
+        self.members[member].process = Some(Process::spawn(self.command(member)));
+        self.members[member].paused = false;
     }
 
     /// Starts it again with the same flags and no data, as after the loss of its disk.
@@ -128,8 +130,8 @@ impl Etcd {
         self.restart(member);
     }
 
-    pub async fn back_up(&self) {
-        self.ctl(&[
+    pub async fn save_backup(&self) {
+        self.etcdctl(&[
             "snapshot",
             "save",
             self.directory.path().join("backup").to_str().unwrap(),
@@ -139,16 +141,16 @@ impl Etcd {
 
     /// Puts the [backup](Self::back_up) in place of the only member's data, as etcd's guide advises: with a
     /// revision that is far ahead and marked as compacted. Versions without `etcdutl` get there by writing.
-    pub async fn restore_ahead(&mut self) {
+    pub async fn restore_backup_with_bumped_revision(&mut self) {
         self.kill(0);
         let data = self.directory.path().join("m0");
         std::fs::remove_dir_all(&data).unwrap();
-        let etcdutl = installed("MESHPACT_ETCDCTL").with_file_name("etcdutl");
+        let etcdutl = installed_path("MESHPACT_ETCDCTL").with_file_name("etcdutl");
         let can_bump = etcdutl.exists();
         let mut restore = command(if can_bump {
             etcdutl
         } else {
-            installed("MESHPACT_ETCDCTL")
+            installed_path("MESHPACT_ETCDCTL")
         });
         let peer = format!("http://{}", self.members[0].peer);
         restore
@@ -167,12 +169,12 @@ impl Etcd {
         }
         run(restore).await.unwrap();
         self.restart(0);
-        self.healthy().await;
+        self.wait_until_healthy().await;
         if !can_bump {
-            let neighbour = self.builder().prefix("neighbour").connect().await.unwrap();
+            let other_prefix = self.builder().prefix("neighbour").connect().await.unwrap();
             let mut revision = 0;
             while revision < 500 {
-                revision = neighbour
+                revision = other_prefix
                     .commit(crate::store_contract::put("a", ""))
                     .await
                     .unwrap()
@@ -203,7 +205,7 @@ impl Etcd {
     }
 
     /// Waits until every member that runs has a quorum.
-    pub async fn healthy(&mut self) {
+    pub async fn wait_until_healthy(&mut self) {
         for member in self.running() {
             eventually(async || {
                 self.members[member]
@@ -215,7 +217,7 @@ impl Etcd {
                 tokio::net::TcpStream::connect(self.address(member))
                     .await
                     .is_ok()
-                    && self.ctl_at(member, &["get", "health"]).await.is_ok()
+                    && self.etcdctl_at(member, &["get", "health"]).await.is_ok()
             })
             .await;
         }
@@ -239,7 +241,7 @@ impl Etcd {
     }
 
     /// Waits until `member` knows that it has no leader.
-    pub async fn leaderless(&self, member: usize) {
+    pub async fn wait_until_leaderless(&self, member: usize) {
         eventually(async || {
             self.status(member)
                 .await
@@ -250,16 +252,16 @@ impl Etcd {
 
     /// Forgets the history before `revision`.
     pub async fn compact(&self, revision: u64) {
-        self.ctl(&["compact", "--physical", &revision.to_string()])
+        self.etcdctl(&["compact", "--physical", &revision.to_string()])
             .await;
     }
 
     /// Adds a user with `permission` (`read` or `readwrite`) on `prefix`. Returns the file of its password.
     pub async fn add_user(&self, name: &str, permission: &str, prefix: &str) -> PathBuf {
-        self.ctl(&["user", "add", &format!("{name}:{name}-password")])
+        self.etcdctl(&["user", "add", &format!("{name}:{name}-password")])
             .await;
-        self.ctl(&["role", "add", name]).await;
-        self.ctl(&[
+        self.etcdctl(&["role", "add", name]).await;
+        self.etcdctl(&[
             "role",
             "grant-permission",
             name,
@@ -268,36 +270,37 @@ impl Etcd {
             prefix,
         ])
         .await;
-        self.ctl(&["user", "grant-role", name, name]).await;
+        self.etcdctl(&["user", "grant-role", name, name]).await;
         let file = self.directory.path().join(format!("{name}.password"));
         std::fs::write(&file, format!("{name}-password\n")).unwrap();
         file
     }
 
     /// Turns authentication on.
-    pub async fn require_users(&mut self) {
+    pub async fn enable_auth(&mut self) {
         self.add_user("root", "readwrite", "/").await;
-        self.ctl(&["auth", "enable"]).await;
-        self.has_users = true;
+        self.etcdctl(&["auth", "enable"]).await;
+        self.auth_enabled = true;
     }
 
     /// Runs etcdctl, as root, on the first member that runs.
-    pub async fn ctl(&self, arguments: &[&str]) -> String {
-        self.ctl_at(self.running()[0], arguments).await.unwrap()
+    pub async fn etcdctl(&self, arguments: &[&str]) -> String {
+        self.etcdctl_at(self.running()[0], arguments).await.unwrap()
     }
 
     async fn status(&self, member: usize) -> Option<Value> {
         let json = self
-            .ctl_at(member, &["endpoint", "status", "-w=json"])
+            .etcdctl_at(member, &["endpoint", "status", "-w=json"])
             .await
             .ok()?;
         Some(serde_json::from_str::<Value>(&json).unwrap()[0]["Status"].take())
     }
 
-    async fn ctl_at(&self, member: usize, arguments: &[&str]) -> Result<String, String> {
-        let mut ctl = command(installed("MESHPACT_ETCDCTL"));
-        ctl.args(["--endpoints", &self.endpoint(member)])
-            .args(self.has_users.then_some("--user=root:root-password"));
+    async fn etcdctl_at(&self, member: usize, arguments: &[&str]) -> Result<String, String> {
+        let mut etcdctl = command(installed_path("MESHPACT_ETCDCTL"));
+        etcdctl
+            .args(["--endpoints", &self.endpoint(member)])
+            .args(self.auth_enabled.then_some("--user=root:root-password"));
         if let Some(PemFiles {
             ca,
             certificate,
@@ -305,21 +308,22 @@ impl Etcd {
             ..
         }) = &self.options.tls
         {
-            ctl.arg("--cacert")
+            etcdctl
+                .arg("--cacert")
                 .arg(ca)
                 .arg("--cert")
                 .arg(certificate)
                 .arg("--key")
                 .arg(key);
         }
-        ctl.args(arguments);
-        run(ctl).await
+        etcdctl.args(arguments);
+        run(etcdctl).await
     }
 
     fn running(&self) -> Vec<usize> {
-        let runs = |member: &Member| member.process.is_some() && !member.paused;
+        let is_running = |member: &Member| member.process.is_some() && !member.paused;
         (0..self.members.len())
-            .filter(|member| runs(&self.members[*member]))
+            .filter(|member| is_running(&self.members[*member]))
             .collect()
     }
 
@@ -330,17 +334,15 @@ impl Etcd {
                 member.link.as_ref().map_or(member.peer, Link::address)
             )
         };
-        let all = self
+        let initial_cluster = self
             .members
             .iter()
             .enumerate()
-            .map(|(index, it)| format!("m{index}={}", advertised(it)));
-        let (name, client, own) = (
-            format!("m{member}"),
-            self.endpoint(member),
-            &self.members[member],
-        );
-        let mut etcd = command(installed("MESHPACT_ETCD"));
+            .map(|(index, member)| format!("m{index}={}", advertised(member)));
+        let name = format!("m{member}");
+        let client = self.endpoint(member);
+        let this_member = &self.members[member];
+        let mut etcd = command(installed_path("MESHPACT_ETCD"));
         etcd.args(["--name", &name, "--data-dir"])
             .arg(self.directory.path().join(&name));
         etcd.args([
@@ -349,9 +351,15 @@ impl Etcd {
             "--advertise-client-urls",
             &client,
         ]);
-        etcd.args(["--listen-peer-urls", &format!("http://{}", own.peer)]);
-        etcd.args(["--initial-advertise-peer-urls", &advertised(own)]);
-        etcd.args(["--initial-cluster", &Vec::from_iter(all).join(",")]);
+        etcd.args([
+            "--listen-peer-urls",
+            &format!("http://{}", this_member.peer),
+        ]);
+        etcd.args(["--initial-advertise-peer-urls", &advertised(this_member)]);
+        etcd.args([
+            "--initial-cluster",
+            &initial_cluster.collect::<Vec<_>>().join(","),
+        ]);
         etcd.args([
             "--logger=zap",
             "--bcrypt-cost=4",

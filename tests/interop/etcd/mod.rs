@@ -2,6 +2,7 @@
 
 mod access;
 mod cut_off;
+mod deployment;
 mod failover;
 mod faults;
 mod format;
@@ -11,7 +12,6 @@ mod peers;
 mod quota;
 mod rollback;
 mod roster;
-mod scene;
 mod snapshots;
 
 use std::time::Duration;
@@ -48,7 +48,7 @@ contract!(
 );
 
 /// The commits after `from`, until the feed has reached `to`.
-async fn feed(store: &impl Store, from: u64, to: u64) -> Vec<Commit> {
+async fn read_changes(store: &impl Store, from: u64, to: u64) -> Vec<Commit> {
     let mut commits: Vec<Commit> = Vec::new();
     loop {
         let position = commits.last().map_or(from, |last| last.revision);

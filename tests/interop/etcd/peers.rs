@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use meshpact::{Cluster, Consumer, Mesh, PeeringState, Target, model::Instance};
 use serde_json::{Value, json};
 
-use super::scene::{DATACENTER, Daemon, patiently};
+use super::deployment::{DATACENTER, Daemon, poll_until};
 use crate::{api::remote_at, support::*};
 
 /// Two clusters in this process, one for each direction of peering.
@@ -18,19 +18,17 @@ pub struct Peers {
 
 impl Peers {
     /// Peers both with the cluster of `east`, and waits for the streams.
-    pub async fn of(east: &Daemon) -> Self {
+    pub async fn start(east: &Daemon) -> Self {
         let north = builder("north")
             .peering_port("127.0.0.1:0")
             .start()
             .await
             .unwrap();
-        let (peers, remote) = (
-            Self {
-                west: cluster("west").await,
-                north,
-            },
-            remote_at(east.http).await,
-        );
+        let peers = Self {
+            west: cluster("west").await,
+            north,
+        };
+        let remote = remote_at(east.http).await;
         let pairs: [((&Mesh, _), (&Mesh, _)); 2] = [
             ((&remote, DATACENTER), (&peers.west, "west")),
             ((&peers.north, "north"), (&remote, DATACENTER)),
@@ -45,7 +43,7 @@ impl Peers {
                 .await
                 .unwrap();
         }
-        peers.are_active_at(east).await;
+        peers.wait_until_active(east).await;
         peers
     }
 
@@ -54,13 +52,13 @@ impl Peers {
     }
 
     /// Waits until each end of both peerings says so.
-    pub async fn are_active_at(&self, east: &Daemon) {
+    pub async fn wait_until_active(&self, east: &Daemon) {
         for (name, peer) in self.both() {
             let path = format!("peering/{name}");
-            patiently(async || {
+            poll_until(async || {
                 east.try_read(&path)
                     .await
-                    .is_some_and(|it| it["State"] == "ACTIVE")
+                    .is_some_and(|peering| peering["State"] == "ACTIVE")
             })
             .await;
             reaches(peer, DATACENTER, PeeringState::Active).await;
@@ -68,7 +66,7 @@ impl Peers {
     }
 
     /// Exports the service `beacon` each way, for [`exchange_news`](Self::exchange_news).
-    pub async fn share_beacons(&self, east: &Daemon) {
+    pub async fn export_probes(&self, east: &Daemon) {
         let remote = remote_at(east.http).await;
         for (name, peer) in self.both() {
             remote
@@ -82,33 +80,35 @@ impl Peers {
 
     /// Moves each cluster's `beacon` to a new port, where nothing listens or calls. Returns how long it took
     /// until both peers showed ours, and until `east` showed both of theirs.
-    pub async fn exchange_news(&self, east: &Daemon) -> [Duration; 2] {
-        let (port, began) = (free_port(), Instant::now());
-        let outwards = async {
+    pub async fn time_replication(&self, east: &Daemon) -> [Duration; 2] {
+        let port = free_port();
+        let started = Instant::now();
+        let outbound = async {
             let beacon = json!({"Name": "beacon", "Address": "127.0.0.1", "Port": port});
             east.put("agent/service/register", beacon).await;
             for (_, peer) in self.both() {
                 ports_become(peer, Target::peer(DATACENTER, "beacon"), &[port]).await;
             }
-            began.elapsed()
+            started.elapsed()
         };
-        let inwards = async {
+        let inbound = async {
             for (_, peer) in self.both() {
                 let beacon = Instance::new("beacon", format!("127.0.0.1:{port}")).unwrap();
                 peer.catalog().register(beacon).await.unwrap();
             }
-            let has_moved = |all: Value| {
-                all.as_array()
+            let has_moved = |instances: Value| {
+                instances
+                    .as_array()
                     .unwrap()
                     .iter()
-                    .any(|it| it["Service"]["Port"] == port)
+                    .any(|instance| instance["Service"]["Port"] == port)
             };
             for (name, _) in self.both() {
                 let path = format!("health/service/beacon?peer={name}");
-                patiently(async || east.try_read(&path).await.is_some_and(has_moved)).await;
+                poll_until(async || east.try_read(&path).await.is_some_and(has_moved)).await;
             }
-            began.elapsed()
+            started.elapsed()
         };
-        tokio::join!(outwards, inwards).into()
+        tokio::join!(outbound, inbound).into()
     }
 }

@@ -6,8 +6,8 @@ use meshpact::parts::{Store, Transaction};
 use serde_json::json;
 
 use super::{
+    deployment::{Daemon, free_address, poll_until},
     members::{Etcd, Options},
-    scene::{Daemon, free_address, patiently},
 };
 
 #[tokio::test(flavor = "multi_thread")]
@@ -26,7 +26,7 @@ async fn history_is_compacted_on_an_etcd_with_default_flags() {
     for _ in 0..40 {
         write().await;
     }
-    patiently(async || {
+    poll_until(async || {
         let reader = etcd.store().await;
         let changes = tokio::time::timeout(Duration::from_secs(5), reader.changes(first)).await;
         tokio::time::sleep(Duration::from_millis(500)).await;
@@ -58,9 +58,9 @@ async fn a_server_on_a_full_etcd_serves_reads_shows_failures_and_restarts() {
         )
         .await;
 
-    let neighbour = etcd.builder().prefix("neighbour").connect().await.unwrap();
-    patiently(async || {
-        neighbour
+    let other_prefix = etcd.builder().prefix("neighbour").connect().await.unwrap();
+    poll_until(async || {
+        other_prefix
             .commit(Transaction::default().put("a", vec![0; 500_000], None))
             .await
             .is_err()

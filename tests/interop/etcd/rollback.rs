@@ -3,27 +3,33 @@
 use serde_json::json;
 
 use super::{
+    deployment::{Daemon, free_address, poll_until},
     members::Etcd,
-    scene::{Daemon, free_address, patiently},
 };
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd; run scripts/interop"]
-async fn a_server_refuses_an_etcd_that_went_back_although_its_revision_is_ahead() {
+async fn a_server_detects_a_rollback_even_if_the_revision_is_higher() {
     let mut etcd = Etcd::start(1).await;
     let mut server =
         Daemon::server("a", free_address(), &format!("--etcd {}", etcd.endpoints())).await;
-    let intention = |action| json!({"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "web", "Action": action}]});
+    let intention = |action| {
+        json!({
+            "Kind": "service-intentions",
+            "Name": "db",
+            "Sources": [{"Name": "web", "Action": action}],
+        })
+    };
     server.put("config", intention("allow")).await;
-    etcd.back_up().await;
+    etcd.save_backup().await;
     server.put("config", intention("deny")).await;
 
     server.process.pause().await;
-    etcd.restore_ahead().await;
+    etcd.restore_backup_with_bumped_revision().await;
     server.process.resume().await;
 
     let check = "connect/intentions/check?source=web&destination=db";
-    patiently(async || {
+    poll_until(async || {
         let reply = server.request("GET", check, "").await;
         assert_ne!(reply.status, 200, "{reply:?}");
         reply.text.contains("gone back")

@@ -4,15 +4,16 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use super::{
+    deployment::{Daemon, Deployment, poll_until},
     peers::Peers,
-    scene::{Daemon, Scene, patiently},
 };
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd and Consul; run scripts/interop"]
 async fn consul_lists_the_servers_and_their_leader() {
-    let mut scene = Scene::start(1).await;
-    let (agent, first) = (scene.agent("worker").await, scene.leader().await);
+    let mut deployment = Deployment::start(1).await;
+    let agent = deployment.agent("worker").await;
+    let first = deployment.leader().await;
     let expected = |present: &[usize], leader: usize| {
         let state = |server| {
             if server == leader {
@@ -21,36 +22,36 @@ async fn consul_lists_the_servers_and_their_leader() {
                 "follower"
             }
         };
-        Vec::from_iter(
-            present
-                .iter()
-                .map(|server| format!("server-{server} {} true", state(*server))),
-        )
+        present
+            .iter()
+            .map(|server| format!("server-{server} {} true", state(*server)))
+            .collect::<Vec<_>>()
     };
     let listed = async |daemon: &Daemon| {
         columns(&daemon.consul("operator raft list-peers").await, &[0, 3, 4])
     };
-    for daemon in scene.servers.iter().chain([&agent]) {
+    for daemon in deployment.servers.iter().chain([&agent]) {
         assert_eq!(listed(daemon).await, expected(&[0, 1, 2], first));
         let addresses = columns(&daemon.consul("operator raft list-peers").await, &[2]);
         assert_eq!(daemon.read("status/leader").await, addresses[first]);
     }
 
-    scene.servers[first].process.kill();
-    let second = scene.leader_without(first).await;
-    let left = Vec::from_iter((0..3).filter(|server| *server != first));
-    assert_eq!(listed(&agent).await, expected(&left, second));
+    deployment.servers[first].process.kill();
+    let second = deployment.leader_without(first).await;
+    let remaining: Vec<_> = (0..3).filter(|server| *server != first).collect();
+    assert_eq!(listed(&agent).await, expected(&remaining, second));
 
-    scene.servers[first].restart().await;
+    deployment.servers[first].restart().await;
     assert_eq!(listed(&agent).await, expected(&[0, 1, 2], second));
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd and Consul; run scripts/interop"]
 async fn consul_lists_members_and_removes_those_that_have_failed() {
-    let mut scene = Scene::start(1).await;
-    let (mut doomed, mut worker) = tokio::join!(scene.agent("doomed"), scene.agent("worker"));
-    doomed
+    let mut deployment = Deployment::start(1).await;
+    let (mut failing_agent, mut worker) =
+        tokio::join!(deployment.agent("doomed"), deployment.agent("worker"));
+    failing_agent
         .put("agent/service/register", json!({"Name": "web"}))
         .await;
     let servers = [
@@ -64,8 +65,8 @@ async fn consul_lists_members_and_removes_those_that_have_failed() {
         &["worker alive client"],
     ]
     .concat();
-    for daemon in scene.servers.iter().chain([&worker]) {
-        members_become(daemon, &all).await;
+    for daemon in deployment.servers.iter().chain([&worker]) {
+        wait_for_members(daemon, &all).await;
     }
     assert!(
         worker
@@ -75,42 +76,42 @@ async fn consul_lists_members_and_removes_those_that_have_failed() {
             .contains("is running")
     );
 
-    doomed.process.kill();
-    let follower = (scene.leader().await + 1) % 3;
-    let mut dead = scene.servers.remove(follower);
+    failing_agent.process.kill();
+    let follower = (deployment.leader().await + 1) % 3;
+    let mut dead = deployment.servers.remove(follower);
     dead.process.kill();
     let is_dead = |row: &&str| row.starts_with("doomed") || row.starts_with(&dead.name);
-    let marked = all.iter().map(|row| {
+    let with_failures = all.iter().map(|row| {
         if is_dead(row) {
             row.replace("alive", "failed")
         } else {
             (*row).into()
         }
     });
-    members_become(&worker, &Vec::from_iter(marked)).await;
+    wait_for_members(&worker, &with_failures.collect::<Vec<_>>()).await;
     assert_eq!(worker.read("health/service/web?passing").await, json!([]));
 
     worker.consul("force-leave doomed").await;
     worker.consul(&format!("force-leave {}", dead.name)).await;
-    let mut left = Vec::from_iter(all.iter().copied().filter(|row| !is_dead(row)));
-    members_become(&worker, &left).await;
+    let mut remaining: Vec<_> = all.iter().copied().filter(|row| !is_dead(row)).collect();
+    wait_for_members(&worker, &remaining).await;
     assert_eq!(worker.consul("catalog services").await, "consul");
 
     worker.stop().await;
-    left.pop();
-    members_become(&scene.servers[0], &left).await;
+    remaining.pop();
+    wait_for_members(&deployment.servers[0], &remaining).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn every_server_gives_the_same_status_of_a_peering() {
-    let mut scene = Scene::start(1).await;
-    let leader = scene.leader().await;
-    let follower = &scene.servers[(leader + 1) % 3];
-    let peers = Peers::of(follower).await;
-    peers.share_beacons(follower).await;
-    peers.exchange_news(follower).await;
-    all_say(&scene.servers, "ACTIVE").await;
+    let mut deployment = Deployment::start(1).await;
+    let leader = deployment.leader().await;
+    let follower = &deployment.servers[(leader + 1) % 3];
+    let peers = Peers::start(follower).await;
+    peers.export_probes(follower).await;
+    peers.time_replication(follower).await;
+    wait_for_peering_state(&deployment.servers, "ACTIVE").await;
     for peering in follower.read("peerings").await.as_array().unwrap() {
         for list in ["ImportedServices", "ExportedServices"] {
             assert_eq!(
@@ -122,30 +123,30 @@ async fn every_server_gives_the_same_status_of_a_peering() {
     }
 
     // The next leader must not go on showing the streams that this one had.
-    scene.servers.remove(leader).process.kill();
+    deployment.servers.remove(leader).process.kill();
     drop(peers);
-    all_say(&scene.servers, "FAILING").await;
+    wait_for_peering_state(&deployment.servers, "FAILING").await;
 }
 
 /// Waits until the servers give one answer about the peerings, and both are in `state`.
-async fn all_say(servers: &[Daemon], state: &str) {
-    patiently(async || {
-        let answers = join_all(servers.iter().map(|server| server.read("peerings"))).await;
-        let states = answers[0]
+async fn wait_for_peering_state(servers: &[Daemon], state: &str) {
+    poll_until(async || {
+        let responses = join_all(servers.iter().map(|server| server.read("peerings"))).await;
+        let states = responses[0]
             .as_array()
             .unwrap()
             .iter()
             .map(|peering| &peering["State"]);
-        states.eq(&[state; 2]) && answers.iter().all(|answer| *answer == answers[0])
+        states.eq(&[state; 2]) && responses.iter().all(|response| *response == responses[0])
     })
     .await;
 }
 
 /// Each row has a name, a status and a type.
-async fn members_become(daemon: &Daemon, rows: &[impl AsRef<str>]) {
-    let mut rows = Vec::from_iter(rows.iter().map(AsRef::as_ref));
+async fn wait_for_members(daemon: &Daemon, rows: &[impl AsRef<str>]) {
+    let mut rows: Vec<_> = rows.iter().map(AsRef::as_ref).collect();
     rows.sort_unstable();
-    patiently(async || {
+    poll_until(async || {
         let mut listed = columns(&daemon.consul("members").await, &[0, 2, 3]);
         listed.sort();
         listed == rows
@@ -156,8 +157,12 @@ async fn members_become(daemon: &Daemon, rows: &[impl AsRef<str>]) {
 /// The rows under a table's heading, with only the `wanted` columns.
 fn columns(table: &str, wanted: &[usize]) -> Vec<String> {
     let row = |line: &str| {
-        let cells = Vec::from_iter(line.split_whitespace());
-        Vec::from_iter(wanted.iter().map(|column| cells[*column])).join(" ")
+        let cells: Vec<_> = line.split_whitespace().collect();
+        wanted
+            .iter()
+            .map(|column| cells[*column])
+            .collect::<Vec<_>>()
+            .join(" ")
     };
     table.lines().skip(1).map(row).collect()
 }

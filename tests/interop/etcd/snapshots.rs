@@ -7,35 +7,37 @@ use meshpact::{Target, parts::Transaction};
 use serde_json::{Value, json};
 
 use super::{
+    deployment::{DATACENTER, Daemon, Deployment, free_address, poll_until},
     members::Etcd,
     peers::Peers,
-    scene::{DATACENTER, Daemon, Scene, free_address, patiently},
 };
-use crate::{api::remote_at, host::field, support::*};
+use crate::{api::remote_at, host::output_field, support::*};
 
 const ON_DISK: &str = "--data-dir data";
 /// How many of the store's transactions it takes, at least, to restore the large snapshot.
-const STEPS: u64 = 60;
+const RESTORE_TRANSACTIONS: u64 = 60;
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd and Consul; run scripts/interop"]
 async fn consul_saves_inspects_and_restores() {
-    let scene = Scene::start(1).await;
-    let agent = scene.agent("worker").await;
-    let follower = &scene.servers[(scene.leader().await + 1) % 3];
+    let deployment = Deployment::start(1).await;
+    let agent = deployment.agent("worker").await;
+    let follower = &deployment.servers[(deployment.leader().await + 1) % 3];
     // More than an agent keeps of a request.
-    let noise =
+    let random_text =
         || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(400 << 10));
     for number in 0..4 {
-        agent.put(&format!("kv/large/{number}"), noise()).await;
+        agent
+            .put(&format!("kv/large/{number}"), random_text())
+            .await;
     }
     for daemon in [follower, &agent] {
         daemon.consul("kv put color red").await;
-        let before = keys(daemon).await;
+        let before = all_keys(daemon).await;
         let saved = daemon.consul("snapshot save backup.snap").await;
-        let index = field(&saved, "Saved and verified snapshot to index");
+        let index = output_field(&saved, "Saved and verified snapshot to index");
         assert_eq!(
-            field(
+            output_field(
                 &daemon.consul("snapshot inspect backup.snap").await,
                 "Index"
             ),
@@ -53,40 +55,40 @@ async fn consul_saves_inspects_and_restores() {
             daemon.consul("snapshot restore backup.snap").await,
             "Restored snapshot"
         );
-        for server in &scene.servers {
+        for server in &deployment.servers {
             assert!(
-                keys(server).await == before,
+                all_keys(server).await == before,
                 "{} has other keys than were saved",
                 server.name
             );
         }
         // What is running now is the agent's to say, and not the snapshot's.
         let path = format!("health/service/{}?passing", daemon.name);
-        patiently(async || follower.read(&path).await != json!([])).await;
-        scene.leader().await;
+        poll_until(async || follower.read(&path).await != json!([])).await;
+        deployment.leader().await;
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_peered_cluster_moves_to_etcd_and_back() {
-    let (etcd, grpc) = (Etcd::start(1).await, free_address());
+    let etcd = Etcd::start(1).await;
+    let grpc = free_address();
     let mut server = Daemon::server("first", grpc, ON_DISK).await;
-    let peers = Peers::of(&server).await;
-    peers.share_beacons(&server).await;
+    let peers = Peers::start(&server).await;
+    peers.export_probes(&server).await;
     for (_, peer) in peers.both() {
         echo_service(peer, "db").await;
         share(peer, "db", DATACENTER).await;
     }
     let identity = async |server: &Daemon| {
         let peerings = server.read("peerings").await;
-        let ids = Vec::from_iter(
-            peerings
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|it| it["ID"].clone()),
-        );
+        let ids: Vec<_> = peerings
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|peering| peering["ID"].clone())
+            .collect();
         (
             ids,
             server.read("connect/ca/roots").await["ActiveRootID"].take(),
@@ -98,7 +100,7 @@ async fn a_peered_cluster_moves_to_etcd_and_back() {
         server
             .put(&format!("kv/{}", fastrand::u64(..)), storage)
             .await;
-        let before = keys(&server).await;
+        let before = all_keys(&server).await;
         server.meshpact("snapshot save move.snap").await;
         server.stop().await;
 
@@ -109,12 +111,12 @@ async fn a_peered_cluster_moves_to_etcd_and_back() {
             .await;
         server = next;
         assert_eq!(
-            (keys(&server).await, &identity(&server).await),
+            (all_keys(&server).await, &identity(&server).await),
             (before, &original)
         );
-        let times = peers.exchange_news(&server).await;
+        let times = peers.time_replication(&server).await;
         println!("with {storage}, changes crossed the peerings in {times:.1?}");
-        peers.are_active_at(&server).await;
+        peers.wait_until_active(&server).await;
         let web = workload(&*remote_at(server.http).await, "web").await;
         for (name, _) in peers.both() {
             assert!(
@@ -140,7 +142,7 @@ async fn a_crash_in_mid_restore_leaves_a_data_directory_whole() {
 
 async fn crash_in_mid_restore(storage: &str) {
     let source = Daemon::server("only", free_address(), "--dev").await;
-    let count = STEPS as usize * (Transaction::MAX_OPERATIONS - 1);
+    let count = RESTORE_TRANSACTIONS as usize * (Transaction::MAX_OPERATIONS - 1);
     let new = fill(&source, 0..count, "new").await;
     source.meshpact("snapshot save new.snap").await;
     let restore = format!("snapshot restore {}", source.file("new.snap"));
@@ -155,13 +157,14 @@ async fn crash_in_mid_restore(storage: &str) {
             .unwrap()
     };
     let mut interrupted = 0;
-    for steps in [2, STEPS / 2, STEPS + 2] {
-        let (start, mut client) = (index(&server).await, server.spawn_meshpact(&restore));
+    for steps in [2, RESTORE_TRANSACTIONS / 2, RESTORE_TRANSACTIONS + 2] {
+        let start = index(&server).await;
+        let mut client = server.spawn_meshpact(&restore);
         eventually(async || index(&server).await >= start + steps).await;
         server.process.kill();
         let acknowledged = client.exit().await.success();
         server.restart().await;
-        let found = keys(&server).await;
+        let found = all_keys(&server).await;
         println!("killed after {steps} steps, it has {} keys", found.len());
         if found == new {
             server.meshpact("snapshot restore old.snap").await;
@@ -175,7 +178,7 @@ async fn crash_in_mid_restore(storage: &str) {
 
     // What the interrupted ones have left is in nobody's way.
     server.meshpact(&restore).await;
-    assert!(keys(&server).await == new);
+    assert!(all_keys(&server).await == new);
 }
 
 /// Returns all keys.
@@ -187,13 +190,13 @@ async fn fill(
     let value = BASE64_STANDARD.encode(word.repeat(100));
     let set =
         |number| json!({"KV": {"Verb": "set", "Key": format!("bulk/{number}"), "Value": value}});
-    for part in Vec::from_iter(numbers.map(set)).chunks(50) {
+    for part in numbers.map(set).collect::<Vec<_>>().chunks(50) {
         server.put("txn", Value::from(part)).await;
     }
-    keys(server).await
+    all_keys(server).await
 }
 
-async fn keys(daemon: &Daemon) -> BTreeMap<String, Vec<u8>> {
+async fn all_keys(daemon: &Daemon) -> BTreeMap<String, Vec<u8>> {
     let entries = remote_at(daemon.http).await.kv().list("").await.unwrap();
     entries
         .iter()

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::{
     api::{exchange, text, try_exchange},
-    process::{Process, command, installed},
+    process::{Process, command, installed_path},
     support::*,
 };
 
@@ -25,16 +25,15 @@ pub const RIGHT: &str = "\u{e014}";
 pub struct Browser {
     address: SocketAddr,
     session: String,
-    _held: (Process, TempDir),
+    _driver: Process,
+    _profile: TempDir,
 }
 
 impl Browser {
     pub async fn open(server: SocketAddr, query: &str) -> Self {
-        let (address, profile) = (
-            SocketAddr::from(([127, 0, 0, 1], free_port())),
-            TempDir::new().unwrap(),
-        );
-        let mut driver = command(installed("MESHPACT_CHROMEDRIVER"));
+        let address = SocketAddr::from(([127, 0, 0, 1], free_port()));
+        let profile = TempDir::new().unwrap();
+        let mut driver = command(installed_path("MESHPACT_CHROMEDRIVER"));
         driver.args([format!("--port={}", address.port()), "--url-base=v1".into()]);
         let driver = Process::spawn(driver);
         eventually(async || {
@@ -45,26 +44,30 @@ impl Browser {
         .await;
         let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
             --disable-component-update --disable-sync --disable-dev-shm-usage --hide-scrollbars";
-        let mut flags = Vec::from_iter(flags.split(' ').map(String::from));
+        let mut flags: Vec<_> = flags.split(' ').map(String::from).collect();
         flags.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
         flags.push(format!("--user-data-dir={}", profile.path().display()));
         // Chromium's sandbox does not start as root.
         flags
             .extend((profile.path().metadata().unwrap().uid() == 0).then(|| "--no-sandbox".into()));
-        let options = json!({"binary": installed("MESHPACT_CHROMIUM"), "args": flags});
-        let wanted = json!({"alwaysMatch": {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}}});
+        let options = json!({"binary": installed_path("MESHPACT_CHROMIUM"), "args": flags});
+        let capabilities = json!({"alwaysMatch": {
+            "goog:chromeOptions": options,
+            "goog:loggingPrefs": {"browser": "ALL"},
+        }});
         let started = exchange(
             address,
             "POST",
             "session",
             &[],
-            json!({"capabilities": wanted}).to_string(),
+            json!({"capabilities": capabilities}).to_string(),
         )
         .await;
         let browser = Self {
             address,
             session: text(&started.json()["value"]["sessionId"]),
-            _held: (driver, profile),
+            _driver: driver,
+            _profile: profile,
         };
         browser.resize(1600, 1000).await;
         browser
@@ -84,7 +87,7 @@ impl Browser {
     }
 
     /// The value of `expression`, in which `all(selector)` lists elements.
-    pub async fn value(&self, expression: &str) -> Value {
+    pub async fn eval(&self, expression: &str) -> Value {
         let script = format!(
             "const all = (selector) => [...document.querySelectorAll(selector)]; return {expression};"
         );
@@ -92,15 +95,16 @@ impl Browser {
             .await
     }
 
-    pub async fn until(&self, expression: &str, wanted: impl Into<Value>) {
-        let (wanted, mut last) = (wanted.into(), Value::Null);
+    pub async fn until(&self, expression: &str, expected: impl Into<Value>) {
+        let expected = expected.into();
+        let mut last = Value::Null;
         eventually(async || {
-            let value = self.value(expression).await;
+            let value = self.eval(expression).await;
             if value != last {
                 println!("{expression} is {value}");
             }
             last = value;
-            last == wanted
+            last == expected
         })
         .await;
     }
@@ -131,11 +135,8 @@ impl Browser {
         let strokes = keys
             .chars()
             .flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
-        self.post(
-            "actions",
-            json!({"actions": [{"type": "key", "id": "keys", "actions": Value::from_iter(strokes)}]}),
-        )
-        .await;
+        let keyboard = json!({"type": "key", "id": "keys", "actions": Value::from_iter(strokes)});
+        self.post("actions", json!({"actions": [keyboard]})).await;
     }
 
     /// What the page has logged as an error since the last call: exceptions, failed loads, and blocked content.

@@ -10,7 +10,7 @@ use self::browser::*;
 use crate::{api::Api, support::*};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)><b>&amp;";
-const PLACES: &str =
+const POSITIONS: &str =
     "all('.node:not(.unplaced), .box').map((it) => it.getAttribute('transform')).join()";
 const VIEW: &str = "all('#scene')[0].getAttribute('transform')";
 const HEADING: &str = "all('#panel:not([hidden]) h2')[0]?.textContent ?? null";
@@ -22,18 +22,20 @@ struct Shop {
     web: Workload,
 }
 
-fn at(namespace: &str, name: &str) -> Target {
+fn namespaced(namespace: &str, name: &str) -> Target {
     Target::from(name).namespace(namespace)
 }
 
 impl Shop {
     /// `shop/web` has called `shop/api`, `data/db` and east's `api`. East's `bot` has been denied.
-    async fn open() -> Self {
-        let (west, east) = (Api::start("west").await, cluster("east").await);
-        let (link, home) = (peer_over_link(&east, &west.cluster).await, &west.cluster);
+    async fn start() -> Self {
+        let west = Api::start("west").await;
+        let east = cluster("east").await;
+        let link = peer_over_link(&east, &west.cluster).await;
+        let local = &west.cluster;
         for (cluster, service) in [
-            (home, at("shop", "api")),
-            (home, at("data", "db")),
+            (local, namespaced("shop", "api")),
+            (local, namespaced("data", "db")),
             (&east, "api".into()),
         ] {
             configure(cluster, [speaking("http")]).await;
@@ -45,7 +47,8 @@ impl Shop {
                 .await
                 .unwrap();
             tokio::spawn(listener.serve_http(fallible()));
-            home.intentions()
+            local
+                .intentions()
                 .allow(Source::from("web").namespace("shop"), service)
                 .await
                 .unwrap();
@@ -59,14 +62,15 @@ impl Shop {
             .allow(Source::peer("west", "web").namespace("shop"), "api")
             .await
             .unwrap();
-        home.exports()
-            .add(at("shop", "api"), Consumer::peer("east"))
+        local
+            .exports()
+            .add(namespaced("shop", "api"), Consumer::peer("east"))
             .await
             .unwrap();
-        let web = home.workload(at("shop", "web")).await.unwrap();
-        call_often(&web, at("shop", "api"), ("/", 200), 17).await;
-        call_often(&web, at("data", "db"), ("/", 200), 8).await;
-        call_often(&web, at("data", "db"), ("/broken", 500), 3).await;
+        let web = local.workload(namespaced("shop", "web")).await.unwrap();
+        call_often(&web, namespaced("shop", "api"), ("/", 200), 17).await;
+        call_often(&web, namespaced("data", "db"), ("/", 200), 8).await;
+        call_often(&web, namespaced("data", "db"), ("/broken", 500), 3).await;
         call_often(&web, Target::peer("east", "api"), ("/", 200), 5).await;
         call_often(
             &workload(&east, "bot").await,
@@ -91,7 +95,7 @@ impl Shop {
         }
     }
 
-    async fn page(&self) -> Browser {
+    async fn open_page(&self) -> Browser {
         let browser = Browser::open(self.west.address(), "?window=1h").await;
         browser.until("all('#edges .edge').length", 4).await;
         browser
@@ -99,7 +103,7 @@ impl Shop {
 }
 
 /// Waits for the cells of the panel's row `title`.
-async fn row_becomes(browser: &Browser, title: &str, cells: &[&str]) {
+async fn wait_for_row(browser: &Browser, title: &str, cells: &[&str]) {
     let row = format!("all('#panel tr').find((row) => row.cells[0].textContent === '{title}')");
     browser
         .until(
@@ -111,19 +115,17 @@ async fn row_becomes(browser: &Browser, title: &str, cells: &[&str]) {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Chromium; run scripts/interop"]
-async fn boxes_switch_and_the_panel_shows_the_requests_that_were_sent() {
-    let shop = Shop::open().await;
-    let (browser, boxes) = (
-        shop.page().await,
-        "[all('.box.cluster').length, all('.box.namespace').length]",
-    );
+async fn grouping_toggles_work_and_the_panel_shows_request_counts() {
+    let shop = Shop::start().await;
+    let browser = shop.open_page().await;
+    let boxes = "[all('.box.cluster').length, all('.box.namespace').length]";
     browser.until(boxes, [2, 0]).await;
-    for (switch, counts) in [
+    for (toggle, counts) in [
         ("#clusters", [0, 0]),
         ("#namespaces", [0, 3]),
         ("#clusters", [2, 3]),
     ] {
-        browser.click(switch).await;
+        browser.click(toggle).await;
         browser.until(boxes, counts).await;
     }
     // In, out and within.
@@ -167,7 +169,7 @@ async fn boxes_switch_and_the_panel_shows_the_requests_that_were_sent() {
             .await;
         browser.until(HEADING, heading).await;
         for (title, cells) in rows {
-            row_becomes(&browser, title, cells).await;
+            wait_for_row(&browser, title, cells).await;
         }
     }
     browser
@@ -176,22 +178,24 @@ async fn boxes_switch_and_the_panel_shows_the_requests_that_were_sent() {
             "Denied by the default policy.",
         )
         .await;
-    let looks =
+    let edge_styles =
         "all('#edges .line').map(getComputedStyle).map((it) => it.strokeDasharray + it.markerEnd)";
-    browser.until(&format!("new Set({looks}).size"), 3).await;
-    let stars =
+    browser
+        .until(&format!("new Set({edge_styles}).size"), 3)
+        .await;
+    let home_labels =
         "[document.title, all('#home')[0].textContent, all('#cluster-list button')[0].textContent]";
     browser
-        .until(stars, ["★ west – meshpact", "★ west", "★ westhome"])
+        .until(home_labels, ["★ west – meshpact", "★ west", "★ westhome"])
         .await;
     assert_eq!(browser.errors().await, [""; 0]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Chromium; run scripts/interop"]
-async fn a_peers_markup_stays_text_and_nothing_comes_from_elsewhere() {
-    let shop = Shop::open().await;
-    let browser = shop.page().await;
+async fn a_peers_markup_is_escaped_and_no_external_resource_is_loaded() {
+    let shop = Shop::start().await;
+    let browser = shop.open_page().await;
     browser
         .until(
             "all('.node title').filter((it) => it.textContent.startsWith('<img')).length",
@@ -206,43 +210,47 @@ async fn a_peers_markup_stays_text_and_nothing_comes_from_elsewhere() {
             true,
         )
         .await;
-    assert_eq!(browser.value("all('img[src=x], b').length").await, 0);
-    let foreign = "performance.getEntriesByType('resource').filter((it) => !it.name.startsWith(location.origin)).length";
+    assert_eq!(browser.eval("all('img[src=x], b').length").await, 0);
+    let external_resources = "performance.getEntriesByType('resource').filter((it) => !it.name.startsWith(location.origin)).length";
     assert_eq!(
-        (browser.value(foreign).await, browser.errors().await),
+        (
+            browser.eval(external_resources).await,
+            browser.errors().await
+        ),
         (json!(0), vec![])
     );
 
     // The policy would stop a mistake of ours too.
-    let mistake = "(() => { try { document.body.innerHTML = '<b>'; } catch (error) { return error.name; } })()";
-    assert_eq!(browser.value(mistake).await, "TypeError");
+    let unsafe_assignment = "(() => { try { document.body.innerHTML = '<b>'; } catch (error) { return error.name; } })()";
+    assert_eq!(browser.eval(unsafe_assignment).await, "TypeError");
     assert!(!browser.errors().await.is_empty());
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Chromium; run scripts/interop"]
-async fn live_updates_move_nothing_and_a_peer_that_is_down_is_marked() {
-    let shop = Shop::open().await;
-    let browser = shop.page().await;
+async fn live_updates_keep_the_layout_and_mark_a_failing_peer() {
+    let shop = Shop::start().await;
+    let browser = shop.open_page().await;
     browser
         .click("#canvas [data-select='home/default/shop/web'] > text")
         .await;
-    row_becomes(&browser, "Requests", &["0", "33"]).await;
-    let fitted = browser.value(VIEW).await;
+    wait_for_row(&browser, "Requests", &["0", "33"]).await;
+    let fitted = browser.eval(VIEW).await;
     browser.drag([300, 120], [360, 150]).await;
-    let (places, view) = (browser.value(PLACES).await, browser.value(VIEW).await);
-    assert!(view != fitted && browser.value(HEADING).await == "web");
+    let positions = browser.eval(POSITIONS).await;
+    let view = browser.eval(VIEW).await;
+    assert!(view != fitted && browser.eval(HEADING).await == "web");
 
-    call_often(&shop.web, at("shop", "api"), ("/", 200), 4).await;
+    call_often(&shop.web, namespaced("shop", "api"), ("/", 200), 4).await;
     call_often(
         &workload(&shop.west.cluster, "newcomer").await,
-        at("data", "db"),
+        namespaced("data", "db"),
         ("/", 403),
         1,
     )
     .await;
     shop.link.cut();
-    row_becomes(&browser, "Requests", &["0", "37"]).await;
+    wait_for_row(&browser, "Requests", &["0", "37"]).await;
     browser
         .until(
             "[all('.node.unplaced').length, all('#edges .edge').length]",
@@ -256,12 +264,12 @@ async fn live_updates_move_nothing_and_a_peer_that_is_down_is_marked() {
         )
         .await;
     assert_eq!(
-        (browser.value(PLACES).await, browser.value(VIEW).await),
-        (places, view)
+        (browser.eval(POSITIONS).await, browser.eval(VIEW).await),
+        (positions, view)
     );
     assert!(
         browser
-            .value("all('#cluster-list')[0].textContent")
+            .eval("all('#cluster-list')[0].textContent")
             .await
             .as_str()
             .unwrap()
@@ -279,37 +287,35 @@ async fn live_updates_move_nothing_and_a_peer_that_is_down_is_marked() {
             true,
         )
         .await;
-    assert_eq!(browser.value("all('#edges .edge').length").await, 5);
+    assert_eq!(browser.eval("all('#edges .edge').length").await, 5);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Chromium; run scripts/interop"]
 async fn the_keyboard_reaches_nodes_edges_the_view_and_the_theme() {
-    let shop = Shop::open().await;
-    let (browser, focus) = (
-        shop.page().await,
-        "document.activeElement.dataset.select ?? document.activeElement.id",
-    );
+    let shop = Shop::start().await;
+    let browser = shop.open_page().await;
+    let focus = "document.activeElement.dataset.select ?? document.activeElement.id";
     let tab_to = async |id: &str| {
         for _ in 0..40 {
-            if browser.value(focus).await == id {
+            if browser.eval(focus).await == id {
                 return;
             }
             browser.press(TAB).await;
         }
         panic!("the tab key does not reach {id}");
     };
-    let paper = "getComputedStyle(document.body).backgroundColor";
-    let light = browser.value(paper).await;
+    let background = "getComputedStyle(document.body).backgroundColor";
+    let light = browser.eval(background).await;
     tab_to("theme").await;
     browser.press(ENTER).await;
-    assert_ne!(browser.value(paper).await, light);
+    assert_ne!(browser.eval(background).await, light);
 
     tab_to("canvas").await;
-    let mut views = vec![browser.value(VIEW).await];
+    let mut views = vec![browser.eval(VIEW).await];
     for key in [RIGHT, "+", "0"] {
         browser.press(key).await;
-        views.push(browser.value(VIEW).await);
+        views.push(browser.eval(VIEW).await);
     }
     assert!(
         views[0] != views[1] && views[1] != views[2] && views[3] == views[0],
@@ -321,23 +327,18 @@ async fn the_keyboard_reaches_nodes_edges_the_view_and_the_theme() {
     browser.press(ENTER).await;
     browser.until(HEADING, "web → db").await;
     let rule = "Allowed by the intention shop/web => data/db (precedence 9).";
-    assert_eq!(
-        browser.value("all('#intention')[0].textContent").await,
-        rule
-    );
+    assert_eq!(browser.eval("all('#intention')[0].textContent").await, rule);
     browser.press(ESCAPE).await;
     browser.until(HEADING, Value::Null).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Chromium; run scripts/interop"]
-async fn it_asks_for_a_token_and_says_what_to_do_when_empty() {
+async fn the_page_asks_for_a_token_and_explains_an_empty_graph() {
     let api = Api::guarded(builder("east")).await;
-    let (browser, asks) = (
-        Browser::open(api.address(), "").await,
-        "all('dialog[open]').length",
-    );
-    browser.until(asks, 1).await;
+    let browser = Browser::open(api.address(), "").await;
+    let open_dialogs = "all('dialog[open]').length";
+    browser.until(open_dialogs, 1).await;
     browser.press(&format!("wrong{ENTER}")).await;
     browser
         .until(
@@ -368,7 +369,7 @@ async fn it_asks_for_a_token_and_says_what_to_do_when_empty() {
         .await;
     assert!(
         !browser
-            .value("location.href + document.cookie")
+            .eval("location.href + document.cookie")
             .await
             .to_string()
             .contains(&token)
@@ -386,6 +387,6 @@ async fn it_asks_for_a_token_and_says_what_to_do_when_empty() {
     .await
     .json();
     browser
-        .until(&format!("[{asks}, all('.node').length]"), [1, 0])
+        .until(&format!("[{open_dialogs}, all('.node').length]"), [1, 0])
         .await;
 }

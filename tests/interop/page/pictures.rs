@@ -41,7 +41,7 @@ async fn the_demo_is_readable() {
             [1, 1],
         )
         .await;
-    assert!(browser.value(NAME_SIZE).await.as_f64() > Some(10.0));
+    assert!(browser.eval(NAME_SIZE).await.as_f64() > Some(10.0));
     browser.screenshot("10-services").await;
     browser.click("#theme").await;
     browser.click("#namespaces").await;
@@ -54,29 +54,27 @@ async fn the_demo_is_readable() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Chromium; run scripts/interop"]
 async fn two_hundred_services_are_readable() {
-    let open = |name| builder(name).default_policy(Action::Allow);
-    let (home, east, north) = (
-        Api::of(open("west")).await,
-        open("east").start().await,
-        open("north").start().await,
-    );
-    let clusters = [home.cluster.clone(), east.unwrap(), north.unwrap()];
-    let calls = call_about(&clusters).await;
+    let allow_all = |name| builder(name).default_policy(Action::Allow);
+    let west = Api::of(allow_all("west")).await;
+    let east = allow_all("east").start().await;
+    let north = allow_all("north").start().await;
+    let clusters = [west.cluster.clone(), east.unwrap(), north.unwrap()];
+    let edge_count = generate_traffic(&clusters).await;
     eventually(async || {
-        home.read("meshpact/graph").await["Edges"]
+        west.read("meshpact/graph").await["Edges"]
             .as_array()
             .unwrap()
             .len()
-            == calls
+            == edge_count
     })
     .await;
 
-    let browser = Browser::open(home.address(), "?window=1h&boxes=clusters,namespaces").await;
+    let browser = Browser::open(west.address(), "?window=1h&boxes=clusters,namespaces").await;
     browser.resize(1920, 1200).await;
     browser
         .until(
             "[all('.node').length, all('#edges .edge').length]",
-            [200, calls],
+            [200, edge_count],
         )
         .await;
     browser.until(&format!("{NAME_SIZE} > 9"), true).await;
@@ -84,15 +82,15 @@ async fn two_hundred_services_are_readable() {
     browser.press(&format!("/billing-api{ENTER}")).await;
     browser.until("all('.label.lit').length > 0", true).await;
     browser.screenshot("200-services-selected").await;
-    for switch in ["#close", "#theme", "#clusters", "#namespaces"] {
-        browser.click(switch).await;
+    for toggle in ["#close", "#theme", "#clusters", "#namespaces"] {
+        browser.click(toggle).await;
     }
     browser.until("all('.box').length", 0).await;
     browser.screenshot("200-services-dark").await;
 }
 
 /// Starts every role of every team; the last two teams are the peers'. Returns how many pairs have called.
-async fn call_about(clusters: &[Cluster; 3]) -> usize {
+async fn generate_traffic(clusters: &[Cluster; 3]) -> usize {
     let everything = Target::from("*").namespace("*");
     for cluster in clusters {
         configure(cluster, [speaking("http")]).await;
@@ -106,12 +104,12 @@ async fn call_about(clusters: &[Cluster; 3]) -> usize {
             .unwrap();
     }
     let name = |(team, role): (usize, usize)| format!("{}-{}", TEAMS[team], ROLES[role]);
-    let owner = |team: usize| &clusters[team.saturating_sub(7)];
+    let cluster_of = |team: usize| &clusters[team.saturating_sub(7)];
     let mut workloads = Vec::new();
     for service @ (team, _) in
         (0..TEAMS.len()).flat_map(|team| (0..ROLES.len()).map(move |role| (team, role)))
     {
-        let workload = owner(team)
+        let workload = cluster_of(team)
             .workload(Target::from(&name(service)).namespace(TEAMS[team]))
             .await
             .unwrap();
@@ -124,10 +122,8 @@ async fn call_about(clusters: &[Cluster; 3]) -> usize {
         );
         workloads.push(workload);
     }
-    let (mut random, mut pairs) = (
-        fastrand::Rng::with_seed(7),
-        std::collections::BTreeSet::new(),
-    );
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut pairs = std::collections::BTreeSet::new();
     for team in 0..8 {
         pairs.extend((1..ROLES.len()).map(|role| {
             (
@@ -143,14 +139,17 @@ async fn call_about(clusters: &[Cluster; 3]) -> usize {
         }));
     }
     for (from, to) in pairs.iter().copied() {
-        let target = match to.0 {
-            8.. => Target::peer(owner(to.0).datacenter().as_str(), &name(to)),
+        let (from_team, from_role) = from;
+        let (to_team, _) = to;
+        let target = match to_team {
+            8.. => Target::peer(cluster_of(to_team).datacenter().as_str(), &name(to)),
             _ => Target::from(&name(to)),
         };
-        let (target, fate) = (target.namespace(TEAMS[to.0]), random.u8(..50));
-        let request = match fate {
-            0 if to.0 < 8 => {
-                let source = Source::from(name(from).as_str()).namespace(TEAMS[from.0]);
+        let target = target.namespace(TEAMS[to_team]);
+        let roll = random.u8(..50);
+        let request = match roll {
+            0 if to_team < 8 => {
+                let source = Source::from(name(from).as_str()).namespace(TEAMS[from_team]);
                 clusters[0]
                     .intentions()
                     .deny(source, &target)
@@ -162,7 +161,7 @@ async fn call_about(clusters: &[Cluster; 3]) -> usize {
             _ => ("/", 200),
         };
         call_often(
-            &workloads[from.0 * ROLES.len() + from.1],
+            &workloads[from_team * ROLES.len() + from_role],
             target,
             request,
             random.usize(1..5),

@@ -2,7 +2,7 @@
 
 use crate::{
     host::Host,
-    process::{installed, run},
+    process::{installed_path, run},
 };
 
 #[tokio::test]
@@ -13,10 +13,10 @@ async fn py_consul_works_as_on_consul() {
         .iter()
         .zip(["Consul", "our server"])
     {
-        host.file("tour.py", include_str!("tour.py"));
-        let said = run(host.client(installed("MESHPACT_PY_CONSUL"), "-E tour.py")).await;
+        host.write_file("tour.py", include_str!("tour.py"));
+        let output = run(host.client(installed_path("MESHPACT_PY_CONSUL"), "-E tour.py")).await;
         assert_eq!(
-            said.unwrap_or_else(|error| panic!("on {name}: {error}")),
+            output.unwrap_or_else(|error| panic!("on {name}: {error}")),
             "done"
         );
     }

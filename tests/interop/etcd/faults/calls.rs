@@ -9,12 +9,12 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use super::load::{Client, Load};
+use super::load::{Client, LoadGenerator};
 use crate::{
     api::remote_at,
     etcd::{
+        deployment::{DATACENTER, Daemon, free_address, poll_until},
         peers::Peers,
-        scene::{DATACENTER, Daemon, free_address, patiently},
     },
     process::Process,
     support::*,
@@ -22,30 +22,32 @@ use crate::{
 
 /// What the kinds of all these clients start with.
 pub const CALLS: &str = "calls";
-const PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 enum Caller {
     /// Connects to an upstream of `web` for each call.
     Upstream(SocketAddr),
     /// Keeps one connection to such an upstream.
-    Lasting(TcpStream),
+    Persistent(TcpStream),
     /// Calls our `api` from a peer.
     Peer(Workload),
 }
 
 /// Our `web` calls our `api` and each peer's `db`, and each peer calls `api`. Returns the proxies.
-pub async fn start(agent: &Daemon, peers: &Peers, load: &mut Load) -> [Process; 3] {
-    let (east, local) = (remote_at(agent.http).await, free_address());
+pub async fn start(agent: &Daemon, peers: &Peers, load: &mut LoadGenerator) -> [Process; 3] {
+    let east = remote_at(agent.http).await;
+    let local = free_address();
     east.intentions().allow("web", "api").await.unwrap();
-    let (mut upstreams, mut callers) = (vec![upstream("api", "", local)], Vec::new());
-    let mut outwards = vec![("within east".to_owned(), local)];
+    let mut upstreams = vec![upstream("api", "", local)];
+    let mut callers = Vec::new();
+    let mut upstream_routes = vec![("within east".to_owned(), local)];
     for (name, peer) in peers.both() {
         echo_service(peer, "db").await;
         share(peer, "db", DATACENTER).await;
         share(&east, "api", name).await;
         let address = free_address();
         upstreams.push(upstream("db", name, address));
-        outwards.push((format!("to {name}"), address));
+        upstream_routes.push((format!("to {name}"), address));
         callers.push((
             format!("from {name}"),
             Caller::Peer(workload(peer, "web").await),
@@ -54,19 +56,19 @@ pub async fn start(agent: &Daemon, peers: &Peers, load: &mut Load) -> [Process; 
     let gateway = agent.spawn_meshpact(&format!("gateway --address {}", free_address()));
     let proxies = [
         gateway,
-        service(agent, "api", Vec::new()).await,
-        service(agent, "web", upstreams).await,
+        start_service(agent, "api", Vec::new()).await,
+        start_service(agent, "web", upstreams).await,
     ];
-    for (route, address) in outwards {
-        patiently(async || Caller::Upstream(address).step().await.is_ok()).await;
-        let lasting = Caller::Lasting(TcpStream::connect(address).await.unwrap());
+    for (route, address) in upstream_routes {
+        poll_until(async || Caller::Upstream(address).step().await.is_ok()).await;
+        let persistent = Caller::Persistent(TcpStream::connect(address).await.unwrap());
         callers.extend([
-            (format!("{route} on one connection"), lasting),
+            (format!("{route} on one connection"), persistent),
             (route, Caller::Upstream(address)),
         ]);
     }
     for (route, mut caller) in callers {
-        patiently(async || caller.step().await.is_ok()).await;
+        poll_until(async || caller.step().await.is_ok()).await;
         load.add(&format!("{CALLS} {route}"), caller);
     }
     proxies
@@ -77,14 +79,14 @@ impl Client for Caller {
         let call = async {
             match self {
                 Self::Upstream(address) => ping(TcpStream::connect(*address).await?).await,
-                Self::Lasting(stream) => ping(stream).await,
+                Self::Persistent(stream) => ping(stream).await,
                 Self::Peer(workload) => {
                     let stream = workload.connect(Target::peer(DATACENTER, "api")).await;
                     ping(stream.map_err(std::io::Error::other)?).await
                 }
             }
         };
-        let outcome = tokio::time::timeout(PATIENCE, call)
+        let outcome = tokio::time::timeout(REQUEST_TIMEOUT, call)
             .await
             .map_err(|_| "no answer")?;
         outcome.map(|()| true).map_err(|error| error.to_string())
@@ -100,9 +102,10 @@ async fn ping(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Resul
 }
 
 /// Starts an echo service, registers it, and returns its sidecar.
-async fn service(agent: &Daemon, name: &str, upstreams: Vec<Value>) -> Process {
+async fn start_service(agent: &Daemon, name: &str, upstreams: Vec<Value>) -> Process {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (port, public) = (listener.local_addr().unwrap().port(), free_address());
+    let port = listener.local_addr().unwrap().port();
+    let public = free_address();
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             tokio::spawn(echo(stream));
@@ -118,7 +121,12 @@ async fn service(agent: &Daemon, name: &str, upstreams: Vec<Value>) -> Process {
             "Upstreams": upstreams,
         },
     });
-    let service = json!({"Name": name, "Address": "127.0.0.1", "Port": port, "Connect": {"SidecarService": sidecar}});
+    let service = json!({
+        "Name": name,
+        "Address": "127.0.0.1",
+        "Port": port,
+        "Connect": {"SidecarService": sidecar},
+    });
     agent.put("agent/service/register", service).await;
     agent.spawn_meshpact(&format!("sidecar --threads 1 --sidecar-for {name}"))
 }

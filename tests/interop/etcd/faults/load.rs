@@ -11,13 +11,13 @@ use tokio::{sync::watch, task::JoinSet};
 use crate::support::soon;
 
 /// Between one client's steps.
-const PACE: Duration = Duration::from_millis(50);
+const STEP_INTERVAL: Duration = Duration::from_millis(50);
 /// The steps that count as progress.
-const PROGRESS: usize = 3;
+const MIN_SUCCESSES: usize = 3;
 
 #[derive(Default)]
-pub struct Load {
-    tallies: Arc<Mutex<BTreeMap<String, Tally>>>,
+pub struct LoadGenerator {
+    results_by_label: Arc<Mutex<BTreeMap<String, Results>>>,
     stopping: watch::Sender<bool>,
     clients: JoinSet<()>,
 }
@@ -29,62 +29,66 @@ pub trait Client: Send + 'static {
 
 /// Each step is listed with the time when it began.
 #[derive(Default)]
-struct Tally {
+struct Results {
     successes: Vec<Instant>,
     failures: Vec<(Instant, String)>,
 }
 
-impl Load {
+impl LoadGenerator {
     /// Clients of one `kind` are tallied together.
-    pub fn add(&mut self, kind: &str, mut client: impl Client) {
-        let (kind, tallies, stopping) = (
-            kind.to_owned(),
-            self.tallies.clone(),
-            self.stopping.subscribe(),
-        );
-        tallies.lock().unwrap().entry(kind.clone()).or_default();
+    pub fn add(&mut self, label: &str, mut client: impl Client) {
+        let label = label.to_owned();
+        let results_by_label = self.results_by_label.clone();
+        let stopping = self.stopping.subscribe();
+        results_by_label
+            .lock()
+            .unwrap()
+            .entry(label.clone())
+            .or_default();
         self.clients.spawn(async move {
             while !*stopping.borrow() {
-                let (began, outcome) = (Instant::now(), client.step().await);
-                tallies
+                let started = Instant::now();
+                let outcome = client.step().await;
+                results_by_label
                     .lock()
                     .unwrap()
-                    .entry(kind.clone())
-                    .and_modify(|tally| match outcome {
-                        Ok(achieved) => tally.successes.extend(achieved.then_some(began)),
-                        Err(error) => tally.failures.push((began, error)),
+                    .entry(label.clone())
+                    .and_modify(|results| match outcome {
+                        Ok(achieved) => results.successes.extend(achieved.then_some(started)),
+                        Err(error) => results.failures.push((started, error)),
                     });
-                tokio::time::sleep(PACE).await;
+                tokio::time::sleep(STEP_INTERVAL).await;
             }
         });
     }
 
     /// Waits until every kind that is not `excused` has succeeded in steps that began after this call.
-    pub async fn progresses(&mut self, excused: &[&str]) {
+    pub async fn wait_for_progress(&mut self, exempt: &[&str]) {
         let since = Instant::now();
         loop {
             if let Some(ended) = self.clients.try_join_next() {
-                ended.expect("a client has found a fault");
+                ended.expect("a client's assertion failed");
             }
-            let is_stuck = |(kind, tally): &(&String, &Tally)| {
-                !excused.contains(&kind.as_str())
-                    && tally
+            let is_stuck = |(label, results): &(&String, &Results)| {
+                !exempt.contains(&label.as_str())
+                    && results
                         .successes
                         .iter()
-                        .filter(|began| **began > since)
+                        .filter(|started| **started > since)
                         .count()
-                        < PROGRESS
+                        < MIN_SUCCESSES
             };
-            let describe =
-                |(kind, tally): (&String, &Tally)| format!("{kind}: {:?}", tally.failures.last());
-            let stuck = Vec::from_iter(
-                self.tallies
-                    .lock()
-                    .unwrap()
-                    .iter()
-                    .filter(is_stuck)
-                    .map(describe),
-            );
+            let describe = |(label, results): (&String, &Results)| {
+                format!("{label}: {:?}", results.failures.last())
+            };
+            let stuck: Vec<_> = self
+                .results_by_label
+                .lock()
+                .unwrap()
+                .iter()
+                .filter(is_stuck)
+                .map(describe)
+                .collect();
             if stuck.is_empty() {
                 return;
             }
@@ -92,44 +96,45 @@ impl Load {
                 since.elapsed() < Duration::from_secs(30),
                 "no progress: {stuck:#?}"
             );
-            tokio::time::sleep(PACE).await;
+            tokio::time::sleep(STEP_INTERVAL).await;
         }
     }
 
     /// For the kinds that start with `prefix`.
     #[track_caller]
     pub fn assert_no_failure(&self, prefix: &str, since: Instant) {
-        let mut found = Vec::new();
-        for (kind, tally) in self
-            .tallies
+        let mut failures = Vec::new();
+        for (label, results) in self
+            .results_by_label
             .lock()
             .unwrap()
             .iter()
-            .filter(|(kind, _)| kind.starts_with(prefix))
+            .filter(|(label, _)| label.starts_with(prefix))
         {
-            for (began, error) in tally.failures.iter().filter(|(began, _)| *began >= since) {
-                found.push(format!("{kind}, {:.1?} ago: {error}", began.elapsed()));
+            for (started, error) in results
+                .failures
+                .iter()
+                .filter(|(started, _)| *started >= since)
+            {
+                failures.push(format!("{label}, {:.1?} ago: {error}", started.elapsed()));
             }
         }
-        assert!(found.is_empty(), "{} failed: {found:#?}", found.len());
+        assert!(
+            failures.is_empty(),
+            "{} failed: {failures:#?}",
+            failures.len()
+        );
     }
 
     /// Lets each client finish its step, and prints the tally.
     pub async fn stop(&mut self) {
         self.stopping.send_replace(true);
         soon(std::mem::take(&mut self.clients).join_all()).await;
-        for (
-            kind,
-            Tally {
-                successes,
-                failures,
-            },
-        ) in &*self.tallies.lock().unwrap()
-        {
+        for (label, results) in &*self.results_by_label.lock().unwrap() {
             println!(
-                "{kind}: {} succeeded, {} failed",
-                successes.len(),
-                failures.len()
+                "{label}: {} succeeded, {} failed",
+                results.successes.len(),
+                results.failures.len()
             );
         }
     }

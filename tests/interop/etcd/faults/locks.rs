@@ -15,12 +15,12 @@ use serde_json::json;
 use super::load::Client;
 use crate::{
     api::{Reply, text},
-    etcd::scene::{Daemon, attempt},
+    etcd::deployment::{Daemon, try_request},
 };
 
 /// A whole turn takes less than the session's TTL, so that no holder may lose the lock.
-const PATIENCE: Duration = Duration::from_secs(2);
-const TTL: &str = "15s";
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+const SESSION_TTL: &str = "15s";
 
 pub struct Lock {
     /// Every server and agent.
@@ -40,7 +40,7 @@ struct Hold {
 
 struct Contender {
     lock: Arc<Lock>,
-    home: SocketAddr,
+    daemon_address: SocketAddr,
     session: Option<String>,
 }
 
@@ -48,15 +48,15 @@ impl Lock {
     pub async fn new(daemons: &[&Daemon]) -> Arc<Self> {
         daemons[0].put("kv/counter", 0).await;
         Arc::new(Self {
-            addresses: daemons.iter().map(|it| it.http).collect(),
+            addresses: daemons.iter().map(|daemon| daemon.http).collect(),
             holds: Mutex::default(),
         })
     }
 
-    pub fn client(self: &Arc<Self>, home: SocketAddr) -> impl Client + use<> {
+    pub fn client(self: &Arc<Self>, daemon_address: SocketAddr) -> impl Client + use<> {
         Contender {
             lock: self.clone(),
-            home,
+            daemon_address,
             session: None,
         }
     }
@@ -71,7 +71,7 @@ impl Lock {
                 "two clients held the lock at once: {pair:?}"
             );
         }
-        let counts = Vec::from_iter(holds.iter().filter_map(|hold| hold.count));
+        let counts: Vec<_> = holds.iter().filter_map(|hold| hold.count).collect();
         for pair in counts.windows(2) {
             assert!(
                 pair[0] < pair[1],
@@ -91,15 +91,20 @@ impl Client for Contender {
         let session = match self.session.take() {
             Some(session) => session,
             None => {
-                let wanted = json!({"TTL": TTL, "LockDelay": "0s", "Checks": []});
-                text(&self.ask("PUT", "session/create", wanted).await?.json()["ID"])
+                let settings = json!({"TTL": SESSION_TTL, "LockDelay": "0s", "Checks": []});
+                text(
+                    &self
+                        .request("PUT", "session/create", settings)
+                        .await?
+                        .json()["ID"],
+                )
             }
         };
         let outcome = self.take_turn(&session).await;
         match outcome {
             Ok(_) => self.session = Some(session),
             // A request that got no answer may yet arrive, and must then find its session gone.
-            Err(_) => self.destroy(&session).await,
+            Err(_) => self.destroy_session(&session).await,
         }
         outcome
     }
@@ -107,17 +112,18 @@ impl Client for Contender {
 
 impl Contender {
     async fn take_turn(&self, session: &str) -> Result<bool, String> {
-        self.ask("PUT", &format!("session/renew/{session}"), "")
+        self.request("PUT", &format!("session/renew/{session}"), "")
             .await?;
         if self
-            .ask("PUT", &format!("kv/lock?acquire={session}"), "")
+            .request("PUT", &format!("kv/lock?acquire={session}"), "")
             .await?
             .json()
             == false
         {
             return Ok(false);
         }
-        let (from, count) = (Instant::now(), self.count(session).await);
+        let from = Instant::now();
+        let count = self.increment_counter(session).await;
         self.lock.holds.lock().unwrap().push(Hold {
             from,
             until: Instant::now(),
@@ -130,45 +136,54 @@ impl Contender {
             )
         })?;
         let released = self
-            .ask("PUT", &format!("kv/lock?release={session}"), "")
+            .request("PUT", &format!("kv/lock?release={session}"), "")
             .await?
             .json();
         assert_eq!(released, true, "a holder has lost the lock");
         Ok(true)
     }
 
-    async fn count(&self, session: &str) -> Result<u64, String> {
+    async fn increment_counter(&self, session: &str) -> Result<u64, String> {
         let next = self
-            .ask("GET", "kv/counter?raw", "")
+            .request("GET", "kv/counter?raw", "")
             .await?
             .text
             .parse::<u64>()
             .unwrap()
             + 1;
+        let value = BASE64_STANDARD.encode(next.to_string());
         let operations = json!([
             {"KV": {"Verb": "check-session", "Key": "lock", "Session": session}},
-            {"KV": {"Verb": "set", "Key": "counter", "Value": BASE64_STANDARD.encode(next.to_string())}},
+            {"KV": {"Verb": "set", "Key": "counter", "Value": value}},
         ]);
-        self.ask("PUT", "txn", operations).await.map(|_| next)
+        self.request("PUT", "txn", operations).await.map(|_| next)
     }
 
-    async fn destroy(&self, session: &str) {
+    async fn destroy_session(&self, session: &str) {
         let path = format!("session/destroy/{session}");
         for address in self
             .lock
             .addresses
             .iter()
             .cycle()
-            .filter(|address| **address != self.home)
+            .filter(|address| **address != self.daemon_address)
         {
-            if attempt(*address, "PUT", &path, "", PATIENCE).await.is_ok() {
+            if try_request(*address, "PUT", &path, "", REQUEST_TIMEOUT)
+                .await
+                .is_ok()
+            {
                 return;
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
 
-    async fn ask(&self, method: &str, path: &str, body: impl ToString) -> Result<Reply, String> {
-        attempt(self.home, method, path, body, PATIENCE).await
+    async fn request(
+        &self,
+        method: &str,
+        path: &str,
+        body: impl ToString,
+    ) -> Result<Reply, String> {
+        try_request(self.daemon_address, method, path, body, REQUEST_TIMEOUT).await
     }
 }

@@ -14,213 +14,230 @@ use serde_json::Value;
 
 use self::{
     calls::CALLS,
-    load::Load,
+    load::LoadGenerator,
     locks::Lock,
-    writes::{Way, Writes},
+    writes::{Transport, Writes},
 };
 use super::{
+    deployment::{Daemon, Deployment, poll_until},
     peers::Peers,
-    scene::{Daemon, Scene, patiently},
 };
 use crate::{api::remote_at, process::Process};
 
 /// How soon after a fault a change must reach the other side of a peering.
-const REPLICATION: Duration = Duration::from_secs(10);
+const REPLICATION_LIMIT: Duration = Duration::from_secs(10);
 /// Longer than any lease of a server or an agent.
 const LONG_PAUSE: Duration = Duration::from_secs(9);
-const TO_SERVERS: &str = "writes to a server";
-const THROUGH_AGENT: &str = "writes through the agent";
-const THROUGH_REMOTE: &str = "writes through a Remote";
-const TURNS: &str = "turns with the lock";
-const TURNS_THROUGH_AGENT: &str = "turns with the lock through the agent";
+const SERVER_WRITES: &str = "writes to a server";
+const AGENT_WRITES: &str = "writes through the agent";
+const REMOTE_WRITES: &str = "writes through a Remote";
+const SERVER_LOCKS: &str = "turns with the lock";
+const AGENT_LOCKS: &str = "turns with the lock through the agent";
 
-struct Trial {
-    load: Load,
+struct FaultTest {
+    load: LoadGenerator,
     writes: Arc<Writes>,
     lock: Arc<Lock>,
-    began: Instant,
+    started: Instant,
     _proxies: [Process; 3],
     agent: Daemon,
     peers: Peers,
-    scene: Scene,
+    deployment: Deployment,
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd; run scripts/interop"]
 async fn no_fault_loses_a_write_shares_a_lock_or_fails_a_call() {
-    let mut trial = Trial::start().await;
-    trial.lose_servers().await;
-    trial.lose_members().await;
-    trial.lose_links().await;
-    trial.lose_the_quorum().await;
-    let calm_since = trial.restart_servers().await;
+    let mut test = FaultTest::start().await;
+    test.fail_servers().await;
+    test.fail_etcd_members().await;
+    test.fail_links().await;
+    test.lose_quorum().await;
+    let graceful_since = test.restart_servers().await;
 
-    trial.load.stop().await;
-    trial.load.assert_no_failure(CALLS, trial.began);
-    for kind in [THROUGH_AGENT, THROUGH_REMOTE, TURNS_THROUGH_AGENT] {
-        trial.load.assert_no_failure(kind, calm_since);
+    test.load.stop().await;
+    test.load.assert_no_failure(CALLS, test.started);
+    for label in [AGENT_WRITES, REMOTE_WRITES, AGENT_LOCKS] {
+        test.load.assert_no_failure(label, graceful_since);
     }
-    for server in &trial.scene.servers {
-        trial.writes.assert_kept_by(server).await;
-        trial.lock.assert_never_shared(server).await;
+    for server in &test.deployment.servers {
+        test.writes.assert_stored_on(server).await;
+        test.lock.assert_never_shared(server).await;
     }
 }
 
-impl Trial {
+impl FaultTest {
     async fn start() -> Self {
-        let (scene, began) = (Scene::start(3).await, Instant::now());
-        let agent = scene.agent("worker").await;
-        let (peers, mut load) = (Peers::of(&agent).await, Load::default());
-        peers.share_beacons(&agent).await;
+        let deployment = Deployment::start(3).await;
+        let started = Instant::now();
+        let agent = deployment.agent("worker").await;
+        let peers = Peers::start(&agent).await;
+        let mut load = LoadGenerator::default();
+        peers.export_probes(&agent).await;
         let proxies = calls::start(&agent, &peers, &mut load).await;
 
         let writes = Arc::<Writes>::default();
-        let lock = Lock::new(&Vec::from_iter(scene.servers.iter().chain([&agent]))).await;
-        for server in &scene.servers {
-            load.add(TO_SERVERS, writes.client(Way::Http(server.http)));
-            load.add(TURNS, lock.client(server.http));
+        let lock = Lock::new(
+            &deployment
+                .servers
+                .iter()
+                .chain([&agent])
+                .collect::<Vec<_>>(),
+        )
+        .await;
+        for server in &deployment.servers {
+            load.add(SERVER_WRITES, writes.client(Transport::Http(server.http)));
+            load.add(SERVER_LOCKS, lock.client(server.http));
         }
-        load.add(THROUGH_AGENT, writes.client(Way::Http(agent.http)));
+        load.add(AGENT_WRITES, writes.client(Transport::Http(agent.http)));
         load.add(
-            THROUGH_REMOTE,
-            writes.client(Way::Remote(remote_at(scene.addresses()).await)),
+            REMOTE_WRITES,
+            writes.client(Transport::Remote(remote_at(deployment.addresses()).await)),
         );
-        load.add(TURNS_THROUGH_AGENT, lock.client(agent.http));
-        let mut trial = Self {
+        load.add(AGENT_LOCKS, lock.client(agent.http));
+        let mut test = Self {
             load,
             writes,
             lock,
-            began,
+            started,
             _proxies: proxies,
             agent,
             peers,
-            scene,
+            deployment,
         };
-        trial.goes_on("no fault").await;
-        trial
+        test.assert_available("no fault").await;
+        test
     }
 
-    async fn lose_servers(&mut self) {
-        for (role, distance) in [("the leader", 0), ("a follower", 1)] {
-            let victim = (self.scene.leader().await + distance) % 3;
-            self.scene.servers[victim].process.kill();
-            self.goes_on(&format!("{role} is killed")).await;
-            self.scene.leader_without(victim).await;
-            self.scene.servers[victim].restart().await;
-            self.recovers().await;
+    async fn fail_servers(&mut self) {
+        for (role, offset_from_leader) in [("the leader", 0), ("a follower", 1)] {
+            let victim = (self.deployment.leader().await + offset_from_leader) % 3;
+            self.deployment.servers[victim].process.kill();
+            self.assert_available(&format!("{role} is killed")).await;
+            self.deployment.leader_without(victim).await;
+            self.deployment.servers[victim].restart().await;
+            self.wait_for_recovery().await;
 
-            let victim = (self.scene.leader().await + distance) % 3;
-            self.scene.servers[victim].process.pause().await;
+            let victim = (self.deployment.leader().await + offset_from_leader) % 3;
+            self.deployment.servers[victim].process.pause().await;
             // A `Remote` gives a write a minute.
-            self.goes_on_but(&format!("{role} is paused"), &[THROUGH_REMOTE])
+            self.assert_available_except(&format!("{role} is paused"), &[REMOTE_WRITES])
                 .await;
-            self.scene.leader_without(victim).await;
-            self.scene.servers[victim].process.resume().await;
-            self.recovers().await;
+            self.deployment.leader_without(victim).await;
+            self.deployment.servers[victim].process.resume().await;
+            self.wait_for_recovery().await;
         }
     }
 
-    async fn lose_members(&mut self) {
-        for (role, distance, pause) in [("leader", 0, LONG_PAUSE), ("follower", 1, Duration::ZERO)]
+    async fn fail_etcd_members(&mut self) {
+        for (role, offset_from_leader, pause) in
+            [("leader", 0, LONG_PAUSE), ("follower", 1, Duration::ZERO)]
         {
-            let victim = (self.scene.etcd.leader().await + distance) % 3;
-            self.scene.etcd.kill(victim);
-            self.goes_on(&format!("etcd's {role} is killed")).await;
-            self.scene.etcd.restart(victim);
-            self.recovers().await;
+            let victim = (self.deployment.etcd.leader().await + offset_from_leader) % 3;
+            self.deployment.etcd.kill(victim);
+            self.assert_available(&format!("etcd's {role} is killed"))
+                .await;
+            self.deployment.etcd.restart(victim);
+            self.wait_for_recovery().await;
 
-            let victim = (self.scene.etcd.leader().await + distance) % 3;
-            self.scene.etcd.pause(victim).await;
-            let lasted = tokio::time::sleep(pause);
-            self.goes_on(&format!("etcd's {role} is paused")).await;
-            lasted.await;
-            self.scene.etcd.resume(victim).await;
-            self.recovers().await;
+            let victim = (self.deployment.etcd.leader().await + offset_from_leader) % 3;
+            self.deployment.etcd.pause(victim).await;
+            let pause_ends = tokio::time::sleep(pause);
+            self.assert_available(&format!("etcd's {role} is paused"))
+                .await;
+            pause_ends.await;
+            self.deployment.etcd.resume(victim).await;
+            self.wait_for_recovery().await;
         }
     }
 
-    async fn lose_links(&mut self) {
-        let victim = self.scene.leader().await;
-        self.scene.cut(victim);
-        self.goes_on("the leader's links are cut").await;
-        self.scene.leader_without(victim).await;
+    async fn fail_links(&mut self) {
+        let victim = self.deployment.leader().await;
+        self.deployment.cut(victim);
+        self.assert_available("the leader's links are cut").await;
+        self.deployment.leader_without(victim).await;
         let written = self
-            .scene
+            .deployment
             .etcd
-            .ctl(&["put", "elsewhere", "", "-w=json"])
+            .etcdctl(&["put", "elsewhere", "", "-w=json"])
             .await;
         let written: Value = serde_json::from_str(&written).unwrap();
-        self.scene
+        self.deployment
             .etcd
             .compact(written["header"]["revision"].as_u64().unwrap())
             .await;
-        self.goes_on("etcd is compacted meanwhile").await;
-        self.scene.mend(victim);
-        self.recovers().await;
+        self.assert_available("etcd is compacted meanwhile").await;
+        self.deployment.restore_links(victim);
+        self.wait_for_recovery().await;
 
-        let victim = self.scene.leader().await;
-        self.scene.stall(victim);
-        self.goes_on("the leader's links stall").await;
-        self.scene.leader_without(victim).await;
-        self.scene.mend(victim);
-        self.recovers().await;
+        let victim = self.deployment.leader().await;
+        self.deployment.stall(victim);
+        self.assert_available("the leader's links stall").await;
+        self.deployment.leader_without(victim).await;
+        self.deployment.restore_links(victim);
+        self.wait_for_recovery().await;
     }
 
     /// Only the calls can go on.
-    async fn lose_the_quorum(&mut self) {
-        println!("{:5.1?} etcd loses its quorum", self.began.elapsed());
-        (0..2).for_each(|member| self.scene.etcd.kill(member));
-        for server in &self.scene.servers {
-            patiently(async || server.read("status/leader").await == "").await;
+    async fn lose_quorum(&mut self) {
+        println!("{:5.1?} etcd loses its quorum", self.started.elapsed());
+        for member in 0..2 {
+            self.deployment.etcd.kill(member);
         }
-        let control = [
-            TO_SERVERS,
-            THROUGH_AGENT,
-            THROUGH_REMOTE,
-            TURNS,
-            TURNS_THROUGH_AGENT,
+        for server in &self.deployment.servers {
+            poll_until(async || server.read("status/leader").await == "").await;
+        }
+        let control_plane_clients = [
+            SERVER_WRITES,
+            AGENT_WRITES,
+            REMOTE_WRITES,
+            SERVER_LOCKS,
+            AGENT_LOCKS,
         ];
-        self.load.progresses(&control).await;
-        (0..2).for_each(|member| self.scene.etcd.restart(member));
-        self.recovers().await;
-        self.goes_on("etcd has its quorum again").await;
+        self.load.wait_for_progress(&control_plane_clients).await;
+        for member in 0..2 {
+            self.deployment.etcd.restart(member);
+        }
+        self.wait_for_recovery().await;
+        self.assert_available("etcd has its quorum again").await;
     }
 
     /// Returns when that began.
     async fn restart_servers(&mut self) -> Instant {
-        let began = Instant::now();
+        let started = Instant::now();
         for server in 0..3 {
-            self.scene.servers[server].stop().await;
-            self.goes_on(&format!("server {server} has stopped")).await;
-            self.scene.servers[server].restart().await;
-            self.recovers().await;
+            self.deployment.servers[server].stop().await;
+            self.assert_available(&format!("server {server} has stopped"))
+                .await;
+            self.deployment.servers[server].restart().await;
+            self.wait_for_recovery().await;
         }
-        began
+        started
     }
 
     /// To be called at the moment of `fault`.
-    async fn goes_on(&mut self, fault: &str) {
-        self.goes_on_but(fault, &[]).await;
+    async fn assert_available(&mut self, fault: &str) {
+        self.assert_available_except(fault, &[]).await;
     }
 
-    async fn goes_on_but(&mut self, fault: &str, excused: &[&str]) {
-        print!("{:5.1?} {fault}: ", self.began.elapsed());
-        let [outwards, inwards] = self.peers.exchange_news(&self.agent).await;
+    async fn assert_available_except(&mut self, fault: &str, exempt: &[&str]) {
+        print!("{:5.1?} {fault}: ", self.started.elapsed());
+        let [outbound, inbound] = self.peers.time_replication(&self.agent).await;
         println!(
-            "a change reached the peers in {outwards:.1?}, and theirs reached us in {inwards:.1?}"
+            "a change reached the peers in {outbound:.1?}, and theirs reached us in {inbound:.1?}"
         );
         assert!(
-            outwards.max(inwards) < REPLICATION,
+            outbound.max(inbound) < REPLICATION_LIMIT,
             "replication was slow to resume after {fault}"
         );
-        self.load.progresses(excused).await;
-        self.load.assert_no_failure(CALLS, self.began);
+        self.load.wait_for_progress(exempt).await;
+        self.load.assert_no_failure(CALLS, self.started);
     }
 
-    async fn recovers(&mut self) {
-        self.scene.etcd.healthy().await;
-        self.scene.leader().await;
-        self.load.progresses(&[]).await;
-        self.load.assert_no_failure(CALLS, self.began);
+    async fn wait_for_recovery(&mut self) {
+        self.deployment.etcd.wait_until_healthy().await;
+        self.deployment.leader().await;
+        self.load.wait_for_progress(&[]).await;
+        self.load.assert_no_failure(CALLS, self.started);
     }
 }

@@ -15,29 +15,32 @@ use meshpact::Remote;
 use super::load::Client;
 use crate::{
     api::remote_at,
-    etcd::scene::{Daemon, attempt},
+    etcd::deployment::{Daemon, try_request},
 };
 
-const PATIENCE: Duration = Duration::from_secs(4);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub struct Writes {
-    begun: AtomicUsize,
+    next_key: AtomicUsize,
     /// Each key is its own value.
     acknowledged: Mutex<Vec<String>>,
 }
 
-pub enum Way {
+pub enum Transport {
     Http(SocketAddr),
     Remote(Remote),
 }
 
 impl Writes {
-    pub fn client(self: &Arc<Self>, way: Way) -> impl Client + use<> {
-        (self.clone(), way)
+    pub fn client(self: &Arc<Self>, transport: Transport) -> impl Client + use<> {
+        Writer {
+            writes: self.clone(),
+            transport,
+        }
     }
 
-    pub async fn assert_kept_by(&self, server: &Daemon) {
+    pub async fn assert_stored_on(&self, server: &Daemon) {
         let stored = remote_at(server.http)
             .await
             .kv()
@@ -51,14 +54,22 @@ impl Writes {
     }
 }
 
-impl Client for (Arc<Writes>, Way) {
+struct Writer {
+    writes: Arc<Writes>,
+    transport: Transport,
+}
+
+impl Client for Writer {
     async fn step(&mut self) -> Result<bool, String> {
-        let (writes, way) = &*self;
-        let key = format!("written/{}", writes.begun.fetch_add(1, Ordering::Relaxed));
-        way.put(&key).await?;
+        let Self { writes, transport } = &*self;
+        let key = format!(
+            "written/{}",
+            writes.next_key.fetch_add(1, Ordering::Relaxed)
+        );
+        transport.put(&key).await?;
         writes.acknowledged.lock().unwrap().push(key.clone());
         assert_eq!(
-            way.get(&key).await?.as_ref(),
+            transport.get(&key).await?.as_ref(),
             Some(&key),
             "a read has missed an acknowledged write"
         );
@@ -66,12 +77,12 @@ impl Client for (Arc<Writes>, Way) {
     }
 }
 
-impl Way {
+impl Transport {
     async fn put(&self, key: &str) -> Result<(), String> {
         match self {
             Self::Http(address) => {
                 assert_eq!(
-                    attempt(*address, "PUT", &format!("kv/{key}"), key, PATIENCE)
+                    try_request(*address, "PUT", &format!("kv/{key}"), key, REQUEST_TIMEOUT)
                         .await?
                         .json(),
                     true
@@ -82,20 +93,32 @@ impl Way {
                 .kv()
                 .put(key, key.to_owned())
                 .await
-                .map_err(|it| it.to_string()),
+                .map_err(|error| error.to_string()),
         }
     }
 
     async fn get(&self, key: &str) -> Result<Option<String>, String> {
         match self {
             Self::Http(address) => {
-                match attempt(*address, "GET", &format!("kv/{key}?raw"), "", PATIENCE).await {
+                match try_request(
+                    *address,
+                    "GET",
+                    &format!("kv/{key}?raw"),
+                    "",
+                    REQUEST_TIMEOUT,
+                )
+                .await
+                {
                     Err(error) if error.starts_with("404") => Ok(None),
                     outcome => outcome.map(|reply| Some(reply.text)),
                 }
             }
             Self::Remote(remote) => {
-                let entry = remote.kv().get(key).await.map_err(|it| it.to_string())?;
+                let entry = remote
+                    .kv()
+                    .get(key)
+                    .await
+                    .map_err(|error| error.to_string())?;
                 Ok(entry.map(|entry| String::from_utf8_lossy(entry.value()).into()))
             }
         }

@@ -6,9 +6,9 @@ from concurrent import futures
 
 import grpc
 
-from .codec import FUTURE, DecodeError, decode, encode
+from .codec import UNKNOWN_FIELDS, DecodeError, decode, encode
 from .peer import Peer
-from .protocol import GRPC_SERVICE, MIB, NACK_INTERNAL, URL_PREFIX, UUID_RE, Code, Fatal, Refused
+from .protocol import GRPC_SERVICE, MIB, NACK_INTERNAL, URL_PREFIX, UUID_RE, Code, FatalError, Nack
 from .relay import Relay, spawn
 from .stream import Stream
 from .tokens import encode_token
@@ -24,8 +24,11 @@ class Acceptor(Peer):
 
     def __init__(self, alpn=True, cert_name=None, cert_ca=None, **options):
         super().__init__(**options)
-        self.peer_id, self.follower, self.sni, self.exchanges = str(uuid.uuid4()), 0, [], []
-        self.establishment = self.pending = self.active = ""
+        self.peer_id = str(uuid.uuid4())
+        self.follower = 0
+        self.sni = []
+        self.exchanges = []
+        self.establishment_secret = self.pending_secret = self.active_secret = ""
         self._server = grpc.server(
             futures.ThreadPoolExecutor(16),
             [
@@ -76,7 +79,7 @@ class Acceptor(Peer):
     def token(self, **override):
         """Issue a token with a new establishment secret; `override` replaces its fields."""
         with self.changed:
-            self.establishment = str(uuid.uuid4())
+            self.establishment_secret = str(uuid.uuid4())
             return encode_token(
                 {
                     "CA": self.roots,
@@ -84,7 +87,7 @@ class Acceptor(Peer):
                     "ServerAddresses": self.advertised,
                     "ServerName": self.server_name,
                     "PeerID": self.peer_id,
-                    "EstablishmentSecret": self.establishment,
+                    "EstablishmentSecret": self.establishment_secret,
                     "Remote": {"Partition": "", "Datacenter": self.datacenter, "Locality": None},
                     **override,
                 }
@@ -97,14 +100,14 @@ class Acceptor(Peer):
             return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
         return None
 
-    def _forget(self, state):
-        super()._forget(state)
+    def _end_peering(self, state):
+        super()._end_peering(state)
         if state == "DELETING":
-            self.establishment = self.pending = self.active = ""
+            self.establishment_secret = self.pending_secret = self.active_secret = ""
 
     def _import_addresses(self, addresses):
         if addresses:
-            raise Refused(NACK_INTERNAL, "addresses would turn the acceptor into a dialer")
+            raise Nack(NACK_INTERNAL, "addresses would turn the acceptor into a dialer")
 
     def _exchange(self, raw, context):
         try:
@@ -119,13 +122,15 @@ class Acceptor(Peer):
             if (
                 request["PeerID"].lower() != self.peer_id
                 or self._state == "DELETING"
-                or request["EstablishmentSecret"] != self.establishment
+                or request["EstablishmentSecret"] != self.establishment_secret
             ):
                 context.abort(Code.PERMISSION_DENIED, "establishment secret refused")
-            if not self.establishment:
+            if not self.establishment_secret:
                 context.abort(Code.INTERNAL, "no establishment secret is outstanding")
-            self.establishment, self.pending = "", str(uuid.uuid4())
-            return encode("ExchangeSecretResponse", {"StreamSecret": self.pending, "_extra": FUTURE})
+            self.establishment_secret, self.pending_secret = "", str(uuid.uuid4())
+            return encode(
+                "ExchangeSecretResponse", {"StreamSecret": self.pending_secret, "_extra": UNKNOWN_FIELDS}
+            )
 
     def _serve_stream(self, incoming, context):
         stream = Stream(self)
@@ -162,20 +167,21 @@ class Acceptor(Peer):
 
     def _admit(self, stream, kind, body):
         if kind != "open" or not body["PeerID"]:
-            raise Fatal(Code.INVALID_ARGUMENT, "the first message must be an Open with a PeerID")
-        stream.open, secret = body, body["StreamSecretID"]
+            raise FatalError(Code.INVALID_ARGUMENT, "the first message must be an Open with a PeerID")
+        stream.open = body
+        secret = body["StreamSecretID"]
         if not UUID_RE.match(body["PeerID"]):
-            raise Fatal(Code.INTERNAL, "PeerID is not a UUID")
+            raise FatalError(Code.INTERNAL, "PeerID is not a UUID")
         if body["PeerID"].lower() != self.peer_id:
-            raise Fatal(Code.INVALID_ARGUMENT, "no such peering")
+            raise FatalError(Code.INVALID_ARGUMENT, "no such peering")
         if self._state != "PENDING":
             if self._state == "DELETING":
                 stream.send({"terminated": {}})
-            raise Fatal(Code.ABORTED, "the peering is gone")
-        if not secret or secret not in (self.active, self.pending):
-            raise Fatal(Code.PERMISSION_DENIED, "stream secret refused")
-        if secret == self.pending:
-            self.active, self.pending = secret, ""
+            raise FatalError(Code.ABORTED, "the peering is gone")
+        if not secret or secret not in (self.active_secret, self.pending_secret):
+            raise FatalError(Code.PERMISSION_DENIED, "stream secret refused")
+        if secret == self.pending_secret:
+            self.active_secret, self.pending_secret = secret, ""
         if self.stream:
-            raise Fatal(Code.UNKNOWN, "a stream is already connected")
+            raise FatalError(Code.UNKNOWN, "a stream is already connected")
         stream._begin()

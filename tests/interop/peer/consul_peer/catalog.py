@@ -3,14 +3,14 @@
 import re
 import uuid
 
-from .codec import FUTURE
-from .protocol import NACK_INTERNAL, UUID_RE, Code, Fatal, Refused
+from .codec import UNKNOWN_FIELDS
+from .protocol import NACK_INTERNAL, UUID_RE, Code, FatalError, Nack
 
 
 def instance(service, service_id, node, address="127.0.0.1", port=8080, checks=("passing",), **fields):
     """A catalog entry, as it is before export. `checks` holds statuses or (check ID, status) pairs;
     `fields` are further NodeService fields."""
-    pairs = [c if isinstance(c, tuple) else (f"check-{i}", c) for i, c in enumerate(checks)]
+    pairs = [check if isinstance(check, tuple) else (f"check-{i}", check) for i, check in enumerate(checks)]
     return {
         "Node": {
             "ID": str(uuid.uuid5(uuid.NAMESPACE_DNS, node)),
@@ -32,18 +32,18 @@ def instance(service, service_id, node, address="127.0.0.1", port=8080, checks=(
 
 
 def for_export(node, service, checks, datacenter):
-    node = dict(node, Datacenter=node.get("Datacenter") or datacenter, RaftIndex=None, _extra=FUTURE)
+    node = dict(node, Datacenter=node.get("Datacenter") or datacenter, RaftIndex=None, _extra=UNKNOWN_FIELDS)
     tagged = {k: v for k, v in (service.get("TaggedAddresses") or {}).items() if k != "consul-virtual"}
-    service = dict(service, TaggedAddresses=tagged, RaftIndex=None, EnterpriseMeta={}, _extra=FUTURE)
+    service = dict(service, TaggedAddresses=tagged, RaftIndex=None, EnterpriseMeta={}, _extra=UNKNOWN_FIELDS)
     overall = []
     if checks:
-        seen = {
+        statuses = {
             "maintenance"
-            if re.match(r"_node_maintenance\Z|_service_maintenance:", c["CheckID"])
-            else c["Status"]
-            for c in checks
+            if re.match(r"_node_maintenance\Z|_service_maintenance:", check["CheckID"])
+            else check["Status"]
+            for check in checks
         }
-        status = next((s for s in ("maintenance", "critical", "warning") if s in seen), "passing")
+        status = next((s for s in ("maintenance", "critical", "warning") if s in statuses), "passing")
         overall = [
             {
                 "Node": node["Node"],
@@ -59,27 +59,27 @@ def for_export(node, service, checks, datacenter):
 
 
 def check_storable(entries):
-    for e in entries:
+    for entry in entries:
         if not (
-            e["Node"]
-            and e["Node"]["Node"]
-            and e["Service"]
-            and e["Service"]["ID"]
-            and all(c["CheckID"] for c in e["Checks"])
+            entry["Node"]
+            and entry["Node"]["Node"]
+            and entry["Service"]
+            and entry["Service"]["ID"]
+            and all(check["CheckID"] for check in entry["Checks"])
         ):
-            raise Fatal(Code.INTERNAL, "entry lacks a node name, service ID or check ID (Consul panics)")
-    on_node = {(e["Node"]["Node"].lower(), e["Service"]["ID"]) for e in entries}
-    for e in entries:
-        node, meta = e["Node"], e["Service"]["Meta"]
+            raise FatalError(Code.INTERNAL, "entry lacks a node name, service ID or check ID (Consul panics)")
+    services_on_nodes = {(entry["Node"]["Node"].lower(), entry["Service"]["ID"]) for entry in entries}
+    for entry in entries:
+        node, meta = entry["Node"], entry["Service"]["Meta"]
         if node["ID"] and not UUID_RE.match(node["ID"]):
-            raise Refused(NACK_INTERNAL, f"node ID {node['ID']!r} is not a UUID")
+            raise Nack(NACK_INTERNAL, f"node ID {node['ID']!r} is not a UUID")
         if len(meta) > 64 or any(
             not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", k) or k.startswith("consul-") or len(v.encode()) > 512
             for k, v in meta.items()
         ):
-            raise Refused(NACK_INTERNAL, "service Meta breaks the catalog's rules")
-        for c in e["Checks"]:
-            if c["Node"].lower() != node["Node"].lower():
-                raise Refused(NACK_INTERNAL, f"check {c['CheckID']!r} names another node")
-            if c["ServiceID"] and (node["Node"].lower(), c["ServiceID"]) not in on_node:
-                raise Refused(NACK_INTERNAL, f"check {c['CheckID']!r} names a missing service")
+            raise Nack(NACK_INTERNAL, "service Meta breaks the catalog's rules")
+        for check in entry["Checks"]:
+            if check["Node"].lower() != node["Node"].lower():
+                raise Nack(NACK_INTERNAL, f"check {check['CheckID']!r} names another node")
+            if check["ServiceID"] and (node["Node"].lower(), check["ServiceID"]) not in services_on_nodes:
+                raise Nack(NACK_INTERNAL, f"check {check['CheckID']!r} names a missing service")

@@ -82,7 +82,7 @@ def _field(number, kind, value):
 
 
 # One field of each wire type, with numbers no version uses: what a newer Consul might add.
-FUTURE = (
+UNKNOWN_FIELDS = (
     _field(90, "string", "from a later version")
     + _field(91, "int", 7)
     + _varint(92 << 3 | 1)
@@ -96,27 +96,27 @@ def encode(message, value):
     """Bytes under the key "_extra" are appended as they are."""
     out = []
     for number, (name, shape, kind) in SCHEMA[message].items():
-        v = value.get(name)
-        if v is None:
+        field_value = value.get(name)
+        if field_value is None:
             continue
         if shape == "*":
-            out += [_field(number, kind, x) for x in v]
+            out += [_field(number, kind, item) for item in field_value]
         elif shape == "%":
-            out += [_field(number, kind, {"key": k, "value": v[k]}) for k in sorted(v)]
-        elif kind not in _ZERO or v:
-            out.append(_field(number, kind, v))
+            out += [_field(number, kind, {"key": k, "value": field_value[k]}) for k in sorted(field_value)]
+        elif kind not in _ZERO or field_value:
+            out.append(_field(number, kind, field_value))
     return b"".join(out) + value.get("_extra", b"")
 
 
-def _read_varint(data, at):
+def _read_varint(data, offset):
     n = 0
     for shift in range(0, 70, 7):
-        if at >= len(data):
+        if offset >= len(data):
             break
-        n |= (data[at] & 127) << shift
-        at += 1
-        if data[at - 1] < 128:
-            return n, at
+        n |= (data[offset] & 127) << shift
+        offset += 1
+        if data[offset - 1] < 128:
+            return n, offset
     raise DecodeError("bad varint")
 
 
@@ -127,41 +127,43 @@ def decode(message, data):
         name: [] if shape == "*" else {} if shape == "%" else _ZERO.get(kind)
         for name, shape, kind in fields.values()
     }
-    at = 0
-    while at < len(data):
-        tag, at = _read_varint(data, at)
-        number, wire = tag >> 3, tag & 7
-        if number == 0 or wire not in (0, 1, 2, 5):
+    offset = 0
+    while offset < len(data):
+        tag, offset = _read_varint(data, offset)
+        number, wire_type = tag >> 3, tag & 7
+        if number == 0 or wire_type not in (0, 1, 2, 5):
             raise DecodeError("bad tag")
-        if wire == 0:
-            v, at = _read_varint(data, at)
+        if wire_type == 0:
+            field_value, offset = _read_varint(data, offset)
         else:
-            size, at = _read_varint(data, at) if wire == 2 else (8 if wire == 1 else 4, at)
-            if at + size > len(data):
+            size, offset = (
+                _read_varint(data, offset) if wire_type == 2 else (8 if wire_type == 1 else 4, offset)
+            )
+            if offset + size > len(data):
                 raise DecodeError("truncated field")
-            v, at = data[at : at + size], at + size
+            field_value, offset = data[offset : offset + size], offset + size
         if number not in fields:
             continue
         name, shape, kind = fields[number]
-        if wire != (0 if kind in _VARINTS else 2):
+        if wire_type != (0 if kind in _VARINTS else 2):
             continue  # a known number with the wrong wire type counts as unknown
         if kind == "string":
             try:
-                v = v.decode()
+                field_value = field_value.decode()
             except UnicodeDecodeError:
                 raise DecodeError(f"{message}.{name} is not UTF-8") from None
         elif kind == "int":
-            v = (v + (1 << 31)) % (1 << 32) - (1 << 31)
+            field_value = (field_value + (1 << 31)) % (1 << 32) - (1 << 31)
         elif kind == "bool":
-            v = bool(v)
+            field_value = bool(field_value)
         elif kind not in _ZERO:
-            v = decode(kind, v)
+            field_value = decode(kind, field_value)
         if shape == "*":
-            out[name].append(v)
+            out[name].append(field_value)
         elif shape == "%":
-            out[name][v["key"]] = v["value"]
+            out[name][field_value["key"]] = field_value["value"]
         else:
-            out[name] = v
+            out[name] = field_value
     return out
 
 

@@ -5,9 +5,9 @@ import time
 
 import grpc
 
-from .codec import FUTURE, decode, encode
+from .codec import UNKNOWN_FIELDS, decode, encode
 from .peer import Peer
-from .protocol import GRPC_SERVICE, MIB, NACK_INTERNAL, Code, Refused
+from .protocol import GRPC_SERVICE, MIB, NACK_INTERNAL, Code, Nack
 from .relay import Relay, spawn
 from .stream import Stream
 from .tls import client_context
@@ -25,8 +25,12 @@ class Dialer(Peer):
         self.token = parse_token(token)
         if self.token["ServerName"] == self.server_name:
             raise TokenError("the token is from this very cluster")
-        self._subscriber_id, self.secret = self.token["PeerID"], ""
-        self._relay_tls, self._relays, self._closed, self._turn = relay_tls, [], threading.Event(), 0
+        self._subscriber_id = self.token["PeerID"]
+        self.secret = ""
+        self._relay_tls = relay_tls
+        self._relays = []
+        self._closed = threading.Event()
+        self._attempt = 0
 
     def close(self):
         self._closed.set()
@@ -36,12 +40,13 @@ class Dialer(Peer):
 
     def _import_addresses(self, addresses):
         if not addresses and not self.token["ManualServerAddresses"]:
-            raise Refused(NACK_INTERNAL, "an empty address list would turn the dialer into an acceptor")
+            raise Nack(NACK_INTERNAL, "an empty address list would turn the dialer into an acceptor")
         self.addresses = addresses
 
-    def _channel(self, turn):
-        known = self.token["ManualServerAddresses"] or self.addresses or self.token["ServerAddresses"]
-        address, name = known[turn % len(known)], self.token["ServerName"]
+    def _channel(self, attempt):
+        addresses = self.token["ManualServerAddresses"] or self.addresses or self.token["ServerAddresses"]
+        address = addresses[attempt % len(addresses)]
+        name = self.token["ServerName"]
         require_loopback(split_address(address)[0])
         roots = self.bundle["RootPEMs"] if self.bundle else self.token["CA"]
         options = [
@@ -74,16 +79,17 @@ class Dialer(Peer):
                 "EstablishmentSecret": self.token["EstablishmentSecret"] if secret is None else secret,
             },
         )
-        give_up, turn = time.monotonic() + retry_for, 0
+        deadline = time.monotonic() + retry_for
+        attempt = 0
         while True:
             try:
-                with self._channel(turn) as channel:
+                with self._channel(attempt) as channel:
                     raw = channel.unary_unary(f"/{GRPC_SERVICE}/ExchangeSecret")(request, timeout=3)
                 break
             except grpc.RpcError as e:
-                if e.code() == Code.PERMISSION_DENIED or time.monotonic() >= give_up:
+                if e.code() == Code.PERMISSION_DENIED or time.monotonic() >= deadline:
                     raise
-            turn += 1
+            attempt += 1
             time.sleep(0.15)
         self.secret = decode("ExchangeSecretResponse", raw)["StreamSecret"]
         self._state = "ESTABLISHING"
@@ -91,8 +97,9 @@ class Dialer(Peer):
 
     def open(self, secret=None, peer_id=None, subscribe=True, first=None):
         """Start one stream on a new connection. `first` is sent in place of the Open message."""
-        stream, channel = Stream(self), self._channel(self._turn)
-        self._turn += 1
+        stream = Stream(self)
+        channel = self._channel(self._attempt)
+        self._attempt += 1
         stream.send(
             first
             or {
@@ -100,7 +107,7 @@ class Dialer(Peer):
                     "PeerID": self.token["PeerID"] if peer_id is None else peer_id,
                     "StreamSecretID": self.secret if secret is None else secret,
                     "Remote": {"Datacenter": self.datacenter, "Locality": {"Region": "far", "Zone": "far-a"}},
-                    "_extra": FUTURE,
+                    "_extra": UNKNOWN_FIELDS,
                 }
             }
         )
@@ -125,15 +132,15 @@ class Dialer(Peer):
         """Hold a stream open in the background, with Consul's back-off."""
 
         def loop():
-            n = 0
+            failures = 0
             while not self._closed.is_set() and self._state == "ESTABLISHING":
                 stream = self.open()
                 stream._done.wait()
-                n += 1
+                failures += 1
                 if stream.code == Code.FAILED_PRECONDITION:
-                    pause = min(0.008 * 2 ** min(max(n - 5, 0), 10), 8.192)
+                    pause = min(0.008 * 2 ** min(max(failures - 5, 0), 10), 8.192)
                 else:
-                    pause = 8.192 if stream.code == Code.RESOURCE_EXHAUSTED else 2 ** min(n, 6)
+                    pause = 8.192 if stream.code == Code.RESOURCE_EXHAUSTED else 2 ** min(failures, 6)
                 self._closed.wait(pause)
 
         spawn(loop)

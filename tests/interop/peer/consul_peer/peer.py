@@ -5,7 +5,7 @@ import threading
 
 from .catalog import check_storable, for_export
 from .codec import DecodeError, decode, message_of
-from .protocol import BUNDLE, KNOWN_URLS, LIST, NACK_INTERNAL, NACK_INVALID, SERVICE, SIDECAR, Refused
+from .protocol import BUNDLE, KNOWN_URLS, LIST, NACK_INTERNAL, NACK_INVALID, SERVICE, SIDECAR, Nack
 from .tls import CA
 
 
@@ -16,18 +16,31 @@ class Peer:
     `nack_next = n` NACKs the next n good Responses (they are still recorded).
     """
 
-    dials, _subscriber_id = False, ""
+    dials = False
+    _subscriber_id = ""
 
     def __init__(
         self, name="other", datacenter="far-dc", ca=None, heartbeat_interval=15, heartbeat_timeout=120
     ):
-        self.name, self.datacenter, self.ca = name, datacenter, ca or CA()
+        self.name = name
+        self.datacenter = datacenter
+        self.ca = ca or CA()
         self.server_name = f"server.{datacenter}.peering.{self.ca.trust_domain}"
-        self.heartbeat_interval, self.heartbeat_timeout = heartbeat_interval, heartbeat_timeout
+        self.heartbeat_interval = heartbeat_interval
+        self.heartbeat_timeout = heartbeat_timeout
         self.changed = threading.Condition()
-        self.exports, self.gateways, self.roots, self.advertised = {}, [], [self.ca.root_pem], []
-        self.services, self.service_list, self.bundle, self.addresses = {}, None, None, None
-        self.streams, self.violations, self.nack_next, self._state = [], [], 0, "PENDING"
+        self.exports = {}
+        self.gateways = []
+        self.roots = [self.ca.root_pem]
+        self.advertised = []
+        self.services = {}
+        self.service_list = None
+        self.bundle = None
+        self.addresses = None
+        self.streams = []
+        self.violations = []
+        self.nack_next = 0
+        self._state = "PENDING"
 
     def __enter__(self):
         return self
@@ -77,34 +90,40 @@ class Peer:
     def terminate(self):
         """Delete the peering on this side, sending Terminated if connected."""
         with self.changed:
-            self._forget("DELETING")
+            self._end_peering("DELETING")
             if self.stream and not self.stream.draining:
                 self.stream.send({"terminated": {}})
                 self.stream._drain()
 
-    def _forget(self, state):
+    def _end_peering(self, state):
         self._state = state
         self.services, self.service_list, self.bundle = {}, None, None
 
-    def _plain(self, name):
+    def _plain_entries(self, name):
         return [
-            for_export(e["Node"], dict(e["Service"], Proxy=None, Connect=None), e["Checks"], self.datacenter)
-            for e in self.exports[name]["instances"]
-            if not e["Service"].get("Kind") and not e["Service"]["Service"].endswith(SIDECAR)
+            for_export(
+                entry["Node"],
+                dict(entry["Service"], Proxy=None, Connect=None),
+                entry["Checks"],
+                self.datacenter,
+            )
+            for entry in self.exports[name]["instances"]
+            if not entry["Service"].get("Kind") and not entry["Service"]["Service"].endswith(SIDECAR)
         ]
 
     def peer_meta(self, name):
-        td, dc = self.ca.trust_domain, self.datacenter
+        trust_domain = self.ca.trust_domain
+        datacenter = self.datacenter
         return {
-            "SNI": [f"{name}.default.default.{self.name}.external.{td}"],
+            "SNI": [f"{name}.default.default.{self.name}.external.{trust_domain}"],
             "SpiffeID": [
-                f"spiffe://{td}/ns/default/dc/{dc}/svc/{name}",
-                f"spiffe://{td}/gateway/mesh/dc/{dc}",
+                f"spiffe://{trust_domain}/ns/default/dc/{datacenter}/svc/{name}",
+                f"spiffe://{trust_domain}/gateway/mesh/dc/{datacenter}",
             ],
             "Protocol": self.exports[name]["protocol"],
         }
 
-    def _synthetic(self, name):
+    def _proxy_entries(self, name):
         return [
             for_export(
                 gateway["Node"],
@@ -127,20 +146,20 @@ class Peer:
 
     def _import(self, response):
         url, resource = response["ResourceURL"], response["Resource"]
-        for bad, why in (
+        for is_invalid, reason in (
             (url not in KNOWN_URLS, "unknown type"),
             (not response["Nonce"], "no nonce"),
             (response["operation"] != 1, "not an upsert"),
             (resource is None, "no resource"),
         ):
-            if bad:
-                raise Refused(NACK_INVALID, why)
+            if is_invalid:
+                raise Nack(NACK_INVALID, reason)
         if resource["type_url"] != url:
-            raise Refused(NACK_INTERNAL, "Any type differs from ResourceURL")
+            raise Nack(NACK_INTERNAL, "Any type differs from ResourceURL")
         try:
             value = response["decoded"] = decode(message_of(url), resource["value"])
         except DecodeError as e:
-            raise Refused(NACK_INTERNAL, f"payload does not decode: {e}") from None
+            raise Nack(NACK_INTERNAL, f"payload does not decode: {e}") from None
         if url == SERVICE:
             self._import_service(response["ResourceID"], value["Nodes"])
         elif url == LIST:
@@ -156,15 +175,21 @@ class Peer:
 
     def _import_service(self, name, entries):
         check_storable(entries)
-        owners = {
-            e["Node"]["ID"]: e["Node"]["Node"] for n, v in self.services.items() if n != name for e in v
+        node_names_by_id = {
+            entry["Node"]["ID"]: entry["Node"]["Node"]
+            for n, v in self.services.items()
+            if n != name
+            for entry in v
         }
-        for e in entries:
-            node, service = e["Node"], e["Service"]
+        for entry in entries:
+            node, service = entry["Node"], entry["Service"]
             if service["Service"] != name:
                 self.violations.append(f"{name!r} holds an instance of {service['Service']!r}")
             if service["Kind"] == "connect-proxy" and not (service["Connect"] or {}).get("PeerMeta"):
                 self.violations.append(f"{name!r} has a proxy without PeerMeta (Consul would crash)")
-            if node["ID"] and owners.setdefault(node["ID"], node["Node"]).lower() != node["Node"].lower():
+            if (
+                node["ID"]
+                and node_names_by_id.setdefault(node["ID"], node["Node"]).lower() != node["Node"].lower()
+            ):
                 self.violations.append(f"two nodes share the ID {node['ID']}")
         self.services = {n: v for n, v in {**self.services, name: entries}.items() if v}

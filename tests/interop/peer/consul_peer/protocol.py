@@ -18,7 +18,7 @@ NACK_INVALID, NACK_INTERNAL = 3, 13
 UUID_RE = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\Z")
 
 
-class Fatal(Exception):
+class FatalError(Exception):
     """Ends the stream with a gRPC status."""
 
     def __init__(self, code, text):
@@ -26,7 +26,7 @@ class Fatal(Exception):
         self.code = code
 
 
-class Refused(Exception):
+class Nack(Exception):
     """Answered with a NACK."""
 
     def __init__(self, code, text):

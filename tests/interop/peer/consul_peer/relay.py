@@ -12,15 +12,19 @@ class Relay:
     """A TCP relay on 127.0.0.1 that adds or removes TLS. grpcio's own TLS can neither show the SNI
     nor do without ALPN, and cannot cut a connection."""
 
-    _loop, _once = None, threading.Lock()
+    _loop = None
+    _loop_lock = threading.Lock()
 
     def __init__(self, target, serve_tls=None, dial_tls=None, server_name=None):
-        with Relay._once:
+        with Relay._loop_lock:
             if Relay._loop is None:
                 Relay._loop = asyncio.new_event_loop()
                 Relay._loop.set_exception_handler(lambda *_: None)  # failed handshakes are expected
                 spawn(Relay._loop.run_forever)
-        self._target, self._dial_tls, self._name, self._writers = target, dial_tls, server_name, set()
+        self._target = target
+        self._dial_tls = dial_tls
+        self._server_name = server_name
+        self._writers = set()
         self._server = asyncio.run_coroutine_threadsafe(
             asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=serve_tls), self._loop
         ).result()
@@ -38,15 +42,15 @@ class Relay:
                 sink.close()
 
         try:
-            far_reader, far_writer = await asyncio.open_connection(
-                *self._target, ssl=self._dial_tls, server_hostname=self._name
+            target_reader, target_writer = await asyncio.open_connection(
+                *self._target, ssl=self._dial_tls, server_hostname=self._server_name
             )
         except OSError:
             writer.close()
             return
-        self._writers |= {writer, far_writer}
-        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
-        self._writers -= {writer, far_writer}
+        self._writers |= {writer, target_writer}
+        await asyncio.gather(pipe(reader, target_writer), pipe(target_reader, writer))
+        self._writers -= {writer, target_writer}
 
     def cut(self):
         self._loop.call_soon_threadsafe(lambda: [w.transport.abort() for w in list(self._writers)])

@@ -6,7 +6,7 @@ import time
 
 import grpc
 
-from .codec import FUTURE, DecodeError, decode, encode, message_of
+from .codec import UNKNOWN_FIELDS, DecodeError, decode, encode, message_of
 from .protocol import (
     ADDRESSES,
     BUNDLE,
@@ -16,8 +16,8 @@ from .protocol import (
     SERVICE,
     SIDECAR,
     Code,
-    Fatal,
-    Refused,
+    FatalError,
+    Nack,
 )
 from .relay import spawn
 
@@ -27,18 +27,31 @@ class Stream:
 
     received       [(monotonic time, kind, body)] for every message, in order
     subscriptions  the other side's subscription Requests, by URL, in order
-    replies        its ACKs and NACKs, by nonce
+    replies        the other side's ACKs and NACKs, by nonce
     sent           the ResourceURL of each Response sent, by nonce
-    ended, code    whether it is over, and with which gRPC status
+    ended, code    whether the stream has ended, and with which gRPC status
     """
 
     def __init__(self, peer):
-        self.peer, self.started = peer, time.monotonic()
-        self.received, self.subscriptions, self.replies, self.sent = [], {}, {}, {}
-        self.open, self.ended, self.code, self.details, self.trailers = None, False, None, "", {}
-        self.admitted = self.draining = False
-        self._out, self._last_sent, self._nonce = queue.Queue(), {}, 0
-        self._done, self._cancel, self._heard = threading.Event(), lambda: None, self.started
+        self.peer = peer
+        self.started = time.monotonic()
+        self.received = []
+        self.subscriptions = {}
+        self.replies = {}
+        self.sent = {}
+        self.open = None
+        self.ended = False
+        self.code = None
+        self.details = ""
+        self.trailers = {}
+        self.admitted = False
+        self.draining = False
+        self._out = queue.Queue()
+        self._last_sent = {}
+        self._nonce = 0
+        self._done = threading.Event()
+        self._cancel = lambda: None
+        self._last_heartbeat = self.started
 
     def bodies(self, kind):
         return [body for _, k, body in self.received if k == kind]
@@ -63,7 +76,7 @@ class Stream:
                 "ResourceID": resource_id,
                 "Resource": {"type_url": url, "value": value},
                 "operation": 1,
-                "_extra": FUTURE,
+                "_extra": UNKNOWN_FIELDS,
                 **override,
             }
             self.sent[response["Nonce"]] = url
@@ -91,11 +104,11 @@ class Stream:
         self.admitted = True
         if subscribe:
             self.subscribe(*(KNOWN_URLS if self.peer.dials else KNOWN_URLS[:3]))
-        spawn(self._tick)
+        spawn(self._heartbeat_loop)
 
-    def _tick(self):
+    def _heartbeat_loop(self):
         while not self._done.wait(self.peer.heartbeat_interval):
-            if time.monotonic() - self._heard > self.peer.heartbeat_timeout:
+            if time.monotonic() - self._last_heartbeat > self.peer.heartbeat_timeout:
                 self.end(Code.UNKNOWN, "no heartbeat in time")
             elif not self.draining:
                 self.heartbeat()
@@ -114,7 +127,7 @@ class Stream:
                         return
                     try:
                         self._handle(raw)
-                    except Fatal as e:
+                    except FatalError as e:
                         if self.admitted:
                             peer.violations.append(f"stream closed: {e}")
                         self.end(e.code, str(e))
@@ -134,7 +147,7 @@ class Stream:
         try:
             message = decode("ReplicationMessage", raw)
         except DecodeError as e:
-            raise Fatal(Code.INTERNAL, f"undecodable message: {e}") from None
+            raise FatalError(Code.INTERNAL, f"undecodable message: {e}") from None
         kind, body = next(((k, v) for k, v in message.items() if v is not None), ("nothing", None))
         self.received.append((time.monotonic(), kind, body))
         if not self.admitted:
@@ -146,23 +159,23 @@ class Stream:
         elif kind == "response":
             self._on_response(body)
         elif kind == "heartbeat":
-            self._heard = time.monotonic()
+            self._last_heartbeat = time.monotonic()
         elif kind == "terminated":
-            self.peer._forget("TERMINATED")
+            self.peer._end_peering("TERMINATED")
             self._drain()
 
     def _on_request(self, request):
         url = request["ResourceURL"]
         if url not in KNOWN_URLS:
-            raise Fatal(Code.INVALID_ARGUMENT, f"Request names unknown type {url!r}")
+            raise FatalError(Code.INVALID_ARGUMENT, f"Request names unknown type {url!r}")
         if url in self.subscriptions:
             if request["ResponseNonce"] or request["Error"] is not None:
                 self.replies[request["ResponseNonce"]] = request
             return
         if self.peer.dials and request["PeerID"] not in ("", self.peer._subscriber_id):
-            raise Fatal(Code.INVALID_ARGUMENT, "subscription carries a foreign PeerID")
+            raise FatalError(Code.INVALID_ARGUMENT, "subscription carries a foreign PeerID")
         if request["ResponseNonce"] or request["Error"] is not None:
-            raise Fatal(Code.INVALID_ARGUMENT, f"first Request for {url} has a nonce or an error")
+            raise FatalError(Code.INVALID_ARGUMENT, f"first Request for {url} has a nonce or an error")
         self.subscriptions[url] = request
         self._sync()
 
@@ -173,7 +186,7 @@ class Stream:
             if self.peer.nack_next:
                 self.peer.nack_next -= 1
                 reply["Error"] = {"code": NACK_INTERNAL, "message": "refused on purpose"}
-        except Refused as e:
+        except Nack as e:
             self.peer.violations.append(f"NACKed {response['ResourceID']!r}: {e}")
             reply["Error"] = {"code": e.code, "message": str(e)}
         self.send({"request": reply})
@@ -182,21 +195,26 @@ class Stream:
         """Send whatever differs from what this stream last carried, in Consul's order."""
         if self.ended or self.draining:
             return
-        peer, wanted = self.peer, {}
-        if SERVICE in self.subscriptions:  # the list hangs off this subscription, not its own
-            proxies = {n + SIDECAR: peer._synthetic(n) for n, e in peer.exports.items() if e["mesh"]}
-            for url, rid in self._last_sent:
-                if url == SERVICE and rid.endswith(SIDECAR) and rid not in peer.exports:
-                    proxies.setdefault(rid, [])
-            wanted.update({(SERVICE, rid): {"Nodes": nodes} for rid, nodes in proxies.items()})
+        peer = self.peer
+        wanted = {}
+        if SERVICE in self.subscriptions:  # This subscription also triggers the service list.
+            proxies = {n + SIDECAR: peer._proxy_entries(n) for n, e in peer.exports.items() if e["mesh"]}
+            for url, resource_id in self._last_sent:
+                if url == SERVICE and resource_id.endswith(SIDECAR) and resource_id not in peer.exports:
+                    proxies.setdefault(resource_id, [])
+            wanted.update(
+                {(SERVICE, resource_id): {"Nodes": nodes} for resource_id, nodes in proxies.items()}
+            )
             wanted[LIST, "exported-service-list"] = {"Services": sorted(peer.exports)}
-            wanted.update({(SERVICE, n): {"Nodes": peer._plain(n)} for n in peer.exports if n not in proxies})
+            wanted.update(
+                {(SERVICE, n): {"Nodes": peer._plain_entries(n)} for n in peer.exports if n not in proxies}
+            )
         if BUNDLE in self.subscriptions:
             wanted[BUNDLE, "roots"] = {"TrustDomain": peer.ca.trust_domain, "RootPEMs": peer.roots}
         if ADDRESSES in self.subscriptions and peer.advertised:
             wanted[ADDRESSES, "server-addrs"] = {"Addresses": peer.advertised}
         current = {key: encode(message_of(key[0]), value) for key, value in wanted.items()}
-        for (url, rid), payload in current.items():
-            if self._last_sent.get((url, rid)) != payload:
-                self.respond(url, rid, payload)
+        for (url, resource_id), payload in current.items():
+            if self._last_sent.get((url, resource_id)) != payload:
+                self.respond(url, resource_id, payload)
         self._last_sent = current

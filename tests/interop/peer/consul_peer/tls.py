@@ -28,7 +28,8 @@ class CA:
             self._chain = _pem(self._signer[0])
 
     def _issue(self, cn=None, sans=None):
-        key, is_ca = ec.generate_private_key(ec.SECP256R1()), cn is not None
+        key = ec.generate_private_key(ec.SECP256R1())
+        is_ca = cn is not None
         subject = x509.Name(
             [
                 x509.NameAttribute(
@@ -42,7 +43,7 @@ class CA:
         issuer, issuer_key = (self._signer[0].subject, self._signer[1]) if self._signer else (subject, key)
         start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(minutes=1)
         sans = sans or [x509.UniformResourceIdentifier(f"spiffe://{self.trust_domain}")]
-        b = (
+        builder = (
             x509.CertificateBuilder()
             .subject_name(subject)
             .issuer_name(issuer)
@@ -59,11 +60,11 @@ class CA:
             .add_extension(x509.SubjectAlternativeName(sans), not is_ca)
         )
         if not is_ca:
-            b = b.add_extension(
+            builder = builder.add_extension(
                 x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUTH]),
                 False,
             )
-        return b.sign(issuer_key, hashes.SHA256()), key
+        return builder.sign(issuer_key, hashes.SHA256()), key
 
     def server_context(self, dns_name, datacenter):
         cert, key = self._issue(

@@ -13,18 +13,18 @@ class TokenError(ValueError):
 
 
 def split_address(address):
-    m = re.fullmatch(r"(?:\[([^\]]*)\]|([^:\[\]]*)):(\d+)", address)
-    if not m or not 1 <= int(m[3]) <= 65535:
+    match = re.fullmatch(r"(?:\[([^\]]*)\]|([^:\[\]]*)):(\d+)", address)
+    if not match or not 1 <= int(match[3]) <= 65535:
         raise TokenError(f"not a host:port address: {address!r}")
-    return m[1] or m[2] or "", int(m[3])
+    return match[1] or match[2] or "", int(match[3])
 
 
 def require_loopback(host):
     try:
-        ok = host == "localhost" or ipaddress.ip_address(host).is_loopback
+        is_loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
-        ok = False
-    if not ok:
+        is_loopback = False
+    if not is_loopback:
         raise TokenError(f"will not dial {host!r}: only loopback addresses are used in tests")
 
 

@@ -31,7 +31,7 @@ pub fn api() -> Target {
 
 /// How a service joins the mesh.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Member {
+pub enum Attachment {
     Embedded,
     OurSidecar,
     EnvoySidecar,
@@ -43,7 +43,7 @@ pub enum Gateway {
     Envoy,
 }
 
-pub struct Scene {
+pub struct Fixture {
     pub east: Cluster,
     pub west: Cluster,
     pub application: Application,
@@ -52,8 +52,8 @@ pub struct Scene {
     _proxies: Vec<Box<dyn Any>>,
 }
 
-impl Scene {
-    pub async fn new(protocol: Protocol, gateway: Gateway, service: Member) -> Self {
+impl Fixture {
+    pub async fn new(protocol: Protocol, gateway: Gateway, service: Attachment) -> Self {
         Self::with_west(
             Cluster::builder("west").start().await.unwrap(),
             protocol,
@@ -67,7 +67,7 @@ impl Scene {
         west: Cluster,
         protocol: Protocol,
         gateway: Gateway,
-        service: Member,
+        service: Attachment,
     ) -> Self {
         let east = Cluster::builder("east");
         let east = if gateway == Gateway::Ours {
@@ -75,15 +75,16 @@ impl Scene {
         } else {
             east
         };
-        let (east, application) = (east.start().await.unwrap(), Application::default());
+        let east = east.start().await.unwrap();
+        let application = Application::default();
         peer(&east, &west).await;
         write_policy(&east, protocol).await;
 
         let (port, sidecar) = start_api(&east, &application, protocol, service).await;
         let mut proxies = Vec::from_iter(sidecar);
         if gateway == Gateway::Envoy {
-            let envoy = ControlPlane::of(&east).await.gateway(protocol, port).await;
-            let mut instance = on_loopback("mesh-gateway", envoy.port);
+            let envoy = ControlPlane::new(&east).await.gateway(protocol, port).await;
+            let mut instance = loopback_instance("mesh-gateway", envoy.port);
             instance.service.kind = ServiceKind::MeshGateway;
             east.catalog().register(instance).await.unwrap();
             proxies.push(Box::new(envoy));
@@ -95,7 +96,7 @@ impl Scene {
             .unwrap();
         let imported = until(
             west.catalog().instances(Query::new(api()).mesh()).await,
-            |all| all.len() == 1,
+            |instances| instances.len() == 1,
         );
         let imported = imported.await[0].service.clone();
         Self {
@@ -108,22 +109,22 @@ impl Scene {
     }
 
     /// Starts `name` in `west`, with `api` as its upstream.
-    pub async fn client(&self, name: &str, member: Member) -> Client {
-        match member {
-            Member::Embedded => Client::Embedded(workload(&self.west, name).await),
-            Member::OurSidecar => {
+    pub async fn client(&self, name: &str, attachment: Attachment) -> Client {
+        match attachment {
+            Attachment::Embedded => Client::Embedded(workload(&self.west, name).await),
+            Attachment::OurSidecar => {
                 let port = free_port();
                 let mut upstream = Upstream::new("api".parse().unwrap(), port);
                 upstream.destination_peer = Some("east".parse().unwrap());
                 let instance =
-                    sidecar_of(name, free_port(), |proxy| proxy.upstreams.push(upstream));
+                    sidecar_instance(name, free_port(), |proxy| proxy.upstreams.push(upstream));
                 Client::Proxied {
                     port,
                     _sidecar: start_sidecar(&self.west, &instance).await,
                 }
             }
-            Member::EnvoySidecar => {
-                let envoy = ControlPlane::of(&self.west)
+            Attachment::EnvoySidecar => {
+                let envoy = ControlPlane::new(&self.west)
                     .await
                     .outbound_sidecar(name, &self.imported)
                     .await;
@@ -160,9 +161,9 @@ async fn start_api(
     east: &Cluster,
     application: &Application,
     protocol: Protocol,
-    member: Member,
+    attachment: Attachment,
 ) -> (u16, Option<Box<dyn Any>>) {
-    if member == Member::Embedded {
+    if attachment == Attachment::Embedded {
         let listener = listener(east, "api").await;
         let port = listener.local_addr().port();
         match protocol {
@@ -173,9 +174,9 @@ async fn start_api(
     }
     let local_port = application.listen().await;
     let registration =
-        |port| sidecar_of("api", port, |proxy| proxy.local_service_port = local_port);
-    let (port, sidecar): (_, Box<dyn Any>) = if member == Member::EnvoySidecar {
-        let envoy = ControlPlane::of(east)
+        |port| sidecar_instance("api", port, |proxy| proxy.local_service_port = local_port);
+    let (port, sidecar): (_, Box<dyn Any>) = if attachment == Attachment::EnvoySidecar {
+        let envoy = ControlPlane::new(east)
             .await
             .inbound_sidecar(protocol, local_port)
             .await;
@@ -184,7 +185,7 @@ async fn start_api(
         let port = free_port();
         (port, start_sidecar(east, &registration(port)).await)
     };
-    for instance in [on_loopback("api", local_port), registration(port)] {
+    for instance in [loopback_instance("api", local_port), registration(port)] {
         east.catalog().register(instance).await.unwrap();
     }
     (port, Some(sidecar))
@@ -198,19 +199,19 @@ async fn start_sidecar(cluster: &Cluster, instance: &Instance) -> Box<Sidecar> {
     )
 }
 
-fn sidecar_of(service: &str, port: u16, change: impl FnOnce(&mut Proxy)) -> Instance {
+fn sidecar_instance(service: &str, port: u16, customize: impl FnOnce(&mut Proxy)) -> Instance {
     let mut proxy = Proxy::new(service.parse().unwrap());
     proxy
         .config
         .insert("bind_address".into(), "127.0.0.1".into());
-    change(&mut proxy);
-    let mut instance = on_loopback(&format!("{service}-sidecar-proxy"), port);
-    (instance.service.kind, instance.service.proxy) =
-        (ServiceKind::ConnectProxy, Some(proxy.into()));
+    customize(&mut proxy);
+    let mut instance = loopback_instance(&format!("{service}-sidecar-proxy"), port);
+    instance.service.kind = ServiceKind::ConnectProxy;
+    instance.service.proxy = Some(proxy.into());
     instance
 }
 
-fn on_loopback(service: &str, port: u16) -> Instance {
+fn loopback_instance(service: &str, port: u16) -> Instance {
     Instance::new(service, format!("127.0.0.1:{port}"))
         .unwrap()
         .with_health(Health::Passing)

@@ -10,7 +10,7 @@ use super::members::Etcd;
 use crate::{
     api::{Reply, exchange, try_exchange},
     host::MESHPACT,
-    process::{Process, command, installed, run},
+    process::{Process, command, installed_path, run},
     support::*,
 };
 
@@ -23,12 +23,12 @@ pub struct Daemon {
     pub process: Process,
     arguments: Vec<String>,
     /// Its earlier runs, whose logs a failing test shows.
-    past: Vec<Process>,
+    previous_runs: Vec<Process>,
     /// Where it and its command lines run.
     directory: TempDir,
 }
 
-pub struct Scene {
+pub struct Deployment {
     pub servers: Vec<Daemon>,
     /// From each server to each of etcd's members.
     links: Vec<Vec<Link>>,
@@ -50,30 +50,32 @@ impl Daemon {
     }
 
     async fn start(name: &str, role: &str) -> Self {
-        let (http, dns, directory) = (free_address(), free_address(), TempDir::new().unwrap());
+        let http = free_address();
+        let dns = free_address();
+        let directory = TempDir::new().unwrap();
         let line = format!("{role} --node {name} --http-addr {http} --dns-addr {dns}");
-        let arguments = Vec::from_iter(line.split(' ').map(String::from));
+        let arguments: Vec<_> = line.split(' ').map(String::from).collect();
         let process = spawn(&arguments, &directory);
         let mut daemon = Self {
             name: name.into(),
             http,
             process,
             arguments,
-            past: Vec::new(),
+            previous_runs: Vec::new(),
             directory,
         };
-        daemon.serves().await;
+        daemon.wait_until_serving().await;
         daemon
     }
 
     /// Kills it if it runs, and returns when it serves again.
     pub async fn restart(&mut self) {
         self.process.kill();
-        self.past.push(std::mem::replace(
+        self.previous_runs.push(std::mem::replace(
             &mut self.process,
             spawn(&self.arguments, &self.directory),
         ));
-        self.serves().await;
+        self.wait_until_serving().await;
     }
 
     /// With SIGTERM.
@@ -86,8 +88,8 @@ impl Daemon {
         );
     }
 
-    pub async fn serves(&mut self) {
-        patiently(async || {
+    pub async fn wait_until_serving(&mut self) {
+        poll_until(async || {
             self.process.assert_running();
             self.try_read("catalog/nodes?consistent").await.is_some()
         })
@@ -105,7 +107,7 @@ impl Daemon {
 
     /// `None` unless it succeeds promptly.
     pub async fn try_read(&self, path: &str) -> Option<Value> {
-        attempt(self.http, "GET", path, "", Duration::from_secs(2))
+        try_request(self.http, "GET", path, "", Duration::from_secs(2))
             .await
             .ok()
             .map(|reply| reply.json())
@@ -129,7 +131,7 @@ impl Daemon {
     }
 
     pub async fn try_consul(&self, args: &str) -> Result<String, String> {
-        run(self.client(installed("MESHPACT_CONSUL"), args)).await
+        run(self.client(installed_path("MESHPACT_CONSUL"), args)).await
     }
 
     pub async fn meshpact(&self, args: &str) -> String {
@@ -159,17 +161,20 @@ impl Daemon {
     }
 }
 
-impl Scene {
+impl Deployment {
     /// Each server starts with another member, if there are several. Returns when they have a leader.
     pub async fn start(members: usize) -> Self {
-        let (etcd, mut links) = (Etcd::start(members).await, Vec::new());
+        let etcd = Etcd::start(members).await;
+        let mut links = Vec::new();
         for _ in 0..3 {
             links.push(join_all((0..members).map(|member| Link::to(etcd.address(member)))).await);
         }
         let server = async |(number, links): (usize, &Vec<Link>)| {
             let urls = links.iter().cycle().skip(number).take(members);
-            let urls =
-                Vec::from_iter(urls.map(|link| format!("http://{}", link.address()))).join(",");
+            let urls = urls
+                .map(|link| format!("http://{}", link.address()))
+                .collect::<Vec<_>>()
+                .join(",");
             Daemon::server(
                 &format!("server-{number}"),
                 free_address(),
@@ -178,18 +183,22 @@ impl Scene {
             .await
         };
         let servers = join_all(links.iter().enumerate().map(server)).await;
-        let scene = Self {
+        let deployment = Self {
             servers,
             links,
             etcd,
         };
-        scene.leader().await;
-        scene
+        deployment.leader().await;
+        deployment
     }
 
     /// The servers' APIs, with commas.
     pub fn addresses(&self) -> String {
-        Vec::from_iter(self.servers.iter().map(|server| server.http.to_string())).join(",")
+        self.servers
+            .iter()
+            .map(|server| server.http.to_string())
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     pub async fn agent(&self, name: &str) -> Daemon {
@@ -203,32 +212,39 @@ impl Scene {
 
     /// Waits until the other two have given up on `absent`, and agree on who leads.
     pub async fn leader_without(&self, absent: usize) -> usize {
-        self.leader_among(&Vec::from_iter((0..3).filter(|server| *server != absent)))
-            .await
+        self.leader_among(
+            &(0..3)
+                .filter(|server| *server != absent)
+                .collect::<Vec<_>>(),
+        )
+        .await
     }
 
     async fn leader_among(&self, present: &[usize]) -> usize {
-        let names = Vec::from_iter(
-            present
-                .iter()
-                .map(|server| self.servers[*server].name.as_str()),
-        );
-        let opinion = async |server: &usize| {
-            let roster = self.servers[*server]
+        let names: Vec<_> = present
+            .iter()
+            .map(|server| self.servers[*server].name.as_str())
+            .collect();
+        let leader_according_to = async |server: &usize| {
+            let configuration = self.servers[*server]
                 .try_read("operator/raft/configuration")
                 .await?;
-            let listed = roster["Servers"].as_array()?;
-            let leader = listed.iter().position(|it| it["Leader"] == true)?;
+            let listed = configuration["Servers"].as_array()?;
+            let leader = listed.iter().position(|server| server["Leader"] == true)?;
             listed
                 .iter()
-                .map(|it| &it["Node"])
+                .map(|server| &server["Node"])
                 .eq(&names)
                 .then(|| present[leader])
         };
         let mut leader = None;
-        patiently(async || {
-            let opinions = join_all(present.iter().map(opinion)).await;
-            leader = opinions[0].filter(|_| opinions.iter().all(|it| *it == opinions[0]));
+        poll_until(async || {
+            let reported_leaders = join_all(present.iter().map(leader_according_to)).await;
+            leader = reported_leaders[0].filter(|_| {
+                reported_leaders
+                    .iter()
+                    .all(|reported| *reported == reported_leaders[0])
+            });
             leader.is_some()
         })
         .await;
@@ -245,7 +261,7 @@ impl Scene {
         self.links[server].iter().for_each(Link::stall);
     }
 
-    pub fn mend(&self, server: usize) {
+    pub fn restore_links(&self, server: usize) {
         for (member, link) in self.links[server].iter().enumerate() {
             link.lead_to(self.etcd.address(member));
         }
@@ -253,15 +269,15 @@ impl Scene {
 }
 
 /// One request, which may fail. Anything but a 200 within `patience` is an error.
-pub async fn attempt(
+pub async fn try_request(
     address: SocketAddr,
     method: &str,
     path: &str,
     body: impl ToString,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Reply, String> {
     match tokio::time::timeout(
-        patience,
+        timeout,
         try_exchange(address, method, path, &[], body.to_string()),
     )
     .await
@@ -269,13 +285,13 @@ pub async fn attempt(
         Ok(Ok(reply)) if reply.status == 200 => Ok(reply),
         Ok(Ok(reply)) => Err(format!("{} {}", reply.status, reply.text)),
         Ok(Err(error)) => Err(error.to_string()),
-        Err(_) => Err(format!("no answer in {patience:?}")),
+        Err(_) => Err(format!("no answer in {timeout:?}")),
     }
 }
 
 /// [`eventually`] at a pace that leaves the processor to the servers.
 #[track_caller]
-pub fn patiently(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
+pub fn poll_until(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
     soon(async move {
         while !condition().await {
             tokio::time::sleep(Duration::from_millis(50)).await;
