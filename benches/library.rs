@@ -1,4 +1,5 @@
-//! Micro-benchmarks of the library: `cargo bench`. Allocations are listed under any that makes some.
+//! Micro-benchmarks of the library. Run them with `cargo bench`. The report also lists the
+//! allocations of every benchmark that allocates.
 
 use std::hint::black_box;
 
@@ -27,7 +28,7 @@ fn service_key(name: &str) -> ServiceKey {
     ServiceKey::new(name.parse().unwrap())
 }
 
-/// The hard case: every intention protects the same destination.
+/// Builds a policy whose intentions all have the same destination, which is the worst case.
 fn policy_with(intentions: usize) -> Policy {
     let sources: Vec<_> = (0..intentions)
         .map(|number| json!({"Name": format!("service-{number}"), "Action": "allow"}))
@@ -38,7 +39,8 @@ fn policy_with(intentions: usize) -> Policy {
     Policy::new(&service_key("db"), Action::Deny, [&entry.unwrap()])
 }
 
-/// Decides for `callers` callers in turn, picked at random from those that have an intention.
+/// Measures intention decisions. Cycles through `callers` callers, which are picked at random from
+/// the sources of the intentions.
 fn decide(bencher: Bencher, intentions: usize, callers: usize) {
     let policy = policy_with(intentions);
     let callers: Vec<_> = (0..callers)
@@ -59,7 +61,7 @@ fn decision_for_100_callers(bencher: Bencher, intentions: usize) {
     decide(bencher, intentions, 100);
 }
 
-/// So many different callers that the table does not stay in the processor's cache.
+/// Uses so many different callers that the policy's table does not stay in the CPU cache.
 #[divan::bench(args = [100, 100_000], sample_size = 10_000)]
 fn decision_for_100_000_callers(bencher: Bencher, intentions: usize) {
     decide(bencher, intentions, 100_000);
@@ -79,7 +81,8 @@ fn token_parsing(bencher: Bencher) {
     bencher.bench_local(|| black_box(token.expose()).parse::<Token>().unwrap());
 }
 
-/// Both ends of an mTLS handshake with the intention check, on one thread, over a pipe in memory.
+/// Measures both ends of an mTLS handshake, including the intention check, on one thread and over
+/// an in-memory pipe.
 #[divan::bench(sample_count = 1000)]
 fn handshake(bencher: Bencher) {
     let runtime = runtime();
@@ -94,7 +97,8 @@ fn handshake(bencher: Bencher) {
     });
 }
 
-/// Sender, one relay and receiver, all on one thread, over loopback TCP.
+/// Measures the throughput of one relay over loopback TCP. The sender, the relay and the receiver
+/// share one thread.
 #[divan::bench(sample_count = 30)]
 fn relay_plain(bencher: Bencher) {
     let runtime = runtime();
@@ -107,7 +111,7 @@ fn relay_plain(bencher: Bencher) {
     transfer(bencher, &runtime, sender, receiver);
 }
 
-/// The same through two relays with mTLS between them, as with a pair of sidecars.
+/// Like `relay_plain`, but through two relays with mTLS between them, as with a pair of sidecars.
 #[divan::bench(sample_count = 30)]
 fn relay_mtls(bencher: Bencher) {
     let runtime = runtime();
@@ -125,6 +129,7 @@ fn relay_mtls(bencher: Bencher) {
     transfer(bencher, &runtime, sender, receiver);
 }
 
+/// Measures sending 64 MiB from `sender` to `receiver`.
 fn transfer(bencher: Bencher, runtime: &Runtime, mut sender: TcpStream, mut receiver: TcpStream) {
     const BLOCK_SIZE: usize = 256 << 10;
     const BLOCK_COUNT: usize = 256;
@@ -151,7 +156,8 @@ fn runtime() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-/// `web`, `db`, and an endpoint of `db` that is never dialed.
+/// Returns the workloads `web` and `db`, and an endpoint of `db`. The endpoint's address is never
+/// dialed, because the benchmarks bring their own sockets.
 async fn workloads() -> meshpact::Result<(Workload, Workload, Endpoint)> {
     let cluster = Cluster::builder("east").start().await?;
     cluster.intentions().allow("web", "db").await?;

@@ -1,8 +1,11 @@
-//! An axum server in the mesh. Its handlers extract the `Caller`, and an intention guards one of its paths.
+//! Serves an axum app in the mesh. A handler extracts the authenticated `Caller`, and an intention
+//! denies one of the app's paths.
 
 use axum::{Router, routing::get};
 use meshpact::{Caller, Cluster, model::ConfigEntry, parts::ConfigChange};
 
+/// Lets `web` send GET requests to `shop`, except under `/admin`. Intentions can only match on HTTP
+/// requests if the service's protocol is HTTP, which the first entry declares.
 const POLICY: [&str; 2] = [
     r#"{"Kind": "service-defaults", "Name": "shop", "Protocol": "http"}"#,
     r#"{"Kind": "service-intentions", "Name": "shop", "Sources": [{"Name": "web", "Permissions": [
@@ -13,7 +16,8 @@ const POLICY: [&str; 2] = [
 
 #[tokio::main]
 async fn main() -> meshpact::Result<()> {
-    // With the `remote` feature, `Remote::from_env()` goes here to join a running mesh.
+    // This starts a cluster in this process. To join a running mesh instead, enable the `remote`
+    // feature and use `Remote::from_env()`.
     let mesh = Cluster::builder("east").start().await?;
     let policy: meshpact::Result<Vec<_>> = POLICY.into_iter().map(ConfigEntry::from_json).collect();
     mesh.config()
@@ -30,6 +34,7 @@ async fn main() -> meshpact::Result<()> {
     let listener = shop.listen("127.0.0.1:0").await?;
     tokio::spawn(listener.serve_http(app));
 
+    // The second path is denied, because paths are normalized before the intention is checked.
     let client = mesh.workload("web").await?.http_client();
     for path in ["/basket", "/basket/../admin"] {
         let (head, body) = client.get("shop", path).await?.into_parts();

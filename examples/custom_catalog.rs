@@ -1,4 +1,5 @@
-//! Exports services to a peer straight from the host's own inventory, with nothing registered.
+//! Implements `Catalog` on top of the application's own inventory, and exports those services to a
+//! peer. Nothing has to be registered with the mesh.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -8,10 +9,10 @@ use meshpact::{
     parts::{BoxFuture, Catalog, Instances, Publisher},
 };
 
-/// What the host already knows: the addresses of each service.
+/// The application's existing record of its services: a list of addresses for each name.
 type Inventory = BTreeMap<&'static str, Vec<&'static str>>;
 
-/// Read-only, so these two methods are all it needs.
+/// Presents the inventory as a catalog. A read-only catalog needs only the two methods below.
 struct InventoryCatalog(Watch<Inventory>);
 
 impl Catalog for InventoryCatalog {
@@ -55,6 +56,7 @@ async fn main() -> Result<()> {
     let mut db = west.catalog().instances(Target::peer("east", "db")).await?;
     print_addresses(&db.wait_for(|instances| instances.len() == 1).await)?;
 
+    // A change to the inventory reaches the peer by itself.
     inventory.publish(Inventory::from([(
         "db",
         vec!["10.0.0.7:5432", "10.0.0.8:5432"],

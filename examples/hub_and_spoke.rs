@@ -1,6 +1,9 @@
-//! Two spokes peer with one hub. Each runs its own `api`, and fails over to the hub's.
+//! Failover to a peer, in a hub-and-spoke topology.
 //!
-//! Under steady requests, `north` loses its instances and then gets one back.
+//! The clusters `north` and `south` each peer with `hub`, and are configured to fail over to the
+//! hub's `api`. While a client in `north` sends a steady stream of requests, north's own `api`
+//! instances stop, and later a new instance starts. Finally, the example shows that one spoke
+//! cannot reach the other through the hub.
 
 use std::time::{Duration, Instant};
 
@@ -15,15 +18,18 @@ const HTTP_DEFAULTS: &str =
 const FAILOVER_TO_HUB: &str = r#"{"Kind": "service-resolver", "Name": "api",
     "Failover": {"*": {"Targets": [{"Peer": "hub"}]}}}"#;
 
+/// What the client has seen so far.
 #[derive(Default)]
 struct Stats {
+    /// The cluster that served the latest successful request.
     served_by: String,
-    /// How many answers in a row have come from there.
+    /// How many successful requests in a row that cluster has served.
     streak: usize,
     requests: usize,
     failures: usize,
 }
 
+/// Starts a cluster that has a mesh gateway, and whose services all speak HTTP.
 async fn start_cluster(name: &str) -> Result<Cluster> {
     let cluster = Cluster::builder(name)
         .gateway("127.0.0.1:0")
@@ -36,6 +42,7 @@ async fn start_cluster(name: &str) -> Result<Cluster> {
     Ok(cluster)
 }
 
+/// Starts a cluster that is peered with `hub`, and whose `api` fails over to the hub's.
 async fn start_spoke(name: &str, hub: &Cluster) -> Result<Cluster> {
     let spoke = start_cluster(name).await?;
     spoke
@@ -47,7 +54,7 @@ async fn start_spoke(name: &str, hub: &Cluster) -> Result<Cluster> {
         .write(ConfigEntry::from_json(FAILOVER_TO_HUB)?)
         .await?;
     spoke.intentions().allow("web", "api").await?;
-    // All that the spoke has goes to the hub, and all that the hub has to the spoke.
+    // The spoke and the hub export all of their services to each other.
     spoke.exports().add("*", Consumer::peer("hub")).await?;
     hub.exports().add("*", Consumer::peer(name)).await?;
     hub.intentions()
@@ -56,7 +63,7 @@ async fn start_spoke(name: &str, hub: &Cluster) -> Result<Cluster> {
     Ok(spoke)
 }
 
-/// An instance that answers with its cluster's name.
+/// Starts an instance of `service` that responds to every request with its cluster's name.
 async fn serve(cluster: &Cluster, service: &str) -> Result<Workload> {
     let workload = cluster.workload(service).await?;
     let name = cluster.datacenter().to_string();
@@ -66,6 +73,7 @@ async fn serve(cluster: &Cluster, service: &str) -> Result<Workload> {
     Ok(workload)
 }
 
+/// Sends `GET /` to `target` and returns the response body. An error status becomes an `Err`.
 async fn call(web: &Workload, target: Target) -> Result<String> {
     let (head, body) = web.http_client().get(target, "/").await?.into_parts();
     let text = String::from_utf8(body.bytes(4096).await?.into())?;
@@ -76,6 +84,7 @@ async fn call(web: &Workload, target: Target) -> Result<String> {
     }
 }
 
+/// Spawns a task that calls `api` every 5 ms and records the outcomes in `stats`.
 fn spawn_client(web: Workload, stats: watch::Sender<Stats>) -> JoinHandle<()> {
     tokio::spawn(async move {
         loop {
@@ -140,7 +149,8 @@ async fn main() -> Result {
         stats.borrow().requests
     );
 
-    // The hub imports south's `ledger`, and does not pass it on.
+    // The hub imports south's `ledger`, but does not re-export it. So north can reach `ledger`
+    // neither directly nor through the hub.
     hub.catalog()
         .imported_services("south")
         .await?

@@ -1,4 +1,5 @@
-//! hyper requests into the mesh: through its client, which routes and pools, or over one connection of your own.
+//! Sends hyper requests into the mesh in two ways: with the mesh's HTTP client, and with hyper's
+//! own client over a single mesh connection.
 
 use axum::{Router, routing::post};
 use bytes::Bytes;
@@ -23,12 +24,14 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             .body(Full::new(Bytes::from(text)))
     };
 
+    // The mesh's client routes each request and pools its connections.
     let response = web
         .http_client()
         .request("shout", request("pooled")?)
         .await?;
     println!("{:?}", response.into_body().collect().await?.to_bytes());
 
+    // `connect` returns an mTLS stream, over which you can run any protocol yourself.
     let (mut sender, connection) =
         http1::handshake(TokioIo::new(web.connect("shout").await?)).await?;
     tokio::spawn(connection);

@@ -1,5 +1,5 @@
-//! A peering-aware proxy that keeps its own listeners, dialing and relay, and takes only identity,
-//! discovery and authorization from the mesh.
+//! A proxy that does its own listening, dialing and relaying, and uses the mesh only for identity,
+//! discovery and authorization. It carries a connection across a peering:
 //!
 //! ```text
 //! client -> outbound proxy (west) -> gateway (east) -> inbound proxy (east) -> echo server
@@ -15,7 +15,7 @@ use tokio::{
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-/// Plain TCP in, mTLS out.
+/// Forwards a plain TCP connection from a local client to `target` over mTLS.
 async fn outbound(workload: Workload, target: Target, mut client: TcpStream) -> Result {
     let endpoints = workload
         .resolve(target)
@@ -34,7 +34,8 @@ async fn outbound(workload: Workload, target: Target, mut client: TcpStream) -> 
     Ok(())
 }
 
-/// mTLS in, plain TCP out. If access is withdrawn, the stream fails and the copy ends.
+/// Accepts an mTLS connection from the mesh, and forwards it to `app` as plain TCP. If the caller's
+/// access is withdrawn later, the stream returns an error, which ends the copy.
 async fn inbound(workload: Workload, app: SocketAddr, socket: TcpStream) -> Result {
     let mut stream = workload.accept(socket).await?;
     println!("inbound: accepted {}", stream.caller());
@@ -83,6 +84,8 @@ async fn main() -> Result {
         .allow(Source::peer("west", "web"), "echo")
         .await?;
 
+    // In east: the echo server and its inbound proxy. The catalog lists the proxy's address, as
+    // "native" because the proxy speaks mesh mTLS itself.
     let app = listen(echo).await?;
     let server = east.workload("echo").await?;
     let acceptor = server.clone();
@@ -91,6 +94,7 @@ async fn main() -> Result {
         .register(Instance::new("echo", inbound_addr)?.native())
         .await?;
 
+    // In west: the outbound proxy.
     let web = west.workload("web").await?;
     let outbound_addr =
         listen(move |socket| outbound(web.clone(), Target::peer("east", "echo"), socket)).await?;

@@ -1,7 +1,8 @@
-//! A whole sidecar on the public API: `cargo run --features remote --example sidecar -- SERVICE_ID`.
+//! A complete TCP sidecar, built on the public API alone.
 //!
-//! It finds its server, or a Consul agent, through `CONSUL_HTTP_ADDR`. `meshpact sidecar` is the same
-//! with live changes, draining and an admin port.
+//! Run it with `cargo run --features remote --example sidecar -- SERVICE_ID`. It connects to the
+//! meshpact server or Consul agent at `CONSUL_HTTP_ADDR`. The real `meshpact sidecar` adds live
+//! configuration changes, draining and an admin port.
 
 use meshpact::{Remote, relay};
 use tokio::net::{TcpListener, TcpStream};
@@ -18,7 +19,7 @@ async fn main() -> Result {
     let service = proxy.destination_service_name.ok_or("no destination")?;
     let workload = mesh.workload(service.as_str()).await?;
 
-    // Plain TCP from the application, mTLS to each upstream.
+    // Outbound: accept plain TCP from the application, and connect to each upstream over mTLS.
     for upstream in &proxy.upstreams {
         let listener = TcpListener::bind(upstream.bind_address()?.to_string()).await?;
         let workload = workload.clone();
@@ -35,7 +36,8 @@ async fn main() -> Result {
         });
     }
 
-    // mTLS from the mesh, plain TCP to the application. `accept` enforces the intentions.
+    // Inbound: accept mTLS from the mesh, and connect to the application over plain TCP.
+    // `Workload::accept` enforces the intentions.
     let listener = TcpListener::bind((registration.address, registration.port)).await?;
     loop {
         let (socket, _) = listener.accept().await?;
@@ -52,6 +54,7 @@ async fn main() -> Result {
     }
 }
 
+/// Runs one connection in the background, and prints its error if it fails.
 fn spawn_relay(connection: impl Future<Output = Result<(u64, u64)>> + Send + 'static) {
     tokio::spawn(async { connection.await.inspect_err(|error| eprintln!("{error}")) });
 }

@@ -1,4 +1,4 @@
-//! Two clusters peer by token, and a service in one calls a service in the other over mTLS.
+//! Peers two clusters with a token, then calls a service in one cluster from the other over mTLS.
 
 use axum::{Extension, Router, routing::get};
 use meshpact::{Caller, Cluster, Source, Target};
@@ -16,7 +16,8 @@ async fn main() -> meshpact::Result<()> {
     let token = east.peerings().generate_token("west").await?;
     west.peerings().establish("east", &token).await?;
 
-    // East exports `api` to west and lets west's `web` call it. It keeps `billing` to itself.
+    // The files in `config/` export `api` to west, and allow west's `web` to call it. They do not
+    // export `billing`, so west never sees that service.
     east.config().load(CONFIG_DIR).await?;
     let app = Router::new().route("/", get(hello));
     for service in ["billing", "api"] {
@@ -24,6 +25,7 @@ async fn main() -> meshpact::Result<()> {
         tokio::spawn(listener.serve_http(app.clone()));
     }
 
+    // `web` is allowed and `jobs` is denied. `check` explains which intention decided.
     for service in ["web", "jobs"] {
         let client = west.workload(service).await?.http_client();
         let response = client.get(Target::peer("east", "api"), "/").await?;

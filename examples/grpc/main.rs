@@ -1,4 +1,5 @@
-//! A tonic server in one cluster and a tonic client in another. Neither needs tonic's own transport.
+//! Runs a tonic server in one cluster and calls it with a tonic client from a peer. The mesh
+//! provides the connections, so tonic's own transport is not needed.
 
 mod pb {
     include!("generated.rs");
@@ -66,7 +67,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .allow(Source::peer("west", "web"), "greeter")
         .await?;
 
-    // The server.
+    // The server: a tonic service is served like any other tower service.
     let listener = east
         .workload("greeter")
         .await?
@@ -74,7 +75,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .await?;
     tokio::spawn(listener.serve_http(GreeterServer::new(GreeterService)));
 
-    // The client.
+    // The client: the mesh's channel takes the place of tonic's.
     let channel = west
         .workload("web")
         .await?
@@ -95,6 +96,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         println!("{}", reply.text);
     }
 
+    // A gRPC client sees a denied request as the status `PermissionDenied`.
     east.intentions()
         .deny(Source::peer("west", "web"), "greeter")
         .await?;

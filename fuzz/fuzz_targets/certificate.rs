@@ -1,4 +1,5 @@
-//! Certificates, roots and signing requests. Nothing is signed but for the ID of the requester.
+//! Fuzzes the parsing of leaf certificates, roots and certificate signing requests (CSRs). The CA
+//! must only sign a CSR that names the requester's own SPIFFE ID.
 #![no_main]
 
 use std::sync::LazyLock;
@@ -21,7 +22,8 @@ static AUTHORITY: LazyLock<Authority> = LazyLock::new(|| {
 });
 static KEY: LazyLock<KeyPair> = LazyLock::new(|| KeyPair::generate().unwrap());
 
-/// A fuzzer cannot forge a signature, so its bytes also go into a request that has one.
+/// Returns a validly signed CSR whose subject alternative names are the raw bytes `names`. The
+/// fuzzer cannot forge a signature, so it would otherwise never get past the signature check.
 fn signed_request(names: &[u8]) -> Vec<u8> {
     let mut params = CertificateParams::default();
     params

@@ -1,4 +1,5 @@
-//! The TLS hello at a gateway. The last byte is the size of a read.
+//! Fuzzes the gateway's parser for the TLS ClientHello. The last byte of the input sets how many
+//! bytes each read returns.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

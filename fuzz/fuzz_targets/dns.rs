@@ -1,4 +1,5 @@
-//! DNS queries, against a catalog with services of every size and kind of address.
+//! Fuzzes the DNS server with queries against a catalog that has small and large services, and
+//! every kind of address.
 #![no_main]
 
 use std::sync::LazyLock;

@@ -1,4 +1,5 @@
-//! The header by which a gateway names a caller. It is believed only if it names one, and that a peer's.
+//! Fuzzes `x-forwarded-client-cert`, the header in which a gateway names the original caller. The
+//! header must only be trusted if it names exactly one caller, and that caller belongs to a peer.
 #![no_main]
 
 use std::sync::LazyLock;
@@ -31,6 +32,8 @@ async fn cluster(name: &str) -> meshpact::Result<Cluster> {
         .await
 }
 
+/// Returns the workload `api`, and the caller that it sees on a connection from its cluster's
+/// gateway.
 async fn api_and_gateway_caller() -> Result<(Workload, Caller), Box<dyn std::error::Error>> {
     let (east, west, socket) = (
         cluster("east").await?,

@@ -1,4 +1,5 @@
-//! HCL and JSON files. An entry that is taken reads back the same from what we write of it.
+//! Fuzzes the parser for HCL and JSON files. Every config entry that is accepted must survive a
+//! round trip through JSON.
 #![no_main]
 
 use meshpact::{Files, model::ConfigEntry};

@@ -1,4 +1,6 @@
-//! No path that is let through can be read as one under `/admin`, and normalising it again changes nothing.
+//! Fuzzes path normalization, with an intention that denies `/admin`. An application must not be
+//! able to read an allowed path as being under `/admin`, and normalizing an allowed path a second
+//! time must not change it.
 #![no_main]
 
 use std::sync::LazyLock;
@@ -30,7 +32,8 @@ fn service(name: &str) -> ServiceKey {
     ServiceKey::new(name.parse().unwrap())
 }
 
-/// The first segment, to an application that decodes once, merges slashes and resolves dots.
+/// Returns the first segment of `path`, as seen by an application that percent-decodes once, merges
+/// slashes and resolves dot segments.
 fn first_segment(path: &str) -> String {
     let (decoded, mut segments) = (
         percent_encoding::percent_decode_str(path).decode_utf8_lossy(),

@@ -1,4 +1,5 @@
-//! The scanner for HTTP/1.1 requests of ambiguous length. The last byte is the size of a read.
+//! Fuzzes the scanner that detects HTTP/1.1 requests of ambiguous length. The last byte of the
+//! input sets how many bytes each read returns.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -1,4 +1,4 @@
-//! A snapshot as a file, and the records inside one.
+//! Fuzzes the parsing of a snapshot archive, and of the records inside a snapshot.
 #![no_main]
 
 use tokio::runtime::Builder;

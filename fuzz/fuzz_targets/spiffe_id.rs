@@ -1,4 +1,5 @@
-//! An ID is refused, or it reads back the same and holds nothing that could end a field of a header.
+//! Fuzzes the SPIFFE ID parser. An accepted ID must survive a round trip through text, and must not
+//! contain any character that could end a field in a header.
 #![no_main]
 
 use meshpact::model::SpiffeId;

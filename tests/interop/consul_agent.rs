@@ -1,4 +1,4 @@
-//! Our workloads and our program on a real Consul agent.
+//! Runs our workloads and the `meshpact` program against a real Consul agent.
 
 use meshpact::{ErrorKind, Query, Source, Target, model::Health};
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ async fn a_workload_calls_and_is_called_by_consuls_proxy() {
     let api = remote.workload("api").await.unwrap();
     serve_echo(api.listen("127.0.0.1:0").await.unwrap());
 
-    // With ACLs off, what no intention covers is allowed.
+    // With ACLs disabled, Consul allows any connection that no intention matches.
     eventually(async || can_call(&api, "db").await).await;
     let mut connection = db.connect_upstream().await;
 
@@ -93,7 +93,8 @@ async fn with_acls_the_default_denies() {
     let host = Host::consul_agent_with_acls("deny").await;
     let mut workloads = Vec::new();
     for name in ["api", "web"] {
-        // The least that Consul asks of a Connect-native service.
+        // A service identity is the least privilege that Consul requires of a Connect-native
+        // service.
         let create = format!("acl token create -service-identity {name}");
         let created = host.consul(&create).await;
         let file = host.write_file(name, &format!("{}\n", output_field(&created, "SecretID")));
@@ -115,7 +116,8 @@ async fn with_acls_the_default_denies() {
     };
     serve_echo(api.listen("127.0.0.1:0").await.unwrap());
 
-    // Only api's own verdict comes after a handshake, so this is not a failure to find it.
+    // A completed handshake shows that `api` was discovered. So the failure below is a denial by
+    // `api`, and not a failure to find it.
     eventually(async || web.connect("api").await.is_ok()).await;
     assert!(!can_call(web, "api").await);
 
@@ -127,7 +129,7 @@ async fn with_acls_the_default_denies() {
     closes_promptly(&mut connection).await;
     assert!(!can_call(web, "api").await);
 
-    // A token for one service must still see the intentions that name every service.
+    // A token for a single service must still see intentions with a wildcard destination.
     host.consul("intention create -allow web *").await;
     eventually(async || can_call(web, "api").await).await;
     let mut connection = web.connect("api").await.unwrap();
@@ -212,7 +214,7 @@ async fn our_program_registers_lists_and_runs_a_sidecar() {
     closes_promptly(&mut inbound).await;
     assert!(db.try_connect_upstream().await.is_none());
 
-    // The sidecar follows its registration, here to other ports.
+    // Register `web` again with other ports. The running sidecar must move to them.
     let moved = host.start_app("web", "db").await;
     host.meshpact("services register web.hcl").await;
     moved.connect_upstream().await;
@@ -247,13 +249,14 @@ async fn our_program_writes_config_entries() {
     host.meshpact("config delete service-defaults api").await;
     assert_eq!(host.consul("config list -kind service-defaults").await, "");
 
-    // This Consul has no entries for intentions, which must not pass for having written one.
+    // This version of Consul has no `service-intentions` config entries. The write must fail,
+    // rather than appear to succeed.
     let remote = host.remote().await;
     let written = remote.intentions().allow(Source::from("web"), "api").await;
     refused(written, ErrorKind::Unsupported, "consul intention create");
 }
 
-/// This Consul ignores `?peer=`, and answers for its own service of that name.
+/// This version of Consul ignores `?peer=`, and returns its local service of the same name.
 #[tokio::test]
 #[ignore = "needs Consul; run scripts/interop"]
 async fn a_peers_service_never_resolves_to_the_local_service_of_that_name() {

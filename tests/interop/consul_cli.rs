@@ -1,4 +1,4 @@
-//! Consul's own command line and proxy on our server.
+//! Runs Consul's own CLI and built-in proxy against our server.
 
 use serde_json::Value;
 
@@ -20,7 +20,8 @@ async fn consuls_proxy_and_our_sidecar_call_each_other() {
     web.connect_upstream().await;
     let mut connection = db.connect_upstream().await;
 
-    // Consul's proxy asks the server about each connection; here the default decides.
+    // Consul's proxy asks the server to authorize each connection. With the intention deleted, the
+    // default policy denies it.
     host.consul("intention delete web db").await;
     assert!(web.try_connect_upstream().await.is_none());
     assert!(db.try_connect_upstream().await.is_some());

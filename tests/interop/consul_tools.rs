@@ -1,4 +1,4 @@
-//! `consul lock`, `watch`, `maint` and `kv`, first on Consul and then on our server.
+//! Runs `consul lock`, `watch`, `maint` and `kv`, first against Consul and then against our server.
 
 use std::fs;
 
@@ -10,10 +10,11 @@ use crate::{
     support::eventually,
 };
 
-/// Holds a lock for as long as the file that it makes is there.
+/// The script that `consul lock` runs. It creates a marker file, and keeps running, and so holding
+/// the lock, until the test removes that file.
 const HOLD_SCRIPT: &str = r#"touch "$1.held"; while [ -e "$1.held" ]; do sleep 0.05; done"#;
 
-/// A `consul lock` in the background.
+/// A `consul lock` command that runs in the background.
 struct Contender<'a> {
     host: &'a Host,
     name: &'static str,
@@ -21,7 +22,8 @@ struct Contender<'a> {
 }
 
 impl<'a> Contender<'a> {
-    /// Returns once it has a session.
+    /// Starts contending for one of `limit` slots. Returns once the command has created its
+    /// session.
     async fn start(host: &'a Host, name: &'static str, limit: u32) -> Self {
         host.write_file(&format!("{name}.sh"), HOLD_SCRIPT);
         let lock = format!("lock -n {limit} -name {name} -shell=false jobs sh {name}.sh {name}");
@@ -52,13 +54,14 @@ impl<'a> Contender<'a> {
         eventually(async || self.holds_lock()).await;
     }
 
+    /// Lets the script end, which releases the lock.
     async fn release(mut self) {
         fs::remove_file(self.host.path(&format!("{}.held", self.name))).unwrap();
         assert!(self.process.exit().await.success());
     }
 }
 
-/// One more contender, which gives up.
+/// Asserts that all `limit` slots are taken, by showing that one more contender times out.
 async fn assert_full(host: &Host, limit: u32) {
     let error = host
         .try_consul(&format!("lock -n {limit} -timeout 300ms jobs true"))
@@ -85,7 +88,7 @@ async fn a_lock_passes_from_one_holder_to_the_next() {
         first.release().await;
         second.wait_for_lock().await;
 
-        // A holder whose session ends stops its child.
+        // When the holder's session is destroyed, `consul lock` terminates its child process.
         let destroy = format!("session/destroy/{}", second.session().await.unwrap());
         host.request("PUT", &destroy, "").await.is(200, "true");
         second.process.exit().await;
@@ -120,10 +123,12 @@ async fn a_semaphore_admits_its_number_of_holders() {
     }
 }
 
-/// A `consul watch` whose handler prints each result on a line.
+/// A `consul watch` command whose handler prints each result on its own line.
 struct Watcher {
     process: Process,
+    /// A JSON pointer to the part of each result that the test checks.
     pointer: &'static str,
+    /// How many results the test has checked so far.
     seen: usize,
 }
 
@@ -136,7 +141,8 @@ impl Watcher {
         }
     }
 
-    /// Its very next result must have `wanted` at the pointer, or for a list in each item.
+    /// Waits for the next result, and asserts that it has `expected` at the JSON pointer. If the
+    /// result is a list, the pointer is applied to each item.
     async fn expect_next(&mut self, expected: Value) {
         eventually(async || {
             self.process.assert_running();
@@ -171,7 +177,8 @@ async fn watches_report_each_change_to_keys() {
         key.expect_next(json!("b25l")).await;
         prefix.expect_next(json!(["app/a", "app/b"])).await;
 
-        // The first two are no change to either, and the third none to the key.
+        // The first two commands change nothing that is watched. The third changes the prefix, but
+        // not the key.
         host.consul("kv put app/a one").await;
         host.consul("kv put other 1").await;
         host.consul("kv delete app/b").await;

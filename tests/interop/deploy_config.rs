@@ -1,4 +1,4 @@
-//! A deploy pipeline's configuration in the KV store, under ACLs that Consul's command line sets up.
+//! Stores a deploy pipeline's configuration in the KV store, under ACLs that Consul's CLI sets up.
 
 use meshpact::ErrorKind;
 

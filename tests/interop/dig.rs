@@ -1,4 +1,5 @@
-//! `dig` asks Consul and our server the same questions about the same catalog.
+//! Sends the same DNS queries to Consul and to our server with `dig`, and compares the responses.
+//! Both servers hold the same catalog.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +16,8 @@ const SERVICES: &str = "
     failing.service.consul  stranded.service.consul  absent.service.consul
     db.connect.consul  native.connect.consul  six.connect.consul  db.nonsense.consul";
 
-/// Names, and the types to ask of each. Asked for others, Consul 1.7.3 answers with records of the wrong
-/// type or forgets whether the name exists.
+/// Groups of names, each with the record types to query. For other types, Consul 1.7.3 returns
+/// records of the wrong type, or is wrong about whether the name exists.
 const QUESTIONS: [(&str, &str); 6] = [
     (SERVICES, "A AAAA SRV"),
     (
@@ -29,13 +30,13 @@ const QUESTIONS: [(&str, &str); 6] = [
     ("20010db8000000000000000000000001.addr.consul", "AAAA"),
 ];
 
-/// What dig printed, less what is meant to vary.
+/// A response as dig printed it, without the parts that are expected to vary.
 #[derive(Debug, PartialEq)]
 struct DnsResponse {
     status: String,
     flags: String,
     edns: bool,
-    /// Each section's records, sorted.
+    /// The records of each section, sorted.
     sections: BTreeMap<String, Vec<String>>,
 }
 
@@ -168,7 +169,8 @@ async fn a_long_response_is_truncated_to_fit_the_transport() {
                 counts.contains(&records.len()) && response.flags == "qr aa rd",
                 "{context}"
             );
-            // Each target that is left has its address, and no other has.
+            // The additional section has an address for each SRV target that survived the
+            // truncation, and for no other name.
             let targets = records
                 .iter()
                 .filter(|record| record.contains(" SRV "))
@@ -190,7 +192,8 @@ async fn register(hosts: &[Host; 2], entry: Value) {
     }
 }
 
-/// One run of dig for each host. It does not turn to TCP when an answer is truncated.
+/// Runs dig once for each host, with all the questions. `+ignore` stops dig from retrying over TCP
+/// when a response is truncated.
 async fn query_both(
     hosts: &[Host; 2],
     transport: &str,
@@ -210,9 +213,10 @@ async fn query_both(
 }
 
 impl DnsResponse {
-    /// What we answer where Consul answers this.
+    /// Converts Consul's response to the one that we should give, by applying our known
+    /// differences.
     fn with_our_differences(mut self) -> Self {
-        // We add a node's metadata only when asked for it, and no record twice.
+        // We return a node's metadata only for TXT queries, and never repeat a record.
         if let Some(additional) = self.sections.get_mut("ADDITIONAL") {
             additional.retain(|record| !record.contains(" IN TXT "));
             additional.dedup();
@@ -221,7 +225,7 @@ impl DnsResponse {
         if self.status == "SERVFAIL" {
             self.flags = self.flags.replace(" aa", "");
         } else if !self.sections.contains_key("ANSWER") {
-            // Consul leaves it out for a node.
+            // Consul omits the SOA record from an empty response about a node.
             let soa = "consul. 0 IN SOA ns.consul. hostmaster.consul. SERIAL 3600 600 86400 0";
             self.sections
                 .entry("AUTHORITY".into())
@@ -259,6 +263,7 @@ impl DnsResponse {
     }
 }
 
+/// Normalizes a record's whitespace, and masks the serial number of an SOA record.
 fn normalize_record(line: &str) -> String {
     let mut words: Vec<_> = line.split_whitespace().collect();
     if words.get(3) == Some(&"SOA") {

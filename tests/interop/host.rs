@@ -1,4 +1,5 @@
-//! A Consul agent or a meshpact server, and both command lines pointed at it.
+//! Starts a Consul agent or a meshpact server, and runs the `consul` and `meshpact` CLIs against
+//! it.
 
 use std::{ffi::OsStr, fs, net::SocketAddr, path::PathBuf, process::Command};
 
@@ -15,6 +16,8 @@ use crate::{
 pub const MESHPACT: &str = env!("CARGO_BIN_EXE_meshpact");
 const MASTER_TOKEN: &str = "5c1f0d0e-7a57-4b0b-9d5e-6d6573687061";
 
+/// A running Consul agent or meshpact server, with a working directory for the commands that tests
+/// run against it.
 pub struct Host {
     process: Process,
     address: SocketAddr,
@@ -23,13 +26,14 @@ pub struct Host {
     directory: TempDir,
 }
 
-/// A plain echo service that is registered with a sidecar, which offers one upstream.
+/// A plain TCP echo service whose definition includes a sidecar with one upstream.
 pub struct EchoApp {
+    /// The name of the file that holds the service definition.
     pub file: String,
     pub upstream_port: u16,
 }
 
-/// Where the token that a host's command lines hold comes from.
+/// Where the CLIs get their ACL token from.
 enum TokenSource {
     None,
     Master,
@@ -41,7 +45,7 @@ impl Host {
         Self::agent("", TokenSource::None).await
     }
 
-    /// Its command lines hold the master token.
+    /// Starts a Consul agent with ACLs enabled. The CLIs use the master token.
     pub async fn consul_agent_with_acls(default_policy: &str) -> Self {
         let tokens = format!(r#"tokens {{ master = "{MASTER_TOKEN}", agent = "{MASTER_TOKEN}" }}"#);
         let acl =
@@ -64,7 +68,7 @@ impl Host {
         Self::start(agent, http, dns, token).await
     }
 
-    /// It denies by default.
+    /// Starts a meshpact server whose default intention policy is deny.
     pub async fn meshpact_server() -> Self {
         Self::meshpact_server_in("dc1").await
     }
@@ -88,12 +92,13 @@ impl Host {
         Self::start(server, http, dns, token).await
     }
 
-    /// Consul, which shows that a test expects the right things, and then our server.
+    /// Starts Consul and our server, and returns them in that order. Running a test on Consul first
+    /// shows that its expectations are right.
     pub async fn both() -> [Self; 2] {
         tokio::join!(Self::consul_agent(), Self::meshpact_server()).into()
     }
 
-    /// [`Self::both`] with ACLs that deny by default. Their command lines hold the token that
+    /// Like [`Self::both`], but with ACLs that deny by default. The CLIs use the token that
     /// `consul acl bootstrap` printed.
     pub async fn both_with_acls() -> [Self; 2] {
         let acl = r#"acl { enabled = true, default_policy = "deny" }"#;
@@ -115,7 +120,8 @@ impl Host {
             token: master,
             directory: TempDir::new().unwrap(),
         };
-        // Consul answers before it has a certificate authority, and lists itself once it has one.
+        // Consul serves requests before its CA is ready. It lists itself in the catalog only
+        // afterwards, so wait for that.
         eventually(async || {
             host.process.assert_running();
             if TcpStream::connect(host.address).await.is_err() {
@@ -139,7 +145,7 @@ impl Host {
         self.address
     }
 
-    /// `path` is under `/v1/`. No token is sent.
+    /// Sends an HTTP request without a token. `path` is relative to `/v1/`.
     pub async fn request(&self, method: &str, path: &str, body: impl ToString) -> Reply {
         exchange(self.address, method, path, &[], body.to_string()).await
     }
@@ -153,7 +159,7 @@ impl Host {
             .unwrap_or_else(|error| panic!("dig {args}: {error}"))
     }
 
-    /// Without a token.
+    /// Returns a builder for a `Remote` that connects to this host without a token.
     pub fn remote_builder(&self) -> RemoteBuilder {
         Remote::builder().address(self.address)
     }
@@ -162,12 +168,12 @@ impl Host {
         self.remote_builder().connect().await.unwrap()
     }
 
-    /// A path in the directory in which commands run.
+    /// Returns the path of `name` in the directory in which commands run.
     pub fn path(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
 
-    /// Writes a file there.
+    /// Writes a file in the directory in which commands run, and returns its path.
     pub fn write_file(&self, name: &str, text: &str) -> PathBuf {
         let path = self.path(name);
         fs::write(&path, text).unwrap();
@@ -209,7 +215,7 @@ impl Host {
         ))
     }
 
-    /// Starts the service and writes its definition, which is left for the test to register.
+    /// Starts an echo service and writes its definition to `NAME.hcl`. The test has to register it.
     pub async fn start_app(&self, name: &str, upstream: &str) -> EchoApp {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
@@ -256,7 +262,8 @@ impl Host {
         }
     }
 
-    /// `program`, with the environment that leads a client of Consul here.
+    /// Returns a command for `program`, with the environment variables that point a Consul client
+    /// at this host.
     pub fn client(&self, program: impl AsRef<OsStr>, args: &str) -> Command {
         let mut client = command(program);
         client.args(args.split(' ')).current_dir(&self.directory);
@@ -271,7 +278,7 @@ impl Host {
 }
 
 impl EchoApp {
-    /// A connection to its upstream, if that echoes.
+    /// Connects to the sidecar's upstream port. Returns the connection if the upstream echoes.
     pub async fn try_connect_upstream(&self) -> Option<TcpStream> {
         let mut stream = TcpStream::connect(("127.0.0.1", self.upstream_port))
             .await
@@ -279,7 +286,7 @@ impl EchoApp {
         echoes(&mut stream).await.then_some(stream)
     }
 
-    /// Waits until its upstream echoes.
+    /// Retries until the upstream echoes, and returns that connection.
     pub async fn connect_upstream(&self) -> TcpStream {
         let mut stream = None;
         eventually(async || {
@@ -291,7 +298,7 @@ impl EchoApp {
     }
 }
 
-/// The value on the line that starts with `name`, as Consul's commands print them.
+/// Returns the value from the `name: value` line in the output of a Consul command.
 #[track_caller]
 pub fn output_field<'a>(output: &'a str, name: &str) -> &'a str {
     let value = output.lines().find_map(|line| line.strip_prefix(name));

@@ -1,4 +1,10 @@
-//! Working with other implementations. These tests are ignored by default: `scripts/interop` runs them.
+//! Interoperability tests, which run meshpact against other programs: Consul, Envoy, etcd, Patroni,
+//! a browser and more. They are ignored by default. `scripts/interop` installs those programs and
+//! runs the tests.
+//!
+//! `process` and `host` are the shared helpers that start programs and servers. `python_driver`
+//! controls the Python peer in `peer/`. Every other module here tests against one program or use
+//! case.
 
 #[cfg(feature = "cli")]
 #[allow(dead_code)]

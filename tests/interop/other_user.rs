@@ -1,4 +1,5 @@
-//! A real second user of the machine, against a durable server without ACLs and against its agent.
+//! Checks what a second OS user on the same machine can get from a durable server without ACLs, and
+//! from that server's agent.
 
 use std::{net::SocketAddr, os::unix::process::CommandExt};
 
@@ -13,6 +14,7 @@ use crate::{
 /// The ID of the user `nobody`.
 const NOBODY: u32 = 65_534;
 
+/// Sends a request with curl as the user `uid`, and returns the HTTP status code.
 async fn status_as(uid: u32, method: &str, address: SocketAddr, path: &str) -> String {
     let mut curl = command("curl");
     curl.uid(uid).current_dir("/").args([

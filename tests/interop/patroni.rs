@@ -1,4 +1,5 @@
-//! A PostgreSQL cluster that Patroni runs with our server as its Consul, found through DNS.
+//! Runs a PostgreSQL cluster under Patroni, with our server in place of Consul, and follows its
+//! failovers through DNS.
 
 use std::{
     fs,
@@ -20,10 +21,11 @@ use crate::{
     support::{eventually, free_port},
 };
 
-/// PostgreSQL refuses to run as root.
+/// The ID of the user `nobody`, who runs the programs if the test runs as root. PostgreSQL refuses
+/// to run as root.
 const NOBODY: u32 = 65534;
 
-/// One Patroni and its PostgreSQL.
+/// One member of the database cluster: a Patroni process and the PostgreSQL that it manages.
 struct Member {
     patroni: Option<Process>,
     port: u16,
@@ -69,7 +71,7 @@ async fn dns_follows_a_failover_locally_and_in_a_peer() {
             "127.0.0.1"
         );
     }
-    // A replica is healthy before it has begun to follow.
+    // A replica reports healthy before it has started to replicate, so wait for the data too.
     one.sql("create table orders as select 1 as id")
         .await
         .unwrap();
@@ -81,7 +83,8 @@ async fn dns_follows_a_failover_locally_and_in_a_peer() {
             .contains("read-only")
     );
 
-    // A Patroni that is told to stop gives up the leader key, which wakes the other's blocking query.
+    // On a clean shutdown, Patroni releases the leader key, which wakes the other member's blocking
+    // query.
     one.patroni.as_mut().unwrap().terminate().await;
     let took = wait_for_dns("primary", &[&two]).await;
     println!("after the primary was stopped, DNS in both clusters named the new one in {took:.1?}");
@@ -93,7 +96,8 @@ async fn dns_follows_a_failover_locally_and_in_a_peer() {
     wait_for_dns("replica", &[&one]).await;
     one.wait_for_orders("1\n2").await;
 
-    // One that dies is dropped by its health check, but holds the key until its session expires.
+    // After a crash, the health check removes the primary from DNS, but the leader key stays locked
+    // until the session expires.
     two.crash();
     let dropped = wait_for_dns("primary", &[]).await;
     let took = dropped + wait_for_dns("primary", &[&one]).await;
@@ -104,7 +108,7 @@ async fn dns_follows_a_failover_locally_and_in_a_peer() {
     one.sql("insert into orders values (3)").await.unwrap();
 }
 
-/// Waits until the SRV records of `name` are those of `members`.
+/// Waits until the SRV records of `name` list exactly the ports of `members`.
 async fn wait_for_srv_records(host: &Host, name: &str, members: &[&Member]) {
     let expected: Vec<_> = members
         .iter()
@@ -117,7 +121,8 @@ async fn wait_for_srv_records(host: &Host, name: &str, members: &[&Member]) {
             .map(|record| record.split(' ').nth(2).unwrap())
             .eq(&expected);
         if !found {
-            // The waits are long, and dig without a pause would take a core from the databases.
+            // These waits are long, and running dig in a tight loop would take a core away from the
+            // databases.
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
         found
@@ -145,7 +150,8 @@ impl Member {
             },
             "watchdog": {"mode": "off"},
             "bootstrap": {
-                // The least that it can be: Patroni halves `ttl` for its session, whose floor is 10 s.
+                // This is the shortest possible `ttl`: Patroni halves it for its session, and a
+                // session's TTL must be at least 10 s.
                 "dcs": {
                     "ttl": 20,
                     "loop_wait": 1,
@@ -195,7 +201,7 @@ impl Member {
         self.patroni = Some(Process::spawn(patroni));
     }
 
-    /// Neither program gets to say goodbye.
+    /// Kills Patroni and PostgreSQL without letting either shut down cleanly.
     fn crash(&mut self) {
         if let Some(patroni) = &mut self.patroni {
             patroni.kill();
@@ -232,7 +238,8 @@ impl Member {
         run(psql).await
     }
 
-    /// Without the developer's `PG` and `PATRONI_` variables, which would outrank the settings.
+    /// Returns a command with a clean environment, because the developer's `PG*` and `PATRONI_*`
+    /// variables would override the settings.
     fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = command(program.as_ref());
         command
@@ -249,7 +256,7 @@ impl Member {
 }
 
 impl Drop for Member {
-    /// PostgreSQL outlives a Patroni that is killed.
+    /// Stops PostgreSQL too, which would keep running if only Patroni were killed.
     fn drop(&mut self) {
         self.crash();
     }

@@ -1,4 +1,4 @@
-//! Running programs.
+//! Helpers for running external programs, in the background or to completion.
 
 use std::{
     env,
@@ -13,7 +13,8 @@ use tempfile::NamedTempFile;
 
 use crate::support::{eventually, soon};
 
-/// A program in the background. It is killed on drop, and its log is shown if the test is failing.
+/// A program that runs in the background. Dropping this kills the program, and prints its log if
+/// the test is failing.
 pub struct Process {
     child: Child,
     name: String,
@@ -42,7 +43,7 @@ impl Process {
         );
     }
 
-    /// All that it has printed so far.
+    /// Returns everything that the program has written to stdout and stderr so far.
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
@@ -51,7 +52,7 @@ impl Process {
         self.signal("TERM").await;
     }
 
-    /// Freezes it. The kernel still accepts connections on its behalf.
+    /// Freezes the program with SIGSTOP. The kernel still accepts connections on its behalf.
     #[cfg(unix)]
     pub async fn pause(&mut self) {
         self.signal("STOP").await;
@@ -74,6 +75,7 @@ impl Process {
         _ = (self.child.kill(), self.child.wait());
     }
 
+    /// Waits for the program to exit.
     pub async fn exit(&mut self) -> ExitStatus {
         eventually(async || self.child.try_wait().unwrap().is_some()).await;
         self.child.wait().unwrap()
@@ -89,14 +91,15 @@ impl Drop for Process {
     }
 }
 
-/// The path that `scripts/interop` has put in `variable`.
+/// Returns the path that `scripts/interop` has put in the environment variable `variable`.
 pub fn installed_path(variable: &str) -> PathBuf {
     env::var_os(variable)
         .unwrap_or_else(|| panic!("{variable} is not set; run scripts/interop"))
         .into()
 }
 
-/// Without the developer's own settings, which could lead it to another Consul or etcd, or through a proxy.
+/// Returns a command for `program` without the developer's Consul, etcd and proxy variables, which
+/// could point the program at the wrong server or through a proxy.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os() {
@@ -109,7 +112,8 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// What it printed if it succeeded, or else that and its complaint.
+/// Runs `command` to completion. Returns its stdout if it succeeds, and its stdout followed by its
+/// stderr if it fails.
 pub async fn run(command: Command) -> Result<String, String> {
     let output = soon(
         tokio::process::Command::from(command)

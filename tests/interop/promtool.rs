@@ -1,4 +1,4 @@
-//! Prometheus' own linter, on the metrics of everything that has any.
+//! Runs Prometheus' linter, `promtool`, on the metrics of every component that has metrics.
 
 use std::fs;
 
@@ -67,6 +67,7 @@ async fn promtool_accepts_the_metrics() {
             "wanted {names}:\n{text}"
         );
         assert_eq!(lint(&text).await, Ok(String::new()));
+        // Make sure that promtool does reject bad input.
         assert!(
             lint(&text.replace("# HELP", "# "))
                 .await

@@ -1,4 +1,4 @@
-//! The Python peer in `peer/`, as a child process.
+//! Runs the Python peer in `peer/` as a child process, and sends it commands.
 
 use std::{env, process::Stdio, time::Duration};
 
@@ -39,6 +39,7 @@ impl PythonPeer {
         }
     }
 
+    /// Runs a method of `Driver` in `peer/driver.py`, and returns its result.
     pub async fn call(&mut self, command: &str, arguments: Value) -> Value {
         self.commands
             .write_all(format!("{}\n", json!([command, arguments])).as_bytes())
@@ -51,7 +52,8 @@ impl PythonPeer {
         serde_json::from_str(&line.expect("the peer has crashed")).unwrap()
     }
 
-    /// Waits until what the peer knows meets `condition`. Fails as soon as either side has objected.
+    /// Waits until the peer's state meets `condition`, and returns that state. Panics as soon as
+    /// the peer records a protocol violation or receives a NACK.
     pub async fn wait_for(&mut self, condition: impl Fn(&Value) -> bool) -> Value {
         let deadline = Instant::now() + WAIT_TIMEOUT;
         let mut changed = false;
@@ -71,7 +73,8 @@ impl PythonPeer {
         }
     }
 
-    /// Waits until all that the peer has sent is acknowledged, without an objection from either side.
+    /// Waits until the stream is active, the peer has our trust bundle, and everything that the
+    /// peer has sent is acknowledged.
     pub async fn wait_until_synced(&mut self) -> Value {
         self.wait_for(|view| {
             view["state"] == "ACTIVE" && view["unanswered"] == 0 && view["bundle"].is_object()

@@ -1,4 +1,4 @@
-//! A cluster called `east` peers with the strict Python peer, which it calls `far`.
+//! Peers our cluster `east` with the strict Python peer, which `east` knows by the name `far`.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::python_driver::{PythonPeer, WAIT_TIMEOUT};
 
-/// Makes a test of each role out of each scenario.
+/// Generates two tests for each scenario: one in which we dial, and one in which we accept.
 macro_rules! in_both_roles {
     ($($scenario:ident),+ $(,)?) => {$(
         mod $scenario {
@@ -316,6 +316,7 @@ async fn a_dropped_connection_is_redialed() {
     imports_follow_the_peer(east, far).await;
 }
 
+/// Sets up a peering in which `east` dials. `options` configure the Python acceptor.
 async fn peer_as_dialer(options: Value) -> (Cluster, PythonPeer) {
     let east = cluster().await;
     let mut far = PythonPeer::start();
@@ -331,6 +332,7 @@ async fn peer_as_dialer(options: Value) -> (Cluster, PythonPeer) {
     (east, far)
 }
 
+/// Sets up a peering in which the Python peer dials.
 async fn peer_as_acceptor() -> (Cluster, PythonPeer) {
     let east = cluster().await;
     let mut far = PythonPeer::start();
@@ -353,6 +355,7 @@ fn catalog() -> Value {
     serde_json::from_str(include_str!("../data/peer/catalog.json")).unwrap()
 }
 
+/// Waits until the status of the peering with `far` meets `condition`, and returns it.
 async fn wait_for_status(east: &Cluster, condition: impl Fn(&Peering) -> bool) -> Peering {
     let watch = east.peerings().get("far").await.unwrap();
     Option::clone(&*until(watch, |peering| peering.as_ref().is_some_and(&condition)).await).unwrap()

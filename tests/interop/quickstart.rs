@@ -1,4 +1,5 @@
-//! Runs the commands in docs/quickstart.md, and expects the output that it shows.
+//! Runs the commands in `docs/quickstart.md`, and checks that they print the output that the page
+//! shows.
 
 use std::{
     collections::HashMap,
@@ -20,9 +21,11 @@ use crate::{
 
 const PAGE: &str = include_str!("../../docs/quickstart.md");
 const INSTALL: &str = "cargo install --path . --features cli\n";
+/// Printed before each block of commands, so that output is matched with the block that caused it.
 const NEXT_BLOCK: &str = "next block";
 
-/// The shell, with all that it started and wrote.
+/// The shell's process group and working directory. Dropping this kills every process in the group,
+/// and prints the logs if the test is failing.
 struct Shell {
     group: Option<u32>,
     home: TempDir,
@@ -89,7 +92,8 @@ async fn the_quickstart_does_what_it_says() {
     );
 }
 
-/// Every number of four or five digits on the page is a port.
+/// Replaces each port on the page with a free port. Every number with four or five digits is taken
+/// to be a port.
 fn with_free_ports(page: &str) -> String {
     let mut ports = HashMap::new();
     let free = |port: &Captures<'_>| {
@@ -105,7 +109,7 @@ fn with_free_ports(page: &str) -> String {
 }
 
 impl Shell {
-    /// Whether any of its processes was there to get the signal.
+    /// Sends `signal` to the shell's process group. Returns whether any process received it.
     fn signal(&self, signal: &str) -> bool {
         self.group.is_some_and(|group| {
             let kill = format!("kill {signal} -- -{group}");

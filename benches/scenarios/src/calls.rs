@@ -1,4 +1,5 @@
-//! An HTTP call with the mesh and without it. Client and server share one thread, which they keep busy.
+//! Measures the cost of an HTTP request with and without the mesh. The client and the server share
+//! one thread and keep it busy.
 
 use std::{
     convert::Infallible,
@@ -101,7 +102,8 @@ async fn through_mesh(duration: Duration) -> Outcome<f64> {
     .await
 }
 
-/// Microseconds for each call, after a warm-up. Each caller is a task, and makes one call after another.
+/// Returns the mean time per request in microseconds. Each caller is a task that sends one request
+/// after another. A first, shorter round warms up and is not counted.
 async fn time_calls<C, F>(duration: Duration, mut callers: Vec<C>, call: fn(C) -> F) -> Outcome<f64>
 where
     C: Send + 'static,
@@ -126,6 +128,7 @@ where
     Ok(micros_per_call)
 }
 
+/// Reads the response body, and fails unless it is the expected one.
 async fn check_response<B>(response: Response<B>) -> Outcome<()>
 where
     B: BodyExt<Error: std::error::Error + Send + Sync + 'static>,

@@ -1,4 +1,5 @@
-//! A decision among 100,000 intentions that all protect one destination, which is the hard case.
+//! Measures an authorization decision among 100,000 intentions that all have the same destination,
+//! which is the worst case.
 
 use std::{hint::black_box, time::Instant};
 

@@ -1,4 +1,5 @@
-//! The workloads that need the library. `scripts/bench` runs them; each prints its figures as one JSON object.
+//! The benchmark scenarios that link against the library. `scripts/bench` runs them, and each
+//! prints its results as one JSON object.
 
 mod calls;
 mod decisions;

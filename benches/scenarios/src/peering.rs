@@ -1,4 +1,5 @@
-//! How long a change takes to reach peers. They are whole clusters in this process, with their state in memory.
+//! Measures how long a change takes to reach peers. Each peer is a complete cluster in this
+//! process, with an in-memory store.
 
 use std::{sync::mpsc, time::Instant};
 
@@ -17,12 +18,13 @@ const INSTANCES_PER_SERVICE: usize = 100;
 const NODES: usize = 1000;
 const HUB_SERVICES: usize = 1000;
 const HUB_PEERS: usize = 100;
-/// A peer of the hub imports one service in this many.
+/// The hub's services are split into this many groups, and each peer imports one group.
 const SERVICE_GROUPS: usize = 10;
+/// How many connections register the hub's instances in parallel.
 const REGISTRARS: usize = 8;
 
-/// One exporter with this many services, and one peer that imports them all. So do `frozen` more, which then
-/// read nothing.
+/// Measures how long a health change takes to reach a peer that imports all of an exporter's
+/// `services`. Another `frozen` peers import the same services and then stop reading.
 pub async fn health(services: usize, frozen: usize) -> Outcome {
     let (hub, peer) = (
         Cluster::builder("hub").start().await?,
@@ -46,7 +48,8 @@ pub async fn health(services: usize, frozen: usize) -> Outcome {
     Ok(json!({"p50_ms": delays[500], "p99_ms": delays[990]}))
 }
 
-/// The hub is the server at `address`.
+/// Uses the server at `address` as a hub with many peers. Measures the initial sync, and how long a
+/// health change takes to reach every peer that imports the service.
 pub async fn hub(address: &str) -> Outcome {
     let hub = Remote::builder().address(address).connect().await?;
     let peers =
@@ -92,7 +95,7 @@ pub async fn hub(address: &str) -> Outcome {
     )
 }
 
-/// Its address is only data: nothing connects to it.
+/// Builds instance `number` of `service`. Nothing ever connects to its address.
 fn instance(service: usize, number: usize) -> Outcome<Instance> {
     let node = (service * INSTANCES_PER_SERVICE + number) % NODES;
     let node = Node::new(
@@ -111,6 +114,7 @@ fn instances(services: usize) -> impl Iterator<Item = Outcome<Instance>> {
         .flat_map(|service| (0..INSTANCES_PER_SERVICE).map(move |number| instance(service, number)))
 }
 
+/// Exports each service to the peers whose numbers `importers` returns for it.
 async fn export(
     hub: &Mesh,
     services: usize,
@@ -131,7 +135,7 @@ async fn export(
     Ok(())
 }
 
-/// Peers them, and waits until every instance of these services has arrived.
+/// Peers `peer` with `hub`, and waits until every instance of `services` has been imported.
 async fn join(
     hub: &Mesh,
     number: usize,
@@ -152,7 +156,8 @@ async fn join(
     Ok(())
 }
 
-/// Joins on a thread of its own, and blocks that for as long as the result is kept.
+/// Starts and joins a peer on a thread of its own, then blocks that thread so that the peer stops
+/// reading. The peer stays frozen until the returned sender is dropped.
 async fn join_and_freeze(hub: &Mesh, number: usize, services: usize) -> Outcome<mpsc::Sender<()>> {
     let (runtime, hub) = (
         Builder::new_current_thread().enable_all().build()?,
@@ -169,7 +174,8 @@ async fn join_and_freeze(hub: &Mesh, number: usize, services: usize) -> Outcome<
     joining.await?.map(|()| thaw)
 }
 
-/// Milliseconds from registering an instance as critical until all `importers` show it so.
+/// Registers one instance as critical, and returns the milliseconds until all `importers` show it
+/// as critical.
 async fn time_health_change<'a>(
     register: impl AsyncFnOnce(Instance) -> Outcome<()>,
     importers: impl IntoIterator<Item = &'a Cluster>,

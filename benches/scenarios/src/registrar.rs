@@ -1,4 +1,5 @@
-//! Registers instances on nodes of their own. `Remote` would put them all on the server's.
+//! Registers instances through the catalog API, each on the node that it names. `Remote` is not
+//! used, because it would register them all on the server's own node.
 
 use bytes::Bytes;
 use http::Request;

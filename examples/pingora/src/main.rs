@@ -1,4 +1,5 @@
-//! A pingora proxy that takes plain HTTP, and forwards it over mTLS to services imported from a peer.
+//! A pingora proxy that accepts plain HTTP, and forwards it over mTLS to services that are imported
+//! from a peer.
 //!
 //! ```text
 //! client -> pingora (west) -> gateway (east) -> api or billing (east)
@@ -49,19 +50,21 @@ async fn main() -> Result {
     })
     .await?;
 
-    // Both are behind one gateway, so a pool keyed by address would have `api` answer for `billing`.
+    // Both services are behind the same gateway. If the pool were keyed by address alone, the
+    // request for `billing` would reuse the connection to `api`.
     expect_response(proxy, "api", "200 OK: api greets web@west").await?;
     expect_response(proxy, "billing", "200 OK: billing greets web@west").await?;
     expect_response(proxy, "api", "200 OK: api greets web@west").await?;
 
-    // This also closes the connection that waits in the pool.
+    // Denying access also closes the idle connection to `api` in pingora's pool.
     east.intentions()
         .deny(Source::peer("west", "web"), "api")
         .await?;
     expect_response(proxy, "api", "403 Forbidden: RBAC: access denied").await
 }
 
-/// Serves on a free port. Pingora's own `Server` would take over the runtime and the signals.
+/// Serves `proxy` on a free port. Pingora's own `Server` is not used, because it would take over
+/// the runtime and the signal handlers.
 async fn listen(proxy: MeshProxy) -> Result<SocketAddr> {
     let app = Arc::new(pingora_proxy::http_proxy(&Arc::default(), proxy));
     let listener = TcpListener::bind("127.0.0.1:0").await?;
@@ -79,7 +82,7 @@ async fn listen(proxy: MeshProxy) -> Result<SocketAddr> {
     Ok(address)
 }
 
-/// Calls `service` as a client that knows nothing of the mesh.
+/// Calls `service` as a plain HTTP client that knows nothing of the mesh, and checks the response.
 async fn expect_response(proxy: SocketAddr, service: &str, expected: &str) -> Result {
     let request = format!("GET / HTTP/1.1\r\nHost: {service}\r\nConnection: close\r\n\r\n");
     let (mut client, mut response) = (TcpStream::connect(proxy).await?, String::new());

@@ -1,4 +1,5 @@
-//! The proxy. Pingora does HTTP and pooling, and the mesh does discovery and mTLS.
+//! The proxy itself. Pingora handles HTTP and connection pooling, and the mesh handles discovery
+//! and mTLS.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -23,12 +24,15 @@ use tokio::{
     time::timeout,
 };
 
+/// How long to wait for a healthy endpoint, and then again for the TCP connection to it.
 const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Sends each request, as `workload`, to the service of `peer` that its `Host` names.
+/// Forwards each request to the service in `peer` that its `Host` header names, using the identity
+/// of `workload`.
 pub struct MeshProxy {
     pub workload: Workload,
     pub peer: &'static str,
+    /// Hashes an endpoint into its key in pingora's connection pool.
     pub pool_keys: RandomState,
 }
 
@@ -55,9 +59,12 @@ impl ProxyHttp for MeshProxy {
         let healthy = discovery.await.or_err(HTTPStatus(503), "no endpoint")?;
         let endpoint = healthy[fastrand::usize(..healthy.len())].clone();
 
-        // Never dialed. Pingora reuses a socket only if it leads to this address, or this is unspecified.
+        // This address is a placeholder, because `Dialer` makes the connection. Pingora reuses a
+        // pooled socket only if the socket is connected to this address, or if this address is
+        // unspecified.
         let mut upstream = HttpPeer::new((Ipv4Addr::UNSPECIFIED, 0), false, String::new());
-        // Many services share a gateway's address. An endpoint's hash covers its identity too.
+        // Many services share a gateway's address. The hash of an endpoint also covers its
+        // identity, which keeps their connections apart in the pool.
         upstream.group_key = self.pool_keys.hash_one(&endpoint);
         upstream.options.custom_l4 = Some(Arc::new(Dialer {
             workload: self.workload.clone(),
@@ -67,7 +74,7 @@ impl ProxyHttp for MeshProxy {
     }
 }
 
-/// What pingora calls when its pool has no connection to `endpoint`.
+/// Opens an mTLS connection to `endpoint`. Pingora calls it when the pool has no such connection.
 #[derive(Debug)]
 struct Dialer {
     workload: Workload,
@@ -100,7 +107,8 @@ impl L4Connect for Dialer {
             endpoint.address()
         );
 
-        // A `VirtualSocket` would save this copy, but pingora reuses only what has a file descriptor.
+        // Pingora only reuses connections that have a file descriptor, so it gets one end of a
+        // socket pair. A `VirtualSocket` would avoid the extra copy, but would never be reused.
         let (pingora_end, mut mesh_end) =
             UnixStream::pair().or_err(SocketError, "making a socket pair")?;
         tokio::spawn(async move { io::copy_bidirectional(&mut mesh_end, &mut tls).await });

@@ -1,4 +1,4 @@
-//! Asking both servers, and what counts as the same answer.
+//! Sends each request to both servers, and decides whether their responses are equivalent.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -7,26 +7,29 @@ use serde_json::{Value, json};
 
 use crate::{api::Reply, host::Host};
 
-/// Patroni looks for these at the start of a 500.
+/// Patroni matches on these prefixes in the body of a 500 response, so we must use them too.
 const PATRONI_ERROR_PREFIXES: [&str; 2] = ["Invalid Session TTL", "invalid session"];
 
-/// Fields that Consul gained after 1.7.3.
+/// Fields that Consul added after 1.7.3, so only our responses have them.
 const NEWER_FIELDS: [&str; 2] = ["Namespace", "Partition"];
 
 const INDEX_FIELDS: [&str; 2] = ["CreateIndex", "ModifyIndex"];
 
-/// Consul and our server. Requests and answers are in Consul's terms: its session IDs and its indexes.
+/// Consul and our server, side by side. Callers always use Consul's session IDs and indexes, which
+/// this type translates for our server.
 pub struct ServerPair {
     hosts: [Host; 2],
     seed: u64,
     pub step: usize,
     history: Vec<String>,
-    /// Ours for each of Consul's. Both ascend together.
+    /// Maps each of Consul's indexes to ours. The mapping must preserve order.
     indexes: BTreeMap<u64, u64>,
+    /// Maps each of Consul's session IDs to ours.
     sessions: HashMap<String, String>,
-    /// Like `indexes`, by key, for what transactions have reported and no read has yet confirmed.
+    /// Maps a key and Consul's index to our index, for indexes that a transaction has reported and
+    /// no read has confirmed yet.
     unconfirmed_indexes: HashMap<(Value, Value), Value>,
-    /// What each path last gave us, and at which index.
+    /// The latest response for each path, and the index that our server gave with it.
     last_reads: HashMap<String, (Value, u64)>,
     session_or_index: Regex,
 }
@@ -50,7 +53,8 @@ impl ServerPair {
         self.history.len()
     }
 
-    /// Consul's status and body, if ours agree.
+    /// Sends a request to both servers, and returns Consul's status and body. Panics if our
+    /// response differs.
     pub async fn request(&mut self, method: &str, path: &str, body: &str) -> (u16, Value) {
         let our_path = self.translate(path);
         let our_body = self.translate(body);
@@ -82,6 +86,7 @@ impl ServerPair {
         })
     }
 
+    /// Replaces Consul's session IDs and indexes in `text` with ours.
     fn translate(&self, text: &str) -> String {
         let ours = |found: &Captures| match found.get(2) {
             Some(index) => {
@@ -101,6 +106,8 @@ impl ServerPair {
         self.session_or_index.replace_all(text, ours).into()
     }
 
+    /// Returns Consul's normalized body if the two responses are equivalent, or else a description
+    /// of the difference.
     fn compare_responses(
         &mut self,
         path: &str,
@@ -116,7 +123,7 @@ impl ServerPair {
                 "Patroni would not understand",
             )?;
         }
-        // This Consul answers many of a client's mistakes with 500.
+        // This version of Consul returns 500 for many client errors, where we return 4xx.
         let is_client_error = consul.status == 500 && (400..500).contains(&ours.status);
         require(
             consul.status == ours.status || is_client_error,
@@ -147,8 +154,10 @@ impl ServerPair {
         Ok(consul)
     }
 
-    /// For a write that changes nothing, or that the same transaction undoes, Consul reports an index that
-    /// the key never has. So these count only once a read shows them.
+    /// Moves the indexes out of both transaction results and into `unconfirmed_indexes`.
+    ///
+    /// If a write changes nothing, or is undone by the same transaction, Consul reports an index
+    /// that the key never has. So these indexes are only compared once a read returns them.
     fn defer_index_checks(&mut self, consul: &mut Value, ours: &mut Value) {
         let [consul, ours] =
             [consul, ours].map(|response| response["Results"].as_array_mut().into_iter().flatten());
@@ -165,6 +174,8 @@ impl ServerPair {
         }
     }
 
+    /// Compares two JSON values recursively. `pointer` is their position in the response, as a JSON
+    /// pointer.
     fn compare_values(
         &mut self,
         pointer: &str,
@@ -222,7 +233,8 @@ impl ServerPair {
         )
     }
 
-    /// Whether the two compare alike with every index that has been seen.
+    /// Records that the two indexes correspond. Returns whether that agrees with every pair seen so
+    /// far, in both value and order.
     fn indexes_correspond(&mut self, consul: u64, ours: u64) -> bool {
         *self.indexes.entry(consul).or_insert(ours) == ours
             && (consul == 0) == (ours == 0)
@@ -238,7 +250,9 @@ impl ServerPair {
                 .is_none_or(|(_, after)| *after > ours)
     }
 
-    /// Consul's header often moves with a whole table, so ours is held to what a watcher needs instead.
+    /// Checks our `X-Consul-Index` header. Consul's header often advances when anything in the
+    /// table changes, so the two are not compared. Instead, ours must meet the needs of a blocking
+    /// query: it never decreases, and it increases whenever the response changes.
     fn check_index_header(
         &mut self,
         path: &str,
@@ -281,7 +295,8 @@ fn parse(reply: &Reply) -> Value {
     serde_json::from_str(&reply.text).unwrap_or_else(|_| json!(reply.text))
 }
 
-/// Leaves out the server's own node and service, and sorts what Consul gives in no set order.
+/// Removes the server's own node and service, and sorts the lists that Consul returns in no fixed
+/// order.
 fn normalize(path: &str, response: &mut Value) {
     match response {
         Value::Array(sessions) if path.starts_with("session/") => {
@@ -307,11 +322,11 @@ fn normalize(path: &str, response: &mut Value) {
 }
 
 fn normalize_transactions(consul: &mut Value, ours: &mut Value) {
-    // When nothing is written, Consul repeats in the body what its headers say.
+    // For a transaction that writes nothing, Consul repeats its response headers in the body.
     for field in ["ConsistencyLevel", "Index", "KnownLeader", "LastContact"] {
         consul.as_object_mut().unwrap().remove(field);
     }
-    // If it meets a lock delay, it looks for no other kind of failure.
+    // Once Consul finds a lock delay, it reports no other kind of error.
     let is_delay = |error: &Value| {
         error["What"]
             .as_str()
@@ -324,8 +339,8 @@ fn normalize_transactions(consul: &mut Value, ours: &mut Value) {
     }
 }
 
-/// Our catalog's records differ in two known ways. They carry no indexes of their own, and an object
-/// with nothing in it may be `{}`, `null` or absent.
+/// Removes two known differences from catalog records. Our records have no indexes of their own,
+/// and an empty object may be `{}`, `null` or absent.
 fn normalize_records(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(normalize_records),

@@ -1,6 +1,8 @@
-//! One seeded random sequence of requests goes to Consul and to our server, and the answers must agree.
+//! Differential test: sends the same seeded random requests to Consul and to our server, and checks
+//! that the responses agree. `requests` generates the requests, and `compare` sends them and
+//! compares the responses.
 //!
-//! `MESHPACT_SEEDS=7,8,9` runs other sequences than the usual ones.
+//! Set `MESHPACT_SEEDS=7,8,9` to run with other seeds.
 
 mod compare;
 mod requests;
@@ -11,7 +13,8 @@ use self::{compare::ServerPair, requests::RequestGenerator};
 
 const STEPS: usize = 1000;
 
-/// What the sequences must have come across, or they prove little.
+/// The outcomes that the run must reach at least once, so that it is known to cover these cases.
+/// Most are the name of a request followed by its status or boolean result.
 const REQUIRED_OUTCOMES: &str = "
     put true, put-cas true, put-cas false, acquire true, acquire false, acquire 500, acquire-delayed false,
     release true, release false, delete true, delete-cas true, delete-cas false, delete-tree true,

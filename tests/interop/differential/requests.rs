@@ -1,4 +1,4 @@
-//! Making up requests, over so few names that they often meet.
+//! Generates random requests. They draw on only a few names, so that they often affect each other.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,8 +18,8 @@ const INSTANCES: [&str; 3] = ["web", "db", "pg/one"];
 const CHECKS: [&str; 3] = ["disk", "up", "load"];
 const UNKNOWN_SESSION: &str = "00000000-1111-2222-3333-444444444444";
 
-/// Keys move to another folder after this many steps. So a lock delay of a minute outlasts its key on
-/// both servers, and time decides nothing.
+/// The generator moves to a new folder of keys after this many steps. A key is then out of use
+/// before its one-minute lock delay ends on either server, so no outcome depends on timing.
 const STEPS_PER_FOLDER: usize = 100;
 
 pub struct RequestGenerator<'a> {
@@ -27,11 +27,13 @@ pub struct RequestGenerator<'a> {
     rng: Rng,
     outcomes: &'a mut BTreeMap<String, usize>,
     folder: String,
-    /// The folder's entries and the live sessions, as they were after the last step.
+    /// The folder's KV entries, as of the end of the previous step.
     entries: Vec<Value>,
+    /// The live sessions, as of the end of the previous step.
     sessions: Vec<Value>,
     stale_indexes: Vec<u64>,
     ended_sessions: Vec<String>,
+    /// The keys that are under a lock delay.
     lock_delayed_keys: BTreeSet<String>,
 }
 
@@ -176,7 +178,8 @@ impl<'a> RequestGenerator<'a> {
                 );
                 self.maybe_set(&mut body, "TTL", json!(["600s", "1h", "24h", "", "9s"]));
                 if self.rng.u32(..3) > 0 {
-                    // Consul adds `serfHealth` to a `Checks` with anything in it, and we take it as it is.
+                    // Consul adds `serfHealth` to a non-empty `Checks`, and we do not. So use
+                    // `NodeChecks` unless the list is empty.
                     let checks = self.pick_subset(&CHECKS[..2]);
                     body["Node"] = node.into();
                     let field = if checks.is_empty() {
@@ -255,8 +258,9 @@ impl<'a> RequestGenerator<'a> {
         }
     }
 
-    /// When one write ends several sessions, Consul releases their keys at one index, and we take one for
-    /// each session. Writing those keys again brings the two back into step.
+    /// When one write invalidates several sessions, Consul releases all their keys at one index,
+    /// whereas we use one index per session. This writes those keys again, so that the indexes of
+    /// the two servers correspond again.
     async fn renumber_keys_released_together(&mut self) {
         let (_, live) = self.servers.request("GET", "session/list", "").await;
         let ended = |holder: &Value| {
@@ -302,8 +306,11 @@ impl<'a> RequestGenerator<'a> {
         service
     }
 
-    /// Consul copies a service's name and tags into each check when that is written, and we give the
-    /// present ones. The two agree if, like an agent, a client sends these again with the service.
+    /// Returns the checks on `node` that still have an older name or older tags of `service`.
+    ///
+    /// Consul copies a service's name and tags into a check when the check is written, whereas we
+    /// always return the current ones. The two agree if the client sends these checks again with
+    /// the service, as an agent does.
     async fn outdated_checks(&mut self, node: &str, service: &Value) -> Vec<Value> {
         let (_, checks) = self
             .servers
@@ -404,7 +411,7 @@ impl<'a> RequestGenerator<'a> {
         self.read_back().await;
     }
 
-    /// Counts the outcome under `name`.
+    /// Sends a request to both servers, counts its outcome under `name`, and returns the body.
     async fn send(&mut self, name: &str, method: &str, path: &str, body: &str) -> Value {
         let (status, response) = self
             .servers
@@ -423,7 +430,8 @@ impl<'a> RequestGenerator<'a> {
         *self.outcomes.entry(outcome).or_default() += 1;
     }
 
-    /// Compares the keys and the sessions, so that a difference shows at the step that caused it.
+    /// Reads the keys and sessions from both servers, so that a difference shows up at the step
+    /// that caused it. Also updates the generator's record of them.
     async fn read_back(&mut self) {
         let list = |(_, response): (u16, Value)| response.as_array().cloned().unwrap_or_default();
         let entries = list(
@@ -453,7 +461,7 @@ impl<'a> RequestGenerator<'a> {
             .extend(replaced.flat_map(|entry| entry["ModifyIndex"].as_u64()));
     }
 
-    /// Often one that is held, or has been lost.
+    /// Picks a key, favoring keys that are locked or under a lock delay.
     fn pick_key(&mut self) -> String {
         let locked = self
             .entries
@@ -481,7 +489,8 @@ impl<'a> RequestGenerator<'a> {
             .unwrap_or(&Value::Null)
     }
 
-    /// Mostly the key's own.
+    /// Picks an index for a check-and-set: usually the key's current index, sometimes 0 or a stale
+    /// one.
     fn pick_index(&mut self, key: &str) -> u64 {
         match self.rng.u32(..6) {
             0 => 0,
@@ -490,7 +499,8 @@ impl<'a> RequestGenerator<'a> {
         }
     }
 
-    /// Often the key's holder, and seldom one that has ended.
+    /// Picks a session: often the key's holder, otherwise any live session, and rarely an ended
+    /// one.
     fn pick_session(&mut self, key: &str) -> String {
         let holder = self.entry(key)["Session"].clone();
         match self.rng.u32(..10) {
@@ -514,7 +524,7 @@ impl<'a> RequestGenerator<'a> {
             .collect()
     }
 
-    /// Half the time, sets the field to one of `choices`.
+    /// Sets `field` to one of `choices` with a probability of one half.
     fn maybe_set(&mut self, object: &mut Value, field: &str, choices: Value) {
         if self.rng.bool() {
             object[field] = self.pick(choices.as_array().unwrap());

@@ -1,4 +1,5 @@
-//! The service at the end of every call. It answers HTTP and gRPC, and notes what reached it.
+//! The service that every test calls. It serves HTTP and gRPC, and records the requests that reach
+//! it.
 
 use std::sync::{Arc, Mutex};
 
@@ -25,25 +26,25 @@ use tower_service::Service;
 use super::bootstrap::HTTP_VERSION_HEADER;
 
 pub const GREETING: &str = "hello";
-/// A trailer of every gRPC answer.
+/// The name and value of a trailer that every gRPC response carries.
 pub const TRAILER: (&str, &str) = ("x-farewell", "goodbye");
 
 #[derive(Clone, Default)]
 pub struct Application(Arc<Mutex<Vec<ReceivedRequest>>>);
 
-/// A request that was let through.
+/// A request that reached the application.
 #[derive(Debug)]
 pub struct ReceivedRequest {
-    /// Known only to an application that embeds the mesh.
+    /// The authenticated caller. Only an application that embeds the library has one.
     pub caller: Option<String>,
     pub client_cert_header: Option<String>,
     pub version: Version,
-    /// The version in which it reached each Envoy on the way.
+    /// The HTTP version with which the request arrived at each Envoy on its path.
     pub versions_at_envoys: Vec<String>,
 }
 
 impl Application {
-    /// Those since the last time of asking.
+    /// Returns the requests received since the previous call, and clears the record.
     pub fn take_requests(&self) -> Vec<ReceivedRequest> {
         std::mem::take(&mut self.0.lock().unwrap())
     }
@@ -59,7 +60,7 @@ impl Application {
         Router::new().fallback(async move |request: Request| application.respond(request))
     }
 
-    /// Listens without TLS, for a sidecar.
+    /// Serves without TLS, as an application behind a sidecar does. Returns the port.
     pub async fn listen(&self) -> u16 {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let router = self.router();
@@ -73,7 +74,7 @@ impl Application {
         port
     }
 
-    /// Serves as a `tcp` service, of whose requests the mesh knows nothing.
+    /// Serves HTTP over raw mesh streams, as a `tcp` service. The mesh does not see the requests.
     pub fn serve_streams(&self, mut listener: Listener) {
         let router = self.router();
         tokio::spawn(async move {
@@ -104,7 +105,7 @@ impl Application {
         if !request.uri().path().starts_with("/interop.Echo/") {
             return GREETING.into_response();
         }
-        // Both directions carry the same message, so the request's frames are the answer's.
+        // The request and the response use the same message type, so echo the request's frames.
         let trailers = [("grpc-status", "0"), TRAILER];
         let trailers = HeaderMap::from_iter(
             trailers.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())),

@@ -1,4 +1,4 @@
-//! The pieces of a static Envoy configuration, and running one.
+//! Building blocks for a static Envoy configuration, and a helper that runs Envoy with one.
 
 use std::{env, fs};
 
@@ -18,7 +18,7 @@ use crate::{
     support::{eventually, free_port, naming},
 };
 
-/// An Envoy with one listener, which passes everything on to one endpoint.
+/// An Envoy process with one listener, which forwards everything to one endpoint.
 pub struct Envoy {
     pub port: u16,
     _process: Process,
@@ -31,7 +31,7 @@ impl Envoy {
         listener["address"] = loopback(port);
         let bootstrap =
             json!({"static_resources": {"listeners": [listener], "clusters": [upstream_cluster]}});
-        // Envoy goes by the extension.
+        // Envoy picks the file's format by its extension.
         let file = directory.path().join("bootstrap.json");
         fs::write(&file, bootstrap.to_string()).unwrap();
 
@@ -63,7 +63,8 @@ fn loopback(port: u16) -> Value {
     json!({"socket_address": {"address": "127.0.0.1", "port_value": port}})
 }
 
-/// `kind` is the name of its message, after `envoy.extensions.`.
+/// Returns the config of an Envoy extension. `kind` is its protobuf message name, without the
+/// prefix `envoy.extensions.`.
 pub fn extension(name: &str, kind: &str, mut settings: Value) -> Value {
     settings["@type"] = format!("type.googleapis.com/envoy.extensions.{kind}").into();
     json!({"name": name, "typed_config": settings})
@@ -73,7 +74,7 @@ pub fn speaks_http2(protocol: Protocol) -> bool {
     matches!(protocol, Protocol::Http2 | Protocol::Grpc)
 }
 
-/// The cluster that the filters here send to.
+/// Returns the Envoy cluster `next`, to which the filters in this file forward.
 pub fn upstream_cluster(port: u16, protocol: Protocol, tls: Option<Value>) -> Value {
     let endpoints = json!([{"lb_endpoints": [{"endpoint": {"address": loopback(port)}}]}]);
     let mut cluster = json!({
@@ -100,11 +101,12 @@ pub fn tcp_proxy() -> Value {
     )
 }
 
-/// Each Envoy adds the HTTP version in which a request reached it. Consul has no such header, but Envoy
-/// takes either version, so nothing else would show which one we sent.
+/// The header in which each Envoy records the HTTP version that a request arrived with. Consul sets
+/// no such header. But Envoy accepts either version, so nothing else would show which version we
+/// sent.
 pub const HTTP_VERSION_HEADER: &str = "x-arrived-as";
 
-/// An HTTP connection manager with these `settings`, which runs `filter` before it routes.
+/// Returns an HTTP connection manager with `settings`, which runs `filter` before the router.
 pub fn http_proxy(mut settings: Value, filter: Option<Value>) -> Value {
     let router = extension(
         "envoy.filters.http.router",
@@ -128,12 +130,12 @@ pub fn http_proxy(mut settings: Value, filter: Option<Value>) -> Value {
     )
 }
 
-/// A certificate and its key.
+/// A leaf certificate and its private key, as an Envoy `TlsCertificate`.
 pub struct Leaf(Value);
 
 impl Leaf {
     pub async fn issue(cluster: &Cluster, id: &str) -> Self {
-        // As Consul's are. As a client, Envoy takes no other curve.
+        // Use P-256, as Consul does. Envoy accepts no other curve when it is the client.
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let csr = naming(&[id]).serialize_request(&key).unwrap();
         let request = CertificateRequest::new(id.parse().unwrap(), csr.der().clone());
@@ -145,7 +147,8 @@ impl Leaf {
         }))
     }
 
-    /// Requires a client certificate, and checks it against the bundle of its own trust domain only.
+    /// Returns a server-side TLS context. It requires a client certificate, and verifies it only
+    /// against the bundle of that certificate's trust domain.
     pub fn downstream_tls(&self, bundles: &[TrustBundle], alpn: &[&str]) -> Value {
         let domain = |bundle: &TrustBundle| {
             json!({
@@ -173,7 +176,8 @@ impl Leaf {
         )
     }
 
-    /// Accepts a server that has one of `ids` from `bundle`.
+    /// Returns a client-side TLS context. It accepts a server whose certificate chains to `bundle`
+    /// and has one of the SPIFFE IDs in `ids`.
     pub fn upstream_tls(&self, server_name: &str, bundle: &TrustBundle, ids: &[&str]) -> Value {
         let san_matcher = |id| json!({"san_type": "URI", "matcher": {"exact": id}});
         let san_matchers: Vec<_> = ids.iter().map(san_matcher).collect();

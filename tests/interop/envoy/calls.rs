@@ -1,4 +1,5 @@
-//! tcp, http and grpc, with Envoy at each place on the way.
+//! Tests TCP, HTTP and gRPC traffic with Envoy in each position on the path: the caller's sidecar,
+//! the gateway and the service's sidecar.
 
 use http::Version;
 use meshpact::model::Protocol;
@@ -10,6 +11,7 @@ use super::{
     fixture::{ALLOWED, Attachment, DENIED, Fixture, Gateway},
 };
 
+/// Which implementation fills each position on the path.
 #[derive(Clone, Copy)]
 struct Topology {
     caller: Attachment,
@@ -17,6 +19,7 @@ struct Topology {
     service: Attachment,
 }
 
+/// Generates a module for each topology, with one test per protocol.
 macro_rules! topologies {
     ($($name:ident: $caller:ident, $gateway:ident, $service:ident;)+) => {$(
         mod $name {
@@ -72,7 +75,7 @@ impl Topology {
 
     async fn http(self) {
         let (fixture, allowed, denied) = self.set_up(Protocol::Http).await;
-        // The second goes over the connections that the first has left open.
+        // The second request reuses the connections that the first one opened.
         for path in ["/", "/orders?page=2"] {
             assert_eq!(allowed.http(path).await, Outcome::Served);
             let received = fixture.application.take_only_request();
@@ -127,7 +130,8 @@ impl Topology {
         sidecars.count() + usize::from(self.gateway == Gateway::Envoy)
     }
 
-    /// The application is told of the caller, and not of the gateway that its connection came from.
+    /// Asserts that the application learned the original caller's identity, and not that of the
+    /// gateway that the connection came from.
     async fn assert_caller_is_known(self, fixture: &Fixture, received: &ReceivedRequest) {
         if self.service == Attachment::Embedded {
             assert_eq!(

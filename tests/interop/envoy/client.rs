@@ -1,4 +1,4 @@
-//! Calling `api`: with the library, or with curl and grpcurl through a sidecar.
+//! Clients that call `api`, either through the library or with curl and grpcurl through a sidecar.
 
 use std::{any::Any, convert::Infallible, env};
 
@@ -27,18 +27,18 @@ pub enum Client {
     Proxied { port: u16, _sidecar: Box<dyn Any> },
 }
 
-/// How a call ended. Any other ending fails the test.
+/// How a request ended. Any other result fails the test.
 #[derive(Debug, PartialEq)]
 pub enum Outcome {
     Served,
-    /// With a 403, or `PermissionDenied`.
+    /// Rejected with HTTP 403 or gRPC `PermissionDenied`.
     Denied,
-    /// Without a word, which is all that a `tcp` service can do.
+    /// Closed without a response, which is the only way that a `tcp` service can deny a caller.
     Closed,
 }
 
 impl Client {
-    /// One request on a connection of its own, which the mesh takes for bytes.
+    /// Sends one HTTP request on a new connection, which the mesh treats as opaque TCP.
     pub async fn tcp(&self) -> Outcome {
         let Self::Embedded(workload) = self else {
             return self.http("/").await;
@@ -66,7 +66,8 @@ impl Client {
         }
     }
 
-    /// Sends `notes` to a method of `interop.Echo`. To be served is to get them back, and the trailers.
+    /// Sends `notes` to a method of `interop.Echo`. `Outcome::Served` means that every note was
+    /// echoed and the trailers arrived.
     pub async fn grpc(&self, method: &str, notes: &[&str]) -> Outcome {
         match self {
             Self::Embedded(workload) => soon(embedded_grpc(workload, method, notes)).await,
@@ -92,7 +93,8 @@ async fn curl(port: u16, path: &str) -> Outcome {
             let (body, status) = output.split_at(output.len() - 3);
             outcome(status, body)
         }
-        // An empty reply, and a reset while sending or receiving.
+        // These are curl's error codes for an empty reply, and for a reset while sending or
+        // receiving.
         Err(output)
             if ["(52)", "(55)", "(56)"]
                 .iter()
@@ -137,7 +139,8 @@ async fn grpcurl(port: u16, method: &str, notes: &[&str]) -> Outcome {
     }
 }
 
-/// Sends each note only when the last has come back, so a hop that waits for the whole body stalls it.
+/// Makes a gRPC call through the library. Each note is sent only after the previous one has been
+/// echoed, so a proxy that buffers the whole body would stall the call.
 async fn embedded_grpc(workload: &Workload, method: &str, notes: &[&str]) -> Outcome {
     let (sender, mut queue) = mpsc::unbounded_channel::<Result<Frame<Bytes>, Infallible>>();
     let send = |note: &str| _ = sender.send(Ok(Frame::data(grpc_frame(note).into())));
@@ -178,7 +181,7 @@ async fn embedded_grpc(workload: &Workload, method: &str, notes: &[&str]) -> Out
     Outcome::Served
 }
 
-/// A short `Note` as a gRPC message.
+/// Encodes a short `Note` as a length-prefixed gRPC message.
 fn grpc_frame(note: &str) -> Vec<u8> {
     let length = u8::try_from(note.len()).unwrap();
     [&[0, 0, 0, 0, length + 2, 0x0a, length], note.as_bytes()].concat()

@@ -1,6 +1,7 @@
-//! Envoy as Consul configures it, for the service `api` that `east` exports to `west`.
+//! Configures Envoy as Consul would, for the service `api` that `east` exports to `west`.
 //!
-//! Names and IDs are spelt out in Consul's forms, so that a mistake in ours cannot cancel itself out.
+//! Server names and SPIFFE IDs are written out here in Consul's formats, instead of coming from the
+//! library. Otherwise a mistake in the library would be on both sides and go unnoticed.
 
 use meshpact::{
     Cluster,
@@ -14,11 +15,11 @@ use super::{
     fixture::{ALLOWED, forbidden_path},
 };
 
-/// What one cluster's servers tell its proxies.
+/// Stands in for one cluster's Consul servers, and generates the configuration of its proxies.
 pub struct ControlPlane<'a> {
     cluster: &'a Cluster,
     local_bundle: TrustBundle,
-    /// As it came over the peering.
+    /// The peer's trust bundle, as received over the peering.
     peer_bundle: TrustBundle,
 }
 
@@ -51,6 +52,7 @@ impl<'a> ControlPlane<'a> {
         )
     }
 
+    /// Returns the SNI with which `west` asks the gateway for `api`.
     pub fn exported_sni(&self) -> String {
         format!(
             "api.default.default.west.external.{}",
@@ -58,7 +60,7 @@ impl<'a> ControlPlane<'a> {
         )
     }
 
-    /// The exporter's gateway, in front of the mTLS port of `api`.
+    /// Starts the exporting cluster's mesh gateway, which forwards to the mTLS `port` of `api`.
     pub async fn gateway(&self, protocol: Protocol, port: u16) -> Envoy {
         let (mut chain, cluster) = if protocol == Protocol::Tcp {
             (
@@ -76,7 +78,8 @@ impl<'a> ControlPlane<'a> {
                 &self.local_bundle,
                 &[&self.service_id("api")],
             );
-            // Its ALPN follows the gateway's own protocol, which is tcp.
+            // The listener offers no ALPN, because ALPN follows the gateway's own protocol, which
+            // is `tcp`.
             let chain = json!({
                 "transport_socket": leaf.downstream_tls(&self.bundles(), &[]),
                 "filters": [http_proxy(xfcc_settings("SANITIZE_SET"), None)],
@@ -96,7 +99,7 @@ impl<'a> ControlPlane<'a> {
         .await
     }
 
-    /// The public listener of the sidecar of `api`, whose application is on `port`.
+    /// Starts the public listener of `api`'s sidecar, which forwards to the application on `port`.
     pub async fn inbound_sidecar(&self, protocol: Protocol, port: u16) -> Envoy {
         let rules = self.rules(protocol);
         let (filters, alpn): (_, &[_]) = if protocol == Protocol::Tcp {
@@ -132,7 +135,8 @@ impl<'a> ControlPlane<'a> {
         Envoy::start(listener, upstream_cluster(port, protocol, None)).await
     }
 
-    /// The upstream listener of the sidecar of `caller`. All that it knows of `api` is what was `imported`.
+    /// Starts the upstream listener of `caller`'s sidecar. It is configured only from the
+    /// `imported` catalog entry of `api`.
     pub async fn outbound_sidecar(&self, caller: &str, imported: &Service) -> Envoy {
         let meta = &json!(imported)["Connect"]["PeerMeta"];
         let protocol = serde_json::from_value(meta["Protocol"].clone()).unwrap();
@@ -161,7 +165,7 @@ impl<'a> ControlPlane<'a> {
         [self.local_bundle.clone(), self.peer_bundle.clone()]
     }
 
-    /// The scene's intentions under default deny.
+    /// Returns the fixture's intentions as Envoy RBAC rules, for a default policy of deny.
     fn rules(&self, protocol: Protocol) -> Value {
         let regex = |pattern: String| json!({"safe_regex": {"regex": pattern}});
         let principal =
@@ -193,6 +197,8 @@ impl<'a> ControlPlane<'a> {
     }
 }
 
+/// Returns the connection manager settings that put the client's identity in
+/// `x-forwarded-client-cert`.
 fn xfcc_settings(mode: &str) -> Value {
     json!({
         "forward_client_cert_details": mode,

@@ -1,4 +1,5 @@
-//! Two peered clusters: `east` exports `api`, and services of `west` call it.
+//! The setup that the Envoy tests share: two peered clusters, in which `east` exports `api` and
+//! services in `west` call it.
 
 use std::any::Any;
 
@@ -11,12 +12,12 @@ use serde_json::json;
 use super::{application::Application, client::Client, consul::ControlPlane};
 use crate::support::{entry, free_port, listener, peer, until, workload};
 
-/// The one service that may call `api`.
+/// The only service that may call `api`.
 pub const ALLOWED: &str = "web";
-/// It begins like [`ALLOWED`], which a loose match would take it for.
+/// A service that may not call `api`. Its name starts with [`ALLOWED`], to catch prefix matching.
 pub const DENIED: &str = "web-guest";
 
-/// Where not even [`ALLOWED`] may go.
+/// Returns the path that the intentions deny even to [`ALLOWED`].
 pub fn forbidden_path(protocol: Protocol) -> Option<&'static str> {
     match protocol {
         Protocol::Tcp => None,
@@ -29,7 +30,7 @@ pub fn api() -> Target {
     Target::peer("east", "api")
 }
 
-/// How a service joins the mesh.
+/// How a service is attached to the mesh.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Attachment {
     Embedded,
@@ -47,7 +48,7 @@ pub struct Fixture {
     pub east: Cluster,
     pub west: Cluster,
     pub application: Application,
-    /// The entry by which `west` reaches `api`.
+    /// The imported catalog entry through which `west` reaches `api`.
     pub imported: Service,
     _proxies: Vec<Box<dyn Any>>,
 }
@@ -108,7 +109,7 @@ impl Fixture {
         }
     }
 
-    /// Starts `name` in `west`, with `api` as its upstream.
+    /// Starts the service `name` in `west`, with `api` as its upstream.
     pub async fn client(&self, name: &str, attachment: Attachment) -> Client {
         match attachment {
             Attachment::Embedded => Client::Embedded(workload(&self.west, name).await),
@@ -156,7 +157,7 @@ async fn write_policy(east: &Cluster, protocol: Protocol) {
     }
 }
 
-/// Returns the port on which it accepts mTLS, and its sidecar if it has one.
+/// Starts `api`. Returns the port on which it accepts mTLS, and its sidecar if it has one.
 async fn start_api(
     east: &Cluster,
     application: &Application,

@@ -1,4 +1,5 @@
-//! `x-forwarded-client-cert` between Envoy and us, when the caller has tried to write it.
+//! Checks that a caller cannot forge its identity in `x-forwarded-client-cert`, when that header
+//! passes between Envoy and our proxies.
 
 use meshpact::{Cluster, model::Protocol};
 use rcgen::{CertificateParams, DnType, KeyUsagePurpose, SanType};
@@ -13,7 +14,8 @@ async fn a_forged_header_gains_nothing(gateway: Gateway, service: Attachment) {
     let fixture = Fixture::new(Protocol::Http, gateway, service).await;
     let east = ControlPlane::new(&fixture.east).await;
     let west = ControlPlane::new(&fixture.west).await;
-    // Written to the connection, so that no client of ours can drop it first.
+    // Write the request directly to the connection, so that our HTTP client cannot strip the header
+    // first.
     let status_when_claiming = async |caller, claimed| {
         let stream = soon(workload(&fixture.west, caller).await.connect(api()))
             .await
@@ -61,7 +63,8 @@ async fn a_forged_header_gains_nothing_from_envoy_behind_our_gateway() {
     a_forged_header_gains_nothing(Gateway::Ours, Attachment::EnvoySidecar).await;
 }
 
-/// A peer chooses its certificates' subjects and DNS names, and Envoy copies those into the header.
+/// A peer controls the subjects and DNS names in its certificates, and Envoy copies them into the
+/// header. Text in them that looks like a `URI=` field must not be taken as the caller's identity.
 async fn subject_and_dns_names_cannot_forge_the_caller(gateway: Gateway, service: Attachment) {
     let ca = TestCa::root();
     let west = Cluster::builder("west")
@@ -84,7 +87,7 @@ async fn subject_and_dns_names_cannot_forge_the_caller(gateway: Gateway, service
     };
     let certificate = |service, subject: &str, dns_name: &str| {
         let mut params = naming(&[&id_in("west", service)]);
-        // Envoy takes a certificate that lists no usages for one that may sign others.
+        // Envoy treats a certificate without key usages as one that may sign other certificates.
         params.key_usages.push(KeyUsagePurpose::DigitalSignature);
         params
             .distinguished_name

@@ -1,4 +1,4 @@
-//! Many requests at once, from h2load.
+//! Sends many concurrent requests through the proxies with h2load.
 
 use meshpact::model::Protocol;
 
@@ -21,14 +21,14 @@ async fn every_request_succeeds(
     let Client::Proxied { port, .. } = &client else {
         panic!("h2load needs a sidecar")
     };
-    // The second has more under way than we put on one connection.
+    // The h2c run has more requests in flight than we multiplex on one connection.
     for (version, clients, streams) in [("http/1.1", 16, 1), ("h2c", 4, 32)] {
         let mut h2load = command("h2load");
         let options = format!("--no-tls-proto={version} -n{REQUESTS} -c{clients} -m{streams}");
         h2load
             .args(options.split(' '))
             .arg(format!("http://127.0.0.1:{port}/"));
-        // It exits with 0 whatever became of the requests.
+        // h2load exits with 0 even if requests fail, so check its report.
         let report = run(h2load).await.unwrap();
         for line in [
             format!("Application protocol: {version}"),

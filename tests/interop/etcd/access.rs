@@ -1,4 +1,4 @@
-//! Settings, TLS and users.
+//! Tests how `EtcdStore` connects: validation of its settings, TLS, and user authentication.
 
 use std::{
     fs,
@@ -78,7 +78,7 @@ async fn both_ends_are_verified_and_replaced_files_are_used() {
         connect(&files, &other_ca_files)
     );
     refused(server_rejected, ErrorKind::Unavailable, "peer certificate");
-    // The alert depends on the version of Go that etcd was built with.
+    // Which alert etcd sends depends on the version of Go that it was built with.
     let alert = refused(
         client_rejected,
         ErrorKind::Unavailable,
@@ -154,7 +154,7 @@ async fn an_invalidated_auth_token_is_renewed_with_the_current_password_file() {
         position = end;
     };
 
-    // This ends the user's tokens. The role keeps its rights.
+    // Deleting and recreating the user invalidates its auth tokens. The role keeps its permissions.
     etcd.etcdctl(&["user", "delete", "mesh"]).await;
     etcd.etcdctl(&["user", "add", "mesh:another"]).await;
     etcd.etcdctl(&["user", "grant-role", "mesh", "mesh"]).await;
@@ -167,7 +167,7 @@ async fn an_invalidated_auth_token_is_renewed_with_the_current_password_file() {
     eventually(async || store.snapshot().await.is_ok()).await;
     assert_write_reaches_feed().await;
 
-    // So does this, and the watch too.
+    // Restarting etcd also invalidates the tokens, and ends the watch as well.
     etcd.restart(0);
     etcd.wait_until_healthy().await;
     assert_write_reaches_feed().await;

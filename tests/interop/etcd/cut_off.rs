@@ -1,4 +1,5 @@
-//! A server that cannot reach etcd's quorum says so, and decides nothing.
+//! Tests servers that cannot reach an etcd quorum. Such a server must report that it is cut off,
+//! and serve only stale reads.
 
 use tokio::net::TcpStream;
 
@@ -18,7 +19,7 @@ async fn a_leader_that_is_cut_off_serves_only_stale_reads_until_it_is_back() {
 
         disconnect(&deployment, leader);
         other.put("kv/color", "green").await;
-        // Also before it has noticed.
+        // Requests must fail even before the server has noticed that it is cut off.
         let (read, written) = tokio::join!(
             isolated.request("GET", "kv/color", ""),
             isolated.request("PUT", "kv/color", "blue")
@@ -104,7 +105,7 @@ async fn servers_keep_their_state_when_etcd_comes_back_empty() {
     };
     poll_until(is_refusing).await;
 
-    // Also once etcd has got further than it was.
+    // The surviving server must keep refusing even after etcd's revision has passed its old value.
     deployment.servers[0].restart().await;
     for number in 0..100 {
         deployment.servers[0].put("kv/other", number).await;
@@ -121,6 +122,8 @@ async fn servers_keep_their_state_when_etcd_comes_back_empty() {
     assert_eq!(deployment.servers[0].value("color").await.unwrap(), "red");
 }
 
+/// Asserts that `server` refuses writes and consistent reads, serves `last_color` to a stale read,
+/// and reports that it has lost the store.
 async fn assert_cut_off(server: &Daemon, last_color: &str) {
     let refused = [
         ("PUT", "kv/color"),
@@ -157,6 +160,7 @@ async fn assert_connected(server: &Daemon) {
     assert_eq!(store_reachable(server).await, "1");
 }
 
+/// Returns the value of the metric `meshpact_store_reachable`.
 async fn store_reachable(server: &Daemon) -> String {
     let request = format!(
         "GET /metrics HTTP/1.1\r\nhost: {}\r\nconnection: close\r\n\r\n",

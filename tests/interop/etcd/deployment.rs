@@ -1,4 +1,5 @@
-//! `meshpact` servers and agents as processes, and three servers on one etcd cluster.
+//! Runs `meshpact` servers and agents as child processes, and sets up a deployment of three servers
+//! on one etcd cluster.
 
 use std::{ffi::OsStr, net::SocketAddr, process::Command, time::Duration};
 
@@ -16,27 +17,29 @@ use crate::{
 
 pub const DATACENTER: &str = "east";
 
-/// A server or an agent, which keeps its addresses when it is started again.
+/// A server or agent process. It keeps its addresses across restarts.
 pub struct Daemon {
     pub name: String,
     pub http: SocketAddr,
     pub process: Process,
     arguments: Vec<String>,
-    /// Its earlier runs, whose logs a failing test shows.
+    /// The processes from before each restart, kept so that a failing test prints their logs.
     previous_runs: Vec<Process>,
-    /// Where it and its command lines run.
+    /// The working directory of the daemon, and of the CLI commands that are run against it.
     directory: TempDir,
 }
 
+/// Three servers that share one etcd cluster. They reach etcd through links that a test can break.
 pub struct Deployment {
     pub servers: Vec<Daemon>,
-    /// From each server to each of etcd's members.
+    /// The link from each server to each etcd member, indexed by server and then by member.
     links: Vec<Vec<Link>>,
     pub etcd: Etcd,
 }
 
 impl Daemon {
-    /// `storage` is `--etcd URL` or `--data-dir DIR`.
+    /// Starts a server. `storage` holds the flags that select its store, such as `--etcd URL` or
+    /// `--data-dir DIR`.
     pub async fn server(name: &str, grpc: SocketAddr, storage: &str) -> Self {
         Self::start(
             name,
@@ -68,7 +71,7 @@ impl Daemon {
         daemon
     }
 
-    /// Kills it if it runs, and returns when it serves again.
+    /// Kills the daemon if it is running, starts it again, and waits until it serves requests.
     pub async fn restart(&mut self) {
         self.process.kill();
         self.previous_runs.push(std::mem::replace(
@@ -78,7 +81,7 @@ impl Daemon {
         self.wait_until_serving().await;
     }
 
-    /// With SIGTERM.
+    /// Stops the daemon with SIGTERM, and asserts that it exits cleanly.
     pub async fn stop(&mut self) {
         self.process.terminate().await;
         assert!(
@@ -96,7 +99,7 @@ impl Daemon {
         .await;
     }
 
-    /// `path` is under `/v1/`.
+    /// Sends an HTTP request. `path` is relative to `/v1/`.
     pub async fn request(&self, method: &str, path: &str, body: impl ToString) -> Reply {
         exchange(self.http, method, path, &[], body.to_string()).await
     }
@@ -105,7 +108,7 @@ impl Daemon {
         self.request("GET", path, "").await.json()
     }
 
-    /// `None` unless it succeeds promptly.
+    /// Like [`Self::read`], but returns `None` unless the request succeeds within two seconds.
     pub async fn try_read(&self, path: &str) -> Option<Value> {
         try_request(self.http, "GET", path, "", Duration::from_secs(2))
             .await
@@ -117,7 +120,7 @@ impl Daemon {
         self.request("PUT", path, body).await.json()
     }
 
-    /// The text of a key, if it is there.
+    /// Returns the value of a KV key, or `None` if the key does not exist.
     pub async fn value(&self, key: &str) -> Option<String> {
         let reply = self.request("GET", &format!("kv/{key}?raw"), "").await;
         assert!([200, 404].contains(&reply.status), "{reply:?}");
@@ -148,7 +151,7 @@ impl Daemon {
         Process::spawn(self.client(MESHPACT, args))
     }
 
-    /// A path in its directory.
+    /// Returns the path of `name` in the daemon's working directory.
     pub fn file(&self, name: &str) -> String {
         self.directory.path().join(name).display().to_string()
     }
@@ -162,7 +165,8 @@ impl Daemon {
 }
 
 impl Deployment {
-    /// Each server starts with another member, if there are several. Returns when they have a leader.
+    /// Starts an etcd cluster of `members` members and three servers, and waits until the servers
+    /// have a leader. If etcd has several members, each server connects to a different one first.
     pub async fn start(members: usize) -> Self {
         let etcd = Etcd::start(members).await;
         let mut links = Vec::new();
@@ -192,7 +196,7 @@ impl Deployment {
         deployment
     }
 
-    /// The servers' APIs, with commas.
+    /// Returns the servers' HTTP addresses, separated by commas.
     pub fn addresses(&self) -> String {
         self.servers
             .iter()
@@ -205,12 +209,14 @@ impl Deployment {
         Daemon::agent(name, &self.addresses()).await
     }
 
-    /// Waits until all three list each other, and agree on who leads.
+    /// Waits until all three servers list each other and agree on the leader. Returns the leader's
+    /// index.
     pub async fn leader(&self) -> usize {
         self.leader_among(&[0, 1, 2]).await
     }
 
-    /// Waits until the other two have given up on `absent`, and agree on who leads.
+    /// Waits until the other two servers no longer list `absent` and agree on the leader. Returns
+    /// the leader's index.
     pub async fn leader_without(&self, absent: usize) -> usize {
         self.leader_among(
             &(0..3)
@@ -256,7 +262,7 @@ impl Deployment {
         self.links[server].iter().for_each(Link::cut);
     }
 
-    /// Silences them.
+    /// Makes every link from `server` to etcd stop forwarding, without closing its connections.
     pub fn stall(&self, server: usize) {
         self.links[server].iter().for_each(Link::stall);
     }
@@ -268,7 +274,7 @@ impl Deployment {
     }
 }
 
-/// One request, which may fail. Anything but a 200 within `patience` is an error.
+/// Sends one request. Anything other than a 200 response within `timeout` is an error.
 pub async fn try_request(
     address: SocketAddr,
     method: &str,
@@ -289,7 +295,7 @@ pub async fn try_request(
     }
 }
 
-/// [`eventually`] at a pace that leaves the processor to the servers.
+/// Like [`eventually`], but sleeps 50 ms between attempts to leave CPU time for the servers.
 #[track_caller]
 pub fn poll_until(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
     soon(async move {

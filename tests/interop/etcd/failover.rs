@@ -1,4 +1,4 @@
-//! Members that fail.
+//! Tests how `EtcdStore` fails over when etcd members fail.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ use crate::{
     support::*,
 };
 
-/// 2 s, and some for a busy machine.
+/// How long a failover may take: 2 s, plus a margin for a busy machine.
 const FAILOVER_LIMIT: Duration = Duration::from_secs(3);
 const LEASE_TTL: Duration = Duration::from_secs(5);
 
@@ -25,8 +25,9 @@ async fn connect(endpoints: String) -> EtcdStore {
     EtcdStore::builder(endpoints).connect().await.unwrap()
 }
 
-/// Checks that commits, renewals and the feed all work again within `limit` of `fault`, for callers who
-/// give up on a call long before the store would.
+/// Injects `fault`, and asserts that commits, lease renewals and the change feed all work again
+/// within `limit`. Each attempt is cancelled after 500 ms, long before the store's own timeout, so
+/// the store must fail over even if its callers give up early.
 async fn assert_recovers(store: &EtcdStore, limit: Duration, fault: impl Future<Output = ()>) {
     let lease = store.grant_lease(LEASE_TTL).await.unwrap();
     let start = store
@@ -84,7 +85,7 @@ async fn the_store_fails_over_from_a_paused_killed_or_isolated_follower() {
         etcd.pause(follower),
     )
     .await;
-    // Nor does it hold up a new store.
+    // The paused member must not delay a new store's connection either.
     timeout(FAILOVER_LIMIT, connect(etcd.endpoints_from(follower)))
         .await
         .unwrap();
@@ -105,7 +106,8 @@ async fn the_store_fails_over_from_a_paused_killed_or_isolated_follower() {
     let store = connect(etcd.endpoints_from(follower)).await;
     let isolated_store = connect(etcd.endpoint(follower)).await;
     assert_recovers(&store, FAILOVER_LIMIT, async { etcd.isolate(follower) }).await;
-    // It would answer a barrier at once, from its own copy, if it were allowed to.
+    // An empty transaction is a read barrier. The isolated member could answer it at once from its
+    // own copy, which must not be allowed.
     let barrier = timeout(
         Duration::from_millis(200),
         isolated_store.commit(Transaction::default()),
@@ -118,7 +120,7 @@ async fn the_store_fails_over_from_a_paused_killed_or_isolated_follower() {
 #[ignore = "needs etcd; run scripts/interop"]
 async fn a_lease_outlasts_the_loss_of_etcds_leader() {
     let mut etcd = Etcd::start(3).await;
-    // These wait for an election too, which can take more than one round.
+    // These limits also cover an election, which can take more than one round.
     let leader = etcd.leader().await;
     assert_recovers(
         &connect(etcd.endpoints_from(leader)).await,
@@ -176,12 +178,14 @@ async fn without_a_quorum_every_call_fails_until_it_is_back() {
     let store = etcd.store().await;
     let lease = store.grant_lease(60 * LEASE_TTL).await.unwrap();
     let start = store.commit(put("a", "1")).await.unwrap().revision;
-    // The one that is left is in use, and has a whole copy from which it could answer.
+    // The store is connected to the surviving member, which has a complete copy of the data that it
+    // could wrongly serve.
     etcd.kill(1);
     etcd.kill(2);
     let started = Instant::now();
     let once_leaderless = async {
-        // Until then a leader goes on renewing leases, and a write has an unknown outcome.
+        // Until the member notices that it has no leader, it may still renew leases as the leader,
+        // and the outcome of a write is unknown.
         etcd.wait_until_leaderless(0).await;
         tokio::join!(store.commit(put("b", "1")), store.renew_lease(lease))
     };

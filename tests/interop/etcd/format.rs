@@ -1,4 +1,4 @@
-//! The records that a release has left in etcd.
+//! Checks that this version can read the records that an earlier release wrote to etcd.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use meshpact::{
@@ -36,7 +36,7 @@ async fn all_records_in_format_1_can_be_read() {
         "{listed}"
     );
 
-    // Its own root would expire one day.
+    // Use a fresh CA, because the root in the recorded data will expire one day.
     let east = Cluster::builder("east")
         .identity(TestCa::root().authority("east"))
         .store(store)

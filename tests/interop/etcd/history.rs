@@ -1,4 +1,5 @@
-//! Snapshots and the feed: at size, after compaction, and beside etcd's other users.
+//! Tests the store's snapshots and change feed: with a lot of data, after compaction, and when
+//! other clients share the etcd cluster.
 
 use std::time::Duration;
 
@@ -40,7 +41,7 @@ async fn the_feed_advances_past_a_write_under_another_prefix() {
         [contents(&east).await, contents(&other).await],
         [["a=east"], ["a=other"]]
     );
-    // One nudge is enough.
+    // The store made one empty commit to advance its feed. It must not make another.
     let empty_revision = commits[0].revision;
     assert_eq!(
         east.commit(Transaction::default()).await.unwrap().revision,
@@ -66,7 +67,7 @@ async fn clusters_share_state_only_under_the_same_prefix() {
     let west = start("west").await;
     east.catalog().register(instance("db", 1)).await.unwrap();
     west.catalog().register(instance("db", 2)).await.unwrap();
-    // This changes nothing, so its outcome is at the revision of the other cluster's write.
+    // This write changes nothing, so its result carries the revision of the other cluster's write.
     soon(east.catalog().register(instance("db", 1)))
         .await
         .unwrap();
@@ -92,7 +93,7 @@ async fn a_reader_that_would_miss_a_compacted_deletion_must_resync() {
         read_changes(&store, deleted, last).await[0].written[0].key,
         "b"
     );
-    // As after etcd has been restored from a backup.
+    // Ask for a revision in the future, as a reader would after etcd was restored from a backup.
     assert!(soon(store.changes(last + 1)).await.unwrap().is_none());
 }
 
@@ -107,7 +108,7 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
             transaction.put(format!("small/{key:040}"), "", None)
         })
     });
-    // They follow the small ones, so the page that first meets them is too large.
+    // These keys sort after the small ones, so the first page that includes them is too large.
     let large = (0..20)
         .map(|key| Transaction::default().put(format!("vast/{key}"), vec![1; 1 << 20], None));
     let fill = async |transaction| _ = store.commit(transaction).await.unwrap();
@@ -134,7 +135,7 @@ async fn a_large_store_is_read_at_one_revision_and_deleted_in_one_commit() {
         [snapshot.revision; 2]
     );
 
-    // On a busy machine etcd stalls over this for longer than a write is waited for.
+    // On a busy machine, this deletion can take etcd longer than the store's write timeout.
     if let Err(error) = store
         .commit(Transaction::default().delete_prefix("small/"))
         .await

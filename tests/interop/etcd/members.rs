@@ -1,4 +1,4 @@
-//! An etcd cluster on loopback, whose members can be made to fail.
+//! Runs an etcd cluster on loopback, and injects faults into its members.
 
 use std::{net::SocketAddr, path::PathBuf, process::Command};
 
@@ -14,18 +14,20 @@ use crate::{
 pub struct Etcd {
     members: Vec<Member>,
     options: Options,
-    /// Whether [`require_users`](Self::require_users) has been called.
+    /// Whether [`enable_auth`](Self::enable_auth) has been called.
     auth_enabled: bool,
     directory: TempDir,
 }
 
 #[derive(Default)]
 pub struct Options {
-    /// Clients must then use HTTPS and show a certificate. etcd reads the files at each start.
+    /// If set, clients must use HTTPS and present a certificate. etcd reads the files each time it
+    /// starts.
     pub tls: Option<PemFiles>,
-    /// Members reach each other over links, which [`Etcd::isolate`] needs. The test's runtime drives them.
+    /// Whether members reach each other through [`Link`]s, which [`Etcd::isolate`] needs. The links
+    /// run on the test's runtime.
     pub peer_links: bool,
-    /// More flags for every member.
+    /// Extra command-line flags for every member.
     pub flags: &'static [&'static str],
 }
 
@@ -42,7 +44,7 @@ impl Etcd {
         Self::start_with(members, Options::default()).await
     }
 
-    /// Returns when every member serves.
+    /// Starts `count` members, and waits until all of them are healthy.
     pub async fn start_with(count: usize, options: Options) -> Self {
         let mut members = Vec::new();
         for _ in 0..count {
@@ -90,7 +92,8 @@ impl Etcd {
         self.endpoints_from(0)
     }
 
-    /// All of them, with `first`, which a store starts with, in front.
+    /// Returns the endpoints of all members, starting with `first`. A store tries the first
+    /// endpoint first.
     pub fn endpoints_from(&self, first: usize) -> String {
         let count = self.members.len();
         (first..first + count)
@@ -103,7 +106,7 @@ impl Etcd {
         EtcdStore::builder(self.endpoints())
     }
 
-    /// For an etcd without TLS or users.
+    /// Connects a store. This only works if etcd requires neither TLS nor authentication.
     pub async fn store(&self) -> EtcdStore {
         self.builder().connect().await.unwrap()
     }
@@ -116,14 +119,15 @@ impl Etcd {
         self.members[member].process = None;
     }
 
-    /// Kills it if it runs, and starts it on the same data. Does not wait for it to be [healthy](Self::healthy).
+    /// Kills the member if it is running, and starts it again on the same data. Does not wait for
+    /// it to become [healthy](Self::wait_until_healthy).
     pub fn restart(&mut self, member: usize) {
         self.kill(member);
         self.members[member].process = Some(Process::spawn(self.command(member)));
         self.members[member].paused = false;
     }
 
-    /// Starts it again with the same flags and no data, as after the loss of its disk.
+    /// Restarts the member with the same flags but no data, as if it had lost its disk.
     pub fn wipe(&mut self, member: usize) {
         self.kill(member);
         std::fs::remove_dir_all(self.directory.path().join(format!("m{member}"))).unwrap();
@@ -139,8 +143,9 @@ impl Etcd {
         .await;
     }
 
-    /// Puts the [backup](Self::back_up) in place of the only member's data, as etcd's guide advises: with a
-    /// revision that is far ahead and marked as compacted. Versions without `etcdutl` get there by writing.
+    /// Replaces the only member's data with the [backup](Self::save_backup). As etcd's recovery
+    /// guide advises, the revision is bumped far ahead and marked as compacted. For etcd versions
+    /// without `etcdutl`, the same effect is reached by writing and then compacting.
     pub async fn restore_backup_with_bumped_revision(&mut self) {
         self.kill(0);
         let data = self.directory.path().join("m0");
@@ -199,12 +204,14 @@ impl Etcd {
         self.members[member].paused = false;
     }
 
-    /// The others stop hearing from it. It still hears them, so it does not know, and clients still reach it.
+    /// Stalls the connections that the other members make to `member`, so that they stop hearing
+    /// from it. The member still hears from them, so it does not notice, and clients can still
+    /// reach it.
     pub fn isolate(&self, member: usize) {
         self.members[member].link.as_ref().unwrap().stall();
     }
 
-    /// Waits until every member that runs has a quorum.
+    /// Waits until every running member has a quorum.
     pub async fn wait_until_healthy(&mut self) {
         for member in self.running() {
             eventually(async || {
@@ -213,7 +220,8 @@ impl Etcd {
                     .as_mut()
                     .unwrap()
                     .assert_running();
-                // etcdctl would wait a second before it tried a closed port again.
+                // Probe the port first, because etcdctl waits a second before it retries a closed
+                // port.
                 tokio::net::TcpStream::connect(self.address(member))
                     .await
                     .is_ok()
@@ -223,7 +231,7 @@ impl Etcd {
         }
     }
 
-    /// Waits until a running member says that it leads.
+    /// Waits until a running member reports that it is the leader, and returns its index.
     pub async fn leader(&self) -> usize {
         soon(async {
             loop {
@@ -250,13 +258,14 @@ impl Etcd {
         .await;
     }
 
-    /// Forgets the history before `revision`.
+    /// Discards the history before `revision`.
     pub async fn compact(&self, revision: u64) {
         self.etcdctl(&["compact", "--physical", &revision.to_string()])
             .await;
     }
 
-    /// Adds a user with `permission` (`read` or `readwrite`) on `prefix`. Returns the file of its password.
+    /// Adds a user with `permission` (`read` or `readwrite`) on `prefix`. Returns the path of a
+    /// file that holds the user's password.
     pub async fn add_user(&self, name: &str, permission: &str, prefix: &str) -> PathBuf {
         self.etcdctl(&["user", "add", &format!("{name}:{name}-password")])
             .await;
@@ -276,14 +285,14 @@ impl Etcd {
         file
     }
 
-    /// Turns authentication on.
+    /// Adds the root user and enables authentication.
     pub async fn enable_auth(&mut self) {
         self.add_user("root", "readwrite", "/").await;
         self.etcdctl(&["auth", "enable"]).await;
         self.auth_enabled = true;
     }
 
-    /// Runs etcdctl, as root, on the first member that runs.
+    /// Runs etcdctl against the first running member, as root if authentication is enabled.
     pub async fn etcdctl(&self, arguments: &[&str]) -> String {
         self.etcdctl_at(self.running()[0], arguments).await.unwrap()
     }
@@ -367,7 +376,8 @@ impl Etcd {
         ])
         .args(self.options.flags);
         if self.members.len() == 1 {
-            // It has nobody to wait for. Several keep etcd's own timing, which fail-over has to meet.
+            // A single member has no peers to wait for, so speed up its election. Larger clusters
+            // keep etcd's default timing, which failover has to cope with.
             etcd.args(["--heartbeat-interval=10", "--election-timeout=100"]);
         }
         if let Some(PemFiles {

@@ -1,4 +1,8 @@
-//! `EtcdStore`, and the servers that share one, against real etcd.
+//! Tests `EtcdStore`, and servers that share one, against real etcd.
+//!
+//! This file runs the store contract that every `Store` must pass. `members` starts an etcd
+//! cluster, `deployment` starts meshpact servers and agents on it, and `peers` gives those servers
+//! clusters to peer with. The other modules hold the tests.
 
 mod access;
 mod cut_off;
@@ -47,7 +51,7 @@ contract!(
     }
 );
 
-/// The commits after `from`, until the feed has reached `to`.
+/// Reads the store's change feed after revision `from`, until it has reached revision `to`.
 async fn read_changes(store: &impl Store, from: u64, to: u64) -> Vec<Commit> {
     let mut commits: Vec<Commit> = Vec::new();
     loop {

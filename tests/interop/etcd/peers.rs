@@ -1,4 +1,4 @@
-//! Peers for a cluster whose servers are processes.
+//! In-process clusters that peer with `east`, the cluster whose servers run as child processes.
 
 use std::time::{Duration, Instant};
 
@@ -8,16 +8,16 @@ use serde_json::{Value, json};
 use super::deployment::{DATACENTER, Daemon, poll_until};
 use crate::{api::remote_at, support::*};
 
-/// Two clusters in this process, one for each direction of peering.
+/// Two peers of `east`, one for each direction in which a peering can be dialed.
 pub struct Peers {
-    /// It dials us.
+    /// The peer that dials `east`.
     pub west: Cluster,
-    /// We dial it.
+    /// The peer that `east` dials.
     pub north: Cluster,
 }
 
 impl Peers {
-    /// Peers both with the cluster of `east`, and waits for the streams.
+    /// Starts both clusters, peers them with `east`, and waits until both peerings are active.
     pub async fn start(east: &Daemon) -> Self {
         let north = builder("north")
             .peering_port("127.0.0.1:0")
@@ -51,7 +51,7 @@ impl Peers {
         [("west", &self.west), ("north", &self.north)]
     }
 
-    /// Waits until each end of both peerings says so.
+    /// Waits until both ends of both peerings report that they are active.
     pub async fn wait_until_active(&self, east: &Daemon) {
         for (name, peer) in self.both() {
             let path = format!("peering/{name}");
@@ -65,7 +65,8 @@ impl Peers {
         }
     }
 
-    /// Exports the service `beacon` each way, for [`exchange_news`](Self::exchange_news).
+    /// Exports the probe service `beacon` in both directions, for
+    /// [`time_replication`](Self::time_replication).
     pub async fn export_probes(&self, east: &Daemon) {
         let remote = remote_at(east.http).await;
         for (name, peer) in self.both() {
@@ -78,8 +79,9 @@ impl Peers {
         }
     }
 
-    /// Moves each cluster's `beacon` to a new port, where nothing listens or calls. Returns how long it took
-    /// until both peers showed ours, and until `east` showed both of theirs.
+    /// Registers each cluster's `beacon` with a new port, which nothing listens on or connects to.
+    /// Returns how long the change took to replicate: first from `east` to both peers, then from
+    /// both peers to `east`.
     pub async fn time_replication(&self, east: &Daemon) -> [Duration; 2] {
         let port = free_port();
         let started = Instant::now();

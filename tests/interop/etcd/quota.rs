@@ -1,4 +1,5 @@
-//! etcd's space quota: staying below it, and going on at it.
+//! Tests etcd's space quota. The store compacts its history to stay below the quota, and a server
+//! stays useful once the quota is reached.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! An etcd that is restored from a backup under a running server.
+//! Tests a running server whose etcd is restored from an older backup.
 
 use serde_json::json;
 

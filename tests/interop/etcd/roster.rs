@@ -1,4 +1,5 @@
-//! What the servers say of each other, of agents and of peerings, also to Consul's own commands.
+//! Tests what the servers report about each other, about agents and about peerings, both through
+//! the API and to Consul's CLI.
 
 use futures_util::future::join_all;
 use serde_json::json;
@@ -122,13 +123,13 @@ async fn every_server_gives_the_same_status_of_a_peering() {
         }
     }
 
-    // The next leader must not go on showing the streams that this one had.
+    // The next leader must not keep reporting the old leader's streams as active.
     deployment.servers.remove(leader).process.kill();
     drop(peers);
     wait_for_peering_state(&deployment.servers, "FAILING").await;
 }
 
-/// Waits until the servers give one answer about the peerings, and both are in `state`.
+/// Waits until all servers return the same list of peerings, with both peerings in `state`.
 async fn wait_for_peering_state(servers: &[Daemon], state: &str) {
     poll_until(async || {
         let responses = join_all(servers.iter().map(|server| server.read("peerings"))).await;
@@ -142,7 +143,7 @@ async fn wait_for_peering_state(servers: &[Daemon], state: &str) {
     .await;
 }
 
-/// Each row has a name, a status and a type.
+/// Waits until `consul members` lists exactly `rows`. Each row holds a name, a status and a type.
 async fn wait_for_members(daemon: &Daemon, rows: &[impl AsRef<str>]) {
     let mut rows: Vec<_> = rows.iter().map(AsRef::as_ref).collect();
     rows.sort_unstable();
@@ -154,7 +155,7 @@ async fn wait_for_members(daemon: &Daemon, rows: &[impl AsRef<str>]) {
     .await;
 }
 
-/// The rows under a table's heading, with only the `wanted` columns.
+/// Returns the rows below a table's header, reduced to the `wanted` columns.
 fn columns(table: &str, wanted: &[usize]) -> Vec<String> {
     let row = |line: &str| {
         let cells: Vec<_> = line.split_whitespace().collect();

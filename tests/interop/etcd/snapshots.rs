@@ -1,4 +1,5 @@
-//! Snapshots of running servers: with Consul's commands, between stores, and through a crash.
+//! Tests saving and restoring snapshots of running servers: with Consul's CLI, from one kind of
+//! store to another, and with a crash during the restore.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +15,7 @@ use super::{
 use crate::{api::remote_at, host::output_field, support::*};
 
 const ON_DISK: &str = "--data-dir data";
-/// How many of the store's transactions it takes, at least, to restore the large snapshot.
+/// The minimum number of store transactions that restoring the large snapshot takes.
 const RESTORE_TRANSACTIONS: u64 = 60;
 
 #[tokio::test(flavor = "multi_thread")]
@@ -23,7 +24,7 @@ async fn consul_saves_inspects_and_restores() {
     let deployment = Deployment::start(1).await;
     let agent = deployment.agent("worker").await;
     let follower = &deployment.servers[(deployment.leader().await + 1) % 3];
-    // More than an agent keeps of a request.
+    // Make the snapshot larger than the request body that an agent buffers.
     let random_text =
         || String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(400 << 10));
     for number in 0..4 {
@@ -62,7 +63,7 @@ async fn consul_saves_inspects_and_restores() {
                 server.name
             );
         }
-        // What is running now is the agent's to say, and not the snapshot's.
+        // The agent, and not the snapshot, decides which services are running now.
         let path = format!("health/service/{}?passing", daemon.name);
         poll_until(async || follower.read(&path).await != json!([])).await;
         deployment.leader().await;
@@ -105,7 +106,7 @@ async fn a_peered_cluster_moves_to_etcd_and_back() {
         server.stop().await;
 
         let next = Daemon::server("first", grpc, storage).await;
-        // The peer that dials finds a stranger meanwhile.
+        // Until the restore, the peer that dials reaches a server that does not know it.
         assert_eq!(next.read("peerings").await, json!([]));
         next.meshpact(&format!("snapshot restore {}", server.file("move.snap")))
             .await;
@@ -147,7 +148,7 @@ async fn crash_in_mid_restore(storage: &str) {
     source.meshpact("snapshot save new.snap").await;
     let restore = format!("snapshot restore {}", source.file("new.snap"));
     let mut server = Daemon::server("only", free_address(), storage).await;
-    // Some keys are in both.
+    // The old and the new key ranges overlap.
     let old = fill(&server, count - 100..count + 100, "old").await;
     server.meshpact("snapshot save old.snap").await;
 
@@ -176,12 +177,12 @@ async fn crash_in_mid_restore(storage: &str) {
     }
     assert!(interrupted > 0, "every restore was over before the kill");
 
-    // What the interrupted ones have left is in nobody's way.
+    // Whatever the interrupted restores left behind must not block a new restore.
     server.meshpact(&restore).await;
     assert!(all_keys(&server).await == new);
 }
 
-/// Returns all keys.
+/// Writes a key for each of `numbers`, and returns all of the server's keys with their values.
 async fn fill(
     server: &Daemon,
     numbers: std::ops::Range<usize>,

@@ -1,4 +1,4 @@
-//! Headless Chromium, through WebDriver.
+//! Drives headless Chromium through WebDriver.
 
 use std::{
     io::{Read, Write},
@@ -17,6 +17,7 @@ use crate::{
     support::*,
 };
 
+// WebDriver's codes for special keys.
 pub const ENTER: &str = "\u{e007}";
 pub const ESCAPE: &str = "\u{e00c}";
 pub const TAB: &str = "\u{e004}";
@@ -47,7 +48,7 @@ impl Browser {
         let mut flags: Vec<_> = flags.split(' ').map(String::from).collect();
         flags.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
         flags.push(format!("--user-data-dir={}", profile.path().display()));
-        // Chromium's sandbox does not start as root.
+        // Chromium's sandbox does not start when run as root.
         flags
             .extend((profile.path().metadata().unwrap().uid() == 0).then(|| "--no-sandbox".into()));
         let options = json!({"binary": installed_path("MESHPACT_CHROMIUM"), "args": flags});
@@ -86,7 +87,8 @@ impl Browser {
         .await;
     }
 
-    /// The value of `expression`, in which `all(selector)` lists elements.
+    /// Evaluates a JavaScript `expression` in the page. The expression can call `all(selector)` to
+    /// get an array of the matching elements.
     pub async fn eval(&self, expression: &str) -> Value {
         let script = format!(
             "const all = (selector) => [...document.querySelectorAll(selector)]; return {expression};"
@@ -95,6 +97,7 @@ impl Browser {
             .await
     }
 
+    /// Waits until the JavaScript `expression` evaluates to `expected`.
     pub async fn until(&self, expression: &str, expected: impl Into<Value>) {
         let expected = expected.into();
         let mut last = Value::Null;
@@ -109,7 +112,7 @@ impl Browser {
         .await;
     }
 
-    /// With the mouse, on the middle of the element.
+    /// Clicks the center of the element with the mouse.
     pub async fn click(&self, selector: &str) {
         let element = self
             .post(
@@ -124,13 +127,13 @@ impl Browser {
         .await;
     }
 
-    /// Across the window.
+    /// Drags the mouse between two points in the viewport.
     pub async fn drag(&self, from: [u32; 2], to: [u32; 2]) {
         let [from, to] = [from, to].map(|[x, y]| json!([{"type": "pointerMove", "x": x, "y": y}]));
         self.mouse(from, to).await;
     }
 
-    /// Into whatever has the focus.
+    /// Types `keys` into the focused element.
     pub async fn press(&self, keys: &str) {
         let strokes = keys
             .chars()
@@ -139,7 +142,8 @@ impl Browser {
         self.post("actions", json!({"actions": [keyboard]})).await;
     }
 
-    /// What the page has logged as an error since the last call: exceptions, failed loads, and blocked content.
+    /// Returns the errors that the page has logged since the previous call: exceptions, failed
+    /// loads and blocked content.
     pub async fn errors(&self) -> Vec<String> {
         let log = self.post("se/log", json!({"type": "browser"})).await;
         log.as_array()
@@ -150,7 +154,7 @@ impl Browser {
             .collect()
     }
 
-    /// As `target/tmp/NAME.png`.
+    /// Saves a screenshot as `target/tmp/NAME.png`.
     pub async fn screenshot(&self, name: &str) {
         let picture = self
             .post(
@@ -168,6 +172,7 @@ impl Browser {
         .unwrap();
     }
 
+    /// Performs the actions `before`, presses the button, performs `while_down`, and releases it.
     async fn mouse(&self, before: Value, while_down: Value) {
         let [down, up] =
             ["pointerDown", "pointerUp"].map(|kind| json!([{"type": kind, "button": 0}]));
@@ -195,7 +200,7 @@ impl Browser {
     }
 }
 
-/// Chromium would outlive its driver.
+/// Ends the WebDriver session, because Chromium would keep running if only its driver were killed.
 impl Drop for Browser {
     fn drop(&mut self) {
         if let Ok(mut socket) = TcpStream::connect(self.address) {

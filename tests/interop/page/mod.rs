@@ -1,4 +1,5 @@
-//! The web page, in a real browser.
+//! Tests the web UI in a real browser. `browser` drives Chromium, and `pictures` takes screenshots
+//! of larger graphs.
 
 mod browser;
 mod pictures;
@@ -9,12 +10,15 @@ use serde_json::{Value, json};
 use self::browser::*;
 use crate::{api::Api, support::*};
 
+/// A service name that would run a script if the page treated it as HTML.
 const MARKUP: &str = "<img src=x onerror=alert(1)><b>&amp;";
+// JavaScript expressions for the layout, the pan and zoom, and the title of the details panel.
 const POSITIONS: &str =
     "all('.node:not(.unplaced), .box').map((it) => it.getAttribute('transform')).join()";
 const VIEW: &str = "all('#scene')[0].getAttribute('transform')";
 const HEADING: &str = "all('#panel:not([hidden]) h2')[0]?.textContent ?? null";
 
+/// Two peered clusters with some recorded traffic. The page under test is served by `west`.
 struct Shop {
     west: Api,
     east: Cluster,
@@ -27,7 +31,8 @@ fn namespaced(namespace: &str, name: &str) -> Target {
 }
 
 impl Shop {
-    /// `shop/web` has called `shop/api`, `data/db` and east's `api`. East's `bot` has been denied.
+    /// Sets up the traffic: `shop/web` calls `shop/api`, `data/db` and east's `api`, and east's
+    /// `bot` is denied.
     async fn start() -> Self {
         let west = Api::start("west").await;
         let east = cluster("east").await;
@@ -102,7 +107,7 @@ impl Shop {
     }
 }
 
-/// Waits for the cells of the panel's row `title`.
+/// Waits until the row `title` of the details panel holds `cells`.
 async fn wait_for_row(browser: &Browser, title: &str, cells: &[&str]) {
     let row = format!("all('#panel tr').find((row) => row.cells[0].textContent === '{title}')");
     browser
@@ -128,7 +133,7 @@ async fn grouping_toggles_work_and_the_panel_shows_request_counts() {
         browser.click(toggle).await;
         browser.until(boxes, counts).await;
     }
-    // In, out and within.
+    // The cells of a row count inbound, outbound and internal traffic, in that order.
     let selections = [
         (
             "home",
@@ -220,7 +225,7 @@ async fn a_peers_markup_is_escaped_and_no_external_resource_is_loaded() {
         (json!(0), vec![])
     );
 
-    // The policy would stop a mistake of ours too.
+    // The page's Content Security Policy would also block an unsafe assignment in our own code.
     let unsafe_assignment = "(() => { try { document.body.innerHTML = '<b>'; } catch (error) { return error.name; } })()";
     assert_eq!(browser.eval(unsafe_assignment).await, "TypeError");
     assert!(!browser.errors().await.is_empty());

@@ -1,4 +1,5 @@
-//! The page at 10 and at 200 services. The screenshots are left in `target/tmp`, for people to judge.
+//! Renders the page with 10 and with 200 services. The screenshots are saved in `target/tmp` for a
+//! person to review.
 
 use std::net::SocketAddr;
 
@@ -12,7 +13,8 @@ use crate::{
     support::*,
 };
 
-/// In pixels on the screen, once the whole graph is fitted.
+/// A JavaScript expression for the on-screen size of a service's name in pixels, once the whole
+/// graph is fitted to the window.
 const NAME_SIZE: &str = "13 * all('#scene')[0].transform.baseVal[1].matrix.a";
 const TEAMS: [&str; 10] = [
     "shop", "cart", "search", "billing", "accounts", "media", "shipping", "support", "ads",
@@ -89,7 +91,9 @@ async fn two_hundred_services_are_readable() {
     browser.screenshot("200-services-dark").await;
 }
 
-/// Starts every role of every team; the last two teams are the peers'. Returns how many pairs have called.
+/// Starts a service for every role of every team, and sends requests between seeded random pairs.
+/// The last two teams run in the peers. Returns the number of pairs, which is the number of edges
+/// in the graph.
 async fn generate_traffic(clusters: &[Cluster; 3]) -> usize {
     let everything = Target::from("*").namespace("*");
     for cluster in clusters {

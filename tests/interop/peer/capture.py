@@ -1,7 +1,8 @@
-"""Writes the vectors in tests/data/peer from a conversation between two Python peers.
+"""Writes the test vectors in tests/data/peer by recording a session between two Python peers.
 
-`far` accepts and `east` dials; both export catalog.json. far/ and east/ hold what each one sent.
-expected/ holds east's messages without the made-up fields that stand for a later Consul's.
+`far` accepts and `east` dials, and both export catalog.json. far/ and east/ hold the messages that
+each side sent. expected/ holds what our implementation should send in east's place: east's messages
+without the made-up fields that imitate a newer Consul.
 """
 
 import json
@@ -21,6 +22,7 @@ def save(name, content):
 
 
 def name_of(kind, body):
+    """Returns the file name under which a stream message is saved."""
     if kind == "response":
         return body["ResourceID"]
     if kind != "request":
@@ -46,6 +48,7 @@ class RecordingAcceptor(Acceptor):
 
 
 def record_streams():
+    """Patches `Stream.send` to save every message that either peer sends."""
     send = Stream.send
 
     def recording(stream, message):
@@ -65,6 +68,7 @@ def record_streams():
 
 
 def settle(*peers):
+    """Waits until each peer has imported `web` and the bundle, and has a reply to all that it sent."""
     for peer in peers:
         assert peer.wait(lambda p=peer: p.services.get("web") and p.bundle)
     for peer in peers:
@@ -78,7 +82,8 @@ def main():
         token = far.token()
         save("far/token.txt", token.encode())
         with Dialer(token, name="far", datacenter="east", ca=CA(EAST)) as east:
-            # The first reply of each side is to the stand-in proxy, and is a NACK.
+            # Each side's first reply is for the synthetic sidecar proxy service. Make it a NACK, so
+            # that one is recorded.
             for peer in (far, east):
                 peer.publish(gateways=catalog["gateways"])
                 peer.export("web", catalog["web"], mesh=True)

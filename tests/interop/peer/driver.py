@@ -1,4 +1,8 @@
-"""Runs one peer for a Rust test. Each line in is a JSON [command, arguments]; each line out, its result."""
+"""Runs one peer on behalf of a Rust test.
+
+Each line on stdin is a JSON array [command, arguments] that names a method of `Driver`. The method's
+result is written to stdout as one line of JSON.
+"""
 
 import json
 import sys
@@ -35,7 +39,9 @@ class Driver:
         self.peer.cut()
 
     def view(self, changed):
-        """What the peer knows. With `changed`, waits up to a second for that to differ from last time."""
+        """Returns the peer's state. If `changed` is set, first waits up to a second for the state
+        to differ from the previous result.
+        """
         with self.peer.changed:
             self.peer.wait(lambda: not changed or self._view() != self.reported, timeout=1)
             self.reported = self._view()

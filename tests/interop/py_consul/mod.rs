@@ -1,4 +1,5 @@
-//! The py-consul client, first on Consul and then on our server. The assertions are in `tour.py`.
+//! Runs the py-consul client, first against Consul and then against our server. The assertions are
+//! in `tour.py`.
 
 use crate::{
     host::Host,

@@ -1,4 +1,7 @@
-"""Uses py-consul on the server at CONSUL_HTTP_ADDR, with the management token in CONSUL_HTTP_TOKEN."""
+"""Exercises the py-consul client against the server at CONSUL_HTTP_ADDR.
+
+CONSUL_HTTP_TOKEN must hold a management token. Prints "done" if every assertion passes.
+"""
 
 import base64
 import os
@@ -41,6 +44,7 @@ def raises(kind, message):
 
 
 def column(reply, name):
+    """Returns the field `name` of every item in a py-consul (index, items) reply."""
     return [item[name] for item in reply[1]]
 
 
@@ -93,7 +97,7 @@ def check_transactions(client):
     def operation(verb, key, value=b""):
         return {"KV": {"Verb": verb, "Key": key, "Value": base64.b64encode(value).decode()}}
 
-    # py-consul sends no token with a transaction, so the default token is what counts.
+    # py-consul sends no token with a transaction, so the agent's default token applies.
     client.agent.token.set_default(MANAGEMENT)
     results = client.txn.put([operation("set", "txn/a", b"1"), operation("get", "txn/a")])["Results"]
     assert_equal([result["KV"]["Value"] for result in results], [None, "MQ=="])
@@ -157,7 +161,7 @@ def check_catalog(client):
     catalog = client.catalog
     service = {"Service": "db", "Tags": ["primary"], "Port": 5432}
     check = {"CheckID": "up", "Name": "up", "Status": "passing", "ServiceID": "db"}
-    # With a token of its own, py-consul would add a field that Consul 1.7.3 refuses.
+    # A client with its own token would add a field to the request that Consul 1.7.3 rejects.
     writer = connect(None).catalog
     assert writer.register("far", "192.0.2.1", service=service, check=check)
     assert_equal(catalog.datacenters(), ["dc1"])

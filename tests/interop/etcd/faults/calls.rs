@@ -1,4 +1,5 @@
-//! Calls through sidecars and a gateway that know only their agent: within the cluster, and to and from peers.
+//! Clients that send mesh traffic within the cluster, and to and from its peers. The traffic passes
+//! through sidecars and a gateway that only talk to their local agent.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -20,20 +21,21 @@ use crate::{
     support::*,
 };
 
-/// What the kinds of all these clients start with.
+/// The prefix of the labels of all clients in this file.
 pub const CALLS: &str = "calls";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 enum Caller {
-    /// Connects to an upstream of `web` for each call.
+    /// Opens a new connection to an upstream port of `web`'s sidecar for each call.
     Upstream(SocketAddr),
-    /// Keeps one connection to such an upstream.
+    /// Reuses one connection to such an upstream port.
     Persistent(TcpStream),
-    /// Calls our `api` from a peer.
+    /// Calls east's `api` from a workload in a peer.
     Peer(Workload),
 }
 
-/// Our `web` calls our `api` and each peer's `db`, and each peer calls `api`. Returns the proxies.
+/// Adds clients to `load`: east's `web` calls east's `api` and each peer's `db`, and each peer
+/// calls east's `api`. Returns the gateway and the two sidecars.
 pub async fn start(agent: &Daemon, peers: &Peers, load: &mut LoadGenerator) -> [Process; 3] {
     let east = remote_at(agent.http).await;
     let local = free_address();
@@ -101,7 +103,7 @@ async fn ping(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Resul
     Ok(())
 }
 
-/// Starts an echo service, registers it, and returns its sidecar.
+/// Starts an echo service, registers it, and returns its sidecar process.
 async fn start_service(agent: &Daemon, name: &str, upstreams: Vec<Value>) -> Process {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();

@@ -1,4 +1,4 @@
-//! Clients that keep going in the background, and a tally of how they fare.
+//! Runs clients in a loop in the background, and records their successes and failures.
 
 use std::{
     collections::BTreeMap,
@@ -10,9 +10,9 @@ use tokio::{sync::watch, task::JoinSet};
 
 use crate::support::soon;
 
-/// Between one client's steps.
+/// The pause between two steps of one client.
 const STEP_INTERVAL: Duration = Duration::from_millis(50);
-/// The steps that count as progress.
+/// How many successful steps count as progress.
 const MIN_SUCCESSES: usize = 3;
 
 #[derive(Default)]
@@ -23,11 +23,12 @@ pub struct LoadGenerator {
 }
 
 pub trait Client: Send + 'static {
-    /// False if it went well and yet achieved nothing.
+    /// Performs one operation. Returns `Ok(false)` if nothing failed but nothing was achieved
+    /// either, as when the lock was taken.
     fn step(&mut self) -> impl Future<Output = Result<bool, String>> + Send;
 }
 
-/// Each step is listed with the time when it began.
+/// The results of the clients with one label. Each step is recorded with its start time.
 #[derive(Default)]
 struct Results {
     successes: Vec<Instant>,
@@ -35,7 +36,7 @@ struct Results {
 }
 
 impl LoadGenerator {
-    /// Clients of one `kind` are tallied together.
+    /// Starts running `client`. Clients with the same `label` are counted together.
     pub fn add(&mut self, label: &str, mut client: impl Client) {
         let label = label.to_owned();
         let results_by_label = self.results_by_label.clone();
@@ -62,7 +63,8 @@ impl LoadGenerator {
         });
     }
 
-    /// Waits until every kind that is not `excused` has succeeded in steps that began after this call.
+    /// Waits until every label that is not `exempt` has enough successful steps that started after
+    /// this call.
     pub async fn wait_for_progress(&mut self, exempt: &[&str]) {
         let since = Instant::now();
         loop {
@@ -100,7 +102,8 @@ impl LoadGenerator {
         }
     }
 
-    /// For the kinds that start with `prefix`.
+    /// Asserts that no step that started at or after `since` has failed, for the labels that start
+    /// with `prefix`.
     #[track_caller]
     pub fn assert_no_failure(&self, prefix: &str, since: Instant) {
         let mut failures = Vec::new();
@@ -126,7 +129,7 @@ impl LoadGenerator {
         );
     }
 
-    /// Lets each client finish its step, and prints the tally.
+    /// Lets each client finish its current step, and prints the totals.
     pub async fn stop(&mut self) {
         self.stopping.send_replace(true);
         soon(std::mem::take(&mut self.clients).join_all()).await;

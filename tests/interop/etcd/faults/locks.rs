@@ -1,7 +1,8 @@
-//! Clients that contend for one lock, and the evidence that they never shared it.
+//! Clients that contend for one lock, and the checks that it never had two holders.
 //!
-//! A holder reads a counter and writes it back one higher, guarded by its session alone and not by the
-//! counter's index. So two holders at once, or a stale read, would write some number twice.
+//! A holder reads a counter and writes it back incremented. The write is guarded only by the
+//! holder's session, and not by the counter's index. So two simultaneous holders, or a stale read,
+//! would write some number twice.
 
 use std::{
     net::SocketAddr,
@@ -18,23 +19,25 @@ use crate::{
     etcd::deployment::{Daemon, try_request},
 };
 
-/// A whole turn takes less than the session's TTL, so that no holder may lose the lock.
+/// Short enough that a whole turn with the lock takes less than the session's TTL, so a holder must
+/// never lose the lock.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 const SESSION_TTL: &str = "15s";
 
 pub struct Lock {
-    /// Every server and agent.
+    /// The HTTP addresses of every server and agent.
     addresses: Vec<SocketAddr>,
     holds: Mutex<Vec<Hold>>,
 }
 
+/// A period during which one client certainly held the lock.
 #[derive(Debug)]
 struct Hold {
-    /// When the client heard that it had the lock.
+    /// When the client learned that it had acquired the lock.
     from: Instant,
-    /// Before it asked to let go.
+    /// A time just before the client asked to release the lock.
     until: Instant,
-    /// What it raised the counter to, if that was acknowledged.
+    /// The value that the client wrote to the counter, if the write was acknowledged.
     count: Option<u64>,
 }
 
@@ -78,7 +81,7 @@ impl Lock {
                 "a holder did not see its predecessor's write: {pair:?}"
             );
         }
-        // Only a write that got no answer can have raised it unseen.
+        // The counter can exceed the acknowledged writes only by writes that got no response.
         assert!(
             (counts.len()..=holds.len()).contains(&(last as usize)),
             "the counter is at {last}"
@@ -103,7 +106,8 @@ impl Client for Contender {
         let outcome = self.take_turn(&session).await;
         match outcome {
             Ok(_) => self.session = Some(session),
-            // A request that got no answer may yet arrive, and must then find its session gone.
+            // A request that got no response may still arrive later. Destroy the session, so that
+            // such a request fails.
             Err(_) => self.destroy_session(&session).await,
         }
         outcome
@@ -111,6 +115,8 @@ impl Client for Contender {
 }
 
 impl Contender {
+    /// Tries to acquire the lock, increment the counter and release the lock. Returns false if the
+    /// lock was not acquired.
     async fn take_turn(&self, session: &str) -> Result<bool, String> {
         self.request("PUT", &format!("session/renew/{session}"), "")
             .await?;
@@ -159,6 +165,7 @@ impl Contender {
         self.request("PUT", "txn", operations).await.map(|_| next)
     }
 
+    /// Destroys `session` through the other servers and the agent, retrying until one succeeds.
     async fn destroy_session(&self, session: &str) {
         let path = format!("session/destroy/{session}");
         for address in self

@@ -1,4 +1,8 @@
-//! Three servers on three etcd members go through one fault after another, under load.
+//! Injects one fault after another into three servers on three etcd members, while clients keep
+//! them under load.
+//!
+//! `load` runs the clients and records their results. `writes` checks that no acknowledged write is
+//! lost, `locks` that a lock never has two holders, and `calls` that mesh traffic never fails.
 
 mod calls;
 mod load;
@@ -26,14 +30,16 @@ use crate::{api::remote_at, process::Process};
 
 /// How soon after a fault a change must reach the other side of a peering.
 const REPLICATION_LIMIT: Duration = Duration::from_secs(10);
-/// Longer than any lease of a server or an agent.
+/// A pause that outlasts every lease held by a server or an agent.
 const LONG_PAUSE: Duration = Duration::from_secs(9);
+// The labels under which each kind of client is counted.
 const SERVER_WRITES: &str = "writes to a server";
 const AGENT_WRITES: &str = "writes through the agent";
 const REMOTE_WRITES: &str = "writes through a Remote";
 const SERVER_LOCKS: &str = "turns with the lock";
 const AGENT_LOCKS: &str = "turns with the lock through the agent";
 
+/// The system under test, together with the clients that load it.
 struct FaultTest {
     load: LoadGenerator,
     writes: Arc<Writes>,
@@ -120,7 +126,8 @@ impl FaultTest {
 
             let victim = (self.deployment.leader().await + offset_from_leader) % 3;
             self.deployment.servers[victim].process.pause().await;
-            // A `Remote` gives a write a minute.
+            // A `Remote` waits a minute for a write, so its client may be stuck on the paused
+            // server.
             self.assert_available_except(&format!("{role} is paused"), &[REMOTE_WRITES])
                 .await;
             self.deployment.leader_without(victim).await;
@@ -178,7 +185,7 @@ impl FaultTest {
         self.wait_for_recovery().await;
     }
 
-    /// Only the calls can go on.
+    /// Kills two of the three etcd members. Only mesh traffic is expected to keep working.
     async fn lose_quorum(&mut self) {
         println!("{:5.1?} etcd loses its quorum", self.started.elapsed());
         for member in 0..2 {
@@ -202,7 +209,8 @@ impl FaultTest {
         self.assert_available("etcd has its quorum again").await;
     }
 
-    /// Returns when that began.
+    /// Restarts the servers gracefully, one at a time. Returns the time at which the first restart
+    /// began.
     async fn restart_servers(&mut self) -> Instant {
         let started = Instant::now();
         for server in 0..3 {
@@ -215,7 +223,8 @@ impl FaultTest {
         started
     }
 
-    /// To be called at the moment of `fault`.
+    /// Asserts that replication resumes in time, that all clients make progress, and that no mesh
+    /// traffic has failed. Call this right after injecting the fault that `fault` describes.
     async fn assert_available(&mut self, fault: &str) {
         self.assert_available_except(fault, &[]).await;
     }
@@ -234,6 +243,7 @@ impl FaultTest {
         self.load.assert_no_failure(CALLS, self.started);
     }
 
+    /// Waits until etcd and the servers are healthy again and all clients make progress.
     async fn wait_for_recovery(&mut self) {
         self.deployment.etcd.wait_until_healthy().await;
         self.deployment.leader().await;

@@ -1,4 +1,5 @@
-//! Clients that write new keys and read them back, and the keys that they were told are stored.
+//! Clients that write new keys and read them back, and the check that every acknowledged write is
+//! still stored.
 
 use std::{
     collections::BTreeMap,
@@ -23,10 +24,11 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 #[derive(Default)]
 pub struct Writes {
     next_key: AtomicUsize,
-    /// Each key is its own value.
+    /// The keys whose writes were acknowledged. The value of each key is the key itself.
     acknowledged: Mutex<Vec<String>>,
 }
 
+/// How a client reaches the KV store.
 pub enum Transport {
     Http(SocketAddr),
     Remote(Remote),

@@ -1,13 +1,14 @@
-"""A minimal, strict, Consul-style cluster peer.
+"""A minimal, strict implementation of Consul's cluster peering protocol, to test against.
 
     acceptor = Acceptor();  token = acceptor.token()      # serves gRPC over TLS on 127.0.0.1
     dialer = Dialer(token); dialer.connect()              # ExchangeSecret, Open, subscribe
     acceptor.export("web", [instance("web", "web-1", "node-1")], mesh=True)
     dialer.wait(lambda: dialer.services.get("web"))
 
-Messages are plain dicts keyed by field name. `peer.violations` lists everything the other side
-did that Consul would NACK, hang up on, or crash on. Only loopback addresses are ever dialed.
-It has never met a real Consul. Needs grpcio and cryptography.
+Messages are plain dicts keyed by field name. `peer.violations` lists everything the other side did
+that Consul would NACK, disconnect for, or crash on. Only loopback addresses are ever dialed.
+
+This package has not been tested against a real Consul. It needs grpcio and cryptography.
 """
 
 import os

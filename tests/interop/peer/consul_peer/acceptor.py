@@ -1,4 +1,4 @@
-"""The side that issues a token."""
+"""The accepting side of a peering, which issues the token and serves gRPC."""
 
 import ssl
 import uuid
@@ -17,9 +17,11 @@ from .tokens import encode_token
 class Acceptor(Peer):
     """Serves one peering on a free port of 127.0.0.1.
 
-    alpn=False selects no ALPN protocol, as older Consul servers do. cert_name and cert_ca serve a
-    certificate that does not match the token. `follower = n` turns the next n streams away.
-    Recorded: sni (one per handshake) and exchanges (one per ExchangeSecret call).
+    `alpn=False` selects no ALPN protocol, as older Consul servers do. `cert_name` and `cert_ca`
+    make it serve a certificate that does not match the token. Setting `follower = n` refuses the
+    next n streams, as a server that is not the leader does.
+
+    `sni` records the server name of each handshake, and `exchanges` each ExchangeSecret request.
     """
 
     def __init__(self, alpn=True, cert_name=None, cert_ca=None, **options):
@@ -66,7 +68,7 @@ class Acceptor(Peer):
         self._listeners.pop(address).close()
 
     def cut(self):
-        """Drop every TCP connection without a word."""
+        """Aborts every TCP connection without a clean shutdown."""
         for relay in self._listeners.values():
             relay.cut()
 
@@ -166,6 +168,7 @@ class Acceptor(Peer):
             context.abort(stream.code, stream.details)
 
     def _admit(self, stream, kind, body):
+        """Validates the first message of a stream, and starts the stream if it is a valid Open."""
         if kind != "open" or not body["PeerID"]:
             raise FatalError(Code.INVALID_ARGUMENT, "the first message must be an Open with a PeerID")
         stream.open = body

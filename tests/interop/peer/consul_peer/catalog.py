@@ -1,4 +1,4 @@
-"""Catalog entries: how they are exported, and which ones Consul can store."""
+"""Builds catalog entries, converts them for export, and checks that Consul could store them."""
 
 import re
 import uuid
@@ -8,8 +8,9 @@ from .protocol import NACK_INTERNAL, UUID_RE, Code, FatalError, Nack
 
 
 def instance(service, service_id, node, address="127.0.0.1", port=8080, checks=("passing",), **fields):
-    """A catalog entry, as it is before export. `checks` holds statuses or (check ID, status) pairs;
-    `fields` are further NodeService fields."""
+    """Returns a catalog entry as it is before export. `checks` holds statuses or (check ID, status)
+    pairs, and `fields` are extra NodeService fields.
+    """
     pairs = [check if isinstance(check, tuple) else (f"check-{i}", check) for i, check in enumerate(checks)]
     return {
         "Node": {
@@ -32,6 +33,7 @@ def instance(service, service_id, node, address="127.0.0.1", port=8080, checks=(
 
 
 def for_export(node, service, checks, datacenter):
+    """Returns an entry as Consul exports it, with its checks merged into one overall check."""
     node = dict(node, Datacenter=node.get("Datacenter") or datacenter, RaftIndex=None, _extra=UNKNOWN_FIELDS)
     tagged = {k: v for k, v in (service.get("TaggedAddresses") or {}).items() if k != "consul-virtual"}
     service = dict(service, TaggedAddresses=tagged, RaftIndex=None, EnterpriseMeta={}, _extra=UNKNOWN_FIELDS)
@@ -59,6 +61,7 @@ def for_export(node, service, checks, datacenter):
 
 
 def check_storable(entries):
+    """Raises if Consul would refuse to store the imported `entries`, or would panic on them."""
     for entry in entries:
         if not (
             entry["Node"]

@@ -1,6 +1,7 @@
-"""Protobuf by hand, so that nothing is shared with the code under test."""
+"""A hand-written protobuf codec, so that the peer shares no code with the implementation under test."""
 
-# "number name [type]"; the default type is string, *T repeats, %T is a map from string to T.
+# Each field is written as "number name [type]". The default type is string, *T is a repeated T, and
+# %T is a map from string to T.
 _LAYOUT = {
     "ExchangeSecretRequest": "1 PeerID, 2 EstablishmentSecret",
     "ExchangeSecretResponse": "1 StreamSecret",
@@ -81,7 +82,8 @@ def _field(number, kind, value):
     return _varint(number << 3 | 2) + _varint(len(body)) + body
 
 
-# One field of each wire type, with numbers no version uses: what a newer Consul might add.
+# One field of each wire type, with numbers that no version of Consul uses. They imitate fields that
+# a newer Consul might add, which the other side must ignore.
 UNKNOWN_FIELDS = (
     _field(90, "string", "from a later version")
     + _field(91, "int", 7)
@@ -93,7 +95,7 @@ UNKNOWN_FIELDS = (
 
 
 def encode(message, value):
-    """Bytes under the key "_extra" are appended as they are."""
+    """Encodes the dict `value` as `message`. Bytes under the key "_extra" are appended unchanged."""
     out = []
     for number, (name, shape, kind) in SCHEMA[message].items():
         field_value = value.get(name)
@@ -121,7 +123,7 @@ def _read_varint(data, offset):
 
 
 def decode(message, data):
-    """Every field is present in the result; an absent sub-message is None."""
+    """Decodes `data` as `message`. The result has every field, and an absent sub-message is None."""
     fields = SCHEMA[message]
     out = {
         name: [] if shape == "*" else {} if shape == "%" else _ZERO.get(kind)
@@ -168,4 +170,5 @@ def decode(message, data):
 
 
 def message_of(url):
+    """Returns the message name at the end of a type URL."""
     return url.rsplit(".", 1)[1]

@@ -1,4 +1,4 @@
-"""The side that uses a token."""
+"""The dialing side of a peering, which redeems a token."""
 
 import threading
 import time
@@ -15,8 +15,11 @@ from .tokens import TokenError, parse_token, require_loopback, split_address
 
 
 class Dialer(Peer):
-    """Consumes a token. With relay_tls the handshake is done by Python's ssl module, which (like
-    the Consul 1.14 dialer, unlike grpcio) accepts a server that selects no ALPN protocol."""
+    """Dials the peer that issued `token`.
+
+    With `relay_tls`, Python's ssl module does the TLS handshake. Like Consul 1.14's dialer, and
+    unlike grpcio, it accepts a server that selects no ALPN protocol.
+    """
 
     dials = True
 

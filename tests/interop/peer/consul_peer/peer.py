@@ -1,4 +1,4 @@
-"""What a peer exports and what it has imported."""
+"""The state that both roles share: what a peer exports, and what it has imported."""
 
 import copy
 import threading
@@ -10,10 +10,10 @@ from .tls import CA
 
 
 class Peer:
-    """What both roles share. `name` is this side's name for the other cluster.
+    """The base class of `Acceptor` and `Dialer`. `name` is this side's name for the other cluster.
 
-    Imported: services {name: [CheckServiceNode]}, service_list, bundle, addresses.
-    `nack_next = n` NACKs the next n good Responses (they are still recorded).
+    Imported data is in `services` ({name: [CheckServiceNode]}), `service_list`, `bundle` and
+    `addresses`. Setting `nack_next = n` NACKs the next n valid Responses, but still imports them.
     """
 
     dials = False
@@ -100,6 +100,7 @@ class Peer:
         self.services, self.service_list, self.bundle = {}, None, None
 
     def _plain_entries(self, name):
+        """Returns the exported instances of `name`, leaving out proxies and gateways."""
         return [
             for_export(
                 entry["Node"],
@@ -124,6 +125,7 @@ class Peer:
         }
 
     def _proxy_entries(self, name):
+        """Returns the synthetic sidecar proxy entries for `name`, one for each mesh gateway."""
         return [
             for_export(
                 gateway["Node"],
@@ -145,6 +147,7 @@ class Peer:
         ]
 
     def _import(self, response):
+        """Applies a Response, or raises `Nack` if Consul would reject it."""
         url, resource = response["ResourceURL"], response["Resource"]
         for is_invalid, reason in (
             (url not in KNOWN_URLS, "unknown type"),

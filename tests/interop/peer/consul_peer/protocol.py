@@ -1,4 +1,4 @@
-"""The protocol's names and codes."""
+"""The names, type URLs and status codes of the peering protocol."""
 
 import re
 
@@ -19,7 +19,7 @@ UUID_RE = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\Z")
 
 
 class FatalError(Exception):
-    """Ends the stream with a gRPC status."""
+    """An error that ends the stream with a gRPC status."""
 
     def __init__(self, code, text):
         super().__init__(text)
@@ -27,7 +27,7 @@ class FatalError(Exception):
 
 
 class Nack(Exception):
-    """Answered with a NACK."""
+    """An error that rejects one Response with a NACK. The stream stays open."""
 
     def __init__(self, code, text):
         super().__init__(text)

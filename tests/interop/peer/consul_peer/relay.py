@@ -1,4 +1,4 @@
-"""TLS in front of grpcio, or behind it."""
+"""A TCP relay that handles TLS on behalf of grpcio, for either a server or a client."""
 
 import asyncio
 import threading
@@ -9,8 +9,11 @@ def spawn(target, *args):
 
 
 class Relay:
-    """A TCP relay on 127.0.0.1 that adds or removes TLS. grpcio's own TLS can neither show the SNI
-    nor do without ALPN, and cannot cut a connection."""
+    """A TCP relay on 127.0.0.1 that terminates or originates TLS.
+
+    grpcio's own TLS is not enough for the tests: it does not expose the SNI, cannot work without
+    ALPN, and cannot abort a connection.
+    """
 
     _loop = None
     _loop_lock = threading.Lock()

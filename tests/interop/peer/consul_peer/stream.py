@@ -192,7 +192,7 @@ class Stream:
         self.send({"request": reply})
 
     def _sync(self):
-        """Send whatever differs from what this stream last carried, in Consul's order."""
+        """Sends every resource that has changed since this stream last sent it, in Consul's order."""
         if self.ended or self.draining:
             return
         peer = self.peer

@@ -1,4 +1,4 @@
-"""Certificates shaped like Consul's, and the TLS settings that use them."""
+"""Issues certificates like Consul's, and builds the TLS contexts that use them."""
 
 import datetime
 import ssl
@@ -16,7 +16,7 @@ def _pem(cert):
 
 
 class CA:
-    """A mesh CA whose certificates have the shape of Consul's built-in provider's."""
+    """A mesh CA whose certificates have the same fields as those of Consul's built-in provider."""
 
     def __init__(self, trust_domain=None, intermediate=False):
         self.trust_domain = trust_domain or f"{uuid.uuid4()}.consul"
@@ -28,6 +28,7 @@ class CA:
             self._chain = _pem(self._signer[0])
 
     def _issue(self, cn=None, sans=None):
+        """Returns (certificate, key). The certificate is a CA if `cn` is given, else a leaf."""
         key = ec.generate_private_key(ec.SECP256R1())
         is_ca = cn is not None
         subject = x509.Name(
@@ -91,7 +92,9 @@ class CA:
 
 
 def client_context(roots):
-    """Verifies as Go does: the given roots only, DNS SANs only, no client certificate."""
+    """Returns a context that verifies as Go does: against `roots` only, and by DNS SAN only. It
+    presents no client certificate.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.hostname_checks_common_name = False

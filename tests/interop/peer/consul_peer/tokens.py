@@ -1,4 +1,4 @@
-"""Peering tokens, and the addresses in them."""
+"""Encodes and parses peering tokens, and validates the addresses in them."""
 
 import base64
 import ipaddress
