@@ -1,17 +1,20 @@
-//! `meshpact acl` and `meshpact kv`, and what of theirs survives a crash.
+//! Tests of `meshpact acl` and `meshpact kv`, and that ACLs, keys and locks survive a crash.
 
 use serde_json::Value;
 use tokio::net::TcpStream;
 
 use crate::{harness::*, support::*};
 
-/// Runs a command that prints a secret, and returns the flag that uses it.
+/// Runs `command`, which prints an ACL token's secret, and saves the secret in the file `name`.
+/// Returns the `--token-file` flag for that file.
 async fn token_flag(server: &Server, name: &str, command: &str) -> String {
     let file = server.temp_dir().join(name);
     std::fs::write(&file, server.run(command).await.success_stdout()).unwrap();
     format!("--token-file {}", file.display())
 }
 
+/// Sends an empty `PUT` to `/v1/<path>`, and returns the JSON of the response, or null if there is
+/// none.
 async fn put(server: &Server, path: &str) -> Value {
     let request =
         format!("PUT /v1/{path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n");

@@ -1,4 +1,4 @@
-//! The client commands, and a server's flags.
+//! Tests of the client subcommands, and of the flags of `meshpact server`.
 
 use std::fs;
 
@@ -22,7 +22,7 @@ async fn peerings_are_made_listed_and_ended() {
         .await
         .success_stdout();
     let file = west.temp_dir().join("token");
-    // As PowerShell's `>` would save it.
+    // Save the token as PowerShell's `>` would: in UTF-16 with a byte order mark.
     fs::write(
         &file,
         format!("\u{feff}{token}")

@@ -1,4 +1,5 @@
-//! HTTP, partitions, networks and plans, with every part a process of its own.
+//! End-to-end tests of HTTP routing, partitions, gateway networks and config plans, in which the
+//! servers, gateways and sidecars are separate processes.
 
 use std::net::SocketAddr;
 
@@ -75,7 +76,8 @@ async fn a_partitions_http_service_is_called_across_a_peering_that_runs_through_
             .success_stdout()
             .contains("api")
     );
-    // The agent of a partition is there again after a restart, and runs its checks.
+    // The server must restore the partition's agent after a restart, so that the service's health
+    // checks still run.
     east.restart().await;
     let _api = Process::start(east.command(&format!("sidecar --sidecar-for api {RETAIL}"))).await;
     let to_api = format!(

@@ -1,4 +1,5 @@
-//! `meshpact why`, `demo`, and the access log.
+//! Tests of the commands that show what the mesh is doing: `meshpact why`, the intention and export
+//! listings, `meshpact demo` and the access log.
 
 use std::fs;
 

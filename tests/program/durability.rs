@@ -1,4 +1,5 @@
-//! What survives a crash, a full disk and an upgrade.
+//! Tests that a server's state survives a crash, a full disk and an upgrade from an older storage
+//! format.
 
 use std::{
     collections::BTreeSet,
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
+/// Returns a `service-defaults` entry with about `padding` bytes of metadata.
 fn service_defaults(name: &str, padding: usize) -> ConfigEntry {
     let meta: Value = (0..padding / 512)
         .map(|key| (format!("k{key}"), "x".repeat(512)))
@@ -62,7 +64,8 @@ async fn kill_9_loses_no_acknowledged_write_ca_root_or_peering() {
             let acknowledged = acknowledged.clone();
             tokio::spawn(async move {
                 for number in 0.. {
-                    // A pair in one write, of which half must never be found alone.
+                    // Even-numbered writers store two entries in one write, so neither may survive
+                    // a crash without the other. The other writers register an instance.
                     let pair = ["a", "b"].map(|half| format!("{half}-{round}-{writer}-{number}"));
                     let written = match writer % 2 {
                         0 => {
@@ -141,7 +144,8 @@ async fn kill_9_loses_no_acknowledged_write_ca_root_or_peering() {
 async fn a_full_disk_fails_writes_and_loses_nothing() {
     let mut server = Server::start("east").await;
     server.process.kill();
-    // The file size limit makes writes fail as a full disk does, without needing a file system of our own.
+    // A file size limit makes writes fail as they do on a full disk, and needs no dedicated file
+    // system.
     let mut limited = Command::new("sh");
     limited.arg("-c").arg(format!(
         "ulimit -f 8192 && exec {PROGRAM} {}",
@@ -180,7 +184,8 @@ async fn a_full_disk_fails_writes_and_loses_nothing() {
         .unwrap();
 }
 
-/// A directory under `tests/data`, whose README says what is in it, and a copy that can be opened.
+/// Unpacks the data directory saved in `tests/data/<name>`, whose README describes its contents.
+/// Returns the fixture's path and the unpacked copy.
 fn unpack_fixture(name: &str) -> (std::path::PathBuf, tempfile::TempDir) {
     let fixture = std::path::Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/data")
@@ -202,7 +207,7 @@ fn unpack_fixture(name: &str) -> (std::path::PathBuf, tempfile::TempDir) {
 #[tokio::test]
 async fn the_acls_keys_and_sessions_of_format_1_are_read_intact() {
     let (_, directory) = unpack_fixture("format-1-acl");
-    // Its own root would expire one day.
+    // Use a fresh CA, because the root stored in the fixture will eventually expire.
     let east = builder("east").identity(TestCa::root().authority("east"));
     let east = east
         .store(RedbStore::open(directory.path()).unwrap())
@@ -224,7 +229,8 @@ async fn the_acls_keys_and_sessions_of_format_1_are_read_intact() {
             format!("kv/app/lock?{admin}"),
             r#""CreateIndex":10,"ModifyIndex":10"#,
         ),
-        // Its default token for the whole cluster opens DNS, and nothing in the API.
+        // The fixture's cluster-wide default token applies to DNS, but grants nothing in the HTTP
+        // API.
         ("meshpact/rights?dns".into(), r#""app/""#),
         ("kv/app/lock".into(), "Permission denied"),
         (format!("agent/checks?{admin}"), r#""Notes":"disk""#),
@@ -321,7 +327,7 @@ async fn a_data_directory_of_format_1_is_read_intact() {
         east.peerings().bundles().await.unwrap().get()[0].peer,
         "west"
     );
-    // The token that was left unused still works, once it has this run's address.
+    // The fixture's unused token still works once it points to this cluster's current address.
     let mut token = token;
     token["ServerAddresses"] = json!([east.peering_addr().unwrap()]);
     cluster("north")

@@ -1,4 +1,5 @@
-//! The program on a machine that misbehaves, and under an operator who mistypes.
+//! Tests of the program under faults of its host, such as a paused process or blocked output, and
+//! under an operator's mistakes.
 
 use std::{
     fs::{self, File, Permissions},
@@ -31,7 +32,8 @@ async fn a_paused_server_keeps_the_sessions_and_ttl_checks_of_others() {
     let check = json!({"Name": "ttl", "TTL": "9s", "Status": "passing"});
     call(server.http, "PUT", "agent/check/register", check).await;
 
-    // The pause is the condition under test: it is longer than a node's lease and than the TTL.
+    // This sleep is the condition under test: the pause outlasts both a node's lease and the
+    // check's TTL.
     server.process.signal("STOP");
     tokio::time::sleep(Duration::from_secs(10)).await;
     server.process.signal("CONT");
@@ -40,7 +42,8 @@ async fn a_paused_server_keeps_the_sessions_and_ttl_checks_of_others() {
     };
     assert_eq!(ttl_status().await, "passing");
 
-    // By the time that the check does lapse, the server has had a lease's time to give up on the agent.
+    // Wait for the check to expire. By then a whole lease period has passed, in which the server
+    // could wrongly have dropped the agent and its session.
     eventually(async || ttl_status().await == "critical").await;
     let sessions = call(server.http, "GET", "session/list", Value::Null).await;
     assert_eq!(sessions[0]["ID"], session["ID"]);
@@ -55,7 +58,8 @@ async fn a_sidecar_whose_standard_error_is_blocked_keeps_serving() {
         .write_intention("db", r#"Name = "web"  Action = "allow""#)
         .await;
 
-    // Nobody reads this socket, and it is full before the sidecar writes its first line.
+    // Use as standard error a socket that is never read, and fill it before the sidecar logs its
+    // first line.
     let (_unread, mut full) = std::os::unix::net::UnixStream::pair().unwrap();
     full.set_nonblocking(true).unwrap();
     while std::io::Write::write(&mut full, b"x").is_ok() {}

@@ -1,4 +1,4 @@
-//! Starting, asking and stopping processes.
+//! Helpers that start `meshpact` processes, run commands against them and stop them.
 
 use std::{
     fs,
@@ -23,19 +23,22 @@ pub fn free_address() -> SocketAddr {
     SocketAddr::from(([127, 0, 0, 1], free_port()))
 }
 
-/// An address that something else is listening on.
+/// Returns a listener and its address, which stays in use until the listener is dropped.
 pub fn taken_address() -> (TcpListener, SocketAddr) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     (listener, address)
 }
 
+/// Returns a command that runs `meshpact` with an empty environment. `arguments` is split at
+/// whitespace.
 pub fn program(arguments: &str) -> Command {
     let mut command = Command::new(PROGRAM);
     command.env_clear().args(arguments.split_whitespace());
     command
 }
 
+/// The exit code and output of a command that has finished.
 #[derive(Debug)]
 pub struct CommandOutput {
     pub code: Option<i32>,
@@ -44,12 +47,14 @@ pub struct CommandOutput {
 }
 
 impl CommandOutput {
+    /// Asserts that the command succeeded, and returns its standard output.
     #[track_caller]
     pub fn success_stdout(self) -> String {
         assert_eq!(self.code, Some(0), "{self:?}");
         self.stdout
     }
 
+    /// Asserts that the command exited with the code 1 and wrote `fragment` to standard error.
     #[track_caller]
     pub fn fails_with(self, fragment: &str) {
         assert!(
@@ -59,6 +64,7 @@ impl CommandOutput {
     }
 }
 
+/// Runs `command` with `input` on its standard input, and waits for it to exit.
 pub async fn run_to_end(mut command: Command, input: impl Into<Vec<u8>>) -> CommandOutput {
     let input = input.into();
     let output = tokio::task::spawn_blocking(move || {
@@ -80,7 +86,8 @@ pub async fn run_to_end(mut command: Command, input: impl Into<Vec<u8>>) -> Comm
     }
 }
 
-/// Killed when dropped.
+/// A background process whose standard error goes to a log file. Dropping it kills the process, and
+/// prints the log if the test is failing.
 pub struct Process {
     child: Child,
     log: NamedTempFile,
@@ -99,12 +106,14 @@ impl Process {
         }
     }
 
+    /// Spawns `command`, and waits until the process logs that it is ready.
     pub async fn start(command: Command) -> Self {
         let mut process = Self::spawn(command);
         process.wait_for_log(" is ready").await;
         process
     }
 
+    /// Waits until the log contains `fragment`, and fails the test if the process exits first.
     pub async fn wait_for_log(&mut self, fragment: &str) {
         eventually(async || {
             let exited = self.child.try_wait().unwrap();
@@ -161,7 +170,8 @@ impl Drop for Process {
     }
 }
 
-/// A durable server, which can be started again as it was.
+/// A `meshpact server` process with a data directory, which can be restarted with the same state
+/// and arguments.
 pub struct Server {
     pub process: Process,
     pub http: SocketAddr,
@@ -192,15 +202,18 @@ impl Server {
         }
     }
 
+    /// Kills the server with `SIGKILL`, as in a crash, and starts it again.
     pub async fn restart(&mut self) {
         self.process.kill();
         self.process = Process::start(program(&self.arguments)).await;
     }
 
+    /// Returns a directory for the test's files. The server's state is in its subdirectory `data`.
     pub fn temp_dir(&self) -> &Path {
         self.directory.path()
     }
 
+    /// Returns a `meshpact` command that talks to this server.
     pub fn command(&self, arguments: &str) -> Command {
         program(&format!("{arguments} --http-addr {}", self.http))
     }
@@ -225,7 +238,8 @@ impl Server {
             .unwrap()
     }
 
-    /// Registers `name` at `port` with a sidecar on `mesh`, and with `upstreams` as HCL objects.
+    /// Registers the service `name` on `port`, with a sidecar on the port of `sidecar_address`.
+    /// `upstreams` is a comma-separated list of HCL objects.
     pub async fn register(
         &self,
         name: &str,
@@ -246,6 +260,8 @@ impl Server {
         .success_stdout();
     }
 
+    /// Replaces the intentions of `destination` with one source, whose fields `source` gives in
+    /// HCL.
     pub async fn write_intention(&self, destination: &str, source: &str) {
         let entry = format!(
             r#"Kind = "service-intentions"  Name = "{destination}"  Sources {{ {source} }}"#
@@ -266,7 +282,7 @@ impl Server {
     }
 }
 
-/// `east`, which issued the token, and `west`.
+/// Starts and peers two servers. Returns `east`, which issued the token, and `west`.
 pub async fn peered_servers() -> (Server, Server) {
     let (east, west) = tokio::join!(Server::start("east"), Server::start("west"));
     west.run_with_stdin(
@@ -278,6 +294,7 @@ pub async fn peered_servers() -> (Server, Server) {
     (east, west)
 }
 
+/// Returns whether a new connection to `address` reaches an echo service.
 pub async fn echoes_at(address: SocketAddr) -> bool {
     match TcpStream::connect(address).await {
         Ok(mut socket) => echoes(&mut socket).await,
@@ -285,7 +302,7 @@ pub async fn echoes_at(address: SocketAddr) -> bool {
     }
 }
 
-/// The whole answer to a `GET`, head and body.
+/// Sends a `GET` request, and returns the whole response as text, including its head.
 pub async fn http_get(address: SocketAddr, path: &str) -> String {
     let mut socket = TcpStream::connect(address).await.unwrap();
     let mut response = String::new();

@@ -1,4 +1,9 @@
-//! The `meshpact` program, as real processes.
+//! Tests that run the `meshpact` program as real processes.
+//!
+//! - `commands`, `acl_and_kv`, `diagnostics` and `snapshot_ca_agent` cover the subcommands.
+//! - `sidecar` and `data_plane` send traffic through sidecar and gateway processes.
+//! - `durability`, `faults` and `limits` cover crashes, faults of the host and abusive clients.
+//! - `harness` starts and controls the processes.
 #![cfg(all(unix, feature = "cli"))]
 
 #[allow(dead_code)]

@@ -1,4 +1,5 @@
-//! Sidecars and gateways.
+//! Tests of the lifecycle of sidecar and gateway processes: start-up, changes of registration,
+//! server restarts and draining.
 
 use std::net::SocketAddr;
 
@@ -24,7 +25,8 @@ async fn start_sidecar(server: &Server, service: &str, flags: &str) -> Process {
     .await
 }
 
-/// `web` may call the echo service `db`. Returns the address of `web`'s upstream and of `db`'s sidecar.
+/// Registers `web` and the echo service `db`, and allows `web` to call `db`. Returns the address of
+/// `web`'s upstream listener and the address of `db`'s sidecar.
 async fn register_web_and_db(server: &Server) -> (SocketAddr, SocketAddr) {
     let upstream_address = free_address();
     let db_sidecar_address = free_address();
@@ -108,7 +110,7 @@ async fn traffic_crosses_a_peering_throughout_a_restart_of_both_servers() {
     }
     assert!(calls > 0);
 
-    // The proxies are following the servers again.
+    // A new deny takes effect, which shows that the proxies receive updates from the servers again.
     let mut connection = TcpStream::connect(upstream_address).await.unwrap();
     assert!(echoes(&mut connection).await);
     east.write_intention("db", r#"Name = "web"  Peer = "west"  Action = "deny""#)

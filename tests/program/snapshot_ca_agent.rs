@@ -1,4 +1,4 @@
-//! `meshpact snapshot`, `ca` and `agent`.
+//! Tests of `meshpact snapshot`, `meshpact ca` and `meshpact agent`.
 
 use std::{fs, process::Command};
 

@@ -1,4 +1,5 @@
-//! Requests that the exporter's gateway ends and passes on: who the caller is, and what it may do.
+//! Tests of requests from a peer, mainly those for which the exporting cluster's gateway terminates
+//! TLS and forwards HTTP: how the original caller is identified, and what that caller may access.
 
 use std::{
     collections::HashMap,
@@ -24,6 +25,8 @@ fn api() -> Target {
     Target::peer("east", "api")
 }
 
+/// Peers `east` with a new cluster `west`, and exports the HTTP service `api` to it. Returns
+/// `(east, west)`.
 async fn export_http_api_to_west(east: Cluster) -> (Cluster, Cluster) {
     let west = cluster("west").await;
     peer(&east, &west).await;
@@ -81,6 +84,7 @@ async fn a_denied_path_is_denied_in_every_spelling_and_on_every_route() {
     }
 }
 
+/// Collects log output in memory. Clones share the buffer.
 #[derive(Clone, Default)]
 struct LogBuffer(Arc<Mutex<Vec<u8>>>);
 
@@ -98,7 +102,8 @@ impl std::io::Write for LogBuffer {
 async fn policy_handlers_and_logs_see_the_real_caller_and_not_the_gateway() {
     let log = LogBuffer::default();
     let sink = log.clone();
-    // For the whole process, since one for a thread can miss what another thread has logged first.
+    // Install the subscriber globally. A thread-local subscriber can miss a log line that another
+    // thread has reached first.
     tracing_subscriber::fmt()
         .with_writer(move || sink.clone())
         .init();
@@ -114,7 +119,8 @@ async fn policy_handlers_and_logs_see_the_real_caller_and_not_the_gateway() {
         .allow(Source::peer("west", "web"), "api")
         .await
         .unwrap();
-    // The gateway is no local service, so this lets nobody in through it.
+    // This wildcard matches local services only. The gateway is not one of them, so the wildcard
+    // admits no caller that comes through the gateway.
     east.intentions().allow("*", "api").await.unwrap();
 
     assert_eq!(
@@ -125,7 +131,8 @@ async fn policy_handlers_and_logs_see_the_real_caller_and_not_the_gateway() {
         (&west, "night-jobs", "night-jobs@west"),
         (&north, "web", "web@north"),
     ] {
-        // The line is rate-limited for the whole process, and other tests are denied too.
+        // Repeat until the denial is logged: the log line is rate-limited across the process, and
+        // other tests cause denials too.
         eventually(async || {
             assert_eq!(
                 get(&workload(cluster, service).await, api(), "/").await,
@@ -170,7 +177,8 @@ async fn a_forged_client_cert_header_grants_no_access() {
         "web@west HTTP/2.0 /"
     );
 
-    // Even the gateway is believed only about one caller, of a peer that gets this service.
+    // Connect with the gateway's own identity. Even then, the header is trusted only if it names
+    // exactly one caller, from a peer to which the service is exported.
     let get_as = async |id: &str, headers: &str| {
         let config = gullible(Some(ca.sign(&naming(&[id]))), rustls::ALL_VERSIONS);
         raw_get(
@@ -208,7 +216,7 @@ async fn a_forged_client_cert_header_grants_no_access() {
     let (status, _) = get_as(gateway_id, "").await;
     assert_eq!(status, 403);
 
-    // No other partition's gateway is, and none gets a connection for bytes.
+    // The gateway of another partition is not trusted to name a caller.
     east.exports()
         .add("*", Consumer::partition("retail"))
         .await
@@ -224,6 +232,7 @@ async fn a_forged_client_cert_header_grants_no_access() {
     .await
     .unwrap();
     closes_promptly(&mut stream).await;
+    // A gateway's identity is not admitted to a TCP service either.
     east.intentions().allow("*", "db").await.unwrap();
     assert!(
         !is_served(
@@ -257,6 +266,7 @@ async fn one_peer_cannot_use_the_name_that_is_exported_to_another() {
     closes_promptly(&mut dial("west").await).await;
 }
 
+/// An open request to east's `api`, which echoes the request body as it arrives.
 struct StreamingRequest {
     request_body: tokio::sync::mpsc::Sender<Frame<Bytes>>,
     response_body: Body,
@@ -277,6 +287,7 @@ impl StreamingRequest {
         }
     }
 
+    /// Sends one more frame, and returns whether a frame comes back.
     async fn still_echoes(&mut self) -> bool {
         _ = self
             .request_body
@@ -387,6 +398,7 @@ async fn a_wildcard_does_not_export_a_name_that_redirects_to_a_peer() {
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "alias")).await);
 }
 
+/// A DNS resolver whose records the test can change. Clones share the records.
 #[derive(Clone, Default)]
 struct FakeDns(Arc<Mutex<HashMap<&'static str, IpAddr>>>);
 

@@ -1,11 +1,13 @@
-//! The gateway at a service that accepts connections by itself.
+//! Tests of a service that accepts TLS connections itself, rather than through a `Listener`, when
+//! its client is the cluster's gateway.
 
 use meshpact::{Target, Workload};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::harness::*;
 
-/// Runs `accept` as east's `api`, on the connection that its gateway makes for a peer's request.
+/// Sends a request from west to east's `api`, and calls `accept` with the `api` workload and the
+/// TCP connection that east's gateway opens to forward that request.
 async fn accept_gateway_connection<T>(accept: impl AsyncFnOnce(Workload, TcpStream) -> T) -> T {
     let (east, west) = peered().await;
     configure(&east, [speaking("http")]).await;

@@ -1,4 +1,5 @@
-//! What gets an endpoint ejected, and what a caller cannot bring about.
+//! Tests of outlier ejection: which failures eject an endpoint, and that a caller's own behaviour
+//! cannot eject a healthy endpoint.
 
 use std::time::Duration;
 
@@ -16,9 +17,12 @@ use tokio::{
 
 use crate::harness::*;
 
+/// The response header by which a sidecar tells its caller that the request never reached the
+/// application, and so can safely be sent to another endpoint.
 const UNREACHED_HEADER: &str = "x-meshpact-unreached";
 
-/// A cluster whose `api` has the resolver `fields`, and fails over to a service that answers "spare".
+/// Starts a cluster in which `api` has a resolver with `resolver_fields`, and fails over to a
+/// service that responds with "spare".
 async fn cluster_with_failover(mut resolver_fields: Value) -> Cluster {
     let east = permissive_http_cluster("east").await;
     serve_label(&east, "spare", "spare").await;
@@ -27,7 +31,8 @@ async fn cluster_with_failover(mut resolver_fields: Value) -> Cluster {
     east
 }
 
-/// An instance of `api` that says nothing unless the test makes it.
+/// Registers a bare TCP listener as an instance of `api`. Handshakes with it hang unless the test
+/// serves the connection.
 async fn silent_instance(cluster: &Cluster) -> TcpListener {
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let instance = Instance::new("api", socket.local_addr().unwrap()).unwrap();
@@ -35,7 +40,7 @@ async fn silent_instance(cluster: &Cluster) -> TcpListener {
     socket
 }
 
-/// Drops `call` as soon as it has reached `socket`.
+/// Cancels `call` as soon as it has connected to `socket`, and returns the accepted connection.
 async fn abandon<T>(call: impl Future<Output = T>, socket: &TcpListener) -> TcpStream {
     tokio::select! {
         _ = call => panic!("the call has ended"),
@@ -43,7 +48,7 @@ async fn abandon<T>(call: impl Future<Output = T>, socket: &TcpListener) -> TcpS
     }
 }
 
-/// The sidecar of an `api` whose application is not running.
+/// Starts a sidecar for `api` whose application port is closed.
 async fn sidecar_without_app(cluster: &Cluster) -> Proxied {
     Proxied::inbound(cluster, "api", ([127, 0, 0, 1], free_port()).into()).await
 }
@@ -69,7 +74,8 @@ async fn a_silent_endpoint_is_ejected_although_no_call_waits_for_its_handshake()
                 accepted
             }
         };
-        // While the handshake is overdue, and then once it has failed.
+        // The endpoint is avoided both while its handshake is overdue (after 2 s) and once the
+        // handshake has timed out (9 s later).
         for seconds in [2, 9] {
             clock.advance(Duration::from_secs(seconds)).await;
             assert_eq!(

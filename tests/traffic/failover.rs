@@ -1,4 +1,5 @@
-//! Moving on when instances fail, and coming home.
+//! Tests of failover to other subsets, services, partitions and peers when instances fail, and of
+//! the return to the primary target when they recover.
 
 use std::{
     sync::{
@@ -19,7 +20,8 @@ use serde_json::json;
 
 use crate::harness::*;
 
-/// A peer of `home` whose `api` answers with its name, and has been seen to.
+/// Starts a peer of `home` that exports an `api` which responds with `name`. Returns once `home`
+/// can call that service.
 async fn standby_peer(home: &Cluster, name: &'static str) -> (Cluster, RunningInstance) {
     let standby = permissive_http_cluster(name).await;
     peer(&standby, home).await;
@@ -39,6 +41,8 @@ async fn standby_peer(home: &Cluster, name: &'static str) -> (Cluster, RunningIn
     (standby, running)
 }
 
+/// Marks the `running` instance in `peer` as critical, and waits until `home` has imported the
+/// change.
 async fn mark_critical(home: &Cluster, peer: &Cluster, running: &RunningInstance) {
     peer.catalog()
         .set_health(&running.key, Health::Critical)
@@ -320,7 +324,7 @@ async fn a_gateway_does_not_fail_a_peers_call_over_to_a_third_cluster() {
     );
 }
 
-/// Has instances of `api`, and cannot look up `spare`.
+/// A catalog that has instances of `api`, and fails the lookup of any other service.
 struct ApiOnlyCatalog(Watch<Instances>);
 
 impl Catalog for ApiOnlyCatalog {

@@ -1,4 +1,5 @@
-//! What a gateway keeps from strangers and from peers that lie, and what it keeps going through a change.
+//! Tests of what a mesh gateway refuses to unauthenticated clients and dishonest peers, and of what
+//! keeps working while its configuration changes.
 
 use std::{
     net::SocketAddr,
@@ -18,7 +19,8 @@ use tokio_rustls::TlsConnector;
 
 use crate::harness::*;
 
-/// Whether anyone behind `gateway` answers a caller at `source` who has no certificate.
+/// Returns whether a TLS handshake for the server name `name` completes through `gateway`, for a
+/// client at the IP address `source` that has no certificate.
 async fn handshake_succeeds(source: &str, gateway: SocketAddr, name: &str) -> bool {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(format!("{source}:0").parse().unwrap()).unwrap();
@@ -29,6 +31,8 @@ async fn handshake_succeeds(source: &str, gateway: SocketAddr, name: &str) -> bo
         .is_ok()
 }
 
+/// Returns a builder for the cluster `east` with the fixed trust domain `east.test`, so that tests
+/// can spell out its TLS server names.
 fn east_builder() -> meshpact::ClusterBuilder {
     Cluster::builder("east").identity(TestCa::root().authority("east"))
 }
@@ -99,7 +103,8 @@ async fn server_names_with_invented_partitions_leak_no_tasks() {
     eventually(async || tasks() <= before).await;
 }
 
-/// Exports everything of `retail` to `default`, and notes whose exports it is asked for.
+/// An `Exports` implementation that exports every service of `retail` to `default`, and records
+/// each partition that is looked up.
 struct RecordingExports(Arc<Mutex<Vec<Partition>>>);
 
 impl Exports for RecordingExports {
@@ -240,6 +245,7 @@ async fn a_tokens_server_name_cannot_take_over_the_route_of_an_imported_service(
     let token = liar.peerings().generate_token("west").await.unwrap();
     let mut content: Value =
         serde_json::from_slice(&BASE64_STANDARD.decode(token.expose()).unwrap()).unwrap();
+    // Forge a token that claims the server name of east's `db` for the liar's own address.
     content["ServerName"] = "db.default.default.west.external.east.test".into();
     content["ServerAddresses"] = json!([liar_listener.local_addr().unwrap()]);
     let token: Token = BASE64_STANDARD.encode(content.to_string()).parse().unwrap();

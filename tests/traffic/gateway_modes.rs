@@ -1,4 +1,5 @@
-//! Leaving through the cluster's own gateway: calls, and the peering stream itself.
+//! Tests of traffic that leaves through the cluster's own mesh gateway: service calls in the
+//! gateway mode `local`, and the peering stream itself.
 
 use meshpact::{Cluster, ErrorKind, Gateway, PeeringState, Target};
 use serde_json::{Value, json};
@@ -106,7 +107,7 @@ async fn the_peering_stream_goes_through_both_clusters_gateways() {
     share(&east, "db", "west").await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
 
-    // The stream breaks with either gateway, so it was running through both.
+    // Stopping either gateway breaks the stream, which proves that it ran through both.
     let mut replacements = Vec::new();
     for (cluster, gateway) in [(&west, west_gateway), (&east, east_gateway)] {
         replacements.push(start_gateway(cluster).await);

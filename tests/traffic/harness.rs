@@ -1,4 +1,5 @@
-//! Services that say who they are, and ways to ask them.
+//! Helpers for the traffic tests: HTTP services whose responses identify them, clients that count
+//! those responses, and builders for the JSON of config entries.
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
@@ -22,7 +23,8 @@ use tokio::{
 
 pub use crate::support::*;
 
-/// A cluster with a gateway, in which everything speaks HTTP and may call everything.
+/// Starts a cluster with a gateway, whose default protocol is HTTP and whose default intention
+/// policy is allow.
 pub async fn permissive_http_cluster(name: &str) -> Cluster {
     let cluster = builder(name)
         .default_policy(Action::Allow)
@@ -33,13 +35,15 @@ pub async fn permissive_http_cluster(name: &str) -> Cluster {
     cluster
 }
 
+/// A service instance that is registered in the catalog and is serving HTTP.
 pub struct RunningInstance {
     pub workload: Workload,
     pub key: InstanceKey,
     pub address: SocketAddr,
 }
 
-/// An instance of `service` that is registered as `describe` leaves it.
+/// Serves `router` as an instance of `service`. `customize` can edit the instance before it is
+/// registered.
 pub async fn serve_instance(
     mesh: &Mesh,
     service: &str,
@@ -61,16 +65,18 @@ pub async fn serve_instance(
     }
 }
 
+/// Returns a router that responds to every request with `label` as the body.
 pub fn responding_with(label: &'static str) -> Router {
     Router::new().fallback(async move || label)
 }
 
-/// An instance of `service` that answers every request with `label`.
+/// Starts an instance of `service` that responds to every request with `label` as the body.
 pub async fn serve_label(mesh: &Mesh, service: &str, label: &'static str) -> RunningInstance {
     serve_instance(mesh, service, responding_with(label), |_| ()).await
 }
 
-/// Answers with the request's version and target, and then its headers, one to a line.
+/// Returns a router whose response body lists the request's HTTP version and target, and then its
+/// headers, one per line.
 pub fn echo_head() -> Router {
     Router::new().fallback(async |request: Request| {
         let headers = request
@@ -86,7 +92,7 @@ pub fn echo_head() -> Router {
     })
 }
 
-/// Sends each frame of the request's body straight back, trailers too.
+/// Returns a router that sends each frame of the request body straight back, including trailers.
 pub fn echo_body() -> Router {
     Router::new().fallback(async |request: Request| request.into_body())
 }
@@ -123,7 +129,7 @@ pub async fn raw_get_body(
     body
 }
 
-/// How many of `count` requests got each answer.
+/// Sends `count` requests to `target`, and returns how many times each response body was seen.
 pub async fn count_responses(
     caller: &Workload,
     target: impl Into<Target>,
@@ -139,11 +145,12 @@ pub async fn count_responses(
     counts
 }
 
+/// Builds the map that a test expects from [`count_responses`].
 pub fn counts<const N: usize>(counts: [(&str, usize); N]) -> BTreeMap<String, usize> {
     counts.map(|(label, count)| (label.into(), count)).into()
 }
 
-/// Waits until `target` answers with `label`.
+/// Repeats a request to `target` until the response body is `label`.
 pub async fn wait_for_body(caller: &Workload, target: impl Into<Target>, label: &str) {
     let target = target.into();
     eventually(
@@ -159,7 +166,7 @@ pub async fn wait_for_body(caller: &Workload, target: impl Into<Target>, label: 
     .await;
 }
 
-/// An entry of `kind` for `name`, with `fields`.
+/// Returns the JSON of a config entry: `fields` with `Kind` and `Name` added.
 pub fn entry_json(kind: &str, name: &str, mut fields: Value) -> Value {
     fields["Kind"] = kind.into();
     fields["Name"] = name.into();
@@ -186,7 +193,8 @@ pub fn peer_through_gateways(enabled: bool) -> Value {
     json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": enabled}})
 }
 
-/// A body that carries what is put into the sender, and ends when that is dropped.
+/// Returns a sender and a body that streams the frames sent on it. The body ends when the sender is
+/// dropped.
 pub fn channel_body() -> (mpsc::Sender<Frame<Bytes>>, Body) {
     let (sender, mut frames) = mpsc::channel(1);
     let frames = stream::poll_fn(move |cx| {
@@ -197,6 +205,7 @@ pub fn channel_body() -> (mpsc::Sender<Frame<Bytes>>, Body) {
     (sender, Body::wrap(StreamBody::new(frames)))
 }
 
+/// Opens an HTTP/2 client connection over `io`, and drives it in a background task.
 pub async fn http2_handshake(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) -> http2::SendRequest<Body> {

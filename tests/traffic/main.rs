@@ -1,4 +1,12 @@
-//! The data plane, with real traffic: routing, failover, HTTP in proxies, partitions and gateway networks.
+//! Tests of the data plane that send real traffic between clusters, sidecars and gateways, all
+//! running in this process.
+//!
+//! - `routing`, `retries`, `failover` and `ejection` cover the choice of an endpoint.
+//! - `proxying`, `messages` and `resets` cover what proxies do to HTTP messages and TCP streams.
+//! - `across_peers`, `custom_accept`, `gateway_access`, `gateway_modes`, `networks` and
+//!   `partitions` cover traffic through mesh gateways.
+//! - `validation`, `plan`, `plan_warnings`, `why` and `metrics` cover what an operator is told.
+//! - `harness` holds the helpers that these modules share.
 
 #[path = "../support/mod.rs"]
 mod support;

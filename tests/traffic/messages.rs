@@ -1,4 +1,5 @@
-//! Heads, trailers and bodies that must not be passed on as they are.
+//! Tests of HTTP messages that a proxy must not forward unchanged: oversized headers, forbidden
+//! trailers and cancelled uploads.
 
 use axum::{Router, extract::Request as ServerRequest, routing::any};
 use bytes::Bytes;
@@ -15,7 +16,8 @@ fn api() -> Target {
     Target::peer("east", "api")
 }
 
-/// East exports `api`, which is `service` behind a sidecar, to west.
+/// Runs `service` behind a sidecar as east's `api`, and exports it to west. Returns east, west and
+/// the sidecar.
 async fn export_api_behind_sidecar(protocol: &str, service: Router) -> (Cluster, Cluster, Proxied) {
     let (east, west) = peered().await;
     configure(&east, [speaking(protocol)]).await;
@@ -69,12 +71,13 @@ async fn an_oversized_message_fails_alone_on_the_gateways_shared_connection() {
 
     for (path_length, value, status) in [
         (0, "Z".repeat(150_000), 431),
-        // Too much only with the header that the gateway adds.
+        // This request exceeds the limit only once the gateway has added its own header.
         (0, "Z".repeat(65_000), 431),
         (40_000, "Z".repeat(40_000), 431),
-        // HPACK makes these more than twice as long.
+        // HPACK's Huffman coding makes the next two values more than twice as long.
         (0, "\\".repeat(60_000), 431),
         (0, "é".repeat(30_000), 431),
+        // This request fits, so it gets as far as the intention that denies `jobs`.
         (0, "Z".repeat(60_000), 403),
     ] {
         let path = format!("/{}", "a".repeat(path_length));
@@ -155,7 +158,8 @@ async fn a_cancelled_upload_never_looks_complete_to_the_application() {
     for protocol in ["http", "http2"] {
         let (report, mut reports) = mpsc::unbounded_channel();
         let reporting_app = Router::new().fallback(async move |request: ServerRequest| {
-            // In a task, since the handler is dropped with its request.
+            // Read the body in a separate task, because the handler is dropped when its request is
+            // cancelled.
             _ = tokio::spawn(async move {
                 let mut body = request.into_body();
                 body.frame().await.unwrap().unwrap();

@@ -1,4 +1,6 @@
-//! What workloads, sidecars and gateways count, and report.
+//! Tests of the traffic metrics that workloads, sidecars and gateways record and report to their
+//! cluster. An edge is the set of counters for one source and destination, as one observer sees
+//! them.
 
 use std::time::Duration;
 
@@ -8,7 +10,8 @@ use serde_json::json;
 
 use crate::harness::*;
 
-/// Each edge as `observer source>destination connections/requests/errors/denials`.
+/// Formats each edge that has traffic as `observer source>destination
+/// connections/requests/errors/denials`.
 fn edge_summaries(metrics: Metrics) -> Vec<String> {
     let line = |edge: &meshpact::Edge| {
         let Figures {
@@ -66,7 +69,7 @@ async fn both_ends_count_requests_errors_and_denials_and_report_them_to_their_cl
     );
     eventually(async || edge_summaries(east.metrics()) == expected).await;
 
-    // A caller that no intention covers is turned away with its connection.
+    // A caller that matches no intention is denied for its whole connection.
     let unlisted = workload(&east, "stranger").await;
     call_often(&unlisted, "api", ("/", 403), 1).await;
     assert_eq!(
@@ -280,6 +283,7 @@ async fn latency_is_the_time_to_the_response_and_a_cancelled_request_is_an_error
         Some(Duration::from_millis(750))
     );
     let text = web.metrics().to_string();
+    // Returns the count in the histogram bucket `bound`, which is the line's last character.
     let bucket = |bound| {
         text.lines()
             .find(|line| line.contains(&format!("le=\"{bound}\"")))

@@ -1,4 +1,5 @@
-//! A gateway on several networks, each a loopback address of its own.
+//! Tests of the `gateway-networks` config entry, which puts one gateway on several networks. Each
+//! network here is a different loopback address.
 
 use std::net::SocketAddr;
 
@@ -26,11 +27,12 @@ fn public() -> Value {
     json!({"Name": "public", "CIDRs": ["::1/128", "127.0.0.3/32"], "Peers": ["far"], "Gateways": 1})
 }
 
-/// `east` exports `db` to `near` and `far`, and imports `cache` from `near`.
+/// Three peered clusters. `east` exports `db` to `near` and `far`, and imports `cache` from `near`.
 struct Clusters {
     east: Cluster,
     near: Cluster,
     far: Cluster,
+    /// The port on which east's gateway listens, on every network.
     port: u16,
 }
 
@@ -64,7 +66,7 @@ impl Clusters {
         format!("{host}:{}", self.port).parse().unwrap()
     }
 
-    /// Waits until `peer` knows exactly these hosts for `db`.
+    /// Waits until the endpoints that `peer` has for east's `db` are on exactly these `hosts`.
     async fn wait_for_announced_hosts(&self, peer: &Cluster, hosts: &[&str]) {
         let endpoints = workload(peer, "web")
             .await
@@ -79,6 +81,8 @@ impl Clusters {
         .await;
     }
 
+    /// Returns whether a TLS handshake for the server name `name` completes through the gateway's
+    /// listener on `host`.
     async fn admits(&self, host: &str, name: &str) -> bool {
         tls_connect(
             self.address_on(host),
@@ -89,7 +93,8 @@ impl Clusters {
         .is_ok()
     }
 
-    /// Applies `change`, and returns what the plan for it said about more than the entry.
+    /// Plans and applies `change`. Returns the plan's lines, without the first (which describes the
+    /// entry itself) and with the gateway's port replaced by `P`.
     async fn plan_and_apply(&self, change: ConfigChange) -> Vec<String> {
         let plan = self.east.config().plan([change.clone()]).await.unwrap();
         self.east.config().apply([change]).await.unwrap();

@@ -1,4 +1,4 @@
-//! Admin partitions: one cluster's servers and roots, and nothing else in common.
+//! Tests of admin partitions, which share their cluster's servers and CA roots but nothing else.
 
 use std::time::Duration;
 

@@ -1,10 +1,13 @@
-//! What a plan says about exports, access and routes, and that applying it does just that.
+//! Tests of what a config plan (a dry run of a write) reports about exports, access and routes, and
+//! that applying the change has exactly those effects.
 
 use meshpact::{Cluster, ErrorKind, Source, Target, parts::ConfigChange};
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
+/// Plans and applies `entries`, and asserts that a second plan finds nothing left to change.
+/// Returns the first plan's effects, apart from those that describe the entries themselves.
 async fn plan_and_apply(cluster: &Cluster, entries: &[Value]) -> Vec<String> {
     let changes = || entries.iter().cloned().map(entry).map(ConfigChange::put);
     let plan = cluster.config().plan(changes()).await.unwrap();

@@ -1,4 +1,5 @@
-//! A plan refuses what a write would, and says when a change would cut traffic.
+//! Tests that a config plan (a dry run of a write) refuses whatever the write would refuse, and
+//! warns when a change would interrupt traffic.
 
 use meshpact::{
     Cluster, Consumer, ErrorKind, Gateway, Mesh, Target, model::ConfigEntry, parts::ConfigChange,
@@ -7,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-/// Asserts that exactly one line starts with `start`, or that none does.
+/// Plans `change`, and asserts that exactly one line of the plan starts with `prefix` if
+/// `is_expected`, and that no line does otherwise.
 async fn assert_plan_line(mesh: &Mesh, change: Value, prefix: &str, is_expected: bool) {
     let plan = mesh
         .config()
@@ -22,6 +24,7 @@ async fn assert_plan_line(mesh: &Mesh, change: Value, prefix: &str, is_expected:
     );
 }
 
+/// Returns a `gateway-networks` entry with one network, which the peer `west` is to use.
 fn single_network(cidr: &str, trusted: bool) -> Value {
     gateway_networks(
         json!([{"Name": "only", "CIDRs": [cidr], "Trusted": trusted, "Peers": ["west"]}]),
@@ -116,6 +119,8 @@ async fn a_plan_warns_of_a_peer_without_a_gateway_and_of_a_name_without_a_peerin
         true,
     )
     .await;
+    // `wets` is a deliberate typo. `%` marks where a name is qualified outside the default
+    // partition.
     for (mut change, name) in [
         (
             gateway_networks(json!([{"Name": "n", "CIDRs": ["2001:db8::/32"], "Peers": ["wets"]}])),

@@ -1,4 +1,4 @@
-//! HTTP through a pair of sidecars, with a peer's gateway between them.
+//! Tests of HTTP proxying, mostly through two sidecars with a peer's gateway between them.
 
 use std::time::Duration;
 
@@ -17,13 +17,16 @@ use tokio::{
 
 use crate::harness::*;
 
+/// The route from the sidecar of west's `web`, through east's gateway, to the sidecar of east's
+/// `api`.
 struct ProxyChain {
     east: Cluster,
     web: Proxied,
+    /// The cluster `west` and the sidecar of `api`, which stop when they are dropped.
     _keep_alive: (Cluster, Proxied),
 }
 
-/// West's `web` calls east's `api`, which is `service`.
+/// Starts a [`ProxyChain`] that ends at `service`, with `protocol` as east's default protocol.
 async fn start_chain(protocol: &str, service: Router) -> ProxyChain {
     let (east, west) = peered().await;
     configure(&east, [speaking(protocol)]).await;
@@ -178,6 +181,7 @@ async fn http1_bodies_and_trailers_survive_an_http2_hop() {
     }
 }
 
+/// Requests an upgrade to `protocol`, and returns the response head and the connection.
 async fn upgrade(chain: &ProxyChain, protocol: &str) -> (String, TcpStream) {
     let mut socket = chain.web.dial().await;
     let mut head = Vec::new();
@@ -218,7 +222,8 @@ async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
         head.starts_with("HTTP/1.1 101") && head.contains("upgrade: websocket"),
         "{head}"
     );
-    // In a tunnel this is only data.
+    // As a request this would be refused for its ambiguous framing, but after the upgrade it is
+    // opaque data.
     let data = b"POST / HTTP/1.1\r\ncontent-length: 1\r\ntransfer-encoding: chunked\r\n\r\n";
     let mut echoed = [0; 66];
     socket.write_all(data).await.unwrap();
@@ -265,7 +270,8 @@ async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
             raw_http(sidecar.dial().await, request).await,
         ]
     };
-    // Bodies that look like ambiguous heads are only bodies.
+    // Two valid requests whose 49-byte bodies look like ambiguous headers. Both must be served,
+    // with that length as the response body.
     let decoy = "content-length: 1\r\ntransfer-encoding: chunked\r\n\r\n";
     let valid_requests = format!(
         "POST / HTTP/1.1\r\nhost: a\r\ncontent-length: {0}\r\n\r\n{decoy}\

@@ -1,4 +1,5 @@
-//! A TCP stream that is aborted ends in an error at its other end, and one that is closed ends cleanly.
+//! Tests that the way a TCP stream ends is preserved across the mesh: a reset arrives as a reset,
+//! and a clean close as a clean close.
 
 use std::io;
 
@@ -14,7 +15,8 @@ use crate::harness::*;
 trait Stream: AsyncRead + AsyncWrite + Reset + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Reset + Unpin> Stream for T {}
 
-/// Sends a few bytes from `sender` to `receiver`, and ends the stream. Returns what the receiver's next read gives.
+/// Sends a few bytes from `sender` to `receiver`, and then drops `sender`, with a reset if `aborts`
+/// is set. Returns the result of the receiver's next read.
 async fn end_stream(
     mut sender: impl Stream,
     mut receiver: impl Stream,
@@ -28,7 +30,8 @@ async fn end_stream(
     soon(receiver.read(&mut [0])).await
 }
 
-/// Ends a connection from `connect` in each way, from each end.
+/// Asserts that a reset and a clean close each reach the other end, in both directions. `connect`
+/// returns the client and server ends of a new connection.
 async fn assert_resets_and_closes_propagate<C: Stream, S: Stream>(
     mut connect: impl AsyncFnMut() -> (C, S),
 ) {
@@ -182,6 +185,7 @@ async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
     }
 }
 
+/// Reads from `stream` up to and including the bytes `end`.
 async fn read_past(stream: &mut TcpStream, end: &[u8]) {
     let mut seen = Vec::new();
     while !seen.ends_with(end) {

@@ -1,4 +1,4 @@
-//! Retries and time-outs.
+//! Tests of retry policies and of request, idle and connect timeouts.
 
 use std::{
     sync::{
@@ -22,7 +22,9 @@ use tokio::{
 
 use crate::harness::*;
 
-/// Reads each body, fails the first `failures` requests with `failure`, and then answers with the body's length.
+/// Returns a router and a count of the requests that it has received. The router reads each request
+/// body and responds with its length. The first `failures` responses have the HTTP status and
+/// `grpc-status` in `failure`, and later responses succeed.
 fn failing_service(
     failures: usize,
     failure: (StatusCode, &'static str),
@@ -47,6 +49,7 @@ fn failing_service(
     (router, requests)
 }
 
+/// Returns a `POST` request whose body is streamed as `chunks` chunks of 1000 bytes.
 fn streamed_request(chunks: usize) -> Request<Body> {
     let (sender, body) = channel_body();
     tokio::spawn(async move {
@@ -60,6 +63,8 @@ fn streamed_request(chunks: usize) -> Request<Body> {
 #[tokio::test]
 async fn a_request_is_retried_only_as_the_route_says_and_with_its_whole_body() {
     const BUSY: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "2");
+    // Each case has the route's destination, the service's failure, the number of body chunks, and
+    // the expected final status and number of attempts.
     let cases: [(Value, _, usize, (u16, usize)); 9] = [
         (json!({}), BUSY, 10, (503, 1)),
         (json!({"NumRetries": 3}), BUSY, 10, (503, 1)),
@@ -94,7 +99,7 @@ async fn a_request_is_retried_only_as_the_route_says_and_with_its_whole_body() {
             10,
             (200, 3),
         ),
-        // Too much of it has gone by to be sent again.
+        // This body is too large to be buffered for a retry.
         (
             json!({"RetryOn": ["5xx"], "NumRetries": 5}),
             BUSY,
@@ -135,7 +140,8 @@ async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_i
     let mut listener = listener(&east, "api").await;
     let requests = Arc::new(AtomicUsize::new(0));
     let count = requests.clone();
-    // Each connection answers one request, and hangs up on reading the next.
+    // The server responds to the first request on each connection, and closes the connection after
+    // reading the second.
     tokio::spawn(async move {
         while let Ok(mut stream) = listener.accept().await {
             for response in ["HTTP/1.1 204 No Content\r\n\r\n", ""] {
@@ -153,7 +159,7 @@ async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_i
             .body(Body::empty())
             .unwrap();
         let outcome = soon(client.request("api", request)).await;
-        // Lets the connection return to the pool.
+        // Yield so that the connection returns to the pool.
         for _ in 0..10 {
             tokio::task::yield_now().await;
         }

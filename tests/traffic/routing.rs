@@ -1,4 +1,4 @@
-//! Routers, splitters, subsets and load balancing.
+//! Tests of service routers, splitters, subsets and load balancing.
 
 use axum::Router;
 use http::Request;
@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::harness::*;
 
+/// Returns a function that sets an instance's `version` metadata.
 fn set_version(version: &'static str) -> impl FnOnce(&mut Instance) {
     move |instance| {
         _ = instance
@@ -19,6 +20,7 @@ fn set_version(version: &'static str) -> impl FnOnce(&mut Instance) {
     }
 }
 
+/// Returns resolver fields that define the subsets `v1` (the default) and `v2` by that metadata.
 fn version_subsets() -> serde_json::Value {
     json!({
         "DefaultSubset": "v1",
@@ -303,6 +305,8 @@ async fn least_request_avoids_a_busy_endpoint_and_random_uses_all() {
     serve_instance(&east, "api", endless, |_| ()).await;
     serve_label(&east, "api", "quick").await;
     let client = workload(&east, "web").await.http_client();
+    // Sends 60 requests under the policy `balancer`, and returns how many went to the endpoint
+    // whose responses never end.
     let stuck_of_60 = async |balancer| {
         configure(&east, [resolver("api", json!({"LoadBalancer": balancer}))]).await;
         let mut stuck = Vec::new();

@@ -1,4 +1,5 @@
-//! Routing entries that are refused, alone or in the company of others.
+//! Tests of the validation of routing config entries, both on their own and against the other
+//! entries that they refer to.
 
 use meshpact::{
     Consumer,
@@ -403,7 +404,7 @@ async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
         "would share a TLS server name",
     );
 
-    // Each level doubles the number of ways.
+    // Each level of splitters doubles the number of paths through the discovery chain.
     let splitters_at = |level: usize| {
         ["l", "r"].map(|side| {
             splitter(

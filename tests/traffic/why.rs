@@ -1,4 +1,5 @@
-//! `why`, for each step that can break, from the caller's side and from the exporter's.
+//! Tests of the `why` diagnosis for each step of a call that can break, as seen from the calling
+//! cluster and from the exporting cluster.
 
 use meshpact::{
     Consumer, Diagnosis, ErrorKind, Finding, Gateway, Mesh, PeeringState, Source, Target,
@@ -8,7 +9,7 @@ use serde_json::json;
 
 use crate::harness::*;
 
-/// Waits until the diagnosis has these steps, with `!` after one that is broken and `?` after one that is unknown.
+/// Repeats the diagnosis until its [`outline`] equals `steps`, and returns it.
 async fn wait_for_steps(
     mesh: &Mesh,
     source: impl Into<Source>,
@@ -21,6 +22,7 @@ async fn wait_for_steps(
     eventually(async || {
         let diagnosis = mesh.why(source.clone(), &destination).await.unwrap();
         let found = outline(&diagnosis) == steps;
+        // Print each new outline, so that a timeout shows how far the diagnosis got.
         if last
             .as_ref()
             .is_none_or(|last| outline(last) != outline(&diagnosis))
@@ -34,6 +36,8 @@ async fn wait_for_steps(
     last.unwrap()
 }
 
+/// Lists the names of the diagnosis's steps, with `!` after a broken step and `?` after a step
+/// whose result is unknown.
 fn outline(diagnosis: &Diagnosis) -> String {
     let mark = |finding| match finding {
         Finding::Broken => "!",
@@ -315,7 +319,8 @@ async fn why_across_works_out_which_end_is_in_the_peer() {
             .starts_with("From web to api@east:")
     );
 
-    // With both names in both clusters, the export decides.
+    // When both services exist in both clusters, the export shows which cluster has the
+    // destination.
     share(&east, "api", "west").await;
     for (mesh, name) in [(&east, "web"), (&west, "web"), (&west, "api")] {
         echo_service(mesh, name).await;

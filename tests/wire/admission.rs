@@ -1,4 +1,5 @@
-//! Tokens, TLS, the three secrets, and the status with which a caller is turned away.
+//! Tests of how a peer is admitted: peering tokens, TLS, the three secrets (the establishment
+//! secret, and the pending and active stream secrets), and the gRPC status of each refusal.
 
 use meshpact::{ErrorKind, PeeringState};
 use serde_json::json;

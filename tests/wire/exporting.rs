@@ -1,4 +1,8 @@
-//! What is sent to a peer, and when. `vectors` checks the bytes.
+//! Tests of which resources the cluster sends to a peer, and when. The exact bytes are checked in
+//! `vectors`.
+//!
+//! A service's real sidecars are never exported. The cluster instead sends
+//! `<service>-sidecar-proxy` with one synthetic proxy for each of its mesh gateways.
 
 use meshpact::{
     Consumer, Target,
@@ -9,6 +13,7 @@ use crate::raw::*;
 
 const SERVICE_LIST_ID: &str = "exported-service-list";
 
+/// Skips to the next update of the service `id`, and returns its instances.
 async fn next_instances(far: &mut Call, id: &str) -> Vec<pb::Instance> {
     far.next_resource::<pb::ExportedService>(id).await.instances
 }
@@ -172,7 +177,7 @@ async fn an_unexport_empties_the_synthetic_proxy_and_then_shortens_the_list() {
         export_to_far(&east, "web").await;
         let mut far = peer_with(&east, "far", role, &Identity::random()).await;
         far.subscribe(&[SERVICE_URL, SERVICE_LIST_URL]);
-        // The second round shows that what the list has deleted is sent again.
+        // The second round shows that a service is sent again after the list has removed it.
         for _ in 0..2 {
             for _ in 0..3 {
                 assert_ne!(far.next_response().await.resource.unwrap().value, "");

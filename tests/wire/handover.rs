@@ -1,4 +1,5 @@
-//! What becomes of a peer's roots and imports when someone opens a stream with a new token.
+//! Tests of what happens to a peer's roots and imported services when a stream is opened with a new
+//! token, whose holder may or may not be the same cluster as before.
 
 use std::time::Duration;
 
@@ -6,10 +7,13 @@ use meshpact::Cluster;
 
 use crate::raw::*;
 
+/// Counts of what the cluster has imported from `far`.
 #[derive(Debug, PartialEq)]
 struct Imports {
     bundles: usize,
+    /// Instances of the service `old`, which was sent under the first token.
     old_instances: usize,
+    /// Instances of the service `new`, which was sent under the second token.
     new_instances: usize,
 }
 
@@ -25,7 +29,8 @@ const OLD_IMPORTS_DROPPED: Imports = Imports {
     new_instances: 1,
 };
 
-/// `first` has sent its roots and the service `old`. Then a new holder has sent the service `new`.
+/// Opens a stream that sends the roots of `identity` and the service `old`. Then opens a second
+/// stream with a new token, which sends the service `new` but no roots yet.
 async fn reopened_with_new_token(identity: &Identity) -> (Cluster, Call) {
     let east = cluster().await;
     let mut far = peer_with(&east, "far", Role::Acceptor, identity).await;
@@ -47,7 +52,7 @@ async fn reopened_with_new_token(identity: &Identity) -> (Cluster, Call) {
     (east, far)
 }
 
-/// How many bundles there are, and instances of `old` and of `new`.
+/// Counts the cluster's trust bundles and its imported instances.
 async fn imports(east: &Cluster) -> Imports {
     Imports {
         bundles: east.peerings().bundles().await.unwrap().get().len(),

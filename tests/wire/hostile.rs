@@ -1,4 +1,5 @@
-//! A peer that claims what is not its own. Imported addresses are only looked at, never dialed.
+//! Tests of a peer that claims trust domains, identities or addresses that are not its own. The
+//! tests only inspect the addresses that are imported, and never dial them.
 
 use meshpact::{Cluster, TokenRequest};
 
@@ -25,7 +26,8 @@ async fn own_domain(east: &Cluster) -> String {
         .to_string()
 }
 
-/// Whether `entry` yields an endpoint. A sound entry goes with it, to show when the import has been compiled.
+/// Returns whether importing `instance` produces an endpoint. A valid instance is sent along with
+/// it, so that the first endpoint to appear shows that the import has been processed.
 async fn yields_endpoint(
     east: &Cluster,
     far: &mut Call,
@@ -196,7 +198,7 @@ async fn link_local_addresses_and_socket_paths_yield_no_endpoint() {
     let identity = Identity::random();
     far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
     let domain = &identity.domain;
-    // They are only resolved here, and never dialed.
+    // Addresses of cloud metadata services. The test only resolves them, and never dials them.
     let metadata = ["100.100.100.200", "168.63.129.16", "fd00:ec2::254"];
     for address in [
         "169.254.7.7",
@@ -304,7 +306,7 @@ async fn a_second_token_cannot_take_the_server_name_of_the_first() {
     far.establish(&east, "far", &far.token()).await;
     let _stream = far.accept_stream().await;
 
-    // It has a certificate for the same name under a root of its own, and may list the genuine root too.
+    // The impostor has a certificate for the same server name, signed by its own root.
     let impostor = Acceptor::start(&Identity::new(&first.domain)).await;
     let mut token = impostor.token();
     token["Remote"] = serde_json::json!({"Partition": "other", "Datacenter": "far-dc"});
@@ -315,6 +317,7 @@ async fn a_second_token_cannot_take_the_server_name_of_the_first() {
     crate::support::refused(refusal, meshpact::ErrorKind::Untrusted, "peered as far");
     assert_eq!(impostor.connections(), 0);
 
+    // Listing the genuine root beside its own does not help the impostor.
     token["CA"] = serde_json::json!([first.root, impostor.identity.root]);
     soon(
         east.peerings()

@@ -1,4 +1,4 @@
-//! What becomes of the resources that a peer sends.
+//! Tests of how the cluster validates and stores the resources that a peer sends.
 
 use std::{
     sync::{
@@ -49,7 +49,7 @@ async fn the_service_list_deletes_services_that_it_omits_and_creates_none() {
         encode_service([synthetic_proxy("192.0.2.1", "a", "a")]),
     )
     .await;
-    // More than one store transaction can delete.
+    // Import more services than a single store transaction can delete.
     for name in (0..300)
         .map(|number| format!("old-{number}"))
         .chain(["web".into()])
@@ -372,6 +372,7 @@ async fn after_a_store_outage_the_stream_ends_so_that_the_peer_sends_again() {
     wait_for_state(&east, PeeringState::Failing).await;
 }
 
+/// A store whose commits fail while `is_down` is set.
 struct FailingStore {
     inner: MemoryStore,
     is_down: Arc<AtomicBool>,

@@ -1,4 +1,4 @@
-//! Limits on size and time, and peers that do not read.
+//! Tests of the peering stream's size and time limits, and of peers that stop reading.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use crate::raw::*;
 
 const MIB: usize = 1 << 20;
 
-/// `message`, grown to `size` by a field that no version knows.
+/// Pads the protobuf `message` to exactly `size` bytes, with a field that no version of the
+/// protocol defines.
 fn padded(mut message: Vec<u8>, size: usize) -> Vec<u8> {
     let room = size - message.len() - 1;
     let padding = vec![0; room - prost::length_delimiter_len(room)];
@@ -18,7 +19,8 @@ fn padded(mut message: Vec<u8>, size: usize) -> Vec<u8> {
     message
 }
 
-/// Registers 100 kB for each port, and exports it.
+/// Registers `ports` instances of the service `name`, each with a 100 kB tag, and exports the
+/// service to `far`.
 async fn export_bulk(east: &Cluster, name: &str, ports: u16) {
     for port in 1..=ports {
         east.catalog()
@@ -170,6 +172,7 @@ async fn reading_goes_on_while_writes_are_blocked() {
             assert_eq!(far.next_request().await.error, None);
         }
         assert!(
+            // The snapshot is 17 messages: the service list, and 8 services with a proxy each.
             far.responses.len() < 17,
             "the whole snapshot got through, so no write was blocked"
         );

@@ -1,4 +1,11 @@
-//! The peering protocol, message by message: a cluster called `east` against a raw peer that it calls `far`.
+//! Tests of the peering protocol, message by message. A real cluster called `east` talks to a
+//! scripted peer (the `raw` module), which it knows by the name `far`.
+//!
+//! - `admission`, `redialing`, `handover`, `multi_server` and `termination` cover how streams and
+//!   peerings start and end.
+//! - `stream`, `exporting` and `importing` cover the messages on an open stream.
+//! - `hostile`, `limits` and `why` cover peers that misbehave.
+//! - `vectors` replays bytes recorded from an independent implementation.
 
 #[path = "../support/mod.rs"]
 mod support;

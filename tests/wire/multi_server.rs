@@ -1,4 +1,6 @@
-//! What a peer sees of a cluster that has several servers, and what we make of a peer that has.
+//! Tests of peering when either side is a cluster of several servers. Such a cluster sends the
+//! `meshpact-pulse` header to promise a heartbeat every second, so that the loss of a server is
+//! noticed quickly.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! When and where a dialer tries again.
+//! Tests of when the cluster, as the dialer, reconnects after a stream ends, and to which address.
 
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ async fn dialing_cluster() -> (Cluster, Acceptor) {
     (east, acceptor)
 }
 
-/// Ends the stream, and returns once the cluster has begun to wait.
+/// Ends the stream with `code`, and waits until the cluster has recorded the error and started its
+/// backoff.
 async fn fail_stream(east: &Cluster, mut far: Call, code: Code) {
     let marker = uuid::Uuid::new_v4().to_string();
     far.finish(code, &marker);
@@ -27,7 +28,8 @@ async fn fail_stream(east: &Cluster, mut far: Call, code: Code) {
     .await;
 }
 
-/// Jitter takes up to a quarter off a wait.
+/// Asserts that the cluster redials after a backoff of `millis`, and returns the new stream. Jitter
+/// may shorten the backoff by up to a quarter.
 async fn expect_redial_after(clock: &Clock, acceptor: &mut Acceptor, millis: u64) -> Call {
     let before = acceptor.connections();
     let early = millis * 3 / 4 - 1;
@@ -156,7 +158,7 @@ async fn the_latest_bundle_replaces_the_tokens_roots() {
             .is_some_and(|error| error.contains(&old.address))
     })
     .await;
-    // The wait grows with each round of the addresses, and this is the first.
+    // The backoff grows with each pass over the addresses, and this is the first pass.
     expect_redial_after(&clock, &mut new, 250)
         .await
         .round_trip()

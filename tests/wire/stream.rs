@@ -1,4 +1,5 @@
-//! Subscriptions, nonces, replies and heartbeats.
+//! Tests of the messages on an open peering stream: subscriptions, nonces, ACKs, NACKs and
+//! heartbeats.
 
 use std::time::Duration;
 
@@ -125,6 +126,7 @@ async fn repeats_and_unknown_messages_are_ignored() {
             response_nonce: "never sent".into(),
             ..subscription(BUNDLE_URL)
         }));
+        // An empty message, and then a message with only the unknown field 9.
         far.outgoing().send(&[]);
         far.outgoing().send(&[9 << 3 | 2, 0]);
         far.round_trip().await;
@@ -142,6 +144,8 @@ async fn the_faults_of_a_response_are_checked_in_order() {
             operation: 2,
             ..Default::default()
         };
+        // The response starts with every fault. Each row has the gRPC code and the field that the
+        // next NACK must name, and the fix that uncovers the following fault.
         type Fix = fn(&mut pb::Response);
         let faults: [(i32, &str, Fix); 6] = [
             (3, "ResourceURL", |response| {

@@ -1,4 +1,4 @@
-//! The end of a peering, from either side.
+//! Tests of the termination of a peering, by either side.
 
 use std::time::Duration;
 
@@ -25,7 +25,8 @@ async fn peered_with_imports(role: Role) -> (Cluster, Call) {
     (east, far)
 }
 
-/// Sends an import that must be discarded, and closes as the raw peer's role requires.
+/// Sends a late update that the cluster must discard, and closes the stream as the scripted peer's
+/// role requires. Then checks that the imported services and roots are gone.
 async fn close_and_expect_no_imports(east: &Cluster, mut far: Call, role: Role) {
     far.send(Payload::Response(upsert(
         SERVICE_URL,

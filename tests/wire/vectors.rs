@@ -1,4 +1,6 @@
-//! Bytes from an independent peer, replayed. They catch a mistake that both of our ends would share.
+//! Tests that replay bytes recorded from an independent implementation of the protocol (see
+//! `tests/data/peer/README.md`). They catch mistakes that would go unnoticed between two clusters
+//! that both run this library.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -24,6 +26,7 @@ fn data_file(name: &str) -> Vec<u8> {
     .unwrap()
 }
 
+/// Returns the recorded message `name`.
 fn vector(name: &str) -> Vec<u8> {
     data_file(&format!("{name}.bin"))
 }
@@ -32,6 +35,7 @@ fn token_text() -> String {
     String::from_utf8(data_file("far/token.txt")).unwrap()
 }
 
+/// Returns `bytes` with the first occurrence of `old` replaced by `new`.
 fn replaced(bytes: &[u8], old: impl AsRef<[u8]>, new: impl AsRef<[u8]>) -> Vec<u8> {
     let old = old.as_ref();
     let new = new.as_ref();
@@ -42,7 +46,8 @@ fn replaced(bytes: &[u8], old: impl AsRef<[u8]>, new: impl AsRef<[u8]>) -> Vec<u
     [&bytes[..position], new, &bytes[position + old.len()..]].concat()
 }
 
-/// Plays `far` up to the subscriptions. The clock stands still, so the recorded addresses are never dialed.
+/// Replays the acceptor `far` against a new cluster, up to and including the cluster's
+/// subscriptions. The clock is paused, so the cluster never dials the recorded addresses.
 async fn replayed_acceptor() -> (Clock, Cluster, Call) {
     let clock = Clock::stop();
     let authority = Authority::builder("east")

@@ -1,4 +1,4 @@
-//! `why`, for the steps that only a faulty peer can break.
+//! Tests of the `why` diagnosis for the steps that only a faulty peer can break.
 
 use std::time::Duration;
 

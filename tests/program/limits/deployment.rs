@@ -1,4 +1,5 @@
-//! A server, a gateway and a sidecar, each short of memory and of descriptors, and good traffic for every port.
+//! A server, a gateway and a sidecar that run with little memory and few file descriptors, and a
+//! valid request for each of their ports.
 
 use std::{
     net::SocketAddr,
@@ -17,7 +18,7 @@ use crate::{harness::*, support::*};
 
 const MEMORY_KIB: usize = 256 << 10;
 pub const MAX_FILE_DESCRIPTORS: usize = 256;
-/// For `api.service.consul`, with its length for TCP.
+/// A DNS query for `api.service.consul`, with the two-byte length prefix that TCP needs.
 pub const DNS_QUERY: &[u8] =
     b"\0\x24id\0\0\0\x01\0\0\0\0\0\0\x03api\x07service\x06consul\0\0\x01\0\x01";
 
@@ -29,7 +30,8 @@ pub enum Port {
     Gateway,
     Inbound,
     Admin,
-    /// The only one that is not for strangers: it takes whoever connects for the sidecar's own application.
+    /// The sidecar's listener for an upstream. Unlike the other ports it is not meant for untrusted
+    /// clients: it treats every client as the sidecar's own application.
     Upstream,
 }
 
@@ -43,20 +45,24 @@ pub const PORTS: [Port; 7] = [
     Port::Upstream,
 ];
 
+/// The cluster `east`, run as three processes, and its peer `west`, run in this process.
 pub struct Deployment {
     addresses: [SocketAddr; PORTS.len()],
     pub east: Remote,
     pub west: Cluster,
+    /// The server, the gateway and the sidecar, in that order.
     processes: [Process; 3],
+    /// Makes the peering name unique for each check of the peering port.
     next_peer_number: AtomicUsize,
 }
 
+/// Returns a command that runs `meshpact` with limited memory and file descriptors.
 fn command_with_ulimits(arguments: String) -> Command {
     let mut command = Command::new("/bin/sh");
     let script = format!(
         r#"ulimit -d {MEMORY_KIB} && ulimit -n {MAX_FILE_DESCRIPTORS} && exec "$0" {arguments}"#
     );
-    // Or the stacks of a large machine's threads would take up the memory.
+    // Limit the worker threads, whose stacks would use up the memory on a machine with many cores.
     command
         .env_clear()
         .env("TOKIO_WORKER_THREADS", "2")
@@ -65,7 +71,8 @@ fn command_with_ulimits(arguments: String) -> Command {
 }
 
 impl Deployment {
-    /// With time-outs so long that whatever is closed has been refused.
+    /// Starts a deployment whose timeouts never fire during a test, so that any connection that it
+    /// closes must have been refused or evicted.
     pub async fn with_long_timeouts() -> Self {
         Self::start("--limit handshake_timeout=1h --limit idle_timeout=1h").await
     }
@@ -147,14 +154,15 @@ impl Deployment {
     pub async fn dial(&self, port: Port) -> TcpStream {
         loop {
             match soon(TcpStream::connect(self.address(port))).await {
-                // A full upstream port resets a connection, and that can arrive before `connect` returns.
+                // A full upstream port resets new connections, and the reset can arrive before
+                // `connect` returns.
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => {}
                 connected => return connected.unwrap(),
             }
         }
     }
 
-    /// The TLS server name that gets furthest at every port.
+    /// Returns the TLS server name that takes a handshake furthest on every TLS port.
     pub async fn server_name(&self) -> String {
         format!(
             "api.default.default.west.external.{}",
@@ -168,7 +176,8 @@ impl Deployment {
         )
     }
 
-    /// Makes a good call to each of `ports`, on a new connection and with no second try.
+    /// Asserts that each of `ports` serves a valid request, on a new connection and without
+    /// retries.
     pub async fn assert_serves(&self, ports: &[Port]) {
         let expected = (200, "fine".to_owned());
         for port in ports.iter().copied() {

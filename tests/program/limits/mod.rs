@@ -1,4 +1,5 @@
-//! Every port under abuse, while good traffic goes on.
+//! Tests that no port can be exhausted by abusive clients, and that valid traffic keeps working in
+//! the meantime. `deployment` starts the processes under test with low resource limits.
 
 mod deployment;
 
@@ -11,13 +12,14 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use self::deployment::*;
 use crate::{harness::*, raw, support::*};
 
-/// More than a process has descriptors for.
+/// A number of clients that exceeds a process's file descriptor limit.
 const FLOOD_SIZE: usize = MAX_FILE_DESCRIPTORS + 50;
-/// What `max_connections` comes to.
+/// The value of `max_connections` that a process derives from its file descriptor limit.
 const MAX_CONNECTIONS: usize = MAX_FILE_DESCRIPTORS / 4;
 const TLS_PORTS: [Port; 3] = [Port::Peering, Port::Gateway, Port::Inbound];
+/// The HTTP/2 connection preface, followed by an empty `SETTINGS` frame.
 const H2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
-/// `GET http://api/` in HPACK.
+/// The HPACK encoding of `GET http://api/`.
 const H2_REQUEST: &[u8] = b"\x82\x86\x84\x01\x03api";
 const REQUEST: &[u8] = b"GET /v1/status/leader HTTP/1.1\r\nhost: localhost\r\n\r\n";
 
@@ -33,7 +35,7 @@ fn tls_hello(name: String) -> Vec<u8> {
     hello
 }
 
-/// The most that a stranger can send to `port` and be answered.
+/// Returns the most that an unauthenticated client can send to `port` and still get a response.
 async fn first_message(deployment: &Deployment, port: Port) -> Vec<u8> {
     match port {
         Port::Peering | Port::Gateway | Port::Inbound => tls_hello(deployment.server_name().await),
@@ -42,7 +44,8 @@ async fn first_message(deployment: &Deployment, port: Port) -> Vec<u8> {
     }
 }
 
-/// A stream to each port that speaks HTTP/2, past its TLS.
+/// Opens a connection to each port that speaks HTTP/2, with the TLS handshake done where the port
+/// needs one.
 async fn http2_streams(deployment: &Deployment) -> [Box<dyn Stream>; 4] {
     let peering = tls_connect(
         deployment.address(Port::Peering),
@@ -84,8 +87,8 @@ async fn wait_for_close(mut stream: impl AsyncRead + Unpin) {
     _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
 }
 
-/// Sends `start`, and then one piece after another. The other end must hang up before it has been sent more than
-/// the kernel could have been holding.
+/// Sends `start`, followed by `chunk(0)`, `chunk(1)` and so on. Asserts that the other end closes
+/// the connection within 48 MiB, which allows for what the kernel may buffer.
 async fn assert_cut_off(stream: impl Stream, start: &[u8], chunk: impl Fn(u32) -> Vec<u8>) {
     let (reader, mut writer) = tokio::io::split(stream);
     let sending = async {
@@ -103,7 +106,8 @@ async fn assert_cut_off(stream: impl Stream, start: &[u8], chunk: impl Fn(u32) -
     soon(futures_util::future::join(sending, wait_for_close(reader))).await;
 }
 
-/// Each client sends `part` of its greeting, and then nothing.
+/// Floods each port with clients that send `part` of their first message and then stall. Asserts
+/// that the excess clients are disconnected and that valid traffic still works.
 async fn assert_stalled_clients_are_evicted(part: fn(&[u8]) -> &[u8]) {
     let deployment = Deployment::with_long_timeouts().await;
     for port in PORTS {
@@ -118,10 +122,11 @@ async fn assert_stalled_clients_are_evicted(part: fn(&[u8]) -> &[u8]) {
             clients.push(wait_for_close(socket));
         }
         soon(clients.by_ref().take(FLOOD_SIZE - MAX_CONNECTIONS).count()).await;
-        // Those who are told to make room there get a moment to finish.
+        // The API gives evicted connections a moment to finish, so wait for their slots.
         if port == Port::Api {
             wait_for_free_slots(&deployment, port).await;
         }
+        // Skip the upstream port (the last of `PORTS`) while the flood is holding its slots.
         deployment
             .assert_serves(&PORTS[..PORTS.len() - usize::from(port == Port::Upstream)])
             .await;
@@ -129,8 +134,9 @@ async fn assert_stalled_clients_are_evicted(part: fn(&[u8]) -> &[u8]) {
     wait_for_free_slots(&deployment, Port::Upstream).await;
 }
 
-/// Waits until `port` answers many newcomers at once, and has let go of them. A single one could have found the
-/// only free place, and still hold it when the next call comes.
+/// Waits until `port` serves many new clients at once, and has closed their connections again. A
+/// single client would not be enough: it could take the only free slot, and still hold that slot
+/// when the test's next request arrives.
 async fn wait_for_free_slots(deployment: &Deployment, port: Port) {
     eventually(async || {
         let mut new_clients = Vec::new();
@@ -349,7 +355,7 @@ async fn a_peer_that_exports_without_end_is_refused() {
     let deployment = Deployment::with_long_timeouts().await;
     let mut far = hostile_peer(&deployment).await;
     let mut refusals = Vec::new();
-    // More than the server has memory for.
+    // Export 300 MB in total, which is more than the server's memory limit.
     for name in (0..300).map(|number| format!("bulk-{number}")) {
         let mut instance = raw::wire_instance(&name, "1");
         raw::service_mut(&mut instance)

@@ -1,4 +1,4 @@
-//! The raw peer as the side that issues a token.
+//! The scripted peer as the acceptor: the side that issues the token and serves the gRPC calls.
 
 use std::{
     convert::Infallible,
@@ -17,6 +17,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{call::Outgoing, *};
 
+/// A gRPC server that hands each incoming call to the test.
 pub struct Acceptor {
     pub address: String,
     pub identity: Identity,
@@ -75,6 +76,7 @@ impl Acceptor {
         }
     }
 
+    /// Returns the JSON of a peering token for this acceptor.
     pub fn token(&self) -> Value {
         json!({
             "CA": [self.identity.root],
@@ -85,22 +87,26 @@ impl Acceptor {
         })
     }
 
+    /// Returns how many TCP connections have been accepted so far.
     pub fn connections(&self) -> usize {
         self.connections.load(Ordering::Relaxed)
     }
 
+    /// Waits for the next call, and asserts that it is to `method`.
     pub async fn call(&mut self, method: &str) -> Call {
         let (path, call) = soon(self.calls.recv()).await.unwrap();
         assert_eq!(path, format!("{RPC_PREFIX}{method}"));
         call
     }
 
-    /// Has the cluster use `token`, and answers the exchange.
+    /// Makes `cluster` establish the peering `name` with `token`, and responds to its secret
+    /// exchange.
     pub async fn establish(&mut self, cluster: &Cluster, name: &'static str, token: &Value) {
         establish_in_background(cluster, name, parse_token(token).unwrap());
         self.grant_secret(Self::STREAM_SECRET).await;
     }
 
+    /// Waits for an `ExchangeSecret` call, and responds with `secret` as the stream secret.
     pub async fn grant_secret(&mut self, secret: &str) {
         let mut call = self.call("ExchangeSecret").await;
         call.next_bytes().await.unwrap();
@@ -113,7 +119,7 @@ impl Acceptor {
         call.finish(Code::Ok, "");
     }
 
-    /// Takes the next stream, and reads its `Open` and the cluster's subscriptions.
+    /// Waits for the next stream, and checks its `Open` message and the cluster's subscriptions.
     pub async fn accept_stream(&mut self) -> Call {
         let mut call = self.call("StreamResources").await;
         assert_eq!(
@@ -133,7 +139,8 @@ impl Acceptor {
     }
 }
 
-/// `establish` waits for an exchange of roots, which most tests never complete.
+/// Runs `Peerings::establish` in a task, because it waits for an exchange of roots that most tests
+/// never complete.
 pub fn establish_in_background(
     cluster: &Cluster,
     name: &'static str,

@@ -1,4 +1,5 @@
-//! One gRPC call, framed by hand. Nothing is read until a test asks, so not asking blocks the cluster's writes.
+//! One gRPC call, framed by hand. Nothing is read until the test asks for a message, so a test can
+//! block the cluster's writes by not reading.
 
 use std::{collections::VecDeque, convert::Infallible};
 
@@ -12,18 +13,21 @@ use tonic::Status;
 
 use super::*;
 
-/// The sending half.
+/// The sending half of a call.
 pub struct Outgoing(mpsc::UnboundedSender<Frame<Bytes>>);
 
+/// The scripted peer's end of a gRPC call, as either client or server.
 pub struct Call {
     outgoing: Option<Outgoing>,
     incoming: Incoming,
     buffer: BytesMut,
+    /// The status with which the cluster ended the call, once it has done so.
     pub status: Option<Status>,
     connection: AbortHandle,
     last_nonce: u32,
-    /// What arrived while something else was awaited.
+    /// Responses that arrived while the test was waiting for another kind of message.
     pub responses: VecDeque<pb::Response>,
+    /// How many heartbeats have been skipped while waiting for a request or response.
     pub heartbeats: usize,
 }
 
@@ -41,7 +45,7 @@ impl Outgoing {
         _ = self.0.send(Frame::data(Bytes::copy_from_slice(message)));
     }
 
-    /// Sends only the prefix that gives a message's length.
+    /// Sends the gRPC frame header for a message of `length` bytes, without the message.
     pub fn send_length_prefix(&self, length: usize) {
         let prefix = [&[0][..], &u32::try_from(length).unwrap().to_be_bytes()].concat();
         _ = self.0.send(Frame::data(prefix.into()));
@@ -86,7 +90,7 @@ impl Call {
         self.outgoing = None;
     }
 
-    /// Ends the call as its server.
+    /// Ends the call with a status in the trailers, as a gRPC server does.
     pub fn finish(&mut self, code: Code, message: &str) {
         let mut trailers = HeaderMap::new();
         Status::new(code, message)
@@ -96,12 +100,13 @@ impl Call {
         _ = frames.send(Frame::trailers(trailers));
     }
 
-    /// Drops the connection without a word.
+    /// Drops the connection without ending the call first.
     pub fn drop_connection(&self) {
         self.connection.abort();
     }
 
-    /// The next message, or how the call ended: `Ok` for a dialer's half-close, `Cancelled` for a break.
+    /// Returns the next message, or else the status with which the call ended. A half-close by the
+    /// cluster as dialer is reported as `Code::Ok`, and a broken connection as `Code::Cancelled`.
     pub async fn next_bytes(&mut self) -> Result<Bytes, Code> {
         loop {
             if let [_, a, b, c, d, rest @ ..] = &self.buffer[..]
@@ -128,6 +133,7 @@ impl Call {
         }
     }
 
+    /// Like [`Self::next_bytes`], but decodes the message.
     pub async fn next(&mut self) -> Result<Payload, Code> {
         Ok(pb::ReplicationMessage::decode(self.next_bytes().await?)
             .unwrap()
@@ -135,7 +141,7 @@ impl Call {
             .unwrap())
     }
 
-    /// Reads to the end.
+    /// Discards messages until the call ends, and returns its status.
     pub async fn final_status(&mut self) -> Code {
         loop {
             if let Err(code) = self.next_bytes().await {
@@ -144,6 +150,7 @@ impl Call {
         }
     }
 
+    /// Returns the next request, which is a subscription, an ACK or a NACK.
     pub async fn next_request(&mut self) -> pb::Request {
         loop {
             if let Some(request) = self.read_one().await {
@@ -152,6 +159,7 @@ impl Call {
         }
     }
 
+    /// Returns the next response, and fails the test if a request arrives first.
     pub async fn next_response(&mut self) -> pb::Response {
         while self.responses.is_empty() {
             assert_eq!(self.read_one().await, None);
@@ -159,7 +167,7 @@ impl Call {
         self.responses.pop_front().unwrap()
     }
 
-    /// Skips to the next response for `id`, and decodes it.
+    /// Skips to the next response for the resource `id`, and decodes the resource.
     pub async fn next_resource<M: prost::Message + Default>(&mut self, id: &str) -> M {
         loop {
             let response = self.next_response().await;
@@ -169,7 +177,8 @@ impl Call {
         }
     }
 
-    /// Sends a response, and returns the error in its reply.
+    /// Sends `response`, and waits for the cluster's reply. Returns the error of a NACK, or `None`
+    /// for an ACK.
     pub async fn send_response(&mut self, response: pb::Response) -> Option<pb::Rejection> {
         let expected_reply = pb::Request {
             response_nonce: response.nonce.clone(),
@@ -182,12 +191,14 @@ impl Call {
         error
     }
 
+    /// Sends a resource, and asserts that the cluster ACKs it.
     pub async fn expect_ack(&mut self, url: &str, id: &str, payload: Vec<u8>) {
         let response = self.upsert_with_next_nonce(url, id, payload);
         assert_eq!(self.send_response(response).await, None);
     }
 
-    /// Expects a NACK whose message has `words` in it.
+    /// Sends a resource, and asserts that the cluster NACKs it with the code 13 (`INTERNAL`) and a
+    /// message that contains `fragment`.
     pub async fn expect_nack(&mut self, url: &str, id: &str, payload: Vec<u8>, fragment: &str) {
         let response = self.upsert_with_next_nonce(url, id, payload);
         let error = self
@@ -202,7 +213,8 @@ impl Call {
         assert_eq!(error.code, 13);
     }
 
-    /// Returns once the cluster has dealt with all that was sent before. Proves that the stream is up.
+    /// Waits until the cluster has processed everything sent so far, which also proves that the
+    /// stream is up.
     pub async fn round_trip(&mut self) {
         self.expect_ack(SERVICE_URL, "nothing", Vec::new()).await;
     }
@@ -215,6 +227,8 @@ impl Call {
         }
     }
 
+    /// Reads one message, and returns it if it is a request. Queues a response, and counts a
+    /// heartbeat.
     async fn read_one(&mut self) -> Option<pb::Request> {
         match self
             .next()

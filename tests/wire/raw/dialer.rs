@@ -1,4 +1,4 @@
-//! The raw peer as the side that uses a token.
+//! The scripted peer as the dialer: the side that uses a token and makes the gRPC calls.
 
 use std::sync::Arc;
 
@@ -13,16 +13,18 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{call::Outgoing, *};
 
+/// A gRPC client that holds a peering token issued by the cluster.
 pub struct Dialer {
     pub token: Value,
     pub peer_id: String,
     pub establishment_secret: String,
     pub address: std::net::SocketAddr,
-    /// Sent with each call.
+    /// Extra headers to send with each call.
     pub headers: http::HeaderMap,
 }
 
 impl Dialer {
+    /// Makes `cluster` generate a token, and returns a dialer that holds it.
     pub async fn with_new_token(cluster: &Cluster, request: impl Into<TokenRequest>) -> Self {
         Self::with_token(
             &cluster.peerings().generate_token(request).await.unwrap(),
@@ -44,6 +46,7 @@ impl Dialer {
         }
     }
 
+    /// Opens a TLS 1.2 connection, and verifies the server against the token's root and name.
     pub async fn handshake(&self) -> TlsStream<TcpStream> {
         let mut roots = RootCertStore::empty();
         roots
@@ -71,7 +74,8 @@ impl Dialer {
             .unwrap()
     }
 
-    /// Calls `method` on a new connection. `start` sends what must come before any answer.
+    /// Calls `method` on a new connection. `send_first` queues the messages that the cluster must
+    /// receive before it sends response headers.
     pub async fn call(&self, method: &str, send_first: impl FnOnce(&Outgoing)) -> Call {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.initial_stream_window_size(65_535);
@@ -95,6 +99,7 @@ impl Dialer {
         Call::new(outgoing, &head.headers, body, connection)
     }
 
+    /// Exchanges the token's establishment secret for a stream secret.
     pub async fn exchange_secret(&self) -> Result<String, Code> {
         self.exchange_secret_with(&self.peer_id, &self.establishment_secret)
             .await
@@ -115,6 +120,7 @@ impl Dialer {
             .stream_secret)
     }
 
+    /// Starts a stream with `first_message`, and reads no message from it.
     pub async fn start_stream(&self, first_message: Payload) -> Call {
         self.call("StreamResources", |outgoing| {
             outgoing.send(&encode_message(first_message))
@@ -122,7 +128,7 @@ impl Dialer {
         .await
     }
 
-    /// Opens a stream, and reads the cluster's subscriptions.
+    /// Opens a stream with the stream secret `secret`, and checks the cluster's subscriptions.
     pub async fn open(&self, secret: &str) -> Result<Call, Code> {
         let mut call = self
             .start_stream(open_message(&self.peer_id, secret, "far-dc"))

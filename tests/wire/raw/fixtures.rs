@@ -1,4 +1,5 @@
-//! Certificates, tokens and well-formed messages, for tests to send as they are or to spoil.
+//! Certificates, tokens and well-formed messages, which tests either send unchanged or corrupt
+//! first.
 
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ use serde_json::Value;
 
 use super::*;
 
-/// A trust domain with its root and its peering port's certificate.
+/// The scripted peer's trust domain, its root certificate as PEM, and the TLS configuration of its
+/// peering port.
 #[derive(Clone)]
 pub struct Identity {
     pub domain: String,
@@ -48,10 +50,13 @@ impl Identity {
         }
     }
 
+    /// Returns the encoded trust bundle of this identity.
     pub fn bundle(&self) -> Vec<u8> {
         self.bundle_claiming(&self.domain, "")
     }
 
+    /// Returns an encoded trust bundle that has this identity's root, but claims `domain` and
+    /// `partition`.
     pub fn bundle_claiming(&self, domain: &str, partition: &str) -> Vec<u8> {
         let root_pems = vec![self.root.clone()];
         pb::TrustBundle {
@@ -100,6 +105,7 @@ pub fn subscription(url: &str) -> pb::Request {
     }
 }
 
+/// Returns a response that upserts the resource `id`, with the first nonce of a stream.
 pub fn upsert(url: &str, id: &str, payload: Vec<u8>) -> pb::Response {
     pb::Response {
         nonce: "00000001".into(),
@@ -113,7 +119,7 @@ pub fn upsert(url: &str, id: &str, payload: Vec<u8>) -> pb::Response {
     }
 }
 
-/// A passing instance on the node `node`.
+/// Returns a passing instance of `service`, on a node called `node`.
 pub fn wire_instance(service: &str, id: &str) -> pb::Instance {
     let check = pb::Check {
         node: "node".into(),
@@ -138,7 +144,8 @@ pub fn wire_instance(service: &str, id: &str) -> pb::Instance {
     }
 }
 
-/// A gateway's stand-in for `web`, with a server name in one domain and an identity in another.
+/// Returns the synthetic proxy by which a peer advertises its gateway at `address` as the route to
+/// `web`. Its TLS server name is in `sni_domain`, and its SPIFFE ID is in `id_domain`.
 pub fn synthetic_proxy(address: &str, sni_domain: &str, id_domain: &str) -> pb::Instance {
     let mut instance = wire_instance("web-sidecar-proxy", "web-sidecar-proxy-instance-0");
     let service = service_mut(&mut instance);

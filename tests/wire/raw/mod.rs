@@ -1,4 +1,8 @@
-//! A peer that sends exactly what a test tells it to, in either role.
+//! A scripted peer that sends exactly the messages that a test tells it to, valid or not.
+//!
+//! [`Acceptor`] and [`Dialer`] play the two roles in a peering, and both yield a [`Call`] on which
+//! the test sends and reads messages. `fixtures` builds those messages, and `peered` sets up a real
+//! cluster with an open stream to the scripted peer.
 
 mod acceptor;
 mod call;
@@ -6,6 +10,7 @@ mod dialer;
 mod fixtures;
 mod peered;
 
+/// The protocol's generated protobuf types, which the library does not export.
 #[allow(clippy::all, dead_code, unnameable_types)]
 pub mod pb {
     include!("../../../src/cluster/peering/protocol/wire/generated.rs");
@@ -40,6 +45,7 @@ pub const ADDRESSES_URL: &str =
     "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses";
 const RPC_PREFIX: &str = "/hashicorp.consul.internal.peerstream.PeerStreamService/";
 
+/// Waits until the watched value meets `condition`, and returns that value.
 pub async fn until<T: Send + Sync + 'static>(
     mut watch: meshpact::Watch<T>,
     condition: impl Fn(&T) -> bool,

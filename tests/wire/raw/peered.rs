@@ -1,10 +1,11 @@
-//! A cluster with an open stream to the raw peer, and ways to see what the cluster makes of it.
+//! Helpers that start the cluster `east`, peer it with the scripted peer `far`, and inspect the
+//! cluster's resulting state.
 
 use meshpact::{Cluster, ClusterBuilder, Consumer, Peering, PeeringState, Target, model::Instance};
 
 use super::*;
 
-/// The cluster's part in a peering.
+/// The role of the real cluster in a peering. The scripted peer takes the other role.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     Acceptor,
@@ -27,7 +28,8 @@ pub async fn peered(role: Role) -> (Cluster, Call) {
     (east, far)
 }
 
-/// Makes a peering. The cluster has subscribed, and the raw peer has not.
+/// Peers `east` with a scripted peer called `name`, and returns the open stream. The cluster has
+/// sent its subscriptions, but the scripted peer has not subscribed to anything.
 pub async fn peer_with(
     east: &Cluster,
     name: &'static str,
@@ -50,6 +52,7 @@ pub async fn peer_with(
     }
 }
 
+/// Waits until the peering `far` meets `condition`, and returns it.
 pub async fn wait_for_peering(east: &Cluster, condition: impl Fn(&Peering) -> bool) -> Peering {
     let watch = east.peerings().get("far").await.unwrap();
     Option::clone(&*until(watch, |peering| peering.as_ref().is_some_and(&condition)).await).unwrap()
@@ -59,7 +62,7 @@ pub async fn wait_for_state(east: &Cluster, state: PeeringState) -> Peering {
     wait_for_peering(east, |peering| peering.state == state).await
 }
 
-/// The IDs of a service's instances.
+/// Returns the IDs of the instances of `target` in the catalog.
 pub async fn instance_ids(east: &Cluster, target: Target) -> Vec<String> {
     east.catalog()
         .instances(target)
