@@ -21,8 +21,9 @@ pub trait Catalog: Send + Sync + 'static {
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
             let instances = self.instances(service).await?;
-            Ok(instances.map(|all| {
-                all.iter()
+            Ok(instances.map(|instances| {
+                instances
+                    .iter()
                     .filter(|instance| instance.service.connect.native)
                     .cloned()
                     .collect()

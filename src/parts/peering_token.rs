@@ -85,7 +85,7 @@ impl Token {
 
     fn parse(bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.len() <= Self::MAX_BYTES, TooLarge, "it is over 1 MiB");
-        let text = unwrapped(&text::decode(bytes)?)?;
+        let text = extract_base64(&text::decode(bytes)?)?;
         ensure!(!text.expose().is_empty(), Invalid, "it is empty");
         let json = BASE64.decode(text.expose()).map(Zeroizing::new);
         let json = json.map_err(|_| {
@@ -107,27 +107,29 @@ impl Token {
 }
 
 /// The base64 alone.
-fn unwrapped(text: &str) -> Result<Secret> {
+fn extract_base64(text: &str) -> Result<Secret> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Reply {
+    struct TokenResponse {
         peering_token: Secret,
     }
     // Before the JSON is parsed, because a wrapped line breaks a JSON string too.
     let compact = Secret::new(text.split_whitespace().collect());
-    let bare = compact
+    let unquoted = compact
         .expose()
         .trim_matches(['"', '\'', '`', '“', '”', '‘', '’']);
-    if !bare.starts_with('{') {
-        return Ok(Secret::new(bare.into()));
+    if !unquoted.starts_with('{') {
+        return Ok(Secret::new(unquoted.into()));
     }
-    let document = Document::from_json(bare.as_bytes())?;
+    let document = Document::from_json(unquoted.as_bytes())?;
     ensure!(
         document.get("EstablishmentSecret").is_none(),
         Invalid,
         "it has been base64-decoded; pass it as it was issued"
     );
-    Ok(document.read::<Reply>(UnknownKeys::Ignore)?.peering_token)
+    Ok(document
+        .read::<TokenResponse>(UnknownKeys::Ignore)?
+        .peering_token)
 }
 
 impl TokenJson {

@@ -116,24 +116,28 @@ impl Transaction {
             "a transaction of {count} operations is over the limit of {}",
             Self::MAX_OPERATIONS
         );
-        let compared = self
+        let condition_keys = self
             .conditions
             .iter()
             .map(|Condition::WrittenAt { key, .. }| key);
-        let keys = compared.chain(self.operations.iter().map(Operation::key));
+        let keys = condition_keys.chain(self.operations.iter().map(Operation::key));
         ensure!(
             keys.clone().all(|key| !key.is_empty()),
             Invalid,
             "a key cannot be empty"
         );
         let mut bytes: usize = keys.map(Bytes::len).sum();
-        let mut puts = HashSet::new();
+        let mut put_keys = HashSet::new();
         for operation in &self.operations {
             if let Operation::Put { key, value, .. } = operation {
                 bytes += value.len();
-                let alone =
-                    puts.insert(key) && !self.operations.iter().any(|other| other.deletes(key));
-                ensure!(alone, Invalid, "a transaction writes the key {key:?} twice");
+                let is_only_write =
+                    put_keys.insert(key) && !self.operations.iter().any(|other| other.deletes(key));
+                ensure!(
+                    is_only_write,
+                    Invalid,
+                    "a transaction writes the key {key:?} twice"
+                );
             }
         }
         ensure!(

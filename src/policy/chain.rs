@@ -18,7 +18,7 @@ use crate::{
 };
 
 const MAX_DEPTH: usize = 32;
-const MAX_LEGS: usize = 1024;
+const MAX_SPLITS: usize = 1024;
 
 pub(crate) struct DiscoveryChain {
     pub(crate) protocol: Protocol,
@@ -58,65 +58,65 @@ pub(crate) enum TrafficOrigin<'a> {
 
 /// A destination as it is written, before any resolver has been asked.
 #[derive(Clone)]
-struct Name {
+struct UnresolvedTarget {
     service: ServiceKey,
     subset: Option<SubsetName>,
     /// The entry that chose the subset.
-    chosen_by: Option<ConfigKey>,
+    subset_chosen_by: Option<ConfigKey>,
 }
 
 struct Compiler<'a> {
-    lookup: &'a dyn ConfigReader,
+    config: &'a dyn ConfigReader,
     start: &'a ServiceKey,
     protocol: Protocol,
-    traffic: TrafficOrigin<'a>,
-    legs: usize,
+    origin: TrafficOrigin<'a>,
+    split_count: usize,
 }
 
 impl DiscoveryChain {
     pub(crate) fn compile(
-        lookup: &dyn ConfigReader,
+        config: &dyn ConfigReader,
         service: &ServiceKey,
-        traffic: TrafficOrigin<'_>,
+        origin: TrafficOrigin<'_>,
     ) -> Result<Self> {
-        let protocol = lookup.protocol(service);
+        let protocol = config.protocol(service);
         let mut compiler = Compiler {
-            lookup,
+            config,
             start: service,
             protocol,
-            traffic,
-            legs: 0,
+            origin,
+            split_count: 0,
         };
-        let router = compiler.per_request_entry(ConfigKind::ServiceRouter, service)?;
-        let written = router
+        let router = compiler.http_only_entry(ConfigKind::ServiceRouter, service)?;
+        let configured_routes = router
             .iter()
             .filter_map(ConfigEntry::as_router)
             .flat_map(|router| router.routes.clone());
-        let routes = written.chain([Route::default()]).map(|route| {
-            let to = &route.destination;
-            let start = Name {
+        let routes = configured_routes.chain([Route::default()]).map(|route| {
+            let destination = &route.destination;
+            let start = UnresolvedTarget {
                 service: service.clone(),
                 subset: None,
-                chosen_by: None,
+                subset_chosen_by: None,
             };
-            let name = start.towards(
+            let target = start.follow_reference(
                 ConfigKind::ServiceRouter,
                 &Reference {
-                    service: to.service.clone(),
-                    service_subset: to.service_subset.clone(),
-                    namespace: to.namespace.clone(),
-                    partition: to.partition.clone(),
+                    service: destination.service.clone(),
+                    service_subset: destination.service_subset.clone(),
+                    namespace: destination.namespace.clone(),
+                    partition: destination.partition.clone(),
                     ..Reference::default()
                 },
             );
-            let whole = ChainSplit {
+            let all_traffic = ChainSplit {
                 share: 1.0,
-                request_headers: to.request_headers.parse()?,
-                response_headers: to.response_headers.parse()?,
+                request_headers: destination.request_headers.parse()?,
+                response_headers: destination.response_headers.parse()?,
                 ..ChainSplit::default()
             };
-            let legs = compiler.split(name, whole, &[])?;
-            Ok((Arc::new(route), legs))
+            let splits = compiler.expand_splitters(target, all_traffic, &[])?;
+            Ok((Arc::new(route), splits))
         });
         Ok(Self {
             protocol,
@@ -126,14 +126,14 @@ impl DiscoveryChain {
 
     /// A chain that no entry has a say in.
     pub(crate) fn straight_to(destination: Destination) -> Self {
-        let leg = ChainSplit {
+        let split = ChainSplit {
             share: 1.0,
             targets: vec![destination],
             ..ChainSplit::default()
         };
         Self {
             protocol: Protocol::Tcp,
-            routes: vec![(Arc::default(), vec![leg])],
+            routes: vec![(Arc::default(), vec![split])],
         }
     }
 
@@ -142,8 +142,8 @@ impl DiscoveryChain {
         let targets = self
             .routes
             .iter()
-            .flat_map(|(_, legs)| legs)
-            .flat_map(|leg| &leg.targets);
+            .flat_map(|(_, splits)| splits)
+            .flat_map(|split| &split.targets);
         let mut services: Vec<_> = targets.map(|target| target.service.clone()).collect();
         services.sort();
         services.dedup();
@@ -153,24 +153,25 @@ impl DiscoveryChain {
 
 impl Compiler<'_> {
     /// `within` lists the splitters that have led here.
-    fn split(
+    fn expand_splitters(
         &mut self,
-        name: Name,
-        leg: ChainSplit,
-        within: &[ServiceKey],
+        target: UnresolvedTarget,
+        parent: ChainSplit,
+        splitter_path: &[ServiceKey],
     ) -> Result<Vec<ChainSplit>> {
-        let service = name.service.folded();
-        let entry = match name.subset.is_some() || within.last() == Some(&service) {
-            true => None,
-            false => self.per_request_entry(ConfigKind::ServiceSplitter, &service)?,
+        let service = target.service.folded();
+        let entry = if target.subset.is_some() || splitter_path.last() == Some(&service) {
+            None
+        } else {
+            self.http_only_entry(ConfigKind::ServiceSplitter, &service)?
         };
         let Some(splitter) = entry.as_ref().and_then(ConfigEntry::as_splitter) else {
-            return Ok(vec![self.resolve(name, leg)?]);
+            return Ok(vec![self.resolve(target, parent)?]);
         };
-        let within = extended(within, service, "splits")?;
-        let mut legs = Vec::new();
+        let splitter_path = extend_path(splitter_path, service, "splits")?;
+        let mut splits = Vec::new();
         for split in &splitter.splits {
-            let part = name.towards(
+            let next = target.follow_reference(
                 ConfigKind::ServiceSplitter,
                 &Reference {
                     service: split.service.clone(),
@@ -181,200 +182,208 @@ impl Compiler<'_> {
                 },
             );
             // The outer edits come last, and so win.
-            let leg = ChainSplit {
-                share: leg.share * f64::from(split.share()) / f64::from(WHOLE),
-                request_headers: [split.request_headers.parse()?, leg.request_headers.clone()]
-                    .concat(),
+            let child = ChainSplit {
+                share: parent.share * f64::from(split.share()) / f64::from(WHOLE),
+                request_headers: [
+                    split.request_headers.parse()?,
+                    parent.request_headers.clone(),
+                ]
+                .concat(),
                 response_headers: [
                     split.response_headers.parse()?,
-                    leg.response_headers.clone(),
+                    parent.response_headers.clone(),
                 ]
                 .concat(),
                 ..ChainSplit::default()
             };
-            legs.extend(self.split(part, leg, &within)?);
+            splits.extend(self.expand_splitters(next, child, &splitter_path)?);
         }
-        Ok(legs)
+        Ok(splits)
     }
 
-    fn resolve(&mut self, name: Name, mut leg: ChainSplit) -> Result<ChainSplit> {
-        self.legs += 1;
+    fn resolve(&mut self, target: UnresolvedTarget, mut split: ChainSplit) -> Result<ChainSplit> {
+        self.split_count += 1;
         ensure!(
-            self.legs <= MAX_LEGS,
+            self.split_count <= MAX_SPLITS,
             TooLarge,
-            "{} has over {MAX_LEGS} routes and splits",
+            "{} has over {MAX_SPLITS} routes and splits",
             self.start
         );
         let mut resolvers = Vec::new();
-        let (name, group) = self.redirected(name, &mut resolvers)?;
+        let (target, group) = self.follow_redirects(target, &mut resolvers)?;
         for resolver in resolvers.iter().filter_map(ConfigEntry::as_resolver) {
-            let set = |period: Period| Some(period.0).filter(|period| !period.is_zero());
-            leg.connect_timeout = set(resolver.connect_timeout).or(leg.connect_timeout);
-            leg.request_timeout = set(resolver.request_timeout).or(leg.request_timeout);
-            leg.balancing = resolver.balancing();
+            let non_zero = |period: Period| Some(period.0).filter(|period| !period.is_zero());
+            split.connect_timeout = non_zero(resolver.connect_timeout).or(split.connect_timeout);
+            split.request_timeout = non_zero(resolver.request_timeout).or(split.request_timeout);
+            split.balancing = resolver.balancing();
         }
-        let TrafficOrigin::From(home) = self.traffic else {
-            let stays = name.service.scope() == self.start.scope();
+        let TrafficOrigin::From(caller_partition) = self.origin else {
+            let stays_in_partition = target.service.scope() == self.start.scope();
             ensure!(
-                stays,
+                stays_in_partition,
                 Invalid,
                 "{} leads to {}, outside its partition",
                 self.start,
-                name.service
+                target.service
             );
             return Ok(ChainSplit {
-                targets: vec![self.checked(&name)?],
-                ..leg
+                targets: vec![self.destination_with_same_protocol(&target)?],
+                ..split
             });
         };
-        let own = self.resolver(&name.service)?;
-        let is_unruled =
-            own.is_none() && name.service.peer.is_none() && name.service.partition == *home;
+        let resolver_entry = self.resolver_entry(&target.service)?;
+        let uses_default_group = resolver_entry.is_none()
+            && target.service.peer.is_none()
+            && target.service.partition == *caller_partition;
         let group = group.or_else(|| {
-            is_unruled
-                .then(|| self.lookup.default_group(home))
+            uses_default_group
+                .then(|| self.config.default_failover_group(caller_partition))
                 .flatten()
         });
-        leg.targets = self.expand(&name, group)?;
-        let subset = leg
+        split.targets = self.expand_group(&target, group)?;
+        let subset = split
             .targets
             .first()
             .and_then(|primary| primary.subset.clone())
             .map(|(name, _)| name);
-        let failover = own.as_ref().and_then(ConfigEntry::as_resolver).and_then(
-            |ServiceResolver { failover, .. }| {
+        let failover = resolver_entry
+            .as_ref()
+            .and_then(ConfigEntry::as_resolver)
+            .and_then(|ServiceResolver { failover, .. }| {
                 subset
                     .clone()
                     .and_then(|subset| failover.get(&Pattern::Exact(subset)))
                     .or(failover.get(&Pattern::Any))
-            },
-        );
+            });
         for reference in failover.into_iter().flat_map(|failover| failover.targets()) {
-            let next = Name {
+            let primary = UnresolvedTarget {
                 subset: subset.clone(),
-                ..name.clone()
-            }
-            .towards(ConfigKind::ServiceResolver, &reference);
-            let (next, group) = match self.group(&reference, &name.service)? {
-                Some(group) => (next, Some(group)),
-                None => self.redirected(next, &mut Vec::new())?,
+                ..target.clone()
             };
-            for target in self.expand(&next, group)? {
-                if !leg.targets.contains(&target) {
-                    leg.targets.push(target);
+            let next = primary.follow_reference(ConfigKind::ServiceResolver, &reference);
+            let (next, group) = match self.referenced_group(&reference, &target.service)? {
+                Some(group) => (next, Some(group)),
+                None => self.follow_redirects(next, &mut Vec::new())?,
+            };
+            for destination in self.expand_group(&next, group)? {
+                if !split.targets.contains(&destination) {
+                    split.targets.push(destination);
                 }
             }
         }
-        Ok(leg)
+        Ok(split)
     }
 
-    /// Follows redirects to a service, or to a sameness group in which to look for one.
-    fn redirected(
+    fn follow_redirects(
         &self,
-        mut name: Name,
-        passed: &mut Vec<ConfigEntry>,
-    ) -> Result<(Name, Option<ConfigEntry>)> {
+        mut target: UnresolvedTarget,
+        resolvers: &mut Vec<ConfigEntry>,
+    ) -> Result<(UnresolvedTarget, Option<ConfigEntry>)> {
         let mut visited = Vec::new();
-        while let Some(entry) = self.resolver(&name.service)? {
-            passed.push(entry.clone());
+        while let Some(entry) = self.resolver_entry(&target.service)? {
+            resolvers.push(entry.clone());
             let Some(redirect) = entry
                 .as_resolver()
                 .and_then(|resolver| resolver.redirect.as_ref())
             else {
                 break;
             };
-            let (from, group) = (name.service.folded(), self.group(redirect, &name.service)?);
-            name = name.towards(ConfigKind::ServiceResolver, redirect);
-            if group.is_some() || name.service.folded() == from {
-                return Ok((name, group));
+            let from = target.service.folded();
+            let group = self.referenced_group(redirect, &target.service)?;
+            target = target.follow_reference(ConfigKind::ServiceResolver, redirect);
+            if group.is_some() || target.service.folded() == from {
+                return Ok((target, group));
             }
-            visited = extended(&visited, from, "redirects")?;
+            visited = extend_path(&visited, from, "redirects")?;
         }
-        Ok((name, None))
+        Ok((target, None))
     }
 
-    fn expand(&self, name: &Name, group: Option<ConfigEntry>) -> Result<Vec<Destination>> {
+    fn expand_group(
+        &self,
+        target: &UnresolvedTarget,
+        group: Option<ConfigEntry>,
+    ) -> Result<Vec<Destination>> {
         let Some((key, group)) = group
             .as_ref()
             .and_then(|entry| Some((entry.key(), entry.as_group()?)))
         else {
-            return Ok(vec![self.checked(name)?]);
+            return Ok(vec![self.destination_with_same_protocol(target)?]);
         };
         let ServiceKey {
-            namespace,
-            name: service,
-            ..
-        } = &name.service;
+            namespace, name, ..
+        } = &target.service;
         let members = group
             .members(&key.partition)
-            .map(|scope| scope.service(namespace.clone(), service.clone()));
-        let of_member = |service: ServiceKey| {
-            let subset = name.subset.clone().filter(|_| service == name.service);
-            self.destination(&Name {
+            .map(|scope| scope.service(namespace.clone(), name.clone()));
+        let member_destination = |service: ServiceKey| {
+            let subset = target.subset.clone().filter(|_| service == target.service);
+            self.destination(&UnresolvedTarget {
                 service,
                 subset,
-                chosen_by: name.chosen_by.clone(),
+                subset_chosen_by: target.subset_chosen_by.clone(),
             })
         };
-        members.map(of_member).collect()
+        members.map(member_destination).collect()
     }
 
-    fn checked(&self, name: &Name) -> Result<Destination> {
-        let protocol = name
-            .service
-            .peer
-            .is_none()
-            .then(|| self.lookup.protocol(&name.service));
-        if let Some(other) = protocol.filter(|other| *other != self.protocol) {
-            let (start, ours, service) = (self.start, self.protocol, &name.service);
-            return Err(error!(
+    fn destination_with_same_protocol(&self, target: &UnresolvedTarget) -> Result<Destination> {
+        let service = &target.service;
+        if service.peer.is_none() {
+            let target_protocol = self.config.protocol(service);
+            ensure!(
+                target_protocol == self.protocol,
                 Invalid,
-                "{start} speaks {ours}, but leads to {service}, which speaks {other}"
-            ));
+                "{} speaks {}, but leads to {service}, which speaks {target_protocol}",
+                self.start,
+                self.protocol
+            );
         }
-        self.destination(name)
+        self.destination(target)
     }
 
-    fn destination(
-        &self,
-        Name {
+    fn destination(&self, target: &UnresolvedTarget) -> Result<Destination> {
+        let UnresolvedTarget {
             service,
             subset,
-            chosen_by,
-        }: &Name,
-    ) -> Result<Destination> {
+            subset_chosen_by,
+        } = target;
         service.name.check_mesh()?;
-        let entry = self.resolver(service)?;
+        let entry = self.resolver_entry(service)?;
         let resolver = entry.as_ref().and_then(ConfigEntry::as_resolver);
         let subset = subset
             .as_ref()
             .or(resolver.and_then(|resolver| resolver.default_subset.as_ref()));
-        let defined = |name: &SubsetName| {
+        let look_up_subset = |name: &SubsetName| {
             let subset = resolver.and_then(|resolver| resolver.subsets.get(name));
-            let missing = || {
-                let user = chosen_by
+            let missing_subset = || {
+                let needed_by = subset_chosen_by
                     .as_ref()
                     .map(|key| format!(", which {key} needs"))
                     .unwrap_or_default();
                 error!(
                     Invalid,
-                    "{service} has no subset {name}{user}; define it in the service-resolver of {service}"
+                    "{service} has no subset {name}{needed_by}; define it in the service-resolver of {service}"
                 )
             };
             subset
                 .map(|subset| (name.clone(), subset.clone()))
-                .ok_or_else(missing)
+                .ok_or_else(missing_subset)
         };
         Ok(Destination {
             service: service.clone(),
-            subset: subset.map(defined).transpose()?,
+            subset: subset.map(look_up_subset).transpose()?,
         })
     }
 
-    fn group(&self, reference: &Reference, of: &ServiceKey) -> Result<Option<ConfigEntry>> {
+    fn referenced_group(
+        &self,
+        reference: &Reference,
+        referrer: &ServiceKey,
+    ) -> Result<Option<ConfigEntry>> {
         let find = |name| {
-            let key = ConfigKey::group(name, &of.partition);
-            self.lookup
+            let key = ConfigKey::group(name, &referrer.partition);
+            self.config
                 .entry(&key)
                 .ok_or_else(|| error!(Invalid, "{key} does not exist; write it first"))
         };
@@ -386,24 +395,24 @@ impl Compiler<'_> {
             .at("SamenessGroup")
     }
 
-    fn resolver(&self, service: &ServiceKey) -> Result<Option<ConfigEntry>> {
+    fn resolver_entry(&self, service: &ServiceKey) -> Result<Option<ConfigEntry>> {
         let key = service
             .peer
             .is_none()
             .then(|| ConfigKey::for_service(ConfigKind::ServiceResolver, service));
-        key.and_then(|key| self.lookup.entry(&key))
+        key.and_then(|key| self.config.entry(&key))
             .map(ConfigEntry::usable)
             .transpose()
     }
 
-    fn per_request_entry(
+    fn http_only_entry(
         &self,
         kind: ConfigKind,
         service: &ServiceKey,
     ) -> Result<Option<ConfigEntry>> {
-        let entry = self.lookup.entry(&ConfigKey::for_service(kind, service));
+        let entry = self.config.entry(&ConfigKey::for_service(kind, service));
         ensure!(
-            entry.is_none() || self.lookup.protocol(service).is_http_like(),
+            entry.is_none() || self.config.protocol(service).is_http_like(),
             Invalid,
             "{service} has a {kind}, so its service-defaults must set Protocol to http, http2 or grpc"
         );
@@ -411,52 +420,60 @@ impl Compiler<'_> {
     }
 }
 
-impl Name {
+impl UnresolvedTarget {
     /// Where this service's entry of `kind` leads. A subset is one service's own, and so is left behind with it.
-    fn towards(&self, kind: ConfigKind, to: &Reference) -> Self {
+    fn follow_reference(&self, kind: ConfigKind, reference: &Reference) -> Self {
         let from = &self.service;
         let service = ServiceKey {
-            partition: to.partition.as_ref().unwrap_or(&from.partition).clone(),
-            peer: to.peer.clone(),
-            namespace: to.namespace.as_ref().unwrap_or(&from.namespace).clone(),
-            name: to.service.as_ref().unwrap_or(&from.name).clone(),
+            partition: reference
+                .partition
+                .as_ref()
+                .unwrap_or(&from.partition)
+                .clone(),
+            peer: reference.peer.clone(),
+            namespace: reference
+                .namespace
+                .as_ref()
+                .unwrap_or(&from.namespace)
+                .clone(),
+            name: reference.service.as_ref().unwrap_or(&from.name).clone(),
         };
-        let kept = self
+        let inherited_subset = self
             .subset
             .clone()
             .filter(|_| service.folded() == from.folded());
-        let chosen_by = to
+        let subset_chosen_by = reference
             .service_subset
             .as_ref()
             .map(|_| ConfigKey::for_service(kind, from));
         Self {
-            subset: to.service_subset.clone().or(kept),
+            subset: reference.service_subset.clone().or(inherited_subset),
             service,
-            chosen_by: chosen_by.or_else(|| self.chosen_by.clone()),
+            subset_chosen_by: subset_chosen_by.or_else(|| self.subset_chosen_by.clone()),
         }
     }
 }
 
 /// `path` and then `next`, unless that closes a circle.
-fn extended(path: &[ServiceKey], next: ServiceKey, steps: &str) -> Result<Vec<ServiceKey>> {
-    let circular = path.contains(&next);
+fn extend_path(path: &[ServiceKey], next: ServiceKey, step_kind: &str) -> Result<Vec<ServiceKey>> {
+    let is_cycle = path.contains(&next);
     let path = [path, &[next]].concat();
-    let spelt = || {
+    let format_path = || {
         path.iter()
             .map(ToString::to_string)
             .collect::<Vec<_>>()
             .join(" -> ")
     };
     ensure!(
-        !circular,
+        !is_cycle,
         Invalid,
-        "the {steps} go in a circle: {}",
-        spelt()
+        "the {step_kind} go in a circle: {}",
+        format_path()
     );
     ensure!(
         path.len() <= MAX_DEPTH,
         TooLarge,
-        "more than {MAX_DEPTH} {steps} follow one another"
+        "more than {MAX_DEPTH} {step_kind} follow one another"
     );
     Ok(path)
 }

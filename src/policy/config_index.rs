@@ -29,14 +29,15 @@ impl ConfigIndex {
     /// The partitions that have any entry.
     pub(crate) fn partitions(&self) -> impl Iterator<Item = &Partition> {
         // `0` is what sorts next after `/`.
-        let after = |entry: &&ConfigEntry| {
-            let beyond = format!("config/{}0", entry.key().partition);
+        let first_in_next_partition = |entry: &&ConfigEntry| {
+            let partition_end = format!("config/{}0", entry.key().partition);
             self.0
-                .range::<str, _>((Bound::Included(beyond.as_str()), Bound::Unbounded))
+                .range::<str, _>((Bound::Included(partition_end.as_str()), Bound::Unbounded))
                 .next()
                 .map(|(_, entry)| entry)
         };
-        std::iter::successors(self.0.values().next(), after).map(|entry| &entry.key().partition)
+        std::iter::successors(self.0.values().next(), first_in_next_partition)
+            .map(|entry| &entry.key().partition)
     }
 
     pub(crate) fn get(&self, key: &ConfigKey) -> Option<&ConfigEntry> {
@@ -49,10 +50,11 @@ impl ConfigIndex {
         partition: &Partition,
     ) -> impl Iterator<Item = &'a ConfigEntry> + use<'a> {
         let prefix = format!("config/{partition}/{kind}/");
-        let from = self
+        let from_prefix = self
             .0
             .range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
-        from.take_while(move |(key, _)| key.starts_with(&prefix))
+        from_prefix
+            .take_while(move |(key, _)| key.starts_with(&prefix))
             .map(|(_, entry)| entry)
     }
 }

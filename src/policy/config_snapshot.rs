@@ -17,21 +17,22 @@ pub(crate) trait ConfigReader {
     }
 
     fn protocol(&self, service: &ServiceKey) -> Protocol {
-        let own = self.entry(&ConfigKey::for_service(
+        let service_defaults = self.entry(&ConfigKey::for_service(
             ConfigKind::ServiceDefaults,
             service,
         ));
-        let shared = || {
+        let from_proxy_defaults = || {
             self.only(ConfigKind::ProxyDefaults, &service.partition)?
                 .as_proxy_defaults()?
                 .protocol()
         };
-        own.and_then(|entry| entry.as_defaults()?.protocol)
-            .or_else(shared)
+        service_defaults
+            .and_then(|entry| entry.as_defaults()?.protocol)
+            .or_else(from_proxy_defaults)
             .unwrap_or_default()
     }
 
-    fn default_group(&self, partition: &Partition) -> Option<ConfigEntry> {
+    fn default_failover_group(&self, partition: &Partition) -> Option<ConfigEntry> {
         let is_default = |entry: &ConfigEntry| {
             entry
                 .as_group()

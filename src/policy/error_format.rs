@@ -33,10 +33,10 @@ pub(crate) enum ErrorFormat {
 }
 
 impl ErrorFormat {
-    pub(crate) fn of(request: &HeaderMap) -> Self {
-        let subtype = request
+    pub(crate) fn of(request_headers: &HeaderMap) -> Self {
+        let subtype = request_headers
             .get(CONTENT_TYPE)
-            .and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
+            .and_then(|content_type| content_type.as_bytes().strip_prefix(b"application/grpc"));
         if matches!(subtype, Some([] | [b'+' | b';', ..])) {
             Self::Grpc
         } else {
@@ -63,15 +63,16 @@ impl ErrorFormat {
                 let message =
                     HeaderValue::try_from(utf8_percent_encode(text.as_ref(), ESCAPED).to_string());
                 headers.insert(GRPC_STATUS, code.into());
-                message
-                    .into_iter()
-                    .for_each(|message| _ = headers.insert(GRPC_MESSAGE, message));
+                if let Ok(message) = message {
+                    headers.insert(GRPC_MESSAGE, message);
+                }
                 (StatusCode::OK, T::default(), "application/grpc")
             }
         };
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         let mut response = Response::new(B::from(body));
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        *response.status_mut() = status;
+        *response.headers_mut() = headers;
         response
     }
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey, ServiceName,
-        config::change::ConfigChange, name::SubsetName,
+        config::change::ConfigChange,
     },
     runtime::error::{Result, ResultExt, ensure, error},
 };
@@ -53,18 +53,18 @@ impl<'a> ProposedConfig<'a> {
         }
         changes
             .iter()
-            .try_for_each(|change| proposal.check_around(&change.key).context(&change.key))?;
+            .try_for_each(|change| proposal.check_entry(&change.key).context(&change.key))?;
         proposal.check_chains(changes)
     }
 
-    fn check_around(&self, key: &ConfigKey) -> Result<()> {
+    fn check_entry(&self, key: &ConfigKey) -> Result<()> {
         let entry = self.get(key);
         if let Some(intentions) = entry.and_then(ConfigEntry::as_intentions) {
             intentions.check_new_permissions(
                 self.current.get(key).and_then(ConfigEntry::as_intentions),
             )?;
         }
-        for group in entry.into_iter().flat_map(groups_named_by) {
+        for group in entry.into_iter().flat_map(referenced_groups) {
             let group_key = ConfigKey::group(&group, &key.partition);
             ensure!(
                 self.get(&group_key).is_some(),
@@ -77,11 +77,11 @@ impl<'a> ProposedConfig<'a> {
                 self.check_permissions(&service)
             }
             (ConfigKind::ProxyDefaults, _) => self
-                .all(ConfigKind::ServiceIntentions, &key.partition)
+                .list(ConfigKind::ServiceIntentions, &key.partition)
                 .filter_map(|entry| entry.key().service())
                 .try_for_each(|service| self.check_permissions(&service)),
-            (ConfigKind::SamenessGroup, _) if entry.is_some() => self.check_members(key),
-            (ConfigKind::SamenessGroup, _) => self.check_unused(key),
+            (ConfigKind::SamenessGroup, _) if entry.is_some() => self.check_group_members(key),
+            (ConfigKind::SamenessGroup, _) => self.check_group_unused(key),
             _ => Ok(()),
         }
     }
@@ -91,11 +91,11 @@ impl<'a> ProposedConfig<'a> {
             ConfigKind::ServiceIntentions,
             service,
         ));
-        let per_request = intentions
+        let has_permissions = intentions
             .and_then(ConfigEntry::as_intentions)
-            .is_some_and(|it| it.has_permissions());
+            .is_some_and(|intentions| intentions.has_permissions());
         ensure!(
-            !per_request || self.protocol(service).is_http_like(),
+            !has_permissions || self.protocol(service).is_http_like(),
             Invalid.at("Permissions"),
             "the intentions of {service} look at requests, so its service-defaults must set Protocol to http, http2 or grpc"
         );
@@ -111,7 +111,7 @@ impl<'a> ProposedConfig<'a> {
             .filter(|key| !matches!(key.kind(), ServiceIntentions | Mesh | GatewayNetworks))
             .collect();
         keys.sort_by_key(|key| !ConfigKind::CHAIN.contains(&key.kind()));
-        let Some(&first) = keys.first() else {
+        let Some(&first_key) = keys.first() else {
             return Ok(());
         };
         let partitions: BTreeSet<_> = self
@@ -121,18 +121,18 @@ impl<'a> ProposedConfig<'a> {
             .collect();
         let entries = partitions
             .into_iter()
-            .flat_map(|partition| ConfigKind::CHAIN.map(|kind| self.all(kind, partition)));
+            .flat_map(|partition| ConfigKind::CHAIN.map(|kind| self.list(kind, partition)));
         let services: BTreeSet<_> = entries
             .flatten()
             .filter_map(|entry| entry.key().service())
             .collect();
         services.iter().try_for_each(|service| {
             self.check_chain(service).map_err(|error| {
-                let about = |key: &&&ConfigKey| {
+                let is_for_service = |key: &&&ConfigKey| {
                     key.service()
-                        .is_some_and(|it| it.folded() == service.folded())
+                        .is_some_and(|changed| changed.folded() == service.folded())
                 };
-                error.context(keys.iter().find(about).unwrap_or(&first))
+                error.context(keys.iter().find(is_for_service).unwrap_or(&first_key))
             })
         })
     }
@@ -144,8 +144,8 @@ impl<'a> ProposedConfig<'a> {
         if !self.is_exported_by_name(service) {
             return Ok(());
         }
-        let arriving = DiscoveryChain::compile(self, service, TrafficOrigin::Arriving);
-        let arriving = arriving.context("what is exported to a peer cannot be passed on")?;
+        let peer_chain = DiscoveryChain::compile(self, service, TrafficOrigin::Arriving);
+        let peer_chain = peer_chain.context("what is exported to a peer cannot be passed on")?;
         // A peer's open connections and its view of the export both name who may answer.
         let before = Self {
             current: self.current,
@@ -153,16 +153,17 @@ impl<'a> ProposedConfig<'a> {
         };
         if !chain.protocol.is_http_like()
             && before.is_exported_by_name(service)
-            && let Ok(known) = DiscoveryChain::compile(&before, service, TrafficOrigin::Arriving)
-                .map(|chain| chain.services())
-            && let Some(new) = arriving
+            && let Ok(old_targets) =
+                DiscoveryChain::compile(&before, service, TrafficOrigin::Arriving)
+                    .map(|chain| chain.services())
+            && let Some(new_target) = peer_chain
                 .services()
                 .iter()
-                .find(|it| *it != service && !known.contains(it))
+                .find(|target| *target != service && !old_targets.contains(target))
         {
             return Err(error!(
                 Conflict,
-                "{service} is exported over tcp, and peers do not expect {new} to answer; unexport it, make this change, and export it again"
+                "{service} is exported over tcp, and peers do not expect {new_target} to answer; unexport it, make this change, and export it again"
             ));
         }
         Ok(())
@@ -177,17 +178,21 @@ impl<'a> ProposedConfig<'a> {
         let subsets = resolver
             .and_then(ConfigEntry::as_resolver)
             .into_iter()
-            .flat_map(|it| it.subsets.keys());
-        subsets.into_iter().try_for_each(|subset: &SubsetName| {
-            let twin = service.sibling(format!("{subset}.{}", service.name).parse()?);
-            let mut kinds = ConfigKind::CHAIN.into_iter().chain([ConfigKind::ServiceDefaults]);
+            .flat_map(|resolver| resolver.subsets.keys());
+        for subset in subsets {
+            let clashing_service = service.sibling(format!("{subset}.{}", service.name).parse()?);
+            let mut kinds = ConfigKind::CHAIN
+                .into_iter()
+                .chain([ConfigKind::ServiceDefaults]);
             ensure!(
-                kinds.all(|kind| self.get(&ConfigKey::for_service(kind, &twin)).is_none()),
+                kinds.all(|kind| self
+                    .get(&ConfigKey::for_service(kind, &clashing_service))
+                    .is_none()),
                 Conflict.at("Subsets"),
-                "the subset {subset} of {service} and the service {twin} would share a TLS server name"
+                "the subset {subset} of {service} and the service {clashing_service} would share a TLS server name"
             );
-            Ok(())
-        })
+        }
+        Ok(())
     }
 
     fn is_exported_by_name(&self, service: &ServiceKey) -> bool {
@@ -211,7 +216,7 @@ impl<'a> ProposedConfig<'a> {
             })
     }
 
-    fn check_members(&self, key: &ConfigKey) -> Result<()> {
+    fn check_group_members(&self, key: &ConfigKey) -> Result<()> {
         let members = |entry: &ConfigEntry| {
             entry
                 .as_group()
@@ -219,24 +224,27 @@ impl<'a> ProposedConfig<'a> {
                 .flat_map(|group| group.members(&key.partition))
                 .collect::<Vec<_>>()
         };
-        let own = self.get(key).map(members).unwrap_or_default();
+        let group_members = self.get(key).map(members).unwrap_or_default();
         // Every group may include its own partition.
-        let shared = |member: &Scope| {
-            own.contains(member) && *member != Scope::new(key.partition.clone(), None)
+        let is_shared_member = |member: &Scope| {
+            group_members.contains(member) && *member != Scope::new(key.partition.clone(), None)
         };
         for other in self
-            .all(ConfigKind::SamenessGroup, &key.partition)
+            .list(ConfigKind::SamenessGroup, &key.partition)
             .filter(|other| other.key() != key)
         {
-            let is_default =
-                |entry: &ConfigEntry| entry.as_group().is_some_and(|it| it.default_for_failover);
+            let is_default = |entry: &ConfigEntry| {
+                entry
+                    .as_group()
+                    .is_some_and(|group| group.default_for_failover)
+            };
             ensure!(
                 !(is_default(other) && self.get(key).is_some_and(is_default)),
                 Invalid.at("DefaultForFailover"),
                 "{} is the default already",
                 other.key()
             );
-            if let Some(member) = members(other).into_iter().find(shared) {
+            if let Some(member) = members(other).into_iter().find(is_shared_member) {
                 let name = member
                     .peer
                     .map_or(member.partition.to_string(), |peer| peer.to_string());
@@ -248,19 +256,19 @@ impl<'a> ProposedConfig<'a> {
         Ok(())
     }
 
-    fn check_unused(&self, group: &ConfigKey) -> Result<()> {
+    fn check_group_unused(&self, group: &ConfigKey) -> Result<()> {
         let kinds = [
             ConfigKind::ServiceIntentions,
             ConfigKind::ExportedServices,
             ConfigKind::ServiceResolver,
         ];
-        for user in kinds
+        for entry in kinds
             .into_iter()
-            .flat_map(|kind| self.all(kind, &group.partition))
+            .flat_map(|kind| self.list(kind, &group.partition))
         {
-            let uses =
-                groups_named_by(user).any(|name| name.as_str().eq_ignore_ascii_case(group.name()));
-            ensure!(!uses, Conflict, "it is still used by {}", user.key());
+            let uses_group = referenced_groups(entry)
+                .any(|name| name.as_str().eq_ignore_ascii_case(group.name()));
+            ensure!(!uses_group, Conflict, "it is still used by {}", entry.key());
         }
         Ok(())
     }
@@ -272,17 +280,17 @@ impl<'a> ProposedConfig<'a> {
             .unwrap_or_else(|| self.current.get(key))
     }
 
-    fn all(
+    fn list(
         &self,
         kind: ConfigKind,
         partition: &Partition,
     ) -> impl Iterator<Item = &'a ConfigEntry> {
-        let kept = self
+        let unchanged = self
             .current
             .list(kind, partition)
             .filter(|entry| !self.changed.contains_key(entry.key()));
         let written = self.changed.values().flatten().copied();
-        kept.chain(
+        unchanged.chain(
             written.filter(move |entry| {
                 entry.key().kind() == kind && entry.key().partition == *partition
             }),
@@ -296,13 +304,13 @@ impl ConfigReader for ProposedConfig<'_> {
     }
 
     fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
-        self.all(ConfigKind::SamenessGroup, partition)
+        self.list(ConfigKind::SamenessGroup, partition)
             .cloned()
             .collect()
     }
 }
 
-fn groups_named_by(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
+fn referenced_groups(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
     let sources = entry
         .as_intentions()
         .into_iter()
@@ -324,7 +332,7 @@ fn groups_named_by(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
 }
 
 /// Whether `entries` would be accepted by an empty cluster.
-pub(crate) fn check_together(entries: &[ConfigEntry]) -> Result<()> {
+pub(crate) fn check_entries(entries: &[ConfigEntry]) -> Result<()> {
     let changes: Vec<_> = entries.iter().cloned().map(ConfigChange::put).collect();
     check_changes(&ConfigSnapshot::default(), &changes)
 }

@@ -61,13 +61,13 @@ impl ExportSet {
     pub fn covers(&self, service: &ServiceKey, peer: &PeerName) -> bool {
         self.peers
             .get(peer)
-            .is_some_and(|selection| selection.has(service))
+            .is_some_and(|exported| exported.covers(service))
     }
 
     /// Whether `service` is exported to `audience`: a peer, or else another partition.
     pub(crate) fn reaches(&self, service: &ServiceKey, audience: &Scope) -> bool {
-        self.selection(audience)
-            .is_some_and(|selection| selection.has(service))
+        self.exported_names(audience)
+            .is_some_and(|exported| exported.covers(service))
     }
 
     /// Whether calls from `audience` may end at `service`. A peer's may also come under a name that our gateway
@@ -86,21 +86,21 @@ impl ExportSet {
         audience: &'a Scope,
     ) -> impl Iterator<Item = &'a ServiceKey> {
         self.routing
-            .ways_to(service)
+            .names_routed_to(service)
             .filter(move |name| self.reaches(name, audience))
     }
 
     /// [`reaches`](Self::reaches) for a name that has lost its case, as a TLS server name has.
-    pub(crate) fn reaches_folded(&self, folded: &ServiceKey, audience: &Scope) -> bool {
+    pub(crate) fn reaches_folded(&self, lowercased: &ServiceKey, audience: &Scope) -> bool {
         let patterns = self
-            .selection(audience)
+            .exported_names(audience)
             .into_iter()
-            .flat_map(|selection| &selection.0);
-        let spellings = patterns.filter_map(|(_, name)| name.exact());
-        spellings
-            .filter(|name| name.as_str().eq_ignore_ascii_case(folded.name.as_str()))
-            .chain([&folded.name])
-            .any(|name| self.reaches(&folded.sibling(name.clone()), audience))
+            .flat_map(|exported| &exported.0);
+        let exact_names = patterns.filter_map(|(_, name)| name.exact());
+        exact_names
+            .filter(|name| name.as_str().eq_ignore_ascii_case(lowercased.name.as_str()))
+            .chain([&lowercased.name])
+            .any(|name| self.reaches(&lowercased.sibling(name.clone()), audience))
     }
 
     /// Whose certificates `service` believes.
@@ -110,20 +110,20 @@ impl ExportSet {
         roots: &TrustBundle,
         bundles: &[PeerBundle],
     ) -> Trust {
-        let home = &service.partition;
-        let admitted = |partition: &Partition, peer| {
+        let local_partition = &service.partition;
+        let is_admitted = |partition: &Partition, peer| {
             self.admits(service, &Scope::new(partition.clone(), peer))
         };
         let peers: Vec<_> = bundles
             .iter()
-            .filter(|it| admitted(home, Some(it.peer.clone())))
+            .filter(|bundle| is_admitted(local_partition, Some(bundle.peer.clone())))
             .cloned()
             .collect();
-        let siblings = self
+        let other_partitions = self
             .partitions
             .keys()
-            .filter(|partition| admitted(partition, None));
-        Trust::new(roots, &peers).within(home, siblings.cloned().collect())
+            .filter(|partition| is_admitted(partition, None));
+        Trust::new(roots, &peers).within(local_partition, other_partitions.cloned().collect())
     }
 
     /// The item of an `exported-services` entry that exports `service` to `consumer`.
@@ -150,7 +150,8 @@ impl ExportSet {
     }
 
     pub(crate) fn from_entry(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Self {
-        let (home, mut set) = (&entry.key().partition, Self::default());
+        let local_partition = &entry.key().partition;
+        let mut set = Self::default();
         for item in entry
             .as_exports()
             .into_iter()
@@ -159,10 +160,10 @@ impl ExportSet {
             let audiences = item
                 .consumers
                 .iter()
-                .flat_map(|consumer| consumer.audiences(home, groups));
-            for audience in
-                audiences.filter(|audience| audience.peer.is_some() || audience.partition != *home)
-            {
+                .flat_map(|consumer| consumer.audiences(local_partition, groups));
+            for audience in audiences.filter(|audience| {
+                audience.peer.is_some() || audience.partition != *local_partition
+            }) {
                 set.insert(audience, item);
             }
         }
@@ -181,18 +182,18 @@ impl ExportSet {
     pub(crate) fn selected(
         &self,
         audience: &Scope,
-        home: &Partition,
+        local_partition: &Partition,
         registered: &[ServiceKey],
     ) -> BTreeSet<ServiceKey> {
-        let Some(selection) = self.selection(audience) else {
+        let Some(exported) = self.exported_names(audience) else {
             return BTreeSet::new();
         };
-        let scope = Scope::new(home.clone(), None);
-        let named = selection.0.iter().filter_map(|(namespace, name)| {
+        let scope = Scope::new(local_partition.clone(), None);
+        let listed_by_name = exported.0.iter().filter_map(|(namespace, name)| {
             Some(scope.service(namespace.exact()?.clone(), name.exact()?.clone()))
         });
-        let mut selected: BTreeSet<_> = named.collect();
-        if selection.0.iter().any(|(_, name)| name.is_any()) {
+        let mut selected: BTreeSet<_> = listed_by_name.collect();
+        if exported.0.iter().any(|(_, name)| name.is_any()) {
             selected.extend(
                 registered
                     .iter()
@@ -200,16 +201,17 @@ impl ExportSet {
                     .chain(self.routing.virtual_names(registered)),
             );
         }
-        selected.retain(|service| service.partition == *home && selection.has(service));
+        selected
+            .retain(|service| service.partition == *local_partition && exported.covers(service));
         selected
     }
 
     /// The peers of `home`, and the other partitions, that get anything.
-    pub(crate) fn audiences(&self, home: &Partition) -> impl Iterator<Item = Scope> {
+    pub(crate) fn audiences(&self, local_partition: &Partition) -> impl Iterator<Item = Scope> {
         let peers = self
             .peers
             .keys()
-            .map(|peer| Scope::new(home.clone(), Some(peer.clone())));
+            .map(|peer| Scope::new(local_partition.clone(), Some(peer.clone())));
         peers.chain(
             self.partitions
                 .keys()
@@ -217,28 +219,28 @@ impl ExportSet {
         )
     }
 
-    fn selection(&self, audience: &Scope) -> Option<&ExportedNames> {
-        audience.peer.as_ref().map_or_else(
-            || self.partitions.get(&audience.partition),
-            |peer| self.peers.get(peer),
-        )
+    fn exported_names(&self, audience: &Scope) -> Option<&ExportedNames> {
+        match &audience.peer {
+            Some(peer) => self.peers.get(peer),
+            None => self.partitions.get(&audience.partition),
+        }
     }
 
     fn insert(&mut self, audience: Scope, item: &ExportedService) {
-        let selection = match audience.peer {
+        let exported = match audience.peer {
             Some(peer) => Arc::make_mut(&mut self.peers).entry(peer).or_default(),
             None => Arc::make_mut(&mut self.partitions)
                 .entry(audience.partition)
                 .or_default(),
         };
-        selection
+        exported
             .0
             .insert((item.namespace.clone(), item.name.clone()));
     }
 }
 
 impl ExportedNames {
-    fn has(&self, service: &ServiceKey) -> bool {
+    fn covers(&self, service: &ServiceKey) -> bool {
         let namespace = Pattern::Exact(service.namespace.clone());
         let patterns = [
             (namespace.clone(), Pattern::Exact(service.name.clone())),

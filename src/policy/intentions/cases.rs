@@ -18,7 +18,7 @@ use crate::{
 /// [`Files::intention_cases`].
 #[derive(Clone, Debug)]
 pub struct IntentionCase {
-    written: CaseJson,
+    spec: CaseJson,
     entries: Vec<ConfigEntry>,
     request: Option<Request<()>>,
 }
@@ -56,10 +56,10 @@ impl Files {
     /// The `cases` of each file. `docs/policy.md` has the format.
     pub fn intention_cases(&self) -> Result<Vec<IntentionCase>> {
         #[derive(Deserialize)]
-        struct NothingElse {}
+        struct NoFields {}
 
         let cases = self.read_each(|document| {
-            document.read::<NothingElse>(UnknownKeys::RefuseBut(&["cases", "note"]))?;
+            document.read::<NoFields>(UnknownKeys::RefuseBut(&["cases", "note"]))?;
             let cases = each(
                 "cases",
                 document.get_all("cases").flat_map(Document::items),
@@ -79,7 +79,7 @@ impl Files {
 impl IntentionCase {
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.written.name
+        &self.spec.name
     }
 
     /// Decides the call. If that is not as expected, the error names the rule that decided.
@@ -90,8 +90,8 @@ impl IntentionCase {
             destination,
             expect,
             ..
-        } = &self.written;
-        validation::check_together(&self.entries)?;
+        } = &self.spec;
+        validation::check_entries(&self.entries)?;
         let policy = Policy::new(&destination.key(), *default, &self.entries);
         let decision = match self.request.clone() {
             Some(mut request) => policy.decide_request(&source.key(), &mut request),
@@ -110,14 +110,14 @@ impl IntentionCase {
     }
 
     fn read(document: &Document) -> Result<Self> {
-        let written: CaseJson = document.read(UnknownKeys::RefuseBut(&["entries", "why"]))?;
+        let spec: CaseJson = document.read(UnknownKeys::RefuseBut(&["entries", "why"]))?;
         ensure!(
-            !written.name.contains(char::is_control),
+            !spec.name.contains(char::is_control),
             Invalid.at("name"),
             "may not contain control characters"
         );
         ensure!(
-            written.destination.peer.is_none(),
+            spec.destination.peer.is_none(),
             Invalid.at("destination.peer"),
             "intentions protect local services only"
         );
@@ -126,14 +126,14 @@ impl IntentionCase {
             document.get_all("entries").flat_map(Document::items),
             ConfigEntry::from_document,
         )?;
-        let request = written
+        let request = spec
             .request
             .as_ref()
             .map(RequestJson::build)
             .transpose()
             .at("request")?;
         Ok(Self {
-            written,
+            spec,
             entries,
             request,
         })
@@ -149,12 +149,12 @@ impl CaseService {
 
 impl RequestJson {
     fn build(&self) -> Result<Request<()>> {
-        let request = Request::builder()
+        let mut request = Request::builder()
             .method(self.method.as_deref().unwrap_or("GET"))
             .uri(self.path.as_deref().unwrap_or("/"));
-        let request = self.headers.iter().fold(request, |request, (name, value)| {
-            request.header(name, value)
-        });
+        for (name, value) in &self.headers {
+            request = request.header(name, value);
+        }
         request.body(()).map_err(|cause| error!(Invalid, "{cause}"))
     }
 }

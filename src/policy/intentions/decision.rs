@@ -16,7 +16,7 @@ use crate::{
 #[must_use]
 pub struct Decision<'a> {
     action: Action,
-    pub(super) ground: Reason<'a>,
+    pub(super) reason: Reason<'a>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -28,14 +28,14 @@ pub(crate) enum Reason<'a> {
     /// The intention has permissions, and there was no request to try them on.
     NeedsRequest(&'a ConfigKey, &'a IntentionSource),
     /// None of the intention's permissions matched, so the default applied.
-    NoPermission(&'a ConfigKey, &'a IntentionSource),
+    NoMatchingPermission(&'a ConfigKey, &'a IntentionSource),
     /// The request's path has too many readings to try them all.
-    Ambiguous(&'a ConfigKey, &'a IntentionSource),
+    AmbiguousPath(&'a ConfigKey, &'a IntentionSource),
 }
 
 impl<'a> Decision<'a> {
-    pub(crate) fn new(action: Action, ground: Reason<'a>) -> Self {
-        Self { action, ground }
+    pub(crate) fn new(action: Action, reason: Reason<'a>) -> Self {
+        Self { action, reason }
     }
 
     /// Whether the call may go ahead.
@@ -45,23 +45,23 @@ impl<'a> Decision<'a> {
 
     /// The entry that holds the deciding intention, or `None` if the default policy decided.
     pub fn entry(&self) -> Option<&'a ConfigKey> {
-        match self.ground {
+        match self.reason {
             Reason::Intention(key, _)
             | Reason::Permission(key, ..)
             | Reason::NeedsRequest(key, _)
-            | Reason::Ambiguous(key, _) => Some(key),
-            Reason::Default | Reason::NoPermission(..) => None,
+            | Reason::AmbiguousPath(key, _) => Some(key),
+            Reason::Default | Reason::NoMatchingPermission(..) => None,
         }
     }
 
     /// Whether some request might be allowed although the bare connection is not.
     pub(crate) fn depends_on_request(&self) -> bool {
-        matches!(self.ground, Reason::NeedsRequest(..))
+        matches!(self.reason, Reason::NeedsRequest(..))
     }
 
     /// What a request would be tried against.
     pub(crate) fn permissions(&self) -> Option<&'a [Permission]> {
-        match self.ground {
+        match self.reason {
             Reason::NeedsRequest(_, source) => Some(&source.permissions),
             _ => None,
         }
@@ -69,11 +69,11 @@ impl<'a> Decision<'a> {
 
     /// As it displays, but for someone who is asking about all calls and not making one.
     pub(crate) fn in_general(&self) -> String {
-        match self.ground {
+        match self.reason {
             Reason::NeedsRequest(key, source) => {
                 format!(
                     "decided for each request by the Permissions of {}",
-                    Named(key, source)
+                    IntentionLabel { key, source }
                 )
             }
             _ => self.to_string(),
@@ -93,38 +93,49 @@ impl fmt::Display for Decision<'_> {
         } else {
             "denied by "
         })?;
-        match self.ground {
+        match self.reason {
             Reason::Default => f.write_str("the default policy"),
-            Reason::Intention(key, source) => Named(key, source).fmt(f),
+            Reason::Intention(key, source) => IntentionLabel { key, source }.fmt(f),
             Reason::Permission(key, source, index) => {
-                write!(f, "Permissions[{index}] of {}", Named(key, source))
+                write!(
+                    f,
+                    "Permissions[{index}] of {}",
+                    IntentionLabel { key, source }
+                )
             }
             Reason::NeedsRequest(key, source) => {
-                write!(f, "{}, which admits only HTTP requests", Named(key, source))
+                write!(
+                    f,
+                    "{}, which admits only HTTP requests",
+                    IntentionLabel { key, source }
+                )
             }
-            Reason::Ambiguous(key, source) => {
+            Reason::AmbiguousPath(key, source) => {
                 write!(
                     f,
                     "{}, as servers could read the path in too many ways",
-                    Named(key, source)
+                    IntentionLabel { key, source }
                 )
             }
-            Reason::NoPermission(key, source) => {
+            Reason::NoMatchingPermission(key, source) => {
                 write!(
                     f,
                     "the default policy, as no permission of {} matches",
-                    Named(key, source)
+                    IntentionLabel { key, source }
                 )
             }
         }
     }
 }
 
-struct Named<'a>(&'a ConfigKey, &'a IntentionSource);
+struct IntentionLabel<'a> {
+    key: &'a ConfigKey,
+    source: &'a IntentionSource,
+}
 
-impl fmt::Display for Named<'_> {
+impl fmt::Display for IntentionLabel<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(key, source) = self;
+        let Self { key, source } = self;
         let namespace = source.namespace_in(key);
         f.write_str("the intention ")?;
         match &source.partition {
@@ -133,14 +144,12 @@ impl fmt::Display for Named<'_> {
             None => {}
         }
         source.name.fmt(f)?;
-        source
-            .peer
-            .iter()
-            .try_for_each(|peer| write!(f, "@{peer}"))?;
-        source
-            .sameness_group
-            .iter()
-            .try_for_each(|group| write!(f, " in the group {group}"))?;
+        if let Some(peer) = &source.peer {
+            write!(f, "@{peer}")?;
+        }
+        if let Some(group) = &source.sameness_group {
+            write!(f, " in the group {group}")?;
+        }
         f.write_str(" => ")?;
         if !is_default(&key.namespace) {
             write!(f, "{}/", key.namespace)?;

@@ -19,7 +19,7 @@ use crate::{
 pub struct Refusal {
     error: Error,
     redirect: Option<HeaderValue>,
-    dialect: ErrorFormat,
+    error_format: ErrorFormat,
 }
 
 impl Refusal {
@@ -42,15 +42,18 @@ impl Refusal {
             ),
             _ => (StatusCode::FORBIDDEN, DENIAL),
         };
-        let mut response = self.dialect.reply(status, text);
+        let mut response = self.error_format.reply(status, text);
         response
             .headers_mut()
             .extend(self.redirect.clone().map(|location| (LOCATION, location)));
         response
     }
 
-    pub(crate) fn in_dialect(self, dialect: ErrorFormat) -> Self {
-        Self { dialect, ..self }
+    pub(crate) fn in_dialect(self, error_format: ErrorFormat) -> Self {
+        Self {
+            error_format,
+            ..self
+        }
     }
 }
 
@@ -59,7 +62,7 @@ impl From<Error> for Refusal {
         Self {
             error,
             redirect: None,
-            dialect: ErrorFormat::Http,
+            error_format: ErrorFormat::Http,
         }
     }
 }
@@ -82,28 +85,28 @@ pub(super) fn normalize<B>(
     if !sent.starts_with('/') {
         return Ok(());
     }
-    let slashes = settings.path_with_escaped_slashes_action;
-    let keeps = matches!(
-        slashes,
+    let slash_action = settings.path_with_escaped_slashes_action;
+    let keeps_escaped_slashes = matches!(
+        slash_action,
         EscapedSlashes::ImplementationSpecificDefault | EscapedSlashes::KeepUnchanged
     );
-    let unescapes = !keeps && path::has_escaped_slash(sent);
-    if unescapes && slashes == EscapedSlashes::RejectRequest {
+    let must_unescape = !keeps_escaped_slashes && path::has_escaped_slash(sent);
+    if must_unescape && slash_action == EscapedSlashes::RejectRequest {
         return Err(malformed("its path has an escaped slash"));
     }
-    let mut rewritten = if unescapes {
+    let mut rewritten = if must_unescape {
         path::unescape_slashes(sent)
     } else {
         sent.into()
     };
     if !settings.insecure_disable_path_normalization {
-        if !path::escapes_are_sound(sent) {
+        if !path::has_valid_escapes(sent) {
             return Err(malformed("its path has %00 or a broken escape"));
         }
-        rewrite(&mut rewritten, path::canonical);
+        apply_rewrite(&mut rewritten, path::canonicalize);
     }
     if settings.merge_slashes {
-        rewrite(&mut rewritten, path::merge_slashes);
+        apply_rewrite(&mut rewritten, path::merge_slashes);
     }
     if rewritten == sent {
         return Ok(());
@@ -112,7 +115,7 @@ pub(super) fn normalize<B>(
         || rewritten.to_string(),
         |query| format!("{rewritten}?{query}"),
     );
-    if unescapes && slashes == EscapedSlashes::UnescapeAndRedirect {
+    if must_unescape && slash_action == EscapedSlashes::UnescapeAndRedirect {
         // One leading slash only, or `//host` would send the client to another site.
         let location = format!("/{}", target.trim_start_matches(['/', '\\']))
             .parse()
@@ -177,7 +180,7 @@ pub(crate) fn remove_nominated(headers: &mut HeaderMap) {
         .map(<[u8]>::trim_ascii)
         .filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
     let names = names.filter_map(|name| HeaderName::from_bytes(name).ok());
-    let kept = [
+    let protected = [
         CONNECTION,
         CONTENT_LENGTH,
         HOST,
@@ -186,19 +189,19 @@ pub(crate) fn remove_nominated(headers: &mut HeaderMap) {
         UPGRADE,
     ];
     for name in names
-        .filter(|name| !kept.contains(name))
+        .filter(|name| !protected.contains(name))
         .collect::<Vec<_>>()
     {
         headers.remove(name);
     }
 }
 
-fn rewrite(path: &mut Cow<'_, str>, step: fn(&str) -> Cow<'_, str>) {
+fn apply_rewrite(path: &mut Cow<'_, str>, step: fn(&str) -> Cow<'_, str>) {
     if let Cow::Owned(changed) = step(path) {
         *path = changed.into();
     }
 }
 
-fn malformed(why: &str) -> Refusal {
-    error!(Invalid, "the request is refused because {why}").into()
+fn malformed(reason: &str) -> Refusal {
+    error!(Invalid, "the request is refused because {reason}").into()
 }

@@ -14,23 +14,26 @@ pub(super) fn unescape_slashes(path: &str) -> Cow<'_, str> {
 }
 
 /// Decodes what needs no escape, turns `\` into `/`, and resolves `.` and `..`.
-pub(super) fn canonical(path: &str) -> Cow<'_, str> {
+pub(super) fn canonicalize(path: &str) -> Cow<'_, str> {
     if !path.contains(['%', '\\']) && !path.contains("/.") {
         return path.into();
     }
-    let plain = unescape(path, is_unreserved).replace('\\', "/");
+    let decoded = unescape(path, is_unreserved).replace('\\', "/");
     // Servlet containers drop `;parameters` first, so `..;x` climbs too.
-    resolve_segments(&plain, without_parameters).into()
+    resolve_segments(&decoded, without_parameters).into()
 }
 
 pub(super) fn merge_slashes(path: &str) -> Cow<'_, str> {
     if !path.contains("//") {
         return path.into();
     }
-    let mut after_slash = false;
-    path.chars()
-        .filter(|letter| !(std::mem::replace(&mut after_slash, *letter == '/') && after_slash))
-        .collect()
+    let mut merged = String::with_capacity(path.len());
+    for character in path.chars() {
+        if character != '/' || !merged.ends_with('/') {
+            merged.push(character);
+        }
+    }
+    merged.into()
 }
 
 /// Resolves the segments `.` and `..`.
@@ -47,7 +50,9 @@ pub(super) fn drop_parameters(path: &str) -> Cow<'_, str> {
     if !path.contains(';') {
         return path.into();
     }
-    Vec::from_iter(path.split('/').map(without_parameters))
+    path.split('/')
+        .map(without_parameters)
+        .collect::<Vec<_>>()
         .join("/")
         .into()
 }
@@ -59,18 +64,18 @@ pub(super) fn without_parameters(text: &str) -> &str {
 
 /// The normal form of RFC 3986, section 6.2.2. A reserved character such as `:` stays as it is spelt, because a
 /// router that does not decode tells `:` from `%3A`.
-pub(super) fn normal_escapes(path: &str) -> Cow<'_, str> {
-    respell(path, is_unreserved)
+pub(super) fn normalize_escapes(path: &str) -> Cow<'_, str> {
+    rewrite_escapes(path, is_unreserved)
 }
 
 /// The one spelling that stands for all paths which decode to the same segments.
-pub(super) fn fewest_escapes(path: &str) -> Cow<'_, str> {
-    respell(path, is_allowed_in_segment)
+pub(super) fn minimize_escapes(path: &str) -> Cow<'_, str> {
+    rewrite_escapes(path, is_allowed_in_segment)
 }
 
 /// Whether every `%` starts an escape other than `%00`. A stray one could join what is decoded
 /// after it into a new escape, as in `%%361`.
-pub(super) fn escapes_are_sound(path: &str) -> bool {
+pub(super) fn has_valid_escapes(path: &str) -> bool {
     path.split('%')
         .skip(1)
         .all(|rest| escaped_byte(rest).is_some_and(|byte| byte != 0))
@@ -78,12 +83,12 @@ pub(super) fn escapes_are_sound(path: &str) -> bool {
 
 /// Decodes the escapes of the bytes that `decodes` accepts, writes the other escapes in upper case, and escapes
 /// each byte that a URL path may not hold.
-fn respell(path: &str, decodes: fn(u8) -> bool) -> Cow<'_, str> {
+fn rewrite_escapes(path: &str, should_decode: fn(u8) -> bool) -> Cow<'_, str> {
     let is_allowed = |byte| byte == b'/' || is_allowed_in_segment(byte);
     if path.bytes().all(is_allowed) {
         return path.into();
     }
-    let mut spelt = String::with_capacity(path.len());
+    let mut output = String::with_capacity(path.len());
     let mut position = 0;
     while let Some(&first) = path.as_bytes().get(position) {
         let escaped = if first == b'%' {
@@ -92,46 +97,46 @@ fn respell(path: &str, decodes: fn(u8) -> bool) -> Cow<'_, str> {
             None
         };
         let byte = escaped.unwrap_or(first);
-        if escaped.map_or(is_allowed(first), decodes) {
-            spelt.push(byte.into());
+        if escaped.map_or(is_allowed(first), should_decode) {
+            output.push(byte.into());
         } else {
-            _ = write!(spelt, "%{byte:02X}");
+            _ = write!(output, "%{byte:02X}");
         }
         position += if escaped.is_some() { 3 } else { 1 };
     }
-    spelt.into()
+    output.into()
 }
 
 /// Resolves the segments whose `name` is `.` or `..`.
-fn resolve_segments(path: &str, name: fn(&str) -> &str) -> String {
-    let mut kept = Vec::new();
+fn resolve_segments(path: &str, segment_name: fn(&str) -> &str) -> String {
+    let mut segments = Vec::new();
     let mut ends_in_dots = false;
     for segment in path.split('/').skip(1) {
-        ends_in_dots = matches!(name(segment), "." | "..");
-        match name(segment) {
+        ends_in_dots = matches!(segment_name(segment), "." | "..");
+        match segment_name(segment) {
             "." => {}
-            ".." => _ = kept.pop(),
-            _ => kept.push(segment),
+            ".." => _ = segments.pop(),
+            _ => segments.push(segment),
         }
     }
-    kept.extend(ends_in_dots.then_some(""));
-    format!("/{}", kept.join("/"))
+    segments.extend(ends_in_dots.then_some(""));
+    format!("/{}", segments.join("/"))
 }
 
 /// Decodes, once, the escapes of the ASCII bytes that are `wanted`.
-fn unescape(path: &str, wanted: fn(u8) -> bool) -> Cow<'_, str> {
+fn unescape(path: &str, should_decode: fn(u8) -> bool) -> Cow<'_, str> {
     let Some((head, tail)) = path.split_once('%') else {
         return path.into();
     };
-    let mut plain = head.to_owned();
+    let mut decoded = head.to_owned();
     for rest in tail.split('%') {
         let (first, skipped) = escaped_byte(rest)
-            .filter(|byte| wanted(*byte))
+            .filter(|byte| should_decode(*byte))
             .map_or(('%', 0), |byte| (byte.into(), 2));
-        plain.push(first);
-        plain.push_str(&rest[skipped..]);
+        decoded.push(first);
+        decoded.push_str(&rest[skipped..]);
     }
-    plain.into()
+    decoded.into()
 }
 
 /// The byte that the two hex digits at the start of `text` stand for.

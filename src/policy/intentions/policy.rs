@@ -37,7 +37,7 @@ use crate::model::{
 #[derive(Clone)]
 pub struct Policy {
     /// For the exact name, `namespace/*` and `*/*`, in that order, which is also that of precedence.
-    tiers: Arc<[Arc<CompiledEntry>]>,
+    entries_by_precedence: Arc<[Arc<CompiledEntry>]>,
     default: Action,
     normalization: Normalization,
 }
@@ -49,21 +49,21 @@ struct CompiledEntry {
     sources: Vec<Arc<IntentionSource>>,
     /// The permissions of each of `sources`.
     permissions: Vec<Box<[CompiledPermission]>>,
-    partitions: HashMap<Partition, Callers>,
-    peers: HashMap<PeerName, Callers>,
+    partitions: HashMap<Partition, SourcesByNamespace>,
+    peers: HashMap<PeerName, SourcesByNamespace>,
 }
 
 /// The rules for the callers of one partition or peer.
 #[derive(Default)]
-struct Callers {
+struct SourcesByNamespace {
     namespaces: HashMap<Namespace, SourcesByName>,
-    any: Option<SourceRule>,
+    wildcard: Option<SourceRule>,
 }
 
 #[derive(Default)]
 struct SourcesByName {
     exact: HashMap<ServiceName, SourceRule>,
-    any: Option<SourceRule>,
+    wildcard: Option<SourceRule>,
 }
 
 /// With its name it takes half a cache line, and a decision reads no other.
@@ -71,7 +71,7 @@ struct SourceRule {
     /// `None` if it depends on the request.
     action: Option<Action>,
     /// Its place in [`CompiledEntry::sources`].
-    source: u32,
+    source_index: u32,
 }
 
 impl Policy {
@@ -83,7 +83,7 @@ impl Policy {
         entries: impl IntoIterator<Item = &'a ConfigEntry>,
     ) -> Self {
         let empty = Self {
-            tiers: Arc::default(),
+            entries_by_precedence: Arc::default(),
             default,
             normalization: Normalization::default(),
         };
@@ -95,7 +95,7 @@ impl Policy {
 
     /// Decides on a connection whose requests will not be seen. An intention with permissions denies it.
     pub fn decide(&self, caller: &ServiceKey) -> Decision<'_> {
-        self.decide_by(self.rule_for(caller))
+        self.decide_connection(self.rule_for(caller))
     }
 
     /// Normalises `request` in place, and decides on it. Pass on the request as it is afterwards.
@@ -126,15 +126,16 @@ impl Policy {
         caller: &ServiceKey,
         request: RequestHead<'_>,
     ) -> Decision<'_> {
-        let found = self.rule_for(caller);
-        let connection = self.decide_by(found);
-        let (Reason::NeedsRequest(key, source), Some((tier, rule))) = (connection.ground, found)
+        let matched = self.rule_for(caller);
+        let connection_decision = self.decide_connection(matched);
+        let (Reason::NeedsRequest(key, source), Some((compiled, rule))) =
+            (connection_decision.reason, matched)
         else {
-            return connection;
+            return connection_decision;
         };
-        let permissions = &tier.permissions[rule.source as usize];
+        let permissions = &compiled.permissions[rule.source_index as usize];
         let sent = request.uri.path();
-        let judge = |method: &Method, decoded: Option<&str>| {
+        let decide_reading = |method: &Method, decoded: Option<&str>| {
             let path = PathReading { sent, decoded };
             match permissions
                 .iter()
@@ -144,46 +145,50 @@ impl Policy {
                     permissions[index].action,
                     Reason::Permission(key, source, index),
                 ),
-                None => Decision::new(self.default, Reason::NoPermission(key, source)),
+                None => Decision::new(self.default, Reason::NoMatchingPermission(key, source)),
             }
         };
-        let as_sent = judge(request.method, None);
+        let as_sent = decide_reading(request.method, None);
         if !as_sent.is_allowed() {
             return as_sent;
         }
         let Some(paths) = readings::paths(sent) else {
-            return Decision::new(Action::Deny, Reason::Ambiguous(key, source));
+            return Decision::new(Action::Deny, Reason::AmbiguousPath(key, source));
         };
         let overrides = readings::method_overrides(request);
-        let denial = |decoded: Option<&str>| {
+        let first_denial = |decoded: Option<&str>| {
             let methods = [request.method]
                 .into_iter()
                 .chain(overrides.iter().copied());
             methods
-                .map(|method| judge(method, decoded))
+                .map(|method| decide_reading(method, decoded))
                 .find(|decision| !decision.is_allowed())
         };
-        let undecoded = if overrides.is_empty() {
+        let override_denial = if overrides.is_empty() {
             None
         } else {
-            denial(None)
+            first_denial(None)
         };
-        undecoded
-            .or_else(|| paths.into_iter().find_map(|path| denial(Some(&path))))
+        override_denial
+            .or_else(|| paths.into_iter().find_map(|path| first_denial(Some(&path))))
             .unwrap_or(as_sent)
     }
 
     fn rule_for(&self, caller: &ServiceKey) -> Option<(&CompiledEntry, &SourceRule)> {
-        self.tiers
+        self.entries_by_precedence
             .iter()
-            .find_map(|tier| Some((&**tier, tier.rule_for(caller)?)))
+            .find_map(|compiled| Some((&**compiled, compiled.rule_for(caller)?)))
     }
 
-    fn decide_by<'a>(&self, found: Option<(&'a CompiledEntry, &SourceRule)>) -> Decision<'a> {
-        let Some((tier, rule)) = found else {
+    fn decide_connection<'a>(
+        &self,
+        matched: Option<(&'a CompiledEntry, &SourceRule)>,
+    ) -> Decision<'a> {
+        let Some((compiled, rule)) = matched else {
             return Decision::new(self.default, Reason::Default);
         };
-        let (key, source) = (tier.entry.key(), &tier.sources[rule.source as usize]);
+        let key = compiled.entry.key();
+        let source = &compiled.sources[rule.source_index as usize];
         match rule.action {
             Some(action) => Decision::new(action, Reason::Intention(key, source)),
             None => Decision::new(Action::Deny, Reason::NeedsRequest(key, source)),
@@ -204,34 +209,34 @@ impl Policy {
 
     /// The policy for `entries`, which shares with this one whatever has not changed.
     pub(crate) fn recompiled(&self, destination: &ServiceKey, entries: &[ConfigEntry]) -> Self {
-        let own = || {
+        let partition_entries = || {
             entries
                 .iter()
                 .filter(|entry| entry.key().partition == destination.partition)
         };
-        let groups: Vec<ConfigEntry> = own()
+        let groups: Vec<ConfigEntry> = partition_entries()
             .filter(|entry| entry.as_group().is_some())
             .cloned()
             .collect();
         let covering = covering_keys(destination)
             .into_iter()
-            .filter_map(|key| own().rfind(|entry| *entry.key() == key));
-        let tiers = covering.map(|entry| {
+            .filter_map(|key| partition_entries().rfind(|entry| *entry.key() == key));
+        let entries_by_precedence = covering.map(|entry| {
             match self
-                .tiers
+                .entries_by_precedence
                 .iter()
-                .find(|tier| tier.entry == *entry && tier.groups == groups)
+                .find(|compiled| compiled.entry == *entry && compiled.groups == groups)
             {
                 Some(unchanged) => unchanged.clone(),
                 None => Arc::new(CompiledEntry::compile(entry, &groups)),
             }
         });
-        let normalization = own()
+        let normalization = partition_entries()
             .find_map(ConfigEntry::as_mesh)
             .map(|mesh| mesh.normalization())
             .unwrap_or_default();
         Self {
-            tiers: tiers.collect(),
+            entries_by_precedence: entries_by_precedence.collect(),
             default: self.default,
             normalization,
         }
@@ -251,7 +256,7 @@ impl CompiledEntry {
                 .map(CompiledPermission::new)
                 .collect()
         });
-        let mut tier = Self {
+        let mut compiled = Self {
             entry: entry.clone(),
             groups: groups.to_vec(),
             permissions: permissions.collect(),
@@ -261,25 +266,25 @@ impl CompiledEntry {
         };
         let key = entry.key();
         // Sources are in decision order, so the first to claim a place keeps it.
-        for (place, source) in (0..).zip(&tier.sources) {
+        for (source_index, source) in (0..).zip(&compiled.sources) {
             for Scope { partition, peer } in origins(source, key, groups) {
-                let callers = match peer {
-                    Some(peer) => tier.peers.entry(peer).or_default(),
-                    None => tier.partitions.entry(partition).or_default(),
+                let by_namespace = match peer {
+                    Some(peer) => compiled.peers.entry(peer).or_default(),
+                    None => compiled.partitions.entry(partition).or_default(),
                 };
                 let rule = SourceRule {
                     action: source.action,
-                    source: place,
+                    source_index,
                 };
                 match (source.namespace_in(key), &source.name) {
-                    (Pattern::Any, _) => callers.any.get_or_insert(rule),
-                    (Pattern::Exact(namespace), Pattern::Any) => callers
+                    (Pattern::Any, _) => by_namespace.wildcard.get_or_insert(rule),
+                    (Pattern::Exact(namespace), Pattern::Any) => by_namespace
                         .namespaces
                         .entry(namespace)
                         .or_default()
-                        .any
+                        .wildcard
                         .get_or_insert(rule),
-                    (Pattern::Exact(namespace), Pattern::Exact(name)) => callers
+                    (Pattern::Exact(namespace), Pattern::Exact(name)) => by_namespace
                         .namespaces
                         .entry(namespace)
                         .or_default()
@@ -289,18 +294,23 @@ impl CompiledEntry {
                 };
             }
         }
-        tier
+        compiled
     }
 
     fn rule_for(&self, caller: &ServiceKey) -> Option<&SourceRule> {
-        let callers = match &caller.peer {
+        let by_namespace = match &caller.peer {
             Some(peer) => self.peers.get(peer)?,
             None => self.partitions.get(&caller.partition)?,
         };
-        let names = callers.namespaces.get(&caller.namespace);
-        names
-            .and_then(|names| names.exact.get(&caller.name).or(names.any.as_ref()))
-            .or(callers.any.as_ref())
+        let by_name = by_namespace.namespaces.get(&caller.namespace);
+        by_name
+            .and_then(|by_name| {
+                by_name
+                    .exact
+                    .get(&caller.name)
+                    .or(by_name.wildcard.as_ref())
+            })
+            .or(by_namespace.wildcard.as_ref())
     }
 }
 
@@ -338,24 +348,25 @@ pub(crate) fn covering_keys(destination: &ServiceKey) -> [ConfigKey; 3] {
 
 impl PartialEq for Policy {
     fn eq(&self, other: &Self) -> bool {
-        let sources = |policy: &'_ Self| {
+        let inputs = |policy: &'_ Self| {
             policy
-                .tiers
+                .entries_by_precedence
                 .iter()
-                .map(|tier| (tier.entry.clone(), tier.groups.clone()))
+                .map(|compiled| (compiled.entry.clone(), compiled.groups.clone()))
                 .collect::<Vec<_>>()
         };
-        (self.default, self.normalization) == (other.default, other.normalization)
-            && sources(self) == sources(other)
+        self.default == other.default
+            && self.normalization == other.normalization
+            && inputs(self) == inputs(other)
     }
 }
 
 impl fmt::Debug for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let entries: Vec<_> = self
-            .tiers
+            .entries_by_precedence
             .iter()
-            .map(|tier| tier.entry.key().to_string())
+            .map(|compiled| compiled.entry.key().to_string())
             .collect();
         f.debug_struct("Policy")
             .field("entries", &entries)

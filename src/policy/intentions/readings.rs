@@ -14,7 +14,7 @@ use crate::model::config::http_match::{KNOWN_METHODS, RequestHead};
 const MAX_PATH_READINGS: usize = 48;
 
 /// The headers with which Rails, Symfony, grpc-gateway and others let a `POST` stand for another method.
-const METHOD_OVERRIDES: [&str; 3] = [
+const METHOD_OVERRIDE_HEADERS: [&str; 3] = [
     "x-http-method-override",
     "x-http-method",
     "x-method-override",
@@ -36,7 +36,7 @@ const REWRITES: [Rewrite; 6] = [
 /// The paths that a server which decodes could read in `sent`, each spelt with [the fewest
 /// escapes](path::fewest_escapes). Returns `None` if there are too many.
 pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
-    let decoded = path::fewest_escapes(sent);
+    let decoded = path::minimize_escapes(sent);
     let is_plain =
         !decoded.contains(['%', ';']) && !decoded.contains("//") && !decoded.contains("/.");
     if is_plain {
@@ -46,13 +46,16 @@ pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
     let stripped = path::drop_parameters(sent);
     let undecoded = [&stripped, path::without_parameters(sent)];
     let mut readings = vec![decoded];
-    add_new(
+    add_unique(
         &mut readings,
-        undecoded.map(|path| path::fewest_escapes(path).into_owned()),
+        undecoded.map(|path| path::minimize_escapes(path).into_owned()),
     );
     for rewrite in REWRITES {
-        let rewritten = Vec::from_iter(readings.iter().map(|path| rewrite(path).into_owned()));
-        add_new(&mut readings, rewritten);
+        let rewritten: Vec<_> = readings
+            .iter()
+            .map(|path| rewrite(path).into_owned())
+            .collect();
+        add_unique(&mut readings, rewritten);
         if readings.len() > MAX_PATH_READINGS {
             return None;
         }
@@ -66,15 +69,15 @@ pub(super) fn method_overrides(request: RequestHead<'_>) -> Vec<&'static Method>
         return Vec::new();
     }
     let is_override = |name: &str| {
-        METHOD_OVERRIDES
+        METHOD_OVERRIDE_HEADERS
             .iter()
-            .any(|known| is_same_header(name, known))
+            .any(|header| is_same_cgi_name(name, header))
     };
     let headers = request
         .headers
         .iter()
         .filter(|(name, _)| is_override(name.as_str()));
-    let listed = headers.flat_map(|(_, list)| list.as_bytes().split(|byte| *byte == b','));
+    let in_headers = headers.flat_map(|(_, list)| list.as_bytes().split(|byte| *byte == b','));
     let parameters = request
         .uri
         .query()
@@ -83,32 +86,32 @@ pub(super) fn method_overrides(request: RequestHead<'_>) -> Vec<&'static Method>
     let in_query = parameters.filter_map(|parameter| {
         let (name, value) = parameter.split_once('=')?;
         // PHP turns a dot in a parameter's name into an underscore.
-        is_same_header(&percent_decode_str(name).decode_utf8_lossy(), "_method")
+        is_same_cgi_name(&percent_decode_str(name).decode_utf8_lossy(), "_method")
             .then(|| percent_decode_str(value).into())
     });
-    let named = Vec::from_iter(listed.map(Cow::Borrowed).chain(in_query));
-    let is_named = |method: &&Method| {
-        named.iter().any(|name| {
+    let requested: Vec<_> = in_headers.map(Cow::Borrowed).chain(in_query).collect();
+    let is_requested = |method: &&Method| {
+        requested.iter().any(|name| {
             name.trim_ascii()
                 .eq_ignore_ascii_case(method.as_str().as_bytes())
         })
     };
-    KNOWN_METHODS.iter().filter(is_named).collect()
+    KNOWN_METHODS.iter().filter(is_requested).collect()
 }
 
 /// Whether CGI gives two header names the same variable. WSGI, Rack and PHP read `x_role` as `x-role`.
-pub(super) fn is_same_header(one: &str, other: &str) -> bool {
+pub(super) fn is_same_cgi_name(left: &str, right: &str) -> bool {
     let is_separator = |byte| matches!(byte, b'-' | b'_' | b'.');
-    one.len() == other.len()
-        && one
+    left.len() == right.len()
+        && left
             .bytes()
-            .zip(other.bytes())
+            .zip(right.bytes())
             .all(|(a, b)| a == b || (is_separator(a) && is_separator(b)))
 }
 
-fn add_new(readings: &mut Vec<Cow<'_, str>>, candidates: impl IntoIterator<Item = String>) {
+fn add_unique(readings: &mut Vec<Cow<'_, str>>, candidates: impl IntoIterator<Item = String>) {
     for candidate in candidates {
-        if !readings.iter().any(|known| *known == candidate) {
+        if !readings.iter().any(|reading| *reading == candidate) {
             readings.push(candidate.into());
         }
     }

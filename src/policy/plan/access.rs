@@ -16,31 +16,31 @@ use crate::{
 };
 
 /// Stands for every name that no entry mentions.
-const OTHER: &str = "_other_";
+const PLACEHOLDER_NAME: &str = "_other_";
 
 /// The entries of one partition, before or after.
 struct PartitionEntries<'a> {
-    rules: &'a ConfigSnapshot,
+    config: &'a ConfigSnapshot,
     groups: Vec<ConfigEntry>,
     exports: ExportSet,
-    place: &'a PlanInputs,
+    inputs: &'a PlanInputs,
 }
 
 #[derive(PartialEq)]
 enum Access {
-    None,
-    Some(Vec<Permission>),
-    All,
+    Denied,
+    PerRequest(Vec<Permission>),
+    Allowed,
 }
 
-pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
-    let states = rules.map(|rules| PartitionEntries::new(rules, place));
-    let home = Scope::new(place.partition.clone(), None);
+pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
+    let states = configs.map(|config| PartitionEntries::new(config, inputs));
+    let local_scope = Scope::new(inputs.partition.clone(), None);
     let audiences: BTreeSet<_> = states
         .iter()
-        .flat_map(|state| state.exports.audiences(&place.partition))
+        .flat_map(|state| state.exports.audiences(&inputs.partition))
         .collect();
-    let mut destinations: BTreeSet<_> = place
+    let mut destinations: BTreeSet<_> = inputs
         .services
         .iter()
         .filter(|service| service.name != "consul")
@@ -48,58 +48,62 @@ pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Ef
         .collect();
     let mut effects = Vec::new();
     for audience in &audiences {
-        let [old, new] = states.each_ref().map(|state| state.offered(audience));
+        let [old, new] = states.each_ref().map(|state| state.exported_to(audience));
         effects.extend(
             old.symmetric_difference(&new)
                 .map(|service| export_effect(audience, service, new.contains(service))),
         );
         destinations.extend(old.into_iter().chain(new));
     }
-    let keys = rules
+    let keys = configs
         .iter()
-        .flat_map(|rules| rules.entries())
+        .flat_map(|config| config.entries())
         .filter(|entry| entry.as_intentions().is_some());
     let keys = keys
         .map(ConfigEntry::key)
-        .filter(|key| key.partition == place.partition);
-    destinations.extend(keys.filter_map(|key| example(&home, &key.namespace, &key.name)));
+        .filter(|key| key.partition == inputs.partition);
+    destinations
+        .extend(keys.filter_map(|key| representative(&local_scope, &key.namespace, &key.name)));
 
     for destination in &destinations {
         let mut callers: BTreeSet<_> = states
             .iter()
-            .flat_map(|state| state.callers_named(destination))
+            .flat_map(|state| state.intention_sources(destination))
             .collect();
-        let strangers = audiences.iter().chain([&home]);
+        let caller_scopes = audiences.iter().chain([&local_scope]);
         callers.extend(
-            strangers.filter_map(|scope| example(scope, &Pattern::default(), &Pattern::Any)),
+            caller_scopes
+                .filter_map(|scope| representative(scope, &Pattern::default(), &Pattern::Any)),
         );
-        let judges = states
+        let policies = states
             .each_ref()
             .map(|state| (state, state.policy(destination)));
         for caller in &callers {
-            let [old, new] = judges
+            let [old, new] = policies
                 .each_ref()
                 .map(|(state, policy)| state.access(caller, destination, policy));
-            effects.extend((old != new).then(|| access_effect(caller, destination, &old, &new)));
+            if old != new {
+                effects.push(access_effect(caller, destination, &old, &new));
+            }
         }
     }
     effects
 }
 
 impl<'a> PartitionEntries<'a> {
-    fn new(rules: &'a ConfigSnapshot, place: &'a PlanInputs) -> Self {
-        let groups = rules.groups(&place.partition);
-        let entry = ConfigKey::exports(&place.partition)
+    fn new(config: &'a ConfigSnapshot, inputs: &'a PlanInputs) -> Self {
+        let groups = config.groups(&inputs.partition);
+        let entry = ConfigKey::exports(&inputs.partition)
             .ok()
-            .and_then(|key| rules.entry(&key));
+            .and_then(|key| config.entry(&key));
         let exports = entry
             .map(|entry| ExportSet::from_entry(&entry, &groups))
             .unwrap_or_default();
         Self {
-            rules,
-            exports: exports.routed_by(&Arc::new(Routing::new(rules))),
+            config,
+            exports: exports.routed_by(&Arc::new(Routing::new(config))),
             groups,
-            place,
+            inputs,
         }
     }
 
@@ -108,15 +112,15 @@ impl<'a> PartitionEntries<'a> {
         audience.peer.is_none() || self.exports.routing.ends_of(name).is_none_or(Result::is_ok)
     }
 
-    fn offered(&self, audience: &Scope) -> BTreeSet<ServiceKey> {
+    fn exported_to(&self, audience: &Scope) -> BTreeSet<ServiceKey> {
         let mut selected =
             self.exports
-                .selected(audience, &self.place.partition, &self.place.services);
+                .selected(audience, &self.inputs.partition, &self.inputs.services);
         selected.retain(|name| self.can_serve(name, audience));
         selected
     }
 
-    fn is_open_to(&self, destination: &ServiceKey, audience: &Scope) -> bool {
+    fn is_reachable_from(&self, destination: &ServiceKey, audience: &Scope) -> bool {
         self.exports.admits(destination, audience)
             && self
                 .exports
@@ -124,37 +128,37 @@ impl<'a> PartitionEntries<'a> {
                 .any(|name| self.can_serve(name, audience))
     }
 
-    fn covering(&self, destination: &ServiceKey) -> Vec<ConfigEntry> {
+    fn intention_entries(&self, destination: &ServiceKey) -> Vec<ConfigEntry> {
         covering_keys(destination)
             .iter()
-            .filter_map(|key| self.rules.entry(key))
+            .filter_map(|key| self.config.entry(key))
             .collect()
     }
 
     fn policy(&self, destination: &ServiceKey) -> Policy {
         Policy::new(
             destination,
-            self.place.default,
-            self.covering(destination).iter().chain(&self.groups),
+            self.inputs.default,
+            self.intention_entries(destination)
+                .iter()
+                .chain(&self.groups),
         )
     }
 
-    fn callers_named(&self, destination: &ServiceKey) -> Vec<ServiceKey> {
+    fn intention_sources(&self, destination: &ServiceKey) -> Vec<ServiceKey> {
         let mut callers = Vec::new();
-        for entry in self.covering(destination) {
+        for entry in self.intention_entries(destination) {
             for source in entry
                 .as_intentions()
                 .into_iter()
                 .flat_map(|body| &body.sources)
             {
-                let (namespace, scopes) = (
-                    source.namespace_in(entry.key()),
-                    origins(source, entry.key(), &self.groups),
-                );
+                let namespace = source.namespace_in(entry.key());
+                let scopes = origins(source, entry.key(), &self.groups);
                 callers.extend(
                     scopes
                         .iter()
-                        .filter_map(|scope| example(scope, &namespace, &source.name)),
+                        .filter_map(|scope| representative(scope, &namespace, &source.name)),
                 );
             }
         }
@@ -163,41 +167,50 @@ impl<'a> PartitionEntries<'a> {
 
     fn access(&self, caller: &ServiceKey, destination: &ServiceKey, policy: &Policy) -> Access {
         let decision = policy.decide(caller);
-        let gets_there =
-            caller.scope() == destination.scope() || self.is_open_to(destination, &caller.scope());
+        let is_reachable = caller.scope() == destination.scope()
+            || self.is_reachable_from(destination, &caller.scope());
         match decision.permissions() {
-            Some(permissions) if gets_there => Access::Some(permissions.to_vec()),
-            _ if gets_there && decision.is_allowed() => Access::All,
-            _ => Access::None,
+            Some(permissions) if is_reachable => Access::PerRequest(permissions.to_vec()),
+            _ if is_reachable && decision.is_allowed() => Access::Allowed,
+            _ => Access::Denied,
         }
     }
 }
 
 /// A service that the patterns cover, and no narrower ones do.
-fn example(
+fn representative(
     scope: &Scope,
     namespace: &Pattern<Namespace>,
     name: &Pattern<ServiceName>,
 ) -> Option<ServiceKey> {
-    let namespace = namespace.exact().cloned().or_else(|| OTHER.parse().ok())?;
-    Some(scope.service(
-        namespace,
-        name.exact().cloned().or_else(|| OTHER.parse().ok())?,
-    ))
+    let namespace = namespace
+        .exact()
+        .cloned()
+        .or_else(|| PLACEHOLDER_NAME.parse().ok())?;
+    Some(
+        scope.service(
+            namespace,
+            name.exact()
+                .cloned()
+                .or_else(|| PLACEHOLDER_NAME.parse().ok())?,
+        ),
+    )
 }
 
 fn export_effect(audience: &Scope, service: &ServiceKey, gained: bool) -> Effect {
-    let (role, noun, name) = match &audience.peer {
+    let (field, noun, name) = match &audience.peer {
         Some(peer) => ("Peer", "peer", peer.as_str()),
         None => ("Partition", "partition", audience.partition.as_str()),
     };
-    let (sign, verb) = Sign::of(gained);
+    let (sign, verb) = Sign::gain_or_loss(gained);
     let effect = Effect::new(
         "export",
         sign,
         format!("the {noun} {name} {verb} the service {service}"),
     );
-    effect.about(role, name).about("Service", service)
+    effect
+        .with_subject(field, name)
+        .with_subject("Service", service)
 }
 
 fn access_effect(
@@ -207,25 +220,25 @@ fn access_effect(
     new: &Access,
 ) -> Effect {
     let [caller, destination] =
-        [caller, destination].map(|service| service.to_string().replace(OTHER, "*"));
+        [caller, destination].map(|service| service.to_string().replace(PLACEHOLDER_NAME, "*"));
     let (sign, text) = match (old, new) {
-        (_, Access::None) => (
+        (_, Access::Denied) => (
             Sign::Loss,
             format!("{caller} loses access to {destination}"),
         ),
-        (Access::None, Access::All) => (
+        (Access::Denied, Access::Allowed) => (
             Sign::Gain,
             format!("{caller} gains access to {destination}"),
         ),
-        (Access::None, _) => (
+        (Access::Denied, _) => (
             Sign::Gain,
             format!("{caller} gains access to {destination}, for some requests"),
         ),
-        (_, Access::All) => (
+        (_, Access::Allowed) => (
             Sign::Gain,
             format!("{caller} gains access to {destination} for all requests"),
         ),
-        (Access::All, _) => (
+        (Access::Allowed, _) => (
             Sign::Loss,
             format!("{caller} keeps access to {destination} for some requests only"),
         ),
@@ -235,6 +248,6 @@ fn access_effect(
         ),
     };
     Effect::new("access", sign, text)
-        .about("Caller", caller)
-        .about("Service", destination)
+        .with_subject("Caller", caller)
+        .with_subject("Service", destination)
 }

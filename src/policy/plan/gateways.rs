@@ -23,25 +23,28 @@ pub(super) struct GatewayLayout {
 }
 
 impl GatewayLayout {
-    pub(super) fn both(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> [Self; 2] {
-        let [before, after] = rules.map(|rules| {
-            rules
-                .only(ConfigKind::GatewayNetworks, &place.partition)?
+    pub(super) fn before_and_after(
+        configs: [&ConfigSnapshot; 2],
+        inputs: &PlanInputs,
+    ) -> [Self; 2] {
+        let [before, after] = configs.map(|config| {
+            config
+                .only(ConfigKind::GatewayNetworks, &inputs.partition)?
                 .as_networks()
                 .cloned()
         });
-        let settle = |it: &Arc<Instance>| {
+        let predict = |gateway: &Arc<Instance>| {
             if before == after {
-                it.clone()
+                gateway.clone()
             } else {
-                settled(it, after.as_ref())
+                predicted_registration(gateway, after.as_ref())
             }
         };
-        let gateways = place.gateways.iter().map(settle).collect();
+        let gateways = inputs.gateways.iter().map(predict).collect();
         [
             Self {
                 networks: before,
-                gateways: place.gateways.to_vec(),
+                gateways: inputs.gateways.to_vec(),
             },
             Self {
                 networks: after,
@@ -55,68 +58,70 @@ impl GatewayLayout {
     }
 
     /// The addresses at which `peer` finds a healthy gateway.
-    pub(super) fn told(&self, peer: &PeerName) -> Vec<String> {
-        let told = as_told_to(
-            peer,
-            &Vec::from_iter(self.healthy().cloned()),
-            self.networks.as_ref(),
-        );
-        told.iter()
+    pub(super) fn advertised_addresses(&self, peer: &PeerName) -> Vec<String> {
+        let healthy: Vec<_> = self.healthy().cloned().collect();
+        as_told_to(peer, &healthy, self.networks.as_ref())
+            .iter()
             .filter_map(|gateway| Some(gateway.wan_address().ok()?.to_string()))
             .collect()
     }
 
     /// Why our own proxies have no gateway to leave through, if they have none.
-    fn why_no_exit(&self) -> Option<&'static str> {
+    fn why_no_local_gateway(&self) -> Option<&'static str> {
         if self.healthy().next().is_none() {
             return Some("no gateway is running");
         }
-        let has_exit = self
+        let has_local_address = self
             .healthy()
             .any(|gateway| inside_address(gateway, self.networks.as_ref()).is_some());
-        (!has_exit).then_some("no gateway listens on a trusted network")
+        (!has_local_address).then_some("no gateway listens on a trusted network")
     }
 }
 
-pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
-    let layouts = GatewayLayout::both(rules, place);
-    let mut effects = network_effects(&layouts, place);
-    let [old, new] = [0, 1].map(|when| stranded(rules[when], &layouts[when], place));
-    effects.extend(new.into_iter().filter(|(key, _)| !old.contains_key(key)).map(|(key, why)| {
-        let text = format!(
-            "{key} sets the gateway mode local, but {why}: such calls to peers and other partitions fail"
-        );
-        Effect::warning(text).about("Entry", key)
-    }));
+pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
+    let layouts = GatewayLayout::before_and_after(configs, inputs);
+    let mut effects = network_effects(&layouts, inputs);
+    let old = entries_without_local_gateway(configs[0], &layouts[0], inputs);
+    let new = entries_without_local_gateway(configs[1], &layouts[1], inputs);
+    for (key, reason) in new {
+        if !old.contains_key(key) {
+            let text = format!(
+                "{key} sets the gateway mode local, but {reason}: such calls to peers and other partitions fail"
+            );
+            effects.push(Effect::warning(text).with_subject("Entry", key));
+        }
+    }
     effects
 }
 
 /// The entries that send calls through a gateway of ours although there is none, and why there is not.
-fn stranded<'a>(
-    rules: &'a ConfigSnapshot,
+fn entries_without_local_gateway<'a>(
+    config: &'a ConfigSnapshot,
     layout: &GatewayLayout,
-    place: &PlanInputs,
+    inputs: &PlanInputs,
 ) -> BTreeMap<&'a ConfigKey, &'static str> {
     let sets_local = |entry: &&ConfigEntry| {
-        let own = entry
+        let service_modes = entry
             .as_defaults()
             .into_iter()
-            .flat_map(|it| it.gateway_modes());
-        let shared = entry
+            .flat_map(|defaults| defaults.gateway_modes());
+        let global_mode = entry
             .as_proxy_defaults()
-            .and_then(|it| it.mesh_gateway.mode);
-        entry.key().partition == place.partition
-            && own.chain(shared).any(|mode| mode == GatewayMode::Local)
+            .and_then(|defaults| defaults.mesh_gateway.mode);
+        entry.key().partition == inputs.partition
+            && service_modes
+                .chain(global_mode)
+                .any(|mode| mode == GatewayMode::Local)
     };
-    let why = layout.why_no_exit();
-    rules
+    let reason = layout.why_no_local_gateway();
+    config
         .entries()
         .filter(sets_local)
-        .filter_map(|entry| Some((entry.key(), why?)))
+        .filter_map(|entry| Some((entry.key(), reason?)))
         .collect()
 }
 
-fn network_effects(layouts: &[GatewayLayout; 2], place: &PlanInputs) -> Vec<Effect> {
+fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let [before, after] = layouts.each_ref().map(|layout| layout.networks.as_ref());
     let mut effects = Vec::new();
     if before == after {
@@ -128,65 +133,72 @@ fn network_effects(layouts: &[GatewayLayout; 2], place: &PlanInputs) -> Vec<Effe
             listeners(old, before),
             listeners(new, after),
         ));
-        effects.extend(after.and_then(|networks| exposure(new, networks)));
+        effects.extend(after.and_then(|networks| wan_exposure_warning(new, networks)));
     }
-    for peer in place.peerings.iter().map(|peering| &peering.name) {
-        let [old, new] = layouts.each_ref().map(|layout| layout.told(peer));
+    for peer in inputs.peerings.iter().map(|peering| &peering.name) {
+        let [old, new] = layouts
+            .each_ref()
+            .map(|layout| layout.advertised_addresses(peer));
         if old != new {
-            let (sign, addresses) = match new.is_empty() {
-                true => (
+            let (sign, addresses) = if new.is_empty() {
+                (
                     Sign::Warning,
                     "no gateway, and so reaches none of our services".into(),
-                ),
-                false => (Sign::Change, new.join(", ")),
+                )
+            } else {
+                (Sign::Change, new.join(", "))
             };
             let effect = Effect::new(
                 "address",
                 sign,
                 format!("the peer {peer} is told to dial {addresses}"),
             );
-            effects.push(effect.about("Peer", peer).about("Addresses", new.join(",")));
+            effects.push(
+                effect
+                    .with_subject("Peer", peer)
+                    .with_subject("Addresses", new.join(",")),
+            );
         }
     }
-    for (networks, network) in after
-        .iter()
-        .flat_map(|all| all.networks.iter().map(move |it| (all, it)))
-    {
-        let is_on_it = |placement: &Placement| {
+    let Some(networks) = after else {
+        return effects;
+    };
+    for network in &networks.networks {
+        let listens_on_network = |placement: &Placement| {
             placement
                 .listening
                 .iter()
                 .any(|ip| networks.containing(*ip) == Some(network))
         };
-        let healthy = layouts[1].healthy();
-        let (has, wants) = (
-            healthy
-                .filter_map(|it| Placement::of(it))
-                .filter(is_on_it)
-                .count(),
-            network.gateways,
-        );
-        if has < wants.into() {
+        let actual = layouts[1]
+            .healthy()
+            .filter_map(|gateway| Placement::of(gateway))
+            .filter(listens_on_network)
+            .count();
+        let wanted = network.gateways;
+        if actual < wanted.into() {
             let text = format!(
-                "the network {} is short of gateways: it has {has} and wants {wants}",
+                "the network {} is short of gateways: it has {actual} and wants {wanted}",
                 network.name
             );
             let effect =
-                Effect::new("network", Sign::Warning, text).about("Network", &network.name);
-            effects.push(effect.about("Has", has).about("Wants", wants));
+                Effect::new("network", Sign::Warning, text).with_subject("Network", &network.name);
+            effects.push(
+                effect
+                    .with_subject("Has", actual)
+                    .with_subject("Wants", wanted),
+            );
         }
     }
     effects
 }
 
 /// A WAN address leads to the socket that the gateway was told to bind.
-fn exposure(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
+fn wan_exposure_warning(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
     gateway.service.tagged_addresses.get("wan")?;
-    let (placement, wan, id) = (
-        Placement::of(gateway)?,
-        gateway.wan_address().ok()?,
-        &gateway.service.id,
-    );
+    let placement = Placement::of(gateway)?;
+    let wan = gateway.wan_address().ok()?;
+    let id = &gateway.service.id;
     let is_trusted = |ip: &&IpAddr| {
         networks
             .containing(**ip)
@@ -203,88 +215,87 @@ fn exposure(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
     );
     Some(
         Effect::warning(text)
-            .about("Gateway", id)
-            .about("Address", address),
+            .with_subject("Gateway", id)
+            .with_subject("Address", address),
     )
 }
 
 /// `gateway` as it will register itself under `networks`.
-fn settled(gateway: &Arc<Instance>, networks: Option<&GatewayNetworks>) -> Arc<Instance> {
+fn predicted_registration(
+    gateway: &Arc<Instance>,
+    networks: Option<&GatewayNetworks>,
+) -> Arc<Instance> {
     let Some(mut placement) = Placement::of(gateway) else {
         return gateway.clone();
     };
     placement.listening = placement.wanted(networks);
-    let mut settled = Instance::clone(gateway);
-    placement.record_in(&mut settled);
-    Arc::new(settled)
+    let mut predicted = Instance::clone(gateway);
+    placement.record_in(&mut predicted);
+    Arc::new(predicted)
 }
 
-/// Each with what it is for.
-fn listeners(gateway: &Instance, networks: Option<&GatewayNetworks>) -> Vec<(SocketAddr, String)> {
+#[derive(PartialEq)]
+struct GatewayListener {
+    address: SocketAddr,
+    network: String,
+}
+
+fn listeners(gateway: &Instance, networks: Option<&GatewayNetworks>) -> Vec<GatewayListener> {
     let Some(Placement {
         bound, listening, ..
     }) = Placement::of(gateway)
     else {
         return Vec::new();
     };
-    let role = |ip| match networks
-        .map(|networks| networks.containing(ip).filter(|_| !ip.is_unspecified()))
-    {
-        Some(Some(network)) => {
-            format!(
-                "the {} network {}",
-                if network.trusted {
-                    "trusted"
-                } else {
-                    "untrusted"
-                },
-                network.name
-            )
+    let describe_network = |ip: IpAddr| {
+        let Some(networks) = networks else {
+            return "no network".into();
+        };
+        match networks.containing(ip).filter(|_| !ip.is_unspecified()) {
+            Some(network) if network.trusted => format!("the trusted network {}", network.name),
+            Some(network) => format!("the untrusted network {}", network.name),
+            None => "no network, and so admits only exports and peering streams".into(),
         }
-        Some(None) => "no network, and so admits only exports and peering streams".into(),
-        None => "no network".into(),
     };
     let addresses: BTreeSet<_> = listening.into_iter().chain([bound.ip()]).collect();
     addresses
         .into_iter()
-        .map(|ip| (SocketAddr::new(ip, bound.port()), role(ip)))
+        .map(|ip| GatewayListener {
+            address: SocketAddr::new(ip, bound.port()),
+            network: describe_network(ip),
+        })
         .collect()
 }
 
-fn listener_effects(
-    id: &str,
-    old: Vec<(SocketAddr, String)>,
-    new: Vec<(SocketAddr, String)>,
-) -> Vec<Effect> {
-    let has =
-        |list: &[(SocketAddr, String)], address| list.iter().any(|(other, _)| other == address);
+fn listener_effects(id: &str, old: Vec<GatewayListener>, new: Vec<GatewayListener>) -> Vec<Effect> {
+    let has_address = |listeners: &[GatewayListener], address: &SocketAddr| {
+        listeners
+            .iter()
+            .any(|listener| listener.address == *address)
+    };
     let effect = |sign, address, text| {
         Effect::new("listener", sign, text)
-            .about("Gateway", id)
-            .about("Address", address)
+            .with_subject("Gateway", id)
+            .with_subject("Address", address)
     };
-    let lost = old.iter().filter(|(address, _)| !has(&new, address));
-    let lost = lost.map(|(address, role)| {
-        effect(
-            Sign::Loss,
-            address,
-            format!("the gateway {id} loses the listener {address} on {role}"),
-        )
-    });
-    let others = new
-        .iter()
-        .filter(|listener| !old.contains(listener))
-        .map(|(address, role)| match has(&old, address) {
-            true => effect(
-                Sign::Change,
-                address,
-                format!("the gateway {id} keeps the listener {address}, which is now on {role}"),
-            ),
-            false => effect(
-                Sign::Gain,
-                address,
-                format!("the gateway {id} gains the listener {address} on {role}"),
-            ),
-        });
-    lost.chain(others).collect()
+    let mut effects = Vec::new();
+    for GatewayListener { address, network } in &old {
+        if !has_address(&new, address) {
+            let text = format!("the gateway {id} loses the listener {address} on {network}");
+            effects.push(effect(Sign::Loss, address, text));
+        }
+    }
+    for GatewayListener { address, network } in
+        new.iter().filter(|listener| !old.contains(listener))
+    {
+        if has_address(&old, address) {
+            let text =
+                format!("the gateway {id} keeps the listener {address}, which is now on {network}");
+            effects.push(effect(Sign::Change, address, text));
+        } else {
+            let text = format!("the gateway {id} gains the listener {address} on {network}");
+            effects.push(effect(Sign::Gain, address, text));
+        }
+    }
+    effects
 }

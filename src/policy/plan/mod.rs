@@ -61,13 +61,13 @@ impl Plan {
     pub(crate) fn new(
         before: &ConfigSnapshot,
         changes: &[ConfigChange],
-        surroundings: &[PlanInputs],
+        partitions: &[PlanInputs],
         warnings: Vec<String>,
     ) -> Self {
-        let kept = before
+        let unchanged = before
             .entries()
             .filter(|entry| changes.iter().all(|change| change.key != *entry.key()));
-        let after = kept
+        let after = unchanged
             .chain(changes.iter().filter_map(|change| change.entry.as_ref()))
             .cloned()
             .collect();
@@ -75,11 +75,11 @@ impl Plan {
             .iter()
             .map(|change| entry_effect(before, change))
             .collect();
-        for place in surroundings {
-            effects.extend(gateways::effects([before, &after], place));
-            effects.extend(streams::effects([before, &after], place));
-            effects.extend(access::effects([before, &after], place));
-            effects.extend(routes::effects([before, &after], place));
+        for inputs in partitions {
+            effects.extend(gateways::effects([before, &after], inputs));
+            effects.extend(streams::effects([before, &after], inputs));
+            effects.extend(access::effects([before, &after], inputs));
+            effects.extend(routes::effects([before, &after], inputs));
         }
         effects.extend(warnings.into_iter().map(Effect::warning));
         Self(effects)
@@ -92,17 +92,17 @@ impl Plan {
 }
 
 fn entry_effect(before: &ConfigSnapshot, ConfigChange { key, entry, .. }: &ConfigChange) -> Effect {
-    let content = |entry: &ConfigEntry| entry.clone().with_indexes(0, 0);
-    let (sign, fate) = match (
-        before.entry(key).as_ref().map(content),
-        entry.as_ref().map(content),
+    let without_indexes = |entry: &ConfigEntry| entry.clone().with_indexes(0, 0);
+    let (sign, outcome) = match (
+        before.entry(key).as_ref().map(without_indexes),
+        entry.as_ref().map(without_indexes),
     ) {
         (old, new) if old == new => (Sign::Same, "stays as it is"),
         (None, _) => (Sign::Gain, "is created"),
         (_, None) => (Sign::Loss, "is deleted"),
         _ => (Sign::Change, "is changed"),
     };
-    Effect::new("entry", sign, format!("{key} {fate}")).about("Entry", key)
+    Effect::new("entry", sign, format!("{key} {outcome}")).with_subject("Entry", key)
 }
 
 impl Effect {
@@ -119,8 +119,8 @@ impl Effect {
         Self::new("warning", Sign::Warning, text)
     }
 
-    fn about(mut self, role: &'static str, name: impl fmt::Display) -> Self {
-        self.subjects.insert(role, name.to_string());
+    fn with_subject(mut self, field: &'static str, name: impl fmt::Display) -> Self {
+        self.subjects.insert(field, name.to_string());
         self
     }
 
@@ -132,7 +132,7 @@ impl Effect {
 }
 
 impl Sign {
-    fn of(gained: bool) -> (Self, &'static str) {
+    fn gain_or_loss(gained: bool) -> (Self, &'static str) {
         if gained {
             (Self::Gain, "gains")
         } else {

@@ -11,14 +11,14 @@ use crate::{
     },
 };
 
-pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
-    let keys = rules
+pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
+    let keys = configs
         .iter()
-        .flat_map(|rules| rules.entries())
+        .flat_map(|config| config.entries())
         .map(|entry| entry.key());
     let routed = keys
-        .filter(|key| key.partition == place.partition && ConfigKind::CHAIN.contains(&key.kind()));
-    let registered = place
+        .filter(|key| key.partition == inputs.partition && ConfigKind::CHAIN.contains(&key.kind()));
+    let registered = inputs
         .services
         .iter()
         .filter(|service| service.name != "consul")
@@ -28,10 +28,10 @@ pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Ef
         .chain(registered)
         .collect();
     let effect = |service: &ServiceKey| {
-        let [old, new] = rules.map(|rules| {
-            DiscoveryChain::compile(rules, service, TrafficOrigin::From(&place.partition))
+        let [old, new] = configs.map(|config| {
+            DiscoveryChain::compile(config, service, TrafficOrigin::From(&inputs.partition))
                 .ok()
-                .map(describe)
+                .map(describe_chain)
         });
         let text = new.filter(|new| old.as_ref() != Some(new))?;
         Some(
@@ -40,31 +40,36 @@ pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Ef
                 Sign::Change,
                 format!("calls to {service} go as {text}"),
             )
-            .about("Service", service),
+            .with_subject("Service", service),
         )
     };
     services
         .iter()
-        .flat_map(|service| [effect(service), lost_failover(rules, service)])
+        .flat_map(|service| [effect(service), lost_failover_warning(configs, service)])
         .flatten()
         .collect()
 }
 
 /// A group's `DefaultForFailover` ends with a service's first resolver, whatever that is about.
-fn lost_failover(rules: [&ConfigSnapshot; 2], service: &ServiceKey) -> Option<Effect> {
+fn lost_failover_warning(configs: [&ConfigSnapshot; 2], service: &ServiceKey) -> Option<Effect> {
     let key = ConfigKey::for_service(ConfigKind::ServiceResolver, service);
-    (rules[0].entry(&key).is_none() && rules[1].entry(&key).is_some()).then_some(())?;
-    let group = rules[1].default_group(&service.partition)?;
-    let [old, new] = rules.map(|rules| {
-        DiscoveryChain::compile(rules, service, TrafficOrigin::From(&service.partition))
+    let [before, after] = configs;
+    let gains_resolver = before.entry(&key).is_none() && after.entry(&key).is_some();
+    if !gains_resolver {
+        return None;
+    }
+    let group = after.default_failover_group(&service.partition)?;
+    let [old, new] = configs.map(|config| {
+        DiscoveryChain::compile(config, service, TrafficOrigin::From(&service.partition))
             .ok()
             .map(|chain| chain.services())
     });
     // A redirect to another service is meant to leave all of this one's behind.
-    let (old, new) = (old?, new.filter(|new| new.contains(service))?);
+    let new = new.filter(|new| new.contains(service))?;
+    let old = old?;
     let lost = old
         .iter()
-        .filter(|end| end.name == service.name && !new.contains(end));
+        .filter(|target| target.name == service.name && !new.contains(target));
     let lost = lost
         .map(ToString::to_string)
         .reduce(|list, next| format!("{list}, {next}"))?;
@@ -72,20 +77,21 @@ fn lost_failover(rules: [&ConfigSnapshot; 2], service: &ServiceKey) -> Option<Ef
         "calls to {service} no longer fail over to {lost}: the DefaultForFailover of {} is only for services without a resolver, so give this one a Failover",
         group.key()
     );
-    Some(Effect::warning(text).about("Service", service))
+    Some(Effect::warning(text).with_subject("Service", service))
 }
 
-fn describe(DiscoveryChain { protocol, routes }: DiscoveryChain) -> String {
-    let (last, mut text) = (routes.len().saturating_sub(1), format!("{protocol} "));
-    for (index, (_, legs)) in routes.iter().enumerate() {
+fn describe_chain(DiscoveryChain { protocol, routes }: DiscoveryChain) -> String {
+    let last = routes.len().saturating_sub(1);
+    let mut text = format!("{protocol} ");
+    for (index, (_, splits)) in routes.iter().enumerate() {
         text += &match index {
             _ if last == 0 => String::new(),
             _ if index == last => "otherwise ".into(),
             _ => format!("by Routes[{index}] "),
         };
-        text += &legs
+        text += &splits
             .iter()
-            .map(describe_leg)
+            .map(describe_split)
             .collect::<Vec<_>>()
             .join(" and ");
         text += if index == last { "" } else { "; " };
@@ -93,7 +99,7 @@ fn describe(DiscoveryChain { protocol, routes }: DiscoveryChain) -> String {
     text
 }
 
-fn describe_leg(ChainSplit { share, targets, .. }: &ChainSplit) -> String {
+fn describe_split(ChainSplit { share, targets, .. }: &ChainSplit) -> String {
     let name = |Destination { service, subset }: &Destination| match subset {
         Some((subset, _)) => format!("{service} (subset {subset})"),
         None => service.to_string(),

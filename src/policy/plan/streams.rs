@@ -9,35 +9,37 @@ use crate::{
     policy::config_snapshot::{ConfigReader, ConfigSnapshot},
 };
 
-pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Effect> {
-    let through_gateways = rules.map(|rules| {
-        let entry = rules.only(ConfigKind::Mesh, &place.partition);
+pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
+    let [was_through_gateways, is_through_gateways] = configs.map(|config| {
+        let entry = config.only(ConfigKind::Mesh, &inputs.partition);
         entry
             .as_ref()
             .and_then(ConfigEntry::as_mesh)
-            .is_some_and(|it| it.peers_through_gateways())
+            .is_some_and(|mesh| mesh.peers_through_gateways())
     });
-    let (layouts, mut effects) = (GatewayLayout::both(rules, place), Vec::new());
-    if through_gateways[0] != through_gateways[1] {
-        let text = match through_gateways[1] {
-            true => {
-                "peering streams go through the gateways, whose addresses tokens and announcements now hold"
-            }
-            false => {
-                "peering streams go straight to the servers, whose addresses tokens and announcements now hold"
-            }
+    let [old_layout, new_layout] = GatewayLayout::before_and_after(configs, inputs);
+    let mut effects = Vec::new();
+    if was_through_gateways != is_through_gateways {
+        let text = if is_through_gateways {
+            "peering streams go through the gateways, whose addresses tokens and announcements now hold"
+        } else {
+            "peering streams go straight to the servers, whose addresses tokens and announcements now hold"
         };
         effects.push(Effect::new("stream", Sign::Change, text.into()));
-        if through_gateways[1] && layouts[1].healthy().next().is_none() {
+        if is_through_gateways && new_layout.healthy().next().is_none() {
             effects.push(Effect::warning(
                 "no gateway is running, so no peering token can be issued".into(),
             ));
         }
     }
-    for Peering { name: peer, .. } in place.peerings.iter().filter(|peering| dials_us(peering)) {
+    for Peering { name: peer, .. } in inputs
+        .peerings
+        .iter()
+        .filter(|peering| is_dialed_by_peer(peering))
+    {
         // The servers' own port stays open, so only an address at a gateway can be lost.
-        let [old, new] =
-            [0, 1].map(|when| through_gateways[when].then(|| layouts[when].told(peer)));
+        let old = was_through_gateways.then(|| old_layout.advertised_addresses(peer));
+        let new = is_through_gateways.then(|| new_layout.advertised_addresses(peer));
         let Some(old) = old.filter(|old| !old.is_empty()) else {
             continue;
         };
@@ -50,12 +52,12 @@ pub(super) fn effects(rules: [&ConfigSnapshot; 2], place: &PlanInputs) -> Vec<Ef
                 "the peer {peer} hears where its peering stream moves to only over that stream: if it is out of touch, it will need a new token"
             ),
         };
-        effects.push(Effect::new("stream", Sign::Warning, text).about("Peer", peer));
+        effects.push(Effect::new("stream", Sign::Warning, text).with_subject("Peer", peer));
     }
     effects
 }
 
-fn dials_us(peering: &Peering) -> bool {
+fn is_dialed_by_peer(peering: &Peering) -> bool {
     peering.addresses.is_empty()
         && !matches!(
             peering.state,

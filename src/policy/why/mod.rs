@@ -111,9 +111,10 @@ impl Diagnosis {
     pub(crate) fn new(
         (source, called): (ServiceKey, ServiceKey),
         branches: &[Branching],
-        callers: Option<&Instances>,
+        caller_instances: Option<&Instances>,
     ) -> Self {
-        let (mut steps, is_a_share) = (Vec::new(), branches.len() > 1);
+        let mut steps = Vec::new();
+        let is_split = branches.len() > 1;
         for Branching {
             target,
             fails_over,
@@ -121,25 +122,22 @@ impl Diagnosis {
         } in branches
         {
             let Some(target) = target else {
-                steps.extend(
-                    dead_end
-                        .as_ref()
-                        .map(|error| steps::unroutable(&called, error)),
-                );
+                if let Some(error) = dead_end {
+                    steps.push(steps::unroutable_step(&called, error));
+                }
                 continue;
             };
-            if target.destination != called || is_a_share {
-                steps.push(target.route(is_a_share, *fails_over));
+            if target.destination != called || is_split {
+                steps.push(target.route_step(is_split, *fails_over));
             }
-            steps.extend(target.walk(dead_end.as_ref()));
+            steps.extend(target.steps(dead_end.as_ref()));
         }
-        steps.extend(callers.map(|callers| caller::step(&source, &called, callers)));
-        steps.truncate(
-            steps
-                .iter()
-                .position(Step::is_broken)
-                .map_or(steps.len(), |at| at + 1),
-        );
+        if let Some(instances) = caller_instances {
+            steps.push(caller::step(&source, &called, instances));
+        }
+        if let Some(first_broken) = steps.iter().position(Step::is_broken) {
+            steps.truncate(first_broken + 1);
+        }
         Self {
             source,
             destination: called,
@@ -178,7 +176,7 @@ impl Step {
         }
     }
 
-    fn with(self, remedies: impl IntoIterator<Item = Remedy>) -> Self {
+    fn with_remedies(self, remedies: impl IntoIterator<Item = Remedy>) -> Self {
         Self {
             remedies: remedies.into_iter().collect(),
             ..self
@@ -200,7 +198,7 @@ impl fmt::Display for Diagnosis {
             remedies,
         } in &self.steps
         {
-            let mark = match finding {
+            let label = match finding {
                 Finding::Ok => "ok",
                 Finding::Broken => "BROKEN",
                 Finding::Unknown => "unknown",
@@ -208,14 +206,14 @@ impl fmt::Display for Diagnosis {
             // Some of it is a peer's words, which must not steer a terminal.
             write!(
                 f,
-                "\n{mark:<8} {name:<10} {}",
+                "\n{label:<8} {name:<10} {}",
                 text.replace(char::is_control, "\u{fffd}")
             )?;
             for Remedy { peer, command } in remedies {
-                let place = peer
+                let location = peer
                     .as_ref()
                     .map_or("here".into(), |peer| format!("in {peer}"));
-                write!(f, "\n{:<19} {place}: {command}", "")?;
+                write!(f, "\n{:<19} {location}: {command}", "")?;
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The steps that only a call between clusters has.
 
-use super::{DiagnosisInputs, Finding::*, Step, remedies::short};
+use super::{DiagnosisInputs, Finding::*, Step, remedies::short_name};
 use crate::{
     model::{
         PeerName, ServiceKey,
@@ -10,17 +10,21 @@ use crate::{
 };
 
 /// The name under which the stream carries a trust bundle.
-const ROOTS: &str = "roots";
+const TRUST_BUNDLE_RESOURCE: &str = "roots";
 
 impl DiagnosisInputs {
-    pub(super) fn peering(&self, peer: &PeerName) -> Step {
-        let text = match self.peering.as_ref().map(|it| (it.state, it)) {
+    pub(super) fn peering_step(&self, peer: &PeerName) -> Step {
+        let text = match self
+            .peering
+            .as_ref()
+            .map(|peering| (peering.state, peering))
+        {
             Some((PeeringState::Active, _)) => {
                 return Step::new("peering", Ok, format!("the stream with {peer} is up"));
             }
             None if self.peers.is_empty() => format!("there is no peering called {peer}"),
             None => {
-                let names = Vec::from_iter(self.peers.iter().map(PeerName::as_str));
+                let names: Vec<_> = self.peers.iter().map(PeerName::as_str).collect();
                 format!(
                     "there is no peering called {peer}, only {}",
                     names.join(", ")
@@ -30,47 +34,52 @@ impl DiagnosisInputs {
             Some((PeeringState::Establishing | PeeringState::Failing, peering))
                 if self.bundle.is_some() =>
             {
-                return Step::new("peering", Unknown, down(peering)).with(self.peer_again(peer));
+                return Step::new("peering", Unknown, describe_outage(peering))
+                    .with_remedies(self.reestablish_peering(peer));
             }
             Some((PeeringState::Pending, _)) => format!("{peer} has not used its token yet"),
             Some((PeeringState::Deleting, _)) => {
                 format!("the peering with {peer} is being deleted")
             }
             Some((PeeringState::Terminated, _)) => format!("{peer} has deleted the peering"),
-            Some((PeeringState::Establishing | PeeringState::Failing, peering)) => down(peering),
+            Some((PeeringState::Establishing | PeeringState::Failing, peering)) => {
+                describe_outage(peering)
+            }
         };
-        Step::new("peering", Broken, text).with(self.peer_again(peer))
+        Step::new("peering", Broken, text).with_remedies(self.reestablish_peering(peer))
     }
 
-    pub(super) fn their_export(&self, peer: &PeerName) -> Step {
+    pub(super) fn peer_export_step(&self, peer: &PeerName) -> Step {
         let mut listed = self
             .peering
             .iter()
-            .flat_map(|it| it.imported_services.iter());
-        let name = short(&self.destination);
-        match listed.any(|listed| self.destination.is_listed_as(listed)) {
-            true => Step::new(
+            .flat_map(|peering| peering.imported_services.iter());
+        let name = short_name(&self.destination);
+        if listed.any(|listed| self.destination.is_listed_as(listed)) {
+            Step::new(
                 "export",
                 Ok,
                 format!("{peer} exports {name} to this cluster"),
-            ),
-            false => Step::new(
+            )
+        } else {
+            Step::new(
                 "export",
                 Broken,
                 format!("{peer} does not export {name} to this cluster"),
             )
-            .with([self.there(
+            .with_remedies([self.run_in_peer(
                 peer,
                 &format!("exports add {name} --peer {}", self.datacenter),
-            )]),
+            )])
         }
     }
 
-    pub(super) fn our_import(&self, peer: &PeerName) -> Step {
-        let name = short(&self.destination);
-        match self
-            .problem(|subject| imported(subject).is_some_and(|it| is_about(it, &self.destination)))
-        {
+    pub(super) fn local_import_step(&self, peer: &PeerName) -> Step {
+        let name = short_name(&self.destination);
+        match self.find_problem(|subject| {
+            rejected_import(subject)
+                .is_some_and(|resource| is_resource_for(resource, &self.destination))
+        }) {
             None => Step::new(
                 "import",
                 Ok,
@@ -81,41 +90,47 @@ impl DiagnosisInputs {
                 Broken,
                 format!("what {peer} sent of {name} was refused: {problem}"),
             )
-            .with([self.there(peer, "services register MENDED_FILE")]),
+            .with_remedies([self.run_in_peer(peer, "services register MENDED_FILE")]),
         }
     }
 
-    pub(super) fn their_import(&self, peer: &PeerName) -> Step {
-        let name = short(&self.called);
-        match self.problem(|subject| is_about(subject, &self.called)) {
+    pub(super) fn peer_import_step(&self, peer: &PeerName) -> Step {
+        let name = short_name(&self.called);
+        match self.find_problem(|subject| is_resource_for(subject, &self.called)) {
             None => Step::new(
                 "import",
                 Unknown,
                 format!("{peer} has not refused {name}; only it knows what it holds"),
             )
-            .with([self.ask(peer)]),
+            .with_remedies([self.diagnose_in_peer(peer)]),
             Some(problem) => Step::new(
                 "import",
                 Broken,
                 format!("{name} is not getting to {peer}: {problem}"),
             )
-            .with([self.here("services register MENDED_FILE")]),
+            .with_remedies([self.run_locally("services register MENDED_FILE")]),
         }
     }
 
-    pub(super) fn trust(&self, peer: &PeerName) -> Step {
-        let last_expiry = self.bundle.as_ref().and_then(|it| it.bundle.last_expiry());
-        let refusals = (
-            self.problem(|subject| imported(subject) == Some(ROOTS)),
-            self.problem(|it| it == ROOTS),
-        );
-        let text = match (refusals, last_expiry) {
-            ((Some(problem), _), _) => format!("the roots of {peer} were refused: {problem}"),
-            ((_, Some(problem)), _) => format!("our roots are not getting to {peer}: {problem}"),
-            (_, None) => format!("this cluster holds no roots of {peer}"),
-            (_, Some(at)) if at <= clock::now() => {
-                let text = format!("the roots of {peer} expired at {}", clock::to_rfc3339(at));
-                return Step::new("trust", Broken, text).with([self.there(peer, "ca rotate")]);
+    pub(super) fn trust_step(&self, peer: &PeerName) -> Step {
+        let last_expiry = self
+            .bundle
+            .as_ref()
+            .and_then(|roots| roots.bundle.last_expiry());
+        let import_problem =
+            self.find_problem(|subject| rejected_import(subject) == Some(TRUST_BUNDLE_RESOURCE));
+        let export_problem = self.find_problem(|subject| subject == TRUST_BUNDLE_RESOURCE);
+        let text = match (import_problem, export_problem, last_expiry) {
+            (Some(problem), _, _) => format!("the roots of {peer} were refused: {problem}"),
+            (_, Some(problem), _) => format!("our roots are not getting to {peer}: {problem}"),
+            (_, _, None) => format!("this cluster holds no roots of {peer}"),
+            (_, _, Some(expiry)) if expiry <= clock::now() => {
+                let text = format!(
+                    "the roots of {peer} expired at {}",
+                    clock::to_rfc3339(expiry)
+                );
+                return Step::new("trust", Broken, text)
+                    .with_remedies([self.run_in_peer(peer, "ca rotate")]);
             }
             _ => {
                 return Step::new(
@@ -125,20 +140,20 @@ impl DiagnosisInputs {
                 );
             }
         };
-        Step::new("trust", Broken, text).with(self.peer_again(peer))
+        Step::new("trust", Broken, text).with_remedies(self.reestablish_peering(peer))
     }
 
-    fn problem(&self, is_it: impl Fn(&str) -> bool) -> Option<&String> {
+    fn find_problem(&self, matches_subject: impl Fn(&str) -> bool) -> Option<&String> {
         self.peering
             .as_ref()?
             .problems
             .iter()
-            .find(|(subject, _)| is_it(subject))
+            .find(|(subject, _)| matches_subject(subject))
             .map(|(_, problem)| problem)
     }
 }
 
-fn down(peering: &Peering) -> String {
+fn describe_outage(peering: &Peering) -> String {
     let cause = peering
         .last_error
         .as_deref()
@@ -156,12 +171,12 @@ fn down(peering: &Peering) -> String {
 }
 
 /// The name in the subject of a problem with something that we refused.
-fn imported(subject: &str) -> Option<&str> {
+fn rejected_import(subject: &str) -> Option<&str> {
     subject.strip_prefix("import \"")?.strip_suffix('"')
 }
 
 /// A service crosses as two resources.
-fn is_about(resource: &str, service: &ServiceKey) -> bool {
+fn is_resource_for(resource: &str, service: &ServiceKey) -> bool {
     service.is_listed_as(resource)
         || service
             .sibling(service.name.sidecar())

@@ -5,71 +5,75 @@ use crate::model::{Partition, PeerName, ServiceKey};
 
 impl DiagnosisInputs {
     /// In the partition that the question was put to.
-    pub(super) fn here(&self, command: &str) -> Remedy {
-        within(&self.home, command)
+    pub(super) fn run_locally(&self, command: &str) -> Remedy {
+        in_partition(&self.home, command)
     }
 
     /// Wherever the destination lives.
-    pub(super) fn at_destination(&self, command: &str) -> Remedy {
+    pub(super) fn run_at_destination(&self, command: &str) -> Remedy {
         match &self.destination.peer {
-            Some(peer) => self.there(peer, command),
-            None => within(&self.destination.partition, command),
+            Some(peer) => self.run_in_peer(peer, command),
+            None => in_partition(&self.destination.partition, command),
         }
     }
 
-    pub(super) fn there(&self, peer: &PeerName, command: &str) -> Remedy {
+    pub(super) fn run_in_peer(&self, peer: &PeerName, command: &str) -> Remedy {
         let partition = self
             .bundle
             .as_ref()
-            .map(|it| it.exported_partition.clone())
+            .map(|bundle| bundle.exported_partition.clone())
             .unwrap_or_default();
         Remedy {
             peer: Some(peer.to_string()),
-            ..within(&partition, command)
+            ..in_partition(&partition, command)
         }
     }
 
     /// A new token, from the side that issued the last.
-    pub(super) fn peer_again(&self, peer: &PeerName) -> [Remedy; 2] {
+    pub(super) fn reestablish_peering(&self, peer: &PeerName) -> [Remedy; 2] {
         let issue = |name: &str| format!("peering token {name} > TOKEN_FILE");
         let redeem = |name: &str| format!("peering establish {name} TOKEN_FILE");
-        let (us, we_dial) = (
-            self.datacenter.as_str(),
-            self.peering
-                .as_ref()
-                .is_some_and(|it| !it.addresses.is_empty()),
-        );
-        match we_dial {
-            true => [
-                self.there(peer, &issue(us)),
-                self.here(&redeem(peer.as_str())),
-            ],
-            false => [
-                self.here(&issue(peer.as_str())),
-                self.there(peer, &redeem(us)),
-            ],
+        let local_name = self.datacenter.as_str();
+        let is_dialer = self
+            .peering
+            .as_ref()
+            .is_some_and(|peering| !peering.addresses.is_empty());
+        if is_dialer {
+            [
+                self.run_in_peer(peer, &issue(local_name)),
+                self.run_locally(&redeem(peer.as_str())),
+            ]
+        } else {
+            [
+                self.run_locally(&issue(peer.as_str())),
+                self.run_in_peer(peer, &redeem(local_name)),
+            ]
         }
     }
 
     /// The same question, as the other cluster would put it.
-    pub(super) fn ask(&self, peer: &PeerName) -> Remedy {
-        let theirs = |service: &ServiceKey| match service.peer {
-            Some(_) => short(service),
-            None => format!("{}@{}", short(service), self.datacenter),
+    pub(super) fn diagnose_in_peer(&self, peer: &PeerName) -> Remedy {
+        let name_in_peer = |service: &ServiceKey| match service.peer {
+            Some(_) => short_name(service),
+            None => format!("{}@{}", short_name(service), self.datacenter),
         };
         let called = if self.destination.peer.is_some() {
             &self.destination
         } else {
             &self.called
         };
-        self.there(
+        self.run_in_peer(
             peer,
-            &format!("why {} {}", theirs(&self.source), theirs(called)),
+            &format!(
+                "why {} {}",
+                name_in_peer(&self.source),
+                name_in_peer(called)
+            ),
         )
     }
 
     /// The source, as an intention of the destination names it.
-    pub(super) fn caller(&self) -> String {
+    pub(super) fn intention_source(&self) -> String {
         let ServiceKey {
             partition,
             peer,
@@ -77,16 +81,16 @@ impl DiagnosisInputs {
             name,
         } = &self.source;
         match peer {
-            Some(peer) => format!("{}@{peer}", short(&self.source)),
+            Some(peer) => format!("{}@{peer}", short_name(&self.source)),
             None if *partition != self.destination.partition => {
                 format!("{partition}/{namespace}/{name}")
             }
-            None => short(&self.source),
+            None => short_name(&self.source),
         }
     }
 }
 
-pub(super) fn within(partition: &Partition, command: &str) -> Remedy {
+pub(super) fn in_partition(partition: &Partition, command: &str) -> Remedy {
     let flag = if partition.is_default() {
         String::new()
     } else {
@@ -99,7 +103,7 @@ pub(super) fn within(partition: &Partition, command: &str) -> Remedy {
 }
 
 /// Without its partition or peer.
-pub(super) fn short(service: &ServiceKey) -> String {
+pub(super) fn short_name(service: &ServiceKey) -> String {
     ServiceKey {
         namespace: service.namespace.clone(),
         ..ServiceKey::new(service.name.clone())
@@ -108,12 +112,13 @@ pub(super) fn short(service: &ServiceKey) -> String {
 }
 
 /// An ID as one word of a shell.
-pub(super) fn word(text: &str) -> String {
-    match text
+pub(super) fn shell_quote(text: &str) -> String {
+    let is_safe = text
         .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
-    {
-        true => text.into(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
+    if is_safe {
+        text.into()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
     }
 }

@@ -4,79 +4,79 @@ use super::{
     DiagnosisInputs,
     Finding::*,
     Step,
-    remedies::{short, within, word},
+    remedies::{in_partition, shell_quote, short_name},
 };
 use crate::{
     model::{Health, Instance, PeerName, Scope, ServiceKey, instance::Instances},
     runtime::error::{Error, Quoted},
 };
 
-pub(super) fn unroutable(called: &ServiceKey, error: &Error) -> Step {
+pub(super) fn unroutable_step(called: &ServiceKey, error: &Error) -> Step {
     Step::new("route", Broken, error.to_string())
-        .with([within(&called.partition, "config write MENDED_FILE")])
+        .with_remedies([in_partition(&called.partition, "config write MENDED_FILE")])
 }
 
 impl DiagnosisInputs {
     /// `dead_end` covers whatever stops the router that no step looks for.
-    pub(super) fn walk(&self, dead_end: Option<&Error>) -> Vec<Step> {
+    pub(super) fn steps(&self, routing_error: Option<&Error>) -> Vec<Step> {
         let mut steps = match (&self.source.peer, &self.destination.peer) {
             (_, Some(peer)) => vec![
-                self.peering(peer),
-                self.their_export(peer),
-                self.our_import(peer),
-                self.their_instances(peer),
-                self.their_gateway(peer, dead_end.filter(|_| self.bundle.is_some())),
-                self.trust(peer),
+                self.peering_step(peer),
+                self.peer_export_step(peer),
+                self.local_import_step(peer),
+                self.peer_instances_step(peer),
+                self.peer_gateway_step(peer, routing_error.filter(|_| self.bundle.is_some())),
+                self.trust_step(peer),
             ],
             (Some(peer), None) => vec![
-                self.peering(peer),
-                self.our_export(&Scope::new(self.home.clone(), Some(peer.clone()))),
-                self.their_import(peer),
-                self.our_instances(dead_end),
-                self.our_gateway(peer),
-                self.trust(peer),
+                self.peering_step(peer),
+                self.local_export_step(&Scope::new(self.home.clone(), Some(peer.clone()))),
+                self.peer_import_step(peer),
+                self.local_instances_step(routing_error),
+                self.local_gateway_step(peer),
+                self.trust_step(peer),
             ],
             (None, None) if self.source.partition == self.destination.partition => {
-                vec![self.our_instances(dead_end)]
+                vec![self.local_instances_step(routing_error)]
             }
             (None, None) => {
                 let mut steps = vec![
-                    self.our_export(&self.source.scope()),
-                    self.our_instances(None),
+                    self.local_export_step(&self.source.scope()),
+                    self.local_instances_step(None),
                 ];
-                steps.extend(dead_end.map(|error| self.no_way_through(error)));
+                if let Some(error) = routing_error {
+                    steps.push(self.missing_local_gateway_step(error));
+                }
                 steps
             }
         };
-        steps.push(self.intention());
-        if let Some(at) = steps.iter().position(Step::is_broken) {
+        steps.push(self.intention_step());
+        if let Some(first_broken) = steps.iter().position(Step::is_broken) {
             // What a peer has said is out of date while its stream is down, so that is the thing to mend.
             if self.destination.peer.is_some() && steps[0].finding == Unknown {
                 steps[0].finding = Broken;
             } else if !self.namesakes.is_empty() {
-                let names = Vec::from_iter(self.namesakes.iter().map(ToString::to_string));
-                steps[at].text += &format!(". Did you mean {}?", names.join(" or "));
+                let names: Vec<_> = self.namesakes.iter().map(ToString::to_string).collect();
+                steps[first_broken].text += &format!(". Did you mean {}?", names.join(" or "));
             }
         }
         steps
     }
 
-    pub(super) fn route(&self, is_a_share: bool, fails_over: bool) -> Step {
-        let (some, go) = (
-            if is_a_share { "some " } else { "" },
-            if fails_over { "fail over" } else { "go" },
-        );
+    pub(super) fn route_step(&self, is_split: bool, fails_over: bool) -> Step {
+        let prefix = if is_split { "some " } else { "" };
+        let verb = if fails_over { "fail over" } else { "go" };
         Step::new(
             "route",
             Ok,
             format!(
-                "{some}calls to {} {go} to {}",
+                "{prefix}calls to {} {verb} to {}",
                 self.called, self.destination
             ),
         )
     }
 
-    fn our_export(&self, audience: &Scope) -> Step {
+    fn local_export_step(&self, audience: &Scope) -> Step {
         // A peer calls the exported name, and another partition the service that its own routes end at.
         let (service, flag, name) = match &audience.peer {
             Some(peer) => (&self.called, "--peer", peer.as_str()),
@@ -86,23 +86,28 @@ impl DiagnosisInputs {
                 audience.partition.as_str(),
             ),
         };
-        match self.exports.reaches(service, audience) {
-            true => Step::new("export", Ok, format!("{service} is exported to {name}")),
-            false => Step::new(
+        if self.exports.reaches(service, audience) {
+            Step::new("export", Ok, format!("{service} is exported to {name}"))
+        } else {
+            Step::new(
                 "export",
                 Broken,
                 format!("{service} is not exported to {name}"),
             )
-            .with([self.at_destination(&format!("exports add {} {flag} {name}", short(service)))]),
+            .with_remedies([self.run_at_destination(&format!(
+                "exports add {} {flag} {name}",
+                short_name(service)
+            ))])
         }
     }
 
-    fn our_instances(&self, dead_end: Option<&Error>) -> Step {
-        let (service, all) = (&self.destination, &*self.mesh_instances);
+    fn local_instances_step(&self, routing_error: Option<&Error>) -> Step {
+        let service = &self.destination;
+        let instances = &*self.mesh_instances;
         let broken = |text, command: &str| {
-            Step::new("instances", Broken, text).with([self.at_destination(command)])
+            Step::new("instances", Broken, text).with_remedies([self.run_at_destination(command)])
         };
-        match (all.first(), healthy(all), dead_end) {
+        match (instances.first(), count_healthy(instances), routing_error) {
             (None, ..) if self.instances.is_empty() => broken(
                 format!("{service} has no instance"),
                 "services register FILE",
@@ -116,23 +121,23 @@ impl DiagnosisInputs {
             (Some(first), 0, _) => {
                 let text = format!(
                     "none of the {} in the mesh is healthy; {}",
-                    all.len(),
-                    ailment(first)
+                    instances.len(),
+                    unhealthy_reason(first)
                 );
-                let id = first
+                let app_id = first
                     .service
                     .proxy
                     .as_ref()
                     .map(|proxy| &proxy.destination_service_id);
-                let is_well = |id: &&String| {
+                let is_app_healthy = |id: &&String| {
                     self.instances
                         .iter()
-                        .any(|it| it.service.id == **id && it.weight() > 0)
+                        .any(|instance| instance.service.id == **id && instance.weight() > 0)
                 };
-                match id.filter(is_well) {
+                match app_id.filter(is_app_healthy) {
                     Some(id) => broken(
                         text + ". If that sidecar is running, look in its log for a refused token",
-                        &format!("sidecar --sidecar-for {}", word(id)),
+                        &format!("sidecar --sidecar-for {}", shell_quote(id)),
                     ),
                     None => broken(
                         text + ". Mend that, or add another",
@@ -144,17 +149,19 @@ impl DiagnosisInputs {
             (_, count, None) => Step::new(
                 "instances",
                 Ok,
-                format!("{count} of {} in the mesh healthy", all.len()),
+                format!("{count} of {} in the mesh healthy", instances.len()),
             ),
         }
     }
 
-    fn their_instances(&self, peer: &PeerName) -> Step {
-        let (name, all) = (short(&self.destination), &*self.instances);
+    fn peer_instances_step(&self, peer: &PeerName) -> Step {
+        let name = short_name(&self.destination);
+        let instances = &*self.instances;
         let broken = |text| {
-            Step::new("instances", Broken, text).with([self.there(peer, "services register FILE")])
+            Step::new("instances", Broken, text)
+                .with_remedies([self.run_in_peer(peer, "services register FILE")])
         };
-        match (all.len(), healthy(all)) {
+        match (instances.len(), count_healthy(instances)) {
             (0, _) if self.mesh_instances.is_empty() => {
                 broken(format!("{peer} lists no instance of {name}"))
             }
@@ -167,17 +174,17 @@ impl DiagnosisInputs {
             (count, 0) => broken(format!(
                 "none of the {count} in {peer} is healthy. Mend one, or add another"
             )),
-            (count, well) => Step::new(
+            (count, healthy) => Step::new(
                 "instances",
                 Ok,
-                format!("{well} of {count} in {peer} healthy"),
+                format!("{healthy} of {count} in {peer} healthy"),
             ),
         }
     }
 
-    fn our_gateway(&self, peer: &PeerName) -> Step {
-        let mut usable = self.gateways.iter().filter(|it| it.weight() > 0);
-        match usable.find_map(|it| it.wan_address().ok()) {
+    fn local_gateway_step(&self, peer: &PeerName) -> Step {
+        let mut usable = self.gateways.iter().filter(|gateway| gateway.weight() > 0);
+        match usable.find_map(|gateway| gateway.wan_address().ok()) {
             Some(address) => Step::new(
                 "gateway",
                 Ok,
@@ -188,36 +195,38 @@ impl DiagnosisInputs {
                 Broken,
                 format!("this cluster has no healthy gateway for {peer}"),
             )
-            .with([self.here("gateway --address HOST:PORT")]),
+            .with_remedies([self.run_locally("gateway --address HOST:PORT")]),
         }
     }
 
-    fn their_gateway(&self, peer: &PeerName, dead_end: Option<&Error>) -> Step {
-        let (name, start) = (
-            short(&self.destination),
-            self.there(peer, "gateway --address HOST:PORT"),
-        );
+    fn peer_gateway_step(&self, peer: &PeerName, routing_error: Option<&Error>) -> Step {
+        let name = short_name(&self.destination);
+        let start_gateway = self.run_in_peer(peer, "gateway --address HOST:PORT");
         let usable = self
             .mesh_instances
             .iter()
-            .find(|it| it.weight() > 0)
-            .and_then(|it| it.wan_address().ok());
-        match (usable, dead_end) {
+            .find(|gateway| gateway.weight() > 0)
+            .and_then(|gateway| gateway.wan_address().ok());
+        match (usable, routing_error) {
             (None, _) if self.mesh_instances.is_empty() => {
                 let text = format!(
                     "{peer} offers none for {name}; only it knows whether it has no gateway, or {name} no sidecar"
                 );
-                Step::new("gateway", Broken, text).with([self.ask(peer), start])
+                Step::new("gateway", Broken, text)
+                    .with_remedies([self.diagnose_in_peer(peer), start_gateway])
             }
             (None, _) => Step::new(
                 "gateway",
                 Broken,
                 format!("no gateway of {peer} is healthy"),
             )
-            .with([start]),
-            (_, Some(error)) if error.is_transient() => self.no_way_through(error),
-            (_, Some(error)) => Step::new("gateway", Broken, error.to_string())
-                .with([self.there(peer, "gateway --address HOST:PORT --wan-address HOST:PORT")]),
+            .with_remedies([start_gateway]),
+            (_, Some(error)) if error.is_transient() => self.missing_local_gateway_step(error),
+            (_, Some(error)) => {
+                Step::new("gateway", Broken, error.to_string())
+                    .with_remedies([self
+                        .run_in_peer(peer, "gateway --address HOST:PORT --wan-address HOST:PORT")])
+            }
             (Some(address), None) => Step::new(
                 "gateway",
                 Ok,
@@ -227,42 +236,43 @@ impl DiagnosisInputs {
     }
 
     /// The gateway mode asks for one of this cluster's.
-    fn no_way_through(&self, error: &Error) -> Step {
+    fn missing_local_gateway_step(&self, error: &Error) -> Step {
         Step::new("gateway", Broken, error.to_string())
-            .with([self.here("gateway --address HOST:PORT")])
+            .with_remedies([self.run_locally("gateway --address HOST:PORT")])
     }
 
-    fn intention(&self) -> Step {
+    fn intention_step(&self) -> Step {
         let Some(policy) = &self.policy else {
             let peer = self.destination.peer.iter();
             let text = format!(
                 "only {} knows its intentions",
                 String::from_iter(peer.clone().map(PeerName::as_str))
             );
-            return Step::new("intention", Unknown, text).with(peer.map(|peer| self.ask(peer)));
+            return Step::new("intention", Unknown, text)
+                .with_remedies(peer.map(|peer| self.diagnose_in_peer(peer)));
         };
         let decision = policy.decide(&self.source);
         let step = |finding| Step::new("intention", finding, decision.in_general());
         match (decision.is_allowed(), decision.depends_on_request()) {
             (true, _) => step(Ok),
             (_, true) => step(Unknown),
-            _ => step(Broken).with([self.at_destination(&format!(
+            _ => step(Broken).with_remedies([self.run_at_destination(&format!(
                 "intention allow {} {}",
-                self.caller(),
-                short(&self.destination)
+                self.intention_source(),
+                short_name(&self.destination)
             ))]),
         }
     }
 }
 
-fn healthy(instances: &Instances) -> usize {
+fn count_healthy(instances: &Instances) -> usize {
     instances
         .iter()
         .filter(|instance| instance.weight() > 0)
         .count()
 }
 
-fn ailment(instance: &Instance) -> String {
+fn unhealthy_reason(instance: &Instance) -> String {
     let id = Quoted(&instance.service.id);
     match instance
         .checks

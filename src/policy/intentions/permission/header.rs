@@ -9,41 +9,41 @@ use crate::{
         Action,
         config::http_match::{HeaderMatch, RequestHead},
     },
-    policy::intentions::readings::is_same_header,
+    policy::intentions::readings::is_same_cgi_name,
 };
 
 /// A deny matches if `rule` holds for any server, and an allow only if it holds for all.
 pub(super) fn matches(rule: &HeaderMatch, action: Action, request: RequestHead<'_>) -> bool {
-    let mut outcomes = other_values(rule, request)
+    let mut outcomes = alternative_values(rule, request)
         .into_iter()
         .map(|value| rule.matches_value(&value));
     match action {
         Action::Allow => {
             rule.matches(request)
-                && outcomes.all(|holds| holds)
-                && !(rule.invert && accepts_a_part(rule, request))
+                && outcomes.all(|matched| matched)
+                && !(rule.invert && matches_part(rule, request))
         }
         Action::Deny => {
             rule.matches(request)
-                || outcomes.any(|holds| holds)
-                || (!rule.invert && accepts_a_part(rule, request))
+                || outcomes.any(|matched| matched)
+                || (!rule.invert && matches_part(rule, request))
         }
     }
 }
 
 /// What a server could read instead of the header's values joined with commas. Empty for a header that is sent once.
-fn other_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<Cow<'a, [u8]>> {
+fn alternative_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<Cow<'a, [u8]>> {
     let name = rule.name();
-    let sent = || {
+    let fields = || {
         request
             .headers
             .iter()
-            .filter(|(other, _)| is_same_header(other.as_str(), name.as_str()))
+            .filter(|(other, _)| is_same_cgi_name(other.as_str(), name.as_str()))
     };
-    if sent().nth(1).is_none() && sent().all(|(other, _)| other == name) {
+    if fields().nth(1).is_none() && fields().all(|(other, _)| other == name) {
         return Vec::new();
     }
-    let values = Vec::from_iter(sent().map(|(_, value)| value.as_bytes()));
+    let values: Vec<_> = fields().map(|(_, value)| value.as_bytes()).collect();
     // HTTP/2 clients split their cookies over several fields, and servers put them together again.
     if name == COOKIE {
         return vec![values.join(&b"; "[..]).into()];
@@ -58,17 +58,17 @@ fn other_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<Cow<'a,
 }
 
 /// Whether `rule` accepts a part of the header that a server may look at alone. Disregards `Invert`.
-fn accepts_a_part(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
-    names_host(rule, request) || accepts_a_list_item(rule, request)
+fn matches_part(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
+    matches_virtual_host(rule, request) || matches_list_item(rule, request)
 }
 
 /// HTTP makes `a, b` on one line equal to two lines, and a server that is given them joined splits them again.
-fn accepts_a_list_item(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
-    let sent = request
+fn matches_list_item(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
+    let fields = request
         .headers
         .iter()
-        .filter(|(name, _)| is_same_header(name.as_str(), rule.name().as_str()));
-    let lists = sent
+        .filter(|(name, _)| is_same_cgi_name(name.as_str(), rule.name().as_str()));
+    let lists = fields
         .map(|(_, value)| value.as_bytes())
         .filter(|value| value.contains(&b','));
     lists
@@ -78,7 +78,7 @@ fn accepts_a_list_item(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
 
 /// Whether `rule` is about the host, and accepts it as virtual hosting reads it: in lower case, and without the port
 /// or the final dot. Disregards `Invert`.
-fn names_host(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
+fn matches_virtual_host(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
     if rule.name() != HOST {
         return false;
     }
@@ -87,10 +87,10 @@ fn names_host(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
     };
     let authority = String::from_utf8_lossy(&authority).to_ascii_lowercase();
     let authority = authority.rsplit('@').next().unwrap_or_default();
-    let port = authority
+    let host_and_port = authority
         .rsplit_once(':')
         .filter(|(_, port)| !port.ends_with(']'));
-    let host = port
+    let host = host_and_port
         .map_or(authority, |(host, _)| host)
         .trim_end_matches('.');
     [authority, host]

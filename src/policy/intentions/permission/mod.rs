@@ -51,13 +51,14 @@ impl CompiledPermission {
 
     fn matches_method(&self, method: &Method) -> bool {
         // Flask upper-cases the method, and most frameworks answer a HEAD by running the GET handler.
-        let is = |name: &str| method.as_str().eq_ignore_ascii_case(name);
-        let could_be =
-            |listed: &Method| is(listed.as_str()) || (listed == Method::GET && is("HEAD"));
+        let method_is = |name: &str| method.as_str().eq_ignore_ascii_case(name);
+        let could_be_read_as = |listed: &Method| {
+            method_is(listed.as_str()) || (listed == Method::GET && method_is("HEAD"))
+        };
         self.methods.is_empty()
             || match self.action {
                 Action::Allow => self.methods.contains(method),
-                Action::Deny => self.methods.iter().any(could_be),
+                Action::Deny => self.methods.iter().any(could_be_read_as),
             }
     }
 }

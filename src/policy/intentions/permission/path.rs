@@ -11,7 +11,7 @@ use regex_syntax::{
 
 use crate::{
     model::{Action, config::http_match::HttpMatch},
-    policy::intentions::path::{fewest_escapes, normal_escapes, unescape_slashes},
+    policy::intentions::path::{minimize_escapes, normalize_escapes, unescape_slashes},
 };
 
 /// One reading of a request's path.
@@ -30,36 +30,36 @@ pub(super) struct PathRule {
 }
 
 enum PathPattern {
-    Exact(Spellings),
-    Prefix(Spellings),
+    Exact(PathForms),
+    Prefix(PathForms),
     Regex {
-        written: Regex,
+        original: Regex,
         /// For decoded paths. `None` if it is too large to compile.
         decoded: Option<Regex>,
     },
 }
 
 /// A rule's path, in each form that a request's path is compared in.
-struct Spellings {
-    written: String,
-    normal: String,
+struct PathForms {
+    original: String,
+    normalized: String,
     decoded: String,
     /// `decoded`, for a server that decodes `%2F` too.
-    with_slashes: String,
+    decoded_with_slashes: String,
 }
 
 impl PathRule {
     /// `None` if `criteria` say nothing of the path.
     pub(super) fn new(criteria: &HttpMatch, action: Action) -> Option<Self> {
         let pattern = if let Some(path) = &criteria.path_exact {
-            PathPattern::Exact(Spellings::of(path))
+            PathPattern::Exact(PathForms::new(path))
         } else if let Some(path) = &criteria.path_prefix {
-            PathPattern::Prefix(Spellings::of(path))
+            PathPattern::Prefix(PathForms::new(path))
         } else {
-            let written = criteria.path_regex()?.clone();
+            let original = criteria.path_regex()?.clone();
             PathPattern::Regex {
-                decoded: for_decoded_paths(&written, action),
-                written,
+                decoded: regex_for_decoded_paths(&original, action),
+                original,
             }
         };
         Some(Self { action, pattern })
@@ -68,31 +68,34 @@ impl PathRule {
     pub(super) fn matches(&self, PathReading { sent, decoded }: PathReading<'_>) -> bool {
         match (decoded, self.action) {
             (None, _) => self.matches_as_sent(sent),
-            (Some(decoded), Action::Allow) => self.allows(sent, decoded),
-            (Some(decoded), Action::Deny) => self.denies(decoded),
+            (Some(decoded), Action::Allow) => self.matches_for_allow(sent, decoded),
+            (Some(decoded), Action::Deny) => self.matches_for_deny(decoded),
         }
     }
 
     fn matches_as_sent(&self, sent: &str) -> bool {
         match &self.pattern {
-            PathPattern::Exact(rule) => normal_escapes(sent) == rule.normal,
+            PathPattern::Exact(rule) => normalize_escapes(sent) == rule.normalized,
             PathPattern::Prefix(rule) => {
-                sent.starts_with(&rule.written) || normal_escapes(sent).starts_with(&rule.normal)
+                sent.starts_with(&rule.original)
+                    || normalize_escapes(sent).starts_with(&rule.normalized)
             }
-            PathPattern::Regex { written, .. } => written.is_match(sent.as_bytes()),
+            PathPattern::Regex { original, .. } => original.is_match(sent.as_bytes()),
         }
     }
 
-    fn allows(&self, sent: &str, path: &str) -> bool {
+    fn matches_for_allow(&self, sent: &str, path: &str) -> bool {
         match &self.pattern {
             // Whoever allows exactly this spelling allows whatever the server reads in it.
             PathPattern::Exact(rule) => path == rule.decoded || self.matches_as_sent(sent),
-            PathPattern::Prefix(rule) => rule.all_decoded().any(|prefix| path.starts_with(prefix)),
-            PathPattern::Regex { written, decoded } => {
+            PathPattern::Prefix(rule) => {
+                rule.decoded_forms().any(|prefix| path.starts_with(prefix))
+            }
+            PathPattern::Regex { original, decoded } => {
                 // A pattern that provides for escapes, as `[a-z%0-9]+` does, allows what they decode to.
                 let allows_escapes =
-                    || written.as_str().contains('%') && path == fewest_escapes(sent);
-                [written]
+                    || original.as_str().contains('%') && path == minimize_escapes(sent);
+                [original]
                     .into_iter()
                     .chain(decoded)
                     .any(|regex| regex.is_match(path.as_bytes()))
@@ -102,50 +105,50 @@ impl PathRule {
     }
 
     /// Express and ASP.NET ignore the case of a path, and many routers ignore a final slash.
-    fn denies(&self, path: &str) -> bool {
-        let bare = without_ending(path);
+    fn matches_for_deny(&self, path: &str) -> bool {
+        let trimmed = trim_path_end(path);
         match &self.pattern {
             PathPattern::Exact(rule) => rule
-                .all_decoded()
-                .any(|exact| bare.eq_ignore_ascii_case(without_ending(exact))),
-            PathPattern::Prefix(rule) => rule.all_decoded().any(|prefix| {
+                .decoded_forms()
+                .any(|exact| trimmed.eq_ignore_ascii_case(trim_path_end(exact))),
+            PathPattern::Prefix(rule) => rule.decoded_forms().any(|prefix| {
                 path.get(..prefix.len())
                     .is_some_and(|start| start.eq_ignore_ascii_case(prefix))
                     || prefix
                         .strip_suffix('/')
-                        .is_some_and(|directory| bare.eq_ignore_ascii_case(directory))
+                        .is_some_and(|directory| trimmed.eq_ignore_ascii_case(directory))
             }),
             PathPattern::Regex { decoded: None, .. } => true,
             PathPattern::Regex {
-                written,
+                original,
                 decoded: Some(decoded),
-            } => [path, bare].into_iter().any(|path| {
+            } => [path, trimmed].into_iter().any(|path| {
                 decoded.is_match(path.as_bytes())
                     || decoded.is_match(path.to_ascii_lowercase().as_bytes())
-                    || written.is_match(&Cow::from(percent_decode_str(path)))
+                    || original.is_match(&Cow::from(percent_decode_str(path)))
             }),
         }
     }
 }
 
-impl Spellings {
-    fn of(written: &str) -> Self {
-        let decoded = fewest_escapes(written);
+impl PathForms {
+    fn new(original: &str) -> Self {
+        let decoded = minimize_escapes(original);
         Self {
-            written: written.into(),
-            normal: normal_escapes(written).into(),
-            with_slashes: unescape_slashes(&decoded).replace('\\', "/"),
+            original: original.into(),
+            normalized: normalize_escapes(original).into(),
+            decoded_with_slashes: unescape_slashes(&decoded).replace('\\', "/"),
             decoded: decoded.into(),
         }
     }
 
-    fn all_decoded(&self) -> impl Iterator<Item = &str> {
-        [&*self.decoded, &*self.with_slashes].into_iter()
+    fn decoded_forms(&self) -> impl Iterator<Item = &str> {
+        [&*self.decoded, &*self.decoded_with_slashes].into_iter()
     }
 }
 
 /// `path` without a final slash or newline. Python's routers ignore the newline, because `$` matches before one.
-fn without_ending(path: &str) -> &str {
+fn trim_path_end(path: &str) -> &str {
     let path = path.strip_suffix("%0A").unwrap_or(path);
     path.strip_suffix('/')
         .filter(|rest| !rest.is_empty())
@@ -155,26 +158,26 @@ fn without_ending(path: &str) -> &str {
 /// `regex` with its literal text spelt with the fewest escapes. For a deny, that text also matches in any case.
 ///
 /// Character classes stay as they are, or a deny of `.*[A-Z].*` would cover every path.
-fn for_decoded_paths(regex: &Regex, action: Action) -> Option<Regex> {
+fn regex_for_decoded_paths(regex: &Regex, action: Action) -> Option<Regex> {
     let parsed = ParserBuilder::new()
         .unicode(false)
         .utf8(false)
         .build()
         .parse(regex.as_str())
         .ok()?;
-    let respelt = respell_literals(parsed, action).to_string();
-    RegexBuilder::new(&respelt)
+    let rewritten = rewrite_literals(parsed, action).to_string();
+    RegexBuilder::new(&rewritten)
         .unicode(false)
         .nest_limit(1000)
         .build()
         .ok()
 }
 
-fn respell_literals(expression: Hir, action: Action) -> Hir {
-    let each = |parts: Vec<Hir>| {
+fn rewrite_literals(expression: Hir, action: Action) -> Hir {
+    let rewrite_all = |parts: Vec<Hir>| {
         parts
             .into_iter()
-            .map(|part| respell_literals(part, action))
+            .map(|part| rewrite_literals(part, action))
             .collect()
     };
     match expression.kind().clone() {
@@ -184,25 +187,24 @@ fn respell_literals(expression: Hir, action: Action) -> Hir {
                 .ok()
                 .filter(|text| !text.to_ascii_uppercase().contains("%2E"));
             let Some(text) = text else { return expression };
-            let letters = Vec::from_iter(
-                fewest_escapes(text)
-                    .bytes()
-                    .map(|byte| letter(byte, action)),
-            );
-            Hir::concat(letters)
+            let classes = minimize_escapes(text)
+                .bytes()
+                .map(|byte| byte_class(byte, action))
+                .collect();
+            Hir::concat(classes)
         }
         HirKind::Repetition(repetition) => Hir::repetition(Repetition {
-            sub: respell_literals(*repetition.sub, action).into(),
+            sub: rewrite_literals(*repetition.sub, action).into(),
             ..repetition
         }),
-        HirKind::Capture(capture) => respell_literals(*capture.sub, action),
-        HirKind::Concat(parts) => Hir::concat(each(parts)),
-        HirKind::Alternation(parts) => Hir::alternation(each(parts)),
+        HirKind::Capture(capture) => rewrite_literals(*capture.sub, action),
+        HirKind::Concat(parts) => Hir::concat(rewrite_all(parts)),
+        HirKind::Alternation(parts) => Hir::alternation(rewrite_all(parts)),
         HirKind::Empty | HirKind::Class(_) | HirKind::Look(_) => expression,
     }
 }
 
-fn letter(byte: u8, action: Action) -> Hir {
+fn byte_class(byte: u8, action: Action) -> Hir {
     let mut class = ClassBytes::new([ClassBytesRange::new(byte, byte)]);
     if action == Action::Deny {
         class.case_fold_simple();
