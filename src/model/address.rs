@@ -1,4 +1,5 @@
-//! Network addresses as text, and which of them a peer may make us dial.
+//! `host:port` addresses, and the policy that limits which addresses a peer can make this cluster
+//! dial.
 
 use std::{
     fmt,
@@ -11,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::name::{check_labels, from_text};
 use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
-/// `host:port`, where the host is a name, an IPv4 address or an IPv6 address in brackets.
+/// A `host:port` address. The host is a DNS name, an IPv4 address, or an IPv6 address in brackets.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct HostPort {
     host: String,
@@ -19,7 +20,9 @@ pub struct HostPort {
 }
 
 impl HostPort {
-    /// Joins a host, without brackets, and a port other than 0.
+    /// Creates an address from a host and a port. An IPv6 host is given without brackets.
+    ///
+    /// Fails if `host` is neither a DNS name nor an IP address, or if `port` is 0.
     pub fn new(host: &str, port: u16) -> Result<Self> {
         let is_name = || check_labels(host.strip_suffix('.').unwrap_or(host)).is_ok();
         let valid = host.parse::<IpAddr>().is_ok() || is_name();
@@ -36,16 +39,17 @@ impl HostPort {
         })
     }
 
-    /// The host, without brackets.
+    /// Returns the host. An IPv6 address is returned without brackets.
     pub fn host(&self) -> &str {
         &self.host
     }
 
-    /// The port.
+    /// Returns the port.
     pub fn port(&self) -> u16 {
         self.port
     }
 
+    /// Returns the host as an IP address, or `None` if the host is a DNS name.
     pub(crate) fn ip(&self) -> Option<IpAddr> {
         self.host.parse().ok()
     }
@@ -54,7 +58,8 @@ impl HostPort {
         self.host == "localhost" || self.ip().is_some_and(|ip| ip.to_canonical().is_loopback())
     }
 
-    /// The address of a listener as others must dial it, unless it is bound to every interface.
+    /// Returns the address that clients dial to reach a listener bound to `bound`. Returns `None`
+    /// for a wildcard address such as `0.0.0.0`, which cannot be dialed.
     pub(crate) fn of_listener(bound: SocketAddr) -> Option<Self> {
         (!bound.ip().is_unspecified()).then(|| Self {
             host: bound.ip().to_string(),
@@ -115,18 +120,25 @@ impl<'de> Deserialize<'de> for HostPort {
     }
 }
 
-/// How far we trust whoever gave us an address.
+/// Which addresses may be dialed, depending on who supplied the address.
+///
+/// The restrictions stop a peer from directing connections at this machine or at a cloud metadata
+/// service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Reach {
-    /// Our own catalog: anywhere.
+    /// The address comes from this cluster's own catalog. Every address is allowed.
     Local,
-    /// A peer on this machine: loopback too.
+    /// The address comes from a peer on this machine. The rules are the same as for `Peer`, except
+    /// that loopback addresses are allowed.
     LoopbackPeer,
-    /// Any other peer: nothing that means "this machine" or "this link".
+    /// The address comes from a peer on another machine. Loopback, link-local, unspecified,
+    /// broadcast, multicast and cloud metadata addresses are refused.
     Peer,
 }
 
 impl Reach {
+    /// Returns the policy for a peer. `over_loopback` says whether the peering stream runs over a
+    /// loopback address.
     pub(crate) fn of_peer(over_loopback: bool) -> Self {
         if over_loopback {
             Self::LoopbackPeer
@@ -135,8 +147,9 @@ impl Reach {
         }
     }
 
+    /// Returns an `Untrusted` error if this policy forbids dialing `ip`.
     pub(crate) fn check(self, ip: IpAddr) -> Result<()> {
-        /// Cloud metadata services that sit outside the link-local ranges.
+        /// The addresses of cloud metadata services that are outside the link-local ranges.
         const METADATA_SERVICES: [IpAddr; 3] = [
             IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)),
             IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
@@ -165,7 +178,8 @@ impl Reach {
         Ok(())
     }
 
-    /// Checks a literal address. A host name is checked when it has been resolved.
+    /// Checks `address` if its host is an IP address. A DNS name passes here, and is checked after
+    /// it has been resolved.
     pub(crate) fn check_literal(self, address: &HostPort) -> Result<()> {
         address.ip().map_or(Ok(()), |ip| self.check(ip))
     }

@@ -1,4 +1,5 @@
-//! A health check as it is defined: what an agent is to do, rather than what it last found.
+//! Health check definitions, which tell an agent how to run a check. A check's latest result is a
+//! [`Check`].
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -14,9 +15,11 @@ use super::{
 };
 use crate::runtime::error::{Quoted, Result, ResultExt, ensure, error};
 
-/// The name of the TCP check that a sidecar gets if it is registered without any.
+/// The name of the TCP check that is added to a sidecar that is registered without checks.
 pub(crate) const SIDECAR_LISTENING_CHECK: &str = "Connect Sidecar Listening";
 
+/// A health check definition, in the format of Consul's agent API. A valid definition configures
+/// exactly one kind of check: TTL, HTTP, TCP, gRPC or alias.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct CheckDefinition {
@@ -26,7 +29,7 @@ pub(crate) struct CheckDefinition {
     pub(crate) name: String,
     #[serde(rename = "ServiceID", skip_serializing_if = "is_default")]
     pub(crate) service_id: String,
-    /// What it starts as; critical if not given.
+    /// The check's initial status. The default is critical.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) status: Option<Health>,
     #[serde(skip_serializing_if = "is_default")]
@@ -51,7 +54,9 @@ pub(crate) struct CheckDefinition {
     pub(crate) failures_before_warning: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) alias_node: String,
-    /// The only services that the alias may follow, if its token could not read them all. The agent sets this.
+    /// The only service names whose health an alias check may mirror. The agent sets this list when
+    /// the ACL token that registered the check cannot read every service. Empty means no
+    /// restriction.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) alias_pinned_names: Vec<String>,
     #[serde(rename = "HTTP", skip_serializing_if = "is_default")]
@@ -64,7 +69,8 @@ pub(crate) struct CheckDefinition {
     pub(crate) body: String,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) disable_redirects: bool,
-    /// `host:port`, and after a slash the service to ask about.
+    /// The target of a gRPC check: `host:port`, optionally followed by `/` and the name of the gRPC
+    /// service to check.
     #[serde(rename = "GRPC", skip_serializing_if = "is_default")]
     pub(crate) grpc: String,
     #[serde(rename = "GRPCUseTLS", skip_serializing_if = "is_default")]
@@ -73,7 +79,9 @@ pub(crate) struct CheckDefinition {
     pub(crate) tls_skip_verify: bool,
     #[serde(rename = "TLSServerName", skip_serializing_if = "is_default")]
     pub(crate) tls_server_name: String,
-    // Known so that they can be refused by name, and accepted when a Go client sends them empty.
+    // Script and Docker checks are not supported. The next two fields are declared so that
+    // `validate` can refuse them with a specific error, and so that the empty values that Go
+    // clients send are accepted.
     #[serde(alias = "ScriptArgs", alias = "Script", skip_serializing)]
     args: Opaque,
     #[serde(rename = "DockerContainerID", skip_serializing)]
@@ -81,6 +89,7 @@ pub(crate) struct CheckDefinition {
 }
 
 impl CheckDefinition {
+    /// Creates a TTL check whose initial status is `status`.
     pub(crate) fn ttl(id: &str, ttl: Duration, status: Health) -> Self {
         Self {
             id: id.into(),
@@ -91,6 +100,7 @@ impl CheckDefinition {
         }
     }
 
+    /// Creates a check that opens a TCP connection to `address` every `interval`.
     pub(crate) fn tcp(name: &str, address: HostPort, interval: Duration) -> Self {
         Self {
             name: name.into(),
@@ -100,6 +110,7 @@ impl CheckDefinition {
         }
     }
 
+    /// Creates a check that mirrors the health of the instance `service_id`.
     pub(crate) fn alias(name: &str, service_id: &str) -> Self {
         Self {
             name: name.into(),
@@ -112,7 +123,8 @@ impl CheckDefinition {
         !is_default(&self.ttl)
     }
 
-    /// Consul's name for each way of checking that it asks for. A valid one has exactly one.
+    /// Returns Consul's name for each kind of check that this definition configures. A valid
+    /// definition has exactly one kind.
     pub(crate) fn kinds(&self) -> impl Iterator<Item = &'static str> + use<> {
         let kinds = [
             ("ttl", self.is_ttl()),
@@ -129,6 +141,7 @@ impl CheckDefinition {
             .filter_map(|(kind, is_configured)| is_configured.then_some(kind))
     }
 
+    /// Parses and returns the method, URL and headers of an HTTP check's request.
     pub(crate) fn http_request(&self) -> Result<(Method, Uri, HeaderMap)> {
         let url: Option<Uri> = self
             .http
@@ -143,7 +156,7 @@ impl CheckDefinition {
         ensure!(
             !has_password,
             Unsupported.at("HTTP"),
-            "give a password as an Authorization header instead"
+            "credentials in the URL are not supported; use an Authorization header instead"
         );
         let method = if self.method.is_empty() {
             Ok(Method::GET)
@@ -163,7 +176,7 @@ impl CheckDefinition {
                 ensure!(
                     added.is_some(),
                     Invalid.at("Header"),
-                    "{} cannot be sent as it is",
+                    "{} has an invalid header name or value",
                     Quoted(name)
                 );
             }
@@ -171,6 +184,8 @@ impl CheckDefinition {
         Ok((method, url, headers))
     }
 
+    /// Parses and returns the address and gRPC service name of a gRPC check. The service name may
+    /// be empty.
     pub(crate) fn grpc_target(&self) -> Result<(HostPort, &str)> {
         let (address, service) = self.grpc.split_once('/').unwrap_or((&self.grpc, ""));
         Ok((address.parse().at("GRPC")?, service))
@@ -180,8 +195,8 @@ impl CheckDefinition {
         ensure!(
             !is_set(&self.args) && !is_set(&self.docker_container_id),
             Unsupported.at("Args"),
-            "running a script as a check is not supported, since whoever may register a service could then \
-             run programs here; run it yourself and report to a TTL check"
+            "running a script as a check is not supported, since whoever may register a service \
+             could then run programs here; run it yourself and report to a TTL check"
         );
         for (field, Period(duration)) in [
             ("TTL", self.ttl),
@@ -207,7 +222,7 @@ impl CheckDefinition {
         ensure!(
             interval_matches_kind,
             Invalid.at("Interval"),
-            "is required for an HTTP, TCP or gRPC check, and for no other"
+            "is required for an HTTP, TCP or gRPC check, and not allowed for other kinds"
         );
         match kind {
             "http" => self.http_request().map(drop),
@@ -216,7 +231,8 @@ impl CheckDefinition {
         }
     }
 
-    /// The check as it starts out, under `default_id` unless it has an ID of its own.
+    /// Validates the definition and returns the check in its initial state. The check's ID is
+    /// `default_id` unless the definition sets an ID.
     pub(crate) fn to_check(&self, default_id: &str, service_id: &str) -> Result<Check> {
         self.validate()?;
         let id = if self.id.is_empty() {
@@ -241,7 +257,8 @@ impl CheckDefinition {
     }
 }
 
-/// Where an `http` or `https` URL leads.
+/// Returns the host and port of an `http` or `https` URL, using the scheme's default port if the
+/// URL has none.
 pub(crate) fn web_address(url: &Uri) -> Result<HostPort> {
     let default_port = match url.scheme_str() {
         Some("http") => 80,

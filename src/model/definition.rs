@@ -1,4 +1,5 @@
-//! A service as it is defined for an agent, in a file or in a request.
+//! Service definitions: the format in which a file or an HTTP request registers a service with an
+//! agent. A definition expands into one catalog instance, or two if it includes a sidecar.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -18,13 +19,16 @@ use super::{
 };
 use crate::runtime::error::{Result, ResultExt, each, ensure, error};
 
-/// A validated service registration for an agent, with its checks and any sidecar. It serializes as
-/// the body of Consul's `PUT /v1/agent/service/register`.
+/// A validated service registration for an agent, including the service's health checks and
+/// optional sidecar.
 ///
-/// Read them with [`Files`](crate::Files).
+/// A definition serializes as the body of Consul's `PUT /v1/agent/service/register`. Use
+/// [`Files`](crate::Files) to load definitions from HCL or JSON.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ServiceDefinition(Definition);
 
+/// The fields of a service definition, before validation. A nested `SidecarService` has the same
+/// fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct Definition {
@@ -62,12 +66,15 @@ struct Definition {
     namespace: Namespace,
     #[serde(skip_serializing_if = "is_default")]
     partition: Partition,
+    /// Not supported. Declared so that a definition that sets it is refused with a specific error.
     #[serde(skip_serializing)]
     token: Opaque,
+    /// Not supported, and refused in the same way as `token`.
     #[serde(skip_serializing)]
     locality: Opaque,
 }
 
+/// The `Connect` block of a service definition.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct ConnectDefinition {
@@ -78,7 +85,7 @@ struct ConnectDefinition {
 }
 
 impl ServiceDefinition {
-    /// Its ID on the agent's node, which is its name unless it was given another.
+    /// Returns the service's ID on the agent's node. The ID defaults to the service's name.
     pub fn id(&self) -> &str {
         match (self.0.id.as_str(), &self.0.name) {
             ("", Some(name)) => name.as_str(),
@@ -86,12 +93,12 @@ impl ServiceDefinition {
         }
     }
 
-    /// Its namespace.
+    /// Returns the service's namespace.
     pub fn namespace(&self) -> &Namespace {
         &self.0.namespace
     }
 
-    /// The same service in `partition`, unless it names another.
+    /// Moves the service to `partition`, unless the definition names a non-default partition.
     pub(crate) fn or_in_partition(mut self, partition: &Partition) -> Self {
         if self.0.partition.is_default() {
             self.0.partition = partition.clone();
@@ -107,7 +114,8 @@ impl ServiceDefinition {
         Self(document.read(UnknownKeys::Refuse)?).validated()
     }
 
-    /// `instance`, whose checks are given apart because an agent needs to know how to run them.
+    /// Builds the definition that registers `instance` with an agent. The checks are passed
+    /// separately because the agent needs their definitions in order to run them.
     pub(crate) fn of_instance(instance: &Instance, checks: Vec<CheckDefinition>) -> Result<Self> {
         let service = instance.service.clone();
         let address = if service.address.is_empty() {
@@ -140,14 +148,15 @@ impl ServiceDefinition {
         .validated()
     }
 
-    /// Adds a check that a file gives outside the service's own block.
+    /// Adds a check that a file defines outside the `service` block, and validates the result.
     pub(crate) fn add_check(&mut self, mut check: CheckDefinition) -> Result<()> {
         check.service_id.clear();
         self.0.checks.push(check);
         self.clone().validated().map(drop)
     }
 
-    /// Whether it has a sidecar that gives no port.
+    /// Returns whether the definition has a sidecar without a port, so that the agent must allocate
+    /// one.
     pub(crate) fn needs_a_port(&self) -> bool {
         self.0
             .connect
@@ -156,8 +165,8 @@ impl ServiceDefinition {
             .is_some_and(|sidecar| sidecar.port == 0)
     }
 
-    /// The service on `node`, and its sidecar if it has one. `free_port` is asked only for a sidecar
-    /// that gives no port.
+    /// Expands the definition into the service's instance on `node` and its sidecar's instance, if
+    /// there is a sidecar. `free_port` is called only if the sidecar has no port.
     pub(crate) fn instances(
         &self,
         node: &Node,
@@ -178,7 +187,7 @@ impl ServiceDefinition {
             ensure!(
                 !reuses_check_id,
                 Invalid.at("Checks"),
-                "one has the ID of a check of the service"
+                "a sidecar's check has the same ID as one of the service's checks"
             );
             instance.service.made_as_sidecar = true;
             Ok(instance)
@@ -187,6 +196,7 @@ impl ServiceDefinition {
         Ok((parent, sidecar))
     }
 
+    /// Validates the definition by expanding it with a placeholder node and sidecar port.
     fn validated(self) -> Result<Self> {
         self.instances(&Node::new("node", "127.0.0.1"), || Ok(1))?;
         Ok(self)
@@ -194,6 +204,7 @@ impl ServiceDefinition {
 }
 
 impl Definition {
+    /// Validates the fields and builds the instance on `node`, ignoring any nested sidecar.
     fn instance(&self, node: &Node) -> Result<Instance> {
         refuse_if(is_set(&self.token), "Token", "a token inside a definition")?;
         refuse_if(is_set(&self.locality), "Locality", "routing by locality")?;
@@ -241,7 +252,8 @@ impl Definition {
         Ok(instance)
     }
 
-    /// One check is called `service:<ID>`; several are numbered from 1.
+    /// Returns the service's checks in their initial state. The default ID is `service:<ID>` for a
+    /// single check, and `service:<ID>:<n>`, counting from 1, if there are several.
     fn initial_checks(&self, service_id: &str) -> Result<Vec<Check>> {
         let single = Some(&self.check).filter(|check| !is_default(*check));
         let is_numbered = usize::from(single.is_some()) + self.checks.len() > 1;
@@ -262,6 +274,9 @@ impl Definition {
             .collect())
     }
 
+    /// Treats `self` as the `SidecarService` of `parent`, and returns a copy with the unset fields
+    /// filled in from `parent`. A sidecar without checks gets a TCP check on its own listener and
+    /// an alias check of `parent`.
     fn with_sidecar_defaults(
         &self,
         parent: &Instance,

@@ -1,4 +1,4 @@
-//! Durations as Go writes them.
+//! Parsing and formatting of durations in Go's syntax, which Consul uses.
 
 use std::{fmt, str::FromStr, time::Duration};
 
@@ -7,12 +7,14 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use super::document::{Document, Value};
 use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
-/// A duration that reads as Consul's do: `10s`, `1m30s`, `1.5h`, or in JSON a number of nanoseconds.
+/// A duration in Consul's syntax, such as `10s`, `1m30s` or `1.5h`. In JSON, a bare number is also
+/// accepted and means nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Period(pub(crate) Duration);
 
 impl Period {
-    /// A bare number is nanoseconds, which whoever writes `15` does not mean.
+    /// Refuses a non-zero timeout below 1 ms. A bare number is read as nanoseconds, so such a value
+    /// is most likely a mistake: someone who writes `15` does not mean 15 ns.
     pub(crate) fn check_timeout(self) -> Result<()> {
         ensure!(
             self.0.is_zero() || self.0 >= Duration::from_millis(1),
@@ -46,7 +48,10 @@ impl FromStr for Period {
     }
 }
 
-/// At most what fits Go's own type, about 292 years, so that adding one to a time cannot overflow.
+/// Parses a Go duration string into nanoseconds.
+///
+/// Returns `None` if the text is malformed or exceeds the range of Go's `time.Duration`, about 292
+/// years. That limit ensures that adding the duration to a time cannot overflow.
 fn parse_nanoseconds(mut rest: &str) -> Option<u64> {
     let is_number_char = |ch: char| ch.is_ascii_digit() || ch == '.';
     let mut total = 0.0;

@@ -1,4 +1,9 @@
-//! What a gateway's registration says about its networks, as tagged addresses that never leave the cluster.
+//! How a mesh gateway records its listeners in the catalog, and which listener each client should
+//! dial.
+//!
+//! A gateway stores its bind address, its host's addresses and its active listeners as tagged
+//! addresses with the prefix `meshpact-`. These tags are removed before the gateway is advertised
+//! to a peer.
 
 use std::{
     collections::BTreeSet,
@@ -11,23 +16,30 @@ use super::{
     service::ServiceAddress,
 };
 
+/// The prefix of every tag that this module writes.
 const TAG_PREFIX: &str = "meshpact-";
+/// The tag that holds `Placement::bound`.
 const BOUND_TAG: &str = "meshpact-bound";
+/// The prefix of the numbered tags that hold `Placement::host`.
 const HOST_TAG_PREFIX: &str = "meshpact-host-";
+/// The prefix of the numbered tags that hold `Placement::listening`.
 const LISTENER_TAG_PREFIX: &str = "meshpact-listener-";
 
-/// Where one gateway can listen, and where it does.
+/// The addresses that one gateway could listen on, and the addresses that it does listen on.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Placement {
-    /// The address that it was told to bind. Every listener has this port.
+    /// The gateway's configured bind address. All of the gateway's listeners use this port.
     pub(crate) bound: SocketAddr,
+    /// The IP addresses of the gateway's host.
     pub(crate) host: BTreeSet<IpAddr>,
-    /// The addresses in networks at which it is listening.
+    /// The addresses that the gateway listens on within the networks of the `gateway-networks`
+    /// entry.
     pub(crate) listening: BTreeSet<IpAddr>,
 }
 
 impl Placement {
-    /// `None` for a gateway that knows nothing of networks.
+    /// Reads the placement from the tagged addresses of `gateway`. Returns `None` if the gateway
+    /// has not recorded one.
     pub(crate) fn of(gateway: &Instance) -> Option<Self> {
         let tagged = &gateway.service.tagged_addresses;
         let addresses_with_prefix = |prefix| {
@@ -45,6 +57,8 @@ impl Placement {
         })
     }
 
+    /// Writes the placement into the tagged addresses of `gateway`, replacing any earlier
+    /// placement.
     pub(crate) fn record_in(&self, gateway: &mut Instance) {
         let with_port = |ip: &IpAddr| ServiceAddress {
             address: ip.to_string(),
@@ -66,7 +80,7 @@ impl Placement {
         }
     }
 
-    /// The addresses in `networks` at which it should listen.
+    /// Returns the addresses within `networks` that the gateway should listen on.
     pub(crate) fn wanted(&self, networks: Option<&GatewayNetworks>) -> BTreeSet<IpAddr> {
         let Some(networks) = networks else {
             return BTreeSet::new();
@@ -79,14 +93,19 @@ impl Placement {
         wanted
     }
 
-    /// Whether the socket that it was told to bind already receives what is sent to `address`.
+    /// Returns whether the socket at the configured bind address already accepts connections to
+    /// `address`, so that `address` needs no separate listener.
     pub(crate) fn is_covered(&self, address: IpAddr) -> bool {
         let bound = self.bound.ip();
         bound == address || (bound.is_unspecified() && (bound.is_ipv6() || address.is_ipv4()))
     }
 }
 
-/// The gateways as `peer` is to know them: one copy for each listener on that peer's network, if it has one.
+/// Returns the gateway instances to advertise to `peer`.
+///
+/// If `networks` assigns the peer to a network, the result has one instance for each gateway
+/// listener on that network. Otherwise each gateway is advertised once, at its registered
+/// addresses.
 pub(crate) fn as_told_to(
     peer: &PeerName,
     gateways: &[Arc<Instance>],
@@ -113,7 +132,8 @@ pub(crate) fn as_told_to(
             .filter(|ip| networks.containing(**ip) == Some(network))
         {
             let mut listener = untagged.clone();
-            // The WAN address is how the outside reaches the socket that the gateway was told to bind.
+            // A WAN address forwards outside traffic to the configured bind address. Keep it only
+            // for a listener on an untrusted network that is served by that socket.
             let behind_nat = !network.trusted && placement.is_covered(*ip);
             listener
                 .service
@@ -127,7 +147,11 @@ pub(crate) fn as_told_to(
     advertised
 }
 
-/// Where the cluster's own proxies and servers dial `gateway`: on a trusted network, once there are networks.
+/// Returns the address at which this cluster's own proxies and servers dial `gateway`.
+///
+/// If networks are configured and the gateway has recorded its listeners, the address is a listener
+/// on a trusted network, or `None` if there is no such listener. Otherwise it is the gateway's
+/// registered address.
 pub(crate) fn inside_address(
     gateway: &Instance,
     networks: Option<&GatewayNetworks>,
@@ -140,6 +164,7 @@ pub(crate) fn inside_address(
             .containing(**ip)
             .is_some_and(|network| network.trusted)
     };
+    // Prefer the configured bind address, then any address that is not loopback.
     let best = placement
         .listening
         .iter()

@@ -1,4 +1,4 @@
-//! Checks, and what they find.
+//! Health statuses, and health checks with their latest results.
 
 use std::fmt;
 
@@ -6,46 +6,48 @@ use serde::{Deserialize, Serialize};
 
 use super::{check::CheckDefinition, is_default};
 
-/// The result of a check. The greater is the worse.
+/// The status of a health check. Statuses are ordered by severity: `Passing < Warning < Critical`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Health {
-    /// Healthy.
+    /// The instance is healthy.
     Passing,
-    /// Unwell, but still given traffic.
+    /// The instance is degraded, but still receives traffic.
     Warning,
-    /// Given no traffic.
+    /// The instance is unhealthy, and receives no traffic.
     #[default]
     #[serde(alias = "maintenance")]
     Critical,
 }
 
-/// One health check of a node or of a service.
+/// A health check of a node or a service, with its latest result.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Check {
-    /// Unique among the instance's checks.
+    /// The check's ID, which is unique among the instance's checks.
     #[serde(rename = "CheckID")]
     pub id: String,
-    /// A name for people.
+    /// A human-readable name.
     pub name: String,
-    /// Its latest result.
+    /// The check's latest status.
     pub status: Health,
-    /// A note for people. It never leaves the cluster.
+    /// Human-readable notes. They are never sent to peers.
     pub notes: String,
-    /// What the check last reported. It never leaves the cluster.
+    /// The output of the check's latest run. It is never sent to peers.
     pub output: String,
-    /// The service that it checks, or empty for the node.
+    /// The ID of the service that is checked, or empty for a node check.
     #[serde(rename = "ServiceID")]
     pub service_id: String,
-    /// How an agent of ours runs it. Not `Definition`, which Consul's clients read as something else.
+    /// How a meshpact agent runs the check. The JSON key is `RunAs` because Consul's clients expect
+    /// a different structure under `Definition`.
     #[serde(rename = "RunAs", skip_serializing_if = "is_default")]
     pub(crate) definition: Option<Box<CheckDefinition>>,
 }
 
 impl Health {
+    /// Returns the most severe status among `checks`, or `Passing` if there are no checks.
     pub(crate) fn worst_of<'a>(checks: impl IntoIterator<Item = &'a Check>) -> Self {
         checks
             .into_iter()
@@ -66,7 +68,8 @@ impl fmt::Display for Health {
 }
 
 impl Check {
-    /// The check `service:<service_id>`, which is the ID that Consul gives a service's only check.
+    /// Creates a check with the ID `service:<service_id>`, which is the ID that Consul gives to a
+    /// service's only check.
     pub fn for_service(service_id: &str, status: Health) -> Self {
         let id = format!("service:{service_id}");
         Self {
@@ -78,12 +81,14 @@ impl Check {
         }
     }
 
+    /// Returns whether this is the check that puts a node or a service in maintenance mode.
     pub(crate) fn is_maintenance(&self) -> bool {
         self.id == "_node_maintenance" || self.id.starts_with("_service_maintenance:")
     }
 }
 
-/// Replaces the check with the same ID, or appends it.
+/// Replaces the item of `checks` that has the same ID as `check`, or appends `check` if there is
+/// none.
 pub(crate) fn upsert(checks: &mut Vec<Check>, check: &Check) {
     match checks.iter_mut().find(|existing| existing.id == check.id) {
         Some(existing) => *existing = check.clone(),

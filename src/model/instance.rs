@@ -1,4 +1,4 @@
-//! An instance: a service on a node, with their checks.
+//! Service instances and nodes, and the validation rules for IDs and metadata.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -17,12 +17,16 @@ use super::{
 };
 use crate::runtime::error::{Quoted, Result, ResultExt, each, ensure};
 
-/// One running copy of a service, with its node and its checks: an item of Consul's health API.
+/// One running copy of a service, with its node and its health checks.
+///
+/// An instance corresponds to one item in a response from Consul's health API.
 ///
 /// ```
 /// use meshpact::model::{Health, Instance};
 ///
-/// let instance = Instance::new("db", "10.0.0.7:5432")?.with_tag("primary").with_health(Health::Passing);
+/// let instance = Instance::new("db", "10.0.0.7:5432")?
+///     .with_tag("primary")
+///     .with_health(Health::Passing);
 /// assert_eq!(instance.address()?.port(), 5432);
 /// # Ok::<_, meshpact::Error>(())
 /// ```
@@ -30,20 +34,20 @@ use crate::runtime::error::{Quoted, Result, ResultExt, each, ensure};
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Instance {
-    /// The machine that it runs on.
+    /// The machine that the instance runs on.
     pub node: Arc<Node>,
-    /// What runs there.
+    /// The service's registration on that node.
     pub service: Service,
-    /// The node's checks and the service's.
+    /// The health checks of both the node and the service.
     #[serde(default)]
     pub checks: Vec<Check>,
 }
 
-/// What tells an instance from every other in its catalog.
+/// The unique identifier of an instance.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct InstanceKey {
-    /// The catalog.
+    /// The catalog that contains the instance.
     pub scope: Scope,
     /// The node's name, in lower case.
     pub node: String,
@@ -53,30 +57,33 @@ pub struct InstanceKey {
     pub id: String,
 }
 
-/// A machine.
+/// A machine that runs service instances.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Node {
-    /// A UUID, or empty.
+    /// The node's UUID, or empty if it has none.
     #[serde(rename = "ID")]
     pub id: String,
-    /// Its name, compared without case.
+    /// The node's name. Node names are case-insensitive.
     #[serde(rename = "Node")]
     pub name: String,
-    /// The host name or IP address of services that give none.
+    /// The node's host name or IP address. A service without its own address uses this one.
     pub address: String,
-    /// The cluster that it belongs to.
+    /// The name of the cluster that the node belongs to.
     pub datacenter: String,
-    /// Other addresses by use. Peers dial `wan`.
+    /// Additional addresses, keyed by purpose. Peers dial the `wan` address.
     pub tagged_addresses: BTreeMap<String, String>,
-    /// Free-form labels.
+    /// Free-form key-value metadata.
     pub meta: BTreeMap<String, String>,
 }
 
 impl Instance {
-    /// An instance of `service` at `host:port`, on a node named after the host, with no checks. Its ID
-    /// is made from all three, since an agent puts instances of several hosts on its own node.
+    /// Creates an instance of `service` at `address` (`host:port`), with no checks, on a node that
+    /// is named after the host.
+    ///
+    /// The instance's ID is `<service>-<host>-<port>`. The ID includes the host because an agent
+    /// registers instances from several hosts on its own node, where IDs must be unique.
     pub fn new(service: &str, address: impl fmt::Display) -> Result<Self> {
         let name: ServiceName = service.parse().at("Service")?;
         let address: HostPort = address.to_string().parse().at("Address")?;
@@ -90,7 +97,7 @@ impl Instance {
         Ok(Self::on_node(node, service))
     }
 
-    /// `service` on `node`, with no checks.
+    /// Creates an instance of `service` on `node`, with no checks.
     pub fn on_node(node: impl Into<Arc<Node>>, service: Service) -> Self {
         Self {
             node: node.into(),
@@ -99,21 +106,22 @@ impl Instance {
         }
     }
 
-    /// Marks it as speaking the mesh's mTLS itself, as a [`Workload`](crate::Workload) does.
+    /// Marks the instance as Connect-native: it handles mTLS itself, without a sidecar, as a
+    /// [`Workload`](crate::Workload) does.
     #[must_use]
     pub fn native(mut self) -> Self {
         self.service.connect.native = true;
         self
     }
 
-    /// Adds a tag.
+    /// Adds a tag to the service.
     #[must_use]
     pub fn with_tag(mut self, tag: &str) -> Self {
         self.service.tags.push(tag.into());
         self
     }
 
-    /// Sets the check `service:<ID>`, adding it if need be.
+    /// Sets the status of the check `service:<ID>`, adding the check if it does not exist.
     #[must_use]
     pub fn with_health(mut self, status: Health) -> Self {
         let check = Check::for_service(&self.service.id, status);
@@ -122,7 +130,7 @@ impl Instance {
         self
     }
 
-    /// What to deregister it by.
+    /// Returns the key that identifies the instance, for example to deregister it.
     pub fn key(&self) -> InstanceKey {
         let Service {
             partition,
@@ -139,24 +147,28 @@ impl Instance {
         )
     }
 
-    /// The worst of its checks; passing if it has none.
+    /// Returns the most severe status among the instance's checks, or `Passing` if it has no
+    /// checks.
     pub fn health(&self) -> Health {
         Health::worst_of(&self.checks)
     }
 
-    /// Its checks without its node's.
+    /// Returns the service's checks, without the node's checks.
     pub(crate) fn own_checks(&self) -> impl Iterator<Item = &Check> {
         self.checks
             .iter()
             .filter(|check| !check.service_id.is_empty())
     }
 
-    /// Where its own cluster dials it: the service's address, else the node's.
+    /// Returns the address at which the instance's own cluster dials it. The host is the service's
+    /// address, or the node's address if the service has none.
     pub fn address(&self) -> Result<HostPort> {
         self.service_address_or(&self.node.address)
     }
 
-    /// Where other clusters dial it.
+    /// Returns the address at which other clusters dial the instance. In order of preference, the
+    /// host is the service's `wan` address, the service's address, the node's `wan` address, or the
+    /// node's address.
     pub(crate) fn wan_address(&self) -> Result<HostPort> {
         let service_wan = self.service.tagged_addresses.get("wan");
         if let Some(wan) = service_wan.filter(|wan| !wan.address.is_empty()) {
@@ -171,6 +183,8 @@ impl Instance {
         self.service_address_or(node_wan.unwrap_or(&self.node.address))
     }
 
+    /// Returns the service's address and port, with `node_address` as the host if the service has
+    /// no address.
     fn service_address_or(&self, node_address: &str) -> Result<HostPort> {
         let host = if self.service.address.is_empty() {
             node_address
@@ -180,7 +194,9 @@ impl Instance {
         HostPort::new(host, self.service.port)
     }
 
-    /// The service for which this instance accepts mTLS, if any.
+    /// Returns the service for which this instance accepts mTLS connections: a sidecar's
+    /// destination service, or a Connect-native service itself. Returns `None` for any other
+    /// instance.
     pub(crate) fn mesh_service(&self) -> Option<ServiceKey> {
         let service = &self.service;
         match (service.kind, &service.proxy) {
@@ -193,7 +209,7 @@ impl Instance {
         }
     }
 
-    /// Its share of the traffic now.
+    /// Returns the instance's load-balancing weight for its current health status.
     pub(crate) fn weight(&self) -> u16 {
         match self.health() {
             Health::Passing => self.service.weights.passing,
@@ -202,7 +218,8 @@ impl Instance {
         }
     }
 
-    /// The rules that every catalog keeps, local or imported. Consul fails on what breaks them.
+    /// Checks the rules that apply to every instance, whether local or imported. Consul cannot
+    /// handle an instance that breaks them.
     pub(crate) fn validate(&self) -> Result<()> {
         self.node.validate().at("Node")?;
         self.service.validate().at("Service")?;
@@ -230,7 +247,7 @@ impl Instance {
 }
 
 impl InstanceKey {
-    /// The instance `id` on `node`.
+    /// Creates the key of the instance with the service ID `id` on `node`.
     pub fn new(scope: Scope, node: &str, namespace: Namespace, id: &str) -> Self {
         Self {
             scope,
@@ -242,7 +259,7 @@ impl InstanceKey {
 }
 
 impl Node {
-    /// A node with a name and an address.
+    /// Creates a node with the given name and address.
     pub fn new(name: &str, address: &str) -> Self {
         Self {
             name: name.into(),
@@ -263,6 +280,7 @@ impl Node {
     }
 }
 
+/// Validates a node name, service ID or check ID: 1 to 1024 bytes, without control characters.
 pub(crate) fn check_id(id: &str) -> Result<()> {
     ensure!(!id.is_empty(), Invalid, "is required");
     ensure!(id.len() <= 1024, TooLarge, "is over 1024 bytes");
@@ -275,7 +293,7 @@ pub(crate) fn check_id(id: &str) -> Result<()> {
     Ok(())
 }
 
-/// Consul's rules for the labels of services, config entries and peerings.
+/// Validates the metadata of a service, config entry or peering against Consul's rules.
 pub(crate) fn check_meta(meta: &BTreeMap<String, String>) -> Result<()> {
     ensure!(
         meta.len() <= 64,
@@ -308,5 +326,5 @@ pub(crate) fn check_meta(meta: &BTreeMap<String, String>) -> Result<()> {
     Ok(())
 }
 
-/// The instances of a service, healthy or not, in a stable order.
+/// The instances of a service, including unhealthy ones, in a stable order.
 pub type Instances = Vec<Arc<Instance>>;

@@ -1,40 +1,44 @@
-//! Where a service lives.
+//! The keys that identify a catalog ([`Scope`]) and a service within a catalog ([`ServiceKey`]).
 
 use std::fmt;
 
 use super::name::{Namespace, Partition, PeerName, ServiceName};
 
-/// One catalog: a partition's own services, or those that it imports from one peer.
+/// Identifies one catalog: either a partition's local services, or the services that the partition
+/// imports from one peer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct Scope {
     /// The local partition.
     pub partition: Partition,
-    /// The peer that the services come from, or `None` for local ones.
+    /// The peer that the services are imported from, or `None` for local services.
     pub peer: Option<PeerName>,
 }
 
-/// A service's full name. An import never has the key of a local service.
+/// A service's fully qualified name.
+///
+/// The key includes the peer, so an imported service never has the same key as a local service.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct ServiceKey {
-    /// The local partition. For an import, the one that holds the peering.
+    /// The local partition. For an imported service, this is the partition that owns the peering.
     pub partition: Partition,
-    /// The peer that it belongs to, or `None` for a local service.
+    /// The peer that the service is imported from, or `None` for a local service.
     pub peer: Option<PeerName>,
-    /// Its namespace.
+    /// The service's namespace.
     pub namespace: Namespace,
-    /// Its name.
+    /// The service's name.
     pub name: ServiceName,
 }
 
 impl Scope {
-    /// The catalog of `partition`, or of what it imports from `peer`.
+    /// Creates the scope of the services that `partition` imports from `peer`, or of the
+    /// partition's local services if `peer` is `None`.
     pub fn new(partition: Partition, peer: Option<PeerName>) -> Self {
         Self { partition, peer }
     }
 
-    /// The key of a service in this catalog.
+    /// Returns the key of a service in this catalog.
     pub fn service(&self, namespace: Namespace, name: ServiceName) -> ServiceKey {
         ServiceKey {
             partition: self.partition.clone(),
@@ -46,17 +50,17 @@ impl Scope {
 }
 
 impl ServiceKey {
-    /// A local service in the default partition and namespace.
+    /// Creates the key of a local service in the default partition and namespace.
     pub fn new(name: ServiceName) -> Self {
         Scope::default().service(Namespace::default(), name)
     }
 
-    /// The catalog that the service is in.
+    /// Returns the catalog that contains the service.
     pub fn scope(&self) -> Scope {
         Scope::new(self.partition.clone(), self.peer.clone())
     }
 
-    /// Another service in the same namespace.
+    /// Returns the key of the service `name` in the same catalog and namespace.
     pub(crate) fn sibling(&self, name: ServiceName) -> Self {
         Self {
             name,
@@ -64,11 +68,13 @@ impl ServiceKey {
         }
     }
 
+    /// Returns the key with the service name in lower case, for case-insensitive comparison.
     pub(crate) fn folded(&self) -> Self {
         self.sibling(self.name.folded())
     }
 
-    /// Whether a peer means this service by `listed`, which is `name` or `partition/namespace/name`.
+    /// Returns whether `listed`, a service name from a peering stream, refers to this service.
+    /// `listed` has the form `name` or `partition/namespace/name`, and its partition is ignored.
     pub(crate) fn is_listed_as(&self, listed: &str) -> bool {
         let mut parts = listed.rsplit('/');
         parts
@@ -77,7 +83,8 @@ impl ServiceKey {
             && self.namespace == parts.next().unwrap_or("default")
     }
 
-    /// As Consul spells it: the bare name, or `partition/namespace/name` outside the default namespace.
+    /// Returns the name in Consul's format: the bare name in the default namespace, and
+    /// `partition/namespace/name` in any other namespace.
     pub(crate) fn qualified_name(&self) -> String {
         if self.namespace.is_default() {
             self.name.to_string()
@@ -87,7 +94,8 @@ impl ServiceKey {
     }
 }
 
-/// `web`, `shop/web`, `retail/shop/web` or `web@east`: defaults are left out.
+/// Formats the key as `web`, `shop/web`, `retail/shop/web` or `web@east`. The default partition is
+/// omitted, and within it the default namespace is omitted too.
 impl fmt::Display for ServiceKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.partition.is_default() {

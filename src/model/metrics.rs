@@ -1,4 +1,7 @@
-//! Figures in Prometheus' text format. They are read from where they live when someone asks.
+//! Metrics, and their encoding in the Prometheus text format.
+//!
+//! There is no metrics registry. A [`Metrics`] holds a callback that reads the current values from
+//! the components that own them each time the metrics are requested.
 
 use std::{collections::BTreeMap, fmt, fmt::Write, sync::Arc, time::Duration};
 
@@ -7,8 +10,9 @@ use crate::runtime::capacity::ShedCounter;
 
 pub(crate) const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// The figures of a cluster, workload or proxy. It displays them, as they are at that moment, in Prometheus'
-/// text format.
+/// A handle to the metrics of a cluster, workload or proxy.
+///
+/// The `Display` implementation writes the current values in the Prometheus text format.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -19,40 +23,50 @@ pub(crate) const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charse
 #[derive(Clone)]
 pub struct Metrics(Arc<dyn Fn(&mut Encoder) + Send + Sync>);
 
+/// Accumulates the samples of one scrape. Every metric name is given the prefix `meshpact_`.
 #[derive(Default)]
 pub(crate) struct Encoder {
-    /// By name, since the format wants the samples of each together.
+    /// The encoded text of each metric family, by name. The text format requires a family's samples
+    /// to be contiguous.
     families: BTreeMap<&'static str, String>,
-    /// With their cluster, and whether others have reported them.
+    /// The traffic counts. They are encoded last, so that [`Metrics::edges`] can return them as
+    /// values.
     traffic: Option<Traffic>,
 }
 
+/// The service-to-service traffic that one scrape has collected.
 struct Traffic {
     edges: Vec<Edge>,
+    /// The value of the `cluster` label.
     cluster: Datacenter,
+    /// Whether proxies reported the counts to this process, rather than this process counting the
+    /// traffic itself.
     reported: bool,
 }
 
+/// Writes the samples of one metric.
 pub(crate) struct MetricFamily<'a> {
     name: &'static str,
     text: &'a mut String,
 }
 
+/// A type that can be the value of a sample.
 pub(crate) trait SampleValue {
     fn to_f64(self) -> f64;
 }
 
 impl Metrics {
-    /// The traffic that a workload or proxy has counted, or that a cluster has had reported. An edge is
-    /// forgotten after an hour without any.
+    /// Returns the service-to-service traffic that a workload or proxy has counted, or that has
+    /// been reported to a cluster. An edge is dropped after an hour without traffic.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
     /// # let cluster = meshpact::Cluster::builder("east").start().await?;
     /// # let web = cluster.workload("web").await?;
     /// for edge in web.metrics().edges() {
-    ///     let (errors, slow) = (edge.figures.errors, edge.figures.latency(0.99));
-    ///     println!("{} to {}: {errors} errors, p99 {slow:?}", edge.source, edge.destination);
+    ///     let errors = edge.figures.errors;
+    ///     let p99 = edge.figures.latency(0.99);
+    ///     println!("{} to {}: {errors} errors, p99 {p99:?}", edge.source, edge.destination);
     /// }
     /// # Ok(()) }
     /// ```
@@ -69,10 +83,12 @@ impl Metrics {
         encoder
     }
 
+    /// Creates a handle that calls `collect` on every scrape.
     pub(crate) fn new(collect: impl Fn(&mut Encoder) + Send + Sync + 'static) -> Self {
         Self(Arc::new(collect))
     }
 
+    /// Returns a handle that also calls `collect_more` on every scrape.
     pub(crate) fn and(self, collect_more: impl Fn(&mut Encoder) + Send + Sync + 'static) -> Self {
         Self::new(move |encoder| {
             self.0(encoder);
@@ -82,14 +98,17 @@ impl Metrics {
 }
 
 impl Encoder {
+    /// Writes the `view_age_seconds` gauge. `None` means that the process is in contact with the
+    /// servers, and is written as 0.
     pub(crate) fn view_age(&mut self, age: Option<Duration>) {
         self.gauge(
             "view_age_seconds",
-            "How long this process has been out of touch with the servers.",
+            "How long this process has been unable to reach the servers.",
         )
         .is(age.unwrap_or_default());
     }
 
+    /// Writes the `connections_shed_total` counter.
     pub(crate) fn shed(&mut self, shed: &ShedCounter) {
         self.counter(
             "connections_shed_total",
@@ -110,6 +129,8 @@ impl Encoder {
         self.family(name, "histogram", help)
     }
 
+    /// Sets the traffic counts of this scrape. `reported` says whether proxies reported the counts
+    /// to this process, rather than this process counting the traffic itself.
     pub(crate) fn traffic(&mut self, cluster: &Datacenter, mut edges: Vec<Edge>, reported: bool) {
         edges.sort_by(|a, b| {
             (&a.source, &a.destination, a.observer).cmp(&(&b.source, &b.destination, b.observer))
@@ -121,6 +142,8 @@ impl Encoder {
         });
     }
 
+    /// Returns the writer for the metric `name`, and writes its `HELP` and `TYPE` lines on first
+    /// use.
     fn family(&mut self, name: &'static str, kind: &str, help: &str) -> MetricFamily<'_> {
         let header = || format!("# HELP meshpact_{name} {help}\n# TYPE meshpact_{name} {kind}\n");
         MetricFamily {
@@ -131,15 +154,18 @@ impl Encoder {
 }
 
 impl MetricFamily<'_> {
+    /// Writes a sample without labels.
     pub(crate) fn is(&mut self, value: impl SampleValue) {
         self.with(&[], value);
     }
 
+    /// Writes a sample with `labels`.
     pub(crate) fn with(&mut self, labels: &[(&str, &str)], value: impl SampleValue) {
         self.write_sample("", labels, value.to_f64());
     }
 
-    /// `counts` has one more than `bounds`, and is not cumulative.
+    /// Writes a histogram with the upper bucket bounds `bounds`. `counts` has the count of each
+    /// bucket, not a cumulative count, followed by the count of the `+Inf` bucket.
     pub(crate) fn of(&mut self, labels: &[(&str, &str)], bounds: &[f64], counts: &[u64], sum: f64) {
         let mut total = 0.0;
         for (bound, count) in bounds

@@ -1,7 +1,19 @@
-//! Names, identities, catalog records and config entries.
+//! The data model: names, identities, catalog records and config entries.
 //!
-//! Each is validated when it is made, and reads and writes as Consul's JSON.
+//! Names and config entries are validated when they are created. Catalog records and config entries
+//! serialize in the JSON format of Consul's HTTP API.
+//!
+//! - [`ServiceName`], [`Namespace`], [`Partition`] and [`PeerName`] combine into a [`ServiceKey`],
+//!   which identifies a service. A [`SpiffeId`] is the identity in a certificate.
+//! - An [`Instance`] is a catalog record: a [`Service`] on a [`Node`], with its [`Check`]s. A
+//!   [`ServiceDefinition`] is the form in which a service is registered with an agent.
+//! - A [`ConfigEntry`] holds routing or access policy, and is identified by a [`ConfigKey`].
 
+// `name`, `key`, `target`, `spiffe`, `sni`, `address` and `duration` are the basic value types.
+// `instance`, `service`, `proxy`, `health` and `gateway` describe catalog records, and `definition`
+// and `check` describe their registration with an agent. `config` holds the config entries, whose
+// subsets use `filter`. `files` parses HCL and JSON into a `document`, from which entries and
+// definitions are deserialized. `peering`, `traffic` and `metrics` report status.
 pub(crate) mod address;
 pub(crate) mod check;
 pub(crate) mod config;
@@ -43,12 +55,16 @@ pub use self::{
     spiffe::SpiffeId,
 };
 
-/// For `skip_serializing_if`: Consul leaves zero values out.
+/// Returns whether `value` equals its type's default. Used with `skip_serializing_if`, because
+/// Consul omits zero values from its JSON.
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Compares, writes and reads a parsed value as the text in one of its fields.
+/// Implements `PartialEq`, `Serialize` and `Deserialize` for types that are parsed from a string.
+///
+/// Each argument is `Type.field`, where the field's `as_str()` gives the text. Comparison and
+/// serialization use that text, and deserialization uses the type's `FromStr`.
 macro_rules! impl_traits_via_text {
     ($($name:ident.$field:tt),+) => {$(
         impl PartialEq for $name {

@@ -1,5 +1,8 @@
-//! Names, checked once when they are made. None can hold `/` or `*`, so none can be spelt so as to
-//! reach another's key. Most are short enough to be held inline, so a look-up follows no pointer.
+//! Validated name types.
+//!
+//! A name is validated once, when it is created. No name can contain `/` or `*`, so a crafted name
+//! cannot collide with another name's key. Names are stored as `SmolStr`: most are short enough to
+//! be stored inline, so a lookup does not follow a pointer.
 
 use std::{fmt, str::FromStr};
 
@@ -8,9 +11,11 @@ use smol_str::{SmolStr, StrExt};
 
 use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
-/// What Consul appends to a service's name to name its proxies.
+/// The suffix that Consul appends to a service's name to form the name of its sidecar proxy.
 pub(crate) const SIDECAR_SUFFIX: &str = "-sidecar-proxy";
 
+/// Defines a name type. `$description` is what error messages call the type, `$check` validates a
+/// name, and `lowercase` says whether a name is converted to lower case first.
 macro_rules! name {
     (
         $(#[$doc:meta])*
@@ -24,7 +29,7 @@ macro_rules! name {
         $visibility struct $name(SmolStr);
 
         impl $name {
-            /// The name as text.
+            /// Returns the name as a string slice.
             #[allow(dead_code, reason = "not every kind of name needs it")]
             $visibility fn as_str(&self) -> &str {
                 &self.0
@@ -90,7 +95,8 @@ macro_rules! name {
     };
 }
 
-/// For the names that Consul writes as `""` or `default` alike.
+/// Implements `Default` for a name type for which Consul treats `""` and `default` as the same
+/// name.
 macro_rules! impl_default_name {
     ($name:ident) => {
         impl Default for $name {
@@ -104,6 +110,7 @@ macro_rules! impl_default_name {
                 *self == "default"
             }
 
+            /// Parses `text`, treating an empty string as `default`.
             pub(crate) fn or_default(text: &str) -> Result<Self> {
                 if text.is_empty() || text == "default" {
                     Ok(Self::default())
@@ -116,26 +123,28 @@ macro_rules! impl_default_name {
 }
 
 name! {
-    /// A service's name: up to 255 bytes of text without `/`, `*` or control characters.
+    /// A service's name: 1 to 255 bytes of text without `/`, `*` or control characters.
     ///
-    /// Any such name can be discovered. One that takes part in mTLS also goes into certificates and
-    /// TLS server names, so it must be dot-separated labels of letters, digits, `-` and `_`.
+    /// Any such name can be used for service discovery. The name of a service that uses mTLS also
+    /// appears in certificates and TLS server names, so it must consist of dot-separated labels of
+    /// letters, digits, `-` and `_`.
     pub ServiceName, "service name", check_service, lowercase = false
 }
 name! {
-    /// A namespace: one DNS label, folded to lower case.
+    /// A namespace: one DNS label, converted to lower case.
     pub Namespace, "namespace", check_label, lowercase = true
 }
 name! {
-    /// An admin partition: one DNS label, folded to lower case.
+    /// An admin partition: one DNS label, converted to lower case.
     pub Partition, "partition", check_label, lowercase = true
 }
 name! {
-    /// This cluster's name for another one: up to 63 lower-case letters, digits and inner hyphens.
+    /// The name that this cluster gives to a peer cluster: 1 to 63 lower-case letters, digits and
+    /// hyphens, with no hyphen at either end.
     pub PeerName, "peer name", check_lowercase_label, lowercase = false
 }
 name! {
-    /// A cluster's name for itself: one DNS label, folded to lower case.
+    /// A cluster's own name: one DNS label, converted to lower case.
     pub Datacenter, "datacenter", check_label, lowercase = true
 }
 name! {
@@ -143,18 +152,19 @@ name! {
     pub TrustDomain, "trust domain", check_labels, lowercase = true
 }
 name! {
-    /// A resolver's name for some of a service's instances.
+    /// The name of a subset of a service's instances, as defined in a `service-resolver` entry.
     pub(crate) SubsetName, "subset name", check_lowercase_label, lowercase = false
 }
 name! {
-    /// A network of the `gateway-networks` entry.
+    /// The name of a network in the `gateway-networks` entry.
     pub(crate) NetworkName, "network name", check_lowercase_label, lowercase = false
 }
 impl_default_name!(Namespace);
 impl_default_name!(Partition);
 
 impl ServiceName {
-    /// Refuses a name that cannot stand in a SPIFFE ID and a TLS server name.
+    /// Refuses a name that is not valid in a SPIFFE ID and a TLS server name, as the name of a
+    /// service that uses mTLS must be.
     pub(crate) fn check_mesh(&self) -> Result<()> {
         check_labels(&self.0).map_err(|rule| {
             error!(
@@ -165,12 +175,14 @@ impl ServiceName {
         })
     }
 
-    /// A name of our own that stands for services which cannot be named.
+    /// Creates a placeholder name, such as `(unknown)`, for services that cannot be identified
+    /// individually. The text is not validated.
     pub(crate) fn placeholder(text: &'static str) -> Self {
         Self(text.into())
     }
 
-    /// The spelling under which catalogs and TLS server names compare.
+    /// Returns the name in lower case. Catalogs and TLS server names compare service names in this
+    /// form.
     pub(crate) fn folded(&self) -> Self {
         if self.0.bytes().any(|byte| byte.is_ascii_uppercase()) {
             Self(self.0.to_ascii_lowercase_smolstr())
@@ -179,24 +191,26 @@ impl ServiceName {
         }
     }
 
-    /// The name of this service's proxies.
+    /// Returns the name of this service's sidecar proxy.
     pub(crate) fn sidecar(&self) -> Self {
         Self(format!("{self}{SIDECAR_SUFFIX}").into())
     }
 
-    /// The service whose proxies have this name.
+    /// Returns the name of the proxied service if this is a sidecar's name: `web` for
+    /// `web-sidecar-proxy`.
     pub(crate) fn sidecar_of(&self) -> Option<Self> {
         self.0.strip_suffix(SIDECAR_SUFFIX)?.parse().ok()
     }
 }
 
 impl TrustDomain {
+    /// Generates a trust domain of the form `<uuid>.consul`.
     pub(crate) fn random() -> Self {
         Self(format!("{}.consul", uuid::Uuid::new_v4()).into())
     }
 }
 
-/// A name, or `*` for every name.
+/// Either an exact name or the wildcard `*`, which matches every name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Pattern<T> {
     Any,
@@ -254,7 +268,8 @@ impl<'de, T: FromStr<Err = Error>> Deserialize<'de> for Pattern<T> {
     }
 }
 
-/// Refuses `*/name`: a wildcard namespace covers every service or none.
+/// Refuses an exact service name in a wildcard namespace (`*/name`). If the namespace is `*`, the
+/// name must be `*` too.
 pub(crate) fn check_wildcards(
     namespace: &Pattern<Namespace>,
     name: &Pattern<ServiceName>,
@@ -267,7 +282,7 @@ pub(crate) fn check_wildcards(
     Ok(())
 }
 
-/// Deserializes anything that parses from text.
+/// Deserializes a string and parses it with `T`'s `FromStr` implementation.
 pub(crate) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err = Error>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
@@ -276,11 +291,12 @@ pub(crate) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err = Error>>(
         .map_err(de::Error::custom)
 }
 
-/// Whether `text` is a UUID in its hyphenated form, the only one that Consul accepts.
+/// Returns whether `text` is a hyphenated UUID, which is the only form that Consul accepts.
 pub(crate) fn is_uuid(text: &str) -> bool {
     text.len() == uuid::fmt::Hyphenated::LENGTH && uuid::Uuid::try_parse(text).is_ok()
 }
 
+/// The result of validating a name. The error describes the rule that the name breaks.
 type NameCheck = std::result::Result<(), &'static str>;
 
 fn require(condition: bool, rule: &'static str) -> NameCheck {
@@ -301,6 +317,7 @@ fn check_service(name: &str) -> NameCheck {
     require(name != "." && name != "..", "it may not be . or ..")
 }
 
+/// Validates one DNS label. Underscores are allowed.
 fn check_label(label: &str) -> NameCheck {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
     require(
@@ -317,11 +334,13 @@ fn check_label(label: &str) -> NameCheck {
     )
 }
 
+/// Validates a DNS name that consists of dot-separated labels.
 pub(crate) fn check_labels(name: &str) -> NameCheck {
     require(name.len() <= 253, "it must be at most 253 characters long")?;
     name.split('.').try_for_each(check_label)
 }
 
+/// Validates one DNS label that may contain neither upper-case letters nor underscores.
 fn check_lowercase_label(name: &str) -> NameCheck {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
     require(

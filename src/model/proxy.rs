@@ -1,4 +1,5 @@
-//! The parts of a registration that concern the mesh.
+//! The `Proxy` and `Connect` blocks of a service registration, which describe how the service takes
+//! part in the mesh.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -17,33 +18,39 @@ use super::{
 };
 use crate::runtime::error::{Result, ResultExt, each, ensure, error};
 
-/// What a proxy stands in front of.
+/// The configuration of a sidecar proxy: the service that it represents, the address of the local
+/// application, and its upstreams.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Proxy {
-    /// The service whose identity it holds.
+    /// The name of the service that the proxy represents. The proxy uses this service's identity.
     #[serde(skip_serializing_if = "is_default")]
     pub destination_service_name: Option<ServiceName>,
-    /// The instance of that service on the same node.
+    /// The ID of the instance that the proxy represents, on the same node.
     #[serde(rename = "DestinationServiceID", skip_serializing_if = "is_default")]
     pub destination_service_id: String,
-    /// Where it passes connections on to; empty for 127.0.0.1.
+    /// The host to which the proxy forwards inbound connections. Empty means 127.0.0.1.
     #[serde(skip_serializing_if = "is_default")]
     pub local_service_address: String,
-    /// The port there; 0 for a service that only makes calls.
+    /// The port to which the proxy forwards inbound connections, or 0 if the service only makes
+    /// outbound connections.
     #[serde(skip_serializing_if = "is_default")]
     pub local_service_port: u16,
-    /// The services that it offers on local ports.
+    /// The services that the proxy makes available to the application on local ports.
     #[serde(skip_serializing_if = "is_default")]
     pub upstreams: Vec<Upstream>,
-    /// Settings for the proxy program. Ours reads `bind_address`, `bind_port` and `protocol`.
+    /// Free-form settings for the proxy implementation. meshpact's sidecar reads `bind_address`,
+    /// `bind_port` and `protocol`.
     #[serde(skip_serializing_if = "is_default")]
     pub config: BTreeMap<String, serde_json::Value>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) mesh_gateway: GatewayConfig,
+    /// The proxy mode. Transparent mode is not supported.
     #[serde(skip_serializing)]
     pub(crate) mode: Option<ProxyMode>,
+    /// This field and the ones below are not supported. They are declared so that `validate` can
+    /// refuse them with a specific error.
     #[serde(skip_serializing)]
     pub(crate) local_service_socket_path: String,
     #[serde(skip_serializing)]
@@ -54,23 +61,23 @@ pub struct Proxy {
     pub(crate) transparent_proxy: Opaque,
 }
 
-/// A service that a sidecar offers to its application on a local port.
+/// A service that a sidecar makes available to its application on a local port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Upstream {
-    /// The service's name.
+    /// The upstream service's name.
     pub destination_name: ServiceName,
-    /// Its namespace, if that is not the proxy's own.
+    /// The upstream service's namespace. The default is the proxy's namespace.
     #[serde(default, skip_serializing_if = "is_default")]
     pub destination_namespace: Option<Namespace>,
-    /// Its partition, if that is not the proxy's own.
+    /// The upstream service's partition. The default is the proxy's partition.
     #[serde(default, skip_serializing_if = "is_default")]
     pub destination_partition: Option<Partition>,
-    /// The peer that it is imported from.
+    /// The peer that the upstream service is imported from, or `None` for a local service.
     #[serde(default, skip_serializing_if = "is_default")]
     pub destination_peer: Option<PeerName>,
-    /// The address to listen on; empty for 127.0.0.1.
+    /// The address to listen on. Empty means 127.0.0.1.
     #[serde(default, skip_serializing_if = "is_default")]
     pub local_bind_address: String,
     /// The port to listen on.
@@ -80,11 +87,14 @@ pub struct Upstream {
     destination_type: DestinationType,
     #[serde(default, skip_serializing_if = "is_default")]
     mesh_gateway: GatewayConfig,
-    /// But for `protocol` it tunes Envoy, and is kept for one that reads this registration.
+    /// Free-form settings. meshpact reads only `protocol`. The other keys tune Envoy, and are
+    /// preserved in case an Envoy proxy uses this registration.
     #[serde(default, skip_serializing_if = "is_default")]
     config: Opaque,
+    /// Not supported. Declared so that `validate` can refuse it with a specific error.
     #[serde(default, skip_serializing)]
     datacenter: String,
+    /// Not supported, and refused in the same way as `datacenter`.
     #[serde(default, skip_serializing)]
     local_bind_socket_path: String,
 }
@@ -97,37 +107,40 @@ enum DestinationType {
     PreparedQuery,
 }
 
-/// How a service takes part in the mesh.
+/// A service's mesh settings (Consul's `Connect` block).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Connect {
-    /// Whether it speaks the mesh's mTLS itself.
+    /// Whether the service handles mTLS itself, without a sidecar.
     #[serde(skip_serializing_if = "is_default")]
     pub native: bool,
-    /// How to reach an imported service through this gateway of its cluster.
+    /// For an imported instance, how to reach the service through the exporting cluster's gateway.
     #[serde(skip_serializing_if = "is_default")]
     pub peer_meta: Option<Box<PeerMeta>>,
 }
 
-/// What an exporter says about reaching one of its services. It is a peer's word, and is checked
-/// against the peering before use.
+/// The information that an exporting cluster provides about how to reach one of its services.
+///
+/// The values come from a peer and are not trusted. They are checked against the peering before
+/// they are used.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct PeerMeta {
-    /// The TLS server names that its gateway routes by. The first is sent.
+    /// The TLS server names by which the peer's gateway routes to the service. Clients send the
+    /// first name.
     #[serde(rename = "SNI")]
     pub sni: Vec<String>,
-    /// The identities that may answer.
+    /// The SPIFFE IDs that the service's certificate may have.
     #[serde(rename = "SpiffeID")]
     pub spiffe_ids: Vec<String>,
-    /// What the service speaks.
+    /// The service's protocol.
     pub protocol: Protocol,
 }
 
 impl Proxy {
-    /// A proxy for `service`.
+    /// Creates the configuration of a proxy that represents `service`.
     pub fn new(service: ServiceName) -> Self {
         Self {
             destination_service_name: Some(service),
@@ -135,19 +148,22 @@ impl Proxy {
         }
     }
 
-    /// Where it passes connections on to, if anywhere.
+    /// Returns the address to which the proxy forwards inbound connections, or `None` if the
+    /// service accepts no connections.
     pub(crate) fn local_service(&self) -> Result<Option<HostPort>> {
         let address = (self.local_service_port != 0)
             .then(|| host_or_loopback(&self.local_service_address, self.local_service_port));
         address.transpose().at("LocalServiceAddress")
     }
 
-    /// The service's protocol, if this proxy is to differ from the config entries.
+    /// Returns the `protocol` set in `config`, which overrides the protocol in the config entries
+    /// for this proxy.
     pub(crate) fn protocol(&self) -> Result<Option<Protocol>> {
         parse_protocol_setting(self.config.get("protocol"))
     }
 
-    /// Where it listens, given the address and port that it is registered with.
+    /// Returns the address of the proxy's inbound listener. `bind_address` and `bind_port` in
+    /// `config` override the registered host and port.
     pub(crate) fn bind_address(&self, registered_host: &str, port: u16) -> Result<HostPort> {
         let invalid = |field, expected| {
             error!(Invalid, "expected {expected}")
@@ -167,6 +183,8 @@ impl Proxy {
         host_or_loopback(host.transpose()?.unwrap_or(registered_host), port)
     }
 
+    /// Refuses unsupported settings, malformed addresses, and upstreams that share a listen
+    /// address.
     pub(crate) fn validate(&self) -> Result<()> {
         let transparent =
             self.mode == Some(ProxyMode::Transparent) || is_set(&self.transparent_proxy);
@@ -188,7 +206,7 @@ impl Proxy {
         )?;
         self.protocol()?;
         self.local_service()?;
-        // The placeholder address leaves only the overrides in `config` to be checked.
+        // Pass a valid placeholder address, so that only the overrides in `config` are checked.
         self.bind_address("", 1)?;
         let mut addresses = HashSet::new();
         each("Upstreams", &self.upstreams, |upstream| {
@@ -206,7 +224,7 @@ impl Proxy {
 }
 
 impl Upstream {
-    /// The local service `name` on `127.0.0.1:port`.
+    /// Creates an upstream that makes the local service `name` available on `127.0.0.1:port`.
     pub fn new(name: ServiceName, port: u16) -> Self {
         Self {
             destination_name: name,
@@ -223,7 +241,8 @@ impl Upstream {
         }
     }
 
-    /// The service that it leads to, for a proxy in the namespace `home`.
+    /// Returns the upstream service as a [`Target`]. `proxy_namespace` is used if the upstream does
+    /// not set a namespace.
     pub fn target(&self, proxy_namespace: &Namespace) -> Target {
         let name = self.destination_name.as_str();
         let mut target = self
@@ -246,7 +265,7 @@ impl Upstream {
         )
     }
 
-    /// Where it listens.
+    /// Returns the local address on which the sidecar listens for this upstream.
     pub fn bind_address(&self) -> Result<HostPort> {
         ensure!(
             self.local_bind_port != 0,
@@ -272,6 +291,7 @@ impl Upstream {
     }
 }
 
+/// Returns `host:port`, using 127.0.0.1 if `host` is empty.
 fn host_or_loopback(host: &str, port: u16) -> Result<HostPort> {
     HostPort::new(if host.is_empty() { "127.0.0.1" } else { host }, port)
 }

@@ -1,4 +1,4 @@
-//! A service as it is registered on one node.
+//! A service's registration on one node, and its validation.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -14,60 +14,62 @@ use super::{
 };
 use crate::runtime::error::{Result, ResultExt, ensure};
 
-/// A service as registered on one node.
+/// A service's registration on one node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Service {
-    /// Whether it is an ordinary service, a proxy or a gateway.
+    /// Whether this is an ordinary service, a sidecar proxy or a mesh gateway.
     #[serde(default, skip_serializing_if = "is_default")]
     pub kind: ServiceKind,
-    /// Unique on its node.
+    /// The instance's ID, which is unique on its node.
     #[serde(rename = "ID", default)]
     pub id: String,
-    /// The name that its instances share.
+    /// The service's name, which all of its instances share.
     #[serde(rename = "Service")]
     pub name: ServiceName,
-    /// Labels to look it up by, compared without case.
+    /// Tags by which lookups can filter instances. Tags are case-insensitive.
     #[serde(default)]
     pub tags: Vec<String>,
-    /// A host name or IP address; empty for the node's.
+    /// The service's host name or IP address. Empty means the node's address.
     #[serde(default)]
     pub address: String,
-    /// Its TCP port.
+    /// The service's TCP port.
     #[serde(default)]
     pub port: u16,
-    /// A Unix socket, for discovery only.
+    /// The path of a Unix socket. It is published for service discovery only, and is never dialed
+    /// by the mesh.
     #[serde(default, skip_serializing_if = "is_default")]
     pub socket_path: String,
-    /// Other addresses by use. Peers dial `wan`.
+    /// Additional addresses, keyed by purpose. Peers dial the `wan` address.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tagged_addresses: BTreeMap<String, ServiceAddress>,
-    /// Free-form labels.
+    /// Free-form key-value metadata.
     #[serde(default)]
     pub meta: BTreeMap<String, String>,
-    /// Its share of the traffic.
+    /// The instance's load-balancing weights.
     #[serde(default)]
     pub weights: Weights,
-    /// Whether others may change its tags.
+    /// Whether clients other than the registering agent may change the service's tags.
     #[serde(default)]
     pub enable_tag_override: bool,
-    /// What it stands in front of, if it is a proxy.
+    /// The proxy's configuration, if the service is a proxy.
     #[serde(default, skip_serializing_if = "is_default")]
     pub proxy: Option<Box<Proxy>>,
-    /// How it takes part in the mesh.
+    /// The service's mesh settings.
     #[serde(default)]
     pub connect: Connect,
-    /// Its namespace.
+    /// The service's namespace.
     #[serde(default, skip_serializing_if = "Namespace::is_default")]
     pub namespace: Namespace,
-    /// Its local partition.
+    /// The local partition that contains the service.
     #[serde(default, skip_serializing_if = "Partition::is_default")]
     pub partition: Partition,
-    /// The peer that it was imported from.
+    /// The peer that the service was imported from, or `None` for a local service.
     #[serde(rename = "PeerName", default, skip_serializing_if = "is_default")]
     pub peer: Option<PeerName>,
-    /// Whether an agent made it from another service's `SidecarService`, and so removes it with that one.
+    /// Whether an agent created this service from another service's `SidecarService` block. If so,
+    /// the agent deregisters the two together.
     #[serde(
         rename = "LocallyRegisteredAsSidecar",
         default,
@@ -76,7 +78,7 @@ pub struct Service {
     pub(crate) made_as_sidecar: bool,
 }
 
-/// The part that a service plays.
+/// The role of a service in the mesh.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -85,36 +87,37 @@ pub enum ServiceKind {
     #[default]
     #[serde(rename = "")]
     Typical,
-    /// A proxy that speaks mTLS for another service.
+    /// A sidecar proxy, which handles mTLS on behalf of another service.
     ConnectProxy,
-    /// The door through which other clusters enter.
+    /// A mesh gateway, which relays traffic between clusters.
     MeshGateway,
 }
 
-/// A further address of a service.
+/// An additional address of a service, such as its `wan` address.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct ServiceAddress {
     /// A host name or IP address.
     pub address: String,
-    /// A TCP port; 0 for the service's.
+    /// A TCP port. 0 means the service's main port.
     pub port: u16,
 }
 
-/// An instance's share of the traffic in each state. 0 means none.
+/// An instance's load-balancing weight for each health status. An instance with the weight 0
+/// receives no traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Weights {
-    /// While passing.
+    /// The weight while the instance's status is passing.
     pub passing: u16,
-    /// While warning.
+    /// The weight while the instance's status is warning.
     pub warning: u16,
 }
 
 impl Service {
-    /// An ordinary service whose ID is its name.
+    /// Creates an ordinary service whose ID is the same as its name.
     pub fn new(name: ServiceName) -> Self {
         Self {
             kind: ServiceKind::Typical,
@@ -137,7 +140,7 @@ impl Service {
         }
     }
 
-    /// The service that this is an instance of.
+    /// Returns the service's fully qualified name.
     pub fn key(&self) -> ServiceKey {
         Scope::new(self.partition.clone(), self.peer.clone())
             .service(self.namespace.clone(), self.name.clone())
@@ -147,6 +150,7 @@ impl Service {
         self.tags.iter().any(|tag| tag.eq_ignore_ascii_case(wanted))
     }
 
+    /// Checks the rules that apply to every service, whether local or imported.
     pub(super) fn validate(&self) -> Result<()> {
         check_id(&self.id).at("ID")?;
         check_meta(&self.meta).at("Meta")?;
@@ -158,7 +162,7 @@ impl Service {
         ensure!(
             is_proxy == destination.is_some(),
             Invalid.at("Proxy.DestinationServiceName"),
-            "is required for the kind connect-proxy, and for no other"
+            "is required for the kind connect-proxy, and not allowed for other kinds"
         );
         let native_allowed = self.kind == ServiceKind::Typical || !self.connect.native;
         ensure!(
@@ -169,7 +173,8 @@ impl Service {
         Ok(())
     }
 
-    /// What a local registration must keep besides. A peer's are filtered when they are dialed.
+    /// Checks the additional rules that apply to a local registration. Imported instances are not
+    /// checked here: they are filtered when they are dialed.
     pub(crate) fn validate_local(&self) -> Result<()> {
         ensure!(
             self.peer.is_none(),

@@ -1,4 +1,5 @@
-//! The TLS server names by which gateways route.
+//! The TLS server names (SNI) by which gateways route connections. There are three forms: a service
+//! exported to a peer, a service within its own cluster, and a cluster's peering port.
 
 use std::fmt;
 
@@ -8,24 +9,28 @@ use super::{
 };
 use crate::runtime::error::{Quoted, Result, error};
 
-/// `<service>.<namespace>.<partition>.<peer>.external.<trust domain>`: a service as exported to one
-/// peer. Every part is the exporter's.
+/// The server name of a service that is exported to one peer:
+/// `<service>.<namespace>.<partition>.<peer>.external.<trust domain>`.
+///
+/// Every component is named from the exporting cluster's point of view.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ExportedSni {
     pub(crate) service: ServiceKey,
+    /// The exporting cluster's name for the importing peer.
     pub(crate) consumer: PeerName,
     pub(crate) trust_domain: TrustDomain,
 }
 
 impl ExportedSni {
-    /// Reads `name` if it is an exported name of `trust_domain`. The service comes back in lower case.
+    /// Parses `name`, or returns `None` if it is not the name of a service exported from
+    /// `trust_domain`. The service name is converted to lower case.
     pub(crate) fn parse(name: &str, trust_domain: &TrustDomain) -> Option<Self> {
         check_labels(name).ok()?;
         let name = name.to_ascii_lowercase();
         let head = name
             .strip_suffix(trust_domain.as_str())?
             .strip_suffix(".external.")?;
-        // From the right, because only the service's name can hold dots.
+        // Split from the right, because only the service name can contain dots.
         let mut parts = head.rsplitn(4, '.');
         let consumer = parts.next()?.parse().ok()?;
         let scope = Scope::new(parts.next()?.parse().ok()?, None);
@@ -37,7 +42,7 @@ impl ExportedSni {
         })
     }
 
-    /// The name as text, unless the parts do not make a DNS name.
+    /// Formats the server name. Fails if the result is not a valid DNS name.
     pub(crate) fn to_name(&self) -> Result<String> {
         let name = self.to_string();
         match check_labels(&name) {
@@ -67,7 +72,8 @@ impl fmt::Display for ExportedSni {
     }
 }
 
-/// The name of a service, or of a subset of it, within its own cluster.
+/// Returns the server name of a service, or of one of its subsets, within the service's own
+/// cluster.
 pub(crate) fn internal(
     (service, subset): (&ServiceKey, Option<&SubsetName>),
     datacenter: &Datacenter,
@@ -89,7 +95,10 @@ pub(crate) fn internal(
     }
 }
 
-/// The service in a name made by [`internal`], in lower case. Any subset is left in front of its name.
+/// Parses a server name made by [`internal`], and returns the service's key in lower case.
+///
+/// A subset is not split off: `v2.web` is returned as the service name, because service names can
+/// contain dots too.
 pub(crate) fn parse_internal(
     name: &str,
     datacenter: &Datacenter,
@@ -113,12 +122,12 @@ pub(crate) fn parse_internal(
     )
 }
 
-/// The name of a cluster's peering port.
+/// Returns the server name of a cluster's peering port.
 pub(crate) fn peering(datacenter: &Datacenter, trust_domain: &TrustDomain) -> String {
     format!("server.{datacenter}.peering.{trust_domain}")
 }
 
-/// The trust domain in a name made by [`peering`].
+/// Extracts the trust domain from a server name made by [`peering`].
 pub(crate) fn peering_trust_domain(name: &str) -> Option<TrustDomain> {
     let (_datacenter, rest) = name.strip_prefix("server.")?.split_once('.')?;
     rest.strip_prefix("peering.")?.parse().ok()

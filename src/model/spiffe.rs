@@ -1,4 +1,4 @@
-//! SPIFFE IDs in the forms that Consul uses.
+//! Parsing and formatting of the SPIFFE IDs that Consul uses.
 
 use std::{fmt, str::FromStr};
 
@@ -10,10 +10,12 @@ use super::{
 };
 use crate::runtime::error::{Error, Quoted, Result, ResultExt, ensure, error};
 
-/// Who a certificate belongs to: a service, a mesh gateway, a server or an agent of one cluster.
+/// The identity in a certificate: a service, a mesh gateway, a server or an agent of one cluster.
 ///
 /// ```
-/// let id: meshpact::model::SpiffeId = "spiffe://example.consul/ns/default/dc/east/svc/api".parse()?;
+/// use meshpact::model::SpiffeId;
+///
+/// let id: SpiffeId = "spiffe://example.consul/ns/default/dc/east/svc/api".parse()?;
 /// assert_eq!(id.service().unwrap(), "api");
 /// # Ok::<_, meshpact::Error>(())
 /// ```
@@ -25,18 +27,20 @@ pub struct SpiffeId {
     holder: Holder,
 }
 
+/// The kind of entity that a SPIFFE ID identifies.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Holder {
     Service(Namespace, ServiceName),
     Gateway,
     Server,
+    /// A client agent, with the name of its node.
     Agent(String),
 }
 
 impl SpiffeId {
     const MAX_LEN: usize = 2048;
 
-    /// The ID of `service` in the given cluster.
+    /// Creates the ID of `service` in the cluster with the given trust domain and datacenter name.
     pub fn for_service(
         trust_domain: &TrustDomain,
         datacenter: &Datacenter,
@@ -60,22 +64,22 @@ impl SpiffeId {
         }
     }
 
-    /// The cluster's trust domain.
+    /// Returns the trust domain of the cluster that issued the ID.
     pub fn trust_domain(&self) -> &TrustDomain {
         &self.trust_domain
     }
 
-    /// The partition, as the holder's own cluster names it.
+    /// Returns the partition, as it is named in the cluster that issued the ID.
     pub fn partition(&self) -> &Partition {
         &self.partition
     }
 
-    /// The cluster's name for itself.
+    /// Returns the datacenter name of the cluster that issued the ID.
     pub fn datacenter(&self) -> &Datacenter {
         &self.datacenter
     }
 
-    /// The service's name, if a service holds this ID.
+    /// Returns the service's name, or `None` if the ID belongs to a gateway, a server or an agent.
     pub fn service(&self) -> Option<&ServiceName> {
         match &self.holder {
             Holder::Service(_, name) => Some(name),
@@ -83,7 +87,11 @@ impl SpiffeId {
         }
     }
 
-    /// The holder as the intentions of the partition `home` see it, given the peering that vouches for it.
+    /// Returns the key by which the intentions of `local_partition` refer to this caller.
+    ///
+    /// `peer` is the peering whose roots verified the caller's certificate, or `None` for a local
+    /// caller. A peer's service is keyed under `local_partition`, which owns the peering. Fails
+    /// with `Denied` if the ID does not belong to a service.
     pub(crate) fn caller_key(
         &self,
         peer: Option<&PeerName>,
@@ -140,7 +148,8 @@ impl SpiffeId {
             }
             ["agent", "client", "dc", datacenter, "id", node] if !node.is_empty() => {
                 let node = percent_decode(node)?;
-                // As for a service's name, so that the ID still fits once it is escaped.
+                // Apply the same limit as for a service name, so that the ID stays within `MAX_LEN`
+                // after percent-encoding.
                 ensure!(
                     node.len() <= 255,
                     TooLarge,

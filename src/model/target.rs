@@ -1,5 +1,7 @@
-//! Names as a program spells them. They are checked where they are used, so that making one cannot
-//! fail.
+//! The types with which API users name a service, an intention's source, or an export's consumer.
+//!
+//! These types hold unvalidated strings, so their constructors cannot fail. The names are validated
+//! when they are used.
 
 use std::sync::Arc;
 
@@ -13,14 +15,17 @@ use super::{
 };
 use crate::runtime::error::{Quoted, Result, ResultExt, ensure, error};
 
-/// A service to call, look up or be: local by default, or that of a peer or of another partition.
+/// Names a service to connect to, to look up, or to run as.
+///
+/// The service is local by default. It can also be imported from a peer or belong to another
+/// partition.
 ///
 /// ```
 /// use meshpact::Target;
 ///
 /// let local = Target::from("api");
 /// let imported = Target::peer("east", "api").namespace("shop");
-/// let siblings = Target::from("api").partition("retail");
+/// let in_other_partition = Target::from("api").partition("retail");
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
@@ -31,23 +36,24 @@ pub struct Target {
     pub(crate) hints: Hints,
 }
 
-/// What a proxy knows about how to call a service, beyond its name.
+/// Settings other than the service's name that affect how a proxy connects to the service.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Hints {
-    /// The gateway mode of the proxy's registration.
+    /// The mesh gateway mode set in the proxy's registration.
     pub(crate) proxy_mode: Option<GatewayMode>,
-    /// That of the upstream in it.
+    /// The mesh gateway mode set on the upstream in the proxy's registration.
     pub(crate) upstream_mode: Option<GatewayMode>,
+    /// The protocol set on the upstream in the proxy's registration.
     pub(crate) protocol: Option<Protocol>,
-    /// The subset in a TLS server name that a gateway relays.
+    /// The subset named in the TLS server name of a connection that a gateway is relaying.
     pub(crate) subset: Option<SubsetName>,
 }
 
-/// The callers that an intention covers. A name of `*` means every service.
+/// The callers that an intention applies to. The name `*` matches every service.
 #[derive(Clone, Debug)]
 pub struct Source(pub(crate) Target);
 
-/// Who a service is exported to.
+/// A peer, partition or sameness group that a service is exported to.
 #[derive(Clone, Debug)]
 pub struct Consumer(ConsumerName);
 
@@ -59,7 +65,7 @@ enum ConsumerName {
 }
 
 impl Target {
-    /// `service` as imported from the cluster that this one calls `peer`.
+    /// Names `service` as imported from the peer named `peer`.
     pub fn peer(peer: &str, service: &str) -> Self {
         Self {
             peer: Some(peer.into()),
@@ -67,7 +73,7 @@ impl Target {
         }
     }
 
-    /// The same name in `namespace` instead of `default`.
+    /// Sets the service's namespace. The default is `default`.
     #[must_use]
     pub fn namespace(self, namespace: &str) -> Self {
         Self {
@@ -76,7 +82,8 @@ impl Target {
         }
     }
 
-    /// The same name in another `partition` of this cluster, which must export it to the caller's.
+    /// Selects another partition of this cluster. That partition must export the service to the
+    /// caller's partition.
     #[must_use]
     pub fn partition(self, partition: &str) -> Self {
         Self {
@@ -85,11 +92,13 @@ impl Target {
         }
     }
 
-    /// Refuses a name, other than `*`, that no service in a mesh can have.
+    /// Refuses a name that is neither `*` nor a valid name for a mesh service.
     pub(crate) fn check_mesh(&self) -> Result<()> {
         check_mesh_name(&self.name, "Target").at("Name")
     }
 
+    /// Validates the names and returns the service's key. The partition defaults to
+    /// `local_partition`.
     pub(crate) fn key(&self, local_partition: &Partition) -> Result<ServiceKey> {
         let partition = self
             .partition
@@ -148,7 +157,7 @@ impl From<&ServiceName> for Target {
     }
 }
 
-/// As `[partition/][namespace/]name[@peer]`.
+/// Formats the target as `[partition/][namespace/]name[@peer]`.
 impl std::fmt::Display for Target {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let partition = self
@@ -186,24 +195,24 @@ impl From<&ServiceKey> for Target {
 }
 
 impl Source {
-    /// `service` in the cluster that this one calls `peer`.
+    /// Names `service` in the peer named `peer`.
     pub fn peer(peer: &str, service: &str) -> Self {
         Self(Target::peer(peer, service))
     }
 
-    /// The same name in `namespace`, which may be `*`, instead of `default`.
+    /// Sets the callers' namespace, which may be `*`. The default is `default`.
     #[must_use]
     pub fn namespace(self, namespace: &str) -> Self {
         Self(self.0.namespace(namespace))
     }
 
-    /// The same name in another `partition` of this cluster.
+    /// Selects callers in another partition of this cluster.
     #[must_use]
     pub fn partition(self, partition: &str) -> Self {
         Self(self.0.partition(partition))
     }
 
-    /// Refuses a name, other than `*`, that no caller can have.
+    /// Refuses a name that is neither `*` nor a valid name for a mesh service.
     pub(crate) fn check_mesh(&self) -> Result<()> {
         check_mesh_name(&self.0.name, "Source").at("Source.Name")
     }
@@ -224,7 +233,7 @@ impl_source_from!(&str, String, &String, &ServiceName);
 impl From<&ServiceKey> for Source {
     fn from(key: &ServiceKey) -> Self {
         let target = Target::from(key);
-        // A peer's service is named by its peering alone.
+        // An intention source may set a peer or a partition, but not both.
         Self(Target {
             partition: target.partition.filter(|_| key.peer.is_none()),
             ..key.into()
@@ -239,21 +248,22 @@ impl From<&Self> for Source {
 }
 
 impl Consumer {
-    /// The cluster that this one calls `name`.
+    /// Exports to the peer named `name`.
     pub fn peer(name: &str) -> Self {
         Self(ConsumerName::Peer(name.into()))
     }
 
-    /// Another partition of this cluster.
+    /// Exports to another partition of this cluster.
     pub fn partition(name: &str) -> Self {
         Self(ConsumerName::Partition(name.into()))
     }
 
-    /// Every member of a `sameness-group` entry, which must exist.
+    /// Exports to every member of the `sameness-group` entry `name`, which must exist.
     pub fn sameness_group(name: &str) -> Self {
         Self(ConsumerName::SamenessGroup(name.into()))
     }
 
+    /// Validates the name and converts the consumer to its form in an `exported-services` entry.
     pub(crate) fn parse(&self) -> Result<ExportConsumer> {
         let mut parsed = ExportConsumer::default();
         match &self.0 {
@@ -267,7 +277,10 @@ impl Consumer {
     }
 }
 
-/// `web@west` is how a peer's service is printed, so people write it back to us.
+/// Refuses a name that is neither `*` nor a valid name for a mesh service.
+///
+/// A peer's service is displayed as `web@west`, so users are likely to pass that form back as a
+/// name. It gets a specific error that points to the `peer` constructor of `type_name`.
 fn check_mesh_name(name: &str, type_name: &str) -> Result<()> {
     match name.split_once('@') {
         Some((service, peer)) => Err(error!(

@@ -1,4 +1,4 @@
-//! A write or a deletion of one config entry.
+//! [`ConfigChange`]: a write or deletion of one config entry, with an optional check-and-set index.
 
 use super::{ConfigEntry, key::ConfigKey};
 
@@ -8,14 +8,15 @@ use super::{ConfigEntry, key::ConfigKey};
 pub struct ConfigChange {
     /// The entry's key.
     pub key: ConfigKey,
-    /// Its new content, or `None` to delete it.
+    /// The entry's new content, or `None` to delete the entry.
     pub entry: Option<ConfigEntry>,
-    /// The modify index that it must still have (0 for "absent"), or else the write is a `Conflict`.
+    /// If set, the change fails with a `Conflict` error unless the stored entry has this modify
+    /// index. 0 means that the entry must not exist.
     pub if_index: Option<u64>,
 }
 
 impl ConfigChange {
-    /// Creates or replaces `entry`.
+    /// Returns a change that creates or replaces `entry`.
     pub fn put(entry: ConfigEntry) -> Self {
         Self {
             key: entry.key().clone(),
@@ -24,7 +25,7 @@ impl ConfigChange {
         }
     }
 
-    /// Deletes the entry at `key`, if there is one.
+    /// Returns a change that deletes the entry with `key`, if the entry exists.
     pub fn delete(key: ConfigKey) -> Self {
         Self {
             key,
@@ -33,7 +34,8 @@ impl ConfigChange {
         }
     }
 
-    /// Makes the change only if the entry's modify index is `index`; 0 if it must not exist.
+    /// Makes the change conditional on the stored entry having the modify index `index`. Pass 0 to
+    /// require that the entry does not exist.
     #[must_use]
     pub fn if_index(self, index: u64) -> Self {
         Self {

@@ -1,4 +1,9 @@
-//! `service-defaults` and `proxy-defaults`.
+//! The `service-defaults` and `proxy-defaults` config entries, which set a service's protocol, mesh
+//! gateway mode and upstream settings.
+//!
+//! Both entries have fields that meshpact does not implement. A field that would change routing or
+//! access is refused by `validate`. A field that only tunes Envoy is stored, and is listed by
+//! `ignored_fields` so that the user gets a warning.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -14,12 +19,12 @@ use crate::{
     runtime::error::{Result, ResultExt, each, ensure},
 };
 
-/// What a service speaks.
+/// The application protocol of a service.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Protocol {
-    /// Bytes. Intentions are decided per connection.
+    /// An opaque TCP stream. Intentions are checked once per connection.
     #[default]
     Tcp,
     /// HTTP/1.1.
@@ -35,7 +40,8 @@ impl Protocol {
         self != Self::Tcp
     }
 
-    /// As Consul reads it from others: whatever is not http-like is proxied as tcp.
+    /// Parses a protocol name from another cluster in the way that Consul does: any name other than
+    /// `http`, `http2` or `grpc` means TCP.
     pub(crate) fn lenient(text: &str) -> Self {
         let mut http_like = [Self::Http, Self::Http2, Self::Grpc].into_iter();
         http_like
@@ -50,6 +56,7 @@ impl fmt::Display for Protocol {
     }
 }
 
+/// The body of a `service-defaults` entry, which holds the settings of one service.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ServiceDefaults {
@@ -67,8 +74,10 @@ pub(crate) struct ServiceDefaults {
     external_sni: String,
     #[serde(skip_serializing_if = "is_default")]
     max_inbound_connections: u32,
+    /// The timeout for the sidecar's connection to the local application, or 0 if unset.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) local_connect_timeout_ms: u32,
+    /// The timeout for the sidecar's requests to the local application, or 0 if unset.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) local_request_timeout_ms: u32,
     #[serde(skip_serializing_if = "is_default")]
@@ -99,6 +108,7 @@ enum MutualTlsMode {
     Permissive,
 }
 
+/// A `MeshGateway` block.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct GatewayConfig {
@@ -106,6 +116,8 @@ pub(crate) struct GatewayConfig {
     pub(crate) mode: Option<GatewayMode>,
 }
 
+/// Consul's mesh gateway mode, which selects the gateway that a proxy dials to reach a service in
+/// another cluster or partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum GatewayMode {
@@ -114,15 +126,20 @@ pub(crate) enum GatewayMode {
     Remote,
 }
 
+/// The settings that a service uses when it connects to its upstreams.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct UpstreamConfig {
+    /// The settings for every upstream.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) defaults: UpstreamSettings,
+    /// The settings for individual upstreams, which take precedence over `defaults`.
     #[serde(skip_serializing_if = "is_default")]
     overrides: Vec<UpstreamSettings>,
 }
 
+/// The settings for connections to upstreams. In an override, `name`, `namespace`, `partition` and
+/// `peer` select the upstream.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct UpstreamSettings {
@@ -148,6 +165,8 @@ pub(crate) struct UpstreamSettings {
     balance_outbound_connections: String,
 }
 
+/// The body of the `proxy-defaults` entry, which holds the defaults for every service in a
+/// partition.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ProxyDefaults {
@@ -174,7 +193,8 @@ pub(crate) struct ProxyDefaults {
 }
 
 impl ServiceDefaults {
-    /// Every mode that it sets, for all upstreams or for one.
+    /// Returns every mesh gateway mode that the entry sets, whether at the top level, in the
+    /// upstream defaults or in an override.
     pub(crate) fn gateway_modes(&self) -> impl Iterator<Item = GatewayMode> {
         let UpstreamConfig {
             defaults,
@@ -208,6 +228,7 @@ impl ServiceDefaults {
         self.upstream_config.validate().at("UpstreamConfig")
     }
 
+    /// Returns the names of the fields that are set but have no effect in meshpact.
     pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
         let UpstreamConfig {
             defaults,
@@ -240,7 +261,9 @@ impl ServiceDefaults {
 }
 
 impl UpstreamConfig {
-    /// What `caller`, whose settings these are, has said about `service` alone.
+    /// Returns the override for the upstream `service`, if there is one. `caller` is the service
+    /// that owns these settings, and supplies the namespace and partition if an override omits
+    /// them.
     pub(crate) fn override_for(
         &self,
         caller: &ServiceKey,
@@ -270,7 +293,7 @@ impl UpstreamConfig {
         ensure!(
             !names_an_upstream,
             Invalid.at("Defaults"),
-            "is for every upstream; name one in Overrides"
+            "applies to every upstream, so it cannot name one; use Overrides instead"
         );
         each("Overrides", &self.overrides, |upstream| {
             ensure!(upstream.name.is_some(), Invalid.at("Name"), "is required");
@@ -281,6 +304,7 @@ impl UpstreamConfig {
 }
 
 impl ProxyDefaults {
+    /// Returns the default protocol, which is the `protocol` key of `Config`.
     pub(crate) fn protocol(&self) -> Option<Protocol> {
         parse_protocol_setting(self.config.get("protocol"))
             .ok()
@@ -301,10 +325,11 @@ impl ProxyDefaults {
         parse_protocol_setting(self.config.get("protocol")).map(drop)
     }
 
+    /// Returns the names of the fields that are set but have no effect in meshpact.
     pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
         set_field_names([
             (
-                "Config, but for protocol,",
+                "Config, except for protocol,",
                 self.config.keys().any(|key| key != "protocol"),
             ),
             ("TransparentProxy", is_set(&self.transparent_proxy)),
@@ -313,7 +338,8 @@ impl ProxyDefaults {
     }
 }
 
-/// Reads the `protocol` of a proxy's free-form `Config`.
+/// Parses the value of the `protocol` key in a free-form `Config` map. Returns `None` if the value
+/// is absent or empty, and an error if the protocol is unknown.
 pub(crate) fn parse_protocol_setting(setting: Option<&Opaque>) -> Result<Option<Protocol>> {
     let parse = |setting: &Opaque| {
         let protocol = Protocol::lenient(setting.as_str().unwrap_or_default());
@@ -333,6 +359,7 @@ pub(crate) fn parse_protocol_setting(setting: Option<&Opaque>) -> Result<Option<
         .transpose()
 }
 
+/// Refuses the unsupported settings that `service-defaults` and `proxy-defaults` have in common.
 fn refuse_unsupported_proxy_settings(
     mode: Option<ProxyMode>,
     mutual_tls: Option<MutualTlsMode>,

@@ -1,4 +1,5 @@
-//! `exported-services`.
+//! The `exported-services` config entry, which lists the services that a partition exports and the
+//! peers and partitions that may use them.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,12 +15,14 @@ use crate::{
     runtime::error::{Result, each, ensure},
 };
 
+/// The body of an `exported-services` entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ExportedServices {
     pub(crate) services: Vec<ExportedService>,
 }
 
+/// An exported service, or a wildcard, with the consumers that it is exported to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct ExportedService {
@@ -30,6 +33,7 @@ pub(crate) struct ExportedService {
     pub(crate) consumers: Vec<ExportConsumer>,
 }
 
+/// A consumer of an exported service. Exactly one of the fields is set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ExportConsumer {
@@ -64,7 +68,10 @@ impl ExportedServices {
 }
 
 impl ExportConsumer {
-    /// The peers and partitions that it stands for, in an entry of `home`.
+    /// Returns the peers and partitions that this consumer expands to.
+    ///
+    /// `entry_partition` is the partition of the `exported-services` entry. A sameness group is
+    /// looked up in `groups`, and expands to nothing if it is not there.
     pub(crate) fn audiences(
         &self,
         entry_partition: &Partition,
@@ -102,7 +109,9 @@ impl ExportConsumer {
     }
 }
 
-/// The control plane's own service stays home, and the sidecar names belong to synthetic entries.
+/// Returns whether a service called `name` may be exported. The control plane's own service,
+/// `consul`, is never exported. Names that end in `-sidecar-proxy` are reserved for the synthetic
+/// sidecar instances that a peering sends for each exported service.
 pub(crate) fn is_exportable(name: &ServiceName) -> bool {
     let name = name.folded();
     name != "consul" && !name.as_str().ends_with(SIDECAR_SUFFIX)

@@ -1,7 +1,9 @@
-//! What a partition's mesh-wide entries show to a guest: a workload of another partition, which imports from it.
+//! Redacts a partition's config entries for a reader in another partition.
 //!
-//! A guest needs these entries to route its calls, but has no business knowing the host's other exports, its peers
-//! or its other guests.
+//! The *host* is the partition that owns an entry, and the *guest* is a partition that imports
+//! services from the host. The guest's workloads need the host's partition-wide entries to route
+//! their requests. They must not learn about the host's other exports, its peers or its other
+//! guests.
 
 use std::collections::BTreeMap;
 
@@ -12,8 +14,8 @@ use super::{
 use crate::model::{key::Scope, name::Partition};
 
 impl ConfigEntry {
-    /// The part of this entry that concerns the partition `guest`, or `None` if no part does. `groups` are the
-    /// sameness groups of the entry's own partition.
+    /// Returns the part of this entry that the partition `guest` may see, or `None` if nothing is
+    /// left. `groups` holds the sameness groups of the entry's own partition.
     pub(crate) fn for_guest(&self, guest: &Partition, groups: &[Self]) -> Option<Self> {
         let host = self.key().partition();
         let body = match self.body() {
@@ -24,12 +26,15 @@ impl ConfigEntry {
             EntryBody::Networks(networks) => EntryBody::Networks(networks.only_trusted()),
             _ => return Some(self.clone()),
         };
-        // A group without members, or an entry without networks, is not valid and so is left out.
+        // If redaction removed every member of a group or every network, validation fails and the
+        // entry is hidden.
         let entry = Self::new(self.key().clone(), BTreeMap::new(), body).ok()?;
         Some(entry.with_indexes(self.create_index, self.modify_index))
     }
 }
 
+/// Returns the services in `exports` that are exported to `guest`, each with `guest` as its only
+/// consumer.
 fn exports_to(
     guest: &Partition,
     exports: &ExportedServices,

@@ -1,4 +1,4 @@
-//! The changes that a route or a split makes to headers.
+//! The header modifications that a route or a split applies to requests and responses.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,8 @@ use crate::{
     runtime::error::{Error, Quoted, Result, ResultExt, each, ensure, error},
 };
 
-/// Headers that frame a message, or say whose it is.
+/// The headers that may not be modified, because they control message framing or the connection, or
+/// identify the destination or the caller.
 const RESERVED_HEADERS: [&str; 8] = [
     "connection",
     "content-length",
@@ -22,6 +23,7 @@ const RESERVED_HEADERS: [&str; 8] = [
     "x-forwarded-client-cert",
 ];
 
+/// A `RequestHeaders` or `ResponseHeaders` block, as written in a config entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct HeaderEdits {
@@ -33,16 +35,19 @@ pub(crate) struct HeaderEdits {
     remove: Vec<String>,
 }
 
-/// One change, parsed.
+/// One validated header modification.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum HeaderEdit {
     Remove(HeaderName),
+    /// Appends a value, and keeps the header's existing values.
     Add(HeaderName, HeaderValue),
+    /// Replaces all of the header's existing values.
     Set(HeaderName, HeaderValue),
 }
 
 impl HeaderEdits {
-    /// In the order in which they are made.
+    /// Validates the modifications and returns them in the order in which they apply: `Remove`,
+    /// `Add`, then `Set`.
     pub(crate) fn parse(&self) -> Result<Vec<HeaderEdit>> {
         let mut edits = each("Remove", &self.remove, |name| {
             parse_header_name(name).map(HeaderEdit::Remove)
@@ -83,6 +88,7 @@ impl HeaderEdit {
     }
 }
 
+/// Parses a header name, and refuses the names in `RESERVED_HEADERS`.
 fn parse_header_name(text: &str) -> Result<HeaderName> {
     let name: HeaderName = text
         .parse()
@@ -95,6 +101,8 @@ fn parse_header_name(text: &str) -> Result<HeaderName> {
     Ok(name)
 }
 
+/// Parses a header value. A value that contains an Envoy variable, such as
+/// `%DOWNSTREAM_REMOTE_ADDRESS%`, is refused, because meshpact does not expand variables.
 fn parse_header_value(text: &str) -> Result<HeaderValue, Error> {
     let mut between_percents = text
         .split('%')

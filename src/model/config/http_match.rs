@@ -1,4 +1,5 @@
-//! Criteria on an HTTP request, compiled when they are read.
+//! The criteria with which routes and intention permissions match HTTP requests. Regular
+//! expressions, header names and methods are parsed when the config entry is deserialized.
 
 use std::{borrow::Cow, str::FromStr};
 
@@ -11,7 +12,7 @@ use crate::{
     runtime::error::{Error, Quoted, Result, each, ensure, error},
 };
 
-/// The methods that a criterion may name.
+/// The HTTP methods that a `Methods` list may contain.
 pub(crate) static KNOWN_METHODS: [Method; 9] = [
     Method::GET,
     Method::HEAD,
@@ -24,7 +25,7 @@ pub(crate) static KNOWN_METHODS: [Method; 9] = [
     Method::TRACE,
 ];
 
-/// What criteria see of a request.
+/// The parts of a request that criteria are matched against.
 #[derive(Clone, Copy)]
 pub(crate) struct RequestHead<'a> {
     pub(crate) method: &'a Method,
@@ -32,6 +33,8 @@ pub(crate) struct RequestHead<'a> {
     pub(crate) headers: &'a HeaderMap,
 }
 
+/// The `HTTP` block of a route's `Match` or of an intention's permission. A request matches if it
+/// meets every criterion that is set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct HttpMatch {
@@ -45,13 +48,15 @@ pub(crate) struct HttpMatch {
     methods: Vec<KnownMethod>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) header: Vec<HeaderMatch>,
-    /// For routes only.
+    /// Criteria on query parameters. They are allowed in routes, but not in intentions.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) query_param: Vec<QueryMatch>,
+    /// Not supported. Declared so that `validate` can refuse it with a specific error.
     #[serde(skip_serializing)]
     case_insensitive: bool,
 }
 
+/// A criterion on one query parameter.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct QueryMatch {
@@ -64,6 +69,7 @@ pub(super) struct QueryMatch {
     regex: Option<AnchoredRegex>,
 }
 
+/// A criterion on one header.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct HeaderMatch {
@@ -87,7 +93,8 @@ pub(crate) struct HeaderMatch {
 }
 
 impl HttpMatch {
-    /// Whether every criterion holds for the request as it is spelt. This picks a route; intentions are stricter.
+    /// Returns whether `request`, exactly as given, meets every criterion. This method is for route
+    /// selection. Intentions use stricter matching.
     pub(crate) fn matches(&self, request: RequestHead<'_>) -> bool {
         let path = request.uri.path();
         self.path_exact.as_ref().is_none_or(|exact| path == exact)
@@ -116,7 +123,8 @@ impl HttpMatch {
         self.methods.iter().map(|method| &method.0)
     }
 
-    /// Refuses a `PathExact` or `PathPrefix` that no normalised request has. A deny of one would protect nothing.
+    /// Refuses a `PathExact` or `PathPrefix` that no normalised request path can match. A deny rule
+    /// with such a path would protect nothing.
     pub(crate) fn check_path_can_match(&self) -> Result<()> {
         let Some(path) = self.matched_prefix() else {
             return Ok(());
@@ -129,11 +137,13 @@ impl HttpMatch {
         ensure!(
             !path.contains(['?', '#']),
             Invalid.at(field),
-            "{} would never match, because a path ends at ? or #; write them as %3F and %23 if they are part of it",
+            "{} would never match, because a path ends at ? or #; \
+             write them as %3F and %23 if they are part of it",
             Quoted(path)
         );
         let unescaped = path.to_ascii_uppercase().replace("%2E", ".");
-        // The last segment of a prefix can go on, as `/.` does in `/.git`.
+        // Skip the last segment of a prefix, because it may be incomplete: the prefix `/.` matches
+        // the path `/.git`.
         let mut complete_segments = unescaped
             .rsplit('/')
             .skip(usize::from(self.path_exact.is_none()));
@@ -141,18 +151,21 @@ impl HttpMatch {
         ensure!(
             !has_dot_segment && !path.contains('\\'),
             Invalid.at(field),
-            "{} would never match, because normalisation removes \\ and the segments . and ..; write the path that it leads to",
+            "{} would never match, because normalisation removes \\ and the segments . and ..; \
+             write the normalised path instead",
             Quoted(path)
         );
         Ok(())
     }
 
-    /// The start of every path that it matches, if it is about paths by their text.
+    /// Returns `PathExact` or `PathPrefix`, whichever is set. Every matching path starts with this
+    /// text.
     pub(crate) fn matched_prefix(&self) -> Option<&str> {
         self.path_exact.as_deref().or(self.path_prefix.as_deref())
     }
 
-    /// A deny that was meant as a pattern would let everything through.
+    /// Returns a warning if `PathExact` or `PathPrefix` contains `*`. The `*` is matched literally,
+    /// so a deny rule whose author meant it as a wildcard would let the requests through.
     pub(super) fn warning(&self) -> Option<String> {
         let paths = [
             ("PathExact", &self.path_exact),
@@ -161,7 +174,8 @@ impl HttpMatch {
         paths.into_iter().find_map(|(field, path)| {
             let path = Quoted(path.as_ref().filter(|path| path.contains('*'))?);
             Some(format!(
-                "the * in {field} {path} matches only a literal *; use PathPrefix without it, or PathRegex"
+                "the * in {field} {path} matches only a literal *; \
+                 use PathPrefix without it, or PathRegex"
             ))
         })
     }
@@ -212,7 +226,8 @@ impl HttpMatch {
 }
 
 impl QueryMatch {
-    /// The first parameter of that name decides, as it was sent.
+    /// Returns whether the first query parameter with this name meets the criterion. Names and
+    /// values are compared without percent-decoding.
     fn matches(&self, uri: &Uri) -> bool {
         let mut pairs = uri
             .query()
@@ -246,19 +261,23 @@ impl HeaderMatch {
         &self.name.parsed
     }
 
+    /// Returns whether `request` meets the criterion. Repeated headers are joined with commas
+    /// first.
     pub(crate) fn matches(&self, request: RequestHead<'_>) -> bool {
         match request.joined_header(self.name()) {
             Some(value) => self.matches_value(&value),
-            // An absent header fails every other matcher, inverted or not.
+            // An absent header matches only an inverted `Present`. It fails every other matcher,
+            // whether inverted or not.
             None => self.present && self.invert,
         }
     }
 
+    /// Returns whether `value` meets the criterion, with `IgnoreCase` and `Invert` applied.
     pub(crate) fn matches_value(&self, value: &[u8]) -> bool {
         self.accepts(value, self.ignore_case) != self.invert
     }
 
-    /// Whether `value` meets the criterion before `Invert` is applied.
+    /// Returns whether `value` meets the criterion, without applying `Invert`.
     pub(crate) fn accepts(&self, value: &[u8], ignore_case: bool) -> bool {
         let equals = |part: &[u8], expected: &String| {
             if ignore_case {
@@ -309,9 +328,11 @@ impl HeaderMatch {
 }
 
 impl<'a> RequestHead<'a> {
-    /// The values of the header `name`, joined with commas.
+    /// Returns the values of the header `name` joined with commas, or `None` if the header is
+    /// absent.
     pub(crate) fn joined_header(self, name: &HeaderName) -> Option<Cow<'a, [u8]>> {
-        // HTTP/2 carries the host in the URI, and a rule must not depend on the version.
+        // HTTP/2 carries the host in the URI instead of a `Host` header. A rule must match in the
+        // same way for every HTTP version.
         if let Some(authority) = self.uri.authority().filter(|_| name == HOST) {
             return Some(authority.as_str().as_bytes().into());
         }
@@ -329,9 +350,10 @@ pub(super) fn count_true<const N: usize>(flags: [bool; N]) -> usize {
     flags.into_iter().filter(|flag| *flag).count()
 }
 
-/// A regular expression that must match a whole value.
+/// A regular expression that must match the whole input.
 #[derive(Clone, Debug)]
 struct AnchoredRegex {
+    /// The pattern as written, without the anchors.
     source: String,
     compiled: Regex,
 }
@@ -340,7 +362,8 @@ impl FromStr for AnchoredRegex {
     type Err = Error;
 
     fn from_str(source: &str) -> Result<Self> {
-        // On bytes, so that a byte that is not UTF-8 cannot slip past `.*` in a deny rule.
+        // Match bytes rather than Unicode. Otherwise `.*` would not match invalid UTF-8, and such a
+        // byte could be used to evade a deny rule.
         let compile = |pattern: &str| {
             RegexBuilder::new(pattern)
                 .unicode(false)
@@ -360,7 +383,8 @@ impl FromStr for AnchoredRegex {
                     )
                 })
         };
-        // Alone first, or `a)|(b` would escape the anchors.
+        // Compile the pattern without the anchors first. An unbalanced pattern such as `a)|(b`
+        // would be valid inside the group, and would escape the anchors.
         compile(source)?;
         Ok(Self {
             source: source.into(),
@@ -369,6 +393,7 @@ impl FromStr for AnchoredRegex {
     }
 }
 
+/// A header name, with its original spelling for serialization. `:authority` is parsed as `Host`.
 #[derive(Clone, Debug)]
 struct ParsedHeaderName {
     source: String,
@@ -393,6 +418,7 @@ impl FromStr for ParsedHeaderName {
     }
 }
 
+/// One of `KNOWN_METHODS`, parsed case-insensitively.
 #[derive(Clone, Debug)]
 struct KnownMethod(Method);
 

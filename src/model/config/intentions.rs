@@ -1,4 +1,5 @@
-//! `service-intentions`.
+//! The `service-intentions` config entry, which lists the callers that may or may not reach a
+//! destination service.
 
 use std::{
     cmp::Reverse,
@@ -19,27 +20,30 @@ use crate::{
     runtime::error::{Result, ResultExt, each, ensure},
 };
 
-/// What an intention, or the default policy, does with a caller.
+/// The decision of an intention or of the default policy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Action {
-    /// Let it in.
+    /// Allows the connection or request.
     Allow,
-    /// Turn it away.
+    /// Denies the connection or request.
     #[default]
     Deny,
 }
 
+/// The body of a `service-intentions` entry. The entry's key names the destination.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ServiceIntentions {
-    /// In decision order.
+    /// The sources in evaluation order, highest precedence first.
     pub(crate) sources: Vec<Arc<IntentionSource>>,
     #[serde(rename = "JWT", skip_serializing)]
     jwt: Opaque,
 }
 
+/// One intention: a set of callers, with either an `action` for all of their traffic or
+/// `permissions` that are checked for each HTTP request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct IntentionSource {
@@ -56,16 +60,18 @@ pub(crate) struct IntentionSource {
     pub(crate) action: Option<Action>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) permissions: Vec<Permission>,
-    /// Computed; a written value is ignored.
+    /// The precedence, from 1 to 9. `normalize` computes it, and overwrites any value in the input.
     #[serde(default)]
     pub(crate) precedence: u8,
     #[serde(rename = "Type", default)]
     source_type: SourceType,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) description: String,
-    /// Its ID and labels, if it was made through the older API that deals in single intentions.
+    /// The intention's ID, if it was created through Consul's legacy API, which addresses
+    /// intentions individually.
     #[serde(rename = "LegacyID", default, skip_serializing_if = "is_default")]
     pub(crate) legacy_id: String,
+    /// The intention's metadata, if it was created through the legacy API.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) legacy_meta: BTreeMap<String, String>,
 }
@@ -77,6 +83,7 @@ enum SourceType {
     Consul,
 }
 
+/// An L7 rule, which applies `action` to the requests that match `http`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Permission {
@@ -87,8 +94,8 @@ pub(crate) struct Permission {
     jwt: Opaque,
 }
 
-/// Which callers a source covers. No two sources of an entry agree in this, and ties in precedence
-/// sort by it.
+/// Identifies the callers that a source covers, as (sameness group, peer, partition, namespace,
+/// name). The identity is unique within an entry, and orders sources that have equal precedence.
 pub(crate) type SourceIdentity = (
     Option<ServiceName>,
     Option<PeerName>,
@@ -105,14 +112,16 @@ impl ServiceIntentions {
         }
     }
 
+    /// Returns whether any source has L7 permissions.
     pub(crate) fn has_permissions(&self) -> bool {
         self.sources
             .iter()
             .any(|source| !source.permissions.is_empty())
     }
 
-    /// Refuses the permissions that could never match, other than those which the `stored` entry has already.
-    /// An entry that holds one must stay open to changes, such as a new deny.
+    /// Refuses permissions whose path can never match, unless the `stored` version of the entry
+    /// already has them. The exception keeps such an entry editable, for example to add a deny
+    /// rule.
     pub(crate) fn check_new_permissions(&self, stored: Option<&Self>) -> Result<()> {
         let is_stored = |permission| {
             stored.is_some_and(|stored| {
@@ -136,7 +145,8 @@ impl ServiceIntentions {
         Ok(())
     }
 
-    /// What is valid, but is unlikely to do what its writer meant.
+    /// Returns warnings about permissions that are valid but unlikely to do what their author
+    /// intended.
     pub(super) fn warnings(&self) -> Vec<String> {
         let permissions = self.sources.iter().flat_map(|source| &source.permissions);
         permissions
@@ -144,7 +154,7 @@ impl ServiceIntentions {
             .collect()
     }
 
-    /// Validates the sources, works out their precedence and sorts them by it.
+    /// Validates the sources, computes their precedence, and sorts them into evaluation order.
     pub(super) fn normalize(&mut self, key: &ConfigKey) -> Result<()> {
         refuse_if(is_set(&self.jwt), "JWT", "checking JSON web tokens")?;
         ensure!(
@@ -160,6 +170,7 @@ impl ServiceIntentions {
                 Invalid,
                 "covers the same callers as an earlier source"
             );
+            // The destination's exactness outranks the source's.
             let precedence = 1
                 + 3 * exactness(&key.namespace, &key.name)
                 + exactness(&source.namespace_in(key), &source.name);
@@ -175,7 +186,8 @@ impl ServiceIntentions {
 }
 
 impl IntentionSource {
-    /// A source of local callers that has yet to be given an action or permissions.
+    /// Creates a source for local callers named `name`. The source is not valid until it is given
+    /// an action or permissions.
     pub(crate) fn new(name: Pattern<ServiceName>) -> Self {
         Self {
             name,
@@ -193,7 +205,10 @@ impl IntentionSource {
         }
     }
 
-    /// The callers' namespace, in the entry `key`.
+    /// Returns the callers' effective namespace in the entry with `key`.
+    ///
+    /// If the source omits its namespace, a local source inherits the destination's namespace,
+    /// unless that is `*`. In every other case the namespace is `default`.
     pub(crate) fn namespace_in(&self, key: &ConfigKey) -> Pattern<Namespace> {
         let inherits =
             self.peer.is_none() && self.sameness_group.is_none() && !key.namespace.is_any();
@@ -204,12 +219,14 @@ impl IntentionSource {
         }
     }
 
-    /// Sets the namespace, leaving it out where that means the same in the entry `key`.
+    /// Sets the callers' namespace. The field is left unset if the source would default to the same
+    /// namespace in the entry with `key`.
     pub(crate) fn set_namespace(&mut self, namespace: Pattern<Namespace>, key: &ConfigKey) {
         self.namespace = None;
         self.namespace = (self.namespace_in(key) != namespace).then_some(namespace);
     }
 
+    /// Returns the source's identity in the entry with `key`, with the defaults filled in.
     pub(crate) fn identity(&self, key: &ConfigKey) -> SourceIdentity {
         let partition = self.partition.as_ref().unwrap_or(&key.partition).clone();
         let group = self.sameness_group.as_ref().map(ServiceName::folded);
@@ -278,7 +295,8 @@ impl IntentionSource {
     }
 }
 
-/// 2 for exact/exact, 1 for exact/`*`, 0 for `*`/`*`.
+/// Scores how specific a namespace and name are: 2 for exact/exact, 1 for exact/`*`, and 0 for
+/// `*`/`*`.
 fn exactness(namespace: &Pattern<Namespace>, name: &Pattern<ServiceName>) -> u8 {
     u8::from(!namespace.is_any()) + u8::from(!name.is_any())
 }

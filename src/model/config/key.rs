@@ -1,4 +1,4 @@
-//! The kinds of config entry, and what tells one entry from another.
+//! The kinds of config entry, and the key that identifies an entry.
 
 use std::{fmt, str::FromStr};
 
@@ -14,42 +14,46 @@ use crate::{
     runtime::error::{Error, Result, ResultExt, ensure},
 };
 
-/// The kinds of config entry.
+/// The kind of a config entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum ConfigKind {
-    /// `exported-services`: which peers get which services.
+    /// `exported-services`: which services are exported to which peers and partitions.
     ExportedServices,
-    /// `gateway-networks`: where gateways listen, and which addresses each peer is told.
+    /// `gateway-networks`: the networks that gateways listen on, and which gateway addresses are
+    /// advertised to each peer.
     GatewayNetworks,
-    /// `mesh`: TLS versions, request normalisation, and whether peering streams go through gateways.
+    /// `mesh`: TLS versions, request normalisation, and whether peering streams go through
+    /// gateways.
     Mesh,
-    /// `proxy-defaults`: the protocol and gateway mode of every service that sets none.
+    /// `proxy-defaults`: the default protocol and mesh gateway mode for all services.
     ProxyDefaults,
-    /// `sameness-group`: partitions and peers whose services count as the same.
+    /// `sameness-group`: partitions and peers in which services with the same name are treated as
+    /// the same service.
     SamenessGroup,
-    /// `service-defaults`: a service's protocol.
+    /// `service-defaults`: a service's protocol, mesh gateway mode and upstream settings.
     ServiceDefaults,
     /// `service-intentions`: who may call a service.
     ServiceIntentions,
-    /// `service-resolver`: subsets, redirects, failover, time-outs and load balancing.
+    /// `service-resolver`: subsets, redirects, failover, timeouts and load balancing.
     ServiceResolver,
-    /// `service-router`: where requests go by their path, method, headers and query.
+    /// `service-router`: routes requests by their path, method, headers and query.
     ServiceRouter,
-    /// `service-splitter`: shares of a service's requests.
+    /// `service-splitter`: splits a service's requests among destinations by weight.
     ServiceSplitter,
 }
 
 impl ConfigKind {
-    /// The kinds that lead a service's calls elsewhere.
+    /// The kinds that make up a service's discovery chain, and so can route its traffic to another
+    /// service.
     pub(crate) const CHAIN: [Self; 3] = [
         Self::ServiceResolver,
         Self::ServiceSplitter,
         Self::ServiceRouter,
     ];
 
-    /// Every kind, each after those that it can depend on.
+    /// Every kind, in dependency order: a kind comes after the kinds that it can depend on.
     pub(crate) const ALL: [Self; 10] = [
         Self::Mesh,
         Self::GatewayNetworks,
@@ -63,7 +67,8 @@ impl ConfigKind {
         Self::ExportedServices,
     ];
 
-    /// The name of a kind of which a partition has one entry.
+    /// Returns the fixed entry name of a kind that has one entry per partition. Returns `None` for
+    /// a kind whose entries have no fixed name.
     pub(super) fn singleton_name(self) -> Option<&'static str> {
         match self {
             Self::Mesh => Some("mesh"),
@@ -74,7 +79,8 @@ impl ConfigKind {
     }
 }
 
-/// What tells a config entry from every other. Names compare without case.
+/// The unique identifier of a config entry: its kind, partition, namespace and name. Names are
+/// compared case-insensitively.
 #[derive(Clone, Debug)]
 pub struct ConfigKey {
     pub(super) kind: ConfigKind,
@@ -84,7 +90,7 @@ pub struct ConfigKey {
 }
 
 impl ConfigKey {
-    /// The entry of `kind` called `name`, in the default partition and namespace.
+    /// Creates the key of the entry with `kind` and `name`, in the default partition and namespace.
     pub fn new(kind: ConfigKind, name: &str) -> Result<Self> {
         let name = name.parse().at("Name")?;
         Ok(Self {
@@ -95,7 +101,7 @@ impl ConfigKey {
         })
     }
 
-    /// The same entry in `namespace`, which may be `*` for intentions.
+    /// Sets the namespace, which may be `*` for a `service-intentions` entry.
     pub fn in_namespace(self, namespace: &str) -> Result<Self> {
         Ok(Self {
             namespace: namespace.parse().at("Namespace")?,
@@ -103,22 +109,22 @@ impl ConfigKey {
         })
     }
 
-    /// The entry's kind.
+    /// Returns the entry's kind.
     pub fn kind(&self) -> ConfigKind {
         self.kind
     }
 
-    /// The entry's partition.
+    /// Returns the entry's partition.
     pub fn partition(&self) -> &Partition {
         &self.partition
     }
 
-    /// The entry's namespace, or `*`.
+    /// Returns the entry's namespace, which may be `*`.
     pub fn namespace(&self) -> &str {
         self.namespace.exact().map_or("*", Namespace::as_str)
     }
 
-    /// The entry's name, or `*`.
+    /// Returns the entry's name, which may be `*`.
     pub fn name(&self) -> &str {
         self.name.exact().map_or("*", ServiceName::as_str)
     }
@@ -130,6 +136,7 @@ impl ConfigKey {
         }
     }
 
+    /// Returns the key of the entry of `kind` that configures `service`.
     pub(crate) fn for_service(kind: ConfigKind, service: &ServiceKey) -> Self {
         Self {
             kind,
@@ -139,20 +146,24 @@ impl ConfigKey {
         }
     }
 
-    /// The `exported-services` entry of a partition, which is named after it.
+    /// Returns the key of a partition's `exported-services` entry, which is named after the
+    /// partition.
     pub(crate) fn exports(partition: &Partition) -> Result<Self> {
         Ok(Self::new(ConfigKind::ExportedServices, partition.as_str())?.in_partition(partition))
     }
 
+    /// Returns the key of a partition's `mesh` entry.
     pub(crate) fn mesh(partition: &Partition) -> Result<Self> {
         Self::only(ConfigKind::Mesh, partition)
     }
 
-    /// The entry of a kind of which `partition` has one.
+    /// Returns the key of a partition's only entry of `kind`. Fails if the kind has no fixed entry
+    /// name.
     pub(crate) fn only(kind: ConfigKind, partition: &Partition) -> Result<Self> {
         Ok(Self::new(kind, kind.singleton_name().unwrap_or_default())?.in_partition(partition))
     }
 
+    /// Returns the key of the `sameness-group` entry `name` in `partition`.
     pub(crate) fn group(name: &ServiceName, partition: &Partition) -> Self {
         let scope = Scope::new(partition.clone(), None);
         Self::for_service(
@@ -161,12 +172,13 @@ impl ConfigKey {
         )
     }
 
-    /// The service that the entry is about, unless its key has a wildcard.
+    /// Returns the service that the entry configures, or `None` if the key contains a wildcard.
     pub(crate) fn service(&self) -> Option<ServiceKey> {
         let scope = Scope::new(self.partition.clone(), None);
         Some(scope.service(self.namespace.exact()?.clone(), self.name.exact()?.clone()))
     }
 
+    /// Checks that the name and namespace are allowed for the entry's kind.
     pub(super) fn validate(&self) -> Result<()> {
         let kind = self.kind;
         if kind == ConfigKind::ServiceIntentions {
@@ -191,7 +203,8 @@ impl ConfigKey {
             ConfigKind::ExportedServices => (
                 self.partition.as_str(),
                 format!(
-                    ", which is named after its Partition; if {0} is the partition, set Partition = {0:?}",
+                    ", which is named after its Partition; if {0} is the partition, \
+                     set Partition = {0:?}",
                     self.name()
                 ),
             ),
@@ -205,6 +218,8 @@ impl ConfigKey {
         Ok(())
     }
 
+    /// Returns the values by which keys are compared and hashed. The name is in lower case, or
+    /// `None` for `*`.
     fn comparison_key(
         &self,
     ) -> (
@@ -280,7 +295,8 @@ impl fmt::Display for ConfigKind {
     }
 }
 
-/// Tells a kind of Consul's that we lack from a misspelt one.
+/// Returns an `Unsupported` error for a kind that Consul has and meshpact does not, so that the
+/// kind is not reported as a misspelling.
 pub(super) fn refuse_unsupported_kind(kind: &str) -> Result<()> {
     const UNSUPPORTED_KINDS: &[&str] = &[
         "api-gateway",

@@ -1,4 +1,4 @@
-//! `mesh`.
+//! The `mesh` config entry, which holds a partition's TLS, HTTP and peering settings.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +8,7 @@ use crate::{
     runtime::error::{Result, ResultExt, ensure},
 };
 
+/// The body of the `mesh` entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct MeshConfig {
@@ -28,6 +29,7 @@ pub(crate) struct MeshConfig {
     peering: PeeringSettings,
 }
 
+/// The TLS settings for incoming and for outgoing connections.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct TlsDirections {
@@ -37,6 +39,7 @@ pub(crate) struct TlsDirections {
     pub(crate) outgoing: TlsSettings,
 }
 
+/// The TLS versions that are allowed in one direction.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct TlsSettings {
@@ -44,10 +47,12 @@ pub(crate) struct TlsSettings {
     min: TlsVersion,
     #[serde(rename = "TLSMaxVersion", skip_serializing_if = "is_default")]
     max: TlsVersion,
+    /// Not supported. Declared so that `validate` can refuse it with a specific error.
     #[serde(rename = "CipherSuites", skip_serializing)]
     cipher_suites: Vec<String>,
 }
 
+/// A TLS version, in ascending order. As a minimum or a maximum, `Auto` sets no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub(crate) enum TlsVersion {
     #[default]
@@ -66,7 +71,8 @@ pub(crate) enum TlsVersion {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct HttpSettings {
-    /// Keeps a sidecar from naming the caller to its application.
+    /// Whether sidecars omit the `X-Forwarded-Client-Cert` header, which identifies the caller to
+    /// the application.
     #[serde(skip_serializing_if = "is_default")]
     sanitize_x_forwarded_client_cert: bool,
     #[serde(skip_serializing_if = "is_default")]
@@ -79,6 +85,7 @@ struct IncomingHttpSettings {
     request_normalization: Normalization,
 }
 
+/// How inbound HTTP requests are normalised before intentions are checked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Normalization {
@@ -92,6 +99,8 @@ pub(crate) struct Normalization {
     pub(crate) headers_with_underscores_action: Underscores,
 }
 
+/// What to do with a path that contains escaped slashes. The values are those of Envoy's
+/// `path_with_escaped_slashes_action`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub(crate) enum EscapedSlashes {
@@ -103,6 +112,8 @@ pub(crate) enum EscapedSlashes {
     UnescapeAndForward,
 }
 
+/// What to do with a header whose name contains an underscore. The values are those of Envoy's
+/// `headers_with_underscores_action`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub(crate) enum Underscores {
@@ -123,10 +134,12 @@ impl MeshConfig {
         self.http.incoming.request_normalization
     }
 
+    /// Returns whether peering streams go through mesh gateways.
     pub(crate) fn peers_through_gateways(&self) -> bool {
         self.peering.peer_through_mesh_gateways
     }
 
+    /// Returns whether sidecars must omit the `X-Forwarded-Client-Cert` header.
     pub(crate) fn hides_callers(&self) -> bool {
         self.http.sanitize_x_forwarded_client_cert
     }
@@ -136,6 +149,7 @@ impl MeshConfig {
         self.tls.outgoing.validate().at("TLS.Outgoing")
     }
 
+    /// Returns the names of the fields that are set but have no effect in meshpact.
     pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
         set_field_names([
             ("TransparentProxy", is_set(&self.transparent_proxy)),
@@ -146,6 +160,7 @@ impl MeshConfig {
 }
 
 impl TlsSettings {
+    /// Returns whether `version` is within the configured range.
     pub(crate) fn allows(&self, version: TlsVersion) -> bool {
         self.min <= version && (self.max == TlsVersion::Auto || version <= self.max)
     }

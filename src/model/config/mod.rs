@@ -1,4 +1,12 @@
-//! Config entries: a key, and a body that depends on the kind.
+//! Config entries. A [`ConfigEntry`] consists of a key, metadata, and a body whose type depends on
+//! the entry's kind.
+//!
+//! - `key` defines the kinds and the key, and `change` describes a write or a deletion.
+//! - `defaults`, `exports`, `intentions`, `mesh`, `networks`, `resolver`, `router`, `sameness` and
+//!   `splitter` define the bodies and validate them.
+//! - `http_match` and `headers` hold the request criteria and header modifications that several
+//!   kinds share.
+//! - `guest` redacts an entry for readers in another partition.
 
 pub(crate) mod change;
 pub(crate) mod defaults;
@@ -39,10 +47,10 @@ use super::{
 };
 use crate::runtime::error::{Result, ResultExt, ensure, error};
 
-/// One validated config entry, read and written as Consul's JSON.
+/// A validated config entry, which serializes in Consul's JSON format.
 ///
-/// Keys may be CamelCase or snake_case. An unknown key is refused, and so is a field that would
-/// change routing or access but is not supported.
+/// Keys in the input may be CamelCase or snake_case. Unknown keys are refused. An unsupported field
+/// is also refused if it would change routing or access.
 ///
 /// ```
 /// use meshpact::model::{ConfigEntry, ConfigKind};
@@ -59,10 +67,12 @@ pub struct ConfigEntry {
     content: Arc<EntryContent>,
     create_index: u64,
     modify_index: u64,
-    /// Whether it was read without a `Partition`, and so goes into the one that it is written through.
+    /// Whether the input had no `Partition` field. If so, the entry belongs to the partition
+    /// through which it is written. See `or_in_partition`.
     partition_omitted: bool,
 }
 
+/// The immutable part of an entry, which clones of the entry share.
 #[derive(Debug, PartialEq)]
 struct EntryContent {
     key: ConfigKey,
@@ -70,6 +80,7 @@ struct EntryContent {
     body: EntryBody,
 }
 
+/// The fields of an entry that are specific to its kind.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub(crate) enum EntryBody {
@@ -83,14 +94,15 @@ pub(crate) enum EntryBody {
     Router(ServiceRouter),
     Splitter(ServiceSplitter),
     Networks(GatewayNetworks),
-    /// A Consul's entry that we cannot follow. It fails the calls that depend on it, and no others.
+    /// A placeholder for an entry that is stored in Consul but that meshpact cannot use. Only the
+    /// traffic that depends on the entry fails.
     Unsupported {
         #[serde(rename = "Unsupported")]
         reason: String,
     },
 }
 
-/// The keys that every kind has.
+/// The fields that entries of every kind have.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct EntryHeader {
@@ -109,28 +121,30 @@ struct EntryHeader {
 }
 
 impl ConfigEntry {
-    /// Reads one entry from JSON.
+    /// Parses and validates one entry from JSON.
     pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
         Self::from_document(&Document::from_json(json.as_ref())?)
     }
 
-    /// Its kind and name.
+    /// Returns the key that identifies the entry.
     pub fn key(&self) -> &ConfigKey {
         &self.content.key
     }
 
-    /// The index of the write that created it; 0 if it has not been stored.
+    /// Returns the index of the write that created the entry, or 0 if the entry has not been
+    /// stored.
     pub fn create_index(&self) -> u64 {
         self.create_index
     }
 
-    /// The index of the write that last changed it; 0 if it has not been stored.
+    /// Returns the index of the write that last changed the entry, or 0 if the entry has not been
+    /// stored.
     pub fn modify_index(&self) -> u64 {
         self.modify_index
     }
 
-    /// What is stored but may not do what was meant: fields that only tune Envoy, and a `*` in a path
-    /// that is matched literally.
+    /// Returns warnings about settings that are accepted but may not do what their author intended.
+    /// Examples are a field that only tunes Envoy, and a `*` in a path that is matched literally.
     pub fn warnings(&self) -> Vec<String> {
         let no_effect = |fields: Vec<&str>| {
             fields
@@ -153,6 +167,7 @@ impl ConfigEntry {
             .collect()
     }
 
+    /// Deserializes and validates an entry, and refuses unknown keys.
     pub(crate) fn from_document(document: &Document) -> Result<Self> {
         const HEADER_KEYS: &[&str] = &[
             "Kind",
@@ -167,6 +182,8 @@ impl ConfigEntry {
         Self::read(document, UnknownKeys::RefuseBut(HEADER_KEYS))
     }
 
+    /// Deserializes and validates an entry. `unknown_keys` says how to treat keys that the entry's
+    /// body does not have.
     pub(crate) fn read(document: &Document, unknown_keys: UnknownKeys) -> Result<Self> {
         if let Some(Value::Text(kind)) = document.get("Kind").map(|kind| &kind.value) {
             refuse_unsupported_kind(kind)?;
@@ -190,7 +207,8 @@ impl ConfigEntry {
         Self::from_parts(header, body)
     }
 
-    /// Stands in for the entry in `document`, which could not be read.
+    /// Creates a placeholder for the entry in `document`, whose body could not be read because of
+    /// `reason`.
     pub(crate) fn unsupported(document: &Document, reason: String) -> Result<Self> {
         Self::from_parts(
             document.read(UnknownKeys::Ignore)?,
@@ -229,7 +247,8 @@ impl ConfigEntry {
         })
     }
 
-    /// The same entry in `partition`, unless it has been given one.
+    /// Moves the entry to `partition` if its input did not name a partition. An `exported-services`
+    /// entry is also renamed, because it is named after its partition.
     pub(crate) fn or_in_partition(self, partition: &Partition) -> Result<Self> {
         if !self.partition_omitted || self.key().partition == *partition {
             return Ok(self);
@@ -241,7 +260,7 @@ impl ConfigEntry {
         Self::new(key, self.meta().clone(), self.body().clone())
     }
 
-    /// Validates the parts, which must agree in kind.
+    /// Validates and creates an entry. The caller must ensure that `body` is of the kind in `key`.
     pub(crate) fn new(
         key: ConfigKey,
         meta: BTreeMap<String, String>,
@@ -271,6 +290,7 @@ impl ConfigEntry {
         })
     }
 
+    /// Sets the indexes of a stored entry. The entry's partition is final from then on.
     pub(crate) fn with_indexes(self, create_index: u64, modify_index: u64) -> Self {
         Self {
             create_index,
@@ -280,7 +300,8 @@ impl ConfigEntry {
         }
     }
 
-    /// Fails for a stand-in, with the reason.
+    /// Returns the entry unchanged, unless it is a placeholder for an unsupported entry. In that
+    /// case, returns an `Unsupported` error with the reason.
     pub(crate) fn usable(self) -> Result<Self> {
         if let EntryBody::Unsupported { reason } = self.body() {
             return Err(error!(Unsupported, "{reason}").context(self.key()));
@@ -297,6 +318,7 @@ impl ConfigEntry {
     }
 }
 
+/// Defines methods such as `as_router`, which return the entry's body if the entry is of that kind.
 macro_rules! body_accessors {
     ($($method:ident: $variant:ident => $body:ty),+ $(,)?) => {
         impl ConfigEntry {$(
@@ -368,10 +390,11 @@ impl<'de> Deserialize<'de> for ConfigEntry {
     }
 }
 
-/// A field that is kept as written and not interpreted.
+/// The value of a field that meshpact holds as raw JSON, without a type of its own.
 pub(crate) type Opaque = serde_json::Value;
 
-/// Whether an opaque field says anything. Go clients send empty objects and zeros for "nothing".
+/// Returns whether `value` contains anything other than zero values. Go clients send empty objects,
+/// empty strings and zeros for fields that are not set.
 pub(crate) fn is_set(value: &Opaque) -> bool {
     match value {
         Opaque::Null => false,
@@ -383,7 +406,11 @@ pub(crate) fn is_set(value: &Opaque) -> bool {
     }
 }
 
-/// Refuses a field that would change routing or access, rather than accept and ignore it.
+/// Returns an `Unsupported` error for `field` if `is_present` is true. `feature` describes what the
+/// field would enable.
+///
+/// This is used for fields that would change routing or access, which must never be accepted and
+/// then ignored.
 pub(crate) fn refuse_if(is_present: bool, field: &str, feature: &str) -> Result<()> {
     ensure!(
         !is_present,
@@ -393,7 +420,8 @@ pub(crate) fn refuse_if(is_present: bool, field: &str, feature: &str) -> Result<
     Ok(())
 }
 
-/// Refuses a field that names another datacenter, and says what takes its place.
+/// Returns an `Unsupported` error for `field`, which names a federated datacenter, if `is_present`
+/// is true. The error tells the user to name a peer in `replacement_field` instead.
 pub(crate) fn refuse_federation(
     is_present: bool,
     field: &str,
@@ -407,7 +435,8 @@ pub(crate) fn refuse_federation(
     Ok(())
 }
 
-/// The names whose flag is set.
+/// Takes pairs of a field's name and whether the field is set, and returns the names of the fields
+/// that are set.
 pub(crate) fn set_field_names<const N: usize>(
     fields: [(&'static str, bool); N],
 ) -> Vec<&'static str> {

@@ -1,4 +1,5 @@
-//! `gateway-networks`.
+//! The `gateway-networks` config entry, which defines the networks that mesh gateways listen on and
+//! assigns peers to those networks.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -18,9 +19,12 @@ use crate::{
     runtime::error::{Error, Quoted, Result, each, ensure, error},
 };
 
+/// The only supported value of `metadata.v`.
 const FORMAT_VERSION: u64 = 1;
+/// The maximum number of CIDRs in all of an entry's networks together.
 const MAX_CIDRS: usize = 1024;
 
+/// The body of the `gateway-networks` entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct GatewayNetworks {
@@ -31,24 +35,30 @@ pub(crate) struct GatewayNetworks {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Metadata {
+    /// The version of the entry's format.
     v: u64,
 }
 
+/// A named set of address ranges. The ranges of different networks may not overlap.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Network {
     pub(crate) name: NetworkName,
     #[serde(rename = "CIDRs", default)]
     cidrs: Vec<Cidr>,
+    /// Whether callers on this network may use a gateway for internal and outbound traffic. Other
+    /// callers can reach only exported services and the peering port.
     #[serde(default)]
     pub(crate) trusted: bool,
+    /// The peers to which gateways advertise their listeners on this network.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) peers: Vec<PeerName>,
-    /// How many gateways should listen on it.
+    /// The desired number of gateways on this network. A plan warns if there are fewer.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) gateways: u16,
 }
 
+/// An address range, with its original text for serialization.
 #[derive(Clone, Debug)]
 struct Cidr {
     source: String,
@@ -56,7 +66,8 @@ struct Cidr {
 }
 
 impl GatewayNetworks {
-    /// Looked at before anything else, since another version may give the same keys another meaning.
+    /// Refuses an unknown format version. This check runs before the body is deserialized, because
+    /// another version may give the same keys different meanings.
     pub(super) fn check_version(document: &Document) -> Result<()> {
         let version = document
             .get("metadata")
@@ -66,17 +77,18 @@ impl GatewayNetworks {
             Some(Value::Number(number)) => {
                 error!(
                     Unsupported,
-                    "version {number} is unknown; this program reads {FORMAT_VERSION}"
+                    "version {number} is unknown; only version {FORMAT_VERSION} is supported"
                 )
             }
             _ => error!(
                 Invalid,
-                "must be the number of the entry's format, which is {FORMAT_VERSION}"
+                "must be the entry's format version, which is {FORMAT_VERSION}"
             ),
         };
         Err(error.at("metadata.v"))
     }
 
+    /// Returns the network that contains `address`.
     pub(crate) fn containing(&self, address: IpAddr) -> Option<&Network> {
         let address = address.to_canonical();
         self.networks.iter().find(|network| {
@@ -87,14 +99,18 @@ impl GatewayNetworks {
         })
     }
 
+    /// Returns the network that `peer` is assigned to.
     pub(crate) fn of_peer(&self, peer: &PeerName) -> Option<&Network> {
         self.networks
             .iter()
             .find(|network| network.peers.contains(peer))
     }
 
-    /// Those of a `host`'s addresses that fall in a network. All of 127.0.0.0/8 is a host's own although
-    /// no interface lists it, so an address there counts when a CIDR names it alone.
+    /// Returns the addresses of a host that are within any network.
+    ///
+    /// A host can listen on every address in 127.0.0.0/8, although its interfaces do not list them
+    /// all. An address in that range is therefore included if a `/32` CIDR names it and the host
+    /// has 127.0.0.1.
     pub(crate) fn addresses_on(&self, host_addresses: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
         let ranges = self
             .networks
@@ -115,7 +131,8 @@ impl GatewayNetworks {
             .collect()
     }
 
-    /// The ranges of the trusted networks, without their names and their peers.
+    /// Returns a redacted copy that has only the ranges of the trusted networks. The networks'
+    /// names are replaced, and their peers are removed.
     pub(super) fn only_trusted(&self) -> Self {
         let trusted = self
             .networks
@@ -186,7 +203,7 @@ impl GatewayNetworks {
                 ensure!(
                     seen_peers.insert(peer),
                     Invalid,
-                    "{peer} has been given a network already"
+                    "{peer} is already assigned to a network"
                 );
                 Ok(())
             })
@@ -215,7 +232,7 @@ impl FromStr for Cidr {
         ensure!(
             range.addr() == range.addr().to_canonical(),
             Invalid,
-            "{range} is IPv4; write it as such"
+            "{range} is an IPv4-mapped range; write it in IPv4 notation"
         );
         Ok(Self {
             source: source.into(),

@@ -1,4 +1,5 @@
-//! `service-resolver`.
+//! The `service-resolver` config entry, which defines a service's subsets, redirect, failover,
+//! timeouts and load balancing.
 
 use std::collections::BTreeMap;
 
@@ -15,6 +16,7 @@ use crate::{
     runtime::error::{Quoted, Result, ResultExt, each, ensure, error},
 };
 
+/// The body of a `service-resolver` entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ServiceResolver {
@@ -24,6 +26,7 @@ pub(crate) struct ServiceResolver {
     pub(crate) subsets: BTreeMap<SubsetName, Subset>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) redirect: Option<Reference>,
+    /// The failover targets for each subset, or for every subset under the key `*`.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) failover: BTreeMap<Pattern<SubsetName>, Failover>,
     #[serde(skip_serializing_if = "is_default")]
@@ -36,16 +39,19 @@ pub(crate) struct ServiceResolver {
     prioritize_by_locality: LocalityPolicy,
 }
 
+/// Selects some of a service's instances.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Subset {
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) filter: Option<Filter>,
+    /// Whether instances with the status warning are excluded too.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) only_passing: bool,
 }
 
-/// Another service. What is left out is as for the service that refers to it.
+/// The target of a redirect or a failover. An omitted field is inherited from the service that the
+/// resolver belongs to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Reference {
@@ -61,10 +67,13 @@ pub(crate) struct Reference {
     pub(crate) peer: Option<PeerName>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) sameness_group: Option<ServiceName>,
+    /// Not supported. Declared so that `validate` can refuse it with a specific error.
     #[serde(skip_serializing)]
     pub(crate) datacenter: String,
 }
 
+/// Where traffic goes when a subset has no healthy instances. The block has either a list of
+/// `targets`, or the fields of a single target.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Failover {
@@ -84,7 +93,7 @@ pub(crate) struct Failover {
     policy: LocalityPolicy,
 }
 
-/// `PrioritizeByLocality` or a failover policy, of which only the defaults are supported.
+/// A `PrioritizeByLocality` block or a failover policy. Only the default values are supported.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(super) struct LocalityPolicy {
@@ -104,6 +113,8 @@ struct LoadBalancer {
     hash_policies: Opaque,
 }
 
+/// A load-balancing policy as written in an entry. `RingHash` and `Maglev` are refused during
+/// validation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum PolicyName {
@@ -121,13 +132,13 @@ struct LeastRequest {
     choice_count: u8,
 }
 
-/// How to choose among endpoints.
+/// The load-balancing algorithm that chooses among a service's endpoints.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Balancing {
     #[default]
     RoundRobin,
     Random,
-    /// The least busy of this many, drawn at random.
+    /// Samples this many endpoints at random, and chooses the least busy of them.
     LeastRequest(u8),
 }
 
@@ -142,7 +153,7 @@ impl ServiceResolver {
         }
     }
 
-    /// Every other service that it names.
+    /// Returns the redirect target and every failover target.
     pub(crate) fn references(&self) -> impl Iterator<Item = Reference> + '_ {
         self.redirect
             .clone()
@@ -210,7 +221,7 @@ impl Reference {
 }
 
 impl Failover {
-    /// In the order in which they are tried.
+    /// Returns the failover targets in the order in which they are tried.
     pub(crate) fn targets(&self) -> Vec<Reference> {
         let single = Reference {
             service: self.service.clone(),
@@ -252,7 +263,7 @@ impl Failover {
             ensure!(
                 target.sameness_group.is_none(),
                 Invalid.at("SamenessGroup"),
-                "goes in place of Targets"
+                "is not allowed inside Targets; set it on the failover instead of Targets"
             );
             target.validate()
         })?;

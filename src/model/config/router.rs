@@ -1,4 +1,5 @@
-//! `service-router`.
+//! The `service-router` config entry, which routes a service's HTTP requests by their path, method,
+//! headers and query.
 
 use http::uri::PathAndQuery;
 use serde::{Deserialize, Serialize};
@@ -15,12 +16,14 @@ use crate::{
 
 const MAX_RETRIES: u32 = 100;
 
+/// The body of a `service-router` entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ServiceRouter {
     pub(crate) routes: Vec<Route>,
 }
 
+/// A route, which sends the requests that match `criteria` to `destination`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Route {
@@ -30,6 +33,7 @@ pub(crate) struct Route {
     pub(crate) destination: RouteDestination,
 }
 
+/// A route's `Match` block.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Criteria {
@@ -37,6 +41,7 @@ pub(crate) struct Criteria {
     pub(crate) http: HttpMatch,
 }
 
+/// Where a route sends requests, and the rewrites, timeouts and retries that apply to them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct RouteDestination {
@@ -68,6 +73,8 @@ pub(crate) struct RouteDestination {
     pub(crate) response_headers: HeaderEdits,
 }
 
+/// A condition for retrying a request. The serialized names are Envoy's `retry_on` values. The
+/// variants from `Cancelled` onwards are gRPC status codes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum RetryOn {
@@ -77,6 +84,7 @@ pub(crate) enum RetryOn {
     Reset,
     ConnectFailure,
     EnvoyRatelimited,
+    /// The response has the status 409, which is the only 4xx status that this condition retries.
     #[serde(rename = "retriable-4xx")]
     Conflict,
     RefusedStream,
@@ -97,6 +105,7 @@ impl ServiceRouter {
         Ok(())
     }
 
+    /// Returns warnings about routes that are valid but unlikely to do what their author intended.
     pub(super) fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for (index, route) in self.routes.iter().enumerate() {
@@ -112,6 +121,7 @@ impl ServiceRouter {
 }
 
 impl RouteDestination {
+    /// Returns whether the route sets any condition for retrying a request.
     pub(crate) fn has_retry_condition(&self) -> bool {
         self.retry_on_connect_failure
             || !self.retry_on.is_empty()

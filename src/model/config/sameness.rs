@@ -1,4 +1,5 @@
-//! `sameness-group`.
+//! The `sameness-group` config entry, which lists partitions and peers in which services with the
+//! same name are treated as the same service.
 
 use std::collections::HashSet;
 
@@ -13,16 +14,20 @@ use crate::{
     runtime::error::{Result, each, ensure},
 };
 
+/// The body of a `sameness-group` entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct SamenessGroup {
+    /// Whether services without a resolver fail over to the group's members.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) default_for_failover: bool,
+    /// Whether the entry's own partition is implicitly the first member.
     #[serde(skip_serializing_if = "is_default")]
     include_local: bool,
     members: Vec<GroupMember>,
 }
 
+/// A member of a group. Exactly one of the fields is set.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct GroupMember {
@@ -33,7 +38,8 @@ struct GroupMember {
 }
 
 impl SamenessGroup {
-    /// The members in order, for a group that is defined in `home`.
+    /// Returns the group's members in order. `entry_partition` is the partition that defines the
+    /// group.
     pub(crate) fn members<'a>(
         &'a self,
         entry_partition: &'a Partition,
@@ -50,7 +56,7 @@ impl SamenessGroup {
         local.into_iter().chain(listed)
     }
 
-    /// The group without its peers, and without the partitions that are not among `kept`.
+    /// Returns a copy of the group that lists only the partitions in `kept`, and no peers.
     pub(super) fn only_partitions(&self, kept: &[&Partition]) -> Self {
         let is_kept = |member: &&GroupMember| {
             member
@@ -64,12 +70,16 @@ impl SamenessGroup {
         }
     }
 
+    /// Returns a warning if the group is the default for failover but does not include its own
+    /// partition.
     pub(super) fn warning(&self, entry_partition: &Partition) -> Option<String> {
         let has_local = self
             .members(entry_partition)
             .any(|member| member.peer.is_none() && member.partition == *entry_partition);
         (self.default_for_failover && !has_local).then(|| {
-            "with DefaultForFailover and without IncludeLocal, calls never stay in this partition".into()
+            "with DefaultForFailover and without IncludeLocal, \
+             calls never stay in this partition"
+                .into()
         })
     }
 

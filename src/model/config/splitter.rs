@@ -1,4 +1,5 @@
-//! `service-splitter`.
+//! The `service-splitter` config entry, which splits a service's requests among destinations by
+//! weight.
 
 use std::collections::HashSet;
 
@@ -13,18 +14,22 @@ use crate::{
     runtime::error::{Result, ResultExt, each, ensure},
 };
 
-/// All the traffic, in hundredths of a percent.
+/// The sum of the weights of a splitter's splits, 100%, in hundredths of a percent.
 pub(crate) const WHOLE: u32 = 10_000;
 
+/// The body of a `service-splitter` entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ServiceSplitter {
     pub(crate) splits: Vec<Split>,
 }
 
+/// One destination of a splitter. An omitted service, namespace or partition is inherited from the
+/// entry's key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Split {
+    /// The percentage of requests that go to this destination.
     weight: f64,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) service: Option<ServiceName>,
@@ -41,14 +46,15 @@ pub(crate) struct Split {
 }
 
 impl Split {
-    /// Its part of [`WHOLE`].
+    /// Returns the split's weight in hundredths of a percent, so that all weights add up to
+    /// [`WHOLE`].
     pub(crate) fn share(&self) -> u32 {
         (self.weight * 100.0).round() as u32
     }
 }
 
 impl ServiceSplitter {
-    /// Validates the splits, and rounds their weights.
+    /// Validates the splits, and rounds their weights to two decimal places.
     pub(super) fn normalize(&mut self, key: &ConfigKey) -> Result<()> {
         ensure!(
             !self.splits.is_empty(),

@@ -1,4 +1,8 @@
-//! Structured text as people and Go programs write it, before it has a type.
+//! An untyped tree of parsed HCL or JSON.
+//!
+//! Unlike `serde_json::Value`, a [`Document`] keeps line numbers and repeated keys. This file
+//! defines the tree and the lookups in it. `reader` deserializes the tree into Rust types with the
+//! lenient rules that Consul applies to its input.
 
 mod reader;
 
@@ -12,9 +16,10 @@ use serde::{
 use self::reader::Reader;
 use crate::runtime::error::{Result, error};
 
-/// A value, and the line that it starts on (0 if unknown).
+/// A parsed value and its position in the source text.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Document {
+    /// The line on which the value starts, or 0 if the line is unknown.
     pub(crate) line: u32,
     pub(crate) value: Value,
 }
@@ -26,16 +31,17 @@ pub(crate) enum Value {
     Number(serde_json::Number),
     Text(String),
     List(Vec<Document>),
-    /// In written order, repeats included.
+    /// The entries in source order, including repeated keys.
     Map(Vec<(String, Document)>),
 }
 
-/// What to do with a key that the type does not have.
+/// What to do with a key for which the target type has no field.
 #[derive(Clone, Copy)]
 pub(crate) enum UnknownKeys {
     Ignore,
     Refuse,
-    /// Refuse, but for these at the top, which another type reads.
+    /// Refuses unknown keys, except for the listed top-level keys. This is for a document whose
+    /// keys are divided between two types.
     RefuseBut(&'static [&'static str]),
 }
 
@@ -44,8 +50,11 @@ impl Document {
         serde_json::from_slice(json).map_err(|cause| error!(Invalid, "not valid JSON: {cause}"))
     }
 
-    /// Gives the document a type, with Consul's leniency: keys ignore case and underscores, `null`
-    /// and `""` mean absent, and one block stands for a list of one.
+    /// Deserializes the document with Consul's lenient rules:
+    ///
+    /// - Keys are matched without regard to case or underscores.
+    /// - A field that is `null` or `""` is treated as absent.
+    /// - A single block is accepted where a list is expected.
     pub(crate) fn read<T: DeserializeOwned>(&self, unknown: UnknownKeys) -> Result<T> {
         T::deserialize(Reader {
             document: self,
@@ -54,7 +63,8 @@ impl Document {
         .map_err(|read_error| read_error.0)
     }
 
-    /// The line of the field at `path` (such as `Sources[1].Action`), or of its nearest parent.
+    /// Returns the line of the field at `path`, such as `Sources[1].Action`. If the field does not
+    /// exist, returns the line of its nearest ancestor.
     pub(crate) fn line_of(&self, path: &str) -> u32 {
         let mut current = self;
         for segment in path.split(['.', '[']) {
@@ -64,7 +74,8 @@ impl Document {
             let next = match (&current.value, index) {
                 (Value::List(items), Some(index)) => items.get(index),
                 (Value::Map(_), Some(0)) => Some(current),
-                // Of a repeated key, it is the second that is at fault.
+                // If a key is repeated, report its second occurrence, which is the one that causes
+                // the error.
                 _ => current.get_all(segment).take(2).last(),
             };
             let Some(next) = next else { break };
@@ -73,7 +84,7 @@ impl Document {
         current.line
     }
 
-    /// Removes the field at `path`, and says whether it was there.
+    /// Removes the field at `path`, and returns whether the field existed.
     pub(crate) fn remove(&mut self, path: &str) -> bool {
         let (segment, rest) = path.split_once(['.', '[']).unwrap_or((path, ""));
         let index = segment
@@ -96,7 +107,8 @@ impl Document {
         }
     }
 
-    /// The items of a list, or a lone block as a list of one.
+    /// Returns the items of a list. `null` counts as an empty list, and any other value as a list
+    /// with one item.
     pub(crate) fn items(&self) -> &[Self] {
         match &self.value {
             Value::List(items) => items,
@@ -105,10 +117,12 @@ impl Document {
         }
     }
 
+    /// Returns the first value of `key`, ignoring case and underscores in keys.
     pub(crate) fn get(&self, key: &str) -> Option<&Self> {
         self.get_all(key).next()
     }
 
+    /// Returns every value of `key`, ignoring case and underscores in keys.
     pub(crate) fn get_all<'a, 'k>(
         &'a self,
         key: &'k str,
@@ -120,11 +134,13 @@ impl Document {
             .map(|(_, value)| value)
     }
 
+    /// Returns the value of each of the document's `entries`.
     pub(crate) fn values(&self) -> impl Iterator<Item = &Self> {
         self.entries().into_iter().flatten().map(|(_, value)| value)
     }
 
-    /// The entries of a map, or of a list of maps, which is what repeated blocks parse to.
+    /// Returns the entries of a map, or the concatenated entries of a list of maps, which is how
+    /// repeated HCL blocks are parsed. Returns `None` for any other value.
     pub(crate) fn entries(&self) -> Option<Vec<&(String, Self)>> {
         match &self.value {
             Value::Map(entries) => Some(entries.iter().collect()),
@@ -146,11 +162,13 @@ fn normalized_key_chars(key: &str) -> impl Iterator<Item = char> + '_ {
         .map(|ch| ch.to_ascii_lowercase())
 }
 
+/// Returns whether two keys are equal, ignoring case and underscores.
 pub(crate) fn same_key(first: &str, second: &str) -> bool {
     normalized_key_chars(first).eq(normalized_key_chars(second))
 }
 
-/// "; did you mean …?" for a near miss, or else the whole choice.
+/// Returns a hint to append to an error about the unrecognised `input`: "; did you mean …?" if one
+/// of the `candidates` is similar, and otherwise a list of all the candidates.
 pub(crate) fn suggestion<'a>(
     input: &str,
     candidates: impl Iterator<Item = &'a str> + Clone,
@@ -182,6 +200,7 @@ impl<'de> Deserialize<'de> for Document {
     }
 }
 
+/// Builds a [`Value`] from any self-describing serde format.
 struct ValueVisitor;
 
 impl<'de> Visitor<'de> for ValueVisitor {

@@ -1,4 +1,5 @@
-//! Reads a [`Document`] into a type, naming the path of whatever is wrong.
+//! The serde `Deserializer` behind [`Document::read`]. Its errors include the path of the field
+//! that is wrong.
 
 use std::{collections::HashSet, fmt};
 
@@ -11,19 +12,22 @@ use serde::{
 use super::{Document, UnknownKeys, Value, same_key, suggestion};
 use crate::runtime::error::{Error, Quoted, error};
 
+/// A deserializer for one node of a document.
 #[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {
     pub(super) document: &'a Document,
     pub(super) unknown: UnknownKeys,
 }
 
-/// Keeps serde's error trait out of the public [`Error`].
+/// Wraps [`Error`], so that the public error type does not have to implement `serde::de::Error`.
 #[derive(Debug)]
 pub(super) struct ReadError(pub(super) Error);
 
 type Result<T> = std::result::Result<T, ReadError>;
 
 impl<'a> Reader<'a> {
+    /// Returns a reader for a nested value. The exceptions in `RefuseBut` apply only at the top
+    /// level, so the child does not inherit them.
     fn child(self, document: &'a Document) -> Self {
         let unknown = match self.unknown {
             UnknownKeys::Ignore => UnknownKeys::Ignore,
@@ -38,7 +42,8 @@ impl<'a> Reader<'a> {
             .ok_or_else(|| ReadError(error!(Invalid, "expected an object with keys")))
     }
 
-    /// Matches written keys to `fields`, and drops those that hold nothing.
+    /// Matches the document's keys to a struct's `fields`, and returns each field's name with its
+    /// value. Fields that are `null` or `""` are omitted.
     fn fields(self, fields: &'static [&'static str]) -> Result<Vec<(&'a str, &'a Document)>> {
         let allowed_extra_keys = match self.unknown {
             UnknownKeys::RefuseBut(allowed_extra_keys) => allowed_extra_keys,
@@ -63,6 +68,7 @@ impl<'a> Reader<'a> {
         Ok(found)
     }
 
+    /// Passes `entries` to `visitor` as a map, and refuses repeated keys.
     fn visit_entries<'de, V: Visitor<'de>>(
         self,
         entries: Vec<(&'a str, &'a Document)>,
@@ -183,6 +189,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
     }
 }
 
+/// Feeds a map's entries to serde, and adds the key to the path of any error in a value.
 struct MapEntries<'a> {
     parent: Reader<'a>,
     rest: std::vec::IntoIter<(&'a str, &'a Document)>,
@@ -209,6 +216,7 @@ impl<'de> de::MapAccess<'de> for MapEntries<'_> {
     }
 }
 
+/// Feeds a list's items to serde, and adds the index to the path of any error.
 struct ListItems<'a> {
     parent: Reader<'a>,
     rest: std::iter::Enumerate<std::slice::Iter<'a, Document>>,
@@ -228,7 +236,7 @@ impl<'de> de::SeqAccess<'de> for ListItems<'_> {
     }
 }
 
-/// A key in an error's path: as written if it is an ordinary word, else quoted.
+/// Formats a key for an error's field path. The key is quoted unless it is a short, plain word.
 struct PathKey<'a>(&'a str);
 
 impl fmt::Display for PathKey<'_> {
@@ -247,7 +255,8 @@ impl de::Error for ReadError {
         Self(error!(Invalid, "{cause}"))
     }
 
-    /// Leaves the value out, because it may be a secret in the wrong place.
+    /// Reports the type that was found but not the value, which may be a secret that was put in the
+    /// wrong field.
     fn invalid_type(found: Unexpected<'_>, expected: &dyn Expected) -> Self {
         let found = match found {
             Unexpected::Str(_) => "text",
@@ -287,6 +296,8 @@ impl de::Error for ReadError {
     }
 }
 
+/// Rewords serde's description of an expected type, such as `u16`, for readers who do not know
+/// Rust.
 fn describe_expected(expected: &dyn Expected) -> String {
     let text = expected.to_string();
     match text.as_str() {

@@ -1,4 +1,8 @@
-//! Reads config entries and service definitions from HCL and JSON files.
+//! Loads config entries and service definitions from HCL and JSON files.
+//!
+//! This file defines [`Files`] and extracts config entries from the files. `text` decodes a file's
+//! bytes, `parser` parses the text into a [`Document`], and `services` extracts service
+//! definitions.
 
 mod parser;
 mod services;
@@ -17,10 +21,11 @@ use crate::runtime::error::{Error, Result, ResultExt, ensure, error};
 
 const MAX_FILE_BYTES: usize = 16 << 20;
 
-/// A set of parsed files, from which config entries or service definitions are read, all or none.
+/// A set of parsed files that contain config entries or service definitions.
 ///
-/// A file is HCL 1 or JSON, with comments, in UTF-8 or UTF-16. An error names the file, the line and
-/// the field. Reading blocks on the disk.
+/// Each file is HCL 1 or JSON, may contain comments, and is encoded in UTF-8 or UTF-16. Extracting
+/// entries or definitions fails as a whole if any of them is invalid, and the error names the file,
+/// the line and the field. The methods that load files use blocking I/O.
 ///
 /// ```
 /// let mut files = meshpact::Files::default();
@@ -31,6 +36,7 @@ const MAX_FILE_BYTES: usize = 16 << 20;
 #[derive(Clone, Default)]
 pub struct Files(Vec<SourceFile>);
 
+/// A parsed file, with the name by which errors refer to it.
 #[derive(Clone)]
 struct SourceFile {
     name: String,
@@ -38,14 +44,15 @@ struct SourceFile {
 }
 
 impl Files {
-    /// The file at `path`, or the `.hcl` and `.json` files directly in it, in order of name.
+    /// Loads the file at `path`. If `path` is a directory, loads its `.hcl` and `.json` files in
+    /// name order, and skips hidden files and subdirectories.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let mut files = Self::default();
         files.add(path)?;
         Ok(files)
     }
 
-    /// Adds what [`open`](Self::open) would read.
+    /// Adds a file or a directory to the set, in the same way as [`open`](Self::open).
     pub fn add(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let paths = if path.is_dir() {
@@ -65,7 +72,7 @@ impl Files {
         })
     }
 
-    /// Adds a file from anywhere else, such as standard input. Errors call it `name`.
+    /// Adds a file from any reader, such as standard input. Errors refer to the file as `name`.
     pub fn read(&mut self, name: &str, input: impl Read) -> Result<()> {
         let mut bytes = Vec::new();
         input
@@ -96,7 +103,9 @@ impl Files {
         Ok(())
     }
 
-    /// The config entries: one in each file, or a list of them. No two may have the same kind and name.
+    /// Returns the config entries in the files. Each file contains one entry or a list of entries.
+    ///
+    /// Fails if an entry is invalid, or if two entries have the same key.
     pub fn config_entries(&self) -> Result<Vec<ConfigEntry>> {
         Ok(self
             .placed_config_entries()?
@@ -105,7 +114,8 @@ impl Files {
             .collect())
     }
 
-    /// [`config_entries`](Self::config_entries), each with its `file:line`.
+    /// Returns the same entries as [`config_entries`](Self::config_entries), each with its location
+    /// as `file:line`.
     pub(crate) fn placed_config_entries(&self) -> Result<Vec<(ConfigEntry, String)>> {
         let mut defined_in = HashMap::new();
         let mut entries = Vec::new();
@@ -115,7 +125,7 @@ impl Files {
             ensure!(
                 !defines_services,
                 Invalid,
-                "{}: defines services, which `meshpact services register` takes",
+                "{}: defines services, not config entries",
                 file.name
             );
             for (entry, line) in file.read_each(|item| Ok((read_config_entry(item)?, item.line)))? {
@@ -133,7 +143,8 @@ impl Files {
         Ok(entries)
     }
 
-    /// Reads each file, or each item of one that is a list.
+    /// Calls `read` on each file's document, or on each item if the document is a list, and returns
+    /// the results. An error is prefixed with its file and line.
     pub(crate) fn read_each<T>(&self, read: impl Fn(&Document) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
         for file in &self.0 {
@@ -142,7 +153,7 @@ impl Files {
         Ok(items)
     }
 
-    /// The files that define services, and the others.
+    /// Splits the set in two: the files that define services, and the remaining files.
     pub(crate) fn split_off_services(self) -> (Self, Self) {
         let (services, others) = self
             .0
@@ -161,6 +172,8 @@ impl SourceFile {
             .collect()
     }
 
+    /// Prefixes `error` with the file's name and the line of the field in `item` that caused the
+    /// error.
     fn add_location(&self, item: &Document, error: Error) -> Error {
         let line = item.line_of(error.field().unwrap_or_default());
         error.context(format_args!("{}:{line}", self.name))
@@ -176,7 +189,8 @@ fn read_config_entry(item: &Document) -> Result<ConfigEntry> {
     ConfigEntry::from_document(item)
 }
 
-/// A guess, for a file that has failed to parse: by its name, or a first line of `---` or `key: word`.
+/// Guesses whether a file that failed to parse is YAML, from its extension or from a first line of
+/// the form `---` or `key: word`.
 fn looks_like_yaml(name: &str, text: &str) -> bool {
     let first_line = text
         .lines()
@@ -193,6 +207,7 @@ fn looks_like_yaml(name: &str, text: &str) -> bool {
     name.ends_with(".yaml") || name.ends_with(".yml") || first_line == "---" || is_unquoted_pair
 }
 
+/// Converts an I/O error from reading `path` into an error that names the path.
 pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::NotFound => {
@@ -202,13 +217,13 @@ pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Error {
     }
 }
 
-/// HCL or JSON that came in a request.
+/// Parses HCL or JSON text from a request. An error is prefixed with its line number.
 pub(crate) fn parse_text(text: &str) -> Result<Document> {
     let text = text.trim_start_matches('\u{feff}');
     parser::parse(text).map_err(|(line, error)| error.context(format_args!("line {line}")))
 }
 
-/// A small text file, such as a certificate or a token.
+/// Reads and decodes a small text file, such as a certificate or a token.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     fs::File::open(path)
@@ -217,6 +232,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     decode(&bytes).map(String::from).context(path.display())
 }
 
+/// Lists the `.hcl` and `.json` files in `directory`, sorted by name.
 fn definition_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths = fs::read_dir(directory)?
         .map(|entry| Ok(entry?.path()))
@@ -227,7 +243,8 @@ fn definition_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
             .unwrap_or_default()
             .to_string_lossy()
             .to_ascii_lowercase();
-        // Editors and macOS leave hidden companions that end the same way.
+        // Skip hidden files: editors and macOS create hidden files with the same extension as the
+        // original, such as `._web.hcl`.
         !name.starts_with('.')
             && (name.ends_with(".hcl") || name.ends_with(".json"))
             && !path.is_dir()

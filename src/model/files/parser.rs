@@ -1,7 +1,8 @@
-//! One parser for HCL 1 and JSON, which HCL 1 all but contains.
+//! A recursive-descent parser for both HCL 1 and JSON. HCL 1 is nearly a superset of JSON, so one
+//! parser handles both.
 //!
-//! The HCL crates implement HCL 2, which refuses forms that Consul accepts, and a JSON parser would
-//! neither skip comments nor keep the line of each value.
+//! Existing crates do not fit. The HCL crates implement HCL 2, which rejects syntax that Consul
+//! accepts, and a JSON parser would neither skip comments nor record the line of each value.
 
 use std::collections::HashMap;
 
@@ -12,11 +13,14 @@ use crate::{
 
 const MAX_DEPTH: usize = 32;
 
-/// Parses a whole file. An error comes with its line.
+/// Parses a whole file. On failure, returns the line number with the error.
 pub(crate) fn parse(text: &str) -> Result<Document, (u32, Error)> {
     let mut parser = Parser {
+        /// The input that has not been consumed yet.
         rest: text,
+        /// The current line number, starting at 1.
         line: 1,
+        /// The current nesting depth, which may not exceed `MAX_DEPTH`.
         depth: 0,
     };
     parser.file().map_err(|error| (parser.line, error))
@@ -29,6 +33,8 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
+    /// Parses a whole file: either one JSON object or list, or HCL entries without enclosing
+    /// braces.
     fn file(&mut self) -> Result<Document> {
         let document = match self.peek()? {
             None => return Err(error!(Invalid, "the file is empty")),
@@ -41,7 +47,7 @@ impl<'a> Parser<'a> {
         ensure!(
             self.peek()?.is_none(),
             Invalid,
-            "there is more after the end; put several entries in a [list]"
+            "unexpected text after the top-level value; put several entries in a [list]"
         );
         Ok(document)
     }
@@ -59,12 +65,13 @@ impl<'a> Parser<'a> {
         Ok(Document { line, value })
     }
 
-    /// Steps over an opening bracket and parses what is inside.
+    /// Consumes an opening bracket or brace, and parses the contents with `parse_inner`.
     fn bracketed(&mut self, parse_inner: impl FnOnce(&mut Self) -> Result<Value>) -> Result<Value> {
         self.advance(1);
         self.descend(parse_inner)
     }
 
+    /// Runs `parse_inner` one nesting level deeper, and fails if that exceeds `MAX_DEPTH`.
     fn descend<T>(&mut self, parse_inner: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         ensure!(
             self.depth < MAX_DEPTH,
@@ -77,7 +84,9 @@ impl<'a> Parser<'a> {
         Ok(value)
     }
 
-    /// Attributes and blocks, up to the brace that closes the one on line `opened`, or to the end.
+    /// Parses attributes and blocks into a map. If `opening_line` is set, it is the line of the
+    /// opening brace, and parsing stops after the closing brace. Otherwise parsing continues to the
+    /// end of the file.
     fn entries(&mut self, opening_line: Option<u32>) -> Result<Value> {
         let mut entries: Vec<(String, Document)> = Vec::new();
         let mut block_indexes: HashMap<String, usize> = HashMap::new();
@@ -114,7 +123,8 @@ impl<'a> Parser<'a> {
         Ok(Value::Map(entries))
     }
 
-    /// `{ … }` after any labels. `a "b" { … }` reads as `a { b { … } }`.
+    /// Parses a block's optional labels and its `{ … }` body. Labels become nested maps, so
+    /// `a "b" { … }` is the same as `a { b { … } }`.
     fn block(&mut self, key: &str) -> Result<Document> {
         let line = self.line;
         match self.peek()? {
@@ -134,6 +144,8 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Parses the items of a list and its closing bracket. `opening_line` is the line of the
+    /// opening bracket.
     fn items(&mut self, opening_line: u32) -> Result<Value> {
         let mut items = Vec::new();
         while !self.eat(']')? {
@@ -168,6 +180,7 @@ impl<'a> Parser<'a> {
         Ok(word.into())
     }
 
+    /// Parses an unquoted value: `true`, `false`, `null` or a number.
     fn scalar(&mut self) -> Result<Value> {
         Ok(match self.word() {
             "" => {
@@ -190,6 +203,7 @@ impl<'a> Parser<'a> {
         })
     }
 
+    /// Consumes and returns an unquoted word, which may be empty.
     fn word(&mut self) -> &'a str {
         let is_word_char = |ch: char| ch.is_alphanumeric() || "_-.+".contains(ch);
         self.advance(
@@ -199,6 +213,7 @@ impl<'a> Parser<'a> {
         )
     }
 
+    /// Parses a double-quoted string, which must end on the line where it starts.
     fn string(&mut self) -> Result<String> {
         let mut escaped = false;
         let end = self.rest.bytes().skip(1).position(|byte| {
@@ -208,7 +223,8 @@ impl<'a> Parser<'a> {
         });
         let end = end.filter(|end| self.rest.as_bytes()[end + 1] == b'"');
         let end = end.ok_or_else(|| error!(Invalid, "a string is not closed on its line"))?;
-        // HCL's escapes are JSON's, and HCL allows a bare tab.
+        // HCL has the same escapes as JSON, so serde_json can decode the string. HCL also allows a
+        // literal tab, which must be escaped first.
         serde_json::from_str(&self.advance(end + 2).replace('\t', r"\t")).map_err(|_| {
             error!(
                 Invalid,
@@ -217,7 +233,8 @@ impl<'a> Parser<'a> {
         })
     }
 
-    /// `<<END … END`, or `<<-END`, which also removes the closing line's indentation from each line.
+    /// Parses a heredoc, `<<END … END`. The form `<<-END` also removes the closing line's
+    /// indentation from every line.
     fn heredoc(&mut self) -> Result<String> {
         let mut lines = self.rest.split_inclusive('\n');
         let opening = lines.next().unwrap_or_default();
@@ -225,15 +242,19 @@ impl<'a> Parser<'a> {
         ensure!(
             !marker.is_empty(),
             Invalid,
-            "<< must be followed by the word that ends the text"
+            "<< must be followed by the heredoc's end marker"
         );
         let body: Vec<&str> = lines
             .clone()
             .take_while(|line| line.trim() != marker)
             .collect();
-        let closing = lines
-            .nth(body.len())
-            .ok_or_else(|| error!(Invalid, "no line {} ends this text", Quoted(marker)))?;
+        let closing = lines.nth(body.len()).ok_or_else(|| {
+            error!(
+                Invalid,
+                "the heredoc is never closed by a line {}",
+                Quoted(marker)
+            )
+        })?;
         let indent = if opening.starts_with("<<-") {
             &closing[..closing.len() - closing.trim_start().len()]
         } else {
@@ -253,7 +274,7 @@ impl<'a> Parser<'a> {
         Ok(body.iter().map(unindent).collect())
     }
 
-    /// The next character that is neither space nor comment.
+    /// Skips whitespace and comments, and returns the next character without consuming it.
     fn peek(&mut self) -> Result<Option<char>> {
         loop {
             self.advance(self.rest.len() - self.rest.trim_start().len());
@@ -270,6 +291,8 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Consumes the next character after whitespace and comments if it is `expected`, and returns
+    /// whether it was.
     fn eat(&mut self, expected: char) -> Result<bool> {
         let rest = self.rest;
         let line = self.line;
@@ -277,13 +300,16 @@ impl<'a> Parser<'a> {
         if found {
             self.advance(1);
         } else if expected != ']' {
-            // Stay put, so that an error is reported on the line of what came before.
+            // Undo the skipped whitespace, so that an error is reported on the line of the previous
+            // token. `]` is the exception: `items` needs the whitespace skipped in order to detect
+            // the end of the file.
             self.rest = rest;
             self.line = line;
         }
         Ok(found)
     }
 
+    /// Consumes and returns the next `bytes` bytes, and updates the line number.
     fn advance(&mut self, bytes: usize) -> &'a str {
         let (taken, rest) = self.rest.split_at(bytes);
         self.line += taken
@@ -295,6 +321,7 @@ impl<'a> Parser<'a> {
         taken
     }
 
+    /// Describes the next character for an error message.
     fn describe_next(&self) -> String {
         match self.rest.chars().next() {
             None => "the end of the file".into(),
@@ -306,7 +333,7 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// A repeated block makes a list.
+/// Adds `block` to the `earlier` value of the same key. Repeated blocks form a list.
 fn add_block(earlier: &mut Document, block: Document) {
     match &mut earlier.value {
         Value::List(blocks) => blocks.push(block),

@@ -1,4 +1,5 @@
-//! Service definition files: `service` and `services` blocks, and checks that name their service.
+//! Extracts service definitions from parsed files: `service` and `services` blocks, and top-level
+//! checks that refer to a service by its ID.
 
 use std::collections::HashMap;
 
@@ -13,14 +14,19 @@ use crate::{
     runtime::error::{Quoted, Result, ResultExt, each, ensure, error},
 };
 
+/// The top-level keys that a service definition file may have.
 const BLOCK_KEYS: [&str; 4] = ["service", "services", "check", "checks"];
 
 impl Files {
-    /// The service definitions. A file holds `service` or `services` blocks, or is one service in the
-    /// form that the HTTP API takes. A `check` beside them names its service with `service_id`.
+    /// Returns the service definitions in the files.
+    ///
+    /// A file contains either `service` or `services` blocks, or a single service in the format of
+    /// the HTTP API's registration request. A top-level `check` block is added to the service that
+    /// its `service_id` names.
     pub fn services(&self) -> Result<Vec<ServiceDefinition>> {
         let mut services = Vec::new();
         let mut defined_in = HashMap::new();
+        // Collect all the services first, because a check may refer to a service in a later file.
         for file in &self.0 {
             for service in file.read_each(read_services)?.into_iter().flatten() {
                 if let Some(first) = defined_in.insert(
@@ -46,16 +52,20 @@ impl Files {
     }
 }
 
+/// Returns whether every item of `document` has service or check blocks, and is not a config entry.
 pub(super) fn defines_services(document: &Document) -> bool {
     document.items().iter().all(|item| {
         item.get("Kind").is_none() && BLOCK_KEYS.iter().any(|key| item.get(key).is_some())
     })
 }
 
+/// Returns whether `document` is a single service in the HTTP API's format, without an enclosing
+/// `service` block.
 fn is_bare_service(document: &Document) -> bool {
     document.get("Name").is_some()
 }
 
+/// Reads the services in one top-level item of a file.
 fn read_services(document: &Document) -> Result<Vec<ServiceDefinition>> {
     #[derive(serde::Deserialize)]
     struct NoOtherKeys {}
@@ -66,7 +76,7 @@ fn read_services(document: &Document) -> Result<Vec<ServiceDefinition>> {
     ensure!(
         !is_config_entry,
         Invalid,
-        "this is a config entry, which `meshpact config write` takes"
+        "this is a config entry, not a service definition"
     );
     if is_bare_service(document) {
         return ServiceDefinition::from_document(document).map(|service| vec![service]);
@@ -80,6 +90,7 @@ fn read_services(document: &Document) -> Result<Vec<ServiceDefinition>> {
     )
 }
 
+/// Adds each top-level check in `document` to the service that the check's `ServiceID` names.
 fn attach_checks(document: &Document, services: &mut [ServiceDefinition]) -> Result<()> {
     if is_bare_service(document) {
         return Ok(());
@@ -97,7 +108,8 @@ fn attach_checks(document: &Document, services: &mut [ServiceDefinition]) -> Res
     Ok(())
 }
 
-/// Reads the blocks under either key, however often each key is given.
+/// Calls `read` on every block under either of `keys`, and returns the results. A key may be
+/// repeated, and its value may be one block or a list of blocks.
 fn read_blocks<T>(
     document: &Document,
     keys: [&str; 2],

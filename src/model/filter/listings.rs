@@ -1,9 +1,13 @@
-//! The fields that a filter can select in each of the HTTP API's listings.
+//! The fields that a filter can select in each of the HTTP API's list responses.
+//!
+//! The fields are defined once, by their names in the health listing. The names in the other
+//! listings are derived from those names.
 
 use super::{FIELDS, FieldType, Filter, parser};
 use crate::runtime::error::Result;
 
-/// What the API adds to a check from its node and service.
+/// The additional fields that the HTTP API gives each check, such as its node and its service's
+/// name.
 const CHECK_FIELDS: [(&str, FieldType); 4] = [
     ("Checks.Node", FieldType::Text),
     ("Checks.ServiceName", FieldType::Text),
@@ -11,19 +15,21 @@ const CHECK_FIELDS: [(&str, FieldType); 4] = [
     ("Checks.Type", FieldType::Text),
 ];
 
-/// What a listing's items are.
+/// The type of item in a list response.
 #[derive(Clone, Copy)]
 pub(crate) enum Listing {
     Nodes,
     Services,
     Checks,
-    /// A node, a service and their checks.
+    /// The items of the health API, each with nested `Node`, `Service` and `Checks` fields.
     Health,
-    /// A node and a service, with their fields side by side.
+    /// The items of the catalog API, each with the fields of a node and a service in one flat
+    /// object.
     Catalog,
 }
 
 impl Listing {
+    /// Parses `source` as a filter over this listing's items.
     pub(crate) fn filter(self, source: &str) -> Result<Filter> {
         let renamed: Vec<_> = FIELDS
             .iter()
@@ -40,7 +46,8 @@ impl Listing {
         })
     }
 
-    /// What this listing calls a field of the health listing, if it has it.
+    /// Translates the name of a field in the health listing to its name in this listing. Returns
+    /// `None` if this listing does not have the field.
     fn field_name(self, field: &str) -> Option<String> {
         match (self, field.split_once('.')) {
             (Self::Health, _) => Some(field.into()),

@@ -1,4 +1,8 @@
-//! Filter expressions over an item of the health API, such as `Service.Meta.version == "v2"`.
+//! Consul's filter expressions, such as `Service.Meta.version == "v2"`. They are used in resolver
+//! subsets and in the HTTP API's `filter` parameter.
+//!
+//! This file defines the expression tree and evaluates it against an item's JSON. `parser` builds
+//! the tree from text, and `listings` gives the field names for each of the API's list responses.
 
 pub(crate) mod listings;
 mod parser;
@@ -12,7 +16,7 @@ use serde_json::Value;
 use super::{document::suggestion, impl_traits_via_text};
 use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
-/// What can be selected of an instance. A `*` stands for a key of the user's own.
+/// The fields of an instance that a filter can select. A `*` segment matches any map key.
 const FIELDS: &[(&str, FieldType)] = &[
     ("Checks", FieldType::Records),
     ("Checks.CheckID", FieldType::Text),
@@ -50,6 +54,7 @@ const FIELDS: &[(&str, FieldType)] = &[
     ("Service.Weights.Warning", FieldType::Number),
 ];
 
+/// A parsed filter expression, with its source text for serialization.
 #[derive(Clone, Debug)]
 pub(crate) struct Filter {
     source: String,
@@ -58,9 +63,12 @@ pub(crate) struct Filter {
 
 #[derive(Clone, Debug)]
 enum Expression {
+    /// Operands joined by `or`.
     Any(Vec<Expression>),
+    /// Operands joined by `and`.
     All(Vec<Expression>),
     Not(Box<Expression>),
+    /// Applies `operator` to the field at `path`.
     Comparison {
         path: Vec<String>,
         field_type: FieldType,
@@ -68,6 +76,8 @@ enum Expression {
     },
 }
 
+/// A comparison operator with its operand. Negated operators, such as `!=`, are represented with
+/// `Expression::Not`.
 #[derive(Clone, Debug)]
 enum Operator {
     Equals(String),
@@ -76,26 +86,30 @@ enum Operator {
     IsEmpty,
 }
 
+/// The type of a field, which determines the operators that can be applied to it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum FieldType {
     Text,
-    /// Text under a key that may be absent.
+    /// A string under a map key. Unlike `Text`, an absent value does not count as an empty string.
     MapValue,
     Number,
     Bool,
-    /// A list of text, or the keys of a map.
+    /// A list of strings, or a map whose keys are searched.
     Collection,
+    /// A list of objects. Only `is empty` can be applied to the list itself.
     Records,
 }
 
 impl Filter {
+    /// Returns whether the JSON form of `item` matches the filter.
     pub(crate) fn accepts(&self, item: &impl Serialize) -> bool {
         serde_json::to_value(item).is_ok_and(|item| self.expression.evaluate(&item))
     }
 }
 
 impl Expression {
-    /// Refuses a field that does not exist, and a test that cannot apply to it.
+    /// Creates a comparison. Fails if `path` is not one of `fields`, or if `operator` cannot be
+    /// applied to the field's type.
     fn comparison(
         fields: &[(&str, FieldType)],
         path: Vec<String>,
@@ -158,7 +172,8 @@ impl Expression {
     }
 }
 
-/// A path through a list holds if it does for any item.
+/// Returns whether the value at `path` satisfies `predicate`. If the path passes through a list, it
+/// is enough for one of the list's items to match.
 fn any_at_path(value: &Value, path: &[String], predicate: &impl Fn(&Value) -> bool) -> bool {
     match (path.split_first(), value) {
         (None, _) => predicate(value),
@@ -172,7 +187,7 @@ fn any_at_path(value: &Value, path: &[String], predicate: &impl Fn(&Value) -> bo
 impl Operator {
     fn matches(&self, value: &Value, field_type: FieldType) -> bool {
         match (self, value, field_type) {
-            // Zero values are left out of the JSON.
+            // Serialization omits zero values, so treat an absent field as its type's zero value.
             (_, Value::Null, FieldType::Text) => self.matches(&"".into(), field_type),
             (_, Value::Null, FieldType::Number) => self.matches(&0.into(), field_type),
             (_, Value::Null, FieldType::Bool) => self.matches(&false.into(), field_type),

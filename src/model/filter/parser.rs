@@ -1,4 +1,5 @@
-//! The grammar of filter expressions. `not` binds closest, then `and`, then `or`.
+//! A recursive-descent parser for filter expressions. `not` has the highest precedence, then `and`,
+//! then `or`.
 
 use regex::RegexBuilder;
 
@@ -8,22 +9,29 @@ use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 const MAX_BYTES: usize = 8 << 10;
 const MAX_DEPTH: usize = 32;
 const MAX_REGEXES: usize = 16;
-/// For all of a filter's regular expressions together, and as much again for their caches.
+/// The size limit, in bytes, for all of a filter's compiled regular expressions together. Their DFA
+/// caches have a separate limit of the same size.
 const REGEX_MEMORY_BUDGET: usize = 1 << 20;
 
 struct FilterParser<'a> {
+    /// The input that has not been consumed yet.
     rest: &'a str,
+    /// The fields that the filter may select.
     fields: &'a [(&'a str, FieldType)],
     regex_count: usize,
+    /// Each regular expression's share of `REGEX_MEMORY_BUDGET`.
     bytes_per_regex: usize,
 }
 
+/// Parses `text` as a filter that may select `fields`.
 pub(super) fn parse(text: &str, fields: &[(&str, FieldType)]) -> Result<Expression> {
     ensure!(
         text.len() <= MAX_BYTES,
         TooLarge,
         "the filter is over {MAX_BYTES} bytes"
     );
+    // Every regular expression follows the keyword `matches`, so counting that word gives an upper
+    // bound on their number.
     let bytes_per_regex =
         REGEX_MEMORY_BUDGET / text.matches("matches").count().clamp(1, MAX_REGEXES);
     let mut parser = FilterParser {
@@ -36,11 +44,12 @@ pub(super) fn parse(text: &str, fields: &[(&str, FieldType)]) -> Result<Expressi
     if parser.rest.trim().is_empty() {
         Ok(expression)
     } else {
-        Err(parser.expected("and, or, or the end"))
+        Err(parser.expected("`and`, `or` or the end of the filter"))
     }
 }
 
 impl<'a> FilterParser<'a> {
+    /// Parses terms joined by `and` and `or`.
     fn or_expression(&mut self, depth: usize) -> Result<Expression> {
         let mut any = Vec::new();
         while any.is_empty() || self.eat_keywords("or") {
@@ -53,6 +62,7 @@ impl<'a> FilterParser<'a> {
         Ok(Expression::Any(any))
     }
 
+    /// Parses a negation, an expression in parentheses, or a comparison.
     fn term(&mut self, depth: usize) -> Result<Expression> {
         ensure!(
             depth < MAX_DEPTH,
@@ -73,6 +83,7 @@ impl<'a> FilterParser<'a> {
         }
     }
 
+    /// Parses `<value> [not] in <selector>`, or a selector followed by an operator.
     fn comparison(&mut self) -> Result<Expression> {
         let start = self.rest;
         let value = self.value()?;
@@ -83,6 +94,7 @@ impl<'a> FilterParser<'a> {
                 is_not_in,
             ));
         }
+        // This is not an `in` comparison, so backtrack and parse the first token as a selector.
         self.rest = start;
         let path = self.selector()?;
         let is_not_equal = self.eat_symbol("!=");
@@ -102,6 +114,7 @@ impl<'a> FilterParser<'a> {
         ))
     }
 
+    /// Parses `contains <value>` or `matches <value>`.
     fn text_operator(&mut self) -> Result<Operator> {
         if self.eat_keywords("contains") {
             return self.value().map(Operator::Contains);
@@ -129,7 +142,8 @@ impl<'a> FilterParser<'a> {
         })
     }
 
-    /// `Service.Meta.version`, or `Service.Meta["any key"]`.
+    /// Parses a field selector, such as `Service.Meta.version` or `Service.Meta["any key"]`, into
+    /// its segments.
     fn selector(&mut self) -> Result<Vec<String>> {
         let mut path = Vec::new();
         loop {
@@ -155,7 +169,8 @@ impl<'a> FilterParser<'a> {
         }
     }
 
-    /// In double quotes with JSON's escapes, in backticks as it stands, or a bare word.
+    /// Parses a value: a double-quoted string with JSON escapes, a raw string in backticks, or an
+    /// unquoted word.
     fn value(&mut self) -> Result<String> {
         if self.eat_symbol("`") {
             let (text, rest) = self
@@ -179,6 +194,7 @@ impl<'a> FilterParser<'a> {
             .ok_or_else(|| self.expected("a value"))
     }
 
+    /// Skips whitespace, then consumes and returns an unquoted word, which may be empty.
     fn word(&mut self) -> &'a str {
         let ends_word = |ch: char| !ch.is_alphanumeric() && !"_-./".contains(ch);
         let text = self.rest.trim_start();
@@ -187,7 +203,8 @@ impl<'a> FilterParser<'a> {
         word
     }
 
-    /// Takes all of `words`, or nothing.
+    /// Consumes the space-separated `words` and returns true if they all come next. Otherwise
+    /// consumes nothing.
     fn eat_keywords(&mut self, words: &str) -> bool {
         let start = self.rest;
         let found = words.split(' ').all(|word| self.word() == word);
@@ -197,6 +214,7 @@ impl<'a> FilterParser<'a> {
         found
     }
 
+    /// Skips whitespace, then consumes `symbol` and returns true if it comes next.
     fn eat_symbol(&mut self, symbol: &str) -> bool {
         self.rest = self.rest.trim_start();
         let Some(rest) = self.rest.strip_prefix(symbol) else {
@@ -206,6 +224,7 @@ impl<'a> FilterParser<'a> {
         true
     }
 
+    /// Returns a syntax error that says that `what` was expected at the current position.
     fn expected(&self, what: &str) -> Error {
         match self.rest.trim() {
             "" => error!(Invalid, "expected {what} at the end of the filter"),

@@ -1,4 +1,5 @@
-//! A peering as Consul's HTTP API writes it, with `LastError` and `Problems` added to its stream status.
+//! Converts a [`Peering`] to and from the JSON of Consul's HTTP API. meshpact adds the fields
+//! `LastError` and `Problems` to `StreamStatus`.
 
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
@@ -13,17 +14,22 @@ use crate::{
     runtime::clock,
 };
 
-/// What Consul's API shows of a peering beyond the public fields of [`Peering`].
+/// The fields of a peering that Consul's API shows but that are not public fields of [`Peering`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct PeeringDetails {
+    /// The peer's ID for the peering.
     pub(crate) peer_id: String,
+    /// The TLS server name of the peer's peering port.
     pub(crate) server_name: String,
+    /// The peer's root certificates, in PEM format.
     pub(crate) roots: Vec<String>,
+    /// The partition at the peer's end of the peering.
     pub(crate) remote_partition: String,
     pub(crate) create_index: u64,
     pub(crate) modify_index: u64,
 }
 
+/// The JSON representation of a [`Peering`].
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct PeeringJson {

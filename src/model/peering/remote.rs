@@ -1,7 +1,9 @@
-//! The names of the cluster at the other end of a peering.
+//! The names that the cluster at the other end of a peering reports for itself.
 
 use serde::{Deserialize, Serialize};
 
+/// The peer's own partition and datacenter names. They come from the peer, and are not validated as
+/// names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct RemoteCluster {
@@ -10,7 +12,8 @@ pub(crate) struct RemoteCluster {
 }
 
 impl RemoteCluster {
-    /// Whatever a peer calls itself, cut down to what is safe to store and show.
+    /// Creates the value from untrusted names. Control characters are removed and each name is
+    /// truncated to 128 characters, so that the names are safe to store and display.
     pub(crate) fn sanitized(partition: &str, datacenter: &str) -> Self {
         let sanitize = |text: &str| {
             text.chars()

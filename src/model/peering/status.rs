@@ -1,4 +1,4 @@
-//! What is known about a peering, for people and programs to read.
+//! The public types that describe a peering and its health.
 
 use std::{
     collections::BTreeMap,
@@ -15,65 +15,74 @@ use crate::{
     runtime::clock,
 };
 
-/// A peering and its health. It serializes as in Consul's HTTP API.
+/// A peering and its health. It serializes in the format of Consul's HTTP API.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Peering {
-    /// This cluster's name for the other one.
+    /// This cluster's name for the peer.
     pub name: PeerName,
     /// This cluster's UUID for the peering.
     pub id: String,
-    /// Where it stands.
+    /// The peering's current state.
     pub state: PeeringState,
-    /// The labels that it was made with.
+    /// The metadata that the peering was created with.
     pub meta: BTreeMap<String, String>,
-    /// The other cluster's name for itself, once known.
+    /// The peer's own datacenter name, or empty if it is not known yet.
     pub remote_datacenter: String,
-    /// The addresses that we dial. Empty if we issued the token.
+    /// The peer's addresses, which this cluster dials. Empty if this cluster issued the peering
+    /// token, because the peer dials in that case.
     pub addresses: Vec<HostPort>,
-    /// The names that the peer last said it exports to us.
+    /// The names of the services that the peer exports to this cluster, from the peer's latest
+    /// list.
     pub imported_services: Arc<[String]>,
-    /// The names that we last said we export to it.
+    /// The names of the services that this cluster exports to the peer, from the latest list that
+    /// it sent.
     pub exported_services: Arc<[String]>,
-    /// What is not getting through although the stream is up, by name, with the reason: a service that
-    /// is too large to send, say, or a resource that either side has refused.
+    /// The resources that fail to replicate although the stream is up, as a map from resource name
+    /// to reason. Examples are a service that is too large to send, and a resource that either side
+    /// has rejected.
     pub problems: Arc<BTreeMap<String, String>>,
-    /// The latest thing to go wrong. It stays after a recovery; `state` and `problems` say how it is now.
+    /// The most recent error. It is not cleared when the peering recovers, so use `state` and
+    /// `problems` to judge the current health.
     pub last_error: Option<String>,
-    /// When we last heard anything from the peer. After a restart it can be up to a minute early.
+    /// When the last message was received from the peer. After a restart, this time can be up to a
+    /// minute earlier than the true time.
     ///
-    /// A watch follows this and `last_send` with each heartbeat, and not with each message.
+    /// A watch updates this field and `last_send` on each heartbeat, not on each message.
     pub last_receive: Option<SystemTime>,
-    /// When its last heartbeat came.
+    /// When the last heartbeat was received from the peer.
     pub last_heartbeat: Option<SystemTime>,
-    /// When we last sent it a resource.
+    /// When this cluster last sent a resource to the peer.
     pub last_send: Option<SystemTime>,
-    /// Whether the peer has acknowledged our roots on the current stream, and we hold its own.
+    /// Whether the peer has acknowledged this cluster's root certificates on the current stream,
+    /// and this cluster has the peer's root certificates.
     pub(crate) roots_exchanged: bool,
+    /// The fields that appear only in the JSON representation.
     pub(crate) particulars: Arc<PeeringDetails>,
 }
 
-/// Where a peering stands.
+/// The lifecycle state of a peering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 #[non_exhaustive]
 pub enum PeeringState {
-    /// A token has been issued, and nobody has connected with it.
+    /// This cluster has issued a peering token, and no peer has connected with it yet.
     Pending,
-    /// We have used a token, and have not yet connected.
+    /// This cluster has been given the peer's token, and has not connected yet.
     Establishing,
-    /// The stream is up.
+    /// The peering stream is connected.
     Active,
-    /// The stream is down. Imports stay as they were.
+    /// The peering stream is disconnected. Imported services keep their last known state.
     Failing,
-    /// It is being deleted here.
+    /// This cluster is deleting the peering.
     Deleting,
-    /// The other cluster has deleted it.
+    /// The peer has deleted the peering.
     Terminated,
 }
 
 impl Peering {
-    /// A peering of which nothing more is known, for implementations of the trait.
+    /// Creates a peering with the given name and state, and with every other field empty. This is
+    /// for implementations of the [`Peerings`](crate::parts::Peerings) trait.
     pub fn new(name: PeerName, state: PeeringState) -> Self {
         Self {
             name,
@@ -94,8 +103,10 @@ impl Peering {
         }
     }
 
-    /// How far behind the imports may be: the time since we last heard from the peer. On a healthy
-    /// stream that is at most the 15 s between heartbeats.
+    /// Returns the time since the last message from the peer, which bounds how stale the imported
+    /// services can be. Returns `None` if no message has been received.
+    ///
+    /// On a healthy stream, the age is at most the heartbeat interval of 15 s.
     pub fn data_age(&self) -> Option<Duration> {
         self.last_receive.map(clock::since)
     }

@@ -1,4 +1,5 @@
-//! The traffic between two services, as a value, as JSON and as metrics.
+//! [`Edge`]: the traffic from one service to another, and its encoding as JSON and as Prometheus
+//! metrics.
 
 use std::sync::LazyLock;
 
@@ -12,46 +13,50 @@ use crate::model::{
     name::{Datacenter, Namespace, Partition, PeerName, ServiceName},
 };
 
-/// No service in a mesh can have these names.
+/// The placeholder for a service that cannot be identified. The parentheses make this name and
+/// `OTHER` invalid for a mesh service, so they cannot collide with a real name.
 static UNKNOWN: LazyLock<ServiceName> = LazyLock::new(|| ServiceName::placeholder("(unknown)"));
+/// The placeholder for the services that are aggregated once the limit on edges is reached.
 static OTHER: LazyLock<ServiceName> = LazyLock::new(|| ServiceName::placeholder("(other)"));
 
-/// The calls from one service to another, as one observer has counted them. From
-/// [`Metrics::edges`](crate::Metrics::edges).
+/// The traffic from one service to another, as counted by one observer.
+/// [`Metrics::edges`](crate::Metrics::edges) returns these values.
 ///
-/// A caller whose TLS a gateway only passes on is named `(unknown)`. Beyond
-/// [`max_edges`](crate::Limits::max_edges), services are counted together as `(other)`.
+/// A gateway that relays TLS without terminating it cannot identify the caller, and names the
+/// source `(unknown)`. Once there are [`max_edges`](crate::Limits::max_edges) edges, further
+/// services are aggregated under the name `(other)`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Edge {
-    /// Who has counted. Several can count one call, so add up those of one kind only.
+    /// Where the traffic was counted. Several observers can count the same connection or request,
+    /// so add up only edges that have the same observer.
     pub observer: Observer,
-    /// The caller.
+    /// The calling service.
     #[serde(with = "ServiceKeyJson")]
     pub source: ServiceKey,
-    /// The service that took the calls, after routing and failover.
+    /// The service that received the traffic, after routing and failover.
     #[serde(with = "ServiceKeyJson")]
     pub destination: ServiceKey,
-    /// The counts.
+    /// The traffic counters.
     #[serde(flatten)]
     pub figures: Figures,
 }
 
-/// Where on its way a call is counted.
+/// The point on the path at which traffic is counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Observer {
-    /// The workload or sidecar that makes it.
+    /// The workload or sidecar that sends the connection or request.
     Source,
-    /// A gateway in between.
+    /// A gateway between the source and the destination.
     Gateway,
-    /// The workload or sidecar that takes it.
+    /// The workload or sidecar that receives the connection or request.
     Destination,
 }
 
-/// An [`Edge`] without its figures.
+/// The key of an [`Edge`]: its observer, source and destination, without the counters.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Series {
     pub(crate) observer: Observer,
@@ -59,6 +64,7 @@ pub(crate) struct Series {
     pub(crate) destination: ServiceKey,
 }
 
+/// The JSON representation of an edge's source or destination.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ServiceKey", rename_all = "PascalCase")]
 struct ServiceKeyJson {
@@ -71,14 +77,17 @@ struct ServiceKeyJson {
     name: ServiceName,
 }
 
+/// Returns the key of the `(unknown)` placeholder in `scope`.
 pub(crate) fn unknown_in(scope: &Scope) -> ServiceKey {
     scope.service(Namespace::default(), UNKNOWN.clone())
 }
 
+/// Returns the key of the `(other)` placeholder in `scope`.
 pub(crate) fn others_in(scope: &Scope) -> ServiceKey {
     scope.service(Namespace::default(), OTHER.clone())
 }
 
+/// Returns whether `service` is `(unknown)` or `(other)`.
 pub(crate) fn is_placeholder(service: &ServiceKey) -> bool {
     [&*UNKNOWN, &*OTHER].contains(&&service.name)
 }
@@ -94,6 +103,7 @@ impl Observer {
 }
 
 impl Series {
+    /// Builds the edge that has this key and the counters `figures`.
     pub(crate) fn with(&self, figures: Figures) -> Edge {
         let Self {
             observer,
@@ -108,7 +118,8 @@ impl Series {
         }
     }
 
-    /// The service that counts it, or for a gateway a stand-in.
+    /// Returns the service that counts this traffic. For a gateway, returns the `(unknown)`
+    /// placeholder in the source's partition.
     pub(crate) fn reporter(&self) -> ServiceKey {
         match self.observer {
             Observer::Source => self.source.clone(),
@@ -119,6 +130,7 @@ impl Series {
 }
 
 impl Edge {
+    /// Splits the edge into its key and its counters.
     pub(crate) fn split(self) -> (Series, Figures) {
         let Self {
             observer,
@@ -136,7 +148,12 @@ impl Edge {
         )
     }
 
-    /// What others have `reported` goes by other names, so that scraping both does not count it twice.
+    /// Writes the edge's Prometheus samples.
+    ///
+    /// `reported` says that a proxy reported the counts to this process. The metric names then have
+    /// the prefix `reported_`, so that scraping both the proxy and the server does not count the
+    /// traffic twice. The latency histogram is written only for traffic that this process counted
+    /// itself.
     pub(crate) fn measure(&self, cluster: &Datacenter, reported: bool, encoder: &mut Encoder) {
         let Self {
             source,
@@ -207,7 +224,7 @@ impl Edge {
             encoder
                 .histogram(
                     "latency_seconds",
-                    "The time until an answer begins, or a connection is open.",
+                    "The time until a response starts, or until a connection is open.",
                 )
                 .of(
                     &labels,

@@ -1,4 +1,4 @@
-//! What is counted about traffic.
+//! The counters and the latency histogram of the traffic between two services.
 
 use std::{array, time::Duration};
 
@@ -6,38 +6,45 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::is_default;
 
-/// The upper bounds of the latency histogram, in microseconds. One more bucket takes the rest.
+/// The upper bounds of the latency histogram's buckets, in microseconds. One additional bucket
+/// counts the latencies above the last bound.
 pub(crate) const BOUNDS: [u64; 16] = [
     100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
     1_000_000, 2_500_000, 5_000_000, 10_000_000,
 ];
 
-/// The counts of one [`Edge`](crate::Edge).
+/// The traffic counters of one [`Edge`](crate::Edge).
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Figures {
-    /// Connections, also those that failed or were denied.
+    /// The number of connections, including those that failed or were denied.
     pub connections: u64,
-    /// HTTP requests, likewise.
+    /// The number of HTTP requests, including those that failed or were denied.
     pub requests: u64,
-    /// Those of either that could not be made, got no answer while their caller waited, or got a server error.
+    /// The number of connections and requests that failed: the destination could not be reached, no
+    /// response arrived while the caller was waiting, or the response was a server error.
     pub errors: u64,
-    /// Those of either that the intentions denied.
+    /// The number of connections and requests that intentions denied.
     pub denials: u64,
-    /// From the source to the destination, inside TLS.
+    /// The number of bytes from the source to the destination, excluding TLS overhead.
     pub bytes_sent: u64,
-    /// The other way.
+    /// The number of bytes from the destination to the source, excluding TLS overhead.
     pub bytes_received: u64,
+    /// The sum of all the latencies in the histogram, in microseconds.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) latency_micros: u64,
+    /// The number of latencies in each bucket of `BOUNDS`. The counts are not cumulative.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) latency_buckets: [u64; BOUNDS.len() + 1],
 }
 
 impl Figures {
-    /// The time within which this `share`, from 0 to 1, of the answers began, or of the connections opened if
-    /// they carry no HTTP. It is estimated from a histogram that ends at 10 s.
+    /// Estimates the latency at `quantile`, from 0 to 1. For example, 0.99 gives the 99th
+    /// percentile. Returns `None` if no latency has been recorded.
+    ///
+    /// For HTTP, latency is the time until the response starts. For other traffic, it is the time
+    /// until the connection is open. The estimate comes from a histogram, and is at most 10 s.
     pub fn latency(&self, quantile: f64) -> Option<Duration> {
         let total: f64 = self.latency_buckets.iter().map(|count| *count as f64).sum();
         let mut rank = quantile.clamp(0.0, 1.0) * total;
@@ -56,10 +63,12 @@ impl Figures {
         (total > 0.0).then(|| Duration::from_micros(lower as u64))
     }
 
+    /// Adds the counters of `other` to these counters.
     pub(crate) fn add(&mut self, other: &Self) {
         *self = self.combine(other, u64::saturating_add);
     }
 
+    /// Returns how much each counter has increased since the snapshot `earlier`.
     pub(crate) fn since(&self, earlier: &Self) -> Self {
         self.combine(earlier, u64::saturating_sub)
     }
@@ -68,7 +77,11 @@ impl Figures {
         is_default(self)
     }
 
-    /// Two observers' counts of the same traffic. Each can miss some, and latency is the `nearer`'s to the source.
+    /// Merges two observers' counts of the same traffic. `nearer` is from the observer that is
+    /// closer to the source.
+    ///
+    /// Either observer can miss some traffic, so each counter is the larger of the two values. The
+    /// latency comes from `nearer`, or from `farther` if `nearer` has recorded none.
     pub(crate) fn reconciled(nearer: &Self, farther: &Self) -> Self {
         let latency_source = if is_default(&nearer.latency_buckets) {
             farther
@@ -82,6 +95,7 @@ impl Figures {
         }
     }
 
+    /// Applies `operation` to each pair of corresponding counters.
     fn combine(&self, other: &Self, operation: fn(u64, u64) -> u64) -> Self {
         Self {
             connections: operation(self.connections, other.connections),
