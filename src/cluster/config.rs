@@ -31,7 +31,7 @@ use crate::{
     },
 };
 
-const PENDING: &str = "config/pending";
+const PENDING_KEY: &str = "config/pending";
 
 pub(crate) struct StoredConfig {
     pub(crate) table: Arc<ConfigTable>,
@@ -45,14 +45,29 @@ pub(crate) struct ConfigTable {
 
 #[derive(Default)]
 struct ConfigState {
-    /// What is in force: `recorded`, with `pending` laid over it.
+    /// What is in force: `stored`, with `pending` laid over it.
     entries: ConfigIndex,
-    /// The entries' own records, each with its create index.
-    recorded: BTreeMap<Arc<str>, (ConfigEntry, u64)>,
+    /// The entries in their own records, by record key.
+    stored: BTreeMap<Arc<str>, StoredEntry>,
     pending: PendingChanges,
-    single: Topics<ConfigKey, Option<ConfigEntry>>,
-    lists: Topics<(ConfigKind, Partition), Vec<ConfigEntry>>,
+    entry_topics: Topics<ConfigKey, Option<ConfigEntry>>,
+    list_topics: Topics<(ConfigKind, Partition), Vec<ConfigEntry>>,
     partitions: Topics<(), Vec<Partition>>,
+}
+
+struct StoredEntry {
+    entry: ConfigEntry,
+    create_index: u64,
+}
+
+/// The result of planning a set of changes.
+enum PlannedWrite {
+    /// The changes are written to the entries' own records.
+    Direct,
+    /// The changes are written to [`PENDING_KEY`], and still have to be flushed.
+    Pending,
+    /// Nothing is written, because an earlier pending set has to be flushed first.
+    Blocked,
 }
 
 /// The set that is being spread, if any.
@@ -69,9 +84,13 @@ impl Config for StoredConfig {
         kind: ConfigKind,
         partition: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
-        let ConfigState { entries, lists, .. } = &mut *self.table.state.lock();
+        let ConfigState {
+            entries,
+            list_topics,
+            ..
+        } = &mut *self.table.state.lock();
         let current = || entries.list(kind, &partition).cloned().collect();
-        ready(Ok(lists.watch(
+        ready(Ok(list_topics.watch(
             (kind, partition.clone()),
             &self.table.freshness,
             current,
@@ -80,11 +99,15 @@ impl Config for StoredConfig {
 
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
         let ConfigState {
-            entries, single, ..
+            entries,
+            entry_topics,
+            ..
         } = &mut *self.table.state.lock();
-        ready(Ok(single.watch(key.clone(), &self.table.freshness, || {
-            entries.get(&key).cloned()
-        })))
+        ready(Ok(entry_topics.watch(
+            key.clone(),
+            &self.table.freshness,
+            || entries.get(&key).cloned(),
+        )))
     }
 
     fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
@@ -109,18 +132,23 @@ impl Config for StoredConfig {
 impl ConfigWriter for StoredConfig {
     fn write(&self, changes: Vec<ConfigChange>) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let left_pending = loop {
+            loop {
                 match self
                     .replica
                     .write(|writer| self.plan(writer, &changes))
                     .await?
                 {
-                    Some(left_pending) => break left_pending,
-                    None => self.spread().await?,
+                    PlannedWrite::Direct => return Ok(()),
+                    PlannedWrite::Pending => break,
+                    PlannedWrite::Blocked => self.flush_pending().await?,
                 }
-            };
-            if left_pending && let Err(error) = self.spread().await {
-                tracing::warn!(%error, "the config entries are in force; the next write will finish filing them");
+            }
+            if let Err(error) = self.flush_pending().await {
+                tracing::warn!(
+                    %error,
+                    "the config entries are in force, but not all are in their own records yet; \
+                     the next config write will finish that"
+                );
             }
             Ok(())
         })
@@ -128,59 +156,62 @@ impl ConfigWriter for StoredConfig {
 }
 
 impl StoredConfig {
-    /// Says whether it leaves a pending set. `None` if an earlier one has to be spread first.
-    fn plan(&self, writer: &mut Writer<'_>, changes: &[ConfigChange]) -> Result<Option<bool>> {
-        if writer.record(PENDING).is_some() {
-            return Ok(None);
+    /// Validates `changes`, and writes those that differ from the stored entries.
+    fn plan(&self, writer: &mut Writer<'_>, changes: &[ConfigChange]) -> Result<PlannedWrite> {
+        if writer.record(PENDING_KEY).is_some() {
+            return Ok(PlannedWrite::Blocked);
         }
         // Every config write takes this guard, so it also covers the records that are only compared.
         writer.exclusive("config");
         ProposedConfig::check(&self.table.state.lock().entries, changes)?;
-        let mut differing = BTreeMap::new();
+        let mut changed = BTreeMap::new();
         for ConfigChange { key, entry, .. } in changes {
-            let (key, json) = (record_key(key), entry.as_ref().map(to_json).transpose()?);
+            let key = record_key(key);
+            let json = entry.as_ref().map(to_json).transpose()?;
+            // `scan` adds no condition, so a large set stays within the limit on conditions.
             let old = writer
                 .scan(&key)
                 .next()
-                .filter(|(found, _)| ***found == *key);
+                .filter(|(found, _)| found.as_ref() == key.as_str());
             if old.map(|(_, record)| &*record.payload) != json.as_deref().map(str::as_bytes) {
-                differing.insert(key, json);
+                changed.insert(key, json);
             }
         }
-        if differing.len() > Writer::MAX_RECORDS {
-            return writer.put(PENDING, &differing).map(|()| Some(true));
+        if changed.len() > Writer::MAX_RECORDS {
+            writer.put(PENDING_KEY, &changed)?;
+            return Ok(PlannedWrite::Pending);
         }
-        differing
-            .into_iter()
-            .try_for_each(|(key, json)| writer.set(&key, json.map(Bytes::from)))?;
-        Ok(Some(false))
+        for (key, json) in changed {
+            writer.set(&key, json.map(Bytes::from))?;
+        }
+        Ok(PlannedWrite::Direct)
     }
 
-    async fn spread(&self) -> Result<()> {
+    async fn flush_pending(&self) -> Result<()> {
         while self
             .replica
-            .write(|writer| self.spread_some(writer))
+            .write(|writer| self.flush_pending_batch(writer))
             .await?
         {}
         Ok(())
     }
 
     /// Says whether there is more to do.
-    fn spread_some(&self, writer: &mut Writer<'_>) -> Result<bool> {
+    fn flush_pending_batch(&self, writer: &mut Writer<'_>) -> Result<bool> {
         // Guards the set, so that a writer that is behind cannot spread one that is long gone.
-        writer.record(PENDING);
+        writer.record(PENDING_KEY);
         let ConfigState {
             entries,
-            recorded,
+            stored,
             pending,
             ..
         } = &*self.table.state.lock();
-        let left = pending.changes.keys().filter(|key| {
-            recorded.get(*key).map(|(entry, _)| entry.modify_index())
+        let unflushed = pending.changes.keys().filter(|key| {
+            stored.get(*key).map(|stored| stored.entry.modify_index())
                 != entries.0.get(*key).map(ConfigEntry::modify_index)
         });
-        let part: Vec<_> = left.take(Writer::MAX_RECORDS).collect();
-        for &key in &part {
+        let batch: Vec<_> = unflushed.take(Writer::MAX_RECORDS).collect();
+        for &key in &batch {
             let Some(entry) = entries.0.get(key) else {
                 writer.delete(key)?;
                 continue;
@@ -198,10 +229,10 @@ impl StoredConfig {
                 },
             )?;
         }
-        if part.is_empty() {
-            writer.delete(PENDING)?;
+        if batch.is_empty() {
+            writer.delete(PENDING_KEY)?;
         }
-        Ok(!part.is_empty())
+        Ok(!batch.is_empty())
     }
 }
 
@@ -222,60 +253,60 @@ impl Table for ConfigTable {
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
         let parse = |record: &Record| {
             let entry = ConfigEntry::from_json(&record.payload)?;
-            Ok((
-                entry.with_indexes(record.create_index, record.modify_index),
-                record.create_index,
-            ))
+            Ok(StoredEntry {
+                entry: entry.with_indexes(record.create_index, record.modify_index),
+                create_index: record.create_index,
+            })
         };
-        let (sets, own): (Vec<&Update>, Vec<_>) =
-            updates.iter().partition(|update| *update.key == *PENDING);
-        let parsed = own
+        // Parse everything first, so that nothing changes if a record is damaged.
+        let (pending_updates, entry_updates): (Vec<&Update>, Vec<_>) = updates
+            .iter()
+            .partition(|update| *update.key == *PENDING_KEY);
+        let parsed = entry_updates
             .iter()
             .map(|update| update.parse(parse))
             .collect::<Result<Vec<_>>>()?;
-        let set = sets
+        let new_pending = pending_updates
             .last()
             .map(|update| update.parse(PendingChanges::parse))
             .transpose()?;
         let ConfigState {
             entries,
-            recorded,
+            stored,
             pending,
-            single,
-            lists,
+            entry_topics,
+            list_topics,
             partitions,
         } = &mut *self.state.lock();
         let mut keys = HashSet::new();
-        for (update, new) in own.iter().zip(parsed) {
+        for (update, new) in entry_updates.iter().zip(parsed) {
             match new {
-                Some(entry) => recorded.insert(update.key.clone(), entry),
-                None => recorded.remove(&update.key),
+                Some(entry) => stored.insert(update.key.clone(), entry),
+                None => stored.remove(&update.key),
             };
             keys.insert(update.key.clone());
         }
-        if let Some(set) = set {
-            keys.extend(
-                std::mem::replace(pending, set.unwrap_or_default())
-                    .changes
-                    .into_keys(),
-            );
+        if let Some(new_pending) = new_pending {
+            let old_pending = std::mem::replace(pending, new_pending.unwrap_or_default());
+            keys.extend(old_pending.changes.into_keys());
             keys.extend(pending.changes.keys().cloned());
         }
-        let mut touched = HashSet::new();
+        let mut changed_lists = HashSet::new();
         for key in keys {
-            let new = pending.over(&key, recorded.get(&key));
+            let new = pending.effective_entry(&key, stored.get(&key));
             let old = match &new {
                 Some(entry) => entries.0.insert(key, entry.clone()),
                 None => entries.0.remove(&key),
             };
             if let Some(key) = new.as_ref().or(old.as_ref()).map(ConfigEntry::key) {
-                touched.insert((key.kind(), key.partition.clone()));
-                single.refresh(key, batch, || new.clone());
+                changed_lists.insert((key.kind(), key.partition.clone()));
+                entry_topics.refresh(key, batch, || new.clone());
             }
         }
-        for list in touched {
-            lists.refresh(&list, batch, || {
-                entries.list(list.0, &list.1).cloned().collect()
+        for list in changed_lists {
+            let (kind, partition) = &list;
+            list_topics.refresh(&list, batch, || {
+                entries.list(*kind, partition).cloned().collect()
             });
         }
         partitions.refresh(&(), batch, || entries.partitions().cloned().collect());
@@ -295,15 +326,14 @@ impl PendingChanges {
         })
     }
 
-    /// What is in force at `key`, with the indexes that it will have in its own record.
-    fn over(&self, key: &str, recorded: Option<&(ConfigEntry, u64)>) -> Option<ConfigEntry> {
+    /// Returns the entry in force at `key`: the pending change if there is one, or else `stored`. A
+    /// pending entry gets the indexes that it will have once it is flushed.
+    fn effective_entry(&self, key: &str, stored: Option<&StoredEntry>) -> Option<ConfigEntry> {
         let Some(change) = self.changes.get(key) else {
-            return recorded.map(|(entry, _)| entry.clone());
+            return stored.map(|stored| stored.entry.clone());
         };
-        Some(change.clone()?.with_indexes(
-            recorded.map_or(self.index, |(_, created)| *created),
-            self.index,
-        ))
+        let create_index = stored.map_or(self.index, |stored| stored.create_index);
+        Some(change.clone()?.with_indexes(create_index, self.index))
     }
 }
 

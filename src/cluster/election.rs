@@ -1,8 +1,8 @@
 //! The servers that share a store, and which of them leads. One that has its store to itself always does.
 //!
 //! ```text
-//! ~servers/each/<id>   a server, under its lease
-//! ~servers/leader      the ID of the leader, under the same lease
+//! ~servers/each/<id>   one server's record, under that server's lease
+//! ~servers/leader      the ID of the leader, under the leader's lease
 //! ```
 
 use std::{
@@ -23,6 +23,7 @@ use super::store::{
 use crate::{
     model::HostPort,
     runtime::{
+        backoff::Backoff,
         clock,
         error::{ErrorKind, Result, ensure},
         lifecycle::{Lifecycle, Phase, StopOnDrop},
@@ -30,18 +31,19 @@ use crate::{
     },
 };
 
-const EACH: &str = "~servers/each/";
-const LEADER: &str = "~servers/leader";
+const SERVER_PREFIX: &str = "~servers/each/";
+const LEADER_KEY: &str = "~servers/leader";
 /// How long the others wait for a leader that has died.
 pub(crate) const LEASE: Duration = Duration::from_secs(5);
-const RENEWAL: Duration = Duration::from_secs(1);
-const RETRY: Duration = Duration::from_millis(200);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a server that is shutting down waits for its lease to be revoked.
+const REVOKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Election {
     pub(crate) replica: Arc<Replica>,
     id: String,
-    own: Publisher<ServerRecord>,
-    roster: Arc<ServerListTable>,
+    own_record: Publisher<ServerRecord>,
+    server_table: Arc<ServerListTable>,
     lease: Publisher<Option<u64>>,
     /// The scope of the leader's tasks, while this server leads.
     term: Publisher<Option<Lifecycle>>,
@@ -75,35 +77,39 @@ impl Election {
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let version = env!("CARGO_PKG_VERSION").into();
-        let servers = Arc::new(Self {
+        let election = Arc::new(Self {
             replica: replica.clone(),
             id: uuid::Uuid::new_v4().to_string(),
-            own: Publisher::new(ServerRecord {
+            own_record: Publisher::new(ServerRecord {
                 node: String::new(),
                 addresses,
                 version,
                 formats: vec![FORMAT],
             }),
-            roster: Arc::new(ServerListTable(Publisher::new(ServerList::default()))),
+            server_table: Arc::new(ServerListTable(Publisher::new(ServerList::default()))),
             lease: Publisher::new(None),
             term: Publisher::new(None),
         });
-        if servers.are_several() {
-            replica.attach(servers.roster.clone())?;
-            replica.unless_read_only(servers.attend().await)?;
-            lifecycle.spawn(servers.clone().keep_attending(lifecycle.clone()));
+        if election.are_several() {
+            replica.attach(election.server_table.clone())?;
+            replica.unless_read_only(election.renew_lease().await)?;
+            lifecycle.spawn(election.clone().run(lifecycle.clone()));
         } else {
-            let (this, mut restores) = (servers.clone(), replica.restored_at());
-            let (mut term, parent) = (servers.begin_term(lifecycle), lifecycle.clone());
+            let mut restores = replica.restored_at();
+            let mut term = election.begin_term(lifecycle);
+            let election = election.clone();
+            let parent = lifecycle.clone();
+            // Each restore starts a new term, so that the leader's tasks restart on the new
+            // records.
             lifecycle.spawn(async move {
                 loop {
                     restores.changed().await;
                     drop(term);
-                    term = this.begin_term(&parent);
+                    term = election.begin_term(&parent);
                 }
             });
         }
-        Ok(servers)
+        Ok(election)
     }
 
     pub(crate) fn id(&self) -> &str {
@@ -117,51 +123,55 @@ impl Election {
 
     pub(crate) fn roster(&self) -> Watch<ServerList> {
         if self.are_several() {
-            return self.roster.0.watch();
+            return self.server_table.0.watch();
         }
         let id = self.id.clone();
-        self.own.watch().map(move |own| ServerList {
-            members: [(id.clone(), own.clone())].into(),
+        self.own_record.watch().map(move |own_record| ServerList {
+            members: [(id.clone(), own_record.clone())].into(),
             leader: Some(id.clone()),
         })
     }
 
-    /// Where peers reach the servers. One that has gone is listed for a day more, since it may be the first
-    /// to return after all have stopped.
+    /// Watches the addresses at which peers can reach the servers. A server that has stopped stays
+    /// listed for a day, because it may be the first to return after all servers have stopped.
     pub(crate) fn peering_addresses(&self) -> Watch<Vec<HostPort>> {
-        const REMEMBERED: Duration = Duration::from_secs(86_400);
-        const MAX_GONE: usize = 8;
-        let (own, mut known) = (
-            self.own.watch().get(),
-            Vec::<(HostPort, Option<Instant>)>::new(),
-        );
-        self.roster().map(move |roster| {
-            // One that was refused as it started never got a name, and is not worth remembering.
-            let have_names = roster
+        const DEPARTED_RETENTION: Duration = Duration::from_secs(86_400);
+        const MAX_DEPARTED: usize = 8;
+        let own_record = self.own_record.watch().get();
+        // Each address with the time at which its server left, or `None` while that server runs.
+        let mut remembered = Vec::<(HostPort, Option<Instant>)>::new();
+        self.roster().map(move |server_list| {
+            let any_has_name = server_list
                 .members
                 .values()
-                .any(|member| !member.node.is_empty());
-            let (mut listed, mut running) = (Vec::new(), Vec::new());
-            for member in roster.members.values().chain([&*own]) {
-                listed.extend(member.addresses.iter().cloned());
-                let lasting = member
-                    .addresses
-                    .iter()
-                    .filter(|_| !have_names || !member.node.is_empty());
-                running.extend(lasting.map(|address| (address.clone(), None)));
+                .any(|server| !server.node.is_empty());
+            let mut addresses = Vec::new();
+            let mut running = Vec::new();
+            for server in server_list.members.values().chain([&*own_record]) {
+                addresses.extend(server.addresses.iter().cloned());
+                // A server that was refused at start-up never got a node name, so its addresses are
+                // not remembered after it has left.
+                if !any_has_name || !server.node.is_empty() {
+                    running.extend(server.addresses.iter().cloned());
+                }
             }
-            let gone = known
+            let departed: Vec<_> = remembered
                 .iter()
-                .filter(|(address, _)| running.iter().all(|(other, _)| other != address));
-            let gone =
-                gone.map(|(address, since)| (address.clone(), since.or(Some(Instant::now()))));
-            let gone =
-                gone.filter(|(_, since)| since.is_some_and(|since| since.elapsed() < REMEMBERED));
-            known = running.iter().cloned().chain(gone.take(MAX_GONE)).collect();
-            listed.extend(known.iter().map(|(address, _)| address.clone()));
+                .filter(|(address, _)| !running.contains(address))
+                .map(|(address, left_at)| (address, left_at.unwrap_or_else(Instant::now)))
+                .filter(|(_, left_at)| left_at.elapsed() < DEPARTED_RETENTION)
+                .take(MAX_DEPARTED)
+                .map(|(address, left_at)| (address.clone(), Some(left_at)))
+                .collect();
+            remembered = running
+                .into_iter()
+                .map(|address| (address, None))
+                .chain(departed)
+                .collect();
+            addresses.extend(remembered.iter().map(|(address, _)| address.clone()));
             let mut seen = HashSet::new();
-            listed.retain(|address| seen.insert(address.clone()));
-            listed
+            addresses.retain(|address| seen.insert(address.clone()));
+            addresses
         })
     }
 
@@ -194,7 +204,8 @@ impl Election {
 
     /// Makes a write fail unless this server still leads when it commits.
     pub(crate) fn fence(&self, writer: &mut Writer<'_>) -> Result<()> {
-        let leads = !self.are_several() || writer.get::<String>(LEADER)?.as_ref() == Some(&self.id);
+        let leads =
+            !self.are_several() || writer.get::<String>(LEADER_KEY)?.as_ref() == Some(&self.id);
         ensure!(leads, Unavailable, "this server is no longer the leader");
         Ok(())
     }
@@ -210,59 +221,65 @@ impl Election {
     }
 
     /// Writes a record that the other servers see, and that ends with this one.
-    pub(crate) async fn post(&self, prefix: &str, notice: &impl Serialize) -> Result<()> {
-        let (key, lease) = (format!("{prefix}{}", self.id), self.lease.watch());
+    pub(crate) async fn post(&self, prefix: &str, value: &impl Serialize) -> Result<()> {
+        let key = format!("{prefix}{}", self.id);
+        let lease = self.lease.watch();
         self.replica
             .write(|writer| {
                 lease
                     .get()
-                    .map_or(Ok(()), |lease| writer.put_leased(&key, notice, lease))
+                    .map_or(Ok(()), |lease| writer.put_leased(&key, value, lease))
             })
             .await
     }
 
     /// Gives this server its node's name. One that has just died holds it until its lease ends.
     pub(crate) async fn take_name(&self, node: &str) -> Result<()> {
-        let named = ServerRecord {
+        let named_record = ServerRecord {
             node: node.into(),
-            ..ServerRecord::clone(&self.own.watch().get())
+            ..ServerRecord::clone(&self.own_record.watch().get())
         };
         if self.are_several() {
-            let is_free = |roster: &ServerList| {
-                roster
+            let is_free = |server_list: &ServerList| {
+                server_list
                     .members
                     .iter()
-                    .all(|(id, it)| *id == self.id || !it.node.eq_ignore_ascii_case(node))
+                    .all(|(id, server)| *id == self.id || !server.node.eq_ignore_ascii_case(node))
             };
-            let mut roster = self.roster();
-            _ = tokio::time::timeout(2 * LEASE, roster.wait_for(is_free)).await;
+            let mut server_list = self.roster();
+            _ = tokio::time::timeout(2 * LEASE, server_list.wait_for(is_free)).await;
             let claim = |writer: &mut Writer<'_>| {
                 writer.exclusive("servers");
                 ensure!(
-                    is_free(&roster.get()),
+                    is_free(&server_list.get()),
                     Conflict,
                     "another server is running as the node {node:?}"
                 );
                 self.lease
                     .watch()
                     .get()
-                    .map_or(Ok(()), |lease| self.enrol(writer, &named, lease))
+                    .map_or(Ok(()), |lease| self.register(writer, &named_record, lease))
             };
             self.replica
                 .unless_read_only(self.replica.write(claim).await)?;
         }
-        self.own.publish(named);
+        self.own_record.publish(named_record);
         Ok(())
     }
 
-    async fn keep_attending(self: Arc<Self>, lifecycle: Lifecycle) {
-        let busy = lifecycle.busy();
+    async fn run(self: Arc<Self>, lifecycle: Lifecycle) {
+        let drain_guard = lifecycle.busy();
         let renewing = async {
+            // The delays stay short, so that several attempts fit into the rest of the lease.
+            let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(200));
             loop {
-                let attended = self.attend().await;
-                let attended =
-                    attended.inspect_err(|error| tracing::debug!(%error, "cannot renew the lease"));
-                tokio::time::sleep(if attended.is_ok() { RENEWAL } else { RETRY }).await;
+                if let Err(error) = self.renew_lease().await {
+                    tracing::debug!(%error, "cannot renew the lease");
+                    backoff.wait().await;
+                } else {
+                    backoff.reset();
+                    tokio::time::sleep(RENEWAL_INTERVAL).await;
+                }
             }
         };
         tokio::select! {
@@ -270,67 +287,78 @@ impl Election {
             () = renewing => {}
             () = self.campaign(&lifecycle) => {}
         }
-        // So that the next leader need not wait for the lease.
-        if let (Some(lease), None) = (*self.lease.watch().get(), &*self.replica.cut_off().get()) {
-            _ = tokio::time::timeout(2 * RENEWAL, self.replica.store.revoke_lease(lease)).await;
+        // Revoke the lease, so that the next leader need not wait for it to expire.
+        if let Some(lease) = *self.lease.watch().get()
+            && self.replica.cut_off().get().is_none()
+        {
+            _ = tokio::time::timeout(REVOKE_TIMEOUT, self.replica.store.revoke_lease(lease)).await;
         }
-        drop(busy);
+        drop(drain_guard);
     }
 
     /// The lease is renewed only after catching up, so that a server that cannot follow the store steps down.
-    async fn attend(&self) -> Result<()> {
-        self.replica.probe().await?;
+    async fn renew_lease(&self) -> Result<()> {
+        self.replica.sync_even_if_cut_off().await?;
         let store = &self.replica.store;
         let renewal = async {
-            let Some(held) = *self.lease.watch().get() else {
+            let Some(current) = *self.lease.watch().get() else {
                 return self.replica.grant_lease(LEASE).await;
             };
-            match store.renew_lease(held).await {
+            match store.renew_lease(current).await {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     self.replica.grant_lease(LEASE).await
                 }
-                outcome => outcome.map(|()| held),
+                outcome => outcome.map(|()| current),
             }
         };
         let lease = clock::within(STORE_TIMEOUT, "renewing the lease", renewal).await?;
         self.lease.publish(Some(lease));
         if !self.roster().get().members.contains_key(&self.id) {
             self.replica
-                .write(|writer| self.enrol(writer, &self.own.watch().get(), lease))
+                .write(|writer| self.register(writer, &self.own_record.watch().get(), lease))
                 .await?;
         }
         Ok(())
     }
 
-    fn enrol(&self, writer: &mut Writer<'_>, member: &ServerRecord, lease: u64) -> Result<()> {
-        writer.put_leased(&format!("{EACH}{}", self.id), member, lease)
+    fn register(&self, writer: &mut Writer<'_>, server: &ServerRecord, lease: u64) -> Result<()> {
+        writer.put_leased(&format!("{SERVER_PREFIX}{}", self.id), server, lease)
     }
 
     /// Never returns.
     async fn campaign(&self, lifecycle: &Lifecycle) {
-        let (mut roster, mut cut_off) = (self.roster(), self.replica.cut_off());
-        let is_open = |leader: Option<&String>| leader.is_none_or(|leader| *leader == self.id);
+        let mut server_list = self.roster();
+        let mut cut_off = self.replica.cut_off();
+        let mut backoff = Backoff::NEARBY;
+        let is_claimable = |leader: Option<&String>| leader.is_none_or(|leader| *leader == self.id);
         loop {
             cut_off.wait_for(Option::is_none).await;
-            roster
-                .wait_for(|it| it.members.contains_key(&self.id) && is_open(it.leader.as_ref()))
+            server_list
+                .wait_for(|list| {
+                    list.members.contains_key(&self.id) && is_claimable(list.leader.as_ref())
+                })
                 .await;
             let mut restores = self.replica.restored_at();
             // Written even if it is ours already, which fences whatever the last term still has in flight.
             let claim = |writer: &mut Writer<'_>| match *self.lease.watch().get() {
-                Some(lease) if is_open(writer.get(LEADER)?.as_ref()) => {
-                    writer.put_leased(LEADER, &self.id, lease).map(|()| true)
-                }
+                Some(lease) if is_claimable(writer.get(LEADER_KEY)?.as_ref()) => writer
+                    .put_leased(LEADER_KEY, &self.id, lease)
+                    .map(|()| true),
                 _ => Ok(false),
             };
-            if !self.replica.write(claim).await.unwrap_or(false) {
-                tokio::time::sleep(RETRY).await;
+            let claimed = self.replica.write(claim).await;
+            if claimed.is_ok() {
+                // Losing the election to another server is not a failure of the store.
+                backoff.reset();
+            }
+            if !claimed.unwrap_or(false) {
+                backoff.wait().await;
                 continue;
             }
             tracing::info!("this server is the leader");
             let _term = self.begin_term(lifecycle);
             tokio::select! {
-                _ = roster.wait_for(|it| it.leader.as_ref() != Some(&self.id)) => {}
+                _ = server_list.wait_for(|list| list.leader.as_ref() != Some(&self.id)) => {}
                 _ = self.replica.lost() => {}
                 _ = restores.changed() => continue,
             }
@@ -339,9 +367,9 @@ impl Election {
     }
 
     fn begin_term(&self, lifecycle: &Lifecycle) -> StopOnDrop {
-        let (term, owner) = Lifecycle::new(Some(lifecycle));
+        let (term, stop_on_drop) = Lifecycle::new(Some(lifecycle));
         self.term.update(|_| Some(Some(term)));
-        owner
+        stop_on_drop
     }
 }
 
@@ -352,10 +380,14 @@ impl ServerList {
 
     /// The newest format that every running server reads. No later one may be written.
     pub(crate) fn common_format(&self) -> u8 {
-        let read_by_all = |format: &u8| self.members.values().all(|it| it.formats.contains(format));
+        let read_by_all = |format: &u8| {
+            self.members
+                .values()
+                .all(|server| server.formats.contains(format))
+        };
         self.members
             .values()
-            .flat_map(|it| it.formats.clone())
+            .flat_map(|server| server.formats.clone())
             .filter(read_by_all)
             .max()
             .unwrap_or(FORMAT)
@@ -368,18 +400,20 @@ impl Table for ServerListTable {
     }
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
-        let mut roster = ServerList::clone(&self.0.watch().get());
+        let mut server_list = ServerList::clone(&self.0.watch().get());
         for update in updates {
-            match update.key.strip_prefix(EACH) {
+            match update.key.strip_prefix(SERVER_PREFIX) {
                 Some(id) => match update.parse(Record::json)? {
-                    Some(member) => _ = roster.members.insert(id.into(), member),
-                    None => _ = roster.members.remove(id),
+                    Some(server) => _ = server_list.members.insert(id.into(), server),
+                    None => _ = server_list.members.remove(id),
                 },
-                None if *update.key == *LEADER => roster.leader = update.parse(Record::json)?,
+                None if *update.key == *LEADER_KEY => {
+                    server_list.leader = update.parse(Record::json)?
+                }
                 None => {}
             }
         }
-        self.0.publish_in(roster, batch);
+        self.0.publish_in(server_list, batch);
         Ok(())
     }
 }

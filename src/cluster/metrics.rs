@@ -11,26 +11,24 @@ use crate::{
 
 impl ClusterInner {
     pub(crate) fn measure(&self, out: &mut Encoder) {
-        let (roster, cut_off) = (
-            self.servers.roster().get(),
-            self.stored.replica.cut_off().get(),
-        );
-        let away = Option::as_ref(&cut_off).map(|cut_off| clock::since(cut_off.since));
+        let server_list = self.servers.roster().get();
+        let cut_off = self.stored.replica.cut_off().get();
+        let cut_off_for = Option::as_ref(&cut_off).map(|cut_off| clock::since(cut_off.since));
         out.gauge(
             "store_reachable",
             "Whether this server can reach the store's quorum.",
         )
-        .is(away.is_none());
+        .is(cut_off_for.is_none());
         out.gauge(
             "store_writable",
             "Whether the store takes this server's writes.",
         )
-        .is(away.is_none() && self.stored.replica.write_failure().get().is_none());
+        .is(cut_off_for.is_none() && self.stored.replica.write_failure().get().is_none());
         out.gauge(
             "store_stale_seconds",
             "How long this server has been cut off from the store.",
         )
-        .is(away.unwrap_or(Duration::ZERO));
+        .is(cut_off_for.unwrap_or(Duration::ZERO));
         out.gauge(
             "store_index",
             "The index that this server has caught up with.",
@@ -40,14 +38,14 @@ impl ClusterInner {
             "store_format",
             "The newest format of record that every server reads.",
         )
-        .is(u64::from(roster.common_format()));
+        .is(u64::from(server_list.common_format()));
         out.gauge("leader", "Whether this server leads.")
             .is(self.servers.term().is_some());
         out.gauge(
             "servers",
             "The servers that are running, as this one last heard.",
         )
-        .is(roster.members.len());
+        .is(server_list.members.len());
         for (partition, peering) in self.stored.peerings.everywhere() {
             let labels = [
                 ("partition", partition.as_str()),
@@ -63,31 +61,32 @@ impl ClusterInner {
                 .with(&labels, age);
             }
         }
-        self.expiries()
-            .iter()
-            .for_each(|expiry| expiry.measure(out));
+        for certificate in self.expiries() {
+            certificate.measure(out);
+        }
     }
 
+    /// Returns the expiry of every certificate that the cluster depends on: its roots, its peers'
+    /// bundles, the peering port's certificate and the store's TLS files.
     fn expiries(&self) -> Vec<ExpiringCertificate> {
         let roots = self.roots.get();
-        let own = roots.expiries().enumerate().map(|(place, expiry)| {
-            ExpiringCertificate::new(
-                if place == 0 {
-                    CertificateKind::Root
-                } else {
-                    CertificateKind::OtherRoot
-                },
-                expiry,
-            )
+        let own_roots = roots.expiries().enumerate().map(|(position, expiry)| {
+            // The root that signs comes first.
+            let kind = if position == 0 {
+                CertificateKind::Root
+            } else {
+                CertificateKind::OtherRoot
+            };
+            ExpiringCertificate::new(kind, expiry)
         });
         let peers = self
             .stored
             .peerings
             .bundles_everywhere()
             .into_iter()
-            .filter_map(|(partition, it)| {
-                let expiry =
-                    Expiry::new(format!("{partition}/{}", it.peer), it.bundle.last_expiry()?);
+            .filter_map(|(partition, peer_bundle)| {
+                let name = format!("{partition}/{}", peer_bundle.peer);
+                let expiry = Expiry::new(name, peer_bundle.bundle.last_expiry()?);
                 Some(ExpiringCertificate::new(
                     CertificateKind::PeerBundle,
                     expiry,
@@ -101,11 +100,11 @@ impl ClusterInner {
             .certificate_expiries()
             .into_iter()
             .map(ExpiringCertificate::file);
-        own.chain(peers).chain(port).chain(files).collect()
+        own_roots.chain(peers).chain(port).chain(files).collect()
     }
 }
 
 /// Never returns.
-pub(super) async fn warn_of_expiry(inside: Arc<ClusterInner>) {
-    warn_daily(|| inside.expiries()).await;
+pub(super) async fn warn_of_expiry(cluster: Arc<ClusterInner>) {
+    warn_daily(|| cluster.expiries()).await;
 }

@@ -24,11 +24,9 @@ pub(crate) struct StoredTables {
 impl StoredTables {
     pub(crate) async fn open(store: Arc<dyn Store>, lifecycle: &Lifecycle) -> Result<Self> {
         let freshness = Arc::<Freshness>::default();
-        let (catalog, config, imports) = (
-            CatalogTable::new(&freshness),
-            ConfigTable::new(&freshness),
-            Arc::<ImportTable>::default(),
-        );
+        let catalog = CatalogTable::new(&freshness);
+        let config = ConfigTable::new(&freshness);
+        let imports = Arc::<ImportTable>::default();
         let peerings = PeeringTable::new(&imports, &freshness, store.is_shared());
         let tables: Vec<Arc<dyn Table>> = vec![
             catalog.clone(),

@@ -49,7 +49,10 @@ const BACKDATING: Duration = Duration::from_secs(60);
 /// # async fn run(chain: &str, key: &str) -> meshpact::Result<()> {
 /// use meshpact::{Cluster, parts::Authority};
 ///
-/// let authority = Authority::builder("east").existing(chain, key).trust_domain("east.example").build()?;
+/// let authority = Authority::builder("east")
+///     .existing(chain, key)
+///     .trust_domain("east.example")
+///     .build()?;
 /// let cluster = Cluster::builder("east").identity(authority).start().await?;
 /// # Ok(()) }
 /// ```
@@ -72,14 +75,14 @@ struct Signer {
 pub struct AuthorityBuilder {
     datacenter: String,
     trust_domain: Option<String>,
-    existing: Option<Material>,
+    existing: Option<CaKeyPair>,
     leaf_ttl: Duration,
 }
 
 /// PEM: the signing certificate and those above it, and its key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Material {
+pub(super) struct CaKeyPair {
     /// Secret too, because one PEM file often holds both.
     pub(crate) chain: Secret,
     key: Secret,
@@ -96,13 +99,13 @@ impl Authority {
         }
     }
 
-    /// One that signs with `material`, and sends `bridges` along with every leaf.
-    pub(super) fn bridged(
+    /// One that signs with `key_pair`, and sends `bridges` along with every leaf.
+    pub(super) fn with_bridges(
         datacenter: &Datacenter,
-        material: &Material,
+        key_pair: &CaKeyPair,
         bridges: Vec<CertificateDer<'static>>,
     ) -> Result<Self> {
-        let existing = Some(material.clone());
+        let existing = Some(key_pair.clone());
         let mut signer = AuthorityBuilder {
             existing,
             ..Self::builder(datacenter.as_str())
@@ -112,13 +115,13 @@ impl Authority {
         Ok(Self(Arc::new(signer)))
     }
 
-    pub(super) fn own_root(&self) -> Arc<TrustBundle> {
+    pub(super) fn signing_bundle(&self) -> Arc<TrustBundle> {
         self.0.roots.get()
     }
 
     /// `other`'s root as an intermediate under this one, for those who know only this one.
-    pub(super) fn cross_sign(&self, other: &Material) -> Result<String> {
-        let (mut params, key) = other.root_params(self.own_root().trust_domain())?;
+    pub(super) fn cross_sign(&self, other: &CaKeyPair) -> Result<String> {
+        let (mut params, key) = other.root_params(self.signing_bundle().trust_domain())?;
         params.not_after = params.not_after.min(self.0.not_after.into());
         Ok(certificate::to_pem(
             params
@@ -132,18 +135,22 @@ impl Authority {
         &self,
         request: &CertificateRequest,
     ) -> Result<Vec<CertificateDer<'static>>> {
-        let (signer, id, now) = (&*self.0, &request.id, clock::now());
+        let signer = &*self.0;
+        let id = &request.id;
+        let now = clock::now();
         let roots = signer.roots.get();
-        let ours =
+        let is_in_this_cluster =
             id.trust_domain() == roots.trust_domain() && *id.datacenter() == signer.datacenter;
         ensure!(
-            ours,
+            is_in_this_cluster,
             Denied,
             "{id} is not in the datacenter {} of {}",
             signer.datacenter,
             roots.trust_domain()
         );
-        id.service().map_or(Ok(()), |name| name.check_mesh())?;
+        if let Some(service) = id.service() {
+            service.check_mesh()?;
+        }
         ensure!(
             now < signer.not_after,
             Internal,
@@ -174,7 +181,7 @@ impl Authority {
     }
 
     /// Issues a leaf and verifies it, so that a wrong chain or key fails now and not at a handshake.
-    fn try_out(&self) -> Result<()> {
+    fn self_test(&self) -> Result<()> {
         let roots = self.0.roots.get();
         let id = SpiffeId::new(
             roots.trust_domain(),
@@ -182,7 +189,8 @@ impl Authority {
             &self.0.datacenter,
             Holder::Gateway,
         );
-        let chain = self.sign(&signing_request(&id)?.0)?;
+        let (request, _key) = signing_request(&id)?;
+        let chain = self.sign(&request)?;
         Trust::new(&roots, &[])
             .verify(&chain, Side::Server, provider::now())
             .map(drop)
@@ -206,7 +214,7 @@ impl AuthorityBuilder {
     /// workloads and peers trust, so whoever can sign under that one can speak for this cluster.
     /// `key` is the first certificate's PEM key: PKCS #8, SEC1 or PKCS #1.
     pub fn existing(mut self, chain: &str, key: &str) -> Self {
-        self.existing = Some(Material {
+        self.existing = Some(CaKeyPair {
             chain: Secret::new(chain.into()),
             key: Secret::new(key.into()),
         });
@@ -230,7 +238,7 @@ impl AuthorityBuilder {
     pub fn build(self) -> Result<Authority> {
         let authority = Authority(Arc::new(self.signer()?));
         authority
-            .try_out()
+            .self_test()
             .map_err(|error| error.with_kind(ErrorKind::Invalid).at("chain"))?;
         Ok(authority)
     }
@@ -253,11 +261,11 @@ impl AuthorityBuilder {
             .map(str::parse::<TrustDomain>)
             .transpose()
             .at("trust_domain")?;
-        let material = match existing {
-            Some(material) => material,
-            None => Material::new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
+        let key_pair = match existing {
+            Some(key_pair) => key_pair,
+            None => CaKeyPair::new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
         };
-        let chain = pem::from_pem(material.chain.expose()).at("chain")?;
+        let chain = pem::from_pem(key_pair.chain.expose()).at("chain")?;
         let parsed = chain
             .iter()
             .map(|der| ParsedCertificate::new(der))
@@ -267,25 +275,25 @@ impl AuthorityBuilder {
             Invalid.at("chain"),
             "holds a certificate that may not sign others"
         );
-        let named = || {
+        let domain_in_chain = || {
             parsed
                 .iter()
                 .flat_map(ParsedCertificate::uris)
                 .find_map(|uri| uri.strip_prefix("spiffe://")?.parse().ok())
         };
-        let trust_domain = trust_domain.or_else(named).ok_or_else(|| {
+        let trust_domain = trust_domain.or_else(domain_in_chain).ok_or_else(|| {
             error!(
                 Invalid,
                 "is required, because the chain has no spiffe:// name"
             )
             .at("trust_domain")
         })?;
-        let key = private_key(&material.key).at("key")?;
-        let matches = parsed
+        let key = private_key(&key_pair.key).at("key")?;
+        let key_matches = parsed
             .first()
             .is_some_and(|first| first.public_key_info() == key.subject_public_key_info());
         ensure!(
-            matches,
+            key_matches,
             Invalid.at("key"),
             "does not belong to the first certificate of the chain"
         );
@@ -309,11 +317,14 @@ impl AuthorityBuilder {
     }
 }
 
-impl Material {
+impl CaKeyPair {
     pub(super) fn new_root(trust_domain: &TrustDomain) -> Result<Self> {
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_failed)?;
-        let cluster: String = trust_domain.as_str().chars().take(8).collect();
-        let name = format!("pri-{:07x}.consul.ca.{cluster}.consul", random() >> 25);
+        let domain_prefix: String = trust_domain.as_str().chars().take(8).collect();
+        let name = format!(
+            "pri-{:07x}.consul.ca.{domain_prefix}.consul",
+            random_53_bits() >> 25
+        );
         Self::self_signed(&root_params(trust_domain, &name, &key)?, &key)
     }
 
@@ -324,14 +335,15 @@ impl Material {
     }
 
     fn root_params(&self, trust_domain: &TrustDomain) -> Result<(CertificateParams, KeyPair)> {
-        let (chain, key) = (pem::from_pem(self.chain.expose())?, private_key(&self.key)?);
+        let chain = pem::from_pem(self.chain.expose())?;
+        let key = private_key(&self.key)?;
         let root = ParsedCertificate::new(&chain[0])?;
         let name = root
             .0
             .subject()
             .iter_common_name()
             .find_map(|name| name.as_str().ok());
-        let name = name.ok_or_else(|| error!(Internal, "the root has no name"))?;
+        let name = name.ok_or_else(|| error!(Internal, "the root has no common name"))?;
         Ok((root_params(trust_domain, name, &key)?, key))
     }
 
@@ -372,7 +384,7 @@ fn common_params(
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     // Random rather than counted, so that issuing needs no write to the store.
-    params.serial_number = Some(random().max(1).into());
+    params.serial_number = Some(random_53_bits().max(1).into());
     params.not_before = (now - BACKDATING).into();
     params.not_after = not_after.into();
     params.key_identifier_method = KeyIdMethod::PreSpecified(key_id.as_ref().to_vec());
@@ -381,8 +393,9 @@ fn common_params(
 }
 
 /// 53 random bits, which is as many as a JSON number holds everywhere.
-fn random() -> u64 {
-    uuid::Uuid::new_v4().as_u64_pair().1 & ((1 << 53) - 1)
+fn random_53_bits() -> u64 {
+    let (_, bits) = uuid::Uuid::new_v4().as_u64_pair();
+    bits & ((1 << 53) - 1)
 }
 
 fn private_key(pem: &Secret) -> Result<KeyPair> {

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::authority::{Authority, LEAF_TTL, Material};
+use super::authority::{Authority, CaKeyPair, LEAF_TTL};
 use crate::{
     mesh::renewal::ROTATION_SPREAD,
     model::{Datacenter, TrustDomain, is_default},
@@ -36,10 +36,10 @@ pub(crate) enum RootAck {
 #[serde(rename_all = "PascalCase")]
 pub(super) struct CaState {
     pub(super) datacenter: Datacenter,
-    signer: Material,
+    signer: CaKeyPair,
     /// Listed, and not yet signing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    next: Option<(Material, SystemTime)>,
+    next: Option<(CaKeyPair, SystemTime)>,
     /// Newest first, each with the time at which it stopped signing.
     #[serde(default, skip_serializing_if = "is_default")]
     retired: Vec<(String, SystemTime)>,
@@ -50,13 +50,9 @@ pub(super) struct CaState {
 
 impl CaState {
     pub(crate) fn new(datacenter: &Datacenter) -> Result<Self> {
-        let (datacenter, signer) = (
-            datacenter.clone(),
-            Material::new_root(&TrustDomain::random())?,
-        );
         Ok(Self {
-            datacenter,
-            signer,
+            datacenter: datacenter.clone(),
+            signer: CaKeyPair::new_root(&TrustDomain::random())?,
             next: None,
             retired: Vec::new(),
             bridges: Vec::new(),
@@ -70,17 +66,12 @@ impl CaState {
             .iter()
             .map(|pem| pem::from_pem(pem))
             .collect::<Result<Vec<_>>>()?;
-        let authority = Authority::bridged(&self.datacenter, &self.signer, bridges.concat())?;
-        let keyed = [&self.signer]
-            .into_iter()
-            .chain(self.next.as_ref().map(|(next, _)| next));
-        let roots = keyed
-            .map(|it| it.chain.expose())
-            .chain(self.retired.iter().map(|(root, _)| root.as_str()));
-        let bundle = TrustBundle::from_pem(
-            authority.own_root().trust_domain().clone(),
-            &Vec::from_iter(roots),
-        )?;
+        let authority = Authority::with_bridges(&self.datacenter, &self.signer, bridges.concat())?;
+        let mut roots = vec![self.signer.chain.expose()];
+        roots.extend(self.next.iter().map(|(next, _)| next.chain.expose()));
+        roots.extend(self.retired.iter().map(|(root, _)| root.as_str()));
+        let bundle =
+            TrustBundle::from_pem(authority.signing_bundle().trust_domain().clone(), &roots)?;
         Ok((authority, bundle))
     }
 
@@ -90,7 +81,8 @@ impl CaState {
             Conflict,
             "a rotation is under way; try again in a few seconds"
         );
-        let domain = self.open()?.1.trust_domain().clone();
+        let (_, bundle) = self.open()?;
+        let domain = bundle.trust_domain().clone();
         match rotation {
             Rotation::NewKey => {
                 ensure!(
@@ -98,7 +90,7 @@ impl CaState {
                     Conflict,
                     "{MAX_RETIRED} earlier roots are still trusted; retire them first"
                 );
-                self.next = Some((Material::new_root(&domain)?, now));
+                self.next = Some((CaKeyPair::new_root(&domain)?, now));
             }
             Rotation::SameKey => self.signer = self.signer.renewed(&domain)?,
             Rotation::RetireOld => {
@@ -106,14 +98,14 @@ impl CaState {
                     .retired
                     .first()
                     .map(|(_, since)| *since + ROTATION_SPREAD.mul_f64(1.5));
-                let left = renewed_by
+                let time_left = renewed_by
                     .and_then(|time| time.duration_since(now).ok())
                     .unwrap_or_default();
                 ensure!(
-                    left.is_zero(),
+                    time_left.is_zero(),
                     Conflict,
                     "workloads are still replacing their certificates; try again in {} s",
-                    left.as_secs() + 1
+                    time_left.as_secs() + 1
                 );
                 self.retired.clear();
             }
@@ -122,20 +114,20 @@ impl CaState {
     }
 
     /// Takes whatever step is due, and says whether there was one.
-    pub(super) fn advance(&mut self, uptake: RootAck, now: SystemTime) -> Result<bool> {
-        let may_sign = |(_, since): &mut (Material, SystemTime)| {
-            uptake != RootAck::PeersBehind || now >= *since + PEER_ACK_TIMEOUT
+    pub(super) fn advance(&mut self, ack: RootAck, now: SystemTime) -> Result<bool> {
+        let is_ready = |(_, since): &mut (CaKeyPair, SystemTime)| {
+            ack != RootAck::PeersBehind || now >= *since + PEER_ACK_TIMEOUT
         };
-        let old = self.open()?.0;
-        if let Some((next, _)) = self.next.take_if(may_sign) {
-            self.bridges.insert(0, old.cross_sign(&next)?);
+        let (old_authority, _) = self.open()?;
+        if let Some((next, _)) = self.next.take_if(is_ready) {
+            self.bridges.insert(0, old_authority.cross_sign(&next)?);
             self.bridges.truncate(MAX_BRIDGES);
             let old = std::mem::replace(&mut self.signer, next);
             self.retired.insert(0, (old.chain.expose().into(), now));
             return Ok(true);
         }
         let before = self.retired.len() + self.bridges.len();
-        if self.retired.is_empty() && uptake == RootAck::Everyone {
+        if self.retired.is_empty() && ack == RootAck::Everyone {
             self.bridges.clear();
         }
         self.retired
@@ -144,7 +136,7 @@ impl CaState {
     }
 
     /// When a root that is waiting for peers will sign regardless.
-    pub(super) fn signs_by(&self) -> Option<SystemTime> {
+    pub(super) fn activation_deadline(&self) -> Option<SystemTime> {
         self.next
             .as_ref()
             .map(|(_, since)| *since + PEER_ACK_TIMEOUT)

@@ -20,7 +20,9 @@ use crate::{
     model::Datacenter,
     parts::identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
     runtime::{
-        BoxFuture, clock,
+        BoxFuture,
+        backoff::Backoff,
+        clock,
         error::{Result, ensure, error},
         ready,
         watch::{Batch, Publisher, Watch},
@@ -30,7 +32,7 @@ use crate::{
 
 const KEY: &str = "authority";
 const ROTATION_TIMEOUT: Duration = Duration::from_secs(30);
-const TIDY_INTERVAL: Duration = Duration::from_secs(60);
+const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Those who must learn of a new root.
 pub(crate) trait RootSubscribers: Send + Sync {
@@ -45,7 +47,7 @@ pub(crate) struct StoredAuthority {
 }
 
 struct ActiveAuthority {
-    lineage: CaState,
+    state: CaState,
     signer: Authority,
     roots: TrustBundle,
     /// That of its record.
@@ -55,11 +57,16 @@ struct ActiveAuthority {
 impl StoredAuthority {
     /// The authority kept in the store, made there if there is none.
     pub(crate) async fn open(replica: &Arc<Replica>, datacenter: &Datacenter) -> Result<Arc<Self>> {
-        let lineage = replica.write(|writer| match writer.get::<CaState>(KEY)? {
-            Some(lineage) => Ok(lineage),
-            None => CaState::new(datacenter).and_then(|new| writer.put(KEY, &new).map(|()| new)),
-        });
-        let current = ActiveAuthority::of(lineage.await?, 0, datacenter)?;
+        let load_or_create = |writer: &mut Writer<'_>| {
+            if let Some(state) = writer.get::<CaState>(KEY)? {
+                return Ok(state);
+            }
+            let state = CaState::new(datacenter)?;
+            writer.put(KEY, &state)?;
+            Ok(state)
+        };
+        let state = replica.write(load_or_create).await?;
+        let current = ActiveAuthority::new(state, 0, datacenter)?;
         let authority = Arc::new(Self {
             replica: replica.clone(),
             current: Publisher::new(current),
@@ -71,55 +78,61 @@ impl StoredAuthority {
     /// The leader's part in a rotation. Never returns.
     pub(crate) async fn tend(
         self: Arc<Self>,
-        servers: Arc<Election>,
-        audience: Option<Arc<dyn RootSubscribers>>,
+        election: Arc<Election>,
+        subscribers: Option<Arc<dyn RootSubscribers>>,
     ) {
-        let (mut current, idle) = (self.current.watch(), watch::Sender::new(()));
+        let mut current = self.current.watch();
+        let never_changes = watch::Sender::new(());
+        let mut backoff = Backoff::NEARBY;
         loop {
-            let held = current.wait_for(|it| !it.lineage.is_settled()).await;
-            let mut news = audience
-                .as_ref()
-                .map_or_else(|| idle.subscribe(), |audience| audience.news());
+            let rotating = current
+                .wait_for(|authority| !authority.state.is_settled())
+                .await;
+            let mut ack_changes = subscribers.as_ref().map_or_else(
+                || never_changes.subscribe(),
+                |subscribers| subscribers.news(),
+            );
             let step = |writer: &mut Writer<'_>| {
-                let Some(mut lineage) = writer.get::<CaState>(KEY)? else {
+                let Some(mut state) = writer.get::<CaState>(KEY)? else {
                     return Ok(());
                 };
-                let roots = lineage.open()?.1;
-                let uptake = audience
+                let (_, roots) = state.open()?;
+                let ack = subscribers
                     .as_ref()
-                    .map_or(RootAck::Everyone, |audience| audience.uptake(&roots));
-                if lineage.advance(uptake, clock::now())? {
-                    writer.put(KEY, &lineage)
-                } else {
-                    Ok(())
+                    .map_or(RootAck::Everyone, |subscribers| subscribers.uptake(&roots));
+                if state.advance(ack, clock::now())? {
+                    writer.put(KEY, &state)?;
                 }
+                Ok(())
             };
-            if let Err(error) = servers.write(step).await {
-                tracing::warn!(%error, "cannot go on with the rotation of the root");
-                tokio::time::sleep(Duration::from_secs(1)).await;
+            if let Err(error) = election.write(step).await {
+                tracing::warn!(%error, "cannot advance the rotation of the root");
+                backoff.wait().await;
                 continue;
             }
-            let signs_by = held.lineage.signs_by();
+            backoff.reset();
+            let deadline = rotating.state.activation_deadline();
             tokio::select! {
                 _ = current.changed() => {}
-                _ = news.changed(), if signs_by.is_some() => {}
-                () = clock::sleep_until(signs_by.unwrap_or(clock::now() + TIDY_INTERVAL)) => {}
+                _ = ack_changes.changed(), if deadline.is_some() => {}
+                () = clock::sleep_until(deadline.unwrap_or(clock::now() + CLEANUP_INTERVAL)) => {}
             }
         }
     }
 }
 
 impl ActiveAuthority {
-    fn of(lineage: CaState, index: u64, datacenter: &Datacenter) -> Result<Self> {
-        let owner = &lineage.datacenter;
+    /// Builds the signer from `state`. Fails if the state belongs to another datacenter.
+    fn new(state: CaState, index: u64, datacenter: &Datacenter) -> Result<Self> {
+        let owner = &state.datacenter;
         ensure!(
             owner == datacenter,
             Conflict.resolved_by("datacenter"),
             "the store belongs to the datacenter {owner}, not to {datacenter}"
         );
-        let (signer, roots) = lineage.open()?;
+        let (signer, roots) = state.open()?;
         Ok(Self {
-            lineage,
+            state,
             signer,
             roots,
             index,
@@ -139,14 +152,14 @@ impl Table for StoredAuthority {
     }
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
-        let datacenter = self.current.watch().get().lineage.datacenter.clone();
-        let parse =
-            |record: &Record| ActiveAuthority::of(record.json()?, record.modify_index, &datacenter);
+        let datacenter = self.current.watch().get().state.datacenter.clone();
+        let parse = |record: &Record| {
+            ActiveAuthority::new(record.json()?, record.modify_index, &datacenter)
+        };
         for update in updates.iter().filter(|update| *update.key == *KEY) {
-            update
-                .parse(parse)?
-                .into_iter()
-                .for_each(|current| self.current.publish_in(current, batch));
+            if let Some(current) = update.parse(parse)? {
+                self.current.publish_in(current, batch);
+            }
         }
         Ok(())
     }
@@ -174,15 +187,16 @@ impl Identity for StoredAuthority {
     fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             let begin = |writer: &mut Writer<'_>| {
-                let lineage = writer.get::<CaState>(KEY)?;
-                let mut lineage =
-                    lineage.ok_or_else(|| error!(Internal, "the store holds no authority"))?;
-                lineage.begin(rotation, clock::now())?;
-                writer.put(KEY, &lineage)
+                let state = writer.get::<CaState>(KEY)?;
+                let mut state =
+                    state.ok_or_else(|| error!(Internal, "the store holds no authority"))?;
+                state.begin(rotation, clock::now())?;
+                writer.put(KEY, &state)
             };
             self.replica.write(begin).await?;
             let mut current = self.current.watch();
-            let signing = current.wait_for(|it| it.lineage.signs_by().is_none());
+            let signing =
+                current.wait_for(|authority| authority.state.activation_deadline().is_none());
             tokio::time::timeout(ROTATION_TIMEOUT, signing)
                 .await
                 .map(drop)

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::records;
-use crate::model::{Instance, Namespace};
+use crate::model::{Check, Instance, Namespace};
 
 /// What has checks on a node: a service by its namespace and ID, or with `None` the node itself.
 pub(crate) type OwnerId = Option<(Namespace, String)>;
@@ -20,16 +20,16 @@ pub(crate) type OwnerId = Option<(Namespace, String)>;
 #[derive(Default)]
 pub(crate) struct NodeChanges {
     owners: Mutex<BTreeSet<OwnerId>>,
-    news: Notify,
+    notify: Notify,
 }
 
 #[derive(Default)]
-pub(super) struct ByNode {
+pub(super) struct NodeIndex {
     /// The hash of a node's prefix and a check's ID, with the record that has the check.
     checks: BTreeSet<(u64, Arc<str>)>,
     hasher: RandomState,
     /// By node prefix.
-    followers: HashMap<String, Vec<Weak<NodeChanges>>>,
+    subscribers: HashMap<String, Vec<Weak<NodeChanges>>>,
 }
 
 impl NodeChanges {
@@ -39,30 +39,34 @@ impl NodeChanges {
 
     /// Waits until there may be something to take. Cancel safe.
     pub(crate) async fn arrived(&self) {
-        self.news.notified().await;
+        self.notify.notified().await;
     }
 }
 
-impl ByNode {
-    /// To begin with, the node and all that is `present` count as changed.
-    pub(super) fn follow(&mut self, prefix: &str, present: &[Arc<Instance>]) -> Arc<NodeChanges> {
-        let owners = present
+impl NodeIndex {
+    /// To begin with, the node and all that is `instances` count as changed.
+    pub(super) fn subscribe(
+        &mut self,
+        prefix: &str,
+        instances: &[Arc<Instance>],
+    ) -> Arc<NodeChanges> {
+        let owners = instances
             .iter()
             .map(|instance| owner_of(instance))
             .chain([None])
             .collect();
         let changes = Arc::new(NodeChanges {
             owners: Mutex::new(owners),
-            news: Notify::new(),
+            notify: Notify::new(),
         });
-        let followers = self.followers.entry(prefix.into()).or_default();
-        followers.retain(|follower| follower.strong_count() > 0);
-        followers.push(Arc::downgrade(&changes));
+        let subscribers = self.subscribers.entry(prefix.into()).or_default();
+        subscribers.retain(|subscriber| subscriber.strong_count() > 0);
+        subscribers.push(Arc::downgrade(&changes));
         changes
     }
 
     pub(super) fn node_changed(&self, prefix: &str) {
-        self.tell(prefix, || None);
+        self.notify_subscribers(prefix, || None);
     }
 
     pub(super) fn instance_changed(
@@ -71,38 +75,40 @@ impl ByNode {
         old: Option<&Instance>,
         new: Option<&Instance>,
     ) {
-        let prefix = records::split_key(key).0;
-        for (instance, is_new) in [(old, false), (new, true)] {
-            for check in instance.into_iter().flat_map(Instance::own_checks) {
-                let entry = (self.hasher.hash_one((prefix, &*check.id)), key.clone());
-                _ = if is_new {
-                    self.checks.insert(entry)
-                } else {
-                    self.checks.remove(&entry)
-                };
-            }
+        let (prefix, _) = records::split_key(key);
+        let entry = |check: &Check| (self.hasher.hash_one((prefix, &*check.id)), key.clone());
+        for check in old.into_iter().flat_map(Instance::own_checks) {
+            self.checks.remove(&entry(check));
         }
-        self.tell(prefix, || new.or(old).and_then(owner_of));
+        for check in new.into_iter().flat_map(Instance::own_checks) {
+            self.checks.insert(entry(check));
+        }
+        self.notify_subscribers(prefix, || new.or(old).and_then(owner_of));
     }
 
     /// Every record that has the check, and perhaps others.
-    pub(super) fn may_have_check(&self, prefix: &str, id: &str) -> impl Iterator<Item = &Arc<str>> {
+    pub(super) fn check_candidates(
+        &self,
+        prefix: &str,
+        id: &str,
+    ) -> impl Iterator<Item = &Arc<str>> {
         let hash = self.hasher.hash_one((prefix, id));
-        let from = self.checks.range((hash, Arc::default())..);
-        from.take_while(move |(other, _)| *other == hash)
+        self.checks
+            .range((hash, Arc::default())..)
+            .take_while(move |(other, _)| *other == hash)
             .map(|(_, key)| key)
     }
 
-    fn tell(&self, prefix: &str, owner: impl Fn() -> OwnerId) {
-        for follower in self
-            .followers
+    fn notify_subscribers(&self, prefix: &str, owner: impl Fn() -> OwnerId) {
+        for subscriber in self
+            .subscribers
             .get(prefix)
             .into_iter()
             .flatten()
             .filter_map(Weak::upgrade)
         {
-            follower.owners.lock().insert(owner());
-            follower.news.notify_one();
+            subscriber.owners.lock().insert(owner());
+            subscriber.notify.notify_one();
         }
     }
 }

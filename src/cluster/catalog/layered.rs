@@ -40,15 +40,14 @@ impl Catalog for LayeredCatalog {
 
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
-            let listed = self.local.gateways(partition.clone()).await?;
-            let Some(own) = &self.own_gateways else {
-                return Ok(listed);
+            let local_gateways = self.local.gateways(partition.clone()).await?;
+            let Some(built_in) = &self.own_gateways else {
+                return Ok(local_gateways);
             };
-            Ok(
-                listed.combine(&own.gateways(partition).await?, |listed, own| {
-                    [listed.as_slice(), own].concat()
-                }),
-            )
+            Ok(local_gateways.combine(
+                &built_in.gateways(partition).await?,
+                |local_gateways, built_in| [local_gateways.as_slice(), built_in].concat(),
+            ))
         })
     }
 

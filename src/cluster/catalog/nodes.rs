@@ -54,8 +54,8 @@ impl LiveNode<'_> {
 
     /// A check, with its instance unless it is the node's own.
     pub(crate) fn check(&self, id: &str) -> Option<(Check, Option<Arc<Instance>>)> {
-        if let Some(own) = self.node_checks().into_iter().find(|check| check.id == id) {
-            return Some((own, None));
+        if let Some(node_check) = self.node_checks().into_iter().find(|check| check.id == id) {
+            return Some((node_check, None));
         }
         let owner = self.with_check(id).into_iter().next()?;
         let check = owner.own_checks().find(|check| check.id == id)?.clone();
@@ -68,7 +68,7 @@ impl LiveNode<'_> {
 
     /// Empty while there is no such instance.
     pub(crate) fn watch_instance(&self, namespace: &Namespace, id: &str) -> Watch<Instances> {
-        self.table.watch_group(InstanceGroup::One(
+        self.table.watch_group(InstanceGroup::Single(
             records::service_key_under(&self.prefix, namespace, id).into(),
         ))
     }
@@ -84,7 +84,7 @@ impl LiveNode<'_> {
     }
 
     pub(crate) fn changes(&self) -> Arc<NodeChanges> {
-        self.table.follow_node(&self.prefix)
+        self.table.subscribe_to_node(&self.prefix)
     }
 }
 
@@ -99,14 +99,15 @@ impl NodeView {
 
     /// Every check once, with its instance unless it is the node's own.
     pub(crate) fn checks(&self) -> impl Iterator<Item = (&Check, Option<&Instance>)> {
-        let of_services = self
-            .instances
-            .iter()
-            .flat_map(|it| it.own_checks().map(move |check| (check, Some(&**it))));
+        let service_checks = self.instances.iter().flat_map(|instance| {
+            instance
+                .own_checks()
+                .map(move |check| (check, Some(&**instance)))
+        });
         self.node_checks
             .iter()
             .map(|check| (check, None))
-            .chain(of_services)
+            .chain(service_checks)
     }
 }
 
@@ -169,19 +170,21 @@ impl StoredCatalog {
 
     /// The stored services that `writer` changes, and whether it changes the checks of a stored node.
     pub(crate) fn overwritten(&self, writer: &Writer<'_>) -> Result<(Vec<Service>, bool)> {
-        let (mut services, mut node_checks) = (Vec::new(), false);
+        let mut services = Vec::new();
+        let mut changes_node_checks = false;
         for (key, old, new) in writer
             .replaced()
             .filter(|(key, ..)| key.starts_with(records::PREFIX))
         {
-            if records::split_key(key).1 == "node" {
+            if records::is_node_key(key) {
                 let new = new.and_then(|new| serde_json::from_slice::<NodeRecord>(new).ok());
-                node_checks |= Some(old.json::<NodeRecord>()?.checks) != new.map(|new| new.checks);
+                changes_node_checks |=
+                    Some(old.json::<NodeRecord>()?.checks) != new.map(|new| new.checks);
             } else {
                 services.push(old.json::<ServiceRecord>()?.service);
             }
         }
-        Ok((services, node_checks))
+        Ok((services, changes_node_checks))
     }
 
     /// Gives the node exactly these checks of its own.

@@ -41,7 +41,7 @@ impl NodeRecord {
 }
 
 impl ServiceRecord {
-    pub(super) fn of(instance: &Instance) -> Self {
+    pub(super) fn from_instance(instance: &Instance) -> Self {
         Self {
             service: instance.service.clone(),
             checks: instance.own_checks().cloned().collect(),
@@ -74,11 +74,17 @@ pub(super) fn service_key_under(node_prefix: &str, namespace: &Namespace, id: &s
     format!("{node_prefix}service/{namespace}/{}", key_segment(id))
 }
 
+/// Returns whether `key` is the key of a [`NodeRecord`], rather than of a [`ServiceRecord`].
+pub(super) fn is_node_key(key: &str) -> bool {
+    let (_, rest) = split_key(key);
+    rest == "node"
+}
+
 /// Splits a record's key into its node's prefix and the rest.
 pub(super) fn split_key(key: &str) -> (&str, &str) {
     key.split_at(
         key.match_indices('/')
             .nth(2)
-            .map_or(key.len(), |(at, _)| at + 1),
+            .map_or(key.len(), |(position, _)| position + 1),
     )
 }

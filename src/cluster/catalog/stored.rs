@@ -35,7 +35,7 @@ pub(crate) struct StoredCatalog {
 
 impl Catalog for StoredCatalog {
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
-        ready(Ok(self.table.watch_names(scope)))
+        ready(Ok(self.table.watch_service_names(scope)))
     }
 
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
@@ -130,13 +130,13 @@ impl StoredCatalog {
         writer: &mut Writer<'_>,
         key: &InstanceKey,
     ) -> Result<Option<Instance>> {
-        let service = writer.get::<ServiceRecord>(&local_key(key)?)?;
+        let service = writer.get::<ServiceRecord>(&local_record_key(key)?)?;
         let node = writer.get::<NodeRecord>(&records::node_key(&key.scope.partition, &key.node))?;
         Ok(node.zip(service).map(|(node, service)| node.join(service)))
     }
 
     pub(crate) fn delete_instance(&self, writer: &mut Writer<'_>, key: &InstanceKey) -> Result<()> {
-        writer.delete(&local_key(key)?)
+        writer.delete(&local_record_key(key)?)
     }
 
     pub(crate) fn put_instance(&self, writer: &mut Writer<'_>, instance: &Instance) -> Result<()> {
@@ -147,7 +147,7 @@ impl StoredCatalog {
             .into_iter()
             .flatten()
         {
-            self.claim_spelling(writer, &service, &key)
+            self.check_name_case(writer, &service, &key)
                 .at("Service.Service")?;
         }
         let node_checks = instance
@@ -160,7 +160,7 @@ impl StoredCatalog {
             &instance.node,
             node_checks,
         )?;
-        writer.put(&key, &ServiceRecord::of(instance))
+        writer.put(&key, &ServiceRecord::from_instance(instance))
     }
 
     /// One of `new_checks` that is a service's takes its ID away from the node.
@@ -175,22 +175,23 @@ impl StoredCatalog {
         let old = writer.get::<NodeRecord>(&key)?;
         // A Consul peer takes two nodes with one ID for a rename, and deletes the first.
         if !node.id.is_empty() && old.as_ref().is_none_or(|old| old.node.id != node.id) {
-            writer.exclusive(&guard_for(&node.id));
-            if let Some(holder) = self
-                .table
-                .other_node_with_id(&node.id, records::split_key(&key).0)
-            {
-                return Err(
-                    error!(Conflict, "the node {} already has this ID", Quoted(&holder))
-                        .at("Node.ID"),
-                );
+            writer.exclusive(&guard_subject(&node.id));
+            let (prefix, _) = records::split_key(&key);
+            if let Some(other_node) = self.table.other_node_with_id(&node.id, prefix) {
+                return Err(error!(
+                    Conflict,
+                    "the node {} already has this ID",
+                    Quoted(&other_node)
+                )
+                .at("Node.ID"));
             }
         }
         let mut checks = old.map(|old| old.checks).unwrap_or_default();
         for check in new_checks {
-            match check.service_id.is_empty() {
-                true => upsert(&mut checks, check),
-                false => checks.retain(|own| own.id != check.id),
+            if check.service_id.is_empty() {
+                upsert(&mut checks, check);
+            } else {
+                checks.retain(|node_check| node_check.id != check.id);
             }
         }
         writer.put(
@@ -203,13 +204,13 @@ impl StoredCatalog {
     }
 
     /// TLS server names fold case, so `Web` and `web` could not be told apart at a gateway.
-    fn claim_spelling(
+    fn check_name_case(
         &self,
         writer: &mut Writer<'_>,
         service: &ServiceKey,
-        record: &str,
+        record_key: &str,
     ) -> Result<()> {
-        match self.table.spelling(service, record) {
+        match self.table.registered_spelling(service, record_key) {
             Some(other) => {
                 ensure!(
                     other == service.name,
@@ -218,8 +219,9 @@ impl StoredCatalog {
                     service.name
                 );
             }
-            None if writer.record(record).is_none() => {
-                writer.exclusive(&guard_for(service.name.as_str()))
+            // This is the first instance with the name, so exclude a concurrent first instance.
+            None if writer.record(record_key).is_none() => {
+                writer.exclusive(&guard_subject(service.name.as_str()))
             }
             None => {}
         }
@@ -228,7 +230,7 @@ impl StoredCatalog {
 }
 
 /// One of 256 guards, the same for every spelling of `name`, so that unrelated writes rarely collide.
-fn guard_for(name: &str) -> String {
+fn guard_subject(name: &str) -> String {
     let hash = name.bytes().fold(0_u8, |hash, byte| {
         hash.wrapping_mul(31)
             .wrapping_add(byte.to_ascii_lowercase())
@@ -236,7 +238,7 @@ fn guard_for(name: &str) -> String {
     format!("catalog/{hash:02x}")
 }
 
-fn local_key(instance: &InstanceKey) -> Result<String> {
+fn local_record_key(instance: &InstanceKey) -> Result<String> {
     ensure!(
         instance.scope.peer.is_none(),
         Invalid.at("PeerName"),

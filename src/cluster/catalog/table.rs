@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    by_node::{ByNode, NodeChanges},
+    by_node::{NodeChanges, NodeIndex},
     nodes::NodeView,
     records,
     records::{NodeRecord, ServiceRecord},
@@ -42,21 +42,22 @@ pub(super) enum InstanceGroup {
     Gateways(Partition),
     /// By node prefix.
     Node(String),
-    /// The one at this record key.
-    One(Arc<str>),
+    /// The instance that has this record key.
+    Single(Arc<str>),
 }
 
 /// Instances by record key.
-type InstanceRows = BTreeMap<Arc<str>, Arc<Instance>>;
+type InstanceMap = BTreeMap<Arc<str>, Arc<Instance>>;
 
 #[derive(Default)]
 struct CatalogState {
     index: Index,
     groups: Topics<InstanceGroup, Instances>,
-    names: Topics<Scope, Vec<ServiceKey>>,
+    service_names: Topics<Scope, Vec<ServiceKey>>,
     nodes: Topics<String, Option<NodeRecord>>,
-    /// How many transactions have changed the catalog, for those who read all of it.
-    changes: (u64, Topics<(), u64>),
+    /// The number of transactions that have changed the catalog, for readers of the whole catalog.
+    change_count: u64,
+    change_count_topic: Topics<(), u64>,
     unstored: UnstoredFailures,
 }
 
@@ -66,11 +67,11 @@ struct Index {
     nodes: HashMap<String, NodeRecord>,
     /// The node prefix that holds each node ID.
     node_ids: HashMap<String, String>,
-    rows: InstanceRows,
-    groups: HashMap<InstanceGroup, InstanceRows>,
+    instances: InstanceMap,
+    groups: HashMap<InstanceGroup, InstanceMap>,
     /// How many instances each ordinary service has.
-    names: BTreeMap<ServiceKey, usize>,
-    by_node: ByNode,
+    service_names: BTreeMap<ServiceKey, usize>,
+    node_index: NodeIndex,
 }
 
 /// What a transaction may have changed.
@@ -90,50 +91,56 @@ impl CatalogTable {
 
     pub(super) fn watch_group(&self, group: InstanceGroup) -> Watch<Instances> {
         let CatalogState { index, groups, .. } = &mut *self.state.lock();
-        groups.watch(group.clone(), &self.freshness, || index.members(&group))
+        groups.watch(group.clone(), &self.freshness, || {
+            index.instances_in(&group)
+        })
     }
 
-    pub(super) fn watch_names(&self, scope: Scope) -> Watch<Vec<ServiceKey>> {
-        let CatalogState { index, names, .. } = &mut *self.state.lock();
-        names.watch(scope.clone(), &self.freshness, || index.names_in(&scope))
+    pub(super) fn watch_service_names(&self, scope: Scope) -> Watch<Vec<ServiceKey>> {
+        let CatalogState {
+            index,
+            service_names,
+            ..
+        } = &mut *self.state.lock();
+        service_names.watch(scope.clone(), &self.freshness, || {
+            index.service_names_in(&scope)
+        })
     }
 
     pub(super) fn with_unstored<T>(&self, access: impl FnOnce(&mut UnstoredFailures) -> T) -> T {
         access(&mut self.state.lock().unstored)
     }
 
-    /// How instances other than the one at `except` spell the name of `service`.
-    pub(super) fn spelling(&self, service: &ServiceKey, except: &str) -> Option<ServiceName> {
+    /// Returns the name of `service` in the case in which it is already registered. Ignores the
+    /// instance whose record key is `except_key`.
+    pub(super) fn registered_spelling(
+        &self,
+        service: &ServiceKey,
+        except_key: &str,
+    ) -> Option<ServiceName> {
         let state = self.state.lock();
-        let other = |group| {
-            Some(
-                state
-                    .index
-                    .groups
-                    .get(&group)?
-                    .iter()
-                    .find(|(key, _)| ***key != *except)?
-                    .1,
-            )
+        let other_instance = |group| {
+            let instances = state.index.groups.get(&group)?;
+            let (_, instance) = instances
+                .iter()
+                .find(|(key, _)| key.as_ref() != except_key)?;
+            Some(instance)
         };
-        let named = other(InstanceGroup::Named(service.folded()))
-            .map(|instance| instance.service.name.clone());
-        named.or_else(|| {
-            Some(
-                other(InstanceGroup::Mesh(service.folded()))?
-                    .mesh_service()?
-                    .name,
-            )
-        })
+        if let Some(instance) = other_instance(InstanceGroup::Named(service.folded())) {
+            return Some(instance.service.name.clone());
+        }
+        let mesh_instance = other_instance(InstanceGroup::Mesh(service.folded()))?;
+        Some(mesh_instance.mesh_service()?.name)
     }
 
-    /// The name of the node that has `id`, unless it is the one at `except`.
-    pub(super) fn other_node_with_id(&self, id: &str, except: &str) -> Option<String> {
+    /// Returns the name of the node that has the ID `id`, unless that node's key prefix is
+    /// `except_prefix`.
+    pub(super) fn other_node_with_id(&self, id: &str, except_prefix: &str) -> Option<String> {
         let index = &self.state.lock().index;
         let prefix = index
             .node_ids
             .get(&id.to_ascii_lowercase())
-            .filter(|prefix| *prefix != except)?;
+            .filter(|prefix| *prefix != except_prefix)?;
         Some(index.nodes.get(prefix)?.node.name.clone())
     }
 
@@ -149,48 +156,55 @@ impl CatalogTable {
     }
 
     pub(crate) fn instance(&self, key: &str) -> Option<Arc<Instance>> {
-        self.state.lock().index.rows.get(key).cloned()
+        self.state.lock().index.instances.get(key).cloned()
     }
 
     /// The instances on a node that have a check called `id`.
     pub(super) fn with_check(&self, prefix: &str, id: &str) -> Instances {
         let index = &self.state.lock().index;
         let keys = index
-            .by_node
-            .may_have_check(prefix, id)
+            .node_index
+            .check_candidates(prefix, id)
             .filter(|key| key.starts_with(prefix));
-        let instances = keys.filter_map(|key| index.rows.get(key));
+        let instances = keys.filter_map(|key| index.instances.get(key));
         instances
-            .filter(|it| it.own_checks().any(|check| check.id == id))
+            .filter(|instance| instance.own_checks().any(|check| check.id == id))
             .cloned()
             .collect()
     }
 
-    pub(super) fn follow_node(&self, prefix: &str) -> Arc<NodeChanges> {
+    pub(super) fn subscribe_to_node(&self, prefix: &str) -> Arc<NodeChanges> {
         let index = &mut self.state.lock().index;
-        let present = index.members(&InstanceGroup::Node(prefix.into()));
-        index.by_node.follow(prefix, &present)
+        let instances = index.instances_in(&InstanceGroup::Node(prefix.into()));
+        index.node_index.subscribe(prefix, &instances)
     }
 
     /// Changes whenever anything in the catalog does.
     pub(crate) fn watch_everything(&self) -> Watch<u64> {
-        let (count, topic) = &mut self.state.lock().changes;
-        topic.watch((), &self.freshness, || *count)
+        let CatalogState {
+            change_count,
+            change_count_topic,
+            ..
+        } = &mut *self.state.lock();
+        change_count_topic.watch((), &self.freshness, || *change_count)
     }
 
     /// Every node with what is on it, in order of name.
     pub(crate) fn nodes(&self, partition: &Partition) -> Vec<NodeView> {
         let index = &self.state.lock().index;
-        let own = format!("{}{partition}/", records::PREFIX);
+        let partition_prefix = format!("{}{partition}/", records::PREFIX);
         let sorted: BTreeMap<_, _> = index
             .nodes
             .iter()
-            .filter(|(prefix, _)| prefix.starts_with(&own))
+            .filter(|(prefix, _)| prefix.starts_with(&partition_prefix))
             .collect();
         sorted
             .into_iter()
             .map(|(prefix, node)| {
-                NodeView::new(node, index.members(&InstanceGroup::Node(prefix.clone())))
+                NodeView::new(
+                    node,
+                    index.instances_in(&InstanceGroup::Node(prefix.clone())),
+                )
             })
             .collect()
     }
@@ -220,90 +234,90 @@ impl Table for CatalogTable {
     }
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
-        let (mut nodes, mut services) = (Vec::new(), Vec::new());
+        // Parse everything first, so that nothing changes if a record is damaged.
+        let mut nodes = Vec::new();
+        let mut services = Vec::new();
         for update in updates {
-            match records::split_key(&update.key) {
-                (prefix, "node") => {
-                    nodes.push((prefix, update, update.parse(Record::json::<NodeRecord>)?))
-                }
-                (prefix, _) => {
-                    services.push((prefix, update, update.parse(Record::json::<ServiceRecord>)?))
-                }
+            let (prefix, _) = records::split_key(&update.key);
+            if records::is_node_key(&update.key) {
+                nodes.push((prefix, update, update.parse(Record::json::<NodeRecord>)?));
+            } else {
+                services.push((prefix, update, update.parse(Record::json::<ServiceRecord>)?));
             }
         }
         let CatalogState {
             index,
             groups,
-            names,
+            service_names,
             nodes: node_topics,
-            changes,
+            change_count,
+            change_count_topic,
             unstored,
         } = &mut *self.state.lock();
-        let mut touched = ChangedKeys::default();
+        let mut changed = ChangedKeys::default();
         for (prefix, update, mut node) in nodes {
             unstored.overlay(update, node.as_mut().map(|node| &mut node.checks));
             node_topics.refresh(&prefix.into(), batch, || node.clone());
-            index.set_node(prefix, node, &mut touched);
+            index.set_node(prefix, node, &mut changed);
         }
         for (prefix, update, mut service) in services {
             unstored.overlay(update, service.as_mut().map(|service| &mut service.checks));
             let instance = service.and_then(|service| Some(index.nodes.get(prefix)?.join(service)));
-            index.set_instance(&update.key, instance, &mut touched);
+            index.set_instance(&update.key, instance, &mut changed);
         }
-        for group in touched.groups {
-            groups.refresh(&group, batch, || index.members(&group));
+        for group in changed.groups {
+            groups.refresh(&group, batch, || index.instances_in(&group));
         }
-        for scope in touched.scopes {
-            names.refresh(&scope, batch, || index.names_in(&scope));
+        for scope in changed.scopes {
+            service_names.refresh(&scope, batch, || index.service_names_in(&scope));
         }
-        changes.0 += 1;
-        changes.1.refresh(&(), batch, || changes.0);
+        *change_count += 1;
+        change_count_topic.refresh(&(), batch, || *change_count);
         Ok(())
     }
 }
 
 impl Index {
-    fn members(&self, group: &InstanceGroup) -> Instances {
+    fn instances_in(&self, group: &InstanceGroup) -> Instances {
         match group {
-            InstanceGroup::One(key) => self.rows.get(key).into_iter().cloned().collect(),
+            InstanceGroup::Single(key) => self.instances.get(key).into_iter().cloned().collect(),
             _ => self
                 .groups
                 .get(group)
                 .into_iter()
-                .flat_map(InstanceRows::values)
+                .flat_map(InstanceMap::values)
                 .cloned()
                 .collect(),
         }
     }
 
-    fn names_in(&self, scope: &Scope) -> Vec<ServiceKey> {
-        self.names
+    fn service_names_in(&self, scope: &Scope) -> Vec<ServiceKey> {
+        self.service_names
             .keys()
             .filter(|key| key.partition == scope.partition && key.peer == scope.peer)
             .cloned()
             .collect()
     }
 
-    fn set_node(&mut self, prefix: &str, node: Option<NodeRecord>, touched: &mut ChangedKeys) {
-        self.by_node.node_changed(prefix);
+    fn set_node(&mut self, prefix: &str, node: Option<NodeRecord>, changed: &mut ChangedKeys) {
+        self.node_index.node_changed(prefix);
         if let Some(old) = self.nodes.remove(prefix) {
             self.node_ids.remove(&old.node.id.to_ascii_lowercase());
         }
-        let from = self
-            .rows
-            .range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
-        let rejoined: Vec<_> = from
+        let rebuilt: Vec<_> = self
+            .instances
+            .range::<str, _>((Bound::Included(prefix), Bound::Unbounded))
             .take_while(|(key, _)| key.starts_with(prefix))
             .map(|(key, instance)| {
                 (
                     key.clone(),
                     node.as_ref()
-                        .map(|node| node.join(ServiceRecord::of(instance))),
+                        .map(|node| node.join(ServiceRecord::from_instance(instance))),
                 )
             })
             .collect();
-        for (key, instance) in rejoined {
-            self.set_instance(&key, instance, touched);
+        for (key, instance) in rebuilt {
+            self.set_instance(&key, instance, changed);
         }
         if let Some(record) = node {
             if !record.node.id.is_empty() {
@@ -314,53 +328,63 @@ impl Index {
         }
     }
 
-    fn set_instance(&mut self, key: &Arc<str>, new: Option<Instance>, touched: &mut ChangedKeys) {
+    fn set_instance(&mut self, key: &Arc<str>, new: Option<Instance>, changed: &mut ChangedKeys) {
         let new = new.map(Arc::new);
-        let old = self.rows.remove(key);
-        self.by_node
+        let old = self.instances.remove(key);
+        self.node_index
             .instance_changed(key, old.as_deref(), new.as_deref());
-        touched.groups.insert(InstanceGroup::One(key.clone()));
+        changed.groups.insert(InstanceGroup::Single(key.clone()));
         for group in old.iter().flat_map(|old| groups_of(old)) {
-            if let Some(rows) = self.groups.get_mut(&group) {
-                rows.remove(key);
-                if rows.is_empty() {
+            if let Some(instances) = self.groups.get_mut(&group) {
+                instances.remove(key);
+                if instances.is_empty() {
                     self.groups.remove(&group);
                 }
             }
-            touched.groups.insert(group);
+            changed.groups.insert(group);
         }
         if let Some(new) = &new {
-            self.rows.insert(key.clone(), new.clone());
+            self.instances.insert(key.clone(), new.clone());
             for group in groups_of(new) {
                 self.groups
                     .entry(group.clone())
                     .or_default()
                     .insert(key.clone(), new.clone());
-                touched.groups.insert(group);
+                changed.groups.insert(group);
             }
         }
-        // Counted up before down, so that replacing an instance does not touch the list of names.
-        for (instance, step) in [(new, 1), (old, -1)] {
-            if let Some(instance) =
-                instance.filter(|instance| instance.service.kind == ServiceKind::Typical)
-            {
-                self.count(instance.service.key(), step, touched);
-            }
+        // Count the new instance before the old one is subtracted, so that replacing an instance
+        // does not change the list of service names.
+        let is_ordinary = |instance: &Arc<Instance>| instance.service.kind == ServiceKind::Typical;
+        if let Some(new) = new.filter(is_ordinary) {
+            self.adjust_instance_count(new.service.key(), 1, changed);
+        }
+        if let Some(old) = old.filter(is_ordinary) {
+            self.adjust_instance_count(old.service.key(), -1, changed);
         }
     }
 
-    fn count(&mut self, service: ServiceKey, step: isize, touched: &mut ChangedKeys) {
+    /// Adds `delta` to the number of instances of `service`. Marks the service's scope as changed
+    /// if the service appears or disappears.
+    fn adjust_instance_count(
+        &mut self,
+        service: ServiceKey,
+        delta: isize,
+        changed: &mut ChangedKeys,
+    ) {
         let scope = service.scope();
-        match self.names.entry(service) {
+        match self.service_names.entry(service) {
             btree_map::Entry::Vacant(entry) => _ = entry.insert(1),
             btree_map::Entry::Occupied(mut entry) => {
-                match entry.get().saturating_add_signed(step) {
-                    0 => _ = entry.remove(),
-                    count => return *entry.get_mut() = count,
+                let count = entry.get().saturating_add_signed(delta);
+                if count > 0 {
+                    entry.insert(count);
+                    return;
                 }
+                entry.remove();
             }
         }
-        touched.scopes.insert(scope);
+        changed.scopes.insert(scope);
     }
 }
 

@@ -6,7 +6,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::Duration,
 };
 
 use super::{
@@ -17,22 +16,29 @@ use super::{
 use crate::{
     cluster::store::{record::Record, replica::Update, writer::Writer},
     model::{Check, Health, InstanceKey, Partition, health::upsert},
-    runtime::error::{Error, Result},
+    runtime::{
+        backoff::Backoff,
+        error::{Error, Result},
+    },
 };
 
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_FAILURES_PER_OWNER: usize = 64;
 /// A failure's name, notes and output are each cut to this.
 const MAX_TEXT_BYTES: usize = 4096;
 /// The ID of the critical check that an instance is shown with while its deregistration is not stored.
-const DEREGISTERED_CHECK: &str = "_deregistered";
+const DEREGISTERED_CHECK_ID: &str = "_deregistered";
 
-/// The record that holds a check: that of a node, or that of an instance.
-pub(crate) struct CheckOwner(Arc<str>);
+/// The record that holds a check: either a node's record or an instance's.
+pub(crate) struct CheckOwner {
+    key: Arc<str>,
+}
 
-/// The failures by record key, and then by check ID.
+/// The failures that are waiting to be written.
 #[derive(Default)]
-pub(super) struct UnstoredFailures(HashMap<Arc<str>, BTreeMap<String, UnstoredFailure>>);
+pub(super) struct UnstoredFailures {
+    /// The failures by record key, and then by check ID.
+    by_record: HashMap<Arc<str>, BTreeMap<String, UnstoredFailure>>,
+}
 
 #[derive(Clone, PartialEq)]
 struct UnstoredFailure {
@@ -41,16 +47,20 @@ struct UnstoredFailure {
     replaces: Option<Check>,
     /// For a deregistration, the modify index of the record that is to be deleted. Any later write of the record
     /// supersedes the deregistration.
-    deletes: Option<u64>,
+    deletes_at_index: Option<u64>,
 }
 
 impl CheckOwner {
     pub(crate) fn node(partition: &Partition, name: &str) -> Self {
-        Self(records::node_key(partition, name).into())
+        Self {
+            key: records::node_key(partition, name).into(),
+        }
     }
 
     pub(crate) fn instance(key: &InstanceKey) -> Self {
-        Self(records::service_key(key).into())
+        Self {
+            key: records::service_key(key).into(),
+        }
     }
 
     /// The owner of one of the checks that `instance` lists, which include those of its node.
@@ -63,7 +73,7 @@ impl CheckOwner {
     }
 
     fn is_node(&self) -> bool {
-        records::split_key(&self.0).1 == "node"
+        records::is_node_key(&self.key)
     }
 
     fn checks_in(&self, record: &Record) -> Result<Vec<Check>> {
@@ -77,7 +87,7 @@ impl CheckOwner {
 
 impl UnstoredFailure {
     fn applies_to(&self, record: &Record, stored: &[Check]) -> bool {
-        self.deletes
+        self.deletes_at_index
             .is_none_or(|index| index == record.modify_index)
             && stored.iter().find(|check| check.id == self.check.id) == self.replaces.as_ref()
     }
@@ -91,7 +101,7 @@ impl UnstoredFailures {
         Update { key, record }: &Update,
         stored: Option<&mut Vec<Check>>,
     ) {
-        let Some(failures) = self.0.get_mut(key) else {
+        let Some(failures) = self.by_record.get_mut(key) else {
             return;
         };
         match record.as_ref().zip(stored) {
@@ -104,7 +114,7 @@ impl UnstoredFailures {
             None => failures.clear(),
         }
         if failures.is_empty() {
-            self.0.remove(key);
+            self.by_record.remove(key);
         }
     }
 
@@ -112,14 +122,14 @@ impl UnstoredFailures {
     fn set(&mut self, owner: &CheckOwner, id: &str, failure: Option<UnstoredFailure>) -> bool {
         match failure {
             Some(failure) => {
-                let failures = self.0.entry(owner.0.clone()).or_default();
+                let failures = self.by_record.entry(owner.key.clone()).or_default();
                 // An owner with this many failures is out of use already.
                 let has_room = failures.len() < MAX_FAILURES_PER_OWNER || failures.contains_key(id);
                 has_room && failures.insert(id.into(), failure.clone()) != Some(failure)
             }
             None => self
-                .0
-                .get_mut(&owner.0)
+                .by_record
+                .get_mut(&owner.key)
                 .is_some_and(|failures| failures.remove(id).is_some()),
         }
     }
@@ -147,10 +157,10 @@ impl StoredCatalog {
     pub(crate) fn track_removal<T>(&self, instance: &InstanceKey, outcome: &Result<T>) {
         let owner = CheckOwner::instance(instance);
         if outcome.as_ref().is_err_and(Error::is_store_failure)
-            && let Some(record) = self.replica.record(&owner.0)
+            && let Some(record) = self.replica.record(&owner.key)
         {
             let check = Check {
-                id: DEREGISTERED_CHECK.into(),
+                id: DEREGISTERED_CHECK_ID.into(),
                 name: "Deregistered".into(),
                 status: Health::Critical,
                 output:
@@ -162,15 +172,15 @@ impl StoredCatalog {
             let failure = UnstoredFailure {
                 check,
                 replaces: None,
-                deletes: Some(record.modify_index),
+                deletes_at_index: Some(record.modify_index),
             };
-            self.set_failure(&owner, DEREGISTERED_CHECK, Some(failure));
+            self.set_failure(&owner, DEREGISTERED_CHECK_ID, Some(failure));
         }
     }
 
     /// Drops an unstored deregistration of `instance`, which is being registered again.
     pub(crate) fn cancel_removal(&self, instance: &InstanceKey) {
-        self.set_failure(&CheckOwner::instance(instance), DEREGISTERED_CHECK, None);
+        self.set_failure(&CheckOwner::instance(instance), DEREGISTERED_CHECK_ID, None);
     }
 
     fn set_failure(&self, owner: &CheckOwner, id: &str, failure: Option<UnstoredFailure>) {
@@ -178,7 +188,7 @@ impl StoredCatalog {
             .table
             .with_unstored(|failures| failures.set(owner, id, failure))
         {
-            self.show_again(&owner.0);
+            self.reapply_record(&owner.key);
             self.failure_added.notify_one();
         }
     }
@@ -186,8 +196,12 @@ impl StoredCatalog {
     /// Whether the catalog shows a result for the node, or for a service on it, that is not stored.
     pub(crate) fn has_unstored_failures(&self, partition: &Partition, node: &str) -> bool {
         let prefix = records::node_prefix(partition, node);
-        self.table
-            .with_unstored(|failures| failures.0.keys().any(|key| key.starts_with(&prefix)))
+        self.table.with_unstored(|failures| {
+            failures
+                .by_record
+                .keys()
+                .any(|key| key.starts_with(&prefix))
+        })
     }
 
     /// Goes back to showing the node as it is stored.
@@ -195,34 +209,39 @@ impl StoredCatalog {
         let prefix = records::node_prefix(partition, node);
         let forgotten: Vec<_> = self.table.with_unstored(|failures| {
             failures
-                .0
+                .by_record
                 .extract_if(|key, _| key.starts_with(&prefix))
                 .collect()
         });
         for (key, _) in forgotten {
-            self.show_again(&key);
+            self.reapply_record(&key);
         }
     }
 
     /// Keeps trying to write the unstored failures. Never returns.
     pub(super) async fn retry_unstored_failures(self: Arc<Self>) {
+        let mut backoff = Backoff::NEARBY;
         loop {
-            if self.table.with_unstored(|failures| failures.0.is_empty()) {
+            if self
+                .table
+                .with_unstored(|failures| failures.by_record.is_empty())
+            {
+                backoff.reset();
                 self.failure_added.notified().await;
             }
-            tokio::time::sleep(RETRY_INTERVAL).await;
-            for key in self
+            backoff.wait().await;
+            let keys: Vec<_> = self
                 .table
-                .with_unstored(|failures| Vec::from_iter(failures.0.keys().cloned()))
-            {
-                let owner = CheckOwner(key);
+                .with_unstored(|failures| failures.by_record.keys().cloned().collect());
+            for key in keys {
+                let owner = CheckOwner { key };
                 let failures = self
                     .table
-                    .with_unstored(|failures| failures.0.get(&owner.0).cloned());
+                    .with_unstored(|failures| failures.by_record.get(&owner.key).cloned());
                 let failures = failures.unwrap_or_default();
                 let written = self
                     .replica
-                    .write(|writer| store_failures(writer, &owner, &failures))
+                    .write(|writer| write_failures(writer, &owner, &failures))
                     .await;
                 if written.is_err_and(|error| error.is_store_failure()) {
                     break;
@@ -233,7 +252,7 @@ impl StoredCatalog {
 
     /// `None` if the store has no such owner, or already holds a result that is as bad.
     fn unstored_failure(&self, owner: &CheckOwner, check: &Check) -> Option<UnstoredFailure> {
-        let stored = owner.checks_in(&self.replica.record(&owner.0)?).ok()?;
+        let stored = owner.checks_in(&self.replica.record(&owner.key)?).ok()?;
         let replaces = stored.into_iter().find(|stored| stored.id == check.id);
         let stored_status = replaces
             .as_ref()
@@ -245,22 +264,22 @@ impl StoredCatalog {
         (check.status > stored_status).then_some(UnstoredFailure {
             check,
             replaces,
-            deletes: None,
+            deletes_at_index: None,
         })
     }
 
-    fn show_again(&self, key: &str) {
+    fn reapply_record(&self, key: &str) {
         // The table has parsed this record before, so it cannot refuse it now.
         _ = self.replica.reapply(&*self.table, key);
     }
 }
 
-fn store_failures(
+fn write_failures(
     writer: &mut Writer<'_>,
     owner: &CheckOwner,
     failures: &BTreeMap<String, UnstoredFailure>,
 ) -> Result<()> {
-    let Some(stored) = writer.record(&owner.0) else {
+    let Some(stored) = writer.record(&owner.key) else {
         return Ok(());
     };
     let mut checks = owner.checks_in(stored)?;
@@ -268,14 +287,14 @@ fn store_failures(
         if !failure.applies_to(stored, &checks) {
             continue;
         }
-        if failure.deletes.is_some() {
-            return writer.delete(&owner.0);
+        if failure.deletes_at_index.is_some() {
+            return writer.delete(&owner.key);
         }
         upsert(&mut checks, &failure.check);
     }
     if owner.is_node() {
         writer.put(
-            &owner.0,
+            &owner.key,
             &NodeRecord {
                 checks,
                 ..stored.json()?
@@ -283,7 +302,7 @@ fn store_failures(
         )
     } else {
         writer.put(
-            &owner.0,
+            &owner.key,
             &ServiceRecord {
                 checks,
                 ..stored.json()?

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! ~generation   the current generation, absent until the first restore
-//! ~…            what belongs to the running servers, and outlasts a restore
+//! ~…            state of the running servers, which survives a restore
 //! @<id>/<key>   a record of a restored generation
 //! <key>         a record of the first generation
 //! ```
@@ -11,7 +11,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub(super) const POINTER: &str = "~generation";
+pub(super) const GENERATION_KEY: &str = "~generation";
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -23,23 +23,19 @@ pub(super) struct Generation {
 
 impl Generation {
     /// Where the record, chunk or prefix `key` stands in the store.
-    pub(super) fn stored(&self, key: impl AsRef<[u8]>) -> Bytes {
+    pub(super) fn store_key(&self, key: impl AsRef<[u8]>) -> Bytes {
         let key = key.as_ref();
-        [
-            if is_transient(key) {
-                b""
-            } else {
-                self.prefix.as_bytes()
-            },
-            key,
-        ]
-        .concat()
-        .into()
+        let prefix = if is_runtime_key(key) {
+            ""
+        } else {
+            &self.prefix
+        };
+        [prefix.as_bytes(), key].concat().into()
     }
 
     /// The reverse. `None` for a key of another generation.
-    pub(crate) fn own(&self, key: &Bytes) -> Option<Bytes> {
-        if is_transient(key) {
+    pub(crate) fn record_key(&self, key: &Bytes) -> Option<Bytes> {
+        if is_runtime_key(key) {
             return Some(key.clone());
         }
         let rest = key
@@ -50,6 +46,6 @@ impl Generation {
 }
 
 /// Whether `key` belongs to the running servers, and to no generation.
-pub(super) fn is_transient(key: &[u8]) -> bool {
+pub(super) fn is_runtime_key(key: &[u8]) -> bool {
     key.starts_with(b"~")
 }

@@ -14,6 +14,7 @@ use super::replica::Replica;
 use crate::{
     parts::transaction::Transaction,
     runtime::{
+        backoff::Backoff,
         clock,
         error::{Error, Result, error},
         watch::{Publisher, Watch},
@@ -22,16 +23,16 @@ use crate::{
 
 /// Enough for etcd to elect a leader, and less than a server's lease.
 pub(crate) const STORE_TIMEOUT: Duration = Duration::from_secs(4);
-const RETRY: Duration = Duration::from_millis(100);
 
+/// This server's connectivity to the store.
 pub(super) struct StoreHealth {
-    lost: Publisher<Option<CutOff>>,
+    cut_off: Publisher<Option<CutOff>>,
     /// How many barriers have begun.
-    begun: AtomicU64,
+    barriers_started: AtomicU64,
     /// The number of the last one to succeed. Those who wait for this lock share the next.
-    passed: Mutex<u64>,
+    last_passed_barrier: Mutex<u64>,
     /// Set for good once the store has gone back in time. What this server holds may then be the only copy.
-    pub(super) rewound: OnceLock<Error>,
+    pub(super) rollback: OnceLock<Error>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -43,25 +44,31 @@ pub(crate) struct CutOff {
 impl Default for StoreHealth {
     fn default() -> Self {
         Self {
-            lost: Publisher::new(None),
-            begun: 0.into(),
-            passed: Mutex::new(0),
-            rewound: OnceLock::new(),
+            cut_off: Publisher::new(None),
+            barriers_started: 0.into(),
+            last_passed_barrier: Mutex::new(0),
+            rollback: OnceLock::new(),
         }
+    }
+}
+
+impl StoreHealth {
+    pub(super) fn fail_if_rolled_back(&self) -> Result<()> {
+        self.rollback.get().cloned().map_or(Ok(()), Err)
     }
 }
 
 impl Replica {
     /// `None` while the store answers, and always for one that is not shared.
     pub(crate) fn cut_off(&self) -> Watch<Option<CutOff>> {
-        self.contact.lost.watch()
+        self.health.cut_off.watch()
     }
 
     /// Resolves once this server is cut off.
     pub(crate) async fn lost(&self) -> Error {
-        let mut lost = self.cut_off();
+        let mut state = self.cut_off();
         loop {
-            if let Some(cut_off) = &*lost.wait_for(Option::is_some).await {
+            if let Some(cut_off) = &*state.wait_for(Option::is_some).await {
                 return cut_off.error.clone();
             }
         }
@@ -73,44 +80,44 @@ impl Replica {
             return Ok(());
         }
         tokio::select! {
-            biased;
-            error = self.lost() => Err(error),
-            outcome = self.probe() => outcome,
-        }
+                    biased;
+                    error = self.lost() => Err(error),
+        outcome = self.sync_even_if_cut_off() => outcome,
+                }
     }
 
     /// [`sync`](Self::sync) that tries even while cut off, which is how that ends.
-    pub(crate) async fn probe(&self) -> Result<()> {
-        let StoreHealth {
-            lost,
-            begun,
-            passed,
-            rewound,
-        } = &self.contact;
-        rewound.get().cloned().map_or(Ok(()), Err)?;
-        let arrived = begun.load(Ordering::SeqCst);
-        let mut passed = passed.lock().await;
-        if *passed > arrived {
+    pub(crate) async fn sync_even_if_cut_off(&self) -> Result<()> {
+        let health = &self.health;
+        health.fail_if_rolled_back()?;
+        let started_before_call = health.barriers_started.load(Ordering::SeqCst);
+        let mut last_passed = health.last_passed_barrier.lock().await;
+        if *last_passed > started_before_call {
+            // A barrier that started after this call has succeeded, so it covers this call too.
             return Ok(());
         }
-        let (number, since) = (begun.fetch_add(1, Ordering::SeqCst) + 1, clock::now());
-        let mut cause = error!(Unavailable, "it does not answer");
+        let number = health.barriers_started.fetch_add(1, Ordering::SeqCst) + 1;
+        let since = clock::now();
+        let mut cause = error!(Unavailable, "the store does not answer");
         let attempts = async {
-            while let Err(error) = self.barrier().await
-                && rewound.get().is_none()
+            // The delays stay short, so that a store that recovers just before the timeout does not
+            // get this server cut off.
+            let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(100));
+            while let Err(error) = self.read_barrier().await
+                && health.rollback.get().is_none()
             {
                 cause = error;
-                tokio::time::sleep(RETRY).await;
+                backoff.wait().await;
             }
         };
-        let is_answered = tokio::time::timeout(STORE_TIMEOUT, attempts).await.is_ok();
-        rewound.get().cloned().map_or(Ok(()), Err)?;
-        if is_answered {
-            *passed = number;
-            if lost.watch().get().is_some() {
+        let finished_in_time = tokio::time::timeout(STORE_TIMEOUT, attempts).await.is_ok();
+        health.fail_if_rolled_back()?;
+        if finished_in_time {
+            *last_passed = number;
+            if health.cut_off.watch().get().is_some() {
                 tracing::info!("the store answers again");
                 self.freshness.set(None);
-                lost.publish(None);
+                health.cut_off.publish(None);
             }
             return Ok(());
         }
@@ -120,8 +127,8 @@ impl Replica {
         );
         self.freshness
             .set(self.freshness.stale_since().or(Some(since)));
-        lost.update(|lost| {
-            lost.is_none().then(|| {
+        health.cut_off.update(|cut_off| {
+            cut_off.is_none().then(|| {
                 tracing::warn!(%error, "refusing writes, and serving only stale reads");
                 Some(CutOff {
                     since,
@@ -132,33 +139,36 @@ impl Replica {
         Err(error)
     }
 
-    async fn barrier(&self) -> Result<()> {
+    /// Asks the store for its revision, and waits until the tables show that revision.
+    async fn read_barrier(&self) -> Result<()> {
         let applied = *self.applied.borrow();
         let revision = self.store.commit(Transaction::default()).await?.revision;
-        self.check_not_rewound(applied, revision)?;
-        self.reached(revision).await;
+        self.check_no_rollback(applied, revision)?;
+        self.wait_for_revision(revision).await;
         Ok(())
     }
 
     /// A store that has lost its disk, or been restored, can come back with the same ID and an earlier `revision`.
-    pub(super) fn check_not_rewound(&self, applied: u64, revision: u64) -> Result<()> {
+    pub(super) fn check_no_rollback(&self, applied: u64, revision: u64) -> Result<()> {
         if revision < applied {
             self.note_rollback(&format!(
                 "it was at revision {applied}, and is at {revision}"
             ));
         }
-        self.contact.rewound.get().cloned().map_or(Ok(()), Err)
+        self.health.fail_if_rolled_back()
     }
 
     /// Cuts this server off for good from a shared store.
     pub(super) fn note_rollback(&self, evidence: &str) {
-        let StoreHealth { lost, rewound, .. } = &self.contact;
-        if self.store.is_shared() && rewound.get().is_none() {
-            let error = rewound.get_or_init(|| gone_back(evidence));
+        let StoreHealth {
+            cut_off, rollback, ..
+        } = &self.health;
+        if self.store.is_shared() && rollback.get().is_none() {
+            let error = rollback.get_or_init(|| rollback_error(evidence));
             tracing::error!(%error, "refusing writes, and serving only stale reads");
             let since = self.freshness.stale_since().unwrap_or_else(clock::now);
             self.freshness.set(Some(since));
-            lost.publish(Some(CutOff {
+            cut_off.publish(Some(CutOff {
                 since,
                 error: error.clone(),
             }));
@@ -167,10 +177,10 @@ impl Replica {
 }
 
 /// The error of a server whose store has gone back in time.
-pub(super) fn gone_back(evidence: &str) -> Error {
+pub(super) fn rollback_error(evidence: &str) -> Error {
     error!(
         Unavailable,
-        "this server is cut off for good: the store has gone back in time ({evidence}); \
-         run `meshpact snapshot save --stale` before you restart it"
+        "this server is cut off permanently: the store has gone back in time ({evidence}); \
+         save a stale snapshot from this server before you restart it"
     )
 }

@@ -35,7 +35,7 @@ impl Store for MemoryStore {
         Box::pin(async move {
             Ok(self
                 .0
-                .snapshot(|| ready(self.0.execute(Request::Sweep)))
+                .snapshot(|| ready(self.0.execute(Request::ExpireLeases)))
                 .await)
         })
     }
@@ -48,7 +48,7 @@ impl Store for MemoryStore {
         Box::pin(async move {
             Ok(self
                 .0
-                .changes(revision, || ready(self.0.execute(Request::Sweep)))
+                .changes(revision, || ready(self.0.execute(Request::ExpireLeases)))
                 .await)
         })
     }
@@ -57,7 +57,7 @@ impl Store for MemoryStore {
         ready(
             self.0
                 .execute(Request::GrantLease(ttl))
-                .map(|receipt| receipt.last_lease),
+                .map(|reply| reply.last_lease),
         )
     }
 
@@ -66,7 +66,7 @@ impl Store for MemoryStore {
     }
 
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
-        ready(self.0.execute(Request::EndLease(lease)).map(drop))
+        ready(self.0.execute(Request::RevokeLease(lease)).map(drop))
     }
 }
 

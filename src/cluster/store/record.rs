@@ -1,8 +1,11 @@
 //! How a record is laid out in the store.
 //!
 //! ```text
-//! value = format:u8  create_index:u64  modify_index:u64  ( 0:u8 payload | 1:u8 set:u64 chunks:u32 )
-//! chunk = <key> 0xFF set:u64 number:u32  →  a piece of the payload
+//! value   = format:u8  create_index:u64  modify_index:u64  ( inline | chunked )
+//! inline  = 0:u8  payload
+//! chunked = 1:u8  set:u64  chunks:u32
+//!
+//! key of a chunk = <record key>  0xFF  set:u64  number:u32
 //! ```
 //!
 //! Numbers are big-endian. An index of 0 stands for that of the write itself, which is not
@@ -15,7 +18,7 @@ use serde::de::DeserializeOwned;
 use crate::runtime::error::{Result, ensure, error};
 
 pub(crate) const FORMAT: u8 = 1;
-pub(super) const CHUNK_MARK: u8 = 0xFF;
+pub(super) const CHUNK_SEPARATOR: u8 = 0xFF;
 
 /// A stored value, whole.
 #[derive(Clone, PartialEq)]
@@ -35,7 +38,7 @@ pub(super) struct Envelope {
 pub(super) enum StoredPayload {
     Inline(Bytes),
     /// Too large for one transaction: staged beforehand, and published by this envelope.
-    Staged {
+    Chunked {
         set: u64,
         chunks: u32,
     },
@@ -60,7 +63,7 @@ impl Envelope {
                 value.put_u8(0);
                 value.put_slice(payload);
             }
-            StoredPayload::Staged { set, chunks } => {
+            StoredPayload::Chunked { set, chunks } => {
                 value.put_u8(1);
                 value.put_u64(*set);
                 value.put_u32(*chunks);
@@ -69,28 +72,33 @@ impl Envelope {
         value.into()
     }
 
-    pub(super) fn decode(mut value: Bytes, own_index: u64) -> Result<Self> {
-        let cut_short = |_| error!(Internal, "it is cut short");
-        let format = value.try_get_u8().map_err(cut_short)?;
+    pub(super) fn decode(mut value: Bytes, write_index: u64) -> Result<Self> {
+        let truncated = |_| error!(Internal, "the value is cut short");
+        let format = value.try_get_u8().map_err(truncated)?;
         ensure!(
             format == FORMAT,
             Unsupported,
             "it has format {format}, and this version of meshpact reads format {FORMAT}"
         );
-        let mut index = || {
+        let mut read_index = || {
             value
                 .try_get_u64()
-                .map(|index| if index == 0 { own_index } else { index })
+                .map(|index| if index == 0 { write_index } else { index })
         };
-        let (create_index, modify_index) =
-            (index().map_err(cut_short)?, index().map_err(cut_short)?);
-        let content = match value.try_get_u8().map_err(cut_short)? {
+        let create_index = read_index().map_err(truncated)?;
+        let modify_index = read_index().map_err(truncated)?;
+        let content = match value.try_get_u8().map_err(truncated)? {
             0 => StoredPayload::Inline(value),
-            1 => StoredPayload::Staged {
-                set: value.try_get_u64().map_err(cut_short)?,
-                chunks: value.try_get_u32().map_err(cut_short)?,
+            1 => StoredPayload::Chunked {
+                set: value.try_get_u64().map_err(truncated)?,
+                chunks: value.try_get_u32().map_err(truncated)?,
             },
-            other => return Err(error!(Internal, "it has the unknown layout {other}")),
+            other => {
+                return Err(error!(
+                    Internal,
+                    "its payload has the unknown layout {other}"
+                ));
+            }
         };
         Ok(Self {
             create_index,
@@ -102,7 +110,7 @@ impl Envelope {
 
 /// What every chunk of `key` starts with.
 pub(super) fn chunk_prefix(key: &str) -> Vec<u8> {
-    [key.as_bytes(), &[CHUNK_MARK]].concat()
+    [key.as_bytes(), &[CHUNK_SEPARATOR]].concat()
 }
 
 pub(super) fn chunk_key(key: &str, set: u64, number: u32) -> Bytes {
@@ -113,7 +121,7 @@ pub(super) fn chunk_key(key: &str, set: u64, number: u32) -> Bytes {
 }
 
 /// What the chunks of `chunk`'s set start with.
-pub(super) fn set_prefix(chunk: &Bytes) -> Bytes {
+pub(super) fn chunk_set_prefix(chunk: &Bytes) -> Bytes {
     chunk.slice(..chunk.len().saturating_sub(size_of::<u32>()))
 }
 

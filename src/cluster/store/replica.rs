@@ -15,9 +15,9 @@ use parking_lot::RwLock;
 use tokio::sync::{Mutex, watch};
 
 use super::{
-    generation::{Generation, POINTER},
+    generation::{GENERATION_KEY, Generation},
     health::StoreHealth,
-    record::{CHUNK_MARK, Envelope, Record, StoredPayload, chunk_key},
+    record::{CHUNK_SEPARATOR, Envelope, Record, StoredPayload, chunk_key},
     writer::Writer,
 };
 use crate::{
@@ -61,13 +61,13 @@ pub(crate) struct Replica {
     /// The revision that the tables show.
     pub(super) applied: watch::Sender<u64>,
     restored_at: Publisher<u64>,
-    pub(super) contact: StoreHealth,
+    pub(super) health: StoreHealth,
     pub(super) write_failure: Publisher<Option<Error>>,
     pub(super) freshness: Arc<Freshness>,
     /// Held from the first table's change until the last watch has heard of it.
     applying: parking_lot::Mutex<()>,
     /// Writers that lost a race take turns, so that each of them gets through.
-    rematch: Mutex<()>,
+    retry_lock: Mutex<()>,
     /// Whether the store was empty when it was opened.
     was_empty: AtomicBool,
     lifecycle: Lifecycle,
@@ -75,11 +75,16 @@ pub(crate) struct Replica {
 
 #[derive(Default)]
 pub(crate) struct ReplicaContents {
-    /// Each record with the revision that last wrote it.
-    pub(super) records: BTreeMap<Arc<str>, (Record, u64)>,
+    pub(super) records: BTreeMap<Arc<str>, VersionedRecord>,
+    /// The pieces of large payloads, by chunk key.
     pub(super) chunks: BTreeMap<Bytes, Bytes>,
-    /// The keys here are those within it.
     pub(super) generation: Generation,
+}
+
+/// A record, and the store revision that last wrote it.
+pub(super) struct VersionedRecord {
+    record: Record,
+    revision: u64,
 }
 
 impl Update {
@@ -108,11 +113,11 @@ impl Replica {
             contents: RwLock::default(),
             applied: watch::Sender::new(0),
             restored_at: Publisher::new(0),
-            contact: StoreHealth::default(),
+            health: StoreHealth::default(),
             write_failure: Publisher::new(None),
             freshness: freshness.clone(),
             applying: parking_lot::Mutex::new(()),
-            rematch: Mutex::new(()),
+            retry_lock: Mutex::new(()),
             was_empty: AtomicBool::new(false),
             lifecycle: lifecycle.clone(),
         });
@@ -121,8 +126,8 @@ impl Replica {
             replica.contents.read().records.is_empty(),
             Ordering::Relaxed,
         );
-        lifecycle.spawn(replica.clone().follow(LivenessGuard(freshness)));
-        lifecycle.spawn(replica.clone().await_recovery());
+        lifecycle.spawn(replica.clone().follow_store(LivenessGuard(freshness)));
+        lifecycle.spawn(replica.clone().probe_until_writable());
         Ok(replica)
     }
 
@@ -132,64 +137,80 @@ impl Replica {
         &self,
         plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
     ) -> Result<T> {
-        Ok(self.write_numbered(plan).await?.0)
+        let (value, _index) = self.write_numbered(plan).await?;
+        Ok(value)
     }
 
     /// [`write`](Self::write), with the index that it took if it changed anything.
     pub(crate) async fn write_numbered<T>(
         &self,
-        mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
+        plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
     ) -> Result<(T, u64)> {
-        let attempts = tokio::time::timeout(WRITE_TIMEOUT, async {
-            let (mut turn, mut may_be_behind) = (None, self.store.is_shared());
-            loop {
-                if let Some(cut_off) = &*self.cut_off().get() {
-                    return Err(cut_off.error.clone());
-                }
-                let planned = {
-                    let contents = self.contents.read();
-                    let mut writer = Writer::new(&contents);
-                    plan(&mut writer)
-                        .map(|value| (value, writer.finish(), contents.generation.offset))
-                };
-                // What it missed may have been written through another server a moment ago.
-                if planned.is_err() && std::mem::take(&mut may_be_behind) {
-                    self.sync().await?;
-                    continue;
-                }
-                let (value, changes, offset) = planned?;
-                let Some(changes) = changes else {
-                    return Ok((value, 0));
-                };
-                let is_write = !changes.only_reads();
-                let outcome = tokio::select! {
-                    biased;
-                    outcome = changes.commit(&*self.store) => outcome,
-                    error = self.lost() => return Err(error.with_kind(ErrorKind::TimedOut)),
-                };
-                match &outcome {
-                    Ok(outcome) if is_write && outcome.committed => self.note_committed_write(),
-                    Err(error) if is_write => self.note_failed_write(error),
-                    _ => {}
-                }
-                let outcome = outcome?;
-                tokio::select! {
-                    biased;
-                    () = self.reached(outcome.revision) => {}
-                    _ = self.lost() => {}
-                }
-                if outcome.committed {
-                    return Ok((value, outcome.revision + offset));
-                }
-                if turn.is_none() {
-                    turn = Some(self.rematch.lock().await);
-                }
-            }
-        });
+        let attempts = tokio::time::timeout(WRITE_TIMEOUT, self.write_until_committed(plan));
+        let timed_out = |_| {
+            error!(
+                TimedOut,
+                "writing to the store took more than {WRITE_TIMEOUT:?}"
+            )
+        };
         tokio::select! {
             biased;
             () = self.lifecycle.reached(Phase::Stopped) => Err(Error::shutdown()),
-            outcome = attempts => outcome.unwrap_or_else(|_| Err(error!(TimedOut, "writing to the store took more than {WRITE_TIMEOUT:?}"))),
+            outcome = attempts => outcome.map_err(timed_out)?,
+        }
+    }
+
+    /// Plans and commits a write, and repeats that after each conflict. There is no backoff: a
+    /// conflict is resolved as soon as the replica has applied the write that won.
+    async fn write_until_committed<T>(
+        &self,
+        mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
+    ) -> Result<(T, u64)> {
+        let mut retry_guard = None;
+        let mut may_be_behind = self.store.is_shared();
+        loop {
+            if let Some(cut_off) = &*self.cut_off().get() {
+                return Err(cut_off.error.clone());
+            }
+            let planned = {
+                let contents = self.contents.read();
+                let mut writer = Writer::new(&contents);
+                plan(&mut writer).map(|value| (value, writer.finish(), contents.generation.offset))
+            };
+            // The plan may have failed only because the replica lacks a write that another server
+            // made a moment ago. Catch up once, and try again.
+            if planned.is_err() && std::mem::take(&mut may_be_behind) {
+                self.sync().await?;
+                continue;
+            }
+            let (value, prepared, index_offset) = planned?;
+            let Some(prepared) = prepared else {
+                return Ok((value, 0));
+            };
+            let is_write = !prepared.is_read_only();
+            let outcome = tokio::select! {
+                biased;
+                outcome = prepared.commit(&*self.store) => outcome,
+                // The commit may still take effect, so report a timeout rather than a refusal.
+                error = self.lost() => return Err(error.with_kind(ErrorKind::TimedOut)),
+            };
+            match &outcome {
+                Ok(outcome) if is_write && outcome.committed => self.note_committed_write(),
+                Err(error) if is_write => self.note_failed_write(error),
+                _ => {}
+            }
+            let outcome = outcome?;
+            tokio::select! {
+                biased;
+                () = self.wait_for_revision(outcome.revision) => {}
+                _ = self.lost() => {}
+            }
+            if outcome.committed {
+                return Ok((value, outcome.revision + index_offset));
+            }
+            if retry_guard.is_none() {
+                retry_guard = Some(self.retry_lock.lock().await);
+            }
         }
     }
 
@@ -220,7 +241,8 @@ impl Replica {
         self.restored_at.watch()
     }
 
-    pub(crate) async fn reached(&self, revision: u64) {
+    /// Waits until the tables show `revision`.
+    pub(super) async fn wait_for_revision(&self, revision: u64) {
         _ = self
             .applied
             .subscribe()
@@ -230,24 +252,24 @@ impl Replica {
 
     /// Loads one more table, and keeps it current until it is dropped.
     pub(crate) fn attach(&self, table: Arc<dyn Table>) -> Result<()> {
-        let (_applying, contents) = (self.applying.lock(), self.contents.read());
-        let stored = contents.under(table.prefix());
-        let updates = Vec::from_iter(stored.map(|(key, record)| Update {
-            key: key.clone(),
-            record: Some(record.clone()),
-        }));
-        table.apply(&Vec::from_iter(&updates), &mut Batch::default())?;
+        let _applying = self.applying.lock();
+        let contents = self.contents.read();
+        let updates: Vec<Update> = contents
+            .records_under(table.prefix())
+            .map(|(key, record)| Update {
+                key: key.clone(),
+                record: Some(record.clone()),
+            })
+            .collect();
+        let updates: Vec<&Update> = updates.iter().collect();
+        table.apply(&updates, &mut Batch::default())?;
         self.attached.lock().push(Arc::downgrade(&table));
         Ok(())
     }
 
     /// The record at `key`, as far as this replica has followed the store.
     pub(crate) fn record(&self, key: &str) -> Option<Record> {
-        self.contents
-            .read()
-            .records
-            .get(key)
-            .map(|(record, _)| record.clone())
+        self.contents.read().record(key).cloned()
     }
 
     /// Gives `table` the record at `key` again, for a table that shows more than is stored.
@@ -287,13 +309,15 @@ impl Replica {
         revision + self.contents.read().generation.offset
     }
 
-    async fn follow(self: Arc<Self>, upkeep: LivenessGuard) {
-        let freshness = &upkeep.0;
+    /// Applies the store's change feed to the tables. After a failure, marks the tables as stale
+    /// and reloads them. Returns only if the store has been rolled back.
+    async fn follow_store(self: Arc<Self>, liveness: LivenessGuard) {
+        let freshness = &liveness.0;
         let mut backoff = Backoff::NEARBY;
         let mut is_following = true;
-        while self.contact.rewound.get().is_none() {
+        while self.health.rollback.get().is_none() {
             let step = if is_following {
-                self.catch_up().await
+                self.apply_changes().await
             } else {
                 self.reload().await
             };
@@ -307,7 +331,7 @@ impl Replica {
                 Err(error) => {
                     is_following = false;
                     freshness.mark_stale();
-                    log::limited!(warn, %error, "lost the store; serving the last view");
+                    log::limited!(warn, %error, "cannot follow the store; serving the last view");
                     backoff.wait().await;
                 }
             }
@@ -316,15 +340,21 @@ impl Replica {
         }
     }
 
-    async fn catch_up(&self) -> Result<()> {
+    async fn apply_changes(&self) -> Result<()> {
         let applied = *self.applied.borrow();
         let commits = self.store.changes(applied).await?;
-        self.check_not_rewound(applied, applied)?;
-        let restores = |commit: &Commit| commit.written.iter().any(|entry| entry.key == POINTER);
-        match commits.filter(|commits| !commits.iter().any(restores)) {
+        // A rollback may have been found while this task was waiting.
+        self.health.fail_if_rolled_back()?;
+        let is_restore = |commit: &Commit| {
+            commit
+                .written
+                .iter()
+                .any(|entry| entry.key == GENERATION_KEY)
+        };
+        match commits.filter(|commits| !commits.iter().any(is_restore)) {
             Some(commits) => commits.into_iter().try_for_each(|commit| {
                 let generation = self.contents.read().generation.clone();
-                self.apply(within(&generation, commit), generation)
+                self.apply(strip_generation(&generation, commit), generation)
             }),
             None => self.reload().await,
         }
@@ -334,55 +364,58 @@ impl Replica {
     async fn reload(&self) -> Result<()> {
         let applied = *self.applied.borrow();
         let Snapshot { revision, entries } = self.store.snapshot().await?;
-        self.check_not_rewound(applied, revision)?;
-        let pointer = entries
+        self.check_no_rollback(applied, revision)?;
+        let stored_generation = entries
             .iter()
-            .find(|entry| entry.key == POINTER)
+            .find(|entry| entry.key == GENERATION_KEY)
             .map(|entry| {
                 ReplicaContents::default()
-                    .assemble(POINTER, entry.value.clone(), entry.revision)?
+                    .assemble(GENERATION_KEY, entry.value.clone(), entry.revision)?
                     .json::<Generation>()
             });
-        let generation = pointer
+        let generation = stored_generation
             .transpose()
-            .map_err(|error| unreadable(POINTER, error))?
+            .map_err(|error| unreadable(GENERATION_KEY, error))?
             .unwrap_or_default();
-        let mut commit = within(&generation, Commit::new(revision, entries, Vec::new()));
+        let mut commit = strip_generation(&generation, Commit::new(revision, entries, Vec::new()));
         {
             let contents = self.contents.read();
             let present: HashSet<&[u8]> = commit.written.iter().map(|entry| &*entry.key).collect();
             let records = contents.records.keys().map(|key| key.as_bytes());
-            let gone = records
+            let deleted = records
                 .chain(contents.chunks.keys().map(|key| &**key))
                 .filter(|key| !present.contains(key));
-            commit.deleted = gone.map(Bytes::copy_from_slice).collect();
-            let known = |key: &[u8]| Some(contents.records.get(str::from_utf8(key).ok()?)?.1);
+            commit.deleted = deleted.map(Bytes::copy_from_slice).collect();
+            let applied_revision =
+                |key: &[u8]| Some(contents.records.get(str::from_utf8(key).ok()?)?.revision);
             commit
                 .written
-                .retain(|entry| known(&entry.key) != Some(entry.revision));
-            // Every record that is as old as the tables must be in them, or the store's history is not theirs.
+                .retain(|entry| applied_revision(&entry.key) != Some(entry.revision));
+            // Only records that differ from the replica's are left. If one of them was written at a
+            // revision that the replica has already applied, the store's history has diverged from
+            // the replica's.
             let is_old_record =
-                |entry: &Entry| entry.revision <= applied && !entry.key.contains(&CHUNK_MARK);
+                |entry: &Entry| entry.revision <= applied && !entry.key.contains(&CHUNK_SEPARATOR);
             if generation == contents.generation && commit.written.iter().any(is_old_record) {
                 self.note_rollback("it holds a record that had been replaced or deleted");
             }
         }
-        self.check_not_rewound(applied, revision)?;
+        self.check_no_rollback(applied, revision)?;
         self.apply(commit, generation)
     }
 
     fn apply(&self, commit: Commit, generation: Generation) -> Result<()> {
-        let (revision, _applying) = (commit.revision, self.applying.lock());
+        let revision = commit.revision;
+        let _applying = self.applying.lock();
         let mut batch = Batch::default();
         {
             let contents = &mut *self.contents.write();
             self.apply_to(contents, commit, generation.offset, &mut batch)?;
             contents.generation = generation;
-            let pointer = contents
-                .records
-                .get(POINTER)
-                .map_or(0, |(record, _)| record.modify_index);
-            self.restored_at.publish_in(pointer, &mut batch);
+            let restored_at = contents
+                .record(GENERATION_KEY)
+                .map_or(0, |record| record.modify_index);
+            self.restored_at.publish_in(restored_at, &mut batch);
         }
         drop(batch);
         self.applied.send_replace(revision);
@@ -393,16 +426,17 @@ impl Replica {
         &self,
         contents: &mut ReplicaContents,
         commit: Commit,
-        offset: u64,
+        index_offset: u64,
         batch: &mut Batch,
     ) -> Result<()> {
         let (chunks, records): (Vec<_>, Vec<_>) = commit
             .written
             .into_iter()
-            .partition(|entry| entry.key.contains(&CHUNK_MARK));
+            .partition(|entry| entry.key.contains(&CHUNK_SEPARATOR));
         contents
             .chunks
             .extend(chunks.into_iter().map(|entry| (entry.key, entry.value)));
+        // Each update is paired with the revision that wrote it, or with 0 for a deletion.
         let mut updates = Vec::new();
         for key in commit.deleted {
             match str::from_utf8(&key) {
@@ -413,13 +447,14 @@ impl Replica {
                     },
                     0,
                 )),
+                // Only the keys of chunks are not UTF-8.
                 Err(_) => _ = contents.chunks.remove(&key),
             }
         }
         for entry in records {
             let key: Arc<str> = String::from_utf8_lossy(&entry.key).into();
             let record = contents
-                .assemble(&key, entry.value, entry.revision + offset)
+                .assemble(&key, entry.value, entry.revision + index_offset)
                 .map_err(|error| unreadable(&key, error))?;
             updates.push((
                 Update {
@@ -429,19 +464,27 @@ impl Replica {
                 entry.revision,
             ));
         }
-        let attached = Vec::from_iter(self.attached.lock().iter().filter_map(Weak::upgrade));
+        let attached: Vec<_> = self
+            .attached
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect();
         for table in self.tables.iter().chain(&attached) {
-            let all = updates.iter().map(|(update, _)| update);
-            let own: Vec<&Update> = all
+            let table_updates: Vec<&Update> = updates
+                .iter()
+                .map(|(update, _)| update)
                 .filter(|update| update.key.starts_with(table.prefix()))
                 .collect();
-            if !own.is_empty() {
-                table.apply(&own, batch)?;
+            if !table_updates.is_empty() {
+                table.apply(&table_updates, batch)?;
             }
         }
         for (Update { key, record }, revision) in updates {
             match record {
-                Some(record) => contents.records.insert(key, (record, revision)),
+                Some(record) => contents
+                    .records
+                    .insert(key, VersionedRecord { record, revision }),
                 None => contents.records.remove(&key),
             };
         }
@@ -450,15 +493,26 @@ impl Replica {
 }
 
 impl ReplicaContents {
-    pub(super) fn under<'a>(
+    pub(super) fn record(&self, key: &str) -> Option<&Record> {
+        self.records.get(key).map(|versioned| &versioned.record)
+    }
+
+    /// Returns the revision that last wrote `key`, or 0 if there is no such record.
+    pub(super) fn revision_of(&self, key: &str) -> u64 {
+        self.records
+            .get(key)
+            .map_or(0, |versioned| versioned.revision)
+    }
+
+    /// Returns the records whose keys start with `prefix`, in key order.
+    pub(super) fn records_under<'a>(
         &'a self,
         prefix: &str,
     ) -> impl Iterator<Item = (&'a Arc<str>, &'a Record)> {
-        let from = self
-            .records
-            .range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
-        from.take_while(move |(key, _)| key.starts_with(prefix))
-            .map(|(key, (record, _))| (key, record))
+        self.records
+            .range::<str, _>((Bound::Included(prefix), Bound::Unbounded))
+            .take_while(move |(key, _)| key.starts_with(prefix))
+            .map(|(key, versioned)| (key, &versioned.record))
     }
 
     fn assemble(&self, key: &str, value: Bytes, index: u64) -> Result<Record> {
@@ -469,7 +523,7 @@ impl ReplicaContents {
         } = Envelope::decode(value, index)?;
         let payload = match content {
             StoredPayload::Inline(payload) => payload,
-            StoredPayload::Staged { set, chunks } => {
+            StoredPayload::Chunked { set, chunks } => {
                 let pieces = (0..chunks).map(|number| {
                     self.chunks
                         .get(&chunk_key(key, set, number))
@@ -477,7 +531,7 @@ impl ReplicaContents {
                 });
                 let pieces: Option<Vec<&[u8]>> = pieces.collect();
                 pieces
-                    .ok_or_else(|| error!(Internal, "a part of it is missing"))?
+                    .ok_or_else(|| error!(Internal, "one of its chunks is missing"))?
                     .concat()
                     .into()
             }
@@ -491,10 +545,16 @@ impl ReplicaContents {
 }
 
 /// What `commit` did to `generation`, by the keys within it.
-fn within(generation: &Generation, mut commit: Commit) -> Commit {
-    let rename = |key: &mut Bytes| generation.own(key).map(|own| *key = own).is_some();
-    commit.written.retain_mut(|entry| rename(&mut entry.key));
-    commit.deleted.retain_mut(rename);
+fn strip_generation(generation: &Generation, mut commit: Commit) -> Commit {
+    let strip = |key: &mut Bytes| {
+        let Some(record_key) = generation.record_key(key) else {
+            return false;
+        };
+        *key = record_key;
+        true
+    };
+    commit.written.retain_mut(|entry| strip(&mut entry.key));
+    commit.deleted.retain_mut(strip);
     commit
 }
 

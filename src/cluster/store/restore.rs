@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    generation::{Generation, POINTER, is_transient},
+    generation::{GENERATION_KEY, Generation, is_runtime_key},
     record::{Envelope, Record, StoredPayload, chunk_key},
     replica::Replica,
     writer::{CHUNK_BYTES, Writer, to_json},
@@ -19,9 +19,9 @@ use crate::{
 };
 
 /// Names the generation that is being filled. Every step of a restore writes it again.
-const STAGING: &str = "~staging";
+const STAGING_KEY: &str = "~staging";
 /// A restore that has written nothing for this long has died.
-const ABANDONED_AFTER: Duration = Duration::from_secs(60);
+const ABANDON_TIMEOUT: Duration = Duration::from_secs(60);
 const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The cluster's records at one index.
@@ -37,12 +37,15 @@ struct Staging<'a> {
     generation: Generation,
     /// That of our last step. Each step requires it, so that a restore which was taken over stops.
     revision: u64,
-    waiting: Transaction,
-    waiting_bytes: usize,
+    batch: Transaction,
+    batch_bytes: usize,
 }
 
 /// A record as it is now, which a restore can require to stay so.
-pub(crate) struct Pin(Bytes, u64);
+pub(crate) struct Pin {
+    store_key: Bytes,
+    revision: u64,
+}
 
 impl Image {
     pub(crate) fn new(index: u64) -> Result<Self> {
@@ -59,12 +62,12 @@ impl Image {
 
     pub(crate) fn push(&mut self, key: Arc<str>, record: Record) -> Result<()> {
         let indexes = 1..=self.index;
-        let is_sound = key.starts_with(|letter: char| letter.is_ascii_lowercase())
+        let is_valid = key.starts_with(|letter: char| letter.is_ascii_lowercase())
             && key.len() <= 64 << 10
             && self.records.last().is_none_or(|(last, _)| *last < key)
             && indexes.contains(&record.create_index)
             && indexes.contains(&record.modify_index);
-        ensure!(is_sound, Invalid, "it holds a record that no server writes");
+        ensure!(is_valid, Invalid, "it holds a record that no server writes");
         self.records.push((key, record));
         Ok(())
     }
@@ -74,12 +77,12 @@ impl Replica {
     pub(crate) fn image(&self) -> Image {
         self.settled(|index| {
             let contents = self.contents.read();
-            let kept = contents
-                .under("")
-                .filter(|(key, _)| !is_transient(key.as_bytes()));
+            let records = contents
+                .records_under("")
+                .filter(|(key, _)| !is_runtime_key(key.as_bytes()));
             Image {
                 index,
-                records: kept
+                records: records
                     .map(|(key, record)| (key.clone(), record.clone()))
                     .collect(),
             }
@@ -88,24 +91,22 @@ impl Replica {
 
     pub(crate) fn pin(&self, key: &str) -> Pin {
         let contents = self.contents.read();
-        Pin(
-            contents.generation.stored(key),
-            contents
-                .records
-                .get(key)
-                .map_or(0, |(_, revision)| *revision),
-        )
+        Pin {
+            store_key: contents.generation.store_key(key),
+            revision: contents.revision_of(key),
+        }
     }
 
     /// Until its last write nothing has changed, however it fails.
     pub(crate) async fn restore(&self, image: &Image, pins: Vec<Pin>) -> Result<()> {
-        let prefix = format!("@{:016x}/", uuid::Uuid::new_v4().as_u64_pair().1);
+        let (_, id) = uuid::Uuid::new_v4().as_u64_pair();
+        let prefix = format!("@{id:016x}/");
         let begin = |writer: &mut Writer<'_>| {
-            let earlier = writer.get::<String>(STAGING)?;
-            earlier
-                .into_iter()
-                .for_each(|prefix| writer.clear_generation(prefix));
-            writer.put(STAGING, &prefix)
+            // Take over from any earlier restore, and delete what it has written.
+            if let Some(earlier_prefix) = writer.get::<String>(STAGING_KEY)? {
+                writer.clear_generation(earlier_prefix);
+            }
+            writer.put(STAGING_KEY, &prefix)
         };
         let ((), index) = self.write_numbered(begin).await?;
         let current = self.contents.read().generation.clone();
@@ -118,37 +119,37 @@ impl Replica {
             replica: self,
             generation,
             revision,
-            waiting: Transaction::default(),
-            waiting_bytes: 0,
+            batch: Transaction::default(),
+            batch_bytes: 0,
         };
         for (key, record) in &image.records {
             staging.add_record(key, record).await?;
         }
         staging.flush().await?;
 
-        let replaced: Vec<Bytes> = match current.prefix.is_empty() {
-            true => (b'a'..=b'z')
+        let old_prefixes: Vec<Bytes> = if current.prefix.is_empty() {
+            // The first generation has no prefix, but all of its keys start with a letter.
+            (b'a'..=b'z')
                 .map(|first_letter| vec![first_letter].into())
-                .collect(),
-            false => vec![current.prefix.into()],
+                .collect()
+        } else {
+            vec![current.prefix.into()]
         };
-        let publish = replaced
+        let mut switch = old_prefixes
             .into_iter()
-            .fold(Transaction::default(), Transaction::delete_prefix);
-        let publish = publish
-            .delete(STAGING)
-            .put(POINTER, encode(&staging.generation)?, None);
-        staging
-            .commit(
-                pins.into_iter()
-                    .fold(publish, |publish, Pin(key, at)| publish.when(key, at)),
-            )
-            .await?;
+            .fold(Transaction::default(), Transaction::delete_prefix)
+            .delete(STAGING_KEY)
+            .put(GENERATION_KEY, encode(&staging.generation)?, None);
+        for pin in pins {
+            switch = switch.when(pin.store_key, pin.revision);
+        }
+        staging.commit(switch).await?;
         clock::within(
             STEP_TIMEOUT,
+            // On a timeout, this text is followed by "took more than" and the limit.
             "the snapshot is in force, but loading it",
             async {
-                self.reached(staging.revision).await;
+                self.wait_for_revision(staging.revision).await;
                 Ok(())
             },
         )
@@ -157,30 +158,23 @@ impl Replica {
 
     /// Deletes what a restore left when its server died. Never returns.
     pub(crate) async fn clear_abandoned_restores(self: Arc<Self>) {
-        let step = || {
-            self.contents
-                .read()
-                .records
-                .get(STAGING)
-                .map(|(record, _)| record.modify_index)
-        };
         loop {
-            let before = step();
-            tokio::time::sleep(ABANDONED_AFTER).await;
+            let last_step = self.record(STAGING_KEY).map(|record| record.modify_index);
+            tokio::time::sleep(ABANDON_TIMEOUT).await;
             let clear = |writer: &mut Writer<'_>| {
                 if let Some(record) = writer
-                    .record(STAGING)
-                    .filter(|it| Some(it.modify_index) == before)
+                    .record(STAGING_KEY)
+                    .filter(|record| Some(record.modify_index) == last_step)
                 {
                     writer.clear_generation(record.json()?);
-                    writer.delete(STAGING)?;
+                    writer.delete(STAGING_KEY)?;
                 }
                 Ok(())
             };
-            if before.is_some()
+            if last_step.is_some()
                 && let Err(error) = self.write(clear).await
             {
-                tracing::warn!(%error, "cannot clear away an abandoned restore");
+                tracing::warn!(%error, "cannot delete the data of an abandoned restore");
             }
         }
     }
@@ -202,7 +196,7 @@ impl Staging<'_> {
                     .await?;
                 chunks += 1;
             }
-            StoredPayload::Staged { set: 0, chunks }
+            StoredPayload::Chunked { set: 0, chunks }
         };
         self.add(
             key.as_bytes(),
@@ -218,31 +212,38 @@ impl Staging<'_> {
 
     async fn add(&mut self, key: &[u8], value: Bytes) -> Result<()> {
         let size = key.len() + value.len();
-        if self.waiting.operations.len() + 1 == Transaction::MAX_OPERATIONS
-            || self.waiting_bytes + size > CHUNK_BYTES
+        if self.batch.operations.len() + 1 == Transaction::MAX_OPERATIONS
+            || self.batch_bytes + size > CHUNK_BYTES
         {
             self.flush().await?;
         }
-        self.waiting =
-            std::mem::take(&mut self.waiting).put(self.generation.stored(key), value, None);
-        self.waiting_bytes += size;
+        self.batch =
+            std::mem::take(&mut self.batch).put(self.generation.store_key(key), value, None);
+        self.batch_bytes += size;
         Ok(())
     }
 
     async fn flush(&mut self) -> Result<()> {
-        let step =
-            std::mem::take(&mut self.waiting).put(STAGING, encode(&self.generation.prefix)?, None);
-        self.waiting_bytes = 0;
+        let step = std::mem::take(&mut self.batch).put(
+            STAGING_KEY,
+            encode(&self.generation.prefix)?,
+            None,
+        );
+        self.batch_bytes = 0;
         self.commit(step).await
     }
 
     async fn commit(&mut self, step: Transaction) -> Result<()> {
-        let commit = self.replica.store.commit(step.when(STAGING, self.revision));
+        let commit = self
+            .replica
+            .store
+            .commit(step.when(STAGING_KEY, self.revision));
         let outcome = clock::within(STEP_TIMEOUT, "writing to the store", commit).await?;
         ensure!(
             outcome.committed,
             Conflict,
-            "the restore is dropped: another has begun meanwhile, or what it was to keep has changed"
+            "the restore is aborted: another restore has begun, \
+             or what it was to keep has changed"
         );
         self.revision = outcome.revision;
         Ok(())

@@ -6,13 +6,13 @@ use bytes::Bytes;
 
 use super::replica::Replica;
 use crate::runtime::{
+    backoff::Backoff,
     error::{Error, ErrorKind, Result},
     watch::Watch,
 };
 
 /// A record whose only use is to be written.
 const PROBE_KEY: &str = "~probe";
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Error {
     /// Whether a write failed because of the store, and not because of what was to be written or who asked.
@@ -74,12 +74,15 @@ impl Replica {
     }
 
     /// After a failed write, keeps trying one, so that the failure is cleared when the store recovers. Never returns.
-    pub(super) async fn await_recovery(self: Arc<Self>) {
+    pub(super) async fn probe_until_writable(self: Arc<Self>) {
         loop {
             self.write_failure().wait_for(Option::is_some).await;
-            tokio::time::sleep(PROBE_INTERVAL).await;
-            if self.write_failure().get().is_some() {
-                _ = self.probe_writes().await;
+            // The first delay is long, because a small probe can succeed where a larger write keeps
+            // failing. Tasks that retry as soon as the failure is cleared would then spin.
+            let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(1));
+            backoff.wait().await;
+            while self.write_failure().get().is_some() && self.probe_writes().await.is_err() {
+                backoff.wait().await;
             }
         }
     }

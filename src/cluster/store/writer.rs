@@ -9,8 +9,8 @@ use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    generation::{Generation, POINTER},
-    record::{Envelope, Record, StoredPayload, chunk_key, chunk_prefix, set_prefix},
+    generation::{GENERATION_KEY, Generation},
+    record::{Envelope, Record, StoredPayload, chunk_key, chunk_prefix, chunk_set_prefix},
     replica::{ReplicaContents, unreadable},
 };
 use crate::{
@@ -28,44 +28,59 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 /// Reads show the state before this write. Every key read or written must still be so at commit.
 pub(crate) struct Writer<'a> {
     contents: &'a ReplicaContents,
-    guarded: BTreeSet<String>,
-    exclusive: BTreeSet<String>,
+    read_set: BTreeSet<String>,
+    guards: BTreeSet<String>,
     /// `None` deletes.
     writes: BTreeMap<String, Option<Bytes>>,
-    /// Create and modify indexes, where they are not this write's to choose.
-    indexes: BTreeMap<String, (u64, u64)>,
+    /// Explicit indexes by key, which replace the ones that this write would assign.
+    indexes: BTreeMap<String, RecordIndexes>,
     leases: BTreeMap<String, u64>,
     /// Prefixes, as they stand in the store.
-    cleared: Vec<Bytes>,
+    cleared_prefixes: Vec<Bytes>,
 }
 
-/// A finished plan, free of the replica's lock.
-pub(crate) struct PreparedWrite {
+/// The indexes to store with a record. 0 means the index of this write.
+#[derive(Clone, Copy)]
+struct RecordIndexes {
+    create_index: u64,
+    modify_index: u64,
+}
+
+/// A finished plan. It does not borrow the replica, so it can be committed without the replica's
+/// lock.
+pub(super) struct PreparedWrite {
+    /// The conditions and the deletions. The puts are added at the commit.
     transaction: Transaction,
-    /// An index of 0 stands for that of this write.
-    puts: Vec<(String, Record, Option<u64>)>,
+    puts: Vec<PreparedPut>,
     generation: Generation,
+}
+
+struct PreparedPut {
+    key: String,
+    payload: Bytes,
+    indexes: RecordIndexes,
+    lease: Option<u64>,
 }
 
 impl<'a> Writer<'a> {
     /// How many records one write may put or delete. Each can take two operations.
     pub(crate) const MAX_RECORDS: usize = Transaction::MAX_OPERATIONS / 2 - 8;
 
-    pub(crate) fn new(contents: &'a ReplicaContents) -> Self {
+    pub(super) fn new(contents: &'a ReplicaContents) -> Self {
         Self {
             contents,
-            guarded: BTreeSet::new(),
-            exclusive: BTreeSet::new(),
+            read_set: BTreeSet::new(),
+            guards: BTreeSet::new(),
             writes: BTreeMap::new(),
             indexes: BTreeMap::new(),
             leases: BTreeMap::new(),
-            cleared: Vec::new(),
+            cleared_prefixes: Vec::new(),
         }
     }
 
     pub(crate) fn record(&mut self, key: &str) -> Option<&'a Record> {
-        self.guarded.insert(key.into());
-        self.contents.records.get(key).map(|(record, _)| record)
+        self.read_set.insert(key.into());
+        self.contents.record(key)
     }
 
     pub(crate) fn get<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
@@ -80,21 +95,20 @@ impl<'a> Writer<'a> {
         &self,
         prefix: &'p str,
     ) -> impl Iterator<Item = (&'a Arc<str>, &'a Record)> + use<'a, 'p> {
-        self.contents.under(prefix)
+        self.contents.records_under(prefix)
     }
 
     /// Makes this write conflict with every other that names `subject`. For rules that span records
     /// which cannot be listed beforehand, such as "no other entry does X".
     pub(crate) fn exclusive(&mut self, subject: &str) {
-        self.exclusive.insert(format!("guard/{subject}"));
+        self.guards.insert(guard_key(subject));
     }
 
     /// Fails the [`exclusive`](Self::exclusive) writes on `subject` that are in flight, without
     /// conflicting with other writes that do the same. Call it last.
     pub(crate) fn disturb(&mut self, subject: &str) {
-        if !self.writes.is_empty() || !self.cleared.is_empty() {
-            self.writes
-                .insert(format!("guard/{subject}"), Some(Bytes::new()));
+        if !self.writes.is_empty() || !self.cleared_prefixes.is_empty() {
+            self.writes.insert(guard_key(subject), Some(Bytes::new()));
         }
     }
 
@@ -110,7 +124,8 @@ impl<'a> Writer<'a> {
         lease: u64,
     ) -> Result<()> {
         self.leases.insert(key.into(), lease);
-        to_json(value).map(|json| self.rewrite(key, json, 0))
+        self.rewrite(key, to_json(value)?, 0);
+        Ok(())
     }
 
     pub(crate) fn delete(&mut self, key: &str) -> Result<()> {
@@ -126,85 +141,87 @@ impl<'a> Writer<'a> {
             "a record is over {} MiB",
             MAX_RECORD_BYTES >> 20
         );
-        match self.record(key).map(|record| &record.payload) == payload.as_ref() {
-            true => self.writes.remove(key),
-            false => self.writes.insert(key.into(), payload),
-        };
+        if self.record(key).map(|record| &record.payload) == payload.as_ref() {
+            self.writes.remove(key);
+        } else {
+            self.writes.insert(key.into(), payload);
+        }
         Ok(())
     }
 
     /// Writes a record whose indexes readers have already seen.
     pub(crate) fn set_indexed(&mut self, key: &str, record: Record) -> Result<()> {
-        self.indexes
-            .insert(key.into(), (record.create_index, record.modify_index));
+        let indexes = RecordIndexes {
+            create_index: record.create_index,
+            modify_index: record.modify_index,
+        };
+        self.indexes.insert(key.into(), indexes);
         self.set(key, Some(record.payload))
     }
 
     /// Writes a record even if it is already so. A `create_index` of 0 makes it a new one.
     pub(crate) fn rewrite(&mut self, key: &str, payload: Bytes, create_index: u64) {
-        self.guarded.insert(key.into());
-        self.indexes.insert(key.into(), (create_index, 0));
+        self.read_set.insert(key.into());
+        let indexes = RecordIndexes {
+            create_index,
+            modify_index: 0,
+        };
+        self.indexes.insert(key.into(), indexes);
         self.writes.insert(key.into(), Some(payload));
     }
 
     /// The stored records that this write replaces or deletes one by one, each with what it becomes.
     pub(crate) fn replaced(&self) -> impl Iterator<Item = (&str, &Record, Option<&Bytes>)> {
-        self.writes.iter().filter_map(|(key, new)| {
-            Some((
-                key.as_str(),
-                &self.contents.records.get(key.as_str())?.0,
-                new.as_ref(),
-            ))
+        self.writes.iter().filter_map(|(key, payload)| {
+            let stored = self.contents.record(key)?;
+            Some((key.as_str(), stored, payload.as_ref()))
         })
     }
 
     /// Deletes every record under `prefix`, even those that the replica has yet to hear of. Nothing may
     /// be put there in the same write.
     pub(crate) fn clear(&mut self, prefix: &str) {
-        self.cleared.push(self.contents.generation.stored(prefix));
+        self.cleared_prefixes
+            .push(self.contents.generation.store_key(prefix));
     }
 
     pub(super) fn clear_generation(&mut self, prefix: String) {
-        self.cleared.push(prefix.into());
+        self.cleared_prefixes.push(prefix.into());
     }
 
     /// `None` if nothing was read or written. A write that seems to change nothing still has its
     /// conditions, because only the store can tell whether the replica is behind.
-    pub(crate) fn finish(self) -> Option<PreparedWrite> {
+    pub(super) fn finish(self) -> Option<PreparedWrite> {
         let Self {
             contents,
-            mut guarded,
-            exclusive,
+            mut read_set,
+            guards,
             mut writes,
             indexes,
             leases,
-            cleared,
+            cleared_prefixes,
         } = self;
         let generation = contents.generation.clone();
-        let only_reads = writes.is_empty() && cleared.is_empty();
-        if only_reads && guarded.is_empty() && exclusive.is_empty() {
+        let is_read_only = writes.is_empty() && cleared_prefixes.is_empty();
+        if is_read_only && read_set.is_empty() && guards.is_empty() {
             return None;
         }
         // Or a write planned before a restore could land in the generation that it has replaced.
-        guarded.insert(POINTER.into());
-        let mut transaction = cleared
+        read_set.insert(GENERATION_KEY.into());
+        let mut transaction = cleared_prefixes
             .into_iter()
             .fold(Transaction::default(), Transaction::delete_prefix);
-        for key in guarded.iter().chain(&exclusive) {
-            let revision = contents
-                .records
-                .get(key.as_str())
-                .map_or(0, |(_, revision)| *revision);
-            transaction = transaction.when(generation.stored(key), revision);
+        for key in read_set.iter().chain(&guards) {
+            transaction = transaction.when(generation.store_key(key), contents.revision_of(key));
         }
-        if only_reads {
+        if is_read_only {
             return Some(PreparedWrite {
                 transaction,
                 puts: Vec::new(),
                 generation,
             });
         }
-        writes.extend(exclusive.into_iter().map(|key| (key, Some(Bytes::new()))));
+        writes.extend(guards.into_iter().map(|key| (key, Some(Bytes::new()))));
         let mut puts = Vec::new();
         for (key, payload) in writes {
             // The chunks of the old value, and any that an interrupted write left behind.
@@ -214,32 +231,27 @@ impl<'a> Writer<'a> {
                 .range(prefix.clone()..)
                 .take_while(|(chunk, _)| chunk.starts_with(&prefix));
             let sets: BTreeSet<Bytes> = chunks
-                .map(|(chunk, _)| generation.stored(set_prefix(chunk)))
+                .map(|(chunk, _)| generation.store_key(chunk_set_prefix(chunk)))
                 .collect();
             transaction = sets
                 .into_iter()
                 .fold(transaction, Transaction::delete_prefix);
-            let create_index = contents
-                .records
-                .get(key.as_str())
-                .map_or(0, |(record, _)| record.create_index);
-            let (create_index, modify_index) =
-                indexes.get(&key).copied().unwrap_or((create_index, 0));
-            match payload {
-                Some(payload) => {
-                    let lease = leases.get(&key).copied();
-                    puts.push((
-                        key,
-                        Record {
-                            payload,
-                            create_index,
-                            modify_index,
-                        },
-                        lease,
-                    ));
-                }
-                None => transaction = transaction.delete(generation.stored(key)),
-            }
+            let Some(payload) = payload else {
+                transaction = transaction.delete(generation.store_key(key));
+                continue;
+            };
+            let default_indexes = RecordIndexes {
+                create_index: contents
+                    .record(&key)
+                    .map_or(0, |record| record.create_index),
+                modify_index: 0,
+            };
+            puts.push(PreparedPut {
+                payload,
+                indexes: indexes.get(&key).copied().unwrap_or(default_indexes),
+                lease: leases.get(&key).copied(),
+                key,
+            });
         }
         Some(PreparedWrite {
             transaction,
@@ -250,34 +262,35 @@ impl<'a> Writer<'a> {
 }
 
 impl PreparedWrite {
-    pub(super) fn only_reads(&self) -> bool {
+    pub(super) fn is_read_only(&self) -> bool {
         self.puts.is_empty() && self.transaction.operations.is_empty()
     }
 
-    pub(crate) async fn commit(self, store: &dyn Store) -> Result<Outcome> {
+    /// Commits the transaction. A payload that does not fit inline is first written as chunks, each
+    /// in a transaction of its own. Readers ignore those chunks until the final transaction
+    /// commits.
+    pub(super) async fn commit(self, store: &dyn Store) -> Result<Outcome> {
         let Self {
             mut transaction,
             puts,
             generation,
         } = self;
-        let mut room = CHUNK_BYTES;
-        for (
+        let mut inline_bytes_left = CHUNK_BYTES;
+        for PreparedPut {
             key,
-            Record {
-                payload,
-                create_index,
-                modify_index,
-            },
+            payload,
+            indexes,
             lease,
-        ) in puts
+        } in puts
         {
-            let content = if payload.len() <= room {
-                room -= payload.len();
+            let content = if payload.len() <= inline_bytes_left {
+                inline_bytes_left -= payload.len();
                 StoredPayload::Inline(payload)
             } else {
-                let (set, mut chunks) = (uuid::Uuid::new_v4().as_u64_pair().1, 0);
+                let (_, set) = uuid::Uuid::new_v4().as_u64_pair();
+                let mut chunks = 0;
                 for piece in payload.chunks(CHUNK_BYTES) {
-                    let chunk = generation.stored(chunk_key(&key, set, chunks));
+                    let chunk = generation.store_key(chunk_key(&key, set, chunks));
                     // A slice would keep the whole of the caller's buffer alive in the store.
                     let piece = Bytes::copy_from_slice(piece);
                     let staged = store
@@ -289,18 +302,22 @@ impl PreparedWrite {
                     }
                     chunks += 1;
                 }
-                StoredPayload::Staged { set, chunks }
+                StoredPayload::Chunked { set, chunks }
             };
             let value = Envelope {
-                create_index,
-                modify_index,
+                create_index: indexes.create_index,
+                modify_index: indexes.modify_index,
                 content,
             }
             .encode();
-            transaction = transaction.put(generation.stored(key), value, lease);
+            transaction = transaction.put(generation.store_key(key), value, lease);
         }
         store.commit(transaction).await
     }
+}
+
+fn guard_key(subject: &str) -> String {
+    format!("guard/{subject}")
 }
 
 pub(super) fn to_json(value: &impl Serialize) -> Result<Bytes> {

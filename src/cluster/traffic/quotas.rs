@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use crate::model::{Partition, Scope, ServiceKey, traffic::edge::Series};
 
 #[derive(Default)]
-pub(super) struct Quotas(HashMap<Payer, usize>);
+pub(super) struct Quotas(HashMap<QuotaScope, usize>);
 
 #[derive(PartialEq, Eq, Hash)]
-enum Payer {
+enum QuotaScope {
     Cluster,
     /// Other than the default one, whose owners are the cluster's.
     Partition(Partition),
@@ -19,19 +19,21 @@ enum Payer {
 }
 
 impl Quotas {
-    pub(super) fn used_by<'a>(all: impl Iterator<Item = &'a Series>) -> Self {
+    pub(super) fn used_by<'a>(existing: impl Iterator<Item = &'a Series>) -> Self {
         let mut quotas = Self::default();
-        all.for_each(|series| quotas.charge(series));
+        for series in existing {
+            quotas.charge(series);
+        }
         quotas
     }
 
     pub(super) fn admit(&mut self, series: &Series, max_edges: usize) -> bool {
-        let has_room = |payer| {
+        let has_room = |scope| {
             self.0
-                .get(&payer)
-                .is_none_or(|used| *used < max_edges.saturating_mul(payer.quota()))
+                .get(&scope)
+                .is_none_or(|used| *used < max_edges.saturating_mul(scope.quota()))
         };
-        let fits = Payer::of(series).all(has_room);
+        let fits = QuotaScope::for_series(series).all(has_room);
         if fits {
             self.charge(series);
         }
@@ -39,17 +41,20 @@ impl Quotas {
     }
 
     fn charge(&mut self, series: &Series) {
-        Payer::of(series).for_each(|payer| *self.0.entry(payer).or_default() += 1);
+        for scope in QuotaScope::for_series(series) {
+            *self.0.entry(scope).or_default() += 1;
+        }
     }
 }
 
-impl Payer {
-    fn of(series: &Series) -> impl Iterator<Item = Self> {
+impl QuotaScope {
+    /// Returns every quota that `series` counts against.
+    fn for_series(series: &Series) -> impl Iterator<Item = Self> {
         let reporter = series.reporter();
         let partition =
             (!reporter.partition.is_default()).then(|| Self::Partition(reporter.partition.clone()));
         let peer = series.source.peer.is_some().then(|| series.source.scope());
-        let of_peer = peer.map(|peer| {
+        let peer_scopes = peer.map(|peer| {
             [
                 Self::PeerAtReporter(peer.clone(), reporter.clone()),
                 Self::Peer(peer),
@@ -58,7 +63,7 @@ impl Payer {
         [Self::Cluster, Self::Reporter(reporter)]
             .into_iter()
             .chain(partition)
-            .chain(of_peer.into_iter().flatten())
+            .chain(peer_scopes.into_iter().flatten())
     }
 
     /// In units of `Limits::max_edges`.

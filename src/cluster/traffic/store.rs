@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::quotas::Quotas;
 use crate::{
     model::{
-        Datacenter, Partition,
+        Datacenter, Partition, ServiceKey,
         metrics::Encoder,
         traffic::{
             edge::{Edge, Series},
@@ -23,12 +23,26 @@ use crate::{
     runtime::{BoxFuture, error::Result, ready},
 };
 
+/// How long a series is kept after its last traffic.
 pub(crate) const RETENTION: Duration = Duration::from_secs(3600);
-/// The length of a slot and how far back such slots go, in seconds.
-const SCALES: [(u64, u64); 2] = [(5, 60), (60, RETENTION.as_secs())];
+const FINE: Resolution = Resolution {
+    bucket_secs: 5,
+    retention_secs: 60,
+};
+const COARSE: Resolution = Resolution {
+    bucket_secs: 60,
+    retention_secs: RETENTION.as_secs(),
+};
+
+/// The length of a bucket, and how long buckets of that length are kept.
+#[derive(Clone, Copy)]
+struct Resolution {
+    bucket_secs: u64,
+    retention_secs: u64,
+}
 
 pub(crate) struct TrafficStore {
-    began: Instant,
+    started_at: Instant,
     max_edges: usize,
     state: Mutex<TrafficState>,
 }
@@ -39,21 +53,34 @@ struct TrafficState {
     quotas: Quotas,
     dropped: u64,
     swept_at: u64,
-    /// What the other servers have yet to hear, if there can be any, and since when.
-    unshared: Option<HashMap<Series, (u64, Figures)>>,
+    /// The figures that have not been passed on to the other servers yet. This is `None` until
+    /// `take_unshared` is first called, so a lone server collects none.
+    unshared: Option<HashMap<Series, UnsharedFigures>>,
 }
 
+struct UnsharedFigures {
+    /// The time of the oldest report that is included.
+    since: u64,
+    figures: Figures,
+}
+
+/// The traffic of one series. Only buckets that had traffic exist, and the oldest comes first.
 #[derive(Default)]
 struct History {
     total: Figures,
-    /// For each scale, the slots that had traffic, by the second at which they began.
-    slots: [VecDeque<(u64, Figures)>; SCALES.len()],
+    fine: VecDeque<Bucket>,
+    coarse: VecDeque<Bucket>,
+}
+
+struct Bucket {
+    start: u64,
+    figures: Figures,
 }
 
 impl TrafficStore {
     pub(crate) fn new(max_edges: usize) -> Self {
         Self {
-            began: Instant::now(),
+            started_at: Instant::now(),
             max_edges,
             state: Mutex::default(),
         }
@@ -63,13 +90,15 @@ impl TrafficStore {
     pub(crate) async fn keep_tidy(self: Arc<Self>) {
         loop {
             tokio::time::sleep(RETENTION / 6).await;
-            self.state.lock().sweep(self.began.elapsed().as_secs());
+            self.state.lock().sweep(self.started_at.elapsed().as_secs());
         }
     }
 
-    /// `is_new` is false for what another server has passed on.
-    pub(crate) fn record(&self, edges: Vec<Edge>, is_new: bool) {
-        let (now, state) = (self.began.elapsed().as_secs(), &mut *self.state.lock());
+    /// Adds reported traffic. `is_local` is true for reports made to this server, which are then
+    /// queued for the other servers. It is false for reports that another server has passed on.
+    pub(crate) fn record(&self, edges: Vec<Edge>, is_local: bool) {
+        let now = self.started_at.elapsed().as_secs();
+        let state = &mut *self.state.lock();
         state.sweep(now);
         for (series, figures) in edges
             .into_iter()
@@ -82,12 +111,12 @@ impl TrafficStore {
                 state.dropped += 1;
                 continue;
             }
-            if let Some(unshared) = state.unshared.as_mut().filter(|_| is_new) {
-                unshared
-                    .entry(series.clone())
-                    .or_insert((now, Figures::default()))
-                    .1
-                    .add(&figures);
+            if is_local && let Some(unshared) = &mut state.unshared {
+                let waiting = unshared.entry(series.clone()).or_insert(UnsharedFigures {
+                    since: now,
+                    figures: Figures::default(),
+                });
+                waiting.figures.add(&figures);
             }
             state
                 .histories
@@ -107,70 +136,72 @@ impl TrafficStore {
         .is(dropped);
     }
 
-    /// The edges whose ends are `wanted`, with the figures of at least the last `window`, and how long a time they
-    /// are of.
+    /// Returns the edges whose source and destination pass `filter`, with their figures for at
+    /// least the last `window`. Also returns the time that the figures cover, which starts at a
+    /// bucket boundary.
     pub(crate) fn window(
         &self,
         window: Duration,
-        wanted: impl Fn([&crate::model::ServiceKey; 2]) -> bool,
+        filter: impl Fn([&ServiceKey; 2]) -> bool,
     ) -> (Vec<Edge>, Duration) {
-        let (age, scale) = (
-            self.began.elapsed(),
-            usize::from(window.as_secs() > SCALES[0].1),
-        );
-        let from = age.saturating_sub(window).as_secs() / SCALES[scale].0 * SCALES[scale].0;
+        let now = self.started_at.elapsed();
+        let use_fine = window.as_secs() <= FINE.retention_secs;
+        let resolution = if use_fine { FINE } else { COARSE };
+        let start = resolution.bucket_start(now.saturating_sub(window).as_secs());
         let (edges, _) = self.read(|series, history| {
-            wanted([&series.source, &series.destination]).then(|| {
+            filter([&series.source, &series.destination]).then(|| {
+                let buckets = if use_fine {
+                    &history.fine
+                } else {
+                    &history.coarse
+                };
                 let mut sum = Figures::default();
-                let recent = history.slots[scale]
-                    .iter()
-                    .filter(|(began, _)| *began >= from);
-                recent.for_each(|(_, slot)| sum.add(slot));
+                for bucket in buckets.iter().filter(|bucket| bucket.start >= start) {
+                    sum.add(&bucket.figures);
+                }
                 sum
             })
         });
-        (edges, age - Duration::from_secs(from))
+        (edges, now - Duration::from_secs(start))
     }
 
-    /// Up to `limit` of the edges that have been reported here and not taken yet. Reporters take turns, so that
-    /// none can hold up the rest.
+    /// Removes and returns up to `limit` of the edges that have not been passed on to the other
+    /// servers. The edges are taken round-robin by reporter, oldest first, so that one reporter
+    /// cannot hold up the rest.
     pub(crate) fn take_unshared(&self, limit: usize) -> Vec<Edge> {
         let mut state = self.state.lock();
-        let (unshared, mut turns) = (
-            state.unshared.get_or_insert_default(),
-            HashMap::<_, usize>::new(),
-        );
-        let mut waiting = Vec::from_iter(
-            unshared
-                .iter()
-                .map(|(series, (since, _))| (0, *since, series)),
-        );
-        waiting.sort_by_key(|(_, since, _)| *since);
-        for (turn, _, series) in &mut waiting {
-            *turn = *turns
-                .entry(series.reporter())
-                .and_modify(|turn| *turn += 1)
-                .or_default();
+        let unshared = state.unshared.get_or_insert_default();
+        let mut oldest_first: Vec<_> = unshared.iter().collect();
+        oldest_first.sort_by_key(|(_, waiting)| waiting.since);
+
+        // A reporter's oldest series is in round 1, its next in round 2, and so on.
+        let mut rounds = HashMap::<_, usize>::new();
+        let mut by_round = Vec::new();
+        for (series, _) in oldest_first {
+            let round = rounds.entry(series.reporter()).or_default();
+            *round += 1;
+            by_round.push((*round, series));
         }
-        waiting.sort_by_key(|(turn, ..)| *turn);
-        let next = Vec::from_iter(
-            waiting
-                .into_iter()
-                .take(limit)
-                .map(|(.., series)| series.clone()),
-        );
-        next.iter()
-            .filter_map(|series| Some(series.with(unshared.remove(series)?.1)))
+        by_round.sort_by_key(|(round, _)| *round);
+
+        let chosen: Vec<Series> = by_round
+            .into_iter()
+            .take(limit)
+            .map(|(_, series)| series.clone())
+            .collect();
+        chosen
+            .iter()
+            .filter_map(|series| Some(series.with(unshared.remove(series)?.figures)))
             .collect()
     }
 
     fn read(&self, figures: impl Fn(&Series, &History) -> Option<Figures>) -> (Vec<Edge>, u64) {
         let state = &mut *self.state.lock();
-        state.sweep(self.began.elapsed().as_secs());
+        state.sweep(self.started_at.elapsed().as_secs());
         let edges = state
             .histories
             .iter()
-            .filter_map(|(series, it)| Some(series.with(figures(series, it)?)));
+            .filter_map(|(series, history)| Some(series.with(figures(series, history)?)));
         (edges.collect(), state.dropped)
     }
 }
@@ -183,18 +214,20 @@ impl Collector for TrafficStore {
 }
 
 impl TrafficState {
+    /// Drops the series that have had no traffic within [`RETENTION`], and frees their quota. Runs
+    /// at most once for each coarse bucket's length.
     fn sweep(&mut self, now: u64) {
-        if now < self.swept_at + SCALES[1].0 {
+        if now < self.swept_at + COARSE.bucket_secs {
             return;
         }
         self.histories.retain(|_, history| {
-            history.forget(now);
-            !history.slots[1].is_empty()
+            history.drop_expired(now);
+            !history.coarse.is_empty()
         });
         self.histories.shrink_to(2 * self.histories.len());
-        self.unshared
-            .iter_mut()
-            .for_each(|all| all.retain(|series, _| self.histories.contains_key(series)));
+        if let Some(unshared) = &mut self.unshared {
+            unshared.retain(|series, _| self.histories.contains_key(series));
+        }
         self.quotas = Quotas::used_by(self.histories.keys());
         self.swept_at = now;
     }
@@ -202,19 +235,33 @@ impl TrafficState {
 
 impl History {
     fn add(&mut self, now: u64, figures: &Figures) {
-        self.forget(now);
+        self.drop_expired(now);
         self.total.add(figures);
-        for (slots, (length, _)) in self.slots.iter_mut().zip(SCALES) {
-            match slots.back_mut() {
-                Some((began, slot)) if now < *began + length => slot.add(figures),
-                _ => slots.push_back((now / length * length, figures.clone())),
+        for (buckets, resolution) in [(&mut self.fine, FINE), (&mut self.coarse, COARSE)] {
+            match buckets.back_mut() {
+                Some(last) if now < last.start + resolution.bucket_secs => {
+                    last.figures.add(figures)
+                }
+                _ => buckets.push_back(Bucket {
+                    start: resolution.bucket_start(now),
+                    figures: figures.clone(),
+                }),
             }
         }
     }
 
-    fn forget(&mut self, now: u64) {
-        for (slots, (length, reach)) in self.slots.iter_mut().zip(SCALES) {
-            slots.drain(..slots.partition_point(|(began, _)| began + length + reach <= now));
+    fn drop_expired(&mut self, now: u64) {
+        for (buckets, resolution) in [(&mut self.fine, FINE), (&mut self.coarse, COARSE)] {
+            let lifetime = resolution.bucket_secs + resolution.retention_secs;
+            let expired = buckets.partition_point(|bucket| bucket.start + lifetime <= now);
+            buckets.drain(..expired);
         }
+    }
+}
+
+impl Resolution {
+    /// Returns the start of the bucket that contains `time`.
+    fn bucket_start(self, time: u64) -> u64 {
+        time / self.bucket_secs * self.bucket_secs
     }
 }

@@ -33,16 +33,16 @@ use crate::{
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EtcdBuilder {
-    addresses: Result<Vec<Address>>,
+    addresses: Result<Vec<EndpointAddress>>,
     prefix: String,
     ca_file: Option<PathBuf>,
     client_certificate: Option<(PathBuf, PathBuf)>,
     login: Option<Login>,
-    compacts: bool,
+    compaction_enabled: bool,
 }
 
 #[derive(Clone, Debug)]
-struct Address {
+struct EndpointAddress {
     /// `None` if it has no scheme.
     https: Option<bool>,
     host_port: HostPort,
@@ -54,13 +54,13 @@ impl EtcdBuilder {
             addresses: endpoints
                 .split(',')
                 .map(str::trim)
-                .map(Address::parse)
+                .map(EndpointAddress::parse)
                 .collect(),
             prefix: "meshpact/".into(),
             ca_file: None,
             client_certificate: None,
             login: None,
-            compacts: true,
+            compaction_enabled: true,
         }
     }
 
@@ -113,7 +113,7 @@ impl EtcdBuilder {
     /// call this if another of them needs older revisions.
     pub fn without_compaction(self) -> Self {
         Self {
-            compacts: false,
+            compaction_enabled: false,
             ..self
         }
     }
@@ -125,22 +125,22 @@ impl EtcdBuilder {
         let (endpoints, tls) = self
             .endpoints()
             .map_err(|error| error.with_kind(ErrorKind::Invalid))?;
-        let (lifecycle, owner) = Lifecycle::new(None);
+        let (lifecycle, stop_on_drop) = Lifecycle::new(None);
         let members = Arc::new(EtcdMembers::new(
-            endpoints.iter().map(|it| it.address.to_string()).collect(),
+            endpoints
+                .iter()
+                .map(|endpoint| endpoint.address.to_string())
+                .collect(),
         ));
         for (index, endpoint) in endpoints.into_iter().enumerate() {
-            let (members, keys, tasks) = (members.clone(), keys.clone(), lifecycle.clone());
-            lifecycle.spawn(
-                Monitor {
-                    index,
-                    endpoint,
-                    members,
-                    keys,
-                    tasks,
-                }
-                .run(),
-            );
+            let monitor = Monitor {
+                index,
+                endpoint,
+                members: members.clone(),
+                keys: keys.clone(),
+                tasks: lifecycle.clone(),
+            };
+            lifecycle.spawn(monitor.run());
         }
         let check_permission = |channel: Channel| async {
             match channel.txn(keys.permission_check()).await {
@@ -149,20 +149,20 @@ impl EtcdBuilder {
                 reply => reply.map(drop),
             }
         };
-        let allowed = members.repeatable(check_permission).await;
-        allowed.context(format_args!(
+        let permission = members.send_idempotent(check_permission).await;
+        permission.context(format_args!(
             "cannot use the etcd prefix {}",
             Quoted(&self.prefix)
         ))?;
-        let guard = Arc::new(RollbackGuard::new(members.clone(), keys.clone()));
+        let rollback_guard = Arc::new(RollbackGuard::new(members.clone(), keys.clone()));
         let compactor = Arc::new(Compactor::default());
-        if self.compacts {
+        if self.compaction_enabled {
             lifecycle.spawn(compactor.clone().run(members.clone()));
         }
         let feed = Feed::new(
             members.clone(),
             keys.clone(),
-            guard.clone(),
+            rollback_guard.clone(),
             compactor.clone(),
             lifecycle,
         );
@@ -170,29 +170,29 @@ impl EtcdBuilder {
             members,
             keys,
             feed,
-            guard,
+            rollback_guard,
             compactor,
             tls,
-            _tasks: owner,
+            _tasks: stop_on_drop,
         })))
     }
 
     fn endpoints(&self) -> Result<(Vec<EtcdEndpoint>, ClientTls)> {
-        let secure = self.ca_file.is_some();
+        let use_tls = self.ca_file.is_some();
         ensure!(
-            secure || self.client_certificate.is_none(),
+            use_tls || self.client_certificate.is_none(),
             Invalid.resolved_by("ca_file"),
             "a client certificate for etcd needs a CA file"
         );
         let addresses = self.addresses.clone()?;
-        for Address { https, host_port } in &addresses {
+        for EndpointAddress { https, host_port } in &addresses {
             ensure!(
-                secure || *https != Some(true),
-                Invalid,
-                "the etcd endpoint https://{host_port} needs a CA file (--etcd-ca-file)"
+                use_tls || *https != Some(true),
+                Invalid.resolved_by("ca_file"),
+                "the etcd endpoint https://{host_port} needs a CA file"
             );
             ensure!(
-                !secure || *https != Some(false),
+                !use_tls || *https != Some(false),
                 Invalid,
                 "a CA file for etcd needs HTTPS, not http://{host_port}"
             );
@@ -208,10 +208,10 @@ impl EtcdBuilder {
         let tls = ClientTls::open(self.ca_file.as_deref(), self.client_certificate.as_ref())?;
         let mut config = tls.config(RootCertStore::empty())?;
         config.alpn_protocols = vec![b"h2".to_vec()];
-        let (config, dialer) = (Arc::new(config), Dialer::new(None));
-        let endpoint = |Address {
-                            host_port: address, ..
-                        }| {
+        let config = Arc::new(config);
+        let dialer = Dialer::new(None);
+        let to_endpoint = |address: EndpointAddress| {
+            let address = address.host_port;
             let unusable = || {
                 error!(
                     Invalid,
@@ -219,12 +219,12 @@ impl EtcdBuilder {
                 )
             };
             let name = || ServerName::try_from(address.host().to_owned()).map_err(|_| unusable());
-            let scheme = if secure { "https" } else { "http" };
+            let scheme = if use_tls { "https" } else { "http" };
             Ok(EtcdEndpoint {
                 origin: format!("{scheme}://{address}")
                     .parse()
                     .map_err(|_| unusable())?,
-                tls: secure
+                tls: use_tls
                     .then(name)
                     .transpose()?
                     .map(|name| (config.clone().into(), name)),
@@ -233,14 +233,15 @@ impl EtcdBuilder {
                 address,
             })
         };
-        Ok((
-            addresses.into_iter().map(endpoint).collect::<Result<_>>()?,
-            tls,
-        ))
+        let endpoints = addresses
+            .into_iter()
+            .map(to_endpoint)
+            .collect::<Result<_>>()?;
+        Ok((endpoints, tls))
     }
 }
 
-impl Address {
+impl EndpointAddress {
     fn parse(text: &str) -> Result<Self> {
         let (https, rest) = match text.split_once("://") {
             Some(("https", rest)) => (Some(true), rest),

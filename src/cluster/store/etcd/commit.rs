@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::{EtcdInner, connection::Channel, failure::is_over_quota, pb, revision_in};
+use super::{EtcdInner, connection::Channel, failure::is_over_quota, header_revision, pb};
 use crate::{
     parts::{
         store::Outcome,
@@ -14,32 +14,32 @@ use crate::{
 impl EtcdInner {
     pub(super) async fn commit(&self, transaction: &Transaction) -> Result<Outcome> {
         transaction.check()?;
-        self.guard.verdict()?;
+        self.rollback_guard.fail_if_rolled_back()?;
         if !transaction.operations.is_empty() {
             return self.write(transaction).await;
         }
-        let outcome = self.compare(transaction).await?;
-        self.feed.must_reach(outcome.revision, false);
+        let outcome = self.check_conditions(transaction).await?;
+        self.feed.note_outcome(outcome.revision, false);
         Ok(outcome)
     }
 
-    /// Commits a transaction that has no operations. That works on a full etcd too.
-    async fn compare(&self, transaction: &Transaction) -> Result<Outcome> {
-        let revision = self.guard.check().await?;
+    /// Commits a transaction that has no operations. This works on a full etcd too.
+    async fn check_conditions(&self, transaction: &Transaction) -> Result<Outcome> {
+        let revision = self.rollback_guard.check().await?;
         if transaction.conditions.is_empty() {
             return Ok(Outcome::new(true, revision));
         }
         let request = self.keys.transaction(transaction);
         let compare = |channel: Channel| async {
             match channel.clone().txn(request.clone()).await {
-                Ok(reply) => Ok(Outcome::new(reply.succeeded, revision_in(reply.header))),
+                Ok(reply) => Ok(Outcome::new(reply.succeeded, header_revision(reply.header))),
                 Err(status) if is_over_quota(&status) => {
-                    compare_by_reading(channel, &request, revision).await
+                    check_conditions_by_reading(channel, &request, revision).await
                 }
                 Err(status) => Err(status),
             }
         };
-        self.members.repeatable(compare).await
+        self.members.send_idempotent(compare).await
     }
 
     async fn write(&self, transaction: &Transaction) -> Result<Outcome> {
@@ -47,32 +47,33 @@ impl EtcdInner {
         // The guard and the marker need one place each. A transaction that has none to spare gets them as calls of
         // their own: a check before it, and a nudge after it.
         if request.compare.len() < Transaction::MAX_OPERATIONS {
-            request.compare.push(self.guard.condition());
+            request.compare.push(self.rollback_guard.condition());
         } else {
-            self.guard.check().await?;
+            self.rollback_guard.check().await?;
         }
         let sets_marker = request.success.len() < Transaction::MAX_OPERATIONS;
         if sets_marker {
-            request.success.extend(self.keys.nudge().success);
+            request.success.extend(self.keys.touch_marker().success);
         }
         let reply = self
             .members
-            .once(|channel: Channel| channel.txn(request.clone()))
+            .send_at_most_once(|channel: Channel| channel.txn(request.clone()))
             .await?;
-        let outcome = Outcome::new(reply.succeeded, revision_in(reply.header));
+        let outcome = Outcome::new(reply.succeeded, header_revision(reply.header));
         if outcome.committed {
             self.compactor
-                .count(outcome.revision, request.encoded_len());
+                .record_write(outcome.revision, request.encoded_len());
         } else {
             // It may be the guard's condition that failed.
-            self.guard.check().await?;
+            self.rollback_guard.check().await?;
         }
-        let puts = transaction
+        let has_put = transaction
             .operations
             .iter()
-            .any(|it| matches!(it, Operation::Put { .. }));
-        self.feed
-            .must_reach(outcome.revision, outcome.committed && (sets_marker || puts));
+            .any(|operation| matches!(operation, Operation::Put { .. }));
+        // A deletion of absent keys produces no event, but a put always does.
+        let has_event = outcome.committed && (sets_marker || has_put);
+        self.feed.note_outcome(outcome.revision, has_event);
         if outcome.committed && !sets_marker {
             _ = self.feed.nudge().await;
         }
@@ -82,7 +83,7 @@ impl EtcdInner {
 
 /// Evaluates the conditions of `request` at `revision` with plain reads, which etcd answers when it is over its quota
 /// and refuses every transaction.
-async fn compare_by_reading(
+async fn check_conditions_by_reading(
     channel: Channel,
     request: &pb::TxnRequest,
     revision: u64,
@@ -99,7 +100,7 @@ async fn compare_by_reading(
             .await?
             .kvs
             .first()
-            .map_or(0, |it| it.mod_revision);
+            .map_or(0, |key_value| key_value.mod_revision);
         if condition.mod_revision != Some(written_at) {
             return Ok(Outcome::new(false, revision));
         }

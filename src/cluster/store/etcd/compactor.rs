@@ -9,14 +9,31 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::members::EtcdMembers;
-use crate::runtime::{error::ErrorKind, log};
+use crate::runtime::{backoff::Backoff, error::ErrorKind, log};
 
+/// How often the progress of this store's writes is sampled.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
-/// History is compacted once it is this old, if it holds this many bytes of ours.
-const THRESHOLDS: [(Duration, usize); 2] = [
-    (Duration::from_secs(300), 1 << 20),
-    (Duration::from_secs(10), 32 << 20),
-];
+const NORMAL: Threshold = Threshold {
+    age: Duration::from_secs(300),
+    bytes: 1 << 20,
+};
+const HEAVY_WRITES: Threshold = Threshold {
+    age: Duration::from_secs(10),
+    bytes: 32 << 20,
+};
+
+/// History is compacted up to a checkpoint once that checkpoint is `age` old, if this store wrote
+/// at least `bytes` between the last compaction and the checkpoint.
+struct Threshold {
+    age: Duration,
+    bytes: usize,
+}
+
+/// The progress of this store's writes at one time. It is a candidate for a compaction.
+struct Checkpoint {
+    taken_at: Instant,
+    progress: WriteProgress,
+}
 
 #[derive(Default)]
 pub(super) struct Compactor(Mutex<WriteProgress>);
@@ -30,7 +47,7 @@ struct WriteProgress {
 
 impl Compactor {
     /// Notes a committed write.
-    pub(super) fn count(&self, revision: u64, bytes: usize) {
+    pub(super) fn record_write(&self, revision: u64, bytes: usize) {
         let mut progress = self.0.lock();
         progress.revision = progress.revision.max(revision);
         progress.bytes = progress.bytes.wrapping_add(bytes);
@@ -39,40 +56,49 @@ impl Compactor {
     /// Never returns.
     pub(super) async fn run(self: Arc<Self>, members: Arc<EtcdMembers>) {
         let mut compacted = WriteProgress::default();
-        let mut checkpoints = VecDeque::<(Instant, WriteProgress)>::new();
+        let mut checkpoints = VecDeque::<Checkpoint>::new();
+        // Compaction is not urgent, so the delays are long.
+        let mut backoff = Backoff::new(Duration::from_secs(5), Duration::from_secs(10));
         loop {
             sleep(CHECKPOINT_INTERVAL).await;
             let progress = *self.0.lock();
-            if checkpoints.back().map_or(compacted, |(_, last)| *last) != progress {
-                checkpoints.push_back((Instant::now(), progress));
+            if checkpoints.back().map_or(compacted, |last| last.progress) != progress {
+                checkpoints.push_back(Checkpoint {
+                    taken_at: Instant::now(),
+                    progress,
+                });
             }
-            // Of the checkpoints that are past every threshold's age, only the newest can still be chosen.
+            // Among the checkpoints that are old enough for both thresholds, only the newest can
+            // still be chosen, so drop the others.
             while checkpoints
                 .get(1)
-                .is_some_and(|(taken, _)| taken.elapsed() >= THRESHOLDS[0].0)
+                .is_some_and(|second| second.taken_at.elapsed() >= NORMAL.age)
             {
                 checkpoints.pop_front();
             }
-            let is_due = |(taken, progress): &(Instant, WriteProgress)| {
-                let bytes = progress.bytes.wrapping_sub(compacted.bytes);
-                THRESHOLDS
+            let is_due = |checkpoint: &Checkpoint| {
+                let age = checkpoint.taken_at.elapsed();
+                let bytes = checkpoint.progress.bytes.wrapping_sub(compacted.bytes);
+                [NORMAL, HEAVY_WRITES]
                     .iter()
-                    .any(|(age, size)| taken.elapsed() >= *age && bytes >= *size)
+                    .any(|threshold| age >= threshold.age && bytes >= threshold.bytes)
             };
             let Some(position) = checkpoints.iter().rposition(is_due) else {
                 continue;
             };
-            let target = checkpoints[position].1;
+            let target = checkpoints[position].progress;
             match members
-                .repeatable(|channel| channel.compact(target.revision))
+                .send_idempotent(|channel| channel.compact(target.revision))
                 .await
             {
-                // A conflict means that another server, or etcd itself, has compacted further already.
+                // `Conflict` counts as success: another server, or etcd itself, has already
+                // compacted further.
                 Err(error) if error.kind() != ErrorKind::Conflict => {
                     log::limited!(warn, %error, "cannot compact etcd's history");
-                    sleep(THRESHOLDS[1].0).await;
+                    backoff.wait().await;
                 }
                 _ => {
+                    backoff.reset();
                     compacted = target;
                     checkpoints.drain(..=position);
                 }

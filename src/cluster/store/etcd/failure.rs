@@ -7,7 +7,7 @@ use crate::{
     runtime::error::{Error, ErrorKind, Quoted, error},
 };
 
-pub(super) const NO_LEASE: &str = "requested lease not found";
+pub(super) const LEASE_NOT_FOUND: &str = "requested lease not found";
 
 pub(super) enum EtcdFailure {
     /// etcd's answer, which any other member would give too.
@@ -34,40 +34,48 @@ impl From<Status> for EtcdFailure {
             let cause = Error::from_chain(ErrorKind::Unavailable, cause);
             return Self::Unknown(error!(Unavailable, "the connection broke: {cause}"));
         }
-        let (said, has) = (Quoted(status.message()), |words| {
-            status.message().contains(words)
-        });
+        let message = Quoted(status.message());
+        let contains = |text| status.message().contains(text);
         Self::Refused(match status.code() {
-            _ if has("etcdserver: no leader") || has("raft proposal dropped") => {
+            _ if contains("etcdserver: no leader") || contains("raft proposal dropped") => {
                 return Self::NotTaken(error!(Unavailable, "it has no leader"));
             }
-            _ if has("too many requests") => {
+            _ if contains("too many requests") => {
                 return Self::NotTaken(error!(Unavailable, "it is overloaded"));
             }
-            _ if has(NO_LEASE) => error!(NotFound, "the lease has ended"),
-            _ if has("has been compacted") => {
+            _ if contains(LEASE_NOT_FOUND) => error!(NotFound, "the lease has ended"),
+            _ if contains("has been compacted") => {
                 error!(Conflict, "etcd has compacted the revision being read")
             }
             _ if is_over_quota(&status) => error!(
                 Unavailable,
-                "etcd is over its space quota; compact and defragment it, then run `etcdctl alarm disarm`"
+                "etcd is over its space quota; compact and defragment it, \
+                 then run `etcdctl alarm disarm`"
             ),
-            _ if has("too large") || has("larger than max") || has("too many operations") => {
-                error!(TooLarge, "over a limit of etcd's: {said}")
+            _ if contains("too large")
+                || contains("larger than max")
+                || contains("too many operations") =>
+            {
+                error!(
+                    TooLarge,
+                    "the request exceeds one of etcd's limits: {message}"
+                )
             }
-            _ if has("authentication failed") => {
+            _ if contains("authentication failed") => {
                 error!(Denied, "etcd refused the user's name or password")
             }
-            _ if has("user name is empty") => error!(Denied, "etcd requires a user and a password"),
-            _ if wants_new_token(&status) => error!(Denied, "etcd refused a new token: {said}"),
+            _ if contains("user name is empty") => {
+                error!(Denied, "etcd requires a user and a password")
+            }
+            _ if wants_new_token(&status) => error!(Denied, "etcd refused a new token: {message}"),
             Code::PermissionDenied => {
                 error!(
                     Denied,
                     "etcd denied permission; the user needs `readwrite` on the whole prefix"
                 )
             }
-            Code::InvalidArgument => error!(Invalid, "etcd refused the request: {said}"),
-            code => return Self::Unknown(error!(Unavailable, "it answered {said} ({code:?})")),
+            Code::InvalidArgument => error!(Invalid, "etcd refused the request: {message}"),
+            code => return Self::Unknown(error!(Unavailable, "it answered {message} ({code:?})")),
         })
     }
 }
@@ -85,5 +93,5 @@ pub(super) fn wants_new_token(status: &Status) -> bool {
         "revision of auth store is old",
     ];
     status.code() == Code::Unauthenticated
-        || causes.iter().any(|words| status.message().contains(words))
+        || causes.iter().any(|text| status.message().contains(text))
 }

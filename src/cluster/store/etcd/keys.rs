@@ -34,11 +34,11 @@ impl Keys {
 
     /// The first key beyond the prefix.
     pub(super) fn end(&self) -> Bytes {
-        end_of(&self.prefix)
+        prefix_range_end(&self.prefix)
     }
 
     /// Reads the marker. It is also the cheapest read that only a member with a quorum can answer.
-    pub(super) fn probe(&self) -> pb::RangeRequest {
+    pub(super) fn read_marker(&self) -> pb::RangeRequest {
         pb::RangeRequest {
             key: self.prefix.clone(),
             ..Default::default()
@@ -46,7 +46,7 @@ impl Keys {
     }
 
     /// A transaction that sets the marker and nothing else.
-    pub(super) fn nudge(&self) -> pb::TxnRequest {
+    pub(super) fn touch_marker(&self) -> pb::TxnRequest {
         txn(
             Vec::new(),
             [Request::Put(pb::PutRequest {
@@ -72,7 +72,7 @@ impl Keys {
         let read = pb::RangeRequest {
             range_end: self.end(),
             count_only: true,
-            ..self.probe()
+            ..self.read_marker()
         };
         let write = pb::DeleteRangeRequest {
             key: self.prefix.clone(),
@@ -87,46 +87,51 @@ impl Keys {
     pub(super) fn transaction(&self, transaction: &Transaction) -> pb::TxnRequest {
         let conditions = transaction.conditions.iter();
         let compare = conditions.map(|Condition::WrittenAt { key, revision }| {
-            written_at(self.full(key), revision.cast_signed())
+            written_at(self.etcd_key(key), revision.cast_signed())
         });
         // With no operation at all, a member would answer from its own copy, however stale.
         let read = transaction
             .operations
             .is_empty()
-            .then(|| Request::Range(self.probe()));
+            .then(|| Request::Range(self.read_marker()));
         txn(
             compare.collect(),
             transaction
                 .operations
                 .iter()
-                .map(|it| self.operation(it))
+                .map(|operation| self.operation(operation))
                 .chain(read),
         )
     }
 
     /// `None` for the marker.
-    pub(super) fn entry(&self, stored: pb::KeyValue) -> Option<Entry> {
-        let key = stored
+    pub(super) fn entry(&self, key_value: pb::KeyValue) -> Option<Entry> {
+        let key = key_value
             .key
             .strip_prefix(&*self.prefix)
             .filter(|key| !key.is_empty())?;
         // Copied, since a slice would keep the whole of a large message alive.
-        let [key, value] = [key, &stored.value].map(Bytes::copy_from_slice);
-        Some(Entry::new(key, value, stored.mod_revision.cast_unsigned()))
+        let [key, value] = [key, &key_value.value].map(Bytes::copy_from_slice);
+        Some(Entry::new(
+            key,
+            value,
+            key_value.mod_revision.cast_unsigned(),
+        ))
     }
 
     /// One commit for each revision beyond `after`. That of a nudge is empty.
     pub(super) fn commits(&self, events: Vec<pb::Event>, after: u64) -> Vec<Commit> {
         let mut commits: Vec<Commit> = Vec::new();
         for event in events {
-            let (kind, Some(stored)) = (event.kind(), event.kv) else {
+            let kind = event.kind();
+            let Some(key_value) = event.kv else {
                 continue;
             };
-            let revision = stored.mod_revision.cast_unsigned();
+            let revision = key_value.mod_revision.cast_unsigned();
             if revision > commits.last().map_or(after, |last| last.revision) {
                 commits.push(Commit::new(revision, Vec::new(), Vec::new()));
             }
-            match (commits.last_mut(), self.entry(stored), kind) {
+            match (commits.last_mut(), self.entry(key_value), kind) {
                 (Some(commit), Some(entry), pb::event::Kind::Put) => commit.written.push(entry),
                 (Some(commit), Some(entry), pb::event::Kind::Delete) => {
                     commit.deleted.push(entry.key)
@@ -138,7 +143,7 @@ impl Keys {
     }
 
     fn operation(&self, operation: &Operation) -> Request {
-        let key = self.full(operation.key());
+        let key = self.etcd_key(operation.key());
         match operation {
             Operation::Put { value, lease, .. } => {
                 // To etcd 0 means no lease, so ours becomes another that it never grants.
@@ -155,19 +160,19 @@ impl Keys {
                 range_end: Bytes::new(),
             }),
             Operation::DeletePrefix { .. } => Request::DeleteRange(pb::DeleteRangeRequest {
-                range_end: end_of(&key),
+                range_end: prefix_range_end(&key),
                 key,
             }),
         }
     }
 
-    fn full(&self, key: &[u8]) -> Bytes {
+    fn etcd_key(&self, key: &[u8]) -> Bytes {
         [&self.prefix, key].concat().into()
     }
 }
 
 /// The first key after all that start with `start`. Our prefix ends in `/`, so there always is one.
-fn end_of(start: &[u8]) -> Bytes {
+fn prefix_range_end(start: &[u8]) -> Bytes {
     let mut end = start.to_vec();
     while end.pop_if(|byte| *byte == u8::MAX).is_some() {}
     if let Some(last) = end.last_mut() {

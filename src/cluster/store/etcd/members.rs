@@ -12,27 +12,32 @@ use super::{
     connection::{EtcdCall, EtcdConnection},
     failure::EtcdFailure,
 };
-use crate::runtime::error::{Error, ErrorKind, Result, error};
+use crate::runtime::{
+    backoff::Backoff,
+    error::{Error, ErrorKind, Result, error},
+};
 
 /// The longest that a call takes.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a write still waits for its answer once its member has been left, in case that was only slow.
-const GRACE: Duration = Duration::from_millis(300);
+const WRITE_GRACE_PERIOD: Duration = Duration::from_millis(300);
 /// How long the serving member has a hedged call to itself.
-const HEDGE_AFTER: Duration = Duration::from_millis(250);
-pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const HEDGE_DELAY: Duration = Duration::from_millis(250);
+/// A call is not sent with less than this time left before its deadline. A write could then only
+/// end with an unknown outcome.
+const MIN_TIME_TO_SEND: Duration = Duration::from_millis(50);
 
 pub(super) struct EtcdMembers {
-    names: Vec<String>,
-    roster: watch::Sender<MemberStates>,
-    vacancy: Notify,
+    addresses: Vec<String>,
+    state: watch::Sender<MemberStates>,
+    failover: Notify,
 }
 
 struct MemberStates {
     members: Vec<EtcdMember>,
     /// `None` from when the serving member fails until any member next passes a probe.
-    serving: Option<ActiveMember>,
-    turns: u64,
+    active: Option<ActiveMember>,
+    activations: u64,
     /// That of the first member to answer. Another cluster's revisions would mean nothing to our readers.
     cluster_id: Option<u64>,
 }
@@ -46,71 +51,85 @@ struct EtcdMember {
 /// One member's unbroken spell of serving.
 #[derive(Clone)]
 pub(super) struct ActiveMember {
-    number: u64,
+    activation: u64,
     index: usize,
     connection: Arc<EtcdConnection>,
 }
 
+/// A failed attempt at a call, which is kept for the final error message.
+struct FailedAttempt {
+    member_index: usize,
+    error: Error,
+}
+
 impl EtcdMembers {
-    pub(super) fn new(names: Vec<String>) -> Self {
-        let members = vec![EtcdMember::default(); names.len()];
-        let roster = watch::Sender::new(MemberStates {
+    pub(super) fn new(addresses: Vec<String>) -> Self {
+        let members = vec![EtcdMember::default(); addresses.len()];
+        let state = watch::Sender::new(MemberStates {
             members,
-            serving: None,
-            turns: 0,
+            active: None,
+            activations: 0,
             cluster_id: None,
         });
         Self {
-            names,
-            roster,
-            vacancy: Notify::new(),
+            addresses,
+            state,
+            failover: Notify::new(),
         }
     }
 
-    pub(super) fn names(&self) -> &[String] {
-        &self.names
+    pub(super) fn addresses(&self) -> &[String] {
+        &self.addresses
     }
 
-    /// For a call that does no harm if it is carried out twice.
-    pub(super) async fn repeatable<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
-        Ok(self.call(&call, true).await?.0)
+    /// Sends a call that does no harm if it takes effect twice, and retries it until
+    /// [`CALL_TIMEOUT`].
+    pub(super) async fn send_idempotent<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
+        let (reply, _) = self.send(&call, true).await?;
+        Ok(reply)
     }
 
-    /// For a call that is sent again only if it is certain to have had no effect.
-    pub(super) async fn once<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
-        Ok(self.call(&call, false).await?.0)
+    /// Sends a call, and retries it only if it is certain to have had no effect.
+    pub(super) async fn send_at_most_once<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
+        let (reply, _) = self.send(&call, false).await?;
+        Ok(reply)
     }
 
-    /// [`repeatable`](Self::repeatable), with the turn in which it was answered.
+    /// Like [`send_idempotent`](Self::send_idempotent), but also returns the member that responded,
+    /// so that the caller can move its stream after a failover.
     pub(super) async fn open_stream<T>(&self, call: impl EtcdCall<T>) -> Result<(T, ActiveMember)> {
-        self.call(&call, true).await
+        self.send(&call, true).await
     }
 
     /// For a repeatable call that cannot wait for a fail-over: if the serving member is slow, all are asked.
     /// After an election a member can renew leases for seconds before it passes a probe.
-    pub(super) async fn hedged<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
-        let attempts = (0..self.names.len()).map(|index| Box::pin(self.insist(index, &call)));
+    pub(super) async fn send_hedged<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
+        let attempts =
+            (0..self.addresses.len()).map(|index| Box::pin(self.retry_on_member(index, &call)));
         let first = timeout(CALL_TIMEOUT, select_all(attempts)).await;
-        first.map_or_else(|_| Err(self.unavailable(None)), |(answer, ..)| answer)
+        first.map_or_else(|_| Err(self.unavailable(None)), |(result, ..)| result)
     }
 
-    /// Resolves once calls go over another connection than that of `turn`. Fails if none takes them.
-    pub(super) async fn moved_from(&self, turn: &ActiveMember) -> Result<()> {
-        let mut number = turn.number;
+    /// Waits until calls use a different connection from that of `previous`. Fails if no member
+    /// becomes active in time.
+    pub(super) async fn wait_for_new_connection(&self, previous: &ActiveMember) -> Result<()> {
+        let mut activation = previous.activation;
         loop {
-            self.when(|roster| (!roster.is_turn(number)).then_some(()))
+            self.wait_for_state(|state| (!state.is_active(activation)).then_some(()))
                 .await;
-            let next = self.serving(Instant::now() + CALL_TIMEOUT, None).await?;
-            if !Arc::ptr_eq(&next.connection, &turn.connection) {
+            let next = self
+                .wait_for_active(Instant::now() + CALL_TIMEOUT, None)
+                .await?;
+            if !Arc::ptr_eq(&next.connection, &previous.connection) {
                 return Ok(());
             }
-            number = next.number;
+            activation = next.activation;
         }
     }
 
-    /// Resolves when the serving member next fails.
-    pub(super) async fn vacancy(&self) {
-        self.vacancy.notified().await;
+    /// Waits until the active member next fails.
+    pub(super) async fn wait_for_failover(&self) {
+        self.failover.notified().await;
     }
 
     /// Takes in what a probe found: the ID of the member's cluster, or its fault.
@@ -120,177 +139,211 @@ impl EtcdMembers {
         connection: Option<&Arc<EtcdConnection>>,
         health: Result<u64>,
     ) {
-        self.roster.send_modify(|roster| {
-            let foreign = health.as_ref().is_ok_and(|id| id != roster.cluster_id.get_or_insert(*id));
+        self.state.send_modify(|state| {
+            let is_other_cluster = health
+                .as_ref()
+                .is_ok_and(|id| id != state.cluster_id.get_or_insert(*id));
             let fault = match health {
-                Ok(_) => foreign
-                    .then(|| error!(Unavailable, "it is of another etcd cluster than the first to answer; if that is meant, restart this server")),
+                Ok(_) if is_other_cluster => Some(error!(
+                    Unavailable,
+                    "it belongs to a different etcd cluster from the first member that responded; \
+                     if that is intended, restart this server"
+                )),
+                Ok(_) => None,
                 Err(fault) => Some(fault),
             };
-            let (member, endpoint) = (&mut roster.members[index], &self.names[index]);
+            let member = &mut state.members[index];
+            let endpoint = &self.addresses[index];
             match (&member.fault, &fault) {
-                (None, Some(error)) => tracing::warn!(endpoint, %error, "an etcd member cannot serve"),
+                (None, Some(error)) => {
+                    tracing::warn!(endpoint, %error, "an etcd member cannot serve")
+                }
                 (Some(_), None) => tracing::info!(endpoint, "an etcd member is back"),
                 _ => {}
             }
-            *member = EtcdMember { connection: connection.filter(|_| !foreign).cloned(), fault };
-            match (&roster.serving, connection, &member.fault) {
+            *member = EtcdMember {
+                connection: connection.filter(|_| !is_other_cluster).cloned(),
+                fault,
+            };
+            match (&state.active, connection, &member.fault) {
                 (None, Some(connection), None) => {
-                    roster.turns += 1;
-                    roster.serving =
-                        Some(ActiveMember { number: roster.turns, index, connection: connection.clone() });
+                    state.activations += 1;
+                    state.active = Some(ActiveMember {
+                        activation: state.activations,
+                        index,
+                        connection: connection.clone(),
+                    });
                 }
-                (Some(turn), _, Some(_)) if turn.index == index => self.vacate(roster),
+                (Some(active), _, Some(_)) if active.index == index => self.deactivate(state),
                 _ => {}
             }
         });
     }
 
-    async fn call<T>(
+    /// Sends `call` to the active member. If that member cannot serve, fails over and retries when
+    /// that is safe.
+    async fn send<T>(
         &self,
         call: &impl EtcdCall<T>,
-        repeatable: bool,
+        idempotent: bool,
     ) -> Result<(T, ActiveMember)> {
-        let (deadline, mut last) = (Instant::now() + CALL_TIMEOUT, None);
+        let deadline = Instant::now() + CALL_TIMEOUT;
+        let mut last_failure = None;
+        let mut backoff = failover_backoff();
         loop {
-            let turn = self.serving(deadline, last.as_ref()).await?;
+            let active = self
+                .wait_for_active(deadline, last_failure.as_ref())
+                .await?;
             let replaced = async {
-                self.when(|roster| (roster.turns != turn.number).then_some(()))
+                self.wait_for_state(|state| (state.activations != active.activation).then_some(()))
                     .await;
-                sleep(if repeatable { Duration::ZERO } else { GRACE }).await;
+                sleep(if idempotent {
+                    Duration::ZERO
+                } else {
+                    WRITE_GRACE_PERIOD
+                })
+                .await;
             };
             let failure = tokio::select! {
                 biased;
-                answer = turn.connection.send(call) => match answer {
-                    Ok(value) => return Ok((value, turn.clone())),
+                result = active.connection.send(call) => match result {
+                    Ok(value) => return Ok((value, active.clone())),
                     Err(failure) => failure,
                 },
-                _ = timeout_at(deadline, replaced) => EtcdFailure::Unknown(error!(Unavailable, "it did not answer")),
+                _ = timeout_at(deadline, replaced) => {
+                    EtcdFailure::Unknown(error!(Unavailable, "it did not answer"))
+                }
             };
-            let (endpoint, unknown) = (
-                &self.names[turn.index],
-                matches!(failure, EtcdFailure::Unknown(_)),
-            );
+            let endpoint = &self.addresses[active.index];
+            let is_outcome_unknown = matches!(failure, EtcdFailure::Unknown(_));
             let (EtcdFailure::NotTaken(error) | EtcdFailure::Unknown(error)) = failure else {
                 return Err(failure.into_error());
             };
-            self.roster.send_modify(|roster| {
-                if roster.is_turn(turn.number) {
-                    self.vacate(roster);
+            self.state.send_modify(|state| {
+                if state.is_active(active.activation) {
+                    self.deactivate(state);
                 }
             });
-            if unknown && !repeatable {
+            if is_outcome_unknown && !idempotent {
                 return Err(error!(
                     TimedOut,
                     "a write to etcd at {endpoint} may or may not take effect: {error}"
                 ));
             }
-            last = Some((turn.index, error));
-            sleep(RETRY_PAUSE).await;
+            last_failure = Some(FailedAttempt {
+                member_index: active.index,
+                error,
+            });
+            backoff.wait().await;
         }
     }
 
     /// Asks one member until it gives an answer that can be relied on.
-    async fn insist<T>(&self, index: usize, call: &impl EtcdCall<T>) -> Result<T> {
-        let serves = || {
-            self.roster
+    async fn retry_on_member<T>(&self, index: usize, call: &impl EtcdCall<T>) -> Result<T> {
+        let is_active = || {
+            self.state
                 .borrow()
-                .serving
+                .active
                 .as_ref()
-                .is_some_and(|turn| turn.index == index)
+                .is_some_and(|active| active.index == index)
         };
-        if !serves() {
-            sleep(HEDGE_AFTER).await;
+        if !is_active() {
+            sleep(HEDGE_DELAY).await;
         }
         // Short at first, since a member goes on waiting for a leader that has been replaced.
-        let mut limit = 2 * HEDGE_AFTER;
+        let mut attempt_timeout = 2 * HEDGE_DELAY;
+        let mut backoff = failover_backoff();
         loop {
             let connection = self
-                .when(|roster| roster.members[index].connection.clone())
+                .wait_for_state(|state| state.members[index].connection.clone())
                 .await;
-            match timeout(limit, connection.send(call)).await {
+            match timeout(attempt_timeout, connection.send(call)).await {
                 Ok(Ok(value)) => return Ok(value),
                 // One that is not serving may be behind.
-                Ok(Err(EtcdFailure::Refused(error))) if serves() => return Err(error),
-                Ok(Err(_)) => sleep(2 * RETRY_PAUSE).await,
-                Err(_) => limit += HEDGE_AFTER,
+                Ok(Err(EtcdFailure::Refused(error))) if is_active() => return Err(error),
+                Ok(Err(_)) => backoff.wait().await,
+                Err(_) => attempt_timeout += HEDGE_DELAY,
             }
         }
     }
 
-    /// `last` is how the caller's previous attempt failed, and at which member.
-    async fn serving(
+    /// Waits until `deadline` for a member to be active. `last_failure` is only used in the error.
+    async fn wait_for_active(
         &self,
         deadline: Instant,
-        last: Option<&(usize, Error)>,
+        last_failure: Option<&FailedAttempt>,
     ) -> Result<ActiveMember> {
-        let found = self.when(|roster| {
-            roster
-                .serving
+        let found = self.wait_for_state(|state| {
+            state
+                .active
                 .clone()
                 .map(Ok)
-                .or_else(|| roster.denial().map(Err))
+                .or_else(|| state.credentials_error().map(Err))
         });
         match timeout_at(deadline, found).await {
-            // A write that is sent with no time left could only end unknown.
-            Ok(found) if Instant::now() + RETRY_PAUSE < deadline => found,
-            _ => Err(self.unavailable(last)),
+            Ok(found) if Instant::now() + MIN_TIME_TO_SEND < deadline => found,
+            _ => Err(self.unavailable(last_failure)),
         }
     }
 
-    async fn when<T>(&self, look: impl Fn(&MemberStates) -> Option<T>) -> T {
-        let mut roster = self.roster.subscribe();
+    async fn wait_for_state<T>(&self, select: impl Fn(&MemberStates) -> Option<T>) -> T {
+        let mut state = self.state.subscribe();
         loop {
-            if let Some(found) = look(&roster.borrow_and_update()) {
+            if let Some(found) = select(&state.borrow_and_update()) {
                 return found;
             }
             // Cannot fail while `self` holds the sender.
-            _ = roster.changed().await;
+            _ = state.changed().await;
         }
     }
 
-    fn vacate(&self, roster: &mut MemberStates) {
-        roster.serving = None;
-        self.vacancy.notify_waiters();
+    fn deactivate(&self, state: &mut MemberStates) {
+        state.active = None;
+        self.failover.notify_waiters();
     }
 
-    fn unavailable(&self, last: Option<&(usize, Error)>) -> Error {
-        let roster = self.roster.borrow();
-        let causes =
-            self.names
-                .iter()
-                .zip(&roster.members)
-                .enumerate()
-                .map(|(index, (name, member))| {
-                    let own = last.filter(|(at, _)| *at == index).map(|(_, error)| error);
-                    let cause = member
-                        .fault
-                        .as_ref()
-                        .or(own)
-                        .map_or("no answer".into(), Error::to_string);
-                    if cause.contains(name) {
-                        cause
-                    } else {
-                        format!("{name}: {cause}")
-                    }
-                });
+    /// Returns the error that lists why each member cannot serve.
+    fn unavailable(&self, last_failure: Option<&FailedAttempt>) -> Error {
+        let state = self.state.borrow();
+        let mut causes = Vec::new();
+        for (index, (address, member)) in self.addresses.iter().zip(&state.members).enumerate() {
+            let call_error = last_failure
+                .filter(|attempt| attempt.member_index == index)
+                .map(|attempt| &attempt.error);
+            let cause = member
+                .fault
+                .as_ref()
+                .or(call_error)
+                .map_or("no answer".into(), Error::to_string);
+            causes.push(if cause.contains(address) {
+                cause
+            } else {
+                format!("{address}: {cause}")
+            });
+        }
         error!(
             Unavailable,
             "no etcd member can serve: {}",
-            Vec::from_iter(causes).join("; ")
+            causes.join("; ")
         )
     }
 }
 
+/// Returns the backoff between attempts at one call. The delays stay short, because the call must
+/// get through a failover within [`CALL_TIMEOUT`].
+fn failover_backoff() -> Backoff {
+    Backoff::new(Duration::from_millis(50), Duration::from_millis(100))
+}
+
 impl MemberStates {
-    fn is_turn(&self, number: u64) -> bool {
-        self.serving
+    fn is_active(&self, activation: u64) -> bool {
+        self.active
             .as_ref()
-            .is_some_and(|turn| turn.number == number)
+            .is_some_and(|active| active.activation == activation)
     }
 
     /// A refusal of our credentials, once there is no member left to hope for.
-    fn denial(&self) -> Option<Error> {
+    fn credentials_error(&self) -> Option<Error> {
         let faults: Option<Vec<&Error>> = self
             .members
             .iter()

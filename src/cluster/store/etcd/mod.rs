@@ -63,7 +63,10 @@ mod pb {
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
 /// use meshpact::{Cluster, parts::EtcdStore};
 ///
-/// let store = EtcdStore::builder("etcd-1:2379,etcd-2:2379,etcd-3:2379").ca_file("ca.pem").connect().await?;
+/// let store = EtcdStore::builder("etcd-1:2379,etcd-2:2379,etcd-3:2379")
+///     .ca_file("ca.pem")
+///     .connect()
+///     .await?;
 /// let cluster = Cluster::builder("east").store(store).start().await?;
 /// # Ok(()) }
 /// ```
@@ -74,7 +77,7 @@ struct EtcdInner {
     members: Arc<EtcdMembers>,
     keys: Keys,
     feed: Feed,
-    guard: Arc<RollbackGuard>,
+    rollback_guard: Arc<RollbackGuard>,
     compactor: Arc<Compactor>,
     tls: ClientTls,
     _tasks: StopOnDrop,
@@ -95,8 +98,8 @@ impl Store for EtcdStore {
 
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
         Box::pin(async {
-            let snapshot = snapshot::take(&self.0.members, &self.0.keys).await?;
-            self.0.guard.check_history().await?;
+            let snapshot = snapshot::read_snapshot(&self.0.members, &self.0.keys).await?;
+            self.0.rollback_guard.check_history().await?;
             Ok(snapshot)
         })
     }
@@ -117,7 +120,7 @@ impl Store for EtcdStore {
             .try_into()
             .unwrap_or(i64::MAX);
         // A grant whose answer was lost leaves an empty lease, which lapses.
-        Box::pin(self.0.members.repeatable(move |channel| async move {
+        Box::pin(self.0.members.send_idempotent(move |channel| async move {
             Ok(channel
                 .leases()
                 .lease_grant(pb::LeaseGrantRequest { ttl })
@@ -142,12 +145,12 @@ impl Store for EtcdStore {
                 .await?
             {
                 Some(reply) if reply.ttl > 0 => Ok(()),
-                Some(_) => Err(Status::not_found(failure::NO_LEASE)),
+                Some(_) => Err(Status::not_found(failure::LEASE_NOT_FOUND)),
                 None => Err(Status::unavailable("the renewal got no answer")),
             }
         };
         Box::pin(async move {
-            let renewed = self.0.members.hedged(renew).await;
+            let renewed = self.0.members.send_hedged(renew).await;
             renewed.map_err(|error| {
                 if error.kind() == ErrorKind::NotFound {
                     lease_ended(lease)
@@ -159,7 +162,7 @@ impl Store for EtcdStore {
     }
 
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
-        Box::pin(self.0.members.repeatable(move |channel| async move {
+        Box::pin(self.0.members.send_idempotent(move |channel| async move {
             match channel
                 .leases()
                 .lease_revoke(pb::LeaseRevokeRequest {
@@ -167,7 +170,7 @@ impl Store for EtcdStore {
                 })
                 .await
             {
-                Err(status) if !status.message().contains(failure::NO_LEASE) => Err(status),
+                Err(status) if !status.message().contains(failure::LEASE_NOT_FOUND) => Err(status),
                 _ => Ok(()),
             }
         }))
@@ -181,13 +184,13 @@ impl Store for EtcdStore {
 impl fmt::Debug for EtcdStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("EtcdStore")
-            .field("endpoints", &self.0.members.names())
+            .field("endpoints", &self.0.members.addresses())
             .field("prefix", self.0.keys.prefix())
             .finish_non_exhaustive()
     }
 }
 
-fn revision_in(header: Option<pb::ResponseHeader>) -> u64 {
+fn header_revision(header: Option<pb::ResponseHeader>) -> u64 {
     header
         .and_then(|header| header.revision.try_into().ok())
         .unwrap_or(0)

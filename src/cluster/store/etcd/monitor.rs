@@ -19,13 +19,13 @@ use crate::runtime::{
     lifecycle::Lifecycle,
 };
 
-const PROBE_EVERY: Duration = Duration::from_millis(300);
+const PROBE_INTERVAL: Duration = Duration::from_millis(300);
 /// A member that takes this long over a probe gets no more calls.
-const SUSPECT_AFTER: Duration = Duration::from_secs(1);
+const SLOW_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// After this long the fault may be the connection's, and another is tried.
-const REDIAL_AFTER: Duration = Duration::from_secs(4);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// Lets the first endpoint be the one that is used, if all are well.
-const HEAD_START: Duration = Duration::from_millis(200);
+const FIRST_ENDPOINT_HEAD_START: Duration = Duration::from_millis(200);
 
 pub(super) struct Monitor {
     pub(super) index: usize,
@@ -38,64 +38,59 @@ pub(super) struct Monitor {
 impl Monitor {
     pub(super) async fn run(self) {
         if self.index > 0 {
-            sleep(HEAD_START).await;
+            sleep(FIRST_ENDPOINT_HEAD_START).await;
         }
-        let mut failures = 0;
+        // The delays stay short, because a member gets no calls until it has passed a probe.
+        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
         loop {
-            let opening = EtcdConnection::open(&self.endpoint, &self.tasks);
-            let fault = match clock::within(REDIAL_AFTER, "connecting", opening).await {
-                Ok(connection) => self.keep_probing(Arc::new(connection), &mut failures).await,
+            let connecting = EtcdConnection::open(&self.endpoint, &self.tasks);
+            let fault = match clock::within(RECONNECT_TIMEOUT, "connecting", connecting).await {
+                Ok(connection) => self.keep_probing(Arc::new(connection), &mut backoff).await,
                 Err(error) => error,
             };
             self.members.report(self.index, None, Err(fault));
-            back_off(&mut failures).await;
+            backoff.wait().await;
         }
     }
 
     /// Returns why the connection was given up.
-    async fn keep_probing(&self, connection: Arc<EtcdConnection>, failures: &mut u32) -> Error {
+    async fn keep_probing(&self, connection: Arc<EtcdConnection>, backoff: &mut Backoff) -> Error {
         let report = |health| self.members.report(self.index, Some(&connection), health);
-        let read = |channel: Channel| channel.range(self.keys.probe());
-        let silence = |time| error!(Unavailable, "it has not answered for {time:?}");
+        let read = |channel: Channel| channel.range(self.keys.read_marker());
+        let no_response = |time| error!(Unavailable, "it has not answered for {time:?}");
         loop {
-            let mut probe = pin!(timeout(REDIAL_AFTER, connection.send(&read)));
-            let answer = match timeout(SUSPECT_AFTER, &mut probe).await {
-                Ok(answer) => answer,
+            let mut probe = pin!(timeout(RECONNECT_TIMEOUT, connection.send(&read)));
+            let response = match timeout(SLOW_PROBE_TIMEOUT, &mut probe).await {
+                Ok(response) => response,
                 Err(_) => {
-                    report(Err(silence(SUSPECT_AFTER)));
+                    report(Err(no_response(SLOW_PROBE_TIMEOUT)));
                     probe.await
                 }
             };
-            let Ok(answer) = answer else {
-                return silence(REDIAL_AFTER);
+            let Ok(response) = response else {
+                return no_response(RECONNECT_TIMEOUT);
             };
-            let health = answer
-                .map(|reply| reply.header.map_or(0, |it| it.cluster_id))
+            let health = response
+                .map(|reply| reply.header.map_or(0, |header| header.cluster_id))
                 .map_err(EtcdFailure::into_error);
             report(health.clone());
             let pause = async {
                 if health.is_ok() {
-                    *failures = 0;
-                    _ = timeout(PROBE_EVERY, self.members.vacancy()).await;
+                    backoff.reset();
+                    // After a failover, probe at once: the first member to pass becomes active.
+                    _ = timeout(PROBE_INTERVAL, self.members.wait_for_failover()).await;
                 } else {
-                    back_off(failures).await;
+                    backoff.wait().await;
                 }
             };
             tokio::select! {
                 biased;
                 () = connection.broken() => {
-                    return health.err().unwrap_or_else(|| error!(Unavailable, "the connection broke"));
+                    let broken = || error!(Unavailable, "the connection broke");
+                    return health.err().unwrap_or_else(broken);
                 }
                 () = pause => {}
             }
         }
     }
-}
-
-async fn back_off(failures: &mut u32) {
-    *failures = failures.saturating_add(1);
-    sleep(
-        Backoff::new(Duration::from_millis(50), Duration::from_millis(500)).delay_after(*failures),
-    )
-    .await;
 }

@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::{keys::Keys, members::EtcdMembers, pb, revision_in};
+use super::{header_revision, keys::Keys, members::EtcdMembers, pb};
 use crate::{
     parts::store::Snapshot,
     runtime::error::{ErrorKind, Result},
@@ -14,7 +14,9 @@ const FIRST_PAGE_KEYS: usize = 256;
 /// Not small, since etcd walks the rest of its index for every page.
 const MAX_PAGE_KEYS: usize = 8192;
 
-pub(super) async fn take(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
+/// Reads all keys. If etcd compacts the revision that is being read, starts again from etcd's
+/// current revision, at most twice. That needs no backoff, because etcd is healthy.
+pub(super) async fn read_snapshot(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
     for _ in 0..2 {
         match read_pages(members, keys).await {
             // Compacted under us.
@@ -26,21 +28,20 @@ pub(super) async fn take(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot>
 }
 
 async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
-    let (mut snapshot, mut from, mut limit) = (
-        Snapshot::new(0, Vec::new()),
-        keys.prefix().clone(),
-        FIRST_PAGE_KEYS,
-    );
+    // Revision 0 asks for the current revision, which the first page then fixes.
+    let mut snapshot = Snapshot::new(0, Vec::new());
+    let mut start_key = keys.prefix().clone();
+    let mut limit = FIRST_PAGE_KEYS;
     loop {
         let request = pb::RangeRequest {
-            key: from.clone(),
+            key: start_key.clone(),
             range_end: keys.end(),
             limit: limit as i64,
             revision: snapshot.revision.cast_signed(),
             count_only: false,
         };
         let page = match members
-            .repeatable(|channel| channel.range(request.clone()))
+            .send_idempotent(|channel| channel.range(request.clone()))
             .await
         {
             Err(error) if error.kind() == ErrorKind::TooLarge && limit > 1 => {
@@ -50,7 +51,7 @@ async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
             page => page?,
         };
         if snapshot.revision == 0 {
-            snapshot.revision = revision_in(page.header);
+            snapshot.revision = header_revision(page.header);
         }
         limit =
             (limit * PAGE_BYTES / page.encoded_len().max(1)).clamp(1, MAX_PAGE_KEYS.min(4 * limit));
@@ -63,7 +64,7 @@ async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
             .entries
             .extend(page.kvs.into_iter().filter_map(|stored| keys.entry(stored)));
         match next {
-            Some(next) => from = next.into(),
+            Some(next) => start_key = next.into(),
             None => return Ok(snapshot),
         }
     }

@@ -1,19 +1,19 @@
 //! One watch on the prefix, carried from member to member.
 
-use std::{pin::pin, sync::Arc};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::stream;
-use tokio::{sync::mpsc, time::sleep};
+use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
 
 use super::{
-    connection::Channel,
-    keys::Keys,
-    members::{EtcdMembers, RETRY_PAUSE},
-    pb, revision_in,
+    connection::Channel, header_revision, keys::Keys, members::EtcdMembers, pb,
     rollback::RollbackGuard,
 };
-use crate::{parts::store::Commit, runtime::error::Result};
+use crate::{
+    parts::store::Commit,
+    runtime::{backoff::Backoff, error::Result},
+};
 
 /// What [`Store::changes`](crate::store::Store::changes) returns.
 pub(super) type Changes = Result<Option<Vec<Commit>>>;
@@ -21,7 +21,7 @@ pub(super) type Changes = Result<Option<Vec<Commit>>>;
 pub(super) struct Watcher {
     pub(super) members: Arc<EtcdMembers>,
     pub(super) keys: Keys,
-    pub(super) guard: Arc<RollbackGuard>,
+    pub(super) rollback_guard: Arc<RollbackGuard>,
     /// The last revision that has been passed on.
     pub(super) position: u64,
     pub(super) reader: mpsc::Sender<Changes>,
@@ -40,24 +40,32 @@ impl Watcher {
     /// Returns when etcd no longer has the history that follows our position.
     async fn follow(&mut self) -> Result<()> {
         let members = self.members.clone();
+        // The delays stay short, because reads are stale and writes wait while there is no watch.
+        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(200));
         loop {
-            let (opened, turn) = members.open_stream(|channel| self.open(channel)).await?;
+            let (opened, member) = members.open_stream(|channel| self.open(channel)).await?;
             let Some(mut replies) = opened else {
                 return Ok(());
             };
             // A restored etcd would continue the watch with a history that does not follow from ours.
-            self.guard.check_history().await?;
-            let mut moved = pin!(members.moved_from(&turn));
+            self.rollback_guard.check_history().await?;
+            let mut failover = pin!(members.wait_for_new_connection(&member));
             loop {
                 let reply = tokio::select! {
                     biased;
                     reply = replies.message() => reply,
-                    moved = &mut moved => break moved?,
+                    failover = &mut failover => break failover?,
                 };
                 match reply {
                     Ok(Some(reply)) if reply.compact_revision > 0 => return Ok(()),
-                    Ok(Some(reply)) if !reply.canceled => self.pass_on(reply.events).await?,
-                    _ => break sleep(RETRY_PAUSE).await,
+                    Ok(Some(reply)) if !reply.canceled => {
+                        backoff.reset();
+                        self.forward(reply.events).await?;
+                    }
+                    _ => {
+                        backoff.wait().await;
+                        break;
+                    }
                 }
             }
         }
@@ -65,7 +73,9 @@ impl Watcher {
 
     /// `None` if etcd is behind our position, as after it has been restored from a backup.
     async fn open(&self, channel: Channel) -> Result<Option<Streaming<pb::WatchResponse>>, Status> {
-        if revision_in(channel.clone().range(self.keys.probe()).await?.header) < self.position {
+        if header_revision(channel.clone().range(self.keys.read_marker()).await?.header)
+            < self.position
+        {
             return Ok(None);
         }
         let create = pb::WatchCreateRequest {
@@ -88,8 +98,8 @@ impl Watcher {
         }
     }
 
-    async fn pass_on(&mut self, events: Vec<pb::Event>) -> Result<()> {
-        self.guard.observe(&events)?;
+    async fn forward(&mut self, events: Vec<pb::Event>) -> Result<()> {
+        self.rollback_guard.observe(&events)?;
         let commits = self.keys.commits(events, self.position);
         if let Some(last) = commits.last() {
             self.position = last.revision;

@@ -18,7 +18,7 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct Contents {
     pub(crate) revision: u64,
-    pub(crate) slots: BTreeMap<Bytes, StoredValue>,
+    pub(crate) values: BTreeMap<Bytes, StoredValue>,
     /// The time to live of each lease.
     pub(crate) leases: BTreeMap<u64, Duration>,
     pub(crate) last_lease: u64,
@@ -35,9 +35,9 @@ pub(crate) enum Request {
     /// The transaction has passed [`Transaction::check`].
     Commit(Transaction),
     GrantLease(Duration),
-    EndLease(u64),
+    RevokeLease(u64),
     /// Asks only for what precedes every request: the end of the leases that have lapsed.
-    Sweep,
+    ExpireLeases,
 }
 
 /// The answer to a request.
@@ -61,9 +61,9 @@ impl Contents {
     pub(crate) fn snapshot(&self) -> Snapshot {
         Snapshot::new(
             self.revision,
-            self.slots
+            self.values
                 .iter()
-                .map(|(key, slot)| slot.entry(key))
+                .map(|(key, stored)| stored.entry(key))
                 .collect(),
         )
     }
@@ -73,20 +73,20 @@ impl Contents {
         let mut change = StoreChange::default();
         let mut committed = true;
         match request {
-            Request::Commit(transaction) if self.meets(&transaction.conditions) => {
-                change = self.effect_of(transaction.operations)?;
+            Request::Commit(transaction) if self.conditions_hold(&transaction.conditions) => {
+                change = self.change_from(transaction.operations)?;
             }
             Request::Commit(_) => committed = false,
             Request::GrantLease(ttl) => change.granted = Some((self.last_lease + 1, ttl)),
-            Request::EndLease(lease) if self.leases.contains_key(&lease) => {
-                let held = self
-                    .slots
+            Request::RevokeLease(lease) if self.leases.contains_key(&lease) => {
+                let leased = self
+                    .values
                     .iter()
-                    .filter(|(_, slot)| slot.lease == Some(lease));
-                change.deleted = held.map(|(key, _)| key.clone()).collect();
+                    .filter(|(_, stored)| stored.lease == Some(lease));
+                change.deleted = leased.map(|(key, _)| key.clone()).collect();
                 change.ended = Some(lease);
             }
-            Request::EndLease(_) | Request::Sweep => {}
+            Request::RevokeLease(_) | Request::ExpireLeases => {}
         }
         change.revision = self.revision + u64::from(change.touches_keys());
         self.apply(&change);
@@ -101,9 +101,9 @@ impl Contents {
 
     pub(crate) fn apply(&mut self, change: &StoreChange) {
         self.revision = change.revision;
-        self.slots.extend(change.written.iter().cloned());
+        self.values.extend(change.written.iter().cloned());
         for key in &change.deleted {
-            self.slots.remove(key);
+            self.values.remove(key);
         }
         if let Some((lease, ttl)) = change.granted {
             self.leases.insert(lease, ttl);
@@ -114,16 +114,16 @@ impl Contents {
         }
     }
 
-    fn meets(&self, conditions: &[Condition]) -> bool {
+    fn conditions_hold(&self, conditions: &[Condition]) -> bool {
         conditions
             .iter()
             .all(|Condition::WrittenAt { key, revision }| {
-                self.slots.get(key).map_or(0, |slot| slot.revision) == *revision
+                self.values.get(key).map_or(0, |stored| stored.revision) == *revision
             })
     }
 
     /// No put overlaps another operation, so each can be judged against the contents as they are.
-    fn effect_of(&self, operations: Vec<Operation>) -> Result<StoreChange> {
+    fn change_from(&self, operations: Vec<Operation>) -> Result<StoreChange> {
         let mut change = StoreChange::default();
         for operation in operations {
             match operation {
@@ -144,9 +144,9 @@ impl Contents {
                 }
                 Operation::Delete { key } => change
                     .deleted
-                    .extend(self.slots.contains_key(&key).then_some(key)),
+                    .extend(self.values.contains_key(&key).then_some(key)),
                 Operation::DeletePrefix { prefix } => {
-                    let keys = self.slots.range(prefix.clone()..).map(|(key, _)| key);
+                    let keys = self.values.range(prefix.clone()..).map(|(key, _)| key);
                     change
                         .deleted
                         .extend(keys.take_while(|key| key.starts_with(&prefix)).cloned());
@@ -162,7 +162,7 @@ impl Default for Contents {
         // As in etcd, an empty store is at revision 1, which leaves 0 to mean "absent".
         Self {
             revision: 1,
-            slots: BTreeMap::new(),
+            values: BTreeMap::new(),
             leases: BTreeMap::new(),
             last_lease: 0,
         }
@@ -192,10 +192,10 @@ impl StoreChange {
         let written = self
             .written
             .iter()
-            .map(|(key, slot)| slot.entry(key))
+            .map(|(key, stored)| stored.entry(key))
             .collect();
         self.touches_keys()
-            .then(|| Commit::new(self.revision, written, Vec::from_iter(self.deleted)))
+            .then(|| Commit::new(self.revision, written, self.deleted.into_iter().collect()))
     }
 }
 

@@ -9,7 +9,7 @@ pub(super) struct Log {
     commits: VecDeque<Commit>,
     bytes: usize,
     /// The last revision that is no longer here.
-    forgotten: u64,
+    last_dropped: u64,
 }
 
 impl Log {
@@ -20,18 +20,18 @@ impl Log {
         Self {
             commits: VecDeque::new(),
             bytes: 0,
-            forgotten: revision,
+            last_dropped: revision,
         }
     }
 
     pub(crate) fn push(&mut self, commit: Commit) {
-        self.bytes += size(&commit);
+        self.bytes += commit_size(&commit);
         self.commits.push_back(commit);
         while (self.commits.len() > Self::MAX_COMMITS || self.bytes > Self::MAX_BYTES)
             && let Some(oldest) = self.commits.pop_front()
         {
-            self.bytes -= size(&oldest);
-            self.forgotten = oldest.revision;
+            self.bytes -= commit_size(&oldest);
+            self.last_dropped = oldest.revision;
         }
     }
 
@@ -40,11 +40,11 @@ impl Log {
         let start = self
             .commits
             .partition_point(|commit| commit.revision <= revision);
-        (revision >= self.forgotten).then(|| self.commits.range(start..).cloned().collect())
+        (revision >= self.last_dropped).then(|| self.commits.range(start..).cloned().collect())
     }
 }
 
-fn size(commit: &Commit) -> usize {
+fn commit_size(commit: &Commit) -> usize {
     let written = commit
         .written
         .iter()

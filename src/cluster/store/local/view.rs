@@ -11,14 +11,11 @@ use super::{
 };
 use crate::{
     parts::store::{Commit, Snapshot},
-    runtime::error::Result,
+    runtime::{backoff::Backoff, error::Result},
 };
 
-/// How long the feed waits before it tries again to end a lease.
-const SWEEP_RETRY: Duration = Duration::from_secs(1);
-
 /// Leases have no task of their own. Every write first ends those that have lapsed, and a reader that
-/// finds one calls `sweep`, which submits [`Request::Sweep`] to the store.
+/// finds one calls `expire_leases`, which submits [`Request::Sweep`] to the store.
 pub(crate) struct LocalStore {
     state: Mutex<LocalState>,
     changed: Notify,
@@ -26,23 +23,23 @@ pub(crate) struct LocalStore {
 
 struct LocalState {
     contents: Contents,
-    timers: BTreeMap<u64, Timer>,
+    timers: BTreeMap<u64, LeaseTimer>,
     log: Log,
 }
 
-struct Timer {
+struct LeaseTimer {
     ttl: Duration,
-    renewed: Instant,
+    renewed_at: Instant,
 }
 
 impl LocalStore {
     /// Every lease in `contents` starts its time now.
     pub(crate) fn new(contents: Contents) -> Self {
-        let renewed = Instant::now();
+        let renewed_at = Instant::now();
         let timers = contents
             .leases
             .iter()
-            .map(|(&lease, &ttl)| (lease, Timer { ttl, renewed }))
+            .map(|(&lease, &ttl)| (lease, LeaseTimer { ttl, renewed_at }))
             .collect();
         let log = Log::starting_after(contents.revision);
         Self {
@@ -57,30 +54,35 @@ impl LocalStore {
 
     pub(crate) async fn snapshot<F: Future<Output = Result<StoreReply>>>(
         &self,
-        sweep: impl Fn() -> F,
+        expire_leases: impl Fn() -> F,
     ) -> Snapshot {
-        self.sweep_if_due(&sweep).await;
+        _ = self.expire_if_due(&expire_leases).await;
         self.state.lock().contents.snapshot()
     }
 
     pub(crate) async fn changes<F: Future<Output = Result<StoreReply>>>(
         &self,
         revision: u64,
-        sweep: impl Fn() -> F,
+        expire_leases: impl Fn() -> F,
     ) -> Option<Vec<Commit>> {
+        let mut backoff = Backoff::NEARBY;
         loop {
             let changed = self.changed.notified();
-            let swept = self.sweep_if_due(&sweep).await;
+            let expiry_outcome = self.expire_if_due(&expire_leases).await;
             let commits = self.state.lock().log.after(revision)?;
             if !commits.is_empty() {
                 return Some(commits);
             }
-            match if swept {
-                self.next_lapse()
-            } else {
-                Some(SWEEP_RETRY)
-            } {
-                Some(left) => _ = tokio::time::timeout(left, changed).await,
+            if expiry_outcome.is_err() {
+                tokio::select! {
+                    () = changed => {}
+                    () = backoff.wait() => {}
+                }
+                continue;
+            }
+            backoff.reset();
+            match self.time_to_next_expiry() {
+                Some(time_left) => _ = tokio::time::timeout(time_left, changed).await,
                 None => changed.await,
             }
         }
@@ -90,11 +92,11 @@ impl LocalStore {
         let mut state = self.state.lock();
         // Read under the lock, so that a lease that a writer has found lapsed is lapsed here too.
         let now = Instant::now();
-        let running = state
+        let timer = state
             .timers
             .get_mut(&lease)
-            .filter(|timer| !timer.left(now).is_zero());
-        running.ok_or_else(|| lease_ended(lease))?.renewed = now;
+            .filter(|timer| !timer.time_left(now).is_zero());
+        timer.ok_or_else(|| lease_ended(lease))?.renewed_at = now;
         Ok(())
     }
 
@@ -102,34 +104,38 @@ impl LocalStore {
     pub(crate) fn execute(&self, request: Request) -> Result<StoreReply> {
         let mut state = self.state.lock();
         let now = Instant::now();
-        let lapsed = state.lapsed(now);
+        let expired = state.expired(now);
         let mut execute = |request| {
-            let (receipt, change) = state.contents.execute(request)?;
+            let (reply, change) = state.contents.execute(request)?;
             state.record(change, now);
             self.changed.notify_waiters();
-            Ok(receipt)
+            Ok(reply)
         };
-        for ending in lapsed {
-            execute(ending)?;
+        for revocation in expired {
+            execute(revocation)?;
         }
         execute(request)
     }
 
-    /// False if a lapsed lease could not be ended. Reads go on regardless, as on a full disk.
-    async fn sweep_if_due<F: Future<Output = Result<StoreReply>>>(
+    /// Calls `expire_leases` if a lease has expired. That can fail, for example on a full disk, and
+    /// reads must go on regardless.
+    async fn expire_if_due<F: Future<Output = Result<StoreReply>>>(
         &self,
-        sweep: impl FnOnce() -> F,
-    ) -> bool {
-        self.next_lapse() != Some(Duration::ZERO) || sweep().await.is_ok()
+        expire_leases: impl FnOnce() -> F,
+    ) -> Result<()> {
+        if self.time_to_next_expiry() == Some(Duration::ZERO) {
+            expire_leases().await?;
+        }
+        Ok(())
     }
 
-    fn next_lapse(&self) -> Option<Duration> {
+    fn time_to_next_expiry(&self) -> Option<Duration> {
         let now = Instant::now();
         self.state
             .lock()
             .timers
             .values()
-            .map(|timer| timer.left(now))
+            .map(|timer| timer.time_left(now))
             .min()
     }
 }
@@ -141,8 +147,8 @@ impl LocalStore {
         self.state.lock().contents.clone()
     }
 
-    pub(crate) fn lapsed(&self, now: Instant) -> Vec<Request> {
-        self.state.lock().lapsed(now)
+    pub(crate) fn expired(&self, now: Instant) -> Vec<Request> {
+        self.state.lock().expired(now)
     }
 
     pub(crate) fn publish(&self, changes: Vec<StoreChange>, now: Instant) {
@@ -163,17 +169,25 @@ impl Default for LocalStore {
 
 impl LocalState {
     /// The requests that end the leases whose time is up.
-    fn lapsed(&self, now: Instant) -> Vec<Request> {
-        let lapsed = self
+    fn expired(&self, now: Instant) -> Vec<Request> {
+        let expired = self
             .timers
             .iter()
-            .filter(|(_, timer)| timer.left(now).is_zero());
-        lapsed.map(|(&lease, _)| Request::EndLease(lease)).collect()
+            .filter(|(_, timer)| timer.time_left(now).is_zero());
+        expired
+            .map(|(&lease, _)| Request::RevokeLease(lease))
+            .collect()
     }
 
     fn record(&mut self, change: StoreChange, now: Instant) {
         if let Some((lease, ttl)) = change.granted {
-            self.timers.insert(lease, Timer { ttl, renewed: now });
+            self.timers.insert(
+                lease,
+                LeaseTimer {
+                    ttl,
+                    renewed_at: now,
+                },
+            );
         }
         if let Some(lease) = change.ended {
             self.timers.remove(&lease);
@@ -184,9 +198,9 @@ impl LocalState {
     }
 }
 
-impl Timer {
-    fn left(&self, now: Instant) -> Duration {
+impl LeaseTimer {
+    fn time_left(&self, now: Instant) -> Duration {
         self.ttl
-            .saturating_sub(now.saturating_duration_since(self.renewed))
+            .saturating_sub(now.saturating_duration_since(self.renewed_at))
     }
 }

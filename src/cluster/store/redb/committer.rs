@@ -39,18 +39,18 @@ struct Job {
 
 struct Worker {
     disk: Disk,
-    view: Arc<LocalStore>,
+    visible: Arc<LocalStore>,
     /// Runs ahead of the view by the batch that is being written.
-    draft: Contents,
+    working_copy: Contents,
 }
 
 impl Committer {
-    pub(super) fn start(disk: Disk, view: Arc<LocalStore>) -> Result<Self> {
+    pub(super) fn start(disk: Disk, visible: Arc<LocalStore>) -> Result<Self> {
         let (queue, jobs) = mpsc::channel(MAX_BATCH);
         let worker = Worker {
             disk,
-            draft: view.contents(),
-            view,
+            working_copy: visible.contents(),
+            visible,
         };
         let thread = thread::Builder::new()
             .name("meshpact-store".into())
@@ -64,14 +64,14 @@ impl Committer {
 
     pub(super) async fn submit(&self, request: Request) -> Result<StoreReply> {
         let stopped = || error!(Internal, "the store's thread has stopped");
-        let (reply, receipt) = oneshot::channel();
-        let place = self.queue.reserve().await.map_err(|_| stopped())?;
-        place.send(Job {
+        let (reply, receiver) = oneshot::channel();
+        let permit = self.queue.reserve().await.map_err(|_| stopped())?;
+        permit.send(Job {
             request,
             submitted: Instant::now(),
             reply,
         });
-        receipt.await.map_err(|_| stopped())?
+        receiver.await.map_err(|_| stopped())?
     }
 }
 
@@ -101,30 +101,32 @@ impl Worker {
     fn commit(&mut self, batch: Vec<Job>, now: Instant) {
         let mut changes = Vec::new();
         let mut execute = |request| {
-            let (receipt, change) = self.draft.execute(request)?;
+            let (reply, change) = self.working_copy.execute(request)?;
             changes.push(change);
-            Ok(receipt)
+            Ok(reply)
         };
-        for ending in self.view.lapsed(now) {
-            _ = execute(ending);
+        for revocation in self.visible.expired(now) {
+            _ = execute(revocation);
         }
-        let answers: Vec<_> = batch
+        let replies: Vec<_> = batch
             .into_iter()
             .map(|job| (job.reply, execute(job.request)))
             .collect();
 
-        let saved = self.disk.save(&self.draft, DirtyRows::by(&changes));
+        let saved = self
+            .disk
+            .save(&self.working_copy, DirtyRows::from_changes(&changes));
         match &saved {
-            Ok(()) => self.view.publish(changes, now),
+            Ok(()) => self.visible.publish(changes, now),
             Err(error) => {
-                log::limited!(warn, %error, writes = answers.len(), "a commit failed");
-                self.draft = self.view.contents();
-                self.disk.recover(&self.draft);
+                log::limited!(warn, %error, writes = replies.len(), "a commit failed");
+                self.working_copy = self.visible.contents();
+                self.disk.recover(&self.working_copy);
             }
         }
         // A failed condition fails with its batch too: it may have lost to a write that never happened.
-        for (reply, answer) in answers {
-            _ = reply.send(saved.clone().and(answer));
+        for (reply, result) in replies {
+            _ = reply.send(saved.clone().and(result));
         }
     }
 }

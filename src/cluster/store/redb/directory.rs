@@ -16,10 +16,10 @@ use std::{
 
 use crate::runtime::error::{Error, Result, ensure, error};
 
-pub(super) const ACKNOWLEDGED: &str = "acknowledged";
-pub(super) const DATABASE: &str = "store.redb";
-pub(super) const FORMAT: &str = "format";
-const LOCK: &str = "lock";
+pub(super) const ACKNOWLEDGED_FILE: &str = "acknowledged";
+pub(super) const DATABASE_FILE: &str = "store.redb";
+pub(super) const FORMAT_FILE: &str = "format";
+const LOCK_FILE: &str = "lock";
 
 const FORMAT_VERSION: u64 = 1;
 const MAX_TEXT_BYTES: u64 = 256;
@@ -39,18 +39,18 @@ impl Directory {
     pub(super) fn lock(root: &Path) -> Result<Self> {
         // Absolute, because the host may change its working directory while the store is open.
         let root = std::path::absolute(root).map_err(|cause| error!(Invalid, "{cause}"))?;
-        create_durably(&root).map_err(io_failure(&root))?;
+        create_durably(&root).map_err(io_error(&root))?;
         #[cfg(unix)]
         refuse_if_shared(&root)?;
-        let path = root.join(LOCK);
-        let lock = private_file().open(&path).map_err(io_failure(&path))?;
+        let path = root.join(LOCK_FILE);
+        let lock = private_file().open(&path).map_err(io_error(&path))?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { root, lock }),
             Err(TryLockError::WouldBlock) => Err(error!(
                 Conflict,
                 "it is locked: in use by another process, or already open in this one"
             )),
-            Err(TryLockError::Error(cause)) => Err(io_failure(&path)(cause)),
+            Err(TryLockError::Error(cause)) => Err(io_error(&path)(cause)),
         }
     }
 
@@ -60,76 +60,83 @@ impl Directory {
 
     /// Whether there is a format file. Fails if it names a format other than ours.
     pub(super) fn check_format(&self) -> Result<bool> {
-        let Some(version) = self.read(FORMAT, |text| text.trim().parse::<u64>().ok())? else {
+        let Some(version) =
+            self.read_number(FORMAT_FILE, |text| text.trim().parse::<u64>().ok())?
+        else {
             return Ok(false);
         };
         ensure!(
             version == FORMAT_VERSION,
             Unsupported,
             "{} says format {version}, and this version of meshpact reads format {FORMAT_VERSION}",
-            self.path(FORMAT).display()
+            self.path(FORMAT_FILE).display()
         );
         Ok(true)
     }
 
     pub(super) fn write_format(&self) -> Result<()> {
-        self.install_text(FORMAT, &format!("{FORMAT_VERSION}\n"))
+        self.create_text_file(FORMAT_FILE, &format!("{FORMAT_VERSION}\n"))
     }
 
     /// A commit that the database is known to have reached.
-    pub(super) fn acknowledged(&self) -> Result<Option<u64>> {
-        self.read(ACKNOWLEDGED, |text| {
-            text.split_once(' ')?
-                .0
-                .parse()
-                .ok()
-                .filter(|&commit| text == mark(commit))
+    pub(super) fn read_acknowledged(&self) -> Result<Option<u64>> {
+        self.read_number(ACKNOWLEDGED_FILE, |text| {
+            let (first_copy, _) = text.split_once(' ')?;
+            let commit = first_copy.parse().ok()?;
+            (text == acknowledged_text(commit)).then_some(commit)
         })
     }
 
     /// Overwrites one sector in place and does not sync it: after a power cut the mark may lag, but it
     /// is never ahead of the database.
-    pub(super) fn acknowledge(&self, commit: u64) -> Result<()> {
-        let (path, text) = (self.path(ACKNOWLEDGED), mark(commit));
+    pub(super) fn record_acknowledged(&self, commit: u64) -> Result<()> {
+        let path = self.path(ACKNOWLEDGED_FILE);
+        let text = acknowledged_text(commit);
         match OpenOptions::new()
             .write(true)
             .open(&path)
             .and_then(|mut file| file.write_all(text.as_bytes()))
         {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-                self.install_text(ACKNOWLEDGED, &text)
+                self.create_text_file(ACKNOWLEDGED_FILE, &text)
             }
-            written => written.map_err(io_failure(&path)),
+            written => written.map_err(io_error(&path)),
         }
     }
 
     /// Creates the file `name` so that a crash leaves it whole or absent.
-    pub(super) fn install(&self, name: &str, fill: impl FnOnce(File) -> Result<()>) -> Result<()> {
-        let (draft, path) = (self.path(&format!("{name}.new")), self.path(name));
+    pub(super) fn create_atomically(
+        &self,
+        name: &str,
+        fill: impl FnOnce(File) -> Result<()>,
+    ) -> Result<()> {
+        let temporary = self.path(&format!("{name}.new"));
+        let path = self.path(name);
         let file = private_file()
             .truncate(true)
-            .open(&draft)
-            .map_err(io_failure(&draft))?;
-        fill(file.try_clone().map_err(io_failure(&draft))?)?;
+            .open(&temporary)
+            .map_err(io_error(&temporary))?;
+        fill(file.try_clone().map_err(io_error(&temporary))?)?;
         file.sync_all()
-            .and_then(|()| fs::rename(&draft, &path))
+            .and_then(|()| fs::rename(&temporary, &path))
             .and_then(|()| sync_directory(&self.root))
-            .map_err(io_failure(&path))
+            .map_err(io_error(&path))
     }
 
     pub(super) fn make_private(&self) -> Result<()> {
         #[cfg(unix)]
         {
-            let files =
-                [ACKNOWLEDGED, DATABASE, FORMAT, LOCK].map(|name| (self.path(name), FILE_MODE));
+            let files = [ACKNOWLEDGED_FILE, DATABASE_FILE, FORMAT_FILE, LOCK_FILE]
+                .map(|name| (self.path(name), FILE_MODE));
             for (path, mode) in [(self.root.clone(), DIRECTORY_MODE)]
                 .into_iter()
                 .chain(files)
             {
-                if fs::metadata(&path).is_ok_and(|found| found.permissions().mode() & 0o777 != mode)
+                if fs::metadata(&path)
+                    .is_ok_and(|metadata| metadata.permissions().mode() & 0o777 != mode)
                 {
                     fs::set_permissions(&path, PermissionsExt::from_mode(mode)).map_err(
-                        |cause| io_failure(&path)(cause).context("cannot make it private"),
+                        |cause| io_error(&path)(cause).context("cannot make it private"),
                     )?;
                 }
             }
@@ -137,18 +144,24 @@ impl Directory {
         Ok(())
     }
 
-    fn install_text(&self, name: &str, text: &str) -> Result<()> {
-        self.install(name, |mut file| {
+    fn create_text_file(&self, name: &str, text: &str) -> Result<()> {
+        self.create_atomically(name, |mut file| {
             file.write_all(text.as_bytes())
-                .map_err(io_failure(&self.path(name)))
+                .map_err(io_error(&self.path(name)))
         })
     }
 
-    fn read(&self, name: &str, parse: impl FnOnce(&str) -> Option<u64>) -> Result<Option<u64>> {
-        let (path, mut bytes) = (self.path(name), Vec::new());
+    /// Reads the number in the file `name`. Returns `None` if the file does not exist.
+    fn read_number(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Option<u64>,
+    ) -> Result<Option<u64>> {
+        let path = self.path(name);
+        let mut bytes = Vec::new();
         match File::open(&path).and_then(|file| file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
-            read => read.map_err(io_failure(&path))?,
+            read => read.map_err(io_error(&path))?,
         };
         let number = parse(&String::from_utf8_lossy(&bytes));
         ensure!(
@@ -168,12 +181,12 @@ impl Drop for Directory {
     }
 }
 
-pub(super) fn io_failure(path: &Path) -> impl FnOnce(io::Error) -> Error {
+pub(super) fn io_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |cause| error!(Unavailable, "{}: {cause}", path.display())
 }
 
 /// Of fixed length so that it overwrites itself, and doubled so that damage shows.
-fn mark(commit: u64) -> String {
+fn acknowledged_text(commit: u64) -> String {
     format!("{commit:020} {commit:020}\n")
 }
 
@@ -213,21 +226,27 @@ fn sync_directory(path: &Path) -> io::Result<()> {
 #[cfg(unix)]
 fn refuse_if_shared(root: &Path) -> Result<()> {
     let is_private = fs::metadata(root)
-        .map_err(io_failure(root))?
+        .map_err(io_error(root))?
         .permissions()
         .mode()
         & 0o077
         == 0;
-    if is_private || root.join(FORMAT).exists() {
+    if is_private || root.join(FORMAT_FILE).exists() {
         return Ok(());
     }
-    for entry in fs::read_dir(root).map_err(io_failure(root))? {
-        let name = entry.map_err(io_failure(root))?.file_name();
+    for entry in fs::read_dir(root).map_err(io_error(root))? {
+        let name = entry.map_err(io_error(root))?.file_name();
         let name = name.to_string_lossy();
-        let ours = [ACKNOWLEDGED, DATABASE, FORMAT, LOCK, "lost+found"]
-            .contains(&name.trim_end_matches(".new"));
+        let is_store_file = [
+            ACKNOWLEDGED_FILE,
+            DATABASE_FILE,
+            FORMAT_FILE,
+            LOCK_FILE,
+            "lost+found",
+        ]
+        .contains(&name.trim_end_matches(".new"));
         ensure!(
-            ours,
+            is_store_file,
             Invalid,
             "it holds {name:?} and others can read it; give the store a directory of its own"
         );

@@ -9,7 +9,7 @@ use std::{
 use redb::{Builder, Database, backends::FileBackend};
 
 use super::{
-    directory::{ACKNOWLEDGED, DATABASE, Directory, FORMAT, io_failure},
+    directory::{ACKNOWLEDGED_FILE, DATABASE_FILE, Directory, FORMAT_FILE, io_error},
     overlay::Overlay,
     tables,
     tables::DirtyRows,
@@ -36,12 +36,12 @@ pub(super) struct Disk {
 impl Disk {
     pub(super) fn open(path: &Path) -> Result<(Self, Contents)> {
         let directory = Directory::lock(path)?;
-        let formatted = directory.check_format()?;
-        let acknowledged = directory.acknowledged()?;
-        let file = directory.path(DATABASE);
-        if !file.try_exists().map_err(io_failure(&file))? {
+        let has_format_file = directory.check_format()?;
+        let acknowledged = directory.read_acknowledged()?;
+        let file = directory.path(DATABASE_FILE);
+        if !file.try_exists().map_err(io_error(&file))? {
             ensure!(
-                !formatted && acknowledged.is_none(),
+                !has_format_file && acknowledged.is_none(),
                 Internal,
                 "{} is missing",
                 file.display()
@@ -49,30 +49,31 @@ impl Disk {
             create(&directory)?;
         }
 
-        let (contents, commits) = inspect(&file)?;
+        let (contents, commits) = verify_and_read(&file)?;
         // The format file is the last step of creation, so only an unused database can be without it.
         ensure!(
-            formatted || commits == 0,
+            has_format_file || commits == 0,
             Internal,
             "{} is missing",
-            directory.path(FORMAT).display()
+            directory.path(FORMAT_FILE).display()
         );
         // The bit by which redb picks the newer of its two commits has no checksum.
         let acknowledged = acknowledged.unwrap_or(0);
         ensure!(
             commits >= acknowledged,
             Internal,
-            "{} is damaged or an older copy: it ends at commit {commits}, but {} records commit {acknowledged}",
+            "{} is damaged or an older copy: it ends at commit {commits}, \
+             but {} records commit {acknowledged}",
             file.display(),
-            directory.path(ACKNOWLEDGED).display()
+            directory.path(ACKNOWLEDGED_FILE).display()
         );
 
         directory.make_private()?;
-        if !formatted {
+        if !has_format_file {
             directory.write_format()?;
         }
-        let database = guarded(&file, || Ok(builder().open(&file)?))?;
-        directory.acknowledge(commits)?;
+        let database = run_redb(&file, || Ok(builder().open(&file)?))?;
+        directory.record_acknowledged(commits)?;
         Ok((
             Self {
                 database: Some(database),
@@ -84,12 +85,12 @@ impl Disk {
         ))
     }
 
-    /// Makes what `contents` has for `touched` durable. After a failure, call [`Self::recover`].
-    pub(super) fn save(&mut self, contents: &Contents, touched: DirtyRows) -> Result<()> {
-        if touched.is_empty() {
+    /// Makes what `contents` has for `dirty` durable. After a failure, call [`Self::recover`].
+    pub(super) fn save(&mut self, contents: &Contents, dirty: DirtyRows) -> Result<()> {
+        if dirty.is_empty() {
             return Ok(());
         }
-        self.commit(contents, touched)
+        self.commit(contents, dirty)
             .context("cannot write to the store")
     }
 
@@ -101,13 +102,13 @@ impl Disk {
         }
     }
 
-    fn commit(&mut self, contents: &Contents, touched: DirtyRows) -> Result<()> {
-        let file = self.directory.path(DATABASE);
+    fn commit(&mut self, contents: &Contents, dirty: DirtyRows) -> Result<()> {
+        let file = self.directory.path(DATABASE_FILE);
         let database = match self.database.take() {
             Some(database) => database,
             None => self.reopen(&file)?,
         };
-        self.in_doubt.absorb(touched);
+        self.in_doubt.merge(dirty);
         if self.in_doubt.is_empty() {
             self.database = Some(database);
             return Ok(());
@@ -115,18 +116,18 @@ impl Disk {
         let write = || {
             tables::write(&database, contents, &self.in_doubt, self.commits + 1).map(|()| database)
         };
-        self.database = Some(guarded(&file, write)?);
+        self.database = Some(run_redb(&file, write)?);
         self.in_doubt = DirtyRows::default();
         self.commits += 1;
         // The commit is durable by now, and a mark that lags is still true.
-        if let Err(error) = self.directory.acknowledge(self.commits) {
+        if let Err(error) = self.directory.record_acknowledged(self.commits) {
             tracing::warn!(%error, "cannot record the latest commit");
         }
         Ok(())
     }
 
     fn reopen(&mut self, file: &Path) -> Result<Database> {
-        let (commits, database) = guarded(file, || {
+        let (commits, database) = run_redb(file, || {
             let database = builder().open(file)?;
             Ok((tables::commits(&database)?, database))
         })?;
@@ -144,9 +145,9 @@ impl Disk {
 }
 
 fn create(directory: &Directory) -> Result<()> {
-    let path = directory.path(DATABASE);
-    directory.install(DATABASE, |file| {
-        guarded(&path, || {
+    let path = directory.path(DATABASE_FILE);
+    directory.create_atomically(DATABASE_FILE, |file| {
+        run_redb(&path, || {
             let database = builder().create_with_backend(FileBackend::new(file))?;
             tables::write(&database, &Contents::default(), &DirtyRows::default(), 0)?;
             Ok(database.close()?)
@@ -156,9 +157,9 @@ fn create(directory: &Directory) -> Result<()> {
 
 /// Verifies and reads the database. redb writes to a file that it opens, even one that it then refuses,
 /// and its read-only mode refuses what a crash leaves, so this opens an overlay.
-fn inspect(path: &Path) -> Result<(Contents, u64)> {
-    let file = File::open(path).map_err(io_failure(path))?;
-    let length = file.metadata().map_err(io_failure(path))?.len();
+fn verify_and_read(path: &Path) -> Result<(Contents, u64)> {
+    let file = File::open(path).map_err(io_error(path))?;
+    let length = file.metadata().map_err(io_error(path))?.len();
     // redb would take an empty file for a new database.
     ensure!(
         length > 0,
@@ -166,7 +167,7 @@ fn inspect(path: &Path) -> Result<(Contents, u64)> {
         "{} is damaged: it is empty",
         path.display()
     );
-    guarded(path, || {
+    run_redb(path, || {
         tables::read(&builder().create_with_backend(Overlay::new(file, length))?)
     })
 }
@@ -181,14 +182,14 @@ fn builder() -> Builder {
 }
 
 /// Runs redb, and turns its errors and its panics into ours.
-fn guarded<T>(path: &Path, work: impl FnOnce() -> Result<T, redb::Error>) -> Result<T> {
+fn run_redb<T>(path: &Path, work: impl FnOnce() -> Result<T, redb::Error>) -> Result<T> {
     use std::io::ErrorKind::{InvalidData, UnexpectedEof};
 
     let name = path.display();
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(redb::Error::Io(cause))) if !matches!(cause.kind(), InvalidData | UnexpectedEof) => {
-            Err(io_failure(path)(cause))
+            Err(io_error(path)(cause))
         }
         Ok(Err(cause @ redb::Error::PreviousIo)) => Err(error!(Unavailable, "{name}: {cause}")),
         Ok(Err(redb::Error::DatabaseAlreadyOpen)) => {

@@ -32,7 +32,7 @@ use crate::{
 /// Clones share the directory. Dropping the last of them blocks until it is closed and unlocked.
 #[derive(Clone)]
 pub struct RedbStore {
-    view: Arc<LocalStore>,
+    visible: Arc<LocalStore>,
     committer: Arc<Committer>,
 }
 
@@ -48,10 +48,10 @@ impl RedbStore {
             "cannot open the data directory {}",
             directory.display()
         ))?;
-        let view = Arc::new(LocalStore::new(contents));
+        let visible = Arc::new(LocalStore::new(contents));
         Ok(Self {
-            committer: Arc::new(Committer::start(disk, view.clone())?),
-            view,
+            committer: Arc::new(Committer::start(disk, visible.clone())?),
+            visible,
         })
     }
 }
@@ -64,8 +64,8 @@ impl Store for RedbStore {
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
         Box::pin(async move {
             Ok(self
-                .view
-                .snapshot(|| self.committer.submit(Request::Sweep))
+                .visible
+                .snapshot(|| self.committer.submit(Request::ExpireLeases))
                 .await)
         })
     }
@@ -83,8 +83,8 @@ impl Store for RedbStore {
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
         Box::pin(async move {
             Ok(self
-                .view
-                .changes(revision, || self.committer.submit(Request::Sweep))
+                .visible
+                .changes(revision, || self.committer.submit(Request::ExpireLeases))
                 .await)
         })
     }
@@ -100,13 +100,13 @@ impl Store for RedbStore {
     }
 
     fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
-        ready(self.view.renew_lease(lease))
+        ready(self.visible.renew_lease(lease))
     }
 
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             self.committer
-                .submit(Request::EndLease(lease))
+                .submit(Request::RevokeLease(lease))
                 .await
                 .map(drop)
         })

@@ -16,7 +16,7 @@ struct OverlayState {
     file: File,
     length: u64,
     /// How much of the file has never been cut off.
-    intact: u64,
+    intact_length: u64,
     /// Oldest first, with their offsets. Opening and closing a database makes only a few.
     writes: Vec<(u64, Vec<u8>)>,
 }
@@ -26,7 +26,7 @@ impl Overlay {
         Self(Mutex::new(OverlayState {
             file,
             length,
-            intact: length,
+            intact_length: length,
             writes: Vec::new(),
         }))
     }
@@ -38,29 +38,33 @@ impl StorageBackend for Overlay {
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        let mut layers = self.0.lock();
-        if span(offset, layers.length, out.len()) < out.len() {
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it is cut short").into());
+        let mut state = self.0.lock();
+        if clamped_distance(offset, state.length, out.len()) < out.len() {
+            return Err(
+                io::Error::new(io::ErrorKind::UnexpectedEof, "the file is cut short").into(),
+            );
         }
-        let (stored, added) = out.split_at_mut(span(offset, layers.intact, out.len()));
-        layers.file.seek(SeekFrom::Start(offset))?;
-        layers.file.read_exact(stored)?;
-        added.fill(0);
-        for (start, written) in &layers.writes {
-            let source = &written[span(*start, offset, written.len())..];
-            let skipped = span(offset, *start, out.len());
-            let shared = source.len().min(out.len() - skipped);
-            out[skipped..][..shared].copy_from_slice(&source[..shared]);
+        let (from_file, zeros) =
+            out.split_at_mut(clamped_distance(offset, state.intact_length, out.len()));
+        state.file.seek(SeekFrom::Start(offset))?;
+        state.file.read_exact(from_file)?;
+        zeros.fill(0);
+        // Copy the part of each write that overlaps the requested range.
+        for (start, written) in &state.writes {
+            let source = &written[clamped_distance(*start, offset, written.len())..];
+            let skipped = clamped_distance(offset, *start, out.len());
+            let overlap = source.len().min(out.len() - skipped);
+            out[skipped..][..overlap].copy_from_slice(&source[..overlap]);
         }
         Ok(())
     }
 
     fn set_len(&self, length: u64) -> Result<(), BackendError> {
-        let mut layers = self.0.lock();
-        layers.length = length;
-        layers.intact = layers.intact.min(length);
-        for (start, written) in &mut layers.writes {
-            written.truncate(span(*start, length, written.len()));
+        let mut state = self.0.lock();
+        state.length = length;
+        state.intact_length = state.intact_length.min(length);
+        for (start, written) in &mut state.writes {
+            written.truncate(clamped_distance(*start, length, written.len()));
         }
         Ok(())
     }
@@ -75,9 +79,9 @@ impl StorageBackend for Overlay {
     }
 }
 
-/// The number of bytes from `start` up to `end`, between zero and `most`.
-fn span(start: u64, end: u64, most: usize) -> usize {
-    usize::try_from(end.saturating_sub(start)).map_or(most, |bytes| bytes.min(most))
+/// The number of bytes from `start` up to `end`, between zero and `max`.
+fn clamped_distance(start: u64, end: u64, max: usize) -> usize {
+    usize::try_from(end.saturating_sub(start)).map_or(max, |bytes| bytes.min(max))
 }
 
 impl fmt::Debug for Overlay {

@@ -27,10 +27,10 @@ pub(super) struct DirtyRows {
 }
 
 impl DirtyRows {
-    pub(super) fn by(changes: &[StoreChange]) -> Self {
-        let mut touched = Self::default();
+    pub(super) fn from_changes(changes: &[StoreChange]) -> Self {
+        let mut dirty = Self::default();
         for change in changes {
-            touched.keys.extend(
+            dirty.keys.extend(
                 change
                     .written
                     .iter()
@@ -38,7 +38,7 @@ impl DirtyRows {
                     .chain(&change.deleted)
                     .cloned(),
             );
-            touched.leases.extend(
+            dirty.leases.extend(
                 change
                     .granted
                     .map(|(lease, _)| lease)
@@ -46,10 +46,10 @@ impl DirtyRows {
                     .chain(change.ended),
             );
         }
-        touched
+        dirty
     }
 
-    pub(super) fn absorb(&mut self, mut other: Self) {
+    pub(super) fn merge(&mut self, mut other: Self) {
         self.keys.append(&mut other.keys);
         self.leases.append(&mut other.leases);
     }
@@ -70,14 +70,14 @@ pub(super) fn read(database: &Database) -> Result<(Contents, u64), Error> {
     for row in transaction.open_table(KEYS)?.iter()? {
         let (key, row) = row?;
         let (revision, lease, value) = row.value();
-        let slot = StoredValue {
+        let stored = StoredValue {
             value: Bytes::copy_from_slice(value),
             revision,
             lease,
         };
         contents
-            .slots
-            .insert(Bytes::copy_from_slice(key.value()), slot);
+            .values
+            .insert(Bytes::copy_from_slice(key.value()), stored);
     }
     for row in transaction.open_table(LEASES)?.iter()? {
         let (lease, ttl) = row?;
@@ -92,11 +92,11 @@ pub(super) fn commits(database: &Database) -> Result<u64, Error> {
     counter(database, COMMITS)
 }
 
-/// Makes the `touched` rows match `contents`, durably, as commit number `commit`.
+/// Makes the `dirty` rows match `contents`, durably, as commit number `commit`.
 pub(super) fn write(
     database: &Database,
     contents: &Contents,
-    touched: &DirtyRows,
+    dirty: &DirtyRows,
     commit: u64,
 ) -> Result<(), Error> {
     let mut transaction = database.begin_write()?;
@@ -104,16 +104,16 @@ pub(super) fn write(
     transaction.set_two_phase_commit(true);
     {
         let mut keys = transaction.open_table(KEYS)?;
-        for key in &touched.keys {
-            match contents.slots.get(key) {
-                Some(slot) => {
-                    keys.insert(&key[..], (slot.revision, slot.lease, &slot.value[..]))?
+        for key in &dirty.keys {
+            match contents.values.get(key) {
+                Some(stored) => {
+                    keys.insert(&key[..], (stored.revision, stored.lease, &stored.value[..]))?
                 }
                 None => keys.remove(&key[..])?,
             };
         }
         let mut leases = transaction.open_table(LEASES)?;
-        for lease in &touched.leases {
+        for lease in &dirty.leases {
             match contents.leases.get(lease) {
                 Some(ttl) => {
                     leases.insert(lease, u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX))?
