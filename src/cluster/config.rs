@@ -1,7 +1,9 @@
-//! Config entries in the store, at `config/<partition>/<kind>/<namespace>/<name>`.
+//! The built-in [`Config`]: config entries in the store, at
+//! `config/<partition>/<kind>/<namespace>/<name>`.
 //!
-//! A set of changes too large for one transaction is stored whole at `config/pending`, and is in force
-//! from then on. It is then spread into the entries' own records, which readers cannot notice.
+//! A set of changes takes effect atomically. If it is too large for one transaction, it is first
+//! stored as a single record at `config/pending`, and is in force from then on. It is then
+//! *flushed* in batches into the entries' own records. Readers see no change during the flush.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -31,13 +33,16 @@ use crate::{
     },
 };
 
+/// The key of the set of changes that is in force but has not been flushed completely.
 const PENDING_KEY: &str = "config/pending";
 
+/// Serves config entries from the table, and writes them through the replica.
 pub(crate) struct StoredConfig {
     pub(crate) table: Arc<ConfigTable>,
     pub(crate) replica: Arc<Replica>,
 }
 
+/// The config entries in memory, which the replica keeps current.
 pub(crate) struct ConfigTable {
     state: Mutex<ConfigState>,
     freshness: Arc<Freshness>,
@@ -45,7 +50,7 @@ pub(crate) struct ConfigTable {
 
 #[derive(Default)]
 struct ConfigState {
-    /// What is in force: `stored`, with `pending` laid over it.
+    /// The entries in force: `stored`, with `pending` applied on top.
     entries: ConfigIndex,
     /// The entries in their own records, by record key.
     stored: BTreeMap<Arc<str>, StoredEntry>,
@@ -70,11 +75,12 @@ enum PlannedWrite {
     Blocked,
 }
 
-/// The set that is being spread, if any.
+/// The set of changes that is being flushed. It is empty if there is none.
 #[derive(Default)]
 struct PendingChanges {
-    /// By record key. `None` deletes.
+    /// The new entries by record key. `None` deletes the entry.
     changes: BTreeMap<Arc<str>, Option<ConfigEntry>>,
+    /// The index at which the set was written, which becomes the modify index of its entries.
     index: u64,
 }
 
@@ -161,7 +167,8 @@ impl StoredConfig {
         if writer.record(PENDING_KEY).is_some() {
             return Ok(PlannedWrite::Blocked);
         }
-        // Every config write takes this guard, so it also covers the records that are only compared.
+        // Every config write takes this guard, so the guard also protects the entries that are read
+        // below without a condition of their own.
         writer.exclusive("config");
         ProposedConfig::check(&self.table.state.lock().entries, changes)?;
         let mut changed = BTreeMap::new();
@@ -187,6 +194,7 @@ impl StoredConfig {
         Ok(PlannedWrite::Direct)
     }
 
+    /// Moves the whole pending set into the entries' own records.
     async fn flush_pending(&self) -> Result<()> {
         while self
             .replica
@@ -196,9 +204,11 @@ impl StoredConfig {
         Ok(())
     }
 
-    /// Says whether there is more to do.
+    /// Moves one batch of the pending set into the entries' own records, or deletes the set if
+    /// nothing is left to move. Returns whether to call it again.
     fn flush_pending_batch(&self, writer: &mut Writer<'_>) -> Result<bool> {
-        // Guards the set, so that a writer that is behind cannot spread one that is long gone.
+        // Reading the record makes the write conditional on it. Otherwise a server that is behind
+        // could flush a set that was deleted long ago.
         writer.record(PENDING_KEY);
         let ConfigState {
             entries,
@@ -337,6 +347,7 @@ impl PendingChanges {
     }
 }
 
+/// Encodes `entry` without its indexes, which are kept in the record instead.
 fn to_json(entry: &ConfigEntry) -> Result<String> {
     serde_json::to_string(&entry.clone().with_indexes(0, 0))
         .map_err(|cause| error!(Internal, "cannot encode {}: {cause}", entry.key()))

@@ -1,4 +1,8 @@
-//! The servers that share a store, and which of them leads. One that has its store to itself always does.
+//! Membership and leader election among the servers that share a store.
+//!
+//! Each server registers itself under a lease. The leader is the server whose ID is in the leader
+//! key, which is deleted when that server's lease ends. A server whose store is not shared is
+//! always the leader, and writes neither key.
 //!
 //! ```text
 //! ~servers/each/<id>   one server's record, under that server's lease
@@ -33,44 +37,54 @@ use crate::{
 
 const SERVER_PREFIX: &str = "~servers/each/";
 const LEADER_KEY: &str = "~servers/leader";
-/// How long the others wait for a leader that has died.
+/// The time to live of a server's lease, and so how long the other servers wait before they replace
+/// a leader that has died.
 pub(crate) const LEASE: Duration = Duration::from_secs(5);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a server that is shutting down waits for its lease to be revoked.
 const REVOKE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// This server's part in the election.
 pub(crate) struct Election {
     pub(crate) replica: Arc<Replica>,
+    /// This server's ID, which is new at each start.
     id: String,
     own_record: Publisher<ServerRecord>,
     server_table: Arc<ServerListTable>,
+    /// The ID of this server's lease, once one has been granted.
     lease: Publisher<Option<u64>>,
-    /// The scope of the leader's tasks, while this server leads.
+    /// The lifecycle of this server's latest term as leader. It is stopped when the term ends.
     term: Publisher<Option<Lifecycle>>,
 }
 
+/// What a server publishes about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ServerRecord {
-    /// Empty for a cluster that serves no HTTP API.
+    /// The server's node name. It is empty for a cluster that serves no HTTP API.
     pub(crate) node: String,
-    /// Where peers reach it.
+    /// The addresses at which peers reach the server.
     pub(crate) addresses: Vec<HostPort>,
     pub(crate) version: String,
-    /// The formats of record that it reads.
+    /// The record formats that the server can read.
     pub(crate) formats: Vec<u8>,
 }
 
+/// The running servers and their leader.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct ServerList {
-    /// By ID, which is new at each start.
+    /// The servers by ID. A server has a new ID at each start.
     pub(crate) members: BTreeMap<String, ServerRecord>,
+    /// The ID of the leader.
     pub(crate) leader: Option<String>,
 }
 
+/// Keeps a [`ServerList`] current from the records under `~servers/`.
 struct ServerListTable(Publisher<ServerList>);
 
 impl Election {
+    /// Registers this server and starts campaigning for leadership. If the store is not shared,
+    /// this server becomes the leader at once.
     pub(crate) async fn join(
         replica: &Arc<Replica>,
         addresses: Vec<HostPort>,
@@ -116,11 +130,12 @@ impl Election {
         &self.id
     }
 
-    /// Whether there can be others.
+    /// Returns whether the store is shared, so that there can be other servers.
     pub(crate) fn are_several(&self) -> bool {
         self.replica.store.is_shared()
     }
 
+    /// Watches the running servers and their leader.
     pub(crate) fn roster(&self) -> Watch<ServerList> {
         if self.are_several() {
             return self.server_table.0.watch();
@@ -175,12 +190,14 @@ impl Election {
         })
     }
 
-    /// The scope of this server's term, if it leads. A restore starts a new one.
+    /// Returns the lifecycle of the current term, or `None` if this server is not the leader. A
+    /// snapshot restore ends the term and starts a new one.
     pub(crate) fn term(&self) -> Option<Lifecycle> {
         Option::clone(&self.term.watch().get()).filter(|term| *term.phase().get() != Phase::Stopped)
     }
 
-    /// Runs `task` in each of this server's terms, for as long as `lifecycle` runs.
+    /// Runs `task` in each of this server's terms as leader, and cancels it when the term ends.
+    /// This goes on for as long as `lifecycle` runs.
     pub(crate) fn lead<F: Future<Output = ()> + Send + 'static>(
         &self,
         lifecycle: &Lifecycle,
@@ -202,7 +219,7 @@ impl Election {
         });
     }
 
-    /// Makes a write fail unless this server still leads when it commits.
+    /// Makes a write fail unless this server is still the leader when the write commits.
     pub(crate) fn fence(&self, writer: &mut Writer<'_>) -> Result<()> {
         let leads =
             !self.are_several() || writer.get::<String>(LEADER_KEY)?.as_ref() == Some(&self.id);
@@ -210,7 +227,7 @@ impl Election {
         Ok(())
     }
 
-    /// [`Replica::write`] behind the [`fence`](Self::fence).
+    /// Like [`Replica::write`], but with the [`fence`](Self::fence), so only the leader can commit.
     pub(crate) async fn write<T>(
         &self,
         mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
@@ -220,7 +237,8 @@ impl Election {
             .await
     }
 
-    /// Writes a record that the other servers see, and that ends with this one.
+    /// Writes `value` at `prefix` followed by this server's ID, for the other servers to read. The
+    /// record is deleted when this server's lease ends. Does nothing if there is no lease yet.
     pub(crate) async fn post(&self, prefix: &str, value: &impl Serialize) -> Result<()> {
         let key = format!("{prefix}{}", self.id);
         let lease = self.lease.watch();
@@ -233,7 +251,8 @@ impl Election {
             .await
     }
 
-    /// Gives this server its node's name. One that has just died holds it until its lease ends.
+    /// Claims the node name `node` for this server, and fails if another running server has it. A
+    /// server that has just died holds its name until its lease ends, so this waits for that first.
     pub(crate) async fn take_name(&self, node: &str) -> Result<()> {
         let named_record = ServerRecord {
             node: node.into(),
@@ -267,6 +286,7 @@ impl Election {
         Ok(())
     }
 
+    /// Renews the lease and campaigns until `lifecycle` starts draining. Then revokes the lease.
     async fn run(self: Arc<Self>, lifecycle: Lifecycle) {
         let drain_guard = lifecycle.busy();
         let renewing = async {
@@ -296,7 +316,10 @@ impl Election {
         drop(drain_guard);
     }
 
-    /// The lease is renewed only after catching up, so that a server that cannot follow the store steps down.
+    /// Renews this server's lease, or gets a new one, and registers the server if it is not listed.
+    ///
+    /// The replica must catch up with the store first, so that a server which cannot follow the
+    /// store loses its lease and steps down.
     async fn renew_lease(&self) -> Result<()> {
         self.replica.sync_even_if_cut_off().await?;
         let store = &self.replica.store;
@@ -325,7 +348,8 @@ impl Election {
         writer.put_leased(&format!("{SERVER_PREFIX}{}", self.id), server, lease)
     }
 
-    /// Never returns.
+    /// Claims the leader key whenever it is free, and holds a term until this server loses the key,
+    /// is cut off or sees a restore. Never returns.
     async fn campaign(&self, lifecycle: &Lifecycle) {
         let mut server_list = self.roster();
         let mut cut_off = self.replica.cut_off();
@@ -339,7 +363,8 @@ impl Election {
                 })
                 .await;
             let mut restores = self.replica.restored_at();
-            // Written even if it is ours already, which fences whatever the last term still has in flight.
+            // Write the key even if it already holds our ID. That fences off any write that the
+            // previous term still has in flight.
             let claim = |writer: &mut Writer<'_>| match *self.lease.watch().get() {
                 Some(lease) if is_claimable(writer.get(LEADER_KEY)?.as_ref()) => writer
                     .put_leased(LEADER_KEY, &self.id, lease)
@@ -366,6 +391,7 @@ impl Election {
         }
     }
 
+    /// Starts a term as leader. The term ends when the returned guard is dropped.
     fn begin_term(&self, lifecycle: &Lifecycle) -> StopOnDrop {
         let (term, stop_on_drop) = Lifecycle::new(Some(lifecycle));
         self.term.update(|_| Some(Some(term)));
@@ -374,11 +400,13 @@ impl Election {
 }
 
 impl ServerList {
+    /// Returns the leader's record, if there is a leader.
     pub(crate) fn leading(&self) -> Option<&ServerRecord> {
         self.members.get(self.leader.as_ref()?)
     }
 
-    /// The newest format that every running server reads. No later one may be written.
+    /// Returns the newest record format that every running server can read. No newer format may be
+    /// written.
     pub(crate) fn common_format(&self) -> u8 {
         let read_by_all = |format: &u8| {
             self.members

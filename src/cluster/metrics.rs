@@ -1,4 +1,5 @@
-//! A cluster's metrics, and the warnings that go with them.
+//! A cluster's metrics about its store, servers, peerings and certificates, and the daily warning
+//! about certificates that expire soon.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,6 +11,7 @@ use crate::{
 };
 
 impl ClusterInner {
+    /// Writes the current value of each metric to `out`.
     pub(crate) fn measure(&self, out: &mut Encoder) {
         let server_list = self.servers.roster().get();
         let cut_off = self.stored.replica.cut_off().get();
@@ -104,7 +106,7 @@ impl ClusterInner {
     }
 }
 
-/// Never returns.
+/// Logs a daily warning for each certificate that expires soon. Never returns.
 pub(super) async fn warn_of_expiry(cluster: Arc<ClusterInner>) {
     warn_daily(|| cluster.expiries()).await;
 }

@@ -1,4 +1,4 @@
-//! The built-in parts, loaded from the store.
+//! Opens the store, and loads the tables of the built-in parts from it.
 
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use crate::{
     runtime::{error::Result, lifecycle::Lifecycle, watch::Freshness},
 };
 
+/// The replica of the store, and the built-in parts that are served from it.
 pub(crate) struct StoredTables {
     pub(crate) replica: Arc<Replica>,
     pub(crate) catalog: Arc<StoredCatalog>,
@@ -22,6 +23,7 @@ pub(crate) struct StoredTables {
 }
 
 impl StoredTables {
+    /// Loads every table from `store`, and keeps the tables current while `lifecycle` runs.
     pub(crate) async fn open(store: Arc<dyn Store>, lifecycle: &Lifecycle) -> Result<Self> {
         let freshness = Arc::<Freshness>::default();
         let catalog = CatalogTable::new(&freshness);

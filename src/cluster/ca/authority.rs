@@ -1,4 +1,5 @@
-//! The certificate authority. Its certificates have the shape of those from Consul's built-in one.
+//! The built-in certificate authority. Its certificates have the same fields and extensions as
+//! those from Consul's built-in CA.
 
 use std::{
     fmt,
@@ -37,13 +38,14 @@ use crate::{
 const HOUR: Duration = Duration::from_secs(3600);
 pub(super) const LEAF_TTL: Duration = Duration::from_secs(72 * 3600);
 const ROOT_TTL: Duration = Duration::from_secs(87_600 * 3600);
-/// The only allowance for clocks that differ.
+/// How far a certificate's start is set in the past. This is the only allowance for clock skew.
 const BACKDATING: Duration = Duration::from_secs(60);
 
 /// A certificate authority for one cluster: the built-in [`Identity`].
 ///
-/// A cluster makes its own and keeps it in its store. Build one to sign under a root or intermediate
-/// that you already have, and pass it to [`ClusterBuilder::identity`](crate::ClusterBuilder::identity).
+/// By default a cluster creates its own authority and keeps it in its store. To sign under a root
+/// or an intermediate that you already have, build an `Authority` and pass it to
+/// [`ClusterBuilder::identity`](crate::ClusterBuilder::identity).
 ///
 /// ```no_run
 /// # async fn run(chain: &str, key: &str) -> meshpact::Result<()> {
@@ -63,8 +65,10 @@ struct Signer {
     datacenter: Datacenter,
     roots: Watch<TrustBundle>,
     issuer: Issuer<'static, KeyPair>,
-    /// From the signing certificate up to, but without, the root.
+    /// The certificates that are sent after each leaf: the chain from the signing certificate up to
+    /// but excluding the root, and then any bridges.
     intermediates: Vec<CertificateDer<'static>>,
+    /// The earliest expiry in the chain. No leaf is valid for longer.
     not_after: SystemTime,
     leaf_ttl: Duration,
 }
@@ -79,17 +83,17 @@ pub struct AuthorityBuilder {
     leaf_ttl: Duration,
 }
 
-/// PEM: the signing certificate and those above it, and its key.
+/// A CA's certificate chain and private key, in PEM. The signing certificate comes first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct CaKeyPair {
-    /// Secret too, because one PEM file often holds both.
+    /// The chain is treated as a secret too, because one PEM file often holds both chain and key.
     pub(crate) chain: Secret,
     key: Secret,
 }
 
 impl Authority {
-    /// An authority for the cluster called `datacenter`.
+    /// Starts building an authority for the cluster called `datacenter`.
     pub fn builder(datacenter: &str) -> AuthorityBuilder {
         AuthorityBuilder {
             datacenter: datacenter.into(),
@@ -99,7 +103,8 @@ impl Authority {
         }
     }
 
-    /// One that signs with `key_pair`, and sends `bridges` along with every leaf.
+    /// Creates an authority that signs with `key_pair`, and appends `bridges` to every leaf's
+    /// chain. A bridge is a new root cross-signed by the root before it.
     pub(super) fn with_bridges(
         datacenter: &Datacenter,
         key_pair: &CaKeyPair,
@@ -115,11 +120,13 @@ impl Authority {
         Ok(Self(Arc::new(signer)))
     }
 
+    /// Returns the trust bundle that holds only the root under which this authority signs.
     pub(super) fn signing_bundle(&self) -> Arc<TrustBundle> {
         self.0.roots.get()
     }
 
-    /// `other`'s root as an intermediate under this one, for those who know only this one.
+    /// Signs the root of `other` as an intermediate under this authority, and returns it in PEM.
+    /// The result lets a verifier that trusts only this authority accept the leaves of `other`.
     pub(super) fn cross_sign(&self, other: &CaKeyPair) -> Result<String> {
         let (mut params, key) = other.root_params(self.signing_bundle().trust_domain())?;
         params.not_after = params.not_after.min(self.0.not_after.into());
@@ -131,6 +138,7 @@ impl Authority {
         ))
     }
 
+    /// Issues a leaf for `request`, and returns it followed by the intermediates.
     pub(crate) fn sign(
         &self,
         request: &CertificateRequest,
@@ -160,7 +168,8 @@ impl Authority {
         let key = SubjectPublicKeyInfo::from_der(key)
             .map_err(|cause| error!(Invalid, "has an unusable key: {cause}").at("CSR"))?;
 
-        // No subject and no DNS name: either would keep Envoy from matching a peer's intentions.
+        // The leaf has no subject and no DNS name, because either would keep Envoy from matching a
+        // peer's intentions.
         let mut params = common_params(&key, now, (now + signer.leaf_ttl).min(signer.not_after));
         params.subject_alt_names = names_of(id)?;
         params.is_ca = IsCa::ExplicitNoCa;
@@ -180,7 +189,8 @@ impl Authority {
         Ok([&[leaf.into()], signer.intermediates.as_slice()].concat())
     }
 
-    /// Issues a leaf and verifies it, so that a wrong chain or key fails now and not at a handshake.
+    /// Issues a leaf and verifies it, so that a wrong chain or key fails now rather than at a
+    /// handshake.
     fn self_test(&self) -> Result<()> {
         let roots = self.0.roots.get();
         let id = SpiffeId::new(
@@ -210,9 +220,9 @@ impl Identity for Authority {
 impl AuthorityBuilder {
     /// Signs with an existing certificate authority instead of a new root.
     ///
-    /// `chain` is PEM, the signing certificate first. Its last certificate becomes the root that
-    /// workloads and peers trust, so whoever can sign under that one can speak for this cluster.
-    /// `key` is the first certificate's PEM key: PKCS #8, SEC1 or PKCS #1.
+    /// `chain` is PEM, with the signing certificate first. Its last certificate becomes the root
+    /// that workloads and peers trust, so anyone who can sign under that root can issue identities
+    /// for this cluster. `key` is the first certificate's PEM key: PKCS #8, SEC1 or PKCS #1.
     pub fn existing(mut self, chain: &str, key: &str) -> Self {
         self.existing = Some(CaKeyPair {
             chain: Secret::new(chain.into()),
@@ -221,20 +231,22 @@ impl AuthorityBuilder {
         self
     }
 
-    /// The trust domain. By default it is the existing certificate's `spiffe://` name, or for a new
-    /// root a random `<uuid>.consul`.
+    /// Sets the trust domain. The default is the `spiffe://` name in the existing chain, or a
+    /// random `<uuid>.consul` for a new root.
     pub fn trust_domain(mut self, trust_domain: &str) -> Self {
         self.trust_domain = Some(trust_domain.into());
         self
     }
 
-    /// How long a workload's certificate lasts: from 1 hour to 1 year, and 72 hours by default.
+    /// Sets how long a workload's certificate is valid: from 1 hour to 1 year. The default is 72
+    /// hours.
     pub fn leaf_ttl(mut self, ttl: Duration) -> Self {
         self.leaf_ttl = ttl;
         self
     }
 
-    /// Checks the settings, and that a certificate issued with them verifies.
+    /// Builds the authority. Fails if a setting is invalid, or if a certificate issued with these
+    /// settings does not verify.
     pub fn build(self) -> Result<Authority> {
         let authority = Authority(Arc::new(self.signer()?));
         authority
@@ -318,6 +330,7 @@ impl AuthorityBuilder {
 }
 
 impl CaKeyPair {
+    /// Generates a key and a self-signed root, named in the style of Consul's roots.
     pub(super) fn new_root(trust_domain: &TrustDomain) -> Result<Self> {
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_failed)?;
         let domain_prefix: String = trust_domain.as_str().chars().take(8).collect();
@@ -328,12 +341,14 @@ impl CaKeyPair {
         Self::self_signed(&root_params(trust_domain, &name, &key)?, &key)
     }
 
-    /// The same name and key for another ten years, so that every leaf stays valid.
+    /// Issues a new root with the same name and key for another ten years. Existing leaves stay
+    /// valid under it.
     pub(crate) fn renewed(&self, trust_domain: &TrustDomain) -> Result<Self> {
         let (params, key) = self.root_params(trust_domain)?;
         Self::self_signed(&params, &key)
     }
 
+    /// Returns the parameters and the key with which to issue this root again.
     fn root_params(&self, trust_domain: &TrustDomain) -> Result<(CertificateParams, KeyPair)> {
         let chain = pem::from_pem(self.chain.expose())?;
         let key = private_key(&self.key)?;
@@ -360,7 +375,8 @@ fn root_params(trust_domain: &TrustDomain, name: &str, key: &KeyPair) -> Result<
     let now = clock::now();
     let mut params = common_params(key, now, now + ROOT_TTL);
     params.distinguished_name.push(DnType::CommonName, name);
-    // No name constraint: webpki rejects even matching leaves under a URI constraint.
+    // The root has no name constraint, because webpki rejects even matching leaves under a URI
+    // constraint.
     params.subject_alt_names = vec![SanType::URI(
         format!("spiffe://{trust_domain}")
             .try_into()
@@ -375,6 +391,7 @@ fn root_params(trust_domain: &TrustDomain, name: &str, key: &KeyPair) -> Result<
     Ok(params)
 }
 
+/// Returns the parameters that roots and leaves have in common.
 fn common_params(
     key: &impl PublicKeyData,
     now: SystemTime,
@@ -383,7 +400,8 @@ fn common_params(
     let key_id = digest::digest(&digest::SHA256, &key.subject_public_key_info());
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
-    // Random rather than counted, so that issuing needs no write to the store.
+    // The serial number is random rather than a counter, so that issuing needs no write to the
+    // store.
     params.serial_number = Some(random_53_bits().max(1).into());
     params.not_before = (now - BACKDATING).into();
     params.not_after = not_after.into();
@@ -392,7 +410,7 @@ fn common_params(
     params
 }
 
-/// 53 random bits, which is as many as a JSON number holds everywhere.
+/// Returns 53 random bits, which is the most that every JSON parser holds exactly in a number.
 fn random_53_bits() -> u64 {
     let (_, bits) = uuid::Uuid::new_v4().as_u64_pair();
     bits & ((1 << 53) - 1)

@@ -1,8 +1,12 @@
-//! The built-in authority as it is stored, and the steps by which its root is replaced. No I/O.
+//! The stored state of the built-in authority, and the steps of a root rotation. It does no I/O.
 //!
-//! A new root is first only listed, so that peers learn it. It then signs, and every leaf carries a *bridge*:
-//! the new root signed by the old, for those who have not heard. The old root stays listed until its leaves
-//! have long expired, and the bridge until every peer has acknowledged the new root.
+//! A rotation to a new key has three stages:
+//!
+//! 1. The new root is added to the trust bundle but does not sign yet, so that peers can learn it.
+//! 2. The new root starts signing. Every leaf is sent with a *bridge*, which is the new root
+//!    cross-signed by the old one, for verifiers that trust only the old root.
+//! 3. The old root is dropped long after its leaves have expired. The bridge is dropped after that,
+//!    once every peer has acknowledged the new root.
 
 use std::time::{Duration, SystemTime};
 
@@ -17,38 +21,45 @@ use crate::{
     tls::{bundle::TrustBundle, pem},
 };
 
-/// How long a new root waits for peers that are away or slow. The bridge serves them afterwards.
+/// How long a new root waits for slow or disconnected peers before it starts signing. Those peers
+/// then rely on the bridge.
 const PEER_ACK_TIMEOUT: Duration = Duration::from_secs(10);
-/// Verifiers follow only so many intermediates.
+/// The most bridges that are kept, because verifiers limit the length of a chain.
 const MAX_BRIDGES: usize = 4;
+/// The most old roots that can be trusted at once.
 const MAX_RETIRED: usize = 16;
 
-/// Who has acknowledged the current roots.
+/// How widely the current trust bundle has been acknowledged.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum RootAck {
     Everyone,
-    /// All but the holders of tokens that are not yet used.
+    /// All peers have acknowledged it, but an unused peering token still carries older roots.
     TokensBehind,
+    /// At least one peer has not acknowledged it.
     PeersBehind,
 }
 
+/// The authority's record in the store.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct CaState {
     pub(super) datacenter: Datacenter,
+    /// The root that signs.
     signer: CaKeyPair,
-    /// Listed, and not yet signing.
+    /// The new root that is trusted but does not sign yet, and the time at which it was added.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     next: Option<(CaKeyPair, SystemTime)>,
-    /// Newest first, each with the time at which it stopped signing.
+    /// The old roots that are still trusted, newest first. Each is in PEM, with the time at which
+    /// it stopped signing.
     #[serde(default, skip_serializing_if = "is_default")]
     retired: Vec<(String, SystemTime)>,
-    /// Newest first.
+    /// The bridges in PEM, newest first.
     #[serde(default, skip_serializing_if = "is_default")]
     bridges: Vec<String>,
 }
 
 impl CaState {
+    /// Creates the state of a new cluster, with a new root and a random trust domain.
     pub(crate) fn new(datacenter: &Datacenter) -> Result<Self> {
         Ok(Self {
             datacenter: datacenter.clone(),
@@ -59,7 +70,7 @@ impl CaState {
         })
     }
 
-    /// What signs, and what is trusted.
+    /// Returns the authority that signs, and the bundle of all trusted roots.
     pub(super) fn open(&self) -> Result<(Authority, TrustBundle)> {
         let bridges = self
             .bridges
@@ -75,6 +86,8 @@ impl CaState {
         Ok((authority, bundle))
     }
 
+    /// Starts `rotation`. A new key needs later calls to [`advance`](Self::advance); the other
+    /// kinds are complete at once.
     pub(super) fn begin(&mut self, rotation: Rotation, now: SystemTime) -> Result<()> {
         ensure!(
             self.next.is_none(),
@@ -94,6 +107,8 @@ impl CaState {
             }
             Rotation::SameKey => self.signer = self.signer.renewed(&domain)?,
             Rotation::RetireOld => {
+                // Workloads spread their renewals over `ROTATION_SPREAD`, and some need the old
+                // root until they have renewed.
                 let renewed_by = self
                     .retired
                     .first()
@@ -113,7 +128,7 @@ impl CaState {
         Ok(())
     }
 
-    /// Takes whatever step is due, and says whether there was one.
+    /// Takes the next step of the rotation if one is due. Returns whether the state changed.
     pub(super) fn advance(&mut self, ack: RootAck, now: SystemTime) -> Result<bool> {
         let is_ready = |(_, since): &mut (CaKeyPair, SystemTime)| {
             ack != RootAck::PeersBehind || now >= *since + PEER_ACK_TIMEOUT
@@ -135,13 +150,15 @@ impl CaState {
         Ok(before != self.retired.len() + self.bridges.len())
     }
 
-    /// When a root that is waiting for peers will sign regardless.
+    /// Returns the time at which the new root starts signing even if peers have not acknowledged
+    /// it, or `None` if no root is waiting.
     pub(super) fn activation_deadline(&self) -> Option<SystemTime> {
         self.next
             .as_ref()
             .map(|(_, since)| *since + PEER_ACK_TIMEOUT)
     }
 
+    /// Returns whether no step of a rotation remains.
     pub(super) fn is_settled(&self) -> bool {
         self.next.is_none() && self.retired.is_empty() && self.bridges.is_empty()
     }

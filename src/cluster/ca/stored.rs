@@ -1,4 +1,5 @@
-//! The built-in [`Identity`]: an authority that lives in the store, at `authority`.
+//! The default [`Identity`] of a cluster: an authority whose state is kept in the store, under the
+//! key `authority`.
 
 use std::{sync::Arc, time::Duration};
 
@@ -31,31 +32,36 @@ use crate::{
 };
 
 const KEY: &str = "authority";
+/// How long a request to rotate waits for the new root to start signing.
 const ROTATION_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often the leader checks whether old roots and bridges can be dropped.
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Those who must learn of a new root.
+/// The parties that must learn of a new root before it signs: the cluster's peers.
 pub(crate) trait RootSubscribers: Send + Sync {
+    /// Returns how widely `roots` has been acknowledged.
     fn uptake(&self, roots: &TrustBundle) -> RootAck;
-    /// Changes whenever the uptake may have.
+    /// Returns a receiver that is notified whenever the result of `uptake` may have changed.
     fn news(&self) -> watch::Receiver<()>;
 }
 
+/// The authority in the store. Every server signs with it, and follows its rotations.
 pub(crate) struct StoredAuthority {
     replica: Arc<Replica>,
     current: Publisher<ActiveAuthority>,
 }
 
+/// The stored state, with the signer and the trust bundle that are built from it.
 struct ActiveAuthority {
     state: CaState,
     signer: Authority,
     roots: TrustBundle,
-    /// That of its record.
+    /// The modify index of the record.
     index: u64,
 }
 
 impl StoredAuthority {
-    /// The authority kept in the store, made there if there is none.
+    /// Loads the authority from the store, and creates it first if the store has none.
     pub(crate) async fn open(replica: &Arc<Replica>, datacenter: &Datacenter) -> Result<Arc<Self>> {
         let load_or_create = |writer: &mut Writer<'_>| {
             if let Some(state) = writer.get::<CaState>(KEY)? {
@@ -75,7 +81,8 @@ impl StoredAuthority {
         Ok(authority)
     }
 
-    /// The leader's part in a rotation. Never returns.
+    /// Advances each rotation as peers acknowledge the new root and as time passes. Runs on the
+    /// leader, and never returns.
     pub(crate) async fn tend(
         self: Arc<Self>,
         election: Arc<Election>,

@@ -1,4 +1,5 @@
-//! The parts of the table that let one thing on a node be found, or followed, whatever else is there.
+//! Per-node indexes of the catalog. They let a check be found, and a node's changes be followed, at
+//! a cost that does not grow with the number of services on the node.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -13,38 +14,44 @@ use tokio::sync::Notify;
 use super::records;
 use crate::model::{Check, Instance, Namespace};
 
-/// What has checks on a node: a service by its namespace and ID, or with `None` the node itself.
+/// Identifies the owner of checks on a node: a service instance by its namespace and ID, or the
+/// node itself if `None`.
 pub(crate) type OwnerId = Option<(Namespace, String)>;
 
-/// What has changed on one node since its follower last looked.
+/// A subscription to one node. It collects the owners that have changed since the subscriber last
+/// called [`take`](Self::take).
 #[derive(Default)]
 pub(crate) struct NodeChanges {
     owners: Mutex<BTreeSet<OwnerId>>,
     notify: Notify,
 }
 
+/// The index of check IDs, and the subscribers of each node.
 #[derive(Default)]
 pub(super) struct NodeIndex {
-    /// The hash of a node's prefix and a check's ID, with the record that has the check.
+    /// One entry for each service check: the hash of the node's prefix and the check's ID, and the
+    /// key of the record that holds the check.
     checks: BTreeSet<(u64, Arc<str>)>,
     hasher: RandomState,
-    /// By node prefix.
+    /// The subscribers by node prefix.
     subscribers: HashMap<String, Vec<Weak<NodeChanges>>>,
 }
 
 impl NodeChanges {
+    /// Returns the owners that have changed, and clears the set.
     pub(crate) fn take(&self) -> BTreeSet<OwnerId> {
         std::mem::take(&mut self.owners.lock())
     }
 
-    /// Waits until there may be something to take. Cancel safe.
+    /// Waits until there may be changes to take. This is cancel safe.
     pub(crate) async fn arrived(&self) {
         self.notify.notified().await;
     }
 }
 
 impl NodeIndex {
-    /// To begin with, the node and all that is `instances` count as changed.
+    /// Subscribes to the node at `prefix`. Initially, the node and all of its `instances` count as
+    /// changed.
     pub(super) fn subscribe(
         &mut self,
         prefix: &str,
@@ -69,6 +76,7 @@ impl NodeIndex {
         self.notify_subscribers(prefix, || None);
     }
 
+    /// Updates the index of checks for the instance at `key`, and notifies the node's subscribers.
     pub(super) fn instance_changed(
         &mut self,
         key: &Arc<str>,
@@ -86,7 +94,8 @@ impl NodeIndex {
         self.notify_subscribers(prefix, || new.or(old).and_then(owner_of));
     }
 
-    /// Every record that has the check, and perhaps others.
+    /// Returns the keys of the records that may hold the check `id` on the node at `prefix`. A hash
+    /// collision can add other keys, so the caller must verify each one.
     pub(super) fn check_candidates(
         &self,
         prefix: &str,

@@ -1,4 +1,4 @@
-//! A cluster's catalog: local services from one source, and imports from another.
+//! Combines a cluster's local services and the services imported from its peers into one catalog.
 
 use std::sync::Arc;
 
@@ -8,10 +8,13 @@ use crate::{
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
+/// A catalog that sends each query to `local` or to `imports`, depending on whether the query names
+/// a peer.
 pub(crate) struct LayeredCatalog {
     pub(crate) local: Arc<dyn Catalog>,
     pub(crate) imports: Arc<dyn Catalog>,
-    /// Where the cluster's own gateway is registered, if `local` is the host's.
+    /// The catalog in which the cluster's own gateway is registered, if `local` is supplied by the
+    /// host. Its gateways are listed together with those of `local`.
     pub(crate) own_gateways: Option<Arc<dyn Catalog>>,
 }
 

@@ -1,4 +1,11 @@
 //! The built-in catalog, which is kept in the store.
+//!
+//! - `records` defines the keys and the records.
+//! - `table` indexes the records in memory, with the per-node indexes of `by_node`.
+//! - `stored` implements the `Catalog` and `Registry` traits on that table.
+//! - `nodes` adds the node-level reads and writes that agents and the HTTP API need.
+//! - `unstored` keeps showing the check failures that the store has refused to write.
+//! - `layered` combines a local catalog with the services imported from peers.
 
 pub(crate) mod by_node;
 pub(crate) mod layered;

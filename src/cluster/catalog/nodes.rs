@@ -1,4 +1,4 @@
-//! The catalog by node, as agents and Consul's HTTP API see it.
+//! Node-level reads and writes of the catalog, for agents and for Consul's HTTP API.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::{
     runtime::{error::Result, watch::Watch},
 };
 
-/// A node with all that is on it.
+/// A copy of a node, with its checks and its service instances.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct NodeView {
     pub(crate) node: Arc<Node>,
@@ -26,14 +26,15 @@ pub(crate) struct NodeView {
     pub(crate) instances: Instances,
 }
 
-/// A node in which things are looked up as they are now, at a cost that does not grow with the others there.
+/// A handle for lookups on one node. Each lookup reads the current catalog, at a cost that does not
+/// grow with the number of services on the node.
 pub(crate) struct LiveNode<'a> {
     table: &'a CatalogTable,
     prefix: String,
 }
 
 impl LiveNode<'_> {
-    /// `None` if it is not registered.
+    /// Returns the node, or `None` if it is not registered.
     pub(crate) fn get(&self) -> Option<Arc<Node>> {
         self.table
             .node_record(&self.prefix)
@@ -52,7 +53,7 @@ impl LiveNode<'_> {
             .instance(&records::service_key_under(&self.prefix, namespace, id))
     }
 
-    /// A check, with its instance unless it is the node's own.
+    /// Finds the check `id`. Also returns the check's instance, unless it is a node check.
     pub(crate) fn check(&self, id: &str) -> Option<(Check, Option<Arc<Instance>>)> {
         if let Some(node_check) = self.node_checks().into_iter().find(|check| check.id == id) {
             return Some((node_check, None));
@@ -62,18 +63,20 @@ impl LiveNode<'_> {
         Some((check, Some(owner)))
     }
 
+    /// Returns the instances on this node that have a service check with the ID `id`.
     pub(crate) fn with_check(&self, id: &str) -> Instances {
         self.table.with_check(&self.prefix, id)
     }
 
-    /// Empty while there is no such instance.
+    /// Watches one instance. The list is empty while there is no such instance.
     pub(crate) fn watch_instance(&self, namespace: &Namespace, id: &str) -> Watch<Instances> {
         self.table.watch_group(InstanceGroup::Single(
             records::service_key_under(&self.prefix, namespace, id).into(),
         ))
     }
 
-    /// The worst of the node's own checks, or `None` while the node is not registered.
+    /// Watches the worst status among the node checks. The value is `None` while the node is not
+    /// registered.
     pub(crate) fn watch_health(&self) -> Watch<Option<Health>> {
         let record = self.table.watch_node_record(&self.prefix);
         record.map(|record| {
@@ -83,6 +86,7 @@ impl LiveNode<'_> {
         })
     }
 
+    /// Subscribes to the changes to this node and its instances.
     pub(crate) fn changes(&self) -> Arc<NodeChanges> {
         self.table.subscribe_to_node(&self.prefix)
     }
@@ -97,7 +101,7 @@ impl NodeView {
         }
     }
 
-    /// Every check once, with its instance unless it is the node's own.
+    /// Returns every check once, each with its instance unless it is a node check.
     pub(crate) fn checks(&self) -> impl Iterator<Item = (&Check, Option<&Instance>)> {
         let service_checks = self.instances.iter().flat_map(|instance| {
             instance
@@ -112,6 +116,7 @@ impl NodeView {
 }
 
 impl StoredCatalog {
+    /// Returns a handle for lookups on the node `name`, which need not be registered.
     pub(crate) fn node(&self, partition: &Partition, name: &str) -> LiveNode<'_> {
         LiveNode {
             table: &self.table,
@@ -119,6 +124,7 @@ impl StoredCatalog {
         }
     }
 
+    /// Watches a node and everything on it. The value is `None` while the node is not registered.
     pub(crate) fn watch_node(&self, partition: &Partition, name: &str) -> Watch<Option<NodeView>> {
         let prefix = records::node_prefix(partition, name);
         let record = self.table.watch_node_record(&prefix);
@@ -132,6 +138,7 @@ impl StoredCatalog {
         )
     }
 
+    /// Reads a node as part of a write.
     pub(crate) fn get_node(
         &self,
         writer: &mut Writer<'_>,
@@ -143,8 +150,8 @@ impl StoredCatalog {
             .map(|record| record.node))
     }
 
-    /// Changes the checks of the instance `owner`, or with `None` those of the node itself. `None` if
-    /// there is no such instance or node.
+    /// Edits the service checks of the instance `owner`, or the node checks if `owner` is `None`.
+    /// Returns `None` if there is no such instance or node.
     pub(crate) fn edit_checks(
         &self,
         writer: &mut Writer<'_>,
@@ -163,12 +170,14 @@ impl StoredCatalog {
         let Some(mut instance) = self.get_instance(writer, owner)? else {
             return Ok(None);
         };
+        // An instance also lists the checks of its node, which `edit` must not see.
         instance.checks.retain(|check| !check.service_id.is_empty());
         edit(&mut instance.checks);
         self.put_instance(writer, &instance).map(Some)
     }
 
-    /// The stored services that `writer` changes, and whether it changes the checks of a stored node.
+    /// Returns the stored services that `writer` replaces or deletes, and whether it changes the
+    /// checks of a stored node. The caller uses this to authorize the write.
     pub(crate) fn overwritten(&self, writer: &Writer<'_>) -> Result<(Vec<Service>, bool)> {
         let mut services = Vec::new();
         let mut changes_node_checks = false;
@@ -187,7 +196,7 @@ impl StoredCatalog {
         Ok((services, changes_node_checks))
     }
 
-    /// Gives the node exactly these checks of its own.
+    /// Writes `node`, and replaces all of its node checks with `checks`.
     pub(crate) fn replace_node(
         &self,
         writer: &mut Writer<'_>,
@@ -204,6 +213,7 @@ impl StoredCatalog {
         )
     }
 
+    /// Deletes a node and all of its instances.
     pub(crate) fn delete_node(&self, writer: &mut Writer<'_>, partition: &Partition, name: &str) {
         writer.clear(&records::node_prefix(partition, name));
     }

@@ -1,4 +1,5 @@
-//! The catalog in the store. All of a node lies under one prefix, so that one operation removes it:
+//! The keys and records of the catalog. A node and its instances share one key prefix, so that a
+//! single operation can delete them all:
 //!
 //! ```text
 //! catalog/<partition>/<node>/node
@@ -16,6 +17,7 @@ use crate::{
 
 pub(super) const PREFIX: &str = "catalog/";
 
+/// A node and its node checks.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct NodeRecord {
@@ -23,6 +25,7 @@ pub(crate) struct NodeRecord {
     pub(crate) checks: Vec<Check>,
 }
 
+/// A service instance and its service checks, without its node.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct ServiceRecord {
@@ -31,6 +34,7 @@ pub(super) struct ServiceRecord {
 }
 
 impl NodeRecord {
+    /// Combines this node with one of its services. The instance lists the node checks first.
     pub(super) fn join(&self, ServiceRecord { service, checks }: ServiceRecord) -> Instance {
         Instance {
             node: self.node.clone(),
@@ -49,6 +53,7 @@ impl ServiceRecord {
     }
 }
 
+/// Returns the prefix of all records of a node. Node names are case-insensitive.
 pub(super) fn node_prefix(partition: &Partition, node: &str) -> String {
     format!(
         "{PREFIX}{partition}/{}/",

@@ -1,4 +1,5 @@
-//! The built-in catalog: reads from the table, writes through the replica.
+//! The built-in [`Catalog`] and [`Registry`]. Reads are served from the in-memory table, and writes
+//! go through the replica.
 
 use std::sync::Arc;
 
@@ -26,6 +27,7 @@ use crate::{
     },
 };
 
+/// The catalog that is kept in the cluster's store.
 pub(crate) struct StoredCatalog {
     pub(crate) table: Arc<CatalogTable>,
     pub(crate) replica: Arc<Replica>,
@@ -111,6 +113,7 @@ impl Registry for StoredCatalog {
 }
 
 impl StoredCatalog {
+    /// Creates the catalog, and starts the task that retries unstored check failures.
     pub(crate) fn start(
         table: Arc<CatalogTable>,
         replica: Arc<Replica>,
@@ -125,6 +128,7 @@ impl StoredCatalog {
         catalog
     }
 
+    /// Reads an instance and its node as part of a write.
     pub(crate) fn get_instance(
         &self,
         writer: &mut Writer<'_>,
@@ -139,6 +143,8 @@ impl StoredCatalog {
         writer.delete(&local_record_key(key)?)
     }
 
+    /// Validates and writes an instance. Also writes its node, and merges the instance's node
+    /// checks into that node's.
     pub(crate) fn put_instance(&self, writer: &mut Writer<'_>, instance: &Instance) -> Result<()> {
         instance.validate()?;
         instance.service.validate_local().at("Service")?;
@@ -163,7 +169,8 @@ impl StoredCatalog {
         writer.put(&key, &ServiceRecord::from_instance(instance))
     }
 
-    /// One of `new_checks` that is a service's takes its ID away from the node.
+    /// Writes `node`, and merges `new_checks` into its stored node checks. If one of `new_checks`
+    /// is a service check, any node check with the same ID is removed instead.
     pub(crate) fn put_node<'a>(
         &self,
         writer: &mut Writer<'_>,
@@ -173,7 +180,8 @@ impl StoredCatalog {
     ) -> Result<()> {
         let key = records::node_key(partition, &node.name);
         let old = writer.get::<NodeRecord>(&key)?;
-        // A Consul peer takes two nodes with one ID for a rename, and deletes the first.
+        // Node IDs must be unique: a Consul peer treats two nodes with the same ID as a rename, and
+        // deletes the first.
         if !node.id.is_empty() && old.as_ref().is_none_or(|old| old.node.id != node.id) {
             writer.exclusive(&guard_subject(&node.id));
             let (prefix, _) = records::split_key(&key);
@@ -203,7 +211,8 @@ impl StoredCatalog {
         )
     }
 
-    /// TLS server names fold case, so `Web` and `web` could not be told apart at a gateway.
+    /// Fails if another instance has registered the name of `service` in a different case. TLS
+    /// server names are case-insensitive, so a gateway could not tell `Web` from `web`.
     fn check_name_case(
         &self,
         writer: &mut Writer<'_>,
@@ -229,7 +238,8 @@ impl StoredCatalog {
     }
 }
 
-/// One of 256 guards, the same for every spelling of `name`, so that unrelated writes rarely collide.
+/// Returns the subject for [`Writer::exclusive`] that protects the uniqueness of `name`. Names are
+/// hashed case-insensitively into 256 subjects, so that unrelated writes rarely conflict.
 fn guard_subject(name: &str) -> String {
     let hash = name.bytes().fold(0_u8, |hash, byte| {
         hash.wrapping_mul(31)
@@ -238,6 +248,7 @@ fn guard_subject(name: &str) -> String {
     format!("catalog/{hash:02x}")
 }
 
+/// Returns the record key of `instance`. Fails for an instance that was imported from a peer.
 fn local_record_key(instance: &InstanceKey) -> Result<String> {
     ensure!(
         instance.scope.peer.is_none(),

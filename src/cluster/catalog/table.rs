@@ -1,4 +1,4 @@
-//! The catalog's records, indexed in memory by every way in which they are looked up.
+//! The catalog's records in memory, indexed for every kind of lookup and watch.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet, btree_map},
@@ -29,18 +29,22 @@ use crate::{
     },
 };
 
+/// The in-memory catalog, which the replica keeps current.
 pub(crate) struct CatalogTable {
     state: Mutex<CatalogState>,
     freshness: Arc<Freshness>,
 }
 
-/// A set of instances that can be watched. Service keys are folded.
+/// A set of instances that can be watched. The service keys are lowercased.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum InstanceGroup {
+    /// The instances that are registered under a service's name.
     Named(ServiceKey),
+    /// The instances that accept mesh traffic for a service.
     Mesh(ServiceKey),
+    /// The mesh gateways of a partition.
     Gateways(Partition),
-    /// By node prefix.
+    /// The instances on the node that has this key prefix.
     Node(String),
     /// The instance that has this record key.
     Single(Arc<str>),
@@ -49,11 +53,13 @@ pub(super) enum InstanceGroup {
 /// Instances by record key.
 type InstanceMap = BTreeMap<Arc<str>, Arc<Instance>>;
 
+/// The index, and the open watches on it.
 #[derive(Default)]
 struct CatalogState {
     index: Index,
     groups: Topics<InstanceGroup, Instances>,
     service_names: Topics<Scope, Vec<ServiceKey>>,
+    /// The watches on node records, by node prefix.
     nodes: Topics<String, Option<NodeRecord>>,
     /// The number of transactions that have changed the catalog, for readers of the whole catalog.
     change_count: u64,
@@ -63,18 +69,18 @@ struct CatalogState {
 
 #[derive(Default)]
 struct Index {
-    /// By node prefix.
+    /// The nodes by key prefix.
     nodes: HashMap<String, NodeRecord>,
-    /// The node prefix that holds each node ID.
+    /// Maps each lowercased node ID to the key prefix of its node.
     node_ids: HashMap<String, String>,
     instances: InstanceMap,
     groups: HashMap<InstanceGroup, InstanceMap>,
-    /// How many instances each ordinary service has.
+    /// The number of instances of each ordinary service, which excludes proxies and gateways.
     service_names: BTreeMap<ServiceKey, usize>,
     node_index: NodeIndex,
 }
 
-/// What a transaction may have changed.
+/// The watches whose values a transaction may have changed.
 #[derive(Default)]
 struct ChangedKeys {
     groups: HashSet<InstanceGroup>,
@@ -96,6 +102,7 @@ impl CatalogTable {
         })
     }
 
+    /// Watches the names of the ordinary services in `scope`.
     pub(super) fn watch_service_names(&self, scope: Scope) -> Watch<Vec<ServiceKey>> {
         let CatalogState {
             index,
@@ -107,6 +114,7 @@ impl CatalogTable {
         })
     }
 
+    /// Runs `access` on the unstored failures, under the table's lock.
     pub(super) fn with_unstored<T>(&self, access: impl FnOnce(&mut UnstoredFailures) -> T) -> T {
         access(&mut self.state.lock().unstored)
     }
@@ -159,7 +167,7 @@ impl CatalogTable {
         self.state.lock().index.instances.get(key).cloned()
     }
 
-    /// The instances on a node that have a check called `id`.
+    /// Returns the instances on the node at `prefix` that have a service check with the ID `id`.
     pub(super) fn with_check(&self, prefix: &str, id: &str) -> Instances {
         let index = &self.state.lock().index;
         let keys = index
@@ -179,7 +187,7 @@ impl CatalogTable {
         index.node_index.subscribe(prefix, &instances)
     }
 
-    /// Changes whenever anything in the catalog does.
+    /// Watches a counter that rises whenever anything in the catalog changes.
     pub(crate) fn watch_everything(&self) -> Watch<u64> {
         let CatalogState {
             change_count,
@@ -189,7 +197,7 @@ impl CatalogTable {
         change_count_topic.watch((), &self.freshness, || *change_count)
     }
 
-    /// Every node with what is on it, in order of name.
+    /// Returns every node in `partition` with its checks and instances, sorted by name.
     pub(crate) fn nodes(&self, partition: &Partition) -> Vec<NodeView> {
         let index = &self.state.lock().index;
         let partition_prefix = format!("{}{partition}/", records::PREFIX);
@@ -209,7 +217,7 @@ impl CatalogTable {
             .collect()
     }
 
-    /// The partitions that have a node called `name`.
+    /// Returns the partitions that have a node called `name`.
     pub(crate) fn partitions_with_node(&self, name: &str) -> Vec<Partition> {
         let nodes = &self.state.lock().index.nodes;
         let named = nodes
@@ -299,6 +307,8 @@ impl Index {
             .collect()
     }
 
+    /// Replaces or removes the node at `prefix`. Each instance embeds its node, so the node's
+    /// instances are rebuilt or removed too.
     fn set_node(&mut self, prefix: &str, node: Option<NodeRecord>, changed: &mut ChangedKeys) {
         self.node_index.node_changed(prefix);
         if let Some(old) = self.nodes.remove(prefix) {
@@ -328,6 +338,7 @@ impl Index {
         }
     }
 
+    /// Replaces or removes the instance at `key` in every index.
     fn set_instance(&mut self, key: &Arc<str>, new: Option<Instance>, changed: &mut ChangedKeys) {
         let new = new.map(Arc::new);
         let old = self.instances.remove(key);
@@ -388,6 +399,7 @@ impl Index {
     }
 }
 
+/// Returns the groups that `instance` belongs to, other than its `Single` group.
 fn groups_of(instance: &Instance) -> impl Iterator<Item = InstanceGroup> + use<> {
     let service = &instance.service;
     let mesh = instance

@@ -1,7 +1,8 @@
-//! Check failures and deregistrations that the store has refused to take.
+//! Check failures and deregistrations that the store has refused to write.
 //!
-//! A full store must not leave a dead instance passing. So the catalog shows such a failure from memory, in place
-//! of the stored result, and writes it once the store takes writes again.
+//! A dead instance must not stay passing just because the store is full. So the catalog keeps such
+//! a failure in memory, shows it in place of the stored result, and writes it once the store
+//! accepts writes again.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -23,9 +24,10 @@ use crate::{
 };
 
 const MAX_FAILURES_PER_OWNER: usize = 64;
-/// A failure's name, notes and output are each cut to this.
+/// The name, notes and output of a failure are each truncated to this length.
 const MAX_TEXT_BYTES: usize = 4096;
-/// The ID of the critical check that an instance is shown with while its deregistration is not stored.
+/// The ID of the critical check that is added to an instance while its deregistration is not
+/// stored.
 const DEREGISTERED_CHECK_ID: &str = "_deregistered";
 
 /// The record that holds a check: either a node's record or an instance's.
@@ -43,10 +45,11 @@ pub(super) struct UnstoredFailures {
 #[derive(Clone, PartialEq)]
 struct UnstoredFailure {
     check: Check,
-    /// The stored check that this one is shown in place of. Any later write of the check supersedes the failure.
+    /// The stored check that this failure hides. Any later change to the stored check supersedes
+    /// the failure.
     replaces: Option<Check>,
-    /// For a deregistration, the modify index of the record that is to be deleted. Any later write of the record
-    /// supersedes the deregistration.
+    /// For a deregistration, the modify index of the record that is to be deleted. Any later write
+    /// to the record supersedes the deregistration.
     deletes_at_index: Option<u64>,
 }
 
@@ -63,7 +66,8 @@ impl CheckOwner {
         }
     }
 
-    /// The owner of one of the checks that `instance` lists, which include those of its node.
+    /// Returns the owner of `check`, which is listed on `instance`. An instance also lists the
+    /// checks of its node, so the owner may be that node.
     pub(crate) fn of(check: &Check, instance: &InstanceKey) -> Self {
         if check.service_id.is_empty() {
             Self::node(&instance.scope.partition, &instance.node)
@@ -86,6 +90,8 @@ impl CheckOwner {
 }
 
 impl UnstoredFailure {
+    /// Returns whether this failure still applies to `record`, whose checks are `stored`, or has
+    /// been superseded by a later write.
     fn applies_to(&self, record: &Record, stored: &[Check]) -> bool {
         self.deletes_at_index
             .is_none_or(|index| index == record.modify_index)
@@ -94,8 +100,8 @@ impl UnstoredFailure {
 }
 
 impl UnstoredFailures {
-    /// Puts the failures of an updated record into its `stored` checks, and forgets those that are superseded.
-    /// `None` means that the record was deleted.
+    /// Merges the failures of an updated record into its `stored` checks, and drops the failures
+    /// that the update supersedes. `stored` is `None` if the record was deleted.
     pub(super) fn overlay(
         &mut self,
         Update { key, record }: &Update,
@@ -123,7 +129,7 @@ impl UnstoredFailures {
         match failure {
             Some(failure) => {
                 let failures = self.by_record.entry(owner.key.clone()).or_default();
-                // An owner with this many failures is out of use already.
+                // Dropping a failure is safe: an owner that has this many already gets no traffic.
                 let has_room = failures.len() < MAX_FAILURES_PER_OWNER || failures.contains_key(id);
                 has_room && failures.insert(id.into(), failure.clone()) != Some(failure)
             }
@@ -136,8 +142,8 @@ impl UnstoredFailures {
 }
 
 impl StoredCatalog {
-    /// Takes note of an attempt to write `check`. If the store refused it, and it is worse than the stored result,
-    /// the catalog shows it all the same.
+    /// Records the `outcome` of an attempt to write `check`. If the store refused the write and the
+    /// check is worse than the stored result, the catalog shows the check anyway.
     pub(crate) fn track_check_write<T>(
         &self,
         owner: &CheckOwner,
@@ -152,8 +158,8 @@ impl StoredCatalog {
         self.set_failure(owner, &check.id, failure);
     }
 
-    /// Takes note of an attempt to deregister `instance`. If the store refused it, the catalog shows the instance as
-    /// critical until it can be deleted.
+    /// Records the `outcome` of an attempt to deregister `instance`. If the store refused the
+    /// write, the catalog shows the instance as critical until it can be deleted.
     pub(crate) fn track_removal<T>(&self, instance: &InstanceKey, outcome: &Result<T>) {
         let owner = CheckOwner::instance(instance);
         if outcome.as_ref().is_err_and(Error::is_store_failure)
@@ -183,6 +189,7 @@ impl StoredCatalog {
         self.set_failure(&CheckOwner::instance(instance), DEREGISTERED_CHECK_ID, None);
     }
 
+    /// Sets or clears a failure, refreshes the table and wakes the retry task.
     fn set_failure(&self, owner: &CheckOwner, id: &str, failure: Option<UnstoredFailure>) {
         if self
             .table
@@ -193,7 +200,8 @@ impl StoredCatalog {
         }
     }
 
-    /// Whether the catalog shows a result for the node, or for a service on it, that is not stored.
+    /// Returns whether the catalog shows a result that is not stored, for the node or for any
+    /// service on it.
     pub(crate) fn has_unstored_failures(&self, partition: &Partition, node: &str) -> bool {
         let prefix = records::node_prefix(partition, node);
         self.table.with_unstored(|failures| {
@@ -204,7 +212,8 @@ impl StoredCatalog {
         })
     }
 
-    /// Goes back to showing the node as it is stored.
+    /// Drops the unstored failures of a node and its services, so that the catalog shows their
+    /// stored state again.
     pub(crate) fn forget_unstored_failures(&self, partition: &Partition, node: &str) {
         let prefix = records::node_prefix(partition, node);
         let forgotten: Vec<_> = self.table.with_unstored(|failures| {
@@ -218,7 +227,7 @@ impl StoredCatalog {
         }
     }
 
-    /// Keeps trying to write the unstored failures. Never returns.
+    /// Retries writing the unstored failures, whenever there are any. Never returns.
     pub(super) async fn retry_unstored_failures(self: Arc<Self>) {
         let mut backoff = Backoff::NEARBY;
         loop {
@@ -250,7 +259,8 @@ impl StoredCatalog {
         }
     }
 
-    /// `None` if the store has no such owner, or already holds a result that is as bad.
+    /// Builds the failure to show for `check`. Returns `None` if the owner is not stored, or if the
+    /// stored result is at least as bad.
     fn unstored_failure(&self, owner: &CheckOwner, check: &Check) -> Option<UnstoredFailure> {
         let stored = owner.checks_in(&self.replica.record(&owner.key)?).ok()?;
         let replaces = stored.into_iter().find(|stored| stored.id == check.id);
@@ -268,12 +278,14 @@ impl StoredCatalog {
         })
     }
 
+    /// Rebuilds the table's entry for `key` from the stored record and its current failures.
     fn reapply_record(&self, key: &str) {
-        // The table has parsed this record before, so it cannot refuse it now.
+        // This cannot fail, because the table has parsed the same record before.
         _ = self.replica.reapply(&*self.table, key);
     }
 }
 
+/// Writes the failures of `owner` that have not been superseded.
 fn write_failures(
     writer: &mut Writer<'_>,
     owner: &CheckOwner,

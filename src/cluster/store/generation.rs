@@ -1,5 +1,7 @@
-//! Which keys of the store are the cluster's records. A restore fills a new *generation*, and one write
-//! makes it current.
+//! Generations, which make a snapshot restore atomic.
+//!
+//! A *generation* is a complete set of the cluster's records under one key prefix. A restore fills
+//! a new generation, and then makes it current with a single write.
 //!
 //! ```text
 //! ~generation   the current generation, absent until the first restore
@@ -11,18 +13,22 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+/// The key of the record that names the current generation.
 pub(super) const GENERATION_KEY: &str = "~generation";
 
+/// The location of the cluster's records in the store.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct Generation {
+    /// The prefix of the store keys. It is empty for the first generation.
     pub(crate) prefix: String,
-    /// What is added to a revision to make an index, so that indexes keep rising in another store.
+    /// The number that is added to a store revision to make an index. It keeps indexes rising when
+    /// a snapshot is restored into a store whose revisions are lower.
     pub(super) offset: u64,
 }
 
 impl Generation {
-    /// Where the record, chunk or prefix `key` stands in the store.
+    /// Returns the key in the store for `key`, which is a record key, a chunk key or a prefix.
     pub(super) fn store_key(&self, key: impl AsRef<[u8]>) -> Bytes {
         let key = key.as_ref();
         let prefix = if is_runtime_key(key) {
@@ -33,7 +39,7 @@ impl Generation {
         [prefix.as_bytes(), key].concat().into()
     }
 
-    /// The reverse. `None` for a key of another generation.
+    /// Reverses [`store_key`](Self::store_key). Returns `None` for a key of another generation.
     pub(crate) fn record_key(&self, key: &Bytes) -> Option<Bytes> {
         if is_runtime_key(key) {
             return Some(key.clone());
@@ -45,7 +51,8 @@ impl Generation {
     }
 }
 
-/// Whether `key` belongs to the running servers, and to no generation.
+/// Returns whether `key` holds state of the running servers, such as the leader's ID. Such keys
+/// belong to no generation, so they are left out of snapshots and survive a restore.
 pub(super) fn is_runtime_key(key: &[u8]) -> bool {
     key.starts_with(b"~")
 }

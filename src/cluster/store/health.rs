@@ -1,4 +1,8 @@
-//! Whether this server can reach a store that it shares, and catching up with what others have written.
+//! Tracks whether this server can reach a shared store, and catches up with other servers' writes.
+//!
+//! Both use a *read barrier*: commit an empty transaction to learn the store's revision, then wait
+//! until the replica has applied that revision. A server whose barriers fail for [`STORE_TIMEOUT`]
+//! is *cut off*: it refuses writes and serves only stale reads.
 
 use std::{
     sync::{
@@ -21,20 +25,24 @@ use crate::{
     },
 };
 
-/// Enough for etcd to elect a leader, and less than a server's lease.
+/// How long the store may fail to respond before this server counts as cut off. This is long enough
+/// for etcd to elect a leader, and shorter than a server's lease.
 pub(crate) const STORE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// This server's connectivity to the store.
 pub(super) struct StoreHealth {
     cut_off: Publisher<Option<CutOff>>,
-    /// How many barriers have begun.
+    /// The number of read barriers that have started.
     barriers_started: AtomicU64,
-    /// The number of the last one to succeed. Those who wait for this lock share the next.
+    /// The number of the last barrier that succeeded. The lock is held while a barrier runs, so the
+    /// callers that queue for the lock share the next barrier.
     last_passed_barrier: Mutex<u64>,
-    /// Set for good once the store has gone back in time. What this server holds may then be the only copy.
+    /// Set permanently once the store is found to have lost committed writes. This server's replica
+    /// may then be the only copy of those writes.
     pub(super) rollback: OnceLock<Error>,
 }
 
+/// Since when, and why, this server has been unable to use the store.
 #[derive(Clone, PartialEq)]
 pub(crate) struct CutOff {
     pub(crate) since: SystemTime,
@@ -59,12 +67,13 @@ impl StoreHealth {
 }
 
 impl Replica {
-    /// `None` while the store answers, and always for one that is not shared.
+    /// Watches whether this server is cut off. The value is `None` while the store responds, and is
+    /// always `None` for a store that is not shared.
     pub(crate) fn cut_off(&self) -> Watch<Option<CutOff>> {
         self.health.cut_off.watch()
     }
 
-    /// Resolves once this server is cut off.
+    /// Waits until this server is cut off, and returns the reason.
     pub(crate) async fn lost(&self) -> Error {
         let mut state = self.cut_off();
         loop {
@@ -74,7 +83,8 @@ impl Replica {
         }
     }
 
-    /// Returns when the tables show every write that any server had acknowledged before the call.
+    /// Waits until the tables show every write that any server had acknowledged before this call.
+    /// Fails at once if this server is cut off.
     pub(crate) async fn sync(&self) -> Result<()> {
         if !self.store.is_shared() {
             return Ok(());
@@ -86,7 +96,8 @@ impl Replica {
                 }
     }
 
-    /// [`sync`](Self::sync) that tries even while cut off, which is how that ends.
+    /// Like [`sync`](Self::sync), but tries the store even while this server is cut off. A success
+    /// here is what ends the cut-off state.
     pub(crate) async fn sync_even_if_cut_off(&self) -> Result<()> {
         let health = &self.health;
         health.fail_if_rolled_back()?;
@@ -148,7 +159,9 @@ impl Replica {
         Ok(())
     }
 
-    /// A store that has lost its disk, or been restored, can come back with the same ID and an earlier `revision`.
+    /// Fails if the store's `revision` is below the `applied` one, or if a rollback was found
+    /// earlier. A store that has lost its disk, or has been restored from a backup, can come back
+    /// with the same ID and an earlier revision.
     pub(super) fn check_no_rollback(&self, applied: u64, revision: u64) -> Result<()> {
         if revision < applied {
             self.note_rollback(&format!(
@@ -158,7 +171,8 @@ impl Replica {
         self.health.fail_if_rolled_back()
     }
 
-    /// Cuts this server off for good from a shared store.
+    /// Cuts this server off permanently, because the store has lost committed writes. Does nothing
+    /// unless the store is shared.
     pub(super) fn note_rollback(&self, evidence: &str) {
         let StoreHealth {
             cut_off, rollback, ..
@@ -176,7 +190,7 @@ impl Replica {
     }
 }
 
-/// The error of a server whose store has gone back in time.
+/// Returns the error that a server reports once its store has lost committed writes.
 pub(super) fn rollback_error(evidence: &str) -> Error {
     error!(
         Unavailable,

@@ -11,12 +11,13 @@ use crate::{
     runtime::{BoxFuture, error::Result, ready},
 };
 
-/// The default [`Store`]. Clones share their contents, so a cluster can be started again on one.
+/// The default [`Store`], which keeps everything in memory. Clones share their contents, so a
+/// cluster can be restarted on a clone of its store.
 #[derive(Clone, Default)]
 pub struct MemoryStore(Arc<LocalStore>);
 
 impl MemoryStore {
-    /// An empty store.
+    /// Creates an empty store.
     pub fn new() -> Self {
         Self::default()
     }

@@ -1,4 +1,15 @@
 //! The built-in stores, and the replica through which the cluster reads and writes its records.
+//!
+//! Three modules implement [`Store`](crate::parts::Store): `memory`, `redb` (on disk) and `etcd`.
+//! The first two run in this process and share their logic, which is in `local`.
+//!
+//! The other modules work on top of any store:
+//!
+//! - `replica` keeps a copy of every record in memory, and feeds the tables that index them.
+//! - `writer` turns one write into a compare-and-swap transaction.
+//! - `record` defines how a record is encoded, and how a large one is split into chunks.
+//! - `generation` and `restore` replace all records atomically from a snapshot.
+//! - `health` and `writability` track whether the store can be reached, and accepts writes.
 
 #[cfg(feature = "etcd")]
 pub(crate) mod etcd;

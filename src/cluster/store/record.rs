@@ -8,8 +8,12 @@
 //! key of a chunk = <record key>  0xFF  set:u64  number:u32
 //! ```
 //!
-//! Numbers are big-endian. An index of 0 stands for that of the write itself, which is not
-//! known until it commits. Keys are UTF-8, so `0xFF` cannot occur in one.
+//! Numbers are big-endian. A stored index of 0 means the index of the write that stored the value,
+//! which is not known until that write commits. Record keys are UTF-8, so they never contain
+//! `0xFF`.
+//!
+//! A payload that is too large for one transaction is split into chunks. The chunks of one payload
+//! form a *set*, whose ID distinguishes them from the chunks of the record's other versions.
 
 use bytes::{Buf, BufMut, Bytes};
 use percent_encoding::{AsciiSet, CONTROLS, PercentEncode, utf8_percent_encode};
@@ -17,10 +21,12 @@ use serde::de::DeserializeOwned;
 
 use crate::runtime::error::{Result, ensure, error};
 
+/// The version of the record layout. It is the first byte of every value.
 pub(crate) const FORMAT: u8 = 1;
+/// Separates the record key from the rest of a chunk's key.
 pub(super) const CHUNK_SEPARATOR: u8 = 0xFF;
 
-/// A stored value, whole.
+/// A stored value with its indexes. A chunked payload has been reassembled.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Record {
     pub(crate) payload: Bytes,
@@ -28,7 +34,8 @@ pub(crate) struct Record {
     pub(crate) modify_index: u64,
 }
 
-/// What stands under a record's own key.
+/// The value that is stored under a record's key: its indexes, and its payload or a reference to
+/// the payload's chunks.
 pub(super) struct Envelope {
     pub(super) create_index: u64,
     pub(super) modify_index: u64,
@@ -37,7 +44,8 @@ pub(super) struct Envelope {
 
 pub(super) enum StoredPayload {
     Inline(Bytes),
-    /// Too large for one transaction: staged beforehand, and published by this envelope.
+    /// The payload is too large for one transaction. Its chunks are written first, and take effect
+    /// when this envelope is written.
     Chunked {
         set: u64,
         chunks: u32,
@@ -45,8 +53,9 @@ pub(super) enum StoredPayload {
 }
 
 impl Record {
+    /// Parses the payload as JSON.
     pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        // serde's own text could quote a secret.
+        // Report only the position: serde's message could quote a secret.
         serde_json::from_slice(&self.payload)
             .map_err(|cause| error!(Internal, "its JSON is damaged at byte {}", cause.column()))
     }
@@ -72,6 +81,8 @@ impl Envelope {
         value.into()
     }
 
+    /// Decodes a stored value. `write_index` is the index of the write that stored the value, and
+    /// replaces any index of 0.
     pub(super) fn decode(mut value: Bytes, write_index: u64) -> Result<Self> {
         let truncated = |_| error!(Internal, "the value is cut short");
         let format = value.try_get_u8().map_err(truncated)?;
@@ -108,7 +119,7 @@ impl Envelope {
     }
 }
 
-/// What every chunk of `key` starts with.
+/// Returns the prefix of the keys of all chunks of the record `key`.
 pub(super) fn chunk_prefix(key: &str) -> Vec<u8> {
     [key.as_bytes(), &[CHUNK_SEPARATOR]].concat()
 }
@@ -120,12 +131,12 @@ pub(super) fn chunk_key(key: &str, set: u64, number: u32) -> Bytes {
     chunk.into()
 }
 
-/// What the chunks of `chunk`'s set start with.
+/// Returns the prefix that the key `chunk` shares with the other chunks of its set.
 pub(super) fn chunk_set_prefix(chunk: &Bytes) -> Bytes {
     chunk.slice(..chunk.len().saturating_sub(size_of::<u32>()))
 }
 
-/// Free text as one segment of a key.
+/// Escapes arbitrary text, so that it forms exactly one segment of a key.
 pub(crate) fn key_segment(text: &str) -> PercentEncode<'_> {
     const ESCAPED: &AsciiSet = &CONTROLS.add(b'/').add(b'%');
     utf8_percent_encode(text, ESCAPED)

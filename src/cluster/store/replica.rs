@@ -1,4 +1,8 @@
-//! Follows the store's feed into in-memory tables, and commits writes made against them.
+//! The [`Replica`]: this server's in-memory copy of the store.
+//!
+//! A background task follows the store's change feed, and passes each commit to the [`Table`]s that
+//! index the records. Reads are served from those tables. A write is planned against the replica,
+//! and is committed with compare-and-swap.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -35,44 +39,55 @@ use crate::{
     },
 };
 
+/// The time limit for one write, including all of its retries.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An index over the records under one prefix.
+/// An in-memory index over the records under one key prefix.
 pub(crate) trait Table: Send + Sync {
+    /// Returns the prefix of the keys whose updates this table receives.
     fn prefix(&self) -> &'static str;
 
-    /// Takes in one transaction's updates. Must change nothing if it fails.
+    /// Applies the updates of one transaction. Must change nothing if it fails.
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()>;
 }
 
-/// A record that was written, or deleted.
+/// A record that was written or deleted.
 pub(crate) struct Update {
     pub(crate) key: Arc<str>,
+    /// `None` if the record was deleted.
     pub(crate) record: Option<Record>,
 }
 
+/// An in-memory copy of the store's records, through which all reads and writes go.
+///
+/// Locks are taken in this order: `applying`, `contents`, then a table's own lock.
 pub(crate) struct Replica {
     pub(crate) store: Arc<dyn Store>,
     tables: Vec<Arc<dyn Table>>,
-    /// Those that joined later, for as long as their owners keep them.
+    /// The tables that were added by [`attach`](Self::attach). Each is updated for as long as its
+    /// owner keeps it alive.
     attached: parking_lot::Mutex<Vec<Weak<dyn Table>>>,
-    /// Write-locked while the tables change, so that a writer sees it and them at one revision.
+    /// Write-locked while the tables change, so that a [`Writer`] sees the records and the tables
+    /// at the same revision.
     pub(super) contents: RwLock<ReplicaContents>,
     /// The revision that the tables show.
     pub(super) applied: watch::Sender<u64>,
     restored_at: Publisher<u64>,
     pub(super) health: StoreHealth,
+    /// The reason why the store refuses writes, if it does.
     pub(super) write_failure: Publisher<Option<Error>>,
     pub(super) freshness: Arc<Freshness>,
-    /// Held from the first table's change until the last watch has heard of it.
+    /// Held from the first change to a table until every dependent watch has been updated.
     applying: parking_lot::Mutex<()>,
-    /// Writers that lost a race take turns, so that each of them gets through.
+    /// A write that has lost a compare-and-swap race holds this lock for its retries. The losers
+    /// then retry one at a time, so that none of them starves.
     retry_lock: Mutex<()>,
     /// Whether the store was empty when it was opened.
     was_empty: AtomicBool,
     lifecycle: Lifecycle,
 }
 
+/// The records of the current generation. The keys do not include the generation's prefix.
 #[derive(Default)]
 pub(crate) struct ReplicaContents {
     pub(super) records: BTreeMap<Arc<str>, VersionedRecord>,
@@ -88,7 +103,7 @@ pub(super) struct VersionedRecord {
 }
 
 impl Update {
-    /// Parses the record, if there is one, naming its key in any error.
+    /// Parses the record, or returns `None` for a deletion. An error names the record's key.
     pub(crate) fn parse<T>(&self, parse: impl FnOnce(&Record) -> Result<T>) -> Result<Option<T>> {
         self.record
             .as_ref()
@@ -131,8 +146,10 @@ impl Replica {
         Ok(replica)
     }
 
-    /// Commits what `plan` writes, provided that nothing it read has changed; if something has,
-    /// runs it again. Returns when the tables show the write.
+    /// Runs `plan` and commits its writes, provided that no record that it read has changed. If one
+    /// has changed, runs `plan` again. Returns once the tables show the write.
+    ///
+    /// `plan` runs under the replica's read lock, and may run several times.
     pub(crate) async fn write<T>(
         &self,
         plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
@@ -141,7 +158,8 @@ impl Replica {
         Ok(value)
     }
 
-    /// [`write`](Self::write), with the index that it took if it changed anything.
+    /// Like [`write`](Self::write), but also returns an index. If the write changed anything, that
+    /// is the index of the write.
     pub(crate) async fn write_numbered<T>(
         &self,
         plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
@@ -214,13 +232,15 @@ impl Replica {
         }
     }
 
-    /// Deletes all that has been written, if the store was empty when it was opened and no other server shares it.
+    /// Deletes everything in the store, provided that the store was empty when it was opened and is
+    /// not shared. This undoes a first start that has failed.
     pub(crate) async fn clear_if_new(&self) {
         if self.store.is_shared() || !self.was_empty.load(Ordering::Relaxed) {
             return;
         }
         let clear = async {
             let entries = self.store.snapshot().await?.entries;
+            // A prefix cannot be empty, so delete by each first byte that is in use.
             let first_bytes: HashSet<Bytes> =
                 entries.iter().map(|entry| entry.key.slice(..1)).collect();
             self.store
@@ -236,7 +256,7 @@ impl Replica {
         }
     }
 
-    /// The index at which a snapshot was last restored, or 0.
+    /// Watches the index at which a snapshot was last restored. The value is 0 if none has been.
     pub(crate) fn restored_at(&self) -> Watch<u64> {
         self.restored_at.watch()
     }
@@ -250,7 +270,7 @@ impl Replica {
             .await;
     }
 
-    /// Loads one more table, and keeps it current until it is dropped.
+    /// Loads an additional table, and keeps that table current until it is dropped.
     pub(crate) fn attach(&self, table: Arc<dyn Table>) -> Result<()> {
         let _applying = self.applying.lock();
         let contents = self.contents.read();
@@ -267,18 +287,22 @@ impl Replica {
         Ok(())
     }
 
-    /// The record at `key`, as far as this replica has followed the store.
+    /// Returns the replica's copy of the record at `key`, which may lag behind the store.
     pub(crate) fn record(&self, key: &str) -> Option<Record> {
         self.contents.read().record(key).cloned()
     }
 
-    /// Gives `table` the record at `key` again, for a table that shows more than is stored.
+    /// Passes the stored record at `key` to `table` again. This refreshes a table that combines the
+    /// record with state that is not stored.
     pub(crate) fn reapply(&self, table: &dyn Table, key: &str) -> Result<()> {
         self.apply_unstored(table, key, Some)
     }
 
-    /// Has `table` show what `edit` makes of the stored record at `key`, until that is next written or
-    /// [reapplied](Self::reapply). `None` hides the record. Does nothing if there is no such record.
+    /// Passes `table` an edited copy of the record at `key`, without changing the store. The table
+    /// shows the copy until the record is next written or [reapplied](Self::reapply).
+    ///
+    /// If `edit` returns `None`, the table sees a deletion. Does nothing if there is no such
+    /// record.
     pub(crate) fn apply_unstored(
         &self,
         table: &dyn Table,
@@ -298,12 +322,14 @@ impl Replica {
         )
     }
 
-    /// Runs `read` at a moment when every watch shows exactly the index that it is given.
+    /// Runs `read` while no commit is being applied, and passes it the current index. Every watch
+    /// shows the state at exactly that index until `read` returns.
     pub(crate) fn settled<T>(&self, read: impl FnOnce(u64) -> T) -> T {
         let _applying = self.applying.lock();
         read(self.index())
     }
 
+    /// Returns the index that the tables show: the applied revision plus the generation's offset.
     pub(crate) fn index(&self) -> u64 {
         let revision = *self.applied.borrow();
         revision + self.contents.read().generation.offset
@@ -335,11 +361,13 @@ impl Replica {
                     backoff.wait().await;
                 }
             }
-            // A store that always has more must not keep the writers from their turn.
+            // Yield now and then, or a feed that is always ready would starve the writers.
             tokio::task::coop::consume_budget().await;
         }
     }
 
+    /// Waits for the next commits and applies them. Reloads instead if the feed no longer has those
+    /// commits, or if one of them switches to a restored generation.
     async fn apply_changes(&self) -> Result<()> {
         let applied = *self.applied.borrow();
         let commits = self.store.changes(applied).await?;
@@ -360,7 +388,8 @@ impl Replica {
         }
     }
 
-    /// Applies the difference from a new snapshot, so that what has not changed wakes nobody.
+    /// Takes a new snapshot of the store and applies only its differences from the replica, so that
+    /// the watchers of unchanged records are not woken.
     async fn reload(&self) -> Result<()> {
         let applied = *self.applied.borrow();
         let Snapshot { revision, entries } = self.store.snapshot().await?;
@@ -404,6 +433,7 @@ impl Replica {
         self.apply(commit, generation)
     }
 
+    /// Applies `commit`, whose keys have no generation prefix, and makes `generation` current.
     fn apply(&self, commit: Commit, generation: Generation) -> Result<()> {
         let revision = commit.revision;
         let _applying = self.applying.lock();
@@ -417,11 +447,14 @@ impl Replica {
                 .map_or(0, |record| record.modify_index);
             self.restored_at.publish_in(restored_at, &mut batch);
         }
+        // Dropping the batch refreshes the derived watches. That must finish before waiting writers
+        // learn that their revision is applied.
         drop(batch);
         self.applied.send_replace(revision);
         Ok(())
     }
 
+    /// Updates `contents` and every table from `commit`.
     fn apply_to(
         &self,
         contents: &mut ReplicaContents,
@@ -515,6 +548,7 @@ impl ReplicaContents {
             .map(|(key, versioned)| (key, &versioned.record))
     }
 
+    /// Decodes `value`, which was written at `index`, and joins its chunks if it has any.
     fn assemble(&self, key: &str, value: Bytes, index: u64) -> Result<Record> {
         let Envelope {
             create_index,
@@ -544,7 +578,8 @@ impl ReplicaContents {
     }
 }
 
-/// What `commit` did to `generation`, by the keys within it.
+/// Removes the prefix of `generation` from the keys of `commit`, and drops the keys of other
+/// generations.
 fn strip_generation(generation: &Generation, mut commit: Commit) -> Commit {
     let strip = |key: &mut Bytes| {
         let Some(record_key) = generation.record_key(key) else {
@@ -558,6 +593,7 @@ fn strip_generation(generation: &Generation, mut commit: Commit) -> Commit {
     commit
 }
 
+/// Adds the key of the record that could not be decoded to `error`.
 pub(super) fn unreadable(key: &str, error: Error) -> Error {
     error.context(format_args!(
         "the stored record {} cannot be read",

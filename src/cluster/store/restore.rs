@@ -1,4 +1,7 @@
-//! Copying every record out, and replacing them all in one step.
+//! Copies all records out of the replica for a snapshot, and restores such a copy atomically.
+//!
+//! A restore writes the records into a new [`Generation`] in many transactions. One last
+//! transaction makes that generation current and deletes the old one.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,36 +21,42 @@ use crate::{
     },
 };
 
-/// Names the generation that is being filled. Every step of a restore writes it again.
+/// The key that holds the prefix of the generation that a restore is filling. Every step of the
+/// restore rewrites it, which shows that the restore is still alive.
 const STAGING_KEY: &str = "~staging";
-/// A restore that has written nothing for this long has died.
+/// A restore that has written nothing for this long is treated as abandoned.
 const ABANDON_TIMEOUT: Duration = Duration::from_secs(60);
+/// The time limit for each transaction of a restore, and for loading the result.
 const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The cluster's records at one index.
+/// A copy of the cluster's records at one index: the contents of a snapshot.
 pub(crate) struct Image {
     pub(crate) index: u64,
-    /// In order of key.
+    /// Sorted by key.
     pub(crate) records: Vec<(Arc<str>, Record)>,
 }
 
-/// A generation that is being filled.
+/// A restore in progress, which writes records into a new generation in batches.
 struct Staging<'a> {
     replica: &'a Replica,
     generation: Generation,
-    /// That of our last step. Each step requires it, so that a restore which was taken over stops.
+    /// The revision at which this restore last wrote [`STAGING_KEY`]. Each step is conditional on
+    /// that revision, so this restore stops if another one has started.
     revision: u64,
+    /// The puts that have not been committed yet.
     batch: Transaction,
     batch_bytes: usize,
 }
 
-/// A record as it is now, which a restore can require to stay so.
+/// A condition on a restore: one record must still be at its present revision when the restore
+/// takes effect.
 pub(crate) struct Pin {
     store_key: Bytes,
     revision: u64,
 }
 
 impl Image {
+    /// Creates an empty image. `index` comes from a snapshot file, so its range is checked.
     pub(crate) fn new(index: u64) -> Result<Self> {
         ensure!(
             index < 1 << 53,
@@ -60,6 +69,8 @@ impl Image {
         })
     }
 
+    /// Appends a record from a snapshot file. Refuses a record whose key, order or indexes show
+    /// that no server wrote it.
     pub(crate) fn push(&mut self, key: Arc<str>, record: Record) -> Result<()> {
         let indexes = 1..=self.index;
         let is_valid = key.starts_with(|letter: char| letter.is_ascii_lowercase())
@@ -74,6 +85,7 @@ impl Image {
 }
 
 impl Replica {
+    /// Copies all records except the runtime state of the servers.
     pub(crate) fn image(&self) -> Image {
         self.settled(|index| {
             let contents = self.contents.read();
@@ -89,6 +101,7 @@ impl Replica {
         })
     }
 
+    /// Returns the condition that the record at `key` stays as it is now, or stays absent.
     pub(crate) fn pin(&self, key: &str) -> Pin {
         let contents = self.contents.read();
         Pin {
@@ -97,7 +110,8 @@ impl Replica {
         }
     }
 
-    /// Until its last write nothing has changed, however it fails.
+    /// Replaces all records with those of `image`, provided that `pins` still hold. Only the last
+    /// transaction changes what readers see, so an earlier failure leaves the records as they were.
     pub(crate) async fn restore(&self, image: &Image, pins: Vec<Pin>) -> Result<()> {
         let (_, id) = uuid::Uuid::new_v4().as_u64_pair();
         let prefix = format!("@{id:016x}/");
@@ -156,7 +170,8 @@ impl Replica {
         .await
     }
 
-    /// Deletes what a restore left when its server died. Never returns.
+    /// Periodically deletes the partial generation of a restore whose server has died. Never
+    /// returns.
     pub(crate) async fn clear_abandoned_restores(self: Arc<Self>) {
         loop {
             let last_step = self.record(STAGING_KEY).map(|record| record.modify_index);
@@ -181,6 +196,7 @@ impl Replica {
 }
 
 impl Staging<'_> {
+    /// Adds a record to the batch, in chunks if the record is large.
     async fn add_record(&mut self, key: &str, record: &Record) -> Result<()> {
         let Record {
             payload,
@@ -210,8 +226,10 @@ impl Staging<'_> {
         .await
     }
 
+    /// Adds one put to the batch. Commits the batch first if the put would not fit.
     async fn add(&mut self, key: &[u8], value: Bytes) -> Result<()> {
         let size = key.len() + value.len();
+        // One operation is reserved for the write to `STAGING_KEY`.
         if self.batch.operations.len() + 1 == Transaction::MAX_OPERATIONS
             || self.batch_bytes + size > CHUNK_BYTES
         {
@@ -223,6 +241,7 @@ impl Staging<'_> {
         Ok(())
     }
 
+    /// Commits the batch.
     async fn flush(&mut self) -> Result<()> {
         let step = std::mem::take(&mut self.batch).put(
             STAGING_KEY,
@@ -233,6 +252,7 @@ impl Staging<'_> {
         self.commit(step).await
     }
 
+    /// Commits `step`, unless another restore has taken over.
     async fn commit(&mut self, step: Transaction) -> Result<()> {
         let commit = self
             .replica
@@ -250,6 +270,7 @@ impl Staging<'_> {
     }
 }
 
+/// Encodes `value` as a small record that takes the index of the write that stores it.
 fn encode(value: &impl serde::Serialize) -> Result<Bytes> {
     Ok(Envelope {
         create_index: 0,

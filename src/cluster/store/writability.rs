@@ -1,4 +1,4 @@
-//! Whether the store takes writes. A full store refuses them, and can still be read.
+//! Tracks whether the store accepts writes. A full store refuses writes, but can still be read.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,23 +11,24 @@ use crate::runtime::{
     watch::Watch,
 };
 
-/// A record whose only use is to be written.
+/// The key of an empty record that is written only to test whether writes succeed.
 const PROBE_KEY: &str = "~probe";
 
 impl Error {
-    /// Whether a write failed because of the store, and not because of what was to be written or who asked.
+    /// Returns whether a write failed because of the store, rather than because of the data or the
+    /// caller.
     pub(crate) fn is_store_failure(&self) -> bool {
         self.is_transient() || self.kind() == ErrorKind::Internal
     }
 }
 
 impl Replica {
-    /// Why the last write failed, or `None` if it succeeded.
+    /// Watches the reason why the store refuses writes. The value is `None` once a write succeeds.
     pub(crate) fn write_failure(&self) -> Watch<Option<Error>> {
         self.write_failure.watch()
     }
 
-    /// Finds out whether the store takes a write now.
+    /// Tests whether the store accepts a write now.
     pub(crate) async fn probe_writes(&self) -> Result<()> {
         self.write(|writer| {
             writer.rewrite(PROBE_KEY, Bytes::new(), 0);
@@ -36,7 +37,7 @@ impl Replica {
         .await
     }
 
-    /// Grants a lease. That is a write, which a full store refuses.
+    /// Grants a lease. A grant is a write, so a failure marks the store as refusing writes.
     pub(crate) async fn grant_lease(&self, ttl: Duration) -> Result<u64> {
         self.store
             .grant_lease(ttl)
@@ -44,8 +45,9 @@ impl Replica {
             .inspect_err(|error| self.note_failed_write(error))
     }
 
-    /// Passes the outcome of a write on, unless it failed only because the store refuses writes. For what a server
-    /// writes as it starts, and writes again later.
+    /// Returns `outcome`, but ignores a failure that is due to the store refusing writes.
+    ///
+    /// This lets a server start on a full store. Use it only for writes that are repeated later.
     pub(crate) fn unless_read_only(&self, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(error) if error.is_store_failure() && self.write_failure().get().is_some() => {
@@ -55,6 +57,7 @@ impl Replica {
         }
     }
 
+    /// Records that the store refuses writes, unless `error` is not the store's fault.
     pub(super) fn note_failed_write(&self, error: &Error) {
         self.write_failure.update(|failure| {
             (failure.is_none() && error.is_store_failure()).then(|| {
@@ -64,6 +67,7 @@ impl Replica {
         });
     }
 
+    /// Records that the store accepts writes.
     pub(super) fn note_committed_write(&self) {
         self.write_failure.update(|failure| {
             failure.is_some().then(|| {
@@ -73,7 +77,8 @@ impl Replica {
         });
     }
 
-    /// After a failed write, keeps trying one, so that the failure is cleared when the store recovers. Never returns.
+    /// After a write has failed, retries a probe write until one succeeds. This clears the failure
+    /// when the store recovers, even if nothing else is written. Never returns.
     pub(super) async fn probe_until_writable(self: Arc<Self>) {
         loop {
             self.write_failure().wait_for(Option::is_some).await;

@@ -1,4 +1,7 @@
-//! A write in the making: it remembers what it read, and fits large values into small transactions.
+//! The [`Writer`], which turns the reads and writes of one plan into a store transaction.
+//!
+//! Each record that the plan reads or writes becomes a compare-and-swap condition. Payloads that do
+//! not fit into the transaction are written beforehand as chunks.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,21 +24,27 @@ use crate::{
     runtime::error::{Result, ensure, error},
 };
 
-/// The size of a chunk, and the most that one transaction carries inline.
+/// The size of a chunk, and also the most payload that one transaction carries inline.
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
 const MAX_RECORD_BYTES: usize = 64 << 20;
 
-/// Reads show the state before this write. Every key read or written must still be so at commit.
+/// Collects the reads and writes of one attempt at a write.
+///
+/// Reads return the state before this write. The commit fails if any record that was read or
+/// written has changed in the meantime.
 pub(crate) struct Writer<'a> {
     contents: &'a ReplicaContents,
+    /// The keys that must be unchanged at the commit.
     read_set: BTreeSet<String>,
+    /// The keys of the guards that were taken with [`exclusive`](Self::exclusive).
     guards: BTreeSet<String>,
-    /// `None` deletes.
+    /// The new payloads by key. `None` deletes the record.
     writes: BTreeMap<String, Option<Bytes>>,
     /// Explicit indexes by key, which replace the ones that this write would assign.
     indexes: BTreeMap<String, RecordIndexes>,
+    /// The lease of each record that is put under one.
     leases: BTreeMap<String, u64>,
-    /// Prefixes, as they stand in the store.
+    /// The prefixes to delete, as store keys.
     cleared_prefixes: Vec<Bytes>,
 }
 
@@ -63,7 +72,8 @@ struct PreparedPut {
 }
 
 impl<'a> Writer<'a> {
-    /// How many records one write may put or delete. Each can take two operations.
+    /// The most records that one write may put or delete. Each record can take two operations: one
+    /// for the record, and one to delete its old chunks.
     pub(crate) const MAX_RECORDS: usize = Transaction::MAX_OPERATIONS / 2 - 8;
 
     pub(super) fn new(contents: &'a ReplicaContents) -> Self {
@@ -78,11 +88,13 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// Reads the record at `key`. The write conflicts if that record changes, or is created.
     pub(crate) fn record(&mut self, key: &str) -> Option<&'a Record> {
         self.read_set.insert(key.into());
         self.contents.record(key)
     }
 
+    /// Like [`record`](Self::record), but parses the payload as JSON.
     pub(crate) fn get<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
         self.record(key)
             .map(Record::json)
@@ -90,7 +102,8 @@ impl<'a> Writer<'a> {
             .map_err(|error| unreadable(key, error))
     }
 
-    /// The records under `prefix`. They are not guarded.
+    /// Returns the records under `prefix`. Unlike other reads, this adds no conditions, so a change
+    /// to those records does not make the write conflict.
     pub(crate) fn scan<'p>(
         &self,
         prefix: &'p str,
@@ -98,25 +111,33 @@ impl<'a> Writer<'a> {
         self.contents.records_under(prefix)
     }
 
-    /// Makes this write conflict with every other that names `subject`. For rules that span records
-    /// which cannot be listed beforehand, such as "no other entry does X".
+    /// Makes this write conflict with every concurrent write that names the same `subject`.
+    ///
+    /// Use this for a rule that spans records which cannot be listed beforehand, such as "no other
+    /// entry does X". The subject is a *guard*: an empty record that each such write compares and
+    /// rewrites.
     pub(crate) fn exclusive(&mut self, subject: &str) {
         self.guards.insert(guard_key(subject));
     }
 
-    /// Fails the [`exclusive`](Self::exclusive) writes on `subject` that are in flight, without
-    /// conflicting with other writes that do the same. Call it last.
+    /// Makes concurrent [`exclusive`](Self::exclusive) writes on `subject` conflict, by rewriting
+    /// the guard without comparing it. Writes that only call this method do not conflict with each
+    /// other.
+    ///
+    /// Call this last, because it does nothing unless the write already changes something.
     pub(crate) fn disturb(&mut self, subject: &str) {
         if !self.writes.is_empty() || !self.cleared_prefixes.is_empty() {
             self.writes.insert(guard_key(subject), Some(Bytes::new()));
         }
     }
 
+    /// Writes `value` as JSON, unless the record already has that payload.
     pub(crate) fn put(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
         self.set(key, Some(to_json(value)?))
     }
 
-    /// Writes a small record that ends with `lease`, even if it is already so.
+    /// Writes a small record that is deleted when `lease` ends. The record is written even if its
+    /// payload is unchanged.
     pub(crate) fn put_leased(
         &mut self,
         key: &str,
@@ -132,7 +153,8 @@ impl<'a> Writer<'a> {
         self.set(key, None)
     }
 
-    /// Writes, or with `None` deletes. What is already so changes nothing, not even the index.
+    /// Writes `payload`, or deletes the record if `payload` is `None`. If the record is already in
+    /// that state, nothing is written and its modify index stays the same.
     pub(crate) fn set(&mut self, key: &str, payload: Option<Bytes>) -> Result<()> {
         let size = payload.as_ref().map_or(0, Bytes::len);
         ensure!(
@@ -149,7 +171,8 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Writes a record whose indexes readers have already seen.
+    /// Writes a record with the given indexes, for an entry that readers have already seen with
+    /// those indexes.
     pub(crate) fn set_indexed(&mut self, key: &str, record: Record) -> Result<()> {
         let indexes = RecordIndexes {
             create_index: record.create_index,
@@ -159,7 +182,8 @@ impl<'a> Writer<'a> {
         self.set(key, Some(record.payload))
     }
 
-    /// Writes a record even if it is already so. A `create_index` of 0 makes it a new one.
+    /// Writes a record even if its payload is unchanged. With a `create_index` of 0, the record
+    /// counts as created by this write.
     pub(crate) fn rewrite(&mut self, key: &str, payload: Bytes, create_index: u64) {
         self.read_set.insert(key.into());
         let indexes = RecordIndexes {
@@ -170,7 +194,9 @@ impl<'a> Writer<'a> {
         self.writes.insert(key.into(), Some(payload));
     }
 
-    /// The stored records that this write replaces or deletes one by one, each with what it becomes.
+    /// Returns the key, the stored record and the new payload of each existing record that this
+    /// write replaces or deletes. Records that are deleted by [`clear`](Self::clear) are not
+    /// included.
     pub(crate) fn replaced(&self) -> impl Iterator<Item = (&str, &Record, Option<&Bytes>)> {
         self.writes.iter().filter_map(|(key, payload)| {
             let stored = self.contents.record(key)?;
@@ -178,19 +204,22 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// Deletes every record under `prefix`, even those that the replica has yet to hear of. Nothing may
-    /// be put there in the same write.
+    /// Deletes every record under `prefix`, including any that have not reached the replica yet.
+    /// The same write must not put a record under `prefix`.
     pub(crate) fn clear(&mut self, prefix: &str) {
         self.cleared_prefixes
             .push(self.contents.generation.store_key(prefix));
     }
 
+    /// Deletes everything in the generation that has the store prefix `prefix`.
     pub(super) fn clear_generation(&mut self, prefix: String) {
         self.cleared_prefixes.push(prefix.into());
     }
 
-    /// `None` if nothing was read or written. A write that seems to change nothing still has its
-    /// conditions, because only the store can tell whether the replica is behind.
+    /// Builds the transaction, or returns `None` if nothing was read or written.
+    ///
+    /// A write that seems to change nothing still gets a transaction with its conditions, because
+    /// only the store can tell whether the plan read from a replica that was behind.
     pub(super) fn finish(self) -> Option<PreparedWrite> {
         let Self {
             contents,
@@ -206,7 +235,8 @@ impl<'a> Writer<'a> {
         if is_read_only && read_set.is_empty() && guards.is_empty() {
             return None;
         }
-        // Or a write planned before a restore could land in the generation that it has replaced.
+        // Without this condition, a write that was planned before a restore could land in the
+        // generation that the restore has replaced.
         read_set.insert(GENERATION_KEY.into());
         let mut transaction = cleared_prefixes
             .into_iter()
@@ -224,7 +254,7 @@ impl<'a> Writer<'a> {
         writes.extend(guards.into_iter().map(|key| (key, Some(Bytes::new()))));
         let mut puts = Vec::new();
         for (key, payload) in writes {
-            // The chunks of the old value, and any that an interrupted write left behind.
+            // Delete the chunks of the old value, and any that an interrupted write left behind.
             let prefix = Bytes::from(chunk_prefix(&key));
             let chunks = contents
                 .chunks
@@ -291,12 +321,14 @@ impl PreparedWrite {
                 let mut chunks = 0;
                 for piece in payload.chunks(CHUNK_BYTES) {
                     let chunk = generation.store_key(chunk_key(&key, set, chunks));
-                    // A slice would keep the whole of the caller's buffer alive in the store.
+                    // Copy, because a slice would keep the caller's whole buffer alive in the
+                    // store.
                     let piece = Bytes::copy_from_slice(piece);
                     let staged = store
                         .commit(Transaction::default().put(chunk.clone(), piece, None))
                         .await?;
-                    // Another writer may take the set for a leftover, and deletes it from the start.
+                    // A concurrent write to this key may mistake these chunks for leftovers and
+                    // delete them. It deletes the whole set, so checking the first chunk is enough.
                     if chunks == 0 {
                         transaction = transaction.when(chunk, staged.revision);
                     }

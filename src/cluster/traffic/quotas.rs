@@ -1,24 +1,34 @@
-//! Who may add how many series to a ledger. Services and peers can make names up, and must not crowd out others.
+//! Limits on the number of series in the traffic store.
+//!
+//! Services and peers can invent names, and so create any number of series. Separate quotas keep
+//! one of them from crowding out the others.
 
 use std::collections::HashMap;
 
 use crate::model::{Partition, Scope, ServiceKey, traffic::edge::Series};
 
+/// The number of series that count against each quota.
 #[derive(Default)]
 pub(super) struct Quotas(HashMap<QuotaScope, usize>);
 
+/// A party that has a quota. Each series counts against several of them.
 #[derive(PartialEq, Eq, Hash)]
 enum QuotaScope {
     Cluster,
-    /// Other than the default one, whose owners are the cluster's.
+    /// A partition other than the default one. The default partition is run by the cluster's
+    /// owners, so only the cluster's quota applies to it.
     Partition(Partition),
+    /// The service that reported the series.
     Reporter(ServiceKey),
+    /// The peer that the traffic came from.
     Peer(Scope),
-    /// Either of the two could otherwise spend the other's quota.
+    /// One peer's traffic as reported by one service. Without this quota, either of the two could
+    /// use up the other's.
     PeerAtReporter(Scope, ServiceKey),
 }
 
 impl Quotas {
+    /// Counts the quota usage of the `existing` series.
     pub(super) fn used_by<'a>(existing: impl Iterator<Item = &'a Series>) -> Self {
         let mut quotas = Self::default();
         for series in existing {
@@ -27,6 +37,8 @@ impl Quotas {
         quotas
     }
 
+    /// Charges a new series to all of its quotas. Returns `false`, and charges nothing, if any of
+    /// them is full.
     pub(super) fn admit(&mut self, series: &Series, max_edges: usize) -> bool {
         let has_room = |scope| {
             self.0
@@ -66,7 +78,7 @@ impl QuotaScope {
             .chain(peer_scopes.into_iter().flatten())
     }
 
-    /// In units of `Limits::max_edges`.
+    /// Returns the size of this quota, in multiples of `Limits::max_edges`.
     fn quota(&self) -> usize {
         match self {
             Self::Cluster => 16,

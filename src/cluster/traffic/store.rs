@@ -1,4 +1,8 @@
-//! What a cluster's workloads and gateways have reported in the last hour. It is kept in memory only.
+//! The traffic that a cluster's workloads and gateways have reported in the last hour. It is kept
+//! only in memory.
+//!
+//! Each series has a running total, and time buckets at two resolutions. Times are whole seconds
+//! since the [`TrafficStore`] was created.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -41,6 +45,7 @@ struct Resolution {
     retention_secs: u64,
 }
 
+/// The recent traffic of every series that has been reported.
 pub(crate) struct TrafficStore {
     started_at: Instant,
     max_edges: usize,
@@ -51,7 +56,9 @@ pub(crate) struct TrafficStore {
 struct TrafficState {
     histories: HashMap<Series, History>,
     quotas: Quotas,
+    /// The number of reports that were dropped because a quota was full.
     dropped: u64,
+    /// The time of the last sweep for expired series.
     swept_at: u64,
     /// The figures that have not been passed on to the other servers yet. This is `None` until
     /// `take_unshared` is first called, so a lone server collects none.
@@ -86,7 +93,8 @@ impl TrafficStore {
         }
     }
 
-    /// Never returns. Reports and reads sweep too, but a quiet cluster has neither.
+    /// Drops expired series periodically. Reports and reads do that too, but a quiet cluster has
+    /// neither. Never returns.
     pub(crate) async fn keep_tidy(self: Arc<Self>) {
         loop {
             tokio::time::sleep(RETENTION / 6).await;
@@ -126,6 +134,7 @@ impl TrafficStore {
         }
     }
 
+    /// Writes the running totals as metrics.
     pub(crate) fn measure(&self, cluster: &Datacenter, out: &mut Encoder) {
         let (edges, dropped) = self.read(|_, history| Some(history.total.clone()));
         out.traffic(cluster, edges, true);
@@ -195,6 +204,8 @@ impl TrafficStore {
             .collect()
     }
 
+    /// Returns an edge for each series for which `figures` returns `Some`, and the number of
+    /// dropped reports.
     fn read(&self, figures: impl Fn(&Series, &History) -> Option<Figures>) -> (Vec<Edge>, u64) {
         let state = &mut *self.state.lock();
         state.sweep(self.started_at.elapsed().as_secs());

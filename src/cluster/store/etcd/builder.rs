@@ -1,4 +1,4 @@
-//! Where etcd is, and how to prove who we are to it.
+//! The settings of an [`EtcdStore`]: etcd's endpoints, the key prefix, TLS and credentials.
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -26,10 +26,11 @@ use crate::{
     tls::client_files::ClientTls,
 };
 
-/// Settings for an [`EtcdStore`]. From [`EtcdStore::builder`].
+/// Settings for an [`EtcdStore`]. Created by [`EtcdStore::builder`].
 ///
-/// A replaced CA file, certificate or key is used for new connections within a second. A replacement that
-/// cannot be used is logged, and the last good one stays.
+/// If the CA file, the certificate or the key is replaced on disk, new connections use the new file
+/// within a second. If the new file cannot be used, that is logged and the last good version stays
+/// in use.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EtcdBuilder {
@@ -41,9 +42,10 @@ pub struct EtcdBuilder {
     compaction_enabled: bool,
 }
 
+/// One endpoint as the user wrote it.
 #[derive(Clone, Debug)]
 struct EndpointAddress {
-    /// `None` if it has no scheme.
+    /// Whether the scheme is `https`, or `None` if the endpoint has no scheme.
     https: Option<bool>,
     host_port: HostPort,
 }
@@ -64,8 +66,11 @@ impl EtcdBuilder {
         }
     }
 
-    /// What every key starts with; `meshpact/` by default. A `/` is added unless it ends with one. Nothing
-    /// else may be stored under it, so one cluster's prefix must not start with another's.
+    /// Sets the prefix of every key. The default is `meshpact/`, and a trailing `/` is added if it
+    /// is missing.
+    ///
+    /// Nothing else may be stored under the prefix, so one cluster's prefix must not start with
+    /// another cluster's.
     pub fn prefix(self, prefix: &str) -> Self {
         Self {
             prefix: prefix.into(),
@@ -73,8 +78,8 @@ impl EtcdBuilder {
         }
     }
 
-    /// The PEM roots of etcd's certificates, which HTTPS requires. Every endpoint must then be HTTPS, and one
-    /// without a scheme is.
+    /// Sets the PEM file of the roots that etcd's certificates are verified against. HTTPS requires
+    /// this file. With it, every endpoint must use HTTPS, and an endpoint without a scheme does.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         Self {
             ca_file: Some(path.into()),
@@ -82,7 +87,8 @@ impl EtcdBuilder {
         }
     }
 
-    /// A PEM certificate and key, for an etcd that asks for one. Needs a [CA file](Self::ca_file).
+    /// Sets the PEM certificate and key to present to an etcd that requires client certificates.
+    /// Needs a [CA file](Self::ca_file).
     pub fn client_certificate(
         self,
         certificate: impl Into<PathBuf>,
@@ -94,8 +100,8 @@ impl EtcdBuilder {
         }
     }
 
-    /// The etcd user, who must be allowed to read and write the whole prefix. The file is read at each
-    /// authentication, and a line end after the password is ignored.
+    /// Sets the etcd user, who must be allowed to read and write the whole prefix. The password
+    /// file is read at each authentication, and a line ending after the password is ignored.
     pub fn user(self, name: &str, password_file: impl Into<PathBuf>) -> Self {
         Self {
             login: Some(Login {
@@ -106,11 +112,12 @@ impl EtcdBuilder {
         }
     }
 
-    /// Leaves it to etcd's operator to compact its history.
+    /// Leaves the compaction of etcd's history to etcd's operator.
     ///
-    /// By default the store does that, since an etcd with default flags never does and fills up. It keeps the last five
-    /// minutes, or the last ten seconds once it has written 32 MiB. A compaction applies to all of etcd's users, so
-    /// call this if another of them needs older revisions.
+    /// By default the store compacts the history, because an etcd with default flags never does,
+    /// and fills up. The store keeps the last five minutes, or the last ten seconds once it has
+    /// written 32 MiB. A compaction affects all of etcd's users, so call this method if another
+    /// user needs older revisions.
     pub fn without_compaction(self) -> Self {
         Self {
             compaction_enabled: false,
@@ -118,8 +125,10 @@ impl EtcdBuilder {
         }
     }
 
-    /// Reaches a member that has a quorum. Fails as `Unavailable` if none answers within 5 s, as `Denied` if
-    /// the user or its permissions are refused, and as `Invalid` if a setting or a file is bad.
+    /// Connects to a member that has a quorum.
+    ///
+    /// Fails as `Unavailable` if no member responds within 5 s, as `Denied` if etcd refuses the
+    /// user or the user lacks permissions, and as `Invalid` if a setting or a file is bad.
     pub async fn connect(self) -> Result<EtcdStore> {
         let keys = Keys::new(&self.prefix)?;
         let (endpoints, tls) = self
@@ -144,7 +153,7 @@ impl EtcdBuilder {
         }
         let check_permission = |channel: Channel| async {
             match channel.txn(keys.permission_check()).await {
-                // A full etcd refuses every transaction, and can still be read.
+                // A full etcd refuses every transaction but can still be read, so connect anyway.
                 Err(status) if is_over_quota(&status) => Ok(()),
                 reply => reply.map(drop),
             }
@@ -177,6 +186,8 @@ impl EtcdBuilder {
         })))
     }
 
+    /// Validates the settings, loads the TLS files, and returns what is needed to connect to each
+    /// endpoint.
     fn endpoints(&self) -> Result<(Vec<EtcdEndpoint>, ClientTls)> {
         let use_tls = self.ca_file.is_some();
         ensure!(
@@ -248,7 +259,7 @@ impl EndpointAddress {
             Some(("http", rest)) => (Some(false), rest),
             _ => (None, text),
         };
-        // What precedes an @ would be a password, and is not shown.
+        // The text before an `@` could be a password, so this error does not quote the endpoint.
         ensure!(
             !text.contains('@'),
             Invalid,

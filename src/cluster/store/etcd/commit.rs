@@ -1,4 +1,5 @@
-//! Committing a transaction to etcd.
+//! Commits a [`Transaction`] to etcd, together with the rollback check and the marker update that
+//! accompany every write.
 
 use prost::Message;
 
@@ -42,10 +43,13 @@ impl EtcdInner {
         self.members.send_idempotent(compare).await
     }
 
+    /// Commits a transaction that has operations. It is never sent again once etcd may have
+    /// received it.
     async fn write(&self, transaction: &Transaction) -> Result<Outcome> {
         let mut request = self.keys.transaction(transaction);
-        // The guard and the marker need one place each. A transaction that has none to spare gets them as calls of
-        // their own: a check before it, and a nudge after it.
+        // The rollback guard adds one condition, and the marker adds one operation. If the
+        // transaction is already at etcd's limit, they become separate calls: a check before the
+        // write, and a nudge after it.
         if request.compare.len() < Transaction::MAX_OPERATIONS {
             request.compare.push(self.rollback_guard.condition());
         } else {
@@ -64,7 +68,7 @@ impl EtcdInner {
             self.compactor
                 .record_write(outcome.revision, request.encoded_len());
         } else {
-            // It may be the guard's condition that failed.
+            // The condition that failed may have been the rollback guard's.
             self.rollback_guard.check().await?;
         }
         let has_put = transaction
@@ -81,8 +85,8 @@ impl EtcdInner {
     }
 }
 
-/// Evaluates the conditions of `request` at `revision` with plain reads, which etcd answers when it is over its quota
-/// and refuses every transaction.
+/// Evaluates the conditions of `request` at `revision` with plain reads. An etcd that is over its
+/// quota refuses every transaction, but still serves reads.
 async fn check_conditions_by_reading(
     channel: Channel,
     request: &pb::TxnRequest,

@@ -1,7 +1,8 @@
-//! Keeps the history of our writes bounded. With its default flags etcd keeps every revision until it is full.
+//! Compacts etcd's history. With its default flags, etcd keeps every revision until it is full.
 //!
-//! A compaction drops the history of etcd's other users too, so it leaves the last five minutes, as Kubernetes does.
-//! It comes sooner only if this store alone has written enough to threaten the quota.
+//! A compaction also drops the history of etcd's other users, so the last five minutes are kept, as
+//! Kubernetes does. Less is kept only if this store alone has written enough to threaten etcd's
+//! quota.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -35,10 +36,11 @@ struct Checkpoint {
     progress: WriteProgress,
 }
 
+/// Counts this store's writes, and decides from them when to compact.
 #[derive(Default)]
 pub(super) struct Compactor(Mutex<WriteProgress>);
 
-/// How far this store's writes have come.
+/// The newest revision that this store has written, and the total size of its writes.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct WriteProgress {
     revision: u64,
@@ -46,14 +48,14 @@ struct WriteProgress {
 }
 
 impl Compactor {
-    /// Notes a committed write.
+    /// Records a committed write of `bytes` bytes.
     pub(super) fn record_write(&self, revision: u64, bytes: usize) {
         let mut progress = self.0.lock();
         progress.revision = progress.revision.max(revision);
         progress.bytes = progress.bytes.wrapping_add(bytes);
     }
 
-    /// Never returns.
+    /// Takes checkpoints, and compacts up to the newest one that is due. Never returns.
     pub(super) async fn run(self: Arc<Self>, members: Arc<EtcdMembers>) {
         let mut compacted = WriteProgress::default();
         let mut checkpoints = VecDeque::<Checkpoint>::new();

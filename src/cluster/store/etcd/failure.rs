@@ -1,4 +1,7 @@
-//! What a failed call means. etcd's codes are too coarse to tell, so its own client goes by the text too.
+//! Classifies the failures of calls to etcd, which decides whether a call may be retried.
+//!
+//! etcd's gRPC status codes are too coarse for this, so the message is matched too, as in etcd's
+//! own client.
 
 use tonic::{Code, Status};
 
@@ -7,14 +10,16 @@ use crate::{
     runtime::error::{Error, ErrorKind, Quoted, error},
 };
 
+/// The text by which etcd reports a lease that has ended.
 pub(super) const LEASE_NOT_FOUND: &str = "requested lease not found";
 
+/// A failed call, classified by whether it may have taken effect.
 pub(super) enum EtcdFailure {
-    /// etcd's answer, which any other member would give too.
+    /// etcd refused the request, and any other member would refuse it too.
     Refused(Error),
-    /// The member's own trouble. The request had no effect.
+    /// This member could not serve the request. The request had no effect, so it can be retried.
     NotTaken(Error),
-    /// The request may have had its effect, or may yet.
+    /// The request may have taken effect, or may still do so.
     Unknown(Error),
 }
 
@@ -80,11 +85,13 @@ impl From<Status> for EtcdFailure {
     }
 }
 
+/// Returns whether etcd refused the request because its database is full.
 pub(super) fn is_over_quota(status: &Status) -> bool {
     status.message().contains("database space exceeded")
 }
 
-/// Whether the request was turned away, with no effect, for want of a current token.
+/// Returns whether etcd rejected the request because its auth token was missing or out of date.
+/// Such a request had no effect.
 pub(super) fn wants_new_token(status: &Status) -> bool {
     let causes = [
         "invalid auth token",

@@ -1,7 +1,10 @@
-//! The change feed: watches that outlast the calls that read them, and nudges.
+//! The change feed, served from etcd watches that stay open between calls to `changes`.
 //!
-//! etcd's revision also moves when others write outside our prefix. No event tells of that, and the progress
-//! reports of 3.4 can overtake events. So a reader that must reach such a revision *nudges*: it sets the marker key.
+//! The feed must reach the revision of every commit outcome. But etcd's revision also rises when
+//! other users write outside our prefix. No event reports that, and etcd 3.4's progress
+//! notifications cannot be used because they can overtake events. So a reader that must reach such
+//! a revision *nudges* the feed: it writes the marker key (see [`Keys`]), which produces an event
+//! at a later revision.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -26,36 +29,41 @@ use crate::runtime::{
     lifecycle::Lifecycle,
 };
 
-/// Time enough for an event that is already on its way.
+/// How long a reader waits before it nudges, in case an event is already on its way.
 const NUDGE_DELAY: Duration = Duration::from_millis(30);
-/// A reader needs one, and clones of a store can have a reader each.
+/// The most watches that are kept open between calls. A reader needs one, and each clone of the
+/// store can have a reader.
 const MAX_IDLE_CURSORS: usize = 4;
 
+/// Serves [`Store::changes`](crate::parts::Store::changes).
 pub(super) struct Feed {
     members: Arc<EtcdMembers>,
     keys: Keys,
     rollback_guard: Arc<RollbackGuard>,
     compactor: Arc<Compactor>,
+    /// The watches that no call is reading now, least recently used first.
     idle_cursors: Mutex<VecDeque<FeedCursor>>,
     target: watch::Sender<FeedTarget>,
     tasks: Lifecycle,
 }
 
+/// The revision that readers must be able to reach, and the one that events will bring them to.
 #[derive(Default)]
 struct FeedTarget {
-    /// The highest revision of any outcome.
+    /// The highest revision of a commit outcome that may have no event under our prefix.
     highest_outcome: u64,
-    /// The highest that is known to have an event under our prefix.
+    /// The highest revision that is known to have an event under our prefix.
     highest_event: u64,
 }
 
-/// The reading end of a [`Watcher`].
+/// The receiving end of a [`Watcher`].
 struct FeedCursor {
+    /// The last revision that the reader has received.
     position: u64,
     changes: mpsc::Receiver<Changes>,
 }
 
-/// Gives its cursor back when the call returns or is dropped.
+/// Puts its cursor back among the idle ones when a call returns or is cancelled.
 struct CursorGuard<'a> {
     feed: &'a Feed,
     cursor: Option<FeedCursor>,
@@ -80,7 +88,8 @@ impl Feed {
         }
     }
 
-    /// Notes the revision of an outcome, and whether it is certain to have an event.
+    /// Records that readers must reach `revision`. `has_event` says whether that revision is
+    /// certain to have an event under our prefix.
     pub(super) fn note_outcome(&self, revision: u64, has_event: bool) {
         self.target.send_if_modified(|target| {
             let highest = if has_event {
@@ -89,10 +98,12 @@ impl Feed {
                 &mut target.highest_outcome
             };
             *highest = revision.max(*highest);
+            // Wake the readers only if they may have to nudge.
             !has_event
         });
     }
 
+    /// Waits for the commits after `revision`.
     pub(super) async fn changes(&self, revision: u64) -> Changes {
         let mut cursor_guard = CursorGuard {
             feed: self,
@@ -111,7 +122,8 @@ impl Feed {
                 cursor.position = commits.last().map_or(revision, |last| last.revision)
             }
             Ok(None) => {
-                // etcd may have gone back in time, and then what was assured never comes.
+                // The reader will reload. If etcd was rolled back, the events that were expected
+                // will never arrive, so stop counting on them.
                 self.target.send_modify(|target| target.highest_event = 0);
                 cursor_guard.cursor = None;
             }
@@ -120,6 +132,7 @@ impl Feed {
         changes
     }
 
+    /// Takes an idle cursor that is at `position`, or starts a new watch from there.
     fn take_cursor(&self, position: u64) -> FeedCursor {
         let mut idle_cursors = self.idle_cursors.lock();
         let found = idle_cursors
@@ -141,7 +154,7 @@ impl Feed {
             })
     }
 
-    /// Sets the marker, so that the feed has an event at etcd's present revision.
+    /// Writes the marker key, so that the feed gets an event beyond etcd's current revision.
     pub(super) async fn nudge(&self) -> Result<()> {
         let mut request = self.keys.touch_marker();
         request.compare.push(self.rollback_guard.condition());
@@ -156,8 +169,11 @@ impl Feed {
         Ok(())
     }
 
-    /// Returns only if etcd answers reads but refuses the nudge, as it does when it is full. The reader can then get
-    /// to etcd's revision by a new snapshot alone.
+    /// Nudges whenever no event is expected that would bring a reader at `position` up to the
+    /// target.
+    ///
+    /// Returns only if a nudge fails although etcd serves reads, as when etcd is full, or if etcd
+    /// has been rolled back. The reader must then take a new snapshot.
     async fn nudge_while_stuck(&self, position: u64) {
         let mut target = self.target.subscribe();
         let is_stuck =

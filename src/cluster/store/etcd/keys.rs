@@ -1,4 +1,5 @@
-//! Our keys and transactions as etcd's. No I/O.
+//! Translates between this crate's keys, transactions and commits and etcd's messages. It does no
+//! I/O.
 
 use bytes::Bytes;
 
@@ -11,8 +12,11 @@ use crate::{
     runtime::error::{Result, ensure},
 };
 
-/// Each of our keys is stored behind a prefix. None is empty, which leaves the prefix itself as a key for
-/// the store's own use: the *marker*, which every write sets and readers never see.
+/// The prefix under which the store's keys are kept in etcd.
+///
+/// No store key is empty, so the bare prefix is free for use as the *marker* key. Every write also
+/// sets the marker, and readers never see it. The marker's version counts the writes, which reveals
+/// a rollback, and setting the marker produces an event for the change feed.
 #[derive(Clone)]
 pub(super) struct Keys {
     prefix: Bytes,
@@ -21,7 +25,7 @@ pub(super) struct Keys {
 impl Keys {
     pub(super) fn new(prefix: &str) -> Result<Self> {
         ensure!(!prefix.is_empty(), Invalid, "the etcd prefix is empty");
-        // Or else `east` would take in the keys of `east-2`.
+        // Without the slash, the prefix `east` would include the keys of `east-2`.
         let slash = if prefix.ends_with('/') { "" } else { "/" };
         Ok(Self {
             prefix: format!("{prefix}{slash}").into(),
@@ -32,12 +36,13 @@ impl Keys {
         &self.prefix
     }
 
-    /// The first key beyond the prefix.
+    /// Returns the end of the prefix's key range, which is exclusive.
     pub(super) fn end(&self) -> Bytes {
         prefix_range_end(&self.prefix)
     }
 
-    /// Reads the marker. It is also the cheapest read that only a member with a quorum can answer.
+    /// Returns a request that reads the marker. It is also the cheapest read that needs a quorum,
+    /// so it serves as the health probe.
     pub(super) fn read_marker(&self) -> pb::RangeRequest {
         pb::RangeRequest {
             key: self.prefix.clone(),
@@ -45,7 +50,7 @@ impl Keys {
         }
     }
 
-    /// A transaction that sets the marker and nothing else.
+    /// Returns a transaction that only sets the marker.
     pub(super) fn touch_marker(&self) -> pb::TxnRequest {
         txn(
             Vec::new(),
@@ -56,7 +61,7 @@ impl Keys {
         )
     }
 
-    /// Holds if the marker has been set at least `version` times.
+    /// Returns a condition that holds if the marker has been set at least `version` times.
     pub(super) fn marker_has_reached(&self, version: i64) -> pb::Compare {
         pb::Compare {
             relation: pb::compare::Relation::Greater.into(),
@@ -67,7 +72,8 @@ impl Keys {
         }
     }
 
-    /// Does nothing, since its condition cannot hold. etcd checks the right to its operations all the same.
+    /// Returns a transaction that tests the user's permissions. It has no effect, because its
+    /// condition can never hold, but etcd still checks that the user may perform its operations.
     pub(super) fn permission_check(&self) -> pb::TxnRequest {
         let read = pb::RangeRequest {
             range_end: self.end(),
@@ -84,12 +90,14 @@ impl Keys {
         )
     }
 
+    /// Translates `transaction` into etcd's request.
     pub(super) fn transaction(&self, transaction: &Transaction) -> pb::TxnRequest {
         let conditions = transaction.conditions.iter();
         let compare = conditions.map(|Condition::WrittenAt { key, revision }| {
             written_at(self.etcd_key(key), revision.cast_signed())
         });
-        // With no operation at all, a member would answer from its own copy, however stale.
+        // A member would evaluate a transaction without operations against its own copy, however
+        // stale. Adding a read makes the transaction linearizable.
         let read = transaction
             .operations
             .is_empty()
@@ -104,13 +112,13 @@ impl Keys {
         )
     }
 
-    /// `None` for the marker.
+    /// Translates one of etcd's key-value pairs. Returns `None` for the marker.
     pub(super) fn entry(&self, key_value: pb::KeyValue) -> Option<Entry> {
         let key = key_value
             .key
             .strip_prefix(&*self.prefix)
             .filter(|key| !key.is_empty())?;
-        // Copied, since a slice would keep the whole of a large message alive.
+        // Copy, because a slice would keep the whole of a large message alive.
         let [key, value] = [key, &key_value.value].map(Bytes::copy_from_slice);
         Some(Entry::new(
             key,
@@ -119,7 +127,8 @@ impl Keys {
         ))
     }
 
-    /// One commit for each revision beyond `after`. That of a nudge is empty.
+    /// Groups watch events into one commit for each revision after `after`. A revision that only
+    /// set the marker becomes an empty commit.
     pub(super) fn commits(&self, events: Vec<pb::Event>, after: u64) -> Vec<Commit> {
         let mut commits: Vec<Commit> = Vec::new();
         for event in events {
@@ -146,7 +155,8 @@ impl Keys {
         let key = self.etcd_key(operation.key());
         match operation {
             Operation::Put { value, lease, .. } => {
-                // To etcd 0 means no lease, so ours becomes another that it never grants.
+                // To etcd, lease 0 means no lease. A put under lease 0 must fail instead, so send
+                // an ID that etcd never grants.
                 let lease =
                     lease.map_or(0, |lease| if lease == 0 { -1 } else { lease.cast_signed() });
                 Request::Put(pb::PutRequest {
@@ -171,7 +181,8 @@ impl Keys {
     }
 }
 
-/// The first key after all that start with `start`. Our prefix ends in `/`, so there always is one.
+/// Returns the first key that sorts after every key with the prefix `start`. Such a key always
+/// exists, because our prefix ends in `/`.
 fn prefix_range_end(start: &[u8]) -> Bytes {
     let mut end = start.to_vec();
     while end.pop_if(|byte| *byte == u8::MAX).is_some() {}
@@ -181,6 +192,7 @@ fn prefix_range_end(start: &[u8]) -> Bytes {
     end.into()
 }
 
+/// Returns the condition that `key` was last written at `revision`.
 fn written_at(key: Bytes, revision: i64) -> pb::Compare {
     pb::Compare {
         target: pb::compare::Target::Mod.into(),

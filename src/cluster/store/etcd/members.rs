@@ -1,4 +1,7 @@
-//! Which member serves, and what becomes of a call when it stops.
+//! Chooses the etcd member that calls go to, and fails over when that member stops serving.
+//!
+//! One member is *active* at a time. Each member's monitor reports its health here. When the active
+//! member fails, the first member to pass a probe replaces it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,41 +20,50 @@ use crate::runtime::{
     error::{Error, ErrorKind, Result, error},
 };
 
-/// The longest that a call takes.
+/// The time limit for a call, including its retries.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a write still waits for its answer once its member has been left, in case that was only slow.
+/// How long a write keeps waiting for its response after a failover, in case the old member was
+/// only slow.
 const WRITE_GRACE_PERIOD: Duration = Duration::from_millis(300);
-/// How long the serving member has a hedged call to itself.
+/// How long a hedged call waits for the active member before it goes to the other members too.
 const HEDGE_DELAY: Duration = Duration::from_millis(250);
 /// A call is not sent with less than this time left before its deadline. A write could then only
 /// end with an unknown outcome.
 const MIN_TIME_TO_SEND: Duration = Duration::from_millis(50);
 
+/// The members of the etcd cluster. Every call to etcd goes through this type.
 pub(super) struct EtcdMembers {
+    /// The address of each member, for logs and errors.
     addresses: Vec<String>,
     state: watch::Sender<MemberStates>,
+    /// Notified when the active member fails.
     failover: Notify,
 }
 
 struct MemberStates {
     members: Vec<EtcdMember>,
-    /// `None` from when the serving member fails until any member next passes a probe.
+    /// `None` from when the active member fails until a member passes a probe.
     active: Option<ActiveMember>,
+    /// The number of times that a member has become active.
     activations: u64,
-    /// That of the first member to answer. Another cluster's revisions would mean nothing to our readers.
+    /// The cluster ID of the first member that responded. Members of any other cluster are not
+    /// used, because their revisions would mean nothing to our readers.
     cluster_id: Option<u64>,
 }
 
 #[derive(Clone, Default)]
 struct EtcdMember {
     connection: Option<Arc<EtcdConnection>>,
+    /// The reason why the member cannot serve, if its last probe failed.
     fault: Option<Error>,
 }
 
-/// One member's unbroken spell of serving.
+/// A member during one uninterrupted period as the active member.
 #[derive(Clone)]
 pub(super) struct ActiveMember {
+    /// The sequence number of this period.
     activation: u64,
+    /// The member's position in the list of endpoints.
     index: usize,
     connection: Arc<EtcdConnection>,
 }
@@ -101,8 +113,11 @@ impl EtcdMembers {
         self.send(&call, true).await
     }
 
-    /// For a repeatable call that cannot wait for a fail-over: if the serving member is slow, all are asked.
-    /// After an election a member can renew leases for seconds before it passes a probe.
+    /// Sends an idempotent call that cannot wait for a failover. If the active member is slow, the
+    /// call goes to every member.
+    ///
+    /// This is for lease renewals: after an etcd election, a member can renew leases for seconds
+    /// before it passes a probe.
     pub(super) async fn send_hedged<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
         let attempts =
             (0..self.addresses.len()).map(|index| Box::pin(self.retry_on_member(index, &call)));
@@ -132,7 +147,8 @@ impl EtcdMembers {
         self.failover.notified().await;
     }
 
-    /// Takes in what a probe found: the ID of the member's cluster, or its fault.
+    /// Records the result of a probe of member `index`, and changes the active member if necessary.
+    /// `health` is the ID of the member's cluster, or the reason why the member cannot serve.
     pub(super) fn report(
         &self,
         index: usize,
@@ -238,7 +254,8 @@ impl EtcdMembers {
         }
     }
 
-    /// Asks one member until it gives an answer that can be relied on.
+    /// Sends `call` to member `index` repeatedly, until that member gives a response that can be
+    /// trusted.
     async fn retry_on_member<T>(&self, index: usize, call: &impl EtcdCall<T>) -> Result<T> {
         let is_active = || {
             self.state
@@ -250,7 +267,8 @@ impl EtcdMembers {
         if !is_active() {
             sleep(HEDGE_DELAY).await;
         }
-        // Short at first, since a member goes on waiting for a leader that has been replaced.
+        // The timeout starts short, because a member keeps an attempt waiting for an etcd leader
+        // that has already been replaced.
         let mut attempt_timeout = 2 * HEDGE_DELAY;
         let mut backoff = failover_backoff();
         loop {
@@ -259,7 +277,8 @@ impl EtcdMembers {
                 .await;
             match timeout(attempt_timeout, connection.send(call)).await {
                 Ok(Ok(value)) => return Ok(value),
-                // One that is not serving may be behind.
+                // Trust a refusal only from the active member, because another member may be
+                // behind.
                 Ok(Err(EtcdFailure::Refused(error))) if is_active() => return Err(error),
                 Ok(Err(_)) => backoff.wait().await,
                 Err(_) => attempt_timeout += HEDGE_DELAY,
@@ -286,17 +305,19 @@ impl EtcdMembers {
         }
     }
 
+    /// Waits until `select` returns `Some` for the members' state.
     async fn wait_for_state<T>(&self, select: impl Fn(&MemberStates) -> Option<T>) -> T {
         let mut state = self.state.subscribe();
         loop {
             if let Some(found) = select(&state.borrow_and_update()) {
                 return found;
             }
-            // Cannot fail while `self` holds the sender.
+            // This cannot fail, because `self` holds the sender.
             _ = state.changed().await;
         }
     }
 
+    /// Leaves no member active, and wakes the monitors so that they probe at once.
     fn deactivate(&self, state: &mut MemberStates) {
         state.active = None;
         self.failover.notify_waiters();
@@ -336,13 +357,15 @@ fn failover_backoff() -> Backoff {
 }
 
 impl MemberStates {
+    /// Returns whether the period with the number `activation` is still going on.
     fn is_active(&self, activation: u64) -> bool {
         self.active
             .as_ref()
             .is_some_and(|active| active.activation == activation)
     }
 
-    /// A refusal of our credentials, once there is no member left to hope for.
+    /// Returns the error of a member that has refused our credentials, but only once every member
+    /// has failed.
     fn credentials_error(&self) -> Option<Error> {
         let faults: Option<Vec<&Error>> = self
             .members

@@ -1,4 +1,12 @@
 //! The store that several servers share: etcd, over its v3 gRPC API.
+//!
+//! - `builder` validates the settings, connects, and starts the background tasks.
+//! - `connection` is one connection to one member, and `monitor` keeps it open and probes it.
+//! - `members` sends each call to a healthy member. `failure` decides which calls can be retried.
+//! - `keys` translates to and from etcd's messages.
+//! - `commit` and `snapshot` implement those two operations of the store.
+//! - `feed` serves the change feed from the watches in `watcher`.
+//! - `rollback` detects an etcd that has lost writes, and `compactor` bounds etcd's history.
 
 pub(crate) mod builder;
 mod commit;
@@ -37,7 +45,7 @@ use crate::{
     tls::client_files::ClientTls,
 };
 
-/// Made from `proto/etcd.proto` by the test `generated_code`.
+/// Generated from `proto/etcd.proto` by the test `generated_code`.
 #[allow(
     clippy::all,
     dead_code,
@@ -49,15 +57,17 @@ mod pb {
     include!("generated.rs");
 }
 
-/// A [`Store`] under one prefix of an etcd cluster, version 3.4 or later. Clones share their connections,
-/// which close with the last of them.
+/// A [`Store`] under one prefix of an etcd cluster, version 3.4 or later. Clones share their
+/// connections, which close when the last clone is dropped.
 ///
-/// It uses one member at a time, and leaves within about 2 s one that is down, hangs or has lost its quorum.
-/// A call fails after 5 s without an answer. A write that etcd may have received is never sent again: it fails
-/// as `TimedOut`, and may yet take effect. One that fails as `Unavailable` has had none.
+/// The store uses one member at a time. It fails over within about 2 s if that member is down,
+/// hangs or has lost its quorum. A call fails after 5 s without a response.
 ///
-/// It [compacts](EtcdBuilder::without_compaction) etcd's history. Once it finds that etcd has gone back in time, as
-/// after a restore from a backup, every read and write fails.
+/// A write that etcd may have received is never sent again: it fails as `TimedOut`, and may still
+/// take effect. A write that fails as `Unavailable` has had no effect.
+///
+/// The store [compacts](EtcdBuilder::without_compaction) etcd's history. Once it finds that etcd
+/// has lost committed writes, as after a restore from a backup, every read and write fails.
 ///
 /// ```no_run
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -84,8 +94,9 @@ struct EtcdInner {
 }
 
 impl EtcdStore {
-    /// `endpoints` are members of one etcd cluster, separated by commas, each as `host:port`,
-    /// `http://host:port` or `https://host:port`. It starts with the first, if that answers promptly.
+    /// Starts building a store. `endpoints` lists members of one etcd cluster, separated by commas,
+    /// each as `host:port`, `http://host:port` or `https://host:port`. The store starts with the
+    /// first member, if that member responds promptly.
     pub fn builder(endpoints: impl fmt::Display) -> EtcdBuilder {
         EtcdBuilder::new(endpoints.to_string())
     }
@@ -113,13 +124,13 @@ impl Store for EtcdStore {
     }
 
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
-        // etcd counts whole seconds, and a lease must not end early.
+        // Round up, because etcd counts whole seconds and a lease must not end early.
         let ttl = ttl
             .as_nanos()
             .div_ceil(1_000_000_000)
             .try_into()
             .unwrap_or(i64::MAX);
-        // A grant whose answer was lost leaves an empty lease, which lapses.
+        // A retry is safe. If the response to a grant is lost, that lease has no keys and expires.
         Box::pin(self.0.members.send_idempotent(move |channel| async move {
             Ok(channel
                 .leases()
@@ -190,6 +201,7 @@ impl fmt::Debug for EtcdStore {
     }
 }
 
+/// Returns etcd's revision from a response's header, or 0 if there is none.
 fn header_revision(header: Option<pb::ResponseHeader>) -> u64 {
     header
         .and_then(|header| header.revision.try_into().ok())

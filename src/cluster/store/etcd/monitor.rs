@@ -1,6 +1,7 @@
-//! Keeps a connection to one member, and keeps finding out whether it can serve.
+//! Keeps a connection to one etcd member open, and probes the member's health continuously.
 //!
-//! Callers drop their calls when they like, so fail-over rests on these probes and not on calls timing out.
+//! Callers may cancel their calls at any time, so failover relies on these probes rather than on
+//! calls timing out.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -20,14 +21,18 @@ use crate::runtime::{
 };
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(300);
-/// A member that takes this long over a probe gets no more calls.
+/// A member that takes longer than this to respond to a probe gets no more calls.
 const SLOW_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
-/// After this long the fault may be the connection's, and another is tried.
+/// The time limit for connecting, and for a probe. After it, the connection itself may be at fault,
+/// so a new one is opened.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-/// Lets the first endpoint be the one that is used, if all are well.
+/// The monitors of the other endpoints start this much later, so that the first endpoint becomes
+/// the active member if it is healthy.
 const FIRST_ENDPOINT_HEAD_START: Duration = Duration::from_millis(200);
 
+/// The background task that watches over one member.
 pub(super) struct Monitor {
+    /// The member's position in the list of endpoints.
     pub(super) index: usize,
     pub(super) endpoint: EtcdEndpoint,
     pub(super) members: Arc<EtcdMembers>,
@@ -36,6 +41,7 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
+    /// Connects, probes until the connection fails, and reconnects. Never returns.
     pub(super) async fn run(self) {
         if self.index > 0 {
             sleep(FIRST_ENDPOINT_HEAD_START).await;
@@ -53,7 +59,8 @@ impl Monitor {
         }
     }
 
-    /// Returns why the connection was given up.
+    /// Probes the member and reports each result. Returns the reason once the connection is
+    /// unusable.
     async fn keep_probing(&self, connection: Arc<EtcdConnection>, backoff: &mut Backoff) -> Error {
         let report = |health| self.members.report(self.index, Some(&connection), health);
         let read = |channel: Channel| channel.range(self.keys.read_marker());

@@ -1,7 +1,9 @@
-//! Notices an etcd that has gone back in time, as it does when it is restored from a backup.
+//! Detects a rollback: an etcd that has lost committed writes, as it does when it is restored from
+//! a backup.
 //!
-//! etcd's revision cannot show that: a restore can bump it, and other users' writes raise it. So each of our writes
-//! also sets the marker key, and etcd counts those writes in the marker's version.
+//! etcd's revision cannot reveal a rollback, because a restore can bump the revision and other
+//! users' writes raise it. So each of our writes also sets the marker key, and etcd counts those
+//! writes in the marker's version.
 
 use std::sync::{Arc, OnceLock};
 
@@ -13,15 +15,18 @@ use crate::{
     runtime::error::{Error, ErrorKind, Result},
 };
 
+/// Remembers the newest state of the marker key that this store has seen, and checks etcd against
+/// it.
 pub(super) struct RollbackGuard {
     members: Arc<EtcdMembers>,
     keys: Keys,
     newest_marker: Mutex<Marker>,
-    /// Set for good once a rollback is found. The store's readers may then hold the only copy of the lost writes.
+    /// Set permanently once a rollback is found. The store's readers may then hold the only copy of
+    /// the lost writes.
     rollback: OnceLock<Error>,
 }
 
-/// One state of the marker key. It is all zeros while the key does not exist.
+/// One state of the marker key. Both fields are zero while the key does not exist.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Marker {
     version: i64,
@@ -43,13 +48,15 @@ impl RollbackGuard {
         self.rollback.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// The condition that keeps a transaction out of an etcd that lacks writes which this store has seen.
+    /// Returns a condition that makes a transaction fail if etcd lacks writes that this store has
+    /// seen.
     pub(super) fn condition(&self) -> pb::Compare {
         self.keys
             .marker_has_reached(self.newest_marker.lock().version)
     }
 
-    /// Looks for the marker among the events of a watch. It is deleted only when someone wipes the prefix.
+    /// Records the changes to the marker among the `events` of a watch. Fails if the marker was
+    /// deleted, which happens only when someone wipes the prefix.
     pub(super) fn observe(&self, events: &[pb::Event]) -> Result<()> {
         for event in events {
             let Some(key_value) = event
@@ -69,7 +76,8 @@ impl RollbackGuard {
         self.fail_if_rolled_back()
     }
 
-    /// Fails if etcd counts fewer of our writes than it once did. Returns etcd's revision.
+    /// Reads the marker, and fails if its version is lower than one seen before. Returns etcd's
+    /// current revision.
     pub(super) async fn check(&self) -> Result<u64> {
         self.fail_if_rolled_back()?;
         let seen = *self.newest_marker.lock();
@@ -88,7 +96,9 @@ impl RollbackGuard {
         Ok(header_revision(reply.header))
     }
 
-    /// As [`check`](Self::check), and also fails if other servers' writes have since made up for the lost ones.
+    /// Like [`check`](Self::check), but also detects a rollback after which other servers' writes
+    /// have raised the marker's version again. To do so, it reads the marker at the revision at
+    /// which this store last saw it.
     pub(super) async fn check_history(&self) -> Result<()> {
         let seen = *self.newest_marker.lock();
         let revision = self.check().await?;
@@ -106,7 +116,8 @@ impl RollbackGuard {
                 .await
             {
                 Ok(reply) => Marker::from_key_value(reply.kvs.first()) == seen,
-                // That revision is compacted. The reader has to reload, and compares the contents then.
+                // That revision has been compacted, so this check cannot tell. The reader has to
+                // reload, and compares the contents then.
                 Err(error) if error.kind() == ErrorKind::Conflict => true,
                 Err(error) => return Err(error),
             };
@@ -122,6 +133,7 @@ impl RollbackGuard {
         *newest_marker = marker.max(*newest_marker);
     }
 
+    /// Records a rollback permanently, and returns the error for it.
     fn note_rollback(&self, evidence: &str) -> Error {
         self.rollback
             .get_or_init(|| rollback_error(evidence))

@@ -1,4 +1,4 @@
-//! Everything under the prefix, read in pages at one revision.
+//! Takes a snapshot: reads everything under the prefix, in pages, at one revision.
 
 use prost::Message;
 
@@ -8,10 +8,11 @@ use crate::{
     runtime::error::{ErrorKind, Result},
 };
 
-/// etcd limits a page by its number of keys, so that number follows the size of what has come so far.
+/// The target size of a page. etcd limits a page only by its number of keys, so that number is
+/// adjusted after each page.
 const PAGE_BYTES: usize = 2 << 20;
 const FIRST_PAGE_KEYS: usize = 256;
-/// Not small, since etcd walks the rest of its index for every page.
+/// This limit is high, because etcd walks the rest of its index for every page.
 const MAX_PAGE_KEYS: usize = 8192;
 
 /// Reads all keys. If etcd compacts the revision that is being read, starts again from etcd's
@@ -19,7 +20,7 @@ const MAX_PAGE_KEYS: usize = 8192;
 pub(super) async fn read_snapshot(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
     for _ in 0..2 {
         match read_pages(members, keys).await {
-            // Compacted under us.
+            // `Conflict` means that the revision has been compacted.
             Err(error) if error.kind() == ErrorKind::Conflict => {}
             snapshot => return snapshot,
         }
@@ -55,6 +56,7 @@ async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
         }
         limit =
             (limit * PAGE_BYTES / page.encoded_len().max(1)).clamp(1, MAX_PAGE_KEYS.min(4 * limit));
+        // The next page starts at the smallest key after the last one.
         let next = page
             .kvs
             .last()

@@ -1,4 +1,4 @@
-//! One watch on the prefix, carried from member to member.
+//! One etcd watch on the prefix, which is resumed on another member after a failover.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -15,20 +15,22 @@ use crate::{
     runtime::{backoff::Backoff, error::Result},
 };
 
-/// What [`Store::changes`](crate::store::Store::changes) returns.
+/// The result of [`Store::changes`](crate::parts::Store::changes).
 pub(super) type Changes = Result<Option<Vec<Commit>>>;
 
+/// The background task that watches the prefix and sends the commits to one reader.
 pub(super) struct Watcher {
     pub(super) members: Arc<EtcdMembers>,
     pub(super) keys: Keys,
     pub(super) rollback_guard: Arc<RollbackGuard>,
-    /// The last revision that has been passed on.
+    /// The last revision that has been sent to the reader.
     pub(super) position: u64,
     pub(super) reader: mpsc::Sender<Changes>,
 }
 
 impl Watcher {
-    /// Ends when the reader has gone, or has been sent something other than commits.
+    /// Runs the watch. Ends when the reader is dropped, or after sending the reader an error or
+    /// `None`, which tells it to take a new snapshot.
     pub(super) async fn run(mut self) {
         let reader = self.reader.clone();
         tokio::select! {
@@ -37,7 +39,8 @@ impl Watcher {
         }
     }
 
-    /// Returns when etcd no longer has the history that follows our position.
+    /// Forwards commits, and reopens the watch whenever it breaks. Returns `Ok` when etcd no longer
+    /// has the history after `position`.
     async fn follow(&mut self) -> Result<()> {
         let members = self.members.clone();
         // The delays stay short, because reads are stale and writes wait while there is no watch.
@@ -47,7 +50,7 @@ impl Watcher {
             let Some(mut replies) = opened else {
                 return Ok(());
             };
-            // A restored etcd would continue the watch with a history that does not follow from ours.
+            // A restored etcd would continue the watch with a history that has diverged from ours.
             self.rollback_guard.check_history().await?;
             let mut failover = pin!(members.wait_for_new_connection(&member));
             loop {
@@ -71,7 +74,8 @@ impl Watcher {
         }
     }
 
-    /// `None` if etcd is behind our position, as after it has been restored from a backup.
+    /// Opens the watch. Returns `None` if etcd cannot continue from `position`: that revision has
+    /// been compacted, or etcd is behind it, as after a restore from a backup.
     async fn open(&self, channel: Channel) -> Result<Option<Streaming<pb::WatchResponse>>, Status> {
         if header_revision(channel.clone().range(self.keys.read_marker()).await?.header)
             < self.position
@@ -81,8 +85,9 @@ impl Watcher {
         let create = pb::WatchCreateRequest {
             key: self.keys.prefix().clone(),
             range_end: self.keys.end(),
-            // One revision early: etcd accepts a watch from the very revision at which it compacted, but
-            // has forgotten that revision's deletions.
+            // Start at `position`, although that revision has already been sent. etcd accepts a
+            // watch from the exact revision at which it compacted, but has forgotten that
+            // revision's deletions, so starting at the next revision could miss them.
             start_revision: self.position.max(1).cast_signed(),
         };
         let request = stream::iter([pb::WatchRequest {
@@ -91,13 +96,15 @@ impl Watcher {
         let mut replies = channel.watches().watch(request).await?.into_inner();
         match replies.message().await? {
             Some(first) if first.compact_revision > 0 => Ok(None),
-            // etcd 3.4 gives the same reason for a token that has expired as for a missing permission.
+            // etcd 3.4 gives the same reason for an expired token as for a missing permission.
+            // Report it as a token problem, so that the call is retried with a new token.
             Some(first) if first.canceled => Err(Status::unauthenticated(first.cancel_reason)),
             Some(_) => Ok(Some(replies)),
             None => Err(Status::unavailable("the watch ended at once")),
         }
     }
 
+    /// Sends the commits in `events` to the reader.
     async fn forward(&mut self, events: Vec<pb::Event>) -> Result<()> {
         self.rollback_guard.observe(&events)?;
         let commits = self.keys.commits(events, self.position);

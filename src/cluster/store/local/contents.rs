@@ -1,4 +1,5 @@
-//! The keys and leases of a store, and what a request does to them. No I/O and no clock.
+//! The state machine of an in-process store: its keys and leases, and the effect of each request on
+//! them. It does no I/O and reads no clock.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,12 +16,14 @@ use crate::{
     runtime::error::{Error, Result, error},
 };
 
+/// Everything that an in-process store holds.
 #[derive(Clone)]
 pub(crate) struct Contents {
     pub(crate) revision: u64,
     pub(crate) values: BTreeMap<Bytes, StoredValue>,
     /// The time to live of each lease.
     pub(crate) leases: BTreeMap<u64, Duration>,
+    /// The ID of the most recently granted lease.
     pub(crate) last_lease: u64,
 }
 
@@ -31,29 +34,35 @@ pub(crate) struct StoredValue {
     pub(crate) lease: Option<u64>,
 }
 
+/// An operation on [`Contents`].
 pub(crate) enum Request {
-    /// The transaction has passed [`Transaction::check`].
+    /// Commits a transaction that has already passed [`Transaction::check`].
     Commit(Transaction),
     GrantLease(Duration),
+    /// Ends a lease and deletes its keys.
     RevokeLease(u64),
-    /// Asks only for what precedes every request: the end of the leases that have lapsed.
+    /// Does nothing in itself. A store revokes its expired leases before every request, and this
+    /// request exists to trigger that.
     ExpireLeases,
 }
 
-/// The answer to a request.
+/// The result of a request.
 pub(crate) struct StoreReply {
     pub(crate) outcome: Outcome,
+    /// The ID of the most recently granted lease. After a grant, this is the new lease.
     pub(crate) last_lease: u64,
 }
 
 /// The effect of one request.
 #[derive(Default)]
 pub(crate) struct StoreChange {
-    /// The store's revision afterwards.
+    /// The store's revision after the request.
     revision: u64,
     pub(crate) written: Vec<(Bytes, StoredValue)>,
     pub(crate) deleted: BTreeSet<Bytes>,
+    /// The ID and time to live of the lease that was granted.
     pub(crate) granted: Option<(u64, Duration)>,
+    /// The lease that was revoked.
     pub(crate) ended: Option<u64>,
 }
 
@@ -99,6 +108,7 @@ impl Contents {
         ))
     }
 
+    /// Applies a change that [`execute`](Self::execute) has computed, here or on a copy.
     pub(crate) fn apply(&mut self, change: &StoreChange) {
         self.revision = change.revision;
         self.values.extend(change.written.iter().cloned());
@@ -122,7 +132,8 @@ impl Contents {
             })
     }
 
-    /// No put overlaps another operation, so each can be judged against the contents as they are.
+    /// Computes the effect of `operations` without applying it. No put overlaps another operation,
+    /// so each operation can be evaluated against the current contents.
     fn change_from(&self, operations: Vec<Operation>) -> Result<StoreChange> {
         let mut change = StoreChange::default();
         for operation in operations {
@@ -176,6 +187,7 @@ impl StoredValue {
 }
 
 impl Request {
+    /// Checks `transaction` against the limits of every store, and wraps it in a request.
     pub(crate) fn commit(transaction: Transaction) -> Result<Self> {
         transaction.check()?;
         Ok(Self::Commit(transaction))
@@ -187,7 +199,7 @@ impl StoreChange {
         !self.written.is_empty() || !self.deleted.is_empty()
     }
 
-    /// What the feed shows of it.
+    /// Converts this change into an entry of the change feed. Returns `None` if no key changed.
     pub(super) fn into_commit(self) -> Option<Commit> {
         let written = self
             .written

@@ -1,14 +1,15 @@
-//! The recent commits from which a store answers its change feed.
+//! The log of recent commits, from which an in-process store serves its change feed.
 
 use std::collections::VecDeque;
 
 use crate::parts::store::Commit;
 
-/// Bounded in count and in bytes. A reader that falls further behind reloads.
+/// The most recent commits, limited in number and in bytes. A reader that falls further behind has
+/// to take a new snapshot.
 pub(super) struct Log {
     commits: VecDeque<Commit>,
     bytes: usize,
-    /// The last revision that is no longer here.
+    /// The newest revision that the log no longer holds.
     last_dropped: u64,
 }
 
@@ -35,7 +36,7 @@ impl Log {
         }
     }
 
-    /// The commits after `revision`, or `None` if some of them are forgotten.
+    /// Returns the commits after `revision`, or `None` if some of them have been dropped.
     pub(crate) fn after(&self, revision: u64) -> Option<Vec<Commit>> {
         let start = self
             .commits

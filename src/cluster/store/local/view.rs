@@ -1,4 +1,5 @@
-//! What the readers of an in-process store see: its contents, its feed and the time left on its leases.
+//! The state that readers of an in-process store see: its contents, its change feed and its lease
+//! timers.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -14,8 +15,11 @@ use crate::{
     runtime::{backoff::Backoff, error::Result},
 };
 
-/// Leases have no task of their own. Every write first ends those that have lapsed, and a reader that
-/// finds one calls `expire_leases`, which submits [`Request::Sweep`] to the store.
+/// The shared state of an in-process store.
+///
+/// No background task expires leases. Instead, every write first revokes the leases that have
+/// expired. A reader that finds an expired lease calls its `expire_leases` argument, which must
+/// submit [`Request::ExpireLeases`] to the store.
 pub(crate) struct LocalStore {
     state: Mutex<LocalState>,
     changed: Notify,
@@ -33,7 +37,7 @@ struct LeaseTimer {
 }
 
 impl LocalStore {
-    /// Every lease in `contents` starts its time now.
+    /// Creates the state, and gives every lease in `contents` its full time to live from now.
     pub(crate) fn new(contents: Contents) -> Self {
         let renewed_at = Instant::now();
         let timers = contents
@@ -60,6 +64,7 @@ impl LocalStore {
         self.state.lock().contents.snapshot()
     }
 
+    /// Waits for commits after `revision`. Returns `None` if the log has dropped some of them.
     pub(crate) async fn changes<F: Future<Output = Result<StoreReply>>>(
         &self,
         revision: u64,
@@ -90,7 +95,8 @@ impl LocalStore {
 
     pub(crate) fn renew_lease(&self, lease: u64) -> Result<()> {
         let mut state = self.state.lock();
-        // Read under the lock, so that a lease that a writer has found lapsed is lapsed here too.
+        // Read the clock under the lock, so that a lease that a writer has found expired cannot be
+        // renewed here.
         let now = Instant::now();
         let timer = state
             .timers
@@ -100,7 +106,7 @@ impl LocalStore {
         Ok(())
     }
 
-    /// Carries out `request` and shows it at once.
+    /// Revokes the expired leases, then executes `request`. Readers see the result at once.
     pub(crate) fn execute(&self, request: Request) -> Result<StoreReply> {
         let mut state = self.state.lock();
         let now = Instant::now();
@@ -140,17 +146,20 @@ impl LocalStore {
     }
 }
 
-/// For a store that carries out requests on a copy, and shows them once they are safe.
+/// Methods for the disk store, which executes requests on a copy of the contents and publishes the
+/// changes once they are durable.
 #[cfg(feature = "redb")]
 impl LocalStore {
     pub(crate) fn contents(&self) -> Contents {
         self.state.lock().contents.clone()
     }
 
+    /// Returns the requests that revoke the expired leases.
     pub(crate) fn expired(&self, now: Instant) -> Vec<Request> {
         self.state.lock().expired(now)
     }
 
+    /// Makes `changes` visible to readers.
     pub(crate) fn publish(&self, changes: Vec<StoreChange>, now: Instant) {
         let mut state = self.state.lock();
         for change in changes {
@@ -168,7 +177,7 @@ impl Default for LocalStore {
 }
 
 impl LocalState {
-    /// The requests that end the leases whose time is up.
+    /// Returns the requests that revoke the expired leases.
     fn expired(&self, now: Instant) -> Vec<Request> {
         let expired = self
             .timers
@@ -179,6 +188,7 @@ impl LocalState {
             .collect()
     }
 
+    /// Updates the lease timers and the log after `change` has been applied to the contents.
     fn record(&mut self, change: StoreChange, now: Instant) {
         if let Some((lease, ttl)) = change.granted {
             self.timers.insert(

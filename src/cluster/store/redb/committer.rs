@@ -1,4 +1,4 @@
-//! The thread that gathers waiting writes into one commit.
+//! Group commit: a thread that gathers the waiting writes into one database transaction.
 
 use std::{sync::Arc, thread, thread::JoinHandle};
 
@@ -19,11 +19,12 @@ use crate::{
     },
 };
 
-/// The most writes that are queued, and that share a commit. Further writers wait.
+/// The capacity of the queue, and the most writes that share a commit. Further writers wait.
 const MAX_BATCH: usize = 256;
 
+/// The handle of the commit thread. Dropping it blocks until the thread has ended.
 pub(super) struct Committer {
-    // Dropped in this order: closing the queue is what ends the thread.
+    // The queue must be dropped before the thread is joined, because closing it ends the thread.
     queue: mpsc::Sender<Job>,
     _thread: JoinOnDrop,
 }
@@ -32,15 +33,17 @@ struct JoinOnDrop(Option<JoinHandle<()>>);
 
 struct Job {
     request: Request,
-    /// The caller's time, because tokio's clock cannot be read from outside its runtime.
+    /// The time on the caller's clock, because tokio's clock cannot be read outside its runtime.
     submitted: Instant,
     reply: oneshot::Sender<Result<StoreReply>>,
 }
 
+/// The state of the commit thread.
 struct Worker {
     disk: Disk,
+    /// The state that readers see. It changes only after a commit is durable.
     visible: Arc<LocalStore>,
-    /// Runs ahead of the view by the batch that is being written.
+    /// The contents with the current batch applied, ahead of `visible`.
     working_copy: Contents,
 }
 
@@ -62,6 +65,7 @@ impl Committer {
         })
     }
 
+    /// Queues `request`, and waits until its effect is durable.
     pub(super) async fn submit(&self, request: Request) -> Result<StoreReply> {
         let stopped = || error!(Internal, "the store's thread has stopped");
         let (reply, receiver) = oneshot::channel();
@@ -90,7 +94,8 @@ impl Worker {
             if jobs.blocking_recv_many(&mut batch, MAX_BATCH) == 0 {
                 return;
             }
-            // A write that timed out behind a stalled disk should not land long afterwards.
+            // Skip the writes whose callers have given up. A write that timed out behind a stalled
+            // disk should not take effect long afterwards.
             batch.retain(|job| !job.reply.is_closed());
             if let Some(now) = batch.iter().map(|job| job.submitted).max() {
                 self.commit(batch, now);
@@ -98,6 +103,7 @@ impl Worker {
         }
     }
 
+    /// Executes `batch` on the working copy, saves the result and replies to each caller.
     fn commit(&mut self, batch: Vec<Job>, now: Instant) {
         let mut changes = Vec::new();
         let mut execute = |request| {
@@ -124,7 +130,8 @@ impl Worker {
                 self.disk.recover(&self.working_copy);
             }
         }
-        // A failed condition fails with its batch too: it may have lost to a write that never happened.
+        // If the save failed, every job gets that error. This includes a job whose condition
+        // failed, because it may have lost to a write in this batch that never took effect.
         for (reply, result) in replies {
             _ = reply.send(saved.clone().and(result));
         }

@@ -16,8 +16,11 @@ use std::{
 
 use crate::runtime::error::{Error, Result, ensure, error};
 
+/// The file that holds the number of a commit that is known to be durable. It reveals a database
+/// that has gone back to an older commit.
 pub(super) const ACKNOWLEDGED_FILE: &str = "acknowledged";
 pub(super) const DATABASE_FILE: &str = "store.redb";
+/// The file that holds the version of the directory's layout.
 pub(super) const FORMAT_FILE: &str = "format";
 const LOCK_FILE: &str = "lock";
 
@@ -28,16 +31,16 @@ const DIRECTORY_MODE: u32 = 0o700;
 #[cfg(unix)]
 const FILE_MODE: u32 = 0o600;
 
-/// A data directory that this process holds the lock of.
+/// A data directory whose lock this process holds.
 pub(super) struct Directory {
     root: PathBuf,
     lock: File,
 }
 
 impl Directory {
-    /// Creates the directory if need be.
+    /// Locks the directory, and creates it first if it does not exist.
     pub(super) fn lock(root: &Path) -> Result<Self> {
-        // Absolute, because the host may change its working directory while the store is open.
+        // Use an absolute path: the host may change its working directory while the store is open.
         let root = std::path::absolute(root).map_err(|cause| error!(Invalid, "{cause}"))?;
         create_durably(&root).map_err(io_error(&root))?;
         #[cfg(unix)]
@@ -58,7 +61,7 @@ impl Directory {
         self.root.join(name)
     }
 
-    /// Whether there is a format file. Fails if it names a format other than ours.
+    /// Returns whether the format file exists. Fails if the file names an unsupported format.
     pub(super) fn check_format(&self) -> Result<bool> {
         let Some(version) =
             self.read_number(FORMAT_FILE, |text| text.trim().parse::<u64>().ok())?
@@ -78,7 +81,8 @@ impl Directory {
         self.create_text_file(FORMAT_FILE, &format!("{FORMAT_VERSION}\n"))
     }
 
-    /// A commit that the database is known to have reached.
+    /// Returns the number of a commit that the database is known to have reached, if one is
+    /// recorded.
     pub(super) fn read_acknowledged(&self) -> Result<Option<u64>> {
         self.read_number(ACKNOWLEDGED_FILE, |text| {
             let (first_copy, _) = text.split_once(' ')?;
@@ -87,8 +91,10 @@ impl Directory {
         })
     }
 
-    /// Overwrites one sector in place and does not sync it: after a power cut the mark may lag, but it
-    /// is never ahead of the database.
+    /// Records that the database has reached `commit`.
+    ///
+    /// This overwrites one sector in place and does not sync it. After a power cut the recorded
+    /// number may lag, but it is never ahead of the database.
     pub(super) fn record_acknowledged(&self, commit: u64) -> Result<()> {
         let path = self.path(ACKNOWLEDGED_FILE);
         let text = acknowledged_text(commit);
@@ -104,7 +110,8 @@ impl Directory {
         }
     }
 
-    /// Creates the file `name` so that a crash leaves it whole or absent.
+    /// Creates the file `name` with the contents that `fill` writes. After a crash, the file is
+    /// either complete or absent.
     pub(super) fn create_atomically(
         &self,
         name: &str,
@@ -123,6 +130,7 @@ impl Directory {
             .map_err(io_error(&path))
     }
 
+    /// Restricts the directory and its files to the current user. Does nothing except on Unix.
     pub(super) fn make_private(&self) -> Result<()> {
         #[cfg(unix)]
         {
@@ -176,20 +184,24 @@ impl Directory {
 
 impl Drop for Directory {
     fn drop(&mut self) {
-        // Closing is not enough while a child that the host has just forked shares the descriptor.
+        // Unlock explicitly. Closing the file does not release the lock while a child process that
+        // the host has just forked shares the descriptor.
         _ = self.lock.unlock();
     }
 }
 
+/// Returns a function that converts an I/O error into an [`Error`] that names `path`.
 pub(super) fn io_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |cause| error!(Unavailable, "{}: {cause}", path.display())
 }
 
-/// Of fixed length so that it overwrites itself, and doubled so that damage shows.
+/// Formats the contents of [`ACKNOWLEDGED_FILE`]. The length is fixed, so that new contents
+/// overwrite the old completely. The number appears twice, so that damage can be detected.
 fn acknowledged_text(commit: u64) -> String {
     format!("{commit:020} {commit:020}\n")
 }
 
+/// Returns the options that open or create a file which only the current user can access.
 fn private_file() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.read(true).write(true).create(true);
@@ -198,6 +210,7 @@ fn private_file() -> OpenOptions {
     options
 }
 
+/// Creates `root` and its missing ancestors, and syncs the parent of each new directory.
 fn create_durably(root: &Path) -> io::Result<()> {
     let missing = root
         .ancestors()
@@ -214,7 +227,7 @@ fn create_durably(root: &Path) -> io::Result<()> {
 }
 
 fn sync_directory(path: &Path) -> io::Result<()> {
-    // Elsewhere a directory cannot be opened as a file.
+    // On other platforms a directory cannot be opened as a file.
     if cfg!(unix) {
         File::open(path)?.sync_all()
     } else {
@@ -222,7 +235,9 @@ fn sync_directory(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Making `/var/lib` or `/tmp` private, on a slip of the hand, would break the machine.
+/// Fails if `root` is not yet a data directory, holds unrelated files and is open to other users.
+/// The store makes its directory private, which would break the machine if someone passed
+/// `/var/lib` or `/tmp` by mistake.
 #[cfg(unix)]
 fn refuse_if_shared(root: &Path) -> Result<()> {
     let is_private = fs::metadata(root)

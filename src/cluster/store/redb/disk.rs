@@ -1,4 +1,5 @@
-//! Opening the database without harming it, and keeping it in step with the contents through failures.
+//! The redb database file. This module verifies the file before it changes anything, saves changes,
+//! and recovers from failed commits.
 
 use std::{
     fs::File,
@@ -19,21 +20,25 @@ use crate::{
     runtime::error::{Result, ResultExt, ensure, error},
 };
 
-/// Reads never reach the database, so its cache need only hold the pages that writes pass through.
+/// Reads are served from memory, so redb's cache only needs to hold the pages that writes touch.
 const CACHE_BYTES: usize = 16 << 20;
 
+/// An open database in a locked data directory.
 pub(super) struct Disk {
-    /// `None` after a failure, because redb refuses all work until it is opened again.
+    /// `None` after a failure, because redb refuses all work until the database is reopened.
     database: Option<Database>,
-    /// How many commits have succeeded since the directory was created.
+    /// The number of commits that have succeeded since the directory was created.
     commits: u64,
-    /// What the last failed commit touched. It may have reached the file all the same.
+    /// The rows that the last failed commit touched. That commit may have reached the file despite
+    /// the error, so these rows are written again.
     in_doubt: DirtyRows,
-    // Last, so that the lock outlives the database.
+    // This field is declared last, so that the directory stays locked until the database is closed.
     directory: Directory,
 }
 
 impl Disk {
+    /// Opens or creates the data directory at `path`, and returns the stored contents. The database
+    /// is verified before it is opened for writing.
     pub(super) fn open(path: &Path) -> Result<(Self, Contents)> {
         let directory = Directory::lock(path)?;
         let has_format_file = directory.check_format()?;
@@ -50,14 +55,16 @@ impl Disk {
         }
 
         let (contents, commits) = verify_and_read(&file)?;
-        // The format file is the last step of creation, so only an unused database can be without it.
+        // The format file is written last when a directory is created, so only a database without
+        // commits may lack it.
         ensure!(
             has_format_file || commits == 0,
             Internal,
             "{} is missing",
             directory.path(FORMAT_FILE).display()
         );
-        // The bit by which redb picks the newer of its two commits has no checksum.
+        // redb keeps its last two commits, and the bit that selects the newer one has no checksum.
+        // Damage to that bit would silently lose a commit, so compare with our own record.
         let acknowledged = acknowledged.unwrap_or(0);
         ensure!(
             commits >= acknowledged,
@@ -85,7 +92,7 @@ impl Disk {
         ))
     }
 
-    /// Makes what `contents` has for `dirty` durable. After a failure, call [`Self::recover`].
+    /// Durably writes the `dirty` rows of `contents`. After a failure, call [`Self::recover`].
     pub(super) fn save(&mut self, contents: &Contents, dirty: DirtyRows) -> Result<()> {
         if dirty.is_empty() {
             return Ok(());
@@ -94,14 +101,16 @@ impl Disk {
             .context("cannot write to the store")
     }
 
-    /// Takes a failed commit back out of the file, so that a restart does not bring it to life. If that
-    /// fails too, the next commit does it.
+    /// Undoes a failed commit in the file, so that it does not take effect after a restart. If this
+    /// fails too, the next commit undoes it.
     pub(super) fn recover(&mut self, contents: &Contents) {
         if let Err(error) = self.commit(contents, DirtyRows::default()) {
             tracing::debug!(%error, "the database still cannot be written");
         }
     }
 
+    /// Writes the `dirty` rows and the rows that are in doubt. Reopens the database first if the
+    /// previous commit failed.
     fn commit(&mut self, contents: &Contents, dirty: DirtyRows) -> Result<()> {
         let file = self.directory.path(DATABASE_FILE);
         let database = match self.database.take() {
@@ -119,13 +128,15 @@ impl Disk {
         self.database = Some(run_redb(&file, write)?);
         self.in_doubt = DirtyRows::default();
         self.commits += 1;
-        // The commit is durable by now, and a mark that lags is still true.
+        // The commit is already durable, and an acknowledged number that lags is harmless.
         if let Err(error) = self.directory.record_acknowledged(self.commits) {
             tracing::warn!(%error, "cannot record the latest commit");
         }
         Ok(())
     }
 
+    /// Reopens the database after a failure, and finds out whether the failed commit reached the
+    /// file.
     fn reopen(&mut self, file: &Path) -> Result<Database> {
         let (commits, database) = run_redb(file, || {
             let database = builder().open(file)?;
@@ -144,6 +155,7 @@ impl Disk {
     }
 }
 
+/// Creates an empty database.
 fn create(directory: &Directory) -> Result<()> {
     let path = directory.path(DATABASE_FILE);
     directory.create_atomically(DATABASE_FILE, |file| {
@@ -155,12 +167,15 @@ fn create(directory: &Directory) -> Result<()> {
     })
 }
 
-/// Verifies and reads the database. redb writes to a file that it opens, even one that it then refuses,
-/// and its read-only mode refuses what a crash leaves, so this opens an overlay.
+/// Verifies and reads the database without changing the file. Returns the contents and the number
+/// of commits.
+///
+/// redb writes to any file that it opens, even one that it then refuses, and its read-only mode
+/// refuses a file that was left by a crash. So this function opens an [`Overlay`] of the file.
 fn verify_and_read(path: &Path) -> Result<(Contents, u64)> {
     let file = File::open(path).map_err(io_error(path))?;
     let length = file.metadata().map_err(io_error(path))?.len();
-    // redb would take an empty file for a new database.
+    // redb would treat an empty file as a new database.
     ensure!(
         length > 0,
         Internal,
@@ -174,14 +189,14 @@ fn verify_and_read(path: &Path) -> Result<(Contents, u64)> {
 
 fn builder() -> Builder {
     let mut builder = Builder::new();
-    // Unless asked, redb trusts a file that was closed cleanly, and can panic on it later.
+    // By default redb trusts a file that was closed cleanly, and can panic later if it is damaged.
     builder
         .set_cache_size(CACHE_BYTES)
         .set_check_integrity_on_open(true);
     builder
 }
 
-/// Runs redb, and turns its errors and its panics into ours.
+/// Runs `work`, and converts redb's errors and panics into errors that name `path`.
 fn run_redb<T>(path: &Path, work: impl FnOnce() -> Result<T, redb::Error>) -> Result<T> {
     use std::io::ErrorKind::{InvalidData, UnexpectedEof};
 

@@ -1,4 +1,9 @@
-//! The store that keeps everything in a directory on disk.
+//! The store that keeps everything in a directory on disk, in a redb database.
+//!
+//! Reads are served from a [`LocalStore`] in memory. Writes go to the thread in `committer`, which
+//! saves them in batches through `disk`. `tables` defines the database's schema, and `directory`
+//! manages the lock and the other files. `overlay` lets `disk` verify a database without changing
+//! it.
 
 mod committer;
 mod directory;
@@ -24,24 +29,29 @@ use crate::{
 
 /// A [`Store`] in a data directory, for one process at a time.
 ///
-/// A write is on disk before it is acknowledged or shown, and concurrent writes share one commit. Reads
-/// are answered from memory. When the disk fails, writes fail as `Unavailable` until it works again.
+/// A write is on disk before it is acknowledged or visible to readers, and concurrent writes share
+/// one commit. Reads are served from memory. When the disk fails, writes fail as `Unavailable`
+/// until the disk works again.
 ///
-/// Leases and their keys survive a restart, and each starts its time again when the store is opened.
+/// Leases and their keys survive a restart. Each lease gets its full time to live again when the
+/// store is opened.
 ///
-/// Clones share the directory. Dropping the last of them blocks until it is closed and unlocked.
+/// Clones share the directory. Dropping the last clone blocks until the directory is closed and
+/// unlocked.
 #[derive(Clone)]
 pub struct RedbStore {
+    /// The state that readers see. It changes only after a commit is durable.
     visible: Arc<LocalStore>,
     committer: Arc<Committer>,
 }
 
 impl RedbStore {
-    /// Opens `directory`, creating it if need be, and makes it private to the current user. Blocks while
-    /// it reads and verifies the whole database.
+    /// Opens `directory`, creating it if necessary, and makes it private to the current user.
+    /// Blocks while it reads and verifies the whole database.
     ///
     /// Fails with `Conflict` if the directory is in use, `Unsupported` if its format is newer,
-    /// `Internal` if it is damaged, and `Unavailable` on an I/O error. The first three change no file.
+    /// `Internal` if it is damaged, and `Unavailable` on an I/O error. In the first three cases no
+    /// file is changed.
     pub fn open(directory: impl AsRef<Path>) -> Result<Self> {
         let directory = directory.as_ref();
         let (disk, contents) = Disk::open(directory).context(format_args!(

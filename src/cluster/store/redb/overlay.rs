@@ -1,4 +1,4 @@
-//! A file that redb may write to without changing it: the writes stay in memory.
+//! A copy-on-write backend for redb: it reads from a file, but keeps all writes in memory.
 
 use std::{
     fmt,
@@ -10,14 +10,17 @@ use std::{
 use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
 
+/// A file as it would be if redb's writes had been applied to it.
 pub(super) struct Overlay(Mutex<OverlayState>);
 
 struct OverlayState {
     file: File,
+    /// The length that redb sees.
     length: u64,
-    /// How much of the file has never been cut off.
+    /// The shortest length so far. Bytes beyond it read as zeros unless they have been written.
     intact_length: u64,
-    /// Oldest first, with their offsets. Opening and closing a database makes only a few.
+    /// The offset and data of each write, oldest first. Opening and closing a database makes only a
+    /// few writes, so a list is enough.
     writes: Vec<(u64, Vec<u8>)>,
 }
 
@@ -79,7 +82,7 @@ impl StorageBackend for Overlay {
     }
 }
 
-/// The number of bytes from `start` up to `end`, between zero and `max`.
+/// Returns the number of bytes from `start` to `end`, clamped to `0..=max`.
 fn clamped_distance(start: u64, end: u64, max: usize) -> usize {
     usize::try_from(end.saturating_sub(start)).map_or(max, |bytes| bytes.min(max))
 }

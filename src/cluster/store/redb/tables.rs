@@ -1,4 +1,4 @@
-//! How the contents are laid out in the database.
+//! The schema of the redb database, and the functions that read and write [`Contents`] in it.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::cluster::store::local::contents::{Contents, StoreChange, StoredValue}
 type Row<'a> = (u64, Option<u64>, &'a [u8]);
 
 const KEYS: TableDefinition<&[u8], Row> = TableDefinition::new("keys");
-/// A lease's time to live, in milliseconds.
+/// Maps a lease's ID to its time to live in milliseconds.
 const LEASES: TableDefinition<u64, u64> = TableDefinition::new("leases");
 const COUNTERS: TableDefinition<&str, u64> = TableDefinition::new("counters");
 
@@ -59,7 +59,7 @@ impl DirtyRows {
     }
 }
 
-/// The contents, and the number of the commit that left them.
+/// Reads the whole database. Returns the contents and the number of the last commit.
 pub(super) fn read(database: &Database) -> Result<(Contents, u64), Error> {
     let mut contents = Contents {
         revision: counter(database, REVISION)?,
@@ -88,11 +88,12 @@ pub(super) fn read(database: &Database) -> Result<(Contents, u64), Error> {
     Ok((contents, commits(database)?))
 }
 
+/// Returns the number of the last commit.
 pub(super) fn commits(database: &Database) -> Result<u64, Error> {
     counter(database, COMMITS)
 }
 
-/// Makes the `dirty` rows match `contents`, durably, as commit number `commit`.
+/// Durably makes the `dirty` rows match `contents`, as commit number `commit`.
 pub(super) fn write(
     database: &Database,
     contents: &Contents,
@@ -100,7 +101,8 @@ pub(super) fn write(
     commit: u64,
 ) -> Result<(), Error> {
     let mut transaction = database.begin_write()?;
-    // With one phase, redb takes damage to the newest commit for a crash and returns to the one before.
+    // Without two-phase commit, redb would mistake damage to the newest commit for a crash, and
+    // would silently go back to the commit before it.
     transaction.set_two_phase_commit(true);
     {
         let mut keys = transaction.open_table(KEYS)?;
