@@ -357,3 +357,280 @@ pub(super) fn to_json(value: &impl Serialize) -> Result<Bytes> {
     json.map(Bytes::from)
         .map_err(|cause| error!(Internal, "cannot encode a record: {cause}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::try_join_all;
+
+    use super::*;
+    use crate::{
+        cluster::store::{memory::MemoryStore, record::CHUNK_SEPARATOR, replica::Replica},
+        runtime::{
+            error::ErrorKind,
+            lifecycle::{Lifecycle, StopOnDrop},
+        },
+    };
+
+    /// A replica of an in-memory store.
+    struct Fixture {
+        store: MemoryStore,
+        replica: Arc<Replica>,
+        _tasks: StopOnDrop,
+    }
+
+    impl Fixture {
+        async fn new() -> Self {
+            let store = MemoryStore::new();
+            let (lifecycle, tasks) = Lifecycle::new(None);
+            let replica = Replica::open(
+                Arc::new(store.clone()),
+                Vec::new(),
+                Arc::default(),
+                &lifecycle,
+            )
+            .await
+            .unwrap();
+            Self {
+                store,
+                replica,
+                _tasks: tasks,
+            }
+        }
+
+        /// Plans a write without committing it, so that the test can commit other writes first.
+        fn prepare(&self, plan: impl FnOnce(&mut Writer<'_>) -> Result<()>) -> PreparedWrite {
+            let contents = self.replica.contents.read();
+            let mut writer = Writer::new(&contents);
+            plan(&mut writer).unwrap();
+            writer.finish().unwrap()
+        }
+
+        /// Commits `write` without retrying, and returns whether its conditions held.
+        async fn commit(&self, write: PreparedWrite) -> bool {
+            let outcome = write.commit(&self.store).await.unwrap();
+            self.replica.wait_for_revision(outcome.revision).await;
+            outcome.committed
+        }
+
+        async fn put(&self, key: &str, value: u32) {
+            self.replica
+                .write(|writer| writer.put(key, &value))
+                .await
+                .unwrap();
+        }
+
+        fn get(&self, key: &str) -> Option<u32> {
+            self.replica
+                .record(key)
+                .map(|record| record.json().unwrap())
+        }
+
+        async fn revision(&self) -> u64 {
+            self.store.snapshot().await.unwrap().revision
+        }
+
+        async fn chunk_count(&self) -> usize {
+            let entries = self.store.snapshot().await.unwrap().entries;
+            entries
+                .iter()
+                .filter(|entry| entry.key.contains(&CHUNK_SEPARATOR))
+                .count()
+        }
+    }
+
+    /// Returns a payload in which no two chunks are equal.
+    fn payload(length: usize) -> Bytes {
+        (0..251).cycle().take(length).collect()
+    }
+
+    #[tokio::test]
+    async fn a_change_to_a_record_that_was_read_fails_the_whole_write() {
+        let fixture = Fixture::new().await;
+        fixture.put("present", 1).await;
+        for key in ["present", "absent"] {
+            let write = fixture.prepare(|writer| {
+                writer.record(key);
+                writer.put("result", &1)
+            });
+            fixture.put(key, 2).await;
+            assert!(!fixture.commit(write).await, "{key}");
+            assert_eq!(fixture.get("result"), None);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_change_to_a_record_that_was_only_scanned_is_no_conflict() {
+        let fixture = Fixture::new().await;
+        fixture.put("items/a", 1).await;
+        let write = fixture.prepare(|writer| {
+            let count = writer.scan("items/").count();
+            writer.put("count", &count)
+        });
+        fixture.put("items/a", 2).await;
+        assert!(fixture.commit(write).await);
+        assert_eq!(fixture.get("count"), Some(1));
+    }
+
+    #[tokio::test]
+    async fn exclusive_writes_conflict_only_on_the_same_subject() {
+        let fixture = Fixture::new().await;
+        let prepare = |subject, key| {
+            fixture.prepare(|writer| {
+                writer.exclusive(subject);
+                writer.put(key, &1)
+            })
+        };
+        let first = prepare("names", "a");
+        let same_subject = prepare("names", "b");
+        let other_subject = prepare("ids", "c");
+        assert!(fixture.commit(first).await);
+        assert!(!fixture.commit(same_subject).await);
+        assert!(fixture.commit(other_subject).await);
+    }
+
+    #[tokio::test]
+    async fn rewriting_a_guard_fails_exclusive_writes_but_not_other_rewrites() {
+        let fixture = Fixture::new().await;
+        let exclusive = fixture.prepare(|writer| {
+            writer.exclusive("names");
+            writer.put("a", &1)
+        });
+        let [first, second] = ["b", "c"].map(|key| {
+            fixture.prepare(|writer| {
+                writer.put(key, &1)?;
+                writer.disturb("names");
+                Ok(())
+            })
+        });
+        assert!(fixture.commit(first).await);
+        assert!(fixture.commit(second).await);
+        assert!(!fixture.commit(exclusive).await);
+    }
+
+    #[tokio::test]
+    async fn a_write_that_was_planned_before_a_restore_conflicts() {
+        let fixture = Fixture::new().await;
+        let write = fixture.prepare(|writer| writer.put("a", &1));
+        let image = fixture.replica.image();
+        fixture.replica.restore(&image, Vec::new()).await.unwrap();
+        assert!(!fixture.commit(write).await);
+    }
+
+    #[tokio::test]
+    async fn concurrent_increments_are_retried_until_none_is_lost() {
+        let fixture = Fixture::new().await;
+        let attempts = std::cell::Cell::new(0);
+        let increment = |writer: &mut Writer<'_>| {
+            attempts.set(attempts.get() + 1);
+            let next = writer.get::<u32>("counter")?.unwrap_or(0) + 1;
+            writer.put("counter", &next)?;
+            Ok(next)
+        };
+        let mut results = try_join_all((0..10).map(|_| fixture.replica.write(increment)))
+            .await
+            .unwrap();
+        results.sort_unstable();
+        assert_eq!(results, (1..=10).collect::<Vec<_>>());
+        assert_eq!(fixture.get("counter"), Some(10));
+        // All ten plan against the same state. The nine losers retry in turn, so each retries once.
+        assert_eq!(attempts.get(), 19);
+    }
+
+    #[tokio::test]
+    async fn a_write_that_looks_redundant_on_a_stale_replica_is_retried() {
+        let fixture = Fixture::new().await;
+        fixture.put("a", 1).await;
+        // The replica's task does not run between this commit and the first attempt below.
+        let unseen = fixture.prepare(|writer| writer.put("a", &2));
+        unseen.commit(&fixture.store).await.unwrap();
+
+        let mut seen = Vec::new();
+        let plan = |writer: &mut Writer<'_>| {
+            seen.extend(writer.get::<u32>("a")?);
+            writer.put("a", &1)
+        };
+        fixture.replica.write(plan).await.unwrap();
+        assert_eq!(seen, [1, 2]);
+        assert_eq!(fixture.get("a"), Some(1));
+    }
+
+    #[tokio::test]
+    async fn an_unchanged_payload_is_not_written_and_an_update_keeps_the_create_index() {
+        let fixture = Fixture::new().await;
+        fixture.put("a", 1).await;
+        let created = fixture.revision().await;
+        fixture.put("a", 1).await;
+        assert_eq!(fixture.revision().await, created);
+
+        fixture.put("a", 2).await;
+        let record = fixture.replica.record("a").unwrap();
+        assert_eq!(record.create_index, created);
+        assert_eq!(record.modify_index, created + 1);
+    }
+
+    #[tokio::test]
+    async fn a_plan_that_fails_writes_nothing() {
+        let fixture = Fixture::new().await;
+        let before = fixture.revision().await;
+        let oversized = Bytes::from(vec![0; MAX_RECORD_BYTES + 1]);
+        let plan = |writer: &mut Writer<'_>| {
+            writer.put("a", &1)?;
+            writer.set("b", Some(oversized.clone()))
+        };
+        let error = fixture.replica.write(plan).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TooLarge);
+        assert_eq!(fixture.revision().await, before);
+    }
+
+    #[tokio::test]
+    async fn the_largest_batch_fits_one_transaction_even_if_every_record_had_chunks() {
+        let fixture = Fixture::new().await;
+        let keys: Vec<_> = (0..Writer::MAX_RECORDS)
+            .map(|number| format!("items/{number}"))
+            .collect();
+        // The first record takes all of the inline space, so every item is written as a chunk.
+        let write = fixture.prepare(|writer| {
+            writer.set("first", Some(payload(CHUNK_BYTES)))?;
+            keys.iter().try_for_each(|key| writer.put(key, &1))
+        });
+        assert!(fixture.commit(write).await);
+        assert_eq!(fixture.chunk_count().await, keys.len());
+
+        let before = fixture.revision().await;
+        let write = fixture.prepare(|writer| keys.iter().try_for_each(|key| writer.put(key, &2)));
+        assert!(fixture.commit(write).await);
+        assert_eq!(fixture.revision().await, before + 1);
+        assert!(keys.iter().all(|key| fixture.get(key) == Some(2)));
+        assert_eq!(fixture.chunk_count().await, 0);
+    }
+
+    #[tokio::test]
+    async fn a_large_payload_is_chunked_and_its_chunks_are_deleted_with_it() {
+        let fixture = Fixture::new().await;
+        let large = payload(2 * CHUNK_BYTES + 1);
+        let write = fixture.prepare(|writer| writer.set("a", Some(large.clone())));
+        assert!(fixture.commit(write).await);
+        assert_eq!(fixture.chunk_count().await, 3);
+        assert!(fixture.replica.record("a").unwrap().payload == large);
+
+        assert!(
+            fixture
+                .commit(fixture.prepare(|writer| writer.delete("a")))
+                .await
+        );
+        assert!(fixture.store.snapshot().await.unwrap().entries.is_empty());
+    }
+
+    #[tokio::test]
+    async fn the_chunks_of_a_write_that_lost_are_invisible_and_the_next_write_deletes_them() {
+        let fixture = Fixture::new().await;
+        let loser = fixture.prepare(|writer| writer.set("a", Some(payload(CHUNK_BYTES + 1))));
+        fixture.put("a", 1).await;
+        assert!(!fixture.commit(loser).await);
+        assert_eq!(fixture.get("a"), Some(1));
+        assert_eq!(fixture.chunk_count().await, 2);
+
+        fixture.put("a", 2).await;
+        assert_eq!(fixture.chunk_count().await, 0);
+    }
+}
