@@ -1,98 +1,117 @@
-//! Chains that have been verified, so that a caller's next connection need not check the same signatures again.
+//! A cache of verified certificate chains, so that the next connection from the same client or to
+//! the same server need not check the chain's signatures again.
 //!
-//! Whether a chain passes depends only on its bytes, the side, the roots and the time. Each handshake still proves
-//! that the other end holds the key.
+//! Caching is sound because the result of a verification depends only on the chain's bytes, the
+//! side that presents it, the roots and the time. Each `Trust` has its own cache, so new roots
+//! start with an empty one. Every handshake still proves that the other end holds the private key.
 
 use std::{
     fmt,
     hash::BuildHasher,
+    num::NonZeroUsize,
     ops::Range,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use arc_swap::ArcSwapOption;
+use lru::LruCache;
+use parking_lot::Mutex;
 use rustls_pki_types::{CertificateDer, UnixTime};
 
 use super::{bundle::TrustBundle, certificate::ParsedCertificate, trust::Side};
 use crate::model::{PeerName, SpiffeId};
 
-const SLOTS: usize = 256;
-/// A peer chooses how long its chains are.
+const MAX_CHAINS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+/// Larger chains are not cached. A peer chooses the size of its chains, and could otherwise make
+/// the cache use a lot of memory.
 const MAX_CHAIN_BYTES: usize = 8 << 10;
 
-/// A chain and its holder, shared by the connections that have shown it.
+/// A certificate chain and the identity that it proves. Connections that presented the same chain
+/// share this value.
 #[derive(Debug)]
 pub(crate) struct VerifiedChain {
     pub(crate) id: SpiffeId,
-    /// The peering whose roots vouched, or `None` for our own.
+    /// The peering that the identity belongs to, or `None` if the identity is local.
     pub(crate) peer: Option<PeerName>,
     pub(crate) certificates: Vec<CertificateDer<'static>>,
     pub(super) side: Side,
+    /// The roots that the chain was first verified against.
     pub(crate) bundle: Arc<TrustBundle>,
 }
 
-/// Those that have passed against one set of roots. A newer one takes the place of an older.
+/// The most recently used chains that passed verification against one set of roots.
 pub(super) struct ChainCache {
-    slots: Box<[ArcSwapOption<CachedVerification>]>,
+    /// Keyed by a hash of the leaf, so that a lookup copies no certificate. A hit is always
+    /// confirmed by comparing the whole chain.
+    entries: Mutex<LruCache<u64, CachedVerification>>,
     hasher: foldhash::fast::RandomState,
 }
 
 struct CachedVerification {
     chain: Arc<VerifiedChain>,
-    /// From when it passed until its first certificate expires.
-    holds: Range<SystemTime>,
+    /// From the time of the verification until the earliest expiry in the chain.
+    validity: Range<SystemTime>,
 }
 
 impl ChainCache {
     pub(crate) fn new() -> Self {
+        // `LruCache::new` would allocate for the full capacity at once. Every workload has caches
+        // of its own, and most of them hold only a few chains.
+        let mut entries = LruCache::unbounded();
+        entries.resize(MAX_CHAINS);
         Self {
-            slots: (0..SLOTS).map(|_| ArcSwapOption::empty()).collect(),
+            entries: Mutex::new(entries),
             hasher: Default::default(),
         }
     }
 
+    /// Returns the cached result for exactly these `certificates` and this `side`, if that result
+    /// is still valid at `now`.
     pub(crate) fn get(
         &self,
         certificates: &[CertificateDer<'_>],
         side: Side,
-        at: UnixTime,
+        now: UnixTime,
     ) -> Option<Arc<VerifiedChain>> {
-        let pass = self.slot(certificates).load();
-        let CachedVerification { chain, holds } = pass.as_deref()?;
-        (chain.side == side && chain.certificates == certificates && holds.contains(&date(at)))
-            .then(|| chain.clone())
+        let key = self.key(certificates);
+        let mut entries = self.entries.lock();
+        let CachedVerification { chain, validity } = entries.get(&key)?;
+        let is_hit = chain.side == side
+            && chain.certificates == certificates
+            && validity.contains(&to_system_time(now));
+        is_hit.then(|| chain.clone())
     }
 
-    pub(crate) fn insert(&self, chain: &Arc<VerifiedChain>, at: UnixTime) {
+    /// Records that `chain` passed verification at `verified_at`.
+    pub(crate) fn insert(&self, chain: &Arc<VerifiedChain>, verified_at: UnixTime) {
         let certificates = &chain.certificates;
-        let expiry = |der| {
+        let not_after = |der| {
             ParsedCertificate::new(der).map_or(SystemTime::UNIX_EPOCH, |parsed| parsed.not_after())
         };
         if certificates.iter().map(|der| der.len()).sum::<usize>() <= MAX_CHAIN_BYTES
-            && let Some(end) = certificates.iter().map(|der| expiry(der)).min()
+            && let Some(expires_at) = certificates.iter().map(|der| not_after(der)).min()
         {
-            self.slot(certificates)
-                .store(Some(Arc::new(CachedVerification {
-                    chain: chain.clone(),
-                    holds: date(at)..end,
-                })));
+            let key = self.key(certificates);
+            let entry = CachedVerification {
+                chain: chain.clone(),
+                validity: to_system_time(verified_at)..expires_at,
+            };
+            self.entries.lock().put(key, entry);
         }
     }
 
-    fn slot(&self, certificates: &[CertificateDer<'_>]) -> &ArcSwapOption<CachedVerification> {
-        &self.slots[self
-            .hasher
-            .hash_one(certificates.first().map(|leaf| &**leaf)) as usize
-            % SLOTS]
+    fn key(&self, certificates: &[CertificateDer<'_>]) -> u64 {
+        self.hasher
+            .hash_one(certificates.first().map(|leaf| &**leaf))
     }
 }
 
-fn date(time: UnixTime) -> SystemTime {
+fn to_system_time(time: UnixTime) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(time.as_secs())
 }
 
-/// What is remembered makes no difference to what is trusted.
+/// All caches are equal, so that two `Trust` values compare by what they trust and not by what they
+/// have cached.
 impl PartialEq for ChainCache {
     fn eq(&self, _: &Self) -> bool {
         true
@@ -101,6 +120,6 @@ impl PartialEq for ChainCache {
 
 impl fmt::Debug for ChainCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Passed").finish_non_exhaustive()
+        f.debug_struct("ChainCache").finish_non_exhaustive()
     }
 }
