@@ -64,17 +64,24 @@ pub(crate) fn now() -> UnixTime {
     )
 }
 
-/// Our verifier's own error if it was the one to refuse, or else what TLS says.
+/// Converts the error of a failed handshake, and keeps the rustls error, if there is one, as the
+/// source.
+///
+/// If one of this crate's verifiers rejected the certificate, returns that verifier's own error.
 pub(crate) fn handshake_error(error: &io::Error) -> Error {
-    match error
+    let tls_error = error
         .get_ref()
-        .and_then(|inner| inner.downcast_ref::<rustls::Error>())
-    {
-        Some(rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(ours)))) => {
-            Error::from_chain(ErrorKind::Untrusted, &**ours)
+        .and_then(|inner| inner.downcast_ref::<rustls::Error>());
+    let converted = match tls_error {
+        Some(rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(cause)))) => {
+            Error::from_chain(ErrorKind::Untrusted, &**cause)
         }
         Some(cause @ rustls::Error::InvalidCertificate(_)) => error!(Untrusted, "{cause}"),
         _ => error!(Unavailable, "the TLS handshake failed: {error}"),
+    };
+    match tls_error {
+        Some(source) => converted.with_source(source.clone()),
+        None => converted,
     }
 }
 
