@@ -36,12 +36,14 @@ const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
 
-const MIN_RETRY: Duration = Duration::from_secs(1);
+/// For renewing a certificate that is still valid. Renewal starts long before the expiry, so there
+/// is time to go easy on an issuer that is failing.
+const RENEWAL_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
-const MAX_RETRY: Duration = Duration::from_secs(60);
-
-/// Between attempts while there is no valid certificate.
-const URGENT_RETRY: Duration = Duration::from_secs(3);
+/// For renewing while there is no valid certificate. Every new connection fails until an attempt
+/// succeeds, so the delay stays short.
+const URGENT_RENEWAL_BACKOFF: Backoff =
+    Backoff::new(Duration::from_secs(1), Duration::from_secs(3));
 
 /// After the signing root changes, holders spread their requests over this long.
 pub(crate) const ROTATION_SPREAD: Duration = Duration::from_secs(30);
@@ -131,7 +133,7 @@ impl Credential {
         publisher: &Publisher<Self>,
     ) -> Self {
         let was_valid = self.is_valid_now();
-        let mut attempts = 0;
+        let mut backoff = RENEWAL_BACKOFF;
         loop {
             let renewed = async { Self::obtain(identity, &id()).await?.once_valid().await }.await;
             match renewed {
@@ -149,10 +151,10 @@ impl Credential {
                     log::limited!(warn, %error, "keeping the current certificate, which is valid from {from} and expires at {until}");
                 }
             }
-            attempts += 1;
+            backoff.use_delays_of(self.renewal_backoff());
             let mut validity = publisher.watch();
             tokio::select! {
-                () = tokio::time::sleep(Backoff::new(MIN_RETRY, self.longest_retry()).delay_after(attempts)) => {}
+                () = backoff.wait() => {}
                 _ = validity.changed() => {}
             }
         }
@@ -179,11 +181,13 @@ impl Credential {
         })
     }
 
-    /// Attempts come closer together as the expiry nears, so that an issuer which returns in time is asked in time.
-    fn longest_retry(&self) -> Duration {
+    /// Returns the retry delays that suit the time that this certificate has left. Attempts come
+    /// closer together as the expiry nears, so that an issuer that recovers before the expiry is
+    /// also asked before the expiry.
+    fn renewal_backoff(&self) -> Backoff {
         match self.not_after.duration_since(clock::now()) {
-            Ok(left) if self.is_valid_now() => (left / 4).clamp(MIN_RETRY, MAX_RETRY),
-            _ => URGENT_RETRY,
+            Ok(remaining) if self.is_valid_now() => RENEWAL_BACKOFF.capped_at(remaining / 4),
+            _ => URGENT_RENEWAL_BACKOFF,
         }
     }
 

@@ -26,7 +26,11 @@ use crate::{
     },
 };
 
+/// The default for [`RemoteBuilder::retries`](crate::RemoteBuilder::retries).
 const USUAL_RETRIES: u32 = 3;
+
+/// For retrying a read. A caller is waiting for the result, so the delay grows only to a second.
+const READ_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
 
 pub(crate) struct Client {
     http: legacy::Client<HttpsConnector<HttpConnector>, Body>,
@@ -194,14 +198,13 @@ impl Client {
 
     /// [`send`](Self::send), tried a few times while the answer is "not now".
     pub(crate) async fn read(&self, call: &ApiRequest) -> Result<ApiResponse> {
-        for failures in 1..=self.retries {
+        let mut backoff = READ_BACKOFF;
+        for _ in 0..self.retries {
             let asked = match self.send(call).await {
                 Ok(reply) if !reply.is_worth_repeating() => return Ok(reply),
                 outcome => outcome.map_or(Duration::ZERO, |reply| reply.retry_after()),
             };
-            let pause = Backoff::new(Duration::from_millis(100), Duration::from_secs(1))
-                .delay_after(failures);
-            tokio::time::sleep(pause.max(asked)).await;
+            backoff.wait_at_least(asked).await;
         }
         self.send(call).await
     }

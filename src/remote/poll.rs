@@ -30,6 +30,13 @@ const POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// Fewer are a quick restart.
 const FAILURES_WORTH_A_WARNING: u32 = 3;
 
+/// For a server that is unreachable, or that rejects a token on which access decisions depend.
+/// Proxies have stale data or reject callers until a retry succeeds, so the delay stays short.
+const OUTAGE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
+/// For any other failure, such as an invalid response, which a quick retry is unlikely to fix.
+const PERSISTENT_ERROR_BACKOFF: Backoff =
+    Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
+
 /// The running queries by URL, so that those who want the same thing share one.
 #[derive(Default)]
 pub(super) struct Polls(Mutex<HashMap<String, Weak<dyn Any + Send + Sync>>>);
@@ -139,14 +146,12 @@ impl RemoteBackend {
         T: PartialEq + Send + Sync + 'static,
         F: Future<Output = Result<T>>,
     {
-        let (mut failures, mut pause) = (
-            0_u32,
-            if cursor.is_some() {
-                MIN_INTERVAL
-            } else {
-                POLL_INTERVAL
-            },
-        );
+        let mut pause = if cursor.is_some() {
+            MIN_INTERVAL
+        } else {
+            POLL_INTERVAL
+        };
+        let mut backoff = OUTAGE_BACKOFF;
         let mut started = Instant::now();
         let mut refusal = None;
         loop {
@@ -188,13 +193,13 @@ impl RemoteBackend {
                 .min(USUAL_WAIT);
             match async { parse(reply?).await }.await {
                 Ok(value) => {
-                    let in_vain = failures == 0
+                    let in_vain = backoff.failures() == 0
                         && started.elapsed() < IDLE_INTERVAL
                         && *publisher.watch().get() == value;
                     publisher.publish(value);
                     // Only now, so that nobody is admitted by the view from before the refusal.
                     refusal = None;
-                    if failures >= FAILURES_WORTH_A_WARNING {
+                    if backoff.failures() >= FAILURES_WORTH_A_WARNING {
                         tracing::info!("{call} is answered again");
                     }
                     pause = match &next {
@@ -204,12 +209,14 @@ impl RemoteBackend {
                         Some(_) if in_vain => (pause * 2).min(IDLE_INTERVAL),
                         Some(_) => MIN_INTERVAL,
                     };
-                    (cursor, failures) = (next, 0);
+                    cursor = next;
+                    backoff.reset();
                 }
                 Err(error) => {
                     publisher.mark_stale();
                     // The server may come back with other data under lower indexes, so do not block.
-                    (cursor, failures, started) = (None, failures + 1, Instant::now());
+                    cursor = None;
+                    let failures = backoff.failures() + 1;
                     if failures % 64 == FAILURES_WORTH_A_WARNING && refusal.is_none() {
                         tracing::warn!(%error, "going on with the last answer to {call}");
                     }
@@ -224,15 +231,13 @@ impl RemoteBackend {
                                 .record(dependents.clone(), &self.0.lifecycle),
                         );
                     }
-                    let longest =
-                        Duration::from_secs(if error.is_transient() || refusal.is_some() {
-                            3
-                        } else {
-                            15
-                        });
-                    pause = Backoff::new(Duration::from_millis(100), longest)
-                        .delay_after(failures)
-                        .max(asked);
+                    backoff.use_delays_of(if error.is_transient() || refusal.is_some() {
+                        OUTAGE_BACKOFF
+                    } else {
+                        PERSISTENT_ERROR_BACKOFF
+                    });
+                    backoff.wait_at_least(asked).await;
+                    pause = Duration::ZERO;
                 }
             }
         }

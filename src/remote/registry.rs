@@ -25,6 +25,9 @@ const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 86_400);
 /// A listener whose process has died goes critical after this, and is removed after `FORGET_AFTER`.
 const LISTENER_TTL: Duration = Duration::from_secs(30);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+/// Spaces the heartbeats, with jitter. The delay does not grow after a failure, because several
+/// attempts must fit into one [`LISTENER_TTL`].
+const HEARTBEAT_BACKOFF: Backoff = Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
 const FORGET_AFTER: Duration = Duration::from_secs(600);
 
 /// The listeners that this process keeps alive at the agent. Each is `None` once it has been
@@ -197,9 +200,9 @@ impl RemoteBackend {
             status: Health::Passing,
             ..Check::default()
         };
+        let mut backoff = HEARTBEAT_BACKOFF;
         loop {
-            tokio::time::sleep(Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL).delay_after(1))
-                .await;
+            backoff.wait().await;
             let held = kept.lock().await;
             let Some(instance) = &*held else { return };
             if self
