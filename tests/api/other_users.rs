@@ -3,6 +3,8 @@
 //! These tests run as one user, so they mark their requests as an agent marks those of another user. The interop
 //! tests have a real one.
 
+use std::time::Duration;
+
 use meshpact::{Cluster, Server, parts::MemoryStore};
 use serde_json::{Value, json};
 
@@ -91,6 +93,119 @@ async fn keys_and_access_are_closed_to_them_and_discovery_and_locks_are_open() {
                 "{method} {path}"
             );
         }
+    }
+}
+
+/// Returns the state that the agent `agent_id` would send for a node with `services`.
+fn node_state(agent_id: &str, address: &str, services: &[&Value]) -> Value {
+    let services: Vec<_> = services
+        .iter()
+        .map(|service| json!({"Service": service, "Checks": []}))
+        .collect();
+    json!({
+        "AgentID": agent_id, "Address": address, "Port": 1, "Version": "",
+        "Checks": [], "Services": services,
+    })
+}
+
+#[tokio::test]
+async fn other_users_cannot_change_mesh_instances_through_their_node() {
+    let server = Api::on_store(QuotaStore::default(), "a").await;
+    let sidecar = json!({
+        "ID": "sidecar", "Service": "sidecar", "Kind": "connect-proxy", "Port": 1,
+        "Proxy": {"DestinationServiceName": "db"},
+    });
+    let gateway = json!({"ID": "gateway", "Service": "gateway", "Kind": "mesh-gateway", "Port": 1});
+    let native =
+        json!({"ID": "native", "Service": "native", "Port": 1, "Connect": {"Native": true}});
+    // Each instance is alone on a node, which has the instance's name.
+    let instances = [sidecar, gateway, native];
+    for service in &instances {
+        let path = format!("meshpact/node/{}", text(&service["ID"]));
+        let response = server
+            .put(&path, node_state("1", "10.0.0.1", &[service]))
+            .await;
+        assert_eq!(response["Refused"], json!({}));
+    }
+    // Once the leases have lapsed, another agent can take over the nodes.
+    let clock = Clock::stop();
+    let all_failed = eventually(async || {
+        sample(
+            server.server.metrics(),
+            "meshpact_members{status=\"failed\"}",
+        ) == 3.0
+    });
+    clock.run(Duration::from_secs(1), all_failed).await;
+
+    for service in &instances {
+        let name = text(&service["ID"]);
+        let node_path = format!("meshpact/node/{name}");
+        let leave_path = format!("{node_path}?id=1");
+        let force_leave_path = format!("agent/force-leave/{name}");
+        let ordinary = json!({"ID": name, "Service": name});
+        let requests = [
+            // Delete the instance, replace it, or move it to another address.
+            ("PUT", &*node_path, node_state("2", "10.0.0.1", &[])),
+            ("PUT", &node_path, node_state("1", "10.0.0.1", &[])),
+            ("PUT", &node_path, node_state("2", "10.0.0.1", &[&ordinary])),
+            ("PUT", &node_path, node_state("2", "10.0.0.2", &[service])),
+            ("DELETE", &leave_path, Value::Null),
+            ("PUT", &force_leave_path, Value::Null),
+            ("PUT", "catalog/deregister", json!({"Node": name})),
+            (
+                "PUT",
+                "catalog/deregister",
+                json!({"Node": name, "ServiceID": name}),
+            ),
+            (
+                "PUT",
+                "catalog/register",
+                json!({"Node": name, "Address": "10.0.0.2"}),
+            ),
+            (
+                "PUT",
+                "catalog/register",
+                json!({"Node": name, "Address": "10.0.0.1", "Service": ordinary}),
+            ),
+        ];
+        let listing = format!("catalog/node/{name}");
+        let before = server.read(&listing).await;
+        for (method, path, body) in requests {
+            let request = format!("{method} {path} {body}");
+            let response = as_other_user(&server, method, path, body).await;
+            assert_eq!(response.status, 403, "{request}");
+            assert_eq!(server.read(&listing).await, before, "{request}");
+        }
+
+        // Another user may still add an ordinary service, and the owner may take over the node.
+        let registration =
+            json!({"Node": name, "Address": "10.0.0.1", "Service": {"Service": "pg"}});
+        as_other_user(&server, "PUT", "catalog/register", registration)
+            .await
+            .json();
+        server
+            .put(&node_path, node_state("2", "10.0.0.2", &[]))
+            .await;
+        assert_eq!(server.read(&listing).await["Services"], json!({}));
+    }
+
+    // A node that has only ordinary services stays open to other users.
+    let ordinary = json!({"ID": "pg", "Service": "pg"});
+    let open = [
+        (
+            "PUT",
+            "meshpact/node/n1",
+            node_state("3", "10.0.0.3", &[&ordinary]),
+        ),
+        (
+            "PUT",
+            "catalog/register",
+            json!({"Node": "n1", "Address": "10.0.0.4"}),
+        ),
+        ("DELETE", "meshpact/node/n1?id=3", Value::Null),
+    ];
+    for (method, path, body) in open {
+        as_other_user(&server, method, path, body).await.json();
     }
 }
 

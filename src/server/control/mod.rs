@@ -5,6 +5,7 @@ pub(crate) mod api;
 pub(crate) mod dns;
 mod kv;
 mod members;
+mod other_users;
 mod role;
 mod seed;
 pub(crate) mod snapshot;

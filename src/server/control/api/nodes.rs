@@ -72,7 +72,12 @@ pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Para
     done(
         api.server
             .members
-            .remove(api.partition(), &name, Some(params.required("id")?))
+            .remove(
+                api.partition(),
+                &name,
+                Some(params.required("id")?),
+                &api.rights,
+            )
             .await,
     )
 }

@@ -86,7 +86,7 @@ pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Rep
     done(
         api.server
             .members
-            .remove(api.partition(), &node, None)
+            .remove(api.partition(), &node, None, &api.rights)
             .await,
     )
 }

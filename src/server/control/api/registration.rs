@@ -14,10 +14,13 @@ use crate::{
         instance::Instances, is_default,
     },
     runtime::error::{Quoted, Result, ensure, error},
-    server::node::api::{
-        Api,
-        reply::{Reply, json},
-        request::{JsonBody, Params},
+    server::{
+        control::other_users::need_owner_for_node,
+        node::api::{
+            Api,
+            reply::{Reply, json},
+            request::{JsonBody, Params},
+        },
     },
 };
 
@@ -58,6 +61,11 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
     let namespace = request.namespace(&params)?;
     if let Some(service) = &request.service {
         api.rights.need_to_register(service)?;
+        // The write checks this too, but only after a pending removal has been cancelled.
+        let live_node = api.catalog.node(api.partition(), &request.node);
+        if let Some(replaced) = live_node.instance(&namespace, &service.id) {
+            api.rights.need_owner_for(&replaced.service)?;
+        }
         api.catalog
             .cancel_removal(&key(&api, &request.node, &namespace, &service.id));
     }
@@ -119,10 +127,14 @@ impl CatalogRegistration {
 
     fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
         let (catalog, partition) = (&api.catalog, api.partition().clone());
-        let kept = catalog
-            .get_node(writer, &partition, &self.node)?
-            .filter(|_| self.skip_node_update);
-        let node = kept.map_or_else(|| self.node(api), Ok)?;
+        let stored_node = catalog.get_node(writer, &partition, &self.node)?;
+        let node = match &stored_node {
+            Some(stored) if self.skip_node_update => stored.clone(),
+            _ => self.node(api)?,
+        };
+        if stored_node.is_some_and(|stored| stored != node) {
+            need_owner_for_node(&api.rights, catalog, &partition, &self.node)?;
+        }
         let mut given = BTreeMap::new();
         for check in self.all_checks().map(as_stored) {
             ensure!(
@@ -257,6 +269,8 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
                 .map(drop)
         }
         (None, None) => {
+            // `write_on_node` does not see the instances that are deleted together with a node.
+            need_owner_for_node(&api.rights, catalog, &partition, &node)?;
             catalog.delete_node(writer, &partition, &node);
             Ok(())
         }

@@ -13,11 +13,14 @@ use crate::{
         error::{Quoted, Result, ResultExt, each, ensure, error},
         secret::Secret,
     },
-    server::node::{
-        auth::authorizer::Authorizer,
-        member::Member,
-        protocol::{LIVENESS_CHECK, NodeState, RegisteredService, SyncResponse},
-        registry::OWN_SERVICE,
+    server::{
+        control::other_users::need_owner_for_node,
+        node::{
+            auth::authorizer::Authorizer,
+            member::Member,
+            protocol::{LIVENESS_CHECK, NodeState, RegisteredService, SyncResponse},
+            registry::OWN_SERVICE,
+        },
     },
 };
 
@@ -44,6 +47,9 @@ impl Members {
         by: &Authorizer,
         rights_of: impl Fn(Option<&Secret>) -> Result<Authorizer>,
     ) -> Result<SyncResponse> {
+        // Each write checks this again. Checking it first also keeps a refused state from being
+        // shown, and later stored, as a failure that the store did not accept.
+        need_owner_for_node(by, &self.catalog, partition, &node.name)?;
         node.validate()?;
         ensure!(
             services.len() <= MAX_SERVICES,
@@ -133,6 +139,7 @@ impl Members {
         let set_node =
             |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, checks);
         self.admit(member, |writer| {
+            need_owner_for_node(by, &self.catalog, partition, &member.name)?;
             if is_returning {
                 Ok(())
             } else {
@@ -173,7 +180,7 @@ impl Members {
                 if view_is_stored && is_defined && old.is_some_and(|old| has_checks(old)) {
                     return Ok(());
                 }
-                self.write_as(member, |writer| {
+                self.write_as(member, by, |writer| {
                     self.catalog.put_instance(writer, &instance)
                 })
                 .await
@@ -197,10 +204,10 @@ impl Members {
                 part.iter()
                     .try_for_each(|key| self.catalog.delete_instance(writer, key))
             };
-            self.write_as(member, delete).await?;
+            self.write_as(member, by, delete).await?;
         }
         if is_returning {
-            self.write_as(member, set_node).await?;
+            self.write_as(member, by, set_node).await?;
         }
         Ok(refused)
     }
@@ -273,6 +280,7 @@ impl Members {
     async fn write_as(
         &self,
         member: &Member,
+        by: &Authorizer,
         plan: impl Fn(&mut Writer<'_>) -> Result<()>,
     ) -> Result<()> {
         let guarded = |writer: &mut Writer<'_>| {
@@ -282,6 +290,7 @@ impl Members {
                 Unavailable,
                 "the node has left or failed meanwhile"
             );
+            need_owner_for_node(by, &self.catalog, &member.partition, &member.name)?;
             plan(writer)
         };
         self.catalog.replica.write(guarded).await

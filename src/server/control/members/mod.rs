@@ -10,6 +10,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use self::table::MemberTable;
+use super::other_users::need_owner_for_node;
 use crate::{
     cluster::{
         ClusterInner, catalog::stored::StoredCatalog, election::Election, store::writer::Writer,
@@ -20,6 +21,7 @@ use crate::{
         lifecycle::Lifecycle,
     },
     server::node::{
+        auth::authorizer::Authorizer,
         member::Member,
         protocol::LIVENESS_CHECK,
         registry::ttl::reports_prefix,
@@ -95,6 +97,7 @@ impl Members {
         partition: &Partition,
         name: &str,
         agent_id: Option<&str>,
+        authorizer: &Authorizer,
     ) -> Result<()> {
         let member = self.roll.member(partition, name);
         let member =
@@ -111,6 +114,9 @@ impl Members {
                 "the node {} is running; stop it instead",
                 Quoted(name)
             );
+            for partition in self.partitions_of(&stored) {
+                need_owner_for_node(authorizer, &self.catalog, &partition, &stored.name)?;
+            }
             self.forget(writer, &stored)
         };
         self.catalog.replica.write(plan).await
