@@ -35,11 +35,14 @@ pub fn leaf(der: &[u8]) {
 }
 
 /// The name does not depend on how the bytes arrive, and all that were read are kept for the real server.
-pub fn client_hello(bytes: &[u8], piece: usize) {
-    let names = [usize::MAX, piece].map(|piece| {
-        let mut io = Pieces { rest: bytes, piece };
-        let (name, seen) = read_server_name(&mut io).now_or_never()?.ok()?;
-        assert_eq!([&seen, io.rest].concat(), bytes);
+pub fn client_hello(bytes: &[u8], chunk_size: usize) {
+    let names = [usize::MAX, chunk_size].map(|chunk_size| {
+        let mut io = ChunkedReader {
+            remaining: bytes,
+            chunk_size,
+        };
+        let (name, consumed) = read_server_name(&mut io).now_or_never()?.ok()?;
+        assert_eq!([&consumed, io.remaining].concat(), bytes);
         Some(name)
     });
     // What follows a hello can spoil it only if both arrive together.
@@ -47,16 +50,18 @@ pub fn client_hello(bytes: &[u8], piece: usize) {
 }
 
 /// The scanner spoils at most one byte, and the same one however the bytes arrive.
-pub fn request_framing(bytes: &[u8], piece: usize) {
-    let [whole, in_pieces] = [usize::MAX, piece].map(|piece| {
-        let (mut io, mut passed) = (
-            FramingGuard::new(Pieces { rest: bytes, piece }, Default::default()),
-            Vec::new(),
-        );
-        _ = io.read_to_end(&mut passed).now_or_never();
-        passed
+pub fn request_framing(bytes: &[u8], chunk_size: usize) {
+    let [whole, chunked] = [usize::MAX, chunk_size].map(|chunk_size| {
+        let reader = ChunkedReader {
+            remaining: bytes,
+            chunk_size,
+        };
+        let mut io = FramingGuard::new(reader, Default::default());
+        let mut output = Vec::new();
+        _ = io.read_to_end(&mut output).now_or_never();
+        output
     });
-    assert_eq!((&whole, whole.len()), (&in_pieces, bytes.len()));
+    assert_eq!((&whole, whole.len()), (&chunked, bytes.len()));
     assert!(
         whole
             .iter()
@@ -89,23 +94,26 @@ pub fn filter(text: &str) {
     }
 }
 
-/// Gives at most `piece` bytes a read.
-struct Pieces<'a> {
-    rest: &'a [u8],
-    piece: usize,
+/// Gives at most `chunk_size` bytes a read.
+struct ChunkedReader<'a> {
+    remaining: &'a [u8],
+    chunk_size: usize,
 }
 
-impl AsyncRead for Pieces<'_> {
+impl AsyncRead for ChunkedReader<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         _: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<std::io::Result<()>> {
-        let (head, rest) = self
-            .rest
-            .split_at(self.piece.max(1).min(self.rest.len()).min(buf.remaining()));
-        buf.put_slice(head);
-        self.rest = rest;
+        let (chunk, remaining) = self.remaining.split_at(
+            self.chunk_size
+                .max(1)
+                .min(self.remaining.len())
+                .min(buf.remaining()),
+        );
+        buf.put_slice(chunk);
+        self.remaining = remaining;
         Poll::Ready(Ok(()))
     }
 }

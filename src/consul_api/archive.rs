@@ -16,10 +16,11 @@ use crate::runtime::{
     secret::sha256_hex,
 };
 
-const META: &str = "meta.json";
-const STATE: &str = "state.bin";
-const SUMS: &str = "SHA256SUMS";
+const META_FILE: &str = "meta.json";
+const STATE_FILE: &str = "state.bin";
+const CHECKSUMS_FILE: &str = "SHA256SUMS";
 const MAX_UNPACKED_BYTES: u64 = 2 << 30;
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 
 /// A snapshot of a whole cluster, whose checksums hold. It contains the cluster's private keys and tokens.
 ///
@@ -48,10 +49,8 @@ impl Archive {
     /// Verifies `bytes`, which takes time in proportion to their number.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
         let bytes = bytes.into();
-        Ok(Self {
-            index: unpack(&bytes)?.0,
-            bytes,
-        })
+        let (index, _state) = unpack(&bytes)?;
+        Ok(Self { bytes, index })
     }
 
     /// What to write to a file.
@@ -77,10 +76,10 @@ pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
         term: 1,
         size: state.len() as u64,
     };
-    let pack = || {
+    let build_archive = || {
         let meta = serde_json::to_vec(&meta)?;
-        let sums = format!(
-            "{}  {META}\n{}  {STATE}\n",
+        let checksums = format!(
+            "{}  {META_FILE}\n{}  {STATE_FILE}\n",
             sha256_hex(&meta),
             sha256_hex(state)
         );
@@ -89,9 +88,9 @@ pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
             flate2::Compression::fast(),
         ));
         for (name, content) in [
-            (META, meta.as_slice()),
-            (STATE, state),
-            (SUMS, sums.as_bytes()),
+            (META_FILE, meta.as_slice()),
+            (STATE_FILE, state),
+            (CHECKSUMS_FILE, checksums.as_bytes()),
         ] {
             let mut header = tar::Header::new_ustar();
             header.set_size(content.len() as u64);
@@ -100,7 +99,8 @@ pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
         }
         tar.into_inner()?.finish()
     };
-    let packed = pack().map_err(|cause| error!(Internal, "cannot pack the snapshot: {cause}"))?;
+    let packed =
+        build_archive().map_err(|cause| error!(Internal, "cannot pack the snapshot: {cause}"))?;
     let fits =
         packed.len() <= Archive::MAX_BYTES && state.len() as u64 <= MAX_UNPACKED_BYTES - (1 << 20);
     ensure!(fits, TooLarge, "the snapshot would be too large to restore");
@@ -116,22 +116,22 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
     );
     ensure!(!bytes.is_empty(), Invalid, "the snapshot is empty");
     ensure!(
-        bytes.starts_with(&[0x1f, 0x8b]),
+        bytes.starts_with(GZIP_MAGIC),
         Invalid,
         "this is not a snapshot, which would be a gzipped tar"
     );
     let mut tar =
         tar::Archive::new(flate2::bufread::MultiGzDecoder::new(bytes).take(MAX_UNPACKED_BYTES));
     let mut files = HashMap::new();
-    for entry in tar.entries().map_err(unreadable)? {
-        let (mut entry, mut content) = (entry.map_err(unreadable)?, Vec::new());
+    for entry in tar.entries().map_err(unreadable_error)? {
+        let mut entry = entry.map_err(unreadable_error)?;
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        let is_expected =
-            [META, STATE, SUMS].contains(&name.as_str()) && !files.contains_key(&name);
+        let is_expected = [META_FILE, STATE_FILE, CHECKSUMS_FILE].contains(&name.as_str())
+            && !files.contains_key(&name);
         ensure!(
             is_expected,
             Invalid,
-            "this is not a snapshot: it holds other files than {META}, {STATE} and {SUMS}"
+            "this is not a snapshot: it holds other files than {META_FILE}, {STATE_FILE} and {CHECKSUMS_FILE}"
         );
         // A sparse file's holes would come from outside the stream, and so past its limit.
         ensure!(
@@ -139,12 +139,13 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
             Invalid,
             "this is not a snapshot: {name} is no plain file"
         );
-        entry.read_to_end(&mut content).map_err(unreadable)?;
+        let mut content = Vec::new();
+        entry.read_to_end(&mut content).map_err(unreadable_error)?;
         files.insert(name, content);
     }
     // gzip's own checksum comes last.
     let mut rest = tar.into_inner();
-    std::io::copy(&mut rest, &mut std::io::sink()).map_err(unreadable)?;
+    std::io::copy(&mut rest, &mut std::io::sink()).map_err(unreadable_error)?;
     ensure!(
         rest.limit() > 0,
         TooLarge,
@@ -153,33 +154,33 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
     let mut take = |name| {
         files
             .remove(name)
-            .ok_or_else(|| damaged(format_args!("it lacks {name}")))
+            .ok_or_else(|| damaged_error(format_args!("it lacks {name}")))
     };
-    let (meta, state, sums) = (take(META)?, take(STATE)?, take(SUMS)?);
-    for (name, content) in [(META, &meta), (STATE, &state)] {
+    let meta = take(META_FILE)?;
+    let state = take(STATE_FILE)?;
+    let checksums = take(CHECKSUMS_FILE)?;
+    for (name, content) in [(META_FILE, &meta), (STATE_FILE, &state)] {
         let line = format!("{}  {name}", sha256_hex(content));
-        if !String::from_utf8_lossy(&sums)
+        if !String::from_utf8_lossy(&checksums)
             .lines()
             .any(|listed| listed == line)
         {
-            return Err(damaged(format_args!("{name} does not match its checksum")));
+            return Err(damaged_error(format_args!(
+                "{name} does not match its checksum"
+            )));
         }
     }
-    Ok((
-        serde_json::from_slice::<Meta>(&meta)
-            .map_err(unreadable)?
-            .index,
-        state.into(),
-    ))
+    let meta: Meta = serde_json::from_slice(&meta).map_err(unreadable_error)?;
+    Ok((meta.index, state.into()))
 }
 
-fn damaged(cause: impl fmt::Display) -> Error {
+fn damaged_error(cause: impl fmt::Display) -> Error {
     error!(Invalid, "the snapshot is damaged or cut short: {cause}")
 }
 
 /// A parser's own words can quote the file, and that holds keys.
-fn unreadable<E>(_: E) -> Error {
-    damaged("it cannot be unpacked")
+fn unreadable_error<E>(_: E) -> Error {
+    damaged_error("it cannot be unpacked")
 }
 
 impl fmt::Debug for Archive {

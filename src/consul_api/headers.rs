@@ -32,24 +32,24 @@ pub(crate) const STATUSES: [(ErrorKind, StatusCode); 10] = [
     (ErrorKind::TimedOut, StatusCode::GATEWAY_TIMEOUT),
 ];
 
-pub(crate) fn is_cut_off(headers: &HeaderMap) -> bool {
+pub(crate) fn has_no_known_leader(headers: &HeaderMap) -> bool {
     headers
         .get(IN_TOUCH_HEADER)
         .is_some_and(|value| value == "false")
 }
 
 pub(crate) fn is_turned_away<B>(response: &Response<B>) -> bool {
-    response.status() == StatusCode::SERVICE_UNAVAILABLE && is_cut_off(response.headers())
+    response.status() == StatusCode::SERVICE_UNAVAILABLE && has_no_known_leader(response.headers())
 }
 
-pub(crate) fn kind_of(status: StatusCode) -> ErrorKind {
-    let otherwise = if status.is_server_error() {
+pub(crate) fn error_kind_for(status: StatusCode) -> ErrorKind {
+    let fallback = if status.is_server_error() {
         ErrorKind::Unavailable
     } else {
         ErrorKind::Invalid
     };
     STATUSES
         .iter()
-        .find(|row| row.1 == status)
-        .map_or(otherwise, |row| row.0)
+        .find(|(_, listed)| *listed == status)
+        .map_or(fallback, |(kind, _)| *kind)
 }

@@ -70,23 +70,28 @@ impl Intention {
 
     /// The key of its entry in `partition`, and its source there.
     pub(crate) fn split(self, partition: &Partition) -> Result<(ConfigKey, IntentionSource)> {
-        let required = |field| error!(Invalid, "is required").at(field);
+        let missing_field = |field| error!(Invalid, "is required").at(field);
         let name = self
             .destination_name
-            .ok_or_else(|| required("DestinationName"))?;
+            .ok_or_else(|| missing_field("DestinationName"))?;
         let mut key = ConfigKey::new(ConfigKind::ServiceIntentions, &name.to_string())?
             .in_partition(partition);
         key.namespace = self.destination_namespace;
-        let mut source =
-            IntentionSource::new(self.source_name.ok_or_else(|| required("SourceName"))?);
-        (source.peer, source.sameness_group) = (self.source_peer, self.source_sameness_group);
+        let mut source = IntentionSource::new(
+            self.source_name
+                .ok_or_else(|| missing_field("SourceName"))?,
+        );
+        source.peer = self.source_peer;
+        source.sameness_group = self.source_sameness_group;
         source.partition = self
             .source_partition
             .filter(|partition| *partition != key.partition);
         source.set_namespace(self.source_namespace, &key);
-        (source.action, source.permissions) = (self.action, self.permissions);
-        (source.description, source.legacy_id, source.legacy_meta) =
-            (self.description, self.id, self.meta);
+        source.action = self.action;
+        source.permissions = self.permissions;
+        source.description = self.description;
+        source.legacy_id = self.id;
+        source.legacy_meta = self.meta;
         Ok((key, source))
     }
 }

@@ -34,8 +34,8 @@ pub struct CatalogHandle(pub(crate) Mesh);
 pub struct Query {
     service: Target,
     tags: Vec<String>,
-    healthy: bool,
-    mesh: bool,
+    healthy_only: bool,
+    mesh_endpoints: bool,
 }
 
 impl CatalogHandle {
@@ -72,17 +72,18 @@ impl CatalogHandle {
         let query = query.into();
         let parts = &self.0.parts;
         let key = query.service.key(&self.0.partition)?;
-        let all = if query.mesh {
+        let instances = if query.mesh_endpoints {
             parts.catalog.mesh_instances(key)
         } else {
             parts.catalog.instances(key)
         }
         .await?;
-        if query.tags.is_empty() && !query.healthy {
-            return Ok(all);
+        if query.tags.is_empty() && !query.healthy_only {
+            return Ok(instances);
         }
-        Ok(all.map(move |all| {
-            all.iter()
+        Ok(instances.map(move |instances| {
+            instances
+                .iter()
                 .filter(|instance| query.matches(instance))
                 .cloned()
                 .collect()
@@ -119,8 +120,8 @@ impl Query {
         Self {
             service: service.into(),
             tags: Vec::new(),
-            healthy: false,
-            mesh: false,
+            healthy_only: false,
+            mesh_endpoints: false,
         }
     }
 
@@ -133,7 +134,7 @@ impl Query {
     /// Only those with no critical check.
     pub fn healthy(self) -> Self {
         Self {
-            healthy: true,
+            healthy_only: true,
             ..self
         }
     }
@@ -141,12 +142,16 @@ impl Query {
     /// The instances that accept mTLS for the service instead: its proxies and native instances, or
     /// for an import its cluster's gateways.
     pub fn mesh(self) -> Self {
-        Self { mesh: true, ..self }
+        Self {
+            mesh_endpoints: true,
+            ..self
+        }
     }
 
     fn matches(&self, instance: &Instance) -> bool {
-        let has = |tag: &String| instance.service.has_tag(tag);
-        self.tags.iter().all(has) && !(self.healthy && instance.health() == Health::Critical)
+        let has_tag = |tag: &String| instance.service.has_tag(tag);
+        self.tags.iter().all(has_tag)
+            && !(self.healthy_only && instance.health() == Health::Critical)
     }
 }
 

@@ -17,6 +17,9 @@ use crate::{
     },
 };
 
+/// How long an edit keeps retrying while other writers change the same entry.
+const EDIT_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// Reads and writes config entries. From [`Mesh::config`].
 #[derive(Clone, Debug)]
 pub struct ConfigHandle(pub(crate) Mesh);
@@ -42,12 +45,12 @@ impl ConfigHandle {
         self.apply(changes).await.map_err(|error| {
             // A refusal starts with the key of the entry at fault.
             let text = error.to_string();
-            let at_fault = entries.iter().find(|(entry, _)| {
+            let rejected = entries.iter().find(|(entry, _)| {
                 text.strip_prefix(&entry.key().to_string())
                     .is_some_and(|rest| rest.starts_with([':', ' ']))
             });
-            match at_fault {
-                Some((_, place)) => error.context(place),
+            match rejected {
+                Some((_, location)) => error.context(location),
                 None => error,
             }
         })
@@ -63,7 +66,7 @@ impl ConfigHandle {
     /// An entry that names no `Partition` goes into this mesh's. Only the default partition's mesh can
     /// write another's entries.
     pub async fn apply(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<()> {
-        let changes = self.placed(changes)?;
+        let changes = self.assign_partitions(changes)?;
         let writer = self.0.parts.config.writer();
         let writer =
             writer.ok_or_else(|| error!(Unsupported, "this configuration is read-only"))?;
@@ -73,16 +76,19 @@ impl ConfigHandle {
             .filter_map(|change| change.entry.clone())
             .collect();
         writer.write(changes).await?;
-        lint::warnings(&self.0, &written)
-            .await
-            .iter()
-            .for_each(|warning| tracing::warn!("{warning}"));
+        for warning in lint::warnings(&self.0, &written).await {
+            tracing::warn!("{warning}");
+        }
         Ok(())
     }
 
     /// One entry, or `None` while it does not exist.
     pub async fn get(&self, key: ConfigKey) -> Result<Watch<Option<ConfigEntry>>> {
-        self.0.parts.config.entry(self.placed_key(key)).await
+        self.0
+            .parts
+            .config
+            .entry(self.with_default_partition(key))
+            .await
     }
 
     /// Every entry of `kind`.
@@ -111,37 +117,43 @@ impl ConfigHandle {
     /// # Ok(()) }
     /// ```
     pub async fn plan(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<Plan> {
-        let changes = self.placed(changes)?;
+        let changes = self.assign_partitions(changes)?;
         lint::check_subset_names(&self.0, &changes).await?;
         plan::plan(&self.0, &changes).await
     }
 
     /// `changes`, each in the partition that it is meant for.
-    fn placed(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<Vec<ConfigChange>> {
-        let home = &self.0.partition;
-        let place = |ConfigChange {
-                         key,
-                         entry,
-                         if_index,
-                     }| {
-            let agrees = entry
+    fn assign_partitions(
+        &self,
+        changes: impl IntoIterator<Item = ConfigChange>,
+    ) -> Result<Vec<ConfigChange>> {
+        let own_partition = &self.0.partition;
+        let assign = |change| {
+            let ConfigChange {
+                key,
+                entry,
+                if_index,
+            } = change;
+            let key_matches_entry = entry
                 .as_ref()
                 .is_some_and(|entry: &ConfigEntry| *entry.key() == key);
-            let entry = entry.map(|entry| entry.or_in_partition(home)).transpose()?;
-            let key = entry
-                .as_ref()
-                .filter(|_| agrees)
-                .map_or_else(|| self.placed_key(key), |entry| entry.key().clone());
-            let is_ours = home.is_default() || key.partition == *home;
+            let entry = entry
+                .map(|entry| entry.or_in_partition(own_partition))
+                .transpose()?;
+            let key = entry.as_ref().filter(|_| key_matches_entry).map_or_else(
+                || self.with_default_partition(key),
+                |entry| entry.key().clone(),
+            );
+            let may_write = own_partition.is_default() || key.partition == *own_partition;
             ensure!(
-                is_ours,
+                may_write,
                 Invalid.at("Partition"),
-                "{key} belongs to the partition {0}, and cannot be written through the partition {home}; write it through {0}",
+                "{key} belongs to the partition {0}, and cannot be written through the partition {own_partition}; write it through {0}",
                 key.partition
             );
-            let is_read = self.0.reads_entries_of(key.kind());
+            let takes_effect = self.0.reads_entries_of(key.kind());
             ensure!(
-                is_read,
+                takes_effect,
                 Unsupported,
                 "{key} would have no effect: this cluster was given the host's own instead"
             );
@@ -151,10 +163,10 @@ impl ConfigHandle {
                 if_index,
             })
         };
-        changes.into_iter().map(place).collect()
+        changes.into_iter().map(assign).collect()
     }
 
-    fn placed_key(&self, key: ConfigKey) -> ConfigKey {
+    fn with_default_partition(&self, key: ConfigKey) -> ConfigKey {
         if key.partition.is_default() {
             key.in_partition(&self.0.partition)
         } else {
@@ -171,7 +183,7 @@ impl ConfigHandle {
     ) -> Result<()> {
         let mut watch = self.get(key.clone()).await?;
         clock::within(
-            Duration::from_secs(30),
+            EDIT_TIMEOUT,
             "changing an entry that others keep changing",
             async {
                 loop {

@@ -39,7 +39,7 @@ pub(crate) async fn effective_exports(
 ) -> Result<Watch<ExportSet>> {
     let routing = ConfigSnapshot::watch(config, partition)
         .await?
-        .map(|rules| Arc::new(Routing::new(rules)));
+        .map(|snapshot| Arc::new(Routing::new(snapshot)));
     Ok(exports
         .exports(partition.clone())
         .await?
@@ -69,13 +69,11 @@ impl Intentions for ConfiguredIntentions {
             Ok(Watch::derive(
                 (entries, groups),
                 move |(entries, groups)| {
-                    let present = entries
+                    let existing = entries
                         .iter()
                         .filter_map(|entry| Option::<ConfigEntry>::clone(entry));
-                    policy = policy.recompiled(
-                        &destination,
-                        &Vec::from_iter(present.chain(groups.iter().cloned())),
-                    );
+                    let all_entries: Vec<_> = existing.chain(groups.iter().cloned()).collect();
+                    policy = policy.recompiled(&destination, &all_entries);
                     policy.clone()
                 },
             ))

@@ -14,19 +14,24 @@ use crate::{
     parts::dns::Dns,
     runtime::{
         BoxFuture,
-        accept::tune,
+        accept::set_socket_options,
         clock,
         error::{Result, ResultExt, error},
     },
 };
 
+/// How many lookups the system resolver runs at once for names from the local catalog.
+const MAX_LOCAL_LOOKUPS: usize = 64;
+/// How many lookups the system resolver runs at once for names that a peer supplied.
+const MAX_PEER_LOOKUPS: usize = 16;
+
 /// Opens TCP connections. Clones are cheap.
 #[derive(Clone)]
 pub(crate) struct Dialer {
     /// For the names in our own catalog.
-    own: Arc<dyn Dns>,
+    local_dns: Arc<dyn Dns>,
     /// For those that a peer chose.
-    peers: Arc<dyn Dns>,
+    peer_dns: Arc<dyn Dns>,
 }
 
 /// Each look-up takes one of the host's blocking threads and cannot be cancelled, so they take turns.
@@ -35,14 +40,14 @@ struct SystemDns(Arc<Semaphore>);
 impl Dns for SystemDns {
     fn look_up(&self, host: String) -> BoxFuture<'_, Result<Vec<IpAddr>>> {
         Box::pin(async {
-            let turn = self.0.clone().acquire_owned().await;
+            let permit = self.0.clone().acquire_owned().await;
             // The turn goes with the thread, which outlasts a caller who gives up.
-            let found = tokio::task::spawn_blocking(move || {
-                let _turn = turn;
+            let resolved = tokio::task::spawn_blocking(move || {
+                let _permit = permit;
                 (host, 0).to_socket_addrs()
             });
-            let found = found.await.map_err(std::io::Error::other).flatten();
-            Ok(found
+            let resolved = resolved.await.map_err(std::io::Error::other).flatten();
+            Ok(resolved
                 .map_err(|cause| error!(Unavailable, "{cause}"))?
                 .map(|address| address.ip())
                 .collect())
@@ -52,13 +57,13 @@ impl Dns for SystemDns {
 
 impl Dialer {
     pub(crate) fn new(dns: Option<Arc<dyn Dns>>) -> Self {
-        let bounded = |turns| {
+        let resolver = |max_lookups| {
             dns.clone()
-                .unwrap_or_else(|| Arc::new(SystemDns(Arc::new(Semaphore::new(turns)))))
+                .unwrap_or_else(|| Arc::new(SystemDns(Arc::new(Semaphore::new(max_lookups)))))
         };
         Self {
-            own: bounded(64),
-            peers: bounded(16),
+            local_dns: resolver(MAX_LOCAL_LOOKUPS),
+            peer_dns: resolver(MAX_PEER_LOOKUPS),
         }
     }
 
@@ -74,7 +79,7 @@ impl Dialer {
         });
         connecting
             .await
-            .inspect(tune)
+            .inspect(set_socket_options)
             .context(format_args!("cannot reach {address}"))
     }
 
@@ -84,27 +89,27 @@ impl Dialer {
         address: &HostPort,
         reach: Reach,
     ) -> Result<Vec<SocketAddr>> {
-        let found = match address.ip() {
+        let resolved = match address.ip() {
             Some(ip) => vec![ip],
             None => {
-                if reach == Reach::Local {
-                    &self.own
+                let dns = if reach == Reach::Local {
+                    &self.local_dns
                 } else {
-                    &self.peers
-                }
-                .look_up(address.host().into())
-                .await?
+                    &self.peer_dns
+                };
+                dns.look_up(address.host().into()).await?
             }
         };
-        let mut refusal = error!(Unavailable, "the name has no address");
-        let allowed = found
-            .into_iter()
-            .filter(|ip| reach.check(*ip).map_err(|error| refusal = error).is_ok());
-        let allowed: Vec<_> = allowed
-            .map(|ip| SocketAddr::new(ip, address.port()))
-            .collect();
+        let mut last_error = error!(Unavailable, "the name has no address");
+        let mut allowed = Vec::new();
+        for ip in resolved {
+            match reach.check(ip) {
+                Ok(()) => allowed.push(SocketAddr::new(ip, address.port())),
+                Err(error) => last_error = error,
+            }
+        }
         if allowed.is_empty() {
-            Err(refusal)
+            Err(last_error)
         } else {
             Ok(allowed)
         }

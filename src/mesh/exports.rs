@@ -30,7 +30,7 @@ impl ExportsHandle {
     /// Exports `service`, or with `*` every ordinary local service.
     pub async fn add(&self, service: impl Into<Target>, consumer: Consumer) -> Result<()> {
         let service = service.into();
-        self.0.check_own(&service)?;
+        self.0.check_same_partition(&service)?;
         let item = ExportSet::item(&service, &consumer)?;
         let edit = |entry: Option<&ConfigEntry>| {
             let mut body = entry
@@ -40,14 +40,14 @@ impl ExportsHandle {
             match body
                 .services
                 .iter_mut()
-                .find(|other| same_service(other, &item))
+                .find(|existing| same_service(existing, &item))
             {
-                Some(other)
+                Some(existing)
                     if item
                         .consumers
                         .iter()
-                        .all(|consumer| other.consumers.contains(consumer)) => {}
-                Some(other) => other.consumers.extend_from_slice(&item.consumers),
+                        .all(|consumer| existing.consumers.contains(consumer)) => {}
+                Some(existing) => existing.consumers.extend_from_slice(&item.consumers),
                 None => body.services.push(item.clone()),
             }
             Ok(Some(EntryBody::Exports(body)))
@@ -62,10 +62,13 @@ impl ExportsHandle {
     ///
     /// Returns whether there was such an export. Fails if a wildcard or a sameness group would go on exporting it.
     pub async fn remove(&self, service: impl Into<Target>, consumer: Consumer) -> Result<bool> {
-        let (service, key) = (service.into(), ConfigKey::exports(&self.0.partition)?);
+        let service = service.into();
+        let key = ConfigKey::exports(&self.0.partition)?;
         let item = ExportSet::item(&service, &consumer)?;
-        self.0.check_own(&service)?;
-        let (exact, consumer) = (self.0.local_key(&service).ok(), consumer.parse()?);
+        self.0.check_same_partition(&service)?;
+        // A wildcard is not a valid service key, so it gives `None`.
+        let service_key = self.0.local_key(&service).ok();
+        let consumer = consumer.parse()?;
         // A group stands for nobody here: it is only its own item that can be taken back.
         let audiences = consumer.audiences(&key.partition, &[]);
         let groups = self.0.config().list(ConfigKind::SamenessGroup).await?;
@@ -76,34 +79,34 @@ impl ExportsHandle {
                 .cloned()
                 .unwrap_or_default();
             let before = body.clone();
-            for other in body
+            for existing in body
                 .services
                 .iter_mut()
-                .filter(|other| same_service(other, &item))
+                .filter(|existing| same_service(existing, &item))
             {
-                other
+                existing
                     .consumers
                     .retain(|consumer| !item.consumers.contains(consumer));
             }
-            body.services.retain(|other| !other.consumers.is_empty());
+            body.services
+                .retain(|existing| !existing.consumers.is_empty());
             removed.store(body != before, Ordering::Relaxed);
-            let rest = ConfigEntry::new(
+            let remaining = ConfigEntry::new(
                 key.clone(),
                 BTreeMap::new(),
                 EntryBody::Exports(body.clone()),
             )?;
-            let rest = ExportSet::from_entry(&rest, &groups.get());
-            if let Some(audience) = audiences
-                .iter()
-                .find(|it| exact.as_ref().is_some_and(|exact| rest.reaches(exact, it)))
-            {
-                let (name, audience) = (
-                    &service.name,
-                    audience
-                        .peer
-                        .as_ref()
-                        .map_or(audience.partition.as_str(), PeerName::as_str),
-                );
+            let remaining = ExportSet::from_entry(&remaining, &groups.get());
+            if let Some(audience) = audiences.iter().find(|audience| {
+                service_key
+                    .as_ref()
+                    .is_some_and(|service_key| remaining.reaches(service_key, audience))
+            }) {
+                let name = &service.name;
+                let audience = audience
+                    .peer
+                    .as_ref()
+                    .map_or(audience.partition.as_str(), PeerName::as_str);
                 return Err(error!(
                     Conflict,
                     "a wildcard or a sameness group exports {name} to {audience}; remove that instead"

@@ -77,7 +77,8 @@ impl IntentionsHandle {
         source: impl Into<Source>,
         destination: impl Into<Target>,
     ) -> Result<Verdict> {
-        let (source, destination) = (source.into(), destination.into());
+        let source = source.into();
+        let destination = destination.into();
         source.check_mesh()?;
         destination.check_mesh()?;
         let caller = source.0.key(&self.0.partition).at("Source")?;
@@ -107,7 +108,7 @@ impl IntentionsHandle {
     ) -> Result<bool> {
         source.check_mesh()?;
         destination.check_mesh()?;
-        self.0.check_own(destination)?;
+        self.0.check_same_partition(destination)?;
         let Source(source) = source;
         ensure!(
             destination.peer.is_none(),
@@ -117,20 +118,20 @@ impl IntentionsHandle {
         let key = ConfigKey::new(ConfigKind::ServiceIntentions, &destination.name)?
             .in_partition(&self.0.partition);
         let key = key.in_namespace(destination.namespace.as_deref().unwrap_or("default"))?;
-        let mut wanted = IntentionSource::new(source.name.parse().at("Source.Name")?);
-        wanted.peer = source
+        let mut new_source = IntentionSource::new(source.name.parse().at("Source.Name")?);
+        new_source.peer = source
             .peer
             .as_deref()
             .map(str::parse)
             .transpose()
             .at("Source.Peer")?;
-        wanted.partition = source
+        new_source.partition = source
             .partition
             .as_deref()
             .map(str::parse)
             .transpose()
             .at("Source.Partition")?;
-        wanted
+        new_source
             .partition
             .take_if(|partition| *partition == key.partition);
         let namespace = source
@@ -140,7 +141,7 @@ impl IntentionsHandle {
             .transpose()
             .at("Source.Namespace")?
             .unwrap_or_default();
-        wanted.set_namespace(namespace, &key);
+        new_source.set_namespace(namespace, &key);
         let existed = AtomicBool::new(false);
         let edit = |entry: Option<&ConfigEntry>| {
             let mut body = entry
@@ -150,12 +151,12 @@ impl IntentionsHandle {
             let position = body
                 .sources
                 .iter()
-                .position(|other| other.identity(&key) == wanted.identity(&key));
+                .position(|existing| existing.identity(&key) == new_source.identity(&key));
             existed.store(position.is_some(), Ordering::Relaxed);
             // The old one, if any, so that its description and labels stay.
             let mut source = position.map_or_else(
-                || wanted.clone(),
-                |at| Arc::unwrap_or_clone(body.sources.remove(at)),
+                || new_source.clone(),
+                |index| Arc::unwrap_or_clone(body.sources.remove(index)),
             );
             ensure!(
                 action != Some(Action::Allow) || source.permissions.is_empty(),
@@ -163,8 +164,11 @@ impl IntentionsHandle {
                 "{key} gives {} Permissions, which allow would widen to every request; edit that entry, or remove the intention first",
                 source.name
             );
-            (source.action, source.permissions) = (action, Vec::new());
-            body.sources.extend(action.map(|_| Arc::new(source)));
+            source.action = action;
+            source.permissions = Vec::new();
+            if action.is_some() {
+                body.sources.push(Arc::new(source));
+            }
             Ok((!body.sources.is_empty()).then_some(EntryBody::Intentions(body)))
         };
         self.0.config().edit(key.clone(), edit).await?;

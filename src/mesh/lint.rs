@@ -20,16 +20,24 @@ const LINT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) async fn warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Vec<String> {
     let mut warnings: Vec<String> = entries.iter().flat_map(ConfigEntry::warnings).collect();
-    for partition in BTreeSet::from_iter(entries.iter().map(|entry| &entry.key().partition)) {
+    let partitions: BTreeSet<_> = entries.iter().map(|entry| &entry.key().partition).collect();
+    for partition in partitions {
         let mesh = &mesh.in_partition(partition);
-        let entries = &Vec::from_iter(
-            entries
-                .iter()
-                .filter(|it| it.key().partition == *partition)
-                .cloned(),
+        let entries: Vec<_> = entries
+            .iter()
+            .filter(|entry| entry.key().partition == *partition)
+            .cloned()
+            .collect();
+        warnings.extend(
+            unknown_peer_warnings(mesh, &entries)
+                .await
+                .unwrap_or_default(),
         );
-        warnings.extend(unknown_peers(mesh, entries).await.unwrap_or_default());
-        warnings.extend(miscased_exports(mesh, entries).await.unwrap_or_default());
+        warnings.extend(
+            export_case_warnings(mesh, &entries)
+                .await
+                .unwrap_or_default(),
+        );
     }
     warnings
 }
@@ -41,19 +49,19 @@ pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) ->
         let resolver = entry
             .as_ref()
             .and_then(ConfigEntry::as_resolver)
-            .filter(|it| !it.subsets.is_empty());
+            .filter(|resolver| !resolver.subsets.is_empty());
         let Some((resolver, service)) = resolver.zip(key.service()) else {
             continue;
         };
         let registered = mesh.parts.catalog.services(service.scope()).await?.get();
         let check = |subset| {
-            let twin = service
+            let colliding = service
                 .sibling(format!("{subset}.{}", service.name).parse()?)
                 .folded();
             ensure!(
-                registered.iter().all(|other| other.folded() != twin),
+                registered.iter().all(|other| other.folded() != colliding),
                 Conflict.at("Subsets"),
-                "the subset {subset} of {service} and the service {twin} would share a TLS server name"
+                "the subset {subset} of {service} and the service {colliding} would share a TLS server name"
             );
             Ok(())
         };
@@ -62,30 +70,32 @@ pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) ->
     Ok(())
 }
 
-async fn unknown_peers(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
-    let mut named = BTreeSet::new();
+async fn unknown_peer_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
+    let mut referenced_peers = BTreeSet::new();
     for entry in entries {
-        named.extend(
-            peers_named_by(entry)
+        referenced_peers.extend(
+            peers_referenced_by(entry)
                 .into_iter()
                 .map(|peer| (entry.key(), peer)),
         );
     }
-    named.first()?;
+    if referenced_peers.is_empty() {
+        return None;
+    }
     let peerings = clock::within(LINT_TIMEOUT, "listing peerings", mesh.peerings().list())
         .await
         .ok()?
         .get();
-    named.retain(|(_, peer)| peerings.iter().all(|peering| peering.name != *peer));
+    referenced_peers.retain(|(_, peer)| peerings.iter().all(|peering| peering.name != *peer));
     Some(
-        named
+        referenced_peers
             .iter()
             .map(|(key, peer)| format!("{key}: there is no peering called {peer} yet"))
             .collect(),
     )
 }
 
-async fn miscased_exports(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
+async fn export_case_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let exports = entries.iter().find_map(ConfigEntry::as_exports)?;
     let services = clock::within(LINT_TIMEOUT, "listing services", mesh.catalog().services())
         .await
@@ -108,7 +118,7 @@ async fn miscased_exports(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<St
     Some(warnings.collect())
 }
 
-fn peers_named_by(entry: &ConfigEntry) -> Vec<PeerName> {
+fn peers_referenced_by(entry: &ConfigEntry) -> Vec<PeerName> {
     let sources = entry
         .as_intentions()
         .into_iter()
@@ -118,7 +128,7 @@ fn peers_named_by(entry: &ConfigEntry) -> Vec<PeerName> {
         .into_iter()
         .flat_map(|body| &body.services)
         .flat_map(|item| &item.consumers);
-    let given = sources
+    let source_and_consumer_peers = sources
         .map(|source| &source.peer)
         .chain(consumers.map(|consumer| &consumer.peer))
         .flatten();
@@ -134,10 +144,10 @@ fn peers_named_by(entry: &ConfigEntry) -> Vec<PeerName> {
         .as_group()
         .into_iter()
         .flat_map(|body| body.members(&entry.key().partition));
-    given
+    source_and_consumer_peers
         .chain(networks.flat_map(|network| &network.peers))
         .cloned()
-        .chain(targets.filter_map(|it| it.peer))
-        .chain(members.filter_map(|it| it.peer))
+        .chain(targets.filter_map(|target| target.peer))
+        .chain(members.filter_map(|member| member.peer))
         .collect()
 }

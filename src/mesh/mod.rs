@@ -165,20 +165,22 @@ impl Mesh {
     }
 
     /// Refuses a service of another partition, whose own handle must be used.
-    pub(crate) fn check_own(&self, service: &Target) -> Result<()> {
-        let (own, given) = (&self.partition, service.partition.as_deref());
-        let is_own = given.is_none_or(|given| given.eq_ignore_ascii_case(own.as_str()));
+    pub(crate) fn check_same_partition(&self, service: &Target) -> Result<()> {
+        let partition = &self.partition;
+        let requested = service.partition.as_deref();
+        let is_same =
+            requested.is_none_or(|requested| requested.eq_ignore_ascii_case(partition.as_str()));
         ensure!(
-            is_own,
+            is_same,
             Invalid.at("Partition"),
-            "this mesh is the partition {own}; use `Mesh::partition` for another"
+            "this mesh is the partition {partition}; use `Mesh::partition` for another"
         );
         Ok(())
     }
 
     /// The key of a service that must be this partition's own.
     pub(crate) fn local_key(&self, service: &Target) -> Result<ServiceKey> {
-        self.check_own(service)?;
+        self.check_same_partition(service)?;
         let key = service.key(&self.partition)?;
         ensure!(
             key.peer.is_none(),

@@ -46,7 +46,7 @@ impl PeeringsHandle {
     /// If the token is refused, nothing changes here. Otherwise this waits up to 3 s for the two
     /// clusters to trust each other, and keeps connecting in the background from then on.
     pub async fn establish(&self, peer: &str, token: &Token) -> Result<()> {
-        self.establish_with(EstablishRequest::new(name(peer)?, token.clone()))
+        self.establish_with(EstablishRequest::new(parse_peer_name(peer)?, token.clone()))
             .await
     }
 
@@ -61,17 +61,19 @@ impl PeeringsHandle {
     /// told if it is connected.
     pub async fn delete(&self, peer: &str) -> Result<()> {
         self.writer()?
-            .delete(self.0.partition.clone(), name(peer)?)
+            .delete(self.0.partition.clone(), parse_peer_name(peer)?)
             .await
     }
 
     /// One peering's status, or `None` while there is none of that name.
     pub async fn get(&self, peer: &str) -> Result<Watch<Option<Peering>>> {
-        let peer = name(peer)?;
-        Ok(self
-            .list()
-            .await?
-            .map(move |all| all.iter().find(|peering| peering.name == peer).cloned()))
+        let peer = parse_peer_name(peer)?;
+        Ok(self.list().await?.map(move |peerings| {
+            peerings
+                .iter()
+                .find(|peering| peering.name == peer)
+                .cloned()
+        }))
     }
 
     /// Every peering's status.
@@ -97,6 +99,6 @@ impl PeeringsHandle {
     }
 }
 
-fn name(peer: &str) -> Result<PeerName> {
+fn parse_peer_name(peer: &str) -> Result<PeerName> {
     peer.parse().at("PeerName")
 }

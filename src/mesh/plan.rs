@@ -16,45 +16,46 @@ use crate::{
 };
 
 pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> {
-    let changed: BTreeSet<_> = changes
+    let changed_partitions: BTreeSet<_> = changes
         .iter()
         .map(|change| change.key.partition.clone())
         .collect();
-    let mut due: Vec<_> = changes
+    let mut to_visit: Vec<_> = changes
         .iter()
         .filter_map(|change| change.entry.as_ref())
-        .flat_map(partitions_named_by)
+        .flat_map(partitions_referenced_by)
         .collect();
-    due.extend(changed.iter().cloned().chain([mesh.partition.clone()]));
-    // Any partition's chains can lead into the changed ones, and a write checks them all.
-    due.extend(
-        mesh.parts
-            .config
-            .partitions()
-            .await?
+    to_visit.extend(
+        changed_partitions
             .iter()
-            .flat_map(|listed| Vec::clone(&listed.get())),
+            .cloned()
+            .chain([mesh.partition.clone()]),
     );
-    let (mut entries, mut seen) = (Vec::new(), BTreeSet::new());
-    while let Some(partition) = due.pop() {
-        if seen.insert(partition.clone()) {
+    // Any partition's chains can lead into the changed ones, and a write checks them all.
+    if let Some(partitions) = mesh.parts.config.partitions().await? {
+        to_visit.extend_from_slice(&partitions.get());
+    }
+    let mut entries = Vec::new();
+    let mut visited = BTreeSet::new();
+    while let Some(partition) = to_visit.pop() {
+        if visited.insert(partition.clone()) {
             let lists =
                 ConfigKind::ALL.map(|kind| mesh.parts.config.entries(kind, partition.clone()));
-            let found: Vec<_> = try_join_all(lists)
+            let partition_entries: Vec<_> = try_join_all(lists)
                 .await?
                 .iter()
                 .flat_map(|list| Vec::clone(&list.get()))
                 .collect();
-            due.extend(found.iter().flat_map(partitions_named_by));
-            entries.extend(found);
+            to_visit.extend(partition_entries.iter().flat_map(partitions_referenced_by));
+            entries.extend(partition_entries);
         }
     }
     let current: ConfigSnapshot = entries.into_iter().collect();
     validation::check_changes(&current, changes)?;
-    let surroundings = try_join_all(
-        changed
+    let inputs = try_join_all(
+        changed_partitions
             .into_iter()
-            .map(|partition| surroundings(mesh, partition)),
+            .map(|partition| read_plan_inputs(mesh, partition)),
     )
     .await?;
     let written: Vec<_> = changes
@@ -64,20 +65,22 @@ pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> 
     Ok(Plan::new(
         &current,
         changes,
-        &surroundings,
+        &inputs,
         lint::warnings(mesh, &written).await,
     ))
 }
 
-async fn surroundings(mesh: &Mesh, partition: Partition) -> Result<PlanInputs> {
-    let (parts, scope) = (&mesh.parts, Scope::new(partition.clone(), None));
-    let anything = scope.service(Default::default(), "consul".parse()?);
+async fn read_plan_inputs(mesh: &Mesh, partition: Partition) -> Result<PlanInputs> {
+    let parts = &mesh.parts;
+    let scope = Scope::new(partition.clone(), None);
+    // The default action is the same for every service, so any name will do to look it up.
+    let any_service = scope.service(Default::default(), "consul".parse()?);
     Ok(PlanInputs {
         services: parts.catalog.services(scope).await?.get(),
         gateways: parts.catalog.gateways(partition.clone()).await?.get(),
         default: parts
             .intentions
-            .policy(anything)
+            .policy(any_service)
             .await?
             .get()
             .default_action(),
@@ -87,29 +90,29 @@ async fn surroundings(mesh: &Mesh, partition: Partition) -> Result<PlanInputs> {
 }
 
 /// Those whose entries a chain through `entry` can read.
-fn partitions_named_by(entry: &ConfigEntry) -> Vec<Partition> {
-    let resolved = entry
+fn partitions_referenced_by(entry: &ConfigEntry) -> Vec<Partition> {
+    let from_resolver = entry
         .as_resolver()
         .into_iter()
-        .flat_map(|it| it.references())
-        .map(|it| it.partition);
-    let routed = entry
+        .flat_map(|resolver| resolver.references())
+        .map(|reference| reference.partition);
+    let from_routes = entry
         .as_router()
         .into_iter()
-        .flat_map(|it| &it.routes)
-        .map(|it| it.destination.partition.clone());
-    let split = entry
+        .flat_map(|router| &router.routes)
+        .map(|route| route.destination.partition.clone());
+    let from_splits = entry
         .as_splitter()
         .into_iter()
-        .flat_map(|it| &it.splits)
-        .map(|it| it.partition.clone());
+        .flat_map(|splitter| &splitter.splits)
+        .map(|split| split.partition.clone());
     let members = entry
         .as_group()
         .into_iter()
-        .flat_map(|it| it.members(&entry.key().partition));
-    resolved
-        .chain(routed)
-        .chain(split)
+        .flat_map(|group| group.members(&entry.key().partition));
+    from_resolver
+        .chain(from_routes)
+        .chain(from_splits)
         .flatten()
         .chain(members.map(|member| member.partition))
         .collect()

@@ -41,9 +41,15 @@ pub(crate) enum TokenStatus {
 
 /// The refusals that are in force. A mesh in this process never has any.
 #[derive(Clone)]
-pub(crate) struct Refusals(Arc<Publisher<ById>>);
+pub(crate) struct Refusals(Arc<Publisher<RefusalsById>>);
 
-type ById = BTreeMap<u64, (AffectedProxies, TokenStatus)>;
+type RefusalsById = BTreeMap<u64, RefusalEntry>;
+
+#[derive(Clone)]
+struct RefusalEntry {
+    affected: AffectedProxies,
+    status: TokenStatus,
+}
 
 impl Refusals {
     /// The worst standing among the watches that `service` depends on. A gateway has a `partition` alone.
@@ -54,44 +60,52 @@ impl Refusals {
     ) -> Watch<TokenStatus> {
         let partition = AffectedProxies::Partition(partition.clone());
         let service = service.cloned().map(AffectedProxies::Service);
-        let own = [Some(AffectedProxies::All), Some(partition), service];
-        self.0.watch().map(move |all| {
-            let relevant = all
+        let groups = [Some(AffectedProxies::All), Some(partition), service];
+        self.0.watch().map(move |entries| {
+            entries
                 .values()
-                .filter(|(dependents, _)| own.iter().flatten().any(|it| it == dependents));
-            relevant
-                .map(|(_, standing)| *standing)
+                .filter(|entry| {
+                    groups
+                        .iter()
+                        .flatten()
+                        .any(|group| *group == entry.affected)
+                })
+                .map(|entry| entry.status)
                 .max()
                 .unwrap_or_default()
         })
     }
 
     /// Records that a watch is refused, until the result is dropped.
-    pub(crate) fn record(&self, dependents: AffectedProxies, parent: &Lifecycle) -> RefusedWatch {
+    pub(crate) fn record(&self, affected: AffectedProxies, parent: &Lifecycle) -> RefusalGuard {
         let id = fastrand::u64(..);
-        self.edit(|all| _ = all.insert(id, (dependents, TokenStatus::Refused)));
-        let (timer, owner) = Lifecycle::new(Some(parent));
+        let entry = RefusalEntry {
+            affected,
+            status: TokenStatus::Refused,
+        };
+        self.edit(|entries| _ = entries.insert(id, entry));
+        let (timer, stop_timer) = Lifecycle::new(Some(parent));
         let refusals = self.clone();
         timer.spawn(async move {
             tokio::time::sleep(GRACE_PERIOD).await;
-            refusals.edit(|all| {
-                _ = all
-                    .entry(id)
-                    .and_modify(|(_, standing)| *standing = TokenStatus::LockedOut)
+            refusals.edit(|entries| {
+                if let Some(entry) = entries.get_mut(&id) {
+                    entry.status = TokenStatus::LockedOut;
+                }
             });
         });
-        RefusedWatch {
+        RefusalGuard {
             refusals: self.clone(),
             id,
-            _timer: owner,
+            _timer: stop_timer,
         }
     }
 
-    fn edit(&self, edit: impl FnOnce(&mut ById)) {
-        self.0.update(|all| {
-            let mut all = all.clone();
-            edit(&mut all);
-            Some(all)
+    fn edit(&self, edit: impl FnOnce(&mut RefusalsById)) {
+        self.0.update(|entries| {
+            let mut entries = entries.clone();
+            edit(&mut entries);
+            Some(entries)
         });
     }
 }
@@ -114,14 +128,14 @@ impl TokenStatus {
 }
 
 /// One entry of [`Refusals`].
-pub(crate) struct RefusedWatch {
+pub(crate) struct RefusalGuard {
     refusals: Refusals,
     id: u64,
     _timer: StopOnDrop,
 }
 
-impl Drop for RefusedWatch {
+impl Drop for RefusalGuard {
     fn drop(&mut self) {
-        self.refusals.edit(|all| _ = all.remove(&self.id));
+        self.refusals.edit(|entries| _ = entries.remove(&self.id));
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-const TIMEOUT: Duration = Duration::from_secs(10);
+const CATALOG_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Keeps an instance in the catalog until it is dropped, or its workload begins to shut down. From
 /// [`Workload::register`](crate::Workload::register).
@@ -23,7 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 #[must_use = "dropping it deregisters the instance"]
 pub struct Registration {
     instance: InstanceKey,
-    _open: StopOnDrop,
+    _deregister_on_drop: StopOnDrop,
 }
 
 /// How many listeners hold each instance. One that is closed and at once opened again has the same
@@ -44,40 +44,55 @@ impl Registration {
         lifecycle: &Lifecycle,
         instance: Instance,
     ) -> Result<Self> {
-        let (open, owner) = Lifecycle::new(Some(lifecycle));
-        let (mesh, catalog, busy) = (mesh.clone(), catalog.clone(), lifecycle.busy());
-        let ((registered, outcome), key) = (oneshot::channel(), instance.key());
+        let (registration_scope, stop_on_drop) = Lifecycle::new(Some(lifecycle));
+        let mesh = mesh.clone();
+        let catalog = catalog.clone();
+        let drain_guard = lifecycle.busy();
+        let (result_sender, outcome) = oneshot::channel();
+        let key = instance.key();
         // Not tied to the lifecycle, because its last step comes after that has stopped.
         tokio::spawn(async move {
             let Some(registry) = catalog.registry() else {
-                return drop(registered.send(Ok(())));
+                _ = result_sender.send(Ok(()));
+                return;
             };
-            let (holders, key) = (&mesh.registrations.0, instance.key());
+            let listener_counts = &mesh.registrations.0;
+            let key = instance.key();
             {
-                let mut holders = holders.lock().await;
-                if let Err(error) =
-                    clock::within(TIMEOUT, "registering", registry.register_listener(instance))
-                        .await
+                let mut listener_counts = listener_counts.lock().await;
+                if let Err(error) = clock::within(
+                    CATALOG_WRITE_TIMEOUT,
+                    "registering",
+                    registry.register_listener(instance),
+                )
+                .await
                 {
-                    return drop(registered.send(Err(error)));
+                    _ = result_sender.send(Err(error));
+                    return;
                 }
-                *holders.entry(key.clone()).or_default() += 1;
+                *listener_counts.entry(key.clone()).or_default() += 1;
             }
-            _ = registered.send(Ok(()));
-            open.reached(Phase::Draining).await;
-            let mut holders = holders.lock().await;
-            match holders.remove(&key) {
-                Some(count @ 2..) => _ = holders.insert(key, count - 1),
+            _ = result_sender.send(Ok(()));
+            registration_scope.reached(Phase::Draining).await;
+            let mut listener_counts = listener_counts.lock().await;
+            match listener_counts.remove(&key) {
+                Some(count @ 2..) => _ = listener_counts.insert(key, count - 1),
                 _ => {
-                    match clock::within(TIMEOUT, "deregistering", registry.deregister(key)).await {
-                        Err(error) if !is_own_store_stopped(&mesh, &error) => {
+                    match clock::within(
+                        CATALOG_WRITE_TIMEOUT,
+                        "deregistering",
+                        registry.deregister(key),
+                    )
+                    .await
+                    {
+                        Err(error) if !is_builtin_catalog_stopped(&mesh, &error) => {
                             tracing::warn!(%error, "a closed listener is still in the catalog");
                         }
                         _ => {}
                     }
                 }
             }
-            drop(busy);
+            drop(drain_guard);
         });
         let outcome = outcome
             .await
@@ -86,12 +101,12 @@ impl Registration {
             .context("cannot register the listener")
             .map(|()| Self {
                 instance: key,
-                _open: owner,
+                _deregister_on_drop: stop_on_drop,
             })
     }
 }
 
 /// The built-in catalog stops with its cluster. A host's or a remote one lives on, and its failures matter.
-fn is_own_store_stopped(mesh: &Mesh, error: &Error) -> bool {
+fn is_builtin_catalog_stopped(mesh: &Mesh, error: &Error) -> bool {
     *mesh.lifecycle().phase().get() == Phase::Stopped && error.is_shutdown()
 }

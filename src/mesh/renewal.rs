@@ -49,84 +49,93 @@ const URGENT_RENEWAL_BACKOFF: Backoff =
 pub(crate) const ROTATION_SPREAD: Duration = Duration::from_secs(30);
 
 impl Credential {
-    /// Gets a first certificate, and keeps it current while `lifecycle` runs. `id_in` is asked each time,
+    /// Gets a first certificate, and keeps it current while `lifecycle` runs. `id_for_domain` is asked each time,
     /// since a restore can change the trust domain.
     pub(crate) async fn maintain(
         identity: Arc<dyn Identity>,
-        id_in: impl Fn(&TrustDomain) -> SpiffeId + Send + Sync + 'static,
+        id_for_domain: impl Fn(&TrustDomain) -> SpiffeId + Send + Sync + 'static,
         roots: &Watch<TrustBundle>,
         lifecycle: &Lifecycle,
     ) -> Result<Watch<Self>> {
         let mut roots = roots.clone();
-        let mut issued_under = roots.wait_for(|_| true).await;
-        let publisher =
-            Publisher::new(Self::obtain(&*identity, &id_in(issued_under.trust_domain())).await?);
+        let mut roots_at_issue = roots.wait_for(|_| true).await;
+        let publisher = Publisher::new(
+            Self::obtain(&*identity, &id_for_domain(roots_at_issue.trust_domain())).await?,
+        );
         let current = publisher.watch();
         lifecycle.spawn(async move {
             let renew = async {
                 loop {
-                    let held = publisher.watch().get();
+                    let credential = publisher.watch().get();
                     let mut validity = publisher.watch();
                     tokio::select! {
-                        () = held.until_due(&issued_under, &mut roots) => {}
+                        () = credential.wait_until_renewal_due(&roots_at_issue, &mut roots) => {}
                         _ = validity.wait_for(|current| !current.is_valid) => {}
                     }
-                    issued_under = roots.wait_for(|_| true).await;
-                    let id = || id_in(roots.get().trust_domain());
-                    publisher.publish(held.replace(&*identity, id, &publisher).await);
+                    roots_at_issue = roots.wait_for(|_| true).await;
+                    let id = || id_for_domain(roots.get().trust_domain());
+                    publisher.publish(
+                        credential
+                            .renew_with_retries(&*identity, id, &publisher)
+                            .await,
+                    );
                 }
             };
-            tokio::join!(renew, Self::follow_clock(&publisher));
+            tokio::join!(renew, Self::track_validity(&publisher));
         });
         Ok(current)
     }
 
     /// Keeps `is_valid` current. Never returns.
-    async fn follow_clock(publisher: &Publisher<Self>) {
+    async fn track_validity(publisher: &Publisher<Self>) {
         loop {
             tokio::time::sleep(CLOCK_CHECK_INTERVAL).await;
-            publisher.update(|held| {
-                let is_valid = held.is_valid_now();
-                (is_valid != held.is_valid).then(|| Self {
+            publisher.update(|credential| {
+                let is_valid = credential.is_valid_now();
+                (is_valid != credential.is_valid).then(|| Self {
                     is_valid,
-                    ..held.clone()
+                    ..credential.clone()
                 })
             });
         }
     }
 
-    async fn until_due(&self, issued_under: &TrustBundle, roots: &mut Watch<TrustBundle>) {
-        let mut due = self.renewal_time(fastrand::f64());
+    async fn wait_until_renewal_due(
+        &self,
+        roots_at_issue: &TrustBundle,
+        roots: &mut Watch<TrustBundle>,
+    ) {
+        let mut renew_at = self.renewal_time(fastrand::f64());
         loop {
-            let now = tokio::select! {
-                () = clock::sleep_until(due) => return,
-                now = roots.changed() => now,
+            let new_roots = tokio::select! {
+                () = clock::sleep_until(renew_at) => return,
+                changed = roots.changed() => changed,
             };
-            if Trust::new(&now, &[])
+            if Trust::new(&new_roots, &[])
                 .verify(&self.key.cert, Side::Server, provider::now())
                 .is_err()
             {
                 return;
             }
-            if now.roots().first() != issued_under.roots().first() {
-                due = due.min(clock::now() + ROTATION_SPREAD.mul_f64(fastrand::f64()));
+            if new_roots.roots().first() != roots_at_issue.roots().first() {
+                renew_at = renew_at.min(clock::now() + ROTATION_SPREAD.mul_f64(fastrand::f64()));
             }
         }
     }
 
-    /// Between 60% and 90% of the lifetime, as `luck` runs from 0 to 1, and never in a tight loop.
-    fn renewal_time(&self, luck: f64) -> SystemTime {
+    /// Between 60% and 90% of the lifetime, as `jitter` runs from 0 to 1, and never in a tight loop.
+    fn renewal_time(&self, jitter: f64) -> SystemTime {
         let lifetime = self
             .not_after
             .duration_since(self.not_before)
             .unwrap_or_default();
-        (self.not_before + lifetime.mul_f64(0.6 + 0.3 * luck))
+        (self.not_before + lifetime.mul_f64(0.6 + 0.3 * jitter))
             .max(clock::now() + Duration::from_secs(1))
     }
 
     /// Asks until there is a new certificate that is valid now, or until this one has become valid again. An agent
     /// that caches may return the old one for a while.
-    async fn replace(
+    async fn renew_with_retries(
         &self,
         identity: &dyn Identity,
         id: impl Fn() -> SpiffeId,
@@ -135,7 +144,13 @@ impl Credential {
         let was_valid = self.is_valid_now();
         let mut backoff = RENEWAL_BACKOFF;
         loop {
-            let renewed = async { Self::obtain(identity, &id()).await?.once_valid().await }.await;
+            let renewed = async {
+                Self::obtain(identity, &id())
+                    .await?
+                    .wait_until_valid()
+                    .await
+            }
+            .await;
             match renewed {
                 Ok(renewed) if renewed.key.cert != self.key.cert => return renewed,
                 _ if !was_valid && self.is_valid_now() => {
@@ -147,7 +162,8 @@ impl Credential {
                 Ok(_) => {}
                 Err(error) => {
                     publisher.mark_stale();
-                    let [from, until] = [self.not_before, self.not_after].map(clock::to_rfc3339);
+                    let from = clock::to_rfc3339(self.not_before);
+                    let until = clock::to_rfc3339(self.not_after);
                     log::limited!(warn, %error, "keeping the current certificate, which is valid from {from} and expires at {until}");
                 }
             }
@@ -161,19 +177,19 @@ impl Credential {
     }
 
     /// Waits for a certificate from an issuer whose clock is a little ahead, and refuses one from further ahead.
-    async fn once_valid(self) -> Result<Self> {
-        let wait = self
+    async fn wait_until_valid(self) -> Result<Self> {
+        let clock_skew = self
             .not_before
             .duration_since(clock::now())
             .unwrap_or_default();
         ensure!(
-            wait <= MAX_CLOCK_SKEW,
+            clock_skew <= MAX_CLOCK_SKEW,
             Unavailable,
             "the new certificate is not valid before {}; compare the clocks of this machine and the issuer",
             clock::to_rfc3339(self.not_before)
         );
-        if !wait.is_zero() {
-            tokio::time::sleep(wait).await;
+        if !clock_skew.is_zero() {
+            tokio::time::sleep(clock_skew).await;
         }
         Ok(Self {
             is_valid: true,
@@ -193,7 +209,7 @@ impl Credential {
 
     async fn obtain(identity: &dyn Identity, id: &SpiffeId) -> Result<Self> {
         let obtained = clock::within(ISSUE_TIMEOUT, "issuing", async {
-            let (request, own_key) = signing_request(id)?;
+            let (request, generated_key) = signing_request(id)?;
             let issued = identity.issue(request).await?;
             let leaf = ParsedCertificate::new(
                 issued
@@ -201,11 +217,12 @@ impl Credential {
                     .first()
                     .ok_or_else(|| error!(Invalid, "the chain is empty"))?,
             )?;
-            let (holder, not_before, not_after) =
-                (leaf.leaf_id()?, leaf.not_before(), leaf.not_after());
-            ensure!(holder == *id, Invalid, "it was issued to {holder}");
+            let issued_id = leaf.leaf_id()?;
+            let not_before = leaf.not_before();
+            let not_after = leaf.not_after();
+            ensure!(issued_id == *id, Invalid, "it was issued to {issued_id}");
             ensure!(not_after > clock::now(), Invalid, "it has already expired");
-            let private_key = zeroize::Zeroizing::new(issued.key.unwrap_or(own_key));
+            let private_key = zeroize::Zeroizing::new(issued.key.unwrap_or(generated_key));
             let key =
                 CertifiedKey::from_der(issued.chain, private_key.clone_key(), provider::provider());
             let key = key.map_err(|cause| error!(Invalid, "its key cannot be used: {cause}"))?;
@@ -215,7 +232,7 @@ impl Credential {
                 is_valid: not_before <= clock::now(),
                 not_before,
                 not_after,
-                id: holder,
+                id: issued_id,
             })
         });
         obtained
@@ -228,12 +245,12 @@ impl Credential {
 pub(crate) fn signing_request(
     id: &SpiffeId,
 ) -> Result<(CertificateRequest, PrivateKeyDer<'static>)> {
-    let failed = |cause| error!(Internal, "cannot make a signing request: {cause}");
+    let signing_error = |cause| error!(Internal, "cannot make a signing request: {cause}");
     // Not rcgen's default: as a client, Envoy refuses a server whose key is on any other curve.
-    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(failed)?;
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_error)?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.subject_alt_names = names_of(id)?;
-    let csr = params.serialize_request(&key).map_err(failed)?;
+    let csr = params.serialize_request(&key).map_err(signing_error)?;
     Ok((CertificateRequest::new(id.clone(), csr.into()), key.into()))
 }

@@ -28,7 +28,7 @@ impl AclHandle {
     /// Makes the first token, which may do everything. This works once.
     pub async fn bootstrap(&self) -> Result<Token> {
         self.0
-            .api
+            .backend
             .write(ApiRequest::put("/v1/acl/bootstrap"))
             .await?
             .read()
@@ -37,7 +37,7 @@ impl AclHandle {
     /// The token that this client shows.
     pub async fn own_token(&self) -> Result<Token> {
         self.0
-            .api
+            .backend
             .0
             .client
             .read(&ApiRequest::get("/v1/acl/token/self"))
@@ -59,70 +59,83 @@ impl AclHandle {
 
     /// All of one kind.
     pub async fn list<T: Record>(&self) -> Result<Vec<T>> {
+        let (_, plural) = T::NOUN;
         self.0
-            .api
+            .backend
             .0
             .client
-            .read(&self.call(Method::GET, T::NOUN.1))
+            .read(&self.record_request(Method::GET, plural))
             .await?
             .read()
     }
 
     /// One by its ID, or a policy or role by its name.
     pub async fn read<T: Record>(&self, id_or_name: &str) -> Result<T> {
-        let call = self.call(Method::GET, T::NOUN.0);
-        let call = if is_uuid(id_or_name) {
-            call
+        let (singular, _) = T::NOUN;
+        let request = self.record_request(Method::GET, singular);
+        let request = if is_uuid(id_or_name) {
+            request
         } else {
-            call.segment("name")
+            request.segment("name")
         };
-        let reply = self.0.api.0.client.read(&call.segment(id_or_name)).await?;
-        let missing = || {
+        let response = self
+            .0
+            .backend
+            .0
+            .client
+            .read(&request.segment(id_or_name))
+            .await?;
+        let not_found = || {
             error!(
                 NotFound,
                 "the partition {} has no {} of that ID or name",
                 *self.0.partition_name(),
-                T::NOUN.0
+                singular
             )
         };
         let is_unknown_id =
-            reply.status == StatusCode::FORBIDDEN && reply.text().contains(acl::NO_SUCH);
+            response.status == StatusCode::FORBIDDEN && response.text().contains(acl::NO_SUCH);
         if is_unknown_id {
-            Err(missing())
+            Err(not_found())
         } else {
-            reply.optional()?.ok_or_else(missing)?.read()
+            response.optional()?.ok_or_else(not_found)?.read()
         }
     }
 
     /// Creates `record`, or replaces it if it has an ID. Returns it as it is stored.
     pub async fn write<T: Record>(&self, record: &T) -> Result<T> {
         record.check()?;
-        let call = self.call(Method::PUT, T::NOUN.0);
-        let call = if record.id().is_empty() {
-            call
+        let (singular, _) = T::NOUN;
+        let request = self.record_request(Method::PUT, singular);
+        let request = if record.id().is_empty() {
+            request
         } else {
-            call.segment(record.id())
+            request.segment(record.id())
         };
-        self.0.api.write(call.json(record)?).await?.read()
+        self.0.backend.write(request.json(record)?).await?.read()
     }
 
     /// Deletes one that has been read.
     pub async fn delete<T: Record>(&self, record: &T) -> Result<()> {
+        let (singular, _) = T::NOUN;
         self.0
-            .api
-            .write(self.call(Method::DELETE, T::NOUN.0).segment(record.id()))
+            .backend
+            .write(
+                self.record_request(Method::DELETE, singular)
+                    .segment(record.id()),
+            )
             .await
             .map(drop)
     }
 
     async fn set_node_token(&self, kind: &str, secret: &str) -> Result<()> {
-        let call = ApiRequest::put("/v1/agent/token")
+        let request = ApiRequest::put("/v1/agent/token")
             .segment(kind)
             .json(&json!({"Token": secret}))?;
-        self.0.api.write(call).await.map(drop)
+        self.0.backend.write(request).await.map(drop)
     }
 
-    fn call(&self, method: Method, noun: &str) -> ApiRequest {
+    fn record_request(&self, method: Method, noun: &str) -> ApiRequest {
         ApiRequest::new(method, "/v1/acl")
             .segment(noun)
             .partition(self.0.partition_name())

@@ -46,23 +46,26 @@ impl RemoteBuilder {
     /// `CONSUL_HTTP_TOKEN_FILE` (which wins over the token), `CONSUL_CACERT`, `CONSUL_CLIENT_CERT` with
     /// `CONSUL_CLIENT_KEY`, `CONSUL_TLS_SERVER_NAME` and `CONSUL_PARTITION`.
     pub fn env(self) -> Self {
-        let set = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let token = set("CONSUL_HTTP_TOKEN").map(|token| TokenSource::Token(Secret::new(token)));
-        let pair = set("CONSUL_CLIENT_CERT").zip(set("CONSUL_CLIENT_KEY"));
+        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
+        let token =
+            variable("CONSUL_HTTP_TOKEN").map(|token| TokenSource::Token(Secret::new(token)));
+        let certificate_and_key = variable("CONSUL_CLIENT_CERT").zip(variable("CONSUL_CLIENT_KEY"));
         Self {
-            addresses: set("CONSUL_HTTP_ADDR").or(self.addresses),
-            https_by_default: set("CONSUL_HTTP_SSL")
+            addresses: variable("CONSUL_HTTP_ADDR").or(self.addresses),
+            https_by_default: variable("CONSUL_HTTP_SSL")
                 .is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true")),
-            token: set("CONSUL_HTTP_TOKEN_FILE")
+            token: variable("CONSUL_HTTP_TOKEN_FILE")
                 .map(|path| TokenSource::File(path.into()))
                 .or(token)
                 .unwrap_or(self.token),
-            ca_file: set("CONSUL_CACERT").map(PathBuf::from).or(self.ca_file),
-            client_certificate: pair
+            ca_file: variable("CONSUL_CACERT")
+                .map(PathBuf::from)
+                .or(self.ca_file),
+            client_certificate: certificate_and_key
                 .map(|(certificate, key)| (certificate.into(), key.into()))
                 .or(self.client_certificate),
-            server_name: set("CONSUL_TLS_SERVER_NAME").or(self.server_name),
-            partition: set("CONSUL_PARTITION").or(self.partition),
+            server_name: variable("CONSUL_TLS_SERVER_NAME").or(self.server_name),
+            partition: variable("CONSUL_PARTITION").or(self.partition),
             ..self
         }
     }
@@ -149,24 +152,24 @@ impl RemoteBuilder {
     }
 
     /// Asks nothing of the servers if it is `known` that they are meshpact's, and of which datacenter.
-    pub(crate) async fn connect_to(self, known: Option<Datacenter>) -> Result<Remote> {
-        let servers = self.servers()?;
+    pub(crate) async fn connect_to(self, known_datacenter: Option<Datacenter>) -> Result<Remote> {
+        let servers = self.server_urls()?;
         let partition = self
             .partition
             .as_deref()
             .map_or_else(|| Ok(Partition::default()), str::parse)
             .at("partition")?;
-        if let Some(plain) = servers
+        if let Some(plain_http) = servers
             .iter()
             .find(|server| server.scheme_str() == Some("http"))
         {
             ensure!(
                 self.client_certificate.is_none(),
                 Invalid,
-                "a client certificate needs HTTPS, not {plain}"
+                "a client certificate needs HTTPS, not {plain_http}"
             );
         }
-        let (tls, _files) = self.tls(
+        let (tls, tls_files) = self.tls_config(
             servers
                 .iter()
                 .any(|server| server.scheme_str() == Some("https")),
@@ -179,32 +182,32 @@ impl RemoteBuilder {
             self.retries,
             &self.limits,
         )?;
-        let (datacenter, is_meshpact) = match known {
+        let (datacenter, is_meshpact) = match known_datacenter {
             Some(datacenter) => (datacenter, true),
-            None => introduce(&client).await?,
+            None => probe_server(&client).await?,
         };
 
         let (lifecycle, owner) = Lifecycle::new(None);
         let refusals = Refusals::default();
-        let shared = RemoteInner {
+        let inner = RemoteInner {
             client,
             is_meshpact,
             default_allows: false.into(),
-            polls: Default::default(),
+            queries: Default::default(),
             heartbeats: Default::default(),
             refusals: refusals.clone(),
             lifecycle: lifecycle.clone(),
         };
-        let api = Arc::new(RemoteBackend(Arc::new(shared)));
+        let backend = Arc::new(RemoteBackend(Arc::new(inner)));
         let parts = Parts {
-            catalog: api.clone(),
-            config: api.clone(),
-            identity: api.clone(),
-            intentions: api.clone(),
-            exports: Arc::new(ConfiguredExports(api.clone())),
-            peerings: api.clone(),
-            streams: is_meshpact.then(|| api.clone() as _),
-            collector: is_meshpact.then(|| api.clone() as _),
+            catalog: backend.clone(),
+            config: backend.clone(),
+            identity: backend.clone(),
+            intentions: backend.clone(),
+            exports: Arc::new(ConfiguredExports(backend.clone())),
+            peerings: backend.clone(),
+            streams: is_meshpact.then(|| backend.clone() as _),
+            collector: is_meshpact.then(|| backend.clone() as _),
             unread_kinds: Vec::new(),
         };
         let environment = Environment {
@@ -215,12 +218,12 @@ impl RemoteBuilder {
         };
         Ok(Remote {
             mesh: Mesh::new(datacenter, partition, parts, environment).owning(owner),
-            api: RemoteBackend::clone(&api),
-            tls_files: _files,
+            backend: RemoteBackend::clone(&backend),
+            tls_files,
         })
     }
 
-    fn servers(&self) -> Result<Vec<Uri>> {
+    fn server_urls(&self) -> Result<Vec<Uri>> {
         let has_tls_settings = self.ca_file.is_some()
             || self.client_certificate.is_some()
             || self.server_name.is_some();
@@ -243,10 +246,10 @@ impl RemoteBuilder {
                 .filter(|url| url.path() == "/" && url.query().is_none() && !address.contains('@'));
             url.ok_or_else(|| {
                 // What precedes an @ would be a password.
-                let shown = Quoted(address.rsplit('@').next().unwrap_or_default());
+                let redacted = Quoted(address.rsplit('@').next().unwrap_or_default());
                 error!(
                     Invalid,
-                    "the server's address {shown} is not host:port, http://host:port or https://host:port"
+                    "the server's address {redacted} is not host:port, http://host:port or https://host:port"
                 )
             })
         };
@@ -259,10 +262,10 @@ impl RemoteBuilder {
             .collect()
     }
 
-    fn tls(&self, needed: bool) -> Result<(ClientConfig, ClientTls)> {
-        let ca_file = self.ca_file.as_deref().filter(|_| needed);
+    fn tls_config(&self, uses_https: bool) -> Result<(ClientConfig, ClientTls)> {
+        let ca_file = self.ca_file.as_deref().filter(|_| uses_https);
         let mut system_roots = RootCertStore::empty();
-        if needed && ca_file.is_none() {
+        if uses_https && ca_file.is_none() {
             system_roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             ensure!(
                 !system_roots.is_empty(),
@@ -276,21 +279,21 @@ impl RemoteBuilder {
 }
 
 /// The server's datacenter, and whether it is meshpact.
-async fn introduce(client: &Client) -> Result<(Datacenter, bool)> {
+async fn probe_server(client: &Client) -> Result<(Datacenter, bool)> {
     // The local one comes first, and reading this needs no permission.
-    let reply = client
+    let response = client
         .read(&ApiRequest::get("/v1/catalog/datacenters"))
         .await?;
-    let stranger = || {
+    let wrong_service = || {
         error!(
             Invalid,
             "what answers at the server's address is not the HTTP API"
         )
     };
-    let datacenters: Vec<Datacenter> = reply
+    let datacenters: Vec<Datacenter> = response
         .optional()?
-        .and_then(|reply| reply.read().ok())
-        .ok_or_else(stranger)?;
+        .and_then(|response| response.read().ok())
+        .ok_or_else(wrong_service)?;
     let datacenter = datacenters
         .into_iter()
         .next()

@@ -16,7 +16,11 @@ use crate::{
     },
 };
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+/// Long enough for the slowest write, in which a server tries every address of a peering token.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+const GET_TIMEOUT: Duration = Duration::from_secs(10);
+
+const PERCENT_ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 /// A request, whichever server it goes to. It displays as its path and query.
 #[derive(Clone)]
@@ -27,27 +31,26 @@ pub(crate) struct ApiRequest {
     pub(super) body: Bytes,
     pub(super) timeout: Duration,
     /// The token to show instead of the client's own, which may be none.
-    pub(super) bearer: Option<Option<Secret>>,
+    pub(super) token_override: Option<Option<Secret>>,
     /// Who must stop admitting callers if a watch of this is refused.
-    pub(super) dependents: Option<AffectedProxies>,
+    pub(super) affected_proxies: Option<AffectedProxies>,
 }
 
 impl ApiRequest {
     pub(crate) fn new(method: Method, path: &str) -> Self {
-        // Long enough for a server to try every address of a peering token.
         Self {
             method,
             path: path.into(),
             query: String::new(),
             body: Bytes::new(),
-            timeout: Duration::from_secs(60),
-            bearer: None,
-            dependents: None,
+            timeout: DEFAULT_TIMEOUT,
+            token_override: None,
+            affected_proxies: None,
         }
     }
 
     pub(crate) fn get(path: &str) -> Self {
-        Self::new(Method::GET, path).timeout(Duration::from_secs(10))
+        Self::new(Method::GET, path).timeout(GET_TIMEOUT)
     }
 
     pub(crate) fn put(path: &str) -> Self {
@@ -55,7 +58,7 @@ impl ApiRequest {
     }
 
     pub(crate) fn segment(mut self, text: &str) -> Self {
-        _ = write!(self.path, "/{}", utf8_percent_encode(text, ESCAPED));
+        _ = write!(self.path, "/{}", utf8_percent_encode(text, PERCENT_ENCODED));
         self
     }
 
@@ -64,7 +67,7 @@ impl ApiRequest {
         _ = write!(
             self.query,
             "{separator}{name}={}",
-            utf8_percent_encode(&value.to_string(), ESCAPED)
+            utf8_percent_encode(&value.to_string(), PERCENT_ENCODED)
         );
         self
     }
@@ -88,8 +91,10 @@ impl ApiRequest {
     }
 
     pub(crate) fn peer(self, peer: Option<&PeerName>) -> Self {
-        peer.into_iter()
-            .fold(self, |call, peer| call.param("peer", peer))
+        match peer {
+            Some(peer) => self.param("peer", peer),
+            None => self,
+        }
     }
 
     pub(crate) fn about(self, service: &ServiceKey) -> Self {
@@ -109,17 +114,17 @@ impl ApiRequest {
         Self { body, ..self }
     }
 
-    pub(crate) fn on_behalf_of(self, bearer: Option<Secret>) -> Self {
+    pub(crate) fn on_behalf_of(self, token: Option<Secret>) -> Self {
         Self {
-            bearer: Some(bearer),
+            token_override: Some(token),
             ..self
         }
     }
 
-    /// Marks it as reading something that the access decisions of `dependents` rest on.
-    pub(super) fn deciding_access_for(self, dependents: AffectedProxies) -> Self {
+    /// Marks it as reading something that the access decisions of `affected_proxies` rest on.
+    pub(super) fn required_for_access_by(self, affected_proxies: AffectedProxies) -> Self {
         Self {
-            dependents: Some(dependents),
+            affected_proxies: Some(affected_proxies),
             ..self
         }
     }

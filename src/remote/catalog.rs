@@ -17,8 +17,8 @@ use crate::{
 
 impl Catalog for RemoteBackend {
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
-        let ours = self.0.is_meshpact;
-        let call = ApiRequest::get(if ours {
+        let is_meshpact = self.0.is_meshpact;
+        let request = ApiRequest::get(if is_meshpact {
             "/v1/meshpact/services"
         } else {
             "/v1/catalog/services"
@@ -29,21 +29,21 @@ impl Catalog for RemoteBackend {
             if self.lacks_peering(&scope).await? {
                 return Ok(Watch::fixed(Vec::new()));
             }
-            self.watch(call, move |reply| {
-                if ours {
-                    let listed: Vec<json::ServiceListing> = reply.read()?;
+            self.watch(request, move |response| {
+                if is_meshpact {
+                    let listed: Vec<json::ServiceListing> = response.read()?;
                     return Ok(listed
                         .into_iter()
                         .map(|service| scope.service(service.namespace, service.name))
                         .collect());
                 }
                 // Consul's list does not say which are proxies, but their names do.
-                let names = reply
+                let names = response
                     .read::<BTreeMap<String, IgnoredAny>>()?
                     .into_keys()
                     .filter_map(|name| name.parse().ok());
-                let ordinary = names.filter(|name: &ServiceName| name.sidecar_of().is_none());
-                Ok(ordinary
+                let non_sidecars = names.filter(|name: &ServiceName| name.sidecar_of().is_none());
+                Ok(non_sidecars
                     .map(|name| scope.service(Namespace::default(), name))
                     .collect())
             })
@@ -52,24 +52,25 @@ impl Catalog for RemoteBackend {
     }
 
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        Box::pin(self.health("/v1/health/service", service))
+        Box::pin(self.watch_health("/v1/health/service", service))
     }
 
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        Box::pin(self.health("/v1/health/connect", service))
+        Box::pin(self.watch_health("/v1/health/connect", service))
     }
 
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
-            let named = self
+            let instances = self
                 .instances(
                     Scope::new(partition, None)
                         .service(Namespace::default(), "mesh-gateway".parse()?),
                 )
                 .await?;
-            Ok(named.map(|all| {
-                all.iter()
-                    .filter(|it| it.service.kind == ServiceKind::MeshGateway)
+            Ok(instances.map(|instances| {
+                instances
+                    .iter()
+                    .filter(|instance| instance.service.kind == ServiceKind::MeshGateway)
                     .cloned()
                     .collect()
             }))
@@ -82,10 +83,10 @@ impl Catalog for RemoteBackend {
 }
 
 impl RemoteBackend {
-    async fn health(&self, path: &str, service: ServiceKey) -> Result<Watch<Instances>> {
-        let call = ApiRequest::get(path).about(&service);
-        self.watch(call, move |reply| {
-            let document = reply.document()?;
+    async fn watch_health(&self, path: &str, service: ServiceKey) -> Result<Watch<Instances>> {
+        let request = ApiRequest::get(path).about(&service);
+        self.watch(request, move |response| {
+            let document = response.document()?;
             let instances = document
                 .items()
                 .iter()
@@ -101,8 +102,8 @@ impl RemoteBackend {
 
     /// Whether `scope` is a peer's, on a Consul that would answer for its own services instead.
     async fn lacks_peering(&self, scope: &Scope) -> Result<bool> {
-        let doubtful = scope.peer.is_some() && !self.0.is_meshpact;
-        Ok(doubtful
+        let may_lack_peering = scope.peer.is_some() && !self.0.is_meshpact;
+        Ok(may_lack_peering
             && self
                 .0
                 .client

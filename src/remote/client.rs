@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// The default for [`RemoteBuilder::retries`](crate::RemoteBuilder::retries).
-const USUAL_RETRIES: u32 = 3;
+const DEFAULT_READ_RETRIES: u32 = 3;
 
 /// For retrying a read. A caller is waiting for the result, so the delay grows only to a second.
 const READ_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
@@ -36,9 +36,9 @@ pub(crate) struct Client {
     http: legacy::Client<HttpsConnector<HttpConnector>, Body>,
     servers: Vec<Uri>,
     /// Counts up whenever the server in use fails.
-    turn: watch::Sender<usize>,
+    generation: watch::Sender<usize>,
     retries: u32,
-    credential: TokenSource,
+    token_source: TokenSource,
     token: Mutex<Option<HeaderValue>>,
 }
 
@@ -55,7 +55,7 @@ impl Client {
         servers: Vec<Uri>,
         tls: rustls::ClientConfig,
         server_name: Option<&str>,
-        credential: TokenSource,
+        token_source: TokenSource,
         retries: Option<u32>,
         limits: &Limits,
     ) -> Result<Self> {
@@ -80,16 +80,16 @@ impl Client {
         let http = http.build(connector.enable_http1().wrap_connector(tcp));
         Ok(Self {
             http,
-            retries: retries.unwrap_or(USUAL_RETRIES.max(servers.len() as u32 - 1)),
+            retries: retries.unwrap_or(DEFAULT_READ_RETRIES.max(servers.len() as u32 - 1)),
             servers,
-            turn: watch::Sender::new(0),
-            token: Mutex::new(credential.header()?),
-            credential,
+            generation: watch::Sender::new(0),
+            token: Mutex::new(token_source.header()?),
+            token_source,
         })
     }
 
-    pub(super) fn turn(&self) -> usize {
-        *self.turn.borrow()
+    pub(super) fn generation(&self) -> usize {
+        *self.generation.borrow()
     }
 
     pub(crate) fn server_count(&self) -> usize {
@@ -103,152 +103,164 @@ impl Client {
 
     /// Resolves once another request has given up on the server that is now in use.
     pub(crate) fn moved_on(&self) -> impl Future<Output = ()> + use<> {
-        let mut turn = self.turn.subscribe();
-        async move { _ = turn.changed().await }
+        let mut changes = self.generation.subscribe();
+        async move { _ = changes.changed().await }
     }
 
-    /// Sends `call` once, and reads the whole answer.
-    pub(crate) async fn send(&self, call: &ApiRequest) -> Result<ApiResponse> {
-        let own = self.token.lock().clone();
-        let Some(bearer) = &call.bearer else {
-            let reply = self.send_with(call, own.clone()).await?;
-            // A refused request has had no effect, so it is sent again if the token has been replaced.
-            if reply.status == StatusCode::FORBIDDEN
-                && let Ok(newer) = self.credential.header()
-                && newer != own
-            {
-                self.token.lock().clone_from(&newer);
-                return self.send_with(call, newer).await;
-            }
-            return Ok(reply);
-        };
-        self.send_with(call, bearer.as_ref().map(token_header).transpose()?)
-            .await
+    /// Sends `request` once, and reads the whole answer.
+    pub(crate) async fn send(&self, request: &ApiRequest) -> Result<ApiResponse> {
+        if let Some(token) = &request.token_override {
+            let header = token.as_ref().map(token_header).transpose()?;
+            return self.send_with_token(request, header).await;
+        }
+        let token = self.token.lock().clone();
+        let response = self.send_with_token(request, token.clone()).await?;
+        // A refused request has had no effect, so it is sent again if the token has been replaced.
+        if response.status == StatusCode::FORBIDDEN
+            && let Ok(reloaded) = self.token_source.header()
+            && reloaded != token
+        {
+            self.token.lock().clone_from(&reloaded);
+            return self.send_with_token(request, reloaded).await;
+        }
+        Ok(response)
     }
 
-    /// Sends `call` to every server, and ignores what they answer.
-    pub(crate) async fn broadcast(&self, call: &ApiRequest) {
+    /// Sends `request` to every server, and ignores what they answer.
+    pub(crate) async fn broadcast(&self, request: &ApiRequest) {
         let token = self.token.lock().clone();
         let send = async |server: &Uri| {
-            let request = request(call, token.clone(), call.body.clone().into())?;
+            let http_request = build_request(request, token.clone(), request.body.clone().into())?;
             let server = server.to_string();
-            let mut reached = true;
-            let exchange = self.exchange(server.trim_end_matches('/'), request, &mut reached);
-            clock::within(call.timeout, "the request", exchange).await
+            let mut connected = true;
+            let sending =
+                self.send_to_server(server.trim_end_matches('/'), http_request, &mut connected);
+            clock::within(request.timeout, "the request", sending).await
         };
-        futures_util::future::join_all(Vec::from_iter(self.servers.iter().map(send))).await;
+        let sends: Vec<_> = self.servers.iter().map(send).collect();
+        futures_util::future::join_all(sends).await;
     }
 
-    /// `call` with `body`, which is made anew for each server. The answer is left to be read.
+    /// `request` with `body`, which is made anew for each server. The answer is left to be read.
     pub(super) async fn stream(
         &self,
-        call: &ApiRequest,
+        request: &ApiRequest,
         body: impl Fn() -> Body,
     ) -> Result<Response<Incoming>> {
         let token = self.token.lock().clone();
         let sent = self
-            .dispatch(call.timeout, || Some(request(call, token.clone(), body())))
+            .dispatch(request.timeout, || {
+                Some(build_request(request, token.clone(), body()))
+            })
             .await;
         sent.map(|(response, _)| response)
     }
 
-    /// Sends what `next` makes until a server takes it, and says whose turn that was. It moves on only from
+    /// Sends what `make_request` makes until a server takes it, and says whose turn that was. It moves on only from
     /// one that was not reached or that turned it away, so a write is never made twice.
     pub(crate) async fn dispatch(
         &self,
         timeout: Duration,
-        mut next: impl FnMut() -> Option<Result<Request<Body>>>,
+        mut make_request: impl FnMut() -> Option<Result<Request<Body>>>,
     ) -> Result<(Response<Incoming>, usize)> {
-        let mut outcome = Err(error!(Unavailable, "there is no server"));
+        let mut best_result = Err(error!(Unavailable, "there is no server"));
         for _ in 0..self.servers.len() {
-            let Some(request) = next() else { break };
-            let (request, turn, mut reached) = (request?, self.turn(), true);
-            let server = self.servers[turn % self.servers.len()].to_string();
+            let Some(request) = make_request() else { break };
+            let request = request?;
+            let generation = self.generation();
+            let mut connected = true;
+            let server = self.servers[generation % self.servers.len()].to_string();
             let server = server.trim_end_matches('/');
             let is_write = !request.method().is_safe();
-            let answer = clock::within(
+            let result = clock::within(
                 timeout,
                 "the request",
-                self.exchange(server, request, &mut reached),
+                self.send_to_server(server, request, &mut connected),
             )
             .await;
-            let answer = answer.map_err(|error| {
-                if is_write && reached {
+            let result = result.map_err(|error| {
+                if is_write && connected {
                     error.with_kind(ErrorKind::TimedOut)
                 } else {
                     error
                 }
             });
-            let turned_away = answer.as_ref().is_ok_and(is_turned_away);
-            if answer.is_err() || turned_away {
-                self.move_on(turn);
+            let is_rejected = result.as_ref().is_ok_and(is_turned_away);
+            if result.is_err() || is_rejected {
+                self.move_on(generation);
             }
             // A server's own words say more than a refused connection.
-            if answer.is_ok() || reached || outcome.is_err() {
-                outcome = answer
-                    .map(|it| (it, turn))
+            if result.is_ok() || connected || best_result.is_err() {
+                best_result = result
+                    .map(|response| (response, generation))
                     .context(format_args!("no answer from {server}"));
             }
-            if reached && !turned_away {
+            if connected && !is_rejected {
                 break;
             }
         }
-        outcome
+        best_result
     }
 
     /// [`send`](Self::send), tried a few times while the answer is "not now".
-    pub(crate) async fn read(&self, call: &ApiRequest) -> Result<ApiResponse> {
+    pub(crate) async fn read(&self, request: &ApiRequest) -> Result<ApiResponse> {
         let mut backoff = READ_BACKOFF;
         for _ in 0..self.retries {
-            let asked = match self.send(call).await {
-                Ok(reply) if !reply.is_worth_repeating() => return Ok(reply),
-                outcome => outcome.map_or(Duration::ZERO, |reply| reply.retry_after()),
+            let retry_after = match self.send(request).await {
+                Ok(response) if !response.is_retryable() => return Ok(response),
+                result => result.map_or(Duration::ZERO, |response| response.retry_after()),
             };
-            backoff.wait_at_least(asked).await;
+            backoff.wait_at_least(retry_after).await;
         }
-        self.send(call).await
+        self.send(request).await
     }
 
-    async fn send_with(
+    async fn send_with_token(
         &self,
-        call: &ApiRequest,
+        request: &ApiRequest,
         token: Option<HeaderValue>,
     ) -> Result<ApiResponse> {
-        let next = || Some(request(call, token.clone(), call.body.clone().into()));
-        let (response, turn) = self.dispatch(call.timeout, next).await?;
-        let reply = clock::within(
-            call.timeout,
+        let make_request = || {
+            Some(build_request(
+                request,
+                token.clone(),
+                request.body.clone().into(),
+            ))
+        };
+        let (http_response, generation) = self.dispatch(request.timeout, make_request).await?;
+        let response = clock::within(
+            request.timeout,
             "reading the answer",
-            ApiResponse::of(response, turn),
+            ApiResponse::collect(http_response, generation),
         )
         .await;
         // A write can be answered 5xx for reasons that are not this server's, such as a peer that is down.
-        if reply.as_ref().map_or(true, |reply| {
-            reply.is_server_trouble() && call.method == Method::GET
+        if response.as_ref().map_or(true, |response| {
+            response.is_server_error() && request.method == Method::GET
         }) {
-            self.move_on(turn);
+            self.move_on(generation);
         }
-        reply
+        response
     }
 
-    pub(crate) fn move_on(&self, from: usize) {
-        self.turn.send_if_modified(|turn| {
-            let is_first_to_fail = *turn == from;
-            *turn = turn.wrapping_add(is_first_to_fail.into());
+    pub(crate) fn move_on(&self, failed_generation: usize) {
+        self.generation.send_if_modified(|generation| {
+            let is_first_to_fail = *generation == failed_generation;
+            *generation = generation.wrapping_add(is_first_to_fail.into());
             is_first_to_fail
         });
     }
 
-    async fn exchange(
+    async fn send_to_server(
         &self,
         server: &str,
         mut request: Request<Body>,
-        reached: &mut bool,
+        connected: &mut bool,
     ) -> Result<Response<Incoming>> {
         let url = format!("{server}{}", request.uri());
         *request.uri_mut() = url.parse().map_err(|cause| error!(Invalid, "{cause}"))?;
         self.http.request(request).await.map_err(|error| {
-            *reached = !error.is_connect();
+            *connected = !error.is_connect();
             Error::from_chain(
                 ErrorKind::Unavailable,
                 std::error::Error::source(&error).unwrap_or(&error),
@@ -258,16 +270,20 @@ impl Client {
     }
 }
 
-fn request(call: &ApiRequest, token: Option<HeaderValue>, body: Body) -> Result<Request<Body>> {
-    let request = Request::builder()
-        .method(call.method.clone())
-        .uri(call.to_string())
+fn build_request(
+    request: &ApiRequest,
+    token: Option<HeaderValue>,
+    body: Body,
+) -> Result<Request<Body>> {
+    let http_request = Request::builder()
+        .method(request.method.clone())
+        .uri(request.to_string())
         .body(body);
-    let mut request = request.map_err(|cause| error!(Invalid, "{cause}"))?;
-    request
-        .headers_mut()
-        .extend(token.map(|token| (TOKEN_HEADER, token)));
-    Ok(request)
+    let mut http_request = http_request.map_err(|cause| error!(Invalid, "{cause}"))?;
+    if let Some(token) = token {
+        http_request.headers_mut().insert(TOKEN_HEADER, token);
+    }
+    Ok(http_request)
 }
 
 impl TokenSource {

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The kinds of entry, besides intentions, that say who is admitted.
-const ACCESS_KINDS: [ConfigKind; 4] = [
+const ACCESS_CONTROL_KINDS: [ConfigKind; 4] = [
     ConfigKind::ExportedServices,
     ConfigKind::SamenessGroup,
     ConfigKind::GatewayNetworks,
@@ -33,28 +33,28 @@ impl Config for RemoteBackend {
         kind: ConfigKind,
         partition: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
-        let call = ApiRequest::get("/v1/config")
+        let request = ApiRequest::get("/v1/config")
             .segment(&kind.to_string())
             .partition(&partition);
-        let mut call = if self.0.is_meshpact {
-            call.param("ns", "*")
+        let mut request = if self.0.is_meshpact {
+            request.param("ns", "*")
         } else {
-            call
+            request
         };
-        if ACCESS_KINDS.contains(&kind) {
-            call = call.deciding_access_for(AffectedProxies::Partition(partition));
+        if ACCESS_CONTROL_KINDS.contains(&kind) {
+            request = request.required_for_access_by(AffectedProxies::Partition(partition));
         }
-        Box::pin(self.watch(call, move |reply| {
-            match reply.is_unknown_kind() {
-                true => Ok(Vec::new()),
-                false => reply
-                    .document()?
-                    .items()
-                    .iter()
-                    .cloned()
-                    .map(|entry| read_entry(kind, entry))
-                    .collect(),
+        Box::pin(self.watch(request, move |response| {
+            if response.is_unknown_kind() {
+                return Ok(Vec::new());
             }
+            response
+                .document()?
+                .items()
+                .iter()
+                .cloned()
+                .map(|entry| read_entry(kind, entry))
+                .collect()
         }))
     }
 
@@ -63,15 +63,15 @@ impl Config for RemoteBackend {
             if !self.0.is_meshpact {
                 return Ok(None);
             }
-            let known = self
-                .watch(ApiRequest::get("/v1/meshpact/partitions"), |reply| {
-                    reply.read::<Option<Vec<Partition>>>()
+            let partitions = self
+                .watch(ApiRequest::get("/v1/meshpact/partitions"), |response| {
+                    response.read::<Option<Vec<Partition>>>()
                 })
                 .await?;
-            Ok(known
+            Ok(partitions
                 .get()
                 .is_some()
-                .then(|| known.map(|all| all.clone().unwrap_or_default())))
+                .then(|| partitions.map(|list| list.clone().unwrap_or_default())))
         })
     }
 
@@ -104,12 +104,12 @@ impl ConfigWriter for RemoteBackend {
                 }
             });
             for (written, change) in changes.iter().enumerate() {
-                let outcome = self.write_one(change).await.context(&change.key);
-                if written == 0 {
-                    outcome
-                } else {
-                    outcome.context(format_args!("{written} changes were made, and then"))
-                }?;
+                let mut outcome = self.write_one(change).await.context(&change.key);
+                if written > 0 {
+                    outcome =
+                        outcome.context(format_args!("{written} changes were made, and then"));
+                }
+                outcome?;
             }
             Ok(())
         })
@@ -117,35 +117,30 @@ impl ConfigWriter for RemoteBackend {
 }
 
 impl RemoteBackend {
-    async fn write_one(
-        &self,
-        ConfigChange {
+    async fn write_one(&self, change: &ConfigChange) -> Result<()> {
+        let ConfigChange {
             key,
             entry,
             if_index,
-        }: &ConfigChange,
-    ) -> Result<()> {
-        let call = match entry {
+        } = change;
+        let request = match entry {
             Some(entry) => ApiRequest::put("/v1/config").json(entry)?,
             None => {
-                let call = ApiRequest::new(Method::DELETE, "/v1/config")
+                let request = ApiRequest::new(Method::DELETE, "/v1/config")
                     .segment(&key.kind().to_string())
                     .segment(key.name());
                 if key.namespace() == "default" {
-                    call
+                    request
                 } else {
-                    call.param("ns", key.namespace())
+                    request.param("ns", key.namespace())
                 }
             }
         };
-        let call = call.partition(&key.partition);
-        let reply = self
-            .send_write(
-                if_index
-                    .iter()
-                    .fold(call, |call, index| call.param("cas", index)),
-            )
-            .await?;
+        let mut request = request.partition(&key.partition);
+        if let Some(index) = if_index {
+            request = request.param("cas", index);
+        }
+        let response = self.send_write(request).await?;
         let advice = match key.kind() {
             ConfigKind::ServiceIntentions => {
                 "; use `consul intention create`, or Consul 1.9 or later"
@@ -153,13 +148,13 @@ impl RemoteBackend {
             _ => "",
         };
         ensure!(
-            !reply.is_unknown_kind(),
+            !response.is_unknown_kind(),
             Unsupported,
             "this Consul has no entries of that kind{advice}"
         );
-        let reply = reply.ok()?;
+        let response = response.ok()?;
         ensure!(
-            reply.text().trim() != "false",
+            response.text().trim() != "false",
             Conflict,
             "it has been changed meanwhile"
         );
@@ -168,13 +163,12 @@ impl RemoteBackend {
 }
 
 impl From<ConfigChange> for ConfigChangeJson {
-    fn from(
-        ConfigChange {
+    fn from(change: ConfigChange) -> Self {
+        let ConfigChange {
             key,
             entry,
             if_index,
-        }: ConfigChange,
-    ) -> Self {
+        } = change;
         let name = EntryName {
             kind: key.kind(),
             name: key.name().into(),
@@ -211,7 +205,7 @@ fn read_entry(kind: ConfigKind, mut document: Document) -> Result<ConfigEntry> {
             Err(error) if ConfigKind::CHAIN.contains(&kind) => {
                 return ConfigEntry::unsupported(&document, error.to_string());
             }
-            read => return read,
+            result => return result,
         }
     }
 }

@@ -35,13 +35,13 @@ struct Root {
 
 impl Identity for RemoteBackend {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        let call =
-            ApiRequest::get("/v1/agent/connect/ca/roots").deciding_access_for(AffectedProxies::All);
-        Box::pin(self.watch(call, |reply| {
+        let request = ApiRequest::get("/v1/agent/connect/ca/roots")
+            .required_for_access_by(AffectedProxies::All);
+        Box::pin(self.watch(request, |response| {
             let Roots {
                 trust_domain,
                 mut roots,
-            } = reply.read()?;
+            } = response.read()?;
             let trust_domain = trust_domain
                 .ok_or_else(|| error!(Unavailable, "the certificate authority is not ready"))?;
             roots.sort_by_key(|root| !root.active);
@@ -59,8 +59,8 @@ impl Identity for RemoteBackend {
                 Unsupported,
                 "rotate Consul's root with `consul connect ca set-config`"
             );
-            let call = ApiRequest::new(Method::POST, "/v1/meshpact/ca/rotate");
-            self.write(call.json(&json::RotationRequest { rotation })?)
+            let request = ApiRequest::new(Method::POST, "/v1/meshpact/ca/rotate");
+            self.write(request.json(&json::RotationRequest { rotation })?)
                 .await
                 .map(drop)
         })
@@ -72,13 +72,13 @@ impl Identity for RemoteBackend {
         CertificateRequest { id, csr }: CertificateRequest,
     ) -> BoxFuture<'_, Result<IssuedCertificate>> {
         Box::pin(async move {
-            let call = match id.holder() {
+            let request = match id.holder() {
                 _ if self.0.is_meshpact => {
-                    let request = json::SigningRequest {
+                    let body = json::SigningRequest {
                         id: id.to_string(),
                         csr: certificate::pem_block("CERTIFICATE REQUEST", &csr),
                     };
-                    ApiRequest::new(Method::POST, "/v1/meshpact/sign").json(&request)?
+                    ApiRequest::new(Method::POST, "/v1/meshpact/sign").json(&body)?
                 }
                 Holder::Service(namespace, name) => ApiRequest::get("/v1/agent/connect/ca/leaf")
                     .segment(name.as_str())
@@ -91,7 +91,7 @@ impl Identity for RemoteBackend {
                     ));
                 }
             };
-            let leaf: json::Leaf = self.0.client.read(&call).await?.read()?;
+            let leaf: json::Leaf = self.0.client.read(&request).await?.read()?;
             let issued = IssuedCertificate::new(pem::from_pem(&leaf.chain).at("CertPEM")?);
             Ok(match leaf.key {
                 Some(key) => issued.with_key(pem::key_from_pem(&key).at("PrivateKeyPEM")?),

@@ -8,7 +8,7 @@ use std::{
 
 use serde::Deserialize;
 
-use super::{RemoteBackend, call::ApiRequest, poll::USUAL_WAIT, reply::ApiResponse};
+use super::{RemoteBackend, call::ApiRequest, poll::DEFAULT_WAIT, reply::ApiResponse};
 use crate::{
     consul_api::{
         headers::{DEFAULT_POLICY_HEADER, INDEX_HEADER},
@@ -34,44 +34,52 @@ use crate::{
 };
 
 /// Consul wakes no query when its default policy changes or a token is deleted, so the query is repeated this often.
-const CONSUL_REFRESH: Duration = Duration::from_secs(15);
+const CONSUL_REFRESH_INTERVAL: Duration = Duration::from_secs(15);
 
 impl Intentions for RemoteBackend {
     /// One query for all that covers the destination, so that a write of several entries is seen whole.
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
-        let name = match destination.namespace.is_default() {
-            true => destination.name.to_string(),
-            false => format!("{}/{}", destination.namespace, destination.name),
+        let name = if destination.namespace.is_default() {
+            destination.name.to_string()
+        } else {
+            format!("{}/{}", destination.namespace, destination.name)
         };
-        let dependents = AffectedProxies::Service(destination.clone());
-        let matching = ApiRequest::get("/v1/connect/intentions/match")
+        let affected_proxies = AffectedProxies::Service(destination.clone());
+        let match_request = ApiRequest::get("/v1/connect/intentions/match")
             .param("by", "destination")
             .param("name", &name)
             .partition(&destination.partition)
-            .deciding_access_for(dependents.clone());
+            .required_for_access_by(affected_proxies.clone());
         let wait = if self.0.is_meshpact {
-            USUAL_WAIT
+            DEFAULT_WAIT
         } else {
-            CONSUL_REFRESH
+            CONSUL_REFRESH_INTERVAL
         };
         Box::pin(async move {
-            let api = self.clone();
-            if self.gives_an_index(&matching).await? {
-                let compile = move |reply| api.clone().compile(destination.clone(), reply);
-                return self.watch_with(matching, wait, compile).await;
+            let backend = self.clone();
+            if self.supports_blocking(&match_request).await? {
+                let compile_policy = move |response| {
+                    backend
+                        .clone()
+                        .compile_policy(destination.clone(), response)
+                };
+                return self
+                    .watch_with_wait(match_request, wait, compile_policy)
+                    .await;
             }
             // The list has an index, and so says when to ask again. It is no substitute, since ACLs may
             // filter a wildcard out of it. Consul ignores `name`, which keeps destinations' watches apart.
-            let list = ApiRequest::get("/v1/connect/intentions")
+            let list_request = ApiRequest::get("/v1/connect/intentions")
                 .param("name", name)
-                .deciding_access_for(dependents);
-            self.watch_with(list, wait, move |listed| {
-                let (api, destination, matching) =
-                    (api.clone(), destination.clone(), matching.clone());
+                .required_for_access_by(affected_proxies);
+            self.watch_with_wait(list_request, wait, move |list_response| {
+                let backend = backend.clone();
+                let destination = destination.clone();
+                let match_request = match_request.clone();
                 async move {
-                    listed.ok()?;
-                    let reply = api.0.client.read(&matching).await?;
-                    api.compile(destination, reply).await
+                    list_response.ok()?;
+                    let response = backend.0.client.read(&match_request).await?;
+                    backend.compile_policy(destination, response).await
                 }
             })
             .await
@@ -81,29 +89,31 @@ impl Intentions for RemoteBackend {
 
 impl RemoteBackend {
     /// Consul 1.7 gives none for a match, and polling would leave a new deny unenforced for seconds.
-    async fn gives_an_index(&self, call: &ApiRequest) -> Result<bool> {
+    async fn supports_blocking(&self, request: &ApiRequest) -> Result<bool> {
         if self.0.is_meshpact {
             return Ok(true);
         }
-        let reply = self
+        let response = self
             .0
             .client
-            .read(call)
+            .read(request)
             .await?
             .ok()
-            .context(format_args!("cannot read {call}"))?;
-        Ok(reply.header(INDEX_HEADER).is_some())
+            .context(format_args!("cannot read {request}"))?;
+        Ok(response.header(INDEX_HEADER).is_some())
     }
 
-    async fn compile(self, destination: ServiceKey, reply: ApiResponse) -> Result<Policy> {
-        let stated = reply
+    async fn compile_policy(
+        self,
+        destination: ServiceKey,
+        response: ApiResponse,
+    ) -> Result<Policy> {
+        let declared_default_allows = response
             .header(DEFAULT_POLICY_HEADER)
             .map(|policy| policy == "allow");
-        let document = reply.document()?;
-        let (mut sources, mut seen) = (
-            BTreeMap::<ConfigKey, IntentionSources>::new(),
-            HashSet::new(),
-        );
+        let document = response.document()?;
+        let mut sources = BTreeMap::<ConfigKey, IntentionSources>::new();
+        let mut seen = HashSet::new();
         for item in document.values().flat_map(Document::items) {
             let Some((key, source)) = read_intention(item, &destination.partition) else {
                 continue;
@@ -119,47 +129,51 @@ impl RemoteBackend {
                 sources.entry(key).or_default().push(Arc::new(source));
             }
         }
-        let is_everyone = |it: &Arc<IntentionSource>| {
-            it.name.is_any() && it.peer.is_none() && it.partition.is_none()
+        let is_wildcard = |source: &Arc<IntentionSource>| {
+            source.name.is_any() && source.peer.is_none() && source.partition.is_none()
         };
-        let covers_everyone = sources
+        let has_catch_all = sources
             .iter()
-            .any(|(key, sources)| key.name.is_any() && sources.iter().any(is_everyone));
-        let allows = match stated {
-            Some(allows) => allows,
-            None => !covers_everyone && self.allows_strangers().await,
+            .any(|(key, sources)| key.name.is_any() && sources.iter().any(is_wildcard));
+        let default_allows = match declared_default_allows {
+            Some(default_allows) => default_allows,
+            None => !has_catch_all && self.probe_default_allows().await,
         };
         let entries = sources
             .into_iter()
-            .map(|(key, sources)| entry(key, sources))
+            .map(|(key, sources)| intentions_entry(key, sources))
             .collect::<Result<Vec<_>>>()?;
         Ok(Policy::new(
             &destination,
-            if allows { Action::Allow } else { Action::Deny },
+            if default_allows {
+                Action::Allow
+            } else {
+                Action::Deny
+            },
             &entries,
         ))
     }
 
     /// Consul does not state its default policy, but shows it for a pair that no intention can name.
     /// While it cannot be asked its last answer stands. Any other doubt means deny.
-    async fn allows_strangers(&self) -> bool {
+    async fn probe_default_allows(&self) -> bool {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
-        struct Verdict {
+        struct CheckResponse {
             allowed: bool,
         }
-        let stranger = uuid::Uuid::new_v4();
-        let call = ApiRequest::get("/v1/connect/intentions/check")
-            .param("source", stranger)
-            .param("destination", stranger);
-        let allows = match self
+        let unused_name = uuid::Uuid::new_v4();
+        let request = ApiRequest::get("/v1/connect/intentions/check")
+            .param("source", unused_name)
+            .param("destination", unused_name);
+        let default_allows = match self
             .0
             .client
-            .read(&call)
+            .read(&request)
             .await
-            .and_then(ApiResponse::read::<Verdict>)
+            .and_then(ApiResponse::read::<CheckResponse>)
         {
-            Ok(verdict) => verdict.allowed,
+            Ok(check) => check.allowed,
             Err(error) if error.is_transient() => {
                 return self.0.default_allows.load(Relaxed);
             }
@@ -168,43 +182,52 @@ impl RemoteBackend {
                 false
             }
         };
-        self.0.default_allows.store(allows, Relaxed);
-        allows
+        self.0.default_allows.store(default_allows, Relaxed);
+        default_allows
     }
 }
 
 /// An intention that we cannot enforce as it is written denies. `None` if it can match no caller.
 fn read_intention(item: &Document, partition: &Partition) -> Option<(ConfigKey, IntentionSource)> {
-    let as_written = item
-        .read::<Intention>(UnknownKeys::Ignore)
-        .and_then(|intention| {
-            intention.check_supported()?;
-            let (key, source) = intention.split(partition)?;
-            let source = IntentionSource::enforced_part(source);
-            entry(key.clone(), vec![Arc::new(source.clone())]).map(|_| (key, source))
-        });
-    as_written
+    read_as_written(item, partition)
         .inspect_err(
             |error| tracing::warn!(%error, "an intention cannot be enforced, and so denies"),
         )
         .ok()
-        .or_else(|| {
-            let mut bare = item.clone();
-            _ = (bare.remove("Permissions"), bare.remove("Action"));
-            let (key, source) = Intention {
-                action: Some(Action::Deny),
-                ..json::read_or_skip(&bare)?
-            }
-            .split(partition)
-            .ok()?;
-            let source = source.enforced_part();
-            entry(key.clone(), vec![Arc::new(source.clone())])
-                .ok()
-                .map(|_| (key, source))
-        })
+        .or_else(|| read_as_deny(item, partition))
 }
 
-fn entry(key: ConfigKey, sources: IntentionSources) -> Result<ConfigEntry> {
+fn read_as_written(item: &Document, partition: &Partition) -> Result<(ConfigKey, IntentionSource)> {
+    let intention = item.read::<Intention>(UnknownKeys::Ignore)?;
+    intention.check_supported()?;
+    split_and_validate(intention, partition)
+}
+
+/// Reads only the source and the destination of an intention, and gives it the action `deny`.
+fn read_as_deny(item: &Document, partition: &Partition) -> Option<(ConfigKey, IntentionSource)> {
+    let mut item = item.clone();
+    item.remove("Permissions");
+    item.remove("Action");
+    let intention = Intention {
+        action: Some(Action::Deny),
+        ..json::read_or_skip(&item)?
+    };
+    split_and_validate(intention, partition).ok()
+}
+
+/// Splits `intention` into its entry's key and its source, and checks that they would make a valid
+/// config entry.
+fn split_and_validate(
+    intention: Intention,
+    partition: &Partition,
+) -> Result<(ConfigKey, IntentionSource)> {
+    let (key, source) = intention.split(partition)?;
+    let source = source.without_metadata();
+    intentions_entry(key.clone(), vec![Arc::new(source.clone())])?;
+    Ok((key, source))
+}
+
+fn intentions_entry(key: ConfigKey, sources: IntentionSources) -> Result<ConfigEntry> {
     ConfigEntry::new(
         key,
         BTreeMap::new(),
@@ -214,8 +237,10 @@ fn entry(key: ConfigKey, sources: IntentionSources) -> Result<ConfigEntry> {
 
 impl IntentionSource {
     /// Without the notes for people, which Consul's rules allow more of than ours.
-    fn enforced_part(mut self) -> Self {
-        (self.description, self.legacy_id, self.legacy_meta) = Default::default();
+    fn without_metadata(mut self) -> Self {
+        self.description.clear();
+        self.legacy_id.clear();
+        self.legacy_meta.clear();
         self
     }
 }

@@ -14,6 +14,8 @@ use crate::{
     },
 };
 
+const KV_PATH: &str = "/v1/kv";
+
 /// The keys of one partition. From [`Remote::kv`].
 ///
 /// A key that is absent is `None`. One that the token may not use is an error of the kind `Denied`, and a
@@ -42,26 +44,40 @@ pub struct KvEntry {
 impl KvHandle {
     /// The entry at `key`.
     pub async fn get(&self, key: &str) -> Result<Option<KvEntry>> {
-        Ok(entries(self.0.api.0.client.read(&self.reading(key)?).await?)?.pop())
+        Ok(parse_entries(
+            self.0
+                .backend
+                .0
+                .client
+                .read(&self.get_request(key)?)
+                .await?,
+        )?
+        .pop())
     }
 
     /// The entry at `key`, now and as it changes. If the server goes away or starts to refuse, the last
     /// one stays and is [stale](Watch::stale_for); [`get`](Self::get) then says why.
     pub async fn watch(&self, key: &str) -> Result<Watch<Option<KvEntry>>> {
         self.0
-            .api
-            .watch(self.reading(key)?, |reply| Ok(entries(reply)?.pop()))
+            .backend
+            .watch(self.get_request(key)?, |response| {
+                Ok(parse_entries(response)?.pop())
+            })
             .await
     }
 
     /// The entries under `prefix` that the token may read, in order of key.
     pub async fn list(&self, prefix: &str) -> Result<Vec<KvEntry>> {
-        entries(
+        parse_entries(
             self.0
-                .api
+                .backend
                 .0
                 .client
-                .read(&self.at(ApiRequest::get(PATH), prefix).param("recurse", ""))
+                .read(
+                    &self
+                        .for_key(ApiRequest::get(KV_PATH), prefix)
+                        .param("recurse", ""),
+                )
                 .await?,
         )
     }
@@ -69,19 +85,22 @@ impl KvHandle {
     /// Sets `key`. Writing the value that it has leaves its revision alone.
     pub async fn put(&self, key: &str, value: impl Into<Bytes>) -> Result<()> {
         self.0
-            .api
-            .write(self.at(ApiRequest::put(PATH), key).body(value.into()))
+            .backend
+            .write(
+                self.for_key(ApiRequest::put(KV_PATH), key)
+                    .body(value.into()),
+            )
             .await
             .map(drop)
     }
 
     /// Sets `key` if it is still at `revision`, or with 0 if it is absent. Fails as `Conflict` if not.
     pub async fn put_if(&self, key: &str, revision: u64, value: impl Into<Bytes>) -> Result<()> {
-        let call = self
-            .at(ApiRequest::put(PATH), key)
+        let request = self
+            .for_key(ApiRequest::put(KV_PATH), key)
             .param("cas", revision)
             .body(value.into());
-        let written: bool = self.0.api.write(call).await?.read()?;
+        let written: bool = self.0.backend.write(request).await?.read()?;
         ensure!(
             written,
             Conflict,
@@ -94,8 +113,8 @@ impl KvHandle {
     /// Deletes `key`, if it is there.
     pub async fn delete(&self, key: &str) -> Result<()> {
         self.0
-            .api
-            .write(self.at(ApiRequest::new(Method::DELETE, PATH), key))
+            .backend
+            .write(self.for_key(ApiRequest::new(Method::DELETE, KV_PATH), key))
             .await
             .map(drop)
     }
@@ -103,28 +122,26 @@ impl KvHandle {
     /// Deletes every key that starts with `prefix`.
     pub async fn delete_prefix(&self, prefix: &str) -> Result<()> {
         self.0
-            .api
+            .backend
             .write(
-                self.at(ApiRequest::new(Method::DELETE, PATH), prefix)
+                self.for_key(ApiRequest::new(Method::DELETE, KV_PATH), prefix)
                     .param("recurse", ""),
             )
             .await
             .map(drop)
     }
 
-    fn reading(&self, key: &str) -> Result<ApiRequest> {
+    fn get_request(&self, key: &str) -> Result<ApiRequest> {
         ensure!(!key.is_empty(), Invalid, "the key is empty");
-        Ok(self.at(ApiRequest::get(PATH), key))
+        Ok(self.for_key(ApiRequest::get(KV_PATH), key))
     }
 
-    fn at(&self, call: ApiRequest, key: &str) -> ApiRequest {
-        call.segment(key).partition(self.0.partition_name())
+    fn for_key(&self, request: ApiRequest, key: &str) -> ApiRequest {
+        request.segment(key).partition(self.0.partition_name())
     }
 }
 
-const PATH: &str = "/v1/kv";
-
-fn entries(reply: ApiResponse) -> Result<Vec<KvEntry>> {
+fn parse_entries(response: ApiResponse) -> Result<Vec<KvEntry>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Item {
@@ -134,30 +151,30 @@ fn entries(reply: ApiResponse) -> Result<Vec<KvEntry>> {
         modify_index: u64,
     }
     // A 404 without an index is from something in between, and says nothing about the key.
-    let from_the_store = reply.header(INDEX_HEADER).is_some();
-    let Some(reply) = reply.optional()? else {
+    let has_index = response.header(INDEX_HEADER).is_some();
+    let Some(response) = response.optional()? else {
         ensure!(
-            from_the_store,
+            has_index,
             Unavailable,
             "what answered 404 is not the key-value store"
         );
         return Ok(Vec::new());
     };
-    let entry = |Item {
-                     key,
-                     value,
-                     modify_index,
-                 }| {
+    let entry = |item: Item| {
         let value = BASE64_STANDARD
-            .decode(value)
+            .decode(item.value)
             .map_err(|_| error!(Invalid, "the server's answer is not base64"))?;
         Ok(KvEntry {
-            key,
+            key: item.key,
             value: value.into(),
-            revision: modify_index,
+            revision: item.modify_index,
         })
     };
-    reply.read::<Vec<Item>>()?.into_iter().map(entry).collect()
+    response
+        .read::<Vec<Item>>()?
+        .into_iter()
+        .map(entry)
+        .collect()
 }
 
 impl KvEntry {

@@ -23,8 +23,14 @@ use std::{
 };
 
 use self::{
-    builder::RemoteBuilder, call::ApiRequest, client::Client, kv::KvHandle, poll::Polls,
-    registry::Heartbeats, reply::ApiResponse, snapshots::SnapshotsHandle,
+    builder::RemoteBuilder,
+    call::ApiRequest,
+    client::Client,
+    kv::KvHandle,
+    poll::SharedQueries,
+    registry::{Heartbeats, Tenancy},
+    reply::ApiResponse,
+    snapshots::SnapshotsHandle,
 };
 use crate::{
     consul_api::json,
@@ -55,7 +61,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Remote {
     mesh: Mesh,
-    api: RemoteBackend,
+    backend: RemoteBackend,
     pub(crate) tls_files: crate::tls::client_files::ClientTls,
 }
 
@@ -69,7 +75,7 @@ struct RemoteInner {
     is_meshpact: bool,
     /// What Consul last showed of its default intention policy.
     default_allows: AtomicBool,
-    polls: Polls,
+    queries: SharedQueries,
     heartbeats: Heartbeats,
     refusals: Refusals,
     lifecycle: Lifecycle,
@@ -104,7 +110,7 @@ impl Remote {
     /// Registers a service with the agent, which then runs its checks. Checks that an earlier
     /// registration had and this one lacks are removed.
     pub async fn register_service(&self, service: &ServiceDefinition) -> Result<()> {
-        self.api
+        self.backend
             .register_definition(&service.clone().or_in_partition(self.partition_name()))
             .await
     }
@@ -112,9 +118,11 @@ impl Remote {
     /// Removes a service of the default namespace from the agent, with its sidecar. Fails if there is none.
     pub async fn deregister_service(&self, id: &str) -> Result<()> {
         check_registered(&self.agent_services().await?, id)?;
-        self.api
-            .deregister_id(&(self.partition_name().clone(), Namespace::default()), id)
-            .await
+        let tenancy = Tenancy {
+            partition: self.partition_name().clone(),
+            namespace: Namespace::default(),
+        };
+        self.backend.deregister_id(&tenancy, id).await
     }
 
     /// The registration of the proxy for the service `id`, now and as it changes. An address that the
@@ -141,25 +149,25 @@ impl Remote {
             "more than one proxy is registered for {}",
             Quoted(id)
         );
-        let own_address = self
+        let agent_address = self
             .node_address_of(proxy)
             .await
             .context("the proxy is registered without an address, so it needs the agent's");
-        let call = ApiRequest::get("/v1/agent/service")
+        let request = ApiRequest::get("/v1/agent/service")
             .segment(&proxy.id)
             .namespace(&proxy.namespace)
             .partition(self.partition_name());
-        self.api
-            .watch(call, move |reply| {
-                let mut service = reply
+        self.backend
+            .watch(request, move |response| {
+                let mut service = response
                     .optional()?
-                    .map(|reply| reply.read::<Service>())
+                    .map(|response| response.read::<Service>())
                     .transpose()?;
                 if let Some(service) = service
                     .as_mut()
                     .filter(|service| service.address.is_empty())
                 {
-                    service.address = own_address.clone()?;
+                    service.address = agent_address.clone()?;
                 }
                 Ok(service)
             })
@@ -167,31 +175,33 @@ impl Remote {
     }
 
     pub(crate) fn client(&self) -> &Client {
-        &self.api.0.client
+        &self.backend.0.client
     }
 
     /// A service's own token may not ask the agent about itself, but can find the service in the catalog.
     async fn node_address_of(&self, service: &Service) -> Result<String> {
-        let refusal = match self.api.agent_address().await {
+        let denied = match self.backend.agent_address().await {
             Err(error) if error.kind() == ErrorKind::Denied => error,
             outcome => return outcome,
         };
         let instances = self.catalog_part().instances(service.key()).await?.get();
-        let mut namesakes = instances.iter().filter(|it| it.service.id == service.id);
-        namesakes
+        let mut same_id = instances
+            .iter()
+            .filter(|instance| instance.service.id == service.id);
+        same_id
             .next()
-            .filter(|_| namesakes.next().is_none())
-            .map(|it| it.node.address.clone())
-            .ok_or(refusal)
+            .filter(|_| same_id.next().is_none())
+            .map(|instance| instance.node.address.clone())
+            .ok_or(denied)
     }
 
     async fn agent_services(&self) -> Result<Vec<Service>> {
-        let call = ApiRequest::get("/v1/agent/services").partition(self.partition_name());
+        let request = ApiRequest::get("/v1/agent/services").partition(self.partition_name());
         Ok(self
-            .api
+            .backend
             .0
             .client
-            .read(&call)
+            .read(&request)
             .await?
             .document()?
             .values()
@@ -202,28 +212,28 @@ impl Remote {
 
 impl RemoteBackend {
     async fn agent_address(&self) -> Result<String> {
-        let about = self
+        let agent = self
             .0
             .client
             .read(&ApiRequest::get("/v1/agent/self"))
             .await?
             .document()?;
-        let address = about
+        let address = agent
             .get("Member")
             .and_then(|member| json::read_or_skip(member.get("Addr")?));
         address.ok_or_else(|| error!(Invalid, "the agent does not say"))
     }
 
     /// [`send_write`](Self::send_write) that fails unless the answer is a success.
-    async fn write(&self, call: ApiRequest) -> Result<ApiResponse> {
-        self.send_write(call).await?.ok()
+    async fn write(&self, request: ApiRequest) -> Result<ApiResponse> {
+        self.send_write(request).await?.ok()
     }
 
     /// Sends a write. Watches opened after it start from a fresh read, so that they show it.
-    async fn send_write(&self, call: ApiRequest) -> Result<ApiResponse> {
-        let reply = self.0.client.send(&call).await;
-        self.0.polls.forget();
-        reply
+    async fn send_write(&self, request: ApiRequest) -> Result<ApiResponse> {
+        let response = self.0.client.send(&request).await;
+        self.0.queries.stop_sharing();
+        response
     }
 }
 
@@ -232,7 +242,10 @@ fn check_registered(services: &[Service], id: &str) -> Result<()> {
         return Ok(());
     }
     let hint = match services.iter().find(|service| service.name == id) {
-        Some(named) => format!("the service of that name has the ID {}", Quoted(&named.id)),
+        Some(service) => format!(
+            "the service of that name has the ID {}",
+            Quoted(&service.id)
+        ),
         None => "it is not registered, or not for this token and partition".into(),
     };
     Err(error!(

@@ -25,19 +25,17 @@ use crate::{
 };
 
 /// A stream's state does not wake a blocking query, so the list is asked for again this often.
-const STATUS_INTERVAL: Duration = Duration::from_secs(1);
+const STATUS_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Peerings for RemoteBackend {
     fn list(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
-        Box::pin(self.watch_with(
+        Box::pin(self.watch_with_wait(
             ApiRequest::get("/v1/peerings").partition(&partition),
-            STATUS_INTERVAL,
-            |reply| {
-                std::future::ready(
-                    reply
-                        .optional()
-                        .and_then(|reply| reply.map_or(Ok(Vec::new()), |reply| reply.read())),
-                )
+            STATUS_REFRESH_INTERVAL,
+            |response| {
+                std::future::ready(response.optional().and_then(|response| {
+                    response.map_or(Ok(Vec::new()), |response| response.read())
+                }))
             },
         ))
     }
@@ -47,19 +45,25 @@ impl Peerings for RemoteBackend {
         if !self.0.is_meshpact {
             return ready(Ok(Watch::fixed(Vec::new())));
         }
-        let bundle = |sent: json::Bundle| {
-            let bundle = TrustBundle::from_pem(sent.trust_domain, &sent.roots)?;
+        let to_peer_bundle = |item: json::Bundle| {
+            let bundle = TrustBundle::from_pem(item.trust_domain, &item.roots)?;
             Ok(PeerBundle {
-                peer: sent.peer_name,
+                peer: item.peer_name,
                 bundle,
-                exported_partition: sent.exported_partition,
-                over_loopback: sent.over_loopback,
+                exported_partition: item.exported_partition,
+                over_loopback: item.over_loopback,
             })
         };
-        let call = ApiRequest::get("/v1/meshpact/bundles").partition(&partition);
+        let request = ApiRequest::get("/v1/meshpact/bundles").partition(&partition);
         Box::pin(self.watch(
-            call.deciding_access_for(AffectedProxies::Partition(partition)),
-            move |reply| reply.read::<Vec<_>>()?.into_iter().map(bundle).collect(),
+            request.required_for_access_by(AffectedProxies::Partition(partition)),
+            move |response| {
+                response
+                    .read::<Vec<_>>()?
+                    .into_iter()
+                    .map(to_peer_bundle)
+                    .collect()
+            },
         ))
     }
 
@@ -72,7 +76,7 @@ impl Streams for RemoteBackend {
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
         Box::pin(self.watch(
             ApiRequest::get("/v1/meshpact/streams").partition(&partition),
-            |reply| reply.read(),
+            |response| response.read(),
         ))
     }
 }
@@ -102,7 +106,7 @@ impl PeeringWriter for RemoteBackend {
                 server_external_addresses: external_addresses,
                 expires_in: expires_in.map(Period),
             };
-            self.peering_call(ApiRequest::new(Method::POST, "/v1/peering/token").json(&body)?)
+            self.peering_write(ApiRequest::new(Method::POST, "/v1/peering/token").json(&body)?)
                 .await?
                 .parse()
         })
@@ -120,7 +124,7 @@ impl PeeringWriter for RemoteBackend {
                 partition,
                 meta,
             };
-            self.peering_call(ApiRequest::new(Method::POST, "/v1/peering/establish").json(&body)?)
+            self.peering_write(ApiRequest::new(Method::POST, "/v1/peering/establish").json(&body)?)
                 .await
                 .map(drop)
         })
@@ -128,7 +132,7 @@ impl PeeringWriter for RemoteBackend {
 
     fn delete(&self, partition: Partition, peer: PeerName) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            self.peering_call(
+            self.peering_write(
                 ApiRequest::new(Method::DELETE, "/v1/peering")
                     .segment(peer.as_str())
                     .partition(&partition),
@@ -140,13 +144,13 @@ impl PeeringWriter for RemoteBackend {
 }
 
 impl RemoteBackend {
-    async fn peering_call(&self, call: ApiRequest) -> Result<String> {
-        match self.write(call).await {
+    async fn peering_write(&self, request: ApiRequest) -> Result<String> {
+        match self.write(request).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Err(error!(
                 Unsupported,
                 "this server has no peering; Consul has it from 1.14"
             )),
-            reply => Ok(reply?.text().into()),
+            response => Ok(response?.text().into()),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -20,15 +21,19 @@ use crate::{
     },
 };
 
-pub(super) const USUAL_WAIT: Duration = Duration::from_secs(60);
+pub(super) const DEFAULT_WAIT: Duration = Duration::from_secs(60);
 /// Between queries, so that a result that changes all the time does not occupy the server.
-const MIN_INTERVAL: Duration = Duration::from_millis(20);
+const MIN_QUERY_INTERVAL: Duration = Duration::from_millis(20);
 /// What that grows to while the index keeps moving and the result does not.
-const IDLE_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_IDLE_QUERY_INTERVAL: Duration = Duration::from_millis(500);
 /// For an answer that gives nothing to block on.
-const POLL_INTERVAL: Duration = Duration::from_secs(5);
+const NO_CURSOR_INTERVAL: Duration = Duration::from_secs(5);
+/// The interval when a server responds without its index having advanced.
+const NON_BLOCKING_INTERVAL: Duration = Duration::from_secs(1);
 /// Fewer are a quick restart.
-const FAILURES_WORTH_A_WARNING: u32 = 3;
+const FAILURES_BEFORE_WARNING: u32 = 3;
+/// While a query keeps failing, the warning is repeated after this many more failures.
+const FAILURES_BETWEEN_WARNINGS: u32 = 64;
 
 /// For a server that is unreachable, or that rejects a token on which access decisions depend.
 /// Proxies have stale data or reject callers until a retry succeeds, so the delay stays short.
@@ -39,43 +44,43 @@ const PERSISTENT_ERROR_BACKOFF: Backoff =
 
 /// The running queries by URL, so that those who want the same thing share one.
 #[derive(Default)]
-pub(super) struct Polls(Mutex<HashMap<String, Weak<dyn Any + Send + Sync>>>);
+pub(super) struct SharedQueries(Mutex<HashMap<String, Weak<dyn Any + Send + Sync>>>);
 
 /// What the next query waits to see changed.
 #[derive(PartialEq)]
 struct PollCursor {
     parameter: &'static str,
     value: String,
-    turn: usize,
+    generation: usize,
 }
 
-impl Polls {
+impl SharedQueries {
     /// Running queries go on, but are shared no further.
-    pub(super) fn forget(&self) {
+    pub(super) fn stop_sharing(&self) {
         self.0.lock().clear();
     }
 }
 
 impl RemoteBackend {
-    /// Follows `call`, whose every answer `parse` reads.
+    /// Follows `request`, whose every answer `parse` reads.
     pub(super) async fn watch<T>(
         &self,
-        call: ApiRequest,
+        request: ApiRequest,
         parse: impl Fn(ApiResponse) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Watch<T>>
     where
         T: PartialEq + Send + Sync + 'static,
     {
-        self.watch_with(call, USUAL_WAIT, move |reply| {
-            std::future::ready(parse(reply))
+        self.watch_with_wait(request, DEFAULT_WAIT, move |response| {
+            std::future::ready(parse(response))
         })
         .await
     }
 
     /// [`watch`](Self::watch) that asks again at least every `wait`, and whose `parse` can ask more.
-    pub(super) async fn watch_with<T, F>(
+    pub(super) async fn watch_with_wait<T, F>(
         &self,
-        call: ApiRequest,
+        request: ApiRequest,
         wait: Duration,
         parse: impl Fn(ApiResponse) -> F + Send + Sync + 'static,
     ) -> Result<Watch<T>>
@@ -83,11 +88,11 @@ impl RemoteBackend {
         T: PartialEq + Send + Sync + 'static,
         F: Future<Output = Result<T>> + Send,
     {
-        let url = call.to_string();
+        let url = request.to_string();
         {
             // Subscribed under the lock, so that the query cannot decide meanwhile that it is unwatched.
-            let polls = self.0.polls.0.lock();
-            if let Some(shared) = polls
+            let queries = self.0.queries.0.lock();
+            if let Some(shared) = queries
                 .get(&url)
                 .and_then(Weak::upgrade)
                 .and_then(|any| any.downcast::<Publisher<T>>().ok())
@@ -95,19 +100,21 @@ impl RemoteBackend {
                 return Ok(shared.watch());
             }
         }
-        let reply = self.0.client.read(&call).await?;
-        let (cursor, is_stale) = (PollCursor::of(&reply), reply.is_stale());
+        let response = self.0.client.read(&request).await?;
+        let cursor = PollCursor::from_response(&response);
+        let is_stale = response.is_stale();
         let publisher = Arc::new(Publisher::new(
-            parse(reply)
+            parse(response)
                 .await
                 .context(format_args!("cannot read {url}"))?,
         ));
         if is_stale {
             publisher.mark_stale();
         }
-        let (api, watch) = (self.clone(), publisher.watch());
+        let backend = self.clone();
+        let watch = publisher.watch();
         self.0
-            .polls
+            .queries
             .0
             .lock()
             .insert(url.clone(), Arc::downgrade(&publisher) as _);
@@ -115,29 +122,30 @@ impl RemoteBackend {
             let unwatched = async {
                 loop {
                     publisher.unwatched().await;
-                    let mut polls = api.0.polls.0.lock();
-                    if futures_util::FutureExt::now_or_never(tokio::task::unconstrained(
-                        publisher.unwatched(),
-                    ))
-                    .is_some()
-                    {
-                        return polls.retain(|_, other| {
+                    let mut queries = backend.0.queries.0.lock();
+                    // Check again under the lock, since a new watcher may have subscribed meanwhile.
+                    let is_unwatched = tokio::task::unconstrained(publisher.unwatched())
+                        .now_or_never()
+                        .is_some();
+                    if is_unwatched {
+                        queries.retain(|_, other| {
                             !std::ptr::addr_eq(other.as_ptr(), Arc::as_ptr(&publisher))
                         });
+                        return;
                     }
                 }
             };
             tokio::select! {
                 () = unwatched => {}
-                () = api.follow(&call, wait, cursor, &publisher, parse) => {}
+                () = backend.poll_forever(&request, wait, cursor, &publisher, parse) => {}
             }
         });
         Ok(watch)
     }
 
-    async fn follow<T, F>(
+    async fn poll_forever<T, F>(
         &self,
-        call: &ApiRequest,
+        request: &ApiRequest,
         wait: Duration,
         mut cursor: Option<PollCursor>,
         publisher: &Publisher<T>,
@@ -146,70 +154,68 @@ impl RemoteBackend {
         T: PartialEq + Send + Sync + 'static,
         F: Future<Output = Result<T>>,
     {
-        let mut pause = if cursor.is_some() {
-            MIN_INTERVAL
+        let mut interval = if cursor.is_some() {
+            MIN_QUERY_INTERVAL
         } else {
-            POLL_INTERVAL
+            NO_CURSOR_INTERVAL
         };
         let mut backoff = OUTAGE_BACKOFF;
         let mut started = Instant::now();
-        let mut refusal = None;
+        let mut refusal_guard = None;
         loop {
-            tokio::time::sleep_until(started + pause).await;
+            tokio::time::sleep_until(started + interval).await;
             started = Instant::now();
             let query = match cursor
                 .as_ref()
-                .filter(|cursor| cursor.turn == self.0.client.turn())
+                .filter(|cursor| cursor.generation == self.0.client.generation())
             {
                 Some(PollCursor {
                     parameter, value, ..
                 }) => {
-                    let blocking = call
+                    let blocking = request
                         .clone()
                         .param(parameter, value)
                         .param("wait", format_args!("{}s", wait.as_secs()));
                     blocking.timeout(wait + wait / 16 + Duration::from_secs(10))
                 }
-                None => call.clone(),
+                None => request.clone(),
             };
             // What the other end last knew may be older than what we do.
-            let reply = self
-                .0
-                .client
-                .send(&query)
-                .await
-                .and_then(|reply| match reply.is_stale() {
-                    true if reply.status.is_success() => {
-                        Err(error!(Unavailable, "it is out of touch with the cluster"))
-                    }
-                    _ => Ok(reply),
-                });
+            let response = self.0.client.send(&query).await.and_then(|response| {
+                if response.is_stale() && response.status.is_success() {
+                    Err(error!(Unavailable, "it is out of touch with the cluster"))
+                } else {
+                    Ok(response)
+                }
+            });
             // Whatever index came is the one to wait on next, even if it has gone backwards: the answer
             // that came with it is current.
-            let next = reply.as_ref().ok().and_then(PollCursor::of);
-            let asked = reply
+            let next_cursor = response.as_ref().ok().and_then(PollCursor::from_response);
+            let retry_after = response
                 .as_ref()
                 .map_or(Duration::ZERO, ApiResponse::retry_after)
-                .min(USUAL_WAIT);
-            match async { parse(reply?).await }.await {
+                .min(DEFAULT_WAIT);
+            match async { parse(response?).await }.await {
                 Ok(value) => {
-                    let in_vain = backoff.failures() == 0
-                        && started.elapsed() < IDLE_INTERVAL
+                    let is_spurious_wakeup = backoff.failures() == 0
+                        && started.elapsed() < MAX_IDLE_QUERY_INTERVAL
                         && *publisher.watch().get() == value;
                     publisher.publish(value);
                     // Only now, so that nobody is admitted by the view from before the refusal.
-                    refusal = None;
-                    if backoff.failures() >= FAILURES_WORTH_A_WARNING {
-                        tracing::info!("{call} is answered again");
+                    refusal_guard = None;
+                    if backoff.failures() >= FAILURES_BEFORE_WARNING {
+                        tracing::info!("{request} is answered again");
                     }
-                    pause = match &next {
-                        None => POLL_INTERVAL,
+                    interval = match &next_cursor {
+                        None => NO_CURSOR_INTERVAL,
                         // A server that answers at once with nothing new is not blocking.
-                        Some(_) if next == cursor => Duration::from_secs(1),
-                        Some(_) if in_vain => (pause * 2).min(IDLE_INTERVAL),
-                        Some(_) => MIN_INTERVAL,
+                        Some(_) if next_cursor == cursor => NON_BLOCKING_INTERVAL,
+                        Some(_) if is_spurious_wakeup => {
+                            (interval * 2).min(MAX_IDLE_QUERY_INTERVAL)
+                        }
+                        Some(_) => MIN_QUERY_INTERVAL,
                     };
-                    cursor = next;
+                    cursor = next_cursor;
                     backoff.reset();
                 }
                 Err(error) => {
@@ -217,27 +223,29 @@ impl RemoteBackend {
                     // The server may come back with other data under lower indexes, so do not block.
                     cursor = None;
                     let failures = backoff.failures() + 1;
-                    if failures % 64 == FAILURES_WORTH_A_WARNING && refusal.is_none() {
-                        tracing::warn!(%error, "going on with the last answer to {call}");
-                    }
-                    if let Some(dependents) = &call.dependents
-                        && error.kind() == ErrorKind::Denied
-                        && refusal.is_none()
+                    if failures % FAILURES_BETWEEN_WARNINGS == FAILURES_BEFORE_WARNING
+                        && refusal_guard.is_none()
                     {
-                        tracing::error!(%error, "the token may no longer read {call}, so callers will be turned away until the token file holds a valid one");
-                        refusal = Some(
+                        tracing::warn!(%error, "going on with the last answer to {request}");
+                    }
+                    if let Some(affected_proxies) = &request.affected_proxies
+                        && error.kind() == ErrorKind::Denied
+                        && refusal_guard.is_none()
+                    {
+                        tracing::error!(%error, "the token may no longer read {request}, so callers will be turned away until the token file holds a valid one");
+                        refusal_guard = Some(
                             self.0
                                 .refusals
-                                .record(dependents.clone(), &self.0.lifecycle),
+                                .record(affected_proxies.clone(), &self.0.lifecycle),
                         );
                     }
-                    backoff.use_delays_of(if error.is_transient() || refusal.is_some() {
+                    backoff.use_delays_of(if error.is_transient() || refusal_guard.is_some() {
                         OUTAGE_BACKOFF
                     } else {
                         PERSISTENT_ERROR_BACKOFF
                     });
-                    backoff.wait_at_least(asked).await;
-                    pause = Duration::ZERO;
+                    backoff.wait_at_least(retry_after).await;
+                    interval = Duration::ZERO;
                 }
             }
         }
@@ -245,17 +253,17 @@ impl RemoteBackend {
 }
 
 impl PollCursor {
-    fn of(reply: &ApiResponse) -> Option<Self> {
-        let index = reply
+    fn from_response(response: &ApiResponse) -> Option<Self> {
+        let index = response
             .header(INDEX_HEADER)
             .filter(|index| index.parse::<u64>().is_ok_and(|index| index > 0));
         let (parameter, value) = index
             .map(|index| ("index", index))
-            .or_else(|| Some(("hash", reply.header(HASH_HEADER)?)))?;
+            .or_else(|| Some(("hash", response.header(HASH_HEADER)?)))?;
         Some(Self {
             parameter,
             value: value.into(),
-            turn: reply.turn,
+            generation: response.turn,
         })
     }
 }

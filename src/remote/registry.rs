@@ -21,23 +21,28 @@ use crate::{
 };
 
 /// An agent has no check that is simply set, but a TTL that never lapses is one.
-const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 86_400);
-/// A listener whose process has died goes critical after this, and is removed after `FORGET_AFTER`.
+const UNLIMITED_TTL: Duration = Duration::from_secs(10 * 365 * 86_400);
+/// A listener whose process has died goes critical after this, and is removed after `DEREGISTER_CRITICAL_AFTER`.
 const LISTENER_TTL: Duration = Duration::from_secs(30);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// Spaces the heartbeats, with jitter. The delay does not grow after a failure, because several
 /// attempts must fit into one [`LISTENER_TTL`].
 const HEARTBEAT_BACKOFF: Backoff = Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
-const FORGET_AFTER: Duration = Duration::from_secs(600);
+const DEREGISTER_CRITICAL_AFTER: Duration = Duration::from_secs(600);
 
 /// The listeners that this process keeps alive at the agent. Each is `None` once it has been
 /// deregistered, and its lock keeps a heartbeat from bringing it back.
 #[derive(Default)]
-pub(super) struct Heartbeats(Mutex<HashMap<(Tenancy, String), Kept>>);
+pub(super) struct Heartbeats(Mutex<HashMap<(Tenancy, String), SharedInstance>>);
 
-pub(super) type Tenancy = (Partition, Namespace);
+/// The partition and namespace that a service ID or check ID belongs to.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Tenancy {
+    pub(super) partition: Partition,
+    pub(super) namespace: Namespace,
+}
 
-type Kept = Arc<AsyncMutex<Option<Instance>>>;
+type SharedInstance = Arc<AsyncMutex<Option<Instance>>>;
 
 impl Registry for RemoteBackend {
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
@@ -46,60 +51,70 @@ impl Registry for RemoteBackend {
 
     fn register_listener(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let mut alive = CheckDefinition::ttl(
+            let mut liveness_check = CheckDefinition::ttl(
                 &format!("service:{}:alive", instance.service.id),
                 LISTENER_TTL,
                 Health::Passing,
             );
-            alive.deregister_critical_service_after = Period(FORGET_AFTER);
+            liveness_check.deregister_critical_service_after = Period(DEREGISTER_CRITICAL_AFTER);
             let id = (tenancy_of(&instance), instance.service.id.clone());
             self.stop_heartbeat(&id).await;
-            self.register_instance(&instance, Some(&alive)).await?;
-            let kept = Arc::new(AsyncMutex::new(Some(instance)));
-            self.0.heartbeats.0.lock().insert(id, kept.clone());
-            self.0.lifecycle.spawn(self.clone().keep_alive(kept, alive));
+            self.register_instance(&instance, Some(&liveness_check))
+                .await?;
+            let shared = Arc::new(AsyncMutex::new(Some(instance)));
+            self.0.heartbeats.0.lock().insert(id, shared.clone());
+            self.0
+                .lifecycle
+                .spawn(self.clone().send_heartbeats(shared, liveness_check));
             Ok(())
         })
     }
 
-    fn deregister(
-        &self,
-        InstanceKey {
-            scope,
-            namespace,
-            id,
-            ..
-        }: InstanceKey,
-    ) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move { self.deregister_id(&(scope.partition, namespace), &id).await })
+    fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let tenancy = Tenancy {
+                partition: instance.scope.partition,
+                namespace: instance.namespace,
+            };
+            self.deregister_id(&tenancy, &instance.id).await
+        })
     }
 
     fn set_check(&self, instance: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let tenancy = (instance.scope.partition, instance.namespace);
+            let tenancy = Tenancy {
+                partition: instance.scope.partition,
+                namespace: instance.namespace,
+            };
             // Consul does not tell an unknown check from other failures, so any of them is a reason to add it.
             if self.update_check(&tenancy, &check).await.is_err() {
-                let definition = CheckDefinition::ttl(&check.id, FOR_EVER, check.status);
-                let body = json!({"ID": check.id, "Name": check.name, "ServiceID": check.service_id, "TTL": definition.ttl, "Status": check.status});
+                let definition = CheckDefinition::ttl(&check.id, UNLIMITED_TTL, check.status);
+                let body = json!({
+                    "ID": check.id,
+                    "Name": check.name,
+                    "ServiceID": check.service_id,
+                    "TTL": definition.ttl,
+                    "Status": check.status,
+                });
                 self.write(
                     ApiRequest::put("/v1/agent/check/register")
-                        .namespace(&tenancy.1)
-                        .partition(&tenancy.0)
+                        .namespace(&tenancy.namespace)
+                        .partition(&tenancy.partition)
                         .json(&body)?,
                 )
                 .await?;
                 self.update_check(&tenancy, &check).await?;
             }
             // So that registering again does not bring back an earlier health.
-            let kept = self
+            let shared = self
                 .0
                 .heartbeats
                 .0
                 .lock()
                 .get(&(tenancy, instance.id))
                 .cloned();
-            if let Some(kept) = kept
-                && let Some(instance) = &mut *kept.lock().await
+            if let Some(shared) = shared
+                && let Some(instance) = &mut *shared.lock().await
             {
                 upsert(&mut instance.checks, &check);
             }
@@ -120,18 +135,14 @@ impl RemoteBackend {
         .map(drop)
     }
 
-    pub(super) async fn deregister_id(
-        &self,
-        tenancy @ (partition, namespace): &Tenancy,
-        id: &str,
-    ) -> Result<()> {
+    pub(super) async fn deregister_id(&self, tenancy: &Tenancy, id: &str) -> Result<()> {
         self.stop_heartbeat(&(tenancy.clone(), id.into())).await;
         match self
             .write(
                 ApiRequest::put("/v1/agent/service/deregister")
                     .segment(id)
-                    .namespace(namespace)
-                    .partition(partition),
+                    .namespace(&tenancy.namespace)
+                    .partition(&tenancy.partition),
             )
             .await
         {
@@ -144,72 +155,74 @@ impl RemoteBackend {
     async fn register_instance(
         &self,
         instance: &Instance,
-        alive: Option<&CheckDefinition>,
+        liveness_check: Option<&CheckDefinition>,
     ) -> Result<()> {
         ensure!(
             instance.service.peer.is_none(),
             Invalid.at("Service.PeerName"),
             "only a peering can add a peer's services"
         );
-        let own = instance
+        let are_service_checks = instance
             .checks
             .iter()
             .all(|check| check.service_id == instance.service.id);
         ensure!(
-            own,
+            are_service_checks,
             Unsupported.at("Checks"),
             "the agent's node is not ours to add checks to"
         );
         let checks = instance
             .checks
             .iter()
-            .map(|check| CheckDefinition::ttl(&check.id, FOR_EVER, check.status));
+            .map(|check| CheckDefinition::ttl(&check.id, UNLIMITED_TTL, check.status));
         self.register_definition(&ServiceDefinition::of_instance(
             instance,
-            checks.chain(alive.cloned()).collect(),
+            checks.chain(liveness_check.cloned()).collect(),
         )?)
         .await?;
         // Registering again keeps each check's old status.
-        let alive = alive
-            .map(|alive| alive.to_check("", &instance.service.id))
+        let liveness_check = liveness_check
+            .map(|liveness_check| liveness_check.to_check("", &instance.service.id))
             .transpose()?;
-        for check in instance.checks.iter().chain(&alive) {
+        for check in instance.checks.iter().chain(&liveness_check) {
             self.update_check(&tenancy_of(instance), check).await?;
         }
         Ok(())
     }
 
-    async fn update_check(&self, (partition, namespace): &Tenancy, check: &Check) -> Result<()> {
-        let call = ApiRequest::put("/v1/agent/check/update")
+    async fn update_check(&self, tenancy: &Tenancy, check: &Check) -> Result<()> {
+        let request = ApiRequest::put("/v1/agent/check/update")
             .segment(&check.id)
-            .namespace(namespace)
-            .partition(partition)
+            .namespace(&tenancy.namespace)
+            .partition(&tenancy.partition)
             .timeout(HEARTBEAT_INTERVAL);
         self.0
             .client
-            .send(&call.json(&json!({"Status": check.status, "Output": check.output}))?)
+            .send(&request.json(&json!({"Status": check.status, "Output": check.output}))?)
             .await?
             .ok()
             .map(drop)
     }
 
     /// Renews the TTL, and registers again with an agent that has forgotten the instance.
-    async fn keep_alive(self, kept: Kept, alive: CheckDefinition) {
-        let beat = Check {
-            id: alive.id.clone(),
+    async fn send_heartbeats(self, shared: SharedInstance, liveness_check: CheckDefinition) {
+        let passing = Check {
+            id: liveness_check.id.clone(),
             status: Health::Passing,
             ..Check::default()
         };
         let mut backoff = HEARTBEAT_BACKOFF;
         loop {
             backoff.wait().await;
-            let held = kept.lock().await;
-            let Some(instance) = &*held else { return };
+            let guard = shared.lock().await;
+            let Some(instance) = &*guard else { return };
             if self
-                .update_check(&tenancy_of(instance), &beat)
+                .update_check(&tenancy_of(instance), &passing)
                 .await
                 .is_err()
-                && let Err(error) = self.register_instance(instance, Some(&alive)).await
+                && let Err(error) = self
+                    .register_instance(instance, Some(&liveness_check))
+                    .await
             {
                 tracing::warn!(%error, "cannot renew the registration of {}", instance.service.name);
             }
@@ -217,16 +230,16 @@ impl RemoteBackend {
     }
 
     async fn stop_heartbeat(&self, id: &(Tenancy, String)) {
-        let kept = self.0.heartbeats.0.lock().remove(id);
-        if let Some(kept) = kept {
-            *kept.lock().await = None;
+        let shared = self.0.heartbeats.0.lock().remove(id);
+        if let Some(shared) = shared {
+            *shared.lock().await = None;
         }
     }
 }
 
 fn tenancy_of(instance: &Instance) -> Tenancy {
-    (
-        instance.service.partition.clone(),
-        instance.service.namespace.clone(),
-    )
+    Tenancy {
+        partition: instance.service.partition.clone(),
+        namespace: instance.service.namespace.clone(),
+    }
 }

@@ -8,15 +8,15 @@ use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 
 use crate::{
-    consul_api::headers::{is_cut_off, kind_of},
+    consul_api::headers::{error_kind_for, has_no_known_leader},
     dataplane::http::body::Body,
     model::document::{Document, UnknownKeys},
     runtime::error::{Error, ErrorKind, Result, ResultExt},
 };
 
-const MAX_BYTES: usize = 256 << 20;
+const MAX_BODY_BYTES: usize = 256 << 20;
 /// Someone is waiting for a read, so one that is told to wait longer than this fails instead.
-const MAX_READ_PAUSE: Duration = Duration::from_secs(5);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(5);
 
 pub(crate) struct ApiResponse {
     pub(crate) status: StatusCode,
@@ -27,12 +27,12 @@ pub(crate) struct ApiResponse {
 }
 
 impl ApiResponse {
-    pub(super) async fn of(response: Response<Incoming>, turn: usize) -> Result<Self> {
+    pub(super) async fn collect(response: Response<Incoming>, turn: usize) -> Result<Self> {
         let (head, body) = response.into_parts();
         Ok(Self {
             status: head.status,
             headers: head.headers,
-            body: Body::wrap(body).bytes(MAX_BYTES).await?,
+            body: Body::wrap(body).bytes(MAX_BODY_BYTES).await?,
             turn,
         })
     }
@@ -42,23 +42,29 @@ impl ApiResponse {
         if self.status.is_success() {
             return Ok(self);
         }
-        let words: String = self
+        let message: String = self
             .text()
             .trim()
             .chars()
-            .map(|letter| if letter.is_control() { ' ' } else { letter })
+            .map(|character| {
+                if character.is_control() {
+                    ' '
+                } else {
+                    character
+                }
+            })
             .take(2000)
             .collect();
-        let kind = kind_of(self.status);
+        let kind = error_kind_for(self.status);
         Err(match kind {
-            _ if words.is_empty() => {
+            _ if message.is_empty() => {
                 Error::new(kind, format_args!("the server answered {}", self.status))
             }
             ErrorKind::Unavailable | ErrorKind::Internal => Error::new(
                 kind,
-                format_args!("the server answered {}: {words}", self.status),
+                format_args!("the server answered {}: {message}", self.status),
             ),
-            _ => Error::new(kind, words),
+            _ => Error::new(kind, message),
         })
     }
 
@@ -67,18 +73,18 @@ impl ApiResponse {
         !self.status.is_success() && self.text().contains("invalid config entry kind")
     }
 
-    pub(super) fn is_server_trouble(&self) -> bool {
+    pub(super) fn is_server_error(&self) -> bool {
         self.status.is_server_error() && !self.is_unknown_kind()
     }
 
-    pub(super) fn is_worth_repeating(&self) -> bool {
-        (self.is_server_trouble() || self.status == StatusCode::TOO_MANY_REQUESTS)
-            && self.retry_after() <= MAX_READ_PAUSE
+    pub(super) fn is_retryable(&self) -> bool {
+        (self.is_server_error() || self.status == StatusCode::TOO_MANY_REQUESTS)
+            && self.retry_after() <= MAX_RETRY_AFTER
     }
 
     /// Whether it comes from what a server or agent last knew.
     pub(super) fn is_stale(&self) -> bool {
-        is_cut_off(&self.headers)
+        has_no_known_leader(&self.headers)
     }
 
     /// Zero if the server does not say.

@@ -17,9 +17,9 @@ use crate::{
     },
 };
 
-const PATH: &str = "/v1/snapshot";
-const PIECE_BYTES: usize = 256 << 10;
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
+const SNAPSHOT_PATH: &str = "/v1/snapshot";
+const UPLOAD_CHUNK_BYTES: usize = 256 << 10;
+const DOWNLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Saves and restores the whole cluster, its private keys and tokens included.
@@ -35,7 +35,7 @@ const RESTORE_TIMEOUT: Duration = Duration::from_secs(1800);
 pub struct SnapshotsHandle {
     remote: Remote,
     allows_stale: bool,
-    report: Arc<dyn Fn(Progress) + Send + Sync>,
+    report_progress: Arc<dyn Fn(Progress) + Send + Sync>,
 }
 
 /// How far a snapshot has travelled.
@@ -53,7 +53,7 @@ impl SnapshotsHandle {
         Self {
             remote,
             allows_stale: false,
-            report: Arc::new(drop),
+            report_progress: Arc::new(drop),
         }
     }
 
@@ -66,61 +66,74 @@ impl SnapshotsHandle {
         }
     }
 
-    /// Calls `report` for each piece that is sent or received.
+    /// Calls `report_progress` for each piece that is sent or received.
     #[must_use]
-    pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+    pub fn on_progress(self, report_progress: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self {
-            report: Arc::new(report),
+            report_progress: Arc::new(report_progress),
             ..self
         }
     }
 
     /// Replaces everything in the cluster, in one step.
     pub async fn restore(&self, archive: &Archive) -> Result<()> {
-        let api = &self.remote.api.0;
+        let backend = &self.remote.backend.0;
         let body = || {
-            let (bytes, report) = (archive.bytes(), self.report.clone());
-            let pieces = (0..bytes.len()).step_by(PIECE_BYTES).map(move |start| {
-                let end = bytes.len().min(start + PIECE_BYTES);
-                report(Progress {
-                    bytes: end as u64,
-                    total_bytes: Some(bytes.len() as u64),
+            let bytes = archive.bytes();
+            let report_progress = self.report_progress.clone();
+            let chunks = (0..bytes.len())
+                .step_by(UPLOAD_CHUNK_BYTES)
+                .map(move |start| {
+                    let end = bytes.len().min(start + UPLOAD_CHUNK_BYTES);
+                    report_progress(Progress {
+                        bytes: end as u64,
+                        total_bytes: Some(bytes.len() as u64),
+                    });
+                    Ok::<_, Infallible>(Frame::data(bytes.slice(start..end)))
                 });
-                Ok::<_, Infallible>(Frame::data(bytes.slice(start..end)))
-            });
-            Body::wrap(StreamBody::new(stream::iter(pieces)))
+            Body::wrap(StreamBody::new(stream::iter(chunks)))
         };
         // A server that refuses an upload closes the connection, and its reason would be lost.
-        let trial = api.client.send(&ApiRequest::put(PATH)).await?;
-        if !matches!(trial.status.as_u16(), 400 | 500) {
-            trial.ok()?;
+        let preflight = backend.client.send(&ApiRequest::put(SNAPSHOT_PATH)).await?;
+        if !matches!(preflight.status.as_u16(), 400 | 500) {
+            preflight.ok()?;
         }
-        let response = api
+        let response = backend
             .client
-            .stream(&ApiRequest::put(PATH).timeout(RESTORE_TIMEOUT), body)
+            .stream(
+                &ApiRequest::put(SNAPSHOT_PATH).timeout(RESTORE_TIMEOUT),
+                body,
+            )
             .await;
-        api.polls.forget();
-        ApiResponse::of(response?, 0).await?.ok().map(drop)
+        backend.queries.stop_sharing();
+        ApiResponse::collect(response?, 0).await?.ok().map(drop)
     }
 
     /// A consistent snapshot, verified.
     pub async fn save(&self) -> Result<Archive> {
-        let call = ApiRequest::get(PATH).timeout(SILENCE_TIMEOUT);
-        let call = if self.allows_stale {
-            call.param("stale", true)
+        let request = ApiRequest::get(SNAPSHOT_PATH).timeout(DOWNLOAD_IDLE_TIMEOUT);
+        let request = if self.allows_stale {
+            request.param("stale", true)
         } else {
-            call
+            request
         };
-        let response = self.remote.api.0.client.stream(&call, Body::empty).await?;
+        let response = self
+            .remote
+            .backend
+            .0
+            .client
+            .stream(&request, Body::empty)
+            .await?;
         if !response.status().is_success() {
-            ApiResponse::of(response, 0).await?.ok()?;
+            ApiResponse::collect(response, 0).await?.ok()?;
             return Err(error!(Internal, "the server gave no snapshot"));
         }
-        let (mut body, mut bytes) = (response.into_body(), Vec::new());
+        let mut body = response.into_body();
+        let mut bytes = Vec::new();
         let total_bytes = body.size_hint().exact();
-        let broken = |cause| error!(Unavailable, "the download broke off: {cause}");
-        while let Some(frame) = clock::within(SILENCE_TIMEOUT, "the download", async {
-            body.frame().await.transpose().map_err(broken)
+        let download_error = |cause| error!(Unavailable, "the download broke off: {cause}");
+        while let Some(frame) = clock::within(DOWNLOAD_IDLE_TIMEOUT, "the download", async {
+            body.frame().await.transpose().map_err(download_error)
         })
         .await?
         {
@@ -130,7 +143,7 @@ impl SnapshotsHandle {
                 TooLarge,
                 "the snapshot is over 1 GiB"
             );
-            (self.report)(Progress {
+            (self.report_progress)(Progress {
                 bytes: bytes.len() as u64,
                 total_bytes,
             });

@@ -12,10 +12,10 @@ use crate::{
 impl Collector for RemoteBackend {
     fn collect(&self, partition: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let call = ApiRequest::new(Method::POST, "/v1/meshpact/traffic")
+            let request = ApiRequest::new(Method::POST, "/v1/meshpact/traffic")
                 .partition(&partition)
                 .json(&edges)?;
-            self.0.client.send(&call).await?.ok().map(drop)
+            self.0.client.send(&request).await?.ok().map(drop)
         })
     }
 }

@@ -22,7 +22,7 @@ pub(crate) struct HandshakeAcceptor<T> {
     listener: TcpListener,
     handshakes: JoinSet<Option<T>>,
     oldest_first: VecDeque<AbortHandle>,
-    limit: usize,
+    max_handshakes: usize,
 }
 
 impl<T: Send + 'static> HandshakeAcceptor<T> {
@@ -31,7 +31,7 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
             listener,
             handshakes: JoinSet::new(),
             oldest_first: VecDeque::new(),
-            limit: limits.max_handshakes.min(open_file_limit() / 8).max(1),
+            max_handshakes: limits.max_handshakes.min(open_file_limit() / 8).max(1),
         }
     }
 
@@ -44,66 +44,81 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
             tokio::select! {
                 biased;
                 Some(finished) = self.handshakes.join_next() => {
-                    if let Ok(Some(admitted)) = finished {
-                        return admitted;
+                    if let Ok(Some(connection)) = finished {
+                        return connection;
                     }
                 }
                 accepted = self.listener.accept() => match accepted {
-                    Ok((socket, from)) => {
-                        tune(&socket);
-                        self.begin(handshake(socket), from);
+                    Ok((socket, client)) => {
+                        set_socket_options(&socket);
+                        self.spawn_handshake(handshake(socket), client);
                     }
                     // The caller's own doing, which must not cost another its place.
                     Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                     // The descriptor comes free as soon as the handshake's task has run.
-                    Err(_) if self.drop_oldest() => tokio::time::sleep(Duration::from_millis(1)).await,
-                    Err(error) => pause_after(&error).await,
+                    Err(_) if self.abort_oldest_handshake() => {
+                        tokio::time::sleep(Duration::from_millis(1)).await;
+                    }
+                    Err(error) => pause_after_error(&error).await,
                 },
             }
         }
     }
 
     /// Stops listening, and hands on those who had already connected.
-    pub(crate) async fn close<F>(mut self, handshake: impl Fn(TcpStream) -> F, admitted: impl Fn(T))
-    where
+    pub(crate) async fn close<F>(
+        mut self,
+        handshake: impl Fn(TcpStream) -> F,
+        on_connection: impl Fn(T),
+    ) where
         F: Future<Output = Result<T>> + Send + 'static,
     {
         // Asked of the system, since the runtime may not yet have heard of the latest.
-        let queued = || {
-            let (socket, from) = socket2::SockRef::from(&self.listener).accept().ok()?;
+        let accept_queued = || {
+            let (socket, client) = socket2::SockRef::from(&self.listener).accept().ok()?;
             socket.set_nonblocking(true).ok()?;
             TcpStream::from_std(socket.into())
                 .ok()
-                .zip(from.as_socket())
+                .zip(client.as_socket())
         };
-        for (socket, from) in Vec::from_iter(std::iter::from_fn(queued).take(self.limit)) {
-            self.begin(handshake(socket), from);
+        let backlog: Vec<_> = std::iter::from_fn(accept_queued)
+            .take(self.max_handshakes)
+            .collect();
+        for (socket, client) in backlog {
+            self.spawn_handshake(handshake(socket), client);
         }
         drop(self.listener);
         while let Some(finished) = self.handshakes.join_next().await {
-            finished.ok().flatten().into_iter().for_each(&admitted);
+            if let Ok(Some(connection)) = finished {
+                on_connection(connection);
+            }
         }
     }
 
     /// False if no handshake is in flight.
-    fn drop_oldest(&mut self) -> bool {
+    fn abort_oldest_handshake(&mut self) -> bool {
         let oldest =
             std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());
         oldest.inspect(AbortHandle::abort).is_some()
     }
 
-    fn begin(&mut self, work: impl Future<Output = Result<T>> + Send + 'static, from: SocketAddr) {
-        if self.oldest_first.len() >= self.limit {
+    fn spawn_handshake(
+        &mut self,
+        handshake: impl Future<Output = Result<T>> + Send + 'static,
+        client: SocketAddr,
+    ) {
+        if self.oldest_first.len() >= self.max_handshakes {
             self.oldest_first
                 .retain(|handshake| !handshake.is_finished());
         }
         // Dropping the oldest, not the newest, lets honest clients through a flood of silent ones.
-        if self.oldest_first.len() >= self.limit {
-            self.drop_oldest();
+        if self.oldest_first.len() >= self.max_handshakes {
+            self.abort_oldest_handshake();
         }
         let task = self.handshakes.spawn(async move {
-            work.await
-                .inspect_err(|error| tracing::debug!(%from, %error, "connection refused"))
+            handshake
+                .await
+                .inspect_err(|error| tracing::debug!(%client, %error, "connection refused"))
                 .ok()
         });
         while self
@@ -121,17 +136,17 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
 pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
-            Ok((socket, from)) => {
-                tune(&socket);
-                return (socket, from);
+            Ok((socket, client)) => {
+                set_socket_options(&socket);
+                return (socket, client);
             }
-            Err(error) => pause_after(&error).await,
+            Err(error) => pause_after_error(&error).await,
         }
     }
 }
 
 /// Usually the process is out of file descriptors, and retrying at once would spin.
-async fn pause_after(error: &io::Error) {
+async fn pause_after_error(error: &io::Error) {
     log::limited!(warn, %error, "could not accept a connection");
     tokio::time::sleep(Duration::from_millis(50)).await;
 }
@@ -158,17 +173,18 @@ pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, So
             }
             _ => error!(Invalid, "cannot resolve the host to listen on: {cause}"),
         });
-    let mut failure = error!(Invalid, "the host to listen on has no address");
-    for candidate in Vec::from_iter(candidates?) {
+    let mut last_error = error!(Invalid, "the host to listen on has no address");
+    let candidates: Vec<_> = candidates?.collect();
+    for candidate in candidates {
         match TcpListener::bind(candidate).await {
             Ok(listener) => {
                 _ = socket2::SockRef::from(&listener).listen(BACKLOG);
                 return local_address(&listener).map(|bound| (listener, bound));
             }
-            Err(cause) => failure = cannot_listen(candidate, &cause),
+            Err(cause) => last_error = cannot_listen(candidate, &cause),
         }
     }
-    Err(failure)
+    Err(last_error)
 }
 
 /// Never `Unavailable`, which would tell a caller to wait and try again.
@@ -186,7 +202,7 @@ pub(crate) fn local_address(listener: &TcpListener) -> Result<SocketAddr> {
 }
 
 /// Sends small writes at once, and notices a peer that vanished without closing.
-pub(crate) fn tune(socket: &TcpStream) {
+pub(crate) fn set_socket_options(socket: &TcpStream) {
     let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(120));
     // These fail only on a socket that is already dead, which the next read reports.
     _ = socket.set_nodelay(true);

@@ -15,7 +15,7 @@ pub(crate) struct Capacity {
     free: Arc<AtomicUsize>,
     limit: usize,
     /// Which kind of port, for the log.
-    port: &'static str,
+    port_kind: &'static str,
     shed: ShedCounter,
 }
 
@@ -27,12 +27,12 @@ pub(crate) struct ConnectionPermit(Arc<AtomicUsize>);
 pub(crate) struct ShedCounter(Arc<AtomicU64>);
 
 impl Capacity {
-    pub(crate) fn new(port: &'static str, limits: &Limits, shed: &ShedCounter) -> Self {
+    pub(crate) fn new(port_kind: &'static str, limits: &Limits, shed: &ShedCounter) -> Self {
         let limit = limits.max_connections;
         Self {
             free: Arc::new(limit.into()),
             limit,
-            port,
+            port_kind,
             shed: shed.clone(),
         }
     }
@@ -57,11 +57,11 @@ impl Capacity {
     }
 
     pub(crate) fn count_shed(&self) {
-        let (port, limit, shed) = (self.port, self.limit, self.shed.0.fetch_add(1, Relaxed) + 1);
+        let shed = self.shed.0.fetch_add(1, Relaxed) + 1;
         log::limited!(
             warn,
-            port,
-            limit,
+            port = self.port_kind,
+            limit = self.limit,
             shed,
             "connections are being closed to stay within max_connections"
         );

@@ -15,9 +15,9 @@ pub(crate) const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// together with the timers, in our tests and in a host's.
 pub(crate) fn now() -> SystemTime {
     let real = std::time::Instant::now();
-    let tokio = tokio::time::Instant::now().into_std();
-    SystemTime::now() + tokio.saturating_duration_since(real)
-        - real.saturating_duration_since(tokio)
+    let simulated = tokio::time::Instant::now().into_std();
+    SystemTime::now() + simulated.saturating_duration_since(real)
+        - real.saturating_duration_since(simulated)
 }
 
 /// How long ago `then` was; zero if it is still to come.
@@ -27,19 +27,25 @@ pub(crate) fn since(then: SystemTime) -> Duration {
 
 /// Sleeps in slices, because a timer alone would not count the time that a machine is suspended.
 pub(crate) async fn sleep_until(when: SystemTime) {
-    while let Ok(left) = when.duration_since(now()) {
-        tokio::time::sleep(left.clamp(Duration::from_millis(1), Duration::from_secs(60))).await;
+    while let Ok(remaining) = when.duration_since(now()) {
+        tokio::time::sleep(remaining.clamp(Duration::from_millis(1), Duration::from_secs(60)))
+            .await;
     }
 }
 
 /// Gives `work` a time limit, and names it as `what` when that passes.
 pub(crate) async fn within<T>(
-    limit: Duration,
-    what: &str,
+    timeout: Duration,
+    operation: &str,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let outcome = tokio::time::timeout(limit, work).await;
-    outcome.unwrap_or_else(|_| Err(error!(Unavailable, "{what} took more than {limit:?}")))
+    let outcome = tokio::time::timeout(timeout, work).await;
+    outcome.unwrap_or_else(|_| {
+        Err(error!(
+            Unavailable,
+            "{operation} took more than {timeout:?}"
+        ))
+    })
 }
 
 pub(crate) fn to_rfc3339(when: SystemTime) -> String {

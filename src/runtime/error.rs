@@ -140,9 +140,9 @@ impl Error {
     }
 
     /// Says what was being done, in front of the rest.
-    pub(crate) fn context(mut self, what: impl fmt::Display) -> Self {
+    pub(crate) fn context(mut self, operation: impl fmt::Display) -> Self {
         let context = &mut Arc::make_mut(&mut self.0).context;
-        *context = format!("{what}: {context}");
+        *context = format!("{operation}: {context}");
         self
     }
 
@@ -155,21 +155,21 @@ impl Error {
     pub(crate) fn from_chain(kind: ErrorKind, error: &(dyn std::error::Error + 'static)) -> Self {
         let mut text = String::new();
         let mut next = Some(error);
-        while let Some(link) = next {
+        while let Some(current) = next {
             // `io::Error::source` skips the error that it wraps.
-            let wrapped = link
+            let wrapped = current
                 .downcast_ref::<io::Error>()
                 .and_then(io::Error::get_ref);
-            let link = wrapped.map_or(link, |inner| inner as _);
-            if let Some(ours) = link.downcast_ref::<Self>() {
-                return ours.clone();
+            let current = wrapped.map_or(current, |inner| inner as _);
+            if let Some(own_error) = current.downcast_ref::<Self>() {
+                return own_error.clone();
             }
-            let part = link.to_string();
+            let part = current.to_string();
             if !text.contains(&part) {
                 text += if text.is_empty() { "" } else { ": " };
                 text += &part;
             }
-            next = link.source();
+            next = current.source();
         }
         Self::new(kind, text)
     }
@@ -217,28 +217,31 @@ impl From<Error> for io::Error {
 /// `error!(Kind, "text {x}")` makes an [`Error`].
 macro_rules! error {
     ($kind:ident, $($text:tt)+) => {
-        $crate::runtime::error::Error::new($crate::runtime::error::ErrorKind::$kind, format_args!($($text)+))
+        $crate::runtime::error::Error::new(
+            $crate::runtime::error::ErrorKind::$kind,
+            format_args!($($text)+),
+        )
     };
 }
 
 /// Returns an error unless the condition holds. `Kind.at("Field")` names the field at fault, and
 /// `Kind.resolved_by("setting")` names the builder method that would resolve the error.
 macro_rules! ensure {
-    ($holds:expr, $kind:ident.at($field:expr), $($text:tt)+) => {
-        let holds: bool = $holds;
-        if !holds {
+    ($condition:expr, $kind:ident.at($field:expr), $($text:tt)+) => {
+        let condition: bool = $condition;
+        if !condition {
             return Err($crate::runtime::error::error!($kind, $($text)+).at($field));
         }
     };
-    ($holds:expr, $kind:ident.resolved_by($setting:expr), $($text:tt)+) => {
-        let holds: bool = $holds;
-        if !holds {
+    ($condition:expr, $kind:ident.resolved_by($setting:expr), $($text:tt)+) => {
+        let condition: bool = $condition;
+        if !condition {
             return Err($crate::runtime::error::error!($kind, $($text)+).resolved_by($setting));
         }
     };
-    ($holds:expr, $kind:ident, $($text:tt)+) => {
-        let holds: bool = $holds;
-        if !holds {
+    ($condition:expr, $kind:ident, $($text:tt)+) => {
+        let condition: bool = $condition;
+        if !condition {
             return Err($crate::runtime::error::error!($kind, $($text)+));
         }
     };
@@ -250,7 +253,7 @@ pub(crate) use error;
 /// [`Error::at`] and [`Error::context`] on a `Result`.
 pub(crate) trait ResultExt<T> {
     fn at(self, parent: impl fmt::Display) -> Result<T>;
-    fn context(self, what: impl fmt::Display) -> Result<T>;
+    fn context(self, operation: impl fmt::Display) -> Result<T>;
 }
 
 impl<T> ResultExt<T> for Result<T> {
@@ -258,8 +261,8 @@ impl<T> ResultExt<T> for Result<T> {
         self.map_err(|error| error.at(parent))
     }
 
-    fn context(self, what: impl fmt::Display) -> Self {
-        self.map_err(|error| error.context(what))
+    fn context(self, operation: impl fmt::Display) -> Self {
+        self.map_err(|error| error.context(operation))
     }
 }
 

@@ -33,7 +33,7 @@ pub(crate) struct Lifecycle(Arc<LifecycleInner>);
 struct LifecycleInner {
     own_phase: Publisher<Phase>,
     phase: Watch<Phase>,
-    work: TaskTracker,
+    drain_guards: TaskTracker,
     tasks: TaskTracker,
     parent: Option<Lifecycle>,
 }
@@ -57,18 +57,19 @@ impl Lifecycle {
                 .combine(parent.phase(), |own, parent| *own.max(parent)),
             None => own_phase.watch(),
         };
-        let (work, tasks) = (TaskTracker::new(), TaskTracker::new());
+        let drain_guards = TaskTracker::new();
+        let tasks = TaskTracker::new();
         // A closed tracker still counts; closing only lets `wait` return whenever it is empty.
-        work.close();
+        drain_guards.close();
         tasks.close();
-        let this = Self(Arc::new(LifecycleInner {
+        let lifecycle = Self(Arc::new(LifecycleInner {
             own_phase,
             phase,
-            work,
+            drain_guards,
             tasks,
             parent: parent.cloned(),
         }));
-        (this.clone(), StopOnDrop(this))
+        (lifecycle.clone(), StopOnDrop(lifecycle))
     }
 
     pub(crate) fn phase(&self) -> &Watch<Phase> {
@@ -77,13 +78,13 @@ impl Lifecycle {
 
     pub(crate) fn busy(&self) -> DrainGuard {
         DrainGuard {
-            _tokens: self.tokens(|scope| &scope.work),
+            _tokens: self.tracker_tokens(|scope| &scope.drain_guards),
         }
     }
 
     /// Resolves once `phase` is reached. Unlike a shared signal, polling it contends with nobody.
     pub(crate) fn reached(&self, phase: Phase) -> impl Future<Output = ()> + Send + use<> {
-        let permit = self.0.phase.permit(move |now| now.before(phase));
+        let permit = self.0.phase.permit(move |current| current.before(phase));
         async move {
             if let Ok(permit) = permit {
                 permit.revoked().await;
@@ -94,7 +95,7 @@ impl Lifecycle {
     /// Runs `task` until it ends or this lifecycle stops.
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let stopped = self.reached(Phase::Stopped);
-        let tokens = self.tokens(|scope| &scope.tasks);
+        let tracker_tokens = self.tracker_tokens(|scope| &scope.tasks);
         // Boxed, or the wrapper would hold it twice: once as an argument and once while running.
         let task = Box::pin(task);
         tokio::spawn(async move {
@@ -103,25 +104,28 @@ impl Lifecycle {
                 () = stopped => {}
                 () = task => {}
             }
-            drop(tokens);
+            drop(tracker_tokens);
         });
     }
 
     /// Drains for at most `deadline`, then ends what is left and waits for every task.
-    pub(crate) async fn shutdown(&self, deadline: Duration) {
-        self.enter(Phase::Draining);
-        _ = tokio::time::timeout(deadline, self.0.work.wait()).await;
-        self.enter(Phase::Stopped);
+    pub(crate) async fn shutdown(&self, drain_timeout: Duration) {
+        self.advance_to(Phase::Draining);
+        _ = tokio::time::timeout(drain_timeout, self.0.drain_guards.wait()).await;
+        self.advance_to(Phase::Stopped);
         self.0.tasks.wait().await;
     }
 
-    fn enter(&self, phase: Phase) {
+    fn advance_to(&self, phase: Phase) {
         self.0
             .own_phase
-            .update(|now| (*now < phase).then_some(phase));
+            .update(|current| (*current < phase).then_some(phase));
     }
 
-    fn tokens(&self, tracker: impl Fn(&LifecycleInner) -> &TaskTracker) -> Vec<TaskTrackerToken> {
+    fn tracker_tokens(
+        &self,
+        tracker: impl Fn(&LifecycleInner) -> &TaskTracker,
+    ) -> Vec<TaskTrackerToken> {
         let scopes = std::iter::successors(Some(self), |scope| scope.0.parent.as_ref());
         scopes.map(|scope| tracker(&scope.0).token()).collect()
     }
@@ -129,7 +133,7 @@ impl Lifecycle {
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        self.0.enter(Phase::Stopped);
+        self.0.advance_to(Phase::Stopped);
     }
 }
 

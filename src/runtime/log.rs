@@ -25,7 +25,7 @@ pub(crate) struct RateLimit(Mutex<Window>);
 
 struct Window {
     /// In real time, since it is a real log that must not be flooded.
-    began: Option<Instant>,
+    started_at: Option<Instant>,
     written: u32,
     suppressed: u64,
 }
@@ -33,7 +33,7 @@ struct Window {
 impl RateLimit {
     pub(crate) const fn new() -> Self {
         Self(Mutex::new(Window {
-            began: None,
+            started_at: None,
             written: 0,
             suppressed: 0,
         }))
@@ -42,8 +42,11 @@ impl RateLimit {
     /// If a line may be written now, returns how many were dropped since the last one.
     pub(crate) fn admit(&self) -> Option<u64> {
         let mut window = self.0.lock();
-        if window.began.is_none_or(|began| began.elapsed() >= WINDOW) {
-            window.began = Some(Instant::now());
+        if window
+            .started_at
+            .is_none_or(|started_at| started_at.elapsed() >= WINDOW)
+        {
+            window.started_at = Some(Instant::now());
             window.written = 0;
         }
         if window.written == LINES_PER_WINDOW {

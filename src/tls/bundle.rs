@@ -101,7 +101,7 @@ impl TrustBundle {
 
     /// A peer does not say which of its roots signs, but it is in trouble when its last one expires.
     pub(crate) fn last_expiry(&self) -> Option<SystemTime> {
-        self.expiries().map(|it| it.at).max()
+        self.expiries().map(|expiry| expiry.at).max()
     }
 
     pub(super) fn anchors(&self) -> &[TrustAnchor<'static>] {
@@ -109,7 +109,7 @@ impl TrustBundle {
     }
 
     /// Whether whatever `earlier` vouched for is still vouched for.
-    pub(super) fn keeps_all_of(&self, earlier: &Self) -> bool {
+    pub(super) fn contains_all_roots_of(&self, earlier: &Self) -> bool {
         Arc::ptr_eq(&self.roots, &earlier.roots)
             || earlier.roots.iter().all(|root| self.roots.contains(root))
     }

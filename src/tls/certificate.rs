@@ -33,14 +33,14 @@ impl<'a> ParsedCertificate<'a> {
             .0
             .key_usage()
             .map_err(|_| error!(Invalid, "the certificate's key usage is malformed"))?;
-        let signs =
+        let can_sign =
             usage.is_some_and(|usage| usage.value.key_cert_sign() || usage.value.crl_sign());
         ensure!(
-            !self.0.is_ca() && !signs,
+            !self.0.is_ca() && !can_sign,
             Invalid,
             "a certificate that may sign others cannot be a workload's"
         );
-        only_id(self.uris()).context("the certificate")
+        single_spiffe_id(self.uris()).context("the certificate")
     }
 
     pub(crate) fn uris(&self) -> impl Iterator<Item = &'a str> {
@@ -99,7 +99,7 @@ pub(crate) fn requested_key<'a>(csr: &'a [u8], id: &SpiffeId) -> Result<&'a [u8]
         Invalid,
         "may not have an email address"
     );
-    let claimed = only_id(uris(names()))?;
+    let claimed = single_spiffe_id(uris(names()))?;
     ensure!(
         claimed == *id,
         Denied,
@@ -129,7 +129,7 @@ fn uris<'a: 'b, 'b>(
     })
 }
 
-fn only_id<'a>(mut uris: impl Iterator<Item = &'a str>) -> Result<SpiffeId> {
+fn single_spiffe_id<'a>(mut uris: impl Iterator<Item = &'a str>) -> Result<SpiffeId> {
     let first = uris
         .next()
         .ok_or_else(|| error!(Invalid, "has no SPIFFE ID among its names"))?;

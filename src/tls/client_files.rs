@@ -16,18 +16,21 @@ use rustls::{
 use rustls_pki_types::{CertificateDer, ServerName, UnixTime};
 
 use super::{provider, provider::verify_signatures, reloading::Reloading};
-use crate::runtime::error::Result;
+use crate::runtime::{error::Result, expiry::Expiry};
 
 /// Clones share what has been read.
 #[derive(Clone, Debug)]
 pub(crate) struct ClientTls {
     roots: Option<Arc<Reloading<WebPkiServerVerifier>>>,
-    pair: Option<Arc<Reloading<CertifiedKey>>>,
+    certified_key: Option<Arc<Reloading<CertifiedKey>>>,
 }
 
 impl ClientTls {
-    /// `pair` is a certificate chain and its key.
-    pub(crate) fn open(ca_file: Option<&Path>, pair: Option<&(PathBuf, PathBuf)>) -> Result<Self> {
+    /// `certified_key` is a certificate chain and its key.
+    pub(crate) fn open(
+        ca_file: Option<&Path>,
+        chain_and_key: Option<&(PathBuf, PathBuf)>,
+    ) -> Result<Self> {
         let verifier = |roots| {
             WebPkiServerVerifier::builder_with_provider(roots, provider::provider().clone()).build()
         };
@@ -36,24 +39,24 @@ impl ClientTls {
                 .map(|path| Reloading::roots(path, verifier))
                 .transpose()?
                 .map(Arc::new),
-            pair: pair
-                .map(|(chain, key)| Reloading::pair(chain, key))
+            certified_key: chain_and_key
+                .map(|(chain, key)| Reloading::certified_key(chain, key))
                 .transpose()?
                 .map(Arc::new),
         })
     }
 
     /// Without a CA file, it trusts `fallback`.
-    pub(crate) fn config(&self, fallback: RootCertStore) -> Result<ClientConfig> {
+    pub(crate) fn config(&self, fallback_roots: RootCertStore) -> Result<ClientConfig> {
         let builder = provider::client_builder(&Default::default())?;
         let builder = match &self.roots {
             Some(roots) => builder
                 .dangerous()
                 .with_custom_certificate_verifier(roots.clone()),
-            None => builder.with_root_certificates(fallback),
+            None => builder.with_root_certificates(fallback_roots),
         };
-        let mut config = match &self.pair {
-            Some(pair) => builder.with_client_cert_resolver(pair.clone()),
+        let mut config = match &self.certified_key {
+            Some(certified_key) => builder.with_client_cert_resolver(certified_key.clone()),
             None => builder.with_no_client_auth(),
         };
         // A resumed session would outlive the root that vouched for it.
@@ -62,10 +65,14 @@ impl ClientTls {
     }
 
     /// Each file of certificates in use, with the earliest expiry in it.
-    pub(crate) fn expiries(&self) -> Vec<crate::runtime::expiry::Expiry> {
+    pub(crate) fn expiries(&self) -> Vec<Expiry> {
         let roots = self.roots.iter().map(|roots| roots.expiry());
         roots
-            .chain(self.pair.iter().map(|pair| pair.expiry()))
+            .chain(
+                self.certified_key
+                    .iter()
+                    .map(|certified_key| certified_key.expiry()),
+            )
             .collect()
     }
 }

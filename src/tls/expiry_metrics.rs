@@ -24,75 +24,94 @@ pub(crate) enum CertificateKind {
 pub(crate) struct ExpiringCertificate {
     kind: CertificateKind,
     name: String,
-    at: SystemTime,
+    expires_at: SystemTime,
+}
+
+struct ExpiryWarning {
+    /// How long before the expiry the warnings start.
+    lead_time: Duration,
+    /// What the operator should do about the expiry.
+    advice: &'static str,
 }
 
 impl ExpiringCertificate {
-    pub(crate) fn new(kind: CertificateKind, Expiry { name, at }: Expiry) -> Self {
-        Self { kind, name, at }
+    pub(crate) fn new(kind: CertificateKind, expiry: Expiry) -> Self {
+        Self {
+            kind,
+            name: expiry.name,
+            expires_at: expiry.at,
+        }
     }
 
     pub(crate) fn file(expiry: Expiry) -> Self {
         Self::new(CertificateKind::File, expiry)
     }
 
-    pub(crate) fn measure(&self, out: &mut Encoder) {
-        let labels = [("kind", self.terms().0), ("name", self.name.as_str())];
-        out.gauge(
-            "certificate_expiry_timestamp_seconds",
-            "When the certificate expires.",
-        )
-        .with(
-            &labels,
-            self.at
-                .duration_since(SystemTime::UNIX_EPOCH)
-                .unwrap_or_default(),
-        );
-        out.gauge(
-            "certificate_expiring",
-            "Whether it is time to replace the certificate.",
-        )
-        .with(&labels, self.is_near());
+    pub(crate) fn measure(&self, encoder: &mut Encoder) {
+        let labels = [("kind", self.kind.label()), ("name", self.name.as_str())];
+        encoder
+            .gauge(
+                "certificate_expiry_timestamp_seconds",
+                "When the certificate expires.",
+            )
+            .with(
+                &labels,
+                self.expires_at
+                    .duration_since(SystemTime::UNIX_EPOCH)
+                    .unwrap_or_default(),
+            );
+        encoder
+            .gauge(
+                "certificate_expiring",
+                "Whether it is time to replace the certificate.",
+            )
+            .with(&labels, self.due_warning().is_some());
     }
 
-    fn is_near(&self) -> bool {
-        self.terms()
-            .1
-            .is_some_and(|(notice, _)| clock::now() + notice >= self.at)
+    /// Returns whether the certificate is close enough to its expiry for a warning.
+    fn due_warning(&self) -> Option<ExpiryWarning> {
+        self.kind
+            .warning()
+            .filter(|warning| clock::now() + warning.lead_time >= self.expires_at)
     }
+}
 
-    /// Its kind as a label, how long before its end to warn, and what to do then.
-    fn terms(&self) -> (&'static str, Option<(Duration, &'static str)>) {
-        match self.kind {
-            CertificateKind::Root => ("root", Some((90 * DAY, "run `meshpact ca rotate`"))),
-            CertificateKind::OtherRoot => ("other_root", None),
-            CertificateKind::PeerBundle => (
-                "peer_bundle",
-                Some((60 * DAY, "ask the peer to rotate its root")),
-            ),
-            // The shortest leaf is renewed with a tenth of its hour left.
-            CertificateKind::Leaf => (
-                "leaf",
-                Some((Duration::from_secs(300), "it should have been renewed")),
-            ),
-            CertificateKind::File => (
-                "file",
-                Some((14 * DAY, "replace the file, which needs no restart")),
-            ),
+impl CertificateKind {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Root => "root",
+            Self::OtherRoot => "other_root",
+            Self::PeerBundle => "peer_bundle",
+            Self::Leaf => "leaf",
+            Self::File => "file",
         }
+    }
+
+    fn warning(self) -> Option<ExpiryWarning> {
+        let (lead_time, advice) = match self {
+            Self::Root => (90 * DAY, "run `meshpact ca rotate`"),
+            Self::OtherRoot => return None,
+            Self::PeerBundle => (60 * DAY, "ask the peer to rotate its root"),
+            // The shortest leaf is renewed with a tenth of its hour left.
+            Self::Leaf => (Duration::from_secs(300), "it should have been renewed"),
+            Self::File => (14 * DAY, "replace the file, which needs no restart"),
+        };
+        Some(ExpiryWarning { lead_time, advice })
     }
 }
 
 /// Never returns.
-pub(crate) async fn warn_daily(expiries: impl Fn() -> Vec<ExpiringCertificate>) {
+pub(crate) async fn warn_daily(certificates: impl Fn() -> Vec<ExpiringCertificate>) {
     loop {
-        for expiry in expiries().iter().filter(|expiry| expiry.is_near()) {
-            let (kind, advice) = expiry.terms();
-            let (at, advice) = (clock::to_rfc3339(expiry.at), advice.unwrap_or_default().1);
+        for certificate in certificates() {
+            let Some(ExpiryWarning { advice, .. }) = certificate.due_warning() else {
+                continue;
+            };
+            let expires_at = clock::to_rfc3339(certificate.expires_at);
             tracing::warn!(
-                kind,
-                name = expiry.name,
-                "a certificate expires at {at}; {advice}"
+                kind = certificate.kind.label(),
+                name = certificate.name,
+                "a certificate expires at {expires_at}; {advice}"
             );
         }
         tokio::time::sleep(DAY).await;

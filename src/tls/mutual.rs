@@ -39,16 +39,16 @@ pub(crate) struct ExpectedServer {
     pub(crate) peer: Option<PeerName>,
 }
 
-/// Accepts the callers that `trust` vouches for and `admit` lets in.
+/// Accepts the callers that `trust` vouches for and `authorize` lets in.
 pub(crate) fn mesh_server(
     credential: &Watch<Credential>,
     trust: &Watch<Trust>,
     settings: &TlsSettings,
-    admit: impl Fn(Verified) -> Result<()> + Send + Sync + 'static,
+    authorize: impl Fn(Verified) -> Result<()> + Send + Sync + 'static,
 ) -> Result<ServerConfig> {
     let verifier = Arc::new(CallerVerifier {
         trust: trust.clone(),
-        admit: Box::new(admit),
+        authorize: Box::new(authorize),
     });
     let builder = server_builder(settings)?.with_client_cert_verifier(verifier);
     Ok(without_resumption(builder.with_cert_resolver(Arc::new(
@@ -62,13 +62,13 @@ pub(crate) fn mesh_client(
     trust: &Watch<Trust>,
     settings: &TlsSettings,
 ) -> Result<ClientConfig> {
-    let nobody = Arc::new(ServiceVerifier {
+    let reject_all = Arc::new(ServiceVerifier {
         trust: trust.clone(),
         expected: Arc::default(),
     });
     let builder = client_builder(settings)?
         .dangerous()
-        .with_custom_certificate_verifier(nobody);
+        .with_custom_certificate_verifier(reject_all);
     let mut config =
         builder.with_client_cert_resolver(Arc::new(CertificateResolver(credential.clone())));
     config.resumption = Resumption::disabled();
@@ -112,34 +112,36 @@ pub(crate) fn peering_client(roots: Vec<CertificateDer<'static>>) -> Result<Clie
     Ok(config)
 }
 
-/// Who is at the other end of a finished handshake. `before` is what `trust` held when it began.
+/// Who is at the other end of a finished handshake. `trust_at_start` is what `trust` held when it began.
 pub(crate) fn other_end(
     session: &CommonState,
     side: Side,
     trust: &Watch<Trust>,
-    before: &Arc<Trust>,
+    trust_at_start: &Arc<Trust>,
 ) -> Result<Verified> {
-    let (chain, current) = (session.peer_certificates().unwrap_or_default(), trust.get());
-    match Arc::ptr_eq(&current, before) {
-        true => current.holder_of_verified(chain, side, now()),
-        false => current.verify(chain, side, now()),
+    let chain = session.peer_certificates().unwrap_or_default();
+    let current = trust.get();
+    if Arc::ptr_eq(&current, trust_at_start) {
+        current.identify_verified(chain, side, now())
+    } else {
+        current.verify(chain, side, now())
     }
 }
 
 impl ExpectedServer {
     pub(crate) fn check(&self, server: &Verified) -> Result<()> {
-        let wanted = || {
+        let expected_id = || {
             self.ids
                 .first()
                 .map(ToString::to_string)
                 .unwrap_or_default()
         };
-        let fits = self.ids.contains(&server.id) && self.peer == server.peer;
+        let is_expected = self.ids.contains(&server.id) && self.peer == server.peer;
         ensure!(
-            fits,
+            is_expected,
             Untrusted,
             "asked for {}, but the server is {}",
-            wanted(),
+            expected_id(),
             server.id
         );
         Ok(())
@@ -148,7 +150,8 @@ impl ExpectedServer {
 
 fn verify(
     trust: &Watch<Trust>,
-    (leaf, intermediates): (&CertificateDer<'_>, &[CertificateDer<'_>]),
+    leaf: &CertificateDer<'_>,
+    intermediates: &[CertificateDer<'_>],
     side: Side,
     now: UnixTime,
 ) -> Result<Verified> {
@@ -159,7 +162,7 @@ fn verify(
     trust.get().verify(&chain, side, now)
 }
 
-fn refusal(error: Error) -> rustls::Error {
+fn to_rustls_error(error: Error) -> rustls::Error {
     CertificateError::Other(OtherError(Arc::new(error))).into()
 }
 
@@ -204,7 +207,7 @@ impl ServerCertVerifier for AnyServer {
 
 struct CallerVerifier {
     trust: Watch<Trust>,
-    admit: Box<dyn Fn(Verified) -> Result<()> + Send + Sync>,
+    authorize: Box<dyn Fn(Verified) -> Result<()> + Send + Sync>,
 }
 
 impl fmt::Debug for CallerVerifier {
@@ -225,9 +228,9 @@ impl ClientCertVerifier for CallerVerifier {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, rustls::Error> {
-        verify(&self.trust, (leaf, intermediates), Side::Client, now)
-            .and_then(&self.admit)
-            .map_err(refusal)?;
+        verify(&self.trust, leaf, intermediates, Side::Client, now)
+            .and_then(&self.authorize)
+            .map_err(to_rustls_error)?;
         Ok(ClientCertVerified::assertion())
     }
 
@@ -251,8 +254,8 @@ impl ServerCertVerifier for ServiceVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let server =
-            verify(&self.trust, (leaf, intermediates), Side::Server, now).map_err(refusal)?;
-        self.expected.check(&server).map_err(refusal)?;
+            verify(&self.trust, leaf, intermediates, Side::Server, now).map_err(to_rustls_error)?;
+        self.expected.check(&server).map_err(to_rustls_error)?;
         Ok(ServerCertVerified::assertion())
     }
 

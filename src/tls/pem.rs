@@ -14,7 +14,7 @@ use crate::runtime::{
 pub(crate) fn from_pem(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
     let certificates: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).collect();
-    let certificates = certificates.ok().filter(|found| !found.is_empty());
+    let certificates = certificates.ok().filter(|parsed| !parsed.is_empty());
     let certificates = certificates.ok_or_else(|| error!(Invalid, "is not a PEM certificate"))?;
     certificates
         .iter()

@@ -34,16 +34,16 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
             .as_str()
             .is_some_and(|name| name.contains("AES_128"))
     });
-    let first = [
+    let preferred_groups = [
         NamedGroup::X25519MLKEM768,
         NamedGroup::X25519,
         NamedGroup::secp256r1,
     ];
     provider.kx_groups.sort_by_key(|group| {
-        first
+        preferred_groups
             .iter()
             .position(|name| *name == group.name())
-            .unwrap_or(first.len())
+            .unwrap_or(preferred_groups.len())
     });
     Arc::new(provider)
 });
@@ -90,7 +90,7 @@ pub(crate) fn server_builder(
 ) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
     let builder = ServerConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
     builder
-        .with_protocol_versions(&versions(settings))
+        .with_protocol_versions(&allowed_versions(settings))
         .map_err(|cause| error!(Internal, "{cause}"))
 }
 
@@ -99,11 +99,11 @@ pub(crate) fn client_builder(
 ) -> Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
     let builder = ClientConfig::builder_with_details(PROVIDER.clone(), Arc::new(WallClock));
     builder
-        .with_protocol_versions(&versions(settings))
+        .with_protocol_versions(&allowed_versions(settings))
         .map_err(|cause| error!(Internal, "{cause}"))
 }
 
-fn versions(settings: &TlsSettings) -> Vec<&'static SupportedProtocolVersion> {
+fn allowed_versions(settings: &TlsSettings) -> Vec<&'static SupportedProtocolVersion> {
     let all = [(TlsVersion::V1_3, &TLS13), (TlsVersion::V1_2, &TLS12)];
     all.into_iter()
         .filter_map(|(name, version)| settings.allows(name).then_some(version))

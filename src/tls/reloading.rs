@@ -17,16 +17,17 @@ use crate::{
     model::files::read_text,
     runtime::{
         error::{Result, ResultExt, ensure, error},
+        expiry::Expiry,
         secret::Secret,
     },
 };
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The last good value made from a file of certificates, and from its key if it has one.
 pub(super) struct Reloading<T: ?Sized> {
-    certificates: PathBuf,
-    key: Option<PathBuf>,
+    certificates_path: PathBuf,
+    key_path: Option<PathBuf>,
     load: LoadFn<T>,
     state: Mutex<ReloadState<T>>,
 }
@@ -35,10 +36,10 @@ type LoadFn<T> = Box<dyn Fn(Vec<CertificateDer<'static>>, &Secret) -> Result<Arc
 
 struct ReloadState<T: ?Sized> {
     value: Arc<T>,
-    expires: SystemTime,
-    looked: Instant,
+    expires_at: SystemTime,
+    checked_at: Instant,
     /// What was found then, good or bad. Sizes and times would miss a quick or back-dated replacement.
-    found: Result<FileContents>,
+    last_read: Result<FileContents>,
 }
 
 #[derive(PartialEq)]
@@ -49,8 +50,9 @@ struct FileContents {
 }
 
 impl Reloading<CertifiedKey> {
-    pub(super) fn pair(chain: &Path, key: &Path) -> Result<Self> {
-        let (chain_name, key_name) = (chain.display().to_string(), key.display().to_string());
+    pub(super) fn certified_key(chain: &Path, key: &Path) -> Result<Self> {
+        let chain_name = chain.display().to_string();
+        let key_name = key.display().to_string();
         let load = move |chain, key: &Secret| {
             let key = pem::key_from_pem(key).context(&key_name)?;
             CertifiedKey::from_der(chain, key, provider::provider())
@@ -75,7 +77,7 @@ impl Reloading<CertifiedKey> {
 impl<T: ?Sized> Reloading<T> {
     pub(super) fn roots<E: fmt::Display>(
         path: &Path,
-        verifier: impl Fn(Arc<RootCertStore>) -> Result<Arc<T>, E> + Send + Sync + 'static,
+        build_verifier: impl Fn(Arc<RootCertStore>) -> Result<Arc<T>, E> + Send + Sync + 'static,
     ) -> Result<Self> {
         let name = path.display().to_string();
         let load = move |certificates, _: &Secret| {
@@ -86,65 +88,65 @@ impl<T: ?Sized> Reloading<T> {
                 Invalid,
                 "{name}: holds no certificate that can be a root"
             );
-            verifier(roots.into()).map_err(|cause| error!(Invalid, "{name}: {cause}"))
+            build_verifier(roots.into()).map_err(|cause| error!(Invalid, "{name}: {cause}"))
         };
         Self::open(path, None, Box::new(load))
     }
 
     pub(crate) fn get(&self) -> Arc<T> {
-        self.current(|state| state.value.clone())
+        self.with_current_state(|state| state.value.clone())
     }
 
     /// When the first of the certificates in use expires.
-    pub(super) fn expiry(&self) -> crate::runtime::expiry::Expiry {
-        crate::runtime::expiry::Expiry::new(
-            self.certificates.to_string_lossy(),
-            self.current(|state| state.expires),
+    pub(super) fn expiry(&self) -> Expiry {
+        Expiry::new(
+            self.certificates_path.to_string_lossy(),
+            self.with_current_state(|state| state.expires_at),
         )
     }
 
-    fn open(certificates: &Path, key: Option<&Path>, load: LoadFn<T>) -> Result<Self> {
-        let texts = FileContents::read(certificates, key)?;
-        let (value, expires) = texts.load(certificates, &load)?;
+    fn open(certificates_path: &Path, key_path: Option<&Path>, load: LoadFn<T>) -> Result<Self> {
+        let contents = FileContents::read(certificates_path, key_path)?;
+        let (value, expires_at) = contents.load(certificates_path, &load)?;
         let state = Mutex::new(ReloadState {
             value,
-            expires,
-            looked: Instant::now(),
-            found: Ok(texts),
+            expires_at,
+            checked_at: Instant::now(),
+            last_read: Ok(contents),
         });
         Ok(Self {
-            certificates: certificates.into(),
-            key: key.map(Into::into),
+            certificates_path: certificates_path.into(),
+            key_path: key_path.map(Into::into),
             load,
             state,
         })
     }
 
-    fn current<R>(&self, read: impl FnOnce(&ReloadState<T>) -> R) -> R {
+    fn with_current_state<R>(&self, read: impl FnOnce(&ReloadState<T>) -> R) -> R {
         let mut state = self.state.lock();
-        if state.looked.elapsed() >= LOOK_EVERY {
-            self.look(&mut state);
-            state.looked = Instant::now();
+        if state.checked_at.elapsed() >= RELOAD_CHECK_INTERVAL {
+            self.reload_if_changed(&mut state);
+            state.checked_at = Instant::now();
         }
         read(&state)
     }
 
-    fn look(&self, state: &mut ReloadState<T>) {
-        let found = FileContents::read(&self.certificates, self.key.as_deref());
-        if found == state.found {
+    fn reload_if_changed(&self, state: &mut ReloadState<T>) {
+        let on_disk = FileContents::read(&self.certificates_path, self.key_path.as_deref());
+        if on_disk == state.last_read {
             return;
         }
-        let texts = found.as_ref().map_err(Clone::clone);
-        match texts.and_then(|texts| texts.load(&self.certificates, &self.load)) {
+        let contents = on_disk.as_ref().map_err(Clone::clone);
+        match contents.and_then(|contents| contents.load(&self.certificates_path, &self.load)) {
             Ok(loaded) => {
-                (state.value, state.expires) = loaded;
-                tracing::info!(path = %self.certificates.display(), "reloaded a TLS file");
+                (state.value, state.expires_at) = loaded;
+                tracing::info!(path = %self.certificates_path.display(), "reloaded a TLS file");
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot reload a TLS file; keeping the last good one")
             }
         }
-        state.found = found;
+        state.last_read = on_disk;
     }
 }
 
@@ -160,12 +162,12 @@ impl FileContents {
     fn load<T: ?Sized>(&self, path: &Path, load: &LoadFn<T>) -> Result<(Arc<T>, SystemTime)> {
         let certificates = pem::from_pem(self.certificates.expose()).context(path.display())?;
         let parsed = certificates.iter().flat_map(|der| pem::parse(der));
-        let expires = parsed
+        let expires_at = parsed
             .map(|certificate| pem::system_time(certificate.validity().not_after))
             .min();
         Ok((
             load(certificates, &self.key)?,
-            expires.unwrap_or(SystemTime::UNIX_EPOCH),
+            expires_at.unwrap_or(SystemTime::UNIX_EPOCH),
         ))
     }
 }
@@ -173,7 +175,7 @@ impl FileContents {
 impl<T: ?Sized> fmt::Debug for Reloading<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Reloading")
-            .field(&self.certificates)
+            .field(&self.certificates_path)
             .finish()
     }
 }

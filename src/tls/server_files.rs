@@ -18,7 +18,7 @@ use crate::runtime::{error::Result, expiry::Expiry};
 /// Clones share what has been read.
 #[derive(Clone, Debug)]
 pub(crate) struct ServerTls {
-    pair: Arc<Reloading<CertifiedKey>>,
+    certified_key: Arc<Reloading<CertifiedKey>>,
     client_roots: Option<Arc<Reloading<dyn ClientCertVerifier>>>,
 }
 
@@ -29,7 +29,7 @@ impl ServerTls {
             WebPkiClientVerifier::builder_with_provider(roots, provider::provider().clone()).build()
         };
         Ok(Self {
-            pair: Arc::new(Reloading::pair(chain, key)?),
+            certified_key: Arc::new(Reloading::certified_key(chain, key)?),
             client_roots: client_ca
                 .map(|path| Reloading::roots(path, verifier))
                 .transpose()?
@@ -45,7 +45,7 @@ impl ServerTls {
         };
         // A resumed session would outlive the root that vouched for it.
         Ok(provider::without_resumption(
-            builder.with_cert_resolver(self.pair.clone()),
+            builder.with_cert_resolver(self.certified_key.clone()),
         ))
     }
 
@@ -54,7 +54,7 @@ impl ServerTls {
         self.client_roots
             .iter()
             .map(|roots| roots.expiry())
-            .chain([self.pair.expiry()])
+            .chain([self.certified_key.expiry()])
             .collect()
     }
 }

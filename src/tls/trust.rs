@@ -31,8 +31,16 @@ pub(crate) struct Trust {
     /// `None` where two peers claim the same identities, so that neither can pass as the other.
     peers: HashMap<(TrustDomain, Partition), Option<PeerBundle>>,
     /// Our own partition, and the others of our cluster that are let in. `None` lets in all.
-    partitions: Option<(Partition, BTreeSet<Partition>)>,
-    passed: ChainCache,
+    partitions: Option<AllowedPartitions>,
+    cache: ChainCache,
+}
+
+#[derive(Debug, PartialEq)]
+struct AllowedPartitions {
+    /// The partition of the workload that does the verifying.
+    own: Partition,
+    /// The other partitions of the local cluster that are accepted.
+    others: BTreeSet<Partition>,
 }
 
 /// The end of the connection that presents a certificate.
@@ -48,35 +56,38 @@ pub(crate) struct Verified {
     chain: Arc<VerifiedChain>,
     /// The latest bundle that the chain has passed against.
     bundle: ArcSwap<TrustBundle>,
-    at: UnixTime,
+    verified_at: UnixTime,
 }
 
 impl Trust {
     pub(crate) fn new(local: &TrustBundle, bundles: &[PeerBundle]) -> Self {
         let mut peers = HashMap::new();
         for peer in bundles {
-            let claim = (
+            let key = (
                 peer.bundle.trust_domain().clone(),
                 peer.exported_partition.clone(),
             );
             peers
-                .entry(claim)
-                .and_modify(|taken| *taken = None)
+                .entry(key)
+                .and_modify(|existing| *existing = None)
                 .or_insert_with(|| Some(peer.clone()));
         }
         Self {
             local: local.clone(),
             peers,
             partitions: None,
-            passed: ChainCache::new(),
+            cache: ChainCache::new(),
         }
     }
 
     /// Of our own cluster, lets in only `home`, `siblings` and the partitions that are peers.
-    pub(crate) fn within(self, home: &Partition, siblings: BTreeSet<Partition>) -> Self {
+    pub(crate) fn within(self, own: &Partition, others: BTreeSet<Partition>) -> Self {
         Self {
-            partitions: Some((home.clone(), siblings)),
-            passed: ChainCache::new(),
+            partitions: Some(AllowedPartitions {
+                own: own.clone(),
+                others,
+            }),
+            cache: ChainCache::new(),
             ..self
         }
     }
@@ -85,33 +96,33 @@ impl Trust {
         &self,
         chain: &[CertificateDer<'_>],
         side: Side,
-        at: UnixTime,
+        now: UnixTime,
     ) -> Result<Verified> {
-        if let Some(known) = self.passed.get(chain, side, at) {
-            return Ok(Verified::new(known, at));
+        if let Some(cached) = self.cache.get(chain, side, now) {
+            return Ok(Verified::new(cached, now));
         }
-        let verified = Verified::new(self.read(chain, side)?, at);
-        verified.check_against(&verified.chain.bundle)?;
-        self.passed.insert(&verified.chain, at);
+        let verified = Verified::new(self.parse_chain(chain, side)?, now);
+        verified.verify_against(&verified.chain.bundle)?;
+        self.cache.insert(&verified.chain, now);
         Ok(verified)
     }
 
     /// Names the holder of a chain that a handshake has just verified against this very value.
-    pub(super) fn holder_of_verified(
+    pub(super) fn identify_verified(
         &self,
         chain: &[CertificateDer<'_>],
         side: Side,
-        at: UnixTime,
+        now: UnixTime,
     ) -> Result<Verified> {
         Ok(Verified::new(
-            self.passed
-                .get(chain, side, at)
-                .map_or_else(|| self.read(chain, side), Ok)?,
-            at,
+            self.cache
+                .get(chain, side, now)
+                .map_or_else(|| self.parse_chain(chain, side), Ok)?,
+            now,
         ))
     }
 
-    fn read(&self, chain: &[CertificateDer<'_>], side: Side) -> Result<Arc<VerifiedChain>> {
+    fn parse_chain(&self, chain: &[CertificateDer<'_>], side: Side) -> Result<Arc<VerifiedChain>> {
         let leaf = chain
             .first()
             .ok_or_else(|| error!(Untrusted, "no certificate was presented"))?;
@@ -141,21 +152,21 @@ impl Trust {
             "{} now belongs to another peering",
             verified.id
         );
-        if !bundle.keeps_all_of(&verified.bundle.load()) {
-            verified.check_against(bundle)?;
+        if !bundle.contains_all_roots_of(&verified.bundle.load()) {
+            verified.verify_against(bundle)?;
             verified.bundle.store(Arc::new(bundle.clone()));
         }
         Ok(())
     }
 
     pub(crate) fn voucher(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
-        let peer = || {
+        let find_peer = || {
             self.peers
                 .get(&(id.trust_domain().clone(), id.partition().clone()))?
                 .as_ref()
         };
         if id.trust_domain() != self.local.trust_domain() {
-            return peer()
+            return find_peer()
                 .map(|peer| (Some(&peer.peer), &peer.bundle))
                 .ok_or_else(|| {
                     error!(
@@ -164,18 +175,18 @@ impl Trust {
                     )
                 });
         }
-        let Some((_, siblings)) = self
+        let Some(allowed) = self
             .partitions
             .as_ref()
-            .filter(|(home, _)| home != id.partition())
+            .filter(|allowed| allowed.own != *id.partition())
         else {
             return Ok((None, &self.local));
         };
         // A partition that is a peer is still checked against our own roots, whatever it has sent.
-        let peer = peer().map(|peer| &peer.peer);
-        let admitted = peer.is_some() || siblings.contains(id.partition());
+        let peer = find_peer().map(|peer| &peer.peer);
+        let is_allowed = peer.is_some() || allowed.others.contains(id.partition());
         ensure!(
-            admitted,
+            is_allowed,
             Untrusted,
             "this service is not exported to the partition of {id}"
         );
@@ -192,11 +203,11 @@ impl Deref for Verified {
 }
 
 impl Verified {
-    fn new(chain: Arc<VerifiedChain>, at: UnixTime) -> Self {
+    fn new(chain: Arc<VerifiedChain>, verified_at: UnixTime) -> Self {
         Self {
             bundle: ArcSwap::new(chain.bundle.clone()),
             chain,
-            at,
+            verified_at,
         }
     }
 
@@ -208,7 +219,7 @@ impl Verified {
         self.certificates.first()
     }
 
-    fn check_against(&self, bundle: &TrustBundle) -> Result<()> {
+    fn verify_against(&self, bundle: &TrustBundle) -> Result<()> {
         let usage = match self.side {
             Side::Client => KeyUsage::client_auth(),
             Side::Server => KeyUsage::server_auth(),
@@ -216,19 +227,19 @@ impl Verified {
         let Some((leaf, intermediates)) = self.certificates.split_first() else {
             return Err(error!(Untrusted, "no certificate was presented"));
         };
-        let checked = EndEntityCert::try_from(leaf).and_then(|leaf| {
+        let result = EndEntityCert::try_from(leaf).and_then(|leaf| {
             leaf.verify_for_usage(
                 provider::algorithms().all,
                 bundle.anchors(),
                 intermediates,
-                self.at,
+                self.verified_at,
                 usage,
                 None,
                 None,
             )
             .map(drop)
         });
-        checked.map_err(|cause| match cause {
+        result.map_err(|cause| match cause {
             webpki::Error::CertExpired { .. } => {
                 error!(Untrusted, "the certificate of {} has expired", self.id)
             }

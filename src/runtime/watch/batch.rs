@@ -14,27 +14,29 @@ pub(crate) trait Dependent: Send + Sync {
 #[derive(Default)]
 pub(crate) struct Batch {
     /// By rank and address.
-    due: BTreeMap<(usize, usize), Arc<dyn Dependent>>,
-    afterwards: Vec<Box<dyn FnOnce() + Send>>,
+    pending: BTreeMap<(usize, usize), Arc<dyn Dependent>>,
+    deferred: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 impl Batch {
     pub(super) fn schedule(&mut self, dependent: Arc<dyn Dependent>) {
-        self.due
+        self.pending
             .entry((dependent.rank(), Arc::as_ptr(&dependent).addr()))
             .or_insert(dependent);
     }
 
-    pub(super) fn afterwards(&mut self, action: impl FnOnce() + Send + 'static) {
-        self.afterwards.push(Box::new(action));
+    pub(super) fn defer(&mut self, action: impl FnOnce() + Send + 'static) {
+        self.deferred.push(Box::new(action));
     }
 }
 
 impl Drop for Batch {
     fn drop(&mut self) {
-        while let Some((_, dependent)) = self.due.pop_first() {
+        while let Some((_, dependent)) = self.pending.pop_first() {
             dependent.refresh(self);
         }
-        self.afterwards.drain(..).for_each(|action| action());
+        for action in self.deferred.drain(..) {
+            action();
+        }
     }
 }

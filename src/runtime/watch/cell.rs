@@ -18,14 +18,14 @@ use super::{
     Freshness, Watch,
     batch::{Batch, Dependent},
     dependents::Dependents,
-    reentry::WriteLock,
+    write_lock::WriteLock,
 };
 
 /// A watch of any type, as the input of a derived one.
 pub(crate) trait Input: Send + Sync {
     fn subscribe(&self, dependent: Weak<dyn Dependent>);
     /// Tells it that one of its dependents has gone.
-    fn lose_dependent(&self);
+    fn dependent_dropped(&self);
     fn rank(&self) -> usize;
     fn version(&self) -> usize;
     fn stale_since(&self) -> Option<SystemTime>;
@@ -37,9 +37,9 @@ pub(super) struct Cell<T> {
     pub(super) changed: tokio::sync::watch::Sender<()>,
     version: AtomicUsize,
     /// How many of its changes are still on their way to the dependents.
-    spreading: AtomicUsize,
+    changes_in_flight: AtomicUsize,
     /// Held from reading the old value until the new one is stored.
-    writing: WriteLock,
+    write_lock: WriteLock,
     pub(super) dependents: Dependents,
     origin: Origin<T>,
 }
@@ -47,34 +47,34 @@ pub(super) struct Cell<T> {
 enum Origin<T> {
     Source {
         freshness: Arc<Freshness>,
-        _held: Box<dyn Send + Sync>,
+        _guard: Box<dyn Send + Sync>,
     },
     Derived {
         inputs: Mutex<Vec<Box<dyn Input>>>,
         compute: Mutex<Box<dyn FnMut() -> T + Send>>,
-        same: fn(&T, &T) -> bool,
+        is_equal: fn(&T, &T) -> bool,
         rank: usize,
         /// Stale from a panic in `compute` until it next returns.
-        computed: Freshness,
+        compute_freshness: Freshness,
     },
 }
 
 impl<T: Send + Sync + 'static> Cell<T> {
     pub(super) fn source(value: T, freshness: Arc<Freshness>) -> Arc<Self> {
-        Self::source_holding(value, freshness, ())
+        Self::source_with_guard(value, freshness, ())
     }
 
-    /// `held` is dropped with the cell.
-    pub(super) fn source_holding(
+    /// `guard` is dropped with the cell.
+    pub(super) fn source_with_guard(
         value: T,
         freshness: Arc<Freshness>,
-        held: impl Send + Sync + 'static,
+        guard: impl Send + Sync + 'static,
     ) -> Arc<Self> {
         Self::new(
             value,
             Origin::Source {
                 freshness,
-                _held: Box::new(held),
+                _guard: Box::new(guard),
             },
         )
     }
@@ -82,34 +82,34 @@ impl<T: Send + Sync + 'static> Cell<T> {
     pub(super) fn derived(
         inputs: &[&dyn Input],
         mut compute: impl FnMut() -> T + Send + 'static,
-        same: fn(&T, &T) -> bool,
+        is_equal: fn(&T, &T) -> bool,
     ) -> Arc<Self> {
-        let versions = || {
+        let version_sum = || {
             inputs
                 .iter()
                 .fold(0_usize, |sum, input| sum.wrapping_add(input.version()))
         };
-        let before = versions();
-        let first = compute();
-        let held = inputs.iter().map(|input| input.boxed()).collect();
+        let version_before = version_sum();
+        let initial = compute();
+        let boxed_inputs = inputs.iter().map(|input| input.boxed()).collect();
         let compute = Mutex::new(Box::new(compute) as Box<dyn FnMut() -> T + Send>);
         let rank = 1 + inputs.iter().map(|input| input.rank()).max().unwrap_or(0);
-        let computed = Freshness::default();
-        let inputs_held = Mutex::new(held);
+        let compute_freshness = Freshness::default();
+
         let cell = Self::new(
-            first,
+            initial,
             Origin::Derived {
-                inputs: inputs_held,
+                inputs: Mutex::new(boxed_inputs),
                 compute,
-                same,
+                is_equal,
                 rank,
-                computed,
+                compute_freshness,
             },
         );
         for input in inputs {
             input.subscribe(Arc::downgrade(&cell) as _);
         }
-        if versions() != before {
+        if version_sum() != version_before {
             cell.clone().refresh(&mut Batch::default());
         }
         cell
@@ -117,26 +117,30 @@ impl<T: Send + Sync + 'static> Cell<T> {
 
     /// A derived cell that gets its inputs later. None of them may depend on such a cell.
     pub(super) fn unwired(mut compute: impl FnMut() -> T + Send + 'static) -> Arc<Self> {
-        let first = compute();
+        let initial = compute();
         let origin = Origin::Derived {
             inputs: Mutex::default(),
             compute: Mutex::new(Box::new(compute)),
-            same: |_, _| false,
+            is_equal: |_, _| false,
             rank: usize::MAX / 2,
-            computed: Freshness::default(),
+            compute_freshness: Freshness::default(),
         };
-        Self::new(first, origin)
+        Self::new(initial, origin)
     }
 
     /// Makes `all` the inputs, of which `added` are new, and computes the value again.
-    pub(super) fn rewire(self: &Arc<Self>, all: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
+    pub(super) fn rewire(
+        self: &Arc<Self>,
+        all_inputs: Vec<Box<dyn Input>>,
+        added: &[Box<dyn Input>],
+    ) {
         let Origin::Derived { inputs, .. } = &self.origin else {
             return;
         };
-        *inputs.lock() = all;
-        added
-            .iter()
-            .for_each(|input| input.subscribe(Arc::downgrade(self) as _));
+        *inputs.lock() = all_inputs;
+        for input in added {
+            input.subscribe(Arc::downgrade(self) as _);
+        }
         self.clone().refresh(&mut Batch::default());
     }
 
@@ -145,16 +149,16 @@ impl<T: Send + Sync + 'static> Cell<T> {
             value: ArcSwap::from_pointee(value),
             changed: tokio::sync::watch::Sender::new(()),
             version: AtomicUsize::new(0),
-            spreading: AtomicUsize::new(0),
-            writing: WriteLock::default(),
+            changes_in_flight: AtomicUsize::new(0),
+            write_lock: WriteLock::default(),
             dependents: Dependents::new(),
             origin,
         })
     }
 
-    pub(super) fn update(self: &Arc<Self>, next: impl FnOnce(&T) -> Option<T>) {
-        let _writing = self.writing.lock();
-        if let Some(value) = next(&self.value.load_full()) {
+    pub(super) fn update(self: &Arc<Self>, compute_next: impl FnOnce(&T) -> Option<T>) {
+        let _write_guard = self.write_lock.lock();
+        if let Some(value) = compute_next(&self.value.load_full()) {
             self.store(value, &mut Batch::default());
         }
     }
@@ -163,12 +167,12 @@ impl<T: Send + Sync + 'static> Cell<T> {
     pub(super) fn store(self: &Arc<Self>, value: T, batch: &mut Batch) {
         let _old = self.value.swap(Arc::new(value));
         self.version.fetch_add(1, Ordering::SeqCst);
-        self.spreading.fetch_add(1, Ordering::SeqCst);
+        self.changes_in_flight.fetch_add(1, Ordering::SeqCst);
         self.dependents.schedule(batch);
-        let this = self.clone();
-        batch.afterwards(move || {
-            this.spreading.fetch_sub(1, Ordering::SeqCst);
-            this.changed.send_replace(());
+        let cell = self.clone();
+        batch.defer(move || {
+            cell.changes_in_flight.fetch_sub(1, Ordering::SeqCst);
+            cell.changed.send_replace(());
         });
     }
 
@@ -176,12 +180,14 @@ impl<T: Send + Sync + 'static> Cell<T> {
         match &self.origin {
             Origin::Source { freshness, .. } => freshness.stale_since(),
             Origin::Derived {
-                inputs, computed, ..
+                inputs,
+                compute_freshness,
+                ..
             } => inputs
                 .lock()
                 .iter()
                 .filter_map(|input| input.stale_since())
-                .chain(computed.stale_since())
+                .chain(compute_freshness.stale_since())
                 .min(),
         }
     }
@@ -198,30 +204,30 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
     fn refresh(self: Arc<Self>, batch: &mut Batch) {
         let Origin::Derived {
             compute,
-            same,
-            computed,
+            is_equal,
+            compute_freshness,
             ..
         } = &self.origin
         else {
             return;
         };
-        let _writing = self.writing.lock();
+        let _write_guard = self.write_lock.lock();
         // This may be the host's code, and the thread may be the one that follows the store.
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let new = compute.lock()();
-            if !same(&self.value.load(), &new) {
+            if !is_equal(&self.value.load(), &new) {
                 self.store(new, batch);
-            } else if self.spreading.load(Ordering::SeqCst) > 0 {
+            } else if self.changes_in_flight.load(Ordering::SeqCst) > 0 {
                 // Another thread has taken in our change, and we must not return before it has arrived.
                 self.dependents.schedule(batch);
             }
         }));
         match outcome {
-            Ok(()) => computed.set(None),
+            Ok(()) => compute_freshness.set(None),
             Err(_) => {
-                computed.mark_stale();
+                compute_freshness.mark_stale();
                 tracing::error!(
-                    of = std::any::type_name::<T>(),
+                    value_type = std::any::type_name::<T>(),
                     "computing a watch panicked; it keeps its last value"
                 );
             }
@@ -233,10 +239,9 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
 impl<T> Drop for Cell<T> {
     fn drop(&mut self) {
         if let Origin::Derived { inputs, .. } = &mut self.origin {
-            inputs
-                .get_mut()
-                .iter()
-                .for_each(|input| input.lose_dependent());
+            for input in inputs.get_mut().iter() {
+                input.dependent_dropped();
+            }
         }
     }
 }
@@ -246,8 +251,8 @@ impl<T: Send + Sync + 'static> Input for Watch<T> {
         self.cell.dependents.add(dependent);
     }
 
-    fn lose_dependent(&self) {
-        self.cell.dependents.count_turnover();
+    fn dependent_dropped(&self) {
+        self.cell.dependents.note_dropped();
     }
 
     fn rank(&self) -> usize {

@@ -12,30 +12,30 @@ use super::batch::{Batch, Dependent};
 pub(super) struct Dependents(Mutex<Subscribers>);
 
 struct Subscribers {
-    members: Vec<Weak<dyn Dependent>>,
+    entries: Vec<Weak<dyn Dependent>>,
     /// How many more subscribers may come or go before the list is cleared of those that were dropped.
-    until_sweep: usize,
+    changes_until_sweep: usize,
 }
 
 impl Dependents {
-    const MIN_SWEEP: usize = 64;
+    const MIN_CHANGES_BETWEEN_SWEEPS: usize = 64;
 
     pub(super) fn new() -> Self {
         Self(Mutex::new(Subscribers {
-            members: Vec::new(),
-            until_sweep: Self::MIN_SWEEP,
+            entries: Vec::new(),
+            changes_until_sweep: Self::MIN_CHANGES_BETWEEN_SWEEPS,
         }))
     }
 
     pub(super) fn add(&self, dependent: Weak<dyn Dependent>) {
         let mut subscribers = self.0.lock();
-        subscribers.members.push(dependent);
-        subscribers.count_turnover();
+        subscribers.entries.push(dependent);
+        subscribers.sweep_if_due();
     }
 
     /// Notes that a subscriber has been dropped. Its entry holds memory until the next sweep.
-    pub(super) fn count_turnover(&self) {
-        self.0.lock().count_turnover();
+    pub(super) fn note_dropped(&self) {
+        self.0.lock().sweep_if_due();
     }
 
     /// Adds every live subscriber to `batch`.
@@ -44,7 +44,7 @@ impl Dependents {
             let mut subscribers = self.0.lock();
             subscribers.sweep();
             subscribers
-                .members
+                .entries
                 .iter()
                 .filter_map(Weak::upgrade)
                 .collect()
@@ -57,16 +57,17 @@ impl Dependents {
 }
 
 impl Subscribers {
-    fn count_turnover(&mut self) {
-        match self.until_sweep.checked_sub(1) {
-            Some(left) => self.until_sweep = left,
+    fn sweep_if_due(&mut self) {
+        match self.changes_until_sweep.checked_sub(1) {
+            Some(remaining) => self.changes_until_sweep = remaining,
             None => self.sweep(),
         }
     }
 
     fn sweep(&mut self) {
-        self.members.retain(|member| member.strong_count() > 0);
-        self.until_sweep = (self.members.len() / 2).max(Dependents::MIN_SWEEP);
-        self.members.shrink_to(8 * self.until_sweep);
+        self.entries.retain(|entry| entry.strong_count() > 0);
+        self.changes_until_sweep =
+            (self.entries.len() / 2).max(Dependents::MIN_CHANGES_BETWEEN_SWEEPS);
+        self.entries.shrink_to(8 * self.changes_until_sweep);
     }
 }

@@ -7,10 +7,10 @@
 mod batch;
 mod cell;
 mod dependents;
-mod join;
+mod inputs;
 mod permit;
-mod reentry;
 mod topics;
+mod write_lock;
 
 use std::{
     fmt,
@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 
 pub use self::permit::Permit;
 pub(crate) use self::{batch::Batch, cell::Input, topics::Topics};
-use self::{cell::Cell, join::Inputs};
+use self::{cell::Cell, inputs::Inputs};
 use super::clock;
 
 /// The current value of something, and its changes. A slow reader sees only the latest.
@@ -39,7 +39,7 @@ use super::clock;
 /// ```
 pub struct Watch<T> {
     cell: Arc<Cell<T>>,
-    seen: tokio::sync::watch::Receiver<()>,
+    changes: tokio::sync::watch::Receiver<()>,
 }
 
 /// The writing end of a [`Watch`], for implementations of the traits.
@@ -47,7 +47,7 @@ pub struct Watch<T> {
 /// Once it is dropped its watches are stale. For a value that never changes, use [`Watch::fixed`].
 pub struct Publisher<T> {
     cell: Arc<Cell<T>>,
-    upkeep: LivenessGuard,
+    liveness: LivenessGuard,
 }
 
 /// Since when, if at all, a source has been out of touch with the truth.
@@ -55,7 +55,7 @@ pub struct Publisher<T> {
 pub(crate) struct Freshness {
     stale_since: Mutex<Option<SystemTime>>,
     /// What the source is itself read through.
-    carrier: Option<Arc<Freshness>>,
+    parent: Option<Arc<Freshness>>,
 }
 
 /// Held by whatever keeps a source current. The source is stale once this is dropped.
@@ -64,7 +64,7 @@ pub(crate) struct LivenessGuard(pub(crate) Arc<Freshness>);
 impl<T: Send + Sync + 'static> Watch<T> {
     /// A value that never changes.
     pub fn fixed(value: T) -> Self {
-        Self::of(Cell::source(value, Arc::default()))
+        Self::from_cell(Cell::source(value, Arc::default()))
     }
 
     /// The current value. Takes no lock.
@@ -76,13 +76,13 @@ impl<T: Send + Sync + 'static> Watch<T> {
     /// Cancel safe.
     pub async fn changed(&mut self) -> Arc<T> {
         // The sender lives in the cell that we hold, so this cannot fail.
-        _ = self.seen.changed().await;
+        _ = self.changes.changed().await;
         self.get()
     }
 
     /// Waits until `condition` holds, which may be at once.
     pub async fn wait_for(&mut self, mut condition: impl FnMut(&T) -> bool) -> Arc<T> {
-        self.seen.mark_unchanged();
+        self.changes.mark_unchanged();
         let mut value = self.get();
         while !condition(&value) {
             value = self.changed().await;
@@ -129,7 +129,7 @@ impl<T: Send + Sync + 'static> Watch<T> {
     where
         T: PartialEq,
     {
-        Self::join(inputs, compute, T::eq)
+        Self::derive_with(inputs, compute, T::eq)
     }
 
     /// [`derive`](Self::derive) for values that cannot be compared.
@@ -137,28 +137,32 @@ impl<T: Send + Sync + 'static> Watch<T> {
         inputs: I,
         compute: impl FnMut(I::Values) -> T + Send + 'static,
     ) -> Self {
-        Self::join(inputs, compute, |_, _| false)
+        Self::derive_with(inputs, compute, |_, _| false)
     }
 
-    fn join<I: Inputs>(
+    fn derive_with<I: Inputs>(
         inputs: I,
         mut compute: impl FnMut(I::Values) -> T + Send + 'static,
-        same: fn(&T, &T) -> bool,
+        is_equal: fn(&T, &T) -> bool,
     ) -> Self {
-        let mut all = Vec::new();
-        inputs.list(&mut all);
-        let read = inputs.clone();
-        Self::of(Cell::derived(&all, move || compute(read.values()), same))
+        let mut input_list = Vec::new();
+        inputs.append_to(&mut input_list);
+        let owned_inputs = inputs.clone();
+        Self::from_cell(Cell::derived(
+            &input_list,
+            move || compute(owned_inputs.values()),
+            is_equal,
+        ))
     }
 
     /// [`compile`](Self::compile) for a value that learns its inputs as it goes: see [`rewire`](Self::rewire).
     pub(crate) fn unwired(compute: impl FnMut() -> T + Send + 'static) -> Self {
-        Self::of(Cell::unwired(compute))
+        Self::from_cell(Cell::unwired(compute))
     }
 
     /// Makes `all` the inputs, of which `added` are new, and computes the value again.
-    pub(crate) fn rewire(&self, all: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
-        self.cell.rewire(all, added);
+    pub(crate) fn rewire(&self, all_inputs: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
+        self.cell.rewire(all_inputs, added);
     }
 
     /// [`get`](Self::get) without touching the shared reference count. Not to be held for long.
@@ -166,9 +170,9 @@ impl<T: Send + Sync + 'static> Watch<T> {
         self.cell.value.load()
     }
 
-    fn of(cell: Arc<Cell<T>>) -> Self {
+    fn from_cell(cell: Arc<Cell<T>>) -> Self {
         Self {
-            seen: cell.changed.subscribe(),
+            changes: cell.changed.subscribe(),
             cell,
         }
     }
@@ -180,13 +184,13 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         let freshness = Arc::<Freshness>::default();
         Self {
             cell: Cell::source(value, freshness.clone()),
-            upkeep: LivenessGuard(freshness),
+            liveness: LivenessGuard(freshness),
         }
     }
 
     /// A new reader.
     pub fn watch(&self) -> Watch<T> {
-        Watch::of(self.cell.clone())
+        Watch::from_cell(self.cell.clone())
     }
 
     /// Records that the source is current, and wakes the readers if `value` is new.
@@ -194,13 +198,13 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     where
         T: PartialEq,
     {
-        self.upkeep.0.set(None);
+        self.liveness.0.set(None);
         self.update(|old| (*old != value).then_some(value));
     }
 
     /// Records that the source is out of touch from now until the next `publish`.
     pub fn mark_stale(&self) {
-        self.upkeep.0.mark_stale();
+        self.liveness.0.mark_stale();
     }
 
     /// Resolves when no reader is left, so that whatever feeds this publisher can stop.
@@ -218,17 +222,17 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         }
     }
 
-    /// Replaces the value with what `next` makes of it, if anything.
-    pub(crate) fn update(&self, next: impl FnOnce(&T) -> Option<T>) {
-        self.cell.update(next);
+    /// Replaces the value with what `compute_next` makes of it, if anything.
+    pub(crate) fn update(&self, compute_next: impl FnOnce(&T) -> Option<T>) {
+        self.cell.update(compute_next);
     }
 }
 
 impl Freshness {
-    /// One that is also stale whenever `carrier` is.
-    pub(crate) fn through(carrier: &Arc<Self>) -> Self {
+    /// One that is also stale whenever `parent` is.
+    pub(crate) fn through(parent: &Arc<Self>) -> Self {
         Self {
-            carrier: Some(carrier.clone()),
+            parent: Some(parent.clone()),
             ..Self::default()
         }
     }
@@ -244,7 +248,7 @@ impl Freshness {
     pub(crate) fn stale_since(&self) -> Option<SystemTime> {
         let own = *self.stale_since.lock();
         own.into_iter()
-            .chain(self.carrier.as_deref().and_then(Self::stale_since))
+            .chain(self.parent.as_deref().and_then(Self::stale_since))
             .min()
     }
 }
@@ -259,7 +263,7 @@ impl<T> Clone for Watch<T> {
     fn clone(&self) -> Self {
         Self {
             cell: self.cell.clone(),
-            seen: self.seen.clone(),
+            changes: self.changes.clone(),
         }
     }
 }

@@ -23,13 +23,13 @@ use crate::runtime::error::{Error, Result};
 #[must_use = "a dropped permit cannot report its revocation"]
 pub struct Permit(Arc<PermitInner>);
 
-type Hook = Box<dyn FnOnce(&Error) + Send>;
+type RevocationHook = Box<dyn FnOnce(&Error) + Send>;
 
 struct PermitInner {
     check: Box<dyn Fn() -> Result<()> + Send + Sync>,
     revocation: OnceLock<Error>,
     waiters: Notify,
-    hook: Mutex<Option<Hook>>,
+    hook: Mutex<Option<RevocationHook>>,
 }
 
 /// What a grant checks. It is told when the grant goes, so that a peak of connections leaves nothing behind.
@@ -41,17 +41,17 @@ impl<T: Send + Sync + 'static> Watch<T> {
         &self,
         check: impl Fn(&T) -> Result<()> + Send + Sync + 'static,
     ) -> Result<Permit> {
-        let subject = CheckedCell(self.cell.clone());
-        let grant = Arc::new(PermitInner {
-            check: Box::new(move || subject.put_to(&check)),
+        let cell = CheckedCell(self.cell.clone());
+        let inner = Arc::new(PermitInner {
+            check: Box::new(move || cell.run_check(&check)),
             revocation: OnceLock::new(),
             waiters: Notify::new(),
             hook: Mutex::new(None),
         });
         // Subscribe first, or a change between the check and the subscription would be lost.
-        self.subscribe(Arc::downgrade(&grant) as _);
-        (grant.check)()?;
-        Ok(Permit(grant))
+        self.subscribe(Arc::downgrade(&inner) as _);
+        (inner.check)()?;
+        Ok(Permit(inner))
     }
 }
 
@@ -59,11 +59,11 @@ impl Permit {
     /// Waits until access is withdrawn, and says why. Cancel safe.
     pub async fn revoked(&self) -> Error {
         loop {
-            let woken = self.0.waiters.notified();
+            let notified = self.0.waiters.notified();
             if let Some(reason) = self.revocation() {
                 return reason;
             }
-            woken.await;
+            notified.await;
         }
     }
 
@@ -92,14 +92,14 @@ impl PermitInner {
 }
 
 impl<T> CheckedCell<T> {
-    fn put_to(&self, check: impl Fn(&T) -> Result<()>) -> Result<()> {
+    fn run_check(&self, check: impl Fn(&T) -> Result<()>) -> Result<()> {
         check(&self.0.value.load())
     }
 }
 
 impl<T> Drop for CheckedCell<T> {
     fn drop(&mut self) {
-        self.0.dependents.count_turnover();
+        self.0.dependents.note_dropped();
     }
 }
 

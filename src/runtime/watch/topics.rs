@@ -17,7 +17,10 @@ pub(crate) struct Topics<K, T>(Arc<Cells<K, T>>);
 type Cells<K, T> = Mutex<HashMap<K, Weak<Cell<T>>>>;
 
 /// Takes a key off the list when its cell goes.
-struct TopicEntry<K: Hash + Eq, T>(K, Weak<Cells<K, T>>);
+struct RemoveOnDrop<K: Hash + Eq, T> {
+    key: K,
+    cells: Weak<Cells<K, T>>,
+}
 
 impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 'static>
     Topics<K, T>
@@ -26,27 +29,30 @@ impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 
         &mut self,
         key: K,
         freshness: &Arc<Freshness>,
-        current: impl FnOnce() -> T,
+        current_value: impl FnOnce() -> T,
     ) -> Watch<T> {
-        Watch::of(self.watched(&key).unwrap_or_else(|| {
-            let listing = TopicEntry(key.clone(), Arc::downgrade(&self.0));
-            let cell = Cell::source_holding(current(), freshness.clone(), listing);
+        Watch::from_cell(self.live_cell(&key).unwrap_or_else(|| {
+            let guard = RemoveOnDrop {
+                key: key.clone(),
+                cells: Arc::downgrade(&self.0),
+            };
+            let cell = Cell::source_with_guard(current_value(), freshness.clone(), guard);
             self.0.lock().insert(key, Arc::downgrade(&cell));
             cell
         }))
     }
 
-    pub(crate) fn refresh(&self, key: &K, batch: &mut Batch, current: impl FnOnce() -> T) {
-        let Some(cell) = self.watched(key) else {
+    pub(crate) fn refresh(&self, key: &K, batch: &mut Batch, current_value: impl FnOnce() -> T) {
+        let Some(cell) = self.live_cell(key) else {
             return;
         };
-        let value = current();
+        let value = current_value();
         if **cell.value.load() != value {
             cell.store(value, batch);
         }
     }
 
-    fn watched(&self, key: &K) -> Option<Arc<Cell<T>>> {
+    fn live_cell(&self, key: &K) -> Option<Arc<Cell<T>>> {
         self.0.lock().get(key).and_then(Weak::upgrade)
     }
 }
@@ -57,20 +63,20 @@ impl<K, T> Default for Topics<K, T> {
     }
 }
 
-impl<K: Hash + Eq, T> Drop for TopicEntry<K, T> {
+impl<K: Hash + Eq, T> Drop for RemoveOnDrop<K, T> {
     fn drop(&mut self) {
-        let Some(cells) = self.1.upgrade() else {
+        let Some(cells) = self.cells.upgrade() else {
             return;
         };
         let mut cells = cells.lock();
         // A newer cell may have the key by now.
         if cells
-            .get(&self.0)
+            .get(&self.key)
             .is_some_and(|cell| cell.strong_count() == 0)
         {
-            cells.remove(&self.0);
-            let room = 64.max(4 * cells.len());
-            cells.shrink_to(room);
+            cells.remove(&self.key);
+            let capacity = 64.max(4 * cells.len());
+            cells.shrink_to(capacity);
         }
     }
 }

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 thread_local! {
     /// The addresses of the write locks that this thread holds.
-    static HELD: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+    static HELD_LOCKS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Lets one thread at a time change a cell.
@@ -26,17 +26,17 @@ impl WriteLock {
     pub(super) fn lock(&self) -> WriteGuard<'_> {
         let address = std::ptr::from_ref(self).addr();
         assert!(
-            !HELD.with_borrow(|held| held.contains(&address)),
+            !HELD_LOCKS.with_borrow(|locks| locks.contains(&address)),
             "a function that computes a watch has published to a watch that it is computed from"
         );
         let guard = self.0.lock();
-        HELD.with_borrow_mut(|held| held.push(address));
+        HELD_LOCKS.with_borrow_mut(|locks| locks.push(address));
         WriteGuard { _guard: guard }
     }
 }
 
 impl Drop for WriteGuard<'_> {
     fn drop(&mut self) {
-        HELD.with_borrow_mut(Vec::pop);
+        HELD_LOCKS.with_borrow_mut(Vec::pop);
     }
 }

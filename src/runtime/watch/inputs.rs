@@ -14,7 +14,7 @@ pub(crate) trait Inputs: Clone + Send + 'static {
 
     fn values(&self) -> Self::Values;
 
-    fn list<'a>(&'a self, all: &mut Vec<&'a dyn Input>);
+    fn append_to<'a>(&'a self, list: &mut Vec<&'a dyn Input>);
 }
 
 impl<T: Send + Sync + 'static> Inputs for Watch<T> {
@@ -24,8 +24,8 @@ impl<T: Send + Sync + 'static> Inputs for Watch<T> {
         self.get()
     }
 
-    fn list<'a>(&'a self, all: &mut Vec<&'a dyn Input>) {
-        all.push(self);
+    fn append_to<'a>(&'a self, list: &mut Vec<&'a dyn Input>) {
+        list.push(self);
     }
 }
 
@@ -36,24 +36,24 @@ impl<I: Inputs> Inputs for Vec<I> {
         self.iter().map(I::values).collect()
     }
 
-    fn list<'a>(&'a self, all: &mut Vec<&'a dyn Input>) {
+    fn append_to<'a>(&'a self, list: &mut Vec<&'a dyn Input>) {
         for input in self {
-            input.list(all);
+            input.append_to(list);
         }
     }
 }
 
 macro_rules! inputs_for_tuple {
-    ($($input:ident $position:tt),+) => {
+    ($($input:ident $index:tt),+) => {
         impl<$($input: Inputs),+> Inputs for ($($input,)+) {
             type Values = ($($input::Values,)+);
 
             fn values(&self) -> Self::Values {
-                ($(self.$position.values(),)+)
+                ($(self.$index.values(),)+)
             }
 
-            fn list<'a>(&'a self, all: &mut Vec<&'a dyn Input>) {
-                $(self.$position.list(all);)+
+            fn append_to<'a>(&'a self, list: &mut Vec<&'a dyn Input>) {
+                $(self.$index.append_to(list);)+
             }
         }
     };
