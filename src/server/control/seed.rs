@@ -10,6 +10,7 @@ use crate::{
     cluster::{Cluster, store::writer::Writer},
     model::{Action, ConfigEntry, ConfigKey, config::change::ConfigChange},
     runtime::{
+        backoff::Backoff,
         error::{ErrorKind, Result},
         lifecycle::Lifecycle,
     },
@@ -38,6 +39,7 @@ pub(crate) async fn config(
     );
     let cluster = cluster.clone();
     lifecycle.spawn(async move {
+        let mut backoff = Backoff::NEARBY;
         loop {
             replica.write_failure().wait_for(Option::is_none).await;
             let outcome = seed_once(&cluster, &entries, has_run_before).await;
@@ -47,6 +49,7 @@ pub(crate) async fn config(
             if let Err(error) = replica.unless_read_only(outcome) {
                 return tracing::error!(%error, "cannot write the config entries from files");
             }
+            backoff.wait().await;
         }
     });
     Ok(())

@@ -13,13 +13,12 @@ use crate::{
     cluster::store::{record::Record, writer::Writer},
     model::{Health, Partition, Period, is_default},
     runtime::{
+        backoff::Backoff,
         error::{Quoted, Result, ensure, error},
         log,
     },
     server::node::{protocol::LIVENESS_CHECK, running_clock::Uptime},
 };
-
-const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
@@ -138,6 +137,7 @@ impl Kv {
                 (*counts, failure.is_some())
             });
         let mut renewable_since = clock.now();
+        let mut backoff = Backoff::NEARBY;
         loop {
             if write_failure.get().is_some() {
                 write_failure.wait_for(Option::is_none).await;
@@ -145,11 +145,19 @@ impl Kv {
             }
             let failed = self.end_failed_sessions().await;
             let lapsed = self.end_lapsed_sessions(renewable_since).await;
-            let next = failed.and(lapsed).unwrap_or_else(|error| {
-                log::limited!(warn, %error, "cannot end a session");
-                Some(clock.now() + RETRY)
-            });
-            clock.wait_until(next, changes.changed()).await;
+            match failed.and(lapsed) {
+                Ok(next_deadline) => {
+                    backoff.reset();
+                    clock.wait_until(next_deadline, changes.changed()).await;
+                }
+                Err(error) => {
+                    log::limited!(warn, %error, "cannot end a session");
+                    tokio::select! {
+                        () = backoff.wait() => {}
+                        _ = changes.changed() => {}
+                    }
+                }
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use super::{LEASE, Members, liveness};
 use crate::{
     cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
     model::{Check, Health, health::upsert},
-    runtime::{clock, error::Result, log},
+    runtime::{backoff::Backoff, clock, error::Result, log},
     server::node::{member::Member, protocol::HEARTBEAT},
 };
 
@@ -41,6 +41,7 @@ impl Members {
         // With no server to hear them, the nodes could not renew. They get one lease's time to return.
         self.clock.sleep_until(self.clock.now() + LEASE).await;
         let mut changes = self.roll.news();
+        let mut backoff = Backoff::NEARBY;
         loop {
             changes.mark_unchanged();
             let mut lapsed = self.roll.without_lease();
@@ -55,7 +56,10 @@ impl Members {
                 join_all(Vec::from_iter(due.map(|member| self.give_up_on(member)))).await;
             if let Some(error) = outcomes.into_iter().find_map(Result::err) {
                 log::limited!(warn, %error, "cannot record that a node has failed");
+                backoff.wait().await;
+                continue;
             }
+            backoff.reset();
             let interval = if lapsed.is_empty() {
                 FORGET_CHECK_INTERVAL
             } else {

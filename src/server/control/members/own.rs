@@ -6,7 +6,7 @@ use super::{Members, liveness};
 use crate::{
     cluster::store::writer::Writer,
     model::{Check, Health, Instance, Node, Service, health::upsert},
-    runtime::error::Result,
+    runtime::{backoff::Backoff, error::Result},
     server::node::{
         protocol::{HEARTBEAT, LIVENESS_CHECK},
         registry::OWN_SERVICE,
@@ -58,10 +58,15 @@ impl Members {
 
     pub(super) async fn keep_attending(self: Arc<Self>, node: Arc<Node>, mut is_settled: bool) {
         let mut restores = self.catalog.replica.restored_at();
+        let mut backoff = Backoff::NEARBY;
         loop {
+            // One of several servers has a lease to renew, so it keeps to the heartbeat interval
+            // even after a failure.
+            let are_several = self.servers.are_several();
             tokio::select! {
                 _ = restores.changed() => {}
-                () = tokio::time::sleep(HEARTBEAT), if self.servers.are_several() || !is_settled => {}
+                () = tokio::time::sleep(HEARTBEAT), if are_several => {}
+                () = backoff.wait(), if !are_several && !is_settled => {}
             }
             let attended = match self.withdraw_if_failures_are_unstored().await {
                 Ok(()) => self.attend(&node).await,
@@ -70,6 +75,9 @@ impl Members {
             is_settled = attended
                 .inspect_err(|error| tracing::debug!(%error, "cannot renew this node"))
                 .is_ok();
+            if is_settled {
+                backoff.reset();
+            }
         }
     }
 
